@@ -1,0 +1,112 @@
+//! What was last applied: one entry of the snapshot per resource or instance.
+
+use std::{collections::BTreeSet, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Address, Fields, Hash, Id, Timestamp};
+
+/// Tells the old and the new copy of one address apart. The newer is the higher.
+pub type Generation = u64;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EntryId {
+    pub address: Address,
+    pub generation: Generation,
+}
+
+impl fmt::Display for EntryId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}#{}", self.address, self.generation)
+    }
+}
+
+/// An entry whose address has a part has the entry at the address's root for its parent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub address: Address,
+    pub generation: Generation,
+    /// Set from before a step's side effect until its result is committed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step: Option<InFlight>,
+    pub inputs: Fields,
+    #[serde(default, skip_serializing_if = "Fields::is_empty")]
+    pub outputs: Fields,
+    /// Whatever the kind wants to remember. The engine never looks inside.
+    #[serde(default, skip_serializing_if = "Fields::is_empty")]
+    pub private: Fields,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub dependencies: BTreeSet<Address>,
+    /// The hash of the record that was applied in full. Dependents wait until it is the current one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub applied: Option<Hash>,
+    /// Why it is not healthy although it exists.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
+    /// Read, and never changed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub external: bool,
+    /// Stands for its parts only, and is no real thing itself.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub group: bool,
+}
+
+impl Entry {
+    pub fn new(address: Address, generation: Generation, inputs: Fields) -> Self {
+        Self {
+            address,
+            generation,
+            step: None,
+            inputs,
+            outputs: Fields::new(),
+            private: Fields::new(),
+            dependencies: BTreeSet::new(),
+            applied: None,
+            problems: Vec::new(),
+            external: false,
+            group: false,
+        }
+    }
+
+    pub fn id(&self) -> EntryId {
+        EntryId { address: self.address.clone(), generation: self.generation }
+    }
+
+    pub fn status(&self) -> Option<StepStatus> {
+        self.step.as_ref().map(|step| step.status)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InFlight {
+    pub status: StepStatus,
+    pub owner: Owner,
+    pub since: Timestamp,
+}
+
+/// Who runs a step.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub actor: String,
+    pub operation: Id,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepStatus {
+    Creating,
+    Updating,
+    Reading,
+    Deleting,
+}
+
+impl StepStatus {
+    pub fn action(self) -> Action {
+        match self {
+            Self::Creating => Action::Create,
+            Self::Updating => Action::Update,
+            Self::Reading => Action::Read,
+            Self::Deleting => Action::Delete,
+        }
+    }
+}

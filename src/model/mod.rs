@@ -1,0 +1,27 @@
+//! Plain types and their rules. Nothing here does I/O.
+
+mod address;
+mod entry;
+pub mod fields;
+mod ids;
+mod observation;
+mod operation;
+mod record;
+mod report;
+mod serving;
+pub mod template;
+pub mod text;
+mod time;
+
+pub use address::Address;
+pub use entry::{Entry, EntryId, Generation, InFlight, Owner, StepStatus};
+pub use fields::{Difference, Fields};
+pub use ids::{Hash, Id, Revision};
+pub use observation::{Observation, Sighting};
+pub use operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb};
+pub use record::Record;
+pub use report::{
+    AgentReport, Ask, Convergence, Phase, ProcessId, ProcessReport, ProcessState, TargetReport,
+};
+pub use serving::{Endpoints, Merged, merge};
+pub use time::{Span, Timestamp};

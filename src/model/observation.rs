@@ -1,0 +1,76 @@
+//! What a read saw.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Difference, Fields, Generation, Timestamp, text};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "seen", rename_all = "snake_case")]
+pub enum Observation {
+    Present {
+        /// From the applied value to the observed one. Fields not named are as applied.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        drift: Vec<Difference>,
+        #[serde(default, skip_serializing_if = "Fields::is_empty")]
+        outputs: Fields,
+        /// Why it is not healthy.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        problems: Vec<String>,
+    },
+    Absent,
+    /// The read could not tell. Nothing may be concluded from this.
+    Unknown {
+        reason: String,
+    },
+}
+
+impl Observation {
+    pub fn present(drift: Vec<Difference>, outputs: Fields) -> Self {
+        Self::Present { drift, outputs, problems: Vec::new() }
+    }
+
+    pub fn unhealthy(problem: impl Into<String>) -> Self {
+        Self::Present { drift: Vec::new(), outputs: Fields::new(), problems: vec![problem.into()] }
+    }
+
+    pub fn unknown(reason: impl Into<String>) -> Self {
+        Self::Unknown { reason: reason.into() }
+    }
+
+    pub fn drift(&self) -> &[Difference] {
+        match self {
+            Self::Present { drift, .. } => drift,
+            _ => &[],
+        }
+    }
+
+    pub fn problems(&self) -> &[String] {
+        match self {
+            Self::Present { problems, .. } => problems,
+            _ => &[],
+        }
+    }
+
+    /// What an operator should be told, if anything.
+    pub fn finding(&self) -> Option<String> {
+        match self {
+            Self::Absent => Some("drifted: it is gone".to_owned()),
+            Self::Unknown { reason } => Some(reason.clone()),
+            Self::Present { drift, .. } if !drift.is_empty() => {
+                Some(format!("drifted: {}", text::listed(drift.iter().map(|d| &d.field))))
+            }
+            Self::Present { problems, .. } if !problems.is_empty() => {
+                Some(format!("unhealthy: {}", problems.join("; ")))
+            }
+            Self::Present { .. } => None,
+        }
+    }
+}
+
+/// An observation of one copy of an address, and its time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub generation: Generation,
+    pub at: Timestamp,
+    pub observation: Observation,
+}

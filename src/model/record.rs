@@ -1,0 +1,75 @@
+//! What is desired at an address.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Address, Difference, Fields, Hash, Span, Timestamp, fields};
+
+/// Operators change these all day, so a guard by hash looks past them.
+const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub address: Address,
+    /// Checked and canonical, with references unresolved.
+    pub spec: Fields,
+    pub hash: Hash,
+    /// The form last applied from the manifest: the base against which the next edit is told.
+    pub manifest: Fields,
+    pub dependencies: BTreeSet<Address>,
+    pub changed_by: String,
+    pub changed_at: Timestamp,
+}
+
+impl Record {
+    pub fn hash_of(spec: &Fields) -> Hash {
+        let mut hashed = spec.clone();
+        hashed.retain(|key, _| !UNHASHED.contains(&key.as_str()));
+        Hash::of_fields(&hashed)
+    }
+
+    pub fn is_protected(&self) -> bool {
+        self.flag("protect")
+    }
+
+    pub fn adopts(&self) -> bool {
+        self.flag("adopt")
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.flag("external")
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        self.spec.get(name) == Some(&Value::Bool(true))
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        self.spec.get("timeout")?.as_str()?.parse::<Span>().ok().map(|span| span.0)
+    }
+
+    /// Fields set live that differ from the manifest, given the values that it leaves implied.
+    pub fn overrides(&self, mut implied: Fields) -> Vec<Difference> {
+        implied.extend(self.manifest.clone());
+        fields::diff(&implied, &self.spec)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_hash_ignores_count_state_annotation_and_key_order() {
+        let hash = |spec: Value| Record::hash_of(&fields::of(&spec));
+        let plain = hash(json!({"command": "a", "dir": "d"}));
+        let busy = json!({"dir": "d", "instances": 7, "state": "stopped", "annotation": "x", "command": "a"});
+        assert_eq!(hash(busy), plain);
+        assert_ne!(hash(json!({"command": "b", "dir": "d"})), plain);
+        assert_eq!(plain, Hash::of_bytes(br#"{"command":"a","dir":"d"}"#));
+    }
+}

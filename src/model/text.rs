@@ -1,0 +1,112 @@
+//! Wording shared by the commands and the console.
+
+use std::{borrow::Cow, error::Error, fmt::Display, time::Duration};
+
+/// Spells out control characters, so that nobody's text can steer the terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let steers =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(steers) {
+        return Cow::Borrowed(text);
+    }
+    let mut safe = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if steers(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    Cow::Owned(safe)
+}
+
+/// At most `longest` characters, the last being `…` where some were cut.
+pub fn shorten(text: &str, longest: usize) -> String {
+    if text.chars().nth(longest).is_none() {
+        return text.to_owned();
+    }
+    text.chars().take(longest.saturating_sub(1)).chain(['…']).collect()
+}
+
+/// A duration in a few characters: `3ms`, `1.4s`, `12m`.
+pub fn brief(span: Duration) -> String {
+    match span.as_secs() {
+        0 => format!("{}ms", span.as_millis()),
+        1..10 => format!("{:.1}s", span.as_secs_f64()),
+        s @ 10..120 => format!("{s}s"),
+        s @ 120..7200 => format!("{}m", s / 60),
+        s @ 7200..172_800 => format!("{}h", s / 3600),
+        s => format!("{}d", s / 86400),
+    }
+}
+
+/// `1 step`, `2 steps`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The first few items, and how many more there are.
+pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown: Vec<String> = items.by_ref().take(5).map(|item| item.to_string()).collect();
+    match items.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The valid name nearest to a wrong one, where one is near enough to have been meant.
+pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let wrong = wrong.to_lowercase();
+    let distance = |name: &str| {
+        let name = name.to_lowercase();
+        let edits = strsim::damerau_levenshtein(&wrong, &name);
+        let abbreviates = wrong.len().min(name.len()) >= 3
+            && (name.starts_with(&wrong) || wrong.starts_with(&name));
+        (edits <= (wrong.len() / 3).max(2) || abbreviates).then_some(edits)
+    };
+    valid.into_iter().filter_map(|name| Some((distance(name)?, name))).min().map(|(_, name)| name)
+}
+
+/// The end of a message about a wrong name: the nearest valid one, or else all of them.
+pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
+    match nearest(wrong, valid.iter().copied()) {
+        Some(name) => format!("; did you mean `{name}`?"),
+        None if valid.is_empty() => String::new(),
+        None if valid.len() <= 24 => format!("; expected one of: {}", valid.join(", ")),
+        None => format!("; expected one of: {}", listed(valid)),
+    }
+}
+
+/// The innermost cause of an error, which is the part that an operator can act on.
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or(&text).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escape_sequences_are_spelled_out() {
+        assert_eq!(printable("a\x1b[2J\u{9b}\nü"), r"a\u{1b}[2J\u{9b}\nü");
+    }
+
+    #[test]
+    fn only_a_near_name_is_suggested() {
+        let valid = ["instances", "command", "port"];
+        assert_eq!(nearest("instnaces", valid), Some("instances"));
+        assert_eq!(nearest("comm", valid), Some("command"));
+        assert_eq!(nearest("replicas", valid), None);
+    }
+
+    #[test]
+    fn shortening_counts_characters() {
+        assert_eq!(shorten("ééé", 3), "ééé");
+        assert_eq!(shorten("éééé", 3), "éé…");
+    }
+}

@@ -1,0 +1,57 @@
+//! A file that one process writes to so as to wake the others.
+
+use std::{
+    fs::{File, OpenOptions},
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::fs::{FileExt, OpenOptionsExt},
+    },
+    path::Path,
+    time::Duration,
+};
+
+use rustix::fs::inotify;
+use tokio::io::unix::AsyncFd;
+
+/// How often a listener wakes when the user has run out of inotify instances.
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Bell(File);
+
+impl Bell {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path).map(Self)
+    }
+
+    /// A ring can be lost, so listeners also look by themselves now and then.
+    pub fn ring(&self) {
+        let _ = self.0.write_at(b"\n", 0);
+    }
+}
+
+pub struct Listener(Option<AsyncFd<OwnedFd>>);
+
+impl Listener {
+    pub fn new(path: &Path) -> Self {
+        let watch = || -> io::Result<_> {
+            let fd = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+            inotify::add_watch(&fd, path, inotify::WatchFlags::MODIFY)?;
+            super::pollable(fd)
+        };
+        Self(watch().ok())
+    }
+
+    /// Returns when the bell has rung since the last call, and sometimes for nothing.
+    pub async fn rung(&self) {
+        if let Some(fd) = &self.0
+            && let Ok(mut ready) = fd.readable().await
+        {
+            let mut events = [0; 1024];
+            while rustix::io::read(fd.get_ref(), &mut events).is_ok() {}
+            ready.clear_ready();
+        } else {
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}

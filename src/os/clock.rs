@@ -1,0 +1,23 @@
+//! The time, and chance.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use crate::model::{Id, Timestamp};
+
+pub fn now() -> Timestamp {
+    Timestamp(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+/// Keyed from the system's randomness, so processes that start together do not collide.
+pub fn fresh_id() -> Id {
+    Id(RandomState::new().hash_one(SystemTime::now()))
+}
+
+/// The pause before retry number `attempt`: it doubles from `first` up to `longest`, less up to half.
+pub fn back_off(attempt: u32, first: Duration, longest: Duration) -> Duration {
+    let full = first.saturating_mul(1 << attempt.min(20)).min(longest);
+    full.mul_f64(0.5 + fastrand::f64() / 2.0)
+}

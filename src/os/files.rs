@@ -1,0 +1,95 @@
+//! Writing and removing files so that a crash leaves the old one or the new one, whole.
+
+use std::{
+    fs::{self, File, OpenOptions, Permissions},
+    io::{self, Write},
+    os::unix::{
+        ffi::OsStrExt,
+        fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    },
+    path::{Component, Path, PathBuf},
+};
+
+use crate::model::Hash;
+
+/// Puts `content` at `path`, on disk before it returns. A replaced file keeps its owner where
+/// this user may say so, and its mode unless one is given.
+pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
+    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    make_folders(parent)?;
+    let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
+    let mode = mode.or(old.as_ref().map(|old| old.mode() & 0o7777)).unwrap_or(0o644);
+    let staged = staging(path);
+    remove_if_there(&staged)?;
+    let written = (|| {
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
+        file.write_all(content)?;
+        if let Some(old) = &old {
+            let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+        }
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        fs::rename(&staged, path)
+    })();
+    if written.is_err() {
+        let _ = fs::remove_file(&staged);
+    }
+    written?;
+    File::open(parent)?.sync_all()
+}
+
+pub fn remove_durably(path: &Path) -> io::Result<()> {
+    remove_if_there(&staging(path))?;
+    match (remove_if_there(path)?, path.parent()) {
+        (true, Some(parent)) => File::open(parent)?.sync_all(),
+        _ => Ok(()),
+    }
+}
+
+/// Whether there was something to remove.
+pub fn remove_if_there(path: &Path) -> io::Result<bool> {
+    match fs::remove_file(path) {
+        Ok(()) => Ok(true),
+        Err(error) if is_missing(&error) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn is_missing(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
+pub fn mode_of(meta: &fs::Metadata) -> u32 {
+    meta.mode() & 0o7777
+}
+
+/// Always the same name for one path, so the next write or removal clears what a crash left.
+fn staging(path: &Path) -> PathBuf {
+    let name = Hash::of_bytes(path.file_name().unwrap_or_default().as_bytes());
+    path.with_file_name(format!(".trueup-{name:.16}"))
+}
+
+fn make_folders(path: &Path) -> io::Result<()> {
+    let Some(parent) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
+    make_folders(parent)?;
+    fs::create_dir_all(path)?;
+    File::open(parent)?.sync_all()
+}
+
+/// Resolves `.` and `..` by their spelling alone.
+pub fn tidy(path: &Path) -> PathBuf {
+    let mut tidied = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(tidied.pop()),
+            other => tidied.push(other),
+        }
+    }
+    tidied
+}
+
+/// Opens a log for appending, private to its user.
+pub fn open_log(path: &Path) -> io::Result<File> {
+    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
+}

@@ -1,0 +1,89 @@
+//! A project's folder, and the layout of the state folder inside it.
+
+use std::{
+    fs::{self, DirBuilder, Permissions},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub const MANIFEST: &str = "trueup.toml";
+const STATE: &str = ".trueup";
+
+#[derive(Clone, Debug)]
+pub struct Folder(Arc<Path>);
+
+impl Folder {
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Ok(Self(path.canonicalize()?.into()))
+    }
+
+    /// The nearest folder at or above `start` with a manifest or state; else `start` itself.
+    pub fn around(start: &Path) -> io::Result<Self> {
+        let start = Self::at(start)?;
+        let found = start.0.ancestors().map(|path| Self(path.into())).find(Self::is_project);
+        Ok(found.unwrap_or(start))
+    }
+
+    pub fn is_project(&self) -> bool {
+        self.manifest().exists() || self.state().is_dir()
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn name(&self) -> String {
+        self.0.file_name().map_or("stack".into(), |name| name.to_string_lossy().into_owned())
+    }
+
+    pub fn manifest(&self) -> PathBuf {
+        self.0.join(MANIFEST)
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.0.join(STATE)
+    }
+
+    /// Launch files and control sockets of the processes that the agent keeps running.
+    pub fn run(&self) -> PathBuf {
+        self.state().join("run")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.state().join("logs")
+    }
+
+    pub fn agent_lock(&self) -> PathBuf {
+        self.state().join("agent.lock")
+    }
+
+    pub fn agent_log(&self) -> PathBuf {
+        self.logs().join("agent.log")
+    }
+
+    /// Differs between a state folder and a copy of it, and survives a rename.
+    pub fn fingerprint(&self) -> io::Result<(u64, u64)> {
+        fs::metadata(self.state()).map(|meta| (meta.dev(), meta.ino()))
+    }
+
+    /// Makes the state folder, private to its user and ignored by git.
+    pub fn prepare(&self) -> io::Result<()> {
+        for path in [self.state(), self.run(), self.logs()] {
+            match DirBuilder::new().mode(0o700).create(path) {
+                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+        }
+        if fs::metadata(self.state())?.mode() & 0o077 != 0 {
+            fs::set_permissions(self.state(), Permissions::from_mode(0o700))?;
+        }
+        let ignore = self.state().join(".gitignore");
+        if !ignore.exists() {
+            fs::write(ignore, "*\n")?;
+            fs::File::open(self.root())?.sync_all()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! File locks, which the kernel lets go of the moment their holder dies.
+
+use std::{
+    fs::{File, OpenOptions, TryLockError},
+    io,
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    path::Path,
+    time::Duration,
+};
+
+/// Held until it is dropped.
+#[derive(Debug)]
+pub struct Lock(File);
+
+fn taken(attempt: Result<(), TryLockError>) -> io::Result<bool> {
+    match attempt {
+        Ok(()) => Ok(true),
+        Err(TryLockError::WouldBlock) => Ok(false),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+impl Lock {
+    /// `None` when someone else holds it. Holders lock exclusively and onlookers shared, so a
+    /// look never passes for a holder.
+    pub fn acquire(path: &Path) -> io::Result<Option<Self>> {
+        loop {
+            let mut options = OpenOptions::new();
+            let file = options.write(true).create(true).truncate(false).mode(0o600).open(path)?;
+            if taken(file.try_lock())? {
+                let lock = Self(file);
+                if lock.is_in_place() {
+                    return Ok(Some(lock));
+                }
+            } else if taken(file.try_lock_shared())? {
+                file.unlock()?;
+                std::thread::sleep(Duration::from_micros(fastrand::u64(100..1000)));
+            } else {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// False once the file has been removed, when the lock no longer keeps anyone out.
+    pub fn is_in_place(&self) -> bool {
+        self.0.metadata().is_ok_and(|meta| meta.nlink() > 0)
+    }
+
+    /// Leaves a note in the file for those who want to know who holds it.
+    pub fn sign(&self, note: &[u8]) -> io::Result<()> {
+        self.0.set_len(0)?;
+        self.0.write_all_at(note, 0)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child between fork and exec has a copy of the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+pub fn is_held(path: &Path) -> io::Result<bool> {
+    look(path, || Ok(()))
+}
+
+/// Like [`is_held`], and removes the file where nobody holds it.
+pub fn is_held_else_remove(path: &Path) -> io::Result<bool> {
+    look(path, || super::files::remove_if_there(path).map(drop))
+}
+
+fn look(path: &Path, when_free: impl FnOnce() -> io::Result<()>) -> io::Result<bool> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        opened => opened?,
+    };
+    if !taken(file.try_lock_shared())? {
+        return Ok(true);
+    }
+    let _looking = Lock(file);
+    when_free().map(|()| false)
+}

@@ -1,0 +1,34 @@
+//! Linux system calls, and all else that asks the machine. A port starts here.
+
+pub mod bell;
+pub mod clock;
+pub mod files;
+mod folder;
+pub mod launch;
+pub mod lock;
+pub mod port;
+pub mod process;
+pub mod socket;
+pub mod user;
+
+use std::{io, os::fd::OwnedFd};
+
+pub use folder::{Folder, MANIFEST};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// Lets a task wait until a kernel object, such as a pidfd, turns readable.
+#[expect(unsafe_code, reason = "epoll knows a descriptor by its number alone")]
+fn pollable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Runs blocking work off the runtime's threads.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Only a runtime that is shutting down cancels blocking work, and it drops this task too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

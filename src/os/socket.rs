@@ -1,0 +1,31 @@
+//! Unix sockets in folders of any depth.
+//!
+//! A socket's path may have 107 bytes at most, so it is reached through a descriptor of its folder.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
+
+use tokio::net::{UnixListener, UnixStream};
+
+fn shortcut(path: &Path) -> io::Result<(File, PathBuf)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+    let folder = File::open(parent)?;
+    let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name);
+    Ok((folder, short))
+}
+
+/// Takes the place of any socket that an earlier process left there.
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
+    super::files::remove_if_there(path)?;
+    let (_folder, short) = shortcut(path)?;
+    UnixListener::bind(short)
+}
+
+pub async fn connect(path: &Path) -> io::Result<UnixStream> {
+    let (_folder, short) = shortcut(path)?;
+    UnixStream::connect(short).await
+}

@@ -1,0 +1,15 @@
+//! Who is at work.
+
+use std::env;
+
+/// `user@host`, as shown beside what they did.
+pub fn actor() -> String {
+    let named = ["TRUEUP_ACTOR", "SUDO_USER", "USER", "LOGNAME"]
+        .into_iter()
+        .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
+    let user = named.unwrap_or_else(|| match rustix::process::getuid().as_raw() {
+        0 => "root".to_owned(),
+        uid => format!("uid{uid}"),
+    });
+    format!("{user}@{}", gethostname::gethostname().to_string_lossy())
+}

@@ -1,0 +1,107 @@
+//! One writer's use of the store: a lease, and commits that take effect at most once.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::{Commit, Result, Shared, StoreError, Txn, keys, read};
+use crate::{
+    model::{Id, Revision},
+    os::clock,
+};
+
+/// How often a transaction whose reply was lost is sent again before its fate is called unknown.
+const RESENDS: u32 = 5;
+
+/// Each commit stores its own id in a receipt, and compares that receipt's revision, so a second
+/// sending can never apply. Receipts are reused, and live under the lease: nothing piles up, and
+/// no commit succeeds once the lease has ended.
+pub struct Session {
+    store: Shared,
+    lease: Id,
+    receipts: Mutex<Receipts>,
+}
+
+#[derive(Default)]
+struct Receipts {
+    free: Vec<(usize, Option<Revision>)>,
+    made: usize,
+    latest: Revision,
+}
+
+impl Session {
+    pub async fn open(store: Shared) -> Result<Self> {
+        let lease = store.grant().await?;
+        Ok(Self { store, lease, receipts: Mutex::default() })
+    }
+
+    pub fn store(&self) -> &Shared {
+        &self.store
+    }
+
+    pub fn lease(&self) -> Id {
+        self.lease
+    }
+
+    /// The revision of this session's latest commit.
+    pub fn latest(&self) -> Revision {
+        self.receipts.lock().latest
+    }
+
+    pub async fn commit(&self, mut txn: Txn) -> Result<Commit> {
+        let (slot, before) = {
+            let mut receipts = self.receipts.lock();
+            receipts.free.pop().unwrap_or_else(|| {
+                receipts.made += 1;
+                (receipts.made, None)
+            })
+        };
+        let (key, id) = (keys::receipt(self.lease, slot), clock::fresh_id());
+        txn.expect(key.clone(), before).put_leased(self.lease, key.clone(), &id);
+        let txn = Arc::new(txn);
+        let commit = match self.store.commit(txn.clone()).await {
+            Err(lost @ StoreError::Unconfirmed(_)) => {
+                self.settle(txn, &key, id).await.ok_or(lost)?
+            }
+            answered => answered?,
+        };
+        let mut receipts = self.receipts.lock();
+        receipts.free.push((slot, commit.revision().or(before)));
+        receipts.latest = receipts.latest.max(commit.revision().unwrap_or_default());
+        Ok(commit)
+    }
+
+    /// Finds out what became of a transaction whose reply was lost, if that can be done.
+    async fn settle(&self, txn: Arc<Txn>, receipt: &str, id: Id) -> Option<Commit> {
+        for attempt in 0..RESENDS {
+            let pause = clock::back_off(attempt, Duration::from_millis(10), Duration::from_secs(1));
+            tokio::time::sleep(pause).await;
+            match self.store.commit(txn.clone()).await {
+                Ok(Commit::Rejected) => match read::<Id>(&*self.store, receipt).await {
+                    Ok(Some(found)) if found.value == id => {
+                        return Some(Commit::Done(found.revision));
+                    }
+                    // A receipt that is missing proves nothing unless the lease outlived the look.
+                    Ok(_) if self.is_alive().await => return Some(Commit::Rejected),
+                    _ => {}
+                },
+                Ok(done) => return Some(done),
+                Err(StoreError::LeaseEnded) => break,
+                Err(_) => {}
+            }
+        }
+        None
+    }
+
+    async fn is_alive(&self) -> bool {
+        let mut probe = Txn::default();
+        probe.put_leased(self.lease, keys::receipt(self.lease, 0), &());
+        self.store.commit(Arc::new(probe)).await.is_ok()
+    }
+
+    /// Gives up the lease, and with it every claim and request still held.
+    pub async fn close(&self) {
+        // Should this fail, the lease still ends with the process.
+        let _ = self.store.revoke(self.lease).await;
+    }
+}

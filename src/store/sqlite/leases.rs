@@ -1,0 +1,71 @@
+//! A lease is a locked file: it ends the moment its holder does, with no time-to-live to wait out.
+
+use std::{collections::HashMap, fs, io, path::PathBuf};
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, OptionalExtension};
+
+use crate::{
+    model::Id,
+    os::{
+        clock,
+        lock::{self, Lock},
+    },
+    store::Result,
+};
+
+pub struct Leases {
+    folder: PathBuf,
+    held: Mutex<HashMap<Id, Lock>>,
+}
+
+impl Leases {
+    /// Also clears away the files of holders that died.
+    pub fn open(folder: PathBuf) -> io::Result<Self> {
+        fs::create_dir_all(&folder)?;
+        for file in fs::read_dir(&folder)? {
+            lock::is_held_else_remove(&file?.path())?;
+        }
+        Ok(Self { folder, held: Mutex::default() })
+    }
+
+    fn path(&self, lease: Id) -> PathBuf {
+        self.folder.join(lease.to_string())
+    }
+
+    pub fn grant(&self) -> io::Result<Id> {
+        let lease = clock::fresh_id();
+        let lock = Lock::acquire(&self.path(lease))?.ok_or(io::ErrorKind::AlreadyExists)?;
+        self.held.lock().insert(lease, lock);
+        Ok(lease)
+    }
+
+    pub fn release(&self, lease: Id) {
+        let _ = fs::remove_file(self.path(lease));
+        self.held.lock().remove(&lease);
+    }
+
+    pub fn release_all(&self) {
+        self.held.lock().clear();
+    }
+
+    /// Where the lock cannot be examined the lease counts as alive, which takes nobody's claim.
+    pub fn is_alive(&self, lease: Id) -> bool {
+        if let Some(lock) = self.held.lock().get(&lease) {
+            return lock.is_in_place();
+        }
+        lock::is_held_else_remove(&self.path(lease)).unwrap_or(true)
+    }
+
+    /// The leases that have ended and still have keys.
+    pub fn dead(&self, db: &Connection) -> Result<Vec<Id>> {
+        let mut next =
+            db.prepare_cached("SELECT lease FROM items WHERE lease > ?1 ORDER BY lease LIMIT 1")?;
+        let (mut dead, mut last) = (Vec::new(), String::new());
+        while let Some(name) = next.query_row([&last], |row| row.get::<_, String>(0)).optional()? {
+            dead.extend(name.parse().ok().filter(|&lease| !self.is_alive(lease)));
+            last = name;
+        }
+        Ok(dead)
+    }
+}

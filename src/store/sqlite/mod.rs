@@ -1,0 +1,186 @@
+//! The embedded store: one SQLite file, shared by every process on the machine.
+//!
+//! One table holds each key's latest value and revision. A removed key leaves a tombstone for a
+//! while, so a watch is a query for rows newer than the watcher, woken by a bell.
+
+mod leases;
+mod reader;
+mod schema;
+mod watch;
+mod writer;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::{Connection, ErrorCode};
+
+use self::{leases::Leases, writer::Writer};
+use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch};
+use crate::{
+    model::{Id, Revision},
+    os::{self, bell::Bell},
+};
+
+const FILE: &str = "state.db";
+
+#[derive(Clone)]
+pub struct Sqlite(Arc<Inner>);
+
+struct Inner {
+    reader: Mutex<Connection>,
+    writer: Writer,
+    leases: Arc<Leases>,
+    bell: PathBuf,
+    /// Started by the first watch.
+    rings: OnceLock<tokio::sync::watch::Sender<()>>,
+}
+
+impl Sqlite {
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(FILE).symlink_metadata().is_ok()
+    }
+
+    /// Opens the store in `folder`, and makes it if there is none.
+    pub async fn open(folder: &Path) -> Result<Self> {
+        Self::open_keeping(folder, writer::TOMBSTONES_KEPT).await
+    }
+
+    async fn open_keeping(folder: &Path, tombstones: u64) -> Result<Self> {
+        let folder = folder.to_owned();
+        os::blocking(move || {
+            let (path, bell) = (folder.join(FILE), folder.join("bell"));
+            let writing = schema::open(&path)?;
+            let leases = Arc::new(Leases::open(folder.join("leases"))?);
+            let writer = Writer::start(writing, leases.clone(), Bell::open(&bell)?, tombstones)?;
+            let reader = Mutex::new(schema::connect(&path)?);
+            Ok(Self(Arc::new(Inner { reader, writer, leases, bell, rings: OnceLock::new() })))
+        })
+        .await
+    }
+
+    /// Runs a query on one snapshot of the file, in which no dead owner holds a key.
+    async fn query<T: Send + 'static>(
+        &self,
+        query: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let inner = self.0.clone();
+        os::blocking(move || {
+            let dead = inner.leases.dead(&inner.reader.lock())?;
+            if !dead.is_empty() {
+                // Reads go on where writes cannot, as on a full disk.
+                let _ = inner.writer.end_leases(dead).blocking_recv();
+            }
+            let mut reader = inner.reader.lock();
+            let snapshot = reader.transaction()?;
+            Ok(query(&snapshot)?)
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn list(&self, ranges: &[Range]) -> Result<Listing> {
+        let ranges = ranges.to_vec();
+        self.query(move |db| reader::list(db, &ranges)).await
+    }
+
+    async fn commit(&self, txn: Arc<Txn>) -> Result<Commit> {
+        writer::answer(self.0.writer.commit(txn)).await
+    }
+
+    fn watch(&self, ranges: &[Range], revision: Revision) -> Box<dyn Watch> {
+        Box::new(watch::Follower::new(self.clone(), ranges, revision))
+    }
+
+    async fn grant(&self) -> Result<Id> {
+        let leases = self.0.leases.clone();
+        Ok(os::blocking(move || leases.grant()).await?)
+    }
+
+    async fn revoke(&self, lease: Id) -> Result<()> {
+        self.0.leases.release(lease);
+        writer::answer(self.0.writer.end_leases(vec![lease])).await.map(drop)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.leases.release_all();
+    }
+}
+
+impl From<rusqlite::Error> for StoreError {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Failed(match error.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => "the disk is full".to_owned(),
+            Some(ErrorCode::DatabaseBusy) => {
+                "another process keeps it locked; is a trueup command suspended?".to_owned()
+            }
+            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
+                format!("{FILE} is damaged ({error}) and was left as it is; restore it from a copy")
+            }
+            _ => error.to_string(),
+        })
+    }
+}
+
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::{Shared, suite};
+
+    /// Few, so that the suite's lagging watcher falls behind them.
+    const TOMBSTONES: u64 = 8;
+
+    struct OnDisk(tempfile::TempDir);
+
+    impl suite::Backend for OnDisk {
+        fn start() -> Self {
+            Self(tempfile::tempdir().unwrap())
+        }
+
+        async fn connect(&self) -> Shared {
+            Arc::new(Sqlite::open_keeping(self.0.path(), TOMBSTONES).await.unwrap())
+        }
+    }
+
+    suite::run_on!(OnDisk);
+
+    async fn refusal(prepare: impl FnOnce(&Path)) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        prepare(&path);
+        let before = std::fs::read(&path).unwrap();
+        let error = Sqlite::open(folder.path()).await.err().unwrap();
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+        error.to_string()
+    }
+
+    #[tokio::test]
+    async fn a_newer_format_is_refused_untouched() {
+        let newer = |path: &Path| {
+            schema::open(path).unwrap().pragma_update(None, "user_version", 99).unwrap()
+        };
+        assert!(refusal(newer).await.contains("format 99"));
+    }
+
+    #[tokio::test]
+    async fn a_damaged_or_emptied_file_is_refused_untouched() {
+        for content in ["not a database ".repeat(100), String::new()] {
+            assert!(
+                refusal(|path| std::fs::write(path, content).unwrap()).await.contains("damaged")
+            );
+        }
+    }
+}

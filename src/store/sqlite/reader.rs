@@ -1,0 +1,80 @@
+//! Queries. Each runs inside one read transaction.
+
+use rusqlite::{Connection, Result, Row, params};
+
+use crate::{
+    model::Revision,
+    store::{Item, Listing, Range, Update},
+};
+
+pub struct Clock {
+    pub revision: Revision,
+    pub floor: Revision,
+}
+
+pub fn revision_in(row: &Row, column: usize) -> Result<Revision> {
+    row.get(column).map(|number: i64| Revision(number.cast_unsigned()))
+}
+
+pub fn number(revision: Revision) -> i64 {
+    i64::try_from(revision.0).unwrap_or(i64::MAX)
+}
+
+/// Sorts after every key that starts with `prefix`.
+pub fn end_of(prefix: &str) -> String {
+    format!("{prefix}{}", char::MAX)
+}
+
+pub fn clock(db: &Connection) -> Result<Clock> {
+    db.prepare_cached("SELECT revision, floor FROM clock")?.query_row([], |row| {
+        Ok(Clock { revision: revision_in(row, 0)?, floor: revision_in(row, 1)? })
+    })
+}
+
+fn item(row: &Row) -> Result<Item> {
+    Ok(Item { key: row.get(0)?, revision: revision_in(row, 1)?, value: row.get(2)? })
+}
+
+pub fn list(db: &Connection, ranges: &[Range]) -> Result<Listing> {
+    let mut listing = Listing { revision: clock(db)?.revision, items: Vec::new() };
+    let mut select = db.prepare_cached(
+        "SELECT key, revision, value FROM items
+         WHERE key BETWEEN ?1 AND ?2 AND value IS NOT NULL ORDER BY key",
+    )?;
+    for range in ranges {
+        let (first, last) = match range {
+            Range::Key(key) => (key, key.clone()),
+            Range::Prefix(prefix) => (prefix, end_of(prefix)),
+        };
+        for found in select.query_map(params![first, last], item)? {
+            listing.items.push(found?);
+        }
+    }
+    Ok(listing)
+}
+
+/// What happened in `ranges` after `seen`; `None` while the store is still at `seen`.
+pub fn changes(db: &Connection, ranges: &[Range], seen: Revision) -> Result<Option<Update>> {
+    let Clock { revision, floor } = clock(db)?;
+    if revision == seen {
+        return Ok(None);
+    }
+    if seen < floor || revision < seen {
+        return Ok(Some(list(db, ranges)?.into()));
+    }
+    let mut update = Update { revision, ..Update::default() };
+    let mut select =
+        db.prepare_cached("SELECT key, revision, value FROM items WHERE revision > ?1")?;
+    let mut rows = select.query([number(seen)])?;
+    while let Some(row) = rows.next()? {
+        let key: String = row.get(0)?;
+        if !ranges.iter().any(|range| range.contains(&key)) {
+            continue;
+        }
+        match row.get_ref(2)? {
+            rusqlite::types::ValueRef::Null => update.removed.push(key),
+            _ => update.put.push(item(row)?),
+        }
+    }
+    Ok(Some(update))
+}

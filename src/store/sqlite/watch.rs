@@ -1,0 +1,66 @@
+//! Watching the file for other processes' commits.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::{sync::watch, time::timeout};
+
+use super::{Sqlite, reader};
+use crate::{
+    model::Revision,
+    os::bell::Listener,
+    store::{Range, Result, Update, Watch},
+};
+
+/// No bell rings when a lease's holder dies, or a writer dies just after its commit.
+const LOOK_ANYWAY: Duration = Duration::from_millis(500);
+
+pub struct Follower {
+    store: Sqlite,
+    ranges: Arc<[Range]>,
+    seen: Revision,
+    rings: watch::Receiver<()>,
+    /// Whether the store may have moved since the last look that came to an end.
+    due: bool,
+}
+
+impl Follower {
+    pub fn new(store: Sqlite, ranges: &[Range], seen: Revision) -> Self {
+        let rings = store.0.rings.get_or_init(|| relay(&store)).subscribe();
+        Self { store, ranges: ranges.into(), seen, rings, due: true }
+    }
+}
+
+/// One listener serves all of a process's watches, since a user gets few inotify instances.
+fn relay(store: &Sqlite) -> watch::Sender<()> {
+    let (rings, _) = watch::channel(());
+    let (listener, inner) = (Listener::new(&store.0.bell), Arc::downgrade(&store.0));
+    let sender = rings.clone();
+    tokio::spawn(async move {
+        while inner.strong_count() > 0 {
+            let _ = timeout(LOOK_ANYWAY, listener.rung()).await;
+            sender.send_replace(());
+        }
+    });
+    rings
+}
+
+#[async_trait]
+impl Watch for Follower {
+    async fn next(&mut self) -> Result<Update> {
+        loop {
+            if !self.due {
+                let _ = self.rings.changed().await;
+                self.due = true;
+            }
+            self.rings.mark_unchanged();
+            let (ranges, seen) = (self.ranges.clone(), self.seen);
+            let found = self.store.query(move |db| reader::changes(db, &ranges, seen)).await;
+            self.due = false;
+            if let Some(update) = found? {
+                self.seen = update.revision;
+                return Ok(update);
+            }
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! The store's content as typed values, read once or kept up to date.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Deref,
+};
+
+use serde::de::DeserializeOwned;
+
+use super::{Item, Range, Result, Store, StoreError, Update, Watch, keys};
+use crate::model::{
+    Address, AgentReport, Ask, Convergence, Entry, EntryId, Fields, Generation, Id, Observation,
+    Operation, Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
+};
+
+/// A value, and the revision at which it was put.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stored<T> {
+    pub revision: Revision,
+    pub value: T,
+}
+
+impl<T> Deref for Stored<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl Item {
+    pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
+        let value =
+            serde_json::from_slice(&self.value).map_err(|error| unreadable(&self.key, &error))?;
+        Ok(Stored { revision: self.revision, value })
+    }
+}
+
+fn unreadable(key: &str, cause: &dyn std::error::Error) -> StoreError {
+    StoreError::Unreadable { key: key.to_owned(), cause: cause.to_string() }
+}
+
+pub async fn read<T: DeserializeOwned>(store: &dyn Store, key: &str) -> Result<Option<Stored<T>>> {
+    store.get(key).await?.as_ref().map(Item::decode).transpose()
+}
+
+/// Whichever part of the store was listed, at one revision.
+#[derive(Clone, Debug, Default)]
+pub struct State {
+    pub revision: Revision,
+    pub name: Option<String>,
+    pub agent: Option<AgentReport>,
+    pub records: BTreeMap<Address, Stored<Record>>,
+    pub entries: BTreeMap<EntryId, Stored<Entry>>,
+    pub sightings: BTreeMap<Address, Stored<Sighting>>,
+    pub claims: BTreeMap<Address, Stored<Owner>>,
+    pub requests: BTreeMap<(Address, Id), Stored<Ask>>,
+    pub convergence: BTreeMap<Address, Stored<Convergence>>,
+    pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
+    pub targets: BTreeMap<Address, Stored<TargetReport>>,
+    pub operations: BTreeMap<Id, Stored<Operation>>,
+}
+
+fn place<K: Ord, T: DeserializeOwned>(
+    map: &mut BTreeMap<K, Stored<T>>,
+    key: K,
+    item: Option<&Item>,
+) -> Result<()> {
+    match item {
+        Some(item) => map.insert(key, item.decode()?),
+        None => map.remove(&key),
+    };
+    Ok(())
+}
+
+impl State {
+    pub async fn load(store: &dyn Store, ranges: &[Range]) -> Result<Self> {
+        let mut state = Self::default();
+        let listing = store.list(ranges).await?;
+        state.revision = listing.revision;
+        for item in listing.items {
+            state.set(&item.key, Some(&item))?;
+        }
+        Ok(state)
+    }
+
+    /// Returns the records that the update was about.
+    pub fn apply(&mut self, update: &Update) -> Result<BTreeSet<Address>> {
+        if update.reset {
+            *self = Self::default();
+        }
+        self.revision = update.revision;
+        let mut touched = BTreeSet::new();
+        for key in &update.removed {
+            touched.extend(self.set(key, None)?);
+        }
+        for item in &update.put {
+            touched.extend(self.set(&item.key, Some(item))?);
+        }
+        Ok(touched)
+    }
+
+    fn set(&mut self, key: &str, item: Option<&Item>) -> Result<Option<Address>> {
+        let (section, rest) = key.split_at(key.find('/').map_or(key.len(), |slash| slash + 1));
+        let (name, suffix) = rest.split_once('#').unwrap_or((rest, ""));
+        let address = || name.parse::<Address>().map_err(|error| unreadable(key, &error));
+        let id = |text: &str| text.parse::<Id>().map_err(|error| unreadable(key, &error));
+        let entry = || -> Result<EntryId> {
+            let generation = suffix.parse().map_err(|error| unreadable(key, &error))?;
+            Ok(EntryId { address: address()?, generation })
+        };
+        match section {
+            keys::NAME => self.name = item.map(Item::decode).transpose()?.map(|name| name.value),
+            keys::AGENT => {
+                self.agent = item.map(Item::decode).transpose()?.map(|agent| agent.value)
+            }
+            keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
+            keys::RECORDS => place(&mut self.records, address()?, item)?,
+            keys::ENTRIES => place(&mut self.entries, entry()?, item)?,
+            keys::SIGHTINGS => place(&mut self.sightings, address()?, item)?,
+            keys::CLAIMS => place(&mut self.claims, address()?, item)?,
+            keys::REQUESTS => place(&mut self.requests, (address()?, id(suffix)?), item)?,
+            keys::CONVERGENCE => place(&mut self.convergence, address()?, item)?,
+            keys::PROCESSES => place(&mut self.processes, entry()?, item)?,
+            keys::TARGETS => place(&mut self.targets, address()?, item)?,
+            _ => return Ok(None),
+        }
+        Ok(name.parse::<Address>().ok().map(|address| address.root()))
+    }
+
+    fn entries_from(&self, address: Address) -> impl Iterator<Item = &Stored<Entry>> {
+        self.entries.range(EntryId { address, generation: 0 }..).map(|(_, entry)| entry)
+    }
+
+    /// Every copy of exactly this address, oldest first.
+    pub fn copies(
+        &self,
+        address: &Address,
+    ) -> impl DoubleEndedIterator<Item = &Stored<Entry>> + use<'_> {
+        let bound = |generation| EntryId { address: address.clone(), generation };
+        self.entries.range(bound(0)..=bound(Generation::MAX)).map(|(_, entry)| entry)
+    }
+
+    /// The newest copy.
+    pub fn entry(&self, address: &Address) -> Option<&Stored<Entry>> {
+        self.copies(address).next_back()
+    }
+
+    pub fn next_generation(&self, address: &Address) -> Generation {
+        self.entry(address).map_or(1, |entry| entry.generation + 1)
+    }
+
+    /// The entries of a record: its own, then those of its parts.
+    pub fn family<'a>(&'a self, root: &'a Address) -> impl Iterator<Item = &'a Stored<Entry>> {
+        self.entries_from(root.clone()).take_while(|entry| entry.address.is_within(root))
+    }
+
+    pub fn parts<'a>(&'a self, root: &'a Address) -> impl Iterator<Item = &'a Stored<Entry>> {
+        self.family(root).filter(|entry| entry.address.part().is_some())
+    }
+
+    pub fn records_of<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Stored<Record>> {
+        let records = self.records.range(Address::before_all(kind)..).map(|(_, record)| record);
+        records.take_while(move |record| record.address.kind() == kind)
+    }
+
+    pub fn entries_of<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Stored<Entry>> {
+        self.entries_from(Address::before_all(kind)).take_while(move |e| e.address.kind() == kind)
+    }
+
+    /// Every address that has a record or that still has entries.
+    pub fn roots(&self) -> BTreeSet<Address> {
+        self.records
+            .keys()
+            .cloned()
+            .chain(self.entries.keys().map(|id| id.address.root()))
+            .collect()
+    }
+
+    /// What was last seen of this very copy.
+    pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
+        let sighting = self.sightings.get(&entry.address)?;
+        (sighting.generation == entry.generation).then_some(&sighting.value.observation)
+    }
+
+    /// An entry's outputs as last read, or else as applied.
+    pub fn outputs<'a>(&'a self, entry: &'a Entry) -> &'a Fields {
+        match self.observation(entry) {
+            Some(Observation::Present { outputs, .. }) if !outputs.is_empty() => outputs,
+            _ => &entry.outputs,
+        }
+    }
+
+    /// In flight, with nobody left to finish it.
+    pub fn is_interrupted(&self, entry: &Entry) -> bool {
+        entry.step.is_some() && !self.claims.contains_key(&entry.address)
+    }
+
+    pub fn requests_for(&self, address: &Address) -> impl Iterator<Item = &Stored<Ask>> + use<'_> {
+        let range = (address.clone(), Id(0))..=(address.clone(), Id(u64::MAX));
+        self.requests.range(range).map(|(_, ask)| ask)
+    }
+
+    /// The revision that the agent's report on this address has to answer.
+    pub fn asked(&self, address: &Address) -> Revision {
+        let requests = self.requests_for(address).map(|ask| ask.revision);
+        requests.chain(self.records.get(address).map(|r| r.revision)).max().unwrap_or_default()
+    }
+
+    /// The agent's report on this address, unless it is out of date.
+    pub fn current_convergence(&self, address: &Address) -> Option<&Convergence> {
+        let report = &self.convergence.get(address)?.value;
+        (report.revision >= self.asked(address)).then_some(report)
+    }
+}
+
+/// A [`State`] that follows the store.
+pub struct Mirror {
+    pub state: State,
+    watch: Box<dyn Watch>,
+}
+
+impl Mirror {
+    pub async fn open(store: &dyn Store, ranges: &[Range]) -> Result<Self> {
+        let state = State::load(store, ranges).await?;
+        Ok(Self { watch: store.watch(ranges, state.revision), state })
+    }
+
+    /// Waits for the store to move on, and tells whether anything mirrored changed.
+    pub async fn advance(&mut self) -> Result<bool> {
+        let update = self.watch.next().await?;
+        self.state.apply(&update)?;
+        Ok(update.reset || !update.put.is_empty() || !update.removed.is_empty())
+    }
+
+    pub async fn catch_up(&mut self, revision: Revision) -> Result<()> {
+        while self.state.revision < revision {
+            self.advance().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! Transactions: compares, and the writes that happen only if all of them hold.
+
+use serde::Serialize;
+
+use crate::model::{Id, Revision};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Range {
+    Key(String),
+    Prefix(String),
+}
+
+impl Range {
+    pub fn prefix(prefix: impl Into<String>) -> Self {
+        Self::Prefix(prefix.into())
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        match self {
+            Self::Key(only) => key == only,
+            Self::Prefix(prefix) => key.starts_with(prefix),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Compare {
+    /// The key was last put at this revision; with `None`, it does not exist.
+    At(String, Option<Revision>),
+    Exists(String),
+    /// No key with this prefix was put after this revision.
+    NoneNewer(String, Revision),
+}
+
+#[derive(Clone, Debug)]
+pub enum Write {
+    Put { key: String, value: Vec<u8>, lease: Option<Id> },
+    Remove(String),
+}
+
+/// Where two writes name one key, the later one counts.
+#[derive(Clone, Debug, Default)]
+pub struct Txn {
+    pub compares: Vec<Compare>,
+    pub writes: Vec<Write>,
+}
+
+impl Txn {
+    pub fn expect(&mut self, key: String, revision: Option<Revision>) -> &mut Self {
+        self.require(Compare::At(key, revision))
+    }
+
+    pub fn require(&mut self, compare: Compare) -> &mut Self {
+        self.compares.push(compare);
+        self
+    }
+
+    pub fn put(&mut self, key: String, value: &impl Serialize) -> &mut Self {
+        self.put_under(None, key, value)
+    }
+
+    /// Puts a key that goes away when the lease ends.
+    pub fn put_leased(&mut self, lease: Id, key: String, value: &impl Serialize) -> &mut Self {
+        self.put_under(Some(lease), key, value)
+    }
+
+    fn put_under(&mut self, lease: Option<Id>, key: String, value: &impl Serialize) -> &mut Self {
+        #[expect(clippy::expect_used, reason = "stored types are plain data with text keys")]
+        let value = serde_json::to_vec(value).expect("a stored value is JSON");
+        self.writes.push(Write::Put { key, value, lease });
+        self
+    }
+
+    pub fn remove(&mut self, key: String) -> &mut Self {
+        self.writes.push(Write::Remove(key));
+        self
+    }
+
+    pub fn append(&mut self, mut other: Self) {
+        self.compares.append(&mut other.compares);
+        self.writes.append(&mut other.writes);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.writes.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Commit {
+    Done(Revision),
+    /// A compare did not hold, and nothing was written.
+    Rejected,
+}
+
+impl Commit {
+    pub fn revision(self) -> Option<Revision> {
+        match self {
+            Self::Done(revision) => Some(revision),
+            Self::Rejected => None,
+        }
+    }
+}
