@@ -1,5 +1,61 @@
-#![allow(dead_code, unused_imports)]
+//! trueup: a terminal operations console.
+//!
+//! Imports point one way, down this list.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | [`cli`] | arguments, text and JSON output, exit codes |
+//! | [`demo`] | the sample stack and its servers |
+//! | [`console`], [`agent`], [`proxy`] | the terminal UI; supervision and convergence; the built-in balancer |
+//! | [`ops`] | the verbs, written once for console and commands |
+//! | [`manifest`] | files to records |
+//! | [`providers`], [`rollout`] | one module per kind; a service's next moves |
+//! | [`engine`] | planner, executor, journal, refresh, fan-out |
+//! | [`store`] | the compare-and-swap store and its back ends |
+//! | [`os`], [`model`] | Linux system calls; plain types and their rules |
+
+mod agent;
+mod cli;
+mod console;
+mod demo;
+mod engine;
+mod manifest;
 mod model;
+mod ops;
 mod os;
+mod providers;
+mod proxy;
+mod rollout;
 mod store;
-fn main() {}
+
+use std::process::ExitCode;
+
+/// The status with which Rust programs end on a panic.
+const PANICKED: i32 = 101;
+
+fn main() -> ExitCode {
+    // Every instance starts this way, so nothing else is set up first.
+    if std::env::args_os().nth(1).is_some_and(|first| first == os::launch::GATE) {
+        return os::launch::gate();
+    }
+    os::process::show_as_trueup();
+    report_panics();
+    cli::main()
+}
+
+/// A panic is a bug, on whichever thread. Ending the process is safe, since all that it has done is
+/// journaled; going on without one of its tasks is not.
+fn report_panics() {
+    let (report, _) = color_eyre::config::HookBuilder::default()
+        .theme(color_eyre::config::Theme::new())
+        .panic_section(
+            "This is a bug in trueup. Services keep running, and nothing stored is lost.",
+        )
+        .into_hooks();
+    std::panic::set_hook(Box::new(move |panic| {
+        use std::io::Write;
+        console::restore_terminal();
+        let _ = writeln!(std::io::stderr(), "{}", report.panic_report(panic));
+        std::process::exit(PANICKED);
+    }));
+}

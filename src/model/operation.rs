@@ -68,6 +68,11 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// Whether an operation of this kind takes steps itself, and does not only read or wait.
+    pub fn takes_steps(self) -> bool {
+        matches!(self, Self::Apply | Self::Set | Self::Delete | Self::Destroy | Self::Reconcile)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Apply => "apply",
@@ -107,9 +112,10 @@ pub struct Ending {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
+    #[default]
     Done,
     /// A check found differences.
     Differs,
@@ -143,7 +149,7 @@ impl StepReport {
         match self.state {
             StepState::Waiting => "waiting",
             StepState::Running => self.action.words().1,
-            StepState::Done => self.action.words().2,
+            StepState::Done | StepState::Warned => self.action.words().2,
             StepState::Noted => "found",
             StepState::Failed => "failed",
             StepState::Skipped => "skipped",
@@ -157,6 +163,8 @@ pub enum StepState {
     Waiting,
     Running,
     Done,
+    /// Done, with a warning in its note.
+    Warned,
     /// A read that succeeded and found something amiss.
     Noted,
     Failed,

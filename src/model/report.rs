@@ -49,6 +49,13 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    /// The agent gets no further by itself.
+    pub fn is_stuck(self) -> bool {
+        matches!(self, Self::Blocked | Self::Failed)
+    }
+}
+
 /// One supervised process: an instance, or a built-in balancer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProcessReport {
@@ -64,7 +71,7 @@ pub struct ProcessReport {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessState {
     Starting,

@@ -40,6 +40,11 @@ pub fn brief(span: Duration) -> String {
     }
 }
 
+/// Like [`brief`], in whole seconds at the finest.
+pub fn age(span: Duration) -> String {
+    if span.as_secs() < 10 { format!("{}s", span.as_secs()) } else { brief(span) }
+}
+
 /// `1 step`, `2 steps`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

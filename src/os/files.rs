@@ -93,3 +93,8 @@ pub fn tidy(path: &Path) -> PathBuf {
 pub fn open_log(path: &Path) -> io::Result<File> {
     OpenOptions::new().append(true).create(true).mode(0o600).open(path)
 }
+
+/// Makes a symbolic link to this binary.
+pub fn link_to_self(path: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(std::env::current_exe()?, path)
+}

@@ -8,6 +8,7 @@ pub mod launch;
 pub mod lock;
 pub mod port;
 pub mod process;
+pub mod signals;
 pub mod socket;
 pub mod user;
 

@@ -1,0 +1,122 @@
+//! Tends one built-in balancer, which is one process.
+
+use std::{net::SocketAddr, time::Duration};
+
+use super::pass::{Obstacle, Pass, Tending};
+use crate::{
+    model::{
+        Address, Entry, Fields, Phase, ProcessState, StepState, StepStatus, fields,
+        text::root_cause,
+    },
+    os,
+    providers::balancer::{Spec, builtin},
+    rollout,
+};
+
+const START_WITHIN: Duration = Duration::from_secs(30);
+
+pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
+    let state = pass.state;
+    if pass.resume(tending, state.copies(address)) {
+        return;
+    }
+    let current = state.entry(address).map(|entry| &entry.value);
+    if let Some(entry) = current.filter(|entry| entry.step.is_some()) {
+        return advance(pass, entry, tending);
+    }
+    let Some(record) = state.records.get(address) else {
+        match (pass.dependent(address), current) {
+            (Some(obstacle), _) => tending.stand(obstacle),
+            (None, Some(entry)) => pass.begin(tending, entry.clone(), StepStatus::Deleting),
+            (None, None) => {}
+        }
+        return;
+    };
+    let inputs = match pass.inputs(record) {
+        Ok(inputs) => inputs,
+        Err(obstacle) => return tending.stand(obstacle),
+    };
+    let Some(entry) = current.filter(|entry| entry.inputs == inputs) else {
+        return match fresh(pass, address, inputs, current) {
+            Ok(mut entry) => {
+                entry.dependencies =
+                    crate::engine::resolve::in_snapshot(state, &record.dependencies);
+                pass.begin(
+                    tending,
+                    entry,
+                    if current.is_some() { StepStatus::Updating } else { StepStatus::Creating },
+                );
+            }
+            Err(obstacle) => tending.stand(obstacle),
+        };
+    };
+    let Some(process) = pass.processes.report(entry) else { return };
+    if let Some(reason) = rollout::ailment(&process, START_WITHIN, pass.now) {
+        tending.stand((Phase::Failed, reason));
+    } else if process.state == ProcessState::Healthy {
+        let mut entry = Entry { problems: Vec::new(), ..entry.clone() };
+        pass.fulfil(&mut entry, record, inputs);
+        pass.save(tending, &entry);
+        tending.phase = Phase::Settled;
+    }
+}
+
+/// The entry for a new process. The old one is not given up for an address that cannot be had.
+fn fresh(
+    pass: &mut Pass,
+    address: &Address,
+    inputs: Fields,
+    old: Option<&Entry>,
+) -> Result<Entry, Obstacle> {
+    let Spec::Builtin { mut listen } =
+        fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?;
+    let refused = |listen: SocketAddr, error| {
+        (Phase::Failed, format!("cannot listen on {listen}: {}", root_cause(&error)))
+    };
+    let old = old.and_then(|old| pass.processes.get(old)?.listen);
+    if listen.port() == 0 {
+        listen.set_port(
+            pass.processes.free_port(listen.ip()).map_err(|error| refused(listen, error))?,
+        );
+    } else if let Some(other) = pass.processes.vacating(pass.state, listen.port()) {
+        return Err((Phase::Working, format!("waiting for {other} to give up its port")));
+    } else if let Some(old) = old {
+        let tried =
+            if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };
+        os::port::check(tried).map_err(|error| refused(listen, error))?;
+    }
+    let generation = pass.state.next_generation(address);
+    Ok(Entry {
+        outputs: builtin::outputs(listen),
+        ..Entry::new(address.clone(), generation, inputs)
+    })
+}
+
+fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
+    tending.show(entry, None);
+    let Some(process) = pass.processes.report(entry) else { return };
+    let older = || {
+        pass.state
+            .copies(&entry.address)
+            .filter(|old| old.generation < entry.generation)
+            .map(|old| old.id())
+            .collect()
+    };
+    if entry.status() == Some(StepStatus::Deleting) {
+        if process.state == ProcessState::Stopped {
+            pass.finish(tending, entry.clone(), Vec::new(), StepState::Done, None);
+        }
+        pass.processes.stop(entry, None);
+    } else if let Some(reason) = rollout::ailment(&process, START_WITHIN, pass.now) {
+        pass.finish(
+            tending,
+            Entry { problems: vec![reason.clone()], ..entry.clone() },
+            older(),
+            StepState::Failed,
+            Some(reason),
+        );
+    } else if process.state == ProcessState::Healthy {
+        let url = crate::providers::balancer::url(entry).map(str::to_owned);
+        pass.finish(tending, entry.clone(), older(), StepState::Done, url);
+    }
+}

@@ -1,0 +1,189 @@
+//! One job on one link: read the balancer, and change it in a journaled step where it differs.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Writer, links::Wish};
+use crate::{
+    engine::Journal,
+    model::{
+        Action, Address, Entry, Revision, Span, StepReport, StepState, StepStatus, TargetReport,
+        fields,
+    },
+    os::{Folder, clock},
+    providers::{
+        balancer::{Pool, PoolChange},
+        route::{self, Link},
+    },
+    store::{State, Txn, keys},
+};
+
+pub struct Job {
+    folder: Folder,
+    writer: Arc<Writer>,
+    address: Address,
+    wish: Wish,
+    /// The link's own entries and claim.
+    state: State,
+}
+
+/// The pool in the end, and the write that was made; `None` where the store had moved on.
+type Attempt = Result<Option<(Pool, Option<PoolChange>)>, String>;
+
+impl Job {
+    pub fn new(
+        folder: &Folder,
+        writer: Arc<Writer>,
+        whole: &State,
+        address: &Address,
+        wish: Wish,
+    ) -> Self {
+        let state = State {
+            revision: whole.revision,
+            entries: whole.copies(address).map(|copy| (copy.id(), copy.clone())).collect(),
+            claims: whole
+                .claims
+                .get(address)
+                .map(|claim| (address.clone(), claim.clone()))
+                .into_iter()
+                .collect(),
+            ..State::default()
+        };
+        Self { folder: folder.clone(), writer, address: address.clone(), wish, state }
+    }
+
+    /// The step that the snapshot alone calls for. Drift may call for one besides.
+    pub fn expected(&self) -> Option<Action> {
+        let Some(link) = &self.wish.link else { return Some(Action::Delete) };
+        match self.state.entries.values().collect::<Vec<_>>()[..] {
+            [only] if only.step.is_none() && only.inputs == fields::of(link) => None,
+            ref copies if copies.iter().all(|copy| copy.step.is_some()) => Some(Action::Create),
+            _ => Some(Action::Update),
+        }
+    }
+
+    pub async fn run(self) -> Option<TargetReport> {
+        let started = Instant::now();
+        let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
+            // An earlier job could not commit its result. Letting go leaves its step interrupted.
+            (Some(claim), _) => self.finish(Txn::default(), claim.revision).await.map(|()| None),
+            (None, Some(link)) => self.sync(link).await,
+            (None, None) => self.remove().await,
+        };
+        let took_ms = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+        let report = TargetReport {
+            took_ms,
+            answers: self.wish.asked,
+            ..TargetReport::empty(self.address, clock::now())
+        };
+        match attempt {
+            Ok(done) => done.map(|(pool, change)| pool.reported(report, change)),
+            Err(error) => Some(TargetReport { error: Some(error), ..report }),
+        }
+    }
+
+    async fn ask(&self, call: impl Future<Output = Result<Pool, String>>) -> Result<Pool, String> {
+        let limit = self.wish.timeout;
+        timeout(limit, call)
+            .await
+            .unwrap_or_else(|_| Err(format!("no answer within {}", Span(limit))))
+    }
+
+    fn recorded(&self) -> impl Iterator<Item = Link> {
+        self.state.entries.values().filter_map(|copy| fields::parse(&copy.inputs).ok())
+    }
+
+    async fn sync(&self, link: &Link) -> Attempt {
+        let target = link.target(&self.folder, &self.address);
+        let found = self.ask(target.read(&link.pool)).await?;
+        let owned = route::owned(&self.state, &self.address);
+        let change = link.change(&found, &owned);
+        let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
+            return Ok(Some((found, None)));
+        };
+        let mut entry = Entry::new(
+            self.address.clone(),
+            self.state.next_generation(&self.address),
+            fields::of(link),
+        );
+        entry.dependencies.extend(self.wish.balancer.clone());
+        entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
+        let mut txn = Txn::default();
+        for interrupted in self.state.entries.values().filter(|copy| copy.step.is_some()) {
+            txn.remove(keys::entry(&interrupted.id()));
+        }
+        let status =
+            if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
+        let effect = async {
+            let pool = match &change {
+                Some(change) => self.ask(target.change(&link.pool, change.clone())).await?,
+                None => found,
+            };
+            for old in self.recorded().filter(|old| old.pool != link.pool) {
+                self.ask(target.release(&old.pool)).await?;
+            }
+            Ok(pool)
+        };
+        let note =
+            change.as_ref().map(|change| format!("+{} −{}", change.add.len(), change.drain.len()));
+        Ok(self.step(txn, entry, status, note, effect).await?.map(|pool| (pool, change)))
+    }
+
+    /// Waits for the pool's requests to finish, since the route's service may be the next to go.
+    async fn remove(&self) -> Attempt {
+        let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
+        let effect = async {
+            for link in self.recorded() {
+                let target = link.target(&self.folder, &self.address);
+                let deadline = Instant::now() + link.drain_timeout.0;
+                while !self.ask(target.release(&link.pool)).await?.draining.is_empty()
+                    && Instant::now() < deadline
+                {
+                    sleep(Duration::from_millis(20)).await;
+                }
+            }
+            Ok(Pool::default())
+        };
+        let removed = self
+            .step(Txn::default(), newest.value.clone(), StepStatus::Deleting, None, effect)
+            .await?;
+        Ok(removed.map(|pool| (pool, None)))
+    }
+
+    /// A write that fails may still have reached the balancer, so its step is left interrupted, and
+    /// the next job's read settles it.
+    async fn step(
+        &self,
+        mut txn: Txn,
+        entry: Entry,
+        status: StepStatus,
+        note: Option<String>,
+        effect: impl Future<Output = Result<Pool, String>>,
+    ) -> Result<Option<Pool>, String> {
+        let Writer { session, journal, progress } = &*self.writer;
+        let report = StepReport::running(self.address.clone(), status.action(), clock::now());
+        let mut entry = journal.begin(&mut txn, &self.state, entry, status, report.started);
+        let Some(claim) = session.commit(txn).await.map_err(|error| error.to_string())?.revision()
+        else {
+            return Ok(None);
+        };
+        let result = effect.await;
+        let mut txn = Txn::default();
+        if result.is_ok() {
+            entry.private.clear();
+            Journal::succeed(&mut txn, entry, self.state.entries.keys().cloned());
+        }
+        self.finish(txn, claim).await?;
+        progress.log(match &result {
+            Ok(_) => report.ended(StepState::Done, clock::now(), note),
+            Err(error) => report.ended(StepState::Failed, clock::now(), Some(error.clone())),
+        });
+        result.map(Some)
+    }
+
+    async fn finish(&self, mut txn: Txn, claim: Revision) -> Result<(), String> {
+        Journal::release(&mut txn, &self.address, claim);
+        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
+    }
+}

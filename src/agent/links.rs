@@ -1,0 +1,217 @@
+//! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use super::{Writer, link_steps::Job};
+use crate::{
+    model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport, fields},
+    os::{Folder, clock},
+    providers::route::{self, Link},
+    store::State,
+};
+
+/// How often a balancer is read for drift, and how often while it drains a member.
+const READ_EVERY: Duration = Duration::from_secs(1);
+const WHILE_DRAINING: Duration = Duration::from_millis(20);
+
+/// What a link should be. A change in any of this calls for a new job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wish {
+    /// `None` where it should go.
+    pub link: Option<Link>,
+    pub asked: Revision,
+    /// A balancer that has been restarted has forgotten its pools.
+    pub process: Option<ProcessId>,
+    /// The balancer is on its way up, and asking it would only fail.
+    pub starting: bool,
+    /// The balancer's address, once the snapshot has it.
+    pub balancer: Option<Address>,
+    pub timeout: Duration,
+}
+
+pub enum Standing {
+    Pending,
+    InSync,
+    Failed(String),
+}
+
+struct Tracked {
+    wish: Wish,
+    /// The link as it is wished for, or else as it was recorded.
+    link: Option<Link>,
+    /// The wish of the job in flight.
+    running: Option<Wish>,
+    /// The wish of the last job that came to a result.
+    answered: Option<Wish>,
+    report: Option<TargetReport>,
+    /// What the balancer may be using: all that it was last seen to, and all offered to it since.
+    holds: Endpoints,
+    /// It has an entry and has not yet answered this agent, so it may be draining anything.
+    unheard: bool,
+    due: Instant,
+    step: Option<StepReport>,
+    wanted: bool,
+}
+
+pub struct Links {
+    folder: Folder,
+    writer: Arc<Writer>,
+    tracked: BTreeMap<Address, Tracked>,
+    jobs: JoinSet<(Address, Option<TargetReport>)>,
+}
+
+impl Links {
+    pub fn new(folder: Folder, writer: Arc<Writer>) -> Self {
+        Self { folder, writer, tracked: BTreeMap::new(), jobs: JoinSet::new() }
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.folder
+    }
+
+    /// Starts a job where one is called for, and tells how the link stands with this wish.
+    pub fn want(&mut self, state: &State, address: &Address, wish: Wish) -> Standing {
+        let recorded = state.entry(address);
+        let tracked = self.tracked.entry(address.clone()).or_insert_with(|| Tracked {
+            wish: wish.clone(),
+            link: recorded.and_then(|entry| fields::parse(&entry.inputs).ok()),
+            running: None,
+            answered: None,
+            report: None,
+            holds: route::owned(state, address),
+            unheard: recorded.is_some(),
+            due: Instant::now(),
+            step: None,
+            wanted: true,
+        });
+        tracked.link = wish.link.clone().or(tracked.link.take());
+        (tracked.wish, tracked.wanted) = (wish, true);
+        let wish = &tracked.wish;
+        if tracked.running.is_none()
+            && !wish.starting
+            && (!tracked.is_current() || Instant::now() >= tracked.due)
+        {
+            let job = Job::new(&self.folder, self.writer.clone(), state, address, wish.clone());
+            tracked.step = job
+                .expected()
+                .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
+            tracked.holds.extend(wish.link.iter().flat_map(|link| &link.members));
+            tracked.running = Some(wish.clone());
+            let address = address.clone();
+            self.jobs.spawn(async move { (address, job.run().await) });
+        }
+        match tracked.report.as_ref().filter(|_| tracked.is_current()).map(|report| &report.error) {
+            Some(Some(error)) => Standing::Failed(error.clone()),
+            Some(None) if wish.link.is_some() => Standing::InSync,
+            _ => Standing::Pending,
+        }
+    }
+
+    /// Drops the links that no route has spoken of since the last call.
+    pub fn forget_others(&mut self) {
+        self.tracked
+            .retain(|_, tracked| std::mem::take(&mut tracked.wanted) || tracked.running.is_some());
+    }
+
+    pub fn collect(&mut self) {
+        while let Some(finished) = self.jobs.try_join_next() {
+            finished.into_iter().for_each(|(address, report)| self.take(&address, report));
+        }
+    }
+
+    /// Returns when a job has finished, or a link is due to be read again.
+    pub async fn attention(&mut self) {
+        let resting = self
+            .tracked
+            .values()
+            .filter(|tracked| tracked.running.is_none() && !tracked.wish.starting);
+        let due = resting.map(|tracked| tracked.due).min();
+        tokio::select! {
+            Some(Ok((address, report))) = self.jobs.join_next() => self.take(&address, report),
+            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+            else => std::future::pending().await,
+        }
+    }
+
+    fn take(&mut self, address: &Address, report: Option<TargetReport>) {
+        let Some(tracked) = self.tracked.get_mut(address) else { return };
+        let (wish, is_news) = (tracked.running.take(), tracked.step.take().is_some());
+        let Some(report) = report else { return };
+        if report.error.is_none() {
+            let members = wish.iter().flat_map(|wish| &wish.link).flat_map(|link| &link.members);
+            tracked.holds = members.chain(&report.draining).copied().collect();
+            tracked.unheard = false;
+        }
+        tracked.due =
+            Instant::now() + if report.draining.is_empty() { READ_EVERY } else { WHILE_DRAINING };
+        tracked.answered = wish;
+        // A look that finds all as it was leaves the last result standing, and the store alone.
+        match &mut tracked.report {
+            Some(last)
+                if !is_news
+                    && !report.differs()
+                    && report.answers <= last.answers
+                    && report.error == last.error =>
+            {
+                (last.serving, last.draining) = (report.serving, report.draining);
+            }
+            last => *last = Some(report),
+        }
+    }
+
+    fn of<'a>(
+        &'a self,
+        service: &'a str,
+    ) -> impl Iterator<Item = (&'a Address, &'a Tracked, &'a Link)> {
+        let links = self
+            .tracked
+            .iter()
+            .filter_map(|(address, tracked)| Some((address, tracked, tracked.link.as_ref()?)));
+        links.filter(move |(_, _, link)| link.service == service)
+    }
+
+    /// Whether each of the service's balancers either serves the endpoint or has failed to.
+    pub fn have_joined(&self, service: &str, endpoint: SocketAddr) -> bool {
+        self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some()).all(
+            |(_, tracked, link)| {
+                tracked.report.as_ref().is_some_and(|report| match report.error {
+                    None => report.serving.contains(&endpoint),
+                    Some(_) => tracked.is_current() && link.members.contains(&endpoint),
+                })
+            },
+        )
+    }
+
+    /// The links that may still be using the endpoint, each with its `drain_timeout`.
+    pub fn holders<'a>(
+        &'a self,
+        service: &'a str,
+        endpoint: SocketAddr,
+    ) -> impl Iterator<Item = (&'a Address, Duration)> {
+        self.tracked.iter().filter_map(move |(address, tracked)| {
+            let link = tracked.link.as_ref()?;
+            let holds =
+                tracked.holds.contains(&endpoint) || (tracked.unheard && link.service == service);
+            holds.then_some((address, link.drain_timeout.0))
+        })
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = StepReport> {
+        self.tracked.values().filter_map(|tracked| tracked.step.clone())
+    }
+
+    pub fn reports(&self) -> BTreeMap<&Address, Option<&TargetReport>> {
+        self.tracked.iter().map(|(address, tracked)| (address, tracked.report.as_ref())).collect()
+    }
+}
+
+impl Tracked {
+    fn is_current(&self) -> bool {
+        self.answered.as_ref() == Some(&self.wish)
+    }
+}

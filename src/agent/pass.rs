@@ -1,0 +1,191 @@
+//! One round's look at the records, and what services, balancers and routes share in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{links::Links, processes::Processes};
+use crate::{
+    engine::{Journal, Providers, resolve},
+    model::{
+        Address, Entry, EntryId, Fields, Phase, Record, StepReport, StepState, StepStatus,
+        Timestamp,
+    },
+    providers::Kinds,
+    store::{State, Stored, Txn, keys},
+};
+
+pub struct Pass<'a> {
+    pub kinds: &'a Kinds,
+    pub state: &'a State,
+    pub journal: &'a Journal,
+    pub processes: &'a mut Processes,
+    pub links: &'a mut Links,
+    pub now: Timestamp,
+    pub tended: BTreeMap<Address, Tending>,
+}
+
+/// What a round makes of one record.
+pub struct Tending {
+    pub txn: Txn,
+    /// The steps that end if `txn` is committed.
+    pub finished: Vec<StepReport>,
+    pub active: Vec<StepReport>,
+    pub phase: Phase,
+    pub message: Option<String>,
+    pub at_count: bool,
+}
+
+/// Why a record cannot go on, and whether that will pass by itself.
+pub type Obstacle = (Phase, String);
+
+impl Tending {
+    pub fn stand(&mut self, (phase, message): Obstacle) {
+        (self.phase, self.message) = (phase, Some(message));
+    }
+
+    pub fn show(&mut self, entry: &Entry, note: Option<String>) {
+        let running = |step: &crate::model::InFlight| {
+            StepReport::running(entry.address.clone(), step.status.action(), step.since)
+        };
+        self.active.extend(entry.step.as_ref().map(|step| StepReport { note, ..running(step) }));
+    }
+}
+
+impl Pass<'_> {
+    pub fn tend_all(&mut self, kind: &str, tend: fn(&mut Self, &Address, &mut Tending)) {
+        let state = self.state;
+        let recorded = state.records_of(kind).map(|record| record.address.clone());
+        for address in recorded
+            .chain(state.entries_of(kind).map(|entry| entry.address.root()))
+            .collect::<BTreeSet<_>>()
+        {
+            let mut tending = Tending {
+                txn: Txn::default(),
+                finished: Vec::new(),
+                active: Vec::new(),
+                phase: Phase::Working,
+                message: None,
+                at_count: false,
+            };
+            tend(self, &address, &mut tending);
+            if !tending.txn.is_empty() {
+                tending.txn.expect(
+                    keys::record(&address),
+                    state.records.get(&address).map(|record| record.revision),
+                );
+                tending.phase = Phase::Working;
+            }
+            self.tended.insert(address, tending);
+        }
+    }
+
+    fn waiting_for(&self, other: &Address, what: &str) -> Obstacle {
+        let stuck = self.state.current_convergence(other).filter(|report| report.phase.is_stuck());
+        let phase = if self.kinds.is_delegated(other) && stuck.is_none() {
+            Phase::Working
+        } else {
+            Phase::Blocked
+        };
+        (phase, format!("waiting for {other} to {what}"))
+    }
+
+    /// The first of `needs` that has not been applied as it stands.
+    pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
+        let unmet = needs.into_iter().filter(|need| !resolve::is_ready(self.state, need));
+        unmet
+            .map(|need| self.waiting_for(need, "be applied"))
+            .max_by_key(|(phase, _)| phase.is_stuck())
+    }
+
+    /// Dependents are deleted first.
+    pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
+        let dependent =
+            self.state.entries.values().find(|entry| entry.dependencies.contains(address))?;
+        Some(self.waiting_for(&dependent.address.root(), "let go of it"))
+    }
+
+    /// A record's inputs, once all that it depends on is there.
+    pub fn inputs(&self, record: &Record) -> Result<Fields, Obstacle> {
+        self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
+        resolve::inputs(self.kinds.provider(record.address.kind()), record, self.state)
+            .map_err(|cause| (Phase::Failed, cause))
+    }
+
+    /// The entry that groups a record's parts, with edges to all that it needs or still uses.
+    pub fn group(&self, address: &Address) -> Entry {
+        let blank = || Entry { group: true, ..Entry::new(address.clone(), 1, Fields::new()) };
+        let mut group = self.state.entry(address).map_or_else(blank, |entry| entry.value.clone());
+        let needs = self
+            .state
+            .records
+            .get(address)
+            .into_iter()
+            .flat_map(|record| &record.value.dependencies);
+        group.dependencies =
+            resolve::in_snapshot(self.state, group.dependencies.iter().chain(needs));
+        group
+    }
+
+    /// Marks the entry as the record applied in full.
+    pub fn fulfil(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
+        entry.inputs = inputs;
+        entry.applied = Some(record.hash.clone());
+        entry.dependencies = resolve::in_snapshot(self.state, &record.dependencies);
+    }
+
+    /// Stores an entry's bookkeeping, where it has changed.
+    pub fn save(&self, tending: &mut Tending, entry: &Entry) {
+        if self.state.entries.get(&entry.id()).is_none_or(|stored| stored.value != *entry) {
+            Journal::amend(&mut tending.txn, self.state, entry);
+        }
+    }
+
+    /// Removes the group of a record that is gone, once it has neither parts nor dependents.
+    pub fn dissolve(&self, tending: &mut Tending, address: &Address) {
+        if let Some(group) =
+            self.state.entry(address).filter(|_| self.state.parts(address).next().is_none())
+        {
+            Journal::guard(&mut tending.txn, self.state, address);
+            tending.txn.remove(keys::entry(&group.id()));
+        }
+    }
+
+    pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
+        let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
+        tending.show(&entry, None);
+    }
+
+    /// Takes over the steps that an earlier agent left in flight, and tells whether there were any.
+    pub fn resume<'b>(
+        &self,
+        tending: &mut Tending,
+        entries: impl Iterator<Item = &'b Stored<Entry>>,
+    ) -> bool {
+        let mut any = false;
+        for entry in entries.filter(|entry| self.state.is_interrupted(entry)) {
+            entry
+                .status()
+                .into_iter()
+                .for_each(|status| self.begin(tending, entry.value.clone(), status));
+            any = true;
+        }
+        any
+    }
+
+    /// Ends the entry's step with the entry as it is given; `state` and `note` are for the operator.
+    pub fn finish(
+        &self,
+        tending: &mut Tending,
+        entry: Entry,
+        superseded: Vec<EntryId>,
+        state: StepState,
+        note: Option<String>,
+    ) {
+        let (Some(step), Some(claim)) = (&entry.step, self.state.claims.get(&entry.address)) else {
+            return;
+        };
+        let report = StepReport::running(entry.address.clone(), step.status.action(), step.since);
+        tending.finished.push(report.ended(state, self.now, note));
+        Journal::release(&mut tending.txn, &entry.address, claim.revision);
+        Journal::succeed(&mut tending.txn, entry, superseded);
+    }
+}

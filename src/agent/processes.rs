@@ -1,0 +1,188 @@
+//! One supervisor for each entry that is a process. An entry is committed before its process is
+//! started, and removed after it has stopped.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
+
+use futures_util::future::join_all;
+use tokio::sync::Notify;
+
+use super::supervisor::{Mode, Supervisor};
+use crate::{
+    model::{
+        Address, Ask, Entry, EntryId, Hash, ProcessReport, ProcessState, Revision, StepStatus,
+        fields,
+    },
+    os::{
+        Folder,
+        port::{self, Reservation},
+    },
+    providers::{
+        balancer::{self, builtin},
+        process::Launch,
+        service::{self, Instance},
+    },
+    store::State,
+};
+
+pub struct Kept {
+    pub supervisor: Supervisor,
+    pub listen: Option<SocketAddr>,
+    /// The entry's inputs and their fingerprint, where it is an instance of a service.
+    pub instance: Option<(Instance, Hash)>,
+    /// The balancers that had not drained it when it was told to stop.
+    pub undrained: Option<String>,
+    /// Of the entry from which the above were read.
+    revision: Revision,
+}
+
+pub struct Processes {
+    folder: Folder,
+    kept: BTreeMap<EntryId, Kept>,
+    reserved: BTreeMap<u16, Reservation>,
+    /// The newest request to try again that has been passed on.
+    retried: Revision,
+    wake: Arc<Notify>,
+}
+
+impl Processes {
+    pub fn new(folder: Folder) -> Self {
+        Self {
+            folder,
+            kept: BTreeMap::new(),
+            reserved: BTreeMap::new(),
+            retried: Revision::default(),
+            wake: Arc::default(),
+        }
+    }
+
+    pub fn wake(&self) -> Arc<Notify> {
+        self.wake.clone()
+    }
+
+    pub fn get(&self, entry: &Entry) -> Option<&Kept> {
+        self.kept.get(&entry.id())
+    }
+
+    pub fn report(&self, entry: &Entry) -> Option<ProcessReport> {
+        self.get(entry).map(|kept| kept.supervisor.report())
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = (&EntryId, ProcessReport)> {
+        self.kept.iter().map(|(id, kept)| (id, kept.supervisor.report()))
+    }
+
+    pub fn stop(&mut self, entry: &Entry, undrained: Option<String>) {
+        if let Some(kept) = self.kept.get_mut(&entry.id()) {
+            kept.undrained = kept.undrained.take().or(undrained);
+            kept.supervisor.order(Mode::Stop);
+        }
+    }
+
+    /// The address of a process that is going away and still has this port.
+    pub fn vacating<'a>(&'a self, state: &State, port: u16) -> Option<&'a Address> {
+        let holders = self
+            .kept
+            .iter()
+            .filter(|(_, kept)| kept.listen.is_some_and(|listen| listen.port() == port));
+        holders
+            .map(|(id, _)| id)
+            .find(|id| {
+                state.entries.get(id).is_some_and(|e| e.status() == Some(StepStatus::Deleting))
+            })
+            .map(|id| &id.address)
+    }
+
+    /// A port that stays reserved for as long as an entry has it.
+    pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
+        let reservation = port::reserve_free(ip)?;
+        let port = reservation.port;
+        self.reserved.insert(port, reservation);
+        Ok(port)
+    }
+
+    /// Brings the supervisors in line with the snapshot.
+    pub fn follow(&mut self, state: &State) {
+        self.kept.retain(|id, _| state.entries.contains_key(id));
+        let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
+        for entry in entries.filter(|entry| !entry.group) {
+            let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
+            let is_stopped = |copy: &Entry| {
+                self.report(copy).is_some_and(|report| report.state == ProcessState::Stopped)
+            };
+            // An update of a process stops the old one, and only then starts the new one.
+            let mode = match entry.status() {
+                Some(StepStatus::Updating)
+                    if !state
+                        .copies(&entry.address)
+                        .all(|old| is_updating(old) || is_stopped(old)) =>
+                {
+                    continue;
+                }
+                Some(StepStatus::Deleting) => Mode::Linger,
+                None if state.copies(&entry.address).any(|new| is_updating(new)) => Mode::Stop,
+                _ => Mode::Run,
+            };
+            if self.get(entry).is_none_or(|kept| kept.revision != entry.revision) {
+                self.keep(state, entry, entry.revision, mode);
+            }
+            if let Some(kept) = self.get(entry) {
+                kept.supervisor.order(mode);
+            }
+        }
+        let ports: BTreeSet<u16> =
+            self.kept.values().filter_map(|kept| kept.listen).map(|listen| listen.port()).collect();
+        self.reserved.retain(|port, _| ports.contains(port));
+
+        let asked = state
+            .requests
+            .iter()
+            .filter(|(_, ask)| ask.value == Ask::Retry && ask.revision > self.retried);
+        for ((address, _), _) in asked {
+            state
+                .family(address)
+                .filter_map(|entry| self.get(entry))
+                .for_each(|kept| kept.supervisor.retry());
+        }
+        self.retried = state.revision;
+    }
+
+    fn keep(&mut self, state: &State, entry: &Entry, revision: Revision, mode: Mode) {
+        let instance = entry
+            .address
+            .index()
+            .and_then(|index| Some((index, fields::parse::<Instance>(&entry.inputs).ok()?)));
+        let launch: Option<Launch> = match &instance {
+            Some((index, instance)) => Some(instance.launch(*index)),
+            None => builtin::launch(&self.folder, entry),
+        };
+        let Some(launch) = launch else { return };
+        let (id, listen) = (entry.id(), launch.listen);
+        self.reserved.extend(
+            listen
+                .and_then(|listen| port::reserve(listen.port()).ok())
+                .map(|held| (held.port, held)),
+        );
+        let supervisor = if let Some(Kept { supervisor, .. }) = self.kept.remove(&id) {
+            supervisor.relaunch_as(launch);
+            supervisor
+        } else {
+            let last = state.processes.get(&id).map(|report| &report.value);
+            Supervisor::start(&self.folder, id.clone(), launch, mode, last, self.wake())
+        };
+        let instance = instance.map(|(_, instance)| {
+            let fingerprint = instance.version.fingerprint();
+            (instance, fingerprint)
+        });
+        self.kept.insert(id, Kept { supervisor, listen, instance, undrained: None, revision });
+    }
+
+    /// Lets go of all processes, which run on.
+    pub async fn dismiss(self) {
+        join_all(self.kept.into_values().map(|kept| kept.supervisor.dismiss())).await;
+    }
+}

@@ -1,0 +1,134 @@
+//! An agent's life: becoming the only one, working, and leaving without a gap.
+
+use std::{fs, io, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{Agent, Round, processes::Processes};
+use crate::{
+    model::{ProcessId, text::root_cause},
+    ops::{self, Error, Stack},
+    os::{
+        self, Folder,
+        lock::Lock,
+        process::{Process, Signal},
+    },
+    providers::process::roster,
+    store::{self, StoreError},
+};
+
+/// After a failure of the store. Supervisors carry on meanwhile.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stay {
+    Always,
+    UntilIdle,
+}
+
+fn become_agent(folder: &Folder) -> io::Result<Option<Lock>> {
+    let Some(lock) = Lock::acquire(&folder.agent_lock())? else { return Ok(None) };
+    lock.sign(&serde_json::to_vec(&os::process::identify(std::process::id())?)?)?;
+    Ok(Some(lock))
+}
+
+fn holder(folder: &Folder) -> Option<ProcessId> {
+    serde_json::from_slice(&fs::read(folder.agent_lock()).ok()?).ok()
+}
+
+pub async fn run(stack: &Stack, stay: Stay, stop: &CancellationToken) -> ops::Result<()> {
+    os::process::raise_file_limit();
+    let folder = &stack.folder;
+    loop {
+        let lock = become_agent(folder).map_err(|error| {
+            Error::Failed(format!("cannot become the agent: {}", root_cause(&error)))
+        })?;
+        let lock = match (lock, stay) {
+            (Some(lock), _) => lock,
+            (None, Stay::UntilIdle) => return Ok(()),
+            (None, Stay::Always) => {
+                let pid = holder(folder)
+                    .map(|holder| format!(" (pid {})", holder.pid))
+                    .unwrap_or_default();
+                return Err(Error::Failed(format!(
+                    "an agent is already running here{pid}; ending it leaves the services running"
+                )));
+            }
+        };
+        tracing::info!("the agent is up, as pid {}", std::process::id());
+        let mut processes = Processes::new(folder.clone());
+        let worked = work(stack, &mut processes, &lock, stay, stop).await;
+        // No supervisor may be in the middle of a start once another agent can take over.
+        processes.dismiss().await;
+        let in_place = lock.is_in_place();
+        drop(lock);
+        worked?;
+        // Whoever wrote while the lock was still held saw an agent, and started no other.
+        if stop.is_cancelled() || !in_place || !ops::wants_agent(&stack.kinds, &stack.load().await?)
+        {
+            tracing::info!("the agent exits");
+            return Ok(());
+        }
+    }
+}
+
+async fn work(
+    stack: &Stack,
+    processes: &mut Processes,
+    lock: &Lock,
+    stay: Stay,
+    stop: &CancellationToken,
+) -> store::Result<()> {
+    let mut agent = Agent::start(stack, processes).await?;
+    while lock.is_in_place() && !stop.is_cancelled() {
+        let turn = async {
+            let round = agent.round().await?;
+            if stay == Stay::UntilIdle && matches!(round, Round::Quiet) && agent.is_idle().await? {
+                return Ok(false);
+            }
+            stop.run_until_cancelled(agent.rest(&round)).await.transpose().map(|_| true)
+        };
+        match turn.await {
+            Ok(true) => {}
+            Ok(false) => break,
+            // With a part of the store unread, or no lease, going on could only do harm.
+            Err(error @ (StoreError::LeaseEnded | StoreError::Unreadable { .. })) => {
+                return Err(error);
+            }
+            Err(error) => {
+                tracing::error!("{error}");
+                stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
+            }
+        }
+    }
+    agent.leave().await;
+    Ok(())
+}
+
+/// Kills the folder's agent and every process that it runs, and records nothing: this is for a
+/// folder that is about to be removed. The lock that it returns keeps a new agent out until then.
+pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
+    let lock = loop {
+        if let Some(lock) = Lock::acquire(&folder.agent_lock())? {
+            break lock;
+        }
+        match holder(folder).map(|holder| Process::find(&holder)).transpose()?.flatten() {
+            Some(agent) => {
+                agent.kill();
+                agent.ended().await;
+            }
+            None => sleep(Duration::from_millis(5)).await,
+        }
+    };
+    let mut running = Vec::new();
+    for enrolled in roster::all(folder) {
+        match Process::find(&enrolled.process)? {
+            Some(process) => running.push(process),
+            None => os::process::kill_leftovers(&enrolled.process, &enrolled.mark),
+        }
+    }
+    join_all(running.into_iter().map(|process| process.stop(Signal::KILL, Duration::ZERO))).await;
+    Ok(lock)
+}

@@ -1,0 +1,184 @@
+//! The command line.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{
+    demo::Sample,
+    model::{Revision, Span},
+    ops::{Assignment, Count, Guard},
+};
+
+const EXIT_CODES: &str = "\
+Exit codes:
+  0  done
+  1  a step, a read or a target failed
+  2  bad input, or a question with no terminal and no --yes; nothing was changed
+  3  conflict: the record is not what was expected; nothing was changed
+  4  --check found differences, or something degraded
+  6  the store's reply was lost: the write may have happened";
+
+/// Declare what should run and exist, scale it from the keyboard, and watch it converge.
+///
+/// With no command, trueup opens the console on the stack in this folder.
+#[derive(Parser)]
+#[command(name = "trueup", version, after_help = EXIT_CODES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Options {
+    /// The project's folder [default: the nearest with a trueup.toml, from here upwards]
+    #[arg(short = 'C', value_name = "DIR", global = true)]
+    pub folder: Option<PathBuf>,
+    /// Print JSON: one document, or for operations one event per line
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Answer yes to every question
+    #[arg(short, long, global = true)]
+    pub yes: bool,
+    /// How many steps or reads run at once [default: 32]
+    #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub parallel: Option<u16>,
+    /// The longest that one step, read or target may take, as 500ms or 2m
+    #[arg(long, value_name = "DURATION", global = true, value_parser = timeout)]
+    pub timeout: Option<Span>,
+}
+
+fn timeout(text: &str) -> Result<Span, String> {
+    Some(text.parse::<Span>()?)
+        .filter(|span| !span.0.is_zero())
+        .ok_or_else(|| "it must be more than zero".to_owned())
+}
+
+#[derive(Args)]
+pub struct Expectation {
+    /// Exit 3 and change nothing unless the record is at this revision
+    #[arg(long, value_name = "R")]
+    if_revision: Option<u64>,
+    /// Exit 3 and change nothing unless the record has this hash
+    #[arg(long, value_name = "H")]
+    if_hash: Option<String>,
+}
+
+impl From<Expectation> for Guard {
+    fn from(expected: Expectation) -> Self {
+        Self { revision: expected.if_revision.map(Revision), hash: expected.if_hash }
+    }
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// Only these records, as service.web or just web [default: all]
+    #[arg(value_name = "ADDRESS")]
+    pub names: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Open the console on a real sample stack; quitting removes all of it
+    Demo,
+    /// Show what apply would do, and the values set live; write nothing
+    Plan {
+        #[command(flatten)]
+        scope: Scope,
+        /// Exit 4 if there is anything to do
+        #[arg(long)]
+        check: bool,
+    },
+    /// Store the manifest as records, then make them real; asks first
+    Apply {
+        #[command(flatten)]
+        scope: Scope,
+        /// With --yes, also delete the records that the manifest no longer has
+        #[arg(long)]
+        prune: bool,
+    },
+    /// Show one record, or list all
+    Get { address: Option<String> },
+    /// Change how many instances a service has
+    Scale {
+        name: String,
+        /// N, +N or -N
+        #[arg(allow_negative_numbers = true)]
+        count: Count,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Change some fields of a record; the others stay
+    Set {
+        address: String,
+        /// Dotted names reach into tables, as env.MODE=prod
+        #[arg(value_name = "FIELD=VALUE", required_unless_present = "unset")]
+        assignments: Vec<Assignment>,
+        /// Remove a field
+        #[arg(long, value_name = "FIELD", value_parser = Assignment::unset)]
+        unset: Vec<Assignment>,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Start a stopped service, at the count that it had
+    Start {
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Drain and stop a service's instances; its record stays
+    Stop {
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Remove one record and what it made; asks first
+    Delete {
+        address: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Remove every record and what they made; asks first
+    Destroy,
+    /// Read the real things, and record what has drifted
+    Refresh {
+        #[command(flatten)]
+        scope: Scope,
+        /// Write nothing, and exit 4 if anything has drifted
+        #[arg(long)]
+        check: bool,
+    },
+    /// Read the real things, then make them match the records
+    Reconcile {
+        #[command(flatten)]
+        scope: Scope,
+        /// Write nothing, and exit 4 if there is anything to do
+        #[arg(long)]
+        check: bool,
+    },
+    /// Show services, routes, steps in flight and values set live
+    Status {
+        /// Exit 4 if anything is degraded
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the agent in the foreground; it stays when idle
+    Agent {
+        #[arg(long, hide = true)]
+        until_idle: bool,
+    },
+    #[command(hide = true)]
+    Proxy {
+        #[arg(long)]
+        listen: SocketAddr,
+        #[arg(long)]
+        control: PathBuf,
+    },
+    #[command(hide = true, subcommand)]
+    Sample(Sample),
+    #[command(hide = true)]
+    DemoKeeper,
+}

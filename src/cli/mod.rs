@@ -1,0 +1,177 @@
+//! Arguments in; text, JSON and an exit code out.
+
+mod args;
+mod documents;
+mod exit;
+mod operation;
+mod output;
+
+use std::{io::IsTerminal, process::ExitCode};
+
+use clap::Parser;
+
+use self::{
+    args::{Cli, Command, Options},
+    exit::Exit,
+};
+use crate::{
+    agent::{self, Stay},
+    console, demo,
+    engine::Limits,
+    manifest::Manifest,
+    model::text::root_cause,
+    ops::{Edit, Error, Request, Result, Stack},
+    os::{Folder, MANIFEST, signals},
+    providers::Kinds,
+    proxy,
+};
+
+pub fn main() -> ExitCode {
+    let Cli { command, options } = Cli::parse();
+    let mut runtime = match command {
+        None | Some(Command::Demo | Command::Proxy { .. }) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
+        Some(_) => tokio::runtime::Builder::new_current_thread(),
+    };
+    let result = runtime.enable_all().build().map_err(failed).and_then(|runtime| {
+        let result = runtime.block_on(dispatch(command, &options));
+        // A read that hangs in the kernel must not keep the process from ending.
+        runtime.shutdown_background();
+        result
+    });
+    result.unwrap_or_else(|error| exit::report(&error, options.json)).into()
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+fn failed(error: std::io::Error) -> Error {
+    Error::Failed(root_cause(&error))
+}
+
+impl Options {
+    fn limits(&self) -> Limits {
+        let parallel = self.parallel.map_or(Limits::default().parallel, usize::from);
+        Limits { parallel, timeout: self.timeout.map(|span| span.0) }
+    }
+
+    fn project(&self) -> Result<Folder> {
+        let start = self.folder.as_deref().unwrap_or(".".as_ref());
+        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::around(start) };
+        let folder = folder.map_err(|error| {
+            Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
+        })?;
+        if !folder.is_project() {
+            let advice = "write one, name its folder with -C, or try `trueup demo`";
+            return Err(Error::Invalid(format!(
+                "there is no {MANIFEST} in {}; {advice}",
+                folder.root().display()
+            )));
+        }
+        Ok(folder)
+    }
+
+    async fn stack(&self) -> Result<Stack> {
+        Stack::open(&self.project()?).await
+    }
+}
+
+async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
+    let change = |name, edit, expected: args::Expectation| Request::Change {
+        name,
+        edit,
+        guard: expected.into(),
+    };
+    let request = match command {
+        None => return open_console(options, false).await,
+        Some(Command::Demo) => return open_console(options, true).await,
+        Some(Command::Plan { scope, check }) => {
+            return documents::plan(options, &scope.names, check).await;
+        }
+        Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
+        Some(Command::Status { check }) => return documents::status(options, check).await,
+        Some(Command::Agent { until_idle }) => return run_agent(options, until_idle).await,
+        Some(Command::Proxy { listen, control }) => {
+            start_log();
+            return done(
+                proxy::run(listen, &control, &signals::stop_requests(false).map_err(failed)?).await,
+            );
+        }
+        Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
+        Some(Command::DemoKeeper) => return done(demo::keep().await),
+        Some(Command::Apply { scope, prune }) => {
+            Request::Apply { names: scope.names, may_remove: prune || !options.yes }
+        }
+        Some(Command::Scale { name, count, expected }) => {
+            change(name, Edit::Scale(count), expected)
+        }
+        Some(Command::Set { address, assignments, unset, expected }) => {
+            change(address, Edit::Set([unset, assignments].concat()), expected)
+        }
+        Some(Command::Start { name, expected }) => change(name, Edit::Start, expected),
+        Some(Command::Stop { name, expected }) => change(name, Edit::Stop, expected),
+        Some(Command::Delete { address, expected }) => {
+            Request::Delete { name: address, guard: expected.into() }
+        }
+        Some(Command::Destroy) => Request::Destroy,
+        Some(Command::Refresh { scope, check }) => Request::Refresh { names: scope.names, check },
+        Some(Command::Reconcile { scope, check }) => {
+            Request::Reconcile { names: scope.names, check }
+        }
+    };
+    let folder = options.project()?;
+    let stack = if matches!(request, Request::Apply { .. }) && !folder.state().exists() {
+        // A first manifest with mistakes in it leaves no state folder behind.
+        Manifest::load(&folder, &Kinds::new(&folder))?;
+        Stack::create(&folder).await?
+    } else if matches!(request, Request::Apply { .. }) {
+        Stack::create(&folder).await?
+    } else {
+        Stack::open(&folder).await?
+    };
+    operation::perform(&stack, &request, options, signals::stop_requests(true).map_err(failed)?)
+        .await
+}
+
+fn done(result: std::io::Result<()>) -> Result<Exit> {
+    result.map(|()| Exit::Done).map_err(failed)
+}
+
+fn start_log() {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
+async fn run_agent(options: &Options, until_idle: bool) -> Result<Exit> {
+    start_log();
+    let stop = signals::stop_requests(true).map_err(failed)?;
+    let (stack, stay) = if until_idle {
+        (options.stack().await?, Stay::UntilIdle)
+    } else {
+        (Stack::create(&options.project()?).await?, Stay::Always)
+    };
+    agent::run(&stack, stay, &stop).await.map(|()| Exit::Done)
+}
+
+async fn open_console(options: &Options, demo: bool) -> Result<Exit> {
+    let folder = if demo { None } else { Some(options.project()?) };
+    if !std::io::stdin().is_terminal() || !std::io::stdout().is_terminal() {
+        return Err(Error::Invalid("the console needs a terminal; `trueup status` prints the state, and `trueup --help` lists the commands".to_owned()));
+    }
+    let stop = signals::stop_requests(false).map_err(failed)?;
+    match folder {
+        Some(folder) => {
+            console::run(
+                Stack::create(&folder).await?,
+                options.limits(),
+                console::Opening::Stack,
+                &stop,
+            )
+            .await?
+        }
+        None => demo::run(options.limits(), &stop).await?,
+    }
+    Ok(Exit::Done)
+}

@@ -1,0 +1,237 @@
+//! Runs an operation from the command line: its question, its progress and its summary.
+
+use std::{
+    io::{IsTerminal, Write, stderr, stdin},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::{args::Options, exit::Exit, output};
+use crate::{
+    model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
+    ops::{self, Error, Operator, Question, Request, Result, Stack, Summary, Tone},
+    os::clock,
+};
+
+const CLEAR_LINE: &str = "\r\x1b[K";
+
+struct Terminal {
+    json: bool,
+    yes: bool,
+    operation: Mutex<Option<watch::Receiver<Operation>>>,
+    /// Whether the cursor stands behind a progress line. Held while a question is asked.
+    progress_shown: tokio::sync::Mutex<bool>,
+    /// Steps that were reported during a question, and wait for its answer.
+    held_back: Mutex<Vec<StepReport>>,
+}
+
+pub async fn perform(
+    stack: &Stack,
+    request: &Request,
+    options: &Options,
+    cancel: CancellationToken,
+) -> Result<Exit> {
+    let terminal = Arc::new(Terminal {
+        json: options.json,
+        yes: options.yes,
+        operation: Mutex::default(),
+        progress_shown: tokio::sync::Mutex::default(),
+        held_back: Mutex::default(),
+    });
+    let work = ops::perform(stack, request, options.limits(), terminal.clone(), cancel.clone());
+    let result = tokio::select! {
+        result = work => result,
+        never = terminal.show_progress(&cancel) => match never {},
+    };
+    clear(&mut *terminal.progress_shown.lock().await);
+    let summary = result?;
+    let exit = Exit::from(summary.outcome);
+    if options.json {
+        let mut event = fields::of(&summary);
+        event.extend(fields::of(
+            &json!({ "event": "summary", "operation": request.verb(), "exit": exit as u8 }),
+        ));
+        output::json(&event);
+    } else {
+        print_summary(request, &summary);
+    }
+    Ok(exit)
+}
+
+fn clear(shown: &mut bool) {
+    if std::mem::take(shown) {
+        let _ = write!(stderr(), "{CLEAR_LINE}");
+    }
+}
+
+impl Terminal {
+    async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
+        if !stderr().is_terminal() || self.json {
+            return std::future::pending().await;
+        }
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let mut shown = self.progress_shown.lock().await;
+            let Some(line) =
+                self.operation.lock().as_ref().map(|operation| progress_line(&operation.borrow()))
+            else {
+                continue;
+            };
+            let line = if cancel.is_cancelled() {
+                "finishing the steps in flight; Ctrl-C again exits now".to_owned()
+            } else {
+                line
+            };
+            let width =
+                crossterm::terminal::size().map_or(80, |(columns, _)| usize::from(columns).max(20));
+            let _ = write!(
+                stderr(),
+                "{CLEAR_LINE}{}",
+                text::shorten(&text::printable(&line), width - 1)
+            );
+            *shown = true;
+        }
+    }
+
+    fn print(&self, step: &StepReport) {
+        let took = step.ended.map(|ended| ended.since(step.started));
+        if self.json {
+            let (status, took_ms) = (step.status(), took.map(|took| took.as_millis()));
+            let event = json!({ "event": "step", "address": step.address, "action": step.action, "status": status, "took_ms": took_ms, "note": step.note });
+            return output::json(&event);
+        }
+        let Some(took) =
+            took.filter(|_| (step.action, step.state) != (Action::Read, StepState::Done))
+        else {
+            return;
+        };
+        let (tone, sign) = ops::step_look(step.state);
+        let note = step.note.as_deref().unwrap_or_default();
+        output::line(
+            tone,
+            format!(
+                "{sign} {:<8} {:<24} {:>6}  {note}",
+                step.status(),
+                step.address,
+                text::brief(took)
+            )
+            .trim_end(),
+        );
+    }
+}
+
+fn progress_line(operation: &Operation) -> String {
+    let now = clock::now();
+    let count = operation
+        .stage
+        .map(|stage| format!(" {}/{}  {:.0}/s", stage.done, stage.total, stage.rate(now)));
+    let oldest =
+        operation.active.iter().min_by_key(|step| (step.state == StepState::Waiting, step.started));
+    let doing = oldest.map(|step| {
+        format!("  {} {} {}", step.status(), step.address, step.note.as_deref().unwrap_or_default())
+    });
+    format!(
+        "{}{}  {}{}",
+        operation.verb.name(),
+        count.unwrap_or_default(),
+        text::brief(now.since(operation.started)),
+        doing.unwrap_or_default()
+    )
+}
+
+#[async_trait]
+impl Operator for Terminal {
+    async fn confirm(&self, Question { prompt, preview }: Question) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        let mut shown = self.progress_shown.lock().await;
+        clear(&mut shown);
+        for (tone, line) in preview.lines() {
+            output::aside(tone, &line);
+        }
+        if !stdin().is_terminal() {
+            return Err(Error::Invalid(format!(
+                "{prompt} There is no terminal to ask; add --yes to go ahead"
+            )));
+        }
+        let _ = write!(stderr(), "\n{} [y/N] ", text::printable(&prompt));
+        let (sender, answer) = oneshot::channel();
+        std::thread::spawn(move || sender.send(stdin().lines().next()));
+        let answer = answer.await.ok().flatten().and_then(Result::ok).unwrap_or_default();
+        self.held_back.lock().drain(..).for_each(|step| self.print(&step));
+        if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
+            Ok(())
+        } else {
+            Err(Error::Declined)
+        }
+    }
+
+    fn begun(&self, operation: watch::Receiver<Operation>) {
+        *self.operation.lock() = Some(operation);
+    }
+
+    fn step(&self, report: &StepReport) {
+        match self.progress_shown.try_lock() {
+            Ok(mut shown) => {
+                if report.ended.is_some()
+                    && (report.action, report.state) != (Action::Read, StepState::Done)
+                {
+                    clear(&mut shown);
+                }
+                self.print(report);
+            }
+            Err(_) => self.held_back.lock().push(report.clone()),
+        }
+    }
+}
+
+fn print_summary(request: &Request, summary: &Summary) {
+    for target in summary.targets.iter().filter(|target| target.error.is_none()) {
+        let changes = target
+            .create
+            .iter()
+            .map(|added| format!("+{added}"))
+            .chain(target.destroy.iter().map(|gone| format!("-{gone}")));
+        let changes = changes.collect::<Vec<_>>().join(" ");
+        let (tone, sign, result) = if changes.is_empty() {
+            (Tone::Good, '✓', "in sync")
+        } else {
+            (Tone::Warning, '!', changes.as_str())
+        };
+        output::line(
+            tone,
+            &format!(
+                "{sign} {:<8} {:<24} {:>4}ms  {result}",
+                "target",
+                target.route.with_part(&target.name),
+                target.took_ms
+            ),
+        );
+    }
+    for address in &summary.pending {
+        output::line(
+            Tone::Warning,
+            &format!("! {:<8} {address:<24}         not applied as it stands", "found"),
+        );
+    }
+    for warning in &summary.warnings {
+        output::aside(Tone::Warning, &format!("warning: {warning}"));
+    }
+    for failure in &summary.failures {
+        output::aside(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
+    }
+    let revision = summary
+        .after
+        .as_ref()
+        .map(|after| format!(" (revision {})", after.revision))
+        .unwrap_or_default();
+    let tone = if summary.outcome == Outcome::Done { Tone::Plain } else { Tone::Warning };
+    output::line(tone, &format!("{}: {}{revision}", request.verb().name(), summary.message));
+}

@@ -1,0 +1,55 @@
+//! All that commands print goes through here: plain when piped, and never raw control characters.
+
+use std::io::{IsTerminal, Write, stderr, stdout};
+
+use crossterm::style::Stylize;
+use serde::Serialize;
+use unicode_width::UnicodeWidthStr;
+
+use crate::{model::text::printable, ops::Tone};
+
+fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) {
+    let text = printable(text);
+    let coloured =
+        stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    // A reader that has gone away is no reason to give up an operation.
+    let _ = match tone {
+        Tone::Faint if coloured => writeln!(stream, "{}", text.dim()),
+        Tone::Good if coloured => writeln!(stream, "{}", text.dark_green()),
+        Tone::Busy if coloured => writeln!(stream, "{}", text.dark_cyan()),
+        Tone::Warning if coloured => writeln!(stream, "{}", text.dark_yellow()),
+        Tone::Bad if coloured => writeln!(stream, "{}", text.dark_red()),
+        _ => writeln!(stream, "{text}"),
+    };
+}
+
+/// One line on standard output.
+pub fn line(tone: Tone, text: &str) {
+    write(stdout().lock(), tone, text);
+}
+
+/// One line on standard error.
+pub fn aside(tone: Tone, text: &str) {
+    write(stderr().lock(), tone, text);
+}
+
+pub fn json(document: &impl Serialize) {
+    let _ = writeln!(stdout().lock(), "{}", serde_json::to_string(document).unwrap_or_default());
+}
+
+/// Rows in aligned columns, under a header.
+pub fn table(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
+    let header = (Tone::Faint, header.iter().map(|&title| title.to_owned()).collect());
+    let rows: Vec<(Tone, Vec<String>)> = [header].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().filter_map(|(_, row)| row.get(column)).map(|cell| cell.width()).max()
+    };
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    for (tone, row) in &rows {
+        let padded = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| [cell, " ".repeat(width - cell.width() + 2).as_str()].concat());
+        line(*tone, padded.collect::<String>().trim_end());
+    }
+}

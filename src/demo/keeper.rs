@@ -1,0 +1,64 @@
+//! A process that makes the demo's folder and clears it away again. It does so when its standard
+//! input closes, which happens however the demo ends, SIGKILL included.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+    process::Stdio,
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use crate::{
+    agent,
+    os::{self, Folder, launch, signals},
+};
+
+pub struct Keeper(Child);
+
+impl Keeper {
+    pub async fn start() -> io::Result<(Self, Folder)> {
+        let mut command = Command::from(launch::Program::trueup(&["demo-keeper"]).command());
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut line = String::new();
+        BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?)
+            .read_line(&mut line)
+            .await?;
+        let path: PathBuf =
+            serde_json::from_str(&line).map_err(|_| io::Error::other("it could not be made"))?;
+        Ok((Self(child), Folder::at(&path)?))
+    }
+
+    pub async fn clear_away(mut self) -> io::Result<()> {
+        drop(self.0.stdin.take());
+        if self.0.wait().await?.success() {
+            Ok(())
+        } else {
+            Err(io::Error::other("it could not be cleared away"))
+        }
+    }
+}
+
+/// The keeper's side. It only ever removes the folder that it has made itself.
+pub async fn keep() -> io::Result<()> {
+    launch::detach();
+    let stop = signals::stop_requests(false)?;
+    let temporary = tempfile::Builder::new().prefix("trueup-demo-").rand_bytes(4).tempdir()?;
+    let folder = Folder::at(temporary.path())?;
+    folder.prepare()?;
+    writeln!(io::stdout(), "{}", serde_json::to_string(folder.root())?)?;
+    stop.run_until_cancelled(os::blocking(|| io::copy(&mut io::stdin(), &mut io::sink()))).await;
+
+    if folder.state().exists() {
+        let _no_agent = agent::end_everything(&folder).await?;
+        // A command that is still running in the folder may add a file while it is being emptied.
+        (0..10)
+            .find_map(|_| fs::remove_dir_all(folder.root()).ok())
+            .ok_or(io::ErrorKind::DirectoryNotEmpty)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,37 @@
+//! `trueup demo`: the console on an ordinary manifest, in a temporary folder that goes when it ends.
+
+mod keeper;
+mod sample;
+
+use std::{fs, io};
+
+pub use keeper::keep;
+pub use sample::{Sample, serve};
+use tokio_util::sync::CancellationToken;
+
+use self::keeper::Keeper;
+use crate::{
+    console::{self, Opening},
+    engine::Limits,
+    model::text::root_cause,
+    ops::{Error, Result, Stack},
+    os::Folder,
+};
+
+const MANIFEST: &str = include_str!("../../assets/demo.toml");
+
+pub async fn run(limits: Limits, stop: &CancellationToken) -> Result<()> {
+    let failed = |error| Error::Failed(format!("the demo's folder: {}", root_cause(&error)));
+    let (keeper, folder) = Keeper::start().await.map_err(failed)?;
+    let shown = async {
+        furnish(&folder).map_err(failed)?;
+        console::run(Stack::create(&folder).await?, limits, Opening::Demo, stop).await
+    };
+    let shown = shown.await;
+    keeper.clear_away().await.map_err(failed).and(shown)
+}
+
+fn furnish(folder: &Folder) -> io::Result<()> {
+    fs::write(folder.manifest(), MANIFEST)?;
+    crate::os::files::link_to_self(&folder.root().join("trueup"))
+}

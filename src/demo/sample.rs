@@ -1,0 +1,120 @@
+//! The demo's two servers. Each listens on loopback, at the port in `PORT`.
+
+use std::{
+    convert::Infallible,
+    env, fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    Method, Request, Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+
+use crate::{
+    model::Span,
+    os::{self, files},
+    providers::service,
+};
+
+const LARGEST_DOCUMENT: usize = 1 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Sample {
+    /// Greets, and says which instance it is
+    Web {
+        #[arg(long)]
+        greeting: Option<PathBuf>,
+    },
+    /// Keeps one JSON document for each last segment of a path: GET, PUT and DELETE
+    Api {
+        #[arg(long)]
+        data: PathBuf,
+        #[arg(long, default_value = "0s")]
+        delay: Span,
+    },
+}
+
+pub async fn serve(sample: Sample) -> io::Result<()> {
+    let port = env::var("PORT")
+        .ok()
+        .and_then(|port| port.parse().ok())
+        .ok_or_else(|| io::Error::other("PORT is not set to a port"))?;
+    if let Sample::Api { data, .. } = &sample {
+        fs::create_dir_all(data)?;
+    }
+    let listener = os::port::socket_for(service::endpoint(port))?.listen(1024)?;
+    let sample = Arc::new(sample);
+    loop {
+        let (stream, _) = listener.accept().await?;
+        let sample = sample.clone();
+        let handle = service_fn(move |request| {
+            let sample = sample.clone();
+            async move {
+                let (status, body) = sample.answer(request).await.unwrap_or_else(|error| {
+                    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string().into())
+                });
+                let mut reply = Response::new(Full::<Bytes>::from(body));
+                *reply.status_mut() = status;
+                Ok::<_, Infallible>(reply)
+            }
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), handle));
+    }
+}
+
+impl Sample {
+    async fn answer(&self, request: Request<Incoming>) -> io::Result<(StatusCode, Vec<u8>)> {
+        match self {
+            _ if request.uri().path() == "/health" => Ok((StatusCode::OK, "ok\n".into())),
+            Self::Web { greeting } => {
+                let greeting = greeting
+                    .as_ref()
+                    .and_then(|path| fs::read_to_string(path).ok())
+                    .unwrap_or_else(|| "Hello".to_owned());
+                let instance = env::var("INSTANCE").unwrap_or_default();
+                Ok((
+                    StatusCode::OK,
+                    format!(
+                        "{} (instance {instance}, pid {})\n",
+                        greeting.trim_end(),
+                        std::process::id()
+                    )
+                    .into(),
+                ))
+            }
+            Self::Api { data, delay } => {
+                tokio::time::sleep(delay.0).await;
+                document(data, request).await
+            }
+        }
+    }
+}
+
+async fn document(data: &Path, request: Request<Incoming>) -> io::Result<(StatusCode, Vec<u8>)> {
+    let name = request.uri().path().rsplit('/').next().unwrap_or_default();
+    let path = data.join(format!("{name}.json"));
+    let empty = |status| Ok((status, Vec::new()));
+    match *request.method() {
+        Method::GET => match fs::read(path) {
+            Err(error) if files::is_missing(&error) => empty(StatusCode::NOT_FOUND),
+            read => Ok((StatusCode::OK, read?)),
+        },
+        Method::PUT => {
+            let body = Limited::new(request.into_body(), LARGEST_DOCUMENT)
+                .collect()
+                .await
+                .map_err(io::Error::other)?;
+            let staged = tempfile::NamedTempFile::new_in(data)?;
+            fs::write(&staged, body.to_bytes())?;
+            staged.persist(path)?;
+            empty(StatusCode::NO_CONTENT)
+        }
+        Method::DELETE if files::remove_if_there(&path)? => empty(StatusCode::NO_CONTENT),
+        Method::DELETE => empty(StatusCode::NOT_FOUND),
+        _ => empty(StatusCode::METHOD_NOT_ALLOWED),
+    }
+}

@@ -1,0 +1,181 @@
+//! Runs a plan's steps in parallel, each as soon as those before it have succeeded.
+
+use std::{collections::VecDeque, ops::Range};
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+
+use super::{Context, Plan, Step, step::Runner};
+use crate::{
+    model::{Action, StepState},
+    store::State,
+};
+
+/// Of the steps that have to wait, this many are listed as waiting.
+const WAITING_SHOWN: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StepResult {
+    Done(Action),
+    /// By the time it could run, there was nothing real to change.
+    Unneeded,
+    Failed(String),
+    Skipped(String),
+}
+
+impl StepResult {
+    pub fn cancelled() -> Self {
+        Self::Skipped("cancelled".to_owned())
+    }
+
+    pub fn succeeded(&self) -> bool {
+        matches!(self, Self::Done(_) | Self::Unneeded)
+    }
+}
+
+/// Has the agent carry out a step, and waits for it.
+#[async_trait]
+pub trait Delegate: Sync {
+    async fn run(&self, step: &Step) -> StepResult;
+}
+
+/// One result for each step. `planned` holds the records as they were planned for and committed:
+/// a step whose record has moved on since is skipped, like the dependents of one that failed.
+pub async fn execute(
+    context: Context<'_>,
+    plan: &Plan,
+    planned: &State,
+    delegate: &dyn Delegate,
+) -> Vec<StepResult> {
+    let steps = &plan.steps[..];
+    context.progress.stage(steps.iter().filter(|step| step.is_shown()).count());
+    let mut schedule = Schedule { context, steps, results: vec![None; steps.len()] };
+    let first_delete = steps.partition_point(|step| step.action != Action::Delete);
+    for half in [0..first_delete, first_delete..steps.len()] {
+        schedule.run(half, planned, delegate).await;
+    }
+    schedule
+        .results
+        .into_iter()
+        .map(|result| result.unwrap_or_else(StepResult::cancelled))
+        .collect()
+}
+
+struct Schedule<'a> {
+    context: Context<'a>,
+    steps: &'a [Step],
+    results: Vec<Option<StepResult>>,
+}
+
+impl Schedule<'_> {
+    async fn run(&mut self, half: Range<usize>, planned: &State, delegate: &dyn Delegate) {
+        let (context, steps) = (self.context, self.steps);
+        let mut dependents = vec![Vec::new(); steps.len()];
+        let mut unmet = vec![0_usize; steps.len()];
+        for at in half.clone() {
+            for &before in steps[at].after.range(half.clone()) {
+                dependents[before].push(at);
+                unmet[at] += 1;
+            }
+        }
+        self.show_waiting(half.clone());
+        let mut ready: VecDeque<usize> = half.clone().filter(|&at| unmet[at] == 0).collect();
+        let mut running = FuturesUnordered::new();
+        // Waiting for the agent takes no slot.
+        let mut slots = context.limits.parallel;
+        loop {
+            while let Some(at) = ready.pop_front() {
+                let step = &steps[at];
+                if slots == 0 && !step.delegated {
+                    ready.push_front(at);
+                    break;
+                }
+                slots -= usize::from(!step.delegated);
+                let obstacle = self.obstacle(step);
+                running.push(async move {
+                    let result = match obstacle {
+                        Some(skipped) => skipped,
+                        None => perform(context, step, planned, delegate).await,
+                    };
+                    (at, result)
+                });
+            }
+            let Some((at, result)) = running.next().await else {
+                // Only old copies that depend on each other's addresses can be left; any order will do.
+                let Some(stuck) = half.clone().find(|&at| self.results[at].is_none()) else {
+                    return;
+                };
+                unmet[stuck] = usize::MAX;
+                ready.push_back(stuck);
+                continue;
+            };
+            slots += usize::from(!steps[at].delegated);
+            self.report(&steps[at], &result);
+            self.results[at] = Some(result);
+            for &dependent in &dependents[at] {
+                unmet[dependent] -= 1;
+                match (unmet[dependent], steps[dependent].delegated) {
+                    (0, true) => ready.push_front(dependent),
+                    (0, false) => ready.push_back(dependent),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn obstacle(&self, step: &Step) -> Option<StepResult> {
+        if self.context.cancel.is_cancelled() {
+            return Some(StepResult::cancelled());
+        }
+        let failed =
+            |&&at: &&usize| self.results[at].as_ref().is_some_and(|result| !result.succeeded());
+        let &before = step.after.iter().find(failed)?;
+        Some(StepResult::Skipped(format!("{} did not succeed", self.steps[before].address)))
+    }
+
+    fn show_waiting(&self, half: Range<usize>) {
+        let waiting = self.steps[half.clone()].iter().filter(|step| step.is_shown());
+        let waiting =
+            waiting.filter_map(|step| Some((step, *step.after.range(half.clone()).next()?)));
+        for (step, before) in waiting.take(WAITING_SHOWN) {
+            self.context.progress.wait(
+                &step.address,
+                step.action,
+                format!("for {}", self.steps[before].address),
+            );
+        }
+    }
+
+    fn report(&self, step: &Step, result: &StepResult) {
+        let progress = self.context.progress;
+        let end = |action, state, note| progress.finish(&step.address, action, state, note);
+        match result {
+            StepResult::Done(action) => end(*action, StepState::Done, None),
+            StepResult::Failed(cause) => end(step.action, StepState::Failed, Some(cause.clone())),
+            StepResult::Skipped(cause)
+                if step.is_shown() && !self.context.cancel.is_cancelled() =>
+            {
+                end(step.action, StepState::Skipped, Some(cause.clone()));
+            }
+            StepResult::Skipped(_) | StepResult::Unneeded => progress.forget(&step.address),
+        }
+        if step.is_shown() && *result != StepResult::cancelled() {
+            progress.advance();
+        }
+    }
+}
+
+async fn perform(
+    context: Context<'_>,
+    step: &Step,
+    planned: &State,
+    delegate: &dyn Delegate,
+) -> StepResult {
+    if step.is_shown() {
+        context.progress.start(&step.address, step.action);
+    }
+    match context.providers.provider(step.address.kind()).editor() {
+        Some(editor) => Runner::new(context, editor, step, planned).run().await,
+        None => delegate.run(step).await,
+    }
+}

@@ -1,0 +1,54 @@
+//! Dependency order.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use petgraph::{algo::kosaraju_scc, graph::DiGraph};
+
+use crate::model::Address;
+
+/// A path that ends where it starts.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("these depend on each other in a cycle: {}", .0.iter().map(Address::as_str).collect::<Vec<_>>().join(" -> "))]
+pub struct Cycle(pub Vec<Address>);
+
+/// The nodes, each after its dependencies. Dependencies that are no node are left out.
+pub fn order<'a>(
+    nodes: impl IntoIterator<Item = (&'a Address, &'a BTreeSet<Address>)>,
+) -> Result<Vec<&'a Address>, Vec<Cycle>> {
+    let mut graph = DiGraph::<&Address, ()>::new();
+    let nodes: BTreeMap<_, _> = nodes
+        .into_iter()
+        .map(|(address, needs)| (address, (graph.add_node(address), needs)))
+        .collect();
+    for &(node, needs) in nodes.values() {
+        for &(need, _) in needs.iter().filter_map(|need| nodes.get(need)) {
+            graph.add_edge(need, node, ());
+        }
+    }
+    let (mut ordered, mut cycles) = (Vec::new(), Vec::new());
+    for component in kosaraju_scc(&graph).into_iter().rev() {
+        match component[..] {
+            [node] if !graph.contains_edge(node, node) => ordered.push(graph[node]),
+            _ => {
+                let members = component.iter().map(|&node| (graph[node], nodes[graph[node]].1));
+                cycles.push(cycle_among(&members.collect()));
+            }
+        }
+    }
+    if cycles.is_empty() { Ok(ordered) } else { Err(cycles) }
+}
+
+/// Every member depends on some member, so a walk has to come back on itself.
+fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
+    let mut path: Vec<Address> = Vec::new();
+    let mut next = members.keys().next().copied();
+    while let Some(address) = next {
+        let met = path.iter().position(|earlier| earlier == address);
+        path.push(address.clone());
+        if let Some(start) = met {
+            return Cycle(path.split_off(start));
+        }
+        next = members[address].iter().find(|need| members.contains_key(need));
+    }
+    Cycle(path)
+}

@@ -1,0 +1,116 @@
+//! An operation's running account of itself. Results are kept; progress is coalesced.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::{
+    model::{Action, Address, Operation, Stage, StepReport, StepState, text},
+    os::clock,
+};
+
+/// How many finished steps an operation remembers.
+const RECENT: usize = 128;
+const LONGEST_NOTE: usize = 400;
+
+type Listener = dyn Fn(&StepReport) + Send + Sync;
+
+#[derive(Clone)]
+pub struct Progress {
+    operation: watch::Sender<Operation>,
+    /// Hears of every step that starts, waits or ends, with none left out.
+    listener: Arc<Listener>,
+}
+
+impl Progress {
+    pub fn new(
+        operation: Operation,
+        listener: impl Fn(&StepReport) + Send + Sync + 'static,
+    ) -> Self {
+        Self { operation: watch::Sender::new(operation), listener: Arc::new(listener) }
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Operation> {
+        self.operation.subscribe()
+    }
+
+    pub fn snapshot(&self) -> Operation {
+        self.operation.borrow().clone()
+    }
+
+    pub fn edit(&self, change: impl FnOnce(&mut Operation)) {
+        self.operation.send_modify(change);
+    }
+
+    pub fn stage(&self, total: usize) {
+        let total = u32::try_from(total).unwrap_or(u32::MAX);
+        if total > 0 {
+            self.edit(|operation| {
+                operation.stage = Some(Stage { started: clock::now(), total, done: 0 })
+            });
+        }
+    }
+
+    pub fn advance(&self) {
+        self.edit(|operation| operation.stage.iter_mut().for_each(|stage| stage.done += 1));
+    }
+
+    pub fn start(&self, address: &Address, action: Action) {
+        self.activate(&StepReport::running(address.clone(), action, clock::now()));
+    }
+
+    pub fn wait(&self, address: &Address, action: Action, note: String) {
+        let report = StepReport::running(address.clone(), action, clock::now());
+        self.activate(&StepReport { state: StepState::Waiting, note: Some(note), ..report });
+    }
+
+    fn activate(&self, report: &StepReport) {
+        self.edit(|operation| {
+            operation.active.retain(|step| step.address != report.address);
+            operation.active.push(report.clone());
+        });
+        (self.listener)(report);
+    }
+
+    /// Takes a step off the active list without a word.
+    pub fn forget(&self, address: &Address) {
+        self.edit(|operation| operation.active.retain(|step| step.address != *address));
+    }
+
+    pub fn finish(
+        &self,
+        address: &Address,
+        action: Action,
+        state: StepState,
+        note: Option<String>,
+    ) {
+        let now = clock::now();
+        let started = (self.operation.borrow().active.iter())
+            .find(|step| step.address == *address && step.state == StepState::Running)
+            .map_or(now, |step| step.started);
+        self.forget(address);
+        self.log(StepReport::running(address.clone(), action, started).ended(state, now, note));
+    }
+
+    /// Records a finished step. Reads that found nothing would crowd out all else, and are not kept.
+    pub fn log(&self, mut report: StepReport) {
+        self.relay(&report);
+        if (report.action, report.state) == (Action::Read, StepState::Done) {
+            return;
+        }
+        report.note = report.note.map(|note| text::shorten(&note, LONGEST_NOTE));
+        self.edit(|operation| {
+            if operation.recent.len() == RECENT {
+                let plain = operation.recent.iter().position(|step| step.state == StepState::Done);
+                operation.recent.remove(plain.filter(|_| operation.stage.is_some()).unwrap_or(0));
+            }
+            operation.recent.push_back(report);
+            operation.logged += 1;
+        });
+    }
+
+    /// Tells the listener of a step that another operation records.
+    pub fn relay(&self, report: &StepReport) {
+        (self.listener)(report);
+    }
+}

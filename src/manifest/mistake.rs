@@ -1,0 +1,42 @@
+//! What is wrong with a manifest, and where.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::{model::text::counted, os::MANIFEST};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Mistake {
+    pub line: Option<usize>,
+    /// The dotted name of the field.
+    pub subject: Option<String>,
+    pub message: String,
+}
+
+/// Never empty, and in the order of the file.
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct Mistakes(pub Vec<Mistake>);
+
+impl fmt::Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(MANIFEST)?;
+        if let Some(line) = self.line {
+            write!(f, ":{line}")?;
+        }
+        if let Some(subject) = &self.subject {
+            write!(f, ": {subject}")?;
+        }
+        write!(f, ": {}", self.message)
+    }
+}
+
+impl fmt::Display for Mistakes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let [only] = &self.0[..] {
+            return only.fmt(f);
+        }
+        write!(f, "the manifest has {}", counted(self.0.len(), "mistake"))?;
+        self.0.iter().try_for_each(|mistake| write!(f, "\n{mistake}"))
+    }
+}

@@ -1,0 +1,216 @@
+//! Reads the TOML, and collects every mistake with its line.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use super::{Manifest, Mistake, Mistakes, relations};
+use crate::{
+    model::{
+        Address, Fields,
+        text::{nearest, root_cause, suggestion},
+    },
+    os::Folder,
+    providers::{Checked, Kind, Kinds, schema::Problem},
+};
+
+/// Stored JSON has to be readable again, and its parser goes only so deep.
+const DEEPEST: usize = 64;
+
+/// One TOML value, as on the right of `=`.
+pub fn value(text: &str) -> Option<Value> {
+    json(&DeValue::parse(text).ok()?, 0).ok()
+}
+
+fn json(value: &Spanned<DeValue>, depth: usize) -> Result<Value, (usize, &'static str)> {
+    let refuse = |why| (value.span().start, why);
+    if depth > DEEPEST {
+        return Err(refuse("is nested more than 64 levels deep"));
+    }
+    Ok(match value.get_ref() {
+        DeValue::String(text) => text.as_ref().into(),
+        DeValue::Boolean(flag) => (*flag).into(),
+        DeValue::Datetime(moment) => moment.to_string().into(),
+        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
+            .map_err(|_| refuse("is too large a number"))?
+            .into(),
+        DeValue::Float(number) => {
+            let finite = number.as_str().parse().ok().and_then(serde_json::Number::from_f64);
+            finite.ok_or_else(|| refuse("is not a finite number"))?.into()
+        }
+        DeValue::Array(items) => {
+            items.iter().map(|item| json(item, depth + 1)).collect::<Result<_, _>>()?
+        }
+        DeValue::Table(table) => {
+            let field = |(key, value): (&Spanned<std::borrow::Cow<str>>, _)| {
+                Ok((key.get_ref().to_string(), json(value, depth + 1)?))
+            };
+            table.iter().map(field).collect::<Result<Fields, _>>()?.into()
+        }
+    })
+}
+
+pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, Mistakes> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let (document, errors) = DeTable::parse_recoverable(text);
+    let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
+    let mut reader = Reader { folder, newlines, mistakes: Vec::new() };
+    for error in &errors {
+        let line = error.span().map(|span| reader.line(span.start));
+        // One slip can upset the parser several times over.
+        if reader.mistakes.iter().all(|earlier| earlier.line != line) {
+            reader.mistakes.push(Mistake {
+                line,
+                subject: None,
+                message: error.message().to_owned(),
+            });
+        }
+    }
+    let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
+
+    let mut manifest = Manifest { name: None, specs: BTreeMap::new() };
+    let mut tables = BTreeMap::new();
+    for (key, section) in document.get_ref() {
+        let (at, key) = (key.span().start, key.get_ref().as_ref());
+        match (key, kinds.get(key), section.get_ref()) {
+            ("name", _, DeValue::String(name)) if !name.trim().is_empty() => {
+                manifest.name = Some(name.to_string())
+            }
+            ("name", ..) => reader.note(at, key, "must be text, and not empty"),
+            (_, Some(kind), DeValue::Table(section)) => {
+                for (name, table) in section {
+                    if let Some((address, checked)) = reader.record(kind, name, table) {
+                        tables.insert(address.clone(), (name.span().start, table));
+                        manifest.specs.insert(address, checked);
+                    }
+                }
+            }
+            (_, Some(_), _) => {
+                reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"))
+            }
+            (_, None, _) => {
+                let valid = [&kinds.names()[..], &["name"]].concat();
+                reader.note(at, key, &format!("unknown kind{}", suggestion(key, &valid)));
+            }
+        }
+    }
+
+    let own = manifest.specs.iter().flat_map(|(address, checked)| {
+        checked.problems.iter().map(|p| (address.clone(), p.clone()))
+    });
+    for (address, problem) in own.chain(relations::check(kinds, &manifest.specs)) {
+        let (start, table) = tables[&address];
+        // After a syntax error, what seems to be missing may only have been unreadable.
+        let (at, present) = locate(table, &problem.path, start);
+        if errors.is_empty()
+            || (present
+                && !problem.message.starts_with("there is no")
+                && !unreadable.contains(&Some(reader.line(at))))
+        {
+            reader.note(at, &problem.subject(&address), &problem.message);
+        }
+    }
+    if reader.mistakes.is_empty() && manifest.specs.is_empty() {
+        let message = "it declares nothing; to remove everything, use `trueup destroy`".to_owned();
+        reader.mistakes.push(Mistake { line: None, subject: None, message });
+    }
+    reader.mistakes.sort();
+    if reader.mistakes.is_empty() { Ok(manifest) } else { Err(Mistakes(reader.mistakes)) }
+}
+
+/// Where the field at `path` is written, or else the nearest table around it; and which of the two.
+fn locate(mut value: &Spanned<DeValue>, path: &[String], mut at: usize) -> (usize, bool) {
+    for key in path {
+        let inner = match value.get_ref() {
+            DeValue::Table(table) => {
+                table.get_key_value(key.as_str()).map(|(key, inner)| (key.span().start, inner))
+            }
+            DeValue::Array(items) => key
+                .parse()
+                .ok()
+                .and_then(|at: usize| items.get(at))
+                .map(|item| (item.span().start, item)),
+            _ => None,
+        };
+        let Some(inner) = inner else { return (at, false) };
+        (at, value) = inner;
+    }
+    (at, true)
+}
+
+struct Reader<'a> {
+    folder: &'a Folder,
+    newlines: Vec<usize>,
+    mistakes: Vec<Mistake>,
+}
+
+impl Reader<'_> {
+    fn line(&self, offset: usize) -> usize {
+        self.newlines.partition_point(|&newline| newline < offset) + 1
+    }
+
+    fn note(&mut self, offset: usize, subject: &str, message: &str) {
+        self.mistakes.push(Mistake {
+            line: Some(self.line(offset)),
+            subject: Some(subject.to_owned()),
+            message: message.to_owned(),
+        });
+    }
+
+    fn record(
+        &mut self,
+        kind: &dyn Kind,
+        name: &Spanned<std::borrow::Cow<str>>,
+        table: &Spanned<DeValue>,
+    ) -> Option<(Address, Checked)> {
+        let label = format!("{}.{}", kind.name(), name.get_ref());
+        let at = name.span().start;
+        let address = Address::new(kind.name(), name.get_ref())
+            .map_err(|error| self.note(at, &label, &error.to_string()))
+            .ok()?;
+        let mut given = match json(table, 0) {
+            Ok(Value::Object(given)) => given,
+            Ok(_) => {
+                self.note(
+                    at,
+                    &label,
+                    &format!(
+                        "is a field outside any record; start one with [{}.NAME]",
+                        kind.name()
+                    ),
+                );
+                return None;
+            }
+            Err((at, why)) => {
+                self.note(at, &label, why);
+                return None;
+            }
+        };
+        let unread = self.inline_source(kind, &mut given);
+        let mut checked = kind.check(&given);
+        checked.problems.extend(unread);
+        Some((address, checked))
+    }
+
+    /// `source` names a file whose text stands in for `content`, so the record needs no other file.
+    fn inline_source(&self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
+        kind.fields().iter().find(|field| field.name == "content")?;
+        let key = given.keys().find(|key| nearest(key, ["source"]).is_some())?.clone();
+        let source = given.remove(&key)?;
+        let read = match source.as_str() {
+            _ if key != "source" => Err(format!("unknown field{}", suggestion(&key, &["source"]))),
+            _ if given.contains_key("content") => {
+                Err("cannot be given together with `content`".to_owned())
+            }
+            Some(path) => super::read_text(&self.folder.root().join(path))
+                .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
+            None => Err("must be the path of a file".to_owned()),
+        };
+        given.entry("content").or_insert_with(|| read.clone().unwrap_or_default().into());
+        read.err().map(|message| Problem::at(&key, message))
+    }
+}

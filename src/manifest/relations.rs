@@ -1,0 +1,64 @@
+//! Rules between records: what they name exists and fits, nothing is claimed twice, no cycles.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    engine::graph,
+    model::{Address, text},
+    providers::{
+        Checked, Kinds,
+        schema::{Mention, Problem},
+    },
+};
+
+/// The problems among `specs`, which have to include every record that any of them names.
+pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address, Problem)> {
+    let mut found = Vec::new();
+    let mut claimed = BTreeMap::new();
+    for (address, checked) in specs {
+        let Some(kind) = kinds.get(address.kind()) else { continue };
+        let mut report = |problem| found.push((address.clone(), problem));
+        for mention in &checked.mentions {
+            match specs.get(&mention.address).zip(kinds.get(mention.address.kind())) {
+                // What is wrong with the other may be the very thing that is missed here.
+                Some((theirs, _)) if !theirs.problems.is_empty() => {}
+                Some((theirs, other)) => kind
+                    .check_mention(mention, other, &theirs.spec)
+                    .into_iter()
+                    .for_each(&mut report),
+                None => report(missing(mention, specs)),
+            }
+        }
+        if !checked.problems.is_empty() {
+            continue;
+        }
+        let mut reported = BTreeSet::new();
+        for (field, thing) in kind.claims(address, &checked.spec) {
+            let owner = *claimed.entry(thing.clone()).or_insert(address);
+            if owner != address && reported.insert(field) {
+                report(Problem::at(field, format!("{thing} already belongs to {owner}")));
+            }
+        }
+    }
+    let dependencies: Vec<_> = specs.values().map(Checked::dependencies).collect();
+    for cycle in graph::order(specs.keys().zip(&dependencies)).err().into_iter().flatten() {
+        let [first, second, ..] = &cycle.0[..] else { continue };
+        let mention = specs[first].mentions.iter().find(|mention| mention.address == *second);
+        let path = mention.map(|mention| mention.path.clone()).unwrap_or_default();
+        found.push((first.clone(), Problem { path, message: cycle.to_string() }));
+    }
+    found
+}
+
+fn missing(mention: &Mention, specs: &BTreeMap<Address, Checked>) -> Problem {
+    let wanted = &mention.address;
+    let of_kind = specs.keys().filter(|address| address.kind() == wanted.kind());
+    let names: Vec<&str> = of_kind.map(Address::name).collect();
+    let hint = if names.is_empty() {
+        let near = text::nearest(wanted.as_str(), specs.keys().map(Address::as_str));
+        near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default()
+    } else {
+        text::suggestion(wanted.name(), &names)
+    };
+    Problem { path: mention.path.clone(), message: format!("there is no {wanted}{hint}") }
+}

@@ -1,0 +1,158 @@
+//! `scale`, `set`, `start` and `stop`: one write to one record, and then its consequences.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    Edit, Error, Guard, Result, Summary, edit,
+    follow::{Follower, Until},
+    lookup, records,
+    run::Run,
+};
+use crate::{
+    model::{Address, Record, fields, text},
+    os::clock,
+    providers::{route, service},
+    store::{Commit, Range, State, Stored, keys},
+};
+
+/// For which a write that keeps meeting others is tried again.
+const CONTEND_FOR: Duration = Duration::from_secs(60);
+
+pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Result<Summary> {
+    let address =
+        lookup::find(run.stack, name, edit.kind()).await.map_err(|error| guard.explain(error))?;
+    let (before, after) =
+        commit(run, &address, edit, guard).await.map_err(|error| guard.explain(error))?;
+    let message = match edit {
+        Edit::Scale(_) => {
+            format!("{address} {} → {}", service::count(&before.spec), service::count(&after.spec))
+        }
+        Edit::Start | Edit::Stop => address.to_string(),
+        Edit::Set(_) => match fields::diff(&before.spec, &after.spec) {
+            changed if changed.is_empty() => format!("{address} unchanged"),
+            changed => format!(
+                "{address} {}",
+                text::listed(changed.into_iter().map(|difference| difference.field))
+            ),
+        },
+    };
+    run.describe(message.clone());
+    run.announce();
+    let mut summary = Summary {
+        message,
+        before: Some((&before).into()),
+        after: Some((&after).into()),
+        ..Summary::default()
+    };
+    if matches!(edit, Edit::Scale(_)) && service::is_stopped(&after.spec) {
+        summary.warnings.push(format!(
+            "{address} is stopped; the count takes effect on `trueup start {}`",
+            address.name()
+        ));
+    }
+    converge(run, &after, edit, &mut summary).await.map_err(Error::after_commit)?;
+    Ok(summary)
+}
+
+/// Returns the record before and after. Each try reads the record anew, checks the guard against
+/// it and makes the edit on it, so a relative change counts exactly once.
+async fn commit(
+    run: &Run<'_>,
+    address: &Address,
+    edit: &Edit,
+    guard: &Guard,
+) -> Result<(Stored<Record>, Stored<Record>)> {
+    let unknown =
+        || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
+    let kind = run.stack.kinds.get(address.kind()).ok_or_else(unknown)?;
+    let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
+    for attempt in 0.. {
+        let state = State::load(run.store(), &[Range::Key(keys::record(address))]).await?;
+        let before = (state.records.get(address).cloned())
+            .ok_or_else(|| Error::Conflict(format!("{address} has just been deleted")))?;
+        guard.check(&before)?;
+        let checked = edit.make(kind, &before)?;
+        if checked.spec == before.spec {
+            return Ok((before.clone(), before));
+        }
+        let after = Record {
+            hash: Record::hash_of(&checked.spec),
+            spec: checked.spec.clone(),
+            dependencies: checked.dependencies(),
+            changed_by: run.stack.actor.clone(),
+            changed_at: clock::now(),
+            ..before.value.clone()
+        };
+        if let Some(editor) = kind.editor()
+            && after.is_protected()
+            && editor.identity(&before.spec) != editor.identity(&after.spec)
+        {
+            return Err(crate::engine::PlanError::Protected(address.clone()).into());
+        }
+        let mut txn =
+            records::write(&state, &BTreeMap::from([(address.clone(), Some(after.clone()))]));
+        edit::check_relations(run.stack, kind, &before, checked, &mut txn).await?;
+        if run.cancel.is_cancelled() {
+            return Err(Error::Declined);
+        }
+        if let Commit::Done(revision) = run.session.commit(txn).await? {
+            return Ok((before, Stored { revision, value: after }));
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
+        sleep(clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200))).await;
+    }
+    Err(Error::Conflict(format!("others keep changing {address}")))
+}
+
+async fn converge(
+    run: &Run<'_>,
+    record: &Stored<Record>,
+    edit: &Edit,
+    summary: &mut Summary,
+) -> Result<()> {
+    let address = &record.address;
+    let mut scope = BTreeSet::from([address.clone()]);
+    let mut newest = records::referrers(run.store(), &scope).await?;
+    let routes: Vec<_> =
+        newest.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
+    // A count is nobody's input, so only `set` has dependents to bring up to date.
+    while !newest.is_empty() && edit.kind().is_none() {
+        scope.extend(newest.iter().cloned());
+        newest = &records::referrers(run.store(), &newest).await? - &scope;
+    }
+    let follower = Follower::start(run, &scope.iter().chain(&routes).cloned().collect()).await?;
+    if run.stack.kinds.is_delegated(address) {
+        let until = if edit.kind().is_some() { Until::Counted } else { Until::Settled };
+        match follower.wait(address, record.revision, until).await {
+            Ok(warning) => summary.warnings.extend(warning),
+            Err(error) => summary.fail(address, error),
+        }
+        for report in routes.iter().flat_map(|route| follower.targets(route)) {
+            report.error.into_iter().for_each(|error| summary.fail(&report.address, error));
+        }
+        scope.remove(address);
+    }
+    if scope.is_empty() || !summary.is_clean() {
+        return Ok(());
+    }
+    let mut ranges: Vec<_> = scope.iter().flat_map(keys::about).collect();
+    let records = State::load(run.store(), &ranges).await?.records;
+    let needs: BTreeSet<_> =
+        records.values().flat_map(|record| &record.value.dependencies).collect();
+    ranges.extend(needs.into_iter().flat_map(keys::about));
+    let mut state = State::load(run.store(), &ranges).await?;
+    // Nobody asked for a dependent's drift to be repaired.
+    state
+        .sightings
+        .retain(|other, sighting| other == address || sighting.observation.finding().is_none());
+    let plan = run.plan(&state, &scope, false)?;
+    run.execute(&plan, &state, &follower, summary).await;
+    Ok(())
+}

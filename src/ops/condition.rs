@@ -1,0 +1,205 @@
+//! Where a record stands, in a word, from all that the store knows of it.
+
+use serde::Serialize;
+
+use super::Tone;
+use crate::{
+    engine::resolve,
+    model::{Action, Address, Observation, Phase, ProcessId, ProcessState, StepStatus},
+    os,
+    providers::{Kinds, service},
+    store::State,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    InSync,
+    Stopped,
+    /// The record is not applied as it stands, and nobody is at it.
+    Pending,
+    Scaling,
+    Changing(Action),
+    Waiting(String),
+    Drifted(String),
+    Unknown(String),
+    Unhealthy(String),
+    Interrupted,
+    Failed(String),
+}
+
+impl Condition {
+    pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
+        if kinds.is_delegated(address) {
+            Self::delegated(state, address)
+        } else {
+            Self::edited(state, address)
+        }
+    }
+
+    fn edited(state: &State, address: &Address) -> Self {
+        if let Some((entry, status)) =
+            state.copies(address).find_map(|entry| Some((entry, entry.status()?)))
+        {
+            return if state.is_interrupted(entry) {
+                Self::Interrupted
+            } else {
+                Self::Changing(status.action())
+            };
+        }
+        let entry = state.entry(address);
+        let seen = match entry {
+            Some(entry) => state.observation(entry),
+            None => state.sightings.get(address).map(|sighting| &sighting.value.observation),
+        };
+        match seen {
+            Some(Observation::Unknown { reason }) => Self::Unknown(reason.clone()),
+            Some(Observation::Absent) => Self::Drifted("it is gone".to_owned()),
+            Some(seen) if !seen.drift().is_empty() => Self::Drifted(format!(
+                "{} changed",
+                crate::model::text::listed(seen.drift().iter().map(|d| &d.field))
+            )),
+            _ => match seen
+                .map(Observation::problems)
+                .or(entry.map(|entry| &entry.value.problems[..]))
+            {
+                Some(problems @ [_, ..]) => Self::Unhealthy(problems.join("; ")),
+                _ if resolve::is_ready(state, address) && state.copies(address).count() == 1 => {
+                    Self::InSync
+                }
+                _ => Self::Pending,
+            },
+        }
+    }
+
+    fn delegated(state: &State, address: &Address) -> Self {
+        let Some(record) = state.records.get(address) else {
+            return match state.convergence.get(address).filter(|report| report.phase.is_stuck()) {
+                Some(report) => Self::Failed(report.message.clone().unwrap_or_default()),
+                None => Self::Changing(Action::Delete),
+            };
+        };
+        let report = state
+            .convergence
+            .get(address)
+            .filter(|report| report.value.revision >= record.revision);
+        let message = || report.and_then(|report| report.message.clone()).unwrap_or_default();
+        let applied = state.entry(address).filter(|entry| entry.applied.is_some());
+        match (report.map(|report| report.phase), applied) {
+            (Some(Phase::Settled), _) if service::is_stopped(&record.spec) => Self::Stopped,
+            (Some(Phase::Settled), _) => Self::InSync,
+            (Some(Phase::Blocked), _) => Self::Waiting(message()),
+            (Some(Phase::Failed), _) => Self::Failed(message()),
+            (None, _) if state.agent.is_none() => Self::Pending,
+            (_, None) => Self::Changing(Action::Create),
+            (_, Some(entry))
+                if entry.applied.as_ref() == Some(&record.hash)
+                    && service::desired(&entry.inputs) != service::desired(&record.spec) =>
+            {
+                Self::Scaling
+            }
+            _ => Self::Changing(Action::Update),
+        }
+    }
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::InSync => "in sync",
+            Self::Stopped => "stopped",
+            Self::Pending => "pending",
+            Self::Scaling => "scaling",
+            Self::Changing(action) => action.ongoing(),
+            Self::Waiting(_) => "waiting",
+            Self::Drifted(_) => "drifted",
+            Self::Unknown(_) => "unknown",
+            Self::Unhealthy(_) => "unhealthy",
+            Self::Interrupted => "interrupted",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn detail(&self) -> Option<&str> {
+        match self {
+            Self::Waiting(why)
+            | Self::Drifted(why)
+            | Self::Unknown(why)
+            | Self::Unhealthy(why)
+            | Self::Failed(why) => Some(why),
+            Self::Pending => Some("not applied as it stands; reconcile carries it out"),
+            Self::Interrupted => {
+                Some("a step on it was cut off; reconcile finds out what it did, and finishes it")
+            }
+            _ => None,
+        }
+    }
+
+    pub fn tone(&self) -> Tone {
+        match self {
+            Self::InSync => Tone::Good,
+            Self::Stopped => Tone::Faint,
+            Self::Scaling | Self::Changing(_) => Tone::Busy,
+            Self::Pending | Self::Waiting(_) | Self::Drifted(_) | Self::Unknown(_) => Tone::Warning,
+            Self::Unhealthy(_) | Self::Interrupted | Self::Failed(_) => Tone::Bad,
+        }
+    }
+}
+
+/// One instance, or one built-in balancer, as the agent last reported it.
+#[derive(Clone, Debug, Serialize)]
+pub struct InstanceView {
+    pub index: u32,
+    pub state: ProcessState,
+    pub host: &'static str,
+    pub pid: Option<i32>,
+    pub port: Option<u16>,
+    pub restarts: u32,
+    pub reason: Option<String>,
+    #[serde(skip)]
+    process: Option<ProcessId>,
+}
+
+impl InstanceView {
+    /// Holds the report against the machine, since no agent may have been there to keep it true.
+    pub(super) fn confirmed(self) -> Self {
+        match &self.process {
+            Some(process) if !os::process::is_alive(process) => {
+                let state = if self.state >= ProcessState::Draining {
+                    ProcessState::Stopped
+                } else {
+                    ProcessState::Crashed
+                };
+                Self { state, pid: None, reason: Some("it is not running".to_owned()), ..self }
+            }
+            _ => self,
+        }
+    }
+}
+
+pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
+    let view = |entry: &crate::store::Stored<crate::model::Entry>| {
+        let report = state.processes.get(&entry.id());
+        let process = report.and_then(|report| report.process.clone());
+        let state = match (report.map(|report| report.state), entry.status()) {
+            (Some(late @ (ProcessState::Stopping | ProcessState::Stopped)), _) => late,
+            (_, Some(StepStatus::Deleting)) => ProcessState::Draining,
+            (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
+            (Some(reported), _) => reported,
+        };
+        InstanceView {
+            index: entry.address.index().unwrap_or(0),
+            state,
+            host: "local",
+            pid: process.as_ref().map(|process| process.pid),
+            port: report.and_then(|report| report.port),
+            restarts: report.map_or(0, |report| report.restarts),
+            reason: report.and_then(|report| report.reason.clone()),
+            process,
+        }
+    };
+    state.family(address).filter(|entry| !entry.group).map(view).collect()
+}
+
+/// How many indices have a healthy instance. During a rollout one may have two.
+pub fn ready(instances: &[InstanceView]) -> usize {
+    let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
+    healthy.map(|instance| instance.index).collect::<std::collections::BTreeSet<_>>().len()
+}

@@ -1,0 +1,204 @@
+//! A partial update of one record, and the checks that it has to pass.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    str::FromStr,
+};
+
+use serde_json::Value;
+
+use super::{Error, Result, Stack, records};
+use crate::{
+    manifest::{self, relations},
+    model::{Address, Fields, Record, Verb, fields},
+    providers::{Checked, Kind, schema, service},
+    store::{Compare, Range, State, Txn, keys},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Scale(Count),
+    Start,
+    Stop,
+    Set(Vec<Assignment>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Count {
+    To(u32),
+    /// Applied to whatever the count is when the write succeeds.
+    By(i64),
+    /// The same, from someone who has not been asked whether they mean to stop every instance.
+    Nudge(i64),
+}
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+        if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err("a count is a whole number: N, +N or -N".to_owned());
+        }
+        let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MOST_INSTANCES);
+        let size = size.ok_or_else(|| {
+            format!("a service has at most {} instances", service::MOST_INSTANCES)
+        })?;
+        Ok(match text.as_bytes()[0] {
+            b'+' => Self::By(size.into()),
+            b'-' => Self::By(-i64::from(size)),
+            _ => Self::To(size),
+        })
+    }
+}
+
+/// `FIELD=VALUE`, or with no value the removal of a field.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    path: Vec<String>,
+    value: Option<String>,
+}
+
+impl Assignment {
+    pub fn unset(field: &str) -> Result<Self, String> {
+        let path: Vec<_> = field.split('.').map(str::to_owned).collect();
+        if path.len() > 32 || path.iter().any(String::is_empty) {
+            return Err(format!("`{field}` is not the name of a field"));
+        }
+        Ok(Self { path, value: None })
+    }
+}
+
+impl FromStr for Assignment {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (field, value) =
+            text.split_once('=').ok_or("write FIELD=VALUE, as in env.MODE=prod")?;
+        Ok(Self { value: Some(value.to_owned()), ..Self::unset(field)? })
+    }
+}
+
+impl Edit {
+    pub fn verb(&self) -> Verb {
+        match self {
+            Self::Scale(_) => Verb::Scale,
+            Self::Start => Verb::Start,
+            Self::Stop => Verb::Stop,
+            Self::Set(_) => Verb::Set,
+        }
+    }
+
+    /// The kind that it is for, unless it is for any.
+    pub fn kind(&self) -> Option<&'static str> {
+        (!matches!(self, Self::Set(_))).then_some(service::KIND)
+    }
+
+    /// The record's spec with this edit made, checked by itself.
+    pub(super) fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
+        let (address, mut spec) = (&record.address, record.spec.clone());
+        if self.kind().is_some_and(|only| only != kind.name()) {
+            return Err(Error::Invalid(format!(
+                "{} is for services, and {address} is none",
+                self.verb().name()
+            )));
+        }
+        let mut set = |field: &str, value: Value| drop(spec.insert(field.to_owned(), value));
+        match self {
+            Self::Start => set("state", "running".into()),
+            Self::Stop => set("state", "stopped".into()),
+            Self::Scale(Count::To(count)) => set("instances", (*count).into()),
+            Self::Scale(count @ (Count::By(step) | Count::Nudge(step))) => {
+                match i64::from(service::count(&record.spec)) {
+                    now if now + step <= 0 && matches!(count, Count::Nudge(_)) => {
+                        return Err(Error::Conflict(format!("{address} is down to {now} already")));
+                    }
+                    now if now + step < 0 => {
+                        return Err(Error::Invalid(format!(
+                            "{address} has a count of {now}, so it cannot go down by {}",
+                            -step
+                        )));
+                    }
+                    now => set("instances", (now + step).into()),
+                }
+            }
+            Self::Set(assignments) => {
+                assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?
+            }
+        }
+        let checked = kind.check(&kind.completed(spec));
+        refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
+        Ok(checked)
+    }
+}
+
+impl Assignment {
+    /// A field that holds text takes the value as typed. Any other reads it as TOML or JSON first.
+    fn make(&self, kind: &dyn Kind, spec: &mut Fields) -> Result<()> {
+        let Some(text) = &self.value else {
+            fields::get(spec, &self.path)
+                .ok_or_else(|| Error::Invalid(format!("`{}` is not set", self.path.join("."))))?;
+            fields::set(spec, &self.path, None);
+            return Ok(());
+        };
+        let parsed = || manifest::parse_value(text).or_else(|| serde_json::from_str(text).ok());
+        let value = match schema::shape_at(&kind.schema(), &self.path) {
+            Some(schema::Shape::Text(_) | schema::Shape::Custom(_)) => None,
+            Some(schema::Shape::Command) => parsed().filter(Value::is_array),
+            _ => parsed(),
+        };
+        fields::set(spec, &self.path, Some(value.unwrap_or_else(|| text.as_str().into())));
+        Ok(())
+    }
+}
+
+fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
+    let describe = |(address, problem): (Address, schema::Problem)| {
+        format!("{}: {}", problem.subject(&address), problem.message)
+    };
+    let lines: Vec<String> = problems.into_iter().map(describe).collect();
+    if lines.is_empty() { Ok(()) } else { Err(Error::Invalid(lines.join("\n"))) }
+}
+
+/// Checks an edited spec against the records around it, and makes `txn` depend on those. An edit
+/// that changes nothing for them, as most do, reads none.
+pub(super) async fn check_relations(
+    stack: &Stack,
+    kind: &dyn Kind,
+    before: &Record,
+    after: Checked,
+    txn: &mut Txn,
+) -> Result<()> {
+    let (address, store) = (&before.address, &*stack.store);
+    let claims_more = kind.claims(address, &after.spec) != kind.claims(address, &before.spec);
+    let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
+    let names_other = kind.check(&before.spec).mentions != after.mentions;
+    if !(claims_more || offers_other || names_other) {
+        return Ok(());
+    }
+    let mut ranges = vec![Range::prefix(keys::RECORDS)];
+    if !offers_other && !names_other {
+        ranges = vec![Range::Prefix(format!("{}{}.", keys::RECORDS, kind.name()))];
+    }
+    let state = State::load(store, &ranges).await?;
+    let check = |record: &Record| {
+        Some((record.address.clone(), stack.kinds.get(record.address.kind())?.check(&record.spec)))
+    };
+    let mut specs: BTreeMap<_, _> =
+        state.records.values().filter_map(|record| check(record)).collect();
+    specs.insert(address.clone(), after);
+    if offers_other || names_other {
+        let start = BTreeSet::from([address.clone()]);
+        let mut read = super::lookup::closure(start.clone(), |at| {
+            specs.get(at).map(Checked::dependencies).unwrap_or_default()
+        });
+        read.extend(records::referrers(store, &start).await?);
+        for other in read.iter().filter(|&other| other != address) {
+            txn.expect(keys::record(other), state.records.get(other).map(|record| record.revision));
+        }
+        txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
+    } else {
+        specs.values_mut().for_each(|checked| checked.mentions.clear());
+    }
+    refuse(relations::check(&stack.kinds, &specs))
+}

@@ -1,0 +1,37 @@
+//! Why an operation could not go on. Each case has its own exit code.
+
+use crate::{engine::PlanError, manifest::Mistakes, store::StoreError};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// Bad input. Nothing was changed.
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Manifest(#[from] Mistakes),
+    /// The operator said no.
+    #[error("cancelled; nothing was changed")]
+    Declined,
+    /// A record is not what the caller expected. Nothing was changed.
+    #[error("conflict: {0}; nothing was changed")]
+    Conflict(String),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<PlanError> for Error {
+    fn from(error: PlanError) -> Self {
+        Self::Invalid(error.to_string())
+    }
+}
+
+impl Error {
+    /// For what goes wrong once records are written, when "nothing was changed" no longer holds.
+    pub(super) fn after_commit(error: impl std::fmt::Display) -> Self {
+        Self::Failed(format!("the change is stored, but could not be carried out: {error}"))
+    }
+}

@@ -1,0 +1,250 @@
+//! Asking the agent, and waiting until it has settled what was asked.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use tokio::{sync::watch, task::JoinHandle, time::timeout};
+
+use super::{Result, Summary, run::Run};
+use crate::{
+    engine::{Delegate, Progress, Step, StepResult},
+    model::{Action, Address, Ask, Id, Phase, Revision, Span, TargetReport, Verb},
+    store::{Range, State, StoreError, Txn, Watch, keys},
+};
+
+/// How often someone who waits makes sure that there still is an agent.
+const SUMMON_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Until {
+    Settled,
+    /// The count is right. A rollout that is held up is only a warning.
+    Counted,
+}
+
+/// One watch on the agent's reports, shared by all of an operation's waits.
+pub struct Follower<'a> {
+    run: &'a Run<'a>,
+    view: watch::Receiver<View>,
+    task: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct View {
+    state: State,
+    broken: Option<StoreError>,
+}
+
+impl Drop for Follower<'_> {
+    fn drop(&mut self) {
+        self.task.iter().for_each(JoinHandle::abort);
+    }
+}
+
+impl<'a> Follower<'a> {
+    /// Passes on the agent's steps for the records in `scope`, as if they were the operation's own.
+    pub async fn start(run: &'a Run<'a>, scope: &BTreeSet<Address>) -> Result<Self> {
+        let kinds = &run.stack.kinds;
+        let scope: BTreeSet<_> =
+            scope.iter().filter(|address| kinds.is_delegated(address)).cloned().collect();
+        if scope.is_empty() {
+            return Ok(Self { run, view: watch::channel(View::default()).1, task: None });
+        }
+        let mut ranges = keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS]);
+        for kind in kinds.delegated() {
+            ranges.extend(
+                [keys::RECORDS, keys::ENTRIES]
+                    .map(|section| Range::Prefix(format!("{section}{kind}."))),
+            );
+        }
+        let state = State::load(run.store(), &ranges).await?;
+        let watch = run.store().watch(&ranges, state.revision);
+        let mut relay = Relay {
+            progress: run.progress.clone(),
+            scope,
+            seen: BTreeMap::new(),
+            active: BTreeSet::new(),
+        };
+        relay.pass_on(&state);
+        let (sender, view) = watch::channel(View { state, broken: None });
+        Ok(Self { run, view, task: Some(tokio::spawn(relay.follow(watch, sender))) })
+    }
+
+    /// Returns the revision that the agent's answer will bear.
+    pub async fn ask<'b>(
+        &self,
+        addresses: impl IntoIterator<Item = &'b Address>,
+        ask: Ask,
+    ) -> Result<Revision, StoreError> {
+        let (mut txn, lease) = (Txn::default(), self.run.session.lease());
+        for address in addresses {
+            txn.put_leased(lease, keys::request(address, lease), &ask);
+        }
+        Ok(self.run.session.commit(txn).await?.revision().unwrap_or_default())
+    }
+
+    /// Waits until `revision` of the address, or a later one, has settled. Success may bring a warning.
+    pub async fn wait(
+        &self,
+        address: &Address,
+        revision: Revision,
+        until: Until,
+    ) -> Result<Option<String>, String> {
+        let own = self.run.session.lease();
+        let mut view = self.view.clone();
+        let limit =
+            self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
+        let settled = async {
+            loop {
+                self.run.stack.summon_agent().await?;
+                let mut verdict = None;
+                let judged = view.wait_for(|view| {
+                    verdict = view.verdict(address, revision, until, own);
+                    verdict.is_some()
+                });
+                drop(timeout(SUMMON_EVERY, judged).await);
+                if let Some(verdict) = verdict {
+                    return verdict;
+                }
+            }
+        };
+        let limit = limit.unwrap_or(Duration::MAX);
+        match self.run.cancel.run_until_cancelled(timeout(limit, settled)).await {
+            Some(Ok(verdict)) => verdict,
+            Some(Err(_)) => {
+                Err(format!("not settled within {}; the agent carries on", Span(limit)))
+            }
+            None => Ok(Some(format!("no longer waiting for {address}; the agent carries on"))),
+        }
+    }
+
+    /// Has the agent look at all of these at once, and notes those that are not in order.
+    pub async fn verify(&self, addresses: &[&Address]) -> Result<Summary> {
+        let mut summary = Summary::default();
+        if addresses.is_empty() {
+            return Ok(summary);
+        }
+        let revision = self.ask(addresses.iter().copied(), Ask::Look).await?;
+        let verdicts =
+            join_all(addresses.iter().map(|address| self.wait(address, revision, Until::Settled)))
+                .await;
+        for (address, verdict) in addresses.iter().zip(verdicts) {
+            let targets = self.targets(address);
+            for report in targets.iter().filter(|report| report.answers >= revision) {
+                summary.add_target(report);
+            }
+            match verdict {
+                // A target's error is reported under the target's own name.
+                Err(_) if targets.iter().any(|report| report.error.is_some()) => {}
+                Err(error) => summary.fail(address, error),
+                Ok(warning) => summary.warnings.extend(warning),
+            }
+        }
+        Ok(summary)
+    }
+
+    pub fn targets(&self, route: &Address) -> Vec<TargetReport> {
+        let view = self.view.borrow();
+        let reports = view.state.targets.range(route..).map(|(_, report)| &report.value);
+        reports.take_while(|report| report.address.is_within(route)).cloned().collect()
+    }
+}
+
+impl View {
+    fn verdict(
+        &self,
+        address: &Address,
+        revision: Revision,
+        until: Until,
+        own: Id,
+    ) -> Option<Result<Option<String>, String>> {
+        let state = &self.state;
+        if let Some(error) = &self.broken {
+            return Some(Err(error.to_string()));
+        }
+        if state.revision < revision {
+            return None;
+        }
+        if !state.records.contains_key(address) && state.family(address).next().is_none() {
+            return Some(Ok(None));
+        }
+        let report =
+            state.convergence.get(address).filter(|report| report.value.revision >= revision)?;
+        let message = report.message.clone().unwrap_or_default();
+        let others_at_work = || {
+            (state.operations.values())
+                .any(|other| other.id != own && other.ending.is_none() && other.verb.takes_steps())
+        };
+        match report.phase {
+            Phase::Working => None,
+            Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
+            _ if until == Until::Counted && report.at_count => {
+                Some(Ok(Some(format!("{address}: {message}"))))
+            }
+            // What it waits for may be among another operator's steps.
+            Phase::Blocked if others_at_work() => None,
+            Phase::Blocked | Phase::Failed => Some(Err(message)),
+        }
+    }
+}
+
+#[async_trait]
+impl Delegate for Follower<'_> {
+    async fn run(&self, step: &Step) -> StepResult {
+        let ask = if step.action == Action::Delete { Ask::Look } else { Ask::Retry };
+        let revision = match self.ask([&step.address], ask).await {
+            Ok(revision) => revision,
+            Err(error) => return error.into(),
+        };
+        match self.wait(&step.address, revision, Until::Settled).await {
+            Ok(None) => StepResult::Done(step.action),
+            Ok(Some(_)) => StepResult::cancelled(),
+            Err(error) => StepResult::Failed(error),
+        }
+    }
+}
+
+struct Relay {
+    progress: Progress,
+    scope: BTreeSet<Address>,
+    /// How many of each agent's finished steps have been passed on.
+    seen: BTreeMap<Id, usize>,
+    active: BTreeSet<(Address, Action)>,
+}
+
+impl Relay {
+    async fn follow(mut self, mut watch: Box<dyn Watch>, view: watch::Sender<View>) {
+        while view.borrow().broken.is_none() {
+            let update = watch.next().await;
+            // Steps are passed on before any wait can see the result that they led to.
+            view.send_modify(|view| {
+                view.broken = update.and_then(|update| view.state.apply(&update)).err();
+                self.pass_on(&view.state);
+            });
+        }
+    }
+
+    fn pass_on(&mut self, state: &State) {
+        let started = self.progress.watch().borrow().started;
+        // A step on a record as a whole is reported by the operation itself.
+        let ours =
+            |address: &Address| address.part().is_some() && self.scope.contains(&address.root());
+        let mut active = BTreeSet::new();
+        for agent in state.operations.values().filter(|operation| operation.verb == Verb::Agent) {
+            let seen = self.seen.insert(agent.id, agent.logged).unwrap_or(0);
+            let finished = agent.finished_after(seen).filter(|step| step.ended >= Some(started));
+            let mut fresh: Vec<_> = finished.filter(|step| ours(&step.address)).collect();
+            for step in agent.value.active.iter().filter(|step| ours(&step.address)) {
+                let key = (step.address.clone(), step.action);
+                fresh.extend((!self.active.contains(&key)).then_some(step));
+                active.insert(key);
+            }
+            fresh.into_iter().for_each(|step| self.progress.relay(step));
+        }
+        self.active = active;
+    }
+}

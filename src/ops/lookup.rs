@@ -1,0 +1,92 @@
+//! From the names that an operator types to addresses.
+
+use std::collections::BTreeSet;
+
+use super::{Error, RecordView, Result, Stack};
+use crate::{
+    model::{Address, text},
+    store::{Range, State, keys},
+};
+
+/// The one address among `known` that `name` stands for.
+pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
+    let matching: Vec<_> = match name.parse::<Address>() {
+        Ok(address) if address.part().is_some() => {
+            return Err(Error::Invalid(format!(
+                "{address} is a part of {}; name the record",
+                address.root()
+            )));
+        }
+        Ok(address) => known.get(&address).into_iter().collect(),
+        Err(_) => known.iter().filter(|address| address.name() == name).collect(),
+    };
+    match matching[..] {
+        [only] => Ok(only.clone()),
+        [] if known.is_empty() => Err(Error::Invalid(format!(
+            "there is no `{name}`: nothing is applied here; `trueup apply` applies the manifest"
+        ))),
+        [] => {
+            let spelled = known
+                .iter()
+                .map(|address| if name.contains('.') { address.as_str() } else { address.name() });
+            Err(Error::Invalid(format!(
+                "there is no `{name}`{}",
+                text::suggestion(name, &spelled.collect::<Vec<_>>())
+            )))
+        }
+        _ => Err(Error::Invalid(format!(
+            "`{name}` could be {}; give the whole address",
+            text::listed(matching)
+        ))),
+    }
+}
+
+/// All of `known` where no name is given.
+pub fn pick_all(names: &[String], known: BTreeSet<Address>) -> Result<BTreeSet<Address>> {
+    if names.is_empty() { Ok(known) } else { names.iter().map(|name| pick(name, &known)).collect() }
+}
+
+/// The addresses in `scope`, and all that they lead to.
+pub fn closure<I: IntoIterator<Item = Address>>(
+    mut scope: BTreeSet<Address>,
+    next: impl Fn(&Address) -> I,
+) -> BTreeSet<Address> {
+    let mut open: Vec<_> = scope.iter().cloned().collect();
+    while let Some(address) = open.pop() {
+        open.extend(next(&address).into_iter().filter(|found| scope.insert(found.clone())));
+    }
+    scope
+}
+
+/// Finds a record without listing the others. Where a bare name fits several, `kind` decides.
+pub async fn find(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Address> {
+    let candidates =
+        stack.kinds.names().into_iter().filter_map(|kind| Address::new(kind, name).ok());
+    let ranges: Vec<_> =
+        candidates.chain(name.parse()).map(|address| Range::Key(keys::record(&address))).collect();
+    let mut found = State::load(&*stack.store, &ranges).await?;
+    if found.records.is_empty() {
+        found = State::load(&*stack.store, &[Range::prefix(keys::RECORDS)]).await?;
+    } else if let Some(preferred) =
+        found.records.keys().find(|address| Some(address.kind()) == kind)
+    {
+        return Ok(preferred.clone());
+    }
+    pick(name, &found.records.into_keys().collect())
+}
+
+/// The named record, or all of them.
+pub async fn get(stack: &Stack, name: Option<&str>) -> Result<Vec<RecordView>> {
+    let range = match name {
+        Some(name) => Range::Key(keys::record(&find(stack, name, None).await?)),
+        None => Range::prefix(keys::RECORDS),
+    };
+    let mut records: Vec<_> = State::load(&*stack.store, &[range])
+        .await?
+        .records
+        .values()
+        .map(RecordView::from)
+        .collect();
+    records.sort_by_key(|record| stack.kinds.rank(&record.address));
+    Ok(records)
+}

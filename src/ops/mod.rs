@@ -1,0 +1,113 @@
+//! The verbs, written once for the console and the commands.
+
+mod apply;
+mod change;
+mod condition;
+mod edit;
+mod error;
+mod follow;
+mod lookup;
+mod preview;
+mod reconcile;
+mod records;
+mod remove;
+mod run;
+mod stack;
+mod status;
+mod summary;
+mod summon;
+mod targets;
+mod tone;
+
+use std::sync::Arc;
+
+pub use apply::plan;
+use async_trait::async_trait;
+pub use condition::{Condition, InstanceView, instances, ready};
+pub use edit::{Assignment, Count, Edit};
+pub use error::{Error, Result};
+use futures_util::FutureExt;
+pub use lookup::get;
+pub use preview::{Preview, overrides};
+pub use records::{Guard, RecordView};
+pub use run::history_entry;
+pub use stack::Stack;
+pub use status::{Status, status};
+pub use summary::Summary;
+pub use summon::wants_agent;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+pub use tone::{Tone, process_tone, step_look};
+
+use crate::{
+    engine::Limits,
+    model::{Operation, StepReport, Verb},
+};
+
+/// Names are as the operator typed them: addresses, or bare names. None at all means everything.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Request {
+    Apply { names: Vec<String>, may_remove: bool },
+    Change { name: String, edit: Edit, guard: Guard },
+    Delete { name: String, guard: Guard },
+    Destroy,
+    Refresh { names: Vec<String>, check: bool },
+    Reconcile { names: Vec<String>, check: bool },
+}
+
+impl Request {
+    pub fn verb(&self) -> Verb {
+        match self {
+            Self::Apply { .. } => Verb::Apply,
+            Self::Change { edit, .. } => edit.verb(),
+            Self::Delete { .. } => Verb::Delete,
+            Self::Destroy => Verb::Destroy,
+            Self::Refresh { check: true, .. } | Self::Reconcile { check: true, .. } => Verb::Check,
+            Self::Refresh { .. } => Verb::Refresh,
+            Self::Reconcile { .. } => Verb::Reconcile,
+        }
+    }
+}
+
+/// Something that needs a yes before it is done.
+#[derive(Clone, Debug)]
+pub struct Question {
+    pub prompt: String,
+    pub preview: Preview,
+}
+
+/// Whoever asked for an operation.
+#[async_trait]
+pub trait Operator: Send + Sync {
+    /// Returns only on a yes.
+    async fn confirm(&self, question: Question) -> Result<()>;
+
+    /// Called once, with the operation's progress.
+    fn begun(&self, operation: watch::Receiver<Operation>);
+
+    /// Called for every step that starts, waits or ends, the agent's included.
+    fn step(&self, _report: &StepReport) {}
+}
+
+/// Carries out a request, and waits until it is done. Steps that fail are in the summary; an error
+/// means that the operation as a whole could not go on.
+pub async fn perform(
+    stack: &Stack,
+    request: &Request,
+    limits: Limits,
+    operator: Arc<dyn Operator>,
+    cancel: CancellationToken,
+) -> Result<Summary> {
+    let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
+    let unguarded = Guard::default();
+    let work = match request {
+        Request::Apply { names, may_remove } => apply::apply(&run, names, *may_remove).boxed(),
+        Request::Change { name, edit, guard } => change::change(&run, name, edit, guard).boxed(),
+        Request::Delete { name, guard } => remove::remove(&run, Some(name), guard).boxed(),
+        Request::Destroy => remove::remove(&run, None, &unguarded).boxed(),
+        Request::Refresh { names, check } => reconcile::refresh(&run, names, *check).boxed(),
+        Request::Reconcile { names, check: true } => reconcile::check(&run, names).boxed(),
+        Request::Reconcile { names, check: false } => reconcile::reconcile(&run, names).boxed(),
+    };
+    run.carry(work).await
+}

@@ -1,0 +1,148 @@
+//! `refresh`, `reconcile` and their checks: everything that starts by reading the real things.
+
+use std::collections::BTreeSet;
+
+use futures_util::StreamExt;
+
+use super::{Preview, Question, Result, Summary, follow::Follower, lookup, run::Run, targets};
+use crate::{
+    engine::{self, Findings},
+    model::{Action, Address, Observation, text},
+    providers::route,
+    store::State,
+};
+
+async fn begin(run: &Run<'_>, names: &[String]) -> Result<(State, BTreeSet<Address>)> {
+    let state = run.stack.load().await?;
+    let scope = lookup::pick_all(names, state.roots())?;
+    run.describe_scope(names);
+    Ok((state, scope))
+}
+
+async fn read(
+    run: &Run<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+    keep: bool,
+) -> Result<Findings> {
+    let mut findings = engine::refresh(run.context(), state, scope, keep).await?;
+    // What an earlier refresh found gone has no entry left to read, and is as gone as it was.
+    let is_gone = |address: &&Address| {
+        state.entry(address).is_none()
+            && state
+                .sightings
+                .get(address)
+                .is_some_and(|seen| seen.observation == Observation::Absent)
+    };
+    findings.drifted.extend(scope.iter().filter(is_gone).cloned());
+    Ok(findings)
+}
+
+pub async fn refresh(run: &Run<'_>, names: &[String], check: bool) -> Result<Summary> {
+    let (state, scope) = begin(run, names).await?;
+    if !check {
+        run.announce();
+    }
+    let mut summary = Summary::default();
+    summary.add_findings(read(run, &state, &scope, !check).await?);
+    Ok(summary)
+}
+
+/// What a reconcile would do. It writes nothing, to the store or anywhere else.
+pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
+    let (mut state, scope) = begin(run, names).await?;
+    let (routes, others): (BTreeSet<_>, _) =
+        scope.iter().cloned().partition(|address| address.kind() == route::KIND);
+    let check_targets = targets::check(run.stack, &state, &routes, run.limits)
+        .take_until(run.cancel.cancelled())
+        .map(|report| run.progress.edit(|operation| operation.targets.push(report)))
+        .collect::<()>();
+    let (findings, ()) = tokio::join!(read(run, &state, &others, false), check_targets);
+    let mut summary = Summary::default();
+    summary.add_findings(findings?);
+    let mut reports = run.progress.snapshot().targets;
+    reports.sort_by(|a, b| a.address.cmp(&b.address));
+    reports.iter().for_each(|report| summary.add_target(report));
+    // Drift is what the reads above found, and not what earlier ones did.
+    state.sightings.retain(|_, sighting| sighting.observation.finding().is_none());
+    let steps = run.plan(&state, &with_missing_needs(&state, scope), false)?.steps.into_iter();
+    summary.pending =
+        &steps.filter(engine::Step::is_shown).map(|step| step.address).collect() - &summary.drifted;
+    Ok(summary)
+}
+
+/// Adds the dependencies that have no entry, without which the rest could not be planned.
+fn with_missing_needs(state: &State, scope: BTreeSet<Address>) -> BTreeSet<Address> {
+    lookup::closure(scope, |address| {
+        let needs =
+            state.records.get(address).into_iter().flat_map(|record| &record.value.dependencies);
+        needs
+            .filter(|need| engine::resolve::settled(state, need).is_none())
+            .cloned()
+            .collect::<Vec<_>>()
+    })
+}
+
+/// The agent reconciles its targets while this process reads and repairs the rest.
+pub async fn reconcile(run: &Run<'_>, names: &[String]) -> Result<Summary> {
+    let (state, scope) = begin(run, names).await?;
+    run.announce();
+    let follower = Follower::start(run, &state.roots()).await?;
+    let (delegated, own): (BTreeSet<_>, _) =
+        scope.iter().cloned().partition(|address| run.stack.kinds.is_delegated(address));
+    // What is blocked waits for one of the repairs, and is looked at after them.
+    let is_blocked = |address: &&Address| {
+        state
+            .convergence
+            .get(address)
+            .is_some_and(|report| report.phase == crate::model::Phase::Blocked)
+    };
+    let (later, now): (Vec<_>, Vec<_>) = delegated.iter().partition(is_blocked);
+    let (verified, repaired) =
+        tokio::join!(follower.verify(&now), repair(run, &state, &own, &scope, &follower));
+    let mut summary = repaired?;
+    for verified in [verified?, follower.verify(&later).await?] {
+        verified
+            .failures
+            .into_iter()
+            .for_each(|failure| summary.fail(&failure.address, failure.error));
+        summary.targets.extend(verified.targets);
+    }
+    Ok(summary)
+}
+
+async fn repair(
+    run: &Run<'_>,
+    state: &State,
+    own: &BTreeSet<Address>,
+    scope: &BTreeSet<Address>,
+    follower: &Follower<'_>,
+) -> Result<Summary> {
+    let mut summary = Summary::default();
+    summary.add_findings(read(run, state, own, true).await?);
+    if run.cancel.is_cancelled() {
+        return Ok(summary);
+    }
+    let state = run.stack.load().await?;
+    let mut scope = with_missing_needs(&state, scope.clone());
+    // Nothing may be concluded about what could not be read, so it is not written either.
+    for unread in &summary.failures {
+        scope.remove(&unread.address);
+    }
+    let plan = run.plan(&state, &scope, false)?;
+    let by_hand = |step: &&engine::Step| {
+        let drifted = state
+            .entry(&step.address)
+            .and_then(|entry| state.observation(entry))
+            .is_some_and(|seen| !seen.drift().is_empty());
+        drifted && step.action != Action::Delete
+    };
+    let overwritten: Vec<_> = plan.steps.iter().filter(by_hand).map(|step| &step.address).collect();
+    if !overwritten.is_empty() {
+        let prompt =
+            format!("Overwrite the changes made by hand to {}?", text::listed(overwritten));
+        run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;
+    }
+    run.execute(&plan, &state, follower, &mut summary).await;
+    Ok(summary)
+}

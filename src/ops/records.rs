@@ -1,0 +1,121 @@
+//! Writing records, together with the index of who refers to whom.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::{Error, Result};
+use crate::{
+    model::{Address, Fields, Hash, Record, Revision, Timestamp},
+    store::{Compare, Range, State, Store, Stored, Txn, keys},
+};
+
+/// The shortest beginning of a hash that is taken for the hash.
+const HASH_PREFIX: usize = 12;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RecordView {
+    pub address: Address,
+    pub revision: Revision,
+    pub hash: Hash,
+    pub spec: Fields,
+    pub changed_by: String,
+    pub changed_at: Timestamp,
+}
+
+impl From<&Stored<Record>> for RecordView {
+    fn from(record: &Stored<Record>) -> Self {
+        let Record { address, spec, hash, changed_by, changed_at, .. } = record.value.clone();
+        Self { address, revision: record.revision, hash, spec, changed_by, changed_at }
+    }
+}
+
+/// What the caller expects a record to be.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Guard {
+    pub revision: Option<Revision>,
+    pub hash: Option<String>,
+}
+
+impl Guard {
+    pub(super) fn check(&self, record: &Stored<Record>) -> Result<()> {
+        let Record { address, hash, changed_by, .. } = &record.value;
+        let differs = |expected: &&String| {
+            expected.len() < HASH_PREFIX || !hash.as_str().starts_with(&expected.to_lowercase())
+        };
+        if let Some(expected) = self.revision.filter(|&expected| expected != record.revision) {
+            Err(Error::Conflict(format!(
+                "{address} is at revision {}, not {expected} (last changed by {changed_by})",
+                record.revision
+            )))
+        } else if let Some(expected) = self.hash.as_ref().filter(differs) {
+            Err(Error::Conflict(format!(
+                "{address} has hash {hash:.12}, not {expected:.12} (last changed by {changed_by})"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// To a caller who expected a certain record, finding none is a conflict too.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Invalid(cause)
+                if *self != Self::default() && cause.starts_with("there is no") =>
+            {
+                Error::Conflict(cause)
+            }
+            other => other,
+        }
+    }
+}
+
+/// Makes `changes`, provided that the records are still as in `state`, that what they refer to
+/// still exists, and that nothing has come to refer to one that goes.
+pub fn write(state: &State, changes: &BTreeMap<Address, Option<Record>>) -> Txn {
+    let (mut txn, nothing) = (Txn::default(), BTreeSet::new());
+    for (address, after) in changes {
+        let before = state.records.get(address);
+        let old = before.map_or(&nothing, |record| &record.value.dependencies);
+        let new = after.as_ref().map_or(&nothing, |record| &record.dependencies);
+        txn.expect(keys::record(address), before.map(|record| record.revision));
+        for dropped in old.difference(new) {
+            txn.remove(keys::referrer(dropped, address));
+        }
+        for added in new.difference(old) {
+            txn.put(keys::referrer(added, address), address);
+            if !changes.contains_key(added) {
+                txn.require(Compare::Exists(keys::record(added)));
+            }
+        }
+        if let Some(after) = after {
+            txn.put(keys::record(address), after);
+        } else {
+            txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
+            txn.remove(keys::record(address)).remove(keys::sighting(address));
+        }
+    }
+    txn
+}
+
+/// Puts `changes` into `state`, as committed at `revision`.
+pub fn overlay(state: &mut State, changes: &BTreeMap<Address, Option<Record>>, revision: Revision) {
+    for (address, after) in changes {
+        match after {
+            Some(record) => {
+                state.records.insert(address.clone(), Stored { revision, value: record.clone() })
+            }
+            None => state.records.remove(address),
+        };
+    }
+}
+
+/// The records that refer to any of `targets`.
+pub async fn referrers(
+    store: &dyn Store,
+    targets: &BTreeSet<Address>,
+) -> Result<BTreeSet<Address>> {
+    let ranges: Vec<_> =
+        targets.iter().map(|target| Range::Prefix(keys::referrers(target))).collect();
+    store.list(&ranges).await?.items.iter().map(|item| Ok(item.decode()?.value)).collect()
+}

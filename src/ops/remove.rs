@@ -1,0 +1,118 @@
+//! `delete` and `destroy`: records go first, in one write, and then what they made.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use super::{
+    Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
+};
+use crate::{
+    model::{Address, Record, Revision, text},
+    os::clock,
+    store::{Commit, Compare, State, keys},
+};
+
+/// How often the removal is tried while others keep changing the same records.
+const TRIES: u32 = 50;
+
+pub fn refuse_if_protected(record: &Record) -> Result<()> {
+    let address = &record.address;
+    if record.is_protected() {
+        return Err(Error::Invalid(format!(
+            "{address} is protected; to delete it, first run `trueup set {address} protect=false`"
+        )));
+    }
+    Ok(())
+}
+
+/// Removes the named record, or with no name all of them.
+pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<Summary> {
+    let mut confirmed = None;
+    for attempt in 0..TRIES {
+        let mut state = run.stack.load().await?;
+        let scope = match name {
+            Some(name) => scope_of(&state, name, guard).map_err(|error| guard.explain(error))?,
+            None => state.roots(),
+        };
+        if scope.is_empty() {
+            return Ok(Summary::default());
+        }
+        let doomed: Vec<_> =
+            scope.iter().filter_map(|address| state.records.get(address)).collect();
+        doomed.iter().try_for_each(|record| refuse_if_protected(record))?;
+        let hashes: Vec<_> =
+            doomed.iter().map(|record| (record.address.clone(), record.hash.clone())).collect();
+        let changes: BTreeMap<_, _> =
+            doomed.iter().map(|record| (record.address.clone(), None)).collect();
+        let mut txn = records::write(&state, &changes);
+        let subject = match name {
+            Some(_) => text::listed(&scope),
+            None => {
+                txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
+                format!("all of {}", state.name.clone().unwrap_or_else(|| run.stack.folder.name()))
+            }
+        };
+        // A count that has changed meanwhile is no reason to ask again; another spec is.
+        if confirmed.as_ref() != Some(&hashes) {
+            let edits = Preview::record_edits(&state, &changes);
+            records::overlay(&mut state, &changes, Revision::default());
+            let preview = Preview::new(&run.plan(&state, &scope, false)?, edits);
+            run.confirm(Question { prompt: format!("Delete {subject}?"), preview }).await?;
+            confirmed = Some(hashes);
+        }
+        if run.session.commit(txn).await? != Commit::Rejected {
+            run.describe(subject);
+            run.announce();
+            return clean_up(run, scope).await.map_err(Error::after_commit);
+        }
+        tokio::time::sleep(clock::back_off(
+            attempt,
+            Duration::from_millis(2),
+            Duration::from_millis(200),
+        ))
+        .await;
+    }
+    Err(Error::Conflict("others keep changing these records".to_owned()))
+}
+
+/// The named address, and whatever an earlier removal left behind that depends on it.
+fn scope_of(state: &State, name: &str, guard: &Guard) -> Result<BTreeSet<Address>> {
+    let address = lookup::pick(name, &state.roots())?;
+    match state.records.get(&address) {
+        Some(record) => guard.check(record)?,
+        None if *guard != Guard::default() => {
+            return Err(Error::Conflict(format!("{address} has been deleted")));
+        }
+        None => {}
+    }
+    let referrers = state.records.values().filter(|record| record.dependencies.contains(&address));
+    let referrers: Vec<_> = referrers.map(|record| &record.address).collect();
+    if !referrers.is_empty() {
+        return Err(Error::Invalid(format!(
+            "{address} is needed by {}; delete or change that first",
+            text::listed(referrers)
+        )));
+    }
+    let left_behind = |needed: &Address| -> Vec<Address> {
+        let dependents = state.entries.values().filter(|entry| entry.dependencies.contains(needed));
+        dependents
+            .map(|entry| entry.address.root())
+            .filter(|root| !state.records.contains_key(root))
+            .collect()
+    };
+    Ok(lookup::closure(BTreeSet::from([address]), left_behind))
+}
+
+/// Plans anew, since a step may have begun between the preview and the records' removal.
+async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary> {
+    let follower = Follower::start(run, &scope).await?;
+    let state = run.stack.load().await?;
+    let records = scope.len();
+    scope.retain(|address| !state.records.contains_key(address));
+    let plan = run.plan(&state, &scope, false)?;
+    let mut summary = Summary { deleted: records - plan.steps.len(), ..Summary::default() };
+    run.execute(&plan, &state, &follower, &mut summary).await;
+    Ok(summary)
+}

@@ -1,0 +1,177 @@
+//! One operation under way: its session, and its progress as others see it.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::{Error, Operator, Question, Result, Stack, Summary, follow::Follower};
+use crate::{
+    engine::{self, Context, Journal, Limits, Plan, Progress},
+    model::{Address, Ending, Operation, Outcome, Owner, Verb, text},
+    os::clock,
+    store::{self, Range, Session, State, Store, Txn, keys},
+};
+
+/// Progress reaches the store at most this often.
+const PUBLISH_EVERY: Duration = Duration::from_millis(40);
+/// How many finished operations the store keeps.
+const HISTORY: usize = 24;
+
+pub struct Run<'a> {
+    pub stack: &'a Stack,
+    pub session: Session,
+    pub progress: Progress,
+    pub limits: Limits,
+    pub cancel: CancellationToken,
+    journal: Journal,
+    operator: Arc<dyn Operator>,
+    announced: CancellationToken,
+}
+
+impl<'a> Run<'a> {
+    pub async fn open(
+        stack: &'a Stack,
+        verb: Verb,
+        limits: Limits,
+        operator: Arc<dyn Operator>,
+        cancel: CancellationToken,
+    ) -> Result<Self> {
+        let session = Session::open(stack.store.clone()).await?;
+        let owner = Owner { actor: stack.actor.clone(), operation: session.lease() };
+        let operation =
+            Operation::new(owner.operation, verb, String::new(), owner.actor.clone(), clock::now());
+        let listener = operator.clone();
+        let progress = Progress::new(operation, move |report| listener.step(report));
+        operator.begun(progress.watch());
+        let journal = Journal { lease: session.lease(), owner };
+        Ok(Self {
+            stack,
+            session,
+            progress,
+            limits,
+            cancel,
+            journal,
+            operator,
+            announced: CancellationToken::new(),
+        })
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        Context {
+            session: &self.session,
+            journal: &self.journal,
+            providers: &*self.stack.kinds,
+            progress: &self.progress,
+            limits: self.limits,
+            cancel: &self.cancel,
+        }
+    }
+
+    pub fn store(&self) -> &dyn Store {
+        &*self.stack.store
+    }
+
+    pub fn describe(&self, subject: String) {
+        self.progress.edit(|operation| operation.subject = subject);
+    }
+
+    /// Describes an operation on `scope`, which is everything where no names were given.
+    pub fn describe_scope(&self, names: &[String]) {
+        self.describe(text::listed(names));
+    }
+
+    /// Shows the operation to everyone from here on. Until then it leaves no trace in the store.
+    pub fn announce(&self) {
+        self.announced.cancel();
+    }
+
+    pub async fn confirm(&self, question: Question) -> Result<()> {
+        self.cancel
+            .run_until_cancelled(self.operator.confirm(question))
+            .await
+            .unwrap_or(Err(Error::Declined))
+    }
+
+    pub fn plan(
+        &self,
+        state: &State,
+        scope: &BTreeSet<Address>,
+        retry: bool,
+    ) -> Result<Plan, engine::PlanError> {
+        engine::plan(state, &*self.stack.kinds, scope, retry)
+    }
+
+    pub async fn execute(
+        &self,
+        plan: &Plan,
+        state: &State,
+        follower: &Follower<'_>,
+        summary: &mut Summary,
+    ) {
+        let results = engine::execute(self.context(), plan, state, follower).await;
+        summary.count(plan, results);
+    }
+
+    /// Runs the work while publishing its progress, then records how it ended.
+    pub async fn carry(&self, work: BoxFuture<'_, Result<Summary>>) -> Result<Summary> {
+        let done = CancellationToken::new();
+        let work = async {
+            let _done = done.clone().drop_guard();
+            work.await
+        };
+        let (mut result, ()) = tokio::join!(work, self.publish(&done));
+        if let Ok(summary) = &mut result {
+            summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
+        }
+        let (outcome, message) = match &result {
+            Ok(summary) => (summary.outcome, summary.message.clone()),
+            Err(Error::Declined) => (Outcome::Cancelled, "declined".to_owned()),
+            Err(error) => (Outcome::Failed, error.to_string()),
+        };
+        self.progress.edit(|operation| {
+            operation.active.clear();
+            operation.ending =
+                Some(Ending { at: clock::now(), outcome, message: text::shorten(&message, 400) });
+        });
+        // The work is recorded already, so a failure to record the account of it is not the work's.
+        if self.announced.is_cancelled()
+            && let Ok(txn) = history_entry(self.store(), &self.progress.snapshot()).await
+        {
+            let _ = self.session.commit(txn).await;
+        }
+        self.session.close().await;
+        result
+    }
+
+    async fn publish(&self, done: &CancellationToken) {
+        let mut operation = self.progress.watch();
+        operation.mark_changed();
+        done.run_until_cancelled(self.announced.cancelled()).await;
+        while done.run_until_cancelled(operation.changed()).await.is_some() {
+            let mut txn = Txn::default();
+            let lease = self.session.lease();
+            txn.put_leased(lease, keys::operation(lease), &*operation.borrow_and_update());
+            let _ = self.session.commit(txn).await;
+            done.run_until_cancelled(tokio::time::sleep(PUBLISH_EVERY)).await;
+        }
+    }
+}
+
+/// Keeps a finished operation, and drops the oldest ones.
+pub async fn history_entry(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
+    #[derive(serde::Deserialize)]
+    struct Head {
+        ending: Option<serde::de::IgnoredAny>,
+    }
+    let mut kept = store.list(&[Range::prefix(keys::OPERATIONS)]).await?.items;
+    kept.sort_by_key(|item| std::cmp::Reverse(item.revision));
+    let mut txn = Txn::default();
+    for old in kept.into_iter().skip(HISTORY) {
+        if old.decode::<Head>()?.ending.is_some() {
+            txn.remove(old.key);
+        }
+    }
+    txn.put(keys::operation(finished.id), finished);
+    Ok(txn)
+}

@@ -1,0 +1,237 @@
+//! `status`: the store's account of the stack, held against the processes and the balancers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::StreamExt;
+use serde::Serialize;
+
+use super::{
+    Condition, Result, Stack, Tone,
+    condition::{self, InstanceView},
+    preview::{self, Override},
+    targets, wants_agent,
+};
+use crate::{
+    engine::Limits,
+    model::{
+        Address, AgentReport, Endpoints, Merged, ProcessState, StepStatus, TargetReport, Timestamp,
+        merge,
+    },
+    providers::{balancer, route, service},
+    store::State,
+};
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    pub name: Option<String>,
+    pub agent: Option<AgentReport>,
+    pub services: Vec<ServiceStatus>,
+    pub balancers: Vec<BalancerStatus>,
+    pub routes: Vec<RouteStatus>,
+    pub steps: Vec<StepInFlight>,
+    pub overrides: Vec<Override>,
+    pub records: usize,
+    /// Everything that is not as it should be. With any, the stack is degraded.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ServiceStatus {
+    pub address: Address,
+    pub state: &'static str,
+    pub desired: u32,
+    pub ready: usize,
+    pub instances: Vec<InstanceView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct BalancerStatus {
+    pub address: Address,
+    pub state: ProcessState,
+    pub url: Option<String>,
+    pub pid: Option<i32>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RouteStatus {
+    pub address: Address,
+    /// What every balancer serves; `None` where that is unknown, or there is no balancer.
+    pub serving: Option<BTreeMap<String, Vec<u16>>>,
+    pub balancers: Vec<TargetStatus>,
+    #[serde(skip)]
+    pub merged: Merged,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TargetStatus {
+    pub name: String,
+    pub state: TargetState,
+    pub error: Option<String>,
+    pub serving: Option<BTreeMap<String, Vec<u16>>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TargetState {
+    Ok,
+    Drifted,
+    Unknown,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepInFlight {
+    pub address: Address,
+    pub status: StepStatus,
+    pub owner: String,
+    pub since: Timestamp,
+    pub interrupted: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub address: Option<Address>,
+    pub message: String,
+}
+
+pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
+    let state = stack.load().await?;
+    let routes: BTreeSet<_> =
+        state.records_of(route::KIND).map(|record| record.address.clone()).collect();
+    let mut reports: Vec<_> = targets::check(stack, &state, &routes, limits).collect().await;
+    reports.sort_by(|a, b| a.address.cmp(&b.address));
+    let confirmed = |address| -> Vec<_> {
+        condition::instances(&state, address).into_iter().map(InstanceView::confirmed).collect()
+    };
+
+    let services = state.records_of(service::KIND).map(|record| {
+        let instances = confirmed(&record.value.address);
+        ServiceStatus {
+            address: record.address.clone(),
+            state: Condition::of(&stack.kinds, &state, &record.address).word(),
+            desired: service::desired(&record.spec),
+            ready: condition::ready(&instances),
+            instances,
+        }
+    });
+    let balancers = state.records_of(balancer::KIND).map(|record| {
+        let process = confirmed(&record.value.address).pop();
+        BalancerStatus {
+            address: record.address.clone(),
+            state: process.as_ref().map_or(ProcessState::Stopped, |process| process.state),
+            url: state
+                .entry(&record.address)
+                .and_then(|entry| balancer::url(entry))
+                .map(str::to_owned),
+            pid: process.and_then(|process| process.pid),
+        }
+    });
+    let steps = state.entries.values().filter_map(|entry| {
+        let step = entry.step.as_ref()?;
+        let (address, owner) = (entry.address.clone(), step.owner.actor.clone());
+        Some(StepInFlight {
+            address,
+            status: step.status,
+            owner,
+            since: step.since,
+            interrupted: state.is_interrupted(entry),
+        })
+    });
+    let mut status = Status {
+        name: state.name.clone(),
+        agent: state.agent.clone(),
+        services: services.collect(),
+        balancers: balancers.collect(),
+        routes: routes.iter().map(|route| route_status(route, &reports)).collect(),
+        steps: steps.collect(),
+        overrides: preview::overrides(&stack.kinds, state.records.values()),
+        records: state.records.len(),
+        problems: Vec::new(),
+    };
+    status.problems = status.find_problems(stack, &state);
+    Ok(status)
+}
+
+fn by_address(endpoints: &Endpoints) -> BTreeMap<String, Vec<u16>> {
+    let mut ports: BTreeMap<String, Vec<u16>> = BTreeMap::new();
+    for endpoint in endpoints {
+        ports.entry(endpoint.ip().to_string()).or_default().push(endpoint.port());
+    }
+    ports
+}
+
+fn route_status(route: &Address, reports: &[TargetReport]) -> RouteStatus {
+    let reports = || reports.iter().filter(|report| report.address.is_within(route));
+    let merged = merge(reports().map(TargetReport::served));
+    let target = |report: &TargetReport| TargetStatus {
+        name: report.name().to_owned(),
+        state: match report.error {
+            Some(_) => TargetState::Unknown,
+            None if report.differs() => TargetState::Drifted,
+            None => TargetState::Ok,
+        },
+        error: report.error.clone(),
+        serving: report.served().1.map(by_address),
+    };
+    RouteStatus {
+        address: route.clone(),
+        serving: if let Merged::Serving(endpoints) = &merged {
+            Some(by_address(endpoints))
+        } else {
+            None
+        },
+        balancers: reports().map(target).collect(),
+        merged,
+    }
+}
+
+impl Status {
+    /// One problem for each address at most: the most telling.
+    fn find_problems(&self, stack: &Stack, state: &State) -> Vec<Problem> {
+        let mut found = BTreeMap::new();
+        let mut note = |address: &Address, message: String| {
+            found.entry(Some(address.clone())).or_insert(message);
+        };
+        for address in state.roots() {
+            let condition = Condition::of(&stack.kinds, state, &address);
+            if condition.tone() >= Tone::Warning {
+                note(
+                    &address,
+                    format!("{}: {}", condition.word(), condition.detail().unwrap_or_default()),
+                );
+            }
+        }
+        for service in
+            self.services.iter().filter(|service| service.ready < service.desired as usize)
+        {
+            note(&service.address, format!("{} of {} ready", service.ready, service.desired));
+        }
+        for balancer in
+            self.balancers.iter().filter(|balancer| balancer.state != ProcessState::Healthy)
+        {
+            note(&balancer.address, balancer.state.name().to_owned());
+        }
+        for route in &self.routes {
+            if route.merged == Merged::NoTargets {
+                note(&route.address, "no targets".to_owned());
+            }
+            for target in route.balancers.iter().filter(|target| target.state != TargetState::Ok) {
+                note(
+                    &route.address,
+                    format!(
+                        "{}: {}",
+                        target.name,
+                        target.error.as_deref().unwrap_or("not the healthy instances")
+                    ),
+                );
+            }
+        }
+        if self.agent.is_none() && wants_agent(&stack.kinds, state) {
+            found.insert(
+                None,
+                "no agent is running, so nothing is restarted; `trueup reconcile` starts one"
+                    .to_owned(),
+            );
+        }
+        found.into_iter().map(|(address, message)| Problem { address, message }).collect()
+    }
+}

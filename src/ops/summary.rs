@@ -1,0 +1,144 @@
+//! How an operation went.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::RecordView;
+use crate::{
+    engine::{Findings, Plan, StepResult},
+    model::{Action, Address, Endpoints, Outcome, TargetReport, Verb, text},
+};
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Summary {
+    pub outcome: Outcome,
+    pub message: String,
+    pub created: usize,
+    pub updated: usize,
+    pub deleted: usize,
+    pub read: usize,
+    pub skipped: usize,
+    pub failures: Vec<Failure>,
+    pub warnings: Vec<String>,
+    pub drifted: BTreeSet<Address>,
+    pub unhealthy: BTreeSet<Address>,
+    /// Of a check: records that are not applied as they stand.
+    pub pending: BTreeSet<Address>,
+    pub targets: Vec<TargetSummary>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before: Option<RecordView>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<RecordView>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Failure {
+    pub address: Address,
+    pub error: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct TargetSummary {
+    pub name: String,
+    pub route: Address,
+    pub create: Endpoints,
+    pub destroy: Endpoints,
+    pub error: Option<String>,
+    pub took_ms: u64,
+}
+
+impl Summary {
+    pub(super) fn fail(&mut self, address: &Address, error: String) {
+        if self.failures.iter().all(|earlier| earlier.address != *address) {
+            self.failures.push(Failure { address: address.clone(), error });
+        }
+    }
+
+    pub(super) fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
+        for (step, result) in plan.steps.iter().zip(results) {
+            match result {
+                StepResult::Done(Action::Create | Action::Replace) => self.created += 1,
+                StepResult::Done(Action::Delete) => self.deleted += 1,
+                StepResult::Done(Action::Read) => self.read += 1,
+                StepResult::Done(_) => self.updated += 1,
+                StepResult::Failed(error) => {
+                    self.failures.push(Failure { address: step.address.clone(), error })
+                }
+                StepResult::Skipped(_) => self.skipped += usize::from(step.is_shown()),
+                StepResult::Unneeded => {}
+            }
+        }
+    }
+
+    pub(super) fn add_findings(&mut self, findings: Findings) {
+        self.read += findings.read;
+        self.drifted.extend(findings.drifted);
+        self.unhealthy.extend(findings.unhealthy);
+        self.failures.extend(
+            findings.unknown.into_iter().map(|(address, error)| Failure { address, error }),
+        );
+    }
+
+    pub(super) fn add_target(&mut self, report: &TargetReport) {
+        if let Some(error) = &report.error {
+            self.fail(&report.address, error.clone());
+        }
+        self.targets.push(TargetSummary {
+            name: report.name().to_owned(),
+            route: report.address.root(),
+            create: report.create.clone(),
+            destroy: report.destroy.clone(),
+            error: report.error.clone(),
+            took_ms: report.took_ms,
+        });
+    }
+
+    pub(super) fn is_clean(&self) -> bool {
+        self.failures.is_empty() && self.skipped == 0
+    }
+
+    /// Settles the outcome, and adds the counts to whatever the message already says.
+    pub(super) fn conclude(&mut self, verb: Verb, cancelled: bool) {
+        let changed_targets =
+            self.targets.iter().filter(|t| !t.create.is_empty() || !t.destroy.is_empty()).count();
+        let differences =
+            self.drifted.len() + self.unhealthy.len() + self.pending.len() + changed_targets;
+        self.outcome = if cancelled {
+            Outcome::Cancelled
+        } else if !self.is_clean() {
+            Outcome::Failed
+        } else if verb == Verb::Check && differences > 0 {
+            Outcome::Differs
+        } else {
+            Outcome::Done
+        };
+        let counts = [
+            (self.read, "read"),
+            (self.drifted.len(), "drifted"),
+            (self.unhealthy.len(), "unhealthy"),
+            (self.pending.len(), "not applied"),
+            (self.created, "created"),
+            (self.updated, "updated"),
+            (self.deleted, "deleted"),
+            (self.failures.len(), "failed"),
+            (self.skipped, "skipped"),
+        ];
+        let mut parts: Vec<String> =
+            cancelled.then(|| "cancelled".to_owned()).into_iter().collect();
+        parts.extend(Some(std::mem::take(&mut self.message)).filter(|message| !message.is_empty()));
+        parts.extend(
+            counts
+                .iter()
+                .filter(|(count, _)| *count > 0)
+                .map(|(count, word)| format!("{count} {word}")),
+        );
+        let answered = self.targets.iter().filter(|target| target.error.is_none()).count();
+        if verb == Verb::Check && changed_targets > 0 {
+            parts.push(format!("{} out of step", text::counted(changed_targets, "target")));
+        } else if answered > 0 {
+            parts.push(format!("{} in sync", text::counted(answered, "target")));
+        }
+        self.message = if parts.is_empty() { "nothing to do".to_owned() } else { parts.join(", ") };
+    }
+}

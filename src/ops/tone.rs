@@ -1,0 +1,34 @@
+//! How things should strike the reader, in the console and on the command line alike.
+
+use crate::model::{ProcessState, StepState};
+
+/// It goes with words or a sign, and never stands in for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tone {
+    Plain,
+    Faint,
+    Good,
+    Busy,
+    Warning,
+    Bad,
+}
+
+pub fn step_look(state: StepState) -> (Tone, char) {
+    match state {
+        StepState::Waiting => (Tone::Faint, '·'),
+        StepState::Running => (Tone::Busy, '…'),
+        StepState::Done => (Tone::Good, '✓'),
+        StepState::Warned | StepState::Noted => (Tone::Warning, '!'),
+        StepState::Failed => (Tone::Bad, '✗'),
+        StepState::Skipped => (Tone::Faint, '-'),
+    }
+}
+
+pub fn process_tone(state: ProcessState) -> Tone {
+    match state {
+        ProcessState::Healthy => Tone::Good,
+        ProcessState::Starting | ProcessState::Draining | ProcessState::Stopping => Tone::Busy,
+        ProcessState::Unhealthy | ProcessState::Crashed => Tone::Bad,
+        ProcessState::Stopped => Tone::Faint,
+    }
+}

@@ -1,0 +1,129 @@
+//! The built-in balancer from outside: how it is launched, and what its control socket speaks.
+//!
+//! One connection carries one [`Order`] as JSON, and the [`Pool`] as it then is comes back.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{Pool, PoolChange, Target};
+use crate::{
+    model::{Entry, Fields, fields, text::root_cause},
+    os::{self, Folder, launch::Program},
+    providers::process::{Check, Launch, Probe},
+};
+
+/// For which a balancer that is told to stop goes on with the requests that it has.
+pub const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "order", rename_all = "snake_case")]
+pub enum Order {
+    Read { pool: String },
+    Change { pool: String, change: PoolChange },
+    Release { pool: String },
+}
+
+/// Relative to the project's folder.
+fn socket(folder: &Folder, name: &str) -> PathBuf {
+    let path = folder.run().join(format!(
+        "{:.80}-{:.8}.sock",
+        name,
+        crate::model::Hash::of_bytes(name.as_bytes())
+    ));
+    path.strip_prefix(folder.root()).map_or_else(|_| path.clone(), PathBuf::from)
+}
+
+pub fn outputs(listen: SocketAddr) -> Fields {
+    let reachable: IpAddr = match listen.ip() {
+        IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+        ip => ip,
+    };
+    let url = format!("http://{}", SocketAddr::new(reachable, listen.port()));
+    fields::of(&json!({ "listen": listen, "port": listen.port(), "url": url }))
+}
+
+pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
+    let listen: SocketAddr = entry.outputs.get("listen")?.as_str()?.parse().ok()?;
+    let socket = socket(folder, entry.address.name());
+    let second = Duration::from_secs(1);
+    Some(Launch {
+        program: Program::trueup(&[
+            "proxy",
+            "--listen",
+            &listen.to_string(),
+            "--control",
+            &socket.to_string_lossy(),
+        ]),
+        listen: Some(listen),
+        probe: Some(Probe {
+            check: Check::Socket(socket),
+            interval: 5 * second,
+            timeout: 2 * second,
+            failures: 3,
+        }),
+        stop_signal: "TERM".to_owned(),
+        stop_timeout: GRACE + second,
+    })
+}
+
+pub struct Builtin(PathBuf);
+
+impl Builtin {
+    pub fn new(folder: &Folder, name: &str) -> Self {
+        Self(folder.root().join(socket(folder, name)))
+    }
+
+    /// `None` where the balancer is not running.
+    async fn send(&self, order: &Order) -> Result<Option<Pool>, String> {
+        let exchange = async {
+            let mut stream = os::socket::connect(&self.0).await?;
+            stream.write_all(&serde_json::to_vec(order)?).await?;
+            stream.shutdown().await?;
+            let mut reply = Vec::new();
+            stream.read_to_end(&mut reply).await?;
+            io::Result::Ok(serde_json::from_slice(&reply)?)
+        };
+        match exchange.await {
+            Ok(pool) => Ok(Some(pool)),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+                ) =>
+            {
+                Ok(None)
+            }
+            Err(error) => Err(format!("its control socket failed: {}", root_cause(&error))),
+        }
+    }
+
+    async fn send_to_running(&self, order: &Order) -> Result<Pool, String> {
+        self.send(order).await?.ok_or_else(|| "not running".to_owned())
+    }
+}
+
+#[async_trait]
+impl Target for Builtin {
+    async fn read(&self, pool: &str) -> Result<Pool, String> {
+        self.send_to_running(&Order::Read { pool: pool.to_owned() }).await
+    }
+
+    async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool, String> {
+        self.send_to_running(&Order::Change { pool: pool.to_owned(), change }).await
+    }
+
+    /// Pools live in the balancer's memory, so one that is not running has none.
+    async fn release(&self, pool: &str) -> Result<Pool, String> {
+        Ok(self.send(&Order::Release { pool: pool.to_owned() }).await?.unwrap_or_default())
+    }
+}

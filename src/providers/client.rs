@@ -1,0 +1,24 @@
+//! The HTTP client of documents and health checks.
+
+use std::sync::OnceLock;
+
+use reqwest::{Client, Url, redirect::Policy};
+
+use crate::model::text::root_cause;
+
+/// It uses no proxy and follows no redirect, so it contacts only the address that it is given.
+pub fn for_url(url: &Url) -> Result<&'static Client, String> {
+    static PLAIN: OnceLock<Result<Client, String>> = OnceLock::new();
+    static SECURE: OnceLock<Result<Client, String>> = OnceLock::new();
+    let secure = url.scheme() == "https";
+    let client = if secure { &SECURE } else { &PLAIN }.get_or_init(|| {
+        let builder = Client::builder()
+            .no_proxy()
+            .redirect(Policy::none())
+            .user_agent(concat!("trueup/", env!("CARGO_PKG_VERSION")));
+        // Loading the system's certificates is slow, and fails on a machine that has none.
+        let builder = if secure { builder } else { builder.tls_certs_only([]) };
+        builder.build().map_err(|error| format!("cannot set up TLS: {}", root_cause(&error)))
+    });
+    client.as_ref().map_err(Clone::clone)
+}

@@ -1,0 +1,248 @@
+//! `[file.NAME]`: a file with given content, and perhaps a given mode.
+
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    kind::{self, EXTERNAL, Kind},
+    schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
+};
+use crate::{
+    engine::{Applied, Editor, Fault, Provider},
+    model::{
+        Address, Difference, Entry, Fields, Hash, Observation, fields,
+        text::{root_cause, shorten},
+    },
+    os::{self, Folder, files},
+};
+
+/// Of drifted content, this many characters are kept to show.
+const CONTENT_SHOWN: usize = 1000;
+const LARGEST_EXTERNAL: u64 = 64 << 20;
+
+const FIELDS: &[Field] = &[
+    required("path", FILLED),
+    optional("content", ANY_TEXT),
+    optional(
+        "mode",
+        Shape::Custom(|value| match value.as_str().and_then(parse_mode) {
+            Some(mode) => Ok(format!("{mode:04o}").into()),
+            None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
+        }),
+    ),
+    EXTERNAL,
+];
+
+fn parse_mode(text: &str) -> Option<u32> {
+    let digits = (3..=4).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit());
+    u32::from_str_radix(text, 8).ok().filter(|_| digits)
+}
+
+#[derive(Deserialize)]
+struct Inputs {
+    path: PathBuf,
+    #[serde(default)]
+    content: String,
+    mode: Option<String>,
+}
+
+pub struct File(pub Folder);
+
+impl File {
+    /// The inputs, with the path made absolute.
+    fn located(&self, inputs: &Fields) -> Result<Inputs, String> {
+        let inputs: Inputs = fields::parse(inputs)?;
+        Ok(Inputs { path: self.0.root().join(inputs.path), ..inputs })
+    }
+
+    fn tidied(&self, inputs: &Fields) -> PathBuf {
+        files::tidy(
+            &self.0.root().join(inputs.get("path").and_then(Value::as_str).unwrap_or_default()),
+        )
+    }
+
+    async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        let file = self.located(&new.inputs)?;
+        os::blocking(move || {
+            let failed = |error| cannot("write", &file.path, &error);
+            if !overwrite && differences(&file).map_err(failed)?.is_some_and(|found| found.iter().any(|d| d.field != "mode")) {
+                return Err(format!(
+                    "{} exists with other content; move it away, or say `adopt = true` to overwrite it",
+                    file.path.display()
+                ));
+            }
+            let mode = file.mode.as_deref().and_then(parse_mode);
+            files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
+        })
+        .await?;
+        Ok(Applied { outputs: self.predict(&new.inputs), ..Applied::default() })
+    }
+}
+
+fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
+    format!("cannot {verb} {}: {}", path.display(), root_cause(error))
+}
+
+fn outputs(path: &Path, content: &[u8]) -> Fields {
+    fields::of(&json!({ "path": path.to_string_lossy(), "sha256": Hash::of_bytes(content) }))
+}
+
+fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Metadata>> {
+    match found {
+        Err(error) if files::is_missing(&error) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// How the real file differs from the wanted one; `None` where there is none.
+fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
+    let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
+    let differs = |field: &str, from: &str, to: &str| Difference {
+        field: field.to_owned(),
+        from: Some(shorten(from, CONTENT_SHOWN).into()),
+        to: Some(shorten(to, CONTENT_SHOWN).into()),
+    };
+    if !meta.is_file() {
+        let found = if meta.is_dir() {
+            "folder"
+        } else if meta.is_symlink() {
+            "link"
+        } else {
+            "special file"
+        };
+        return Ok(Some(vec![differs("type", "file", found)]));
+    }
+    let (mut found, mut content) = (Vec::new(), Vec::new());
+    // Enough to tell and to show a difference, however large the file has grown.
+    let enough = file.content.len() + 4 * CONTENT_SHOWN;
+    fs::File::open(&file.path)?.take(enough as u64).read_to_end(&mut content)?;
+    if content != file.content.as_bytes() {
+        found.push(differs("content", &file.content, &String::from_utf8_lossy(&content)));
+    }
+    let mode = format!("{:04o}", files::mode_of(&meta));
+    found.extend(
+        file.mode
+            .iter()
+            .filter(|&wanted| *wanted != mode)
+            .map(|wanted| differs("mode", wanted, &mode)),
+    );
+    Ok(Some(found))
+}
+
+fn read_external(path: &Path) -> io::Result<Observation> {
+    Ok(match unless_missing(fs::metadata(path))? {
+        None => Observation::Absent,
+        Some(meta) if !meta.is_file() || meta.len() > LARGEST_EXTERNAL => Observation::unknown(
+            format!("{} is not a regular file of at most 64 MiB", path.display()),
+        ),
+        Some(_) => Observation::present(Vec::new(), outputs(&files::tidy(path), &fs::read(path)?)),
+    })
+}
+
+#[async_trait]
+impl Provider for File {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, entry: &Entry) -> Observation {
+        let file = match self.located(&entry.inputs) {
+            Ok(file) => file,
+            Err(cause) => return Observation::unknown(cause),
+        };
+        let (external, outputs) = (entry.external, self.predict(&entry.inputs));
+        os::blocking(move || {
+            let seen = if external {
+                read_external(&file.path)
+            } else {
+                differences(&file).map(|found| {
+                    found.map_or(Observation::Absent, |drift| Observation::present(drift, outputs))
+                })
+            };
+            seen.unwrap_or_else(|error| Observation::unknown(cannot("read", &file.path, &error)))
+        })
+        .await
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for File {
+    /// Relative where it can be, so that it holds when the folder is moved.
+    fn identity(&self, inputs: &Fields) -> String {
+        let path = self.tidied(inputs);
+        path.strip_prefix(self.0.root()).unwrap_or(&path).to_string_lossy().into_owned()
+    }
+
+    fn predict(&self, inputs: &Fields) -> Fields {
+        let content = inputs.get("content").and_then(Value::as_str).unwrap_or_default();
+        outputs(&self.tidied(inputs), content.as_bytes())
+    }
+
+    async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        self.write(new, overwrite).await
+    }
+
+    async fn update(&self, _: &Entry, new: &Entry) -> Result<Applied, Fault> {
+        self.write(new, true).await
+    }
+
+    async fn delete(&self, entry: &Entry) -> Result<(), Fault> {
+        let path = self.located(&entry.inputs)?.path;
+        Ok(os::blocking(move || {
+            files::remove_durably(&path).map_err(|error| cannot("remove", &path, &error))
+        })
+        .await?)
+    }
+}
+
+impl Kind for File {
+    fn name(&self) -> &'static str {
+        "file"
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let path = self.tidied(spec);
+        let problem = if kind::is_external(spec) {
+            let written = ["content", "mode"].into_iter().find(|&field| spec.contains_key(field));
+            written.map(|field| {
+                Problem::at(field, "has no use on an external file, which is only read")
+            })
+        } else if !spec.contains_key("content") {
+            Some(Problem::at("content", "is required, or else `source`"))
+        } else if path.starts_with(self.0.state()) || path == self.0.manifest() {
+            Some(Problem::at("path", "is one of trueup's own files"))
+        } else {
+            self.0
+                .root()
+                .starts_with(path)
+                .then(|| Problem::at("path", "is a folder, and must name a file"))
+        };
+        problem.into_iter().collect()
+    }
+
+    fn outputs(&self, _: &Fields) -> &'static [&'static str] {
+        &["path", "sha256"]
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+        (!kind::is_external(spec))
+            .then(|| ("path", format!("the file {}", self.identity(spec))))
+            .into_iter()
+            .collect()
+    }
+}

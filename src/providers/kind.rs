@@ -1,0 +1,113 @@
+//! What a kind says about its specs, on top of what the engine needs from it.
+
+use std::collections::BTreeSet;
+
+use super::schema::{ANY_TEXT, Checker, Field, Mention, Problem, Shape, optional};
+use crate::{
+    engine::{Provider, resolve::DIGEST},
+    model::{Address, Fields, text::suggestion},
+};
+
+/// Every kind takes these. They steer the engine, and are no part of the real thing.
+const COMMON: &[Field] = &[
+    optional("depends_on", Shape::List(&Shape::Address(None))),
+    optional("protect", Shape::Flag),
+    optional("adopt", Shape::Flag),
+    optional("timeout", Shape::Duration),
+    optional("annotation", ANY_TEXT),
+];
+
+pub const EXTERNAL: Field = optional("external", Shape::Flag);
+
+pub fn own_fields(spec: &Fields) -> Fields {
+    let mut own = spec.clone();
+    own.retain(|name, _| COMMON.iter().chain([&EXTERNAL]).all(|field| field.name != name));
+    own
+}
+
+pub fn is_external(spec: &Fields) -> bool {
+    spec.get(EXTERNAL.name) == Some(&true.into())
+}
+
+pub trait Kind: Provider {
+    fn name(&self) -> &'static str;
+
+    fn fields(&self) -> &'static [Field];
+
+    /// Values that a record always carries, even where the manifest leaves them out.
+    fn implied(&self) -> Fields {
+        Fields::new()
+    }
+
+    /// Rules that span fields. It is called once each field is valid by itself.
+    fn rules(&self, spec: &Fields) -> Vec<Problem>;
+
+    /// What references to this spec's resource may read.
+    fn outputs(&self, spec: &Fields) -> &'static [&'static str];
+
+    /// The real things that the spec lays claim to, each with the field that names it.
+    fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)>;
+
+    /// Why the record at `other`, which this kind's spec names in `field`, cannot serve there.
+    fn objection(&self, _field: &str, _other: &Address, _theirs: &Fields) -> Option<String> {
+        None
+    }
+}
+
+/// A spec in canonical form, and what was found in it.
+#[derive(Debug)]
+pub struct Checked {
+    pub spec: Fields,
+    pub mentions: Vec<Mention>,
+    pub problems: Vec<Problem>,
+}
+
+impl Checked {
+    pub fn dependencies(&self) -> BTreeSet<Address> {
+        self.mentions.iter().map(|mention| mention.address.clone()).collect()
+    }
+}
+
+impl dyn Kind + '_ {
+    pub fn schema(&self) -> Vec<&'static Field> {
+        self.fields().iter().chain(COMMON).collect()
+    }
+
+    pub fn check(&self, given: &Fields) -> Checked {
+        let mut checker = Checker::default();
+        let spec = checker.table(&self.schema(), given);
+        let Checker { mut problems, mentions, .. } = checker;
+        if problems.is_empty() {
+            problems = self.rules(&self.completed(spec.clone()));
+        }
+        Checked { spec, mentions, problems }
+    }
+
+    pub fn completed(&self, spec: Fields) -> Fields {
+        self.implied().into_iter().chain(spec).collect()
+    }
+
+    /// Checks one of this kind's mentions against the record that it names.
+    pub fn check_mention(
+        &self,
+        mention: &Mention,
+        other: &dyn Kind,
+        theirs: &Fields,
+    ) -> Option<Problem> {
+        let message = match &mention.output {
+            Some(output) => {
+                let outputs = [other.outputs(theirs), &[DIGEST]].concat();
+                let missing = || {
+                    format!(
+                        "{} has no output `{output}`{}",
+                        mention.address,
+                        suggestion(output, &outputs)
+                    )
+                };
+                (!outputs.contains(&output.as_str())).then(missing)
+            }
+            None => self.objection(mention.path.first()?, &mention.address, theirs),
+        };
+        Some(Problem { path: mention.path.clone(), message: message? })
+    }
+}

@@ -1,0 +1,68 @@
+//! The kinds of resource. Each is one module that owns its spec, and one line in [`Kinds::new`].
+
+pub mod balancer;
+mod client;
+mod file;
+mod http;
+mod kind;
+pub mod process;
+pub mod route;
+pub mod schema;
+pub mod service;
+mod unsupported;
+
+pub use kind::{Checked, Kind};
+
+use crate::{
+    engine::{Provider, Providers},
+    model::Address,
+    os::Folder,
+};
+
+/// Every kind, at work in one folder.
+pub struct Kinds(Vec<Box<dyn Kind>>);
+
+impl Kinds {
+    /// The order here is the order in which records are listed.
+    pub fn new(folder: &Folder) -> Self {
+        Self(vec![
+            Box::new(service::Service(folder.clone())),
+            Box::new(route::Route(folder.clone())),
+            Box::new(balancer::Balancer(folder.clone())),
+            Box::new(file::File(folder.clone())),
+            Box::new(http::Http),
+        ])
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &dyn Kind> {
+        self.0.iter().map(|kind| &**kind)
+    }
+
+    pub fn names(&self) -> Vec<&'static str> {
+        self.all().map(Kind::name).collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&dyn Kind> {
+        self.all().find(|kind| kind.name() == name)
+    }
+
+    /// The kinds that only the agent changes.
+    pub fn delegated(&self) -> impl Iterator<Item = &'static str> {
+        self.all().filter(|kind| kind.editor().is_none()).map(Kind::name)
+    }
+
+    pub fn is_delegated(&self, address: &Address) -> bool {
+        self.provider(address.kind()).editor().is_none()
+    }
+
+    /// Where an address stands in a listing.
+    pub fn rank(&self, address: &Address) -> usize {
+        self.all().position(|kind| kind.name() == address.kind()).unwrap_or(self.0.len())
+    }
+}
+
+impl Providers for Kinds {
+    fn provider(&self, kind: &str) -> &dyn Provider {
+        self.get(kind).map_or(&unsupported::Unsupported, |kind| kind)
+    }
+}

@@ -1,0 +1,55 @@
+//! What instances and built-in balancers share: being a process that the agent keeps running.
+
+mod probe;
+pub mod roster;
+
+use std::{net::SocketAddr, time::Duration};
+
+pub use probe::{Check, Probe};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{EntryId, Observation},
+    os::{self, Folder, launch::Program, process::Signal},
+};
+
+pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
+
+/// All that it takes to start, watch and stop one process, with no store at hand.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Program,
+    /// Where it is going to listen.
+    pub listen: Option<SocketAddr>,
+    /// With none, being alive is being healthy.
+    pub probe: Option<Probe>,
+    pub stop_signal: String,
+    pub stop_timeout: Duration,
+}
+
+impl Launch {
+    pub fn signal(&self) -> Signal {
+        match self.stop_signal.as_str() {
+            "INT" => Signal::INT,
+            "QUIT" => Signal::QUIT,
+            "HUP" => Signal::HUP,
+            "USR1" => Signal::USR1,
+            "USR2" => Signal::USR2,
+            "KILL" => Signal::KILL,
+            _ => Signal::TERM,
+        }
+    }
+}
+
+/// A supervised process is never absent: one that is down is about to be started again.
+pub async fn observe(folder: &Folder, id: &EntryId) -> Observation {
+    let enrolled =
+        roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
+    let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
+    match probe::run(folder, &enrolled.launch).await {
+        Ok(()) => Observation::present(Vec::new(), crate::model::Fields::new()),
+        Err(cause) => Observation::unhealthy(cause),
+    }
+}
+
+pub use probe::run as check_health;

@@ -1,0 +1,101 @@
+//! One health check of one process.
+
+use std::{
+    net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Stdio, time::Duration,
+};
+
+use reqwest::{Url, header::CONNECTION};
+use serde::{Deserialize, Serialize};
+use tokio::{net::TcpStream, time::timeout};
+
+use super::Launch;
+use crate::{
+    model::{Span, text::root_cause},
+    os::{self, Folder, launch::Program},
+    providers::client,
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Probe {
+    pub check: Check,
+    pub interval: Duration,
+    pub timeout: Duration,
+    /// How many checks in a row have to fail before a healthy process counts as unhealthy.
+    pub failures: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    Tcp(SocketAddr),
+    /// A URL that answers with a status below 400.
+    Http(String),
+    /// Runs in the process's folder and environment, and exits 0.
+    Command(Vec<String>),
+    /// A Unix socket that accepts, relative to the project's folder.
+    Socket(PathBuf),
+}
+
+pub async fn run(folder: &Folder, launch: &Launch) -> Result<(), String> {
+    let Some(probe) = &launch.probe else { return Ok(()) };
+    let check = async {
+        match &probe.check {
+            Check::Tcp(address) => TcpStream::connect(address)
+                .await
+                .map(drop)
+                .map_err(|error| format!("{address}: {}", root_cause(&error))),
+            Check::Socket(path) => os::socket::connect(&folder.root().join(path))
+                .await
+                .map(drop)
+                .map_err(|error| root_cause(&error)),
+            Check::Http(url) => http(url).await,
+            Check::Command(argv) => {
+                command(folder, Program { argv: argv.clone(), ..launch.program.clone() }).await
+            }
+        }
+    };
+    let late = |_| Err(format!("its health check gave no answer within {}", Span(probe.timeout)));
+    timeout(probe.timeout, check).await.unwrap_or_else(late)
+}
+
+async fn http(url: &str) -> Result<(), String> {
+    let url = Url::parse(url).map_err(|error| error.to_string())?;
+    // A kept connection would say nothing of whether the process still accepts new ones.
+    let request = client::for_url(&url)?.get(url.clone()).header(CONNECTION, "close");
+    let failed = |error| format!("GET {}: {}", url.path(), root_cause(&error));
+    let mut response = request.send().await.map_err(failed)?;
+    let status = response.status();
+    // Hanging up in mid-reply makes many servers log an error.
+    if response.content_length().is_some_and(|length| length < 1 << 20) {
+        while response.chunk().await.map_err(failed)?.is_some() {}
+    }
+    if status.as_u16() < 400 {
+        Ok(())
+    } else {
+        Err(format!("GET {} answered {status}", url.path()))
+    }
+}
+
+/// Takes the command's whole group with it when the check is given up.
+struct Running(tokio::process::Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(pid) = self.0.id() {
+            os::process::kill_group_of_child(pid);
+        }
+    }
+}
+
+async fn command(folder: &Folder, program: Program) -> Result<(), String> {
+    let mut command = program.command();
+    command
+        .current_dir(folder.root().join(&program.dir))
+        .process_group(0)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let failed = |error| format!("cannot run its health command: {}", root_cause(&error));
+    let mut running = Running(tokio::process::Command::from(command).spawn().map_err(failed)?);
+    let status = running.0.wait().await.map_err(failed)?;
+    if status.success() { Ok(()) } else { Err(format!("its health command ended with {status}")) }
+}

@@ -1,0 +1,66 @@
+//! The agent's own record, on its own disk, of each process that it has started.
+//!
+//! A file here is complete before its process may run. It needs no sync: what a power cut loses,
+//! it has also ended.
+
+use std::{fs, io, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::Launch;
+use crate::{
+    model::{Address, EntryId, ProcessId},
+    os::{Folder, files},
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Enrolled {
+    pub launch: Launch,
+    pub process: ProcessId,
+    /// The value of the process's mark, by which its children are known.
+    pub mark: String,
+    /// The state folder that started it. A copy of that folder has no say over the process.
+    pub home: (u64, u64),
+}
+
+fn stem(address: &Address) -> String {
+    let root = address.root();
+    address.part().map_or_else(|| root.to_string(), |part| format!("{root}.{part}"))
+}
+
+fn path(folder: &Folder, id: &EntryId) -> PathBuf {
+    folder.run().join(format!("{}@{}.json", stem(&id.address), id.generation))
+}
+
+/// All generations of an address write to one log.
+pub fn log(folder: &Folder, address: &Address) -> PathBuf {
+    folder.logs().join(format!("{}.log", stem(address)))
+}
+
+fn load(folder: &Folder, path: PathBuf) -> Option<Enrolled> {
+    let enrolled: Enrolled = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    (folder.fingerprint().ok()? == enrolled.home).then_some(enrolled)
+}
+
+pub fn read(folder: &Folder, id: &EntryId) -> Option<Enrolled> {
+    load(folder, path(folder, id))
+}
+
+pub fn all(folder: &Folder) -> Vec<Enrolled> {
+    let paths = fs::read_dir(folder.run()).into_iter().flatten().flatten().map(|file| file.path());
+    paths
+        .filter(|path| path.extension().is_some_and(|e| e == "json"))
+        .filter_map(|path| load(folder, path))
+        .collect()
+}
+
+pub fn write(folder: &Folder, id: &EntryId, enrolled: &Enrolled) -> io::Result<()> {
+    let path = path(folder, id);
+    let staged = path.with_extension("new");
+    fs::write(&staged, serde_json::to_vec(enrolled)?)?;
+    fs::rename(staged, path)
+}
+
+pub fn remove(folder: &Folder, id: &EntryId) -> io::Result<()> {
+    files::remove_if_there(&path(folder, id)).map(drop)
+}

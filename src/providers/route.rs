@@ -1,0 +1,211 @@
+//! `[route.NAME]`: keeps a service's healthy instances in a pool of each of its balancers.
+//!
+//! The route's own entry only groups. Its part on each balancer, a [`Link`], is the real thing.
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    balancer::{self, Pool, PoolChange, Rule, Target},
+    kind::{self, Kind},
+    schema::{Field, Problem, Shape, optional, required},
+    service,
+};
+use crate::{
+    engine::{Editor, Provider},
+    model::{Address, Difference, Endpoints, Entry, Fields, Observation, Span, fields},
+    os::Folder,
+    store::State,
+};
+
+pub const KIND: &str = "route";
+
+const FIELDS: &[Field] = &[
+    required("service", Shape::Address(Some(service::KIND))),
+    required("balancers", Shape::List(&Shape::Address(Some(balancer::KIND)))),
+    optional(
+        "pool",
+        Shape::Custom(|value| plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)),
+    ),
+    optional(
+        "host",
+        Shape::Custom(|value| {
+            Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
+        }),
+    ),
+    optional(
+        "path",
+        Shape::Custom(|value| match value.as_str() {
+            Some(path)
+                if path.starts_with('/')
+                    && path
+                        .bytes()
+                        .all(|byte| byte.is_ascii_graphic() && !b"?#${".contains(&byte)) =>
+            {
+                Ok(format!("/{}", path.trim_matches('/')).into())
+            }
+            _ => Err(format!("must be a plain path that starts with /, not {value}")),
+        }),
+    ),
+    optional("drain_timeout", Shape::Delay),
+];
+
+fn plain<'a>(value: &'a Value, marks: &str, wanted: &str) -> Result<&'a str, String> {
+    let fits = |text: &&str| {
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    value.as_str().filter(fits).ok_or_else(|| format!("must be {wanted}, not {value}"))
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Spec {
+    pub service: String,
+    pub balancers: Vec<String>,
+    pool: Option<String>,
+    host: Option<String>,
+    path: Option<String>,
+    drain_timeout: Option<Span>,
+}
+
+impl Spec {
+    pub fn rule(&self) -> Rule {
+        Rule { host: self.host.clone(), path: self.path.clone().unwrap_or_else(|| "/".to_owned()) }
+    }
+
+    /// Whether this is the route's service or one of its balancers.
+    pub fn uses(&self, other: &Address) -> bool {
+        match other.kind() {
+            service::KIND => other.name() == self.service,
+            balancer::KIND => self.balancers.iter().any(|name| name == other.name()),
+            _ => false,
+        }
+    }
+
+    fn pool(&self, route: &Address) -> String {
+        self.pool.clone().unwrap_or_else(|| route.name().to_owned())
+    }
+
+    pub fn link(&self, route: &Address, balancer: balancer::Spec, members: Endpoints) -> Link {
+        let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
+        Link {
+            balancer,
+            service: self.service.clone(),
+            pool: self.pool(route),
+            rule: self.rule(),
+            drain_timeout,
+            members,
+        }
+    }
+}
+
+/// The inputs of a route on one balancer, which is the part of the entry's address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub balancer: balancer::Spec,
+    pub service: String,
+    pub pool: String,
+    pub rule: Rule,
+    pub drain_timeout: Span,
+    /// Recorded before they are added. A route removes no others.
+    pub members: Endpoints,
+}
+
+impl Link {
+    pub fn target(&self, folder: &Folder, address: &Address) -> Box<dyn Target> {
+        self.balancer.target(folder, address.part().unwrap_or_default())
+    }
+
+    /// The write that would make `found` hold this link's members, and no others of the `owned`.
+    pub fn change(&self, found: &Pool, owned: &Endpoints) -> Option<PoolChange> {
+        let add = &self.members - &found.serving;
+        let drain = &(&found.serving & owned) - &self.members;
+        let needed =
+            !add.is_empty() || !drain.is_empty() || found.rule.as_ref() != Some(&self.rule);
+        needed.then(|| PoolChange { rule: self.rule.clone(), add, drain })
+    }
+}
+
+/// Where a link's entry keeps the members of a step whose outcome is unknown.
+pub const INHERITED: &str = "inherited";
+
+/// Every member that the link at `address` may have added, and so may remove.
+pub fn owned(state: &State, address: &Address) -> Endpoints {
+    let sets = state
+        .copies(address)
+        .flat_map(|copy| [copy.inputs.get("members"), copy.private.get(INHERITED)]);
+    sets.flatten().filter_map(|set| Endpoints::deserialize(set).ok()).flatten().collect()
+}
+
+pub struct Route(pub Folder);
+
+#[async_trait]
+impl Provider for Route {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, entry: &Entry) -> Observation {
+        let read = async {
+            let link: Link = fields::parse(&entry.inputs)?;
+            let found = link.target(&self.0, &entry.address).read(&link.pool).await?;
+            let shown = |rule: Option<&Rule>, members| {
+                fields::of(&json!({ "rule": rule, "members": members }))
+            };
+            let applied = shown(Some(&link.rule), link.members.clone());
+            let drift: Vec<Difference> =
+                fields::diff(&applied, &shown(found.rule.as_ref(), &found.serving & &link.members));
+            Ok::<_, String>(Observation::present(drift, Fields::new()))
+        };
+        let limited = tokio::time::timeout(balancer::TIMEOUT, read).await;
+        (limited.unwrap_or_else(|_| Err(format!("no answer within {}", Span(balancer::TIMEOUT)))))
+            .unwrap_or_else(Observation::unknown)
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        None
+    }
+}
+
+impl Kind for Route {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let names = fields::parse::<Spec>(spec).map(|spec| spec.balancers).unwrap_or_default();
+        let twice = names.iter().enumerate().find(|&(at, name)| names[..at].contains(name));
+        twice
+            .map(|(_, name)| Problem::at("balancers", format!("names {name} twice")))
+            .into_iter()
+            .collect()
+    }
+
+    fn outputs(&self, _: &Fields) -> &'static [&'static str] {
+        &["url"]
+    }
+
+    fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+        let Ok(spec) = fields::parse::<Spec>(spec) else { return Vec::new() };
+        let Rule { host, path } = spec.rule();
+        let on = |balancer| {
+            [
+                ("pool", format!("the pool {} on {balancer}", spec.pool(address))),
+                (
+                    "path",
+                    format!("the path {}{path} on {balancer}", host.as_deref().unwrap_or_default()),
+                ),
+            ]
+        };
+        spec.balancers.iter().flat_map(on).collect()
+    }
+
+    fn objection(&self, field: &str, other: &Address, theirs: &Fields) -> Option<String> {
+        (field == "service" && !theirs.contains_key("port"))
+            .then(|| format!("{other} has no `port` to route to"))
+    }
+}

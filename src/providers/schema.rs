@@ -1,0 +1,256 @@
+//! The fields of a kind as data, from which specs are checked and made canonical.
+
+use serde_json::Value;
+
+use crate::model::{
+    Address, Fields, Span, template,
+    text::{shorten, suggestion},
+};
+
+pub struct Field {
+    pub name: &'static str,
+    pub shape: Shape,
+    pub required: bool,
+}
+
+pub const fn required(name: &'static str, shape: Shape) -> Field {
+    Field { name, shape, required: true }
+}
+
+pub const fn optional(name: &'static str, shape: Shape) -> Field {
+    Field { name, shape, required: false }
+}
+
+pub enum Shape {
+    /// Text that may hold references. The function checks it where it holds none.
+    Text(fn(&str) -> Result<(), String>),
+    Flag,
+    Count {
+        least: u64,
+        most: u64,
+    },
+    /// More than zero.
+    Duration,
+    /// Zero or more.
+    Delay,
+    Choice(&'static [&'static str]),
+    /// Of another record. Where a kind is given, the bare name will do, and is what is stored.
+    Address(Option<&'static str>),
+    List(&'static Shape),
+    /// Names that the function checks, and values of one shape.
+    Map(fn(&str) -> Result<(), String>, &'static Shape),
+    Table(&'static [Field]),
+    /// Text for the shell, or a list of words to run as they are.
+    Command,
+    Json,
+    Custom(fn(&Value) -> Result<Value, String>),
+}
+
+pub const ANY_TEXT: Shape = Shape::Text(|_| Ok(()));
+/// Text that the system can take as an argument or a variable.
+pub const WORD: Shape = Shape::Text(|text| {
+    if text.contains('\0') { Err("must not hold a NUL character".to_owned()) } else { Ok(()) }
+});
+/// The same, and not empty.
+pub const FILLED: Shape = Shape::Text(|text| {
+    if text.trim().is_empty() || text.contains('\0') {
+        return Err("must not be empty, or hold a NUL character".to_owned());
+    }
+    Ok(())
+});
+
+pub type Path = Vec<String>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub path: Path,
+    pub message: String,
+}
+
+impl Problem {
+    /// The field's full dotted name.
+    pub fn subject(&self, address: &Address) -> String {
+        self.path.iter().fold(address.to_string(), |subject, key| format!("{subject}.{key}"))
+    }
+
+    pub fn at(field: &str, message: impl Into<String>) -> Self {
+        Self { path: vec![field.to_owned()], message: message.into() }
+    }
+}
+
+/// A place where a spec names another record, and the output it wants from it, if any.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mention {
+    pub path: Path,
+    pub address: Address,
+    pub output: Option<String>,
+}
+
+/// Walks a spec, and collects all of its problems rather than the first.
+#[derive(Default)]
+pub struct Checker {
+    path: Path,
+    pub problems: Vec<Problem>,
+    pub mentions: Vec<Mention>,
+}
+
+impl Checker {
+    /// The canonical form of the fields that are valid.
+    pub fn table(&mut self, schema: &[&Field], given: &Fields) -> Fields {
+        let mut checked = Fields::new();
+        let mut meant = Vec::new();
+        for (name, value) in given {
+            let value =
+                self.under(name, |checker| match schema.iter().find(|field| field.name == name) {
+                    Some(field) => checker.value(&field.shape, value),
+                    None => {
+                        let names: Vec<_> = schema.iter().map(|field| field.name).collect();
+                        meant.extend(crate::model::text::nearest(name, names.iter().copied()));
+                        Err(format!("unknown field{}", suggestion(name, &names)))
+                    }
+                });
+            checked.extend(value.map(|value| (name.clone(), value)));
+        }
+        for field in schema {
+            if field.required && !given.contains_key(field.name) && !meant.contains(&field.name) {
+                self.under(field.name, |_| Err("is required".to_owned()));
+            }
+        }
+        checked
+    }
+
+    fn under(
+        &mut self,
+        key: &str,
+        check: impl FnOnce(&mut Self) -> Result<Value, String>,
+    ) -> Option<Value> {
+        self.path.push(key.to_owned());
+        let value = check(self)
+            .map_err(|message| self.problems.push(Problem { path: self.path.clone(), message }));
+        self.path.pop();
+        value.ok()
+    }
+
+    fn value(&mut self, shape: &Shape, value: &Value) -> Result<Value, String> {
+        let wrong =
+            |wanted: &str| format!("must be {wanted}, not {}", shorten(&value.to_string(), 40));
+        match (shape, value) {
+            (Shape::Text(check), Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
+                let text = crate::model::fields::show(value);
+                if template::is_template(&text) {
+                    self.references(&text)?
+                } else {
+                    check(&text)?
+                }
+                Ok(text.into())
+            }
+            (Shape::Text(_), _) => Err(wrong("text")),
+            (Shape::Flag, _) => (value.as_bool().or_else(|| value.as_str()?.parse().ok()))
+                .map(Value::Bool)
+                .ok_or_else(|| wrong("true or false")),
+            (&Shape::Count { least, most }, _) => (whole_number(value))
+                .filter(|count| (least..=most).contains(count))
+                .map(Value::from)
+                .ok_or_else(|| wrong(&format!("a whole number from {least} to {most}"))),
+            (Shape::Duration | Shape::Delay, Value::String(text)) => match text.parse::<Span>()? {
+                span if span.0.is_zero() && matches!(shape, Shape::Duration) => {
+                    Err(wrong("more than zero"))
+                }
+                span => Ok(span.to_string().into()),
+            },
+            (Shape::Duration | Shape::Delay, _) => {
+                Err(wrong("a duration with its unit, like \"10s\""))
+            }
+            (Shape::Choice(choices), Value::String(text)) if choices.contains(&text.as_str()) => {
+                Ok(value.clone())
+            }
+            (Shape::Choice(choices), _) => {
+                let text = crate::model::fields::show(value);
+                Err(format!("`{text}` is not a valid value{}", suggestion(&text, choices)))
+            }
+            (&Shape::Address(kind), Value::String(text)) => self.address(kind, text),
+            (Shape::Address(_), _) => Err(wrong("the name of a record")),
+            (Shape::List(shape), Value::Array(items)) => Ok(self.list(shape, items)),
+            (Shape::List(_), _) => Err(wrong("a list, in [ ]")),
+            (Shape::Map(check, shape), Value::Object(given)) => Ok(self.map(*check, shape, given)),
+            (Shape::Table(schema), Value::Object(given)) => {
+                Ok(self.table(&schema.iter().collect::<Vec<_>>(), given).into())
+            }
+            (Shape::Map(..) | Shape::Table(_), _) => Err(wrong("a table, in { }")),
+            (Shape::Command, Value::Array(words)) if !words.is_empty() => {
+                Ok(self.list(&WORD, words))
+            }
+            (Shape::Command, Value::String(_)) => self.value(&FILLED, value),
+            (Shape::Command, _) => Err(wrong("text for the shell, or a list of words")),
+            (Shape::Json, Value::String(text)) => self.references(text).map(|()| value.clone()),
+            (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),
+            (Shape::Json, Value::Object(given)) => Ok(self.map(|_| Ok(()), shape, given)),
+            (Shape::Json, _) => Ok(value.clone()),
+            (Shape::Custom(check), _) => check(value),
+        }
+    }
+
+    fn list(&mut self, shape: &Shape, items: &[Value]) -> Value {
+        let check = |(at, item): (usize, _)| {
+            self.under(&at.to_string(), |checker| checker.value(shape, item))
+        };
+        items.iter().enumerate().filter_map(check).collect()
+    }
+
+    fn map(
+        &mut self,
+        check: fn(&str) -> Result<(), String>,
+        shape: &Shape,
+        given: &Fields,
+    ) -> Value {
+        let check = |(name, value): (&String, _)| {
+            Some((
+                name.clone(),
+                self.under(name, |checker| check(name).and_then(|()| checker.value(shape, value)))?,
+            ))
+        };
+        given.iter().filter_map(check).collect::<Fields>().into()
+    }
+
+    fn references(&mut self, text: &str) -> Result<(), String> {
+        for reference in template::references(text)? {
+            let output = reference.path.into_iter().next();
+            self.mentions.push(Mention {
+                path: self.path.clone(),
+                address: reference.address,
+                output,
+            });
+        }
+        Ok(())
+    }
+
+    fn address(&mut self, kind: Option<&str>, text: &str) -> Result<Value, String> {
+        let address = match kind {
+            Some(kind) if !text.contains('.') => Address::new(kind, text),
+            _ => text.parse(),
+        };
+        let address = address.map_err(|error| error.to_string())?;
+        if address.part().is_some() || kind.is_some_and(|kind| kind != address.kind()) {
+            return Err(format!("`{text}` is not a {}", kind.unwrap_or("record")));
+        }
+        let stored = if kind.is_some() { address.name() } else { address.as_str() }.into();
+        self.mentions.push(Mention { path: self.path.clone(), address, output: None });
+        Ok(stored)
+    }
+}
+
+/// A whole number, also where it is written in quotes.
+pub fn whole_number(value: &Value) -> Option<u64> {
+    let digits = |text: &&str| text.bytes().all(|byte| byte.is_ascii_digit());
+    value.as_u64().or_else(|| value.as_str().filter(digits)?.parse().ok())
+}
+
+/// The shape of the field at `path`, where the schema says.
+pub fn shape_at(schema: &[&'static Field], path: &[String]) -> Option<&'static Shape> {
+    let (first, rest) = path.split_first()?;
+    match (&schema.iter().find(|field| field.name == first)?.shape, rest) {
+        (shape, []) | (&Shape::Map(_, shape), [_]) => Some(shape),
+        (Shape::Table(inner), _) => shape_at(&inner.iter().collect::<Vec<_>>(), rest),
+        _ => None,
+    }
+}

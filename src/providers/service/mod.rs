@@ -1,0 +1,111 @@
+//! `[service.NAME]`: a number of instances of one command, which the agent keeps running.
+
+mod spec;
+mod version;
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+pub use spec::{MOST_INSTANCES, Rollout};
+pub use version::{Instance, Version};
+
+use super::{
+    kind::{self, Kind},
+    process,
+    schema::{Field, Problem},
+};
+use crate::{
+    engine::{Editor, Provider, resolve::DIGEST},
+    model::{Address, Entry, Fields, Observation, fields},
+    os::Folder,
+};
+
+pub const KIND: &str = "service";
+
+pub struct Service(pub Folder);
+
+/// Where an instance on this machine is reached.
+pub fn endpoint(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// The count that a service's spec holds, whether or not the service is stopped.
+pub fn count(spec: &Fields) -> u32 {
+    spec.get("instances")
+        .and_then(Value::as_u64)
+        .and_then(|count| count.try_into().ok())
+        .unwrap_or(1)
+}
+
+pub fn is_stopped(spec: &Fields) -> bool {
+    spec.get("state").is_some_and(|state| state == "stopped")
+}
+
+/// How many instances should be running.
+pub fn desired(spec: &Fields) -> u32 {
+    if is_stopped(spec) { 0 } else { count(spec) }
+}
+
+/// The counts to which the service may be scaled.
+pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
+    let bound =
+        |name| spec.get(name).and_then(Value::as_u64).and_then(|bound| bound.try_into().ok());
+    bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
+}
+
+#[async_trait]
+impl Provider for Service {
+    /// `restart_on` becomes references to digests, so that a change there changes the inputs.
+    fn inputs(&self, spec: &Fields) -> Fields {
+        let mut inputs = kind::own_fields(spec);
+        if let Some(Value::Array(watched)) = inputs.remove("restart_on") {
+            let digest = |address: &str| {
+                (address.to_owned(), format!("${{{{ {address}.{DIGEST} }}}}").into())
+            };
+            let digests: Fields = watched.iter().filter_map(Value::as_str).map(digest).collect();
+            inputs.insert("restart_on".to_owned(), digests.into());
+        }
+        inputs
+    }
+
+    async fn read(&self, entry: &Entry) -> Observation {
+        process::observe(&self.0, &entry.id()).await
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        None
+    }
+}
+
+impl Kind for Service {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        spec::FIELDS
+    }
+
+    fn implied(&self) -> Fields {
+        fields::of(&json!({ "instances": 1, "state": "running" }))
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        match fields::parse::<Version>(&self.inputs(spec)) {
+            Ok(parsed) => spec::rules(&parsed, count(spec), &bounds(spec)),
+            Err(cause) => vec![Problem { path: Vec::new(), message: cause }],
+        }
+    }
+
+    fn outputs(&self, spec: &Fields) -> &'static [&'static str] {
+        if spec.contains_key("port") { &["port", "url"] } else { &[] }
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+        let Some(first) = spec.get("port").and_then(Value::as_u64) else { return Vec::new() };
+        (first..first + u64::from(count(spec)))
+            .map(|port| ("port", format!("port {port}")))
+            .collect()
+    }
+}

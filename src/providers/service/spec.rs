@@ -1,0 +1,209 @@
+//! A service's fields and their rules.
+
+use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Version;
+use crate::{
+    model::{Span, fields, text::suggestion},
+    providers::{
+        process::SIGNALS,
+        schema::{FILLED, Field, Problem, Shape, WORD, optional, required, whole_number},
+    },
+};
+
+pub const MOST_INSTANCES: u32 = 10_000;
+
+const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
+
+pub const FIELDS: &[Field] = &[
+    required("command", Shape::Command),
+    optional("instances", COUNT),
+    optional("min_instances", COUNT),
+    optional("max_instances", COUNT),
+    optional("state", Shape::Choice(&["running", "stopped"])),
+    optional("port", Shape::Custom(port)),
+    optional("dir", FILLED),
+    optional("env", Shape::Map(variable, &WORD)),
+    optional(
+        "health",
+        Shape::Table(&[
+            optional(
+                "http",
+                Shape::Text(|path| {
+                    if path.starts_with('/') {
+                        Ok(())
+                    } else {
+                        Err(format!("must be a path that starts with /, not `{path}`"))
+                    }
+                }),
+            ),
+            optional("tcp", Shape::Flag),
+            optional("command", Shape::Command),
+            optional("interval", Shape::Duration),
+            optional("timeout", Shape::Duration),
+            optional("failures", Shape::Count { least: 1, most: 1000 }),
+        ]),
+    ),
+    optional("restart_on", Shape::List(&Shape::Address(None))),
+    optional("stop_signal", Shape::Custom(signal)),
+    optional("stop_timeout", Shape::Delay),
+    optional(
+        "rollout",
+        Shape::Table(&[
+            optional("batch", Shape::Count { least: 1, most: MOST_INSTANCES as u64 }),
+            optional("timeout", Shape::Duration),
+            optional("min_healthy", Shape::Delay),
+        ]),
+    ),
+];
+
+fn port(value: &Value) -> Result<Value, String> {
+    match whole_number(value) {
+        Some(port @ 1..=65535) => Ok(port.into()),
+        None if value == "auto" => Ok(value.clone()),
+        _ => Err(format!("must be \"auto\" or a number from 1 to 65535, not {value}")),
+    }
+}
+
+fn variable(name: &str) -> Result<(), String> {
+    if name.is_empty() || name.contains(['=', '\0']) {
+        Err("is not a valid name for a variable".to_owned())
+    } else {
+        Ok(())
+    }
+}
+
+fn signal(value: &Value) -> Result<Value, String> {
+    let given = fields::show(value).to_uppercase();
+    let name = given.strip_prefix("SIG").unwrap_or(&given);
+    if SIGNALS.contains(&name) {
+        Ok(name.into())
+    } else {
+        Err(format!("{value} is not a signal that stops{}", suggestion(name, SIGNALS)))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum CommandLine {
+    Shell(String),
+    Words(Vec<String>),
+}
+
+impl CommandLine {
+    pub fn argv(&self) -> Vec<String> {
+        match self {
+            Self::Shell(text) => vec!["/bin/sh".to_owned(), "-c".to_owned(), text.clone()],
+            Self::Words(words) => words.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Port {
+    Auto,
+    /// Instance i gets this port plus i.
+    #[serde(untagged)]
+    From(u16),
+}
+
+/// The part of a spec that a running process cannot take on, so that a change rolls the instances.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprinted {
+    pub command: CommandLine,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dir: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<Port>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub restart_on: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Health {
+    pub http: Option<String>,
+    pub tcp: Option<bool>,
+    pub command: Option<CommandLine>,
+    pub interval: Span,
+    pub timeout: Span,
+    pub failures: u32,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self {
+            http: None,
+            tcp: None,
+            command: None,
+            interval: Span::seconds(2),
+            timeout: Span::seconds(2),
+            failures: 3,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default)]
+pub struct Rollout {
+    pub batch: usize,
+    pub timeout: Span,
+    pub min_healthy: Option<Span>,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self { batch: 1, timeout: Span::seconds(60), min_healthy: None }
+    }
+}
+
+pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec<Problem> {
+    let Version { fixed, health, .. } = version;
+    let mut problems = Vec::new();
+    let mut rule = |broken: bool, field, message: &str| {
+        problems.extend(broken.then(|| Problem::at(field, message)))
+    };
+    let (least, most) = (bounds.start(), bounds.end());
+    rule(least > most, "min_instances", &format!("is above max_instances, {most}"));
+    rule(
+        least <= most && count < *least,
+        "instances",
+        &format!("{count} is below min_instances, {least}"),
+    );
+    rule(
+        least <= most && count > *most,
+        "instances",
+        &format!("{count} is above max_instances, {most}"),
+    );
+    if let Some(Port::From(first)) = fixed.port {
+        rule(
+            u32::from(first) + count > 65536,
+            "port",
+            &format!("{count} instances from {first} would pass port 65535"),
+        );
+    }
+    let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
+    rule(
+        on_port + usize::from(health.command.is_some()) > 1,
+        "health",
+        "takes only one of http, tcp and command",
+    );
+    rule(
+        on_port > 0 && fixed.port.is_none(),
+        "health",
+        "checks a port, and the service has none; add `port = \"auto\"`",
+    );
+    rule(fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets");
+    rule(
+        fixed.env.contains_key("PORT") && fixed.port.is_some(),
+        "env",
+        "cannot set PORT, which comes from `port`",
+    );
+    problems
+}

@@ -1,0 +1,50 @@
+//! Stands in for a kind that a later trueup stored, so that its entries are never lost.
+
+use async_trait::async_trait;
+
+use crate::{
+    engine::{Applied, Editor, Fault, Provider},
+    model::{Entry, Fields, Observation},
+};
+
+const WHY: &str = "this trueup does not know that kind; upgrade it";
+
+pub struct Unsupported;
+
+#[async_trait]
+impl Provider for Unsupported {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        super::kind::own_fields(spec)
+    }
+
+    async fn read(&self, _: &Entry) -> Observation {
+        Observation::unknown(WHY)
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Unsupported {
+    fn identity(&self, _: &Fields) -> String {
+        String::new()
+    }
+
+    fn predict(&self, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, _: &Entry, _: bool) -> Result<Applied, Fault> {
+        Err(WHY.to_owned().into())
+    }
+
+    async fn update(&self, _: &Entry, _: &Entry) -> Result<Applied, Fault> {
+        Err(WHY.to_owned().into())
+    }
+
+    async fn delete(&self, _: &Entry) -> Result<(), Fault> {
+        Err(WHY.to_owned().into())
+    }
+}
