@@ -1,0 +1,6 @@
+//! The real planner, executor and store, against a world that lives in memory.
+
+mod planning;
+mod refreshing;
+mod steps;
+mod world;

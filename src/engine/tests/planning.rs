@@ -1,0 +1,140 @@
+use serde_json::json;
+
+use super::world::{Trouble, World};
+use crate::{
+    engine::{Cause, StepResult},
+    model::Action,
+};
+
+#[tokio::test]
+async fn creates_go_in_dependency_order_and_deletes_in_reverse() {
+    let world = World::new().await;
+    for (name, needs) in [("a", &["b"][..]), ("b", &["c"]), ("c", &[])] {
+        world.declare(name, json!({}), needs).await;
+    }
+    world.apply().await;
+    assert_eq!(world.take_calls(), ["create c", "create b", "create a"]);
+    assert_eq!(world.plan().await.0.steps, []);
+    for name in ["a", "b", "c"] {
+        world.undeclare(name).await;
+    }
+    world.apply().await;
+    assert_eq!(world.take_calls(), ["delete a", "delete b", "delete c"]);
+    assert!(world.state().await.entries.is_empty());
+}
+
+#[tokio::test]
+async fn an_output_is_unknown_in_the_plan_and_filled_in_on_apply() {
+    let world = World::new().await;
+    world.declare("a", json!({"value": 7}), &[]).await;
+    world.declare("b", json!({"value": "${{ thing.a.serial }}"}), &["a"]).await;
+    let (plan, _) = world.plan().await;
+    assert_eq!(
+        (plan.steps[1].certain, &plan.steps[1].edits[1].to),
+        (false, &Some(json!("(known after apply)")))
+    );
+    world.apply().await;
+    world.declare("a", json!({"value": 8}), &[]).await;
+    world.apply().await;
+    assert_eq!(world.things.lock()["b"], "a:8");
+    assert_eq!(world.plan().await.0.steps, []);
+}
+
+#[tokio::test]
+async fn a_failure_stops_only_its_dependents() {
+    let world = World::new().await;
+    for (name, needs) in [("a", &[][..]), ("b", &["a"]), ("c", &["b"]), ("d", &[])] {
+        world.declare(name, json!({}), needs).await;
+    }
+    world.trouble("a", Some(Trouble::Fail));
+    let mut results = world.apply().await;
+    results.sort_by(|a, b| a.0.cmp(&b.0));
+    let expected = [
+        StepResult::Failed("refused".to_owned()),
+        StepResult::Skipped("thing.a did not succeed".to_owned()),
+        StepResult::Skipped("thing.b did not succeed".to_owned()),
+        StepResult::Done(Action::Create),
+    ];
+    assert_eq!(results.into_iter().map(|(_, result)| result).collect::<Vec<_>>(), expected);
+}
+
+#[tokio::test]
+async fn a_replacement_creates_first_and_remembers_an_old_copy_that_would_not_go() {
+    let world = World::new().await;
+    world.declare("a", json!({"id": "old"}), &[]).await;
+    world.apply().await;
+    world.declare("a", json!({"id": "new"}), &[]).await;
+    world.trouble("old", Some(Trouble::Fail));
+    world.apply().await;
+    assert_eq!(world.copies("a").await.len(), 2);
+    world.trouble("old", None);
+    world.apply().await;
+    assert_eq!(world.take_calls(), ["create old", "create new", "delete old", "delete old"]);
+    assert_eq!(world.copies("a").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_renamed_record_takes_its_thing_along() {
+    let world = World::new().await;
+    world.declare("a", json!({"id": "x", "value": 1}), &[]).await;
+    world.apply().await;
+    world.undeclare("a").await;
+    world.declare("b", json!({"id": "x", "value": 2}), &[]).await;
+    world.apply().await;
+    assert_eq!(world.take_calls(), ["create x", "create x"]);
+    assert_eq!((world.things.lock()["x"].clone(), world.plan().await.0.steps.len()), (json!(2), 0));
+}
+
+#[tokio::test]
+async fn no_thing_has_two_owners() {
+    let world = World::new().await;
+    world.declare("a", json!({"id": "x"}), &[]).await;
+    world.apply().await;
+    world.declare("b", json!({"id": "x", "adopt": true}), &[]).await;
+    assert_eq!(
+        world.apply().await,
+        [("b".to_owned(), StepResult::Failed("x belongs to thing.a".to_owned()))]
+    );
+}
+
+#[tokio::test]
+async fn an_external_thing_is_read_and_never_changed() {
+    let world = World::new().await;
+    world.things.lock().insert("a".to_owned(), json!("theirs"));
+    world.declare("a", json!({"external": true}), &[]).await;
+    world.apply().await;
+    assert_eq!(world.plan().await.0.steps, []);
+    world.undeclare("a").await;
+    world.apply().await;
+    assert_eq!(world.take_calls(), ["read a"]);
+    assert_eq!(
+        (world.things.lock()["a"].clone(), world.copies("a").await),
+        (json!("theirs"), vec![])
+    );
+}
+
+#[tokio::test]
+async fn a_partial_failure_keeps_the_entry_and_the_next_apply_retries() {
+    let world = World::new().await;
+    world.declare("a", json!({}), &[]).await;
+    world.trouble("a", Some(Trouble::Unhealthy));
+    assert!(!world.apply().await[0].1.succeeded());
+    let (plan, state) = world.plan().await;
+    assert_eq!(state.entries.values().next().unwrap().problems, ["ill"]);
+    assert_eq!((plan.steps[0].action, plan.steps[0].cause), (Action::Update, Cause::Retry));
+    world.trouble("a", None);
+    world.apply().await;
+    assert_eq!(world.plan().await.0.steps, []);
+}
+
+#[tokio::test]
+async fn a_step_whose_record_has_moved_on_is_skipped_with_its_dependents() {
+    let world = World::new().await;
+    world.declare("a", json!({}), &[]).await;
+    world.declare("b", json!({}), &["a"]).await;
+    world.declare("c", json!({}), &[]).await;
+    let planned = world.plan().await;
+    world.declare("a", json!({"value": 1}), &[]).await;
+    world.operator("late").await.execute(&planned).await;
+    assert_eq!(world.take_calls(), ["create c"]);
+}

@@ -1,0 +1,298 @@
+//! A kind whose real things are entries in a map, and that fails or waits when it is told to.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    engine::*,
+    model::{
+        Address, Entry, Fields, Observation, Operation, Owner, Record, StepStatus, Timestamp, Verb,
+        fields,
+    },
+    store::{Session, Shared, Sqlite, State, Txn, keys},
+};
+
+pub fn at(name: &str) -> Address {
+    Address::new("thing", name).unwrap()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trouble {
+    Fail,
+    /// The change happens, and its reply is lost.
+    LoseReply,
+    Unhealthy,
+    Unreadable,
+    /// Until the trouble is lifted.
+    Hang,
+}
+
+pub struct World {
+    pub store: Shared,
+    /// By identity.
+    pub things: Mutex<BTreeMap<String, Value>>,
+    pub troubles: watch::Sender<BTreeMap<String, Trouble>>,
+    /// Each call as it arrives: `create a`.
+    pub calls: watch::Sender<Vec<String>>,
+    _folder: tempfile::TempDir,
+}
+
+impl World {
+    pub async fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Arc::new(Sqlite::open(folder.path()).await.unwrap());
+        Self {
+            store,
+            things: Mutex::default(),
+            troubles: watch::Sender::default(),
+            calls: watch::Sender::default(),
+            _folder: folder,
+        }
+    }
+
+    async fn commit(&self, txn: Txn) {
+        self.store.commit(Arc::new(txn)).await.unwrap().revision().unwrap();
+    }
+
+    /// The real thing is named like the record, unless `spec` has an `id`.
+    pub async fn declare(&self, name: &str, spec: Value, needs: &[&str]) {
+        let mut spec = fields::of(&spec);
+        spec.entry("id").or_insert(name.into());
+        spec.entry("value").or_insert(0.into());
+        let record = Record {
+            address: at(name),
+            hash: Record::hash_of(&spec),
+            manifest: spec.clone(),
+            spec,
+            dependencies: needs.iter().map(|need| at(need)).collect(),
+            changed_by: "test".to_owned(),
+            changed_at: Timestamp(0),
+        };
+        self.commit(Txn::default().put(keys::record(&at(name)), &record).clone()).await;
+    }
+
+    pub async fn undeclare(&self, name: &str) {
+        self.commit(Txn::default().remove(keys::record(&at(name))).clone()).await;
+    }
+
+    pub fn trouble(&self, id: &str, trouble: Option<Trouble>) {
+        self.troubles.send_modify(|troubles| {
+            troubles.remove(id);
+            troubles.extend(trouble.map(|trouble| (id.to_owned(), trouble)));
+        });
+    }
+
+    pub async fn called(&self, call: &str) {
+        let mut calls = self.calls.subscribe();
+        let arrives = calls.wait_for(|calls| calls.iter().any(|made| made == call));
+        tokio::time::timeout(Duration::from_secs(60), arrives).await.expect(call).unwrap();
+    }
+
+    pub fn take_calls(&self) -> Vec<String> {
+        self.calls.send_replace(Vec::new())
+    }
+
+    /// The store's content, which is checked to be a valid snapshot on every look.
+    pub async fn state(&self) -> State {
+        let state = State::load(&*self.store, &keys::everything()).await.unwrap();
+        for entry in state.entries.values() {
+            assert!(state.copies(&entry.address).filter(|copy| copy.step.is_some()).count() <= 1);
+            assert!(
+                entry.dependencies.iter().all(|need| state.entry(need).is_some()),
+                "{entry:?} has a loose edge"
+            );
+        }
+        state
+    }
+
+    /// Each copy of an address, as its value and its status.
+    pub async fn copies(&self, name: &str) -> Vec<(Value, Option<StepStatus>)> {
+        self.state()
+            .await
+            .copies(&at(name))
+            .map(|copy| (copy.inputs["value"].clone(), copy.status()))
+            .collect()
+    }
+
+    pub async fn plan(&self) -> (Plan, State) {
+        let state = self.state().await;
+        (plan(&state, self, &state.roots(), true).unwrap(), state)
+    }
+
+    pub async fn operator(&self, name: &str) -> Operator<'_> {
+        let session = Session::open(self.store.clone()).await.unwrap();
+        let owner = Owner { actor: name.to_owned(), operation: session.lease() };
+        let operation = Operation::new(
+            owner.operation,
+            Verb::Apply,
+            String::new(),
+            name.to_owned(),
+            Timestamp(0),
+        );
+        Operator {
+            world: self,
+            journal: Journal { lease: session.lease(), owner },
+            session,
+            progress: Progress::new(operation, |_| {}),
+            limits: Limits::default(),
+            cancel: CancellationToken::new(),
+        }
+    }
+
+    pub async fn apply(&self) -> Vec<(String, StepResult)> {
+        self.operator("test").await.apply().await
+    }
+
+    pub async fn refresh(&self) -> Findings {
+        self.operator("test").await.refresh(true).await
+    }
+
+    async fn enter(&self, verb: &str, entry: &Entry) -> (String, Option<Trouble>) {
+        let id = self.identity(&entry.inputs);
+        if verb != "read" {
+            let state = self.state().await;
+            let journaled =
+                state.entries.get(&entry.id()).is_some_and(|stored| stored.value == *entry);
+            assert!(
+                journaled && entry.step.is_some() && state.claims.contains_key(&entry.address),
+                "{verb} {id} came before its commit"
+            );
+        }
+        self.calls.send_modify(|calls| calls.push(format!("{verb} {id}")));
+        let mut troubles = self.troubles.subscribe();
+        let trouble = troubles
+            .wait_for(|all| all.get(&id) != Some(&Trouble::Hang))
+            .await
+            .unwrap()
+            .get(&id)
+            .copied();
+        (id, trouble)
+    }
+
+    async fn change(&self, verb: &str, entry: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        let (id, trouble) = self.enter(verb, entry).await;
+        let (mut things, value) = (self.things.lock(), &entry.inputs["value"]);
+        if trouble == Some(Trouble::Fail)
+            || (!overwrite && things.get(&id).is_some_and(|found| found != value))
+        {
+            return Err(Fault::Failed("refused".to_owned()));
+        }
+        let outputs = fields::of(&json!({ "serial": format!("{id}:{value}") }));
+        if verb == "delete" {
+            things.remove(&id)
+        } else {
+            things.insert(id, value.clone())
+        };
+        let problems =
+            (trouble == Some(Trouble::Unhealthy)).then(|| "ill".to_owned()).into_iter().collect();
+        match trouble {
+            Some(Trouble::LoseReply) => Err(Fault::Unknown("no reply".to_owned())),
+            _ => Ok(Applied { outputs, problems, ..Applied::default() }),
+        }
+    }
+}
+
+impl Providers for World {
+    fn provider(&self, _: &str) -> &dyn Provider {
+        self
+    }
+}
+
+#[async_trait]
+impl Provider for World {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        fields::of(&json!({ "id": spec["id"], "value": spec["value"] }))
+    }
+
+    async fn read(&self, entry: &Entry) -> Observation {
+        let (id, trouble) = self.enter("read", entry).await;
+        match (trouble, self.things.lock().get(&id)) {
+            (Some(Trouble::Unreadable), _) => Observation::unknown("forbidden"),
+            (Some(Trouble::Unhealthy), Some(_)) => Observation::unhealthy("ill"),
+            (_, None) => Observation::Absent,
+            (_, Some(_)) if entry.external => Observation::present(Vec::new(), Fields::new()),
+            (_, Some(value)) => {
+                let drift =
+                    fields::diff(&entry.inputs, &fields::of(&json!({ "id": id, "value": value })));
+                Observation::present(
+                    drift,
+                    fields::of(&json!({ "serial": format!("{id}:{value}") })),
+                )
+            }
+        }
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for World {
+    fn identity(&self, inputs: &Fields) -> String {
+        fields::show(&inputs["id"])
+    }
+
+    fn predict(&self, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        self.change("create", new, overwrite).await
+    }
+
+    async fn update(&self, _: &Entry, new: &Entry) -> Result<Applied, Fault> {
+        self.change("update", new, true).await
+    }
+
+    async fn delete(&self, entry: &Entry) -> Result<(), Fault> {
+        self.change("delete", entry, true).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl Delegate for World {
+    async fn run(&self, step: &Step) -> StepResult {
+        panic!("{step:?} is not the agent's")
+    }
+}
+
+pub struct Operator<'a> {
+    world: &'a World,
+    journal: Journal,
+    pub session: Session,
+    pub progress: Progress,
+    pub limits: Limits,
+    pub cancel: CancellationToken,
+}
+
+impl Operator<'_> {
+    fn context(&self) -> Context<'_> {
+        let Self { world, journal, session, progress, limits, cancel } = self;
+        Context { session, journal, providers: *world, progress, limits: *limits, cancel }
+    }
+
+    pub async fn execute(&self, (plan, state): &(Plan, State)) -> Vec<(String, StepResult)> {
+        let results = execute(self.context(), plan, state, self.world).await;
+        plan.steps.iter().map(|step| step.address.name().to_owned()).zip(results).collect()
+    }
+
+    pub async fn apply(&self) -> Vec<(String, StepResult)> {
+        self.execute(&self.world.plan().await).await
+    }
+
+    pub async fn refresh(&self, keep: bool) -> Findings {
+        let state = self.world.state().await;
+        let scope: BTreeSet<_> = state.roots();
+        refresh(self.context(), &state, &scope, keep).await.unwrap()
+    }
+}

@@ -1,0 +1,134 @@
+//! The agent: there when needed, gone when not, and harmless when killed.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    harness::{
+        Project,
+        processes::{self, Signal},
+        wait_for, wait_until,
+    },
+    scaling::SLEEPERS,
+};
+
+#[test]
+fn a_crashed_instance_is_restarted_and_no_revision_moves() {
+    let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
+    let (record, before) = (project.record("web"), project.pids());
+    processes::kill(before[1]);
+    let after = wait_for("it is back", || {
+        Some(project.pids()).filter(|pids| pids.len() == 2 && *pids != before)
+    });
+    assert_eq!((after[0], project.running("sleep")), (before[0], after.into_iter().collect()));
+    assert_eq!(project.instances("restarts"), [0, 1]);
+    assert_eq!(project.record("web"), record);
+}
+
+#[test]
+fn a_crashed_instance_is_restarted_while_the_store_is_locked() {
+    let project = Project::applied(SLEEPERS);
+    let store = rusqlite::Connection::open(project.root.join(".trueup/state.db")).unwrap();
+    store.execute_batch("PRAGMA busy_timeout = 60000; BEGIN IMMEDIATE").unwrap();
+    for _ in 0..2 {
+        let old = project.running("sleep").pop_first().unwrap();
+        processes::kill(old);
+        wait_until("it is back", || project.running("sleep").len() == 1);
+    }
+}
+
+#[test]
+fn the_agent_exits_when_nothing_is_left_and_returns_when_needed() {
+    let project = Project::applied(SLEEPERS);
+    assert_eq!(project.running("trueup agent"), project.agent().into_iter().collect());
+    project.run("stop web").exits(0);
+    project.wait_until_nothing_runs();
+    assert_eq!(project.agent(), None);
+    project.run("status --check").exits(0);
+    project.run("start web").exits(0);
+    assert_eq!(project.running("sleep").len(), 1);
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
+}
+
+#[test]
+fn the_next_agent_adopts_the_instances_of_one_that_was_ended() {
+    let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
+    let mut pids = project.pids();
+    for signal in [Signal::KILL, Signal::TERM] {
+        let agent = project.agent().unwrap();
+        processes::signal(agent, signal);
+        wait_until("the agent is gone", || {
+            project.agent().is_none() && !processes::is_alive(agent)
+        });
+        project.run("status --check").exits(4).says("no agent");
+        project.run("scale web +1").exits(0);
+        assert_eq!(project.pids()[..pids.len()], pids);
+        pids = project.pids();
+        assert_eq!(project.running("sleep"), pids.iter().copied().collect());
+    }
+    project.run("scale web 0").exits(0);
+    assert!(project.running("sleep").is_empty());
+}
+
+#[test]
+fn agents_killed_in_mid_scale_duplicate_nothing() {
+    let project = Project::applied(SLEEPERS);
+    let scale = project.start("scale web 60");
+    let mut seen = BTreeSet::new();
+    for _ in 0..3 {
+        wait_until("more have started", || {
+            seen.len() == 60 || project.running("sleep").len() > seen.len().max(1)
+        });
+        for agent in project.running("trueup agent") {
+            processes::kill(agent);
+        }
+        seen.extend(project.running("sleep"));
+    }
+    scale.finish().exits(0);
+    project.run("reconcile").exits(0);
+    let running = project.running("sleep");
+    assert!(running.is_superset(&seen), "an instance was restarted");
+    assert_eq!((running.len(), running), (60, project.pids().into_iter().collect()));
+}
+
+#[test]
+fn after_everything_died_an_apply_brings_it_back() {
+    let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
+    for pid in project.agent().into_iter().chain(project.pids()).collect::<Vec<_>>() {
+        processes::kill(pid);
+    }
+    assert_eq!(project.status()["services"][0]["ready"], 0);
+    project.run("apply").exits(0);
+    assert_eq!(project.running("sleep").len(), 2);
+}
+
+#[test]
+fn an_agent_in_the_foreground_is_the_only_one_and_stays_when_idle() {
+    let project = Project::new(SLEEPERS);
+    let mut agent = project.start("agent");
+    wait_until("it is up", || project.agent() == Some(agent.pid()));
+    project.run("agent").exits(1).says("already running");
+    project.run("apply --yes").exits(0);
+    project.run("destroy --yes").exits(0);
+    project.run("apply --yes").exits(0);
+    assert!(agent.is_running() && project.agent() == Some(agent.pid()));
+    processes::signal(agent.pid(), Signal::TERM);
+    agent.finish().exits(0);
+    assert_eq!(project.running("sleep").len(), 1);
+}
+
+#[test]
+fn a_copy_of_the_folder_never_touches_the_originals_processes() {
+    let original = Project::applied(SLEEPERS);
+    let pids = original.running("sleep");
+    processes::kill(original.agent().unwrap());
+    let copy = Project::new(SLEEPERS);
+    let copied = std::process::Command::new("cp")
+        .arg("-a")
+        .arg(original.root.join(".trueup"))
+        .arg(&copy.root)
+        .status();
+    assert!(copied.unwrap().success());
+    copy.run("destroy --yes").exits(0);
+    assert_eq!(original.running("sleep"), pids);
+}

@@ -1,0 +1,202 @@
+//! Routes and built-in balancers, as the agent keeps them.
+
+use std::{collections::BTreeSet, fs, io::Write, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Project,
+    http::{self, Connection, Load},
+    processes::{self, Signal},
+    wait_for, wait_until,
+};
+
+pub const SHOP: &str = r#"
+[balancer.edge-a]
+kind = "builtin"
+listen = "127.0.0.1:0"
+
+[balancer.edge-b]
+kind = "builtin"
+listen = "127.0.0.1:0"
+
+[route.shop]
+service = "web"
+balancers = ["edge-a", "edge-b"]
+drain_timeout = "1h"
+
+[service.web]
+command = ["./trueup", "sample", "web"]
+port = "auto"
+"#;
+
+fn ports(project: &Project) -> Vec<u16> {
+    project.balancers().into_iter().map(|(_, port)| port).collect()
+}
+
+fn serving_all_instances(project: &Project) -> Value {
+    let mut ports: Vec<_> = project.instances("port").iter().filter_map(Value::as_u64).collect();
+    ports.sort_unstable();
+    json!({ "127.0.0.1": ports })
+}
+
+/// How many instances answer through the balancer.
+fn reached(port: u16) -> usize {
+    (0..12).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
+}
+
+#[test]
+fn no_request_fails_while_a_service_scales_and_rolls() {
+    let project = Project::applied(SHOP);
+    let load = Load::on(ports(&project));
+    for change in ["scale web 6", "scale web 2", "set web env.RELEASE=2"] {
+        project.run(change).exits(0);
+        assert_eq!(project.status()["routes"][0]["serving"], serving_all_instances(&project));
+    }
+    load.assert_none_failed();
+    assert_eq!(ports(&project).into_iter().map(reached).collect::<Vec<_>>(), [2, 2]);
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
+}
+
+#[test]
+fn an_instance_gets_traffic_only_while_healthy() {
+    let project = Project::new(&format!(
+        "{SHOP}health = {{ command = \"test -e ok-$INSTANCE\", interval = \"50ms\", timeout = \"1m\" }}"
+    ));
+    project.write("ok-0", "");
+    project.run("apply --yes").exits(0);
+    let scale = project.start("scale web 2");
+    let second = wait_for("the second has a port", || project.instances("port").get(1)?.as_u64());
+    wait_until("it listens", || http::get(second.try_into().unwrap(), "/").is_ok());
+    let edge = ports(&project)[0];
+    assert_eq!(reached(edge), 1);
+    project.write("ok-1", "");
+    scale.finish().exits(0);
+    assert_eq!(reached(edge), 2);
+    project.remove("ok-0");
+    wait_until("the first is out", || {
+        project.status()["routes"][0]["serving"] == json!({ "127.0.0.1": [second] })
+    });
+    project.run("status --check").exits(4).says("health command");
+}
+
+#[test]
+fn an_instance_stops_only_after_its_last_request() {
+    // Reading its greeting from a pipe keeps the instance busy for exactly as long as the test likes.
+    let project = Project::applied(&SHOP.replace("\"web\"]", "\"web\", \"--greeting\", \"pipe\"]"));
+    assert!(Command::new("mkfifo").arg(project.root.join("pipe")).status().unwrap().success());
+    let (pid, mut client) = (project.pids()[0], Connection::to(ports(&project)[1]).unwrap());
+    client.ask("/").unwrap();
+    let mut pipe = fs::OpenOptions::new().write(true).open(project.root.join("pipe")).unwrap();
+    let mut stop = project.start("stop web");
+    wait_until("it is out of both", || {
+        project.status()["routes"][0]["balancers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|b| b["serving"] == json!({}))
+    });
+    assert_eq!(http::get(ports(&project)[1], "/").unwrap().status(), 503);
+    assert_eq!(project.instances("state"), ["draining"]);
+    assert!(stop.is_running() && processes::is_alive(pid));
+    pipe.write_all(b"at last").unwrap();
+    drop(pipe);
+    assert!(client.receive().unwrap().body.starts_with("at last"));
+    stop.finish().exits(0);
+    assert!(!processes::is_alive(pid));
+}
+
+#[test]
+fn a_balancer_outlives_the_agent_and_is_refilled_after_its_own_crash() {
+    let project = Project::applied(SHOP);
+    let [(a, port_a), (b, port_b)] = project.balancers()[..] else { panic!() };
+    let load = Load::on([port_a]);
+    processes::kill(project.agent().unwrap());
+    processes::kill(b);
+    let route = &project.status()["routes"][0];
+    assert_eq!(
+        (&route["serving"], &route["balancers"][1]["state"]),
+        (&Value::Null, &json!("unknown"))
+    );
+    project.run("reconcile --check").exits(1).says("route.shop[edge-b]: not running");
+    assert_eq!(project.agent(), None, "a check starts nothing");
+
+    let targets = project.run("reconcile --json").exits(0).json()["targets"].clone();
+    let shown: Vec<_> = targets
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|t| json!([t["name"], t["create"], t["destroy"], t["error"]]))
+        .collect();
+    let member = format!("127.0.0.1:{}", project.instances("port")[0]);
+    assert_eq!(shown, [json!(["edge-a", [], [], null]), json!(["edge-b", [member], [], null])]);
+    assert_eq!((project.balancers()[0].0, http::get(port_b, "/").unwrap().status()), (a, 200));
+
+    processes::kill(project.balancers()[1].0);
+    wait_until("the agent has mended it alone", || {
+        http::get(port_b, "/").is_ok_and(|reply| reply.status() == 200)
+    });
+    load.assert_none_failed();
+}
+
+#[test]
+fn a_hung_balancer_delays_no_other() {
+    let project = Project::applied(&SHOP.replacen("kind", "timeout = \"1h\"\nkind", 1));
+    let [(a, port_a), (_, port_b)] = project.balancers()[..] else { panic!() };
+    processes::signal(a, Signal::STOP);
+    let mut scale = project.start("scale web 3");
+    wait_until("the other has all three", || reached(port_b) == 3);
+    assert!(scale.is_running());
+    processes::signal(a, Signal::CONT);
+    scale.finish().exits(0);
+    assert_eq!(reached(port_a), 3);
+}
+
+#[test]
+fn a_hung_balancer_is_reported_by_name_and_holds_a_stop_only_until_the_drain_timeout() {
+    let project = Project::applied(&format!("{SHOP}instances = 2").replace("1h", "200ms"));
+    let a = project.balancers()[0].0;
+    processes::signal(a, Signal::STOP);
+    let scale = project.run("scale web 1").exits(1);
+    scale.says("stopped after drain_timeout, before edge-a");
+    scale.says("route.shop[edge-a]: no answer within 5s");
+    assert_eq!(project.running("./trueup sample").len(), 1);
+    processes::signal(a, Signal::CONT);
+    wait_until("it has healed", || project.run("status --check").code == Some(0));
+}
+
+#[test]
+fn a_route_with_no_balancer_is_no_success() {
+    let project = Project::applied(&SHOP.replace("\"edge-a\", \"edge-b\"", ""));
+    assert_eq!(project.status()["routes"][0]["serving"], Value::Null);
+    project.run("status --check").exits(4).says("no targets");
+    project.run("reconcile").exits(1).says("no targets");
+}
+
+#[test]
+fn a_balancer_moves_to_another_port_unless_that_is_taken() {
+    let project = Project::applied(SHOP);
+    let ((first, _reserved), (_stranger, taken)) = (http::fixed_ports(), http::listen());
+    let before = project.balancers()[0];
+    project
+        .run(&format!("set edge-a listen=127.0.0.1:{taken}"))
+        .exits(1)
+        .says("Address already in use");
+    assert_eq!((project.balancers()[0], http::get(before.1, "/").unwrap().status()), (before, 200));
+    project.run(&format!("set edge-a listen=127.0.0.1:{first}")).exits(0);
+    assert_eq!(http::get(first, "/").unwrap().status(), 200);
+    assert!(!processes::is_alive(before.0));
+}
+
+#[test]
+fn destroy_deletes_documents_before_the_service_that_holds_them() {
+    let api = SHOP.replace("\"web\"]", "\"api\", \"--data\", \"data\"]");
+    let project = Project::applied(&format!(
+        "{api}[http.a]\nurl = \"${{{{ route.shop.url }}}}/a\"\nbody = 1"
+    ));
+    assert_eq!(project.read("data/a.json").unwrap(), "1");
+    project.run("destroy --yes").exits(0);
+    assert_eq!(project.read("data/a.json"), None);
+    project.wait_until_nothing_runs();
+}

@@ -1,0 +1,134 @@
+//! `trueup demo`, as an operator goes through it.
+
+use std::{collections::BTreeSet, fs, path::PathBuf};
+
+use crate::harness::{
+    Project, Terminal,
+    http::{self, Load},
+    processes::{self, Signal},
+    wait_until,
+};
+
+struct Demo {
+    console: Terminal,
+    folder: PathBuf,
+    /// Only holds the demo's folder, and ends what a failing test leaves.
+    project: Project,
+}
+
+impl Demo {
+    fn start() -> Self {
+        let project = Project::new("");
+        let console = Terminal::open(&project, &["demo"], &[]);
+        console.shows(&["route.shop", "2/2 balancers", "in sync"]);
+        let folder =
+            console.shows(&["cd ", "trueup-demo-"]).split_whitespace().nth(1).unwrap().into();
+        Self { console, folder, project }
+    }
+
+    fn web_servers(&self) -> usize {
+        self.project.running("./trueup sample web").len()
+    }
+
+    fn assert_nothing_is_left(&self) {
+        assert_eq!(processes::within(self.project.outer()), BTreeSet::new());
+        assert_eq!(
+            fs::read_dir(self.project.outer()).unwrap().count(),
+            1,
+            "only the project's own folder"
+        );
+    }
+}
+
+/// The counts that the progress bar showed.
+fn counts(frames: &[String]) -> BTreeSet<u32> {
+    let bars =
+        frames.iter().flat_map(|frame| frame.lines()).filter_map(|line| line.split_once("█░"));
+    bars.filter_map(|(_, figures)| {
+        figures.trim_start_matches(['░', ' ']).split('/').next()?.parse().ok()
+    })
+    .collect()
+}
+
+#[test]
+fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
+    let mut demo = Demo::start();
+
+    // Three live panes.
+    demo.console.shows(&["1 Desired", "2 Steps"]);
+    demo.console.shows(&["3 Reconcile"]);
+    demo.console.shows(&["✓ apply 307 created"]);
+    let in_flight = |line: &str| line.contains("creating http.widget-") && line.contains("ms");
+    assert!(demo.console.frames().iter().any(|frame| frame.lines().any(in_flight)));
+    demo.console.shows(&["▸ service.web", "3/3 ●●●", "in sync"]);
+    for row in ["edge-a", "edge-b", "on all"] {
+        demo.console.shows(&[row, "●", "●", "●"]);
+    }
+
+    // Scaling from the keyboard, under load.
+    let header = demo.console.shows(&["curl", "curl"]);
+    let ports: Vec<u16> =
+        header.split("127.0.0.1:").skip(1).map(|rest| rest[..5].parse().unwrap()).collect();
+    let load = Load::on(ports.clone());
+    demo.console.press("++");
+    demo.console.shows(&["service.web", "3/3", "→ 5"]);
+    assert_eq!(demo.web_servers(), 3);
+    demo.console.press("\r");
+    demo.console.shows(&["✓ scale service.web 3 → 5"]);
+    demo.console.shows(&["created", "service.web[4]", "healthy on"]);
+    demo.console.shows(&["on all", "5 serving"]);
+    assert_eq!(demo.web_servers(), 5);
+    demo.console.press("---\r");
+    demo.console.shows(&["✓ scale service.web 5 → 2"]);
+    demo.console.shows(&["on all", "2 serving"]);
+    assert_eq!(demo.web_servers(), 2);
+
+    // A refresh finds what was done by hand.
+    let greeting = demo.folder.join("site/greeting.txt");
+    fs::write(&greeting, "by hand").unwrap();
+    fs::remove_file(demo.folder.join("data/002.json")).unwrap();
+    demo.console.frames();
+    demo.console.press("r");
+    demo.console.shows(&["✓ refresh", "2 drifted"]);
+    let counts = counts(&demo.console.frames());
+    assert!(counts.len() >= 3, "the bar showed {counts:?}");
+    demo.console.shows(&["file.greeting", "greeting.txt", "drifted"]);
+    demo.console.shows(&["http.widget-002", "drifted"]);
+
+    // A reconcile repairs it.
+    demo.console.press("cj");
+    demo.console.shows(&["▸ service.widgets"]);
+    demo.console.shows(&["Overwrite the changes made by hand to file.greeting?"]);
+    assert!(http::get(ports[0], "/").unwrap().body.starts_with("by hand"));
+    demo.console.press("y");
+    demo.console.shows(&["reconcile:", "1 created, 1 updated, 4 targets in sync"]);
+    demo.console.shows(&["307 in sync"]);
+    assert!(http::get(ports[1], "/").unwrap().body.starts_with("Hello from the trueup demo"));
+    assert_eq!(http::get(ports[1], "/widgets/002").unwrap().status(), 200);
+
+    // Another terminal's command appears.
+    demo.project.run(&format!("-C {} scale web 4", demo.folder.display())).exits(0);
+    demo.console.shows(&["service.web", "4/4 ●●●●"]);
+    demo.console.shows(&["✓ scale service.web 2 → 4"]);
+    load.assert_none_failed();
+
+    demo.console.press("q");
+    assert_eq!(demo.console.exit_code(), 0);
+    demo.assert_nothing_is_left();
+}
+
+#[test]
+fn the_demo_leaves_nothing_when_it_is_ended_in_mid_apply() {
+    let mut demo = Demo::start();
+    processes::signal(demo.console.pid(), Signal::TERM);
+    assert_eq!(demo.console.exit_code(), 0);
+    demo.assert_nothing_is_left();
+}
+
+#[test]
+fn the_demo_leaves_nothing_even_when_it_is_killed() {
+    let demo = Demo::start();
+    processes::kill(demo.console.pid());
+    demo.project.wait_until_nothing_runs();
+    wait_until("its folder is gone", || !demo.folder.exists());
+}

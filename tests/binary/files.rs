@@ -1,0 +1,116 @@
+//! Files: made, found drifted, repaired, and never taken from someone else.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use serde_json::json;
+
+use crate::harness::Project;
+
+const TWO: &str = r#"
+[file.a]
+path = "etc/a.conf"
+content = "one\n"
+mode = "0640"
+
+[file.b]
+path = "b.conf"
+content = "${{ file.a.sha256 }}"
+"#;
+
+fn mode(project: &Project, name: &str) -> u32 {
+    fs::metadata(project.root.join(name)).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn a_plan_writes_nothing_and_is_empty_after_apply() {
+    let project = Project::new(TWO);
+    let plan = project.run("plan --check --json").exits(4).json();
+    let steps: Vec<_> = plan["steps"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|step| json!([step["address"], step["action"]]))
+        .collect();
+    assert_eq!(steps, [json!(["file.a", "create"]), json!(["file.b", "create"])]);
+    assert_eq!(fs::read_dir(&project.root).unwrap().count(), 2);
+    project.run("apply --yes").exits(0);
+    assert_eq!(
+        (project.read("etc/a.conf").unwrap(), mode(&project, "etc/a.conf")),
+        ("one\n".to_owned(), 0o640)
+    );
+    assert_eq!(project.run("plan --check --json").exits(0).json()["steps"], json!([]));
+    assert_eq!(
+        (mode(&project, ".trueup"), project.read(".trueup/.gitignore").unwrap()),
+        (0o700, "*\n".to_owned())
+    );
+    assert!(project.running("").is_empty(), "files need no agent");
+}
+
+#[test]
+fn drift_is_found_by_refresh_and_repaired_by_reconcile() {
+    let project = Project::applied(TWO);
+    let b = project.read("b.conf");
+    project.write("etc/a.conf", "by hand");
+    project.remove("b.conf");
+    for check in ["refresh --check --json", "reconcile --check --json"] {
+        assert_eq!(project.run(check).exits(4).json()["drifted"], json!(["file.a", "file.b"]));
+    }
+    project.run("plan --check").exits(0);
+    project.run("refresh").exits(0).says("2 drifted");
+    project.run("plan --check").exits(4).says("content (drift): \"by hand\" → \"one\\n\"");
+    project.run("status --check").exits(4);
+
+    project.run("reconcile").exits(2).says("by hand to file.a");
+    assert_eq!(project.read("etc/a.conf").unwrap(), "by hand");
+    project.run("reconcile b").exits(0);
+    assert_eq!(project.read("b.conf"), b);
+    project.remove("trueup.toml");
+    project.run("reconcile --yes").exits(0);
+    assert_eq!(project.read("etc/a.conf").unwrap(), "one\n");
+    project.run("reconcile --check").exits(0);
+}
+
+#[test]
+fn set_rewrites_the_file_and_those_that_refer_to_it() {
+    let project = Project::applied(TWO);
+    let before = project.read("b.conf");
+    project.run("set file.a content=007").exits(0);
+    assert_eq!(
+        (project.read("etc/a.conf").unwrap(), mode(&project, "etc/a.conf")),
+        ("007".to_owned(), 0o640)
+    );
+    assert_ne!(project.read("b.conf"), before);
+    project.run("set file.a path=moved").exits(0);
+    assert_eq!((project.read("etc/a.conf"), project.read("moved")), (None, Some("007".to_owned())));
+}
+
+#[test]
+fn a_file_that_is_already_there_is_adopted_only_if_equal_or_on_request() {
+    let project = Project::new(
+        "[file.same]\npath = \"same\"\ncontent = \"x\"\n[file.other]\npath = \"other\"\ncontent = \"x\"\n",
+    );
+    project.write("same", "x");
+    project.write("other", "precious");
+    project.run("apply --yes").exits(1).says("adopt = true");
+    project.run("destroy --yes").exits(0);
+    assert_eq!(
+        (project.read("same"), project.read("other").unwrap()),
+        (None, "precious".to_owned())
+    );
+    project.edit_manifest("path = \"other\"", "path = \"other\"\nadopt = true");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("other").unwrap(), "x");
+}
+
+#[test]
+fn a_source_is_read_at_apply_and_an_external_file_is_left_alone() {
+    let project = Project::new(
+        "[file.theirs]\npath = \"theirs\"\nexternal = true\n[file.mine]\npath = \"mine\"\nsource = \"mine.in\"",
+    );
+    project.write("theirs", "kept");
+    project.write("mine.in", "see ${{ file.theirs.path }}");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("mine").unwrap(), format!("see {}/theirs", project.root.display()));
+    project.run("destroy --yes").exits(0);
+    assert_eq!((project.read("mine"), project.read("theirs").unwrap()), (None, "kept".to_owned()));
+}

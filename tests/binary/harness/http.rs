@@ -1,0 +1,162 @@
+//! Just enough HTTP/1.1, over plain sockets, for tests to see exactly what is on the wire.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    thread::JoinHandle,
+};
+
+use super::{PATIENCE, wait_until};
+
+pub struct Connection(pub BufReader<TcpStream>);
+
+pub struct Message {
+    /// The first line and the headers, in lower case.
+    pub head: String,
+    pub body: String,
+}
+
+impl Connection {
+    pub fn over(stream: TcpStream) -> io::Result<Self> {
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_nodelay(true)?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    pub fn to(port: u16) -> io::Result<Self> {
+        Self::over(TcpStream::connect(("127.0.0.1", port))?)
+    }
+
+    pub fn send(&mut self, text: &str) -> io::Result<()> {
+        self.0.get_mut().write_all(text.as_bytes())
+    }
+
+    pub fn read_through(&mut self, end: &str) -> io::Result<String> {
+        let mut text = String::new();
+        while !text.ends_with(end) {
+            if self.0.read_line(&mut text)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok(text)
+    }
+
+    /// The body is read only where the message gives its length.
+    pub fn receive(&mut self) -> io::Result<Message> {
+        let head = self.read_through("\r\n\r\n")?.to_lowercase();
+        let length =
+            head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let mut body = String::new();
+        (&mut self.0).take(length.unwrap_or(0)).read_to_string(&mut body)?;
+        Ok(Message { head, body })
+    }
+
+    pub fn ask(&mut self, path: &str) -> io::Result<()> {
+        self.send(&format!("GET {path} HTTP/1.1\r\nHost: test\r\n\r\n"))
+    }
+
+    pub fn answer(&mut self, status: u16, body: &str) -> io::Result<()> {
+        self.send(&format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+    }
+}
+
+impl Message {
+    pub fn word(&self, at: usize) -> &str {
+        self.head.split(' ').nth(at).unwrap()
+    }
+
+    pub fn status(&self) -> u16 {
+        self.word(1).parse().unwrap()
+    }
+}
+
+pub fn get(port: u16, path: &str) -> io::Result<Message> {
+    let mut connection = Connection::to(port)?;
+    connection.ask(path)?;
+    connection.receive()
+}
+
+pub fn listen() -> (TcpListener, u16) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    (listener, port)
+}
+
+/// Four ports in a row that neither the kernel, nor trueup, nor another test will choose.
+pub fn fixed_ports() -> (u16, UnixDatagram) {
+    let reserve = |first: u16| {
+        let name = SocketAddr::from_abstract_name(format!("trueup-test-ports-{first}")).ok()?;
+        let held = UnixDatagram::bind_addr(&name).ok()?;
+        (first..first + 4)
+            .all(|port| TcpStream::connect(("127.0.0.1", port)).is_err())
+            .then_some((first, held))
+    };
+    (17000..20000).step_by(4).find_map(reserve).unwrap()
+}
+
+/// Requests without a pause, over one kept connection to each port.
+pub struct Load {
+    stop: Arc<AtomicBool>,
+    clients: Vec<(Arc<AtomicUsize>, JoinHandle<Result<(), String>>)>,
+}
+
+impl Load {
+    pub fn on(ports: impl IntoIterator<Item = u16>) -> Self {
+        let stop = Arc::new(AtomicBool::new(false));
+        let client = |port| {
+            let (stop, answered) = (stop.clone(), Arc::new(AtomicUsize::new(0)));
+            let counter = answered.clone();
+            let run = move || {
+                let mut connection = Connection::to(port).map_err(|error| error.to_string())?;
+                while !stop.load(SeqCst) {
+                    let reply = connection
+                        .ask("/")
+                        .and_then(|()| connection.receive())
+                        .map_err(|error| error.to_string())?;
+                    if reply.status() != 200 {
+                        return Err(reply.head + &reply.body);
+                    }
+                    counter.fetch_add(1, SeqCst);
+                    std::thread::sleep(std::time::Duration::from_millis(2));
+                }
+                Ok(())
+            };
+            (answered, std::thread::spawn(run))
+        };
+        let load = Self { clients: ports.into_iter().map(client).collect(), stop };
+        load.wait_for_more();
+        load
+    }
+
+    fn wait_for_more(&self) {
+        for (answered, client) in &self.clients {
+            let before = answered.load(SeqCst);
+            wait_until("requests are answered", || {
+                answered.load(SeqCst) > before || client.is_finished()
+            });
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_none_failed(mut self) {
+        self.wait_for_more();
+        self.stop.store(true, SeqCst);
+        for (_, client) in self.clients.drain(..) {
+            assert_eq!(client.join().unwrap(), Ok(()));
+        }
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.stop.store(true, SeqCst);
+    }
+}

@@ -1,0 +1,34 @@
+//! What the tests drive the binary with.
+
+pub mod api;
+pub mod http;
+pub mod processes;
+mod project;
+mod terminal;
+
+use std::time::{Duration, Instant};
+
+pub use project::{Project, Ran};
+pub use terminal::Terminal;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_trueup");
+
+/// Only a test that is failing ever waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = found() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}

@@ -1,0 +1,36 @@
+//! The machine's own account of which processes there are, which owes nothing to trueup's.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process};
+
+/// The live processes whose working folder is, or was, inside `folder`.
+pub fn within(folder: &Path) -> BTreeSet<i32> {
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|pid| {
+        fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd.starts_with(folder))
+    })
+    .collect()
+}
+
+pub fn command_line(pid: i32) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
+        .replace('\0', " ")
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    fs::read_link(format!("/proc/{pid}/cwd")).is_ok()
+}
+
+pub fn signal(pid: i32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
+}
+
+pub fn kill(pid: i32) {
+    signal(pid, Signal::KILL);
+    super::wait_until("the process has died", || !is_alive(pid));
+}

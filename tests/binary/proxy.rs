@@ -1,0 +1,170 @@
+//! The built-in balancer on the wire, with the test itself as both client and instance.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    os::unix::net::UnixStream,
+    sync::mpsc,
+};
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Project,
+    http::{self, Connection},
+    wait_for, wait_until,
+};
+
+struct Proxy {
+    port: u16,
+    project: Project,
+    _reserved: std::os::unix::net::UnixDatagram,
+}
+
+impl Proxy {
+    fn before(members: &[u16]) -> Self {
+        let (project, (port, reserved)) = (Project::new(""), http::fixed_ports());
+        project.start(&format!("proxy --listen 127.0.0.1:{port} --control ../../control"));
+        let proxy = Self { port, project, _reserved: reserved };
+        proxy.change(members, &[]);
+        proxy
+    }
+
+    /// Returns the pool's members that are draining.
+    fn change(&self, add: &[u16], drain: &[u16]) -> Value {
+        let [add, drain] = [add, drain]
+            .map(|ports| ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>());
+        let order = json!({ "order": "change", "pool": "p", "change": { "rule": { "path": "/" }, "add": add, "drain": drain } });
+        let mut control = wait_for("the proxy is up", || {
+            UnixStream::connect(self.project.outer().join("control")).ok()
+        });
+        control
+            .write_all(order.to_string().as_bytes())
+            .and_then(|()| control.shutdown(Shutdown::Write))
+            .unwrap();
+        serde_json::from_reader::<_, Value>(control).unwrap()["draining"].clone()
+    }
+}
+
+fn accept(listener: &TcpListener) -> Connection {
+    listener.set_nonblocking(true).unwrap();
+    Connection::over(wait_for("the proxy connects", || listener.accept().ok()).0).unwrap()
+}
+
+#[test]
+fn connections_are_kept_on_both_sides() {
+    let (listener, member) = http::listen();
+    let (accepted, connections) = mpsc::channel();
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            accepted.send(()).unwrap();
+            std::thread::spawn(move || -> std::io::Result<()> {
+                let mut instance = Connection::over(stream)?;
+                loop {
+                    let request = instance.receive()?;
+                    instance.answer(200, request.word(1))?;
+                }
+            });
+        }
+    });
+    let proxy = Proxy::before(&[member]);
+    let mut client = Connection::to(proxy.port).unwrap();
+    for n in 0..100 {
+        client.ask(&format!("/{n}?q=%20")).unwrap();
+        assert_eq!(client.receive().unwrap().body, format!("/{n}?q=%20"));
+    }
+    assert!(connections.try_iter().count() < 50);
+}
+
+#[test]
+fn bodies_stream_both_ways_and_hop_headers_stay_behind() {
+    let (listener, member) = http::listen();
+    let proxy = Proxy::before(&[member]);
+    let mut client = Connection::to(proxy.port).unwrap();
+    let head = "POST / HTTP/1.1\r\nHost: shop.test\r\nConnection: x-hop\r\nX-Hop: 1\r\nTransfer-Encoding: chunked\r\n\r\n";
+    client.send(&format!("{head}3\r\nup\n\r\n")).unwrap();
+    let mut instance = accept(&listener);
+    let head = instance.receive().unwrap().head;
+    assert!(
+        head.contains("host: shop.test")
+            && head.contains("x-forwarded-for: 127.0.0.1")
+            && !head.contains("x-hop"),
+        "{head}"
+    );
+    // Each side has its first chunk while the other has yet to write its last.
+    instance.read_through("up\n").unwrap();
+    instance.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\ndown\n\r\n").unwrap();
+    client.read_through("down\n").unwrap();
+    assert_eq!(proxy.change(&[], &[member]), json!([format!("127.0.0.1:{member}")]));
+    client.send("0\r\n\r\n").unwrap();
+    instance.read_through("0\r\n\r\n").unwrap();
+    instance.send("0\r\n\r\n").unwrap();
+    client.read_through("0\r\n\r\n").unwrap();
+    wait_until("the member has drained", || proxy.change(&[], &[]) == json!([]));
+}
+
+#[test]
+fn a_websocket_passes_through_and_holds_its_member_until_it_closes() {
+    let (listener, member) = http::listen();
+    let proxy = Proxy::before(&[member]);
+    std::thread::spawn(move || {
+        let mut socket = tungstenite::accept(listener.accept().unwrap().0).unwrap();
+        while let Ok(message) = socket.read() {
+            let _ = socket.send(message.to_string().to_uppercase().into());
+        }
+    });
+    let stream = Connection::to(proxy.port).unwrap().0.into_inner();
+    let (mut socket, _) =
+        tungstenite::client(format!("ws://127.0.0.1:{}/chat", proxy.port), stream).unwrap();
+    assert_eq!(proxy.change(&[], &[member]).as_array().unwrap().len(), 1);
+    socket.send("hello".into()).unwrap();
+    assert_eq!(socket.read().unwrap().to_string(), "HELLO");
+    drop(socket);
+    wait_until("the member has drained", || proxy.change(&[], &[]) == json!([]));
+}
+
+#[test]
+fn a_dead_member_is_passed_over_even_for_a_post() {
+    let ((listener, member), (dead, _reserved)) = (http::listen(), http::fixed_ports());
+    let proxy = Proxy::before(&[dead, member]);
+    let mut client = Connection::to(proxy.port).unwrap();
+    for _ in 0..2 {
+        client.send("POST / HTTP/1.1\r\nHost: t\r\nContent-Length: 4\r\n\r\nbody").unwrap();
+        let mut instance = accept(&listener);
+        assert_eq!(instance.receive().unwrap().body, "body");
+        instance.send("HTTP/1.0 201 Created\r\nContent-Length: 0\r\n\r\n").unwrap();
+        assert_eq!(client.receive().unwrap().status(), 201);
+    }
+    proxy.change(&[], &[member]);
+    assert_eq!(http::get(proxy.port, "/").unwrap().status(), 502);
+    proxy.change(&[], &[dead]);
+    assert_eq!(http::get(proxy.port, "/").unwrap().status(), 503);
+}
+
+#[test]
+fn a_post_that_may_have_been_seen_is_not_sent_again_and_a_get_is() {
+    let (first, second) = (http::listen(), http::listen());
+    for (method, status) in [("POST", 502), ("GET", 200)] {
+        let proxy = Proxy::before(&[first.1]);
+        proxy.change(&[second.1], &[]);
+        let mut client = Connection::to(proxy.port).unwrap();
+        client.send(&format!("{method} / HTTP/1.1\r\nHost: t\r\n\r\n")).unwrap();
+        accept(&first.0).receive().unwrap();
+        if method == "GET" {
+            let mut instance = accept(&second.0);
+            instance.receive().and_then(|_| instance.answer(200, "")).unwrap();
+        }
+        assert_eq!(client.receive().unwrap().status(), status);
+    }
+}
+
+#[test]
+fn nonsense_gets_a_400_and_harms_nobody() {
+    let proxy = Proxy::before(&[]);
+    let (mut stream, mut reply) = (TcpStream::connect(("127.0.0.1", proxy.port)).unwrap(), [0; 12]);
+    stream
+        .write_all(b"\x00\xff nonsense\r\n\r\n")
+        .and_then(|()| stream.read_exact(&mut reply))
+        .unwrap();
+    assert_eq!((&reply, http::get(proxy.port, "/").unwrap().status()), (b"HTTP/1.1 400", 503));
+}
