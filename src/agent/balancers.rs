@@ -26,21 +26,23 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
     let Some(record) = state.records.get(address) else {
         match (pass.dependent(address), current) {
-            (Some(obstacle), _) => tending.stand(obstacle),
-            (None, Some(entry)) => pass.begin(tending, entry.clone(), StepStatus::Deleting),
-            (None, None) => {}
+            (Some(obstacle), _) if !pass.is_in_the_way(address) => tending.stand(obstacle),
+            (_, Some(entry)) => pass.begin(tending, entry.clone(), StepStatus::Deleting),
+            (_, None) => {}
         }
         return;
     };
-    let inputs = match pass.inputs(record) {
-        Ok(inputs) => inputs,
-        Err(obstacle) => return tending.stand(obstacle),
+    let applied = current.filter(|entry| entry.applied.as_ref() == Some(&record.hash));
+    let inputs = match (pass.inputs(record), applied) {
+        (Ok(inputs), _) => inputs,
+        // What it depends on matters to a change, and none is due.
+        (Err(_), Some(entry)) => entry.inputs.clone(),
+        (Err(obstacle), None) => return tending.stand(obstacle),
     };
     let Some(entry) = current.filter(|entry| entry.inputs == inputs) else {
         return match fresh(pass, address, inputs, current) {
             Ok(mut entry) => {
-                entry.dependencies =
-                    crate::engine::resolve::in_snapshot(state, &record.dependencies);
+                entry.dependencies = pass.edges(&entry, &record.dependencies);
                 pass.begin(
                     tending,
                     entry,
@@ -78,7 +80,9 @@ fn fresh(
         listen.set_port(
             pass.processes.free_port(listen.ip()).map_err(|error| refused(listen, error))?,
         );
-    } else if let Some(other) = pass.processes.vacating(pass.state, listen.port()) {
+    } else if let Some(other) =
+        pass.processes.vacating(pass.state, listen.port()).filter(|&other| other != address)
+    {
         return Err((Phase::Working, format!("waiting for {other} to give up its port")));
     } else if let Some(old) = old {
         let tried =
@@ -103,8 +107,12 @@ fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
             .collect()
     };
     if entry.status() == Some(StepStatus::Deleting) {
-        if process.state == ProcessState::Stopped {
-            pass.finish(tending, entry.clone(), Vec::new(), StepState::Done, None);
+        match pass.dependent(&entry.address) {
+            Some(obstacle) => tending.stand(obstacle),
+            None if process.state == ProcessState::Stopped => {
+                pass.finish(tending, entry.clone(), Vec::new(), StepState::Done, None);
+            }
+            None => {}
         }
         pass.processes.stop(entry, None);
     } else if let Some(reason) = rollout::ailment(&process, START_WITHIN, pass.now) {

@@ -1,6 +1,6 @@
 //! One job on one link: read the balancer, and change it in a journaled step where it differs.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
@@ -8,8 +8,8 @@ use super::{Writer, links::Wish};
 use crate::{
     engine::Journal,
     model::{
-        Action, Address, Entry, Revision, Span, StepReport, StepState, StepStatus, TargetReport,
-        fields,
+        Action, Address, Endpoints, Entry, Revision, Span, StepReport, StepState, StepStatus,
+        TargetReport, fields,
     },
     os::{Folder, clock},
     providers::{
@@ -24,6 +24,8 @@ pub struct Job {
     writer: Arc<Writer>,
     address: Address,
     wish: Wish,
+    /// Pools that the link had before, whose draining members count as its own.
+    former: BTreeSet<String>,
     /// The link's own entries and claim.
     state: State,
 }
@@ -38,6 +40,7 @@ impl Job {
         whole: &State,
         address: &Address,
         wish: Wish,
+        former: BTreeSet<String>,
     ) -> Self {
         let state = State {
             revision: whole.revision,
@@ -50,7 +53,7 @@ impl Job {
                 .collect(),
             ..State::default()
         };
-        Self { folder: folder.clone(), writer, address: address.clone(), wish, state }
+        Self { folder: folder.clone(), writer, address: address.clone(), wish, former, state }
     }
 
     /// The step that the snapshot alone calls for. Drift may call for one besides.
@@ -68,7 +71,7 @@ impl Job {
         let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
             // An earlier job could not commit its result. Letting go leaves its step interrupted.
             (Some(claim), _) => self.finish(Txn::default(), claim.revision).await.map(|()| None),
-            (None, Some(link)) => self.sync(link).await,
+            (None, Some(link)) => self.sync_all_pools(link).await,
             (None, None) => self.remove().await,
         };
         let took_ms = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
@@ -92,6 +95,15 @@ impl Job {
 
     fn recorded(&self) -> impl Iterator<Item = Link> {
         self.state.entries.values().filter_map(|copy| fields::parse(&copy.inputs).ok())
+    }
+
+    async fn sync_all_pools(&self, link: &Link) -> Attempt {
+        let Some((mut pool, change)) = self.sync(link).await? else { return Ok(None) };
+        let target = link.target(&self.folder, &self.address);
+        for former in &self.former {
+            pool.draining.extend(self.ask(target.read(former)).await?.draining);
+        }
+        Ok(Some((pool, change)))
     }
 
     async fn sync(&self, link: &Link) -> Attempt {
@@ -137,10 +149,21 @@ impl Job {
             for link in self.recorded() {
                 let target = link.target(&self.folder, &self.address);
                 let deadline = Instant::now() + link.drain_timeout.0;
-                while !self.ask(target.release(&link.pool)).await?.draining.is_empty()
-                    && Instant::now() < deadline
-                {
+                let owned = route::owned(&self.state, &self.address);
+                let mut pool = match &self.wish.heir {
+                    Some(heir) => {
+                        let change = PoolChange {
+                            rule: heir.rule.clone(),
+                            add: Endpoints::new(),
+                            drain: &owned - &heir.members,
+                        };
+                        self.ask(target.change(&link.pool, change)).await?
+                    }
+                    None => self.ask(target.release(&link.pool)).await?,
+                };
+                while !pool.draining.is_empty() && Instant::now() < deadline {
                     sleep(Duration::from_millis(20)).await;
+                    pool = self.ask(target.read(&link.pool)).await?;
                 }
             }
             Ok(Pool::default())

@@ -1,6 +1,11 @@
 //! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     task::JoinSet,
@@ -24,6 +29,8 @@ const WHILE_DRAINING: Duration = Duration::from_millis(20);
 pub struct Wish {
     /// `None` where it should go.
     pub link: Option<Link>,
+    /// Of a link that goes: another route's link that has taken over its pool.
+    pub heir: Option<Link>,
     pub asked: Revision,
     /// A balancer that has been restarted has forgotten its pools.
     pub process: Option<ProcessId>,
@@ -49,8 +56,10 @@ struct Tracked {
     /// The wish of the last job that came to a result.
     answered: Option<Wish>,
     report: Option<TargetReport>,
-    /// What the balancer may be using: all that it was last seen to, and all offered to it since.
+    /// What the balancer was last seen to use, and all that has been recorded for it since.
     holds: Endpoints,
+    /// Pools that the link had before, and that may still be draining.
+    former: BTreeSet<String>,
     /// It has an entry and has not yet answered this agent, so it may be draining anything.
     unheard: bool,
     due: Instant,
@@ -83,24 +92,36 @@ impl Links {
             running: None,
             answered: None,
             report: None,
-            holds: route::owned(state, address),
+            holds: Endpoints::new(),
+            former: BTreeSet::new(),
             unheard: recorded.is_some(),
             due: Instant::now(),
             step: None,
             wanted: true,
         });
-        tracked.link = wish.link.clone().or(tracked.link.take());
+        tracked.holds.extend(route::owned(state, address));
+        if let Some(old) = wish.link.clone().and_then(|link| tracked.link.replace(link)) {
+            tracked.former.insert(old.pool);
+        }
+        tracked.former.retain(|pool| tracked.link.as_ref().is_some_and(|link| link.pool != *pool));
         (tracked.wish, tracked.wanted) = (wish, true);
         let wish = &tracked.wish;
         if tracked.running.is_none()
             && !wish.starting
             && (!tracked.is_current() || Instant::now() >= tracked.due)
         {
-            let job = Job::new(&self.folder, self.writer.clone(), state, address, wish.clone());
+            let job = Job::new(
+                &self.folder,
+                self.writer.clone(),
+                state,
+                address,
+                wish.clone(),
+                tracked.former.clone(),
+            );
             tracked.step = job
                 .expected()
                 .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
-            tracked.holds.extend(wish.link.iter().flat_map(|link| &link.members));
+
             tracked.running = Some(wish.clone());
             let address = address.clone();
             self.jobs.spawn(async move { (address, job.run().await) });
@@ -120,7 +141,9 @@ impl Links {
 
     pub fn collect(&mut self) {
         while let Some(finished) = self.jobs.try_join_next() {
-            finished.into_iter().for_each(|(address, report)| self.take(&address, report));
+            if let Ok((address, report)) = finished {
+                self.take(&address, report);
+            }
         }
     }
 
@@ -146,6 +169,9 @@ impl Links {
             let members = wish.iter().flat_map(|wish| &wish.link).flat_map(|link| &link.members);
             tracked.holds = members.chain(&report.draining).copied().collect();
             tracked.unheard = false;
+            if report.draining.is_empty() && wish.as_ref() == Some(&tracked.wish) {
+                tracked.former.clear();
+            }
         }
         tracked.due =
             Instant::now() + if report.draining.is_empty() { READ_EVERY } else { WHILE_DRAINING };
@@ -195,8 +221,16 @@ impl Links {
     ) -> impl Iterator<Item = (&'a Address, Duration)> {
         self.tracked.iter().filter_map(move |(address, tracked)| {
             let link = tracked.link.as_ref()?;
-            let holds =
-                tracked.holds.contains(&endpoint) || (tracked.unheard && link.service == service);
+            let offered = tracked
+                .running
+                .iter()
+                .flat_map(|wish| &wish.link)
+                .any(|link| link.members.contains(&endpoint));
+            let may_hold = offered
+                || tracked.holds.contains(&endpoint)
+                || (tracked.unheard && link.service == service);
+            // Requests end with the balancer that they came through.
+            let holds = may_hold && tracked.wish.process.is_some();
             holds.then_some((address, link.drain_timeout.0))
         })
     }

@@ -5,6 +5,7 @@
 //! beyond taking over the claims of the last. Crashes are handled apart, by each process's supervisor.
 
 mod balancers;
+mod instance_steps;
 mod link_steps;
 mod links;
 mod pass;
@@ -89,7 +90,8 @@ impl<'a> Agent<'a> {
             progress,
         });
         let mut ranges = keys::everything();
-        ranges.retain(|range| !range.contains(keys::OPERATIONS));
+        ranges
+            .retain(|range| !range.contains(keys::OPERATIONS) && !range.contains(keys::SIGHTINGS));
         let mirror = Mirror::open(&*stack.store, &ranges).await?;
         let links = Links::new(stack.folder.clone(), writer.clone());
         Ok(Self {
@@ -150,10 +152,10 @@ impl<'a> Agent<'a> {
                 self.writer.session.commit(reports).await.map(drop)
             }
         };
-        let (moved, published) = tokio::join!(moves, publish);
+        let (committed, published) = tokio::join!(moves, publish);
         published?;
         self.published = Some(operation);
-        Ok(if moved?.contains(&true) {
+        Ok(if committed?.contains(&true) {
             Round::Wrote
         } else if waiting {
             Round::Waiting

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{links::Links, processes::Processes};
 use crate::{
-    engine::{Journal, Providers, resolve},
+    engine::{Journal, Providers, graph, resolve},
     model::{
         Address, Entry, EntryId, Fields, Phase, Record, StepReport, StepState, StepStatus,
         Timestamp,
     },
-    providers::Kinds,
+    providers::{Kinds, balancer::builtin},
     store::{State, Stored, Txn, keys},
 };
 
@@ -120,8 +120,7 @@ impl Pass<'_> {
             .get(address)
             .into_iter()
             .flat_map(|record| &record.value.dependencies);
-        group.dependencies =
-            resolve::in_snapshot(self.state, group.dependencies.iter().chain(needs));
+        group.dependencies = self.edges(&group, group.dependencies.iter().chain(needs));
         group
     }
 
@@ -129,7 +128,34 @@ impl Pass<'_> {
     pub fn fulfil(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
         entry.inputs = inputs;
         entry.applied = Some(record.hash.clone());
-        entry.dependencies = resolve::in_snapshot(self.state, &record.dependencies);
+        entry.dependencies = self.edges(entry, &record.dependencies);
+    }
+
+    /// Those of `needs` that the entry may have edges to. One that still has an old edge back to
+    /// it is left out until that has gone, since nothing in a cycle could ever be deleted.
+    pub fn edges<'b>(
+        &self,
+        entry: &Entry,
+        needs: impl IntoIterator<Item = &'b Address>,
+    ) -> BTreeSet<Address> {
+        let onward = |from: &Address| -> Vec<Address> {
+            self.state.copies(from).flat_map(|copy| copy.dependencies.clone()).collect()
+        };
+        let leads_back =
+            |need: &Address| graph::closure([need.clone()].into(), onward).contains(&entry.address);
+        let mut edges = resolve::in_snapshot(self.state, needs);
+        edges.retain(|need| entry.dependencies.contains(need) || !leads_back(need));
+        edges
+    }
+
+    /// Whether some record wants a port that this address's processes have. With no record of its
+    /// own, it then stops without waiting for its dependents, which may be waiting for the other.
+    pub fn is_in_the_way(&self, address: &Address) -> bool {
+        let held = self.state.family(address).filter_map(|entry| self.processes.get(entry)?.listen);
+        let held: BTreeSet<String> =
+            held.map(|listen| builtin::reachable(listen).to_string()).collect();
+        let records = self.kinds.delegated().flat_map(|kind| self.state.records_of(kind));
+        records.flat_map(|record| self.kinds.claims(record)).any(|claim| held.contains(&claim))
     }
 
     /// Stores an entry's bookkeeping, where it has changed.

@@ -84,17 +84,19 @@ impl Processes {
     }
 
     /// The address of a process that is going away and still has this port.
-    pub fn vacating<'a>(&'a self, state: &State, port: u16) -> Option<&'a Address> {
-        let holders = self
-            .kept
-            .iter()
-            .filter(|(_, kept)| kept.listen.is_some_and(|listen| listen.port() == port));
-        holders
-            .map(|(id, _)| id)
-            .find(|id| {
-                state.entries.get(id).is_some_and(|e| e.status() == Some(StepStatus::Deleting))
-            })
-            .map(|id| &id.address)
+    pub fn vacating(&self, state: &State, port: u16) -> Option<&Address> {
+        let is_going = |id: &EntryId| {
+            !state.records.contains_key(&id.address.root())
+                || state
+                    .entries
+                    .get(id)
+                    .is_some_and(|entry| entry.status() == Some(StepStatus::Deleting))
+        };
+        let has_it = |kept: &Kept| {
+            kept.listen.is_some_and(|listen| listen.port() == port)
+                && kept.supervisor.report().state != ProcessState::Stopped
+        };
+        self.kept.iter().find(|(id, kept)| has_it(kept) && is_going(id)).map(|(id, _)| &id.address)
     }
 
     /// A port that stays reserved for as long as an entry has it.

@@ -9,12 +9,14 @@ use super::{
     pass::{Pass, Tending},
 };
 use crate::{
-    model::{Address, Endpoints, Phase, ProcessState, Record, fields},
+    engine::resolve,
+    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, fields},
     providers::{
         balancer,
-        route::{Link, Spec},
+        route::{self, Link, Spec},
         service,
     },
+    store::Stored,
 };
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
@@ -25,48 +27,45 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     if record.is_some() && state.entry(address).is_none() {
         return pass.save(tending, &group);
     }
-    let obstacle = match record.zip(spec.as_ref()) {
+    // While it has to wait, a route keeps the links that it has true, and makes or drops none.
+    let frozen = match record.zip(spec.as_ref()) {
         Some((record, spec)) => {
             pass.unmet(record.dependencies.iter().filter(|need| !spec.uses(need)))
         }
-        None => pass.dependent(address),
+        None => pass.dependent(address).or_else(|| pass.unmet(heirs(pass, address))),
     };
-    // While it has to wait, a route keeps the links that it has true, and makes or drops none.
-    let mut links: BTreeMap<Address, Option<Link>> = BTreeMap::new();
-    for entry in state.parts(address) {
-        links.insert(
-            entry.address.clone(),
-            fields::parse(&entry.inputs).ok().filter(|_| obstacle.is_some()),
-        );
-    }
-    for (spec, name) in spec
-        .iter()
-        .filter(|_| obstacle.is_none())
-        .flat_map(|spec| spec.balancers.iter().map(move |name| (spec, name)))
-    {
-        let balancer = balancer_of(pass, name).and_then(|record| fields::parse(&record.spec).ok());
-        links.extend(balancer.map(|balancer| {
-            (address.with_part(name), Some(spec.link(address, balancer, Endpoints::new())))
-        }));
-    }
+    let unmet = frozen.clone().or_else(|| pass.unmet(&record?.dependencies));
+    let wanted = spec
+        .as_ref()
+        .filter(|_| frozen.is_none())
+        .map(|spec| wanted(pass, address, spec))
+        .unwrap_or_default();
+    // An old link also stays until all that takes its place is ready.
+    let old = state
+        .parts(address)
+        .map(|entry| (entry.address.clone(), recorded(entry).filter(|_| unmet.is_some())));
+    let links: BTreeMap<_, _> =
+        old.chain(wanted.iter().map(|(at, link)| (at.clone(), Some(link.clone())))).collect();
 
     let (mut pending, mut errors) = (false, Vec::new());
-    for (link_address, link) in links {
-        let name = link_address.part().unwrap_or_default();
-        let wish = wish(pass, address, name, link);
-        match pass.links.want(state, &link_address, wish) {
-            Standing::Pending => pending = true,
-            Standing::Failed(error) => errors.push(format!("{name}: {error}")),
-            Standing::InSync => {}
+    for (at, link) in links {
+        let matters = link.is_none() || wanted.contains_key(&at);
+        let standing = wish(pass, &at, link)
+            .map_or(Standing::Pending, |wish| pass.links.want(state, &at, wish));
+        match standing {
+            Standing::Pending if matters => pending = true,
+            Standing::Failed(error) if matters => {
+                errors.push(format!("{}: {error}", at.part().unwrap_or_default()));
+            }
+            _ => {}
         }
     }
-    let unmet = obstacle.or_else(|| pass.unmet(&record?.dependencies));
     match (record, unmet) {
         _ if pending => {}
         _ if !errors.is_empty() => tending.stand((Phase::Failed, errors.join("; "))),
         // A service in mid-rollout is no news to a route that is applied.
         (Some(record), Some(_)) if group.applied.as_ref() == Some(&record.hash) => {
-            tending.phase = Phase::Settled
+            tending.phase = Phase::Settled;
         }
         (_, Some(obstacle)) => tending.stand(obstacle),
         (None, None) => pass.dissolve(tending, address),
@@ -74,9 +73,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             Err(obstacle) => tending.stand(obstacle),
             Ok(inputs) => {
                 pass.fulfil(&mut group, record, inputs);
-                group.outputs = fields::of(
-                    &spec.and_then(|spec| url(pass, &spec)).map(|url| json!({ "url": url })),
-                );
+                let url = spec.and_then(|spec| url(pass, &spec));
+                group.outputs = fields::of(&url.map(|url| json!({ "url": url })));
                 tending.phase = Phase::Settled;
             }
         },
@@ -86,26 +84,77 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
+fn recorded(entry: &Entry) -> Option<Link> {
+    fields::parse(&entry.inputs).ok()
+}
+
+/// The links that the spec asks for, less their members. One that is to serve another service
+/// keeps to its old one until the new one is ready, and then changes over in one write.
+fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> {
+    let is_ready = Address::new(service::KIND, &spec.service)
+        .is_ok_and(|service| resolve::is_ready(pass.state, &service));
+    let link = |name: &String| {
+        let address = route.with_part(name);
+        let new =
+            spec.link(route, fields::parse(&balancer_of(pass, name)?.spec).ok()?, Endpoints::new());
+        let old = pass.state.entry(&address).and_then(|entry| recorded(entry));
+        Some((address, old.filter(|old| !is_ready && old.service != new.service).unwrap_or(new)))
+    };
+    spec.balancers.iter().filter_map(link).collect()
+}
+
+/// The routes that take over a pool or a path of this one's, as after a rename.
+fn heirs<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
+    let links =
+        pass.state.parts(route).filter_map(|entry| Some((entry.address.part()?, recorded(entry)?)));
+    let held: Vec<_> = links
+        .flat_map(|(balancer, link)| route::claims(balancer, &link.pool, &link.rule))
+        .map(|(_, thing)| thing)
+        .collect();
+    let inherits = |record: &&Stored<Record>| {
+        pass.kinds.claims(record).iter().any(|thing| held.contains(thing))
+    };
+    pass.state
+        .records_of(route::KIND)
+        .filter(inherits)
+        .map(|record| &record.value.address)
+        .collect()
+}
+
 fn balancer_of<'a>(pass: &Pass<'a>, name: &str) -> Option<&'a Record> {
     pass.state.records.get(&Address::new(balancer::KIND, name).ok()?).map(|record| &record.value)
 }
 
-fn wish(pass: &Pass, route: &Address, name: &str, link: Option<Link>) -> Wish {
-    let record = balancer_of(pass, name);
-    let address = Address::new(balancer::KIND, name).ok();
-    let entry = address.as_ref().and_then(|address| pass.state.entry(address));
-    Wish {
-        link: link.map(|link| Link { members: members(pass, &link.service), ..link }),
-        asked: pass.state.asked(route),
-        process: entry.and_then(|entry| pass.processes.report(entry)?.process),
-        starting: record.is_some()
-            && address
-                .as_ref()
-                .and_then(|address| pass.tended.get(address))
-                .is_some_and(|tended| tended.phase == Phase::Working),
-        balancer: address.filter(|_| entry.is_some()),
-        timeout: record.and_then(Record::timeout).unwrap_or(balancer::TIMEOUT),
+/// `None` while the balancer has yet to be made, when there is nobody to ask or to wait for.
+fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
+    let (state, name) = (pass.state, at.part()?);
+    let address = Address::new(balancer::KIND, name).ok()?;
+    let (record, entry) = (state.records.get(&address), state.entry(&address));
+    let is_coming = record.is_some()
+        && pass.tended.get(&address).is_some_and(|tended| tended.phase == Phase::Working);
+    if is_coming && entry.is_none() {
+        return None;
     }
+    let process = entry.and_then(|entry| pass.processes.report(entry));
+    let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
+    let pool = state.entry(at).and_then(|entry| recorded(entry)).map(|link| link.pool);
+    let others = state.entries_of(route::KIND).filter(|other| {
+        other.address != *at
+            && other.address.part() == Some(name)
+            && state.records.contains_key(&other.address.root())
+    });
+    let heir = || {
+        others.filter_map(|other| recorded(other)).find(|other| Some(&other.pool) == pool.as_ref())
+    };
+    Some(Wish {
+        heir: if link.is_none() { heir() } else { None },
+        link: link.map(|link| Link { members: members(pass, &link.service), ..link }),
+        asked: state.asked(&at.root()),
+        process: process.and_then(|process| process.process),
+        starting: is_coming && !is_up,
+        timeout: record.and_then(|record| record.timeout()).unwrap_or(balancer::TIMEOUT),
+        balancer: entry.map(|_| address),
+    })
 }
 
 /// An instance gets traffic from the end of its create to the start of its delete, while healthy.

@@ -1,42 +1,20 @@
-//! Tends one service: gathers the facts, has [`rollout`] decide, and turns its moves into steps.
+//! Tends one service: gathers the facts, has [`rollout`] decide, and sums up how it stands.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-
-use super::pass::{Obstacle, Pass, Tending};
+use super::{
+    instance_steps::{Halt, Memory, Steps, blame, waiting_note},
+    pass::{Pass, Tending},
+};
 use crate::{
-    model::{
-        Address, Ask, Entry, EntryId, Hash, Phase, ProcessState, Revision, StepState, StepStatus,
-        fields, text::root_cause,
-    },
-    providers::{
-        process::roster,
-        service::{self, Instance, Rollout, Version},
-    },
-    rollout::{self, Goal, Move, Slot, Stage, Verdict},
+    model::{Address, Ask, Entry, Phase, StepStatus, fields},
+    providers::service::{self, Instance, Rollout, Version},
+    rollout::{self, Goal, Slot, Stage, Verdict},
     store::Stored,
 };
 
 /// For which a new version with no health check has to stay alive, unless its spec says otherwise.
 const MIN_ALIVE: Duration = Duration::from_secs(1);
-
-/// What a service's group entry remembers.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Memory {
-    good: Option<Version>,
-    halted: Option<Halt>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Halt {
-    version: Hash,
-    /// Only a request made after this revision resumes the rollout.
-    at: Revision,
-    reason: String,
-}
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let state = pass.state;
@@ -65,7 +43,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let count = match record {
         Some(record) => service::desired(&record.spec),
         // Its instances stay as they are until nothing needs them.
-        None if needed.is_some() => state
+        None if needed.is_some() && !pass.is_in_the_way(address) => state
             .parts(address)
             .filter_map(|part| part.address.index())
             .max()
@@ -80,13 +58,16 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let (moves, verdict) = rollout::next(&goal, &instances, pass.now);
 
     let mut steps = Steps { pass, address, tending, memory, version, trouble: None };
-    moves.into_iter().for_each(|step| steps.take(step));
+    for step in moves {
+        steps.take(step);
+    }
     let Steps { mut memory, version, trouble, .. } = steps;
     for entry in state.parts(address) {
         tending.show(entry, waiting_note(pass, entry));
     }
     let Some(record) = record else {
         match needed {
+            Some(_) if verdict == Verdict::Working && count == 0 => {}
             Some(obstacle) => tending.stand(obstacle),
             None => pass.dissolve(tending, address),
         }
@@ -98,11 +79,11 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (Some(trouble), ..) => tending.stand(trouble),
         (_, Verdict::Working, ..) => {}
         (_, Verdict::Ailing { index, reason }, ..) => {
-            tending.stand((Phase::Failed, blame(pass, &address.with_part(index), &reason)))
+            tending.stand((Phase::Failed, blame(pass, &address.with_part(index), &reason)));
         }
         // What it depends on matters to a rollout, and none is due.
         (_, Verdict::Steady, Err(_), None) if group.applied.as_ref() == Some(&record.hash) => {
-            tending.phase = Phase::Settled
+            tending.phase = Phase::Settled;
         }
         (_, _, Err(obstacle), _) => tending.stand(obstacle),
         (_, _, _, Some(halt)) => tending.stand((
@@ -114,8 +95,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             pass.fulfil(&mut group, record, inputs);
             if let Some(first) = instances.first() {
                 memory.good.clone_from(&version);
-                let outputs = first.port.map(|port| json!({ "port": port, "url": format!("http://{}", service::endpoint(port)) }));
-                group.outputs = fields::of(&outputs);
+                group.outputs = first.port.map(service::outputs).unwrap_or_default();
             }
         }
     }
@@ -170,40 +150,6 @@ fn observe(pass: &Pass, entry: &Stored<Entry>) -> Option<rollout::Instance> {
     })
 }
 
-fn blame(pass: &Pass, instance: &Address, reason: &str) -> String {
-    let folder = pass.links.folder();
-    let log = roster::log(folder, instance);
-    format!(
-        "{instance}: {reason} (its log is {})",
-        log.strip_prefix(folder.root()).unwrap_or(&log).display()
-    )
-}
-
-fn waiting_note(pass: &Pass, entry: &Entry) -> Option<String> {
-    let kept = pass.processes.get(entry)?;
-    let report = kept.supervisor.report();
-    Some(match (entry.status()?, report.state) {
-        (StepStatus::Deleting, ProcessState::Stopping | ProcessState::Stopped) => {
-            "stopping".to_owned()
-        }
-        (StepStatus::Deleting, _) => format!("draining {}", holders(pass, entry)?),
-        (_, ProcessState::Healthy) => "has to stay up".to_owned(),
-        _ if report.crashes > 0 => report.reason?,
-        _ => "health check".to_owned(),
-    })
-}
-
-/// The balancers that may still be using an instance.
-fn holders(pass: &Pass, entry: &Entry) -> Option<String> {
-    let endpoint = pass.processes.get(entry)?.listen?;
-    let names: std::collections::BTreeSet<_> = pass
-        .links
-        .holders(entry.address.name(), endpoint)
-        .filter_map(|(link, _)| link.part())
-        .collect();
-    (!names.is_empty()).then(|| crate::model::text::listed(names))
-}
-
 /// Passes on new health checks and ways of stopping, which need no restart.
 fn retune(pass: &Pass, address: &Address, tending: &mut Tending, version: &Version) {
     for entry in
@@ -217,115 +163,5 @@ fn retune(pass: &Pass, address: &Address, tending: &mut Tending, version: &Versi
             let inputs = fields::of(&Instance { version: version.clone(), port: instance.port });
             pass.save(tending, &Entry { inputs, ..entry.value.clone() });
         }
-    }
-}
-
-struct Steps<'a, 'b> {
-    pass: &'a mut Pass<'b>,
-    address: &'a Address,
-    tending: &'a mut Tending,
-    memory: Memory,
-    /// On which instances start.
-    version: Option<Version>,
-    trouble: Option<Obstacle>,
-}
-
-impl Steps<'_, '_> {
-    fn entry(&self, slot: Slot) -> Entry {
-        let id =
-            EntryId { address: self.address.with_part(slot.index), generation: slot.generation };
-        self.pass.state.entries[&id].value.clone()
-    }
-
-    fn finish(&mut self, entry: Entry, state: StepState, note: Option<String>) {
-        self.pass.finish(self.tending, entry, Vec::new(), state, note);
-    }
-
-    fn take(&mut self, step: Move) {
-        match step {
-            Move::Start(index) => self.start(index),
-            Move::Admit(slot) => {
-                let entry = self.entry(slot);
-                self.memory.good = self.memory.good.take().or_else(|| self.version.clone());
-                let port = self.pass.processes.get(&entry).and_then(|kept| kept.listen);
-                self.finish(
-                    entry,
-                    StepState::Done,
-                    port.map(|listen| format!("healthy on :{}", listen.port())),
-                );
-            }
-            Move::Reject { slot, reason, halt } => {
-                let entry = Entry { problems: vec![reason.clone()], ..self.entry(slot) };
-                if let Some(version) = self.version.as_ref().filter(|_| halt) {
-                    let reason = blame(self.pass, &entry.address, &reason);
-                    self.memory.halted = Some(Halt {
-                        version: version.fingerprint(),
-                        at: self.pass.state.revision,
-                        reason,
-                    });
-                }
-                self.finish(entry, StepState::Failed, Some(reason));
-            }
-            Move::Abandon(slot) => {
-                let reason = "no longer wanted".to_owned();
-                self.finish(
-                    Entry { problems: vec![reason.clone()], ..self.entry(slot) },
-                    StepState::Skipped,
-                    Some(reason),
-                );
-            }
-            Move::Absolve(slot) => {
-                let entry = Entry { problems: Vec::new(), ..self.entry(slot) };
-                self.pass.save(self.tending, &entry);
-            }
-            Move::Retire(slot) => {
-                let entry = self.entry(slot);
-                self.pass.begin(self.tending, entry, StepStatus::Deleting);
-            }
-            Move::Stop { slot, drained } => {
-                let entry = self.entry(slot);
-                let undrained = holders(self.pass, &entry).filter(|_| !drained);
-                self.pass.processes.stop(&entry, undrained);
-            }
-            Move::Forget(slot) => {
-                let entry = self.entry(slot);
-                let undrained =
-                    self.pass.processes.get(&entry).and_then(|kept| kept.undrained.as_ref());
-                let warning = undrained.map(|names| {
-                    format!("stopped after drain_timeout, before {names} had drained it")
-                });
-                self.finish(
-                    entry,
-                    if warning.is_some() { StepState::Warned } else { StepState::Done },
-                    warning,
-                );
-            }
-        }
-    }
-
-    fn start(&mut self, index: u32) {
-        let Some(version) = self.version.clone() else { return };
-        let address = self.address.with_part(index);
-        let port = match (version.fixed.port, version.fixed_port(index)) {
-            (None, _) => None,
-            (_, Some(port)) if self.pass.processes.vacating(self.pass.state, port).is_some() => {
-                return;
-            }
-            (_, Some(port)) => Some(port),
-            (_, None) => match self.pass.processes.free_port(Ipv4Addr::LOCALHOST.into()) {
-                Ok(port) => Some(port),
-                Err(error) => {
-                    self.trouble =
-                        Some((Phase::Failed, format!("{address}: {}", root_cause(&error))));
-                    return;
-                }
-            },
-        };
-        let generation = self.pass.state.next_generation(&address);
-        self.pass.begin(
-            self.tending,
-            Entry::new(address, generation, fields::of(&Instance { version, port })),
-            StepStatus::Creating,
-        );
     }
 }

@@ -204,8 +204,10 @@ async fn obtain(
             }
             Some(process) => return Ok(Some(process)),
             None => {
-                os::blocking(move || os::process::kill_leftovers(&enrolled.process, &enrolled.mark))
-                    .await
+                os::blocking(move || {
+                    os::process::kill_leftovers(&enrolled.process, &enrolled.mark)
+                })
+                .await;
             }
         }
     }
@@ -286,7 +288,7 @@ async fn check_forever(shared: &Shared, mut orders: watch::Receiver<Orders>) -> 
                 }
             }
             (Err(cause), _) if failures >= allowed => {
-                (report.state, report.reason) = (ProcessState::Unhealthy, Some(cause))
+                (report.state, report.reason) = (ProcessState::Unhealthy, Some(cause));
             }
             (Err(_), _) => {}
         });

@@ -13,7 +13,9 @@ pub async fn plan(options: &Options, names: &[String], check: bool) -> Result<Ex
         output::json(&preview);
     } else {
         let lines = preview.lines();
-        lines.iter().for_each(|(tone, line)| output::line(*tone, line));
+        for (tone, line) in &lines {
+            output::line(*tone, line);
+        }
         gap(!lines.is_empty());
         output::line(Tone::Plain, &format!("plan: {}", preview.tally()));
     }
@@ -112,6 +114,12 @@ fn print_status(status: &Status) {
         &format!("{name}: {}, {agent}", text::counted(status.records, "record")),
     );
 
+    print_processes(status);
+    print_routes(status);
+    print_remarks(status);
+}
+
+fn print_processes(status: &Status) {
     let mut rows = Vec::new();
     for service in &status.services {
         rows.push((
@@ -157,7 +165,9 @@ fn print_status(status: &Status) {
         )
     });
     section(&["BALANCER", "STATE", "PID", "URL"], rows.collect());
+}
 
+fn print_routes(status: &Status) {
     let mut rows = Vec::new();
     for route in &status.routes {
         let (tone, all) = match &route.merged {
@@ -181,7 +191,9 @@ fn print_status(status: &Status) {
         }));
     }
     section(&["ROUTE", "SERVING"], rows);
+}
 
+fn print_remarks(status: &Status) {
     let rows = status.steps.iter().map(|step| {
         let (tone, note) =
             if step.interrupted { (Tone::Bad, "interrupted") } else { (Tone::Busy, "") };

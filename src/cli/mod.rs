@@ -119,15 +119,12 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         }
     };
     let folder = options.project()?;
-    let stack = if matches!(request, Request::Apply { .. }) && !folder.state().exists() {
+    let is_apply = matches!(request, Request::Apply { .. });
+    if is_apply && !folder.state().exists() {
         // A first manifest with mistakes in it leaves no state folder behind.
         Manifest::load(&folder, &Kinds::new(&folder))?;
-        Stack::create(&folder).await?
-    } else if matches!(request, Request::Apply { .. }) {
-        Stack::create(&folder).await?
-    } else {
-        Stack::open(&folder).await?
-    };
+    }
+    let stack = if is_apply { Stack::create(&folder).await? } else { Stack::open(&folder).await? };
     operation::perform(&stack, &request, options, signals::stop_requests(true).map_err(failed)?)
         .await
 }
@@ -169,7 +166,7 @@ async fn open_console(options: &Options, demo: bool) -> Result<Exit> {
                 console::Opening::Stack,
                 &stop,
             )
-            .await?
+            .await?;
         }
         None => demo::run(options.limits(), &stop).await?,
     }

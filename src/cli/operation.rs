@@ -21,6 +21,8 @@ use crate::{
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
+const WINDING_DOWN: &str = "finishing the steps in flight; Ctrl-C again exits now";
+
 struct Terminal {
     json: bool,
     yes: bool,
@@ -73,6 +75,8 @@ fn clear(shown: &mut bool) {
 impl Terminal {
     async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
         if !stderr().is_terminal() || self.json {
+            cancel.cancelled().await;
+            output::aside(Tone::Warning, WINDING_DOWN);
             return std::future::pending().await;
         }
         loop {
@@ -83,11 +87,7 @@ impl Terminal {
             else {
                 continue;
             };
-            let line = if cancel.is_cancelled() {
-                "finishing the steps in flight; Ctrl-C again exits now".to_owned()
-            } else {
-                line
-            };
+            let line = if cancel.is_cancelled() { WINDING_DOWN.to_owned() } else { line };
             let width =
                 crossterm::terminal::size().map_or(80, |(columns, _)| usize::from(columns).max(20));
             let _ = write!(

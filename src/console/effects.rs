@@ -102,10 +102,10 @@ impl Effects {
                 }
             }
             Effect::Cancel(job) => {
-                self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel())
+                self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel());
             }
             Effect::Plan => drop(tokio::spawn(async move {
-                drop(messages.send(Message::Planned(ops::plan(&stack, &[]).await)))
+                drop(messages.send(Message::Planned(ops::plan(&stack, &[]).await)));
             })),
             Effect::SummonAgent => drop(tokio::spawn(async move {
                 if let Err(cause) = stack.summon_agent().await {

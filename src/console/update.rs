@@ -50,7 +50,7 @@ impl Console {
                 self.store_error = update
                     .and_then(|update| self.follow(&update))
                     .err()
-                    .map(|error| error.to_string())
+                    .map(|error| error.to_string());
             }
             Message::Progress(job, operation) => {
                 self.jobs.entry(job).and_modify(|job| job.operation = Some(*operation));

@@ -19,6 +19,8 @@ pub enum Cause {
     Retry,
     /// A step on it is, or was left, in flight.
     InFlight,
+    /// Of a delete: the real thing is external, so only the entry goes.
+    LetGo,
 }
 
 #[derive(Debug, PartialEq)]
@@ -51,7 +53,7 @@ pub fn edited(
         let seen = state.sightings.get(address).map(|sighting| &sighting.observation);
         return afresh(if seen == Some(&Observation::Absent) { Cause::Drift } else { Cause::Edit });
     };
-    let edits = fields::diff(&entry.inputs, &resolved.inputs);
+    let mut edits = fields::diff(&entry.inputs, &resolved.inputs);
     if state.copies(address).any(|copy| copy.step.is_some()) {
         return Some(Decision::new(Action::Resume, Cause::InFlight, edits));
     }
@@ -62,15 +64,25 @@ pub fn edited(
     if entry.external != record.is_external() || (entry.external && !edits.is_empty()) {
         return afresh(Cause::Edit);
     }
+    let drift = observation.map(Observation::drift).unwrap_or_default();
+    if entry.external && !drift.is_empty() {
+        return Some(Decision::new(Action::Read, Cause::Drift, drift.to_vec()));
+    }
     if editor.identity(&entry.inputs) != editor.identity(&resolved.inputs) {
         return Some(Decision::new(Action::Replace, Cause::Edit, edits));
+    }
+    if edits.is_empty() && !entry.external {
+        // The same inputs give other outputs once the project's folder has moved.
+        let predicted = editor.predict(&resolved.inputs);
+        edits = fields::diff(&entry.outputs, &predicted);
+        edits.retain(|edit| edit.to.is_some());
     }
     let undo = |drift: &Difference| Difference {
         field: drift.field.clone(),
         from: drift.to.clone(),
         to: drift.from.clone(),
     };
-    let repairs: Vec<_> = observation.into_iter().flat_map(Observation::drift).map(undo).collect();
+    let repairs: Vec<_> = drift.iter().map(undo).collect();
     let unhealthy = match observation {
         Some(Observation::Present { problems, .. }) => !problems.is_empty(),
         _ => !entry.problems.is_empty(),

@@ -17,6 +17,8 @@ const WAITING_SHOWN: usize = 6;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepResult {
     Done(Action),
+    /// A delete of an entry whose real thing is not its own, and stays.
+    LetGo,
     /// By the time it could run, there was nothing real to change.
     Unneeded,
     Failed(String),
@@ -29,7 +31,7 @@ impl StepResult {
     }
 
     pub fn succeeded(&self) -> bool {
-        matches!(self, Self::Done(_) | Self::Unneeded)
+        matches!(self, Self::Done(_) | Self::LetGo | Self::Unneeded)
     }
 }
 
@@ -151,6 +153,11 @@ impl Schedule<'_> {
         let end = |action, state, note| progress.finish(&step.address, action, state, note);
         match result {
             StepResult::Done(action) => end(*action, StepState::Done, None),
+            StepResult::LetGo => end(
+                step.action,
+                StepState::Done,
+                Some("the entry only; the real thing stays".to_owned()),
+            ),
             StepResult::Failed(cause) => end(step.action, StepState::Failed, Some(cause.clone())),
             StepResult::Skipped(cause)
                 if step.is_shown() && !self.context.cancel.is_cancelled() =>

@@ -52,3 +52,15 @@ fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
     }
     Cycle(path)
 }
+
+/// The addresses in `scope`, and all that they lead to.
+pub fn closure<I: IntoIterator<Item = Address>>(
+    mut scope: BTreeSet<Address>,
+    next: impl Fn(&Address) -> I,
+) -> BTreeSet<Address> {
+    let mut open: Vec<_> = scope.iter().cloned().collect();
+    while let Some(address) = open.pop() {
+        open.extend(next(&address).into_iter().filter(|found| scope.insert(found.clone())));
+    }
+    scope
+}

@@ -8,6 +8,7 @@ mod execute;
 mod fan_out;
 pub mod graph;
 mod journal;
+mod ownership;
 mod plan;
 mod progress;
 mod provider;

@@ -165,6 +165,9 @@ impl<'a> Planner<'a> {
                 Decision::new(Action::Delete, Cause::Edit, Vec::new()),
                 delegated,
             );
+            if state.copies(address).all(|copy| copy.external) && !delegated {
+                step.cause = Cause::LetGo;
+            }
             if state.records.contains_key(address) {
                 let own = forward.get(address).map(|&at| &self.steps[at]);
                 let leftover = state.copies(address).filter(|copy| copy.step.is_none()).count() > 1;

@@ -46,7 +46,7 @@ impl Progress {
         let total = u32::try_from(total).unwrap_or(u32::MAX);
         if total > 0 {
             self.edit(|operation| {
-                operation.stage = Some(Stage { started: clock::now(), total, done: 0 })
+                operation.stage = Some(Stage { started: clock::now(), total, done: 0 });
             });
         }
     }

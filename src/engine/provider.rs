@@ -32,9 +32,13 @@ impl dyn Provider + '_ {
 /// Changes real things, in the process of the operator who asked.
 #[async_trait]
 pub trait Editor: Send + Sync {
-    /// Names the real thing. Inputs with another identity mean a replacement, and no two
-    /// addresses may own one identity.
+    /// Names the real thing, from the inputs alone. Another identity means a replacement.
     fn identity(&self, inputs: &Fields) -> String;
+
+    /// The same, after looking through whatever lets one thing go by two identities, such as links.
+    async fn locate(&self, inputs: &Fields) -> String {
+        self.identity(inputs)
+    }
 
     /// The outputs that follow from the inputs alone. The rest are unknown until apply.
     fn predict(&self, inputs: &Fields) -> Fields;

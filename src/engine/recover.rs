@@ -11,7 +11,12 @@ pub fn superseded(editor: &dyn Editor, state: &State, new: &Entry) -> Vec<EntryI
     let identity = editor.identity(&new.inputs);
     (state.copies(&new.address))
         .filter(|old| old.generation < new.generation)
-        .filter(|old| new.external || old.external || editor.identity(&old.inputs) == identity)
+        .filter(|old| {
+            new.external
+                || old.external
+                || old.owns == new.owns
+                || editor.identity(&old.inputs) == identity
+        })
         .map(|old| old.id())
         .collect()
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, future::try_join_all, stream};
 use tokio::sync::mpsc;
 
-use super::{Context, Journal};
+use super::{Context, Journal, ownership};
 use crate::{
-    model::{Action, Address, Entry, Observation, Sighting, StepState},
+    model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
     os::clock,
     store::{Commit, Range, Result, State, Stored, Txn, keys},
 };
@@ -67,7 +67,14 @@ async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>)
     let address = &entry.address;
     context.progress.start(address, Action::Read);
     let limit = context.limits.timeout_for(state.records.get(&address.root()).map(|r| &r.value));
-    let observation = context.providers.provider(address.kind()).read_within(entry, limit).await;
+    let mut observation =
+        context.providers.provider(address.kind()).read_within(entry, limit).await;
+    // An external thing has no wanted content, so its drift is from what was last taken from it.
+    if let Observation::Present { drift, outputs, .. } = &mut observation
+        && entry.external
+    {
+        *drift = fields::diff(&entry.outputs, outputs);
+    }
     let finding = observation.finding();
     let outcome = match (&observation, &finding) {
         (Observation::Unknown { .. }, _) => StepState::Failed,
@@ -113,7 +120,7 @@ async fn store_all(
             if sighting.observation == Observation::Absent {
                 match dependents.get(&entry.address) {
                     Some(dependents) => absent_but_needed.push((entry, dependents)),
-                    None => drop_entry(context, &mut txn, state, entry),
+                    None => drop_entry(&mut txn, state, entry),
                 }
             }
             txns.push(txn);
@@ -130,18 +137,19 @@ async fn store_all(
 /// Commits all together, or else one by one, so that a stale result spoils no other.
 async fn commit_each(context: Context<'_>, batch: &[Txn]) -> Result<()> {
     let mut together = Txn::default();
-    batch.iter().for_each(|txn| together.append(txn.clone()));
+    for txn in batch {
+        together.append(txn.clone());
+    }
     if context.session.commit(together).await? == Commit::Rejected {
         try_join_all(batch.iter().map(|txn| context.session.commit(txn.clone()))).await?;
     }
     Ok(())
 }
 
-fn drop_entry(context: Context<'_>, txn: &mut Txn, state: &State, entry: &Entry) {
-    let kind = entry.address.kind();
+fn drop_entry(txn: &mut Txn, state: &State, entry: &Entry) {
     txn.remove(keys::entry(&entry.id()));
-    if let Some(editor) = context.providers.provider(kind).editor().filter(|_| !entry.external) {
-        txn.remove(keys::owner(kind, &editor.identity(&entry.inputs)));
+    if let Some(key) = ownership::key(entry) {
+        txn.remove(key);
     }
     if !state.records.contains_key(&entry.address) {
         txn.remove(keys::sighting(&entry.address));
@@ -160,7 +168,7 @@ async fn drop_with_edges(
     let fresh = State::load(&**context.session.store(), &ranges).await?;
     let mut txn = Txn::default();
     Journal::guard(&mut txn, state, &gone.address);
-    drop_entry(context, &mut txn, state, gone);
+    drop_entry(&mut txn, state, gone);
     for dependent in fresh.entries.values() {
         let mut dependent = dependent.value.clone();
         if dependent.dependencies.remove(&gone.address) {

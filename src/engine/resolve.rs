@@ -78,7 +78,8 @@ pub fn predicted(
 fn output(state: &State, reference: &Reference) -> Result<Value, String> {
     let Reference { address, path } = reference;
     let entry = settled(state, address).ok_or_else(|| format!("{address} is not applied"))?;
-    let outputs = state.outputs(entry);
+    // As applied, and not as last read: a refresh changes nothing, through references either.
+    let outputs = &entry.outputs;
     if path == &[DIGEST] {
         return Ok(digest(if entry.external { outputs } else { &entry.inputs }));
     }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Applied, Context, Editor, Fault, Journal, Step, StepResult, decide, recover,
+    Applied, Context, Editor, Fault, Journal, Step, StepResult, decide, ownership, recover,
     resolve::{self, Resolved},
 };
 use crate::{
-    model::{Action, Address, Entry, Observation, Record, Revision, Span, StepStatus},
+    model::{Action, Address, Entry, Observation, Record, Revision, Sighting, Span, StepStatus},
     os::clock,
-    store::{self, Commit, Compare, Mirror, Range, State, StoreError, Stored, Txn, keys},
+    store::{Commit, Compare, Mirror, Range, State, Store, StoreError, Stored, Txn, keys},
 };
 
 /// Ends a step early. `StepResult` is the outcome either way; this only lets `?` carry it.
@@ -64,11 +64,10 @@ impl<'a> Runner<'a> {
     async fn at_rest(&self) -> Attempt<State> {
         let deadline = Instant::now() + self.limit;
         let mut ranges = keys::about(self.address()).to_vec();
-        for need in self.record.iter().flat_map(|record| &record.dependencies) {
-            ranges.extend([Range::Prefix(keys::copies(need)), Range::Key(keys::sighting(need))]);
-        }
+        let needs = self.record.iter().flat_map(|record| &record.dependencies);
+        ranges.extend(needs.map(|need| Range::Prefix(keys::copies(need))));
         loop {
-            let state = State::load(&**self.context.session.store(), &ranges).await?;
+            let state = State::load(self.store(), &ranges).await?;
             if state.records.get(self.address()).map(|r| r.revision)
                 != self.record.map(|r| r.revision)
             {
@@ -96,7 +95,7 @@ impl<'a> Runner<'a> {
         let progress = self.context.progress;
         progress.wait(self.address(), self.step.action, format!("for {holder}"));
         let claim = [Range::Key(keys::claim(self.address()))];
-        let mut mirror = Mirror::open(&**self.context.session.store(), &claim).await?;
+        let mut mirror = Mirror::open(self.store(), &claim).await?;
         while !mirror.state.claims.is_empty() {
             match self
                 .context
@@ -128,25 +127,26 @@ impl<'a> Runner<'a> {
         txn
     }
 
-    fn owner_key(&self, entry: &Entry) -> String {
-        keys::owner(self.address().kind(), &self.editor.identity(&entry.inputs))
-    }
-
-    async fn owner(&self, entry: &Entry) -> Attempt<Option<Stored<Address>>> {
-        Ok(store::read(&**self.context.session.store(), &self.owner_key(entry)).await?)
+    fn store(&self) -> &dyn Store {
+        &**self.context.session.store()
     }
 
     async fn converge(&self, record: &Record) -> Attempt<StepResult> {
         let provider = self.context.providers.provider(self.address().kind());
         loop {
-            let state = self.at_rest().await?;
+            let mut state = self.at_rest().await?;
+            if self.step.action == Action::Record {
+                // Bookkeeping never turns into the repair of drift that nobody was shown.
+                state.sightings.clear();
+            }
             let inputs = resolve::inputs(provider, record, &state).map_err(StepResult::Failed)?;
             let resolved = Resolved { inputs, known: true };
             let Some(decision) = decide::edited(self.editor, record, &resolved, &state) else {
                 return Ok(StepResult::Unneeded);
             };
             let action = decision.action;
-            if self.step.certain && action != self.step.action && action != Action::Record {
+            let is_planned = !self.step.certain || self.step.old_copy || action == self.step.action;
+            if !is_planned && action != Action::Record {
                 return Ok(StepResult::Skipped("it has changed since the plan".to_owned()));
             }
             if action == Action::Replace && record.is_protected() {
@@ -166,6 +166,11 @@ impl<'a> Runner<'a> {
             new.dependencies = resolve::in_snapshot(&state, &record.dependencies);
             new.applied = Some(record.hash.clone());
             new.external = record.is_external();
+            new.owns = match action {
+                Action::Create | Action::Replace => Some(self.editor.locate(&new.inputs).await),
+                Action::Read => None,
+                _ => old.and_then(|old| old.owns.clone()),
+            };
             let mut txn = self.guarded();
             for need in new.dependencies.iter().filter_map(|need| state.entry(need)) {
                 txn.require(Compare::Exists(keys::entry(&need.id())));
@@ -198,7 +203,8 @@ impl<'a> Runner<'a> {
         };
         let (mut overwrite, mut undo) = (adopt, Txn::default());
         if status == StepStatus::Creating {
-            overwrite |= self.take_ownership(&mut txn, &mut undo, &new).await?;
+            let taken = ownership::take(self.store(), self.editor, &mut txn, &new).await?;
+            (overwrite, undo) = (adopt || taken.inherited, taken.undo);
         }
         let new = self.context.journal.begin(&mut txn, state, new, status, clock::now());
         let Some(claim) = self.commit(txn).await? else { return Ok(None) };
@@ -235,36 +241,6 @@ impl<'a> Runner<'a> {
         self.finish(txn, claim).await.map(|()| Some(result))
     }
 
-    /// Makes this address the owner of the real thing. Tells whether it takes over from a copy of
-    /// trueup's own that is on its way out, as after a rename, and so may overwrite it.
-    async fn take_ownership(&self, txn: &mut Txn, undo: &mut Txn, new: &Entry) -> Attempt<bool> {
-        let (key, owner) = (self.owner_key(new), self.owner(new).await?);
-        txn.expect(key.clone(), owner.as_ref().map(|owner| owner.revision))
-            .put(key.clone(), self.address());
-        let Some(Stored { value: owner, .. }) = owner else {
-            undo.remove(key);
-            return Ok(false);
-        };
-        undo.put(key, &owner);
-        let theirs = State::load(&**self.context.session.store(), &keys::about(&owner)).await?;
-        let identity = self.editor.identity(&new.inputs);
-        let is_it = |inputs: &_| self.editor.identity(inputs) == identity;
-        if !theirs.copies(&owner).any(|copy| !copy.external && is_it(&copy.inputs)) {
-            return Ok(false);
-        }
-        // A record that is as it was applied is keeping it; so is one that still spells it out.
-        let keeps = theirs.records.get(&owner).is_some_and(|record| {
-            let applied =
-                theirs.entry(&owner).filter(|entry| entry.applied.as_ref() == Some(&record.hash));
-            applied.is_some_and(|entry| is_it(&entry.inputs)) || is_it(&record.spec)
-        });
-        if owner != *self.address() && (keeps || !theirs.claims.is_empty()) {
-            return Err(StepResult::Failed(format!("{identity} belongs to {owner}")));
-        }
-        txn.expect(keys::claim(&owner), None);
-        Ok(true)
-    }
-
     /// Deletes every copy that the record does not want.
     async fn clean_up(&self) -> Attempt<StepResult> {
         let mut result = StepResult::Unneeded;
@@ -272,20 +248,15 @@ impl<'a> Runner<'a> {
             let state = self.at_rest().await?;
             let wanted = usize::from(self.record.is_some());
             let Some(doomed) = state.copies(self.address()).rev().nth(wanted) else {
+                if result == StepResult::Done(Action::Delete) {
+                    self.restore_if_twin(&state).await?;
+                }
                 return Ok(result);
             };
-            let owner = self.owner(doomed).await?;
-            let ours = !doomed.external
-                && owner.as_ref().is_none_or(|owner| owner.value == *self.address());
             let mut txn = self.guarded();
-            txn.expect(self.owner_key(doomed), owner.map(|owner| owner.revision));
-            let doomed = self.context.journal.begin(
-                &mut txn,
-                &state,
-                doomed.value.clone(),
-                StepStatus::Deleting,
-                clock::now(),
-            );
+            let ours = ownership::holds(self.store(), &mut txn, doomed).await?;
+            let (doomed, status) = (doomed.value.clone(), StepStatus::Deleting);
+            let doomed = self.context.journal.begin(&mut txn, &state, doomed, status, clock::now());
             let Some(claim) = self.commit(txn).await? else { continue };
             let effect =
                 if ours { self.bounded(self.editor.delete(&doomed)).await } else { Ok(()) };
@@ -294,13 +265,33 @@ impl<'a> Runner<'a> {
                 let result = failure(&mut txn, doomed, fault);
                 return self.finish(txn, claim).await.map(|()| result);
             }
-            if ours {
-                txn.remove(self.owner_key(&doomed));
+            if let Some(key) = ownership::key(&doomed).filter(|_| ours) {
+                txn.remove(key);
             }
             Journal::succeed(&mut txn, doomed, []);
             self.finish(txn, claim).await?;
-            result = StepResult::Done(Action::Delete);
+            result = if ours { StepResult::Done(Action::Delete) } else { StepResult::LetGo };
         }
+    }
+
+    /// The old copy may have been the new one under a name that nothing gave away, such as another
+    /// host name of one server. Then its delete took both, and the new one is made again.
+    async fn restore_if_twin(&self, state: &State) -> Attempt<()> {
+        let (Some(record), Some(kept)) = (self.record, state.entry(self.address())) else {
+            return Ok(());
+        };
+        let observation = self.read(kept).await;
+        if observation != Observation::Absent {
+            return Ok(());
+        }
+        let mut txn = Txn::default();
+        Journal::guard(&mut txn, state, self.address());
+        txn.put(
+            keys::sighting(self.address()),
+            &Sighting { generation: kept.generation, at: clock::now(), observation },
+        );
+        self.commit(txn).await?;
+        Some(self.converge(record).await?).filter(|result| !result.succeeded()).map_or(Ok(()), Err)
     }
 
     async fn bounded<T>(&self, effect: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {

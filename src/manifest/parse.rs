@@ -78,7 +78,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
         let (at, key) = (key.span().start, key.get_ref().as_ref());
         match (key, kinds.get(key), section.get_ref()) {
             ("name", _, DeValue::String(name)) if !name.trim().is_empty() => {
-                manifest.name = Some(name.to_string())
+                manifest.name = Some(name.to_string());
             }
             ("name", ..) => reader.note(at, key, "must be text, and not empty"),
             (_, Some(kind), DeValue::Table(section)) => {
@@ -90,7 +90,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 }
             }
             (_, Some(_), _) => {
-                reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"))
+                reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"));
             }
             (_, None, _) => {
                 let valid = [&kinds.names()[..], &["name"]].concat();
@@ -102,8 +102,11 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     let own = manifest.specs.iter().flat_map(|(address, checked)| {
         checked.problems.iter().map(|p| (address.clone(), p.clone()))
     });
-    for (address, problem) in own.chain(relations::check(kinds, &manifest.specs)) {
+    for (address, mut problem) in own.chain(relations::check(kinds, &manifest.specs)) {
         let (start, table) = tables[&address];
+        if problem.path == ["content"] && table.get_ref().get("source").is_some() {
+            problem = Problem::at("source", format!("in that file, {}", problem.message));
+        }
         // After a syntax error, what seems to be missing may only have been unreadable.
         let (at, present) = locate(table, &problem.path, start);
         if errors.is_empty()

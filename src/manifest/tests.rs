@@ -84,7 +84,7 @@ fn overlapping_ports_are_a_mistake() {
     assert!(read(&[service("a", 9100), service("b", 9103)].concat()).is_ok());
     assert_eq!(
         mistakes(&[service("a", 9100), service("b", 9102)].concat()),
-        "trueup.toml:7: service.b.port: port 9102 already belongs to service.a"
+        "trueup.toml:7: service.b.port: 127.0.0.1:9102 already belongs to service.a"
     );
 }
 

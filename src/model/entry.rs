@@ -37,6 +37,9 @@ pub struct Entry {
     pub private: Fields,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub dependencies: BTreeSet<Address>,
+    /// The real thing, by a name that other spellings of it share. An external entry owns none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owns: Option<String>,
     /// The hash of the record that was applied in full. Dependents wait until it is the current one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied: Option<Hash>,
@@ -61,6 +64,7 @@ impl Entry {
             outputs: Fields::new(),
             private: Fields::new(),
             dependencies: BTreeSet::new(),
+            owns: None,
             applied: None,
             problems: Vec::new(),
             external: false,

@@ -68,7 +68,7 @@ pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Opt
         let edits = strsim::damerau_levenshtein(&wrong, &name);
         let abbreviates = wrong.len().min(name.len()) >= 3
             && (name.starts_with(&wrong) || wrong.starts_with(&name));
-        (edits <= (wrong.len() / 3).max(2) || abbreviates).then_some(edits)
+        (edits <= (wrong.len() / 3).max(2).min(wrong.len() / 2) || abbreviates).then_some(edits)
     };
     valid.into_iter().filter_map(|name| Some((distance(name)?, name))).min().map(|(_, name)| name)
 }

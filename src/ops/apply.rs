@@ -32,7 +32,7 @@ async fn propose(stack: &Stack, names: &[String]) -> Result<Proposal> {
     let needs = |address: &Address| {
         manifest.specs.get(address).map(crate::providers::Checked::dependencies).unwrap_or_default()
     };
-    let scope = lookup::closure(lookup::pick_all(names, known)?, needs);
+    let scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
     let changes = manifest.propose(&stack.kinds, &state, &scope, (&stack.actor, clock::now()))?;
 
     let mut txn = records::write(&state, &changes);

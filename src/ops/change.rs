@@ -8,16 +8,17 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Edit, Error, Guard, Result, Summary, edit,
+    Edit, Error, Guard, Preview, Question, Result, Summary, edit,
     follow::{Follower, Until},
     lookup, records,
     run::Run,
 };
 use crate::{
-    model::{Address, Record, fields, text},
+    engine::{Plan, PlanError, Step},
+    model::{Action, Address, Ask, Record, Revision, TargetReport, fields, text},
     os::clock,
     providers::{route, service},
-    store::{Commit, Range, State, Stored, keys},
+    store::{Commit, State, Stored, keys},
 };
 
 /// For which a write that keeps meeting others is tried again.
@@ -55,7 +56,9 @@ pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Re
             address.name()
         ));
     }
-    converge(run, &after, edit, &mut summary).await.map_err(Error::after_commit)?;
+    converge(run, &after, before.revision != after.revision, edit, &mut summary)
+        .await
+        .map_err(Error::after_commit)?;
     Ok(summary)
 }
 
@@ -71,8 +74,9 @@ async fn commit(
         || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
     let kind = run.stack.kinds.get(address.kind()).ok_or_else(unknown)?;
     let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
+    let mut confirmed = false;
     for attempt in 0.. {
-        let state = State::load(run.store(), &[Range::Key(keys::record(address))]).await?;
+        let state = State::load(run.store(), &keys::about(address)).await?;
         let before = (state.records.get(address).cloned())
             .ok_or_else(|| Error::Conflict(format!("{address} has just been deleted")))?;
         guard.check(&before)?;
@@ -88,11 +92,14 @@ async fn commit(
             changed_at: clock::now(),
             ..before.value.clone()
         };
-        if let Some(editor) = kind.editor()
-            && after.is_protected()
-            && editor.identity(&before.spec) != editor.identity(&after.spec)
-        {
-            return Err(crate::engine::PlanError::Protected(address.clone()).into());
+        if let Some(editor) = kind.editor() {
+            let is_moved = editor.identity(&before.spec) != editor.identity(&after.spec);
+            if is_moved && after.is_protected() {
+                return Err(PlanError::Protected(address.clone()).into());
+            }
+            if !confirmed && kind.inputs(&before.spec) != kind.inputs(&after.spec) {
+                confirmed = confirm_overwrite(run, &state, &before, &after).await?;
+            }
         }
         let mut txn =
             records::write(&state, &BTreeMap::from([(address.clone(), Some(after.clone()))]));
@@ -111,9 +118,32 @@ async fn commit(
     Err(Error::Conflict(format!("others keep changing {address}")))
 }
 
+/// Asks where the last refresh found a change by hand, and tells whether it did.
+async fn confirm_overwrite(
+    run: &Run<'_>,
+    state: &State,
+    before: &Record,
+    after: &Record,
+) -> Result<bool> {
+    let address = &before.address;
+    let seen = state
+        .entry(address)
+        .filter(|entry| !entry.external)
+        .and_then(|entry| state.observation(entry));
+    if seen.is_none_or(|seen| seen.drift().is_empty()) {
+        return Ok(false);
+    }
+    let step = Step::of_record(address, Action::Update, fields::diff(&before.spec, &after.spec));
+    let prompt = format!("Overwrite the changes made by hand to {address}?");
+    run.confirm(Question { prompt, preview: Preview::new(&Plan::default(), vec![step]) })
+        .await
+        .map(|()| true)
+}
+
 async fn converge(
     run: &Run<'_>,
     record: &Stored<Record>,
+    written: bool,
     edit: &Edit,
     summary: &mut Summary,
 ) -> Result<()> {
@@ -130,12 +160,21 @@ async fn converge(
     let follower = Follower::start(run, &scope.iter().chain(&routes).cloned().collect()).await?;
     if run.stack.kinds.is_delegated(address) {
         let until = if edit.kind().is_some() { Until::Counted } else { Until::Settled };
-        match follower.wait(address, record.revision, until).await {
+        // Without a write, the agent's last report may be from before a crash or a reboot.
+        let ask = if matches!(edit, Edit::Scale(_)) { Ask::Look } else { Ask::Retry };
+        let revision = if written { record.revision } else { follower.ask([address], ask).await? };
+        match follower.wait(address, revision, until).await {
             Ok(warning) => summary.warnings.extend(warning),
             Err(error) => summary.fail(address, error),
         }
-        for report in routes.iter().flat_map(|route| follower.targets(route)) {
-            report.error.into_iter().for_each(|error| summary.fail(&report.address, error));
+        for route in routes.iter().filter(|_| address.kind() == service::KIND) {
+            // What else ails a route is not this change's doing; its targets' errors may be.
+            let _ = follower.wait(route, Revision::default(), Until::Settled).await;
+            for TargetReport { address, error, .. } in follower.targets(route) {
+                if let Some(error) = error {
+                    summary.fail(&address, error);
+                }
+            }
         }
         scope.remove(address);
     }
@@ -148,10 +187,8 @@ async fn converge(
         records.values().flat_map(|record| &record.value.dependencies).collect();
     ranges.extend(needs.into_iter().flat_map(keys::about));
     let mut state = State::load(run.store(), &ranges).await?;
-    // Nobody asked for a dependent's drift to be repaired.
-    state
-        .sightings
-        .retain(|other, sighting| other == address || sighting.observation.finding().is_none());
+    // Nobody asked for drift to be repaired.
+    state.sightings.retain(|_, sighting| sighting.observation.drift().is_empty());
     let plan = run.plan(&state, &scope, false)?;
     run.execute(&plan, &state, &follower, summary).await;
     Ok(())

@@ -7,7 +7,7 @@ use crate::{
     engine::resolve,
     model::{Action, Address, Observation, Phase, ProcessId, ProcessState, StepStatus},
     os,
-    providers::{Kinds, service},
+    providers::{Kinds, route, service},
     store::State,
 };
 
@@ -24,6 +24,9 @@ pub enum Condition {
     Unknown(String),
     Unhealthy(String),
     Interrupted,
+    /// Its record is gone, and its delete has yet to succeed.
+    Undeleted,
+    NoTargets,
     Failed(String),
 }
 
@@ -45,6 +48,9 @@ impl Condition {
             } else {
                 Self::Changing(status.action())
             };
+        }
+        if !state.records.contains_key(address) {
+            return Self::Undeleted;
         }
         let entry = state.entry(address);
         let seen = match entry {
@@ -86,6 +92,7 @@ impl Condition {
         let applied = state.entry(address).filter(|entry| entry.applied.is_some());
         match (report.map(|report| report.phase), applied) {
             (Some(Phase::Settled), _) if service::is_stopped(&record.spec) => Self::Stopped,
+            (Some(Phase::Settled), _) if route::has_no_targets(record) => Self::NoTargets,
             (Some(Phase::Settled), _) => Self::InSync,
             (Some(Phase::Blocked), _) => Self::Waiting(message()),
             (Some(Phase::Failed), _) => Self::Failed(message()),
@@ -113,6 +120,8 @@ impl Condition {
             Self::Unknown(_) => "unknown",
             Self::Unhealthy(_) => "unhealthy",
             Self::Interrupted => "interrupted",
+            Self::Undeleted => "undeleted",
+            Self::NoTargets => "no targets",
             Self::Failed(_) => "failed",
         }
     }
@@ -124,6 +133,10 @@ impl Condition {
             | Self::Unknown(why)
             | Self::Unhealthy(why)
             | Self::Failed(why) => Some(why),
+            Self::NoTargets => Some("it names no balancer"),
+            Self::Undeleted => Some(
+                "its delete has not succeeded; delete or reconcile tries again, and apply brings its record back",
+            ),
             Self::Pending => Some("not applied as it stands; reconcile carries it out"),
             Self::Interrupted => {
                 Some("a step on it was cut off; reconcile finds out what it did, and finishes it")
@@ -137,7 +150,12 @@ impl Condition {
             Self::InSync => Tone::Good,
             Self::Stopped => Tone::Faint,
             Self::Scaling | Self::Changing(_) => Tone::Busy,
-            Self::Pending | Self::Waiting(_) | Self::Drifted(_) | Self::Unknown(_) => Tone::Warning,
+            Self::Pending
+            | Self::Undeleted
+            | Self::NoTargets
+            | Self::Waiting(_)
+            | Self::Drifted(_)
+            | Self::Unknown(_) => Tone::Warning,
             Self::Unhealthy(_) | Self::Interrupted | Self::Failed(_) => Tone::Bad,
         }
     }
@@ -191,7 +209,9 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             pid: process.as_ref().map(|process| process.pid),
             port: report.and_then(|report| report.port),
             restarts: report.map_or(0, |report| report.restarts),
-            reason: report.and_then(|report| report.reason.clone()),
+            reason: report.and_then(|report| report.reason.clone()).map(|reason| {
+                if state == ProcessState::Healthy { format!("earlier: {reason}") } else { reason }
+            }),
             process,
         }
     };

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::{Error, Result, Stack, records};
 use crate::{
+    engine::graph,
     manifest::{self, relations},
     model::{Address, Fields, Record, Verb, fields},
     providers::{Checked, Kind, schema, service},
@@ -123,7 +124,7 @@ impl Edit {
                 }
             }
             Self::Set(assignments) => {
-                assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?
+                assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;
             }
         }
         let checked = kind.check(&kind.completed(spec));
@@ -189,7 +190,7 @@ pub(super) async fn check_relations(
     specs.insert(address.clone(), after);
     if offers_other || names_other {
         let start = BTreeSet::from([address.clone()]);
-        let mut read = super::lookup::closure(start.clone(), |at| {
+        let mut read = graph::closure(start.clone(), |at| {
             specs.get(at).map(Checked::dependencies).unwrap_or_default()
         });
         read.extend(records::referrers(store, &start).await?);
@@ -198,7 +199,9 @@ pub(super) async fn check_relations(
         }
         txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
     } else {
-        specs.values_mut().for_each(|checked| checked.mentions.clear());
+        for checked in specs.values_mut() {
+            checked.mentions.clear();
+        }
     }
     refuse(relations::check(&stack.kinds, &specs))
 }

@@ -12,8 +12,10 @@ use tokio::{sync::watch, task::JoinHandle, time::timeout};
 use super::{Result, Summary, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
-    model::{Action, Address, Ask, Id, Phase, Revision, Span, TargetReport, Verb},
-    store::{Range, State, StoreError, Txn, Watch, keys},
+    model::{
+        Action, Address, Ask, Id, Operation, Phase, Revision, Span, TargetReport, Timestamp, Verb,
+    },
+    store::{Range, State, StoreError, Stored, Txn, Watch, keys},
 };
 
 /// How often someone who waits makes sure that there still is an agent.
@@ -94,7 +96,7 @@ impl<'a> Follower<'a> {
         revision: Revision,
         until: Until,
     ) -> Result<Option<String>, String> {
-        let own = self.run.session.lease();
+        let own = (self.run.progress.snapshot().started, self.run.session.lease());
         let mut view = self.view.clone();
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
@@ -160,7 +162,7 @@ impl View {
         address: &Address,
         revision: Revision,
         until: Until,
-        own: Id,
+        own: (Timestamp, Id),
     ) -> Option<Result<Option<String>, String>> {
         let state = &self.state;
         if let Some(error) = &self.broken {
@@ -175,9 +177,11 @@ impl View {
         let report =
             state.convergence.get(address).filter(|report| report.value.revision >= revision)?;
         let message = report.message.clone().unwrap_or_default();
+        // Only for an earlier operation, so that two never wait for each other.
         let others_at_work = || {
-            (state.operations.values())
-                .any(|other| other.id != own && other.ending.is_none() && other.verb.takes_steps())
+            let busy =
+                |other: &&Stored<Operation>| other.verb.takes_steps() && !other.active.is_empty();
+            state.operations.values().filter(busy).any(|other| (other.started, other.id) < own)
         };
         match report.phase {
             Phase::Working => None,
@@ -243,7 +247,9 @@ impl Relay {
                 fresh.extend((!self.active.contains(&key)).then_some(step));
                 active.insert(key);
             }
-            fresh.into_iter().for_each(|step| self.progress.relay(step));
+            for step in fresh {
+                self.progress.relay(step);
+            }
         }
         self.active = active;
     }

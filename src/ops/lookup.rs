@@ -46,18 +46,6 @@ pub fn pick_all(names: &[String], known: BTreeSet<Address>) -> Result<BTreeSet<A
     if names.is_empty() { Ok(known) } else { names.iter().map(|name| pick(name, &known)).collect() }
 }
 
-/// The addresses in `scope`, and all that they lead to.
-pub fn closure<I: IntoIterator<Item = Address>>(
-    mut scope: BTreeSet<Address>,
-    next: impl Fn(&Address) -> I,
-) -> BTreeSet<Address> {
-    let mut open: Vec<_> = scope.iter().cloned().collect();
-    while let Some(address) = open.pop() {
-        open.extend(next(&address).into_iter().filter(|found| scope.insert(found.clone())));
-    }
-    scope
-}
-
 /// Finds a record without listing the others. Where a bare name fits several, `kind` decides.
 pub async fn find(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Address> {
     let candidates =

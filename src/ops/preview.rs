@@ -9,7 +9,7 @@ use super::Tone;
 use crate::{
     engine::{Cause, Plan, Step},
     model::{Action, Address, Difference, Hash, Record, Timestamp, fields, text},
-    providers::Kinds,
+    providers::{Kind, Kinds},
     store::{State, Stored},
 };
 
@@ -40,8 +40,7 @@ pub fn overrides<'a>(
     records: impl IntoIterator<Item = &'a Stored<Record>>,
 ) -> Vec<Override> {
     let of = |record: &'a Stored<Record>| {
-        let implied =
-            kinds.get(record.address.kind()).map(|kind| kind.implied()).unwrap_or_default();
+        let implied = kinds.get(record.address.kind()).map(Kind::implied).unwrap_or_default();
         record.overrides(implied).into_iter().map(|Difference { field, from, to }| Override {
             address: record.address.clone(),
             field,
@@ -117,8 +116,10 @@ impl Preview {
             };
             let why = match step.cause {
                 _ if step.old_copy => " (its old copy)",
+
                 _ if step.action == Action::Record => " (the record only)",
                 Cause::Edit => "",
+                Cause::LetGo => " (the entry only; it is external)",
                 Cause::Drift if step.action == Action::Create => " (it is gone)",
                 Cause::Drift => " (drift)",
                 Cause::Retry => " (it failed before)",
@@ -127,7 +128,9 @@ impl Preview {
             lines.push((tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address)));
             for edit in &step.edits {
                 let change = match step.action {
-                    Action::Create | Action::Read => format!(" = {}", shown(edit.to.as_ref(), 0)),
+                    Action::Create | Action::Read if edit.from.is_none() => {
+                        format!(" = {}", shown(edit.to.as_ref(), 0))
+                    }
                     _ => format!(": {}", arrow(edit)),
                 };
                 lines.push((Tone::Faint, format!("    {}{change}", edit.field)));

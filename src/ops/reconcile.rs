@@ -62,7 +62,10 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     summary.add_findings(findings?);
     let mut reports = run.progress.snapshot().targets;
     reports.sort_by(|a, b| a.address.cmp(&b.address));
-    reports.iter().for_each(|report| summary.add_target(report));
+    for report in &reports {
+        summary.add_target(report);
+    }
+    fail_without_targets(&state, &scope, &mut summary);
     // Drift is what the reads above found, and not what earlier ones did.
     state.sightings.retain(|_, sighting| sighting.observation.finding().is_none());
     let steps = run.plan(&state, &with_missing_needs(&state, scope), false)?.steps.into_iter();
@@ -71,9 +74,18 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     Ok(summary)
 }
 
+fn fail_without_targets(state: &State, scope: &BTreeSet<Address>, summary: &mut Summary) {
+    for route in state
+        .records_of(route::KIND)
+        .filter(|route| route::has_no_targets(route) && scope.contains(&route.address))
+    {
+        summary.fail(&route.address, "no targets".to_owned());
+    }
+}
+
 /// Adds the dependencies that have no entry, without which the rest could not be planned.
 fn with_missing_needs(state: &State, scope: BTreeSet<Address>) -> BTreeSet<Address> {
-    lookup::closure(scope, |address| {
+    engine::graph::closure(scope, |address| {
         let needs =
             state.records.get(address).into_iter().flat_map(|record| &record.value.dependencies);
         needs
@@ -108,6 +120,7 @@ pub async fn reconcile(run: &Run<'_>, names: &[String]) -> Result<Summary> {
             .for_each(|failure| summary.fail(&failure.address, failure.error));
         summary.targets.extend(verified.targets);
     }
+    fail_without_targets(&state, &scope, &mut summary);
     Ok(summary)
 }
 
@@ -135,7 +148,7 @@ async fn repair(
             .entry(&step.address)
             .and_then(|entry| state.observation(entry))
             .is_some_and(|seen| !seen.drift().is_empty());
-        drifted && step.action != Action::Delete
+        drifted && !matches!(step.action, Action::Delete | Action::Read)
     };
     let overwritten: Vec<_> = plan.steps.iter().filter(by_hand).map(|step| &step.address).collect();
     if !overwritten.is_empty() {

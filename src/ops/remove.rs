@@ -9,6 +9,7 @@ use super::{
     Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
 };
 use crate::{
+    engine::graph,
     model::{Address, Record, Revision, text},
     os::clock,
     store::{Commit, Compare, State, keys},
@@ -47,12 +48,11 @@ pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<
         let changes: BTreeMap<_, _> =
             doomed.iter().map(|record| (record.address.clone(), None)).collect();
         let mut txn = records::write(&state, &changes);
-        let subject = match name {
-            Some(_) => text::listed(&scope),
-            None => {
-                txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
-                format!("all of {}", state.name.clone().unwrap_or_else(|| run.stack.folder.name()))
-            }
+        let subject = if name.is_some() {
+            text::listed(&scope)
+        } else {
+            txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
+            format!("all of {}", state.name.clone().unwrap_or_else(|| run.stack.folder.name()))
         };
         // A count that has changed meanwhile is no reason to ask again; another spec is.
         if confirmed.as_ref() != Some(&hashes) {
@@ -102,7 +102,7 @@ fn scope_of(state: &State, name: &str, guard: &Guard) -> Result<BTreeSet<Address
             .filter(|root| !state.records.contains_key(root))
             .collect()
     };
-    Ok(lookup::closure(BTreeSet::from([address]), left_behind))
+    Ok(graph::closure(BTreeSet::from([address]), left_behind))
 }
 
 /// Plans anew, since a step may have begun between the preview and the records' removal.

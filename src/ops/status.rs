@@ -103,25 +103,25 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         condition::instances(&state, address).into_iter().map(InstanceView::confirmed).collect()
     };
 
-    let services = state.records_of(service::KIND).map(|record| {
-        let instances = confirmed(&record.value.address);
-        ServiceStatus {
-            address: record.address.clone(),
-            state: Condition::of(&stack.kinds, &state, &record.address).word(),
-            desired: service::desired(&record.spec),
-            ready: condition::ready(&instances),
-            instances,
-        }
+    // What is being deleted has no record, and may well be running.
+    let roots = state.roots();
+    let of_kind = |kind| roots.iter().filter(move |address| address.kind() == kind);
+    let services = of_kind(service::KIND).map(|address| {
+        let instances = confirmed(address);
+        let desired = state.records.get(address).map_or(0, |record| service::desired(&record.spec));
+        let ready = condition::ready(&instances);
+        let state = match Condition::of(&stack.kinds, &state, address) {
+            Condition::InSync if ready < desired as usize => "degraded",
+            condition => condition.word(),
+        };
+        ServiceStatus { address: address.clone(), state, desired, ready, instances }
     });
-    let balancers = state.records_of(balancer::KIND).map(|record| {
-        let process = confirmed(&record.value.address).pop();
+    let balancers = of_kind(balancer::KIND).map(|address| {
+        let process = confirmed(address).pop();
         BalancerStatus {
-            address: record.address.clone(),
+            address: address.clone(),
             state: process.as_ref().map_or(ProcessState::Stopped, |process| process.state),
-            url: state
-                .entry(&record.address)
-                .and_then(|entry| balancer::url(entry))
-                .map(str::to_owned),
+            url: state.entry(address).and_then(|entry| balancer::url(entry)).map(str::to_owned),
             pid: process.and_then(|process| process.pid),
         }
     });
@@ -211,16 +211,16 @@ impl Status {
             note(&balancer.address, balancer.state.name().to_owned());
         }
         for route in &self.routes {
-            if route.merged == Merged::NoTargets {
-                note(&route.address, "no targets".to_owned());
-            }
             for target in route.balancers.iter().filter(|target| target.state != TargetState::Ok) {
                 note(
                     &route.address,
                     format!(
                         "{}: {}",
                         target.name,
-                        target.error.as_deref().unwrap_or("not the healthy instances")
+                        target
+                            .error
+                            .as_deref()
+                            .unwrap_or("its members are not the healthy instances")
                     ),
                 );
             }

@@ -59,11 +59,11 @@ impl Summary {
         for (step, result) in plan.steps.iter().zip(results) {
             match result {
                 StepResult::Done(Action::Create | Action::Replace) => self.created += 1,
-                StepResult::Done(Action::Delete) => self.deleted += 1,
+                StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
                 StepResult::Done(Action::Read) => self.read += 1,
                 StepResult::Done(_) => self.updated += 1,
                 StepResult::Failed(error) => {
-                    self.failures.push(Failure { address: step.address.clone(), error })
+                    self.failures.push(Failure { address: step.address.clone(), error });
                 }
                 StepResult::Skipped(_) => self.skipped += usize::from(step.is_shown()),
                 StepResult::Unneeded => {}

@@ -89,6 +89,13 @@ pub fn tidy(path: &Path) -> PathBuf {
     tidied
 }
 
+/// Follows the links among a file's folders, as far as those exist.
+pub fn behind_links(path: &Path) -> PathBuf {
+    let real =
+        |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
+    tidy(&path.ancestors().skip(1).find_map(real).unwrap_or_else(|| path.to_owned()))
+}
+
 /// Opens a log for appending, private to its user.
 pub fn open_log(path: &Path) -> io::Result<File> {
     OpenOptions::new().append(true).create(true).mode(0o600).open(path)

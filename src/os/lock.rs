@@ -4,13 +4,13 @@ use std::{
     fs::{File, OpenOptions, TryLockError},
     io,
     os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 /// Held until it is dropped.
 #[derive(Debug)]
-pub struct Lock(File);
+pub struct Lock(File, PathBuf);
 
 fn taken(attempt: Result<(), TryLockError>) -> io::Result<bool> {
     match attempt {
@@ -28,7 +28,7 @@ impl Lock {
             let mut options = OpenOptions::new();
             let file = options.write(true).create(true).truncate(false).mode(0o600).open(path)?;
             if taken(file.try_lock())? {
-                let lock = Self(file);
+                let lock = Self(file, path.to_owned());
                 if lock.is_in_place() {
                     return Ok(Some(lock));
                 }
@@ -41,9 +41,11 @@ impl Lock {
         }
     }
 
-    /// False once the file has been removed, when the lock no longer keeps anyone out.
+    /// False once the file has been removed or moved, when the lock no longer keeps anyone out.
     pub fn is_in_place(&self) -> bool {
-        self.0.metadata().is_ok_and(|meta| meta.nlink() > 0)
+        let [held, named] =
+            [self.0.metadata(), self.1.metadata()].map(|meta| meta.map(|meta| meta.ino()).ok());
+        held.is_some() && held == named
     }
 
     /// Leaves a note in the file for those who want to know who holds it.
@@ -77,6 +79,6 @@ fn look(path: &Path, when_free: impl FnOnce() -> io::Result<()>) -> io::Result<b
     if !taken(file.try_lock_shared())? {
         return Ok(true);
     }
-    let _looking = Lock(file);
+    let _looking = Lock(file, path.to_owned());
     when_free().map(|()| false)
 }

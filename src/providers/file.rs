@@ -68,15 +68,23 @@ impl File {
         )
     }
 
+    /// Relative where it can be, so that it holds when the folder is moved.
+    fn named(&self, path: &Path) -> String {
+        path.strip_prefix(self.0.root()).unwrap_or(path).to_string_lossy().into_owned()
+    }
+
     async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
         os::blocking(move || {
             let failed = |error| cannot("write", &file.path, &error);
-            if !overwrite && differences(&file).map_err(failed)?.is_some_and(|found| found.iter().any(|d| d.field != "mode")) {
-                return Err(format!(
-                    "{} exists with other content; move it away, or say `adopt = true` to overwrite it",
-                    file.path.display()
-                ));
+            let found = if overwrite { None } else { differences(&file).map_err(failed)? };
+            if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
+                let what = match other.to.as_ref().filter(|_| other.field == "type") {
+                    Some(kind) => format!("is a {}", fields::show(kind)),
+                    None => "exists with other content".to_owned(),
+                };
+                let advice = "move it away, or say `adopt = true` to overwrite it";
+                return Err(format!("{} {what}; {advice}", file.path.display()));
             }
             let mode = file.mode.as_deref().and_then(parse_mode);
             files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
@@ -178,10 +186,13 @@ impl Provider for File {
 
 #[async_trait]
 impl Editor for File {
-    /// Relative where it can be, so that it holds when the folder is moved.
     fn identity(&self, inputs: &Fields) -> String {
-        let path = self.tidied(inputs);
-        path.strip_prefix(self.0.root()).unwrap_or(&path).to_string_lossy().into_owned()
+        self.named(&self.tidied(inputs))
+    }
+
+    async fn locate(&self, inputs: &Fields) -> String {
+        let path = self.located(inputs).map_or_else(|_| self.tidied(inputs), |file| file.path);
+        self.named(&os::blocking(move || files::behind_links(&path)).await)
     }
 
     fn predict(&self, inputs: &Fields) -> Fields {

@@ -204,6 +204,18 @@ impl Editor for Http {
         parse_url(text).map_or_else(|_| text.to_owned(), String::from)
     }
 
+    /// Less the parts of a URL that do not say where a document is.
+    async fn locate(&self, inputs: &Fields) -> String {
+        let identity = self.identity(inputs);
+        let Ok(mut url) = parse_url(&identity) else { return identity };
+        url.set_fragment(None);
+        let _ = (url.set_username(""), url.set_password(None));
+        if url.host_str() == Some("localhost") {
+            let _ = url.set_host(Some("127.0.0.1"));
+        }
+        url.into()
+    }
+
     fn predict(&self, inputs: &Fields) -> Fields {
         fields::of(&json!({ "url": inputs.get("url") }))
     }

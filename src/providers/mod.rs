@@ -15,7 +15,7 @@ pub use kind::{Checked, Kind};
 
 use crate::{
     engine::{Provider, Providers},
-    model::Address,
+    model::{Address, Record},
     os::Folder,
 };
 
@@ -53,6 +53,13 @@ impl Kinds {
 
     pub fn is_delegated(&self, address: &Address) -> bool {
         self.provider(address.kind()).editor().is_none()
+    }
+
+    /// The real things that a record lays claim to.
+    pub fn claims(&self, record: &Record) -> Vec<String> {
+        let claims =
+            self.get(record.address.kind()).map(|kind| kind.claims(&record.address, &record.spec));
+        claims.into_iter().flatten().map(|(_, thing)| thing).collect()
     }
 
     /// Where an address stands in a listing.

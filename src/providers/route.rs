@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     engine::{Editor, Provider},
-    model::{Address, Difference, Endpoints, Entry, Fields, Observation, Span, fields},
+    model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
     store::State,
 };
@@ -126,6 +126,24 @@ impl Link {
     }
 }
 
+/// What a route takes up on one balancer, each with the field that names it.
+pub fn claims(
+    balancer: &str,
+    pool: &str,
+    Rule { host, path }: &Rule,
+) -> [(&'static str, String); 2] {
+    let host = host.as_deref().unwrap_or_default();
+    [
+        ("pool", format!("the pool {pool} on {balancer}")),
+        ("path", format!("the path {host}{path} on {balancer}")),
+    ]
+}
+
+pub fn has_no_targets(record: &Record) -> bool {
+    record.address.kind() == KIND
+        && record.spec.get("balancers").and_then(Value::as_array).is_some_and(Vec::is_empty)
+}
+
 /// Where a link's entry keeps the members of a step whose outcome is unknown.
 pub const INHERITED: &str = "inherited";
 
@@ -191,17 +209,8 @@ impl Kind for Route {
 
     fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
         let Ok(spec) = fields::parse::<Spec>(spec) else { return Vec::new() };
-        let Rule { host, path } = spec.rule();
-        let on = |balancer| {
-            [
-                ("pool", format!("the pool {} on {balancer}", spec.pool(address))),
-                (
-                    "path",
-                    format!("the path {}{path} on {balancer}", host.as_deref().unwrap_or_default()),
-                ),
-            ]
-        };
-        spec.balancers.iter().flat_map(on).collect()
+        let (pool, rule) = (spec.pool(address), spec.rule());
+        spec.balancers.iter().flat_map(|balancer| claims(balancer, &pool, &rule)).collect()
     }
 
     fn objection(&self, field: &str, other: &Address, theirs: &Fields) -> Option<String> {

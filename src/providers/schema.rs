@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use crate::model::{
-    Address, Fields, Span, template,
-    text::{shorten, suggestion},
+    Address, Fields, Span, fields, template,
+    text::{nearest, shorten, suggestion},
 };
 
 pub struct Field {
@@ -100,15 +100,14 @@ impl Checker {
         let mut checked = Fields::new();
         let mut meant = Vec::new();
         for (name, value) in given {
-            let value =
-                self.under(name, |checker| match schema.iter().find(|field| field.name == name) {
-                    Some(field) => checker.value(&field.shape, value),
-                    None => {
-                        let names: Vec<_> = schema.iter().map(|field| field.name).collect();
-                        meant.extend(crate::model::text::nearest(name, names.iter().copied()));
-                        Err(format!("unknown field{}", suggestion(name, &names)))
-                    }
-                });
+            let value = self.under(name, |checker| {
+                if let Some(field) = schema.iter().find(|field| field.name == name) {
+                    return checker.value(&field.shape, value);
+                }
+                let names: Vec<_> = schema.iter().map(|field| field.name).collect();
+                meant.extend(nearest(name, names.iter().copied()));
+                Err(format!("unknown field{}", suggestion(name, &names)))
+            });
             checked.extend(value.map(|value| (name.clone(), value)));
         }
         for field in schema {
@@ -136,11 +135,11 @@ impl Checker {
             |wanted: &str| format!("must be {wanted}, not {}", shorten(&value.to_string(), 40));
         match (shape, value) {
             (Shape::Text(check), Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
-                let text = crate::model::fields::show(value);
+                let text = fields::show(value);
                 if template::is_template(&text) {
-                    self.references(&text)?
+                    self.references(&text)?;
                 } else {
-                    check(&text)?
+                    check(&text)?;
                 }
                 Ok(text.into())
             }
@@ -165,7 +164,7 @@ impl Checker {
                 Ok(value.clone())
             }
             (Shape::Choice(choices), _) => {
-                let text = crate::model::fields::show(value);
+                let text = fields::show(value);
                 Err(format!("`{text}` is not a valid value{}", suggestion(&text, choices)))
             }
             (&Shape::Address(kind), Value::String(text)) => self.address(kind, text),

@@ -18,7 +18,7 @@ pub async fn serve(listener: UnixListener, pools: Arc<Pools>) {
             // One at a time and in the order of arrival, so an order that was given up on cannot
             // overtake the one that corrects it.
             Ok((stream, _)) => {
-                drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &pools)).await)
+                drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &pools)).await);
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }

@@ -168,6 +168,10 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
 }
 
 impl Goal {
+    fn is_proven(&self, instance: &Instance) -> bool {
+        self.good.as_ref() == Some(&instance.version)
+    }
+
     fn is_current(&self, instance: &Instance) -> bool {
         self.version.as_ref() == Some(&instance.version)
     }
@@ -199,9 +203,17 @@ impl Round<'_> {
         };
         match copies.iter().find(is_surplus) {
             Some(surplus) => Some(Move::Retire(surplus.slot)),
-            None => (keeper.stage == Stage::Flawed && keeper.is_healthy())
+            None => (keeper.stage == Stage::Flawed && self.has_passed(keeper))
                 .then_some(Move::Absolve(keeper.slot)),
         }
+    }
+
+    fn probation(&self, instance: &Instance) -> Duration {
+        if self.goal.is_proven(instance) { Duration::ZERO } else { self.goal.min_healthy }
+    }
+
+    fn has_passed(&self, instance: &Instance) -> bool {
+        instance.is_healthy() && self.now.since(instance.process.since) >= self.probation(instance)
     }
 
     fn advance(&self, instance: &Instance) -> Option<Move> {
@@ -217,18 +229,18 @@ impl Round<'_> {
             Stage::Creating(_) if slot.index >= goal.count || !goal.is_current(instance) => {
                 Some(Move::Abandon(slot))
             }
+            Stage::Creating(_) if self.has_passed(instance) => Some(Move::Admit(slot)),
             Stage::Creating(since) => {
-                let proven = goal.good.as_ref() == Some(&instance.version);
-                let probation = if proven { Duration::ZERO } else { goal.min_healthy };
-                if instance.is_healthy() && now.since(process.since) >= probation {
-                    return Some(Move::Admit(slot));
-                }
                 let reason = process.reason.clone().unwrap_or_default();
                 let flapping = process.restarts >= CRASH_LOOP
-                    || now.since(since) >= 2 * (goal.timeout + probation);
+                    || now.since(since) >= 2 * (goal.timeout + self.probation(instance));
                 let reason = ailment(process, goal.timeout, now)
                     .or(flapping.then(|| format!("it does not stay healthy: {reason}")))?;
-                Some(Move::Reject { slot, reason, halt: !proven && goal.good.is_some() })
+                Some(Move::Reject {
+                    slot,
+                    reason,
+                    halt: !goal.is_proven(instance) && goal.good.is_some(),
+                })
             }
             Stage::Settled | Stage::Flawed => None,
         }

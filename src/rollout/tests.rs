@@ -155,13 +155,13 @@ fn a_scale_down_does_not_wait_for_a_slow_start() {
 /// Carries out moves in a world where everything succeeds at once.
 fn obey(goal: &Goal, instances: &mut Vec<Instance>, step: &Move) {
     let mut change = |slot: &Slot, change: fn(&mut Instance)| {
-        instances.iter_mut().filter(|i| i.slot == *slot).for_each(change)
+        instances.iter_mut().filter(|i| i.slot == *slot).for_each(change);
     };
     match step {
         Move::Admit(slot) => change(slot, |instance| instance.stage = Stage::Settled),
         Move::Retire(slot) => change(slot, |instance| instance.stage = Stage::Deleting(NOW)),
         Move::Stop { slot, .. } => {
-            change(slot, |instance| instance.process.state = ProcessState::Stopped)
+            change(slot, |instance| instance.process.state = ProcessState::Stopped);
         }
         Move::Forget(slot) => instances.retain(|instance| instance.slot != *slot),
         &Move::Start(index) => {
@@ -187,7 +187,7 @@ proptest! {
     ) {
         let old = |index: u16| Instance { port: Some(100 + index), ..serving(index.into(), 1, "v1") };
         let mut instances: Vec<_> = (0..before).map(old).collect();
-        let goal = Goal { batch, first_port, ..goal(count, "v2") };
+        let goal = Goal { first_port, batch, ..goal(count, "v2") };
         for round in 0.. {
             prop_assert!(round < 100, "it does not end");
             let (moves, verdict) = next(&goal, &instances, NOW);

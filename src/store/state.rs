@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Item, Range, Result, Store, StoreError, Update, Watch, keys};
 use crate::model::{
-    Address, AgentReport, Ask, Convergence, Entry, EntryId, Fields, Generation, Id, Observation,
-    Operation, Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
+    Address, AgentReport, Ask, Convergence, Entry, EntryId, Generation, Id, Observation, Operation,
+    Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
 };
 
 /// A value, and the revision at which it was put.
@@ -112,7 +112,7 @@ impl State {
         match section {
             keys::NAME => self.name = item.map(Item::decode).transpose()?.map(|name| name.value),
             keys::AGENT => {
-                self.agent = item.map(Item::decode).transpose()?.map(|agent| agent.value)
+                self.agent = item.map(Item::decode).transpose()?.map(|agent| agent.value);
             }
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
             keys::RECORDS => place(&mut self.records, address()?, item)?,
@@ -181,14 +181,6 @@ impl State {
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
         let sighting = self.sightings.get(&entry.address)?;
         (sighting.generation == entry.generation).then_some(&sighting.value.observation)
-    }
-
-    /// An entry's outputs as last read, or else as applied.
-    pub fn outputs<'a>(&'a self, entry: &'a Entry) -> &'a Fields {
-        match self.observation(entry) {
-            Some(Observation::Present { outputs, .. }) if !outputs.is_empty() => outputs,
-            _ => &entry.outputs,
-        }
     }
 
     /// In flight, with nobody left to finish it.

@@ -297,7 +297,7 @@ pub async fn a_write_that_cannot_be_settled_is_reported_as_unconfirmed(backend: 
 pub async fn random_transactions_match_a_plain_map(backend: &impl Backend) {
     let stores = [backend.connect().await, backend.connect().await];
     let mut watch = stores[0].watch(&[Range::prefix("")], Revision(0));
-    let (mut model, mut watched, mut seen) = (Map::new(), Map::new(), Revision(0));
+    let (mut model, mut mirror, mut seen) = (Map::new(), Map::new(), Revision(0));
     let mut rng = fastrand::Rng::with_seed(1);
     for round in 0..400_u64 {
         let [guard, set, gone] = [(); 3].map(|()| format!("k{}", rng.u8(0..6)));
@@ -315,9 +315,9 @@ pub async fn random_transactions_match_a_plain_map(backend: &impl Backend) {
         assert_eq!(listed(&stores[1], "").await, model, "round {round}");
         if rng.u8(0..8) == 0 {
             while seen < revision {
-                seen = apply(&mut watched, next(&mut watch).await);
+                seen = apply(&mut mirror, next(&mut watch).await);
             }
-            assert_eq!(watched, model, "round {round}");
+            assert_eq!(mirror, model, "round {round}");
         }
     }
 }

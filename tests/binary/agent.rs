@@ -92,14 +92,16 @@ fn agents_killed_in_mid_scale_duplicate_nothing() {
 }
 
 #[test]
-fn after_everything_died_an_apply_brings_it_back() {
+fn after_everything_died_a_command_that_changes_nothing_brings_it_back() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
-    for pid in project.agent().into_iter().chain(project.pids()).collect::<Vec<_>>() {
-        processes::kill(pid);
+    for command in ["apply", "start web", "scale web 2", "reconcile"] {
+        for pid in project.agent().into_iter().chain(project.pids()).collect::<Vec<_>>() {
+            processes::kill(pid);
+        }
+        assert_eq!(project.status()["services"][0]["ready"], 0);
+        project.run(command).exits(0);
+        assert_eq!(project.running("sleep").len(), 2, "{command}");
     }
-    assert_eq!(project.status()["services"][0]["ready"], 0);
-    project.run("apply").exits(0);
-    assert_eq!(project.running("sleep").len(), 2);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, fs, io::Write, process::Command};
 
+use rustix::fs::{Mode, OFlags};
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -30,7 +31,7 @@ command = ["./trueup", "sample", "web"]
 port = "auto"
 "#;
 
-fn ports(project: &Project) -> Vec<u16> {
+pub fn ports(project: &Project) -> Vec<u16> {
     project.balancers().into_iter().map(|(_, port)| port).collect()
 }
 
@@ -43,6 +44,40 @@ fn serving_all_instances(project: &Project) -> Value {
 /// How many instances answer through the balancer.
 fn reached(port: u16) -> usize {
     (0..12).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
+}
+
+/// Reading its greeting from a pipe keeps the instance busy for exactly as long as the test likes.
+pub struct SlowRequest {
+    client: Connection,
+    pipe: fs::File,
+}
+
+impl SlowRequest {
+    pub fn start() -> (Project, Self) {
+        let project =
+            Project::applied(&SHOP.replace("\"web\"]", "\"web\", \"--greeting\", \"pipe\"]"));
+        let path = project.root.join("pipe");
+        assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
+        let mut client = Connection::to(ports(&project)[1]).unwrap();
+        client.ask("/").unwrap();
+        // This succeeds only once the instance has the pipe open for reading.
+        let open = || {
+            rustix::fs::open(
+                &path,
+                OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+            .ok()
+        };
+        (project, Self { client, pipe: wait_for("the request has arrived", open).into() })
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) {
+        self.pipe.write_all(b"at last").unwrap();
+        drop(self.pipe);
+        assert!(self.client.receive().unwrap().body.starts_with("at last"));
+    }
 }
 
 #[test]
@@ -83,12 +118,8 @@ fn an_instance_gets_traffic_only_while_healthy() {
 
 #[test]
 fn an_instance_stops_only_after_its_last_request() {
-    // Reading its greeting from a pipe keeps the instance busy for exactly as long as the test likes.
-    let project = Project::applied(&SHOP.replace("\"web\"]", "\"web\", \"--greeting\", \"pipe\"]"));
-    assert!(Command::new("mkfifo").arg(project.root.join("pipe")).status().unwrap().success());
-    let (pid, mut client) = (project.pids()[0], Connection::to(ports(&project)[1]).unwrap());
-    client.ask("/").unwrap();
-    let mut pipe = fs::OpenOptions::new().write(true).open(project.root.join("pipe")).unwrap();
+    let (project, request) = SlowRequest::start();
+    let pid = project.pids()[0];
     let mut stop = project.start("stop web");
     wait_until("it is out of both", || {
         project.status()["routes"][0]["balancers"]
@@ -100,9 +131,7 @@ fn an_instance_stops_only_after_its_last_request() {
     assert_eq!(http::get(ports(&project)[1], "/").unwrap().status(), 503);
     assert_eq!(project.instances("state"), ["draining"]);
     assert!(stop.is_running() && processes::is_alive(pid));
-    pipe.write_all(b"at last").unwrap();
-    drop(pipe);
-    assert!(client.receive().unwrap().body.starts_with("at last"));
+    request.finish();
     stop.finish().exits(0);
     assert!(!processes::is_alive(pid));
 }

@@ -79,3 +79,13 @@ fn ctrl_c_ends_a_refresh_and_keeps_what_it_found() {
     refresh.finish().exits(1).says("cancelled");
     project.run("plan --check").exits(4).says("http.a (it is gone)");
 }
+
+#[test]
+fn a_document_survives_a_change_to_another_url_of_itself() {
+    let api = Api::start();
+    let project = Project::applied(&api.manifest(&["a"]));
+    project.edit_manifest("/a\"", "/a?token=new\"");
+    project.run("apply --yes").exits(0);
+    assert_eq!(api.content().documents["/a"], r#"{"on":true}"#);
+    project.run("reconcile --check").exits(0);
+}

@@ -114,3 +114,52 @@ fn a_source_is_read_at_apply_and_an_external_file_is_left_alone() {
     project.run("destroy --yes").exits(0);
     assert_eq!((project.read("mine"), project.read("theirs").unwrap()), (None, "kept".to_owned()));
 }
+
+#[test]
+fn another_path_to_the_same_file_neither_deletes_it_nor_owns_it_twice() {
+    let project = Project::applied("[file.a]\npath = \"real/x\"\ncontent = \"1\"\n");
+    std::os::unix::fs::symlink("real", project.root.join("link")).unwrap();
+    project.write("trueup.toml", "[file.a]\npath = \"link/x\"\ncontent = \"2\"\n");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("real/x").unwrap(), "2");
+    project.edit_manifest("[file.a]", "[file.b]\npath = \"real/x\"\ncontent = \"2\"\n[file.a]");
+    project.run("apply --yes").exits(1).says("real/x belongs to file.a");
+    project.run("delete b --yes").exits(0);
+    assert_eq!(project.read("real/x").unwrap(), "2");
+}
+
+#[test]
+fn two_files_swap_their_paths() {
+    let manifest = |a, b| {
+        format!(
+            "[file.a]\npath = \"{a}\"\ncontent = \"a\"\n[file.b]\npath = \"{b}\"\ncontent = \"b\""
+        )
+    };
+    let project = Project::applied(&manifest("x", "y"));
+    project.write("trueup.toml", &manifest("y", "x"));
+    project.run("apply --yes").exits(0);
+    assert_eq!([project.read("x").unwrap(), project.read("y").unwrap()], ["b", "a"]);
+    project.run("plan --check").exits(0);
+}
+
+#[test]
+fn set_overwrites_a_known_change_by_hand_only_on_a_yes() {
+    let project = Project::applied(TWO);
+    project.write("etc/a.conf", "by hand");
+    project.run("refresh").exits(0);
+    project.run("set a annotation=hello protect=true").exits(0);
+    project.run("set a mode=0600").exits(2).says("by hand to file.a");
+    assert_eq!(project.read("etc/a.conf").unwrap(), "by hand");
+    project.run("set a mode=0600 --yes").exits(0);
+    assert_eq!(project.read("etc/a.conf").unwrap(), "one\n");
+}
+
+#[test]
+fn a_moved_folder_is_noticed_by_what_refers_to_a_path() {
+    let mut project = Project::applied(&TWO.replace("sha256", "path"));
+    let moved = project.root.with_file_name("moved");
+    fs::rename(&project.root, &moved).unwrap();
+    project.root = moved;
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("b.conf").unwrap(), format!("{}/etc/a.conf", project.root.display()));
+}

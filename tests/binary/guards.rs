@@ -108,8 +108,9 @@ fn mistakes_in_the_manifest_are_all_reported_and_change_nothing() {
         let refused = project.run(command).exits(2);
         refused
             .says("trueup.toml:6: service.web.instanses: unknown field; did you mean `instances`?");
-        refused
-            .says("trueup.toml:7: service.web.depends_on.0: there is no file.b; did you mean `a`?");
+        refused.says(
+            "trueup.toml:7: service.web.depends_on.0: there is no file.b; expected one of: a",
+        );
     }
     assert_eq!(
         (project.run("get --json").json(), project.read("a").unwrap()),

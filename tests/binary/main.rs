@@ -10,5 +10,6 @@ mod files;
 mod guards;
 mod harness;
 mod proxy;
+mod renames;
 mod scaling;
 mod services;

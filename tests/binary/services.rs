@@ -109,8 +109,56 @@ fn a_service_waits_for_what_it_depends_on() {
     project.write("c", "in the way");
     project.run("apply --yes").exits(1).says("skipped");
     project.run("scale web 2").exits(1).says("waiting for file.c");
+    // Each sees the others at work, and none may wait for another for ever.
+    for racer in [(); 3].map(|()| project.start("reconcile")) {
+        racer.finish().exits(1);
+    }
     assert!(project.running("sleep").is_empty());
     project.remove("c");
     project.run("reconcile").exits(0);
     assert_eq!(project.running("sleep").len(), 2);
+}
+
+#[test]
+fn a_refresh_of_an_external_file_restarts_nothing_until_a_reconcile() {
+    let project = Project::new(&format!(
+        "{SLEEPERS}restart_on = [\"file.c\"]\n[file.c]\npath = \"c\"\nexternal = true"
+    ));
+    project.write("c", "1");
+    project.run("apply --yes").exits(0);
+    let before = project.pids();
+    project.write("c", "2");
+    project.run("refresh").exits(0).says("1 drifted");
+    project.run("scale web 1").exits(0);
+    assert_eq!(project.pids(), before);
+    project.run("reconcile").exits(0);
+    assert_ne!(project.pids(), before);
+}
+
+#[test]
+fn applying_a_broken_service_again_fails_again() {
+    let project = Project::new(
+        "[service.web]\ncommand = \"sleep 0.1; exit 1\"\nrollout = { min_healthy = \"1h\" }",
+    );
+    for _ in 0..2 {
+        project.run("apply --yes").exits(1).says("exited with status 1");
+    }
+}
+
+#[test]
+fn a_dependency_that_was_turned_round_in_a_failed_rollout_can_still_be_destroyed() {
+    let service = |name, rest| format!("[service.{name}]\n{rest}\n");
+    let sleeps = "command = [\"sleep\", \"3600\"]\nrollout = { min_healthy = \"0s\" }";
+    let project = Project::applied(
+        &(service("a", format!("{sleeps}\ndepends_on = [\"service.b\"]"))
+            + &service("b", sleeps.to_owned())),
+    );
+    let broken = service("a", "command = [\"./missing\"]".to_owned());
+    project.write(
+        "trueup.toml",
+        &(broken + &service("b", format!("{sleeps}\ndepends_on = [\"service.a\"]"))),
+    );
+    project.run("apply --yes").exits(1);
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
 }

@@ -143,7 +143,7 @@ fn bar(stage: Stage, now: Timestamp, running: bool, width: usize) -> Line<'stati
     let left =
         Duration::try_from_secs_f64(f64::from(stage.total.saturating_sub(stage.done)) / rate)
             .ok()
-            .filter(|_| running);
+            .filter(|left| running && !left.is_zero());
     let left =
         left.map(|left| format!("~{}", age(left + Duration::from_secs(1)))).unwrap_or_default();
     let figures = format!(" {:>digits$}/{} {rate:>4.0}/s {left:<5}", stage.done, stage.total);

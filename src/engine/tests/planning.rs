@@ -69,7 +69,10 @@ async fn a_replacement_creates_first_and_remembers_an_old_copy_that_would_not_go
     assert_eq!(world.copies("a").await.len(), 2);
     world.trouble("old", None);
     world.apply().await;
-    assert_eq!(world.take_calls(), ["create old", "create new", "delete old", "delete old"]);
+    assert_eq!(
+        world.take_calls(),
+        ["create old", "create new", "delete old", "delete old", "read new"]
+    );
     assert_eq!(world.copies("a").await.len(), 1);
 }
 
@@ -82,7 +85,8 @@ async fn a_renamed_record_takes_its_thing_along() {
     world.declare("b", json!({"id": "x", "value": 2}), &[]).await;
     world.apply().await;
     assert_eq!(world.take_calls(), ["create x", "create x"]);
-    assert_eq!((world.things.lock()["x"].clone(), world.plan().await.0.steps.len()), (json!(2), 0));
+    assert_eq!(world.things.lock()["x"], 2);
+    assert_eq!(world.plan().await.0.steps, []);
 }
 
 #[tokio::test]
@@ -107,10 +111,8 @@ async fn an_external_thing_is_read_and_never_changed() {
     world.undeclare("a").await;
     world.apply().await;
     assert_eq!(world.take_calls(), ["read a"]);
-    assert_eq!(
-        (world.things.lock()["a"].clone(), world.copies("a").await),
-        (json!("theirs"), vec![])
-    );
+    assert_eq!(world.things.lock()["a"], "theirs");
+    assert_eq!(world.copies("a").await, []);
 }
 
 #[tokio::test]

@@ -42,13 +42,18 @@ fn socket(folder: &Folder, name: &str) -> PathBuf {
     path.strip_prefix(folder.root()).map_or_else(|_| path.clone(), PathBuf::from)
 }
 
-pub fn outputs(listen: SocketAddr) -> Fields {
-    let reachable: IpAddr = match listen.ip() {
+/// Where this machine reaches what listens on `listen`, which may be on all addresses.
+pub fn reachable(listen: SocketAddr) -> SocketAddr {
+    let ip: IpAddr = match listen.ip() {
         IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(ip) if ip.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
         ip => ip,
     };
-    let url = format!("http://{}", SocketAddr::new(reachable, listen.port()));
+    SocketAddr::new(ip, listen.port())
+}
+
+pub fn outputs(listen: SocketAddr) -> Fields {
+    let url = format!("http://{}", reachable(listen));
     fields::of(&json!({ "listen": listen, "port": listen.port(), "url": url }))
 }
 

@@ -133,7 +133,7 @@ impl Kind for Balancer {
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
         match fields::parse(spec) {
             Ok(Spec::Builtin { listen }) if listen.port() != 0 => {
-                vec![("listen", listen.to_string())]
+                vec![("listen", builtin::reachable(listen).to_string())]
             }
             _ => Vec::new(),
         }

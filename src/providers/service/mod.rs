@@ -30,6 +30,11 @@ pub fn endpoint(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
+/// Those of a service whose first instance has this port.
+pub fn outputs(port: u16) -> Fields {
+    fields::of(&json!({ "port": port, "url": format!("http://{}", endpoint(port)) }))
+}
+
 /// The count that a service's spec holds, whether or not the service is stopped.
 pub fn count(spec: &Fields) -> u32 {
     spec.get("instances")
@@ -103,9 +108,9 @@ impl Kind for Service {
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
-        let Some(first) = spec.get("port").and_then(Value::as_u64) else { return Vec::new() };
-        (first..first + u64::from(count(spec)))
-            .map(|port| ("port", format!("port {port}")))
-            .collect()
+        let first =
+            spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
+        let ports = first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize);
+        ports.map(|port| ("port", endpoint(port).to_string())).collect()
     }
 }

@@ -167,7 +167,7 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
     let Version { fixed, health, .. } = version;
     let mut problems = Vec::new();
     let mut rule = |broken: bool, field, message: &str| {
-        problems.extend(broken.then(|| Problem::at(field, message)))
+        problems.extend(broken.then(|| Problem::at(field, message)));
     };
     let (least, most) = (bounds.start(), bounds.end());
     rule(least > most, "min_instances", &format!("is above max_instances, {most}"));

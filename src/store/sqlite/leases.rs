@@ -1,6 +1,6 @@
 //! A lease is a locked file: it ends the moment its holder does, with no time-to-live to wait out.
 
-use std::{collections::HashMap, fs, io, path::PathBuf};
+use std::{collections::HashMap, fs, io, path::PathBuf, time::Duration};
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension};
@@ -24,7 +24,16 @@ impl Leases {
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         for file in fs::read_dir(&folder)? {
-            lock::is_held_else_remove(&file?.path())?;
+            let file = file?;
+            // A young file may be one that its maker is just about to lock.
+            let age = file
+                .metadata()
+                .and_then(|meta| meta.modified())
+                .ok()
+                .and_then(|made| made.elapsed().ok());
+            if age.is_some_and(|age| age > Duration::from_secs(60)) {
+                lock::is_held_else_remove(&file.path())?;
+            }
         }
         Ok(Self { folder, held: Mutex::default() })
     }

@@ -170,7 +170,7 @@ mod tests {
     #[tokio::test]
     async fn a_newer_format_is_refused_untouched() {
         let newer = |path: &Path| {
-            schema::open(path).unwrap().pragma_update(None, "user_version", 99).unwrap()
+            schema::open(path).unwrap().pragma_update(None, "user_version", 99).unwrap();
         };
         assert!(refusal(newer).await.contains("format 99"));
     }

@@ -32,7 +32,8 @@ pub fn open(path: &Path) -> Result<Connection> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => create(path)?,
         // SQLite would take an empty file for a new store, and discard its log.
         Ok(meta) if meta.len() == 0 => return Err(damaged("it is empty")),
-        found => drop(found?),
+        Err(error) => return Err(error.into()),
+        Ok(_) => {}
     }
     let db = connect(path)?;
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {

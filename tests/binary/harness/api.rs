@@ -63,7 +63,7 @@ impl Api {
 fn serve(connection: &mut Connection, shared: &Mutex<Content>) -> io::Result<()> {
     loop {
         let request = connection.receive()?;
-        let (method, path) = (request.word(0), request.word(1));
+        let (method, path) = (request.word(0), request.word(1).split('?').next().unwrap());
         let mut content = shared.lock();
         content.requests.push(format!("{method} {path}"));
         let (status, body) = match (content.answer, method) {

@@ -102,10 +102,12 @@ pub fn fixed_ports() -> (u16, UnixDatagram) {
     (17000..20000).step_by(4).find_map(reserve).unwrap()
 }
 
+type Client = JoinHandle<Result<(), String>>;
+
 /// Requests without a pause, over one kept connection to each port.
 pub struct Load {
     stop: Arc<AtomicBool>,
-    clients: Vec<(Arc<AtomicUsize>, JoinHandle<Result<(), String>>)>,
+    clients: Vec<(Arc<AtomicUsize>, Client)>,
 }
 
 impl Load {
