@@ -9,7 +9,7 @@ use crate::{
         text::root_cause,
     },
     os,
-    providers::balancer::{Spec, builtin},
+    providers::balancer::{self, Spec, builtin},
     rollout,
 };
 
@@ -124,7 +124,7 @@ fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
             Some(reason),
         );
     } else if process.state == ProcessState::Healthy {
-        let url = crate::providers::balancer::url(entry).map(str::to_owned);
+        let url = balancer::url(entry).map(str::to_owned);
         pass.finish(tending, entry.clone(), older(), StepState::Done, url);
     }
 }

@@ -184,9 +184,8 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
-    async fn is_idle(&mut self) -> Result<bool> {
-        self.mirror.catch_up(self.writer.session.latest()).await?;
-        Ok(!ops::wants_agent(&self.stack.kinds, &self.mirror.state))
+    fn is_idle(&self) -> bool {
+        !ops::wants_agent(&self.stack.kinds, &self.mirror.state)
     }
 
     /// Leaves the account of its steps behind. The processes run on.

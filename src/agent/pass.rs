@@ -6,8 +6,8 @@ use super::{links::Links, processes::Processes};
 use crate::{
     engine::{Journal, Providers, graph, resolve},
     model::{
-        Address, Entry, EntryId, Fields, Phase, Record, StepReport, StepState, StepStatus,
-        Timestamp,
+        Address, Entry, EntryId, Fields, InFlight, Phase, Record, StepReport, StepState,
+        StepStatus, Timestamp,
     },
     providers::{Kinds, balancer::builtin},
     store::{State, Stored, Txn, keys},
@@ -43,7 +43,7 @@ impl Tending {
     }
 
     pub fn show(&mut self, entry: &Entry, note: Option<String>) {
-        let running = |step: &crate::model::InFlight| {
+        let running = |step: &InFlight| {
             StepReport::running(entry.address.clone(), step.status.action(), step.since)
         };
         self.active.extend(entry.step.as_ref().map(|step| StepReport { note, ..running(step) }));

@@ -205,7 +205,7 @@ async fn obtain(
             Some(process) => return Ok(Some(process)),
             None => {
                 os::blocking(move || {
-                    os::process::kill_leftovers(&enrolled.process, &enrolled.mark)
+                    os::process::kill_leftovers(&enrolled.process, &enrolled.mark);
                 })
                 .await;
             }

@@ -85,7 +85,7 @@ async fn work(
     while lock.is_in_place() && !stop.is_cancelled() {
         let turn = async {
             let round = agent.round().await?;
-            if stay == Stay::UntilIdle && matches!(round, Round::Quiet) && agent.is_idle().await? {
+            if stay == Stay::UntilIdle && matches!(round, Round::Quiet) && agent.is_idle() {
                 return Ok(false);
             }
             stop.run_until_cancelled(agent.rest(&round)).await.transpose().map(|_| true)

@@ -53,7 +53,9 @@ pub fn report(error: &Error, json: bool) -> Exit {
         );
     }
     if json {
-        let mut summary = json!({ "event": "summary", "outcome": Outcome::Failed, "exit": exit as u8, "message": message });
+        let mut summary = json!({
+            "event": "summary", "outcome": Outcome::Failed, "exit": exit as u8, "message": message,
+        });
         if let Error::Manifest(mistakes) = error {
             summary["mistakes"] = json!(mistakes.0);
         }

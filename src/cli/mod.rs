@@ -155,7 +155,8 @@ async fn run_agent(options: &Options, until_idle: bool) -> Result<Exit> {
 async fn open_console(options: &Options, demo: bool) -> Result<Exit> {
     let folder = if demo { None } else { Some(options.project()?) };
     if !std::io::stdin().is_terminal() || !std::io::stdout().is_terminal() {
-        return Err(Error::Invalid("the console needs a terminal; `trueup status` prints the state, and `trueup --help` lists the commands".to_owned()));
+        let advice = "`trueup status` prints the state, and `trueup --help` lists the commands";
+        return Err(Error::Invalid(format!("the console needs a terminal; {advice}")));
     }
     let stop = signals::stop_requests(false).map_err(failed)?;
     match folder {

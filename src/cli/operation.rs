@@ -103,7 +103,10 @@ impl Terminal {
         let took = step.ended.map(|ended| ended.since(step.started));
         if self.json {
             let (status, took_ms) = (step.status(), took.map(|took| took.as_millis()));
-            let event = json!({ "event": "step", "address": step.address, "action": step.action, "status": status, "took_ms": took_ms, "note": step.note });
+            let event = json!({
+                "event": "step", "address": step.address, "action": step.action,
+                "status": status, "took_ms": took_ms, "note": step.note,
+            });
             return output::json(&event);
         }
         let Some(took) =

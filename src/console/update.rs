@@ -110,7 +110,10 @@ impl Console {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.finished = true;
         let verb = job.verb.name();
-        self.dialogs.retain(|dialog| !matches!(dialog, Dialog::Text { question: Some((_, OnYes::Resume(asker))), .. } if *asker == id));
+        self.dialogs.retain(|dialog| match dialog {
+            Dialog::Text { question: Some((_, OnYes::Resume(asker))), .. } => *asker != id,
+            _ => true,
+        });
         let summary = match result {
             Ok(summary) => summary,
             Err(error) => return self.complain(verb, &error),

@@ -15,7 +15,7 @@ use crate::{
     engine::Limits,
     model::text::root_cause,
     ops::{Error, Result, Stack},
-    os::Folder,
+    os::{Folder, files},
 };
 
 const MANIFEST: &str = include_str!("../../assets/demo.toml");
@@ -33,5 +33,5 @@ pub async fn run(limits: Limits, stop: &CancellationToken) -> Result<()> {
 
 fn furnish(folder: &Folder) -> io::Result<()> {
     fs::write(folder.manifest(), MANIFEST)?;
-    crate::os::files::link_to_self(&folder.root().join("trueup"))
+    files::link_to_self(&folder.root().join("trueup"))
 }

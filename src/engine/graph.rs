@@ -8,8 +8,14 @@ use crate::model::Address;
 
 /// A path that ends where it starts.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("these depend on each other in a cycle: {}", .0.iter().map(Address::as_str).collect::<Vec<_>>().join(" -> "))]
+#[error("these depend on each other in a cycle: {}", self.path())]
 pub struct Cycle(pub Vec<Address>);
+
+impl Cycle {
+    fn path(&self) -> String {
+        self.0.iter().map(Address::as_str).collect::<Vec<_>>().join(" -> ")
+    }
+}
 
 /// The nodes, each after its dependencies. Dependencies that are no node are left out.
 pub fn order<'a>(

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
     model::{Address, Fields, Record, Timestamp, fields},
-    providers::Kinds,
+    providers::{Kinds, schema::Problem},
     store::State,
 };
 
@@ -58,7 +58,7 @@ impl Manifest {
         let own = outcome.iter().flat_map(|(address, checked)| {
             checked.problems.iter().map(|p| (address.clone(), p.clone()))
         });
-        let mistake = |(address, problem): (Address, crate::providers::schema::Problem)| Mistake {
+        let mistake = |(address, problem): (Address, Problem)| Mistake {
             line: None,
             subject: Some(problem.subject(&address)),
             message: format!(

@@ -10,6 +10,7 @@ use crate::{
     manifest::Manifest,
     model::{Address, Record, Revision, text},
     os::{self, clock},
+    providers::Checked,
     store::{Commit, Compare, State, Txn, keys},
 };
 
@@ -30,7 +31,7 @@ async fn propose(stack: &Stack, names: &[String]) -> Result<Proposal> {
     let mut state = stack.load().await?;
     let known = state.roots().into_iter().chain(manifest.specs.keys().cloned()).collect();
     let needs = |address: &Address| {
-        manifest.specs.get(address).map(crate::providers::Checked::dependencies).unwrap_or_default()
+        manifest.specs.get(address).map(Checked::dependencies).unwrap_or_default()
     };
     let scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
     let changes = manifest.propose(&stack.kinds, &state, &scope, (&stack.actor, clock::now()))?;

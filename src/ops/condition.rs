@@ -1,14 +1,19 @@
 //! Where a record stands, in a word, from all that the store knows of it.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::Tone;
 use crate::{
     engine::resolve,
-    model::{Action, Address, Observation, Phase, ProcessId, ProcessState, StepStatus},
+    model::{
+        Action, Address, Entry, Observation, Phase, ProcessId, ProcessState, StepStatus,
+        text::listed,
+    },
     os,
     providers::{Kinds, route, service},
-    store::State,
+    store::{State, Stored},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,10 +65,9 @@ impl Condition {
         match seen {
             Some(Observation::Unknown { reason }) => Self::Unknown(reason.clone()),
             Some(Observation::Absent) => Self::Drifted("it is gone".to_owned()),
-            Some(seen) if !seen.drift().is_empty() => Self::Drifted(format!(
-                "{} changed",
-                crate::model::text::listed(seen.drift().iter().map(|d| &d.field))
-            )),
+            Some(seen) if !seen.drift().is_empty() => {
+                Self::Drifted(format!("{} changed", listed(seen.drift().iter().map(|d| &d.field))))
+            }
             _ => match seen
                 .map(Observation::problems)
                 .or(entry.map(|entry| &entry.value.problems[..]))
@@ -134,9 +138,9 @@ impl Condition {
             | Self::Unhealthy(why)
             | Self::Failed(why) => Some(why),
             Self::NoTargets => Some("it names no balancer"),
-            Self::Undeleted => Some(
-                "its delete has not succeeded; delete or reconcile tries again, and apply brings its record back",
-            ),
+            Self::Undeleted => {
+                Some("its delete has not succeeded; reconcile tries again, and apply takes it back")
+            }
             Self::Pending => Some("not applied as it stands; reconcile carries it out"),
             Self::Interrupted => {
                 Some("a step on it was cut off; reconcile finds out what it did, and finishes it")
@@ -193,7 +197,7 @@ impl InstanceView {
 }
 
 pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
-    let view = |entry: &crate::store::Stored<crate::model::Entry>| {
+    let view = |entry: &Stored<Entry>| {
         let report = state.processes.get(&entry.id());
         let process = report.and_then(|report| report.process.clone());
         let state = match (report.map(|report| report.state), entry.status()) {
@@ -221,5 +225,5 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
 /// How many indices have a healthy instance. During a rollout one may have two.
 pub fn ready(instances: &[InstanceView]) -> usize {
     let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
-    healthy.map(|instance| instance.index).collect::<std::collections::BTreeSet<_>>().len()
+    healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
 }

@@ -7,7 +7,7 @@ use futures_util::StreamExt;
 use super::{Preview, Question, Result, Summary, follow::Follower, lookup, run::Run, targets};
 use crate::{
     engine::{self, Findings},
-    model::{Action, Address, Observation, text},
+    model::{Action, Address, Observation, Phase, text},
     providers::route,
     store::State,
 };
@@ -104,10 +104,7 @@ pub async fn reconcile(run: &Run<'_>, names: &[String]) -> Result<Summary> {
         scope.iter().cloned().partition(|address| run.stack.kinds.is_delegated(address));
     // What is blocked waits for one of the repairs, and is looked at after them.
     let is_blocked = |address: &&Address| {
-        state
-            .convergence
-            .get(address)
-            .is_some_and(|report| report.phase == crate::model::Phase::Blocked)
+        state.convergence.get(address).is_some_and(|report| report.phase == Phase::Blocked)
     };
     let (later, now): (Vec<_>, Vec<_>) = delegated.iter().partition(is_blocked);
     let (verified, repaired) =

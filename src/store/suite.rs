@@ -261,9 +261,9 @@ pub async fn a_former_owners_late_commit_is_refused(backend: &impl Backend) {
 
 async fn faulty_session(backend: &impl Backend, faults: &[Fault]) -> (Shared, Session) {
     let store = backend.connect().await;
-    let faulty = Faulty::over(store.clone());
-    faulty.faults.lock().extend(faults);
-    (store, Session::open(faulty).await.unwrap())
+    let lossy = Faulty::over(store.clone());
+    lossy.faults.lock().extend(faults);
+    (store, Session::open(lossy).await.unwrap())
 }
 
 pub async fn a_write_whose_reply_was_lost_is_applied_once(backend: &impl Backend) {

@@ -12,8 +12,9 @@ use super::{
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
-    model::{Address, Fields, Observation, Record, fields, text},
+    model::{Address, Fields, Observation, Record, Timestamp, fields, text},
     ops::{self, InstanceView, Tone},
+    providers::route,
 };
 
 pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
@@ -39,7 +40,7 @@ pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
     );
     let annotation = record.and_then(|record| record.value.spec.get("annotation")?.as_str());
     lines.extend(annotation.map(|annotation| Row::new(width).text(Tone::Faint, annotation).line()));
-    if console.kinds.is_delegated(address) && address.kind() != crate::providers::route::KIND {
+    if console.kinds.is_delegated(address) && address.kind() != route::KIND {
         lines.extend(
             ops::instances(&console.store, address)
                 .iter()
@@ -64,7 +65,7 @@ pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
     lines
 }
 
-fn age(console: &Console, of: crate::model::Timestamp) -> String {
+fn age(console: &Console, of: Timestamp) -> String {
     text::age(console.now.since(of))
 }
 

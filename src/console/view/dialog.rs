@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     console::{
-        commands::COMMANDS,
+        commands::{COMMANDS, Command},
         state::{Console, Dialog},
     },
     ops::Tone,
@@ -54,7 +54,7 @@ fn content(console: &Console, screen: Rect) -> Option<Content> {
     let (title, body) = match dialog {
         Dialog::Help => {
             let keys = COMMANDS.iter().filter(|command| !command.label.is_empty());
-            let line = |command: &crate::console::commands::Command| {
+            let line = |command: &Command| {
                 Row::new(width)
                     .styled_cell(theme::key(), command.label, 8)
                     .text(Tone::Plain, command.help)

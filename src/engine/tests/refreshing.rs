@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::world::{Trouble, World, at};
 use crate::{
-    engine::Cause,
+    engine::{Cause, Step},
     model::{Action, Observation},
 };
 
@@ -18,7 +18,7 @@ async fn applied() -> World {
 }
 
 async fn shown_steps(world: &World) -> Vec<(String, Action, Cause)> {
-    let steps = world.plan().await.0.steps.into_iter().filter(crate::engine::Step::is_shown);
+    let steps = world.plan().await.0.steps.into_iter().filter(Step::is_shown);
     steps.map(|step| (step.address.name().to_owned(), step.action, step.cause)).collect()
 }
 

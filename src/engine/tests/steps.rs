@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::world::{Trouble, World, at};
 use crate::{
     engine::StepResult,
-    model::{Action, StepState, StepStatus, StepStatus::*},
+    model::{Action, StepReport, StepState, StepStatus, StepStatus::*},
 };
 
 type Copies = Vec<(Value, Option<StepStatus>)>;
@@ -134,7 +134,7 @@ async fn a_claim_holds_up_only_its_own_entry_and_says_whose_it_is() {
             StepResult::Failed("ana still holds it after 20ms".to_owned())
         );
         let release = async {
-            let waits = |step: &crate::model::StepReport| {
+            let waits = |step: &StepReport| {
                 step.state == StepState::Waiting && step.note.as_deref() == Some("for ana")
             };
             ben.progress

@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Pool, PoolChange, Target};
 use crate::{
-    model::{Entry, Fields, fields, text::root_cause},
+    model::{Entry, Fields, Hash, fields, text::root_cause},
     os::{self, Folder, launch::Program},
     providers::process::{Check, Launch, Probe},
 };
@@ -32,13 +32,9 @@ pub enum Order {
     Release { pool: String },
 }
 
-/// Relative to the project's folder.
+/// Relative to the project's folder. A socket's name is short, and a balancer's need not be.
 fn socket(folder: &Folder, name: &str) -> PathBuf {
-    let path = folder.run().join(format!(
-        "{:.80}-{:.8}.sock",
-        name,
-        crate::model::Hash::of_bytes(name.as_bytes())
-    ));
+    let path = folder.run().join(format!("{name:.64}-{:.8}.sock", Hash::of_bytes(name.as_bytes())));
     path.strip_prefix(folder.root()).map_or_else(|_| path.clone(), PathBuf::from)
 }
 

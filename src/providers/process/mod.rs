@@ -5,11 +5,11 @@ pub mod roster;
 
 use std::{net::SocketAddr, time::Duration};
 
-pub use probe::{Check, Probe};
+pub use probe::{Check, Probe, check_health};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{EntryId, Observation},
+    model::{EntryId, Fields, Observation},
     os::{self, Folder, launch::Program, process::Signal},
 };
 
@@ -46,10 +46,8 @@ pub async fn observe(folder: &Folder, id: &EntryId) -> Observation {
     let enrolled =
         roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
     let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
-    match probe::run(folder, &enrolled.launch).await {
-        Ok(()) => Observation::present(Vec::new(), crate::model::Fields::new()),
+    match check_health(folder, &enrolled.launch).await {
+        Ok(()) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }
 }
-
-pub use probe::run as check_health;

@@ -36,7 +36,7 @@ pub enum Check {
     Socket(PathBuf),
 }
 
-pub async fn run(folder: &Folder, launch: &Launch) -> Result<(), String> {
+pub async fn check_health(folder: &Folder, launch: &Launch) -> Result<(), String> {
     let Some(probe) = &launch.probe else { return Ok(()) };
     let check = async {
         match &probe.check {
