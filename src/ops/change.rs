@@ -24,6 +24,8 @@ use crate::{
 /// For which a write that keeps meeting others is tried again.
 const CONTEND_FOR: Duration = Duration::from_secs(60);
 
+const OVERTAKEN_AT_MOST: usize = 100;
+
 pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Result<Summary> {
     let address =
         lookup::find(run.stack, name, edit.kind()).await.map_err(|error| guard.explain(error))?;
@@ -181,15 +183,27 @@ async fn converge(
     if scope.is_empty() || !summary.is_clean() {
         return Ok(());
     }
+    // A step is skipped when a later change overtakes it. That change is then followed instead.
+    for _ in 0..OVERTAKEN_AT_MOST {
+        summary.skipped = 0;
+        let state = load(run, &scope).await?;
+        let plan = run.plan(&state, &scope, false)?;
+        run.execute(&plan, &state, &follower, summary).await;
+        if summary.skipped == 0 || !summary.failures.is_empty() || run.cancel.is_cancelled() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
+async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
     let mut ranges: Vec<_> = scope.iter().flat_map(keys::about).collect();
     let records = State::load(run.store(), &ranges).await?.records;
     let needs: BTreeSet<_> =
         records.values().flat_map(|record| &record.value.dependencies).collect();
     ranges.extend(needs.into_iter().flat_map(keys::about));
     let mut state = State::load(run.store(), &ranges).await?;
-    // Nobody asked for drift to be repaired.
     state.sightings.retain(|_, sighting| sighting.observation.drift().is_empty());
-    let plan = run.plan(&state, &scope, false)?;
-    run.execute(&plan, &state, &follower, summary).await;
-    Ok(())
+    Ok(state)
 }

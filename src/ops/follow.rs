@@ -12,10 +12,8 @@ use tokio::{sync::watch, task::JoinHandle, time::timeout};
 use super::{Result, Summary, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
-    model::{
-        Action, Address, Ask, Id, Operation, Phase, Revision, Span, TargetReport, Timestamp, Verb,
-    },
-    store::{Range, State, StoreError, Stored, Txn, Watch, keys},
+    model::{Action, Address, Ask, Id, Phase, Revision, Span, StepState, TargetReport, Verb},
+    store::{Range, State, StoreError, Txn, Watch, keys},
 };
 
 /// How often someone who waits makes sure that there still is an agent.
@@ -96,7 +94,6 @@ impl<'a> Follower<'a> {
         revision: Revision,
         until: Until,
     ) -> Result<Option<String>, String> {
-        let own = (self.run.progress.snapshot().started, self.run.session.lease());
         let mut view = self.view.clone();
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
@@ -105,7 +102,8 @@ impl<'a> Follower<'a> {
                 self.run.stack.summon_agent().await?;
                 let mut verdict = None;
                 let judged = view.wait_for(|view| {
-                    verdict = view.verdict(address, revision, until, own);
+                    verdict =
+                        view.verdict(address, revision, until, |state| self.others_at_work(state));
                     verdict.is_some()
                 });
                 drop(timeout(SUMMON_EVERY, judged).await);
@@ -122,6 +120,21 @@ impl<'a> Follower<'a> {
             }
             None => Ok(Some(format!("no longer waiting for {address}; the agent carries on"))),
         }
+    }
+
+    /// Whether another operation may yet take the step that a blocked record needs. One that only
+    /// waits for the agent counts only if it is the earlier, so two never wait for each other.
+    fn others_at_work(&self, state: &State) -> bool {
+        let own = (self.run.progress.watch().borrow().started, self.run.session.lease());
+        let others =
+            state.operations.values().filter(|other| other.id != own.1 && other.verb.takes_steps());
+        others.flat_map(|other| other.active.iter().map(move |step| (other, step))).any(
+            |(other, step)| {
+                let acts = step.state == StepState::Running
+                    && !self.run.stack.kinds.is_delegated(&step.address);
+                acts || (other.started, other.id) < own
+            },
+        )
     }
 
     /// Has the agent look at all of these at once, and notes those that are not in order.
@@ -162,7 +175,7 @@ impl View {
         address: &Address,
         revision: Revision,
         until: Until,
-        own: (Timestamp, Id),
+        others_at_work: impl Fn(&State) -> bool,
     ) -> Option<Result<Option<String>, String>> {
         let state = &self.state;
         if let Some(error) = &self.broken {
@@ -177,12 +190,6 @@ impl View {
         let report =
             state.convergence.get(address).filter(|report| report.value.revision >= revision)?;
         let message = report.message.clone().unwrap_or_default();
-        // Only for an earlier operation, so that two never wait for each other.
-        let others_at_work = || {
-            let busy =
-                |other: &&Stored<Operation>| other.verb.takes_steps() && !other.active.is_empty();
-            state.operations.values().filter(busy).any(|other| (other.started, other.id) < own)
-        };
         match report.phase {
             Phase::Working => None,
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
@@ -190,7 +197,7 @@ impl View {
                 Some(Ok(Some(format!("{address}: {message}"))))
             }
             // What it waits for may be among another operator's steps.
-            Phase::Blocked if others_at_work() => None,
+            Phase::Blocked if others_at_work(state) => None,
             Phase::Blocked | Phase::Failed => Some(Err(message)),
         }
     }

@@ -163,3 +163,14 @@ fn a_moved_folder_is_noticed_by_what_refers_to_a_path() {
     project.run("apply --yes").exits(0);
     assert_eq!(project.read("b.conf").unwrap(), format!("{}/etc/a.conf", project.root.display()));
 }
+
+#[test]
+fn concurrent_sets_all_succeed_and_the_files_end_as_the_last_one_says() {
+    let project = Project::applied(TWO);
+    let racers: Vec<_> = (0..12).map(|n| project.start(&format!("set a content=v{n}"))).collect();
+    for racer in racers {
+        racer.finish().exits(0);
+    }
+    assert_eq!(project.record("a")["spec"]["content"], project.read("etc/a.conf").unwrap());
+    project.run("reconcile --check").exits(0);
+}
