@@ -137,7 +137,7 @@ impl<'a> Planner<'a> {
         if step.action == Action::Replace && step.certain && record.is_protected() {
             return Err(PlanError::Protected(address.clone()));
         }
-        if !step.edits.is_empty() || resolve::settled(state, address).is_none() {
+        if !step.edits.is_empty() || !step.certain || resolve::settled(state, address).is_none() {
             let mut outputs = Fields::new();
             if resolved.known && !record.is_external() {
                 outputs.extend(

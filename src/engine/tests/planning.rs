@@ -41,6 +41,21 @@ async fn an_output_is_unknown_in_the_plan_and_filled_in_on_apply() {
 }
 
 #[tokio::test]
+async fn what_refers_to_an_interrupted_step_is_planned_with_it() {
+    let world = World::new().await;
+    world.declare("a", json!({"value": 1}), &[]).await;
+    world.declare("b", json!({"value": "${{ thing.a.serial }}"}), &["a"]).await;
+    world.apply().await;
+    world.declare("a", json!({"value": 2}), &[]).await;
+    world.trouble("a", Some(Trouble::LoseReply));
+    world.apply().await;
+    world.trouble("a", None);
+    world.apply().await;
+    assert_eq!(world.things.lock()["b"], "a:2");
+    assert_eq!(world.plan().await.0.steps, []);
+}
+
+#[tokio::test]
 async fn a_failure_stops_only_its_dependents() {
     let world = World::new().await;
     for (name, needs) in [("a", &[][..]), ("b", &["a"]), ("c", &["b"]), ("d", &[])] {
