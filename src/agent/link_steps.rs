@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{Writer, links::Wish};
 use crate::{
-    engine::Journal,
+    engine::{Journal, within},
     model::{
-        Action, Address, Endpoints, Entry, Revision, Span, StepReport, StepState, StepStatus,
+        Action, Address, Endpoints, Entry, Revision, StepReport, StepState, StepStatus,
         TargetReport, fields,
     },
     os::{Folder, clock},
@@ -87,14 +87,11 @@ impl Job {
     }
 
     async fn ask(&self, call: impl Future<Output = Result<Pool, String>>) -> Result<Pool, String> {
-        let limit = self.wish.timeout;
-        timeout(limit, call)
-            .await
-            .unwrap_or_else(|_| Err(format!("no answer within {}", Span(limit))))
+        within(self.wish.timeout, call).await?
     }
 
     fn recorded(&self) -> impl Iterator<Item = Link> {
-        self.state.entries.values().filter_map(|copy| fields::parse(&copy.inputs).ok())
+        self.state.entries.values().filter_map(|copy| Link::recorded(copy))
     }
 
     async fn sync_all_pools(&self, link: &Link) -> Attempt {

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{Writer, link_steps::Job};
 use crate::{
-    model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport, fields},
+    model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
     providers::route::{self, Link},
     store::State,
@@ -88,7 +88,7 @@ impl Links {
         let recorded = state.entry(address);
         let tracked = self.tracked.entry(address.clone()).or_insert_with(|| Tracked {
             wish: wish.clone(),
-            link: recorded.and_then(|entry| fields::parse(&entry.inputs).ok()),
+            link: recorded.and_then(|entry| Link::recorded(entry)),
             running: None,
             answered: None,
             report: None,

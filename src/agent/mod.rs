@@ -20,7 +20,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 pub use tenure::{Stay, end_everything, run};
-use tokio::{sync::Notify, time::sleep};
+use tokio::time::sleep;
 
 use self::{
     links::Links,
@@ -54,8 +54,6 @@ struct Agent<'a> {
     processes: &'a mut Processes,
     links: Links,
     published: Option<Operation>,
-    /// Rung by a supervisor whose process has changed.
-    wake: Arc<Notify>,
 }
 
 enum Round {
@@ -94,15 +92,7 @@ impl<'a> Agent<'a> {
             .retain(|range| !range.contains(keys::OPERATIONS) && !range.contains(keys::SIGHTINGS));
         let mirror = Mirror::open(&*stack.store, &ranges).await?;
         let links = Links::new(stack.folder.clone(), writer.clone());
-        Ok(Self {
-            stack,
-            writer,
-            mirror,
-            wake: processes.wake(),
-            processes,
-            links,
-            published: None,
-        })
+        Ok(Self { stack, writer, mirror, processes, links, published: None })
     }
 
     async fn round(&mut self) -> Result<Round> {
@@ -177,7 +167,7 @@ impl<'a> Agent<'a> {
         };
         tokio::select! {
             changed = store_changed => return changed,
-            () = self.wake.notified() => {}
+            () = self.processes.changed() => {}
             () = self.links.attention() => {}
             () = sleep(tick) => {}
         }

@@ -60,8 +60,9 @@ impl Processes {
         }
     }
 
-    pub fn wake(&self) -> Arc<Notify> {
-        self.wake.clone()
+    /// Returns when a supervisor has news of its process.
+    pub async fn changed(&self) {
+        self.wake.notified().await;
     }
 
     pub fn get(&self, entry: &Entry) -> Option<&Kept> {
@@ -174,7 +175,7 @@ impl Processes {
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);
-            Supervisor::start(&self.folder, id.clone(), launch, mode, last, self.wake())
+            Supervisor::start(&self.folder, id.clone(), launch, mode, last, self.wake.clone())
         };
         let instance = instance.map(|(_, instance)| {
             let fingerprint = instance.version.fingerprint();

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     engine::resolve,
-    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, fields},
+    model::{Address, Endpoints, Phase, ProcessState, Record, fields},
     providers::{
         balancer,
         route::{self, Link, Spec},
@@ -43,7 +43,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     // An old link also stays until all that takes its place is ready.
     let old = state
         .parts(address)
-        .map(|entry| (entry.address.clone(), recorded(entry).filter(|_| unmet.is_some())));
+        .map(|entry| (entry.address.clone(), Link::recorded(entry).filter(|_| unmet.is_some())));
     let links: BTreeMap<_, _> =
         old.chain(wanted.iter().map(|(at, link)| (at.clone(), Some(link.clone())))).collect();
 
@@ -84,10 +84,6 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
-fn recorded(entry: &Entry) -> Option<Link> {
-    fields::parse(&entry.inputs).ok()
-}
-
 /// The links that the spec asks for, less their members. One that is to serve another service
 /// keeps to its old one until the new one is ready, and then changes over in one write.
 fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> {
@@ -97,7 +93,7 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
         let address = route.with_part(name);
         let new =
             spec.link(route, fields::parse(&balancer_of(pass, name)?.spec).ok()?, Endpoints::new());
-        let old = pass.state.entry(&address).and_then(|entry| recorded(entry));
+        let old = pass.state.entry(&address).and_then(|entry| Link::recorded(entry));
         Some((address, old.filter(|old| !is_ready && old.service != new.service).unwrap_or(new)))
     };
     spec.balancers.iter().filter_map(link).collect()
@@ -105,8 +101,10 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
 
 /// The routes that take over a pool or a path of this one's, as after a rename.
 fn heirs<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
-    let links =
-        pass.state.parts(route).filter_map(|entry| Some((entry.address.part()?, recorded(entry)?)));
+    let links = pass
+        .state
+        .parts(route)
+        .filter_map(|entry| Some((entry.address.part()?, Link::recorded(entry)?)));
     let held: Vec<_> = links
         .flat_map(|(balancer, link)| route::claims(balancer, &link.pool, &link.rule))
         .map(|(_, thing)| thing)
@@ -137,14 +135,16 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     }
     let process = entry.and_then(|entry| pass.processes.report(entry));
     let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
-    let pool = state.entry(at).and_then(|entry| recorded(entry)).map(|link| link.pool);
+    let pool = state.entry(at).and_then(|entry| Link::recorded(entry)).map(|link| link.pool);
     let others = state.entries_of(route::KIND).filter(|other| {
         other.address != *at
             && other.address.part() == Some(name)
             && state.records.contains_key(&other.address.root())
     });
     let heir = || {
-        others.filter_map(|other| recorded(other)).find(|other| Some(&other.pool) == pool.as_ref())
+        others
+            .filter_map(|other| Link::recorded(other))
+            .find(|other| Some(&other.pool) == pool.as_ref())
     };
     Some(Wish {
         heir: if link.is_none() { heir() } else { None },

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use futures_util::{Stream, stream::FuturesUnordered};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::model::Span;
+use super::within;
 
 pub struct Answer<T, R> {
     pub target: T,
@@ -20,9 +20,7 @@ pub fn fan_out<T, R, F: Future<Output = Result<R, String>>>(
 ) -> impl Stream<Item = Answer<T, R>> {
     let ask = |(target, limit, work)| async move {
         let started = Instant::now();
-        let result = timeout(limit, work)
-            .await
-            .unwrap_or_else(|_| Err(format!("no answer within {}", Span(limit))));
+        let result = within(limit, work).await.flatten();
         Answer { target, result, took: started.elapsed() }
     };
     work.into_iter().map(ask).collect::<FuturesUnordered<_>>()

@@ -31,7 +31,10 @@ pub use provider::{Applied, Editor, Fault, Provider, Providers};
 pub use refresh::{Findings, refresh};
 use tokio_util::sync::CancellationToken;
 
-use crate::{model::Record, store::Session};
+use crate::{
+    model::{Record, Span},
+    store::Session,
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -53,6 +56,11 @@ impl Limits {
     fn timeout_for(&self, record: Option<&Record>) -> Duration {
         self.timeout.or_else(|| record?.timeout()).unwrap_or(DEFAULT_TIMEOUT)
     }
+}
+
+/// Gives up on `work` after `limit`, in the words that an operator is to read.
+pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, String> {
+    tokio::time::timeout(limit, work).await.map_err(|_| format!("no answer within {}", Span(limit)))
 }
 
 /// What one operation's steps and reads have in common.

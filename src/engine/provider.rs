@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::model::{Entry, Fields, Observation, Span};
+use crate::model::{Entry, Fields, Observation};
 
 pub trait Providers: Send + Sync {
     fn provider(&self, kind: &str) -> &dyn Provider;
@@ -24,8 +24,7 @@ pub trait Provider: Send + Sync {
 
 impl dyn Provider + '_ {
     pub(super) async fn read_within(&self, entry: &Entry, limit: Duration) -> Observation {
-        let read = tokio::time::timeout(limit, self.read(entry)).await;
-        read.unwrap_or_else(|_| Observation::unknown(format!("no answer within {}", Span(limit))))
+        super::within(limit, self.read(entry)).await.unwrap_or_else(Observation::unknown)
     }
 }
 

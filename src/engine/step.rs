@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Applied, Context, Editor, Fault, Journal, Step, StepResult, decide, ownership, recover,
     resolve::{self, Resolved},
+    within,
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Record, Revision, Sighting, Span, StepStatus},
@@ -295,8 +296,7 @@ impl<'a> Runner<'a> {
     }
 
     async fn bounded<T>(&self, effect: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        let late = |_| Err(Fault::Unknown(format!("no answer within {}", Span(self.limit))));
-        timeout(self.limit, effect).await.unwrap_or_else(late)
+        within(self.limit, effect).await.map_err(Fault::Unknown)?
     }
 
     async fn finish(&self, mut txn: Txn, claim: Revision) -> Attempt<()> {

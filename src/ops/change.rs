@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
     Edit, Error, Guard, Preview, Question, Result, Summary, edit,
@@ -115,7 +115,7 @@ async fn commit(
         if Instant::now() >= deadline {
             break;
         }
-        sleep(clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200))).await;
+        records::make_way(attempt).await;
     }
     Err(Error::Conflict(format!("others keep changing {address}")))
 }

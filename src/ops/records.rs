@@ -1,12 +1,16 @@
 //! Writing records, together with the index of who refers to whom.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::Serialize;
 
 use super::{Error, Result};
 use crate::{
     model::{Address, Fields, Hash, Record, Revision, Timestamp},
+    os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
 
@@ -96,6 +100,12 @@ pub fn write(state: &State, changes: &BTreeMap<Address, Option<Record>>) -> Txn 
         }
     }
     txn
+}
+
+/// The pause after a write has met another, before it is tried again.
+pub async fn make_way(attempt: u32) {
+    let pause = clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200));
+    tokio::time::sleep(pause).await;
 }
 
 /// Puts `changes` into `state`, as committed at `revision`.

@@ -1,9 +1,6 @@
 //! `delete` and `destroy`: records go first, in one write, and then what they made.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
@@ -11,7 +8,6 @@ use super::{
 use crate::{
     engine::graph,
     model::{Address, Record, Revision, text},
-    os::clock,
     store::{Commit, Compare, State, keys},
 };
 
@@ -67,12 +63,7 @@ pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<
             run.announce();
             return clean_up(run, scope).await.map_err(Error::after_commit);
         }
-        tokio::time::sleep(clock::back_off(
-            attempt,
-            Duration::from_millis(2),
-            Duration::from_millis(200),
-        ))
-        .await;
+        records::make_way(attempt).await;
     }
     Err(Error::Conflict("others keep changing these records".to_owned()))
 }

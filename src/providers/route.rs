@@ -13,7 +13,7 @@ use super::{
     service,
 };
 use crate::{
-    engine::{Editor, Provider},
+    engine::{Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
     store::State,
@@ -112,6 +112,10 @@ pub struct Link {
 }
 
 impl Link {
+    pub fn recorded(entry: &Entry) -> Option<Self> {
+        fields::parse(&entry.inputs).ok()
+    }
+
     pub fn target(&self, folder: &Folder, address: &Address) -> Box<dyn Target> {
         self.balancer.target(folder, address.part().unwrap_or_default())
     }
@@ -175,9 +179,7 @@ impl Provider for Route {
                 fields::diff(&applied, &shown(found.rule.as_ref(), &found.serving & &link.members));
             Ok::<_, String>(Observation::present(drift, Fields::new()))
         };
-        let limited = tokio::time::timeout(balancer::TIMEOUT, read).await;
-        (limited.unwrap_or_else(|_| Err(format!("no answer within {}", Span(balancer::TIMEOUT)))))
-            .unwrap_or_else(Observation::unknown)
+        within(balancer::TIMEOUT, read).await.flatten().unwrap_or_else(Observation::unknown)
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
