@@ -11,7 +11,7 @@
 //! | [`manifest`] | files to records |
 //! | [`providers`], [`rollout`] | one module per kind; a service's next moves |
 //! | [`engine`] | planner, executor, journal, refresh, fan-out |
-//! | [`store`] | the compare-and-swap store and its back ends |
+//! | [`store`], [`secrets`] | the compare-and-swap store and its back ends; what is never stored |
 //! | [`os`], [`model`] | Linux system calls; plain types and their rules |
 
 mod agent;
@@ -26,6 +26,7 @@ mod os;
 mod providers;
 mod proxy;
 mod rollout;
+mod secrets;
 mod store;
 
 use std::process::ExitCode;

@@ -32,7 +32,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         }
         return;
     };
-    let applied = current.filter(|entry| entry.applied.as_ref() == Some(&record.hash));
+    let applied = current.filter(|entry| record.is_applied_in(entry));
     let inputs = match (pass.inputs(record), applied) {
         (Ok(inputs), _) => inputs,
         // What it depends on matters to a change, and none is due.
@@ -99,18 +99,13 @@ fn fresh(
 fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
     tending.show(entry, None);
     let Some(process) = pass.processes.report(entry) else { return };
-    let older = || {
-        pass.state
-            .copies(&entry.address)
-            .filter(|old| old.generation < entry.generation)
-            .map(|old| old.id())
-            .collect()
-    };
+    let copies = pass.state.copies(&entry.address).map(|old| &old.value);
+    let older: Vec<_> = copies.filter(|old| old.generation < entry.generation).collect();
     if entry.status() == Some(StepStatus::Deleting) {
         match pass.dependent(&entry.address) {
             Some(obstacle) => tending.stand(obstacle),
             None if process.state == ProcessState::Stopped => {
-                pass.finish(tending, entry.clone(), Vec::new(), StepState::Done, None);
+                pass.finish(tending, entry.clone(), &[], StepState::Done, None);
             }
             None => {}
         }
@@ -119,12 +114,12 @@ fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
         pass.finish(
             tending,
             Entry { problems: vec![reason.clone()], ..entry.clone() },
-            older(),
+            &older,
             StepState::Failed,
             Some(reason),
         );
     } else if process.state == ProcessState::Healthy {
         let url = balancer::url(entry).map(str::to_owned);
-        pass.finish(tending, entry.clone(), older(), StepState::Done, url);
+        pass.finish(tending, entry.clone(), &older, StepState::Done, url);
     }
 }

@@ -52,7 +52,7 @@ impl Steps<'_, '_> {
     }
 
     fn finish(&mut self, entry: Entry, state: StepState, note: Option<String>) {
-        self.pass.finish(self.tending, entry, Vec::new(), state, note);
+        self.pass.finish(self.tending, entry, &[], state, note);
     }
 
     pub fn take(&mut self, step: Move) {

@@ -16,7 +16,7 @@ use crate::{
         balancer::{Pool, PoolChange},
         route::{self, Link},
     },
-    store::{State, Txn, keys},
+    store::{State, Txn},
 };
 
 pub struct Job {
@@ -119,8 +119,8 @@ impl Job {
         entry.dependencies.extend(self.wish.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
         let mut txn = Txn::default();
-        for interrupted in self.state.entries.values().filter(|copy| copy.step.is_some()) {
-            txn.remove(keys::entry(&interrupted.id()));
+        if let Some(interrupted) = self.state.in_flight(&self.address) {
+            Journal::remove(&mut txn, &self.state, &[interrupted]);
         }
         let status =
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
@@ -192,7 +192,8 @@ impl Job {
         let mut txn = Txn::default();
         if result.is_ok() {
             entry.private.clear();
-            Journal::succeed(&mut txn, entry, self.state.entries.keys().cloned());
+            let copies: Vec<_> = self.state.copies(&self.address).map(|copy| &copy.value).collect();
+            Journal::succeed(&mut txn, &self.state, entry, &copies);
         }
         self.finish(txn, claim).await?;
         progress.log(match &result {

@@ -6,6 +6,7 @@
 
 mod balancers;
 mod instance_steps;
+mod keyring;
 mod link_steps;
 mod links;
 mod pass;
@@ -189,7 +190,7 @@ impl<'a> Agent<'a> {
             message: "it has exited".to_owned(),
         });
         if operation.logged > 0
-            && let Ok(txn) = ops::history_entry(&*self.stack.store, &operation).await
+            && let Ok(txn) = ops::keep_finished(&*self.stack.store, &operation).await
         {
             let _ = self.writer.session.commit(txn).await;
         }

@@ -6,8 +6,8 @@ use super::{links::Links, processes::Processes};
 use crate::{
     engine::{Journal, Providers, graph, resolve},
     model::{
-        Address, Entry, EntryId, Fields, InFlight, Phase, Record, StepReport, StepState,
-        StepStatus, Timestamp,
+        Address, Entry, Fields, InFlight, Phase, Record, StepReport, StepState, StepStatus,
+        Timestamp,
     },
     providers::{Kinds, balancer::builtin},
     store::{State, Stored, Txn, keys},
@@ -103,11 +103,16 @@ impl Pass<'_> {
         Some(self.waiting_for(&dependent.address.root(), "let go of it"))
     }
 
-    /// A record's inputs, once all that it depends on is there.
+    /// A record's inputs, once all that it depends on is there. That includes its secrets, so
+    /// nothing is stopped for a version that could not start.
     pub fn inputs(&self, record: &Record) -> Result<Fields, Obstacle> {
         self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
-        resolve::inputs(self.kinds.provider(record.address.kind()), record, self.state)
-            .map_err(|cause| (Phase::Failed, cause))
+        let provider = self.kinds.provider(record.address.kind());
+        let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
+            let vault = self.processes.keyring.vault_for(&inputs);
+            vault.reveal(&inputs, |field| Some(provider.syntax(field))).map(|_| inputs)
+        });
+        checked.map_err(|cause| (Phase::Failed, cause))
     }
 
     /// The entry that groups a record's parts, with edges to all that it needs or still uses.
@@ -127,7 +132,7 @@ impl Pass<'_> {
     /// Marks the entry as the record applied in full.
     pub fn fulfil(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
         entry.inputs = inputs;
-        entry.applied = Some(record.hash.clone());
+        entry.applied = Some(record.stamp());
         entry.dependencies = self.edges(entry, &record.dependencies);
     }
 
@@ -171,7 +176,8 @@ impl Pass<'_> {
             self.state.entry(address).filter(|_| self.state.parts(address).next().is_none())
         {
             Journal::guard(&mut tending.txn, self.state, address);
-            tending.txn.remove(keys::entry(&group.id()));
+            Journal::guard_dependents(&mut tending.txn, self.state, address);
+            Journal::remove(&mut tending.txn, self.state, &[group]);
         }
     }
 
@@ -202,7 +208,7 @@ impl Pass<'_> {
         &self,
         tending: &mut Tending,
         entry: Entry,
-        superseded: Vec<EntryId>,
+        superseded: &[&Entry],
         state: StepState,
         note: Option<String>,
     ) {
@@ -212,6 +218,8 @@ impl Pass<'_> {
         let report = StepReport::running(entry.address.clone(), step.status.action(), step.since);
         tending.finished.push(report.ended(state, self.now, note));
         Journal::release(&mut tending.txn, &entry.address, claim.revision);
-        Journal::succeed(&mut tending.txn, entry, superseded);
+        Journal::guard_copies(&mut tending.txn, self.state, &entry.address);
+        Journal::guard_dependents(&mut tending.txn, self.state, &entry.address);
+        Journal::succeed(&mut tending.txn, self.state, entry, superseded);
     }
 }

@@ -11,7 +11,10 @@ use std::{
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 
-use super::supervisor::{Mode, Supervisor};
+use super::{
+    keyring::Keyring,
+    supervisor::{Mode, Supervisor},
+};
 use crate::{
     model::{
         Address, Ask, Entry, EntryId, Hash, ProcessReport, ProcessState, Revision, StepStatus,
@@ -42,6 +45,7 @@ pub struct Kept {
 
 pub struct Processes {
     folder: Folder,
+    pub keyring: Arc<Keyring>,
     kept: BTreeMap<EntryId, Kept>,
     reserved: BTreeMap<u16, Reservation>,
     /// The newest request to try again that has been passed on.
@@ -52,6 +56,7 @@ pub struct Processes {
 impl Processes {
     pub fn new(folder: Folder) -> Self {
         Self {
+            keyring: Arc::new(Keyring::new(folder.clone())),
             folder,
             kept: BTreeMap::new(),
             reserved: BTreeMap::new(),
@@ -110,6 +115,7 @@ impl Processes {
 
     /// Brings the supervisors in line with the snapshot.
     pub fn follow(&mut self, state: &State) {
+        self.keyring.follow(state);
         self.kept.retain(|id, _| state.entries.contains_key(id));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group) {
@@ -175,7 +181,8 @@ impl Processes {
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);
-            Supervisor::start(&self.folder, id.clone(), launch, mode, last, self.wake.clone())
+            let (keyring, wake) = (self.keyring.clone(), self.wake.clone());
+            Supervisor::start(&self.folder, id.clone(), launch, mode, last, keyring, wake)
         };
         let instance = instance.map(|(_, instance)| {
             let fingerprint = instance.version.fingerprint();

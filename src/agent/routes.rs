@@ -64,7 +64,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         _ if pending => {}
         _ if !errors.is_empty() => tending.stand((Phase::Failed, errors.join("; "))),
         // A service in mid-rollout is no news to a route that is applied.
-        (Some(record), Some(_)) if group.applied.as_ref() == Some(&record.hash) => {
+        (Some(record), Some(_)) if record.is_applied_in(&group) => {
             tending.phase = Phase::Settled;
         }
         (_, Some(obstacle)) => tending.stand(obstacle),

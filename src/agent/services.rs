@@ -82,7 +82,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             tending.stand((Phase::Failed, blame(pass, &address.with_part(index), &reason)));
         }
         // What it depends on matters to a rollout, and none is due.
-        (_, Verdict::Steady, Err(_), None) if group.applied.as_ref() == Some(&record.hash) => {
+        (_, Verdict::Steady, Err(_), None) if record.is_applied_in(&group) => {
             tending.phase = Phase::Settled;
         }
         (_, _, Err(obstacle), _) => tending.stand(obstacle),

@@ -8,8 +8,9 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::keyring::Keyring;
 use crate::{
-    model::{EntryId, ProcessId, ProcessReport, ProcessState, text::root_cause},
+    model::{EntryId, ProcessId, ProcessReport, ProcessState, fields, text::root_cause},
     os::{
         self, Folder, clock, launch,
         process::{Process, Signal},
@@ -53,6 +54,7 @@ struct Shared {
     folder: Folder,
     id: EntryId,
     report: parking_lot::Mutex<ProcessReport>,
+    keyring: Arc<Keyring>,
     hurry: Notify,
     wake: Arc<Notify>,
 }
@@ -65,6 +67,7 @@ impl Supervisor {
         launch: Launch,
         mode: Mode,
         last: Option<&ProcessReport>,
+        keyring: Arc<Keyring>,
         wake: Arc<Notify>,
     ) -> Self {
         let report = match last {
@@ -83,6 +86,7 @@ impl Supervisor {
             folder: folder.clone(),
             id,
             report: report.into(),
+            keyring,
             hurry: Notify::new(),
             wake,
         });
@@ -220,16 +224,19 @@ async fn obtain(
             io::Error::other(format!("cannot listen on {listen}: {}", root_cause(&error)))
         })?;
     }
+    let vault = shared.keyring.vault_for(&fields::of(&launch));
+    let mut program = launch.revealed(&vault).map_err(io::Error::other)?.program;
     let started = os::blocking(move || {
         let (mark, home) = (clock::fresh_id().to_string(), folder.fingerprint()?);
-        let mut program = launch.program.clone();
+
         program.env.insert(os::process::MARK.to_owned(), mark.clone());
         let enrol = |process: &ProcessId| {
             roster::write(&folder, &id, &Enrolled { launch, process: process.clone(), mark, home })
         };
         launch::start(&program, folder.root(), &roster::log(&folder, &id.address), enrol)
     });
-    Process::find(&started.await?.1)?
+    let masked = |error| io::Error::other(vault.mask(Vec::new()).text(&root_cause(&error)));
+    Process::find(&started.await.map_err(masked)?.1)?
         .map(Some)
         .ok_or_else(|| io::Error::other("it vanished as it started"))
 }
@@ -266,7 +273,8 @@ async fn check_forever(shared: &Shared, mut orders: watch::Receiver<Orders>) -> 
     }
     loop {
         let launch = orders.borrow_and_update().launch.clone();
-        let result = check_health(&shared.folder, &launch).await;
+        let vault = shared.keyring.vault_for(&fields::of(&launch));
+        let result = check_health(&shared.folder, &launch, &vault).await;
         failures = if result.is_ok() { 0 } else { failures + 1 };
         let (interval, allowed) = launch
             .probe

@@ -2,11 +2,12 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+use serde_json::Value;
 
 use crate::{
     demo::Sample,
-    model::{Revision, Span},
+    model::{Revision, Span, fields},
     ops::{Assignment, Count, Guard},
 };
 
@@ -17,6 +18,7 @@ Exit codes:
   2  bad input, or a question with no terminal and no --yes; nothing was changed
   3  conflict: the record is not what was expected; nothing was changed
   4  --check found differences, or something degraded
+  5  an interrupted step needs a decision; see `trueup state resolve --help`
   6  the store's reply was lost: the write may have happened";
 
 /// Declare what should run and exist, scale it from the keyboard, and watch it converge.
@@ -165,6 +167,25 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Show who changed what, when, and what came of it
+    History {
+        address: Option<String>,
+        /// Show the newest N only [default: 30; with --json, all]
+        #[arg(long, short = 'n', value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Give a record an older spec as a new revision, or bring a deleted one back
+    Rollback {
+        address: String,
+        /// A revision from `history` [default: the last spec before the present one]
+        #[arg(long, value_name = "REVISION")]
+        to: Option<u64>,
+        #[command(flatten)]
+        expected: Expectation,
+    },
+    /// Export, import, verify or correct the stored state
+    #[command(subcommand)]
+    State(StateCommand),
     /// Run the agent in the foreground; it stays when idle
     Agent {
         #[arg(long, hide = true)]
@@ -181,4 +202,48 @@ pub enum Command {
     Sample(Sample),
     #[command(hide = true)]
     DemoKeeper,
+}
+
+#[derive(Subcommand)]
+pub enum StateCommand {
+    /// Print the whole state as JSON; it holds no secret's value
+    Export,
+    /// Replace the state with an export, after checking it and keeping a copy of the old one
+    Import {
+        /// `-` for standard input
+        file: PathBuf,
+    },
+    /// List every fault of the state, or of an export; exit 1 if there is any
+    Verify { file: Option<PathBuf> },
+    /// Say what became of an interrupted step, where no read can tell
+    #[command(group(ArgGroup::new("finding").required(true).args(["exists", "absent"])))]
+    Resolve {
+        address: String,
+        /// The real thing is there: adopt it, or take its update or delete again
+        #[arg(long)]
+        exists: bool,
+        /// The real thing is not there
+        #[arg(long)]
+        absent: bool,
+        /// An output that its create would have given, as id=17
+        #[arg(long = "output", value_name = "NAME=VALUE", value_parser = output, conflicts_with = "absent")]
+        outputs: Vec<(String, Value)>,
+    },
+    /// Let go of a resource and its record, and leave the real thing as it is
+    Forget {
+        address: String,
+        /// Only of an old copy, whose delete keeps failing after a replacement
+        #[arg(long)]
+        old: bool,
+    },
+}
+
+/// The value is JSON where it can be read so without a change, and else text.
+fn output(text: &str) -> Result<(String, Value), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in id=17")?;
+    let is_exact = |json: &Value| {
+        !fields::is_too_deep(json) && (!json.is_number() || fields::show(json) == value)
+    };
+    let json = serde_json::from_str(value).ok().filter(is_exact);
+    Ok((name.to_owned(), json.unwrap_or_else(|| value.into())))
 }

@@ -195,8 +195,11 @@ fn print_routes(status: &Status) {
 
 fn print_remarks(status: &Status) {
     let rows = status.steps.iter().map(|step| {
-        let (tone, note) =
-            if step.interrupted { (Tone::Bad, "interrupted") } else { (Tone::Busy, "") };
+        let (tone, note) = match (step.undecided, step.interrupted) {
+            (true, _) => (Tone::Bad, "interrupted; needs a decision"),
+            (_, true) => (Tone::Bad, "interrupted"),
+            _ => (Tone::Busy, ""),
+        };
         let age = text::brief(clock::now().since(step.since));
         (
             tone,

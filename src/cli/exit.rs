@@ -18,6 +18,7 @@ pub enum Exit {
     BadInput = 2,
     Conflict = 3,
     Differs = 4,
+    Undecided = 5,
     Unconfirmed = 6,
 }
 
@@ -32,6 +33,7 @@ impl From<Outcome> for Exit {
         match outcome {
             Outcome::Done => Self::Done,
             Outcome::Differs => Self::Differs,
+            Outcome::Undecided => Self::Undecided,
             Outcome::Cancelled | Outcome::Failed => Self::Failed,
         }
     }
@@ -40,7 +42,9 @@ impl From<Outcome> for Exit {
 /// Tells the operator what went wrong. With `--json`, standard output ends in a summary all the same.
 pub fn report(error: &Error, json: bool) -> Exit {
     let exit = match error {
-        Error::Invalid(_) | Error::Manifest(_) | Error::Declined => Exit::BadInput,
+        Error::Invalid(_) | Error::Missing(_) | Error::Manifest(_) | Error::Declined => {
+            Exit::BadInput
+        }
         Error::Conflict(_) => Exit::Conflict,
         Error::Store(StoreError::Unconfirmed(_)) => Exit::Unconfirmed,
         Error::Store(_) | Error::Failed(_) => Exit::Failed,

@@ -5,6 +5,8 @@ mod documents;
 mod exit;
 mod operation;
 mod output;
+mod past;
+mod state;
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -19,7 +21,7 @@ use crate::{
     console, demo,
     engine::Limits,
     manifest::Manifest,
-    model::text::root_cause,
+    model::{Revision, text::root_cause},
     ops::{Edit, Error, Request, Result, Stack},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
@@ -54,12 +56,16 @@ impl Options {
         Limits { parallel, timeout: self.timeout.map(|span| span.0) }
     }
 
-    fn project(&self) -> Result<Folder> {
+    fn folder(&self) -> Result<Folder> {
         let start = self.folder.as_deref().unwrap_or(".".as_ref());
         let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::around(start) };
-        let folder = folder.map_err(|error| {
+        folder.map_err(|error| {
             Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
-        })?;
+        })
+    }
+
+    fn project(&self) -> Result<Folder> {
+        let folder = self.folder()?;
         if !folder.is_project() {
             let advice = "write one, name its folder with -C, or try `trueup demo`";
             return Err(Error::Invalid(format!(
@@ -76,6 +82,7 @@ impl Options {
 }
 
 async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
+    signals::survive_size_limit().map_err(failed)?;
     let change = |name, edit, expected: args::Expectation| Request::Change {
         name,
         edit,
@@ -89,6 +96,10 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         }
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
         Some(Command::Status { check }) => return documents::status(options, check).await,
+        Some(Command::History { address, limit }) => {
+            return past::history(options, address.as_deref(), limit).await;
+        }
+        Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Agent { until_idle }) => return run_agent(options, until_idle).await,
         Some(Command::Proxy { listen, control }) => {
             start_log();
@@ -112,6 +123,9 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         Some(Command::Delete { address, expected }) => {
             Request::Delete { name: address, guard: expected.into() }
         }
+        Some(Command::Rollback { address, to, expected }) => {
+            Request::Rollback { name: address, to: to.map(Revision), guard: expected.into() }
+        }
         Some(Command::Destroy) => Request::Destroy,
         Some(Command::Refresh { scope, check }) => Request::Refresh { names: scope.names, check },
         Some(Command::Reconcile { scope, check }) => {
@@ -125,8 +139,7 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         Manifest::load(&folder, &Kinds::new(&folder))?;
     }
     let stack = if is_apply { Stack::create(&folder).await? } else { Stack::open(&folder).await? };
-    operation::perform(&stack, &request, options, signals::stop_requests(true).map_err(failed)?)
-        .await
+    operation::perform(&stack, &request, options).await
 }
 
 fn done(result: std::io::Result<()>) -> Result<Exit> {

@@ -16,7 +16,7 @@ use super::{args::Options, exit::Exit, output};
 use crate::{
     model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
     ops::{self, Error, Operator, Question, Request, Result, Stack, Summary, Tone},
-    os::clock,
+    os::{clock, process, signals},
 };
 
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -33,12 +33,10 @@ struct Terminal {
     held_back: Mutex<Vec<StepReport>>,
 }
 
-pub async fn perform(
-    stack: &Stack,
-    request: &Request,
-    options: &Options,
-    cancel: CancellationToken,
-) -> Result<Exit> {
+pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Result<Exit> {
+    let cancel = signals::stop_requests(true).map_err(super::failed)?;
+    // Each step in flight holds a few files open.
+    process::raise_file_limit();
     let terminal = Arc::new(Terminal {
         json: options.json,
         yes: options.yes,
@@ -150,10 +148,11 @@ fn progress_line(operation: &Operation) -> String {
 
 #[async_trait]
 impl Operator for Terminal {
+    fn is_asked(&self) -> bool {
+        !self.yes
+    }
+
     async fn confirm(&self, Question { prompt, preview }: Question) -> Result<()> {
-        if self.yes {
-            return Ok(());
-        }
         let mut shown = self.progress_shown.lock().await;
         clear(&mut shown);
         for (tone, line) in preview.lines() {

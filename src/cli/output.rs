@@ -1,12 +1,18 @@
 //! All that commands print goes through here: plain when piped, and never raw control characters.
 
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::{
+    fmt::Write as _,
+    io::{self, IsTerminal, Write, stderr, stdout},
+};
 
 use crossterm::style::Stylize;
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
-use crate::{model::text::printable, ops::Tone};
+use crate::{
+    model::text::{printable, steers},
+    ops::Tone,
+};
 
 fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) {
     let text = printable(text);
@@ -34,7 +40,21 @@ pub fn aside(tone: Tone, text: &str) {
 }
 
 pub fn json(document: &impl Serialize) {
-    let _ = writeln!(stdout().lock(), "{}", serde_json::to_string(document).unwrap_or_default());
+    let _ = whole_json(&(serde_json::to_string(document).unwrap_or_default() + "\n"));
+}
+
+/// JSON itself escapes only some of the characters that steer a terminal.
+pub fn whole_json(text: &str) -> io::Result<()> {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c > '~' && steers(c) {
+            let _ = write!(safe, "\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
+        }
+    }
+    let mut stdout = stdout().lock();
+    stdout.write_all(safe.as_bytes()).and_then(|()| stdout.flush())
 }
 
 /// Rows in aligned columns, under a header.

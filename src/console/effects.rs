@@ -125,10 +125,11 @@ impl Effects {
 
 #[async_trait]
 impl Operator for Seat {
+    fn is_asked(&self) -> bool {
+        !self.confirmed
+    }
+
     async fn confirm(&self, question: Question) -> ops::Result<()> {
-        if self.confirmed {
-            return Ok(());
-        }
         let (sender, answer) = oneshot::channel();
         *self.answer.lock() = Some(sender);
         let _ = self.messages.send(Message::Asked(self.job, question));

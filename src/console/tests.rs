@@ -56,6 +56,8 @@ fn applied(txn: &mut Txn, address: &str, spec: &Value) {
     txn.put(keys::entry(&entry.id()), &entry).put(keys::convergence(&address), &settled);
     let (changed_by, dependencies) = ("ops@box".to_owned(), [].into());
     let record = Record {
+        secrets: std::collections::BTreeMap::new(),
+        serial: 1,
         address,
         manifest: spec.clone(),
         spec,
@@ -116,7 +118,7 @@ fn shop() -> Console {
     );
     txn.put(
         keys::sighting(&at("file.config")),
-        &Sighting { generation: 1, at: ago(1000), observation },
+        &Sighting { generation: 1, at: ago(1000), observation, earlier: None },
     );
     let refresh = Operation {
         stage: Some(Stage { started: ago(2000), total: 340, done: 212 }),

@@ -123,7 +123,7 @@ impl Console {
             .first()
             .map(|failure| format!("{}: {}", failure.address, failure.error));
         let (tone, remark) = match (summary.outcome, cause.or(summary.warnings.first().cloned())) {
-            (Outcome::Failed, remark) => (Tone::Bad, remark),
+            (Outcome::Failed | Outcome::Undecided, remark) => (Tone::Bad, remark),
             (_, Some(warning)) => (Tone::Warning, Some(warning)),
             (Outcome::Done | Outcome::Differs, _)
                 if verb != "reconcile" && !summary.drifted.is_empty() =>

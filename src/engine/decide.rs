@@ -2,9 +2,12 @@
 
 use serde::Serialize;
 
-use super::{Editor, resolve::Resolved};
+use super::{
+    Editor, Method, decision_needed, identity,
+    resolve::{self, Resolved},
+};
 use crate::{
-    model::{Action, Difference, Fields, Observation, Record, fields},
+    model::{Action, Difference, Entry, Fields, Observation, Record, fields},
     store::State,
 };
 
@@ -19,7 +22,9 @@ pub enum Cause {
     Retry,
     /// A step on it is, or was left, in flight.
     InFlight,
-    /// Of a delete: the real thing is external, so only the entry goes.
+    /// A step on it was left in flight, and no read can tell what it did.
+    Undecided,
+    /// Of a delete: the real thing is external, or goes to another record, so only the entry goes.
     LetGo,
 }
 
@@ -31,11 +36,33 @@ pub struct Decision {
     pub edits: Vec<Difference>,
     /// From what was observed back to the applied inputs.
     pub repairs: Vec<Difference>,
+    /// Of a replacement.
+    pub delete_first: bool,
 }
 
 impl Decision {
     pub fn new(action: Action, cause: Cause, edits: Vec<Difference>) -> Self {
-        Self { action, cause, edits, repairs: Vec::new() }
+        Self { action, cause, edits, repairs: Vec::new(), delete_first: false }
+    }
+}
+
+/// Why the entry's thing is not healthy, by the last word on it.
+pub fn problems<'a>(state: &'a State, entry: &'a Entry) -> &'a [String] {
+    state.observation(entry).map_or(&entry.problems, Observation::problems)
+}
+
+/// Why a step has to start by finding out about another one, if it has to.
+pub fn unfinished(
+    editor: &dyn Editor,
+    state: &State,
+    open: &Entry,
+    wanted: Option<&Fields>,
+) -> Cause {
+    let needs_decision = || decision_needed(editor, &identity::with_means(editor, open, wanted));
+    if state.is_interrupted(open) && needs_decision().is_some() {
+        Cause::Undecided
+    } else {
+        Cause::InFlight
     }
 }
 
@@ -45,36 +72,54 @@ pub fn edited(
     resolved: &Resolved,
     state: &State,
 ) -> Option<Decision> {
-    let address = &record.address;
+    let (address, inputs) = (&record.address, &resolved.inputs);
     let make = if record.is_external() { Action::Read } else { Action::Create };
-    let afresh =
-        |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), &resolved.inputs)));
+    let afresh = |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), inputs)));
     let Some(entry) = state.entry(address) else {
         let seen = state.sightings.get(address).map(|sighting| &sighting.observation);
         return afresh(if seen == Some(&Observation::Absent) { Cause::Drift } else { Cause::Edit });
     };
-    let mut edits = fields::diff(&entry.inputs, &resolved.inputs);
-    if state.copies(address).any(|copy| copy.step.is_some()) {
-        return Some(Decision::new(Action::Resume, Cause::InFlight, edits));
-    }
-    let observation = state.observation(entry);
-    if observation == Some(&Observation::Absent) {
-        return afresh(Cause::Drift);
+    let edits = fields::diff(&entry.inputs, inputs);
+    if let Some(open) = state.in_flight(address) {
+        let cause = unfinished(editor, state, open, Some(inputs));
+        return Some(Decision::new(Action::Resume, cause, edits));
     }
     if entry.external != record.is_external() || (entry.external && !edits.is_empty()) {
         return afresh(Cause::Edit);
     }
-    let drift = observation.map(Observation::drift).unwrap_or_default();
-    if entry.external && !drift.is_empty() {
-        return Some(Decision::new(Action::Read, Cause::Drift, drift.to_vec()));
+    let is_outdated = || {
+        !edits.is_empty()
+            || !record.is_applied_in(entry)
+            || entry.dependencies != record.dependencies
+            || (problems(state, entry).is_empty() && !entry.problems.is_empty())
+            || resolve::as_last_read(state, entry) != entry.outputs
+    };
+    let needed = if entry.external {
+        external(state, entry)
+    } else {
+        managed(editor, state, entry, inputs, edits.clone())
+    };
+    needed.or_else(|| is_outdated().then(|| Decision::new(Action::Record, Cause::Edit, Vec::new())))
+}
+
+fn external(state: &State, entry: &Entry) -> Option<Decision> {
+    match state.observation(entry).map(Observation::drift) {
+        Some(drift @ [_, ..]) => Some(Decision::new(Action::Read, Cause::Drift, drift.to_vec())),
+        _ if problems(state, entry).is_empty() => None,
+        _ => Some(Decision::new(Action::Read, Cause::Retry, Vec::new())),
     }
-    if editor.identity(&entry.inputs) != editor.identity(&resolved.inputs) {
-        return Some(Decision::new(Action::Replace, Cause::Edit, edits));
-    }
-    if edits.is_empty() && !entry.external {
+}
+
+fn managed(
+    editor: &dyn Editor,
+    state: &State,
+    entry: &Entry,
+    inputs: &Fields,
+    mut edits: Vec<Difference>,
+) -> Option<Decision> {
+    if edits.is_empty() {
         // The same inputs give other outputs once the project's folder has moved.
-        let predicted = editor.predict(&resolved.inputs);
-        edits = fields::diff(&entry.outputs, &predicted);
+        edits = fields::diff(&entry.outputs, &editor.predict(inputs, &entry.outputs));
         edits.retain(|edit| edit.to.is_some());
     }
     let undo = |drift: &Difference| Difference {
@@ -82,27 +127,26 @@ pub fn edited(
         from: drift.to.clone(),
         to: drift.from.clone(),
     };
+    let drift = state.observation(entry).map(Observation::drift).unwrap_or_default();
     let repairs: Vec<_> = drift.iter().map(undo).collect();
-    let unhealthy = match observation {
-        Some(Observation::Present { problems, .. }) => !problems.is_empty(),
-        _ => !entry.problems.is_empty(),
+    let method = || identity::method(editor, &entry.inputs, inputs);
+    // A thing that was made well is not made anew on the strength of one bad read.
+    let is_worth_retrying = || {
+        !problems(state, entry).is_empty()
+            && (!entry.problems.is_empty() || method() == Method::Update)
     };
-    let cause = if !edits.is_empty() {
-        Some(Cause::Edit)
-    } else if entry.external {
-        None
+    let cause = if edits.iter().any(|edit| !identity::is_means(editor, &edit.field)) {
+        Cause::Edit
     } else if !repairs.is_empty() {
-        Some(Cause::Drift)
+        Cause::Drift
+    } else if entry.doubtful || is_worth_retrying() {
+        Cause::Retry
     } else {
-        unhealthy.then_some(Cause::Retry)
+        return None;
     };
-    if let Some(cause) = cause {
-        return Some(Decision { action: Action::Update, cause, edits, repairs });
-    }
-    let outdated = entry.applied.as_ref() != Some(&record.hash)
-        || entry.dependencies != record.dependencies
-        || (!unhealthy && !entry.problems.is_empty());
-    outdated.then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))
+    let method = method();
+    let action = if method == Method::Update { Action::Update } else { Action::Replace };
+    Some(Decision { action, cause, edits, repairs, delete_first: method == Method::DeleteFirst })
 }
 
 /// For kinds that the agent changes: whether there is anything to wait for.
@@ -120,7 +164,7 @@ pub fn delegated(
         ));
     };
     let edits = fields::diff(&entry.inputs, &resolved.inputs);
-    if !edits.is_empty() || entry.applied.as_ref() != Some(&record.hash) {
+    if !edits.is_empty() || !record.is_applied_in(entry) {
         return Some(Decision::new(Action::Update, Cause::Edit, edits));
     }
     let failed =

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{Context, Plan, Step, step::Runner};
 use crate::{
-    model::{Action, StepState},
+    model::{Action, Address, StepState},
     store::State,
 };
 
@@ -17,11 +17,15 @@ const WAITING_SHOWN: usize = 6;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepResult {
     Done(Action),
+    /// A create of a thing that this other address had, and no longer wants.
+    TookOver(Address),
     /// A delete of an entry whose real thing is not its own, and stays.
     LetGo,
     /// By the time it could run, there was nothing real to change.
     Unneeded,
     Failed(String),
+    /// A step was interrupted, and only an operator can say what it did.
+    Undecided(String),
     Skipped(String),
 }
 
@@ -31,7 +35,7 @@ impl StepResult {
     }
 
     pub fn succeeded(&self) -> bool {
-        matches!(self, Self::Done(_) | Self::LetGo | Self::Unneeded)
+        matches!(self, Self::Done(_) | Self::TookOver(_) | Self::LetGo | Self::Unneeded)
     }
 }
 
@@ -158,7 +162,19 @@ impl Schedule<'_> {
                 StepState::Done,
                 Some("the entry only; the real thing stays".to_owned()),
             ),
-            StepResult::Failed(cause) => end(step.action, StepState::Failed, Some(cause.clone())),
+            StepResult::TookOver(from) => {
+                end(step.action, StepState::Done, Some(format!("taken over from {from}")));
+            }
+            StepResult::Failed(cause) | StepResult::Undecided(cause) => {
+                end(step.action, StepState::Failed, Some(cause.clone()));
+            }
+            StepResult::Unneeded if step.action == Action::Resume => {
+                end(
+                    step.action,
+                    StepState::Done,
+                    Some("the earlier step had done its work".to_owned()),
+                );
+            }
             StepResult::Skipped(cause)
                 if step.is_shown() && !self.context.cancel.is_cancelled() =>
             {

@@ -12,7 +12,7 @@ use crate::model::Address;
 pub struct Cycle(pub Vec<Address>);
 
 impl Cycle {
-    fn path(&self) -> String {
+    pub fn path(&self) -> String {
         self.0.iter().map(Address::as_str).collect::<Vec<_>>().join(" -> ")
     }
 }

@@ -5,10 +5,13 @@
 //! | create, update, read | a new entry with that status | status cleared, superseded copies removed | new entry removed |
 //! | delete | the entry is `deleting` | entry removed | status cleared |
 //!
-//! These functions only add to a transaction, so that many steps can share one.
+//! Every write of an entry goes through here, with the index keys that follow from it. These
+//! functions only add to a transaction, so that many steps can share one.
+
+use std::collections::BTreeSet;
 
 use crate::{
-    model::{Address, Entry, EntryId, Id, InFlight, Owner, Revision, StepStatus, Timestamp},
+    model::{Address, Entry, Id, InFlight, Owner, Revision, StepStatus, Timestamp},
     store::{Compare, State, Txn, keys},
 };
 
@@ -22,13 +25,28 @@ impl Journal {
     pub fn guard(txn: &mut Txn, state: &State, address: &Address) {
         txn.expect(keys::claim(address), None);
         txn.require(Compare::NoneNewer(keys::copies(address), state.revision));
+        Self::guard_copies(txn, state, address);
+    }
+
+    pub fn guard_copies(txn: &mut Txn, state: &State, address: &Address) {
         for copy in state.copies(address) {
             txn.expect(keys::entry(&copy.id()), Some(copy.revision));
         }
     }
 
+    /// Makes the transaction depend on no edge to the address being newer than `state`.
+    pub fn guard_dependents(txn: &mut Txn, state: &State, address: &Address) {
+        txn.require(Compare::NoneNewer(keys::dependents(address), state.revision));
+    }
+
+    /// The commit's revision is the claim's.
+    pub fn claim(&self, txn: &mut Txn, state: &State, address: &Address) {
+        Self::guard(txn, state, address);
+        txn.put_leased(self.lease, keys::claim(address), &self.owner);
+    }
+
     /// Claims the entry's address and puts the entry in flight. Once this is committed, and no
-    /// sooner, the side effect may happen. The commit's revision is the claim's.
+    /// sooner, the side effect may happen.
     pub fn begin(
         &self,
         txn: &mut Txn,
@@ -38,9 +56,8 @@ impl Journal {
         now: Timestamp,
     ) -> Entry {
         entry.step = Some(InFlight { status, owner: self.owner.clone(), since: now });
-        Self::guard(txn, state, &entry.address);
-        txn.put_leased(self.lease, keys::claim(&entry.address), &self.owner);
-        txn.put(keys::entry(&entry.id()), &entry);
+        self.claim(txn, state, &entry.address);
+        Self::put(txn, state, &entry);
         entry
     }
 
@@ -50,32 +67,57 @@ impl Journal {
         txn.expect(keys::claim(address), Some(claim)).remove(keys::claim(address));
     }
 
-    pub fn succeed(txn: &mut Txn, entry: Entry, superseded: impl IntoIterator<Item = EntryId>) {
+    pub fn succeed(txn: &mut Txn, state: &State, entry: Entry, superseded: &[&Entry]) {
         txn.remove(keys::sighting(&entry.address));
-        for old in superseded {
-            txn.remove(keys::entry(&old));
-        }
-        let stays = entry.status() != Some(StepStatus::Deleting);
-        Self::settle(txn, entry, stays);
-    }
-
-    pub fn fail(txn: &mut Txn, entry: Entry) {
-        let stays = entry.status() == Some(StepStatus::Deleting);
-        Self::settle(txn, entry, stays);
-    }
-
-    fn settle(txn: &mut Txn, entry: Entry, stays: bool) {
-        let key = keys::entry(&entry.id());
-        if stays {
-            txn.put(key, &Entry { step: None, ..entry });
+        if entry.status() == Some(StepStatus::Deleting) {
+            Self::remove(txn, state, &[superseded, &[&entry]].concat());
         } else {
-            txn.remove(key);
+            Self::remove(txn, state, superseded);
+            Self::put(txn, state, &Entry { step: None, ..entry });
         }
     }
 
     /// Changes an entry's bookkeeping, with no side effect to wait for.
     pub fn amend(txn: &mut Txn, state: &State, entry: &Entry) {
         Self::guard(txn, state, &entry.address);
-        txn.put(keys::entry(&entry.id()), entry);
+        Self::put(txn, state, entry);
+    }
+
+    /// A new edge is made to depend on its target still being there.
+    pub fn put(txn: &mut Txn, state: &State, entry: &Entry) {
+        let (id, nothing) = (entry.id(), BTreeSet::new());
+        let before = state.entries.get(&id).map_or(&nothing, |before| &before.value.dependencies);
+        for dropped in before.difference(&entry.dependencies) {
+            txn.remove(keys::dependent(dropped, &id));
+        }
+        for added in entry.dependencies.difference(before) {
+            txn.put(keys::dependent(added, &id), &id);
+            if let Some(target) = state.entry(added) {
+                txn.require(Compare::Exists(keys::entry(&target.id())));
+            }
+        }
+        if let Some(key) = keys::owner(entry)
+            && state.copies(&entry.address).all(|copy| copy.owns != entry.owns)
+        {
+            txn.put(key, &entry.address);
+        }
+        txn.put(keys::entry(&id), entry);
+    }
+
+    /// Removes copies of one address. Where none stays, the edges to it are the caller's to see to.
+    pub fn remove(txn: &mut Txn, state: &State, gone: &[&Entry]) {
+        let stays = |copy: &Entry| gone.iter().all(|entry| entry.generation != copy.generation);
+        for entry in gone {
+            let id = entry.id();
+            for need in &entry.dependencies {
+                txn.remove(keys::dependent(need, &id));
+            }
+            if let Some(key) = keys::owner(entry)
+                && !state.copies(&entry.address).any(|copy| stays(copy) && copy.owns == entry.owns)
+            {
+                txn.remove(key);
+            }
+            txn.remove(keys::entry(&id));
+        }
     }
 }

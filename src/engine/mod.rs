@@ -3,36 +3,45 @@
 //! [`plan`] makes every decision, from records, snapshot and observations alone. [`execute`] runs
 //! the steps in parallel, and [`Journal`] is the only way in which a step reaches the snapshot.
 
+mod call;
 mod decide;
+pub mod edges;
+mod ending;
 mod execute;
 mod fan_out;
 pub mod graph;
+pub mod identity;
 mod journal;
 mod ownership;
 mod plan;
 mod progress;
 mod provider;
-mod recover;
 mod refresh;
 pub mod resolve;
+mod site;
 mod step;
 #[cfg(test)]
 mod tests;
+pub mod verify;
 
 use std::time::Duration;
 
+use call::Caller;
+pub use call::{Call, has_secrets};
 pub use decide::Cause;
+pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};
 pub use fan_out::fan_out;
 pub use journal::Journal;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
-pub use provider::{Applied, Editor, Fault, Provider, Providers};
-pub use refresh::{Findings, refresh};
+pub use provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers};
+pub use refresh::{Findings, refresh, settle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    model::{Record, Span},
+    model::{Entry, Record, Span},
+    secrets::Vault,
     store::Session,
 };
 
@@ -53,8 +62,9 @@ impl Default for Limits {
 }
 
 impl Limits {
-    fn timeout_for(&self, record: Option<&Record>) -> Duration {
-        self.timeout.or_else(|| record?.timeout()).unwrap_or(DEFAULT_TIMEOUT)
+    fn timeout_for(&self, record: Option<&Record>, entry: Option<&Entry>) -> Duration {
+        let own = record.map_or_else(|| Some(entry?.timeout?.0), Record::timeout);
+        self.timeout.or(own).unwrap_or(DEFAULT_TIMEOUT)
     }
 }
 
@@ -69,6 +79,7 @@ pub struct Context<'a> {
     pub session: &'a Session,
     pub journal: &'a Journal,
     pub providers: &'a dyn Providers,
+    pub vault: &'a Vault,
     pub progress: &'a Progress,
     pub limits: Limits,
     /// Steps in flight finish, reads are dropped, and nothing more starts.

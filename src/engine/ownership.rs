@@ -1,61 +1,86 @@
 //! No real thing has two owners. An entry names the thing that it owns, and a key in the store
-//! names that thing's owner; both are written before the create's side effect.
+//! names that thing's owner; both are written before the create's side effect. A thing changes
+//! hands in one commit, in which its entry moves to the other address.
 
-use super::{Editor, StepResult};
+use super::{
+    Journal, StepResult, edges, identity, resolve,
+    site::{Attempt, Site},
+};
 use crate::{
-    model::{Address, Entry},
-    store::{self, State, Store, Stored, Txn, keys},
+    model::{Address, Entry, Record},
+    store::{self, State, Stored, Txn, keys},
 };
 
-pub fn key(entry: &Entry) -> Option<String> {
-    entry.owns.as_ref().map(|thing| keys::owner(entry.address.kind(), thing))
-}
-
-pub struct Taken {
-    /// The thing is an outgoing copy's, as after a rename, so it is trueup's to overwrite.
-    pub inherited: bool,
-    /// Gives it back, for a create that fails.
-    pub undo: Txn,
-}
-
-/// Adds to `txn` what makes `new` the owner of the thing that it names.
-pub async fn take(
-    store: &dyn Store,
-    editor: &dyn Editor,
+/// Who owns the thing that `new` names. `txn` is made to depend on the answer.
+pub async fn owner(
+    site: &Site<'_>,
     txn: &mut Txn,
     new: &Entry,
-) -> Result<Taken, StepResult> {
-    let mut taken = Taken { inherited: false, undo: Txn::default() };
-    let (Some(key), Some(thing)) = (key(new), &new.owns) else { return Ok(taken) };
-    let owner = store::read::<Address>(store, &key).await?;
-    txn.expect(key.clone(), owner.as_ref().map(|owner| owner.revision))
-        .put(key.clone(), &new.address);
-    let Some(Stored { value: owner, .. }) = owner else {
-        taken.undo.remove(key);
-        return Ok(taken);
-    };
-    taken.undo.put(key, &owner);
-    let theirs = State::load(store, &keys::about(&owner)).await?;
-    for copy in theirs.copies(&owner).filter(|copy| copy.owns == new.owns) {
-        // A record keeps what it was applied as, and what it still spells out.
-        let is_kept = theirs.records.get(&owner).is_some_and(|record| {
-            copy.applied.as_ref() == Some(&record.hash)
-                || editor.identity(&record.spec) == editor.identity(&copy.inputs)
-        });
-        let is_busy = copy.step.is_some() && !theirs.is_interrupted(copy);
-        if owner != new.address && (is_kept || is_busy) {
-            return Err(StepResult::Failed(format!("{thing} belongs to {owner}")));
-        }
-        txn.expect(keys::entry(&copy.id()), Some(copy.revision));
-        taken.inherited = true;
-    }
-    Ok(taken)
+) -> Attempt<Option<Stored<Address>>> {
+    let Some(key) = keys::owner(new) else { return Ok(None) };
+    let owner = store::read::<Address>(site.store(), &key).await?;
+    txn.expect(key, owner.as_ref().map(|owner| owner.revision));
+    Ok(owner)
 }
 
-/// Whether the real thing is still this entry's to delete. `txn` is made to depend on the answer.
-pub async fn holds(store: &dyn Store, txn: &mut Txn, entry: &Entry) -> store::Result<bool> {
-    let Some(key) = key(entry) else { return Ok(false) };
-    let owner = store::read::<Address>(store, &key).await?;
-    txn.expect(key, owner.as_ref().map(|owner| owner.revision));
-    Ok(owner.is_none_or(|owner| owner.value == entry.address))
+/// Moves the entry at `other` that stands for the thing that `new` is about to the address of
+/// `new`, as its newest copy. Tells whether it did; if not, the caller is to look again.
+pub async fn take_over(
+    site: &Site<'_>,
+    mut txn: Txn,
+    state: &State,
+    new: &Entry,
+    other: &Address,
+) -> Attempt<bool> {
+    let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
+    let their_site = Site { address: other, record: record.as_deref(), ..*site };
+    let theirs = their_site.at_rest(|_| Ok(())).await.map_err(|result| match result {
+        StepResult::Failed(cause) | StepResult::Undecided(cause) => {
+            StepResult::Failed(format!("it belongs to {other}: {cause}"))
+        }
+        other => other,
+    })?;
+    txn.expect(keys::record(other), record.as_ref().map(|record| record.revision));
+    Journal::guard(&mut txn, &theirs, other);
+    let substance = |entry: &Entry| identity::substance(site.editor, &entry.inputs);
+    let is_it = |copy: &&Stored<Entry>| match new.owns {
+        Some(_) => copy.owns == new.owns,
+        None => record.is_none() && !copy.external && substance(copy) == substance(new),
+    };
+    let Some(copy) = theirs.copies(other).rev().find(is_it) else {
+        // Only damage leaves the key of a thing that no entry owns.
+        if let Some(key) = keys::owner(new) {
+            txn.remove(key);
+            site.commit(txn).await?;
+        }
+        return Ok(false);
+    };
+    if let Some(record) = &record
+        && still_wants(&their_site, record, &theirs, copy).await
+    {
+        let thing = new.owns.as_deref().unwrap_or_default();
+        return Err(StepResult::Failed(format!("{thing} belongs to {other}")));
+    }
+    edges::remove(site.store(), &mut txn, &theirs, &[copy]).await?;
+    let moved = Entry {
+        address: new.address.clone(),
+        generation: new.generation,
+        // The edge to its former self is among those that have just gone.
+        dependencies: &new.dependencies - &[other.clone()].into(),
+        applied: None,
+        ..copy.value.clone()
+    };
+    Journal::amend(&mut txn, state, &moved);
+    txn.remove(keys::sighting(other)).remove(keys::sighting(&new.address));
+    Ok(site.commit(txn).await?.is_some())
+}
+
+/// Where that cannot be told, it does.
+async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: &Entry) -> bool {
+    let Ok(inputs) = resolve::inputs(site.caller(copy).provider, record, state) else {
+        return true;
+    };
+    !record.is_external()
+        && (identity::of(site.editor, &inputs) == identity::of(site.editor, &copy.inputs)
+            || identity::located(site.editor, &inputs).await == copy.owns)
 }

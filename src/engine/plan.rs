@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{
-    Providers,
+    Editor, Providers,
     decide::{self, Cause, Decision},
     graph::{self, Cycle},
-    resolve::{self, DIGEST, Predictions},
+    identity,
+    resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
-    model::{Action, Address, Difference, Fields, Record},
+    model::{Action, Address, Difference, Fields, Hash, Record, seal},
     store::State,
 };
 
@@ -22,14 +23,21 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a field of the plan's JSON by itself")]
 pub struct Step {
     pub address: Address,
     pub action: Action,
     pub cause: Cause,
     pub edits: Vec<Difference>,
     pub repairs: Vec<Difference>,
+    /// The secrets whose new values are among the edits.
+    pub rotated: BTreeSet<String>,
     /// A delete of what a replacement left behind, and not of the address as a whole.
     pub old_copy: bool,
+    /// Of a replacement: old and new cannot be there together.
+    pub delete_first: bool,
+    /// Of a create and a delete that together move one real thing: the address of the other.
+    pub rename: Option<Address>,
     /// Whether its action is sure, or turns on what is only known after apply.
     pub certain: bool,
     /// The agent does the work, and the step waits for it.
@@ -42,15 +50,19 @@ pub struct Step {
 
 impl Step {
     fn new(address: &Address, decision: Decision, delegated: bool) -> Self {
-        let Decision { action, cause, edits, repairs } = decision;
+        let Decision { action, cause, edits, repairs, delete_first } = decision;
         let (address, after) = (address.clone(), BTreeSet::new());
+        let rotated = edits.iter().flat_map(seal::rotated).collect();
         Self {
             address,
             action,
             cause,
             edits,
             repairs,
+            rotated,
             old_copy: false,
+            delete_first,
+            rename: None,
             certain: true,
             delegated,
             after,
@@ -97,6 +109,7 @@ pub fn plan(
         steps: Vec::new(),
         awaits: BTreeMap::new(),
         predictions: Predictions::new(),
+        outgoing: outgoing(state, providers, scope),
     };
     for address in order {
         planner.converge(&state.records[address])?;
@@ -113,6 +126,36 @@ struct Planner<'a> {
     /// What a dependent of each address waits for: its step, or else its own dependencies' steps.
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
     predictions: Predictions,
+    outgoing: Outgoing<'a>,
+}
+
+/// The addresses that have lost their record, by their kind and by what their thing is.
+type Outgoing<'a> = BTreeMap<(&'a str, String), Vec<&'a Address>>;
+
+fn likeness(editor: &dyn Editor, inputs: &Fields) -> String {
+    identity::of(editor, inputs)
+        .unwrap_or_else(|| Hash::of_fields(&identity::substance(editor, inputs)).to_string())
+}
+
+fn outgoing<'a>(
+    state: &State,
+    providers: &dyn Providers,
+    scope: &'a BTreeSet<Address>,
+) -> Outgoing<'a> {
+    let mut found = Outgoing::new();
+    for address in scope.iter().filter(|address| !state.records.contains_key(address)) {
+        if let Some(editor) = providers.provider(address.kind()).editor()
+            && let [only] = state.copies(address).collect::<Vec<_>>()[..]
+            && only.step.is_none()
+            && !only.external
+        {
+            found
+                .entry((address.kind(), likeness(editor, &only.inputs)))
+                .or_default()
+                .push(address);
+        }
+    }
+    found
 }
 
 impl<'a> Planner<'a> {
@@ -121,12 +164,20 @@ impl<'a> Planner<'a> {
         let provider = self.providers.provider(address.kind());
         let resolved = resolve::predicted(provider, record, state, &self.predictions)
             .map_err(|cause| PlanError::Unresolved(address.clone(), cause))?;
-        let decision = match provider.editor() {
-            Some(editor) => decide::edited(editor, record, &resolved, state),
-            None => decide::delegated(record, &resolved, state, self.retry),
-        };
         let after = record.dependencies.iter().filter_map(|need| self.awaits.get(need));
         let after: BTreeSet<usize> = after.flatten().copied().collect();
+        let decision = match provider.editor() {
+            Some(editor) => decide::edited(editor, record, &resolved, state).or_else(|| {
+                // The edge to an address goes when that has no entry, if only for a moment.
+                let cuts =
+                    |&at: &usize| matches!(self.steps[at].action, Action::Replace | Action::Resume);
+                after
+                    .iter()
+                    .any(cuts)
+                    .then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))
+            }),
+            None => decide::delegated(record, &resolved, state, self.retry),
+        };
         // Where an unknown value stands in the inputs they differ, so there is always a decision.
         let Some(decision) = decision else {
             self.awaits.insert(address, after);
@@ -134,17 +185,22 @@ impl<'a> Planner<'a> {
         };
         let mut step = Step { after, ..Step::new(address, decision, provider.editor().is_none()) };
         step.certain = resolved.known && step.action != Action::Resume;
-        if step.action == Action::Replace && step.certain && record.is_protected() {
+        if (step.action, step.cause) == (Action::Replace, Cause::Edit)
+            && step.certain
+            && record.is_protected()
+        {
             return Err(PlanError::Protected(address.clone()));
         }
-        if !step.edits.is_empty() || !step.certain || resolve::settled(state, address).is_none() {
-            let mut outputs = Fields::new();
-            if resolved.known && !record.is_external() {
-                outputs.extend(
-                    provider.editor().into_iter().flat_map(|e| e.predict(&resolved.inputs)),
-                );
-                outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
-            }
+        if let Some(editor) = provider.editor()
+            && step.action == Action::Create
+            && resolved.known
+            && !self.outgoing.is_empty()
+        {
+            let alike =
+                self.outgoing.get_mut(&(address.kind(), likeness(editor, &resolved.inputs)));
+            step.rename = alike.and_then(Vec::pop).cloned();
+        }
+        if let Some(outputs) = self.predict(record, &step, &resolved) {
             self.predictions.insert(address.clone(), outputs);
         }
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
@@ -152,31 +208,63 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
+    /// The outputs that can be told before the step; `None` where they stay as they are.
+    fn predict(&self, record: &Record, step: &Step, resolved: &Resolved) -> Option<Fields> {
+        let (state, address) = (self.state, &step.address);
+        let editor = self.providers.provider(address.kind()).editor();
+        let is_applied = resolve::settled(state, address).is_some();
+        let stay = editor.is_none() || (record.is_external() && step.action == Action::Record);
+        if stay && is_applied && step.edits.is_empty() && step.certain {
+            return None;
+        }
+        let so_far = state.entry(step.rename.as_ref().unwrap_or(address));
+        let so_far = so_far.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
+        let untouched = step.action == Action::Record || step.rename.is_some();
+        let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
+        if resolved.known && !record.is_external() {
+            let kept =
+                if untouched || step.action == Action::Update { so_far } else { Fields::new() };
+            outputs.extend(editor.into_iter().flat_map(|e| e.predict(&resolved.inputs, &kept)));
+            outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
+        }
+        Some(outputs)
+    }
+
     /// Deletes what has no record, and old copies, each after whatever depended on it.
     fn clean_up(&mut self, scope: &BTreeSet<Address>) {
         let state = self.state;
         let forward: BTreeMap<Address, usize> =
             self.steps.iter().enumerate().map(|(at, step)| (step.address.clone(), at)).collect();
+        let heirs: BTreeMap<Address, usize> = (self.steps.iter().enumerate())
+            .filter_map(|(at, step)| Some((step.rename.clone()?, at)))
+            .collect();
         let mut deletes = BTreeMap::new();
         for address in scope.iter().filter(|address| state.family(address).next().is_some()) {
-            let delegated = self.providers.provider(address.kind()).editor().is_none();
-            let mut step = Step::new(
-                address,
-                Decision::new(Action::Delete, Cause::Edit, Vec::new()),
-                delegated,
-            );
-            if state.copies(address).all(|copy| copy.external) && !delegated {
-                step.cause = Cause::LetGo;
+            let editor = self.providers.provider(address.kind()).editor();
+            let cause = match (editor, state.in_flight(address)) {
+                (Some(editor), Some(open)) => decide::unfinished(editor, state, open, None),
+                (Some(_), _) if state.copies(address).all(|copy| copy.external) => Cause::LetGo,
+                _ => Cause::Edit,
+            };
+            let decision = Decision::new(Action::Delete, cause, Vec::new());
+            let mut step = Step::new(address, decision, editor.is_none());
+            if let Some(&heir) = heirs.get(address) {
+                (step.cause, step.rename) = (Cause::LetGo, Some(self.steps[heir].address.clone()));
+                step.after.insert(heir);
             }
             if state.records.contains_key(address) {
                 let own = forward.get(address).map(|&at| &self.steps[at]);
-                let leftover = state.copies(address).filter(|copy| copy.step.is_none()).count() > 1;
-                let replaces =
-                    own.is_some_and(|own| matches!(own.action, Action::Replace | Action::Resume));
-                if delegated || !(leftover || replaces) {
+                let leftover = state.copies(address).filter(|copy| copy.step.is_none()).count() > 1
+                    || state.copies(address).rev().skip(1).any(|copy| copy.step.is_some());
+
+                let replaces = own.is_some_and(|own| {
+                    (own.action == Action::Replace && !own.delete_first)
+                        || own.action == Action::Resume
+                });
+                if step.delegated || !(leftover || replaces) {
                     continue;
                 }
-                step.old_copy = true;
+                (step.old_copy, step.cause) = (true, Cause::Edit);
                 step.certain = leftover || own.is_some_and(|own| own.certain);
                 step.after.extend(forward.get(address));
             }

@@ -1,10 +1,14 @@
 //! What the engine needs from a kind of resource.
+//!
+//! `read`, `create`, `update` and `delete` get entries with the secrets' values in them, and the
+//! engine masks what they return. The other methods never see a value.
 
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::model::{Entry, Fields, Observation};
+use super::Call;
+use crate::model::{Entry, Fields, Observation, quoting::Syntax};
 
 pub trait Providers: Send + Sync {
     fn provider(&self, kind: &str) -> &dyn Provider;
@@ -15,44 +19,93 @@ pub trait Provider: Send + Sync {
     /// The part of a spec that describes the real thing, with its references still in it.
     fn inputs(&self, spec: &Fields) -> Fields;
 
+    /// How values are to be quoted in the input with this dotted name.
+    fn syntax(&self, _field: &str) -> Syntax {
+        Syntax::Plain
+    }
+
     /// Looks at the real thing, and never changes it.
-    async fn read(&self, entry: &Entry) -> Observation;
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation;
+
+    /// For how long past its deadline a call may go on, to end what it has started.
+    fn grace(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// `None` for kinds that only the agent changes.
     fn editor(&self) -> Option<&dyn Editor>;
 }
 
-impl dyn Provider + '_ {
-    pub(super) async fn read_within(&self, entry: &Entry, limit: Duration) -> Observation {
-        super::within(limit, self.read(entry)).await.unwrap_or_else(Observation::unknown)
-    }
-}
-
 /// Changes real things, in the process of the operator who asked.
 #[async_trait]
 pub trait Editor: Send + Sync {
-    /// Names the real thing, from the inputs alone. Another identity means a replacement.
-    fn identity(&self, inputs: &Fields) -> String;
+    /// Names the real thing, where the inputs alone do. With `None`, each create makes another.
+    fn identity(&self, inputs: &Fields) -> Option<String>;
 
     /// The same, after looking through whatever lets one thing go by two identities, such as links.
-    async fn locate(&self, inputs: &Fields) -> String {
+    async fn locate(&self, inputs: &Fields) -> Option<String> {
         self.identity(inputs)
     }
 
-    /// The outputs that follow from the inputs alone. The rest are unknown until apply.
-    fn predict(&self, inputs: &Fields) -> Fields;
+    /// How a thing gets from one set of inputs to another. For a repair the two are equal.
+    fn method(&self, from: &Fields, to: &Fields) -> Method {
+        if self.identity(from) == self.identity(to) { Method::Update } else { Method::CreateFirst }
+    }
 
-    /// Adopts a thing that is already there and equal. One that differs is a failure, unless
-    /// `overwrite` is set.
-    async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault>;
+    /// The inputs that say how to reach the thing, and not what it is. Changing them takes no step.
+    fn means(&self) -> &'static [&'static str] {
+        &[]
+    }
 
-    async fn update(&self, old: &Entry, new: &Entry) -> Result<Applied, Fault>;
+    /// The inputs that a delete has no use for, so that it does not need their secrets.
+    fn payload(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// How much a read of this entry can tell.
+    fn insight(&self, _entry: &Entry) -> Insight {
+        Insight::Content
+    }
+
+    /// The outputs that follow from the inputs, and from the outputs of the thing so far where it
+    /// stays. The rest are unknown until apply.
+    fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields;
+
+    /// Adopts a thing that is already there and equal. One that differs is a failure, unless the
+    /// call may overwrite it.
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault>;
+
+    /// `new` starts with the outputs and the private state of `old`.
+    async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
     /// Succeeds where the thing is already gone.
-    async fn delete(&self, entry: &Entry) -> Result<(), Fault>;
+    async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault>;
+
+    /// Ends and clears away whatever the dead owner of this entry's step left behind.
+    async fn abandon(&self, _entry: &Entry) {}
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Update,
+    /// A replacement in which old and new can be there together.
+    CreateFirst,
+    DeleteFirst,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Insight {
+    /// Whether it is there, and whether it is as the inputs say.
+    Content,
+    Existence,
+    None {
+        why: &'static str,
+        /// The output without which the thing cannot be found again.
+        needs: Option<&'static str>,
+    },
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Applied {
     pub outputs: Fields,
     pub private: Fields,
@@ -66,6 +119,13 @@ pub enum Fault {
     Failed(String),
     /// It may have happened. The step stays in the snapshot until a read can tell.
     Unknown(String),
+}
+
+impl Fault {
+    pub fn cause(self) -> String {
+        let (Self::Failed(cause) | Self::Unknown(cause)) = self;
+        cause
+    }
 }
 
 impl From<String> for Fault {

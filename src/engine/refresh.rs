@@ -5,15 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, future::try_join_all, stream};
 use tokio::sync::mpsc;
 
-use super::{Context, Journal, ownership};
+use super::{Caller, Context, Insight, Journal, StepResult, edges, graph, site::Site};
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
     os::clock,
-    store::{Commit, Range, Result, State, Stored, Txn, keys},
+    store::{Commit, Result, State, Stored, Txn, keys},
 };
 
 /// Sightings per transaction.
 const BATCH: usize = 32;
+/// How often dropping an entry is tried while steps keep moving those that depend on it.
+const TRIES: usize = 4;
 
 #[derive(Debug, Default)]
 pub struct Findings {
@@ -26,6 +28,40 @@ pub struct Findings {
 
 type Seen<'a> = (&'a Stored<Entry>, Sighting);
 
+/// Settles the interrupted steps in `scope` as far as reading can, and takes none again.
+pub async fn settle(
+    context: Context<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+) -> Vec<(Address, StepResult)> {
+    let site = |address| {
+        state.in_flight(address).filter(|open| state.is_interrupted(open))?;
+        let editor = context.providers.provider(address.kind()).editor()?;
+        let record = state.records.get(address).map(|record| &record.value);
+        Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
+    };
+    let sites: Vec<_> = scope.iter().filter_map(site).collect();
+    let settle_one = async |at: usize| {
+        let Site { address, .. } = sites[at];
+        context.progress.start(address, Action::Resume);
+        let result = sites[at].at_rest(|_| Ok(())).await.err();
+        let (outcome, note) = match &result {
+            Some(StepResult::Failed(cause) | StepResult::Undecided(cause)) => {
+                (StepState::Failed, cause.clone())
+            }
+            _ => (StepState::Done, "the snapshot has what the interrupted step did".to_owned()),
+        };
+        context.progress.finish(address, Action::Resume, outcome, Some(note));
+        (address.clone(), result.unwrap_or(StepResult::Unneeded))
+    };
+    let waiting = (0..sites.len()).take_while(|_| !context.cancel.is_cancelled());
+    stream::iter(waiting)
+        .map(|at| settle_one(at))
+        .buffer_unordered(context.limits.parallel)
+        .collect()
+        .await
+}
+
 /// Reads the entries of the records in `scope`, and with `keep` stores what it saw. A step in
 /// flight is about to say more than a read could, so its address is left out.
 pub async fn refresh(
@@ -35,9 +71,12 @@ pub async fn refresh(
     keep: bool,
 ) -> Result<Findings> {
     let is_read = |entry: &&Stored<Entry>| {
-        let newest =
-            state.entry(&entry.address).is_some_and(|new| new.generation == entry.generation);
-        newest && !entry.group && entry.step.is_none()
+        let address = &entry.address;
+        let insight = context.providers.provider(address.kind()).editor().map(|e| e.insight(entry));
+        state.entry(address).is_some_and(|newest| newest.generation == entry.generation)
+            && !entry.group
+            && state.in_flight(address).is_none()
+            && !matches!(insight, Some(Insight::None { .. }))
     };
     let entries: Vec<_> =
         scope.iter().flat_map(|root| state.family(root)).filter(is_read).collect();
@@ -66,9 +105,13 @@ pub async fn refresh(
 async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>) -> Seen<'a> {
     let address = &entry.address;
     context.progress.start(address, Action::Read);
-    let limit = context.limits.timeout_for(state.records.get(&address.root()).map(|r| &r.value));
-    let mut observation =
-        context.providers.provider(address.kind()).read_within(entry, limit).await;
+    let record = state.records.get(&address.root()).map(|record| &record.value);
+    let caller = Caller {
+        provider: context.providers.provider(address.kind()),
+        vault: context.vault,
+        limit: context.limits.timeout_for(record, Some(entry)),
+    };
+    let mut observation = caller.read(entry).await;
     // An external thing has no wanted content, so its drift is from what was last taken from it.
     if let Observation::Present { drift, outputs, .. } = &mut observation
         && entry.external
@@ -76,14 +119,14 @@ async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>)
         *drift = fields::diff(&entry.outputs, outputs);
     }
     let finding = observation.finding();
-    let outcome = match (&observation, &finding) {
-        (Observation::Unknown { .. }, _) => StepState::Failed,
-        (_, Some(_)) => StepState::Noted,
-        (_, None) => StepState::Done,
+    let (outcome, earlier) = match (&observation, &finding) {
+        (Observation::Unknown { .. }, _) => (StepState::Failed, state.observation(entry).cloned()),
+        (_, Some(_)) => (StepState::Noted, None),
+        (_, None) => (StepState::Done, None),
     };
     context.progress.finish(address, Action::Read, outcome, finding);
     context.progress.advance();
-    (entry, Sighting { generation: entry.generation, at: clock::now(), observation })
+    (entry, Sighting { generation: entry.generation, at: clock::now(), observation, earlier })
 }
 
 impl Findings {
@@ -99,81 +142,53 @@ impl Findings {
     }
 }
 
+/// Stores a sighting, provided that its entry is still the one that was read.
+fn noted(state: &State, (entry, sighting): &Seen) -> Txn {
+    let mut txn = Txn::default();
+    Journal::guard(&mut txn, state, &entry.address);
+    if sighting.observation == Observation::Absent && !state.records.contains_key(&entry.address) {
+        txn.remove(keys::sighting(&entry.address));
+    } else {
+        txn.put(keys::sighting(&entry.address), sighting);
+    }
+    txn
+}
+
 async fn store_all(
     context: Context<'_>,
     state: &State,
     mut results: mpsc::UnboundedReceiver<Seen<'_>>,
 ) -> Result<()> {
-    let mut dependents: BTreeMap<&Address, BTreeSet<&Address>> = BTreeMap::new();
-    for entry in state.entries.values() {
-        for need in &entry.value.dependencies {
-            dependents.entry(need).or_default().insert(&entry.value.address);
-        }
-    }
-    let (mut arrived, mut absent_but_needed) = (Vec::new(), Vec::new());
+    let needed: BTreeSet<_> =
+        state.entries.values().flat_map(|entry| &entry.value.dependencies).collect();
+    let (mut arrived, mut absent_but_needed) = (Vec::new(), BTreeMap::new());
     while results.recv_many(&mut arrived, 32 * BATCH).await > 0 {
         let mut txns = Vec::new();
-        for (entry, sighting) in arrived.drain(..) {
-            let mut txn = Txn::default();
-            Journal::guard(&mut txn, state, &entry.address);
-            txn.put(keys::sighting(&entry.address), &sighting);
-            if sighting.observation == Observation::Absent {
-                match dependents.get(&entry.address) {
-                    Some(dependents) => absent_but_needed.push((entry, dependents)),
-                    None => drop_entry(&mut txn, state, entry),
+        for seen in arrived.drain(..) {
+            let (entry, mut txn) = (seen.0, noted(state, &seen));
+            if seen.1.observation == Observation::Absent {
+                if needed.contains(&entry.address) {
+                    absent_but_needed.insert(&entry.value.address, seen);
+                    continue;
                 }
+                Journal::guard_dependents(&mut txn, state, &entry.address);
+                Journal::remove(&mut txn, state, &[entry]);
             }
             txns.push(txn);
         }
-        try_join_all(txns.chunks(BATCH).map(|batch| commit_each(context, batch))).await?;
+        try_join_all(txns.chunks(BATCH).map(|batch| context.session.commit_each(batch))).await?;
     }
-    // Dropping edges moves the dependents' revisions, so it waits until their own results are in.
-    for (entry, dependents) in absent_but_needed {
-        drop_with_edges(context, state, entry, dependents).await?;
-    }
-    Ok(())
-}
-
-/// Commits all together, or else one by one, so that a stale result spoils no other.
-async fn commit_each(context: Context<'_>, batch: &[Txn]) -> Result<()> {
-    let mut together = Txn::default();
-    for txn in batch {
-        together.append(txn.clone());
-    }
-    if context.session.commit(together).await? == Commit::Rejected {
-        try_join_all(batch.iter().map(|txn| context.session.commit(txn.clone()))).await?;
-    }
-    Ok(())
-}
-
-fn drop_entry(txn: &mut Txn, state: &State, entry: &Entry) {
-    txn.remove(keys::entry(&entry.id()));
-    if let Some(key) = ownership::key(entry) {
-        txn.remove(key);
-    }
-    if !state.records.contains_key(&entry.address) {
-        txn.remove(keys::sighting(&entry.address));
-    }
-}
-
-/// Where a dependent is busy the entry stays, and its sighting alone tells the planner that it is gone.
-async fn drop_with_edges(
-    context: Context<'_>,
-    state: &State,
-    gone: &Entry,
-    dependents: &BTreeSet<&Address>,
-) -> Result<()> {
-    let ranges: Vec<_> =
-        dependents.iter().map(|address| Range::Prefix(keys::copies(address))).collect();
-    let fresh = State::load(&**context.session.store(), &ranges).await?;
-    let mut txn = Txn::default();
-    Journal::guard(&mut txn, state, &gone.address);
-    drop_entry(&mut txn, state, gone);
-    for dependent in fresh.entries.values() {
-        let mut dependent = dependent.value.clone();
-        if dependent.dependencies.remove(&gone.address) {
-            Journal::amend(&mut txn, &fresh, &dependent);
+    // Cutting edges moves the dependents' revisions, so their own results go in first.
+    let nodes = absent_but_needed.iter().map(|(&at, (entry, _))| (at, &entry.value.dependencies));
+    let order = graph::order(nodes).unwrap_or_else(|_| absent_but_needed.keys().copied().collect());
+    for seen in order.into_iter().rev().map(|address| &absent_but_needed[address]) {
+        for _ in 0..TRIES {
+            let mut txn = noted(state, seen);
+            edges::remove(&**context.session.store(), &mut txn, state, &[seen.0]).await?;
+            if context.session.commit(txn).await? != Commit::Rejected {
+                break;
+            }
         }
     }
-    context.session.commit(txn).await.map(drop)
+    Ok(())
 }

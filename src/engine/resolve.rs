@@ -7,16 +7,16 @@ use serde_json::Value;
 use super::Provider;
 use crate::{
     model::{
-        Address, Entry, Fields, Hash, Record, fields,
+        Address, Entry, Fields, Hash, Observation, Record, fields,
+        seal::Seal,
         template::{self, Reference},
+        text,
     },
     store::State,
 };
 
 /// An output that every resource has, and that changes whenever the resource does.
 pub const DIGEST: &str = "digest";
-
-const UNKNOWN: &str = "(known after apply)";
 
 /// For each address that a plan is going to change, the outputs that can be told beforehand.
 pub type Predictions = BTreeMap<Address, Fields>;
@@ -41,7 +41,7 @@ pub fn settled<'a>(state: &'a State, address: &Address) -> Option<&'a Entry> {
 pub fn is_ready(state: &State, address: &Address) -> bool {
     let record = state.records.get(address);
     (record.zip(settled(state, address))).is_some_and(|(record, entry)| {
-        entry.applied.as_ref() == Some(&record.hash) && entry.problems.is_empty()
+        record.is_applied_in(entry) && entry.problems.is_empty() && !entry.doubtful
     })
 }
 
@@ -64,24 +64,47 @@ pub fn predicted(
     predictions: &Predictions,
 ) -> Result<Resolved, String> {
     let mut known = true;
-    let inputs = template::fill(&provider.inputs(&record.spec), &mut |reference| {
-        let Some(outputs) = predictions.get(&reference.address) else {
-            return output(state, reference);
-        };
-        let value = fields::get(outputs, &reference.path);
-        known &= value.is_some();
-        Ok(value.cloned().unwrap_or_else(|| UNKNOWN.into()))
-    })?;
+    let lookup = |reference: &Reference| match reference {
+        Reference::Secret(name) => match record.secrets.get(name) {
+            Some(fingerprint) => Ok(Some(Seal::new(name, fingerprint).to_string().into())),
+            None => Err(format!("{reference} has not been applied")),
+        },
+        Reference::Output { address, path } => match predictions.get(address) {
+            Some(outputs) => {
+                let value = fields::get(outputs, path).cloned();
+                known &= value.is_some();
+                Ok(value)
+            }
+            None => {
+                output(state, address, path).map(Some).map_err(|why| format!("{reference} {why}"))
+            }
+        },
+    };
+    let inputs = template::fill(&provider.inputs(&record.spec), |at| provider.syntax(at), lookup)?;
     Ok(Resolved { inputs, known })
 }
 
-fn output(state: &State, reference: &Reference) -> Result<Value, String> {
-    let Reference { address, path } = reference;
-    let entry = settled(state, address).ok_or_else(|| format!("{address} is not applied"))?;
+fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, String> {
+    let entry = settled(state, address)
+        .ok_or_else(|| format!("has no value, since {address} is not applied"))?;
     // As applied, and not as last read: a refresh changes nothing, through references either.
     let outputs = &entry.outputs;
-    if path == &[DIGEST] {
+    if path == [DIGEST] {
         return Ok(digest(if entry.external { outputs } else { &entry.inputs }));
     }
-    fields::get(outputs, path).cloned().ok_or_else(|| format!("{reference} has no value"))
+    fields::get(outputs, path).cloned().ok_or_else(|| match text::listed(outputs.keys()) {
+        none if none.is_empty() => format!("has no value; {address} gave no outputs"),
+        names => format!("has no value; the outputs of {address} are {names}"),
+    })
+}
+
+/// The entry's outputs, with what the last read has added or changed. The next apply or reconcile
+/// takes these on.
+pub fn as_last_read(state: &State, entry: &Entry) -> Fields {
+    match state.observation(entry) {
+        Some(Observation::Present { outputs, drift, .. }) if drift.is_empty() => {
+            entry.outputs.clone().into_iter().chain(outputs.clone()).collect()
+        }
+        _ => entry.outputs.clone(),
+    }
 }

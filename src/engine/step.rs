@@ -1,36 +1,25 @@
 //! One step on one resource, from its claim to its result.
 
-use std::time::Duration;
-
-use tokio::time::{Instant, timeout_at};
-
 use super::{
-    Applied, Context, Editor, Fault, Journal, Step, StepResult, decide, ownership, recover,
+    Applied, Context, Editor, Ending, Fault, Journal, Step, StepResult,
+    decide::{self, Decision},
+    decision_needed, edges, identity, ownership,
     resolve::{self, Resolved},
-    within,
+    site::{Attempt, Site},
 };
 use crate::{
-    model::{Action, Address, Entry, Observation, Record, Revision, Sighting, Span, StepStatus},
+    model::{
+        Action, Address, Entry, Fields, Observation, Record, Revision, Span, StepStatus, text,
+    },
     os::clock,
-    store::{Commit, Compare, Mirror, Range, State, Store, StoreError, Stored, Txn, keys},
+    store::{State, Stored, Txn, keys},
 };
 
-/// Ends a step early. `StepResult` is the outcome either way; this only lets `?` carry it.
-type Attempt<T> = Result<T, StepResult>;
-
-impl From<StoreError> for StepResult {
-    fn from(error: StoreError) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
 pub struct Runner<'a> {
-    context: Context<'a>,
-    editor: &'a dyn Editor,
+    site: Site<'a>,
     step: &'a Step,
-    /// The record that the step was planned for; `None` where it had none.
-    record: Option<&'a Stored<Record>>,
-    limit: Duration,
+    /// Of the record that the step was planned for; `None` where it had none.
+    revision: Option<Revision>,
 }
 
 impl<'a> Runner<'a> {
@@ -40,283 +29,289 @@ impl<'a> Runner<'a> {
         step: &'a Step,
         planned: &'a State,
     ) -> Self {
-        let record = planned.records.get(&step.address);
-        let limit = context.limits.timeout_for(record.map(|record| &record.value));
-        Self { context, editor, step, record, limit }
+        let (address, stored) = (&step.address, planned.records.get(&step.address));
+        let record = stored.map(|record| &record.value);
+        let site = Site { context, editor, address, record, shown_as: (address, step.action) };
+        Self { site, step, revision: stored.map(|record| record.revision) }
     }
 
     pub async fn run(&self) -> StepResult {
-        let ran = match self.record {
+        let ran = match self.site.record {
             Some(record) if self.step.action != Action::Delete => self.converge(record).await,
             _ => self.clean_up().await,
         };
         ran.unwrap_or_else(|early| early)
     }
 
-    fn address(&self) -> &Address {
-        &self.step.address
+    fn address(&self) -> &'a Address {
+        self.site.address
     }
 
-    async fn commit(&self, txn: Txn) -> Attempt<Option<Revision>> {
-        Ok(self.context.session.commit(txn).await.map(Commit::revision)?)
-    }
-
-    /// The store's present view of this address, once nothing on it is in flight.
     async fn at_rest(&self) -> Attempt<State> {
-        let deadline = Instant::now() + self.limit;
-        let mut ranges = keys::about(self.address()).to_vec();
-        let needs = self.record.iter().flat_map(|record| &record.dependencies);
-        ranges.extend(needs.map(|need| Range::Prefix(keys::copies(need))));
-        loop {
-            let state = State::load(self.store(), &ranges).await?;
-            if state.records.get(self.address()).map(|r| r.revision)
-                != self.record.map(|r| r.revision)
-            {
-                return Err(StepResult::Skipped(
-                    "its record has changed since the plan".to_owned(),
-                ));
-            }
-            let interrupted = state.copies(self.address()).find(|copy| copy.step.is_some());
-            if let Some(claim) = state.claims.get(self.address()) {
-                self.wait_for(&claim.actor, deadline).await?;
-            } else if let Some(entry) = interrupted {
-                let seen = self.read(entry).await;
-                self.commit(
-                    recover::settle(self.editor, &state, entry, seen)
-                        .map_err(StepResult::Failed)?,
-                )
-                .await?;
-            } else {
-                return Ok(state);
-            }
-        }
-    }
-
-    async fn wait_for(&self, holder: &str, deadline: Instant) -> Attempt<()> {
-        let progress = self.context.progress;
-        progress.wait(self.address(), self.step.action, format!("for {holder}"));
-        let claim = [Range::Key(keys::claim(self.address()))];
-        let mut mirror = Mirror::open(self.store(), &claim).await?;
-        while !mirror.state.claims.is_empty() {
-            match self
-                .context
-                .cancel
-                .run_until_cancelled(timeout_at(deadline, mirror.advance()))
-                .await
-            {
-                Some(Ok(advanced)) => drop(advanced?),
-                Some(Err(_)) => {
-                    return Err(StepResult::Failed(format!(
-                        "{holder} still holds it after {}",
-                        Span(self.limit)
-                    )));
-                }
-                None => return Err(StepResult::cancelled()),
-            }
-        }
-        progress.start(self.address(), self.step.action);
-        Ok(())
-    }
-
-    async fn read(&self, entry: &Entry) -> Observation {
-        self.context.providers.provider(self.address().kind()).read_within(entry, self.limit).await
+        let unchanged = |state: &State| {
+            let now = state.records.get(self.address()).map(|record| record.revision);
+            let moved = || StepResult::Skipped("its record has changed since the plan".to_owned());
+            (now == self.revision).then_some(()).ok_or_else(moved)
+        };
+        self.site.at_rest(unchanged).await
     }
 
     fn guarded(&self) -> Txn {
         let mut txn = Txn::default();
-        txn.expect(keys::record(self.address()), self.record.map(|record| record.revision));
+        txn.expect(keys::record(self.address()), self.revision);
         txn
     }
 
-    fn store(&self) -> &dyn Store {
-        &**self.context.session.store()
+    /// The planner's question, asked again of the store as it now is.
+    fn decide(&self, record: &Record, state: &mut State) -> Attempt<Option<(Decision, Fields)>> {
+        let is_cut_off =
+            |need: &&Address| state.in_flight(need).is_some_and(|open| state.is_interrupted(open));
+        if let Some(need) = record.dependencies.iter().find(is_cut_off) {
+            return Err(StepResult::Failed(format!(
+                "it needs {need}, on which a step was interrupted; `trueup reconcile` settles that"
+            )));
+        }
+        if self.step.action == Action::Record {
+            // Bookkeeping never turns into the repair of drift that nobody was shown.
+            state.forget_drift();
+        }
+        let provider = self.site.context.providers.provider(self.address().kind());
+        let inputs = resolve::inputs(provider, record, state).map_err(StepResult::Failed)?;
+        let resolved = Resolved { inputs, known: true };
+        let decision = decide::edited(self.site.editor, record, &resolved, state);
+        Ok(decision.map(|decision| (decision, resolved.inputs)))
+    }
+
+    /// Whether the operator who agreed to the plan has agreed to this.
+    fn is_planned(&self, decision: &Decision) -> bool {
+        let Step { action, certain, old_copy, delete_first, .. } = *self.step;
+        !certain
+            || old_copy
+            || (decision.action, decision.delete_first) == (action, delete_first)
+            || decision.action == Action::Record
+            || (decision.action, action) == (Action::Create, Action::Replace)
     }
 
     async fn converge(&self, record: &Record) -> Attempt<StepResult> {
-        let provider = self.context.providers.provider(self.address().kind());
+        let mut rename = self.step.rename.clone();
+        // What has been done on the way, which is the step's result if the rest succeeds.
+        let mut begun = None;
         loop {
             let mut state = self.at_rest().await?;
-            if self.step.action == Action::Record {
-                // Bookkeeping never turns into the repair of drift that nobody was shown.
-                state.sightings.clear();
-            }
-            let inputs = resolve::inputs(provider, record, &state).map_err(StepResult::Failed)?;
-            let resolved = Resolved { inputs, known: true };
-            let Some(decision) = decide::edited(self.editor, record, &resolved, &state) else {
-                return Ok(StepResult::Unneeded);
+            let Some((decision, inputs)) = self.decide(record, &mut state)? else {
+                return Ok(begun.unwrap_or(StepResult::Unneeded));
             };
-            let action = decision.action;
-            let is_planned = !self.step.certain || self.step.old_copy || action == self.step.action;
-            if !is_planned && action != Action::Record {
+            if begun.is_none() && !self.is_planned(&decision) {
                 return Ok(StepResult::Skipped("it has changed since the plan".to_owned()));
             }
-            if action == Action::Replace && record.is_protected() {
+            if decision.action == Action::Replace && record.is_protected() {
                 return Ok(StepResult::Failed("it is protected, and would be replaced".to_owned()));
             }
-            let old = state.entry(self.address()).map(|old| &old.value);
-            let mut new = match old {
-                Some(old) if action == Action::Record => {
-                    Entry { problems: Vec::new(), ..old.clone() }
-                }
-                _ => Entry::new(
-                    self.address().clone(),
-                    state.next_generation(self.address()),
-                    resolved.inputs,
-                ),
-            };
-            new.dependencies = resolve::in_snapshot(&state, &record.dependencies);
-            new.applied = Some(record.hash.clone());
-            new.external = record.is_external();
-            new.owns = match action {
-                Action::Create | Action::Replace => Some(self.editor.locate(&new.inputs).await),
-                Action::Read => None,
-                _ => old.and_then(|old| old.owns.clone()),
-            };
             let mut txn = self.guarded();
-            for need in new.dependencies.iter().filter_map(|need| state.entry(need)) {
-                txn.require(Compare::Exists(keys::entry(&need.id())));
-            }
-            let result = if action == Action::Record {
-                Journal::amend(&mut txn, &state, &new);
-                self.commit(txn).await?.map(|_| StepResult::Unneeded)
-            } else {
-                self.change(txn, &state, action, new, record.adopts()).await?
+            let new = self.draft(&mut txn, &state, record, decision.action, inputs).await?;
+            let result = match (decision.action, state.entry(self.address()).cloned()) {
+                (Action::Record, _) => {
+                    Journal::amend(&mut txn, &state, &new);
+                    self.site.commit(txn).await?.map(|_| StepResult::Unneeded)
+                }
+                (Action::Replace, Some(old)) if decision.delete_first => {
+                    // The old one is not given up for a new one that could never be made.
+                    let caller = self.site.caller(&new);
+                    super::has_secrets(caller.provider, caller.vault, &new, false)
+                        .map_err(StepResult::Failed)?;
+                    if self.delete(self.guarded(), state, old.value).await? {
+                        begun = Some(StepResult::Done(Action::Replace));
+                    }
+                    None
+                }
+                (Action::Create | Action::Replace, _) => {
+                    let owner = ownership::owner(&self.site, &mut txn, &new).await?;
+                    let is_own = owner.as_deref() == Some(self.address());
+                    let other = match new.owns {
+                        Some(_) => owner.map(|owner| owner.value).filter(|_| !is_own),
+                        None => rename.take(),
+                    };
+                    if let Some(other) = other {
+                        if ownership::take_over(&self.site, txn, &state, &new, &other).await? {
+                            begun = Some(StepResult::TookOver(other));
+                        }
+                        continue;
+                    }
+                    self.change(txn, state, decision.action, new, is_own || record.adopts()).await?
+                }
+                (action, _) => self.change(txn, state, action, new, false).await?,
             };
             if let Some(result) = result {
-                return Ok(result);
+                return Ok(begun.filter(|_| result.succeeded()).unwrap_or(result));
             }
         }
     }
 
-    /// `None` where the store had moved on, and nothing was done.
-    async fn change(
+    /// The entry as it is to be once `action` has succeeded, less what only the action can tell.
+    async fn draft(
+        &self,
+        txn: &mut Txn,
+        state: &State,
+        record: &Record,
+        action: Action,
+        inputs: Fields,
+    ) -> Attempt<Entry> {
+        let address = self.address();
+        let mut new = Entry::new(address.clone(), state.next_generation(address), inputs);
+        match (action, state.entry(address)) {
+            (Action::Record, Some(old)) => {
+                let outputs = resolve::as_last_read(state, old);
+                let problems = decide::problems(state, old).to_vec();
+                new = Entry { inputs: new.inputs, outputs, problems, ..old.value.clone() };
+            }
+            (Action::Update, Some(old)) => {
+                let outputs = resolve::as_last_read(state, old);
+                new =
+                    Entry { outputs, private: old.private.clone(), owns: old.owns.clone(), ..new };
+            }
+            (Action::Read, _) => {}
+            _ => new.owns = identity::located(self.site.editor, &new.inputs).await,
+        }
+        let needs = &record.dependencies;
+        Ok(Entry {
+            dependencies: edges::admissible(self.site.store(), txn, state, address, needs).await?,
+            applied: Some(record.stamp()),
+            timeout: record.timeout().map(Span),
+            external: record.is_external(),
+            ..new
+        })
+    }
+
+    /// Journals the entry as in flight. `None` where the store had moved on, and nothing was done.
+    async fn begin(
         &self,
         mut txn: Txn,
-        state: &State,
+        state: &mut State,
+        entry: Entry,
+        status: StepStatus,
+    ) -> Attempt<Option<Stored<Entry>>> {
+        let value = self.site.context.journal.begin(&mut txn, state, entry, status, clock::now());
+        let begun = self.site.commit(txn).await?.map(|revision| Stored { revision, value });
+        state.entries.extend(begun.clone().map(|entry| (entry.id(), entry)));
+        Ok(begun)
+    }
+
+    /// `None` as from [`Self::begin`].
+    async fn change(
+        &self,
+        txn: Txn,
+        mut state: State,
         action: Action,
         new: Entry,
-        adopt: bool,
+        overwrite: bool,
     ) -> Attempt<Option<StepResult>> {
         let status = match action {
             Action::Read => StepStatus::Reading,
             Action::Update => StepStatus::Updating,
             _ => StepStatus::Creating,
         };
-        let (mut overwrite, mut undo) = (adopt, Txn::default());
-        if status == StepStatus::Creating {
-            let taken = ownership::take(self.store(), self.editor, &mut txn, &new).await?;
-            (overwrite, undo) = (adopt || taken.inherited, taken.undo);
+        let old = state.entry(self.address()).cloned();
+        let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
+        let (caller, editor) = (self.site.caller(&new), self.site.editor);
+        let effect = match (status, &old) {
+            (StepStatus::Reading, _) => imported(caller.read(&new).await),
+            (StepStatus::Updating, Some(old)) => {
+                let drift = state.observation(old).map(Observation::drift).unwrap_or_default();
+                caller.update(editor, (old, drift), &new).await
+            }
+            _ => caller.create(editor, &new, overwrite).await,
+        };
+        let (ending, result) = match effect {
+            Ok(applied) if applied.problems.is_empty() => {
+                (Ending::Done(applied), StepResult::Done(action))
+            }
+            Ok(applied) => {
+                let cause =
+                    format!("it exists but is not healthy: {}", applied.problems.join("; "));
+                (Ending::Done(applied), StepResult::Failed(cause))
+            }
+            Err(fault) => self.failure(&new, fault),
+        };
+        self.site.finish(state, new.revision, ending).await.map(|()| Some(result))
+    }
+
+    /// False where the store had moved on, and nothing was done.
+    async fn delete(&self, txn: Txn, mut state: State, doomed: Entry) -> Attempt<bool> {
+        let Some(doomed) = self.begin(txn, &mut state, doomed, StepStatus::Deleting).await? else {
+            return Ok(false);
+        };
+        let effect = if doomed.external {
+            Ok(())
+        } else {
+            self.site.caller(&doomed).delete(self.site.editor, &doomed).await
+        };
+        let (ending, result) = match effect.map_err(|fault| self.failure(&doomed, fault)) {
+            Ok(()) => (Ending::Absent, Ok(true)),
+            Err((ending, result)) => (ending, Err(result)),
+        };
+        self.site.finish(state, doomed.revision, ending).await.and(result)
+    }
+
+    fn failure(&self, entry: &Entry, fault: Fault) -> (Ending, StepResult) {
+        match (fault, decision_needed(self.site.editor, entry)) {
+            (Fault::Failed(cause), _) => (Ending::Undone, StepResult::Failed(cause)),
+            (Fault::Unknown(cause), Some(advice)) => {
+                (Ending::Open, StepResult::Undecided(format!("{cause}; {advice}")))
+            }
+            (Fault::Unknown(cause), None) => {
+                let advice = "the next apply or reconcile finds out whether it happened";
+                (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
+            }
         }
-        let new = self.context.journal.begin(&mut txn, state, new, status, clock::now());
-        let Some(claim) = self.commit(txn).await? else { return Ok(None) };
-        let effect = async {
-            match (status, state.entry(self.address())) {
-                (StepStatus::Reading, _) => imported(self.read(&new).await),
-                (StepStatus::Updating, Some(old)) => {
-                    self.bounded(self.editor.update(old, &new)).await
-                }
-                _ => self.bounded(self.editor.create(&new, overwrite)).await,
-            }
-        };
-        let mut txn = Txn::default();
-        let result = match effect.await {
-            Ok(Applied { outputs, private, problems }) => {
-                let result = match &problems[..] {
-                    [] => StepResult::Done(action),
-                    _ => StepResult::Failed(format!(
-                        "it exists but is not healthy: {}",
-                        problems.join("; ")
-                    )),
-                };
-                let superseded = recover::superseded(self.editor, state, &new);
-                Journal::succeed(&mut txn, Entry { outputs, private, problems, ..new }, superseded);
-                result
-            }
-            Err(fault) => {
-                if matches!(fault, Fault::Failed(_)) {
-                    txn = undo;
-                }
-                failure(&mut txn, new, fault)
-            }
-        };
-        self.finish(txn, claim).await.map(|()| Some(result))
     }
 
     /// Deletes every copy that the record does not want.
     async fn clean_up(&self) -> Attempt<StepResult> {
-        let mut result = StepResult::Unneeded;
+        let mut result = match self.step.rename {
+            Some(_) => StepResult::LetGo,
+            None => StepResult::Unneeded,
+        };
         loop {
             let state = self.at_rest().await?;
-            let wanted = usize::from(self.record.is_some());
-            let Some(doomed) = state.copies(self.address()).rev().nth(wanted) else {
+            let wanted = usize::from(self.site.record.is_some());
+            let Some(doomed) = state.copies(self.address()).rev().nth(wanted).cloned() else {
                 if result == StepResult::Done(Action::Delete) {
                     self.restore_if_twin(&state).await?;
                 }
                 return Ok(result);
             };
             let mut txn = self.guarded();
-            let ours = ownership::holds(self.store(), &mut txn, doomed).await?;
-            let (doomed, status) = (doomed.value.clone(), StepStatus::Deleting);
-            let doomed = self.context.journal.begin(&mut txn, &state, doomed, status, clock::now());
-            let Some(claim) = self.commit(txn).await? else { continue };
-            let effect =
-                if ours { self.bounded(self.editor.delete(&doomed)).await } else { Ok(()) };
-            let mut txn = Txn::default();
-            if let Err(fault) = effect {
-                let result = failure(&mut txn, doomed, fault);
-                return self.finish(txn, claim).await.map(|()| result);
+            if wanted == 0 {
+                let found = edges::dependents(self.site.store(), &mut txn, self.address()).await?;
+                if !found.entries.is_empty() {
+                    return Ok(StepResult::Failed(format!(
+                        "{} was applied with a need for it; apply or delete that first",
+                        text::listed(found.roots())
+                    )));
+                }
             }
-            if let Some(key) = ownership::key(&doomed).filter(|_| ours) {
-                txn.remove(key);
+            let external = doomed.external;
+            if self.delete(txn, state, doomed.value).await? {
+                result =
+                    if external { StepResult::LetGo } else { StepResult::Done(Action::Delete) };
             }
-            Journal::succeed(&mut txn, doomed, []);
-            self.finish(txn, claim).await?;
-            result = if ours { StepResult::Done(Action::Delete) } else { StepResult::LetGo };
         }
     }
 
     /// The old copy may have been the new one under a name that nothing gave away, such as another
     /// host name of one server. Then its delete took both, and the new one is made again.
     async fn restore_if_twin(&self, state: &State) -> Attempt<()> {
-        let (Some(record), Some(kept)) = (self.record, state.entry(self.address())) else {
-            return Ok(());
-        };
-        let observation = self.read(kept).await;
-        if observation != Observation::Absent {
+        let kept = state.entry(self.address()).filter(|kept| kept.owns.is_some());
+        let (Some(record), Some(kept)) = (self.site.record, kept) else { return Ok(()) };
+        if self.site.caller(kept).read(kept).await != Observation::Absent {
             return Ok(());
         }
         let mut txn = Txn::default();
         Journal::guard(&mut txn, state, self.address());
-        txn.put(
-            keys::sighting(self.address()),
-            &Sighting { generation: kept.generation, at: clock::now(), observation },
-        );
-        self.commit(txn).await?;
+        edges::remove(self.site.store(), &mut txn, state, &[kept]).await?;
+        self.site.commit(txn).await?;
         Some(self.converge(record).await?).filter(|result| !result.succeeded()).map_or(Ok(()), Err)
     }
-
-    async fn bounded<T>(&self, effect: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        within(self.limit, effect).await.map_err(Fault::Unknown)?
-    }
-
-    async fn finish(&self, mut txn: Txn, claim: Revision) -> Attempt<()> {
-        Journal::release(&mut txn, self.address(), claim);
-        let lost =
-            || StepResult::Failed("its claim was lost before its result was recorded".to_owned());
-        self.commit(txn).await?.map(drop).ok_or_else(lost)
-    }
-}
-
-fn failure(txn: &mut Txn, entry: Entry, fault: Fault) -> StepResult {
-    StepResult::Failed(match fault {
-        Fault::Failed(cause) => {
-            Journal::fail(txn, entry);
-            cause
-        }
-        Fault::Unknown(cause) => {
-            format!("{cause}; the next apply or reconcile finds out whether it happened")
-        }
-    })
 }
 
 fn imported(seen: Observation) -> Result<Applied, Fault> {

@@ -23,9 +23,15 @@ const LARGEST: u64 = 64 << 20;
 pub struct Manifest {
     pub name: Option<String>,
     pub specs: BTreeMap<Address, Checked>,
+    /// Where each record first names each of its secrets.
+    secret_lines: BTreeMap<(Address, String), usize>,
 }
 
 impl Manifest {
+    pub fn secrets(&self) -> impl Iterator<Item = &String> {
+        self.secret_lines.keys().map(|(_, name)| name)
+    }
+
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, Mistakes> {
         let text = read_text(&folder.manifest()).map_err(|error| {
             let message = match error.kind() {

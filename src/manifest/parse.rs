@@ -72,7 +72,8 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     }
     let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
 
-    let mut manifest = Manifest { name: None, specs: BTreeMap::new() };
+    let mut manifest =
+        Manifest { name: None, specs: BTreeMap::new(), secret_lines: BTreeMap::new() };
     let mut tables = BTreeMap::new();
     for (key, section) in document.get_ref() {
         let (at, key) = (key.span().start, key.get_ref().as_ref());
@@ -85,6 +86,10 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 for (name, table) in section {
                     if let Some((address, checked)) = reader.record(kind, name, table) {
                         tables.insert(address.clone(), (name.span().start, table));
+                        for (secret, path) in &checked.secrets {
+                            let line = reader.line(locate(table, path, name.span().start).0);
+                            manifest.secret_lines.insert((address.clone(), secret.clone()), line);
+                        }
                         manifest.specs.insert(address, checked);
                     }
                 }

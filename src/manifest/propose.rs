@@ -6,7 +6,7 @@ use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
     model::{Address, Fields, Record, Timestamp, fields},
     providers::{Kinds, schema::Problem},
-    store::State,
+    store::{State, Stored},
 };
 
 impl Manifest {
@@ -17,9 +17,10 @@ impl Manifest {
         state: &State,
         scope: &BTreeSet<Address>,
         (actor, now): (&str, Timestamp),
+        fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
     ) -> Result<BTreeMap<Address, Option<Record>>, Mistakes> {
         let mut proposed = BTreeMap::new();
-        let mut outcome = BTreeMap::new();
+        let (mut outcome, mut missing) = (BTreeMap::new(), Vec::new());
         for address in self.specs.keys().chain(state.records.keys()).collect::<BTreeSet<_>>() {
             let live = state.records.get(address);
             let declared = self.specs.get(address).filter(|_| scope.contains(address));
@@ -37,20 +38,33 @@ impl Manifest {
                 (None, None) => continue,
             };
             let checked = kind.check(&kind.completed(merged));
-            if let Some(declared) = declared
-                && live
-                    .is_none_or(|live| live.spec != checked.spec || live.manifest != declared.spec)
-            {
-                let record = Record {
-                    address: address.clone(),
-                    hash: Record::hash_of(&checked.spec),
-                    spec: checked.spec.clone(),
+            if let Some(declared) = declared {
+                let mut record = Record {
                     manifest: declared.spec.clone(),
-                    dependencies: checked.dependencies(),
                     changed_by: actor.to_owned(),
                     changed_at: now,
+                    ..Record::new(address.clone(), checked.spec.clone(), checked.dependencies())
                 };
-                proposed.insert(address.clone(), Some(record));
+                for (name, path) in &checked.secrets {
+                    match fingerprint(address, name) {
+                        Ok(fingerprint) => drop(record.secrets.insert(name.clone(), fingerprint)),
+                        Err(message) => missing.push(Mistake {
+                            line: self.secret_lines.get(&(address.clone(), name.clone())).copied(),
+                            subject: Some(
+                                Problem { path: path.clone(), message: String::new() }
+                                    .subject(address),
+                            ),
+                            message,
+                        }),
+                    }
+                }
+                let is_same = |live: &Stored<Record>| {
+                    (&live.spec, &live.manifest, &live.secrets)
+                        == (&record.spec, &record.manifest, &record.secrets)
+                };
+                if !live.is_some_and(is_same) {
+                    proposed.insert(address.clone(), Some(record));
+                }
             }
             outcome.insert(address.clone(), checked);
         }
@@ -66,7 +80,9 @@ impl Manifest {
                 problem.message
             ),
         };
-        let mistakes: Vec<_> = own.chain(relations::check(kinds, &outcome)).map(mistake).collect();
+        missing.sort();
+        let mixed = own.chain(relations::check(kinds, &outcome)).map(mistake);
+        let mistakes: Vec<_> = missing.into_iter().chain(mixed).collect();
         if mistakes.is_empty() { Ok(proposed) } else { Err(Mistakes(mistakes)) }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Address, Fields, Hash, Id, Timestamp};
+use super::{Action, Address, Fields, Hash, Id, Span, Timestamp};
 
 /// Tells the old and the new copy of one address apart. The newer is the higher.
 pub type Generation = u64;
@@ -37,15 +37,22 @@ pub struct Entry {
     pub private: Fields,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub dependencies: BTreeSet<Address>,
-    /// The real thing, by a name that other spellings of it share. An external entry owns none.
+    /// The real thing, by a name that other spellings of it share, where the inputs give it one.
+    /// An external entry owns none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owns: Option<String>,
-    /// The hash of the record that was applied in full. Dependents wait until it is the current one.
+    /// The stamp of the record that was applied in full. Dependents wait until it is the current one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied: Option<Hash>,
+    /// Its record's, which a delete still needs when the record is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
     /// Why it is not healthy although it exists.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<String>,
+    /// An update was interrupted, and no read could tell how far it had come.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub doubtful: bool,
     /// Read, and never changed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external: bool,
@@ -66,7 +73,9 @@ impl Entry {
             dependencies: BTreeSet::new(),
             owns: None,
             applied: None,
+            timeout: None,
             problems: Vec::new(),
+            doubtful: false,
             external: false,
             group: false,
         }

@@ -28,9 +28,13 @@ pub fn parse<T: DeserializeOwned>(fields: &Fields) -> Result<T, String> {
     T::deserialize(fields).map_err(|error| error.to_string())
 }
 
+/// In a list, a key is an item's number.
 pub fn get<'a>(fields: &'a Fields, path: &[impl AsRef<str>]) -> Option<&'a Value> {
     let (first, rest) = path.split_first()?;
-    rest.iter().try_fold(fields.get(first.as_ref())?, |value, key| value.get(key.as_ref()))
+    rest.iter().try_fold(fields.get(first.as_ref())?, |value, key| match value {
+        Value::Array(items) => items.get(key.as_ref().parse::<usize>().ok()?),
+        _ => value.get(key.as_ref()),
+    })
 }
 
 /// Sets the field at `path`, making tables on the way; `None` removes it.
@@ -102,6 +106,111 @@ pub fn merge(base: &Fields, edited: &Fields, live: &Fields) -> Fields {
     merged
 }
 
+/// Stored JSON has to be readable again, inside whatever holds it, and its parser goes only so deep.
+pub fn is_too_deep(value: &Value) -> bool {
+    fn exceeds(value: &Value, levels: usize) -> bool {
+        match value {
+            Value::Array(items) => {
+                levels == 0 || items.iter().any(|item| exceeds(item, levels - 1))
+            }
+            Value::Object(inner) => {
+                levels == 0 || inner.values().any(|item| exceeds(item, levels - 1))
+            }
+            _ => false,
+        }
+    }
+    exceeds(value, 48)
+}
+
+/// Whether the field with this dotted name is `outer`, or inside it.
+pub fn is_under(field: &str, outer: &str) -> bool {
+    field.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+type Rewriter<'a> = dyn FnMut(&str, &str) -> Result<Value, String> + 'a;
+
+/// Replaces each text, given its field's dotted name and itself. Items of lists are named by number.
+pub fn rewrite(fields: &Fields, change: &mut Rewriter) -> Result<Fields, String> {
+    rewrite_table("", fields, change)
+}
+
+fn rewrite_table(prefix: &str, fields: &Fields, change: &mut Rewriter) -> Result<Fields, String> {
+    let field = |(key, value): (&String, _)| {
+        Ok((key.clone(), rewrite_value(&format!("{prefix}{key}"), value, change)?))
+    };
+    fields.iter().map(field).collect()
+}
+
+fn rewrite_value(field: &str, value: &Value, change: &mut Rewriter) -> Result<Value, String> {
+    match value {
+        Value::String(text) => change(field, text),
+        Value::Array(items) => (items.iter().enumerate())
+            .map(|(at, item)| rewrite_value(&format!("{field}.{at}"), item, change))
+            .collect(),
+        Value::Object(inner) => rewrite_table(&format!("{field}."), inner, change).map(Value::from),
+        plain => Ok(plain.clone()),
+    }
+}
+
+pub fn map_text(value: &Value, change: &impl Fn(&str) -> String) -> Value {
+    rewrite_value("", value, &mut |_, text| Ok(change(text).into())).unwrap_or_default()
+}
+
+/// How a real thing differs from what is wanted of it. Only the fields that are wanted count,
+/// since servers add their own, inside lists too.
+pub fn drift(field: &str, wanted: &Value, found: Option<&Value>) -> Vec<Difference> {
+    match (wanted, found) {
+        (Value::Object(wanted), Some(Value::Object(found))) => (wanted.iter())
+            .flat_map(|(key, wanted)| drift(&format!("{field}.{key}"), wanted, found.get(key)))
+            .collect(),
+        (Value::Array(wanted), Some(Value::Array(found))) if wanted.len() == found.len() => {
+            (wanted.iter().zip(found).enumerate())
+                .flat_map(|(at, (wanted, found))| {
+                    drift(&format!("{field}.{at}"), wanted, Some(found))
+                })
+                .collect()
+        }
+        // JSON has one kind of number, so 1.0 may come back as 1.
+        (Value::Number(a), Some(Value::Number(b)))
+            if (a.is_f64() || b.is_f64()) && a.as_f64() == b.as_f64() =>
+        {
+            Vec::new()
+        }
+        _ if Some(wanted) == found => Vec::new(),
+        _ => {
+            vec![Difference {
+                field: field.to_owned(),
+                from: Some(wanted.clone()),
+                to: found.cloned(),
+            }]
+        }
+    }
+}
+
+impl Difference {
+    /// With each value cut to about `longest` characters, from just before the place where they part.
+    #[must_use]
+    pub fn abridged(self, longest: usize) -> Self {
+        let [from, to] =
+            [&self.from, &self.to].map(|value| value.as_ref().map(show).unwrap_or_default());
+        let same = from.chars().zip(to.chars()).take_while(|(a, b)| a == b).count();
+        let skip = if same > longest / 2 { same - longest / 4 } else { 0 };
+        let is_long = [&from, &to].iter().any(|text| text.chars().nth(longest).is_some());
+        let cut = |value: Value, text: &str| {
+            if !is_long || !(value.is_string() || value.is_array() || value.is_object()) {
+                return value;
+            }
+            let rest = (skip > 0).then_some('…').into_iter().chain(text.chars().skip(skip));
+            super::text::shorten(&rest.take(longest + 1).collect::<String>(), longest).into()
+        };
+        Self {
+            field: self.field,
+            from: self.from.map(|value| cut(value, &from)),
+            to: self.to.map(|value| cut(value, &to)),
+        }
+    }
+}
+
 /// A value as an operator reads it: text bare, anything else as JSON.
 pub fn show(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
@@ -128,6 +237,36 @@ mod tests {
         assert_eq!(merge(&base, &Fields::new(), &base), Fields::new());
         let live = of(&json!({"env": {"A": "1", "B": "2"}}));
         assert_eq!(merge(&base, &Fields::new(), &live), of(&json!({"env": {"B": "2"}})));
+    }
+
+    fn drifted(wanted: &Value, found: &Value) -> Vec<String> {
+        drift("body", wanted, Some(found)).into_iter().map(|difference| difference.field).collect()
+    }
+
+    #[test]
+    fn drift_is_judged_on_the_named_fields_only() {
+        let wanted = json!({"on": true, "rate": 1.0, "rules": [{"to": "a"}]});
+        let same = json!({"on": true, "rate": 1, "rules": [{"to": "a", "id": 7}], "etag": "x"});
+        assert_eq!(drifted(&wanted, &same), [""; 0]);
+        assert_eq!(
+            drifted(&wanted, &json!({"rate": 2, "rules": []})),
+            ["body.on", "body.rate", "body.rules"]
+        );
+    }
+
+    #[test]
+    fn large_integers_are_compared_exactly() {
+        assert_eq!(
+            drifted(&json!(9_007_199_254_740_993_u64), &json!(9_007_199_254_740_992_u64)),
+            ["body"]
+        );
+    }
+
+    #[test]
+    fn long_values_are_cut_around_the_place_where_they_part() {
+        let text = |middle| Some(json!(format!("{0}{middle}{0}", "x".repeat(50))));
+        let cut = Difference { field: "f".into(), from: text("a"), to: text("b") }.abridged(8);
+        assert_eq!((cut.from, cut.to), (Some(json!("…xxaxxx…")), Some(json!("…xxbxxx…"))));
     }
 
     #[test]

@@ -73,4 +73,17 @@ pub struct Sighting {
     pub generation: Generation,
     pub at: Timestamp,
     pub observation: Observation,
+    /// Where that is unknown, the last observation that was not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Observation>,
+}
+
+impl Sighting {
+    /// What is known of the real thing. A read that could not tell takes nothing away from that.
+    pub fn known(&self) -> Option<&Observation> {
+        match &self.observation {
+            Observation::Unknown { .. } => self.earlier.as_ref(),
+            known => Some(known),
+        }
+    }
 }

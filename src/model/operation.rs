@@ -63,6 +63,10 @@ pub enum Verb {
     Refresh,
     Reconcile,
     Check,
+    Rollback,
+    Import,
+    Resolve,
+    Forget,
     /// The agent's work, which lasts as long as the agent does.
     Agent,
 }
@@ -70,7 +74,15 @@ pub enum Verb {
 impl Verb {
     /// Whether an operation of this kind takes steps itself, and does not only read or wait.
     pub fn takes_steps(self) -> bool {
-        matches!(self, Self::Apply | Self::Set | Self::Delete | Self::Destroy | Self::Reconcile)
+        matches!(
+            self,
+            Self::Apply
+                | Self::Set
+                | Self::Delete
+                | Self::Destroy
+                | Self::Reconcile
+                | Self::Rollback
+        )
     }
 
     pub fn name(self) -> &'static str {
@@ -85,6 +97,10 @@ impl Verb {
             Self::Refresh => "refresh",
             Self::Reconcile => "reconcile",
             Self::Check => "check",
+            Self::Rollback => "rollback",
+            Self::Import => "import",
+            Self::Resolve => "resolve",
+            Self::Forget => "forget",
             Self::Agent => "agent",
         }
     }
@@ -121,6 +137,8 @@ pub enum Outcome {
     Differs,
     Cancelled,
     Failed,
+    /// A step was interrupted, and only an operator can say what it did.
+    Undecided,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -176,7 +194,7 @@ pub enum StepState {
 pub enum Action {
     Create,
     Update,
-    /// A create, whose old copy a later step deletes.
+    /// A create, and a delete of the old copy: in a later step, or first where both cannot be.
     Replace,
     Read,
     Delete,

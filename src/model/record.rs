@@ -1,11 +1,14 @@
 //! What is desired at an address.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Address, Difference, Fields, Hash, Span, Timestamp, fields};
+use super::{Address, Difference, Entry, Fields, Hash, Span, Timestamp, fields};
 
 /// Operators change these all day, so a guard by hash looks past them.
 const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
@@ -19,11 +22,52 @@ pub struct Record {
     /// The form last applied from the manifest: the base against which the next edit is told.
     pub manifest: Fields,
     pub dependencies: BTreeSet<Address>,
+    /// The fingerprint of each secret that the spec names, as of the last apply.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub secrets: BTreeMap<String, String>,
+    /// Of its latest change in the history.
+    #[serde(default)]
+    pub serial: u64,
     pub changed_by: String,
     pub changed_at: Timestamp,
 }
 
 impl Record {
+    /// As the manifest would have it, and changed by nobody yet.
+    pub fn new(address: Address, spec: Fields, dependencies: BTreeSet<Address>) -> Self {
+        Self {
+            address,
+            hash: Self::hash_of(&spec),
+            manifest: spec.clone(),
+            spec,
+            dependencies,
+            secrets: BTreeMap::new(),
+            serial: 0,
+            changed_by: String::new(),
+            changed_at: Timestamp::default(),
+        }
+    }
+
+    /// What an entry bears once this is applied in full: the hash, with the secrets' values in it.
+    pub fn stamp(&self) -> Hash {
+        if self.secrets.is_empty() {
+            return self.hash.clone();
+        }
+        Hash::of_bytes(&serde_json::to_vec(&(&self.hash, &self.secrets)).unwrap_or_default())
+    }
+
+    pub fn is_applied_in(&self, entry: &Entry) -> bool {
+        entry.applied == Some(self.stamp())
+    }
+
+    /// The secrets that have another value than in `before`.
+    pub fn rotated_since(&self, before: &Self) -> Vec<String> {
+        let differs = |(name, new): &(&String, &String)| {
+            before.secrets.get(*name).is_some_and(|old| old != *new)
+        };
+        self.secrets.iter().filter(differs).map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn hash_of(spec: &Fields) -> Hash {
         let mut hashed = spec.clone();
         hashed.retain(|key, _| !UNHASHED.contains(&key.as_str()));

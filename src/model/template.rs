@@ -1,24 +1,35 @@
-//! `${{ kind.name.output }}` inside text. `$${{` stands for a literal `${{`.
+//! `${{ kind.name.output }}` and `${{ secret.NAME }}` inside text. `$${{` stands for a literal `${{`.
 
 use std::fmt;
 
 use serde_json::Value;
 
-use super::{Address, Fields, fields};
+use super::{
+    Address, Fields, fields,
+    quoting::{Composer, Syntax},
+    seal,
+};
 
 const OPEN: &str = "${{";
 
-/// One output of another resource, or a field inside that output.
+pub const UNKNOWN: &str = "(known after apply)";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reference {
-    pub address: Address,
-    /// Never empty: the output's name comes first.
-    pub path: Vec<String>,
+pub enum Reference {
+    /// One output of another resource, or a field inside it. The output's name comes first in `path`.
+    Output {
+        address: Address,
+        path: Vec<String>,
+    },
+    Secret(String),
 }
 
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{OPEN} {}.{} }}}}", self.address, self.path.join("."))
+        match self {
+            Self::Output { address, path } => write!(f, "{OPEN} {address}.{} }}}}", path.join(".")),
+            Self::Secret(name) => write!(f, "{OPEN} secret.{name} }}}}"),
+        }
     }
 }
 
@@ -48,12 +59,17 @@ fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>, String> {
 
 fn reference(inner: &str) -> Result<Reference, String> {
     match inner.split('.').collect::<Vec<_>>().as_slice() {
-        [kind, name, path @ ..] if !path.is_empty() && !path.contains(&"") => Ok(Reference {
-            address: Address::new(kind, name).map_err(|error| error.to_string())?,
-            path: path.iter().map(|&key| key.to_owned()).collect(),
-        }),
+        ["secret", name] if !name.is_empty() && name.chars().all(seal::is_name_character) => {
+            Ok(Reference::Secret((*name).to_owned()))
+        }
+        [kind, name, path @ ..] if !path.is_empty() && !path.contains(&"") => {
+            Ok(Reference::Output {
+                address: Address::new(kind, name).map_err(|error| error.to_string())?,
+                path: path.iter().map(|&key| key.to_owned()).collect(),
+            })
+        }
         _ => Err(format!(
-            "`{inner}` is not a reference: write kind.name.output, as in file.config.path"
+            "`{inner}` is not a reference: write kind.name.output, as in file.config.path, or secret.NAME"
         )),
     }
 }
@@ -71,35 +87,50 @@ pub fn references(text: &str) -> Result<Vec<Reference>, String> {
     Ok(pieces(text)?.into_iter().filter_map(keep).collect())
 }
 
-/// Replaces each reference in each text with the text of its value.
+/// Replaces each reference with its value, quoted for the syntax of its field. `lookup` gives
+/// `None` for a value that is only known after apply.
 pub fn fill(
     template: &Fields,
-    lookup: &mut impl FnMut(&Reference) -> Result<Value, String>,
+    syntax: impl Fn(&str) -> Syntax,
+    mut lookup: impl FnMut(&Reference) -> Result<Option<Value>, String>,
 ) -> Result<Fields, String> {
-    template.iter().map(|(key, value)| Ok((key.clone(), fill_value(value, lookup)?))).collect()
+    fields::rewrite(template, &mut |field, text| {
+        if !is_template(text) {
+            return Ok(text.into());
+        }
+        let (syntax, pieces) = (syntax(field), pieces(text)?);
+        if let (Syntax::Json, [Piece::Reference(only)]) = (syntax, &pieces[..]) {
+            return Ok(lookup(only)?.unwrap_or_else(|| UNKNOWN.into()));
+        }
+        let mut composer = Composer::new(syntax);
+        for piece in pieces {
+            match piece {
+                Piece::Text(text) => composer.literal(text),
+                Piece::Reference(reference) => match lookup(&reference)? {
+                    Some(value) => insert(&mut composer, &fields::show(&value))
+                        .map_err(|why| format!("{field}: the value of {reference} {why}"))?,
+                    None => composer.placeholder(UNKNOWN),
+                },
+            }
+        }
+        Ok(composer.text.into())
+    })
 }
 
-fn fill_value(
-    value: &Value,
-    lookup: &mut impl FnMut(&Reference) -> Result<Value, String>,
-) -> Result<Value, String> {
-    Ok(match value {
-        Value::String(text) if is_template(text) => {
-            let mut filled = String::new();
-            for piece in pieces(text)? {
-                match piece {
-                    Piece::Text(text) => filled.push_str(text),
-                    Piece::Reference(reference) => filled += &fields::show(&lookup(&reference)?),
-                }
-            }
-            filled.into()
+/// Seals go in as they are. Their values are quoted when they take their place.
+fn insert(composer: &mut Composer, value: &str) -> Result<(), &'static str> {
+    let is_base = composer.wants_base();
+    for (text, seal) in seal::split(value) {
+        if is_base {
+            composer.literal(text);
+        } else if !text.is_empty() || value.is_empty() {
+            composer.value(text)?;
         }
-        Value::Array(items) => {
-            items.iter().map(|item| fill_value(item, lookup)).collect::<Result<_, _>>()?
+        if let Some(seal) = seal {
+            composer.placeholder(&seal.to_string());
         }
-        Value::Object(inner) => fill(inner, lookup)?.into(),
-        plain => plain.clone(),
-    })
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -109,9 +140,24 @@ mod tests {
 
     use super::*;
 
+    fn filled_as(syntax: Syntax, text: &str) -> Result<Value, String> {
+        let lookup = |reference: &Reference| {
+            Ok(match reference {
+                Reference::Output { path, .. } if path == &["port"] => Some(json!(80)),
+                Reference::Output { path, .. } if path == &["later"] => None,
+                Reference::Output { address, path } => {
+                    Some(json!(format!("<{address} {}>", path.join("/"))))
+                }
+                Reference::Secret(name) => {
+                    Some(seal::Seal::new(name, "0123456789abcdef").to_string().into())
+                }
+            })
+        };
+        fill(&fields::of(&json!({ "x": text })), |_| syntax, lookup).map(|all| all["x"].clone())
+    }
+
     fn filled(text: &str) -> Result<Value, String> {
-        let mut lookup = |r: &Reference| Ok(json!(format!("<{} {}>", r.address, r.path.join("/"))));
-        fill(&fields::of(&json!({"x": [text]})), &mut lookup).map(|f| f["x"][0].clone())
+        filled_as(Syntax::Plain, text)
     }
 
     #[test]
@@ -119,6 +165,21 @@ mod tests {
         assert_eq!(filled("$A ${B} ${{file.c.path}}!").unwrap(), "$A ${B} <file.c path>!");
         assert_eq!(filled("${{ http.d.body.id }}").unwrap(), "<http.d body/id>");
         assert_eq!(filled("$${{ file.c.path }}").unwrap(), "${{ file.c.path }}");
+    }
+
+    #[test]
+    fn values_are_quoted_and_what_only_holds_their_place_is_not() {
+        assert_eq!(
+            filled_as(Syntax::Shell, "a ${{ b.c.d }} ${{ b.c.later }} ${{ secret.E }}").unwrap(),
+            "a '<b.c d>' (known after apply) ${{ secret.E#0123456789abcdef }}"
+        );
+    }
+
+    #[test]
+    fn only_in_json_does_a_lone_reference_keep_its_type() {
+        assert_eq!(filled_as(Syntax::Json, "${{ a.b.port }}").unwrap(), 80);
+        assert_eq!(filled_as(Syntax::Json, ":${{ a.b.port }}").unwrap(), ":80");
+        assert_eq!(filled("${{ a.b.port }}").unwrap(), "80");
     }
 
     #[test]

@@ -1,6 +1,11 @@
 //! Moments and lengths of time, as they are stored and shown.
 
-use std::{fmt, ops::Add, str::FromStr, time::Duration};
+use std::{
+    fmt,
+    ops::Add,
+    str::FromStr,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +17,16 @@ impl Timestamp {
     /// Zero when `earlier` is not earlier: clocks get set back.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// In UTC, to the second.
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The formatter knows no year after 9999.
+        let moment = UNIX_EPOCH + Duration::from_millis(self.0.min(253_402_300_799_000));
+        let text = humantime::format_rfc3339_seconds(moment).to_string();
+        f.pad(&text.trim_end_matches('Z').replace('T', " "))
     }
 }
 

@@ -1,24 +1,22 @@
-//! `scale`, `set`, `start` and `stop`: one write to one record, and then its consequences.
+//! `scale`, `set`, `start`, `stop` and `rollback`: one write to one record, and then its consequences.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     Edit, Error, Guard, Preview, Question, Result, Summary, edit,
     follow::{Follower, Until},
-    lookup, records,
+    history, lookup, records,
     run::Run,
+    secrets::Sealer,
 };
 use crate::{
-    engine::{Plan, PlanError, Step},
-    model::{Action, Address, Ask, Record, Revision, TargetReport, fields, text},
+    engine::{Method, Plan, PlanError, Step, identity},
+    model::{Action, Address, Ask, Fields, Record, Revision, TargetReport, fields, text},
     os::clock,
-    providers::{route, service},
-    store::{Commit, State, Stored, keys},
+    providers::{Checked, Kind, route, service},
+    store::{State, Stored, Txn, keys},
 };
 
 /// For which a write that keeps meeting others is tried again.
@@ -29,26 +27,49 @@ const OVERTAKEN_AT_MOST: usize = 100;
 pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Result<Summary> {
     let address =
         lookup::find(run.stack, name, edit.kind()).await.map_err(|error| guard.explain(error))?;
-    let (before, after) =
-        commit(run, &address, edit, guard).await.map_err(|error| guard.explain(error))?;
+    change_at(run, &address, edit, guard).await
+}
+
+pub async fn rollback(
+    run: &Run<'_>,
+    name: &str,
+    to: Option<Revision>,
+    guard: &Guard,
+) -> Result<Summary> {
+    let address = lookup::find_past(run.stack, name).await.map_err(|error| guard.explain(error))?;
+    let (revision, spec, now) = history::earlier_spec(run.stack, &address, to).await?;
+    // Which spec is the one before holds only for as long as nobody changes the record.
+    let guard =
+        Guard { revision: guard.revision.or(now.filter(|_| to.is_none())), ..guard.clone() };
+    change_at(run, &address, &Edit::Restore(revision, spec), &guard).await
+}
+
+async fn change_at(
+    run: &Run<'_>,
+    address: &Address,
+    edit: &Edit,
+    guard: &Guard,
+) -> Result<Summary> {
+    let (before, after) = commit(run, address, edit, guard).await?;
+    let earlier = before.as_ref().map(|before| before.spec.clone()).unwrap_or_default();
+    let changed = match fields::diff(&earlier, &after.spec) {
+        _ if before.is_none() => "restored".to_owned(),
+        none if none.is_empty() => "unchanged".to_owned(),
+        changed => text::listed(changed.into_iter().map(|difference| difference.field)),
+    };
     let message = match edit {
         Edit::Scale(_) => {
-            format!("{address} {} → {}", service::count(&before.spec), service::count(&after.spec))
+            format!("{address} {} → {}", service::count(&earlier), service::count(&after.spec))
         }
         Edit::Start | Edit::Stop => address.to_string(),
-        Edit::Set(_) => match fields::diff(&before.spec, &after.spec) {
-            changed if changed.is_empty() => format!("{address} unchanged"),
-            changed => format!(
-                "{address} {}",
-                text::listed(changed.into_iter().map(|difference| difference.field))
-            ),
-        },
+        Edit::Set(_) => format!("{address} {changed}"),
+        Edit::Restore(revision, _) => format!("{address} as at revision {revision}: {changed}"),
     };
     run.describe(message.clone());
     run.announce();
     let mut summary = Summary {
         message,
-        before: Some((&before).into()),
+        before: before.as_ref().map(Into::into),
         after: Some((&after).into()),
         ..Summary::default()
     };
@@ -58,9 +79,8 @@ pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Re
             address.name()
         ));
     }
-    converge(run, &after, before.revision != after.revision, edit, &mut summary)
-        .await
-        .map_err(Error::after_commit)?;
+    let written = before.is_none_or(|before| before.revision != after.revision);
+    converge(run, &after, written, edit, &mut summary).await.map_err(Error::after_commit)?;
     Ok(summary)
 }
 
@@ -71,7 +91,7 @@ async fn commit(
     address: &Address,
     edit: &Edit,
     guard: &Guard,
-) -> Result<(Stored<Record>, Stored<Record>)> {
+) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
     let unknown =
         || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
     let kind = run.stack.kinds.get(address.kind()).ok_or_else(unknown)?;
@@ -79,38 +99,42 @@ async fn commit(
     let mut confirmed = false;
     for attempt in 0.. {
         let state = State::load(run.store(), &keys::about(address)).await?;
-        let before = (state.records.get(address).cloned())
-            .ok_or_else(|| Error::Conflict(format!("{address} has just been deleted")))?;
-        guard.check(&before)?;
-        let checked = edit.make(kind, &before)?;
-        if checked.spec == before.spec {
-            return Ok((before.clone(), before));
+        let (stored, blank) = (
+            state.records.get(address),
+            Record::new(address.clone(), Fields::new(), BTreeSet::new()),
+        );
+        match stored {
+            Some(stored) => guard.check(stored)?,
+            None if matches!(edit, Edit::Restore(..)) && *guard == Guard::default() => {}
+            None => return Err(Error::Conflict(format!("{address} has been deleted"))),
         }
-        let after = Record {
-            hash: Record::hash_of(&checked.spec),
-            spec: checked.spec.clone(),
-            dependencies: checked.dependencies(),
-            changed_by: run.stack.actor.clone(),
-            changed_at: clock::now(),
-            ..before.value.clone()
-        };
-        if let Some(editor) = kind.editor() {
-            let is_moved = editor.identity(&before.spec) != editor.identity(&after.spec);
-            if is_moved && after.is_protected() {
-                return Err(PlanError::Protected(address.clone()).into());
-            }
-            if !confirmed && kind.inputs(&before.spec) != kind.inputs(&after.spec) {
-                confirmed = confirm_overwrite(run, &state, &before, &after).await?;
-            }
+        let before = stored.map_or(&blank, |stored| &stored.value);
+        let checked = edit.make(kind, before)?;
+        if let Some(same) = stored.filter(|stored| stored.spec == checked.spec) {
+            return Ok((Some(same.clone()), same.clone()));
         }
-        let mut txn =
-            records::write(&state, &BTreeMap::from([(address.clone(), Some(after.clone()))]));
-        edit::check_relations(run.stack, kind, &before, checked, &mut txn).await?;
+        let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
+        (after.changed_by, after.changed_at) = (run.stack.actor.clone(), clock::now());
+        if let Some(stored) = stored {
+            (after.manifest, after.secrets) = (stored.manifest.clone(), stored.secrets.clone());
+        }
+        let mut txn = Txn::default();
+        // A count or a stop has no use for secrets, and must work without them.
+        if edit.kind().is_none() {
+            seal(run, &checked, &mut after, &mut txn).await?;
+        }
+        if stored.is_some() && !confirmed {
+            confirmed = confirm_step(run, kind, &state, before, &after).await?;
+        }
+        edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
+        let mut batch =
+            records::write(&state, &[(address.clone(), Some(after.clone()))].into(), &run.author());
+        batch.txn.append(txn);
         if run.cancel.is_cancelled() {
             return Err(Error::Declined);
         }
-        if let Commit::Done(revision) = run.session.commit(txn).await? {
-            return Ok((before, Stored { revision, value: after }));
+        if let Some(revision) = run.commit(batch).await? {
+            return Ok((stored.cloned(), Stored { revision, value: after }));
         }
         if Instant::now() >= deadline {
             break;
@@ -120,14 +144,42 @@ async fn commit(
     Err(Error::Conflict(format!("others keep changing {address}")))
 }
 
-/// Asks where the last refresh found a change by hand, and tells whether it did.
-async fn confirm_overwrite(
+/// Makes sure of the record's secrets. One that it had keeps its fingerprint: only an apply rotates.
+async fn seal(run: &Run<'_>, checked: &Checked, record: &mut Record, txn: &mut Txn) -> Result<()> {
+    record.secrets.retain(|name, _| checked.secrets.contains_key(name));
+    if checked.secrets.is_empty() {
+        return Ok(());
+    }
+    let sealer = Sealer::open(run.stack, checked.secrets.keys()).await?;
+    for name in checked.secrets.keys() {
+        let fingerprint = (sealer.fingerprint(&record.address, name))
+            .map_err(|cause| Error::Invalid(format!("{}: {cause}", record.address)))?;
+        record.secrets.entry(name.clone()).or_insert(fingerprint);
+    }
+    sealer.note(txn, record.secrets.keys());
+    Ok(())
+}
+
+/// Refuses to replace what is protected, asks where the last refresh found a change by hand, and
+/// tells whether it has asked.
+async fn confirm_step(
     run: &Run<'_>,
+    kind: &dyn Kind,
     state: &State,
     before: &Record,
     after: &Record,
 ) -> Result<bool> {
-    let address = &before.address;
+    let (address, Some(editor)) = (&before.address, kind.editor()) else { return Ok(false) };
+    let [from, to] = [before, after].map(|record| kind.inputs(&record.spec));
+    if identity::substance(editor, &from) == identity::substance(editor, &to) {
+        return Ok(false);
+    }
+    if after.is_protected()
+        && !after.is_external()
+        && identity::method(editor, &from, &to) != Method::Update
+    {
+        return Err(PlanError::Protected(address.clone()).into());
+    }
     let seen = state
         .entry(address)
         .filter(|entry| !entry.external)
@@ -186,9 +238,10 @@ async fn converge(
     // A step is skipped when a later change overtakes it. That change is then followed instead.
     for _ in 0..OVERTAKEN_AT_MOST {
         summary.skipped = 0;
+        summary.passed_over.clear();
         let state = load(run, &scope).await?;
         let plan = run.plan(&state, &scope, false)?;
-        run.execute(&plan, &state, &follower, summary).await;
+        run.execute(&plan, &state, &follower, summary).await?;
         if summary.skipped == 0 || !summary.failures.is_empty() || run.cancel.is_cancelled() {
             break;
         }
@@ -204,6 +257,6 @@ async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
         records.values().flat_map(|record| &record.value.dependencies).collect();
     ranges.extend(needs.into_iter().flat_map(keys::about));
     let mut state = State::load(run.store(), &ranges).await?;
-    state.sightings.retain(|_, sighting| sighting.observation.drift().is_empty());
+    state.forget_drift();
     Ok(state)
 }

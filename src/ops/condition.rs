@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Tone;
 use crate::{
-    engine::resolve,
+    engine::{self, Providers, identity, resolve},
     model::{
         Action, Address, Entry, Observation, Phase, ProcessId, ProcessState, StepStatus,
         text::listed,
@@ -29,10 +29,21 @@ pub enum Condition {
     Unknown(String),
     Unhealthy(String),
     Interrupted,
+    /// Interrupted, where no read can tell what the step did. It holds what to do about that.
+    Undecided(String),
     /// Its record is gone, and its delete has yet to succeed.
     Undeleted,
     NoTargets,
     Failed(String),
+}
+
+/// What the operator has to do about the entry's step, where only they can settle it.
+pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
+    let provider = kinds.provider(entry.address.kind());
+    let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
+    let record = state.records.get(&entry.address);
+    let wanted = record.and_then(|record| resolve::inputs(provider, record, state).ok());
+    engine::decision_needed(editor, &identity::with_means(editor, entry, wanted.as_ref()))
 }
 
 impl Condition {
@@ -40,18 +51,18 @@ impl Condition {
         if kinds.is_delegated(address) {
             Self::delegated(state, address)
         } else {
-            Self::edited(state, address)
+            Self::edited(kinds, state, address)
         }
     }
 
-    fn edited(state: &State, address: &Address) -> Self {
+    fn edited(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if let Some((entry, status)) =
-            state.copies(address).find_map(|entry| Some((entry, entry.status()?)))
+            state.in_flight(address).and_then(|entry| Some((entry, entry.status()?)))
         {
-            return if state.is_interrupted(entry) {
-                Self::Interrupted
-            } else {
-                Self::Changing(status.action())
+            return match decision_needed(kinds, state, entry) {
+                Some(advice) => Self::Undecided(advice),
+                None if state.is_interrupted(entry) => Self::Interrupted,
+                None => Self::Changing(status.action()),
             };
         }
         if !state.records.contains_key(address) {
@@ -59,7 +70,7 @@ impl Condition {
         }
         let entry = state.entry(address);
         let seen = match entry {
-            Some(entry) => state.observation(entry),
+            Some(entry) => state.sighting(entry).map(|sighting| &sighting.observation),
             None => state.sightings.get(address).map(|sighting| &sighting.value.observation),
         };
         match seen {
@@ -103,7 +114,7 @@ impl Condition {
             (None, _) if state.agent.is_none() => Self::Pending,
             (_, None) => Self::Changing(Action::Create),
             (_, Some(entry))
-                if entry.applied.as_ref() == Some(&record.hash)
+                if record.is_applied_in(entry)
                     && service::desired(&entry.inputs) != service::desired(&record.spec) =>
             {
                 Self::Scaling
@@ -124,6 +135,7 @@ impl Condition {
             Self::Unknown(_) => "unknown",
             Self::Unhealthy(_) => "unhealthy",
             Self::Interrupted => "interrupted",
+            Self::Undecided(_) => "undecided",
             Self::Undeleted => "undeleted",
             Self::NoTargets => "no targets",
             Self::Failed(_) => "failed",
@@ -136,6 +148,7 @@ impl Condition {
             | Self::Drifted(why)
             | Self::Unknown(why)
             | Self::Unhealthy(why)
+            | Self::Undecided(why)
             | Self::Failed(why) => Some(why),
             Self::NoTargets => Some("it names no balancer"),
             Self::Undeleted => {
@@ -160,7 +173,9 @@ impl Condition {
             | Self::Waiting(_)
             | Self::Drifted(_)
             | Self::Unknown(_) => Tone::Warning,
-            Self::Unhealthy(_) | Self::Interrupted | Self::Failed(_) => Tone::Bad,
+            Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
+                Tone::Bad
+            }
         }
     }
 }

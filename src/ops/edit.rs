@@ -11,7 +11,7 @@ use super::{Error, Result, Stack, records};
 use crate::{
     engine::graph,
     manifest::{self, relations},
-    model::{Address, Fields, Record, Verb, fields},
+    model::{Address, Fields, Record, Revision, Verb, fields},
     providers::{Checked, Kind, schema, service},
     store::{Compare, Range, State, Txn, keys},
 };
@@ -22,6 +22,8 @@ pub enum Edit {
     Start,
     Stop,
     Set(Vec<Assignment>),
+    /// The whole spec, as it was at an earlier revision.
+    Restore(Revision, Fields),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,12 +89,13 @@ impl Edit {
             Self::Start => Verb::Start,
             Self::Stop => Verb::Stop,
             Self::Set(_) => Verb::Set,
+            Self::Restore(..) => Verb::Rollback,
         }
     }
 
     /// The kind that it is for, unless it is for any.
     pub fn kind(&self) -> Option<&'static str> {
-        (!matches!(self, Self::Set(_))).then_some(service::KIND)
+        (!matches!(self, Self::Set(_) | Self::Restore(..))).then_some(service::KIND)
     }
 
     /// The record's spec with this edit made, checked by itself.
@@ -123,6 +126,7 @@ impl Edit {
                     now => set("instances", (now + step).into()),
                 }
             }
+            Self::Restore(_, earlier) => spec.clone_from(earlier),
             Self::Set(assignments) => {
                 assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;
             }

@@ -9,6 +9,9 @@ pub enum Error {
     /// Bad input. Nothing was changed.
     #[error("{0}")]
     Invalid(String),
+    /// Bad input too: it names something that is not there.
+    #[error("{0}")]
+    Missing(String),
     #[error(transparent)]
     Manifest(#[from] Mistakes),
     /// The operator said no.

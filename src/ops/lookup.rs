@@ -22,14 +22,14 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
     };
     match matching[..] {
         [only] => Ok(only.clone()),
-        [] if known.is_empty() => Err(Error::Invalid(format!(
+        [] if known.is_empty() => Err(Error::Missing(format!(
             "there is no `{name}`: nothing is applied here; `trueup apply` applies the manifest"
         ))),
         [] => {
             let spelled = known
                 .iter()
                 .map(|address| if name.contains('.') { address.as_str() } else { address.name() });
-            Err(Error::Invalid(format!(
+            Err(Error::Missing(format!(
                 "there is no `{name}`{}",
                 text::suggestion(name, &spelled.collect::<Vec<_>>())
             )))
@@ -61,6 +61,19 @@ pub async fn find(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Addre
         return Ok(preferred.clone());
     }
     pick(name, &found.records.into_keys().collect())
+}
+
+/// Like [`find`], and also finds a deleted record whose history is kept.
+pub async fn find_past(stack: &Stack, name: &str) -> Result<Address> {
+    let present = find(stack, name, None).await;
+    if !matches!(present, Err(Error::Missing(_))) {
+        return present;
+    }
+    let graves = State::load(&*stack.store, &[Range::prefix(keys::GRAVES)]).await?.graves;
+    match pick(name, &graves.into_keys().collect()) {
+        Err(Error::Missing(_)) => present,
+        past => past,
+    }
 }
 
 /// The named record, or all of them.

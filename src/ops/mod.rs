@@ -2,17 +2,21 @@
 
 mod apply;
 mod change;
+mod chronicle;
 mod condition;
 mod edit;
 mod error;
 mod follow;
+mod history;
 mod lookup;
 mod preview;
 mod reconcile;
 mod records;
 mod remove;
 mod run;
+mod secrets;
 mod stack;
+pub mod state;
 mod status;
 mod summary;
 mod summon;
@@ -27,10 +31,11 @@ pub use condition::{Condition, InstanceView, instances, ready};
 pub use edit::{Assignment, Count, Edit};
 pub use error::{Error, Result};
 use futures_util::FutureExt;
+pub use history::{Event, Standing, What, history};
 pub use lookup::get;
 pub use preview::{Preview, overrides};
 pub use records::{Guard, RecordView};
-pub use run::history_entry;
+pub use run::keep_finished;
 pub use stack::Stack;
 pub use status::{Status, status};
 pub use summary::Summary;
@@ -41,7 +46,7 @@ pub use tone::{Tone, process_tone, step_look};
 
 use crate::{
     engine::Limits,
-    model::{Operation, StepReport, Verb},
+    model::{Operation, Revision, StepReport, Verb},
 };
 
 /// Names are as the operator typed them: addresses, or bare names. None at all means everything.
@@ -53,6 +58,10 @@ pub enum Request {
     Destroy,
     Refresh { names: Vec<String>, check: bool },
     Reconcile { names: Vec<String>, check: bool },
+    Rollback { name: String, to: Option<Revision>, guard: Guard },
+    Import(Arc<state::Export>),
+    Resolve { name: String, finding: state::Finding },
+    Forget { name: String, only_old: bool },
 }
 
 impl Request {
@@ -65,6 +74,10 @@ impl Request {
             Self::Refresh { check: true, .. } | Self::Reconcile { check: true, .. } => Verb::Check,
             Self::Refresh { .. } => Verb::Refresh,
             Self::Reconcile { .. } => Verb::Reconcile,
+            Self::Rollback { .. } => Verb::Rollback,
+            Self::Import(_) => Verb::Import,
+            Self::Resolve { .. } => Verb::Resolve,
+            Self::Forget { .. } => Verb::Forget,
         }
     }
 }
@@ -79,6 +92,9 @@ pub struct Question {
 /// Whoever asked for an operation.
 #[async_trait]
 pub trait Operator: Send + Sync {
+    /// False where every question has been answered with a yes beforehand.
+    fn is_asked(&self) -> bool;
+
     /// Returns only on a yes.
     async fn confirm(&self, question: Question) -> Result<()>;
 
@@ -108,6 +124,10 @@ pub async fn perform(
         Request::Refresh { names, check } => reconcile::refresh(&run, names, *check).boxed(),
         Request::Reconcile { names, check: true } => reconcile::check(&run, names).boxed(),
         Request::Reconcile { names, check: false } => reconcile::reconcile(&run, names).boxed(),
+        Request::Rollback { name, to, guard } => change::rollback(&run, name, *to, guard).boxed(),
+        Request::Import(export) => state::import(&run, export).boxed(),
+        Request::Resolve { name, finding } => state::resolve(&run, name, finding).boxed(),
+        Request::Forget { name, only_old } => state::forget(&run, name, *only_old).boxed(),
     };
     run.carry(work).await
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Tone;
 use crate::{
     engine::{Cause, Plan, Step},
-    model::{Action, Address, Difference, Hash, Record, Timestamp, fields, text},
+    model::{Action, Address, Difference, Hash, Record, Timestamp, fields, seal, text},
     providers::{Kind, Kinds},
     store::{State, Stored},
 };
@@ -21,6 +21,8 @@ pub struct Preview {
     pub hash: Hash,
     pub steps: Vec<Step>,
     pub overrides: Vec<Override>,
+    /// Values set live that an edit of the manifest now overrides.
+    pub overridden: Vec<Override>,
 }
 
 /// A value that was set live, and that differs from the manifest's.
@@ -73,7 +75,9 @@ impl Preview {
             (Some(before), Some(after)) => {
                 // Only the manifest's form changes where it catches up with a value set live.
                 let edits = fields::diff(&before.spec, &after.spec);
-                (!edits.is_empty()).then(|| Step::of_record(address, Action::Record, edits))
+                let mut step = Step::of_record(address, Action::Record, edits);
+                step.rotated.extend(after.rotated_since(before));
+                (!step.edits.is_empty() || !step.rotated.is_empty()).then_some(step)
             }
             (None, Some(_)) => Some(Step::of_record(address, Action::Record, Vec::new())),
             (_, None) => Some(Step::of_record(address, Action::Delete, Vec::new())),
@@ -83,68 +87,61 @@ impl Preview {
 
     pub(super) fn new(plan: &Plan, record_edits: Vec<Step>) -> Self {
         let mut steps: Vec<_> = plan.steps.iter().filter(|step| step.is_shown()).cloned().collect();
-        let planned: BTreeSet<_> = steps.iter().map(|step| step.address.clone()).collect();
-        steps.extend(record_edits.into_iter().filter(|step| !planned.contains(&step.address)));
+        let planned: BTreeMap<_, _> =
+            steps.iter().enumerate().rev().map(|(at, step)| (step.address.clone(), at)).collect();
+        for edited in record_edits {
+            match planned.get(&edited.address).map(|&at| &mut steps[at]) {
+                None => steps.push(edited),
+                // Fields such as `protect` are no inputs, and belong in the plan all the same.
+                Some(step) if !matches!(step.action, Action::Create | Action::Read) => {
+                    let is_shown = |edit: &Difference| {
+                        step.edits.iter().any(|own| overlap(&own.field, &edit.field))
+                    };
+                    let more: Vec<_> =
+                        edited.edits.into_iter().filter(|edit| !is_shown(edit)).collect();
+                    step.edits.extend(more);
+                }
+                Some(_) => {}
+            }
+        }
+        // Until the first apply has stored a key, fingerprints differ from one plan to the next.
+        for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
+            for value in edit.from.iter_mut().chain(&mut edit.to) {
+                *value = fields::map_text(value, &seal::bare);
+            }
+        }
         let hash = Hash::of_bytes(&serde_json::to_vec(&steps).unwrap_or_default());
-        Self { hash, steps, overrides: Vec::new() }
+        Self { hash, steps, overrides: Vec::new(), overridden: Vec::new() }
     }
 
+    /// `before` has the records that the plan changes, as they were.
     pub(super) fn with_overrides(
         self,
         kinds: &Kinds,
+        before: &State,
         state: &State,
         scope: &BTreeSet<Address>,
     ) -> Self {
-        Self {
-            overrides: overrides(
-                kinds,
-                scope.iter().filter_map(|address| state.records.get(address)),
-            ),
-            ..self
-        }
+        let overridden = overrides(kinds, before.records.values()).into_iter().filter_map(|live| {
+            let [old, new] = [before, state].map(|state| state.records.get(&live.address));
+            let edits = fields::diff(&old?.spec, &new?.spec);
+            let edit = edits.into_iter().find(|edit| overlap(&edit.field, &live.field))?;
+            Some(Override { manifest: edit.to, ..live })
+        });
+        let records = scope.iter().filter_map(|address| state.records.get(address));
+        Self { overrides: overrides(kinds, records), overridden: overridden.collect(), ..self }
     }
 
     pub fn lines(&self) -> Vec<(Tone, String)> {
-        let mut lines = Vec::new();
-        for step in &self.steps {
-            let (tone, sign) = match step.action {
-                Action::Create => (Tone::Good, '+'),
-                Action::Delete => (Tone::Bad, '-'),
-                Action::Replace => (Tone::Warning, '±'),
-                Action::Read => (Tone::Busy, '<'),
-                Action::Update | Action::Resume | Action::Record => (Tone::Warning, '~'),
-            };
-            let why = match step.cause {
-                _ if step.old_copy => " (its old copy)",
-
-                _ if step.action == Action::Record => " (the record only)",
-                Cause::Edit => "",
-                Cause::LetGo => " (the entry only; it is external)",
-                Cause::Drift if step.action == Action::Create => " (it is gone)",
-                Cause::Drift => " (drift)",
-                Cause::Retry => " (it failed before)",
-                Cause::InFlight => " (a step on it is in flight, or was cut off)",
-            };
-            lines.push((tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address)));
-            for edit in &step.edits {
-                let change = match step.action {
-                    Action::Create | Action::Read if edit.from.is_none() => {
-                        format!(" = {}", shown(edit.to.as_ref(), 0))
-                    }
-                    _ => format!(": {}", arrow(edit)),
-                };
-                lines.push((Tone::Faint, format!("    {}{change}", edit.field)));
-            }
-            lines.extend(step.repairs.iter().map(|repair| {
-                (Tone::Plain, format!("    {} (drift): {}", repair.field, arrow(repair)))
-            }));
-        }
-        if !self.overrides.is_empty() {
+        let mut lines: Vec<_> = self.steps.iter().flat_map(step_lines).collect();
+        let lists = [
+            (Tone::Warning, "Set live, and now overridden by the manifest:", &self.overridden),
+            (Tone::Plain, "Set live, and kept:", &self.overrides),
+        ];
+        for (tone, title, list) in lists.into_iter().filter(|(.., list)| !list.is_empty()) {
             lines.extend((!lines.is_empty()).then(|| (Tone::Plain, String::new())));
-            lines.push((Tone::Plain, "Set live, and kept:".to_owned()));
-            lines.extend(
-                self.overrides.iter().map(|live| (Tone::Faint, format!("    {}", live.describe()))),
-            );
+            lines.push((tone, title.to_owned()));
+            lines.extend(list.iter().map(|live| (Tone::Faint, format!("    {}", live.describe()))));
         }
         lines
     }
@@ -157,6 +154,67 @@ impl Preview {
             counts.iter().map(|(action, count)| format!("{count} to {}", action.name())).collect();
         if parts.is_empty() { "nothing to do".to_owned() } else { parts.join(", ") }
     }
+}
+
+fn overlap(one: &str, other: &str) -> bool {
+    fields::is_under(one, other) || fields::is_under(other, one)
+}
+
+fn remarks(step: &Step) -> Vec<String> {
+    let why = match (step.cause, &step.rename) {
+        _ if step.old_copy => "its old copy".to_owned(),
+        _ if step.action == Action::Record => "the record only".to_owned(),
+        (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
+        (_, Some(former)) => format!("taken over from {former}"),
+        (Cause::Edit, _) => String::new(),
+        (Cause::LetGo, _) => "the entry only; it is external".to_owned(),
+        (Cause::Drift, _) if step.action == Action::Create => "it is gone".to_owned(),
+        (Cause::Drift, _) => "drift".to_owned(),
+        (Cause::Retry, _) => "it failed before".to_owned(),
+        (Cause::InFlight, _) => "a step on it is in flight, or was interrupted".to_owned(),
+        (Cause::Undecided, _) => {
+            "a step on it was interrupted, and needs `trueup state resolve`".to_owned()
+        }
+    };
+    let order = (step.action == Action::Replace).then(|| {
+        let first = if step.delete_first {
+            "the old one is deleted first"
+        } else {
+            "the new one is made first"
+        };
+        format!("{}{first}", if step.certain { "" } else { "if its inputs turn out to change; " })
+    });
+    let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
+    [why].into_iter().chain(order).chain(rotated).filter(|remark| !remark.is_empty()).collect()
+}
+
+fn step_lines(step: &Step) -> Vec<(Tone, String)> {
+    let (tone, sign) = match step.action {
+        Action::Create => (Tone::Good, '+'),
+        Action::Delete => (Tone::Bad, '-'),
+        Action::Replace => (Tone::Warning, '±'),
+        Action::Read => (Tone::Busy, '<'),
+        Action::Update | Action::Resume | Action::Record => (Tone::Warning, '~'),
+    };
+    let why = match remarks(step).join("; ") {
+        none if none.is_empty() => none,
+        remarks => format!(" ({remarks})"),
+    };
+    let mut lines = vec![(tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
+    for edit @ Difference { field, from, to } in &step.edits {
+        let change = match step.action {
+            Action::Read if step.cause == Cause::Drift => format!("(drift): {}", arrow(edit)),
+            Action::Create | Action::Read if from.is_none() => {
+                format!("= {}", shown(to.as_ref(), 0))
+            }
+            _ if from == to => format!("(secret rotated): {}", shown(to.as_ref(), 0)),
+            _ => format!("(edit): {}", arrow(edit)),
+        };
+        lines.push((Tone::Faint, format!("    {field} {change}")));
+    }
+    let repair = |repair: &Difference| format!("    {} (drift): {}", repair.field, arrow(repair));
+    lines.extend(step.repairs.iter().map(|drift| (Tone::Plain, repair(drift))));
+    lines
 }
 
 /// Long values are shown from just before the place where they part.

@@ -25,7 +25,8 @@ async fn read(
     scope: &BTreeSet<Address>,
     keep: bool,
 ) -> Result<Findings> {
-    let mut findings = engine::refresh(run.context(), state, scope, keep).await?;
+    let mut findings =
+        engine::refresh(run.context(&run.vault().await?), state, scope, keep).await?;
     // What an earlier refresh found gone has no entry left to read, and is as gone as it was.
     let is_gone = |address: &&Address| {
         state.entry(address).is_none()
@@ -39,11 +40,24 @@ async fn read(
 }
 
 pub async fn refresh(run: &Run<'_>, names: &[String], check: bool) -> Result<Summary> {
-    let (state, scope) = begin(run, names).await?;
-    if !check {
-        run.announce();
-    }
+    let (mut state, scope) = begin(run, names).await?;
     let mut summary = Summary::default();
+    let is_cut_off =
+        |at: &&Address| state.in_flight(at).is_some_and(|open| state.is_interrupted(open));
+    let interrupted: BTreeSet<_> = scope.iter().filter(is_cut_off).cloned().collect();
+    if check {
+        summary.pending = interrupted;
+    } else {
+        run.announce();
+        if !interrupted.is_empty() {
+            let vault = run.vault().await?;
+            for (address, result) in engine::settle(run.context(&vault), &state, &interrupted).await
+            {
+                summary.note(&address, Action::Resume, result);
+            }
+            state = run.stack.load().await?;
+        }
+    }
     summary.add_findings(read(run, &state, &scope, !check).await?);
     Ok(summary)
 }
@@ -67,7 +81,9 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     }
     fail_without_targets(&state, &scope, &mut summary);
     // Drift is what the reads above found, and not what earlier ones did.
-    state.sightings.retain(|_, sighting| sighting.observation.finding().is_none());
+    state
+        .sightings
+        .retain(|_, sighting| sighting.known().is_none_or(|seen| seen.finding().is_none()));
     let steps = run.plan(&state, &with_missing_needs(&state, scope), false)?.steps.into_iter();
     summary.pending =
         &steps.filter(engine::Step::is_shown).map(|step| step.address).collect() - &summary.drifted;
@@ -148,11 +164,18 @@ async fn repair(
         drifted && !matches!(step.action, Action::Delete | Action::Read)
     };
     let overwritten: Vec<_> = plan.steps.iter().filter(by_hand).map(|step| &step.address).collect();
-    if !overwritten.is_empty() {
-        let prompt =
-            format!("Overwrite the changes made by hand to {}?", text::listed(overwritten));
+    let remade = plan.steps.iter().filter(|step| step.delete_first).map(|step| &step.address);
+    let asked = [
+        ("Overwrite the changes made by hand to", overwritten),
+        ("Delete and remake", remade.collect()),
+    ];
+    let asked = asked.into_iter().filter(|(_, addresses)| !addresses.is_empty());
+    let prompt: Vec<_> =
+        asked.map(|(what, addresses)| format!("{what} {}?", text::listed(addresses))).collect();
+    if !prompt.is_empty() {
+        let prompt = prompt.join(" ");
         run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;
     }
-    run.execute(&plan, &state, follower, &mut summary).await;
+    run.execute(&plan, &state, follower, &mut summary).await?;
     Ok(summary)
 }

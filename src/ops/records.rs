@@ -7,9 +7,12 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Error, Result};
+use super::{
+    Error, Result,
+    chronicle::{self, Written},
+};
 use crate::{
-    model::{Address, Fields, Hash, Record, Revision, Timestamp},
+    model::{Address, Author, Fields, Hash, Record, Revision, Timestamp},
     os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
@@ -64,20 +67,31 @@ impl Guard {
     /// To a caller who expected a certain record, finding none is a conflict too.
     pub(super) fn explain(&self, error: Error) -> Error {
         match error {
-            Error::Invalid(cause)
-                if *self != Self::default() && cause.starts_with("there is no") =>
-            {
-                Error::Conflict(cause)
-            }
+            Error::Missing(cause) if *self != Self::default() => Error::Conflict(cause),
             other => other,
         }
     }
 }
 
+/// Records as they are to be; `None` for one that goes.
+pub type Changes = BTreeMap<Address, Option<Record>>;
+
+/// A transaction, and the changes of records in it.
+pub struct Batch {
+    pub txn: Txn,
+    pub written: Vec<Written>,
+}
+
+impl From<Txn> for Batch {
+    fn from(txn: Txn) -> Self {
+        Self { txn, written: Vec::new() }
+    }
+}
+
 /// Makes `changes`, provided that the records are still as in `state`, that what they refer to
 /// still exists, and that nothing has come to refer to one that goes.
-pub fn write(state: &State, changes: &BTreeMap<Address, Option<Record>>) -> Txn {
-    let (mut txn, nothing) = (Txn::default(), BTreeSet::new());
+pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
+    let (mut txn, mut written, nothing) = (Txn::default(), Vec::new(), BTreeSet::new());
     for (address, after) in changes {
         let before = state.records.get(address);
         let old = before.map_or(&nothing, |record| &record.value.dependencies);
@@ -92,14 +106,16 @@ pub fn write(state: &State, changes: &BTreeMap<Address, Option<Record>>) -> Txn 
                 txn.require(Compare::Exists(keys::record(added)));
             }
         }
+        let change = chronicle::add(&mut txn, state, address, after.as_ref(), author);
         if let Some(after) = after {
-            txn.put(keys::record(address), after);
+            txn.put(keys::record(address), &Record { serial: change.serial, ..after.clone() });
         } else {
             txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
             txn.remove(keys::record(address)).remove(keys::sighting(address));
         }
+        written.push(change);
     }
-    txn
+    Batch { txn, written }
 }
 
 /// The pause after a write has met another, before it is tried again.
@@ -108,16 +124,21 @@ pub async fn make_way(attempt: u32) {
     tokio::time::sleep(pause).await;
 }
 
-/// Puts `changes` into `state`, as committed at `revision`.
-pub fn overlay(state: &mut State, changes: &BTreeMap<Address, Option<Record>>, revision: Revision) {
+/// Puts `changes` into `state`, as committed at `revision`. Returns all that [`write`] needs of the
+/// state as it was.
+pub fn overlay(state: &mut State, changes: &Changes, revision: Revision) -> State {
+    let graves = state.graves.clone();
+    let mut before = State { revision: state.revision, graves, ..State::default() };
     for (address, after) in changes {
-        match after {
+        let replaced = match after {
             Some(record) => {
                 state.records.insert(address.clone(), Stored { revision, value: record.clone() })
             }
             None => state.records.remove(address),
         };
+        before.records.extend(replaced.map(|record| (address.clone(), record)));
     }
+    before
 }
 
 /// The records that refer to any of `targets`.

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
+    secrets::Sealer,
 };
 use crate::{
     engine::graph,
     model::{Address, Record, Revision, text},
-    store::{Commit, Compare, State, keys},
+    store::{Compare, State, keys},
 };
 
 /// How often the removal is tried while others keep changing the same records.
@@ -43,22 +44,23 @@ pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<
             doomed.iter().map(|record| (record.address.clone(), record.hash.clone())).collect();
         let changes: BTreeMap<_, _> =
             doomed.iter().map(|record| (record.address.clone(), None)).collect();
-        let mut txn = records::write(&state, &changes);
+        let mut batch = records::write(&state, &changes, &run.author());
         let subject = if name.is_some() {
             text::listed(&scope)
         } else {
-            txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
+            batch.txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
             format!("all of {}", state.name.clone().unwrap_or_else(|| run.stack.folder.name()))
         };
         // A count that has changed meanwhile is no reason to ask again; another spec is.
         if confirmed.as_ref() != Some(&hashes) {
-            let edits = Preview::record_edits(&state, &changes);
-            records::overlay(&mut state, &changes, Revision::default());
-            let preview = Preview::new(&run.plan(&state, &scope, false)?, edits);
+            let before = records::overlay(&mut state, &changes, Revision::default());
+            let plan = run.plan(&state, &scope, false)?;
+            Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
+            let preview = Preview::new(&plan, Preview::record_edits(&before, &changes));
             run.confirm(Question { prompt: format!("Delete {subject}?"), preview }).await?;
             confirmed = Some(hashes);
         }
-        if run.session.commit(txn).await? != Commit::Rejected {
+        if run.commit(batch).await?.is_some() {
             run.describe(subject);
             run.announce();
             return clean_up(run, scope).await.map_err(Error::after_commit);
@@ -104,6 +106,6 @@ async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary
     scope.retain(|address| !state.records.contains_key(address));
     let plan = run.plan(&state, &scope, false)?;
     let mut summary = Summary { deleted: records - plan.steps.len(), ..Summary::default() };
-    run.execute(&plan, &state, &follower, &mut summary).await;
+    run.execute(&plan, &state, &follower, &mut summary).await?;
     Ok(summary)
 }

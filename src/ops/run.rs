@@ -3,20 +3,28 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Operator, Question, Result, Stack, Summary, follow::Follower};
+use super::{
+    Error, Operator, Question, Result, Stack, Summary,
+    chronicle::{self, Written},
+    follow::Follower,
+    records::Batch,
+    secrets::Sealer,
+};
 use crate::{
     engine::{self, Context, Journal, Limits, Plan, Progress},
-    model::{Address, Ending, Operation, Outcome, Owner, Verb, text},
+    model::{Address, Author, Ending, Operation, Owner, Revision, Verb, text},
     os::clock,
+    secrets::Vault,
     store::{self, Range, Session, State, Store, Txn, keys},
 };
 
 /// Progress reaches the store at most this often.
 const PUBLISH_EVERY: Duration = Duration::from_millis(40);
-/// How many finished operations the store keeps.
-const HISTORY: usize = 24;
+/// How many finished operations the store keeps with their steps.
+const FINISHED_KEPT: usize = 24;
 
 pub struct Run<'a> {
     pub stack: &'a Stack,
@@ -27,6 +35,7 @@ pub struct Run<'a> {
     journal: Journal,
     operator: Arc<dyn Operator>,
     announced: CancellationToken,
+    written: Mutex<Vec<Written>>,
 }
 
 impl<'a> Run<'a> {
@@ -54,11 +63,30 @@ impl<'a> Run<'a> {
             journal,
             operator,
             announced: CancellationToken::new(),
+            written: Mutex::default(),
         })
     }
 
-    pub fn context(&self) -> Context<'_> {
+    /// The secrets as they are now.
+    pub async fn vault(&self) -> Result<Vault> {
+        Ok(Sealer::open(self.stack, []).await?.vault)
+    }
+
+    pub fn author(&self) -> Author {
+        let Owner { actor, operation } = self.journal.owner.clone();
+        Author { operation, verb: self.progress.watch().borrow().verb, actor, at: clock::now() }
+    }
+
+    /// `None` where the store had moved on, and nothing was written.
+    pub async fn commit(&self, batch: Batch) -> Result<Option<Revision>> {
+        let revision = self.session.commit(batch.txn).await?.revision();
+        self.written.lock().extend(batch.written.into_iter().filter(|_| revision.is_some()));
+        Ok(revision)
+    }
+
+    pub fn context<'b>(&'b self, vault: &'b Vault) -> Context<'b> {
         Context {
+            vault,
             session: &self.session,
             journal: &self.journal,
             providers: &*self.stack.kinds,
@@ -86,7 +114,14 @@ impl<'a> Run<'a> {
         self.announced.cancel();
     }
 
+    pub fn asks(&self) -> bool {
+        self.operator.is_asked()
+    }
+
     pub async fn confirm(&self, question: Question) -> Result<()> {
+        if !self.asks() {
+            return Ok(());
+        }
         self.cancel
             .run_until_cancelled(self.operator.confirm(question))
             .await
@@ -108,9 +143,11 @@ impl<'a> Run<'a> {
         state: &State,
         follower: &Follower<'_>,
         summary: &mut Summary,
-    ) {
-        let results = engine::execute(self.context(), plan, state, follower).await;
+    ) -> Result<()> {
+        let vault = self.vault().await?;
+        let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
+        Ok(())
     }
 
     /// Runs the work while publishing its progress, then records how it ended.
@@ -124,21 +161,20 @@ impl<'a> Run<'a> {
         if let Ok(summary) = &mut result {
             summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
         }
-        let (outcome, message) = match &result {
-            Ok(summary) => (summary.outcome, summary.message.clone()),
-            Err(Error::Declined) => (Outcome::Cancelled, "declined".to_owned()),
-            Err(error) => (Outcome::Failed, error.to_string()),
-        };
+        let verdict = chronicle::verdict(&result);
         self.progress.edit(|operation| {
+            let (outcome, message) = (verdict.outcome, verdict.message.unwrap_or_default());
             operation.active.clear();
-            operation.ending =
-                Some(Ending { at: clock::now(), outcome, message: text::shorten(&message, 400) });
+            operation.ending = Some(Ending { at: clock::now(), outcome, message });
         });
         // The work is recorded already, so a failure to record the account of it is not the work's.
-        if self.announced.is_cancelled()
-            && let Ok(txn) = history_entry(self.store(), &self.progress.snapshot()).await
-        {
-            let _ = self.session.commit(txn).await;
+        if self.announced.is_cancelled() {
+            let written = std::mem::take(&mut *self.written.lock());
+            let author = Author { at: self.progress.snapshot().started, ..self.author() };
+            let _ = chronicle::conclude(&self.session, author, &written, &result).await;
+            if let Ok(txn) = keep_finished(self.store(), &self.progress.snapshot()).await {
+                let _ = self.session.commit(txn).await;
+            }
         }
         self.session.close().await;
         result
@@ -159,7 +195,7 @@ impl<'a> Run<'a> {
 }
 
 /// Keeps a finished operation, and drops the oldest ones.
-pub async fn history_entry(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
+pub async fn keep_finished(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
     #[derive(serde::Deserialize)]
     struct Head {
         ending: Option<serde::de::IgnoredAny>,
@@ -167,7 +203,7 @@ pub async fn history_entry(store: &dyn Store, finished: &Operation) -> store::Re
     let mut kept = store.list(&[Range::prefix(keys::OPERATIONS)]).await?.items;
     kept.sort_by_key(|item| std::cmp::Reverse(item.revision));
     let mut txn = Txn::default();
-    for old in kept.into_iter().skip(HISTORY) {
+    for old in kept.into_iter().skip(FINISHED_KEPT) {
         if old.decode::<Head>()?.ending.is_some() {
             txn.remove(old.key);
         }

@@ -1,13 +1,14 @@
 //! One stack, as one process holds it.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use super::{Error, Result, summon::Summoner};
 use crate::{
+    manifest::Manifest,
     model::text::root_cause,
-    os::{self, Folder},
+    os::{self, Folder, clock},
     providers::Kinds,
-    store::{Blank, Shared, Sqlite, State, keys},
+    store::{Blank, Shared, Sqlite, State, StoreError, keys},
 };
 
 #[derive(Clone)]
@@ -36,6 +37,32 @@ impl Stack {
             Error::Failed(format!("cannot use {}: {}", state.display(), root_cause(&error)))
         })?;
         Ok(Self::over(folder, Arc::new(Sqlite::open(&state).await?)))
+    }
+
+    /// Like [`Self::create`], for the import of the stack `name`. A damaged store is first moved
+    /// to a folder among the backups, which is returned.
+    pub async fn create_over_damage(
+        folder: &Folder,
+        name: Option<&str>,
+    ) -> Result<(Self, Option<PathBuf>)> {
+        let sound = async {
+            let stack = Self::create(folder).await?;
+            super::state::export(&stack).await?;
+            match stack.store.damage().await?.pop() {
+                Some(damage) => Err(StoreError::Damaged(damage).into()),
+                None => Ok(stack),
+            }
+        };
+        match sound.await {
+            Err(Error::Store(StoreError::Damaged(_) | StoreError::Unreadable { .. })) => {}
+            other => return Ok((other?, None)),
+        }
+        let declared =
+            Manifest::load(folder, &Kinds::new(folder)).ok().and_then(|manifest| manifest.name);
+        super::state::refuse_if_foreign(declared.as_deref(), name)?;
+        let aside = folder.backups().join(format!("{}-damaged", clock::file_stamp()));
+        Sqlite::set_aside(&folder.state(), &aside)?;
+        Ok((Self::create(folder).await?, Some(aside)))
     }
 
     pub fn over(folder: &Folder, store: Shared) -> Self {

@@ -85,6 +85,8 @@ pub struct StepInFlight {
     pub owner: String,
     pub since: Timestamp,
     pub interrupted: bool,
+    /// No read can tell what it did, so it waits for `state resolve`.
+    pub undecided: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -134,6 +136,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
             owner,
             since: step.since,
             interrupted: state.is_interrupted(entry),
+            undecided: condition::decision_needed(&stack.kinds, &state, entry).is_some(),
         })
     });
     let mut status = Status {

@@ -1,6 +1,6 @@
 //! How an operation went.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -18,8 +18,12 @@ pub struct Summary {
     pub updated: usize,
     pub deleted: usize,
     pub read: usize,
+    /// Interrupted steps that a read showed to have done their work.
+    pub resumed: usize,
     pub skipped: usize,
     pub failures: Vec<Failure>,
+    /// Those of the failures that only `state resolve` can settle.
+    pub undecided: BTreeSet<Address>,
     pub warnings: Vec<String>,
     pub drifted: BTreeSet<Address>,
     pub unhealthy: BTreeSet<Address>,
@@ -30,6 +34,14 @@ pub struct Summary {
     pub before: Option<RecordView>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub after: Option<RecordView>,
+    /// Of an import: the file with what it replaced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<String>,
+    /// For the history: where steps were taken, and why others were not.
+    #[serde(skip)]
+    pub(super) touched: BTreeSet<Address>,
+    #[serde(skip)]
+    pub(super) passed_over: BTreeMap<Address, String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -57,18 +69,52 @@ impl Summary {
 
     pub(super) fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
         for (step, result) in plan.steps.iter().zip(results) {
-            match result {
-                StepResult::Done(Action::Create | Action::Replace) => self.created += 1,
-                StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
-                StepResult::Done(Action::Read) => self.read += 1,
-                StepResult::Done(_) => self.updated += 1,
-                StepResult::Failed(error) => {
-                    self.failures.push(Failure { address: step.address.clone(), error });
-                }
-                StepResult::Skipped(_) => self.skipped += usize::from(step.is_shown()),
-                StepResult::Unneeded => {}
+            if step.is_shown() || !matches!(result, StepResult::Skipped(_)) {
+                self.note(&step.address, step.action, result);
             }
         }
+    }
+
+    pub(super) fn note(&mut self, address: &Address, planned: Action, result: StepResult) {
+        match result {
+            StepResult::Unneeded if planned == Action::Resume => self.resumed += 1,
+            StepResult::Unneeded => return,
+            StepResult::Skipped(why) => {
+                self.skipped += 1;
+                self.passed_over.insert(address.clone(), why);
+                return;
+            }
+            StepResult::Done(Action::Create | Action::Replace) | StepResult::TookOver(_) => {
+                self.created += 1
+            }
+            StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
+            StepResult::Done(Action::Read) => self.read += 1,
+            StepResult::Done(_) => self.updated += 1,
+            StepResult::Failed(error) => {
+                self.failures.push(Failure { address: address.clone(), error })
+            }
+            StepResult::Undecided(error) => {
+                self.undecided.insert(address.clone());
+                self.failures.push(Failure { address: address.clone(), error });
+            }
+        }
+        self.touched.insert(address.clone());
+    }
+
+    /// The records that did not come out as they should, each with how and why.
+    pub(super) fn troubles(&self) -> BTreeMap<Address, (Outcome, String)> {
+        let unreached =
+            if self.outcome == Outcome::Cancelled { self.outcome } else { Outcome::Failed };
+        let skipped = self
+            .passed_over
+            .iter()
+            .map(|(at, why)| (at.clone(), (unreached, format!("skipped: {why}"))));
+        let failed = self.failures.iter().map(|Failure { address, error }| {
+            let outcome =
+                if self.undecided.contains(address) { Outcome::Undecided } else { Outcome::Failed };
+            (address.root(), (outcome, error.clone()))
+        });
+        skipped.chain(failed).collect()
     }
 
     pub(super) fn add_findings(&mut self, findings: Findings) {
@@ -106,6 +152,8 @@ impl Summary {
             self.drifted.len() + self.unhealthy.len() + self.pending.len() + changed_targets;
         self.outcome = if cancelled {
             Outcome::Cancelled
+        } else if !self.undecided.is_empty() {
+            Outcome::Undecided
         } else if !self.is_clean() {
             Outcome::Failed
         } else if verb == Verb::Check && differences > 0 {
@@ -121,7 +169,9 @@ impl Summary {
             (self.created, "created"),
             (self.updated, "updated"),
             (self.deleted, "deleted"),
-            (self.failures.len(), "failed"),
+            (self.resumed, "resumed"),
+            (self.failures.len().saturating_sub(self.undecided.len()), "failed"),
+            (self.undecided.len(), "undecided"),
             (self.skipped, "skipped"),
         ];
         let mut parts: Vec<String> =

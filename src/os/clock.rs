@@ -11,6 +11,11 @@ pub fn now() -> Timestamp {
     Timestamp(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+/// The time, for the name of a file. Such names sort in order.
+pub fn file_stamp() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace([':', '-'], "")
+}
+
 /// Keyed from the system's randomness, so processes that start together do not collide.
 pub fn fresh_id() -> Id {
     Id(RandomState::new().hash_one(SystemTime::now()))

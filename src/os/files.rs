@@ -38,8 +38,13 @@ pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Resu
     File::open(parent)?.sync_all()
 }
 
+/// Removes what a write that was cut off has left beside `path`.
+pub fn clear_staging(path: &Path) -> io::Result<()> {
+    remove_if_there(&staging(path)).map(drop)
+}
+
 pub fn remove_durably(path: &Path) -> io::Result<()> {
-    remove_if_there(&staging(path))?;
+    clear_staging(path)?;
     match (remove_if_there(path)?, path.parent()) {
         (true, Some(parent)) => File::open(parent)?.sync_all(),
         _ => Ok(()),

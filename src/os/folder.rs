@@ -42,6 +42,11 @@ impl Folder {
         self.0.join(MANIFEST)
     }
 
+    /// Where the secrets are.
+    pub fn dotenv(&self) -> PathBuf {
+        self.0.join(".env")
+    }
+
     pub fn state(&self) -> PathBuf {
         self.0.join(STATE)
     }
@@ -53,6 +58,11 @@ impl Folder {
 
     pub fn logs(&self) -> PathBuf {
         self.state().join("logs")
+    }
+
+    /// What an import has replaced.
+    pub fn backups(&self) -> PathBuf {
+        self.state().join("backups")
     }
 
     pub fn agent_lock(&self) -> PathBuf {

@@ -11,7 +11,7 @@ use std::{
     net::Shutdown,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{net::UnixStream, process::CommandExt},
+        unix::{fs::FileExt, net::UnixStream, process::CommandExt},
     },
     path::{Path, PathBuf},
     process::{Child, Command, ExitCode, Stdio},
@@ -48,14 +48,19 @@ impl Program {
 
     /// The command that runs it, once its folder has been entered.
     pub fn command(&self) -> Command {
+        let mut command = self.command_inheriting();
+        let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        command.env_clear().envs(inherited).envs(&self.env);
+        command
+    }
+
+    fn command_inheriting(&self) -> Command {
         let program = self.argv.first().map_or("", String::as_str);
         let mut command = Command::new(program);
         if program == SELF {
             command.arg0("trueup");
         }
-        let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-        command.args(self.argv.iter().skip(1)).env_clear().envs(inherited).envs(&self.env);
-        command.stdin(Stdio::null());
+        command.args(self.argv.iter().skip(1)).envs(&self.env).stdin(Stdio::null());
         command
     }
 }
@@ -63,7 +68,16 @@ impl Program {
 #[derive(Serialize, Deserialize)]
 struct Order {
     program: Program,
+    input: Option<String>,
     file_limit: Option<u64>,
+}
+
+pub struct Streams {
+    /// All of its standard input. A program that is given one works for whoever starts it, and
+    /// also gets the whole of their environment.
+    pub input: Option<String>,
+    pub stdout: Stdio,
+    pub stderr: Stdio,
 }
 
 /// Starts `program` in a session of its own, with its output appended to `log`.
@@ -75,19 +89,30 @@ pub fn start(
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {
     let log = files::open_log(log)?;
+    let streams = Streams { input: None, stdout: log.try_clone()?.into(), stderr: log.into() };
+    start_with(program, folder, streams, record)
+}
+
+pub fn start_with(
+    program: &Program,
+    folder: &Path,
+    Streams { input, stdout, stderr }: Streams,
+    record: impl FnOnce(&ProcessId) -> io::Result<()>,
+) -> io::Result<(Child, ProcessId)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let mut child = Command::new(SELF)
         .arg0("trueup")
         .arg(GATE)
         .current_dir(folder)
         .stdin(OwnedFd::from(theirs))
-        .stdout(log.try_clone()?)
-        .stderr(log)
+        .stdout(stdout)
+        .stderr(stderr)
         .spawn()?;
     let released = (|| {
         let id = process::identify(child.id())?;
         record(&id)?;
-        let order = Order { program: program.clone(), file_limit: process::first_file_limit() };
+        let order =
+            Order { program: program.clone(), input, file_limit: process::first_file_limit() };
         ours.write_all(&serde_json::to_vec(&order)?)?;
         ours.shutdown(Shutdown::Write)?;
         // The gate's end closes on exec, so silence means that the program runs.
@@ -112,7 +137,7 @@ pub fn gate() -> ExitCode {
     };
     let mut order = Vec::new();
     let _ = parent.read_to_end(&mut order);
-    let Ok(Order { program, file_limit }) = serde_json::from_slice(&order) else {
+    let Ok(Order { program, input, file_limit }) = serde_json::from_slice(&order) else {
         return ExitCode::FAILURE;
     };
     detach();
@@ -124,10 +149,22 @@ pub fn gate() -> ExitCode {
         format!("cannot enter {}: {}", program.dir.display(), root_cause(&error))
     } else {
         let name = program.argv.first().map_or("", String::as_str);
-        format!("cannot run {name}: {}", root_cause(&program.command().exec()))
+        let error = match input.as_deref().map(in_memory) {
+            None => program.command().exec(),
+            Some(Ok(input)) => program.command_inheriting().stdin(input).exec(),
+            Some(Err(error)) => error,
+        };
+        format!("cannot run {name}: {}", root_cause(&error))
     };
     let _ = parent.write_all(complaint.as_bytes());
     ExitCode::FAILURE
+}
+
+/// Unlike a pipe, it is whole whenever the parent dies, and it touches no disk.
+fn in_memory(content: &str) -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all_at(content.as_bytes(), 0)?;
+    Ok(file)
 }
 
 /// Leaves the terminal's session, so that neither Ctrl-C nor a hang-up reaches this process.

@@ -10,6 +10,7 @@ pub mod port;
 pub mod process;
 pub mod signals;
 pub mod socket;
+pub mod tail;
 pub mod user;
 
 use std::{io, os::fd::OwnedFd};

@@ -1,6 +1,15 @@
 //! Telling processes apart, waiting for them and ending them, whether or not they are our children.
 
-use std::{fs, io, os::fd::AsFd, os::fd::OwnedFd, sync::OnceLock, time::Duration};
+use std::{
+    fs, io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::process::ExitStatusExt,
+    },
+    process::ExitStatus,
+    sync::OnceLock,
+    time::Duration,
+};
 
 pub use rustix::process::Signal;
 use rustix::process::{self as sys, Pid, PidfdFlags, Resource, WaitId, WaitIdOptions};
@@ -127,11 +136,19 @@ impl Process {
     fn reap(&self) -> Option<String> {
         let child = WaitId::PidFd(self.handle.get_ref().as_fd());
         let status = sys::waitid(child, WaitIdOptions::EXITED | WaitIdOptions::NOHANG).ok()??;
-        match status.exit_status() {
-            Some(code) => Some(format!("exited with status {code}")),
-            None => status.terminating_signal().map(|signal| format!("killed by signal {signal}")),
-        }
+        Some(ending(status.exit_status(), status.terminating_signal()))
     }
+}
+
+fn ending(code: Option<i32>, signal: Option<i32>) -> String {
+    match code {
+        Some(code) => format!("exited with status {code}"),
+        None => format!("killed by signal {}", signal.unwrap_or_default()),
+    }
+}
+
+pub fn describe(status: ExitStatus) -> String {
+    ending(status.code(), status.signal())
 }
 
 fn members(group: i32) -> impl Iterator<Item = i32> {

@@ -8,6 +8,12 @@ use tokio_util::sync::CancellationToken;
 /// As a shell reports a command that Ctrl-C ended.
 const INTERRUPTED: i32 = 130;
 
+/// Makes a write beyond the limit on a file's size an error, like one to a full disk, and not the
+/// end of the process.
+pub fn survive_size_limit() -> io::Result<()> {
+    signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw())).map(drop)
+}
+
 /// Cancelled by the first SIGINT, SIGTERM or SIGHUP. With `impatient`, a second one ends the
 /// process on the spot.
 pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {

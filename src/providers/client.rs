@@ -7,13 +7,15 @@ use reqwest::{Client, Url, redirect::Policy};
 use crate::model::text::root_cause;
 
 /// It uses no proxy and follows no redirect, so it contacts only the address that it is given.
-pub fn for_url(url: &Url) -> Result<&'static Client, String> {
-    static PLAIN: OnceLock<Result<Client, String>> = OnceLock::new();
-    static SECURE: OnceLock<Result<Client, String>> = OnceLock::new();
+/// With `reuse` it keeps connections open for later requests.
+pub fn for_url(url: &Url, reuse: bool) -> Result<&'static Client, String> {
+    static CLIENTS: [[OnceLock<Result<Client, String>>; 2]; 2] =
+        [const { [const { OnceLock::new() }; 2] }; 2];
     let secure = url.scheme() == "https";
-    let client = if secure { &SECURE } else { &PLAIN }.get_or_init(|| {
+    let client = CLIENTS[usize::from(secure)][usize::from(reuse)].get_or_init(|| {
         let builder = Client::builder()
             .no_proxy()
+            .pool_max_idle_per_host(if reuse { usize::MAX } else { 0 })
             .redirect(Policy::none())
             .user_agent(concat!("trueup/", env!("CARGO_PKG_VERSION")));
         // Loading the system's certificates is slow, and fails on a machine that has none.

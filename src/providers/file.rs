@@ -11,20 +11,21 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    kind::{self, EXTERNAL, Kind},
+    kind::{self, EXTERNAL, Kind, Outputs},
     schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
 };
 use crate::{
-    engine::{Applied, Editor, Fault, Provider},
+    engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{
         Address, Difference, Entry, Fields, Hash, Observation, fields,
-        text::{root_cause, shorten},
+        template::{self, Reference},
+        text::root_cause,
     },
     os::{self, Folder, files},
 };
 
-/// Of drifted content, this many characters are kept to show.
-const CONTENT_SHOWN: usize = 1000;
+/// Of a file that has grown, this much more is read than it should hold.
+const EXCESS_READ: usize = 64 << 10;
 const LARGEST_EXTERNAL: u64 = 64 << 20;
 
 const FIELDS: &[Field] = &[
@@ -90,7 +91,7 @@ impl File {
             files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
         })
         .await?;
-        Ok(Applied { outputs: self.predict(&new.inputs), ..Applied::default() })
+        Ok(Applied::default())
     }
 }
 
@@ -114,8 +115,8 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
     let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
     let differs = |field: &str, from: &str, to: &str| Difference {
         field: field.to_owned(),
-        from: Some(shorten(from, CONTENT_SHOWN).into()),
-        to: Some(shorten(to, CONTENT_SHOWN).into()),
+        from: Some(from.into()),
+        to: Some(to.into()),
     };
     if !meta.is_file() {
         let found = if meta.is_dir() {
@@ -128,8 +129,7 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
         return Ok(Some(vec![differs("type", "file", found)]));
     }
     let (mut found, mut content) = (Vec::new(), Vec::new());
-    // Enough to tell and to show a difference, however large the file has grown.
-    let enough = file.content.len() + 4 * CONTENT_SHOWN;
+    let enough = file.content.len() + EXCESS_READ;
     fs::File::open(&file.path)?.take(enough as u64).read_to_end(&mut content)?;
     if content != file.content.as_bytes() {
         found.push(differs("content", &file.content, &String::from_utf8_lossy(&content)));
@@ -156,22 +156,31 @@ fn read_external(path: &Path) -> io::Result<Observation> {
 
 #[async_trait]
 impl Provider for File {
+    /// A file that holds a secret is private, unless its mode is given.
     fn inputs(&self, spec: &Fields) -> Fields {
-        kind::own_fields(spec)
+        let mut inputs = kind::own_fields(spec);
+        let content = spec.get("content").and_then(Value::as_str).unwrap_or_default();
+        let mut named = template::references(content).into_iter().flatten();
+        if named.any(|reference| matches!(reference, Reference::Secret(_))) {
+            inputs.entry("mode").or_insert("0600".into());
+        }
+        inputs
     }
 
-    async fn read(&self, entry: &Entry) -> Observation {
+    async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let file = match self.located(&entry.inputs) {
             Ok(file) => file,
             Err(cause) => return Observation::unknown(cause),
         };
-        let (external, outputs) = (entry.external, self.predict(&entry.inputs));
+        let external = entry.external;
         os::blocking(move || {
             let seen = if external {
                 read_external(&file.path)
             } else {
                 differences(&file).map(|found| {
-                    found.map_or(Observation::Absent, |drift| Observation::present(drift, outputs))
+                    found.map_or(Observation::Absent, |drift| {
+                        Observation::present(drift, Fields::new())
+                    })
                 })
             };
             seen.unwrap_or_else(|error| Observation::unknown(cannot("read", &file.path, &error)))
@@ -186,34 +195,53 @@ impl Provider for File {
 
 #[async_trait]
 impl Editor for File {
-    fn identity(&self, inputs: &Fields) -> String {
-        self.named(&self.tidied(inputs))
+    fn identity(&self, inputs: &Fields) -> Option<String> {
+        Some(self.named(&self.tidied(inputs)))
     }
 
-    async fn locate(&self, inputs: &Fields) -> String {
+    async fn locate(&self, inputs: &Fields) -> Option<String> {
         let path = self.located(inputs).map_or_else(|_| self.tidied(inputs), |file| file.path);
-        self.named(&os::blocking(move || files::behind_links(&path)).await)
+        Some(self.named(&os::blocking(move || files::behind_links(&path)).await))
     }
 
-    fn predict(&self, inputs: &Fields) -> Fields {
+    fn method(&self, from: &Fields, to: &Fields) -> Method {
+        match (self.tidied(from), self.tidied(to)) {
+            (from, to) if from == to => Method::Update,
+            // The old file is where the new one needs a folder.
+            (from, to) if to.starts_with(&from) => Method::DeleteFirst,
+            _ => Method::CreateFirst,
+        }
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["content"]
+    }
+
+    fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {
         let content = inputs.get("content").and_then(Value::as_str).unwrap_or_default();
         outputs(&self.tidied(inputs), content.as_bytes())
     }
 
-    async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
-        self.write(new, overwrite).await
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.write(new, call.overwrite).await
     }
 
-    async fn update(&self, _: &Entry, new: &Entry) -> Result<Applied, Fault> {
+    async fn update(&self, _: &Entry, new: &Entry, _: &Call) -> Result<Applied, Fault> {
         self.write(new, true).await
     }
 
-    async fn delete(&self, entry: &Entry) -> Result<(), Fault> {
+    async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {
         let path = self.located(&entry.inputs)?.path;
         Ok(os::blocking(move || {
             files::remove_durably(&path).map_err(|error| cannot("remove", &path, &error))
         })
         .await?)
+    }
+
+    async fn abandon(&self, entry: &Entry) {
+        if let Ok(Inputs { path, .. }) = self.located(&entry.inputs) {
+            let _ = os::blocking(move || files::clear_staging(&path)).await;
+        }
     }
 }
 
@@ -246,13 +274,13 @@ impl Kind for File {
         problem.into_iter().collect()
     }
 
-    fn outputs(&self, _: &Fields) -> &'static [&'static str] {
-        &["path", "sha256"]
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&["path", "sha256"])
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
         (!kind::is_external(spec))
-            .then(|| ("path", format!("the file {}", self.identity(spec))))
+            .then(|| ("path", format!("the file {}", self.named(&self.tidied(spec)))))
             .into_iter()
             .collect()
     }

@@ -1,8 +1,8 @@
 //! What a kind says about its specs, on top of what the engine needs from it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::schema::{ANY_TEXT, Checker, Field, Mention, Problem, Shape, optional};
+use super::schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional};
 use crate::{
     engine::{Provider, resolve::DIGEST},
     model::{Address, Fields, text::suggestion},
@@ -29,6 +29,13 @@ pub fn is_external(spec: &Fields) -> bool {
     spec.get(EXTERNAL.name) == Some(&true.into())
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outputs {
+    Named(&'static [&'static str]),
+    /// Whatever the real thing turns out to say.
+    Any,
+}
+
 pub trait Kind: Provider {
     fn name(&self) -> &'static str;
 
@@ -43,7 +50,7 @@ pub trait Kind: Provider {
     fn rules(&self, spec: &Fields) -> Vec<Problem>;
 
     /// What references to this spec's resource may read.
-    fn outputs(&self, spec: &Fields) -> &'static [&'static str];
+    fn outputs(&self, spec: &Fields) -> Outputs;
 
     /// The real things that the spec lays claim to, each with the field that names it.
     fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)>;
@@ -59,6 +66,8 @@ pub trait Kind: Provider {
 pub struct Checked {
     pub spec: Fields,
     pub mentions: Vec<Mention>,
+    /// The secrets that it names, each with the first place where it does.
+    pub secrets: BTreeMap<String, Path>,
     pub problems: Vec<Problem>,
 }
 
@@ -76,11 +85,11 @@ impl dyn Kind + '_ {
     pub fn check(&self, given: &Fields) -> Checked {
         let mut checker = Checker::default();
         let spec = checker.table(&self.schema(), given);
-        let Checker { mut problems, mentions, .. } = checker;
+        let Checker { mut problems, mentions, secrets, .. } = checker;
         if problems.is_empty() {
             problems = self.rules(&self.completed(spec.clone()));
         }
-        Checked { spec, mentions, problems }
+        Checked { spec, mentions, secrets, problems }
     }
 
     pub fn completed(&self, spec: Fields) -> Fields {
@@ -96,7 +105,8 @@ impl dyn Kind + '_ {
     ) -> Option<Problem> {
         let message = match &mention.output {
             Some(output) => {
-                let outputs = [other.outputs(theirs), &[DIGEST]].concat();
+                let Outputs::Named(named) = other.outputs(theirs) else { return None };
+                let outputs = [named, &[DIGEST]].concat();
                 let missing = || {
                     format!(
                         "{} has no output `{output}`{}",

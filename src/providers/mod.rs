@@ -2,12 +2,14 @@
 
 pub mod balancer;
 mod client;
+mod command;
 mod file;
 mod http;
 mod kind;
 pub mod process;
 pub mod route;
 pub mod schema;
+mod script;
 pub mod service;
 mod unsupported;
 
@@ -31,6 +33,7 @@ impl Kinds {
             Box::new(balancer::Balancer(folder.clone())),
             Box::new(file::File(folder.clone())),
             Box::new(http::Http),
+            Box::new(script::Script(folder.clone())),
         ])
     }
 

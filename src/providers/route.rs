@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::{
     balancer::{self, Pool, PoolChange, Rule, Target},
-    kind::{self, Kind},
+    kind::{self, Kind, Outputs},
     schema::{Field, Problem, Shape, optional, required},
     service,
 };
 use crate::{
-    engine::{Editor, Provider, within},
+    engine::{Call, Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
     store::State,
@@ -167,7 +167,7 @@ impl Provider for Route {
         kind::own_fields(spec)
     }
 
-    async fn read(&self, entry: &Entry) -> Observation {
+    async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let read = async {
             let link: Link = fields::parse(&entry.inputs)?;
             let found = link.target(&self.0, &entry.address).read(&link.pool).await?;
@@ -205,8 +205,8 @@ impl Kind for Route {
             .collect()
     }
 
-    fn outputs(&self, _: &Fields) -> &'static [&'static str] {
-        &["url"]
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&["url"])
     }
 
     fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)> {

@@ -1,9 +1,12 @@
 //! The fields of a kind as data, from which specs are checked and made canonical.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use crate::model::{
-    Address, Fields, Span, fields, template,
+    Address, Fields, Span, fields,
+    template::{self, Reference},
     text::{nearest, shorten, suggestion},
 };
 
@@ -73,6 +76,12 @@ impl Problem {
         self.path.iter().fold(address.to_string(), |subject, key| format!("{subject}.{key}"))
     }
 
+    /// One problem for each rule that is broken, given as that, its field and its message.
+    pub fn where_broken<const N: usize>(rules: [(bool, &str, &str); N]) -> Vec<Self> {
+        let broken = rules.into_iter().filter(|&(broken, ..)| broken);
+        broken.map(|(_, field, message)| Self::at(field, message)).collect()
+    }
+
     pub fn at(field: &str, message: impl Into<String>) -> Self {
         Self { path: vec![field.to_owned()], message: message.into() }
     }
@@ -92,6 +101,7 @@ pub struct Checker {
     path: Path,
     pub problems: Vec<Problem>,
     pub mentions: Vec<Mention>,
+    pub secrets: BTreeMap<String, Path>,
 }
 
 impl Checker {
@@ -213,12 +223,17 @@ impl Checker {
 
     fn references(&mut self, text: &str) -> Result<(), String> {
         for reference in template::references(text)? {
-            let output = reference.path.into_iter().next();
-            self.mentions.push(Mention {
-                path: self.path.clone(),
-                address: reference.address,
-                output,
-            });
+            let path = self.path.clone();
+            match reference {
+                Reference::Output { address, path: inside } => {
+                    self.mentions.push(Mention {
+                        path,
+                        address,
+                        output: inside.into_iter().next(),
+                    });
+                }
+                Reference::Secret(name) => drop(self.secrets.entry(name).or_insert(path)),
+            }
         }
         Ok(())
     }

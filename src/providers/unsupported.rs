@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use crate::{
-    engine::{Applied, Editor, Fault, Provider},
+    engine::{Applied, Call, Editor, Fault, Provider},
     model::{Entry, Fields, Observation},
 };
 
@@ -17,7 +17,7 @@ impl Provider for Unsupported {
         super::kind::own_fields(spec)
     }
 
-    async fn read(&self, _: &Entry) -> Observation {
+    async fn read(&self, _: &Entry, _: &Call) -> Observation {
         Observation::unknown(WHY)
     }
 
@@ -28,23 +28,23 @@ impl Provider for Unsupported {
 
 #[async_trait]
 impl Editor for Unsupported {
-    fn identity(&self, _: &Fields) -> String {
-        String::new()
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
     }
 
-    fn predict(&self, _: &Fields) -> Fields {
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
         Fields::new()
     }
 
-    async fn create(&self, _: &Entry, _: bool) -> Result<Applied, Fault> {
+    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
         Err(WHY.to_owned().into())
     }
 
-    async fn update(&self, _: &Entry, _: &Entry) -> Result<Applied, Fault> {
+    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
         Err(WHY.to_owned().into())
     }
 
-    async fn delete(&self, _: &Entry) -> Result<(), Fault> {
+    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
         Err(WHY.to_owned().into())
     }
 }

@@ -1,7 +1,7 @@
 //! Where each thing is stored. These names, and the JSON under them, are the store's format.
 
 use super::Range;
-use crate::model::{Address, EntryId, Id};
+use crate::model::{Address, Entry, EntryId, Id};
 
 /// The stack's name.
 pub const NAME: &str = "name";
@@ -20,6 +20,27 @@ pub const PROCESSES: &str = "process/";
 pub const TARGETS: &str = "target/";
 /// Under their owner's lease while they run.
 pub const OPERATIONS: &str = "operation/";
+
+/// What secrets' fingerprints are keyed with.
+pub const SECRET_KEY: &str = "secret-key";
+/// The names that records have used as secrets, whose values are masked.
+pub const SECRETS: &str = "secret/";
+
+pub const CHANGES: &str = "change/";
+pub const VERDICTS: &str = "verdict/";
+pub const DEEDS: &str = "deed/";
+/// For an address that has a history and no record, the serial of its last change.
+pub const GRAVES: &str = "grave/";
+
+/// Indexes, which follow from records and entries and are written with them.
+const REFERRERS: &str = "referrer/";
+const DEPENDENTS: &str = "dependent/";
+const OWNERS: &str = "owner/";
+pub const INDEXES: [&str; 3] = [REFERRERS, DEPENDENTS, OWNERS];
+
+pub fn is_index(key: &str) -> bool {
+    INDEXES.iter().any(|prefix| key.starts_with(prefix))
+}
 
 pub fn record(address: &Address) -> String {
     format!("{RECORDS}{address}")
@@ -68,12 +89,42 @@ pub fn referrer(target: &Address, source: &Address) -> String {
 }
 
 pub fn referrers(target: &Address) -> String {
-    format!("referrer/{target}/")
+    format!("{REFERRERS}{target}/")
 }
 
-/// Holds the address that owns the real thing with this identity.
-pub fn owner(kind: &str, identity: &str) -> String {
-    format!("owner/{kind}/{identity}")
+/// Exists while the entry `source` has an edge to `target`, and holds `source`.
+pub fn dependent(target: &Address, source: &EntryId) -> String {
+    format!("{}{source}", dependents(target))
+}
+
+pub fn dependents(target: &Address) -> String {
+    format!("{DEPENDENTS}{target}/")
+}
+
+/// Exists while an entry owns this real thing, and holds its address.
+pub fn owner(entry: &Entry) -> Option<String> {
+    entry.owns.as_ref().map(|thing| format!("{OWNERS}{}/{thing}", entry.address.kind()))
+}
+
+pub fn secret(name: &str) -> String {
+    format!("{SECRETS}{name}")
+}
+
+/// The key of a change, or with [`VERDICTS`] of what came of it.
+pub fn in_history(section: &str, address: &Address, serial: u64) -> String {
+    format!("{}{serial}", history(section, address))
+}
+
+pub fn history(section: &str, address: &Address) -> String {
+    format!("{section}{address}#")
+}
+
+pub fn deed(operation: Id) -> String {
+    format!("{DEEDS}{operation}")
+}
+
+pub fn grave(address: &Address) -> String {
+    format!("{GRAVES}{address}")
 }
 
 pub(super) fn receipt(lease: Id, slot: usize) -> String {
@@ -98,16 +149,20 @@ pub fn everything() -> Vec<Range> {
         PROCESSES,
         TARGETS,
         OPERATIONS,
+        SECRET_KEY,
+        SECRETS,
+        GRAVES,
     ])
 }
 
 /// All that is needed to plan one address.
-pub fn about(address: &Address) -> [Range; 5] {
+pub fn about(address: &Address) -> [Range; 6] {
     [
         Range::Key(record(address)),
         Range::Prefix(copies(address)),
         Range::Key(sighting(address)),
         Range::Key(claim(address)),
         Range::Key(convergence(address)),
+        Range::Key(grave(address)),
     ]
 }

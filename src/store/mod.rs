@@ -48,6 +48,11 @@ pub trait Store: Send + Sync {
 
     /// Ends a lease, and removes the keys put under it.
     async fn revoke(&self, lease: Id) -> Result<()>;
+
+    /// What a thorough look at the back end's own structures finds wrong with them.
+    async fn damage(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 }
 
 #[async_trait]
@@ -98,6 +103,10 @@ pub enum StoreError {
     LeaseEnded,
     #[error("the store has format {found} and this trueup reads up to {known}; upgrade trueup")]
     Newer { found: i64, known: i64 },
+    #[error(
+        "the store is damaged ({0}), and was left as it is; `trueup state import FILE` restores an export"
+    )]
+    Damaged(String),
     #[error("the store holds something unreadable at {key}: {cause}")]
     Unreadable { key: String, cause: String },
 }

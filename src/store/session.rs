@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
 use super::{Commit, Result, Shared, StoreError, Txn, keys, read};
@@ -69,6 +70,18 @@ impl Session {
         receipts.free.push((slot, commit.revision().or(before)));
         receipts.latest = receipts.latest.max(commit.revision().unwrap_or_default());
         Ok(commit)
+    }
+
+    /// Commits all together, or else one by one, so that one that is rejected spoils no other.
+    pub async fn commit_each(&self, txns: &[Txn]) -> Result<()> {
+        let mut together = Txn::default();
+        for txn in txns {
+            together.append(txn.clone());
+        }
+        if self.commit(together).await? == Commit::Rejected && txns.len() > 1 {
+            try_join_all(txns.iter().map(|txn| self.commit(txn.clone()))).await?;
+        }
+        Ok(())
     }
 
     /// Finds out what became of a transaction whose reply was lost, if that can be done.

@@ -59,6 +59,9 @@ pub struct State {
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
+    pub secret_key: Option<String>,
+    pub secrets: BTreeMap<String, Stored<()>>,
+    pub graves: BTreeMap<Address, Stored<u64>>,
 }
 
 fn place<K: Ord, T: DeserializeOwned>(
@@ -75,11 +78,15 @@ fn place<K: Ord, T: DeserializeOwned>(
 
 impl State {
     pub async fn load(store: &dyn Store, ranges: &[Range]) -> Result<Self> {
-        let mut state = Self::default();
         let listing = store.list(ranges).await?;
-        state.revision = listing.revision;
-        for item in listing.items {
-            state.set(&item.key, Some(&item))?;
+        Ok(Self { revision: listing.revision, ..Self::of(&listing.items)? })
+    }
+
+    /// Passes over the keys that are not part of a state, and has no revision.
+    pub fn of(items: &[Item]) -> Result<Self> {
+        let mut state = Self::default();
+        for item in items {
+            state.set(&item.key, Some(item))?;
         }
         Ok(state)
     }
@@ -114,6 +121,11 @@ impl State {
             keys::AGENT => {
                 self.agent = item.map(Item::decode).transpose()?.map(|agent| agent.value);
             }
+            keys::SECRET_KEY => {
+                self.secret_key = item.map(Item::decode).transpose()?.map(|key| key.value);
+            }
+            keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
+            keys::GRAVES => place(&mut self.graves, address()?, item)?,
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
             keys::RECORDS => place(&mut self.records, address()?, item)?,
             keys::ENTRIES => place(&mut self.entries, entry()?, item)?,
@@ -177,10 +189,25 @@ impl State {
             .collect()
     }
 
-    /// What was last seen of this very copy.
+    /// The last read of this very copy.
+    pub fn sighting(&self, entry: &Entry) -> Option<&Sighting> {
+        let sighting = &self.sightings.get(&entry.address)?.value;
+        (sighting.generation == entry.generation).then_some(sighting)
+    }
+
+    /// What was seen of this very copy by the last read that could tell.
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
-        let sighting = self.sightings.get(&entry.address)?;
-        (sighting.generation == entry.generation).then_some(&sighting.value.observation)
+        self.sighting(entry)?.known()
+    }
+
+    /// Leaves out what refreshes have found changed, for a plan that is not to repair it.
+    pub fn forget_drift(&mut self) {
+        self.sightings.retain(|_, seen| seen.known().is_none_or(|seen| seen.drift().is_empty()));
+    }
+
+    /// The copy that a step is, or was left, in flight on.
+    pub fn in_flight(&self, address: &Address) -> Option<&Stored<Entry>> {
+        self.copies(address).find(|copy| copy.step.is_some())
     }
 
     /// In flight, with nobody left to finish it.

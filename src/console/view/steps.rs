@@ -125,7 +125,7 @@ fn heading(operation: &Operation, now: Timestamp, width: usize) -> Line<'static>
                 Outcome::Done => StepState::Done,
                 Outcome::Differs => StepState::Noted,
                 Outcome::Cancelled => StepState::Skipped,
-                Outcome::Failed => StepState::Failed,
+                Outcome::Failed | Outcome::Undecided => StepState::Failed,
             });
             (tone, sign, &ending.message, brief(ending.at.since(operation.started)))
         }

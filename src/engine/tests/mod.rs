@@ -2,5 +2,6 @@
 
 mod planning;
 mod refreshing;
+mod simulation;
 mod steps;
 mod world;

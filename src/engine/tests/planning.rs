@@ -99,7 +99,7 @@ async fn a_renamed_record_takes_its_thing_along() {
     world.undeclare("a").await;
     world.declare("b", json!({"id": "x", "value": 2}), &[]).await;
     world.apply().await;
-    assert_eq!(world.take_calls(), ["create x", "create x"]);
+    assert_eq!(world.take_calls(), ["create x", "update x"]);
     assert_eq!(world.things.lock()["x"], 2);
     assert_eq!(world.plan().await.0.steps, []);
 }

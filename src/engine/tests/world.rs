@@ -1,10 +1,6 @@
 //! A kind whose real things are entries in a map, and that fails or waits when it is told to.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -18,6 +14,7 @@ use crate::{
         Address, Entry, Fields, Observation, Operation, Owner, Record, StepStatus, Timestamp, Verb,
         fields,
     },
+    secrets::Vault,
     store::{Session, Shared, Sqlite, State, Txn, keys},
 };
 
@@ -68,15 +65,7 @@ impl World {
         let mut spec = fields::of(&spec);
         spec.entry("id").or_insert(name.into());
         spec.entry("value").or_insert(0.into());
-        let record = Record {
-            address: at(name),
-            hash: Record::hash_of(&spec),
-            manifest: spec.clone(),
-            spec,
-            dependencies: needs.iter().map(|need| at(need)).collect(),
-            changed_by: "test".to_owned(),
-            changed_at: Timestamp(0),
-        };
+        let record = Record::new(at(name), spec, needs.iter().map(|need| at(need)).collect());
         self.commit(Txn::default().put(keys::record(&at(name)), &record).clone()).await;
     }
 
@@ -104,13 +93,8 @@ impl World {
     /// The store's content, which is checked to be a valid snapshot on every look.
     pub async fn state(&self) -> State {
         let state = State::load(&*self.store, &keys::everything()).await.unwrap();
-        for entry in state.entries.values() {
-            assert!(state.copies(&entry.address).filter(|copy| copy.step.is_some()).count() <= 1);
-            assert!(
-                entry.dependencies.iter().all(|need| state.entry(need).is_some()),
-                "{entry:?} has a loose edge"
-            );
-        }
+        let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
+        assert_eq!(verify::flaws(&[], &entries, |_| verify::FlawKind::MissingDependency), []);
         state
     }
 
@@ -129,23 +113,7 @@ impl World {
     }
 
     pub async fn operator(&self, name: &str) -> Operator<'_> {
-        let session = Session::open(self.store.clone()).await.unwrap();
-        let owner = Owner { actor: name.to_owned(), operation: session.lease() };
-        let operation = Operation::new(
-            owner.operation,
-            Verb::Apply,
-            String::new(),
-            name.to_owned(),
-            Timestamp(0),
-        );
-        Operator {
-            world: self,
-            journal: Journal { lease: session.lease(), owner },
-            session,
-            progress: Progress::new(operation, |_| {}),
-            limits: Limits::default(),
-            cancel: CancellationToken::new(),
-        }
+        Operator::new(self.store.clone(), self, name).await
     }
 
     pub async fn apply(&self) -> Vec<(String, StepResult)> {
@@ -157,7 +125,7 @@ impl World {
     }
 
     async fn enter(&self, verb: &str, entry: &Entry) -> (String, Option<Trouble>) {
-        let id = self.identity(&entry.inputs);
+        let id = fields::show(&entry.inputs["id"]);
         if verb != "read" {
             let state = self.state().await;
             let journaled =
@@ -213,7 +181,7 @@ impl Provider for World {
         fields::of(&json!({ "id": spec["id"], "value": spec["value"] }))
     }
 
-    async fn read(&self, entry: &Entry) -> Observation {
+    async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let (id, trouble) = self.enter("read", entry).await;
         match (trouble, self.things.lock().get(&id)) {
             (Some(Trouble::Unreadable), _) => Observation::unknown("forbidden"),
@@ -238,36 +206,37 @@ impl Provider for World {
 
 #[async_trait]
 impl Editor for World {
-    fn identity(&self, inputs: &Fields) -> String {
-        fields::show(&inputs["id"])
+    fn identity(&self, inputs: &Fields) -> Option<String> {
+        Some(fields::show(&inputs["id"]))
     }
 
-    fn predict(&self, _: &Fields) -> Fields {
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
         Fields::new()
     }
 
-    async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
-        self.change("create", new, overwrite).await
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.change("create", new, call.overwrite).await
     }
 
-    async fn update(&self, _: &Entry, new: &Entry) -> Result<Applied, Fault> {
+    async fn update(&self, _: &Entry, new: &Entry, _: &Call) -> Result<Applied, Fault> {
         self.change("update", new, true).await
     }
 
-    async fn delete(&self, entry: &Entry) -> Result<(), Fault> {
+    async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {
         self.change("delete", entry, true).await.map(drop)
     }
 }
 
 #[async_trait]
-impl Delegate for World {
+impl Delegate for Operator<'_> {
     async fn run(&self, step: &Step) -> StepResult {
         panic!("{step:?} is not the agent's")
     }
 }
 
 pub struct Operator<'a> {
-    world: &'a World,
+    providers: &'a dyn Providers,
+    vault: Vault,
     journal: Journal,
     pub session: Session,
     pub progress: Progress,
@@ -275,24 +244,52 @@ pub struct Operator<'a> {
     pub cancel: CancellationToken,
 }
 
-impl Operator<'_> {
-    fn context(&self) -> Context<'_> {
-        let Self { world, journal, session, progress, limits, cancel } = self;
-        Context { session, journal, providers: *world, progress, limits: *limits, cancel }
+impl<'a> Operator<'a> {
+    pub async fn new(store: Shared, providers: &'a dyn Providers, name: &str) -> Self {
+        let session = Session::open(store).await.unwrap();
+        let (lease, actor) = (session.lease(), name.to_owned());
+        let operation =
+            Operation::new(lease, Verb::Apply, String::new(), actor.clone(), Timestamp(0));
+        Self {
+            providers,
+            vault: Vault::default(),
+            journal: Journal { lease, owner: Owner { actor, operation: lease } },
+            session,
+            progress: Progress::new(operation, |_| {}),
+            limits: Limits::default(),
+            cancel: CancellationToken::new(),
+        }
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        let Self { providers, vault, journal, session, progress, limits, cancel } = self;
+        Context {
+            session,
+            journal,
+            providers: *providers,
+            vault,
+            progress,
+            limits: *limits,
+            cancel,
+        }
+    }
+
+    async fn state(&self) -> State {
+        State::load(&**self.session.store(), &keys::everything()).await.unwrap()
     }
 
     pub async fn execute(&self, (plan, state): &(Plan, State)) -> Vec<(String, StepResult)> {
-        let results = execute(self.context(), plan, state, self.world).await;
+        let results = execute(self.context(), plan, state, self).await;
         plan.steps.iter().map(|step| step.address.name().to_owned()).zip(results).collect()
     }
 
     pub async fn apply(&self) -> Vec<(String, StepResult)> {
-        self.execute(&self.world.plan().await).await
+        let state = self.state().await;
+        self.execute(&(plan(&state, self.providers, &state.roots(), true).unwrap(), state)).await
     }
 
     pub async fn refresh(&self, keep: bool) -> Findings {
-        let state = self.world.state().await;
-        let scope: BTreeSet<_> = state.roots();
-        refresh(self.context(), &state, &scope, keep).await.unwrap()
+        let state = self.state().await;
+        refresh(self.context(), &state, &state.roots(), keep).await.unwrap()
     }
 }

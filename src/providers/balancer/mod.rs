@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    kind::{self, Kind},
+    kind::{self, Kind, Outputs},
     process,
     schema::{Field, Problem, Shape, required},
 };
 use crate::{
-    engine::{Editor, Provider},
+    engine::{Call, Editor, Provider},
     model::{Address, Endpoints, Entry, Fields, Observation, TargetReport, fields},
     os::Folder,
 };
@@ -104,8 +104,8 @@ impl Provider for Balancer {
         kind::own_fields(spec)
     }
 
-    async fn read(&self, entry: &Entry) -> Observation {
-        process::observe(&self.0, &entry.id()).await
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        process::observe(&self.0, &entry.id(), call.vault).await
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -126,8 +126,8 @@ impl Kind for Balancer {
         Vec::new()
     }
 
-    fn outputs(&self, _: &Fields) -> &'static [&'static str] {
-        &["listen", "port", "url"]
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&["listen", "port", "url"])
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {

@@ -8,9 +8,11 @@ use std::{net::SocketAddr, time::Duration};
 pub use probe::{Check, Probe, check_health};
 use serde::{Deserialize, Serialize};
 
+use super::command::SHELL;
 use crate::{
-    model::{EntryId, Fields, Observation},
+    model::{EntryId, Fields, Observation, fields, quoting::Syntax},
     os::{self, Folder, launch::Program, process::Signal},
+    secrets::Vault,
 };
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
@@ -28,6 +30,24 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// With the secrets' values in it. Only the sealed form may be written anywhere.
+    pub fn revealed(&self, vault: &Vault) -> Result<Self, String> {
+        let is_shell = |argv: &[String]| argv.len() == 3 && argv[..2] == SHELL;
+        let checks_in_shell = self
+            .probe
+            .as_ref()
+            .is_some_and(|probe| matches!(&probe.check, Check::Command(argv) if is_shell(argv)));
+        let syntax = |field: &str| {
+            Some(match field {
+                "program.argv.2" if is_shell(&self.program.argv) => Syntax::Shell,
+                "probe.check.command.2" if checks_in_shell => Syntax::Shell,
+                "probe.check.http" => Syntax::Url,
+                _ => Syntax::Plain,
+            })
+        };
+        fields::parse(&vault.reveal(&fields::of(self), syntax)?)
+    }
+
     pub fn signal(&self) -> Signal {
         match self.stop_signal.as_str() {
             "INT" => Signal::INT,
@@ -42,11 +62,11 @@ impl Launch {
 }
 
 /// A supervised process is never absent: one that is down is about to be started again.
-pub async fn observe(folder: &Folder, id: &EntryId) -> Observation {
+pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observation {
     let enrolled =
         roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
     let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
-    match check_health(folder, &enrolled.launch).await {
+    match check_health(folder, &enrolled.launch, vault).await {
         Ok(()) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }

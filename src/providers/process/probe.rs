@@ -13,6 +13,7 @@ use crate::{
     model::{Span, text::root_cause},
     os::{self, Folder, launch::Program},
     providers::client,
+    secrets::Vault,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -36,7 +37,17 @@ pub enum Check {
     Socket(PathBuf),
 }
 
-pub async fn check_health(folder: &Folder, launch: &Launch) -> Result<(), String> {
+pub async fn check_health(folder: &Folder, launch: &Launch, vault: &Vault) -> Result<(), String> {
+    // A port is checked as well without the secrets as with them.
+    let revealed = match launch.probe.as_ref().map(|probe| &probe.check) {
+        Some(Check::Command(_)) => launch.revealed(vault)?,
+        Some(Check::Http(_)) => launch.revealed(vault).unwrap_or_else(|_| launch.clone()),
+        _ => launch.clone(),
+    };
+    check(folder, &revealed).await.map_err(|cause| vault.mask(Vec::new()).text(&cause))
+}
+
+async fn check(folder: &Folder, launch: &Launch) -> Result<(), String> {
     let Some(probe) = &launch.probe else { return Ok(()) };
     let check = async {
         match &probe.check {
@@ -61,7 +72,7 @@ pub async fn check_health(folder: &Folder, launch: &Launch) -> Result<(), String
 async fn http(url: &str) -> Result<(), String> {
     let url = Url::parse(url).map_err(|error| error.to_string())?;
     // A kept connection would say nothing of whether the process still accepts new ones.
-    let request = client::for_url(&url)?.get(url.clone()).header(CONNECTION, "close");
+    let request = client::for_url(&url, false)?.get(url.clone()).header(CONNECTION, "close");
     let failed = |error| format!("GET {}: {}", url.path(), root_cause(&error));
     let mut response = request.send().await.map_err(failed)?;
     let status = response.status();

@@ -11,13 +11,13 @@ pub use spec::{MOST_INSTANCES, Rollout};
 pub use version::{Instance, Version};
 
 use super::{
-    kind::{self, Kind},
+    kind::{self, Kind, Outputs},
     process,
     schema::{Field, Problem},
 };
 use crate::{
-    engine::{Editor, Provider, resolve::DIGEST},
-    model::{Address, Entry, Fields, Observation, fields},
+    engine::{Call, Editor, Provider, resolve::DIGEST},
+    model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
     os::Folder,
 };
 
@@ -74,8 +74,16 @@ impl Provider for Service {
         inputs
     }
 
-    async fn read(&self, entry: &Entry) -> Observation {
-        process::observe(&self.0, &entry.id()).await
+    fn syntax(&self, field: &str) -> Syntax {
+        match field {
+            "command" | "health.command" => Syntax::Shell,
+            "health.http" => Syntax::Url,
+            _ => Syntax::Plain,
+        }
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        process::observe(&self.0, &entry.id(), call.vault).await
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -103,8 +111,8 @@ impl Kind for Service {
         }
     }
 
-    fn outputs(&self, spec: &Fields) -> &'static [&'static str] {
-        if spec.contains_key("port") { &["port", "url"] } else { &[] }
+    fn outputs(&self, spec: &Fields) -> Outputs {
+        Outputs::Named(if spec.contains_key("port") { &["port", "url"] } else { &[] })
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {

@@ -9,8 +9,9 @@ use super::Version;
 use crate::{
     model::{Span, fields, text::suggestion},
     providers::{
+        command::{CommandLine, ENV},
         process::SIGNALS,
-        schema::{FILLED, Field, Problem, Shape, WORD, optional, required, whole_number},
+        schema::{FILLED, Field, Problem, Shape, optional, required, whole_number},
     },
 };
 
@@ -26,7 +27,7 @@ pub const FIELDS: &[Field] = &[
     optional("state", Shape::Choice(&["running", "stopped"])),
     optional("port", Shape::Custom(port)),
     optional("dir", FILLED),
-    optional("env", Shape::Map(variable, &WORD)),
+    ENV,
     optional(
         "health",
         Shape::Table(&[
@@ -68,14 +69,6 @@ fn port(value: &Value) -> Result<Value, String> {
     }
 }
 
-fn variable(name: &str) -> Result<(), String> {
-    if name.is_empty() || name.contains(['=', '\0']) {
-        Err("is not a valid name for a variable".to_owned())
-    } else {
-        Ok(())
-    }
-}
-
 fn signal(value: &Value) -> Result<Value, String> {
     let given = fields::show(value).to_uppercase();
     let name = given.strip_prefix("SIG").unwrap_or(&given);
@@ -83,22 +76,6 @@ fn signal(value: &Value) -> Result<Value, String> {
         Ok(name.into())
     } else {
         Err(format!("{value} is not a signal that stops{}", suggestion(name, SIGNALS)))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum CommandLine {
-    Shell(String),
-    Words(Vec<String>),
-}
-
-impl CommandLine {
-    pub fn argv(&self) -> Vec<String> {
-        match self {
-            Self::Shell(text) => vec!["/bin/sh".to_owned(), "-c".to_owned(), text.clone()],
-            Self::Words(words) => words.clone(),
-        }
     }
 }
 

@@ -1,6 +1,11 @@
 //! A lease is a locked file: it ends the moment its holder does, with no time-to-live to wait out.
 
-use std::{collections::HashMap, fs, io, path::PathBuf, time::Duration};
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension};
@@ -36,6 +41,11 @@ impl Leases {
             }
         }
         Ok(Self { folder, held: Mutex::default() })
+    }
+
+    pub fn any_held(folder: &Path) -> io::Result<bool> {
+        let mut files = fs::read_dir(folder).into_iter().flatten();
+        files.try_fold(false, |any, file| Ok(any || lock::is_held(&file?.path())?))
     }
 
     fn path(&self, lease: Id) -> PathBuf {

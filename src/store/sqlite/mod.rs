@@ -7,25 +7,31 @@ mod leases;
 mod reader;
 mod schema;
 mod watch;
+mod witness;
 mod writer;
 
 use std::{
+    fs, io,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rusqlite::{Connection, ErrorCode};
+use rusqlite::{Connection, ErrorCode, ffi};
 
-use self::{leases::Leases, writer::Writer};
+use self::{leases::Leases, witness::Witness, writer::Writer};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch};
 use crate::{
-    model::{Id, Revision},
+    model::{Id, Revision, text::root_cause},
     os::{self, bell::Bell},
 };
 
 const FILE: &str = "state.db";
+
+fn files() -> impl Iterator<Item = String> {
+    ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}")).chain([witness::FILE.to_owned()])
+}
 
 #[derive(Clone)]
 pub struct Sqlite(Arc<Inner>);
@@ -41,7 +47,23 @@ struct Inner {
 
 impl Sqlite {
     pub fn exists_in(folder: &Path) -> bool {
-        folder.join(FILE).symlink_metadata().is_ok()
+        files().any(|name| folder.join(name).symlink_metadata().is_ok())
+    }
+
+    /// Moves a damaged store's files into `aside`, and makes an empty store whose revisions go on
+    /// from the damaged one's.
+    pub fn set_aside(folder: &Path, aside: &Path) -> Result<()> {
+        // A process that has the old files open would remove the new log when it closes them.
+        if Leases::any_held(&folder.join("leases"))? {
+            let who = "the agent or another command still has it open; end those first, which leaves the services running";
+            return Err(StoreError::Failed(format!("it is damaged, and {who}")));
+        }
+        let reached = witness::read(folder);
+        fs::create_dir_all(aside)?;
+        for name in files().filter(|name| folder.join(name).symlink_metadata().is_ok()) {
+            fs::rename(folder.join(&name), aside.join(&name))?;
+        }
+        schema::create(&folder.join(FILE), reached)
     }
 
     /// Opens the store in `folder`, and makes it if there is none.
@@ -53,9 +75,10 @@ impl Sqlite {
         let folder = folder.to_owned();
         os::blocking(move || {
             let (path, bell) = (folder.join(FILE), folder.join("bell"));
-            let writing = schema::open(&path)?;
+            let writing = schema::open(&path, witness::read(&folder))?;
             let leases = Arc::new(Leases::open(folder.join("leases"))?);
-            let writer = Writer::start(writing, leases.clone(), Bell::open(&bell)?, tombstones)?;
+            let outlets = (Bell::open(&bell)?, Witness::open(&folder)?);
+            let writer = Writer::start(writing, leases.clone(), outlets, tombstones)?;
             let reader = Mutex::new(schema::connect(&path)?);
             Ok(Self(Arc::new(Inner { reader, writer, leases, bell, rings: OnceLock::new() })))
         })
@@ -106,6 +129,10 @@ impl Store for Sqlite {
         self.0.leases.release(lease);
         writer::answer(self.0.writer.end_leases(vec![lease])).await.map(drop)
     }
+
+    async fn damage(&self) -> Result<Vec<String>> {
+        self.query(reader::damage).await
+    }
 }
 
 impl Drop for Inner {
@@ -114,24 +141,48 @@ impl Drop for Inner {
     }
 }
 
+fn no_room(cause: &str) -> StoreError {
+    StoreError::Failed(format!(
+        "{cause}. What was stored is safe; make room, and run the command again"
+    ))
+}
+
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self::Failed(match error.sqlite_error_code() {
-            Some(ErrorCode::DiskFull) => "the disk is full".to_owned(),
-            Some(ErrorCode::DatabaseBusy) => {
-                "another process keeps it locked; is a trueup command suspended?".to_owned()
+        use rusqlite::Error::{InvalidColumnType, QueryReturnedNoRows, Utf8Error};
+        let Some(failure) = error.sqlite_error() else {
+            return match error {
+                InvalidColumnType(..) | QueryReturnedNoRows | Utf8Error(..) => {
+                    Self::Damaged(format!("{FILE}: {error}"))
+                }
+                _ => Self::Failed(error.to_string()),
+            };
+        };
+        match (failure.code, failure.extended_code.get()) {
+            (ErrorCode::DiskFull, _) => no_room("the disk is full"),
+            (
+                _,
+                ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_IOERR_SHMOPEN,
+            ) => no_room(&format!("{FILE} cannot be written, most likely since the disk is full")),
+            (ErrorCode::DatabaseBusy, _) => Self::Failed(
+                "another process keeps it locked; is a trueup command suspended?".to_owned(),
+            ),
+            (ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt, _) => {
+                Self::Damaged(format!("{FILE}: {error}"))
             }
-            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => {
-                format!("{FILE} is damaged ({error}) and was left as it is; restore it from a copy")
-            }
-            _ => error.to_string(),
-        })
+            _ => Self::Failed(format!("{FILE}: {error}")),
+        }
     }
 }
 
-impl From<std::io::Error> for StoreError {
-    fn from(error: std::io::Error) -> Self {
-        Self::Failed(error.to_string())
+impl From<io::Error> for StoreError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                no_room("the disk is full")
+            }
+            _ => Self::Failed(root_cause(&error)),
+        }
     }
 }
 
@@ -170,7 +221,10 @@ mod tests {
     #[tokio::test]
     async fn a_newer_format_is_refused_untouched() {
         let newer = |path: &Path| {
-            schema::open(path).unwrap().pragma_update(None, "user_version", 99).unwrap();
+            schema::open(path, Revision(0))
+                .unwrap()
+                .pragma_update(None, "user_version", 99)
+                .unwrap();
         };
         assert!(refusal(newer).await.contains("format 99"));
     }

@@ -78,3 +78,9 @@ pub fn changes(db: &Connection, ranges: &[Range], seen: Revision) -> Result<Opti
     }
     Ok(Some(update))
 }
+
+pub fn damage(db: &Connection) -> Result<Vec<String>> {
+    let mut check = db.prepare("PRAGMA integrity_check")?;
+    let found = check.query_map([], |row| row.get::<_, String>(0))?;
+    found.filter(|line| !line.as_ref().is_ok_and(|line| line == "ok")).collect()
+}

@@ -7,17 +7,19 @@ use std::{
     time::Duration,
 };
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, config::DbConfig};
 
-use super::FILE;
-use crate::store::{Result, StoreError};
+use super::{FILE, reader, witness};
+use crate::{
+    model::Revision,
+    store::{Result, StoreError},
+};
 
 const FORMAT: i64 = 1;
 
 /// A row with no value is a tombstone. `floor` is the newest revision whose tombstones may be gone.
 const TABLES: &str = "
     CREATE TABLE clock (revision INTEGER NOT NULL, floor INTEGER NOT NULL);
-    INSERT INTO clock VALUES (0, 0);
     CREATE TABLE items (key TEXT PRIMARY KEY NOT NULL, revision INTEGER NOT NULL, lease TEXT, value BLOB);
     CREATE INDEX by_revision ON items (revision);
     CREATE INDEX by_lease ON items (lease) WHERE lease IS NOT NULL;
@@ -26,27 +28,37 @@ const TABLES: &str = "
 /// Pauses of a millisecond on average, so about half a minute in all.
 const BUSY_TRIES: i32 = 30_000;
 
-/// Connects to the file, after making it or checking its format.
-pub fn open(path: &Path) -> Result<Connection> {
+/// Connects to the file, after making it or checking its format. It is known to have `reached` a
+/// revision, so a file that is behind that, or missing, has lost something.
+pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
+    let damaged = |cause: &str| Err(StoreError::Damaged(format!("{FILE} {cause}")));
+    // Looked for first, since it is made after the file.
+    let has_log = path.with_extension("db-wal").exists();
     match fs::metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => create(path)?,
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+        Err(_) if has_log || reached > Revision(0) => return damaged("is missing"),
+        Err(_) => create(path, Revision(0))?,
         // SQLite would take an empty file for a new store, and discard its log.
-        Ok(meta) if meta.len() == 0 => return Err(damaged("it is empty")),
-        Err(error) => return Err(error.into()),
+        Ok(meta) if meta.len() == 0 => return damaged("is empty"),
         Ok(_) => {}
     }
     let db = connect(path)?;
+    // Closing a store that is refused must not fold its log into it.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        FORMAT => Ok(db),
-        found if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
-        _ => Err(damaged("it is no trueup store")),
+        FORMAT => {}
+        found if found > FORMAT => return Err(StoreError::Newer { found, known: FORMAT }),
+        _ => return damaged("is no trueup store"),
     }
-}
-
-fn damaged(cause: &str) -> StoreError {
-    StoreError::Failed(format!(
-        "{FILE} is damaged ({cause}) and was left as it is; restore it from a copy"
-    ))
+    let revision = reader::clock(&db)?.revision;
+    if revision < reached {
+        return damaged(&format!(
+            "ends at revision {revision}, and had reached {reached}; if it is an older copy on purpose, remove {} beside it",
+            witness::FILE
+        ));
+    }
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
+    Ok(db)
 }
 
 pub fn connect(path: &Path) -> rusqlite::Result<Connection> {
@@ -62,12 +74,14 @@ pub fn connect(path: &Path) -> rusqlite::Result<Connection> {
 }
 
 /// Builds the file aside and links it into place, so nobody ever opens half a store.
-fn create(path: &Path) -> Result<()> {
+pub fn create(path: &Path, revision: Revision) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let staged = tempfile::NamedTempFile::new_in(folder)?;
     let db = connect(staged.path())?;
+    let start = reader::number(revision);
     db.execute_batch(&format!(
-        "BEGIN; {TABLES} PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;"
+        "BEGIN; {TABLES} INSERT INTO clock VALUES ({start}, {start});
+         PRAGMA user_version = {FORMAT}; COMMIT; PRAGMA journal_mode = WAL;"
     ))?;
     db.close().map_err(|(_, error)| error)?;
     match staged.persist_noclobber(path) {

@@ -7,12 +7,13 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, ffi, params};
 use tokio::sync::oneshot;
 
 use super::{
     leases::Leases,
     reader::{self, Clock, end_of, number, revision_in},
+    witness::Witness,
 };
 use crate::{
     model::{Id, Revision},
@@ -38,7 +39,7 @@ impl Writer {
     pub fn start(
         mut db: Connection,
         leases: Arc<Leases>,
-        bell: Bell,
+        (bell, witness): (Bell, Witness),
         tombstones: u64,
     ) -> io::Result<Self> {
         let (sender, queue) = mpsc::channel::<(Work, oneshot::Sender<_>)>();
@@ -48,6 +49,8 @@ impl Writer {
                 let (work, replies): (Vec<_>, Vec<_>) = waiting.unzip();
                 let results = write(&mut db, &leases, &work, tombstones)
                     .unwrap_or_else(|error| vec![Err(error); work.len()]);
+                let done = results.iter().flatten().filter_map(|commit| commit.revision());
+                done.max().into_iter().for_each(|revision| witness.note(revision));
                 bell.ring();
                 for (reply, result) in replies.into_iter().zip(results) {
                     let _ = reply.send(result);
@@ -90,9 +93,14 @@ fn write(
     if batch.clock.revision > before {
         batch.finish(tombstones)?;
     }
-    sql.commit().map_err(|error| match error.sqlite_error_code() {
-        // A failed sync can leave a complete commit in the log.
-        Some(ErrorCode::SystemIoFailure) => StoreError::Unconfirmed(error.to_string()),
+    sql.commit().map_err(|error| match error.sqlite_error() {
+        // A failure after the last write, as of the sync, can leave a complete commit in the log.
+        Some(failure)
+            if failure.code == ErrorCode::SystemIoFailure
+                && failure.extended_code.get() != ffi::SQLITE_IOERR_WRITE =>
+        {
+            StoreError::Unconfirmed(error.to_string())
+        }
         _ => error.into(),
     })?;
     Ok(results)

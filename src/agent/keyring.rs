@@ -1,0 +1,47 @@
+//! The agent's secrets, from `.env` alone. It remembers each value that it has seen, so that an
+//! instance restarts with the one that it was applied with until an apply says otherwise.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::{
+    model::{Fields, seal},
+    os::Folder,
+    secrets::{Reader, Vault},
+    store::State,
+};
+
+pub struct Keyring {
+    folder: Folder,
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    key: String,
+    used: BTreeSet<String>,
+    vault: Arc<Vault>,
+}
+
+impl Keyring {
+    pub fn new(folder: Folder) -> Self {
+        Self { folder, held: Mutex::default() }
+    }
+
+    pub fn follow(&self, state: &State) {
+        let mut held = self.held.lock();
+        held.key = state.secret_key.clone().unwrap_or_default();
+        held.used = state.secrets.keys().cloned().collect();
+    }
+
+    /// Reads `.env` again where `sealed` holds a seal whose value has not been seen.
+    pub fn vault_for(&self, sealed: &Fields) -> Arc<Vault> {
+        let mut held = self.held.lock();
+        if !seal::all_in(sealed).iter().all(|seal| held.vault.knows(seal)) {
+            let fresh = Vault::open(&self.folder, Reader::Agent, &held.key, held.used.clone());
+            held.vault = Arc::new(fresh.succeeding(&held.vault));
+        }
+        held.vault.clone()
+    }
+}

@@ -1,0 +1,68 @@
+//! `history`, as a table.
+
+use super::{args::Options, exit::Exit, output};
+use crate::{
+    model::{Difference, Outcome, fields, text},
+    ops::{self, Event, Result, Standing, Tone, What},
+};
+
+/// Rows in the table, unless more are asked for.
+const SHOWN: usize = 30;
+const LONGEST_VALUE: usize = 32;
+
+pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>) -> Result<Exit> {
+    let mut events = ops::history(&options.stack().await?, name).await?;
+    let all = events.len();
+    events.truncate(limit.unwrap_or(if options.json { all } else { SHOWN }));
+    if options.json {
+        output::json(&events);
+    } else if all == 0 {
+        output::aside(Tone::Plain, "Nothing has been changed here yet.");
+    } else {
+        let header = ["REVISION", "WHEN (UTC)", "WHO", "COMMAND", "ADDRESS", "OUTCOME", "WHAT"];
+        output::table(&header, events.iter().map(row).collect());
+        if events.len() < all {
+            let more = format!("… and {} more; --limit {all} shows them", all - events.len());
+            output::aside(Tone::Faint, &more);
+        }
+    }
+    Ok(Exit::Done)
+}
+
+fn edit(edit: &Difference) -> String {
+    let Difference { field, from, to } = edit.clone().abridged(LONGEST_VALUE);
+    let [from, to] =
+        [from, to].map(|value| value.as_ref().map_or("(not set)".into(), fields::show));
+    text::printable(&format!("{field}: {from} → {to}")).into_owned()
+}
+
+fn row(event: &Event) -> (Tone, Vec<String>) {
+    let (tone, outcome) = match event.outcome {
+        Standing::Running => (Tone::Busy, "running"),
+        Standing::Interrupted => (Tone::Warning, "interrupted"),
+        Standing::Ended(Outcome::Done | Outcome::Differs) => (Tone::Plain, "done"),
+        Standing::Ended(Outcome::Cancelled) => (Tone::Warning, "cancelled"),
+        Standing::Ended(Outcome::Failed) => (Tone::Bad, "failed"),
+        Standing::Ended(Outcome::Undecided) => (Tone::Bad, "undecided"),
+    };
+    let rotated = event.rotated.iter().map(|name| format!("secret {name} rotated"));
+    let changed = text::listed(event.edits.iter().map(edit).chain(rotated));
+    let what = match event.what {
+        What::Created => Some("created".to_owned()),
+        What::Deleted => Some("deleted".to_owned()),
+        What::Changed if changed.is_empty() => Some("the same spec".to_owned()),
+        What::Changed => Some(changed),
+        What::Steps => None,
+    };
+    let message = event.message.iter().map(|message| text::shorten(message, 100));
+    let cells = vec![
+        event.revision.map_or("-".to_owned(), |revision| revision.to_string()),
+        event.author.at.to_string(),
+        event.author.actor.clone(),
+        event.author.verb.name().to_owned(),
+        event.address.to_string(),
+        outcome.to_owned(),
+        what.into_iter().chain(message).collect::<Vec<_>>().join("; "),
+    ];
+    (tone, cells)
+}

@@ -1,0 +1,89 @@
+//! The `state` commands.
+
+use std::{fs, io, path::Path, sync::Arc};
+
+use super::{
+    args::{Options, StateCommand},
+    exit::Exit,
+    operation, output,
+};
+use crate::{
+    model::text::{counted, root_cause},
+    ops::{
+        Error, Request, Result, Stack, Tone,
+        state::{self, Finding},
+    },
+    providers::Kinds,
+};
+
+pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> {
+    let request = match command {
+        StateCommand::Export => return export(options).await,
+        StateCommand::Verify { file } => return verify(options, file.as_deref()).await,
+        StateCommand::Import { file } => return import(options, &file).await,
+        StateCommand::Resolve { address, exists, outputs, .. } => {
+            let finding = if exists {
+                Finding::Exists(outputs.into_iter().collect())
+            } else {
+                Finding::Absent
+            };
+            Request::Resolve { name: address, finding }
+        }
+        StateCommand::Forget { address, old } => Request::Forget { name: address, only_old: old },
+    };
+    operation::perform(&options.stack().await?, &request, options).await
+}
+
+fn read(file: &Path) -> Result<String> {
+    let text = if file == Path::new("-") {
+        io::read_to_string(io::stdin())
+    } else {
+        fs::read_to_string(file)
+    };
+    text.map_err(|error| {
+        Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
+    })
+}
+
+/// A backup that was cut short must not pass for one.
+async fn export(options: &Options) -> Result<Exit> {
+    let export = state::export(&options.stack().await?).await?;
+    let text = if options.json {
+        serde_json::to_string(&export).unwrap_or_default() + "\n"
+    } else {
+        export.text()
+    };
+    output::whole_json(&text).map_err(|error| {
+        Error::Failed(format!("cannot write the export: {}", root_cause(&error)))
+    })?;
+    Ok(Exit::Done)
+}
+
+async fn verify(options: &Options, file: Option<&Path>) -> Result<Exit> {
+    let report: state::Report = match file {
+        Some(file) => state::verify_text(&Kinds::new(&options.folder()?), &read(file)?)?,
+        None => state::verify(&options.stack().await?).await?,
+    };
+    if options.json {
+        output::json(&report);
+    } else {
+        report.faults.iter().for_each(|fault| output::line(Tone::Bad, &format!("✗ {fault}")));
+        let faults =
+            if report.ok { "no faults".to_owned() } else { counted(report.faults.len(), "fault") };
+        let (records, resources) =
+            (counted(report.records, "record"), counted(report.resources, "resource"));
+        output::line(Tone::Plain, &format!("verify: {records}, {resources}, {faults}"));
+    }
+    Ok(if report.ok { Exit::Done } else { Exit::Failed })
+}
+
+async fn import(options: &Options, file: &Path) -> Result<Exit> {
+    let folder = options.folder()?;
+    let export = state::checked(&Kinds::new(&folder), &read(file)?)?;
+    let (stack, set_aside) = Stack::create_over_damage(&folder, export.name.as_deref()).await?;
+    if let Some(path) = set_aside {
+        let warning = format!("warning: the store was damaged, and is now in {}", path.display());
+        output::aside(Tone::Warning, &warning);
+    }
+    operation::perform(&stack, &Request::Import(Arc::new(export)), options).await
+}

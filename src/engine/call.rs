@@ -1,0 +1,211 @@
+//! The one door to a provider: a time limit, secrets put in on the way there, and taken out on the
+//! way back.
+
+use std::{borrow::Cow, time::Duration};
+
+use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Applied, Editor, Fault, Provider};
+use crate::{
+    model::{
+        Difference, Entry, Fields, Observation, Span, StepStatus, fields, quoting::Syntax, seal,
+        text,
+    },
+    secrets::{Mask, Vault},
+};
+
+/// In characters. Text is cut only once it is masked, since half a secret would not be recognised.
+const LONGEST_MESSAGE: usize = 600;
+const LONGEST_VALUE: usize = 1000;
+
+const HIDDEN: &str = "(not shown, since the field holds a secret)";
+
+/// What a provider may want to know about the call that it is in.
+pub struct Call<'a> {
+    pub limit: Duration,
+    pub deadline: Instant,
+    /// Of a create: a thing that is there already may be taken, whatever it holds.
+    pub overwrite: bool,
+    /// For text that the provider cuts or keeps by itself.
+    pub mask: Mask<'a>,
+    pub vault: &'a Vault,
+    /// Of an update: the old entry, still sealed, and the drift of which the plan knew.
+    foreseen: Option<(&'a Entry, &'a [Difference])>,
+}
+
+impl Call<'_> {
+    /// The fields in `drift` from the old entry that the operator has not been shown.
+    pub fn unforeseen(&self, drift: Vec<Difference>) -> Vec<String> {
+        let Some((old, foreseen)) = self.foreseen else { return Vec::new() };
+        let found = self.drift(old, drift).into_iter();
+        found.filter(|found| !foreseen.contains(found)).map(|found| found.field).collect()
+    }
+
+    fn message(&self, message: &str) -> String {
+        text::shorten(&self.mask.text(message), LONGEST_MESSAGE)
+    }
+
+    fn messages(&self, messages: &[String]) -> Vec<String> {
+        messages.iter().map(|message| self.message(message)).collect()
+    }
+
+    /// Where a secret belongs, what is there may be an earlier value that nothing would recognise.
+    /// And once the secret has changed, nothing can be told of that field at all.
+    fn drift(&self, entry: &Entry, drift: Vec<Difference>) -> Vec<Difference> {
+        let shown = |Difference { field, from, to }| {
+            let path: Vec<_> = String::as_str(&field).split('.').collect();
+            let applied =
+                (1..=path.len()).rev().find_map(|depth| fields::get(&entry.inputs, &path[..depth]));
+            let seals = applied.map(seal::within).unwrap_or_default();
+            let masked = |value: Option<Value>| value.map(|value| self.mask.value(&value, false));
+            let (from, to) = if seals.is_empty() {
+                (masked(from), masked(to))
+            } else if to.is_some() && seals.iter().any(|seal| self.vault.is_stale(seal)) {
+                return None;
+            } else {
+                (
+                    applied.map(|value| fields::map_text(value, &seal::bare)),
+                    to.map(|_| HIDDEN.into()),
+                )
+            };
+            Some(Difference { field, from, to }.abridged(LONGEST_VALUE))
+        };
+        drift.into_iter().filter_map(shown).collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub provider: &'a dyn Provider,
+    pub vault: &'a Vault,
+    pub limit: Duration,
+}
+
+/// Fails where a step on `entry` would lack a secret.
+pub fn has_secrets(
+    provider: &dyn Provider,
+    vault: &Vault,
+    entry: &Entry,
+    deleting: bool,
+) -> Result<(), String> {
+    Caller { provider, vault, limit: Duration::ZERO }.revealed(entry, deleting).map(drop)
+}
+
+impl<'a> Caller<'a> {
+    fn call(&self, entries: &[&Entry]) -> Call<'a> {
+        let all = entries.iter().flat_map(|entry| [&entry.inputs, &entry.outputs]);
+        Call {
+            limit: self.limit,
+            deadline: Instant::now() + self.limit,
+            overwrite: false,
+            mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
+            vault: self.vault,
+            foreseen: None,
+        }
+    }
+
+    /// The agent's kinds see to their own secrets.
+    fn revealed<'b>(&self, entry: &'b Entry, deleting: bool) -> Result<Cow<'b, Entry>, String> {
+        let all = [&entry.inputs, &entry.outputs, &entry.private];
+        let is_sealed = all.into_iter().any(|fields| !seal::all_in(fields).is_empty());
+        let Some(editor) = self.provider.editor().filter(|_| is_sealed) else {
+            return Ok(Cow::Borrowed(entry));
+        };
+        let syntax = |field: &str| {
+            let is_payload = editor.payload().iter().any(|outer| fields::is_under(field, outer));
+            (!(deleting && is_payload)).then(|| self.provider.syntax(field))
+        };
+        // An output may hold a secret that has long been given up, and that no call needs.
+        let at_best = |fields: &Fields| {
+            self.vault.reveal(fields, |_| Some(Syntax::Plain)).unwrap_or_else(|_| fields.clone())
+        };
+        Ok(Cow::Owned(Entry {
+            inputs: self.vault.reveal(&entry.inputs, syntax)?,
+            outputs: at_best(&entry.outputs),
+            private: at_best(&entry.private),
+            ..entry.clone()
+        }))
+    }
+
+    async fn bounded<T>(
+        &self,
+        call: &Call<'_>,
+        work: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Fault> {
+        match timeout_at(call.deadline + self.provider.grace(), work).await {
+            Ok(Ok(done)) => Ok(done),
+            Ok(Err(Fault::Failed(cause))) => Err(Fault::Failed(call.message(&cause))),
+            Ok(Err(Fault::Unknown(cause))) => Err(Fault::Unknown(call.message(&cause))),
+            Err(_) => Err(Fault::Unknown(format!("no answer within {}", Span(self.limit)))),
+        }
+    }
+
+    /// What follows from the inputs is worked out from their sealed form, as the planner does it.
+    fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
+        let mut outputs = call.mask.sealed(outputs);
+        if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
+            outputs.extend(editor.predict(&entry.inputs, &outputs));
+        }
+        outputs
+    }
+
+    fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
+        Applied {
+            outputs: self.outputs(call, entry, &applied.outputs),
+            private: call.mask.sealed(&applied.private),
+            problems: call.messages(&applied.problems),
+        }
+    }
+
+    pub async fn read(&self, entry: &Entry) -> Observation {
+        let call = self.call(&[entry]);
+        let read = async {
+            let revealed = self.revealed(entry, entry.status() == Some(StepStatus::Deleting))?;
+            match self.provider.read(&revealed, &call).await {
+                Observation::Unknown { reason } => Err(Fault::Unknown(reason)),
+                known => Ok(known),
+            }
+        };
+        match self.bounded(&call, read).await {
+            Ok(Observation::Present { drift, outputs, problems }) => Observation::Present {
+                drift: call.drift(entry, drift),
+                outputs: self.outputs(&call, entry, &outputs),
+                problems: call.messages(&problems),
+            },
+            Ok(absent) => absent,
+            Err(fault) => Observation::unknown(fault.cause()),
+        }
+    }
+
+    pub async fn create(
+        &self,
+        editor: &dyn Editor,
+        new: &Entry,
+        overwrite: bool,
+    ) -> Result<Applied, Fault> {
+        let (call, revealed) =
+            (Call { overwrite, ..self.call(&[new]) }, self.revealed(new, false)?);
+        let applied = self.bounded(&call, editor.create(&revealed, &call)).await?;
+        Ok(self.applied(&call, new, &applied))
+    }
+
+    pub async fn update(
+        &self,
+        editor: &dyn Editor,
+        (old, drift): (&Entry, &[Difference]),
+        new: &Entry,
+    ) -> Result<Applied, Fault> {
+        let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
+        // The old inputs may name a secret that the new ones have given up.
+        let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
+        let revealed = self.revealed(new, false)?;
+        let applied = self.bounded(&call, editor.update(&before, &revealed, &call)).await?;
+        Ok(self.applied(&call, new, &applied))
+    }
+
+    pub async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
+        let (call, revealed) = (self.call(&[entry]), self.revealed(entry, true)?);
+        self.bounded(&call, editor.delete(&revealed, &call)).await
+    }
+}

@@ -1,0 +1,124 @@
+//! What became of a step, and what that makes of the snapshot. It is the same whether the step's
+//! owner says so, a read after the owner's death, or an operator.
+
+use super::{Applied, Editor, Insight, Journal, edges, identity};
+use crate::{
+    model::{Entry, Observation, StepStatus, fields},
+    store::{Result, State, Store, Txn, keys},
+};
+
+#[derive(Clone, Debug)]
+pub enum Ending {
+    Done(Applied),
+    Undone,
+    /// Of an update: the thing is there, and may be as it was, as it was to be, or in between.
+    Doubtful,
+    /// The real thing is not there, whatever the step did.
+    Absent,
+    /// Nobody can say yet, so the entry stays in flight.
+    Open,
+}
+
+/// The copy that an update started from.
+fn previous<'a>(state: &'a State, new: &Entry) -> Option<&'a Entry> {
+    let older = state.copies(&new.address).rev().find(|old| old.generation < new.generation);
+    older.map(|old| &old.value)
+}
+
+/// The older copies that `new` takes the place of without their being deleted.
+fn superseded<'a>(editor: &dyn Editor, state: &'a State, new: &Entry) -> Vec<&'a Entry> {
+    let name = identity::of(editor, &new.inputs);
+    let continued = previous(state, new).filter(|_| new.status() != Some(StepStatus::Creating));
+    let is_same = |old: &&Entry| {
+        old.external
+            || continued.is_some_and(|continued| continued.generation == old.generation)
+            || (new.owns.is_some() && old.owns == new.owns)
+            || (name.is_some() && identity::of(editor, &old.inputs) == name)
+    };
+    let older = state.copies(&new.address).filter(|old| old.generation < new.generation);
+    older.map(|old| &old.value).filter(is_same).collect()
+}
+
+impl Ending {
+    /// A step counts as done only where the real thing is sure to be as it would have left it.
+    pub fn as_read(
+        editor: &dyn Editor,
+        state: &State,
+        entry: &Entry,
+        seen: Observation,
+    ) -> Result<Self, String> {
+        let (drift, outputs, problems) = match seen {
+            Observation::Unknown { reason } => return Err(reason),
+            Observation::Absent => return Ok(Self::Absent),
+            Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
+        };
+        let compares = editor.insight(entry) == Insight::Content;
+        // A read looks at the fields that are named, so it cannot show that one has been removed.
+        let removes = previous(state, entry).is_some_and(|old| {
+            fields::diff(&old.inputs, &entry.inputs).iter().any(|edit| edit.to.is_none())
+        });
+        Ok(match entry.status() {
+            Some(StepStatus::Deleting) => Self::Undone,
+            _ if compares && !drift.is_empty() => Self::Undone,
+            Some(StepStatus::Updating) if !compares || removes => Self::Doubtful,
+            _ => Self::Done(Applied {
+                outputs: entry.outputs.clone().into_iter().chain(outputs).collect(),
+                private: entry.private.clone(),
+                problems,
+            }),
+        })
+    }
+
+    /// Adds to `txn` the end of the step that is in flight on `entry`, as `state` has it.
+    pub async fn write(
+        self,
+        store: &dyn Store,
+        editor: &dyn Editor,
+        txn: &mut Txn,
+        state: &State,
+        entry: &Entry,
+    ) -> Result<()> {
+        let deleting = entry.status() == Some(StepStatus::Deleting);
+        let mut gone = vec![entry];
+        match self {
+            Self::Open => return Ok(()),
+            Self::Undone | Self::Doubtful if deleting => {
+                Journal::put(txn, state, &Entry { step: None, ..entry.clone() });
+                return Ok(());
+            }
+            Self::Done(_) | Self::Absent if deleting => {}
+            Self::Done(Applied { outputs, private, problems }) => {
+                let done = Entry { outputs, private, problems, ..entry.clone() };
+                Journal::succeed(txn, state, done, &superseded(editor, state, entry));
+                return Ok(());
+            }
+            Self::Absent => gone.extend(superseded(editor, state, entry)),
+            Self::Doubtful => {
+                if let Some(old) = previous(state, entry) {
+                    Journal::put(txn, state, &Entry { doubtful: true, ..old.clone() });
+                }
+            }
+            Self::Undone => {}
+        }
+        if gone
+            .iter()
+            .any(|copy| state.observation(copy).is_some_and(|seen| *seen != Observation::Absent))
+            || !state.records.contains_key(&entry.address)
+        {
+            txn.remove(keys::sighting(&entry.address));
+        }
+        edges::remove(store, txn, state, &gone).await
+    }
+}
+
+/// What an operator is to be told where no read can settle the step in flight on `entry`.
+pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
+    let status = entry.status().filter(|&status| status != StepStatus::Reading)?;
+    let Insight::None { why, needs } = editor.insight(entry) else { return None };
+    let given = needs.map(|name| format!(" --output {name}=VALUE")).unwrap_or_default();
+    let command = format!("trueup state resolve {}", entry.address);
+    Some(format!(
+        "its {} was interrupted, and {why}; look at the real thing, then run `{command} --exists{given}` or `{command} --absent`",
+        status.action().name()
+    ))
+}

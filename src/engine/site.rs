@@ -1,0 +1,141 @@
+//! One address, as a step finds it and leaves it: waiting for others, settling what a dead owner
+//! left in flight, and committing a result.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    Caller, Context, Editor, Ending, Journal, StepResult, decision_needed, identity, resolve,
+};
+use crate::{
+    model::{Action, Address, Entry, Record, Revision, Span, StepStatus},
+    store::{Commit, Mirror, Range, State, Store, StoreError, Txn, keys},
+};
+
+/// Ends a step early. `StepResult` is the outcome either way; this only lets `?` carry it.
+pub type Attempt<T> = Result<T, StepResult>;
+
+impl From<StoreError> for StepResult {
+    fn from(error: StoreError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub context: Context<'a>,
+    pub editor: &'a dyn Editor,
+    pub address: &'a Address,
+    pub record: Option<&'a Record>,
+    /// The step under whose name a wait is shown.
+    pub shown_as: (&'a Address, Action),
+}
+
+impl<'a> Site<'a> {
+    pub fn store(&self) -> &'a dyn Store {
+        &**self.context.session.store()
+    }
+
+    pub async fn commit(&self, txn: Txn) -> Attempt<Option<Revision>> {
+        Ok(self.context.session.commit(txn).await.map(Commit::revision)?)
+    }
+
+    fn limit(&self, entry: Option<&Entry>) -> Duration {
+        self.context.limits.timeout_for(self.record, entry)
+    }
+
+    pub fn caller(&self, entry: &Entry) -> Caller<'a> {
+        let provider = self.context.providers.provider(self.address.kind());
+        Caller { provider, vault: self.context.vault, limit: self.limit(Some(entry)) }
+    }
+
+    /// The address as it now is, with whatever its record needs.
+    pub async fn load(&self) -> Attempt<State> {
+        let mut ranges = keys::about(self.address).to_vec();
+        for need in self.record.iter().flat_map(|record| &record.dependencies) {
+            ranges.extend([Range::Prefix(keys::copies(need)), Range::Key(keys::claim(need))]);
+        }
+        Ok(State::load(self.store(), &ranges).await?)
+    }
+
+    /// The same, once nothing on it is in flight, and provided that it passes `check` on the way.
+    pub async fn at_rest(&self, check: impl Fn(&State) -> Attempt<()>) -> Attempt<State> {
+        let began = Instant::now();
+        loop {
+            let state = self.load().await?;
+            check(&state)?;
+            let open = state.in_flight(self.address).map(|entry| entry.value.clone());
+            if let Some(claim) = state.claims.get(self.address) {
+                self.wait_for(&claim.actor, began, self.limit(open.as_ref())).await?;
+            } else if let Some(entry) = open {
+                self.recover(state, &entry).await?;
+            } else {
+                return Ok(state);
+            }
+        }
+    }
+
+    async fn wait_for(&self, holder: &str, began: Instant, limit: Duration) -> Attempt<()> {
+        let (Context { progress, cancel, .. }, (shown, action)) = (self.context, self.shown_as);
+        progress.wait(shown, action, format!("for {holder}"));
+        let mut mirror =
+            Mirror::open(self.store(), &[Range::Key(keys::claim(self.address))]).await?;
+        while !mirror.state.claims.is_empty() {
+            match cancel.run_until_cancelled(timeout_at(began + limit, mirror.advance())).await {
+                Some(Ok(advanced)) => drop(advanced?),
+                Some(Err(_)) => {
+                    let cause = format!("{holder} still holds it after {}", Span(limit));
+                    return Err(StepResult::Failed(cause));
+                }
+                None => return Err(StepResult::cancelled()),
+            }
+        }
+        progress.start(shown, action);
+        Ok(())
+    }
+
+    /// Settles an interrupted step by reading, unless someone else gets to it first.
+    pub async fn recover(&self, state: State, entry: &Entry) -> Attempt<()> {
+        let mut txn = Txn::default();
+        self.context.journal.claim(&mut txn, &state, self.address);
+        let Some(claim) = self.commit(txn).await? else { return Ok(()) };
+        self.editor.abandon(entry).await;
+        let caller = self.caller(entry);
+        let wanted =
+            self.record.and_then(|record| resolve::inputs(caller.provider, record, &state).ok());
+        let entry = identity::with_means(self.editor, entry, wanted.as_ref());
+        let ending = if entry.status() == Some(StepStatus::Reading) {
+            Ok(Ending::Undone)
+        } else if let Some(advice) = decision_needed(self.editor, &entry) {
+            Err(StepResult::Undecided(advice))
+        } else {
+            Ending::as_read(self.editor, &state, &entry, caller.read(&entry).await).map_err(|why| {
+                StepResult::Failed(format!(
+                    "an earlier step was interrupted, and what it did cannot be read: {why}"
+                ))
+            })
+        };
+        self.finish(state, claim, ending.clone().unwrap_or(Ending::Open)).await?;
+        ending.map(drop)
+    }
+
+    /// Ends the step in flight, and gives up the claim, in one commit.
+    pub async fn finish(&self, mut state: State, claim: Revision, ending: Ending) -> Attempt<()> {
+        while let Some(entry) = state.in_flight(self.address) {
+            let mut txn = Txn::default();
+            Journal::release(&mut txn, self.address, claim);
+            Journal::guard_copies(&mut txn, &state, self.address);
+            ending.clone().write(self.store(), self.editor, &mut txn, &state, entry).await?;
+            if self.commit(txn).await?.is_some() {
+                return Ok(());
+            }
+            // An edge from it or to it has been cut or added meanwhile.
+            state = self.load().await?;
+            if state.claims.get(self.address).map(|held| held.revision) != Some(claim) {
+                break;
+            }
+        }
+        Err(StepResult::Failed("its claim was lost before its result was recorded".to_owned()))
+    }
+}

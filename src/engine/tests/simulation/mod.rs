@@ -1,0 +1,75 @@
+//! The real engine and store against a model world, with everything else drawn from one seed:
+//! graphs, edits, faults, the turns of two operators, and their crashes.
+//!
+//! `TRUEUP_SEEDS=5000` runs that many seeds, and `TRUEUP_SEEDS=17..18` one, with all that happened.
+
+mod edits;
+mod stage;
+mod story;
+mod things;
+
+use std::{
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+
+use self::story::Story;
+
+const SEEDS: u64 = 200;
+
+/// All that happened, and the first promise that was broken.
+fn run(seed: u64, writes_behind: bool) -> (Vec<String>, Option<String>) {
+    // No crash here is one of the machine, so waiting for a disk would prove nothing.
+    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_time().start_paused(true).build().unwrap();
+    let story = runtime.block_on(Story::new(seed, folder.path(), writes_behind));
+    let played = catch_unwind(AssertUnwindSafe(|| runtime.block_on(story.play())));
+    let broken = story.0.broken.lock().take().or(played.err().map(|_| "it panics".to_owned()));
+    (story.0.trace.lock().clone(), broken)
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("TRUEUP_SEEDS") else { return 0..SEEDS };
+    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+#[test]
+fn nothing_is_leaked_duplicated_or_forgotten() {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let try_share = |share| {
+        let broken = |seed| {
+            let (trace, broken) = run(seed, false);
+            let shown = trace.split_inclusive(|line| line.starts_with("BROKEN")).next();
+            if seeds().count() == 1 {
+                println!("{}", shown.unwrap_or_default().join("\n"));
+            }
+            Some(format!(
+                "seed {seed}: {}; run it again with TRUEUP_SEEDS={seed}..{}",
+                broken?,
+                seed + 1
+            ))
+        };
+        seeds().skip(share).step_by(threads).filter_map(broken).take(5).collect::<Vec<_>>()
+    };
+    let failures: Vec<_> = std::thread::scope(|scope| {
+        let running: Vec<_> =
+            (0..threads).map(|share| scope.spawn(move || try_share(share))).collect();
+        running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_seed_tells_the_same_story_every_time() {
+    let (trace, _) = run(1, false);
+    assert!(trace.iter().any(|line| line.contains("crashes after a side effect")));
+    assert_eq!(run(1, false).0, trace);
+}
+
+#[test]
+fn a_side_effect_that_comes_before_its_commit_is_found_out() {
+    let broken = run(1, true).1.unwrap();
+    assert!(broken.starts_with("the snapshot does not know of"), "{broken}");
+}

@@ -1,0 +1,222 @@
+//! The real store, made to take its turns in an order that the seed decides, and checked after
+//! every commit.
+//!
+//! All of a run is one task on a paused clock. Each call first sleeps for a seeded time and is then
+//! carried out without yielding, so no thread's timing has any say.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Wake},
+    thread::Thread,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use fastrand::Rng;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use super::things::Things;
+use crate::{
+    engine::verify::{self, FlawKind},
+    model::{Id, Revision},
+    store::{
+        Commit, Item, Listing, Range, Result, Sqlite, State, Store, StoreError, Txn, Update, Watch,
+        Write, keys,
+    },
+};
+
+pub fn now<T>(work: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Arc::new(Unpark(std::thread::current())).into();
+    let mut work = pin!(tokio::task::unconstrained(work));
+    loop {
+        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(done) => return done,
+            Poll::Pending => std::thread::park(),
+        }
+    }
+}
+
+/// What outlives every operator.
+pub struct Stage {
+    pub store: Sqlite,
+    pub things: Mutex<Things>,
+    pub rng: Mutex<Rng>,
+    pub trace: Mutex<Vec<String>>,
+    /// The first promise that was broken.
+    pub broken: Mutex<Option<String>>,
+    /// Breaks the journal's order: a step is told that it has begun before that is written.
+    pub writes_behind: bool,
+}
+
+impl Stage {
+    pub fn chance(&self, percent: u32) -> bool {
+        self.rng.lock().u32(..100) < percent
+    }
+
+    pub fn log(&self, line: String) {
+        self.trace.lock().push(line);
+    }
+
+    pub fn require(&self, holds: bool, otherwise: impl FnOnce() -> String) {
+        if !holds {
+            let what = otherwise();
+            self.log(format!("BROKEN: {what}"));
+            self.broken.lock().get_or_insert(what);
+        }
+    }
+
+    /// All but leases and receipts.
+    pub fn listing(&self) -> Listing {
+        let sections = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS, keys::CLAIMS];
+        now(self.store.list(&keys::under(&[&sections[..], &keys::INDEXES].concat()))).unwrap()
+    }
+
+    pub fn state(&self) -> State {
+        let Listing { revision, items } = self.listing();
+        State { revision, ..State::of(&items).unwrap() }
+    }
+
+    pub fn restore(&self, items: &[Item]) {
+        let mut txn = Txn::default();
+        for item in self.listing().items {
+            txn.remove(item.key);
+        }
+        let put = |Item { key, value, .. }| Write::Put { key, value, lease: None };
+        txn.writes.extend(items.iter().cloned().map(put));
+        now(self.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
+    }
+
+    /// The snapshot verifies, and accounts for every real thing.
+    pub fn check(&self) {
+        let mut items = self.listing().items;
+        let state = State::of(&items).unwrap();
+        let records: Vec<_> = state.records.values().map(|record| &record.value).collect();
+        let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
+        items.retain(|item| keys::is_index(&item.key));
+        let mut flaws = verify::flaws(&records, &entries, |_| FlawKind::MissingDependency);
+        flaws.extend(verify::index_flaws(&[], &entries, &items));
+        self.require(flaws.is_empty(), || format!("the snapshot does not verify: {flaws:?}"));
+        let lost = self.things.lock().unaccounted(&entries);
+        self.require(lost.is_empty(), || format!("the snapshot does not know of {lost:?}"));
+    }
+}
+
+/// One operator's process, as the store and the real things see it.
+#[derive(Clone)]
+pub struct Process(pub Arc<Life>);
+
+pub struct Life {
+    pub name: &'static str,
+    pub stage: Arc<Stage>,
+    /// It dies at the moment, before or after a commit or a side effect, at which this runs out.
+    pub fuse: Mutex<Option<u32>>,
+    pub dead: CancellationToken,
+    /// In percent of all calls.
+    pub faults: u32,
+    pub behind: Mutex<Option<Arc<Txn>>>,
+}
+
+impl Life {
+    pub async fn turn(&self) {
+        let pause = Duration::from_millis(self.stage.rng.lock().u64(1..8));
+        tokio::time::sleep(pause).await;
+        if self.dead.is_cancelled() {
+            std::future::pending::<()>().await;
+        }
+    }
+
+    pub async fn may_crash(&self, at: &str) {
+        self.turn().await;
+        let left =
+            self.fuse.lock().as_mut().map(|fuse| std::mem::replace(fuse, fuse.wrapping_sub(1)));
+        if left == Some(0) {
+            self.stage.log(format!("{} crashes {at}", self.name));
+            self.dead.cancel();
+            std::future::pending::<()>().await;
+        }
+    }
+
+    fn store(&self) -> &Sqlite {
+        if let Some(txn) = self.behind.lock().take() {
+            drop(now(self.stage.store.commit(txn)));
+        }
+        &self.stage.store
+    }
+}
+
+#[async_trait]
+impl Store for Process {
+    async fn list(&self, ranges: &[Range]) -> Result<Listing> {
+        self.0.turn().await;
+        now(self.0.store().list(ranges))
+    }
+
+    async fn commit(&self, txn: Arc<Txn>) -> Result<Commit> {
+        let (life, stage) = (&self.0, &self.0.stage);
+        let lost = || StoreError::Unconfirmed("by the seed".to_owned());
+        life.may_crash("before a commit").await;
+        if stage.chance(life.faults / 8) {
+            return Err(lost());
+        }
+        let claims = |write: &Write| matches!(write, Write::Put { key, .. } if key.starts_with(keys::CLAIMS));
+        if stage.writes_behind && txn.writes.iter().any(claims) {
+            let next = now(life.store().list(&[]))?.revision.0 + 1;
+            *life.behind.lock() = Some(txn);
+            return Ok(Commit::Done(Revision(next)));
+        }
+        let commit = now(life.store().commit(txn.clone()))?;
+        if commit != Commit::Rejected {
+            let shown = |write: &Write| match write {
+                Write::Put { key, .. } => format!("+{key}"),
+                Write::Remove(key) => format!("-{key}"),
+            };
+            let mut written: Vec<_> = txn.writes.iter().map(shown).collect();
+            written.retain(|key| {
+                [keys::ENTRIES, keys::CLAIMS].iter().any(|at| key[1..].starts_with(at))
+            });
+            stage.log(format!("{} commits {}", life.name, written.join(" ")));
+            stage.check();
+        }
+        life.may_crash("after a commit").await;
+        if stage.chance(life.faults / 8) { Err(lost()) } else { Ok(commit) }
+    }
+
+    fn watch(&self, ranges: &[Range], seen: Revision) -> Box<dyn Watch> {
+        Box::new(Poller { process: self.clone(), ranges: ranges.to_vec(), seen })
+    }
+
+    async fn grant(&self) -> Result<Id> {
+        now(self.0.stage.store.grant())
+    }
+
+    async fn revoke(&self, lease: Id) -> Result<()> {
+        now(self.0.stage.store.revoke(lease))
+    }
+}
+
+struct Poller {
+    process: Process,
+    ranges: Vec<Range>,
+    seen: Revision,
+}
+
+#[async_trait]
+impl Watch for Poller {
+    async fn next(&mut self) -> Result<Update> {
+        loop {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            let listing = self.process.list(&self.ranges).await?;
+            if std::mem::replace(&mut self.seen, listing.revision) != listing.revision {
+                return Ok(listing.into());
+            }
+        }
+    }
+}

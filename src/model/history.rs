@@ -1,0 +1,57 @@
+//! Who changed what, and when.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Address, Difference, Fields, Id, Outcome, Revision, Timestamp, Verb};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Author {
+    pub operation: Id,
+    pub verb: Verb,
+    pub actor: String,
+    pub at: Timestamp,
+}
+
+/// One write to a record. It is stored in the same transaction, and so at the record's revision.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub address: Address,
+    /// Counts the changes at this address.
+    pub serial: u64,
+    /// Only where it came in an import, from a store with revisions of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Revision>,
+    #[serde(flatten)]
+    pub author: Author,
+    /// `None` where the record was deleted.
+    pub spec: Option<Fields>,
+    /// From the spec before, with long values cut. A new record has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub edits: Vec<Difference>,
+    /// The secrets that have another value than before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rotated: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub created: bool,
+}
+
+/// What came of a change, stored when its operation ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+}
+
+/// An operation that changed real things or the snapshot, other than by changing their records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Deed {
+    #[serde(flatten)]
+    pub author: Author,
+    /// The first of the addresses that it touched.
+    pub addresses: BTreeSet<Address>,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}

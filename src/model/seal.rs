@@ -1,0 +1,131 @@
+//! What stands for a secret wherever its value would otherwise be stored:
+//! `${{ secret.NAME#FINGERPRINT }}`. A new value gives a new fingerprint, and so other inputs.
+
+use std::fmt;
+
+use serde_json::Value;
+
+use super::{Difference, Fields, fields};
+
+const OPEN: &str = "${{ secret.";
+const CLOSE: &str = " }}";
+const ENCODED: &str = "|url";
+/// In hexadecimal digits.
+pub const FINGERPRINT_LENGTH: usize = 16;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Seal {
+    pub name: String,
+    pub fingerprint: String,
+    /// It stands for the percent-encoded form of the value.
+    pub encoded: bool,
+}
+
+impl Seal {
+    pub fn new(name: &str, fingerprint: &str) -> Self {
+        Self { name: name.to_owned(), fingerprint: fingerprint.to_owned(), encoded: false }
+    }
+
+    /// The seal that `text` starts with, and what follows it.
+    fn leading(text: &str) -> Option<(Self, &str)> {
+        let text = text.strip_prefix(OPEN)?;
+        let (name, rest) = text.split_at(text.find(|c| !is_name_character(c))?);
+        let (fingerprint, rest) = rest.strip_prefix('#')?.split_at_checked(FINGERPRINT_LENGTH)?;
+        let (encoded, rest) = rest.strip_prefix(ENCODED).map_or((false, rest), |rest| (true, rest));
+        let seal = Self { encoded, ..Self::new(name, fingerprint) };
+        fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
+        Some((seal, rest.strip_prefix(CLOSE)?))
+    }
+}
+
+pub fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+impl fmt::Display for Seal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, fingerprint, encoded } = self;
+        write!(f, "{OPEN}{name}#{fingerprint}{}{CLOSE}", if *encoded { ENCODED } else { "" })
+    }
+}
+
+/// Each stretch of plain text, and the seal that ends it. The last has none.
+pub fn split(mut text: &str) -> Vec<(&str, Option<Seal>)> {
+    let mut pieces = Vec::new();
+    let first = |text: &str| {
+        text.match_indices(OPEN).find_map(|(at, _)| {
+            Seal::leading(&text[at..]).map(|(seal, rest)| (at, seal, rest.len()))
+        })
+    };
+    while let Some((at, seal, left)) = first(text) {
+        pieces.push((&text[..at], Some(seal)));
+        text = &text[text.len() - left..];
+    }
+    pieces.push((text, None));
+    pieces
+}
+
+/// Every seal anywhere in the value.
+pub fn within(value: &Value) -> Vec<Seal> {
+    match value {
+        Value::String(text) if text.contains(OPEN) => {
+            split(text).into_iter().filter_map(|(_, seal)| seal).collect()
+        }
+        Value::Array(items) => items.iter().flat_map(within).collect(),
+        Value::Object(inner) => all_in(inner),
+        _ => Vec::new(),
+    }
+}
+
+pub fn all_in(fields: &Fields) -> Vec<Seal> {
+    fields.values().flat_map(within).collect()
+}
+
+/// The secrets that are on both sides of a difference, with different values.
+pub fn rotated(difference: &Difference) -> Vec<String> {
+    let [old, new] = [&difference.from, &difference.to]
+        .map(|side| side.as_ref().map(within).unwrap_or_default());
+    let has_changed = |seal: &Seal| {
+        old.iter().any(|old| old.name == seal.name && old.fingerprint != seal.fingerprint)
+    };
+    new.into_iter().filter(has_changed).map(|seal| seal.name).collect()
+}
+
+/// With each seal written as the reference that it came from, which stands for no value.
+pub fn bare(text: &str) -> String {
+    let reference = |seal: Seal| format!("{OPEN}{}{CLOSE}", seal.name);
+    let join = |(text, seal): (&str, Option<Seal>)| {
+        [text, &seal.map(reference).unwrap_or_default()].concat()
+    };
+    split(text).into_iter().map(join).collect()
+}
+
+/// The same whatever values the secrets have.
+pub fn bare_fields(fields: &Fields) -> Fields {
+    fields.iter().map(|(key, value)| (key.clone(), fields::map_text(value, &bare))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_reference_without_a_fingerprint_is_plain_text() {
+        let seal = Seal::new("A", "0123456789abcdef");
+        let text = format!("${{{{ secret.B }}}}${seal}!");
+        assert_eq!(split(&text), [("${{ secret.B }}$", Some(seal)), ("!", None)]);
+        assert_eq!(bare(&text), "${{ secret.B }}$${{ secret.A }}!");
+    }
+
+    proptest! {
+        #[test]
+        fn splitting_loses_nothing(text in r"(\$\{\{ secret\.|A|#|01234567|é|\|url| \}\}){0,12}") {
+            let written = |(text, seal): (&str, Option<Seal>)| {
+                format!("{text}{}", seal.map(|seal| seal.to_string()).unwrap_or_default())
+            };
+            prop_assert_eq!(split(&text).into_iter().map(written).collect::<String>(), text);
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Writing the history, and keeping it within its bounds.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use futures_util::future::try_join_all;
+
+use super::{Error, Result, Summary};
+use crate::{
+    model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
+    store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
+};
+
+const CHANGES_PER_RECORD: u64 = 50;
+/// How many deleted records keep their history.
+const GRAVES: usize = 1000;
+const DEEDS: usize = 200;
+const ADDRESSES_PER_DEED: usize = 200;
+/// In characters.
+const LONGEST_VALUE: usize = 200;
+const LONGEST_MESSAGE: usize = 400;
+/// Addresses per transaction.
+const BATCH: usize = 32;
+
+/// A change that has been written, and has no verdict yet.
+#[derive(Clone)]
+pub struct Written {
+    pub address: Address,
+    pub serial: u64,
+    pub is_deletion: bool,
+}
+
+/// Adds to `txn` the history of one record going from what `state` has to `after`.
+pub fn add(
+    txn: &mut Txn,
+    state: &State,
+    address: &Address,
+    after: Option<&Record>,
+    author: &Author,
+) -> Written {
+    let (before, grave) = (state.records.get(address), state.graves.get(address));
+    let last = before.map(|record| record.serial).or(grave.map(|grave| grave.value));
+    // Only an imported record comes with a count of its own.
+    let serial = last.or(after.map(|record| record.serial)).unwrap_or(0).saturating_add(1);
+    let both = before.zip(after);
+    let edits = both.map(|(before, after)| fields::diff(&before.spec, &after.spec));
+    let change = Change {
+        address: address.clone(),
+        serial,
+        revision: None,
+        author: author.clone(),
+        spec: after.map(|record| record.spec.clone()),
+        edits: edits.into_iter().flatten().map(|edit| edit.abridged(LONGEST_VALUE)).collect(),
+        rotated: both.map(|(before, after)| after.rotated_since(before)).unwrap_or_default(),
+        created: before.is_none(),
+    };
+    txn.put(keys::in_history(keys::CHANGES, address, serial), &change);
+    if let Some(old) = serial.checked_sub(CHANGES_PER_RECORD) {
+        for section in [keys::CHANGES, keys::VERDICTS] {
+            txn.remove(keys::in_history(section, address, old));
+        }
+    }
+    if before.is_none() {
+        txn.expect(keys::grave(address), grave.map(|grave| grave.revision));
+    }
+    if after.is_none() {
+        txn.put(keys::grave(address), &serial);
+    } else if grave.is_some() {
+        txn.remove(keys::grave(address));
+    }
+    Written { address: address.clone(), serial, is_deletion: after.is_none() }
+}
+
+pub fn verdict(result: &Result<Summary>) -> Verdict {
+    let (outcome, message) = match result {
+        Ok(summary) => (summary.outcome, summary.message.clone()),
+        Err(Error::Declined) => (Outcome::Cancelled, "declined".to_owned()),
+        Err(error) => (Outcome::Failed, error.to_string()),
+    };
+    Verdict { outcome, message: Some(text::shorten(&message, LONGEST_MESSAGE)) }
+}
+
+/// Stores what came of an operation's changes, and what else it did.
+pub async fn conclude(
+    session: &Session,
+    author: Author,
+    written: &[Written],
+    result: &Result<Summary>,
+) -> store::Result<()> {
+    let troubles = result.as_ref().map(Summary::troubles).unwrap_or_default();
+    let judge = |address: &Address| match (troubles.get(address), result) {
+        (Some((outcome, why)), _) => {
+            Verdict { outcome: *outcome, message: Some(text::shorten(why, LONGEST_MESSAGE)) }
+        }
+        // What went wrong after a single change is that change's doing.
+        (None, Ok(summary)) if written.len() > 1 || summary.outcome == Outcome::Done => {
+            Verdict { outcome: Outcome::Done, message: None }
+        }
+        (None, _) => verdict(result),
+    };
+    let txns: Vec<_> = (written.iter())
+        .map(|Written { address, serial, .. }| {
+            let mut txn = Txn::default();
+            txn.require(Compare::Exists(keys::in_history(keys::CHANGES, address, *serial)));
+            txn.put(keys::in_history(keys::VERDICTS, address, *serial), &judge(address));
+            txn
+        })
+        .collect();
+    try_join_all(txns.chunks(BATCH).map(|batch| session.commit_each(batch))).await?;
+
+    let changed: BTreeSet<_> = written.iter().map(|written| &written.address).collect();
+    let touched = result.iter().flat_map(|summary| &summary.touched);
+    let others = touched.filter(|address| !changed.contains(address)).take(ADDRESSES_PER_DEED);
+    let deed = Deed { author, addresses: others.cloned().collect(), verdict: verdict(result) };
+    if !deed.addresses.is_empty() {
+        let mut txn = Txn::default();
+        for old in beyond(session, keys::DEEDS, DEEDS - 1).await? {
+            txn.remove(old.key);
+        }
+        txn.put(keys::deed(deed.author.operation), &deed);
+        let _: Commit = session.commit(txn).await?;
+    }
+    if written.iter().any(|written| written.is_deletion) {
+        let old = beyond(session, keys::GRAVES, GRAVES).await?;
+        try_join_all(old.chunks(BATCH).map(|graves| level(session, graves))).await?;
+    }
+    Ok(())
+}
+
+/// All but the newest `kept` under a prefix.
+async fn beyond(session: &Session, prefix: &str, kept: usize) -> store::Result<Vec<Item>> {
+    let mut items = session.store().list(&[Range::prefix(prefix)]).await?.items;
+    items.sort_by_key(|item| Reverse(item.revision));
+    Ok(items.split_off(kept.min(items.len())))
+}
+
+/// Removes the whole history of records that have stayed deleted.
+async fn level(session: &Session, graves: &[Item]) -> store::Result<()> {
+    let (mut txn, mut ranges) = (Txn::default(), Vec::new());
+    for grave in graves {
+        txn.expect(grave.key.clone(), Some(grave.revision)).remove(grave.key.clone());
+        let address = grave.key.strip_prefix(keys::GRAVES).and_then(|rest| rest.parse().ok());
+        for section in [keys::CHANGES, keys::VERDICTS] {
+            ranges.extend(address.iter().map(|at| Range::Prefix(keys::history(section, at))));
+        }
+    }
+    for item in session.store().list(&ranges).await?.items {
+        txn.remove(item.key);
+    }
+    session.commit(txn).await.map(drop)
+}

@@ -1,0 +1,158 @@
+//! `history`, and the spec that `rollback` goes back to.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Result, Stack, lookup};
+use crate::{
+    model::{Address, Author, Change, Deed, Difference, Fields, Outcome, Revision, Verdict, text},
+    store::{self, Item, Range, State, keys},
+};
+
+/// A change with what came of it, as it is exported. Its revision is always set.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Judged {
+    #[serde(flatten)]
+    pub change: Change,
+    pub verdict: Option<Verdict>,
+}
+
+/// The changes and deeds among `items`.
+pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<(Revision, Deed)>)> {
+    let under =
+        |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
+    let verdicts: BTreeMap<_, _> = under(keys::VERDICTS).collect();
+    let mut changes = Vec::new();
+    for (name, item) in under(keys::CHANGES) {
+        let mut change: Change = item.decode()?.value;
+        change.revision.get_or_insert(item.revision);
+        let verdict = verdicts.get(name).map(|item| item.decode()).transpose()?;
+        changes.push(Judged { change, verdict: verdict.map(|verdict| verdict.value) });
+    }
+    changes.sort_by(|a, b| {
+        (&a.change.address, a.change.serial).cmp(&(&b.change.address, b.change.serial))
+    });
+    let deeds = under(keys::DEEDS).map(|(_, item)| Ok((item.revision, item.decode()?.value)));
+    Ok((changes, deeds.collect::<store::Result<_>>()?))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum What {
+    Created,
+    Changed,
+    Deleted,
+    /// Steps were taken, and the record stayed as it was.
+    Steps,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Running,
+    /// Its process died before it could say.
+    Interrupted,
+    #[serde(untagged)]
+    Ended(Outcome),
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Event {
+    /// That the record had from then on; none where it was not changed.
+    pub revision: Option<Revision>,
+    #[serde(flatten)]
+    pub author: Author,
+    pub address: Address,
+    pub what: What,
+    pub edits: Vec<Difference>,
+    pub rotated: Vec<String>,
+    pub spec: Option<Fields>,
+    pub outcome: Standing,
+    pub message: Option<String>,
+}
+
+/// Of one address, or of all, newest first.
+pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
+    let only = match name {
+        Some(name) => Some(lookup::find_past(stack, name).await?),
+        None => None,
+    };
+    let mut ranges = keys::under(&[keys::DEEDS, keys::OPERATIONS]);
+    ranges.extend(ranges_of(only.as_ref()));
+    let items = stack.store.list(&ranges).await?.items;
+    let operations = State::of(&items)?.operations;
+    let (changes, deeds) = decode(&items)?;
+    let mut events = Vec::new();
+    // Among events of one moment, the later change of a record has to come first.
+    for Judged { change, verdict } in changes.into_iter().rev() {
+        let live = operations.get(&change.author.operation).filter(|live| live.ending.is_none());
+        let unended = if live.is_some() { Standing::Running } else { Standing::Interrupted };
+        events.push(Event {
+            what: match (&change.spec, change.created) {
+                (None, _) => What::Deleted,
+                (_, true) => What::Created,
+                _ => What::Changed,
+            },
+            revision: change.revision,
+            author: change.author,
+            address: change.address,
+            edits: change.edits,
+            rotated: change.rotated,
+            spec: change.spec,
+            outcome: verdict.as_ref().map_or(unended, |verdict| Standing::Ended(verdict.outcome)),
+            message: verdict.and_then(|verdict| verdict.message),
+        });
+    }
+    for (_, Deed { author, addresses, verdict }) in deeds {
+        let wanted = addresses.into_iter().filter(|at| only.as_ref().is_none_or(|only| only == at));
+        events.extend(wanted.map(|address| Event {
+            revision: None,
+            author: author.clone(),
+            address,
+            what: What::Steps,
+            edits: Vec::new(),
+            rotated: Vec::new(),
+            spec: None,
+            outcome: Standing::Ended(verdict.outcome),
+            message: verdict.message.clone(),
+        }));
+    }
+    events.sort_by(|a, b| {
+        (Reverse(a.author.at), &a.address).cmp(&(Reverse(b.author.at), &b.address))
+    });
+    Ok(events)
+}
+
+pub fn ranges_of(address: Option<&Address>) -> [Range; 2] {
+    [keys::CHANGES, keys::VERDICTS].map(|section| {
+        Range::Prefix(address.map_or_else(|| section.to_owned(), |at| keys::history(section, at)))
+    })
+}
+
+/// The spec that the record had at revision `to`, or else the last one before its present one; and
+/// the revision that the record has now.
+pub async fn earlier_spec(
+    stack: &Stack,
+    address: &Address,
+    to: Option<Revision>,
+) -> Result<(Revision, Fields, Option<Revision>)> {
+    let ranges = [&ranges_of(Some(address))[..], &[Range::Key(keys::record(address))]].concat();
+    let items = stack.store.list(&ranges).await?.items;
+    let now = State::of(&items)?.records.remove(address);
+    let specs: Vec<_> = (decode(&items)?.0.into_iter().rev())
+        .filter_map(|Judged { change, .. }| change.revision.zip(change.spec))
+        .collect();
+    let is_it = |(revision, spec): &&(Revision, Fields)| match to {
+        Some(to) => *revision == to,
+        None => now.as_ref().is_none_or(|now| now.spec != *spec),
+    };
+    match (specs.iter().find(is_it).cloned(), to) {
+        (Some((revision, spec)), _) => Ok((revision, spec, now.map(|now| now.revision))),
+        (None, Some(to)) => Err(Error::Invalid(format!(
+            "the history of {address} has no spec at revision {to}; it has {}",
+            text::listed(specs.iter().map(|(revision, _)| revision))
+        ))),
+        (None, None) => Err(Error::Invalid(format!("the history of {address} has no other spec"))),
+    }
+}

@@ -1,0 +1,70 @@
+//! The secrets that records name: their fingerprints, and making sure of them before anything changes.
+
+use std::collections::BTreeSet;
+
+use super::{Error, Result, Stack};
+use crate::{
+    engine::{self, Plan, Providers},
+    model::{Action, Address, text::root_cause},
+    secrets::{self, Reader, Vault},
+    store::{Range, State, Txn, keys},
+};
+
+/// For an operation that writes records.
+pub struct Sealer<'a> {
+    stack: &'a Stack,
+    pub vault: Vault,
+    /// Where the store has none yet.
+    fresh_key: Option<String>,
+    stored: BTreeSet<String>,
+}
+
+impl<'a> Sealer<'a> {
+    /// Knows the secrets that the stack has used, and `more`.
+    pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
+        let more: Vec<_> = more.into_iter().cloned().collect();
+        let ranges = [Range::Key(keys::SECRET_KEY.to_owned()), Range::prefix(keys::SECRETS)];
+        let state = State::load(&*stack.store, &ranges).await?;
+        let stored: BTreeSet<_> = state.secrets.into_keys().collect();
+        let fresh_key = (state.secret_key.is_none().then(secrets::fresh_key).transpose())
+            .map_err(|error| Error::Failed(format!("cannot make a key: {}", root_cause(&error))))?;
+        let key = state.secret_key.or(fresh_key.clone()).unwrap_or_default();
+        let used = stored.iter().cloned().chain(more).collect();
+        let vault = Vault::open(&stack.folder, Reader::Command, &key, used);
+        Ok(Self { stack, vault, fresh_key, stored })
+    }
+
+    pub fn fingerprint(&self, address: &Address, name: &str) -> Result<String, String> {
+        let in_agent = self.stack.kinds.is_delegated(address);
+        self.vault.fingerprint(name, if in_agent { Reader::Agent } else { Reader::Command })
+    }
+
+    /// Stores what is needed to recognise these secrets later.
+    pub fn note<'b>(&self, txn: &mut Txn, names: impl IntoIterator<Item = &'b String>) {
+        let names: BTreeSet<_> = names.into_iter().collect();
+        if let Some(key) = self.fresh_key.as_ref().filter(|_| !names.is_empty()) {
+            txn.expect(keys::SECRET_KEY.to_owned(), None).put(keys::SECRET_KEY.to_owned(), key);
+        }
+        for name in names.into_iter().filter(|&name| !self.stored.contains(name)) {
+            txn.put(keys::secret(name), &());
+        }
+    }
+
+    /// Refuses a plan whose deletes would lack a secret, which no record may name any more.
+    pub fn check_deletes(&self, state: &State, plan: &Plan) -> Result<()> {
+        let deletes = plan.steps.iter().filter(|step| {
+            let removes = step.action == Action::Delete && step.rename.is_none() && !step.old_copy;
+            removes || step.action == Action::Replace
+        });
+        for entry in deletes.flat_map(|step| state.copies(&step.address)).filter(|e| !e.external) {
+            let address = &entry.address;
+            let provider = self.stack.kinds.provider(address.kind());
+            engine::has_secrets(provider, &self.vault, entry, true).map_err(|cause| {
+                Error::Invalid(format!(
+                    "{address} cannot be deleted: {cause}, or let go of it with `trueup state forget {address}`"
+                ))
+            })?;
+        }
+        Ok(())
+    }
+}

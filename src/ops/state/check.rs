@@ -1,0 +1,106 @@
+//! `state verify`, of the store or of an export.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::document::{self, Export, Resource};
+use crate::{
+    engine::verify::{self, Flaw, FlawKind},
+    model::{Address, Entry, Record},
+    ops::{Result, Stack},
+    providers::{Kinds, balancer},
+    store::{State, keys},
+};
+
+/// Far beyond any real count, and far from where counting on would overflow.
+const HIGHEST_COUNT: u64 = 1 << 53;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub ok: bool,
+    pub records: usize,
+    pub resources: usize,
+    pub faults: Vec<Flaw>,
+}
+
+impl Report {
+    fn new(records: usize, resources: usize, faults: Vec<Flaw>) -> Self {
+        Self { ok: faults.is_empty(), records, resources, faults }
+    }
+}
+
+pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw> {
+    let mut found = Vec::new();
+    let mut records: Vec<Record> = records.iter().map(|&record| record.clone()).collect();
+    for record in &mut records {
+        let Some(kind) = kinds.get(record.address.kind()) else { continue };
+        let checked = kind.check(&record.spec);
+        let problems = checked
+            .problems
+            .iter()
+            .map(|problem| format!("{}: {}", problem.subject(&record.address), problem.message));
+        let unsealed = checked.secrets.keys().filter(|&name| !record.secrets.contains_key(name));
+        let is_part = record.address.part().is_some();
+        let wrong = problems
+            .chain(unsealed.map(|name| format!("the secret {name} has no fingerprint")))
+            .chain(is_part.then(|| "only a whole address can have a record".to_owned()));
+        found.extend(
+            wrong.map(|why| {
+                Flaw::at(&record.address, FlawKind::BadSpec, format!("bad spec: {why}"))
+            }),
+        );
+        record.dependencies.extend(checked.dependencies());
+    }
+    for entry in entries.iter().filter(|entry| entry.generation > HIGHEST_COUNT) {
+        found.push(Flaw::at(&entry.address, FlawKind::BadStep, "its generation is out of range"));
+    }
+    let missing = |need: &Address| match need.kind() {
+        balancer::KIND => FlawKind::MissingBalancer,
+        _ => FlawKind::MissingDependency,
+    };
+    found.extend(verify::flaws(&records.iter().collect::<Vec<_>>(), entries, missing));
+    found.sort_by(|a, b| a.address.cmp(&b.address));
+    found
+}
+
+pub fn of_export(kinds: &Kinds, export: &Export) -> Report {
+    let records: Vec<_> = export.records.iter().map(|exported| &exported.record).collect();
+    let entries: Vec<_> = export.resources.iter().map(Resource::entry).collect();
+    let mut found = flaws(kinds, &records, &entries.iter().collect::<Vec<_>>());
+    let present: BTreeSet<_> = entries.iter().map(|entry| &entry.address).collect();
+    for Resource { address, parent, .. } in &export.resources {
+        let real = address.part().map(|_| address.root());
+        if let Some(parent) = parent.as_ref().filter(|_| *parent != real) {
+            let why = if present.contains(parent) { "is not its parent" } else { "is no resource" };
+            found.push(Flaw::at(
+                address,
+                FlawKind::MissingParent,
+                format!("missing parent: {parent} {why}"),
+            ));
+        }
+    }
+    Report::new(records.len(), entries.len(), found)
+}
+
+pub fn verify_text(kinds: &Kinds, text: &str) -> Result<Report> {
+    Ok(of_export(kinds, &Export::parse(text)?))
+}
+
+pub async fn verify(stack: &Stack) -> Result<Report> {
+    let damaged = |message| Flaw { kind: FlawKind::Damaged, address: None, message };
+    let mut found: Vec<_> = stack.store.damage().await?.into_iter().map(damaged).collect();
+    let mut items = stack.store.list(&document::ranges()).await?.items;
+    items.retain(|item| {
+        let alone = std::slice::from_ref(item);
+        let decoded = State::of(alone).and_then(|_| crate::ops::history::decode(alone));
+        decoded.map_err(|error| found.push(damaged(error.to_string()))).is_ok()
+    });
+    let state = State::of(&items)?;
+    let records: Vec<_> = state.records.values().map(|record| &record.value).collect();
+    let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
+    found.extend(flaws(&stack.kinds, &records, &entries));
+    items.retain(|item| keys::is_index(&item.key));
+    found.extend(verify::index_flaws(&records, &entries, &items));
+    Ok(Report::new(records.len(), entries.len(), found))
+}

@@ -1,0 +1,188 @@
+//! The whole state as one JSON document. These fields are a format that users keep files in.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    engine::resolve,
+    model::{
+        Address, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Record, Revision,
+        Sighting, Span, StepStatus, Timestamp,
+    },
+    ops::{
+        Error, Result, Stack,
+        history::{self, Judged},
+    },
+    store::{Item, Range, State, keys},
+};
+
+const FORMAT: u64 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Export {
+    format: u64,
+    pub name: Option<String>,
+    pub records: Vec<Exported>,
+    pub resources: Vec<Resource>,
+    #[serde(default)]
+    pub observations: BTreeMap<Address, Sighting>,
+    #[serde(default)]
+    pub secrets: Secrets,
+    #[serde(default)]
+    pub history: Vec<Judged>,
+    #[serde(default)]
+    pub operations: Vec<Deed>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exported {
+    #[serde(flatten)]
+    pub record: Record,
+    /// An import gives the record a new one.
+    #[serde(default)]
+    revision: Revision,
+}
+
+/// Never their values.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Secrets {
+    pub key: Option<String>,
+    pub names: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Resource {
+    pub address: Address,
+    #[serde(default)]
+    generation: Generation,
+    /// Of a step in flight, like `owner` and `since`.
+    status: Option<StepStatus>,
+    owner: Option<Owner>,
+    since: Option<Timestamp>,
+    pub parent: Option<Address>,
+    #[serde(default)]
+    dependencies: BTreeSet<Address>,
+    #[serde(default)]
+    inputs: Fields,
+    /// With what the last read has added or changed.
+    #[serde(default)]
+    outputs: Fields,
+    /// Without that, where it makes a difference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    applied_outputs: Option<Fields>,
+    #[serde(default)]
+    private: Fields,
+    #[serde(default)]
+    problems: Vec<String>,
+    owns: Option<String>,
+    applied: Option<Hash>,
+    timeout: Option<Span>,
+    #[serde(default)]
+    doubtful: bool,
+    #[serde(default)]
+    external: bool,
+    #[serde(default)]
+    group: bool,
+}
+
+impl Resource {
+    fn of(state: &State, entry: &Entry) -> Self {
+        let outputs = resolve::as_last_read(state, entry);
+        let entry = entry.clone();
+        Self {
+            parent: entry.address.part().map(|_| entry.address.root()),
+            status: entry.status(),
+            since: entry.step.as_ref().map(|step| step.since),
+            owner: entry.step.map(|step| step.owner),
+            applied_outputs: Some(entry.outputs).filter(|applied| *applied != outputs),
+            outputs,
+            address: entry.address,
+            generation: entry.generation,
+            dependencies: entry.dependencies,
+            inputs: entry.inputs,
+            private: entry.private,
+            problems: entry.problems,
+            owns: entry.owns,
+            applied: entry.applied,
+            timeout: entry.timeout,
+            doubtful: entry.doubtful,
+            external: entry.external,
+            group: entry.group,
+        }
+    }
+
+    pub fn entry(&self) -> Entry {
+        let own = self.clone();
+        let owner = own.owner.unwrap_or(Owner { actor: "unknown".to_owned(), operation: Id(0) });
+        let since = own.since.unwrap_or_default();
+        Entry {
+            address: own.address,
+            generation: own.generation,
+            step: own.status.map(|status| InFlight { status, owner, since }),
+            inputs: own.inputs,
+            outputs: own.applied_outputs.unwrap_or(own.outputs),
+            private: own.private,
+            dependencies: own.dependencies,
+            owns: own.owns,
+            applied: own.applied,
+            timeout: own.timeout,
+            problems: own.problems,
+            doubtful: own.doubtful,
+            external: own.external,
+            group: own.group,
+        }
+    }
+}
+
+/// All that an export, a check or an import has to read.
+pub fn ranges() -> Vec<Range> {
+    let history = [keys::CHANGES, keys::VERDICTS, keys::DEEDS];
+    [keys::everything(), keys::under(&history), keys::under(&keys::INDEXES)].concat()
+}
+
+impl Export {
+    pub fn of(state: &State, items: &[Item]) -> Result<Self> {
+        let (history, deeds) = history::decode(items)?;
+        let records = state.records.values().cloned();
+        let sightings = state.sightings.iter();
+        Ok(Self {
+            format: FORMAT,
+            name: state.name.clone(),
+            records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
+            resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
+            observations: sightings.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),
+            secrets: Secrets {
+                key: state.secret_key.clone(),
+                names: state.secrets.keys().cloned().collect(),
+            },
+            history,
+            operations: deeds.into_iter().map(|(_, deed)| deed).collect(),
+        })
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            format: u64,
+        }
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let wrong = |error| Error::Invalid(format!("this is not an export of a state: {error}"));
+        match serde_json::from_str::<Head>(text).map_err(wrong)?.format {
+            FORMAT => serde_json::from_str(text).map_err(wrong),
+            other => Err(Error::Invalid(format!(
+                "this export has format {other}, and this trueup reads format {FORMAT}"
+            ))),
+        }
+    }
+
+    pub fn text(&self) -> String {
+        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
+    }
+}
+
+/// As of one revision.
+pub async fn export(stack: &Stack) -> Result<Export> {
+    let items = stack.store.list(&ranges()).await?.items;
+    Export::of(&State::of(&items)?, &items)
+}

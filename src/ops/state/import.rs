@@ -1,0 +1,269 @@
+//! `state import`: an export in place of the records and the snapshot, in one commit.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use super::{
+    check,
+    document::{self, Export},
+};
+use crate::{
+    engine::{
+        Providers,
+        verify::{self, Flaw},
+    },
+    manifest::Manifest,
+    model::{Address, Entry, EntryId, Record, StepStatus, text},
+    ops::{Error, Result, Summary, history::Judged, records, run::Run, wants_agent},
+    os::{self, clock, files},
+    providers::Kinds,
+    store::{Compare, Item, State, Txn, keys},
+};
+
+/// How often it is tried while others keep writing.
+const TRIES: u32 = 8;
+
+type Entries = BTreeMap<EntryId, Entry>;
+
+fn refuse(flaws: &[Flaw]) -> Result<()> {
+    let lines = flaws.iter().map(|flaw| format!("\n{flaw}"));
+    let count = text::counted(flaws.len(), "fault");
+    let refusal =
+        || format!("the export has {count}; nothing was changed{}", String::from_iter(lines));
+    flaws.is_empty().then_some(()).ok_or_else(|| Error::Invalid(refusal()))
+}
+
+/// The export in `text`, if it is sound.
+pub fn checked(kinds: &Kinds, text: &str) -> Result<Export> {
+    let export = Export::parse(text)?;
+    refuse(&check::of_export(kinds, &export).faults).map(|()| export)
+}
+
+pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
+    let stack = run.stack;
+    let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
+    for attempt in 0..TRIES {
+        let listing = run.store().list(&document::ranges()).await?;
+        let state = State { revision: listing.revision, ..State::of(&listing.items)? };
+        let declared = || Manifest::load(&stack.folder, &stack.kinds).ok()?.name;
+        refuse_if_foreign(state.name.clone().or_else(declared).as_deref(), export.name.as_deref())?;
+        refuse_if_busy(&state)?;
+        let mut summary = Summary::default();
+        let entries = snapshot(&stack.kinds, &state, export, &mut summary.warnings);
+        let records = imported_records(&stack.kinds, export);
+        let (all_records, all_entries) =
+            (Vec::from_iter(records.values()), Vec::from_iter(entries.values()));
+        refuse(&check::flaws(&stack.kinds, &all_records, &all_entries))?;
+
+        let mut batch = records::write(&state, &record_changes(&state, &records), &run.author());
+        let txn = &mut batch.txn;
+        for section in [keys::RECORDS, keys::ENTRIES, keys::CLAIMS, keys::CHANGES] {
+            txn.require(Compare::NoneNewer(section.to_owned(), state.revision));
+        }
+        summary.touched = write_snapshot(txn, &state, &entries, export);
+        write_index(txn, &listing.items, verify::index(&all_records, &all_entries));
+        write_past(txn, &state, export);
+
+        let kept = !state.roots().is_empty();
+        if kept {
+            keep(backup.clone(), Export::of(&state, &listing.items)?).await?;
+        }
+        if run.commit(batch).await?.is_none() {
+            records::make_way(attempt).await;
+            continue;
+        }
+        run.announce();
+        for entry in state.entries.values().filter(|entry| entry.step.is_some()) {
+            if let Some(editor) = stack.kinds.provider(entry.address.kind()).editor() {
+                editor.abandon(entry).await;
+            }
+        }
+        if wants_agent(&stack.kinds, &stack.load().await.map_err(Error::after_commit)?) {
+            summary.warnings.extend(stack.summon_agent().await.err());
+        }
+        let counts = [(records.len(), "record"), (entries.len(), "resource")];
+        summary.message = counts.map(|(count, noun)| text::counted(count, noun)).join(" and ");
+        if kept {
+            let shown = backup.strip_prefix(stack.folder.root()).unwrap_or(&backup);
+            summary.message += &format!("; what they replace is in {}", shown.display());
+            summary.backup = Some(backup.to_string_lossy().into_owned());
+        }
+        return Ok(summary);
+    }
+    Err(Error::Conflict("the stack is busy: others keep writing to it".to_owned()))
+}
+
+/// Where nothing was ever applied and the manifest gives no name, any stack may move in.
+pub fn refuse_if_foreign(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
+    match ours {
+        Some(name) if ours != theirs => Err(Error::Invalid(format!(
+            "this is the state of another stack: it {}, and this one is `{name}`",
+            theirs.map_or("has no name".to_owned(), |theirs| format!("is named `{theirs}`"))
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn refuse_if_busy(state: &State) -> Result<()> {
+    let running =
+        state.operations.values().filter(|op| op.ending.is_none() && op.verb.takes_steps());
+    let operations = running.map(|op| format!("{} is running {}", op.actor, op.verb.name()));
+    let steps =
+        state.claims.iter().map(|(at, owner)| format!("{} has a step on {at}", owner.actor));
+    match operations.chain(steps).next() {
+        Some(who) => Err(Error::Conflict(format!("the stack is busy: {who}"))),
+        None => Ok(()),
+    }
+}
+
+fn imported_records(kinds: &Kinds, export: &Export) -> BTreeMap<Address, Record> {
+    let mut serials = BTreeMap::new();
+    for Judged { change, .. } in &export.history {
+        let last = serials.entry(&change.address).or_insert(0);
+        *last = change.serial.max(*last);
+    }
+    let imported = |record: &Record| {
+        let checked = kinds.get(record.address.kind()).map(|kind| kind.check(&record.spec));
+        Record {
+            dependencies: checked.map_or_else(|| record.dependencies.clone(), |c| c.dependencies()),
+            serial: serials.get(&record.address).copied().unwrap_or(0),
+            ..record.clone()
+        }
+    };
+    export.records.iter().map(|e| (e.record.address.clone(), imported(&e.record))).collect()
+}
+
+/// A record that is as it was keeps its revision.
+fn record_changes(state: &State, records: &BTreeMap<Address, Record>) -> records::Changes {
+    let differs = |(address, new): &(&Address, &Record)| {
+        let old = state.records.get(*address);
+        old.is_none_or(|old| old.value != Record { serial: old.serial, ..(*new).clone() })
+    };
+    let put = records.iter().filter(differs).map(|(at, new)| (at.clone(), Some(new.clone())));
+    let gone = state.records.keys().filter(|address| !records.contains_key(address));
+    put.chain(gone.map(|address| (address.clone(), None))).collect()
+}
+
+/// The entries as they are to be, with no step in flight among those that come from the export.
+fn snapshot(kinds: &Kinds, state: &State, export: &Export, warnings: &mut Vec<String>) -> Entries {
+    // The agent has processes and balancers' members for these, which only they lead to.
+    let is_running =
+        |address: &Address| kinds.is_delegated(address) && state.entry(&address.root()).is_some();
+    let running = state.entries.values().filter(|entry| is_running(&entry.address));
+    let mut entries: Entries = running.map(|entry| (entry.id(), entry.value.clone())).collect();
+    for mut entry in export.resources.iter().map(document::Resource::entry) {
+        let address = &entry.address;
+        match entry.step.take().map(|step| step.status) {
+            None => {}
+            Some(StepStatus::Deleting) => warnings.push(format!(
+                "{address} was `deleting`; that is cleared, and it is kept as it was. `trueup refresh` tells whether it is still there"
+            )),
+            Some(status) => {
+                warnings.push(format!(
+                    "{address} was `{}`; that new entry is dropped, and whatever the step did is not recorded",
+                    status.action().ongoing()
+                ));
+                continue;
+            }
+        }
+        if !is_running(address) {
+            entries.insert(entry.id(), entry);
+        }
+    }
+    let present: BTreeSet<_> = entries.keys().map(|id| id.address.clone()).collect();
+    for entry in entries.values_mut() {
+        entry.dependencies.retain(|need| present.contains(need));
+    }
+    let before: BTreeSet<_> = state.entries.keys().map(|id| id.address.clone()).collect();
+    if !before.is_subset(&present) {
+        warnings.push(format!(
+            "the export does not have {}, which trueup no longer knows of",
+            text::listed(before.difference(&present))
+        ));
+    }
+    entries
+}
+
+/// Returns the records whose entries change.
+fn write_snapshot(
+    txn: &mut Txn,
+    state: &State,
+    entries: &Entries,
+    export: &Export,
+) -> BTreeSet<Address> {
+    let mut touched = BTreeSet::new();
+    for id in state.entries.keys().filter(|id| !entries.contains_key(id)) {
+        txn.remove(keys::entry(id));
+        touched.insert(id.address.root());
+    }
+    for (id, entry) in entries {
+        if state.entries.get(id).is_none_or(|old| old.value != *entry) {
+            txn.put(keys::entry(id), entry);
+            touched.insert(id.address.root());
+        }
+    }
+    for address in state.sightings.keys() {
+        txn.remove(keys::sighting(address));
+    }
+    for (address, sighting) in &export.observations {
+        txn.put(keys::sighting(address), sighting);
+    }
+    touched
+}
+
+fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde_json::Value>) {
+    for item in items.iter().filter(|item| keys::is_index(&item.key)) {
+        let stored = item.decode().ok().map(|stored| stored.value);
+        match wanted.get(&item.key) {
+            None => drop(txn.remove(item.key.clone())),
+            Some(value) if Some(value) == stored.as_ref() => drop(wanted.remove(&item.key)),
+            Some(_) => {}
+        }
+    }
+    for (key, value) in wanted {
+        txn.put(key, &value);
+    }
+}
+
+/// The name, the secrets' key, and the history of whatever has none here.
+fn write_past(txn: &mut Txn, state: &State, export: &Export) {
+    for (key, value) in [(keys::NAME, &export.name), (keys::SECRET_KEY, &export.secrets.key)] {
+        if let Some(value) = value {
+            txn.put(key.to_owned(), value);
+        }
+    }
+    let named = export.records.iter().flat_map(|exported| exported.record.secrets.keys());
+    for name in export.secrets.names.iter().chain(named) {
+        txn.put(keys::secret(name), &());
+    }
+    let recorded: BTreeSet<_> = export.records.iter().map(|e| &e.record.address).collect();
+    let is_new = |at: &Address| !state.records.contains_key(at) && !state.graves.contains_key(at);
+    for Judged { change, verdict } in export.history.iter().filter(|j| is_new(&j.change.address)) {
+        let key = |section| keys::in_history(section, &change.address, change.serial);
+        txn.put(key(keys::CHANGES), change);
+        if let Some(verdict) = verdict {
+            txn.put(key(keys::VERDICTS), verdict);
+        }
+        if !recorded.contains(&change.address) {
+            txn.put(keys::grave(&change.address), &change.serial);
+        }
+    }
+    for deed in &export.operations {
+        txn.put(keys::deed(deed.author.operation), deed);
+    }
+}
+
+async fn keep(path: PathBuf, replaced: Export) -> Result<()> {
+    let write = move || {
+        files::write_durably(&path, replaced.text().as_bytes(), Some(0o600)).map_err(|error| {
+            Error::Failed(format!(
+                "cannot keep a copy of the state in {}: {}; nothing was changed",
+                path.display(),
+                text::root_cause(&error)
+            ))
+        })
+    };
+    os::blocking(write).await
+}

@@ -1,0 +1,11 @@
+//! The `state` commands, which work on records and snapshot and never on the real things.
+
+mod check;
+mod document;
+mod import;
+mod settle;
+
+pub use check::{Report, verify, verify_text};
+pub use document::{Export, export};
+pub use import::{checked, import, refuse_if_foreign};
+pub use settle::{Finding, forget, resolve};

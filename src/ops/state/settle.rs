@@ -1,0 +1,130 @@
+//! `state resolve` and `state forget`: the operator's word on what no read can settle.
+
+use crate::{
+    engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
+    model::{Address, Fields, StepStatus, text},
+    ops::{Error, Result, Summary, lookup, records, remove::refuse_if_protected, run::Run},
+    store::{State, Txn, keys},
+};
+
+/// What the operator has found.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    /// With the outputs that its create would have given.
+    Exists(Fields),
+    Absent,
+}
+
+async fn locate<'a>(run: &Run<'a>, name: &str) -> Result<(State, Address, &'a dyn Editor)> {
+    let state = run.stack.load().await?;
+    let address = lookup::pick(name, &state.roots())?;
+    let editor = run.stack.kinds.provider(address.kind()).editor().ok_or_else(|| {
+        Error::Invalid(format!(
+            "{address} is the agent's, which settles its own steps and lets go of nothing that runs"
+        ))
+    })?;
+    if let Some(owner) = state.claims.get(&address) {
+        return Err(Error::Conflict(format!("{} has a step on {address} in flight", owner.actor)));
+    }
+    // Whatever a dead owner left running could otherwise still change what the operator has seen.
+    if let Some(open) = state.in_flight(&address) {
+        editor.abandon(open).await;
+    }
+    Ok((state, address, editor))
+}
+
+async fn conclude(
+    run: &Run<'_>,
+    batch: records::Batch,
+    address: Address,
+    mut summary: Summary,
+) -> Result<Summary> {
+    let changed = || Error::Conflict(format!("{address} has just been changed"));
+    run.commit(batch).await?.ok_or_else(changed)?;
+    run.describe(address.to_string());
+    run.announce();
+    summary.touched.insert(address);
+    Ok(summary)
+}
+
+pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Summary> {
+    let (state, address, editor) = locate(run, name).await?;
+    let entry = (state.in_flight(&address))
+        .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted step")))?;
+    let next = "the next apply or reconcile";
+    let (ending, effect) = match (finding, entry.status()) {
+        (Finding::Absent, Some(StepStatus::Deleting)) => (Ending::Absent, "is gone".to_owned()),
+        (Finding::Absent, _) if state.records.contains_key(&address) => {
+            (Ending::Absent, format!("is not there; {next} makes it"))
+        }
+        (Finding::Absent, _) => (Ending::Absent, "is not there".to_owned()),
+        (Finding::Exists(given), Some(StepStatus::Creating)) => {
+            let mut outputs = run.vault().await?.mask(Vec::new()).sealed(given);
+            let predicted = editor.predict(&entry.inputs, &outputs);
+            if let Insight::None { needs: Some(name), .. } = editor.insight(entry)
+                && !predicted.contains_key(name)
+            {
+                return Err(Error::Invalid(format!(
+                    "{address} cannot be found again without its {name}; add `--output {name}=VALUE`"
+                )));
+            }
+            outputs.extend(predicted);
+            (Ending::Done(Applied { outputs, ..Applied::default() }), "is adopted".to_owned())
+        }
+        (Finding::Exists(given), _) if !given.is_empty() => {
+            return Err(Error::Invalid(format!(
+                "{address} has its outputs already; --output is for an interrupted create"
+            )));
+        }
+        (Finding::Exists(_), status) => {
+            let step = status.map_or("step", |status| status.action().name());
+            let ending =
+                if status == Some(StepStatus::Reading) { Ending::Undone } else { Ending::Doubtful };
+            (ending, format!("is kept; {next} takes the {step} again"))
+        }
+    };
+    let mut txn = Txn::default();
+    Journal::guard(&mut txn, &state, &address);
+    ending.write(run.store(), editor, &mut txn, &state, entry).await?;
+    let summary = Summary { message: format!("{address} {effect}"), ..Summary::default() };
+    conclude(run, txn.into(), address, summary).await
+}
+
+/// With `only_old`, the newest copy and the record stay.
+pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
+    let (state, address, _) = locate(run, name).await?;
+    let record = state.records.get(&address).filter(|_| !only_old);
+    record.map_or(Ok(()), |record| refuse_if_protected(record))?;
+    // An update in flight is no replacement, and the copy beside it no old one.
+    let is_updating =
+        state.entry(&address).is_some_and(|new| new.status() == Some(StepStatus::Updating));
+    let kept = if only_old { 1 + usize::from(is_updating) } else { 0 };
+    let gone: Vec<_> = state.copies(&address).rev().skip(kept).map(|copy| &copy.value).collect();
+    if only_old && gone.is_empty() {
+        return Err(Error::Invalid(format!("{address} has no old copy")));
+    }
+    let referrers = records::referrers(run.store(), &[address.clone()].into()).await?;
+    let mut summary = Summary::default();
+    let mut changes = records::Changes::new();
+    match record {
+        Some(_) if referrers.is_empty() => {
+            changes.insert(address.clone(), None);
+            let warning = "if the manifest still has it, the next apply makes or adopts it again";
+            summary.warnings.push(warning.to_owned());
+        }
+        Some(_) => summary.warnings.push(format!(
+            "its record stays, for {}; the next apply or reconcile makes or adopts it again",
+            text::listed(referrers)
+        )),
+        None => {}
+    }
+    let mut batch = records::write(&state, &changes, &run.author());
+    Journal::guard(&mut batch.txn, &state, &address);
+    edges::remove(run.store(), &mut batch.txn, &state, &gone).await?;
+    if !only_old {
+        batch.txn.remove(keys::sighting(&address));
+    }
+    let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
+    summary.message = format!("{what} is forgotten; the real thing stays as it is");
+    conclude(run, batch, address, summary).await
+}

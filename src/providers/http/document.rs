@@ -1,0 +1,217 @@
+//! Reading and writing one document. Where the server gives an `ETag`, each write is conditional on
+//! the read that decided it.
+
+use std::collections::BTreeMap;
+
+use percent_encoding::percent_decode_str;
+use reqwest::{
+    Method, StatusCode, Url,
+    header::{
+        ACCEPT, CONTENT_TYPE, ETAG, HeaderMap, HeaderName, HeaderValue, IF_MATCH, IF_NONE_MATCH,
+        LOCATION,
+    },
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::exchange::{Reply, Request};
+use crate::{
+    engine::{Call, Fault},
+    model::{Difference, Entry, fields, quoting::percent_encoded},
+};
+
+/// In `url`, for the id that the server assigns.
+pub const ID_PLACE: &str = "{id}";
+pub const ID: &str = "id";
+
+/// How often a write is tried while others keep changing the document.
+const TRIES: usize = 5;
+
+pub fn parse_url(text: &str) -> Result<Url, String> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| format!("`{text}` is not a URL that starts with http:// or https://"))
+}
+
+pub fn header_name(name: &str) -> Result<HeaderName, String> {
+    name.parse().map_err(|_| "is not a valid header name".to_owned())
+}
+
+pub fn header_value(text: &str) -> Result<HeaderValue, String> {
+    text.parse().map_err(|_| "a header's value must be one line of text".to_owned())
+}
+
+/// Any other would make the document's URL that of the whole collection.
+fn is_id(id: &&Value) -> bool {
+    id.is_number() || id.as_str().is_some_and(|text| !matches!(text.trim(), "" | "." | ".."))
+}
+
+pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {
+    Some(url.replace(ID_PLACE, &percent_encoded(&fields::show(id.filter(is_id)?))))
+}
+
+#[derive(Deserialize)]
+pub struct Document {
+    pub url: String,
+    pub create_url: Option<String>,
+    id_field: Option<String>,
+    #[serde(default)]
+    body: Value,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+}
+
+pub struct Found {
+    pub body: Value,
+    pub etag: Option<HeaderValue>,
+}
+
+type Condition = Option<(HeaderName, HeaderValue)>;
+
+impl Document {
+    /// The document that an entry stands for.
+    pub fn of(entry: &Entry) -> Result<Self, String> {
+        let mut document: Self = fields::parse(&entry.inputs)?;
+        if document.create_url.is_some() {
+            document.url =
+                with_id(&document.url, entry.outputs.get(ID)).ok_or("its id is not known")?;
+        }
+        Ok(document)
+    }
+
+    pub fn drift(&self, found: &Found) -> Vec<Difference> {
+        fields::drift("body", &self.body, Some(&found.body))
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        url: &str,
+        condition: Condition,
+        call: &Call<'_>,
+    ) -> Result<Reply, Fault> {
+        let json = HeaderValue::from_static("application/json");
+        let body = [Method::PUT, Method::POST].contains(&method).then(|| self.body.to_string());
+        let mut headers = HeaderMap::from_iter([(ACCEPT, json.clone())]);
+        headers.extend(body.as_ref().map(|_| (CONTENT_TYPE, json)));
+        headers.extend(condition);
+        for (name, value) in &self.headers {
+            let value = header_value(value).map_err(|why| format!("headers.{name}: {why}"))?;
+            headers.insert(header_name(name)?, value);
+        }
+        Request { method, url: parse_url(url)?, headers, body }.send(call).await
+    }
+
+    pub async fn fetch(&self, call: &Call<'_>) -> Result<Option<Found>, String> {
+        let reply = self.send(Method::GET, &self.url, None, call).await.map_err(Fault::cause)?;
+        if reply.is_absent() {
+            Ok(None)
+        } else if reply.status.is_success() {
+            Ok(Some(Found { body: reply.json()?, etag: reply.headers.get(ETAG).cloned() }))
+        } else {
+            Err(reply.refusal(call).cause())
+        }
+    }
+
+    /// Reads, and sends `method` if `is_due` says so of what is there. A document that has changed
+    /// in between is read and judged again.
+    async fn write(
+        &self,
+        method: Method,
+        call: &Call<'_>,
+        is_due: impl Fn(Option<&Found>) -> Result<bool, String>,
+    ) -> Result<(), Fault> {
+        let mut refused: Condition = None;
+        for _ in 0..TRIES {
+            let found = match self.fetch(call).await {
+                // What cannot be read may still be one's own to delete.
+                Err(_) if method == Method::DELETE => Some(Found { body: Value::Null, etag: None }),
+                fetched => fetched?,
+            };
+            if !is_due(found.as_ref())? {
+                return Ok(());
+            }
+            let condition = match found {
+                Some(found) => found.etag.map(|etag| (IF_MATCH, etag)),
+                None => Some((IF_NONE_MATCH, HeaderValue::from_static("*"))),
+            };
+            // Some servers want their weak tags back, and to the others those never match.
+            let is_useless = |(_, tag): &_| {
+                refused == condition && HeaderValue::as_bytes(tag).starts_with(b"W/")
+            };
+            let condition = condition.clone().filter(|condition| !is_useless(condition));
+            let reply = self.send(method.clone(), &self.url, condition.clone(), call).await?;
+            if reply.status.is_success() || (method == Method::DELETE && reply.is_absent()) {
+                return Ok(());
+            }
+            if reply.status != StatusCode::PRECONDITION_FAILED || condition.is_none() {
+                return Err(reply.refusal(call));
+            }
+            refused = condition;
+        }
+        Err(format!("{method} answered 412 {TRIES} times over: others keep changing it").into())
+    }
+
+    pub async fn put_new(&self, call: &Call<'_>) -> Result<(), Fault> {
+        self.write(Method::PUT, call, |found| match found {
+            Some(found) if self.drift(found).is_empty() => Ok(false),
+            Some(_) if !call.overwrite => Err(format!(
+                "{} exists with other content; remove it, or say `adopt = true` to overwrite it",
+                self.url
+            )),
+            _ => Ok(true),
+        })
+        .await
+    }
+
+    pub async fn put_over(&self, old: &Self, call: &Call<'_>) -> Result<(), Fault> {
+        self.write(Method::PUT, call, |found| match found {
+            None if self.create_url.is_some() => {
+                Err("it is gone; `trueup reconcile` makes it again".to_owned())
+            }
+            Some(found) if found.etag.is_some() && !self.drift(found).is_empty() => {
+                match call.unforeseen(old.drift(found)).join(", ") {
+                    none if none.is_empty() => Ok(true),
+                    changed => Err(format!(
+                        "someone else has changed {changed}; `trueup refresh` brings that into the plan, and an apply then overwrites it"
+                    )),
+                }
+            }
+            _ => Ok(true),
+        })
+        .await
+    }
+
+    pub async fn delete(&self, call: &Call<'_>) -> Result<(), Fault> {
+        self.write(Method::DELETE, call, |found| Ok(found.is_some())).await
+    }
+
+    /// Returns the id that the server has assigned.
+    pub async fn post(&self, create_url: &str, call: &Call<'_>) -> Result<Value, Fault> {
+        let reply = self.send(Method::POST, create_url, None, call).await?;
+        if !reply.status.is_success() && reply.status != StatusCode::SEE_OTHER {
+            return Err(reply.refusal(call));
+        }
+        let field = self.id_field.as_deref().unwrap_or(ID);
+        let in_body = |body: Value| {
+            let body = body.as_object()?;
+            let nested = || fields::get(body, &field.split('.').collect::<Vec<_>>());
+            body.get(field).or_else(nested).filter(is_id).cloned()
+        };
+        let id =
+            reply.json().ok().and_then(in_body).or_else(|| self.id_in_location(create_url, &reply));
+        id.ok_or_else(|| {
+            Fault::Unknown(format!("POST answered {} without `{field}`", reply.status))
+        })
+    }
+
+    fn id_in_location(&self, create_url: &str, reply: &Reply) -> Option<Value> {
+        let location =
+            parse_url(create_url).ok()?.join(reply.headers.get(LOCATION)?.to_str().ok()?);
+        let pattern = parse_url(&self.url).ok()?;
+        let (before, after) = pattern.path().split_once("%7Bid%7D")?;
+        let location = location.ok()?;
+        let id = location.path().strip_prefix(before)?.strip_suffix(after)?;
+        let decoded = percent_decode_str(id).decode_utf8().ok().filter(|_| !id.contains('/'))?;
+        Some(Value::from(decoded)).filter(|id| is_id(&id))
+    }
+}

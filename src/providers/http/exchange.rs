@@ -1,0 +1,163 @@
+//! One request and its reply, sent again for as long as the server asks for patience.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::{
+    Method, StatusCode, Url,
+    header::{HeaderMap, RETRY_AFTER},
+};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    engine::{Call, Fault},
+    model::{
+        fields,
+        text::{brief, root_cause, shorten},
+    },
+    os::clock,
+    providers::client,
+};
+
+const LARGEST_REPLY: usize = 8 << 20;
+/// Of a refusal, whose beginning is shown.
+const LARGEST_REFUSAL: usize = 64 << 10;
+/// Where a busy server does not say when to come back.
+const UNINVITED_RETRIES: u32 = 2;
+
+pub struct Request {
+    pub method: Method,
+    pub url: Url,
+    pub headers: HeaderMap,
+    pub body: Option<String>,
+}
+
+pub struct Reply {
+    method: Method,
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    body: Vec<u8>,
+    /// Why `body` is not all of it.
+    flaw: Option<String>,
+}
+
+impl Request {
+    pub async fn send(&self, call: &Call<'_>) -> Result<Reply, Fault> {
+        let mut attempt = 0;
+        loop {
+            let reply = self.send_once().await?;
+            let invited = reply.retry_after();
+            let is_busy = match reply.status {
+                StatusCode::TOO_MANY_REQUESTS => true,
+                // A proxy also says this of a request that it had already passed on.
+                StatusCode::SERVICE_UNAVAILABLE => invited.is_some() || self.method != Method::POST,
+                _ => false,
+            };
+            if !is_busy || (invited.is_none() && attempt >= UNINVITED_RETRIES) {
+                return Ok(reply);
+            }
+            let least =
+                clock::back_off(attempt, Duration::from_millis(100), Duration::from_secs(2));
+            let pause = invited.unwrap_or_default().max(least);
+            // A request that the time-out cuts off has an unknown outcome, and a refusal has not.
+            let left = call.deadline.saturating_duration_since(Instant::now());
+            if pause >= left.saturating_sub(call.limit / 10) {
+                let why = format!(
+                    "{}; the next try, in {}, would pass the time-out",
+                    reply.told(call),
+                    brief(pause)
+                );
+                return Err(Fault::Failed(why));
+            }
+            sleep(pause).await;
+            attempt += 1;
+        }
+    }
+
+    async fn send_once(&self) -> Result<Reply, Fault> {
+        let Self { method, url, headers, body } = self;
+        let describe = |error: &reqwest::Error| {
+            format!("{method} {}: {}", url.origin().ascii_serialization(), root_cause(error))
+        };
+        // A kept connection may be closing, which would leave a POST's outcome unknown for nothing.
+        let client = client::for_url(url, *method != Method::POST)?;
+        let mut request = client.request(method.clone(), url.clone()).headers(headers.clone());
+        if let Some(body) = body {
+            request = request.body(body.clone());
+        }
+        let mut response = request.send().await.map_err(|error| {
+            let never_sent = error.is_connect() || error.is_builder();
+            if never_sent {
+                Fault::Failed(describe(&error))
+            } else {
+                Fault::Unknown(describe(&error))
+            }
+        })?;
+        let status = response.status();
+        let most = if status.is_success() { LARGEST_REPLY } else { LARGEST_REFUSAL };
+        let mut body = Vec::new();
+        let flaw = loop {
+            match response.chunk().await {
+                Ok(Some(chunk)) => body.extend_from_slice(&chunk),
+                Ok(None) => break None,
+                Err(error) => break Some(describe(&error)),
+            }
+            if body.len() > most {
+                break Some(format!("{method} answered with more than 8 MiB"));
+            }
+        };
+        Ok(Reply {
+            method: method.clone(),
+            status,
+            headers: response.headers().clone(),
+            body,
+            flaw,
+        })
+    }
+}
+
+impl Reply {
+    pub fn is_absent(&self) -> bool {
+        matches!(self.status, StatusCode::NOT_FOUND | StatusCode::GONE)
+    }
+
+    pub fn json(&self) -> Result<serde_json::Value, String> {
+        self.flaw.clone().map_or(Ok(()), Err)?;
+        let text = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body);
+        match serde_json::from_slice(text) {
+            Ok(value) if !fields::is_too_deep(&value) => Ok(value),
+            Ok(_) => Err(format!("{} answered with JSON more than 48 levels deep", self.method)),
+            Err(_) => Err(format!("{} answered with something other than JSON", self.method)),
+        }
+    }
+
+    /// In seconds, or as a date.
+    fn retry_after(&self) -> Option<Duration> {
+        let text = self.headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+        let until = |date: SystemTime| date.duration_since(SystemTime::now()).unwrap_or_default();
+        let seconds = text.parse().ok().and_then(|s| Duration::try_from_secs_f64(s).ok());
+        seconds.or_else(|| httpdate::parse_http_date(text).ok().map(until))
+    }
+
+    fn told(&self, call: &Call) -> String {
+        let said = call.mask.text(&String::from_utf8_lossy(&self.body));
+        let said = shorten(&said.split_whitespace().collect::<Vec<_>>().join(" "), 200);
+        let colon = if said.is_empty() { "" } else { ": " };
+        format!("{} answered {}{colon}{said}", self.method, self.status)
+    }
+
+    pub fn refusal(&self, call: &Call) -> Fault {
+        match self.status {
+            // A gateway that gave up does not know what the server behind it did.
+            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => {
+                Fault::Unknown(self.told(call))
+            }
+            // Nor does a server that broke in mid-request, and only a POST is not safe to repeat.
+            StatusCode::INTERNAL_SERVER_ERROR | StatusCode::FOUND
+                if self.method == Method::POST =>
+            {
+                Fault::Unknown(self.told(call))
+            }
+            _ => Fault::Failed(self.told(call)),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! `[http.NAME]`: a JSON document that GET reads, PUT writes and DELETE removes. Where the server
+//! assigns ids, POST makes it.
+
+mod document;
+mod exchange;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use self::document::{Document, ID, ID_PLACE, header_name, header_value, parse_url, with_id};
+use super::{
+    kind::{self, EXTERNAL, Kind, Outputs},
+    schema::{FILLED, Field, Problem, Shape, optional, required},
+};
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
+    model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
+};
+
+const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
+
+const FIELDS: &[Field] = &[
+    required("url", URL),
+    optional("create_url", URL),
+    optional("id_field", FILLED),
+    optional("body", Shape::Json),
+    optional(
+        "headers",
+        Shape::Map(
+            |name| header_name(name).map(drop),
+            &Shape::Text(|text| header_value(text).map(drop)),
+        ),
+    ),
+    EXTERNAL,
+];
+
+pub struct Http;
+
+fn is_posted(inputs: &Fields) -> bool {
+    inputs.contains_key("create_url")
+}
+
+fn text<'a>(inputs: &'a Fields, field: &str) -> &'a str {
+    inputs.get(field).and_then(Value::as_str).unwrap_or_default()
+}
+
+fn normalised(url: &str) -> String {
+    parse_url(url).map_or_else(|_| url.to_owned(), String::from)
+}
+
+#[async_trait]
+impl Provider for Http {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        match field {
+            "url" | "create_url" => Syntax::Url,
+            _ if fields::is_under(field, "body") => Syntax::Json,
+            _ => Syntax::Plain,
+        }
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        let read = async {
+            let document = Document::of(entry)?;
+            Ok::<_, String>(match document.fetch(call).await? {
+                None => Observation::Absent,
+                Some(found) if entry.external => Observation::present(
+                    Vec::new(),
+                    fields::of(&json!({ "url": document.url, "body": found.body })),
+                ),
+                Some(found) => Observation::present(document.drift(&found), entry.outputs.clone()),
+            })
+        };
+        read.await.unwrap_or_else(Observation::unknown)
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Http {
+    fn identity(&self, inputs: &Fields) -> Option<String> {
+        (!is_posted(inputs)).then(|| normalised(text(inputs, "url")))
+    }
+
+    /// Less the parts of a URL that do not say where a document is.
+    async fn locate(&self, inputs: &Fields) -> Option<String> {
+        let identity = self.identity(inputs)?;
+        let Ok(mut url) = parse_url(&identity) else { return Some(identity) };
+        url.set_fragment(None);
+        let _ = (url.set_username(""), url.set_password(None));
+        if url.host_str() == Some("localhost") {
+            let _ = url.set_host(Some("127.0.0.1"));
+        }
+        Some(url.into())
+    }
+
+    /// An id holds within the collection that gave it.
+    fn method(&self, from: &Fields, to: &Fields) -> Method {
+        let place = |inputs| (self.identity(inputs), normalised(text(inputs, "create_url")));
+        if place(from) == place(to) { Method::Update } else { Method::CreateFirst }
+    }
+
+    fn means(&self) -> &'static [&'static str] {
+        &["id_field"]
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["body", "create_url"]
+    }
+
+    fn insight(&self, entry: &Entry) -> Insight {
+        if is_posted(&entry.inputs) && !entry.outputs.contains_key(ID) {
+            Insight::None { why: "no id came back from its POST", needs: Some(ID) }
+        } else {
+            Insight::Content
+        }
+    }
+
+    fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields {
+        let url = text(inputs, "url");
+        if !is_posted(inputs) {
+            return fields::of(&json!({ "url": url }));
+        }
+        let id = kept.get(ID);
+        fields::of(&with_id(url, id).map(|url| json!({ "url": url, ID: id })))
+    }
+
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        let document: Document = fields::parse(&new.inputs)?;
+        let mut applied = Applied::default();
+        match &document.create_url {
+            Some(url) => {
+                drop(applied.outputs.insert(ID.to_owned(), document.post(url, call).await?))
+            }
+            None => document.put_new(call).await?,
+        }
+        Ok(applied)
+    }
+
+    async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        Document::of(new)?.put_over(&Document::of(old)?, call).await?;
+        Ok(Applied { outputs: new.outputs.clone(), ..Applied::default() })
+    }
+
+    async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
+        Document::of(entry)?.delete(call).await
+    }
+}
+
+impl Kind for Http {
+    fn name(&self) -> &'static str {
+        "http"
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let (external, posted) = (kind::is_external(spec), is_posted(spec));
+        let has_place = text(spec, "url").contains(ID_PLACE);
+        let only_read = "has no use on an external document, which is only read";
+        Problem::where_broken([
+            (external && spec.contains_key("body"), "body", only_read),
+            (external && posted, "create_url", only_read),
+            (!external && !spec.contains_key("body"), "body", "is required"),
+            (posted && !has_place, "url", "must have {id} where the id from `create_url` goes"),
+            (!posted && has_place, "url", "has {id}, which only a POST to `create_url` can fill"),
+            (
+                !posted && spec.contains_key("id_field"),
+                "id_field",
+                "has no use without `create_url`",
+            ),
+        ])
+    }
+
+    fn outputs(&self, spec: &Fields) -> Outputs {
+        Outputs::Named(match (kind::is_external(spec), is_posted(spec)) {
+            (true, _) => &["url", "body"],
+            (_, true) => &["url", ID],
+            _ => &["url"],
+        })
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+        let url = self.identity(spec).filter(|_| !kind::is_external(spec));
+        url.map(|url| ("url", url)).into_iter().collect()
+    }
+}

@@ -1,0 +1,263 @@
+//! `[script.NAME]`: anything that has a command line. Inputs arrive as JSON on standard input.
+
+mod process;
+mod report;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::report::Printed;
+use super::{
+    command::{CommandLine, ENV},
+    kind::{self, EXTERNAL, Kind, Outputs},
+    schema::{Field, Problem, Shape, optional},
+};
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
+    model::{Address, Entry, Fields, Observation, Span, fields, quoting::Syntax, text::root_cause},
+    os::{self, Folder, launch::Program},
+};
+
+/// The status with which `read` says that the thing is not there.
+const ABSENT: i32 = 3;
+/// Linux refuses to start a program with a variable of 128 KiB.
+const LARGEST_VARIABLE: usize = 120 << 10;
+
+const FIELDS: &[Field] = &[
+    optional("inputs", Shape::Map(|_| Ok(()), &Shape::Json)),
+    optional("create", Shape::Command),
+    optional("read", Shape::Command),
+    optional("update", Shape::Command),
+    optional("delete", Shape::Command),
+    ENV,
+    EXTERNAL,
+];
+
+#[derive(Deserialize)]
+struct Inputs {
+    #[serde(default)]
+    inputs: Fields,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+}
+
+pub struct Script(pub Folder);
+
+/// A command that has come to its own end.
+struct Exit {
+    code: i32,
+    printed: Printed,
+    /// How it ended, with the last of its standard error.
+    told: String,
+}
+
+impl Exit {
+    /// A list of errors says that the thing exists, whatever the status.
+    fn applied(self, so_far: &Fields) -> Result<Applied, Fault> {
+        let Printed { outputs, mut problems, flaw } = self.printed;
+        if self.code != 0 && problems.is_empty() {
+            return Err(Fault::Failed(self.told));
+        }
+        problems.extend(flaw.map(str::to_owned));
+        let outputs = so_far.clone().into_iter().chain(outputs).collect();
+        Ok(Applied { outputs, problems, ..Applied::default() })
+    }
+}
+
+impl Script {
+    async fn run(
+        &self,
+        verb: &str,
+        entry: &Entry,
+        old: Option<&Entry>,
+        call: &Call<'_>,
+    ) -> Result<Exit, Fault> {
+        let command = entry.inputs.get(verb).and_then(|line| CommandLine::deserialize(line).ok());
+        let argv = command.ok_or_else(|| format!("it has no `{verb}`"))?.argv();
+        let Inputs { inputs, mut env } = fields::parse(&entry.inputs)?;
+        let before = old.map(|old| old.inputs.get("inputs").cloned().unwrap_or(json!({})));
+        let told = [
+            ("TRUEUP_ADDRESS", Some(entry.address.to_string())),
+            ("TRUEUP_OUTPUTS", Some(json!(entry.outputs).to_string())),
+            ("TRUEUP_OLD_INPUTS", before.map(|before| before.to_string())),
+        ];
+        env.extend(told.into_iter().filter_map(|(name, value)| {
+            Some((name.to_owned(), value.filter(|value| value.len() < LARGEST_VARIABLE)?))
+        }));
+        let (folder, address) = (&self.0, &entry.address);
+        process::end_orphans(folder, address).await;
+        let program = Program { argv, dir: ".".into(), env };
+        let ran =
+            process::run(folder, address, program, format!("{}\n", json!(inputs)), call.deadline);
+        let ran = ran.await.map_err(|error| format!("{verb}: {}", root_cause(&error)))?;
+
+        let how = match ran.status {
+            Some(status) => format!("{verb} {}", os::process::describe(status)),
+            None => format!("{verb} did not finish within {}, and was ended", Span(call.limit)),
+        };
+        let (code, errors) =
+            (ran.status.and_then(|status| status.code()), call.mask.text(&ran.errors));
+        let is_routine = verb == "read" && matches!(code, Some(0 | ABSENT));
+        if !errors.trim().is_empty() && !is_routine {
+            report::keep(folder, address, &how, &errors);
+        }
+        let told = format!("{how}{}", report::ending(address, &errors));
+        match code {
+            Some(code) => Ok(Exit { code, printed: Printed::parse(&ran.output), told }),
+            None => Err(Fault::Unknown(told)),
+        }
+    }
+}
+
+/// A field that `read` prints under an input's name is that input's real value, unless `create` has
+/// printed the same, and so means something else by the name.
+fn observation(entry: &Entry, Printed { outputs, problems, .. }: Printed) -> Observation {
+    let inputs = entry.inputs.get("inputs").and_then(Value::as_object).into_iter().flatten();
+    let drift = inputs.flat_map(|(name, wanted)| {
+        let found = outputs.get(name).filter(|&found| entry.outputs.get(name) != Some(found));
+        let differs = |found| fields::drift(&format!("inputs.{name}"), wanted, Some(found));
+        found.map(differs).unwrap_or_default()
+    });
+    Observation::Present { drift: drift.collect(), outputs, problems }
+}
+
+#[async_trait]
+impl Provider for Script {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        match field {
+            "create" | "read" | "update" | "delete" => Syntax::Shell,
+            _ if fields::is_under(field, "inputs") => Syntax::Json,
+            _ => Syntax::Plain,
+        }
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        match self.run("read", entry, None, call).await {
+            Ok(Exit { code: 0, printed: Printed { flaw: Some(flaw), .. }, .. }) => {
+                Observation::unknown(format!("read: {flaw}"))
+            }
+            Ok(Exit { code: 0, printed, .. }) => observation(entry, printed),
+            Ok(Exit { code: ABSENT, .. }) => Observation::Absent,
+            Ok(Exit { told, .. }) => Observation::unknown(told),
+            Err(fault) => Observation::unknown(fault.cause()),
+        }
+    }
+
+    fn grace(&self) -> Duration {
+        3 * process::PATIENCE
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Script {
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
+    }
+
+    fn method(&self, _: &Fields, to: &Fields) -> Method {
+        if to.contains_key("update") { Method::Update } else { Method::DeleteFirst }
+    }
+
+    fn means(&self) -> &'static [&'static str] {
+        &["read", "update", "delete", "env"]
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["create", "update"]
+    }
+
+    fn insight(&self, entry: &Entry) -> Insight {
+        if entry.inputs.contains_key("read") {
+            Insight::Existence
+        } else {
+            Insight::None { why: "it has no `read` to tell what that did", needs: None }
+        }
+    }
+
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        if call.overwrite && new.inputs.contains_key("read") {
+            match self.read(new, call).await {
+                Observation::Absent => {}
+                Observation::Unknown { reason } => return Err(Fault::Failed(reason)),
+                Observation::Present { drift, outputs, .. } if !drift.is_empty() => {
+                    let found = Entry { outputs, ..new.clone() };
+                    return self.update(&found, &found, call).await.map_err(|fault| match fault {
+                        Fault::Failed(cause) => {
+                            Fault::Failed(format!("it exists and differs: {cause}"))
+                        }
+                        unknown @ Fault::Unknown(_) => unknown,
+                    });
+                }
+                Observation::Present { outputs, problems, .. } => {
+                    return Ok(Applied { outputs, problems, ..Applied::default() });
+                }
+            }
+        }
+        self.run("create", new, None, call).await?.applied(&Fields::new())
+    }
+
+    async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.run("update", new, Some(old), call).await?.applied(&new.outputs)
+    }
+
+    async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
+        let Exit { code, told, .. } = self.run("delete", entry, None, call).await?;
+        let can_look = entry.inputs.contains_key("read");
+        if code == 0 || (can_look && self.read(entry, call).await == Observation::Absent) {
+            Ok(())
+        } else {
+            Err(Fault::Failed(told))
+        }
+    }
+
+    async fn abandon(&self, entry: &Entry) {
+        process::end_orphans(&self.0, &entry.address).await;
+    }
+}
+
+impl Kind for Script {
+    fn name(&self) -> &'static str {
+        "script"
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    /// An external one may keep the commands that it had while it was managed.
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let (external, lacks) = (kind::is_external(spec), |field| !spec.contains_key(field));
+        Problem::where_broken([
+            (external && lacks("read"), "read", "is required, since it is external"),
+            (!external && lacks("create"), "create", "is required"),
+            (
+                !external && lacks("delete"),
+                "delete",
+                "is required; `true` will do where there is nothing to remove",
+            ),
+        ])
+    }
+
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Any
+    }
+
+    fn claims(&self, _: &Address, _: &Fields) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,139 @@
+//! Runs one of a script's commands, so that it is never left running where nobody knows of it.
+//!
+//! A ticket on disk names the command's process, and the one that started it, before it may run.
+//! Whoever next has to do with that address ends the commands whose starter is dead.
+
+use std::{
+    fs, io,
+    path::PathBuf,
+    process::{Child, ExitStatus},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep_until};
+
+use crate::{
+    model::{Address, ProcessId},
+    os::{
+        self, Folder, clock, files,
+        launch::{self, Program, Streams},
+        process::{Process, Signal},
+        tail::Tail,
+    },
+};
+
+/// From SIGTERM to SIGKILL.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+const OUTPUT_KEPT: usize = 1 << 20;
+const ERRORS_KEPT: usize = 64 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Ticket {
+    process: ProcessId,
+    starter: ProcessId,
+    mark: String,
+    /// The state folder that wrote it. A copy of that folder has no say over the process.
+    home: (u64, u64),
+}
+
+pub struct Ran {
+    /// `None` where it had to be ended at the deadline.
+    pub status: Option<ExitStatus>,
+    pub output: String,
+    pub errors: String,
+}
+
+/// Takes the command's whole group with it when the call is dropped.
+struct Running {
+    child: Option<Child>,
+    ticket: PathBuf,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            os::process::kill_group_of_child(child.id());
+            let _ = child.wait();
+            let _ = fs::remove_file(&self.ticket);
+        }
+    }
+}
+
+fn tickets(folder: &Folder) -> PathBuf {
+    folder.run().join("scripts")
+}
+
+/// An error means that the command did not start.
+pub async fn run(
+    folder: &Folder,
+    address: &Address,
+    mut program: Program,
+    input: String,
+    deadline: Instant,
+) -> io::Result<Ran> {
+    let ((mut output, stdout), (mut errors, stderr)) =
+        (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
+    let (folder, mark) = (folder.clone(), clock::fresh_id().to_string());
+    let path = tickets(&folder).join(format!("{address}@{mark}"));
+    program.env.insert(os::process::MARK.to_owned(), mark.clone());
+    let (mut running, id) = os::blocking(move || {
+        let (starter, home) = (os::process::identify(std::process::id())?, folder.fingerprint()?);
+        fs::create_dir_all(tickets(&folder))?;
+        let streams = Streams { input: Some(input), stdout, stderr };
+        let started = launch::start_with(&program, folder.root(), streams, |process| {
+            let ticket = Ticket { process: process.clone(), starter, mark, home };
+            fs::write(&path, serde_json::to_vec(&ticket)?)
+        });
+        let (child, id) = started.inspect_err(|_| drop(fs::remove_file(&path)))?;
+        io::Result::Ok((Running { child: Some(child), ticket: path }, id))
+    })
+    .await?;
+    let follow = async {
+        // From here on it may have had its effect, so no trouble can pass for a failure to start.
+        let process = Process::find(&id).ok()??;
+        tokio::select! {
+            biased;
+            () = process.ended() => running.child.take()?.wait().ok(),
+            () = sleep_until(deadline) => {
+                running.child = None;
+                process.stop(Signal::TERM, PATIENCE).await;
+                None
+            }
+        }
+    };
+    // What it has put in the background may hold the pipes open for good, and is not waited for.
+    let status = tokio::select! {
+        status = follow => status,
+        (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
+    };
+    if running.child.is_none() {
+        let _ = fs::remove_file(&running.ticket);
+    }
+    Ok(Ran { status, output: output.finish(), errors: errors.finish() })
+}
+
+/// Returns once no command of this address runs on without its starter.
+pub async fn end_orphans(folder: &Folder, address: &Address) {
+    let prefix = format!("{address}@");
+    let files = fs::read_dir(tickets(folder)).into_iter().flatten().flatten();
+    let own = files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix));
+    join_all(own.map(|file| end_if_orphaned(folder, file.path()))).await;
+}
+
+async fn end_if_orphaned(folder: &Folder, path: PathBuf) {
+    let read = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    let Some(Ticket { process, starter, mark, home }) = read else { return };
+    if folder.fingerprint().is_ok_and(|here| here == home) {
+        if os::process::is_alive(&starter) {
+            return;
+        }
+        match Process::find(&process) {
+            Ok(Some(leader)) => drop(leader.stop(Signal::TERM, PATIENCE).await),
+            _ => os::blocking(move || os::process::kill_leftovers(&process, &mark)).await,
+        }
+    }
+    let _ = files::remove_if_there(&path);
+}

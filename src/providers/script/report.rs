@@ -1,0 +1,108 @@
+//! What a script's command has printed, as outputs and as something for the operator to read.
+
+use std::{fs, io::Write, time::SystemTime};
+
+use serde_json::Value;
+
+use crate::{
+    model::{Address, Fields, fields},
+    os::{Folder, files},
+};
+
+/// They go back to the script in a variable, and Linux allows one 128 KiB.
+const LARGEST_OUTPUTS: usize = 64 << 10;
+/// Of standard error, in characters, in a message.
+const ERRORS_SHOWN: usize = 300;
+/// A log that has passed this size is moved aside, over the one before.
+const LARGEST_LOG: u64 = 256 << 10;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Printed {
+    pub outputs: Fields,
+    /// Its `errors`.
+    pub problems: Vec<String>,
+    /// Why what looks like outputs cannot be used.
+    pub flaw: Option<&'static str>,
+}
+
+impl Printed {
+    /// The outputs are the JSON object that standard output ends in. Other text may come before it.
+    pub fn parse(output: &str) -> Self {
+        let output = output.trim_start_matches('\u{feff}').trim();
+        let starts = output.rmatch_indices("\n{").map(|(at, _)| at).take(64);
+        let object = |at: usize| Some((serde_json::from_str::<Fields>(&output[at..]).ok()?, at));
+        let flawed = |flaw| Self { flaw: Some(flaw), ..Self::default() };
+        let mut outputs = match [0].into_iter().chain(starts).find_map(object) {
+            Some((_, at)) if output.len() - at > LARGEST_OUTPUTS => {
+                return flawed("it printed more than 64 KiB of outputs");
+            }
+            Some((outputs, _)) if outputs.values().any(fields::is_too_deep) => {
+                return flawed("it printed outputs more than 48 levels deep");
+            }
+            Some((outputs, _)) => outputs,
+            None if output.starts_with('{') && output.ends_with('}') => {
+                return flawed("it printed outputs that are not valid JSON");
+            }
+            None => return Self::default(),
+        };
+        let problems = outputs.get("errors").and_then(Value::as_array);
+        let problems = problems.map(|errors| errors.iter().map(fields::show).collect());
+        if problems.is_some() {
+            outputs.remove("errors");
+        }
+        Self { outputs, problems: problems.unwrap_or_default(), flaw: None }
+    }
+}
+
+fn log_name(address: &Address) -> String {
+    format!("{address}.log")
+}
+
+/// The end of standard error on one line, to follow a message.
+pub fn ending(address: &Address, errors: &str) -> String {
+    let lines: Vec<_> = errors.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let line = lines.join(" / ");
+    match line.char_indices().nth_back(ERRORS_SHOWN) {
+        _ if line.is_empty() => line,
+        Some((cut, _)) => {
+            format!(": …{} (more in .trueup/logs/{})", &line[cut..], log_name(address))
+        }
+        None => format!(": {line}"),
+    }
+}
+
+/// A log that cannot be written is no reason to fail a step.
+pub fn keep(folder: &Folder, address: &Address, heading: &str, errors: &str) {
+    let path = folder.logs().join(log_name(address));
+    if fs::metadata(&path).is_ok_and(|meta| meta.len() > LARGEST_LOG) {
+        let _ = fs::rename(&path, path.with_extension("log.1"));
+    }
+    let now = humantime::format_rfc3339_seconds(SystemTime::now());
+    let text = format!("--- {now} {heading}\n{}\n", errors.trim_end());
+    let _ = files::open_log(&path).and_then(|mut log| log.write_all(text.as_bytes()));
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn outputs_are_the_object_that_the_text_ends_in() {
+        for text in ["{\"id\": 1}", "working {…}\n{\"log\": 0}\n{\n  \"id\": 1\n}\n"] {
+            assert_eq!(Printed::parse(text).outputs, fields::of(&json!({"id": 1})));
+        }
+        assert_eq!(Printed::parse("made it\n"), Printed::default());
+        assert!(Printed::parse("{id: 1}").flaw.is_some());
+    }
+
+    #[test]
+    fn a_list_of_errors_is_no_output() {
+        let printed = Printed::parse(r#"{"id": 1, "errors": ["no quota", 7]}"#);
+        assert_eq!(
+            (printed.outputs.len(), printed.problems),
+            (1, vec!["no quota".into(), "7".into()])
+        );
+    }
+}

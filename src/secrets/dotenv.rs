@@ -1,0 +1,108 @@
+//! Reads `.env`. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
+//! read the same value whatever their environments. No error quotes the file.
+
+use std::{collections::BTreeMap, fs, io, path::Path};
+
+use crate::model::{seal::is_name_character, text::root_cause};
+
+const LARGEST: u64 = 4 << 20;
+
+/// A file that is not there holds nothing.
+pub fn read(path: &Path) -> Result<BTreeMap<String, String>, String> {
+    let text = match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        Ok(meta) if !meta.is_file() || meta.len() > LARGEST => {
+            Err(io::Error::other("it is not a regular file of at most 4 MiB"))
+        }
+        _ => fs::read_to_string(path),
+    };
+    parse(&text.map_err(|error| format!("cannot read .env: {}", root_cause(&error)))?)
+}
+
+fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
+    let (mut values, mut rest) = (BTreeMap::new(), text.trim_start());
+    while !rest.is_empty() {
+        let wrong = |why: &str| {
+            let line = text[..text.len() - rest.len()].matches('\n').count() + 1;
+            format!(".env:{line}: {why}")
+        };
+        let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
+        if !line.starts_with('#') {
+            let (left, right) = line.split_once('=').ok_or_else(|| wrong("write NAME=value"))?;
+            let name = left.strip_prefix("export ").unwrap_or(left).trim();
+            if name.is_empty() || !name.chars().all(|c| is_name_character(c) || c == '.') {
+                return Err(wrong("write NAME=value"));
+            }
+            let value = match right.trim_start().chars().next() {
+                Some(quote @ ('"' | '\'')) => {
+                    let inside = &rest[line.len() - right.trim_start().len() + 1..];
+                    let (value, after) =
+                        unquoted(inside, quote).ok_or_else(|| wrong("a quote is never closed"))?;
+                    let (tail, following) = after.split_once('\n').unwrap_or((after, ""));
+                    if !uncommented(tail).is_empty() {
+                        return Err(wrong("there is more after the closing quote"));
+                    }
+                    next = following;
+                    value
+                }
+                _ => uncommented(right).to_owned(),
+            };
+            values.insert(name.to_owned(), value);
+        }
+        rest = next.trim_start();
+    }
+    Ok(values)
+}
+
+fn uncommented(text: &str) -> &str {
+    let comment = [" #", "\t#"].iter().filter_map(|start| text.find(start)).min();
+    text[..comment.unwrap_or(text.len())].trim()
+}
+
+/// The value up to the closing quote, and what follows that.
+fn unquoted(text: &str, quote: char) -> Option<(String, &str)> {
+    let (mut value, mut characters) = (String::new(), text.chars());
+    loop {
+        match characters.next()? {
+            c if c == quote => return Some((value, characters.as_str())),
+            '\\' if quote == '"' => match characters.next()? {
+                'n' => value.push('\n'),
+                'r' => value.push('\r'),
+                't' => value.push('\t'),
+                c @ ('"' | '\\' | '$') => value.push(c),
+                c => value.extend(['\\', c]),
+            },
+            c => value.push(c),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn files_are_read_as_people_write_them() {
+        let text = "\u{feff}# a note\r\nexport A = pa$$w#rd # why\r\n\r\nB='x \\n\r\ny' # two lines\nC=\"q\\\"\\n\"\nD=\nE=a=b";
+        let expected =
+            [("A", "pa$$w#rd"), ("B", "x \\n\ny"), ("C", "q\"\n"), ("D", ""), ("E", "a=b")];
+        assert_eq!(parse(text).unwrap(), expected.map(|(k, v)| (k.into(), v.into())).into());
+    }
+
+    #[test]
+    fn a_mistake_gives_its_line_and_none_of_its_text() {
+        assert_eq!(parse("A=1\n\nhunter2").unwrap_err(), ".env:3: write NAME=value");
+        assert_eq!(parse("A='hunter2\nB=1").unwrap_err(), ".env:1: a quote is never closed");
+    }
+
+    proptest! {
+        #[test]
+        fn any_quoted_value_comes_back(value in r#"[a "'\\$#=é\n]{0,12}"#) {
+            let quoted = value.replace('\\', r"\\").replace('"', "\\\"");
+            prop_assert_eq!(&parse(&format!("A= \"{quoted}\"\nB=1")).unwrap()["A"], &value);
+        }
+    }
+}

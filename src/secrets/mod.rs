@@ -1,0 +1,205 @@
+//! Secrets' values, which are never stored. A [`Vault`] puts them in for the length of one call,
+//! and a [`Mask`] takes them out of whatever comes back.
+
+mod dotenv;
+mod mask;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
+
+use hmac::{Hmac, KeyInit, Mac};
+pub use mask::Mask;
+use serde_json::Value;
+use sha2::Sha256;
+
+use crate::{
+    model::{
+        Fields, Hash, fields,
+        quoting::{Composer, Syntax, percent_encoded},
+        seal::{self, FINGERPRINT_LENGTH, Seal},
+        text,
+    },
+    os::Folder,
+};
+
+/// Where a step runs, which decides where its secrets may come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    /// `.env` alone.
+    Agent,
+    /// `.env`, and else the environment.
+    Command,
+}
+
+/// The secrets as they were at one moment.
+#[derive(Clone, Default)]
+pub struct Vault {
+    key: String,
+    file: BTreeMap<String, String>,
+    /// Why `.env` could not be read. Then no secret can be trusted to be the one that was meant.
+    trouble: Option<String>,
+    environment: BTreeMap<String, String>,
+    /// The names that the stack has used. Whatever else `.env` holds is no secret of trueup's.
+    used: BTreeSet<String>,
+    /// Values that have been replaced, for the seals that still stand for them.
+    earlier: BTreeMap<Seal, String>,
+}
+
+pub fn fresh_key() -> io::Result<String> {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(Hash::of_bytes(&random).to_string())
+}
+
+impl Vault {
+    /// Reads nothing where no secret is `used`.
+    pub fn open(folder: &Folder, reader: Reader, key: &str, used: BTreeSet<String>) -> Self {
+        if used.is_empty() {
+            return Self::default();
+        }
+        let (file, trouble) = match dotenv::read(&folder.dotenv()) {
+            Ok(file) => (file, None),
+            Err(trouble) => (BTreeMap::new(), Some(trouble)),
+        };
+        let variable = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
+        let environment =
+            used.iter().filter(|_| reader == Reader::Command).filter_map(variable).collect();
+        Self { key: key.to_owned(), file, trouble, environment, used, earlier: BTreeMap::new() }
+    }
+
+    /// Goes on serving the values that `former` had, to the seals that were made of them.
+    #[must_use]
+    pub fn succeeding(mut self, former: &Self) -> Self {
+        self.earlier.clone_from(&former.earlier);
+        self.earlier.extend(former.known().map(|(seal, value)| (seal, value.to_owned())));
+        self
+    }
+
+    fn known(&self) -> impl Iterator<Item = (Seal, &str)> {
+        self.used.iter().filter_map(|name| {
+            let value = self.value(name, Reader::Command).ok()?;
+            Some((self.seal_of(name, value), value))
+        })
+    }
+
+    fn value(&self, name: &str, reader: Reader) -> Result<&str, String> {
+        self.trouble.clone().map_or(Ok(()), Err)?;
+        let filled = |value: &&String| !value.is_empty();
+        let ambient = self.environment.get(name).filter(filled);
+        match (self.file.get(name).filter(filled), ambient) {
+            (Some(value), _) => Ok(value),
+            (None, Some(value)) if reader == Reader::Command => Ok(value),
+            (None, Some(_)) => Err(format!(
+                "the secret {name} is not in .env, and the agent reads nothing else; add it there"
+            )),
+            (None, None) => {
+                let near = text::nearest(name, self.file.keys().map(String::as_str));
+                Err(match near.filter(|&near| near != name) {
+                    Some(near) => format!("the secret {name} is not set; .env has `{near}`"),
+                    None => format!("the secret {name} is not set; add {name}=… to .env"),
+                })
+            }
+        }
+    }
+
+    fn seal_of(&self, name: &str, value: &str) -> Seal {
+        let signed = Hmac::<Sha256>::new_from_slice(self.key.as_bytes()).map(|mac| {
+            mac.chain_update(name).chain_update("=").chain_update(value).finalize().into_bytes()
+        });
+        let digits = Hash::of_bytes(&signed.unwrap_or_default());
+        Seal::new(name, &digits.as_str()[..FINGERPRINT_LENGTH])
+    }
+
+    pub fn fingerprint(&self, name: &str, reader: Reader) -> Result<String, String> {
+        Ok(self.seal_of(name, self.value(name, reader)?).fingerprint)
+    }
+
+    /// Whether the seal was made of a value that the secret no longer has.
+    pub fn is_stale(&self, seal: &Seal) -> bool {
+        self.fingerprint(&seal.name, Reader::Command).ok().as_ref() != Some(&seal.fingerprint)
+    }
+
+    pub fn knows(&self, seal: &Seal) -> bool {
+        self.earlier.contains_key(&Seal::new(&seal.name, &seal.fingerprint)) || !self.is_stale(seal)
+    }
+
+    /// The value that the seal was made of, where that is known, or else the secret's present one.
+    fn behind(&self, seal: &Seal) -> Result<&str, String> {
+        match self.earlier.get(&Seal::new(&seal.name, &seal.fingerprint)) {
+            Some(value) => Ok(value),
+            None => self.value(&seal.name, Reader::Command),
+        }
+    }
+
+    pub fn reveal_text(&self, text: &str, syntax: Syntax) -> Result<String, String> {
+        let pieces = seal::split(text);
+        if pieces.len() == 1 {
+            return Ok(text.to_owned());
+        }
+        let mut composer = Composer::new(syntax);
+        for (text, seal) in pieces {
+            composer.literal(text);
+            let Some(seal) = seal else { continue };
+            let value = self.behind(&seal)?;
+            let inserted = if seal.encoded && syntax != Syntax::Url {
+                composer.value(&percent_encoded(value))
+            } else {
+                composer.value(value)
+            };
+            inserted.map_err(|why| format!("the secret {} {why}", seal.name))?;
+        }
+        Ok(composer.text)
+    }
+
+    /// `syntax` gives `None` for a field that is to stay sealed.
+    pub fn reveal(
+        &self,
+        fields: &Fields,
+        syntax: impl Fn(&str) -> Option<Syntax>,
+    ) -> Result<Fields, String> {
+        fields::rewrite(fields, &mut |field, text| match syntax(field) {
+            Some(syntax) => self.reveal_text(text, syntax).map(Value::from),
+            None => Ok(text.into()),
+        })
+    }
+
+    #[cfg(test)]
+    pub fn holding(values: &[(&str, &str)]) -> Self {
+        let file: BTreeMap<String, String> =
+            values.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        Self {
+            key: "key".to_owned(),
+            used: file.keys().cloned().collect(),
+            file,
+            ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fingerprint_turns_on_key_name_and_value() {
+        let vault = Vault::holding(&[("A", "one"), ("B", "one")]);
+        let others = [
+            vault.seal_of("A", "two"),
+            vault.seal_of("B", "one"),
+            Vault { key: "other".to_owned(), ..vault.clone() }.seal_of("A", "one"),
+        ];
+        let own = vault.fingerprint("A", Reader::Agent).unwrap();
+        assert!(others.iter().all(|other| other.fingerprint != own));
+    }
+
+    #[test]
+    fn an_old_seal_gives_its_own_value_while_that_is_known_and_else_the_new_one() {
+        let (old, new) = (Vault::holding(&[("A", "it's")]), Vault::holding(&[("A", "new")]));
+        let text = format!("run {}", old.seal_of("A", "it's"));
+        assert_eq!(new.reveal_text(&text, Syntax::Shell).unwrap(), "run new");
+        let both = new.succeeding(&old);
+        assert_eq!(both.reveal_text(&text, Syntax::Shell).unwrap(), r"run 'it'\''s'");
+    }
+}
