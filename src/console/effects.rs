@@ -105,7 +105,7 @@ impl Effects {
                 self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel());
             }
             Effect::Plan => drop(tokio::spawn(async move {
-                drop(messages.send(Message::Planned(ops::plan(&stack, &[]).await)));
+                drop(messages.send(Message::Planned(ops::plan(&stack, &[]).await.map(Box::new))));
             })),
             Effect::SummonAgent => drop(tokio::spawn(async move {
                 if let Err(cause) = stack.summon_agent().await {
@@ -132,7 +132,7 @@ impl Operator for Seat {
     async fn confirm(&self, question: Question) -> ops::Result<()> {
         let (sender, answer) = oneshot::channel();
         *self.answer.lock() = Some(sender);
-        let _ = self.messages.send(Message::Asked(self.job, question));
+        let _ = self.messages.send(Message::Asked(self.job, Box::new(question)));
         if answer.await == Ok(true) { Ok(()) } else { Err(Error::Declined) }
     }
 

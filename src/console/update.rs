@@ -29,9 +29,9 @@ pub enum Message {
     TerminalGone,
     Store(Result<Update, StoreError>),
     Progress(JobId, Box<Operation>),
-    Asked(JobId, Question),
+    Asked(JobId, Box<Question>),
     Finished(JobId, Box<ops::Result<Summary>>),
-    Planned(ops::Result<Preview>),
+    Planned(ops::Result<Box<Preview>>),
     AgentFailed(String),
 }
 
@@ -55,7 +55,8 @@ impl Console {
             Message::Progress(job, operation) => {
                 self.jobs.entry(job).and_modify(|job| job.operation = Some(*operation));
             }
-            Message::Asked(job, Question { prompt, preview }) => {
+            Message::Asked(job, question) => {
+                let Question { prompt, preview } = *question;
                 let title = self.jobs.get(&job).map_or("", |job| job.verb.name());
                 let title = format!("{title}: {}", preview.tally());
                 self.dialogs.push_back(Dialog::Text {

@@ -51,6 +51,13 @@ pub fn problems<'a>(state: &'a State, entry: &'a Entry) -> &'a [String] {
     state.observation(entry).map_or(&entry.problems, Observation::problems)
 }
 
+/// From what was observed of the entry's thing back to its inputs.
+pub fn repairs(state: &State, entry: &Entry) -> Vec<Difference> {
+    let drift = state.observation(entry).map(Observation::drift).unwrap_or_default();
+    let undo = |Difference { field, from, to }| Difference { field, from: to, to: from };
+    drift.iter().cloned().map(undo).collect()
+}
+
 /// Why a step has to start by finding out about another one, if it has to.
 pub fn unfinished(
     editor: &dyn Editor,
@@ -94,11 +101,8 @@ pub fn edited(
             || (problems(state, entry).is_empty() && !entry.problems.is_empty())
             || resolve::as_last_read(state, entry) != entry.outputs
     };
-    let needed = if entry.external {
-        external(state, entry)
-    } else {
-        managed(editor, state, entry, inputs, edits.clone())
-    };
+    let needed =
+        if entry.external { external(state, entry) } else { managed(editor, state, entry, inputs) };
     needed.or_else(|| is_outdated().then(|| Decision::new(Action::Record, Cause::Edit, Vec::new())))
 }
 
@@ -110,25 +114,20 @@ fn external(state: &State, entry: &Entry) -> Option<Decision> {
     }
 }
 
-fn managed(
+/// What it takes to bring a thing that trueup owns to `inputs`, other than bookkeeping.
+pub fn managed(
     editor: &dyn Editor,
     state: &State,
     entry: &Entry,
     inputs: &Fields,
-    mut edits: Vec<Difference>,
 ) -> Option<Decision> {
+    let mut edits = fields::diff(&entry.inputs, inputs);
     if edits.is_empty() {
         // The same inputs give other outputs once the project's folder has moved.
         edits = fields::diff(&entry.outputs, &editor.predict(inputs, &entry.outputs));
         edits.retain(|edit| edit.to.is_some());
     }
-    let undo = |drift: &Difference| Difference {
-        field: drift.field.clone(),
-        from: drift.to.clone(),
-        to: drift.from.clone(),
-    };
-    let drift = state.observation(entry).map(Observation::drift).unwrap_or_default();
-    let repairs: Vec<_> = drift.iter().map(undo).collect();
+    let repairs = repairs(state, entry);
     let method = || identity::method(editor, &entry.inputs, inputs);
     // A thing that was made well is not made anew on the strength of one bad read.
     let is_worth_retrying = || {

@@ -28,7 +28,11 @@ fn previous<'a>(state: &'a State, new: &Entry) -> Option<&'a Entry> {
 /// The older copies that `new` takes the place of without their being deleted.
 fn superseded<'a>(editor: &dyn Editor, state: &'a State, new: &Entry) -> Vec<&'a Entry> {
     let name = identity::of(editor, &new.inputs);
-    let continued = previous(state, new).filter(|_| new.status() != Some(StepStatus::Creating));
+    // A thing with no name that turns external may well be the same one, and is only let go of.
+    let continued = previous(state, new).filter(|old| match new.status() {
+        Some(StepStatus::Reading) => old.owns.is_none(),
+        status => status == Some(StepStatus::Updating),
+    });
     let is_same = |old: &&Entry| {
         old.external
             || continued.is_some_and(|continued| continued.generation == old.generation)

@@ -7,7 +7,7 @@ use super::{
     site::{Attempt, Site},
 };
 use crate::{
-    model::{Address, Entry, Record},
+    model::{Address, Entry, Record, Sighting, quoting::Syntax, template},
     store::{self, State, Stored, Txn, keys},
 };
 
@@ -71,13 +71,27 @@ pub async fn take_over(
         ..copy.value.clone()
     };
     Journal::amend(&mut txn, state, &moved);
-    txn.remove(keys::sighting(other)).remove(keys::sighting(&new.address));
+    txn.remove(keys::sighting(&new.address));
+    if record.is_none() {
+        txn.remove(keys::sighting(other));
+    }
+    if let Some(seen) = theirs.sighting(copy) {
+        let seen = Sighting { generation: moved.generation, ..seen.clone() };
+        txn.remove(keys::sighting(other)).put(keys::sighting(&new.address), &seen);
+    }
     Ok(site.commit(txn).await?.is_some())
 }
 
-/// Where that cannot be told, it does.
+/// Where that turns on a reference that has no value yet, it does.
 async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: &Entry) -> bool {
-    let Ok(inputs) = resolve::inputs(site.caller(copy).provider, record, state) else {
+    let provider = site.caller(copy).provider;
+    let written_out = || {
+        let written = provider.inputs(&record.spec);
+        let blanked = template::fill(&written, |_| Syntax::Plain, |_| Ok(None)).ok()?;
+        (identity::of(site.editor, &written) == identity::of(site.editor, &blanked))
+            .then_some(blanked)
+    };
+    let Some(inputs) = resolve::inputs(provider, record, state).ok().or_else(written_out) else {
         return true;
     };
     !record.is_external()

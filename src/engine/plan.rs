@@ -193,12 +193,14 @@ impl<'a> Planner<'a> {
         }
         if let Some(editor) = provider.editor()
             && step.action == Action::Create
-            && resolved.known
             && !self.outgoing.is_empty()
         {
             let alike =
                 self.outgoing.get_mut(&(address.kind(), likeness(editor, &resolved.inputs)));
             step.rename = alike.and_then(Vec::pop).cloned();
+            let former = step.rename.as_ref().and_then(|former| state.entry(former));
+            step.repairs
+                .extend(former.into_iter().flat_map(|former| decide::repairs(state, former)));
         }
         if let Some(outputs) = self.predict(record, &step, &resolved) {
             self.predictions.insert(address.clone(), outputs);
@@ -217,17 +219,34 @@ impl<'a> Planner<'a> {
         if stay && is_applied && step.edits.is_empty() && step.certain {
             return None;
         }
-        let so_far = state.entry(step.rename.as_ref().unwrap_or(address));
-        let so_far = so_far.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
-        let untouched = step.action == Action::Record || step.rename.is_some();
+        let entry = state.entry(step.rename.as_ref().unwrap_or(address));
+        let so_far = entry.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
+        // A thing that is taken over is then changed as far as it needs to be.
+        let follows = editor.zip(entry).filter(|_| step.rename.is_some()).map(|(editor, entry)| {
+            decide::managed(editor, state, entry, &resolved.inputs)
+                .map_or(Action::Record, |next| next.action)
+        });
+        let action = follows.unwrap_or(step.action);
+        let untouched = action == Action::Record;
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
         if resolved.known && !record.is_external() {
-            let kept =
-                if untouched || step.action == Action::Update { so_far } else { Fields::new() };
+            let kept = if untouched || action == Action::Update { so_far } else { Fields::new() };
             outputs.extend(editor.into_iter().flat_map(|e| e.predict(&resolved.inputs, &kept)));
             outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
         }
         Some(outputs)
+    }
+
+    /// Whether a record that has turned external is about another thing than the one that it owns.
+    fn reads_another(&self, editor: &dyn Editor, address: &Address) -> bool {
+        let Some(owned) = self.state.entry(address).filter(|entry| entry.owns.is_some()) else {
+            return false;
+        };
+        let (provider, record) =
+            (self.providers.provider(address.kind()), &self.state.records[address]);
+        resolve::predicted(provider, record, self.state, &self.predictions).is_ok_and(|wanted| {
+            identity::of(editor, &wanted.inputs) != identity::of(editor, &owned.inputs)
+        })
     }
 
     /// Deletes what has no record, and old copies, each after whatever depended on it.
@@ -257,9 +276,12 @@ impl<'a> Planner<'a> {
                 let leftover = state.copies(address).filter(|copy| copy.step.is_none()).count() > 1
                     || state.copies(address).rev().skip(1).any(|copy| copy.step.is_some());
 
-                let replaces = own.is_some_and(|own| {
-                    (own.action == Action::Replace && !own.delete_first)
-                        || own.action == Action::Resume
+                let replaces = own.is_some_and(|own| match own.action {
+                    Action::Replace => !own.delete_first,
+                    Action::Read => {
+                        editor.is_some_and(|editor| self.reads_another(editor, address))
+                    }
+                    action => action == Action::Resume,
                 });
                 if step.delegated || !(leftover || replaces) {
                     continue;

@@ -41,7 +41,8 @@ pub async fn settle(
         Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
     };
     let sites: Vec<_> = scope.iter().filter_map(site).collect();
-    let settle_one = async |at: usize| {
+    let sites = &sites;
+    let settle_one = |at: usize| async move {
         let Site { address, .. } = sites[at];
         context.progress.start(address, Action::Resume);
         let result = sites[at].at_rest(|_| Ok(())).await.err();
@@ -55,11 +56,7 @@ pub async fn settle(
         (address.clone(), result.unwrap_or(StepResult::Unneeded))
     };
     let waiting = (0..sites.len()).take_while(|_| !context.cancel.is_cancelled());
-    stream::iter(waiting)
-        .map(|at| settle_one(at))
-        .buffer_unordered(context.limits.parallel)
-        .collect()
-        .await
+    stream::iter(waiting).map(settle_one).buffer_unordered(context.limits.parallel).collect().await
 }
 
 /// Reads the entries of the records in `scope`, and with `keep` stores what it saw. A step in

@@ -119,7 +119,7 @@ impl<'a> Runner<'a> {
                     let caller = self.site.caller(&new);
                     super::has_secrets(caller.provider, caller.vault, &new, false)
                         .map_err(StepResult::Failed)?;
-                    if self.delete(self.guarded(), state, old.value).await? {
+                    if self.delete(self.guarded(), state, old.value, false).await? {
                         begun = Some(StepResult::Done(Action::Replace));
                     }
                     None
@@ -236,11 +236,17 @@ impl<'a> Runner<'a> {
     }
 
     /// False where the store had moved on, and nothing was done.
-    async fn delete(&self, txn: Txn, mut state: State, doomed: Entry) -> Attempt<bool> {
+    async fn delete(
+        &self,
+        txn: Txn,
+        mut state: State,
+        doomed: Entry,
+        let_go: bool,
+    ) -> Attempt<bool> {
         let Some(doomed) = self.begin(txn, &mut state, doomed, StepStatus::Deleting).await? else {
             return Ok(false);
         };
-        let effect = if doomed.external {
+        let effect = if let_go {
             Ok(())
         } else {
             self.site.caller(&doomed).delete(self.site.editor, &doomed).await
@@ -290,10 +296,16 @@ impl<'a> Runner<'a> {
                     )));
                 }
             }
-            let external = doomed.external;
-            if self.delete(txn, state, doomed.value).await? {
-                result =
-                    if external { StepResult::LetGo } else { StepResult::Done(Action::Delete) };
+            let let_go = match state.entry(self.address()).filter(|kept| kept.external) {
+                _ if doomed.external => true,
+                Some(kept) => {
+                    doomed.owns.is_some()
+                        && identity::located(self.site.editor, &kept.inputs).await == doomed.owns
+                }
+                None => false,
+            };
+            if self.delete(txn, state, doomed.value, let_go).await? {
+                result = if let_go { StepResult::LetGo } else { StepResult::Done(Action::Delete) };
             }
         }
     }

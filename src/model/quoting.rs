@@ -109,7 +109,10 @@ impl Shell {
         let after_dollar = last == Some('$');
         let opens_arithmetic = self.word.ends_with("$(");
         match (within, c) {
-            (Some(Within::Single), '\'') | (Some(Within::Comment), '\n') => self.close(),
+            (Some(Within::Single), '\'')
+            | (Some(Within::Comment), '\n')
+            | (Some(Within::Double), '"')
+            | (Some(Within::Brackets), ')') => self.close(),
             (Some(Within::Single | Within::Comment), _) => return,
             (_, '\\') => return self.escaping = true,
             (_, '`') | (Some(Within::Expansion(_)), '\'' | '"') => self.lost = true,
@@ -117,7 +120,6 @@ impl Shell {
             (_, '{') if after_dollar => self.nesting.push(Within::Expansion('}')),
             (Some(Within::Expansion('}')), '(') => self.lost = true,
             (Some(Within::Expansion(_)), '(') => self.nesting.push(Within::Expansion(')')),
-            (Some(Within::Double), '"') | (Some(Within::Brackets), ')') => self.close(),
             (Some(Within::Double), '(') if after_dollar => self.nesting.push(Within::Brackets),
             (Some(Within::Double | Within::Expansion(_)), _) => {}
             (_, '(') if opens_arithmetic => self.nesting.push(Within::Expansion(')')),

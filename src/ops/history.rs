@@ -19,7 +19,7 @@ pub struct Judged {
 }
 
 /// The changes and deeds among `items`.
-pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<(Revision, Deed)>)> {
+pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<Deed>)> {
     let under =
         |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
     let verdicts: BTreeMap<_, _> = under(keys::VERDICTS).collect();
@@ -33,7 +33,7 @@ pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<(Revision, Deed
     changes.sort_by(|a, b| {
         (&a.change.address, a.change.serial).cmp(&(&b.change.address, b.change.serial))
     });
-    let deeds = under(keys::DEEDS).map(|(_, item)| Ok((item.revision, item.decode()?.value)));
+    let deeds = under(keys::DEEDS).map(|(_, item)| Ok(item.decode()?.value));
     Ok((changes, deeds.collect::<store::Result<_>>()?))
 }
 
@@ -104,7 +104,7 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
             message: verdict.and_then(|verdict| verdict.message),
         });
     }
-    for (_, Deed { author, addresses, verdict }) in deeds {
+    for Deed { author, addresses, verdict } in deeds {
         let wanted = addresses.into_iter().filter(|at| only.as_ref().is_none_or(|only| only == at));
         events.extend(wanted.map(|address| Event {
             revision: None,

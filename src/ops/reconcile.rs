@@ -158,7 +158,7 @@ async fn repair(
     let plan = run.plan(&state, &scope, false)?;
     let by_hand = |step: &&engine::Step| {
         let drifted = state
-            .entry(&step.address)
+            .entry(step.rename.as_ref().unwrap_or(&step.address))
             .and_then(|entry| state.observation(entry))
             .is_some_and(|seen| !seen.drift().is_empty());
         drifted && !matches!(step.action, Action::Delete | Action::Read)

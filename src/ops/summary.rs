@@ -85,13 +85,13 @@ impl Summary {
                 return;
             }
             StepResult::Done(Action::Create | Action::Replace) | StepResult::TookOver(_) => {
-                self.created += 1
+                self.created += 1;
             }
             StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
             StepResult::Done(Action::Read) => self.read += 1,
             StepResult::Done(_) => self.updated += 1,
             StepResult::Failed(error) => {
-                self.failures.push(Failure { address: address.clone(), error })
+                self.failures.push(Failure { address: address.clone(), error });
             }
             StepResult::Undecided(error) => {
                 self.undecided.insert(address.clone());

@@ -76,6 +76,7 @@ impl File {
 
     async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
+        let name = self.named(&file.path);
         os::blocking(move || {
             let failed = |error| cannot("write", &file.path, &error);
             let found = if overwrite { None } else { differences(&file).map_err(failed)? };
@@ -85,7 +86,7 @@ impl File {
                     None => "exists with other content".to_owned(),
                 };
                 let advice = "move it away, or say `adopt = true` to overwrite it";
-                return Err(format!("{} {what}; {advice}", file.path.display()));
+                return Err(format!("{name} {what}; {advice}"));
             }
             let mode = file.mode.as_deref().and_then(parse_mode);
             files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)

@@ -6,88 +6,80 @@ use base64::{
     Engine,
     engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD},
 };
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::Vault;
+use super::{Vault, spelling::Needle};
 use crate::model::{
     Fields, fields,
-    quoting::percent_encoded,
     seal::{self, Seal},
 };
 
 /// A shorter value would be found everywhere.
 const SHORTEST: usize = 4;
-/// The same for a part of a value, such as one of its lines.
-const SHORTEST_PART: usize = 8;
+/// The same for a value in Base64.
+const SHORTEST_BASE64: usize = 8;
+/// The same for one line of a value, which may be as common as the first of a certificate.
+const SHORTEST_LINE: usize = 40;
 
 pub struct Mask<'a> {
     vault: &'a Vault,
-    /// Longest first.
-    forms: Vec<Form>,
     /// Of values that are no longer known, and can only be recognised.
     stale: Vec<Seal>,
 }
 
-struct Form {
-    text: String,
+/// One secret's value, and all that gives it away.
+pub(super) struct Traces {
     seal: Seal,
-    /// Whether revealing the seal gives this very text back.
-    exact: bool,
+    value: String,
+    needles: Vec<Needle>,
 }
 
 impl Vault {
     /// For a call that has to do with `seals`.
     pub fn mask(&self, mut seals: Vec<Seal>) -> Mask<'_> {
-        let earlier = self.earlier.iter().map(|(seal, value)| (seal.clone(), value.as_str()));
-        let mut forms: Vec<_> =
-            self.known().chain(earlier).flat_map(|(seal, value)| forms(&seal, value)).collect();
-        forms.sort_by_key(|form| Reverse(form.text.len()));
-        seals.retain(|seal| self.is_stale(seal));
-        Mask { vault: self, forms, stale: seals }
+        seals.retain(|seal| !self.knows(seal));
+        seals.sort();
+        seals.dedup();
+        Mask { vault: self, stale: seals }
+    }
+
+    fn traces(&self) -> &[Traces] {
+        self.traces.get_or_init(|| {
+            let earlier = self.earlier.iter().map(|(seal, value)| (seal.clone(), value.as_str()));
+            let all = self.known().chain(earlier).filter(|(_, value)| value.len() >= SHORTEST);
+            all.map(|(seal, value)| Traces::of(seal, value)).collect()
+        })
     }
 }
 
-fn forms(seal: &Seal, value: &str) -> Vec<Form> {
-    if value.len() < SHORTEST {
-        return Vec::new();
+impl Traces {
+    fn of(seal: Seal, value: &str) -> Self {
+        let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
+        let mut parts: Vec<_> = [value].into_iter().chain(lines).map(str::to_owned).collect();
+        // Inside longer Base64 text a value starts at any of three places, and shares its end digits.
+        for bytes in (0..3).map(|skip| &value.as_bytes()[skip..]) {
+            let whole = &bytes[..bytes.len() / 3 * 3];
+            let encoded = [STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|alphabet| alphabet.encode(whole));
+            parts.extend(encoded.into_iter().filter(|part| part.len() >= SHORTEST_BASE64));
+        }
+        parts.dedup();
+        Self {
+            seal,
+            value: value.to_owned(),
+            needles: parts.iter().map(|part| Needle::new(part)).collect(),
+        }
     }
-    let form = |text, encoded, exact| Form { text, seal: Seal { encoded, ..seal.clone() }, exact };
-    let url = percent_encoded(value);
-    let quoted = Value::from(value).to_string();
-    let json = &quoted[1..quoted.len() - 1];
-    let escape = |c: char, also: &str| match c {
-        _ if c.is_ascii() && !also.contains(c) => c.to_string(),
-        _ => c
-            .encode_utf16(&mut [0; 2])
-            .iter()
-            .fold(String::new(), |all, unit| format!("{all}\\u{unit:04x}")),
-    };
-    let html = value.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let mut others = vec![
-        url.replace("%20", "+"),
-        url.replace("%2F", "/"),
-        json.to_owned(),
-        json.replace('/', "\\/"),
-        json.chars().map(|c| escape(c, "")).collect(),
-        json.chars().map(|c| escape(c, "<>&")).collect(),
-        value.replace('\'', r"'\''"),
-        html.replace('"', "&quot;").replace('\'', "&#39;"),
-        html.replace('"', "&quot;").replace('\'', "&#x27;"),
-        html,
-    ];
-    let mut parts: Vec<_> = value.lines().map(|line| line.trim().to_owned()).collect();
-    // Inside longer Base64 text a value starts at any of three places, and shares its end digits.
-    for skip in 0..3 {
-        let bytes = &value.as_bytes()[skip..];
-        let whole = &bytes[..bytes.len() / 3 * 3];
-        parts.extend([STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|alphabet| alphabet.encode(whole)));
+
+    /// A seal, where one is wanted and revealing it would say the same as `found`.
+    fn stand_in(&self, found: &str, sealed: bool) -> String {
+        let encoded = found != self.value;
+        if sealed && (!encoded || percent_decode_str(found).decode_utf8_lossy() == self.value) {
+            Seal { encoded, ..self.seal.clone() }.to_string()
+        } else {
+            format!("(secret {})", self.seal.name)
+        }
     }
-    others.extend(parts.into_iter().filter(|part| part.len() >= SHORTEST_PART));
-    others.retain(|other| other != value && *other != url);
-    others.sort();
-    others.dedup();
-    let exact = [form(value.to_owned(), false, true), form(url, true, true)];
-    exact.into_iter().chain(others.into_iter().map(|other| form(other, false, false))).collect()
 }
 
 impl Mask<'_> {
@@ -125,28 +117,25 @@ impl Mask<'_> {
         let text = seal::bare(text);
         let recognised = self.recognised(&text);
         let mut found = Vec::new();
-        for form in self.forms.iter().chain(&recognised) {
-            found.extend(text.match_indices(&form.text).map(|(at, _)| (at, form)));
+        for traces in self.vault.traces().iter().chain(&recognised) {
+            let places = traces.needles.iter().flat_map(|needle| needle.find_in(&text));
+            found.extend(places.map(|place| (place, traces)));
         }
-        found.sort_by_key(|&(at, form)| (at, Reverse(form.text.len())));
+        found.sort_by_key(|(place, _)| (place.start, Reverse(place.end)));
         let (mut masked, mut done) = (String::new(), 0);
-        for (at, form) in found {
-            if at >= done {
-                masked.push_str(&text[done..at]);
-                masked += &if seal && form.exact {
-                    form.seal.to_string()
-                } else {
-                    format!("(secret {})", form.seal.name)
-                };
+        for (place, traces) in found {
+            if place.start >= done {
+                masked.push_str(&text[done..place.start]);
+                masked += &traces.stand_in(&text[place.clone()], seal);
             }
-            done = done.max(at + form.text.len());
+            done = done.max(place.end);
         }
         masked + &text[done..]
     }
 
     /// Finds a replaced value by its fingerprint, where it stands as a word of its own.
-    fn recognised(&self, text: &str) -> Vec<Form> {
-        let mut forms = Vec::new();
+    fn recognised(&self, text: &str) -> Vec<Traces> {
+        let mut found = Vec::new();
         for seal in &self.stale {
             let apart = |c: char| c.is_whitespace() || "\"'`,;<>(){}[]&\\".contains(c);
             let words = text.split(apart).flat_map(|word| {
@@ -159,9 +148,9 @@ impl Mask<'_> {
             };
             let seal = Seal::new(&seal.name, &seal.fingerprint);
             let word = [text].into_iter().chain(words).find(is_it);
-            forms.extend(word.map(|word| Form { text: word.to_owned(), seal, exact: true }));
+            found.extend(word.map(|word| Traces::of(seal, word)));
         }
-        forms
+        found
     }
 }
 
@@ -171,7 +160,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::quoting::Syntax;
+    use crate::model::quoting::{Syntax, percent_encoded};
 
     const VALUE: &str = "p@ss/wörd <\"1234567\">";
 
@@ -183,6 +172,7 @@ mod tests {
             "p%40ss%2Fw%C3%B6rd%20%3C%221234567%22%3E",
             r#"p@ss\/wörd <\"1234567\">"#,
             r#"p@ss/w\u00f6rd <\"1234567\">"#,
+            "p%40ss/w%c3%b6rd+<%221234567%22>",
             "p@ss/wörd &lt;&quot;1234567&quot;&gt;",
         ] {
             assert_eq!(vault.mask(Vec::new()).text(&format!("[{echo}]")), "[(secret A)]");

@@ -3,10 +3,12 @@
 
 mod dotenv;
 mod mask;
+mod spelling;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
+    sync::OnceLock,
 };
 
 use hmac::{Hmac, KeyInit, Mac};
@@ -34,7 +36,7 @@ pub enum Reader {
 }
 
 /// The secrets as they were at one moment.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Vault {
     key: String,
     file: BTreeMap<String, String>,
@@ -45,6 +47,7 @@ pub struct Vault {
     used: BTreeSet<String>,
     /// Values that have been replaced, for the seals that still stand for them.
     earlier: BTreeMap<Seal, String>,
+    traces: OnceLock<Vec<mask::Traces>>,
 }
 
 pub fn fresh_key() -> io::Result<String> {
@@ -66,7 +69,7 @@ impl Vault {
         let variable = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
         let environment =
             used.iter().filter(|_| reader == Reader::Command).filter_map(variable).collect();
-        Self { key: key.to_owned(), file, trouble, environment, used, earlier: BTreeMap::new() }
+        Self { key: key.to_owned(), file, trouble, environment, used, ..Self::default() }
     }
 
     /// Goes on serving the values that `former` had, to the seals that were made of them.
@@ -74,7 +77,7 @@ impl Vault {
     pub fn succeeding(mut self, former: &Self) -> Self {
         self.earlier.clone_from(&former.earlier);
         self.earlier.extend(former.known().map(|(seal, value)| (seal, value.to_owned())));
-        self
+        Self { traces: OnceLock::new(), ..self }
     }
 
     fn known(&self) -> impl Iterator<Item = (Seal, &str)> {
@@ -188,7 +191,7 @@ mod tests {
         let others = [
             vault.seal_of("A", "two"),
             vault.seal_of("B", "one"),
-            Vault { key: "other".to_owned(), ..vault.clone() }.seal_of("A", "one"),
+            Vault { key: "other".to_owned(), ..Vault::default() }.seal_of("A", "one"),
         ];
         let own = vault.fingerprint("A", Reader::Agent).unwrap();
         assert!(others.iter().all(|other| other.fingerprint != own));

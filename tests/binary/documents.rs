@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{
     Project,
-    api::Api,
+    api::{Api, Mishap},
     processes::{self, Signal},
     wait_until,
 };
@@ -30,6 +30,7 @@ fn a_read_that_cannot_tell_exits_1_and_leads_to_no_write() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["a"]));
     api.take_requests();
+    let before = project.export()["resources"].clone();
     for answer in [(403, "no"), (500, "oops"), (200, "<html>"), (302, "")] {
         api.content().answer = Some(answer);
         project.run("refresh").exits(1).says("http.a");
@@ -39,6 +40,28 @@ fn a_read_that_cannot_tell_exits_1_and_leads_to_no_write() {
     project.run("refresh --timeout 50ms").exits(1).says("no answer within 50ms");
     assert!(api.take_requests().iter().all(|request| request == "get /a"));
     project.run("plan --check").exits(0);
+    assert_eq!(project.export()["resources"], before);
+}
+
+#[test]
+fn a_read_that_cannot_tell_leaves_known_drift_in_the_plan() {
+    let api = Api::start();
+    let project = Project::applied(&api.manifest(&["a"]));
+    api.content().documents.insert("/a".into(), "{}".into());
+    project.run("refresh").exits(0);
+    api.content().answer = Some((500, ""));
+    project.run("refresh").exits(1);
+    project.run("plan --check").exits(4).says("body.on (drift)");
+}
+
+#[test]
+fn a_reply_that_is_too_large_or_too_deep_is_unknown() {
+    let api = Api::start();
+    let project = Project::applied(&api.manifest(&["a"]));
+    api.content().documents.insert("/a".into(), format!("{}{{}}", " ".repeat(9 << 20)));
+    project.run("refresh").exits(1).says("more than 8 MiB");
+    api.content().documents.insert("/a".into(), format!("{}{}", "[".repeat(126), "]".repeat(126)));
+    project.run("refresh").exits(1).says("levels deep");
 }
 
 #[test]
@@ -88,4 +111,97 @@ fn a_document_survives_a_change_to_another_url_of_itself() {
     project.run("apply --yes").exits(0);
     assert_eq!(api.content().documents["/a"], r#"{"on":true}"#);
     project.run("reconcile --check").exits(0);
+}
+
+#[test]
+fn with_an_etag_no_write_overwrites_a_change_that_nobody_was_shown() {
+    let api = Api::start();
+    api.content().tagged = true;
+    let project = Project::applied(&api.manifest(&["a"]));
+    api.content().mishaps.push_back(("put", Mishap::Race(r#"{"on": true, "theirs": 1}"#)));
+    api.take_requests();
+    project.run("set a body.on=2").exits(0);
+    assert_eq!(api.take_requests(), ["get /a", "put /a", "get /a", "put /a"]);
+
+    api.content().mishaps.push_back(("put", Mishap::Race(r#"{"on": "by hand"}"#)));
+    project.run("set a body.on=3").exits(1).says("someone else has changed body.on");
+    assert_eq!(api.content().documents["/a"], r#"{"on": "by hand"}"#);
+    project.run("refresh").exits(0);
+    project.run("apply --yes").exits(0);
+    assert_eq!(api.content().documents["/a"], r#"{"on":3}"#);
+    project.run("destroy --yes").exits(0);
+    assert!(api.content().documents.is_empty());
+}
+
+#[test]
+fn a_create_does_not_overwrite_what_appears_just_before_it() {
+    let api = Api::start();
+    api.content().mishaps.push_back(("put", Mishap::Race("{}")));
+    Project::new(&api.manifest(&["a"])).run("apply --yes").exits(1).says("other content");
+    assert_eq!(api.content().documents["/a"], "{}");
+}
+
+#[test]
+fn a_busy_server_is_asked_again_unless_the_wait_would_pass_the_time_out() {
+    let api = Api::start();
+    let project = Project::new(&api.posted("a"));
+    api.content().mishaps.push_back(("post", Mishap::Refuse(429, "Retry-After: 3600\r\n")));
+    project.run("apply --yes").exits(1).says("would pass the time-out");
+    assert_eq!(api.take_requests(), ["post /items"]);
+    api.content().mishaps.extend([
+        ("post", Mishap::Refuse(429, "Retry-After: 0\r\n")),
+        ("post", Mishap::Refuse(503, "Retry-After: Wed, 21 Oct 2015 07:28:00 GMT\r\n")),
+    ]);
+    project.run("apply --yes").exits(0);
+    assert_eq!((api.take_requests().len(), api.content().documents.len()), (3, 1));
+}
+
+#[test]
+fn an_assigned_id_is_kept_through_updates_and_renames_and_passed_on_as_a_number() {
+    let api = Api::start();
+    let child = api.manifest(&["child"]).replace("on = true", "parent = \"${{ http.a.id }}\"");
+    let project = Project::new(&(api.posted("a") + &child));
+    project.run("plan").exits(0).says("(known after apply)");
+    project.run("apply --yes").exits(0);
+    assert_eq!(api.content().documents["/child"], r#"{"parent":1}"#);
+    project.edit_manifest("n = 1", "n = 2");
+    assert_eq!(project.run("plan --json").json()["steps"].as_array().unwrap().len(), 1);
+    project.run("apply --yes").exits(0);
+    project.edit_manifest("http.a", "http.b");
+    project.run("apply --yes --prune").exits(0).says("taken over from http.a");
+    assert_eq!(api.content().documents["/items/1"], r#"{"n":2}"#);
+
+    api.content().documents.remove("/items/1");
+    project.run("reconcile").exits(0);
+    assert_eq!(api.content().documents["/child"], r#"{"parent":2}"#);
+    project.run("destroy --yes").exits(0);
+    assert!(api.content().documents.is_empty());
+}
+
+#[test]
+fn a_post_whose_id_never_came_back_waits_for_a_decision_while_the_rest_goes_on() {
+    let api = Api::start();
+    let others = api.manifest(&["free", "bound"]) + "depends_on = [\"http.a\"]";
+    let project = Project::new(&(api.posted("a") + &others));
+    api.content().mishaps.push_back(("post", Mishap::HangUp));
+    project.run("apply --yes").exits(5).says("trueup state resolve http.a --exists --output id=");
+    for line in ["apply --yes --json", "reconcile --json", "refresh --json"] {
+        assert_eq!(project.run(line).exits(5).json()["undecided"], json!(["http.a"]));
+    }
+    assert_eq!(api.content().documents.keys().collect::<Vec<_>>(), ["/free", "/items/1"]);
+    project.run("state resolve a --exists").exits(2).says("--output id=");
+    project.run("state resolve a --exists --output id=1").exits(0);
+    project.run("apply --yes").exits(0);
+    project.run("reconcile --check").exits(0);
+    assert_eq!(api.content().posts, 1);
+}
+
+#[test]
+fn a_value_stays_one_segment_of_a_url() {
+    let api = Api::start();
+    let script = "[script.s]\ncreate = ['echo', '{\"name\": \"../x?y\"}']\ndelete = 'true'\n";
+    let _project = Project::applied(
+        &(api.manifest(&["a"]).replace("/a\"", "/d/${{ script.s.name }}\"") + script),
+    );
+    assert_eq!(api.content().documents.keys().collect::<Vec<_>>(), ["/d/..%2fx%3fy"]);
 }

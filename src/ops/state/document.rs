@@ -157,7 +157,7 @@ impl Export {
                 names: state.secrets.keys().cloned().collect(),
             },
             history,
-            operations: deeds.into_iter().map(|(_, deed)| deed).collect(),
+            operations: deeds,
         })
     }
 

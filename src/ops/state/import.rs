@@ -31,7 +31,7 @@ fn refuse(flaws: &[Flaw]) -> Result<()> {
     let lines = flaws.iter().map(|flaw| format!("\n{flaw}"));
     let count = text::counted(flaws.len(), "fault");
     let refusal =
-        || format!("the export has {count}; nothing was changed{}", String::from_iter(lines));
+        || format!("the export has {count}; nothing was changed{}", lines.collect::<String>());
     flaws.is_empty().then_some(()).ok_or_else(|| Error::Invalid(refusal()))
 }
 
@@ -53,8 +53,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         let mut summary = Summary::default();
         let entries = snapshot(&stack.kinds, &state, export, &mut summary.warnings);
         let records = imported_records(&stack.kinds, export);
-        let (all_records, all_entries) =
-            (Vec::from_iter(records.values()), Vec::from_iter(entries.values()));
+        let (all_records, all_entries): (Vec<_>, Vec<_>) =
+            (records.values().collect(), entries.values().collect());
         refuse(&check::flaws(&stack.kinds, &all_records, &all_entries))?;
 
         let mut batch = records::write(&state, &record_changes(&state, &records), &run.author());
@@ -87,7 +87,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         summary.message = counts.map(|(count, noun)| text::counted(count, noun)).join(" and ");
         if kept {
             let shown = backup.strip_prefix(stack.folder.root()).unwrap_or(&backup);
-            summary.message += &format!("; what they replace is in {}", shown.display());
+            summary.message =
+                format!("{}; what they replace is in {}", summary.message, shown.display());
             summary.backup = Some(backup.to_string_lossy().into_owned());
         }
         return Ok(summary);

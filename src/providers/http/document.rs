@@ -41,12 +41,12 @@ pub fn header_value(text: &str) -> Result<HeaderValue, String> {
 }
 
 /// Any other would make the document's URL that of the whole collection.
-fn is_id(id: &&Value) -> bool {
+fn is_id(id: &Value) -> bool {
     id.is_number() || id.as_str().is_some_and(|text| !matches!(text.trim(), "" | "." | ".."))
 }
 
 pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {
-    Some(url.replace(ID_PLACE, &percent_encoded(&fields::show(id.filter(is_id)?))))
+    Some(url.replace(ID_PLACE, &percent_encoded(&fields::show(id.filter(|id| is_id(id))?))))
 }
 
 #[derive(Deserialize)]
@@ -195,7 +195,7 @@ impl Document {
         let in_body = |body: Value| {
             let body = body.as_object()?;
             let nested = || fields::get(body, &field.split('.').collect::<Vec<_>>());
-            body.get(field).or_else(nested).filter(is_id).cloned()
+            body.get(field).or_else(nested).cloned().filter(is_id)
         };
         let id =
             reply.json().ok().and_then(in_body).or_else(|| self.id_in_location(create_url, &reply));
@@ -212,6 +212,6 @@ impl Document {
         let location = location.ok()?;
         let id = location.path().strip_prefix(before)?.strip_suffix(after)?;
         let decoded = percent_decode_str(id).decode_utf8().ok().filter(|_| !id.contains('/'))?;
-        Some(Value::from(decoded)).filter(|id| is_id(&id))
+        Some(Value::from(decoded)).filter(is_id)
     }
 }

@@ -134,11 +134,10 @@ impl Editor for Http {
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
         let document: Document = fields::parse(&new.inputs)?;
         let mut applied = Applied::default();
-        match &document.create_url {
-            Some(url) => {
-                drop(applied.outputs.insert(ID.to_owned(), document.post(url, call).await?))
-            }
-            None => document.put_new(call).await?,
+        if let Some(url) = &document.create_url {
+            applied.outputs.insert(ID.to_owned(), document.post(url, call).await?);
+        } else {
+            document.put_new(call).await?;
         }
         Ok(applied)
     }

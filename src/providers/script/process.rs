@@ -83,11 +83,11 @@ pub async fn run(
         let (starter, home) = (os::process::identify(std::process::id())?, folder.fingerprint()?);
         fs::create_dir_all(tickets(&folder))?;
         let streams = Streams { input: Some(input), stdout, stderr };
-        let started = launch::start_with(&program, folder.root(), streams, |process| {
+        let launched = launch::start_with(&program, folder.root(), streams, |process| {
             let ticket = Ticket { process: process.clone(), starter, mark, home };
             fs::write(&path, serde_json::to_vec(&ticket)?)
         });
-        let (child, id) = started.inspect_err(|_| drop(fs::remove_file(&path)))?;
+        let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
         io::Result::Ok((Running { child: Some(child), ticket: path }, id))
     })
     .await?;

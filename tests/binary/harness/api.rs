@@ -1,11 +1,17 @@
 //! A document API inside the test, which records what it is asked and misbehaves to order.
 
-use std::{collections::BTreeMap, fmt::Write, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt::Write,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io,
+    sync::Arc,
+};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
-    http::{Connection, listen},
+    http::{Connection, Message, listen},
     wait_until,
 };
 
@@ -18,6 +24,52 @@ pub struct Content {
     pub answer: Option<(u16, &'static str)>,
     /// Requests that start so, as `get /a`, are carried out, and wait for their answer.
     pub held: Option<&'static str>,
+    /// Documents have an `ETag`, and no write to one goes without the right `If-Match`.
+    pub tagged: bool,
+    /// Each happens once, in this order, to the next request that starts so.
+    pub mishaps: VecDeque<(&'static str, Mishap)>,
+    /// The headers of the last request, in lower case.
+    pub head: String,
+    pub posts: u32,
+}
+
+pub enum Mishap {
+    /// Not carried out, and answered with this status and these header lines.
+    Refuse(u16, &'static str),
+    /// Not carried out, and answered with 400 and the whole request.
+    Echo,
+    /// Carried out, and then the connection is closed.
+    HangUp,
+    /// Just before it, someone else puts this at its path.
+    Race(&'static str),
+}
+
+impl Content {
+    /// The status, any header lines, and the body.
+    fn carry_out(&mut self, request: &Message, path: &str) -> (u16, String, String) {
+        let found = self.documents.get(path).cloned();
+        let hash = |text| BuildHasherDefault::<DefaultHasher>::default().hash_one(text);
+        let tag = found.as_ref().filter(|_| self.tagged).map(|text| format!("\"{}\"", hash(text)));
+        let plain = |status, body| (status, String::new(), body);
+        match (request.word(0), found.clone()) {
+            ("get" | "delete", None) => plain(404, String::new()),
+            ("get", Some(found)) => {
+                (200, tag.map(|tag| format!("ETag: {tag}\r\n")).unwrap_or_default(), found)
+            }
+            ("post", _) => {
+                self.posts += 1;
+                self.documents.insert(format!("{path}/{}", self.posts), request.body.clone());
+                plain(201, format!("{{\"data\": {{\"key\": {}}}}}", self.posts))
+            }
+            (_, Some(_)) if request.header("if-none-match").is_some() => plain(412, String::new()),
+            _ if request.header("if-match") != tag.as_deref() => plain(412, String::new()),
+            ("delete", _) => plain(200, self.documents.remove(path).unwrap()),
+            _ => plain(
+                200,
+                self.documents.insert(path.to_owned(), request.body.clone()).unwrap_or_default(),
+            ),
+        }
+    }
 }
 
 pub struct Api {
@@ -47,6 +99,14 @@ impl Api {
         std::mem::take(&mut self.content().requests)
     }
 
+    /// A document whose id the server assigns.
+    pub fn posted(&self, name: &str) -> String {
+        let items = format!("http://127.0.0.1:{}/items", self.port);
+        format!(
+            "[http.{name}]\ncreate_url = \"{items}\"\nurl = \"{items}/{{id}}\"\nid_field = \"data.key\"\nbody = {{ n = 1 }}\n"
+        )
+    }
+
     /// A document for each name, at the path of that name.
     pub fn manifest(&self, names: &[&str]) -> String {
         names.iter().fold(String::new(), |mut manifest, name| {
@@ -66,25 +126,34 @@ fn serve(connection: &mut Connection, shared: &Mutex<Content>) -> io::Result<()>
         let (method, path) = (request.word(0), request.word(1).split('?').next().unwrap());
         let mut content = shared.lock();
         content.requests.push(format!("{method} {path}"));
-        let (status, body) = match (content.answer, method) {
-            (Some((status, body)), _) => (status, body.to_owned()),
-            (None, "put") => (
-                200,
-                content.documents.insert(path.to_owned(), request.body.clone()).unwrap_or_default(),
-            ),
-            (None, "delete") => {
-                content.documents.remove(path).map_or((404, String::new()), |old| (200, old))
+        content.head.clone_from(&request.head);
+        let is_due = content
+            .mishaps
+            .front()
+            .is_some_and(|(start, _)| format!("{method} {path}").starts_with(start));
+        let mishap = is_due.then(|| content.mishaps.pop_front().unwrap().1);
+        if let Some(Mishap::Race(theirs)) = mishap {
+            content.documents.insert(path.to_owned(), theirs.to_owned());
+        }
+        let (status, headers, body) = match (content.answer, &mishap) {
+            (Some((status, body)), _) => (status, String::new(), body.to_owned()),
+            (_, Some(Mishap::Refuse(status, headers))) => {
+                (*status, (*headers).to_owned(), String::new())
             }
-            (None, _) => content
-                .documents
-                .get(path)
-                .map_or((404, String::new()), |found| (200, found.clone())),
+            (_, Some(Mishap::Echo)) => {
+                let token = request.header("authorization").unwrap_or_default();
+                (400, String::new(), format!("{token} {} {}", request.word(1), request.body))
+            }
+            _ => content.carry_out(&request, path),
         };
+        if matches!(mishap, Some(Mishap::HangUp)) {
+            return Ok(());
+        }
         drop(content);
         wait_until("the answer may go", || {
             shared.lock().held.is_none_or(|held| !format!("{method} {path}").starts_with(held))
         });
-        connection.answer(status, &body)?;
+        connection.answer_with(status, &headers, &body)?;
     }
 }
 

@@ -64,13 +64,24 @@ impl Connection {
     }
 
     pub fn answer(&mut self, status: u16, body: &str) -> io::Result<()> {
-        self.send(&format!("HTTP/1.1 {status} X\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+        self.answer_with(status, "", body)
+    }
+
+    pub fn answer_with(&mut self, status: u16, headers: &str, body: &str) -> io::Result<()> {
+        let length = body.len();
+        self.send(&format!(
+            "HTTP/1.1 {status} X\r\n{headers}Content-Length: {length}\r\n\r\n{body}"
+        ))
     }
 }
 
 impl Message {
     pub fn word(&self, at: usize) -> &str {
         self.head.split(' ').nth(at).unwrap()
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
     }
 
     pub fn status(&self) -> u16 {

@@ -1,7 +1,7 @@
 //! A project in a folder of its own. Dropping it ends every process that was started there.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     io::{Read, Seek},
     path::{Path, PathBuf},
@@ -65,8 +65,20 @@ impl Project {
 
     /// The arguments are the line's words; `~` in one stands for a space.
     pub fn start(&self, line: &str) -> Running {
+        self.start_as(Command::new(BINARY), line)
+    }
+
+    /// Runs it from a shell that has first run `setup`, as to set a variable or a limit.
+    #[track_caller]
+    pub fn run_after(&self, setup: &str, line: &str) -> Ran {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &format!("{setup}; exec \"$0\" \"$@\""), BINARY]);
+        self.start_as(shell, line).finish()
+    }
+
+    fn start_as(&self, mut command: Command, line: &str) -> Running {
         let output = [(); 2].map(|()| tempfile::tempfile_in(self.temporary.path()).unwrap());
-        let child = Command::new(BINARY)
+        let child = command
             .args(line.split(' ').map(|word| word.replace('~', " ")))
             .current_dir(&self.root)
             .env("STRAY", "of the operator's shell")
@@ -90,6 +102,23 @@ impl Project {
     #[track_caller]
     pub fn record(&self, name: &str) -> Value {
         self.run(&format!("get {name} --json")).exits(0).json()
+    }
+
+    #[track_caller]
+    pub fn export(&self) -> Value {
+        self.run("state export --json").exits(0).json()
+    }
+
+    /// Every file at or under a path, with its content.
+    pub fn files_under(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
+        let (mut found, mut open) = (BTreeMap::new(), vec![self.root.join(name)]);
+        while let Some(path) = open.pop() {
+            open.extend(
+                fs::read_dir(&path).into_iter().flatten().map(|inside| inside.unwrap().path()),
+            );
+            found.extend(fs::read(&path).ok().map(|content| (path, content)));
+        }
+        found
     }
 
     /// One field of each instance of the first service, by index.

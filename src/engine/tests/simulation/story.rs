@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     engine::{tests::world::Operator, *},
-    model::{Address, StepStatus, fields},
-    store::{Sqlite, State, Store, Txn, keys},
+    model::{Address, Entry, StepStatus, fields},
+    store::{Sqlite, State, Store, Stored, Txn, keys},
 };
 
 /// In percent of the calls to a real thing.
@@ -109,14 +109,14 @@ impl Story {
         let luck = Luck { fuse: self.0.chance(50).then(|| self.roll(40)), faults: FAULTS };
         self.operate(name, errands[self.roll(5) as usize], luck).await;
         if self.0.chance(50) {
-            self.resolve().await;
+            self.resolve();
         }
     }
 
     /// Changes or removes a thing by hand, where a read can find that out.
     fn meddle(&self) {
         let state = self.0.state();
-        let is_fit = |entry: &&crate::store::Stored<crate::model::Entry>| {
+        let is_fit = |entry: &&Stored<Entry>| {
             entry.address.kind() != BLIND
                 && !entry.external
                 && state.in_flight(&entry.address).is_none()
@@ -176,7 +176,7 @@ impl Story {
     }
 
     /// Looks at the real things for the steps that no read can settle, as an operator would.
-    async fn resolve(&self) {
+    fn resolve(&self) {
         let (_, world) = self.world("operator", Luck::default());
         for address in self.0.state().roots() {
             let (state, editor) =
@@ -223,7 +223,7 @@ impl Story {
 
     /// One plain run, after the decisions that only an operator can make, has to finish the job.
     async fn finish(&self, errand: Errand) {
-        self.resolve().await;
+        self.resolve();
         let succeeded = self.operate("ben", errand, Luck::default()).await == Some(true);
         self.0.require(succeeded, || "a run with no faults does not succeed".to_owned());
         let (state, world) = (self.0.state(), self.world("checker", Luck::default()).1);

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::stage::Process;
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Method, Provider, Providers},
-    model::{Entry, EntryId, Fields, Observation, StepStatus, fields},
+    model::{Entry, EntryId, Fields, InFlight, Observation, StepStatus, fields},
 };
 
 /// Like a file: its inputs name it, and a read compares it.
@@ -33,7 +33,7 @@ pub struct Things {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Post(EntryId, Option<crate::model::InFlight>);
+struct Post(EntryId, Option<InFlight>);
 
 impl Things {
     /// The name of the thing that an entry stands for, also where the entry does not know it.

@@ -1,0 +1,73 @@
+//! Finds a text in another, with any of its characters escaped as for a URL, JSON, HTML or a shell.
+
+use std::ops::Range;
+
+/// All the ways in which one character may be written, in lower case but for itself.
+fn spellings(c: char) -> Vec<String> {
+    let mut all = vec![c.to_string()];
+    if c.is_ascii_alphanumeric() {
+        return all;
+    }
+    let code = u32::from(c);
+    let bytes: Vec<_> = c.to_string().bytes().map(|byte| format!("%{byte:02x}")).collect();
+    let units: Vec<_> =
+        c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect();
+    all.extend([bytes.concat(), units.concat(), format!("\\{c}")]);
+    all.extend([format!("&#{code};"), format!("&#0{code};"), format!("&#x{code:x};")]);
+    let named: &[&str] = match c {
+        ' ' => &["+"],
+        '\n' => &[r"\n"],
+        '\r' => &[r"\r"],
+        '\t' => &[r"\t"],
+        '&' => &["&amp;"],
+        '<' => &["&lt;"],
+        '>' => &["&gt;"],
+        '"' => &["&quot;"],
+        '\'' => &["&apos;", r"'\''"],
+        _ => &[],
+    };
+    all.extend(named.iter().map(|&name| name.to_owned()));
+    all
+}
+
+pub struct Needle(Vec<Vec<String>>);
+
+impl Needle {
+    pub fn new(text: &str) -> Self {
+        Self(text.chars().map(spellings).collect())
+    }
+
+    /// The end of the match that starts at `start`. Where several do, one that is the text itself.
+    fn end(&self, text: &[u8], start: usize) -> Option<usize> {
+        let mut ends = vec![start];
+        for spellings in &self.0 {
+            let mut next = Vec::new();
+            for end in ends {
+                for (nth, spelling) in spellings.iter().enumerate() {
+                    let Some(found) = text.get(end..end + spelling.len()) else { continue };
+                    let spelling = spelling.as_bytes();
+                    let fits = if nth == 0 {
+                        found == spelling
+                    } else {
+                        found.eq_ignore_ascii_case(spelling)
+                    };
+                    if fits && !next.contains(&(end + found.len())) {
+                        next.push(end + found.len());
+                    }
+                }
+            }
+            if next.is_empty() {
+                return None;
+            }
+            ends = next;
+        }
+        ends.first().copied()
+    }
+
+    pub fn find_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+        let firsts: Vec<u8> =
+            self.0.iter().take(1).flatten().map(|way| way.as_bytes()[0]).collect();
+        let starts = text.bytes().enumerate().filter(move |(_, byte)| firsts.contains(byte));
+        starts.filter_map(|(start, _)| Some(start..self.end(text.as_bytes(), start)?))
+    }
+}

@@ -1,0 +1,54 @@
+//! What a plan says, and what becomes of one that is out of date.
+
+use serde_json::json;
+
+use crate::harness::{Project, Terminal};
+
+const FILE: &str = "[file.a]\npath = 'a'\ncontent = 'one'\nmode = '0644'\n";
+
+#[test]
+fn each_difference_has_its_cause_and_an_overridden_live_value_is_named() {
+    let project = Project::applied(&format!("{FILE}annotation = 'old'"));
+    project.run("set a mode=0600 annotation=live").exits(0);
+    project.write("a", "by hand");
+    project.run("refresh").exits(0);
+    project.edit_manifest("0644", "0640");
+    let plan = project.run("plan").exits(0);
+    for line in [
+        "mode (edit): \"0600\" → \"0640\"",
+        "content (drift): \"by hand\" → \"one\"",
+        "overridden by the manifest:\n    file.a mode = \"0600\", where the manifest has \"0640\"",
+        "and kept:\n    file.a annotation = \"live\"",
+    ] {
+        plan.says(line);
+    }
+    assert_eq!(project.run("plan --json").json()["overridden"][0]["live"], json!("0600"));
+}
+
+#[test]
+fn a_plan_that_goes_stale_while_it_is_read_is_a_conflict() {
+    let project = Project::applied(FILE);
+    project.edit_manifest("one", "two");
+    let mut terminal = Terminal::open(&project, &["apply"], &[]);
+    terminal.shows(&["[y/N]"]);
+    project.write("a", "by hand");
+    project.run("refresh").exits(0);
+    terminal.press("y\r");
+    assert_eq!(terminal.exit_code(), 3);
+    assert_eq!(project.read("a").unwrap(), "by hand");
+}
+
+#[test]
+fn a_file_that_is_in_the_way_of_its_replacement_goes_first() {
+    let project = Project::applied(FILE);
+    project.run("set a path=a/inside").exits(0);
+    assert_eq!(project.read("a/inside").unwrap(), "one");
+}
+
+#[test]
+fn an_apply_of_some_addresses_takes_what_they_need_and_leaves_the_rest() {
+    let more = "[file.b]\npath = 'b'\ncontent = ''\ndepends_on = ['file.a']\n[file.c]\npath = 'c'\ncontent = ''";
+    let project = Project::new(&format!("{FILE}{more}"));
+    project.run("apply b --yes").exits(0);
+    assert_eq!(["a", "b", "c"].map(|name| project.read(name).is_some()), [true, true, false]);
+}
