@@ -69,6 +69,8 @@ impl Summary {
 
     pub(super) fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
         for (step, result) in plan.steps.iter().zip(results) {
+            self.deleted +=
+                usize::from(step.delete_first && result == StepResult::Done(Action::Replace));
             if step.is_shown() || !matches!(result, StepResult::Skipped(_)) {
                 self.note(&step.address, step.action, result);
             }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
-    model::{Address, Fields, Observation, Record, Timestamp, fields, text},
+    model::{Address, Fields, Observation, Record, Timestamp, fields, seal, text},
     ops::{self, InstanceView, Tone},
     providers::route,
 };
@@ -131,7 +131,8 @@ fn field_lines(console: &Console, record: &Record, width: usize) -> Vec<Line<'st
     let mut lines = vec![header.text(Tone::Faint, seen.unwrap_or_default()).line()];
     for field in names {
         let [wanted, has, found] = [&desired, &applied, &observed].map(|values| values.get(field));
-        let shown = |value: Option<&Value>| value.map(fields::show).unwrap_or_default();
+        let shown =
+            |value: Option<&Value>| seal::bare(&value.map(fields::show).unwrap_or_default());
         let (edited, drifted) = (wanted != has, found.is_some() && found != has);
         let tone = |differs, otherwise| if differs { Tone::Warning } else { otherwise };
         let label = format!("{field}{}", if edited || drifted { " ≠" } else { "" });
