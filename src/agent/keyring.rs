@@ -1,14 +1,14 @@
 //! The agent's secrets, from `.env` alone. It remembers each value that it has seen, so that an
 //! instance restarts with the one that it was applied with until an apply says otherwise.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::{
     model::{Fields, seal},
     os::Folder,
-    secrets::{Reader, Vault},
+    secrets::{Reader, Used, Vault},
     store::State,
 };
 
@@ -20,7 +20,7 @@ pub struct Keyring {
 #[derive(Default)]
 struct Held {
     key: String,
-    used: BTreeSet<String>,
+    used: Used,
     vault: Arc<Vault>,
 }
 
@@ -32,7 +32,7 @@ impl Keyring {
     pub fn follow(&self, state: &State) {
         let mut held = self.held.lock();
         held.key = state.secret_key.clone().unwrap_or_default();
-        held.used = state.secrets.keys().cloned().collect();
+        held.used = state.used_secrets();
     }
 
     /// Reads `.env` again where `sealed` holds a seal whose value has not been seen.

@@ -1,6 +1,6 @@
 //! An agent's life: becoming the only one, working, and leaving without a gap.
 
-use std::{fs, io, time::Duration};
+use std::{fs, io, path::PathBuf, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
@@ -8,15 +8,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Agent, Round, processes::Processes};
 use crate::{
-    model::{ProcessId, text::root_cause},
+    model::{Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
     os::{
         self, Folder,
         lock::Lock,
         process::{Process, Signal},
     },
-    providers::process::roster,
-    store::{self, StoreError},
+    providers::process::roster::{self, Enrolled},
+    store::{self, State, StoreError},
 };
 
 /// After a failure of the store. Supervisors carry on meanwhile.
@@ -82,9 +82,20 @@ async fn work(
     stop: &CancellationToken,
 ) -> store::Result<()> {
     let mut agent = Agent::start(stack, processes).await?;
+    let mut swept = false;
     while lock.is_in_place() && !stop.is_cancelled() {
         let turn = async {
             let round = agent.round().await?;
+            let state = &agent.mirror.state;
+            // What is still to be applied or started may yet adopt one of them.
+            let is_settled = || {
+                state.name.is_some()
+                    && state.convergence.values().all(|report| report.phase == Phase::Settled)
+            };
+            if !swept && matches!(round, Round::Quiet) && is_settled() {
+                stop_strays(&stack.folder, state).await;
+                swept = true;
+            }
             if stay == Stay::UntilIdle && matches!(round, Round::Quiet) && agent.is_idle() {
                 return Ok(false);
             }
@@ -105,6 +116,23 @@ async fn work(
     }
     agent.leave().await;
     Ok(())
+}
+
+/// Stops the processes that no entry stands for, as after the import of an older state in place of
+/// one that was lost. Nothing else would ever stop them.
+async fn stop_strays(folder: &Folder, state: &State) {
+    let stop = async |(file, enrolled): (PathBuf, Enrolled)| {
+        let Ok(found) = Process::find(&enrolled.process) else { return };
+        if let Some(process) = found {
+            tracing::warn!(
+                "stopping pid {}, which the state does not know of",
+                enrolled.process.pid
+            );
+            process.stop(enrolled.launch.signal(), enrolled.launch.stop_timeout).await;
+        }
+        let _ = fs::remove_file(file);
+    };
+    join_all(roster::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
 }
 
 /// Kills the folder's agent and every process that it runs, and records nothing: this is for a

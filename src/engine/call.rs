@@ -5,8 +5,9 @@ use std::{borrow::Cow, time::Duration};
 
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Provider};
+use super::{Applied, Editor, Fault, Insight, Provider};
 use crate::{
     model::{
         Difference, Entry, Fields, Observation, Span, StepStatus, fields, quoting::Syntax, seal,
@@ -27,6 +28,10 @@ pub struct Call<'a> {
     pub deadline: Instant,
     /// Of a create: a thing that is there already may be taken, whatever it holds.
     pub overwrite: bool,
+    /// The operator wants nothing more to be started.
+    pub cancel: &'a CancellationToken,
+    /// Whether the inputs hold any secret.
+    pub has_secrets: bool,
     /// For text that the provider cuts or keeps by itself.
     pub mask: Mask<'a>,
     pub vault: &'a Vault,
@@ -80,16 +85,19 @@ pub struct Caller<'a> {
     pub provider: &'a dyn Provider,
     pub vault: &'a Vault,
     pub limit: Duration,
+    pub cancel: &'a CancellationToken,
 }
 
-/// Fails where a step on `entry` would lack a secret.
-pub fn has_secrets(
+/// The inputs with the secrets' values in them. It fails where a step on `entry` would lack one.
+pub fn revealed_inputs(
     provider: &dyn Provider,
     vault: &Vault,
     entry: &Entry,
     deleting: bool,
-) -> Result<(), String> {
-    Caller { provider, vault, limit: Duration::ZERO }.revealed(entry, deleting).map(drop)
+) -> Result<Fields, String> {
+    let unused = provider.editor().filter(|_| deleting).map(Editor::payload).unwrap_or_default();
+    let is_used = |field: &str| !unused.iter().any(|outer| fields::is_under(field, outer));
+    vault.reveal(&entry.inputs, |field| is_used(field).then(|| provider.syntax(field)))
 }
 
 impl<'a> Caller<'a> {
@@ -99,6 +107,8 @@ impl<'a> Caller<'a> {
             limit: self.limit,
             deadline: Instant::now() + self.limit,
             overwrite: false,
+            cancel: self.cancel,
+            has_secrets: entries.last().is_some_and(|new| !seal::all_in(&new.inputs).is_empty()),
             mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
             vault: self.vault,
             foreseen: None,
@@ -109,23 +119,43 @@ impl<'a> Caller<'a> {
     fn revealed<'b>(&self, entry: &'b Entry, deleting: bool) -> Result<Cow<'b, Entry>, String> {
         let all = [&entry.inputs, &entry.outputs, &entry.private];
         let is_sealed = all.into_iter().any(|fields| !seal::all_in(fields).is_empty());
-        let Some(editor) = self.provider.editor().filter(|_| is_sealed) else {
+        if !is_sealed || self.provider.editor().is_none() {
             return Ok(Cow::Borrowed(entry));
-        };
-        let syntax = |field: &str| {
-            let is_payload = editor.payload().iter().any(|outer| fields::is_under(field, outer));
-            (!(deleting && is_payload)).then(|| self.provider.syntax(field))
-        };
-        // An output may hold a secret that has long been given up, and that no call needs.
-        let at_best = |fields: &Fields| {
-            self.vault.reveal(fields, |_| Some(Syntax::Plain)).unwrap_or_else(|_| fields.clone())
+        }
+        // An output that cannot be had is left out, since the call may well do without it.
+        let at_best = |all: &Fields| {
+            let alone = all.clone().into_iter().map(|field| Fields::from_iter([field]));
+            alone
+                .filter_map(|one| self.vault.reveal(&one, |_| Some(Syntax::Plain)).ok())
+                .flatten()
+                .collect()
         };
         Ok(Cow::Owned(Entry {
-            inputs: self.vault.reveal(&entry.inputs, syntax)?,
+            inputs: revealed_inputs(self.provider, self.vault, entry, deleting)?,
             outputs: at_best(&entry.outputs),
             private: at_best(&entry.private),
             ..entry.clone()
         }))
+    }
+
+    /// Asks the real thing for the outputs that had to be left out of `revealed`.
+    async fn completed<'b>(
+        &self,
+        editor: &dyn Editor,
+        entry: &Entry,
+        mut revealed: Cow<'b, Entry>,
+    ) -> Cow<'b, Entry> {
+        if revealed.outputs.len() < entry.outputs.len()
+            && !matches!(editor.insight(&revealed), Insight::None { .. })
+        {
+            let call = self.call(&[entry]);
+            let read = async { Ok(self.provider.read(&revealed, &call).await) };
+            if let Ok(Observation::Present { mut outputs, .. }) = self.bounded(&call, read).await {
+                outputs.extend(revealed.outputs.clone());
+                revealed.to_mut().outputs = outputs;
+            }
+        }
+        revealed
     }
 
     async fn bounded<T>(
@@ -144,15 +174,27 @@ impl<'a> Caller<'a> {
     /// What follows from the inputs is worked out from their sealed form, as the planner does it.
     fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
         let mut outputs = call.mask.sealed(outputs);
+        // Where a secret belongs and none is found, there may be an earlier value.
+        outputs.retain(|name, found| {
+            let had = entry.outputs.get(name).map(seal::within).unwrap_or_default();
+            had.iter().all(|seal| seal.pinned)
+                || seal::within(found).iter().any(|seal| self.vault.knows(seal))
+        });
         if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
-            outputs.extend(editor.predict(&entry.inputs, &outputs));
+            let so_far = entry.outputs.clone().into_iter().chain(outputs.clone()).collect();
+            outputs.extend(editor.predict(&entry.inputs, &so_far));
         }
         outputs
     }
 
     fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
         Applied {
-            outputs: self.outputs(call, entry, &applied.outputs),
+            outputs: entry
+                .outputs
+                .clone()
+                .into_iter()
+                .chain(self.outputs(call, entry, &applied.outputs))
+                .collect(),
             private: call.mask.sealed(&applied.private),
             problems: call.messages(&applied.problems),
         }
@@ -196,16 +238,17 @@ impl<'a> Caller<'a> {
         (old, drift): (&Entry, &[Difference]),
         new: &Entry,
     ) -> Result<Applied, Fault> {
+        let revealed = self.completed(editor, new, self.revealed(new, false)?).await;
         let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
         // The old inputs may name a secret that the new ones have given up.
         let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
-        let revealed = self.revealed(new, false)?;
         let applied = self.bounded(&call, editor.update(&before, &revealed, &call)).await?;
         Ok(self.applied(&call, new, &applied))
     }
 
     pub async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
-        let (call, revealed) = (self.call(&[entry]), self.revealed(entry, true)?);
+        let revealed = self.completed(editor, entry, self.revealed(entry, true)?).await;
+        let call = self.call(&[entry]);
         self.bounded(&call, editor.delete(&revealed, &call)).await
     }
 }

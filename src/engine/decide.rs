@@ -127,14 +127,19 @@ pub fn managed(
         edits = fields::diff(&entry.outputs, &editor.predict(inputs, &entry.outputs));
         edits.retain(|edit| edit.to.is_some());
     }
-    let repairs = repairs(state, entry);
+    let mut repairs = repairs(state, entry);
+    for repair in &mut repairs {
+        if let Some(edit) = edits.iter().find(|edit| edit.field == repair.field) {
+            repair.to.clone_from(&edit.to);
+        }
+    }
     let method = || identity::method(editor, &entry.inputs, inputs);
     // A thing that was made well is not made anew on the strength of one bad read.
     let is_worth_retrying = || {
         !problems(state, entry).is_empty()
             && (!entry.problems.is_empty() || method() == Method::Update)
     };
-    let cause = if edits.iter().any(|edit| !identity::is_means(editor, &edit.field)) {
+    let cause = if edits.iter().any(|edit| !identity::is_bookkeeping(editor, edit)) {
         Cause::Edit
     } else if !repairs.is_empty() {
         Cause::Drift

@@ -1,7 +1,7 @@
 //! What became of a step, and what that makes of the snapshot. It is the same whether the step's
 //! owner says so, a read after the owner's death, or an operator.
 
-use super::{Applied, Editor, Insight, Journal, edges, identity};
+use super::{Applied, Editor, Insight, Journal, edges, identity, ownership};
 use crate::{
     model::{Entry, Observation, StepStatus, fields},
     store::{Result, State, Store, Txn, keys},
@@ -73,7 +73,8 @@ impl Ending {
         })
     }
 
-    /// Adds to `txn` the end of the step that is in flight on `entry`, as `state` has it.
+    /// Adds to `txn` the end of the step that is in flight on `entry`, as `state` has it. Where the
+    /// step has led to a thing that another address owns, it counts as undone, and this says why.
     pub async fn write(
         self,
         store: &dyn Store,
@@ -81,20 +82,33 @@ impl Ending {
         txn: &mut Txn,
         state: &State,
         entry: &Entry,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         let deleting = entry.status() == Some(StepStatus::Deleting);
-        let mut gone = vec![entry];
+        let (mut gone, mut refusal) = (vec![entry], None);
         match self {
-            Self::Open => return Ok(()),
+            Self::Open => return Ok(None),
             Self::Undone | Self::Doubtful if deleting => {
                 Journal::put(txn, state, &Entry { step: None, ..entry.clone() });
-                return Ok(());
+                return Ok(None);
             }
             Self::Done(_) | Self::Absent if deleting => {}
             Self::Done(Applied { outputs, private, problems }) => {
-                let done = Entry { outputs, private, problems, ..entry.clone() };
-                Journal::succeed(txn, state, done, &superseded(editor, state, entry));
-                return Ok(());
+                let owns = identity::owned(editor, entry, &outputs).await;
+                let done = Entry { outputs, private, owns, problems, ..entry.clone() };
+                let owner = if done.owns == entry.owns {
+                    None
+                } else {
+                    ownership::owner(store, txn, &done).await?
+                };
+                if let Some(other) = owner.filter(|owner| *owner != entry.address) {
+                    refusal = done.owns.map(|thing| {
+                        format!("it has turned out to be {thing}, which belongs to {other}")
+                    });
+                } else {
+                    let superseded = superseded(editor, state, &done);
+                    Journal::succeed(txn, state, done, &superseded);
+                    return Ok(None);
+                }
             }
             Self::Absent => gone.extend(superseded(editor, state, entry)),
             Self::Doubtful => {
@@ -111,7 +125,7 @@ impl Ending {
         {
             txn.remove(keys::sighting(&entry.address));
         }
-        edges::remove(store, txn, state, &gone).await
+        edges::remove(store, txn, state, &gone).await.map(|()| refusal)
     }
 }
 

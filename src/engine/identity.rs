@@ -1,29 +1,56 @@
-//! Whether two sets of inputs are about one thing. A secret's value never bears on that.
+//! Whether two sets of inputs are about one thing. A secret's value bears on that only where it is
+//! pinned, as in a path.
 
 use super::{Editor, Method};
-use crate::model::{Entry, Fields, fields, seal::bare_fields};
+use crate::model::{
+    Difference, Entry, Fields, fields,
+    seal::{self, as_words},
+};
 
 pub fn of(editor: &dyn Editor, inputs: &Fields) -> Option<String> {
-    editor.identity(&bare_fields(inputs))
+    editor.identity(&as_words(inputs))
 }
 
 pub async fn located(editor: &dyn Editor, inputs: &Fields) -> Option<String> {
-    editor.locate(&bare_fields(inputs)).await
+    editor.locate(&as_words(inputs)).await
 }
 
 pub fn method(editor: &dyn Editor, from: &Fields, to: &Fields) -> Method {
-    editor.method(&bare_fields(from), &bare_fields(to))
+    editor.method(&as_words(from), &as_words(to))
 }
 
-pub fn is_means(editor: &dyn Editor, field: &str) -> bool {
-    editor.means().iter().any(|outer| fields::is_under(field, outer))
+/// What the entry owns now that it has these outputs.
+pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Option<String> {
+    match editor.found_at(&as_words(outputs)).filter(|_| !entry.external) {
+        Some(place) => editor.locate(&place).await,
+        None => entry.owns.clone(),
+    }
+}
+
+fn is_among(field: &str, fields: &[&str]) -> bool {
+    fields.iter().any(|outer| fields::is_under(field, outer))
+}
+
+/// Whether an edit of the inputs leaves the thing itself as it is.
+pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
+    let [from, to] =
+        [from, to].map(|side| side.as_ref().map(|value| fields::map_text(value, &seal::bare)));
+    is_among(field, editor.means()) || (is_among(field, editor.credentials()) && from == to)
 }
 
 /// The inputs that say what the thing is.
 pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
-    let mut substance = inputs.clone();
-    substance.retain(|field, _| !is_means(editor, field));
-    substance
+    let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.means()));
+    let bared = |(field, value): (&String, _)| {
+        let is_bared = is_among(field, editor.credentials());
+        (
+            field.clone(),
+            fields::map_text(value, &|text| {
+                if is_bared { seal::bare(text) } else { text.to_owned() }
+            }),
+        )
+    };
+    kept.map(bared).collect()
 }
 
 /// The entry with the means that are wanted now, where those are for the same thing. This is how

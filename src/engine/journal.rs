@@ -86,7 +86,8 @@ impl Journal {
     /// A new edge is made to depend on its target still being there.
     pub fn put(txn: &mut Txn, state: &State, entry: &Entry) {
         let (id, nothing) = (entry.id(), BTreeSet::new());
-        let before = state.entries.get(&id).map_or(&nothing, |before| &before.value.dependencies);
+        let stored = state.entries.get(&id);
+        let before = stored.map_or(&nothing, |stored| &stored.value.dependencies);
         for dropped in before.difference(&entry.dependencies) {
             txn.remove(keys::dependent(dropped, &id));
         }
@@ -96,10 +97,14 @@ impl Journal {
                 txn.require(Compare::Exists(keys::entry(&target.id())));
             }
         }
-        if let Some(key) = keys::owner(entry)
-            && state.copies(&entry.address).all(|copy| copy.owns != entry.owns)
-        {
-            txn.put(key, &entry.address);
+        if stored.is_none_or(|stored| stored.owns != entry.owns) {
+            // A thing that its outputs name gets that name, or another, only when its step ends.
+            if let Some(former) = stored.and_then(|stored| keys::owner(stored)) {
+                txn.remove(former);
+            }
+            if let Some(key) = keys::owner(entry) {
+                txn.put(key, &entry.address);
+            }
         }
         txn.put(keys::entry(&id), entry);
     }

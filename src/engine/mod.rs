@@ -27,7 +27,7 @@ pub mod verify;
 use std::time::Duration;
 
 use call::Caller;
-pub use call::{Call, has_secrets};
+pub use call::{Call, revealed_inputs};
 pub use decide::Cause;
 pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};
@@ -40,7 +40,7 @@ pub use refresh::{Findings, refresh, settle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    model::{Entry, Record, Span},
+    model::{Entry, Observation, Record, Span},
     secrets::Vault,
     store::Session,
 };
@@ -84,4 +84,18 @@ pub struct Context<'a> {
     pub limits: Limits,
     /// Steps in flight finish, reads are dropped, and nothing more starts.
     pub cancel: &'a CancellationToken,
+}
+
+impl<'a> Context<'a> {
+    fn caller(&self, record: Option<&Record>, entry: &Entry) -> Caller<'a> {
+        let (provider, limit) = (
+            self.providers.provider(entry.address.kind()),
+            self.limits.timeout_for(record, Some(entry)),
+        );
+        Caller { provider, limit, vault: self.vault, cancel: self.cancel }
+    }
+
+    pub async fn read(&self, record: Option<&Record>, entry: &Entry) -> Observation {
+        self.caller(record, entry).read(entry).await
+    }
 }

@@ -8,19 +8,19 @@ use super::{
 };
 use crate::{
     model::{Address, Entry, Record, Sighting, quoting::Syntax, template},
-    store::{self, State, Stored, Txn, keys},
+    store::{self, State, Store, Stored, Txn, keys},
 };
 
 /// Who owns the thing that `new` names. `txn` is made to depend on the answer.
 pub async fn owner(
-    site: &Site<'_>,
+    store: &dyn Store,
     txn: &mut Txn,
     new: &Entry,
-) -> Attempt<Option<Stored<Address>>> {
+) -> store::Result<Option<Address>> {
     let Some(key) = keys::owner(new) else { return Ok(None) };
-    let owner = store::read::<Address>(site.store(), &key).await?;
+    let owner = store::read::<Address>(store, &key).await?;
     txn.expect(key, owner.as_ref().map(|owner| owner.revision));
-    Ok(owner)
+    Ok(owner.map(|owner| owner.value))
 }
 
 /// Moves the entry at `other` that stands for the thing that `new` is about to the address of
@@ -35,8 +35,9 @@ pub async fn take_over(
     let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
     let their_site = Site { address: other, record: record.as_deref(), ..*site };
     let theirs = their_site.at_rest(|_| Ok(())).await.map_err(|result| match result {
-        StepResult::Failed(cause) | StepResult::Undecided(cause) => {
-            StepResult::Failed(format!("it belongs to {other}: {cause}"))
+        StepResult::Failed(cause) => StepResult::Failed(format!("it belongs to {other}: {cause}")),
+        StepResult::Undecided(cause) => {
+            StepResult::Undecided(format!("it belongs to {other}: {cause}"))
         }
         other => other,
     })?;
@@ -68,6 +69,8 @@ pub async fn take_over(
         // The edge to its former self is among those that have just gone.
         dependencies: &new.dependencies - &[other.clone()].into(),
         applied: None,
+        // No refresh looks at an old copy.
+        doubtful: copy.doubtful || theirs.entry(other) != Some(copy),
         ..copy.value.clone()
     };
     Journal::amend(&mut txn, state, &moved);
@@ -84,7 +87,7 @@ pub async fn take_over(
 
 /// Where that turns on a reference that has no value yet, it does.
 async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: &Entry) -> bool {
-    let provider = site.caller(copy).provider;
+    let provider = site.provider();
     let written_out = || {
         let written = provider.inputs(&record.spec);
         let blanked = template::fill(&written, |_| Syntax::Plain, |_| Ok(None)).ok()?;

@@ -12,7 +12,7 @@ use super::{
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
-    model::{Action, Address, Difference, Fields, Hash, Record, seal},
+    model::{Action, Address, Difference, Fields, Hash, Record, StepStatus, seal},
     store::State,
 };
 
@@ -40,6 +40,8 @@ pub struct Step {
     pub rename: Option<Address>,
     /// Whether its action is sure, or turns on what is only known after apply.
     pub certain: bool,
+    /// Why it is going to fail.
+    pub problem: Option<String>,
     /// The agent does the work, and the step waits for it.
     #[serde(skip)]
     pub delegated: bool,
@@ -63,6 +65,7 @@ impl Step {
             old_copy: false,
             delete_first,
             rename: None,
+            problem: None,
             certain: true,
             delegated,
             after,
@@ -76,7 +79,8 @@ impl Step {
 
     /// Bookkeeping, and clean-ups that are planned just in case, are not worth an operator's eye.
     pub fn is_shown(&self) -> bool {
-        self.action != Action::Record && (self.certain || !self.old_copy)
+        (self.action != Action::Record || self.problem.is_some())
+            && (self.certain || !self.old_copy)
     }
 }
 
@@ -84,8 +88,7 @@ impl Step {
 pub enum PlanError {
     #[error(transparent)]
     Cycle(Cycle),
-    #[error("{0}: {1}")]
-    Unresolved(Address, String),
+
     #[error("{0} is protected, and this would replace it; set `protect = false` first")]
     Protected(Address),
 }
@@ -110,6 +113,7 @@ pub fn plan(
         awaits: BTreeMap::new(),
         predictions: Predictions::new(),
         outgoing: outgoing(state, providers, scope),
+        leaving: BTreeSet::new(),
     };
     for address in order {
         planner.converge(&state.records[address])?;
@@ -127,10 +131,12 @@ struct Planner<'a> {
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
     predictions: Predictions,
     outgoing: Outgoing<'a>,
+    /// Records that turn external, and to another thing than the one that they own.
+    leaving: BTreeSet<&'a Address>,
 }
 
 /// The addresses that have lost their record, by their kind and by what their thing is.
-type Outgoing<'a> = BTreeMap<(&'a str, String), Vec<&'a Address>>;
+type Outgoing<'a> = BTreeMap<(String, String), Vec<&'a Address>>;
 
 fn likeness(editor: &dyn Editor, inputs: &Fields) -> String {
     identity::of(editor, inputs)
@@ -145,12 +151,12 @@ fn outgoing<'a>(
     let mut found = Outgoing::new();
     for address in scope.iter().filter(|address| !state.records.contains_key(address)) {
         if let Some(editor) = providers.provider(address.kind()).editor()
-            && let [only] = state.copies(address).collect::<Vec<_>>()[..]
-            && only.step.is_none()
-            && !only.external
+            && let Some(newest) = state.entry(address).filter(|newest| !newest.external)
+            && state.copies(address).count()
+                == 1 + usize::from(newest.status() == Some(StepStatus::Updating))
         {
             found
-                .entry((address.kind(), likeness(editor, &only.inputs)))
+                .entry((address.kind().to_owned(), likeness(editor, &newest.inputs)))
                 .or_default()
                 .push(address);
         }
@@ -162,8 +168,7 @@ impl<'a> Planner<'a> {
     fn converge(&mut self, record: &'a Record) -> Result<(), PlanError> {
         let (address, state) = (&record.address, self.state);
         let provider = self.providers.provider(address.kind());
-        let resolved = resolve::predicted(provider, record, state, &self.predictions)
-            .map_err(|cause| PlanError::Unresolved(address.clone(), cause))?;
+        let resolved = resolve::predicted(provider, record, state, &self.predictions);
         let after = record.dependencies.iter().filter_map(|need| self.awaits.get(need));
         let after: BTreeSet<usize> = after.flatten().copied().collect();
         let decision = match provider.editor() {
@@ -185,22 +190,23 @@ impl<'a> Planner<'a> {
         };
         let mut step = Step { after, ..Step::new(address, decision, provider.editor().is_none()) };
         step.certain = resolved.known && step.action != Action::Resume;
-        if (step.action, step.cause) == (Action::Replace, Cause::Edit)
-            && step.certain
-            && record.is_protected()
-        {
-            return Err(PlanError::Protected(address.clone()));
-        }
-        if let Some(editor) = provider.editor()
-            && step.action == Action::Create
-            && !self.outgoing.is_empty()
-        {
-            let alike =
-                self.outgoing.get_mut(&(address.kind(), likeness(editor, &resolved.inputs)));
-            step.rename = alike.and_then(Vec::pop).cloned();
-            let former = step.rename.as_ref().and_then(|former| state.entry(former));
-            step.repairs
-                .extend(former.into_iter().flat_map(|former| decide::repairs(state, former)));
+        step.problem.clone_from(&resolved.lack);
+        if let Some(editor) = provider.editor() {
+            let leaves_own = step.action == Action::Read
+                && state.entry(address).is_some_and(|own| {
+                    own.owns.is_some()
+                        && identity::of(editor, &own.inputs)
+                            != identity::of(editor, &resolved.inputs)
+                });
+            let replaces =
+                leaves_own || (step.action, step.cause) == (Action::Replace, Cause::Edit);
+            if replaces && (step.certain || leaves_own) && record.is_protected() {
+                return Err(PlanError::Protected(address.clone()));
+            }
+            self.leaving.extend(leaves_own.then_some(address));
+            if step.action == Action::Create && !self.outgoing.is_empty() {
+                self.find_former(editor, &mut step, &resolved.inputs);
+            }
         }
         if let Some(outputs) = self.predict(record, &step, &resolved) {
             self.predictions.insert(address.clone(), outputs);
@@ -221,11 +227,14 @@ impl<'a> Planner<'a> {
         }
         let entry = state.entry(step.rename.as_ref().unwrap_or(address));
         let so_far = entry.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
+        let so_far = seal::following(&so_far, &resolved.inputs);
         // A thing that is taken over is then changed as far as it needs to be.
-        let follows = editor.zip(entry).filter(|_| step.rename.is_some()).map(|(editor, entry)| {
-            decide::managed(editor, state, entry, &resolved.inputs)
-                .map_or(Action::Record, |next| next.action)
-        });
+        let follows = editor.zip(entry).filter(|_| step.rename.is_some() && step.certain).map(
+            |(editor, entry)| {
+                decide::managed(editor, state, entry, &resolved.inputs)
+                    .map_or(Action::Record, |next| next.action)
+            },
+        );
         let action = follows.unwrap_or(step.action);
         let untouched = action == Action::Record;
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
@@ -237,16 +246,16 @@ impl<'a> Planner<'a> {
         Some(outputs)
     }
 
-    /// Whether a record that has turned external is about another thing than the one that it owns.
-    fn reads_another(&self, editor: &dyn Editor, address: &Address) -> bool {
-        let Some(owned) = self.state.entry(address).filter(|entry| entry.owns.is_some()) else {
-            return false;
+    /// Makes a create the taking over of a thing that another address is giving up, if one is alike.
+    fn find_former(&mut self, editor: &dyn Editor, step: &mut Step, inputs: &Fields) {
+        let alike =
+            self.outgoing.get_mut(&(step.address.kind().to_owned(), likeness(editor, inputs)));
+        let Some(former) = alike.and_then(Vec::pop).and_then(|at| self.state.entry(at)) else {
+            return;
         };
-        let (provider, record) =
-            (self.providers.provider(address.kind()), &self.state.records[address]);
-        resolve::predicted(provider, record, self.state, &self.predictions).is_ok_and(|wanted| {
-            identity::of(editor, &wanted.inputs) != identity::of(editor, &owned.inputs)
-        })
+        step.rename = Some(former.address.clone());
+        step.repairs = decide::repairs(self.state, former);
+        step.certain &= former.step.is_none();
     }
 
     /// Deletes what has no record, and old copies, each after whatever depended on it.
@@ -278,9 +287,7 @@ impl<'a> Planner<'a> {
 
                 let replaces = own.is_some_and(|own| match own.action {
                     Action::Replace => !own.delete_first,
-                    Action::Read => {
-                        editor.is_some_and(|editor| self.reads_another(editor, address))
-                    }
+                    Action::Read => self.leaving.contains(address),
                     action => action == Action::Resume,
                 });
                 if step.delegated || !(leftover || replaces) {

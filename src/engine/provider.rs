@@ -47,6 +47,11 @@ pub trait Editor: Send + Sync {
         self.identity(inputs)
     }
 
+    /// For a thing that gets its name when it is made: inputs that would name it, from its outputs.
+    fn found_at(&self, _outputs: &Fields) -> Option<Fields> {
+        None
+    }
+
     /// How a thing gets from one set of inputs to another. For a repair the two are equal.
     fn method(&self, from: &Fields, to: &Fields) -> Method {
         if self.identity(from) == self.identity(to) { Method::Update } else { Method::CreateFirst }
@@ -54,6 +59,11 @@ pub trait Editor: Send + Sync {
 
     /// The inputs that say how to reach the thing, and not what it is. Changing them takes no step.
     fn means(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The inputs in which a secret only gives access. Rotating it takes no step.
+    fn credentials(&self) -> &'static [&'static str] {
         &[]
     }
 
@@ -75,7 +85,8 @@ pub trait Editor: Send + Sync {
     /// call may overwrite it.
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
-    /// `new` starts with the outputs and the private state of `old`.
+    /// `new` starts with the outputs and the private state of `old`, and keeps the outputs that
+    /// this does not give anew.
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
     /// Succeeds where the thing is already gone.

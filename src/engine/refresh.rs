@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, future::try_join_all, stream};
 use tokio::sync::mpsc;
 
-use super::{Caller, Context, Insight, Journal, StepResult, edges, graph, site::Site};
+use super::{Context, Insight, Journal, StepResult, edges, graph, site::Site};
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
     os::clock,
-    store::{Commit, Result, State, Stored, Txn, keys},
+    store::{Commit, Compare, Result, State, Stored, Txn, keys},
 };
 
 /// Sightings per transaction.
@@ -103,12 +103,7 @@ async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>)
     let address = &entry.address;
     context.progress.start(address, Action::Read);
     let record = state.records.get(&address.root()).map(|record| &record.value);
-    let caller = Caller {
-        provider: context.providers.provider(address.kind()),
-        vault: context.vault,
-        limit: context.limits.timeout_for(record, Some(entry)),
-    };
-    let mut observation = caller.read(entry).await;
+    let mut observation = context.read(record, entry).await;
     // An external thing has no wanted content, so its drift is from what was last taken from it.
     if let Observation::Present { drift, outputs, .. } = &mut observation
         && entry.external
@@ -147,6 +142,10 @@ fn noted(state: &State, (entry, sighting): &Seen) -> Txn {
         txn.remove(keys::sighting(&entry.address));
     } else {
         txn.put(keys::sighting(&entry.address), sighting);
+        if sighting.observation == Observation::Absent {
+            // With neither entry nor record, nothing would ever remove it.
+            txn.require(Compare::Exists(keys::record(&entry.address)));
+        }
     }
     txn
 }

@@ -25,6 +25,8 @@ pub struct Resolved {
     pub inputs: Fields,
     /// False where some of it is only known after apply.
     pub known: bool,
+    /// Why a reference has no value, and will get none from this plan.
+    pub lack: Option<String>,
 }
 
 pub fn digest(fields: &Fields) -> Value {
@@ -54,7 +56,8 @@ pub fn in_snapshot<'a>(
 }
 
 pub fn inputs(provider: &dyn Provider, record: &Record, state: &State) -> Result<Fields, String> {
-    predicted(provider, record, state, &Predictions::new()).map(|resolved| resolved.inputs)
+    let Resolved { inputs, lack, .. } = predicted(provider, record, state, &Predictions::new());
+    lack.map_or(Ok(inputs), Err)
 }
 
 pub fn predicted(
@@ -62,26 +65,30 @@ pub fn predicted(
     record: &Record,
     state: &State,
     predictions: &Predictions,
-) -> Result<Resolved, String> {
-    let mut known = true;
-    let lookup = |reference: &Reference| match reference {
-        Reference::Secret(name) => match record.secrets.get(name) {
-            Some(fingerprint) => Ok(Some(Seal::new(name, fingerprint).to_string().into())),
-            None => Err(format!("{reference} has not been applied")),
-        },
-        Reference::Output { address, path } => match predictions.get(address) {
-            Some(outputs) => {
-                let value = fields::get(outputs, path).cloned();
-                known &= value.is_some();
-                Ok(value)
-            }
-            None => {
-                output(state, address, path).map(Some).map_err(|why| format!("{reference} {why}"))
-            }
-        },
+) -> Resolved {
+    let (mut known, mut lack) = (true, None);
+    let lookup = |reference: &Reference| {
+        let value = match reference {
+            Reference::Secret(name) => (record.secrets.get(name))
+                .map(|fingerprint| Some(Seal::new(name, fingerprint).to_string().into()))
+                .ok_or_else(|| "has not been applied".to_owned()),
+            Reference::Output { address, path } => match predictions.get(address) {
+                Some(outputs) => Ok(fields::get(outputs, path).cloned()),
+                None => output(state, address, path).map(Some),
+            },
+        };
+        let value = value.unwrap_or_else(|why| {
+            lack.get_or_insert(format!("{reference} {why}"));
+            None
+        });
+        known &= value.is_some();
+        Ok(value)
     };
-    let inputs = template::fill(&provider.inputs(&record.spec), |at| provider.syntax(at), lookup)?;
-    Ok(Resolved { inputs, known })
+    let written = provider.inputs(&record.spec);
+    match template::fill(&written, |field| provider.syntax(field), lookup) {
+        Ok(inputs) => Resolved { inputs, known, lack },
+        Err(why) => Resolved { inputs: written, known: false, lack: Some(why) },
+    }
 }
 
 fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, String> {

@@ -6,10 +6,11 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Caller, Context, Editor, Ending, Journal, StepResult, decision_needed, identity, resolve,
+    Caller, Context, Editor, Ending, Journal, Provider, StepResult, decision_needed, identity,
+    resolve,
 };
 use crate::{
-    model::{Action, Address, Entry, Record, Revision, Span, StepStatus},
+    model::{Action, Address, Entry, Observation, Record, Revision, Span, StepStatus},
     store::{Commit, Mirror, Range, State, Store, StoreError, Txn, keys},
 };
 
@@ -46,8 +47,11 @@ impl<'a> Site<'a> {
     }
 
     pub fn caller(&self, entry: &Entry) -> Caller<'a> {
-        let provider = self.context.providers.provider(self.address.kind());
-        Caller { provider, vault: self.context.vault, limit: self.limit(Some(entry)) }
+        self.context.caller(self.record, entry)
+    }
+
+    pub fn provider(&self) -> &'a dyn Provider {
+        self.context.providers.provider(self.address.kind())
     }
 
     /// The address as it now is, with whatever its record needs.
@@ -101,16 +105,16 @@ impl<'a> Site<'a> {
         self.context.journal.claim(&mut txn, &state, self.address);
         let Some(claim) = self.commit(txn).await? else { return Ok(()) };
         self.editor.abandon(entry).await;
-        let caller = self.caller(entry);
+
         let wanted =
-            self.record.and_then(|record| resolve::inputs(caller.provider, record, &state).ok());
+            self.record.and_then(|record| resolve::inputs(self.provider(), record, &state).ok());
         let entry = identity::with_means(self.editor, entry, wanted.as_ref());
         let ending = if entry.status() == Some(StepStatus::Reading) {
             Ok(Ending::Undone)
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
             Err(StepResult::Undecided(advice))
         } else {
-            Ending::as_read(self.editor, &state, &entry, caller.read(&entry).await).map_err(|why| {
+            self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(
                     "an earlier step was interrupted, and what it did cannot be read: {why}"
                 ))
@@ -120,15 +124,34 @@ impl<'a> Site<'a> {
         ending.map(drop)
     }
 
+    async fn read_ending(&self, state: &State, entry: &Entry) -> Result<Ending, String> {
+        let seen = self.caller(entry).read(entry).await;
+        let old = state
+            .copies(self.address)
+            .rev()
+            .nth(1)
+            .filter(|_| entry.status() == Some(StepStatus::Updating));
+        // An update may be a move, and a read by the new inputs then misses a thing that has not moved.
+        if let (Some(old), Observation::Absent) = (old, &seen) {
+            match self.caller(old).read(old).await {
+                Observation::Present { .. } => return Ok(Ending::Doubtful),
+                Observation::Unknown { reason } => return Err(reason),
+                Observation::Absent => {}
+            }
+        }
+        Ending::as_read(self.editor, state, entry, seen)
+    }
+
     /// Ends the step in flight, and gives up the claim, in one commit.
     pub async fn finish(&self, mut state: State, claim: Revision, ending: Ending) -> Attempt<()> {
         while let Some(entry) = state.in_flight(self.address) {
             let mut txn = Txn::default();
             Journal::release(&mut txn, self.address, claim);
             Journal::guard_copies(&mut txn, &state, self.address);
-            ending.clone().write(self.store(), self.editor, &mut txn, &state, entry).await?;
+            let refusal =
+                ending.clone().write(self.store(), self.editor, &mut txn, &state, entry).await?;
             if self.commit(txn).await?.is_some() {
-                return Ok(());
+                return refusal.map_or(Ok(()), |why| Err(StepResult::Failed(why)));
             }
             // An edge from it or to it has been cut or added meanwhile.
             state = self.load().await?;

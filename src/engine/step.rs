@@ -5,11 +5,12 @@ use super::{
     decide::{self, Decision},
     decision_needed, edges, identity, ownership,
     resolve::{self, Resolved},
+    revealed_inputs,
     site::{Attempt, Site},
 };
 use crate::{
     model::{
-        Action, Address, Entry, Fields, Observation, Record, Revision, Span, StepStatus, text,
+        Action, Address, Entry, Fields, Observation, Record, Revision, Span, StepStatus, seal, text,
     },
     os::clock,
     store::{State, Stored, Txn, keys},
@@ -75,9 +76,9 @@ impl<'a> Runner<'a> {
             // Bookkeeping never turns into the repair of drift that nobody was shown.
             state.forget_drift();
         }
-        let provider = self.site.context.providers.provider(self.address().kind());
-        let inputs = resolve::inputs(provider, record, state).map_err(StepResult::Failed)?;
-        let resolved = Resolved { inputs, known: true };
+        let inputs =
+            resolve::inputs(self.site.provider(), record, state).map_err(StepResult::Failed)?;
+        let resolved = Resolved { inputs, known: true, lack: None };
         let decision = decide::edited(self.site.editor, record, &resolved, state);
         Ok(decision.map(|decision| (decision, resolved.inputs)))
     }
@@ -116,8 +117,7 @@ impl<'a> Runner<'a> {
                 }
                 (Action::Replace, Some(old)) if decision.delete_first => {
                     // The old one is not given up for a new one that could never be made.
-                    let caller = self.site.caller(&new);
-                    super::has_secrets(caller.provider, caller.vault, &new, false)
+                    revealed_inputs(self.site.provider(), self.site.context.vault, &new, false)
                         .map_err(StepResult::Failed)?;
                     if self.delete(self.guarded(), state, old.value, false).await? {
                         begun = Some(StepResult::Done(Action::Replace));
@@ -125,10 +125,10 @@ impl<'a> Runner<'a> {
                     None
                 }
                 (Action::Create | Action::Replace, _) => {
-                    let owner = ownership::owner(&self.site, &mut txn, &new).await?;
-                    let is_own = owner.as_deref() == Some(self.address());
+                    let owner = ownership::owner(self.site.store(), &mut txn, &new).await?;
+                    let is_own = owner.as_ref() == Some(self.address());
                     let other = match new.owns {
-                        Some(_) => owner.map(|owner| owner.value).filter(|_| !is_own),
+                        Some(_) => owner.filter(|_| !is_own),
                         None => rename.take(),
                     };
                     if let Some(other) = other {
@@ -160,12 +160,12 @@ impl<'a> Runner<'a> {
         let mut new = Entry::new(address.clone(), state.next_generation(address), inputs);
         match (action, state.entry(address)) {
             (Action::Record, Some(old)) => {
-                let outputs = resolve::as_last_read(state, old);
+                let outputs = seal::following(&resolve::as_last_read(state, old), &new.inputs);
                 let problems = decide::problems(state, old).to_vec();
                 new = Entry { inputs: new.inputs, outputs, problems, ..old.value.clone() };
             }
             (Action::Update, Some(old)) => {
-                let outputs = resolve::as_last_read(state, old);
+                let outputs = seal::following(&resolve::as_last_read(state, old), &new.inputs);
                 new =
                     Entry { outputs, private: old.private.clone(), owns: old.owns.clone(), ..new };
             }
@@ -232,7 +232,24 @@ impl<'a> Runner<'a> {
             }
             Err(fault) => self.failure(&new, fault),
         };
-        self.site.finish(state, new.revision, ending).await.map(|()| Some(result))
+        let given = match &ending {
+            Ending::Done(applied)
+                if new.owns.is_none() && !new.external && !applied.outputs.is_empty() =>
+            {
+                format!(
+                    " (the step itself gave {})",
+                    serde_json::Value::from(applied.outputs.clone())
+                )
+            }
+            _ => String::new(),
+        };
+        match self.site.finish(state, new.revision, ending).await {
+            // An id that could not be stored is the only way back to the thing.
+            Err(StepResult::Failed(cause)) => {
+                Err(StepResult::Failed(cause + &text::shorten(&given, 400)))
+            }
+            finished => finished.map(|()| Some(result)),
+        }
     }
 
     /// False where the store had moved on, and nothing was done.

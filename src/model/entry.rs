@@ -50,7 +50,7 @@ pub struct Entry {
     /// Why it is not healthy although it exists.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<String>,
-    /// An update was interrupted, and no read could tell how far it had come.
+    /// It may not be as its inputs say, as after an update of which no read could tell how far it came.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub doubtful: bool,
     /// Read, and never changed.

@@ -13,7 +13,17 @@ pub enum Syntax {
     /// Like plain text, but a reference that stands alone keeps its value's type.
     Json,
     Shell,
+    /// Plain text that says where a thing is.
+    Path,
     Url,
+    /// A URL that says where a thing is.
+    Locator,
+}
+
+impl Syntax {
+    pub fn is_url(self) -> bool {
+        matches!(self, Self::Url | Self::Locator)
+    }
 }
 
 pub fn percent_encoded(text: &str) -> String {
@@ -36,14 +46,30 @@ impl Composer {
 
     /// Whether what comes next starts a URL, and so is one itself.
     pub fn wants_base(&self) -> bool {
-        self.syntax == Syntax::Url && self.text.is_empty()
+        self.syntax.is_url() && self.text.is_empty()
+    }
+
+    fn is_in_host(&self) -> bool {
+        self.url.split_once("://").is_some_and(|(_, rest)| !rest.contains(['/', '?']))
+    }
+
+    /// Whether another value here, before the text `ahead`, would mean another thing. A URL's
+    /// query, user and password are taken to say only who is asking.
+    pub fn locates(&self, ahead: &str) -> bool {
+        let is_user =
+            || self.is_in_host() && ahead.split(['/', '?']).take(1).any(|rest| rest.contains('@'));
+        match self.syntax {
+            Syntax::Path => true,
+            Syntax::Locator => !self.url.contains('?') && !is_user(),
+            _ => false,
+        }
     }
 
     pub fn literal(&mut self, text: &str) {
         match self.syntax {
             Syntax::Shell => text.chars().for_each(|c| self.shell.read(c)),
-            Syntax::Url => self.url.push_str(text),
-            Syntax::Plain | Syntax::Json => {}
+            Syntax::Url | Syntax::Locator => self.url.push_str(text),
+            Syntax::Plain | Syntax::Json | Syntax::Path => {}
         }
         self.text.push_str(text);
     }
@@ -61,13 +87,14 @@ impl Composer {
                 self.text += &self.shell.quoted(value)?;
                 self.shell.pass_value();
             }
-            Syntax::Url if !self.wants_base() => {
-                let in_host =
-                    self.url.split_once("://").is_some_and(|(_, rest)| !rest.contains(['/', '?']));
-                if matches!(value, "." | "..") && self.url.ends_with('/') {
-                    return Err("is `.` or `..`, which a URL's path cannot hold");
+            Syntax::Url | Syntax::Locator if !self.wants_base() => {
+                if matches!(value, "" | "." | "..")
+                    && self.url.ends_with('/')
+                    && !self.url.contains('?')
+                {
+                    return Err("is empty, `.` or `..`, which would make the URL another one");
                 }
-                let reserved = if in_host { RESERVED_IN_HOST } else { RESERVED };
+                let reserved = if self.is_in_host() { RESERVED_IN_HOST } else { RESERVED };
                 self.literal(&utf8_percent_encode(value, reserved).to_string());
             }
             _ => self.literal(value),
@@ -164,7 +191,9 @@ impl Shell {
             .word
             .trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_')
             .ends_with('$');
-        if value.chars().all(is_tame) && (is_unsure || !(continues_name || value.is_empty())) {
+        // Bare digits before `>` would name a file descriptor, and a bare nothing is no word.
+        let needs_quotes = !is_unsure && value.chars().all(|c| c.is_ascii_digit());
+        if value.chars().all(is_tame) && !continues_name && !needs_quotes {
             return Ok(value.to_owned());
         }
         let inner = value.replace('\'', r"'\''");
@@ -233,12 +262,18 @@ mod tests {
     }
 
     #[test]
+    fn a_tame_value_does_not_merge_with_what_is_around_it() {
+        assert_eq!(composed(Syntax::Shell, "echo @>f", "2").unwrap(), "echo '2'>f");
+        assert!(composed(Syntax::Shell, "cat <<E\n$A@", "b").is_err());
+    }
+
+    #[test]
     fn a_value_stays_in_its_part_of_a_url() {
         let url = |template, value| composed(Syntax::Url, template, value);
         assert_eq!(url("@/a", "http://h:1/b").unwrap(), "http://h:1/b/a");
         assert_eq!(url("http://@/a", "h:1").unwrap(), "http://h:1/a");
         assert_eq!(url("http://@.h/a", "e/#").unwrap(), "http://e%2F%23.h/a");
         assert_eq!(url("http://h/@?q=@", "a/b?&").unwrap(), "http://h/a%2Fb%3F%26?q=a%2Fb%3F%26");
-        assert!(url("http://h/a/@", "..").is_err());
+        assert!(url("http://h/a/@", "..").is_err() && url("http://h/a/@", "").is_err());
     }
 }

@@ -9,7 +9,8 @@ use super::{Difference, Fields, fields};
 
 const OPEN: &str = "${{ secret.";
 const CLOSE: &str = " }}";
-const ENCODED: &str = "|url";
+const FORMS: [(Form, &str); 2] = [(Form::Url, "|url"), (Form::Partial, "|partial")];
+const PINNED: &str = "|pinned";
 /// In hexadecimal digits.
 pub const FINGERPRINT_LENGTH: usize = 16;
 
@@ -17,13 +18,24 @@ pub const FINGERPRINT_LENGTH: usize = 16;
 pub struct Seal {
     pub name: String,
     pub fingerprint: String,
-    /// It stands for the percent-encoded form of the value.
-    pub encoded: bool,
+    pub form: Form,
+    /// It stands for this very value, and never for one that has taken its place.
+    pub pinned: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Form {
+    Plain,
+    /// Percent-encoded.
+    Url,
+    /// A part or an encoding of the value that cannot be made again.
+    Partial,
 }
 
 impl Seal {
     pub fn new(name: &str, fingerprint: &str) -> Self {
-        Self { name: name.to_owned(), fingerprint: fingerprint.to_owned(), encoded: false }
+        let (name, fingerprint) = (name.to_owned(), fingerprint.to_owned());
+        Self { name, fingerprint, form: Form::Plain, pinned: false }
     }
 
     /// The seal that `text` starts with, and what follows it.
@@ -31,8 +43,10 @@ impl Seal {
         let text = text.strip_prefix(OPEN)?;
         let (name, rest) = text.split_at(text.find(|c| !is_name_character(c))?);
         let (fingerprint, rest) = rest.strip_prefix('#')?.split_at_checked(FINGERPRINT_LENGTH)?;
-        let (encoded, rest) = rest.strip_prefix(ENCODED).map_or((false, rest), |rest| (true, rest));
-        let seal = Self { encoded, ..Self::new(name, fingerprint) };
+        let formed = FORMS.iter().find_map(|&(form, mark)| Some((form, rest.strip_prefix(mark)?)));
+        let (form, rest) = formed.unwrap_or((Form::Plain, rest));
+        let (pinned, rest) = rest.strip_prefix(PINNED).map_or((false, rest), |rest| (true, rest));
+        let seal = Self { form, pinned, ..Self::new(name, fingerprint) };
         fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
         Some((seal, rest.strip_prefix(CLOSE)?))
     }
@@ -44,8 +58,9 @@ pub fn is_name_character(c: char) -> bool {
 
 impl fmt::Display for Seal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, fingerprint, encoded } = self;
-        write!(f, "{OPEN}{name}#{fingerprint}{}{CLOSE}", if *encoded { ENCODED } else { "" })
+        let Self { name, fingerprint, form, pinned } = self;
+        let form = FORMS.iter().find(|(known, _)| known == form).map_or("", |(_, mark)| mark);
+        write!(f, "{OPEN}{name}#{fingerprint}{form}{}{CLOSE}", if *pinned { PINNED } else { "" })
     }
 }
 
@@ -91,18 +106,37 @@ pub fn rotated(difference: &Difference) -> Vec<String> {
     new.into_iter().filter(has_changed).map(|seal| seal.name).collect()
 }
 
-/// With each seal written as the reference that it came from, which stands for no value.
-pub fn bare(text: &str) -> String {
-    let reference = |seal: Seal| format!("{OPEN}{}{CLOSE}", seal.name);
-    let join = |(text, seal): (&str, Option<Seal>)| {
-        [text, &seal.map(reference).unwrap_or_default()].concat()
-    };
+fn rewritten(text: &str, write: &impl Fn(Seal) -> String) -> String {
+    let join =
+        |(text, seal): (&str, Option<Seal>)| [text, &seal.map(write).unwrap_or_default()].concat();
     split(text).into_iter().map(join).collect()
 }
 
-/// The same whatever values the secrets have.
-pub fn bare_fields(fields: &Fields) -> Fields {
-    fields.iter().map(|(key, value)| (key.clone(), fields::map_text(value, &bare))).collect()
+fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
+    let change = |text: &str| rewritten(text, write);
+    fields.iter().map(|(key, value)| (key.clone(), fields::map_text(value, &change))).collect()
+}
+
+/// With each seal written as the reference that it came from, which stands for no value.
+pub fn bare(text: &str) -> String {
+    rewritten(text, &|seal| format!("{OPEN}{}{CLOSE}", seal.name))
+}
+
+/// With a plain word for each seal, which a rotation changes only where the seal is pinned.
+pub fn as_words(fields: &Fields) -> Fields {
+    all_rewritten(fields, &|Seal { name, fingerprint, pinned, .. }| {
+        if pinned { format!("secret-{name}-{fingerprint}") } else { format!("secret-{name}") }
+    })
+}
+
+/// An output that holds a secret from the inputs follows that secret when it is rotated.
+pub fn following(outputs: &Fields, inputs: &Fields) -> Fields {
+    let given = all_in(inputs);
+    all_rewritten(outputs, &|seal| {
+        let now = given.iter().find(|given| given.name == seal.name && !seal.pinned);
+        let fingerprint = now.unwrap_or(&seal).fingerprint.clone();
+        Seal { fingerprint, ..seal }.to_string()
+    })
 }
 
 #[cfg(test)]
@@ -121,7 +155,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn splitting_loses_nothing(text in r"(\$\{\{ secret\.|A|#|01234567|é|\|url| \}\}){0,12}") {
+        fn splitting_loses_nothing(text in r"(\$\{\{ secret\.|A|#|01234567|é|\|url|\|pinned| \}\}){0,12}") {
             let written = |(text, seal): (&str, Option<Seal>)| {
                 format!("{text}{}", seal.map(|seal| seal.to_string()).unwrap_or_default())
             };

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{
     Address, Fields, fields,
     quoting::{Composer, Syntax},
-    seal,
+    seal::{self, Seal},
 };
 
 const OPEN: &str = "${{";
@@ -103,11 +103,11 @@ pub fn fill(
             return Ok(lookup(only)?.unwrap_or_else(|| UNKNOWN.into()));
         }
         let mut composer = Composer::new(syntax);
-        for piece in pieces {
+        for (at, piece) in pieces.iter().enumerate() {
             match piece {
                 Piece::Text(text) => composer.literal(text),
-                Piece::Reference(reference) => match lookup(&reference)? {
-                    Some(value) => insert(&mut composer, &fields::show(&value))
+                Piece::Reference(reference) => match lookup(reference)? {
+                    Some(value) => insert(&mut composer, &fields::show(&value), &pieces[at..])
                         .map_err(|why| format!("{field}: the value of {reference} {why}"))?,
                     None => composer.placeholder(UNKNOWN),
                 },
@@ -118,16 +118,20 @@ pub fn fill(
 }
 
 /// Seals go in as they are. Their values are quoted when they take their place.
-fn insert(composer: &mut Composer, value: &str) -> Result<(), &'static str> {
-    let is_base = composer.wants_base();
-    for (text, seal) in seal::split(value) {
+fn insert(composer: &mut Composer, value: &str, ahead: &[Piece]) -> Result<(), &'static str> {
+    let (is_base, parts) = (composer.wants_base(), seal::split(value));
+    for (at, (text, seal)) in parts.iter().enumerate() {
         if is_base {
             composer.literal(text);
         } else if !text.is_empty() || value.is_empty() {
             composer.value(text)?;
         }
         if let Some(seal) = seal {
-            composer.placeholder(&seal.to_string());
+            let own = parts[at + 1..].iter().filter(|_| is_base).map(|(text, _)| *text);
+            let written =
+                ahead.iter().map(|piece| if let Piece::Text(text) = piece { *text } else { "" });
+            let pinned = seal.pinned || composer.locates(&own.chain(written).collect::<String>());
+            composer.placeholder(&Seal { pinned, ..seal.clone() }.to_string());
         }
     }
     Ok(())
@@ -172,6 +176,16 @@ mod tests {
         assert_eq!(
             filled_as(Syntax::Shell, "a ${{ b.c.d }} ${{ b.c.later }} ${{ secret.E }}").unwrap(),
             "a '<b.c d>' (known after apply) ${{ secret.E#0123456789abcdef }}"
+        );
+    }
+
+    #[test]
+    fn a_secret_is_pinned_where_it_says_which_thing_is_meant() {
+        let url = "http://u:${{ secret.A }}@${{ secret.B }}/${{ secret.C }}?k=${{ secret.D }}";
+        let seals = seal::within(&filled_as(Syntax::Locator, url).unwrap());
+        assert_eq!(
+            seals.iter().map(|seal| seal.pinned).collect::<Vec<_>>(),
+            [false, true, true, false]
         );
     }
 

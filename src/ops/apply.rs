@@ -13,10 +13,10 @@ use super::{
 use crate::{
     engine::{self, Plan},
     manifest::Manifest,
-    model::{Address, Revision, text},
+    model::{Action, Address, Record, Revision, text},
     os::{self, clock},
     providers::Checked,
-    store::{Compare, State, keys},
+    store::{Compare, State, Stored, keys},
 };
 
 struct Proposal<'a> {
@@ -41,7 +41,10 @@ async fn propose<'a>(stack: &'a Stack, names: &[String]) -> Result<Proposal<'a>>
     let needs = |address: &Address| {
         manifest.specs.get(address).map(Checked::dependencies).unwrap_or_default()
     };
-    let scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
+    let mut scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
+    if !names.is_empty() {
+        scope.extend(former_names(&manifest, &state, &scope));
+    }
     let sealer = Sealer::open(stack, manifest.secrets()).await?;
     let author = (stack.actor.as_str(), clock::now());
     let fingerprint = |address: &Address, name: &str| sealer.fingerprint(address, name);
@@ -62,6 +65,60 @@ async fn propose<'a>(stack: &'a Stack, names: &[String]) -> Result<Proposal<'a>>
         &scope,
     );
     Ok(Proposal { changes, name, sealer, before, state, scope, plan, preview })
+}
+
+/// The records that the manifest has renamed to an address in `scope`. Left out, one would later
+/// delete the thing that has come to be the other's.
+fn former_names(manifest: &Manifest, state: &State, scope: &BTreeSet<Address>) -> Vec<Address> {
+    let new = scope.iter().filter(|address| !state.records.contains_key(address));
+    let new: Vec<_> = new.filter_map(|address| manifest.specs.get_key_value(address)).collect();
+    let is_renamed = |old: &&Stored<Record>| {
+        !manifest.specs.contains_key(&old.address)
+            && new
+                .iter()
+                .any(|(at, new)| at.kind() == old.address.kind() && new.spec == old.manifest)
+    };
+    state.records.values().filter(is_renamed).map(|old| old.address.clone()).collect()
+}
+
+/// A delete may have taken a thing that was just made under another name, if only the server or
+/// the script knows the two for one. Such a thing is made again.
+async fn restore_twins(
+    run: &Run<'_>,
+    plan: &Plan,
+    follower: &Follower<'_>,
+    summary: &mut Summary,
+) -> Result<()> {
+    let taken = || {
+        plan.steps.iter().filter(|step| !step.delegated && summary.touched.contains(&step.address))
+    };
+    let deleted = taken()
+        .filter(|step| step.action == Action::Delete && !step.old_copy && step.rename.is_none());
+    let kinds: BTreeSet<_> = deleted.map(|step| step.address.kind()).collect();
+    let made =
+        taken().filter(|step| step.action != Action::Delete && kinds.contains(step.address.kind()));
+    let made: BTreeSet<_> = made.map(|step| step.address.clone()).collect();
+    if made.is_empty() || run.cancel.is_cancelled() {
+        return Ok(());
+    }
+    let (state, vault) = (run.stack.load().await?, run.vault().await?);
+    let mut gone = engine::refresh(run.context(&vault), &state, &made, true).await?.drifted;
+    let mut state = run.stack.load().await?;
+    gone.retain(|address| state.entry(address).is_none());
+    if gone.is_empty() {
+        return Ok(());
+    }
+    summary.warnings.push(format!(
+        "a delete also removed the real thing of {}, which is made again",
+        text::listed(&gone)
+    ));
+    let referrers = |need: &Address| -> Vec<_> {
+        let referring = state.records.values().filter(|record| record.dependencies.contains(need));
+        referring.map(|record| record.address.clone()).collect()
+    };
+    let scope = engine::graph::closure(gone, referrers);
+    state.forget_drift();
+    run.execute(&run.plan(&state, &scope, false)?, &state, follower, summary).await
 }
 
 /// What `apply` would do. It writes nothing, and reads no real thing.
@@ -118,6 +175,7 @@ pub async fn apply(run: &Run<'_>, names: &[String], may_remove: bool) -> Result<
     let mut summary = Summary::default();
     let follower = Follower::start(run, &scope).await.map_err(Error::after_commit)?;
     run.execute(&plan, &state, &follower, &mut summary).await.map_err(Error::after_commit)?;
+    restore_twins(run, &plan, &follower, &mut summary).await.map_err(Error::after_commit)?;
     if !summary.is_clean() || run.cancel.is_cancelled() {
         // What the agent can do without the steps that did not succeed is still its to do.
         if super::wants_agent(&run.stack.kinds, &state) {

@@ -124,7 +124,7 @@ async fn commit(
             seal(run, &checked, &mut after, &mut txn).await?;
         }
         if stored.is_some() && !confirmed {
-            confirmed = confirm_step(run, kind, &state, before, &after).await?;
+            confirmed = confirm_step(run, kind, edit, &state, before, &after).await?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
         let mut batch =
@@ -160,11 +160,12 @@ async fn seal(run: &Run<'_>, checked: &Checked, record: &mut Record, txn: &mut T
     Ok(())
 }
 
-/// Refuses to replace what is protected, asks where the last refresh found a change by hand, and
-/// tells whether it has asked.
+/// Refuses to replace what is protected, and asks before it loses a change made by hand or a whole
+/// thing. Tells whether it has asked.
 async fn confirm_step(
     run: &Run<'_>,
     kind: &dyn Kind,
+    edit: &Edit,
     state: &State,
     before: &Record,
     after: &Record,
@@ -174,21 +175,29 @@ async fn confirm_step(
     if identity::substance(editor, &from) == identity::substance(editor, &to) {
         return Ok(false);
     }
-    if after.is_protected()
-        && !after.is_external()
-        && identity::method(editor, &from, &to) != Method::Update
-    {
+    let method = identity::method(editor, &from, &to);
+    // Only `set` can say in so many words that the protection is to go.
+    let is_protected =
+        after.is_protected() || (before.is_protected() && matches!(edit, Edit::Restore(..)));
+    let owned = state.entry(address).filter(|entry| !entry.external);
+    let replaces = method != Method::Update
+        && owned.is_some_and(|own| own.owns.is_some() || !after.is_external());
+    if is_protected && replaces {
         return Err(PlanError::Protected(address.clone()).into());
     }
-    let seen = state
-        .entry(address)
-        .filter(|entry| !entry.external)
-        .and_then(|entry| state.observation(entry));
-    if seen.is_none_or(|seen| seen.drift().is_empty()) {
+    let prompt = if replaces && method == Method::DeleteFirst && editor.identity(&to).is_none() {
+        format!("Delete {address}, and make it anew?")
+    } else if owned
+        .and_then(|own| state.observation(own))
+        .is_some_and(|seen| !seen.drift().is_empty())
+    {
+        format!("Overwrite the changes made by hand to {address}?")
+    } else {
         return Ok(false);
-    }
-    let step = Step::of_record(address, Action::Update, fields::diff(&before.spec, &after.spec));
-    let prompt = format!("Overwrite the changes made by hand to {address}?");
+    };
+    let action = if replaces { Action::Replace } else { Action::Update };
+    let mut step = Step::of_record(address, action, fields::diff(&before.spec, &after.spec));
+    step.delete_first = method == Method::DeleteFirst;
     run.confirm(Question { prompt, preview: Preview::new(&Plan::default(), vec![step]) })
         .await
         .map(|()| true)

@@ -105,7 +105,8 @@ impl Preview {
             }
         }
         // Until the first apply has stored a key, fingerprints differ from one plan to the next.
-        for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
+        for edit in steps.iter_mut().flat_map(|step| step.edits.iter_mut().chain(&mut step.repairs))
+        {
             for value in edit.from.iter_mut().chain(&mut edit.to) {
                 *value = fields::map_text(value, &seal::bare);
             }
@@ -185,7 +186,14 @@ fn remarks(step: &Step) -> Vec<String> {
         format!("{}{first}", if step.certain { "" } else { "if its inputs turn out to change; " })
     });
     let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
-    [why].into_iter().chain(order).chain(rotated).filter(|remark| !remark.is_empty()).collect()
+    let problem = step.problem.iter().map(|problem| format!("it will fail: {problem}"));
+    [why]
+        .into_iter()
+        .chain(order)
+        .chain(rotated)
+        .chain(problem)
+        .filter(|remark| !remark.is_empty())
+        .collect()
 }
 
 fn step_lines(step: &Step) -> Vec<(Tone, String)> {

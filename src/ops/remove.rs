@@ -19,7 +19,7 @@ pub fn refuse_if_protected(record: &Record) -> Result<()> {
     let address = &record.address;
     if record.is_protected() {
         return Err(Error::Invalid(format!(
-            "{address} is protected; to delete it, first run `trueup set {address} protect=false`"
+            "{address} is protected; first run `trueup set {address} protect=false`"
         )));
     }
     Ok(())

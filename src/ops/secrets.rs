@@ -6,9 +6,12 @@ use super::{Error, Result, Stack};
 use crate::{
     engine::{self, Plan, Providers},
     model::{Action, Address, text::root_cause},
-    secrets::{self, Reader, Vault},
+    secrets::{self, Reader, Used, Vault},
     store::{Range, State, Txn, keys},
 };
+
+/// Of each secret, this many values stay recognisable.
+const REMEMBERED: usize = 8;
 
 /// For an operation that writes records.
 pub struct Sealer<'a> {
@@ -16,7 +19,7 @@ pub struct Sealer<'a> {
     pub vault: Vault,
     /// Where the store has none yet.
     fresh_key: Option<String>,
-    stored: BTreeSet<String>,
+    stored: Used,
 }
 
 impl<'a> Sealer<'a> {
@@ -25,11 +28,11 @@ impl<'a> Sealer<'a> {
         let more: Vec<_> = more.into_iter().cloned().collect();
         let ranges = [Range::Key(keys::SECRET_KEY.to_owned()), Range::prefix(keys::SECRETS)];
         let state = State::load(&*stack.store, &ranges).await?;
-        let stored: BTreeSet<_> = state.secrets.into_keys().collect();
+        let stored = state.used_secrets();
         let fresh_key = (state.secret_key.is_none().then(secrets::fresh_key).transpose())
             .map_err(|error| Error::Failed(format!("cannot make a key: {}", root_cause(&error))))?;
         let key = state.secret_key.or(fresh_key.clone()).unwrap_or_default();
-        let used = stored.iter().cloned().chain(more).collect();
+        let used = more.into_iter().map(|name| (name, Vec::new())).chain(stored.clone()).collect();
         let vault = Vault::open(&stack.folder, Reader::Command, &key, used);
         Ok(Self { stack, vault, fresh_key, stored })
     }
@@ -45,8 +48,14 @@ impl<'a> Sealer<'a> {
         if let Some(key) = self.fresh_key.as_ref().filter(|_| !names.is_empty()) {
             txn.expect(keys::SECRET_KEY.to_owned(), None).put(keys::SECRET_KEY.to_owned(), key);
         }
-        for name in names.into_iter().filter(|&name| !self.stored.contains(name)) {
-            txn.put(keys::secret(name), &());
+        for name in names {
+            let known = self.stored.get(name).map_or(&[][..], Vec::as_slice);
+            if let Ok(now) = self.vault.fingerprint(name, Reader::Command)
+                && !known.contains(&now)
+            {
+                let kept: Vec<_> = [&now].into_iter().chain(known).take(REMEMBERED).collect();
+                txn.put(keys::secret(name), &kept);
+            }
         }
     }
 
@@ -59,7 +68,7 @@ impl<'a> Sealer<'a> {
         for entry in deletes.flat_map(|step| state.copies(&step.address)).filter(|e| !e.external) {
             let address = &entry.address;
             let provider = self.stack.kinds.provider(address.kind());
-            engine::has_secrets(provider, &self.vault, entry, true).map_err(|cause| {
+            engine::revealed_inputs(provider, &self.vault, entry, true).map_err(|cause| {
                 Error::Invalid(format!(
                     "{address} cannot be deleted: {cause}, or let go of it with `trueup state forget {address}`"
                 ))

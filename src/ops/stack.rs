@@ -2,10 +2,14 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use super::{Error, Result, summon::Summoner};
+use super::{
+    Error, Result,
+    state::{Export, HIGHEST_COUNT},
+    summon::Summoner,
+};
 use crate::{
     manifest::Manifest,
-    model::text::root_cause,
+    model::{Revision, text::root_cause},
     os::{self, Folder, clock},
     providers::Kinds,
     store::{Blank, Shared, Sqlite, State, StoreError, keys},
@@ -39,12 +43,13 @@ impl Stack {
         Ok(Self::over(folder, Arc::new(Sqlite::open(&state).await?)))
     }
 
-    /// Like [`Self::create`], for the import of the stack `name`. A damaged store is first moved
-    /// to a folder among the backups, which is returned.
-    pub async fn create_over_damage(
-        folder: &Folder,
-        name: Option<&str>,
-    ) -> Result<(Self, Option<PathBuf>)> {
+    /// Like [`Self::create`], for an import. A damaged store is first moved to a folder among the
+    /// backups, which is returned. A new store's revisions go on from the export's.
+    pub async fn create_for(folder: &Folder, export: &Export) -> Result<(Self, Option<PathBuf>)> {
+        let reached = export.highest_revision().min(Revision(HIGHEST_COUNT));
+        if !Sqlite::exists_in(&folder.state()) && folder.prepare().is_ok() {
+            Sqlite::start_at(&folder.state(), reached)?;
+        }
         let sound = async {
             let stack = Self::create(folder).await?;
             super::state::export(&stack).await?;
@@ -59,9 +64,10 @@ impl Stack {
         }
         let declared =
             Manifest::load(folder, &Kinds::new(folder)).ok().and_then(|manifest| manifest.name);
-        super::state::refuse_if_foreign(declared.as_deref(), name)?;
+        super::state::refuse_if_foreign(declared.as_deref(), export.name.as_deref())?;
         let aside = folder.backups().join(format!("{}-damaged", clock::file_stamp()));
-        Sqlite::set_aside(&folder.state(), &aside)?;
+        let before = Sqlite::set_aside(&folder.state(), &aside)?;
+        Sqlite::start_at(&folder.state(), before.max(reached))?;
         Ok((Self::create(folder).await?, Some(aside)))
     }
 

@@ -90,7 +90,7 @@ impl Folder {
             fs::set_permissions(self.state(), Permissions::from_mode(0o700))?;
         }
         let ignore = self.state().join(".gitignore");
-        if !ignore.exists() {
+        if !fs::metadata(&ignore).is_ok_and(|meta| meta.len() > 0) {
             fs::write(ignore, "*\n")?;
             fs::File::open(self.root())?.sync_all()?;
         }

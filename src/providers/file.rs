@@ -17,8 +17,7 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{
-        Address, Difference, Entry, Fields, Hash, Observation, fields,
-        template::{self, Reference},
+        Address, Difference, Entry, Fields, Hash, Observation, fields, quoting::Syntax,
         text::root_cause,
     },
     os::{self, Folder, files},
@@ -74,9 +73,9 @@ impl File {
         path.strip_prefix(self.0.root()).unwrap_or(path).to_string_lossy().into_owned()
     }
 
-    async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+    async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
-        let name = self.named(&file.path);
+        let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
         os::blocking(move || {
             let failed = |error| cannot("write", &file.path, &error);
             let found = if overwrite { None } else { differences(&file).map_err(failed)? };
@@ -88,7 +87,7 @@ impl File {
                 let advice = "move it away, or say `adopt = true` to overwrite it";
                 return Err(format!("{name} {what}; {advice}"));
             }
-            let mode = file.mode.as_deref().and_then(parse_mode);
+            let mode = file.mode.as_deref().and_then(parse_mode).or(default_mode);
             files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
         })
         .await?;
@@ -157,15 +156,12 @@ fn read_external(path: &Path) -> io::Result<Observation> {
 
 #[async_trait]
 impl Provider for File {
-    /// A file that holds a secret is private, unless its mode is given.
     fn inputs(&self, spec: &Fields) -> Fields {
-        let mut inputs = kind::own_fields(spec);
-        let content = spec.get("content").and_then(Value::as_str).unwrap_or_default();
-        let mut named = template::references(content).into_iter().flatten();
-        if named.any(|reference| matches!(reference, Reference::Secret(_))) {
-            inputs.entry("mode").or_insert("0600".into());
-        }
-        inputs
+        kind::own_fields(spec)
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        if field == "path" { Syntax::Path } else { Syntax::Plain }
     }
 
     async fn read(&self, entry: &Entry, _: &Call) -> Observation {
@@ -224,11 +220,11 @@ impl Editor for File {
     }
 
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
-        self.write(new, call.overwrite).await
+        self.write(new, call.overwrite, call).await
     }
 
-    async fn update(&self, _: &Entry, new: &Entry, _: &Call) -> Result<Applied, Fault> {
-        self.write(new, true).await
+    async fn update(&self, _: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.write(new, true, call).await
     }
 
     async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {

@@ -30,7 +30,11 @@ fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
         let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
         if !line.starts_with('#') {
             let (left, right) = line.split_once('=').ok_or_else(|| wrong("write NAME=value"))?;
-            let name = left.strip_prefix("export ").unwrap_or(left).trim();
+            let name = left
+                .strip_prefix("export")
+                .filter(|rest| rest.starts_with([' ', '\t']) && !rest.trim().is_empty())
+                .unwrap_or(left)
+                .trim();
             if name.is_empty() || !name.chars().all(|c| is_name_character(c) || c == '.') {
                 return Err(wrong("write NAME=value"));
             }

@@ -1,6 +1,9 @@
 //! Takes secrets' values out of what servers and scripts say, however they have encoded them.
 
-use std::cmp::Reverse;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use base64::{
     Engine,
@@ -12,7 +15,7 @@ use serde_json::Value;
 use super::{Vault, spelling::Needle};
 use crate::model::{
     Fields, fields,
-    seal::{self, Seal},
+    seal::{self, Form, Seal},
 };
 
 /// A shorter value would be found everywhere.
@@ -21,11 +24,17 @@ const SHORTEST: usize = 4;
 const SHORTEST_BASE64: usize = 8;
 /// The same for one line of a value, which may be as common as the first of a certificate.
 const SHORTEST_LINE: usize = 40;
+/// The same for a value that is looked for whatever white space is in it.
+const SHORTEST_LOOSE: usize = 16;
+/// A shorter value of only letters or only digits may be in an output by chance.
+const SHORTEST_UNMISTAKABLE: usize = 12;
 
 pub struct Mask<'a> {
     vault: &'a Vault,
-    /// Of values that are no longer known, and can only be recognised.
-    stale: Vec<Seal>,
+    /// The secrets that the call was given.
+    given: BTreeSet<String>,
+    /// Values that are no longer known, and can only be recognised by these fingerprints.
+    stale: BTreeMap<String, BTreeSet<String>>,
 }
 
 /// One secret's value, and all that gives it away.
@@ -37,11 +46,16 @@ pub(super) struct Traces {
 
 impl Vault {
     /// For a call that has to do with `seals`.
-    pub fn mask(&self, mut seals: Vec<Seal>) -> Mask<'_> {
-        seals.retain(|seal| !self.knows(seal));
-        seals.sort();
-        seals.dedup();
-        Mask { vault: self, stale: seals }
+    pub fn mask(&self, seals: Vec<Seal>) -> Mask<'_> {
+        let given =
+            seals.iter().filter(|seal| !seal.pinned).map(|seal| seal.name.clone()).collect();
+        let past =
+            self.used.iter().flat_map(|(name, all)| all.iter().map(|one| Seal::new(name, one)));
+        let mut stale: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        for seal in seals.into_iter().chain(past).filter(|seal| !self.knows(seal)) {
+            stale.entry(seal.name).or_default().insert(seal.fingerprint);
+        }
+        Mask { vault: self, given, stale }
     }
 
     fn traces(&self) -> &[Traces] {
@@ -64,20 +78,26 @@ impl Traces {
             parts.extend(encoded.into_iter().filter(|part| part.len() >= SHORTEST_BASE64));
         }
         parts.dedup();
-        Self {
-            seal,
-            value: value.to_owned(),
-            needles: parts.iter().map(|part| Needle::new(part)).collect(),
-        }
+        let is_long =
+            |part: &&String| part.split_whitespace().map(str::len).sum::<usize>() >= SHORTEST_LOOSE;
+        let loose = parts.iter().filter(is_long).map(|part| Needle::loose(part));
+        let needles = parts.iter().map(|part| Needle::new(part)).chain(loose).collect();
+        Self { seal, value: value.to_owned(), needles }
     }
 
-    /// A seal, where one is wanted and revealing it would say the same as `found`.
-    fn stand_in(&self, found: &str, sealed: bool) -> String {
-        let encoded = found != self.value;
-        if sealed && (!encoded || percent_decode_str(found).decode_utf8_lossy() == self.value) {
-            Seal { encoded, ..self.seal.clone() }.to_string()
+    fn is_mistakable(&self) -> bool {
+        let all = |test: fn(&u8) -> bool| self.value.as_bytes().iter().all(test);
+        self.value.len() < SHORTEST_UNMISTAKABLE
+            && (all(u8::is_ascii_alphabetic) || all(u8::is_ascii_digit))
+    }
+
+    fn form_of(&self, found: &str) -> Form {
+        if found == self.value {
+            Form::Plain
+        } else if percent_decode_str(found).decode_utf8_lossy() == self.value {
+            Form::Url
         } else {
-            format!("(secret {})", self.seal.name)
+            Form::Partial
         }
     }
 }
@@ -115,7 +135,8 @@ impl Mask<'_> {
     fn replace(&self, text: &str, seal: bool) -> String {
         // Text from outside that passed for a seal could have a secret sent wherever it goes.
         let text = seal::bare(text);
-        let recognised = self.recognised(&text);
+        let mut recognised = self.recognised(&text);
+        recognised.retain(|traces| !(seal && traces.is_mistakable()));
         let mut found = Vec::new();
         for traces in self.vault.traces().iter().chain(&recognised) {
             let places = traces.needles.iter().flat_map(|needle| needle.find_in(&text));
@@ -126,29 +147,43 @@ impl Mask<'_> {
         for (place, traces) in found {
             if place.start >= done {
                 masked.push_str(&text[done..place.start]);
-                masked += &traces.stand_in(&text[place.clone()], seal);
+                let stand_in = if seal {
+                    self.seal_for(traces, &text[place.clone()]).to_string()
+                } else {
+                    format!("(secret {})", traces.seal.name)
+                };
+                masked.push_str(&stand_in);
             }
             done = done.max(place.end);
         }
         masked + &text[done..]
     }
 
+    /// It may follow a rotation only where the output is sure to have the value from the call.
+    fn seal_for(&self, traces: &Traces, found: &str) -> Seal {
+        let seal = traces.seal.clone();
+        let is_echo = self.given.contains(&seal.name)
+            && !traces.is_mistakable()
+            && !self.vault.is_stale(&seal);
+        Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
+    }
+
     /// Finds a replaced value by its fingerprint, where it stands as a word of its own.
     fn recognised(&self, text: &str) -> Vec<Traces> {
         let mut found = Vec::new();
-        for seal in &self.stale {
+        for (name, fingerprints) in &self.stale {
             let apart = |c: char| c.is_whitespace() || "\"'`,;<>(){}[]&\\".contains(c);
             let words = text.split(apart).flat_map(|word| {
                 let assigned = word.split_once('=').map(|(_, value)| value);
-                word.split(['=', ':', '@', '/']).chain([word]).chain(assigned)
+                word.split(['=', ':', '@', '/'])
+                    .chain([word, word.trim_end_matches('.')])
+                    .chain(assigned)
             });
-            let is_it = |word: &&str| {
-                word.len() >= SHORTEST
-                    && self.vault.seal_of(&seal.name, word).fingerprint == seal.fingerprint
-            };
-            let seal = Seal::new(&seal.name, &seal.fingerprint);
-            let word = [text].into_iter().chain(words).find(is_it);
-            found.extend(word.map(|word| Traces::of(seal, word)));
+            let words: BTreeSet<_> =
+                words.chain([text]).filter(|word| word.len() >= SHORTEST).collect();
+            let sealed = words.into_iter().map(|word| (self.vault.seal_of(name, word), word));
+            let old = sealed.filter(|(seal, _)| fingerprints.contains(&seal.fingerprint));
+            found.extend(old.map(|(seal, word)| Traces::of(seal, word)));
         }
         found
     }
@@ -191,6 +226,31 @@ mod tests {
         let sealed = vault.mask(Vec::new()).sealed(&outputs);
         assert!(!json!(sealed).to_string().contains("1234567"));
         assert_eq!(vault.reveal(&sealed, |_| Some(Syntax::Plain)).unwrap(), outputs);
+    }
+
+    #[test]
+    fn a_value_is_found_where_it_is_wrapped_or_its_lines_are_joined() {
+        let vault = Vault::holding(&[("A", "the first line\n  and the second")]);
+        let encoded = STANDARD.encode("the first line\n  and the second");
+        let wrapped = format!("{}\r\n{}", &encoded[..20], &encoded[20..]);
+        assert_eq!(vault.mask(Vec::new()).text("the first line and the second"), "(secret A)");
+        assert!(vault.mask(Vec::new()).text(&wrapped).replace("(secret A)", "").len() <= 4);
+    }
+
+    #[test]
+    fn only_what_is_sure_to_be_an_echo_follows_a_rotation() {
+        let old = Vault::holding(&[("A", VALUE), ("B", "postgres")]);
+        let new = Vault::holding(&[("A", "new"), ("B", "new")]);
+        let mask = old.mask(vec![old.seal_of("A", VALUE), old.seal_of("B", "postgres")]);
+        let revealed = |vault: &Vault, output: &str| {
+            vault.reveal_text(&fields::show(&mask.value(&output.into(), true)), Syntax::Plain).ok()
+        };
+        assert_eq!(revealed(&new, VALUE).unwrap(), "new");
+        assert_eq!(revealed(&old, "postgres-1").unwrap(), "postgres-1");
+        assert_eq!(
+            (revealed(&new, "postgres-1"), revealed(&old, &STANDARD.encode(VALUE))),
+            (None, None)
+        );
     }
 
     #[test]

@@ -5,11 +5,7 @@ mod dotenv;
 mod mask;
 mod spelling;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io,
-    sync::OnceLock,
-};
+use std::{collections::BTreeMap, io, sync::OnceLock};
 
 use hmac::{Hmac, KeyInit, Mac};
 pub use mask::Mask;
@@ -20,7 +16,7 @@ use crate::{
     model::{
         Fields, Hash, fields,
         quoting::{Composer, Syntax, percent_encoded},
-        seal::{self, FINGERPRINT_LENGTH, Seal},
+        seal::{self, FINGERPRINT_LENGTH, Form, Seal},
         text,
     },
     os::Folder,
@@ -35,6 +31,9 @@ pub enum Reader {
     Command,
 }
 
+/// The names that a stack has used, each with the fingerprints of its last few values.
+pub type Used = BTreeMap<String, Vec<String>>;
+
 /// The secrets as they were at one moment.
 #[derive(Default)]
 pub struct Vault {
@@ -43,8 +42,8 @@ pub struct Vault {
     /// Why `.env` could not be read. Then no secret can be trusted to be the one that was meant.
     trouble: Option<String>,
     environment: BTreeMap<String, String>,
-    /// The names that the stack has used. Whatever else `.env` holds is no secret of trueup's.
-    used: BTreeSet<String>,
+    /// Whatever else `.env` holds is no secret of trueup's.
+    used: Used,
     /// Values that have been replaced, for the seals that still stand for them.
     earlier: BTreeMap<Seal, String>,
     traces: OnceLock<Vec<mask::Traces>>,
@@ -58,7 +57,7 @@ pub fn fresh_key() -> io::Result<String> {
 
 impl Vault {
     /// Reads nothing where no secret is `used`.
-    pub fn open(folder: &Folder, reader: Reader, key: &str, used: BTreeSet<String>) -> Self {
+    pub fn open(folder: &Folder, reader: Reader, key: &str, used: Used) -> Self {
         if used.is_empty() {
             return Self::default();
         }
@@ -68,7 +67,7 @@ impl Vault {
         };
         let variable = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
         let environment =
-            used.iter().filter(|_| reader == Reader::Command).filter_map(variable).collect();
+            used.keys().filter(|_| reader == Reader::Command).filter_map(variable).collect();
         Self { key: key.to_owned(), file, trouble, environment, used, ..Self::default() }
     }
 
@@ -81,7 +80,7 @@ impl Vault {
     }
 
     fn known(&self) -> impl Iterator<Item = (Seal, &str)> {
-        self.used.iter().filter_map(|name| {
+        self.used.keys().filter_map(|name| {
             let value = self.value(name, Reader::Command).ok()?;
             Some((self.seal_of(name, value), value))
         })
@@ -130,10 +129,22 @@ impl Vault {
 
     /// The value that the seal was made of, where that is known, or else the secret's present one.
     fn behind(&self, seal: &Seal) -> Result<&str, String> {
-        match self.earlier.get(&Seal::new(&seal.name, &seal.fingerprint)) {
-            Some(value) => Ok(value),
-            None => self.value(&seal.name, Reader::Command),
+        let name = &seal.name;
+        if seal.form == Form::Partial {
+            return Err(format!(
+                "it needs an output in which the secret {name} was encoded or cut, and which therefore was not kept"
+            ));
         }
+        if let Some(value) = self.earlier.get(&Seal::new(name, &seal.fingerprint)) {
+            return Ok(value);
+        }
+        let value = self.value(name, Reader::Command)?;
+        if seal.pinned && self.is_stale(seal) {
+            return Err(format!(
+                "it needs the value that the secret {name} had before; put that back"
+            ));
+        }
+        Ok(value)
     }
 
     pub fn reveal_text(&self, text: &str, syntax: Syntax) -> Result<String, String> {
@@ -146,7 +157,7 @@ impl Vault {
             composer.literal(text);
             let Some(seal) = seal else { continue };
             let value = self.behind(&seal)?;
-            let inserted = if seal.encoded && syntax != Syntax::Url {
+            let inserted = if seal.form == Form::Url && !syntax.is_url() {
                 composer.value(&percent_encoded(value))
             } else {
                 composer.value(value)
@@ -174,7 +185,7 @@ impl Vault {
             values.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         Self {
             key: "key".to_owned(),
-            used: file.keys().cloned().collect(),
+            used: file.keys().map(|name| (name.clone(), Vec::new())).collect(),
             file,
             ..Self::default()
         }

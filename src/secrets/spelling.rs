@@ -30,19 +30,42 @@ fn spellings(c: char) -> Vec<String> {
     all
 }
 
-pub struct Needle(Vec<Vec<String>>);
+pub struct Needle {
+    characters: Vec<Vec<String>>,
+    /// White space may stand between any two of them.
+    loose: bool,
+}
+
+/// Also as it is written inside JSON.
+fn after_space(text: &[u8], mut at: usize) -> usize {
+    loop {
+        match text.get(at..).unwrap_or_default() {
+            [b'\\', b'n' | b'r' | b't', ..] => at += 2,
+            [byte, ..] if byte.is_ascii_whitespace() => at += 1,
+            _ => return at,
+        }
+    }
+}
 
 impl Needle {
     pub fn new(text: &str) -> Self {
-        Self(text.chars().map(spellings).collect())
+        Self { characters: text.chars().map(spellings).collect(), loose: false }
+    }
+
+    /// Finds the text however it has been wrapped or spaced.
+    pub fn loose(text: &str) -> Self {
+        Self { loose: true, ..Self::new(&text.split_ascii_whitespace().collect::<String>()) }
     }
 
     /// The end of the match that starts at `start`. Where several do, one that is the text itself.
     fn end(&self, text: &[u8], start: usize) -> Option<usize> {
         let mut ends = vec![start];
-        for spellings in &self.0 {
+        for spellings in &self.characters {
             let mut next = Vec::new();
-            for end in ends {
+            for end in ends
+                .into_iter()
+                .map(|end| if self.loose && end > start { after_space(text, end) } else { end })
+            {
                 for (nth, spelling) in spellings.iter().enumerate() {
                     let Some(found) = text.get(end..end + spelling.len()) else { continue };
                     let spelling = spelling.as_bytes();
@@ -66,7 +89,7 @@ impl Needle {
 
     pub fn find_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
         let firsts: Vec<u8> =
-            self.0.iter().take(1).flatten().map(|way| way.as_bytes()[0]).collect();
+            self.characters.iter().take(1).flatten().map(|way| way.as_bytes()[0]).collect();
         let starts = text.bytes().enumerate().filter(move |(_, byte)| firsts.contains(byte));
         starts.filter_map(|(start, _)| Some(start..self.end(text.as_bytes(), start)?))
     }

@@ -23,7 +23,8 @@ pub const OPERATIONS: &str = "operation/";
 
 /// What secrets' fingerprints are keyed with.
 pub const SECRET_KEY: &str = "secret-key";
-/// The names that records have used as secrets, whose values are masked.
+/// The names that records have used as secrets, whose values are masked. Each holds the
+/// fingerprints of its last few values.
 pub const SECRETS: &str = "secret/";
 
 pub const CHANGES: &str = "change/";

@@ -97,6 +97,9 @@ pub enum StoreError {
     /// Nothing was written.
     #[error("the store failed: {0}")]
     Failed(String),
+    /// Nothing was written.
+    #[error("the store failed: {0}. What was stored is safe; make room, and run the command again")]
+    Full(String),
     #[error("the store's reply was lost ({0}); the write may have happened")]
     Unconfirmed(String),
     #[error("this operation's lease on the store has ended")]

@@ -60,7 +60,7 @@ pub struct State {
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub secret_key: Option<String>,
-    pub secrets: BTreeMap<String, Stored<()>>,
+    pub secrets: BTreeMap<String, Stored<Vec<String>>>,
     pub graves: BTreeMap<Address, Stored<u64>>,
 }
 
@@ -198,6 +198,11 @@ impl State {
     /// What was seen of this very copy by the last read that could tell.
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
         self.sighting(entry)?.known()
+    }
+
+    /// The names of the secrets, each with the fingerprints of its last few values.
+    pub fn used_secrets(&self) -> BTreeMap<String, Vec<String>> {
+        self.secrets.iter().map(|(name, known)| (name.clone(), known.value.clone())).collect()
     }
 
     /// Leaves out what refreshes have found changed, for a plan that is not to repair it.

@@ -19,7 +19,7 @@ fn manifest(api: &Api) -> String {
             manifest,
             r#"
 [script.s{n}]
-create = 'set -C; : > out/s{n} || : > twice; echo "{{\"id\": {n}}}"'
+create = 'test -e out/s{n} && touch twice; touch out/s{n}; echo "{{\"id\": {n}}}"'
 read = 'test -e out/s{n} || exit 3; echo "{{\"id\": {n}}}"'
 delete = 'rm out/s{n}'
 [file.f{n}]

@@ -98,3 +98,15 @@ fn a_log_that_is_lost_after_a_crash_does_not_take_commits_with_it_unnoticed() {
     project.write(".trueup/state.db-wal", &"garbled ".repeat(1000));
     assert_refused_until_restored(&project);
 }
+
+#[test]
+fn instances_that_a_restored_state_does_not_know_of_are_stopped() {
+    let project = Project::applied("[service.w]\ncommand = ['sleep', '1000']");
+    project.write("saved.json", &project.export().to_string());
+    let first = project.running("sleep");
+    project.run("scale w 3").exits(0);
+    processes::kill(project.agent().unwrap());
+    project.write(".trueup/state.db", "");
+    project.run("state import saved.json").exits(0);
+    wait_until("only the first is left", || project.running("sleep") == first);
+}

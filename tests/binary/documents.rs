@@ -205,3 +205,44 @@ fn a_value_stays_one_segment_of_a_url() {
     );
     assert_eq!(api.content().documents.keys().collect::<Vec<_>>(), ["/d/..%2fx%3fy"]);
 }
+
+#[test]
+fn a_post_that_a_server_or_proxy_broke_on_is_not_repeated() {
+    for status in [500, 503, 524] {
+        let api = Api::start();
+        let project = Project::new(&api.posted("a"));
+        api.content().mishaps.push_back(("post", Mishap::Refuse(status, "")));
+        project.run("apply --yes").exits(5);
+        project.run("state resolve a --exists --output id=9").exits(2).says("finds nothing");
+        project.run("state resolve a --absent").exits(0);
+        project.run("apply --yes").exits(0);
+    }
+}
+
+#[test]
+fn a_posted_document_has_one_owner_by_whatever_way_it_is_named() {
+    let api = Api::start();
+    let project = Project::applied(&api.posted("a"));
+    api.content().posts = 0;
+    project.edit_manifest("/items\"", "/items?v=2\"");
+    project.run("apply --yes").exits(0);
+    let by_url = api.manifest(&["b"]).replace("/b\"", "/items/1\"").replace("on = true", "n = 1");
+    project.edit_manifest("[http.a]", &format!("{by_url}[http.a]"));
+    project.run("apply --yes").exits(1).says("belongs to http.a");
+    project.write("trueup.toml", &by_url);
+    project.run("apply --yes --prune").exits(0);
+    assert!(!api.take_requests().contains(&"delete /items/1".to_owned()));
+    project.run("state verify").exits(0);
+}
+
+#[test]
+fn ctrl_c_ends_the_wait_for_a_busy_server() {
+    let api = Api::start();
+    let project = Project::new(&api.posted("a"));
+    api.content().mishaps.push_back(("post", Mishap::Refuse(429, "Retry-After: 1000\r\n")));
+    let apply = project.start("apply --yes --timeout 1h");
+    wait_until("it has been refused", || api.content().mishaps.is_empty());
+    processes::signal(apply.pid(), Signal::INT);
+    apply.finish().exits(1).says("cancelled before the next try");
+    assert_eq!(project.status()["steps"], json!([]));
+}

@@ -52,3 +52,20 @@ fn an_apply_of_some_addresses_takes_what_they_need_and_leaves_the_rest() {
     project.run("apply b --yes").exits(0);
     assert_eq!(["a", "b", "c"].map(|name| project.read(name).is_some()), [true, true, false]);
 }
+
+#[test]
+fn a_record_that_turns_external_lets_go_of_its_thing_and_deletes_it_only_for_another() {
+    let project = Project::applied(&format!("{FILE}protect = true"));
+    project.write("b", "theirs");
+    project.write("trueup.toml", "[file.a]\npath = 'b'\nexternal = true\nprotect = true");
+    project.run("apply --yes").exits(2).says("protected");
+    project.edit_manifest("protect = true", "");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("a"), None);
+
+    let project = Project::applied(FILE);
+    project.write("trueup.toml", "[file.a]\npath = 'a'\nexternal = true");
+    project.run("apply --yes").exits(0);
+    project.run("destroy --yes").exits(0);
+    assert_eq!(project.read("a").unwrap(), "one");
+}

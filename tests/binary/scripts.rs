@@ -176,3 +176,69 @@ fn with_no_read_it_takes_a_decision_or_a_read_that_is_added() {
         assert_eq!((calls(&project).len(), project.read("f").is_some()), (1, true));
     }
 }
+
+#[test]
+fn a_command_that_a_signal_kills_inside_a_shell_may_have_done_its_work() {
+    let tool = "sh -c \"echo create >> calls; touch thing; kill -9 \\$\\$\"; exit $?";
+    let project = Project::new(&format!(
+        "[script.s]\ncreate = '{tool}'\nread = 'test -e thing || exit 3'\ndelete = 'true'"
+    ));
+    project.run("apply --yes").exits(1).says("status 137");
+    project.run("apply --yes").exits(0);
+    assert_eq!(calls(&project), ["create"]);
+}
+
+#[test]
+fn an_interrupted_move_does_not_lose_the_thing_that_has_not_moved() {
+    let project = Project::applied(
+        r#"[script.s]
+inputs = { name = "one" }
+create = 'echo data > $(cut -d\" -f4)'
+read = 'test -e $(cut -d\" -f4) || exit 3'
+update = 'test -e go || kill -9 $$; mv one two'
+delete = 'true'"#,
+    );
+    project.write("one", "precious");
+    project.run("set s inputs.name=two").exits(1);
+    project.write("go", "");
+    project.run("reconcile").exits(0);
+    assert_eq!(project.read("two").unwrap(), "precious");
+}
+
+#[test]
+fn a_rename_keeps_the_thing_after_a_crash_and_in_an_apply_of_one_address() {
+    let project = interrupted("read = 'test -e thing || exit 3'");
+    project.edit_manifest("script.s", "script.t");
+    project.run("apply t --yes").exits(2);
+    project.run("apply t f --yes --prune").exits(0).says("taken over from script.s");
+    assert_eq!((calls(&project).len(), project.read("thing").is_some()), (1, true));
+}
+
+#[test]
+fn a_thing_that_a_rename_with_a_change_deletes_is_made_again() {
+    let project = Project::applied(THING);
+    project.edit_manifest("[script.thing]", "[script.other]\nenv = { NEW = 'yes' }");
+    project.run("apply --yes --prune").exits(0).says("made again");
+    assert_eq!(calls(&project), ["create", "create", "delete", "create"]);
+}
+
+#[test]
+fn a_set_or_a_rollback_deletes_nothing_unasked_or_protected() {
+    let project = Project::applied(&THING.replace(UPDATE, "# '"));
+    project.run("set thing inputs.size=2").exits(2).says("Delete script.thing");
+    project.run("set thing inputs.size=2 --yes").exits(0);
+    project.run("set thing protect=true").exits(0);
+    project.run("rollback thing --to 1 --yes").exits(2).says("protected");
+    assert_eq!(calls(&project), ["create", "delete", "create"]);
+}
+
+#[test]
+fn an_output_that_is_not_there_stops_only_what_refers_to_it() {
+    let file = |name, content| format!("[file.{name}]\npath = '{name}'\ncontent = '{content}'\n");
+    let project = Project::new(&(THING.to_owned() + &file("f", "${{ script.thing.di }}")));
+    project.run("apply --yes").exits(1).says("the outputs of script.thing are id");
+    project.edit_manifest("[file.f]", &(file("g", "") + "[file.f]"));
+    project.run("plan").exits(0).says("it will fail");
+    project.run("apply --yes").exits(1);
+    assert!(project.read("g").is_some());
+}

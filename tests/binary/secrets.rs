@@ -90,7 +90,6 @@ fn a_marker_appears_nowhere_even_when_it_is_echoed_or_rotated() {
     run("apply --yes").exits(0);
     assert!(api.content().documents["/a"].contains(NEW));
     sees(&project, NEW);
-    run("reconcile").exits(0);
     assert_eq!(project.read("conf").unwrap(), format!("{NEW} db://{NEW}"));
     run("plan --check").exits(0);
     run("destroy --yes").exits(0);
@@ -128,4 +127,45 @@ fn a_missing_secret_fails_before_anything_stops() {
     project.run("apply --yes").exits(2);
     assert_eq!((project.pids(), api.content().documents.len()), (pids, 1));
     project.run("scale web 0").exits(0);
+}
+
+#[test]
+fn a_value_is_still_recognised_after_its_rotation_is_applied() {
+    let api = Api::start();
+    let project =
+        Project::new(&(api.manifest(&["a"]) + "headers = { Key = '${{ secret.TOKEN }}' }"));
+    for value in ["first-value", "second-value"] {
+        set_token(&project, value);
+        project.run("apply --yes").exits(0);
+    }
+    api.content().answer = Some((403, "first-value was revoked"));
+    project.run("refresh").exits(1).says("(secret TOKEN) was revoked");
+}
+
+#[test]
+fn a_secret_that_says_where_a_thing_is_never_leads_to_another_thing() {
+    let project = Project::new("[file.a]\npath = '${{ secret.TOKEN }}'\ncontent = 'ours'");
+    set_token(&project, "stage");
+    project.run("apply --yes").exits(0);
+    project.write("prod", "theirs");
+    set_token(&project, "prod");
+    for line in ["apply --yes", "destroy --yes"] {
+        project.run(line).exits(2).says("the value that the secret TOKEN had before");
+    }
+    project.run("reconcile --yes").exits(1);
+    assert_eq!(project.read("prod").unwrap(), "theirs");
+}
+
+#[test]
+fn an_id_that_happens_to_hold_a_secret_is_not_changed_by_a_rotation() {
+    let says = r#"echo "{\"id\": \"postgres-1\"}""#;
+    let project = Project::new(&format!(
+        "[script.db]\nenv = {{ PW = '${{{{ secret.TOKEN }}}}' }}\ncreate = '{says}'\nread = '{says}'\ndelete = 'echo $TRUEUP_OUTPUTS > deleted'"
+    ));
+    for value in ["postgres", NEW] {
+        set_token(&project, value);
+        project.run("apply --yes").exits(0);
+    }
+    project.run("destroy --yes").exits(0);
+    assert_eq!(project.read("deleted").unwrap(), "{\"id\":\"postgres-1\"}\n");
 }

@@ -6,15 +6,18 @@ use serde::Serialize;
 
 use super::document::{self, Export, Resource};
 use crate::{
-    engine::verify::{self, Flaw, FlawKind},
-    model::{Address, Entry, Record},
+    engine::{
+        Insight,
+        verify::{self, Flaw, FlawKind},
+    },
+    model::{Address, Entry, Hash, Record, fields},
     ops::{Result, Stack},
     providers::{Kinds, balancer},
     store::{State, keys},
 };
 
 /// Far beyond any real count, and far from where counting on would overflow.
-const HIGHEST_COUNT: u64 = 1 << 53;
+pub const HIGHEST_COUNT: u64 = 1 << 53;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -55,12 +58,36 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
     for entry in entries.iter().filter(|entry| entry.generation > HIGHEST_COUNT) {
         found.push(Flaw::at(&entry.address, FlawKind::BadStep, "its generation is out of range"));
     }
+    for entry in entries.iter().filter(|entry| entry.step.is_none()) {
+        let flaw =
+            |why| Flaw::at(&entry.address, FlawKind::BadSpec, format!("bad resource: {why}"));
+        found.extend(unusable(kinds, entry).into_iter().map(flaw));
+    }
     let missing = |need: &Address| match need.kind() {
         balancer::KIND => FlawKind::MissingBalancer,
         _ => FlawKind::MissingDependency,
     };
     found.extend(verify::flaws(&records.iter().collect::<Vec<_>>(), entries, missing));
     found.sort_by(|a, b| a.address.cmp(&b.address));
+    found
+}
+
+/// Why no step could be taken on an entry.
+fn unusable(kinds: &Kinds, entry: &Entry) -> Vec<String> {
+    let Some((kind, editor)) =
+        kinds.get(entry.address.kind()).and_then(|kind| Some((kind, kind.editor()?)))
+    else {
+        return Vec::new();
+    };
+    let mut spec = entry.inputs.clone();
+    spec.insert("external".to_owned(), entry.external.into());
+    let lacking =
+        kind.rules(&spec).into_iter().filter(|problem| fields::get(&spec, &problem.path).is_none());
+    let mut found: Vec<_> =
+        lacking.map(|problem| format!("its inputs lack `{}`", problem.path.join("."))).collect();
+    if let Insight::None { needs: Some(name), .. } = editor.insight(entry) {
+        found.push(format!("its outputs lack `{name}`"));
+    }
     found
 }
 
@@ -79,6 +106,14 @@ pub fn of_export(kinds: &Kinds, export: &Export) -> Report {
                 format!("missing parent: {parent} {why}"),
             ));
         }
+    }
+    let is_key = |key: &String| key.len() == Hash::of_bytes(&[]).as_str().len();
+    if let Some(sealed) = records.iter().find(|record| !record.secrets.is_empty())
+        && !export.secrets.key.as_ref().is_some_and(is_key)
+    {
+        let message =
+            "bad hash: `secrets.key` is missing or changed, so every secret would count as rotated";
+        found.push(Flaw::at(&sealed.address, FlawKind::BadHash, message));
     }
     Report::new(records.len(), entries.len(), found)
 }

@@ -48,7 +48,8 @@ pub struct Exported {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
     pub key: Option<String>,
-    pub names: BTreeSet<String>,
+    /// Each with the fingerprints of its last few values.
+    pub names: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -152,10 +153,7 @@ impl Export {
             records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
             resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
             observations: sightings.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),
-            secrets: Secrets {
-                key: state.secret_key.clone(),
-                names: state.secrets.keys().cloned().collect(),
-            },
+            secrets: Secrets { key: state.secret_key.clone(), names: state.used_secrets() },
             history,
             operations: deeds,
         })
@@ -174,6 +172,12 @@ impl Export {
                 "this export has format {other}, and this trueup reads format {FORMAT}"
             ))),
         }
+    }
+
+    /// Of the store that it came from.
+    pub fn highest_revision(&self) -> Revision {
+        let past = self.history.iter().filter_map(|judged| judged.change.revision);
+        self.records.iter().map(|record| record.revision).chain(past).max().unwrap_or_default()
     }
 
     pub fn text(&self) -> String {

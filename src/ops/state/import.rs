@@ -18,7 +18,7 @@ use crate::{
     model::{Address, Entry, EntryId, Record, StepStatus, text},
     ops::{Error, Result, Summary, history::Judged, records, run::Run, wants_agent},
     os::{self, clock, files},
-    providers::Kinds,
+    providers::{Kinds, process::roster},
     store::{Compare, Item, State, Txn, keys},
 };
 
@@ -62,6 +62,10 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         for section in [keys::RECORDS, keys::ENTRIES, keys::CLAIMS, keys::CHANGES] {
             txn.require(Compare::NoneNewer(section.to_owned(), state.revision));
         }
+        // Those compares see no removal.
+        for (id, entry) in &state.entries {
+            txn.expect(keys::entry(id), Some(entry.revision));
+        }
         summary.touched = write_snapshot(txn, &state, &entries, export);
         write_index(txn, &listing.items, verify::index(&all_records, &all_entries));
         write_past(txn, &state, export);
@@ -80,7 +84,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
                 editor.abandon(entry).await;
             }
         }
-        if wants_agent(&stack.kinds, &stack.load().await.map_err(Error::after_commit)?) {
+        let now = stack.load().await.map_err(Error::after_commit)?;
+        if wants_agent(&stack.kinds, &now) || !roster::all(&stack.folder).is_empty() {
             summary.warnings.extend(stack.summon_agent().await.err());
         }
         let counts = [(records.len(), "record"), (entries.len(), "resource")];
@@ -177,11 +182,23 @@ fn snapshot(kinds: &Kinds, state: &State, export: &Export, warnings: &mut Vec<St
     for entry in entries.values_mut() {
         entry.dependencies.retain(|need| present.contains(need));
     }
-    let before: BTreeSet<_> = state.entries.keys().map(|id| id.address.clone()).collect();
-    if !before.is_subset(&present) {
+    let is_kept = |old: &Entry| {
+        let copies = entries.range(EntryId { generation: 0, ..old.id() }..).map(|(_, new)| new);
+        copies.take_while(|new| new.address == old.address).any(|new| new.owns == old.owns)
+    };
+    let lost =
+        state.entries.values().filter(|old| old.step.is_none() && !old.external && !is_kept(old));
+    let lost: Vec<_> = lost
+        .map(|old| {
+            old.owns
+                .as_ref()
+                .map_or(old.address.to_string(), |thing| format!("{thing} ({})", old.address))
+        })
+        .collect();
+    if !lost.is_empty() {
         warnings.push(format!(
             "the export does not have {}, which trueup no longer knows of",
-            text::listed(before.difference(&present))
+            text::listed(lost)
         ));
     }
     entries
@@ -235,9 +252,12 @@ fn write_past(txn: &mut Txn, state: &State, export: &Export) {
             txn.put(key.to_owned(), value);
         }
     }
-    let named = export.records.iter().flat_map(|exported| exported.record.secrets.keys());
-    for name in export.secrets.names.iter().chain(named) {
-        txn.put(keys::secret(name), &());
+    let named = export.records.iter().flat_map(|exported| &exported.record.secrets);
+    let named = named.map(|(name, fingerprint)| (name.clone(), vec![fingerprint.clone()]));
+    for (name, fingerprints) in
+        named.chain(export.secrets.names.clone()).collect::<BTreeMap<_, _>>()
+    {
+        txn.put(keys::secret(&name), &fingerprints);
     }
     let recorded: BTreeSet<_> = export.records.iter().map(|e| &e.record.address).collect();
     let is_new = |at: &Address| !state.records.contains_key(at) && !state.graves.contains_key(at);

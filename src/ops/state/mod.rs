@@ -5,7 +5,7 @@ mod document;
 mod import;
 mod settle;
 
-pub use check::{Report, verify, verify_text};
+pub use check::{HIGHEST_COUNT, Report, verify, verify_text};
 pub use document::{Export, export};
 pub use import::{checked, import, refuse_if_foreign};
 pub use settle::{Finding, forget, resolve};

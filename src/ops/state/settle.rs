@@ -1,8 +1,10 @@
 //! `state resolve` and `state forget`: the operator's word on what no read can settle.
 
+use serde_json::json;
+
 use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
-    model::{Address, Fields, StepStatus, text},
+    model::{Address, Entry, Fields, Observation, StepStatus, seal, text},
     ops::{Error, Result, Summary, lookup, records, remove::refuse_if_protected, run::Run},
     store::{State, Txn, keys},
 };
@@ -59,7 +61,8 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
         }
         (Finding::Absent, _) => (Ending::Absent, "is not there".to_owned()),
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
-            let mut outputs = run.vault().await?.mask(Vec::new()).sealed(given);
+            let vault = run.vault().await?;
+            let mut outputs = vault.mask(seal::all_in(&entry.inputs)).sealed(given);
             let predicted = editor.predict(&entry.inputs, &outputs);
             if let Insight::None { needs: Some(name), .. } = editor.insight(entry)
                 && !predicted.contains_key(name)
@@ -69,6 +72,16 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
                 )));
             }
             outputs.extend(predicted);
+            let adopted = Entry { outputs: outputs.clone(), ..entry.value.clone() };
+            let record = state.records.get(&address).map(|record| &record.value);
+            if editor.insight(&adopted) != editor.insight(entry)
+                && run.context(&vault).read(record, &adopted).await == Observation::Absent
+            {
+                return Err(Error::Invalid(format!(
+                    "a read finds nothing with these outputs: {}",
+                    json!(outputs)
+                )));
+            }
             (Ending::Done(Applied { outputs, ..Applied::default() }), "is adopted".to_owned())
         }
         (Finding::Exists(given), _) if !given.is_empty() => {
@@ -85,7 +98,9 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     };
     let mut txn = Txn::default();
     Journal::guard(&mut txn, &state, &address);
-    ending.write(run.store(), editor, &mut txn, &state, entry).await?;
+    if let Some(why) = ending.write(run.store(), editor, &mut txn, &state, entry).await? {
+        return Err(Error::Invalid(why));
+    }
     let summary = Summary { message: format!("{address} {effect}"), ..Summary::default() };
     conclude(run, txn.into(), address, summary).await
 }

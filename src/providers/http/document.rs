@@ -40,9 +40,11 @@ pub fn header_value(text: &str) -> Result<HeaderValue, String> {
     text.parse().map_err(|_| "a header's value must be one line of text".to_owned())
 }
 
-/// Any other would make the document's URL that of the whole collection.
+/// Any other number has been rounded, and any other text would make the URL the collection's.
 fn is_id(id: &Value) -> bool {
-    id.is_number() || id.as_str().is_some_and(|text| !matches!(text.trim(), "" | "." | ".."))
+    id.is_i64()
+        || id.is_u64()
+        || id.as_str().is_some_and(|text| !matches!(text.trim(), "" | "." | ".."))
 }
 
 pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {

@@ -68,7 +68,9 @@ impl Request {
                 );
                 return Err(Fault::Failed(why));
             }
-            sleep(pause).await;
+            if call.cancel.run_until_cancelled(sleep(pause)).await.is_none() {
+                return Err(format!("{}; cancelled before the next try", reply.told(call)).into());
+            }
             attempt += 1;
         }
     }
@@ -142,22 +144,23 @@ impl Reply {
         let said = call.mask.text(&String::from_utf8_lossy(&self.body));
         let said = shorten(&said.split_whitespace().collect::<Vec<_>>().join(" "), 200);
         let colon = if said.is_empty() { "" } else { ": " };
-        format!("{} answered {}{colon}{said}", self.method, self.status)
+        let status = format!(
+            "{} {}",
+            self.status.as_str(),
+            self.status.canonical_reason().unwrap_or_default()
+        );
+        format!("{} answered {}{colon}{said}", self.method, status.trim_end())
     }
 
     pub fn refusal(&self, call: &Call) -> Fault {
-        match self.status {
+        let is_unknown = match self.status.as_u16() {
             // A gateway that gave up does not know what the server behind it did.
-            StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => {
-                Fault::Unknown(self.told(call))
-            }
+            502 | 504 | 520.. => true,
+            501 => false,
             // Nor does a server that broke in mid-request, and only a POST is not safe to repeat.
-            StatusCode::INTERNAL_SERVER_ERROR | StatusCode::FOUND
-                if self.method == Method::POST =>
-            {
-                Fault::Unknown(self.told(call))
-            }
-            _ => Fault::Failed(self.told(call)),
-        }
+            302 | 500.. => self.method == Method::POST,
+            _ => false,
+        };
+        if is_unknown { Fault::Unknown(self.told(call)) } else { Fault::Failed(self.told(call)) }
     }
 }

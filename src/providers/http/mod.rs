@@ -56,7 +56,7 @@ impl Provider for Http {
 
     fn syntax(&self, field: &str) -> Syntax {
         match field {
-            "url" | "create_url" => Syntax::Url,
+            "url" | "create_url" => Syntax::Locator,
             _ if fields::is_under(field, "body") => Syntax::Json,
             _ => Syntax::Plain,
         }
@@ -71,7 +71,7 @@ impl Provider for Http {
                     Vec::new(),
                     fields::of(&json!({ "url": document.url, "body": found.body })),
                 ),
-                Some(found) => Observation::present(document.drift(&found), entry.outputs.clone()),
+                Some(found) => Observation::present(document.drift(&found), Fields::new()),
             })
         };
         read.await.unwrap_or_else(Observation::unknown)
@@ -98,6 +98,10 @@ impl Editor for Http {
             let _ = url.set_host(Some("127.0.0.1"));
         }
         Some(url.into())
+    }
+
+    fn found_at(&self, outputs: &Fields) -> Option<Fields> {
+        outputs.contains_key(ID).then(|| fields::of(&json!({ "url": outputs.get("url") })))
     }
 
     /// An id holds within the collection that gave it.
@@ -143,8 +147,8 @@ impl Editor for Http {
     }
 
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
-        Document::of(new)?.put_over(&Document::of(old)?, call).await?;
-        Ok(Applied { outputs: new.outputs.clone(), ..Applied::default() })
+        Document::of(new)?.put_over(&fields::parse(&old.inputs)?, call).await?;
+        Ok(Applied::default())
     }
 
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {

@@ -3,7 +3,7 @@
 //! A file here is complete before its process may run. It needs no sync: what a power cut loses,
 //! it has also ended.
 
-use std::{fs, io, path::PathBuf};
+use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -46,12 +46,23 @@ pub fn read(folder: &Folder, id: &EntryId) -> Option<Enrolled> {
     load(folder, path(folder, id))
 }
 
-pub fn all(folder: &Folder) -> Vec<Enrolled> {
+fn files(folder: &Folder) -> impl Iterator<Item = PathBuf> {
     let paths = fs::read_dir(folder.run()).into_iter().flatten().flatten().map(|file| file.path());
-    paths
-        .filter(|path| path.extension().is_some_and(|e| e == "json"))
-        .filter_map(|path| load(folder, path))
-        .collect()
+    paths.filter(|path| path.extension().is_some_and(|e| e == "json"))
+}
+
+pub fn all(folder: &Folder) -> Vec<Enrolled> {
+    files(folder).filter_map(|path| load(folder, path)).collect()
+}
+
+/// Those that belong to none of the `known` entries, each with its file.
+pub fn strays<'a>(
+    folder: &Folder,
+    known: impl Iterator<Item = &'a EntryId>,
+) -> Vec<(PathBuf, Enrolled)> {
+    let known: BTreeSet<_> = known.map(|id| path(folder, id)).collect();
+    let unknown = files(folder).filter(|path| !known.contains(path));
+    unknown.filter_map(|path| Some((path.clone(), load(folder, path)?))).collect()
 }
 
 pub fn write(folder: &Folder, id: &EntryId, enrolled: &Enrolled) -> io::Result<()> {

@@ -3,7 +3,7 @@
 mod process;
 mod report;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use async_trait::async_trait;
 use serde::Deserialize;
@@ -23,6 +23,8 @@ use crate::{
 
 /// The status with which `read` says that the thing is not there.
 const ABSENT: i32 = 3;
+/// How a shell reports that a signal has killed its command.
+const SIGNALLED: RangeInclusive<i32> = 129..=159;
 /// Linux refuses to start a program with a variable of 128 KiB.
 const LARGEST_VARIABLE: usize = 120 << 10;
 
@@ -56,13 +58,13 @@ struct Exit {
 
 impl Exit {
     /// A list of errors says that the thing exists, whatever the status.
-    fn applied(self, so_far: &Fields) -> Result<Applied, Fault> {
-        let Printed { outputs, mut problems, flaw } = self.printed;
+    fn applied(self) -> Result<Applied, Fault> {
+        let Printed { outputs, problems, flaw } = self.printed;
         if self.code != 0 && problems.is_empty() {
             return Err(Fault::Failed(self.told));
         }
-        problems.extend(flaw.map(str::to_owned));
-        let outputs = so_far.clone().into_iter().chain(outputs).collect();
+        // Without its outputs the thing might never be found again.
+        flaw.map_or(Ok(()), |flaw| Err(Fault::Unknown(flaw.to_owned())))?;
         Ok(Applied { outputs, problems, ..Applied::default() })
     }
 }
@@ -80,7 +82,6 @@ impl Script {
         let Inputs { inputs, mut env } = fields::parse(&entry.inputs)?;
         let before = old.map(|old| old.inputs.get("inputs").cloned().unwrap_or(json!({})));
         let told = [
-            ("TRUEUP_ADDRESS", Some(entry.address.to_string())),
             ("TRUEUP_OUTPUTS", Some(json!(entry.outputs).to_string())),
             ("TRUEUP_OLD_INPUTS", before.map(|before| before.to_string())),
         ];
@@ -106,8 +107,10 @@ impl Script {
         }
         let told = format!("{how}{}", report::ending(address, &errors));
         match code {
-            Some(code) => Ok(Exit { code, printed: Printed::parse(&ran.output), told }),
-            None => Err(Fault::Unknown(told)),
+            Some(code) if !SIGNALLED.contains(&code) => {
+                Ok(Exit { code, printed: Printed::parse(&ran.output), told })
+            }
+            _ => Err(Fault::Unknown(told)),
         }
     }
 }
@@ -170,7 +173,11 @@ impl Editor for Script {
     }
 
     fn means(&self) -> &'static [&'static str] {
-        &["read", "update", "delete", "env"]
+        &["read", "update", "delete"]
+    }
+
+    fn credentials(&self) -> &'static [&'static str] {
+        &["env"]
     }
 
     fn payload(&self) -> &'static [&'static str] {
@@ -195,24 +202,42 @@ impl Editor for Script {
                 Observation::Absent => {}
                 Observation::Unknown { reason } => return Err(Fault::Failed(reason)),
                 Observation::Present { drift, outputs, .. } if !drift.is_empty() => {
+                    if !new.inputs.contains_key("update") {
+                        return Err("it exists with other inputs, and has no `update`"
+                            .to_owned()
+                            .into());
+                    }
                     let found = Entry { outputs, ..new.clone() };
-                    return self.update(&found, &found, call).await.map_err(|fault| match fault {
-                        Fault::Failed(cause) => {
-                            Fault::Failed(format!("it exists and differs: {cause}"))
-                        }
-                        unknown @ Fault::Unknown(_) => unknown,
+                    let mut applied = self.run("update", &found, None, call).await?.applied()?;
+                    let kept = found.outputs.into_iter().filter(|(name, _)| {
+                        !drift.iter().any(|changed| {
+                            fields::is_under(&changed.field, &format!("inputs.{name}"))
+                        })
                     });
+                    applied.outputs = kept.chain(applied.outputs).collect();
+                    return Ok(applied);
                 }
                 Observation::Present { outputs, problems, .. } => {
                     return Ok(Applied { outputs, problems, ..Applied::default() });
                 }
             }
         }
-        self.run("create", new, None, call).await?.applied(&Fields::new())
+        self.run("create", new, None, call).await?.applied()
     }
 
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
-        self.run("update", new, Some(old), call).await?.applied(&new.outputs)
+        let mut applied = self.run("update", new, Some(old), call).await?.applied()?;
+        // An output that only repeated an input goes on doing so.
+        let input =
+            |entry: &Entry, name: &str| fields::get(&entry.inputs, &["inputs", name]).cloned();
+        for (name, _) in
+            old.outputs.iter().filter(|&(name, said)| input(old, name).as_ref() == Some(said))
+        {
+            if let Some(now) = input(new, name) {
+                applied.outputs.entry(name).or_insert(now);
+            }
+        }
+        Ok(applied)
     }
 
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {

@@ -26,27 +26,38 @@ pub struct Printed {
 }
 
 impl Printed {
-    /// The outputs are the JSON object that standard output ends in. Other text may come before it.
+    /// The outputs are the last JSON object that starts a line and ends one. Other text may surround it.
     pub fn parse(output: &str) -> Self {
         let output = output.trim_start_matches('\u{feff}').trim();
-        let starts = output.rmatch_indices("\n{").map(|(at, _)| at).take(64);
-        let object = |at: usize| Some((serde_json::from_str::<Fields>(&output[at..]).ok()?, at));
+        let starts = output.rmatch_indices("\n{").map(|(at, _)| at).take(64).chain([0]);
+        let object = |at: usize| {
+            let mut values =
+                serde_json::Deserializer::from_str(&output[at..]).into_iter::<Fields>();
+            let (object, length) = (values.next()?.ok()?, values.byte_offset());
+            let rest = output[at + length..].lines().next().unwrap_or_default();
+            rest.trim().is_empty().then_some((object, at, length))
+        };
+        // An object that ends later holds the other, as where lines are not indented.
+        let last = starts.filter_map(object).max_by_key(|&(_, at, length)| at + length);
         let flawed = |flaw| Self { flaw: Some(flaw), ..Self::default() };
-        let mut outputs = match [0].into_iter().chain(starts).find_map(object) {
-            Some((_, at)) if output.len() - at > LARGEST_OUTPUTS => {
+        let mut outputs = match last {
+            Some((.., length)) if length > LARGEST_OUTPUTS => {
                 return flawed("it printed more than 64 KiB of outputs");
             }
-            Some((outputs, _)) if outputs.values().any(fields::is_too_deep) => {
+            Some((outputs, ..)) if outputs.values().any(fields::is_too_deep) => {
                 return flawed("it printed outputs more than 48 levels deep");
             }
-            Some((outputs, _)) => outputs,
+            Some((outputs, ..)) => outputs,
             None if output.starts_with('{') && output.ends_with('}') => {
                 return flawed("it printed outputs that are not valid JSON");
             }
             None => return Self::default(),
         };
-        let problems = outputs.get("errors").and_then(Value::as_array);
-        let problems = problems.map(|errors| errors.iter().map(fields::show).collect());
+        let problems = match outputs.get("errors") {
+            Some(Value::Array(errors)) => Some(errors.iter().map(fields::show).collect()),
+            Some(Value::String(error)) if !error.is_empty() => Some(vec![error.clone()]),
+            _ => None,
+        };
         if problems.is_some() {
             outputs.remove("errors");
         }
@@ -89,8 +100,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn outputs_are_the_object_that_the_text_ends_in() {
-        for text in ["{\"id\": 1}", "working {…}\n{\"log\": 0}\n{\n  \"id\": 1\n}\n"] {
+    fn outputs_are_the_last_object_among_other_text() {
+        for text in ["{\"id\": 1}", "working {…}\n{\"log\": 0}\n{\n  \"id\": 1\n}\ndone\n"] {
             assert_eq!(Printed::parse(text).outputs, fields::of(&json!({"id": 1})));
         }
         assert_eq!(Printed::parse("made it\n"), Printed::default());

@@ -5,6 +5,7 @@
 
 mod leases;
 mod reader;
+mod reserve;
 mod schema;
 mod watch;
 mod witness;
@@ -50,9 +51,13 @@ impl Sqlite {
         files().any(|name| folder.join(name).symlink_metadata().is_ok())
     }
 
-    /// Moves a damaged store's files into `aside`, and makes an empty store whose revisions go on
-    /// from the damaged one's.
-    pub fn set_aside(folder: &Path, aside: &Path) -> Result<()> {
+    /// Makes an empty store, unless there is one, whose revisions come after `revision`.
+    pub fn start_at(folder: &Path, revision: Revision) -> Result<()> {
+        schema::create(&folder.join(FILE), revision)
+    }
+
+    /// Moves a damaged store's files into `aside`, and tells which revision it had reached.
+    pub fn set_aside(folder: &Path, aside: &Path) -> Result<Revision> {
         // A process that has the old files open would remove the new log when it closes them.
         if Leases::any_held(&folder.join("leases"))? {
             let who = "the agent or another command still has it open; end those first, which leaves the services running";
@@ -63,7 +68,7 @@ impl Sqlite {
         for name in files().filter(|name| folder.join(name).symlink_metadata().is_ok()) {
             fs::rename(folder.join(&name), aside.join(&name))?;
         }
-        schema::create(&folder.join(FILE), reached)
+        Ok(reached)
     }
 
     /// Opens the store in `folder`, and makes it if there is none.
@@ -75,7 +80,11 @@ impl Sqlite {
         let folder = folder.to_owned();
         os::blocking(move || {
             let (path, bell) = (folder.join(FILE), folder.join("bell"));
-            let writing = schema::open(&path, witness::read(&folder))?;
+            let open = || schema::open(&path, witness::read(&folder));
+            let writing = match open() {
+                Err(StoreError::Full(_)) if reserve::release(&folder) => open()?,
+                opened => opened.inspect(|_| reserve::keep(&folder))?,
+            };
             let leases = Arc::new(Leases::open(folder.join("leases"))?);
             let outlets = (Bell::open(&bell)?, Witness::open(&folder)?);
             let writer = Writer::start(writing, leases.clone(), outlets, tombstones)?;
@@ -141,12 +150,6 @@ impl Drop for Inner {
     }
 }
 
-fn no_room(cause: &str) -> StoreError {
-    StoreError::Failed(format!(
-        "{cause}. What was stored is safe; make room, and run the command again"
-    ))
-}
-
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
         use rusqlite::Error::{InvalidColumnType, QueryReturnedNoRows, Utf8Error};
@@ -159,11 +162,13 @@ impl From<rusqlite::Error> for StoreError {
             };
         };
         match (failure.code, failure.extended_code.get()) {
-            (ErrorCode::DiskFull, _) => no_room("the disk is full"),
+            (ErrorCode::DiskFull, _) => Self::Full("the disk is full".to_owned()),
             (
                 _,
                 ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_IOERR_SHMOPEN,
-            ) => no_room(&format!("{FILE} cannot be written, most likely since the disk is full")),
+            ) => {
+                Self::Full(format!("{FILE} cannot be written, most likely since the disk is full"))
+            }
             (ErrorCode::DatabaseBusy, _) => Self::Failed(
                 "another process keeps it locked; is a trueup command suspended?".to_owned(),
             ),
@@ -179,7 +184,7 @@ impl From<io::Error> for StoreError {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                no_room("the disk is full")
+                Self::Full("the disk is full".to_owned())
             }
             _ => Self::Failed(root_cause(&error)),
         }

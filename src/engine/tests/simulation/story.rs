@@ -199,7 +199,10 @@ impl Story {
             self.0.log(format!("{address} is resolved as {ending:?}"));
             let mut txn = Txn::default();
             Journal::guard(&mut txn, &state, &address);
-            now(ending.write(&self.0.store, editor, &mut txn, &state, entry)).unwrap();
+            assert_eq!(
+                now(ending.write(&self.0.store, editor, &mut txn, &state, entry)).unwrap(),
+                None
+            );
             now(self.0.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
             self.0.check();
         }

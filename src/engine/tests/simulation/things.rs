@@ -195,6 +195,14 @@ impl Editor for Kind {
         (self.0 == NAMED).then(|| fields::show(&inputs["place"]))
     }
 
+    fn found_at(&self, outputs: &Fields) -> Option<Fields> {
+        (self.0 == POSTED).then(|| fields::of(&json!({ "id": outputs["id"] })))
+    }
+
+    async fn locate(&self, inputs: &Fields) -> Option<String> {
+        inputs.get("id").map(fields::show).or_else(|| self.identity(inputs))
+    }
+
     fn method(&self, from: &Fields, to: &Fields) -> Method {
         match self.0 {
             _ if from["place"] == to["place"] && self.0 != BLIND => Method::Update,
