@@ -201,7 +201,8 @@ async fn obtain(
     if let Some(enrolled) =
         roster::read(&folder, &id).filter(|enrolled| Some(&enrolled.process) != ended)
     {
-        match Process::find(&enrolled.process)? {
+        // One that has ended and is not reaped yet would pass for healthy until its end is noticed.
+        match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
             // Only a store that was lost and made anew gives an entry's name to another program.
             Some(other) if enrolled.launch.listen != launch.listen => {
                 other.stop(enrolled.launch.signal(), enrolled.launch.stop_timeout).await;

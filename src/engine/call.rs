@@ -7,10 +7,12 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Insight, Provider};
+use super::{Applied, Editor, Fault, Provider};
 use crate::{
     model::{
-        Difference, Entry, Fields, Observation, Span, StepStatus, fields, quoting::Syntax, seal,
+        Difference, Entry, Fields, Observation, Span, StepStatus, fields,
+        quoting::Syntax,
+        seal::{self, Seal},
         text,
     },
     secrets::{Mask, Vault},
@@ -122,12 +124,13 @@ impl<'a> Caller<'a> {
         if !is_sealed || self.provider.editor().is_none() {
             return Ok(Cow::Borrowed(entry));
         }
-        // An output that cannot be had is left out, since the call may well do without it.
+        // The call may well do without a secret in an output, and then finds its reference there.
         let at_best = |all: &Fields| {
-            let alone = all.clone().into_iter().map(|field| Fields::from_iter([field]));
-            alone
-                .filter_map(|one| self.vault.reveal(&one, |_| Some(Syntax::Plain)).ok())
-                .flatten()
+            let reveal = |text: &str| {
+                self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
+            };
+            all.iter()
+                .map(|(name, value)| (name.clone(), fields::map_text(value, &reveal)))
                 .collect()
         };
         Ok(Cow::Owned(Entry {
@@ -136,26 +139,6 @@ impl<'a> Caller<'a> {
             private: at_best(&entry.private),
             ..entry.clone()
         }))
-    }
-
-    /// Asks the real thing for the outputs that had to be left out of `revealed`.
-    async fn completed<'b>(
-        &self,
-        editor: &dyn Editor,
-        entry: &Entry,
-        mut revealed: Cow<'b, Entry>,
-    ) -> Cow<'b, Entry> {
-        if revealed.outputs.len() < entry.outputs.len()
-            && !matches!(editor.insight(&revealed), Insight::None { .. })
-        {
-            let call = self.call(&[entry]);
-            let read = async { Ok(self.provider.read(&revealed, &call).await) };
-            if let Ok(Observation::Present { mut outputs, .. }) = self.bounded(&call, read).await {
-                outputs.extend(revealed.outputs.clone());
-                revealed.to_mut().outputs = outputs;
-            }
-        }
-        revealed
     }
 
     async fn bounded<T>(
@@ -174,12 +157,6 @@ impl<'a> Caller<'a> {
     /// What follows from the inputs is worked out from their sealed form, as the planner does it.
     fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
         let mut outputs = call.mask.sealed(outputs);
-        // Where a secret belongs and none is found, there may be an earlier value.
-        outputs.retain(|name, found| {
-            let had = entry.outputs.get(name).map(seal::within).unwrap_or_default();
-            had.iter().all(|seal| seal.pinned)
-                || seal::within(found).iter().any(|seal| self.vault.knows(seal))
-        });
         if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
             let so_far = entry.outputs.clone().into_iter().chain(outputs.clone()).collect();
             outputs.extend(editor.predict(&entry.inputs, &so_far));
@@ -200,21 +177,51 @@ impl<'a> Caller<'a> {
         }
     }
 
+    /// Drops the outputs that should repeat a rotated secret and do not, since they may hold an
+    /// earlier value that nothing recognises. Tells of those in which one is recognised too late.
+    fn withhold_earlier_values(&self, entry: &Entry, seen: &mut Fields) -> Vec<String> {
+        let (given, mut problems) = (seal::all_in(&entry.inputs), Vec::new());
+        for (name, had) in entry.outputs.iter().filter(|_| !entry.external) {
+            let is_rotated = |seal: &Seal| {
+                given.iter().any(|given| given.name == seal.name)
+                    && self.vault.has_rotated(&seal.name)
+            };
+            let Some(wanted) = seal::within(had).into_iter().find(is_rotated) else { continue };
+            let mut found = seen.get(name).map(seal::within).unwrap_or_default();
+            found.retain(|seal| seal.name == wanted.name);
+            if !found.iter().any(|seal| self.vault.knows(seal)) {
+                seen.remove(name);
+                if !found.is_empty() && self.vault.knows(&wanted) {
+                    problems.push(format!(
+                        "its `{name}` still holds an earlier value of the secret {}",
+                        wanted.name
+                    ));
+                }
+            }
+        }
+        problems
+    }
+
     pub async fn read(&self, entry: &Entry) -> Observation {
         let call = self.call(&[entry]);
         let read = async {
-            let revealed = self.revealed(entry, entry.status() == Some(StepStatus::Deleting))?;
+            // Content with a value that has been replaced is not judged, and so not needed.
+            let is_replaced = |seal: &Seal| seal.pinned && !self.vault.knows(seal);
+            let without_content = entry.status() == Some(StepStatus::Deleting)
+                || seal::all_in(&entry.inputs).iter().any(is_replaced);
+            let revealed = self.revealed(entry, without_content)?;
             match self.provider.read(&revealed, &call).await {
                 Observation::Unknown { reason } => Err(Fault::Unknown(reason)),
                 known => Ok(known),
             }
         };
         match self.bounded(&call, read).await {
-            Ok(Observation::Present { drift, outputs, problems }) => Observation::Present {
-                drift: call.drift(entry, drift),
-                outputs: self.outputs(&call, entry, &outputs),
-                problems: call.messages(&problems),
-            },
+            Ok(Observation::Present { drift, outputs, problems }) => {
+                let (mut outputs, mut problems) =
+                    (self.outputs(&call, entry, &outputs), call.messages(&problems));
+                problems.extend(self.withhold_earlier_values(entry, &mut outputs));
+                Observation::Present { drift: call.drift(entry, drift), outputs, problems }
+            }
             Ok(absent) => absent,
             Err(fault) => Observation::unknown(fault.cause()),
         }
@@ -238,7 +245,7 @@ impl<'a> Caller<'a> {
         (old, drift): (&Entry, &[Difference]),
         new: &Entry,
     ) -> Result<Applied, Fault> {
-        let revealed = self.completed(editor, new, self.revealed(new, false)?).await;
+        let revealed = self.revealed(new, false)?;
         let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
         // The old inputs may name a secret that the new ones have given up.
         let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
@@ -247,7 +254,7 @@ impl<'a> Caller<'a> {
     }
 
     pub async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
-        let revealed = self.completed(editor, entry, self.revealed(entry, true)?).await;
+        let revealed = self.revealed(entry, true)?;
         let call = self.call(&[entry]);
         self.bounded(&call, editor.delete(&revealed, &call)).await
     }

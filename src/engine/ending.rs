@@ -74,7 +74,8 @@ impl Ending {
     }
 
     /// Adds to `txn` the end of the step that is in flight on `entry`, as `state` has it. Where the
-    /// step has led to a thing that another address owns, it counts as undone, and this says why.
+    /// step has led to a thing that another address owns, this says so: an update then counts as undone,
+    /// and a create stays in flight.
     pub async fn write(
         self,
         store: &dyn Store,
@@ -104,6 +105,9 @@ impl Ending {
                     refusal = done.owns.map(|thing| {
                         format!("it has turned out to be {thing}, which belongs to {other}")
                     });
+                    if entry.status() == Some(StepStatus::Creating) {
+                        return Ok(refusal);
+                    }
                 } else {
                     let superseded = superseded(editor, state, &done);
                     Journal::succeed(txn, state, done, &superseded);

@@ -129,7 +129,14 @@ impl Schedule<'_> {
         }
     }
 
+    fn is_stopping(&self) -> bool {
+        self.context.cancel.is_cancelled() || self.context.session.has_met_full_disk()
+    }
+
     fn obstacle(&self, step: &Step) -> Option<StepResult> {
+        if self.context.session.has_met_full_disk() {
+            return Some(StepResult::Skipped("the disk is full".to_owned()));
+        }
         if self.context.cancel.is_cancelled() {
             return Some(StepResult::cancelled());
         }
@@ -175,9 +182,7 @@ impl Schedule<'_> {
                     Some("the earlier step had done its work".to_owned()),
                 );
             }
-            StepResult::Skipped(cause)
-                if step.is_shown() && !self.context.cancel.is_cancelled() =>
-            {
+            StepResult::Skipped(cause) if step.is_shown() && !self.is_stopping() => {
                 end(step.action, StepState::Skipped, Some(cause.clone()));
             }
             StepResult::Skipped(_) | StepResult::Unneeded => progress.forget(&step.address),

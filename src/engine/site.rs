@@ -151,7 +151,13 @@ impl<'a> Site<'a> {
             let refusal =
                 ending.clone().write(self.store(), self.editor, &mut txn, &state, entry).await?;
             if self.commit(txn).await?.is_some() {
-                return refusal.map_or(Ok(()), |why| Err(StepResult::Failed(why)));
+                return match (refusal, decision_needed(self.editor, entry)) {
+                    (None, _) => Ok(()),
+                    (Some(why), Some(advice)) => {
+                        Err(StepResult::Undecided(format!("{why}; {advice}")))
+                    }
+                    (Some(why), None) => Err(StepResult::Failed(why)),
+                };
             }
             // An edge from it or to it has been cut or added meanwhile.
             state = self.load().await?;

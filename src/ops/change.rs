@@ -251,7 +251,11 @@ async fn converge(
         let state = load(run, &scope).await?;
         let plan = run.plan(&state, &scope, false)?;
         run.execute(&plan, &state, &follower, summary).await?;
-        if summary.skipped == 0 || !summary.failures.is_empty() || run.cancel.is_cancelled() {
+        if summary.skipped == 0
+            || !summary.failures.is_empty()
+            || run.session.has_met_full_disk()
+            || run.cancel.is_cancelled()
+        {
             break;
         }
     }

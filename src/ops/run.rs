@@ -147,6 +147,9 @@ impl<'a> Run<'a> {
         let vault = self.vault().await?;
         let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
+        if self.session.has_met_full_disk() && summary.skipped > 0 {
+            summary.warnings.push("the disk is full, so no more steps were started".to_owned());
+        }
         Ok(())
     }
 

@@ -63,7 +63,7 @@ impl<'a> Sealer<'a> {
     pub fn check_deletes(&self, state: &State, plan: &Plan) -> Result<()> {
         let deletes = plan.steps.iter().filter(|step| {
             let removes = step.action == Action::Delete && step.rename.is_none() && !step.old_copy;
-            removes || step.action == Action::Replace
+            !step.delegated && (removes || step.action == Action::Replace)
         });
         for entry in deletes.flat_map(|step| state.copies(&step.address)).filter(|e| !e.external) {
             let address = &entry.address;

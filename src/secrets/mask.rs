@@ -26,8 +26,9 @@ const SHORTEST_BASE64: usize = 8;
 const SHORTEST_LINE: usize = 40;
 /// The same for a value that is looked for whatever white space is in it.
 const SHORTEST_LOOSE: usize = 16;
-/// A shorter value of only letters or only digits may be in an output by chance.
-const SHORTEST_UNMISTAKABLE: usize = 12;
+/// A shorter lower-case word or number may be in an output by chance, as `postgres` is in an id.
+/// Sealing it there would lose that id at the next rotation.
+const SHORTEST_UNMISTAKABLE: usize = 10;
 
 pub struct Mask<'a> {
     vault: &'a Vault,
@@ -88,7 +89,7 @@ impl Traces {
     fn is_mistakable(&self) -> bool {
         let all = |test: fn(&u8) -> bool| self.value.as_bytes().iter().all(test);
         self.value.len() < SHORTEST_UNMISTAKABLE
-            && (all(u8::is_ascii_alphabetic) || all(u8::is_ascii_digit))
+            && (all(u8::is_ascii_lowercase) || all(u8::is_ascii_digit))
     }
 
     fn form_of(&self, found: &str) -> Form {
@@ -135,10 +136,10 @@ impl Mask<'_> {
     fn replace(&self, text: &str, seal: bool) -> String {
         // Text from outside that passed for a seal could have a secret sent wherever it goes.
         let text = seal::bare(text);
-        let mut recognised = self.recognised(&text);
-        recognised.retain(|traces| !(seal && traces.is_mistakable()));
+        let recognised = self.recognised(&text);
         let mut found = Vec::new();
-        for traces in self.vault.traces().iter().chain(&recognised) {
+        let all = self.vault.traces().iter().chain(&recognised);
+        for traces in all.filter(|traces| !(seal && traces.is_mistakable())) {
             let places = traces.needles.iter().flat_map(|needle| needle.find_in(&text));
             found.extend(places.map(|place| (place, traces)));
         }
@@ -162,9 +163,7 @@ impl Mask<'_> {
     /// It may follow a rotation only where the output is sure to have the value from the call.
     fn seal_for(&self, traces: &Traces, found: &str) -> Seal {
         let seal = traces.seal.clone();
-        let is_echo = self.given.contains(&seal.name)
-            && !traces.is_mistakable()
-            && !self.vault.is_stale(&seal);
+        let is_echo = self.given.contains(&seal.name) && !self.vault.is_stale(&seal);
         Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
     }
 
@@ -239,16 +238,17 @@ mod tests {
 
     #[test]
     fn only_what_is_sure_to_be_an_echo_follows_a_rotation() {
-        let old = Vault::holding(&[("A", VALUE), ("B", "postgres")]);
-        let new = Vault::holding(&[("A", "new"), ("B", "new")]);
+        let old = Vault::holding(&[("A", VALUE), ("B", "postgres"), ("C", "not given")]);
+        let new = Vault::holding(&[("A", "new"), ("B", "new"), ("C", "new")]);
         let mask = old.mask(vec![old.seal_of("A", VALUE), old.seal_of("B", "postgres")]);
         let revealed = |vault: &Vault, output: &str| {
             vault.reveal_text(&fields::show(&mask.value(&output.into(), true)), Syntax::Plain).ok()
         };
         assert_eq!(revealed(&new, VALUE).unwrap(), "new");
-        assert_eq!(revealed(&old, "postgres-1").unwrap(), "postgres-1");
+        assert_eq!(revealed(&new, "postgres-1").unwrap(), "postgres-1");
+        assert_eq!(revealed(&old, "not given").unwrap(), "not given");
         assert_eq!(
-            (revealed(&new, "postgres-1"), revealed(&old, &STANDARD.encode(VALUE))),
+            (revealed(&new, "not given"), revealed(&old, &STANDARD.encode(VALUE))),
             (None, None)
         );
     }

@@ -127,6 +127,11 @@ impl Vault {
         self.earlier.contains_key(&Seal::new(&seal.name, &seal.fingerprint)) || !self.is_stale(seal)
     }
 
+    /// Whether the secret has had another value than its present one.
+    pub fn has_rotated(&self, name: &str) -> bool {
+        self.used.get(name).into_iter().flatten().any(|past| self.is_stale(&Seal::new(name, past)))
+    }
+
     /// The value that the seal was made of, where that is known, or else the secret's present one.
     fn behind(&self, seal: &Seal) -> Result<&str, String> {
         let name = &seal.name;

@@ -28,6 +28,7 @@ struct Receipts {
     free: Vec<(usize, Option<Revision>)>,
     made: usize,
     latest: Revision,
+    met_full_disk: bool,
 }
 
 impl Session {
@@ -49,6 +50,11 @@ impl Session {
         self.receipts.lock().latest
     }
 
+    /// From then on, a step that can still begin would most likely not get its result stored.
+    pub fn has_met_full_disk(&self) -> bool {
+        self.receipts.lock().met_full_disk
+    }
+
     pub async fn commit(&self, mut txn: Txn) -> Result<Commit> {
         let (slot, before) = {
             let mut receipts = self.receipts.lock();
@@ -63,6 +69,10 @@ impl Session {
         let commit = match self.store.commit(txn.clone()).await {
             Err(lost @ StoreError::Unconfirmed(_)) => {
                 self.settle(txn, &key, id).await.ok_or(lost)?
+            }
+            Err(full @ StoreError::Full(_)) => {
+                self.receipts.lock().met_full_disk = true;
+                return Err(full);
             }
             answered => answered?,
         };

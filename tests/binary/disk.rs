@@ -72,6 +72,11 @@ fn a_damaged_store_is_never_taken_for_an_empty_one() {
         let project = Project::applied(&files(20));
         project.write("saved.json", &project.export().to_string());
         let path = project.root.join(".trueup/state.db");
+        // A log that is left over would make up for the damage.
+        rusqlite::Connection::open(&path)
+            .unwrap()
+            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")
+            .unwrap();
         let mut bytes = fs::read(&path).unwrap();
         match way {
             Some(damage) => {

@@ -236,6 +236,17 @@ fn a_posted_document_has_one_owner_by_whatever_way_it_is_named() {
 }
 
 #[test]
+fn a_post_that_is_given_another_records_id_waits_for_a_decision() {
+    let api = Api::start();
+    let project = Project::applied(&api.posted("a"));
+    api.content().posts = 0;
+    project.write("trueup.toml", &(api.posted("a") + &api.posted("b")));
+    project.run("apply --yes").exits(5).says("belongs to http.a");
+    project.run("state resolve b --exists --output id=1").exits(2).says("belongs to http.a");
+    project.run("state verify").exits(0);
+}
+
+#[test]
 fn ctrl_c_ends_the_wait_for_a_busy_server() {
     let api = Api::start();
     let project = Project::new(&api.posted("a"));

@@ -169,3 +169,28 @@ fn an_id_that_happens_to_hold_a_secret_is_not_changed_by_a_rotation() {
     project.run("destroy --yes").exits(0);
     assert_eq!(project.read("deleted").unwrap(), "{\"id\":\"postgres-1\"}\n");
 }
+
+#[test]
+fn an_output_that_repeats_a_secret_is_held_against_the_real_thing_and_may_give_it_up() {
+    let project = Project::new(
+        r#"[script.db]
+env = { PW = "${{ secret.TOKEN }}" }
+create = 'echo "{\"url\": \"db:$PW\"}" | tee said'
+update = 'echo "{\"url\": \"db:$PW\"}" | tee said'
+read = 'cat said'
+delete = 'true'
+[file.f]
+path = 'f'
+content = '${{ script.db.url }}'"#,
+    );
+    for value in ["first-value", "second-value"] {
+        set_token(&project, value);
+        project.run("apply --yes").exits(0);
+    }
+    project.run("refresh --check").exits(4).says("still holds an earlier value");
+    project.run("reconcile").exits(0);
+    assert!(project.read("said").unwrap().contains("second-value"));
+    project.edit_manifest("${{ secret.TOKEN }}", "none");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("f").unwrap(), "db:none");
+}

@@ -48,7 +48,7 @@ impl Printed {
                 return flawed("it printed outputs more than 48 levels deep");
             }
             Some((outputs, ..)) => outputs,
-            None if output.starts_with('{') && output.ends_with('}') => {
+            None if output.lines().any(|line| line.starts_with('{')) && output.ends_with('}') => {
                 return flawed("it printed outputs that are not valid JSON");
             }
             None => return Self::default(),
@@ -105,7 +105,7 @@ mod tests {
             assert_eq!(Printed::parse(text).outputs, fields::of(&json!({"id": 1})));
         }
         assert_eq!(Printed::parse("made it\n"), Printed::default());
-        assert!(Printed::parse("{id: 1}").flaw.is_some());
+        assert!(Printed::parse("working\n{id: 1}").flaw.is_some());
     }
 
     #[test]

@@ -17,9 +17,13 @@ pub fn within(folder: &Path) -> BTreeSet<i32> {
     .collect()
 }
 
+/// In the middle of an exec a process has none, and on a busy machine it can stay there a while.
 pub fn command_line(pid: i32) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
-        .replace('\0', " ")
+    let line = super::wait_for("the process has a command line", || {
+        let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        (!line.is_empty() || !is_alive(pid)).then_some(line)
+    });
+    String::from_utf8_lossy(&line).replace('\0', " ")
 }
 
 pub fn is_alive(pid: i32) -> bool {

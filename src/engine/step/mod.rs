@@ -1,5 +1,7 @@
 //! One step on one resource, from its claim to its result.
 
+mod removal;
+
 use super::{
     Applied, Context, Editor, Ending, Fault, Journal, Step, StepResult,
     decide::{self, Decision},
@@ -252,29 +254,6 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// False where the store had moved on, and nothing was done.
-    async fn delete(
-        &self,
-        txn: Txn,
-        mut state: State,
-        doomed: Entry,
-        let_go: bool,
-    ) -> Attempt<bool> {
-        let Some(doomed) = self.begin(txn, &mut state, doomed, StepStatus::Deleting).await? else {
-            return Ok(false);
-        };
-        let effect = if let_go {
-            Ok(())
-        } else {
-            self.site.caller(&doomed).delete(self.site.editor, &doomed).await
-        };
-        let (ending, result) = match effect.map_err(|fault| self.failure(&doomed, fault)) {
-            Ok(()) => (Ending::Absent, Ok(true)),
-            Err((ending, result)) => (ending, Err(result)),
-        };
-        self.site.finish(state, doomed.revision, ending).await.and(result)
-    }
-
     fn failure(&self, entry: &Entry, fault: Fault) -> (Ending, StepResult) {
         match (fault, decision_needed(self.site.editor, entry)) {
             (Fault::Failed(cause), _) => (Ending::Undone, StepResult::Failed(cause)),
@@ -286,60 +265,6 @@ impl<'a> Runner<'a> {
                 (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
             }
         }
-    }
-
-    /// Deletes every copy that the record does not want.
-    async fn clean_up(&self) -> Attempt<StepResult> {
-        let mut result = match self.step.rename {
-            Some(_) => StepResult::LetGo,
-            None => StepResult::Unneeded,
-        };
-        loop {
-            let state = self.at_rest().await?;
-            let wanted = usize::from(self.site.record.is_some());
-            let Some(doomed) = state.copies(self.address()).rev().nth(wanted).cloned() else {
-                if result == StepResult::Done(Action::Delete) {
-                    self.restore_if_twin(&state).await?;
-                }
-                return Ok(result);
-            };
-            let mut txn = self.guarded();
-            if wanted == 0 {
-                let found = edges::dependents(self.site.store(), &mut txn, self.address()).await?;
-                if !found.entries.is_empty() {
-                    return Ok(StepResult::Failed(format!(
-                        "{} was applied with a need for it; apply or delete that first",
-                        text::listed(found.roots())
-                    )));
-                }
-            }
-            let let_go = match state.entry(self.address()).filter(|kept| kept.external) {
-                _ if doomed.external => true,
-                Some(kept) => {
-                    doomed.owns.is_some()
-                        && identity::located(self.site.editor, &kept.inputs).await == doomed.owns
-                }
-                None => false,
-            };
-            if self.delete(txn, state, doomed.value, let_go).await? {
-                result = if let_go { StepResult::LetGo } else { StepResult::Done(Action::Delete) };
-            }
-        }
-    }
-
-    /// The old copy may have been the new one under a name that nothing gave away, such as another
-    /// host name of one server. Then its delete took both, and the new one is made again.
-    async fn restore_if_twin(&self, state: &State) -> Attempt<()> {
-        let kept = state.entry(self.address()).filter(|kept| kept.owns.is_some());
-        let (Some(record), Some(kept)) = (self.site.record, kept) else { return Ok(()) };
-        if self.site.caller(kept).read(kept).await != Observation::Absent {
-            return Ok(());
-        }
-        let mut txn = Txn::default();
-        Journal::guard(&mut txn, state, self.address());
-        edges::remove(self.site.store(), &mut txn, state, &[kept]).await?;
-        self.site.commit(txn).await?;
-        Some(self.converge(record).await?).filter(|result| !result.succeeded()).map_or(Ok(()), Err)
     }
 }
 
