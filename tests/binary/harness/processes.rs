@@ -34,7 +34,11 @@ pub fn signal(pid: i32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
 }
 
+/// Returns once every thread has ended, since only then are the process's locks free.
 pub fn kill(pid: i32) {
     signal(pid, Signal::KILL);
-    super::wait_until("the process has died", || !is_alive(pid));
+    super::wait_until("the process has died", || {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        status.is_empty() || (status.contains("State:\tZ") && status.contains("Threads:\t1\n"))
+    });
 }
