@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{links::Links, processes::Processes};
 use crate::{
-    engine::{Journal, Providers, graph, resolve},
+    engine::{Journal, Providers, graph, resolve, revealed_inputs},
     model::{
         Address, Entry, Fields, InFlight, Phase, Record, StepReport, StepState, StepStatus,
         Timestamp,
@@ -110,7 +110,7 @@ impl Pass<'_> {
         let provider = self.kinds.provider(record.address.kind());
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
             let vault = self.processes.keyring.vault_for(&inputs);
-            vault.reveal(&inputs, |field| Some(provider.syntax(field))).map(|_| inputs)
+            revealed_inputs(provider, &vault, &inputs, false).map(|_| inputs)
         });
         checked.map_err(|cause| (Phase::Failed, cause))
     }

@@ -46,25 +46,16 @@ fn applied(txn: &mut Txn, address: &str, spec: &Value) {
     let (address, spec) = (at(address), fields::of(spec));
     let hash = Record::hash_of(&spec);
     let group = matches!(address.kind(), "service" | "route");
-    let entry = Entry {
-        applied: Some(hash.clone()),
-        group,
-        ..Entry::new(address.clone(), 1, spec.clone())
-    };
+    let entry =
+        Entry { applied: Some(hash), group, ..Entry::new(address.clone(), 1, spec.clone()) };
     let settled =
         Convergence { revision: Revision(1), phase: Phase::Settled, message: None, at_count: true };
     txn.put(keys::entry(&entry.id()), &entry).put(keys::convergence(&address), &settled);
-    let (changed_by, dependencies) = ("ops@box".to_owned(), [].into());
     let record = Record {
-        secrets: std::collections::BTreeMap::new(),
         serial: 1,
-        address,
-        manifest: spec.clone(),
-        spec,
-        hash,
-        dependencies,
-        changed_by,
+        changed_by: "ops@box".to_owned(),
         changed_at: ago(90_000),
+        ..Record::new(address, spec, [].into())
     };
     txn.put(keys::record(&record.address), &record);
 }

@@ -7,10 +7,10 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Provider};
+use super::{Applied, Editor, Fault, Provider, no_answer};
 use crate::{
     model::{
-        Difference, Entry, Fields, Observation, Span, StepStatus, fields,
+        Difference, Entry, Fields, Observation, StepStatus, fields,
         quoting::Syntax,
         seal::{self, Seal},
         text,
@@ -71,10 +71,7 @@ impl Call<'_> {
             } else if to.is_some() && seals.iter().any(|seal| self.vault.is_stale(seal)) {
                 return None;
             } else {
-                (
-                    applied.map(|value| fields::map_text(value, &seal::bare)),
-                    to.map(|_| HIDDEN.into()),
-                )
+                (applied.map(seal::bare_value), to.map(|_| HIDDEN.into()))
             };
             Some(Difference { field, from, to }.abridged(LONGEST_VALUE))
         };
@@ -90,16 +87,15 @@ pub struct Caller<'a> {
     pub cancel: &'a CancellationToken,
 }
 
-/// The inputs with the secrets' values in them. It fails where a step on `entry` would lack one.
+/// The inputs with the secrets' values in them. It fails where a step with them would lack one.
 pub fn revealed_inputs(
     provider: &dyn Provider,
     vault: &Vault,
-    entry: &Entry,
+    inputs: &Fields,
     deleting: bool,
 ) -> Result<Fields, String> {
     let unused = provider.editor().filter(|_| deleting).map(Editor::payload).unwrap_or_default();
-    let is_used = |field: &str| !unused.iter().any(|outer| fields::is_under(field, outer));
-    vault.reveal(&entry.inputs, |field| is_used(field).then(|| provider.syntax(field)))
+    vault.reveal(inputs, |field| (!fields::is_among(field, unused)).then(|| provider.syntax(field)))
 }
 
 impl<'a> Caller<'a> {
@@ -125,18 +121,13 @@ impl<'a> Caller<'a> {
             return Ok(Cow::Borrowed(entry));
         }
         // The call may well do without a secret in an output, and then finds its reference there.
-        let at_best = |all: &Fields| {
-            let reveal = |text: &str| {
-                self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
-            };
-            all.iter()
-                .map(|(name, value)| (name.clone(), fields::map_text(value, &reveal)))
-                .collect()
+        let at_best = |text: &str| {
+            self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
         };
         Ok(Cow::Owned(Entry {
-            inputs: revealed_inputs(self.provider, self.vault, entry, deleting)?,
-            outputs: at_best(&entry.outputs),
-            private: at_best(&entry.private),
+            inputs: revealed_inputs(self.provider, self.vault, &entry.inputs, deleting)?,
+            outputs: fields::map_all_text(&entry.outputs, &at_best),
+            private: fields::map_all_text(&entry.private, &at_best),
             ..entry.clone()
         }))
     }
@@ -150,7 +141,7 @@ impl<'a> Caller<'a> {
             Ok(Ok(done)) => Ok(done),
             Ok(Err(Fault::Failed(cause))) => Err(Fault::Failed(call.message(&cause))),
             Ok(Err(Fault::Unknown(cause))) => Err(Fault::Unknown(call.message(&cause))),
-            Err(_) => Err(Fault::Unknown(format!("no answer within {}", Span(self.limit)))),
+            Err(_) => Err(Fault::Unknown(no_answer(self.limit))),
         }
     }
 
@@ -158,7 +149,7 @@ impl<'a> Caller<'a> {
     fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
         let mut outputs = call.mask.sealed(outputs);
         if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
-            let so_far = entry.outputs.clone().into_iter().chain(outputs.clone()).collect();
+            let so_far = fields::overlaid(&entry.outputs, outputs.clone());
             outputs.extend(editor.predict(&entry.inputs, &so_far));
         }
         outputs
@@ -166,12 +157,7 @@ impl<'a> Caller<'a> {
 
     fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
         Applied {
-            outputs: entry
-                .outputs
-                .clone()
-                .into_iter()
-                .chain(self.outputs(call, entry, &applied.outputs))
-                .collect(),
+            outputs: fields::overlaid(&entry.outputs, self.outputs(call, entry, &applied.outputs)),
             private: call.mask.sealed(&applied.private),
             problems: call.messages(&applied.problems),
         }

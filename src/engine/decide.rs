@@ -76,10 +76,10 @@ pub fn unfinished(
 pub fn edited(
     editor: &dyn Editor,
     record: &Record,
-    resolved: &Resolved,
+    inputs: &Fields,
     state: &State,
 ) -> Option<Decision> {
-    let (address, inputs) = (&record.address, &resolved.inputs);
+    let address = &record.address;
     let make = if record.is_external() { Action::Read } else { Action::Create };
     let afresh = |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), inputs)));
     let Some(entry) = state.entry(address) else {

@@ -20,7 +20,7 @@ pub enum Ending {
 }
 
 /// The copy that an update started from.
-fn previous<'a>(state: &'a State, new: &Entry) -> Option<&'a Entry> {
+pub fn previous<'a>(state: &'a State, new: &Entry) -> Option<&'a Entry> {
     let older = state.copies(&new.address).rev().find(|old| old.generation < new.generation);
     older.map(|old| &old.value)
 }
@@ -66,7 +66,7 @@ impl Ending {
             _ if compares && !drift.is_empty() => Self::Undone,
             Some(StepStatus::Updating) if !compares || removes => Self::Doubtful,
             _ => Self::Done(Applied {
-                outputs: entry.outputs.clone().into_iter().chain(outputs).collect(),
+                outputs: fields::overlaid(&entry.outputs, outputs),
                 private: entry.private.clone(),
                 problems,
             }),

@@ -1,9 +1,12 @@
 //! Whether two sets of inputs are about one thing. A secret's value bears on that only where it is
 //! pinned, as in a path.
 
+use serde_json::Value;
+
 use super::{Editor, Method};
 use crate::model::{
-    Difference, Entry, Fields, fields,
+    Difference, Entry, Fields,
+    fields::is_among,
     seal::{self, as_words},
 };
 
@@ -27,28 +30,18 @@ pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Opti
     }
 }
 
-fn is_among(field: &str, fields: &[&str]) -> bool {
-    fields.iter().any(|outer| fields::is_under(field, outer))
-}
-
 /// Whether an edit of the inputs leaves the thing itself as it is.
 pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
-    let [from, to] =
-        [from, to].map(|side| side.as_ref().map(|value| fields::map_text(value, &seal::bare)));
+    let [from, to] = [from, to].map(|side| side.as_ref().map(seal::bare_value));
     is_among(field, editor.means()) || (is_among(field, editor.credentials()) && from == to)
 }
 
 /// The inputs that say what the thing is.
 pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
     let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.means()));
-    let bared = |(field, value): (&String, _)| {
+    let bared = |(field, value): (&String, &Value)| {
         let is_bared = is_among(field, editor.credentials());
-        (
-            field.clone(),
-            fields::map_text(value, &|text| {
-                if is_bared { seal::bare(text) } else { text.to_owned() }
-            }),
-        )
+        (field.clone(), if is_bared { seal::bare_value(value) } else { value.clone() })
     };
     kept.map(bared).collect()
 }

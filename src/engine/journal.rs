@@ -5,8 +5,8 @@
 //! | create, update, read | a new entry with that status | status cleared, superseded copies removed | new entry removed |
 //! | delete | the entry is `deleting` | entry removed | status cleared |
 //!
-//! Every write of an entry goes through here, with the index keys that follow from it. These
-//! functions only add to a transaction, so that many steps can share one.
+//! Every write of an entry but an import's goes through here, with the index keys that follow from
+//! it. These functions only add to a transaction, so that many steps can share one.
 
 use std::collections::BTreeSet;
 

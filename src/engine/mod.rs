@@ -70,7 +70,11 @@ impl Limits {
 
 /// Gives up on `work` after `limit`, in the words that an operator is to read.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, String> {
-    tokio::time::timeout(limit, work).await.map_err(|_| format!("no answer within {}", Span(limit)))
+    tokio::time::timeout(limit, work).await.map_err(|_| no_answer(limit))
+}
+
+fn no_answer(limit: Duration) -> String {
+    format!("no answer within {}", Span(limit))
 }
 
 /// What one operation's steps and reads have in common.

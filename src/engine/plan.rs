@@ -172,7 +172,7 @@ impl<'a> Planner<'a> {
         let after = record.dependencies.iter().filter_map(|need| self.awaits.get(need));
         let after: BTreeSet<usize> = after.flatten().copied().collect();
         let decision = match provider.editor() {
-            Some(editor) => decide::edited(editor, record, &resolved, state).or_else(|| {
+            Some(editor) => decide::edited(editor, record, &resolved.inputs, state).or_else(|| {
                 // The edge to an address goes when that has no entry, if only for a moment.
                 let cuts =
                     |&at: &usize| matches!(self.steps[at].action, Action::Replace | Action::Resume);

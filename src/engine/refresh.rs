@@ -35,12 +35,11 @@ pub async fn settle(
     scope: &BTreeSet<Address>,
 ) -> Vec<(Address, StepResult)> {
     let site = |address| {
-        state.in_flight(address).filter(|open| state.is_interrupted(open))?;
-        let editor = context.providers.provider(address.kind()).editor()?;
+        let editor = context.providers.provider(Address::kind(address)).editor()?;
         let record = state.records.get(address).map(|record| &record.value);
         Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
     };
-    let sites: Vec<_> = scope.iter().filter_map(site).collect();
+    let sites: Vec<_> = scope.iter().filter(|at| state.is_cut_off(at)).filter_map(site).collect();
     let sites = &sites;
     let settle_one = |at: usize| async move {
         let Site { address, .. } = sites[at];

@@ -110,7 +110,7 @@ fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, St
 pub fn as_last_read(state: &State, entry: &Entry) -> Fields {
     match state.observation(entry) {
         Some(Observation::Present { outputs, drift, .. }) if drift.is_empty() => {
-            entry.outputs.clone().into_iter().chain(outputs.clone()).collect()
+            fields::overlaid(&entry.outputs, outputs.clone())
         }
         _ => entry.outputs.clone(),
     }

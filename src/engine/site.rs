@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Caller, Context, Editor, Ending, Journal, Provider, StepResult, decision_needed, identity,
-    resolve,
+    Caller, Context, Editor, Ending, Journal, Provider, StepResult, decision_needed,
+    ending::previous, identity, resolve,
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Record, Revision, Span, StepStatus},
@@ -42,10 +42,6 @@ impl<'a> Site<'a> {
         Ok(self.context.session.commit(txn).await.map(Commit::revision)?)
     }
 
-    fn limit(&self, entry: Option<&Entry>) -> Duration {
-        self.context.limits.timeout_for(self.record, entry)
-    }
-
     pub fn caller(&self, entry: &Entry) -> Caller<'a> {
         self.context.caller(self.record, entry)
     }
@@ -55,7 +51,7 @@ impl<'a> Site<'a> {
     }
 
     /// The address as it now is, with whatever its record needs.
-    pub async fn load(&self) -> Attempt<State> {
+    async fn load(&self) -> Attempt<State> {
         let mut ranges = keys::about(self.address).to_vec();
         for need in self.record.iter().flat_map(|record| &record.dependencies) {
             ranges.extend([Range::Prefix(keys::copies(need)), Range::Key(keys::claim(need))]);
@@ -71,7 +67,8 @@ impl<'a> Site<'a> {
             check(&state)?;
             let open = state.in_flight(self.address).map(|entry| entry.value.clone());
             if let Some(claim) = state.claims.get(self.address) {
-                self.wait_for(&claim.actor, began, self.limit(open.as_ref())).await?;
+                let limit = self.context.limits.timeout_for(self.record, open.as_ref());
+                self.wait_for(&claim.actor, began, limit).await?;
             } else if let Some(entry) = open {
                 self.recover(state, &entry).await?;
             } else {
@@ -100,7 +97,7 @@ impl<'a> Site<'a> {
     }
 
     /// Settles an interrupted step by reading, unless someone else gets to it first.
-    pub async fn recover(&self, state: State, entry: &Entry) -> Attempt<()> {
+    async fn recover(&self, state: State, entry: &Entry) -> Attempt<()> {
         let mut txn = Txn::default();
         self.context.journal.claim(&mut txn, &state, self.address);
         let Some(claim) = self.commit(txn).await? else { return Ok(()) };
@@ -126,11 +123,7 @@ impl<'a> Site<'a> {
 
     async fn read_ending(&self, state: &State, entry: &Entry) -> Result<Ending, String> {
         let seen = self.caller(entry).read(entry).await;
-        let old = state
-            .copies(self.address)
-            .rev()
-            .nth(1)
-            .filter(|_| entry.status() == Some(StepStatus::Updating));
+        let old = previous(state, entry).filter(|_| entry.status() == Some(StepStatus::Updating));
         // An update may be a move, and a read by the new inputs then misses a thing that has not moved.
         if let (Some(old), Observation::Absent) = (old, &seen) {
             match self.caller(old).read(old).await {

@@ -37,8 +37,8 @@ pub struct Entry {
     pub private: Fields,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub dependencies: BTreeSet<Address>,
-    /// The real thing, by a name that other spellings of it share, where the inputs give it one.
-    /// An external entry owns none.
+    /// The real thing, by a name that other spellings of it share, where its inputs or outputs
+    /// give it one. An external entry owns none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owns: Option<String>,
     /// The stamp of the record that was applied in full. Dependents wait until it is the current one.

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
+use super::text;
+
 /// Keys are sorted, which makes the JSON form canonical.
 pub type Fields = serde_json::Map<String, Value>;
 
@@ -54,6 +56,13 @@ pub fn set(fields: &mut Fields, path: &[impl AsRef<str>], value: Option<Value>) 
     if let Some(Value::Object(inner)) = fields.get_mut(key) {
         set(inner, rest, value);
     }
+}
+
+/// `base`, with each field of `over` in place of its own. Tables are not entered.
+pub fn overlaid(base: &Fields, over: Fields) -> Fields {
+    let mut all = base.clone();
+    all.extend(over);
+    all
 }
 
 /// Differences field by field, under dotted names. Tables are entered; lists are single values.
@@ -127,6 +136,10 @@ pub fn is_under(field: &str, outer: &str) -> bool {
     field.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
+pub fn is_among(field: &str, outers: &[&str]) -> bool {
+    outers.iter().any(|outer| is_under(field, outer))
+}
+
 type Rewriter<'a> = dyn FnMut(&str, &str) -> Result<Value, String> + 'a;
 
 /// Replaces each text, given its field's dotted name and itself. Items of lists are named by number.
@@ -154,6 +167,10 @@ fn rewrite_value(field: &str, value: &Value, change: &mut Rewriter) -> Result<Va
 
 pub fn map_text(value: &Value, change: &impl Fn(&str) -> String) -> Value {
     rewrite_value("", value, &mut |_, text| Ok(change(text).into())).unwrap_or_default()
+}
+
+pub fn map_all_text(fields: &Fields, change: &impl Fn(&str) -> String) -> Fields {
+    fields.iter().map(|(key, value)| (key.clone(), map_text(value, change))).collect()
 }
 
 /// How a real thing differs from what is wanted of it. Only the fields that are wanted count,
@@ -193,15 +210,13 @@ impl Difference {
     pub fn abridged(self, longest: usize) -> Self {
         let [from, to] =
             [&self.from, &self.to].map(|value| value.as_ref().map(show).unwrap_or_default());
-        let same = from.chars().zip(to.chars()).take_while(|(a, b)| a == b).count();
-        let skip = if same > longest / 2 { same - longest / 4 } else { 0 };
+        let skip = text::lead_in(&from, &to, longest);
         let is_long = [&from, &to].iter().any(|text| text.chars().nth(longest).is_some());
         let cut = |value: Value, text: &str| {
             if !is_long || !(value.is_string() || value.is_array() || value.is_object()) {
                 return value;
             }
-            let rest = (skip > 0).then_some('…').into_iter().chain(text.chars().skip(skip));
-            super::text::shorten(&rest.take(longest + 1).collect::<String>(), longest).into()
+            text::excerpt(text, skip, longest).into()
         };
         Self {
             field: self.field,

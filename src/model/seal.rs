@@ -113,13 +113,16 @@ fn rewritten(text: &str, write: &impl Fn(Seal) -> String) -> String {
 }
 
 fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
-    let change = |text: &str| rewritten(text, write);
-    fields.iter().map(|(key, value)| (key.clone(), fields::map_text(value, &change))).collect()
+    fields::map_all_text(fields, &|text| rewritten(text, write))
 }
 
 /// With each seal written as the reference that it came from, which stands for no value.
 pub fn bare(text: &str) -> String {
     rewritten(text, &|seal| format!("{OPEN}{}{CLOSE}", seal.name))
+}
+
+pub fn bare_value(value: &Value) -> Value {
+    fields::map_text(value, &bare)
 }
 
 /// With a plain word for each seal, which a rotation changes only where the seal is pinned.

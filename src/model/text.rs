@@ -30,6 +30,18 @@ pub fn shorten(text: &str, longest: usize) -> String {
     text.chars().take(longest.saturating_sub(1)).chain(['…']).collect()
 }
 
+/// How many characters to pass over in two texts, so that the next `longest` show where they part.
+pub fn lead_in(a: &str, b: &str, longest: usize) -> usize {
+    let same = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
+    if same > longest / 2 { same - longest / 4 } else { 0 }
+}
+
+/// At most `longest` characters from `skip` on, with `…` at each end where some were cut.
+pub fn excerpt(text: &str, skip: usize, longest: usize) -> String {
+    let rest = (skip > 0).then_some('…').into_iter().chain(text.chars().skip(skip));
+    shorten(&rest.take(longest + 1).collect::<String>(), longest)
+}
+
 /// A duration in a few characters: `3ms`, `1.4s`, `12m`.
 pub fn brief(span: Duration) -> String {
     match span.as_secs() {

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use futures_util::future::try_join_all;
 
-use super::{Error, Result, Summary};
+use super::{Error, Result, Summary, history};
 use crate::{
     model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
@@ -139,9 +139,7 @@ async fn level(session: &Session, graves: &[Item]) -> store::Result<()> {
     for grave in graves {
         txn.expect(grave.key.clone(), Some(grave.revision)).remove(grave.key.clone());
         let address = grave.key.strip_prefix(keys::GRAVES).and_then(|rest| rest.parse().ok());
-        for section in [keys::CHANGES, keys::VERDICTS] {
-            ranges.extend(address.iter().map(|at| Range::Prefix(keys::history(section, at))));
-        }
+        ranges.extend(address.iter().flat_map(|at| history::ranges_of(Some(at))));
     }
     for item in session.store().list(&ranges).await?.items {
         txn.remove(item.key);

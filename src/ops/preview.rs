@@ -108,7 +108,7 @@ impl Preview {
         for edit in steps.iter_mut().flat_map(|step| step.edits.iter_mut().chain(&mut step.repairs))
         {
             for value in edit.from.iter_mut().chain(&mut edit.to) {
-                *value = fields::map_text(value, &seal::bare);
+                *value = seal::bare_value(value);
             }
         }
         let hash = Hash::of_bytes(&serde_json::to_vec(&steps).unwrap_or_default());
@@ -229,14 +229,11 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
 fn arrow(change: &Difference) -> String {
     let [from, to] = [&change.from, &change.to]
         .map(|value| value.as_ref().map(Value::to_string).unwrap_or_default());
-    let same = from.chars().zip(to.chars()).take_while(|(a, b)| a == b).count();
-    let skip = if same > LONGEST_VALUE / 2 { same - LONGEST_VALUE / 4 } else { 0 };
+    let skip = text::lead_in(&from, &to, LONGEST_VALUE);
     format!("{} → {}", shown(change.from.as_ref(), skip), shown(change.to.as_ref(), skip))
 }
 
 fn shown(value: Option<&Value>, skip: usize) -> String {
     let Some(value) = value else { return "(not set)".to_owned() };
-    let rest: String =
-        (skip > 0).then_some('…').into_iter().chain(value.to_string().chars().skip(skip)).collect();
-    text::shorten(&rest, LONGEST_VALUE)
+    text::excerpt(&value.to_string(), skip, LONGEST_VALUE)
 }

@@ -42,9 +42,8 @@ async fn read(
 pub async fn refresh(run: &Run<'_>, names: &[String], check: bool) -> Result<Summary> {
     let (mut state, scope) = begin(run, names).await?;
     let mut summary = Summary::default();
-    let is_cut_off =
-        |at: &&Address| state.in_flight(at).is_some_and(|open| state.is_interrupted(open));
-    let interrupted: BTreeSet<_> = scope.iter().filter(is_cut_off).cloned().collect();
+    let interrupted: BTreeSet<_> =
+        scope.iter().filter(|at| state.is_cut_off(at)).cloned().collect();
     if check {
         summary.pending = interrupted;
     } else {

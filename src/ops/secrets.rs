@@ -68,7 +68,7 @@ impl<'a> Sealer<'a> {
         for entry in deletes.flat_map(|step| state.copies(&step.address)).filter(|e| !e.external) {
             let address = &entry.address;
             let provider = self.stack.kinds.provider(address.kind());
-            engine::revealed_inputs(provider, &self.vault, entry, true).map_err(|cause| {
+            engine::revealed_inputs(provider, &self.vault, &entry.inputs, true).map_err(|cause| {
                 Error::Invalid(format!(
                     "{address} cannot be deleted: {cause}, or let go of it with `trueup state forget {address}`"
                 ))

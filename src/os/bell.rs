@@ -1,18 +1,17 @@
 //! A file that one process writes to so as to wake the others.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::File,
     io,
-    os::{
-        fd::OwnedFd,
-        unix::fs::{FileExt, OpenOptionsExt},
-    },
+    os::{fd::OwnedFd, unix::fs::FileExt},
     path::Path,
     time::Duration,
 };
 
 use rustix::fs::inotify;
 use tokio::io::unix::AsyncFd;
+
+use super::files;
 
 /// How often a listener wakes when the user has run out of inotify instances.
 const POLL: Duration = Duration::from_millis(20);
@@ -21,7 +20,7 @@ pub struct Bell(File);
 
 impl Bell {
     pub fn open(path: &Path) -> io::Result<Self> {
-        OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path).map(Self)
+        files::open_private(path).map(Self)
     }
 
     /// A ring can be lost, so listeners also look by themselves now and then.

@@ -106,6 +106,11 @@ pub fn open_log(path: &Path) -> io::Result<File> {
     OpenOptions::new().append(true).create(true).mode(0o600).open(path)
 }
 
+/// For writing, with what it holds left in place. A new one is for its owner alone.
+pub fn open_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
+}
+
 /// Makes a symbolic link to this binary.
 pub fn link_to_self(path: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(std::env::current_exe()?, path)

@@ -1,12 +1,14 @@
 //! File locks, which the kernel lets go of the moment their holder dies.
 
 use std::{
-    fs::{File, OpenOptions, TryLockError},
+    fs::{File, TryLockError},
     io,
-    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
+
+use super::files;
 
 /// Held until it is dropped.
 #[derive(Debug)]
@@ -25,8 +27,7 @@ impl Lock {
     /// look never passes for a holder.
     pub fn acquire(path: &Path) -> io::Result<Option<Self>> {
         loop {
-            let mut options = OpenOptions::new();
-            let file = options.write(true).create(true).truncate(false).mode(0o600).open(path)?;
+            let file = files::open_private(path)?;
             if taken(file.try_lock())? {
                 let lock = Self(file, path.to_owned());
                 if lock.is_in_place() {

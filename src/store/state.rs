@@ -220,6 +220,11 @@ impl State {
         entry.step.is_some() && !self.claims.contains_key(&entry.address)
     }
 
+    /// Whether the step in flight on this address is interrupted.
+    pub fn is_cut_off(&self, address: &Address) -> bool {
+        self.in_flight(address).is_some_and(|open| self.is_interrupted(open))
+    }
+
     pub fn requests_for(&self, address: &Address) -> impl Iterator<Item = &Stored<Ask>> + use<'_> {
         let range = (address.clone(), Id(0))..=(address.clone(), Id(u64::MAX));
         self.requests.range(range).map(|(_, ask)| ask)

@@ -5,9 +5,7 @@ mod removal;
 use super::{
     Applied, Context, Editor, Ending, Fault, Journal, Step, StepResult,
     decide::{self, Decision},
-    decision_needed, edges, identity, ownership,
-    resolve::{self, Resolved},
-    revealed_inputs,
+    decision_needed, edges, identity, ownership, resolve, revealed_inputs,
     site::{Attempt, Site},
 };
 use crate::{
@@ -67,8 +65,7 @@ impl<'a> Runner<'a> {
 
     /// The planner's question, asked again of the store as it now is.
     fn decide(&self, record: &Record, state: &mut State) -> Attempt<Option<(Decision, Fields)>> {
-        let is_cut_off =
-            |need: &&Address| state.in_flight(need).is_some_and(|open| state.is_interrupted(open));
+        let is_cut_off = |need: &&Address| state.is_cut_off(need);
         if let Some(need) = record.dependencies.iter().find(is_cut_off) {
             return Err(StepResult::Failed(format!(
                 "it needs {need}, on which a step was interrupted; `trueup reconcile` settles that"
@@ -80,9 +77,8 @@ impl<'a> Runner<'a> {
         }
         let inputs =
             resolve::inputs(self.site.provider(), record, state).map_err(StepResult::Failed)?;
-        let resolved = Resolved { inputs, known: true, lack: None };
-        let decision = decide::edited(self.site.editor, record, &resolved, state);
-        Ok(decision.map(|decision| (decision, resolved.inputs)))
+        let decision = decide::edited(self.site.editor, record, &inputs, state);
+        Ok(decision.map(|decision| (decision, inputs)))
     }
 
     /// Whether the operator who agreed to the plan has agreed to this.
@@ -119,8 +115,13 @@ impl<'a> Runner<'a> {
                 }
                 (Action::Replace, Some(old)) if decision.delete_first => {
                     // The old one is not given up for a new one that could never be made.
-                    revealed_inputs(self.site.provider(), self.site.context.vault, &new, false)
-                        .map_err(StepResult::Failed)?;
+                    revealed_inputs(
+                        self.site.provider(),
+                        self.site.context.vault,
+                        &new.inputs,
+                        false,
+                    )
+                    .map_err(StepResult::Failed)?;
                     if self.delete(self.guarded(), state, old.value, false).await? {
                         begun = Some(StepResult::Done(Action::Replace));
                     }

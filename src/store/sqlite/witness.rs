@@ -2,13 +2,13 @@
 //! log for one that was never written, and would go on from an older state, or from none.
 
 use std::{
-    fs::{self, File, OpenOptions},
+    fs::{self, File},
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::FileExt,
     path::Path,
 };
 
-use crate::model::Revision;
+use crate::{model::Revision, os::files};
 
 pub const FILE: &str = "state.revision";
 
@@ -16,14 +16,7 @@ pub struct Witness(File);
 
 impl Witness {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        let mut options = OpenOptions::new();
-        options
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(folder.join(FILE))
-            .map(Self)
+        files::open_private(&folder.join(FILE)).map(Self)
     }
 
     /// Called once the revision is on disk, so the note may lag behind but is never ahead.
