@@ -10,6 +10,7 @@
 //! | [`ops`] | the verbs, written once for console and commands |
 //! | [`manifest`] | files to records |
 //! | [`providers`], [`rollout`] | one module per kind; a service's next moves |
+//! | [`logs`] | capping, indexing and merging services' output |
 //! | [`engine`] | planner, executor, journal, refresh, fan-out |
 //! | [`store`], [`secrets`] | the compare-and-swap store and its back ends; what is never stored |
 //! | [`os`], [`model`] | Linux system calls; plain types and their rules |
@@ -19,6 +20,7 @@ mod cli;
 mod console;
 mod demo;
 mod engine;
+mod logs;
 mod manifest;
 mod model;
 mod ops;

@@ -1,19 +1,17 @@
-//! Tends one built-in balancer, which is one process.
+//! Tends one balancer. A built-in one is a process; any other is only an entry that links depend on.
 
-use std::{net::SocketAddr, time::Duration};
+use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
-    model::{
-        Address, Entry, Fields, Phase, ProcessState, StepState, StepStatus, fields,
-        text::root_cause,
-    },
+    model::{Address, Entry, Fields, Phase, ProcessState, StepState, StepStatus, fields},
     os,
-    providers::balancer::{self, Spec, builtin},
+    providers::balancer::{
+        self, Spec,
+        builtin::{self, START_WITHIN},
+    },
     rollout,
 };
-
-const START_WITHIN: Duration = Duration::from_secs(30);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let state = pass.state;
@@ -27,6 +25,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let Some(record) = state.records.get(address) else {
         match (pass.dependent(address), current) {
             (Some(obstacle), _) if !pass.is_in_the_way(address) => tending.stand(obstacle),
+            (_, Some(entry)) if entry.group => pass.dissolve(tending, address),
             (_, Some(entry)) => pass.begin(tending, entry.clone(), StepStatus::Deleting),
             (_, None) => {}
         }
@@ -39,6 +38,13 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (Err(_), Some(entry)) => entry.inputs.clone(),
         (Err(obstacle), None) => return tending.stand(obstacle),
     };
+    if !balancer::is_builtin(&inputs) && current.is_none_or(|entry| entry.group) {
+        let mut group = pass.group(address);
+        pass.fulfil(&mut group, record, inputs);
+        pass.save(tending, &group);
+        tending.phase = Phase::Settled;
+        return;
+    }
     let Some(entry) = current.filter(|entry| entry.inputs == inputs) else {
         return match fresh(pass, address, inputs, current) {
             Ok(mut entry) => {
@@ -70,11 +76,13 @@ fn fresh(
     inputs: Fields,
     old: Option<&Entry>,
 ) -> Result<Entry, Obstacle> {
+    let generation = pass.state.next_generation(address);
     let Spec::Builtin { mut listen } =
-        fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?;
-    let refused = |listen: SocketAddr, error| {
-        (Phase::Failed, format!("cannot listen on {listen}: {}", root_cause(&error)))
+        fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?
+    else {
+        return Ok(Entry { group: true, ..Entry::new(address.clone(), generation, inputs) });
     };
+    let refused = |listen: SocketAddr, error| (Phase::Failed, os::port::refusal(listen, &error));
     let old = old.and_then(|old| pass.processes.get(old)?.listen);
     if listen.port() == 0 {
         listen.set_port(
@@ -89,7 +97,6 @@ fn fresh(
             if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };
         os::port::check(tried).map_err(|error| refused(listen, error))?;
     }
-    let generation = pass.state.next_generation(address);
     Ok(Entry {
         outputs: builtin::outputs(listen),
         ..Entry::new(address.clone(), generation, inputs)
@@ -97,10 +104,13 @@ fn fresh(
 }
 
 fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
-    tending.show(entry, None);
-    let Some(process) = pass.processes.report(entry) else { return };
+    tending.show(entry, StepState::Running, None);
     let copies = pass.state.copies(&entry.address).map(|old| &old.value);
     let older: Vec<_> = copies.filter(|old| old.generation < entry.generation).collect();
+    if entry.group && older.iter().all(|old| pass.processes.has_stopped(old)) {
+        return pass.finish(tending, entry.clone(), &older, StepState::Done, None);
+    }
+    let Some(process) = pass.processes.report(entry) else { return };
     if entry.status() == Some(StepStatus::Deleting) {
         match pass.dependent(&entry.address) {
             Some(obstacle) => tending.stand(obstacle),

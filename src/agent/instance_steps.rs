@@ -1,22 +1,22 @@
 //! Turns a service's moves into journaled steps on its instances.
 
-use std::{collections::BTreeSet, net::Ipv4Addr};
+use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
     model::{
-        Address, Entry, EntryId, Hash, Phase, ProcessState, Revision, StepState, StepStatus,
+        Address, Entry, EntryId, Hash, Phase, ProcessState, Revision, Span, StepState, StepStatus,
         fields,
         text::{listed, root_cause},
     },
-    providers::{
-        process::roster,
-        service::{Instance, Version},
-    },
+    providers::service::{Instance, Version},
     rollout::{Move, Slot},
 };
+
+/// A drain that takes longer is said to be waiting.
+const QUICK_DRAIN: Duration = Duration::from_millis(500);
 
 /// What a service's group entry remembers.
 #[derive(Default, Serialize, Deserialize)]
@@ -24,6 +24,14 @@ use crate::{
 pub struct Memory {
     pub good: Option<Version>,
     pub halted: Option<Halt>,
+    pub batch: Option<Batch>,
+}
+
+/// The indices that a rollout has last taken on.
+#[derive(Serialize, Deserialize)]
+pub struct Batch {
+    pub version: Hash,
+    pub indices: BTreeSet<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +65,12 @@ impl Steps<'_, '_> {
 
     pub fn take(&mut self, step: Move) {
         match step {
-            Move::Start(index) => self.start(index),
+            Move::Batch(indices) => {
+                let version = self.version.as_ref().map(Version::fingerprint);
+                self.memory.batch = version.map(|version| Batch { version, indices });
+            }
+            Move::Start(index) => self.start(index, self.version.clone()),
+            Move::FallBack(index) => self.start(index, self.memory.good.clone()),
             Move::Admit(slot) => {
                 let entry = self.entry(slot);
                 self.memory.good = self.memory.good.take().or_else(|| self.version.clone());
@@ -68,17 +81,16 @@ impl Steps<'_, '_> {
                     port.map(|listen| format!("healthy on :{}", listen.port())),
                 );
             }
-            Move::Reject { slot, reason, halt } => {
+            Move::Reject { slot, reason } => {
                 let entry = Entry { problems: vec![reason.clone()], ..self.entry(slot) };
-                if let Some(version) = self.version.as_ref().filter(|_| halt) {
-                    let reason = blame(self.pass, &entry.address, &reason);
-                    self.memory.halted = Some(Halt {
-                        version: version.fingerprint(),
-                        at: self.pass.state.revision,
-                        reason,
-                    });
-                }
                 self.finish(entry, StepState::Failed, Some(reason));
+            }
+            Move::Halt { index, reason } => {
+                self.memory.halted = self.version.as_ref().map(|version| Halt {
+                    version: version.fingerprint(),
+                    at: self.pass.state.revision,
+                    reason: blame(&self.address.with_part(index), &reason),
+                });
             }
             Move::Abandon(slot) => {
                 let reason = "no longer wanted".to_owned();
@@ -98,7 +110,8 @@ impl Steps<'_, '_> {
             }
             Move::Stop { slot, drained } => {
                 let entry = self.entry(slot);
-                let undrained = holders(self.pass, &entry).filter(|_| !drained);
+                let undrained =
+                    holders(self.pass, &entry).filter(|_| !drained).map(|(names, _)| names);
                 self.pass.processes.stop(&entry, undrained);
             }
             Move::Forget(slot) => {
@@ -117,8 +130,8 @@ impl Steps<'_, '_> {
         }
     }
 
-    fn start(&mut self, index: u32) {
-        let Some(version) = self.version.clone() else { return };
+    fn start(&mut self, index: u32, version: Option<Version>) {
+        let Some(version) = version.map(|version| version.at(index)) else { return };
         let address = self.address.with_part(index);
         let port = match (version.fixed.port, version.fixed_port(index)) {
             (None, _) => None,
@@ -144,36 +157,43 @@ impl Steps<'_, '_> {
     }
 }
 
-pub fn blame(pass: &Pass, instance: &Address, reason: &str) -> String {
-    let folder = pass.links.folder();
-    let log = roster::log(folder, instance);
-    format!(
-        "{instance}: {reason} (its log is {})",
-        log.strip_prefix(folder.root()).unwrap_or(&log).display()
-    )
+pub fn blame(instance: &Address, reason: &str) -> String {
+    format!("{instance}: {reason} (see `trueup logs {}`)", instance.name())
 }
 
-pub fn waiting_note(pass: &Pass, entry: &Entry) -> Option<String> {
-    let kept = pass.processes.get(entry)?;
-    let report = kept.supervisor.report();
-    Some(match (entry.status()?, report.state) {
+/// Shows an instance's step, with what it waits for.
+pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
+    let Some((step, report)) = entry.step.as_ref().zip(pass.processes.report(entry)) else {
+        return tending.show(entry, StepState::Running, None);
+    };
+    let holders = holders(pass, entry);
+    let (state, note) = match (step.status, report.state) {
         (StepStatus::Deleting, ProcessState::Stopping | ProcessState::Stopped) => {
-            "stopping".to_owned()
+            (StepState::Running, Some("stopping".to_owned()))
         }
-        (StepStatus::Deleting, _) => format!("draining {}", holders(pass, entry)?),
-        (_, ProcessState::Healthy) => "has to stay up".to_owned(),
-        _ if report.crashes > 0 => report.reason?,
-        _ => "health check".to_owned(),
-    })
+        (StepStatus::Deleting, _) if pass.now.since(step.since) < QUICK_DRAIN => {
+            (StepState::Running, holders.map(|(names, _)| format!("draining {names}")))
+        }
+        (StepStatus::Deleting, _) => match holders {
+            Some((names, patience)) => {
+                let note = format!("for {names} to drain it, up to {}", Span(patience));
+                (StepState::Waiting, Some(note))
+            }
+            None => (StepState::Running, None),
+        },
+        (_, ProcessState::Healthy) => (StepState::Running, Some("has to stay up".to_owned())),
+        _ if report.crashes > 0 => (StepState::Running, report.reason),
+        _ => (StepState::Running, Some("health check".to_owned())),
+    };
+    tending.show(entry, state, note);
 }
 
-/// The balancers that may still be using an instance.
-fn holders(pass: &Pass, entry: &Entry) -> Option<String> {
+/// The balancers that may still be using an instance, and the longest that it waits for them.
+fn holders(pass: &Pass, entry: &Entry) -> Option<(String, Duration)> {
     let endpoint = pass.processes.get(entry)?.listen?;
-    let names: BTreeSet<_> = pass
-        .links
+    let (names, patience): (BTreeSet<_>, BTreeSet<_>) = (pass.links)
         .holders(entry.address.name(), endpoint)
-        .filter_map(|(link, _)| link.part())
-        .collect();
-    (!names.is_empty()).then(|| listed(names))
+        .filter_map(|(link, patience)| Some((link.part()?, patience)))
+        .unzip();
+    Some((listed(names), *patience.last()?))
 }

@@ -1,10 +1,17 @@
 //! One job on one link: read the balancer, and change it in a journaled step where it differs.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
-use super::{Writer, links::Wish};
+use super::{
+    Writer,
+    departures::{Departure, Departures},
+    links::Wish,
+};
 use crate::{
     engine::{Journal, within},
     model::{
@@ -13,7 +20,7 @@ use crate::{
     },
     os::{Folder, clock},
     providers::{
-        balancer::{Pool, PoolChange},
+        balancer::{Pool, PoolChange, Target, Trouble},
         route::{self, Link},
     },
     store::{State, Txn},
@@ -24,10 +31,18 @@ pub struct Job {
     writer: Arc<Writer>,
     address: Address,
     wish: Wish,
-    /// Pools that the link had before, whose draining members count as its own.
-    former: BTreeSet<String>,
+    /// Held for each write, since the pools of one balancer may share a file or a reload.
+    turn: Arc<Mutex<()>>,
     /// The link's own entries and claim.
     state: State,
+}
+
+/// What a step's side effect has come to.
+#[derive(Default)]
+struct Effect {
+    pool: Pool,
+    departures: Departures,
+    warning: Option<String>,
 }
 
 /// The pool in the end, and the write that was made; `None` where the store had moved on.
@@ -40,7 +55,7 @@ impl Job {
         whole: &State,
         address: &Address,
         wish: Wish,
-        former: BTreeSet<String>,
+        turn: Arc<Mutex<()>>,
     ) -> Self {
         let state = State {
             revision: whole.revision,
@@ -53,7 +68,7 @@ impl Job {
                 .collect(),
             ..State::default()
         };
-        Self { folder: folder.clone(), writer, address: address.clone(), wish, former, state }
+        Self { folder: folder.clone(), writer, address: address.clone(), wish, turn, state }
     }
 
     /// The step that the snapshot alone calls for. Drift may call for one besides.
@@ -71,7 +86,7 @@ impl Job {
         let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
             // An earlier job could not commit its result. Letting go leaves its step interrupted.
             (Some(claim), _) => self.finish(Txn::default(), claim.revision).await.map(|()| None),
-            (None, Some(link)) => self.sync_all_pools(link).await,
+            (None, Some(link)) => self.sync(link).await,
             (None, None) => self.remove().await,
         };
         let took_ms = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
@@ -86,120 +101,215 @@ impl Job {
         }
     }
 
-    async fn ask(&self, call: impl Future<Output = Result<Pool, String>>) -> Result<Pool, String> {
+    async fn ask<T>(&self, call: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
         within(self.wish.timeout, call).await?
+    }
+
+    async fn write<T>(&self, call: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
+        let _turn = self.turn.lock().await;
+        self.ask(call).await
+    }
+
+    fn target(&self, link: &Link) -> Box<dyn Target> {
+        link.target(&self.folder, &self.address)
     }
 
     fn recorded(&self) -> impl Iterator<Item = Link> {
         self.state.entries.values().filter_map(|copy| Link::recorded(copy))
     }
 
-    async fn sync_all_pools(&self, link: &Link) -> Attempt {
-        let Some((mut pool, change)) = self.sync(link).await? else { return Ok(None) };
-        let target = link.target(&self.folder, &self.address);
-        for former in &self.former {
-            pool.draining.extend(self.ask(target.read(former)).await?.draining);
-        }
-        Ok(Some((pool, change)))
+    fn departures(&self) -> Departures {
+        Departures::of(self.state.entries.values().map(|copy| &copy.value))
     }
 
     async fn sync(&self, link: &Link) -> Attempt {
-        let target = link.target(&self.folder, &self.address);
-        let found = self.ask(target.read(&link.pool)).await?;
+        let found = self.ask(self.target(link).read(&link.pool)).await?;
         let owned = route::owned(&self.state, &self.address);
-        let change = link.change(&found, &owned);
+        let interrupted = self.state.in_flight(&self.address);
+        // A read cannot tell whether the last write got as far as its reload.
+        let again =
+            || interrupted.map(|_| PoolChange { rule: link.rule.clone(), ..PoolChange::default() });
+        let change = link.change(&found, &owned).or_else(again);
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
-            return Ok(Some((found, None)));
+            let (draining, open) = self.follow_up(link, self.departures()).await?;
+            self.keep(&open).await?;
+            return Ok(Some((Pool { draining, ..found }, None)));
         };
-        let mut entry = Entry::new(
-            self.address.clone(),
-            self.state.next_generation(&self.address),
-            fields::of(link),
-        );
+        let generation = self.state.next_generation(&self.address);
+        let mut entry = Entry::new(self.address.clone(), generation, fields::of(link));
         entry.dependencies.extend(self.wish.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
         let mut txn = Txn::default();
-        if let Some(interrupted) = self.state.in_flight(&self.address) {
+        if let Some(interrupted) = interrupted {
             Journal::remove(&mut txn, &self.state, &[interrupted]);
         }
         let status =
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
-        let effect = async {
-            let pool = match &change {
-                Some(change) => self.ask(target.change(&link.pool, change.clone())).await?,
-                None => found,
-            };
-            for old in self.recorded().filter(|old| old.pool != link.pool) {
-                self.ask(target.release(&old.pool)).await?;
-            }
-            Ok(pool)
-        };
         let note =
             change.as_ref().map(|change| format!("+{} −{}", change.add.len(), change.drain.len()));
-        Ok(self.step(txn, entry, status, note, effect).await?.map(|pool| (pool, change)))
+        let effect = self.update(link, found, change.clone(), &owned);
+        let Some(effect) = self.step(txn, entry, status, note, effect).await? else {
+            return Ok(None);
+        };
+        let (draining, _) = self.follow_up(link, effect.departures).await?;
+        Ok(Some((Pool { draining, ..effect.pool }, change)))
+    }
+
+    /// Fills the link's pool, and only then lets go of any other that it had.
+    async fn update(
+        &self,
+        link: &Link,
+        found: Pool,
+        change: Option<PoolChange>,
+        owned: &Endpoints,
+    ) -> Result<Effect, String> {
+        // Another address of the very same balancer is told by the members being there already.
+        let is_alias = |old: &Link| {
+            (&old.pool, old.balancer.kind()) == (&link.pool, link.balancer.kind())
+                && !old.members.is_disjoint(&found.serving)
+        };
+        let others: Vec<_> =
+            self.recorded().filter(|old| !old.shares_pool(link) && !is_alias(old)).collect();
+        let mut effect = Effect { pool: found, departures: self.departures(), warning: None };
+        if let Some(change) = change {
+            effect.pool = self.write(self.target(link).change(&link.pool, change)).await?;
+        }
+        for old in &others {
+            effect.warning = self.release(old, owned).await?.or(effect.warning);
+            effect.departures.add(old, owned.clone(), clock::now());
+        }
+        effect.departures.add(link, owned.clone(), clock::now());
+        Ok(Effect { departures: effect.departures.outside(link), ..effect })
+    }
+
+    /// A balancer that is not there has let go of everything, which is worth a warning.
+    async fn release(&self, link: &Link, members: &Endpoints) -> Result<Option<String>, String> {
+        match self.write(self.target(link).release(&link.pool, members)).await {
+            Ok(()) => Ok(None),
+            Err(Trouble::Absent(why)) => Ok(Some(why)),
+            Err(Trouble::Failed(why)) => Err(why),
+        }
+    }
+
+    async fn busy(&self, departure: &Departure) -> Result<Endpoints, String> {
+        let link = &departure.link;
+        match self.ask(self.target(link).drain(&link.pool, &link.members)).await {
+            Ok(busy) => Ok(&busy | &departure.waited_for(clock::now())),
+            Err(Trouble::Absent(_)) => Ok(departure.waited_for(clock::now())),
+            Err(Trouble::Failed(why)) => Err(why),
+        }
+    }
+
+    /// The members that are still busy, and the departures that are not over.
+    async fn follow_up(
+        &self,
+        link: &Link,
+        all: Departures,
+    ) -> Result<(Endpoints, Departures), String> {
+        let (mut draining, mut open) = (Endpoints::new(), Departures::default());
+        for departure in all.departed {
+            let is_stale = clock::now().since(departure.at) > departure.link.patience();
+            let busy = match self.busy(&departure).await {
+                // A balancer that the link has left does not fail it for ever.
+                Err(_) if is_stale && !departure.link.shares_pool(link) => Endpoints::new(),
+                busy => busy?,
+            };
+            draining.extend(&busy);
+            open.departed.extend((!departure.is_over(&busy, clock::now())).then_some(departure));
+        }
+        Ok((draining, open))
+    }
+
+    /// Bookkeeping, which the next job does again if the store has moved on.
+    async fn keep(&self, departures: &Departures) -> Result<(), String> {
+        let private = departures.fields();
+        let Some(entry) = self.state.entry(&self.address).filter(|entry| entry.private != private)
+        else {
+            return Ok(());
+        };
+        let mut txn = Txn::default();
+        Journal::amend(&mut txn, &self.state, &Entry { private, ..entry.value.clone() });
+        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
+    }
+
+    async fn remove(&self) -> Attempt {
+        let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
+        let removed = self.step(
+            Txn::default(),
+            newest.value.clone(),
+            StepStatus::Deleting,
+            None,
+            self.vacate(),
+        );
+        Ok(removed.await?.map(|effect| (effect.pool, None)))
     }
 
     /// Waits for the pool's requests to finish, since the route's service may be the next to go.
-    async fn remove(&self) -> Attempt {
-        let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
-        let effect = async {
-            for link in self.recorded() {
-                let target = link.target(&self.folder, &self.address);
-                let deadline = Instant::now() + link.drain_timeout.0;
-                let owned = route::owned(&self.state, &self.address);
-                let mut pool = match &self.wish.heir {
-                    Some(heir) => {
-                        let change = PoolChange {
-                            rule: heir.rule.clone(),
-                            add: Endpoints::new(),
-                            drain: &owned - &heir.members,
-                        };
-                        self.ask(target.change(&link.pool, change)).await?
-                    }
-                    None => self.ask(target.release(&link.pool)).await?,
+    async fn vacate(&self) -> Result<Effect, String> {
+        let owned = route::owned(&self.state, &self.address);
+        let mut effect = Effect { departures: self.departures(), ..Effect::default() };
+        for link in self.recorded() {
+            if let Some(heir) = self.wish.heir.as_ref().filter(|heir| heir.shares_pool(&link)) {
+                let change = PoolChange {
+                    rule: heir.rule.clone(),
+                    ..PoolChange::draining(&(&owned - &heir.members))
                 };
-                while !pool.draining.is_empty() && Instant::now() < deadline {
-                    sleep(Duration::from_millis(20)).await;
-                    pool = self.ask(target.read(&link.pool)).await?;
+                if !change.drain.is_empty() {
+                    self.write(self.target(heir).change(&link.pool, change)).await?;
                 }
+            } else if let Some(warning) = self.release(&link, &owned).await? {
+                effect.warning = Some(warning);
+                continue;
             }
-            Ok(Pool::default())
-        };
-        let removed = self
-            .step(Txn::default(), newest.value.clone(), StepStatus::Deleting, None, effect)
-            .await?;
-        Ok(removed.map(|pool| (pool, None)))
+            effect.departures.add(&link, owned.clone(), clock::now());
+        }
+        let departures = std::mem::take(&mut effect.departures);
+        let departures = self.wish.heir.iter().fold(departures, Departures::outside);
+        for departure in departures.departed.iter().filter(|it| !it.link.members.is_empty()) {
+            let link = &departure.link;
+            while !self.busy(departure).await?.is_empty() {
+                if clock::now().since(departure.at) >= link.patience() {
+                    self.ask(self.target(link).evict(&link.pool, &link.members)).await?;
+                    effect.warning = Some("it had not drained within drain_timeout".to_owned());
+                    break;
+                }
+                sleep(link.balancer.pace(true)).await;
+            }
+        }
+        Ok(effect)
     }
 
     /// A write that fails may still have reached the balancer, so its step is left interrupted, and
-    /// the next job's read settles it.
+    /// the next job's read settles it. `None` where the store had moved on.
     async fn step(
         &self,
         mut txn: Txn,
         entry: Entry,
         status: StepStatus,
         note: Option<String>,
-        effect: impl Future<Output = Result<Pool, String>>,
-    ) -> Result<Option<Pool>, String> {
+        effect: impl Future<Output = Result<Effect, String>>,
+    ) -> Result<Option<Effect>, String> {
         let Writer { session, journal, progress } = &*self.writer;
         let report = StepReport::running(self.address.clone(), status.action(), clock::now());
-        let mut entry = journal.begin(&mut txn, &self.state, entry, status, report.started);
+        let entry = journal.begin(&mut txn, &self.state, entry, status, report.started);
         let Some(claim) = session.commit(txn).await.map_err(|error| error.to_string())?.revision()
         else {
             return Ok(None);
         };
         let result = effect.await;
         let mut txn = Txn::default();
-        if result.is_ok() {
-            entry.private.clear();
+        if let Ok(effect) = &result {
+            let private = effect.departures.fields();
             let copies: Vec<_> = self.state.copies(&self.address).map(|copy| &copy.value).collect();
-            Journal::succeed(&mut txn, &self.state, entry, &copies);
+            Journal::succeed(&mut txn, &self.state, Entry { private, ..entry }, &copies);
         }
         self.finish(txn, claim).await?;
-        progress.log(match &result {
-            Ok(_) => report.ended(StepState::Done, clock::now(), note),
-            Err(error) => report.ended(StepState::Failed, clock::now(), Some(error.clone())),
-        });
+        let (state, note) = match &result {
+            Ok(Effect { warning: None, .. }) => (StepState::Done, note),
+            Ok(Effect { warning, .. }) => (StepState::Warned, warning.clone()),
+            Err(error) => (StepState::Failed, Some(error.clone())),
+        };
+        progress.log(report.ended(state, clock::now(), note));
         result.map(Some)
     }
 

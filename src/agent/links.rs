@@ -1,13 +1,9 @@
 //! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
+    sync::Mutex,
     task::JoinSet,
     time::{Instant, sleep_until},
 };
@@ -20,9 +16,9 @@ use crate::{
     store::State,
 };
 
-/// How often a balancer is read for drift, and how often while it drains a member.
-const READ_EVERY: Duration = Duration::from_secs(1);
-const WHILE_DRAINING: Duration = Duration::from_millis(20);
+/// Between the tries of a write that keeps failing.
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 
 /// What a link should be. A change in any of this calls for a new job.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,7 +30,7 @@ pub struct Wish {
     pub asked: Revision,
     /// A balancer that has been restarted has forgotten its pools.
     pub process: Option<ProcessId>,
-    /// The balancer is on its way up, and asking it would only fail.
+    /// The balancer is on its way up, or more members are, and it is too soon for a job.
     pub starting: bool,
     /// The balancer's address, once the snapshot has it.
     pub balancer: Option<Address>,
@@ -58,8 +54,8 @@ struct Tracked {
     report: Option<TargetReport>,
     /// What the balancer was last seen to use, and all that has been recorded for it since.
     holds: Endpoints,
-    /// Pools that the link had before, and that may still be draining.
-    former: BTreeSet<String>,
+    /// Jobs in a row that found the last write unfinished.
+    retries: u32,
     /// It has an entry and has not yet answered this agent, so it may be draining anything.
     unheard: bool,
     due: Instant,
@@ -71,16 +67,20 @@ pub struct Links {
     folder: Folder,
     writer: Arc<Writer>,
     tracked: BTreeMap<Address, Tracked>,
+    /// By the balancer's name.
+    turns: BTreeMap<String, Arc<Mutex<()>>>,
     jobs: JoinSet<(Address, Option<TargetReport>)>,
 }
 
 impl Links {
     pub fn new(folder: Folder, writer: Arc<Writer>) -> Self {
-        Self { folder, writer, tracked: BTreeMap::new(), jobs: JoinSet::new() }
-    }
-
-    pub fn folder(&self) -> &Folder {
-        &self.folder
+        Self {
+            folder,
+            writer,
+            tracked: BTreeMap::new(),
+            turns: BTreeMap::new(),
+            jobs: JoinSet::new(),
+        }
     }
 
     /// Starts a job where one is called for, and tells how the link stands with this wish.
@@ -93,31 +93,30 @@ impl Links {
             answered: None,
             report: None,
             holds: Endpoints::new(),
-            former: BTreeSet::new(),
+            retries: 0,
             unheard: recorded.is_some(),
             due: Instant::now(),
             step: None,
             wanted: true,
         });
         tracked.holds.extend(route::owned(state, address));
-        if let Some(old) = wish.link.clone().and_then(|link| tracked.link.replace(link)) {
-            tracked.former.insert(old.pool);
-        }
-        tracked.former.retain(|pool| tracked.link.as_ref().is_some_and(|link| link.pool != *pool));
+        tracked.link = wish.link.clone().or(tracked.link.take());
         (tracked.wish, tracked.wanted) = (wish, true);
         let wish = &tracked.wish;
         if tracked.running.is_none()
             && !wish.starting
             && (!tracked.is_current() || Instant::now() >= tracked.due)
         {
+            let turn = self.turns.entry(address.part().unwrap_or_default().to_owned()).or_default();
             let job = Job::new(
                 &self.folder,
                 self.writer.clone(),
                 state,
                 address,
                 wish.clone(),
-                tracked.former.clone(),
+                turn.clone(),
             );
+            tracked.retries = if state.is_cut_off(address) { tracked.retries + 1 } else { 0 };
             tracked.step = job
                 .expected()
                 .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
@@ -169,12 +168,14 @@ impl Links {
             let members = wish.iter().flat_map(|wish| &wish.link).flat_map(|link| &link.members);
             tracked.holds = members.chain(&report.draining).copied().collect();
             tracked.unheard = false;
-            if report.draining.is_empty() && wish.as_ref() == Some(&tracked.wish) {
-                tracked.former.clear();
-            }
         }
-        tracked.due =
-            Instant::now() + if report.draining.is_empty() { READ_EVERY } else { WHILE_DRAINING };
+        let pace =
+            tracked.link.as_ref().map(|link| link.balancer.pace(!report.draining.is_empty()));
+        tracked.due = Instant::now()
+            + match pace {
+                Some(pace) if report.error.is_none() || tracked.retries == 0 => pace,
+                _ => clock::back_off(tracked.retries, FIRST_RETRY, SLOWEST_RETRY),
+            };
         tracked.answered = wish;
         // A look that finds all as it was leaves the last result standing, and the store alone.
         match &mut tracked.report {
@@ -213,7 +214,7 @@ impl Links {
         )
     }
 
-    /// The links that may still be using the endpoint, each with its `drain_timeout`.
+    /// The links that may still be using the endpoint, each with the longest that it is waited for.
     pub fn holders<'a>(
         &'a self,
         service: &'a str,
@@ -230,8 +231,8 @@ impl Links {
                 || tracked.holds.contains(&endpoint)
                 || (tracked.unheard && link.service == service);
             // Requests end with the balancer that they came through.
-            let holds = may_hold && tracked.wish.process.is_some();
-            holds.then_some((address, link.drain_timeout.0))
+            let may_be_up = tracked.wish.process.is_some() || !link.balancer.is_builtin();
+            (may_hold && may_be_up).then(|| (address, link.patience()))
         })
     }
 

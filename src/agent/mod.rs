@@ -5,6 +5,7 @@
 //! beyond taking over the claims of the last. Crashes are handled apart, by each process's supervisor.
 
 mod balancers;
+mod departures;
 mod instance_steps;
 mod keyring;
 mod link_steps;

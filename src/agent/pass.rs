@@ -42,11 +42,15 @@ impl Tending {
         (self.phase, self.message) = (phase, Some(message));
     }
 
-    pub fn show(&mut self, entry: &Entry, note: Option<String>) {
+    pub fn show(&mut self, entry: &Entry, state: StepState, note: Option<String>) {
         let running = |step: &InFlight| {
             StepReport::running(entry.address.clone(), step.status.action(), step.since)
         };
-        self.active.extend(entry.step.as_ref().map(|step| StepReport { note, ..running(step) }));
+        self.active.extend(entry.step.as_ref().map(|step| StepReport {
+            state,
+            note,
+            ..running(step)
+        }));
     }
 }
 
@@ -109,7 +113,7 @@ impl Pass<'_> {
         self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
         let provider = self.kinds.provider(record.address.kind());
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
-            let vault = self.processes.keyring.vault_for(&inputs);
+            let vault = self.processes.keyring().vault_for(&inputs);
             revealed_inputs(provider, &vault, &inputs, false).map(|_| inputs)
         });
         checked.map_err(|cause| (Phase::Failed, cause))
@@ -183,7 +187,7 @@ impl Pass<'_> {
 
     pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
         let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
-        tending.show(&entry, None);
+        tending.show(&entry, StepState::Running, None);
     }
 
     /// Takes over the steps that an earlier agent left in flight, and tells whether there were any.

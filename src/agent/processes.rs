@@ -9,16 +9,15 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::sync::Notify;
 
 use super::{
     keyring::Keyring,
-    supervisor::{Mode, Supervisor},
+    supervisor::{Mode, Supervisor, Surroundings},
 };
 use crate::{
+    logs::Keeper,
     model::{
-        Address, Ask, Entry, EntryId, Hash, ProcessReport, ProcessState, Revision, StepStatus,
-        fields,
+        Address, Ask, Entry, EntryId, ProcessReport, ProcessState, Revision, StepStatus, fields,
     },
     os::{
         Folder,
@@ -35,8 +34,8 @@ use crate::{
 pub struct Kept {
     pub supervisor: Supervisor,
     pub listen: Option<SocketAddr>,
-    /// The entry's inputs and their fingerprint, where it is an instance of a service.
-    pub instance: Option<(Instance, Hash)>,
+    /// The entry's inputs, where it is an instance of a service.
+    pub instance: Option<Instance>,
     /// The balancers that had not drained it when it was told to stop.
     pub undrained: Option<String>,
     /// Of the entry from which the above were read.
@@ -44,30 +43,36 @@ pub struct Kept {
 }
 
 pub struct Processes {
-    folder: Folder,
-    pub keyring: Arc<Keyring>,
+    around: Arc<Surroundings>,
+    logs: Keeper,
     kept: BTreeMap<EntryId, Kept>,
     reserved: BTreeMap<u16, Reservation>,
     /// The newest request to try again that has been passed on.
     retried: Revision,
-    wake: Arc<Notify>,
 }
 
 impl Processes {
-    pub fn new(folder: Folder) -> Self {
+    pub fn new(folder: &Folder) -> Self {
         Self {
-            keyring: Arc::new(Keyring::new(folder.clone())),
-            folder,
+            around: Arc::new(Surroundings::new(folder.clone())),
+            logs: Keeper::start(folder),
             kept: BTreeMap::new(),
             reserved: BTreeMap::new(),
             retried: Revision::default(),
-            wake: Arc::default(),
         }
+    }
+
+    pub fn folder(&self) -> &Folder {
+        &self.around.folder
+    }
+
+    pub fn keyring(&self) -> &Keyring {
+        &self.around.keyring
     }
 
     /// Returns when a supervisor has news of its process.
     pub async fn changed(&self) {
-        self.wake.notified().await;
+        self.around.wake.notified().await;
     }
 
     pub fn get(&self, entry: &Entry) -> Option<&Kept> {
@@ -76,6 +81,12 @@ impl Processes {
 
     pub fn report(&self, entry: &Entry) -> Option<ProcessReport> {
         self.get(entry).map(|kept| kept.supervisor.report())
+    }
+
+    /// Also true of an entry that is no process.
+    pub fn has_stopped(&self, entry: &Entry) -> bool {
+        entry.group
+            || self.report(entry).is_some_and(|report| report.state == ProcessState::Stopped)
     }
 
     pub fn reports(&self) -> impl Iterator<Item = (&EntryId, ProcessReport)> {
@@ -115,20 +126,17 @@ impl Processes {
 
     /// Brings the supervisors in line with the snapshot.
     pub fn follow(&mut self, state: &State) {
-        self.keyring.follow(state);
+        self.keyring().follow(state);
         self.kept.retain(|id, _| state.entries.contains_key(id));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group) {
             let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
-            let is_stopped = |copy: &Entry| {
-                self.report(copy).is_some_and(|report| report.state == ProcessState::Stopped)
-            };
             // An update of a process stops the old one, and only then starts the new one.
             let mode = match entry.status() {
                 Some(StepStatus::Updating)
                     if !state
                         .copies(&entry.address)
-                        .all(|old| is_updating(old) || is_stopped(old)) =>
+                        .all(|old| is_updating(old) || self.has_stopped(old)) =>
                 {
                     continue;
                 }
@@ -143,6 +151,7 @@ impl Processes {
                 kept.supervisor.order(mode);
             }
         }
+
         let ports: BTreeSet<u16> =
             self.kept.values().filter_map(|kept| kept.listen).map(|listen| listen.port()).collect();
         self.reserved.retain(|port, _| ports.contains(port));
@@ -167,10 +176,11 @@ impl Processes {
             .and_then(|index| Some((index, fields::parse::<Instance>(&entry.inputs).ok()?)));
         let launch: Option<Launch> = match &instance {
             Some((index, instance)) => Some(instance.launch(*index)),
-            None => builtin::launch(&self.folder, entry),
+            None => builtin::launch(self.folder(), entry),
         };
         let Some(launch) = launch else { return };
         let (id, listen) = (entry.id(), launch.listen);
+        self.logs.limit(&self.folder().log(&id.address), launch.log_limit);
         self.reserved.extend(
             listen
                 .and_then(|listen| port::reserve(listen.port()).ok())
@@ -181,13 +191,9 @@ impl Processes {
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);
-            let (keyring, wake) = (self.keyring.clone(), self.wake.clone());
-            Supervisor::start(&self.folder, id.clone(), launch, mode, last, keyring, wake)
+            Supervisor::start(self.around.clone(), id.clone(), launch, mode, last)
         };
-        let instance = instance.map(|(_, instance)| {
-            let fingerprint = instance.version.fingerprint();
-            (instance, fingerprint)
-        });
+        let instance = instance.map(|(_, instance)| instance);
         self.kept.insert(id, Kept { supervisor, listen, instance, undrained: None, revision });
     }
 

@@ -1,6 +1,6 @@
 //! Tends one route: says what each of its balancers should hold, and sums up how they stand.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::json;
 
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     engine::resolve,
-    model::{Address, Endpoints, Phase, ProcessState, Record, fields},
+    model::{Address, Endpoints, Phase, ProcessState, Record, StepStatus, fields},
     providers::{
         balancer,
         route::{self, Link, Spec},
@@ -18,6 +18,9 @@ use crate::{
     },
     store::Stored,
 };
+
+/// For which a balancer that reloads waits for more instances, to take them all in one write.
+const GATHER_FOR: Duration = Duration::from_secs(1);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let state = pass.state;
@@ -41,9 +44,10 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         .map(|spec| wanted(pass, address, spec))
         .unwrap_or_default();
     // An old link also stays until all that takes its place is ready.
-    let old = state
-        .parts(address)
-        .map(|entry| (entry.address.clone(), Link::recorded(entry).filter(|_| unmet.is_some())));
+    let is_made = |at| state.copies(at).any(|copy| copy.step.is_none());
+    let stays = unmet.is_some() || !wanted.keys().all(is_made);
+    let old = (state.parts(address))
+        .map(|entry| (entry.address.clone(), Link::recorded(entry).filter(|_| stays)));
     let links: BTreeMap<_, _> =
         old.chain(wanted.iter().map(|(at, link)| (at.clone(), Some(link.clone())))).collect();
 
@@ -105,12 +109,17 @@ fn heirs<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
         .state
         .parts(route)
         .filter_map(|entry| Some((entry.address.part()?, Link::recorded(entry)?)));
-    let held: Vec<_> = links
-        .flat_map(|(balancer, link)| route::claims(balancer, &link.pool, &link.rule))
-        .map(|(_, thing)| thing)
-        .collect();
+    let links: Vec<_> = links.collect();
     let inherits = |record: &&Stored<Record>| {
-        pass.kinds.claims(record).iter().any(|thing| held.contains(thing))
+        fields::parse::<Spec>(&record.spec).is_ok_and(|spec| {
+            links.iter().any(|(balancer, link)| {
+                let has_pool = link.pool == spec.pool(&record.address);
+                let is_named = spec.balancers.iter().any(|name| name == balancer);
+                // One that trueup does not run may have been renamed along with the route.
+                (has_pool && !link.balancer.is_builtin())
+                    || (is_named && (has_pool || link.rule == Some(spec.rule())))
+            })
+        })
     };
     pass.state
         .records_of(route::KIND)
@@ -135,26 +144,56 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     }
     let process = entry.and_then(|entry| pass.processes.report(entry));
     let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
-    let pool = state.entry(at).and_then(|entry| Link::recorded(entry)).map(|link| link.pool);
-    let others = state.entries_of(route::KIND).filter(|other| {
-        other.address != *at
-            && other.address.part() == Some(name)
-            && state.records.contains_key(&other.address.root())
-    });
-    let heir = || {
-        others
-            .filter_map(|other| Link::recorded(other))
-            .find(|other| Some(&other.pool) == pool.as_ref())
-    };
+    let recorded = state.entry(at).and_then(|entry| Link::recorded(entry));
+    let link = link.map(|link| Link { members: members(pass, &link.service), ..link });
+    let gathers = link
+        .as_ref()
+        .zip(recorded.as_ref())
+        .is_some_and(|(new, old)| more_are_coming(pass, old, new));
+    let unset = link
+        .as_ref()
+        .or(recorded.as_ref())
+        .map_or(balancer::TIMEOUT, |link| link.balancer.timeout());
     Some(Wish {
-        heir: if link.is_none() { heir() } else { None },
-        link: link.map(|link| Link { members: members(pass, &link.service), ..link }),
+        heir: recorded.filter(|_| link.is_none()).and_then(|old| heir(pass, at, &old)),
+        link,
         asked: state.asked(&at.root()),
         process: process.and_then(|process| process.process),
-        starting: is_coming && !is_up,
-        timeout: record.and_then(|record| record.timeout()).unwrap_or(balancer::TIMEOUT),
+        starting: (is_coming && !is_up) || gathers,
+        timeout: record.and_then(|record| record.timeout()).unwrap_or(unset),
         balancer: entry.map(|_| address),
     })
+}
+
+/// The link that has taken over the pool of one that goes, under another route or another name
+/// for the balancer.
+fn heir(pass: &Pass, at: &Address, old: &Link) -> Option<Link> {
+    let is_wanted = |other: &Address| {
+        let spec = pass.state.records.get(&other.root()).map(|it| fields::parse::<Spec>(&it.spec));
+        spec.into_iter()
+            .flatten()
+            .flat_map(|spec| spec.balancers)
+            .any(|name| other.part() == Some(&name))
+    };
+    let others = pass.state.entries_of(route::KIND).filter(|other| {
+        other.address != *at
+            && (other.address.part() == at.part() || !old.balancer.is_builtin())
+            && is_wanted(&other.address)
+    });
+    others.filter_map(|other| Link::recorded(other)).find(|other| other.shares_pool(old))
+}
+
+/// Whether a write that only adds members, to a pool that has some, had better wait for more.
+fn more_are_coming(pass: &Pass, old: &Link, new: &Link) -> bool {
+    let Ok(service) = Address::new(service::KIND, &new.service) else { return false };
+    let mut steps = pass.state.parts(&service).filter_map(|entry| entry.step.as_ref());
+    new.balancer.reloads()
+        && !old.members.is_empty()
+        && old.members.len() < new.members.len()
+        && old.members.is_subset(&new.members)
+        && steps.any(|step| {
+            step.status == StepStatus::Creating && pass.now.since(step.since) < GATHER_FOR
+        })
 }
 
 /// An instance gets traffic from the end of its create to the start of its delete, while healthy.
@@ -170,8 +209,12 @@ fn members(pass: &Pass, service: &str) -> Endpoints {
         .collect()
 }
 
-/// Through the first of its balancers.
+/// Through the first of its built-in balancers.
 fn url(pass: &Pass, spec: &Spec) -> Option<String> {
-    let entry = pass.state.entry(&balancer_of(pass, spec.balancers.first()?)?.address)?;
-    Some(format!("{}{}", balancer::url(entry)?, spec.rule().path.trim_end_matches('/')))
+    let mut entries = spec
+        .balancers
+        .iter()
+        .filter_map(|name| pass.state.entry(&balancer_of(pass, name)?.address));
+    let base = entries.find_map(|entry| balancer::url(entry))?;
+    Some(format!("{base}{}", spec.rule().path.trim_end_matches('/')))
 }

@@ -1,20 +1,17 @@
 //! Tends one service: gathers the facts, has [`rollout`] decide, and sums up how it stands.
 
-use std::time::Duration;
+use std::net::Ipv4Addr;
 
 use super::{
-    instance_steps::{Halt, Memory, Steps, blame, waiting_note},
-    pass::{Pass, Tending},
+    instance_steps::{self, Halt, Memory, Steps, blame},
+    pass::{Obstacle, Pass, Tending},
 };
 use crate::{
-    model::{Address, Ask, Entry, Phase, StepStatus, fields},
-    providers::service::{self, Instance, Rollout, Version},
-    rollout::{self, Goal, Slot, Stage, Verdict},
+    model::{Address, Ask, Entry, Fields, Phase, Record, StepStatus, fields},
+    providers::service::{self, Instance, Port, Rollout, Version},
+    rollout::{self, Course, Goal, Slot, Stage, Verdict},
     store::Stored,
 };
-
-/// For which a new version with no health check has to stay alive, unless its spec says otherwise.
-const MIN_ALIVE: Duration = Duration::from_secs(1);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let state = pass.state;
@@ -26,16 +23,16 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let mut memory: Memory = fields::parse(&group.private).unwrap_or_default();
     let needed = record.map_or_else(|| pass.dependent(address), |_| None);
     let desired = match record {
-        Some(record) => pass.inputs(record).and_then(|inputs| {
-            Ok((fields::parse::<Version>(&inputs).map_err(|cause| (Phase::Failed, cause))?, inputs))
-        }),
+        Some(record) => desired(pass, record, &memory),
         None => Err((Phase::Working, "it is being deleted".to_owned())),
     };
     if let Ok((wanted, _)) = &desired {
         let resumed = |halt: &Halt| {
             state.requests_for(address).any(|ask| ask.value == Ask::Retry && ask.revision > halt.at)
         };
-        memory.halted.take_if(|halt| halt.version != wanted.fingerprint() || resumed(halt));
+        let wanted = wanted.fingerprint();
+        let anew = memory.halted.take_if(|halt| halt.version != wanted || resumed(halt)).is_some();
+        memory.batch.take_if(|batch| anew || batch.version != wanted);
     }
     let target =
         desired.as_ref().ok().filter(|_| memory.halted.is_none()).map(|(wanted, _)| wanted);
@@ -50,11 +47,9 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             .map_or(0, |last| last + 1),
         None => 0,
     };
-    let settings: Rollout = record
-        .and_then(|record| serde_json::from_value(record.spec.get("rollout")?.clone()).ok())
-        .unwrap_or_default();
-    let goal = goal(count, version.as_ref(), target.is_some(), &memory, settings);
-    let instances: Vec<_> = state.parts(address).filter_map(|entry| observe(pass, entry)).collect();
+    let goal = goal(count, version.as_ref(), target.is_some(), &memory);
+    let observe = |entry| observe(pass, entry, version.as_ref(), memory.good.as_ref());
+    let instances: Vec<_> = state.parts(address).filter_map(observe).collect();
     let (moves, verdict) = rollout::next(&goal, &instances, pass.now);
 
     let mut steps = Steps { pass, address, tending, memory, version, trouble: None };
@@ -63,7 +58,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
     let Steps { mut memory, version, trouble, .. } = steps;
     for entry in state.parts(address) {
-        tending.show(entry, waiting_note(pass, entry));
+        instance_steps::show(pass, entry, tending);
     }
     let Some(record) = record else {
         match needed {
@@ -74,12 +69,13 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         return;
     };
 
-    tending.at_count = verdict == Verdict::Steady;
+    tending.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
     match (trouble, verdict, desired, &memory.halted) {
         (Some(trouble), ..) => tending.stand(trouble),
         (_, Verdict::Working, ..) => {}
+        (_, Verdict::Rolling, ..) => tending.stand((Phase::Working, "its rollout goes on".into())),
         (_, Verdict::Ailing { index, reason }, ..) => {
-            tending.stand((Phase::Failed, blame(pass, &address.with_part(index), &reason)));
+            tending.stand((Phase::Failed, blame(&address.with_part(index), &reason)));
         }
         // What it depends on matters to a rollout, and none is due.
         (_, Verdict::Steady, Err(_), None) if record.is_applied_in(&group) => {
@@ -93,6 +89,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (_, _, Ok((_, inputs)), None) => {
             tending.phase = Phase::Settled;
             pass.fulfil(&mut group, record, inputs);
+            memory.batch = None;
             if let Some(first) = instances.first() {
                 memory.good.clone_from(&version);
                 group.outputs = first.port.map(service::outputs).unwrap_or_default();
@@ -106,35 +103,52 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     pass.save(tending, &group);
 }
 
-fn goal(
-    count: u32,
-    version: Option<&Version>,
-    rolling: bool,
-    memory: &Memory,
-    settings: Rollout,
-) -> Goal {
-    let unprobed = version.is_some_and(|version| !version.is_probed());
+fn desired(pass: &Pass, record: &Record, memory: &Memory) -> Result<(Version, Fields), Obstacle> {
+    let failed = |cause| (Phase::Failed, cause);
+    let inputs = pass.inputs(record)?;
+    let version: Version = fields::parse(&inputs).map_err(failed)?;
+    if memory.good.as_ref().is_none_or(|good| good.fixed != version.fixed) {
+        version.vet(pass.processes.folder()).map_err(failed)?;
+    }
+    Ok((version, inputs))
+}
+
+fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory) -> Goal {
+    let course = match (version, &memory.good) {
+        (None, _) => Course::Stranded,
+        _ if !is_desired => Course::Holding,
+        (Some(new), Some(good)) if (&new.fixed, &new.restarts) != (&good.fixed, &good.restarts) => {
+            Course::Trying { fallback: new.fixed.port == good.fixed.port }
+        }
+        _ => Course::Rolling,
+    };
+    // A rollout that only has to wait keeps what it has done.
+    let batch = memory.batch.as_ref().filter(|_| is_desired || memory.halted.is_some());
     Goal {
         count,
-        version: version.map(Version::fingerprint),
-        rolling,
-        good: memory.good.as_ref().map(Version::fingerprint),
+        course,
         first_port: version.and_then(|version| version.fixed_port(0)),
-        batch: settings.batch,
-        timeout: settings.timeout.0,
-        min_healthy: settings
-            .min_healthy
-            .map_or(if unprobed { MIN_ALIVE } else { Duration::ZERO }, |span| span.0),
+        batch_size: version.map_or(1, |version| version.rollout.batch),
+        batch: batch.map(|batch| batch.indices.clone()).unwrap_or_default(),
+        timeout: version.map_or(Rollout::default().timeout.0, Version::start_timeout),
+        min_healthy: version.map(Version::min_healthy).unwrap_or_default(),
     }
 }
 
-fn observe(pass: &Pass, entry: &Stored<Entry>) -> Option<rollout::Instance> {
+fn observe(
+    pass: &Pass,
+    entry: &Stored<Entry>,
+    current: Option<&Version>,
+    good: Option<&Version>,
+) -> Option<rollout::Instance> {
     let kept = pass.processes.get(entry)?;
-    let (instance, fingerprint) = kept.instance.as_ref()?;
+    let (instance, index) = (kept.instance.as_ref()?, entry.address.index()?);
+    let runs = |version: Option<&Version>| version.is_some_and(|it| it.is_run_by(instance, index));
     let service = entry.address.name();
     Some(rollout::Instance {
-        slot: Slot { index: entry.address.index()?, generation: entry.generation },
-        version: fingerprint.clone(),
+        slot: Slot { index, generation: entry.generation },
+        current: runs(current),
+        proven: runs(good),
         port: instance.port,
         stage: match &entry.step {
             Some(step) if step.status == StepStatus::Deleting => Stage::Deleting(step.since),
@@ -150,18 +164,23 @@ fn observe(pass: &Pass, entry: &Stored<Entry>) -> Option<rollout::Instance> {
     })
 }
 
-/// Passes on new health checks and ways of stopping, which need no restart.
-fn retune(pass: &Pass, address: &Address, tending: &mut Tending, version: &Version) {
-    for entry in
-        pass.state.parts(address).filter(|entry| !pass.state.claims.contains_key(&entry.address))
-    {
-        if let Some((instance, _)) =
-            pass.processes.get(entry).and_then(|kept| kept.instance.as_ref())
-            && instance.version.fixed == version.fixed
-            && instance.version != *version
-        {
-            let inputs = fields::of(&Instance { version: version.clone(), port: instance.port });
-            pass.save(tending, &Entry { inputs, ..entry.value.clone() });
+/// Passes on what needs no restart: new health checks and ways of stopping, and another automatic
+/// port where one has been taken, as it may be after a reboot.
+fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &Version) {
+    let state = pass.state;
+    for entry in state.parts(address).filter(|entry| !state.claims.contains_key(&entry.address)) {
+        let Some((kept, index)) = pass.processes.get(entry).zip(entry.address.index()) else {
+            continue;
+        };
+        let Some(old) = kept.instance.clone().filter(|old| version.is_run_by(old, index)) else {
+            continue;
+        };
+        let mut new = Instance { version: version.at(index), port: old.port };
+        if version.fixed.port == Some(Port::Auto) && kept.supervisor.report().port_taken {
+            new.port = pass.processes.free_port(Ipv4Addr::LOCALHOST.into()).ok().or(old.port);
+        }
+        if new != old {
+            pass.save(tending, &Entry { inputs: fields::of(&new), ..entry.value.clone() });
         }
     }
 }

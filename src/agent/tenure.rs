@@ -3,7 +3,7 @@
 use std::{fs, io, path::PathBuf, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Agent, Round, processes::Processes};
@@ -13,7 +13,7 @@ use crate::{
     os::{
         self, Folder,
         lock::Lock,
-        process::{Process, Signal},
+        process::{Process, Reach, Signal},
     },
     providers::process::roster::{self, Enrolled},
     store::{self, State, StoreError},
@@ -22,16 +22,42 @@ use crate::{
 /// After a failure of the store. Supervisors carry on meanwhile.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// An agent that is asked to leave and does not is killed, which harms no service.
+const LEAVE_WITHIN: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stay {
     Always,
+    /// The same, and an agent that is running already is asked to leave.
+    InPlaceOfAny,
     UntilIdle,
 }
 
 fn become_agent(folder: &Folder) -> io::Result<Option<Lock>> {
-    let Some(lock) = Lock::acquire(&folder.agent_lock())? else { return Ok(None) };
-    lock.sign(&serde_json::to_vec(&os::process::identify(std::process::id())?)?)?;
-    Ok(Some(lock))
+    Lock::acquire(&folder.agent_lock())?.map(sign).transpose()
+}
+
+fn sign(lock: Lock) -> io::Result<Lock> {
+    lock.sign(&serde_json::to_vec(&os::process::identify(std::process::id())?)?).map(|()| lock)
+}
+
+/// Signals whoever has the agent's lock, until that is free.
+async fn oust(folder: &Folder, signal: Signal) -> io::Result<Lock> {
+    loop {
+        if let Some(lock) = Lock::acquire(&folder.agent_lock())? {
+            return Ok(lock);
+        }
+        match holder(folder).map(|holder| Process::find(&holder)).transpose()?.flatten() {
+            Some(agent) => {
+                agent.signal(signal);
+                if timeout(LEAVE_WITHIN, agent.ended()).await.is_err() {
+                    agent.signal(Signal::KILL);
+                }
+                sleep(Duration::from_millis(1)).await;
+            }
+            None => sleep(Duration::from_millis(5)).await,
+        }
+    }
 }
 
 fn holder(folder: &Folder) -> Option<ProcessId> {
@@ -41,24 +67,28 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
 pub async fn run(stack: &Stack, stay: Stay, stop: &CancellationToken) -> ops::Result<()> {
     os::process::raise_file_limit();
     let folder = &stack.folder;
+    let failed = |error| Error::Failed(format!("cannot become the agent: {}", root_cause(&error)));
     loop {
-        let lock = become_agent(folder).map_err(|error| {
-            Error::Failed(format!("cannot become the agent: {}", root_cause(&error)))
-        })?;
-        let lock = match (lock, stay) {
+        let lock = match (become_agent(folder).map_err(failed)?, stay) {
             (Some(lock), _) => lock,
             (None, Stay::UntilIdle) => return Ok(()),
+            (None, Stay::InPlaceOfAny) => {
+                match stop.run_until_cancelled(oust(folder, Signal::TERM)).await {
+                    Some(lock) => sign(lock.map_err(failed)?).map_err(failed)?,
+                    None => return Ok(()),
+                }
+            }
             (None, Stay::Always) => {
                 let pid = holder(folder)
                     .map(|holder| format!(" (pid {})", holder.pid))
                     .unwrap_or_default();
                 return Err(Error::Failed(format!(
-                    "an agent is already running here{pid}; ending it leaves the services running"
+                    "an agent is already running here{pid}; --take-over replaces it, and leaves the services running"
                 )));
             }
         };
         tracing::info!("the agent is up, as pid {}", std::process::id());
-        let mut processes = Processes::new(folder.clone());
+        let mut processes = Processes::new(folder);
         let worked = work(stack, &mut processes, &lock, stay, stop).await;
         // No supervisor may be in the middle of a start once another agent can take over.
         processes.dismiss().await;
@@ -128,7 +158,7 @@ async fn stop_strays(folder: &Folder, state: &State) {
                 "stopping pid {}, which the state does not know of",
                 enrolled.process.pid
             );
-            process.stop(enrolled.launch.signal(), enrolled.launch.stop_timeout).await;
+            enrolled.launch.stop(process).await;
         }
         let _ = fs::remove_file(file);
     };
@@ -138,25 +168,17 @@ async fn stop_strays(folder: &Folder, state: &State) {
 /// Kills the folder's agent and every process that it runs, and records nothing: this is for a
 /// folder that is about to be removed. The lock that it returns keeps a new agent out until then.
 pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
-    let lock = loop {
-        if let Some(lock) = Lock::acquire(&folder.agent_lock())? {
-            break lock;
-        }
-        match holder(folder).map(|holder| Process::find(&holder)).transpose()?.flatten() {
-            Some(agent) => {
-                agent.kill();
-                agent.ended().await;
-            }
-            None => sleep(Duration::from_millis(5)).await,
-        }
-    };
+    let lock = oust(folder, Signal::KILL).await?;
     let mut running = Vec::new();
     for enrolled in roster::all(folder) {
         match Process::find(&enrolled.process)? {
             Some(process) => running.push(process),
-            None => os::process::kill_leftovers(&enrolled.process, &enrolled.mark),
+            None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
         }
     }
-    join_all(running.into_iter().map(|process| process.stop(Signal::KILL, Duration::ZERO))).await;
+    join_all(
+        running.into_iter().map(|process| process.stop(Reach::Tree, Signal::KILL, Duration::ZERO)),
+    )
+    .await;
     Ok(lock)
 }

@@ -5,6 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
 
+use super::logs::Logs;
 use crate::{
     demo::Sample,
     model::{Revision, Span, fields},
@@ -137,6 +138,13 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
+    /// Replace a service's instances as a rollout does, or one of them
+    Restart {
+        /// A service, or one instance as web[2]
+        name: String,
+        #[command(flatten)]
+        expected: Expectation,
+    },
     /// Remove one record and what it made; asks first
     Delete {
         address: String,
@@ -167,6 +175,8 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Show what instances have written, merged
+    Logs(Logs),
     /// Show who changed what, when, and what came of it
     History {
         address: Option<String>,
@@ -188,9 +198,14 @@ pub enum Command {
     State(StateCommand),
     /// Run the agent in the foreground; it stays when idle
     Agent {
+        /// Replace an agent that is running; no service notices
+        #[arg(long)]
+        take_over: bool,
         #[arg(long, hide = true)]
         until_idle: bool,
     },
+    /// Print a systemd unit that keeps this folder's agent running
+    Unit,
     #[command(hide = true)]
     Proxy {
         #[arg(long)]

@@ -3,10 +3,13 @@
 mod args;
 mod documents;
 mod exit;
+mod logs;
 mod operation;
 mod output;
 mod past;
 mod state;
+mod status;
+mod unit;
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -22,7 +25,7 @@ use crate::{
     engine::Limits,
     manifest::Manifest,
     model::{Revision, text::root_cause},
-    ops::{Edit, Error, Request, Result, Stack},
+    ops::{self, Edit, Error, Request, Result, Stack},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
     proxy,
@@ -95,12 +98,16 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
             return documents::plan(options, &scope.names, check).await;
         }
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
-        Some(Command::Status { check }) => return documents::status(options, check).await,
+        Some(Command::Status { check }) => return status::status(options, check).await,
         Some(Command::History { address, limit }) => {
             return past::history(options, address.as_deref(), limit).await;
         }
         Some(Command::State(command)) => return state::dispatch(command, options).await,
-        Some(Command::Agent { until_idle }) => return run_agent(options, until_idle).await,
+        Some(Command::Logs(asked)) => return logs::logs(options, asked).await,
+        Some(Command::Unit) => return unit::unit(options),
+        Some(Command::Agent { until_idle, take_over }) => {
+            return run_agent(options, until_idle, take_over).await;
+        }
         Some(Command::Proxy { listen, control }) => {
             start_log();
             return done(
@@ -120,6 +127,10 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         }
         Some(Command::Start { name, expected }) => change(name, Edit::Start, expected),
         Some(Command::Stop { name, expected }) => change(name, Edit::Stop, expected),
+        Some(Command::Restart { name, expected }) => {
+            let (name, index) = ops::split_index(&name)?;
+            change(name.to_owned(), Edit::Restart(index), expected)
+        }
         Some(Command::Delete { address, expected }) => {
             Request::Delete { name: address, guard: expected.into() }
         }
@@ -154,13 +165,14 @@ fn start_log() {
         .init();
 }
 
-async fn run_agent(options: &Options, until_idle: bool) -> Result<Exit> {
+async fn run_agent(options: &Options, until_idle: bool, take_over: bool) -> Result<Exit> {
     start_log();
     let stop = signals::stop_requests(true).map_err(failed)?;
     let (stack, stay) = if until_idle {
         (options.stack().await?, Stay::UntilIdle)
     } else {
-        (Stack::create(&options.project()?).await?, Stay::Always)
+        let stay = if take_over { Stay::InPlaceOfAny } else { Stay::Always };
+        (Stack::create(&options.project()?).await?, stay)
     };
     agent::run(&stack, stay, &stop).await.map(|()| Exit::Done)
 }

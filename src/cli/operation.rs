@@ -107,11 +107,9 @@ impl Terminal {
             });
             return output::json(&event);
         }
-        let Some(took) =
-            took.filter(|_| (step.action, step.state) != (Action::Read, StepState::Done))
-        else {
+        if !is_printed(step) {
             return;
-        };
+        }
         let (tone, sign) = ops::step_look(step.state);
         let note = step.note.as_deref().unwrap_or_default();
         output::line(
@@ -120,11 +118,15 @@ impl Terminal {
                 "{sign} {:<8} {:<24} {:>6}  {note}",
                 step.status(),
                 step.address,
-                text::brief(took)
+                took.map(text::brief).unwrap_or_default()
             )
             .trim_end(),
         );
     }
+}
+
+fn is_printed(step: &StepReport) -> bool {
+    step.state != StepState::Running && (step.action, step.state) != (Action::Read, StepState::Done)
 }
 
 fn progress_line(operation: &Operation) -> String {
@@ -182,9 +184,7 @@ impl Operator for Terminal {
     fn step(&self, report: &StepReport) {
         match self.progress_shown.try_lock() {
             Ok(mut shown) => {
-                if report.ended.is_some()
-                    && (report.action, report.state) != (Action::Read, StepState::Done)
-                {
+                if is_printed(report) {
                     clear(&mut shown);
                 }
                 self.print(report);

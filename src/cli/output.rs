@@ -43,8 +43,18 @@ pub fn json(document: &impl Serialize) {
     let _ = whole_json(&(serde_json::to_string(document).unwrap_or_default() + "\n"));
 }
 
-/// JSON itself escapes only some of the characters that steer a terminal.
 pub fn whole_json(text: &str) -> io::Result<()> {
+    page(&safe_json(text))
+}
+
+/// Text that is safe to show as it is.
+pub fn page(text: &str) -> io::Result<()> {
+    let mut stdout = stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+}
+
+/// JSON itself escapes only some of the characters that steer a terminal.
+pub fn safe_json(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         if c > '~' && steers(c) {
@@ -53,8 +63,7 @@ pub fn whole_json(text: &str) -> io::Result<()> {
             safe.push(c);
         }
     }
-    let mut stdout = stdout().lock();
-    stdout.write_all(safe.as_bytes()).and_then(|()| stdout.flush())
+    safe
 }
 
 /// Rows in aligned columns, under a header.

@@ -2,7 +2,7 @@
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
-    model::{Difference, Outcome, fields, text},
+    model::{Difference, Outcome, Verb, fields, text},
     ops::{self, Event, Result, Standing, Tone, What},
 };
 
@@ -50,6 +50,7 @@ fn row(event: &Event) -> (Tone, Vec<String>) {
     let what = match event.what {
         What::Created => Some("created".to_owned()),
         What::Deleted => Some("deleted".to_owned()),
+        What::Changed if event.author.verb == Verb::Restart => Some("restarted".to_owned()),
         What::Changed if changed.is_empty() => Some("the same spec".to_owned()),
         What::Changed => Some(changed),
         What::Steps => None,

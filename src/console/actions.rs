@@ -160,6 +160,17 @@ impl Console {
         self.ask(title, prompt, vec![(Tone::Plain, effect)], OnYes::Perform(vec![request]))
     }
 
+    pub fn restart(&mut self) -> Vec<Effect> {
+        let Some(record) = self.selected_service() else {
+            return self.decline("only a service restarts; select one");
+        };
+        let instances = text::counted(service::desired(&record.spec) as usize, "instance");
+        let lines = vec![(Tone::Plain, format!("This replaces {instances}, a batch at a time."))];
+        let request = change(&record.address, Edit::Restart(None), Some(record.revision));
+        let prompt = format!("Restart {}?", record.address);
+        self.ask("Restart", prompt, lines, OnYes::Perform(vec![request]))
+    }
+
     pub fn delete(&mut self) -> Vec<Effect> {
         let Some((address, _)) = self.selection() else {
             return self.decline("nothing is selected");

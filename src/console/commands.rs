@@ -70,6 +70,7 @@ pub const COMMANDS: &[Command] = &[
     command(&[Char('s')], "s", "type a service's count", Console::ask_count)
         .hinted(|c| when(c.selected_service().is_some(), "count")),
     command(&[Char('S')], "S", "stop or start a service; asks first", Console::toggle),
+    command(&[Char('R')], "R", "restart a service, as a rollout; asks first", Console::restart),
     command(&[Char('D')], "D", "delete a record and what it made; asks first", Console::delete),
     command(&[Char(' ')], "Space", "mark a row", Console::mark)
         .hinted(|c| when(!c.rows.is_empty(), "mark")),

@@ -80,15 +80,7 @@ fn shop() -> Console {
         let process =
             Some(ProcessId { boot: String::new(), pid: 500 + i32::from(index), started: 0 });
         let (state, port) = (ProcessState::Healthy, Some(9100_u16 + index));
-        let report = ProcessReport {
-            state,
-            process,
-            port,
-            since: NOW,
-            restarts: 0,
-            crashes: 0,
-            reason: None,
-        };
+        let report = ProcessReport { state, process, ..ProcessReport::starting(port, NOW) };
         txn.put(keys::entry(&entry.id()), &entry).put(keys::process(&entry.id()), &report);
     }
     for (address, ports) in [("route.shop[edge-a]", 9100..9103), ("route.shop[edge-b]", 9100..9102)]

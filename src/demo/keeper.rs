@@ -22,7 +22,8 @@ pub struct Keeper(Child);
 
 impl Keeper {
     pub async fn start() -> io::Result<(Self, Folder)> {
-        let mut command = Command::from(launch::Program::trueup(&["demo-keeper"]).command());
+        let mut command = Command::new(launch::SELF);
+        command.arg0("trueup").arg("demo-keeper");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut line = String::new();
         BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?)

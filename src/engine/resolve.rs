@@ -84,7 +84,7 @@ pub fn predicted(
         known &= value.is_some();
         Ok(value)
     };
-    let written = provider.inputs(&record.spec);
+    let written = fields::overlaid(&provider.inputs(&record.spec), record.extra.clone());
     match template::fill(&written, |field| provider.syntax(field), lookup) {
         Ok(inputs) => Resolved { inputs, known, lack },
         Err(why) => Resolved { inputs: written, known: false, lack: Some(why) },

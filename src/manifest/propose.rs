@@ -43,6 +43,7 @@ impl Manifest {
                     manifest: declared.spec.clone(),
                     changed_by: actor.to_owned(),
                     changed_at: now,
+                    extra: live.map(|live| live.extra.clone()).unwrap_or_default(),
                     ..Record::new(address.clone(), checked.spec.clone(), checked.dependencies())
                 };
                 for (name, path) in &checked.secrets {
@@ -58,9 +59,13 @@ impl Manifest {
                         }),
                     }
                 }
+                if let Err(problem) = kind.gather(&mut record) {
+                    let subject = Some(problem.subject(address));
+                    missing.push(Mistake { line: None, subject, message: problem.message });
+                }
                 let is_same = |live: &Stored<Record>| {
-                    (&live.spec, &live.manifest, &live.secrets)
-                        == (&record.spec, &record.manifest, &record.secrets)
+                    (&live.spec, &live.manifest, &live.secrets, &live.extra)
+                        == (&record.spec, &record.manifest, &record.secrets, &record.extra)
                 };
                 if !live.is_some_and(is_same) {
                     proposed.insert(address.clone(), Some(record));

@@ -33,7 +33,10 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
             continue;
         }
         let mut reported = BTreeSet::new();
-        for (field, thing) in kind.claims(address, &checked.spec) {
+        let on_others = checked.mentions.iter().filter_map(|Mention { address: other, .. }| {
+            kind.claims_on(&checked.spec, other, &specs.get(other)?.spec)
+        });
+        for (field, thing) in kind.claims(address, &checked.spec).into_iter().chain(on_others) {
             let owner = *claimed.entry(thing.clone()).or_insert(address);
             if owner != address && reported.insert(field) {
                 report(Problem::at(field, format!("{thing} already belongs to {owner}")));

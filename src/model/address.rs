@@ -80,6 +80,11 @@ impl Address {
         Self { text, ..*self }
     }
 
+    /// `service.web.3`, which needs no quotes in a shell.
+    pub fn file_stem(&self) -> String {
+        self.text.trim_end_matches(']').replace('[', ".")
+    }
+
     pub fn as_str(&self) -> &str {
         &self.text
     }

@@ -58,6 +58,7 @@ pub enum Verb {
     Set,
     Start,
     Stop,
+    Restart,
     Delete,
     Destroy,
     Refresh,
@@ -78,6 +79,7 @@ impl Verb {
             self,
             Self::Apply
                 | Self::Set
+                | Self::Restart
                 | Self::Delete
                 | Self::Destroy
                 | Self::Reconcile
@@ -92,6 +94,7 @@ impl Verb {
             Self::Set => "set",
             Self::Start => "start",
             Self::Stop => "stop",
+            Self::Restart => "restart",
             Self::Delete => "delete",
             Self::Destroy => "destroy",
             Self::Refresh => "refresh",

@@ -25,6 +25,9 @@ pub struct Record {
     /// The fingerprint of each secret that the spec names, as of the last apply.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, String>,
+    /// Inputs that come from neither the spec nor a reference, as a service's count of restarts.
+    #[serde(default, skip_serializing_if = "Fields::is_empty")]
+    pub extra: Fields,
     /// Of its latest change in the history.
     #[serde(default)]
     pub serial: u64,
@@ -42,18 +45,22 @@ impl Record {
             spec,
             dependencies,
             secrets: BTreeMap::new(),
+            extra: Fields::new(),
             serial: 0,
             changed_by: String::new(),
             changed_at: Timestamp::default(),
         }
     }
 
-    /// What an entry bears once this is applied in full: the hash, with the secrets' values in it.
+    /// What an entry bears once this is applied in full: the hash, with the secrets' values and
+    /// the extra inputs in it.
     pub fn stamp(&self) -> Hash {
-        if self.secrets.is_empty() {
-            return self.hash.clone();
-        }
-        Hash::of_bytes(&serde_json::to_vec(&(&self.hash, &self.secrets)).unwrap_or_default())
+        let parts = match (self.secrets.is_empty(), self.extra.is_empty()) {
+            (true, true) => return self.hash.clone(),
+            (_, true) => serde_json::to_vec(&(&self.hash, &self.secrets)),
+            (_, false) => serde_json::to_vec(&(&self.hash, &self.secrets, &self.extra)),
+        };
+        Hash::of_bytes(&parts.unwrap_or_default())
     }
 
     pub fn is_applied_in(&self, entry: &Entry) -> bool {

@@ -35,7 +35,7 @@ pub struct Convergence {
     pub revision: Revision,
     pub phase: Phase,
     pub message: Option<String>,
-    /// The desired number of instances is up, if perhaps on the last good version.
+    /// The desired number of instances is up, if perhaps not all on the desired version.
     pub at_count: bool,
 }
 
@@ -67,8 +67,34 @@ pub struct ProcessReport {
     pub restarts: u32,
     /// Exits in a row, each soon after its start.
     pub crashes: u32,
-    /// Why it last exited, or why its health check fails.
+    /// Why it is not healthy.
     pub reason: Option<String>,
+    /// How its last process ended.
+    #[serde(default)]
+    pub last_exit: Option<String>,
+    /// When it is started again, while it backs off.
+    #[serde(default)]
+    pub next_try: Option<Timestamp>,
+    /// It cannot start, since something else listens on its port.
+    #[serde(default)]
+    pub port_taken: bool,
+}
+
+impl ProcessReport {
+    pub fn starting(port: Option<u16>, since: Timestamp) -> Self {
+        Self {
+            state: ProcessState::Starting,
+            process: None,
+            port,
+            since,
+            restarts: 0,
+            crashes: 0,
+            reason: None,
+            last_exit: None,
+            next_try: None,
+            port_taken: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -22,6 +22,25 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
+/// Leaves out the escape sequences that only colour text or clear the rest of its line.
+pub fn without_colours(text: &str) -> Cow<'_, str> {
+    let mut pieces = text.split("\x1b[");
+    let mut plain = Cow::Borrowed(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        let code = piece.trim_start_matches(|c: char| c.is_ascii_digit() || ";:".contains(c));
+        match code.strip_prefix(['m', 'K']) {
+            Some(rest) => plain.to_mut().push_str(rest),
+            None => plain.to_mut().extend(["\x1b[", piece]),
+        }
+    }
+    plain
+}
+
+/// `512 B`, `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().iec().to_string()
+}
+
 /// At most `longest` characters, the last being `…` where some were cut.
 pub fn shorten(text: &str, longest: usize) -> String {
     if text.chars().nth(longest).is_none() {
@@ -113,6 +132,11 @@ mod tests {
     #[test]
     fn escape_sequences_are_spelled_out() {
         assert_eq!(printable("a\x1b[2J\u{9b}\nü"), r"a\u{1b}[2J\u{9b}\nü");
+    }
+
+    #[test]
+    fn only_colours_are_left_out() {
+        assert_eq!(without_colours("\x1b[1;31mred\x1b[m\x1b[K \x1b[2J\x1b["), "red \x1b[2J\x1b[");
     }
 
     #[test]

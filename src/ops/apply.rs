@@ -177,10 +177,6 @@ pub async fn apply(run: &Run<'_>, names: &[String], may_remove: bool) -> Result<
     run.execute(&plan, &state, &follower, &mut summary).await.map_err(Error::after_commit)?;
     restore_twins(run, &plan, &follower, &mut summary).await.map_err(Error::after_commit)?;
     if !summary.is_clean() || run.cancel.is_cancelled() {
-        // What the agent can do without the steps that did not succeed is still its to do.
-        if super::wants_agent(&run.stack.kinds, &state) {
-            summary.warnings.extend(run.stack.summon_agent().await.err());
-        }
         return Ok(summary);
     }
     // What needed no step may still be down, as after a reboot, and apply ends with all of it up.

@@ -1,4 +1,4 @@
-//! `scale`, `set`, `start`, `stop` and `rollback`: one write to one record, and then its consequences.
+//! `scale`, `set`, `start`, `stop`, `restart` and `rollback`: one write to one record, and then its consequences.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// For which a write that keeps meeting others is tried again.
-const CONTEND_FOR: Duration = Duration::from_secs(60);
+const CONTEND_FOR: Duration = Duration::from_mins(1);
 
 const OVERTAKEN_AT_MOST: usize = 100;
 
@@ -61,7 +61,8 @@ async fn change_at(
         Edit::Scale(_) => {
             format!("{address} {} → {}", service::count(&earlier), service::count(&after.spec))
         }
-        Edit::Start | Edit::Stop => address.to_string(),
+        Edit::Start | Edit::Stop | Edit::Restart(None) => address.to_string(),
+        Edit::Restart(Some(index)) => address.with_part(index).to_string(),
         Edit::Set(_) => format!("{address} {changed}"),
         Edit::Restore(revision, _) => format!("{address} as at revision {revision}: {changed}"),
     };
@@ -110,18 +111,28 @@ async fn commit(
         }
         let before = stored.map_or(&blank, |stored| &stored.value);
         let checked = edit.make(kind, before)?;
-        if let Some(same) = stored.filter(|stored| stored.spec == checked.spec) {
+        let is_restart = matches!(edit, Edit::Restart(_));
+        if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
             return Ok((Some(same.clone()), same.clone()));
         }
         let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
         (after.changed_by, after.changed_at) = (run.stack.actor.clone(), clock::now());
         if let Some(stored) = stored {
             (after.manifest, after.secrets) = (stored.manifest.clone(), stored.secrets.clone());
+            after.extra.clone_from(&stored.extra);
+        }
+        if let Edit::Restart(index) = edit {
+            service::restart(&mut after, *index);
         }
         let mut txn = Txn::default();
         // A count or a stop has no use for secrets, and must work without them.
-        if edit.kind().is_none() {
+        if !edit.is_count() {
             seal(run, &checked, &mut after, &mut txn).await?;
+        }
+        // One instance's restart must not roll the others.
+        if !edit.is_count() && !matches!(edit, Edit::Restart(Some(_))) {
+            kind.gather(&mut after)
+                .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
         }
         if stored.is_some() && !confirmed {
             confirmed = confirm_step(run, kind, edit, &state, before, &after).await?;
@@ -215,14 +226,14 @@ async fn converge(
     let mut newest = records::referrers(run.store(), &scope).await?;
     let routes: Vec<_> =
         newest.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
-    // A count is nobody's input, so only `set` has dependents to bring up to date.
-    while !newest.is_empty() && edit.kind().is_none() {
+    // A count is nobody's input, so only other changes have dependents to bring up to date.
+    while !newest.is_empty() && !edit.is_count() {
         scope.extend(newest.iter().cloned());
         newest = &records::referrers(run.store(), &newest).await? - &scope;
     }
     let follower = Follower::start(run, &scope.iter().chain(&routes).cloned().collect()).await?;
     if run.stack.kinds.is_delegated(address) {
-        let until = if edit.kind().is_some() { Until::Counted } else { Until::Settled };
+        let until = if edit.is_count() { Until::Counted } else { Until::Settled };
         // Without a write, the agent's last report may be from before a crash or a reboot.
         let ask = if matches!(edit, Edit::Scale(_)) { Ask::Look } else { Ask::Retry };
         let revision = if written { record.revision } else { follower.ask([address], ask).await? };

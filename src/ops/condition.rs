@@ -1,19 +1,11 @@
 //! Where a record stands, in a word, from all that the store knows of it.
 
-use std::collections::BTreeSet;
-
-use serde::Serialize;
-
 use super::Tone;
 use crate::{
     engine::{self, Providers, identity, resolve},
-    model::{
-        Action, Address, Entry, Observation, Phase, ProcessId, ProcessState, StepStatus,
-        text::listed,
-    },
-    os,
+    model::{Action, Address, Entry, Observation, Phase, text::listed},
     providers::{Kinds, route, service},
-    store::{State, Stored},
+    store::State,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -178,67 +170,4 @@ impl Condition {
             }
         }
     }
-}
-
-/// One instance, or one built-in balancer, as the agent last reported it.
-#[derive(Clone, Debug, Serialize)]
-pub struct InstanceView {
-    pub index: u32,
-    pub state: ProcessState,
-    pub host: &'static str,
-    pub pid: Option<i32>,
-    pub port: Option<u16>,
-    pub restarts: u32,
-    pub reason: Option<String>,
-    #[serde(skip)]
-    process: Option<ProcessId>,
-}
-
-impl InstanceView {
-    /// Holds the report against the machine, since no agent may have been there to keep it true.
-    pub(super) fn confirmed(self) -> Self {
-        match &self.process {
-            Some(process) if !os::process::is_alive(process) => {
-                let state = if self.state >= ProcessState::Draining {
-                    ProcessState::Stopped
-                } else {
-                    ProcessState::Crashed
-                };
-                Self { state, pid: None, reason: Some("it is not running".to_owned()), ..self }
-            }
-            _ => self,
-        }
-    }
-}
-
-pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
-    let view = |entry: &Stored<Entry>| {
-        let report = state.processes.get(&entry.id());
-        let process = report.and_then(|report| report.process.clone());
-        let state = match (report.map(|report| report.state), entry.status()) {
-            (Some(late @ (ProcessState::Stopping | ProcessState::Stopped)), _) => late,
-            (_, Some(StepStatus::Deleting)) => ProcessState::Draining,
-            (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
-            (Some(reported), _) => reported,
-        };
-        InstanceView {
-            index: entry.address.index().unwrap_or(0),
-            state,
-            host: "local",
-            pid: process.as_ref().map(|process| process.pid),
-            port: report.and_then(|report| report.port),
-            restarts: report.map_or(0, |report| report.restarts),
-            reason: report.and_then(|report| report.reason.clone()).map(|reason| {
-                if state == ProcessState::Healthy { format!("earlier: {reason}") } else { reason }
-            }),
-            process,
-        }
-    };
-    state.family(address).filter(|entry| !entry.group).map(view).collect()
-}
-
-/// How many indices have a healthy instance. During a rollout one may have two.
-pub fn ready(instances: &[InstanceView]) -> usize {
-    let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
-    healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
 }

@@ -21,6 +21,8 @@ pub enum Edit {
     Scale(Count),
     Start,
     Stop,
+    /// Of every instance, or of the one at an index. The spec stays as it is.
+    Restart(Option<u32>),
     Set(Vec<Assignment>),
     /// The whole spec, as it was at an earlier revision.
     Restore(Revision, Fields),
@@ -88,6 +90,7 @@ impl Edit {
             Self::Scale(_) => Verb::Scale,
             Self::Start => Verb::Start,
             Self::Stop => Verb::Stop,
+            Self::Restart(_) => Verb::Restart,
             Self::Set(_) => Verb::Set,
             Self::Restore(..) => Verb::Rollback,
         }
@@ -96,6 +99,11 @@ impl Edit {
     /// The kind that it is for, unless it is for any.
     pub fn kind(&self) -> Option<&'static str> {
         (!matches!(self, Self::Set(_) | Self::Restore(..))).then_some(service::KIND)
+    }
+
+    /// Whether it changes only how many instances run.
+    pub(super) fn is_count(&self) -> bool {
+        matches!(self, Self::Scale(_) | Self::Start | Self::Stop)
     }
 
     /// The record's spec with this edit made, checked by itself.
@@ -126,6 +134,20 @@ impl Edit {
                     now => set("instances", (now + step).into()),
                 }
             }
+            Self::Restart(_) if service::desired(&record.spec) == 0 => {
+                let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
+                return Err(Error::Invalid(format!(
+                    "{address} has no instance to restart; `trueup {verb}` brings it back"
+                )));
+            }
+            &Self::Restart(Some(index)) if index >= service::count(&record.spec) => {
+                return Err(Error::Missing(format!(
+                    "there is no {}; the last is {}",
+                    address.with_part(index),
+                    address.with_part(service::count(&record.spec) - 1)
+                )));
+            }
+            Self::Restart(_) => {}
             Self::Restore(_, earlier) => spec.clone_from(earlier),
             Self::Set(assignments) => {
                 assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;
@@ -157,7 +179,7 @@ impl Assignment {
     }
 }
 
-fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
+pub(super) fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
     let describe = |(address, problem): (Address, schema::Problem)| {
         format!("{}: {}", problem.subject(&address), problem.message)
     };
@@ -177,7 +199,13 @@ pub(super) async fn check_relations(
     let (address, store) = (&before.address, &*stack.store);
     let claims_more = kind.claims(address, &after.spec) != kind.claims(address, &before.spec);
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
-    let names_other = kind.check(&before.spec).mentions != after.mentions;
+    let claims_other = |other: &schema::Mention| {
+        let [old, new] = [&before.spec, &after.spec]
+            .map(|spec| kind.claims_on(spec, &other.address, &Fields::new()));
+        old != new
+    };
+    let names_other = kind.check(&before.spec).mentions != after.mentions
+        || after.mentions.iter().any(claims_other);
     if !(claims_more || offers_other || names_other) {
         return Ok(());
     }

@@ -13,7 +13,7 @@ use super::{Result, Summary, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
     model::{Action, Address, Ask, Id, Phase, Revision, Span, StepState, TargetReport, Verb},
-    store::{Range, State, StoreError, Txn, Watch, keys},
+    store::{State, StoreError, Txn, Watch, keys},
 };
 
 /// How often someone who waits makes sure that there still is an agent.
@@ -22,7 +22,7 @@ const SUMMON_EVERY: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
     Settled,
-    /// The count is right. A rollout that is held up is only a warning.
+    /// The count is right. A rollout that is held up or under way is only a warning.
     Counted,
 }
 
@@ -55,12 +55,7 @@ impl<'a> Follower<'a> {
             return Ok(Self { run, view: watch::channel(View::default()).1, task: None });
         }
         let mut ranges = keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS]);
-        for kind in kinds.delegated() {
-            ranges.extend(
-                [keys::RECORDS, keys::ENTRIES]
-                    .map(|section| Range::Prefix(format!("{section}{kind}."))),
-            );
-        }
+        ranges.extend(keys::of_kinds(kinds.delegated()));
         let state = State::load(run.store(), &ranges).await?;
         let watch = run.store().watch(&ranges, state.revision);
         let mut relay = Relay {
@@ -191,11 +186,11 @@ impl View {
             state.convergence.get(address).filter(|report| report.value.revision >= revision)?;
         let message = report.message.clone().unwrap_or_default();
         match report.phase {
-            Phase::Working => None,
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
-            _ if until == Until::Counted && report.at_count => {
+            _ if until == Until::Counted && report.at_count && report.message.is_some() => {
                 Some(Ok(Some(format!("{address}: {message}"))))
             }
+            Phase::Working => None,
             // What it waits for may be among another operator's steps.
             Phase::Blocked if others_at_work(state) => None,
             Phase::Blocked | Phase::Failed => Some(Err(message)),
@@ -224,7 +219,8 @@ struct Relay {
     scope: BTreeSet<Address>,
     /// How many of each agent's finished steps have been passed on.
     seen: BTreeMap<Id, usize>,
-    active: BTreeSet<(Address, Action)>,
+    /// The steps that have been passed on as begun, or as waiting.
+    active: BTreeSet<(Address, Action, bool)>,
 }
 
 impl Relay {
@@ -250,9 +246,9 @@ impl Relay {
             let finished = agent.finished_after(seen).filter(|step| step.ended >= Some(started));
             let mut fresh: Vec<_> = finished.filter(|step| ours(&step.address)).collect();
             for step in agent.value.active.iter().filter(|step| ours(&step.address)) {
-                let key = (step.address.clone(), step.action);
+                let key = (step.address.clone(), step.action, step.state == StepState::Waiting);
                 fresh.extend((!self.active.contains(&key)).then_some(step));
-                active.insert(key);
+                active.extend([(key.0.clone(), key.1, false), key]);
             }
             for step in fresh {
                 self.progress.relay(step);

@@ -41,6 +41,14 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
     }
 }
 
+/// Parts `web[2]` into the name of a record and the index of one of its instances.
+pub fn split_index(name: &str) -> Result<(&str, Option<u32>)> {
+    let Some((record, rest)) = name.split_once('[') else { return Ok((name, None)) };
+    let index = rest.strip_suffix(']').and_then(|digits| digits.parse().ok());
+    let wrong = || Error::Invalid(format!("`{name}` is no instance; write one as {record}[0]"));
+    Ok((record, Some(index.ok_or_else(wrong)?)))
+}
+
 /// All of `known` where no name is given.
 pub fn pick_all(names: &[String], known: BTreeSet<Address>) -> Result<BTreeSet<Address>> {
     if names.is_empty() { Ok(known) } else { names.iter().map(|name| pick(name, &known)).collect() }

@@ -180,6 +180,12 @@ impl<'a> Run<'a> {
             }
         }
         self.session.close().await;
+        let changes = !matches!(self.progress.snapshot().verb, Verb::Refresh | Verb::Check);
+        if let Ok(summary) = &mut result
+            && changes
+        {
+            summary.warnings.extend(self.stack.see_to_agent().await.err());
+        }
         result
     }
 

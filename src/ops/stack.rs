@@ -1,19 +1,23 @@
 //! One stack, as one process holds it.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
 
 use super::{
     Error, Result,
     state::{Export, HIGHEST_COUNT},
-    summon::Summoner,
+    summon::{Summoner, wants_agent},
 };
 use crate::{
     manifest::Manifest,
     model::{Revision, text::root_cause},
     os::{self, Folder, clock},
     providers::Kinds,
-    store::{Blank, Shared, Sqlite, State, StoreError, keys},
+    store::{Blank, Mirror, Shared, Sqlite, State, StoreError, keys},
 };
+
+const AGENT_TAKES: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Stack {
@@ -87,6 +91,23 @@ impl Stack {
         let mut ranges = keys::everything();
         ranges.retain(|range| !range.contains(keys::OPERATIONS));
         Ok(State::load(&*self.store, &ranges).await?)
+    }
+
+    /// Starts the agent where one is wanted and none is running, and gives it a moment to say so.
+    pub(super) async fn see_to_agent(&self) -> Result<(), String> {
+        if matches!(self.store.get(keys::AGENT).await, Ok(Some(_))) {
+            return Ok(());
+        }
+        let mut ranges = keys::of_kinds(self.kinds.delegated());
+        ranges.extend(keys::under(&[keys::AGENT, keys::CONVERGENCE, keys::REQUESTS]));
+        let mut mirror = Mirror::open(&*self.store, &ranges).await.map_err(|e| e.to_string())?;
+        let is_missed = |state: &State| state.agent.is_none() && wants_agent(&self.kinds, state);
+        if is_missed(&mirror.state) {
+            self.summon_agent().await?;
+            let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
+            let _ = timeout(AGENT_TAKES, up).await;
+        }
+        Ok(())
     }
 
     /// Starts the agent, unless one is running.

@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use serde::Serialize;
 
 use super::{
-    Condition, Result, Stack, Tone,
-    condition::{self, InstanceView},
+    Condition, InstanceView, Result, Stack, Tone, condition, instances,
     preview::{self, Override},
     targets, wants_agent,
 };
 use crate::{
-    engine::Limits,
+    engine::{Limits, within},
     model::{
         Address, AgentReport, Endpoints, Merged, ProcessState, StepStatus, TargetReport, Timestamp,
-        merge,
+        fields, merge,
     },
+    os::usage,
     providers::{balancer, route, service},
     store::State,
 };
@@ -47,9 +47,13 @@ pub struct ServiceStatus {
 #[derive(Debug, Serialize)]
 pub struct BalancerStatus {
     pub address: Address,
+    pub kind: &'static str,
     pub state: ProcessState,
     pub url: Option<String>,
     pub pid: Option<i32>,
+    /// Where one that trueup does not run is reached.
+    pub at: Option<String>,
+    pub error: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -99,33 +103,31 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     let state = stack.load().await?;
     let routes: BTreeSet<_> =
         state.records_of(route::KIND).map(|record| record.address.clone()).collect();
-    let mut reports: Vec<_> = targets::check(stack, &state, &routes, limits).collect().await;
-    reports.sort_by(|a, b| a.address.cmp(&b.address));
-    let confirmed = |address| -> Vec<_> {
-        condition::instances(&state, address).into_iter().map(InstanceView::confirmed).collect()
-    };
-
     // What is being deleted has no record, and may well be running.
     let roots = state.roots();
     let of_kind = |kind| roots.iter().filter(move |address| address.kind() == kind);
+    let running = state.processes.iter().filter(|(id, _)| id.address.kind() == service::KIND);
+    let running: Vec<_> = running.filter_map(|(_, report)| report.process.clone()).collect();
+    let (mut reports, balancers, usage) = tokio::join!(
+        targets::check(stack, &state, &routes, limits).collect::<Vec<_>>(),
+        join_all(of_kind(balancer::KIND).map(|at| balancer_status(stack, &state, at, limits))),
+        usage::measure(&running),
+    );
+    reports.sort_by(|a, b| a.address.cmp(&b.address));
     let services = of_kind(service::KIND).map(|address| {
-        let instances = confirmed(address);
+        let mut instances = confirmed(&state, address);
+        for instance in &mut instances {
+            let used = instance.pid.and_then(|pid| usage.get(&pid));
+            (instance.cpu_percent, instance.memory_bytes) =
+                used.map(|it| (it.cpu_percent, it.memory_bytes)).unzip();
+        }
         let desired = state.records.get(address).map_or(0, |record| service::desired(&record.spec));
-        let ready = condition::ready(&instances);
+        let ready = instances::ready(&instances);
         let state = match Condition::of(&stack.kinds, &state, address) {
             Condition::InSync if ready < desired as usize => "degraded",
             condition => condition.word(),
         };
         ServiceStatus { address: address.clone(), state, desired, ready, instances }
-    });
-    let balancers = of_kind(balancer::KIND).map(|address| {
-        let process = confirmed(address).pop();
-        BalancerStatus {
-            address: address.clone(),
-            state: process.as_ref().map_or(ProcessState::Stopped, |process| process.state),
-            url: state.entry(address).and_then(|entry| balancer::url(entry)).map(str::to_owned),
-            pid: process.and_then(|process| process.pid),
-        }
     });
     let steps = state.entries.values().filter_map(|entry| {
         let step = entry.step.as_ref()?;
@@ -143,7 +145,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         name: state.name.clone(),
         agent: state.agent.clone(),
         services: services.collect(),
-        balancers: balancers.collect(),
+        balancers,
         routes: routes.iter().map(|route| route_status(route, &reports)).collect(),
         steps: steps.collect(),
         overrides: preview::overrides(&stack.kinds, state.records.values()),
@@ -152,6 +154,40 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     };
     status.problems = status.find_problems(stack, &state);
     Ok(status)
+}
+
+fn confirmed(state: &State, address: &Address) -> Vec<InstanceView> {
+    instances(state, address).into_iter().map(InstanceView::confirmed).collect()
+}
+
+/// A built-in one is as its process is. Any other is healthy where it answers.
+async fn balancer_status(
+    stack: &Stack,
+    state: &State,
+    address: &Address,
+    limits: Limits,
+) -> BalancerStatus {
+    let (record, entry, process) =
+        (state.records.get(address), state.entry(address), confirmed(state, address).pop());
+    let spec = record.map(|record| &record.value.spec).or(entry.map(|entry| &entry.value.inputs));
+    let spec = spec.and_then(|spec| fields::parse::<balancer::Spec>(spec).ok());
+    let mut status = BalancerStatus {
+        address: address.clone(),
+        kind: spec.as_ref().map_or("", balancer::Spec::kind),
+        state: process.as_ref().map_or(ProcessState::Stopped, |process| process.state),
+        url: entry.and_then(|entry| balancer::url(entry)).map(str::to_owned),
+        pid: process.as_ref().and_then(|process| process.pid),
+        at: spec.as_ref().and_then(balancer::Spec::place).map(|(_, place)| place.to_owned()),
+        error: process.and_then(|process| process.reason),
+    };
+    if let Some(spec) = spec.filter(|spec| !spec.is_builtin()) {
+        let limit = limits.timeout.or_else(|| record?.timeout()).unwrap_or(balancer::TIMEOUT);
+        let answer = within(limit, spec.target(&stack.folder, address.name()).ping()).await;
+        status.error = answer.and_then(|answer| Ok(answer?)).err();
+        status.state =
+            if status.error.is_some() { ProcessState::Unhealthy } else { ProcessState::Healthy };
+    }
+    status
 }
 
 fn by_address(endpoints: &Endpoints) -> BTreeMap<String, Vec<u16>> {
@@ -211,7 +247,7 @@ impl Status {
         for balancer in
             self.balancers.iter().filter(|balancer| balancer.state != ProcessState::Healthy)
         {
-            note(&balancer.address, balancer.state.name().to_owned());
+            note(&balancer.address, balancer.error.clone().unwrap_or(balancer.state.name().into()));
         }
         for route in &self.routes {
             for target in route.balancers.iter().filter(|target| target.state != TargetState::Ok) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::{Stream, StreamExt};
 
-use super::{Stack, condition};
+use super::{InstanceView, Stack, instances};
 use crate::{
     engine::{self, Limits},
     model::{Address, Endpoints, ProcessState, TargetReport, fields},
@@ -36,7 +36,13 @@ pub fn check<'a>(
             work.push((address.clone(), limit, async move {
                 let link = link.ok_or("it has no record")?;
                 let found = link.target(&stack.folder, &address).read(&link.pool).await?;
-                Ok((link.change(&found, &route::owned(state, &address)), found))
+                // No read shows that a write keeps failing, as it may in its check or its reload.
+                let failing =
+                    state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
+                match failing.and_then(|report| report.error.clone()).or(found.complaint.clone()) {
+                    Some(error) => Err(error),
+                    None => Ok((link.change(&found, &route::owned(state, &address)), found)),
+                }
             }));
         }
     }
@@ -56,8 +62,7 @@ pub fn check<'a>(
 
 fn healthy(state: &State, service: &str) -> Endpoints {
     let Ok(address) = Address::new(service::KIND, service) else { return Endpoints::new() };
-    let instances =
-        condition::instances(state, &address).into_iter().map(condition::InstanceView::confirmed);
+    let instances = instances(state, &address).into_iter().map(InstanceView::confirmed);
     instances
         .filter(|instance| instance.state == ProcessState::Healthy)
         .filter_map(|instance| instance.port)

@@ -32,6 +32,7 @@ impl Bell {
 pub struct Listener(Option<AsyncFd<OwnedFd>>);
 
 impl Listener {
+    /// On a folder, a write to any file in it rings.
     pub fn new(path: &Path) -> Self {
         let watch = || -> io::Result<_> {
             let fd = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;

@@ -8,6 +8,8 @@ use std::{
     sync::Arc,
 };
 
+use crate::model::Address;
+
 pub const MANIFEST: &str = "trueup.toml";
 const STATE: &str = ".trueup";
 
@@ -58,6 +60,11 @@ impl Folder {
 
     pub fn logs(&self) -> PathBuf {
         self.state().join("logs")
+    }
+
+    /// All generations of an address write to one log.
+    pub fn log(&self, address: &Address) -> PathBuf {
+        self.logs().join(format!("{}.log", address.file_stem()))
     }
 
     /// What an import has replaced.

@@ -6,6 +6,7 @@
 
 use std::{
     collections::BTreeMap,
+    convert::Infallible,
     fs::File,
     io::{self, Read, Write},
     net::Shutdown,
@@ -14,12 +15,12 @@ use std::{
         unix::{fs::FileExt, net::UnixStream, process::CommandExt},
     },
     path::{Path, PathBuf},
-    process::{Child, Command, ExitCode, Stdio},
+    process::{Child, Command, ExitCode, ExitStatus, Stdio},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{files, process};
+use super::{account::Account, census, files, process, signals};
 use crate::model::{ProcessId, text::root_cause};
 
 /// The first argument by which this binary knows that it is to be a gate.
@@ -37,31 +38,43 @@ pub struct Program {
     /// Relative to the folder in which it is launched.
     pub dir: PathBuf,
     pub env: BTreeMap<String, String>,
+    /// As [`Account::find`] takes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 impl Program {
     /// This binary, with a subcommand.
     pub fn trueup(arguments: &[&str]) -> Self {
         let argv = [SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect();
-        Self { argv, dir: ".".into(), env: BTreeMap::new() }
+        Self { argv, dir: ".".into(), env: BTreeMap::new(), user: None }
     }
 
-    /// The command that runs it, once its folder has been entered.
-    pub fn command(&self) -> Command {
-        let mut command = self.command_inheriting();
-        let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-        command.env_clear().envs(inherited).envs(&self.env);
-        command
-    }
-
-    fn command_inheriting(&self) -> Command {
-        let program = self.argv.first().map_or("", String::as_str);
-        let mut command = Command::new(program);
-        if program == SELF {
+    /// Turns this process into the program, and returns only to say why it could not.
+    fn become_it(&self, input: Option<&str>) -> Result<Infallible, String> {
+        let name = self.argv.first().map_or("", String::as_str);
+        let failed = |error: io::Error| format!("cannot run {name}: {}", root_cause(&error));
+        std::env::set_current_dir(&self.dir).map_err(|error| {
+            format!("cannot enter {}: {}", self.dir.display(), root_cause(&error))
+        })?;
+        let mut command = Command::new(name);
+        if name == SELF {
             command.arg0("trueup");
         }
-        command.args(self.argv.iter().skip(1)).envs(&self.env).stdin(Stdio::null());
-        command
+        if let Some(input) = input {
+            command.stdin(in_memory(input).map_err(failed)?);
+        } else {
+            let inherited =
+                INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+            command.stdin(Stdio::null()).env_clear().envs(inherited);
+        }
+        if let Some(user) = &self.user {
+            let account = Account::find(user)?;
+            command.envs(account.variables());
+            (account.assume())
+                .map_err(|error| format!("cannot become `{user}`: {}", root_cause(&error)))?;
+        }
+        Err(failed(command.args(self.argv.iter().skip(1)).envs(&self.env).exec()))
     }
 }
 
@@ -130,6 +143,32 @@ pub fn start_with(
     }
 }
 
+/// A launched child that takes its whole group with it when it is given up.
+pub struct Owned(Option<Child>);
+
+impl Owned {
+    pub fn new(child: Child) -> Self {
+        Self(Some(child))
+    }
+
+    /// Kills what is left of its group, and says how it ended.
+    pub fn finish(&mut self) -> io::Result<ExitStatus> {
+        let mut child = self.0.take().ok_or(io::ErrorKind::NotFound)?;
+        process::kill_group_of_child(child.id());
+        child.wait()
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.0.take() {
+            process::kill_group_of_child(child.id());
+            // One that hangs in the kernel must not hold up whoever gave up on it.
+            let _ = std::thread::Builder::new().spawn(move || child.wait());
+        }
+    }
+}
+
 /// The child's side of [`start`]. Returns only where the program did not start.
 pub fn gate() -> ExitCode {
     let Ok(mut parent) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else {
@@ -141,21 +180,13 @@ pub fn gate() -> ExitCode {
         return ExitCode::FAILURE;
     };
     detach();
+    let _ = census::mark_self();
+    signals::reset_all();
     close_fds::set_fds_cloexec(3, &[]);
     if file_limit.is_some() {
         process::set_file_limit(file_limit);
     }
-    let complaint = if let Err(error) = std::env::set_current_dir(&program.dir) {
-        format!("cannot enter {}: {}", program.dir.display(), root_cause(&error))
-    } else {
-        let name = program.argv.first().map_or("", String::as_str);
-        let error = match input.as_deref().map(in_memory) {
-            None => program.command().exec(),
-            Some(Ok(input)) => program.command_inheriting().stdin(input).exec(),
-            Some(Err(error)) => error,
-        };
-        format!("cannot run {name}: {}", root_cause(&error))
-    };
+    let Err(complaint) = program.become_it(input.as_deref());
     let _ = parent.write_all(complaint.as_bytes());
     ExitCode::FAILURE
 }

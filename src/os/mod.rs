@@ -1,7 +1,10 @@
 //! Linux system calls, and all else that asks the machine. A port starts here.
 
+pub mod account;
 pub mod bell;
+mod census;
 pub mod clock;
+pub mod exit;
 pub mod files;
 mod folder;
 pub mod launch;
@@ -11,6 +14,7 @@ pub mod process;
 pub mod signals;
 pub mod socket;
 pub mod tail;
+pub mod usage;
 pub mod user;
 
 use std::{io, os::fd::OwnedFd};

@@ -2,51 +2,65 @@
 
 use std::{
     fs, io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::process::ExitStatusExt,
-    },
-    process::ExitStatus,
+    os::fd::{AsFd, OwnedFd},
     sync::OnceLock,
     time::Duration,
 };
 
 pub use rustix::process::Signal;
-use rustix::process::{self as sys, Pid, PidfdFlags, Resource, WaitId, WaitIdOptions};
+use rustix::process::{self as sys, Pid, PidfdFlags, Resource};
 use tokio::{
     io::unix::AsyncFd,
     time::{sleep, timeout},
 };
 
+pub use super::census::Reach;
+use super::{census::Census, exit};
 use crate::model::ProcessId;
 
-/// Marks the environment of a launched process, and so of what it starts.
-pub const MARK: &str = "TRUEUP_LAUNCH";
-
-fn boot() -> &'static str {
+pub(super) fn boot() -> &'static str {
     static BOOT: OnceLock<String> = OnceLock::new();
     BOOT.get_or_init(|| {
         fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
     })
 }
 
-struct Stat {
-    ended: bool,
-    group: i32,
-    started: u64,
+pub(super) struct Stat {
+    pub pid: i32,
+    pub ended: bool,
+    /// A thread of the kernel's own.
+    pub kernel: bool,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    pub started: u64,
+    pub children_ticks: u64,
+    pub resident_pages: u64,
+    /// `None` where this user may not know.
+    pub wait_status: Option<i32>,
 }
 
-fn stat(pid: i32) -> io::Result<Stat> {
+pub(super) fn stat(pid: i32) -> io::Result<Stat> {
+    const KERNEL_THREAD: u64 = 0x0020_0000;
     let bytes = fs::read(format!("/proc/{pid}/stat"))?;
     let text = String::from_utf8_lossy(&bytes);
     let parse = || {
         // The command's name, in brackets, may hold anything; the fields after it are plain.
-        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split(' ').collect();
-        let threads: u32 = fields.get(17)?.parse().ok()?;
+        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split_whitespace().collect();
+        // By their numbers in proc(5).
+        let count = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let signed = |number: usize| fields.get(number - 3)?.parse::<i32>().ok();
         Some(Stat {
-            ended: matches!(*fields.first()?, "Z" | "X") && threads <= 1,
-            group: fields.get(2)?.parse().ok()?,
-            started: fields.get(19)?.parse().ok()?,
+            pid,
+            ended: matches!(*fields.first()?, "Z" | "X") && count(20)? <= 1,
+            kernel: count(9)? & KERNEL_THREAD != 0,
+            parent: signed(4)?,
+            group: signed(5)?,
+            session: signed(6)?,
+            started: count(22)?,
+            children_ticks: count(16)? + count(17)?,
+            resident_pages: count(24)?,
+            wait_status: signed(52).filter(|&status| status != 0 || sys::geteuid().is_root()),
         })
     };
     parse().ok_or_else(|| io::ErrorKind::InvalidData.into())
@@ -96,81 +110,105 @@ impl Process {
         let _ = self.handle.readable().await;
     }
 
-    /// Kills the process alone, and not its group.
-    pub fn kill(&self) {
-        let _ = sys::pidfd_send_signal(self.handle.get_ref(), Signal::KILL);
+    /// Signals the process alone.
+    pub fn signal(&self, signal: Signal) {
+        let _ = sys::pidfd_send_signal(self.handle.get_ref(), signal);
     }
 
-    /// Ends the whole group: `signal` first, SIGKILL after `patience`. Says how the leader ended.
-    ///
-    /// A pid is not recycled while a group of that number has members, so the signals reach only
-    /// this group.
-    pub async fn stop(self, signal: Signal, patience: Duration) -> String {
-        let _ = sys::kill_process_group(self.pid, signal);
+    /// Ends all within `reach`: `signal` first, SIGKILL after `patience`. Returns once every one
+    /// of them is gone, and says how the leader ended.
+    pub async fn stop(self, reach: Reach, signal: Signal, patience: Duration) -> String {
+        // The status of another's child does not keep, so it is fetched first where there is one.
+        let mut status = exit::collect(&self.id, self.handle.get_ref().as_fd());
+        let mut launch = Launched { leader: &self.id, reach, watched: true, known: Vec::new() };
+        launch.look().await;
+        // One signal to the group reaches what is being forked in it too. A pid is not recycled
+        // while a group of that number has members.
+        let has_group = launch.known.iter().any(|member| member.group == self.id.pid);
         // A suspended process has to run to take the signal.
-        let _ = sys::kill_process_group(self.pid, Signal::CONT);
-        let mut exit = None;
-        if timeout(patience, self.group_gone(&mut exit)).await.is_err() {
-            let _ = sys::kill_process_group(self.pid, Signal::KILL);
-            self.group_gone(&mut exit).await;
-        }
-        exit.unwrap_or_else(|| "exited".to_owned())
-    }
-
-    async fn group_gone(&self, exit: &mut Option<String>) {
-        self.ended().await;
-        *exit = exit.take().or_else(|| self.reap());
-        let mut pause = Duration::from_millis(2);
-        // Unreaped orphans still answer the quick test, and only /proc tells them from the living.
-        while sys::test_kill_process_group(self.pid).is_ok() {
-            let group = self.id.pid;
-            if super::blocking(move || members(group).next().is_none()).await {
-                return;
+        for signal in [signal, Signal::CONT] {
+            if has_group {
+                let _ = sys::kill_process_group(self.pid, signal);
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(100));
+            let others = launch.known.iter().filter(|member| member.group != self.id.pid);
+            others.for_each(|member| member.signal(signal));
         }
-    }
-
-    /// Only a parent learns how a process ended.
-    fn reap(&self) -> Option<String> {
-        let child = WaitId::PidFd(self.handle.get_ref().as_fd());
-        let status = sys::waitid(child, WaitIdOptions::EXITED | WaitIdOptions::NOHANG).ok()??;
-        Some(ending(status.exit_status(), status.terminating_signal()))
-    }
-}
-
-fn ending(code: Option<i32>, signal: Option<i32>) -> String {
-    match code {
-        Some(code) => format!("exited with status {code}"),
-        None => format!("killed by signal {}", signal.unwrap_or_default()),
+        let gone = async {
+            self.ended().await;
+            status = status.or_else(|| exit::collect(&self.id, self.handle.get_ref().as_fd()));
+            launch.until_gone(None).await;
+        };
+        if timeout(patience, gone).await.is_err() {
+            launch.until_gone(Some(Signal::KILL)).await;
+            self.ended().await;
+        }
+        let status = status.or_else(|| exit::collect(&self.id, self.handle.get_ref().as_fd()));
+        status.map_or_else(|| "exited".to_owned(), exit::describe)
     }
 }
 
-pub fn describe(status: ExitStatus) -> String {
-    ending(status.code(), status.signal())
+struct Member {
+    pid: i32,
+    started: u64,
+    group: i32,
 }
 
-fn members(group: i32) -> impl Iterator<Item = i32> {
-    let pids = fs::read_dir("/proc").into_iter().flatten().flatten();
-    pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .filter(move |&pid| stat(pid).is_ok_and(|stat| stat.group == group && !stat.ended))
-}
+impl Member {
+    fn is_alive(&self) -> bool {
+        stat(self.pid).is_ok_and(|stat| stat.started == self.started && !stat.ended)
+    }
 
-/// Kills what is left of the group of a leader that ended while nobody watched. The group's number
-/// may be another's by now, so only members that carry the launch's mark are signalled.
-pub fn kill_leftovers(leader: &ProcessId, mark: &str) {
-    let wanted = format!("{MARK}={mark}");
-    for pid in members(leader.pid).filter(|_| leader.boot == boot()) {
+    fn signal(&self, signal: Signal) {
         let handle =
-            Pid::from_raw(pid).and_then(|pid| sys::pidfd_open(pid, PidfdFlags::empty()).ok());
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        if let Some(handle) = handle
-            && environment.split(|&byte| byte == 0).any(|pair| pair == wanted.as_bytes())
-        {
-            let _ = sys::pidfd_send_signal(handle, Signal::KILL);
+            Pid::from_raw(self.pid).and_then(|pid| sys::pidfd_open(pid, PidfdFlags::empty()).ok());
+        if let Some(handle) = handle.filter(|_| self.is_alive()) {
+            let _ = sys::pidfd_send_signal(handle, signal);
         }
     }
+}
+
+/// The processes that one launch has led to.
+struct Launched<'a> {
+    leader: &'a ProcessId,
+    reach: Reach,
+    watched: bool,
+    /// One that is known only by its parent stays known after that has gone.
+    known: Vec<Member>,
+}
+
+impl Launched<'_> {
+    async fn look(&mut self) {
+        let census = Census::take().await;
+        let found = census.of(self.leader, self.reach, self.watched);
+        self.known.retain(|old| found.iter().all(|it| it.stat.pid != old.pid) && old.is_alive());
+        self.known.extend(found.iter().map(|it| {
+            let Stat { pid, started, group, .. } = it.stat;
+            Member { pid, started, group }
+        }));
+    }
+
+    async fn until_gone(&mut self, signal: Option<Signal>) {
+        let mut pause = Duration::from_millis(2);
+        while !self.known.is_empty() {
+            if let Some(signal) = signal {
+                self.known.iter().for_each(|member| member.signal(signal));
+            }
+            if self.known.iter().any(Member::is_alive) {
+                sleep(pause).await;
+                pause = (pause * 2).min(Duration::from_millis(100));
+            }
+            if signal.is_some() || !self.known.iter().any(Member::is_alive) {
+                self.look().await;
+            }
+        }
+    }
+}
+
+/// Ends what is left of a launch whose leader has ended while nobody watched.
+pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
+    let mut launch = Launched { leader, reach, watched: false, known: Vec::new() };
+    launch.look().await;
+    launch.until_gone(Some(Signal::KILL)).await;
 }
 
 /// Kills the group that a child of ours leads, which must not have been reaped yet.

@@ -31,3 +31,14 @@ pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {
     }
     Ok(stop)
 }
+
+/// A signal that is ignored or blocked stays so across an exec, as SIGQUIT does after `&` in a script.
+#[expect(unsafe_code, reason = "a signal's disposition can only be set that way")]
+pub(super) fn reset_all() {
+    use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+    for each in Signal::iterator() {
+        // SAFETY: the default disposition runs no code of ours.
+        let _ = unsafe { signal(each, SigHandler::SigDfl) };
+    }
+    let _ = SigSet::empty().thread_set_mask();
+}

@@ -3,17 +3,17 @@
 //! A socket's path may have 107 bytes at most, so it is reached through a descriptor of its folder.
 
 use std::{
-    fs::File,
     io,
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{Mode, OFlags};
 use tokio::net::{UnixListener, UnixStream};
 
-fn shortcut(path: &Path) -> io::Result<(File, PathBuf)> {
+fn shortcut(path: &Path) -> io::Result<(OwnedFd, PathBuf)> {
     let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-    let folder = File::open(parent)?;
+    let folder = rustix::fs::open(parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let short = Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name);
     Ok((folder, short))
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    kind::{self, EXTERNAL, Kind, Outputs},
+    kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
 };
 use crate::{
@@ -275,7 +275,7 @@ impl Kind for File {
         Outputs::Named(&["path", "sha256"])
     }
 
-    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         (!kind::is_external(spec))
             .then(|| ("path", format!("the file {}", self.named(&self.tidied(spec)))))
             .into_iter()

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional};
 use crate::{
     engine::{Provider, resolve::DIGEST},
-    model::{Address, Fields, text::suggestion},
+    model::{Address, Fields, Record, text::suggestion},
 };
 
 /// Every kind takes these. They steer the engine, and are no part of the real thing.
@@ -36,6 +36,9 @@ pub enum Outputs {
     Any,
 }
 
+/// The field that names a real thing, and that thing.
+pub type Claim = (&'static str, String);
+
 pub trait Kind: Provider {
     fn name(&self) -> &'static str;
 
@@ -52,8 +55,18 @@ pub trait Kind: Provider {
     /// What references to this spec's resource may read.
     fn outputs(&self, spec: &Fields) -> Outputs;
 
-    /// The real things that the spec lays claim to, each with the field that names it.
-    fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)>;
+    /// The real things that the spec lays claim to.
+    fn claims(&self, address: &Address, spec: &Fields) -> Vec<Claim>;
+
+    /// What the spec takes up on a record that it names, where that turns on what the other is.
+    fn claims_on(&self, _spec: &Fields, _other: &Address, _theirs: &Fields) -> Option<Claim> {
+        None
+    }
+
+    /// Brings up to date the record's extra inputs that come from this machine's files.
+    fn gather(&self, _record: &mut Record) -> Result<(), Problem> {
+        Ok(())
+    }
 
     /// Why the record at `other`, which this kind's spec names in `field`, cannot serve there.
     fn objection(&self, _field: &str, _other: &Address, _theirs: &Fields) -> Option<String> {

@@ -2,13 +2,15 @@
 //!
 //! The route's own entry only groups. Its part on each balancer, a [`Link`], is the real thing.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
     balancer::{self, Pool, PoolChange, Rule, Target},
-    kind::{self, Kind, Outputs},
+    kind::{self, Claim, Kind, Outputs},
     schema::{Field, Problem, Shape, optional, required},
     service,
 };
@@ -82,17 +84,17 @@ impl Spec {
         }
     }
 
-    fn pool(&self, route: &Address) -> String {
+    pub fn pool(&self, route: &Address) -> String {
         self.pool.clone().unwrap_or_else(|| route.name().to_owned())
     }
 
     pub fn link(&self, route: &Address, balancer: balancer::Spec, members: Endpoints) -> Link {
         let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
         Link {
+            rule: balancer.is_builtin().then(|| self.rule()),
             balancer,
             service: self.service.clone(),
             pool: self.pool(route),
-            rule: self.rule(),
             drain_timeout,
             members,
         }
@@ -105,7 +107,7 @@ pub struct Link {
     pub balancer: balancer::Spec,
     pub service: String,
     pub pool: String,
-    pub rule: Rule,
+    pub rule: Option<Rule>,
     pub drain_timeout: Span,
     /// Recorded before they are added. A route removes no others.
     pub members: Endpoints,
@@ -120,27 +122,32 @@ impl Link {
         self.balancer.target(folder, address.part().unwrap_or_default())
     }
 
+    /// Whether a member of one is a member of the other, given that they are on one balancer or on
+    /// two that trueup does not run.
+    pub fn shares_pool(&self, other: &Self) -> bool {
+        self.pool == other.pool && self.balancer.shares_entries(&other.balancer)
+    }
+
+    /// For which a member that has left counts as busy, whatever its balancer says.
+    pub fn blind_wait(&self) -> Duration {
+        let wait = self.balancer.drain_wait().min(self.drain_timeout.0);
+        if self.balancer.reloads() { wait } else { Duration::ZERO }
+    }
+
+    /// The longest that a stop waits for this link. A blind wait starts only after the reload, and
+    /// is no reason for a warning.
+    pub fn patience(&self) -> Duration {
+        let reload = if self.balancer.reloads() { Duration::from_secs(1) } else { Duration::ZERO };
+        self.drain_timeout.0.max(self.blind_wait() + reload)
+    }
+
     /// The write that would make `found` hold this link's members, and no others of the `owned`.
     pub fn change(&self, found: &Pool, owned: &Endpoints) -> Option<PoolChange> {
         let add = &self.members - &found.serving;
-        let drain = &(&found.serving & owned) - &self.members;
-        let needed =
-            !add.is_empty() || !drain.is_empty() || found.rule.as_ref() != Some(&self.rule);
+        let drain = &(&(&found.serving | &found.partial) & owned) - &self.members;
+        let needed = !add.is_empty() || !drain.is_empty() || found.rule != self.rule;
         needed.then(|| PoolChange { rule: self.rule.clone(), add, drain })
     }
-}
-
-/// What a route takes up on one balancer, each with the field that names it.
-pub fn claims(
-    balancer: &str,
-    pool: &str,
-    Rule { host, path }: &Rule,
-) -> [(&'static str, String); 2] {
-    let host = host.as_deref().unwrap_or_default();
-    [
-        ("pool", format!("the pool {pool} on {balancer}")),
-        ("path", format!("the path {host}{path} on {balancer}")),
-    ]
 }
 
 pub fn has_no_targets(record: &Record) -> bool {
@@ -174,7 +181,7 @@ impl Provider for Route {
             let shown = |rule: Option<&Rule>, members| {
                 fields::of(&json!({ "rule": rule, "members": members }))
             };
-            let applied = shown(Some(&link.rule), link.members.clone());
+            let applied = shown(link.rule.as_ref(), link.members.clone());
             let drift: Vec<Difference> =
                 fields::diff(&applied, &shown(found.rule.as_ref(), &found.serving & &link.members));
             Ok::<_, String>(Observation::present(drift, Fields::new()))
@@ -209,10 +216,19 @@ impl Kind for Route {
         Outputs::Named(&["url"])
     }
 
-    fn claims(&self, address: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+    fn claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
         let Ok(spec) = fields::parse::<Spec>(spec) else { return Vec::new() };
-        let (pool, rule) = (spec.pool(address), spec.rule());
-        spec.balancers.iter().flat_map(|balancer| claims(balancer, &pool, &rule)).collect()
+        let pool = spec.pool(address);
+        spec.balancers.iter().map(|name| ("pool", format!("the pool {pool} on {name}"))).collect()
+    }
+
+    /// Only a built-in balancer is told which requests go to a pool.
+    fn claims_on(&self, spec: &Fields, other: &Address, theirs: &Fields) -> Option<Claim> {
+        let spec = fields::parse::<Spec>(spec).ok()?;
+        let Rule { host, path } = spec.rule();
+        (other.kind() == balancer::KIND && spec.uses(other) && balancer::is_builtin(theirs)).then(
+            || ("path", format!("the path {}{path} on {}", host.unwrap_or_default(), other.name())),
+        )
     }
 
     fn objection(&self, field: &str, other: &Address, theirs: &Fields) -> Option<String> {

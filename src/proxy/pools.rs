@@ -70,7 +70,7 @@ impl Pools {
     pub fn change(&self, name: &str, change: PoolChange) {
         let mut pools = self.0.write();
         let pool = pools.entry(name.to_owned()).or_default();
-        pool.rule = Some(change.rule);
+        pool.rule = change.rule;
         pool.drain(|address| change.drain.contains(address));
         for address in change.add {
             if pool.serving.iter().all(|member| member.address != address) {
@@ -96,6 +96,7 @@ impl Pools {
             rule: pool.rule.clone(),
             serving: pool.serving.iter().map(|member| member.address).collect(),
             draining: pool.draining.iter().map(|&(address, _)| address).collect(),
+            ..balancer::Pool::default()
         };
         pools.get(name).map(describe).unwrap_or_default()
     }
@@ -109,7 +110,7 @@ mod tests {
     fn change(host: Option<&str>, path: &str, add: &[u16], drain: &[u16]) -> PoolChange {
         let set = |ports: &[u16]| ports.iter().copied().map(endpoint).collect();
         PoolChange {
-            rule: Rule { host: host.map(str::to_owned), path: path.to_owned() },
+            rule: Some(Rule { host: host.map(str::to_owned), path: path.to_owned() }),
             add: set(add),
             drain: set(drain),
         }

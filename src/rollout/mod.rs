@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use crate::model::{Generation, Hash, ProcessReport, ProcessState, Span, Timestamp};
+use crate::model::{Generation, ProcessReport, ProcessState, Span, Timestamp};
 
 /// A process that has exited this often is not just unlucky.
 const CRASH_LOOP: u32 = 3;
@@ -17,18 +17,29 @@ const CRASH_LOOP: u32 = 3;
 #[derive(Clone, Debug)]
 pub struct Goal {
     pub count: u32,
-    /// The version on which instances start: the desired one, or else the last good one.
-    pub version: Option<Hash>,
-    /// Whether instances on other versions are replaced.
-    pub rolling: bool,
-    /// The last version that worked.
-    pub good: Option<Hash>,
+    pub course: Course,
     /// The port of instance 0, where ports are fixed.
     pub first_port: Option<u16>,
-    pub batch: usize,
+    pub batch_size: usize,
+    /// The indices that were last taken to the new version. Empty before a rollout has begun.
+    pub batch: BTreeSet<u32>,
     pub timeout: Duration,
     /// For which an instance of an unproven version has to stay healthy.
     pub min_healthy: Duration,
+}
+
+/// Which version is the current one, on which instances start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Course {
+    /// There is none.
+    Stranded,
+    /// The last good one, since the desired one has failed or has to wait. Only what has failed
+    /// is replaced.
+    Holding,
+    /// The desired one, with no other to go back to.
+    Rolling,
+    /// The desired one, in place of a good one. With `fallback`, the two can run side by side.
+    Trying { fallback: bool },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +51,10 @@ pub struct Slot {
 #[derive(Clone, Debug)]
 pub struct Instance {
     pub slot: Slot,
-    pub version: Hash,
+    /// It is on the current version.
+    pub current: bool,
+    /// It is on the last good version.
+    pub proven: bool,
     pub port: Option<u16>,
     pub stage: Stage,
     pub process: ProcessReport,
@@ -61,14 +75,22 @@ pub enum Stage {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Move {
+    /// These indices are the next to go to the current version.
+    Batch(BTreeSet<u32>),
     Start(u32),
+    /// Starts one on the last good version.
+    FallBack(u32),
     /// It is healthy: its create succeeds, and it may get traffic.
     Admit(Slot),
-    /// It did not turn healthy. With `halt`, that stops the rollout.
+    /// It did not turn healthy.
     Reject {
         slot: Slot,
         reason: String,
-        halt: bool,
+    },
+    /// The new version has failed at this index, and the rollout stops.
+    Halt {
+        index: u32,
+        reason: String,
     },
     /// It is no longer wanted, before its create has ended.
     Abandon(Slot),
@@ -87,6 +109,8 @@ pub enum Move {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Working,
+    /// The count is right, and a rollout is under way.
+    Rolling,
     /// The right indices are up, healthy and in the balancers.
     Steady,
     /// Some are missing, and there is no version to start them on.
@@ -125,8 +149,7 @@ impl Instance {
 
 /// At most one move for each index.
 pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, Verdict) {
-    let mut indices: BTreeMap<u32, Vec<&Instance>> =
-        (0..goal.count).map(|index| (index, Vec::new())).collect();
+    let mut indices: Indices = (0..goal.count).map(|index| (index, Vec::new())).collect();
     for instance in instances {
         indices.entry(instance.slot.index).or_default().push(instance);
     }
@@ -140,42 +163,49 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
             round.taken.insert(index);
         }
     }
-    let wanted = || indices.range(..goal.count);
-    let is_changing = |copies: &[&Instance]| match copies {
-        [only] => only.is_in_flight() || (goal.is_current(only) && !only.is_serving()),
-        _ => true,
-    };
-    let mut budget =
-        goal.batch.saturating_sub(wanted().filter(|(_, copies)| is_changing(copies)).count());
-    for (&index, copies) in wanted().filter(|_| goal.version.is_some()) {
-        match copies[..] {
-            [] => round.start(index),
-            [old]
-                if goal.rolling
-                    && budget > 0
-                    && !goal.is_current(old)
-                    && !round.taken.contains(&index) =>
-            {
-                budget -= 1;
-                round.start(index);
-            }
-            _ => {}
-        }
+    let has_surplus = !indices.split_off(&goal.count).is_empty();
+    if let Some(halt) = round.failure() {
+        round.moves.push(halt);
+        return (round.moves, Verdict::Working);
     }
-    let short = wanted().any(|(_, copies)| copies.is_empty());
-    let verdict = round.verdict(short);
+    if goal.course != Course::Stranded {
+        round.fill(&indices);
+        round.replace(&indices);
+    }
+    // With fixed ports, an index is down while its batch changes over.
+    let is_up = |(index, copies): (&u32, &Vec<&Instance>)| {
+        copies.iter().any(|copy| copy.is_serving())
+            || (goal.first_port.is_some() && goal.batch.contains(index))
+    };
+    let verdict = match round.verdict(indices.values().any(Vec::is_empty)) {
+        Verdict::Working if goal.is_under_way() && !has_surplus && indices.iter().all(is_up) => {
+            Verdict::Rolling
+        }
+        other => other,
+    };
     (round.moves, verdict)
 }
 
 impl Goal {
-    fn is_proven(&self, instance: &Instance) -> bool {
-        self.good.as_ref() == Some(&instance.version)
+    fn is_trying(&self) -> bool {
+        matches!(self.course, Course::Trying { .. })
     }
 
-    fn is_current(&self, instance: &Instance) -> bool {
-        self.version.as_ref() == Some(&instance.version)
+    fn is_under_way(&self) -> bool {
+        self.course != Course::Holding && !self.batch.is_empty()
+    }
+
+    /// It is starting on the last good version, for a scale-up that could not wait for the new one.
+    fn is_stand_in(&self, instance: &Instance) -> bool {
+        matches!(instance.stage, Stage::Creating(_))
+            && instance.proven
+            && !instance.current
+            && self.is_under_way()
     }
 }
+
+/// The copies that each index has.
+type Indices<'a> = BTreeMap<u32, Vec<&'a Instance>>;
 
 struct Round<'a> {
     goal: &'a Goal,
@@ -193,12 +223,11 @@ impl Round<'_> {
         if let Some(busy) = copies.iter().find(|copy| copy.is_in_flight()) {
             return self.advance(busy);
         }
-        let keeper = copies
-            .iter()
-            .max_by_key(|copy| (goal.is_current(copy), copy.is_healthy(), copy.slot))?;
+        let keeper =
+            copies.iter().max_by_key(|copy| (copy.current, copy.is_healthy(), copy.slot))?;
         let is_surplus = |copy: &&&Instance| {
             index >= goal.count
-                || (copy.stage == Stage::Flawed && !goal.is_current(copy) && goal.version.is_some())
+                || (copy.stage == Stage::Flawed && !copy.current && goal.course != Course::Stranded)
                 || (copy.slot != keeper.slot && (keeper.is_serving() || !copy.is_healthy()))
         };
         match copies.iter().find(is_surplus) {
@@ -209,7 +238,7 @@ impl Round<'_> {
     }
 
     fn probation(&self, instance: &Instance) -> Duration {
-        if self.goal.is_proven(instance) { Duration::ZERO } else { self.goal.min_healthy }
+        if instance.proven { Duration::ZERO } else { self.goal.min_healthy }
     }
 
     fn has_passed(&self, instance: &Instance) -> bool {
@@ -218,6 +247,7 @@ impl Round<'_> {
 
     fn advance(&self, instance: &Instance) -> Option<Move> {
         let (goal, now, slot, process) = (self.goal, self.now, instance.slot, &instance.process);
+        let is_wanted = slot.index < goal.count && (instance.current || goal.is_stand_in(instance));
         match instance.stage {
             Stage::Deleting(_) if process.state == ProcessState::Stopped => {
                 Some(Move::Forget(slot))
@@ -226,34 +256,99 @@ impl Round<'_> {
                 (instance.held.is_none_or(|patience| now.since(since) >= patience))
                     .then_some(Move::Stop { slot, drained: instance.held.is_none() })
             }
-            Stage::Creating(_) if slot.index >= goal.count || !goal.is_current(instance) => {
-                Some(Move::Abandon(slot))
-            }
+            Stage::Creating(_) if !is_wanted => Some(Move::Abandon(slot)),
             Stage::Creating(_) if self.has_passed(instance) => Some(Move::Admit(slot)),
             Stage::Creating(since) => {
-                let reason = process.reason.clone().unwrap_or_default();
+                let reason = process.reason.as_ref().or(process.last_exit.as_ref());
                 let flapping = process.restarts >= CRASH_LOOP
                     || now.since(since) >= 2 * (goal.timeout + self.probation(instance));
-                let reason = ailment(process, goal.timeout, now)
-                    .or(flapping.then(|| format!("it does not stay healthy: {reason}")))?;
-                Some(Move::Reject {
-                    slot,
-                    reason,
-                    halt: !goal.is_proven(instance) && goal.good.is_some(),
-                })
+                let reason = ailment(process, goal.timeout, now).or(flapping.then(|| {
+                    format!("it does not stay healthy: {}", reason.map_or("", String::as_str))
+                }))?;
+                Some(Move::Reject { slot, reason })
             }
             Stage::Settled | Stage::Flawed => None,
         }
     }
 
+    /// A new version fails with any of its instances, also one that has been serving.
+    fn failure(&self) -> Option<Move> {
+        let rejected = |slot| {
+            self.moves.iter().find_map(|step| match step {
+                Move::Reject { slot: which, reason } if *which == slot => Some(reason.clone()),
+                _ => None,
+            })
+        };
+        let on_trial = |new: &&Instance| {
+            self.goal.is_trying() && new.current && !new.proven && new.slot.index < self.goal.count
+        };
+        self.instances.iter().filter(on_trial).find_map(|new| {
+            let reason = match new.stage {
+                Stage::Settled => ailment(&new.process, self.goal.timeout, self.now),
+                _ => rejected(new.slot),
+            };
+            Some(Move::Halt { index: new.slot.index, reason: reason? })
+        })
+    }
+
+    /// Starts the indices that have no instance. Where that comes with a new version, they are
+    /// its first batch. Once one is under way, they do not wait to see how that goes.
+    fn fill(&mut self, indices: &Indices) {
+        let goal = self.goal;
+        let empty = indices.iter().filter(|(_, copies)| copies.is_empty()).map(|(&index, _)| index);
+        let empty: BTreeSet<u32> = empty.collect();
+        if goal.is_trying() && goal.batch.is_empty() && !empty.is_empty() {
+            self.moves.push(Move::Batch(empty.clone()));
+        }
+        let has_served = |new: &Instance| new.current && !new.proven && new.stage == Stage::Settled;
+        let falls_back = goal.course == Course::Trying { fallback: true }
+            && goal.is_under_way()
+            && !self.instances.iter().any(has_served);
+        for index in empty {
+            let is_stand_in = falls_back && !goal.batch.contains(&index);
+            self.start(index, if is_stand_in { Move::FallBack } else { Move::Start });
+        }
+    }
+
+    /// Takes instances to the current version: those of the batch, and after them the next batch.
+    fn replace(&mut self, indices: &Indices) {
+        let goal = self.goal;
+        let mut outdated: Vec<&Instance> = (indices.values())
+            .filter_map(|copies| <[_; 1]>::try_from(&copies[..]).ok())
+            .filter_map(|[old]| {
+                (!old.current && !self.taken.contains(&old.slot.index)).then_some(old)
+            })
+            .collect();
+        let is_due = |old: &&&Instance| {
+            goal.batch.contains(&old.slot.index)
+                || (goal.course == Course::Holding
+                    && (!old.is_healthy() || old.process.crashes > 0))
+        };
+        let mut due: BTreeSet<u32> =
+            outdated.iter().filter(is_due).map(|old| old.slot.index).collect();
+        let is_changing = |copies: &Vec<&Instance>| match copies[..] {
+            [only] if only.current => !only.is_serving(),
+            [only] => self.taken.contains(&only.slot.index) && !goal.is_stand_in(only),
+            _ => true,
+        };
+        if goal.course != Course::Holding && due.is_empty() && !indices.values().any(is_changing) {
+            // One that is down already is the least to lose.
+            outdated.sort_by_key(|old| old.is_healthy());
+            due.extend(outdated.iter().take(goal.batch_size).map(|old| old.slot.index));
+            self.moves.extend((!due.is_empty()).then(|| Move::Batch(due.clone())));
+        }
+        for index in due {
+            self.start(index, Move::Start);
+        }
+    }
+
     /// Where ports are fixed, whichever instance has the port goes first.
-    fn start(&mut self, index: u32) {
+    fn start(&mut self, index: u32, start: fn(u32) -> Move) {
         let port = self.goal.first_port.map(|first| u32::from(first) + index);
         let holder =
             self.instances.iter().find(|other| port.is_some() && other.port.map(u32::from) == port);
-        let (touched, step) = holder.map_or((index, Move::Start(index)), |holder| {
-            (holder.slot.index, Move::Retire(holder.slot))
-        });
+        let (touched, step) = holder
+            .map_or((index, start(index)), |holder| (holder.slot.index, Move::Retire(holder.slot)));
         if self.taken.insert(touched) {
             self.moves.push(step);
         }

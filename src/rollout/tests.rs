@@ -5,49 +5,65 @@ use super::*;
 const NOW: Timestamp = Timestamp(1_000_000);
 const SECOND: Duration = Duration::from_secs(1);
 
-fn version(name: &str) -> Hash {
-    Hash::of_bytes(name.as_bytes())
-}
-
-fn goal(count: u32, wanted: &str) -> Goal {
+fn goal(count: u32, course: Course) -> Goal {
     Goal {
         count,
-        version: Some(version(wanted)),
-        rolling: true,
-        good: Some(version("v1")),
+        course,
         first_port: None,
-        batch: 1,
+        batch_size: 1,
+        batch: BTreeSet::new(),
         timeout: 60 * SECOND,
         min_healthy: Duration::ZERO,
     }
+}
+
+fn steady(count: u32) -> Goal {
+    goal(count, Course::Rolling)
+}
+
+fn trying(count: u32, batch: &[u32]) -> Goal {
+    Goal {
+        batch: batch.iter().copied().collect(),
+        ..goal(count, Course::Trying { fallback: true })
+    }
+}
+
+fn halted(count: u32, batch: &[u32]) -> Goal {
+    Goal { course: Course::Holding, ..trying(count, batch) }
+}
+
+/// An instance's version: whether it is the current one, and whether it is the last good one.
+type On = (bool, bool);
+const GOOD: On = (true, true);
+const OLD: On = (false, true);
+const NEW: On = (true, false);
+const FAILED: On = (false, false);
+
+fn batch(indices: &[u32]) -> Move {
+    Move::Batch(indices.iter().copied().collect())
 }
 
 fn slot(index: u32, generation: Generation) -> Slot {
     Slot { index, generation }
 }
 
-fn serving(index: u32, generation: Generation, of: &str) -> Instance {
-    let state = ProcessState::Healthy;
+fn serving(index: u32, generation: Generation, (current, proven): On) -> Instance {
     Instance {
         slot: slot(index, generation),
-        version: version(of),
+        current,
+        proven,
         port: None,
         stage: Stage::Settled,
         process: ProcessReport {
-            state,
-            process: None,
-            port: None,
-            since: NOW,
-            restarts: 0,
-            crashes: 0,
-            reason: None,
+            state: ProcessState::Healthy,
+            ..ProcessReport::starting(None, NOW)
         },
         joined: true,
         held: None,
     }
 }
 
-fn starting(index: u32, generation: Generation, of: &str) -> Instance {
+fn starting(index: u32, generation: Generation, of: On) -> Instance {
     let mut instance =
         Instance { stage: Stage::Creating(NOW), joined: false, ..serving(index, generation, of) };
     instance.process.state = ProcessState::Starting;
@@ -60,34 +76,34 @@ fn moves(goal: &Goal, instances: &[Instance]) -> Vec<Move> {
 
 #[test]
 fn the_right_number_with_the_wrong_indices_is_wrong() {
-    let instances = [serving(0, 1, "v1"), serving(2, 1, "v1")];
-    assert_eq!(moves(&goal(2, "v1"), &instances), [Move::Retire(slot(2, 1)), Move::Start(1)]);
+    let instances = [serving(0, 1, GOOD), serving(2, 1, GOOD)];
+    assert_eq!(moves(&steady(2), &instances), [Move::Retire(slot(2, 1)), Move::Start(1)]);
 }
 
 #[test]
 fn a_change_of_count_touches_only_the_indices_added_or_removed() {
-    let instances = [serving(0, 1, "v1"), serving(1, 1, "v1")];
-    assert_eq!(next(&goal(2, "v1"), &instances, NOW), (vec![], Verdict::Steady));
-    assert_eq!(moves(&goal(4, "v1"), &instances), [Move::Start(2), Move::Start(3)]);
-    assert_eq!(moves(&goal(1, "v1"), &instances), [Move::Retire(slot(1, 1))]);
+    let instances = [serving(0, 1, GOOD), serving(1, 1, GOOD)];
+    assert_eq!(next(&steady(2), &instances, NOW), (vec![], Verdict::Steady));
+    assert_eq!(moves(&steady(4), &instances), [Move::Start(2), Move::Start(3)]);
+    assert_eq!(moves(&steady(1), &instances), [Move::Retire(slot(1, 1))]);
 }
 
 #[test]
 fn an_instance_is_admitted_only_once_healthy() {
-    let mut instance = starting(0, 1, "v1");
-    assert_eq!(next(&goal(1, "v1"), &[instance.clone()], NOW), (vec![], Verdict::Working));
+    let mut instance = starting(0, 1, GOOD);
+    assert_eq!(next(&steady(1), &[instance.clone()], NOW), (vec![], Verdict::Working));
     instance.process.state = ProcessState::Healthy;
-    assert_eq!(moves(&goal(1, "v1"), &[instance]), [Move::Admit(slot(0, 1))]);
+    assert_eq!(moves(&steady(1), &[instance]), [Move::Admit(slot(0, 1))]);
 }
 
 #[test]
 fn only_an_unproven_version_has_to_stay_healthy_first() {
     let admitted = |of, after| {
         let instance = Instance { stage: Stage::Creating(NOW), ..serving(0, 1, of) };
-        !next(&Goal { min_healthy: SECOND, ..goal(1, of) }, &[instance], NOW + after).0.is_empty()
+        !next(&Goal { min_healthy: SECOND, ..steady(1) }, &[instance], NOW + after).0.is_empty()
     };
     assert_eq!(
-        [admitted("v1", Duration::ZERO), admitted("v2", Duration::ZERO), admitted("v2", SECOND)],
+        [admitted(GOOD, Duration::ZERO), admitted(NEW, Duration::ZERO), admitted(NEW, SECOND)],
         [true, false, true]
     );
 }
@@ -95,10 +111,9 @@ fn only_an_unproven_version_has_to_stay_healthy_first() {
 #[test]
 fn an_instance_stops_once_drained_or_after_the_drain_timeout() {
     let draining =
-        Instance { stage: Stage::Deleting(NOW), held: Some(30 * SECOND), ..serving(0, 1, "v1") };
-    let after = |instance: &Instance, time| {
-        next(&goal(0, "v1"), std::slice::from_ref(instance), NOW + time).0
-    };
+        Instance { stage: Stage::Deleting(NOW), held: Some(30 * SECOND), ..serving(0, 1, GOOD) };
+    let after =
+        |instance: &Instance, time| next(&steady(0), std::slice::from_ref(instance), NOW + time).0;
     assert_eq!(after(&draining, 29 * SECOND), []);
     assert_eq!(after(&draining, 30 * SECOND), [Move::Stop { slot: slot(0, 1), drained: false }]);
     assert_eq!(
@@ -109,55 +124,105 @@ fn an_instance_stops_once_drained_or_after_the_drain_timeout() {
 
 #[test]
 fn the_old_copy_goes_only_after_the_new_one_has_joined() {
-    let (old, other) = (serving(0, 1, "v1"), serving(1, 1, "v1"));
-    let joining = Instance { joined: false, ..serving(0, 2, "v2") };
-    assert_eq!(moves(&goal(2, "v2"), &[old.clone(), other.clone()]), [Move::Start(0)]);
-    assert_eq!(moves(&goal(2, "v2"), &[old.clone(), joining, other.clone()]), []);
+    let (old, other) = (serving(0, 1, OLD), serving(1, 1, OLD));
+    let joining = Instance { joined: false, ..serving(0, 2, NEW) };
     assert_eq!(
-        moves(&goal(2, "v2"), &[old, serving(0, 2, "v2"), other]),
+        moves(&trying(2, &[]), &[old.clone(), other.clone()]),
+        [batch(&[0]), Move::Start(0)]
+    );
+    assert_eq!(moves(&trying(2, &[0]), &[old.clone(), joining, other.clone()]), []);
+    assert_eq!(
+        moves(&trying(2, &[0]), &[old, serving(0, 2, NEW), other]),
         [Move::Retire(slot(0, 1))]
     );
 }
 
 #[test]
 fn with_fixed_ports_the_old_copy_goes_first() {
-    let on = |index, port| Instance { port: Some(port), ..serving(index, 1, "v1") };
-    let goal = Goal { first_port: Some(9100), ..goal(2, "v2") };
-    assert_eq!(moves(&goal, &[on(0, 9100), on(1, 9101)]), [Move::Retire(slot(0, 1))]);
-    assert_eq!(moves(&goal, &[on(1, 9101)]), [Move::Start(0)]);
+    let on = |index, port| Instance { port: Some(port), ..serving(index, 1, OLD) };
+    let goal = |batch| Goal { first_port: Some(9100), ..trying(2, batch) };
+    assert_eq!(
+        moves(&goal(&[]), &[on(0, 9100), on(1, 9101)]),
+        [batch(&[0]), Move::Retire(slot(0, 1))]
+    );
+    assert_eq!(moves(&goal(&[0]), &[on(1, 9101)]), [Move::Start(0)]);
+}
+
+#[test]
+fn the_next_batch_waits_for_all_of_the_last_and_begins_with_the_unhealthy() {
+    let goal = Goal { batch_size: 2, ..trying(5, &[0, 1]) };
+    let mut instances: Vec<_> =
+        (0..5).map(|at| serving(at, 1, if at < 2 { NEW } else { OLD })).collect();
+    instances[4].process.state = ProcessState::Unhealthy;
+    assert_eq!(moves(&goal, &instances), [batch(&[2, 4]), Move::Start(2), Move::Start(4)]);
+    instances[1] = starting(1, 1, NEW);
+    assert_eq!(moves(&goal, &instances), []);
+}
+
+fn crashing(mut instance: Instance) -> Instance {
+    let process = &mut instance.process;
+    (process.state, process.crashes, process.reason) =
+        (ProcessState::Crashed, 3, Some("exited".into()));
+    instance
 }
 
 #[test]
 fn a_crash_loop_halts_a_new_version_and_not_the_good_one() {
-    for (of, halt) in [("v2", true), ("v1", false)] {
-        let mut instance = starting(0, 1, of);
-        (instance.process.crashes, instance.process.reason) = (3, Some("exited".to_owned()));
-        assert_eq!(
-            moves(&goal(1, of), &[instance]),
-            [Move::Reject { slot: slot(0, 1), reason: "exited".to_owned(), halt }]
-        );
-    }
+    let reject = || Move::Reject { slot: slot(0, 1), reason: "exited".to_owned() };
+    let halt = || Move::Halt { index: 0, reason: "exited".to_owned() };
+    assert_eq!(moves(&steady(1), &[crashing(starting(0, 1, GOOD))]), [reject()]);
+    assert_eq!(moves(&trying(1, &[0]), &[crashing(starting(0, 1, NEW))]), [reject(), halt()]);
+    assert_eq!(
+        moves(&trying(2, &[0]), &[crashing(serving(0, 1, NEW)), serving(1, 1, OLD)]),
+        [halt()]
+    );
 }
 
 #[test]
-fn a_halted_rollout_replaces_nothing_and_scales_on_the_good_version() {
-    let halted = Goal { rolling: false, ..goal(3, "v1") };
-    let failed = Instance { stage: Stage::Flawed, ..starting(1, 2, "v2") };
-    let instances = [serving(0, 2, "v2"), serving(1, 1, "v1"), failed];
-    assert_eq!(moves(&halted, &instances), [Move::Retire(slot(1, 2)), Move::Start(2)]);
+fn a_halted_rollout_takes_back_its_last_batch_and_what_crashes_and_scales_on_the_good_version() {
+    let instances = [
+        serving(0, 2, FAILED),
+        crashing(serving(1, 2, FAILED)),
+        serving(2, 2, FAILED),
+        serving(3, 1, GOOD),
+        Instance { stage: Stage::Flawed, ..starting(3, 2, FAILED) },
+    ];
+    assert_eq!(
+        moves(&halted(5, &[2, 3]), &instances),
+        [Move::Retire(slot(3, 2)), Move::Start(4), Move::Start(1), Move::Start(2)]
+    );
+}
+
+#[test]
+fn a_scale_up_does_not_wait_for_a_new_version_that_has_yet_to_serve() {
+    let (old, new) = (serving(0, 1, OLD), starting(0, 2, NEW));
+    let goal = trying(2, &[0]);
+    assert_eq!(
+        next(&goal, &[old.clone(), new.clone()], NOW),
+        (vec![Move::FallBack(1)], Verdict::Working)
+    );
+    assert_eq!(moves(&goal, &[old.clone(), new.clone(), starting(1, 1, OLD)]), []);
+    assert_eq!(next(&goal, &[old, new, serving(1, 1, OLD)], NOW), (vec![], Verdict::Rolling));
+    assert_eq!(moves(&goal, &[serving(0, 2, NEW)]), [Move::Start(1)]);
+}
+
+#[test]
+fn indices_that_come_with_a_new_version_are_its_first_batch() {
+    assert_eq!(moves(&trying(2, &[]), &[serving(0, 1, OLD)]), [batch(&[1]), Move::Start(1)]);
 }
 
 #[test]
 fn a_scale_down_does_not_wait_for_a_slow_start() {
-    assert_eq!(moves(&goal(0, "v1"), &[starting(0, 1, "v1")]), [Move::Abandon(slot(0, 1))]);
+    assert_eq!(moves(&steady(0), &[starting(0, 1, GOOD)]), [Move::Abandon(slot(0, 1))]);
 }
 
 /// Carries out moves in a world where everything succeeds at once.
-fn obey(goal: &Goal, instances: &mut Vec<Instance>, step: &Move) {
+fn obey(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
     let mut change = |slot: &Slot, change: fn(&mut Instance)| {
         instances.iter_mut().filter(|i| i.slot == *slot).for_each(change);
     };
     match step {
+        Move::Batch(indices) => goal.batch.clone_from(indices),
         Move::Admit(slot) => change(slot, |instance| instance.stage = Stage::Settled),
         Move::Retire(slot) => change(slot, |instance| instance.stage = Stage::Deleting(NOW)),
         Move::Stop { slot, .. } => {
@@ -173,7 +238,7 @@ fn obey(goal: &Goal, instances: &mut Vec<Instance>, step: &Move) {
             instances.push(Instance {
                 port,
                 stage: Stage::Creating(NOW),
-                ..serving(index, 2, "v2")
+                ..serving(index, 2, NEW)
             });
         }
         other => panic!("{other:?} where nothing fails"),
@@ -185,9 +250,10 @@ proptest! {
     fn any_rollout_ends_on_the_wanted_set_without_dipping(
         before in 0..6_u16, count in 0..6_u32, batch in 1..4_usize, first_port in proptest::option::of(98..103_u16),
     ) {
-        let old = |index: u16| Instance { port: Some(100 + index), ..serving(index.into(), 1, "v1") };
+        let old = |index: u16| Instance { port: Some(100 + index), ..serving(index.into(), 1, OLD) };
         let mut instances: Vec<_> = (0..before).map(old).collect();
-        let goal = Goal { first_port, batch, ..goal(count, "v2") };
+        let course = Course::Trying { fallback: false };
+        let mut goal = Goal { first_port, batch_size: batch, ..goal(count, course) };
         for round in 0.. {
             prop_assert!(round < 100, "it does not end");
             let (moves, verdict) = next(&goal, &instances, NOW);
@@ -195,13 +261,13 @@ proptest! {
                 break;
             }
             for step in &moves {
-                obey(&goal, &mut instances, step);
+                obey(&mut goal, &mut instances, step);
             }
             let up = instances.iter().filter(|instance| instance.is_serving()).count();
             prop_assert!(first_port.is_some() || up >= usize::from(before).min(count as usize));
         }
         instances.sort_by_key(|instance| instance.slot);
-        let ended: Vec<_> = instances.iter().map(|instance| (instance.slot.index, instance.version.clone())).collect();
-        prop_assert_eq!(ended, (0..count).map(|index| (index, version("v2"))).collect::<Vec<_>>());
+        let ended: Vec<_> = instances.iter().map(|instance| (instance.slot.index, instance.current)).collect();
+        prop_assert_eq!(ended, (0..count).map(|index| (index, true)).collect::<Vec<_>>());
     }
 }

@@ -1,31 +1,44 @@
-//! Reads `.env`. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
+//! Reads `.env` and its like. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
 //! read the same value whatever their environments. No error quotes the file.
 
 use std::{collections::BTreeMap, fs, io, path::Path};
 
-use crate::model::{seal::is_name_character, text::root_cause};
+use crate::{
+    model::{seal::is_name_character, text::root_cause},
+    os::Folder,
+};
 
 const LARGEST: u64 = 4 << 20;
 
+type Variables = BTreeMap<String, String>;
+
 /// A file that is not there holds nothing.
-pub fn read(path: &Path) -> Result<BTreeMap<String, String>, String> {
-    let text = match fs::metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
+pub fn read(folder: &Folder) -> Result<Variables, String> {
+    match fs::exists(folder.dotenv()) {
+        Ok(false) => Ok(Variables::new()),
+        _ => read_required(folder, Path::new(".env")),
+    }
+}
+
+pub fn read_required(folder: &Folder, name: &Path) -> Result<Variables, String> {
+    let (path, name) = (folder.root().join(name), name.display());
+    let text = match fs::metadata(&path) {
         Ok(meta) if !meta.is_file() || meta.len() > LARGEST => {
             Err(io::Error::other("it is not a regular file of at most 4 MiB"))
         }
         _ => fs::read_to_string(path),
     };
-    parse(&text.map_err(|error| format!("cannot read .env: {}", root_cause(&error)))?)
+    let text = text.map_err(|error| format!("cannot read {name}: {}", root_cause(&error)))?;
+    parse(&text).map_err(|mistake| format!("{name}:{mistake}"))
 }
 
-fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
+fn parse(text: &str) -> Result<Variables, String> {
     let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
     let (mut values, mut rest) = (BTreeMap::new(), text.trim_start());
     while !rest.is_empty() {
         let wrong = |why: &str| {
             let line = text[..text.len() - rest.len()].matches('\n').count() + 1;
-            format!(".env:{line}: {why}")
+            format!("{line}: {why}")
         };
         let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
         if !line.starts_with('#') {
@@ -98,8 +111,8 @@ mod tests {
 
     #[test]
     fn a_mistake_gives_its_line_and_none_of_its_text() {
-        assert_eq!(parse("A=1\n\nhunter2").unwrap_err(), ".env:3: write NAME=value");
-        assert_eq!(parse("A='hunter2\nB=1").unwrap_err(), ".env:1: a quote is never closed");
+        assert_eq!(parse("A=1\n\nhunter2").unwrap_err(), "3: write NAME=value");
+        assert_eq!(parse("A='hunter2\nB=1").unwrap_err(), "1: a quote is never closed");
     }
 
     proptest! {

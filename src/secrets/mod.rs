@@ -1,7 +1,7 @@
 //! Secrets' values, which are never stored. A [`Vault`] puts them in for the length of one call,
 //! and a [`Mask`] takes them out of whatever comes back.
 
-mod dotenv;
+pub mod dotenv;
 mod mask;
 mod spelling;
 
@@ -61,7 +61,7 @@ impl Vault {
         if used.is_empty() {
             return Self::default();
         }
-        let (file, trouble) = match dotenv::read(&folder.dotenv()) {
+        let (file, trouble) = match dotenv::read(folder) {
             Ok(file) => (file, None),
             Err(trouble) => (BTreeMap::new(), Some(trouble)),
         };

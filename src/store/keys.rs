@@ -136,6 +136,12 @@ pub fn under(prefixes: &[&str]) -> Vec<Range> {
     prefixes.iter().copied().map(Range::prefix).collect()
 }
 
+/// The records and entries of some kinds.
+pub fn of_kinds<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<Range> {
+    let both = |kind| [RECORDS, ENTRIES].map(|section| Range::Prefix(format!("{section}{kind}.")));
+    kinds.flat_map(both).collect()
+}
+
 /// All that a [`State`](super::State) can hold.
 pub fn everything() -> Vec<Range> {
     under(&[

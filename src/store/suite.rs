@@ -92,7 +92,7 @@ async fn listed(store: &Shared, prefix: &str) -> Map {
 }
 
 async fn next(watch: &mut Box<dyn Watch>) -> Update {
-    tokio::time::timeout(Duration::from_secs(60), watch.next())
+    tokio::time::timeout(Duration::from_mins(1), watch.next())
         .await
         .expect("no update came")
         .unwrap()

@@ -100,6 +100,8 @@ fn ready(console: &Console, record: &Record, row: Row) -> Row {
             let noun = if row.left() >= 14 { " balancers" } else { "" };
             row.text(Tone::Plain, format!("{good}/{}", reports.len())).text(Tone::Faint, noun)
         }
+        balancer::KIND if !balancer::is_builtin(&record.spec) => row
+            .text(Tone::Faint, record.spec.get("kind").and_then(Value::as_str).unwrap_or_default()),
         balancer::KIND => {
             let listen = console
                 .store

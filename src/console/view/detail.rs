@@ -44,7 +44,7 @@ pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
         lines.extend(
             ops::instances(&console.store, address)
                 .iter()
-                .map(|instance| instance_line(address, instance, width)),
+                .map(|instance| instance_line(address, instance, console.now, width)),
         );
     }
     if let Some(record) = record {
@@ -69,7 +69,12 @@ fn age(console: &Console, of: Timestamp) -> String {
     text::age(console.now.since(of))
 }
 
-fn instance_line(address: &Address, instance: &InstanceView, width: usize) -> Line<'static> {
+fn instance_line(
+    address: &Address,
+    instance: &InstanceView,
+    now: Timestamp,
+    width: usize,
+) -> Line<'static> {
     let tone = ops::process_tone(instance.state);
     let name = format!("{}[{}]", address.name(), instance.index);
     let row = Row::new(width).text(tone, format!("{} ", theme::process_sign(instance.state)));
@@ -84,7 +89,7 @@ fn instance_line(address: &Address, instance: &InstanceView, width: usize) -> Li
         row.cell(Tone::Faint, instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default(), 12);
     let restarts =
         (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
-    let remarks: Vec<_> = restarts.into_iter().chain(instance.reason.clone()).collect();
+    let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(now)).collect();
     row.text(if tone == Tone::Bad { tone } else { Tone::Faint }, remarks.join(", ")).line()
 }
 

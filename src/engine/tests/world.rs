@@ -83,7 +83,7 @@ impl World {
     pub async fn called(&self, call: &str) {
         let mut calls = self.calls.subscribe();
         let arrives = calls.wait_for(|calls| calls.iter().any(|made| made == call));
-        tokio::time::timeout(Duration::from_secs(60), arrives).await.expect(call).unwrap();
+        tokio::time::timeout(Duration::from_mins(1), arrives).await.expect(call).unwrap();
     }
 
     pub fn take_calls(&self) -> Vec<String> {

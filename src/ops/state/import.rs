@@ -16,7 +16,7 @@ use crate::{
     },
     manifest::Manifest,
     model::{Address, Entry, EntryId, Record, StepStatus, text},
-    ops::{Error, Result, Summary, history::Judged, records, run::Run, wants_agent},
+    ops::{Error, Result, Summary, history::Judged, records, run::Run},
     os::{self, clock, files},
     providers::{Kinds, process::roster},
     store::{Compare, Item, State, Txn, keys},
@@ -84,8 +84,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
                 editor.abandon(entry).await;
             }
         }
-        let now = stack.load().await.map_err(Error::after_commit)?;
-        if wants_agent(&stack.kinds, &now) || !roster::all(&stack.folder).is_empty() {
+        // Only an agent stops the processes that the new state does not know of.
+        if !roster::all(&stack.folder).is_empty() {
             summary.warnings.extend(stack.summon_agent().await.err());
         }
         let counts = [(records.len(), "record"), (entries.len(), "resource")];

@@ -14,15 +14,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Pool, PoolChange, Target};
+use super::{Pool, PoolChange, Target, Trouble, target::Result};
 use crate::{
-    model::{Entry, Fields, Hash, fields, text::root_cause},
+    logs,
+    model::{Endpoints, Entry, Fields, Hash, fields, text::root_cause},
     os::{self, Folder, launch::Program},
     providers::process::{Check, Launch, Probe},
 };
 
 /// For which a balancer that is told to stop goes on with the requests that it has.
 pub const GRACE: Duration = Duration::from_secs(5);
+
+pub const START_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
@@ -71,9 +74,13 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
             interval: 5 * second,
             timeout: 2 * second,
             failures: 3,
+            grace: START_WITHIN,
+            restart_after: None,
         }),
         stop_signal: "TERM".to_owned(),
         stop_timeout: GRACE + second,
+        env_file: None,
+        log_limit: logs::LIMIT,
     })
 }
 
@@ -84,8 +91,7 @@ impl Builtin {
         Self(folder.root().join(socket(folder, name)))
     }
 
-    /// `None` where the balancer is not running.
-    async fn send(&self, order: &Order) -> Result<Option<Pool>, String> {
+    async fn send(&self, order: &Order) -> Result<Pool> {
         let exchange = async {
             let mut stream = os::socket::connect(&self.0).await?;
             stream.write_all(&serde_json::to_vec(order)?).await?;
@@ -94,37 +100,38 @@ impl Builtin {
             stream.read_to_end(&mut reply).await?;
             io::Result::Ok(serde_json::from_slice(&reply)?)
         };
-        match exchange.await {
-            Ok(pool) => Ok(Some(pool)),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-                ) =>
-            {
-                Ok(None)
+        exchange.await.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                Trouble::Absent("not running".to_owned())
             }
-            Err(error) => Err(format!("its control socket failed: {}", root_cause(&error))),
-        }
-    }
-
-    async fn send_to_running(&self, order: &Order) -> Result<Pool, String> {
-        self.send(order).await?.ok_or_else(|| "not running".to_owned())
+            _ => format!("its control socket failed: {}", root_cause(&error)).into(),
+        })
     }
 }
 
 #[async_trait]
 impl Target for Builtin {
-    async fn read(&self, pool: &str) -> Result<Pool, String> {
-        self.send_to_running(&Order::Read { pool: pool.to_owned() }).await
+    async fn ping(&self) -> Result<()> {
+        self.read("").await.map(drop)
     }
 
-    async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool, String> {
-        self.send_to_running(&Order::Change { pool: pool.to_owned(), change }).await
+    async fn read(&self, pool: &str) -> Result<Pool> {
+        self.send(&Order::Read { pool: pool.to_owned() }).await
+    }
+
+    async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
+        self.send(&Order::Change { pool: pool.to_owned(), change }).await
     }
 
     /// Pools live in the balancer's memory, so one that is not running has none.
-    async fn release(&self, pool: &str) -> Result<Pool, String> {
-        Ok(self.send(&Order::Release { pool: pool.to_owned() }).await?.unwrap_or_default())
+    async fn release(&self, pool: &str, _: &Endpoints) -> Result<()> {
+        match self.send(&Order::Release { pool: pool.to_owned() }).await {
+            Err(Trouble::Absent(_)) | Ok(_) => Ok(()),
+            Err(failed) => Err(failed),
+        }
+    }
+
+    async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints> {
+        Ok(&self.read(pool).await?.draining & members)
     }
 }

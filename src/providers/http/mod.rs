@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use self::document::{Document, ID, ID_PLACE, header_name, header_value, parse_url, with_id};
 use super::{
-    kind::{self, EXTERNAL, Kind, Outputs},
+    kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{FILLED, Field, Problem, Shape, optional, required},
 };
 use crate::{
@@ -191,7 +191,7 @@ impl Kind for Http {
         })
     }
 
-    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         let url = self.identity(spec).filter(|_| !kind::is_external(spec));
         url.map(|url| ("url", url)).into_iter().collect()
     }

@@ -3,7 +3,7 @@
 mod probe;
 pub mod roster;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 pub use probe::{Check, Probe, check_health};
 use serde::{Deserialize, Serialize};
@@ -11,8 +11,12 @@ use serde::{Deserialize, Serialize};
 use super::command::SHELL;
 use crate::{
     model::{EntryId, Fields, Observation, fields, quoting::Syntax},
-    os::{self, Folder, launch::Program, process::Signal},
-    secrets::Vault,
+    os::{
+        self, Folder,
+        launch::Program,
+        process::{Process, Reach, Signal},
+    },
+    secrets::{Vault, dotenv},
 };
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
@@ -27,11 +31,29 @@ pub struct Launch {
     pub probe: Option<Probe>,
     pub stop_signal: String,
     pub stop_timeout: Duration,
+    /// Read at each start, for the variables that the program does not have yet.
+    pub env_file: Option<PathBuf>,
+    /// In bytes.
+    pub log_limit: u64,
 }
 
 impl Launch {
-    /// With the secrets' values in it. Only the sealed form may be written anywhere.
-    pub fn revealed(&self, vault: &Vault) -> Result<Self, String> {
+    pub fn port(&self) -> Option<u16> {
+        self.listen.map(|listen| listen.port())
+    }
+
+    /// With all of its variables, and the secrets' values. This form may not be written anywhere.
+    pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
+        let mut launch = self.revealed(vault)?;
+        if let Some(path) = &self.env_file {
+            let mut env = dotenv::read_required(folder, path)?;
+            env.append(&mut launch.program.env);
+            launch.program.env = env;
+        }
+        Ok(launch)
+    }
+
+    fn revealed(&self, vault: &Vault) -> Result<Self, String> {
         let is_shell = |argv: &[String]| argv.len() == 3 && argv[..2] == SHELL;
         let checks_in_shell = self
             .probe
@@ -48,7 +70,12 @@ impl Launch {
         fields::parse(&vault.reveal(&fields::of(self), syntax)?)
     }
 
-    pub fn signal(&self) -> Signal {
+    /// Ends its process and all that this has started, and says how the process ended.
+    pub async fn stop(&self, process: Process) -> String {
+        process.stop(Reach::Tree, self.signal(), self.stop_timeout).await
+    }
+
+    fn signal(&self) -> Signal {
         match self.stop_signal.as_str() {
             "INT" => Signal::INT,
             "QUIT" => Signal::QUIT,

@@ -1,8 +1,6 @@
 //! One health check of one process.
 
-use std::{
-    net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process::Stdio, time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, process::Stdio, time::Duration};
 
 use reqwest::{Url, header::CONNECTION};
 use serde::{Deserialize, Serialize};
@@ -11,7 +9,11 @@ use tokio::{net::TcpStream, time::timeout};
 use super::Launch;
 use crate::{
     model::{Span, text::root_cause},
-    os::{self, Folder, launch::Program},
+    os::{
+        self, Folder,
+        launch::{self, Owned, Program, Streams},
+        process::Process,
+    },
     providers::client,
     secrets::Vault,
 };
@@ -23,6 +25,10 @@ pub struct Probe {
     pub timeout: Duration,
     /// How many checks in a row have to fail before a healthy process counts as unhealthy.
     pub failures: u32,
+    /// For which checks may fail after a start, as long as none has passed.
+    pub grace: Duration,
+    /// For which it may stay unhealthy before it is restarted, if it ever is.
+    pub restart_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +46,7 @@ pub enum Check {
 pub async fn check_health(folder: &Folder, launch: &Launch, vault: &Vault) -> Result<(), String> {
     // A port is checked as well without the secrets as with them.
     let revealed = match launch.probe.as_ref().map(|probe| &probe.check) {
-        Some(Check::Command(_)) => launch.revealed(vault)?,
+        Some(Check::Command(_)) => launch.prepared(folder, vault)?,
         Some(Check::Http(_)) => launch.revealed(vault).unwrap_or_else(|_| launch.clone()),
         _ => launch.clone(),
     };
@@ -87,26 +93,23 @@ async fn http(url: &str) -> Result<(), String> {
     }
 }
 
-/// Takes the command's whole group with it when the check is given up.
-struct Running(tokio::process::Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if let Some(pid) = self.0.id() {
-            os::process::kill_group_of_child(pid);
-        }
-    }
-}
-
 async fn command(folder: &Folder, program: Program) -> Result<(), String> {
-    let mut command = program.command();
-    command
-        .current_dir(folder.root().join(&program.dir))
-        .process_group(0)
-        .stdout(Stdio::null())
-        .stderr(Stdio::null());
-    let failed = |error| format!("cannot run its health command: {}", root_cause(&error));
-    let mut running = Running(tokio::process::Command::from(command).spawn().map_err(failed)?);
-    let status = running.0.wait().await.map_err(failed)?;
-    if status.success() { Ok(()) } else { Err(format!("its health command ended with {status}")) }
+    let folder = folder.clone();
+    let run = async {
+        let (mut owned, id) = os::blocking(move || {
+            let streams = Streams { input: None, stdout: Stdio::null(), stderr: Stdio::null() };
+            let started = launch::start_with(&program, folder.root(), streams, |_| Ok(()));
+            started.map(|(child, id)| (Owned::new(child), id))
+        })
+        .await?;
+        if let Some(process) = Process::find(&id)? {
+            process.ended().await;
+        }
+        owned.finish()
+    };
+    match run.await {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("its health command {}", os::exit::describe(status))),
+        Err(error) => Err(format!("its health command: {}", root_cause(&error))),
+    }
 }

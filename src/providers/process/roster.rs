@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Launch;
 use crate::{
-    model::{Address, EntryId, ProcessId},
+    model::{EntryId, ProcessId},
     os::{Folder, files},
 };
 
@@ -17,24 +17,12 @@ use crate::{
 pub struct Enrolled {
     pub launch: Launch,
     pub process: ProcessId,
-    /// The value of the process's mark, by which its children are known.
-    pub mark: String,
     /// The state folder that started it. A copy of that folder has no say over the process.
     pub home: (u64, u64),
 }
 
-fn stem(address: &Address) -> String {
-    let root = address.root();
-    address.part().map_or_else(|| root.to_string(), |part| format!("{root}.{part}"))
-}
-
 fn path(folder: &Folder, id: &EntryId) -> PathBuf {
-    folder.run().join(format!("{}@{}.json", stem(&id.address), id.generation))
-}
-
-/// All generations of an address write to one log.
-pub fn log(folder: &Folder, address: &Address) -> PathBuf {
-    folder.logs().join(format!("{}.log", stem(address)))
+    folder.run().join(format!("{}@{}.json", id.address.file_stem(), id.generation))
 }
 
 fn load(folder: &Folder, path: PathBuf) -> Option<Enrolled> {

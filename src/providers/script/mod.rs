@@ -1,6 +1,5 @@
 //! `[script.NAME]`: anything that has a command line. Inputs arrive as JSON on standard input.
 
-mod process;
 mod report;
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
@@ -11,8 +10,8 @@ use serde_json::{Value, json};
 
 use self::report::Printed;
 use super::{
-    command::{CommandLine, ENV},
-    kind::{self, EXTERNAL, Kind, Outputs},
+    command::{CommandLine, ENV, errand},
+    kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{Field, Problem, Shape, optional},
 };
 use crate::{
@@ -89,14 +88,14 @@ impl Script {
             Some((name.to_owned(), value.filter(|value| value.len() < LARGEST_VARIABLE)?))
         }));
         let (folder, address) = (&self.0, &entry.address);
-        process::end_orphans(folder, address).await;
-        let program = Program { argv, dir: ".".into(), env };
+        errand::end_orphans(folder, address).await;
+        let program = Program { argv, dir: ".".into(), env, user: None };
         let ran =
-            process::run(folder, address, program, format!("{}\n", json!(inputs)), call.deadline);
+            errand::run(folder, address, program, format!("{}\n", json!(inputs)), call.deadline);
         let ran = ran.await.map_err(|error| format!("{verb}: {}", root_cause(&error)))?;
 
         let how = match ran.status {
-            Some(status) => format!("{verb} {}", os::process::describe(status)),
+            Some(status) => format!("{verb} {}", os::exit::describe(status)),
             None => format!("{verb} did not finish within {}, and was ended", Span(call.limit)),
         };
         let (code, errors) =
@@ -154,7 +153,7 @@ impl Provider for Script {
     }
 
     fn grace(&self) -> Duration {
-        3 * process::PATIENCE
+        3 * errand::PATIENCE
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -251,7 +250,7 @@ impl Editor for Script {
     }
 
     async fn abandon(&self, entry: &Entry) {
-        process::end_orphans(&self.0, &entry.address).await;
+        errand::end_orphans(&self.0, &entry.address).await;
     }
 }
 
@@ -282,7 +281,7 @@ impl Kind for Script {
         Outputs::Any
     }
 
-    fn claims(&self, _: &Address, _: &Fields) -> Vec<(&'static str, String)> {
+    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
         Vec::new()
     }
 }

@@ -6,19 +6,25 @@ mod version;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
+use serde::Deserialize;
 use serde_json::{Value, json};
-pub use spec::{MOST_INSTANCES, Rollout};
+pub use spec::{MOST_INSTANCES, Port, Rollout};
+use version::Restarts;
 pub use version::{Instance, Version};
 
 use super::{
-    kind::{self, Kind, Outputs},
+    kind::{self, Claim, Kind, Outputs},
     process,
     schema::{Field, Problem},
 };
 use crate::{
-    engine::{Call, Editor, Provider, resolve::DIGEST},
-    model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
+    engine::{
+        Call, Editor, Provider,
+        resolve::{self, DIGEST},
+    },
+    model::{Address, Entry, Fields, Observation, Record, fields, quoting::Syntax, template},
     os::Folder,
+    secrets::dotenv,
 };
 
 pub const KIND: &str = "service";
@@ -57,6 +63,14 @@ pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
     let bound =
         |name| spec.get(name).and_then(Value::as_u64).and_then(|bound| bound.try_into().ok());
     bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
+}
+
+/// Makes the record call for new instances, or for a new one at `index`.
+pub fn restart(record: &mut Record, index: Option<u32>) {
+    let counter = record.extra.entry("restarts").or_insert(json!({}));
+    let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
+    restarts.raise(index);
+    *counter = json!(restarts);
 }
 
 #[async_trait]
@@ -111,11 +125,26 @@ impl Kind for Service {
         }
     }
 
+    /// The variables in `env_file` are not stored, and only their digest tells of a change. A path
+    /// with a reference in it may not be there before the apply.
+    fn gather(&self, record: &mut Record) -> Result<(), Problem> {
+        const FIELD: &str = "env_file_digest";
+        record.extra.remove(FIELD);
+        let path = record.spec.get("env_file").and_then(Value::as_str);
+        if let Some(path) = path.filter(|path| !template::is_template(path)) {
+            let variables = dotenv::read_required(&self.0, path.as_ref())
+                .map_err(|cause| Problem::at("env_file", cause))?;
+            let salted = fields::of(&json!({ record.address.as_str(): variables }));
+            record.extra.insert(FIELD.to_owned(), resolve::digest(&salted));
+        }
+        Ok(())
+    }
+
     fn outputs(&self, spec: &Fields) -> Outputs {
         Outputs::Named(if spec.contains_key("port") { &["port", "url"] } else { &[] })
     }
 
-    fn claims(&self, _: &Address, spec: &Fields) -> Vec<(&'static str, String)> {
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         let first =
             spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
         let ports = first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize);

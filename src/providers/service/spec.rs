@@ -1,7 +1,8 @@
 //! A service's fields and their rules.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf};
+use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf, time::Duration};
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -17,6 +18,8 @@ use crate::{
 
 pub const MOST_INSTANCES: u32 = 10_000;
 
+const SMALLEST_LOG: u64 = 64 << 10;
+
 const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
 
 pub const FIELDS: &[Field] = &[
@@ -27,7 +30,9 @@ pub const FIELDS: &[Field] = &[
     optional("state", Shape::Choice(&["running", "stopped"])),
     optional("port", Shape::Custom(port)),
     optional("dir", FILLED),
+    optional("user", FILLED),
     ENV,
+    optional("env_file", FILLED),
     optional(
         "health",
         Shape::Table(&[
@@ -46,11 +51,14 @@ pub const FIELDS: &[Field] = &[
             optional("interval", Shape::Duration),
             optional("timeout", Shape::Duration),
             optional("failures", Shape::Count { least: 1, most: 1000 }),
+            optional("grace", Shape::Delay),
+            optional("restart", Shape::Custom(restart)),
         ]),
     ),
     optional("restart_on", Shape::List(&Shape::Address(None))),
     optional("stop_signal", Shape::Custom(signal)),
     optional("stop_timeout", Shape::Delay),
+    optional("log_limit", Shape::Custom(log_limit)),
     optional(
         "rollout",
         Shape::Table(&[
@@ -67,6 +75,24 @@ fn port(value: &Value) -> Result<Value, String> {
         None if value == "auto" => Ok(value.clone()),
         _ => Err(format!("must be \"auto\" or a number from 1 to 65535, not {value}")),
     }
+}
+
+fn restart(value: &Value) -> Result<Value, String> {
+    let text = fields::show(value);
+    let delay = || text.parse::<Span>().ok().map(|span| span.to_string().into());
+    (text.parse().ok().map(Value::Bool).or_else(delay))
+        .ok_or_else(|| format!("must be true, false or a duration like \"30s\", not {value}"))
+}
+
+fn log_limit(value: &Value) -> Result<Value, String> {
+    match bytes(&fields::show(value)) {
+        Some(SMALLEST_LOG..) => Ok(fields::show(value).into()),
+        _ => Err(format!("must be a size like \"10MiB\", and at least 64KiB, not {value}")),
+    }
+}
+
+pub fn bytes(size: &str) -> Option<u64> {
+    size.parse::<ByteSize>().ok().map(|size| size.as_u64())
 }
 
 fn signal(value: &Value) -> Result<Value, String> {
@@ -94,6 +120,12 @@ pub struct Fingerprinted {
     pub command: CommandLine,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dir: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub env_file: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub env_file_digest: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub env: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -111,6 +143,25 @@ pub struct Health {
     pub interval: Span,
     pub timeout: Span,
     pub failures: u32,
+    pub grace: Option<Span>,
+    pub restart: Restart,
+}
+
+/// Whether an instance that stays unhealthy is restarted.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Restart {
+    Flag(bool),
+    After(Span),
+}
+
+impl Restart {
+    pub fn after(self) -> Option<Duration> {
+        match self {
+            Self::Flag(wanted) => wanted.then_some(Duration::from_secs(10)),
+            Self::After(span) => Some(span.0),
+        }
+    }
 }
 
 impl Default for Health {
@@ -122,11 +173,13 @@ impl Default for Health {
             interval: Span::seconds(2),
             timeout: Span::seconds(2),
             failures: 3,
+            grace: None,
+            restart: Restart::Flag(true),
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rollout {
     pub batch: usize,
@@ -142,45 +195,41 @@ impl Default for Rollout {
 
 pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec<Problem> {
     let Version { fixed, health, .. } = version;
-    let mut problems = Vec::new();
-    let mut rule = |broken: bool, field, message: &str| {
-        problems.extend(broken.then(|| Problem::at(field, message)));
-    };
-    let (least, most) = (bounds.start(), bounds.end());
-    rule(least > most, "min_instances", &format!("is above max_instances, {most}"));
-    rule(
-        least <= most && count < *least,
-        "instances",
-        &format!("{count} is below min_instances, {least}"),
-    );
-    rule(
-        least <= most && count > *most,
-        "instances",
-        &format!("{count} is above max_instances, {most}"),
-    );
-    if let Some(Port::From(first)) = fixed.port {
-        rule(
-            u32::from(first) + count > 65536,
-            "port",
-            &format!("{count} instances from {first} would pass port 65535"),
-        );
-    }
+    let (least, most) = (*bounds.start(), *bounds.end());
+    let first_port = version.fixed_port(0).map_or(0, u32::from);
     let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
-    rule(
-        on_port + usize::from(health.command.is_some()) > 1,
-        "health",
-        "takes only one of http, tcp and command",
-    );
-    rule(
-        on_port > 0 && fixed.port.is_none(),
-        "health",
-        "checks a port, and the service has none; add `port = \"auto\"`",
-    );
-    rule(fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets");
-    rule(
-        fixed.env.contains_key("PORT") && fixed.port.is_some(),
-        "env",
-        "cannot set PORT, which comes from `port`",
-    );
-    problems
+    Problem::where_broken([
+        (least > most, "min_instances", &format!("is above max_instances, {most}")),
+        (
+            least <= most && count < least,
+            "instances",
+            &format!("{count} is below min_instances, {least}"),
+        ),
+        (
+            least <= most && count > most,
+            "instances",
+            &format!("{count} is above max_instances, {most}"),
+        ),
+        (
+            first_port + count > 65536,
+            "port",
+            &format!("{count} instances from {first_port} would pass port 65535"),
+        ),
+        (
+            on_port + usize::from(health.command.is_some()) > 1,
+            "health",
+            "takes only one of http, tcp and command",
+        ),
+        (
+            on_port > 0 && fixed.port.is_none(),
+            "health",
+            "checks a port, and the service has none; add `port = \"auto\"`",
+        ),
+        (fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets"),
+        (
+            fixed.env.contains_key("PORT") && fixed.port.is_some(),
+            "env",
+            "cannot set PORT, which comes from `port`",
+        ),
+    ])
 }

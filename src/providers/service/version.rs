@@ -1,17 +1,22 @@
 //! One version of a service, and one instance of that version.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::spec::{Fingerprinted, Health, Port};
+use super::spec::{self, Fingerprinted, Health, Port, Rollout};
 use crate::{
+    logs,
     model::{Hash, Span, fields},
-    os::launch::Program,
+    os::{Folder, account::Account, launch::Program},
     providers::process::{Check, Launch, Probe},
+    secrets::dotenv,
 };
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// For which a new version with no health check has to stay alive, unless its spec says otherwise.
+const MIN_ALIVE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
@@ -21,12 +26,79 @@ pub struct Version {
     pub health: Health,
     pub stop_signal: Option<String>,
     pub stop_timeout: Option<Span>,
+    pub log_limit: Option<String>,
+    #[serde(default)]
+    pub rollout: Rollout,
+    #[serde(default)]
+    pub restarts: Restarts,
+}
+
+/// The counter that `restart` raises, as it stood at the last restart of all instances, and at
+/// those of single ones since.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restarts {
+    all: u64,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    one: BTreeMap<String, u64>,
+}
+
+impl Restarts {
+    fn at(&self, index: u32) -> u64 {
+        self.one.get(&index.to_string()).copied().unwrap_or(self.all)
+    }
+
+    pub(super) fn raise(&mut self, index: Option<u32>) {
+        let next = self.one.values().fold(self.all, |highest, &one| highest.max(one)) + 1;
+        match index {
+            Some(index) => drop(self.one.insert(index.to_string(), next)),
+            None => *self = Self { all: next, one: BTreeMap::new() },
+        }
+    }
 }
 
 impl Version {
-    /// Unset fields are left out, so a field added by a later trueup rolls nothing.
+    /// Of all that rolls any instance. Unset fields are left out, so a field added by a later
+    /// trueup changes nothing.
     pub fn fingerprint(&self) -> Hash {
-        Hash::of_fields(&fields::of(&self.fixed))
+        Hash::of_fields(&fields::of(&json!({ "fixed": self.fixed, "restarts": self.restarts })))
+    }
+
+    /// As the instance at `index` runs it.
+    pub fn at(&self, index: u32) -> Self {
+        let restarts = Restarts { all: self.restarts.at(index), one: BTreeMap::new() };
+        Self { restarts, ..self.clone() }
+    }
+
+    /// Whether the instance at `index` is on this version.
+    pub fn is_run_by(&self, instance: &Instance, index: u32) -> bool {
+        self.fixed == instance.version.fixed
+            && self.restarts.at(index) == instance.version.restarts.all
+    }
+
+    /// Finds what would keep every instance from starting, before any is stopped to make way.
+    pub fn vet(&self, folder: &Folder) -> Result<(), String> {
+        self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
+        self.fixed
+            .env_file
+            .iter()
+            .try_for_each(|path| dotenv::read_required(folder, path).map(drop))
+    }
+
+    /// For which failed checks do not count after a start.
+    fn grace(&self) -> Duration {
+        self.health.grace.unwrap_or(self.rollout.timeout).0
+    }
+
+    /// For which a new instance may take to turn healthy.
+    pub fn start_timeout(&self) -> Duration {
+        self.rollout.timeout.0.max(self.grace())
+    }
+
+    /// For which an instance of a new version has to stay healthy.
+    pub fn min_healthy(&self) -> Duration {
+        let unset = if self.is_probed() { Duration::ZERO } else { MIN_ALIVE };
+        self.rollout.min_healthy.map_or(unset, |span| span.0)
     }
 
     /// The port of the instance at `index`, where it is not chosen at its start.
@@ -36,7 +108,7 @@ impl Version {
     }
 
     /// Whether more is known of an instance's health than that it is alive.
-    pub fn is_probed(&self) -> bool {
+    fn is_probed(&self) -> bool {
         self.health.command.is_some()
             || (self.fixed.port.is_some()
                 && (self.health.http.is_some() || self.health.tcp != Some(false)))
@@ -56,7 +128,7 @@ impl Instance {
     }
 
     pub fn launch(&self, index: u32) -> Launch {
-        let Version { fixed, health, stop_signal, stop_timeout } = &self.version;
+        let Version { fixed, health, stop_signal, stop_timeout, log_limit, .. } = &self.version;
         let mut env = fixed.env.clone();
         env.insert("INSTANCE".to_owned(), index.to_string());
         env.extend(self.port.map(|port| ("PORT".to_owned(), port.to_string())));
@@ -73,17 +145,22 @@ impl Instance {
             interval: health.interval.0,
             timeout: health.timeout.0,
             failures: health.failures,
+            grace: self.version.grace(),
+            restart_after: health.restart.after(),
         };
         Launch {
             program: Program {
                 argv: fixed.command.argv(),
                 dir: fixed.dir.clone().unwrap_or_else(|| ".".into()),
                 env,
+                user: fixed.user.clone(),
             },
             listen: self.endpoint(),
             probe: check.map(probe),
             stop_signal: stop_signal.clone().unwrap_or_else(|| "TERM".to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
+            env_file: fixed.env_file.clone(),
+            log_limit: log_limit.as_deref().and_then(spec::bytes).unwrap_or(logs::LIMIT),
         }
     }
 }

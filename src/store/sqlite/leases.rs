@@ -36,7 +36,7 @@ impl Leases {
                 .and_then(|meta| meta.modified())
                 .ok()
                 .and_then(|made| made.elapsed().ok());
-            if age.is_some_and(|age| age > Duration::from_secs(60)) {
+            if age.is_some_and(|age| age > Duration::from_mins(1)) {
                 lock::is_held_else_remove(&file.path())?;
             }
         }

@@ -1,5 +1,7 @@
 //! What the kinds that run a user's command have in common.
 
+pub mod errand;
+
 use serde::{Deserialize, Serialize};
 
 use super::schema::{Field, Shape, WORD, optional};

@@ -1,22 +1,27 @@
 //! Keeps one process running and checks its health. It needs neither store nor lease.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+mod health;
+mod turns;
 
+use std::{io, ops::Deref, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     task::JoinHandle,
     time::{Instant, sleep},
 };
 
+use self::turns::Turns;
 use super::keyring::Keyring;
 use crate::{
     model::{EntryId, ProcessId, ProcessReport, ProcessState, fields, text::root_cause},
     os::{
         self, Folder, clock, launch,
-        process::{Process, Signal},
+        process::{Process, Reach, Signal},
     },
     providers::process::{
-        Launch, check_health,
+        Launch,
         roster::{self, Enrolled},
     },
 };
@@ -25,8 +30,6 @@ use crate::{
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
-/// With no check to ask, a process that has been crashing has to last this long to be healthy again.
-const PROBATION: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
@@ -50,46 +53,77 @@ pub struct Supervisor {
     task: JoinHandle<()>,
 }
 
+/// What all of an agent's supervisors have in common.
+pub struct Surroundings {
+    pub folder: Folder,
+    pub keyring: Keyring,
+    /// Told whenever a report changes.
+    pub wake: Notify,
+    turns: Mutex<Turns>,
+}
+
+impl Surroundings {
+    pub fn new(folder: Folder) -> Self {
+        let keyring = Keyring::new(folder.clone());
+        Self { folder, keyring, wake: Notify::new(), turns: Mutex::default() }
+    }
+}
+
 struct Shared {
-    folder: Folder,
+    around: Arc<Surroundings>,
     id: EntryId,
-    report: parking_lot::Mutex<ProcessReport>,
-    keyring: Arc<Keyring>,
+    report: Mutex<ProcessReport>,
     hurry: Notify,
-    wake: Arc<Notify>,
+}
+
+impl Deref for Shared {
+    type Target = Surroundings;
+
+    fn deref(&self) -> &Surroundings {
+        &self.around
+    }
+}
+
+/// How a process, or an attempt to start one, came to an end.
+enum End {
+    Exited(String),
+    NotStarted(String),
+    PortTaken(String),
+    /// It was stopped on account of its health check.
+    Hopeless(String),
+}
+
+impl From<io::Error> for End {
+    fn from(error: io::Error) -> Self {
+        Self::NotStarted(root_cause(&error))
+    }
 }
 
 impl Supervisor {
     /// `last` is what an earlier agent reported of this process.
     pub fn start(
-        folder: &Folder,
+        around: Arc<Surroundings>,
         id: EntryId,
         launch: Launch,
         mode: Mode,
         last: Option<&ProcessReport>,
-        keyring: Arc<Keyring>,
-        wake: Arc<Notify>,
     ) -> Self {
+        let fresh = ProcessReport::starting(launch.port(), clock::now());
         let report = match last {
             Some(last) if last.process.as_ref().is_some_and(os::process::is_alive) => last.clone(),
-            _ => ProcessReport {
-                state: ProcessState::Starting,
-                process: None,
-                port: launch.listen.map(|listen| listen.port()),
-                since: clock::now(),
-                restarts: last.map_or(0, |last| last.restarts + u32::from(last.process.is_some())),
-                crashes: 0,
-                reason: None,
+            Some(last) if last.process.is_some() => ProcessReport {
+                restarts: last.restarts + 1,
+                last_exit: Some("ended while no agent was running".to_owned()),
+                ..fresh
             },
+            Some(last) => ProcessReport {
+                restarts: last.restarts,
+                last_exit: last.last_exit.clone(),
+                ..fresh
+            },
+            None => fresh,
         };
-        let shared = Arc::new(Shared {
-            folder: folder.clone(),
-            id,
-            report: report.into(),
-            keyring,
-            hurry: Notify::new(),
-            wake,
-        });
+        let shared = Arc::new(Shared { around, id, report: report.into(), hurry: Notify::new() });
         let (orders, receiver) = watch::channel(Orders { launch, mode });
         Self { orders, task: tokio::spawn(supervise(shared.clone(), receiver)), shared }
     }
@@ -107,9 +141,15 @@ impl Supervisor {
         });
     }
 
-    /// New health checks and ways of stopping take effect without a restart.
+    /// New health checks and ways of stopping take effect without a restart, and so does another
+    /// port for a process that could not have its own.
     pub fn relaunch_as(&self, launch: Launch) {
+        let port = launch.port();
         self.orders.send_modify(|orders| orders.launch = launch);
+        if self.report().port != port {
+            self.shared.update(|report| (report.port, report.port_taken) = (port, false));
+            self.retry();
+        }
     }
 
     /// Gives a process that is not healthy a clean slate, and its next try at once.
@@ -154,39 +194,64 @@ async fn supervise(shared: Arc<Shared>, orders: watch::Receiver<Orders>) {
     loop {
         let Orders { launch, mode } = orders.borrow().clone();
         let began = Instant::now();
-        let reason = match obtain(&shared, launch, mode, ended.as_ref()).await {
+        let end = match obtain(&shared, launch, mode, ended.as_ref()).await {
             Ok(None) => break,
             Ok(Some(process)) => {
                 ended = Some(process.id.clone());
                 tokio::select! {
-                    exit = accompany(&shared, process, &orders) => exit,
+                    end = accompany(&shared, process, &orders) => end,
                     _ = until(&orders, Mode::Dismiss) => return,
                 }
             }
-            Err(error) => root_cause(&error),
+            Err(end) => end,
         };
         if orders.borrow().mode != Mode::Run {
             break;
         }
-        tracing::warn!("{}: {reason}", shared.id.address);
-        let mut crashes = 0;
-        shared.update(|report| {
-            crashes = if began.elapsed() >= STABLE_AFTER { 1 } else { report.crashes + 1 };
-            (report.state, report.process, report.crashes, report.reason) =
-                (ProcessState::Crashed, None, crashes, Some(reason));
-        });
-        if let Some(attempt) = crashes.checked_sub(2) {
+        let pause = shared.note(&end, began.elapsed());
+        if !pause.is_zero() {
             tokio::select! {
-                () = sleep(clock::back_off(attempt, FIRST_BACK_OFF, LONGEST_BACK_OFF)) => {}
+                () = sleep(pause) => {}
                 () = shared.hurry.notified() => {}
                 _ = until(&orders, Mode::Linger) => break,
             }
         }
-        shared.update(|report| report.restarts += 1);
+        shared.update(|report| (report.restarts, report.next_try) = (report.restarts + 1, None));
     }
+    shared.turns.lock().discharge(&shared.id);
     if orders.borrow().mode != Mode::Dismiss {
         let _ = roster::remove(&shared.folder, &shared.id);
-        shared.update(|report| (report.state, report.process) = (ProcessState::Stopped, None));
+        shared.update(|report| {
+            (report.state, report.process, report.next_try) = (ProcessState::Stopped, None, None);
+        });
+    }
+}
+
+impl Shared {
+    /// Reports an end that nobody asked for, and returns the pause before the next start.
+    fn note(&self, end: &End, lasted: Duration) -> Duration {
+        let (End::Exited(reason)
+        | End::NotStarted(reason)
+        | End::PortTaken(reason)
+        | End::Hopeless(reason)) = end;
+        tracing::warn!("{}: {reason}", self.id.address);
+        let (state, crashes) = match end {
+            End::Hopeless(_) => (ProcessState::Starting, 0),
+            _ if lasted >= STABLE_AFTER => (ProcessState::Crashed, 1),
+            _ => (ProcessState::Crashed, self.report.lock().crashes + 1),
+        };
+        let back_off = |attempt| clock::back_off(attempt, FIRST_BACK_OFF, LONGEST_BACK_OFF);
+        let pause = crashes.checked_sub(2).map(back_off);
+        self.update(|report| {
+            (report.state, report.process, report.crashes) = (state, None, crashes);
+            report.reason = Some(reason.clone());
+            report.next_try = pause.map(|pause| clock::now() + pause);
+            report.port_taken = matches!(end, End::PortTaken(_));
+            if matches!(end, End::Exited(_) | End::Hopeless(_)) {
+                report.last_exit = Some(reason.clone());
+            }
+        });
+        pause.unwrap_or_default()
     }
 }
 
@@ -196,7 +261,7 @@ async fn obtain(
     launch: Launch,
     mode: Mode,
     ended: Option<&ProcessId>,
-) -> io::Result<Option<Process>> {
+) -> Result<Option<Process>, End> {
     let (folder, id) = (shared.folder.clone(), shared.id.clone());
     if let Some(enrolled) =
         roster::read(&folder, &id).filter(|enrolled| Some(&enrolled.process) != ended)
@@ -205,46 +270,40 @@ async fn obtain(
         match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
             // Only a store that was lost and made anew gives an entry's name to another program.
             Some(other) if enrolled.launch.listen != launch.listen => {
-                other.stop(enrolled.launch.signal(), enrolled.launch.stop_timeout).await;
+                enrolled.launch.stop(other).await;
             }
             Some(process) => return Ok(Some(process)),
-            None => {
-                os::blocking(move || {
-                    os::process::kill_leftovers(&enrolled.process, &enrolled.mark);
-                })
-                .await;
-            }
+            None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
         }
     }
     if mode != Mode::Run {
         return Ok(None);
     }
-    if let Some(listen) = launch.listen {
-        // Otherwise a stranger on the port could pass the health check in this process's place.
-        os::port::check(listen).map_err(|error| {
-            io::Error::other(format!("cannot listen on {listen}: {}", root_cause(&error)))
-        })?;
+    // Otherwise a stranger on the port could pass the health check in this process's place.
+    if let Some(listen) = launch.listen
+        && let Err(error) = os::port::check(listen)
+    {
+        return Err(End::PortTaken(os::blocking(move || os::port::refusal(listen, &error)).await));
     }
     let vault = shared.keyring.vault_for(&fields::of(&launch));
-    let mut program = launch.revealed(&vault).map_err(io::Error::other)?.program;
+    let program = launch.prepared(&folder, &vault).map_err(End::NotStarted)?.program;
     let started = os::blocking(move || {
-        let (mark, home) = (clock::fresh_id().to_string(), folder.fingerprint()?);
-
-        program.env.insert(os::process::MARK.to_owned(), mark.clone());
+        let home = folder.fingerprint()?;
         let enrol = |process: &ProcessId| {
-            roster::write(&folder, &id, &Enrolled { launch, process: process.clone(), mark, home })
+            roster::write(&folder, &id, &Enrolled { launch, process: process.clone(), home })
         };
-        launch::start(&program, folder.root(), &roster::log(&folder, &id.address), enrol)
+        launch::start(&program, folder.root(), &folder.log(&id.address), enrol)
     });
-    let masked = |error| io::Error::other(vault.mask(Vec::new()).text(&root_cause(&error)));
+    let masked = |error| End::NotStarted(vault.mask(Vec::new()).text(&root_cause(&error)));
     Process::find(&started.await.map_err(masked)?.1)?
         .map(Some)
-        .ok_or_else(|| io::Error::other("it vanished as it started"))
+        .ok_or_else(|| End::Exited("it vanished as it started".to_owned()))
 }
 
-/// Stays with a process until all of its group is gone, and says how it ended.
-async fn accompany(shared: &Shared, process: Process, orders: &watch::Receiver<Orders>) -> String {
+/// Stays with a process until all that it has started is gone.
+async fn accompany(shared: &Shared, process: Process, orders: &watch::Receiver<Orders>) -> End {
     shared.update(|report| {
+        report.port_taken = false;
         if report.process.as_ref() != Some(&process.id) {
             (report.state, report.process) = (ProcessState::Starting, Some(process.id.clone()));
         }
@@ -254,55 +313,18 @@ async fn accompany(shared: &Shared, process: Process, orders: &watch::Receiver<O
             std::future::pending::<()>().await;
         }
     };
-    let (state, signal, patience) = tokio::select! {
+    let (state, ailment) = tokio::select! {
         biased;
-        () = process.ended() => (ProcessState::Crashed, Signal::KILL, Duration::ZERO),
-        () = stop => {
-            let launch = &orders.borrow().launch;
-            (ProcessState::Stopping, launch.signal(), launch.stop_timeout)
-        }
-        never = check_forever(shared, orders.clone()) => match never {},
+        () = process.ended() => (ProcessState::Crashed, None),
+        () = stop => (ProcessState::Stopping, None),
+        cause = health::until_hopeless(shared, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
     };
+    shared.turns.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);
-    process.stop(signal, patience).await
-}
-
-async fn check_forever(shared: &Shared, mut orders: watch::Receiver<Orders>) -> Infallible {
-    let (mut failures, began) = (0, Instant::now());
-    if orders.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
-        sleep(PROBATION).await;
+    if state == ProcessState::Crashed {
+        return End::Exited(process.stop(Reach::Tree, Signal::KILL, Duration::ZERO).await);
     }
-    loop {
-        let launch = orders.borrow_and_update().launch.clone();
-        let vault = shared.keyring.vault_for(&fields::of(&launch));
-        let result = check_health(&shared.folder, &launch, &vault).await;
-        failures = if result.is_ok() { 0 } else { failures + 1 };
-        let (interval, allowed) = launch
-            .probe
-            .map_or((Duration::from_secs(3600), 1), |probe| (probe.interval, probe.failures));
-        let mut pause = interval;
-        shared.update(|report| match (result, report.state) {
-            (Ok(()), state) => {
-                report.state = ProcessState::Healthy;
-                if state == ProcessState::Unhealthy || report.crashes == 0 {
-                    report.reason = None;
-                }
-            }
-            (Err(cause), ProcessState::Starting) => {
-                // Asked often at first, so that a quick starter is not kept waiting.
-                pause = (began.elapsed() / 4).max(Duration::from_millis(5)).min(interval);
-                // Why it last exited says more than that it is not listening yet.
-                if report.crashes == 0 {
-                    report.reason = Some(cause);
-                }
-            }
-            (Err(cause), _) if failures >= allowed => {
-                (report.state, report.reason) = (ProcessState::Unhealthy, Some(cause));
-            }
-            (Err(_), _) => {}
-        });
-        if let Ok(Err(_)) = tokio::time::timeout(pause, orders.changed()).await {
-            return std::future::pending().await;
-        }
-    }
+    let launch = orders.borrow().launch.clone();
+    let exit = launch.stop(process).await;
+    ailment.map_or(End::Exited(exit), |cause| End::Hopeless(format!("unhealthy: {cause}")))
 }

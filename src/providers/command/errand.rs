@@ -1,4 +1,4 @@
-//! Runs one of a script's commands, so that it is never left running where nobody knows of it.
+//! Runs a command to its end, so that it is never left running where nobody knows of it.
 //!
 //! A ticket on disk names the command's process, and the one that started it, before it may run.
 //! Whoever next has to do with that address ends the commands whose starter is dead.
@@ -19,7 +19,7 @@ use crate::{
     os::{
         self, Folder, clock, files,
         launch::{self, Program, Streams},
-        process::{Process, Signal},
+        process::{Process, Reach, Signal},
         tail::Tail,
     },
 };
@@ -34,7 +34,7 @@ const ERRORS_KEPT: usize = 64 << 10;
 struct Ticket {
     process: ProcessId,
     starter: ProcessId,
-    mark: String,
+
     /// The state folder that wrote it. A copy of that folder has no say over the process.
     home: (u64, u64),
 }
@@ -70,21 +70,20 @@ fn tickets(folder: &Folder) -> PathBuf {
 pub async fn run(
     folder: &Folder,
     address: &Address,
-    mut program: Program,
+    program: Program,
     input: String,
     deadline: Instant,
 ) -> io::Result<Ran> {
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
-    let (folder, mark) = (folder.clone(), clock::fresh_id().to_string());
-    let path = tickets(&folder).join(format!("{address}@{mark}"));
-    program.env.insert(os::process::MARK.to_owned(), mark.clone());
+    let path = tickets(folder).join(format!("{address}@{}", clock::fresh_id()));
+    let folder = folder.clone();
     let (mut running, id) = os::blocking(move || {
         let (starter, home) = (os::process::identify(std::process::id())?, folder.fingerprint()?);
         fs::create_dir_all(tickets(&folder))?;
         let streams = Streams { input: Some(input), stdout, stderr };
         let launched = launch::start_with(&program, folder.root(), streams, |process| {
-            let ticket = Ticket { process: process.clone(), starter, mark, home };
+            let ticket = Ticket { process: process.clone(), starter, home };
             fs::write(&path, serde_json::to_vec(&ticket)?)
         });
         let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
@@ -99,7 +98,7 @@ pub async fn run(
             () = process.ended() => running.child.take()?.wait().ok(),
             () = sleep_until(deadline) => {
                 running.child = None;
-                process.stop(Signal::TERM, PATIENCE).await;
+                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
                 None
             }
         }
@@ -125,14 +124,14 @@ pub async fn end_orphans(folder: &Folder, address: &Address) {
 
 async fn end_if_orphaned(folder: &Folder, path: PathBuf) {
     let read = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
-    let Some(Ticket { process, starter, mark, home }) = read else { return };
+    let Some(Ticket { process, starter, home }) = read else { return };
     if folder.fingerprint().is_ok_and(|here| here == home) {
         if os::process::is_alive(&starter) {
             return;
         }
         match Process::find(&process) {
-            Ok(Some(leader)) => drop(leader.stop(Signal::TERM, PATIENCE).await),
-            _ => os::blocking(move || os::process::kill_leftovers(&process, &mark)).await,
+            Ok(Some(leader)) => drop(leader.stop(Reach::Group, Signal::TERM, PATIENCE).await),
+            _ => os::process::kill_leftovers(&process, Reach::Group).await,
         }
     }
     let _ = files::remove_if_there(&path);

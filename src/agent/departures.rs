@@ -1,0 +1,67 @@
+//! Members that a link has taken out of a pool, and that may still be busy.
+//!
+//! They are kept in the link's entry, so a new agent waits for them as the last would have.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{Endpoints, Entry, Fields, Timestamp, fields},
+    providers::route::Link,
+};
+
+/// For which a departure is followed up at the least, in case that a reload brings a member back.
+const FOLLOWED_FOR: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    /// As it was, with only the members that have left it.
+    pub link: Link,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Departures {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub departed: Vec<Departure>,
+}
+
+impl Departure {
+    /// Those that are given time because their balancer cannot say whether they need it.
+    pub fn waited_for(&self, now: Timestamp) -> Endpoints {
+        let is_early = now.since(self.at) < self.link.blind_wait();
+        if is_early { self.link.members.clone() } else { Endpoints::new() }
+    }
+
+    pub fn is_over(&self, busy: &Endpoints, now: Timestamp) -> bool {
+        busy.is_empty() && now.since(self.at) >= FOLLOWED_FOR
+    }
+}
+
+impl Departures {
+    pub fn of<'a>(copies: impl Iterator<Item = &'a Entry>) -> Self {
+        let each = copies.filter_map(|copy| fields::parse::<Self>(&copy.private).ok());
+        Self { departed: each.flat_map(|all| all.departed).collect() }
+    }
+
+    pub fn add(&mut self, from: &Link, members: Endpoints, at: Timestamp) {
+        self.departed.push(Departure { link: Link { members, ..from.clone() }, at });
+    }
+
+    /// Leaves out the members that are back in `link`'s pool.
+    pub fn outside(mut self, link: &Link) -> Self {
+        for Departure { link: old, .. } in &mut self.departed {
+            if old.shares_pool(link) {
+                old.members = &old.members - &link.members;
+            }
+        }
+        self.departed.retain(|departure| !departure.link.members.is_empty());
+        self
+    }
+
+    pub fn fields(&self) -> Fields {
+        fields::of(self)
+    }
+}

@@ -1,0 +1,99 @@
+//! Checks one running process for as long as it runs, and tells when it should be restarted.
+
+use std::time::Duration;
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Mode, Orders, Shared};
+use crate::{
+    model::{ProcessState, fields},
+    providers::process::{Launch, Probe, check_health},
+};
+
+/// With no check to ask, a process that has been crashing has to last this long to be healthy again.
+const PROBATION: Duration = Duration::from_secs(1);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+
+/// What the checks of one process have shown so far.
+struct Chart {
+    began: Instant,
+    passed: Option<Instant>,
+    /// In a row, less those within the grace period.
+    failures: u32,
+    unhealthy_since: Option<Instant>,
+}
+
+/// Returns only once the process has been unhealthy for long enough, and it is its turn.
+pub async fn until_hopeless(shared: &Shared, mut orders: watch::Receiver<Orders>) -> String {
+    let mut chart =
+        Chart { began: Instant::now(), passed: None, failures: 0, unhealthy_since: None };
+    if orders.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
+        sleep(PROBATION).await;
+    }
+    loop {
+        let Orders { launch, mode } = orders.borrow_and_update().clone();
+        let vault = shared.keyring.vault_for(&fields::of(&launch));
+        let result = check_health(&shared.folder, &launch, &vault).await;
+        let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
+        if let Some((cause, probe)) = result.err().zip(launch.probe.as_ref()) {
+            pause = chart.fail(shared, probe, &cause);
+            if chart.is_due(shared, &launch, mode) {
+                return cause;
+            }
+        } else {
+            chart.pass(shared);
+        }
+        if let Ok(Err(_)) = timeout(pause, orders.changed()).await {
+            return std::future::pending().await;
+        }
+    }
+}
+
+impl Chart {
+    fn pass(&mut self, shared: &Shared) {
+        if self.passed.is_none() || self.unhealthy_since.is_some() {
+            shared.turns.lock().discharge(&shared.id);
+        }
+        (self.passed, self.failures, self.unhealthy_since) = (Some(Instant::now()), 0, None);
+        shared.update(|report| (report.state, report.reason) = (ProcessState::Healthy, None));
+    }
+
+    /// Returns the pause before the next check.
+    fn fail(&mut self, shared: &Shared, probe: &Probe, cause: &str) -> Duration {
+        let state = shared.report.lock().state;
+        let is_starting = state == ProcessState::Starting;
+        let in_grace = is_starting && self.began.elapsed() < probe.grace;
+        self.failures += u32::from(!in_grace);
+        if self.failures >= probe.failures || state == ProcessState::Unhealthy {
+            self.unhealthy_since.get_or_insert_with(Instant::now);
+            shared.update(|report| {
+                (report.state, report.reason) = (ProcessState::Unhealthy, Some(cause.to_owned()));
+            });
+        } else if is_starting {
+            // Why it last exited says more than that it is not listening yet.
+            shared.update(|report| {
+                if report.crashes == 0 {
+                    report.reason = Some(cause.to_owned());
+                }
+            });
+        }
+        // Asked often at first, so that a quick starter is not kept waiting.
+        let eager = (self.began.elapsed() / 4).max(SHORTEST_PAUSE);
+        if in_grace { eager.min(probe.interval) } else { probe.interval }
+    }
+
+    fn is_due(&self, shared: &Shared, launch: &Launch, mode: Mode) -> bool {
+        let mut turns = shared.turns.lock();
+        let probe = launch.probe.as_ref().filter(|_| mode == Mode::Run);
+        let takes = probe.zip(self.unhealthy_since).and_then(|(probe, since)| {
+            (since.elapsed() >= probe.restart_after?).then_some(launch.stop_timeout + probe.grace)
+        });
+        if takes.is_none() {
+            turns.withdraw(&shared.id);
+        }
+        takes.is_some_and(|takes| turns.ask(&shared.id, self.passed, takes))
+    }
+}

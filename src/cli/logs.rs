@@ -1,0 +1,64 @@
+//! `logs`, as text or as JSON.
+
+use std::{fmt::Write, ops::ControlFlow};
+
+use super::{args::Options, exit::Exit, output};
+use crate::{
+    model::text,
+    ops::{self, LogLine, Result},
+};
+
+/// How many earlier lines come before those that are followed, unless more are asked for.
+const BEFORE_FOLLOWING: usize = 100;
+
+#[derive(clap::Args)]
+pub struct Logs {
+    /// A service, one instance as web[2], a built-in balancer, a script, or `agent`
+    name: String,
+    /// Go on with new lines, of new instances too
+    #[arg(short, long)]
+    follow: bool,
+    /// Only the last N lines of all together [default: all; with --follow, 100]
+    #[arg(long, short = 'n', value_name = "N")]
+    tail: Option<usize>,
+    /// Show when each line was written, in UTC
+    #[arg(short, long)]
+    timestamps: bool,
+}
+
+pub async fn logs(options: &Options, asked: Logs) -> Result<Exit> {
+    let tail = asked.tail.or(asked.follow.then_some(BEFORE_FOLLOWING));
+    let mut failure = None;
+    let print = |lines: &[LogLine]| {
+        let mut page = String::new();
+        for line in lines {
+            if options.json {
+                page += &output::safe_json(&serde_json::to_string(line).unwrap_or_default());
+            } else {
+                asked.write(&mut page, line);
+            }
+            page.push('\n');
+        }
+        failure = output::page(&page).err();
+        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
+    ops::logs(&options.stack().await?, &asked.name, tail, asked.follow, print).await?;
+    match failure.filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
+        Some(error) => Err(super::failed(error)),
+        None => Ok(Exit::Done),
+    }
+}
+
+impl Logs {
+    fn write(&self, page: &mut String, line: &LogLine) {
+        if self.timestamps {
+            let _ = write!(page, "{}.{:03} ", line.at, line.at.0 % 1000);
+        }
+        if let Some((address, index)) = line.address.as_ref().zip(line.index) {
+            let _ = write!(page, "{}[{index}] | ", address.name());
+        }
+        // Stack traces are indented with tabs, which steer nothing.
+        let pieces: Vec<_> = line.text.split('\t').map(text::printable).collect();
+        *page += &pieces.join("\t");
+    }
+}

@@ -1,0 +1,164 @@
+//! `status`, as tables.
+
+use super::{
+    args::Options,
+    documents::{NOTHING, gap},
+    exit::Exit,
+    output,
+};
+use crate::{
+    model::{Merged, ProcessState, text},
+    ops::{self, InstanceView, Result, Status, Tone},
+    os::clock,
+};
+
+pub async fn status(options: &Options, check: bool) -> Result<Exit> {
+    let status = ops::status(&options.stack().await?, options.limits()).await?;
+    if options.json {
+        output::json(&status);
+    } else if status.records == 0 && status.problems.is_empty() {
+        output::line(Tone::Plain, NOTHING);
+    } else {
+        print_status(&status);
+    }
+    Ok(if check && !status.problems.is_empty() { Exit::Differs } else { Exit::Done })
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+fn tone_of(state: ProcessState) -> Tone {
+    if state == ProcessState::Healthy { Tone::Plain } else { ops::process_tone(state) }
+}
+
+fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
+    if !rows.is_empty() {
+        gap(true);
+        output::table(header, rows);
+    }
+}
+
+fn print_status(status: &Status) {
+    let agent = status
+        .agent
+        .as_ref()
+        .map_or_else(|| "no agent".to_owned(), |agent| format!("agent up (pid {})", agent.pid));
+    let name = status.name.as_deref().unwrap_or_default();
+    output::line(
+        Tone::Plain,
+        &format!("{name}: {}, {agent}", text::counted(status.records, "record")),
+    );
+
+    print_processes(status);
+    print_routes(status);
+    print_remarks(status);
+}
+
+fn instance_row(service: &str, instance: &InstanceView) -> (Tone, Vec<String>) {
+    let cells = vec![
+        format!("  {service}[{}]", instance.index),
+        instance.state.name().to_owned(),
+        String::new(),
+        or_dash(instance.pid),
+        or_dash(instance.port),
+        or_dash(instance.cpu_percent.map(|percent| format!("{percent:.1}%"))),
+        or_dash(instance.memory_bytes.map(text::size)),
+        instance.restarts.to_string(),
+        instance.remark(clock::now()).unwrap_or_default(),
+    ];
+    (tone_of(instance.state), cells)
+}
+
+fn print_processes(status: &Status) {
+    let mut rows = Vec::new();
+    for service in &status.services {
+        rows.push((
+            Tone::Plain,
+            vec![
+                service.address.to_string(),
+                service.state.to_owned(),
+                format!("{}/{}", service.ready, service.desired),
+            ],
+        ));
+        let name = service.address.name();
+        rows.extend(service.instances.iter().map(|instance| instance_row(name, instance)));
+    }
+    section(&["SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS"], rows);
+
+    let rows = status.balancers.iter().map(|balancer| {
+        (
+            tone_of(balancer.state),
+            vec![
+                balancer.address.to_string(),
+                balancer.kind.to_owned(),
+                balancer.state.name().to_owned(),
+                or_dash(balancer.pid),
+                or_dash(balancer.url.as_ref().or(balancer.at.as_ref())),
+            ],
+        )
+    });
+    section(&["BALANCER", "KIND", "STATE", "PID", "AT"], rows.collect());
+}
+
+fn print_routes(status: &Status) {
+    let mut rows = Vec::new();
+    for route in &status.routes {
+        let (tone, all) = match &route.merged {
+            Merged::Serving(endpoints) => {
+                (Tone::Plain, format!("{} on all: {}", endpoints.len(), text::listed(endpoints)))
+            }
+            Merged::Unknown(names) => {
+                (Tone::Warning, format!("unknown: no answer from {}", text::listed(names)))
+            }
+            Merged::NoTargets => (Tone::Warning, "no targets".to_owned()),
+        };
+        rows.push((tone, vec![route.address.to_string(), all]));
+        rows.extend(route.balancers.iter().map(|target| {
+            let serving: usize =
+                target.serving.iter().flatten().map(|(_, ports)| ports.len()).sum();
+            let (tone, result) = target
+                .error
+                .clone()
+                .map_or((Tone::Plain, serving.to_string()), |error| (Tone::Bad, error));
+            (tone, vec![format!("  {}", target.name), result])
+        }));
+    }
+    section(&["ROUTE", "SERVING"], rows);
+}
+
+fn print_remarks(status: &Status) {
+    let rows = status.steps.iter().map(|step| {
+        let (tone, note) = match (step.undecided, step.interrupted) {
+            (true, _) => (Tone::Bad, "interrupted; needs a decision"),
+            (_, true) => (Tone::Bad, "interrupted"),
+            _ => (Tone::Busy, ""),
+        };
+        let age = text::brief(clock::now().since(step.since));
+        (
+            tone,
+            vec![
+                step.address.to_string(),
+                step.status.action().ongoing().to_owned(),
+                age,
+                step.owner.clone(),
+                note.to_owned(),
+            ],
+        )
+    });
+    section(&["STEP", "STATUS", "FOR", "OWNER"], rows.collect());
+    section(
+        &["SET LIVE"],
+        status.overrides.iter().map(|live| (Tone::Plain, vec![live.describe()])).collect(),
+    );
+    let rows = status.problems.iter().map(|problem| {
+        (
+            Tone::Warning,
+            vec![
+                problem.address.as_ref().map_or("agent".to_owned(), ToString::to_string),
+                problem.message.clone(),
+            ],
+        )
+    });
+    section(&["PROBLEM"], rows.collect());
+}

@@ -1,0 +1,52 @@
+//! `unit`: the systemd unit that runs this folder's agent.
+
+use std::os::unix::fs::MetadataExt;
+
+use super::{args::Options, exit::Exit, failed, output};
+use crate::{
+    model::text::steers,
+    ops::{Error, Result},
+    os::account,
+};
+
+const TEMPLATE: &str = include_str!("../../assets/trueup.service");
+
+pub fn unit(options: &Options) -> Result<Exit> {
+    let folder = options.project()?;
+    // The state is private to its owner, so nobody else could run the agent without locking them out.
+    let home = [folder.state(), folder.root().into()].into_iter().find(|path| path.exists());
+    let owner = home.unwrap_or_default().metadata().map_err(failed)?.uid();
+    let binary = std::env::current_exe().map_err(failed)?;
+    let path = format!("PATH={}", std::env::var("PATH").unwrap_or_default());
+    let (root, binary) = (plain(folder.root().to_str())?, plain(binary.to_str())?);
+    let places = [
+        ("{folder}", root.replace('\\', "/")),
+        ("{quoted_folder}", quoted(&root)),
+        ("{user}", account::name_of(owner)),
+        ("{binary}", quoted(&binary)),
+        ("{path}", quoted(&plain(Some(&path))?)),
+    ];
+    let fill = |line: &str| {
+        let line =
+            places.iter().fold(line.to_owned(), |line, (place, value)| line.replace(place, value));
+        // Only a command's arguments have variables in them.
+        line.split_once(" -C ").map_or(line.clone(), |(command, folder)| {
+            format!("{command} -C {}", folder.replace('$', "$$"))
+        }) + "\n"
+    };
+    let unit: String =
+        TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect();
+    output::page(&unit).map(|()| Exit::Done).map_err(failed)
+}
+
+/// With systemd's specifiers escaped.
+fn plain(text: Option<&str>) -> Result<String> {
+    let text = text.filter(|text| !text.contains(steers)).ok_or_else(|| {
+        Error::Invalid("a unit cannot name a path with control characters or invalid UTF-8".into())
+    })?;
+    Ok(text.replace('%', "%%"))
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}

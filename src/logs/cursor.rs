@@ -1,0 +1,157 @@
+//! Reads one log line by line, in bounded memory whatever is in it.
+
+use std::{
+    io,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use super::file::{Extent, Log, Mark};
+use crate::model::Timestamp;
+
+const CHUNK: u64 = 32 << 10;
+/// In bytes. The rest of a line is only counted.
+pub const LONGEST_LINE: usize = 32 << 10;
+/// For which the end of a line is waited for.
+const LINE_TAKES: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct Line {
+    /// By when it had been written.
+    pub at: Timestamp,
+    pub content: Content,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Content {
+    Text {
+        bytes: Vec<u8>,
+        /// Its beginning has gone to the cap, or may have.
+        headless: bool,
+        /// How many more bytes it has.
+        more: u64,
+    },
+    /// This many bytes went to the cap before they could be read.
+    Lost(u64),
+}
+
+pub struct Cursor {
+    log: Log,
+    /// As far as it reads before the next [`Self::look`].
+    extent: Extent,
+    marks: Vec<Mark>,
+    /// Of the first byte that is not yet in a line.
+    position: u64,
+    chunk: Vec<u8>,
+    /// How much of the chunk is before `position`.
+    used: usize,
+    line: Vec<u8>,
+    more: u64,
+    headless: bool,
+    grew: Instant,
+}
+
+impl Cursor {
+    /// At the beginning, or before the last `tail` lines.
+    pub fn open(path: &Path, tail: Option<usize>) -> io::Result<Self> {
+        let log = Log::at(path);
+        let extent = log.extent()?;
+        let position = tail.map_or(Ok(extent.first), |lines| before_last(&log, extent, lines))?;
+        Ok(Self {
+            marks: log.marks(),
+            log,
+            extent,
+            position,
+            chunk: Vec::new(),
+            used: 0,
+            line: Vec::new(),
+            more: 0,
+            headless: position == extent.first && position > 0,
+            grew: Instant::now(),
+        })
+    }
+
+    /// Takes on what has been written since, but at most `most` bytes ahead. Tells whether that
+    /// leaves some for the next look.
+    pub fn look(&mut self, most: u64) -> io::Result<bool> {
+        let mut extent = self.log.extent()?;
+        if extent.end < self.position {
+            (self.position, self.used) = (extent.first, self.chunk.len());
+        }
+        let reach = self.position.max(extent.first).saturating_add(most);
+        let is_behind = extent.end > reach;
+        extent.end = extent.end.min(reach);
+        if extent.end != self.extent.end {
+            (self.marks, self.grew) = (self.log.marks(), Instant::now());
+        }
+        self.extent = extent;
+        Ok(is_behind)
+    }
+
+    /// With `patient`, a last line that has no end yet is held back for a while.
+    pub fn next(&mut self, patient: bool) -> io::Result<Option<Line>> {
+        loop {
+            if self.used == self.chunk.len() {
+                if self.position >= self.extent.end {
+                    let is_due = !patient || self.grew.elapsed() >= LINE_TAKES;
+                    return Ok((is_due && !self.line.is_empty()).then(|| self.end_line()));
+                }
+                let to = self.extent.end.min(self.position + CHUNK);
+                let (from, chunk) = self.log.read(self.position, to)?;
+                if from > self.position && !self.line.is_empty() {
+                    return Ok(Some(self.end_line()));
+                }
+                let lost = from - std::mem::replace(&mut self.position, from);
+                (self.chunk, self.used) = (chunk, 0);
+                if lost > 0 {
+                    self.headless = true;
+                    return Ok(Some(Line { at: self.time(), content: Content::Lost(lost) }));
+                } else if self.chunk.is_empty() {
+                    self.extent.end = self.position;
+                }
+            }
+            let rest = &self.chunk[self.used..];
+            let end = memchr::memchr(b'\n', rest);
+            let piece = &rest[..end.unwrap_or(rest.len())];
+            let room = piece.len().min(LONGEST_LINE - self.line.len());
+            self.line.extend(&piece[..room]);
+            self.more += (piece.len() - room) as u64;
+            let taken = piece.len() + usize::from(end.is_some());
+            self.used += taken;
+            self.position += taken as u64;
+            if end.is_some() {
+                return Ok(Some(self.end_line()));
+            }
+        }
+    }
+
+    fn time(&self) -> Timestamp {
+        let reached = self.marks.partition_point(|mark| mark.end < self.position);
+        self.marks.get(reached).map_or(self.extent.written, |mark| mark.at)
+    }
+
+    fn end_line(&mut self) -> Line {
+        use std::mem::take;
+        let (bytes, headless) = (take(&mut self.line), take(&mut self.headless));
+        Line {
+            at: self.time(),
+            content: Content::Text { bytes, headless, more: take(&mut self.more) },
+        }
+    }
+}
+
+fn before_last(log: &Log, extent: Extent, lines: usize) -> io::Result<u64> {
+    let Some(mut wanted) = lines.checked_sub(1) else { return Ok(extent.end) };
+    // The log's last byte starts no line, whatever it is.
+    let mut to = extent.end.saturating_sub(1);
+    while to > extent.first {
+        let asked = to.saturating_sub(CHUNK).max(extent.first);
+        let (from, chunk) = log.read(asked, to)?;
+        for newline in memchr::memrchr_iter(b'\n', &chunk) {
+            let Some(left) = wanted.checked_sub(1) else { return Ok(from + newline as u64 + 1) };
+            wanted = left;
+        }
+        to = asked;
+    }
+    Ok(extent.first)
+}

@@ -1,0 +1,81 @@
+//! The agent's watch over the logs of its processes. It needs no store, and rests while they do.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+
+use super::{LIMIT, file::Log};
+use crate::os::{self, Folder, bell::Listener};
+
+/// Between two looks. Lines of different logs that are closer than this may be merged out of order.
+const PAUSE: Duration = Duration::from_millis(40);
+const PAUSE_PER_LOG: Duration = Duration::from_micros(50);
+
+pub struct Keeper {
+    shared: Arc<Shared>,
+    task: JoinHandle<()>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Only these are cut, so no log meets a limit other than its own.
+    limits: Mutex<BTreeMap<PathBuf, u64>>,
+    changed: Notify,
+}
+
+/// Each log's limit, length and time of change, when it was last tended.
+type Seen = BTreeMap<PathBuf, (u64, u64, Option<SystemTime>)>;
+
+impl Keeper {
+    pub fn start(folder: &Folder) -> Self {
+        let shared = Arc::<Shared>::default();
+        let task = tokio::spawn(keep(shared.clone(), Listener::new(&folder.logs())));
+        let keeper = Self { shared, task };
+        keeper.limit(&folder.agent_log(), LIMIT);
+        keeper
+    }
+
+    pub fn limit(&self, log: &Path, limit: u64) {
+        self.shared.limits.lock().insert(log.to_owned(), limit);
+        self.shared.changed.notify_one();
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn keep(shared: Arc<Shared>, writes: Listener) {
+    let mut seen = Seen::new();
+    loop {
+        tokio::select! {
+            () = writes.rung() => {}
+            () = shared.changed.notified() => {}
+        }
+        let limits = shared.limits.lock().clone();
+        let pause = PAUSE + PAUSE_PER_LOG * u32::try_from(limits.len()).unwrap_or(u32::MAX);
+        seen = os::blocking(move || tend_changed(limits, seen)).await;
+        sleep(pause).await;
+    }
+}
+
+fn tend_changed(limits: BTreeMap<PathBuf, u64>, mut seen: Seen) -> Seen {
+    for (path, limit) in limits {
+        let Ok(meta) = fs::metadata(&path) else { continue };
+        let now = (limit, meta.len(), meta.modified().ok());
+        // A complaint would go to a log, and so call for the next look.
+        if seen.get(&path) != Some(&now) && Log::at(&path).tend(limit).is_ok() {
+            seen.insert(path, now);
+        }
+    }
+    seen
+}

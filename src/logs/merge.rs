@@ -1,0 +1,88 @@
+//! Several logs as one, in the order in which their lines were written.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BinaryHeap, VecDeque},
+    io,
+    ops::ControlFlow,
+    path::Path,
+};
+
+use super::cursor::{Cursor, Line};
+use crate::os::files;
+
+/// Of one log in one round of following, so that a flood keeps no other from being shown.
+const SHARE: u64 = 1 << 20;
+
+/// `K` names a log.
+pub struct Merge<K> {
+    cursors: BTreeMap<K, Cursor>,
+    /// How many of the last lines the first round gives, until that is over.
+    tail: Option<usize>,
+    following: bool,
+}
+
+impl<K: Clone + Ord> Merge<K> {
+    pub fn new(tail: Option<usize>, following: bool) -> Self {
+        Self { cursors: BTreeMap::new(), tail, following }
+    }
+
+    /// A log that is there already is left as it is.
+    pub fn add(&mut self, name: &K, path: &Path) -> io::Result<()> {
+        if !self.cursors.contains_key(name) {
+            let opened = unless_removed(Cursor::open(path, self.tail).map(Some))?;
+            self.cursors.extend(opened.map(|cursor| (name.clone(), cursor)));
+        }
+        Ok(())
+    }
+
+    /// Takes on what has been written since. Tells whether more than a round's worth is waiting.
+    pub fn look(&mut self) -> io::Result<bool> {
+        let mut looks = self.cursors.values_mut().map(|cursor| unless_removed(cursor.look(SHARE)));
+        looks.try_fold(false, |any, behind| Ok(any | behind?))
+    }
+
+    /// Gives the lines that the logs had at the last look.
+    pub fn round(
+        &mut self,
+        mut give: impl FnMut(&K, Line) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        let Some(tail) = self.tail.take() else { return self.in_order(give) };
+        let mut last = VecDeque::new();
+        let _ = self.in_order(|name, line| {
+            last.push_back((name.clone(), line));
+            last.drain(..last.len().saturating_sub(tail));
+            ControlFlow::Continue(())
+        })?;
+        Ok(last.into_iter().try_for_each(|(name, line)| give(&name, line)))
+    }
+
+    fn in_order(
+        &mut self,
+        mut give: impl FnMut(&K, Line) -> ControlFlow<()>,
+    ) -> io::Result<ControlFlow<()>> {
+        let mut sources: Vec<_> = self.cursors.iter_mut().map(|(k, c)| (k, c, None)).collect();
+        let mut earliest = BinaryHeap::new();
+        let mut due: Vec<usize> = (0..sources.len()).collect();
+        loop {
+            for at in due.drain(..) {
+                let (_, cursor, next) = &mut sources[at];
+                *next = unless_removed(cursor.next(self.following))?;
+                earliest.extend(next.as_ref().map(|line| Reverse((line.at, at))));
+            }
+            let Some(Reverse((_, at))) = earliest.pop() else {
+                return Ok(ControlFlow::Continue(()));
+            };
+            let (name, _, next) = &mut sources[at];
+            if next.take().is_some_and(|line| give(name, line).is_break()) {
+                return Ok(ControlFlow::Break(()));
+            }
+            due.push(at);
+        }
+    }
+}
+
+/// A log that someone has removed has nothing to give.
+fn unless_removed<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    result.or_else(|error| if files::is_missing(&error) { Ok(T::default()) } else { Err(error) })
+}

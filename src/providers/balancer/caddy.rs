@@ -1,0 +1,213 @@
+//! Caddy, through its admin API. A pool is the `@id` of a `reverse_proxy` handler.
+//!
+//! Every write reloads Caddy, so a change is one write, and none is sent that would change nothing.
+
+use std::{net::SocketAddr, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{
+    Method, Request, StatusCode,
+    client::conn::http1,
+    header::{CONTENT_TYPE, ETAG, HOST, HeaderValue, IF_MATCH},
+};
+use hyper_util::rt::TokioIo;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::{
+    Pool, PoolChange, Target, Trouble,
+    socket::{LARGEST_REPLY, Socket},
+    target::Result,
+};
+use crate::{
+    model::{Endpoints, Span, text},
+    os::{Folder, clock},
+};
+
+/// Of a write that keeps meeting others, or a read that keeps meeting a reload.
+const TRIES: u32 = 8;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub admin: String,
+    pub drain_wait: Option<Span>,
+}
+
+/// As a URL, or as Caddy's own configuration writes it.
+pub fn admin_socket(text: &str) -> std::result::Result<Socket, String> {
+    match (text.strip_prefix("unix/"), text.strip_prefix("http://").unwrap_or(text)) {
+        (Some(path), _) if !path.is_empty() => Ok(Socket::Unix(path.into())),
+        (_, rest) => Some(Socket::parse(rest.trim_end_matches('/')))
+            .filter(|socket| matches!(socket, Socket::Tcp(_)))
+            .ok_or_else(|| {
+                format!("must be like \"http://127.0.0.1:2019\" or \"unix//run/caddy.sock\", not `{text}`")
+            }),
+    }
+}
+
+pub struct Caddy {
+    pub folder: Folder,
+    pub spec: Spec,
+}
+
+struct Reply {
+    status: StatusCode,
+    etag: Option<HeaderValue>,
+    body: Value,
+}
+
+impl Reply {
+    fn accepted(self) -> Result<Self> {
+        if self.status.is_success() {
+            return Ok(self);
+        }
+        let why = self.body["error"].as_str().map(|why| format!(": {}", text::shorten(why, 300)));
+        Err(format!("Caddy answered {}{}", self.status, why.unwrap_or_default()).into())
+    }
+}
+
+struct Handler {
+    etag: Option<HeaderValue>,
+    /// `None` where the handler does not have the field.
+    upstreams: Option<Vec<Value>>,
+}
+
+/// The endpoint of an upstream, and whether it is one that trueup could have made.
+fn endpoint(upstream: &Value) -> Option<(SocketAddr, bool)> {
+    let endpoint: SocketAddr = upstream["dial"].as_str()?.parse().ok()?;
+    Some((endpoint, *upstream == json!({ "dial": endpoint })))
+}
+
+fn pool_of(upstreams: &[Value]) -> Pool {
+    let mut pool = Pool::default();
+    for (endpoint, is_plain) in upstreams.iter().filter_map(endpoint) {
+        (if is_plain { &mut pool.serving } else { &mut pool.foreign }).insert(endpoint);
+    }
+    pool
+}
+
+async fn make_way(attempt: u32) {
+    sleep(clock::back_off(attempt, Duration::from_millis(10), Duration::from_millis(300))).await;
+}
+
+impl Caddy {
+    async fn send(&self, request: hyper::http::request::Builder, body: Bytes) -> Result<Reply> {
+        let socket = admin_socket(&self.spec.admin)?;
+        let host = if let Socket::Tcp(address) = &socket { address } else { "127.0.0.1" };
+        let request = request.header(HOST, host).body(Full::new(body));
+        let stream = TokioIo::new(socket.connect(&self.folder).await?);
+        let exchange = async {
+            let (mut sender, connection) = http1::handshake(stream).await?;
+            let ask = async move {
+                let (head, body) = sender.send_request(request?).await?.into_parts();
+                let body = Limited::new(body, LARGEST_REPLY).collect().await?;
+                // Caddy 2.6 sends it after the body.
+                let etag = head.headers.get(ETAG).or_else(|| body.trailers()?.get(ETAG)).cloned();
+                let body = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
+                Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Reply {
+                    status: head.status,
+                    etag,
+                    body,
+                })
+            };
+            tokio::join!(ask, connection).0
+        };
+        exchange.await.map_err(|error| socket.failed(&*error))
+    }
+
+    /// A reload, whoever's it is, also replaces the admin server and may cut a connection off.
+    async fn get(&self, path: &str) -> Result<Reply> {
+        for attempt in 1..TRIES {
+            match self.send(Request::get(path), Bytes::new()).await {
+                Err(Trouble::Failed(_)) => make_way(attempt).await,
+                other => return other,
+            }
+        }
+        self.send(Request::get(path), Bytes::new()).await
+    }
+
+    async fn handler(&self, pool: &str) -> Result<Handler> {
+        let reply = self.get(&format!("/id/{pool}")).await?;
+        if reply.status == StatusCode::NOT_FOUND {
+            return Err(Trouble::Absent(format!(
+                "Caddy has no pool `{pool}`; give a reverse_proxy handler \"@id\": \"{pool}\""
+            )));
+        }
+        let Reply { etag, body, .. } = reply.accepted()?;
+        if body["handler"] != "reverse_proxy" {
+            return Err(Trouble::Absent(format!(
+                "the @id `{pool}` is not on a reverse_proxy handler"
+            )));
+        }
+        let upstreams = body.get("upstreams").map(|it| it.as_array().cloned().unwrap_or_default());
+        Ok(Handler { etag, upstreams })
+    }
+}
+
+#[async_trait]
+impl Target for Caddy {
+    async fn ping(&self) -> Result<()> {
+        self.get("/reverse_proxy/upstreams").await?.accepted().map(drop)
+    }
+
+    async fn read(&self, pool: &str) -> Result<Pool> {
+        Ok(pool_of(&self.handler(pool).await?.upstreams.unwrap_or_default()))
+    }
+
+    async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
+        for attempt in 0..TRIES {
+            let Handler { etag, upstreams } = self.handler(pool).await?;
+            let method = if upstreams.is_some() { Method::PATCH } else { Method::PUT };
+            let before = upstreams.unwrap_or_default();
+            let goes = |it: &Value| {
+                endpoint(it).is_some_and(|(it, plain)| plain && change.drain.contains(&it))
+            };
+            let added = &change.add - &pool_of(&before).serving;
+            let after: Vec<Value> = (before.iter().filter(|it| !goes(it)).cloned())
+                .chain(added.iter().map(|endpoint| json!({ "dial": endpoint })))
+                .collect();
+            if after == before {
+                return Ok(pool_of(&after));
+            }
+            let etag = etag
+                .ok_or_else(|| "Caddy sent no ETag; trueup needs Caddy 2.6 or later".to_owned())?;
+            let request = Request::builder()
+                .method(method)
+                .uri(format!("/id/{pool}/upstreams"))
+                .header(CONTENT_TYPE, "application/json")
+                .header(IF_MATCH, etag);
+            let reply = self.send(request, json!(after).to_string().into()).await?;
+            if reply.status != StatusCode::PRECONDITION_FAILED {
+                return reply.accepted().map(|_| pool_of(&after));
+            }
+            make_way(attempt).await;
+        }
+        Err(format!("others keep changing the pool `{pool}`").into())
+    }
+
+    /// Caddy 2.11 lists a removed upstream until its last request ends. 2.6 does not.
+    async fn drain(&self, _: &str, members: &Endpoints) -> Result<Endpoints> {
+        let listed = self.get("/reverse_proxy/upstreams").await?.accepted()?.body;
+        let busy = listed.as_array().into_iter().flatten().filter(|it| it["num_requests"] != 0);
+        Ok(&busy.filter_map(|it| it["address"].as_str()?.parse().ok()).collect() & members)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_admin_address_is_a_url_or_in_caddys_own_form() {
+        for text in ["http://localhost:2019/", "localhost:2019"] {
+            assert_eq!(admin_socket(text), Ok(Socket::Tcp("localhost:2019".into())));
+        }
+        assert_eq!(admin_socket("unix//run/a.sock"), Ok(Socket::Unix("/run/a.sock".into())));
+        for text in ["https://h:1", "http://h", "http://h:1/x", "unix/", "http://u:p@h:1"] {
+            assert!(admin_socket(text).is_err(), "{text}");
+        }
+    }
+}

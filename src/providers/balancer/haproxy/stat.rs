@@ -1,0 +1,94 @@
+//! The reply to `show stat`, which is CSV.
+
+use std::net::SocketAddr;
+
+#[derive(Debug, PartialEq)]
+pub struct Server {
+    pub name: String,
+    pub address: Option<SocketAddr>,
+    pub standing: Standing,
+    /// Running and queued.
+    pub sessions: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Up,
+    /// By HAProxy's own health check.
+    Down,
+    Draining,
+    Maintenance,
+}
+
+/// A check's description may hold commas, and is then in quotes.
+fn cells(line: &str) -> Vec<&str> {
+    let mut quoted = false;
+    line.split(|c| {
+        quoted ^= c == '"';
+        c == ',' && !quoted
+    })
+    .collect()
+}
+
+/// `None` where this is no such reply; `Some(None)` where it does not have that backend.
+#[expect(clippy::option_option, reason = "each level is a way of not being there")]
+pub fn parse(reply: &str, backend: &str) -> Option<Option<Vec<Server>>> {
+    let mut lines = reply.lines();
+    let header = cells(lines.next()?.strip_prefix("# ")?);
+    let column = |name| header.iter().position(|&title| title == name);
+    let [proxy, name, queued, running, status, address] =
+        ["pxname", "svname", "qcur", "scur", "status", "addr"].map(column);
+    let (name, running, status) = (name?, running?, status?);
+    let (mut servers, mut is_backend) = (Vec::new(), false);
+    for row in lines.map(cells) {
+        let cell = |at: Option<usize>| at.and_then(|at| row.get(at)).copied().unwrap_or_default();
+        let count = |at| cell(at).parse().unwrap_or(0_u64);
+        if cell(proxy) != backend {
+            continue;
+        }
+        if cell(Some(name)) == "BACKEND" {
+            is_backend = true;
+            continue;
+        }
+        servers.push(Server {
+            name: cell(Some(name)).to_owned(),
+            address: cell(address).parse().ok(),
+            standing: match cell(Some(status)).split([' ', '(']).next() {
+                Some("MAINT") => Standing::Maintenance,
+                Some("DRAIN") => Standing::Draining,
+                Some("DOWN" | "NOLB") => Standing::Down,
+                _ => Standing::Up,
+            },
+            sessions: count(Some(running)).saturating_add(count(queued)),
+        });
+    }
+    Some(is_backend.then_some(servers))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const HEADER: &str = "# pxname,svname,qcur,scur,status,last_chk,addr,\n";
+
+    #[test]
+    fn columns_are_found_by_name_past_quoted_commas() {
+        let reply =
+            format!("{HEADER}be,a,1,2,DRAIN 1/3,\"no, sir\",127.0.0.1:80,\nbe,BACKEND,0,2,UP,,,\n");
+        let (address, standing) = ("127.0.0.1:80".parse().ok(), Standing::Draining);
+        let server = Server { name: "a".into(), address, standing, sessions: 3 };
+        assert_eq!(parse(&reply, "be"), Some(Some(vec![server])));
+        assert_eq!(parse(&reply, "other"), Some(None));
+        assert_eq!(parse("Unknown command.", "be"), None);
+    }
+
+    proptest! {
+        #[test]
+        fn no_reply_has_more_servers_than_lines(rows in "[be,\"9 (\nBACKEND]{0,80}") {
+            let servers = parse(&format!("{HEADER}{rows}"), "be").unwrap().unwrap_or_default();
+            prop_assert!(servers.len() <= rows.lines().count());
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! A balancer's fields and their rules, and what differs between the kinds.
+
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{KIND, Target, builtin, caddy, file, haproxy};
+use crate::{
+    model::{Address, Fields, Span, fields, template},
+    os::Folder,
+    providers::{
+        kind::Claim,
+        schema::{FILLED, Field, Problem, Shape, optional, required},
+    },
+};
+
+/// For one exchange with a balancer whose record sets no `timeout`.
+pub const TIMEOUT: Duration = Duration::from_secs(5);
+/// The same, where an exchange runs the user's commands.
+const COMMANDS_TIMEOUT: Duration = Duration::from_secs(30);
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
+
+pub const FIELDS: &[Field] = &[
+    required("kind", Shape::Choice(&["builtin", "haproxy", "caddy", "file"])),
+    optional("listen", Shape::Custom(listen)),
+    optional("socket", FILLED),
+    optional("options", Shape::Text(haproxy::check_options)),
+    optional("admin", Shape::Text(|text| caddy::admin_socket(text).map(drop))),
+    optional("path", FILLED),
+    optional("line", Shape::Text(file::check_line)),
+    optional("empty", Shape::Text(file::check_one_line)),
+    optional("check", Shape::Command),
+    optional("reload", Shape::Command),
+    optional("drain_wait", Shape::Delay),
+];
+
+/// Each kind, the fields that it needs, and those that it may have.
+const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
+    ("builtin", &["listen"], &[]),
+    ("haproxy", &["socket"], &["path", "options", "drain_wait"]),
+    ("caddy", &["admin"], &["drain_wait"]),
+    ("file", &["path", "line"], &["empty", "check", "reload", "drain_wait"]),
+];
+
+fn listen(value: &Value) -> Result<Value, String> {
+    match value.as_str().map(str::parse::<SocketAddr>) {
+        Some(Ok(address)) => Ok(address.to_string().into()),
+        _ => Err(format!("must be an IP address and a port, like \"127.0.0.1:8080\", not {value}")),
+    }
+}
+
+pub fn rules(spec: &Fields) -> Vec<Problem> {
+    let of_spec = BY_KIND.iter().find(|(kind, ..)| spec.get("kind").is_some_and(|it| it == kind));
+    let Some((kind, needed, allowed)) = of_spec else { return Vec::new() };
+    let missing = needed.iter().filter(|&&field| !spec.contains_key(field));
+    let missing =
+        missing.map(|field| Problem::at(field, format!("is required with kind = \"{kind}\"")));
+    let given = spec.iter().filter(|(field, _)| *field != "kind").filter_map(|(field, value)| {
+        if !needed.contains(&&**field) && !allowed.contains(&&**field) {
+            let own = [*needed, *allowed].concat().join(", ");
+            return Some(Problem::at(
+                field,
+                format!("is not for kind = \"{kind}\", which takes {own}"),
+            ));
+        }
+        template::is_template(&fields::show(value))
+            .then(|| Problem::at(field, "a balancer's fields take no ${{ }} references"))
+    });
+    missing.chain(given).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Spec {
+    /// Port 0 stands for a free one, which is then kept.
+    Builtin {
+        listen: SocketAddr,
+    },
+    Haproxy(haproxy::Spec),
+    Caddy(caddy::Spec),
+    File(file::Spec),
+}
+
+impl Spec {
+    pub fn target(&self, folder: &Folder, name: &str) -> Box<dyn Target> {
+        let folder = folder.clone();
+        match self.clone() {
+            Self::Builtin { .. } => Box::new(builtin::Builtin::new(&folder, name)),
+            Self::Haproxy(spec) => {
+                Box::new(haproxy::Haproxy { folder, spec, wait: self.drain_wait() })
+            }
+            Self::Caddy(spec) => Box::new(caddy::Caddy { folder, spec }),
+            Self::File(spec) => {
+                let address =
+                    Address::new(KIND, name).unwrap_or_else(|_| Address::before_all(KIND));
+                Box::new(file::MembersFile { folder, address, spec })
+            }
+        }
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Builtin { .. } => "builtin",
+            Self::Haproxy(_) => "haproxy",
+            Self::Caddy(_) => "caddy",
+            Self::File(_) => "file",
+        }
+    }
+
+    pub fn is_builtin(&self) -> bool {
+        matches!(self, Self::Builtin { .. })
+    }
+
+    /// Where one that trueup does not run is reached, and the field that says so.
+    pub fn place(&self) -> Option<(&'static str, &str)> {
+        match self {
+            Self::Builtin { .. } => None,
+            Self::Haproxy(spec) => Some(("socket", &spec.socket)),
+            Self::Caddy(spec) => Some(("admin", &spec.admin)),
+            Self::File(spec) => Some(("path", &spec.path)),
+        }
+    }
+
+    /// Whether the entries that one makes are the very same as the other's.
+    pub fn shares_entries(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(one), Self::File(two)) if one.line != two.line => false,
+            _ => self.place() == other.place(),
+        }
+    }
+
+    pub(super) fn claim(&self) -> Option<Claim> {
+        match self {
+            Self::Builtin { listen } if listen.port() != 0 => {
+                Some(("listen", builtin::reachable(*listen).to_string()))
+            }
+            _ => self.place().map(|(field, place)| (field, format!("the balancer at {place}"))),
+        }
+    }
+
+    /// Every change is a reload, across which it cannot be asked about the requests in flight.
+    pub fn reloads(&self) -> bool {
+        matches!(self, Self::Caddy(_) | Self::File(_))
+    }
+
+    /// For which requests that it cannot report are given to finish.
+    pub fn drain_wait(&self) -> Duration {
+        let stated: Option<Span> = match self {
+            Self::Builtin { .. } => return Duration::ZERO,
+            Self::Haproxy(spec) => spec.drain_wait,
+            Self::Caddy(spec) => spec.drain_wait,
+            Self::File(spec) => spec.drain_wait,
+        };
+        stated.map_or(DRAIN_WAIT, |span| span.0)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        if matches!(self, Self::File(_)) { COMMANDS_TIMEOUT } else { TIMEOUT }
+    }
+
+    /// How often it is read: for drift, or while a member drains. Caddy logs each read.
+    pub fn pace(&self, draining: bool) -> Duration {
+        let (resting, busy) = match self {
+            Self::Builtin { .. } => (1000, 20),
+            Self::Haproxy(_) => (500, 50),
+            Self::Caddy(_) | Self::File(_) => (1000, 250),
+        };
+        Duration::from_millis(if draining { busy } else { resting })
+    }
+}
