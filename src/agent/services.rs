@@ -176,7 +176,8 @@ fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &V
             continue;
         };
         let mut new = Instance { version: version.at(index), port: old.port };
-        if version.fixed.port == Some(Port::Auto) && kept.supervisor.report().port_taken {
+        if version.fixed.port == Some(Port::Auto) && kept.supervisor.report().port_taken == old.port
+        {
             new.port = pass.processes.free_port(Ipv4Addr::LOCALHOST.into()).ok().or(old.port);
         }
         if new != old {

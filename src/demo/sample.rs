@@ -24,7 +24,7 @@ const LARGEST_DOCUMENT: usize = 1 << 20;
 
 #[derive(clap::Subcommand)]
 pub enum Sample {
-    /// Greets, and says which instance it is
+    /// Greets, and says which instance it is; at /slow/2s, after that long
     Web {
         #[arg(long)]
         greeting: Option<PathBuf>,
@@ -71,6 +71,11 @@ impl Sample {
         match self {
             _ if request.uri().path() == "/health" => Ok((StatusCode::OK, "ok\n".into())),
             Self::Web { greeting } => {
+                let delay =
+                    request.uri().path().strip_prefix("/slow/").and_then(|it| it.parse().ok());
+                if let Some(Span(delay)) = delay {
+                    tokio::time::sleep(delay).await;
+                }
                 let greeting = greeting
                     .as_ref()
                     .and_then(|path| fs::read_to_string(path).ok())

@@ -36,7 +36,7 @@ pub use journal::Journal;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
 pub use provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers};
-pub use refresh::{Findings, refresh, settle};
+pub use refresh::{Findings, glance, refresh, settle};
 use tokio_util::sync::CancellationToken;
 
 use crate::{

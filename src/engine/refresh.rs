@@ -5,10 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures_util::{StreamExt, future::try_join_all, stream};
 use tokio::sync::mpsc;
 
-use super::{Context, Insight, Journal, StepResult, edges, graph, site::Site};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Context, Insight, Journal, Limits, Provider, StepResult, call::Caller, edges, graph, site::Site,
+};
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
     os::clock,
+    secrets::Vault,
     store::{Commit, Compare, Result, State, Stored, Txn, keys},
 };
 
@@ -98,17 +103,31 @@ pub async fn refresh(
     Ok(tokio::try_join!(read_all, store_all(context, state, receiver))?.0)
 }
 
-async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>) -> Seen<'a> {
-    let address = &entry.address;
-    context.progress.start(address, Action::Read);
-    let record = state.records.get(&address.root()).map(|record| &record.value);
-    let mut observation = context.read(record, entry).await;
+async fn observe(caller: Caller<'_>, entry: &Entry) -> Observation {
+    let mut observation = caller.read(entry).await;
     // An external thing has no wanted content, so its drift is from what was last taken from it.
     if let Observation::Present { drift, outputs, .. } = &mut observation
         && entry.external
     {
         *drift = fields::diff(&entry.outputs, outputs);
     }
+    observation
+}
+
+/// Reads one entry outside any operation, and stores nothing.
+pub async fn glance(provider: &dyn Provider, vault: &Vault, entry: &Entry) -> Sighting {
+    let (limit, cancel) =
+        (Limits::default().timeout_for(None, Some(entry)), CancellationToken::new());
+    let observation = observe(Caller { provider, vault, limit, cancel: &cancel }, entry).await;
+    Sighting { generation: entry.generation, at: clock::now(), observation, earlier: None }
+}
+
+async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>) -> Seen<'a> {
+    let address = &entry.address;
+    context.progress.start(address, Action::Read);
+    let caller =
+        context.caller(state.records.get(&address.root()).map(|record| &record.value), entry);
+    let observation = observe(caller, entry).await;
     let finding = observation.finding();
     let (outcome, earlier) = match (&observation, &finding) {
         (Observation::Unknown { .. }, _) => (StepState::Failed, state.observation(entry).cloned()),

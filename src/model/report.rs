@@ -75,9 +75,9 @@ pub struct ProcessReport {
     /// When it is started again, while it backs off.
     #[serde(default)]
     pub next_try: Option<Timestamp>,
-    /// It cannot start, since something else listens on its port.
+    /// Where something else listens, which keeps it from starting.
     #[serde(default)]
-    pub port_taken: bool,
+    pub port_taken: Option<u16>,
 }
 
 impl ProcessReport {
@@ -92,7 +92,7 @@ impl ProcessReport {
             reason: None,
             last_exit: None,
             next_try: None,
-            port_taken: false,
+            port_taken: None,
         }
     }
 }

@@ -11,16 +11,18 @@ use super::{
     secrets::Sealer,
 };
 use crate::{
-    engine::{self, Plan},
+    engine::{self, Plan, Providers},
     manifest::Manifest,
-    model::{Action, Address, Record, Revision, text},
+    model::{Action, Address, Record, Revision, Sighting, text},
     os::{self, clock},
-    providers::Checked,
+    providers::{Checked, file, service},
     store::{Compare, State, Stored, keys},
 };
 
 struct Proposal<'a> {
     changes: Changes,
+    /// What was seen of the watched files that have changed.
+    edited: Vec<(Address, Sighting)>,
     /// The stack's name, where that is to change.
     name: Option<String>,
     sealer: Sealer<'a>,
@@ -56,6 +58,10 @@ async fn propose<'a>(stack: &'a Stack, names: &[String]) -> Result<Proposal<'a>>
     let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
 
     let before = records::overlay(&mut state, &changes, Revision::default());
+    let edited = watched_edits(stack, &sealer, &state, &scope).await;
+    for (address, value) in edited.clone() {
+        state.sightings.insert(address, Stored { revision: state.revision, value });
+    }
     let plan = engine::plan(&state, &*stack.kinds, &scope, true)?;
     sealer.check_deletes(&state, &plan)?;
     let preview = Preview::new(&plan, Preview::record_edits(&before, &changes)).with_overrides(
@@ -64,7 +70,29 @@ async fn propose<'a>(stack: &'a Stack, names: &[String]) -> Result<Proposal<'a>>
         &state,
         &scope,
     );
-    Ok(Proposal { changes, name, sealer, before, state, scope, plan, preview })
+    Ok(Proposal { changes, edited, name, sealer, before, state, scope, plan, preview })
+}
+
+/// An external file in a `restart_on` is as much the operator's input as the manifest is, and so is
+/// read with it.
+async fn watched_edits(
+    stack: &Stack,
+    sealer: &Sealer<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+) -> Vec<(Address, Sighting)> {
+    let services = state.records_of(service::KIND).filter(|it| scope.contains(&it.address));
+    let watched: BTreeSet<_> = services.flat_map(|it| service::watched(&it.spec)).collect();
+    let files = watched.iter().filter(|address| address.kind() == file::KIND);
+    let mut edited = Vec::new();
+    for entry in files.filter_map(|at| engine::resolve::settled(state, at)).filter(|it| it.external)
+    {
+        let sighting = engine::glance(stack.kinds.provider(file::KIND), &sealer.vault, entry).await;
+        if !sighting.observation.drift().is_empty() {
+            edited.push((entry.address.clone(), sighting));
+        }
+    }
+    edited
 }
 
 /// The records that the manifest has renamed to an address in `scope`. Left out, one would later
@@ -121,7 +149,7 @@ async fn restore_twins(
     run.execute(&run.plan(&state, &scope, false)?, &state, follower, summary).await
 }
 
-/// What `apply` would do. It writes nothing, and reads no real thing.
+/// What `apply` would do. It writes nothing.
 pub async fn plan(stack: &Stack, names: &[String]) -> Result<Preview> {
     Ok(propose(stack, names).await?.preview)
 }
@@ -154,7 +182,7 @@ fn stale() -> Error {
 
 pub async fn apply(run: &Run<'_>, names: &[String], may_remove: bool) -> Result<Summary> {
     run.describe_scope(names);
-    let Proposal { changes, name, sealer, before, mut state, scope, plan, .. } =
+    let Proposal { changes, edited, name, sealer, before, mut state, scope, plan, .. } =
         agreed(run, names, may_remove).await?;
     let mut batch = records::write(&before, &changes, &run.author());
     sealer.note(&mut batch.txn, changes.values().flatten().flat_map(|after| after.secrets.keys()));
@@ -162,6 +190,9 @@ pub async fn apply(run: &Run<'_>, names: &[String], may_remove: bool) -> Result<
         if after.is_none() && !run.stack.kinds.is_delegated(address) {
             batch.txn.require(Compare::NoneNewer(keys::copies(address), state.revision));
         }
+    }
+    for (address, sighting) in &edited {
+        batch.txn.put(keys::sighting(address), sighting);
     }
     if let Some(name) = &name {
         batch.txn.put(keys::NAME.to_owned(), name);

@@ -241,7 +241,7 @@ async fn converge(
             Ok(warning) => summary.warnings.extend(warning),
             Err(error) => summary.fail(address, error),
         }
-        for route in routes.iter().filter(|_| address.kind() == service::KIND) {
+        for route in &routes {
             // What else ails a route is not this change's doing; its targets' errors may be.
             let _ = follower.wait(route, Revision::default(), Until::Settled).await;
             for TargetReport { address, error, .. } in follower.targets(route) {

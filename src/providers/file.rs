@@ -27,6 +27,8 @@ use crate::{
 const EXCESS_READ: usize = 64 << 10;
 const LARGEST_EXTERNAL: u64 = 64 << 20;
 
+pub const KIND: &str = "file";
+
 const FIELDS: &[Field] = &[
     required("path", FILLED),
     optional("content", ANY_TEXT),
@@ -244,7 +246,7 @@ impl Editor for File {
 
 impl Kind for File {
     fn name(&self) -> &'static str {
-        "file"
+        KIND
     }
 
     fn fields(&self) -> &'static [Field] {

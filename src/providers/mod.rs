@@ -3,7 +3,7 @@
 pub mod balancer;
 mod client;
 mod command;
-mod file;
+pub mod file;
 mod http;
 mod kind;
 pub mod process;

@@ -134,3 +134,45 @@ fn a_copy_of_the_folder_never_touches_the_originals_processes() {
     copy.run("destroy --yes").exits(0);
     assert_eq!(original.running("sleep"), pids);
 }
+
+#[test]
+fn a_change_to_anything_starts_a_missing_agent_and_a_look_does_not() {
+    let project = Project::applied(&format!("{SLEEPERS}[file.c]\npath = \"c\"\ncontent = \"1\""));
+    let pids = project.pids();
+    for change in ["set file.c content=2", "rollback file.c", "delete file.c --yes"] {
+        processes::kill(project.agent().unwrap());
+        for look in ["refresh", "plan", "logs web", "reconcile --check"] {
+            project.run(look);
+        }
+        assert_eq!(project.agent(), None);
+        project.run(change).exits(0);
+        assert!(project.agent().is_some() && project.pids() == pids, "{change}");
+    }
+}
+
+#[test]
+fn the_units_command_takes_over_and_brings_the_stack_back_after_a_reboot() {
+    let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
+    let unit = project.run("unit").exits(0).out;
+    let start = format!("agent --take-over -C \"{}\"\n", project.root.display());
+    assert!(unit.contains(&start) && unit.contains("\nKillMode=process\n"), "{unit}");
+    let pids = project.pids();
+    let agent = project.start("agent --take-over");
+    wait_until("it has taken over", || project.agent() == Some(agent.pid()));
+    assert_eq!(project.pids(), pids);
+
+    // After a reboot, a pid and a start time that are on file may well be another process's.
+    processes::kill(agent.pid());
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for (path, launch) in project.files_under(".trueup/run") {
+        let launch = String::from_utf8(launch).unwrap().replace(boot.trim(), "an earlier boot");
+        std::fs::write(path, launch).unwrap();
+    }
+    let _agent = project.start("agent --take-over");
+    wait_until("it is back", || {
+        project.status()["services"][0]["ready"] == 2
+            && project.pids().iter().all(|pid| !pids.contains(pid))
+    });
+    project.run("destroy --yes").exits(0);
+    assert_eq!(project.running("sleep"), pids.into_iter().collect());
+}

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     Project,
-    http::{self, Connection, Load},
+    http::{self, Connection},
+    load::Load,
     processes::{self, Signal},
     wait_for, wait_until,
 };
@@ -42,7 +43,7 @@ fn serving_all_instances(project: &Project) -> Value {
 }
 
 /// How many instances answer through the balancer.
-fn reached(port: u16) -> usize {
+pub fn reached(port: u16) -> usize {
     (0..12).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
 }
 
@@ -81,14 +82,12 @@ impl SlowRequest {
 }
 
 #[test]
-fn no_request_fails_while_a_service_scales_and_rolls() {
+fn every_balancer_serves_every_instance_as_soon_as_a_change_is_done() {
     let project = Project::applied(SHOP);
-    let load = Load::on(ports(&project));
     for change in ["scale web 6", "scale web 2", "set web env.RELEASE=2"] {
         project.run(change).exits(0);
         assert_eq!(project.status()["routes"][0]["serving"], serving_all_instances(&project));
     }
-    load.assert_none_failed();
     assert_eq!(ports(&project).into_iter().map(reached).collect::<Vec<_>>(), [2, 2]);
     project.run("destroy --yes").exits(0);
     project.wait_until_nothing_runs();
@@ -97,7 +96,7 @@ fn no_request_fails_while_a_service_scales_and_rolls() {
 #[test]
 fn an_instance_gets_traffic_only_while_healthy() {
     let project = Project::new(&format!(
-        "{SHOP}health = {{ command = \"test -e ok-$INSTANCE\", interval = \"50ms\", timeout = \"1m\" }}"
+        "{SHOP}health = {{ command = \"test -e ok-$INSTANCE\", interval = \"50ms\", timeout = \"1m\", restart = false }}"
     ));
     project.write("ok-0", "");
     project.run("apply --yes").exits(0);

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use crate::harness::{
-    Project, Terminal,
-    http::{self, Load},
+    Project, Terminal, http,
+    load::Load,
     processes::{self, Signal},
     wait_until,
 };

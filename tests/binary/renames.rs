@@ -2,11 +2,7 @@
 
 use crate::{
     balancer::{SHOP, SlowRequest, ports},
-    harness::{
-        Project,
-        http::{self, Load},
-        wait_until,
-    },
+    harness::{Project, http, load::Load, wait_until},
 };
 
 fn rename_service(project: &Project) {

@@ -3,7 +3,7 @@
 use std::{fs, net::TcpListener};
 
 use crate::{
-    harness::{Project, http, wait_for, wait_until},
+    harness::{Project, http, processes, wait_for, wait_until},
     scaling::SLEEPERS,
 };
 
@@ -28,17 +28,102 @@ env = { MODE = "a b; $(c)" }"#,
     });
 }
 
-#[test]
-fn stopping_ends_the_whole_group_even_if_it_ignores_the_signal() {
-    let project = Project::applied(
-        r#"[service.web]
-command = 'trap "" TERM; sleep 3600 & sleep 3600 & wait'
+/// A child, a daemon that has left its session, its parent and its environment, and another that
+/// has also lost its mark.
+const BROOD: &str = r#"[service.web]
+command = '''trap "" TERM; sleep 3600 & (setsid env -i sleep 3601 &)
+setsid bash -c "ulimit -S -x unlimited; exec sleep 3602" & wait'''
 stop_timeout = "100ms"
-rollout = { min_healthy = "0s" }"#,
-    );
-    wait_until("both children run", || project.running("sleep").len() == 2);
+rollout = { min_healthy = "0s" }"#;
+
+#[test]
+fn stopping_ends_the_whole_tree_even_if_it_ignores_the_signal() {
+    let project = Project::applied(BROOD);
+    wait_until("all of it runs", || project.running("sleep").len() == 3);
     project.run("stop web").exits(0);
     assert!(project.running("sleep").is_empty() && project.running("/bin/sh").is_empty());
+}
+
+#[test]
+fn a_daemon_gets_the_signal_and_its_time_to_end() {
+    let project = Project::applied(
+        r#"[service.web]
+command = '''(setsid sh -c 'trap "sleep 0.2; touch ended; exit" USR1; touch up; while :; do sleep 0.02; done' &)
+exec sleep 3600'''
+stop_signal = "USR1"
+stop_timeout = "1h"
+rollout = { min_healthy = "0s" }"#,
+    );
+    wait_until("it runs", || project.read("up").is_some());
+    project.run("stop web").exits(0);
+    assert!(project.read("ended").is_some());
+}
+
+#[test]
+fn what_a_crashed_instance_leaves_behind_is_ended_also_by_the_next_agent() {
+    let project = Project::applied(&BROOD.replace("ulimit -S -x unlimited; ", ""));
+    for without_agent in [false, true] {
+        wait_until("all of it runs", || project.running("sleep").len() == 3);
+        let (old, leader) = (project.running("sleep"), project.pids()[0]);
+        project.agent().into_iter().filter(|_| without_agent).for_each(processes::kill);
+        processes::kill(leader);
+        project.run("reconcile").exits(0);
+        wait_until("it is back", || project.pids().first().is_some_and(|&new| new != leader));
+        assert!(project.running("sleep").is_disjoint(&old));
+    }
+}
+
+#[test]
+fn an_ignored_signal_and_an_open_file_of_the_operators_reach_no_instance() {
+    let project = Project::new(SLEEPERS);
+    project.run_after("trap '' QUIT USR1; exec 7< trueup.toml", "apply --yes").exits(0);
+    let pid = project.pids()[0];
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:\t")).unwrap();
+    // The C library keeps some signals above these for itself.
+    assert_eq!(u64::from_str_radix(ignored, 16).unwrap() % (1 << 31), 0);
+    assert!(!fs::exists(format!("/proc/{pid}/fd/7")).unwrap());
+}
+
+#[test]
+fn status_has_the_cpu_and_memory_of_each_instances_whole_tree() {
+    let project = Project::applied(
+        "[service.web]\ncommand = 'if test $INSTANCE = 1; then nice yes > /dev/null & fi; sleep 3600'\ninstances = 2",
+    );
+    wait_until("only the second is busy", || {
+        let cpu: Vec<_> =
+            project.instances("cpu_percent").iter().map(|it| it.as_f64().unwrap()).collect();
+        cpu[0] == 0.0 && cpu[1] > 0.0
+    });
+    let memory: Vec<_> =
+        project.instances("memory_bytes").iter().map(|it| it.as_u64().unwrap()).collect();
+    assert!(memory.iter().all(|bytes| (100 << 10..100 << 20).contains(bytes)), "{memory:?}");
+}
+
+#[test]
+fn an_unknown_user_stops_nothing() {
+    let project = Project::applied(SLEEPERS);
+    let before = project.pids();
+    project.run("set web user=no-such-user").exits(1).says("there is no user `no-such-user`");
+    assert_eq!(project.pids(), before);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn as_root_a_service_and_its_check_run_as_another_user() {
+    let project = Project::applied(
+        r#"[service.web]
+command = 'echo "$(id -un) $(id -G) $USER $HOME" >> /dev/stdout; exec sleep 3600'
+user = "nobody"
+health = { command = 'test "$(id -un)" = nobody' }"#,
+    );
+    let entry = fs::read_to_string("/etc/passwd").unwrap();
+    let entry: Vec<_> =
+        entry.lines().find(|line| line.starts_with("nobody:")).unwrap().split(':').collect();
+    let expected = format!("web[0] | nobody {} nobody {}\n", entry[3], entry[5]);
+    wait_until("it has said who it is", || project.run("logs web").out == expected);
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
 }
 
 #[test]

@@ -88,7 +88,7 @@ impl Deref for Shared {
 enum End {
     Exited(String),
     NotStarted(String),
-    PortTaken(String),
+    PortTaken(u16, String),
     /// It was stopped on account of its health check.
     Hopeless(String),
 }
@@ -147,7 +147,7 @@ impl Supervisor {
         let port = launch.port();
         self.orders.send_modify(|orders| orders.launch = launch);
         if self.report().port != port {
-            self.shared.update(|report| (report.port, report.port_taken) = (port, false));
+            self.shared.update(|report| report.port = port);
             self.retry();
         }
     }
@@ -193,13 +193,13 @@ async fn supervise(shared: Arc<Shared>, orders: watch::Receiver<Orders>) {
     let mut ended = None;
     loop {
         let Orders { launch, mode } = orders.borrow().clone();
-        let began = Instant::now();
+        let (began, port) = (Instant::now(), launch.port());
         let end = match obtain(&shared, launch, mode, ended.as_ref()).await {
             Ok(None) => break,
             Ok(Some(process)) => {
                 ended = Some(process.id.clone());
                 tokio::select! {
-                    end = accompany(&shared, process, &orders) => end,
+                    end = accompany(&shared, process, port, &orders) => end,
                     _ = until(&orders, Mode::Dismiss) => return,
                 }
             }
@@ -232,7 +232,7 @@ impl Shared {
     fn note(&self, end: &End, lasted: Duration) -> Duration {
         let (End::Exited(reason)
         | End::NotStarted(reason)
-        | End::PortTaken(reason)
+        | End::PortTaken(_, reason)
         | End::Hopeless(reason)) = end;
         tracing::warn!("{}: {reason}", self.id.address);
         let (state, crashes) = match end {
@@ -246,7 +246,7 @@ impl Shared {
             (report.state, report.process, report.crashes) = (state, None, crashes);
             report.reason = Some(reason.clone());
             report.next_try = pause.map(|pause| clock::now() + pause);
-            report.port_taken = matches!(end, End::PortTaken(_));
+            report.port_taken = if let End::PortTaken(port, _) = end { Some(*port) } else { None };
             if matches!(end, End::Exited(_) | End::Hopeless(_)) {
                 report.last_exit = Some(reason.clone());
             }
@@ -283,7 +283,8 @@ async fn obtain(
     if let Some(listen) = launch.listen
         && let Err(error) = os::port::check(listen)
     {
-        return Err(End::PortTaken(os::blocking(move || os::port::refusal(listen, &error)).await));
+        let refusal = os::blocking(move || os::port::refusal(listen, &error)).await;
+        return Err(End::PortTaken(listen.port(), refusal));
     }
     let vault = shared.keyring.vault_for(&fields::of(&launch));
     let program = launch.prepared(&folder, &vault).map_err(End::NotStarted)?.program;
@@ -301,9 +302,14 @@ async fn obtain(
 }
 
 /// Stays with a process until all that it has started is gone.
-async fn accompany(shared: &Shared, process: Process, orders: &watch::Receiver<Orders>) -> End {
+async fn accompany(
+    shared: &Shared,
+    process: Process,
+    port: Option<u16>,
+    orders: &watch::Receiver<Orders>,
+) -> End {
     shared.update(|report| {
-        report.port_taken = false;
+        report.port_taken = None;
         if report.process.as_ref() != Some(&process.id) {
             (report.state, report.process) = (ProcessState::Starting, Some(process.id.clone()));
         }
@@ -313,10 +319,17 @@ async fn accompany(shared: &Shared, process: Process, orders: &watch::Receiver<O
             std::future::pending::<()>().await;
         }
     };
+    // Its port may have come free just as it was given another.
+    let moved = async {
+        if orders.clone().wait_for(|orders| orders.launch.port() != port).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    };
     let (state, ailment) = tokio::select! {
         biased;
         () = process.ended() => (ProcessState::Crashed, None),
         () = stop => (ProcessState::Stopping, None),
+        () = moved => (ProcessState::Starting, None),
         cause = health::until_hopeless(shared, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
     };
     shared.turns.lock().withdraw(&shared.id);

@@ -65,6 +65,12 @@ pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
     bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
 }
 
+/// The addresses in `restart_on`.
+pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
+    let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();
+    listed.filter_map(|address| address.as_str()?.parse().ok())
+}
+
 /// Makes the record call for new instances, or for a new one at `index`.
 pub fn restart(record: &mut Record, index: Option<u32>) {
     let counter = record.extra.entry("restarts").or_insert(json!({}));
@@ -78,11 +84,9 @@ impl Provider for Service {
     /// `restart_on` becomes references to digests, so that a change there changes the inputs.
     fn inputs(&self, spec: &Fields) -> Fields {
         let mut inputs = kind::own_fields(spec);
-        if let Some(Value::Array(watched)) = inputs.remove("restart_on") {
-            let digest = |address: &str| {
-                (address.to_owned(), format!("${{{{ {address}.{DIGEST} }}}}").into())
-            };
-            let digests: Fields = watched.iter().filter_map(Value::as_str).map(digest).collect();
+        if inputs.contains_key("restart_on") {
+            let digest = |at: Address| (at.to_string(), format!("${{{{ {at}.{DIGEST} }}}}").into());
+            let digests: Fields = watched(spec).map(digest).collect();
             inputs.insert("restart_on".to_owned(), digests.into());
         }
         inputs

@@ -7,14 +7,9 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixDatagram},
     },
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
-    },
-    thread::JoinHandle,
 };
 
-use super::{PATIENCE, wait_until};
+use super::PATIENCE;
 
 pub struct Connection(pub BufReader<TcpStream>);
 
@@ -111,65 +106,4 @@ pub fn fixed_ports() -> (u16, UnixDatagram) {
             .then_some((first, held))
     };
     (17000..20000).step_by(4).find_map(reserve).unwrap()
-}
-
-type Client = JoinHandle<Result<(), String>>;
-
-/// Requests without a pause, over one kept connection to each port.
-pub struct Load {
-    stop: Arc<AtomicBool>,
-    clients: Vec<(Arc<AtomicUsize>, Client)>,
-}
-
-impl Load {
-    pub fn on(ports: impl IntoIterator<Item = u16>) -> Self {
-        let stop = Arc::new(AtomicBool::new(false));
-        let client = |port| {
-            let (stop, answered) = (stop.clone(), Arc::new(AtomicUsize::new(0)));
-            let counter = answered.clone();
-            let run = move || {
-                let mut connection = Connection::to(port).map_err(|error| error.to_string())?;
-                while !stop.load(SeqCst) {
-                    let reply = connection
-                        .ask("/")
-                        .and_then(|()| connection.receive())
-                        .map_err(|error| error.to_string())?;
-                    if reply.status() != 200 {
-                        return Err(reply.head + &reply.body);
-                    }
-                    counter.fetch_add(1, SeqCst);
-                    std::thread::sleep(std::time::Duration::from_millis(2));
-                }
-                Ok(())
-            };
-            (answered, std::thread::spawn(run))
-        };
-        let load = Self { clients: ports.into_iter().map(client).collect(), stop };
-        load.wait_for_more();
-        load
-    }
-
-    fn wait_for_more(&self) {
-        for (answered, client) in &self.clients {
-            let before = answered.load(SeqCst);
-            wait_until("requests are answered", || {
-                answered.load(SeqCst) > before || client.is_finished()
-            });
-        }
-    }
-
-    #[track_caller]
-    pub fn assert_none_failed(mut self) {
-        self.wait_for_more();
-        self.stop.store(true, SeqCst);
-        for (_, client) in self.clients.drain(..) {
-            assert_eq!(client.join().unwrap(), Ok(()));
-        }
-    }
-}
-
-impl Drop for Load {
-    fn drop(&mut self) {
-        self.stop.store(true, SeqCst);
-    }
 }

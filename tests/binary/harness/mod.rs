@@ -2,8 +2,10 @@
 
 pub mod api;
 pub mod http;
+pub mod load;
 pub mod processes;
 mod project;
+pub mod servers;
 mod terminal;
 
 use std::time::{Duration, Instant};

@@ -26,6 +26,12 @@ pub fn command_line(pid: i32) -> String {
     String::from_utf8_lossy(&line).replace('\0', " ")
 }
 
+/// One of the variables with which it was started.
+pub fn variable(pid: i32, name: &str) -> Option<String> {
+    let all = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).ok()?).into_owned();
+    all.split('\0').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+}
+
 pub fn is_alive(pid: i32) -> bool {
     fs::read_link(format!("/proc/{pid}/cwd")).is_ok()
 }

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     io::{Read, Seek},
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
@@ -189,6 +190,12 @@ pub struct Running {
 impl Running {
     pub fn pid(&self) -> i32 {
         self.child.id().cast_signed()
+    }
+
+    /// Its standard output so far.
+    pub fn printed(&self) -> String {
+        let path = format!("/proc/self/fd/{}", self.output[0].as_raw_fd());
+        String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned()
     }
 
     pub fn is_running(&mut self) -> bool {

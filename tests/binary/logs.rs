@@ -1,0 +1,99 @@
+//! `logs`, and the cap on what it reads.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use crate::harness::{Project, processes, wait_until};
+
+/// Each instance prints what a test puts in `say-INDEX`.
+const TALKERS: &str = r#"
+[service.web]
+command = 'while :; do test -e say-$INSTANCE && cat say-$INSTANCE && rm say-$INSTANCE; sleep 0.02; done'
+rollout = { min_healthy = "0s" }
+instances = 2
+"#;
+
+fn say(project: &Project, index: u32, text: impl AsRef<[u8]>) {
+    let name = format!("say-{index}");
+    fs::write(project.root.join("staged"), text).unwrap();
+    fs::rename(project.root.join("staged"), project.root.join(&name)).unwrap();
+    wait_until("it is said", || !project.root.join(&name).exists());
+}
+
+fn on_disk(project: &Project) -> u64 {
+    fs::metadata(project.root.join(".trueup/logs/service.web.0.log")).unwrap().blocks() * 512
+}
+
+#[test]
+fn lines_are_merged_in_order_and_followed_into_new_instances() {
+    let project = Project::applied(TALKERS);
+    let index =
+        |at| fs::metadata(project.root.join(format!(".trueup/logs/.index/service.web.{at}.log")));
+    for (at, line) in [(1, "one\n"), (0, "two\n"), (1, "three\n")] {
+        let noted = index(at).map_or(0, |it| it.len());
+        say(&project, at, line);
+        wait_until("its time is noted", || index(at).is_ok_and(|it| it.len() > noted));
+    }
+    assert_eq!(
+        project.run("logs web").exits(0).out,
+        "web[1] | one\nweb[0] | two\nweb[1] | three\n"
+    );
+    assert_eq!(project.run("logs web --tail 2").out, "web[0] | two\nweb[1] | three\n");
+    let line = project.run("logs service.web[0] --json").exits(0).json();
+    assert_eq!((&line["address"], &line["text"]), (&"service.web[0]".into(), &"two".into()));
+
+    let follower = project.start("logs web -f --tail 1");
+    wait_until("it has begun", || follower.printed() == "web[1] | three\n");
+    project.run("scale web 3").exits(0);
+    say(&project, 2, "no end of line");
+    wait_until("it shows", || follower.printed() == "web[1] | three\nweb[2] | no end of line\n");
+    project.run("logs web[7]").exits(2);
+    project.run("logs wbe").exits(2).says("did you mean `web`");
+    project.run("destroy --yes").exits(0);
+    project.run("logs web").exits(0).says("three");
+}
+
+#[test]
+fn a_huge_line_bad_bytes_escapes_and_secrets_are_made_safe() {
+    let project = Project::new(&format!(
+        "{TALKERS}env = {{ T = \"${{{{ secret.T }}}}\" }}\nlog_limit = \"20MB\""
+    ));
+    project.write(".env", "T=hunter2-hunter2");
+    project.run("apply --yes").exits(0);
+    say(
+        &project,
+        0,
+        [
+            vec![b'x'; 10_000_000],
+            b"\n\xff\xfe \x1b[31mred\x1b[0m\t\x1b]0;title\x07 hunter2-hunter2\r\n".into(),
+        ]
+        .concat(),
+    );
+    let out = project.run("logs web").exits(0).out;
+    let lines: Vec<_> = out.lines().collect();
+    assert!(lines[0].len() < 20_000 && lines[0].ends_with("x… and 9.5 MiB more"));
+    assert_eq!(lines[1], "web[0] | \u{fffd}\u{fffd} red\t\\u{1b}]0;title\\u{7} (secret T)");
+}
+
+#[test]
+fn a_flood_is_capped_and_loses_none_of_its_last_lines_while_a_viewer_is_stuck() {
+    let project = Project::applied(
+        "[service.web]\ncommand = 'until test -e go; do sleep 0.02; done; seq 4000000; touch done; exec sleep 3600'\n\
+         rollout = { min_healthy = \"0s\" }",
+    );
+    let viewer = project.start("logs web -f");
+    processes::signal(viewer.pid(), processes::Signal::STOP);
+    project.write("go", "");
+    wait_until("it is through", || project.read("done").is_some());
+    wait_until("the default cap holds", || on_disk(&project) <= 10 << 20);
+    project.run("set web log_limit=64KiB").exits(0);
+    wait_until("its own cap holds", || on_disk(&project) <= 72 << 10);
+    let out = project.run("logs web").exits(0).out;
+    let numbers: Vec<u32> = out.lines().skip(1).map(|line| line[9..].parse().unwrap()).collect();
+    assert!(
+        numbers.len() > 5000 && numbers.iter().rev().copied().eq((numbers[0]..=4_000_000).rev())
+    );
+    processes::signal(viewer.pid(), processes::Signal::CONT);
+    wait_until("the viewer has caught up", || viewer.printed().ends_with("| 4000000\n"));
+    let closed = project.run_after("\"$0\" logs web | head -1; set -- get web", "get").exits(0);
+    assert_eq!(closed.err, "");
+}
