@@ -126,9 +126,11 @@ impl Job {
         let found = self.ask(self.target(link).read(&link.pool)).await?;
         let owned = route::owned(&self.state, &self.address);
         let interrupted = self.state.in_flight(&self.address);
-        // A read cannot tell whether the last write got as far as its reload.
+        // A read cannot tell whether the last write got as far as its reload, nor in what form it was.
+        let is_due =
+            interrupted.is_some() || self.recorded().any(|old| old.balancer != link.balancer);
         let again =
-            || interrupted.map(|_| PoolChange { rule: link.rule.clone(), ..PoolChange::default() });
+            || is_due.then(|| PoolChange { rule: link.rule.clone(), ..PoolChange::default() });
         let change = link.change(&found, &owned).or_else(again);
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
             let (draining, open) = self.follow_up(link, self.departures()).await?;
@@ -172,7 +174,7 @@ impl Job {
             self.recorded().filter(|old| !old.shares_pool(link) && !is_alias(old)).collect();
         let mut effect = Effect { pool: found, departures: self.departures(), warning: None };
         if let Some(change) = change {
-            effect.pool = self.write(self.target(link).change(&link.pool, change)).await?;
+            effect.pool = self.change(link, change, owned).await?;
         }
         for old in &others {
             effect.warning = self.release(old, owned).await?.or(effect.warning);
@@ -180,6 +182,20 @@ impl Job {
         }
         effect.departures.add(link, owned.clone(), clock::now());
         Ok(Effect { departures: effect.departures.outside(link), ..effect })
+    }
+
+    async fn change(
+        &self,
+        link: &Link,
+        change: PoolChange,
+        owned: &Endpoints,
+    ) -> Result<Pool, Trouble> {
+        let earlier =
+            self.recorded().filter(|old| old.shares_pool(link) && old.balancer != link.balancer);
+        let earlier: Vec<_> = earlier.map(|old| old.balancer).collect();
+        let name = self.address.part().unwrap_or_default();
+        let target = link.balancer.successor(&self.folder, name, &earlier, owned);
+        self.write(target.change(&link.pool, change)).await
     }
 
     /// A balancer that is not there has let go of everything, which is worth a warning.
@@ -254,8 +270,8 @@ impl Job {
                     rule: heir.rule.clone(),
                     ..PoolChange::draining(&(&owned - &heir.members))
                 };
-                if !change.drain.is_empty() {
-                    self.write(self.target(heir).change(&link.pool, change)).await?;
+                if !change.drain.is_empty() || heir.balancer != link.balancer {
+                    self.change(heir, change, &owned).await?;
                 }
             } else if let Some(warning) = self.release(&link, &owned).await? {
                 effect.warning = Some(warning);

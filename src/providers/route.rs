@@ -125,7 +125,7 @@ impl Link {
     /// Whether a member of one is a member of the other, given that they are on one balancer or on
     /// two that trueup does not run.
     pub fn shares_pool(&self, other: &Self) -> bool {
-        self.pool == other.pool && self.balancer.shares_entries(&other.balancer)
+        self.pool == other.pool && self.balancer.place() == other.balancer.place()
     }
 
     /// For which a member that has left counts as busy, whatever its balancer says.

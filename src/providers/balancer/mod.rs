@@ -10,6 +10,7 @@ mod haproxy;
 mod socket;
 mod spec;
 mod target;
+mod text_file;
 
 use async_trait::async_trait;
 use serde_json::Value;

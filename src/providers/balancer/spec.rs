@@ -5,9 +5,9 @@ use std::{net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{KIND, Target, builtin, caddy, file, haproxy};
+use super::{Target, builtin, caddy, file, haproxy};
 use crate::{
-    model::{Address, Fields, Span, fields, template},
+    model::{Endpoints, Fields, Span, fields, template},
     os::Folder,
     providers::{
         kind::Claim,
@@ -91,11 +91,7 @@ impl Spec {
                 Box::new(haproxy::Haproxy { folder, spec, wait: self.drain_wait() })
             }
             Self::Caddy(spec) => Box::new(caddy::Caddy { folder, spec }),
-            Self::File(spec) => {
-                let address =
-                    Address::new(KIND, name).unwrap_or_else(|_| Address::before_all(KIND));
-                Box::new(file::MembersFile { folder, address, spec })
-            }
+            Self::File(spec) => Box::new(file::MembersFile::new(&folder, name, spec)),
         }
     }
 
@@ -122,12 +118,20 @@ impl Spec {
         }
     }
 
-    /// Whether the entries that one makes are the very same as the other's.
-    pub fn shares_entries(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::File(one), Self::File(two)) if one.line != two.line => false,
-            _ => self.place() == other.place(),
-        }
+    /// Like [`Self::target`], for a write that also takes out the `owned` members' entries in the
+    /// forms that `earlier` specs gave them.
+    pub fn successor(
+        &self,
+        folder: &Folder,
+        name: &str,
+        earlier: &[Self],
+        owned: &Endpoints,
+    ) -> Box<dyn Target> {
+        let Self::File(spec) = self else { return self.target(folder, name) };
+        let earlier = earlier
+            .iter()
+            .filter_map(|old| if let Self::File(old) = old { Some(old.clone()) } else { None });
+        Box::new(file::MembersFile::new(folder, name, spec.clone()).after(earlier.collect(), owned))
     }
 
     pub(super) fn claim(&self) -> Option<Claim> {

@@ -6,7 +6,7 @@ use std::{net::SocketAddr, ops::Range, path::Path};
 use super::{member_named, name_of};
 use crate::{
     model::Endpoints,
-    providers::balancer::{PoolChange, Trouble, file, target::Result},
+    providers::balancer::{PoolChange, Trouble, target::Result, text_file},
 };
 
 const SECTIONS: [&str; 18] = [
@@ -80,12 +80,12 @@ fn edited(
 
 /// Returns the members that the file then has. It writes only where something changes.
 pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<Endpoints> {
-    let old = file::load(path)?.unwrap_or_default();
+    let old = text_file::load(path)?.unwrap_or_default();
     let (new, members) = edited(&old, pool, options, change).ok_or_else(|| {
         Trouble::Absent(format!("{} has no section `backend {pool}`", path.display()))
     })?;
     if new != old {
-        file::store(path, Some(&new))?;
+        text_file::store(path, Some(&new))?;
     }
     Ok(members)
 }

@@ -11,9 +11,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::stat::{Server, Standing};
 use super::{
-    Pool, PoolChange, Target, Trouble, file,
+    Pool, PoolChange, Target, Trouble,
     socket::{LARGEST_REPLY, Socket},
     target::Result,
+    text_file,
 };
 use crate::{
     model::{Endpoints, Span, text},
@@ -133,7 +134,7 @@ impl Haproxy {
     /// Makes the change to the file, if there is one, and gives the members that it then has.
     async fn in_file(&self, pool: &str, change: PoolChange) -> Result<Option<Endpoints>> {
         let Some(pattern) = &self.spec.path else { return Ok(None) };
-        let path = file::locate(&self.folder, pattern, pool);
+        let path = text_file::locate(&self.folder, pattern, pool);
         let (pool, options) = (pool.to_owned(), self.options().to_owned());
         os::blocking(move || config::change(&path, &pool, &options, &change)).await.map(Some)
     }

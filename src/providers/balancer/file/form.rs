@@ -1,0 +1,137 @@
+//! Members as lines of text.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+
+use super::Spec;
+use crate::{
+    model::Endpoints,
+    providers::balancer::{Pool, PoolChange},
+};
+
+/// Stands in a pool with no member, which nginx would refuse. Only root could listen there.
+const NOWHERE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
+
+pub fn check_one_line(text: &str) -> Result<(), String> {
+    if text.contains(['\n', '\r']) { Err("must be one line".to_owned()) } else { Ok(()) }
+}
+
+pub fn check_line(text: &str) -> Result<(), String> {
+    check_one_line(text)?;
+    text.contains("{port}")
+        .then_some(())
+        .ok_or_else(|| "must hold {port}, as in \"server {address}:{port};\"".to_owned())
+}
+
+/// How one pool's members are written.
+pub struct Form {
+    line: String,
+    empty: String,
+}
+
+impl Form {
+    pub fn new(spec: &Spec, pool: &str) -> Self {
+        let mut form = Self { line: spec.line.replace("{pool}", pool), empty: String::new() };
+        form.empty = spec.empty.as_ref().map_or(form.of(NOWHERE), |it| it.replace("{pool}", pool));
+        form
+    }
+
+    fn of(&self, member: SocketAddr) -> String {
+        let line = self.line.replace("{address}", &member.ip().to_string());
+        line.replace("{port}", &member.port().to_string())
+    }
+
+    fn is_empty_line(&self, line: &str) -> bool {
+        !line.trim().is_empty() && line.trim() == self.empty.trim()
+    }
+
+    /// The member that this line is, if trueup would have written it so.
+    fn member(&self, line: &str) -> Option<SocketAddr> {
+        let ips =
+            line.split(|c: char| !c.is_ascii_digit() && c != '.').filter_map(|it| it.parse().ok());
+        let ports = || line.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
+        (ips.chain([NOWHERE.ip()]))
+            .flat_map(|ip: IpAddr| ports().map(move |port| SocketAddr::new(ip, port)))
+            .find(|&member| self.of(member).trim() == line.trim() && !self.is_empty_line(line))
+    }
+
+    pub fn pool(&self, text: &str) -> Pool {
+        Pool {
+            serving: text.lines().filter_map(|line| self.member(line)).collect(),
+            ..Pool::default()
+        }
+    }
+
+    /// Rewrites in this form what `earlier` forms have written.
+    pub fn converted(&self, text: &str, earlier: &[Self], owned: &Endpoints) -> String {
+        let anew = |line: &str| {
+            earlier.iter().find_map(|form| match form.member(line) {
+                Some(member) => owned.contains(&member).then(|| self.of(member) + "\n"),
+                None if self.empty.is_empty() => form.is_empty_line(line).then(String::new),
+                None => form.is_empty_line(line).then(|| format!("{}\n", self.empty)),
+            })
+        };
+        text.split_inclusive('\n')
+            .map(|line| anew(line).unwrap_or_else(|| line.to_owned()))
+            .collect()
+    }
+
+    /// New lines go where the last member is or was, or else at the end. All others stay as they are.
+    pub fn edited(&self, text: &str, change: &PoolChange) -> String {
+        let (mut kept, mut place) = (String::new(), None);
+        for line in text.split_inclusive('\n') {
+            let member = self.member(line);
+            if !self.is_empty_line(line) && member.is_none_or(|it| !change.drain.contains(&it)) {
+                kept.extend([line, if line.ends_with('\n') { "" } else { "\n" }]);
+            }
+            if member.is_some() || self.is_empty_line(line) {
+                place = Some(kept.len());
+            }
+        }
+        let staying = self.pool(&kept).serving;
+        let mut new: String =
+            (&change.add - &staying).into_iter().map(|it| self.of(it) + "\n").collect();
+        if new.is_empty() && staying.is_empty() && !self.empty.is_empty() {
+            new = format!("{}\n", self.empty);
+        }
+        kept.insert_str(place.unwrap_or(kept.len()), &new);
+        kept
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::providers::service::endpoint;
+
+    fn edited(empty: Option<&str>, text: &str, add: &[u16], drain: &[u16]) -> String {
+        let (line, empty) = ("  server {address}:{port} weight=2;".into(), empty.map(Into::into));
+        let spec =
+            Spec { path: String::new(), line, empty, check: None, reload: None, drain_wait: None };
+        let [add, drain] = [add, drain].map(|ports| ports.iter().copied().map(endpoint).collect());
+        Form::new(&spec, "p").edited(text, &PoolChange { rule: None, add, drain })
+    }
+
+    #[test]
+    fn other_lines_stay_and_members_keep_their_place() {
+        let text =
+            "upstream p {\r\nserver 127.0.0.1:80 weight=2;\r\n  server 127.0.0.1:80 backup;\r\n}";
+        assert_eq!(
+            edited(None, text, &[81], &[80]),
+            "upstream p {\r\n  server 127.0.0.1:81 weight=2;\n  server 127.0.0.1:80 backup;\r\n}\n"
+        );
+    }
+
+    #[test]
+    fn a_pool_with_no_member_has_a_stand_in_until_it_has_one() {
+        let one = "  server 127.0.0.1:80 weight=2;\n";
+        for (empty, none) in [
+            (None, "  server 127.0.0.1:1 weight=2;\n"),
+            (Some("# {pool}"), "# p\n"),
+            (Some(""), ""),
+        ] {
+            assert_eq!(edited(empty, one, &[], &[80]), none);
+            assert_eq!(edited(empty, none, &[], &[]), none);
+            assert_eq!(edited(empty, none, &[80], &[]), one);
+        }
+    }
+}

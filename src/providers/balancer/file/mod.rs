@@ -1,0 +1,135 @@
+//! nginx and the like: the members are lines of a file, which is checked and then reloaded.
+
+mod form;
+mod trial;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+pub use form::{check_line, check_one_line};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use self::{form::Form, trial::Trial};
+use super::{
+    KIND, Pool, PoolChange, Target, Trouble,
+    target::Result,
+    text_file::{load, locate},
+};
+use crate::{
+    model::{Address, Endpoints, Span, text},
+    os::{self, Folder, launch::Program},
+    providers::command::{CommandLine, errand},
+};
+
+/// Whoever asks ends a command sooner, by giving up on it.
+const FOREVER: Duration = Duration::from_hours(365 * 24);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spec {
+    pub path: String,
+    pub line: String,
+    pub empty: Option<String>,
+    pub check: Option<CommandLine>,
+    pub reload: Option<CommandLine>,
+    pub drain_wait: Option<Span>,
+}
+
+pub struct MembersFile {
+    folder: Folder,
+    address: Address,
+    spec: Spec,
+    /// Specs that wrote to the same file, and the members that they may have written.
+    earlier: (Vec<Spec>, Endpoints),
+}
+
+impl MembersFile {
+    pub fn new(folder: &Folder, name: &str, spec: Spec) -> Self {
+        let address = Address::new(KIND, name).unwrap_or_else(|_| Address::before_all(KIND));
+        Self { folder: folder.clone(), address, spec, earlier: Default::default() }
+    }
+
+    pub fn after(self, earlier: Vec<Spec>, owned: &Endpoints) -> Self {
+        Self { earlier: (earlier, owned.clone()), ..self }
+    }
+
+    /// An error says how the command failed.
+    async fn run(&self, command: Option<&CommandLine>) -> std::result::Result<(), String> {
+        let Some(command) = command else { return Ok(()) };
+        let program = Program { argv: command.argv(), dir: ".".into(), env: [].into(), user: None };
+        let ran = errand::run(
+            &self.folder,
+            &self.address,
+            program,
+            String::new(),
+            Instant::now() + FOREVER,
+        );
+        let ran = ran.await.map_err(|error| format!("failed: {}", text::root_cause(&error)))?;
+        if ran.status.is_some_and(|status| status.success()) {
+            return Ok(());
+        }
+        let said = if ran.errors.trim().is_empty() { &ran.output } else { &ran.errors };
+        let last: Vec<_> =
+            said.trim().lines().rev().take(2).map(|it| text::shorten(it, 200)).collect();
+        let said: String = last.iter().rev().flat_map(|line| [": ", line]).collect();
+        Err(ran.status.map(os::exit::describe).unwrap_or_default() + &said)
+    }
+
+    async fn write_and_check(&self, pool: &str, change: PoolChange) -> Result<Pool> {
+        errand::end_orphans(&self.folder, &self.address).await;
+        let (folder, form) = (self.folder.clone(), Form::new(&self.spec, pool));
+        let path = locate(&folder, &self.spec.path, pool);
+        let (earlier, owned) = self.earlier.clone();
+        let earlier: Vec<_> = earlier.iter().map(|spec| Form::new(spec, pool)).collect();
+        let (trial, pool) = os::blocking(move || {
+            let trial = Trial::prepare(&folder, path)?;
+            let text = trial
+                .begin(|text| form.edited(&form.converted(text, &earlier, &owned), &change))?;
+            Result::Ok((trial, form.pool(&text)))
+        })
+        .await?;
+        let checked = self.run(self.spec.check.as_ref()).await;
+        let passed = checked.is_ok();
+        os::blocking(move || if passed { trial.confirm() } else { trial.undo() }).await?;
+        checked.map_err(|how| format!("the old file stays, as the check {how}"))?;
+        Ok(pool)
+    }
+
+    /// A file that has passed its check stays, so that a server that is down can start on it.
+    async fn reload(&self) -> std::result::Result<(), String> {
+        self.run(self.spec.reload.as_ref()).await.map_err(|how| format!("the reload {how}"))
+    }
+}
+
+#[async_trait]
+impl Target for MembersFile {
+    async fn ping(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn read(&self, pool: &str) -> Result<Pool> {
+        let (path, form) =
+            (locate(&self.folder, &self.spec.path, pool), Form::new(&self.spec, pool));
+        os::blocking(move || Ok(form.pool(&load(&path)?.unwrap_or_default()))).await
+    }
+
+    async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
+        let pool = self.write_and_check(pool, change).await?;
+        self.reload().await?;
+        Ok(pool)
+    }
+
+    /// The likeliest reason for a reload to fail is that the server is down, which must not keep a
+    /// route from being deleted.
+    async fn release(&self, pool: &str, members: &Endpoints) -> Result<()> {
+        if self.read(pool).await?.serving.is_disjoint(members) {
+            return Ok(());
+        }
+        self.write_and_check(pool, PoolChange::draining(members)).await?;
+        self.reload().await.map_err(Trouble::Absent)
+    }
+
+    async fn drain(&self, _: &str, _: &Endpoints) -> Result<Endpoints> {
+        Ok(Endpoints::new())
+    }
+}

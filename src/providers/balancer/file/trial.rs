@@ -1,0 +1,68 @@
+//! Replacing a file in a way that can be taken back.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::Hash,
+    os::Folder,
+    providers::balancer::{
+        target::Result,
+        text_file::{load, store},
+    },
+};
+
+/// A file that has been replaced and not yet checked. Unless it is confirmed, the old one is put
+/// back: when this is dropped, or by the next trial if the agent dies.
+pub struct Trial {
+    path: PathBuf,
+    /// Holds an [`Undo`] for as long as the trial lasts.
+    note: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Undo {
+    old: Option<String>,
+    new: String,
+}
+
+impl Trial {
+    pub fn prepare(folder: &Folder, path: PathBuf) -> Result<Self> {
+        let name = Hash::of_bytes(path.as_os_str().as_encoded_bytes());
+        let trial = Self { note: folder.run().join(format!("{name:.16}.unchecked")), path };
+        trial.undo().map(|()| trial)
+    }
+
+    /// Returns the new text.
+    pub fn begin(&self, edit: impl FnOnce(&str) -> String) -> Result<String> {
+        let old = load(&self.path)?;
+        let undo = Undo { new: edit(old.as_deref().unwrap_or_default()), old };
+        if undo.old.as_ref() != Some(&undo.new) {
+            store(&self.note, serde_json::to_string(&undo).ok().as_deref())?;
+            store(&self.path, Some(&undo.new))?;
+        }
+        Ok(undo.new)
+    }
+
+    pub fn confirm(&self) -> Result<()> {
+        store(&self.note, None)
+    }
+
+    /// A file that someone has edited since is theirs to mend.
+    pub fn undo(&self) -> Result<()> {
+        let Some(note) = load(&self.note)? else { return Ok(()) };
+        if let Ok(Undo { old, new }) = serde_json::from_str(&note)
+            && load(&self.path)? == Some(new)
+        {
+            store(&self.path, old.as_deref())?;
+        }
+        self.confirm()
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        let _ = self.undo();
+    }
+}
