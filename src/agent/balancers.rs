@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
-    model::{Address, Entry, Fields, Phase, ProcessState, StepState, StepStatus, fields},
+    model::{Address, Entry, Fields, Phase, ProcessState, Span, StepState, StepStatus, fields},
     os,
     providers::balancer::{
         self, Spec,
@@ -39,7 +39,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (Err(obstacle), None) => return tending.stand(obstacle),
     };
     if !balancer::is_builtin(&inputs) && current.is_none_or(|entry| entry.group) {
-        let mut group = pass.group(address);
+        // Its links still need the time-out when the record is gone.
+        let mut group = Entry { timeout: record.timeout().map(Span), ..pass.group(address) };
         pass.fulfil(&mut group, record, inputs);
         pass.save(tending, &group);
         tending.phase = Phase::Settled;

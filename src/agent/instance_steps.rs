@@ -2,45 +2,18 @@
 
 use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
 
-use serde::{Deserialize, Serialize};
-
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
     model::{
-        Address, Entry, EntryId, Hash, Phase, ProcessState, Revision, Span, StepState, StepStatus,
-        fields,
+        Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
         text::{listed, root_cause},
     },
-    providers::service::{Instance, Version},
+    providers::service::{Batch, Halt, Instance, Memory, Version},
     rollout::{Move, Slot},
 };
 
 /// A drain that takes longer is said to be waiting.
 const QUICK_DRAIN: Duration = Duration::from_millis(500);
-
-/// What a service's group entry remembers.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Memory {
-    pub good: Option<Version>,
-    pub halted: Option<Halt>,
-    pub batch: Option<Batch>,
-}
-
-/// The indices that a rollout has last taken on.
-#[derive(Serialize, Deserialize)]
-pub struct Batch {
-    pub version: Hash,
-    pub indices: BTreeSet<u32>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Halt {
-    pub version: Hash,
-    /// Only a request made after this revision resumes the rollout.
-    pub at: Revision,
-    pub reason: String,
-}
 
 pub struct Steps<'a, 'b> {
     pub pass: &'a mut Pass<'b>,
@@ -65,9 +38,9 @@ impl Steps<'_, '_> {
 
     pub fn take(&mut self, step: Move) {
         match step {
-            Move::Batch(indices) => {
+            Move::Batch { indices, replaces } => {
                 let version = self.version.as_ref().map(Version::fingerprint);
-                self.memory.batch = version.map(|version| Batch { version, indices });
+                self.memory.batch = version.map(|version| Batch { version, indices, replaces });
             }
             Move::Start(index) => self.start(index, self.version.clone()),
             Move::FallBack(index) => self.start(index, self.memory.good.clone()),
@@ -87,7 +60,7 @@ impl Steps<'_, '_> {
             }
             Move::Halt { index, reason } => {
                 self.memory.halted = self.version.as_ref().map(|version| Halt {
-                    version: version.fingerprint(),
+                    attempt: version.attempt(),
                     at: self.pass.state.revision,
                     reason: blame(&self.address.with_part(index), &reason),
                 });

@@ -4,11 +4,12 @@
 //! publishes how things stand. No round depends on an earlier one, so a new agent needs no recovery
 //! beyond taking over the claims of the last. Crashes are handled apart, by each process's supervisor.
 
+mod auditions;
 mod balancers;
-mod departures;
+
 mod instance_steps;
 mod keyring;
-mod link_steps;
+
 mod links;
 mod pass;
 mod processes;

@@ -11,13 +11,15 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
+    auditions::Auditions,
     keyring::Keyring,
     supervisor::{Mode, Supervisor, Surroundings},
 };
 use crate::{
     logs::Keeper,
     model::{
-        Address, Ask, Entry, EntryId, ProcessReport, ProcessState, Revision, StepStatus, fields,
+        Address, Ask, Entry, EntryId, ProcessId, ProcessReport, ProcessState, Revision, StepStatus,
+        fields,
     },
     os::{
         Folder,
@@ -26,7 +28,7 @@ use crate::{
     providers::{
         balancer::{self, builtin},
         process::Launch,
-        service::{self, Instance},
+        service::{self, Health, Instance},
     },
     store::State,
 };
@@ -45,6 +47,7 @@ pub struct Kept {
 pub struct Processes {
     around: Arc<Surroundings>,
     logs: Keeper,
+    auditions: Auditions,
     kept: BTreeMap<EntryId, Kept>,
     reserved: BTreeMap<u16, Reservation>,
     /// The newest request to try again that has been passed on.
@@ -56,6 +59,7 @@ impl Processes {
         Self {
             around: Arc::new(Surroundings::new(folder.clone())),
             logs: Keeper::start(folder),
+            auditions: Auditions::default(),
             kept: BTreeMap::new(),
             reserved: BTreeMap::new(),
             retried: Revision::default(),
@@ -68,6 +72,20 @@ impl Processes {
 
     pub fn keyring(&self) -> &Keyring {
         &self.around.keyring
+    }
+
+    /// See [`Auditions::result`].
+    pub fn audition(
+        &mut self,
+        asked: (&Address, Revision),
+        health: &Health,
+        on: (Launch, ProcessId),
+    ) -> Option<Result<(), String>> {
+        self.auditions.result(&self.around, asked, health, on)
+    }
+
+    pub fn forget_audition(&mut self, service: &Address) {
+        self.auditions.forget(service);
     }
 
     /// Returns when a supervisor has news of its process.
@@ -159,7 +177,7 @@ impl Processes {
         let asked = state
             .requests
             .iter()
-            .filter(|(_, ask)| ask.value == Ask::Retry && ask.revision > self.retried);
+            .filter(|(_, ask)| ask.value != Ask::Look && ask.revision > self.retried);
         for ((address, _), _) in asked {
             state
                 .family(address)

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde_json::json;
 
 use super::{
-    links::{Standing, Wish},
+    links::{Departures, Standing, Wish},
     pass::{Pass, Tending},
 };
 use crate::{
@@ -35,7 +35,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         Some((record, spec)) => {
             pass.unmet(record.dependencies.iter().filter(|need| !spec.uses(need)))
         }
-        None => pass.dependent(address).or_else(|| pass.unmet(heirs(pass, address))),
+        None => pass.dependent(address).or_else(|| pass.unmet(successors(pass, address))),
     };
     let unmet = frozen.clone().or_else(|| pass.unmet(&record?.dependencies));
     let wanted = spec
@@ -95,8 +95,12 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
         .is_ok_and(|service| resolve::is_ready(pass.state, &service));
     let link = |name: &String| {
         let address = route.with_part(name);
-        let new =
-            spec.link(route, fields::parse(&balancer_of(pass, name)?.spec).ok()?, Endpoints::new());
+        let new = spec.link(
+            pass.processes.folder(),
+            &address,
+            fields::parse(&balancer_of(pass, name)?.spec).ok()?,
+            Endpoints::new(),
+        );
         let old = pass.state.entry(&address).and_then(|entry| Link::recorded(entry));
         Some((address, old.filter(|old| !is_ready && old.service != new.service).unwrap_or(new)))
     };
@@ -104,7 +108,7 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
 }
 
 /// The routes that take over a pool or a path of this one's, as after a rename.
-fn heirs<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
+fn successors<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
     let links = pass
         .state
         .parts(route)
@@ -155,32 +159,32 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
         .or(recorded.as_ref())
         .map_or(balancer::TIMEOUT, |link| link.balancer.timeout());
     Some(Wish {
-        heir: recorded.filter(|_| link.is_none()).and_then(|old| heir(pass, at, &old)),
+        heirs: heirs(pass, at, link.as_ref()),
         link,
         asked: state.asked(&at.root()),
         process: process.and_then(|process| process.process),
         starting: (is_coming && !is_up) || gathers,
-        timeout: record.and_then(|record| record.timeout()).unwrap_or(unset),
+        timeout: record
+            .map_or_else(|| Some(entry?.timeout?.0), |record| record.timeout())
+            .unwrap_or(unset),
         balancer: entry.map(|_| address),
     })
 }
 
-/// The link that has taken over the pool of one that goes, under another route or another name
-/// for the balancer.
-fn heir(pass: &Pass, at: &Address, old: &Link) -> Option<Link> {
-    let is_wanted = |other: &Address| {
-        let spec = pass.state.records.get(&other.root()).map(|it| fields::parse::<Spec>(&it.spec));
-        spec.into_iter()
-            .flatten()
-            .flat_map(|spec| spec.balancers)
-            .any(|name| other.part() == Some(&name))
-    };
-    let others = pass.state.entries_of(route::KIND).filter(|other| {
-        other.address != *at
-            && (other.address.part() == at.part() || !old.balancer.is_builtin())
-            && is_wanted(&other.address)
-    });
-    others.filter_map(|other| Link::recorded(other)).find(|other| other.shares_pool(old))
+/// The links, as they should be, that take over a pool that this one is leaving: under another
+/// route, or another name for the balancer.
+fn heirs(pass: &Pass, at: &Address, link: Option<&Link>) -> Vec<Link> {
+    let copies = || pass.state.copies(at).map(|copy| &copy.value);
+    let departed = Departures::of(copies()).departed.into_iter().map(|departure| departure.link);
+    let mut left: Vec<_> = copies().filter_map(Link::recorded).chain(departed).collect();
+    left.retain(|old| link.is_none_or(|link| !link.shares_pool(old)));
+    let routes = pass.state.records_of(route::KIND).filter(|_| !left.is_empty());
+    routes
+        .filter_map(|route| Some(wanted(pass, &route.address, &fields::parse(&route.spec).ok()?)))
+        .flatten()
+        .filter(|(other, heir)| other != at && left.iter().any(|old| old.shares_pool(heir)))
+        .map(|(_, heir)| Link { members: members(pass, &heir.service), ..heir })
+        .collect()
 }
 
 /// Whether a write that only adds members, to a pool that has some, had better wait for more.

@@ -3,13 +3,14 @@
 use std::net::Ipv4Addr;
 
 use super::{
-    instance_steps::{self, Halt, Memory, Steps, blame},
+    instance_steps::{self, Steps, blame},
     pass::{Obstacle, Pass, Tending},
 };
 use crate::{
-    model::{Address, Ask, Entry, Fields, Phase, Record, StepStatus, fields},
-    providers::service::{self, Instance, Port, Rollout, Version},
-    rollout::{self, Course, Goal, Slot, Stage, Verdict},
+    model::{Address, Ask, Entry, Fields, Phase, ProcessState, Record, StepStatus, fields},
+    providers::route,
+    providers::service::{self, Halt, Instance, Memory, Port, Rollout, Version},
+    rollout::{self, Course, Goal, ShutOut, Slot, Stage, Verdict},
     store::Stored,
 };
 
@@ -20,7 +21,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
     let record = state.records.get(address);
     let mut group = pass.group(address);
-    let mut memory: Memory = fields::parse(&group.private).unwrap_or_default();
+    let mut memory = Memory::of(&group);
     let needed = record.map_or_else(|| pass.dependent(address), |_| None);
     let desired = match record {
         Some(record) => desired(pass, record, &memory),
@@ -28,11 +29,15 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     };
     if let Ok((wanted, _)) = &desired {
         let resumed = |halt: &Halt| {
-            state.requests_for(address).any(|ask| ask.value == Ask::Retry && ask.revision > halt.at)
+            state
+                .requests_for(address)
+                .any(|ask| ask.value == Ask::Resume && ask.revision > halt.at)
         };
-        let wanted = wanted.fingerprint();
-        let anew = memory.halted.take_if(|halt| halt.version != wanted || resumed(halt)).is_some();
-        memory.batch.take_if(|batch| anew || batch.version != wanted);
+        let anew = memory
+            .halted
+            .take_if(|halt| halt.attempt != wanted.attempt() || resumed(halt))
+            .is_some();
+        memory.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
     }
     let target =
         desired.as_ref().ok().filter(|_| memory.halted.is_none()).map(|(wanted, _)| wanted);
@@ -40,11 +45,16 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let count = match record {
         Some(record) => service::desired(&record.spec),
         // Its instances stay as they are until nothing needs them.
-        None if needed.is_some() && !pass.is_in_the_way(address) => state
-            .parts(address)
-            .filter_map(|part| part.address.index())
-            .max()
-            .map_or(0, |last| last + 1),
+        None if needed.is_some()
+            && !pass.is_in_the_way(address)
+            && !has_only_stuck_routes(pass, address) =>
+        {
+            state
+                .parts(address)
+                .filter_map(|part| part.address.index())
+                .max()
+                .map_or(0, |last| last + 1)
+        }
         None => 0,
     };
     let goal = goal(count, version.as_ref(), target.is_some(), &memory);
@@ -91,7 +101,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             pass.fulfil(&mut group, record, inputs);
             memory.batch = None;
             if let Some(first) = instances.first() {
-                memory.good.clone_from(&version);
+                (memory.good, memory.good_spec) = (version.clone(), Some(record.hash.clone()));
                 group.outputs = first.port.map(service::outputs).unwrap_or_default();
             }
         }
@@ -103,14 +113,54 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     pass.save(tending, &group);
 }
 
-fn desired(pass: &Pass, record: &Record, memory: &Memory) -> Result<(Version, Fields), Obstacle> {
+/// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
+fn has_only_stuck_routes(pass: &Pass, service: &Address) -> bool {
+    let mut dependents = pass.state.entries.values().filter(|it| it.dependencies.contains(service));
+    dependents.all(|Stored { value: Entry { address, .. }, .. }| {
+        let has_failed = || pass.tended.get(address).is_some_and(|it| it.phase == Phase::Failed);
+        address.kind() == route::KIND && !pass.state.records.contains_key(address) && has_failed()
+    })
+}
+
+fn desired(
+    pass: &mut Pass,
+    record: &Record,
+    memory: &Memory,
+) -> Result<(Version, Fields), Obstacle> {
     let failed = |cause| (Phase::Failed, cause);
     let inputs = pass.inputs(record)?;
     let version: Version = fields::parse(&inputs).map_err(failed)?;
-    if memory.good.as_ref().is_none_or(|good| good.fixed != version.fixed) {
-        version.vet(pass.processes.folder()).map_err(failed)?;
+    match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {
+        None => version.vet(pass.processes.folder()).map_err(failed)?,
+        Some(good) if good.health.asks_as(&version.health) => {
+            pass.processes.forget_audition(&record.address);
+        }
+        Some(_) => audition(pass, &record.address, &version)?,
     }
     Ok((version, inputs))
+}
+
+/// With no healthy instance there is nothing to lose, and nobody to try it on.
+fn audition(pass: &mut Pass, service: &Address, version: &Version) -> Result<(), Obstacle> {
+    let candidate =
+        pass.state.parts(service).filter(|entry| entry.step.is_none()).find_map(|entry| {
+            let kept = pass.processes.get(entry)?;
+            let (old, report) = (kept.instance.as_ref()?, kept.supervisor.report());
+            let new = Instance { version: version.clone(), port: old.port };
+            (report.state == ProcessState::Healthy && old.version.fixed == version.fixed).then_some(
+                (&entry.value.address, (new.launch(entry.address.index()?), report.process?)),
+            )
+        });
+    let Some((instance, on)) = candidate else { return Ok(()) };
+    match pass.processes.audition((service, pass.state.asked(service)), &version.health, on) {
+        None => Err((Phase::Working, format!("trying its new health check on {instance}"))),
+        Some(result) => result.map_err(|cause| {
+            (
+                Phase::Failed,
+                format!("the old health check stays, as the new one fails on {instance}: {cause}"),
+            )
+        }),
+    }
 }
 
 fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory) -> Goal {
@@ -128,6 +178,8 @@ fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory
         count,
         course,
         first_port: version.and_then(|version| version.fixed_port(0)),
+        stop_first: version.is_some_and(|version| version.rollout.stop_first),
+        batch_replaces: batch.is_some_and(|batch| batch.replaces),
         batch_size: version.map_or(1, |version| version.rollout.batch),
         batch: batch.map(|batch| batch.indices.clone()).unwrap_or_default(),
         timeout: version.map_or(Rollout::default().timeout.0, Version::start_timeout),
@@ -158,6 +210,10 @@ fn observe(
         },
         process: kept.supervisor.report(),
         joined: kept.listen.is_none_or(|endpoint| pass.links.have_joined(service, endpoint)),
+        shut_out: kept
+            .listen
+            .and_then(|endpoint| pass.links.shutting_out(service, endpoint))
+            .map(|(reason, lasting)| ShutOut { reason, lasting }),
         held: kept.listen.and_then(|endpoint| {
             pass.links.holders(service, endpoint).map(|(_, patience)| patience).max()
         }),

@@ -126,7 +126,12 @@ impl Terminal {
 }
 
 fn is_printed(step: &StepReport) -> bool {
-    step.state != StepState::Running && (step.action, step.state) != (Action::Read, StepState::Done)
+    match step.state {
+        StepState::Running => false,
+        // Every record waits for its dependencies. An instance waits only for a slow balancer.
+        StepState::Waiting => step.address.part().is_some(),
+        state => (step.action, state) != (Action::Read, StepState::Done),
+    }
 }
 
 fn progress_line(operation: &Operation) -> String {

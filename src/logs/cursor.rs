@@ -49,6 +49,7 @@ pub struct Cursor {
     more: u64,
     headless: bool,
     grew: Instant,
+    shrank: Option<Instant>,
 }
 
 impl Cursor {
@@ -68,6 +69,7 @@ impl Cursor {
             more: 0,
             headless: position == extent.first && position > 0,
             grew: Instant::now(),
+            shrank: None,
         })
     }
 
@@ -75,7 +77,10 @@ impl Cursor {
     /// leaves some for the next look.
     pub fn look(&mut self, most: u64) -> io::Result<bool> {
         let mut extent = self.log.extent()?;
-        if extent.end < self.position {
+        // It has been emptied. An agent is about to say so in the index, unless there is none.
+        if extent.end >= self.position {
+            self.shrank = None;
+        } else if self.shrank.get_or_insert_with(Instant::now).elapsed() >= LINE_TAKES {
             (self.position, self.used) = (extent.first, self.chunk.len());
         }
         let reach = self.position.max(extent.first).saturating_add(most);

@@ -114,6 +114,7 @@ fn a_follower_goes_on_after_the_log_is_emptied() {
     let mut merge = merged(&[&log], None, true);
     assert_eq!(texts(&mut merge), ["a long line"]);
     log.file.set_len(0).unwrap();
+    merge.look().unwrap();
     log.say(2, "new\n");
     merge.look().unwrap();
     assert_eq!(texts(&mut merge), ["new"]);

@@ -24,8 +24,10 @@ pub struct AgentReport {
 pub enum Ask {
     /// Read the real things now, and report.
     Look,
-    /// The same, and also try again what has failed.
+    /// The same, and also try again what has failed to start.
     Retry,
+    /// The same, and also a rollout that has halted.
+    Resume,
 }
 
 /// How far the agent has come with one record.

@@ -207,6 +207,8 @@ pub async fn apply(run: &Run<'_>, names: &[String], may_remove: bool) -> Result<
     let follower = Follower::start(run, &scope).await.map_err(Error::after_commit)?;
     run.execute(&plan, &state, &follower, &mut summary).await.map_err(Error::after_commit)?;
     restore_twins(run, &plan, &follower, &mut summary).await.map_err(Error::after_commit)?;
+    let applied = plan.steps.iter().filter_map(|step| state.records.get(&step.address));
+    summary.warnings.extend(applied.filter_map(|record| follower.overtaken(record)));
     if !summary.is_clean() || run.cancel.is_cancelled() {
         return Ok(summary);
     }

@@ -235,12 +235,17 @@ async fn converge(
     if run.stack.kinds.is_delegated(address) {
         let until = if edit.is_count() { Until::Counted } else { Until::Settled };
         // Without a write, the agent's last report may be from before a crash or a reboot.
-        let ask = if matches!(edit, Edit::Scale(_)) { Ask::Look } else { Ask::Retry };
+        let ask = match edit {
+            Edit::Scale(_) => Ask::Look,
+            Edit::Start | Edit::Stop => Ask::Retry,
+            _ => Ask::Resume,
+        };
         let revision = if written { record.revision } else { follower.ask([address], ask).await? };
         match follower.wait(address, revision, until).await {
             Ok(warning) => summary.warnings.extend(warning),
             Err(error) => summary.fail(address, error),
         }
+        summary.warnings.extend(follower.overtaken(record).filter(|_| !edit.is_count()));
         for route in &routes {
             // What else ails a route is not this change's doing; its targets' errors may be.
             let _ = follower.wait(route, Revision::default(), Until::Settled).await;

@@ -12,7 +12,9 @@ use tokio::{sync::watch, task::JoinHandle, time::timeout};
 use super::{Result, Summary, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
-    model::{Action, Address, Ask, Id, Phase, Revision, Span, StepState, TargetReport, Verb},
+    model::{
+        Action, Address, Ask, Id, Phase, Record, Revision, Span, StepState, TargetReport, Verb,
+    },
     store::{State, StoreError, Txn, Watch, keys},
 };
 
@@ -157,6 +159,16 @@ impl<'a> Follower<'a> {
         Ok(summary)
     }
 
+    /// A warning where what has settled is not this record, but a later change of it.
+    pub fn overtaken(&self, ours: &Record) -> Option<String> {
+        let view = self.view.borrow();
+        let now = view.state.records.get(&ours.address).filter(|now| now.hash != ours.hash)?;
+        Some(format!(
+            "{} was changed again meanwhile, by {}, and runs as that change has it; see `trueup history {0}`",
+            ours.address, now.changed_by
+        ))
+    }
+
     pub fn targets(&self, route: &Address) -> Vec<TargetReport> {
         let view = self.view.borrow();
         let reports = view.state.targets.range(route..).map(|(_, report)| &report.value);
@@ -201,7 +213,11 @@ impl View {
 #[async_trait]
 impl Delegate for Follower<'_> {
     async fn run(&self, step: &Step) -> StepResult {
-        let ask = if step.action == Action::Delete { Ask::Look } else { Ask::Retry };
+        let ask = match (step.action, self.run.author().verb) {
+            (Action::Delete, _) => Ask::Look,
+            (_, Verb::Apply) => Ask::Resume,
+            _ => Ask::Retry,
+        };
         let revision = match self.ask([&step.address], ask).await {
             Ok(revision) => revision,
             Err(error) => return error.into(),

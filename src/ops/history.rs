@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Result, Stack, lookup};
 use crate::{
-    model::{Address, Author, Change, Deed, Difference, Fields, Outcome, Revision, Verdict, text},
+    model::{
+        Address, Author, Change, Deed, Difference, Entry, Fields, Hash, Outcome, Record, Revision,
+        Verdict, fields, text,
+    },
+    providers::service,
     store::{self, Item, Range, State, keys},
 };
 
@@ -130,19 +134,26 @@ pub fn ranges_of(address: Option<&Address>) -> [Range; 2] {
     })
 }
 
-/// The spec that the record had at revision `to`, or else the last one before its present one; and
-/// the revision that the record has now.
+/// The spec that the record had at revision `to`, and the revision that the record has now. With
+/// no `to`, that is the last good spec of a service in an unfinished rollout, and else the last one
+/// before the present.
 pub async fn earlier_spec(
     stack: &Stack,
     address: &Address,
     to: Option<Revision>,
 ) -> Result<(Revision, Fields, Option<Revision>)> {
-    let ranges = [&ranges_of(Some(address))[..], &[Range::Key(keys::record(address))]].concat();
+    let ranges = [&ranges_of(Some(address))[..], &keys::about(address)].concat();
     let items = stack.store.list(&ranges).await?.items;
-    let now = State::of(&items)?.records.remove(address);
+    let mut state = State::of(&items)?;
+    let now = state.records.remove(address);
     let specs: Vec<_> = (decode(&items)?.0.into_iter().rev())
         .filter_map(|Judged { change, .. }| change.revision.zip(change.spec))
         .collect();
+    if let (None, Some(now), Some(group)) = (to, &now, state.entry(address))
+        && let Some((revision, spec)) = last_good(now, group, &specs)?
+    {
+        return Ok((revision, spec, Some(now.revision)));
+    }
     let is_it = |(revision, spec): &&(Revision, Fields)| match to {
         Some(to) => *revision == to,
         None => now.as_ref().is_none_or(|now| now.spec != *spec),
@@ -155,4 +166,36 @@ pub async fn earlier_spec(
         ))),
         (None, None) => Err(Error::Invalid(format!("the history of {address} has no other spec"))),
     }
+}
+
+/// A scale or a second bad version since then is no reason to stop short of it. The count stays.
+fn last_good(
+    now: &Record,
+    group: &Entry,
+    specs: &[(Revision, Fields)],
+) -> Result<Option<(Revision, Fields)>> {
+    let memory = service::Memory::of(group);
+    let Some(good) = memory.good_spec.filter(|_| now.address.kind() == service::KIND) else {
+        return Ok(None);
+    };
+    let newest = |wanted: &dyn Fn(Hash) -> bool| {
+        specs.iter().find(|(_, spec)| wanted(Record::hash_of(spec)))
+    };
+    if good == now.hash && memory.halted.is_some() {
+        let older = newest(&|hash| hash != good)
+            .map(|(at, _)| format!(", or go further back with --to {at}"));
+        return Err(Error::Invalid(format!(
+            "{} has its last good spec, so its rollout failed on a secret, a file or the program itself; put that back and apply{}",
+            now.address,
+            older.unwrap_or_default()
+        )));
+    }
+    let Some((revision, mut spec)) = newest(&|hash| hash == good && hash != now.hash).cloned()
+    else {
+        return Ok(None);
+    };
+    for field in ["instances", "state"] {
+        fields::set(&mut spec, &[field], now.spec.get(field).cloned());
+    }
+    Ok(Some((revision, spec)))
 }

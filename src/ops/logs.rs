@@ -108,7 +108,7 @@ fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> 
         Content::Lost(bytes) => format!("… {} went to the cap unread", text::size(bytes)),
         Content::Text { bytes, headless, more } => {
             let line = String::from_utf8_lossy(&bytes);
-            let mut line = mask.text(&text::without_colours(line.trim_end_matches('\r')));
+            let mut line = mask.line(&text::without_colours(line.trim_end_matches('\r')));
             let rest = line.split_off(line.floor_char_boundary(LONGEST_LINE)).len() as u64 + more;
             let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
             [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat()

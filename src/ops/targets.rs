@@ -31,7 +31,7 @@ pub fn check<'a>(
             let limit = limits.timeout.or_else(|| balancer?.timeout()).unwrap_or(balancer::TIMEOUT);
             let link =
                 (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|balancer| {
-                    spec.link(&record.address, balancer, healthy(state, &spec.service))
+                    spec.link(&stack.folder, &address, balancer, healthy(state, &spec.service))
                 });
             work.push((address.clone(), limit, async move {
                 let link = link.ok_or("it has no record")?;

@@ -29,8 +29,8 @@ fn mark_of(leader: &ProcessId) -> u64 {
 
 /// Marks this process, and so all that it starts. Without the mark, only its session and its
 /// descendants are known as its own.
-pub(super) fn mark_self() -> io::Result<()> {
-    let mark = mark_of(&process::identify(std::process::id())?);
+pub(super) fn mark_self(part_of: Option<ProcessId>) -> io::Result<()> {
+    let mark = mark_of(&part_of.map_or_else(|| process::identify(std::process::id()), Ok)?);
     let limit = Rlimit { current: Some(mark), ..sys::getrlimit(Resource::Locks) };
     Ok(sys::setrlimit(Resource::Locks, limit)?)
 }
@@ -54,12 +54,20 @@ pub enum Reach {
     Tree,
 }
 
-pub(super) struct Counted {
-    pub stat: Stat,
-    mark: Option<u64>,
+/// What ties a process to a launch.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Tie {
+    Mark(u64),
+    Session(i32),
+    /// Of a process with no mark, as `su` leaves it. One with another mark is another launch.
+    Parent(i32),
 }
 
-pub struct Census(BTreeMap<i32, Counted>);
+#[derive(Default)]
+pub struct Census {
+    alive: BTreeMap<i32, Stat>,
+    tied: BTreeMap<Tie, Vec<i32>>,
+}
 
 impl Census {
     /// As things are now or a moment later. Those who ask together share one.
@@ -77,50 +85,40 @@ impl Census {
     }
 
     fn count() -> Self {
-        let (mut seen, mut alive) = (BTreeSet::new(), BTreeMap::new());
+        let (mut seen, mut census) = (BTreeSet::new(), Self::default());
         for _ in 0..LISTINGS {
             let new: Vec<_> = pids().filter(|&pid| seen.insert(pid)).collect();
             if new.is_empty() {
                 break;
             }
-            for pid in new {
-                if let Some(stat) =
-                    process::stat(pid).ok().filter(|stat| !stat.ended && !stat.kernel)
-                {
-                    alive.insert(pid, Counted { stat, mark: mark_on(pid) });
+            let stats = new.into_iter().filter_map(|pid| process::stat(pid).ok());
+            for stat in stats.filter(|stat| !stat.ended && !stat.kernel) {
+                let descent = mark_on(stat.pid).map_or(Tie::Parent(stat.parent), Tie::Mark);
+                for tie in [descent, Tie::Session(stat.session)] {
+                    census.tied.entry(tie).or_default().push(stat.pid);
                 }
+                census.alive.insert(stat.pid, stat);
             }
         }
-        Self(alive)
+        census
     }
 
     /// The live processes of a launch. Its group and its session are known by the leader's pid,
     /// which may be another's by now unless the leader has been `watched` to its end.
-    pub(super) fn of(&self, leader: &ProcessId, reach: Reach, watched: bool) -> Vec<&Counted> {
+    pub(super) fn of(&self, leader: &ProcessId, reach: Reach, watched: bool) -> Vec<&Stat> {
         if leader.boot != process::boot() {
             return Vec::new();
         }
-        let mark = Some(mark_of(leader));
         let watched =
-            self.0.get(&leader.pid).map_or(watched, |it| it.stat.started == leader.started);
-        let belongs = |it: &&Counted| match reach {
-            Reach::Group => it.stat.group == leader.pid && (watched || it.mark == mark),
-            Reach::Tree => it.mark == mark || (watched && it.stat.session == leader.pid),
-        };
-        let mut found: BTreeMap<_, _> =
-            self.0.values().filter(belongs).map(|it| (it.stat.pid, it)).collect();
-        // `su` resets the limits. A process with another mark is another launch, as an agent is.
-        let unmarked: Vec<_> =
-            self.0.values().filter(|it| reach == Reach::Tree && it.mark.is_none()).collect();
-        let mut known = 0;
-        while known < found.len() {
-            known = found.len();
-            for &it in &unmarked {
-                if found.contains_key(&it.stat.parent) {
-                    found.insert(it.stat.pid, it);
-                }
-            }
+            self.alive.get(&leader.pid).map_or(watched, |it| it.started == leader.started);
+        let mut ties = vec![Tie::Mark(mark_of(leader))];
+        ties.extend(watched.then_some(Tie::Session(leader.pid)));
+        let mut found = BTreeSet::new();
+        while let Some(tie) = ties.pop() {
+            let new = self.tied.get(&tie).into_iter().flatten().filter(|&&pid| found.insert(pid));
+            ties.extend(new.map(|&pid| Tie::Parent(pid)));
         }
-        found.into_values().collect()
+        let found = found.iter().filter_map(|pid| self.alive.get(pid));
+        found.filter(|it| reach == Reach::Tree || it.group == leader.pid).collect()
     }
 }

@@ -41,13 +41,20 @@ pub struct Program {
     /// As [`Account::find`] takes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    /// The launch among whose processes it counts, and with which it ends. Else it is its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<ProcessId>,
 }
 
 impl Program {
+    /// In the folder in which it is launched, and with nothing added.
+    pub fn new(argv: Vec<String>) -> Self {
+        Self { argv, dir: ".".into(), env: BTreeMap::new(), user: None, part_of: None }
+    }
+
     /// This binary, with a subcommand.
     pub fn trueup(arguments: &[&str]) -> Self {
-        let argv = [SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect();
-        Self { argv, dir: ".".into(), env: BTreeMap::new(), user: None }
+        Self::new([SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect())
     }
 
     /// Turns this process into the program, and returns only to say why it could not.
@@ -180,7 +187,7 @@ pub fn gate() -> ExitCode {
         return ExitCode::FAILURE;
     };
     detach();
-    let _ = census::mark_self();
+    let _ = census::mark_self(program.part_of.clone());
     signals::reset_all();
     close_fds::set_fds_cloexec(3, &[]);
     if file_limit.is_some() {

@@ -180,10 +180,11 @@ impl Launched<'_> {
     async fn look(&mut self) {
         let census = Census::take().await;
         let found = census.of(self.leader, self.reach, self.watched);
-        self.known.retain(|old| found.iter().all(|it| it.stat.pid != old.pid) && old.is_alive());
-        self.known.extend(found.iter().map(|it| {
-            let Stat { pid, started, group, .. } = it.stat;
-            Member { pid, started, group }
+        self.known.retain(|old| found.iter().all(|it| it.pid != old.pid) && old.is_alive());
+        self.known.extend(found.iter().map(|&&Stat { pid, started, group, .. }| Member {
+            pid,
+            started,
+            group,
         }));
     }
 
@@ -205,10 +206,19 @@ impl Launched<'_> {
 }
 
 /// Ends what is left of a launch whose leader has ended while nobody watched.
-pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
+pub async fn stop_leftovers(leader: &ProcessId, reach: Reach, signal: Signal, patience: Duration) {
     let mut launch = Launched { leader, reach, watched: false, known: Vec::new() };
     launch.look().await;
-    launch.until_gone(Some(Signal::KILL)).await;
+    for member in &launch.known {
+        member.signal(signal);
+    }
+    if timeout(patience, launch.until_gone(None)).await.is_err() {
+        launch.until_gone(Some(Signal::KILL)).await;
+    }
+}
+
+pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
+    stop_leftovers(leader, reach, Signal::KILL, Duration::ZERO).await;
 }
 
 /// Kills the group that a child of ours leads, which must not have been reaped yet.

@@ -6,6 +6,7 @@ use std::{
     io,
     os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::fs::{Mode, OFlags};
@@ -27,5 +28,13 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
 
 pub async fn connect(path: &Path) -> io::Result<UnixStream> {
     let (_folder, short) = shortcut(path)?;
-    UnixStream::connect(short).await
+    loop {
+        match UnixStream::connect(&short).await {
+            // Its backlog is full, which a blocking connect would wait out too.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(2..20))).await;
+            }
+            connected => return connected,
+        }
+    }
 }

@@ -34,8 +34,8 @@ async fn sample(leaders: &[ProcessId]) -> Vec<(Instant, Duration, u64)> {
     let census = Census::take().await;
     let total = |leader| {
         let members = census.of(leader, Reach::Tree, false);
-        let time = members.iter().filter_map(|it| cpu_time(it.stat.pid)).sum();
-        let pages: u64 = members.iter().map(|it| it.stat.resident_pages).sum();
+        let time = members.iter().filter_map(|it| cpu_time(it.pid)).sum();
+        let pages: u64 = members.iter().map(|it| it.resident_pages).sum();
         (Instant::now(), time, pages * rustix::param::page_size() as u64)
     };
     leaders.iter().map(total).collect()

@@ -88,13 +88,20 @@ impl Spec {
         self.pool.clone().unwrap_or_else(|| route.name().to_owned())
     }
 
-    pub fn link(&self, route: &Address, balancer: balancer::Spec, members: Endpoints) -> Link {
+    pub fn link(
+        &self,
+        folder: &Folder,
+        at: &Address,
+        balancer: balancer::Spec,
+        members: Endpoints,
+    ) -> Link {
         let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
         Link {
             rule: balancer.is_builtin().then(|| self.rule()),
+            on: balancer.identity(folder, at.part().unwrap_or_default()),
             balancer,
             service: self.service.clone(),
-            pool: self.pool(route),
+            pool: self.pool(at),
             drain_timeout,
             members,
         }
@@ -105,6 +112,9 @@ impl Spec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub balancer: balancer::Spec,
+    /// The balancer's identity.
+    #[serde(default)]
+    pub on: String,
     pub service: String,
     pub pool: String,
     pub rule: Option<Rule>,
@@ -122,10 +132,9 @@ impl Link {
         self.balancer.target(folder, address.part().unwrap_or_default())
     }
 
-    /// Whether a member of one is a member of the other, given that they are on one balancer or on
-    /// two that trueup does not run.
+    /// Whether a member of one is a member of the other.
     pub fn shares_pool(&self, other: &Self) -> bool {
-        self.pool == other.pool && self.balancer.place() == other.balancer.place()
+        (&self.on, &self.pool) == (&other.on, &other.pool)
     }
 
     /// For which a member that has left counts as busy, whatever its balancer says.

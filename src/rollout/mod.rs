@@ -1,13 +1,13 @@
 //! A pure function from a service, its instances, its routes' view of them and the time to the
 //! next moves. It remembers nothing, so an agent that starts anew carries on where the last left off.
 
+mod round;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
+
+pub use round::next;
 
 use crate::model::{Generation, ProcessReport, ProcessState, Span, Timestamp};
 
@@ -20,9 +20,13 @@ pub struct Goal {
     pub course: Course,
     /// The port of instance 0, where ports are fixed.
     pub first_port: Option<u16>,
+    /// An index never has two instances, even where their ports would allow it.
+    pub stop_first: bool,
     pub batch_size: usize,
     /// The indices that were last taken to the new version. Empty before a rollout has begun.
     pub batch: BTreeSet<u32>,
+    /// They had instances before.
+    pub batch_replaces: bool,
     pub timeout: Duration,
     /// For which an instance of an unproven version has to stay healthy.
     pub min_healthy: Duration,
@@ -60,8 +64,17 @@ pub struct Instance {
     pub process: ProcessReport,
     /// Every balancer that answers has it as it should.
     pub joined: bool,
+    pub shut_out: Option<ShutOut>,
     /// Set while some balancer may still be using it: the longest that it waits for that.
     pub held: Option<Duration>,
+}
+
+/// A balancer cannot take an instance, and would be left with nothing if the old ones went.
+#[derive(Clone, Debug)]
+pub struct ShutOut {
+    pub reason: String,
+    /// For long enough to be reported.
+    pub lasting: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +89,10 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Move {
     /// These indices are the next to go to the current version.
-    Batch(BTreeSet<u32>),
+    Batch {
+        indices: BTreeSet<u32>,
+        replaces: bool,
+    },
     Start(u32),
     /// Starts one on the last good version.
     FallBack(u32),
@@ -142,227 +158,11 @@ impl Instance {
         self.is_healthy() && self.joined && self.stage == Stage::Settled
     }
 
+    fn can_take_over(&self) -> bool {
+        self.is_serving() && self.shut_out.is_none()
+    }
+
     fn is_in_flight(&self) -> bool {
         matches!(self.stage, Stage::Creating(_) | Stage::Deleting(_))
-    }
-}
-
-/// At most one move for each index.
-pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, Verdict) {
-    let mut indices: Indices = (0..goal.count).map(|index| (index, Vec::new())).collect();
-    for instance in instances {
-        indices.entry(instance.slot.index).or_default().push(instance);
-    }
-    let mut round = Round { goal, instances, now, moves: Vec::new(), taken: BTreeSet::new() };
-    for (&index, copies) in &indices {
-        if let Some(step) = round.tend(index, copies) {
-            round.taken.insert(index);
-            round.moves.push(step);
-        }
-        if copies.iter().any(|copy| copy.is_in_flight()) {
-            round.taken.insert(index);
-        }
-    }
-    let has_surplus = !indices.split_off(&goal.count).is_empty();
-    if let Some(halt) = round.failure() {
-        round.moves.push(halt);
-        return (round.moves, Verdict::Working);
-    }
-    if goal.course != Course::Stranded {
-        round.fill(&indices);
-        round.replace(&indices);
-    }
-    // With fixed ports, an index is down while its batch changes over.
-    let is_up = |(index, copies): (&u32, &Vec<&Instance>)| {
-        copies.iter().any(|copy| copy.is_serving())
-            || (goal.first_port.is_some() && goal.batch.contains(index))
-    };
-    let verdict = match round.verdict(indices.values().any(Vec::is_empty)) {
-        Verdict::Working if goal.is_under_way() && !has_surplus && indices.iter().all(is_up) => {
-            Verdict::Rolling
-        }
-        other => other,
-    };
-    (round.moves, verdict)
-}
-
-impl Goal {
-    fn is_trying(&self) -> bool {
-        matches!(self.course, Course::Trying { .. })
-    }
-
-    fn is_under_way(&self) -> bool {
-        self.course != Course::Holding && !self.batch.is_empty()
-    }
-
-    /// It is starting on the last good version, for a scale-up that could not wait for the new one.
-    fn is_stand_in(&self, instance: &Instance) -> bool {
-        matches!(instance.stage, Stage::Creating(_))
-            && instance.proven
-            && !instance.current
-            && self.is_under_way()
-    }
-}
-
-/// The copies that each index has.
-type Indices<'a> = BTreeMap<u32, Vec<&'a Instance>>;
-
-struct Round<'a> {
-    goal: &'a Goal,
-    instances: &'a [Instance],
-    now: Timestamp,
-    moves: Vec<Move>,
-    /// The indices that have a move or a step already.
-    taken: BTreeSet<u32>,
-}
-
-impl Round<'_> {
-    /// The move for the copies that an index has: anything but starting another.
-    fn tend(&self, index: u32, copies: &[&Instance]) -> Option<Move> {
-        let goal = self.goal;
-        if let Some(busy) = copies.iter().find(|copy| copy.is_in_flight()) {
-            return self.advance(busy);
-        }
-        let keeper =
-            copies.iter().max_by_key(|copy| (copy.current, copy.is_healthy(), copy.slot))?;
-        let is_surplus = |copy: &&&Instance| {
-            index >= goal.count
-                || (copy.stage == Stage::Flawed && !copy.current && goal.course != Course::Stranded)
-                || (copy.slot != keeper.slot && (keeper.is_serving() || !copy.is_healthy()))
-        };
-        match copies.iter().find(is_surplus) {
-            Some(surplus) => Some(Move::Retire(surplus.slot)),
-            None => (keeper.stage == Stage::Flawed && self.has_passed(keeper))
-                .then_some(Move::Absolve(keeper.slot)),
-        }
-    }
-
-    fn probation(&self, instance: &Instance) -> Duration {
-        if instance.proven { Duration::ZERO } else { self.goal.min_healthy }
-    }
-
-    fn has_passed(&self, instance: &Instance) -> bool {
-        instance.is_healthy() && self.now.since(instance.process.since) >= self.probation(instance)
-    }
-
-    fn advance(&self, instance: &Instance) -> Option<Move> {
-        let (goal, now, slot, process) = (self.goal, self.now, instance.slot, &instance.process);
-        let is_wanted = slot.index < goal.count && (instance.current || goal.is_stand_in(instance));
-        match instance.stage {
-            Stage::Deleting(_) if process.state == ProcessState::Stopped => {
-                Some(Move::Forget(slot))
-            }
-            Stage::Deleting(since) => {
-                (instance.held.is_none_or(|patience| now.since(since) >= patience))
-                    .then_some(Move::Stop { slot, drained: instance.held.is_none() })
-            }
-            Stage::Creating(_) if !is_wanted => Some(Move::Abandon(slot)),
-            Stage::Creating(_) if self.has_passed(instance) => Some(Move::Admit(slot)),
-            Stage::Creating(since) => {
-                let reason = process.reason.as_ref().or(process.last_exit.as_ref());
-                let flapping = process.restarts >= CRASH_LOOP
-                    || now.since(since) >= 2 * (goal.timeout + self.probation(instance));
-                let reason = ailment(process, goal.timeout, now).or(flapping.then(|| {
-                    format!("it does not stay healthy: {}", reason.map_or("", String::as_str))
-                }))?;
-                Some(Move::Reject { slot, reason })
-            }
-            Stage::Settled | Stage::Flawed => None,
-        }
-    }
-
-    /// A new version fails with any of its instances, also one that has been serving.
-    fn failure(&self) -> Option<Move> {
-        let rejected = |slot| {
-            self.moves.iter().find_map(|step| match step {
-                Move::Reject { slot: which, reason } if *which == slot => Some(reason.clone()),
-                _ => None,
-            })
-        };
-        let on_trial = |new: &&Instance| {
-            self.goal.is_trying() && new.current && !new.proven && new.slot.index < self.goal.count
-        };
-        self.instances.iter().filter(on_trial).find_map(|new| {
-            let reason = match new.stage {
-                Stage::Settled => ailment(&new.process, self.goal.timeout, self.now),
-                _ => rejected(new.slot),
-            };
-            Some(Move::Halt { index: new.slot.index, reason: reason? })
-        })
-    }
-
-    /// Starts the indices that have no instance. Where that comes with a new version, they are
-    /// its first batch. Once one is under way, they do not wait to see how that goes.
-    fn fill(&mut self, indices: &Indices) {
-        let goal = self.goal;
-        let empty = indices.iter().filter(|(_, copies)| copies.is_empty()).map(|(&index, _)| index);
-        let empty: BTreeSet<u32> = empty.collect();
-        if goal.is_trying() && goal.batch.is_empty() && !empty.is_empty() {
-            self.moves.push(Move::Batch(empty.clone()));
-        }
-        let has_served = |new: &Instance| new.current && !new.proven && new.stage == Stage::Settled;
-        let falls_back = goal.course == Course::Trying { fallback: true }
-            && goal.is_under_way()
-            && !self.instances.iter().any(has_served);
-        for index in empty {
-            let is_stand_in = falls_back && !goal.batch.contains(&index);
-            self.start(index, if is_stand_in { Move::FallBack } else { Move::Start });
-        }
-    }
-
-    /// Takes instances to the current version: those of the batch, and after them the next batch.
-    fn replace(&mut self, indices: &Indices) {
-        let goal = self.goal;
-        let mut outdated: Vec<&Instance> = (indices.values())
-            .filter_map(|copies| <[_; 1]>::try_from(&copies[..]).ok())
-            .filter_map(|[old]| {
-                (!old.current && !self.taken.contains(&old.slot.index)).then_some(old)
-            })
-            .collect();
-        let is_due = |old: &&&Instance| {
-            goal.batch.contains(&old.slot.index)
-                || (goal.course == Course::Holding
-                    && (!old.is_healthy() || old.process.crashes > 0))
-        };
-        let mut due: BTreeSet<u32> =
-            outdated.iter().filter(is_due).map(|old| old.slot.index).collect();
-        let is_changing = |copies: &Vec<&Instance>| match copies[..] {
-            [only] if only.current => !only.is_serving(),
-            [only] => self.taken.contains(&only.slot.index) && !goal.is_stand_in(only),
-            _ => true,
-        };
-        if goal.course != Course::Holding && due.is_empty() && !indices.values().any(is_changing) {
-            // One that is down already is the least to lose.
-            outdated.sort_by_key(|old| old.is_healthy());
-            due.extend(outdated.iter().take(goal.batch_size).map(|old| old.slot.index));
-            self.moves.extend((!due.is_empty()).then(|| Move::Batch(due.clone())));
-        }
-        for index in due {
-            self.start(index, Move::Start);
-        }
-    }
-
-    /// Where ports are fixed, whichever instance has the port goes first.
-    fn start(&mut self, index: u32, start: fn(u32) -> Move) {
-        let port = self.goal.first_port.map(|first| u32::from(first) + index);
-        let holder =
-            self.instances.iter().find(|other| port.is_some() && other.port.map(u32::from) == port);
-        let (touched, step) = holder
-            .map_or((index, start(index)), |holder| (holder.slot.index, Move::Retire(holder.slot)));
-        if self.taken.insert(touched) {
-            self.moves.push(step);
-        }
-    }
-
-    fn verdict(&self, short: bool) -> Verdict {
-        let mut verdict = if short { Verdict::Short } else { Verdict::Steady };
-        for instance in self.instances.iter().rev() {
-            match ailment(&instance.process, self.goal.timeout, self.now) {
-                Some(reason) => verdict = Verdict::Ailing { index: instance.slot.index, reason },
-                None if !instance.is_serving() => return Verdict::Working,
-                None => {}
-            }
-        }
-        if self.taken.is_empty() { verdict } else { Verdict::Working }
     }
 }

@@ -10,6 +10,8 @@ fn goal(count: u32, course: Course) -> Goal {
         count,
         course,
         first_port: None,
+        stop_first: false,
+        batch_replaces: true,
         batch_size: 1,
         batch: BTreeSet::new(),
         timeout: 60 * SECOND,
@@ -40,7 +42,7 @@ const NEW: On = (true, false);
 const FAILED: On = (false, false);
 
 fn batch(indices: &[u32]) -> Move {
-    Move::Batch(indices.iter().copied().collect())
+    Move::Batch { indices: indices.iter().copied().collect(), replaces: true }
 }
 
 fn slot(index: u32, generation: Generation) -> Slot {
@@ -59,6 +61,7 @@ fn serving(index: u32, generation: Generation, (current, proven): On) -> Instanc
             ..ProcessReport::starting(None, NOW)
         },
         joined: true,
+        shut_out: None,
         held: None,
     }
 }
@@ -138,6 +141,23 @@ fn the_old_copy_goes_only_after_the_new_one_has_joined() {
 }
 
 #[test]
+fn the_old_copy_stays_while_a_balancer_shuts_the_new_one_out() {
+    let next = |lasting| {
+        let shut_out = Some(ShutOut { reason: "no".to_owned(), lasting });
+        next(
+            &trying(1, &[0]),
+            &[serving(0, 1, OLD), Instance { shut_out, ..serving(0, 2, NEW) }],
+            NOW,
+        )
+    };
+    assert_eq!(next(false), (vec![], Verdict::Rolling));
+    assert_eq!(
+        next(true),
+        (vec![], Verdict::Ailing { index: 0, reason: "the rollout waits, since no".into() })
+    );
+}
+
+#[test]
 fn with_fixed_ports_the_old_copy_goes_first() {
     let on = |index, port| Instance { port: Some(port), ..serving(index, 1, OLD) };
     let goal = |batch| Goal { first_port: Some(9100), ..trying(2, batch) };
@@ -208,7 +228,20 @@ fn a_scale_up_does_not_wait_for_a_new_version_that_has_yet_to_serve() {
 
 #[test]
 fn indices_that_come_with_a_new_version_are_its_first_batch() {
-    assert_eq!(moves(&trying(2, &[]), &[serving(0, 1, OLD)]), [batch(&[1]), Move::Start(1)]);
+    let first = Move::Batch { indices: [1].into(), replaces: false };
+    assert_eq!(moves(&trying(2, &[]), &[serving(0, 1, OLD)]), [first, Move::Start(1)]);
+    let fixed = Goal { first_port: Some(9100), batch_replaces: false, ..trying(1, &[0]) };
+    assert_eq!(
+        next(&fixed, &[starting(0, 1, NEW)], NOW).1,
+        Verdict::Working,
+        "its count is not up yet"
+    );
+}
+
+#[test]
+fn one_instance_is_restarted_although_another_is_unhealthy() {
+    let instances = [crashing(serving(0, 1, GOOD)), serving(1, 1, OLD)];
+    assert_eq!(moves(&trying(2, &[]), &instances), [batch(&[1]), Move::Start(1)]);
 }
 
 #[test]
@@ -222,7 +255,7 @@ fn obey(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
         instances.iter_mut().filter(|i| i.slot == *slot).for_each(change);
     };
     match step {
-        Move::Batch(indices) => goal.batch.clone_from(indices),
+        Move::Batch { indices, .. } => goal.batch.clone_from(indices),
         Move::Admit(slot) => change(slot, |instance| instance.stage = Stage::Settled),
         Move::Retire(slot) => change(slot, |instance| instance.stage = Stage::Deleting(NOW)),
         Move::Stop { slot, .. } => {
@@ -264,7 +297,8 @@ proptest! {
                 obey(&mut goal, &mut instances, step);
             }
             let up = instances.iter().filter(|instance| instance.is_serving()).count();
-            prop_assert!(first_port.is_some() || up >= usize::from(before).min(count as usize));
+            let may_be_down = if first_port.is_some() && count <= before.into() { batch } else if first_port.is_some() { usize::MAX } else { 0 };
+            prop_assert!(up.saturating_add(may_be_down) >= usize::from(before).min(count as usize));
         }
         instances.sort_by_key(|instance| instance.slot);
         let ended: Vec<_> = instances.iter().map(|instance| (instance.slot.index, instance.current)).collect();

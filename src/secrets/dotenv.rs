@@ -10,7 +10,7 @@ use crate::{
 
 const LARGEST: u64 = 4 << 20;
 
-type Variables = BTreeMap<String, String>;
+pub type Variables = BTreeMap<String, String>;
 
 /// A file that is not there holds nothing.
 pub fn read(folder: &Folder) -> Result<Variables, String> {

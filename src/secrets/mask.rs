@@ -24,6 +24,8 @@ const SHORTEST: usize = 4;
 const SHORTEST_BASE64: usize = 8;
 /// The same for one line of a value, which may be as common as the first of a certificate.
 const SHORTEST_LINE: usize = 40;
+/// The same where the lines of a value come one by one.
+const SHORTEST_ALONE: usize = 8;
 /// The same for a value that is looked for whatever white space is in it.
 const SHORTEST_LOOSE: usize = 16;
 /// A shorter lower-case word or number may be in an output by chance, as `postgres` is in an id.
@@ -107,6 +109,22 @@ impl Mask<'_> {
     /// For an operator to read.
     pub fn text(&self, text: &str) -> String {
         self.replace(text, false)
+    }
+
+    /// For a line of text on its own, in which a value of several lines can only be in part.
+    pub fn line(&self, text: &str) -> String {
+        let several = self.vault.traces().iter().filter(|traces| traces.value.contains('\n'));
+        several.fold(self.text(text), |text, traces| {
+            let lines =
+                traces.value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_ALONE);
+            lines.fold(text, |text, line| {
+                if text.contains(line) {
+                    text.replace(line, &self.text(&traces.value))
+                } else {
+                    text
+                }
+            })
+        })
     }
 
     /// For outputs. Values turn into seals, so that a reference to an output still gives all of it.

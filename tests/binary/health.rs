@@ -105,3 +105,28 @@ fn a_taken_port_is_named_with_its_holder_and_an_automatic_one_is_given_up() {
     assert!(port(&project) != old && http::get(port(&project), "/").unwrap().status() == 200);
     project.run("logs agent").exits(0).says(&format!("(pid {})", std::process::id()));
 }
+
+#[test]
+fn a_new_check_is_tried_on_one_instance_before_all_get_it() {
+    let project = Project::applied(&checked(2, "! test -e gone", "failures = 1, restart = false"));
+    let before = project.pids();
+    project.run("set web health.command=test~-e~new").exits(1).says("the old health check stays");
+    project.run("scale web 3").exits(0);
+    assert_eq!(project.instances("state"), ["healthy"; 3]);
+    project.write("new", "");
+    project.run("set web health.command=test~-e~new").exits(0);
+    project.remove("new");
+    wait_until("all go by it", || project.instances("state") == ["unhealthy"; 3]);
+    project.run("set web health.command=true").exits(0);
+    assert_eq!(project.pids()[..2], before);
+}
+
+#[test]
+fn a_check_that_hangs_past_its_agent_ends_with_the_instance() {
+    let project = Project::applied(&checked(1, "! test -e hang || exec sleep 3601", ""));
+    project.write("hang", "");
+    wait_until("it hangs", || !project.running("sleep 3601").is_empty());
+    processes::kill(project.agent().unwrap());
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
+}

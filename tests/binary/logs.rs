@@ -57,7 +57,7 @@ fn a_huge_line_bad_bytes_escapes_and_secrets_are_made_safe() {
     let project = Project::new(&format!(
         "{TALKERS}env = {{ T = \"${{{{ secret.T }}}}\" }}\nlog_limit = \"20MB\""
     ));
-    project.write(".env", "T=hunter2-hunter2");
+    project.write(".env", "T='hunter2-hunter2\nsecond line'");
     project.run("apply --yes").exits(0);
     say(
         &project,

@@ -118,7 +118,7 @@ fn the_agent_refills_haproxy_after_a_reload_and_undoes_what_is_done_to_its_serve
     let own = edge.names().pop().unwrap();
     assert_eq!(edge.ask(&format!("set server shop/{own} state maint")).trim(), "");
     wait_until("it is back", || serves(edge.port, 3));
-    assert!(edge.ask("show stat shop 4 -1").contains("by-hand,0,0,0,0,,0,0,0,,0,,0,0,0,0,MAINT"));
+    assert!(edge.ask("show stat -1 4 -1").contains("by-hand,0,0,0,0,,0,0,0,,0,,0,0,0,0,MAINT"));
     project.run("status --check").exits(0);
 }
 
@@ -264,4 +264,64 @@ fn a_line_that_nginx_refuses_leaves_the_old_file_and_a_stopped_nginx_holds_up_no
     processes::signal(nginx.pid, Signal::TERM);
     wait_until("nginx is gone", || !processes::is_alive(nginx.pid));
     project.run("destroy --yes").exits(0).says("the reload exited with status 1");
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn a_rollout_keeps_the_old_instances_while_haproxy_refuses_the_new() {
+    let (project, edge) = behind(haproxy, "");
+    let load = Load::on([edge.port]);
+    project.run("set edge options=maxcon~5 drain_wait=0s").exits(0);
+    project
+        .run("restart web")
+        .exits(1)
+        .says("the rollout waits, since route.shop[edge] cannot take it");
+    let before = project.pids();
+    project.run("set edge options=maxconn~5").exits(0);
+    wait_until("it has gone on", || {
+        project.run("status --check").code == Some(0) && project.pids().len() == 3
+    });
+    assert_eq!(project.pids().iter().filter(|pid| before.contains(pid)).count(), 1);
+    load.assert_none_failed();
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn a_pool_changes_hands_between_routes_with_no_gap() {
+    let (project, edge) = behind(haproxy, "");
+    let load = Load::on([edge.port]);
+    let front = "[route.front]\nservice = \"web\"\nbalancers = [\"edge\"]\npool = \"shop\"\n";
+    project.edit_manifest("[route.shop]", &format!("{front}[route.shop]\npool = \"spare\""));
+    project.run("apply --yes").exits(0);
+    assert_eq!(edge.names().len(), 7);
+    load.assert_none_failed();
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn haproxys_file_is_kept_while_it_is_down_and_cleared_when_it_is_no_longer_named() {
+    let (project, edge) = behind(haproxy, "path = \"edge.cfg\"");
+    let listed = || project.read("edge.cfg").unwrap().matches("trueup-").count();
+    project.run("set edge --unset path").exits(0);
+    assert_eq!((listed(), edge.names().len()), (0, 4));
+    project.run("set edge path=edge.cfg").exits(0);
+    processes::signal(edge.pid, Signal::TERM);
+    wait_until("HAProxy is gone", || !processes::is_alive(edge.pid));
+    project.run("scale web 4").exits(1).says("nothing listens on edge.sock");
+    assert_eq!(listed(), 4);
+    project.run("destroy --yes").exits(0);
+    assert_eq!(listed(), 0);
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn a_hung_haproxy_holds_a_destroy_only_until_it_is_forgotten() {
+    let (project, edge) = behind(haproxy, "");
+    project.run("set shop drain_timeout=100ms").exits(0);
+    processes::signal(edge.worker().unwrap(), Signal::STOP);
+    project.run("destroy --yes").exits(1).says("edge: no answer within 5s");
+    wait_until("the instances have stopped", || project.running("./trueup sample").is_empty());
+    wait_until("it is forgotten", || project.run("state forget shop").code == Some(0));
+    wait_until("all is gone", || project.agent().is_none());
+    assert_eq!(project.export()["resources"], json!([]));
 }

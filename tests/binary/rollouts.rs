@@ -43,9 +43,13 @@ fn with_fixed_ports_a_failed_batch_returns_to_the_last_good_version() {
     project.run("set web rollout.timeout=1ms").exits(1);
     set.finish().exits(1).says("service.web[3]");
     assert_eq!(versions(&project), ["2", "2", "1", "1"]);
-    project.run("rollback web").exits(1);
-    project.run("set web env.V=1").exits(0);
-    assert_eq!(versions(&project), ["1"; 4]);
+    let halted = project.pids();
+    project.run("reconcile").exits(1).says("the rollout stopped");
+    project.run("start web").exits(0).says("the rollout stopped");
+    assert_eq!(project.pids(), halted);
+    project.run("scale web 3").exits(0);
+    project.run("rollback web").exits(0);
+    assert_eq!(versions(&project), ["1"; 3]);
 }
 
 #[test]
@@ -102,9 +106,9 @@ fn a_restart_into_a_worker_that_dies_young_keeps_the_old_ones() {
     project.write("broken", "");
     project.run("restart web").exits(1).says("exited with status 4");
     assert_eq!(project.pids(), before);
+    project.run("rollback web").exits(2).says("has its last good spec");
     project.remove("broken");
-    project.run("set web rollout.min_healthy=0s").exits(1);
-    project.run("restart web").exits(0);
+    project.run("set web rollout.min_healthy=0s").exits(0);
     assert!(project.pids().iter().all(|pid| !before.contains(pid)));
 }
 
@@ -146,4 +150,27 @@ fn apply_rolls_for_a_watched_file_that_was_edited_by_hand() {
     project.run("apply --yes").exits(0);
     assert_ne!(project.pids(), before);
     project.run("plan --check").exits(0);
+}
+
+#[test]
+fn with_stop_first_an_index_never_has_two_and_the_good_variables_outlive_a_bad_edit() {
+    let project = Project::new(
+        "[service.web]\ncommand = 'test $V = 1 && exec flock -Fn lock sleep 3600'\nenv_file = \"web.env\"\n\
+         rollout = { stop_first = true }",
+    );
+    project.write("web.env", "V=1");
+    project.run("apply --yes").exits(0);
+    project.run("restart web").exits(0);
+    project.write("web.env", "V=2");
+    project.run("set web rollout.min_healthy=1h").exits(1).says("the rollout stopped");
+    assert_eq!(versions(&project), ["1"]);
+}
+
+#[test]
+fn a_change_that_another_overtakes_says_so() {
+    let project = Project::applied(&format!("{SLEEPERS}{CHOOSY}"));
+    let set = project.start("set web env.V=2 rollout.timeout=1h");
+    wait_until("it is on trial", || project.pids().len() == 2);
+    project.run("rollback web").exits(0);
+    set.finish().exits(0).says("was changed again meanwhile");
 }

@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{Mode, Orders, Shared};
 use crate::{
-    model::{ProcessState, fields},
+    model::{ProcessId, ProcessState, fields},
     providers::process::{Launch, Probe, check_health},
 };
 
@@ -27,7 +27,11 @@ struct Chart {
 }
 
 /// Returns only once the process has been unhealthy for long enough, and it is its turn.
-pub async fn until_hopeless(shared: &Shared, mut orders: watch::Receiver<Orders>) -> String {
+pub async fn until_hopeless(
+    shared: &Shared,
+    process: &ProcessId,
+    mut orders: watch::Receiver<Orders>,
+) -> String {
     let mut chart =
         Chart { began: Instant::now(), passed: None, failures: 0, unhealthy_since: None };
     if orders.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
@@ -36,7 +40,10 @@ pub async fn until_hopeless(shared: &Shared, mut orders: watch::Receiver<Orders>
     loop {
         let Orders { launch, mode } = orders.borrow_and_update().clone();
         let vault = shared.keyring.vault_for(&fields::of(&launch));
-        let result = check_health(&shared.folder, &launch, &vault).await;
+        let result = check_health(&shared.folder, &launch, process, &vault).await;
+        if orders.has_changed().unwrap_or(false) {
+            continue;
+        }
         let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
         if let Some((cause, probe)) = result.err().zip(launch.probe.as_ref()) {
             pause = chart.fail(shared, probe, &cause);

@@ -110,7 +110,17 @@ impl Supervisor {
     ) -> Self {
         let fresh = ProcessReport::starting(launch.port(), clock::now());
         let report = match last {
-            Some(last) if last.process.as_ref().is_some_and(os::process::is_alive) => last.clone(),
+            // The time in which nobody checked on a starting process does not count against it.
+            Some(last) if last.process.as_ref().is_some_and(os::process::is_alive) => {
+                ProcessReport {
+                    since: if last.state == ProcessState::Starting {
+                        fresh.since
+                    } else {
+                        last.since
+                    },
+                    ..last.clone()
+                }
+            }
             Some(last) if last.process.is_some() => ProcessReport {
                 restarts: last.restarts + 1,
                 last_exit: Some("ended while no agent was running".to_owned()),
@@ -123,6 +133,8 @@ impl Supervisor {
             },
             None => fresh,
         };
+        // Read while it is as it was applied, also for a process that is only adopted.
+        let _ = launch.env_file.as_ref().map(|file| file.variables(&around.folder));
         let shared = Arc::new(Shared { around, id, report: report.into(), hurry: Notify::new() });
         let (orders, receiver) = watch::channel(Orders { launch, mode });
         Self { orders, task: tokio::spawn(supervise(shared.clone(), receiver)), shared }
@@ -144,8 +156,15 @@ impl Supervisor {
     /// New health checks and ways of stopping take effect without a restart, and so does another
     /// port for a process that could not have its own.
     pub fn relaunch_as(&self, launch: Launch) {
-        let port = launch.port();
+        let check = |launch: &Launch| launch.probe.as_ref().map(|probe| probe.check.clone());
+        let (port, is_new) = (launch.port(), check(&launch) != check(&self.orders.borrow().launch));
         self.orders.send_modify(|orders| orders.launch = launch);
+        // What the old check said no longer stands.
+        self.shared.update(|report| {
+            if is_new && report.state == ProcessState::Unhealthy {
+                (report.state, report.since) = (ProcessState::Starting, clock::now());
+            }
+        });
         if self.report().port != port {
             self.shared.update(|report| report.port = port);
             self.retry();
@@ -273,6 +292,8 @@ async fn obtain(
                 enrolled.launch.stop(other).await;
             }
             Some(process) => return Ok(Some(process)),
+            // The last agent may have been in the middle of stopping it.
+            None if mode != Mode::Run => launch.stop_leftovers(&enrolled.process).await,
             None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
         }
     }
@@ -330,7 +351,7 @@ async fn accompany(
         () = process.ended() => (ProcessState::Crashed, None),
         () = stop => (ProcessState::Stopping, None),
         () = moved => (ProcessState::Starting, None),
-        cause = health::until_hopeless(shared, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
+        cause = health::until_hopeless(shared, &process.id, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
     };
     shared.turns.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);

@@ -6,7 +6,8 @@ use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
     model::{Address, Entry, Fields, Observation, StepStatus, seal, text},
     ops::{Error, Result, Summary, lookup, records, remove::refuse_if_protected, run::Run},
-    store::{State, Txn, keys},
+    providers::route,
+    store::{State, Stored, Txn, keys},
 };
 
 /// What the operator has found.
@@ -105,8 +106,38 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     conclude(run, txn.into(), address, summary).await
 }
 
+/// Gives up on the balancers that a route is leaving, if `name` is such a route. The agent keeps
+/// trying those, so its claim is taken from it.
+async fn forget_links(run: &Run<'_>, name: &str) -> Result<Option<Summary>> {
+    let state = run.stack.load().await?;
+    let address = lookup::pick(name, &state.roots())?;
+    let is_going = |link: &&Stored<Entry>| {
+        address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
+    };
+    let links: Vec<_> =
+        state.parts(&address).filter(is_going).map(|link| link.address.clone()).collect();
+    let mut txn = Txn::default();
+    for link in &links {
+        Journal::guard_copies(&mut txn, &state, link);
+        Journal::remove(
+            &mut txn,
+            &state,
+            &state.copies(link).map(|it| &it.value).collect::<Vec<_>>(),
+        );
+        txn.remove(keys::claim(link));
+    }
+    if links.is_empty() {
+        return Ok(None);
+    }
+    let message = format!("{} is forgotten; its members stay in the balancer", text::listed(links));
+    conclude(run, txn.into(), address, Summary { message, ..Summary::default() }).await.map(Some)
+}
+
 /// With `only_old`, the newest copy and the record stay.
 pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
+    if let Some(summary) = forget_links(run, name).await? {
+        return Ok(summary);
+    }
     let (state, address, _) = locate(run, name).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
     record.map_or(Ok(()), |record| refuse_if_protected(record))?;

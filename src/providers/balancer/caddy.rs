@@ -94,15 +94,31 @@ async fn make_way(attempt: u32) {
 }
 
 impl Caddy {
-    async fn send(&self, request: hyper::http::request::Builder, body: Bytes) -> Result<Reply> {
+    /// On a Unix socket Caddy 2.6 takes only an empty host, and some later ones only loopback.
+    async fn send(&self, request: Request<Full<Bytes>>) -> Result<Reply> {
         let socket = admin_socket(&self.spec.admin)?;
-        let host = if let Socket::Tcp(address) = &socket { address } else { "127.0.0.1" };
-        let request = request.header(HOST, host).body(Full::new(body));
+        if let Socket::Tcp(address) = &socket {
+            return self.send_to(&socket, address, request).await;
+        }
+        let reply = self.send_to(&socket, "", request.clone()).await?;
+        if matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::BAD_REQUEST) {
+            return self.send_to(&socket, "127.0.0.1", request).await;
+        }
+        Ok(reply)
+    }
+
+    async fn send_to(
+        &self,
+        socket: &Socket,
+        host: &str,
+        mut request: Request<Full<Bytes>>,
+    ) -> Result<Reply> {
+        request.headers_mut().insert(HOST, host.parse().map_err(|error| socket.failed(&error))?);
         let stream = TokioIo::new(socket.connect(&self.folder).await?);
         let exchange = async {
             let (mut sender, connection) = http1::handshake(stream).await?;
             let ask = async move {
-                let (head, body) = sender.send_request(request?).await?.into_parts();
+                let (head, body) = sender.send_request(request).await?.into_parts();
                 let body = Limited::new(body, LARGEST_REPLY).collect().await?;
                 // Caddy 2.6 sends it after the body.
                 let etag = head.headers.get(ETAG).or_else(|| body.trailers()?.get(ETAG)).cloned();
@@ -120,13 +136,15 @@ impl Caddy {
 
     /// A reload, whoever's it is, also replaces the admin server and may cut a connection off.
     async fn get(&self, path: &str) -> Result<Reply> {
+        let request =
+            Request::get(path).body(Full::default()).map_err(|error| error.to_string())?;
         for attempt in 1..TRIES {
-            match self.send(Request::get(path), Bytes::new()).await {
+            match self.send(request.clone()).await {
                 Err(Trouble::Failed(_)) => make_way(attempt).await,
                 other => return other,
             }
         }
-        self.send(Request::get(path), Bytes::new()).await
+        self.send(request).await
     }
 
     async fn handler(&self, pool: &str) -> Result<Handler> {
@@ -178,8 +196,9 @@ impl Target for Caddy {
                 .method(method)
                 .uri(format!("/id/{pool}/upstreams"))
                 .header(CONTENT_TYPE, "application/json")
-                .header(IF_MATCH, etag);
-            let reply = self.send(request, json!(after).to_string().into()).await?;
+                .header(IF_MATCH, etag)
+                .body(json!(after).to_string().into());
+            let reply = self.send(request.map_err(|error| error.to_string())?).await?;
             if reply.status != StatusCode::PRECONDITION_FAILED {
                 return reply.accepted().map(|_| pool_of(&after));
             }
@@ -192,7 +211,14 @@ impl Target for Caddy {
     async fn drain(&self, _: &str, members: &Endpoints) -> Result<Endpoints> {
         let listed = self.get("/reverse_proxy/upstreams").await?.accepted()?.body;
         let busy = listed.as_array().into_iter().flatten().filter(|it| it["num_requests"] != 0);
-        Ok(&busy.filter_map(|it| it["address"].as_str()?.parse().ok()).collect() & members)
+        let mut busy =
+            &busy.filter_map(|it| it["address"].as_str()?.parse().ok()).collect() & members;
+        if !busy.is_empty() {
+            // Requests are counted by address, so those of one that is in another pool say nothing.
+            let config = self.get("/config/").await?.accepted()?.body.to_string();
+            busy.retain(|member| !config.contains(&format!("\"dial\":\"{member}\"")));
+        }
+        Ok(busy)
     }
 }
 

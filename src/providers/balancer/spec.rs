@@ -5,10 +5,10 @@ use std::{net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Target, builtin, caddy, file, haproxy};
+use super::{KIND, Target, builtin, caddy, file, haproxy};
 use crate::{
-    model::{Endpoints, Fields, Span, fields, template},
-    os::Folder,
+    model::{Address, Endpoints, Fields, Span, fields, template},
+    os::{Folder, files},
     providers::{
         kind::Claim,
         schema::{FILLED, Field, Problem, Shape, optional, required},
@@ -84,15 +84,50 @@ pub enum Spec {
 
 impl Spec {
     pub fn target(&self, folder: &Folder, name: &str) -> Box<dyn Target> {
-        let folder = folder.clone();
+        self.successor(folder, name, &[], &Endpoints::new())
+    }
+
+    /// A target whose writes also clear away what `earlier` specs of the same balancer have
+    /// written of the `owned` members, in another form or to another file.
+    pub fn successor(
+        &self,
+        folder: &Folder,
+        name: &str,
+        earlier: &[Self],
+        owned: &Endpoints,
+    ) -> Box<dyn Target> {
+        let (folder, owned) = (folder.clone(), owned.clone());
         match self.clone() {
             Self::Builtin { .. } => Box::new(builtin::Builtin::new(&folder, name)),
             Self::Haproxy(spec) => {
-                Box::new(haproxy::Haproxy { folder, spec, wait: self.drain_wait() })
+                let earlier = (earlier.iter().filter_map(Self::copy_in).cloned().collect(), owned);
+                Box::new(haproxy::Haproxy { folder, spec, wait: self.drain_wait(), earlier })
             }
             Self::Caddy(spec) => Box::new(caddy::Caddy { folder, spec }),
-            Self::File(spec) => Box::new(file::MembersFile::new(&folder, name, spec)),
+            Self::File(spec) => {
+                let of_file =
+                    |old: &Self| if let Self::File(old) = old { Some(old.clone()) } else { None };
+                let earlier = (earlier.iter().filter_map(of_file).collect(), owned);
+                let address =
+                    Address::new(KIND, name).unwrap_or_else(|_| Address::before_all(KIND));
+                Box::new(file::MembersFile { folder, address, spec, earlier })
+            }
         }
+    }
+
+    /// The file that holds a copy of the members, which is kept true even while the balancer is down.
+    pub fn copy_in(&self) -> Option<&String> {
+        if let Self::Haproxy(spec) = self { spec.path.as_ref() } else { None }
+    }
+
+    /// Is the same for two specs of one balancer, however they spell its path.
+    pub fn identity(&self, folder: &Folder, name: &str) -> String {
+        let place = self.place().map_or(name, |(_, place)| place);
+        let place = match self {
+            Self::Builtin { .. } => place.into(),
+            _ => files::tidy(&folder.root().join(place.replace("localhost:", "127.0.0.1:"))),
+        };
+        format!("{} {}", self.kind(), place.strip_prefix(folder.root()).unwrap_or(&place).display())
     }
 
     pub fn kind(&self) -> &'static str {
@@ -116,22 +151,6 @@ impl Spec {
             Self::Caddy(spec) => Some(("admin", &spec.admin)),
             Self::File(spec) => Some(("path", &spec.path)),
         }
-    }
-
-    /// Like [`Self::target`], for a write that also takes out the `owned` members' entries in the
-    /// forms that `earlier` specs gave them.
-    pub fn successor(
-        &self,
-        folder: &Folder,
-        name: &str,
-        earlier: &[Self],
-        owned: &Endpoints,
-    ) -> Box<dyn Target> {
-        let Self::File(spec) = self else { return self.target(folder, name) };
-        let earlier = earlier
-            .iter()
-            .filter_map(|old| if let Self::File(old) = old { Some(old.clone()) } else { None });
-        Box::new(file::MembersFile::new(folder, name, spec.clone()).after(earlier.collect(), owned))
     }
 
     pub(super) fn claim(&self) -> Option<Claim> {
@@ -161,6 +180,12 @@ impl Spec {
 
     pub fn timeout(&self) -> Duration {
         if matches!(self, Self::File(_)) { COMMANDS_TIMEOUT } else { TIMEOUT }
+    }
+
+    /// Between the tries of a write that it keeps refusing, at the most. HAProxy's cost little, and
+    /// may be what refills it after a reload.
+    pub fn slowest_retry(&self) -> Duration {
+        Duration::from_secs(if self.reloads() { 10 } else { 1 })
     }
 
     /// How often it is read: for drift, or while a member drains. Caddy logs each read.

@@ -1,22 +1,24 @@
 //! What instances and built-in balancers share: being a process that the agent keeps running.
 
+mod env_file;
 mod probe;
 pub mod roster;
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
+pub use env_file::EnvFile;
 pub use probe::{Check, Probe, check_health};
 use serde::{Deserialize, Serialize};
 
 use super::command::SHELL;
 use crate::{
-    model::{EntryId, Fields, Observation, fields, quoting::Syntax},
+    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax},
     os::{
         self, Folder,
         launch::Program,
         process::{Process, Reach, Signal},
     },
-    secrets::{Vault, dotenv},
+    secrets::Vault,
 };
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
@@ -31,8 +33,8 @@ pub struct Launch {
     pub probe: Option<Probe>,
     pub stop_signal: String,
     pub stop_timeout: Duration,
-    /// Read at each start, for the variables that the program does not have yet.
-    pub env_file: Option<PathBuf>,
+    /// For the variables that the program does not have yet.
+    pub env_file: Option<EnvFile>,
     /// In bytes.
     pub log_limit: u64,
 }
@@ -45,8 +47,8 @@ impl Launch {
     /// With all of its variables, and the secrets' values. This form may not be written anywhere.
     pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let mut launch = self.revealed(vault)?;
-        if let Some(path) = &self.env_file {
-            let mut env = dotenv::read_required(folder, path)?;
+        if let Some(file) = &launch.env_file {
+            let mut env = file.variables(folder)?;
             env.append(&mut launch.program.env);
             launch.program.env = env;
         }
@@ -75,6 +77,11 @@ impl Launch {
         process.stop(Reach::Tree, self.signal(), self.stop_timeout).await
     }
 
+    /// The same, for what a process that has ended has left behind.
+    pub async fn stop_leftovers(&self, leader: &ProcessId) {
+        os::process::stop_leftovers(leader, Reach::Tree, self.signal(), self.stop_timeout).await;
+    }
+
     fn signal(&self) -> Signal {
         match self.stop_signal.as_str() {
             "INT" => Signal::INT,
@@ -93,7 +100,7 @@ pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observatio
     let enrolled =
         roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
     let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
-    match check_health(folder, &enrolled.launch, vault).await {
+    match check_health(folder, &enrolled.launch, &enrolled.process, vault).await {
         Ok(()) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }

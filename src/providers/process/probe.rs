@@ -8,7 +8,7 @@ use tokio::{net::TcpStream, time::timeout};
 
 use super::Launch;
 use crate::{
-    model::{Span, text::root_cause},
+    model::{ProcessId, Span, text::root_cause},
     os::{
         self, Folder,
         launch::{self, Owned, Program, Streams},
@@ -43,17 +43,22 @@ pub enum Check {
     Socket(PathBuf),
 }
 
-pub async fn check_health(folder: &Folder, launch: &Launch, vault: &Vault) -> Result<(), String> {
+pub async fn check_health(
+    folder: &Folder,
+    launch: &Launch,
+    process: &ProcessId,
+    vault: &Vault,
+) -> Result<(), String> {
     // A port is checked as well without the secrets as with them.
     let revealed = match launch.probe.as_ref().map(|probe| &probe.check) {
         Some(Check::Command(_)) => launch.prepared(folder, vault)?,
         Some(Check::Http(_)) => launch.revealed(vault).unwrap_or_else(|_| launch.clone()),
         _ => launch.clone(),
     };
-    check(folder, &revealed).await.map_err(|cause| vault.mask(Vec::new()).text(&cause))
+    check(folder, &revealed, process).await.map_err(|cause| vault.mask(Vec::new()).text(&cause))
 }
 
-async fn check(folder: &Folder, launch: &Launch) -> Result<(), String> {
+async fn check(folder: &Folder, launch: &Launch, process: &ProcessId) -> Result<(), String> {
     let Some(probe) = &launch.probe else { return Ok(()) };
     let check = async {
         match &probe.check {
@@ -67,7 +72,8 @@ async fn check(folder: &Folder, launch: &Launch) -> Result<(), String> {
                 .map_err(|error| root_cause(&error)),
             Check::Http(url) => http(url).await,
             Check::Command(argv) => {
-                command(folder, Program { argv: argv.clone(), ..launch.program.clone() }).await
+                let (argv, part_of) = (argv.clone(), Some(process.clone()));
+                command(folder, Program { argv, part_of, ..launch.program.clone() }).await
             }
         }
     };

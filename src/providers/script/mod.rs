@@ -89,7 +89,7 @@ impl Script {
         }));
         let (folder, address) = (&self.0, &entry.address);
         errand::end_orphans(folder, address).await;
-        let program = Program { argv, dir: ".".into(), env, user: None };
+        let program = Program { env, ..Program::new(argv) };
         let ran =
             errand::run(folder, address, program, format!("{}\n", json!(inputs)), call.deadline);
         let ran = ran.await.map_err(|error| format!("{verb}: {}", root_cause(&error)))?;

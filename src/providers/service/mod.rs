@@ -1,14 +1,16 @@
 //! `[service.NAME]`: a number of instances of one command, which the agent keeps running.
 
+mod memory;
 mod spec;
 mod version;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
+pub use memory::{Batch, Halt, Memory};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub use spec::{MOST_INSTANCES, Port, Rollout};
+pub use spec::{Health, MOST_INSTANCES, Port, Rollout};
 use version::Restarts;
 pub use version::{Instance, Version};
 
@@ -18,13 +20,9 @@ use super::{
     schema::{Field, Problem},
 };
 use crate::{
-    engine::{
-        Call, Editor, Provider,
-        resolve::{self, DIGEST},
-    },
+    engine::{Call, Editor, Provider, resolve::DIGEST},
     model::{Address, Entry, Fields, Observation, Record, fields, quoting::Syntax, template},
     os::Folder,
-    secrets::dotenv,
 };
 
 pub const KIND: &str = "service";
@@ -136,10 +134,9 @@ impl Kind for Service {
         record.extra.remove(FIELD);
         let path = record.spec.get("env_file").and_then(Value::as_str);
         if let Some(path) = path.filter(|path| !template::is_template(path)) {
-            let variables = dotenv::read_required(&self.0, path.as_ref())
+            let (digest, _) = process::EnvFile::read(&self.0, path.as_ref())
                 .map_err(|cause| Problem::at("env_file", cause))?;
-            let salted = fields::of(&json!({ record.address.as_str(): variables }));
-            record.extra.insert(FIELD.to_owned(), resolve::digest(&salted));
+            record.extra.insert(FIELD.to_owned(), digest.into());
         }
         Ok(())
     }

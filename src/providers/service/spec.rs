@@ -65,6 +65,7 @@ pub const FIELDS: &[Field] = &[
             optional("batch", Shape::Count { least: 1, most: MOST_INSTANCES as u64 }),
             optional("timeout", Shape::Duration),
             optional("min_healthy", Shape::Delay),
+            optional("stop_first", Shape::Flag),
         ]),
     ),
 ];
@@ -164,6 +165,13 @@ impl Restart {
     }
 }
 
+impl Health {
+    /// Whether the two ask the same, however often and however patiently.
+    pub fn asks_as(&self, other: &Self) -> bool {
+        (&self.http, self.tcp, &self.command) == (&other.http, other.tcp, &other.command)
+    }
+}
+
 impl Default for Health {
     fn default() -> Self {
         Self {
@@ -185,11 +193,12 @@ pub struct Rollout {
     pub batch: usize,
     pub timeout: Span,
     pub min_healthy: Option<Span>,
+    pub stop_first: bool,
 }
 
 impl Default for Rollout {
     fn default() -> Self {
-        Self { batch: 1, timeout: Span::seconds(60), min_healthy: None }
+        Self { batch: 1, timeout: Span::seconds(60), min_healthy: None, stop_first: false }
     }
 }
 

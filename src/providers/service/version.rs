@@ -10,8 +10,7 @@ use crate::{
     logs,
     model::{Hash, Span, fields},
     os::{Folder, account::Account, launch::Program},
-    providers::process::{Check, Launch, Probe},
-    secrets::dotenv,
+    providers::process::{Check, EnvFile, Launch, Probe},
 };
 
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -64,6 +63,12 @@ impl Version {
         Hash::of_fields(&fields::of(&json!({ "fixed": self.fixed, "restarts": self.restarts })))
     }
 
+    /// Of all that has a say in whether a rollout succeeds.
+    pub fn attempt(&self) -> Hash {
+        let judged = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
+        Hash::of_fields(&fields::of(&judged))
+    }
+
     /// As the instance at `index` runs it.
     pub fn at(&self, index: u32) -> Self {
         let restarts = Restarts { all: self.restarts.at(index), one: BTreeMap::new() };
@@ -79,10 +84,14 @@ impl Version {
     /// Finds what would keep every instance from starting, before any is stopped to make way.
     pub fn vet(&self, folder: &Folder) -> Result<(), String> {
         self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
-        self.fixed
-            .env_file
-            .iter()
-            .try_for_each(|path| dotenv::read_required(folder, path).map(drop))
+        self.env_file().iter().try_for_each(|file| file.variables(folder).map(drop))
+    }
+
+    fn env_file(&self) -> Option<EnvFile> {
+        Some(EnvFile {
+            path: self.fixed.env_file.clone()?,
+            digest: self.fixed.env_file_digest.clone(),
+        })
     }
 
     /// For which failed checks do not count after a start.
@@ -154,12 +163,13 @@ impl Instance {
                 dir: fixed.dir.clone().unwrap_or_else(|| ".".into()),
                 env,
                 user: fixed.user.clone(),
+                part_of: None,
             },
             listen: self.endpoint(),
             probe: check.map(probe),
             stop_signal: stop_signal.clone().unwrap_or_else(|| "TERM".to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
-            env_file: fixed.env_file.clone(),
+            env_file: self.version.env_file(),
             log_limit: log_limit.as_deref().and_then(spec::bytes).unwrap_or(logs::LIMIT),
         }
     }

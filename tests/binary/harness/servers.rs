@@ -56,7 +56,7 @@ impl Server {
         Self { pid, port, record, _ports: ports }
     }
 
-    /// It tries no request twice. It also has a backend `fixed`, which takes no servers.
+    /// It tries no request twice. It also has a backend `spare`, and `fixed`, which takes no servers.
     pub fn haproxy(project: &Project, name: &str) -> Self {
         Self::start(project, |port| {
             let config = format!(
@@ -64,9 +64,10 @@ impl Server {
                  stats socket 127.0.0.1:{} level admin\n  maxconn 400\n\
                  defaults\n  mode http\n  retries 0\n  timeout connect 1m\n  timeout client 2m\n  \
                  timeout server 2m\n\
+                 frontend shop\n  bind 127.0.0.1:{port}\n  default_backend shop\n\
                  backend shop\n  balance roundrobin\n  server by-hand 127.0.0.1:{} disabled\n\n\
                  backend fixed\n  balance static-rr\n\
-                 frontend web\n  bind 127.0.0.1:{port}\n  default_backend shop\n",
+                 backend spare\n  balance roundrobin\n",
                 port + 1,
                 port + 2
             );
@@ -87,9 +88,9 @@ impl Server {
         reply
     }
 
-    /// The names of the servers in HAProxy's backend.
+    /// The names of HAProxy's servers.
     pub fn names(&self) -> Vec<String> {
-        let state = self.ask("show servers state shop");
+        let state = self.ask("show servers state");
         state.lines().skip(2).filter_map(|line| Some(line.split(' ').nth(3)?.to_owned())).collect()
     }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use self::{form::Form, trial::Trial};
 use super::{
-    KIND, Pool, PoolChange, Target, Trouble,
+    Pool, PoolChange, Target, Trouble,
     target::Result,
     text_file::{load, locate},
 };
@@ -36,27 +36,18 @@ pub struct Spec {
 }
 
 pub struct MembersFile {
-    folder: Folder,
-    address: Address,
-    spec: Spec,
+    pub folder: Folder,
+    pub address: Address,
+    pub spec: Spec,
     /// Specs that wrote to the same file, and the members that they may have written.
-    earlier: (Vec<Spec>, Endpoints),
+    pub earlier: (Vec<Spec>, Endpoints),
 }
 
 impl MembersFile {
-    pub fn new(folder: &Folder, name: &str, spec: Spec) -> Self {
-        let address = Address::new(KIND, name).unwrap_or_else(|_| Address::before_all(KIND));
-        Self { folder: folder.clone(), address, spec, earlier: Default::default() }
-    }
-
-    pub fn after(self, earlier: Vec<Spec>, owned: &Endpoints) -> Self {
-        Self { earlier: (earlier, owned.clone()), ..self }
-    }
-
     /// An error says how the command failed.
     async fn run(&self, command: Option<&CommandLine>) -> std::result::Result<(), String> {
         let Some(command) = command else { return Ok(()) };
-        let program = Program { argv: command.argv(), dir: ".".into(), env: [].into(), user: None };
+        let program = Program::new(command.argv());
         let ran = errand::run(
             &self.folder,
             &self.address,

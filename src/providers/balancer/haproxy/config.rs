@@ -6,7 +6,7 @@ use std::{net::SocketAddr, ops::Range, path::Path};
 use super::{member_named, name_of};
 use crate::{
     model::Endpoints,
-    providers::balancer::{PoolChange, Trouble, target::Result, text_file},
+    providers::balancer::{PoolChange, target::Result, text_file},
 };
 
 const SECTIONS: [&str; 18] = [
@@ -81,9 +81,11 @@ fn edited(
 /// Returns the members that the file then has. It writes only where something changes.
 pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<Endpoints> {
     let old = text_file::load(path)?.unwrap_or_default();
-    let (new, members) = edited(&old, pool, options, change).ok_or_else(|| {
-        Trouble::Absent(format!("{} has no section `backend {pool}`", path.display()))
-    })?;
+    let (new, members) = match edited(&old, pool, options, change) {
+        Some(edited) => edited,
+        None if change.add.is_empty() => return Ok(Endpoints::new()),
+        None => return Err(format!("{} has no section `backend {pool}`", path.display()).into()),
+    };
     if new != old {
         text_file::store(path, Some(&new))?;
     }

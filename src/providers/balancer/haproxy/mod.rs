@@ -55,6 +55,8 @@ pub struct Haproxy {
     pub spec: Spec,
     /// After a reload the old process finishes its requests, and cannot be asked about them.
     pub wait: Duration,
+    /// Files that the servers were written to before, and the members that may be in them.
+    pub earlier: (Vec<String>, Endpoints),
 }
 
 impl Haproxy {
@@ -86,14 +88,19 @@ impl Haproxy {
             .await
     }
 
+    /// A name stands for the first proxy that has it, which may be a frontend. Then all are listed.
     async fn servers(&self, pool: &str) -> Result<Vec<Server>> {
-        let command = format!("show stat {pool} 6 -1");
-        let reply = self.ask(&command).await?;
-        match stat::parse(&reply, pool) {
-            Some(Some(servers)) => Ok(servers),
-            None if !reply.starts_with("No such proxy") => Err(refused(&command, &reply)),
-            _ => Err(Trouble::Absent(format!("HAProxy has no backend `{pool}`"))),
+        for proxy in [pool, "-1"] {
+            let command = format!("show stat {proxy} 6 -1");
+            let reply = self.ask(&command).await?;
+            match stat::parse(&reply, pool) {
+                Some(Some(servers)) => return Ok(servers),
+                Some(None) => {}
+                None if reply.starts_with("No such proxy") => break,
+                None => return Err(refused(&command, &reply)),
+            }
         }
+        Err(Trouble::Absent(format!("HAProxy has no backend `{pool}`")))
     }
 
     async fn own(&self, pool: &str, among: &Endpoints) -> Result<Vec<(SocketAddr, Server)>> {
@@ -131,12 +138,27 @@ impl Haproxy {
         Ok(reply.contains("Server deleted.") || reply.contains(NO_SERVER))
     }
 
-    /// Makes the change to the file, if there is one, and gives the members that it then has.
-    async fn in_file(&self, pool: &str, change: PoolChange) -> Result<Option<Endpoints>> {
-        let Some(pattern) = &self.spec.path else { return Ok(None) };
+    /// Makes the change to a file, if there is one, and gives the members that it then has.
+    async fn in_file(
+        &self,
+        pattern: Option<&String>,
+        pool: &str,
+        change: PoolChange,
+    ) -> Result<Option<Endpoints>> {
+        let Some(pattern) = pattern else { return Ok(None) };
         let path = text_file::locate(&self.folder, pattern, pool);
         let (pool, options) = (pool.to_owned(), self.options().to_owned());
         os::blocking(move || config::change(&path, &pool, &options, &change)).await.map(Some)
+    }
+
+    async fn write_files(&self, pool: &str, change: &PoolChange) -> Result<()> {
+        let (paths, owned) = &self.earlier;
+        let place = |path: &str| text_file::locate(&self.folder, path, pool);
+        let own = self.spec.path.as_deref().map(place);
+        for path in paths.iter().filter(|path| own != Some(place(path))) {
+            self.in_file(Some(path), pool, PoolChange::draining(owned)).await?;
+        }
+        self.in_file(self.spec.path.as_ref(), pool, change.clone()).await.map(drop)
     }
 }
 
@@ -172,7 +194,7 @@ impl Target for Haproxy {
         found.complaint = (!down.is_empty())
             .then(|| format!("HAProxy's own check has {} down", text::listed(down)));
         // A file that cannot be read lists nobody, and the write that follows says why.
-        let listed = self.in_file(pool, PoolChange::default()).await;
+        let listed = self.in_file(self.spec.path.as_ref(), pool, PoolChange::default()).await;
         if let Some(listed) = listed.unwrap_or(Some(Endpoints::new())) {
             (found.partial, found.serving) = (&found.serving ^ &listed, &found.serving & &listed);
         }
@@ -182,7 +204,7 @@ impl Target for Haproxy {
     /// The file changes first, so a reload in between finds the new members. Trouble with the
     /// file keeps no traffic from where it should go.
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
-        let written = self.in_file(pool, change.clone()).await;
+        let written = self.write_files(pool, &change).await;
         for &member in &change.add {
             self.add(pool, member).await?;
         }

@@ -1,5 +1,9 @@
 //! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
 
+mod departures;
+mod job;
+mod leaving;
+
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
@@ -8,7 +12,9 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{Writer, link_steps::Job};
+pub use self::departures::Departures;
+use self::job::{Job, Outcome};
+use super::Writer;
 use crate::{
     model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
@@ -18,15 +24,16 @@ use crate::{
 
 /// Between the tries of a write that keeps failing.
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+/// A link that has been failing for this long is not just in the middle of a reload.
+const HICCUP: Duration = Duration::from_secs(3);
 
 /// What a link should be. A change in any of this calls for a new job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wish {
     /// `None` where it should go.
     pub link: Option<Link>,
-    /// Of a link that goes: another route's link that has taken over its pool.
-    pub heir: Option<Link>,
+    /// The links that take over a pool that it leaves.
+    pub heirs: Vec<Link>,
     pub asked: Revision,
     /// A balancer that has been restarted has forgotten its pools.
     pub process: Option<ProcessId>,
@@ -54,8 +61,9 @@ struct Tracked {
     report: Option<TargetReport>,
     /// What the balancer was last seen to use, and all that has been recorded for it since.
     holds: Endpoints,
-    /// Jobs in a row that found the last write unfinished.
-    retries: u32,
+    /// Jobs in a row whose write was refused.
+    refusals: u32,
+    failing_since: Option<Instant>,
     /// It has an entry and has not yet answered this agent, so it may be draining anything.
     unheard: bool,
     due: Instant,
@@ -69,7 +77,7 @@ pub struct Links {
     tracked: BTreeMap<Address, Tracked>,
     /// By the balancer's name.
     turns: BTreeMap<String, Arc<Mutex<()>>>,
-    jobs: JoinSet<(Address, Option<TargetReport>)>,
+    jobs: JoinSet<(Address, Outcome)>,
 }
 
 impl Links {
@@ -93,7 +101,8 @@ impl Links {
             answered: None,
             report: None,
             holds: Endpoints::new(),
-            retries: 0,
+            refusals: 0,
+            failing_since: None,
             unheard: recorded.is_some(),
             due: Instant::now(),
             step: None,
@@ -116,7 +125,7 @@ impl Links {
                 wish.clone(),
                 turn.clone(),
             );
-            tracked.retries = if state.is_cut_off(address) { tracked.retries + 1 } else { 0 };
+
             tracked.step = job
                 .expected()
                 .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
@@ -160,7 +169,7 @@ impl Links {
         }
     }
 
-    fn take(&mut self, address: &Address, report: Option<TargetReport>) {
+    fn take(&mut self, address: &Address, Outcome { report, refused }: Outcome) {
         let Some(tracked) = self.tracked.get_mut(address) else { return };
         let (wish, is_news) = (tracked.running.take(), tracked.step.take().is_some());
         let Some(report) = report else { return };
@@ -169,13 +178,14 @@ impl Links {
             tracked.holds = members.chain(&report.draining).copied().collect();
             tracked.unheard = false;
         }
-        let pace =
-            tracked.link.as_ref().map(|link| link.balancer.pace(!report.draining.is_empty()));
-        tracked.due = Instant::now()
-            + match pace {
-                Some(pace) if report.error.is_none() || tracked.retries == 0 => pace,
-                _ => clock::back_off(tracked.retries, FIRST_RETRY, SLOWEST_RETRY),
-            };
+        tracked.refusals = if refused { tracked.refusals + 1 } else { 0 };
+        tracked.failing_since =
+            report.error.as_ref().map(|_| tracked.failing_since.unwrap_or_else(Instant::now));
+        let pause = tracked.link.as_ref().map(|link| match tracked.refusals.checked_sub(1) {
+            Some(attempt) => clock::back_off(attempt, FIRST_RETRY, link.balancer.slowest_retry()),
+            None => link.balancer.pace(!report.draining.is_empty()),
+        });
+        tracked.due = Instant::now() + pause.unwrap_or(FIRST_RETRY);
         tracked.answered = wish;
         // A look that finds all as it was leaves the last result standing, and the store alone.
         match &mut tracked.report {
@@ -212,6 +222,24 @@ impl Links {
                 })
             },
         )
+    }
+
+    /// Why the instance that this endpoint is to replace has to stay, and whether that has lasted:
+    /// a balancer that has members refuses the new one, or none of a route's takes it. One that is
+    /// silent beside others that serve holds up nothing.
+    pub fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<(String, bool)> {
+        let wanted = || self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
+        let is_served_by = |route: &Address| {
+            wanted()
+                .filter(|(at, ..)| at.is_within(route))
+                .filter_map(|(_, it, _)| it.report.as_ref())
+                .any(|report| report.error.is_none() && report.serving.contains(&endpoint))
+        };
+        wanted().find_map(|(at, tracked, _)| {
+            let (error, since) = (tracked.report.as_ref()?.error.as_ref()?, tracked.failing_since?);
+            (!tracked.holds.is_empty() && (tracked.refusals > 0 || !is_served_by(&at.root())))
+                .then(|| (format!("{at} cannot take it: {error}"), since.elapsed() >= HICCUP))
+        })
     }
 
     /// The links that may still be using the endpoint, each with the longest that it is waited for.

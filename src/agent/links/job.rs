@@ -1,18 +1,15 @@
 //! One job on one link: read the balancer, and change it in a journaled step where it differs.
 
-use std::sync::Arc;
-
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::{
-    Writer,
-    departures::{Departure, Departures},
-    links::Wish,
-};
+use tokio::{sync::Mutex, time::Instant};
+
+use super::{Departures, Wish};
 use crate::{
+    agent::Writer,
     engine::{Journal, within},
     model::{
         Action, Address, Endpoints, Entry, Revision, StepReport, StepState, StepStatus,
@@ -30,19 +27,28 @@ pub struct Job {
     folder: Folder,
     writer: Arc<Writer>,
     address: Address,
-    wish: Wish,
+    pub(super) wish: Wish,
     /// Held for each write, since the pools of one balancer may share a file or a reload.
     turn: Arc<Mutex<()>>,
     /// The link's own entries and claim.
     state: State,
+    /// The balancer has answered a read.
+    answered: AtomicBool,
+}
+
+pub struct Outcome {
+    /// `None` where the store had moved on.
+    pub report: Option<TargetReport>,
+    /// The balancer is there, and would not take a write.
+    pub refused: bool,
 }
 
 /// What a step's side effect has come to.
 #[derive(Default)]
-struct Effect {
-    pool: Pool,
-    departures: Departures,
-    warning: Option<String>,
+pub struct Effect {
+    pub pool: Pool,
+    pub departures: Departures,
+    pub warning: Option<String>,
 }
 
 /// The pool in the end, and the write that was made; `None` where the store had moved on.
@@ -68,7 +74,15 @@ impl Job {
                 .collect(),
             ..State::default()
         };
-        Self { folder: folder.clone(), writer, address: address.clone(), wish, turn, state }
+        Self {
+            folder: folder.clone(),
+            writer,
+            address: address.clone(),
+            wish,
+            turn,
+            state,
+            answered: false.into(),
+        }
     }
 
     /// The step that the snapshot alone calls for. Drift may call for one besides.
@@ -81,7 +95,7 @@ impl Job {
         }
     }
 
-    pub async fn run(self) -> Option<TargetReport> {
+    pub async fn run(self) -> Outcome {
         let started = Instant::now();
         let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
             // An earlier job could not commit its result. Letting go leaves its step interrupted.
@@ -95,36 +109,62 @@ impl Job {
             answers: self.wish.asked,
             ..TargetReport::empty(self.address, clock::now())
         };
-        match attempt {
+        let refused = attempt.is_err() && self.answered.into_inner();
+        let report = match attempt {
             Ok(done) => done.map(|(pool, change)| pool.reported(report, change)),
             Err(error) => Some(TargetReport { error: Some(error), ..report }),
-        }
+        };
+        Outcome { report, refused }
     }
 
-    async fn ask<T>(&self, call: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
+    pub(super) async fn ask<T>(
+        &self,
+        call: impl Future<Output = Result<T, Trouble>>,
+    ) -> Result<T, Trouble> {
         within(self.wish.timeout, call).await?
     }
 
-    async fn write<T>(&self, call: impl Future<Output = Result<T, Trouble>>) -> Result<T, Trouble> {
+    pub(super) async fn write<T>(
+        &self,
+        call: impl Future<Output = Result<T, Trouble>>,
+    ) -> Result<T, Trouble> {
         let _turn = self.turn.lock().await;
         self.ask(call).await
     }
 
-    fn target(&self, link: &Link) -> Box<dyn Target> {
+    pub(super) fn target(&self, link: &Link) -> Box<dyn Target> {
         link.target(&self.folder, &self.address)
     }
 
-    fn recorded(&self) -> impl Iterator<Item = Link> {
+    pub(super) fn owned(&self) -> Endpoints {
+        route::owned(&self.state, &self.address)
+    }
+
+    pub(super) fn recorded(&self) -> impl Iterator<Item = Link> {
         self.state.entries.values().filter_map(|copy| Link::recorded(copy))
     }
 
-    fn departures(&self) -> Departures {
-        Departures::of(self.state.entries.values().map(|copy| &copy.value))
+    pub(super) fn departures(&self) -> Departures {
+        self.unclaimed(Departures::of(self.state.entries.values().map(|copy| &copy.value)))
+    }
+
+    async fn read(&self, link: &Link) -> Result<Pool, Trouble> {
+        let is_behind = || {
+            self.recorded().any(|old| old.shares_pool(link))
+                && self.recorded().last().is_some_and(|last| last != *link)
+        };
+        match self.ask(self.target(link).read(&link.pool)).await {
+            // The write fails too, but not before it has brought the file up to date.
+            Err(Trouble::Absent(_)) if link.balancer.copy_in().is_some() && is_behind() => {
+                Ok(Pool { partial: self.owned(), ..Pool::default() })
+            }
+            found => found.inspect(|_| self.answered.store(true, Relaxed)),
+        }
     }
 
     async fn sync(&self, link: &Link) -> Attempt {
-        let found = self.ask(self.target(link).read(&link.pool)).await?;
-        let owned = route::owned(&self.state, &self.address);
+        let found = self.read(link).await?;
+        let owned = self.owned();
         let interrupted = self.state.in_flight(&self.address);
         // A read cannot tell whether the last write got as far as its reload, nor in what form it was.
         let is_due =
@@ -177,14 +217,13 @@ impl Job {
             effect.pool = self.change(link, change, owned).await?;
         }
         for old in &others {
-            effect.warning = self.release(old, owned).await?.or(effect.warning);
-            effect.departures.add(old, owned.clone(), clock::now());
+            self.leave(old, owned, &mut effect).await?;
         }
         effect.departures.add(link, owned.clone(), clock::now());
         Ok(Effect { departures: effect.departures.outside(link), ..effect })
     }
 
-    async fn change(
+    pub(super) async fn change(
         &self,
         link: &Link,
         change: PoolChange,
@@ -196,44 +235,6 @@ impl Job {
         let name = self.address.part().unwrap_or_default();
         let target = link.balancer.successor(&self.folder, name, &earlier, owned);
         self.write(target.change(&link.pool, change)).await
-    }
-
-    /// A balancer that is not there has let go of everything, which is worth a warning.
-    async fn release(&self, link: &Link, members: &Endpoints) -> Result<Option<String>, String> {
-        match self.write(self.target(link).release(&link.pool, members)).await {
-            Ok(()) => Ok(None),
-            Err(Trouble::Absent(why)) => Ok(Some(why)),
-            Err(Trouble::Failed(why)) => Err(why),
-        }
-    }
-
-    async fn busy(&self, departure: &Departure) -> Result<Endpoints, String> {
-        let link = &departure.link;
-        match self.ask(self.target(link).drain(&link.pool, &link.members)).await {
-            Ok(busy) => Ok(&busy | &departure.waited_for(clock::now())),
-            Err(Trouble::Absent(_)) => Ok(departure.waited_for(clock::now())),
-            Err(Trouble::Failed(why)) => Err(why),
-        }
-    }
-
-    /// The members that are still busy, and the departures that are not over.
-    async fn follow_up(
-        &self,
-        link: &Link,
-        all: Departures,
-    ) -> Result<(Endpoints, Departures), String> {
-        let (mut draining, mut open) = (Endpoints::new(), Departures::default());
-        for departure in all.departed {
-            let is_stale = clock::now().since(departure.at) > departure.link.patience();
-            let busy = match self.busy(&departure).await {
-                // A balancer that the link has left does not fail it for ever.
-                Err(_) if is_stale && !departure.link.shares_pool(link) => Endpoints::new(),
-                busy => busy?,
-            };
-            draining.extend(&busy);
-            open.departed.extend((!departure.is_over(&busy, clock::now())).then_some(departure));
-        }
-        Ok((draining, open))
     }
 
     /// Bookkeeping, which the next job does again if the store has moved on.
@@ -258,41 +259,6 @@ impl Job {
             self.vacate(),
         );
         Ok(removed.await?.map(|effect| (effect.pool, None)))
-    }
-
-    /// Waits for the pool's requests to finish, since the route's service may be the next to go.
-    async fn vacate(&self) -> Result<Effect, String> {
-        let owned = route::owned(&self.state, &self.address);
-        let mut effect = Effect { departures: self.departures(), ..Effect::default() };
-        for link in self.recorded() {
-            if let Some(heir) = self.wish.heir.as_ref().filter(|heir| heir.shares_pool(&link)) {
-                let change = PoolChange {
-                    rule: heir.rule.clone(),
-                    ..PoolChange::draining(&(&owned - &heir.members))
-                };
-                if !change.drain.is_empty() || heir.balancer != link.balancer {
-                    self.change(heir, change, &owned).await?;
-                }
-            } else if let Some(warning) = self.release(&link, &owned).await? {
-                effect.warning = Some(warning);
-                continue;
-            }
-            effect.departures.add(&link, owned.clone(), clock::now());
-        }
-        let departures = std::mem::take(&mut effect.departures);
-        let departures = self.wish.heir.iter().fold(departures, Departures::outside);
-        for departure in departures.departed.iter().filter(|it| !it.link.members.is_empty()) {
-            let link = &departure.link;
-            while !self.busy(departure).await?.is_empty() {
-                if clock::now().since(departure.at) >= link.patience() {
-                    self.ask(self.target(link).evict(&link.pool, &link.members)).await?;
-                    effect.warning = Some("it had not drained within drain_timeout".to_owned());
-                    break;
-                }
-                sleep(link.balancer.pace(true)).await;
-            }
-        }
-        Ok(effect)
     }
 
     /// A write that fails may still have reached the balancer, so its step is left interrupted, and

@@ -1,0 +1,62 @@
+//! A changed health check is tried on one healthy instance before all get it. A mistake in it
+//! would otherwise take the whole service out of its balancers.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::sync::OnceCell;
+
+use super::supervisor::Surroundings;
+use crate::{
+    model::{Address, ProcessId, Revision, fields},
+    providers::{
+        process::{Launch, check_health},
+        service::Health,
+    },
+};
+
+struct Audition {
+    health: Health,
+    asked: Revision,
+    result: Arc<OnceCell<Result<(), String>>>,
+}
+
+#[derive(Default)]
+pub struct Auditions(BTreeMap<Address, Audition>);
+
+impl Auditions {
+    /// `None` until there is a result. One that has failed is tried again whenever it is `asked` anew.
+    pub fn result(
+        &mut self,
+        around: &Arc<Surroundings>,
+        (service, asked): (&Address, Revision),
+        health: &Health,
+        (launch, process): (Launch, ProcessId),
+    ) -> Option<Result<(), String>> {
+        if let Some(last) = self.0.get(service).filter(|last| last.health == *health) {
+            let result = last.result.get().cloned();
+            if last.asked == asked || !matches!(result, Some(Err(_))) {
+                return result;
+            }
+        }
+        let (around, result, tries) =
+            (around.clone(), Arc::new(OnceCell::new()), health.failures.min(3));
+        let audition = Audition { health: health.clone(), asked, result: result.clone() };
+        self.0.insert(service.clone(), audition);
+        tokio::spawn(async move {
+            let vault = around.keyring.vault_for(&fields::of(&launch));
+            let mut outcome = Err(String::new());
+            for _ in 0..tries {
+                if outcome.is_err() {
+                    outcome = check_health(&around.folder, &launch, &process, &vault).await;
+                }
+            }
+            let _ = result.set(outcome);
+            around.wake.notify_one();
+        });
+        None
+    }
+
+    pub fn forget(&mut self, service: &Address) {
+        self.0.remove(service);
+    }
+}

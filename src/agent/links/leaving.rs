@@ -1,0 +1,103 @@
+//! The part of a job that takes members out of a pool, and sees their requests to the end.
+
+use tokio::time::sleep;
+
+use super::{
+    departures::{Departure, Departures},
+    job::{Effect, Job},
+};
+use crate::{
+    model::Endpoints,
+    os::clock,
+    providers::{
+        balancer::{PoolChange, Trouble},
+        route::Link,
+    },
+};
+
+impl Job {
+    /// Leaves out the members that another link has taken over.
+    pub(super) fn unclaimed(&self, departures: Departures) -> Departures {
+        self.wish.heirs.iter().fold(departures, Departures::outside)
+    }
+
+    /// Takes the link's members out of a pool, less those that an heir wants there. A balancer that
+    /// is not there has let go of everything, which is worth a warning.
+    pub(super) async fn leave(
+        &self,
+        old: &Link,
+        owned: &Endpoints,
+        effect: &mut Effect,
+    ) -> Result<(), String> {
+        let left = match self.wish.heirs.iter().find(|heir| heir.shares_pool(old)) {
+            Some(heir) => {
+                let change = PoolChange {
+                    rule: heir.rule.clone(),
+                    ..PoolChange::draining(&(owned - &heir.members))
+                };
+                let is_due = !change.drain.is_empty() || heir.balancer != old.balancer;
+                if is_due { self.change(heir, change, owned).await.map(drop) } else { Ok(()) }
+            }
+            None => self.write(self.target(old).release(&old.pool, owned)).await,
+        };
+        match left {
+            Ok(()) => {}
+            Err(Trouble::Absent(why)) => effect.warning = Some(why),
+            Err(Trouble::Failed(why)) => return Err(why),
+        }
+        effect.departures.add(old, owned.clone(), clock::now());
+        effect.departures = self.unclaimed(std::mem::take(&mut effect.departures));
+        Ok(())
+    }
+
+    async fn busy(&self, departure: &Departure) -> Result<Endpoints, String> {
+        let link = &departure.link;
+        match self.ask(self.target(link).drain(&link.pool, &link.members)).await {
+            Ok(busy) => Ok(&busy | &departure.waited_for(clock::now())),
+            Err(Trouble::Absent(_)) => Ok(departure.waited_for(clock::now())),
+            Err(Trouble::Failed(why)) => Err(why),
+        }
+    }
+
+    /// The members that are still busy, and the departures that are not over.
+    pub(super) async fn follow_up(
+        &self,
+        link: &Link,
+        all: Departures,
+    ) -> Result<(Endpoints, Departures), String> {
+        let (mut draining, mut open) = (Endpoints::new(), Departures::default());
+        for departure in all.departed {
+            let is_stale = clock::now().since(departure.at) > departure.link.patience();
+            let busy = match self.busy(&departure).await {
+                // A balancer that the link has left does not fail it for ever.
+                Err(_) if is_stale && !departure.link.shares_pool(link) => Endpoints::new(),
+                busy => busy?,
+            };
+            draining.extend(&busy);
+            open.departed.extend((!departure.is_over(&busy, clock::now())).then_some(departure));
+        }
+        Ok((draining, open))
+    }
+
+    /// Waits for the pool's requests to finish, since the route's service may be the next to go.
+    pub(super) async fn vacate(&self) -> Result<Effect, String> {
+        let owned = self.owned();
+        let mut effect = Effect { departures: self.departures(), ..Effect::default() };
+        for link in self.recorded() {
+            self.leave(&link, &owned, &mut effect).await?;
+        }
+        let departures = std::mem::take(&mut effect.departures).departed;
+        for departure in departures.iter().filter(|it| !it.link.members.is_empty()) {
+            let link = &departure.link;
+            while !self.busy(departure).await?.is_empty() {
+                if clock::now().since(departure.at) >= link.patience() {
+                    self.ask(self.target(link).evict(&link.pool, &link.members)).await?;
+                    effect.warning = Some("it had not drained within drain_timeout".to_owned());
+                    break;
+                }
+                sleep(link.balancer.pace(true)).await;
+            }
+        }
+        Ok(effect)
+    }
+}
