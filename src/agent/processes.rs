@@ -218,5 +218,6 @@ impl Processes {
     /// Lets go of all processes, which run on.
     pub async fn dismiss(self) {
         join_all(self.kept.into_values().map(|kept| kept.supervisor.dismiss())).await;
+        self.logs.finish().await;
     }
 }

@@ -10,6 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::{LIMIT, file::Log};
 use crate::os::{self, Folder, bell::Listener};
@@ -28,6 +29,7 @@ struct Shared {
     /// Only these are cut, so no log meets a limit other than its own.
     limits: Mutex<BTreeMap<PathBuf, u64>>,
     changed: Notify,
+    leaving: CancellationToken,
 }
 
 /// Each log's limit, length and time of change, when it was last tended.
@@ -46,6 +48,12 @@ impl Keeper {
         self.shared.limits.lock().insert(log.to_owned(), limit);
         self.shared.changed.notify_one();
     }
+
+    /// A last look, for what a process wrote just before it was stopped.
+    pub async fn finish(mut self) {
+        self.shared.leaving.cancel();
+        let _ = (&mut self.task).await;
+    }
 }
 
 impl Drop for Keeper {
@@ -60,11 +68,16 @@ async fn keep(shared: Arc<Shared>, writes: Listener) {
         tokio::select! {
             () = writes.rung() => {}
             () = shared.changed.notified() => {}
+            () = shared.leaving.cancelled() => {}
         }
+        let is_last = shared.leaving.is_cancelled();
         let limits = shared.limits.lock().clone();
         let pause = PAUSE + PAUSE_PER_LOG * u32::try_from(limits.len()).unwrap_or(u32::MAX);
         seen = os::blocking(move || tend_changed(limits, seen)).await;
-        sleep(pause).await;
+        if is_last {
+            return;
+        }
+        shared.leaving.run_until_cancelled(sleep(pause)).await;
     }
 }
 

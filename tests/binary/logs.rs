@@ -97,3 +97,16 @@ fn a_flood_is_capped_and_loses_none_of_its_last_lines_while_a_viewer_is_stuck() 
     let closed = project.run_after("\"$0\" logs web | head -1; set -- get web", "get").exits(0);
     assert_eq!(closed.err, "");
 }
+
+#[test]
+fn a_log_is_within_its_cap_when_the_agent_leaves() {
+    let project = Project::applied(
+        "[service.web]\ncommand = 'trap \"seq 200000; exit\" TERM; touch up; sleep 3600 & wait'\n\
+         log_limit = \"64KiB\"\nrollout = { min_healthy = \"0s\" }",
+    );
+    wait_until("it is up", || project.read("up").is_some());
+    project.run("destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
+    assert!(on_disk(&project) <= 72 << 10);
+    assert_eq!(project.run("logs web -n 1").out, "web[0] | 200000\n");
+}
