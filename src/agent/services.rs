@@ -7,9 +7,11 @@ use super::{
     pass::{Obstacle, Pass, Tending},
 };
 use crate::{
-    model::{Address, Ask, Entry, Fields, Phase, ProcessState, Record, StepStatus, fields},
+    model::{
+        Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, fields,
+    },
     providers::route,
-    providers::service::{self, Halt, Instance, Memory, Port, Rollout, Version},
+    providers::service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
     rollout::{self, Course, Goal, ShutOut, Slot, Stage, Verdict},
     store::Stored,
 };
@@ -24,15 +26,11 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let mut memory = Memory::of(&group);
     let needed = record.map_or_else(|| pass.dependent(address), |_| None);
     let desired = match record {
-        Some(record) => desired(pass, record, &memory),
+        Some(record) => desired(pass, record, &mut memory),
         None => Err((Phase::Working, "it is being deleted".to_owned())),
     };
     if let Ok((wanted, _)) = &desired {
-        let resumed = |halt: &Halt| {
-            state
-                .requests_for(address)
-                .any(|ask| ask.value == Ask::Resume && ask.revision > halt.at)
-        };
+        let resumed = |halt: &Halt| is_resumed(pass, address, halt.at);
         let anew = memory
             .halted
             .take_if(|halt| halt.attempt != wanted.attempt() || resumed(halt))
@@ -125,7 +123,7 @@ fn has_only_stuck_routes(pass: &Pass, service: &Address) -> bool {
 fn desired(
     pass: &mut Pass,
     record: &Record,
-    memory: &Memory,
+    memory: &mut Memory,
 ) -> Result<(Version, Fields), Obstacle> {
     let failed = |cause| (Phase::Failed, cause);
     let inputs = pass.inputs(record)?;
@@ -134,14 +132,26 @@ fn desired(
         None => version.vet(pass.processes.folder()).map_err(failed)?,
         Some(good) if good.health.asks_as(&version.health) => {
             pass.processes.forget_audition(&record.address);
+            memory.refused = None;
         }
-        Some(_) => audition(pass, &record.address, &version)?,
+        Some(_) => audition(pass, &record.address, &version, &mut memory.refused)?,
     }
     Ok((version, inputs))
 }
 
-/// With no healthy instance there is nothing to lose, and nobody to try it on.
-fn audition(pass: &mut Pass, service: &Address, version: &Version) -> Result<(), Obstacle> {
+/// Whether someone has asked since `at` for what has failed to be tried again.
+fn is_resumed(pass: &Pass, service: &Address, at: Revision) -> bool {
+    pass.state.requests_for(service).any(|ask| ask.value == Ask::Resume && ask.revision > at)
+}
+
+/// With no healthy instance there is nobody to try the check on, and it is taken on trust, unless
+/// it has been refused before.
+fn audition(
+    pass: &mut Pass,
+    service: &Address,
+    version: &Version,
+    refused: &mut Option<Refusal>,
+) -> Result<(), Obstacle> {
     let candidate =
         pass.state.parts(service).filter(|entry| entry.step.is_none()).find_map(|entry| {
             let kept = pass.processes.get(entry)?;
@@ -151,16 +161,20 @@ fn audition(pass: &mut Pass, service: &Address, version: &Version) -> Result<(),
                 (&entry.value.address, (new.launch(entry.address.index()?), report.process?)),
             )
         });
-    let Some((instance, on)) = candidate else { return Ok(()) };
-    match pass.processes.audition((service, pass.state.asked(service)), &version.health, on) {
-        None => Err((Phase::Working, format!("trying its new health check on {instance}"))),
-        Some(result) => result.map_err(|cause| {
-            (
-                Phase::Failed,
-                format!("the old health check stays, as the new one fails on {instance}: {cause}"),
-            )
-        }),
+    refused.take_if(|it| !it.health.asks_as(&version.health) || is_resumed(pass, service, it.at));
+    if let (Some((instance, on)), None) = (candidate, &refused) {
+        let result =
+            pass.processes.audition((service, pass.state.asked(service)), &version.health, on);
+        let pending = || (Phase::Working, format!("trying its new health check on {instance}"));
+        *refused = result.ok_or_else(pending)?.err().map(|cause| Refusal {
+            health: version.health.clone(),
+            at: pass.state.revision,
+            reason: format!(
+                "the old health check stays, as the new one fails on {instance}: {cause}"
+            ),
+        });
     }
+    refused.as_ref().map_or(Ok(()), |refusal| Err((Phase::Failed, refusal.reason.clone())))
 }
 
 fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory) -> Goal {

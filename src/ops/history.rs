@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Error, Result, Stack, lookup};
 use crate::{
     model::{
-        Address, Author, Change, Deed, Difference, Entry, Fields, Hash, Outcome, Record, Revision,
+        Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision,
         Verdict, fields, text,
     },
     providers::service,
@@ -168,34 +168,29 @@ pub async fn earlier_spec(
     }
 }
 
-/// A scale or a second bad version since then is no reason to stop short of it. The count stays.
+/// A scale or a second bad version since then is no reason to stop short of it. The count stays, as far
+/// as that spec allows.
 fn last_good(
     now: &Record,
     group: &Entry,
     specs: &[(Revision, Fields)],
 ) -> Result<Option<(Revision, Fields)>> {
     let memory = service::Memory::of(group);
-    let Some(good) = memory.good_spec.filter(|_| now.address.kind() == service::KIND) else {
-        return Ok(None);
-    };
-    let newest = |wanted: &dyn Fn(Hash) -> bool| {
-        specs.iter().find(|(_, spec)| wanted(Record::hash_of(spec)))
-    };
+    let is_unfinished = memory.halted.is_some() || !now.is_applied_in(group);
+    let Some(good) = memory.good_spec.filter(|_| is_unfinished) else { return Ok(None) };
     if good == now.hash && memory.halted.is_some() {
-        let older = newest(&|hash| hash != good)
-            .map(|(at, _)| format!(", or go further back with --to {at}"));
         return Err(Error::Invalid(format!(
-            "{} has its last good spec, so its rollout failed on a secret, a file or the program itself; put that back and apply{}",
-            now.address,
-            older.unwrap_or_default()
+            "{} has its last good spec, so its rollout failed on a secret, a file or the program itself; put that back and apply, or give --to a revision from `trueup history`",
+            now.address
         )));
     }
-    let Some((revision, mut spec)) = newest(&|hash| hash == good && hash != now.hash).cloned()
-    else {
-        return Ok(None);
-    };
-    for field in ["instances", "state"] {
-        fields::set(&mut spec, &[field], now.spec.get(field).cloned());
-    }
+    let found = specs.iter().find(|(_, spec)| Record::hash_of(spec) == good && good != now.hash);
+    let Some((revision, mut spec)) = found.cloned() else { return Ok(None) };
+    let bounds = service::bounds(&spec);
+    spec.insert(
+        "instances".to_owned(),
+        service::count(&now.spec).min(*bounds.end()).max(*bounds.start()).into(),
+    );
+    fields::set(&mut spec, &["state"], now.spec.get("state").cloned());
     Ok(Some((revision, spec)))
 }

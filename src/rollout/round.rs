@@ -84,12 +84,15 @@ impl Round<'_> {
         if let Some(busy) = copies.iter().find(|copy| copy.is_in_flight()) {
             return self.advance(busy);
         }
-        let keeper =
-            copies.iter().max_by_key(|copy| (copy.current, copy.is_healthy(), copy.slot))?;
+        let keeper = copies.iter().max_by_key(|copy| {
+            (copy.current, copy.can_take_over(), copy.is_healthy(), copy.slot)
+        })?;
         let is_surplus = |copy: &&&Instance| {
             index >= goal.count
                 || (copy.stage == Stage::Flawed && !copy.current && goal.course != Course::Stranded)
-                || (copy.slot != keeper.slot && (keeper.can_take_over() || !copy.is_healthy()))
+                || (copy.slot != keeper.slot
+                    && (keeper.can_take_over()
+                        || (keeper.shut_out.is_none() && !copy.is_healthy())))
         };
         match copies.iter().find(is_surplus) {
             Some(surplus) => Some(Move::Retire(surplus.slot)),
@@ -246,14 +249,16 @@ impl Round<'_> {
                 None => {}
             }
         }
-        let is_held_up = self.goal.is_under_way() && self.instances.iter().any(|old| !old.current);
-        let mut new = self.instances.iter().filter(|new| is_held_up && new.current);
-        match new.find_map(|new| Some((new.slot.index, new.shut_out.as_ref()?))) {
+        let is_unfinished = !matches!(self.goal.course, Course::Holding | Course::Stranded)
+            && self.instances.iter().any(|old| !old.current);
+        let mut held = self.instances.iter().filter(|_| is_unfinished);
+        match held.find_map(|it| Some((it.slot.index, it.shut_out.as_ref()?))) {
             _ if !self.taken.is_empty() => Verdict::Working,
             Some((index, ShutOut { reason, lasting: true })) => {
                 Verdict::Ailing { index, reason: format!("the rollout waits, since {reason}") }
             }
             Some(_) => Verdict::Working,
+            None if is_unfinished && verdict == Verdict::Steady => Verdict::Working,
             None => verdict,
         }
     }

@@ -158,6 +158,22 @@ fn the_old_copy_stays_while_a_balancer_shuts_the_new_one_out() {
 }
 
 #[test]
+fn a_held_rollout_keeps_an_ailing_old_copy_and_drops_a_new_one_that_is_no_longer_wanted() {
+    let shut_out = |on| {
+        let shut_out = Some(ShutOut { reason: "no".to_owned(), lasting: true });
+        Instance { shut_out, ..serving(0, 2, on) }
+    };
+    assert_eq!(moves(&trying(1, &[0]), &[crashing(serving(0, 1, OLD)), shut_out(NEW)]), []);
+    for (goal, old) in [(trying(1, &[]), OLD), (steady(1), GOOD)] {
+        let instances = [serving(0, 1, old), shut_out(FAILED)];
+        assert_eq!(
+            next(&goal, &instances, NOW),
+            (vec![Move::Retire(slot(0, 2))], Verdict::Working)
+        );
+    }
+}
+
+#[test]
 fn with_fixed_ports_the_old_copy_goes_first() {
     let on = |index, port| Instance { port: Some(port), ..serving(index, 1, OLD) };
     let goal = |batch| Goal { first_port: Some(9100), ..trying(2, batch) };

@@ -113,6 +113,10 @@ fn a_new_check_is_tried_on_one_instance_before_all_get_it() {
     project.run("set web health.command=test~-e~new").exits(1).says("the old health check stays");
     project.run("scale web 3").exits(0);
     assert_eq!(project.instances("state"), ["healthy"; 3]);
+    project.write("gone", "");
+    wait_until("none is left to try it on", || project.instances("state") == ["unhealthy"; 3]);
+    project.remove("gone");
+    wait_until("they still go by the old", || project.instances("state") == ["healthy"; 3]);
     project.write("new", "");
     project.run("set web health.command=test~-e~new").exits(0);
     project.remove("new");

@@ -217,7 +217,14 @@ impl Job {
             effect.pool = self.change(link, change, owned).await?;
         }
         for old in &others {
-            self.leave(old, owned, &mut effect).await?;
+            match self.leave(old, owned, &mut effect).await {
+                // That it is broken may be the very reason for leaving it.
+                Err(why) if old.on != link.on => {
+                    effect.warning =
+                        Some(format!("its members stay in the former balancer: {why}"));
+                }
+                left => left?,
+            }
         }
         effect.departures.add(link, owned.clone(), clock::now());
         Ok(Effect { departures: effect.departures.outside(link), ..effect })

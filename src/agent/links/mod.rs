@@ -61,6 +61,8 @@ struct Tracked {
     report: Option<TargetReport>,
     /// What the balancer was last seen to use, and all that has been recorded for it since.
     holds: Endpoints,
+    /// The members of its last write that succeeded.
+    written: Endpoints,
     /// Jobs in a row whose write was refused.
     refusals: u32,
     failing_since: Option<Instant>,
@@ -101,6 +103,7 @@ impl Links {
             answered: None,
             report: None,
             holds: Endpoints::new(),
+            written: Endpoints::new(),
             refusals: 0,
             failing_since: None,
             unheard: recorded.is_some(),
@@ -109,6 +112,9 @@ impl Links {
             wanted: true,
         });
         tracked.holds.extend(route::owned(state, address));
+        let settled = state.copies(address).find(|copy| copy.step.is_none());
+        tracked.written =
+            settled.and_then(|it| Link::recorded(it)).map(|it| it.members).unwrap_or_default();
         tracked.link = wish.link.clone().or(tracked.link.take());
         (tracked.wish, tracked.wanted) = (wish, true);
         let wish = &tracked.wish;
@@ -237,8 +243,10 @@ impl Links {
         };
         wanted().find_map(|(at, tracked, _)| {
             let (error, since) = (tracked.report.as_ref()?.error.as_ref()?, tracked.failing_since?);
-            (!tracked.holds.is_empty() && (tracked.refusals > 0 || !is_served_by(&at.root())))
-                .then(|| (format!("{at} cannot take it: {error}"), since.elapsed() >= HICCUP))
+            (!tracked.holds.is_empty()
+                && !tracked.written.contains(&endpoint)
+                && (tracked.refusals > 0 || !is_served_by(&at.root())))
+            .then(|| (format!("{at} cannot take it: {error}"), since.elapsed() >= HICCUP))
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::Version;
+use super::{Health, Version};
 use crate::model::{Entry, Hash, Revision, fields};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -15,6 +15,15 @@ pub struct Memory {
     pub good_spec: Option<Hash>,
     pub halted: Option<Halt>,
     pub batch: Option<Batch>,
+    pub refused: Option<Refusal>,
+}
+
+/// A health check that failed on a healthy instance, and so was not taken on.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub health: Health,
+    pub at: Revision,
+    pub reason: String,
 }
 
 #[derive(Serialize, Deserialize)]

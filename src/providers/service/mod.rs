@@ -7,7 +7,7 @@ mod version;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
-pub use memory::{Batch, Halt, Memory};
+pub use memory::{Batch, Halt, Memory, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, json};
 pub use spec::{Health, MOST_INSTANCES, Port, Rollout};
