@@ -7,7 +7,7 @@ use tokio::sync::OnceCell;
 
 use super::supervisor::Surroundings;
 use crate::{
-    model::{Address, ProcessId, Revision, fields},
+    model::{Address, ProcessId, fields},
     providers::{
         process::{Launch, check_health},
         service::Health,
@@ -16,7 +16,6 @@ use crate::{
 
 struct Audition {
     health: Health,
-    asked: Revision,
     result: Arc<OnceCell<Result<(), String>>>,
 }
 
@@ -24,31 +23,34 @@ struct Audition {
 pub struct Auditions(BTreeMap<Address, Audition>);
 
 impl Auditions {
-    /// `None` until there is a result. One that has failed is tried again whenever it is `asked` anew.
+    /// `None` until there is a result. A failure is given once, and is the caller's to remember.
     pub fn result(
         &mut self,
         around: &Arc<Surroundings>,
-        (service, asked): (&Address, Revision),
+        service: &Address,
         health: &Health,
         (launch, process): (Launch, ProcessId),
     ) -> Option<Result<(), String>> {
         if let Some(last) = self.0.get(service).filter(|last| last.health == *health) {
             let result = last.result.get().cloned();
-            if last.asked == asked || !matches!(result, Some(Err(_))) {
-                return result;
+            if matches!(result, Some(Err(_))) {
+                self.forget(service);
             }
+            return result;
         }
         let (around, result, tries) =
             (around.clone(), Arc::new(OnceCell::new()), health.failures.min(3));
-        let audition = Audition { health: health.clone(), asked, result: result.clone() };
+        let audition = Audition { health: health.clone(), result: result.clone() };
         self.0.insert(service.clone(), audition);
         tokio::spawn(async move {
             let vault = around.keyring.vault_for(&fields::of(&launch));
-            let mut outcome = Err(String::new());
-            for _ in 0..tries {
-                if outcome.is_err() {
-                    outcome = check_health(&around.folder, &launch, &process, &vault).await;
+            let check = || check_health(&around.folder, &launch, &process, &vault);
+            let mut outcome = check().await;
+            for _ in 1..tries {
+                if outcome.is_ok() {
+                    break;
                 }
+                outcome = check().await;
             }
             let _ = result.set(outcome);
             around.wake.notify_one();

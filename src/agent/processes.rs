@@ -77,11 +77,11 @@ impl Processes {
     /// See [`Auditions::result`].
     pub fn audition(
         &mut self,
-        asked: (&Address, Revision),
+        service: &Address,
         health: &Health,
         on: (Launch, ProcessId),
     ) -> Option<Result<(), String>> {
-        self.auditions.result(&self.around, asked, health, on)
+        self.auditions.result(&self.around, service, health, on)
     }
 
     pub fn forget_audition(&mut self, service: &Address) {

@@ -10,9 +10,11 @@ use crate::{
     model::{
         Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, fields,
     },
-    providers::route,
-    providers::service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
-    rollout::{self, Course, Goal, ShutOut, Slot, Stage, Verdict},
+    providers::{
+        route,
+        service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
+    },
+    rollout::{self, Course, Goal, Slot, Stage, Verdict},
     store::Stored,
 };
 
@@ -152,19 +154,22 @@ fn audition(
     version: &Version,
     refused: &mut Option<Refusal>,
 ) -> Result<(), Obstacle> {
-    let candidate =
-        pass.state.parts(service).filter(|entry| entry.step.is_none()).find_map(|entry| {
-            let kept = pass.processes.get(entry)?;
-            let (old, report) = (kept.instance.as_ref()?, kept.supervisor.report());
-            let new = Instance { version: version.clone(), port: old.port };
-            (report.state == ProcessState::Healthy && old.version.fixed == version.fixed).then_some(
-                (&entry.value.address, (new.launch(entry.address.index()?), report.process?)),
-            )
-        });
     refused.take_if(|it| !it.health.asks_as(&version.health) || is_resumed(pass, service, it.at));
-    if let (Some((instance, on)), None) = (candidate, &refused) {
-        let result =
-            pass.processes.audition((service, pass.state.asked(service)), &version.health, on);
+    let state = pass.state;
+    let candidate = |entry: &Entry| {
+        let kept = pass.processes.get(entry)?;
+        let (old, report) = (kept.instance.as_ref()?, kept.supervisor.report());
+        let is_fit = entry.step.is_none()
+            && report.state == ProcessState::Healthy
+            && old.version.fixed == version.fixed;
+        let process = report.process.filter(|_| is_fit)?;
+        let new = Instance { version: version.clone(), port: old.port };
+        Some((entry.address.clone(), (new.launch(entry.address.index()?), process)))
+    };
+    if refused.is_none()
+        && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
+    {
+        let result = pass.processes.audition(service, &version.health, on);
         let pending = || (Phase::Working, format!("trying its new health check on {instance}"));
         *refused = result.ok_or_else(pending)?.err().map(|cause| Refusal {
             health: version.health.clone(),
@@ -224,10 +229,7 @@ fn observe(
         },
         process: kept.supervisor.report(),
         joined: kept.listen.is_none_or(|endpoint| pass.links.have_joined(service, endpoint)),
-        shut_out: kept
-            .listen
-            .and_then(|endpoint| pass.links.shutting_out(service, endpoint))
-            .map(|(reason, lasting)| ShutOut { reason, lasting }),
+        shut_out: kept.listen.and_then(|endpoint| pass.links.shutting_out(service, endpoint)),
         held: kept.listen.and_then(|endpoint| {
             pass.links.holders(service, endpoint).map(|(_, patience)| patience).max()
         }),
@@ -242,15 +244,18 @@ fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &V
         let Some((kept, index)) = pass.processes.get(entry).zip(entry.address.index()) else {
             continue;
         };
-        let Some(old) = kept.instance.clone().filter(|old| version.is_run_by(old, index)) else {
+        let Some(old) = kept.instance.as_ref().filter(|old| version.is_run_by(old, index)) else {
             continue;
         };
         let mut new = Instance { version: version.at(index), port: old.port };
-        if version.fixed.port == Some(Port::Auto) && kept.supervisor.report().port_taken == old.port
+        let mut differs = new != *old;
+        if version.fixed.port == Some(Port::Auto)
+            && kept.supervisor.report().port_taken == old.port
+            && let Ok(port) = pass.processes.free_port(Ipv4Addr::LOCALHOST.into())
         {
-            new.port = pass.processes.free_port(Ipv4Addr::LOCALHOST.into()).ok().or(old.port);
+            (new.port, differs) = (Some(port), true);
         }
-        if new != old {
+        if differs {
             pass.save(tending, &Entry { inputs: fields::of(&new), ..entry.value.clone() });
         }
     }

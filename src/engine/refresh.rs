@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{StreamExt, future::try_join_all, stream};
 use tokio::sync::mpsc;
-
 use tokio_util::sync::CancellationToken;
 
 use super::{

@@ -50,7 +50,8 @@ pub fn check(address: SocketAddr) -> io::Result<()> {
 
 /// Why nothing can listen on `address`, with whoever is in the way, as far as this user may know.
 pub fn refusal(address: SocketAddr, error: &io::Error) -> String {
-    let holder = holder(address.port()).filter(|_| error.kind() == io::ErrorKind::AddrInUse);
+    let holder =
+        (error.kind() == io::ErrorKind::AddrInUse).then(|| holder(address.port())).flatten();
     let by = holder.map(|(pid, name)| format!(", by {name} (pid {pid})")).unwrap_or_default();
     format!("cannot listen on {address}: {}{by}", root_cause(error))
 }

@@ -19,6 +19,7 @@ use crate::{
     model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
     providers::route::{self, Link},
+    rollout::ShutOut,
     store::State,
 };
 
@@ -131,7 +132,6 @@ impl Links {
                 wish.clone(),
                 turn.clone(),
             );
-
             tracked.step = job
                 .expected()
                 .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
@@ -230,10 +230,10 @@ impl Links {
         )
     }
 
-    /// Why the instance that this endpoint is to replace has to stay, and whether that has lasted:
+    /// Why the instance that this endpoint is to replace has to stay:
     /// a balancer that has members refuses the new one, or none of a route's takes it. One that is
     /// silent beside others that serve holds up nothing.
-    pub fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<(String, bool)> {
+    pub fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
         let wanted = || self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
         let is_served_by = |route: &Address| {
             wanted()
@@ -246,7 +246,10 @@ impl Links {
             (!tracked.holds.is_empty()
                 && !tracked.written.contains(&endpoint)
                 && (tracked.refusals > 0 || !is_served_by(&at.root())))
-            .then(|| (format!("{at} cannot take it: {error}"), since.elapsed() >= HICCUP))
+            .then(|| ShutOut {
+                reason: format!("{at} cannot take it: {error}"),
+                lasting: since.elapsed() >= HICCUP,
+            })
         })
     }
 

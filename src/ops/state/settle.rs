@@ -18,22 +18,31 @@ pub enum Finding {
     Absent,
 }
 
-async fn locate<'a>(run: &Run<'a>, name: &str) -> Result<(State, Address, &'a dyn Editor)> {
+async fn locate(run: &Run<'_>, name: &str) -> Result<(State, Address)> {
     let state = run.stack.load().await?;
     let address = lookup::pick(name, &state.roots())?;
+    Ok((state, address))
+}
+
+/// The editor of an address that nobody else is at work on.
+async fn take_in_hand<'a>(
+    run: &Run<'a>,
+    state: &State,
+    address: &Address,
+) -> Result<&'a dyn Editor> {
     let editor = run.stack.kinds.provider(address.kind()).editor().ok_or_else(|| {
         Error::Invalid(format!(
             "{address} is the agent's, which settles its own steps and lets go of nothing that runs"
         ))
     })?;
-    if let Some(owner) = state.claims.get(&address) {
+    if let Some(owner) = state.claims.get(address) {
         return Err(Error::Conflict(format!("{} has a step on {address} in flight", owner.actor)));
     }
     // Whatever a dead owner left running could otherwise still change what the operator has seen.
-    if let Some(open) = state.in_flight(&address) {
+    if let Some(open) = state.in_flight(address) {
         editor.abandon(open).await;
     }
-    Ok((state, address, editor))
+    Ok(editor)
 }
 
 async fn conclude(
@@ -51,7 +60,8 @@ async fn conclude(
 }
 
 pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Summary> {
-    let (state, address, editor) = locate(run, name).await?;
+    let (state, address) = locate(run, name).await?;
+    let editor = take_in_hand(run, &state, &address).await?;
     let entry = (state.in_flight(&address))
         .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted step")))?;
     let next = "the next apply or reconcile";
@@ -106,22 +116,20 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     conclude(run, txn.into(), address, summary).await
 }
 
-/// Gives up on the balancers that a route is leaving, if `name` is such a route. The agent keeps
+/// Gives up on the balancers that a route is leaving, if `address` is such a route. The agent keeps
 /// trying those, so its claim is taken from it.
-async fn forget_links(run: &Run<'_>, name: &str) -> Result<Option<Summary>> {
-    let state = run.stack.load().await?;
-    let address = lookup::pick(name, &state.roots())?;
+async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result<Option<Summary>> {
     let is_going = |link: &&Stored<Entry>| {
         address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
     };
     let links: Vec<_> =
-        state.parts(&address).filter(is_going).map(|link| link.address.clone()).collect();
+        state.parts(address).filter(is_going).map(|link| link.address.clone()).collect();
     let mut txn = Txn::default();
     for link in &links {
-        Journal::guard_copies(&mut txn, &state, link);
+        Journal::guard_copies(&mut txn, state, link);
         Journal::remove(
             &mut txn,
-            &state,
+            state,
             &state.copies(link).map(|it| &it.value).collect::<Vec<_>>(),
         );
         txn.remove(keys::claim(link));
@@ -130,15 +138,18 @@ async fn forget_links(run: &Run<'_>, name: &str) -> Result<Option<Summary>> {
         return Ok(None);
     }
     let message = format!("{} is forgotten; its members stay in the balancer", text::listed(links));
-    conclude(run, txn.into(), address, Summary { message, ..Summary::default() }).await.map(Some)
+    conclude(run, txn.into(), address.clone(), Summary { message, ..Summary::default() })
+        .await
+        .map(Some)
 }
 
 /// With `only_old`, the newest copy and the record stay.
 pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
-    if let Some(summary) = forget_links(run, name).await? {
+    let (state, address) = locate(run, name).await?;
+    if let Some(summary) = forget_links(run, &state, &address).await? {
         return Ok(summary);
     }
-    let (state, address, _) = locate(run, name).await?;
+    take_in_hand(run, &state, &address).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
     record.map_or(Ok(()), |record| refuse_if_protected(record))?;
     // An update in flight is no replacement, and the copy beside it no old one.

@@ -34,7 +34,6 @@ const ERRORS_KEPT: usize = 64 << 10;
 struct Ticket {
     process: ProcessId,
     starter: ProcessId,
-
     /// The state folder that wrote it. A copy of that folder has no say over the process.
     home: (u64, u64),
 }

@@ -65,10 +65,6 @@ impl Printed {
     }
 }
 
-fn log_name(address: &Address) -> String {
-    format!("{address}.log")
-}
-
 /// The end of standard error on one line, to follow a message.
 pub fn ending(address: &Address, errors: &str) -> String {
     let lines: Vec<_> = errors.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
@@ -76,7 +72,7 @@ pub fn ending(address: &Address, errors: &str) -> String {
     match line.char_indices().nth_back(ERRORS_SHOWN) {
         _ if line.is_empty() => line,
         Some((cut, _)) => {
-            format!(": …{} (more in .trueup/logs/{})", &line[cut..], log_name(address))
+            format!(": …{} (more in .trueup/logs/{address}.log)", &line[cut..])
         }
         None => format!(": {line}"),
     }
@@ -84,7 +80,7 @@ pub fn ending(address: &Address, errors: &str) -> String {
 
 /// A log that cannot be written is no reason to fail a step.
 pub fn keep(folder: &Folder, address: &Address, heading: &str, errors: &str) {
-    let path = folder.logs().join(log_name(address));
+    let path = folder.log(address);
     if fs::metadata(&path).is_ok_and(|meta| meta.len() > LARGEST_LOG) {
         let _ = fs::rename(&path, path.with_extension("log.1"));
     }
