@@ -278,9 +278,10 @@ fn a_rollout_keeps_the_old_instances_while_haproxy_refuses_the_new() {
         .says("the rollout waits, since route.shop[edge] cannot take it");
     let before = project.pids();
     project.run("set edge options=maxconn~5").exits(0);
-    wait_until("it has gone on", || {
-        project.run("status --check").code == Some(0) && project.pids().len() == 3
+    wait_until("it has gone on to its end", || {
+        project.status()["services"][0]["state"] == "in sync"
     });
+    project.run("status --check").exits(0);
     assert_eq!(project.pids().iter().filter(|pid| before.contains(pid)).count(), 1);
     load.assert_none_failed();
 }
