@@ -147,7 +147,8 @@ fn is_resumed(pass: &Pass, service: &Address, at: Revision) -> bool {
 }
 
 /// With no healthy instance there is nobody to try the check on, and it is taken on trust, unless
-/// it has been refused before.
+/// it has been refused before. One that instances go by already is past its trial, during which
+/// they would be put back on the old.
 fn audition(
     pass: &mut Pass,
     service: &Address,
@@ -166,7 +167,11 @@ fn audition(
         let new = Instance { version: version.clone(), port: old.port };
         Some((entry.address.clone(), (new.launch(entry.address.index()?), process)))
     };
+    let is_taken_on = (state.parts(service))
+        .filter_map(|entry| pass.processes.get(entry)?.instance.as_ref())
+        .any(|it| it.version.fixed == version.fixed && it.version.health.asks_as(&version.health));
     if refused.is_none()
+        && !is_taken_on
         && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
     {
         let result = pass.processes.audition(service, &version.health, on);

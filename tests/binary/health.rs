@@ -126,6 +126,15 @@ fn a_new_check_is_tried_on_one_instance_before_all_get_it() {
 }
 
 #[test]
+fn a_check_that_was_taken_on_trust_is_not_put_on_trial_once_it_passes() {
+    let project = Project::applied(&checked(3, "! test -e gone", "failures = 1, restart = false"));
+    project.write("gone", "");
+    wait_until("none is left to try it on", || project.instances("state") == ["unhealthy"; 3]);
+    project.run("set web health.command=echo>>asked health.interval=1h").exits(0);
+    assert_eq!(project.read("asked").unwrap().lines().count(), 3);
+}
+
+#[test]
 fn a_check_that_hangs_past_its_agent_ends_with_the_instance() {
     let project = Project::applied(&checked(1, "! test -e hang || exec sleep 3601", ""));
     project.write("hang", "");
