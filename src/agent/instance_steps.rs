@@ -139,15 +139,14 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
     let Some((step, report)) = entry.step.as_ref().zip(pass.processes.report(entry)) else {
         return tending.show(entry, StepState::Running, None);
     };
-    let holders = holders(pass, entry);
     let (state, note) = match (step.status, report.state) {
         (StepStatus::Deleting, ProcessState::Stopping | ProcessState::Stopped) => {
             (StepState::Running, Some("stopping".to_owned()))
         }
         (StepStatus::Deleting, _) if pass.now.since(step.since) < QUICK_DRAIN => {
-            (StepState::Running, holders.map(|(names, _)| format!("draining {names}")))
+            (StepState::Running, holders(pass, entry).map(|(names, _)| format!("draining {names}")))
         }
-        (StepStatus::Deleting, _) => match holders {
+        (StepStatus::Deleting, _) => match holders(pass, entry) {
             Some((names, patience)) => {
                 let note = format!("for {names} to drain it, up to {}", Span(patience));
                 (StepState::Waiting, Some(note))

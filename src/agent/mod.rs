@@ -6,10 +6,8 @@
 
 mod auditions;
 mod balancers;
-
 mod instance_steps;
 mod keyring;
-
 mod links;
 mod pass;
 mod processes;

@@ -9,7 +9,7 @@ use super::{
     pass::{Pass, Tending},
 };
 use crate::{
-    engine::resolve,
+    engine::{Limits, resolve},
     model::{Address, Endpoints, Phase, ProcessState, Record, StepStatus, fields},
     providers::{
         balancer,
@@ -140,7 +140,8 @@ fn balancer_of<'a>(pass: &Pass<'a>, name: &str) -> Option<&'a Record> {
 fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     let (state, name) = (pass.state, at.part()?);
     let address = Address::new(balancer::KIND, name).ok()?;
-    let (record, entry) = (state.records.get(&address), state.entry(&address));
+    let (record, entry) =
+        (balancer_of(pass, name), state.entry(&address).map(|entry| &entry.value));
     let is_coming = record.is_some()
         && pass.tended.get(&address).is_some_and(|tended| tended.phase == Phase::Working);
     if is_coming && entry.is_none() {
@@ -164,9 +165,7 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
         asked: state.asked(&at.root()),
         process: process.and_then(|process| process.process),
         starting: (is_coming && !is_up) || gathers,
-        timeout: record
-            .map_or_else(|| Some(entry?.timeout?.0), |record| record.timeout())
-            .unwrap_or(unset),
+        timeout: Limits::default().stated(record, entry).unwrap_or(unset),
         balancer: entry.map(|_| address),
     })
 }

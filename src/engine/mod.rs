@@ -62,9 +62,13 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// The flag's, else the record's. An entry keeps it for when its record is gone.
+    pub fn stated(&self, record: Option<&Record>, entry: Option<&Entry>) -> Option<Duration> {
+        self.timeout.or_else(|| record.map_or_else(|| Some(entry?.timeout?.0), Record::timeout))
+    }
+
     fn timeout_for(&self, record: Option<&Record>, entry: Option<&Entry>) -> Duration {
-        let own = record.map_or_else(|| Some(entry?.timeout?.0), Record::timeout);
-        self.timeout.or(own).unwrap_or(DEFAULT_TIMEOUT)
+        self.stated(record, entry).unwrap_or(DEFAULT_TIMEOUT)
     }
 }
 

@@ -167,9 +167,9 @@ async fn balancer_status(
     address: &Address,
     limits: Limits,
 ) -> BalancerStatus {
-    let (record, entry, process) =
-        (state.records.get(address), state.entry(address), confirmed(state, address).pop());
-    let spec = record.map(|record| &record.value.spec).or(entry.map(|entry| &entry.value.inputs));
+    let record = state.records.get(address).map(|record| &record.value);
+    let (entry, process) = (state.entry(address), confirmed(state, address).pop());
+    let spec = record.map(|record| &record.spec).or(entry.map(|entry| &entry.value.inputs));
     let spec = spec.and_then(|spec| fields::parse::<balancer::Spec>(spec).ok());
     let mut status = BalancerStatus {
         address: address.clone(),
@@ -181,7 +181,7 @@ async fn balancer_status(
         error: process.and_then(|process| process.reason),
     };
     if let Some(spec) = spec.filter(|spec| !spec.is_builtin()) {
-        let limit = limits.timeout.or_else(|| record?.timeout()).unwrap_or(balancer::TIMEOUT);
+        let limit = limits.stated(record, None).unwrap_or(balancer::TIMEOUT);
         let answer = within(limit, spec.target(&stack.folder, address.name()).ping()).await;
         status.error = answer.and_then(|answer| Ok(answer?)).err();
         status.state =

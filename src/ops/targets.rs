@@ -27,8 +27,9 @@ pub fn check<'a>(
             let address = record.address.with_part(name);
             let balancer = Address::new(balancer::KIND, name)
                 .ok()
-                .and_then(|address| state.records.get(&address));
-            let limit = limits.timeout.or_else(|| balancer?.timeout()).unwrap_or(balancer::TIMEOUT);
+                .and_then(|address| state.records.get(&address))
+                .map(|record| &record.value);
+            let limit = limits.stated(balancer, None).unwrap_or(balancer::TIMEOUT);
             let link =
                 (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|balancer| {
                     spec.link(&stack.folder, &address, balancer, healthy(state, &spec.service))

@@ -118,8 +118,9 @@ impl Process {
     /// Ends all within `reach`: `signal` first, SIGKILL after `patience`. Returns once every one
     /// of them is gone, and says how the leader ended.
     pub async fn stop(self, reach: Reach, signal: Signal, patience: Duration) -> String {
+        let collect = || exit::collect(&self.id, self.handle.get_ref().as_fd());
         // The status of another's child does not keep, so it is fetched first where there is one.
-        let mut status = exit::collect(&self.id, self.handle.get_ref().as_fd());
+        let mut status = collect();
         let mut launch = Launched { leader: &self.id, reach, watched: true, known: Vec::new() };
         launch.look().await;
         // One signal to the group reaches what is being forked in it too. A pid is not recycled
@@ -135,15 +136,14 @@ impl Process {
         }
         let gone = async {
             self.ended().await;
-            status = status.or_else(|| exit::collect(&self.id, self.handle.get_ref().as_fd()));
+            status = status.or_else(collect);
             launch.until_gone(None).await;
         };
         if timeout(patience, gone).await.is_err() {
             launch.until_gone(Some(Signal::KILL)).await;
             self.ended().await;
         }
-        let status = status.or_else(|| exit::collect(&self.id, self.handle.get_ref().as_fd()));
-        status.map_or_else(|| "exited".to_owned(), exit::describe)
+        status.or_else(collect).map_or_else(|| "exited".to_owned(), exit::describe)
     }
 }
 
