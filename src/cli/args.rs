@@ -7,9 +7,10 @@ use serde_json::Value;
 
 use super::logs::Logs;
 use crate::{
+    console::ThemeName,
     demo::Sample,
-    model::{Revision, Span, fields},
-    ops::{Assignment, Count, Guard},
+    model::{Revision, Span},
+    ops::{Assignment, Count, Guard, state::output},
 };
 
 const EXIT_CODES: &str = "\
@@ -32,6 +33,22 @@ pub struct Cli {
     pub command: Option<Command>,
     #[command(flatten)]
     pub options: Options,
+    #[command(flatten)]
+    pub console: Console,
+}
+
+#[derive(Args, Clone, Copy, Default, PartialEq)]
+#[command(next_help_heading = "Options of the console")]
+pub struct Console {
+    /// Look, and change nothing
+    #[arg(long)]
+    pub read_only: bool,
+    /// Its colours [default: the settings', or else neutral]
+    #[arg(long, value_name = "NAME")]
+    pub theme: Option<ThemeName>,
+    /// Let the mouse select and scroll
+    #[arg(long)]
+    pub mouse: bool,
 }
 
 #[derive(Args, Clone)]
@@ -86,7 +103,7 @@ pub struct Scope {
 #[derive(Subcommand)]
 pub enum Command {
     /// Open the console on a real sample stack; quitting removes all of it
-    Demo,
+    Demo(Console),
     /// Show what apply would do, and the values set live; write nothing
     Plan {
         #[command(flatten)]
@@ -251,14 +268,4 @@ pub enum StateCommand {
         #[arg(long)]
         old: bool,
     },
-}
-
-/// The value is JSON where it can be read so without a change, and else text.
-fn output(text: &str) -> Result<(String, Value), String> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in id=17")?;
-    let is_exact = |json: &Value| {
-        !fields::is_too_deep(json) && (!json.is_number() || fields::show(json) == value)
-    };
-    let json = serde_json::from_str(value).ok().filter(is_exact);
-    Ok((name.to_owned(), json.unwrap_or_else(|| value.into())))
 }

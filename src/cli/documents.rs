@@ -2,6 +2,7 @@
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
+    manifest,
     model::text,
     ops::{self, RecordView, Result, Tone},
     os::clock,
@@ -42,15 +43,8 @@ pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
                 &format!("# revision {}, changed {}", record.revision, changed(record)),
             );
             output::line(Tone::Faint, &format!("# hash {}", record.hash));
-            output::line(Tone::Plain, &format!("[{}]", record.address));
-            for (field, value) in &record.spec {
-                // TOML has no null, which a document's body can hold.
-                let value = toml::Value::try_from(value)
-                    .map_or_else(|_| value.to_string(), |value| value.to_string());
-                format!("{field} = {value}")
-                    .lines()
-                    .for_each(|line| output::line(Tone::Plain, line));
-            }
+            let table = manifest::table::write(&record.address, &record.spec);
+            table.lines().for_each(|line| output::line(Tone::Plain, line));
         }
         (None, false) if records.is_empty() => output::aside(Tone::Plain, NOTHING),
         (None, false) => {

@@ -45,7 +45,7 @@ pub fn report(error: &Error, json: bool) -> Exit {
         Error::Invalid(_) | Error::Missing(_) | Error::Manifest(_) | Error::Declined => {
             Exit::BadInput
         }
-        Error::Conflict(_) => Exit::Conflict,
+        Error::Conflict(_) | Error::Collision(_) => Exit::Conflict,
         Error::Store(StoreError::Unconfirmed(_)) => Exit::Unconfirmed,
         Error::Store(_) | Error::Failed(_) => Exit::Failed,
     };

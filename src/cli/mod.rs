@@ -9,7 +9,6 @@ mod output;
 mod past;
 mod state;
 mod status;
-mod unit;
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -21,7 +20,8 @@ use self::{
 };
 use crate::{
     agent::{self, Stay},
-    console, demo,
+    console::{self, Opening, Settings},
+    demo,
     engine::Limits,
     manifest::Manifest,
     model::{Revision, text::root_cause},
@@ -32,15 +32,15 @@ use crate::{
 };
 
 pub fn main() -> ExitCode {
-    let Cli { command, options } = Cli::parse();
+    let Cli { command, options, console } = Cli::parse();
     let mut runtime = match command {
-        None | Some(Command::Demo | Command::Proxy { .. }) => {
+        None | Some(Command::Demo(_) | Command::Proxy { .. }) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         Some(_) => tokio::runtime::Builder::new_current_thread(),
     };
     let result = runtime.enable_all().build().map_err(failed).and_then(|runtime| {
-        let result = runtime.block_on(dispatch(command, &options));
+        let result = runtime.block_on(dispatch(command, &options, console));
         // A read that hangs in the kernel must not keep the process from ending.
         runtime.shutdown_background();
         result
@@ -84,7 +84,11 @@ impl Options {
     }
 }
 
-async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
+async fn dispatch(
+    command: Option<Command>,
+    options: &Options,
+    asked: args::Console,
+) -> Result<Exit> {
     signals::survive_size_limit().map_err(failed)?;
     let change = |name, edit, expected: args::Expectation| Request::Change {
         name,
@@ -92,8 +96,15 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         guard: expected.into(),
     };
     let request = match command {
-        None => return open_console(options, false).await,
-        Some(Command::Demo) => return open_console(options, true).await,
+        None => return open_console(options, &[asked], Opening::Stack).await,
+        Some(Command::Demo(more)) => {
+            return open_console(options, &[more, asked], Opening::Demo).await;
+        }
+        Some(_) if asked != args::Console::default() => {
+            return Err(Error::Invalid(
+                "--read-only, --theme and --mouse are for the console, and for no command".into(),
+            ));
+        }
         Some(Command::Plan { scope, check }) => {
             return documents::plan(options, &scope.names, check).await;
         }
@@ -104,7 +115,7 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
         }
         Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Logs(asked)) => return logs::logs(options, asked).await,
-        Some(Command::Unit) => return unit::unit(options),
+        Some(Command::Unit) => return done(output::page(&ops::unit(&options.project()?)?)),
         Some(Command::Agent { until_idle, take_over }) => {
             return run_agent(options, until_idle, take_over).await;
         }
@@ -132,7 +143,7 @@ async fn dispatch(command: Option<Command>, options: &Options) -> Result<Exit> {
             change(name.to_owned(), Edit::Restart(index), expected)
         }
         Some(Command::Delete { address, expected }) => {
-            Request::Delete { name: address, guard: expected.into() }
+            Request::Delete { names: vec![address], guard: expected.into() }
         }
         Some(Command::Rollback { address, to, expected }) => {
             Request::Rollback { name: address, to: to.map(Revision), guard: expected.into() }
@@ -177,24 +188,27 @@ async fn run_agent(options: &Options, until_idle: bool, take_over: bool) -> Resu
     agent::run(&stack, stay, &stop).await.map(|()| Exit::Done)
 }
 
-async fn open_console(options: &Options, demo: bool) -> Result<Exit> {
-    let folder = if demo { None } else { Some(options.project()?) };
+async fn open_console(
+    options: &Options,
+    asked: &[args::Console],
+    opening: Opening,
+) -> Result<Exit> {
     if !std::io::stdin().is_terminal() || !std::io::stdout().is_terminal() {
+        if opening == Opening::Stack {
+            options.project()?;
+        }
         let advice = "`trueup status` prints the state, and `trueup --help` lists the commands";
         return Err(Error::Invalid(format!("the console needs a terminal; {advice}")));
     }
-    let stop = signals::stop_requests(false).map_err(failed)?;
-    match folder {
-        Some(folder) => {
-            console::run(
-                Stack::create(&folder).await?,
-                options.limits(),
-                console::Opening::Stack,
-                &stop,
-            )
-            .await?;
+    let mut settings = Settings::load(asked.iter().find_map(|asked| asked.theme))?;
+    settings.read_only |= asked.iter().any(|asked| asked.read_only);
+    settings.mouse |= asked.iter().any(|asked| asked.mouse);
+    let (limits, stop) = (options.limits(), signals::stop_requests(false).map_err(failed)?);
+    match opening {
+        Opening::Stack => {
+            console::run(&options.folder()?, limits, settings, opening, &stop).await?;
         }
-        None => demo::run(options.limits(), &stop).await?,
+        Opening::Demo => demo::run(limits, settings, &stop).await?,
     }
     Ok(Exit::Done)
 }

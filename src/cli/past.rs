@@ -2,8 +2,8 @@
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
-    model::{Difference, Outcome, Verb, fields, text},
-    ops::{self, Event, Result, Standing, Tone, What},
+    model::{Difference, fields, text},
+    ops::{self, Event, Result, Tone},
 };
 
 /// Rows in the table, unless more are asked for.
@@ -37,24 +37,9 @@ fn edit(edit: &Difference) -> String {
 }
 
 fn row(event: &Event) -> (Tone, Vec<String>) {
-    let (tone, outcome) = match event.outcome {
-        Standing::Running => (Tone::Busy, "running"),
-        Standing::Interrupted => (Tone::Warning, "interrupted"),
-        Standing::Ended(Outcome::Done | Outcome::Differs) => (Tone::Plain, "done"),
-        Standing::Ended(Outcome::Cancelled) => (Tone::Warning, "cancelled"),
-        Standing::Ended(Outcome::Failed) => (Tone::Bad, "failed"),
-        Standing::Ended(Outcome::Undecided) => (Tone::Bad, "undecided"),
-    };
-    let rotated = event.rotated.iter().map(|name| format!("secret {name} rotated"));
-    let changed = text::listed(event.edits.iter().map(edit).chain(rotated));
-    let what = match event.what {
-        What::Created => Some("created".to_owned()),
-        What::Deleted => Some("deleted".to_owned()),
-        What::Changed if event.author.verb == Verb::Restart => Some("restarted".to_owned()),
-        What::Changed if changed.is_empty() => Some("the same spec".to_owned()),
-        What::Changed => Some(changed),
-        What::Steps => None,
-    };
+    let (tone, outcome) = event.outcome.look();
+    let what = Some(text::listed(event.edits.iter().map(edit).chain(event.remarks())));
+    let what = what.filter(|what| !what.is_empty());
     let message = event.message.iter().map(|message| text::shorten(message, 100));
     let cells = vec![
         event.revision.map_or("-".to_owned(), |revision| revision.to_string()),

@@ -8,7 +8,7 @@ use super::{
     operation, output,
 };
 use crate::{
-    model::text::{counted, root_cause},
+    model::text::root_cause,
     ops::{
         Error, Request, Result, Stack, Tone,
         state::{self, Finding},
@@ -68,11 +68,7 @@ async fn verify(options: &Options, file: Option<&Path>) -> Result<Exit> {
         output::json(&report);
     } else {
         report.faults.iter().for_each(|fault| output::line(Tone::Bad, &format!("✗ {fault}")));
-        let faults =
-            if report.ok { "no faults".to_owned() } else { counted(report.faults.len(), "fault") };
-        let (records, resources) =
-            (counted(report.records, "record"), counted(report.resources, "resource"));
-        output::line(Tone::Plain, &format!("verify: {records}, {resources}, {faults}"));
+        output::line(Tone::Plain, &format!("verify: {}", report.tally()));
     }
     Ok(if report.ok { Exit::Done } else { Exit::Failed })
 }

@@ -1,11 +1,23 @@
 //! The terminal UI.
 //!
 //! Keys, store updates and replies arrive on one ordered channel. [`Console::update`] changes the
-//! state and returns effects, [`effects`] does all the I/O, and drawing changes nothing.
+//! state and returns effects, and drawing changes nothing.
+//!
+//! | module | job |
+//! | --- | --- |
+//! | [`update`] | from a message to the handler that it is for |
+//! | [`commands`] | the one table behind keys, footer, help, palette and the read-only gate |
+//! | [`actions`] | what each command does to the state |
+//! | [`view`] | from the state to a frame |
+//! | [`state`] | all that the console knows |
+//! | [`effects`], [`terminal`] | all of the I/O |
+//! | [`settings`] | the operator's keys, commands and theme |
 
 mod actions;
 mod commands;
 mod effects;
+mod fuzzy;
+mod settings;
 mod state;
 mod terminal;
 #[cfg(test)]
@@ -13,24 +25,32 @@ mod tests;
 mod update;
 mod view;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+pub use settings::{Settings, ThemeName};
 pub use terminal::restore as restore_terminal;
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout_at},
+};
 use tokio_util::sync::CancellationToken;
 
-use self::{effects::Effects, state::Console, update::Message};
+use self::{effects::Effects, state::Console, terminal::Screen, update::Message};
 use crate::{
     engine::Limits,
     model::text::root_cause,
-    ops::{Error, Result, Stack},
-    os::clock,
-    store::{State, keys},
+    ops::{Error, Result},
+    os::{self, Folder, clock},
+    providers::Kinds,
 };
 
 /// Between frames while something moves on the screen, and while only ages do.
 const ANIMATED: Duration = Duration::from_millis(80);
 const STILL: Duration = Duration::from_secs(1);
+/// Between frames at the least, unless the operator has done something.
+const FRAME: Duration = Duration::from_millis(16);
+/// Whoever has more to tell than this waits, so a stalled terminal fills no memory.
+const BACKLOG: usize = 64;
 
 /// Set to make the console panic after its first frame, which shows that the terminal survives that.
 const PANIC_ON_PURPOSE: &str = "TRUEUP_DEBUG_PANIC";
@@ -43,44 +63,48 @@ pub enum Opening {
 }
 
 pub async fn run(
-    stack: Stack,
+    folder: &Folder,
     limits: Limits,
+    settings: Settings,
     opening: Opening,
     stop: &CancellationToken,
 ) -> Result<()> {
     let failed = |error| Error::Failed(format!("the terminal: {}", root_cause(&error)));
-    let state = State::load(&*stack.store, &keys::everything()).await?;
-    let (sender, mut messages) = mpsc::unbounded_channel();
-    let mut effects = Effects::new(stack.clone(), limits, sender.clone(), state.revision);
-    let mut console =
-        Console::new(&stack.folder, stack.kinds.clone(), state, opening, clock::now());
-    let mut screen = terminal::Screen::enter(sender).map_err(failed)?;
+    // Each step in flight holds a few files open.
+    os::process::raise_file_limit();
+    let (sender, mut messages) = mpsc::channel(BACKLOG);
+    let screen = Screen::take(sender.clone(), settings.mouse, stop).map_err(failed)?;
+    let mut effects = Effects::start(folder, limits, screen.clone(), sender);
+    let kinds = Arc::new(Kinds::new(folder));
+    let mut console = Console::new(folder, kinds, settings, opening, clock::now());
 
-    let mut arrived = vec![Message::Opened];
+    let (mut arrived, mut drawn) = (vec![Message::Opened], None::<Instant>);
     let shown = loop {
         console.now = clock::now();
-        match screen.size() {
-            Ok(size) => console.size = size,
-            Err(error) => break Err(error),
-        }
-        for message in arrived.drain(..) {
+        console.size = Screen::size().unwrap_or(console.size);
+        let is_urgent = arrived.iter().any(Message::is_input);
+        for message in arrived.drain(..).chain([Message::Tick]) {
             console.update(message).into_iter().for_each(|effect| effects.carry_out(effect));
         }
         if console.quitting {
             break Ok(());
         }
-        if let Err(error) = screen.draw(&console) {
-            break Err(error);
+        let mut next = drawn.map_or_else(Instant::now, |drawn| drawn + FRAME);
+        if is_urgent || next <= Instant::now() {
+            if let Err(error) = screen.show(|| view::draw(&console)) {
+                break Err(error);
+            }
+            assert!(std::env::var_os(PANIC_ON_PURPOSE).is_none(), "{PANIC_ON_PURPOSE} is set");
+            let pause = if console.is_animated() { ANIMATED } else { STILL };
+            next = *drawn.insert(Instant::now()) + pause;
         }
-        assert!(std::env::var_os(PANIC_ON_PURPOSE).is_none(), "{PANIC_ON_PURPOSE} is set");
-        let pause = if console.is_animated() { ANIMATED } else { STILL };
-        match stop.run_until_cancelled(timeout(pause, messages.recv_many(&mut arrived, 4096))).await
-        {
-            Some(_) => arrived.push(Message::Tick),
-            None => break Ok(()),
+        let waited = timeout_at(next, messages.recv_many(&mut arrived, BACKLOG));
+        if stop.run_until_cancelled(waited).await.is_none() {
+            break Ok(());
         }
     };
-    drop(screen);
+    drop(messages);
+    screen.close();
     effects.wind_down().await;
-    shown.map_err(failed)
+    shown.or_else(|error| if terminal::is_gone(&error) { Ok(()) } else { Err(failed(error)) })
 }

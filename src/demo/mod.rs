@@ -11,21 +11,21 @@ use tokio_util::sync::CancellationToken;
 
 use self::keeper::Keeper;
 use crate::{
-    console::{self, Opening},
+    console::{self, Opening, Settings},
     engine::Limits,
     model::text::root_cause,
-    ops::{Error, Result, Stack},
+    ops::{Error, Result},
     os::{Folder, files},
 };
 
 const MANIFEST: &str = include_str!("../../assets/demo.toml");
 
-pub async fn run(limits: Limits, stop: &CancellationToken) -> Result<()> {
+pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -> Result<()> {
     let failed = |error| Error::Failed(format!("the demo's folder: {}", root_cause(&error)));
     let (keeper, folder) = Keeper::start().await.map_err(failed)?;
     let shown = async {
         furnish(&folder).map_err(failed)?;
-        console::run(Stack::create(&folder).await?, limits, Opening::Demo, stop).await
+        console::run(&folder, limits, settings, Opening::Demo, stop).await
     };
     let shown = shown.await;
     keeper.clear_away().await.map_err(failed).and(shown)

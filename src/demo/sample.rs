@@ -2,9 +2,11 @@
 
 use std::{
     convert::Infallible,
-    env, fs, io,
+    env, fs,
+    io::{self, Write},
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -15,12 +17,13 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 
 use crate::{
-    model::Span,
+    model::{Span, text},
     os::{self, files},
     providers::service,
 };
 
 const LARGEST_DOCUMENT: usize = 1 << 20;
+const HEALTH: &str = "/health";
 
 #[derive(clap::Subcommand)]
 pub enum Sample {
@@ -47,6 +50,7 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
         fs::create_dir_all(data)?;
     }
     let listener = os::port::socket_for(service::endpoint(port))?.listen(1024)?;
+    log(&format!("listening on port {port}"));
     let sample = Arc::new(sample);
     loop {
         let (stream, _) = listener.accept().await?;
@@ -54,9 +58,16 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
         let handle = service_fn(move |request| {
             let sample = sample.clone();
             async move {
+                let (asked, begun) =
+                    (format!("{} {}", request.method(), request.uri()), Instant::now());
                 let (status, body) = sample.answer(request).await.unwrap_or_else(|error| {
                     (StatusCode::INTERNAL_SERVER_ERROR, error.to_string().into())
                 });
+                if !asked.ends_with(HEALTH) {
+                    let colour = if status.is_success() { 32 } else { 31 };
+                    let took = text::brief(begun.elapsed());
+                    log(&format!("\x1b[{colour}m{}\x1b[m {asked} in {took}", status.as_u16()));
+                }
                 let mut reply = Response::new(Full::<Bytes>::from(body));
                 *reply.status_mut() = status;
                 Ok::<_, Infallible>(reply)
@@ -66,10 +77,14 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
     }
 }
 
+fn log(line: &str) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
 impl Sample {
     async fn answer(&self, request: Request<Incoming>) -> io::Result<(StatusCode, Vec<u8>)> {
         match self {
-            _ if request.uri().path() == "/health" => Ok((StatusCode::OK, "ok\n".into())),
+            _ if request.uri().path() == HEALTH => Ok((StatusCode::OK, "ok\n".into())),
             Self::Web { greeting } => {
                 let delay =
                     request.uri().path().strip_prefix("/slow/").and_then(|it| it.parse().ok());

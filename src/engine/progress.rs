@@ -52,7 +52,8 @@ impl Progress {
     }
 
     pub fn advance(&self) {
-        self.edit(|operation| operation.stage.iter_mut().for_each(|stage| stage.done += 1));
+        let advance = |stage: &mut Stage| stage.done = stage.total.min(stage.done + 1);
+        self.edit(|operation| operation.stage.iter_mut().for_each(advance));
     }
 
     pub fn start(&self, address: &Address, action: Action) {

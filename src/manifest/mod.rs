@@ -4,13 +4,14 @@ mod mistake;
 mod parse;
 mod propose;
 pub mod relations;
+pub mod table;
 #[cfg(test)]
 mod tests;
 
 use std::{collections::BTreeMap, fs, io};
 
 pub use mistake::{Mistake, Mistakes};
-pub use parse::value as parse_value;
+pub use parse::{record as parse_record, value as parse_value};
 
 use crate::{
     model::{Address, text::root_cause},

@@ -54,22 +54,44 @@ fn json(value: &Spanned<DeValue>, depth: usize) -> Result<Value, (usize, &'stati
     })
 }
 
-pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, Mistakes> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    let (document, errors) = DeTable::parse_recoverable(text);
-    let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
-    let mut reader = Reader { folder, newlines, mistakes: Vec::new() };
-    for error in &errors {
-        let line = error.span().map(|span| reader.line(span.start));
-        // One slip can upset the parser several times over.
-        if reader.mistakes.iter().all(|earlier| earlier.line != line) {
-            reader.mistakes.push(Mistake {
-                line,
-                subject: None,
-                message: error.message().to_owned(),
-            });
+/// The one table in `text`, which has to be that of `address`. It is checked by itself.
+pub fn record(
+    text: &str,
+    folder: &Folder,
+    kind: &dyn Kind,
+    address: &Address,
+) -> Result<Fields, Mistakes> {
+    let (document, mut reader) = Reader::parse(text, folder);
+    let tables: Vec<_> = (document.get_ref().iter())
+        .flat_map(|(key, section)| match section.get_ref().as_table() {
+            Some(named) if key.get_ref() == kind.name() => named.iter().collect(),
+            _ => vec![(key, section)],
+        })
+        .collect();
+    match tables[..] {
+        _ if !reader.mistakes.is_empty() => {}
+        [(name, table)] if name.get_ref() == address.name() => {
+            if let Some((_, checked)) = reader.record(kind, name, table) {
+                if checked.problems.is_empty() {
+                    return Ok(kind.completed(checked.spec));
+                }
+                for problem in &checked.problems {
+                    let (at, _) = locate(table, &problem.path, name.span().start);
+                    reader.note(at, &problem.subject(address), &problem.message);
+                }
+            }
+        }
+        _ => {
+            let message = format!("it has to hold the table [{address}], and no other");
+            reader.mistakes.push(Mistake { line: None, subject: None, message });
         }
     }
+    reader.mistakes.sort();
+    Err(Mistakes(reader.mistakes))
+}
+
+pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, Mistakes> {
+    let (document, mut reader) = Reader::parse(text, folder);
     let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
 
     let mut manifest =
@@ -114,7 +136,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
         }
         // After a syntax error, what seems to be missing may only have been unreadable.
         let (at, present) = locate(table, &problem.path, start);
-        if errors.is_empty()
+        if unreadable.is_empty()
             || (present
                 && !problem.message.starts_with("there is no")
                 && !unreadable.contains(&Some(reader.line(at))))
@@ -156,7 +178,24 @@ struct Reader<'a> {
     mistakes: Vec<Mistake>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    /// As much of the document as can be read, and a reader that knows of the rest.
+    fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let (document, errors) = DeTable::parse_recoverable(text);
+        let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut reader = Self { folder, newlines, mistakes: Vec::new() };
+        for error in &errors {
+            let line = error.span().map(|span| reader.line(span.start));
+            // One slip can upset the parser several times over.
+            if reader.mistakes.iter().all(|earlier| earlier.line != line) {
+                let message = error.message().to_owned();
+                reader.mistakes.push(Mistake { line, subject: None, message });
+            }
+        }
+        (document, reader)
+    }
+
     fn line(&self, offset: usize) -> usize {
         self.newlines.partition_point(|&newline| newline < offset) + 1
     }

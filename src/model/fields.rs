@@ -72,6 +72,11 @@ pub fn diff(from: &Fields, to: &Fields) -> Vec<Difference> {
     found
 }
 
+/// Every value, under its dotted name.
+pub fn flatten(fields: &Fields) -> Fields {
+    diff(&Fields::new(), fields).into_iter().filter_map(|it| Some((it.field, it.to?))).collect()
+}
+
 fn diff_under(prefix: &str, from: &Fields, to: &Fields, found: &mut Vec<Difference>) {
     let empty = Fields::new();
     for key in from.keys().chain(to.keys()).collect::<BTreeSet<_>>() {
@@ -113,6 +118,37 @@ pub fn merge(base: &Fields, edited: &Fields, live: &Fields) -> Fields {
         set(&mut merged, &[key], value);
     }
     merged
+}
+
+/// A field that two sides have each changed from the same base, in different ways.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clash {
+    pub path: Vec<String>,
+    pub base: Option<Value>,
+    pub mine: Option<Value>,
+    pub theirs: Option<Value>,
+}
+
+/// Where [`merge`] would carry a change of mine over one of theirs.
+pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
+    let (empty, mut found) = (Fields::new(), Vec::new());
+    for key in base.keys().chain(mine.keys()).collect::<BTreeSet<_>>() {
+        let [old, new, live] = [base, mine, theirs].map(|side| side.get(key));
+        if old == new || live == old || live == new {
+            continue;
+        }
+        if let (Some(old), Some(new), Some(Value::Object(live))) =
+            (table(old, &empty), table(new, &empty), live)
+        {
+            let under =
+                |inner: Clash| Clash { path: [vec![key.clone()], inner.path].concat(), ..inner };
+            found.extend(clashes(old, new, live).into_iter().map(under));
+        } else {
+            let [base, mine, theirs] = [old, new, live].map(Option::<&Value>::cloned);
+            found.push(Clash { path: vec![key.clone()], base, mine, theirs });
+        }
+    }
+    found
 }
 
 /// Stored JSON has to be readable again, inside whatever holds it, and its parser goes only so deep.
@@ -252,6 +288,17 @@ mod tests {
         assert_eq!(merge(&base, &Fields::new(), &base), Fields::new());
         let live = of(&json!({"env": {"A": "1", "B": "2"}}));
         assert_eq!(merge(&base, &Fields::new(), &live), of(&json!({"env": {"B": "2"}})));
+    }
+
+    #[test]
+    fn only_different_changes_to_one_field_clash() {
+        let base =
+            of(&json!({"a": 1, "b": 1, "env": {"A.x": "1", "B": "1"}, "health": {"tcp": true}}));
+        let mine =
+            of(&json!({"a": 2, "b": 2, "env": {"A.x": "2", "B": "1"}, "health": {"tcp": false}}));
+        let theirs = of(&json!({"a": 2, "b": 1, "c": 3, "env": {"A.x": "3", "B": "3"}}));
+        let paths: Vec<_> = clashes(&base, &mine, &theirs).into_iter().map(|it| it.path).collect();
+        assert_eq!(paths, [vec!["env", "A.x"], vec!["health"]]);
     }
 
     fn drifted(wanted: &Value, found: &Value) -> Vec<String> {

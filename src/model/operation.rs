@@ -15,6 +15,9 @@ pub struct Operation {
     pub actor: String,
     pub started: Timestamp,
     pub stage: Option<Stage>,
+    /// The records for which it waits on the agent, whose steps on them are its doing.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub follows: Vec<Address>,
     /// Steps that are running or waiting.
     pub active: Vec<StepReport>,
     /// The latest steps to finish, oldest first.
@@ -35,6 +38,7 @@ impl Operation {
             actor,
             started,
             stage: None,
+            follows: Vec::new(),
             active: Vec::new(),
             recent: VecDeque::new(),
             logged: 0,
@@ -65,6 +69,7 @@ pub enum Verb {
     Reconcile,
     Check,
     Rollback,
+    Retry,
     Import,
     Resolve,
     Forget,
@@ -84,6 +89,7 @@ impl Verb {
                 | Self::Destroy
                 | Self::Reconcile
                 | Self::Rollback
+                | Self::Retry
         )
     }
 
@@ -101,6 +107,7 @@ impl Verb {
             Self::Reconcile => "reconcile",
             Self::Check => "check",
             Self::Rollback => "rollback",
+            Self::Retry => "retry",
             Self::Import => "import",
             Self::Resolve => "resolve",
             Self::Forget => "forget",

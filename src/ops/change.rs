@@ -5,17 +5,17 @@ use std::{collections::BTreeSet, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    Edit, Error, Guard, Preview, Question, Result, Summary, edit,
+    Edit, Error, Guard, Result, Summary, edit,
     follow::{Follower, Until},
-    history, lookup, records,
+    history, lookup, records, review,
     run::Run,
+    scaling,
     secrets::Sealer,
 };
 use crate::{
-    engine::{Method, Plan, PlanError, Step, identity},
-    model::{Action, Address, Ask, Fields, Record, Revision, TargetReport, fields, text},
+    model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
     os::clock,
-    providers::{Checked, Kind, route, service},
+    providers::{Checked, route, service},
     store::{State, Stored, Txn, keys},
 };
 
@@ -57,14 +57,16 @@ async fn change_at(
         none if none.is_empty() => "unchanged".to_owned(),
         changed => text::listed(changed.into_iter().map(|difference| difference.field)),
     };
-    let message = match edit {
-        Edit::Scale(_) => {
+    let message = match (edit, edit.verb()) {
+        (_, Verb::Scale) => {
             format!("{address} {} → {}", service::count(&earlier), service::count(&after.spec))
         }
-        Edit::Start | Edit::Stop | Edit::Restart(None) => address.to_string(),
-        Edit::Restart(Some(index)) => address.with_part(index).to_string(),
-        Edit::Set(_) => format!("{address} {changed}"),
-        Edit::Restore(revision, _) => format!("{address} as at revision {revision}: {changed}"),
+        (Edit::Restart(Some(index)), _) => address.with_part(index).to_string(),
+        (Edit::Restore(revision, _), _) => {
+            format!("{address} as at revision {revision}: {changed}")
+        }
+        (_, Verb::Set) => format!("{address} {changed}"),
+        _ => address.to_string(),
     };
     run.describe(message.clone());
     run.announce();
@@ -74,14 +76,15 @@ async fn change_at(
         after: Some((&after).into()),
         ..Summary::default()
     };
-    if matches!(edit, Edit::Scale(_)) && service::is_stopped(&after.spec) {
+    if edit.verb() == Verb::Scale && service::is_stopped(&after.spec) {
         summary.warnings.push(format!(
             "{address} is stopped; the count takes effect on `trueup start {}`",
             address.name()
         ));
     }
-    let written = before.is_none_or(|before| before.revision != after.revision);
-    converge(run, &after, written, edit, &mut summary).await.map_err(Error::after_commit)?;
+    converge(run, before.as_ref(), &after, edit, &mut summary)
+        .await
+        .map_err(Error::after_commit)?;
     Ok(summary)
 }
 
@@ -134,10 +137,10 @@ async fn commit(
             kind.gather(&mut after)
                 .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
         }
-        if stored.is_some() && !confirmed {
-            confirmed = confirm_step(run, kind, edit, &state, before, &after).await?;
-        }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
+        if !confirmed {
+            confirmed = review::confirm(run, kind, edit, &state, &after).await?;
+        }
         let mut batch =
             records::write(&state, &[(address.clone(), Some(after.clone()))].into(), &run.author());
         batch.txn.append(txn);
@@ -171,73 +174,35 @@ async fn seal(run: &Run<'_>, checked: &Checked, record: &mut Record, txn: &mut T
     Ok(())
 }
 
-/// Refuses to replace what is protected, and asks before it loses a change made by hand or a whole
-/// thing. Tells whether it has asked.
-async fn confirm_step(
-    run: &Run<'_>,
-    kind: &dyn Kind,
-    edit: &Edit,
-    state: &State,
-    before: &Record,
-    after: &Record,
-) -> Result<bool> {
-    let (address, Some(editor)) = (&before.address, kind.editor()) else { return Ok(false) };
-    let [from, to] = [before, after].map(|record| kind.inputs(&record.spec));
-    if identity::substance(editor, &from) == identity::substance(editor, &to) {
-        return Ok(false);
-    }
-    let method = identity::method(editor, &from, &to);
-    // Only `set` can say in so many words that the protection is to go.
-    let is_protected =
-        after.is_protected() || (before.is_protected() && matches!(edit, Edit::Restore(..)));
-    let owned = state.entry(address).filter(|entry| !entry.external);
-    let replaces = method != Method::Update
-        && owned.is_some_and(|own| own.owns.is_some() || !after.is_external());
-    if is_protected && replaces {
-        return Err(PlanError::Protected(address.clone()).into());
-    }
-    let prompt = if replaces && method == Method::DeleteFirst && editor.identity(&to).is_none() {
-        format!("Delete {address}, and make it anew?")
-    } else if owned
-        .and_then(|own| state.observation(own))
-        .is_some_and(|seen| !seen.drift().is_empty())
-    {
-        format!("Overwrite the changes made by hand to {address}?")
-    } else {
-        return Ok(false);
-    };
-    let action = if replaces { Action::Replace } else { Action::Update };
-    let mut step = Step::of_record(address, action, fields::diff(&before.spec, &after.spec));
-    step.delete_first = method == Method::DeleteFirst;
-    run.confirm(Question { prompt, preview: Preview::new(&Plan::default(), vec![step]) })
-        .await
-        .map(|()| true)
-}
-
 async fn converge(
     run: &Run<'_>,
+    before: Option<&Stored<Record>>,
     record: &Stored<Record>,
-    written: bool,
     edit: &Edit,
     summary: &mut Summary,
 ) -> Result<()> {
     let address = &record.address;
+    let written = before.is_none_or(|before| before.revision != record.revision);
     let mut scope = BTreeSet::from([address.clone()]);
-    let mut newest = records::referrers(run.store(), &scope).await?;
-    let routes: Vec<_> =
-        newest.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
+    let mut routes = records::referrers(run.store(), &scope).await?;
+    routes.retain(|other| other.kind() == route::KIND);
     // A count is nobody's input, so only other changes have dependents to bring up to date.
-    while !newest.is_empty() && !edit.is_count() {
-        scope.extend(newest.iter().cloned());
-        newest = &records::referrers(run.store(), &newest).await? - &scope;
+    if !edit.is_count() {
+        scope = records::with_referrers(run.store(), scope).await?;
     }
-    let follower = Follower::start(run, &scope.iter().chain(&routes).cloned().collect()).await?;
+    let outdated = if edit.is_count() { 0 } else { scaling::outdated(run.stack, record).await? };
+    let measure = before.and_then(|before| scaling::measure(before, record, outdated));
+    let counted = measure.map(|(action, total)| {
+        run.progress.stage(total as usize);
+        (address.clone(), action)
+    });
+    let follower = Follower::counting(run, &(&scope | &routes), counted).await?;
     if run.stack.kinds.is_delegated(address) {
         let until = if edit.is_count() { Until::Counted } else { Until::Settled };
         // Without a write, the agent's last report may be from before a crash or a reboot.
-        let ask = match edit {
-            Edit::Scale(_) => Ask::Look,
-            Edit::Start | Edit::Stop => Ask::Retry,
+        let ask = match edit.verb() {
+            Verb::Scale => Ask::Look,
+            Verb::Start | Verb::Stop => Ask::Retry,
             _ => Ask::Resume,
         };
         let revision = if written { record.revision } else { follower.ask([address], ask).await? };
@@ -279,7 +244,7 @@ async fn converge(
 }
 
 /// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
-async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
+pub async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
     let mut ranges: Vec<_> = scope.iter().flat_map(keys::about).collect();
     let records = State::load(run.store(), &ranges).await?.records;
     let needs: BTreeSet<_> =

@@ -1,10 +1,10 @@
 //! Where a record stands, in a word, from all that the store knows of it.
 
-use super::Tone;
+use super::{Tone, instances};
 use crate::{
-    engine::{self, Providers, identity, resolve},
-    model::{Action, Address, Entry, Observation, Phase, text::listed},
-    providers::{Kinds, route, service},
+    engine::{self, Editor, Insight, Providers, identity, resolve},
+    model::{Action, Address, Entry, InFlight, Observation, Phase, ProcessState, text::listed},
+    providers::{Kinds, balancer, route, service},
     store::State,
 };
 
@@ -20,6 +20,8 @@ pub enum Condition {
     Drifted(String),
     Unknown(String),
     Unhealthy(String),
+    /// It is applied, and not all of its processes are healthy.
+    Degraded(String),
     Interrupted,
     /// Interrupted, where no read can tell what the step did. It holds what to do about that.
     Undecided(String),
@@ -29,13 +31,40 @@ pub enum Condition {
     Failed(String),
 }
 
-/// What the operator has to do about the entry's step, where only they can settle it.
-pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
+/// A step whose owner died.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interruption {
+    pub step: InFlight,
+    /// Where no read can tell what it did: why not, and the output that a create has to be given.
+    pub unreadable: Option<(&'static str, Option<&'static str>)>,
+}
+
+impl Interruption {
+    pub fn at(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
+        let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
+        let unreadable = match editor.insight(&entry) {
+            Insight::None { why, needs } => {
+                engine::decision_needed(editor, &entry).and(Some((why, needs)))
+            }
+            _ => None,
+        };
+        Some(Self { step: entry.step?, unreadable })
+    }
+}
+
+/// An interrupted entry, as its editor would try to read it.
+fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dyn Editor, Entry)> {
     let provider = kinds.provider(entry.address.kind());
     let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
     let record = state.records.get(&entry.address);
     let wanted = record.and_then(|record| resolve::inputs(provider, record, state).ok());
-    engine::decision_needed(editor, &identity::with_means(editor, entry, wanted.as_ref()))
+    Some((editor, identity::with_means(editor, entry, wanted.as_ref())))
+}
+
+/// What the operator has to do about the entry's step, where only they can settle it.
+pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
+    let (editor, entry) = cut_off(kinds, state, entry)?;
+    engine::decision_needed(editor, &entry)
 }
 
 impl Condition {
@@ -44,6 +73,20 @@ impl Condition {
             Self::delegated(state, address)
         } else {
             Self::edited(kinds, state, address)
+        }
+    }
+
+    /// The same, with the health of its processes as the agent last reported it.
+    pub fn with_health(kinds: &Kinds, state: &State, address: &Address) -> Self {
+        let condition = Self::of(kinds, state, address);
+        if condition != Self::InSync || ![service::KIND, balancer::KIND].contains(&address.kind()) {
+            return condition;
+        }
+        let mut all = instances(state, address);
+        all.retain(|instance| instance.process.is_some() || instance.reason.is_some());
+        match all.iter().filter(|instance| instance.state != ProcessState::Healthy).count() {
+            0 => condition,
+            down => Self::Degraded(format!("{down} of {} not healthy", all.len())),
         }
     }
 
@@ -126,6 +169,7 @@ impl Condition {
             Self::Drifted(_) => "drifted",
             Self::Unknown(_) => "unknown",
             Self::Unhealthy(_) => "unhealthy",
+            Self::Degraded(_) => "degraded",
             Self::Interrupted => "interrupted",
             Self::Undecided(_) => "undecided",
             Self::Undeleted => "undeleted",
@@ -140,6 +184,7 @@ impl Condition {
             | Self::Drifted(why)
             | Self::Unknown(why)
             | Self::Unhealthy(why)
+            | Self::Degraded(why)
             | Self::Undecided(why)
             | Self::Failed(why) => Some(why),
             Self::NoTargets => Some("it names no balancer"),
@@ -164,6 +209,7 @@ impl Condition {
             | Self::NoTargets
             | Self::Waiting(_)
             | Self::Drifted(_)
+            | Self::Degraded(_)
             | Self::Unknown(_) => Tone::Warning,
             Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
                 Tone::Bad

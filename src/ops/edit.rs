@@ -7,7 +7,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Error, Result, Stack, records};
+use super::{Draft, Error, Result, Stack, records};
 use crate::{
     engine::graph,
     manifest::{self, relations},
@@ -26,6 +26,9 @@ pub enum Edit {
     Set(Vec<Assignment>),
     /// The whole spec, as it was at an earlier revision.
     Restore(Revision, Fields),
+    Merge(Draft),
+    /// The record stays as it is, and what has failed of it is tried again.
+    Retry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +36,6 @@ pub enum Count {
     To(u32),
     /// Applied to whatever the count is when the write succeeds.
     By(i64),
-    /// The same, from someone who has not been asked whether they mean to stop every instance.
-    Nudge(i64),
 }
 
 impl FromStr for Count {
@@ -91,19 +92,21 @@ impl Edit {
             Self::Start => Verb::Start,
             Self::Stop => Verb::Stop,
             Self::Restart(_) => Verb::Restart,
-            Self::Set(_) => Verb::Set,
+            Self::Merge(draft) if draft.as_count().is_some() => Verb::Scale,
+            Self::Set(_) | Self::Merge(_) => Verb::Set,
+            Self::Retry => Verb::Retry,
             Self::Restore(..) => Verb::Rollback,
         }
     }
 
     /// The kind that it is for, unless it is for any.
     pub fn kind(&self) -> Option<&'static str> {
-        (!matches!(self, Self::Set(_) | Self::Restore(..))).then_some(service::KIND)
+        (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
     }
 
     /// Whether it changes only how many instances run.
     pub(super) fn is_count(&self) -> bool {
-        matches!(self, Self::Scale(_) | Self::Start | Self::Stop)
+        matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
     }
 
     /// The record's spec with this edit made, checked by itself.
@@ -120,20 +123,15 @@ impl Edit {
             Self::Start => set("state", "running".into()),
             Self::Stop => set("state", "stopped".into()),
             Self::Scale(Count::To(count)) => set("instances", (*count).into()),
-            Self::Scale(count @ (Count::By(step) | Count::Nudge(step))) => {
-                match i64::from(service::count(&record.spec)) {
-                    now if now + step <= 0 && matches!(count, Count::Nudge(_)) => {
-                        return Err(Error::Conflict(format!("{address} is down to {now} already")));
-                    }
-                    now if now + step < 0 => {
-                        return Err(Error::Invalid(format!(
-                            "{address} has a count of {now}, so it cannot go down by {}",
-                            -step
-                        )));
-                    }
-                    now => set("instances", (now + step).into()),
+            Self::Scale(Count::By(step)) => match i64::from(service::count(&record.spec)) {
+                now if now + step < 0 => {
+                    return Err(Error::Invalid(format!(
+                        "{address} has a count of {now}, so it cannot go down by {}",
+                        -step
+                    )));
                 }
-            }
+                now => set("instances", (now + step).into()),
+            },
             Self::Restart(_) if service::desired(&record.spec) == 0 => {
                 let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
                 return Err(Error::Invalid(format!(
@@ -147,7 +145,8 @@ impl Edit {
                     address.with_part(service::count(&record.spec) - 1)
                 )));
             }
-            Self::Restart(_) => {}
+            Self::Restart(_) | Self::Retry => {}
+            Self::Merge(draft) => spec = draft.onto(record)?,
             Self::Restore(_, earlier) => spec.clone_from(earlier),
             Self::Set(assignments) => {
                 assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;

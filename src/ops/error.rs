@@ -1,5 +1,6 @@
 //! Why an operation could not go on. Each case has its own exit code.
 
+use super::Collision;
 use crate::{engine::PlanError, manifest::Mistakes, store::StoreError};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -20,6 +21,8 @@ pub enum Error {
     /// A record is not what the caller expected. Nothing was changed.
     #[error("conflict: {0}; nothing was changed")]
     Conflict(String),
+    #[error(transparent)]
+    Collision(#[from] Box<Collision>),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error("{0}")]

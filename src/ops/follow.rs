@@ -20,6 +20,8 @@ use crate::{
 
 /// How often someone who waits makes sure that there still is an agent.
 const SUMMON_EVERY: Duration = Duration::from_millis(500);
+/// Of the records that an operation follows, since it is stored anew with each step.
+const MOST_NAMED: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
@@ -50,12 +52,22 @@ impl Drop for Follower<'_> {
 impl<'a> Follower<'a> {
     /// Passes on the agent's steps for the records in `scope`, as if they were the operation's own.
     pub async fn start(run: &'a Run<'a>, scope: &BTreeSet<Address>) -> Result<Self> {
+        Self::counting(run, scope, None).await
+    }
+
+    /// Also advances the operation's progress with each step of this kind on this record's parts.
+    pub async fn counting(
+        run: &'a Run<'a>,
+        scope: &BTreeSet<Address>,
+        counted: Option<(Address, Action)>,
+    ) -> Result<Self> {
         let kinds = &run.stack.kinds;
         let scope: BTreeSet<_> =
             scope.iter().filter(|address| kinds.is_delegated(address)).cloned().collect();
         if scope.is_empty() {
             return Ok(Self { run, view: watch::channel(View::default()).1, task: None });
         }
+        run.progress.edit(|own| own.follows = scope.iter().take(MOST_NAMED).cloned().collect());
         let mut ranges = keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS]);
         ranges.extend(keys::of_kinds(kinds.delegated()));
         let state = State::load(run.store(), &ranges).await?;
@@ -63,6 +75,7 @@ impl<'a> Follower<'a> {
         let mut relay = Relay {
             progress: run.progress.clone(),
             scope,
+            counted,
             seen: BTreeMap::new(),
             active: BTreeSet::new(),
         };
@@ -233,6 +246,7 @@ impl Delegate for Follower<'_> {
 struct Relay {
     progress: Progress,
     scope: BTreeSet<Address>,
+    counted: Option<(Address, Action)>,
     /// How many of each agent's finished steps have been passed on.
     seen: BTreeMap<Id, usize>,
     /// The steps that have been passed on as begun, or as waiting.
@@ -268,6 +282,11 @@ impl Relay {
             }
             for step in fresh {
                 self.progress.relay(step);
+                if matches!(step.state, StepState::Done | StepState::Warned)
+                    && self.counted == Some((step.address.root(), step.action))
+                {
+                    self.progress.advance();
+                }
             }
         }
         self.active = active;

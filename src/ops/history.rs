@@ -4,10 +4,10 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Result, Stack, lookup};
+use super::{Error, Result, Stack, Tone, lookup};
 use crate::{
     model::{
-        Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision,
+        Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision, Verb,
         Verdict, fields, text,
     },
     providers::service,
@@ -74,6 +74,36 @@ pub struct Event {
     pub spec: Option<Fields>,
     pub outcome: Standing,
     pub message: Option<String>,
+}
+
+impl Standing {
+    pub fn look(self) -> (Tone, &'static str) {
+        match self {
+            Self::Running => (Tone::Busy, "running"),
+            Self::Interrupted => (Tone::Warning, "interrupted"),
+            Self::Ended(Outcome::Done | Outcome::Differs) => (Tone::Plain, "done"),
+            Self::Ended(Outcome::Cancelled) => (Tone::Warning, "cancelled"),
+            Self::Ended(Outcome::Failed) => (Tone::Bad, "failed"),
+            Self::Ended(Outcome::Undecided) => (Tone::Bad, "undecided"),
+        }
+    }
+}
+
+impl Event {
+    /// What happened to the record, where no field's change tells it.
+    pub fn remarks(&self) -> Vec<String> {
+        let what = match self.what {
+            What::Created => Some("created"),
+            What::Deleted => Some("deleted"),
+            What::Changed if self.author.verb == Verb::Restart => Some("restarted"),
+            What::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
+                Some("the same spec")
+            }
+            What::Changed | What::Steps => None,
+        };
+        let rotated = self.rotated.iter().map(|name| format!("secret {name} rotated"));
+        what.map(str::to_owned).into_iter().chain(rotated).collect()
+    }
 }
 
 /// Of one address, or of all, newest first.

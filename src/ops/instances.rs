@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::{Error, Result, Stack, secrets::Sealer};
 use crate::{
-    model::{Address, Entry, ProcessId, ProcessState, StepStatus, Timestamp, text},
-    os,
-    store::{State, Stored},
+    model::{Address, Entry, ProcessId, ProcessState, StepStatus, Timestamp, fields, text},
+    os::{self, launch::Program},
+    providers::service,
+    secrets::Reader,
+    store::{State, Stored, keys},
 };
 
 /// One instance, or one built-in balancer, as the agent last reported it.
@@ -87,4 +90,14 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
 pub fn ready(instances: &[InstanceView]) -> usize {
     let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
     healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
+}
+
+/// The folder, variables and user of an instance, with the secrets' values. They may not be stored.
+pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
+    let state = State::load(&*stack.store, &keys::about(instance)).await?;
+    let inputs = state.entry(instance).and_then(|entry| fields::parse(&entry.inputs).ok());
+    let (inputs, index): (service::Instance, _) = (inputs.zip(instance.index()))
+        .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
+    let vault = Sealer::reading_as(Reader::Agent, stack, []).await?.vault;
+    Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
 }

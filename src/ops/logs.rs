@@ -26,6 +26,9 @@ pub struct LogLine {
     pub index: Option<u32>,
     pub at: Timestamp,
     pub text: String,
+    /// The same with its colours, where it has any, and no secret that they could hide from the mask.
+    #[serde(skip)]
+    pub coloured: Option<String>,
 }
 
 /// Gives each line of the record or instance that `name` stands for, until `give` has had enough.
@@ -104,15 +107,21 @@ fn files(stack: &Stack, subject: Option<&Address>) -> Vec<(Option<Address>, Path
 }
 
 fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> LogLine {
+    let mut coloured = None;
     let text = match content {
         Content::Lost(bytes) => format!("… {} went to the cap unread", text::size(bytes)),
         Content::Text { bytes, headless, more } => {
-            let line = String::from_utf8_lossy(&bytes);
-            let mut line = mask.line(&text::without_colours(line.trim_end_matches('\r')));
+            let written = String::from_utf8_lossy(&bytes);
+            let written = written.trim_end_matches('\r');
+            let plain = text::without_colours(written);
+            let mut line = mask.line(&plain);
             let rest = line.split_off(line.floor_char_boundary(LONGEST_LINE)).len() as u64 + more;
             let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
-            [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat()
+            let line = [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
+            coloured = (plain != written && plain == line).then(|| written.to_owned());
+            line
         }
     };
-    LogLine { address: address.cloned(), index: address.and_then(Address::index), at, text }
+    let index = address.and_then(Address::index);
+    LogLine { address: address.cloned(), index, at, text, coloured }
 }

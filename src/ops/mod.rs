@@ -4,6 +4,7 @@ mod apply;
 mod change;
 mod chronicle;
 mod condition;
+mod draft;
 mod edit;
 mod error;
 mod follow;
@@ -15,7 +16,9 @@ mod preview;
 mod reconcile;
 mod records;
 mod remove;
+mod review;
 mod run;
+mod scaling;
 mod secrets;
 mod stack;
 pub mod state;
@@ -24,22 +27,25 @@ mod summary;
 mod summon;
 mod targets;
 mod tone;
+mod unit;
 
 use std::sync::Arc;
 
 pub use apply::plan;
 use async_trait::async_trait;
-pub use condition::Condition;
+pub use condition::{Condition, Interruption};
+pub use draft::{Collision, Draft};
 pub use edit::{Assignment, Count, Edit};
 pub use error::{Error, Result};
 use futures_util::FutureExt;
-pub use history::{Event, Standing, What, history};
-pub use instances::{InstanceView, instances, ready};
+pub use history::{Event, history};
+pub use instances::{InstanceView, instances, ready, surroundings};
 pub use logs::{LogLine, logs};
-pub use lookup::{get, split_index};
+pub use lookup::{get, pick, split_index};
 pub use preview::{Preview, overrides};
 pub use records::{Guard, RecordView};
-pub use run::keep_finished;
+pub use run::{cancel, keep_finished};
+pub use scaling::scaling;
 pub use stack::Stack;
 pub use status::{Status, status};
 pub use summary::Summary;
@@ -47,6 +53,7 @@ pub use summon::wants_agent;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 pub use tone::{Tone, process_tone, step_look};
+pub use unit::unit;
 
 use crate::{
     engine::Limits,
@@ -58,7 +65,7 @@ use crate::{
 pub enum Request {
     Apply { names: Vec<String>, may_remove: bool },
     Change { name: String, edit: Edit, guard: Guard },
-    Delete { name: String, guard: Guard },
+    Delete { names: Vec<String>, guard: Guard },
     Destroy,
     Refresh { names: Vec<String>, check: bool },
     Reconcile { names: Vec<String>, check: bool },
@@ -99,6 +106,11 @@ pub trait Operator: Send + Sync {
     /// False where every question has been answered with a yes beforehand.
     fn is_asked(&self) -> bool;
 
+    /// Whether they are also asked before a rollback, a replacement, or a service's last stop.
+    fn reviews(&self) -> bool {
+        false
+    }
+
     /// Returns only on a yes.
     async fn confirm(&self, question: Question) -> Result<()>;
 
@@ -123,7 +135,7 @@ pub async fn perform(
     let work = match request {
         Request::Apply { names, may_remove } => apply::apply(&run, names, *may_remove).boxed(),
         Request::Change { name, edit, guard } => change::change(&run, name, edit, guard).boxed(),
-        Request::Delete { name, guard } => remove::remove(&run, Some(name), guard).boxed(),
+        Request::Delete { names, guard } => remove::remove(&run, Some(names), guard).boxed(),
         Request::Destroy => remove::remove(&run, None, &unguarded).boxed(),
         Request::Refresh { names, check } => reconcile::refresh(&run, names, *check).boxed(),
         Request::Reconcile { names, check: true } => reconcile::check(&run, names).boxed(),

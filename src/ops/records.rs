@@ -150,3 +150,16 @@ pub async fn referrers(
         targets.iter().map(|target| Range::Prefix(keys::referrers(target))).collect();
     store.list(&ranges).await?.items.iter().map(|item| Ok(item.decode()?.value)).collect()
 }
+
+/// `scope`, and all that refers to it, however indirectly.
+pub async fn with_referrers(
+    store: &dyn Store,
+    mut scope: BTreeSet<Address>,
+) -> Result<BTreeSet<Address>> {
+    let mut newest = scope.clone();
+    while !newest.is_empty() {
+        newest = &referrers(store, &newest).await? - &scope;
+        scope.extend(newest.iter().cloned());
+    }
+    Ok(scope)
+}

@@ -25,13 +25,13 @@ pub fn refuse_if_protected(record: &Record) -> Result<()> {
     Ok(())
 }
 
-/// Removes the named record, or with no name all of them.
-pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<Summary> {
+/// Removes the named records, or with `None` all of them.
+pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> Result<Summary> {
     let mut confirmed = None;
     for attempt in 0..TRIES {
         let mut state = run.stack.load().await?;
-        let scope = match name {
-            Some(name) => scope_of(&state, name, guard).map_err(|error| guard.explain(error))?,
+        let scope = match names {
+            Some(names) => scope_of(&state, names, guard).map_err(|error| guard.explain(error))?,
             None => state.roots(),
         };
         if scope.is_empty() {
@@ -45,7 +45,7 @@ pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<
         let changes: BTreeMap<_, _> =
             doomed.iter().map(|record| (record.address.clone(), None)).collect();
         let mut batch = records::write(&state, &changes, &run.author());
-        let subject = if name.is_some() {
+        let subject = if names.is_some() {
             text::listed(&scope)
         } else {
             batch.txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
@@ -70,22 +70,26 @@ pub async fn remove(run: &Run<'_>, name: Option<&str>, guard: &Guard) -> Result<
     Err(Error::Conflict("others keep changing these records".to_owned()))
 }
 
-/// The named address, and whatever an earlier removal left behind that depends on it.
-fn scope_of(state: &State, name: &str, guard: &Guard) -> Result<BTreeSet<Address>> {
-    let address = lookup::pick(name, &state.roots())?;
-    match state.records.get(&address) {
-        Some(record) => guard.check(record)?,
-        None if *guard != Guard::default() => {
-            return Err(Error::Conflict(format!("{address} has been deleted")));
+/// The named addresses, and whatever an earlier removal left behind that depends on them.
+fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<Address>> {
+    let roots = state.roots();
+    let doomed: BTreeSet<_> =
+        names.iter().map(|name| lookup::pick(name, &roots)).collect::<Result<_>>()?;
+    for address in &doomed {
+        match state.records.get(address) {
+            Some(record) => guard.check(record)?,
+            None if *guard != Guard::default() => {
+                return Err(Error::Conflict(format!("{address} has been deleted")));
+            }
+            None => {}
         }
-        None => {}
     }
-    let referrers = state.records.values().filter(|record| record.dependencies.contains(&address));
-    let referrers: Vec<_> = referrers.map(|record| &record.address).collect();
-    if !referrers.is_empty() {
+    let staying = || state.records.values().filter(|record| !doomed.contains(&record.address));
+    if let Some(needed) = staying().find_map(|it| it.dependencies.intersection(&doomed).next()) {
+        let referrers = staying().filter(|record| record.dependencies.contains(needed));
         return Err(Error::Invalid(format!(
-            "{address} is needed by {}; delete or change that first",
-            text::listed(referrers)
+            "{needed} is needed by {}; delete or change that first",
+            text::listed(referrers.map(|record| &record.address))
         )));
     }
     let left_behind = |needed: &Address| -> Vec<Address> {
@@ -95,7 +99,7 @@ fn scope_of(state: &State, name: &str, guard: &Guard) -> Result<BTreeSet<Address
             .filter(|root| !state.records.contains_key(root))
             .collect()
     };
-    Ok(graph::closure(BTreeSet::from([address]), left_behind))
+    Ok(graph::closure(doomed, left_behind))
 }
 
 /// Plans anew, since a step may have begun between the preview and the records' removal.

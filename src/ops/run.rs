@@ -15,14 +15,16 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Plan, Progress},
-    model::{Address, Author, Ending, Operation, Owner, Revision, Verb, text},
+    model::{Address, Author, Ending, Id, Operation, Owner, Revision, Verb, text},
     os::clock,
     secrets::Vault,
-    store::{self, Range, Session, State, Store, Txn, keys},
+    store::{self, Range, Session, State, Store, StoreError, Txn, keys},
 };
 
 /// Progress reaches the store at most this often.
 const PUBLISH_EVERY: Duration = Duration::from_millis(40);
+/// How often an operation looks whether someone else has cancelled it.
+const HEED_EVERY: Duration = Duration::from_millis(200);
 /// How many finished operations the store keeps with their steps.
 const FINISHED_KEPT: usize = 24;
 
@@ -118,6 +120,10 @@ impl<'a> Run<'a> {
         self.operator.is_asked()
     }
 
+    pub fn reviews(&self) -> bool {
+        self.asks() && self.operator.reviews()
+    }
+
     pub async fn confirm(&self, question: Question) -> Result<()> {
         if !self.asks() {
             return Ok(());
@@ -160,8 +166,10 @@ impl<'a> Run<'a> {
             let _done = done.clone().drop_guard();
             work.await
         };
-        let (mut result, ()) = tokio::join!(work, self.publish(&done));
+        let (mut result, (), canceller) =
+            tokio::join!(work, self.publish(&done), done.run_until_cancelled(self.heed_others()));
         if let Ok(summary) = &mut result {
+            summary.warnings.extend(canceller.map(|actor| format!("{actor} cancelled it")));
             summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
         }
         let verdict = chronicle::verdict(&result);
@@ -189,6 +197,19 @@ impl<'a> Run<'a> {
         result
     }
 
+    /// Cancels the operation once someone asks for that, and tells who did.
+    async fn heed_others(&self) -> String {
+        self.announced.cancelled().await;
+        let key = keys::cancel(self.session.lease());
+        loop {
+            tokio::time::sleep(HEED_EVERY).await;
+            if let Ok(Some(actor)) = store::read(self.store(), &key).await {
+                self.cancel.cancel();
+                return actor.value;
+            }
+        }
+    }
+
     async fn publish(&self, done: &CancellationToken) {
         let mut operation = self.progress.watch();
         operation.mark_changed();
@@ -200,6 +221,16 @@ impl<'a> Run<'a> {
             let _ = self.session.commit(txn).await;
             done.run_until_cancelled(tokio::time::sleep(PUBLISH_EVERY)).await;
         }
+    }
+}
+
+/// Has another process cancel its operation. The request goes when that operation does.
+pub async fn cancel(stack: &Stack, operation: Id) -> Result<()> {
+    let mut txn = Txn::default();
+    txn.put_leased(operation, keys::cancel(operation), &stack.actor);
+    match stack.store.commit(Arc::new(txn)).await {
+        Ok(_) | Err(StoreError::LeaseEnded) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }
 

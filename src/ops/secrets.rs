@@ -25,6 +25,14 @@ pub struct Sealer<'a> {
 impl<'a> Sealer<'a> {
     /// Knows the secrets that the stack has used, and `more`.
     pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
+        Self::reading_as(Reader::Command, stack, more).await
+    }
+
+    pub async fn reading_as(
+        reader: Reader,
+        stack: &'a Stack,
+        more: impl IntoIterator<Item = &String>,
+    ) -> Result<Self> {
         let more: Vec<_> = more.into_iter().cloned().collect();
         let ranges = [Range::Key(keys::SECRET_KEY.to_owned()), Range::prefix(keys::SECRETS)];
         let state = State::load(&*stack.store, &ranges).await?;
@@ -33,7 +41,7 @@ impl<'a> Sealer<'a> {
             .map_err(|error| Error::Failed(format!("cannot make a key: {}", root_cause(&error))))?;
         let key = state.secret_key.or(fresh_key.clone()).unwrap_or_default();
         let used = more.into_iter().map(|name| (name, Vec::new())).chain(stored.clone()).collect();
-        let vault = Vault::open(&stack.folder, Reader::Command, &key, used);
+        let vault = Vault::open(&stack.folder, reader, &key, used);
         Ok(Self { stack, vault, fresh_key, stored })
     }
 

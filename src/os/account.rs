@@ -1,6 +1,6 @@
 //! Running as another user.
 
-use std::{ffi::CString, io, path::PathBuf};
+use std::{ffi::CString, io, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use nix::unistd::{self, Gid, Group, Uid, User};
 
@@ -49,6 +49,14 @@ impl Account {
     pub(super) fn variables(&self) -> [(&'static str, String); 3] {
         let home = self.home.to_string_lossy().into_owned();
         [("HOME", home), ("USER", self.name.clone()), ("LOGNAME", self.name.clone())]
+    }
+
+    /// The command runs as this user, in its main group alone.
+    pub(super) fn apply_to(&self, command: &mut Command) {
+        command.envs(self.variables());
+        if !self.is_ours() {
+            command.uid(self.uid.as_raw()).gid(self.gid.as_raw());
+        }
     }
 
     /// For good, with the user's own groups and no others.

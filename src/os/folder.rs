@@ -72,6 +72,11 @@ impl Folder {
         self.state().join("backups")
     }
 
+    /// Edits of records that are not yet committed.
+    pub fn drafts(&self) -> PathBuf {
+        self.state().join("drafts")
+    }
+
     pub fn agent_lock(&self) -> PathBuf {
         self.state().join("agent.lock")
     }

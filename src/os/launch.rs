@@ -7,6 +7,7 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
+    ffi::OsStr,
     fs::File,
     io::{self, Read, Write},
     net::Shutdown,
@@ -55,6 +56,18 @@ impl Program {
     /// This binary, with a subcommand.
     pub fn trueup(arguments: &[&str]) -> Self {
         Self::new([SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect())
+    }
+
+    /// Another program in this one's folder, with its variables and as its user, for a terminal.
+    pub fn beside(&self, folder: &Path, name: &OsStr) -> Result<Command, String> {
+        let mut command = Command::new(name);
+        let kept = INHERITED.iter().chain(&["TERM", "COLORTERM", "SHELL"]);
+        command.env_clear().envs(kept.filter_map(|name| Some((name, std::env::var_os(name)?))));
+        if let Some(user) = &self.user {
+            Account::find(user)?.apply_to(&mut command);
+        }
+        command.envs(&self.env).current_dir(folder.join(&self.dir));
+        Ok(command)
     }
 
     /// Turns this process into the program, and returns only to say why it could not.

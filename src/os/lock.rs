@@ -77,6 +77,7 @@ fn look(path: &Path, when_free: impl FnOnce() -> io::Result<()>) -> io::Result<b
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         opened => opened?,
     };
+    let _awake = super::suspend::put_off();
     if !taken(file.try_lock_shared())? {
         return Ok(true);
     }

@@ -13,7 +13,9 @@ pub mod port;
 pub mod process;
 pub mod signals;
 pub mod socket;
+pub mod suspend;
 pub mod tail;
+pub mod terminal;
 pub mod usage;
 pub mod user;
 

@@ -159,6 +159,12 @@ impl Link {
     }
 }
 
+/// The route on each of its balancers, as `route.shop[edge-a]`.
+pub fn links(route: &Record) -> impl Iterator<Item = Address> {
+    let names = route.spec.get("balancers").and_then(serde_json::Value::as_array);
+    names.into_iter().flatten().filter_map(|name| Some(route.address.with_part(name.as_str()?)))
+}
+
 pub fn has_no_targets(record: &Record) -> bool {
     record.address.kind() == KIND
         && record.spec.get("balancers").and_then(Value::as_array).is_some_and(Vec::is_empty)

@@ -20,6 +20,8 @@ pub const PROCESSES: &str = "process/";
 pub const TARGETS: &str = "target/";
 /// Under their owner's lease while they run.
 pub const OPERATIONS: &str = "operation/";
+/// Who wants an operation cancelled, under that operation's own lease.
+const CANCELS: &str = "cancel/";
 
 /// What secrets' fingerprints are keyed with.
 pub const SECRET_KEY: &str = "secret-key";
@@ -56,6 +58,11 @@ pub fn copies(address: &Address) -> String {
     format!("{ENTRIES}{address}#")
 }
 
+/// The prefix of the entries of a record's parts.
+pub fn parts(root: &Address) -> String {
+    format!("{ENTRIES}{root}[")
+}
+
 pub fn sighting(address: &Address) -> String {
     format!("{SIGHTINGS}{address}")
 }
@@ -82,6 +89,10 @@ pub fn target(address: &Address) -> String {
 
 pub fn operation(id: Id) -> String {
     format!("{OPERATIONS}{id}")
+}
+
+pub fn cancel(operation: Id) -> String {
+    format!("{CANCELS}{operation}")
 }
 
 /// Exists while the record at `source` refers to `target`, and holds `source`.

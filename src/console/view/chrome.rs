@@ -1,65 +1,71 @@
 //! The lines above and below the panes.
 
-use ratatui::text::Line;
+use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
-use super::{row::Row, theme};
+use super::{
+    canvas::{Canvas, cells},
+    conflict,
+    row::{Row, wrap},
+};
 use crate::{
     console::{
         Opening,
-        commands::COMMANDS,
-        state::{Console, Dialog},
+        commands::Group,
+        settings::Ink,
+        state::{Console, Dialog, Leaving, Link},
     },
     model::text,
     ops::{self, Tone},
-    providers::{balancer, service},
+    providers::balancer,
 };
 
-pub fn header_height(console: &Console) -> u16 {
-    1 + u16::from(console.opening == Opening::Demo)
-}
+/// A longer notice is whole among the messages.
+const NOTICE_LINES: usize = 3;
 
-pub fn header(console: &Console, width: usize) -> Vec<Line<'static>> {
+pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;
-    let (tone, agent) = match &store.agent {
-        Some(_) => (Tone::Faint, "agent up"),
-        None if ops::wants_agent(&console.kinds, store) => (Tone::Warning, "agent down"),
-        None => (Tone::Faint, "no agent needed"),
-    };
-    let place = if width >= 100 {
-        format!(" · embedded · rev {} · ", store.revision)
-    } else {
-        " · ".to_owned()
-    };
-    let name =
-        text::shorten(&store.name.clone().unwrap_or_else(|| console.folder.name()), width / 4);
-    let title = Row::new(width)
-        .styled(theme::brand(), " trueup ")
-        .gap(1)
-        .styled(theme::strong(Tone::Plain), name);
-    let title = title.text(Tone::Faint, place).text(tone, agent);
+    let name = store.name.clone().unwrap_or_else(|| console.folder.name());
+    let mut title = Row::new(width).text(Ink::Badge(Tone::Busy), " trueup ").gap(1);
+    title = title.join(Row::new(width / 4).text(Ink::Strong(Tone::Plain), name));
+    if console.settings.read_only {
+        title = title.gap(1).text(Ink::Badge(Tone::Warning), " read-only ");
+    }
+    if console.link == Link::Live {
+        let (tone, agent) = match &store.agent {
+            Some(_) => (Tone::Faint, "agent up"),
+            None if ops::wants_agent(&console.kinds, store) => (Tone::Bad, "agent down"),
+            None => (Tone::Faint, "no agent needed"),
+        };
+        let place = if width >= 100 {
+            format!(" · embedded · rev {}", store.revision)
+        } else {
+            String::new()
+        };
+        title = title.text(Tone::Faint, place + " · ").text(tone, agent);
+    } else if matches!(console.link, Link::Broken { .. }) {
+        title = title.gap(1).text(Ink::Badge(Tone::Bad), " disconnected ");
+    }
     // The gravest counts are the last to be dropped for want of room.
-    let mut counts: Vec<_> = console
+    let counts = console
+        .listing
         .tally
         .iter()
-        .map(|(&(tone, word), count)| (tone, format!("  {count} {word}")))
-        .collect();
+        .map(|(&(tone, word), count)| (tone, format!("  {count} {word}")));
+    let mut counts: Vec<_> = counts.collect();
     while !counts.is_empty()
-        && counts.iter().map(|(_, count)| count.len()).sum::<usize>() + 2 > title.left()
+        && counts.iter().map(|(_, it)| it.len()).sum::<usize>() + 2 > title.left()
     {
         counts.remove(0);
     }
     let tally =
         counts.into_iter().fold(Row::new(width), |row, (tone, count)| row.text(tone, count));
-    let mut lines = vec![title.flush_right(tally.gap(1)).line()];
-    if console.opening == Opening::Demo {
-        lines.push(demo_line(console, width));
-    }
-    lines
+    let demo = (console.opening == Opening::Demo).then(|| demo_line(console, width));
+    [title.flush_right(tally.gap(1))].into_iter().chain(demo).collect()
 }
 
 /// What an operator needs in order to poke at the demo from another terminal.
-fn demo_line(console: &Console, width: usize) -> Line<'static> {
+fn demo_line(console: &Console, width: usize) -> Row {
     let mut row = Row::new(width)
         .text(Tone::Faint, " cd ")
         .text(Tone::Plain, console.folder.root().to_string_lossy());
@@ -70,56 +76,105 @@ fn demo_line(console: &Console, width: usize) -> Line<'static> {
             row = row.text(Tone::Faint, format!("   {command} ")).text(Tone::Plain, arguments);
         }
     }
-    row.line()
+    row
 }
 
-pub fn footer(console: &Console, width: usize) -> Vec<Line<'static>> {
-    vec![notice(console, Row::new(width).gap(1)).line(), hints(console, width)]
-}
-
-fn notice(console: &Console, row: Row) -> Row {
-    if let Some(error) = &console.store_error {
-        return row.text(Tone::Bad, format!("this view is stale: {error}"));
+/// What holds for as long as it does.
+fn standing(console: &Console) -> Option<(Ink, String)> {
+    let back = console.key_for("back");
+    if let Some(how) = console.leaving {
+        let verb = if how == Leaving::Quit { "quitting" } else { "suspending" };
+        let text = format!("{verb} once its steps have ended; {back} stays, and Ctrl-C quits now");
+        return Some((Ink::Strong(Tone::Warning), text));
     }
-    let staged = console.staged.keys().filter_map(|address| {
-        let record = console.store.records.get(address)?;
-        Some(format!(
-            "{address} {} → {}",
-            service::count(&record.spec),
-            console.staged_count(record)?
-        ))
-    });
-    match (text::listed(staged), &console.notice) {
-        (staged, notice) if !staged.is_empty() => {
-            let aside = notice.as_ref().filter(|notice| notice.tone != Tone::Good);
-            let row = row.styled(theme::staged(), format!("staged: {staged}")).gap(3);
-            aside.into_iter().fold(row, |row, notice| row.text(notice.tone, &notice.text))
+    if let (Link::Broken { cause, since }, 1..) = (&console.link, console.listing.total()) {
+        let age = text::age(console.now.since(*since));
+        let text = format!(
+            "This view is {age} old: {cause}. Services keep running; trying again every second."
+        );
+        return Some((Ink::Strong(Tone::Bad), text));
+    }
+    let staged =
+        console.staged.iter().map(|(address, it)| format!("{address} {} → {}", it.seen, it.count));
+    (!console.staged.is_empty()).then(|| (Ink::Staged, format!("staged: {}", text::listed(staged))))
+}
+
+/// It grows upwards from the footer.
+pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
+    let width = usize::from(footer.width);
+    let notice =
+        console.notice.iter().filter(|it| it.tone != Tone::Good || console.staged.is_empty());
+    let notice = notice.map(|notice| (notice.tone.into(), notice.text.clone()));
+    let mut rows = Vec::new();
+    for (ink, text) in notice.chain(standing(console)) {
+        let lines = wrap(&text, width.saturating_sub(2));
+        let (first, rest) = lines.split_at(lines.len().min(NOTICE_LINES - 1));
+        let lines =
+            first.iter().map(ToString::to_string).chain((!rest.is_empty()).then(|| rest.join(" ")));
+        rows.extend(lines.map(|line| Row::new(width).gap(1).text(ink, line)));
+    }
+    let height = cells(rows.len()).min(footer.y);
+    let area = Rect { y: footer.y - height, height, ..footer };
+    canvas.clear(area);
+    canvas.put(area, rows);
+}
+
+pub fn hint_row<K: AsRef<str>>(
+    row: Row,
+    hints: impl IntoIterator<Item = (K, &'static str)>,
+) -> Row {
+    hints.into_iter().fold(row, |row, (key, word)| hint(row, key.as_ref(), word))
+}
+
+fn hint(row: Row, key: &str, word: &str) -> Row {
+    if key.width() + word.width() + 2 > row.left() {
+        return row;
+    }
+    row.gap(1).text(Ink::Key, key).gap(1).text(Tone::Faint, word).gap(1)
+}
+
+pub fn hints(console: &Console, width: usize) -> Row {
+    let row = Row::new(width);
+    let scroll = (format!("{}/{}", console.key_for("down"), console.key_for("up")), "scroll");
+    let copy = (console.key_for("copy"), "copy");
+    let key = |key: &str, word| (key.to_owned(), word);
+    match console.dialog() {
+        None => commands(console, row),
+        Some(Dialog::Count { .. }) => hint_row(row, [("Enter", "commit"), ("Esc", "cancel")]),
+        Some(Dialog::Conflict(conflict)) => hint_row(row, conflict::hints(conflict)),
+        Some(Dialog::Help { .. }) => hint_row(row, [key("Esc", "close"), scroll]),
+        Some(dialog) if dialog.choices().is_empty() => {
+            hint_row(row, [key("Esc", "close"), scroll, copy])
         }
-        (_, Some(notice)) => row.text(notice.tone, &notice.text),
-        _ => row,
+        Some(_) => hint_row(
+            row,
+            [key("Esc", "cancel"), key("←/→", "point"), key("Enter", "take"), scroll, copy],
+        ),
     }
 }
 
-fn hints(console: &Console, width: usize) -> Line<'static> {
-    let mut hints: Vec<(&str, &str)> = match console.dialogs.front() {
-        Some(Dialog::Count { .. }) => vec![("Enter", "commit"), ("Esc", "cancel")],
-        Some(Dialog::Text { question: Some(_), .. }) => {
-            vec![("y", "yes"), ("Esc", "no"), ("j/k", "scroll")]
-        }
-        Some(_) => vec![("Esc", "close"), ("j/k", "scroll")],
-        None => COMMANDS
-            .iter()
-            .filter_map(|command| Some((command.label, (command.hint)(console)?)))
-            .collect(),
-    };
-    // Help and quit, the last two, always stay.
-    while hints.len() > 2
-        && hints.iter().map(|(key, word)| key.width() + word.width() + 3).sum::<usize>() > width
+/// The console's own stay however short the room is, and so does the way to filter.
+fn commands(console: &Console, row: Row) -> Row {
+    let mut hints: Vec<(String, &str, bool)> = Vec::new();
+    let is_vacant = super::vacant::is_shown(console);
+    for (command, word) in console
+        .hints()
+        .filter(|(it, _)| !it.keys.is_empty() && (!is_vacant || it.group != Group::Move))
     {
-        hints.remove(hints.len() - 3);
+        match hints.last_mut().filter(|(_, last, _)| *last == word) {
+            Some((keys, ..)) => *keys = format!("{keys}/{}", command.label()),
+            None => hints.push((
+                command.label(),
+                word,
+                command.group == Group::Console || word == "filter",
+            )),
+        }
     }
-    let hint = |row: Row, (key, word): (&str, &str)| {
-        row.gap(1).styled(theme::key(), key).gap(1).text(Tone::Faint, word).gap(1)
+    let length = |hints: &[(String, &str, bool)]| {
+        hints.iter().map(|(key, word, _)| key.width() + word.width() + 3).sum::<usize>()
     };
-    hints.into_iter().fold(Row::new(width), hint).line()
+    while length(&hints) > row.left() + 1 && hints.len() > 2 {
+        hints.remove(hints.iter().rposition(|(.., stays)| !stays).unwrap_or(0));
+    }
+    hints.iter().fold(row, |row, (key, word, _)| hint(row, key, word))
 }

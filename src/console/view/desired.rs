@@ -1,142 +1,297 @@
 //! Pane 1: the records, and where each stands. Only the visible rows are built.
 
-use ratatui::text::Line;
+use std::ops::Range;
+
 use serde_json::Value;
+use unicode_width::UnicodeWidthStr;
 
 use super::{
+    page::{Page, Scroll},
     reconcile,
-    row::{Row, wrap},
-    theme,
+    row::Row,
+    signs, size_of, vacant,
 };
 use crate::{
     console::{
-        Opening,
-        state::{Console, Pane},
+        settings::Ink,
+        state::{Console, Pane, Placed, Sort},
     },
-    model::{Address, Record},
+    model::{Address, Record, fields, seal, text},
     ops::{self, Condition, Tone},
-    os::MANIFEST,
     providers::{balancer, route, service},
 };
 
 const STATE: usize = 12;
-const NARROW_STATE: usize = 9;
 const REVISION: usize = 7;
+/// The least for a service's count, its signs and a staged count.
+const READY: usize = 14;
+/// With fewer lines, none goes to the headings.
+const LINES_FOR_HEADINGS: usize = 6;
 
-/// The first of `page` rows to show, so that the selected one is among them.
-pub fn first_row(console: &Console, page: usize) -> usize {
-    let position = console.position();
-    let scrolled =
-        console.scroll[Pane::Desired as usize].min(console.rows.len().saturating_sub(page));
-    scrolled.min(position).max((position + 1).saturating_sub(page))
+struct Columns {
+    name: usize,
+    /// For what each kind has to say. A service shares it with its gauges.
+    middle: usize,
+    /// Of each sparkline, where there is room for the gauges at all.
+    sparks: Option<[usize; 2]>,
+    revision: usize,
 }
 
-pub fn lines(console: &Console, width: usize, height: usize) -> Vec<Line<'static>> {
-    if console.rows.is_empty() {
-        let advice = match console.opening {
-            Opening::Demo if console.running_jobs().next().is_some() => {
-                "Applying the demo's manifest.".to_owned()
-            }
-            _ => format!(
-                "Nothing is applied yet. Press a to see what {MANIFEST} would make, and to apply it."
-            ),
-        };
-        return wrap(Tone::Faint, &advice, width);
+impl Columns {
+    fn new(console: &Console, width: usize, longest: usize) -> Self {
+        let shared = width.saturating_sub(2 + STATE);
+        let name = (longest + 2)
+            .max(shared.min(60) / 3)
+            .min(shared.saturating_sub(READY).max(shared * 2 / 3));
+        let spare =
+            (shared - name).checked_sub(READY + signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1);
+        let spare = spare.filter(|_| !console.gauges.is_empty());
+        let revision = if spare.map_or(width >= 56, |spare| spare >= 24) { REVISION } else { 0 };
+        let sparks = spare.map(|spare| match spare - revision {
+            spare @ 0..20 => [spare.min(10), 0],
+            spare => [(spare / 2 - 3).min(12); 2],
+        });
+        Self { name, middle: (shared - name).saturating_sub(revision), sparks, revision }
     }
-    let page = height.saturating_sub(1);
-    let rows: Vec<_> = console.rows.iter().skip(first_row(console, page)).take(page).collect();
-    let (state, revision) = if width >= 54 { (STATE, REVISION) } else { (NARROW_STATE, 0) };
-    let shared = width.saturating_sub(2 + state + revision);
-    let longest =
-        rows.iter().map(|((_, address), _)| address.as_str().len() + 2).max().unwrap_or(0);
-    let name = longest.max(shared.min(60) * 2 / 5).min(shared.saturating_sub(10));
 
-    let header = Row::new(width).gap(2).cell(Tone::Faint, "ADDRESS", name).cell(
-        Tone::Faint,
-        "READY",
-        shared - name,
-    );
-    let header = header
-        .cell(Tone::Faint, "STATE", state)
-        .flush_right(Row::new(revision).text(Tone::Faint, "REV"));
-    let line = |((_, address), condition): (&(usize, Address), &Condition)| {
-        let record = console.store.records.get(address);
-        let is_selected = console.selected.as_ref() == Some(address);
-        let mark = if console.marks.contains(address) { "*" } else { " " };
-        let (kind, rest) = address.as_str().split_at(address.kind().len() + 1);
-        let label =
-            Row::new(name.saturating_sub(1)).text(Tone::Faint, kind).text(Tone::Plain, rest);
-        let summary = Row::new((shared - name).saturating_sub(1));
-        let summary = record.into_iter().fold(summary, |row, record| ready(console, record, row));
-        let row = Row::new(width)
-            .styled(theme::key(), if is_selected { "▸" } else { " " })
-            .styled(theme::staged(), mark);
-        let row = row.join(label).until(width - 2 - name).join(summary).until(state + revision);
-        let row = row.text(condition.tone(), condition.word()).until(revision);
-        let row = row.flush_right(
-            Row::new(revision)
-                .text(Tone::Faint, record.map(|r| r.revision.to_string()).unwrap_or_default()),
-        );
-        if is_selected {
-            row.highlight(theme::selected(console.focus == Pane::Desired))
-        } else {
-            row
-        }
-        .line()
-    };
-    [header.line()].into_iter().chain(rows.into_iter().filter(|_| width > 2).map(line)).collect()
+    fn gauges(&self) -> usize {
+        self.sparks
+            .map_or(0, |[cpu, memory]| cpu + memory + signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1)
+    }
 }
 
-fn ready(console: &Console, record: &Record, row: Row) -> Row {
-    let address = &record.address;
-    match address.kind() {
-        service::KIND => instances(console, record, row),
-        route::KIND => {
+/// How many rows are in view.
+pub fn height(console: &Console) -> usize {
+    let (_, height) = size_of(console, Pane::Desired);
+    height - usize::from(height >= LINES_FOR_HEADINGS)
+}
+
+/// The first row to show, so that the selected one is in view.
+pub fn first_row(console: &Console) -> usize {
+    let (cursor, page) = (console.listing.cursor(), height(console));
+    let last = console.listing.rows().len().saturating_sub(page);
+    console.scroll[Pane::Desired as usize]
+        .min(last)
+        .min(cursor)
+        .max((cursor + 1).saturating_sub(page.max(1)))
+}
+
+pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+    let (listing, shape) = (&console.listing, console.listing.shape());
+    let order = format!(
+        "by {}{}",
+        Sort::NAMES[shape.sort as usize],
+        if shape.reversed { " ↑" } else { "" }
+    );
+    let count = if listing.is_narrowed() {
+        format!("{} of {}", listing.listed(), listing.total())
+    } else {
+        format!("{}/{}", listing.cursor() + 1, listing.rows().len())
+    };
+    let all = [
+        (!console.marks.is_empty(), Ink::Staged, format!("{} marked", console.marks.len())),
+        (shape.problems_only, Ink::Strong(Tone::Warning), "problems".to_owned()),
+        (
+            !shape.filter.text.is_empty(),
+            Ink::Strong(Tone::Warning),
+            format!("/{}", text::shorten(&shape.filter.text, 24)),
+        ),
+        (shape.tree, Tone::Faint.into(), "tree".to_owned()),
+        (shape.sort != Sort::Kind || shape.reversed, Tone::Faint.into(), order),
+        (listing.total() > 0, Tone::Faint.into(), count),
+    ];
+    all.into_iter().filter(|(holds, ..)| *holds).map(|(_, ink, text)| (ink, text)).collect()
+}
+
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    let rows = &console.listing.rows()[first_row(console)..];
+    let rows = &rows[..rows.len().min(height(console))];
+    let label = |placed: &Placed| placed.branches().width() + label(&placed.address).len();
+    let columns = Columns::new(console, size.0, rows.iter().map(label).max().unwrap_or(0));
+    Page::of(size, Scroll::Line(0), |page| {
+        if rows.is_empty() {
+            return nothing(page, console);
+        }
+        if size.1 >= LINES_FOR_HEADINGS {
+            page.line(|row| headings(row, &columns));
+        }
+        for placed in rows {
+            page.begin_item();
+            page.line(|row| line(row, console, &columns, placed));
+        }
+    })
+}
+
+fn nothing(page: &mut Page, console: &Console) {
+    let shape = console.listing.shape();
+    if console.listing.total() == 0 {
+        return vacant::advise(page, console);
+    }
+    if shape.filter.text.is_empty() {
+        page.paragraph(Tone::Good, "✓ No record has a problem.");
+    } else {
+        page.paragraph(Tone::Plain, &format!("Nothing matches `{}`.", shape.filter.text));
+    }
+    page.paragraph(Tone::Faint, &format!("{} shows them all.", console.key_for("back")));
+}
+
+fn headings(row: Row, columns: &Columns) -> Row {
+    let row = row.gap(2).cell(Tone::Faint, "ADDRESS", columns.name);
+    let mut row = row.cell(Tone::Faint, "READY", columns.middle - columns.gauges());
+    if let Some([cpu, memory]) = columns.sparks {
+        row = row.number(Tone::Faint, "CPU", cpu + signs::CPU_FIGURE);
+        row = row.number(Tone::Faint, "MEMORY", memory + signs::MEMORY_FIGURE).gap(1);
+    }
+    row.cell(Tone::Faint, "STATE", STATE).until(3).fitting(Tone::Faint, "REV")
+}
+
+/// Under its service, an instance needs no kind.
+fn label(address: &Address) -> &str {
+    &address.as_str()[address.part().map_or(0, |_| address.kind().len() + 1)..]
+}
+
+fn name(row: Row, console: &Console, placed: &Placed) -> Row {
+    let (address, row) =
+        (&placed.address, row.text(Ink::Border { focused: false }, placed.branches()));
+    if address.part().is_some() {
+        return row.text(Tone::Plain, label(address));
+    }
+    let mut hits = console.listing.shape().filter.hits(address);
+    hits.sort_unstable();
+    let dot = address.kind().len() + 1;
+    let within = |part: Range<usize>| -> Vec<_> {
+        let hits = hits.iter().map(|&at| at as usize).filter(|at| part.contains(at));
+        hits.map(|at| at - part.start..at - part.start + 1).collect()
+    };
+    let row = row.marked(Tone::Faint, &address.as_str()[..dot], &within(0..dot));
+    row.marked(Tone::Plain, address.name(), &within(dot..usize::MAX))
+}
+
+fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row {
+    let address = &placed.address;
+    let is_selected = console.listing.selected() == Some(address);
+    let mark = if console.marks.contains(address) { "*" } else { " " };
+    let row = row.pointer(is_selected).text(Ink::Staged, mark);
+    let row = row.column(columns.name, |cell| name(cell, console, placed));
+    let record = console.store.records.get(address);
+    let (row, (tone, state)) = match console.listing.condition(address) {
+        Some(condition) => {
+            let row = middle(row, console, columns, address, |cell| match record {
+                Some(record) => summary(cell, console, record, condition),
+                None => cell.text(Tone::Faint, "no record"),
+            });
+            (row, (condition.tone(), condition.word()))
+        }
+        None => instance(row, console, columns, address),
+    };
+    let revision =
+        record.filter(|_| columns.revision > 0).map(|record| record.revision.to_string());
+    let revision = revision.unwrap_or_default();
+    let row = row.cell(tone, state, STATE).until(revision.len()).fitting(Tone::Faint, revision);
+    row.select(is_selected, console.focus == Pane::Desired)
+}
+
+fn middle(
+    row: Row,
+    console: &Console,
+    columns: &Columns,
+    address: &Address,
+    fill: impl FnOnce(Row) -> Row,
+) -> Row {
+    let Some((series, [cpu, memory])) = console.gauges.of(address).zip(columns.sparks) else {
+        return row.column(columns.middle, fill);
+    };
+    let row = row.column(columns.middle - columns.gauges(), fill);
+    signs::memory(signs::cpu(row, series, cpu), series, memory).gap(1)
+}
+
+/// During a rollout an index has two, of which the newer is shown.
+fn instance(
+    row: Row,
+    console: &Console,
+    columns: &Columns,
+    address: &Address,
+) -> (Row, (Tone, &'static str)) {
+    let all = ops::instances(&console.store, &address.root());
+    let Some(instance) = all.iter().rfind(|instance| Some(instance.index) == address.index())
+    else {
+        return (row.gap(columns.middle), (Tone::Faint, "gone"));
+    };
+    let tone = ops::process_tone(instance.state);
+    let fill = |cell: Row| {
+        let cell = cell.text(tone, format!("{} ", signs::process(instance.state)));
+        let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();
+        let restarts =
+            Some(instance.restarts).filter(|&count| count > 0).map(|count| format!("↻{count} "));
+        let cell =
+            cell.fitting(Tone::Plain, port).fitting(Tone::Warning, restarts.unwrap_or_default());
+        cell.fitting(Tone::Faint, instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default())
+    };
+    let row = match instance.remark(console.now).filter(|_| tone == Tone::Bad) {
+        Some(remark) => row.cell(tone, format!("✗ {remark}"), columns.middle),
+        None => middle(row, console, columns, address, fill),
+    };
+    (row, (tone, instance.state.name()))
+}
+
+fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) -> Row {
+    let entry = console.store.entry(&record.address);
+    let output = |name| entry.and_then(|entry| entry.value.outputs.get(name)?.as_str());
+    match (record.address.kind(), condition) {
+        (service::KIND, _) => counts(row, console, record),
+        (route::KIND, _) => {
             let reports = reconcile::reports(console, record);
             let good = reports
                 .iter()
                 .filter(|(_, report)| report.is_some_and(reconcile::is_in_sync))
                 .count();
-            let noun = if row.left() >= 14 { " balancers" } else { "" };
-            row.text(Tone::Plain, format!("{good}/{}", reports.len())).text(Tone::Faint, noun)
+            let tone = if good < reports.len() { Tone::Warning } else { Tone::Plain };
+            row.text(tone, format!("{good}/{}", reports.len())).fitting(Tone::Faint, " balancers")
         }
-        balancer::KIND if !balancer::is_builtin(&record.spec) => row
-            .text(Tone::Faint, record.spec.get("kind").and_then(Value::as_str).unwrap_or_default()),
-        balancer::KIND => {
-            let listen = console
-                .store
-                .entry(address)
-                .and_then(|entry| entry.value.outputs.get("listen")?.as_str())
-                .unwrap_or_default();
-            let short = listen
-                .rfind(':')
-                .filter(|_| listen.len() > row.left())
-                .map_or(listen, |colon| &listen[colon..]);
-            row.text(Tone::Faint, short)
+        (
+            _,
+            Condition::Drifted(why)
+            | Condition::Unknown(why)
+            | Condition::Unhealthy(why)
+            | Condition::Failed(why),
+        ) => row.text(condition.tone(), why),
+        (balancer::KIND, _) => {
+            let kind = || record.spec.get("kind").and_then(Value::as_str);
+            row.text(Tone::Faint, output("listen").or_else(kind).unwrap_or_default())
         }
-        _ if row.left() < 14 => row,
-        _ => row
-            .text(Tone::Faint, record.spec.get("path").and_then(Value::as_str).unwrap_or_default()),
+        _ => {
+            let inputs = entry.map_or(&record.spec, |entry| &entry.value.inputs);
+            let place = ["path", "url", "create"]
+                .iter()
+                .find_map(|&name| inputs.get(name))
+                .map(fields::show);
+            let place = output("url").map(str::to_owned).or(place).unwrap_or_default();
+            row.text(
+                Tone::Faint,
+                seal::bare(place.split_once("://").map_or(&place, |(_, rest)| rest)),
+            )
+        }
     }
 }
 
-fn instances(console: &Console, record: &Record, row: Row) -> Row {
+fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let instances = ops::instances(&console.store, &record.address);
     let mut row = row.text(
         Tone::Plain,
         format!("{}/{} ", ops::ready(&instances), service::desired(&record.spec)),
     );
-    let staged = console.staged_count(record).map(|count| format!("→ {count}")).unwrap_or_default();
+    let staged =
+        console.staged.get(&record.address).map(|it| format!("→ {}", it.count)).unwrap_or_default();
     if !instances.is_empty()
-        && instances.len() + staged.chars().count() + usize::from(!staged.is_empty()) <= row.left()
+        && instances.len() + staged.width() + usize::from(!staged.is_empty()) <= row.left()
     {
         for instance in &instances {
             row = row.text(
                 ops::process_tone(instance.state),
-                theme::process_sign(instance.state).to_string(),
+                signs::process(instance.state).to_string(),
             );
         }
         row = row.gap(1);
     }
-    row.styled(theme::staged(), staged)
+    row.text(Ink::Staged, staged)
 }

@@ -1,153 +1,185 @@
 //! Pane 4: the selected record, its instances, and its fields as desired, applied and observed.
 
-use std::collections::BTreeSet;
-
-use ratatui::text::Line;
-use serde_json::Value;
-
 use super::{
-    row::{Row, wrap},
-    theme,
+    compared::shown,
+    page::{Page, Scroll},
+    reconcile,
+    row::Row,
+    signs,
+    table::Table,
 };
 use crate::{
-    console::state::Console,
-    engine::{Providers, resolve},
-    model::{Address, Fields, Observation, Record, Timestamp, fields, seal, text},
-    ops::{self, InstanceView, Tone},
-    providers::route,
+    console::{
+        settings::Ink,
+        state::{Console, Pane},
+    },
+    engine::resolve,
+    model::{Address, fields, text},
+    ops::{self, Condition, InstanceView, Interruption, Tone},
+    providers::{balancer, route, service},
 };
 
-pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
-    let Some((address, condition)) = console.selection() else {
-        let advice = console.selected.as_ref().map_or("Nothing is selected.".to_owned(), |gone| {
-            format!("{gone} is gone. Select another with j or k.")
-        });
-        return wrap(Tone::Faint, &advice, width);
-    };
-    let record = console.store.records.get(address);
-    let title = Row::new(width)
-        .styled(theme::strong(Tone::Plain), address.as_str())
-        .gap(2)
-        .text(condition.tone(), condition.word());
-    let changed = record.map(|record| {
-        format!("changed {} ago by {}", age(console, record.changed_at), record.changed_by)
-    });
-    let mut lines = vec![
-        title.flush_right(Row::new(width).text(Tone::Faint, changed.unwrap_or_default())).line(),
-    ];
-    lines.extend(
-        condition.detail().into_iter().flat_map(|detail| wrap(condition.tone(), detail, width)),
-    );
-    let annotation = record.and_then(|record| record.value.spec.get("annotation")?.as_str());
-    lines.extend(annotation.map(|annotation| Row::new(width).text(Tone::Faint, annotation).line()));
-    if console.kinds.is_delegated(address) && address.kind() != route::KIND {
-        lines.extend(
-            ops::instances(&console.store, address)
-                .iter()
-                .map(|instance| instance_line(address, instance, console.now, width)),
-        );
-    }
-    if let Some(record) = record {
-        lines.push(Line::default());
-        lines.extend(field_lines(console, record, width));
-        for live in ops::overrides(&console.kinds, [record]) {
-            let manifest = live.manifest.as_ref().map_or("none".to_owned(), fields::show);
-            lines.push(
-                Row::new(width)
-                    .text(
-                        Tone::Faint,
-                        format!("{} is set live; the manifest has {manifest}", live.field),
-                    )
-                    .line(),
+/// Of a service with more, those that are not healthy come first.
+const INSTANCES_IN_ORDER: usize = 8;
+
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    Page::of(size, Scroll::Line(console.scroll[Pane::Detail as usize]), |page| {
+        let selected = console.listing.selected().filter(|_| !console.listing.has_lost_selection());
+        match selected.and_then(|at| Some((at, console.listing.condition(&at.root())?))) {
+            Some((address, condition)) => fill(page, console, address, condition),
+            None => page.paragraph(
+                Tone::Faint,
+                &match console.listing.selected() {
+                    Some(gone) => format!("{gone} is gone. Select another row."),
+                    None => "Nothing is selected.".to_owned(),
+                },
+            ),
+        }
+    })
+}
+
+fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Condition) {
+    let address = selected.root();
+    let record = console.store.records.get(&address);
+    page.line(|row| {
+        let row = row
+            .text(Ink::Strong(Tone::Plain), address.as_str())
+            .gap(2)
+            .text(condition.tone(), condition.word());
+        row.aside(record.into_iter().flat_map(|record| {
+            let (revision, age, by) = (
+                record.revision,
+                text::age(console.now.since(record.changed_at)),
+                &record.changed_by,
             );
+            [
+                format!("rev {revision}, {age} ago by {by}"),
+                format!("{age} ago by {by}"),
+                format!("rev {revision}"),
+            ]
+        }))
+    });
+    trouble(page, console, &address, condition);
+    if [service::KIND, balancer::KIND].contains(&address.kind()) {
+        instances(page, console, selected);
+    }
+    let Some(record) = record else { return };
+    if page.height > 8 {
+        page.blank();
+    }
+    Table::of(console, record).fill(page);
+    page.blank();
+    let note = |page: &mut Page, label: &str, text: &str| {
+        page.line(|row| row.cell(Tone::Faint, label, 10).text(Tone::Plain, text));
+    };
+    for live in ops::overrides(&console.kinds, [record]) {
+        let manifest = shown(live.manifest.as_ref()).unwrap_or("none".to_owned());
+        note(page, "set live", &format!("{}; the manifest has {manifest}", live.field));
+    }
+    if !record.dependencies.is_empty() {
+        note(page, "needs", &text::listed(&record.dependencies));
+    }
+    let outputs = resolve::settled(&console.store, &address)
+        .map(|entry| resolve::as_last_read(&console.store, entry));
+    for (name, value) in fields::flatten(&outputs.unwrap_or_default()) {
+        note(page, "output", &format!("{name} = {}", shown(Some(&value)).unwrap_or_default()));
+    }
+    record.spec.get("annotation").iter().for_each(|text| note(page, "note", &fields::show(text)));
+}
+
+/// What is the matter, and the key that mends it.
+fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
+    if let Some(interruption) = Interruption::at(&console.kinds, &console.store, address) {
+        console.explain(&interruption).iter().for_each(|(tone, line)| page.paragraph(*tone, line));
+    } else if let Some(detail) =
+        condition.detail().filter(|_| !matches!(condition, Condition::Degraded(_)))
+    {
+        page.paragraph(condition.tone(), detail);
+    }
+    let route = console.store.records.get(address).filter(|_| address.kind() == route::KIND);
+    for (link, report) in route.iter().flat_map(|route| reconcile::reports(console, route)) {
+        let error = report.and_then(|report| report.error.as_ref());
+        if let Some(error) =
+            error.filter(|&error| !condition.detail().is_some_and(|it| it.contains(error)))
+        {
+            page.paragraph(Tone::Bad, &format!("{}: {error}", link.part().unwrap_or_default()));
         }
     }
-    lines
-}
-
-fn age(console: &Console, of: Timestamp) -> String {
-    text::age(console.now.since(of))
-}
-
-fn instance_line(
-    address: &Address,
-    instance: &InstanceView,
-    now: Timestamp,
-    width: usize,
-) -> Line<'static> {
-    let tone = ops::process_tone(instance.state);
-    let name = format!("{}[{}]", address.name(), instance.index);
-    let row = Row::new(width).text(tone, format!("{} ", theme::process_sign(instance.state)));
-    let row = row.cell(Tone::Plain, name, (address.name().len() + 5).min(width / 3)).cell(
-        tone,
-        instance.state.name(),
-        10,
-    );
-    let row =
-        row.cell(Tone::Faint, instance.port.map(|port| format!(":{port}")).unwrap_or_default(), 7);
-    let row =
-        row.cell(Tone::Faint, instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default(), 12);
-    let restarts =
-        (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
-    let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(now)).collect();
-    row.text(if tone == Tone::Bad { tone } else { Tone::Faint }, remarks.join(", ")).line()
-}
-
-/// Values under their dotted names.
-fn flatten(fields: &Fields) -> Fields {
-    fields::diff(&Fields::new(), fields)
-        .into_iter()
-        .filter_map(|field| Some((field.field, field.to?)))
-        .collect()
-}
-
-fn field_lines(console: &Console, record: &Record, width: usize) -> Vec<Line<'static>> {
-    let store = &console.store;
-    let provider = console.kinds.provider(record.address.kind());
-    let desired = flatten(
-        &resolve::inputs(provider, record, store).unwrap_or_else(|_| provider.inputs(&record.spec)),
-    );
-    let entry = resolve::settled(store, &record.address);
-    let applied = entry.map(|entry| flatten(&entry.inputs)).unwrap_or_default();
-    let sighting = store
-        .sightings
-        .get(&record.address)
-        .filter(|seen| entry.is_none_or(|entry| entry.generation == seen.generation));
-    let mut observed = Fields::new();
-    if let Some(Observation::Present { drift, .. }) = sighting.map(|seen| &seen.observation) {
-        observed.clone_from(&applied);
-        observed.extend(
-            drift
+    let remedies: &[_] = match condition {
+        Condition::Interrupted | Condition::Undecided(_) => &[("confirm", "settles it")],
+        Condition::Drifted(_) => &[("reconcile", "repairs the marked rows, or all")],
+        Condition::Unknown(_) => &[("refresh", "reads it again")],
+        Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
+            &[("retry", "tries again")]
+        }
+        Condition::Failed(_) => {
+            &[("logs", "shows its logs"), ("rollback", "rolls back"), ("retry", "tries again")]
+        }
+        _ => &[],
+    };
+    if !remedies.is_empty() && !console.settings.read_only {
+        let remedy = |row: Row, (name, effect): &(&str, &str)| {
+            row.text(Ink::Key, console.key_for(name)).text(Tone::Faint, format!(" {effect}")).gap(3)
+        };
+        page.line(|row| {
+            remedies
                 .iter()
-                .map(|found| (found.field.clone(), found.to.clone().unwrap_or("(missing)".into()))),
-        );
+                .skip(usize::from(remedies.len() > 1 && address.kind() != service::KIND))
+                .fold(row, remedy)
+        });
     }
+}
 
-    let names: BTreeSet<_> = desired.keys().chain(applied.keys()).chain(observed.keys()).collect();
-    let name = (names.iter().map(|name| name.len()).max().unwrap_or(0).max(5) + 3).min(width / 3);
-    let column = (width - name) / if sighting.is_some() { 3 } else { 2 };
-    let seen = sighting.map(|seen| {
-        format!("{} {} ago", if column >= 17 { "observed" } else { "seen" }, age(console, seen.at))
-    });
-    let header = Row::new(width)
-        .cell(Tone::Faint, "field", name)
-        .cell(Tone::Faint, "desired", column)
-        .cell(Tone::Faint, "applied", column);
-    let mut lines = vec![header.text(Tone::Faint, seen.unwrap_or_default()).line()];
-    for field in names {
-        let [wanted, has, found] = [&desired, &applied, &observed].map(|values| values.get(field));
-        let shown =
-            |value: Option<&Value>| seal::bare(&value.map(fields::show).unwrap_or_default());
-        let (edited, drifted) = (wanted != has, found.is_some() && found != has);
-        let tone = |differs, otherwise| if differs { Tone::Warning } else { otherwise };
-        let label = format!("{field}{}", if edited || drifted { " ≠" } else { "" });
-        let row = Row::new(width).cell(tone(edited || drifted, Tone::Faint), label, name);
-        let row = row.cell(Tone::Plain, shown(wanted), column).cell(
-            tone(edited, Tone::Faint),
-            shown(has),
-            column,
-        );
-        lines.push(row.text(tone(drifted, Tone::Faint), shown(found)).line());
+fn instances(page: &mut Page, console: &Console, selected: &Address) {
+    let address = selected.root();
+    let mut all = ops::instances(&console.store, &address);
+    all.retain(|it| selected.index().is_none_or(|index| index == it.index));
+    all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
+    if all.len() > INSTANCES_IN_ORDER {
+        all.sort_by_key(|instance| std::cmp::Reverse(ops::process_tone(instance.state)));
     }
-    lines
+    let most = if console.focus == Pane::Detail {
+        all.len()
+    } else {
+        INSTANCES_IN_ORDER.max(page.height / 3)
+    };
+    for instance in all.iter().take(most) {
+        page.line(|row| instance_line(row, console, &address, instance));
+        let restarts =
+            (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
+        let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.now)).collect();
+        let tone = Some(ops::process_tone(instance.state)).filter(|&tone| tone == Tone::Bad);
+        if instance.restarts > 0 || tone.is_some() {
+            page.paragraph(tone.unwrap_or(Tone::Faint), &format!("  {}", remarks.join(", ")));
+        }
+    }
+    if let Some(more @ 1..) = all.len().checked_sub(most) {
+        page.line(|row| row.text(Tone::Faint, format!("  and {more} more")));
+    }
+}
+
+fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
+    let (tone, third) = (ops::process_tone(instance.state), row.left() / 3);
+    let row = row.text(tone, format!("{} ", signs::process(instance.state)));
+    let row = row.cell(
+        Tone::Plain,
+        format!("{}[{}]", address.name(), instance.index),
+        (address.name().len() + 5).min(third),
+    );
+    let mut row = row.cell(tone, instance.state.name(), 10);
+    if let Some(port) = instance.port {
+        row = row.cell(Tone::Faint, format!(":{port}"), 7);
+    }
+    let series = console.gauges.of(&address.with_part(instance.index));
+    let figures = signs::CPU_FIGURE + signs::MEMORY_FIGURE;
+    if series.is_none() || row.left() >= figures + 12 + 12 {
+        row = row.cell(
+            Tone::Faint,
+            instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default(),
+            12,
+        );
+    }
+    let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };
+    let width = (spare / 2).min(30);
+    signs::memory(signs::cpu(row, series, width), series, width)
 }

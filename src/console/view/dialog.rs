@@ -1,141 +1,181 @@
-//! The box over the panes: help, a plan, a question, or a count to type.
+//! The box over the panes: help, text to read, a question, a count to type, or a conflict.
 
 use ratatui::{
-    Frame,
-    layout::{Constraint, Layout, Position, Rect},
-    text::Line,
-    widgets::{Block, BorderType, Clear, Padding, Paragraph},
+    layout::{Constraint::Length, Margin, Position, Rect},
+    widgets::Borders,
 };
+use unicode_width::UnicodeWidthStr;
 
 use super::{
+    canvas::{Canvas, cells},
+    conflict, help,
+    page::{Page, Scroll},
+    prompt,
     row::{Row, wrap},
-    theme,
+    staged,
 };
 use crate::{
     console::{
-        commands::{COMMANDS, Command},
+        settings::Ink,
         state::{Console, Dialog},
     },
+    model::text,
     ops::Tone,
     providers::service,
 };
 
 /// Border and padding, at each side.
 const MARGIN: u16 = 3;
+const COUNT_LABEL: &str = "instances: ";
+const QUESTION_LINES: usize = 4;
 
 struct Content {
     title: String,
     area: Rect,
-    body: Vec<Line<'static>>,
+    body: Page,
     /// Stays in view however the body is scrolled.
-    foot: Vec<Line<'static>>,
+    foot: Vec<Row>,
 }
 
-impl Content {
-    fn page(&self) -> usize {
-        usize::from(self.area.height).saturating_sub(2 + self.foot.len())
+/// Each with its key. Cancel is the last, and the one that is pointed at has brackets.
+fn buttons(mut all: Vec<(String, String)>, pointed: Option<usize>, width: usize) -> Vec<Row> {
+    all.push(("Esc".to_owned(), "Cancel".to_owned()));
+    let mut rows: Vec<Row> = Vec::new();
+    for (at, (key, label)) in all.iter().enumerate() {
+        let button = if Some(at) == pointed {
+            Row::new(width).text(Ink::Badge(Tone::Busy), format!("[{key} {label}]"))
+        } else {
+            Row::new(width).gap(1).text(Ink::Key, key).gap(1).text(Tone::Plain, label).gap(1)
+        };
+        let row =
+            rows.pop_if(|row| row.left() > button.used()).map_or(Row::new(width), |row| row.gap(1));
+        rows.push(row.join(button));
+    }
+    rows
+}
+
+fn foot(dialog: &Dialog, width: usize) -> Vec<Row> {
+    let mut rows = vec![Row::new(0)];
+    match dialog {
+        Dialog::Text { question, choices, pointed, .. } if !choices.is_empty() => {
+            let lines = wrap(question, width).into_iter().take(QUESTION_LINES);
+            rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Tone::Plain), line)));
+            let all = choices.iter().map(|choice| (choice.key.to_string(), choice.label.clone()));
+            rows.extend(buttons(all.collect(), pointed.or(Some(choices.len())), width));
+        }
+        Dialog::Conflict(conflict) => {
+            rows.extend(buttons(conflict::buttons(conflict), None, width));
+        }
+        _ => rows.clear(),
+    }
+    rows
+}
+
+fn wanted_width(dialog: &Dialog, screen: Rect) -> usize {
+    match dialog {
+        Dialog::Help { .. } => {
+            let columns = usize::from(screen.width.saturating_sub(2 * MARGIN)) / help::COLUMN;
+            (help::COLUMN + 4) * columns.clamp(1, 3) + 4
+        }
+        Dialog::Text { lines, question, title, choices, .. } => {
+            let longest =
+                lines.iter().take(500).map(|(_, line)| line.width().min(120)).max().unwrap_or(0);
+            // Prose reads better in a narrow box; a plan's lines do not.
+            let most = if lines.len() <= 5 && !choices.is_empty() { 68 } else { 120 };
+            longest.max(question.width().min(68)).max(title.width()).clamp(52, most)
+        }
+        Dialog::Count { .. } => 60,
+        Dialog::Conflict(_) => 70,
     }
 }
 
-fn content(console: &Console, screen: Rect) -> Option<Content> {
-    let dialog = console.dialogs.front()?;
-    let wanted = match dialog {
-        Dialog::Text { lines, question, .. } => {
-            let texts =
-                lines.iter().map(|(_, line)| line).chain(question.iter().map(|(prompt, _)| prompt));
-            texts.map(|text| text.chars().count()).max().unwrap_or(0).clamp(48, 110)
-        }
-        Dialog::Help => 62,
-        Dialog::Count { .. } => 40,
-    };
-    let outer = (u16::try_from(wanted).ok()? + 2 * MARGIN).min(screen.width);
-    let width = usize::from(outer.saturating_sub(2 * MARGIN));
-    let mut foot = Vec::new();
-    let (title, body) = match dialog {
-        Dialog::Help => {
-            let keys = COMMANDS.iter().filter(|command| !command.label.is_empty());
-            let line = |command: &Command| {
-                Row::new(width)
-                    .styled_cell(theme::key(), command.label, 8)
-                    .text(Tone::Plain, command.help)
-                    .line()
-            };
-            ("Keys".to_owned(), keys.map(line).collect())
-        }
-        Dialog::Count { address, input, .. } => {
-            let bounds =
-                console.store.records.get(address).map(|record| service::bounds(&record.spec));
-            let bounds = bounds
-                .map(|bounds| format!("{} to {}", bounds.start(), bounds.end()))
-                .unwrap_or_default();
-            let typed = Row::new(width)
-                .text(Tone::Faint, COUNT_LABEL)
-                .styled(theme::staged(), input.value());
-            (
-                format!("Scale {address}"),
-                vec![typed.flush_right(Row::new(width).text(Tone::Faint, bounds)).line()],
-            )
-        }
-        Dialog::Text { title, lines, question } => {
-            if let Some((prompt, _)) = question {
-                foot.push(Line::default());
-                foot.extend(
-                    wrap(Tone::Plain, prompt, width)
-                        .into_iter()
-                        .map(|line| line.style(theme::strong(Tone::Plain))),
-                );
-                let keys = Row::new(width).styled(theme::key(), "y").text(Tone::Faint, " yes   ");
-                foot.push(keys.styled(theme::key(), "Esc").text(Tone::Faint, " no").line());
+fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
+    match dialog {
+        Dialog::Help { .. } => help::fill(page, console),
+        Dialog::Text { lines, .. } => {
+            for (tone, line) in lines {
+                page.paragraph(*tone, line);
             }
-            (
-                title.clone(),
-                lines.iter().flat_map(|(tone, line)| wrap(*tone, line, width)).collect::<Vec<_>>(),
-            )
+        }
+        Dialog::Conflict(open) => conflict::fill(page, console, open),
+        Dialog::Count { services, input, complaint, .. } => {
+            let record =
+                services.first().and_then(|(address, _)| console.store.records.get(address));
+            let bounds =
+                record.filter(|_| services.len() == 1).map(|record| service::bounds(&record.spec));
+            let bounds = bounds.map(|bounds| format!("{} to {}; ", bounds.start(), bounds.end()));
+            page.line(|row| {
+                let (row, _) =
+                    prompt::typed(row.text(Tone::Faint, COUNT_LABEL), Ink::Staged, input);
+                row.aside([bounds.unwrap_or_default() + "N, +N or -N"])
+            });
+            page.blank();
+            if let Some(why) = complaint {
+                page.paragraph(Tone::Warning, why);
+            }
+            for (address, count) in
+                console.typed_counts(services, input.value()).unwrap_or_default()
+            {
+                staged::preview(page, console, &address, count);
+            }
+        }
+    }
+}
+
+fn content(console: &Console) -> Option<Content> {
+    let dialog = console.dialog()?;
+    let screen = Rect::from((Position::ORIGIN, console.size));
+    // The header and the footer stay in view.
+    let room = screen.inner(Margin::new(0, u16::from(screen.height >= 10)));
+    let outer = (cells(wanted_width(dialog, screen)) + 2 * MARGIN).min(screen.width);
+    let width = usize::from(outer.saturating_sub(2 * MARGIN));
+    let (title, scroll) = match dialog {
+        Dialog::Help { scroll } => ("Help".to_owned(), Scroll::Line(*scroll)),
+        Dialog::Text { title, scroll, .. } => (title.clone(), Scroll::Line(*scroll)),
+        Dialog::Count { services, .. } => {
+            (format!("Scale {}", text::listed(services.iter().map(|(at, _)| at))), Scroll::Line(0))
+        }
+        Dialog::Conflict(open) => {
+            let scroll = if open.chosen.is_empty() {
+                Scroll::Line(0)
+            } else {
+                Scroll::Item(open.chosen.len())
+            };
+            (format!("Conflict on {}", open.collision.theirs.address), scroll)
         }
     };
-    let height = u16::try_from(body.len() + foot.len() + 2)
-        .unwrap_or(u16::MAX)
-        .min(screen.height.saturating_sub(2));
-    Some(Content {
-        title,
-        area: screen.centered(Constraint::Length(outer), Constraint::Length(height)),
-        body,
-        foot,
-    })
+    let mut foot = foot(dialog, width);
+    // Where room is short, the question and its answers are the last to go.
+    foot.drain(..foot.len().saturating_sub(usize::from(room.height).saturating_sub(2)));
+    let most = usize::from(room.height).saturating_sub(2 + foot.len());
+    let body = Page::of((width, most), scroll, |page| fill(page, console, dialog));
+    // It does not jump while a count is typed.
+    let least = if matches!(dialog, Dialog::Count { .. }) { 9.min(most) } else { 0 };
+    let height = cells(body.rows.len().max(least) + foot.len() + 2);
+    Some(Content { title, area: room.centered(Length(outer), Length(height)), body, foot })
 }
 
-const COUNT_LABEL: &str = "instances: ";
-
-/// How many lines the dialog shows at once, and how many it has.
-pub fn extent(console: &Console) -> (usize, usize) {
-    content(console, Rect::from((Position::ORIGIN, console.size)))
-        .map_or((0, 0), |content| (content.page(), content.body.len()))
+pub fn page(console: &Console) -> Option<Page> {
+    Some(content(console)?.body)
 }
 
-pub fn draw(frame: &mut Frame, console: &Console) {
-    let Some(content) = content(console, frame.area()) else { return };
-    let page = content.page();
-    let Content { title, area, mut body, foot } = content;
-    let first = console.dialog_scroll.min(body.len().saturating_sub(page));
-    let title = Row::new(area.width.saturating_sub(2).into())
-        .styled(theme::key(), format!(" {title} "))
-        .line();
-    let mut block =
-        Block::bordered().border_type(BorderType::Rounded).border_style(theme::border(true));
-    block = block.padding(Padding::horizontal(MARGIN - 1)).title(title);
-    if body.len() > page {
-        let place = format!(" {}-{} of {} ", first + 1, first + page, body.len());
-        block = block.title_bottom(Line::styled(place, theme::tone(Tone::Faint)).right_aligned());
+pub fn draw(canvas: &mut Canvas, console: &Console) {
+    let Some(Content { title, area, body, foot }) = content(console) else { return };
+    canvas.clear(area);
+    canvas.border(area, Borders::ALL, true);
+    let row = || Row::new(area.width.saturating_sub(4).into());
+    let waiting = Some(console.dialogs.len() - 1)
+        .filter(|&more| more > 0)
+        .map(|more| format!(" {more} more after this "));
+    let aside = row().text(Tone::Warning, waiting.unwrap_or_default());
+    let aside =
+        aside.text(Tone::Faint, body.place().map(|place| format!(" {place} ")).unwrap_or_default());
+    canvas.label(area, row().text(Ink::Key, format!(" {title} ")), aside);
+    let inner = area.inner(Margin::new(MARGIN, 1));
+    if let Some(Dialog::Count { input, .. }) = console.dialog() {
+        let (_, cursor) =
+            prompt::typed(Row::new(body.width).gap(COUNT_LABEL.len()), Ink::Staged, input);
+        canvas.place_cursor(inner, cursor);
     }
-    let foot_height = Constraint::Length(u16::try_from(foot.len()).unwrap_or(u16::MAX));
-    let [upper, lower] =
-        Layout::vertical([Constraint::Fill(1), foot_height]).areas(block.inner(area));
-    frame.render_widget(Clear, area);
-    frame.render_widget(block, area);
-    frame.render_widget(Paragraph::new(body.split_off(first)), upper);
-    frame.render_widget(Paragraph::new(foot), lower);
-    if let Some(Dialog::Count { input, .. }) = console.dialogs.front() {
-        let column = u16::try_from(COUNT_LABEL.len() + input.visual_cursor()).unwrap_or(u16::MAX);
-        frame.set_cursor_position((upper.x + column.min(upper.width), upper.y));
-    }
+    canvas.put(inner, body.rows.into_iter().chain(foot));
 }

@@ -1,115 +1,144 @@
-//! Drawing: a pure function of the console's state. Each pane is a list of lines of a given width.
+//! Drawing: a pure function of the console's state. Each pane is a [`Page`] of [`Row`]s.
 
+mod canvas;
 mod chrome;
+mod compared;
+mod conflict;
 mod desired;
 mod detail;
 mod dialog;
+mod help;
+mod history;
+mod layout;
+mod logs;
+mod page;
+mod prompt;
 mod reconcile;
 mod row;
+mod signs;
+mod staged;
 mod steps;
-mod theme;
+mod table;
+mod vacant;
 
-pub use desired::first_row;
-pub use dialog::extent as dialog_extent;
+pub use canvas::Frame;
+pub use desired::{first_row, height as list_height};
+pub use dialog::page as dialog_page;
+pub use logs::window as log_window;
 use ratatui::{
-    Frame,
-    layout::{Constraint, Layout, Position, Rect},
-    text::{Line, Span},
-    widgets::{Block, BorderType, Padding, Paragraph},
+    layout::{Position, Rect},
+    widgets::Borders,
 };
 
-use super::state::{Console, Pane};
+use self::{canvas::Canvas, layout::Areas, page::Page, row::Row};
+use super::{
+    settings::Ink,
+    state::{Console, Pane, Tab},
+};
 use crate::ops::Tone;
 
-/// Below this many columns or lines, only the focused pane is shown.
-const ROOM_FOR_FOUR: (u16, u16) = (72, 16);
+const TABS: [&str; 3] = ["Detail", "Logs", "History"];
 
-struct Areas {
-    header: Rect,
-    /// Empty for a pane that is hidden.
-    panes: [Rect; 4],
-    footer: Rect,
+/// What is under the mouse.
+pub enum Spot {
+    /// A row of the list, an operation or a change.
+    Item(usize),
+    Tab(Tab),
+    Nothing,
 }
 
-fn areas(console: &Console, screen: Rect) -> Areas {
-    let rows = [
-        Constraint::Length(chrome::header_height(console)),
-        Constraint::Fill(1),
-        Constraint::Length(2),
-    ];
-    let [header, body, footer] = Layout::vertical(rows).areas(screen);
-    let mut panes = [Rect::default(); 4];
-    if console.zoomed || screen.width < ROOM_FOR_FOUR.0 || screen.height < ROOM_FOR_FOUR.1 {
-        panes[console.focus as usize] = body;
-    } else {
-        let [top, bottom] =
-            Layout::vertical([Constraint::Fill(10), Constraint::Fill(9)]).areas(body);
-        let halves = Layout::horizontal([Constraint::Fill(1); 2]);
-        let ([desired, steps], [reconcile, detail]) = (halves.areas(top), halves.areas(bottom));
-        panes = [desired, steps, reconcile, detail];
-    }
-    Areas { header, panes, footer }
+fn size_of(console: &Console, pane: Pane) -> (usize, usize) {
+    let inner = Areas::of(console).inner(pane);
+    (inner.width.into(), inner.height.into())
 }
 
-fn frame_of(area: Rect) -> Block<'static> {
-    Block::bordered()
-        .border_type(BorderType::Rounded)
-        .padding(Padding::horizontal(u16::from(area.width >= 48)))
-}
-
-/// How many lines a pane shows at once, and how many it has.
-pub fn extent(console: &Console, pane: Pane) -> (usize, usize) {
-    let area = areas(console, Rect::from((Position::ORIGIN, console.size))).panes[pane as usize];
-    let inner = frame_of(area).inner(area);
-    match pane {
-        Pane::Desired => (usize::from(inner.height).saturating_sub(1), console.rows.len()),
-        _ => (inner.height.into(), lines(console, pane, inner).len()),
+pub fn page(console: &Console, pane: Pane) -> Page {
+    let size = size_of(console, pane);
+    match (pane, console.tab) {
+        (Pane::Desired, _) => desired::page(console, size),
+        (Pane::Steps, _) => steps::page(console, size),
+        (Pane::Reconcile, _) => reconcile::page(console, size),
+        (Pane::Detail, Tab::Detail) => detail::page(console, size),
+        (Pane::Detail, Tab::Logs) => logs::page(console, size),
+        (Pane::Detail, Tab::History) => history::page(console, size),
     }
 }
 
-fn lines(console: &Console, pane: Pane, inner: Rect) -> Vec<Line<'static>> {
-    let (width, height) = (inner.width.into(), inner.height.into());
-    match pane {
-        Pane::Desired => desired::lines(console, width, height),
-        Pane::Steps => steps::lines(console, width, height),
-        Pane::Reconcile => reconcile::lines(console, width),
-        Pane::Detail => detail::lines(console, width),
-    }
-}
-
-pub fn draw(frame: &mut Frame, console: &Console) {
-    let Areas { header, panes, footer } = areas(console, frame.area());
-    frame.render_widget(Paragraph::new(chrome::header(console, header.width.into())), header);
-    for (pane, area) in Pane::ALL.into_iter().zip(panes).filter(|(_, area)| !area.is_empty()) {
-        draw_pane(frame, console, pane, area);
-    }
-    frame.render_widget(Paragraph::new(chrome::footer(console, footer.width.into())), footer);
-    dialog::draw(frame, console);
-}
-
-fn draw_pane(frame: &mut Frame, console: &Console, pane: Pane, area: Rect) {
-    let focused = console.focus == pane;
-    let name = ["Desired", "Steps", "Reconcile", "Detail"][pane as usize];
-    let title = Line::from(vec![
-        Span::styled(format!(" {} ", pane as usize + 1), theme::key()),
-        Span::styled(format!("{name} "), theme::title(focused)),
-    ]);
-    let mut block = frame_of(area).border_style(theme::border(focused)).title(title);
-    let inner = block.inner(area);
-    let mut lines = lines(console, pane, inner);
-    let (height, length) = (usize::from(inner.height), lines.len());
-    let place = if pane == Pane::Desired {
-        (!console.rows.is_empty()).then(|| {
-            format!(" {}/{} ", (console.position() + 1).min(console.rows.len()), console.rows.len())
-        })
-    } else {
-        let first = console.scroll[pane as usize].min(length.saturating_sub(height));
-        lines.drain(..first);
-        (focused && length > height)
-            .then(|| format!(" {}-{} of {length} ", first + 1, first + height))
+pub fn spot(console: &Console, at: Position) -> Option<(Pane, Spot)> {
+    let areas = Areas::of(console);
+    let pane = Pane::ALL.into_iter().find(|&pane| areas.panes[pane as usize].contains(at))?;
+    let Some(row) = at.y.checked_sub(areas.inner(pane).y).map(usize::from) else {
+        // As `title` has them.
+        let mut end = areas.panes[pane as usize].x + 4;
+        let is_hit = |&tab: &Tab| {
+            end += canvas::cells(TABS[tab as usize].len() + 3);
+            pane == Pane::Detail && at.x < end
+        };
+        return Some((pane, Tab::ALL.into_iter().find(is_hit).map_or(Spot::Nothing, Spot::Tab)));
     };
-    if let Some(place) = place {
-        block = block.title_bottom(Line::styled(place, theme::tone(Tone::Faint)).right_aligned());
+    let item = page(console, pane).item_at(row);
+    let first = if pane == Pane::Desired { first_row(console) } else { 0 };
+    Some((pane, item.map_or(Spot::Nothing, |item| Spot::Item(first + item))))
+}
+
+pub fn draw(console: &Console) -> Frame {
+    let areas = Areas::of(console);
+    let mut canvas = Canvas::new(areas.screen, &console.settings.theme);
+    canvas.put(areas.header, chrome::header(console, areas.header.width.into()));
+    let body = areas.panes.into_iter().filter(|area| !area.is_empty()).reduce(Rect::union);
+    let body = body.unwrap_or_default();
+    if !vacant::draw(&mut canvas, console, body) {
+        for pane in Pane::ALL.into_iter().filter(|&pane| !areas.panes[pane as usize].is_empty()) {
+            draw_pane(&mut canvas, console, &areas, pane);
+        }
     }
-    frame.render_widget(Paragraph::new(lines).block(block), area);
+    if console.dialog().is_some() {
+        canvas.dim(body);
+    }
+    chrome::draw_notice(&mut canvas, console, areas.footer);
+    match &console.prompt {
+        Some(typing) => prompt::draw(&mut canvas, console, typing, areas.footer),
+        None => canvas.put(areas.footer, [chrome::hints(console, areas.footer.width.into())]),
+    }
+    dialog::draw(&mut canvas, console);
+    canvas.frame
+}
+
+/// The tab that is shown is in brackets.
+fn title(console: &Console, pane: Pane, row: Row) -> Row {
+    let ink = if console.focus == pane { Ink::Key } else { Ink::Strong(Tone::Plain) };
+    let row = row.text(Ink::Key, format!(" {}", pane as usize + 1));
+    if pane != Pane::Detail {
+        return row.text(ink, format!(" {} ", ["Desired", "Steps", "Reconcile"][pane as usize]));
+    }
+    let tab = |row: Row, (tab, name): (Tab, &str)| {
+        if tab == console.tab {
+            row.gap(1).text(ink, format!("[{name}]"))
+        } else {
+            row.text(Tone::Faint, format!("  {name} "))
+        }
+    };
+    Tab::ALL.into_iter().zip(TABS).fold(row, tab).gap(usize::from(console.tab == Tab::History))
+}
+
+fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) {
+    let (area, focused, content) =
+        (areas.panes[pane as usize], console.focus == pane, page(console, pane));
+    canvas.border(area, if areas.boxed { Borders::ALL } else { Borders::TOP }, focused);
+    let title = title(console, pane, Row::new(area.width.saturating_sub(4).into()));
+    let remarks = match (pane, console.tab) {
+        (Pane::Desired, _) => desired::remarks(console),
+        (Pane::Detail, Tab::Logs) => logs::remarks(console),
+        (Pane::Detail, Tab::History) => history::remarks(console),
+        _ => content
+            .place()
+            .filter(|_| focused || pane != Pane::Steps)
+            .map(|place| (Tone::Faint.into(), place))
+            .into_iter()
+            .collect(),
+    };
+    let remark = |row: Row, (ink, text): (Ink, String)| row.fitting(ink, format!(" {text} "));
+    let remarks = remarks.into_iter().fold(Row::new(title.left()), remark);
+    canvas.label(area, title, remarks);
+    canvas.put(areas.inner(pane), content.rows);
 }

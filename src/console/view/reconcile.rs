@@ -2,225 +2,244 @@
 
 use std::net::SocketAddr;
 
-use ratatui::text::Line;
-
 use super::{
-    row::{Row, wrap},
-    theme,
+    page::{Page, Scroll},
+    row::Row,
+    signs,
 };
 use crate::{
-    console::state::Console,
-    model::{Endpoints, Merged, Record, TargetReport, fields, merge, text},
-    ops::Tone,
-    providers::route,
+    console::{
+        settings::Ink,
+        state::{Console, Pane},
+    },
+    model::{Address, Endpoints, Merged, Record, TargetReport, merge, text},
+    ops::{self, Request, Tone},
+    providers::{route, service},
 };
 
 const RESULT: usize = 12;
-/// A column under its port, as `:41001 `.
-const LABELLED: usize = 7;
+/// Of a column under its port, as `:41001 `, and under its instance's index.
+const UNDER_PORT: usize = 7;
+const UNDER_INDEX: usize = 2;
 
 /// The latest word from each of the route's balancers: the agent's, or a later check's.
 pub fn reports<'a>(
     console: &'a Console,
     route: &Record,
-) -> Vec<(String, Option<&'a TargetReport>)> {
-    let names =
-        fields::parse::<route::Spec>(&route.spec).map(|spec| spec.balancers).unwrap_or_default();
+) -> Vec<(Address, Option<&'a TargetReport>)> {
     let checks = || {
-        console
-            .jobs
-            .values()
-            .filter_map(|job| job.operation.as_ref())
-            .flat_map(|operation| &operation.targets)
+        console.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
     };
-    let latest = |name: String| {
-        let address = route.address.with_part(&name);
-        let stored = console.store.targets.get(&address).map(|report| &report.value);
-        (
-            name,
-            stored
-                .into_iter()
-                .chain(checks().filter(|report| report.address == address))
-                .max_by_key(|report| report.at),
-        )
+    let latest = |link: Address| {
+        let stored = console.store.targets.get(&link).map(|report| &report.value);
+        let report = stored
+            .into_iter()
+            .chain(checks().filter(|it| it.address == link))
+            .max_by_key(|it| it.at);
+        (link, report)
     };
-    names.into_iter().map(latest).collect()
+    route::links(route).map(latest).collect()
 }
 
 pub fn is_in_sync(report: &TargetReport) -> bool {
     report.error.is_none() && !(report.check && report.differs())
 }
 
-pub fn lines(console: &Console, width: usize) -> Vec<Line<'static>> {
-    let routes: Vec<_> = console
-        .store
-        .records_of(route::KIND)
-        .map(|record| (record, reports(console, record)))
-        .collect();
-    let names = routes.iter().flat_map(|(record, reports)| {
-        reports.iter().map(|(name, _)| name.len() + 2).chain([record.address.as_str().len()])
+/// Whether the target has been asked, by the agent or by a check, and has yet to answer.
+fn is_awaited(console: &Console, link: &Address, report: Option<&TargetReport>) -> bool {
+    let route = link.root();
+    let is_checking = console.running_jobs().any(|(_, job)| {
+        let Request::Reconcile { names, check: true } = &job.request else { return false };
+        let has_answered =
+            job.operation.iter().flat_map(|it| &it.targets).any(|it| it.address == *link);
+        !has_answered
+            && (names.is_empty()
+                || names.iter().any(|it| it == route.as_str() || it == route.name()))
     });
-    let Some(longest) = names.max() else {
-        return wrap(
-            Tone::Faint,
-            "No routes. A [route.NAME] keeps a service's healthy instances in its balancers.",
-            width,
-        );
-    };
-    let mut lines = Vec::new();
-    for (record, reports) in &routes {
-        lines.extend((!lines.is_empty()).then(Line::default));
-        lines.extend(
-            Matrix::new(reports, (longest + 1).min(width * 2 / 5), width)
-                .lines(console, record, reports),
-        );
-    }
-    lines
+    let asked = console.store.requests_for(&route).map(|ask| ask.revision).max();
+    let answered = console.store.targets.get(link).map(|report| report.answers);
+    is_checking || report.is_none() || (asked.is_some() && answered < asked)
 }
 
-struct Matrix {
-    endpoints: Vec<SocketAddr>,
-    width: usize,
+fn lines_of(route: &Record) -> usize {
+    route::links(route).count() + 2
+}
+
+/// Of the whole pane, as far as that bears on the layout.
+pub fn length(console: &Console) -> usize {
+    let routes = console.store.records_of(route::KIND).take(32);
+    routes.map(|route| lines_of(route) + 1).sum::<usize>().saturating_sub(1)
+}
+
+/// Without the focus, it follows the selection to a route that has to do with it.
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    let routes = || console.store.records_of(route::KIND);
+    let selected = console.listing.selected().map(Address::root);
+    let about = selected
+        .and_then(|at| routes().position(|it| it.address == at || it.dependencies.contains(&at)));
+    let scroll = match about {
+        Some(at) if console.focus != Pane::Reconcile => Scroll::Item(at),
+        _ => Scroll::Line(console.scroll[Pane::Reconcile as usize]),
+    };
+    Page::of(size, scroll, |page| {
+        for (at, route) in routes().enumerate() {
+            if at > 0 {
+                page.blank();
+            }
+            page.begin_item();
+            if !page.skips(lines_of(route)) {
+                Matrix::new(console, route, page.width).fill(page);
+            }
+        }
+        if page.length == 0 {
+            page.paragraph(
+                Tone::Faint,
+                "No routes. A [route.NAME] keeps a service's healthy instances in its balancers.",
+            );
+        }
+    })
+}
+
+struct Matrix<'a> {
+    console: &'a Console,
+    route: &'a Record,
+    reports: Vec<(Address, Option<&'a TargetReport>)>,
+    /// Each with the index of its instance, in that order.
+    endpoints: Vec<(Option<u32>, SocketAddr)>,
     name: usize,
     /// Of one endpoint's column. At zero there are too many, and a count stands for them.
     column: usize,
 }
 
-impl Matrix {
-    fn new(reports: &[(String, Option<&TargetReport>)], name: usize, width: usize) -> Self {
-        let answers = reports.iter().filter_map(|(_, report)| *report);
-        let endpoints: Endpoints = answers
-            .flat_map(|report| [&report.serving, &report.draining, &report.create])
+impl<'a> Matrix<'a> {
+    fn new(console: &'a Console, route: &'a Record, width: usize) -> Self {
+        let reports = reports(console, route);
+        let answers =
+            reports.iter().filter_map(|(_, report)| *report).filter(|it| it.error.is_none());
+        let all: Endpoints = answers
+            .flat_map(|it| [&it.serving, &it.draining, &it.create])
             .flatten()
             .copied()
             .collect();
-        let room = width.saturating_sub(name + RESULT);
-        let column = [LABELLED, 2, 1]
-            .into_iter()
-            .find(|column| column * endpoints.len() < room)
+        let service = route.dependencies.iter().find(|need| need.kind() == service::KIND);
+        let instances =
+            service.map(|service| ops::instances(&console.store, service)).unwrap_or_default();
+        let index =
+            |at: SocketAddr| Some(instances.iter().find(|it| it.port == Some(at.port()))?.index);
+        let mut endpoints: Vec<_> =
+            all.into_iter().map(|endpoint| (index(endpoint), endpoint)).collect();
+        endpoints.sort_by_key(|&(index, endpoint)| (index.is_none(), index, endpoint));
+        let longest = reports.iter().map(|(link, _)| link.part().map_or(0, str::len) + 2);
+        let name = longest
+            .chain([route.address.as_str().len(), if width >= 48 { 13 } else { 0 }])
+            .max()
             .unwrap_or(0);
-        Self { endpoints: endpoints.into_iter().collect(), width, name, column }
+        let name = (name + 1).min(width * 2 / 5);
+        let room = width.saturating_sub(name + RESULT.min(width / 3));
+        let under_index = UNDER_INDEX + usize::from(endpoints.len() > 10);
+        let column =
+            [UNDER_PORT, under_index, 1].into_iter().find(|it| it * endpoints.len() <= room);
+        Self { console, route, reports, endpoints, name, column: column.unwrap_or(0) }
     }
 
-    /// The columns left for the result.
-    fn rest(&self) -> usize {
-        self.width.saturating_sub(self.name + (self.column * self.endpoints.len()).max(9) + 1)
-    }
-
-    fn cells(&self, mut row: Row, cell: impl Fn(&SocketAddr) -> (Tone, char)) -> Row {
+    fn cells(&self, row: Row, cell: impl Fn(&SocketAddr) -> (Tone, char)) -> Row {
+        let cells = self.endpoints.iter().map(|(_, endpoint)| cell(endpoint));
         if self.column == 0 {
-            let served = self.endpoints.iter().filter(|endpoint| cell(endpoint).1 == '●').count();
-            return row
-                .text(Tone::Plain, format!("{served}/{}", self.endpoints.len()))
-                .until(self.rest());
+            let served = cells.filter(|(_, sign)| *sign == '●').count();
+            return row.cell(Tone::Plain, format!("{served}/{}", self.endpoints.len()), 8);
         }
-        for (tone, sign) in self.endpoints.iter().map(cell) {
-            row = row.text(tone, format!("{sign:^0$}", self.column));
-        }
-        row.until(self.rest())
+        cells
+            .fold(row, |row, (tone, sign)| row.text(tone, format!("{sign:^0$}", self.column)))
+            .gap(1)
     }
 
-    fn lines(
-        &self,
-        console: &Console,
-        route: &Record,
-        reports: &[(String, Option<&TargetReport>)],
-    ) -> Vec<Line<'static>> {
-        let mut header = Row::new(self.width).styled_cell(
-            theme::strong(Tone::Plain),
-            route.address.as_str(),
-            self.name,
-        );
-        header = match self.column {
-            LABELLED => self.endpoints.iter().fold(header, |row, endpoint| {
-                row.cell(Tone::Faint, format!(":{}", endpoint.port()), LABELLED)
-            }),
-            _ => header.text(Tone::Faint, "instances"),
-        };
-        let mut lines = vec![header.until(self.rest()).text(Tone::Faint, "result").line()];
-
-        for (name, report) in reports {
-            let row =
-                Row::new(self.width).gap(2).cell(Tone::Plain, name, self.name.saturating_sub(2));
-            let asked = console.store.requests_for(&route.address).map(|ask| ask.revision).max();
-            let is_pending =
-                report.is_none_or(|report| !report.check && Some(report.answers) < asked);
-            let row = match report {
-                Some(report) if report.error.is_none() => {
-                    self.cells(row, |endpoint| cell(report, endpoint))
+    fn heading(&self, row: Row) -> Row {
+        let row = row.cell(Ink::Strong(Tone::Plain), self.route.address.as_str(), self.name);
+        let label =
+            |row: Row, (index, endpoint): &(Option<u32>, SocketAddr)| match (self.column, index) {
+                (UNDER_PORT, _) => {
+                    row.cell(Tone::Faint, format!(":{}", endpoint.port()), UNDER_PORT)
                 }
-                Some(_) if !is_pending => row,
-                _ => self.cells(row, |_| (Tone::Faint, '?')),
+                (1, _) | (_, None) => row.gap(self.column),
+                (_, Some(index)) => row.cell(Tone::Faint, index.to_string(), self.column),
             };
-            lines.push(match report.filter(|_| !is_pending) {
-                Some(report) => result(row, report, console).line(),
-                None => {
-                    row.text(Tone::Busy, format!("{} asking", theme::spinner(console.now))).line()
+        let row =
+            if self.column == 0 { row.gap(7) } else { self.endpoints.iter().fold(row, label) };
+        row.gap(1).fitting(Tone::Faint, "result")
+    }
+
+    fn fill(&self, page: &mut Page) {
+        page.line(|row| self.heading(row));
+        let labelled = |row: Row, ink: Ink, name: &str| {
+            row.gap(2).cell(ink, name, self.name.saturating_sub(2))
+        };
+        let mut served = Vec::new();
+        for (link, report) in &self.reports {
+            let name = link.part().unwrap_or_default();
+            let answer = report.filter(|_| !is_awaited(self.console, link, *report));
+            served.push((name, answer.and_then(|report| report.served().1)));
+            page.line(|row| {
+                let row = labelled(row, Tone::Plain.into(), name);
+                match answer.map(|report| (report, &report.error)) {
+                    Some((_, Some(error))) => row.text(Tone::Bad, format!("✗ {error}")),
+                    Some((report, None)) => {
+                        self.result(self.cells(row, |at| cell(report, at)), report)
+                    }
+                    None => (self.cells(row, |_| (Tone::Faint, '?')))
+                        .text(Tone::Busy, format!("{} asking", signs::spinner(self.console.now))),
                 }
             });
         }
-
-        let row = Row::new(self.width).gap(2).styled_cell(
-            theme::strong(Tone::Plain),
-            "on all",
-            self.name.saturating_sub(2),
-        );
-        let served = reports
-            .iter()
-            .map(|(name, report)| (name.as_str(), report.and_then(|report| report.served().1)));
-        lines.push(match merge(served) {
-            Merged::Serving(all) => {
-                let row = self.cells(row, |endpoint| {
-                    if all.contains(endpoint) { (Tone::Good, '●') } else { (Tone::Faint, ' ') }
-                });
-                row.text(
-                    if all.is_empty() { Tone::Warning } else { Tone::Plain },
-                    format!("{} serving", all.len()),
-                )
-                .line()
+        page.line(|row| {
+            let row = labelled(row, Ink::Strong(Tone::Plain), "on all");
+            match merge(served) {
+                Merged::Serving(all) => {
+                    let row = self
+                        .cells(row, |at| (Tone::Good, if all.contains(at) { '●' } else { ' ' }));
+                    row.text(
+                        if all.is_empty() { Tone::Warning } else { Tone::Plain },
+                        format!("{} serving", all.len()),
+                    )
+                }
+                Merged::Unknown(names) => row.text(
+                    Tone::Warning,
+                    format!("unknown: no answer from {}", text::listed(names)),
+                ),
+                Merged::NoTargets => row.text(Tone::Warning, "no targets"),
             }
-            Merged::Unknown(names) => row
-                .text(Tone::Warning, format!("unknown: no answer from {}", text::listed(names)))
-                .line(),
-            Merged::NoTargets => row.text(Tone::Warning, "no targets").line(),
         });
-        lines
     }
-}
 
-fn cell(report: &TargetReport, endpoint: &SocketAddr) -> (Tone, char) {
-    if report.serving.contains(endpoint) {
-        (
-            if report.check && report.destroy.contains(endpoint) {
-                Tone::Warning
-            } else {
-                Tone::Good
-            },
-            '●',
-        )
-    } else if report.draining.contains(endpoint) {
-        (Tone::Busy, '◌')
-    } else {
-        (Tone::Warning, '○')
-    }
-}
-
-fn result(row: Row, report: &TargetReport, console: &Console) -> Row {
-    if let Some(error) = &report.error {
-        return row.text(Tone::Bad, format!("✗ {error}"));
-    }
-    let changes = format!("+{} −{}", report.create.len(), report.destroy.len());
-    let mut row = match (report.check, report.differs()) {
-        (true, true) => row.text(Tone::Warning, format!("needs {changes}")),
-        (false, true) => row.text(Tone::Good, "ok ").text(Tone::Plain, changes),
-        (_, false) => row.text(Tone::Good, "ok"),
-    };
-    let age = text::age(console.now.since(report.at));
-    for detail in [format!(" {}ms", report.took_ms), format!(", {age} ago")] {
-        if detail.len() > row.left() {
-            break;
+    fn result(&self, row: Row, report: &TargetReport) -> Row {
+        let changes = format!("+{} −{}", report.create.len(), report.destroy.len());
+        let row = match (report.check, report.differs()) {
+            (true, true) if row.left() < RESULT => row.text(Tone::Warning, format!("! {changes}")),
+            (true, true) => row.text(Tone::Warning, format!("needs {changes}")),
+            (false, true) => row.text(Tone::Good, "ok").fitting(Tone::Plain, format!(" {changes}")),
+            (_, false) => row.text(Tone::Good, "ok"),
+        };
+        let (took, age) =
+            (format!(" {}ms", report.took_ms), text::age(self.console.now.since(report.at)));
+        let both = format!("{took}, {age} ago");
+        if both.len() <= row.left() {
+            row.text(Tone::Faint, both)
+        } else {
+            row.fitting(Tone::Faint, took)
         }
-        row = row.text(Tone::Faint, detail);
     }
-    row
+}
+
+/// A check shows what it would create and destroy.
+fn cell(report: &TargetReport, endpoint: &SocketAddr) -> (Tone, char) {
+    match report {
+        TargetReport { check: true, create, .. } if create.contains(endpoint) => {
+            (Tone::Warning, '+')
+        }
+        TargetReport { check: true, destroy, .. } if destroy.contains(endpoint) => {
+            (Tone::Warning, '−')
+        }
+        _ if report.serving.contains(endpoint) => (Tone::Good, '●'),
+        _ if report.draining.contains(endpoint) => (Tone::Busy, '◌'),
+        _ => (Tone::Warning, '○'),
+    }
 }

@@ -1,36 +1,38 @@
 //! Builds one line of a given width. All text reaches the screen through here, made printable.
 
-use ratatui::{
-    style::Style,
-    text::{Line, Span},
-};
-use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+use std::{borrow::Cow, ops::Range};
 
-use super::theme;
-use crate::{model::text::printable, ops::Tone};
+use unicode_segmentation::UnicodeSegmentation;
+use unicode_width::UnicodeWidthStr;
 
+use crate::{console::settings::Ink, model::text::printable, ops::Tone};
+
+#[derive(Clone)]
 pub struct Row {
-    spans: Vec<Span<'static>>,
+    pub pieces: Vec<(Ink, String)>,
+    /// Set on the selected row, with whether its pane has the focus.
+    pub selected: Option<bool>,
     left: usize,
 }
 
 /// At most `width` columns, ending in `…` where something was cut.
 fn cut(text: &str, width: usize) -> String {
-    let text = printable(text);
+    // However long it is, no more than this can be in view.
+    let text = printable(&text[..text.floor_char_boundary(32 * (width + 1))]);
     if text.width() <= width {
         return text.into_owned();
     }
     let mut used = 1;
-    let fits = |c: &char| {
-        used += c.width().unwrap_or(0);
+    let fits = |piece: &&str| {
+        used += piece.width();
         used <= width
     };
-    text.chars().take_while(fits).chain((width > 0).then_some('…')).collect()
+    text.graphemes(true).take_while(fits).chain((width > 0).then_some("…")).collect()
 }
 
 impl Row {
     pub fn new(width: usize) -> Self {
-        Self { spans: Vec::new(), left: width }
+        Self { pieces: Vec::new(), selected: None, left: width }
     }
 
     /// The columns that are still free.
@@ -38,37 +40,53 @@ impl Row {
         self.left
     }
 
-    pub fn styled(mut self, style: Style, text: impl AsRef<str>) -> Self {
+    pub fn used(&self) -> usize {
+        self.pieces.iter().map(|(_, text)| text.width()).sum()
+    }
+
+    pub fn text(mut self, ink: impl Into<Ink>, text: impl AsRef<str>) -> Self {
         let text = cut(text.as_ref(), self.left);
         self.left = self.left.saturating_sub(text.width());
-        self.spans.push(Span::styled(text, style));
+        self.pieces.push((ink.into(), text));
         self
     }
 
-    pub fn text(self, tone: Tone, text: impl AsRef<str>) -> Self {
-        self.styled(theme::tone(tone), text)
+    /// All of it, or nothing.
+    pub fn fitting(self, ink: impl Into<Ink>, text: impl AsRef<str>) -> Self {
+        if text.as_ref().width() <= self.left { self.text(ink, text) } else { self }
+    }
+
+    /// With the bytes in `hits`, which are in order, standing out.
+    pub fn marked(mut self, ink: impl Into<Ink>, text: &str, hits: &[Range<usize>]) -> Self {
+        let (ink, mut done) = (ink.into(), 0);
+        for hit in hits {
+            let [start, end] =
+                [hit.start, hit.end].map(|at| text.floor_char_boundary(at).max(done));
+            self = self.text(ink, &text[done..start]).text(Ink::Hit, &text[start..end.max(start)]);
+            done = end.max(start);
+        }
+        self.text(ink, &text[done..])
     }
 
     pub fn gap(self, width: usize) -> Self {
         let blank = " ".repeat(width.min(self.left));
-        self.styled(Style::new(), blank)
+        self.text(Tone::Plain, blank)
     }
 
     /// Takes exactly `width` columns, of which the last stays blank.
-    pub fn styled_cell(self, style: Style, text: impl AsRef<str>, width: usize) -> Self {
-        let text = cut(text.as_ref(), width.saturating_sub(1));
-        let blank = width.saturating_sub(text.width());
-        self.styled(style, text).gap(blank)
+    pub fn column(self, width: usize, fill: impl FnOnce(Self) -> Self) -> Self {
+        let rest = self.left.saturating_sub(width);
+        let inner = fill(Self::new(width.saturating_sub(1).min(self.left)));
+        self.join(inner).until(rest)
     }
 
-    pub fn cell(self, tone: Tone, text: impl AsRef<str>, width: usize) -> Self {
-        self.styled_cell(theme::tone(tone), text, width)
+    pub fn cell(self, ink: impl Into<Ink>, text: impl AsRef<str>, width: usize) -> Self {
+        self.column(width, |cell| cell.text(ink, text))
     }
 
     /// Like [`Self::cell`], with the text at the right.
-    pub fn number(self, tone: Tone, text: impl AsRef<str>, width: usize) -> Self {
-        let blank = width.saturating_sub(text.as_ref().width() + 1);
-        self.gap(blank).cell(tone, text, width - blank)
+    pub fn number(self, ink: impl Into<Ink>, text: impl AsRef<str>, width: usize) -> Self {
+        self.column(width, |cell| cell.until(text.as_ref().width()).text(ink, text))
     }
 
     /// Fills with blanks until only `left` columns are free.
@@ -77,37 +95,42 @@ impl Row {
         self.gap(blank)
     }
 
-    pub fn join(mut self, other: Self) -> Self {
-        for span in other.spans {
-            self = self.styled(span.style, span.content);
-        }
-        self
+    pub fn join(self, other: Self) -> Self {
+        other.pieces.into_iter().fold(self, |row, (ink, text)| row.text(ink, text))
     }
 
     /// Puts `other` at the right edge, where it fits.
     pub fn flush_right(self, other: Self) -> Self {
-        let width: usize = other.spans.iter().map(Span::width).sum();
+        let width = other.used();
         if width < self.left { self.until(width).join(other) } else { self }
     }
 
-    /// One style over the whole width.
-    pub fn highlight(self, style: Style) -> Self {
-        let mut row = self.until(0);
-        row.spans.iter_mut().for_each(|span| span.style = style);
-        row
+    /// The same, for the first of these texts that fits.
+    pub fn aside(self, texts: impl IntoIterator<Item = String>) -> Self {
+        let text = texts.into_iter().find(|text| text.width() + 1 < self.left).unwrap_or_default();
+        self.until(text.width()).text(Tone::Faint, text)
     }
 
-    pub fn line(self) -> Line<'static> {
-        Line::from(self.spans)
+    pub fn select(self, is_selected: bool, focused: bool) -> Self {
+        if is_selected { Self { selected: Some(focused), ..self.until(0) } } else { self }
+    }
+
+    /// The pointer before the selected row, or the blank before any other.
+    pub fn pointer(self, is_selected: bool) -> Self {
+        self.text(Ink::Key, if is_selected { "▸" } else { " " })
     }
 }
 
-/// Text over as many lines as it takes, broken between words where that can be done.
-pub fn wrap(tone: Tone, text: &str, width: usize) -> Vec<Line<'static>> {
+/// Text over as many lines as it takes, broken between words where that can be done. Later lines
+/// keep the first one's indent.
+pub fn wrap(text: &str, width: usize) -> Vec<Cow<'_, str>> {
+    if text.len() <= width && !text.contains(char::is_control) {
+        return vec![Cow::Borrowed(text)];
+    }
     let text = printable(text);
-    let lines = textwrap::wrap(
-        &text,
-        textwrap::Options::new(width.max(1)).word_splitter(textwrap::WordSplitter::NoHyphenation),
-    );
-    lines.into_iter().map(|line| Row::new(width).text(tone, line).line()).collect()
+    let indent = &text[..(text.len() - text.trim_start_matches(' ').len()).min(width / 2)];
+    let options = textwrap::Options::new(width.max(1))
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+        .subsequent_indent(indent);
+    textwrap::wrap(&text, options).into_iter().map(|line| Cow::Owned(line.into_owned())).collect()
 }

@@ -1,15 +1,20 @@
-//! Pane 2: everyone's operations with their progress, the steps in flight, and what has just ended.
+//! Pane 2: what is staged, what was interrupted, and everyone's operations, each with its steps.
 
-use std::{cmp::Reverse, time::Duration};
-
-use ratatui::text::Line;
+use std::time::Duration;
 
 use super::{
+    page::{Page, Scroll},
     row::{Row, wrap},
-    theme,
+    signs, staged,
 };
 use crate::{
-    console::state::Console,
+    console::{
+        settings::Ink,
+        state::{
+            Console, Pane,
+            timeline::{self, Group},
+        },
+    },
     model::{
         Operation, Outcome, Stage, StepReport, StepState, Timestamp, Verb,
         text::{age, brief},
@@ -17,109 +22,130 @@ use crate::{
     ops::{self, Tone},
 };
 
-/// How far back the pane can be scrolled.
-const LONGEST: usize = 200;
+const INTERRUPTED_SHOWN: usize = 3;
+/// Steps shown of an operation that is neither the latest, nor running, nor chosen.
+const OF_AN_EARLIER: usize = 3;
+/// Lines for a note that does not fit beside its step.
+const NOTE_LINES: usize = 2;
+const STATUS: usize = 12;
+const TIME: usize = 6;
 
-enum Past<'a> {
-    Step(&'a StepReport),
-    Operation(&'a Operation),
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    let groups = timeline::groups(console);
+    let chosen = groups.iter().position(|it| Some(it.operation.id) == console.chosen_operation);
+    let moving = groups.iter().filter(|group| group.is_moving()).count();
+    let scroll = chosen.filter(|&at| at > 0).map_or(Scroll::Line(0), Scroll::Item);
+    Page::of(size, scroll, |page| {
+        for (address, &count) in &console.staged {
+            staged::preview(page, console, address, count);
+        }
+        interrupted(page, console);
+        let free = page.height.saturating_sub(page.length);
+        for (at, group) in groups.iter().enumerate() {
+            let room = match at {
+                _ if Some(at) == chosen => page.height.saturating_sub(3),
+                _ if group.is_moving() => (free / moving).saturating_sub(3).max(2),
+                0 if group.operation.verb != Verb::Agent => (free / 2).max(OF_AN_EARLIER),
+                _ => OF_AN_EARLIER,
+            };
+            page.begin_item();
+            fill(page, console, group, room.max(1), Some(at) == chosen);
+        }
+        if page.length == 0 {
+            page.paragraph(
+                Tone::Faint,
+                "No steps yet. Those of every console and command appear here as they run.",
+            );
+        }
+    })
 }
 
-pub fn lines(console: &Console, width: usize, height: usize) -> Vec<Line<'static>> {
-    let mut operations = console.operations();
-    operations.sort_by_key(|operation| {
-        Reverse((
-            operation.ending.as_ref().map_or(Timestamp(u64::MAX), |e| e.at),
-            operation.started,
-        ))
-    });
-    let asked = || operations.iter().copied().filter(|operation| operation.verb != Verb::Agent);
-    // With none running, the latest keeps its place, so that its result can be read there.
-    let running = asked().filter(|operation| operation.ending.is_none()).count();
-    let pinned: Vec<_> = asked().take(running.clamp(1, (height / 4).max(1))).collect();
-
-    let mut active: Vec<_> = operations.iter().flat_map(|operation| &operation.active).collect();
-    active.sort_by_key(|step| {
-        (
-            step.state == StepState::Waiting,
-            console.kinds.rank(&step.address),
-            &step.address,
-            step.note.is_none(),
-        )
-    });
-    active.dedup_by_key(|step| &step.address);
-
-    let mut past = Vec::new();
-    for operation in &operations {
-        past.extend(
-            operation.recent.iter().filter_map(|step| Some((step.ended?, Past::Step(step)))),
-        );
+fn interrupted(page: &mut Page, console: &Console) {
+    let all = &console.listing.interrupted;
+    for address in all.iter().take(INTERRUPTED_SHOWN) {
+        let Some(step) =
+            console.store.in_flight(address).and_then(|entry| entry.value.step.as_ref())
+        else {
+            continue;
+        };
+        page.line(|row| {
+            let row = row.text(
+                Ink::Strong(Tone::Bad),
+                format!("✗ interrupted {} ", step.status.action().name()),
+            );
+            let (by, advice) =
+                (&step.owner.actor, format!("select it, then {}", console.key_for("confirm")));
+            row.text(Ink::Strong(Tone::Plain), address.as_str()).aside([
+                format!("{by} · {advice}"),
+                advice,
+                by.clone(),
+            ])
+        });
     }
-    past.extend(
-        asked().skip(pinned.len()).filter_map(|operation| {
-            Some((operation.ending.as_ref()?.at, Past::Operation(operation)))
-        }),
-    );
-    past.reverse();
-    past.sort_by_key(|(at, what)| (Reverse(*at), matches!(what, Past::Step(_))));
-    past.truncate(LONGEST);
-
-    let mut lines = Vec::new();
-    for operation in pinned {
-        lines.push(heading(operation, console.now, width));
-        let now = operation.ending.as_ref().map_or(console.now, |ending| ending.at);
-        lines.extend(
-            operation
-                .stage
-                .filter(|stage| stage.total > 1)
-                .map(|stage| bar(stage, now, operation.ending.is_none(), width)),
-        );
+    if let Some(more @ 1..) = all.len().checked_sub(INTERRUPTED_SHOWN) {
+        page.line(|row| row.text(Tone::Bad, format!("  and {more} more interrupted")));
     }
-    let recent = past
-        .iter()
-        .take(height)
-        .filter_map(|(_, what)| if let Past::Step(step) = what { Some(*step) } else { None });
-    let name = active
-        .iter()
-        .copied()
-        .chain(recent)
-        .map(|step| step.address.as_str().len() + 1)
-        .max()
-        .unwrap_or(0);
-    let name = name.max(21).min(width.saturating_sub(17));
-    // Steps in flight leave room for the results that they produce.
-    let room = (height.saturating_sub(lines.len() + past.len().min(height / 3))).max(2);
-    let shown = if active.len() > room { room - 1 } else { active.len() };
-    lines.extend(active[..shown].iter().map(|step| step_line(step, console.now, name, width)));
-    if shown < active.len() {
-        lines.push(
-            Row::new(width)
-                .text(Tone::Faint, format!("  and {} more in flight", active.len() - shown))
-                .line(),
-        );
-    }
-    lines.extend(past.iter().map(|(_, what)| match what {
-        Past::Step(step) => step_line(step, console.now, name, width),
-        Past::Operation(operation) => heading(operation, console.now, width),
-    }));
-    if lines.is_empty() {
-        return wrap(
-            Tone::Faint,
-            "No steps yet. Those of every console and command appear here as they run.",
-            width,
-        );
-    }
-    lines
 }
 
-fn heading(operation: &Operation, now: Timestamp, width: usize) -> Line<'static> {
-    let (tone, sign, said, time) = match &operation.ending {
-        None => (
-            Tone::Busy,
-            theme::spinner(now),
-            &operation.subject,
-            brief(now.since(operation.started)),
-        ),
+/// At most `room` of its steps: those in flight leave some of it to what has gone wrong.
+fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chosen: bool) {
+    let (operation, now) = (group.operation, console.now);
+    page.line(|row| {
+        heading(row, group, now, is_chosen).select(is_chosen, console.focus == Pane::Steps)
+    });
+    if let Some(stage) =
+        operation.stage.filter(|stage| stage.total > 1 && operation.ending.is_none())
+    {
+        page.line(|row| bar(row, stage, now));
+    }
+    // Once the agent's steps on its parts show, a step on the record as a whole says nothing more.
+    let mut active = group.active.clone();
+    active.retain(|step| {
+        step.address.part().is_some()
+            || !group
+                .active
+                .iter()
+                .any(|it| it.address.part().is_some() && it.address.is_within(&step.address))
+    });
+    let amiss = group.ended.iter().filter(|step| timeline::is_amiss(step)).count();
+    let in_flight = active.len().min(room - amiss.min(room / 2));
+    let ended = group.ended.len().min(room - in_flight);
+    let shown: Vec<_> = active[..in_flight].iter().chain(&group.ended[..ended]).collect();
+    let longest = shown.iter().map(|step| step.address.as_str().len() + 1).max().unwrap_or(0);
+    let name =
+        longest.max(20).min(page.width.saturating_sub(2 + STATUS + TIME).max(page.width / 2));
+    for step in shown {
+        step_lines(page, console, step, name);
+    }
+    let more = [(active.len() - in_flight, "in flight"), (group.ended.len() - ended, "ended")];
+    let more: Vec<_> = more
+        .iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, word)| format!("{count} more {word}"))
+        .collect();
+    if !more.is_empty() {
+        page.line(|row| row.gap(4).text(Tone::Faint, more.join(", ")));
+    }
+}
+
+fn heading(row: Row, group: &Group, now: Timestamp, is_chosen: bool) -> Row {
+    let Operation { verb, subject, actor, started, ending, .. } = group.operation;
+    let (tone, sign, said, times) = match ending {
+        _ if *verb == Verb::Agent => {
+            let (tone, sign) = if group.is_moving() {
+                (Tone::Busy, signs::spinner(now))
+            } else {
+                (Tone::Faint, '·')
+            };
+            let age =
+                (!group.is_moving()).then(|| format!("{} ago", age(now.since(group.latest()))));
+            let row = if is_chosen { row.pointer(true).gap(1) } else { row };
+            let row = row.text(Ink::Strong(tone), format!("{sign} agent "));
+            return row.text(Tone::Faint, "on its own").aside(age);
+        }
+        None => {
+            (Tone::Busy, signs::spinner(now), subject.as_str(), vec![brief(now.since(*started))])
+        }
         Some(ending) => {
             let (tone, sign) = ops::step_look(match ending.outcome {
                 Outcome::Done => StepState::Done,
@@ -127,50 +153,83 @@ fn heading(operation: &Operation, now: Timestamp, width: usize) -> Line<'static>
                 Outcome::Cancelled => StepState::Skipped,
                 Outcome::Failed | Outcome::Undecided => StepState::Failed,
             });
-            (tone, sign, &ending.message, brief(ending.at.since(operation.started)))
+            let (took, ago) = (brief(ending.at.since(*started)), age(now.since(ending.at)));
+            (tone, sign, ending.message.as_str(), vec![format!("{took} · {ago} ago"), took])
         }
     };
-    let row = Row::new(width)
-        .styled(theme::strong(tone), format!("{sign} {} ", operation.verb.name()))
-        .styled(theme::strong(Tone::Plain), said);
-    let by = format!("{time} · {}", operation.actor);
-    let by = if by.len() + 1 < row.left() { by } else { time };
-    row.flush_right(Row::new(width).text(Tone::Faint, by)).line()
+    let row = if is_chosen { row.pointer(true).gap(1) } else { row };
+    let row = row.text(Ink::Strong(tone), format!("{sign} {} ", verb.name()));
+    // Who started it is worth cutting the message for.
+    let user = actor.split('@').next().unwrap_or_default();
+    let kept = if row.left() < 28 { 0 } else { user.len().min(12) + 2 };
+    let said = Row::new(row.left() - kept).text(Ink::Strong(Tone::Plain), said);
+    let long = times.iter().map(|time| format!("{time} · {actor}"));
+    let short =
+        times.last().into_iter().flat_map(|time| [format!("{time} · {user}"), user.to_owned()]);
+    row.join(said).aside(long.chain(short))
 }
 
-fn bar(stage: Stage, now: Timestamp, running: bool, width: usize) -> Line<'static> {
+fn bar(row: Row, stage: Stage, now: Timestamp) -> Row {
     let (rate, digits) = (stage.rate(now), stage.total.to_string().len());
     let left =
-        Duration::try_from_secs_f64(f64::from(stage.total.saturating_sub(stage.done)) / rate)
-            .ok()
-            .filter(|left| running && !left.is_zero());
-    let left =
-        left.map(|left| format!("~{}", age(left + Duration::from_secs(1)))).unwrap_or_default();
-    let figures = format!(" {:>digits$}/{} {rate:>4.0}/s {left:<5}", stage.done, stage.total);
-    let length = width.saturating_sub(2 + figures.len()).min(48);
+        Duration::try_from_secs_f64(f64::from(stage.total.saturating_sub(stage.done)) / rate);
+    let left = left.ok().filter(|left| !left.is_zero());
+    let left = left
+        .map(|left| format!("~{} left", age(left.saturating_add(Duration::from_secs(1)))))
+        .unwrap_or_default();
+    let rate = if rate >= 10.0 { format!("{rate:.0}") } else { format!("{rate:.1}") };
+    let figures = format!(" {:>digits$}/{} {rate:>4}/s {left:<9}", stage.done, stage.total);
+    let length = row.left().saturating_sub(2 + figures.len()).min(48);
     let filled = (length * stage.done as usize / stage.total as usize).min(length);
-    let tone = if running { Tone::Busy } else { Tone::Faint };
-    let row = Row::new(width)
+    let row = row
         .gap(2)
-        .text(tone, "█".repeat(filled))
+        .text(Tone::Busy, "█".repeat(filled))
         .text(Tone::Faint, "░".repeat(length - filled));
-    row.text(if running { Tone::Plain } else { Tone::Faint }, figures).line()
+    row.text(Tone::Plain, figures.trim_end())
 }
 
-fn step_line(step: &StepReport, now: Timestamp, name: usize, width: usize) -> Line<'static> {
-    let (tone, sign) = ops::step_look(step.state);
-    let sign = if step.state == StepState::Running { theme::spinner(now) } else { sign };
-    let time = if step.state == StepState::Waiting {
-        String::new()
-    } else {
-        brief(step.ended.unwrap_or(now).since(step.started))
-    };
-    let row = Row::new(width).cell(tone, format!("{sign} {}", step.status()), 11).cell(
-        Tone::Plain,
-        step.address.as_str(),
-        name,
-    );
-    let row = row.number(Tone::Faint, time, 6).gap(1);
-    let note = step.note.as_deref().filter(|_| row.left() >= 6).unwrap_or_default();
-    row.text(if tone >= Tone::Warning { tone } else { Tone::Faint }, note).line()
+/// A note that matters goes under its step, where it does not fit beside it.
+fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
+    let (now, (tone, sign)) = (console.now, ops::step_look(step.state));
+    let sign = if step.state == StepState::Running { signs::spinner(now) } else { sign };
+    let note = step.note.as_deref().unwrap_or_default();
+    let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };
+    let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
+    let matters = timeline::is_amiss(step) || step.state == StepState::Waiting;
+    let is_under = matters
+        && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
+        && page.width >= 30;
+    page.line(|row| {
+        let row = row.gap(2).cell(tone, format!("{sign} {}", step.status()), STATUS);
+        let row = row.cell(Tone::Plain, step.address.as_str(), name);
+        let attempt =
+            if step.state == StepState::Skipped { 1 } else { timeline::attempt(console, step) };
+        let time = brief(step.ended.unwrap_or(now).since(step.started));
+        let mut row = match attempt {
+            2.. if row.left() < 2 * TIME + 1 => {
+                return row.fitting(Tone::Warning, format!("try {attempt}"));
+            }
+            _ if row.left() < TIME => return row,
+            _ => row.number(Tone::Faint, time, TIME).gap(1),
+        };
+        if attempt > 1 {
+            row = row.text(Tone::Warning, format!("try {attempt} "));
+        }
+        if is_under || row.left() < 8 {
+            row.fitting(ink, if is_under { "" } else { note })
+        } else {
+            row.text(ink, note)
+        }
+    });
+    if is_under {
+        let lines = wrap(note, page.width - 4);
+        let (first, rest) = lines.split_at(lines.len().min(NOTE_LINES - 1));
+        first
+            .iter()
+            .filter(|line| !line.is_empty())
+            .for_each(|line| page.line(|row| row.gap(4).text(ink, line)));
+        if !rest.is_empty() {
+            page.line(|row| row.gap(4).text(ink, rest.join(" ")));
+        }
+    }
 }

@@ -10,7 +10,7 @@ use crate::{
         Insight,
         verify::{self, Flaw, FlawKind},
     },
-    model::{Address, Entry, Hash, Record, fields},
+    model::{Address, Entry, Hash, Record, fields, text::counted},
     ops::{Result, Stack},
     providers::{Kinds, balancer},
     store::{State, keys},
@@ -30,6 +30,13 @@ pub struct Report {
 impl Report {
     fn new(records: usize, resources: usize, faults: Vec<Flaw>) -> Self {
         Self { ok: faults.is_empty(), records, resources, faults }
+    }
+
+    /// `3 records, 4 resources, no faults`.
+    pub fn tally(&self) -> String {
+        let faults =
+            if self.ok { "no faults".to_owned() } else { counted(self.faults.len(), "fault") };
+        [counted(self.records, "record"), counted(self.resources, "resource"), faults].join(", ")
     }
 }
 

@@ -8,4 +8,4 @@ mod settle;
 pub use check::{HIGHEST_COUNT, Report, verify, verify_text};
 pub use document::{Export, export};
 pub use import::{checked, import, refuse_if_foreign};
-pub use settle::{Finding, forget, resolve};
+pub use settle::{Finding, forget, output, resolve};

@@ -1,10 +1,10 @@
 //! `state resolve` and `state forget`: the operator's word on what no read can settle.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
-    model::{Address, Entry, Fields, Observation, StepStatus, seal, text},
+    model::{Address, Entry, Fields, Observation, StepStatus, fields, seal, text},
     ops::{Error, Result, Summary, lookup, records, remove::refuse_if_protected, run::Run},
     providers::route,
     store::{State, Stored, Txn, keys},
@@ -184,4 +184,14 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
     let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
     summary.message = format!("{what} is forgotten; the real thing stays as it is");
     conclude(run, batch, address, summary).await
+}
+
+/// `NAME=VALUE`. The value is JSON where it can be read so without a change, and else text.
+pub fn output(text: &str) -> Result<(String, Value), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in id=17")?;
+    let is_exact = |json: &Value| {
+        !fields::is_too_deep(json) && (!json.is_number() || fields::show(json) == value)
+    };
+    let json = serde_json::from_str(value).ok().filter(is_exact);
+    Ok((name.to_owned(), json.unwrap_or_else(|| value.into())))
 }

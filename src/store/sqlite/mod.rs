@@ -79,6 +79,7 @@ impl Sqlite {
     async fn open_keeping(folder: &Path, tombstones: u64) -> Result<Self> {
         let folder = folder.to_owned();
         os::blocking(move || {
+            let _awake = os::suspend::put_off();
             let (path, bell) = (folder.join(FILE), folder.join("bell"));
             let open = || schema::open(&path, witness::read(&folder));
             let writing = match open() {
@@ -101,6 +102,7 @@ impl Sqlite {
     ) -> Result<T> {
         let inner = self.0.clone();
         os::blocking(move || {
+            let _awake = os::suspend::put_off();
             let dead = inner.leases.dead(&inner.reader.lock())?;
             if !dead.is_empty() {
                 // Reads go on where writes cannot, as on a full disk.

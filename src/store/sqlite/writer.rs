@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     model::{Id, Revision},
-    os::bell::Bell,
+    os::{bell::Bell, suspend},
     store::{Commit, Compare, Result, StoreError, Txn, Write},
 };
 
@@ -85,6 +85,7 @@ fn write(
     work: &[Work],
     tombstones: u64,
 ) -> Result<Vec<Result<Commit>>> {
+    let _awake = suspend::put_off();
     let sql = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let clock = reader::clock(&sql)?;
     let before = clock.revision;

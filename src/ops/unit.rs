@@ -2,17 +2,16 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use super::{args::Options, exit::Exit, failed, output};
+use super::{Error, Result};
 use crate::{
-    model::text::steers,
-    ops::{Error, Result},
-    os::account,
+    model::text::{root_cause, steers},
+    os::{Folder, account},
 };
 
 const TEMPLATE: &str = include_str!("../../assets/trueup.service");
 
-pub fn unit(options: &Options) -> Result<Exit> {
-    let folder = options.project()?;
+pub fn unit(folder: &Folder) -> Result<String> {
+    let failed = |error| Error::Failed(root_cause(&error));
     // The state is private to its owner, so nobody else could run the agent without locking them out.
     let home = [folder.state(), folder.root().into()].into_iter().find(|path| path.exists());
     let owner = home.unwrap_or_default().metadata().map_err(failed)?.uid();
@@ -34,9 +33,7 @@ pub fn unit(options: &Options) -> Result<Exit> {
             format!("{command} -C {}", folder.replace('$', "$$"))
         }) + "\n"
     };
-    let unit: String =
-        TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect();
-    output::page(&unit).map(|()| Exit::Done).map_err(failed)
+    Ok(TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect())
 }
 
 /// With systemd's specifiers escaped.

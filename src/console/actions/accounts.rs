@@ -1,0 +1,149 @@
+//! What is selected as whole text: to read in a dialog, or to copy.
+
+use serde_json::Value;
+
+use super::{Done, plain};
+use crate::{
+    console::{
+        commands::Arguments,
+        effects::Effect,
+        state::{Console, Dialog, Line, Pane, Tab, timeline},
+        view,
+    },
+    manifest::table,
+    model::{Address, StepReport, fields, text},
+    ops::{self, Event, Tone},
+};
+
+/// A title, and the lines under it.
+type Account = (String, Vec<Line>);
+
+fn step_lines(step: &StepReport) -> Vec<Line> {
+    let (tone, sign) = ops::step_look(step.state);
+    let took = step.ended.map(|ended| format!(" in {}", text::brief(ended.since(step.started))));
+    let head = format!("{sign} {:<8} {}{}", step.status(), step.address, took.unwrap_or_default());
+    let note =
+        step.note.iter().flat_map(|note| note.lines()).map(|note| plain(format!("    {note}")));
+    [(tone, head)].into_iter().chain(note).collect()
+}
+
+fn event_account(event: &Event) -> Account {
+    let (tone, outcome) = event.outcome.look();
+    let author = &event.author;
+    let mut lines = vec![(
+        tone,
+        format!("{} by {} at {} UTC: {outcome}", author.verb.name(), author.actor, author.at),
+    )];
+    lines.extend(event.message.iter().cloned().chain(event.remarks()).map(plain));
+    for edit in &event.edits {
+        let side = |tone, sign, value: &Option<Value>| {
+            Some((tone, format!("{sign} {} = {}", edit.field, fields::show(value.as_ref()?))))
+        };
+        lines.extend(side(Tone::Bad, '-', &edit.from).into_iter().chain(side(
+            Tone::Good,
+            '+',
+            &edit.to,
+        )));
+    }
+    if let Some(spec) = &event.spec {
+        lines.push(plain(""));
+        lines.extend(table::write(&event.address, spec).lines().map(plain));
+    }
+    let revision = event.revision.map(|revision| format!(" at revision {revision}"));
+    (format!("{}{}", event.address, revision.unwrap_or_default()), lines)
+}
+
+impl Console {
+    fn record_account(&self, address: &Address) -> Result<Account, String> {
+        let record =
+            self.store.records.get(address).ok_or_else(|| format!("{address} has no record"))?;
+        let changed = format!(
+            "# revision {}, changed by {} at {} UTC",
+            record.revision, record.changed_by, record.changed_at
+        );
+        let mut lines =
+            vec![(Tone::Faint, changed), (Tone::Faint, format!("# hash {}", record.hash))];
+        lines.extend(table::write(address, &record.spec).lines().map(plain));
+        Ok((address.to_string(), lines))
+    }
+
+    fn operation_account(&self) -> Result<Account, String> {
+        let operation = self.chosen()?;
+        let begun = format!(
+            "begun by {} at {} UTC; operation {}",
+            operation.actor, operation.started, operation.id
+        );
+        let mut lines = vec![(Tone::Faint, begun)];
+        lines.extend(operation.ending.iter().map(|ending| plain(&ending.message)));
+        for group in timeline::groups(self).iter().filter(|it| it.operation.id == operation.id) {
+            lines.push(plain(""));
+            lines.extend(group.active.iter().chain(&group.ended).flat_map(|step| step_lines(step)));
+        }
+        Ok((
+            format!("{} {}", operation.verb.name(), operation.subject).trim_end().to_owned(),
+            lines,
+        ))
+    }
+
+    fn account(&self) -> Result<Account, String> {
+        match (self.focus, self.tab) {
+            (Pane::Steps, _) => self.operation_account(),
+            (Pane::Detail, Tab::History) => {
+                Ok(event_account(self.past.event().ok_or("no change is selected")?))
+            }
+            _ => self.record_account(&self.selection()?.root()),
+        }
+    }
+
+    pub(super) fn open_account(&mut self) -> Done {
+        let (title, lines) = self.account()?;
+        self.open(Dialog::text(title, lines))
+    }
+
+    pub fn get(&mut self, arguments: &mut Arguments) -> Done {
+        let (title, lines) = self.record_account(&self.subject(arguments)?.root())?;
+        self.open(Dialog::text(title, lines))
+    }
+
+    pub fn copy(&mut self) -> Done {
+        let lines: Vec<String> = match (self.focus, self.tab) {
+            (Pane::Desired, _) => super::names(&self.subjects(&[])?),
+            (Pane::Reconcile, _) => view::page(self, Pane::Reconcile).text(),
+            (Pane::Detail, Tab::Logs) => {
+                let mut numbers: Vec<_> = self
+                    .logs
+                    .in_view(view::log_window(self))
+                    .map(|((number, _), _)| number)
+                    .collect();
+                numbers.dedup();
+                numbers
+                    .into_iter()
+                    .filter_map(|number| Some(self.logs.line(number)?.text.clone()))
+                    .collect()
+            }
+            _ => self.account()?.1.into_iter().map(|(_, line)| line).collect(),
+        };
+        self.copy_lines(&lines)
+    }
+
+    pub fn copy_lines(&mut self, lines: &[String]) -> Done {
+        let what = match lines {
+            [] => return Err("there is nothing to copy".to_owned()),
+            [only] => only.clone(),
+            _ => text::counted(lines.len(), "line"),
+        };
+        self.notify(Tone::Plain, format!("sent to the terminal's clipboard: {what}"));
+        self.send(Effect::Copy(lines.join("\n")))
+    }
+
+    pub fn messages(&mut self) -> Done {
+        let lines = self.notices.iter().map(|notice| {
+            (
+                notice.tone,
+                format!("{:>4} ago  {}", text::age(self.now.since(notice.at)), notice.text),
+            )
+        });
+        let none = self.notices.is_empty().then(|| plain("There have been none yet."));
+        self.open(Dialog::text("Messages", lines.chain(none).collect()))
+    }
+}

@@ -1,0 +1,141 @@
+//! Changes of records other than of their count.
+
+use std::collections::BTreeSet;
+
+use super::{Done, change, names, plain};
+use crate::{
+    console::{
+        commands::Arguments,
+        state::{Console, Pane, Tab, Then},
+    },
+    model::{Address, Revision, text},
+    ops::{Assignment, Edit, Guard, Request},
+    providers::service,
+};
+
+impl Console {
+    fn instances_of(&self, address: &Address) -> String {
+        text::counted(service::count(&self.store.records[address].spec) as usize, "instance")
+    }
+
+    fn is_stopped(&self, address: &Address) -> bool {
+        service::is_stopped(&self.store.records[address].spec)
+    }
+
+    /// Starts them only where all are stopped.
+    pub fn stop_or_start(&mut self) -> Done {
+        let services = self.services(&[])?;
+        self.switch_these(services.iter().all(|it| self.is_stopped(it)), services)
+    }
+
+    pub fn switch(&mut self, arguments: &Arguments, on: bool) -> Done {
+        self.switch_these(on, self.services(arguments.all()?)?)
+    }
+
+    fn switch_these(&mut self, on: bool, services: BTreeSet<Address>) -> Done {
+        let (title, edit) = if on { ("Start", Edit::Start) } else { ("Stop", Edit::Stop) };
+        let line = |address| match (self.instances_of(address), on) {
+            (instances, true) => plain(format!("{address} comes back with {instances}.")),
+            (instances, false) => {
+                plain(format!("{address} drains and stops {instances}. Its record and count stay."))
+            }
+        };
+        let lines = services.iter().map(line).collect();
+        let question = format!("{title} {}?", text::listed(&services));
+        let requests = services.into_iter().map(|address| change(&address, edit.clone())).collect();
+        self.ask(title, question, lines, Then::Commit(requests))
+    }
+
+    /// It is refused if the service has been given another spec meanwhile.
+    pub fn restart(&mut self, arguments: &mut Arguments) -> Done {
+        let services = self.services(arguments.all()?)?;
+        let all = self.subjects(arguments.all()?)?;
+        let is_own = |it: &&Address| it.part().is_none() || !all.contains(&it.root());
+        let subjects: Vec<_> =
+            all.iter().filter(|it| services.contains(&it.root())).filter(is_own).collect();
+        let line = |&address: &&Address| match address.part() {
+            Some(_) => plain(format!("{address} is replaced by a new instance.")),
+            None => plain(format!(
+                "{address} replaces {}, a batch at a time.",
+                self.instances_of(address)
+            )),
+        };
+        let request = |&address: &&Address| {
+            let record = &self.store.records[&address.root()];
+            let guard = Guard { revision: None, hash: Some(record.hash.to_string()) };
+            Request::Change {
+                name: record.address.to_string(),
+                edit: Edit::Restart(address.index()),
+                guard,
+            }
+        };
+        let (lines, requests) =
+            (subjects.iter().map(line).collect(), subjects.iter().map(request).collect());
+        self.ask(
+            "Restart",
+            format!("Restart {}?", text::listed(&subjects)),
+            lines,
+            Then::Commit(requests),
+        )
+    }
+
+    /// The operation itself shows its steps and asks.
+    pub fn delete(&mut self, arguments: &mut Arguments) -> Done {
+        let named = arguments.all()?;
+        let subjects =
+            if named.is_empty() { names(&self.subjects(named)?) } else { named.to_vec() };
+        if let Some(instance) = subjects.iter().find(|name| name.contains('[')) {
+            return Err(format!(
+                "{instance} has no record of its own; scale its service, or select that"
+            ));
+        }
+        self.once(Request::Delete { names: subjects, guard: Guard::default() })
+    }
+
+    pub fn destroy(&mut self) -> Done {
+        self.once(Request::Destroy)
+    }
+
+    pub fn set(&mut self, arguments: &mut Arguments) -> Done {
+        let unset = arguments.values("--unset")?;
+        let (name, given) = match arguments.all()? {
+            [name, given @ ..] if !name.contains('=') => (name.clone(), given),
+            given => (self.selection()?.root().to_string(), given),
+        };
+        let unset = unset.iter().map(|field| Assignment::unset(field));
+        let assignments: Vec<_> =
+            unset.chain(given.iter().map(|it| it.parse())).collect::<Result<_, _>>()?;
+        if assignments.is_empty() {
+            return Err(arguments.wrong());
+        }
+        self.perform(
+            Request::Change { name, edit: Edit::Set(assignments), guard: Guard::default() },
+            false,
+        );
+        Ok(())
+    }
+
+    /// In the history, to the chosen change. The operation itself shows its steps and asks.
+    pub fn rollback(&mut self, arguments: &mut Arguments) -> Done {
+        let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
+        let typed = typed.transpose().map_err(|_| "a revision is a number from the history")?;
+        let event =
+            self.past.event().filter(|_| (self.focus, self.tab) == (Pane::Detail, Tab::History));
+        let (name, to) = match (arguments.optional()?, event) {
+            (Some(name), _) => (name.to_owned(), typed),
+            (None, Some(event)) if typed.is_none() => {
+                let revision =
+                    event.revision.ok_or("that changed no record; choose a change that did")?;
+                // From the present one, or from a deletion, the way back is to the spec before.
+                let now = self.store.records.get(&event.address).map(|record| record.revision);
+                let to = Some(revision).filter(|&it| event.spec.is_some() && Some(it) != now);
+                (event.address.to_string(), to)
+            }
+            (None, _) => (self.selection()?.root().to_string(), typed),
+        };
+        let seen = name.parse().ok().or_else(|| self.find(&name).ok());
+        let revision = seen.and_then(|address| Some(self.store.records.get(&address)?.revision));
+        let name = if revision.is_some() { self.find(&name)?.to_string() } else { name };
+        self.once(Request::Rollback { name, to, guard: Guard { revision, hash: None } })
+    }
+}

@@ -1,0 +1,130 @@
+//! Shaping the list: filter, order, tree, instances and marks.
+
+use tui_input::Input;
+
+use super::Done;
+use crate::{
+    console::{
+        commands::Arguments,
+        state::{Console, Filter, Pane, Prompt, Purpose, Sort},
+    },
+    providers::service,
+};
+
+#[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
+impl Console {
+    pub fn filter(&mut self, arguments: &mut Arguments) -> Done {
+        match arguments.text() {
+            [] => {
+                let input = Input::new(self.listing.shape().filter.text.clone());
+                self.prompt = Some(Prompt { purpose: Purpose::Filter, input });
+            }
+            words => self.set_filter(&words.join(" ")),
+        }
+        self.focus_on(Pane::Desired)
+    }
+
+    /// The best match is selected. Without a filter, the selection stays.
+    pub fn set_filter(&mut self, text: &str) {
+        if text.trim() != self.listing.shape().filter.text {
+            let afresh = !text.trim().is_empty();
+            self.listing.reshape(&self.store, afresh, |shape| shape.filter = Filter::new(text));
+            self.on_selection();
+        }
+    }
+
+    pub(super) fn show_all(&mut self) {
+        self.listing.reshape(&self.store, false, |shape| {
+            (shape.filter, shape.problems_only) = (Filter::default(), false);
+        });
+    }
+
+    pub fn problems(&mut self) -> Done {
+        let on = !self.listing.shape().problems_only;
+        self.listing.reshape(&self.store, on, |shape| shape.problems_only = on);
+        self.on_selection();
+        self.focus_on(Pane::Desired)
+    }
+
+    pub fn sort(&mut self, arguments: &mut Arguments) -> Done {
+        let at = match arguments.optional()? {
+            None => (self.listing.shape().sort as usize + 1) % Sort::ALL.len(),
+            Some(word) => (Sort::NAMES.iter().position(|name| name.starts_with(word)))
+                .ok_or_else(|| format!("sort by one of: {}", Sort::NAMES.join(", ")))?,
+        };
+        self.listing.reshape(&self.store, false, |shape| shape.sort = Sort::ALL[at]);
+        self.tell(format!("sorted by {}", Sort::NAMES[at]))
+    }
+
+    pub fn reverse(&mut self) -> Done {
+        self.listing.reshape(&self.store, false, |shape| shape.reversed = !shape.reversed);
+        Ok(())
+    }
+
+    pub fn tree(&mut self) -> Done {
+        self.listing.reshape(&self.store, false, |shape| shape.tree = !shape.tree);
+        Ok(())
+    }
+
+    pub fn instances(&mut self) -> Done {
+        self.unfold(None)
+    }
+
+    /// `None` for the opposite of how it is.
+    pub(super) fn unfold(&mut self, open: Option<bool>) -> Done {
+        let address = self.selection()?.root();
+        if address.kind() != service::KIND {
+            return Err(format!("only a service has instances, and {address} is none"));
+        }
+        self.listing.reshape(&self.store, false, |shape| {
+            let was_open = shape.unfolded.remove(&address);
+            shape.unfolded.extend(open.unwrap_or(!was_open).then_some(address));
+        });
+        Ok(())
+    }
+
+    pub fn all_instances(&mut self) -> Done {
+        let services = self.store.records_of(service::KIND).map(|record| record.address.clone());
+        self.listing.reshape(&self.store, false, |shape| {
+            if std::mem::take(&mut shape.unfolded).is_empty() {
+                shape.unfolded.extend(services);
+            }
+        });
+        Ok(())
+    }
+
+    pub fn mark(&mut self) -> Done {
+        let address = self.selection()?;
+        if !self.marks.remove(&address) {
+            self.marks.insert(address);
+        }
+        Ok(())
+    }
+
+    /// Takes the marks off again where all have one.
+    pub fn mark_all(&mut self) -> Done {
+        let rows = self.listing.rows().iter().map(|row| &row.address);
+        let before = self.marks.len();
+        self.marks.extend(rows.filter(|address| address.part().is_none()).cloned());
+        if self.marks.len() == before {
+            self.marks.clear();
+        }
+        Ok(())
+    }
+
+    pub fn goto(&mut self, arguments: &mut Arguments) -> Done {
+        let name = arguments.optional()?.ok_or_else(|| arguments.wrong())?;
+        self.go_to(name)?;
+        self.focus_on(Pane::Desired)
+    }
+
+    pub(super) fn go_to(&mut self, name: &str) -> Done {
+        let address = self.find(name)?;
+        if address.part().is_some() && self.store.entry(&address).is_none() {
+            return Err(format!("there is no {address}"));
+        }
+        self.listing.select(&self.store, address);
+        self.on_selection();
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! What each command does. A handler changes the state and queues effects; it does no I/O.
+
+mod accounts;
+mod changing;
+mod editing;
+mod inspecting;
+mod listing;
+mod moving;
+mod operating;
+mod reading_logs;
+mod scaling;
+mod session;
+mod settling;
+
+use std::collections::BTreeSet;
+
+pub use moving::Move;
+
+use super::{
+    commands::Arguments,
+    effects::Effect,
+    state::{Choice, Console, Dialog, Line, Then},
+};
+use crate::{
+    model::Address,
+    ops::{self, Edit, Guard, Request, Tone},
+    providers::service,
+};
+
+/// An error says why the command does not apply.
+pub type Done = Result<(), String>;
+
+fn change(address: &Address, edit: Edit) -> Request {
+    Request::Change { name: address.to_string(), edit, guard: Guard::default() }
+}
+
+fn names<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<String> {
+    addresses.into_iter().map(Address::to_string).collect()
+}
+
+fn plain(text: impl Into<String>) -> Line {
+    (Tone::Plain, text.into())
+}
+
+#[expect(clippy::unnecessary_wraps, reason = "these are the last words of handlers")]
+impl Console {
+    fn send(&mut self, effect: Effect) -> Done {
+        self.effects.push(effect);
+        Ok(())
+    }
+
+    fn open(&mut self, dialog: Dialog) -> Done {
+        self.dialogs.push_back(dialog);
+        Ok(())
+    }
+
+    fn tell(&mut self, text: impl Into<String>) -> Done {
+        self.notify(Tone::Plain, text);
+        Ok(())
+    }
+}
+
+impl Console {
+    /// A question with one way to say yes, whose label is the title.
+    fn ask(&mut self, title: &str, question: String, lines: Vec<Line>, then: Then) -> Done {
+        self.open(Dialog::question(title, lines, question, vec![Choice::new('y', title, then)]))
+    }
+
+    /// The record or instance that a typed name stands for. Of several, a service is meant.
+    pub fn find(&self, name: &str) -> Result<Address, String> {
+        let (name, index) = ops::split_index(name).map_err(|error| error.to_string())?;
+        let exact = name.parse().or_else(|_| Address::new(service::KIND, name)).ok();
+        let address = match exact.filter(|address| self.listing.condition(address).is_some()) {
+            Some(address) => address,
+            None => ops::pick(name, &self.store.roots()).map_err(|error| error.to_string())?,
+        };
+        Ok(index.map_or(address.clone(), |index| address.with_part(index)))
+    }
+
+    fn selection(&self) -> Result<Address, String> {
+        let selected = self.listing.selected().ok_or("nothing is selected")?;
+        if self.listing.has_lost_selection() {
+            return Err(format!("{selected} is gone; select another row"));
+        }
+        Ok(selected.clone())
+    }
+
+    /// What is named, or else selected.
+    fn subject(&self, arguments: &Arguments) -> Result<Address, String> {
+        arguments.optional()?.map_or_else(|| self.selection(), |name| self.find(name))
+    }
+
+    /// What is named, or else marked, or else selected.
+    fn subjects(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
+        match named {
+            [] if self.marks.is_empty() => Ok([self.selection()?].into()),
+            [] => Ok(self.marks.clone()),
+            named => named.iter().map(|name| self.find(name)).collect(),
+        }
+    }
+
+    /// The services among those. An instance stands for its service.
+    fn services(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
+        let subjects = self.subjects(named)?;
+        let mut services: BTreeSet<_> = subjects.iter().map(Address::root).collect();
+        services.retain(|it| it.kind() == service::KIND && self.store.records.contains_key(it));
+        match subjects.first() {
+            Some(other) if services.is_empty() => {
+                Err(format!("that is for services, and {other} is none"))
+            }
+            _ => Ok(services),
+        }
+    }
+}

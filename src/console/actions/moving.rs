@@ -1,0 +1,189 @@
+//! Moving within a pane and between panes, and the two keys whose meaning depends on the place.
+
+use super::Done;
+use crate::{
+    console::{
+        state::{Console, Pane, Tab, timeline},
+        view,
+    },
+    providers::service,
+};
+
+#[derive(Clone, Copy)]
+pub enum Move {
+    Lines(isize),
+    Pages(isize),
+}
+
+impl Move {
+    pub const TOP: Self = Self::Lines(isize::MIN);
+    pub const BOTTOM: Self = Self::Lines(isize::MAX);
+
+    fn lines(self, page: usize) -> isize {
+        match self {
+            Self::Lines(lines) => lines,
+            Self::Pages(pages) => pages * page.max(1).cast_signed(),
+        }
+    }
+
+    pub fn from(self, position: usize, page: usize, last: usize) -> usize {
+        position.min(last).saturating_add_signed(self.lines(page)).min(last)
+    }
+}
+
+type Undoing = (&'static str, fn(&mut Console));
+
+/// A page of operations or of changes, each of which takes a few lines.
+const GROUPS_IN_A_PAGE: usize = 4;
+
+#[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
+impl Console {
+    pub fn travel(&mut self, step: Move) -> Done {
+        self.move_in(self.focus, step);
+        Ok(())
+    }
+
+    pub fn move_in(&mut self, pane: Pane, step: Move) {
+        match (pane, self.tab) {
+            (Pane::Desired, _) => {
+                let (rows, height) = (self.listing.rows(), view::list_height(self));
+                // The row that has taken the place of one that is gone is the next one down.
+                let step = match step {
+                    Move::Lines(1) if self.listing.has_lost_selection() => Move::Lines(0),
+                    step => step,
+                };
+                self.select_row(step.from(
+                    self.listing.cursor(),
+                    height,
+                    rows.len().saturating_sub(1),
+                ));
+            }
+            (Pane::Steps, _) => {
+                let ids: Vec<_> = timeline::groups(self).iter().map(|it| it.operation.id).collect();
+                let at = ids.iter().position(|&id| Some(id) == self.chosen_operation);
+                let at = at.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, ids.len() - 1));
+                self.chosen_operation = ids.get(at).copied();
+            }
+            (Pane::Detail, Tab::Logs) => {
+                let window = view::log_window(self);
+                self.logs.scroll(step.lines(window.height), window);
+            }
+            (Pane::Detail, Tab::History) => {
+                let (at, last) = (self.past.cursor(), self.past.all().len().saturating_sub(1));
+                self.past.choose(at.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, last)));
+            }
+            (Pane::Reconcile | Pane::Detail, _) => {
+                self.scroll[pane as usize] = view::page(self, pane).scrolled(step);
+            }
+        }
+    }
+
+    pub fn select_row(&mut self, row: usize) {
+        let Some(row) = self.listing.rows().get(row) else { return };
+        self.listing.select(&self.store, row.address.clone());
+        self.on_selection();
+    }
+
+    pub(super) fn on_selection(&mut self) {
+        self.scroll[Pane::Desired as usize] = view::first_row(self);
+        self.scroll[Pane::Detail as usize] = 0;
+        (self.logs.pinned, self.past.pinned) = (None, None);
+    }
+
+    pub fn sideways(&mut self, right: bool) -> Done {
+        if self.is_in_logs() {
+            let step = view::log_window(self).width.cast_signed() / 2;
+            self.logs.shift =
+                self.logs.shift.saturating_add_signed(if right { step } else { -step });
+        } else if self.focus == Pane::Desired && self.selection()?.kind() == service::KIND {
+            self.unfold(Some(right))?;
+        }
+        Ok(())
+    }
+
+    pub fn focus_on(&mut self, pane: Pane) -> Done {
+        if pane != self.focus {
+            self.scroll[Pane::Reconcile as usize] = view::page(self, Pane::Reconcile).first;
+            let top = timeline::groups(self).first().map(|group| group.operation.id);
+            (self.focus, self.chosen_operation) = (pane, top.filter(|_| pane == Pane::Steps));
+        }
+        Ok(())
+    }
+
+    pub fn turn_tab(&mut self, steps: usize) -> Done {
+        self.tab = Tab::ALL[(self.tab as usize + steps) % Tab::ALL.len()];
+        Ok(())
+    }
+
+    pub fn zoom(&mut self) -> Done {
+        self.zoomed = !self.zoomed;
+        Ok(())
+    }
+
+    fn is_on_an_interruption(&self) -> bool {
+        self.is_on_a_record()
+            && !self.settings.read_only
+            && self.listing.selected().is_some_and(|it| self.listing.interrupted.contains(it))
+    }
+
+    pub fn confirm_hint(&self) -> Option<&'static str> {
+        let selected = self.listing.selected();
+        Some(match (self.focus, self.tab) {
+            _ if !self.staged.is_empty() => "commit",
+            _ if self.is_on_an_interruption() => "settle",
+            (Pane::Desired, _) if selected?.part().is_some() => "logs",
+            (Pane::Desired, _) if selected?.kind() == service::KIND => "instances",
+            (Pane::Desired, _) => "detail",
+            (Pane::Steps, _) => self.chosen_operation.and(Some("all steps"))?,
+            (Pane::Detail, Tab::Detail) => self.selected_record().and(Some("record"))?,
+            (Pane::Detail, Tab::History) => self.past.event().and(Some("open"))?,
+            (Pane::Reconcile | Pane::Detail, _) => return None,
+        })
+    }
+
+    pub fn confirm(&mut self) -> Done {
+        let by_name = |console: &mut Self, name| {
+            console.run(name, Vec::new());
+            Ok(())
+        };
+        match (self.focus, self.tab) {
+            _ if !self.staged.is_empty() => self.commit_staged(),
+            _ if self.is_on_an_interruption() => by_name(self, "resolve"),
+            (Pane::Desired, _) if self.is_on_an_instance() => by_name(self, "logs"),
+            (Pane::Desired, _) if self.selection()?.kind() == service::KIND => self.unfold(None),
+            (Pane::Desired, _) => self.open_detail(),
+            (Pane::Steps, _) | (Pane::Detail, Tab::History | Tab::Detail) => self.open_account(),
+            (Pane::Reconcile | Pane::Detail, _) => Ok(()),
+        }
+    }
+
+    /// What Esc undoes next, and its word for that.
+    fn undoing(&self) -> Option<Undoing> {
+        Some(if self.leaving.is_some() {
+            ("stay", |it| it.leaving = None)
+        } else if !self.staged.is_empty() {
+            ("drop", |it| it.staged.clear())
+        } else if self.is_in_logs() && !self.logs.sought.is_empty() {
+            ("clear", |it| (it.logs.sought, it.logs.found) = Default::default())
+        } else if self.focus != Pane::Desired {
+            ("back", |it| (it.focus, it.zoomed, it.chosen_operation) = (Pane::Desired, false, None))
+        } else if !self.marks.is_empty() {
+            ("unmark", |it| it.marks.clear())
+        } else if self.listing.is_narrowed() {
+            ("show all", Self::show_all)
+        } else if self.zoomed || self.tab != Tab::Detail {
+            ("back", |it| (it.zoomed, it.tab) = (false, Tab::Detail))
+        } else {
+            return None;
+        })
+    }
+
+    pub fn back_hint(&self) -> Option<&'static str> {
+        Some(self.undoing()?.0)
+    }
+
+    pub fn back(&mut self) -> Done {
+        self.undoing().into_iter().for_each(|(_, undo)| undo(self));
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Operations on the stack: starting, cancelling and retrying them.
+
+use std::collections::BTreeSet;
+
+use super::{Done, change, names, plain};
+use crate::{
+    console::{
+        commands::Arguments,
+        effects::{Effect, Report},
+        state::{Console, Job, Pane, Then, timeline},
+    },
+    model::{Address, Operation, StepState, Verb},
+    ops::{Condition, Edit, Request, Tone},
+};
+
+impl Console {
+    /// A key that is held down starts one operation, and not fifty.
+    pub(super) fn once(&mut self, request: Request) -> Done {
+        if self.running_jobs().any(|(_, job)| job.request == request) {
+            let (verb, key) = (request.verb().name(), self.key_for("cancel"));
+            return Err(format!("that {verb} is still running; {key} cancels it"));
+        }
+        self.perform(request, false);
+        Ok(())
+    }
+
+    /// What is named, or else marked. Neither means everything.
+    fn scope(&self, arguments: &Arguments) -> Result<Vec<String>, String> {
+        Ok(match arguments.all()? {
+            [] => names(&self.marks.iter().map(Address::root).collect::<BTreeSet<_>>()),
+            named => named.to_vec(),
+        })
+    }
+
+    pub fn apply(&mut self, arguments: &mut Arguments) -> Done {
+        // The console always asks, so it needs no leave to remove records.
+        arguments.flag("--prune");
+        self.once(Request::Apply { names: arguments.all()?.to_vec(), may_remove: true })
+    }
+
+    pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
+        self.send(Effect::Report(Report::Plan(arguments.all()?.to_vec())))
+    }
+
+    pub fn refresh(&mut self, arguments: &mut Arguments) -> Done {
+        let check = arguments.flag("--check");
+        self.once(Request::Refresh { names: self.scope(arguments)?, check })
+    }
+
+    pub fn reconcile(&mut self, arguments: &mut Arguments) -> Done {
+        let check = arguments.flag("--check");
+        self.once(Request::Reconcile { names: self.scope(arguments)?, check })
+    }
+
+    pub fn check(&mut self, arguments: &mut Arguments) -> Done {
+        self.once(Request::Reconcile { names: self.scope(arguments)?, check: true })
+    }
+
+    pub fn chosen(&self) -> Result<&Operation, String> {
+        let chosen = self.operations().find(|it| Some(it.id) == self.chosen_operation);
+        chosen.ok_or_else(|| "no operation is selected".to_owned())
+    }
+
+    /// The chosen operation in Steps. Elsewhere it is this console's latest, or else anybody's.
+    /// Also tells whether it is this console's.
+    pub fn cancellable(&self) -> Result<(&Operation, bool), String> {
+        let is_own = |operation: &Operation| self.job_of(operation.id).is_some();
+        let running = self.operations().filter(|it| timeline::is_running(it));
+        let operation = match self.focus {
+            Pane::Steps => self.chosen()?,
+            _ => running.max_by_key(|it| (is_own(it), it.started)).ok_or("nothing is running")?,
+        };
+        match operation.verb {
+            Verb::Agent => {
+                Err("the agent follows the records; change or stop the service".to_owned())
+            }
+            verb if operation.ending.is_some() => Err(format!("that {} has ended", verb.name())),
+            _ => Ok((operation, is_own(operation))),
+        }
+    }
+
+    pub fn cancel(&mut self) -> Done {
+        // One that has only just been started is not yet known by its operation.
+        let unborn = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
+        if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
+            return self.send(Effect::Cancel(job));
+        }
+        let (Operation { id, verb, subject, actor, .. }, _) = self.cancellable()?;
+        let what = format!("{} {subject}", verb.name()).trim_end().to_owned();
+        if let Some((&job, _)) = self.job_of(*id) {
+            self.notify(Tone::Plain, format!("cancelling {what}; steps in flight finish"));
+            return self.send(Effect::Cancel(job));
+        }
+        if self.settings.read_only {
+            return Err(format!("this console is read-only, and that is {actor}'s operation"));
+        }
+        let effect = "No more of its steps start, and those in flight finish. Records that it has \
+                      stored stay, and the agent goes on following them.";
+        self.ask(
+            "Cancel it",
+            format!("Cancel {actor}'s {what}?"),
+            vec![plain(effect)],
+            Then::Cancel(*id),
+        )
+    }
+
+    /// A change is stored before its steps are taken, so it is those that are tried again.
+    fn again(&self, operation: &Operation) -> Result<Request, String> {
+        if !timeline::has_failed(operation) {
+            return Err(format!("that {} has not failed", operation.verb.name()));
+        }
+        let left = operation
+            .recent
+            .iter()
+            .filter(|it| matches!(it.state, StepState::Failed | StepState::Skipped));
+        let left = names(&left.map(|step| step.address.root()).collect::<BTreeSet<_>>());
+        let subject =
+            operation.subject.split([' ', ',']).next().and_then(|it| it.parse::<Address>().ok());
+        let own = self.job_of(operation.id).map(|(_, Job { request, .. })| request);
+        Ok(match (operation.verb, own, subject.map(|it| it.root())) {
+            (Verb::Apply, None, _) => Request::Apply { names: left, may_remove: true },
+            (Verb::Refresh, None, _) => Request::Refresh { names: left, check: false },
+            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own), _) => {
+                own.clone()
+            }
+            (Verb::Reconcile | Verb::Delete | Verb::Destroy, ..) => {
+                Request::Reconcile { names: left, check: false }
+            }
+            (_, _, Some(subject)) if self.store.records.contains_key(&subject) => {
+                change(&subject, Edit::Retry)
+            }
+            (verb, ..) => {
+                return Err(format!("that {} changed nothing; give it anew", verb.name()));
+            }
+        })
+    }
+
+    /// The chosen operation in Steps, and elsewhere the selected record.
+    pub fn retriable(&self) -> Result<Request, String> {
+        if self.focus == Pane::Steps {
+            return self.again(self.chosen()?);
+        }
+        let address = self.selection()?.root();
+        match self.listing.condition(&address) {
+            Some(Condition::Failed(_) | Condition::Unhealthy(_) | Condition::Degraded(_))
+                if self.store.records.contains_key(&address) =>
+            {
+                Ok(change(&address, Edit::Retry))
+            }
+            Some(Condition::Failed(_) | Condition::Pending | Condition::Undeleted) => {
+                Ok(Request::Reconcile { names: names([&address]), check: false })
+            }
+            _ => Err(format!("nothing of {address} has failed")),
+        }
+    }
+
+    pub fn retry(&mut self) -> Done {
+        self.once(self.retriable()?)
+    }
+}

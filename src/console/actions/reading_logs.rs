@@ -1,0 +1,83 @@
+//! Opening the logs, and reading in them.
+
+use tui_input::Input;
+
+use super::Done;
+use crate::{
+    console::{
+        commands::Arguments,
+        state::{Console, Prompt, Purpose, Tab},
+        view,
+    },
+    model::Address,
+};
+
+#[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
+impl Console {
+    /// A name that is no row, as the agent or a deleted service, stays until the selection moves.
+    pub fn open_logs(&mut self, arguments: &mut Arguments) -> Done {
+        arguments.flag("-f");
+        arguments.flag("--follow");
+        if let Some(name) = arguments.optional()?
+            && self.go_to(name).is_err()
+        {
+            self.logs.pinned = Some(name.to_owned());
+        }
+        self.open_tab(Tab::Logs)
+    }
+
+    pub fn next_log(&mut self) -> Done {
+        let service = self.selection()?.root();
+        let shown = self.logs.name.as_ref().and_then(|name| name.parse::<Address>().ok());
+        let after = shown.and_then(|shown| shown.index());
+        let mut instances = self.store.parts(&service).map(|entry| &entry.value.address);
+        let next = instances.find(|instance| instance.index() > after).unwrap_or(&service);
+        self.logs.pinned = Some(next.to_string());
+        Ok(())
+    }
+
+    pub fn search(&mut self, arguments: &mut Arguments) -> Done {
+        if !self.is_in_logs() {
+            self.open_tab(Tab::Logs)?;
+        }
+        match arguments.text() {
+            [] => self.prompt = Some(Prompt { purpose: Purpose::Search, input: Input::default() }),
+            words => self.seek(&words.join(" ")),
+        }
+        Ok(())
+    }
+
+    /// The nearest match at or above the end of the view.
+    pub fn seek(&mut self, text: &str) {
+        let window = view::log_window(self);
+        (self.logs.sought, self.logs.found) = (text.to_owned(), None);
+        self.logs.seek(true, window);
+    }
+
+    pub fn next_match(&mut self, older: bool) -> Done {
+        if self.logs.sought.is_empty() {
+            return Err(format!("{} searches the logs", self.key_for("search")));
+        }
+        let window = view::log_window(self);
+        self.logs
+            .seek(older, window)
+            .then_some(())
+            .ok_or_else(|| format!("no line has `{}`", self.logs.sought))
+    }
+
+    pub fn follow(&mut self) -> Done {
+        let window = view::log_window(self);
+        self.logs.set_following(!self.logs.is_following(), window);
+        Ok(())
+    }
+
+    pub fn wrap(&mut self) -> Done {
+        (self.logs.wrap, self.logs.shift) = (!self.logs.wrap, 0);
+        Ok(())
+    }
+
+    pub fn times(&mut self) -> Done {
+        self.logs.times = !self.logs.times;
+        Ok(())
+    }
+}

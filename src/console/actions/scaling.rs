@@ -1,0 +1,115 @@
+//! Counts: staged, typed, and committed against the count that the operator saw.
+
+use tui_input::Input;
+
+use super::{Done, change, plain};
+use crate::{
+    console::{
+        commands::Arguments,
+        state::{Console, Dialog, Staged, Then},
+    },
+    model::{Address, text},
+    ops::{Count, Draft, Edit},
+    providers::service,
+};
+
+impl Console {
+    /// Each service with its count as the operator now sees it.
+    fn counts(&self, named: &[String]) -> Result<Vec<(Address, u32)>, String> {
+        let seen = |address: Address| {
+            let count = self.expected_count(&self.store.records[&address]);
+            (address, count)
+        };
+        Ok(self.services(named)?.into_iter().map(seen).collect())
+    }
+
+    fn within_bounds(&self, address: &Address, wanted: i64) -> Result<u32, String> {
+        let record = self.store.records.get(address).ok_or_else(|| format!("{address} is gone"))?;
+        let bounds = service::bounds(&record.spec);
+        u32::try_from(wanted).ok().filter(|wanted| bounds.contains(wanted)).ok_or_else(|| {
+            format!("{address} takes from {} to {} instances", bounds.start(), bounds.end())
+        })
+    }
+
+    /// One service at its bound does not hold the others back.
+    pub fn stage(&mut self, step: i64) -> Done {
+        let mut outcome = Ok(());
+        for (address, seen) in self.counts(&[])? {
+            let staged = self.staged.get(&address).copied().unwrap_or(Staged { seen, count: seen });
+            match self.within_bounds(&address, i64::from(staged.count) + step) {
+                Ok(count) => drop(self.staged.insert(address, Staged { count, ..staged })),
+                Err(why) => outcome = Err(why),
+            }
+        }
+        self.staged.retain(|_, staged| staged.count != staged.seen);
+        outcome
+    }
+
+    pub(super) fn commit_staged(&mut self) -> Done {
+        let staged = std::mem::take(&mut self.staged);
+        self.commit_counts(&staged.into_iter().collect::<Vec<_>>())
+    }
+
+    pub fn commit_counts(&mut self, counts: &[(Address, Staged)]) -> Done {
+        self.staged.retain(|address, _| counts.iter().all(|(other, _)| other != address));
+        let request = |(address, staged): &(Address, Staged)| {
+            change(address, Edit::Merge(Draft::count(staged.seen, staged.count)))
+        };
+        let counts: Vec<_> = counts.iter().filter(|(_, it)| it.count != it.seen).collect();
+        let requests: Vec<_> = counts.iter().copied().map(request).collect();
+        let emptied = text::listed(counts.iter().filter(|(_, it)| it.count == 0).map(|(at, _)| at));
+        if requests.is_empty() {
+            return self.tell("that is the count as it stands");
+        }
+        if emptied.is_empty() {
+            for request in requests {
+                self.perform(request, false);
+            }
+            return Ok(());
+        }
+        let lines = counts.iter().map(|(address, Staged { seen, count })| {
+            let effect = if *count == 0 { ": every instance drains and stops" } else { "" };
+            plain(format!("{address} {seen} → {count}{effect}"))
+        });
+        self.ask(
+            "Scale to 0",
+            format!("Scale {emptied} to 0?"),
+            lines.collect(),
+            Then::Commit(requests),
+        )
+    }
+
+    /// What a typed count comes to for each service.
+    pub fn typed_counts(
+        &self,
+        services: &[(Address, u32)],
+        typed: &str,
+    ) -> Result<Vec<(Address, Staged)>, String> {
+        let count: Count = typed.trim().parse()?;
+        let one = |&(ref address, seen): &(Address, u32)| {
+            let wanted = match count {
+                Count::To(count) => count.into(),
+                Count::By(step) => i64::from(seen) + step,
+            };
+            Ok((address.clone(), Staged { seen, count: self.within_bounds(address, wanted)? }))
+        };
+        services.iter().map(one).collect()
+    }
+
+    pub fn scale(&mut self, arguments: &mut Arguments) -> Done {
+        let words = arguments.at_most(2)?;
+        let is_count = |word: &str| !word.starts_with(|c: char| c.is_alphabetic() || c == '_');
+        match words.split_last() {
+            Some((count, named)) if !named.is_empty() || is_count(count) => {
+                self.commit_counts(&self.typed_counts(&self.counts(named)?, count)?)
+            }
+            _ => {
+                let services = self.counts(words)?;
+                let prefilled =
+                    if let [(_, only)] = services[..] { only.to_string() } else { String::new() };
+                let input = Input::new(prefilled);
+                self.open(Dialog::Count { services, input, fresh: true, complaint: None })
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The console itself: its palette, help and looks, and the ways out of it.
+
+use clap::ValueEnum;
+use tui_input::Input;
+
+use super::{Done, plain};
+use crate::{
+    console::{
+        Opening, ThemeName,
+        commands::{Arguments, palette},
+        effects::Effect,
+        state::{Choice, Console, Dialog, Job, Leaving, Prompt, Purpose, Then},
+    },
+    model::text,
+    ops::Tone,
+};
+
+impl Console {
+    #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
+    pub fn palette(&mut self) -> Done {
+        self.type_in_palette(Input::default());
+        Ok(())
+    }
+
+    /// While a command's name is typed, Enter takes the best offer.
+    pub fn type_in_palette(&mut self, input: Input) {
+        let (line, offers) = (input.value(), palette::offers(self, input.value()));
+        let is_naming = !line.trim().is_empty() && !line.trim_start().contains(' ');
+        let pointed = (is_naming && !offers.is_empty()).then_some(0);
+        self.prompt = Some(Prompt { purpose: Purpose::Palette { offers, pointed }, input });
+    }
+
+    pub fn help(&mut self) -> Done {
+        self.open(Dialog::Help { scroll: 0 })
+    }
+
+    pub fn theme(&mut self, arguments: &mut Arguments) -> Done {
+        let name = ThemeName::from_str(arguments.optional()?.unwrap_or_default(), true);
+        let name = name.map_err(|_| "the themes are neutral, dark, light, terminal and none")?;
+        self.settings.theme = name.into();
+        Ok(())
+    }
+
+    pub fn mouse(&mut self) -> Done {
+        self.settings.mouse = !self.settings.mouse;
+        self.notify(
+            Tone::Plain,
+            if self.settings.mouse { "the mouse is on" } else { "the mouse is off" },
+        );
+        self.send(Effect::Mouse(self.settings.mouse))
+    }
+
+    pub fn redraw(&mut self) -> Done {
+        self.send(Effect::Redraw)
+    }
+
+    pub fn quit(&mut self) -> Done {
+        self.ask_to_leave(Leaving::Quit)
+    }
+
+    /// A suspended operation would keep its claims, and others waiting for them.
+    pub fn suspend(&mut self) -> Done {
+        self.ask_to_leave(Leaving::Suspend)
+    }
+
+    #[expect(clippy::unnecessary_wraps, reason = "it is the last word of two handlers")]
+    fn ask_to_leave(&mut self, how: Leaving) -> Done {
+        let describe = |(_, job): (_, &Job)| {
+            let subject = job.operation.as_ref().map_or("", |operation| &operation.subject);
+            format!("{} {subject}", job.request.verb().name()).trim_end().to_owned()
+        };
+        let running = text::listed(self.running_jobs().map(describe));
+        if running.is_empty() {
+            self.leave(how);
+            return Ok(());
+        }
+        let (title, verb) =
+            if how == Leaving::Quit { ("Quit", "quit") } else { ("Suspend", "suspend") };
+        let mut lines = vec![plain(
+            "If you cancel it, no more of its steps start. What it has stored stays: the agent goes on with the services, and the next apply or reconcile does the rest.",
+        )];
+        if (self.opening, how) == (Opening::Demo, Leaving::Quit) {
+            lines = vec![plain("Either way, the demo's folder and processes are removed.")];
+        }
+        let choices = vec![
+            Choice::new('w', format!("Wait, then {verb}"), Then::Leave { how, cancel: false }),
+            Choice::new('y', format!("Cancel it and {verb}"), Then::Leave { how, cancel: true }),
+        ];
+        self.dialogs.push_front(Dialog::question(
+            title,
+            lines,
+            format!("Still running: {running}"),
+            choices,
+        ));
+        Ok(())
+    }
+
+    /// Once its operations have ended, so that no step is cut off.
+    pub fn leave_after(&mut self, how: Leaving, cancel: bool) {
+        self.leaving = Some(how);
+        if cancel {
+            let jobs: Vec<_> = self.running_jobs().map(|(&job, _)| Effect::Cancel(job)).collect();
+            self.effects.extend(jobs);
+        }
+    }
+
+    pub fn leave(&mut self, how: Leaving) {
+        self.leaving = None;
+        match how {
+            Leaving::Quit => self.quitting = true,
+            Leaving::Suspend => {
+                self.away = true;
+                self.effects.push(Effect::Suspend);
+            }
+        }
+    }
+}

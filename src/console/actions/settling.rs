@@ -1,0 +1,125 @@
+//! Interrupted steps, and the other commands that work on the stored state itself.
+
+use std::path::PathBuf;
+
+use super::{Done, names, plain};
+use crate::{
+    console::{
+        commands::Arguments,
+        effects::{Effect, Report},
+        state::{Choice, Console, Dialog, Line, Then},
+    },
+    model::{Address, Fields, InFlight, StepStatus, text},
+    ops::{
+        Interruption, Request, Tone,
+        state::{self, Finding},
+    },
+};
+
+fn file(arguments: &Arguments) -> Result<PathBuf, String> {
+    arguments.optional()?.map(PathBuf::from).ok_or_else(|| arguments.wrong())
+}
+
+impl Console {
+    /// Who was doing what, and what can be known of the outcome.
+    pub fn explain(&self, Interruption { step, unreadable }: &Interruption) -> Vec<Line> {
+        let InFlight { status, owner, since } = step;
+        let (who, age) = (&owner.actor, text::age(self.now.since(*since)));
+        let action = status.action().name();
+        let what =
+            format!("{who} began to {action} it {age} ago, and never learned how that ended.");
+        let outlook = match unreadable {
+            None => "A read can tell how far it came.".to_owned(),
+            Some((why, _)) => {
+                format!("Only you can tell, since {why}. Its dependents wait until then.")
+            }
+        };
+        vec![(Tone::Bad, what), plain(outlook)]
+    }
+
+    pub fn resolve(&mut self, arguments: &mut Arguments) -> Done {
+        let (exists, absent) = (arguments.flag("--exists"), arguments.flag("--absent"));
+        let outputs = arguments.values("--output")?;
+        let outputs = outputs.iter().map(|it| state::output(it)).collect::<Result<_, _>>()?;
+        let address = self.subject(arguments)?.root();
+        let finding = match (exists, absent) {
+            (true, true) => return Err(arguments.wrong()),
+            (true, _) => Finding::Exists(outputs),
+            (_, true) => Finding::Absent,
+            _ => return self.offer_to_settle(&address),
+        };
+        self.once(Request::Resolve { name: address.to_string(), finding })
+    }
+
+    fn offer_to_settle(&mut self, address: &Address) -> Done {
+        let interruption = Interruption::at(&self.kinds, &self.store, address)
+            .ok_or_else(|| format!("{address} has no interrupted step"))?;
+        let found =
+            |finding| Then::Perform(vec![Request::Resolve { name: address.to_string(), finding }]);
+        let mut lines = self.explain(&interruption);
+        let (question, mut choices) = if let Some((_, needs)) = interruption.unreadable {
+            let (there, gone) = match interruption.step.status {
+                StepStatus::Creating => ("it is adopted as it is", "the next reconcile makes it"),
+                StepStatus::Deleting => {
+                    ("the next reconcile deletes it again", "the delete is done")
+                }
+                _ => ("the next reconcile updates it again", "the next reconcile makes it anew"),
+            };
+            lines.extend([
+                plain(""),
+                plain(format!("If it exists, {there}.")),
+                plain(format!("If it is absent, {gone}.")),
+            ]);
+            let exists = match needs.filter(|_| interruption.step.status == StepStatus::Creating) {
+                Some(name) => Then::Type(format!("resolve {address} --exists --output {name}=")),
+                None => found(Finding::Exists(Fields::new())),
+            };
+            let choices = vec![
+                Choice::new('e', "It exists", exists),
+                Choice::new('a', "It is absent", found(Finding::Absent)),
+            ];
+            (format!("Look at the real thing. Is {address} there?"), choices)
+        } else {
+            let finish =
+                Then::Perform(vec![Request::Reconcile { names: names([address]), check: false }]);
+            (
+                format!("Read {address}, and finish the step?"),
+                vec![Choice::new('y', "Read and finish", finish)],
+            )
+        };
+        choices.push(Choice::new('f', "Forget it", Then::Line(format!("forget {address}"))));
+        self.open(Dialog::question("Interrupted step", lines, question, choices))
+    }
+
+    pub fn forget(&mut self, arguments: &mut Arguments) -> Done {
+        let only_old = arguments.flag("--old");
+        let address = self.subject(arguments)?.root();
+        let what =
+            if only_old { format!("the old copy of {address}") } else { address.to_string() };
+        let effect =
+            "The real thing stays as it is, and trueup no longer reads, changes or deletes it.";
+        let request = Request::Forget { name: address.to_string(), only_old };
+        self.ask(
+            "Forget",
+            format!("Forget {what}?"),
+            vec![plain(effect)],
+            Then::Perform(vec![request]),
+        )
+    }
+
+    pub fn export(&mut self, arguments: &mut Arguments) -> Done {
+        self.send(Effect::Report(Report::Export(file(arguments)?)))
+    }
+
+    pub fn import(&mut self, arguments: &mut Arguments) -> Done {
+        self.send(Effect::Report(Report::Import(file(arguments)?)))
+    }
+
+    pub fn verify(&mut self, arguments: &mut Arguments) -> Done {
+        self.send(Effect::Report(Report::Verify(arguments.optional()?.map(PathBuf::from))))
+    }
+
+    pub fn unit(&mut self) -> Done {
+        self.send(Effect::Report(Report::Unit))
+    }
+}

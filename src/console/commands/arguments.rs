@@ -1,0 +1,56 @@
+//! The words after a command's name in the palette. A key gives none.
+
+pub struct Arguments {
+    usage: String,
+    words: Vec<String>,
+}
+
+impl Arguments {
+    pub fn new(usage: String, words: Vec<String>) -> Self {
+        Self { usage, words }
+    }
+
+    /// The complaint about words that do not fit.
+    pub fn wrong(&self) -> String {
+        format!("write it as :{}", self.usage.trim_end())
+    }
+
+    pub fn flag(&mut self, name: &str) -> bool {
+        let before = self.words.len();
+        self.words.retain(|word| word != name);
+        self.words.len() < before
+    }
+
+    /// Of each `--name VALUE` or `--name=VALUE`.
+    pub fn values(&mut self, name: &str) -> Result<Vec<String>, String> {
+        let (mut words, mut values) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
+        while let Some(word) = words.next() {
+            match word.strip_prefix(name).map(|rest| (rest, rest.strip_prefix('='))) {
+                Some(("", _)) => values.push(words.next().ok_or_else(|| self.wrong())?),
+                Some((_, Some(value))) => values.push(value.to_owned()),
+                _ => self.words.push(word),
+            }
+        }
+        Ok(values)
+    }
+
+    /// The words that are left once the flags have been taken.
+    pub fn at_most(&self, most: usize) -> Result<&[String], String> {
+        let fits =
+            self.words.len() <= most && !self.words.iter().any(|word| word.starts_with("--"));
+        if fits { Ok(&self.words) } else { Err(self.wrong()) }
+    }
+
+    pub fn all(&self) -> Result<&[String], String> {
+        self.at_most(usize::MAX)
+    }
+
+    pub fn optional(&self) -> Result<Option<&str>, String> {
+        Ok(self.at_most(1)?.first().map(String::as_str))
+    }
+
+    /// Every word, whatever it looks like.
+    pub fn text(&self) -> &[String] {
+        &self.words
+    }
+}

@@ -1,0 +1,203 @@
+//! Commands, and the keys that they have. A new one is a row in [`table`] and a handler.
+
+mod arguments;
+pub mod palette;
+mod table;
+
+use std::borrow::Cow;
+
+pub use arguments::Arguments;
+
+use super::{
+    actions::Done,
+    settings::{Custom, Key},
+    state::{Console, Pane, Tab},
+};
+use crate::{model::text::suggestion, ops::Tone};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Group {
+    Change,
+    Operations,
+    Inspect,
+    List,
+    /// Its keys hold only while the logs have the focus.
+    Logs,
+    Move,
+    State,
+    Custom,
+    Console,
+}
+
+/// What the palette offers after a command's name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Takes {
+    Nothing,
+    Records,
+    Service,
+    /// A record, and then its fields.
+    Fields,
+    Logs,
+    Words(&'static [&'static str]),
+    Text,
+}
+
+#[derive(Clone)]
+enum Handler {
+    Plain(fn(&mut Console) -> Done),
+    With(fn(&mut Console, &mut Arguments) -> Done),
+    Custom(Custom),
+}
+
+/// A command's word in the footer, where it is of use right now.
+type Hint = fn(&Console) -> Option<&'static str>;
+
+#[derive(Clone)]
+pub struct Command {
+    pub name: Cow<'static, str>,
+    pub keys: Vec<Key>,
+    pub group: Group,
+    pub help: Cow<'static, str>,
+    /// Its arguments, as help writes them. Those in brackets can be left out.
+    pub usage: &'static str,
+    pub takes: Takes,
+    /// A read-only console refuses it.
+    pub writes: bool,
+    hint: Hint,
+    handler: Handler,
+    /// The settings have given it its keys.
+    rebound: bool,
+}
+
+/// Every command, in the order of the footer.
+pub struct Keymap(Vec<Command>);
+
+impl Keymap {
+    pub fn standard() -> Self {
+        Self(table::all())
+    }
+
+    pub fn all(&self) -> &[Command] {
+        &self.0
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Command> {
+        self.0.iter().find(|command| command.name == name)
+    }
+
+    pub fn bound_to(&self, key: Key, in_logs: bool) -> Option<&Command> {
+        let bound = self.0.iter().filter(|command| command.keys.contains(&key));
+        bound
+            .filter(|it| in_logs || it.group != Group::Logs)
+            .max_by_key(|it| it.group == Group::Logs)
+    }
+
+    fn unknown(&self, name: &str) -> String {
+        let names: Vec<_> = self.0.iter().map(|command| &*command.name).collect();
+        format!("there is no command `{name}`{}", suggestion(name, &names))
+    }
+
+    /// Gives a command these keys in place of its own, and takes them from those that had them.
+    pub fn bind(&mut self, name: &str, keys: &[Key]) -> Result<(), String> {
+        let in_logs = self.named(name).ok_or_else(|| self.unknown(name))?.group == Group::Logs;
+        for other in self.0.iter_mut().filter(|it| (it.group == Group::Logs) == in_logs) {
+            match other.keys.iter().find(|key| keys.contains(key)) {
+                _ if other.name == name => (other.keys, other.rebound) = (keys.to_vec(), true),
+                Some(key) if other.rebound => {
+                    return Err(format!("{key} is given to both `{}` and `{name}`", other.name));
+                }
+                _ => other.keys.retain(|key| !keys.contains(key)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
+        if self.named(name).is_some() || name.is_empty() || name.contains(char::is_whitespace) {
+            return Err(format!(
+                "`{name}` is taken, or is not one word; name the command otherwise"
+            ));
+        }
+        let key = custom.key;
+        self.0.push(Command {
+            name: name.to_owned().into(),
+            help: custom.help.clone().unwrap_or_else(|| custom.run.clone()).into(),
+            writes: !custom.read_only,
+            ..Command::new(Group::Custom, "", "", "", Handler::Custom(custom))
+        });
+        self.bind(name, key.as_slice())
+    }
+}
+
+impl Command {
+    fn new(
+        group: Group,
+        name: &'static str,
+        keys: &str,
+        help: &'static str,
+        handler: Handler,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            keys: keys.split_whitespace().filter_map(|key| key.parse().ok()).collect(),
+            group,
+            help: help.into(),
+            usage: "",
+            takes: Takes::Nothing,
+            writes: false,
+            hint: |_| None,
+            handler,
+            rebound: false,
+        }
+    }
+
+    /// Its first key, or else how it is typed in the palette.
+    pub fn label(&self) -> String {
+        self.keys.first().map_or_else(|| format!(":{}", self.name), Key::to_string)
+    }
+}
+
+impl Console {
+    pub fn is_in_logs(&self) -> bool {
+        self.focus == Pane::Detail && self.tab == Tab::Logs
+    }
+
+    pub fn allows(&self, command: &Command) -> bool {
+        !(command.writes && self.settings.read_only)
+    }
+
+    /// How to call a command, for advice that has to hold whatever the keys are.
+    pub fn key_for(&self, name: &str) -> String {
+        self.settings.keymap.named(name).map(Command::label).unwrap_or_default()
+    }
+
+    /// The commands of use right now, each with its word.
+    pub fn hints(&self) -> impl Iterator<Item = (&Command, &str)> {
+        let open = self.settings.keymap.all().iter().filter(|command| self.allows(command));
+        open.filter_map(|command| match &command.handler {
+            Handler::Custom(custom) => self.suits(custom).then_some((command, &*command.name)),
+            _ => Some((command, (command.hint)(self)?)),
+        })
+    }
+
+    /// Every command goes through here, from a key, the palette or a dialog.
+    pub fn run(&mut self, name: &str, words: Vec<String>) {
+        if let Err(why) = self.attempt(name, words) {
+            self.notify(Tone::Warning, why);
+        }
+    }
+
+    fn attempt(&mut self, name: &str, words: Vec<String>) -> Done {
+        let keymap = &self.settings.keymap;
+        let command = keymap.named(name).ok_or_else(|| keymap.unknown(name))?;
+        if !self.allows(command) {
+            return Err(format!("this console is read-only, so `{name}` is off"));
+        }
+        let mut arguments = Arguments::new(format!("{name} {}", command.usage), words);
+        match command.handler.clone() {
+            Handler::With(handler) => handler(self, &mut arguments),
+            Handler::Plain(handler) => arguments.at_most(0).and_then(|_| handler(self)),
+            Handler::Custom(custom) => self.custom(name, custom, arguments.text().to_vec()),
+        }
+    }
+}

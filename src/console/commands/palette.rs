@@ -1,0 +1,178 @@
+//! The palette: what it offers for the line so far, and what a line does.
+
+use std::cmp::Reverse;
+
+use super::{Command, Group, Takes};
+use crate::{
+    console::{fuzzy::Pattern, state::Console},
+    model::{Address, fields},
+    ops::{self, Tone},
+    providers::{Kind, service},
+};
+
+const MOST_OFFERS: usize = 60;
+const LINES_KEPT: usize = 5;
+
+pub struct Offer {
+    /// The whole line, once this is taken.
+    pub line: String,
+    pub word: String,
+    pub help: String,
+    pub key: String,
+    /// The line can be run as it is.
+    pub complete: bool,
+}
+
+/// A line may be typed as the command line has it, and so as advice quotes it.
+fn bare(line: &str) -> &str {
+    ["trueup ", "state "]
+        .iter()
+        .fold(line.trim_start(), |line, lead| line.strip_prefix(lead).map_or(line, str::trim_start))
+}
+
+/// The best matches for `typed`, best first.
+fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str) -> Vec<T> {
+    if typed.is_empty() {
+        return all.take(MOST_OFFERS).collect();
+    }
+    let pattern = Pattern::new(typed);
+    let rank = |item: &T| {
+        let name = name(item);
+        let is_exact = name == typed || name.split_once('.').is_some_and(|(_, own)| own == typed);
+        Some(Reverse((is_exact, pattern.score(name)?)))
+    };
+    let mut found: Vec<_> = all.filter_map(|item| Some((rank(&item)?, item))).collect();
+    found.sort_by_key(|(rank, _)| *rank);
+    found.into_iter().take(MOST_OFFERS).map(|(_, item)| item).collect()
+}
+
+/// The command that the line is for, once its name is complete.
+pub fn command_of<'a>(console: &'a Console, line: &str) -> Option<&'a Command> {
+    console.settings.keymap.named(bare(line).split_once(' ')?.0)
+}
+
+pub fn offers(console: &Console, line: &str) -> Vec<Offer> {
+    let Some((before, typed)) = bare(line).rsplit_once(' ') else {
+        return first_words(console, bare(line));
+    };
+    let Some(command) = command_of(console, line) else { return Vec::new() };
+    let given: Vec<_> = before.split_whitespace().skip(1).collect();
+    let offer = |(word, help): (String, String)| {
+        let complete = !word.ends_with('=');
+        let line = format!("{before} {word}{}", if complete { " " } else { "" });
+        Offer { line, word, help, key: String::new(), complete }
+    };
+    let words = |all: Vec<(String, String)>| best(typed, all.into_iter(), |(word, _)| word);
+    let is_service = |address: &&Address| address.kind() == service::KIND;
+    let found = match (command.takes, given.first()) {
+        _ if typed.starts_with("--") => {
+            let flags = command.usage.split([' ', '[', ']']).filter(|word| word.starts_with("--"));
+            words(flags.map(|flag| (flag.to_owned(), String::new())).collect())
+        }
+        (Takes::Fields, Some(name)) => words(field_names(console, name)),
+        (Takes::Words(all), None) => {
+            words(all.iter().map(|&word| (word.to_owned(), String::new())).collect())
+        }
+        (_, Some(_)) if !command.usage.contains('…') => Vec::new(),
+        (Takes::Records | Takes::Fields, _) => {
+            addresses(console, typed, console.store.records.keys())
+        }
+        (Takes::Service, _) => {
+            addresses(console, typed, console.store.records.keys().filter(is_service))
+        }
+        (Takes::Logs, _) => {
+            let all = console.store.entries_of(service::KIND).map(|entry| &entry.value.address);
+            let mut all: Vec<_> = all.collect();
+            all.dedup();
+            addresses(console, typed, all.into_iter())
+        }
+        (Takes::Nothing | Takes::Text | Takes::Words(_), _) => Vec::new(),
+    };
+    found.into_iter().map(offer).collect()
+}
+
+/// The selected one comes first.
+fn addresses<'a>(
+    console: &Console,
+    typed: &str,
+    all: impl Iterator<Item = &'a Address>,
+) -> Vec<(String, String)> {
+    let mut found = best(typed, all, |address| address.as_str());
+    if typed.is_empty() {
+        found.sort_by_key(|&it| (console.listing.selected() != Some(it), console.kinds.rank(it)));
+    }
+    let state = |address| console.listing.condition(address).map_or("", ops::Condition::word);
+    found.into_iter().map(|address| (address.to_string(), state(address).to_owned())).collect()
+}
+
+/// Those that are set, each with its value, and then those that could be.
+fn field_names(console: &Console, name: &str) -> Vec<(String, String)> {
+    let record = console.find(name).ok().and_then(|address| console.store.records.get(&address));
+    let Some(record) = record else { return Vec::new() };
+    let set = fields::flatten(&record.spec);
+    let schema = console.kinds.get(record.address.kind()).map(<dyn Kind>::schema);
+    let unset = schema.into_iter().flatten().filter(|field| !record.spec.contains_key(field.name));
+    (set.iter().map(|(name, value)| (format!("{name}="), fields::show(value))))
+        .chain(unset.map(|field| (format!("{}=", field.name), "(not set)".to_owned())))
+        .collect()
+}
+
+fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
+    let offer = |line: String, help: &str, complete| Offer {
+        word: line.trim_end().to_owned(),
+        line,
+        help: help.to_owned(),
+        key: String::new(),
+        complete,
+    };
+    let earlier = console.typed.iter().filter(|_| typed.is_empty());
+    let mut offers: Vec<_> = earlier.map(|line| offer(line.clone(), "again", true)).collect();
+    let mut commands: Vec<_> = console.settings.keymap.all().iter().collect();
+    commands.retain(|command| {
+        let is_listed = !typed.is_empty() || command.group != Group::Move;
+        is_listed
+            && console.allows(command)
+            && (command.group != Group::Logs || console.is_in_logs())
+    });
+    commands.sort_by_key(|command| (command.takes == Takes::Nothing, command.group));
+    offers.extend(best(typed, commands.into_iter(), |command| &command.name).into_iter().map(
+        |it| {
+            let complete = it.usage.is_empty() || it.usage.starts_with('[');
+            let key = it.keys.first().map(ToString::to_string).unwrap_or_default();
+            Offer { key, ..offer(format!("{} ", it.name), &it.help, complete) }
+        },
+    ));
+    if !typed.is_empty() {
+        let kinds = console
+            .kinds
+            .names()
+            .into_iter()
+            .filter(|kind| kind.starts_with(typed.trim_end_matches('s')));
+        let kinds = kinds.filter(|_| typed.len() > 2);
+        offers
+            .extend(kinds.map(|kind| offer(format!("filter kind:{kind}"), "list this kind", true)));
+        let records = addresses(console, typed, console.store.records.keys());
+        offers.extend(records.iter().map(|(at, state)| offer(format!("goto {at}"), state, true)));
+        // A record that is named in full comes before the commands that merely match.
+        let names = |offer: &Offer| offer.word.rsplit([' ', '.']).next() == Some(typed);
+        offers.sort_by_key(|offer| (offer.word != typed, !names(offer)));
+    }
+    offers
+}
+
+impl Console {
+    pub fn run_line(&mut self, line: &str) {
+        let line = bare(line).trim_end();
+        let Ok(mut words) = shell_words::split(line) else {
+            return self.notify(Tone::Warning, "a quote is not closed");
+        };
+        if words.is_empty() {
+            return;
+        }
+        self.typed.retain(|earlier| earlier != line);
+        self.typed.insert(0, line.to_owned());
+        self.typed.truncate(LINES_KEPT);
+        let name = words.remove(0);
+        self.run(if name == "q" { "quit" } else { &name }, words);
+    }
+}

@@ -1,0 +1,252 @@
+//! The one table of commands. It drives the keys, the footer, the help, the palette and the
+//! read-only gate. The footer drops hints from the end when it is short of room.
+
+use super::{Arguments, Command, Group, Handler, Hint, Takes};
+use crate::console::{
+    actions::{Done, Move},
+    state::{Console, Pane, Sort, Tab},
+};
+
+struct Row(Command);
+
+fn plain(name: &'static str, keys: &str, help: &'static str, run: fn(&mut Console) -> Done) -> Row {
+    Row(Command::new(Group::Console, name, keys, help, Handler::Plain(run)))
+}
+
+fn with(
+    (name, usage, takes): (&'static str, &'static str, Takes),
+    keys: &str,
+    help: &'static str,
+    run: fn(&mut Console, &mut Arguments) -> Done,
+) -> Row {
+    Row(Command {
+        usage,
+        takes,
+        ..Command::new(Group::Console, name, keys, help, Handler::With(run))
+    })
+}
+
+impl Row {
+    fn writes(self) -> Self {
+        Self(Command { writes: true, ..self.0 })
+    }
+
+    fn hinted(self, hint: Hint) -> Self {
+        Self(Command { hint, ..self.0 })
+    }
+}
+
+fn when(useful: bool, word: &'static str) -> Option<&'static str> {
+    useful.then_some(word)
+}
+
+fn on_record(console: &Console) -> bool {
+    console.is_on_a_record() && console.selected_record().is_some()
+}
+
+fn on_service(console: &Console) -> bool {
+    console.is_on_a_record() && console.has_service()
+}
+
+fn in_list(console: &Console) -> bool {
+    console.focus == Pane::Desired && console.listing.total() > 0
+}
+
+pub fn all() -> Vec<Command> {
+    let groups = [
+        (Group::Logs, logs()),
+        (Group::Move, in_and_out()),
+        (Group::Operations, mending()),
+        (Group::Change, changes()),
+        (Group::Inspect, inspections()),
+        (Group::Operations, operations()),
+        (Group::Inspect, past()),
+        (Group::List, list()),
+        (Group::Move, moves()),
+        (Group::State, state()),
+        (Group::Console, console()),
+    ];
+    let rows =
+        groups.into_iter().flat_map(|(group, rows)| rows.into_iter().map(move |row| (group, row)));
+    rows.map(|(group, Row(command))| Command { group, ..command }).collect()
+}
+
+#[rustfmt::skip]
+fn logs() -> Vec<Row> {
+    vec![
+        with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
+            .hinted(|c| when(c.is_in_logs(), "search")),
+        plain("older-match", "n", "go to the match before", |c| c.next_match(true))
+            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "older")),
+        plain("newer-match", "N", "go to the match after", |c| c.next_match(false))
+            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "newer")),
+        plain("follow", "f", "follow new lines, or stay", Console::follow)
+            .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
+        plain("wrap", "w", "wrap long lines, or cut them", Console::wrap)
+            .hinted(|c| when(c.is_in_logs(), "wrap")),
+        plain("instance", "i", "one instance after another, then all", Console::next_log)
+            .hinted(|c| when(c.is_in_logs() && c.has_service(), "instance")),
+        plain("times", "t", "show when lines were written", Console::times)
+            .hinted(|c| when(c.is_in_logs(), "times")),
+    ]
+}
+
+#[rustfmt::skip]
+fn in_and_out() -> Vec<Row> {
+    vec![
+        plain("confirm", "enter", "commit what is staged; else open", Console::confirm)
+            .hinted(Console::confirm_hint),
+        plain("back", "esc", "drop staged counts, marks, filter", Console::back)
+            .hinted(Console::back_hint),
+    ]
+}
+
+#[rustfmt::skip]
+fn mending() -> Vec<Row> {
+    vec![
+        plain("cancel", "x", "cancel the selected operation", Console::cancel)
+            .hinted(|c| when(c.cancellable().is_ok_and(|(_, own)| own || !c.settings.read_only), "cancel")),
+        plain("retry", "t", "try again what has failed", Console::retry).writes()
+            .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
+    ]
+}
+
+#[rustfmt::skip]
+fn changes() -> Vec<Row> {
+    let services = |name| (name, "[SERVICE…]", Takes::Service);
+    vec![
+        plain("more", "+ =", "stage one instance more", |c| c.stage(1)).writes()
+            .hinted(|c| when(on_service(c), "stage")),
+        plain("fewer", "-", "stage one instance fewer", |c| c.stage(-1)).writes()
+            .hinted(|c| when(on_service(c), "stage")),
+        with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "type a count", Console::scale).writes(),
+        with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
+            .hinted(|c| when(on_record(c), "edit")),
+        with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "change some fields", Console::set).writes(),
+        plain("stop-or-start", "S", "stop a service, or start it", Console::stop_or_start).writes(),
+        with(services("stop"), "", "drain and stop; the record stays", |c, words| c.switch(words, false)).writes(),
+        with(services("start"), "", "start what was stopped", |c, words| c.switch(words, true)).writes(),
+        with(services("restart"), "R", "restart a service, or an instance", Console::restart).writes()
+            .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
+        with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
+        with(("rollback", "[ADDRESS] [--to REVISION]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
+            .hinted(|c| when(c.focus == Pane::Detail && c.tab == Tab::History && c.past.event().is_some(), "roll back")),
+        plain("destroy", "", "delete every record", Console::destroy).writes(),
+    ]
+}
+
+#[rustfmt::skip]
+fn inspections() -> Vec<Row> {
+    vec![
+        with(("logs", "[NAME|agent]", Takes::Logs), "l", "show the logs", Console::open_logs)
+            .hinted(|c| when(on_service(c), "logs")),
+        plain("detail", "d", "show desired, applied and observed", Console::open_detail),
+        with(("get", "[ADDRESS]", Takes::Records), "", "show the whole record", Console::get),
+        plain("status", "", "ask the balancers; list all problems", Console::status),
+        plain("copy", "Y", "copy what is selected", Console::copy)
+            .hinted(|c| when(c.focus == Pane::Detail, "copy")),
+        with(("shell", "[INSTANCE]", Takes::Logs), "$", "open a shell beside an instance", Console::shell).writes()
+            .hinted(|c| when(in_list(c) && c.is_on_an_instance(), "shell")),
+    ]
+}
+
+#[rustfmt::skip]
+fn operations() -> Vec<Row> {
+    let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
+    vec![
+        with(scoped("apply"), "a", "show the plan, and apply on a yes", Console::apply).writes()
+            .hinted(|c| when(c.focus != Pane::Detail && c.has_manifest(), "apply")),
+        with(scoped("plan"), "p", "show what apply would do", Console::plan)
+            .hinted(|c| when(c.has_manifest() && (c.listing.total() == 0 || c.settings.read_only), "plan")),
+        with(scoped("refresh"), "r", "read the real things", Console::refresh).writes()
+            .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "refresh")),
+        with(scoped("reconcile"), "c", "read, then repair", Console::reconcile).writes()
+            .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "reconcile")),
+        with(scoped("check"), "C", "show what reconcile would do", Console::check)
+            .hinted(|c| when(c.listing.total() > 0 && (c.focus == Pane::Reconcile || c.settings.read_only), "check")),
+        plain("manifest", "M", "edit the manifest in $EDITOR", Console::edit_manifest).writes()
+            .hinted(|c| when(c.listing.total() == 0, "manifest")),
+    ]
+}
+
+#[rustfmt::skip]
+fn past() -> Vec<Row> {
+    vec![
+        with(("history", "[ADDRESS|all]", Takes::Records), "H", "show the history; again for all", Console::open_history)
+            .hinted(Console::history_hint),
+    ]
+}
+
+#[rustfmt::skip]
+fn list() -> Vec<Row> {
+    vec![
+        with(("filter", "[WORDS]", Takes::Text), "/", "filter by name, kind: or state:", Console::filter)
+            .hinted(|c| when(in_list(c), "filter")),
+        plain("problems", "!", "show only problems, or all", Console::problems)
+            .hinted(|c| when(in_list(c) && c.listing.has_problems(), "problems")),
+        plain("mark", "space", "mark a row", Console::mark)
+            .hinted(|c| when(in_list(c), "mark")),
+        plain("mark-all", "* ctrl-a", "mark every row shown", Console::mark_all),
+        plain("instances", "i", "show or hide its instances", Console::instances),
+        plain("all-instances", "I", "show or hide all instances", Console::all_instances),
+        plain("tree", "T", "list by dependency, or flat", Console::tree)
+            .hinted(|c| when(in_list(c), "tree")),
+        with(("sort", "[ORDER]", Takes::Words(&Sort::NAMES)), "o", "sort by kind, name, state, change", Console::sort)
+            .hinted(|c| when(in_list(c), "sort")),
+        plain("reverse", "O", "reverse the order", Console::reverse),
+        with(("goto", "ADDRESS", Takes::Records), "", "select a record", Console::goto),
+    ]
+}
+
+#[rustfmt::skip]
+fn moves() -> Vec<Row> {
+    vec![
+        plain("down", "j down", "move down", |c| c.travel(Move::Lines(1))),
+        plain("up", "k up", "move up", |c| c.travel(Move::Lines(-1))),
+        plain("page-down", "pgdn ctrl-f", "move a page down", |c| c.travel(Move::Pages(1))),
+        plain("page-up", "pgup ctrl-b", "move a page up", |c| c.travel(Move::Pages(-1))),
+        plain("top", "g home", "go to the top", |c| c.travel(Move::TOP)),
+        plain("bottom", "G end", "go to the bottom", |c| c.travel(Move::BOTTOM)),
+        plain("right", "right", "unfold; scroll the logs sideways", |c| c.sideways(true)),
+        plain("left", "left", "fold; scroll the logs back", |c| c.sideways(false)),
+        plain("next-pane", "tab", "focus the next pane", |c| c.focus_on(c.focus.after(1)))
+            .hinted(|_| Some("pane")),
+        plain("previous-pane", "shift-tab", "focus the pane before", |c| c.focus_on(c.focus.after(3))),
+        plain("pane-1", "1", "focus Desired", |c| c.focus_on(Pane::Desired)),
+        plain("pane-2", "2", "focus Steps", |c| c.focus_on(Pane::Steps)),
+        plain("pane-3", "3", "focus Reconcile", |c| c.focus_on(Pane::Reconcile)),
+        plain("pane-4", "4", "focus Detail, Logs or History", |c| c.focus_on(Pane::Detail)),
+        plain("next-tab", "]", "show the next tab of pane 4", |c| c.turn_tab(1))
+            .hinted(|c| when(c.focus == Pane::Detail, "tab")),
+        plain("previous-tab", "[", "show the tab before", |c| c.turn_tab(2)),
+        plain("zoom", "z", "zoom the focused pane", Console::zoom)
+            .hinted(|c| Some(if c.zoomed { "unzoom" } else { "zoom" })),
+    ]
+}
+
+#[rustfmt::skip]
+fn state() -> Vec<Row> {
+    vec![
+        with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "settle an interrupted step", Console::resolve).writes(),
+        with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "let go of a resource; it stays", Console::forget).writes(),
+        with(("export", "FILE", Takes::Text), "", "write the state to a new file", Console::export),
+        with(("import", "FILE", Takes::Text), "", "replace the state with an export", Console::import).writes(),
+        with(("verify", "[FILE]", Takes::Text), "", "list the faults of the state", Console::verify),
+        plain("unit", "", "show the systemd unit", Console::unit),
+    ]
+}
+
+#[rustfmt::skip]
+fn console() -> Vec<Row> {
+    let themes = Takes::Words(&["neutral", "dark", "light", "terminal", "none"]);
+    vec![
+        with(("theme", "NAME", themes), "", "change the colours", Console::theme),
+        plain("mouse", "", "turn the mouse on, or off", Console::mouse),
+        plain("messages", "m", "show the latest messages", Console::messages),
+        plain("redraw", "ctrl-l", "draw the screen anew", Console::redraw),
+        plain("suspend", "ctrl-z", "suspend, between transactions", Console::suspend),
+        plain("palette", ":", "type any command", Console::palette).hinted(|_| Some("command")),
+        plain("help", "?", "this help", Console::help).hinted(|_| Some("help")),
+        plain("quit", "q", "quit; services keep running", Console::quit).hinted(|_| Some("quit")),
+    ]
+}

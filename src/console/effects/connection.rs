@@ -1,0 +1,129 @@
+//! Opening the store once there is one, following it, and finding it again after a failure.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{Mutex, Notify},
+    time::{sleep, timeout},
+};
+
+use super::{BREATHER, Context};
+use crate::{
+    console::{state::Link, update::Message},
+    ops::{Error, Result, Stack},
+    os::{Folder, MANIFEST, clock},
+    store::{Sqlite, State, keys},
+};
+
+/// Between looks for a manifest or a store that is not there, and between tries after a failure.
+const LOOK_EVERY: Duration = Duration::from_millis(200);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// The identity of the state folder, where there is one.
+type Home = Option<(u64, u64)>;
+
+pub struct Connection {
+    pub folder: Folder,
+    open: Mutex<Option<(Stack, Home)>>,
+    made: Notify,
+    spoiled: Notify,
+}
+
+impl Connection {
+    pub fn new(folder: &Folder) -> Self {
+        Self {
+            folder: folder.clone(),
+            open: Mutex::default(),
+            made: Notify::new(),
+            spoiled: Notify::new(),
+        }
+    }
+
+    /// Looking makes nothing on disk.
+    pub async fn stack(&self) -> Result<Stack> {
+        if Sqlite::exists_in(&self.folder.state()) {
+            self.connect().await
+        } else {
+            Stack::open(&self.folder).await
+        }
+    }
+
+    /// Makes the store where there is none.
+    pub async fn connect(&self) -> Result<Stack> {
+        let mut open = self.open.lock().await;
+        if let Some((stack, _)) = open.as_ref().filter(|(_, home)| *home == self.home()) {
+            return Ok(stack.clone());
+        }
+        if !self.folder.is_project() {
+            return Err(Error::Invalid(format!(
+                "there is no {MANIFEST} in {}",
+                self.folder.root().display()
+            )));
+        }
+        let stack = Stack::create(&self.folder).await?;
+        *open = Some((stack.clone(), self.home()));
+        self.made.notify_one();
+        Ok(stack)
+    }
+
+    fn home(&self) -> Home {
+        self.folder.fingerprint().ok()
+    }
+
+    pub fn reload(&self) {
+        self.spoiled.notify_waiters();
+    }
+}
+
+pub async fn follow(context: Arc<Context>) {
+    let (connection, mut told) = (&context.connection, Link::Opening);
+    loop {
+        if Sqlite::exists_in(&connection.folder.state()) {
+            told = Link::Live;
+            tokio::select! {
+                () = connection.spoiled.notified() => {}
+                Err(error) = mirror(&context) => {
+                    *connection.open.lock().await = None;
+                    let broken = Link::Broken { cause: error.to_string(), since: clock::now() };
+                    context.say(Message::Link(broken)).await;
+                }
+            }
+            sleep(RETRY_AFTER).await;
+        } else {
+            let link = if connection.folder.manifest().exists() {
+                Link::NoStore
+            } else {
+                Link::NoManifest
+            };
+            if link != told {
+                told = link.clone();
+                context.say(Message::Link(link)).await;
+            }
+            let _ = timeout(LOOK_EVERY, connection.made.notified()).await;
+        }
+    }
+}
+
+/// Goes on until the store fails, or its folder is no longer the one that was opened.
+async fn mirror(context: &Context) -> Result<Infallible> {
+    let (stack, ranges) = (context.connection.connect().await?, keys::everything());
+    let home = context.connection.home();
+    let state = State::load(&*stack.store, &ranges).await?;
+    let mut watch = stack.store.watch(&ranges, state.revision);
+    context.say(Message::Loaded(Box::new(state))).await;
+    let updates = async {
+        loop {
+            context.say(Message::Store(watch.next().await?)).await;
+            sleep(BREATHER).await;
+        }
+    };
+    let moved = async {
+        while context.connection.home() == home {
+            sleep(RETRY_AFTER).await;
+        }
+    };
+    tokio::select! {
+        failed = updates => failed,
+        () = moved => Err(Error::Failed("the state folder has been removed or replaced".to_owned())),
+    }
+}

@@ -1,0 +1,129 @@
+//! Other programs: a shell beside an instance, the operator's own commands, and their own shell.
+
+use std::{
+    env,
+    io::{self, Read},
+    os::unix::process::CommandExt,
+    process::{Command, ExitStatus, Stdio},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::timeout;
+
+use super::Context;
+use crate::{
+    console::update::Message,
+    model::{Address, Span, text},
+    ops::{self, Error, Result, Tone},
+    os::{self, launch::Owned},
+};
+
+/// Of a command whose output goes to a dialog.
+const PATIENCE: Duration = Duration::from_mins(1);
+const MOST_OUTPUT: u64 = 1 << 20;
+
+/// One run of a command of the operator's own.
+#[derive(Debug, PartialEq)]
+pub struct Errand {
+    pub name: String,
+    pub script: String,
+    /// Its `$1` and on.
+    pub words: Vec<String>,
+    pub variables: Vec<(&'static str, String)>,
+    pub interactive: bool,
+}
+
+fn failed(what: &str, error: &io::Error) -> Error {
+    Error::Failed(format!("cannot run {what}: {}", text::root_cause(error)))
+}
+
+impl Errand {
+    fn command(&self, context: &Context) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", &self.script, &self.name]).args(&self.words);
+        command.envs(self.variables.iter().cloned()).current_dir(context.connection.folder.root());
+        command
+    }
+
+    fn verdict(&self, status: ExitStatus) -> Message {
+        if status.success() {
+            Message::Notice(Tone::Good, format!("{} is done", self.name))
+        } else {
+            Message::Notice(Tone::Bad, format!("{} ended with {status}", self.name))
+        }
+    }
+}
+
+pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
+    os::blocking(move || {
+        let status = context.screen.lend(&mut errand.command(&context), "");
+        Ok(Some(errand.verdict(status.map_err(|error| failed(&errand.name, &error))?)))
+    })
+    .await
+}
+
+/// It ends, with all of its group, when its time is up or the console closes.
+pub async fn aside(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
+    let start = || {
+        let (output, input) = io::pipe()?;
+        let mut command = errand.command(&context);
+        command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
+        let child = command.spawn()?;
+        let process = os::process::Process::find(&os::process::identify(child.id())?)?;
+        Ok((Owned::new(child), process, output))
+    };
+    let (mut child, process, mut output) = start().map_err(|error| failed(&errand.name, &error))?;
+    let reading = tokio::task::spawn_blocking(move || {
+        let mut bytes = Vec::new();
+        let _ = output.by_ref().take(MOST_OUTPUT).read_to_end(&mut bytes);
+        let _ = io::copy(&mut output, &mut io::sink());
+        bytes
+    });
+    let mut in_time = true;
+    if let Some(process) = process {
+        in_time = timeout(PATIENCE, process.ended()).await.is_ok();
+    }
+    let status = child.finish().map_err(|error| failed(&errand.name, &error))?;
+    // A daemon that it has left behind may keep the pipe open.
+    let bytes = timeout(Duration::from_secs(1), reading)
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .unwrap_or_default();
+    let shown = |line| (Tone::Plain, text::without_colours(line).replace('\t', "    "));
+    let mut lines: Vec<_> = String::from_utf8_lossy(&bytes).lines().map(shown).collect();
+    if !in_time {
+        lines.push((Tone::Bad, format!("it was ended after {}", Span(PATIENCE))));
+    } else if lines.is_empty() {
+        return Ok(Some(errand.verdict(status)));
+    } else if !status.success() {
+        lines.push((Tone::Bad, format!("it ended with {status}")));
+    }
+    Ok(Some(Message::Show(errand.name, lines)))
+}
+
+pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Message>> {
+    let program = ops::surroundings(&context.connection.stack().await?, &instance).await?;
+    let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
+    os::blocking(move || {
+        let mut command =
+            program.beside(context.connection.folder.root(), &shell).map_err(Error::Failed)?;
+        let greeting = format!(
+            "A shell in the folder and environment of {instance}. `exit` returns to the console.\n"
+        );
+        context
+            .screen
+            .lend(&mut command, &greeting)
+            .map_err(|error| failed(&shell.to_string_lossy(), &error))?;
+        Ok(None)
+    })
+    .await
+}
+
+pub async fn suspend(context: Arc<Context>) -> Result<Option<Message>> {
+    let resumed = os::blocking(move || context.screen.suspend()).await;
+    resumed
+        .map(|()| None)
+        .map_err(|error| Error::Failed(format!("the terminal: {}", text::root_cause(&error))))
+}

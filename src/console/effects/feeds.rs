@@ -1,0 +1,105 @@
+//! What the fourth pane and the sparklines are fed from.
+
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
+
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc::error::TrySendError, watch},
+    time::sleep,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{BREATHER, Context};
+use crate::{
+    console::{
+        state::{LogEntry, Subject},
+        update::Message,
+    },
+    model::ProcessId,
+    ops::{self, LogLine, Result},
+    os::{self, usage::Meter},
+};
+
+const LINES_TO_BEGIN_WITH: usize = 5000;
+/// Before a log that could not be read is looked for again.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// After each batch of lines, so that a flood leaves the machine to the service.
+const BETWEEN_BATCHES: Duration = Duration::from_millis(4);
+const MOST_EVENTS: usize = 500;
+/// Each further this many processes put one more second between readings.
+const PROCESSES_IN_A_SECOND: usize = 40;
+
+pub async fn logs(
+    context: Arc<Context>,
+    opened: u64,
+    name: String,
+    ended: CancellationToken,
+) -> Result<Option<Message>> {
+    // A selection that only passes through opens nothing.
+    let mut pause = 3 * BREATHER;
+    while ended.run_until_cancelled(sleep(pause)).await.is_some() {
+        let (own, name, ended, runtime) =
+            (context.clone(), name.clone(), ended.clone(), Handle::current());
+        // Reading the files blocks.
+        let read = os::blocking(move || runtime.block_on(pour(&own, opened, &name, &ended)));
+        if let Err((error, has_given)) = read.await {
+            context.say(Message::Logs(opened, Err(error.to_string()))).await;
+            if has_given {
+                break;
+            }
+        }
+        pause = RETRY_AFTER;
+    }
+    Ok(None)
+}
+
+/// An error comes with whether any lines were given before it.
+async fn pour(
+    context: &Context,
+    opened: u64,
+    name: &str,
+    ended: &CancellationToken,
+) -> Result<(), (ops::Error, bool)> {
+    let mut has_given = false;
+    let give = |lines: &[LogLine]| {
+        let entries = lines.iter().map(LogEntry::from).collect();
+        let is_news = !std::mem::replace(&mut has_given, true) || !lines.is_empty();
+        let mut unsent = is_news.then_some(Message::Logs(opened, Ok(entries)));
+        while let Some(message) = unsent.take().filter(|_| !ended.is_cancelled()) {
+            if let Err(TrySendError::Full(message)) = context.messages.try_send(message) {
+                unsent = Some(message);
+            }
+            std::thread::sleep(BETWEEN_BATCHES);
+        }
+        if ended.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
+    let poured = async {
+        ops::logs(&context.connection.stack().await?, name, Some(LINES_TO_BEGIN_WITH), true, give)
+            .await
+    };
+    poured.await.map_err(|error| (error, has_given))
+}
+
+pub async fn history(context: Arc<Context>, subject: Subject) -> Result<Option<Message>> {
+    let name = if let Subject::Of(address) = &subject { Some(address.as_str()) } else { None };
+    let events = async { ops::history(&context.connection.stack().await?, name).await }.await;
+    let events = events.map(|events| events.into_iter().take(MOST_EVENTS).collect());
+    Ok(Some(Message::History(subject, events.map_err(|error| error.to_string()))))
+}
+
+pub async fn measure(context: Arc<Context>, mut watched: watch::Receiver<Vec<ProcessId>>) {
+    let mut meter = Meter::default();
+    loop {
+        let leaders = watched.borrow_and_update().clone();
+        meter.aim(&leaders).await;
+        if leaders.is_empty() {
+            context.say(Message::Usage(meter.read())).await;
+            if watched.changed().await.is_err() {
+                return;
+            }
+        } else {
+            sleep(Duration::from_secs(1 + (leaders.len() / PROCESSES_IN_A_SECOND) as u64)).await;
+            context.say(Message::Usage(meter.read())).await;
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! All of the console's I/O. Each effect runs as a task and answers with messages, so no key waits.
+
+mod connection;
+mod editor;
+mod errand;
+mod feeds;
+mod reports;
+mod seat;
+
+use std::{sync::Arc, time::Duration};
+
+pub use editor::Edited;
+pub use errand::Errand;
+pub use reports::Report;
+use tokio::{
+    sync::{mpsc::Sender, watch},
+    task::JoinSet,
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use self::{connection::Connection, seat::Seats};
+use super::{
+    state::{Editing, JobId, Subject},
+    terminal::Screen,
+    update::Message,
+};
+use crate::{
+    engine::Limits,
+    model::{Address, Id, ProcessId},
+    ops::{self, Request, Tone},
+    os::Folder,
+};
+
+/// The shortest pause between two updates from one source, however fast it changes.
+const BREATHER: Duration = Duration::from_millis(12);
+
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    Perform {
+        job: JobId,
+        request: Request,
+        confirmed: bool,
+    },
+    Answer(JobId, bool),
+    Cancel(JobId),
+    CancelOther(Id),
+    SummonAgent,
+    /// Reads the whole store anew.
+    Reload,
+    /// In place of the log before. Its lines come with this number.
+    FollowLogs(u64, Option<String>),
+    ReadHistory(Subject),
+    Measure(Vec<ProcessId>),
+    Report(Report),
+    Edit(Address, Editing),
+    DropDraft(Address),
+    EditManifest,
+    Shell(Address),
+    Run(Errand),
+    Suspend,
+    Copy(String),
+    Mouse(bool),
+    Redraw,
+}
+
+/// What every task works with.
+struct Context {
+    connection: Connection,
+    limits: Limits,
+    screen: Screen,
+    messages: Sender<Message>,
+}
+
+impl Context {
+    async fn say(&self, message: Message) {
+        // Nobody listens once the console is closing.
+        let _ = self.messages.send(message).await;
+    }
+}
+
+pub struct Effects {
+    context: Arc<Context>,
+    seats: Seats,
+    tasks: JoinSet<()>,
+    measured: watch::Sender<Vec<ProcessId>>,
+    /// Ends the log that is being followed.
+    log: Option<DropGuard>,
+}
+
+impl Effects {
+    pub fn start(
+        folder: &Folder,
+        limits: Limits,
+        screen: Screen,
+        messages: Sender<Message>,
+    ) -> Self {
+        let context =
+            Arc::new(Context { connection: Connection::new(folder), limits, screen, messages });
+        let (mut tasks, (measured, leaders)) = (JoinSet::new(), watch::channel(Vec::new()));
+        tasks.spawn(connection::follow(context.clone()));
+        tasks.spawn(feeds::measure(context.clone(), leaders));
+        Self { context, seats: Seats::default(), tasks, measured, log: None }
+    }
+
+    /// The work's answer is a message, and its failure a notice.
+    fn spawn<F>(&mut self, work: impl FnOnce(Arc<Context>) -> F)
+    where
+        F: Future<Output = ops::Result<Option<Message>>> + Send + 'static,
+    {
+        let (context, work) = (self.context.clone(), work(self.context.clone()));
+        self.tasks.spawn(async move {
+            let failed = |error: ops::Error| Some(Message::Notice(Tone::Bad, error.to_string()));
+            if let Some(answer) = work.await.unwrap_or_else(failed) {
+                context.say(answer).await;
+            }
+        });
+    }
+
+    /// The same, for work that has the terminal until it ends.
+    fn spawn_away<F>(&mut self, work: impl FnOnce(Arc<Context>) -> F)
+    where
+        F: Future<Output = ops::Result<Option<Message>>> + Send + 'static,
+    {
+        let work = work(self.context.clone());
+        self.spawn(|context| async move {
+            let answer = work.await;
+            context.say(Message::Returned).await;
+            answer
+        });
+    }
+
+    pub fn carry_out(&mut self, effect: Effect) {
+        while self.tasks.try_join_next().is_some() {}
+        match effect {
+            Effect::Perform { job, request, confirmed } => {
+                self.seats.start(self.context.clone(), job, request, confirmed);
+            }
+            Effect::Answer(job, yes) => self.seats.answer(job, yes),
+            Effect::Cancel(job) => self.seats.cancel(job),
+            Effect::CancelOther(operation) => self.spawn(|context| async move {
+                ops::cancel(&context.connection.stack().await?, operation).await.map(|()| None)
+            }),
+            Effect::SummonAgent => self.spawn(|context| async move {
+                let summoned = context.connection.stack().await?.summon_agent().await;
+                summoned.map(|()| None).map_err(ops::Error::Failed)
+            }),
+            Effect::Reload => self.context.connection.reload(),
+            Effect::FollowLogs(opened, name) => {
+                let ended = CancellationToken::new();
+                self.log = Some(ended.clone().drop_guard());
+                if let Some(name) = name {
+                    self.spawn(|context| feeds::logs(context, opened, name, ended));
+                }
+            }
+            Effect::ReadHistory(subject) => self.spawn(|context| feeds::history(context, subject)),
+            Effect::Measure(leaders) => _ = self.measured.send(leaders),
+            Effect::Report(report) => self.spawn(|context| reports::make(context, report)),
+            Effect::Edit(address, editing) => {
+                self.spawn_away(|context| editor::edit(context, address, editing));
+            }
+            Effect::DropDraft(address) => {
+                self.spawn(|context| editor::drop_draft(context, address));
+            }
+            Effect::EditManifest => self.spawn_away(editor::edit_manifest),
+            Effect::Shell(instance) => self.spawn_away(|context| errand::shell(context, instance)),
+            Effect::Run(errand) if errand.interactive => {
+                self.spawn_away(|context| errand::in_front(context, errand));
+            }
+            Effect::Run(errand) => self.spawn(|context| errand::aside(context, errand)),
+            Effect::Suspend => self.spawn_away(errand::suspend),
+            Effect::Copy(text) => Screen::copy(&text),
+            Effect::Mouse(on) => self.context.screen.set_mouse(on),
+            Effect::Redraw => self.context.screen.forget(),
+        }
+    }
+
+    pub async fn wind_down(mut self) {
+        self.log = None;
+        self.tasks.shutdown().await;
+        self.seats.wind_down().await;
+    }
+}

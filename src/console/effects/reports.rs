@@ -1,0 +1,132 @@
+//! The commands that give one answer and take no steps.
+
+use std::{
+    env, fs,
+    path::{self, Path, PathBuf},
+    sync::Arc,
+};
+
+use super::Context;
+use crate::{
+    console::{state::Line, update::Message},
+    model::text::{counted, root_cause},
+    ops::{self, Error, Result, Stack, Status, Tone, state},
+    os::{self, files},
+    providers::Kinds,
+};
+
+#[derive(Debug, PartialEq)]
+pub enum Report {
+    Plan(Vec<String>),
+    Status,
+    Verify(Option<PathBuf>),
+    Export(PathBuf),
+    /// Reads and checks the file. The import itself is an operation.
+    Import(PathBuf),
+    Unit,
+}
+
+pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {
+    let stack = || context.connection.stack();
+    let plain = |line: &str| (Tone::Plain, line.to_owned());
+    Ok(Some(match report {
+        Report::Plan(names) => plan(&stack().await?, &names).await?,
+        Report::Status => Message::Show(
+            "Status".to_owned(),
+            status_lines(&ops::status(&stack().await?, context.limits).await?),
+        ),
+        Report::Verify(file) => {
+            let report = match file {
+                Some(file) => state::verify_text(
+                    &Kinds::new(&context.connection.folder),
+                    &read(&file).await?,
+                )?,
+                None => state::verify(&stack().await?).await?,
+            };
+            let faults = report.faults.iter().map(|fault| (Tone::Bad, format!("✗ {fault}")));
+            Message::Show("Verify".to_owned(), faults.chain([plain(&report.tally())]).collect())
+        }
+        Report::Export(file) => export(&stack().await?, located(&file)).await?,
+        Report::Import(file) => Message::Checked(Arc::new(state::checked(
+            &Kinds::new(&context.connection.folder),
+            &read(&file).await?,
+        )?)),
+        Report::Unit => Message::Show(
+            "systemd unit".to_owned(),
+            ops::unit(&context.connection.folder)?.lines().map(plain).collect(),
+        ),
+    }))
+}
+
+async fn plan(stack: &Stack, names: &[String]) -> Result<Message> {
+    let preview = match ops::plan(stack, names).await {
+        Err(Error::Manifest(mistakes)) => {
+            let lines = mistakes.0.iter().map(|mistake| (Tone::Bad, mistake.to_string()));
+            return Ok(Message::Show("plan failed".to_owned(), lines.collect()));
+        }
+        other => other?,
+    };
+    let idle = preview
+        .steps
+        .is_empty()
+        .then(|| (Tone::Plain, "The manifest is applied as it stands.".to_owned()));
+    Ok(Message::Show(
+        format!("Plan: {}", preview.tally()),
+        idle.into_iter().chain(preview.lines()).collect(),
+    ))
+}
+
+fn status_lines(status: &Status) -> Vec<Line> {
+    let agent = status
+        .agent
+        .as_ref()
+        .map_or("no agent".to_owned(), |it| format!("agent up (pid {})", it.pid));
+    let mut lines = vec![(Tone::Plain, format!("{}, {agent}", counted(status.records, "record")))];
+    lines.extend(
+        status.problems.is_empty().then(|| (Tone::Good, "✓ Nothing is degraded.".to_owned())),
+    );
+    for problem in &status.problems {
+        let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());
+        lines.push((Tone::Warning, format!("! {subject}: {}", problem.message)));
+    }
+    lines.extend(
+        status.overrides.iter().map(|live| (Tone::Faint, format!("set live: {}", live.describe()))),
+    );
+    lines
+}
+
+/// As a shell would take it.
+fn located(file: &Path) -> PathBuf {
+    let at_home =
+        file.strip_prefix("~").ok().zip(env::home_dir()).map(|(rest, home)| home.join(rest));
+    at_home.or(path::absolute(file).ok()).unwrap_or_else(|| file.to_owned())
+}
+
+async fn read(file: &Path) -> Result<String> {
+    let file = located(file);
+    os::blocking(move || {
+        let text = if file.is_file() || !file.exists() {
+            fs::read_to_string(&file)
+        } else {
+            Err(std::io::Error::other("it is no regular file"))
+        };
+        text.map_err(|error| {
+            Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
+        })
+    })
+    .await
+}
+
+async fn export(stack: &Stack, file: PathBuf) -> Result<Message> {
+    let text = state::export(stack).await?.text();
+    os::blocking(move || {
+        let failed = |why: String| Error::Failed(format!("cannot write {}: {why}", file.display()));
+        if file.symlink_metadata().is_ok() {
+            return Err(failed("it exists; name a new file".to_owned()));
+        }
+        files::write_durably(&file, text.as_bytes(), Some(0o600))
+            .map_err(|error| failed(root_cause(&error)))?;
+        Ok(Message::Notice(Tone::Good, format!("the state is in {}", file.display())))
+    })
+    .await
+}

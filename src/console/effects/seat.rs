@@ -1,0 +1,134 @@
+//! The console as the operator of its own operations.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{oneshot, watch},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{BREATHER, Context};
+use crate::{
+    console::{state::JobId, update::Message},
+    model::{Operation, Verb},
+    ops::{self, Error, Operator, Question, Request, Summary},
+};
+
+/// For which steps in flight may finish when the console ends. The next operation settles the rest.
+const WIND_DOWN: Duration = Duration::from_millis(1200);
+
+#[derive(Default)]
+pub struct Seats {
+    running: BTreeMap<JobId, (Arc<Seat>, JoinHandle<()>)>,
+    /// Of the latest count. Each is written before the next, which may build on it.
+    last_count: Option<CancellationToken>,
+}
+
+struct Seat {
+    context: Arc<Context>,
+    job: JobId,
+    confirmed: bool,
+    cancel: CancellationToken,
+    /// Cancelled once its change is stored, or never will be.
+    written: CancellationToken,
+    answer: Mutex<Option<oneshot::Sender<bool>>>,
+    reporter: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Seats {
+    pub fn start(&mut self, context: Arc<Context>, job: JobId, request: Request, confirmed: bool) {
+        self.running.retain(|_, (_, task)| !task.is_finished());
+        let (cancel, written) = Default::default();
+        let (answer, reporter) = Default::default();
+        let seat = Arc::new(Seat { context, job, confirmed, cancel, written, answer, reporter });
+        let is_count = request.verb() == Verb::Scale;
+        let before = is_count.then(|| self.last_count.replace(seat.written.clone())).flatten();
+        let own = seat.clone();
+        let task = tokio::spawn(async move {
+            if let Some(before) = before {
+                own.cancel.run_until_cancelled(before.cancelled()).await;
+            }
+            let result = own.perform(&request).await;
+            own.written.cancel();
+            // Its last progress has to arrive before its end does.
+            let reporter = own.reporter.lock().take();
+            join_all(reporter).await;
+            own.context.say(Message::Finished(job, Box::new(result))).await;
+        });
+        self.running.insert(job, (seat, task));
+    }
+
+    pub fn answer(&self, job: JobId, yes: bool) {
+        if let Some(answer) = self.running.get(&job).and_then(|(seat, _)| seat.answer.lock().take())
+        {
+            let _ = answer.send(yes);
+        }
+    }
+
+    pub fn cancel(&self, job: JobId) {
+        self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel());
+    }
+
+    pub async fn wind_down(mut self) {
+        self.running.values().for_each(|(seat, _)| seat.cancel.cancel());
+        let _ = timeout(WIND_DOWN, join_all(self.running.values_mut().map(|(_, task)| task))).await;
+        self.running.values().for_each(|(_, task)| task.abort());
+    }
+}
+
+impl Seat {
+    async fn perform(self: &Arc<Self>, request: &Request) -> ops::Result<Summary> {
+        let connection = &self.context.connection;
+        let stack = match request {
+            Request::Apply { .. } => connection.connect().await?,
+            Request::Import(export) if !connection.folder.state().exists() => {
+                ops::Stack::create_for(&connection.folder, export).await?.0
+            }
+            _ => connection.stack().await?,
+        };
+        ops::perform(&stack, request, self.context.limits, self.clone(), self.cancel.clone()).await
+    }
+}
+
+#[async_trait]
+impl Operator for Seat {
+    fn is_asked(&self) -> bool {
+        !self.confirmed
+    }
+
+    fn reviews(&self) -> bool {
+        true
+    }
+
+    async fn confirm(&self, question: Question) -> ops::Result<()> {
+        let (sender, answer) = oneshot::channel();
+        *self.answer.lock() = Some(sender);
+        self.context.say(Message::Asked(self.job, Box::new(question))).await;
+        if answer.await == Ok(true) { Ok(()) } else { Err(Error::Declined) }
+    }
+
+    fn begun(&self, mut operation: watch::Receiver<Operation>) {
+        let (job, context, written) = (self.job, self.context.clone(), self.written.clone());
+        operation.mark_changed();
+        *self.reporter.lock() = Some(tokio::spawn(async move {
+            while operation.changed().await.is_ok() {
+                let now = Box::new(operation.borrow_and_update().clone());
+                let has_ended = now.ending.is_some();
+                // A change is described once it is stored.
+                if !now.subject.is_empty() {
+                    written.cancel();
+                }
+                context.say(Message::Progress(job, now)).await;
+                if has_ended {
+                    break;
+                }
+                sleep(2 * BREATHER).await;
+            }
+        }));
+    }
+}

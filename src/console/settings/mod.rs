@@ -1,0 +1,138 @@
+//! The operator's own file of keys, commands and colours. It is never read from a project's folder,
+//! since its commands run as whoever opens the console.
+
+mod key;
+mod theme;
+
+use std::{collections::BTreeMap, env, fs, path::PathBuf};
+
+pub use key::Key;
+use serde::Deserialize;
+pub use theme::{Ink, Theme, ThemeName};
+use toml::Spanned;
+
+use super::commands::Keymap;
+use crate::{
+    model::text::{root_cause, suggestion},
+    ops::Error,
+    os::files,
+};
+
+const NAMED_BY: &str = "TRUEUP_CONFIG";
+
+pub struct Settings {
+    pub theme: Theme,
+    pub mouse: bool,
+    pub read_only: bool,
+    pub keymap: Keymap,
+}
+
+/// A command of the operator's own.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Custom {
+    /// For `sh -c`.
+    pub run: String,
+    pub key: Option<Key>,
+    pub help: Option<String>,
+    /// The kinds of record that it is for. With none, it needs no selection.
+    #[serde(default)]
+    pub kinds: Vec<String>,
+    #[serde(default)]
+    pub confirm: bool,
+    /// It gets the terminal. Else its output is shown in a dialog.
+    #[serde(default)]
+    pub interactive: bool,
+    /// It changes nothing, and so may run in a read-only console.
+    #[serde(default)]
+    pub read_only: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    theme: Option<ThemeName>,
+    mouse: bool,
+    read_only: bool,
+    #[serde(alias = "colors")]
+    colours: BTreeMap<Spanned<String>, String>,
+    keys: BTreeMap<Spanned<String>, Keys>,
+    commands: BTreeMap<Spanned<String>, Custom>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write a key in quotes, or a list of them")]
+enum Keys {
+    One(String),
+    Several(Vec<String>),
+}
+
+/// Where in the file, and what.
+type Slip = (usize, String);
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+impl Settings {
+    /// A theme that is asked for comes before `NO_COLOR`, and that before the file's.
+    pub fn load(asked: Option<ThemeName>) -> Result<Self, Error> {
+        let home = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
+        let named = variable(NAMED_BY);
+        let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
+        let path = path.unwrap_or_default();
+        let text = match fs::read_to_string(&path) {
+            Err(error) if files::is_missing(&error) && named.is_none() => String::new(),
+            read => read.map_err(|error| {
+                Error::Invalid(format!("cannot read {}: {}", path.display(), root_cause(&error)))
+            })?,
+        };
+        let theme = asked.or(variable("NO_COLOR").and(Some(ThemeName::None)));
+        Self::parse(&text, theme)
+            .map_err(|slip| Error::Invalid(format!("{}:{slip}", path.display())))
+    }
+
+    /// An error begins with the number of its line.
+    pub fn parse(text: &str, theme: Option<ThemeName>) -> Result<Self, String> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let file = toml::from_str(text)
+            .map_err(|error| (error.span().unwrap_or_default().start, error.message().to_owned()));
+        file.and_then(|file| Self::of(file, theme)).map_err(|(at, message)| {
+            let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
+            format!("{line}: {message}")
+        })
+    }
+
+    fn of(file: File, forced: Option<ThemeName>) -> Result<Self, Slip> {
+        let mut theme = Theme::from(file.theme.unwrap_or_else(ThemeName::suited));
+        for (name, written) in &file.colours {
+            set_colour(&mut theme, name.get_ref(), written)
+                .map_err(|why| (name.span().start, why))?;
+        }
+        let mut keymap = Keymap::standard();
+        for (name, custom) in file.commands {
+            keymap.add(name.get_ref(), custom).map_err(|why| (name.span().start, why))?;
+        }
+        for (name, keys) in file.keys {
+            let keys = match keys {
+                Keys::One(key) => vec![key],
+                Keys::Several(keys) => keys,
+            };
+            let keys: Result<Vec<_>, _> = keys.iter().map(|key| key.parse()).collect();
+            let bound = keys.and_then(|keys| keymap.bind(name.get_ref(), &keys));
+            bound.map_err(|why| (name.span().start, why))?;
+        }
+        let theme = forced.filter(|&name| name != theme.name).map_or(theme, Theme::from);
+        Ok(Self { theme, mouse: file.mouse, read_only: file.read_only, keymap })
+    }
+}
+
+fn set_colour(theme: &mut Theme, name: &str, written: &str) -> Result<(), String> {
+    let names = theme.colours().map(|(name, _)| name);
+    let (_, colour) = (theme.colours().into_iter().find(|(known, _)| *known == name))
+        .ok_or_else(|| format!("there is no colour `{name}`{}", suggestion(name, &names)))?;
+    *colour = written.parse().map_err(|_| {
+        format!("`{written}` is no colour; write one as \"red\", \"208\" or \"#ff8700\"")
+    })?;
+    Ok(())
+}

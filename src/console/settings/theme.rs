@@ -1,0 +1,194 @@
+//! Colours. Views say what a piece of text is, and a theme says how that looks. No state is told
+//! by colour alone, so all of them can be taken away.
+
+use std::env;
+
+use ratatui::style::{Color, Modifier, Style};
+use serde::Deserialize;
+
+use crate::ops::Tone;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum ThemeName {
+    /// Middle tones on the terminal's own background, dark or light
+    Neutral,
+    Dark,
+    Light,
+    /// The terminal's own 16 colours
+    Terminal,
+    /// No colour at all
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ink {
+    Tone(Tone),
+    Strong(Tone),
+    /// A key to press, or the title of what has the focus.
+    Key,
+    /// What the operator has prepared and not committed.
+    Staged,
+    /// Reversed, as a badge or a button.
+    Badge(Tone),
+    /// The part of a text that matches, or that differs.
+    Hit,
+    Border {
+        focused: bool,
+    },
+    /// Tells instances apart in a merged log.
+    Series(u32),
+    /// A log's own colours.
+    Own(Style),
+}
+
+impl From<Tone> for Ink {
+    fn from(tone: Tone) -> Self {
+        Self::Tone(tone)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Theme {
+    pub name: ThemeName,
+    text: Color,
+    background: Color,
+    faint: Color,
+    good: Color,
+    accent: Color,
+    warning: Color,
+    bad: Color,
+    staged: Color,
+    border: Color,
+    /// Behind the selected row.
+    selection: Color,
+}
+
+impl ThemeName {
+    /// For an operator who has chosen none.
+    pub fn suited() -> Self {
+        let term = env::var("TERM").unwrap_or_default();
+        let is_basic = ["linux", "vt", "ansi"].iter().any(|basic| term.starts_with(basic));
+        if is_basic { Self::Terminal } else { Self::Neutral }
+    }
+}
+
+impl From<ThemeName> for Theme {
+    fn from(name: ThemeName) -> Self {
+        use Color::{Blue, Cyan, DarkGray, Green, Indexed, Magenta, Red, Reset, Yellow};
+        let [text, background, faint, good, accent, warning, bad, staged, border, selection] =
+            match name {
+                ThemeName::Dark => [253, 234, 245, 114, 75, 221, 203, 177, 239, 237].map(Indexed),
+                ThemeName::Light => [235, 231, 242, 28, 25, 130, 160, 91, 250, 189].map(Indexed),
+                ThemeName::Neutral => {
+                    let mut colours = [0, 0, 244, 35, 32, 172, 167, 134, 243, 24].map(Indexed);
+                    colours[..2].fill(Reset);
+                    colours
+                }
+                ThemeName::Terminal => {
+                    [Reset, Reset, DarkGray, Green, Cyan, Yellow, Red, Magenta, DarkGray, Blue]
+                }
+                ThemeName::None => [Reset; 10],
+            };
+        Self {
+            name,
+            text,
+            background,
+            faint,
+            good,
+            accent,
+            warning,
+            bad,
+            staged,
+            border,
+            selection,
+        }
+    }
+}
+
+impl Theme {
+    /// The colours that the settings can replace.
+    pub fn colours(&mut self) -> [(&'static str, &mut Color); 10] {
+        [
+            ("text", &mut self.text),
+            ("background", &mut self.background),
+            ("faint", &mut self.faint),
+            ("good", &mut self.good),
+            ("accent", &mut self.accent),
+            ("warning", &mut self.warning),
+            ("bad", &mut self.bad),
+            ("staged", &mut self.staged),
+            ("border", &mut self.border),
+            ("selection", &mut self.selection),
+        ]
+    }
+
+    pub fn paper(&self) -> Style {
+        Style::new().fg(self.text).bg(self.background)
+    }
+
+    fn colour(&self, tone: Tone) -> Color {
+        match tone {
+            Tone::Plain => self.text,
+            Tone::Faint => self.faint,
+            Tone::Good => self.good,
+            Tone::Busy => self.accent,
+            Tone::Warning => self.warning,
+            Tone::Bad => self.bad,
+        }
+    }
+
+    pub fn style(&self, ink: Ink) -> Style {
+        let on = |colour| self.paper().fg(colour);
+        match ink {
+            Ink::Tone(tone) => on(self.colour(tone)),
+            Ink::Strong(tone) => on(self.colour(tone)).bold(),
+            Ink::Key => on(self.accent).bold(),
+            Ink::Staged => on(self.staged).bold(),
+            Ink::Badge(tone) => on(self.colour(tone)).bold().reversed(),
+            Ink::Hit => on(self.warning).bold().underlined(),
+            Ink::Border { focused } => on(if focused { self.accent } else { self.border }),
+            Ink::Series(number) => {
+                on([self.accent, self.staged, self.good, self.warning][number as usize % 4])
+            }
+            Ink::Own(own) => {
+                let kept = |colour: Option<Color>| {
+                    colour.filter(|&it| it != Color::Reset && self.name != ThemeName::None)
+                };
+                let legible = |it| if kept(own.bg).is_some() { it } else { self.legible(it) };
+                let harmless =
+                    Modifier::BOLD | Modifier::DIM | Modifier::ITALIC | Modifier::UNDERLINED;
+                on(kept(own.fg).map_or(self.text, legible))
+                    .bg(kept(own.bg).unwrap_or(self.background))
+                    .add_modifier(own.add_modifier & harmless)
+            }
+        }
+    }
+
+    /// The terminal's own colours suit its own background, and not one that the theme has painted.
+    fn legible(&self, colour: Color) -> Color {
+        match colour {
+            _ if self.background == Color::Reset => colour,
+            Color::Red | Color::LightRed => self.bad,
+            Color::Green | Color::LightGreen => self.good,
+            Color::Yellow | Color::LightYellow => self.warning,
+            Color::Blue | Color::LightBlue | Color::Cyan | Color::LightCyan => self.accent,
+            Color::Magenta | Color::LightMagenta => self.staged,
+            Color::DarkGray => self.faint,
+            Color::Black | Color::Gray | Color::White => self.text,
+            other => other,
+        }
+    }
+
+    /// Of a piece of the selected row. Only a known background lets it keep its own colour.
+    pub fn selected(&self, ink: Ink, focused: bool) -> Style {
+        let own = self.style(ink);
+        match self.name {
+            _ if !focused => own.bold(),
+            ThemeName::None => own.reversed(),
+            ThemeName::Dark | ThemeName::Light => own.bg(self.selection).bold(),
+            ThemeName::Neutral => own.fg(Color::Indexed(231)).bg(self.selection).bold(),
+            ThemeName::Terminal => own.fg(Color::White).bg(self.selection).bold(),
+        }
+    }
+}

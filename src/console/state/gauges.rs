@@ -1,0 +1,68 @@
+//! The CPU and memory of instances, over the time that the console has been open.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use crate::{
+    model::{Address, ProcessId},
+    os::usage::Usage,
+    providers::service,
+    store::State,
+};
+
+const KEPT: usize = 60;
+
+pub type Reading = BTreeMap<i32, Usage>;
+
+#[derive(Default)]
+pub struct Gauges {
+    /// The processes that are being measured.
+    pub watched: Vec<ProcessId>,
+    /// Of each instance, and of each service as their sum. Oldest first.
+    series: HashMap<Address, VecDeque<Usage>>,
+}
+
+fn running(store: &State) -> impl Iterator<Item = (&Address, &ProcessId)> {
+    let reports = store.processes.iter().filter(|(id, _)| id.address.kind() == service::KIND);
+    reports.filter_map(|(id, report)| Some((&id.address, report.value.process.as_ref()?)))
+}
+
+impl Gauges {
+    /// Tells whether other processes have to be measured from now on.
+    pub fn aim(&mut self, store: &State) -> bool {
+        let changed = !running(store).map(|(_, process)| process).eq(&self.watched);
+        if changed {
+            self.watched = running(store).map(|(_, process)| process.clone()).collect();
+        }
+        changed
+    }
+
+    pub fn add(&mut self, store: &State, reading: &Reading) {
+        let mut sums: HashMap<Address, Usage> = HashMap::new();
+        for (address, process) in running(store) {
+            let Some(usage) = reading.get(&process.pid) else { continue };
+            for address in [address.clone(), address.root()] {
+                let sum = sums.entry(address).or_default();
+                sum.cpu_percent += usage.cpu_percent;
+                sum.memory_bytes += usage.memory_bytes;
+            }
+        }
+        // One that is down for now keeps its past, which may show why.
+        self.series.retain(|address, _| store.entry(address).is_some());
+        for address in self.series.keys() {
+            sums.entry(address.clone()).or_default();
+        }
+        for (address, sum) in sums {
+            let series = self.series.entry(address).or_default();
+            series.push_back(sum);
+            series.drain(..series.len().saturating_sub(KEPT));
+        }
+    }
+
+    pub fn of(&self, address: &Address) -> Option<&VecDeque<Usage>> {
+        self.series.get(address)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.watched.is_empty()
+    }
+}

@@ -1,0 +1,266 @@
+//! The rows of the first pane, and the selection among them. An update of the store costs what it
+//! touches, unless it moves a row.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use super::{Filter, Placed, tree};
+use crate::{
+    model::Address,
+    ops::{Condition, Tone},
+    providers::Kinds,
+    store::State,
+};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sort {
+    /// With a filter, the best matches come first.
+    #[default]
+    Kind,
+    Name,
+    /// The gravest first.
+    State,
+    /// The latest first.
+    Changed,
+}
+
+impl Sort {
+    pub const ALL: [Self; 4] = [Self::Kind, Self::Name, Self::State, Self::Changed];
+    pub const NAMES: [&str; 4] = ["kind", "name", "state", "changed"];
+}
+
+/// What the operator has asked of the list.
+#[derive(Default)]
+pub struct Shape {
+    pub filter: Filter,
+    pub sort: Sort,
+    pub reversed: bool,
+    pub problems_only: bool,
+    pub tree: bool,
+    /// The services whose instances are listed.
+    pub unfolded: BTreeSet<Address>,
+}
+
+struct Standing {
+    condition: Condition,
+    /// The dependency under which the tree has it.
+    parent: Option<Address>,
+    /// Its place in the order, where it is listed.
+    weight: Option<u64>,
+}
+
+pub struct Listing {
+    kinds: Arc<Kinds>,
+    shape: Shape,
+    all: HashMap<Address, Standing>,
+    order: Vec<(u64, Address)>,
+    rows: Vec<Placed>,
+    /// It stays listed while it exists, and stays selected after it has gone, so that a key meant
+    /// for it reaches no other.
+    selected: Option<Address>,
+    /// The row where the selected address is, or was last.
+    cursor: usize,
+    /// How many records there are in each condition.
+    pub tally: BTreeMap<(Tone, &'static str), usize>,
+    pub interrupted: BTreeSet<Address>,
+}
+
+impl Listing {
+    pub fn new(kinds: Arc<Kinds>) -> Self {
+        Self {
+            kinds,
+            shape: Shape::default(),
+            all: HashMap::new(),
+            order: Vec::new(),
+            rows: Vec::new(),
+            selected: None,
+            cursor: 0,
+            tally: BTreeMap::new(),
+            interrupted: BTreeSet::new(),
+        }
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    pub fn rows(&self) -> &[Placed] {
+        &self.rows
+    }
+
+    pub fn cursor(&self) -> usize {
+        self.cursor
+    }
+
+    pub fn selected(&self) -> Option<&Address> {
+        self.selected.as_ref()
+    }
+
+    pub fn has_lost_selection(&self) -> bool {
+        self.rows.get(self.cursor).map(|row| &row.address) != self.selected.as_ref()
+    }
+
+    /// How many records there are, and how many of them are listed.
+    pub fn total(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn listed(&self) -> usize {
+        self.order.len()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.all.keys()
+    }
+
+    pub fn condition(&self, address: &Address) -> Option<&Condition> {
+        Some(&self.all.get(address)?.condition)
+    }
+
+    pub fn has_problems(&self) -> bool {
+        self.tally.keys().any(|(tone, _)| *tone >= Tone::Warning)
+    }
+
+    pub fn is_narrowed(&self) -> bool {
+        self.shape.problems_only || !self.shape.filter.text.is_empty()
+    }
+
+    fn weigh(&self, store: &State, address: &Address, condition: &Condition) -> Option<u64> {
+        let Shape { filter, sort, problems_only, .. } = &self.shape;
+        let is_selected = self.selected.as_ref().is_some_and(|it| it.is_within(address));
+        let fits = !problems_only || condition.tone() >= Tone::Warning;
+        let found = filter.score(address, condition.word());
+        let closeness = found.or(is_selected.then_some(0)).filter(|_| fits || is_selected)?;
+        let rank = self.kinds.rank(address) as u64;
+        Some(match sort {
+            Sort::Kind => (u64::from(u16::MAX - closeness) << 8) + rank,
+            Sort::Name => 0,
+            Sort::State => ((Tone::Bad as u64 - condition.tone() as u64) << 8) + rank,
+            Sort::Changed => u64::MAX - store.records.get(address).map_or(0, |it| it.revision.0),
+        })
+    }
+
+    /// Brings these records up to date with the store.
+    pub fn revise(&mut self, store: &State, touched: impl IntoIterator<Item = Address>) {
+        let (mut moved, mut stirred) = (HashMap::new(), false);
+        for address in touched {
+            let old = self.all.remove(&address);
+            if let Some(Standing { condition, .. }) = &old {
+                self.tally
+                    .entry((condition.tone(), condition.word()))
+                    .and_modify(|count| *count -= 1);
+                self.interrupted.remove(&address);
+            }
+            let new = self.standing(store, &address);
+            let [was, is] =
+                [&old, &new].map(|it| it.as_ref().map(|it| (it.weight, &it.parent)).unzip());
+            if was.0.flatten() != is.0.flatten() {
+                moved.insert(address.clone(), is.0.flatten());
+            }
+            stirred |= (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
+            let Some(new) = new else { continue };
+            *self.tally.entry((new.condition.tone(), new.condition.word())).or_default() += 1;
+            if matches!(new.condition, Condition::Interrupted | Condition::Undecided(_)) {
+                self.interrupted.insert(address.clone());
+            }
+            self.all.insert(address, new);
+        }
+        self.tally.retain(|_, count| *count > 0);
+        if !moved.is_empty() {
+            self.order.retain(|(_, address)| !moved.contains_key(address));
+            self.order
+                .extend(moved.drain().filter_map(|(address, weight)| Some((weight?, address))));
+            self.sort();
+        } else if !stirred {
+            return;
+        }
+        self.lay_out(store);
+    }
+
+    fn standing(&self, store: &State, address: &Address) -> Option<Standing> {
+        let record = store.records.get(address);
+        if record.is_none() {
+            store.family(address).next()?;
+        }
+        let condition = Condition::with_health(&self.kinds, store, address);
+        let needs = record.into_iter().flat_map(|record| &record.value.dependencies);
+        let parent = needs.min_by_key(|need| self.kinds.rank(need)).cloned();
+        Some(Standing { weight: self.weigh(store, address, &condition), condition, parent })
+    }
+
+    fn sort(&mut self) {
+        let by_name = self.shape.sort == Sort::Name;
+        self.order.sort_by(|(a_weight, a), (b_weight, b)| {
+            let first = if by_name { a.name().cmp(b.name()) } else { a_weight.cmp(b_weight) };
+            first.then_with(|| a.cmp(b))
+        });
+    }
+
+    fn lay_out(&mut self, store: &State) {
+        let mut listed: Vec<_> = self.order.iter().map(|(_, address)| address).collect();
+        if self.shape.reversed {
+            listed.reverse();
+        }
+        let parent = |address: &Address| {
+            let parent = self.shape.tree.then(|| self.all.get(address))??.parent.as_ref()?;
+            self.all.get(parent)?.weight.and(Some(parent))
+        };
+        let parts = |address: &Address| {
+            let parts = self.shape.unfolded.contains(address).then(|| store.parts(address));
+            let mut parts: Vec<_> =
+                parts.into_iter().flatten().map(|it| it.address.clone()).collect();
+            parts.dedup();
+            parts
+        };
+        self.rows = tree::lay_out(listed.into_iter(), parent, parts);
+        let found = self.rows.iter().position(|row| Some(&row.address) == self.selected.as_ref());
+        self.cursor = found.unwrap_or(self.cursor).min(self.rows.len().saturating_sub(1));
+        if self.selected.is_none() {
+            self.cursor = 0;
+            self.selected = self.rows.first().map(|row| row.address.clone());
+        }
+    }
+
+    /// Changes what is asked of the list. With `afresh`, the first row is then the selected one.
+    pub fn reshape(&mut self, store: &State, afresh: bool, change: impl FnOnce(&mut Shape)) {
+        change(&mut self.shape);
+        let shape = &self.shape;
+        let is_folded = |it: &Address| !shape.unfolded.contains(&it.root());
+        self.selected = (self.selected.take().filter(|_| !afresh))
+            .map(|selected| if is_folded(&selected) { selected.root() } else { selected });
+        let mut all = std::mem::take(&mut self.all);
+        self.order.clear();
+        for (address, standing) in &mut all {
+            standing.weight = self.weigh(store, address, &standing.condition);
+            self.order.extend(standing.weight.map(|weight| (weight, address.clone())));
+        }
+        self.all = all;
+        self.sort();
+        self.lay_out(store);
+    }
+
+    /// Lists it, if need be, and lets go of the row that was listed only for being selected.
+    pub fn select(&mut self, store: &State, address: Address) {
+        let root = address.root();
+        if address != root && self.shape.unfolded.insert(root.clone()) {
+            self.lay_out(store);
+        }
+        let near = self.cursor.saturating_sub(1);
+        let mut rows = self.rows.iter().enumerate().skip(near).chain(self.rows.iter().enumerate());
+        self.cursor =
+            rows.find(|(_, row)| row.address == address).map_or(self.cursor, |(at, _)| at);
+        let former = self.selected.replace(address);
+        if self.is_narrowed() {
+            self.revise(
+                store,
+                former
+                    .map(|former| former.root())
+                    .into_iter()
+                    .chain([root])
+                    .collect::<BTreeSet<_>>(),
+            );
+        }
+    }
+}

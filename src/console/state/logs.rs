@@ -1,0 +1,213 @@
+//! The lines of the log that is open, and the place in them.
+
+use std::{collections::VecDeque, ops::Range};
+
+use ansi_to_tui::IntoText;
+use ratatui::style::Style;
+use unicode_segmentation::UnicodeSegmentation;
+use unicode_width::UnicodeWidthStr;
+
+use crate::{
+    model::{Timestamp, text},
+    ops::LogLine,
+};
+
+const MOST_LINES: usize = 10_000;
+const MOST_BYTES: usize = 8 << 20;
+
+/// One line, safe to show.
+#[derive(Debug)]
+pub struct Entry {
+    pub index: Option<u32>,
+    pub at: Timestamp,
+    pub text: String,
+    /// Where in the text each of its own styles begins.
+    pub styles: Vec<(usize, Style)>,
+}
+
+impl From<&LogLine> for Entry {
+    fn from(line: &LogLine) -> Self {
+        // Any other escape is spelled out, which the parser of colours would swallow.
+        let only_colours = !line.text.contains(|c| text::steers(c) && c != '\t');
+        let parsed =
+            line.coloured.as_ref().filter(|_| only_colours).and_then(|it| it.into_text().ok());
+        let spans = parsed.iter().flat_map(|text| &text.lines).flat_map(|line| &line.spans);
+        let mut pieces: Vec<_> = spans.map(|span| (span.style, &*span.content)).collect();
+        if pieces.iter().map(|(_, piece)| *piece).collect::<String>() != line.text {
+            pieces = vec![(Style::new(), &line.text)];
+        }
+        let mut entry =
+            Self { index: line.index, at: line.at, text: String::new(), styles: Vec::new() };
+        for (style, piece) in pieces {
+            entry.styles.push((entry.text.len(), style));
+            entry.text += &text::printable(&piece.replace('\t', "    "));
+        }
+        entry
+    }
+}
+
+/// How much of the log is in view: the columns for text, and the rows.
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub width: usize,
+    pub height: usize,
+}
+
+/// A line's number since the log was opened, and a row of that line.
+pub type Place = (usize, usize);
+
+#[derive(Default)]
+pub struct Logs {
+    /// As `trueup logs` takes it. Lines for any other are late, and are dropped.
+    pub name: Option<String>,
+    /// Set while it does not follow the selection.
+    pub pinned: Option<String>,
+    /// Counts the logs that were opened.
+    pub opened: u64,
+    /// `None` until the first reading is over.
+    pub outcome: Option<Result<(), String>>,
+    lines: VecDeque<Entry>,
+    dropped: usize,
+    bytes: usize,
+    pub highest_index: Option<u32>,
+    /// The first row in view, unless it follows the end.
+    top: Option<Place>,
+    pub wrap: bool,
+    pub times: bool,
+    /// Columns passed over, where lines are cut.
+    pub shift: usize,
+    pub sought: String,
+    /// The line of the match that was last gone to.
+    pub found: Option<usize>,
+}
+
+impl Logs {
+    pub fn open(&mut self, name: Option<String>) {
+        let Self { pinned, opened, wrap, times, sought, .. } = std::mem::take(self);
+        *self = Self { name, pinned, opened: opened + 1, wrap, times, sought, ..Self::default() };
+    }
+
+    pub fn add(&mut self, entries: Vec<Entry>) {
+        self.outcome = Some(Ok(()));
+        for entry in entries {
+            self.bytes += entry.text.len();
+            self.highest_index = self.highest_index.max(entry.index);
+            self.lines.push_back(entry);
+        }
+        while self.lines.len() > MOST_LINES || self.bytes > MOST_BYTES {
+            self.bytes -= self.lines.pop_front().map_or(self.bytes, |entry| entry.text.len());
+            self.dropped += 1;
+        }
+    }
+
+    pub fn numbers(&self) -> Range<usize> {
+        self.dropped..self.dropped + self.lines.len()
+    }
+
+    pub fn is_following(&self) -> bool {
+        self.top.is_none()
+    }
+
+    pub fn line(&self, number: usize) -> Option<&Entry> {
+        self.lines.get(number.checked_sub(self.dropped)?)
+    }
+
+    /// The stretch of the line's text on each of its rows.
+    fn rows(&self, number: usize, width: usize) -> Vec<Range<usize>> {
+        let Some(Entry { text, .. }) = self.line(number) else { return Vec::new() };
+        let (mut starts, mut used) = (vec![0], 0);
+        for (at, piece) in text.grapheme_indices(true) {
+            used += piece.width();
+            if self.wrap && used > width && at > 0 {
+                starts.push(at);
+                used = piece.width();
+            } else if !self.wrap && used <= self.shift {
+                starts[0] = at + piece.len();
+            } else if !self.wrap {
+                break;
+            }
+        }
+        let ends = starts.iter().skip(1).copied().chain([text.len()]);
+        starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
+    }
+
+    fn rows_from(
+        &self,
+        (first, row): Place,
+        width: usize,
+    ) -> impl Iterator<Item = (Place, Range<usize>)> {
+        let of = move |number| {
+            self.rows(number, width)
+                .into_iter()
+                .enumerate()
+                .map(move |(row, part)| ((number, row), part))
+        };
+        let rows = (first.max(self.dropped)..self.numbers().end).flat_map(of);
+        rows.skip_while(move |(place, _)| *place < (first, row))
+    }
+
+    /// So many rows before `place`, or else the first.
+    fn before(&self, place: Place, rows: usize, width: usize) -> Place {
+        let of = |number| (0..self.rows(number, width).len()).rev().map(move |row| (number, row));
+        let earlier = (self.dropped..=place.0).rev().flat_map(of).filter(|other| *other < place);
+        earlier.take(rows).last().unwrap_or(place)
+    }
+
+    fn last_page(&self, window: Window) -> Place {
+        self.before((self.numbers().end, 0), window.height, window.width)
+    }
+
+    fn first(&self, window: Window) -> Place {
+        let last = self.last_page(window);
+        self.top.map_or(last, |top| top.max((self.dropped, 0)).min(last))
+    }
+
+    pub fn in_view(&self, window: Window) -> impl Iterator<Item = (Place, Range<usize>)> {
+        self.rows_from(self.first(window), window.width).take(window.height)
+    }
+
+    pub fn set_following(&mut self, follow: bool, window: Window) {
+        self.top = (!follow).then(|| self.first(window));
+    }
+
+    /// It follows again once it is scrolled to the end.
+    pub fn scroll(&mut self, rows: isize, window: Window) {
+        let (first, steps) = (self.first(window), rows.unsigned_abs());
+        self.top = match rows {
+            isize::MAX => None,
+            isize::MIN => Some((self.dropped, 0)),
+            _ if rows < 0 => Some(self.before(first, steps, window.width)),
+            _ => (self.rows_from(first, window.width).nth(steps).map(|(place, _)| place))
+                .filter(|place| *place < self.last_page(window)),
+        };
+    }
+
+    /// Where the sought text is. Case counts only once it has a capital.
+    pub fn matches(&self, text: &str) -> Vec<Range<usize>> {
+        if self.sought.is_empty() {
+            return Vec::new();
+        }
+        let exact = self.sought.contains(|c: char| c.is_ascii_uppercase());
+        let text = if exact { text.to_owned() } else { text.to_ascii_lowercase() };
+        text.match_indices(&self.sought).map(|(at, found)| at..at + found.len()).collect()
+    }
+
+    /// Goes to the next match, round the end if need be, and tells whether there is one.
+    pub fn seek(&mut self, older: bool, window: Window) -> bool {
+        let all = self.numbers();
+        let below = self.in_view(window).last().map_or(all.end, |((number, _), _)| number + 1);
+        let from = self.found.map_or(below, |found| found + usize::from(!older));
+        let from = from.clamp(all.start, all.end);
+        let mut round = (from..all.end).chain(all.start..from);
+        let hit = |number| Some((number, self.matches(&self.line(number)?.text).first()?.start));
+        let found = if older { round.rev().find_map(hit) } else { round.find_map(hit) };
+        self.found = found.map(|(number, _)| number);
+        let Some((number, at)) = found else { return false };
+        let column = self.line(number).map_or(0, |entry| entry.text[..at].width());
+        let is_off = column + self.sought.width() >= window.width;
+        self.shift = if is_off { column.saturating_sub(window.width / 2) } else { 0 };
+        let row = self.rows(number, window.width).iter().rposition(|part| part.start <= at);
+        self.top = Some(self.before((number, row.unwrap_or(0)), window.height / 2, window.width));
+        true
+    }
+}

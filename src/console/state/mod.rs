@@ -1,0 +1,248 @@
+//! All that the console knows. It names records by address and operations by id, never by row.
+
+mod dialog;
+mod filter;
+mod gauges;
+mod jobs;
+mod listing;
+mod logs;
+mod past;
+pub mod timeline;
+mod tree;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use dialog::{Choice, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then};
+pub use filter::Filter;
+pub use gauges::{Gauges, Reading};
+pub use jobs::{Job, JobId};
+pub use listing::{Listing, Sort};
+pub use logs::{Entry as LogEntry, Logs, Window as LogWindow};
+pub use past::{Past, Subject};
+use ratatui::layout::Size;
+pub use tree::Placed;
+
+use super::{Opening, effects::Effect, settings::Settings};
+use crate::{
+    model::{Address, Fields, Id, Record, Timestamp},
+    ops::Tone,
+    os::Folder,
+    providers::{Kinds, service},
+    store::{State, Stored},
+};
+
+const NOTICES_KEPT: usize = 50;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pane {
+    Desired,
+    Steps,
+    Reconcile,
+    Detail,
+}
+
+impl Pane {
+    pub const ALL: [Self; 4] = [Self::Desired, Self::Steps, Self::Reconcile, Self::Detail];
+
+    pub fn after(self, steps: usize) -> Self {
+        Self::ALL[(self as usize + steps) % Self::ALL.len()]
+    }
+}
+
+/// What the fourth pane shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tab {
+    Detail,
+    Logs,
+    History,
+}
+
+impl Tab {
+    pub const ALL: [Self; 3] = [Self::Detail, Self::Logs, Self::History];
+}
+
+/// How the console stands with the store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Link {
+    Opening,
+    /// The folder has neither a manifest nor a state.
+    NoManifest,
+    /// Nothing was ever applied.
+    NoStore,
+    Live,
+    /// It cannot be read. What is shown, if anything, is from before that.
+    Broken {
+        cause: String,
+        since: Timestamp,
+    },
+}
+
+#[derive(Clone)]
+pub struct Notice {
+    pub tone: Tone,
+    pub text: String,
+    pub at: Timestamp,
+}
+
+/// A count that is not yet committed, and the one that the operator saw when they began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Staged {
+    pub seen: u32,
+    pub count: u32,
+}
+
+/// An edit of a record, from the moment that its editor opens until it is committed or dropped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Editing {
+    pub base: Fields,
+    pub text: String,
+    /// Why it was refused, each with its line of `text`.
+    pub complaints: Vec<(Option<usize>, String)>,
+    /// It was saved again just as it was refused, so the editor does not reopen by itself.
+    pub repeated: bool,
+}
+
+pub struct Console {
+    pub kinds: Arc<Kinds>,
+    pub folder: Folder,
+    pub settings: Settings,
+    pub opening: Opening,
+    pub now: Timestamp,
+    pub size: Size,
+
+    pub link: Link,
+    pub store: State,
+    pub listing: Listing,
+    pub logs: Logs,
+    pub past: Past,
+    pub gauges: Gauges,
+
+    pub marks: BTreeSet<Address>,
+    pub staged: BTreeMap<Address, Staged>,
+    pub edits: BTreeMap<Address, Editing>,
+    pub jobs: BTreeMap<JobId, Job>,
+
+    pub focus: Pane,
+    pub tab: Tab,
+    pub zoomed: bool,
+    /// The first line shown in each pane.
+    pub scroll: [usize; 4],
+    /// In the Steps pane, while that has the focus.
+    pub chosen_operation: Option<Id>,
+    /// It has the keyboard, so a dialog that arrives takes none of what is being typed.
+    pub prompt: Option<Prompt>,
+    /// The palette's latest lines, newest first.
+    pub typed: Vec<String>,
+    /// The first is shown, and the others wait their turn.
+    pub dialogs: VecDeque<Dialog>,
+    pub notice: Option<Notice>,
+    pub notices: VecDeque<Notice>,
+
+    pub summoned: Timestamp,
+    /// Once its own operations have ended.
+    pub leaving: Option<Leaving>,
+    /// The terminal is another program's, or the shell's.
+    pub away: bool,
+    pub quitting: bool,
+    /// What the message at hand has called for.
+    pub effects: Vec<Effect>,
+}
+
+impl Console {
+    pub fn new(
+        folder: &Folder,
+        kinds: Arc<Kinds>,
+        settings: Settings,
+        opening: Opening,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            listing: Listing::new(kinds.clone()),
+            kinds,
+            folder: folder.clone(),
+            settings,
+            opening,
+            now,
+            size: Size::new(80, 24),
+            link: Link::Opening,
+            store: State::default(),
+            logs: Logs::default(),
+            past: Past::default(),
+            gauges: Gauges::default(),
+            marks: BTreeSet::new(),
+            staged: BTreeMap::new(),
+            edits: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            focus: Pane::Desired,
+            tab: Tab::Detail,
+            zoomed: false,
+            scroll: [0; 4],
+            chosen_operation: None,
+            prompt: None,
+            typed: Vec::new(),
+            dialogs: VecDeque::new(),
+            notice: None,
+            notices: VecDeque::new(),
+            summoned: Timestamp::default(),
+            leaving: None,
+            away: false,
+            quitting: false,
+            effects: Vec::new(),
+        }
+    }
+
+    pub fn has_manifest(&self) -> bool {
+        self.link != Link::NoManifest
+    }
+
+    /// Of the selected record, or of the record of the selected instance.
+    pub fn selected_record(&self) -> Option<&Stored<Record>> {
+        self.store.records.get(&self.listing.selected()?.root())
+    }
+
+    pub fn is_on_an_instance(&self) -> bool {
+        self.listing.selected().is_some_and(|address| address.part().is_some())
+    }
+
+    /// Whether the focus is on a pane that is about the selected record as a whole.
+    pub fn is_on_a_record(&self) -> bool {
+        self.focus == Pane::Desired || (self.focus == Pane::Detail && self.tab == Tab::Detail)
+    }
+
+    /// The marked rows, or else the selected one.
+    pub fn targets(&self) -> impl Iterator<Item = &Address> {
+        self.marks.iter().chain(self.listing.selected().filter(|_| self.marks.is_empty()))
+    }
+
+    pub fn has_service(&self) -> bool {
+        self.targets().any(|address| address.kind() == service::KIND)
+    }
+
+    /// The one that is shown and has the keyboard.
+    pub fn dialog(&self) -> Option<&Dialog> {
+        self.dialogs.front().filter(|_| self.prompt.is_none())
+    }
+
+    pub fn is_animated(&self) -> bool {
+        self.link == Link::Opening
+            || self.running_jobs().next().is_some()
+            || (self.link == Link::Live && self.operations().any(timeline::is_moving))
+    }
+
+    pub fn notify(&mut self, tone: Tone, text: impl Into<String>) {
+        let notice = Notice { tone, text: text.into(), at: self.now };
+        self.notices.push_front(notice.clone());
+        self.notices.truncate(NOTICES_KEPT);
+        self.notice = Some(notice);
+    }
+}
+
+impl Notice {
+    pub fn is_over(&self, now: Timestamp) -> bool {
+        now.since(self.at) >= Duration::from_secs(if self.tone >= Tone::Warning { 15 } else { 5 })
+    }
+}

@@ -1,0 +1,63 @@
+//! The history that the fourth pane shows.
+
+use crate::{
+    model::{Address, Id},
+    ops::Event,
+};
+
+/// Whose history it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Subject {
+    All,
+    Of(Address),
+}
+
+#[derive(Default)]
+pub struct Past {
+    /// Set while it does not follow the selection.
+    pub pinned: Option<Subject>,
+    /// What was last asked for, and a number that is another once the history may be.
+    pub asked: Option<(Subject, u64)>,
+    /// One reading at a time is under way.
+    pub loading: bool,
+    pub events: Option<Result<Vec<Event>, String>>,
+    chosen: Option<(Id, Address)>,
+}
+
+fn identity(event: &Event) -> (Id, Address) {
+    (event.author.operation, event.address.clone())
+}
+
+impl Past {
+    pub fn subject(&self) -> Option<&Subject> {
+        self.asked.as_ref().map(|(subject, _)| subject)
+    }
+
+    pub fn all(&self) -> &[Event] {
+        self.events.as_ref().and_then(|events| events.as_deref().ok()).unwrap_or_default()
+    }
+
+    pub fn cursor(&self) -> Option<usize> {
+        self.all().iter().position(|event| Some(identity(event)) == self.chosen)
+    }
+
+    pub fn event(&self) -> Option<&Event> {
+        self.all().get(self.cursor()?)
+    }
+
+    pub fn choose(&mut self, at: usize) {
+        self.chosen = self.all().get(at).map(identity);
+    }
+
+    /// The chosen event stays chosen, however many come before it.
+    pub fn show(&mut self, events: Result<Vec<Event>, String>) {
+        self.events = Some(events);
+        if self.chosen.is_none() {
+            self.choose(0);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        (self.asked, self.events, self.chosen) = (None, None, None);
+    }
+}

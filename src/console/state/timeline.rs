@@ -1,0 +1,100 @@
+//! Steps grouped by the operation that they are for.
+
+use std::cmp::Reverse;
+
+use super::Console;
+use crate::model::{Address, Operation, Outcome, StepReport, StepState, Timestamp, Verb};
+
+pub struct Group<'a> {
+    pub operation: &'a Operation,
+    /// Running first, then waiting.
+    pub active: Vec<&'a StepReport>,
+    /// What went wrong first, then the newest.
+    pub ended: Vec<&'a StepReport>,
+}
+
+pub fn is_running(operation: &Operation) -> bool {
+    operation.ending.is_none() && operation.verb != Verb::Agent
+}
+
+pub fn is_moving(operation: &Operation) -> bool {
+    is_running(operation) || (operation.ending.is_none() && !operation.active.is_empty())
+}
+
+pub fn is_amiss(step: &StepReport) -> bool {
+    matches!(step.state, StepState::Failed | StepState::Warned | StepState::Noted)
+}
+
+pub fn has_failed(operation: &Operation) -> bool {
+    let outcome = operation.ending.as_ref().map(|ending| ending.outcome);
+    matches!(outcome, Some(Outcome::Failed | Outcome::Undecided | Outcome::Cancelled))
+}
+
+/// Whether the agent took this step while the operation was waiting for it.
+fn has_asked_for(operation: &Operation, step: &StepReport) -> bool {
+    operation.started <= step.started
+        && operation.ending.as_ref().is_none_or(|ending| step.started <= ending.at)
+        && operation.follows.iter().any(|followed| step.address.is_within(followed))
+}
+
+impl Group<'_> {
+    pub fn latest(&self) -> Timestamp {
+        match &self.operation.ending {
+            None if is_running(self.operation) => self.operation.started,
+            Some(ending) if self.operation.verb != Verb::Agent => ending.at,
+            _ => self.ended.iter().filter_map(|step| step.ended).max().unwrap_or_default(),
+        }
+    }
+
+    pub fn is_moving(&self) -> bool {
+        is_running(self.operation) || !self.active.is_empty()
+    }
+}
+
+/// Those that are under way first, then the latest. An agent's group has what nobody waited for.
+pub fn groups(console: &Console) -> Vec<Group<'_>> {
+    let mut operations: Vec<_> = console.operations().collect();
+    operations.sort_by_key(|operation| Reverse((operation.started, operation.id)));
+    let group = |&operation| Group { operation, active: Vec::new(), ended: Vec::new() };
+    let mut groups: Vec<_> = operations.iter().map(group).collect();
+    for (own, operation) in operations.iter().enumerate() {
+        for step in operation.active.iter().chain(operation.recent.iter().rev()) {
+            let is_delegated = operation.verb == Verb::Agent;
+            let asker =
+                is_delegated.then(|| operations.iter().position(|it| has_asked_for(it, step)));
+            let group = &mut groups[asker.flatten().unwrap_or(own)];
+            if step.ended.is_some() { &mut group.ended } else { &mut group.active }.push(step);
+        }
+    }
+    for group in &mut groups {
+        group.active.sort_by_key(|step| {
+            (step.state == StepState::Waiting, console.kinds.rank(&step.address), &step.address)
+        });
+        // An agent lives long, and its old failures are no news.
+        let is_asked = group.operation.verb != Verb::Agent;
+        group.ended.sort_by_key(|step| Reverse((is_asked && is_amiss(step), step.ended)));
+    }
+    groups.retain(|it| {
+        it.operation.verb != Verb::Agent || !it.active.is_empty() || !it.ended.is_empty()
+    });
+    groups.sort_by_key(|it| Reverse((is_running(it.operation), it.is_moving(), it.latest())));
+    groups
+}
+
+/// Which try this step is: one more than the failures on its address since the last success, as far
+/// back as operations are kept. An instance's own restarts count too.
+pub fn attempt(console: &Console, step: &StepReport) -> usize {
+    let same = |other: &&StepReport| {
+        other.address == step.address && other.state != StepState::Skipped && *other != step
+    };
+    let earlier = console.operations().flat_map(|operation| &operation.recent).filter(same);
+    let mut earlier: Vec<_> = earlier.filter(|other| other.ended <= Some(step.started)).collect();
+    earlier.sort_by_key(|other| Reverse(other.ended));
+    let failures = earlier.iter().take_while(|other| other.state == StepState::Failed).count();
+    1 + failures + if step.ended.is_none() { crashes(console, &step.address) } else { 0 }
+}
+
+fn crashes(console: &Console, address: &Address) -> usize {
+    let report = console.store.entry(address).and_then(|it| console.store.processes.get(&it.id()));
+    report.map_or(0, |report| report.crashes as usize)
+}

@@ -1,0 +1,65 @@
+//! Records under what they depend on.
+
+use std::collections::HashMap;
+
+use crate::model::Address;
+
+/// Deeper than this, rows are indented no further.
+const DEEPEST: u8 = 8;
+
+/// A row of the list, and where it hangs.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub address: Address,
+    depth: u8,
+    /// Bit `n` is set where a later row hangs at depth `n + 1`.
+    rails: u8,
+}
+
+impl Placed {
+    pub fn top(address: Address) -> Self {
+        Self { address, depth: 0, rails: 0 }
+    }
+
+    pub fn child(&self, address: Address, is_last: bool) -> Self {
+        let depth = (self.depth + 1).min(DEEPEST);
+        let rail = 1 << (depth - 1);
+        Self { address, depth, rails: if is_last { self.rails & !rail } else { self.rails | rail } }
+    }
+
+    /// The lines that are drawn before its address.
+    pub fn branches(&self) -> String {
+        let piece = |level: u8| match (level + 1 == self.depth, self.rails & (1 << level) != 0) {
+            (true, true) => "├ ",
+            (true, false) => "└ ",
+            (false, true) => "│ ",
+            (false, false) => "  ",
+        };
+        (0..self.depth).map(piece).collect()
+    }
+}
+
+/// Each of `listed` once, in that order among its siblings, and each followed by its `parts`.
+/// `parent` gives only addresses that are listed.
+pub fn lay_out<'a>(
+    listed: impl DoubleEndedIterator<Item = &'a Address>,
+    parent: impl Fn(&Address) -> Option<&'a Address>,
+    parts: impl Fn(&Address) -> Vec<Address>,
+) -> Vec<Placed> {
+    let (mut due, mut children) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+    for address in listed.rev() {
+        match parent(address) {
+            Some(parent) => children.entry(parent.clone()).or_default().push(address.clone()),
+            None => due.push(Placed::top(address.clone())),
+        }
+    }
+    let mut rows = Vec::with_capacity(due.len());
+    while let Some(row) = due.pop() {
+        let dependents = if children.is_empty() { None } else { children.remove(&row.address) };
+        let last_first =
+            dependents.into_iter().flatten().chain(parts(&row.address).into_iter().rev());
+        due.extend(last_first.enumerate().map(|(at, address)| row.child(address, at == 0)));
+        rows.push(row);
+    }
+    rows
+}

@@ -1,0 +1,195 @@
+//! Taking over the terminal, lending it, and giving it back however the console ends.
+
+mod keyboard;
+
+use std::{
+    io::{self, Write, stdout},
+    process::{Command, ExitStatus},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use crossterm::{
+    cursor::{Hide, MoveTo, Show},
+    event::{DisableBracketedPaste, EnableBracketedPaste},
+    execute, queue,
+    style::{Print, ResetColor, force_color_output},
+    terminal::{
+        self, BeginSynchronizedUpdate, Clear, ClearType, DisableLineWrap, EnableLineWrap,
+        EndSynchronizedUpdate, EnterAlternateScreen, LeaveAlternateScreen,
+    },
+};
+use parking_lot::Mutex;
+use ratatui::{
+    backend::{Backend, CrosstermBackend},
+    buffer::Buffer,
+    layout::Size,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc::Sender,
+};
+use tokio_util::sync::CancellationToken;
+
+use self::keyboard::Keyboard;
+use super::{update::Message, view::Frame};
+use crate::os;
+
+/// Clicks and the wheel. crossterm's own command also asks for every movement.
+const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
+const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
+
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone)]
+pub struct Screen(Arc<Mutex<Hold>>);
+
+struct Hold {
+    messages: Sender<Message>,
+    /// There is none while the terminal is lent.
+    keyboard: Option<Keyboard>,
+    /// What the terminal shows, where that is known.
+    shown: Option<Frame>,
+    mouse: bool,
+    closed: bool,
+}
+
+impl Screen {
+    /// Cancels `stop` when the terminal goes away.
+    pub fn take(
+        messages: Sender<Message>,
+        mouse: bool,
+        stop: &CancellationToken,
+    ) -> io::Result<Self> {
+        // The theme sees to `NO_COLOR`.
+        force_color_output(true);
+        let hold =
+            Hold { messages: messages.clone(), keyboard: None, shown: None, mouse, closed: false };
+        let (screen, stop) = (Self(Arc::new(Mutex::new(hold))), stop.clone());
+        std::thread::Builder::new().name("hang-up".to_owned()).spawn(move || {
+            os::terminal::await_hang_up();
+            stop.cancel();
+        })?;
+        let (mut resizes, own) = (signal(SignalKind::window_change())?, screen.clone());
+        screen.enter().inspect_err(|_| restore())?;
+        tokio::spawn(async move {
+            while resizes.recv().await.is_some() {
+                // The terminal has moved its text about, even if it is back at the size it had.
+                own.forget();
+                let _ = messages.send(Message::Resized).await;
+            }
+        });
+        Ok(screen)
+    }
+
+    fn enter(&self) -> io::Result<()> {
+        let mut hold = self.0.lock();
+        if hold.closed {
+            return Ok(());
+        }
+        terminal::enable_raw_mode()?;
+        TAKEN.store(true, Ordering::SeqCst);
+        // A paste then arrives whole, and is never taken for keys.
+        let mouse = Print(if hold.mouse { MOUSE_ON } else { "" });
+        execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste, DisableLineWrap, mouse)?;
+        (hold.keyboard, hold.shown) = (Some(Keyboard::start(hold.messages.clone())?), None);
+        Ok(())
+    }
+
+    fn leave(&self) {
+        let keyboard = self.0.lock().keyboard.take();
+        keyboard.into_iter().for_each(Keyboard::stop);
+        restore();
+    }
+
+    /// Blocks for as long as the program runs.
+    pub fn lend(&self, command: &mut Command, greeting: &str) -> io::Result<ExitStatus> {
+        self.leave();
+        let _ = execute!(stdout(), Print(greeting));
+        let ended = os::terminal::run_in_front(command);
+        self.enter().and(ended)
+    }
+
+    /// Blocks until the process is continued.
+    pub fn suspend(&self) -> io::Result<()> {
+        self.leave();
+        os::suspend::suspend(|| self.enter())
+    }
+
+    pub fn close(&self) {
+        let mut hold = self.0.lock();
+        (hold.closed, hold.keyboard) = (true, None);
+        restore();
+    }
+
+    pub fn size() -> Option<Size> {
+        terminal::window_size()
+            .ok()
+            .filter(|it| it.columns > 0 && it.rows > 0)
+            .map(|it| Size::new(it.columns, it.rows))
+    }
+
+    /// The next frame is drawn whole.
+    pub fn forget(&self) {
+        self.0.lock().shown = None;
+    }
+
+    pub fn set_mouse(&self, on: bool) {
+        self.0.lock().mouse = on;
+        let _ = execute!(stdout(), Print(if on { MOUSE_ON } else { MOUSE_OFF }));
+    }
+
+    /// With OSC 52, which also reaches the clipboard at the far end of ssh.
+    pub fn copy(text: &str) {
+        let _ =
+            execute!(stdout(), Print(format!("\x1b]52;c;{}\x07", BASE64_STANDARD.encode(text))));
+    }
+
+    /// Sends the cells that have changed, and not a byte where none has.
+    pub fn show(&self, draw: impl FnOnce() -> Frame) -> io::Result<()> {
+        let mut hold = self.0.lock();
+        let frame = hold.keyboard.is_some().then(draw);
+        let Some(frame) = frame.filter(|frame| hold.shown.as_ref() != Some(frame)) else {
+            return Ok(());
+        };
+        let mut bytes = Vec::new();
+        queue!(bytes, BeginSynchronizedUpdate, Hide)?;
+        let before = match hold.shown.take() {
+            Some(Frame { cells, .. }) if cells.area == frame.cells.area => cells,
+            _ => queue!(bytes, ResetColor, Clear(ClearType::All))
+                .map(|()| Buffer::empty(frame.cells.area))?,
+        };
+        CrosstermBackend::new(&mut bytes).draw(before.diff(&frame.cells).into_iter())?;
+        if let Some(cursor) = frame.cursor {
+            queue!(bytes, MoveTo(cursor.x, cursor.y), Show)?;
+        }
+        queue!(bytes, EndSynchronizedUpdate)?;
+        hold.shown = Some(frame);
+        let mut terminal = stdout().lock();
+        terminal.write_all(&bytes).and_then(|()| terminal.flush())
+    }
+}
+
+pub fn is_gone(error: &io::Error) -> bool {
+    rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::IO)
+}
+
+/// Does nothing unless the console has the terminal, or has lent it.
+pub fn restore() {
+    os::terminal::dismiss_guest();
+    if TAKEN.swap(false, Ordering::SeqCst) {
+        let _ = execute!(
+            stdout(),
+            Print(MOUSE_OFF),
+            DisableBracketedPaste,
+            EnableLineWrap,
+            ResetColor,
+            LeaveAlternateScreen,
+            Show
+        );
+        let _ = terminal::disable_raw_mode();
+    }
+}

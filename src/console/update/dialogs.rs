@@ -1,0 +1,147 @@
+//! Keys in a dialog. Enter takes the choice that is pointed at, which at first is Cancel.
+
+use crossterm::event::{Event, KeyCode, KeyEvent};
+use tui_input::backend::crossterm::EventHandler;
+
+use crate::{
+    console::{
+        actions::Move,
+        effects::Effect,
+        settings::Key,
+        state::{Conflict, Console, Dialog, Leaving, Side, Then},
+        view,
+    },
+    ops::Tone,
+};
+
+impl Console {
+    /// The dialog has been taken off, and is put back unless the key closes it. `command` is what
+    /// the key does outside of it.
+    pub(super) fn press_in_dialog(
+        &mut self,
+        mut dialog: Dialog,
+        event: KeyEvent,
+        command: Option<&str>,
+    ) {
+        let key = Key::from(event);
+        if key == Key::INTERRUPT && dialog.exit() == Some(Leaving::Quit) {
+            return self.quitting = true;
+        }
+        let is_no =
+            matches!(key.letter(), Some('n' | 'q')) && !matches!(dialog, Dialog::Count { .. });
+        if key.code == KeyCode::Esc || key == Key::INTERRUPT || is_no {
+            return self.dismiss(&dialog);
+        }
+        match &mut dialog {
+            Dialog::Help { .. } if key.code == KeyCode::Enter || command == Some("help") => return,
+            Dialog::Help { .. } => {}
+            Dialog::Text { choices, pointed, lines, .. } => {
+                let named = choices.iter().position(|choice| key.letter() == Some(choice.key));
+                // Cancel comes after the last choice.
+                let turn = |steps: usize| {
+                    Some((pointed.unwrap_or(choices.len()) + steps) % (choices.len() + 1))
+                };
+                match (named.or(pointed.filter(|_| key.code == KeyCode::Enter)), key.code) {
+                    (Some(at), _) => return self.proceed(choices.swap_remove(at).then),
+                    (None, KeyCode::Enter) => return self.dismiss(&dialog),
+                    (None, KeyCode::Right | KeyCode::Tab) => {
+                        *pointed = turn(1).filter(|&at| at < choices.len());
+                    }
+                    (None, KeyCode::Left | KeyCode::BackTab) => {
+                        *pointed = turn(choices.len()).filter(|&at| at < choices.len());
+                    }
+                    (None, _) if command == Some("copy") => {
+                        let _ = self.copy_lines(
+                            &lines.iter().map(|(_, line)| line.clone()).collect::<Vec<_>>(),
+                        );
+                    }
+                    (None, _) => {}
+                }
+            }
+            Dialog::Count { services, input, fresh, complaint } => match (key.code, key.letter()) {
+                (KeyCode::Enter, _) => match self.typed_counts(services, input.value()) {
+                    Ok(counts) => return drop(self.commit_counts(&counts)),
+                    Err(why) => (*complaint, *fresh) = (Some(why), true),
+                },
+                (_, letter) => {
+                    if std::mem::take(fresh) && letter.is_some() {
+                        input.reset();
+                    }
+                    input.handle_event(&Event::Key(event));
+                    *complaint = None;
+                }
+            },
+            Dialog::Conflict(conflict) if key.letter() == Some('e') && conflict.edited => {
+                return self.edit_conflict(conflict);
+            }
+            Dialog::Conflict(conflict) => {
+                choose(conflict, key);
+                if conflict.chosen.len() == conflict.collision.clashes.len() {
+                    return self.settle_conflict(conflict);
+                }
+            }
+        }
+        self.dialogs.push_front(dialog);
+        match command {
+            Some("down") => self.scroll_dialog(Move::Lines(1)),
+            Some("up") => self.scroll_dialog(Move::Lines(-1)),
+            Some("page-down" | "mark") => self.scroll_dialog(Move::Pages(1)),
+            Some("page-up") => self.scroll_dialog(Move::Pages(-1)),
+            Some("top") => self.scroll_dialog(Move::TOP),
+            Some("bottom") => self.scroll_dialog(Move::BOTTOM),
+            _ => {}
+        }
+    }
+
+    pub(super) fn scroll_dialog(&mut self, step: Move) {
+        let first = view::dialog_page(self).map(|page| page.scrolled(step));
+        if let (Some(first), Some(Dialog::Help { scroll } | Dialog::Text { scroll, .. })) =
+            (first, self.dialogs.front_mut())
+        {
+            *scroll = first;
+        }
+    }
+
+    fn dismiss(&mut self, dialog: &Dialog) {
+        self.effects.extend(dialog.asker().map(|job| Effect::Answer(job, false)));
+        if let Dialog::Conflict(conflict) = dialog {
+            let address = &conflict.collision.theirs.address;
+            if conflict.edited {
+                self.keep_edit(address, "nothing was changed");
+            } else {
+                self.notify(Tone::Plain, format!("{address} is unchanged"));
+            }
+        }
+    }
+
+    fn proceed(&mut self, then: Then) {
+        let confirmed = matches!(then, Then::Commit(_));
+        match then {
+            Then::Answer(job) => self.effects.push(Effect::Answer(job, true)),
+            Then::Perform(requests) | Then::Commit(requests) => {
+                for request in requests {
+                    self.perform(request, confirmed);
+                }
+            }
+            Then::Cancel(operation) => self.effects.push(Effect::CancelOther(operation)),
+            Then::Leave { how, cancel } => self.leave_after(how, cancel),
+            Then::Run(errand) => self.run_errand(errand),
+            Then::Type(line) => self.type_in_palette(line.into()),
+            Then::Line(line) => self.run_line(&line),
+        }
+    }
+}
+
+/// Nothing is chosen beforehand, so the Enter that made the commit cannot also settle its conflict.
+fn choose(conflict: &mut Conflict, key: Key) {
+    let all = conflict.collision.clashes.len();
+    match (key.letter(), key.code) {
+        (Some('m'), _) => conflict.chosen.push(Side::Mine),
+        (Some('t'), _) => conflict.chosen.push(Side::Theirs),
+        (Some('b'), _) if conflict.collision.both().is_some() => conflict.chosen.push(Side::Both),
+        (Some('M'), _) => conflict.chosen.resize(all, Side::Mine),
+        (Some('T'), _) => conflict.chosen.resize(all, Side::Theirs),
+        (Some('k'), _) | (_, KeyCode::Up | KeyCode::Backspace) => _ = conflict.chosen.pop(),
+        _ => {}
+    }
+}

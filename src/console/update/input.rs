@@ -1,0 +1,160 @@
+//! Keys, pastes and the mouse: to the prompt, else to the dialog, else to the table of commands.
+
+use crossterm::event::{
+    Event, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,
+};
+use ratatui::layout::Position;
+use tui_input::{Input, InputRequest, backend::crossterm::EventHandler};
+
+use crate::{
+    console::{
+        actions::Move,
+        settings::Key,
+        state::{Console, Dialog, Pane, Prompt, Purpose, Tab, timeline},
+        view::{self, Spot},
+    },
+    model::text,
+    ops::Tone,
+};
+
+/// In characters.
+const LONGEST_PASTE: usize = 4096;
+const LINES_IN_A_NOTCH: isize = 3;
+
+impl Console {
+    pub(super) fn press(&mut self, event: KeyEvent) {
+        let key = Key::from(event);
+        let command = self.settings.keymap.bound_to(key, self.is_in_logs());
+        let command = command.map(|command| command.name.clone());
+        let is_for_words = matches!(key.code, KeyCode::Char('b' | 'f' | 'd') | KeyCode::Backspace);
+        let is_meant = if self.prompt.is_some() { is_for_words } else { command.is_some() };
+        // An Esc with another key close behind it arrives as Alt and that key.
+        if key.held.contains(KeyModifiers::ALT) && !is_meant {
+            self.press(KeyCode::Esc.into());
+            return self.press(KeyEvent::new(event.code, event.modifiers - KeyModifiers::ALT));
+        }
+        if let Some(prompt) = self.prompt.take() {
+            self.press_in_prompt(prompt, event);
+        } else if let Some(dialog) = self.dialogs.pop_front() {
+            self.press_in_dialog(dialog, event, command.as_deref());
+        } else if key == Key::INTERRUPT && self.leaving.is_some() {
+            self.quitting = true;
+        } else if let Some(name) = if key == Key::INTERRUPT { Some("quit".into()) } else { command }
+        {
+            self.notice = None;
+            self.run(&name, Vec::new());
+        }
+    }
+
+    fn press_in_prompt(&mut self, Prompt { mut purpose, mut input }: Prompt, event: KeyEvent) {
+        let key = Key::from(event);
+        let step = match (key.code, key.held) {
+            (KeyCode::Down, _) | (KeyCode::Char('n'), KeyModifiers::CONTROL) => 1,
+            (KeyCode::Up | KeyCode::BackTab, _) | (KeyCode::Char('p'), KeyModifiers::CONTROL) => -1,
+            _ => 0,
+        };
+        match (&mut purpose, key.code) {
+            _ if key.code == KeyCode::Esc || key == Key::INTERRUPT => {
+                self.typed_in(purpose, Input::default());
+                return self.prompt = None;
+            }
+            (Purpose::Palette { offers, pointed }, KeyCode::Enter) => {
+                return match pointed.and_then(|at| offers.get(at)) {
+                    Some(offer) if !offer.complete => {
+                        self.type_in_palette(offer.line.clone().into());
+                    }
+                    offer => self.run_line(offer.map_or(input.value(), |offer| &offer.line)),
+                };
+            }
+            (_, KeyCode::Enter) => return,
+            (Purpose::Palette { offers, pointed }, KeyCode::Tab) => {
+                if let Some(offer) = offers.get(pointed.unwrap_or(0)) {
+                    return self.type_in_palette(offer.line.clone().into());
+                }
+            }
+            (Purpose::Palette { offers, pointed }, _) if step != 0 => {
+                let last = offers.len().checked_sub(1);
+                *pointed =
+                    last.map(|last| pointed.map_or(0, |at| Move::Lines(step).from(at, 1, last)));
+            }
+            (Purpose::Filter, _) if step != 0 => self.move_in(Pane::Desired, Move::Lines(step)),
+            _ => {
+                if input.handle_event(&Event::Key(event)).is_some_and(|change| change.value) {
+                    return self.typed_in(purpose, input);
+                }
+            }
+        }
+        self.prompt = Some(Prompt { purpose, input });
+    }
+
+    /// A filter and a search take effect as they are typed.
+    fn typed_in(&mut self, purpose: Purpose, input: Input) {
+        match purpose {
+            Purpose::Palette { .. } => return self.type_in_palette(input),
+            Purpose::Filter => self.set_filter(input.value()),
+            Purpose::Search => self.seek(input.value()),
+        }
+        self.prompt = Some(Prompt { purpose, input });
+    }
+
+    /// It goes where text is being typed, as one line, and is never taken for keys.
+    pub(super) fn paste(&mut self, pasted: &str) {
+        let insert = |input: &mut Input| {
+            let flat = pasted.trim().chars().map(|c| if c.is_whitespace() { ' ' } else { c });
+            for character in flat.filter(|&c| !text::steers(c)).take(LONGEST_PASTE) {
+                input.handle(InputRequest::InsertChar(character));
+            }
+        };
+        if let Some(Prompt { purpose, mut input }) = self.prompt.take() {
+            insert(&mut input);
+            self.typed_in(purpose, input);
+        } else if let Some(Dialog::Count { input, fresh, .. }) = self.dialogs.front_mut() {
+            if std::mem::take(fresh) {
+                input.reset();
+            }
+            insert(input);
+        } else {
+            let (palette, filter) = (self.key_for("palette"), self.key_for("filter"));
+            self.notify(
+                Tone::Plain,
+                format!("the paste was ignored; press {palette} or {filter} first"),
+            );
+        }
+    }
+
+    /// The mouse selects and scrolls. It changes nothing, and answers no question.
+    pub(super) fn point(&mut self, event: MouseEvent) {
+        let turn = match event.kind {
+            MouseEventKind::ScrollDown => Some(1),
+            MouseEventKind::ScrollUp => Some(-1),
+            MouseEventKind::Down(MouseButton::Left) => None,
+            _ => return,
+        };
+        if self.prompt.is_some() || !self.dialogs.is_empty() {
+            return turn
+                .into_iter()
+                .for_each(|turn| self.scroll_dialog(Move::Lines(turn * LINES_IN_A_NOTCH)));
+        }
+        let Some((pane, spot)) = view::spot(self, Position::new(event.column, event.row)) else {
+            return;
+        };
+        let _ = self.focus_on(pane);
+        match (turn, spot) {
+            (Some(turn), _)
+                if pane == Pane::Steps || (pane, self.tab) == (Pane::Detail, Tab::History) =>
+            {
+                self.move_in(pane, Move::Lines(turn));
+            }
+            (Some(turn), _) => self.move_in(pane, Move::Lines(turn * LINES_IN_A_NOTCH)),
+            (None, Spot::Tab(tab)) => self.tab = tab,
+            (None, Spot::Item(at)) if pane == Pane::Desired => self.select_row(at),
+            (None, Spot::Item(at)) if pane == Pane::Steps => {
+                self.chosen_operation = timeline::groups(self).get(at).map(|it| it.operation.id);
+            }
+            (None, Spot::Item(at)) if (pane, self.tab) == (Pane::Detail, Tab::History) => {
+                self.past.choose(at);
+            }
+            (None, _) => {}
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! From a message to a new state, and to the effects that it calls for. There is no I/O here.
+
+mod dialogs;
+mod following;
+mod input;
+mod replies;
+
+use std::sync::Arc;
+
+use crossterm::event::{KeyEvent, MouseEvent};
+
+use super::{
+    Opening,
+    effects::{Edited, Effect},
+    state::{Console, Dialog, JobId, Line, Link, LogEntry, Reading, Subject},
+};
+use crate::{
+    model::{Address, Operation},
+    ops::{self, Event, Question, Request, Summary, Tone, state::Export},
+    store::{State, Update},
+};
+
+pub enum Message {
+    Opened,
+    Key(KeyEvent),
+    Paste(String),
+    Mouse(MouseEvent),
+    Resized,
+    /// Follows every batch of messages, and comes when time has passed.
+    Tick,
+    /// The terminal is the console's again.
+    Returned,
+
+    Link(Link),
+    Loaded(Box<State>),
+    Store(Update),
+
+    Progress(JobId, Box<Operation>),
+    Asked(JobId, Box<Question>),
+    Finished(JobId, Box<ops::Result<Summary>>),
+
+    /// For the log that was opened as this number.
+    Logs(u64, Result<Vec<LogEntry>, String>),
+    History(Subject, Result<Vec<Event>, String>),
+    Usage(Reading),
+    Edited(Address, Edited),
+    Checked(Arc<Export>),
+    Show(String, Vec<Line>),
+    Notice(Tone, String),
+}
+
+impl Message {
+    pub fn is_input(&self) -> bool {
+        matches!(
+            self,
+            Self::Key(_) | Self::Paste(_) | Self::Mouse(_) | Self::Resized | Self::Returned
+        )
+    }
+}
+
+impl Console {
+    pub fn update(&mut self, message: Message) -> Vec<Effect> {
+        match message {
+            Message::Opened if self.opening == Opening::Demo => {
+                self.perform(Request::Apply { names: Vec::new(), may_remove: false }, true);
+            }
+            Message::Opened | Message::Resized => {}
+            // What was typed ahead was meant for the program that is getting the terminal.
+            Message::Key(_) | Message::Paste(_) | Message::Mouse(_) if self.away => {}
+            Message::Key(key) => self.press(key),
+            Message::Paste(text) => self.paste(&text),
+            Message::Mouse(event) => self.point(event),
+            Message::Tick => self.tick(),
+            Message::Returned => self.away = false,
+            Message::Link(link) => self.relink(link),
+            Message::Loaded(state) => self.load(*state),
+            Message::Store(update) => self.advance(&update),
+            Message::Progress(job, operation) => {
+                self.jobs.entry(job).and_modify(|job| job.operation = Some(*operation));
+            }
+            Message::Asked(job, question) => self.asked(job, *question),
+            Message::Finished(job, result) => self.finished(job, *result),
+            Message::Logs(opened, _) if opened != self.logs.opened => {}
+            Message::Logs(_, Ok(entries)) => self.logs.add(entries),
+            Message::Logs(_, Err(cause)) => self.logs.outcome = Some(Err(cause)),
+            Message::History(subject, events) => {
+                self.past.loading = false;
+                if self.past.subject() == Some(&subject) {
+                    self.past.show(events);
+                }
+            }
+            Message::Usage(reading) => self.gauges.add(&self.store, &reading),
+            Message::Edited(address, edited) => self.edited(&address, edited),
+            Message::Checked(export) => _ = self.perform(Request::Import(export), false),
+            Message::Show(title, lines) => {
+                self.notice.take_if(|notice| notice.tone == Tone::Busy);
+                self.dialogs.push_back(Dialog::text(title, lines));
+            }
+            Message::Notice(tone, text) => self.notify(tone, text),
+        }
+        std::mem::take(&mut self.effects)
+    }
+}

@@ -1,0 +1,96 @@
+//! Puts rows and frames on the cells of the screen, in the theme's colours.
+
+use ratatui::{
+    buffer::Buffer,
+    layout::{Position, Rect},
+    style::Modifier,
+    widgets::{Block, BorderType, Borders, Widget},
+};
+use unicode_width::UnicodeWidthStr;
+
+use super::row::Row;
+use crate::console::settings::{Ink, Theme, ThemeName};
+
+#[derive(PartialEq)]
+pub struct Frame {
+    pub cells: Buffer,
+    /// Where text is being typed.
+    pub cursor: Option<Position>,
+}
+
+pub struct Canvas<'a> {
+    pub frame: Frame,
+    theme: &'a Theme,
+}
+
+pub fn cells(count: usize) -> u16 {
+    u16::try_from(count).unwrap_or(u16::MAX)
+}
+
+impl<'a> Canvas<'a> {
+    pub fn new(screen: Rect, theme: &'a Theme) -> Self {
+        let mut cells = Buffer::empty(screen);
+        cells.set_style(screen, theme.paper());
+        Self { frame: Frame { cells, cursor: None }, theme }
+    }
+
+    pub fn put(&mut self, area: Rect, rows: impl IntoIterator<Item = Row>) {
+        let area = area.intersection(self.frame.cells.area);
+        for (y, row) in (area.top()..area.bottom()).zip(rows) {
+            let mut x = area.left();
+            for (ink, text) in row.pieces.iter().filter(|_| !area.is_empty()) {
+                let selected = row.selected.map(|focused| self.theme.selected(*ink, focused));
+                let style = selected.unwrap_or_else(|| self.theme.style(*ink));
+                (x, _) = self.frame.cells.set_stringn(x, y, text, (area.right() - x).into(), style);
+            }
+        }
+    }
+
+    /// Makes room for something that lies over the rest.
+    pub fn clear(&mut self, area: Rect) {
+        let area = area.intersection(self.frame.cells.area);
+        for y in area.top()..area.bottom() {
+            // Half of a wide character cannot be shown.
+            let before = area
+                .left()
+                .checked_sub(1)
+                .filter(|&x| self.frame.cells[(x, y)].symbol().width() > 1);
+            for x in before.unwrap_or(area.left())..area.right() {
+                self.frame.cells[(x, y)].reset();
+                self.frame.cells[(x, y)].set_style(self.theme.paper());
+            }
+        }
+    }
+
+    /// Dims all that has been drawn, behind a dialog.
+    pub fn dim(&mut self, area: Rect) {
+        let faint = self.theme.style(Ink::Border { focused: false });
+        self.frame.cells.set_style(area, faint.remove_modifier(Modifier::all()));
+    }
+
+    /// The frame of what has the focus is also heavier, for a terminal with no colours.
+    pub fn border(&mut self, area: Rect, sides: Borders, focused: bool) {
+        let heavy = focused && self.theme.name == ThemeName::None;
+        Block::new()
+            .borders(sides)
+            .border_type(if heavy { BorderType::Thick } else { BorderType::Rounded })
+            .border_style(self.theme.style(Ink::Border { focused }))
+            .render(area.intersection(self.frame.cells.area), &mut self.frame.cells);
+    }
+
+    /// On a line of a frame: one row from the left, and one from the right where both fit.
+    pub fn label(&mut self, line: Rect, left: Row, right: Row) {
+        let (used, width) = (cells(left.used()), cells(right.used()));
+        let line = Rect { x: line.x + 2, width: line.width.saturating_sub(4), height: 1, ..line };
+        self.put(line, [left]);
+        if used.saturating_add(width) <= line.width {
+            self.put(Rect { x: line.right() - width, width, ..line }, [right]);
+        }
+    }
+
+    pub fn place_cursor(&mut self, line: Rect, column: usize) {
+        let x = line.x + cells(column).min(line.width.saturating_sub(1));
+        self.frame.cursor =
+            Some(Position::new(x, line.y)).filter(|&at| self.frame.cells.area.contains(at));
+    }
+}

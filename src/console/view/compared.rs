@@ -1,0 +1,34 @@
+//! A value beside another, with the place where they part brought into view and marked.
+
+use serde_json::Value;
+
+use super::row::Row;
+use crate::{
+    console::settings::Ink,
+    model::{fields, seal, text},
+};
+
+/// No pane is wide enough for more of a value's difference.
+const LONGEST: usize = 400;
+
+pub fn shown(value: Option<&Value>) -> Option<String> {
+    value.map(|value| seal::bare(&fields::show(value)))
+}
+
+/// Whole words are marked, since a single changed letter is easily missed.
+pub fn value(row: Row, ink: impl Into<Ink>, own: &str, other: Option<&str>) -> Row {
+    let Some(other) = other.filter(|&other| other != own) else { return row.text(ink, own) };
+    let is_word = |c: char| c.is_alphanumeric();
+    let same = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
+        pairs.take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+    };
+    let start = own[..same(&mut own.chars().zip(other.chars()))].trim_end_matches(is_word).len();
+    let tail = same(&mut own[start..].chars().rev().zip(other[start..].chars().rev()));
+    let end = own.len() - own[own.len() - tail..].trim_start_matches(is_word).len();
+    let is_long = [own, other].iter().any(|text| text.len() > row.left());
+    let skip = if is_long { text::lead_in(own, other, row.left()) } else { 0 };
+    let from = own.char_indices().nth(skip).map_or(own.len(), |(at, _)| at);
+    let (ink, part) = (ink.into(), &own[from..own.floor_char_boundary(from + LONGEST)]);
+    let hit = start.saturating_sub(from)..end.saturating_sub(from);
+    row.text(ink, if from > 0 { "…" } else { "" }).marked(ink, part, &[hit])
+}

@@ -1,0 +1,95 @@
+//! Base, mine and theirs, for each field that two operators have changed at once.
+
+use super::{
+    compared::{self, shown},
+    page::Page,
+    row::Row,
+};
+use crate::{
+    console::{
+        settings::Ink,
+        state::{Conflict, Console, Side},
+    },
+    model::{fields, text},
+    ops::Tone,
+};
+
+pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
+    let several = conflict.collision.clashes.len() > 1;
+    let all = [
+        (true, ("m", "mine")),
+        (true, ("t", "theirs")),
+        (conflict.collision.both().is_some(), ("b", "both")),
+        (several, ("M/T", "for the rest")),
+        (several, ("↑", "back")),
+        (conflict.edited, ("e", "edit again")),
+        (true, ("Esc", "cancel")),
+    ];
+    all.into_iter().filter(|(holds, _)| *holds).map(|(_, hint)| hint).collect()
+}
+
+pub fn buttons(conflict: &Conflict) -> Vec<(String, String)> {
+    let both = conflict.collision.both().map(|count| ("b", format!("Both changes: {count}")));
+    let again = conflict.edited.then(|| ("e", "Edit again".to_owned()));
+    let either = [("m", "Keep mine".to_owned()), ("t", "Take theirs".to_owned())];
+    either
+        .into_iter()
+        .chain(both)
+        .chain(again)
+        .map(|(key, label)| (key.to_owned(), label))
+        .collect()
+}
+
+pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, .. }: &Conflict) {
+    let (theirs, draft) = (&collision.theirs, &collision.draft);
+    let age = text::age(console.now.since(theirs.changed_at));
+    page.paragraph(
+        Tone::Plain,
+        &format!(
+            "{} changed {} {age} ago, after you had looked. Nothing of yours is written yet.",
+            theirs.changed_by, theirs.address
+        ),
+    );
+    for (at, clash) in collision.clashes.iter().enumerate() {
+        page.begin_item();
+        page.blank();
+        let (is_asked, side) = (at == chosen.len(), chosen.get(at));
+        page.line(|row| {
+            row.pointer(is_asked).gap(1).text(Ink::Strong(Tone::Plain), clash.path.join("."))
+        });
+        let [base, mine, theirs] =
+            [&clash.base, &clash.mine, &clash.theirs].map(|value| shown(value.as_ref()));
+        let entry = |row: Row, label, own: &Option<String>, other: Option<&str>, is_taken: bool| {
+            let row = row.gap(2).cell(Tone::Good, if is_taken { "✓" } else { "" }, 2).cell(
+                Tone::Faint,
+                label,
+                8,
+            );
+            match own {
+                Some(own) => compared::value(row, Tone::Plain, own, other),
+                None => row.text(Tone::Faint, "(not set)"),
+            }
+        };
+        page.line(|row| entry(row, "base", &base, mine.as_deref(), false));
+        page.line(|row| {
+            entry(row, "mine", &mine, base.as_deref().or(Some("")), side == Some(&Side::Mine))
+        });
+        page.line(|row| {
+            entry(row, "theirs", &theirs, base.as_deref().or(Some("")), side == Some(&Side::Theirs))
+        });
+    }
+    let clashing: Vec<_> = collision.clashes.iter().map(|clash| clash.path.join(".")).collect();
+    let clashing: Vec<_> = clashing.iter().map(String::as_str).collect();
+    let others = |side| {
+        let changed = fields::diff(&draft.base, side).into_iter().map(|it| it.field);
+        text::listed(changed.filter(|field| !fields::is_among(field, &clashing)))
+    };
+    // A count's draft knows nothing of the other fields.
+    let merged = [("your", others(&draft.mine)), ("their", others(&theirs.spec))];
+    let merged = merged.iter().filter(|(_, it)| !it.is_empty() && draft.base.len() > 1);
+    let merged: Vec<_> = merged.map(|(whose, changed)| format!("{whose} {changed}")).collect();
+    if !merged.is_empty() {
+        page.blank();
+        page.paragraph(Tone::Faint, &format!("Kept either way: {}.", merged.join("; ")));
+    }
+}

@@ -1,0 +1,88 @@
+//! The help, made from the table of commands. What the focused pane is about comes first.
+
+use super::{page::Page, row::Row};
+use crate::{
+    console::{
+        commands::{Command, Group},
+        settings::Ink,
+        state::{Console, Pane, Tab},
+    },
+    ops::Tone,
+};
+
+pub const COLUMN: usize = 62;
+const KEYS: usize = 12;
+const NAME: usize = 15;
+
+const GROUPS: [(Group, &str); 9] = [
+    (Group::Change, "Change the selected or marked records"),
+    (Group::Operations, "Operations"),
+    (Group::Inspect, "Inspect"),
+    (Group::List, "The list"),
+    (Group::Logs, "In the logs"),
+    (Group::Custom, "Your commands"),
+    (Group::Console, "The console"),
+    (Group::State, "The stored state"),
+    (Group::Move, "Move"),
+];
+
+const SIGNS: [(Tone, &str, &str); 6] = [
+    (Tone::Good, "●", "healthy; served by this balancer"),
+    (Tone::Busy, "◐ ◌", "starting; draining or stopping"),
+    (Tone::Bad, "✗", "crashed, unhealthy or failed"),
+    (Tone::Warning, "○", "stopped; not served by this balancer"),
+    (Tone::Warning, "+ −", "a reconcile would add it; would remove it"),
+    (Tone::Warning, "≠ ↻", "the values differ; restarts"),
+];
+
+fn line(command: &Command, width: usize) -> Row {
+    let keys: Vec<_> = command.keys.iter().map(ToString::to_string).collect();
+    let row = Row::new(width).cell(Ink::Key, keys.join(" "), KEYS);
+    row.cell(Tone::Faint, format!(":{}", command.name), NAME).text(Tone::Plain, &command.help)
+}
+
+fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
+    let here = match (console.focus, console.tab) {
+        (Pane::Steps | Pane::Reconcile, _) => Group::Operations,
+        (Pane::Detail, Tab::Logs) => Group::Logs,
+        _ if console.settings.read_only => Group::Inspect,
+        _ => Group::Change,
+    };
+    let mut groups = GROUPS;
+    groups.sort_by_key(|(group, _)| *group != here);
+    let title = |title: &str| Row::new(width).text(Ink::Strong(Tone::Plain), title);
+    let section = |(group, name): (Group, &str)| {
+        let commands = console
+            .settings
+            .keymap
+            .all()
+            .iter()
+            .filter(|it| it.group == group && console.allows(it));
+        [title(name)]
+            .into_iter()
+            .chain(commands.map(|command| line(command, width)))
+            .collect::<Vec<_>>()
+    };
+    let signs = SIGNS.map(|(tone, signs, meaning)| {
+        Row::new(width).cell(tone, signs, KEYS).text(Tone::Plain, meaning)
+    });
+    let signs = [title("Signs")].into_iter().chain(signs).collect();
+    groups.into_iter().map(section).filter(|rows| rows.len() > 1).chain([signs]).collect()
+}
+
+/// In as many columns as fit. Each section goes under the shortest so far.
+pub fn fill(page: &mut Page, console: &Console) {
+    let mut columns = vec![Vec::new(); (page.width / COLUMN).max(1)];
+    let width = page.width / columns.len();
+    for section in sections(console, width) {
+        if let Some(column) = columns.iter_mut().min_by_key(|column| column.len()) {
+            column.extend((!column.is_empty()).then(|| Row::new(0)).into_iter().chain(section));
+        }
+    }
+    for at in 0..columns.iter().map(Vec::len).max().unwrap_or(0) {
+        let cell = |row: Row, column: &Vec<Row>| {
+            row.column(width, |cell| column.get(at).into_iter().cloned().fold(cell, Row::join))
+        };
+        page.line(|row| columns.iter().fold(row, cell));
+    }
+}

@@ -1,0 +1,101 @@
+//! Pane 4's history: who changed what, with the differences.
+
+use super::{
+    compared::{self, shown},
+    page::{Page, Scroll},
+    row::Row,
+};
+use crate::{
+    console::{
+        settings::Ink,
+        state::{Console, Pane, Subject},
+    },
+    model::text,
+    ops::{Event, Tone},
+};
+
+/// Of a change that is not the chosen one.
+const EDITS_SHOWN: usize = 2;
+
+pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+    let subject = console.past.subject().map(|subject| match subject {
+        Subject::All => "all records".to_owned(),
+        Subject::Of(address) => address.to_string(),
+    });
+    let place = console.past.cursor().map(|at| format!("{}/{}", at + 1, console.past.all().len()));
+    let subject = subject.map(|subject| (Ink::Strong(Tone::Plain), subject));
+    subject.into_iter().chain(place.map(|place| (Tone::Faint.into(), place))).collect()
+}
+
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    let chosen = console.past.cursor();
+    Page::of(size, Scroll::Item(chosen.unwrap_or(0)), |page| match &console.past.events {
+        None => page.paragraph(Tone::Faint, "Reading the history."),
+        Some(Err(cause)) => page.paragraph(Tone::Bad, cause),
+        Some(Ok(none)) if none.is_empty() => {
+            page.paragraph(Tone::Faint, "Nothing has been changed here yet.");
+        }
+        Some(Ok(events)) => {
+            for (at, event) in events.iter().enumerate() {
+                page.begin_item();
+                fill(page, console, event, Some(at) == chosen);
+            }
+        }
+    })
+}
+
+fn heading(row: Row, console: &Console, event: &Event) -> Row {
+    let is_now = event.revision.is_some()
+        && console.store.records.get(&event.address).map(|it| it.revision) == event.revision;
+    let revision = event.revision.map_or("-".to_owned(), |revision| format!("rev {revision}"));
+    let mut row = row.cell(Ink::Strong(Tone::Plain), revision, 11).cell(
+        Ink::Strong(Tone::Plain),
+        event.author.verb.name(),
+        10,
+    );
+    if console.past.subject() == Some(&Subject::All) {
+        row = row.text(Tone::Plain, event.address.as_str()).gap(2);
+    }
+    let (tone, outcome) = event.outcome.look();
+    let row = row.text(if tone == Tone::Plain { Tone::Good } else { tone }, outcome);
+    let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
+    let (age, actor) = (text::age(console.now.since(event.author.at)), &event.author.actor);
+    row.aside([
+        format!("{actor} · {age} ago · {} UTC", event.author.at),
+        format!("{actor} · {age} ago"),
+        format!("{age} ago"),
+    ])
+}
+
+fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
+    let focused = console.focus == Pane::Detail;
+    page.line(|row| {
+        heading(row.pointer(is_chosen).gap(1), console, event).select(is_chosen, focused)
+    });
+    let most = if is_chosen { event.edits.len() } else { EDITS_SHOWN };
+    for edit in event.edits.iter().take(most) {
+        let [from, to] = [&edit.from, &edit.to].map(|value| shown(value.as_ref()));
+        for (tone, sign, own, other) in
+            [(Tone::Bad, '-', &from, &to), (Tone::Good, '+', &to, &from)]
+        {
+            let Some(own) = own else { continue };
+            page.line(|row| {
+                compared::value(
+                    row.gap(4).text(tone, format!("{sign} {} = ", edit.field)),
+                    tone,
+                    own,
+                    other.as_deref(),
+                )
+            });
+        }
+    }
+    let more = event.edits.len().checked_sub(most).filter(|&more| more > 0);
+    for remark in more.map(|more| format!("and {more} more")).into_iter().chain(event.remarks()) {
+        page.line(|row| row.gap(4).text(Tone::Faint, remark));
+    }
+    match (&event.message, event.outcome.look().0.max(Tone::Faint)) {
+        (Some(message), tone) if is_chosen => page.paragraph(tone, &format!("    {message}")),
+        (Some(message), tone) => page.line(|row| row.gap(4).text(tone, message)),
+        (None, _) => {}
+    }
+}

@@ -1,0 +1,86 @@
+//! Where everything goes, at any size.
+
+use ratatui::layout::{
+    Constraint::{Fill, Length},
+    Layout, Margin, Position, Rect,
+};
+
+use super::{canvas::cells, reconcile};
+use crate::console::{
+    Opening,
+    state::{Console, Pane},
+};
+
+/// The least columns and lines for four panes in boxes, and for four under rules.
+const ROOM_FOR_BOXES: (u16, u16) = (116, 24);
+const ROOM_FOR_FOUR: (u16, u16) = (64, 18);
+/// Beyond this, the list has nothing to fill its columns with.
+const WIDEST_LIST: u16 = 108;
+
+pub struct Areas {
+    pub screen: Rect,
+    pub header: Rect,
+    /// Empty for a pane that is hidden.
+    pub panes: [Rect; 4],
+    /// Else each pane has only a rule above it, which leaves more room.
+    pub boxed: bool,
+    pub footer: Rect,
+}
+
+impl Areas {
+    pub fn of(console: &Console) -> Self {
+        let screen = Rect::from((Position::ORIGIN, console.size));
+        let fits =
+            |(width, height)| screen.width >= width && screen.height >= height && !console.zoomed;
+        let (boxed, four) = (fits(ROOM_FOR_BOXES), fits(ROOM_FOR_FOUR));
+        // Where lines are dearest, a notice lies over the last one.
+        let notice = u16::from(boxed || !four);
+        let header = 1 + u16::from(console.opening == Opening::Demo);
+        let [header, body, _, footer] =
+            Layout::vertical([Length(header), Fill(1), Length(notice), Length(1)]).areas(screen);
+        let panes = match (boxed, four) {
+            (true, _) => side_by_side(console, body),
+            (_, true) => stacked(console.focus, body),
+            _ => Pane::ALL.map(|pane| if pane == console.focus { body } else { Rect::default() }),
+        };
+        Self { screen, header, panes, boxed, footer }
+    }
+
+    /// What is inside a pane's frame.
+    pub fn inner(&self, pane: Pane) -> Rect {
+        let area = self.panes[pane as usize];
+        if self.boxed {
+            return area.inner(Margin::new(2, 1));
+        }
+        Rect {
+            y: area.y + 1,
+            height: area.height.saturating_sub(1),
+            ..area.inner(Margin::new(1, 0))
+        }
+    }
+}
+
+/// A long list takes the lines that the matrix does not need.
+fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
+    let list = Length((body.width / 2 + 1).min(WIDEST_LIST));
+    let [left, right] = Layout::horizontal([list, Fill(1)]).areas(body);
+    let [steps, detail] = Layout::vertical([Fill(9), Fill(11)]).areas(right);
+    let listed = cells(console.listing.total().max(console.listing.rows().len()) + 3);
+    let matrix = cells(reconcile::length(console) + 2).max(body.height.saturating_sub(listed));
+    let matrix = matrix.max(5).min(detail.height);
+    let [desired, reconcile] = Layout::vertical([Fill(1), Length(matrix)]).areas(left);
+    [desired, steps, reconcile, detail]
+}
+
+/// The pane with the focus grows.
+fn stacked(focus: Pane, body: Rect) -> [Rect; 4] {
+    let (rows, columns) = match focus {
+        Pane::Desired => ([9, 7, 6], [5, 3]),
+        Pane::Steps => ([5, 14, 3], [3, 1]),
+        Pane::Reconcile => ([5, 14, 3], [1, 3]),
+        Pane::Detail => ([4, 3, 15], [5, 3]),
+    };
+    let [desired, middle, detail] = Layout::vertical(rows.map(Fill)).areas(body);
+    let [steps, reconcile] = Layout::horizontal(columns.map(Fill)).areas(middle);
+    [desired, steps, reconcile, detail]
+}

@@ -1,0 +1,109 @@
+//! Pane 4's logs.
+
+use std::ops::Range;
+
+use super::{
+    page::{Page, Scroll},
+    row::Row,
+    size_of,
+};
+use crate::{
+    console::{
+        settings::Ink,
+        state::{Console, LogEntry, LogWindow, Logs, Pane},
+    },
+    ops::Tone,
+};
+
+/// `12:34:56.789 `.
+const TIME: usize = 13;
+
+/// The columns for an instance's index, as `[3] `, in a log that has several.
+fn index_width(logs: &Logs) -> usize {
+    let is_merged = logs.name.as_ref().is_some_and(|name| !name.ends_with(']'));
+    logs.highest_index.filter(|_| is_merged).map_or(0, |index| index.to_string().len() + 3)
+}
+
+pub fn window(console: &Console) -> LogWindow {
+    let ((width, height), logs) = (size_of(console, Pane::Detail), &console.logs);
+    let margin = 1 + index_width(logs) + if logs.times { TIME } else { 0 };
+    LogWindow { width: width.saturating_sub(margin).max(1), height }
+}
+
+pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+    let logs = &console.logs;
+    let below = logs
+        .in_view(window(console))
+        .last()
+        .map_or(0, |((number, _), _)| logs.numbers().end - number - 1);
+    let place = if logs.is_following() {
+        (Tone::Good.into(), "following".to_owned())
+    } else {
+        (Ink::Strong(Tone::Warning), format!("paused, {below} below"))
+    };
+    let name = logs.name.clone().map(|name| (Ink::Strong(Tone::Plain), name));
+    let sought = (!logs.sought.is_empty()).then(|| {
+        (
+            Tone::Warning.into(),
+            format!("/{}{}", logs.sought, if logs.found.is_none() { ": no match" } else { "" }),
+        )
+    });
+    let shape = [(logs.wrap, "wrap"), (logs.times, "UTC")].into_iter().filter(|(on, _)| *on);
+    let shape = shape.map(|(_, word)| (Tone::Faint.into(), word.to_owned()));
+    name.into_iter().chain([place]).chain(sought).chain(shape).collect()
+}
+
+pub fn page(console: &Console, size: (usize, usize)) -> Page {
+    let logs = &console.logs;
+    Page::of(size, Scroll::Line(0), |page| match &logs.outcome {
+        _ if logs.name.is_none() => page.paragraph(Tone::Faint, "Nothing is selected."),
+        None => page.paragraph(Tone::Faint, "Reading the logs."),
+        Some(Err(cause)) => {
+            page.paragraph(Tone::Plain, cause);
+            page.paragraph(Tone::Faint, "Services, built-in balancers and scripts have logs, and :logs agent shows the agent's.");
+        }
+        Some(Ok(())) if logs.numbers().is_empty() => {
+            page.paragraph(
+                Tone::Faint,
+                "Nothing has been written yet. New lines appear here as they come.",
+            );
+        }
+        Some(Ok(())) => {
+            for ((number, row), part) in logs.in_view(window(console)) {
+                let Some(entry) = logs.line(number) else { continue };
+                page.line(|line| {
+                    let line = line.pointer(logs.found == Some(number) && row == 0);
+                    text(margin(line, logs, entry, row == 0), logs, entry, part)
+                });
+            }
+        }
+    })
+}
+
+/// It is blank beside the rest of a wrapped line.
+fn margin(mut row: Row, logs: &Logs, entry: &LogEntry, is_first: bool) -> Row {
+    if logs.times {
+        let moment = format!("{}.{:03}", entry.at, entry.at.0 % 1000);
+        let time = moment.split_once(' ').filter(|_| is_first).map_or("", |(_, time)| time);
+        row = row.cell(Tone::Faint, time, TIME);
+    }
+    match entry.index.filter(|_| is_first) {
+        Some(index) => row.cell(Ink::Series(index), format!("[{index}]"), index_width(logs)),
+        None => row.gap(index_width(logs)),
+    }
+}
+
+fn text(mut row: Row, logs: &Logs, entry: &LogEntry, part: Range<usize>) -> Row {
+    let hits = logs.matches(&entry.text);
+    let ends = entry.styles.iter().skip(1).map(|(start, _)| *start).chain([entry.text.len()]);
+    for (&(start, style), end) in entry.styles.iter().zip(ends) {
+        let (start, end) = (start.max(part.start), end.min(part.end));
+        if start < end && row.left() > 0 {
+            let inside = hits.iter().filter(|hit| hit.start < end && hit.end > start);
+            let inside: Vec<_> =
+                inside.map(|hit| hit.start.saturating_sub(start)..hit.end - start).collect();
+            row = row.marked(Ink::Own(style), &entry.text[start..end], &inside);
+        }
+    }
+    row
+}

@@ -1,0 +1,101 @@
+//! The part of a pane's lines that is in view. The others are counted, and never built.
+
+use std::ops::Range;
+
+use super::row::{Row, wrap};
+use crate::console::{actions::Move, settings::Ink};
+
+/// Where a page is scrolled to.
+#[derive(Clone, Copy)]
+pub enum Scroll {
+    Line(usize),
+    /// As little as brings this item into view.
+    Item(usize),
+}
+
+pub struct Page {
+    pub width: usize,
+    pub height: usize,
+    pub first: usize,
+    /// Of all its lines.
+    pub length: usize,
+    pub rows: Vec<Row>,
+    /// The line at which each item that can be chosen begins.
+    items: Vec<usize>,
+    shown: Range<usize>,
+}
+
+impl Page {
+    pub fn of((width, height): (usize, usize), scroll: Scroll, fill: impl Fn(&mut Self)) -> Self {
+        let filled = |first: usize, count| {
+            let (rows, items, shown) = (Vec::new(), Vec::new(), first..first.saturating_add(count));
+            let mut page = Self { width, height, first, length: 0, rows, items, shown };
+            fill(&mut page);
+            page
+        };
+        let top = filled(0, height);
+        let wanted = match scroll {
+            Scroll::Line(line) => line,
+            Scroll::Item(at) => {
+                let end = top.items.get(at + 1).copied().unwrap_or(top.length);
+                top.items.get(at).map_or(0, |&start| start.min(end.saturating_sub(height)))
+            }
+        };
+        match wanted.min(top.length.saturating_sub(height)) {
+            0 => top,
+            first => filled(first, height),
+        }
+    }
+
+    pub fn line(&mut self, build: impl FnOnce(Row) -> Row) {
+        if self.shown.contains(&self.length) {
+            self.rows.push(build(Row::new(self.width)));
+        }
+        self.length += 1;
+    }
+
+    /// Passes over so many lines where none is in view, and tells whether it has.
+    pub fn skips(&mut self, lines: usize) -> bool {
+        let unseen = self.length + lines <= self.shown.start || self.length >= self.shown.end;
+        self.length += if unseen { lines } else { 0 };
+        unseen
+    }
+
+    pub fn blank(&mut self) {
+        self.line(|row| row);
+    }
+
+    pub fn paragraph(&mut self, ink: impl Into<Ink>, text: &str) {
+        let ink = ink.into();
+        for line in wrap(text, self.width) {
+            self.line(|row| row.text(ink, line));
+        }
+    }
+
+    pub fn begin_item(&mut self) {
+        self.items.push(self.length);
+    }
+
+    /// The item on this row of the view.
+    pub fn item_at(&self, row: usize) -> Option<usize> {
+        let line = Some(self.first + row).filter(|&line| line < self.length)?;
+        self.items.partition_point(|&start| start <= line).checked_sub(1)
+    }
+
+    /// The first line after a move.
+    pub fn scrolled(&self, step: Move) -> usize {
+        step.from(self.first, self.height, self.length.saturating_sub(self.height))
+    }
+
+    /// Which lines are in view, where not all are.
+    pub fn place(&self) -> Option<String> {
+        let last = self.first + self.height;
+        (self.length > self.height).then(|| format!("{}-{last} of {}", self.first + 1, self.length))
+    }
+
+    pub fn text(&self) -> Vec<String> {
+        let whole =
+            |row: &Row| row.pieces.iter().map(|(_, text)| text.as_str()).collect::<String>();
+        self.rows.iter().map(|row| whole(row).trim_end().to_owned()).collect()
+    }
+}

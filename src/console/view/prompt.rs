@@ -1,0 +1,113 @@
+//! The line that is being typed, and the palette's offers above it.
+
+use ratatui::{
+    layout::{Margin, Rect},
+    widgets::Borders,
+};
+use tui_input::Input;
+
+use super::{
+    canvas::{Canvas, cells},
+    chrome::hint_row,
+    page::{Page, Scroll},
+    row::Row,
+};
+use crate::{
+    console::{
+        commands::palette::{self, Offer},
+        settings::Ink,
+        state::{Console, Prompt, Purpose},
+    },
+    ops::Tone,
+};
+
+const OFFERS_SHOWN: usize = 10;
+const WIDEST: u16 = 84;
+
+/// The part of the text around the cursor, and the column of that.
+pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
+    let passed = input.visual_scroll(row.left().saturating_sub(2));
+    let mut column = 0;
+    let is_passed = |c: &char| {
+        column += unicode_width::UnicodeWidthChar::width(*c).unwrap_or(0);
+        column <= passed && passed > 0
+    };
+    let rest: String = input.value().chars().skip_while(is_passed).collect();
+    let cursor = row.used() + input.visual_cursor().saturating_sub(passed);
+    (row.text(ink, rest), cursor)
+}
+
+pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rect) {
+    let width = usize::from(footer.width);
+    let (lead, hints): (_, &[_]) = match prompt.purpose {
+        Purpose::Filter if prompt.input.value().is_empty() => {
+            (" /", &[("web", "fuzzy"), ("kind:file", ""), ("state:drifted", ""), ("!word", "not")])
+        }
+        Purpose::Filter => (" /", &[("Enter", "keep"), ("↑/↓", "select"), ("Esc", "clear")]),
+        Purpose::Search => (" /", &[("Enter", "keep"), ("Esc", "clear")]),
+        Purpose::Palette { .. } => {
+            (" :", &[("Tab", "complete"), ("Enter", "run"), ("Esc", "close")])
+        }
+    };
+    let (row, cursor) =
+        typed(Row::new(width).text(Ink::Key, lead), Ink::Strong(Tone::Plain), &prompt.input);
+    canvas.put(footer, [row.flush_right(hint_row(Row::new(width), hints.iter().copied()))]);
+    canvas.place_cursor(footer, cursor);
+    if let Purpose::Palette { offers, pointed } = &prompt.purpose {
+        draw_offers(canvas, console, prompt.input.value(), (offers, *pointed), footer);
+    }
+}
+
+fn draw_offers(
+    canvas: &mut Canvas,
+    console: &Console,
+    line: &str,
+    (offers, pointed): (&[Offer], Option<usize>),
+    footer: Rect,
+) {
+    let command = palette::command_of(console, line);
+    let height = cells(offers.len().clamp(1, OFFERS_SHOWN) + 2).min(footer.y);
+    let area = Rect { y: footer.y - height, height, width: footer.width.min(WIDEST), ..footer };
+    let inner = area.inner(Margin::new(1, 1));
+    let longest = offers.iter().map(|offer| offer.word.len() + 2).max().unwrap_or(0);
+    let word = longest.max(16).min(usize::from(inner.width) * 3 / 5);
+    let page = Page::of(
+        (inner.width.into(), inner.height.into()),
+        Scroll::Item(pointed.unwrap_or(0)),
+        |page| {
+            for (at, offer) in offers.iter().enumerate() {
+                page.begin_item();
+                page.line(|row| {
+                    let row = row.pointer(pointed == Some(at)).gap(1).cell(
+                        Tone::Plain,
+                        &offer.word,
+                        word,
+                    );
+                    let key = Row::new(row.left()).text(Ink::Key, &offer.key).gap(1);
+                    row.text(Tone::Faint, &offer.help)
+                        .flush_right(key)
+                        .select(pointed == Some(at), true)
+                });
+            }
+            if offers.is_empty() {
+                page.line(|row| {
+                    row.gap(2).text(
+                        Tone::Faint,
+                        command.map_or("No command or record matches.", |it| &it.help),
+                    )
+                });
+            }
+        },
+    );
+    canvas.clear(area);
+    canvas.border(area, Borders::ALL, true);
+    let title = command.map_or("Commands".to_owned(), |it| format!("{} {}", it.name, it.usage));
+    let place = page.place().map(|place| format!(" {place} ")).unwrap_or_default();
+    let row = || Row::new(inner.width.into());
+    canvas.label(
+        area,
+        row().text(Ink::Key, format!(" {} ", title.trim_end())),
+        row().text(Tone::Faint, place),
+    );
+    canvas.put(inner, page.rows);
+}

@@ -1,0 +1,75 @@
+//! The steps that committing a count would take.
+
+use super::page::Page;
+use crate::{
+    console::{
+        settings::Ink,
+        state::{Console, Staged},
+    },
+    model::Address,
+    ops::{self, Tone},
+    providers::service,
+};
+
+/// More steps of one kind than this share a line.
+const ONE_BY_ONE: usize = 3;
+
+pub fn preview(
+    page: &mut Page,
+    console: &Console,
+    address: &Address,
+    Staged { seen, count }: Staged,
+) {
+    let Some(record) = console.store.records.get(address) else { return };
+    page.line(|row| {
+        row.text(Ink::Staged, format!("→ scale {address} {seen} → {count}"))
+            .aside(["not committed".to_owned()])
+    });
+    let now = console.expected_count(record);
+    if now != seen {
+        page.paragraph(
+            Tone::Warning,
+            &format!("  ! {} has made it {now} meanwhile", record.changed_by),
+        );
+    }
+    let steps = ops::scaling(&console.store, record, count);
+    let kinds = [(&steps.created, Tone::Good, "+ create"), (&steps.deleted, Tone::Bad, "- delete")];
+    for (indices, tone, action) in kinds {
+        let parts: Vec<_> = match (indices.first(), indices.last()) {
+            (Some(first), Some(last)) if indices.len() > ONE_BY_ONE => {
+                vec![format!("{}..{}", first.min(last), first.max(last))]
+            }
+            _ => indices.iter().map(u32::to_string).collect(),
+        };
+        let note = match (tone, steps.links.is_empty()) {
+            (Tone::Good, _) => "  start, wait until healthy",
+            (_, true) => "  stop",
+            (_, false) => "  drain, then stop",
+        };
+        for part in parts {
+            page.line(|row| {
+                row.gap(2)
+                    .cell(tone, action, 11)
+                    .text(Tone::Plain, format!("{address}[{part}]"))
+                    .fitting(Tone::Faint, note)
+            });
+        }
+    }
+    if steps.created.is_empty() && steps.deleted.is_empty() {
+        let why = if service::is_stopped(&record.spec) {
+            "it is stopped; the count holds once it starts"
+        } else {
+            "no instance changes"
+        };
+        return page.line(|row| row.gap(2).text(Tone::Faint, why));
+    }
+    for link in &steps.links {
+        let members = format!("  +{} −{}", steps.created.len(), steps.deleted.len());
+        page.line(|row| {
+            row.gap(2)
+                .cell(Tone::Warning, "~ update", 11)
+                .text(Tone::Plain, link.as_str())
+                .fitting(Tone::Faint, members)
+        });
+    }
+}

@@ -1,0 +1,117 @@
+//! A record's fields as desired, applied and observed, side by side.
+
+use std::collections::BTreeSet;
+
+use super::{
+    compared::{self, shown},
+    page::Page,
+};
+use crate::{
+    console::state::Console,
+    engine::{Providers, resolve},
+    model::{Fields, Observation, Record, fields, text},
+    ops::{self, Tone},
+    providers::service,
+};
+
+/// Values under their dotted names.
+pub struct Table {
+    desired: Fields,
+    applied: Fields,
+    observed: Fields,
+    /// When it was observed, as its column's heading has it.
+    when: String,
+}
+
+impl Table {
+    pub fn of(console: &Console, record: &Record) -> Self {
+        let (store, provider) = (&console.store, console.kinds.provider(record.address.kind()));
+        // What is in no spec, as the count of restarts, is trueup's own book-keeping.
+        let own = |mut inputs: Fields| {
+            inputs.retain(|name, _| !record.extra.contains_key(name));
+            fields::flatten(&inputs)
+        };
+        let desired = own(resolve::inputs(provider, record, store)
+            .unwrap_or_else(|_| provider.inputs(&record.spec)));
+        let entry = resolve::settled(store, &record.address);
+        let applied = entry.map(|entry| own(entry.inputs.clone())).unwrap_or_default();
+        let sighting = store
+            .sightings
+            .get(&record.address)
+            .filter(|seen| entry.is_none_or(|it| it.generation == seen.generation));
+        let mut observed = Fields::new();
+        let mut when = sighting.map_or("never".to_owned(), |seen| {
+            format!("{} ago", text::age(console.now.since(seen.at)))
+        });
+        match sighting.map(|seen| &seen.observation) {
+            _ if record.address.kind() == service::KIND => {
+                when = String::from(if store.agent.is_some() { "now" } else { "earlier" });
+                let ready = ops::ready(&ops::instances(store, &record.address));
+                observed.insert("instances".to_owned(), ready.into());
+            }
+            Some(Observation::Present { drift, .. }) => {
+                observed.clone_from(&applied);
+                observed.extend(
+                    drift
+                        .iter()
+                        .map(|it| (it.field.clone(), it.to.clone().unwrap_or("(missing)".into()))),
+                );
+            }
+            Some(Observation::Absent) => {
+                observed.extend(desired.keys().map(|name| (name.clone(), "(gone)".into())));
+            }
+            Some(Observation::Unknown { .. }) | None => {}
+        }
+        Self { desired, applied, observed, when }
+    }
+
+    /// The fields that differ come first.
+    pub fn fill(&self, page: &mut Page) {
+        let sides = [&self.desired, &self.applied, &self.observed];
+        let names: BTreeSet<_> = sides.iter().flat_map(|side| side.keys()).collect();
+        let name =
+            (names.iter().map(|name| name.len()).max().unwrap_or(0).max(5) + 3).min(page.width / 3);
+        // Where little was observed, the other two get its room.
+        let third = (page.width - name) / 3;
+        let last = if self.observed.len() > 1 { third } else { third.min(14) };
+        let column = ((page.width - name - last) / 2).min(60);
+        page.line(|row| {
+            let row = row
+                .cell(Tone::Faint, "FIELD", name)
+                .cell(Tone::Faint, "DESIRED", column)
+                .cell(Tone::Faint, "APPLIED", column);
+            let word = if row.left() >= 9 + self.when.len() { "OBSERVED" } else { "SEEN" };
+            row.text(Tone::Faint, format!("{word} {}", self.when))
+        });
+        let differs = |field: &str| {
+            let [wanted, has, found] = sides.map(|side| side.get(field));
+            wanted != has || (found.is_some() && found != has)
+        };
+        let (odd, same): (Vec<_>, Vec<_>) = names.into_iter().partition(|field| differs(field));
+        for field in odd.into_iter().chain(same) {
+            page.line(|row| {
+                let [wanted, has, found] = sides.map(|side| shown(side.get(field)));
+                let [wanted, has, found] = [wanted.as_deref(), has.as_deref(), found.as_deref()];
+                let row = if differs(field) {
+                    row.cell(Tone::Warning, format!("≠ {field}"), name)
+                } else {
+                    row.cell(Tone::Faint, field, name)
+                };
+                let beside = if wanted == has { found } else { has.or(Some("")) };
+                let row = row.column(column, |cell| {
+                    compared::value(cell, Tone::Plain, wanted.unwrap_or("-"), beside)
+                });
+                let beside = if wanted == has { found } else { wanted.or(Some("")) };
+                let row = row.column(column, |cell| {
+                    compared::value(cell, Tone::Faint, has.unwrap_or("-"), beside)
+                });
+                compared::value(
+                    row,
+                    Tone::Faint,
+                    found.unwrap_or_default(),
+                    found.and(has.or(wanted)),
+                )
+            });
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! In place of the panes, while there is nothing for them: what is the matter, and what to do next.
+
+use ratatui::layout::{Constraint, Rect};
+
+use super::{
+    canvas::{Canvas, cells},
+    page::{Page, Scroll},
+    signs,
+};
+use crate::{
+    console::{
+        Opening,
+        settings::Ink,
+        state::{Console, Link},
+    },
+    ops::Tone,
+    os::MANIFEST,
+};
+
+const WIDEST: u16 = 72;
+const SAMPLE: [&str; 4] = [
+    "[service.web]",
+    "command = \"python3 -m http.server $PORT --bind 127.0.0.1\"",
+    "instances = 2",
+    "port = \"auto\"",
+];
+
+pub fn is_shown(console: &Console) -> bool {
+    console.listing.total() == 0
+        && (console.link != Link::Live || console.store.operations.is_empty())
+}
+
+/// For a stack with no records.
+pub fn advise(page: &mut Page, console: &Console) {
+    let (title, apply, plan) =
+        (Ink::Strong(Tone::Plain), console.key_for("apply"), console.key_for("plan"));
+    if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
+        return page.paragraph(title, "Applying the demo's manifest.");
+    }
+    page.paragraph(title, "Nothing is applied yet.");
+    page.blank();
+    if console.settings.read_only {
+        page.paragraph(Tone::Plain, &format!("Press {plan} to see what {MANIFEST} would make. Records appear here once someone applies it."));
+    } else {
+        page.paragraph(
+            Tone::Plain,
+            &format!("Press {apply} to see what {MANIFEST} would make, and to apply it."),
+        );
+    }
+}
+
+fn fill(page: &mut Page, console: &Console) {
+    let folder = console.folder.root().display();
+    match &console.link {
+        Link::Opening => {
+            page.paragraph(
+                Ink::Key,
+                &format!("{} Reading the state of {folder}", signs::spinner(console.now)),
+            );
+            page.blank();
+            page.paragraph(
+                Tone::Faint,
+                &format!("A large stack takes a moment. {} quits.", console.key_for("quit")),
+            );
+        }
+        Link::NoManifest => {
+            page.paragraph(
+                Ink::Strong(Tone::Warning),
+                &format!("There is no {MANIFEST} in {folder}."),
+            );
+            page.blank();
+            let how = if console.settings.read_only {
+                "Write one".to_owned()
+            } else {
+                format!("Press {} to write one", console.key_for("manifest"))
+            };
+            page.paragraph(
+                Tone::Plain,
+                &format!("{how}. It says what should run, and can be as short as this:"),
+            );
+            page.blank();
+            for line in SAMPLE {
+                page.line(|row| row.gap(4).text(Tone::Busy, line));
+            }
+            page.blank();
+            page.paragraph(Tone::Plain, "Or quit, and open another folder with `trueup -C DIR`, or a sample stack with `trueup demo`.");
+        }
+        Link::Broken { cause, .. } => {
+            page.paragraph(Ink::Strong(Tone::Bad), "✗ The state cannot be read.");
+            page.blank();
+            page.paragraph(Tone::Plain, cause);
+            page.blank();
+            page.paragraph(Tone::Faint, "Services keep running. Mend the cause from another terminal; the console tries again every second.");
+        }
+        Link::NoStore | Link::Live => advise(page, console),
+    }
+}
+
+/// Tells whether it has taken the panes' place.
+pub fn draw(canvas: &mut Canvas, console: &Console, body: Rect) -> bool {
+    if is_shown(console) {
+        let width = body.width.saturating_sub(2).min(WIDEST);
+        let page = Page::of((width.into(), body.height.into()), Scroll::Line(0), |page| {
+            fill(page, console);
+        });
+        let height = Constraint::Length(cells(page.rows.len()));
+        canvas.put(body.centered(Constraint::Length(width), height), page.rows);
+    }
+    is_shown(console)
+}

@@ -1,0 +1,65 @@
+//! The steps that a change of one service leads to, told beforehand.
+
+use std::collections::BTreeSet;
+
+use super::{Result, Stack};
+use crate::{
+    engine::{Providers, resolve},
+    model::{Action, Address, Record, fields},
+    providers::{route, service},
+    store::{Range, State, keys},
+};
+
+/// What taking a service to a count does.
+#[derive(Debug, PartialEq)]
+pub struct Scaling {
+    /// The indices that get an instance, and those that lose theirs.
+    pub created: Vec<u32>,
+    pub deleted: Vec<u32>,
+    /// Each route on each of its balancers, whose members follow.
+    pub links: Vec<Address>,
+}
+
+pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
+    let wanted = 0..if service::is_stopped(&record.spec) { 0 } else { count };
+    let present: BTreeSet<_> =
+        state.parts(&record.address).filter_map(|entry| entry.address.index()).collect();
+    let serves = |route: &&Record| {
+        route.spec.get("service").is_some_and(|name| name == record.address.name())
+    };
+    let routes = state.records_of(route::KIND).map(|route| &route.value).filter(serves);
+    Scaling {
+        created: wanted.clone().filter(|index| !present.contains(index)).collect(),
+        deleted: present.iter().rev().copied().filter(|index| !wanted.contains(index)).collect(),
+        links: routes.flat_map(route::links).collect(),
+    }
+}
+
+/// How many of a service's instances are not as `record` wants them, and would be made anew.
+pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
+    if record.address.kind() != service::KIND {
+        return Ok(0);
+    }
+    let mut ranges = vec![Range::Prefix(keys::parts(&record.address))];
+    ranges.extend(record.dependencies.iter().flat_map(keys::about));
+    let state = State::load(&*stack.store, &ranges).await?;
+    let inputs = resolve::inputs(stack.kinds.provider(service::KIND), record, &state);
+    let Ok(version) = inputs.and_then(|it| fields::parse::<service::Version>(&it)) else {
+        return Ok(0);
+    };
+    let is_outdated = |&index: &u32| {
+        let running = resolve::settled(&state, &record.address.with_part(index));
+        let running = running.and_then(|entry| fields::parse(&entry.inputs).ok());
+        running.is_some_and(|instance| !version.is_run_by(&instance, index))
+    };
+    Ok((0..service::desired(&record.spec)).filter(is_outdated).map(|_| 1).sum())
+}
+
+/// The steps on instances by which a change's progress is told, and how many there will be.
+pub(super) fn measure(before: &Record, after: &Record, outdated: u32) -> Option<(Action, u32)> {
+    let [had, has] = [before, after].map(|record| service::desired(&record.spec));
+    (after.address.kind() == service::KIND).then(|| match outdated + has.saturating_sub(had) {
+        0 => (Action::Delete, had - has),
+        made => (Action::Create, made),
+    })
+}

@@ -1,0 +1,82 @@
+//! Waiting on the terminal, and lending it to another program.
+
+use std::{
+    io::{self, stdin},
+    os::{
+        fd::AsFd,
+        unix::process::{CommandExt, ExitStatusExt},
+    },
+    process::{Command, ExitStatus},
+};
+
+use nix::sys::signal::SigSet;
+use parking_lot::Mutex;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::{Errno, retry_on_intr},
+    process::{Pid, Signal, WaitOptions, getpgrp, kill_process_group, waitpid},
+    termios::tcsetpgrp,
+};
+
+use super::suspend::suspend;
+
+/// The program that has the terminal, until it is reaped.
+static GUEST: Mutex<Option<Pid>> = Mutex::new(None);
+
+/// False once the terminal has gone, or the other end of `until` is closed.
+pub fn await_input(until: &impl AsFd) -> bool {
+    let input = stdin();
+    let mut fds = [PollFd::new(&input, PollFlags::IN), PollFd::new(until, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut fds, None)).is_ok()
+        && fds[0].revents() == PollFlags::IN
+        && fds[1].revents().is_empty()
+}
+
+/// Not every terminal that goes away sends a SIGHUP.
+pub fn await_hang_up() {
+    let input = stdin();
+    let _ = retry_on_intr(|| poll(&mut [PollFd::new(&input, PollFlags::empty())], None));
+}
+
+fn put_in_front(group: Pid) {
+    // From the background, the call would stop this process.
+    let stop = SigSet::from(nix::sys::signal::Signal::SIGTTOU);
+    let _ = stop.thread_block();
+    let _ = tcsetpgrp(stdin(), group);
+    let _ = stop.thread_unblock();
+}
+
+/// Runs a program as a shell runs a job: Ctrl-C reaches it alone, and Ctrl-Z in it suspends both.
+pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
+    let guest = Pid::from_child(&command.process_group(0).spawn()?);
+    *GUEST.lock() = Some(guest);
+    let ended = loop {
+        put_in_front(guest);
+        let _ = kill_process_group(guest, Signal::CONT);
+        let status = match retry_on_intr(|| waitpid(Some(guest), WaitOptions::UNTRACED)) {
+            Ok(Some((_, status))) => status,
+            other => break Err(other.err().unwrap_or(Errno::CHILD).into()),
+        };
+        match status.stopping_signal().and_then(Signal::from_named_raw) {
+            None => break Ok(ExitStatus::from_raw(status.as_raw())),
+            // It reached for the terminal before it had it.
+            Some(Signal::TTIN | Signal::TTOU) => {}
+            Some(_) => {
+                put_in_front(getpgrp());
+                // Without the mask, this waits until the job is in the foreground again.
+                let _ = suspend(|| tcsetpgrp(stdin(), getpgrp()));
+            }
+        }
+    };
+    *GUEST.lock() = None;
+    put_in_front(getpgrp());
+    ended
+}
+
+/// Hangs up on the program that has the terminal, if one does.
+pub fn dismiss_guest() {
+    if let Some(guest) = GUEST.lock().take() {
+        let _ = kill_process_group(guest, Signal::HUP);
+        put_in_front(getpgrp());
+    }
+}
