@@ -90,7 +90,9 @@ pub async fn run(
             break Ok(());
         }
         let mut next = drawn.map_or_else(Instant::now, |drawn| drawn + FRAME);
-        if is_urgent || next <= Instant::now() {
+        if console.away {
+            next = Instant::now() + STILL;
+        } else if is_urgent || next <= Instant::now() {
             if let Err(error) = screen.show(|| view::draw(&console)) {
                 break Err(error);
             }

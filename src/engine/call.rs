@@ -20,7 +20,7 @@ use crate::{
 
 /// In characters. Text is cut only once it is masked, since half a secret would not be recognised.
 const LONGEST_MESSAGE: usize = 600;
-const LONGEST_VALUE: usize = 1000;
+const LONGEST_VALUE: usize = 8000;
 
 const HIDDEN: &str = "(not shown, since the field holds a secret)";
 

@@ -1,12 +1,20 @@
 //! Where a record stands, in a word, from all that the store knows of it.
 
-use super::{Tone, instances};
+use std::time::Duration;
+
+use super::Tone;
 use crate::{
     engine::{self, Editor, Insight, Providers, identity, resolve},
-    model::{Action, Address, Entry, InFlight, Observation, Phase, ProcessState, text::listed},
+    model::{
+        Action, Address, Entry, InFlight, Observation, Phase, ProcessReport, ProcessState,
+        Timestamp, text::listed,
+    },
     providers::{Kinds, balancer, route, service},
-    store::State,
+    store::{State, Stored},
 };
+
+/// For which a process that has crashed several times in a row has to stay up, to count as healthy.
+const SHAKY_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -77,16 +85,30 @@ impl Condition {
     }
 
     /// The same, with the health of its processes as the agent last reported it.
-    pub fn with_health(kinds: &Kinds, state: &State, address: &Address) -> Self {
+    pub fn with_health(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
         let condition = Self::of(kinds, state, address);
-        if condition != Self::InSync || ![service::KIND, balancer::KIND].contains(&address.kind()) {
+        // The agent also counts itself at work while it only waits for an instance to recover.
+        let is_at_rest = || {
+            resolve::is_ready(state, address) && state.family(address).all(|it| it.step.is_none())
+        };
+        let is_applied = condition == Self::InSync || condition == Self::Changing(Action::Update);
+        if !(is_applied
+            && [service::KIND, balancer::KIND].contains(&address.kind())
+            && is_at_rest())
+        {
             return condition;
         }
-        let mut all = instances(state, address);
-        all.retain(|instance| instance.process.is_some() || instance.reason.is_some());
-        match all.iter().filter(|instance| instance.state != ProcessState::Healthy).count() {
-            0 => condition,
-            down => Self::Degraded(format!("{down} of {} not healthy", all.len())),
+        let reports = state.family(address).filter_map(|entry| state.processes.get(&entry.id()));
+        let is_down = |report: &Stored<ProcessReport>| {
+            report.state != ProcessState::Healthy
+                || (report.crashes > 1 && now.since(report.since) < SHAKY_FOR)
+        };
+        match reports.map(is_down).fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))
+        {
+            (0, _) => condition,
+            (down, all) => {
+                Self::Degraded(format!("{down} of {all} not healthy, or only just restarted"))
+            }
         }
     }
 

@@ -44,7 +44,14 @@ impl Draft {
     }
 
     pub(super) fn onto(&self, theirs: &Record) -> Result<Fields, Box<Collision>> {
-        match fields::clashes(&self.base, &self.mine, &theirs.spec) {
+        let mut clashes = fields::clashes(&self.base, &self.mine, &theirs.spec);
+        // Two who each add one arrive at the same count, and may well want two more.
+        let [base, mine, live] =
+            [&self.base, &self.mine, &theirs.spec].map(|it| it.get(COUNT).cloned());
+        if self.as_count().is_some() && mine == live {
+            clashes.push(Clash { path: vec![COUNT.to_owned()], base, mine, theirs: live });
+        }
+        match clashes {
             none if none.is_empty() => Ok(fields::merge(&self.base, &self.mine, &theirs.spec)),
             clashes => {
                 Err(Box::new(Collision { draft: self.clone(), theirs: theirs.clone(), clashes }))

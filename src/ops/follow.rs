@@ -13,7 +13,8 @@ use super::{Result, Summary, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
     model::{
-        Action, Address, Ask, Id, Phase, Record, Revision, Span, StepState, TargetReport, Verb,
+        Action, Address, Ask, Id, Phase, Record, Revision, Span, StepReport, StepState,
+        TargetReport, Verb,
     },
     store::{State, StoreError, Txn, Watch, keys},
 };
@@ -120,16 +121,43 @@ impl<'a> Follower<'a> {
                 if let Some(verdict) = verdict {
                     return verdict;
                 }
+                self.show_wait(address);
             }
         };
         let limit = limit.unwrap_or(Duration::MAX);
-        match self.run.cancel.run_until_cancelled(timeout(limit, settled)).await {
+        let ended = self.run.cancel.run_until_cancelled(timeout(limit, settled)).await;
+        self.run.progress.edit(|own| {
+            own.active.retain(|step| step.address != *address || step.state != StepState::Waiting);
+        });
+        match ended {
             Some(Ok(verdict)) => verdict,
             Some(Err(_)) => {
                 Err(format!("not settled within {}; the agent carries on", Span(limit)))
             }
             None => Ok(Some(format!("no longer waiting for {address}; the agent carries on"))),
         }
+    }
+
+    /// Tells onlookers of a wait that lasts, unless a step on the record does.
+    fn show_wait(&self, address: &Address) {
+        let why =
+            self.view.borrow().state.convergence.get(address).and_then(|it| it.message.clone());
+        let note =
+            format!("for the agent{}", why.map(|why| format!(": {why}")).unwrap_or_default());
+        self.run.progress.edit(|own| {
+            match own.active.iter_mut().find(|it| it.address == *address) {
+                Some(step) if step.state == StepState::Waiting => step.note = Some(note),
+                Some(_) => {}
+                None => {
+                    let step = StepReport::running(address.clone(), Action::Update, own.started);
+                    own.active.push(StepReport {
+                        state: StepState::Waiting,
+                        note: Some(note),
+                        ..step
+                    });
+                }
+            }
+        });
     }
 
     /// Whether another operation may yet take the step that a blocked record needs. One that only

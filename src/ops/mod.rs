@@ -10,6 +10,7 @@ mod error;
 mod follow;
 mod history;
 mod instances;
+mod lines;
 mod logs;
 mod lookup;
 mod preview;
@@ -39,7 +40,10 @@ pub use edit::{Assignment, Count, Edit};
 pub use error::{Error, Result};
 use futures_util::FutureExt;
 pub use history::{Event, history};
+#[cfg(test)]
+pub use history::{Standing, What};
 pub use instances::{InstanceView, instances, ready, surroundings};
+pub use lines::changed_lines;
 pub use logs::{LogLine, logs};
 pub use lookup::{get, pick, split_index};
 pub use preview::{Preview, overrides};

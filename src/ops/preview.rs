@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Tone;
+use super::{Tone, changed_lines};
 use crate::{
     engine::{Cause, Plan, Step},
     model::{Action, Address, Difference, Hash, Record, Timestamp, fields, seal, text},
@@ -210,19 +210,33 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
     };
     let mut lines = vec![(tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
     for edit @ Difference { field, from, to } in &step.edits {
-        let change = match step.action {
-            Action::Read if step.cause == Cause::Drift => format!("(drift): {}", arrow(edit)),
+        let told = match step.action {
+            Action::Read if step.cause == Cause::Drift => change(Tone::Faint, "drift", edit),
             Action::Create | Action::Read if from.is_none() => {
-                format!("= {}", shown(to.as_ref(), 0))
+                vec![(Tone::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
             }
-            _ if from == to => format!("(secret rotated): {}", shown(to.as_ref(), 0)),
-            _ => format!("(edit): {}", arrow(edit)),
+            _ if from == to => vec![(
+                Tone::Faint,
+                format!("    {field} (secret rotated): {}", shown(to.as_ref(), 0)),
+            )],
+            _ => change(Tone::Faint, "edit", edit),
         };
-        lines.push((Tone::Faint, format!("    {field} {change}")));
+        lines.extend(told);
     }
-    let repair = |repair: &Difference| format!("    {} (drift): {}", repair.field, arrow(repair));
-    lines.extend(step.repairs.iter().map(|drift| (Tone::Plain, repair(drift))));
+    lines.extend(step.repairs.iter().flat_map(|drift| change(Tone::Plain, "drift", drift)));
     lines
+}
+
+/// Text of several lines is compared line by line.
+fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String)> {
+    let head = format!("    {} ({cause}):", difference.field);
+    match changed_lines(difference) {
+        none if none.is_empty() => vec![(tone, format!("{head} {}", arrow(difference)))],
+        lines => [(tone, head)]
+            .into_iter()
+            .chain(lines.into_iter().map(|(tone, line)| (tone, format!("      {line}"))))
+            .collect(),
+    }
 }
 
 /// Long values are shown from just before the place where they part.

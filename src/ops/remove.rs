@@ -57,7 +57,11 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             let plan = run.plan(&state, &scope, false)?;
             Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
             let preview = Preview::new(&plan, Preview::record_edits(&before, &changes));
-            run.confirm(Question { prompt: format!("Delete {subject}?"), preview }).await?;
+            let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
+            let news = latest
+                .map(|it| format!("{} has changed {} meanwhile. ", it.changed_by, it.address));
+            let prompt = format!("{}Delete {subject}?", news.unwrap_or_default());
+            run.confirm(Question { prompt, preview }).await?;
             confirmed = Some(hashes);
         }
         if run.commit(batch).await?.is_some() {

@@ -15,7 +15,10 @@ use super::{
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Plan, Progress},
-    model::{Address, Author, Ending, Id, Operation, Owner, Revision, Verb, text},
+    model::{
+        Action, Address, Author, Ending, Id, Operation, Owner, Revision, StepReport, StepState,
+        Verb, text,
+    },
     os::clock,
     secrets::Vault,
     store::{self, Range, Session, State, Store, StoreError, Txn, keys},
@@ -27,6 +30,7 @@ const PUBLISH_EVERY: Duration = Duration::from_millis(40);
 const HEED_EVERY: Duration = Duration::from_millis(200);
 /// How many finished operations the store keeps with their steps.
 const FINISHED_KEPT: usize = 24;
+const FAILURES_KEPT: usize = 20;
 
 pub struct Run<'a> {
     pub stack: &'a Stack,
@@ -128,10 +132,12 @@ impl<'a> Run<'a> {
         if !self.asks() {
             return Ok(());
         }
-        self.cancel
-            .run_until_cancelled(self.operator.confirm(question))
-            .await
-            .unwrap_or(Err(Error::Declined))
+        let answer = self.cancel.run_until_cancelled(self.operator.confirm(question)).await;
+        // The time that the operator has taken to think is not the operation's.
+        if !self.announced.is_cancelled() {
+            self.progress.edit(|operation| operation.started = clock::now());
+        }
+        answer.unwrap_or(Err(Error::Declined))
     }
 
     pub fn plan(
@@ -176,6 +182,9 @@ impl<'a> Run<'a> {
         self.progress.edit(|operation| {
             let (outcome, message) = (verdict.outcome, verdict.message.unwrap_or_default());
             operation.active.clear();
+            if let Ok(summary) = &result {
+                add_failures(operation, summary);
+            }
             operation.ending = Some(Ending { at: clock::now(), outcome, message });
         });
         // The work is recorded already, so a failure to record the account of it is not the work's.
@@ -220,6 +229,20 @@ impl<'a> Run<'a> {
             txn.put_leased(lease, keys::operation(lease), &*operation.borrow_and_update());
             let _ = self.session.commit(txn).await;
             done.run_until_cancelled(tokio::time::sleep(PUBLISH_EVERY)).await;
+        }
+    }
+}
+
+/// Those that came of no step, as a service that never settled, so that onlookers see them too.
+fn add_failures(operation: &mut Operation, summary: &Summary) {
+    let now = clock::now();
+    for failure in summary.failures.iter().take(FAILURES_KEPT) {
+        if operation.recent.iter().all(|it| it.address != failure.address || it.note.is_none()) {
+            let step =
+                StepReport::running(failure.address.clone(), Action::Update, operation.started);
+            let note = Some(text::shorten(&failure.error, 400));
+            operation.recent.push_back(step.ended(StepState::Failed, now, note));
+            operation.logged += 1;
         }
     }
 }

@@ -48,7 +48,7 @@ pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
         return Ok(0);
     };
     let is_outdated = |&index: &u32| {
-        let running = resolve::settled(&state, &record.address.with_part(index));
+        let running = state.copies(&record.address.with_part(index)).rfind(|it| it.step.is_none());
         let running = running.and_then(|entry| fields::parse(&entry.inputs).ok());
         running.is_some_and(|instance| !version.is_run_by(&instance, index))
     };

@@ -7,15 +7,16 @@ use std::{
         unix::process::{CommandExt, ExitStatusExt},
     },
     process::{Command, ExitStatus},
+    time::Duration,
 };
 
 use nix::sys::signal::SigSet;
 use parking_lot::Mutex;
 use rustix::{
-    event::{PollFd, PollFlags, poll},
+    event::{PollFd, PollFlags, Timespec, poll},
     io::{Errno, retry_on_intr},
     process::{Pid, Signal, WaitOptions, getpgrp, kill_process_group, waitpid},
-    termios::tcsetpgrp,
+    termios::{self, OptionalActions, QueueSelector, Termios, tcsetpgrp},
 };
 
 use super::suspend::suspend;
@@ -38,6 +39,31 @@ pub fn await_hang_up() {
     let _ = retry_on_intr(|| poll(&mut [PollFd::new(&input, PollFlags::empty())], None));
 }
 
+/// Throws away what has been typed or pasted, until there has been none for `quiet`.
+pub fn discard_input(quiet: Duration) {
+    let (input, pause) = (stdin(), Timespec::try_from(quiet).unwrap_or_default());
+    let is_more = || poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&pause)) == Ok(1);
+    while termios::tcflush(&input, QueueSelector::IFlush).is_ok() && is_more() {}
+}
+
+/// False for a job that has been continued in the background.
+pub fn is_in_front() -> bool {
+    termios::tcgetpgrp(stdin()).ok().is_none_or(|group| group == getpgrp())
+}
+
+/// The terminal's modes, which a program that is killed does not put back.
+pub struct Modes(Termios);
+
+impl Modes {
+    pub fn now() -> io::Result<Self> {
+        Ok(Self(termios::tcgetattr(stdin())?))
+    }
+
+    pub fn put_back(&self) {
+        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
+    }
+}
+
 fn put_in_front(group: Pid) {
     // From the background, the call would stop this process.
     let stop = SigSet::from(nix::sys::signal::Signal::SIGTTOU);
@@ -46,8 +72,12 @@ fn put_in_front(group: Pid) {
     let _ = stop.thread_unblock();
 }
 
-/// Runs a program as a shell runs a job: Ctrl-C reaches it alone, and Ctrl-Z in it suspends both.
-pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
+/// Runs a program as a shell runs a job: Ctrl-C reaches it alone, and Ctrl-Z in it suspends both,
+/// or else neither.
+pub fn run_in_front(
+    command: &mut Command,
+    may_suspend: impl Fn() -> bool,
+) -> io::Result<ExitStatus> {
     let guest = Pid::from_child(&command.process_group(0).spawn()?);
     *GUEST.lock() = Some(guest);
     let ended = loop {
@@ -61,6 +91,7 @@ pub fn run_in_front(command: &mut Command) -> io::Result<ExitStatus> {
             None => break Ok(ExitStatus::from_raw(status.as_raw())),
             // It reached for the terminal before it had it.
             Some(Signal::TTIN | Signal::TTOU) => {}
+            Some(_) if !may_suspend() => {}
             Some(_) => {
                 put_in_front(getpgrp());
                 // Without the mask, this waits until the job is in the foreground again.

@@ -58,7 +58,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     demo.console.shows(&["1 Desired", "2 Steps"]);
     demo.console.shows(&["3 Reconcile"]);
     demo.console.shows(&["✓ apply 307 created"]);
-    let in_flight = |line: &str| line.contains("creating http.widget-") && line.contains("ms");
+    let in_flight = |line: &str| line.contains("creating  http.widget-") && line.contains("ms");
     assert!(demo.console.frames().iter().any(|frame| frame.lines().any(in_flight)));
     demo.console.shows(&["▸ service.web", "3/3 ●●●", "in sync"]);
     for row in ["edge-a", "edge-b", "on all"] {
@@ -92,7 +92,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     demo.console.shows(&["✓ refresh", "2 drifted"]);
     let counts = counts(&demo.console.frames());
     assert!(counts.len() >= 3, "the bar showed {counts:?}");
-    demo.console.shows(&["file.greeting", "greeting.txt", "drifted"]);
+    demo.console.shows(&["file.greeting", "content changed", "drifted"]);
     demo.console.shows(&["http.widget-002", "drifted"]);
 
     // A reconcile repairs it.

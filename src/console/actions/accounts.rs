@@ -13,6 +13,7 @@ use crate::{
     manifest::table,
     model::{Address, StepReport, fields, text},
     ops::{self, Event, Tone},
+    providers::route,
 };
 
 /// A title, and the lines under it.
@@ -78,6 +79,9 @@ impl Console {
         for group in timeline::groups(self).iter().filter(|it| it.operation.id == operation.id) {
             lines.push(plain(""));
             lines.extend(group.active.iter().chain(&group.ended).flat_map(|step| step_lines(step)));
+            lines.extend((group.forgotten > 0).then(|| {
+                (Tone::Faint, format!("and {} more, which are not kept", group.forgotten))
+            }));
         }
         Ok((
             format!("{} {}", operation.verb.name(), operation.subject).trim_end().to_owned(),
@@ -85,9 +89,48 @@ impl Console {
         ))
     }
 
+    fn targets_account(&self) -> Account {
+        let mut lines = Vec::new();
+        for (link, report) in
+            self.store.records_of(route::KIND).flat_map(|route| self.answers(route))
+        {
+            let Some(report) = report else {
+                lines.push(plain(format!("? {link} has not answered yet")));
+                continue;
+            };
+            let age = text::age(self.now.since(report.at));
+            let (tone, sign) =
+                if report.error.is_some() { (Tone::Bad, '✗') } else { (Tone::Good, '✓') };
+            lines.push((tone, format!("{sign} {link}, in {}ms, {age} ago", report.took_ms)));
+            lines.extend(
+                report
+                    .error
+                    .iter()
+                    .flat_map(|error| error.lines())
+                    .map(|it| plain(format!("    {it}"))),
+            );
+            let [added, removed] =
+                if report.check { ["would add", "would remove"] } else { ["added", "removed"] };
+            let sets = [
+                ("serves", &report.serving),
+                ("drains", &report.draining),
+                (added, &report.create),
+                (removed, &report.destroy),
+            ];
+            for (word, set) in
+                sets.into_iter().filter(|(_, set)| report.error.is_none() && !set.is_empty())
+            {
+                let all: Vec<_> = set.iter().map(ToString::to_string).collect();
+                lines.push(plain(format!("    {word} {}", all.join(" "))));
+            }
+        }
+        ("Routes on their balancers".to_owned(), lines)
+    }
+
     fn account(&self) -> Result<Account, String> {
         match (self.focus, self.tab) {
             (Pane::Steps, _) => self.operation_account(),
+            (Pane::Reconcile, _) => Ok(self.targets_account()),
             (Pane::Detail, Tab::History) => {
                 Ok(event_account(self.past.event().ok_or("no change is selected")?))
             }
@@ -108,7 +151,6 @@ impl Console {
     pub fn copy(&mut self) -> Done {
         let lines: Vec<String> = match (self.focus, self.tab) {
             (Pane::Desired, _) => super::names(&self.subjects(&[])?),
-            (Pane::Reconcile, _) => view::page(self, Pane::Reconcile).text(),
             (Pane::Detail, Tab::Logs) => {
                 let mut numbers: Vec<_> = self
                     .logs

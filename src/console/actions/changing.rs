@@ -131,7 +131,10 @@ impl Console {
                 let to = Some(revision).filter(|&it| event.spec.is_some() && Some(it) != now);
                 (event.address.to_string(), to)
             }
-            (None, _) => (self.selection()?.root().to_string(), typed),
+            // A record that has just been deleted is brought back this way.
+            (None, _) => {
+                (self.listing.selected().ok_or("nothing is selected")?.root().to_string(), typed)
+            }
         };
         let seen = name.parse().ok().or_else(|| self.find(&name).ok());
         let revision = seen.and_then(|address| Some(self.store.records.get(&address)?.revision));

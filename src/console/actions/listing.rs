@@ -53,7 +53,10 @@ impl Console {
                 .ok_or_else(|| format!("sort by one of: {}", Sort::NAMES.join(", ")))?,
         };
         self.listing.reshape(&self.store, false, |shape| shape.sort = Sort::ALL[at]);
-        self.tell(format!("sorted by {}", Sort::NAMES[at]))
+        self.tell(format!(
+            "sorted by {}",
+            ["kind", "name", "state, gravest first", "last change"][at]
+        ))
     }
 
     pub fn reverse(&mut self) -> Done {

@@ -90,11 +90,25 @@ impl Console {
         arguments.optional()?.map_or_else(|| self.selection(), |name| self.find(name))
     }
 
+    /// A mark outlives its row, so that a key meant for it reaches no other.
+    fn marked(&self) -> Result<BTreeSet<Address>, String> {
+        let exists =
+            |at: &&Address| self.listing.condition(at).is_some() || self.store.entry(at).is_some();
+        let marked: BTreeSet<_> = self.marks.iter().filter(exists).cloned().collect();
+        if marked.is_empty() && !self.marks.is_empty() {
+            return Err(format!(
+                "all that was marked is gone; {} drops the marks",
+                self.key_for("back")
+            ));
+        }
+        Ok(marked)
+    }
+
     /// What is named, or else marked, or else selected.
     fn subjects(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         match named {
             [] if self.marks.is_empty() => Ok([self.selection()?].into()),
-            [] => Ok(self.marks.clone()),
+            [] => self.marked(),
             named => named.iter().map(|name| self.find(name)).collect(),
         }
     }

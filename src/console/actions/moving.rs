@@ -126,18 +126,24 @@ impl Console {
             && self.listing.selected().is_some_and(|it| self.listing.interrupted.contains(it))
     }
 
+    /// In the logs and the history, Enter is meant for what is being read.
+    fn would_commit(&self) -> bool {
+        !self.staged.is_empty() && (self.focus != Pane::Detail || self.tab == Tab::Detail)
+    }
+
     pub fn confirm_hint(&self) -> Option<&'static str> {
-        let selected = self.listing.selected();
+        let selected = self.listing.selected().filter(|_| !self.listing.has_lost_selection());
         Some(match (self.focus, self.tab) {
-            _ if !self.staged.is_empty() => "commit",
+            _ if self.would_commit() => "commit",
             _ if self.is_on_an_interruption() => "settle",
             (Pane::Desired, _) if selected?.part().is_some() => "logs",
             (Pane::Desired, _) if selected?.kind() == service::KIND => "instances",
             (Pane::Desired, _) => "detail",
-            (Pane::Steps, _) => self.chosen_operation.and(Some("all steps"))?,
+            (Pane::Reconcile, _) => "in full",
+            (Pane::Steps, _) => self.chosen_operation.and(Some("its steps"))?,
             (Pane::Detail, Tab::Detail) => self.selected_record().and(Some("record"))?,
             (Pane::Detail, Tab::History) => self.past.event().and(Some("open"))?,
-            (Pane::Reconcile | Pane::Detail, _) => return None,
+            (Pane::Detail, Tab::Logs) => return None,
         })
     }
 
@@ -147,13 +153,13 @@ impl Console {
             Ok(())
         };
         match (self.focus, self.tab) {
-            _ if !self.staged.is_empty() => self.commit_staged(),
+            _ if self.would_commit() => self.commit_staged(),
             _ if self.is_on_an_interruption() => by_name(self, "resolve"),
             (Pane::Desired, _) if self.is_on_an_instance() => by_name(self, "logs"),
             (Pane::Desired, _) if self.selection()?.kind() == service::KIND => self.unfold(None),
             (Pane::Desired, _) => self.open_detail(),
-            (Pane::Steps, _) | (Pane::Detail, Tab::History | Tab::Detail) => self.open_account(),
-            (Pane::Reconcile | Pane::Detail, _) => Ok(()),
+            (Pane::Detail, Tab::Logs) => Ok(()),
+            _ => self.open_account(),
         }
     }
 
@@ -161,7 +167,7 @@ impl Console {
     fn undoing(&self) -> Option<Undoing> {
         Some(if self.leaving.is_some() {
             ("stay", |it| it.leaving = None)
-        } else if !self.staged.is_empty() {
+        } else if self.would_commit() {
             ("drop", |it| it.staged.clear())
         } else if self.is_in_logs() && !self.logs.sought.is_empty() {
             ("clear", |it| (it.logs.sought, it.logs.found) = Default::default())

@@ -7,10 +7,10 @@ use crate::{
     console::{
         commands::Arguments,
         effects::{Effect, Report},
-        state::{Console, Job, Pane, Then, timeline},
+        state::{Console, Pane, Then, timeline},
     },
-    model::{Address, Operation, StepState, Verb},
-    ops::{Condition, Edit, Request, Tone},
+    model::{Address, Operation, StepReport, StepState, Verb},
+    ops::{Condition, Edit, Request},
 };
 
 impl Console {
@@ -27,7 +27,7 @@ impl Console {
     /// What is named, or else marked. Neither means everything.
     fn scope(&self, arguments: &Arguments) -> Result<Vec<String>, String> {
         Ok(match arguments.all()? {
-            [] => names(&self.marks.iter().map(Address::root).collect::<BTreeSet<_>>()),
+            [] => names(&self.marked()?.iter().map(Address::root).collect::<BTreeSet<_>>()),
             named => named.to_vec(),
         })
     }
@@ -75,6 +75,9 @@ impl Console {
                 Err("the agent follows the records; change or stop the service".to_owned())
             }
             verb if operation.ending.is_some() => Err(format!("that {} has ended", verb.name())),
+            _ if self.job_of(operation.id).is_some_and(|(_, job)| job.cancelled) => {
+                Err("it is being cancelled; its steps in flight finish".to_owned())
+            }
             _ => Ok((operation, is_own(operation))),
         }
     }
@@ -83,13 +86,14 @@ impl Console {
         // One that has only just been started is not yet known by its operation.
         let unborn = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
         if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
-            return self.send(Effect::Cancel(job));
+            self.cancel_job(job);
+            return Ok(());
         }
         let (Operation { id, verb, subject, actor, .. }, _) = self.cancellable()?;
         let what = format!("{} {subject}", verb.name()).trim_end().to_owned();
         if let Some((&job, _)) = self.job_of(*id) {
-            self.notify(Tone::Plain, format!("cancelling {what}; steps in flight finish"));
-            return self.send(Effect::Cancel(job));
+            self.cancel_job(job);
+            return self.tell(format!("cancelling {what}; steps in flight finish"));
         }
         if self.settings.read_only {
             return Err(format!("this console is read-only, and that is {actor}'s operation"));
@@ -109,29 +113,37 @@ impl Console {
         if !timeline::has_failed(operation) {
             return Err(format!("that {} has not failed", operation.verb.name()));
         }
-        let left = operation
-            .recent
-            .iter()
-            .filter(|it| matches!(it.state, StepState::Failed | StepState::Skipped));
-        let left = names(&left.map(|step| step.address.root()).collect::<BTreeSet<_>>());
-        let subject =
-            operation.subject.split([' ', ',']).next().and_then(|it| it.parse::<Address>().ok());
-        let own = self.job_of(operation.id).map(|(_, Job { request, .. })| request);
-        Ok(match (operation.verb, own, subject.map(|it| it.root())) {
-            (Verb::Apply, None, _) => Request::Apply { names: left, may_remove: true },
-            (Verb::Refresh, None, _) => Request::Refresh { names: left, check: false },
-            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own), _) => {
-                own.clone()
+        let is_left =
+            |step: &&StepReport| matches!(step.state, StepState::Failed | StepState::Skipped);
+        let mut left: BTreeSet<_> =
+            operation.recent.iter().filter(is_left).map(|it| it.address.root()).collect();
+        let subjects =
+            operation.subject.split([' ', ',']).filter_map(|it| it.parse::<Address>().ok());
+        let subjects: Vec<_> = subjects.map(|subject| subject.root()).collect();
+        if operation.verb == Verb::Delete {
+            left.extend(subjects.iter().cloned());
+        }
+        left.retain(|address| self.listing.condition(address).is_some());
+        let own = self.job_of(operation.id).map(|(_, job)| &job.request);
+        let nothing =
+            || Err(format!("nothing is left of that {} to try again", operation.verb.name()));
+        Ok(match (operation.verb, own) {
+            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own)) => own.clone(),
+            // With no names, these would be for the whole stack.
+            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Delete | Verb::Destroy, _)
+                if left.is_empty() =>
+            {
+                return nothing();
             }
-            (Verb::Reconcile | Verb::Delete | Verb::Destroy, ..) => {
-                Request::Reconcile { names: left, check: false }
+            (Verb::Apply, _) => Request::Apply { names: names(&left), may_remove: true },
+            (Verb::Refresh, _) => Request::Refresh { names: names(&left), check: false },
+            (Verb::Reconcile | Verb::Delete | Verb::Destroy, _) => {
+                Request::Reconcile { names: names(&left), check: false }
             }
-            (_, _, Some(subject)) if self.store.records.contains_key(&subject) => {
-                change(&subject, Edit::Retry)
-            }
-            (verb, ..) => {
-                return Err(format!("that {} changed nothing; give it anew", verb.name()));
-            }
+            _ => match subjects.first().filter(|it| self.store.records.contains_key(it)) {
+                Some(subject) => change(subject, Edit::Retry),
+                None => return nothing(),
+            },
         })
     }
 

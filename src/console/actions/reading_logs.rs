@@ -6,7 +6,7 @@ use super::Done;
 use crate::{
     console::{
         commands::Arguments,
-        state::{Console, Prompt, Purpose, Tab},
+        state::{Bookmark, Console, Prompt, Purpose, Tab},
         view,
     },
     model::Address,
@@ -41,17 +41,21 @@ impl Console {
             self.open_tab(Tab::Logs)?;
         }
         match arguments.text() {
-            [] => self.prompt = Some(Prompt { purpose: Purpose::Search, input: Input::default() }),
-            words => self.seek(&words.join(" ")),
+            [] => {
+                self.prompt = Some(Prompt {
+                    purpose: Purpose::Search(self.logs.bookmark()),
+                    input: Input::default(),
+                });
+            }
+            words => self.seek(&words.join(" "), self.logs.bookmark()),
         }
         Ok(())
     }
 
     /// The nearest match at or above the end of the view.
-    pub fn seek(&mut self, text: &str) {
+    pub fn seek(&mut self, text: &str, from: Bookmark) {
         let window = view::log_window(self);
-        (self.logs.sought, self.logs.found) = (text.to_owned(), None);
-        self.logs.seek(true, window);
+        self.logs.search(text, from, window);
     }
 
     pub fn next_match(&mut self, older: bool) -> Done {

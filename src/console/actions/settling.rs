@@ -1,6 +1,6 @@
 //! Interrupted steps, and the other commands that work on the stored state itself.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use super::{Done, names, plain};
 use crate::{
@@ -9,12 +9,14 @@ use crate::{
         effects::{Effect, Report},
         state::{Choice, Console, Dialog, Line, Then},
     },
-    model::{Address, Fields, InFlight, StepStatus, text},
+    model::{Address, Fields, InFlight, StepStatus, fields, seal, text},
     ops::{
         Interruption, Request, Tone,
-        state::{self, Finding},
+        state::{self, Export, Finding},
     },
 };
+
+const INPUTS_SHOWN: usize = 5;
 
 fn file(arguments: &Arguments) -> Result<PathBuf, String> {
     arguments.optional()?.map(PathBuf::from).ok_or_else(|| arguments.wrong())
@@ -31,7 +33,7 @@ impl Console {
         let outlook = match unreadable {
             None => "A read can tell how far it came.".to_owned(),
             Some((why, _)) => {
-                format!("Only you can tell, since {why}. Its dependents wait until then.")
+                format!("trueup cannot find out: {why}. Its dependents wait for your word.")
             }
         };
         vec![(Tone::Bad, what), plain(outlook)]
@@ -57,6 +59,14 @@ impl Console {
         let found =
             |finding| Then::Perform(vec![Request::Resolve { name: address.to_string(), finding }]);
         let mut lines = self.explain(&interruption);
+        let inputs = self.store.in_flight(address).map(|entry| fields::flatten(&entry.inputs));
+        let input = |(name, value)| {
+            (
+                Tone::Faint,
+                text::shorten(&format!("  {name} = {}", seal::bare(&fields::show(&value))), 200),
+            )
+        };
+        lines.extend(inputs.into_iter().flatten().take(INPUTS_SHOWN).map(input).chain([plain("")]));
         let (question, mut choices) = if let Some((_, needs)) = interruption.unreadable {
             let (there, gone) = match interruption.step.status {
                 StepStatus::Creating => ("it is adopted as it is", "the next reconcile makes it"),
@@ -65,18 +75,16 @@ impl Console {
                 }
                 _ => ("the next reconcile updates it again", "the next reconcile makes it anew"),
             };
-            lines.extend([
-                plain(""),
-                plain(format!("If it exists, {there}.")),
-                plain(format!("If it is absent, {gone}.")),
-            ]);
+            let effects =
+                [format!("1  If it exists, {there}."), format!("2  If it is absent, {gone}.")];
+            lines.extend(effects.map(plain));
             let exists = match needs.filter(|_| interruption.step.status == StepStatus::Creating) {
                 Some(name) => Then::Type(format!("resolve {address} --exists --output {name}=")),
                 None => found(Finding::Exists(Fields::new())),
             };
             let choices = vec![
-                Choice::new('e', "It exists", exists),
-                Choice::new('a', "It is absent", found(Finding::Absent)),
+                Choice::new('1', "It exists", exists),
+                Choice::new('2', "It is absent", found(Finding::Absent)),
             ];
             (format!("Look at the real thing. Is {address} there?"), choices)
         } else {
@@ -87,6 +95,7 @@ impl Console {
                 vec![Choice::new('y', "Read and finish", finish)],
             )
         };
+        lines.push(plain("f  If you forget it, trueup lets go of it, whatever its state."));
         choices.push(Choice::new('f', "Forget it", Then::Line(format!("forget {address}"))));
         self.open(Dialog::question("Interrupted step", lines, question, choices))
     }
@@ -113,6 +122,32 @@ impl Console {
 
     pub fn import(&mut self, arguments: &mut Arguments) -> Done {
         self.send(Effect::Report(Report::Import(file(arguments)?)))
+    }
+
+    pub fn offer_import(&mut self, export: Arc<Export>) {
+        let counts = |records, resources| {
+            format!(
+                "{} and {}",
+                text::counted(records, "record"),
+                text::counted(resources, "resource")
+            )
+        };
+        let lines = vec![
+            plain(format!(
+                "The state has {}.",
+                counts(self.store.records.len(), self.store.entries.len())
+            )),
+            plain(format!(
+                "The export has {}.",
+                counts(export.records.len(), export.resources.len())
+            )),
+            plain(
+                "The agent then follows its services and routes. What it replaces is kept among the backups.",
+            ),
+        ];
+        let name = self.store.name.clone().unwrap_or_else(|| self.folder.name());
+        let question = format!("Replace the whole state of {name}?");
+        let _ = self.ask("Import", question, lines, Then::Perform(vec![Request::Import(export)]));
     }
 
     pub fn verify(&mut self, arguments: &mut Arguments) -> Done {

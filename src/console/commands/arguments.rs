@@ -36,9 +36,11 @@ impl Arguments {
 
     /// The words that are left once the flags have been taken.
     pub fn at_most(&self, most: usize) -> Result<&[String], String> {
-        let fits =
-            self.words.len() <= most && !self.words.iter().any(|word| word.starts_with("--"));
-        if fits { Ok(&self.words) } else { Err(self.wrong()) }
+        match self.words.iter().find(|word| word.starts_with("--")) {
+            Some(flag) => Err(format!("`{flag}` has no place here; {}", self.wrong())),
+            None if self.words.len() > most => Err(self.wrong()),
+            None => Ok(&self.words),
+        }
     }
 
     pub fn all(&self) -> Result<&[String], String> {

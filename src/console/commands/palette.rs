@@ -38,8 +38,9 @@ fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str)
     let pattern = Pattern::new(typed);
     let rank = |item: &T| {
         let name = name(item);
-        let is_exact = name == typed || name.split_once('.').is_some_and(|(_, own)| own == typed);
-        Some(Reverse((is_exact, pattern.score(name)?)))
+        let own = name.split_once('.').map_or(name, |(_, own)| own);
+        let is = |test: fn(&str, &str) -> bool| test(name, typed) || test(own, typed);
+        Some(Reverse((is(str::eq), is(|it, typed| it.starts_with(typed)), pattern.score(name)?)))
     };
     let mut found: Vec<_> = all.filter_map(|item| Some((rank(&item)?, item))).collect();
     found.sort_by_key(|(rank, _)| *rank);

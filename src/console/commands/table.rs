@@ -54,8 +54,8 @@ fn in_list(console: &Console) -> bool {
 
 pub fn all() -> Vec<Command> {
     let groups = [
-        (Group::Logs, logs()),
         (Group::Move, in_and_out()),
+        (Group::Logs, logs()),
         (Group::Operations, mending()),
         (Group::Change, changes()),
         (Group::Inspect, inspections()),
@@ -155,9 +155,9 @@ fn operations() -> Vec<Row> {
     let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
     vec![
         with(scoped("apply"), "a", "show the plan, and apply on a yes", Console::apply).writes()
-            .hinted(|c| when(c.focus != Pane::Detail && c.has_manifest(), "apply")),
+            .hinted(|c| when(c.focus != Pane::Detail && c.can_plan(), "apply")),
         with(scoped("plan"), "p", "show what apply would do", Console::plan)
-            .hinted(|c| when(c.has_manifest() && (c.listing.total() == 0 || c.settings.read_only), "plan")),
+            .hinted(|c| when(c.can_plan() && (c.listing.total() == 0 || c.settings.read_only), "plan")),
         with(scoped("refresh"), "r", "read the real things", Console::refresh).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "refresh")),
         with(scoped("reconcile"), "c", "read, then repair", Console::reconcile).writes()
@@ -229,7 +229,7 @@ fn state() -> Vec<Row> {
     vec![
         with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "settle an interrupted step", Console::resolve).writes(),
         with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "let go of a resource; it stays", Console::forget).writes(),
-        with(("export", "FILE", Takes::Text), "", "write the state to a new file", Console::export),
+        with(("export", "FILE", Takes::Text), "", "write the state to a new file", Console::export).writes(),
         with(("import", "FILE", Takes::Text), "", "replace the state with an export", Console::import).writes(),
         with(("verify", "[FILE]", Takes::Text), "", "list the faults of the state", Console::verify),
         plain("unit", "", "show the systemd unit", Console::unit),

@@ -19,7 +19,7 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// The identity of the state folder, where there is one.
+/// The identity of the store's file, where there is one.
 type Home = Option<(u64, u64)>;
 
 pub struct Connection {
@@ -67,7 +67,7 @@ impl Connection {
     }
 
     fn home(&self) -> Home {
-        self.folder.fingerprint().ok()
+        Sqlite::identity(&self.folder.state())
     }
 
     pub fn reload(&self) {
@@ -104,7 +104,7 @@ pub async fn follow(context: Arc<Context>) {
     }
 }
 
-/// Goes on until the store fails, or its folder is no longer the one that was opened.
+/// Goes on until the store fails, or its file is no longer the one that was opened.
 async fn mirror(context: &Context) -> Result<Infallible> {
     let (stack, ranges) = (context.connection.connect().await?, keys::everything());
     let home = context.connection.home();
@@ -124,6 +124,6 @@ async fn mirror(context: &Context) -> Result<Infallible> {
     };
     tokio::select! {
         failed = updates => failed,
-        () = moved => Err(Error::Failed("the state folder has been removed or replaced".to_owned())),
+        () = moved => Err(Error::Failed("the store's file has been removed or replaced".to_owned())),
     }
 }

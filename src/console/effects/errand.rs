@@ -57,7 +57,7 @@ impl Errand {
 
 pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
     os::blocking(move || {
-        let status = context.screen.lend(&mut errand.command(&context), "");
+        let status = context.lend(&mut errand.command(&context), "");
         Ok(Some(errand.verdict(status.map_err(|error| failed(&errand.name, &error))?)))
     })
     .await
@@ -113,7 +113,6 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
             "A shell in the folder and environment of {instance}. `exit` returns to the console.\n"
         );
         context
-            .screen
             .lend(&mut command, &greeting)
             .map_err(|error| failed(&shell.to_string_lossy(), &error))?;
         Ok(None)

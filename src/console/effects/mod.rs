@@ -1,13 +1,23 @@
 //! All of the console's I/O. Each effect runs as a task and answers with messages, so no key waits.
 
 mod connection;
+mod drafts;
 mod editor;
 mod errand;
 mod feeds;
 mod reports;
 mod seat;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    process::{Command, ExitStatus},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 pub use editor::Edited;
 pub use errand::Errand;
@@ -52,8 +62,8 @@ pub enum Effect {
     ReadHistory(Subject),
     Measure(Vec<ProcessId>),
     Report(Report),
-    Edit(Address, Editing),
-    DropDraft(Address),
+    Edit(Editing),
+    DropDraft(PathBuf),
     EditManifest,
     Shell(Address),
     Run(Errand),
@@ -69,9 +79,16 @@ struct Context {
     limits: Limits,
     screen: Screen,
     messages: Sender<Message>,
+    /// How many of the console's own operations are running.
+    at_work: AtomicUsize,
 }
 
 impl Context {
+    /// Ctrl-Z in the program does nothing while an operation runs, whose claims would block others.
+    fn lend(&self, command: &mut Command, greeting: &str) -> io::Result<ExitStatus> {
+        self.screen.lend(command, greeting, || self.at_work.load(Ordering::SeqCst) == 0)
+    }
+
     async fn say(&self, message: Message) {
         // Nobody listens once the console is closing.
         let _ = self.messages.send(message).await;
@@ -94,8 +111,13 @@ impl Effects {
         screen: Screen,
         messages: Sender<Message>,
     ) -> Self {
-        let context =
-            Arc::new(Context { connection: Connection::new(folder), limits, screen, messages });
+        let context = Arc::new(Context {
+            connection: Connection::new(folder),
+            limits,
+            screen,
+            messages,
+            at_work: 0.into(),
+        });
         let (mut tasks, (measured, leaders)) = (JoinSet::new(), watch::channel(Vec::new()));
         tasks.spawn(connection::follow(context.clone()));
         tasks.spawn(feeds::measure(context.clone(), leaders));
@@ -155,12 +177,8 @@ impl Effects {
             Effect::ReadHistory(subject) => self.spawn(|context| feeds::history(context, subject)),
             Effect::Measure(leaders) => _ = self.measured.send(leaders),
             Effect::Report(report) => self.spawn(|context| reports::make(context, report)),
-            Effect::Edit(address, editing) => {
-                self.spawn_away(|context| editor::edit(context, address, editing));
-            }
-            Effect::DropDraft(address) => {
-                self.spawn(|context| editor::drop_draft(context, address));
-            }
+            Effect::Edit(editing) => self.spawn_away(|context| editor::edit(context, editing)),
+            Effect::DropDraft(file) => _ = self.tasks.spawn_blocking(move || drafts::remove(&file)),
             Effect::EditManifest => self.spawn_away(editor::edit_manifest),
             Effect::Shell(instance) => self.spawn_away(|context| errand::shell(context, instance)),
             Effect::Run(errand) if errand.interactive => {

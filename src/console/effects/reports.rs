@@ -60,10 +60,7 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
 
 async fn plan(stack: &Stack, names: &[String]) -> Result<Message> {
     let preview = match ops::plan(stack, names).await {
-        Err(Error::Manifest(mistakes)) => {
-            let lines = mistakes.0.iter().map(|mistake| (Tone::Bad, mistake.to_string()));
-            return Ok(Message::Show("plan failed".to_owned(), lines.collect()));
-        }
+        Err(Error::Manifest(mistakes)) => return Ok(Message::Mistakes(mistakes)),
         other => other?,
     };
     let idle = preview

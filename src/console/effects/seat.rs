@@ -1,6 +1,10 @@
 //! The console as the operator of its own operations.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
@@ -16,7 +20,7 @@ use super::{BREATHER, Context};
 use crate::{
     console::{state::JobId, update::Message},
     model::{Operation, Verb},
-    ops::{self, Error, Operator, Question, Request, Summary},
+    ops::{self, Error, Operator, Question, Request, Stack, Summary, Tone},
 };
 
 /// For which steps in flight may finish when the console ends. The next operation settles the rest.
@@ -49,11 +53,13 @@ impl Seats {
         let is_count = request.verb() == Verb::Scale;
         let before = is_count.then(|| self.last_count.replace(seat.written.clone())).flatten();
         let own = seat.clone();
+        own.context.at_work.fetch_add(1, Ordering::SeqCst);
         let task = tokio::spawn(async move {
             if let Some(before) = before {
                 own.cancel.run_until_cancelled(before.cancelled()).await;
             }
             let result = own.perform(&request).await;
+            own.context.at_work.fetch_sub(1, Ordering::SeqCst);
             own.written.cancel();
             // Its last progress has to arrive before its end does.
             let reporter = own.reporter.lock().take();
@@ -86,8 +92,14 @@ impl Seat {
         let connection = &self.context.connection;
         let stack = match request {
             Request::Apply { .. } => connection.connect().await?,
-            Request::Import(export) if !connection.folder.state().exists() => {
-                ops::Stack::create_for(&connection.folder, export).await?.0
+            Request::Import(export) => {
+                let (stack, set_aside) = Stack::create_for(&connection.folder, export).await?;
+                let told = set_aside
+                    .map(|path| format!("the store was damaged, and is now in {}", path.display()));
+                if let Some(told) = told {
+                    self.context.say(Message::Notice(Tone::Warning, told)).await;
+                }
+                stack
             }
             _ => connection.stack().await?,
         };

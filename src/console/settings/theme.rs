@@ -180,15 +180,25 @@ impl Theme {
         }
     }
 
-    /// Of a piece of the selected row. Only a known background lets it keep its own colour.
+    /// Of a piece of the selected row. On a strong background, it takes a light form of its colour.
     pub fn selected(&self, ink: Ink, focused: bool) -> Style {
         let own = self.style(ink);
-        match self.name {
-            _ if !focused => own.bold(),
-            ThemeName::None => own.reversed(),
-            ThemeName::Dark | ThemeName::Light => own.bg(self.selection).bold(),
-            ThemeName::Neutral => own.fg(Color::Indexed(231)).bg(self.selection).bold(),
-            ThemeName::Terminal => own.fg(Color::White).bg(self.selection).bold(),
-        }
+        let light = match self.name {
+            _ if !focused => return own.bold(),
+            ThemeName::None => return own.reversed(),
+            ThemeName::Dark | ThemeName::Light => return own.bg(self.selection).bold(),
+            ThemeName::Neutral => [120, 221, 217, 219, 231].map(Color::Indexed),
+            ThemeName::Terminal => [
+                Color::LightGreen,
+                Color::LightYellow,
+                Color::LightRed,
+                Color::LightMagenta,
+                Color::White,
+            ],
+        };
+        let at = [self.good, self.warning, self.bad, self.staged]
+            .iter()
+            .position(|&it| own.fg == Some(it));
+        own.fg(light[at.unwrap_or(4)]).bg(self.selection).bold()
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tui_input::Input;
 
-use super::JobId;
+use super::{Bookmark, Editing, JobId};
 use crate::{
     console::{commands::palette::Offer, effects::Errand},
     model::{Address, Id},
@@ -80,8 +80,8 @@ pub struct Conflict {
     pub collision: Collision,
     /// For the first few clashes. The next one is being asked about.
     pub chosen: Vec<Side>,
-    /// It came from the editor, to which it can go back.
-    pub edited: bool,
+    /// Where it came from the editor, to which it can go back.
+    pub editing: Option<Editing>,
 }
 
 impl Conflict {
@@ -123,6 +123,15 @@ impl Dialog {
         if let Then::Answer(job) = self.choices().first()?.then { Some(job) } else { None }
     }
 
+    /// The word on the choice that does nothing.
+    pub fn refusal(&self) -> &'static str {
+        match self.choices().first().map(|choice| &choice.then) {
+            Some(Then::Leave { .. }) => "Stay",
+            Some(Then::Cancel(_)) => "Let it run",
+            _ => "Cancel",
+        }
+    }
+
     /// The way out of the console that it asks about.
     pub fn exit(&self) -> Option<Leaving> {
         if let Then::Leave { how, .. } = self.choices().first()?.then { Some(how) } else { None }
@@ -137,7 +146,8 @@ pub struct Prompt {
 
 pub enum Purpose {
     Filter,
-    Search,
+    /// With the place in the logs at which it began.
+    Search(Bookmark),
     /// With none pointed at, Enter takes the line as it is typed.
     Palette {
         offers: Vec<Offer>,

@@ -17,6 +17,7 @@ enum Term {
     Kind(Vec<String>),
     State(Vec<String>),
     Word(String, Pattern),
+    Exact(String),
 }
 
 fn begins(name: &str, beginning: &str) -> bool {
@@ -35,6 +36,7 @@ impl Filter {
                 _ if word.is_empty() || word.ends_with(':') => return None,
                 Some(("kind" | "k", kinds)) => Term::Kind(listed(kinds)),
                 Some(("state" | "s" | "is", states)) => Term::State(listed(states)),
+                _ if word.starts_with('\'') => Term::Exact(word.trim_matches('\'').to_owned()),
                 _ => Term::Word(word.to_owned(), Pattern::new(word)),
             };
             Some((wanted, term))
@@ -54,7 +56,9 @@ impl Filter {
                 }
                 Term::Word(_, pattern) if *wanted => pattern.score(address.as_str()),
                 // Left out by a fuzzy match, rows would vanish for no reason that can be seen.
-                Term::Word(word, _) => address.as_str().to_lowercase().contains(word).then_some(0),
+                Term::Word(word, _) | Term::Exact(word) => {
+                    address.as_str().to_lowercase().contains(word).then_some(0)
+                }
             };
             (found.is_some() == *wanted).then(|| sum.saturating_add(found.unwrap_or(0)))
         })

@@ -1,11 +1,11 @@
 //! The operations that this console has started.
 
-use super::Console;
+use super::{Console, Dialog, Editing};
 use crate::{
     console::effects::Effect,
-    model::{Address, Id, Operation, Record},
+    model::{Address, Id, Operation, Record, TargetReport},
     ops::{Edit, Request},
-    providers::service,
+    providers::{route, service},
 };
 
 /// How many of its finished jobs the console keeps showing.
@@ -17,8 +17,11 @@ pub struct Job {
     pub request: Request,
     /// Fresher than the store's copy, and a check has no other.
     pub operation: Option<Operation>,
-    /// The record whose editor it came from.
-    pub edited: Option<Address>,
+    /// What it came from, until that is stored.
+    pub editing: Option<Editing>,
+    /// The count of keys pressed when it began. After any more, the operator has turned to other things.
+    pub keys: u64,
+    pub cancelled: bool,
     pub finished: bool,
 }
 
@@ -31,11 +34,32 @@ impl Console {
         {
             self.jobs.remove(&oldest);
         }
-        let started =
-            Job { request: request.clone(), operation: None, edited: None, finished: false };
+        let started = Job {
+            request: request.clone(),
+            operation: None,
+            editing: None,
+            keys: self.keys.0,
+            cancelled: false,
+            finished: false,
+        };
         self.jobs.insert(job, started);
         self.effects.push(Effect::Perform { job, request, confirmed });
         job
+    }
+
+    pub fn cancel_job(&mut self, job: JobId) {
+        self.jobs.entry(job).and_modify(|job| job.cancelled = true);
+        self.effects.push(Effect::Cancel(job));
+    }
+
+    /// A job's dialog waits for a pause in the typing, so that it takes no key meant for the panes.
+    pub fn raise(&mut self, job: JobId, dialog: Dialog) {
+        let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys.0);
+        if is_expected { &mut self.dialogs } else { &mut self.held }.push_back(dialog);
+    }
+
+    pub fn is_asking(&self, job: JobId) -> bool {
+        self.dialogs.iter().chain(&self.held).any(|dialog| dialog.asker() == Some(job))
     }
 
     pub fn running_jobs(&self) -> impl DoubleEndedIterator<Item = (&JobId, &Job)> {
@@ -53,6 +77,22 @@ impl Console {
         let stored = self.store.operations.values().map(|stored| &stored.value);
         let own = self.jobs.values().filter_map(|job| job.operation.as_ref());
         stored.filter(|operation| self.job_of(operation.id).is_none()).chain(own)
+    }
+
+    /// The latest word from each of the route's balancers: the agent's, or a later check's.
+    pub fn answers(&self, route: &Record) -> Vec<(Address, Option<&TargetReport>)> {
+        let checks = || {
+            self.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
+        };
+        let latest = |link: Address| {
+            let stored = self.store.targets.get(&link).map(|report| &report.value);
+            let report = stored
+                .into_iter()
+                .chain(checks().filter(|it| it.address == link))
+                .max_by_key(|it| it.at);
+            (link, report)
+        };
+        route::links(route).map(latest).collect()
     }
 
     /// The service's count, once the counts that this console has just sent have arrived.

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Filter, Placed, tree};
 use crate::{
-    model::Address,
+    model::{Address, Timestamp},
     ops::{Condition, Tone},
     providers::Kinds,
     store::State,
@@ -62,6 +62,10 @@ pub struct Listing {
     selected: Option<Address>,
     /// The row where the selected address is, or was last.
     cursor: usize,
+    /// Of the longest address, with the lines of the tree before it.
+    pub widest: usize,
+    /// As of the latest update.
+    pub now: Timestamp,
     /// How many records there are in each condition.
     pub tally: BTreeMap<(Tone, &'static str), usize>,
     pub interrupted: BTreeSet<Address>,
@@ -77,6 +81,8 @@ impl Listing {
             rows: Vec::new(),
             selected: None,
             cursor: 0,
+            widest: 0,
+            now: Timestamp::default(),
             tally: BTreeMap::new(),
             interrupted: BTreeSet::new(),
         }
@@ -117,6 +123,10 @@ impl Listing {
 
     pub fn condition(&self, address: &Address) -> Option<&Condition> {
         Some(&self.all.get(address)?.condition)
+    }
+
+    pub fn is_listed(&self, address: &Address) -> bool {
+        self.all.get(&address.root()).is_some_and(|standing| standing.weight.is_some())
     }
 
     pub fn has_problems(&self) -> bool {
@@ -184,7 +194,7 @@ impl Listing {
         if record.is_none() {
             store.family(address).next()?;
         }
-        let condition = Condition::with_health(&self.kinds, store, address);
+        let condition = Condition::with_health(&self.kinds, store, address, self.now);
         let needs = record.into_iter().flat_map(|record| &record.value.dependencies);
         let parent = needs.min_by_key(|need| self.kinds.rank(need)).cloned();
         Some(Standing { weight: self.weigh(store, address, &condition), condition, parent })
@@ -215,6 +225,7 @@ impl Listing {
             parts
         };
         self.rows = tree::lay_out(listed.into_iter(), parent, parts);
+        self.widest = self.rows.iter().map(Placed::width).max().unwrap_or(0);
         let found = self.rows.iter().position(|row| Some(&row.address) == self.selected.as_ref());
         self.cursor = found.unwrap_or(self.cursor).min(self.rows.len().saturating_sub(1));
         if self.selected.is_none() {

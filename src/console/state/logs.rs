@@ -56,6 +56,10 @@ pub struct Window {
 /// A line's number since the log was opened, and a row of that line.
 pub type Place = (usize, usize);
 
+/// Where the view was, to go back to.
+#[derive(Clone, Copy)]
+pub struct Bookmark(Option<Place>, usize);
+
 #[derive(Default)]
 pub struct Logs {
     /// As `trueup logs` takes it. Lines for any other are late, and are dropped.
@@ -102,6 +106,17 @@ impl Logs {
 
     pub fn numbers(&self) -> Range<usize> {
         self.dropped..self.dropped + self.lines.len()
+    }
+
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark(self.top, self.shift)
+    }
+
+    /// Seeks anew from there, and stays there where there is no match.
+    pub fn search(&mut self, text: &str, from: Bookmark, window: Window) {
+        Bookmark(self.top, self.shift) = from;
+        (self.sought, self.found) = (text.to_owned(), None);
+        self.seek(true, window);
     }
 
     pub fn is_following(&self) -> bool {

@@ -1,6 +1,7 @@
 //! All that the console knows. It names records by address and operations by id, never by row.
 
 mod dialog;
+mod editing;
 mod filter;
 mod gauges;
 mod jobs;
@@ -17,18 +18,19 @@ use std::{
 };
 
 pub use dialog::{Choice, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then};
+pub use editing::{Complaints, Editing};
 pub use filter::Filter;
 pub use gauges::{Gauges, Reading};
 pub use jobs::{Job, JobId};
 pub use listing::{Listing, Sort};
-pub use logs::{Entry as LogEntry, Logs, Window as LogWindow};
+pub use logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow};
 pub use past::{Past, Subject};
 use ratatui::layout::Size;
 pub use tree::Placed;
 
 use super::{Opening, effects::Effect, settings::Settings};
 use crate::{
-    model::{Address, Fields, Id, Record, Timestamp},
+    model::{Address, Id, Record, Timestamp},
     ops::Tone,
     os::Folder,
     providers::{Kinds, service},
@@ -95,17 +97,6 @@ pub struct Staged {
     pub count: u32,
 }
 
-/// An edit of a record, from the moment that its editor opens until it is committed or dropped.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Editing {
-    pub base: Fields,
-    pub text: String,
-    /// Why it was refused, each with its line of `text`.
-    pub complaints: Vec<(Option<usize>, String)>,
-    /// It was saved again just as it was refused, so the editor does not reopen by itself.
-    pub repeated: bool,
-}
-
 pub struct Console {
     pub kinds: Arc<Kinds>,
     pub folder: Folder,
@@ -123,6 +114,7 @@ pub struct Console {
 
     pub marks: BTreeSet<Address>,
     pub staged: BTreeMap<Address, Staged>,
+    /// Those that were neither stored nor dropped.
     pub edits: BTreeMap<Address, Editing>,
     pub jobs: BTreeMap<JobId, Job>,
 
@@ -139,10 +131,15 @@ pub struct Console {
     pub typed: Vec<String>,
     /// The first is shown, and the others wait their turn.
     pub dialogs: VecDeque<Dialog>,
+    /// Until the operator pauses.
+    pub held: VecDeque<Dialog>,
+    /// How many have been pressed, and when the last one was.
+    pub keys: (u64, Timestamp),
     pub notice: Option<Notice>,
     pub notices: VecDeque<Notice>,
 
-    pub summoned: Timestamp,
+    /// When what is due once a second was last done.
+    pub tended: Timestamp,
     /// Once its own operations have ended.
     pub leaving: Option<Leaving>,
     /// The terminal is another program's, or the shell's.
@@ -185,9 +182,11 @@ impl Console {
             prompt: None,
             typed: Vec::new(),
             dialogs: VecDeque::new(),
+            held: VecDeque::new(),
+            keys: Default::default(),
             notice: None,
             notices: VecDeque::new(),
-            summoned: Timestamp::default(),
+            tended: Timestamp::default(),
             leaving: None,
             away: false,
             quitting: false,
@@ -195,8 +194,8 @@ impl Console {
         }
     }
 
-    pub fn has_manifest(&self) -> bool {
-        self.link != Link::NoManifest
+    pub fn can_plan(&self) -> bool {
+        matches!(self.link, Link::Live | Link::NoStore)
     }
 
     /// Of the selected record, or of the record of the selected instance.
@@ -215,7 +214,8 @@ impl Console {
 
     /// The marked rows, or else the selected one.
     pub fn targets(&self) -> impl Iterator<Item = &Address> {
-        self.marks.iter().chain(self.listing.selected().filter(|_| self.marks.is_empty()))
+        let is_meant = self.marks.is_empty() && !self.listing.has_lost_selection();
+        self.marks.iter().chain(self.listing.selected().filter(|_| is_meant))
     }
 
     pub fn has_service(&self) -> bool {
@@ -229,6 +229,7 @@ impl Console {
 
     pub fn is_animated(&self) -> bool {
         self.link == Link::Opening
+            || !self.held.is_empty()
             || self.running_jobs().next().is_some()
             || (self.link == Link::Live && self.operations().any(timeline::is_moving))
     }

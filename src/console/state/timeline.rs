@@ -11,6 +11,8 @@ pub struct Group<'a> {
     pub active: Vec<&'a StepReport>,
     /// What went wrong first, then the newest.
     pub ended: Vec<&'a StepReport>,
+    /// How many more have ended than are kept.
+    pub forgotten: usize,
 }
 
 pub fn is_running(operation: &Operation) -> bool {
@@ -52,11 +54,15 @@ impl Group<'_> {
 }
 
 /// Those that are under way first, then the latest. An agent's group has what nobody waited for.
-pub fn groups(console: &Console) -> Vec<Group<'_>> {
+pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
     let mut operations: Vec<_> = console.operations().collect();
     operations.sort_by_key(|operation| Reverse((operation.started, operation.id)));
-    let group = |&operation| Group { operation, active: Vec::new(), ended: Vec::new() };
-    let mut groups: Vec<_> = operations.iter().map(group).collect();
+    let group = |operation: &'a Operation| {
+        let Operation { logged, recent, verb, .. } = operation;
+        let forgotten = if *verb == Verb::Agent { 0 } else { logged.saturating_sub(recent.len()) };
+        Group { operation, active: Vec::new(), ended: Vec::new(), forgotten }
+    };
+    let mut groups: Vec<_> = operations.iter().copied().map(group).collect();
     for (own, operation) in operations.iter().enumerate() {
         for step in operation.active.iter().chain(operation.recent.iter().rev()) {
             let is_delegated = operation.verb == Verb::Agent;
@@ -72,7 +78,13 @@ pub fn groups(console: &Console) -> Vec<Group<'_>> {
         });
         // An agent lives long, and its old failures are no news.
         let is_asked = group.operation.verb != Verb::Agent;
-        group.ended.sort_by_key(|step| Reverse((is_asked && is_amiss(step), step.ended)));
+        group.ended.sort_by_key(|step| {
+            Reverse((
+                is_asked && step.state == StepState::Failed,
+                is_asked && is_amiss(step),
+                step.ended,
+            ))
+        });
     }
     groups.retain(|it| {
         it.operation.verb != Verb::Agent || !it.active.is_empty() || !it.ended.is_empty()

@@ -27,6 +27,15 @@ impl Placed {
         Self { address, depth, rails: if is_last { self.rails & !rail } else { self.rails | rail } }
     }
 
+    /// Under its service, an instance needs no kind.
+    pub fn label(&self) -> &str {
+        &self.address.as_str()[self.address.part().map_or(0, |_| self.address.kind().len() + 1)..]
+    }
+
+    pub fn width(&self) -> usize {
+        2 * usize::from(self.depth) + self.label().len()
+    }
+
     /// The lines that are drawn before its address.
     pub fn branches(&self) -> String {
         let piece = |level: u8| match (level + 1 == self.depth, self.rails & (1 << level) != 0) {

@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -36,11 +37,15 @@ use tokio_util::sync::CancellationToken;
 
 use self::keyboard::Keyboard;
 use super::{update::Message, view::Frame};
-use crate::os;
+use crate::os::{self, terminal::Modes};
 
 /// Clicks and the wheel. crossterm's own command also asks for every movement.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
+
+/// For which nothing may have come in, before input is read again.
+const QUIET: Duration = Duration::from_millis(30);
+const TOLD_TO_END_WITHIN: Duration = Duration::from_millis(300);
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
@@ -74,7 +79,7 @@ impl Screen {
             stop.cancel();
         })?;
         let (mut resizes, own) = (signal(SignalKind::window_change())?, screen.clone());
-        screen.enter().inspect_err(|_| restore())?;
+        screen.enter(Duration::ZERO).inspect_err(|_| restore())?;
         tokio::spawn(async move {
             while resizes.recv().await.is_some() {
                 // The terminal has moved its text about, even if it is back at the size it had.
@@ -85,7 +90,8 @@ impl Screen {
         Ok(screen)
     }
 
-    fn enter(&self) -> io::Result<()> {
+    /// What was sent before now is discarded, since a paste in it would pass for keys.
+    fn enter(&self, quiet: Duration) -> io::Result<()> {
         let mut hold = self.0.lock();
         if hold.closed {
             return Ok(());
@@ -95,6 +101,7 @@ impl Screen {
         // A paste then arrives whole, and is never taken for keys.
         let mouse = Print(if hold.mouse { MOUSE_ON } else { "" });
         execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste, DisableLineWrap, mouse)?;
+        os::terminal::discard_input(quiet);
         (hold.keyboard, hold.shown) = (Some(Keyboard::start(hold.messages.clone())?), None);
         Ok(())
     }
@@ -106,17 +113,30 @@ impl Screen {
     }
 
     /// Blocks for as long as the program runs.
-    pub fn lend(&self, command: &mut Command, greeting: &str) -> io::Result<ExitStatus> {
+    pub fn lend(
+        &self,
+        command: &mut Command,
+        greeting: &str,
+        may_suspend: impl Fn() -> bool,
+    ) -> io::Result<ExitStatus> {
         self.leave();
+        let modes = Modes::now();
         let _ = execute!(stdout(), Print(greeting));
-        let ended = os::terminal::run_in_front(command);
-        self.enter().and(ended)
+        let ended = os::terminal::run_in_front(command, may_suspend);
+        modes.iter().for_each(Modes::put_back);
+        self.enter(QUIET).and(ended)
     }
 
     /// Blocks until the process is continued.
     pub fn suspend(&self) -> io::Result<()> {
         self.leave();
-        os::suspend::suspend(|| self.enter())
+        os::suspend::suspend(|| {
+            // `kill` continues a job only so that it can end, for which it must not be stopped anew.
+            if !os::terminal::is_in_front() {
+                std::thread::sleep(TOLD_TO_END_WITHIN);
+            }
+            self.enter(QUIET)
+        })
     }
 
     pub fn close(&self) {

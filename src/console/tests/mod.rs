@@ -1,1 +1,10 @@
+//! The console without a terminal: messages in, effects and frames out.
 
+mod commands;
+mod commits;
+mod listing;
+mod logs;
+mod operations;
+mod random;
+mod screens;
+mod shop;

@@ -30,7 +30,7 @@ impl Console {
         let is_no =
             matches!(key.letter(), Some('n' | 'q')) && !matches!(dialog, Dialog::Count { .. });
         if key.code == KeyCode::Esc || key == Key::INTERRUPT || is_no {
-            return self.dismiss(&dialog);
+            return self.dismiss(dialog);
         }
         match &mut dialog {
             Dialog::Help { .. } if key.code == KeyCode::Enter || command == Some("help") => return,
@@ -43,7 +43,7 @@ impl Console {
                 };
                 match (named.or(pointed.filter(|_| key.code == KeyCode::Enter)), key.code) {
                     (Some(at), _) => return self.proceed(choices.swap_remove(at).then),
-                    (None, KeyCode::Enter) => return self.dismiss(&dialog),
+                    (None, KeyCode::Enter) => return self.dismiss(dialog),
                     (None, KeyCode::Right | KeyCode::Tab) => {
                         *pointed = turn(1).filter(|&at| at < choices.len());
                     }
@@ -71,7 +71,9 @@ impl Console {
                     *complaint = None;
                 }
             },
-            Dialog::Conflict(conflict) if key.letter() == Some('e') && conflict.edited => {
+            Dialog::Conflict(conflict)
+                if key.letter() == Some('e') && conflict.editing.is_some() =>
+            {
                 return self.edit_conflict(conflict);
             }
             Dialog::Conflict(conflict) => {
@@ -102,15 +104,13 @@ impl Console {
         }
     }
 
-    fn dismiss(&mut self, dialog: &Dialog) {
+    fn dismiss(&mut self, dialog: Dialog) {
         self.effects.extend(dialog.asker().map(|job| Effect::Answer(job, false)));
-        if let Dialog::Conflict(conflict) = dialog {
-            let address = &conflict.collision.theirs.address;
-            if conflict.edited {
-                self.keep_edit(address, "nothing was changed");
-            } else {
-                self.notify(Tone::Plain, format!("{address} is unchanged"));
-            }
+        let Dialog::Conflict(conflict) = dialog else { return };
+        match conflict.editing {
+            Some(editing) => self.keep_edit(editing, "nothing was changed"),
+            None => self
+                .notify(Tone::Plain, format!("{} is unchanged", conflict.collision.theirs.address)),
         }
     }
 

@@ -8,11 +8,14 @@ use crate::{
         state::{Console, Dialog, Link, Subject, Tab},
     },
     model::Address,
-    ops,
+    ops::{self, Condition},
+    providers::service,
     store::{State, Update},
 };
 
-const SUMMON_EVERY: Duration = Duration::from_secs(1);
+const TEND_EVERY: Duration = Duration::from_secs(1);
+/// In the typing, after which a dialog that has been held back is shown.
+const PAUSE: Duration = Duration::from_millis(500);
 
 impl Console {
     pub(super) fn relink(&mut self, link: Link) {
@@ -59,15 +62,8 @@ impl Console {
 
     fn revise(&mut self, touched: BTreeSet<Address>) {
         let store = &self.store;
-        for address in &touched {
-            let marked = self.marks.range(address..).take_while(|mark| mark.is_within(address));
-            let exists =
-                |at: &&Address| store.records.contains_key(at) || store.entry(at).is_some();
-            for gone in marked.filter(|mark| !exists(mark)).cloned().collect::<Vec<_>>() {
-                self.marks.remove(&gone);
-            }
-        }
         self.staged.retain(|address, _| store.records.contains_key(address));
+        self.listing.now = self.now;
         self.listing.revise(store, touched);
         if self.gauges.aim(store) {
             self.effects.push(Effect::Measure(self.gauges.watched.clone()));
@@ -83,20 +79,27 @@ impl Console {
             self.dialogs.retain(|dialog| dialog.exit().is_none());
             self.leaving.or(asked).into_iter().for_each(|how| self.leave(how));
         }
-        self.see_to_agent();
+        let is_due = |since, span| now.since(since) >= span || now < since;
+        if is_due(self.keys.1, PAUSE) {
+            self.dialogs.append(&mut self.held);
+        }
+        if is_due(self.tended, TEND_EVERY) && self.link == Link::Live {
+            self.tended = now;
+            self.tend();
+        }
         self.see_to_logs();
         self.see_to_history();
     }
 
-    /// An open console sees to it that there is an agent, for as long as one is needed.
-    fn see_to_agent(&mut self) {
-        let due = self.now.since(self.summoned) >= SUMMON_EVERY || self.now < self.summoned;
-        if due && self.store.agent.is_none() && self.link == Link::Live && !self.settings.read_only
-        {
-            self.summoned = self.now;
-            self.effects
-                .extend(ops::wants_agent(&self.kinds, &self.store).then_some(Effect::SummonAgent));
-        }
+    /// An open console sees to it that there is an agent, for as long as one is needed. And a
+    /// service that kept crashing has recovered once enough time has passed, with no write to say so.
+    fn tend(&mut self) {
+        let is_missed = self.store.agent.is_none() && ops::wants_agent(&self.kinds, &self.store);
+        self.effects.extend((is_missed && !self.settings.read_only).then_some(Effect::SummonAgent));
+        let services = self.store.records_of(service::KIND).map(|record| &record.value.address);
+        let is_degraded =
+            |at: &&Address| matches!(self.listing.condition(at), Some(Condition::Degraded(_)));
+        self.revise(services.filter(is_degraded).cloned().collect());
     }
 
     fn see_to_logs(&mut self) {

@@ -66,6 +66,11 @@ impl Console {
                     offer => self.run_line(offer.map_or(input.value(), |offer| &offer.line)),
                 };
             }
+            (Purpose::Search(_), KeyCode::Enter)
+                if self.logs.found.is_none() && !input.value().is_empty() =>
+            {
+                return self.notify(Tone::Warning, format!("no line has `{}`", input.value()));
+            }
             (_, KeyCode::Enter) => return,
             (Purpose::Palette { offers, pointed }, KeyCode::Tab) => {
                 if let Some(offer) = offers.get(pointed.unwrap_or(0)) {
@@ -92,7 +97,7 @@ impl Console {
         match purpose {
             Purpose::Palette { .. } => return self.type_in_palette(input),
             Purpose::Filter => self.set_filter(input.value()),
-            Purpose::Search => self.seek(input.value()),
+            Purpose::Search(from) => self.seek(input.value(), from),
         }
         self.prompt = Some(Prompt { purpose, input });
     }

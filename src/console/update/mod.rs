@@ -12,10 +12,11 @@ use crossterm::event::{KeyEvent, MouseEvent};
 use super::{
     Opening,
     effects::{Edited, Effect},
-    state::{Console, Dialog, JobId, Line, Link, LogEntry, Reading, Subject},
+    state::{Console, Dialog, Editing, JobId, Line, Link, LogEntry, Reading, Subject},
 };
 use crate::{
-    model::{Address, Operation},
+    manifest::Mistakes,
+    model::Operation,
     ops::{self, Event, Question, Request, Summary, Tone, state::Export},
     store::{State, Update},
 };
@@ -43,8 +44,9 @@ pub enum Message {
     Logs(u64, Result<Vec<LogEntry>, String>),
     History(Subject, Result<Vec<Event>, String>),
     Usage(Reading),
-    Edited(Address, Edited),
+    Edited(Box<Editing>, Edited),
     Checked(Arc<Export>),
+    Mistakes(Mistakes),
     Show(String, Vec<Line>),
     Notice(Tone, String),
 }
@@ -67,7 +69,10 @@ impl Console {
             Message::Opened | Message::Resized => {}
             // What was typed ahead was meant for the program that is getting the terminal.
             Message::Key(_) | Message::Paste(_) | Message::Mouse(_) if self.away => {}
-            Message::Key(key) => self.press(key),
+            Message::Key(key) => {
+                self.keys = (self.keys.0 + 1, self.now);
+                self.press(key);
+            }
             Message::Paste(text) => self.paste(&text),
             Message::Mouse(event) => self.point(event),
             Message::Tick => self.tick(),
@@ -75,9 +80,7 @@ impl Console {
             Message::Link(link) => self.relink(link),
             Message::Loaded(state) => self.load(*state),
             Message::Store(update) => self.advance(&update),
-            Message::Progress(job, operation) => {
-                self.jobs.entry(job).and_modify(|job| job.operation = Some(*operation));
-            }
+            Message::Progress(job, operation) => self.progressed(job, *operation),
             Message::Asked(job, question) => self.asked(job, *question),
             Message::Finished(job, result) => self.finished(job, *result),
             Message::Logs(opened, _) if opened != self.logs.opened => {}
@@ -90,8 +93,9 @@ impl Console {
                 }
             }
             Message::Usage(reading) => self.gauges.add(&self.store, &reading),
-            Message::Edited(address, edited) => self.edited(&address, edited),
-            Message::Checked(export) => _ = self.perform(Request::Import(export), false),
+            Message::Edited(editing, edited) => self.edited(*editing, edited),
+            Message::Checked(export) => self.offer_import(export),
+            Message::Mistakes(mistakes) => self.dialogs.push_back(self.about_mistakes(&mistakes)),
             Message::Show(title, lines) => {
                 self.notice.take_if(|notice| notice.tone == Tone::Busy);
                 self.dialogs.push_back(Dialog::text(title, lines));

@@ -1,30 +1,51 @@
 //! What this console's operations ask, and how they end.
 
+use std::collections::BTreeSet;
+
 use crate::{
     console::state::{Choice, Conflict, Console, Dialog, JobId, Then},
-    model::{Outcome, Verb, text},
-    ops::{self, Error, Question, Summary, Tone},
+    manifest::Mistakes,
+    model::{Operation, Outcome, Verb, text},
+    ops::{self, Error, Question, Request, Summary, Tone},
 };
 
 impl Console {
+    /// A change is described once it is stored, and from then on its edit is over.
+    pub(super) fn progressed(&mut self, id: JobId, operation: Operation) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let stored = job.editing.take_if(|_| !operation.subject.is_empty());
+        job.operation = Some(operation);
+        self.drop_edit(stored);
+    }
+
     pub(super) fn asked(&mut self, job: JobId, Question { prompt, preview }: Question) {
         let Some(verb) = self.jobs.get(&job).map(|job| job.request.verb()) else { return };
         let label = if verb == Verb::Rollback { "roll back" } else { verb.name() };
         let label = label[..1].to_uppercase() + &label[1..];
-        let title = format!("{label}: {}", preview.tally());
+        let title = if preview.steps.len() > 1 {
+            format!("{label}: {}", preview.tally())
+        } else {
+            label.clone()
+        };
         let choices = vec![Choice::new('y', label, Then::Answer(job))];
-        self.dialogs.push_back(Dialog::question(title, preview.lines(), prompt, choices));
+        self.raise(job, Dialog::question(title, preview.lines(), prompt, choices));
     }
 
     pub(super) fn finished(&mut self, id: JobId, result: ops::Result<Summary>) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.finished = true;
-        let (verb, edited) = (job.request.verb(), job.edited.take());
+        let (verb, editing) = (job.request.verb(), job.editing.take());
         // An error that came before any write is in a notice or a dialog, and is no operation.
         if !matches!(result, Ok(_) | Err(Error::Failed(_) | Error::Store(_))) {
             job.operation = None;
         }
-        self.dialogs.retain(|dialog| dialog.asker() != Some(id));
+        if let (Request::Delete { names, .. }, Ok(_)) = (&job.request, &result) {
+            let deleted: BTreeSet<_> = names.iter().map(String::as_str).collect();
+            self.marks.retain(|mark| !deleted.contains(mark.as_str()));
+        }
+        for dialogs in [&mut self.dialogs, &mut self.held] {
+            dialogs.retain(|dialog| dialog.asker() != Some(id));
+        }
         // Whoever was about to leave has to see that it went wrong.
         let outcome = result.as_ref().map(|summary| summary.outcome);
         if !matches!(
@@ -35,38 +56,41 @@ impl Console {
             self.dialogs.retain(|dialog| dialog.exit().is_none());
         }
         let failed = |error: &Error| format!("{}: {error}", verb.name());
-        match (result, edited) {
-            (Err(Error::Collision(collision)), edited) => {
-                let conflict = Conflict {
-                    collision: *collision,
-                    chosen: Vec::new(),
-                    edited: edited.is_some(),
-                };
-                self.dialogs.push_back(Dialog::Conflict(Box::new(conflict)));
+        match (result, editing) {
+            (Err(Error::Collision(collision)), editing) => {
+                let conflict = Conflict { collision: *collision, chosen: Vec::new(), editing };
+                self.raise(id, Dialog::Conflict(Box::new(conflict)));
             }
-            (Err(Error::Invalid(why)), Some(address)) => {
+            (Err(Error::Invalid(why)), Some(editing)) => {
                 self.refuse_edit(
-                    &address,
+                    editing,
                     why.lines().map(|line| (None, line.to_owned())).collect(),
                 );
             }
-            (Err(error), Some(address)) => self.keep_edit(&address, &failed(&error)),
+            (Err(error), Some(editing)) => self.keep_edit(editing, &failed(&error)),
+            (Err(Error::Manifest(mistakes)), None) => {
+                self.raise(id, self.about_mistakes(&mistakes));
+            }
             (Err(error @ Error::Declined), None) => self.notify(Tone::Plain, failed(&error)),
-            (Err(error), None)
-                if error.to_string().contains('\n') || matches!(error, Error::Manifest(_)) =>
-            {
+            (Err(error), None) if error.to_string().contains('\n') => {
                 let lines =
                     error.to_string().lines().map(|line| (Tone::Bad, line.to_owned())).collect();
-                self.dialogs.push_back(Dialog::text(format!("{} failed", verb.name()), lines));
+                self.raise(id, Dialog::text(format!("{} failed", verb.name()), lines));
             }
             (Err(error), None) => self.notify(Tone::Bad, failed(&error)),
-            (Ok(summary), edited) => {
-                if let Some(address) = &edited {
-                    self.drop_edit(address);
-                }
+            (Ok(summary), editing) => {
+                self.drop_edit(editing);
                 self.sum_up(verb, &summary);
             }
         }
+    }
+
+    pub(super) fn about_mistakes(&self, Mistakes(all): &Mistakes) -> Dialog {
+        let lines = all.iter().map(|mistake| (Tone::Bad, format!("✗ {mistake}"))).collect();
+        let edit = Choice::new('M', "Edit the manifest", Then::Line("manifest".to_owned()));
+        let choices = (!self.settings.read_only).then_some(edit).into_iter().collect();
+        let title = format!("The manifest has {}", text::counted(all.len(), "mistake"));
+        Dialog::question(title, lines, "Nothing was changed.".to_owned(), choices)
     }
 
     fn sum_up(&mut self, verb: Verb, summary: &Summary) {

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A longer notice is whole among the messages.
-const NOTICE_LINES: usize = 3;
+const NOTICE_LINES: usize = 2;
 
 pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;

@@ -22,7 +22,7 @@ pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
         (conflict.collision.both().is_some(), ("b", "both")),
         (several, ("M/T", "for the rest")),
         (several, ("↑", "back")),
-        (conflict.edited, ("e", "edit again")),
+        (conflict.editing.is_some(), ("e", "edit again")),
         (true, ("Esc", "cancel")),
     ];
     all.into_iter().filter(|(holds, _)| *holds).map(|(_, hint)| hint).collect()
@@ -30,7 +30,7 @@ pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
 
 pub fn buttons(conflict: &Conflict) -> Vec<(String, String)> {
     let both = conflict.collision.both().map(|count| ("b", format!("Both changes: {count}")));
-    let again = conflict.edited.then(|| ("e", "Edit again".to_owned()));
+    let again = conflict.editing.is_some().then(|| ("e", "Edit again".to_owned()));
     let either = [("m", "Keep mine".to_owned()), ("t", "Take theirs".to_owned())];
     either
         .into_iter()

@@ -21,12 +21,16 @@ use crate::{
     providers::{balancer, route, service},
 };
 
+/// What a long name keeps, where there is room at all.
+const NAME: usize = 22;
 const STATE: usize = 12;
 const REVISION: usize = 7;
 /// The least for a service's count, its signs and a staged count.
 const READY: usize = 14;
 /// With fewer lines, none goes to the headings.
 const LINES_FOR_HEADINGS: usize = 6;
+/// Of more, not all are looked for in each frame.
+const MARKS_COUNTED: usize = 2000;
 
 struct Columns {
     name: usize,
@@ -38,20 +42,24 @@ struct Columns {
 }
 
 impl Columns {
-    fn new(console: &Console, width: usize, longest: usize) -> Self {
+    fn new(console: &Console, width: usize) -> Self {
         let shared = width.saturating_sub(2 + STATE);
-        let name = (longest + 2)
-            .max(shared.min(60) / 3)
-            .min(shared.saturating_sub(READY).max(shared * 2 / 3));
-        let spare =
-            (shared - name).checked_sub(READY + signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1);
-        let spare = spare.filter(|_| !console.gauges.is_empty());
-        let revision = if spare.map_or(width >= 56, |spare| spare >= 24) { REVISION } else { 0 };
-        let sparks = spare.map(|spare| match spare - revision {
-            spare @ 0..20 => [spare.min(10), 0],
-            spare => [(spare / 2 - 3).min(12); 2],
-        });
-        Self { name, middle: (shared - name).saturating_sub(revision), sparks, revision }
+        let figures = if console.gauges.is_empty() {
+            0
+        } else {
+            signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1
+        };
+        // One long name does not take the room that every row needs.
+        let most = shared.saturating_sub(READY + figures + 4).max(NAME).min(shared * 2 / 3);
+        let name = (console.listing.widest + 2).max(shared.min(60) / 3).min(most);
+        let spare = (shared - name).saturating_sub(READY + figures);
+        let revision = if spare >= if figures > 0 { 24 } else { 14 } { REVISION } else { 0 };
+        let sparks =
+            (figures > 0 && shared - name >= READY + figures).then(|| match spare - revision {
+                spare @ 0..16 => [spare.min(10), 0],
+                spare => [(spare / 2 - 2).min(12); 2],
+            });
+        Self { name, middle: shared - name - revision, sparks, revision }
     }
 
     fn gauges(&self) -> usize {
@@ -83,13 +91,23 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         Sort::NAMES[shape.sort as usize],
         if shape.reversed { " ↑" } else { "" }
     );
-    let count = if listing.is_narrowed() {
+    let count = if listing.is_narrowed() || listing.has_lost_selection() {
         format!("{} of {}", listing.listed(), listing.total())
     } else {
         format!("{}/{}", listing.cursor() + 1, listing.rows().len())
     };
+    let marked = match console
+        .marks
+        .iter()
+        .take(MARKS_COUNTED)
+        .filter(|it| !listing.is_listed(it))
+        .count()
+    {
+        0 => format!("{} marked", console.marks.len()),
+        unseen => format!("{} marked, {unseen} not shown", console.marks.len()),
+    };
     let all = [
-        (!console.marks.is_empty(), Ink::Staged, format!("{} marked", console.marks.len())),
+        (!console.marks.is_empty(), Ink::Staged, marked),
         (shape.problems_only, Ink::Strong(Tone::Warning), "problems".to_owned()),
         (
             !shape.filter.text.is_empty(),
@@ -106,8 +124,7 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let rows = &console.listing.rows()[first_row(console)..];
     let rows = &rows[..rows.len().min(height(console))];
-    let label = |placed: &Placed| placed.branches().width() + label(&placed.address).len();
-    let columns = Columns::new(console, size.0, rows.iter().map(label).max().unwrap_or(0));
+    let columns = Columns::new(console, size.0);
     Page::of(size, Scroll::Line(0), |page| {
         if rows.is_empty() {
             return nothing(page, console);
@@ -140,21 +157,16 @@ fn headings(row: Row, columns: &Columns) -> Row {
     let mut row = row.cell(Tone::Faint, "READY", columns.middle - columns.gauges());
     if let Some([cpu, memory]) = columns.sparks {
         row = row.number(Tone::Faint, "CPU", cpu + signs::CPU_FIGURE);
-        row = row.number(Tone::Faint, "MEMORY", memory + signs::MEMORY_FIGURE).gap(1);
+        row = row.number(Tone::Faint, "MEM", memory + signs::MEMORY_FIGURE).gap(1);
     }
     row.cell(Tone::Faint, "STATE", STATE).until(3).fitting(Tone::Faint, "REV")
-}
-
-/// Under its service, an instance needs no kind.
-fn label(address: &Address) -> &str {
-    &address.as_str()[address.part().map_or(0, |_| address.kind().len() + 1)..]
 }
 
 fn name(row: Row, console: &Console, placed: &Placed) -> Row {
     let (address, row) =
         (&placed.address, row.text(Ink::Border { focused: false }, placed.branches()));
-    if address.part().is_some() {
-        return row.text(Tone::Plain, label(address));
+    if address.part().is_some() || placed.label().len() > row.left() {
+        return row.name(Tone::Plain, placed.label(), 0);
     }
     let mut hits = console.listing.shape().filter.hits(address);
     hits.sort_unstable();
@@ -240,7 +252,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
     match (record.address.kind(), condition) {
         (service::KIND, _) => counts(row, console, record),
         (route::KIND, _) => {
-            let reports = reconcile::reports(console, record);
+            let reports = console.answers(record);
             let good = reports
                 .iter()
                 .filter(|(_, report)| report.is_some_and(reconcile::is_in_sync))
@@ -293,5 +305,8 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
         }
         row = row.gap(1);
     }
+    let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
+    let shown = restarts > 0 && staged.is_empty();
     row.text(Ink::Staged, staged)
+        .fitting(Tone::Warning, if shown { format!("↻{restarts}") } else { String::new() })
 }

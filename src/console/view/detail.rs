@@ -3,7 +3,6 @@
 use super::{
     compared::shown,
     page::{Page, Scroll},
-    reconcile,
     row::Row,
     signs,
     table::Table,
@@ -21,6 +20,7 @@ use crate::{
 
 /// Of a service with more, those that are not healthy come first.
 const INSTANCES_IN_ORDER: usize = 8;
+const FEW_LINES: usize = 8;
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     Page::of(size, Scroll::Line(console.scroll[Pane::Detail as usize]), |page| {
@@ -30,7 +30,13 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
             None => page.paragraph(
                 Tone::Faint,
                 &match console.listing.selected() {
-                    Some(gone) => format!("{gone} is gone. Select another row."),
+                    Some(gone) if gone.part().is_some() => {
+                        format!("{gone} is gone. Select another row.")
+                    }
+                    Some(gone) => format!(
+                        "{gone} is gone. Select another row, or bring it back with {}.",
+                        console.key_for("rollback")
+                    ),
                     None => "Nothing is selected.".to_owned(),
                 },
             ),
@@ -43,7 +49,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let record = console.store.records.get(&address);
     page.line(|row| {
         let row = row
-            .text(Ink::Strong(Tone::Plain), address.as_str())
+            .name(Ink::Strong(Tone::Plain), address.as_str(), 13)
             .gap(2)
             .text(condition.tone(), condition.word());
         row.aside(record.into_iter().flat_map(|record| {
@@ -64,7 +70,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
         instances(page, console, selected);
     }
     let Some(record) = record else { return };
-    if page.height > 8 {
+    if page.height > FEW_LINES {
         page.blank();
     }
     Table::of(console, record).fill(page);
@@ -97,7 +103,7 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         page.paragraph(condition.tone(), detail);
     }
     let route = console.store.records.get(address).filter(|_| address.kind() == route::KIND);
-    for (link, report) in route.iter().flat_map(|route| reconcile::reports(console, route)) {
+    for (link, report) in route.iter().flat_map(|route| console.answers(route)) {
         let error = report.and_then(|report| report.error.as_ref());
         if let Some(error) =
             error.filter(|&error| !condition.detail().is_some_and(|it| it.contains(error)))
@@ -112,6 +118,10 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
             &[("retry", "tries again")]
         }
+        Condition::Failed(_) if address.kind() != service::KIND => &[("retry", "tries again")],
+        Condition::Degraded(_) if address.kind() == service::KIND => {
+            &[("logs", "shows its logs"), ("restart", "restarts it")]
+        }
         Condition::Failed(_) => {
             &[("logs", "shows its logs"), ("rollback", "rolls back"), ("retry", "tries again")]
         }
@@ -121,12 +131,7 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         let remedy = |row: Row, (name, effect): &(&str, &str)| {
             row.text(Ink::Key, console.key_for(name)).text(Tone::Faint, format!(" {effect}")).gap(3)
         };
-        page.line(|row| {
-            remedies
-                .iter()
-                .skip(usize::from(remedies.len() > 1 && address.kind() != service::KIND))
-                .fold(row, remedy)
-        });
+        page.line(|row| remedies.iter().fold(row, remedy));
     }
 }
 
@@ -135,6 +140,10 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     let mut all = ops::instances(&console.store, &address);
     all.retain(|it| selected.index().is_none_or(|index| index == it.index));
     all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
+    // In a few lines, the fields matter more than instances that are well.
+    if page.height <= FEW_LINES && selected.part().is_none() {
+        all.retain(|instance| ops::process_tone(instance.state) == Tone::Bad);
+    }
     if all.len() > INSTANCES_IN_ORDER {
         all.sort_by_key(|instance| std::cmp::Reverse(ops::process_tone(instance.state)));
     }
@@ -159,20 +168,18 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
 }
 
 fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
-    let (tone, third) = (ops::process_tone(instance.state), row.left() / 3);
+    let (tone, most) = (ops::process_tone(instance.state), row.left() * 2 / 5);
     let row = row.text(tone, format!("{} ", signs::process(instance.state)));
-    let row = row.cell(
-        Tone::Plain,
-        format!("{}[{}]", address.name(), instance.index),
-        (address.name().len() + 5).min(third),
-    );
+    let name = format!("{}[{}]", address.name(), instance.index);
+    let row =
+        row.column((address.name().len() + 5).min(most), |cell| cell.name(Tone::Plain, &name, 0));
     let mut row = row.cell(tone, instance.state.name(), 10);
     if let Some(port) = instance.port {
         row = row.cell(Tone::Faint, format!(":{port}"), 7);
     }
     let series = console.gauges.of(&address.with_part(instance.index));
-    let figures = signs::CPU_FIGURE + signs::MEMORY_FIGURE;
-    if series.is_none() || row.left() >= figures + 12 + 12 {
+    let figures = signs::CPU_FIGURE + signs::MEMORY_FIGURE + "cpu  mem ".len();
+    if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(
             Tone::Faint,
             instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default(),
@@ -181,5 +188,6 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
     }
     let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };
     let width = (spare / 2).min(30);
-    signs::memory(signs::cpu(row, series, width), series, width)
+    let row = signs::cpu(row.text(Tone::Faint, "cpu "), series, width);
+    signs::memory(row.text(Tone::Faint, " mem "), series, width)
 }

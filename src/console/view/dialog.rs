@@ -38,8 +38,13 @@ struct Content {
 }
 
 /// Each with its key. Cancel is the last, and the one that is pointed at has brackets.
-fn buttons(mut all: Vec<(String, String)>, pointed: Option<usize>, width: usize) -> Vec<Row> {
-    all.push(("Esc".to_owned(), "Cancel".to_owned()));
+fn buttons(
+    dialog: &Dialog,
+    mut all: Vec<(String, String)>,
+    pointed: Option<usize>,
+    width: usize,
+) -> Vec<Row> {
+    all.push(("Esc".to_owned(), dialog.refusal().to_owned()));
     let mut rows: Vec<Row> = Vec::new();
     for (at, (key, label)) in all.iter().enumerate() {
         let button = if Some(at) == pointed {
@@ -61,10 +66,10 @@ fn foot(dialog: &Dialog, width: usize) -> Vec<Row> {
             let lines = wrap(question, width).into_iter().take(QUESTION_LINES);
             rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Tone::Plain), line)));
             let all = choices.iter().map(|choice| (choice.key.to_string(), choice.label.clone()));
-            rows.extend(buttons(all.collect(), pointed.or(Some(choices.len())), width));
+            rows.extend(buttons(dialog, all.collect(), pointed.or(Some(choices.len())), width));
         }
         Dialog::Conflict(conflict) => {
-            rows.extend(buttons(conflict::buttons(conflict), None, width));
+            rows.extend(buttons(dialog, conflict::buttons(conflict), None, width));
         }
         _ => rows.clear(),
     }
@@ -128,6 +133,8 @@ fn content(console: &Console) -> Option<Content> {
     // The header and the footer stay in view.
     let room = screen.inner(Margin::new(0, u16::from(screen.height >= 10)));
     let outer = (cells(wanted_width(dialog, screen)) + 2 * MARGIN).min(screen.width);
+    // A sliver of the panes at each side would be only noise.
+    let outer = if outer + 12 > screen.width { screen.width } else { outer };
     let width = usize::from(outer.saturating_sub(2 * MARGIN));
     let (title, scroll) = match dialog {
         Dialog::Help { scroll } => ("Help".to_owned(), Scroll::Line(*scroll)),

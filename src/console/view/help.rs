@@ -1,6 +1,6 @@
 //! The help, made from the table of commands. What the focused pane is about comes first.
 
-use super::{page::Page, row::Row};
+use super::{chrome::hint_row, page::Page, row::Row};
 use crate::{
     console::{
         commands::{Command, Group},
@@ -72,6 +72,17 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
 
 /// In as many columns as fit. Each section goes under the shortest so far.
 pub fn fill(page: &mut Page, console: &Console) {
+    let basics = [
+        ("down", "down"),
+        ("up", "up"),
+        ("confirm", "open"),
+        ("back", "back"),
+        ("next-pane", "pane"),
+        ("filter", "filter"),
+        ("palette", "any command"),
+    ];
+    page.line(|row| hint_row(row, basics.map(|(name, word)| (console.key_for(name), word))));
+    page.blank();
     let mut columns = vec![Vec::new(); (page.width / COLUMN).max(1)];
     let width = page.width / columns.len();
     for section in sections(console, width) {

@@ -45,6 +45,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
 }
 
 fn heading(row: Row, console: &Console, event: &Event) -> Row {
+    let is_wide = row.left() >= 120;
     let is_now = event.revision.is_some()
         && console.store.records.get(&event.address).map(|it| it.revision) == event.revision;
     let revision = event.revision.map_or("-".to_owned(), |revision| format!("rev {revision}"));
@@ -60,11 +61,8 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let row = row.text(if tone == Tone::Plain { Tone::Good } else { tone }, outcome);
     let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
     let (age, actor) = (text::age(console.now.since(event.author.at)), &event.author.actor);
-    row.aside([
-        format!("{actor} · {age} ago · {} UTC", event.author.at),
-        format!("{actor} · {age} ago"),
-        format!("{age} ago"),
-    ])
+    let date = if is_wide { format!(" · {} UTC", event.author.at) } else { String::new() };
+    row.aside([format!("{actor} · {age} ago{date}"), format!("{age} ago")])
 }
 
 fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {

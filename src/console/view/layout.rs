@@ -1,7 +1,7 @@
 //! Where everything goes, at any size.
 
 use ratatui::layout::{
-    Constraint::{Fill, Length},
+    Constraint::{Fill, Length, Percentage},
     Layout, Margin, Position, Rect,
 };
 
@@ -52,6 +52,9 @@ impl Areas {
         if self.boxed {
             return area.inner(Margin::new(2, 1));
         }
+        // One that has a neighbour at its left has a line there too.
+        let line = u16::from(area.x > 0);
+        let area = Rect { x: area.x + line, width: area.width.saturating_sub(line), ..area };
         Rect {
             y: area.y + 1,
             height: area.height.saturating_sub(1),
@@ -72,15 +75,15 @@ fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
     [desired, steps, reconcile, detail]
 }
 
-/// The pane with the focus grows.
+/// The pane with the focus grows, and has its row to itself.
 fn stacked(focus: Pane, body: Rect) -> [Rect; 4] {
-    let (rows, columns) = match focus {
-        Pane::Desired => ([9, 7, 6], [5, 3]),
-        Pane::Steps => ([5, 14, 3], [3, 1]),
-        Pane::Reconcile => ([5, 14, 3], [1, 3]),
-        Pane::Detail => ([4, 3, 15], [5, 3]),
+    let (rows, percent) = match focus {
+        Pane::Desired => ([9, 7, 6], 62),
+        Pane::Steps => ([5, 14, 3], 100),
+        Pane::Reconcile => ([5, 14, 3], 0),
+        Pane::Detail => ([4, 3, 15], 62),
     };
     let [desired, middle, detail] = Layout::vertical(rows.map(Fill)).areas(body);
-    let [steps, reconcile] = Layout::horizontal(columns.map(Fill)).areas(middle);
+    let [steps, reconcile] = Layout::horizontal([Percentage(percent), Fill(1)]).areas(middle);
     [desired, steps, reconcile, detail]
 }

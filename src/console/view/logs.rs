@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     page::{Page, Scroll},
-    row::Row,
+    row::{self, Row},
     size_of,
 };
 use crate::{
@@ -41,7 +41,15 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
     } else {
         (Ink::Strong(Tone::Warning), format!("paused, {below} below"))
     };
-    let name = logs.name.clone().map(|name| (Ink::Strong(Tone::Plain), name));
+    let name = logs.name.as_ref().map(|name| {
+        (
+            Ink::Strong(Tone::Plain),
+            row::elided(
+                name.trim_start_matches("service."),
+                18 + usize::from(console.size.width.saturating_sub(80)) / 2,
+            ),
+        )
+    });
     let sought = (!logs.sought.is_empty()).then(|| {
         (
             Tone::Warning.into(),

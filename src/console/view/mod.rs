@@ -124,7 +124,12 @@ fn title(console: &Console, pane: Pane, row: Row) -> Row {
 fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) {
     let (area, focused, content) =
         (areas.panes[pane as usize], console.focus == pane, page(console, pane));
-    canvas.border(area, if areas.boxed { Borders::ALL } else { Borders::TOP }, focused);
+    let sides = match area.x {
+        _ if areas.boxed => Borders::ALL,
+        0 => Borders::TOP,
+        _ => Borders::TOP | Borders::LEFT,
+    };
+    canvas.border(area, sides, focused);
     let title = title(console, pane, Row::new(area.width.saturating_sub(4).into()));
     let remarks = match (pane, console.tab) {
         (Pane::Desired, _) => desired::remarks(console),

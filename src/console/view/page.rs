@@ -92,10 +92,4 @@ impl Page {
         let last = self.first + self.height;
         (self.length > self.height).then(|| format!("{}-{last} of {}", self.first + 1, self.length))
     }
-
-    pub fn text(&self) -> Vec<String> {
-        let whole =
-            |row: &Row| row.pieces.iter().map(|(_, text)| text.as_str()).collect::<String>();
-        self.rows.iter().map(|row| whole(row).trim_end().to_owned()).collect()
-    }
 }

@@ -40,11 +40,18 @@ pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
 pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rect) {
     let width = usize::from(footer.width);
     let (lead, hints): (_, &[_]) = match prompt.purpose {
-        Purpose::Filter if prompt.input.value().is_empty() => {
-            (" /", &[("web", "fuzzy"), ("kind:file", ""), ("state:drifted", ""), ("!word", "not")])
-        }
+        Purpose::Filter if prompt.input.value().is_empty() => (
+            " /",
+            &[
+                ("web", "fuzzy"),
+                ("kind:file", ""),
+                ("state:drifted", ""),
+                ("'exact", ""),
+                ("!not", ""),
+            ],
+        ),
         Purpose::Filter => (" /", &[("Enter", "keep"), ("↑/↓", "select"), ("Esc", "clear")]),
-        Purpose::Search => (" /", &[("Enter", "keep"), ("Esc", "clear")]),
+        Purpose::Search(_) => (" /", &[("Enter", "keep"), ("Esc", "clear")]),
         Purpose::Palette { .. } => {
             (" :", &[("Tab", "complete"), ("Enter", "run"), ("Esc", "close")])
         }

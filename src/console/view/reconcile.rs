@@ -1,6 +1,6 @@
 //! Pane 3: for each route, what every balancer serves, and what all of them do.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use super::{
     page::{Page, Scroll},
@@ -17,29 +17,12 @@ use crate::{
     providers::{route, service},
 };
 
+/// For which it is shown what a write has changed.
+const NEWS_FOR: Duration = Duration::from_secs(10);
 const RESULT: usize = 12;
 /// Of a column under its port, as `:41001 `, and under its instance's index.
 const UNDER_PORT: usize = 7;
 const UNDER_INDEX: usize = 2;
-
-/// The latest word from each of the route's balancers: the agent's, or a later check's.
-pub fn reports<'a>(
-    console: &'a Console,
-    route: &Record,
-) -> Vec<(Address, Option<&'a TargetReport>)> {
-    let checks = || {
-        console.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
-    };
-    let latest = |link: Address| {
-        let stored = console.store.targets.get(&link).map(|report| &report.value);
-        let report = stored
-            .into_iter()
-            .chain(checks().filter(|it| it.address == link))
-            .max_by_key(|it| it.at);
-        (link, report)
-    };
-    route::links(route).map(latest).collect()
-}
 
 pub fn is_in_sync(report: &TargetReport) -> bool {
     report.error.is_none() && !(report.check && report.differs())
@@ -113,10 +96,10 @@ struct Matrix<'a> {
 
 impl<'a> Matrix<'a> {
     fn new(console: &'a Console, route: &'a Record, width: usize) -> Self {
-        let reports = reports(console, route);
+        let reports = console.answers(route);
         let answers =
             reports.iter().filter_map(|(_, report)| *report).filter(|it| it.error.is_none());
-        let all: Endpoints = answers
+        let mut all: Endpoints = answers
             .flat_map(|it| [&it.serving, &it.draining, &it.create])
             .flatten()
             .copied()
@@ -124,6 +107,7 @@ impl<'a> Matrix<'a> {
         let service = route.dependencies.iter().find(|need| need.kind() == service::KIND);
         let instances =
             service.map(|service| ops::instances(&console.store, service)).unwrap_or_default();
+        all.extend(instances.iter().filter_map(|instance| instance.port).map(service::endpoint));
         let index =
             |at: SocketAddr| Some(instances.iter().find(|it| it.port == Some(at.port()))?.index);
         let mut endpoints: Vec<_> =
@@ -160,7 +144,8 @@ impl<'a> Matrix<'a> {
                 (UNDER_PORT, _) => {
                     row.cell(Tone::Faint, format!(":{}", endpoint.port()), UNDER_PORT)
                 }
-                (1, _) | (_, None) => row.gap(self.column),
+                (_, None) => row.gap(self.column),
+                (1, Some(index)) => row.text(Tone::Faint, (index % 10).to_string()),
                 (_, Some(index)) => row.cell(Tone::Faint, index.to_string(), self.column),
             };
         let row =
@@ -201,10 +186,9 @@ impl<'a> Matrix<'a> {
                         format!("{} serving", all.len()),
                     )
                 }
-                Merged::Unknown(names) => row.text(
-                    Tone::Warning,
-                    format!("unknown: no answer from {}", text::listed(names)),
-                ),
+                Merged::Unknown(names) => {
+                    row.text(Tone::Warning, format!("unknown, for want of {}", text::listed(names)))
+                }
                 Merged::NoTargets => row.text(Tone::Warning, "no targets"),
             }
         });
@@ -215,8 +199,10 @@ impl<'a> Matrix<'a> {
         let row = match (report.check, report.differs()) {
             (true, true) if row.left() < RESULT => row.text(Tone::Warning, format!("! {changes}")),
             (true, true) => row.text(Tone::Warning, format!("needs {changes}")),
-            (false, true) => row.text(Tone::Good, "ok").fitting(Tone::Plain, format!(" {changes}")),
-            (_, false) => row.text(Tone::Good, "ok"),
+            (false, true) if self.console.now.since(report.at) < NEWS_FOR => {
+                row.text(Tone::Good, "ok").fitting(Tone::Plain, format!(" {changes}"))
+            }
+            _ => row.text(Tone::Good, "ok"),
         };
         let (took, age) =
             (format!(" {}ms", report.took_ms), text::age(self.console.now.since(report.at)));

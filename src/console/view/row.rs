@@ -30,6 +30,16 @@ fn cut(text: &str, width: usize) -> String {
     text.graphemes(true).take_while(fits).chain((width > 0).then_some("…")).collect()
 }
 
+/// A name that is too long loses its middle, since its end tells it from its siblings.
+pub fn elided(name: &str, width: usize) -> String {
+    let characters: Vec<_> = name.chars().collect();
+    if characters.len() <= width || width < 6 {
+        return name.to_owned();
+    }
+    let (head, tail) = ((width - 1).div_ceil(2), (width - 1) / 2);
+    characters[..head].iter().chain(&['…']).chain(&characters[characters.len() - tail..]).collect()
+}
+
 impl Row {
     pub fn new(width: usize) -> Self {
         Self { pieces: Vec::new(), selected: None, left: width }
@@ -49,6 +59,12 @@ impl Row {
         self.left = self.left.saturating_sub(text.width());
         self.pieces.push((ink.into(), text));
         self
+    }
+
+    /// Leaves `kept` columns free for what follows.
+    pub fn name(self, ink: impl Into<Ink>, name: &str, kept: usize) -> Self {
+        let name = elided(name, self.left.saturating_sub(kept));
+        self.text(ink, name)
     }
 
     /// All of it, or nothing.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::row::Row;
 use crate::{
-    model::{ProcessState, Timestamp, text},
+    model::{ProcessState, Timestamp},
     ops::Tone,
     os::usage::Usage,
 };
@@ -16,8 +16,8 @@ const BUSY: f64 = 20.0;
 /// The same for growth in memory, in KiB.
 const GROWTH: f64 = 16384.0;
 /// The columns of the figures beside a gauge.
-pub const CPU_FIGURE: usize = 6;
-pub const MEMORY_FIGURE: usize = 11;
+pub const CPU_FIGURE: usize = 5;
+pub const MEMORY_FIGURE: usize = 6;
 
 pub fn spinner(now: Timestamp) -> char {
     const FRAMES: [char; 4] = ['◐', '◓', '◑', '◒'];
@@ -34,14 +34,18 @@ pub fn process(state: ProcessState) -> char {
     }
 }
 
-/// The newest is at the right.
-fn sparkline(values: &[f64], low: f64, span: f64, width: usize) -> String {
+/// The newest is at the right. A flat one has nothing to say, and is faint.
+fn sparkline(row: Row, tone: Tone, values: &[f64], (low, span): (f64, f64), width: usize) -> Row {
     let bar = |value: &f64| {
         let reached =
             (1..7_u8).filter(|&step| (value - low) * 6.0 >= (f64::from(step) - 0.5) * span);
         BARS[reached.count()]
     };
-    format!("{:>width$}", values.iter().map(bar).collect::<String>())
+    let line: String = values.iter().map(bar).collect();
+    row.text(
+        if line.chars().all(|it| it == BARS[0]) { Tone::Faint } else { tone },
+        format!("{line:>width$}"),
+    )
 }
 
 fn latest(series: &VecDeque<Usage>, count: usize, value: impl Fn(&Usage) -> f64) -> Vec<f64> {
@@ -51,8 +55,9 @@ fn latest(series: &VecDeque<Usage>, count: usize, value: impl Fn(&Usage) -> f64)
 pub fn cpu(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
     let values = latest(series, width, |usage| usage.cpu_percent);
     let now = series.back().map_or(0.0, |usage| usage.cpu_percent);
-    let line = sparkline(&values, 0.0, values.iter().copied().fold(BUSY, f64::max), width);
-    row.text(Tone::Busy, line).number(Tone::Plain, format!("{now:.0}%"), CPU_FIGURE)
+    let range = (0.0, values.iter().copied().fold(BUSY, f64::max));
+    let figure = if now < 999.5 { format!("{now:.0}%") } else { format!("{:.0}×", now / 100.0) };
+    sparkline(row, Tone::Busy, &values, range, width).number(Tone::Plain, figure, CPU_FIGURE)
 }
 
 /// From the least that it has had, since growth is what there is to see.
@@ -62,7 +67,12 @@ pub fn memory(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
     let values = latest(series, width, kibibytes);
     let (low, high) =
         values.iter().fold((f64::MAX, 1.0_f64), |(low, high), &it| (low.min(it), high.max(it)));
-    let now = text::size(series.back().map_or(0, |usage| usage.memory_bytes));
-    let line = sparkline(&values, low, (high - low).max(high / 4.0).max(GROWTH), width);
-    row.text(Tone::Good, line).number(Tone::Plain, now, MEMORY_FIGURE)
+    let figure = match series.back().map_or(0.0, kibibytes) / 1024.0 {
+        small if small < 9.95 => format!("{small:.1}M"),
+        mebibytes if mebibytes < 999.5 => format!("{mebibytes:.0}M"),
+        large if large < 100_000.0 => format!("{:.1}G", large / 1024.0),
+        huge => format!("{:.0}G", huge / 1024.0),
+    };
+    let range = (low, (high - low).max(high / 4.0).max(GROWTH));
+    sparkline(row, Tone::Good, &values, range, width).number(Tone::Plain, figure, MEMORY_FIGURE)
 }

@@ -22,7 +22,10 @@ pub fn preview(
 ) {
     let Some(record) = console.store.records.get(address) else { return };
     page.line(|row| {
-        row.text(Ink::Staged, format!("→ scale {address} {seen} → {count}"))
+        let counts = format!(" {seen} → {count}");
+        row.text(Ink::Staged, "→ scale ")
+            .name(Ink::Staged, address.as_str(), counts.chars().count())
+            .text(Ink::Staged, counts)
             .aside(["not committed".to_owned()])
     });
     let now = console.expected_count(record);
@@ -50,7 +53,7 @@ pub fn preview(
             page.line(|row| {
                 row.gap(2)
                     .cell(tone, action, 11)
-                    .text(Tone::Plain, format!("{address}[{part}]"))
+                    .name(Tone::Plain, &format!("{address}[{part}]"), 0)
                     .fitting(Tone::Faint, note)
             });
         }
@@ -68,7 +71,7 @@ pub fn preview(
         page.line(|row| {
             row.gap(2)
                 .cell(Tone::Warning, "~ update", 11)
-                .text(Tone::Plain, link.as_str())
+                .name(Tone::Plain, link.as_str(), 0)
                 .fitting(Tone::Faint, members)
         });
     }

@@ -78,7 +78,7 @@ fn interrupted(page: &mut Page, console: &Console) {
             row.text(Ink::Strong(Tone::Plain), address.as_str()).aside([
                 format!("{by} · {advice}"),
                 advice,
-                by.clone(),
+                format!("{} on it", console.key_for("confirm")),
             ])
         });
     }
@@ -91,10 +91,11 @@ fn interrupted(page: &mut Page, console: &Console) {
 fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chosen: bool) {
     let (operation, now) = (group.operation, console.now);
     page.line(|row| {
-        heading(row, group, now, is_chosen).select(is_chosen, console.focus == Pane::Steps)
+        heading(row, console, group, is_chosen).select(is_chosen, console.focus == Pane::Steps)
     });
-    if let Some(stage) =
-        operation.stage.filter(|stage| stage.total > 1 && operation.ending.is_none())
+    if let Some(stage) = operation
+        .stage
+        .filter(|stage| stage.total > 1 && stage.done < stage.total && operation.ending.is_none())
     {
         page.line(|row| bar(row, stage, now));
     }
@@ -117,7 +118,10 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
     for step in shown {
         step_lines(page, console, step, name);
     }
-    let more = [(active.len() - in_flight, "in flight"), (group.ended.len() - ended, "ended")];
+    let more = [
+        (active.len() - in_flight, "in flight"),
+        (group.ended.len() - ended + group.forgotten, "ended"),
+    ];
     let more: Vec<_> = more
         .iter()
         .filter(|(count, _)| *count > 0)
@@ -128,7 +132,10 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
     }
 }
 
-fn heading(row: Row, group: &Group, now: Timestamp, is_chosen: bool) -> Row {
+/// The pointer stands in place of the chosen one's sign.
+fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
+    let (now, own) = (console.now, console.job_of(group.operation.id));
+    let marked = |sign| if is_chosen { '▸' } else { sign };
     let Operation { verb, subject, actor, started, ending, .. } = group.operation;
     let (tone, sign, said, times) = match ending {
         _ if *verb == Verb::Agent => {
@@ -139,12 +146,25 @@ fn heading(row: Row, group: &Group, now: Timestamp, is_chosen: bool) -> Row {
             };
             let age =
                 (!group.is_moving()).then(|| format!("{} ago", age(now.since(group.latest()))));
-            let row = if is_chosen { row.pointer(true).gap(1) } else { row };
-            let row = row.text(Ink::Strong(tone), format!("{sign} agent "));
+            let row = row.text(Ink::Strong(tone), format!("{} agent ", marked(sign)));
             return row.text(Tone::Faint, "on its own").aside(age);
         }
         None => {
-            (Tone::Busy, signs::spinner(now), subject.as_str(), vec![brief(now.since(*started))])
+            let (tone, sign, remark) = match own {
+                Some((&job, _)) if console.is_asking(job) => {
+                    (Tone::Warning, '?', " waits for your answer")
+                }
+                Some((_, job)) if job.cancelled => {
+                    (Tone::Warning, signs::spinner(now), " is being cancelled")
+                }
+                _ => (Tone::Busy, signs::spinner(now), ""),
+            };
+            (
+                tone,
+                sign,
+                format!("{subject}{remark}").trim_start().to_owned(),
+                vec![brief(now.since(*started))],
+            )
         }
         Some(ending) => {
             let (tone, sign) = ops::step_look(match ending.outcome {
@@ -154,15 +174,18 @@ fn heading(row: Row, group: &Group, now: Timestamp, is_chosen: bool) -> Row {
                 Outcome::Failed | Outcome::Undecided => StepState::Failed,
             });
             let (took, ago) = (brief(ending.at.since(*started)), age(now.since(ending.at)));
-            (tone, sign, ending.message.as_str(), vec![format!("{took} · {ago} ago"), took])
+            let said = match &ending.message {
+                message if message.contains(subject) => message.clone(),
+                message => format!("{subject}: {message}"),
+            };
+            (tone, sign, said, vec![format!("{took} · {ago} ago"), took])
         }
     };
-    let row = if is_chosen { row.pointer(true).gap(1) } else { row };
-    let row = row.text(Ink::Strong(tone), format!("{sign} {} ", verb.name()));
+    let row = row.text(Ink::Strong(tone), format!("{} {} ", marked(sign), verb.name()));
     // Who started it is worth cutting the message for.
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < 28 { 0 } else { user.len().min(12) + 2 };
-    let said = Row::new(row.left() - kept).text(Ink::Strong(Tone::Plain), said);
+    let said = Row::new(row.left() - kept).name(Ink::Strong(Tone::Plain), &said, 0);
     let long = times.iter().map(|time| format!("{time} · {actor}"));
     let short =
         times.last().into_iter().flat_map(|time| [format!("{time} · {user}"), user.to_owned()]);
@@ -201,7 +224,7 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         && page.width >= 30;
     page.line(|row| {
         let row = row.gap(2).cell(tone, format!("{sign} {}", step.status()), STATUS);
-        let row = row.cell(Tone::Plain, step.address.as_str(), name);
+        let row = row.column(name, |cell| cell.name(Tone::Plain, step.address.as_str(), 0));
         let attempt =
             if step.state == StepState::Skipped { 1 } else { timeline::attempt(console, step) };
         let time = brief(step.ended.unwrap_or(now).since(step.started));

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use super::{
     compared::{self, shown},
     page::Page,
+    reconcile,
 };
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
-    model::{Fields, Observation, Record, fields, text},
+    model::{Difference, Fields, Observation, Record, TargetReport, fields, seal, text},
     ops::{self, Tone},
-    providers::service,
+    providers::{route, service},
 };
 
 /// Values under their dotted names.
@@ -49,6 +50,15 @@ impl Table {
                 let ready = ops::ready(&ops::instances(store, &record.address));
                 observed.insert("instances".to_owned(), ready.into());
             }
+            _ if record.address.kind() == route::KIND => {
+                let answers = console.answers(record);
+                let answers = answers.iter().filter_map(|(_, report)| *report);
+                let oldest = answers.clone().map(|report| report.at).min();
+                when =
+                    oldest.map_or(when, |at| format!("{} ago", text::age(console.now.since(at))));
+                let well = answers.filter(|it| reconcile::is_in_sync(it)).map(TargetReport::name);
+                observed.insert("balancers".to_owned(), well.collect());
+            }
             Some(Observation::Present { drift, .. }) => {
                 observed.clone_from(&applied);
                 observed.extend(
@@ -73,7 +83,8 @@ impl Table {
             (names.iter().map(|name| name.len()).max().unwrap_or(0).max(5) + 3).min(page.width / 3);
         // Where little was observed, the other two get its room.
         let third = (page.width - name) / 3;
-        let last = if self.observed.len() > 1 { third } else { third.min(14) };
+        let last =
+            if self.observed.values().any(|it| !it.is_number()) { third } else { third.min(14) };
         let column = ((page.width - name - last) / 2).min(60);
         page.line(|row| {
             let row = row
@@ -112,6 +123,31 @@ impl Table {
                     found.and(has.or(wanted)),
                 )
             });
+            if differs(field) {
+                self.line_by_line(page, field);
+            }
+        }
+    }
+
+    /// From the applied text to the desired one, and to the observed one.
+    fn line_by_line(&self, page: &mut Page, field: &str) {
+        let bare = |side: &Fields| side.get(field).map(seal::bare_value);
+        for (name, side) in [("desired", &self.desired), ("observed", &self.observed)] {
+            let difference =
+                Difference { field: String::new(), from: bare(&self.applied), to: bare(side) };
+            let lines = if difference.from == difference.to {
+                Vec::new()
+            } else {
+                ops::changed_lines(&difference)
+            };
+            if !lines.is_empty() {
+                page.line(|row| {
+                    row.gap(2).text(Tone::Faint, format!("from applied (-) to {name} (+):"))
+                });
+            }
+            for (tone, line) in lines {
+                page.line(|row| row.gap(2).text(tone, line));
+            }
         }
     }
 }

@@ -13,6 +13,7 @@ mod writer;
 
 use std::{
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
@@ -49,6 +50,11 @@ struct Inner {
 impl Sqlite {
     pub fn exists_in(folder: &Path) -> bool {
         files().any(|name| folder.join(name).symlink_metadata().is_ok())
+    }
+
+    /// Another once the file has been removed or replaced, which an open handle does not notice.
+    pub fn identity(folder: &Path) -> Option<(u64, u64)> {
+        fs::metadata(folder.join(FILE)).ok().map(|meta| (meta.dev(), meta.ino()))
     }
 
     /// Makes an empty store, unless there is one, whose revisions come after `revision`.

@@ -18,6 +18,7 @@ struct Emulator {
     parser: vt100::Parser,
     /// All that has been on the screen, however briefly.
     frames: Vec<String>,
+    bytes: Vec<u8>,
 }
 
 pub struct Terminal {
@@ -31,26 +32,44 @@ pub struct Terminal {
 impl Terminal {
     /// Temporary files go into the project's outer folder, and so within reach of its clean-up.
     pub fn open(project: &Project, arguments: &[&str], env: &[(&str, &str)]) -> Self {
+        Self::running(BINARY, project, arguments, env)
+    }
+
+    /// It sees none of the settings of whoever runs the tests.
+    pub fn running(
+        program: &str,
+        project: &Project,
+        arguments: &[&str],
+        env: &[(&str, &str)],
+    ) -> Self {
         let pty = native_pty_system()
             .openpty(PtySize { rows: ROWS, cols: COLUMNS, ..PtySize::default() })
             .unwrap();
         let settings = format!("{:?}", pty.master.get_termios().unwrap());
-        let mut command = CommandBuilder::new(BINARY);
+        let mut command = CommandBuilder::new(program);
         command.args(arguments);
         command.cwd(&project.root);
         command.env("TMPDIR", project.outer());
+        command.env("XDG_CONFIG_HOME", project.outer());
+        command.env_remove("TRUEUP_CONFIG");
+        command.env_remove("NO_COLOR");
         for (name, value) in [("TERM", "xterm-256color"), ("RUST_BACKTRACE", "0")].iter().chain(env)
         {
             command.env(name, value);
         }
         let child = pty.slave.spawn_command(command).unwrap();
-        let emulator = Arc::new(Mutex::new(Emulator { parser: new_parser(), frames: Vec::new() }));
+        let emulator = Arc::new(Mutex::new(Emulator {
+            parser: new_parser(),
+            frames: Vec::new(),
+            bytes: Vec::new(),
+        }));
         let (mut output, shared) = (pty.master.try_clone_reader().unwrap(), emulator.clone());
         std::thread::spawn(move || {
             let mut bytes = [0; 4096];
             while let Ok(count @ 1..) = output.read(&mut bytes) {
                 let mut emulator = shared.lock();
                 emulator.parser.process(&bytes[..count]);
+                emulator.bytes.extend(&bytes[..count]);
                 let frame = emulator.parser.screen().contents();
                 emulator.frames.push(frame);
             }
@@ -73,6 +92,20 @@ impl Terminal {
     /// The frames since the last call.
     pub fn frames(&self) -> Vec<String> {
         std::mem::take(&mut self.emulator.lock().frames)
+    }
+
+    /// All that the program has sent, escapes included.
+    pub fn sent(&self) -> String {
+        String::from_utf8_lossy(&self.emulator.lock().bytes).into_owned()
+    }
+
+    pub fn resize(&self, rows: u16, cols: u16) {
+        self.emulator
+            .lock()
+            .parser
+            .screen_mut()
+            .set_size(rows.try_into().unwrap(), cols.try_into().unwrap());
+        self.pty.master.resize(PtySize { rows, cols, ..PtySize::default() }).unwrap();
     }
 
     /// Waits for a line with all of these in it, in this order, and returns it.
@@ -105,7 +138,10 @@ impl Terminal {
         wait_until("the screen is restored", || {
             let emulator = self.emulator.lock();
             let screen = emulator.parser.screen();
-            !screen.alternate_screen() && !screen.hide_cursor() && !screen.bracketed_paste()
+            !screen.alternate_screen()
+                && !screen.hide_cursor()
+                && !screen.bracketed_paste()
+                && screen.mouse_protocol_mode() == vt100::MouseProtocolMode::None
         });
         status.exit_code()
     }

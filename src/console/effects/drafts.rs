@@ -1,0 +1,95 @@
+//! An edit as a file in the state folder, so that what was typed outlives the console. Beside it
+//! is a note of whose it is, and of the spec from which it began.
+
+use std::{
+    fmt::Write,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    console::state::Editing,
+    model::{Address, Fields, ProcessId, text},
+    os::{self, Folder, clock, files, process},
+};
+
+/// Begins each line that trueup puts above the record, and takes off again.
+const ASIDE: &str = "#> ";
+
+#[derive(Serialize, Deserialize)]
+struct Note {
+    address: Address,
+    actor: String,
+    console: ProcessId,
+    base: Fields,
+}
+
+fn note_of(file: &Path) -> PathBuf {
+    file.with_extension("json")
+}
+
+/// Also tells whether it was all UTF-8.
+pub fn read(file: &Path) -> io::Result<(String, bool)> {
+    let bytes = fs::read(file)?;
+    let whole = String::from_utf8_lossy(&bytes);
+    let lines = whole.trim_start_matches('\u{feff}').split_inclusive('\n');
+    Ok((lines.skip_while(|line| line.starts_with(ASIDE)).collect(), str::from_utf8(&bytes).is_ok()))
+}
+
+/// This operator's edit of the record, which a console that has ended left behind.
+pub fn left_behind(folder: &Folder, fresh: &Editing) -> Option<Editing> {
+    let files = fs::read_dir(folder.drafts()).ok()?.flatten().map(|file| file.path());
+    files.filter(|file| file.extension().is_some_and(|it| it == "toml")).find_map(|file| {
+        let note: Note = serde_json::from_slice(&fs::read(note_of(&file)).ok()?).ok()?;
+        if note.address != fresh.address
+            || note.actor != os::user::actor()
+            || process::is_alive(&note.console)
+        {
+            return None;
+        }
+        let found = Editing { base: note.base, text: read(&file).ok()?.0, ..fresh.clone() };
+        if found.is_untouched() {
+            remove(&file);
+            return None;
+        }
+        Some(Editing { file: Some(file), ..found })
+    })
+}
+
+pub fn write(folder: &Folder, editing: &mut Editing) -> io::Result<PathBuf> {
+    let mut heading =
+        vec!["Saving changes the record, not the manifest. An empty file drops the edit."];
+    heading.extend(
+        (!editing.is_untouched()).then_some("This is your earlier edit, which is not stored yet."),
+    );
+    let above = heading.len() + editing.complaints.len();
+    let mut whole: String = heading.into_iter().flat_map(|line| [ASIDE, line, "\n"]).collect();
+    for (line, why) in &editing.complaints {
+        let place = line.map(|line| format!("line {}: ", line + above)).unwrap_or_default();
+        let _ = writeln!(whole, "{ASIDE}ERROR {place}{}", text::printable(why));
+    }
+    let named = || {
+        folder.drafts().join(format!(
+            "{}.{:.8}.toml",
+            editing.address,
+            clock::fresh_id().to_string()
+        ))
+    };
+    let file = editing.file.clone().unwrap_or_else(named);
+    let note = Note {
+        address: editing.address.clone(),
+        actor: os::user::actor(),
+        console: process::identify(std::process::id())?,
+        base: editing.base.clone(),
+    };
+    fs::create_dir_all(folder.drafts())?;
+    editing.file = Some(file.clone());
+    fs::write(note_of(&file), serde_json::to_vec(&note)?)?;
+    fs::write(&file, whole + &editing.text).map(|()| file)
+}
+
+pub fn remove(file: &Path) {
+    let _ = files::remove_if_there(file).and_then(|_| files::remove_if_there(&note_of(file)));
+}

@@ -1,0 +1,123 @@
+//! The list: what is in it, in which order, and where a key goes.
+
+use crossterm::event::{KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use serde_json::json;
+
+use super::shop::*;
+use crate::{
+    console::{state::Tab, update::Message},
+    ops::{Edit, Guard, Request},
+    store::keys,
+};
+
+fn after(keys: &str) -> String {
+    let mut console = shop();
+    press(&mut console, keys);
+    listed(&console).join(" ").replace("service.", "")
+}
+
+#[test]
+fn the_filter_is_fuzzy_and_knows_kinds_and_states() {
+    assert_eq!(after("/wkr"), "worker");
+    assert_eq!(after("/kind:file,route"), "route.shop file.config");
+    assert_eq!(after("/s:sync k:serv"), "web");
+    assert_eq!((after("/wr"), after("/'wr")), ("worker".into(), String::new()));
+    assert_eq!(after("/drift"), "file.config");
+    assert_eq!(after("/!service !k:script"), "route.shop file.config");
+    assert_eq!(after("/wkr\x1b"), after(""));
+    assert_eq!(after(":services\r"), "web worker");
+}
+
+#[test]
+fn the_orders_the_problems_and_the_tree() {
+    assert_eq!(after("o"), "script.bucket file.config route.shop web worker");
+    assert_eq!(after("oo"), "script.bucket worker file.config web route.shop");
+    assert_eq!(after("O"), "script.bucket file.config route.shop worker web");
+    assert_eq!(after("!"), "worker file.config script.bucket");
+    assert_eq!(after("Ti"), "worker file.config web web[0] web[1] web[2] route.shop script.bucket");
+}
+
+#[test]
+fn a_key_goes_to_the_selected_address_however_rows_come_and_go() {
+    let mut console = shop();
+    commit(&mut console, |txn| applied(txn, "service.api", &json!({"instances": 1}), &[]));
+    assert_eq!(requests(&mut console, "oO+\r"), [count("service.web", 3, 4)]);
+    remove(&mut console, "service.web");
+    assert_eq!(press(&mut console, "+\rDSyRye$"), []);
+    assert_eq!(notice(&console), "service.web is gone; select another row");
+}
+
+#[test]
+fn a_question_stays_about_its_object_while_the_rows_change() {
+    let mut console = shop();
+    press(&mut console, "S");
+    remove(&mut console, "service.web");
+    let [Request::Change { name, .. }] = &requests(&mut console, "y")[..] else {
+        panic!("no change")
+    };
+    assert_eq!(name, "service.web");
+}
+
+#[test]
+fn a_problem_that_is_mended_stays_listed_while_it_is_selected() {
+    let mut console = shop();
+    press(&mut console, "!j");
+    commit(&mut console, |txn| _ = txn.remove(keys::sighting(&at("file.config"))));
+    assert_eq!(listed(&console), ["service.worker", "file.config", "script.bucket"]);
+    press(&mut console, "j");
+    assert_eq!(listed(&console), ["service.worker", "script.bucket"]);
+    assert_eq!(console.listing.selected(), Some(&at("script.bucket")));
+}
+
+#[test]
+fn marks_make_one_operation_and_go_with_their_records() {
+    let mut console = shop();
+    press(&mut console, "/!serv\r*\x1b");
+    assert!(console.marks.is_empty());
+    press(&mut console, "*");
+    remove(&mut console, "route.shop");
+    let names = vec!["file.config".to_owned(), "script.bucket".to_owned()];
+    let delete = Request::Delete { names: names.clone(), guard: Guard::default() };
+    assert_eq!(requests(&mut console, "rrrD"), [Request::Refresh { names, check: false }, delete]);
+}
+
+#[test]
+fn a_key_for_marked_rows_that_have_gone_reaches_no_other() {
+    let mut console = shop();
+    press(&mut console, "j k");
+    remove(&mut console, "service.worker");
+    assert_eq!(requests(&mut console, "+\rDrcSy"), []);
+}
+
+#[test]
+fn an_instance_is_restarted_alone_and_never_stands_for_a_delete() {
+    let mut console = shop();
+    let [Request::Change { edit, .. }] = &requests(&mut console, "ijjDRy")[..] else {
+        panic!("not one change")
+    };
+    assert_eq!(*edit, Edit::Restart(Some(1)));
+}
+
+#[test]
+fn a_click_selects_the_row_or_the_tab_under_it() {
+    let mut console = shop();
+    for word in ["file.config", "History"] {
+        let screen = screen(&mut console, 160, 44);
+        let (row, before) = (0..)
+            .zip(screen.lines())
+            .find_map(|(row, line)| {
+                Some((row, line.split_once(word)?.0))
+                    .filter(|(_, before)| word == "History" || before.chars().count() < 9)
+            })
+            .unwrap();
+        let (kind, column) =
+            (MouseEventKind::Down(MouseButton::Left), before.chars().count().try_into().unwrap());
+        console.update(Message::Mouse(MouseEvent {
+            kind,
+            column,
+            row,
+            modifiers: KeyModifiers::NONE,
+        }));
+    }
+    assert_eq!((console.listing.selected(), console.tab), (Some(&at("file.config")), Tab::History));
+}

@@ -1,0 +1,90 @@
+//! Operations: whose steps are whose, cancelling, retrying, and leaving while one runs.
+
+use super::shop::*;
+use crate::{
+    console::{
+        effects::Effect,
+        state::{Console, timeline},
+        update::Message,
+    },
+    model::{Ending, Id, Operation, Outcome, Verb},
+    ops::{Edit, Summary},
+    store::keys,
+};
+
+fn finish(console: &mut Console, outcome: Outcome) -> Vec<Effect> {
+    let mut summary = Summary::default();
+    summary.outcome = outcome;
+    console.update(Message::Finished(last_job(console), Box::new(Ok(summary))));
+    console.update(Message::Tick)
+}
+
+#[test]
+fn the_agent_s_steps_are_under_the_operation_that_waited_for_them() {
+    let console = shop();
+    let groups = timeline::groups(&console);
+    let shape: Vec<_> = groups.iter().map(|it| (it.operation.id, it.ended.len())).collect();
+    assert_eq!(shape, [(REFRESH, 1), (FAILED_SET, 1), (Id(2), 1)]);
+    assert_eq!([1, 2].map(|at| timeline::attempt(&console, groups[at].ended[0])), [2, 1]);
+}
+
+#[test]
+fn its_own_operation_is_cancelled_at_once_and_another_s_on_a_yes() {
+    let mut console = shop();
+    assert_eq!(press(&mut console, "x\r"), []);
+    assert_eq!(press(&mut console, "xy"), [Effect::CancelOther(REFRESH)]);
+    press(&mut console, "c");
+    assert_eq!(press(&mut console, "x"), [Effect::Cancel(last_job(&console))]);
+}
+
+#[test]
+fn a_key_goes_to_the_chosen_operation_and_to_no_other_once_that_has_gone() {
+    let mut console = shop();
+    assert_eq!(press(&mut console, "2jxy"), [], "it has ended");
+    assert_eq!(requests(&mut console, "t"), [change("service.worker", Edit::Retry)]);
+    commit(&mut console, |txn| _ = txn.remove(keys::operation(FAILED_SET)));
+    assert_eq!(press(&mut console, "xyt"), []);
+}
+
+#[test]
+fn a_retry_with_nothing_left_is_not_one_of_everything() {
+    let mut console = shop();
+    let ending = Some(Ending { at: NOW, outcome: Outcome::Cancelled, message: String::new() });
+    let delete = Operation {
+        ending,
+        ..Operation::new(Id(8), Verb::Delete, "file.gone".into(), "ci".into(), NOW)
+    };
+    commit(&mut console, |txn| _ = txn.put(keys::operation(delete.id), &delete));
+    assert_eq!(requests(&mut console, "2jt"), []);
+    assert_eq!(notice(&console), "nothing is left of that delete to try again");
+}
+
+#[test]
+fn quitting_during_an_operation_asks_what_to_do_with_it() {
+    let mut console = shop();
+    press(&mut console, "cq\r");
+    assert_eq!((finish(&mut console, Outcome::Done), console.quitting), (vec![], false));
+    press(&mut console, "cqw");
+    finish(&mut console, Outcome::Failed);
+    assert!(!console.quitting, "a failure has to be seen");
+    assert!(press(&mut console, "cqy").contains(&Effect::Cancel(last_job(&console))));
+    assert!(!console.quitting);
+    finish(&mut console, Outcome::Cancelled);
+    assert!(console.quitting);
+}
+
+#[test]
+fn it_suspends_only_once_its_own_steps_have_ended() {
+    let mut console = shop();
+    assert!(!press(&mut console, "c\x1aw").contains(&Effect::Suspend));
+    assert_eq!(finish(&mut console, Outcome::Done), [Effect::Suspend]);
+}
+
+#[test]
+fn a_question_that_arrives_takes_no_key_from_a_line_being_typed() {
+    let mut console = shop();
+    press(&mut console, "/");
+    console.update(Message::Show("news".into(), Vec::new()));
+    press(&mut console, "any\r");
+    assert_eq!((&*console.listing.shape().filter.text, console.dialogs.len()), ("any", 1));
+}

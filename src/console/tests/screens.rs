@@ -1,0 +1,227 @@
+//! Each screen and dialog at 80×24 and at 250×60, and the colours that snapshots leave out.
+
+use ratatui::{
+    layout::Size,
+    style::{Color, Modifier},
+};
+use serde_json::json;
+use unicode_width::UnicodeWidthStr;
+
+use super::shop::*;
+use crate::{
+    console::{
+        state::{Console, Link},
+        update::Message,
+        view,
+    },
+    engine::Step,
+    model::*,
+    ops::{Preview, Question},
+    providers::service,
+};
+
+/// The scene is played at each size, since some keys lay the panes out by the room that there is.
+fn both_sizes(name: &str, start: fn() -> Console, play: impl Fn(&mut Console)) {
+    let shown = [(80, 24), (250, 60)].map(|(width, height)| {
+        let mut console = start();
+        console.size = Size::new(width, height);
+        play(&mut console);
+        screen(&mut console, width, height)
+    });
+    insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!(name, shown.join("\n"));
+    });
+}
+
+fn scenes(all: &[(&str, &str)]) {
+    for (name, keys) in all {
+        both_sizes(name, shop, |console| drop(press(console, keys)));
+    }
+}
+
+#[test]
+fn the_panes() {
+    scenes(&[
+        ("overview", ""),
+        ("staged", " j ++"),
+        ("tree", "TI"),
+        ("crashed", "jij"),
+        ("drift", "jjjd"),
+        ("steps", "2j"),
+        ("problems", "!z"),
+        ("filter", "/wk"),
+        ("no_match", "/zzz\r"),
+    ]);
+    both_sizes("gone", shop, |console| remove(console, "service.web"));
+    both_sizes("read_only", || shop_with("read_only = true"), |console| drop(press(console, "+")));
+}
+
+#[test]
+fn the_dialogs() {
+    scenes(&[
+        ("help", "?"),
+        ("palette", ":re"),
+        ("palette_fields", ":set web "),
+        ("count", "s1"),
+        ("scale_to_zero", "---\r"),
+        ("stop", "*S"),
+        ("restart", "ijR"),
+        ("interrupted", "G\r"),
+        ("forget", "G\rf"),
+        ("cancel", "x"),
+        ("operation", "2j\r"),
+        ("targets", "3\r"),
+        ("record", ":get\r"),
+        ("messages", "tm"),
+        ("quit", "rq"),
+        ("suspend", "r\x1a"),
+    ]);
+}
+
+#[test]
+fn an_operation_s_question() {
+    both_sizes("rollback", shop, |console| {
+        press(console, "u");
+        let edit = Difference {
+            field: "command".into(),
+            from: Some("./web".into()),
+            to: Some("./old".into()),
+        };
+        let steps = vec![Step::of_record(&at("service.web"), Action::Update, vec![edit])];
+        let preview = Preview {
+            hash: Hash::of_bytes(&[]),
+            steps,
+            overrides: Vec::new(),
+            overridden: Vec::new(),
+        };
+        let prompt = "Roll service.web back to revision 7?".to_owned();
+        console.update(Message::Asked(last_job(console), Box::new(Question { prompt, preview })));
+    });
+}
+
+#[test]
+fn the_conflicts() {
+    both_sizes("conflict_of_counts", shop, |console| {
+        press(console, "+\r");
+        collide(console, &web(2));
+    });
+    both_sizes("conflict_of_edits", shop, |console| {
+        let opened = press(console, "e");
+        let mine = fields::overlaid(
+            &fields::of(&web(4)),
+            fields::of(&json!({"command": "./web --fast", "dir": "v2"})),
+        );
+        save(console, opened, "", Ok(mine));
+        let theirs = fields::overlaid(
+            &fields::of(&web(5)),
+            fields::of(&json!({"command": "./web --safe", "port": 9200})),
+        );
+        collide(console, &theirs.into());
+        press(console, "m");
+    });
+}
+
+#[test]
+fn the_logs_and_the_history() {
+    let written = |number| match number % 3 {
+        0 => format!("\x1b[32mINFO\x1b[m 注文 {number}"),
+        1 => format!("\x1b[31mERROR\x1b[m\tslow: {}", "SELECT * FROM orders; ".repeat(6)),
+        _ => "a bell \x07 and a wipe \x1b[2J".to_owned(),
+    };
+    for (name, keys) in [("logs", ""), ("logs_searched", "wt/error\rn")] {
+        both_sizes(name, shop, |console| {
+            press(console, "l");
+            log(console, (0..80).map(written));
+            press(console, keys);
+        });
+    }
+    for (name, keys) in [("history", "j"), ("change", "\r")] {
+        both_sizes(name, shop, |console| {
+            press(console, "H");
+            history(console);
+            press(console, keys);
+        });
+    }
+}
+
+#[test]
+fn a_check_fills_the_matrix_in_as_each_target_answers() {
+    both_sizes("check", shop, |console| {
+        press(console, "3C");
+        let ports = |ports: &[u16]| ports.iter().copied().map(service::endpoint).collect();
+        let answer = TargetReport {
+            check: true,
+            serving: ports(&[9100, 9101, 9177]),
+            create: ports(&[9102]),
+            destroy: ports(&[9177]),
+            ..TargetReport::empty(at("route.shop[edge-b]"), NOW)
+        };
+        let check = Operation::new(Id(7), Verb::Check, String::new(), "ops@box".into(), ago(100));
+        console.update(Message::Progress(
+            last_job(console),
+            Box::new(Operation { targets: vec![answer], ..check }),
+        ));
+    });
+}
+
+#[test]
+fn with_nothing_to_show_it_says_what_to_do_next() {
+    let broken =
+        || Link::Broken { cause: "the store failed: disk I/O error".into(), since: ago(12_000) };
+    let links = [
+        ("loading", Link::Opening),
+        ("no_manifest", Link::NoManifest),
+        ("empty", Link::NoStore),
+        ("failed", broken()),
+    ];
+    for (name, link) in links {
+        both_sizes(
+            name,
+            || opened(""),
+            |console| drop(console.update(Message::Link(link.clone()))),
+        );
+    }
+    both_sizes("disconnected", shop, |console| drop(console.update(Message::Link(broken()))));
+}
+
+#[test]
+fn states_and_differences_have_their_colours() {
+    let mut console = shop_with("theme = 'terminal'");
+    press(&mut console, "jjj");
+    let colours =
+        ["in sync", "drifted", "reading", "undecided"].map(|word| cell_of(&mut console, word).fg);
+    assert_eq!(colours, [Color::Green, Color::Yellow, Color::Cyan, Color::Red]);
+    assert!(cell_of(&mut console, "debug").modifier.contains(Modifier::UNDERLINED));
+    assert!(!cell_of(&mut console, "log = ").modifier.contains(Modifier::UNDERLINED));
+}
+
+#[test]
+fn without_colours_no_cell_has_one_not_even_from_a_log() {
+    let mut console = shop_with("theme = 'none'");
+    console.size = Size::new(250, 60);
+    press(&mut console, "+l");
+    log(&mut console, ["\x1b[31;44mred".to_owned()]);
+    assert!(screen(&mut console, 250, 60).contains("red"));
+    assert!(
+        view::draw(&console)
+            .cells
+            .content
+            .iter()
+            .all(|it| (it.fg, it.bg) == (Color::Reset, Color::Reset))
+    );
+}
+
+#[test]
+fn a_dialog_s_frame_is_whole_over_wide_characters() {
+    for width in 100..104 {
+        let mut console = shop();
+        press(&mut console, "l");
+        log(&mut console, (0..40).map(|_| "語".repeat(80)));
+        press(&mut console, "S");
+        let screen = screen(&mut console, width, 24);
+        let question = screen.lines().find(|line| line.contains("Stop service.web?")).unwrap();
+        let top = screen.lines().find(|line| line.contains('╭')).unwrap();
+        let column = |line: &str, sign| line.split_once(sign).unwrap().0.width();
+        assert_eq!(column(question, '│'), column(top, '╭'));
+    }
+}

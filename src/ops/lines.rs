@@ -1,0 +1,75 @@
+//! The difference between two texts of several lines.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use similar::{ChangeTag, TextDiff};
+
+use super::Tone;
+use crate::model::{Difference, text};
+
+const MOST_LINES: usize = 60;
+const LONGEST_LINE: usize = 200;
+/// After this, a coarser difference will do.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+/// Each line that differs, between its neighbours. There are none where a side is no text, or
+/// where neither has several lines.
+pub fn changed_lines(difference: &Difference) -> Vec<(Tone, String)> {
+    let sides =
+        [&difference.from, &difference.to].map(|side| side.as_ref().and_then(Value::as_str));
+    let [Some(from), Some(to)] = sides else { return Vec::new() };
+    if [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
+        return Vec::new();
+    }
+    let diff = TextDiff::configure().timeout(PATIENCE).diff_lines(from, to);
+    let mut lines = Vec::new();
+    for hunk in diff.grouped_ops(1) {
+        lines.extend((!lines.is_empty()).then(|| (Tone::Faint, "  ⋮".to_owned())));
+        lines.extend(hunk.iter().flat_map(|op| diff.iter_changes(op)).map(|change| {
+            let (tone, sign) = match change.tag() {
+                ChangeTag::Delete => (Tone::Bad, '-'),
+                ChangeTag::Insert => (Tone::Good, '+'),
+                ChangeTag::Equal => (Tone::Faint, ' '),
+            };
+            let line = text::shorten(change.value().trim_end_matches('\n'), LONGEST_LINE);
+            let is_unended = change.missing_newline() && from.ends_with('\n') != to.ends_with('\n');
+            (
+                tone,
+                format!(
+                    "{sign} {line}{}",
+                    if is_unended { " (no newline at the end)" } else { "" }
+                ),
+            )
+        }));
+    }
+    let more = lines.len().saturating_sub(MOST_LINES);
+    lines.truncate(MOST_LINES);
+    lines.extend(
+        (more > 0).then(|| (Tone::Faint, format!("  and {} more", text::counted(more, "line")))),
+    );
+    let is_cut = [from, to].iter().any(|side| side.ends_with('…'));
+    lines.extend(
+        is_cut.then(|| (Tone::Warning, "  only this much is kept; more may differ".to_owned())),
+    );
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(from: &str, to: &str) -> Vec<String> {
+        let difference =
+            Difference { field: "f".into(), from: Some(from.into()), to: Some(to.into()) };
+        changed_lines(&difference).into_iter().map(|(_, line)| line).collect()
+    }
+
+    #[test]
+    fn every_place_that_differs_is_shown() {
+        let lines = changed("a\nb\nc\nd\ne\nf\n", "A\nb\nc\nd\ne\nF\n");
+        assert_eq!(lines, ["- a", "+ A", "  b", "  ⋮", "  e", "- f", "+ F"]);
+        assert_eq!(changed("a\nb\n", "a\nb")[2], "+ b (no newline at the end)");
+        assert_eq!(changed("a\n", "b\n"), [""; 0]);
+    }
+}
