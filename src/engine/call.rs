@@ -22,7 +22,8 @@ use crate::{
 const LONGEST_MESSAGE: usize = 600;
 const LONGEST_VALUE: usize = 8000;
 
-const HIDDEN: &str = "(not shown, since the field holds a secret)";
+/// In place of what a read has found.
+pub const HIDDEN: &str = "(not shown, since the field holds a secret)";
 
 /// What a provider may want to know about the call that it is in.
 pub struct Call<'a> {

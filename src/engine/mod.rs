@@ -27,7 +27,7 @@ pub mod verify;
 use std::time::Duration;
 
 use call::Caller;
-pub use call::{Call, revealed_inputs};
+pub use call::{Call, HIDDEN, revealed_inputs};
 pub use decide::Cause;
 pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};

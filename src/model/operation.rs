@@ -26,6 +26,9 @@ pub struct Operation {
     pub logged: usize,
     /// What a check found on each target.
     pub targets: Vec<TargetReport>,
+    /// No more of its steps start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cancelled: bool,
     pub ending: Option<Ending>,
 }
 
@@ -43,6 +46,7 @@ impl Operation {
             recent: VecDeque::new(),
             logged: 0,
             targets: Vec::new(),
+            cancelled: false,
             ending: None,
         }
     }

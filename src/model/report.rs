@@ -142,7 +142,7 @@ pub struct TargetReport {
     pub draining: Endpoints,
     pub create: Endpoints,
     pub destroy: Endpoints,
-    /// Where this is set, the sets above mean nothing.
+    /// Where this is set, the sets above mean nothing, unless a check has filled them.
     pub error: Option<String>,
 }
 

@@ -75,6 +75,15 @@ pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<St
     engine::decision_needed(editor, &entry)
 }
 
+/// Whether its references now give other inputs than it was applied with.
+fn is_behind(kinds: &Kinds, state: &State, address: &Address) -> Option<bool> {
+    let record = state.records.get(address).filter(|record| !record.dependencies.is_empty())?;
+    let provider = kinds.provider(address.kind());
+    let (editor, applied) = (provider.editor()?, resolve::settled(state, address)?);
+    let wanted = resolve::inputs(provider, record, state).ok()?;
+    Some(identity::substance(editor, &wanted) != identity::substance(editor, &applied.inputs))
+}
+
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if kinds.is_delegated(address) {
@@ -84,9 +93,13 @@ impl Condition {
         }
     }
 
-    /// The same, with the health of its processes as the agent last reported it.
-    pub fn with_health(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
+    /// The same for an onlooker, to whom it is not in sync while a process is down, or while
+    /// something that it refers to has moved on.
+    pub fn watched(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
         let condition = Self::of(kinds, state, address);
+        if condition == Self::InSync && is_behind(kinds, state, address).unwrap_or(false) {
+            return Self::Pending;
+        }
         // The agent also counts itself at work while it only waits for an instance to recover.
         let is_at_rest = || {
             resolve::is_ready(state, address) && state.family(address).all(|it| it.step.is_none())

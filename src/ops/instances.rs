@@ -6,7 +6,9 @@ use serde::Serialize;
 
 use super::{Error, Result, Stack, secrets::Sealer};
 use crate::{
-    model::{Address, Entry, ProcessId, ProcessState, StepStatus, Timestamp, fields, text},
+    model::{
+        Address, Entry, Generation, ProcessId, ProcessState, StepStatus, Timestamp, fields, text,
+    },
     os::{self, launch::Program},
     providers::service,
     secrets::Reader,
@@ -29,6 +31,8 @@ pub struct InstanceView {
     /// These two are measured by `status` alone.
     pub cpu_percent: Option<f64>,
     pub memory_bytes: Option<u64>,
+    #[serde(skip)]
+    pub generation: Generation,
     #[serde(skip)]
     pub(super) process: Option<ProcessId>,
 }
@@ -80,6 +84,7 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             next_try: report.and_then(|report| report.next_try).filter(|_| has_agent),
             cpu_percent: None,
             memory_bytes: None,
+            generation: entry.generation,
             process,
         }
     };

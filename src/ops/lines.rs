@@ -6,7 +6,7 @@ use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
 
 use super::Tone;
-use crate::model::{Difference, text};
+use crate::{engine::HIDDEN, model::text};
 
 const MOST_LINES: usize = 60;
 const LONGEST_LINE: usize = 200;
@@ -15,11 +15,10 @@ const PATIENCE: Duration = Duration::from_millis(20);
 
 /// Each line that differs, between its neighbours. There are none where a side is no text, or
 /// where neither has several lines.
-pub fn changed_lines(difference: &Difference) -> Vec<(Tone, String)> {
-    let sides =
-        [&difference.from, &difference.to].map(|side| side.as_ref().and_then(Value::as_str));
+pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, String)> {
+    let sides = [from, to].map(|side| side.and_then(Value::as_str));
     let [Some(from), Some(to)] = sides else { return Vec::new() };
-    if [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
+    if to == HIDDEN || [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
         return Vec::new();
     }
     let diff = TextDiff::configure().timeout(PATIENCE).diff_lines(from, to);
@@ -60,9 +59,10 @@ mod tests {
     use super::*;
 
     fn changed(from: &str, to: &str) -> Vec<String> {
-        let difference =
-            Difference { field: "f".into(), from: Some(from.into()), to: Some(to.into()) };
-        changed_lines(&difference).into_iter().map(|(_, line)| line).collect()
+        changed_lines(Some(&from.into()), Some(&to.into()))
+            .into_iter()
+            .map(|(_, line)| line)
+            .collect()
     }
 
     #[test]

@@ -230,7 +230,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
 /// Text of several lines is compared line by line.
 fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String)> {
     let head = format!("    {} ({cause}):", difference.field);
-    match changed_lines(difference) {
+    match changed_lines(difference.from.as_ref(), difference.to.as_ref()) {
         none if none.is_empty() => vec![(tone, format!("{head} {}", arrow(difference)))],
         lines => [(tone, head)]
             .into_iter()

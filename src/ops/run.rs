@@ -173,9 +173,11 @@ impl<'a> Run<'a> {
             work.await
         };
         let (mut result, (), canceller) =
-            tokio::join!(work, self.publish(&done), done.run_until_cancelled(self.heed_others()));
+            tokio::join!(work, self.publish(&done), done.run_until_cancelled(self.heed_cancels()));
         if let Ok(summary) = &mut result {
-            summary.warnings.extend(canceller.map(|actor| format!("{actor} cancelled it")));
+            summary.warnings.extend(
+                canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
+            );
             summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
         }
         let verdict = chronicle::verdict(&result);
@@ -206,14 +208,20 @@ impl<'a> Run<'a> {
         result
     }
 
-    /// Cancels the operation once someone asks for that, and tells who did.
-    async fn heed_others(&self) -> String {
+    /// Ends when the operation is cancelled, and tells who did that, if it was someone else.
+    async fn heed_cancels(&self) -> Option<String> {
+        let other = self.cancel.run_until_cancelled(self.await_canceller()).await;
+        self.cancel.cancel();
+        self.progress.edit(|operation| operation.cancelled = true);
+        other
+    }
+
+    async fn await_canceller(&self) -> String {
         self.announced.cancelled().await;
         let key = keys::cancel(self.session.lease());
         loop {
             tokio::time::sleep(HEED_EVERY).await;
             if let Ok(Some(actor)) = store::read(self.store(), &key).await {
-                self.cancel.cancel();
                 return actor.value;
             }
         }
@@ -236,10 +244,14 @@ impl<'a> Run<'a> {
 /// Those that came of no step, as a service that never settled, so that onlookers see them too.
 fn add_failures(operation: &mut Operation, summary: &Summary) {
     let now = clock::now();
+    let action = if matches!(operation.verb, Verb::Refresh | Verb::Check) {
+        Action::Read
+    } else {
+        Action::Update
+    };
     for failure in summary.failures.iter().take(FAILURES_KEPT) {
         if operation.recent.iter().all(|it| it.address != failure.address || it.note.is_none()) {
-            let step =
-                StepReport::running(failure.address.clone(), Action::Update, operation.started);
+            let step = StepReport::running(failure.address.clone(), action, operation.started);
             let note = Some(text::shorten(&failure.error, 400));
             operation.recent.push_back(step.ended(StepState::Failed, now, note));
             operation.logged += 1;

@@ -40,10 +40,8 @@ pub fn check<'a>(
                 // No read shows that a write keeps failing, as it may in its check or its reload.
                 let failing =
                     state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
-                match failing.and_then(|report| report.error.clone()).or(found.complaint.clone()) {
-                    Some(error) => Err(error),
-                    None => Ok((link.change(&found, &route::owned(state, &address)), found)),
-                }
+                let error = failing.and_then(|it| it.error.clone()).or(found.complaint.clone());
+                Ok((link.change(&found, &route::owned(state, &address)), found, error))
             }));
         }
     }
@@ -55,7 +53,8 @@ pub fn check<'a>(
             ..TargetReport::empty(answer.target, clock::now())
         };
         match answer.result {
-            Ok((change, found)) => found.reported(report, change),
+            Ok((change, found, None)) => found.reported(report, change),
+            Ok((change, found, error)) => TargetReport { error, ..found.reported(report, change) },
             Err(error) => TargetReport { error: Some(error), ..report },
         }
     })

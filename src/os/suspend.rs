@@ -10,9 +10,8 @@ pub fn put_off() -> RwLockReadGuard<'static, ()> {
     AWAKE.read_recursive()
 }
 
-/// Stops the whole job, and returns once it is continued. `wake` runs before any such lock is taken
-/// again, since a job that was continued in the background stops anew when it touches the terminal.
-pub fn suspend<T>(wake: impl FnOnce() -> T) -> T {
+/// Stops the whole job, and returns once it is continued.
+pub fn suspend() {
     let _nothing_held = AWAKE.write();
     // Another thread may take the group's signal, and late. This thread's own makes sure that it
     // gets no further, and is discarded if the process has been stopped and continued by then.
@@ -21,5 +20,4 @@ pub fn suspend<T>(wake: impl FnOnce() -> T) -> T {
     let _ = raise(Signal::SIGTSTP);
     let _ = killpg(nix::unistd::getpgrp(), Signal::SIGTSTP);
     let _ = stop.thread_unblock();
-    wake()
 }

@@ -46,9 +46,13 @@ pub fn discard_input(quiet: Duration) {
     while termios::tcflush(&input, QueueSelector::IFlush).is_ok() && is_more() {}
 }
 
-/// False for a job that has been continued in the background.
-pub fn is_in_front() -> bool {
-    termios::tcgetpgrp(stdin()).ok().is_none_or(|group| group == getpgrp())
+/// Returns once the job is in the foreground again. Continued in the background, as by `bg` or
+/// `kill`, it must not touch the terminal, which would stop it anew.
+pub fn step_aside() {
+    suspend();
+    while termios::tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp()) {
+        std::thread::sleep(Duration::from_millis(50));
+    }
 }
 
 /// The terminal's modes, which a program that is killed does not put back.
@@ -94,8 +98,7 @@ pub fn run_in_front(
             Some(_) if !may_suspend() => {}
             Some(_) => {
                 put_in_front(getpgrp());
-                // Without the mask, this waits until the job is in the foreground again.
-                let _ = suspend(|| tcsetpgrp(stdin(), getpgrp()));
+                step_aside();
             }
         }
     };
@@ -107,7 +110,9 @@ pub fn run_in_front(
 /// Hangs up on the program that has the terminal, if one does.
 pub fn dismiss_guest() {
     if let Some(guest) = GUEST.lock().take() {
-        let _ = kill_process_group(guest, Signal::HUP);
-        put_in_front(getpgrp());
+        let _ = kill_process_group(guest, Signal::HUP).and(kill_process_group(guest, Signal::CONT));
+        if termios::tcgetpgrp(stdin()) == Ok(guest) {
+            put_in_front(getpgrp());
+        }
     }
 }

@@ -9,7 +9,7 @@ use crate::{
         state::{Complaints, Conflict, Console, Editing},
     },
     model::{Address, fields, text},
-    ops::{Draft, Edit, Tone},
+    ops::{self, Draft, Edit, Tone},
 };
 
 impl Console {
@@ -99,10 +99,19 @@ impl Console {
     pub fn edit_conflict(&mut self, Conflict { collision, editing, .. }: &mut Conflict) {
         let Draft { base, mine } =
             collision.settled(collision.clashes.iter().map(|it| it.mine.clone()));
-        let complaints = collision.clashes.iter().map(|clash| {
-            let theirs = clash.theirs.as_ref().map_or("nothing".to_owned(), fields::show);
+        let complaints = collision.clashes.iter().flat_map(|clash| {
             let (who, field) = (&collision.theirs.changed_by, clash.path.join("."));
-            (None, format!("{who} has set {field} to {theirs}; what you save replaces that"))
+            let lines = ops::changed_lines(clash.base.as_ref(), clash.theirs.as_ref());
+            let how = match &clash.theirs {
+                _ if !lines.is_empty() => "as follows".to_owned(),
+                Some(theirs) => format!("to {}", fields::show(theirs)),
+                None => "to nothing".to_owned(),
+            };
+            let head = format!("{who} has changed {field} {how}; what you save replaces that");
+            [head]
+                .into_iter()
+                .chain(lines.into_iter().map(|(_, line)| line))
+                .map(|line| (None, line))
         });
         let (file, complaints) = (editing.take().and_then(|it| it.file), complaints.collect());
         let merged = Editing::new(collision.theirs.address.clone(), &base, &mine);

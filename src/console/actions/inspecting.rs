@@ -123,6 +123,7 @@ impl Console {
 
     pub fn run_errand(&mut self, errand: Errand) {
         self.away = errand.interactive;
+        self.errands += usize::from(!errand.interactive);
         self.notify(ops::Tone::Busy, format!("running {}", errand.name));
         self.effects.push(Effect::Run(errand));
     }

@@ -75,7 +75,7 @@ impl Console {
                 Err("the agent follows the records; change or stop the service".to_owned())
             }
             verb if operation.ending.is_some() => Err(format!("that {} has ended", verb.name())),
-            _ if self.job_of(operation.id).is_some_and(|(_, job)| job.cancelled) => {
+            _ if operation.cancelled => {
                 Err("it is being cancelled; its steps in flight finish".to_owned())
             }
             _ => Ok((operation, is_own(operation))),
@@ -83,23 +83,29 @@ impl Console {
     }
 
     pub fn cancel(&mut self) -> Done {
+        if self.errands > 0 && self.focus != Pane::Steps {
+            return self.send(Effect::EndErrands);
+        }
         // One that has only just been started is not yet known by its operation.
         let unborn = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
         if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
-            self.cancel_job(job);
-            return Ok(());
+            return self.send(Effect::Cancel(job));
         }
         let (Operation { id, verb, subject, actor, .. }, _) = self.cancellable()?;
         let what = format!("{} {subject}", verb.name()).trim_end().to_owned();
         if let Some((&job, _)) = self.job_of(*id) {
-            self.cancel_job(job);
+            self.effects.push(Effect::Cancel(job));
             return self.tell(format!("cancelling {what}; steps in flight finish"));
         }
         if self.settings.read_only {
             return Err(format!("this console is read-only, and that is {actor}'s operation"));
         }
-        let effect = "No more of its steps start, and those in flight finish. Records that it has \
-                      stored stay, and the agent goes on following them.";
+        let effect = if *verb == Verb::Refresh {
+            "What it has read so far is kept."
+        } else {
+            "No more of its steps start, and those in flight finish. Records that it has stored \
+             stay, and the agent goes on following them."
+        };
         self.ask(
             "Cancel it",
             format!("Cancel {actor}'s {what}?"),
@@ -154,12 +160,13 @@ impl Console {
         }
         let address = self.selection()?.root();
         match self.listing.condition(&address) {
-            Some(Condition::Failed(_) | Condition::Unhealthy(_) | Condition::Degraded(_))
-                if self.store.records.contains_key(&address) =>
-            {
-                Ok(change(&address, Edit::Retry))
-            }
-            Some(Condition::Failed(_) | Condition::Pending | Condition::Undeleted) => {
+            Some(
+                Condition::Failed(_)
+                | Condition::Unhealthy(_)
+                | Condition::Degraded(_)
+                | Condition::Pending,
+            ) if self.store.records.contains_key(&address) => Ok(change(&address, Edit::Retry)),
+            Some(Condition::Failed(_) | Condition::Undeleted) => {
                 Ok(Request::Reconcile { names: names([&address]), check: false })
             }
             _ => Err(format!("nothing of {address} has failed")),

@@ -99,9 +99,8 @@ impl Console {
     pub fn leave_after(&mut self, how: Leaving, cancel: bool) {
         self.leaving = Some(how);
         if cancel {
-            for job in self.running_jobs().map(|(&job, _)| job).collect::<Vec<_>>() {
-                self.cancel_job(job);
-            }
+            let jobs: Vec<_> = self.running_jobs().map(|(&job, _)| Effect::Cancel(job)).collect();
+            self.effects.extend(jobs);
         }
     }
 

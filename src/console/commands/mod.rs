@@ -191,7 +191,10 @@ impl Console {
         let keymap = &self.settings.keymap;
         let command = keymap.named(name).ok_or_else(|| keymap.unknown(name))?;
         if !self.allows(command) {
-            return Err(format!("this console is read-only, so this is off: {}", command.help));
+            return Err(format!(
+                "this console is read-only, so `{name}` is off ({})",
+                command.help
+            ));
         }
         let mut arguments = Arguments::new(format!("{name} {}", command.usage), words);
         match command.handler.clone() {

@@ -77,9 +77,9 @@ fn logs() -> Vec<Row> {
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
             .hinted(|c| when(c.is_in_logs(), "search")),
         plain("older-match", "n", "go to the match before", |c| c.next_match(true))
-            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "older")),
+            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
         plain("newer-match", "N", "go to the match after", |c| c.next_match(false))
-            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "newer")),
+            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
         plain("follow", "f", "follow new lines, or stay", Console::follow)
             .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
         plain("wrap", "w", "wrap long lines, or cut them", Console::wrap)
@@ -105,7 +105,7 @@ fn in_and_out() -> Vec<Row> {
 fn mending() -> Vec<Row> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
-            .hinted(|c| when(c.cancellable().is_ok_and(|(_, own)| own || !c.settings.read_only), "cancel")),
+            .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok_and(|(_, own)| own || !c.settings.read_only), "cancel")),
         plain("retry", "t", "try again what has failed", Console::retry).writes()
             .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
     ]

@@ -10,6 +10,7 @@ use std::{
 };
 
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use super::Context;
 use crate::{
@@ -63,8 +64,12 @@ pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Me
     .await
 }
 
-/// It ends, with all of its group, when its time is up or the console closes.
-pub async fn aside(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
+/// It ends, with all of its group, when it is cancelled, its time is up or the console closes.
+pub async fn aside(
+    context: Arc<Context>,
+    errand: Errand,
+    cancel: CancellationToken,
+) -> Result<Option<Message>> {
     let start = || {
         let (output, input) = io::pipe()?;
         let mut command = errand.command(&context);
@@ -82,7 +87,7 @@ pub async fn aside(context: Arc<Context>, errand: Errand) -> Result<Option<Messa
     });
     let mut in_time = true;
     if let Some(process) = process {
-        in_time = timeout(PATIENCE, process.ended()).await.is_ok();
+        in_time = timeout(PATIENCE, cancel.run_until_cancelled(process.ended())).await.is_ok();
     }
     let status = child.finish().map_err(|error| failed(&errand.name, &error))?;
     // A daemon that it has left behind may keep the pipe open.
@@ -95,6 +100,8 @@ pub async fn aside(context: Arc<Context>, errand: Errand) -> Result<Option<Messa
     let mut lines: Vec<_> = String::from_utf8_lossy(&bytes).lines().map(shown).collect();
     if !in_time {
         lines.push((Tone::Bad, format!("it was ended after {}", Span(PATIENCE))));
+    } else if cancel.is_cancelled() {
+        return Ok(Some(Message::Notice(Tone::Warning, format!("{} is cancelled", errand.name))));
     } else if lines.is_empty() {
         return Ok(Some(errand.verdict(status)));
     } else if !status.success() {

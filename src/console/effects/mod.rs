@@ -67,6 +67,7 @@ pub enum Effect {
     EditManifest,
     Shell(Address),
     Run(Errand),
+    EndErrands,
     Suspend,
     Copy(String),
     Mouse(bool),
@@ -102,6 +103,7 @@ pub struct Effects {
     measured: watch::Sender<Vec<ProcessId>>,
     /// Ends the log that is being followed.
     log: Option<DropGuard>,
+    errands: CancellationToken,
 }
 
 impl Effects {
@@ -121,7 +123,14 @@ impl Effects {
         let (mut tasks, (measured, leaders)) = (JoinSet::new(), watch::channel(Vec::new()));
         tasks.spawn(connection::follow(context.clone()));
         tasks.spawn(feeds::measure(context.clone(), leaders));
-        Self { context, seats: Seats::default(), tasks, measured, log: None }
+        Self {
+            context,
+            seats: Seats::default(),
+            tasks,
+            measured,
+            log: None,
+            errands: CancellationToken::new(),
+        }
     }
 
     /// The work's answer is a message, and its failure a notice.
@@ -138,15 +147,15 @@ impl Effects {
         });
     }
 
-    /// The same, for work that has the terminal until it ends.
-    fn spawn_away<F>(&mut self, work: impl FnOnce(Arc<Context>) -> F)
+    /// The same, and `ended` is said first, however it went.
+    fn spawn_until<F>(&mut self, ended: Message, work: impl FnOnce(Arc<Context>) -> F)
     where
         F: Future<Output = ops::Result<Option<Message>>> + Send + 'static,
     {
         let work = work(self.context.clone());
         self.spawn(|context| async move {
             let answer = work.await;
-            context.say(Message::Returned).await;
+            context.say(ended).await;
             answer
         });
     }
@@ -177,15 +186,25 @@ impl Effects {
             Effect::ReadHistory(subject) => self.spawn(|context| feeds::history(context, subject)),
             Effect::Measure(leaders) => _ = self.measured.send(leaders),
             Effect::Report(report) => self.spawn(|context| reports::make(context, report)),
-            Effect::Edit(editing) => self.spawn_away(|context| editor::edit(context, editing)),
-            Effect::DropDraft(file) => _ = self.tasks.spawn_blocking(move || drafts::remove(&file)),
-            Effect::EditManifest => self.spawn_away(editor::edit_manifest),
-            Effect::Shell(instance) => self.spawn_away(|context| errand::shell(context, instance)),
-            Effect::Run(errand) if errand.interactive => {
-                self.spawn_away(|context| errand::in_front(context, errand));
+            Effect::Edit(editing) => {
+                self.spawn_until(Message::Returned, |context| editor::edit(context, editing));
             }
-            Effect::Run(errand) => self.spawn(|context| errand::aside(context, errand)),
-            Effect::Suspend => self.spawn_away(errand::suspend),
+            Effect::DropDraft(file) => _ = self.tasks.spawn_blocking(move || drafts::remove(&file)),
+            Effect::EditManifest => self.spawn_until(Message::Returned, editor::edit_manifest),
+            Effect::Shell(instance) => {
+                self.spawn_until(Message::Returned, |context| errand::shell(context, instance));
+            }
+            Effect::Run(errand) if errand.interactive => {
+                self.spawn_until(Message::Returned, |context| errand::in_front(context, errand));
+            }
+            Effect::Run(errand) => {
+                let cancel = self.errands.clone();
+                self.spawn_until(Message::ErrandEnded, |context| {
+                    errand::aside(context, errand, cancel)
+                });
+            }
+            Effect::EndErrands => std::mem::take(&mut self.errands).cancel(),
+            Effect::Suspend => self.spawn_until(Message::Returned, errand::suspend),
             Effect::Copy(text) => Screen::copy(&text),
             Effect::Mouse(on) => self.context.screen.set_mouse(on),
             Effect::Redraw => self.context.screen.forget(),

@@ -80,6 +80,8 @@ pub struct Conflict {
     pub collision: Collision,
     /// For the first few clashes. The next one is being asked about.
     pub chosen: Vec<Side>,
+    /// Once the operator has scrolled. Until then, the clash that is asked about is in view.
+    pub scroll: Option<usize>,
     /// Where it came from the editor, to which it can go back.
     pub editing: Option<Editing>,
 }

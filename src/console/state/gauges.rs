@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::{
-    model::{Address, ProcessId},
+    model::{Address, EntryId, Generation, ProcessId},
     os::usage::Usage,
     providers::service,
     store::State,
@@ -17,13 +17,13 @@ pub type Reading = BTreeMap<i32, Usage>;
 pub struct Gauges {
     /// The processes that are being measured.
     pub watched: Vec<ProcessId>,
-    /// Of each instance, and of each service as their sum. Oldest first.
-    series: HashMap<Address, VecDeque<Usage>>,
+    /// Of each copy of an instance, and with no generation of each service as their sum. Oldest first.
+    series: HashMap<(Address, Option<Generation>), VecDeque<Usage>>,
 }
 
-fn running(store: &State) -> impl Iterator<Item = (&Address, &ProcessId)> {
+fn running(store: &State) -> impl Iterator<Item = (&EntryId, &ProcessId)> {
     let reports = store.processes.iter().filter(|(id, _)| id.address.kind() == service::KIND);
-    reports.filter_map(|(id, report)| Some((&id.address, report.value.process.as_ref()?)))
+    reports.filter_map(|(id, report)| Some((id, report.value.process.as_ref()?)))
 }
 
 impl Gauges {
@@ -37,17 +37,19 @@ impl Gauges {
     }
 
     pub fn add(&mut self, store: &State, reading: &Reading) {
-        let mut sums: HashMap<Address, Usage> = HashMap::new();
-        for (address, process) in running(store) {
+        let mut sums: HashMap<_, Usage> = HashMap::new();
+        for (id, process) in running(store) {
             let Some(usage) = reading.get(&process.pid) else { continue };
-            for address in [address.clone(), address.root()] {
+            for address in [(id.address.clone(), Some(id.generation)), (id.address.root(), None)] {
                 let sum = sums.entry(address).or_default();
                 sum.cpu_percent += usage.cpu_percent;
                 sum.memory_bytes += usage.memory_bytes;
             }
         }
         // One that is down for now keeps its past, which may show why.
-        self.series.retain(|address, _| store.entry(address).is_some());
+        self.series.retain(|(address, generation), _| {
+            store.copies(address).any(|it| generation.is_none_or(|own| own == it.generation))
+        });
         for address in self.series.keys() {
             sums.entry(address.clone()).or_default();
         }
@@ -58,8 +60,12 @@ impl Gauges {
         }
     }
 
-    pub fn of(&self, address: &Address) -> Option<&VecDeque<Usage>> {
-        self.series.get(address)
+    pub fn of(
+        &self,
+        address: &Address,
+        generation: Option<Generation>,
+    ) -> Option<&VecDeque<Usage>> {
+        self.series.get(&(address.clone(), generation))
     }
 
     pub fn is_empty(&self) -> bool {

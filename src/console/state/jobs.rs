@@ -21,7 +21,6 @@ pub struct Job {
     pub editing: Option<Editing>,
     /// The count of keys pressed when it began. After any more, the operator has turned to other things.
     pub keys: u64,
-    pub cancelled: bool,
     pub finished: bool,
 }
 
@@ -39,17 +38,12 @@ impl Console {
             operation: None,
             editing: None,
             keys: self.keys.0,
-            cancelled: false,
+
             finished: false,
         };
         self.jobs.insert(job, started);
         self.effects.push(Effect::Perform { job, request, confirmed });
         job
-    }
-
-    pub fn cancel_job(&mut self, job: JobId) {
-        self.jobs.entry(job).and_modify(|job| job.cancelled = true);
-        self.effects.push(Effect::Cancel(job));
     }
 
     /// A job's dialog waits for a pause in the typing, so that it takes no key meant for the panes.

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Filter, Placed, tree};
 use crate::{
-    model::{Address, Timestamp},
+    model::{Address, Revision, Timestamp},
     ops::{Condition, Tone},
     providers::Kinds,
     store::State,
@@ -45,6 +45,7 @@ pub struct Shape {
 
 struct Standing {
     condition: Condition,
+    revision: Revision,
     /// The dependency under which the tree has it.
     parent: Option<Address>,
     /// Its place in the order, where it is listed.
@@ -54,7 +55,7 @@ struct Standing {
 pub struct Listing {
     kinds: Arc<Kinds>,
     shape: Shape,
-    all: HashMap<Address, Standing>,
+    all: BTreeMap<Address, Standing>,
     order: Vec<(u64, Address)>,
     rows: Vec<Placed>,
     /// It stays listed while it exists, and stays selected after it has gone, so that a key meant
@@ -64,6 +65,8 @@ pub struct Listing {
     cursor: usize,
     /// Of the longest address, with the lines of the tree before it.
     pub widest: usize,
+    /// What a check has found amiss with routes, of which the store knows nothing.
+    pub checked: BTreeMap<Address, String>,
     /// As of the latest update.
     pub now: Timestamp,
     /// How many records there are in each condition.
@@ -76,12 +79,13 @@ impl Listing {
         Self {
             kinds,
             shape: Shape::default(),
-            all: HashMap::new(),
+            all: BTreeMap::new(),
             order: Vec::new(),
             rows: Vec::new(),
             selected: None,
             cursor: 0,
             widest: 0,
+            checked: BTreeMap::new(),
             now: Timestamp::default(),
             tally: BTreeMap::new(),
             interrupted: BTreeSet::new(),
@@ -137,7 +141,11 @@ impl Listing {
         self.shape.problems_only || !self.shape.filter.text.is_empty()
     }
 
-    fn weigh(&self, store: &State, address: &Address, condition: &Condition) -> Option<u64> {
+    fn weigh(
+        &self,
+        address: &Address,
+        Standing { condition, revision, .. }: &Standing,
+    ) -> Option<u64> {
         let Shape { filter, sort, problems_only, .. } = &self.shape;
         let is_selected = self.selected.as_ref().is_some_and(|it| it.is_within(address));
         let fits = !problems_only || condition.tone() >= Tone::Warning;
@@ -148,13 +156,13 @@ impl Listing {
             Sort::Kind => (u64::from(u16::MAX - closeness) << 8) + rank,
             Sort::Name => 0,
             Sort::State => ((Tone::Bad as u64 - condition.tone() as u64) << 8) + rank,
-            Sort::Changed => u64::MAX - store.records.get(address).map_or(0, |it| it.revision.0),
+            Sort::Changed => u64::MAX - revision.0,
         })
     }
 
     /// Brings these records up to date with the store.
     pub fn revise(&mut self, store: &State, touched: impl IntoIterator<Item = Address>) {
-        let (mut moved, mut stirred) = (HashMap::new(), false);
+        let (mut moved, mut stirred) = (false, false);
         for address in touched {
             let old = self.all.remove(&address);
             if let Some(Standing { condition, .. }) = &old {
@@ -166,9 +174,7 @@ impl Listing {
             let new = self.standing(store, &address);
             let [was, is] =
                 [&old, &new].map(|it| it.as_ref().map(|it| (it.weight, &it.parent)).unzip());
-            if was.0.flatten() != is.0.flatten() {
-                moved.insert(address.clone(), is.0.flatten());
-            }
+            moved |= was.0.flatten() != is.0.flatten();
             stirred |= (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
             let Some(new) = new else { continue };
             *self.tally.entry((new.condition.tone(), new.condition.word())).or_default() += 1;
@@ -178,15 +184,12 @@ impl Listing {
             self.all.insert(address, new);
         }
         self.tally.retain(|_, count| *count > 0);
-        if !moved.is_empty() {
-            self.order.retain(|(_, address)| !moved.contains_key(address));
-            self.order
-                .extend(moved.drain().filter_map(|(address, weight)| Some((weight?, address))));
+        if moved {
             self.sort();
-        } else if !stirred {
-            return;
         }
-        self.lay_out(store);
+        if moved || stirred {
+            self.lay_out(store);
+        }
     }
 
     fn standing(&self, store: &State, address: &Address) -> Option<Standing> {
@@ -194,18 +197,30 @@ impl Listing {
         if record.is_none() {
             store.family(address).next()?;
         }
-        let condition = Condition::with_health(&self.kinds, store, address, self.now);
+        let condition = match (
+            Condition::watched(&self.kinds, store, address, self.now),
+            self.checked.get(address),
+        ) {
+            (Condition::InSync, Some(found)) => Condition::Drifted(found.clone()),
+            (condition, _) => condition,
+        };
         let needs = record.into_iter().flat_map(|record| &record.value.dependencies);
         let parent = needs.min_by_key(|need| self.kinds.rank(need)).cloned();
-        Some(Standing { weight: self.weigh(store, address, &condition), condition, parent })
+        let revision = record.map(|record| record.revision).unwrap_or_default();
+        let standing = Standing { condition, revision, parent, weight: None };
+        Some(Standing { weight: self.weigh(address, &standing), ..standing })
     }
 
+    /// The sorts are stable, and begin from the order of addresses.
     fn sort(&mut self) {
-        let by_name = self.shape.sort == Sort::Name;
-        self.order.sort_by(|(a_weight, a), (b_weight, b)| {
-            let first = if by_name { a.name().cmp(b.name()) } else { a_weight.cmp(b_weight) };
-            first.then_with(|| a.cmp(b))
-        });
+        let listed =
+            self.all.iter().filter_map(|(address, it)| Some((it.weight?, address.clone())));
+        self.order = listed.collect();
+        if self.shape.sort == Sort::Name {
+            self.order.sort_by(|(_, a), (_, b)| a.name().cmp(b.name()));
+        } else {
+            self.order.sort_by_key(|(weight, _)| *weight);
+        }
     }
 
     fn lay_out(&mut self, store: &State) {
@@ -213,10 +228,10 @@ impl Listing {
         if self.shape.reversed {
             listed.reverse();
         }
-        let parent = |address: &Address| {
-            let parent = self.shape.tree.then(|| self.all.get(address))??.parent.as_ref()?;
-            self.all.get(parent)?.weight.and(Some(parent))
-        };
+        let hanging = self.shape.tree.then_some(&self.all).into_iter().flatten();
+        let hanging = hanging.filter_map(|(address, it)| Some((address, it.parent.as_ref()?)));
+        let parents: HashMap<_, _> = hanging.filter(|(_, parent)| self.is_listed(parent)).collect();
+        let parent = |address: &Address| parents.get(address).copied();
         let parts = |address: &Address| {
             let parts = self.shape.unfolded.contains(address).then(|| store.parts(address));
             let mut parts: Vec<_> =
@@ -242,10 +257,8 @@ impl Listing {
         self.selected = (self.selected.take().filter(|_| !afresh))
             .map(|selected| if is_folded(&selected) { selected.root() } else { selected });
         let mut all = std::mem::take(&mut self.all);
-        self.order.clear();
         for (address, standing) in &mut all {
-            standing.weight = self.weigh(store, address, &standing.condition);
-            self.order.extend(standing.weight.map(|weight| (weight, address.clone())));
+            standing.weight = self.weigh(address, standing);
         }
         self.all = all;
         self.sort();

@@ -73,6 +73,9 @@ pub struct Logs {
     lines: VecDeque<Entry>,
     dropped: usize,
     bytes: usize,
+    /// It takes no more lines, which would push out those that it is paused on. It is opened anew
+    /// when it follows again.
+    pub is_full: bool,
     pub highest_index: Option<u32>,
     /// The first row in view, unless it follows the end.
     top: Option<Place>,
@@ -94,14 +97,23 @@ impl Logs {
     pub fn add(&mut self, entries: Vec<Entry>) {
         self.outcome = Some(Ok(()));
         for entry in entries {
+            self.is_full |= self.is_over(entry.text.len())
+                && self.top.is_some_and(|(top, _)| top <= self.dropped);
+            if self.is_full {
+                return;
+            }
+            while self.is_over(entry.text.len()) && !self.lines.is_empty() {
+                self.bytes -= self.lines.pop_front().map_or(0, |entry| entry.text.len());
+                self.dropped += 1;
+            }
             self.bytes += entry.text.len();
             self.highest_index = self.highest_index.max(entry.index);
             self.lines.push_back(entry);
         }
-        while self.lines.len() > MOST_LINES || self.bytes > MOST_BYTES {
-            self.bytes -= self.lines.pop_front().map_or(self.bytes, |entry| entry.text.len());
-            self.dropped += 1;
-        }
+    }
+
+    fn is_over(&self, more: usize) -> bool {
+        self.lines.len() >= MOST_LINES || self.bytes + more > MOST_BYTES
     }
 
     pub fn numbers(&self) -> Range<usize> {

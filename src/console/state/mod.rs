@@ -1,5 +1,6 @@
 //! All that the console knows. It names records by address and operations by id, never by row.
 
+mod dependents;
 mod dialog;
 mod editing;
 mod filter;
@@ -108,6 +109,7 @@ pub struct Console {
     pub link: Link,
     pub store: State,
     pub listing: Listing,
+    pub dependents: dependents::Dependents,
     pub logs: Logs,
     pub past: Past,
     pub gauges: Gauges,
@@ -117,6 +119,9 @@ pub struct Console {
     /// Those that were neither stored nor dropped.
     pub edits: BTreeMap<Address, Editing>,
     pub jobs: BTreeMap<JobId, Job>,
+
+    /// How many of the operator's own commands are running out of sight.
+    pub errands: usize,
 
     pub focus: Pane,
     pub tab: Tab,
@@ -167,6 +172,7 @@ impl Console {
             size: Size::new(80, 24),
             link: Link::Opening,
             store: State::default(),
+            dependents: dependents::Dependents::default(),
             logs: Logs::default(),
             past: Past::default(),
             gauges: Gauges::default(),
@@ -174,6 +180,7 @@ impl Console {
             staged: BTreeMap::new(),
             edits: BTreeMap::new(),
             jobs: BTreeMap::new(),
+            errands: 0,
             focus: Pane::Desired,
             tab: Tab::Detail,
             zoomed: false,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::Console;
-use crate::model::{Address, Operation, Outcome, StepReport, StepState, Timestamp, Verb};
+use crate::model::{Action, Address, Operation, Outcome, StepReport, StepState, Timestamp, Verb};
 
 pub struct Group<'a> {
     pub operation: &'a Operation,
@@ -96,14 +96,26 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
 /// Which try this step is: one more than the failures on its address since the last success, as far
 /// back as operations are kept. An instance's own restarts count too.
 pub fn attempt(console: &Console, step: &StepReport) -> usize {
+    // A read that succeeds is not kept, so nothing would ever end its count.
+    if step.action == Action::Read {
+        return 1;
+    }
     let same = |other: &&StepReport| {
-        other.address == step.address && other.state != StepState::Skipped && *other != step
+        other.address == step.address
+            && other.action != Action::Read
+            && other.state != StepState::Skipped
+            && *other != step
     };
     let earlier = console.operations().flat_map(|operation| &operation.recent).filter(same);
     let mut earlier: Vec<_> = earlier.filter(|other| other.ended <= Some(step.started)).collect();
     earlier.sort_by_key(|other| Reverse(other.ended));
     let failures = earlier.iter().take_while(|other| other.state == StepState::Failed).count();
-    1 + failures + if step.ended.is_none() { crashes(console, &step.address) } else { 0 }
+    1 + failures
+        + if step.ended.is_none() && step.action == Action::Create {
+            crashes(console, &step.address)
+        } else {
+            0
+        }
 }
 
 fn crashes(console: &Console, address: &Address) -> usize {

@@ -45,7 +45,6 @@ const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
 
 /// For which nothing may have come in, before input is read again.
 const QUIET: Duration = Duration::from_millis(30);
-const TOLD_TO_END_WITHIN: Duration = Duration::from_millis(300);
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
@@ -130,13 +129,8 @@ impl Screen {
     /// Blocks until the process is continued.
     pub fn suspend(&self) -> io::Result<()> {
         self.leave();
-        os::suspend::suspend(|| {
-            // `kill` continues a job only so that it can end, for which it must not be stopped anew.
-            if !os::terminal::is_in_front() {
-                std::thread::sleep(TOLD_TO_END_WITHIN);
-            }
-            self.enter(QUIET)
-        })
+        os::terminal::step_aside();
+        self.enter(QUIET)
     }
 
     pub fn close(&self) {

@@ -153,7 +153,7 @@ fn each_field_of_a_conflict_has_its_own_side_and_the_rest_merges() {
     let theirs = spec(5, "theirs", json!({"user": "theirs"})).into();
     collide(&mut console, &theirs);
     let settled = spec(5, "mine", json!({"dir": "mine", "user": "theirs"})).into();
-    assert_eq!(requests(&mut console, "tkmt"), [merge(&theirs, &settled)]);
+    assert_eq!(requests(&mut console, "tumt"), [merge(&theirs, &settled)]);
 }
 
 #[test]

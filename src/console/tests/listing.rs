@@ -6,8 +6,10 @@ use serde_json::json;
 use super::shop::*;
 use crate::{
     console::{state::Tab, update::Message},
-    ops::{Edit, Guard, Request},
-    store::keys,
+    model::{Entry, Record, fields},
+    ops::{Condition, Edit, Guard, Request},
+    providers::service,
+    store::{Txn, keys},
 };
 
 fn after(keys: &str) -> String {
@@ -67,6 +69,36 @@ fn a_problem_that_is_mended_stays_listed_while_it_is_selected() {
     press(&mut console, "j");
     assert_eq!(listed(&console), ["service.worker", "script.bucket"]);
     assert_eq!(console.listing.selected(), Some(&at("script.bucket")));
+}
+
+#[test]
+fn a_record_is_pending_once_what_it_refers_to_has_moved_on() {
+    let mut console = shop();
+    let port = |number: u16| {
+        let entry = Entry {
+            outputs: service::outputs(number),
+            ..shop().store.entry(&at("service.web")).unwrap().value.clone()
+        };
+        move |txn: &mut Txn| _ = txn.put(keys::entry(&entry.id()), &entry)
+    };
+    commit(&mut console, |txn| {
+        applied(
+            txn,
+            "file.port",
+            &json!({"path": "p", "content": "is ${{ service.web.port }}"}),
+            &["service.web"],
+        );
+        let hash = Record::hash_of(&fields::of(
+            &json!({"path": "p", "content": "is ${{ service.web.port }}"}),
+        ));
+        let inputs = fields::of(&json!({"path": "p", "content": "is 1"}));
+        let entry = Entry { applied: Some(hash), ..Entry::new(at("file.port"), 1, inputs) };
+        txn.put(keys::entry(&entry.id()), &entry);
+    });
+    for (number, condition) in [(1, Condition::InSync), (2, Condition::Pending)] {
+        commit(&mut console, port(number));
+        assert_eq!(console.listing.condition(&at("file.port")), Some(&condition));
+    }
 }
 
 #[test]

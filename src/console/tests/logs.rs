@@ -68,6 +68,15 @@ fn a_flood_keeps_only_its_last_lines() {
 }
 
 #[test]
+fn a_paused_view_holds_through_a_flood_and_catches_up_afterwards() {
+    let mut console = with_lines(100);
+    press(&mut console, "f");
+    log(&mut console, (0..25_000).map(|_| "flood".to_owned()));
+    assert!(shows(&mut console, "line 99.") && shows(&mut console, "+ below"));
+    assert!(matches!(press(&mut console, "f")[..], [Effect::FollowLogs(..)]));
+}
+
+#[test]
 fn colours_are_kept_and_other_escapes_are_spelled_out() {
     let mut console = with_lines(0);
     log(

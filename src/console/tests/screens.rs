@@ -105,6 +105,13 @@ fn the_conflicts() {
         press(console, "+\r");
         collide(console, &web(2));
     });
+    both_sizes("conflict_of_texts", shop, |console| {
+        let text = |a, f| json!({"command": format!("a = {a}\nb\nc\nd\nf = {f}\n")});
+        commit(console, |txn| applied(txn, "service.web", &text(1, 6), &[]));
+        let opened = press(console, "e");
+        save(console, opened, "", Ok(fields::of(&text(1, 66))));
+        collide(console, &text(11, 6));
+    });
     both_sizes("conflict_of_edits", shop, |console| {
         let opened = press(console, "e");
         let mine = fields::overlaid(

@@ -96,11 +96,11 @@ impl Console {
     }
 
     pub(super) fn scroll_dialog(&mut self, step: Move) {
-        let first = view::dialog_page(self).map(|page| page.scrolled(step));
-        if let (Some(first), Some(Dialog::Help { scroll } | Dialog::Text { scroll, .. })) =
-            (first, self.dialogs.front_mut())
-        {
-            *scroll = first;
+        let Some(first) = view::dialog_page(self).map(|page| page.scrolled(step)) else { return };
+        match self.dialogs.front_mut() {
+            Some(Dialog::Help { scroll } | Dialog::Text { scroll, .. }) => *scroll = first,
+            Some(Dialog::Conflict(conflict)) => conflict.scroll = Some(first),
+            Some(Dialog::Count { .. }) | None => {}
         }
     }
 
@@ -141,7 +141,8 @@ fn choose(conflict: &mut Conflict, key: Key) {
         (Some('b'), _) if conflict.collision.both().is_some() => conflict.chosen.push(Side::Both),
         (Some('M'), _) => conflict.chosen.resize(all, Side::Mine),
         (Some('T'), _) => conflict.chosen.resize(all, Side::Theirs),
-        (Some('k'), _) | (_, KeyCode::Up | KeyCode::Backspace) => _ = conflict.chosen.pop(),
-        _ => {}
+        (Some('u'), _) | (_, KeyCode::Backspace) => _ = conflict.chosen.pop(),
+        _ => return,
     }
+    conflict.scroll = None;
 }

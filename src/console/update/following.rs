@@ -7,9 +7,9 @@ use crate::{
         effects::Effect,
         state::{Console, Dialog, Link, Subject, Tab},
     },
-    model::Address,
+    model::{Address, TargetReport, text},
     ops::{self, Condition},
-    providers::service,
+    providers::{route, service},
     store::{State, Update},
 };
 
@@ -60,7 +60,17 @@ impl Console {
         }
     }
 
-    fn revise(&mut self, touched: BTreeSet<Address>) {
+    pub(super) fn revise(&mut self, mut touched: BTreeSet<Address>) {
+        self.dependents.widen(&self.store, &mut touched);
+        for address in touched.iter().filter(|address| address.kind() == route::KIND) {
+            let answers = self.store.records.get(address).map(|route| self.answers(route));
+            let answers = answers.into_iter().flatten().filter_map(|(_, report)| report);
+            let off =
+                text::listed(answers.filter(|it| it.check && it.differs()).map(TargetReport::name));
+            self.listing.checked.remove(address);
+            let found = (!off.is_empty()).then(|| format!("a check found other members on {off}"));
+            self.listing.checked.extend(found.map(|found| (address.clone(), found)));
+        }
         let store = &self.store;
         self.staged.retain(|address, _| store.records.contains_key(address));
         self.listing.now = self.now;
@@ -105,7 +115,7 @@ impl Console {
     fn see_to_logs(&mut self) {
         let wanted = || self.logs.pinned.clone().or(Some(self.listing.selected()?.to_string()));
         let wanted = (self.tab == Tab::Logs).then(wanted).flatten();
-        if wanted != self.logs.name {
+        if wanted != self.logs.name || (self.logs.is_full && self.logs.is_following()) {
             self.logs.open(wanted.clone());
             self.effects.push(Effect::FollowLogs(self.logs.opened, wanted));
         }

@@ -46,6 +46,7 @@ pub enum Message {
     Usage(Reading),
     Edited(Box<Editing>, Edited),
     Checked(Arc<Export>),
+    ErrandEnded,
     Mistakes(Mistakes),
     Show(String, Vec<Line>),
     Notice(Tone, String),
@@ -95,6 +96,7 @@ impl Console {
             Message::Usage(reading) => self.gauges.add(&self.store, &reading),
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
+            Message::ErrandEnded => self.errands = self.errands.saturating_sub(1),
             Message::Mistakes(mistakes) => self.dialogs.push_back(self.about_mistakes(&mistakes)),
             Message::Show(title, lines) => {
                 self.notice.take_if(|notice| notice.tone == Tone::Busy);

@@ -14,8 +14,11 @@ impl Console {
     pub(super) fn progressed(&mut self, id: JobId, operation: Operation) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let stored = job.editing.take_if(|_| !operation.subject.is_empty());
+        let known = job.operation.as_ref().map_or(0, |before| before.targets.len());
+        let checked = operation.targets.iter().skip(known).map(|it| it.address.root()).collect();
         job.operation = Some(operation);
         self.drop_edit(stored);
+        self.revise(checked);
     }
 
     pub(super) fn asked(&mut self, job: JobId, Question { prompt, preview }: Question) {
@@ -58,7 +61,8 @@ impl Console {
         let failed = |error: &Error| format!("{}: {error}", verb.name());
         match (result, editing) {
             (Err(Error::Collision(collision)), editing) => {
-                let conflict = Conflict { collision: *collision, chosen: Vec::new(), editing };
+                let conflict =
+                    Conflict { collision: *collision, chosen: Vec::new(), scroll: None, editing };
                 self.raise(id, Dialog::Conflict(Box::new(conflict)));
             }
             (Err(Error::Invalid(why)), Some(editing)) => {

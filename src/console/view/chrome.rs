@@ -148,7 +148,7 @@ pub fn hints(console: &Console, width: usize) -> Row {
         }
         Some(_) => hint_row(
             row,
-            [key("Esc", "cancel"), key("←/→", "point"), key("Enter", "take"), scroll, copy],
+            [key("Esc", "no"), key("←/→", "point"), key("Enter", "take"), scroll, copy],
         ),
     }
 }

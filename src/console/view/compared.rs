@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::row::Row;
 use crate::{
     console::settings::Ink,
+    engine::HIDDEN,
     model::{fields, seal, text},
 };
 
@@ -17,7 +18,10 @@ pub fn shown(value: Option<&Value>) -> Option<String> {
 
 /// Whole words are marked, since a single changed letter is easily missed.
 pub fn value(row: Row, ink: impl Into<Ink>, own: &str, other: Option<&str>) -> Row {
-    let Some(other) = other.filter(|&other| other != own) else { return row.text(ink, own) };
+    let Some(other) = other.filter(|&other| other != own && other != HIDDEN && own != HIDDEN)
+    else {
+        return row.text(ink, own);
+    };
     let is_word = |c: char| c.is_alphanumeric();
     let same = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
         pairs.take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()

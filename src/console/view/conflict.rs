@@ -11,7 +11,7 @@ use crate::{
         state::{Conflict, Console, Side},
     },
     model::{fields, text},
-    ops::Tone,
+    ops::{self, Tone},
 };
 
 pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
@@ -21,7 +21,7 @@ pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
         (true, ("t", "theirs")),
         (conflict.collision.both().is_some(), ("b", "both")),
         (several, ("M/T", "for the rest")),
-        (several, ("↑", "back")),
+        (several, ("u", "undo")),
         (conflict.editing.is_some(), ("e", "edit again")),
         (true, ("Esc", "cancel")),
     ];
@@ -38,6 +38,10 @@ pub fn buttons(conflict: &Conflict) -> Vec<(String, String)> {
         .chain(again)
         .map(|(key, label)| (key.to_owned(), label))
         .collect()
+}
+
+fn taken(row: Row, is_taken: bool) -> Row {
+    row.gap(2).cell(Tone::Good, if is_taken { "✓" } else { "" }, 2)
 }
 
 pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, .. }: &Conflict) {
@@ -57,14 +61,26 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         page.line(|row| {
             row.pointer(is_asked).gap(1).text(Ink::Strong(Tone::Plain), clash.path.join("."))
         });
+        let by_line = [&clash.mine, &clash.theirs]
+            .map(|side| ops::changed_lines(clash.base.as_ref(), side.as_ref()));
+        if by_line.iter().all(|lines| !lines.is_empty()) {
+            for ((own, name), lines) in
+                [(Side::Mine, "mine"), (Side::Theirs, "theirs")].iter().zip(by_line)
+            {
+                page.line(|row| {
+                    taken(row, side == Some(own))
+                        .text(Tone::Faint, format!("from base (-) to {name} (+):"))
+                });
+                for (tone, line) in lines {
+                    page.line(|row| row.gap(4).text(tone, line));
+                }
+            }
+            continue;
+        }
         let [base, mine, theirs] =
             [&clash.base, &clash.mine, &clash.theirs].map(|value| shown(value.as_ref()));
         let entry = |row: Row, label, own: &Option<String>, other: Option<&str>, is_taken: bool| {
-            let row = row.gap(2).cell(Tone::Good, if is_taken { "✓" } else { "" }, 2).cell(
-                Tone::Faint,
-                label,
-                8,
-            );
+            let row = taken(row, is_taken).cell(Tone::Faint, label, 8);
             match own {
                 Some(own) => compared::value(row, Tone::Plain, own, other),
                 None => row.text(Tone::Faint, "(not set)"),

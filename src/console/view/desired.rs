@@ -1,6 +1,6 @@
 //! Pane 1: the records, and where each stands. Only the visible rows are built.
 
-use std::ops::Range;
+use std::{collections::VecDeque, ops::Range};
 
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
@@ -18,6 +18,7 @@ use crate::{
     },
     model::{Address, Record, fields, seal, text},
     ops::{self, Condition, Tone},
+    os::usage::Usage,
     providers::{balancer, route, service},
 };
 
@@ -188,7 +189,7 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row 
     let record = console.store.records.get(address);
     let (row, (tone, state)) = match console.listing.condition(address) {
         Some(condition) => {
-            let row = middle(row, console, columns, address, |cell| match record {
+            let row = middle(row, columns, console.gauges.of(address, None), |cell| match record {
                 Some(record) => summary(cell, console, record, condition),
                 None => cell.text(Tone::Faint, "no record"),
             });
@@ -205,12 +206,11 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row 
 
 fn middle(
     row: Row,
-    console: &Console,
     columns: &Columns,
-    address: &Address,
+    series: Option<&VecDeque<Usage>>,
     fill: impl FnOnce(Row) -> Row,
 ) -> Row {
-    let Some((series, [cpu, memory])) = console.gauges.of(address).zip(columns.sparks) else {
+    let Some((series, [cpu, memory])) = series.zip(columns.sparks) else {
         return row.column(columns.middle, fill);
     };
     let row = row.column(columns.middle - columns.gauges(), fill);
@@ -241,7 +241,7 @@ fn instance(
     };
     let row = match instance.remark(console.now).filter(|_| tone == Tone::Bad) {
         Some(remark) => row.cell(tone, format!("✗ {remark}"), columns.middle),
-        None => middle(row, console, columns, address, fill),
+        None => middle(row, columns, console.gauges.of(address, Some(instance.generation)), fill),
     };
     (row, (tone, instance.state.name()))
 }

@@ -122,6 +122,11 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         Condition::Degraded(_) if address.kind() == service::KIND => {
             &[("logs", "shows its logs"), ("restart", "restarts it")]
         }
+        Condition::Failed(_)
+            if console.store.records.get(address).is_none_or(|it| it.serial < 2) =>
+        {
+            &[("logs", "shows its logs"), ("retry", "tries again")]
+        }
         Condition::Failed(_) => {
             &[("logs", "shows its logs"), ("rollback", "rolls back"), ("retry", "tries again")]
         }
@@ -177,7 +182,7 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
     if let Some(port) = instance.port {
         row = row.cell(Tone::Faint, format!(":{port}"), 7);
     }
-    let series = console.gauges.of(&address.with_part(instance.index));
+    let series = console.gauges.of(&address.with_part(instance.index), Some(instance.generation));
     let figures = signs::CPU_FIGURE + signs::MEMORY_FIGURE + "cpu  mem ".len();
     if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(

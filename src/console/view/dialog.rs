@@ -148,7 +148,10 @@ fn content(console: &Console) -> Option<Content> {
             } else {
                 Scroll::Item(open.chosen.len())
             };
-            (format!("Conflict on {}", open.collision.theirs.address), scroll)
+            (
+                format!("Conflict on {}", open.collision.theirs.address),
+                open.scroll.map_or(scroll, Scroll::Line),
+            )
         }
     };
     let mut foot = foot(dialog, width);

@@ -39,7 +39,10 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
     let place = if logs.is_following() {
         (Tone::Good.into(), "following".to_owned())
     } else {
-        (Ink::Strong(Tone::Warning), format!("paused, {below} below"))
+        (
+            Ink::Strong(Tone::Warning),
+            format!("paused, {below}{} below", if logs.is_full { "+" } else { "" }),
+        )
     };
     let name = logs.name.as_ref().map(|name| {
         (
@@ -50,12 +53,8 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
             ),
         )
     });
-    let sought = (!logs.sought.is_empty()).then(|| {
-        (
-            Tone::Warning.into(),
-            format!("/{}{}", logs.sought, if logs.found.is_none() { ": no match" } else { "" }),
-        )
-    });
+    let sought =
+        (!logs.sought.is_empty()).then(|| (Tone::Warning.into(), format!("/{}", logs.sought)));
     let shape = [(logs.wrap, "wrap"), (logs.times, "UTC")].into_iter().filter(|(on, _)| *on);
     let shape = shape.map(|(_, word)| (Tone::Faint.into(), word.to_owned()));
     name.into_iter().chain([place]).chain(sought).chain(shape).collect()

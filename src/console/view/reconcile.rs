@@ -97,8 +97,10 @@ struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     fn new(console: &'a Console, route: &'a Record, width: usize) -> Self {
         let reports = console.answers(route);
-        let answers =
-            reports.iter().filter_map(|(_, report)| *report).filter(|it| it.error.is_none());
+        let answers = reports
+            .iter()
+            .filter_map(|(_, report)| *report)
+            .filter(|it| it.error.is_none() || it.check);
         let mut all: Endpoints = answers
             .flat_map(|it| [&it.serving, &it.draining, &it.create])
             .flatten()
@@ -118,7 +120,7 @@ impl<'a> Matrix<'a> {
             .chain([route.address.as_str().len(), if width >= 48 { 13 } else { 0 }])
             .max()
             .unwrap_or(0);
-        let name = (name + 1).min(width * 2 / 5);
+        let name = (name + 1).min(width / 2);
         let room = width.saturating_sub(name + RESULT.min(width / 3));
         let under_index = UNDER_INDEX + usize::from(endpoints.len() > 10);
         let column =
@@ -166,7 +168,14 @@ impl<'a> Matrix<'a> {
             page.line(|row| {
                 let row = labelled(row, Tone::Plain.into(), name);
                 match answer.map(|report| (report, &report.error)) {
+                    Some((report, Some(error))) if report.check && report.differs() => {
+                        self.cells(row, |at| cell(report, at)).text(Tone::Bad, format!("✗ {error}"))
+                    }
                     Some((_, Some(error))) => row.text(Tone::Bad, format!("✗ {error}")),
+                    Some((report, None)) if self.console.store.in_flight(link).is_some() => {
+                        let writing = format!("{} writing", signs::spinner(self.console.now));
+                        self.cells(row, |at| cell(report, at)).text(Tone::Busy, writing)
+                    }
                     Some((report, None)) => {
                         self.result(self.cells(row, |at| cell(report, at)), report)
                     }

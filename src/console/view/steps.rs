@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     page::{Page, Scroll},
-    row::{Row, wrap},
+    row::{Row, elided, wrap},
     signs, staged,
 };
 use crate::{
@@ -154,7 +154,7 @@ fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
                 Some((&job, _)) if console.is_asking(job) => {
                     (Tone::Warning, '?', " waits for your answer")
                 }
-                Some((_, job)) if job.cancelled => {
+                _ if group.operation.cancelled => {
                     (Tone::Warning, signs::spinner(now), " is being cancelled")
                 }
                 _ => (Tone::Busy, signs::spinner(now), ""),
@@ -173,10 +173,13 @@ fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
                 Outcome::Cancelled => StepState::Skipped,
                 Outcome::Failed | Outcome::Undecided => StepState::Failed,
             });
+            let object = subject.split(' ').next().unwrap_or_default();
             let (took, ago) = (brief(ending.at.since(*started)), age(now.since(ending.at)));
             let said = match &ending.message {
-                message if message.contains(subject) => message.clone(),
-                message => format!("{subject}: {message}"),
+                message if message.contains(subject) => {
+                    message.replacen(object, &elided(object, row.left() / 2), 1)
+                }
+                message => format!("{}: {message}", elided(subject, row.left() / 2)),
             };
             (tone, sign, said, vec![format!("{took} · {ago} ago"), took])
         }
@@ -185,7 +188,7 @@ fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
     // Who started it is worth cutting the message for.
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < 28 { 0 } else { user.len().min(12) + 2 };
-    let said = Row::new(row.left() - kept).name(Ink::Strong(Tone::Plain), &said, 0);
+    let said = Row::new(row.left() - kept).text(Ink::Strong(Tone::Plain), said);
     let long = times.iter().map(|time| format!("{time} · {actor}"));
     let short =
         times.last().into_iter().flat_map(|time| [format!("{time} · {user}"), user.to_owned()]);

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
-    model::{Difference, Fields, Observation, Record, TargetReport, fields, seal, text},
+    model::{Fields, Observation, Record, TargetReport, fields, seal, text},
     ops::{self, Tone},
     providers::{route, service},
 };
@@ -85,7 +85,10 @@ impl Table {
         let third = (page.width - name) / 3;
         let last =
             if self.observed.values().any(|it| !it.is_number()) { third } else { third.min(14) };
-        let column = ((page.width - name - last) / 2).min(60);
+        let values = [&self.desired, &self.applied].into_iter().flat_map(Fields::values);
+        let longest =
+            values.map(|it| it.as_str().map_or_else(|| it.to_string().len(), str::len)).max();
+        let column = ((page.width - name - last) / 2).min(longest.unwrap_or(0).max(20) + 4);
         page.line(|row| {
             let row = row
                 .cell(Tone::Faint, "FIELD", name)
@@ -133,12 +136,11 @@ impl Table {
     fn line_by_line(&self, page: &mut Page, field: &str) {
         let bare = |side: &Fields| side.get(field).map(seal::bare_value);
         for (name, side) in [("desired", &self.desired), ("observed", &self.observed)] {
-            let difference =
-                Difference { field: String::new(), from: bare(&self.applied), to: bare(side) };
-            let lines = if difference.from == difference.to {
+            let (from, to) = (bare(&self.applied), bare(side));
+            let lines = if from == to {
                 Vec::new()
             } else {
-                ops::changed_lines(&difference)
+                ops::changed_lines(from.as_ref(), to.as_ref())
             };
             if !lines.is_empty() {
                 page.line(|row| {

@@ -68,6 +68,18 @@ fn a_copy_goes_to_the_terminal_s_clipboard() {
 }
 
 #[test]
+fn a_command_of_the_operator_s_is_cancelled() {
+    let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
+    project.write("settings", "[commands.slow]\nrun = 'sleep 3600'");
+    let mut console = open_with(&project, &[], &[("TRUEUP_CONFIG", "settings")]);
+    console.press(":slow\r");
+    wait_until("it runs", || !project.running("sleep").is_empty());
+    console.press("x");
+    console.shows(&["slow is cancelled"]);
+    wait_until("it is gone", || project.running("sleep").is_empty());
+}
+
+#[test]
 fn the_settings_add_commands_and_a_mistake_in_them_is_refused() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     let settings = [("TRUEUP_CONFIG", "settings")];

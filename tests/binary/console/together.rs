@@ -9,32 +9,32 @@ use crate::{
 };
 
 fn operators(project: &Project) -> [Terminal; 2] {
-    ["ana", "bob"].map(|name| open_with(project, &[], &[("TRUEUP_ACTOR", name)]))
+    ["day", "night"].map(|name| open_with(project, &[], &[("TRUEUP_ACTOR", name)]))
 }
 
 #[test]
 fn two_consoles_that_change_one_count_are_shown_base_mine_and_theirs() {
     let project = Project::applied(SLEEPERS);
-    let [mut ana, mut bob] = operators(&project);
+    let [mut day, mut night] = operators(&project);
     for (base, choice, settled) in [(1, "t", 2), (2, "m", 5), (5, "b", 9)] {
-        for console in [&ana, &bob] {
+        for console in [&day, &night] {
             console.shows(&["▸ service.web", &format!("{base}/{base}")]);
         }
-        ana.press("+++");
-        ana.shows(&["+ create", &format!("service.web[{}]", base + 2)]);
-        bob.press("+\r");
-        ana.shows(&["✓ scale", &format!("{base} → {}", base + 1), "bob"]);
-        ana.press("\r");
-        ana.shows(&["bob@", "changed service.web"]);
+        day.press("+++");
+        day.shows(&["+ create", &format!("service.web[{}]", base + 2)]);
+        night.press("+\r");
+        day.shows(&["✓ scale", &format!("{base} → {}", base + 1), "night"]);
+        day.press("\r");
+        day.shows(&["night@", "changed service.web"]);
         for (side, count) in [("base ", base), ("mine ", base + 3), ("theirs ", base + 1)] {
-            ana.shows(&[side, &format!(" {count} ")]);
+            day.shows(&[side, &format!(" {count} ")]);
         }
         assert_eq!(project.record("web")["spec"]["instances"], base + 1);
-        ana.press(choice);
-        ana.drops("Conflict on");
-        bob.shows(&["▸ service.web", &format!("{settled}/{settled}"), "in sync"]);
-        ana.drops("x cancel");
-        bob.drops("x cancel");
+        day.press(choice);
+        day.drops("Conflict on");
+        night.shows(&["▸ service.web", &format!("{settled}/{settled}"), "in sync"]);
+        day.drops("x cancel");
+        night.drops("x cancel");
     }
     assert_eq!(project.running("sleep").len(), 9);
 }
@@ -42,13 +42,13 @@ fn two_consoles_that_change_one_count_are_shown_base_mine_and_theirs() {
 #[test]
 fn a_count_merges_with_another_s_change_of_another_field() {
     let project = Project::applied(SLEEPERS);
-    let [mut ana, mut bob] = operators(&project);
-    ana.press("s3");
-    ana.shows(&["+ create", "service.web[2]"]);
-    bob.press(":set web env.MODE=prod\r");
-    bob.shows(&["set: service.web env.MODE"]);
-    ana.press("\r+\r+\r");
-    bob.shows(&["▸ service.web", "5/5", "in sync"]);
+    let [mut day, mut night] = operators(&project);
+    day.press("s3");
+    day.shows(&["+ create", "service.web[2]"]);
+    night.press(":set web env.MODE=prod\r");
+    night.shows(&["set: service.web env.MODE"]);
+    day.press("\r+\r+\r");
+    night.shows(&["▸ service.web", "5/5", "in sync"]);
     assert_eq!(project.record("web")["spec"]["env"], json!({"MODE": "prod"}));
 }
 
@@ -118,13 +118,13 @@ fn a_command_s_operation_is_cancelled_from_a_console_and_is_told_by_whom() {
     let project =
         Project::applied(&api.manifest(&["a", "slow"]).replace("body", "timeout = \"1h\"\nbody"));
     api.content().held = Some("get /slow");
-    let (refresh, [mut ana, _]) = (project.start("refresh"), operators(&project));
-    ana.shows(&["reading", "http.slow"]);
-    ana.press("x");
-    ana.shows(&["Cancel ", "'s refresh?"]);
-    ana.press("y");
+    let (refresh, [mut day, _]) = (project.start("refresh"), operators(&project));
+    day.shows(&["reading", "http.slow"]);
+    day.press("x");
+    day.shows(&["Cancel ", "'s refresh?"]);
+    day.press("y");
     refresh.finish().exits(1).says("cancelled it");
-    ana.shows(&["- refresh cancelled"]);
+    day.shows(&["- refresh cancelled"]);
 }
 
 #[test]

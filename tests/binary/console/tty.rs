@@ -113,15 +113,26 @@ fn a_suspended_console_blocks_nobody_and_catches_up() {
 }
 
 #[test]
+fn a_console_that_is_continued_in_the_background_can_be_ended_there() {
+    let project = Project::applied(SLEEPERS);
+    let (mut shell, console) = under_a_shell(&project, &[]);
+    shell.press("\x1a");
+    wait_until("it is suspended", || is_stopped(console));
+    shell.press("bg\r");
+    wait_until("it goes on", || !is_stopped(console));
+    processes::signal(console, Signal::TERM);
+    wait_until("it has ended", || !processes::is_alive(console));
+}
+
+#[test]
 fn ctrl_z_and_ctrl_c_in_an_editor_leave_the_console_whole() {
     let project = Project::applied(SLEEPERS);
-    let (mut shell, console) = under_a_shell(&project, &[("EDITOR", "echo editing; exec cat -")]);
+    let (mut shell, console) = under_a_shell(&project, &[("EDITOR", "exec cat -")]);
     shell.press("e");
-    shell.shows(&["editing"]);
+    let editor = wait_for("the editor runs", || project.running("cat -").pop_first());
     shell.press("\x1a");
     wait_until("it is suspended", || is_stopped(console));
     shell.press("fg\r");
-    let editor = project.running("cat -").pop_first().unwrap();
     wait_until("the editor goes on", || !is_stopped(editor));
     shell.press("\x03");
     shell.shows(&["ended with signal"]);
