@@ -2,14 +2,15 @@
 
 mod accounts;
 mod changing;
+mod chrome;
 mod editing;
 mod inspecting;
+mod leaving;
 mod listing;
 mod moving;
 mod operating;
 mod reading_logs;
 mod scaling;
-mod session;
 mod settling;
 
 use std::collections::BTreeSet;

@@ -9,7 +9,7 @@ use crate::{
     store::State,
 };
 
-const KEPT: usize = 60;
+const KEPT: usize = 30;
 
 pub type Reading = BTreeMap<i32, Usage>;
 

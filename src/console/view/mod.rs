@@ -7,6 +7,7 @@ mod conflict;
 mod desired;
 mod detail;
 mod dialog;
+mod heading;
 mod help;
 mod history;
 mod layout;

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::{
+    heading::heading,
     page::{Page, Scroll},
-    row::{Row, elided, wrap},
+    row::{Row, wrap},
     signs, staged,
 };
 use crate::{
@@ -16,7 +17,7 @@ use crate::{
         },
     },
     model::{
-        Operation, Outcome, Stage, StepReport, StepState, Timestamp, Verb,
+        Stage, StepReport, StepState, Timestamp, Verb,
         text::{age, brief},
     },
     ops::{self, Tone},
@@ -130,69 +131,6 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
     if !more.is_empty() {
         page.line(|row| row.gap(4).text(Tone::Faint, more.join(", ")));
     }
-}
-
-/// The pointer stands in place of the chosen one's sign.
-fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
-    let (now, own) = (console.now, console.job_of(group.operation.id));
-    let marked = |sign| if is_chosen { '▸' } else { sign };
-    let Operation { verb, subject, actor, started, ending, .. } = group.operation;
-    let (tone, sign, said, times) = match ending {
-        _ if *verb == Verb::Agent => {
-            let (tone, sign) = if group.is_moving() {
-                (Tone::Busy, signs::spinner(now))
-            } else {
-                (Tone::Faint, '·')
-            };
-            let age =
-                (!group.is_moving()).then(|| format!("{} ago", age(now.since(group.latest()))));
-            let row = row.text(Ink::Strong(tone), format!("{} agent ", marked(sign)));
-            return row.text(Tone::Faint, "on its own").aside(age);
-        }
-        None => {
-            let (tone, sign, remark) = match own {
-                Some((&job, _)) if console.is_asking(job) => {
-                    (Tone::Warning, '?', " waits for your answer")
-                }
-                _ if group.operation.cancelled => {
-                    (Tone::Warning, signs::spinner(now), " is being cancelled")
-                }
-                _ => (Tone::Busy, signs::spinner(now), ""),
-            };
-            (
-                tone,
-                sign,
-                format!("{subject}{remark}").trim_start().to_owned(),
-                vec![brief(now.since(*started))],
-            )
-        }
-        Some(ending) => {
-            let (tone, sign) = ops::step_look(match ending.outcome {
-                Outcome::Done => StepState::Done,
-                Outcome::Differs => StepState::Noted,
-                Outcome::Cancelled => StepState::Skipped,
-                Outcome::Failed | Outcome::Undecided => StepState::Failed,
-            });
-            let object = subject.split(' ').next().unwrap_or_default();
-            let (took, ago) = (brief(ending.at.since(*started)), age(now.since(ending.at)));
-            let said = match &ending.message {
-                message if message.contains(subject) => {
-                    message.replacen(object, &elided(object, row.left() / 2), 1)
-                }
-                message => format!("{}: {message}", elided(subject, row.left() / 2)),
-            };
-            (tone, sign, said, vec![format!("{took} · {ago} ago"), took])
-        }
-    };
-    let row = row.text(Ink::Strong(tone), format!("{} {} ", marked(sign), verb.name()));
-    // Who started it is worth cutting the message for.
-    let user = actor.split('@').next().unwrap_or_default();
-    let kept = if row.left() < 28 { 0 } else { user.len().min(12) + 2 };
-    let said = Row::new(row.left() - kept).text(Ink::Strong(Tone::Plain), said);
-    let long = times.iter().map(|time| format!("{time} · {actor}"));
-    let short =
-        times.last().into_iter().flat_map(|time| [format!("{time} · {user}"), user.to_owned()]);
-    row.join(said).aside(long.chain(short))
 }
 
 fn bar(row: Row, stage: Stage, now: Timestamp) -> Row {

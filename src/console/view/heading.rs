@@ -1,0 +1,79 @@
+//! An operation's own line in Steps: how it stands, what it is about, and who started it.
+
+use super::{
+    row::{Row, elided},
+    signs,
+};
+use crate::{
+    console::{
+        settings::Ink,
+        state::{Console, timeline::Group},
+    },
+    model::{
+        Ending, Operation, Outcome, StepState, Verb,
+        text::{age, brief},
+    },
+    ops::{self, Tone},
+};
+
+/// With fewer columns, none is kept for who started it.
+const ROOM_FOR_A_NAME: usize = 28;
+
+fn look(console: &Console, group: &Group) -> (Tone, char) {
+    let (operation, spinner) = (group.operation, signs::spinner(console.now));
+    match &operation.ending {
+        _ if operation.verb == Verb::Agent && !group.is_moving() => (Tone::Faint, '·'),
+        None if is_asking(console, operation) => (Tone::Warning, '?'),
+        None if operation.cancelled => (Tone::Warning, spinner),
+        None => (Tone::Busy, spinner),
+        Some(ending) => ops::step_look(match ending.outcome {
+            Outcome::Done => StepState::Done,
+            Outcome::Differs => StepState::Noted,
+            Outcome::Cancelled => StepState::Skipped,
+            Outcome::Failed | Outcome::Undecided => StepState::Failed,
+        }),
+    }
+}
+
+fn is_asking(console: &Console, operation: &Operation) -> bool {
+    console.job_of(operation.id).is_some_and(|(&job, _)| console.is_asking(job))
+}
+
+/// A long name gives way, so that the outcome stays in view.
+fn said(console: &Console, operation: &Operation, room: usize) -> String {
+    let subject = &operation.subject;
+    let object = subject.split(' ').next().unwrap_or_default();
+    let remarked = |remark| format!("{subject} {remark}").trim_start().to_owned();
+    match &operation.ending {
+        None if is_asking(console, operation) => remarked("waits for your answer"),
+        None if operation.cancelled => remarked("is being cancelled"),
+        None => subject.clone(),
+        Some(Ending { message, .. }) if message.contains(subject) => {
+            message.replacen(object, &elided(object, room / 2), 1)
+        }
+        Some(Ending { message, .. }) => format!("{}: {message}", elided(subject, room / 2)),
+    }
+}
+
+/// The pointer stands in place of the chosen one's sign.
+pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
+    let Operation { verb, actor, started, ending, .. } = group.operation;
+    let (tone, sign) = look(console, group);
+    let row = row.text(
+        Ink::Strong(tone),
+        format!("{} {} ", if is_chosen { '▸' } else { sign }, verb.name()),
+    );
+    let ago =
+        (!group.is_moving()).then(|| format!("{} ago", age(console.now.since(group.latest()))));
+    if *verb == Verb::Agent {
+        return row.text(Tone::Faint, "on its own").aside(ago);
+    }
+    let user = actor.split('@').next().unwrap_or_default();
+    let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };
+    let said = Row::new(row.left() - kept)
+        .text(Ink::Strong(Tone::Plain), said(console, group.operation, row.left()));
+    let took = brief(ending.as_ref().map_or(console.now, |ending| ending.at).since(*started));
+    let shorter = [format!("{took} · {actor}"), format!("{took} · {user}"), user.to_owned()];
+    row.join(said)
+        .aside(ago.map(|ago| format!("{took} · {ago} · {actor}")).into_iter().chain(shorter))
+}
