@@ -16,6 +16,7 @@ use crate::{
 
 /// The columns that each tab needs. In a narrower pane it is opened zoomed.
 const ROOM_TO_READ: [usize; 3] = [0, 100, 54];
+const ROOM_FOR_ALL: usize = 90;
 
 impl Console {
     pub(super) fn open_tab(&mut self, tab: Tab) -> Done {
@@ -56,7 +57,11 @@ impl Console {
                 }
             },
         };
-        self.open_tab(Tab::History)
+        self.open_tab(Tab::History)?;
+        // Its lines also name the record.
+        let is_wide = self.past.pinned == Some(Subject::All);
+        self.zoomed |= is_wide && view::page(self, Pane::Detail).width < ROOM_FOR_ALL;
+        Ok(())
     }
 
     pub fn status(&mut self) -> Done {

@@ -79,12 +79,13 @@ impl Console {
             self.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
         };
         let latest = |link: Address| {
-            let stored = self.store.targets.get(&link).map(|report| &report.value);
-            let report = stored
-                .into_iter()
-                .chain(checks().filter(|it| it.address == link))
-                .max_by_key(|it| it.at);
-            (link, report)
+            let check = checks().filter(|it| it.address == link).max_by_key(|it| it.at);
+            // A write that fails again in the same way tells less than the check has.
+            let is_news = |report: &&TargetReport| {
+                report.error.is_none() || check.is_none_or(|check| check.error != report.error)
+            };
+            let stored = self.store.targets.get(&link).map(|report| &report.value).filter(is_news);
+            (link, stored.into_iter().chain(check).max_by_key(|it| it.at))
         };
         route::links(route).map(latest).collect()
     }

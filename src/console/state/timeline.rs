@@ -85,6 +85,10 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
                 step.ended,
             ))
         });
+        // Of failures in a row, the last says which try it was.
+        group.ended.dedup_by(|a, b| {
+            a.address == b.address && [a.state, b.state] == [StepState::Failed; 2]
+        });
     }
     groups.retain(|it| {
         it.operation.verb != Verb::Agent || !it.active.is_empty() || !it.ended.is_empty()

@@ -7,8 +7,9 @@ use crate::{
         state::{Console, timeline},
         update::Message,
     },
-    model::{Ending, Id, Operation, Outcome, Verb},
+    model::{Ending, Id, Operation, Outcome, TargetReport, Verb},
     ops::{Edit, Summary},
+    providers::service,
     store::keys,
 };
 
@@ -44,6 +45,30 @@ fn a_key_goes_to_the_chosen_operation_and_to_no_other_once_that_has_gone() {
     assert_eq!(requests(&mut console, "t"), [change("service.worker", Edit::Retry)]);
     commit(&mut console, |txn| _ = txn.remove(keys::operation(FAILED_SET)));
     assert_eq!(press(&mut console, "xyt"), []);
+}
+
+#[test]
+fn a_check_s_findings_stay_while_the_agent_s_write_keeps_failing() {
+    let mut console = shop();
+    press(&mut console, "C");
+    let failing = TargetReport {
+        error: Some("refused".into()),
+        ..TargetReport::empty(at("route.shop[edge-b]"), NOW)
+    };
+    let found = TargetReport {
+        check: true,
+        at: ago(1),
+        create: [service::endpoint(9102)].into(),
+        ..failing.clone()
+    };
+    let check = Operation {
+        targets: vec![found],
+        ..Operation::new(Id(7), Verb::Check, String::new(), "ci".into(), NOW)
+    };
+    console.update(Message::Progress(last_job(&console), Box::new(check)));
+    commit(&mut console, |txn| _ = txn.put(keys::target(&failing.address), &failing));
+    assert!(screen(&mut console, 250, 60).contains("+    ✗ refused"));
+    assert_eq!(console.listing.condition(&at("route.shop")).unwrap().word(), "drifted");
 }
 
 #[test]

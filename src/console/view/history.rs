@@ -62,7 +62,10 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
     let (age, actor) = (text::age(console.now.since(event.author.at)), &event.author.actor);
     let date = if is_wide { format!(" · {} UTC", event.author.at) } else { String::new() };
-    row.aside([format!("{actor} · {age} ago{date}"), format!("{age} ago")])
+    row.aside([
+        format!("{actor} · {age} ago{date}"),
+        format!("{} · {age}", actor.split('@').next().unwrap_or_default()),
+    ])
 }
 
 fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
