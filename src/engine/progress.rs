@@ -11,7 +11,6 @@ use crate::{
 
 /// How many finished steps an operation remembers.
 const RECENT: usize = 128;
-const LONGEST_NOTE: usize = 400;
 
 type Listener = dyn Fn(&StepReport) + Send + Sync;
 
@@ -99,7 +98,7 @@ impl Progress {
         if (report.action, report.state) == (Action::Read, StepState::Done) {
             return;
         }
-        report.note = report.note.map(|note| text::shorten(&note, LONGEST_NOTE));
+        report.note = report.note.map(|note| text::shorten(&note, StepReport::LONGEST_NOTE));
         self.edit(|operation| {
             if operation.recent.len() == RECENT {
                 let plain = operation.recent.iter().position(|step| step.state == StepState::Done);

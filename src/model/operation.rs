@@ -82,6 +82,11 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// `scale service.web`, or the verb alone where there is no subject.
+    pub fn with(self, subject: &str) -> String {
+        format!("{} {subject}", self.name()).trim_end().to_owned()
+    }
+
     /// Whether an operation of this kind takes steps itself, and does not only read or wait.
     pub fn takes_steps(self) -> bool {
         matches!(
@@ -167,6 +172,9 @@ pub struct StepReport {
 }
 
 impl StepReport {
+    /// Of a step that is kept with its operation.
+    pub const LONGEST_NOTE: usize = 400;
+
     pub fn running(address: Address, action: Action, started: Timestamp) -> Self {
         Self { address, action, state: StepState::Running, started, ended: None, note: None }
     }

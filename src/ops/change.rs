@@ -184,11 +184,12 @@ async fn converge(
     let address = &record.address;
     let written = before.is_none_or(|before| before.revision != record.revision);
     let mut scope = BTreeSet::from([address.clone()]);
-    let mut routes = records::referrers(run.store(), &scope).await?;
-    routes.retain(|other| other.kind() == route::KIND);
+    let referrers = records::referrers(run.store(), &scope).await?;
+    let routes: BTreeSet<_> =
+        referrers.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
     // A count is nobody's input, so only other changes have dependents to bring up to date.
     if !edit.is_count() {
-        scope = records::with_referrers(run.store(), scope).await?;
+        scope.extend(records::with_referrers(run.store(), referrers).await?);
     }
     let outdated = if edit.is_count() { 0 } else { scaling::outdated(run.stack, record).await? };
     let measure = before.and_then(|before| scaling::measure(before, record, outdated));

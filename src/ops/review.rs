@@ -59,10 +59,13 @@ async fn review(
         _ => return Ok(None),
     };
     let instances = |count: u32| text::counted(count as usize, "instance");
-    let prompt = match scaling::outdated(run.stack, after).await? {
-        _ if empties => format!("{asked} This drains and stops {}.", instances(running)),
-        0 => asked,
-        rolled => format!("{asked} This replaces {}, a batch at a time.", instances(rolled)),
+    let prompt = if empties {
+        format!("{asked} This drains and stops {}.", instances(running))
+    } else {
+        match scaling::outdated(run.stack, after).await? {
+            0 => asked,
+            rolled => format!("{asked} This replaces {}, a batch at a time.", instances(rolled)),
+        }
     };
     let preview = Preview::new(&plan, Preview::record_edits(&earlier, &changes));
     Ok(Some(Question { prompt, preview }))

@@ -252,7 +252,7 @@ fn add_failures(operation: &mut Operation, summary: &Summary) {
     for failure in summary.failures.iter().take(FAILURES_KEPT) {
         if operation.recent.iter().all(|it| it.address != failure.address || it.note.is_none()) {
             let step = StepReport::running(failure.address.clone(), action, operation.started);
-            let note = Some(text::shorten(&failure.error, 400));
+            let note = Some(text::shorten(&failure.error, StepReport::LONGEST_NOTE));
             operation.recent.push_back(step.ended(StepState::Failed, now, note));
             operation.logged += 1;
         }

@@ -53,7 +53,6 @@ pub fn check<'a>(
             ..TargetReport::empty(answer.target, clock::now())
         };
         match answer.result {
-            Ok((change, found, None)) => found.reported(report, change),
             Ok((change, found, error)) => TargetReport { error, ..found.reported(report, change) },
             Err(error) => TargetReport { error: Some(error), ..report },
         }

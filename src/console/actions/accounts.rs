@@ -83,10 +83,7 @@ impl Console {
                 (Tone::Faint, format!("and {} more, which are not kept", group.forgotten))
             }));
         }
-        Ok((
-            format!("{} {}", operation.verb.name(), operation.subject).trim_end().to_owned(),
-            lines,
-        ))
+        Ok((operation.verb.with(&operation.subject), lines))
     }
 
     fn targets_account(&self) -> Account {

@@ -6,7 +6,7 @@ use super::{Done, change, names, plain};
 use crate::{
     console::{
         commands::Arguments,
-        state::{Console, Pane, Tab, Then},
+        state::{Console, Then},
     },
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
@@ -119,8 +119,7 @@ impl Console {
     pub fn rollback(&mut self, arguments: &mut Arguments) -> Done {
         let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
         let typed = typed.transpose().map_err(|_| "a revision is a number from the history")?;
-        let event =
-            self.past.event().filter(|_| (self.focus, self.tab) == (Pane::Detail, Tab::History));
+        let event = self.past.event().filter(|_| self.is_in_history());
         let (name, to) = match (arguments.optional()?, event) {
             (Some(name), _) => (name.to_owned(), typed),
             (None, Some(event)) if typed.is_none() => {
@@ -137,8 +136,9 @@ impl Console {
             }
         };
         let seen = name.parse().ok().or_else(|| self.find(&name).ok());
-        let revision = seen.and_then(|address| Some(self.store.records.get(&address)?.revision));
-        let name = if revision.is_some() { self.find(&name)?.to_string() } else { name };
+        let record = seen.and_then(|address| self.store.records.get(&address));
+        let revision = record.map(|record| record.revision);
+        let name = record.map_or(name, |record| record.address.to_string());
         self.once(Request::Rollback { name, to, guard: Guard { revision, hash: None } })
     }
 }

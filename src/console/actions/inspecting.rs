@@ -22,16 +22,12 @@ impl Console {
     pub(super) fn open_tab(&mut self, tab: Tab) -> Done {
         self.tab = tab;
         self.focus_on(Pane::Detail)?;
-        self.zoomed |= view::page(self, Pane::Detail).width < ROOM_TO_READ[tab as usize];
+        self.zoomed |= view::size_of(self, Pane::Detail).0 < ROOM_TO_READ[tab as usize];
         Ok(())
     }
 
     pub fn open_detail(&mut self) -> Done {
         self.open_tab(Tab::Detail)
-    }
-
-    fn is_in_history(&self) -> bool {
-        (self.focus, self.tab) == (Pane::Detail, Tab::History)
     }
 
     pub fn history_hint(&self) -> Option<&'static str> {
@@ -60,7 +56,7 @@ impl Console {
         self.open_tab(Tab::History)?;
         // Its lines also name the record.
         let is_wide = self.past.pinned == Some(Subject::All);
-        self.zoomed |= is_wide && view::page(self, Pane::Detail).width < ROOM_FOR_ALL;
+        self.zoomed |= is_wide && view::size_of(self, Pane::Detail).0 < ROOM_FOR_ALL;
         Ok(())
     }
 

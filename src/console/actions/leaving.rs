@@ -24,7 +24,7 @@ impl Console {
     fn ask_to_leave(&mut self, how: Leaving) -> Done {
         let describe = |(_, job): (_, &Job)| {
             let subject = job.operation.as_ref().map_or("", |operation| &operation.subject);
-            format!("{} {subject}", job.request.verb().name()).trim_end().to_owned()
+            job.request.verb().with(subject)
         };
         let running = text::listed(self.running_jobs().map(describe));
         if running.is_empty() {

@@ -132,7 +132,7 @@ impl Console {
     }
 
     pub fn confirm_hint(&self) -> Option<&'static str> {
-        let selected = self.listing.selected().filter(|_| !self.listing.has_lost_selection());
+        let selected = self.listing.under_cursor();
         Some(match (self.focus, self.tab) {
             _ if self.would_commit() => "commit",
             _ if self.is_on_an_interruption() => "settle",

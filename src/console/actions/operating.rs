@@ -92,7 +92,7 @@ impl Console {
             return self.send(Effect::Cancel(job));
         }
         let (Operation { id, verb, subject, actor, .. }, _) = self.cancellable()?;
-        let what = format!("{} {subject}", verb.name()).trim_end().to_owned();
+        let what = verb.with(subject);
         if let Some((&job, _)) = self.job_of(*id) {
             self.effects.push(Effect::Cancel(job));
             return self.tell(format!("cancelling {what}; steps in flight finish"));

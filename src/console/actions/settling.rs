@@ -145,8 +145,7 @@ impl Console {
                 "The agent then follows its services and routes. What it replaces is kept among the backups.",
             ),
         ];
-        let name = self.store.name.clone().unwrap_or_else(|| self.folder.name());
-        let question = format!("Replace the whole state of {name}?");
+        let question = format!("Replace the whole state of {}?", self.stack_name());
         let _ = self.ask("Import", question, lines, Then::Perform(vec![Request::Import(export)]));
     }
 

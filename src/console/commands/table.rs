@@ -4,7 +4,7 @@
 use super::{Arguments, Command, Group, Handler, Hint, Takes};
 use crate::console::{
     actions::{Done, Move},
-    state::{Console, Pane, Sort, Tab},
+    state::{Console, Pane, Sort},
 };
 
 struct Row(Command);
@@ -130,7 +130,7 @@ fn changes() -> Vec<Row> {
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
         with(("rollback", "[ADDRESS] [--to REVISION]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
-            .hinted(|c| when(c.focus == Pane::Detail && c.tab == Tab::History && c.past.event().is_some(), "roll back")),
+            .hinted(|c| when(c.is_in_history() && c.past.event().is_some(), "roll back")),
         plain("destroy", "", "delete every record", Console::destroy).writes(),
     ]
 }

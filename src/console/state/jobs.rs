@@ -38,7 +38,6 @@ impl Console {
             operation: None,
             editing: None,
             keys: self.keys.0,
-
             finished: false,
         };
         self.jobs.insert(job, started);

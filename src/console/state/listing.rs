@@ -112,6 +112,11 @@ impl Listing {
         self.rows.get(self.cursor).map(|row| &row.address) != self.selected.as_ref()
     }
 
+    /// What is selected, unless its row has gone.
+    pub fn under_cursor(&self) -> Option<&Address> {
+        self.selected().filter(|_| !self.has_lost_selection())
+    }
+
     /// How many records there are, and how many of them are listed.
     pub fn total(&self) -> usize {
         self.all.len()

@@ -201,6 +201,10 @@ impl Console {
         }
     }
 
+    pub fn stack_name(&self) -> String {
+        self.store.name.clone().unwrap_or_else(|| self.folder.name())
+    }
+
     pub fn can_plan(&self) -> bool {
         matches!(self.link, Link::Live | Link::NoStore)
     }
@@ -219,10 +223,13 @@ impl Console {
         self.focus == Pane::Desired || (self.focus == Pane::Detail && self.tab == Tab::Detail)
     }
 
+    pub fn is_in_history(&self) -> bool {
+        (self.focus, self.tab) == (Pane::Detail, Tab::History)
+    }
+
     /// The marked rows, or else the selected one.
     pub fn targets(&self) -> impl Iterator<Item = &Address> {
-        let is_meant = self.marks.is_empty() && !self.listing.has_lost_selection();
-        self.marks.iter().chain(self.listing.selected().filter(|_| is_meant))
+        self.marks.iter().chain(self.listing.under_cursor().filter(|_| self.marks.is_empty()))
     }
 
     pub fn has_service(&self) -> bool {

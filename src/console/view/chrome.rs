@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 use super::{
     canvas::{Canvas, cells},
     conflict,
-    row::{Row, wrap},
+    row::{Row, wrap_within},
 };
 use crate::{
     console::{
@@ -25,7 +25,7 @@ const NOTICE_LINES: usize = 2;
 
 pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;
-    let name = store.name.clone().unwrap_or_else(|| console.folder.name());
+    let name = console.stack_name();
     let mut title = Row::new(width).text(Ink::Badge(Tone::Busy), " trueup ").gap(1);
     title = title.join(Row::new(width / 4).text(Ink::Strong(Tone::Plain), name));
     if console.settings.read_only {
@@ -107,11 +107,8 @@ pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
     let notice = notice.map(|notice| (notice.tone.into(), notice.text.clone()));
     let mut rows = Vec::new();
     for (ink, text) in notice.chain(standing(console)) {
-        let lines = wrap(&text, width.saturating_sub(2));
-        let (first, rest) = lines.split_at(lines.len().min(NOTICE_LINES - 1));
-        let lines =
-            first.iter().map(ToString::to_string).chain((!rest.is_empty()).then(|| rest.join(" ")));
-        rows.extend(lines.map(|line| Row::new(width).gap(1).text(ink, line)));
+        let lines = wrap_within(&text, width.saturating_sub(2), NOTICE_LINES);
+        rows.extend(lines.iter().map(|line| Row::new(width).gap(1).text(ink, line)));
     }
     let height = cells(rows.len()).min(footer.y);
     let area = Rect { y: footer.y - height, height, ..footer };

@@ -24,7 +24,7 @@ const FEW_LINES: usize = 8;
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     Page::of(size, Scroll::Line(console.scroll[Pane::Detail as usize]), |page| {
-        let selected = console.listing.selected().filter(|_| !console.listing.has_lost_selection());
+        let selected = console.listing.under_cursor();
         match selected.and_then(|at| Some((at, console.listing.condition(&at.root())?))) {
             Some((address, condition)) => fill(page, console, address, condition),
             None => page.paragraph(

@@ -48,7 +48,8 @@ pub enum Spot {
     Nothing,
 }
 
-fn size_of(console: &Console, pane: Pane) -> (usize, usize) {
+/// The columns and lines inside its border.
+pub fn size_of(console: &Console, pane: Pane) -> (usize, usize) {
     let inner = Areas::of(console).inner(pane);
     (inner.width.into(), inner.height.into())
 }

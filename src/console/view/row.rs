@@ -150,3 +150,11 @@ pub fn wrap(text: &str, width: usize) -> Vec<Cow<'_, str>> {
         .subsequent_indent(indent);
     textwrap::wrap(&text, options).into_iter().map(|line| Cow::Owned(line.into_owned())).collect()
 }
+
+/// The same over at most `most` lines. The last has all the rest, for its row to cut.
+pub fn wrap_within(text: &str, width: usize, most: usize) -> Vec<Cow<'_, str>> {
+    let mut lines = wrap(text, width);
+    let rest = lines.split_off(lines.len().min(most - 1));
+    lines.extend((!rest.is_empty()).then(|| rest.join(" ").into()));
+    lines
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{
     heading::heading,
     page::{Page, Scroll},
-    row::{Row, wrap},
+    row::{Row, wrap_within},
     signs, staged,
 };
 use crate::{
@@ -179,21 +179,18 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         if attempt > 1 {
             row = row.text(Tone::Warning, format!("try {attempt} "));
         }
-        if is_under || row.left() < 8 {
-            row.fitting(ink, if is_under { "" } else { note })
+        if is_under {
+            row
+        } else if row.left() < 8 {
+            row.fitting(ink, note)
         } else {
             row.text(ink, note)
         }
     });
     if is_under {
-        let lines = wrap(note, page.width - 4);
-        let (first, rest) = lines.split_at(lines.len().min(NOTE_LINES - 1));
-        first
-            .iter()
-            .filter(|line| !line.is_empty())
-            .for_each(|line| page.line(|row| row.gap(4).text(ink, line)));
-        if !rest.is_empty() {
-            page.line(|row| row.gap(4).text(ink, rest.join(" ")));
+        let lines = wrap_within(note, page.width - 4, NOTE_LINES);
+        for line in lines.iter().filter(|line| !line.is_empty()) {
+            page.line(|row| row.gap(4).text(ink, line));
         }
     }
 }
