@@ -106,7 +106,7 @@ pub fn attempt(console: &Console, step: &StepReport) -> usize {
     }
     let same = |other: &&StepReport| {
         other.address == step.address
-            && other.action != Action::Read
+            && have_one_aim(other.action, step.action)
             && other.state != StepState::Skipped
             && *other != step
     };
@@ -120,6 +120,15 @@ pub fn attempt(console: &Console, step: &StepReport) -> usize {
         } else {
             0
         }
+}
+
+/// Clearing away what has failed to start is no second try of that start, and no success of it.
+fn have_one_aim(earlier: Action, later: Action) -> bool {
+    match (earlier, later) {
+        (Action::Read, _) => false,
+        (Action::Resume, _) | (_, Action::Resume) => true,
+        _ => (earlier == Action::Delete) == (later == Action::Delete),
+    }
 }
 
 fn crashes(console: &Console, address: &Address) -> usize {

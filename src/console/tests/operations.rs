@@ -7,7 +7,7 @@ use crate::{
         state::{Console, timeline},
         update::Message,
     },
-    model::{Ending, Id, Operation, Outcome, TargetReport, Verb},
+    model::{Action, Ending, Id, Operation, Outcome, StepReport, StepState, TargetReport, Verb},
     ops::{Edit, Summary},
     providers::service,
     store::keys,
@@ -27,6 +27,30 @@ fn the_agent_s_steps_are_under_the_operation_that_waited_for_them() {
     let shape: Vec<_> = groups.iter().map(|it| (it.operation.id, it.ended.len())).collect();
     assert_eq!(shape, [(REFRESH, 1), (FAILED_SET, 1), (Id(2), 1)]);
     assert_eq!([1, 2].map(|at| timeline::attempt(&console, groups[at].ended[0])), [2, 1]);
+}
+
+#[test]
+fn clearing_a_failed_start_away_is_no_try_of_it_and_does_not_end_its_count() {
+    let mut console = shop();
+    let steps = [
+        (Action::Create, StepState::Failed, 8),
+        (Action::Delete, StepState::Done, 6),
+        (Action::Create, StepState::Done, 4),
+        (Action::Create, StepState::Done, 2),
+    ]
+    .map(|(action, state, when)| {
+        StepReport::running(at("service.api[7]"), action, ago(when)).ended(
+            state,
+            ago(when - 1),
+            None,
+        )
+    });
+    let set = Operation {
+        recent: steps.clone().into(),
+        ..Operation::new(Id(9), Verb::Set, "service.api".into(), "ci".into(), ago(8))
+    };
+    commit(&mut console, |txn| _ = txn.put(keys::operation(set.id), &set));
+    assert_eq!(steps.map(|step| timeline::attempt(&console, &step)), [1, 1, 2, 1]);
 }
 
 #[test]
