@@ -42,7 +42,7 @@ fn a_read_only_console_writes_nothing_whatever_is_typed() {
         for effect in press(&mut console, &format!("{keys}\rya")) {
             let writes = match &effect {
                 Effect::Perform { request, .. } => request.verb() != Verb::Check,
-                Effect::Report(report) => matches!(report, Report::Import(_)),
+                Effect::Report(report) => matches!(report, Report::Import(_) | Report::Export(_)),
                 Effect::FollowLogs(..)
                 | Effect::ReadHistory(_)
                 | Effect::Copy(_)

@@ -10,7 +10,7 @@ use crate::{
     console::{
         actions::Move,
         settings::Key,
-        state::{Console, Dialog, Pane, Prompt, Purpose, Tab, timeline},
+        state::{Console, Dialog, Pane, Prompt, Purpose, timeline},
         view::{self, Spot},
     },
     model::text,
@@ -145,9 +145,7 @@ impl Console {
         };
         let _ = self.focus_on(pane);
         match (turn, spot) {
-            (Some(turn), _)
-                if pane == Pane::Steps || (pane, self.tab) == (Pane::Detail, Tab::History) =>
-            {
+            (Some(turn), _) if pane == Pane::Steps || self.is_in_history() => {
                 self.move_in(pane, Move::Lines(turn));
             }
             (Some(turn), _) => self.move_in(pane, Move::Lines(turn * LINES_IN_A_NOTCH)),
@@ -156,7 +154,7 @@ impl Console {
             (None, Spot::Item(at)) if pane == Pane::Steps => {
                 self.chosen_operation = timeline::groups(self).get(at).map(|it| it.operation.id);
             }
-            (None, Spot::Item(at)) if (pane, self.tab) == (Pane::Detail, Tab::History) => {
+            (None, Spot::Item(at)) if self.is_in_history() => {
                 self.past.choose(at);
             }
             (None, _) => {}

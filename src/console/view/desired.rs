@@ -28,6 +28,8 @@ const STATE: usize = 12;
 const REVISION: usize = 7;
 /// The least for a service's count, its signs and a staged count.
 const READY: usize = 14;
+/// The figures for CPU and memory, and the blank after them.
+const FIGURES: usize = signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1;
 /// With fewer lines, none goes to the headings.
 const LINES_FOR_HEADINGS: usize = 6;
 /// Of more, not all are looked for in each frame.
@@ -45,11 +47,7 @@ struct Columns {
 impl Columns {
     fn new(console: &Console, width: usize) -> Self {
         let shared = width.saturating_sub(2 + STATE);
-        let figures = if console.gauges.is_empty() {
-            0
-        } else {
-            signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1
-        };
+        let figures = if console.gauges.is_empty() { 0 } else { FIGURES };
         // One long name does not take the room that every row needs.
         let most = shared.saturating_sub(READY + figures + 4).max(NAME).min(shared * 2 / 3);
         let name = (console.listing.widest + 2).max(shared.min(60) / 3).min(most);
@@ -64,8 +62,7 @@ impl Columns {
     }
 
     fn gauges(&self) -> usize {
-        self.sparks
-            .map_or(0, |[cpu, memory]| cpu + memory + signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1)
+        self.sparks.map_or(0, |[cpu, memory]| cpu + memory + FIGURES)
     }
 }
 

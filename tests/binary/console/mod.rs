@@ -55,9 +55,7 @@ fn quitting_leaves_the_services_running_and_the_next_console_finds_them() {
 #[test]
 fn keys_answer_while_a_refresh_hangs_and_x_cancels_it() {
     let api = Api::start();
-    let project = Project::applied(
-        &api.manifest(&["a", "b", "c", "slow"]).replace("body", "timeout = \"1h\"\nbody"),
-    );
+    let project = Project::applied(&api.patient_manifest(&["a", "b", "c", "slow"]));
     api.content().held = Some("get /slow");
     let (mut console, onlooker) = (open(&project), open(&project));
     console.press("r");

@@ -115,8 +115,7 @@ fn two_who_each_add_one_are_asked_whether_they_mean_two() {
 #[test]
 fn a_command_s_operation_is_cancelled_from_a_console_and_is_told_by_whom() {
     let api = Api::start();
-    let project =
-        Project::applied(&api.manifest(&["a", "slow"]).replace("body", "timeout = \"1h\"\nbody"));
+    let project = Project::applied(&api.patient_manifest(&["a", "slow"]));
     api.content().held = Some("get /slow");
     let (refresh, [mut day, _]) = (project.start("refresh"), operators(&project));
     day.shows(&["reading", "http.slow"]);

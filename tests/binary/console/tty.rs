@@ -143,8 +143,7 @@ fn ctrl_z_and_ctrl_c_in_an_editor_leave_the_console_whole() {
 #[test]
 fn a_console_with_a_step_in_flight_is_not_suspended_from_its_editor() {
     let api = Api::start();
-    let project =
-        Project::applied(&api.manifest(&["slow"]).replace("body", "timeout = \"1h\"\nbody"));
+    let project = Project::applied(&api.patient_manifest(&["slow"]));
     api.content().held = Some("put /slow");
     let (mut shell, _) =
         under_a_shell(&project, &[("EDITOR", "kill -TSTP 0; echo went on; exec cat -")]);
@@ -173,9 +172,7 @@ fn what_an_editor_leaves_behind_reaches_neither_the_console_nor_the_shell() {
 #[test]
 fn it_ends_when_its_terminal_goes_away_and_the_services_go_on() {
     let api = Api::start();
-    let project = Project::applied(
-        &(api.manifest(&["slow"]).replace("body", "timeout = \"1h\"\nbody") + SLEEPERS),
-    );
+    let project = Project::applied(&(api.patient_manifest(&["slow"]) + SLEEPERS));
     let pids = project.pids();
     api.content().held = Some("put /slow");
     // Only a controlling terminal sends a SIGHUP.

@@ -118,6 +118,11 @@ impl Api {
             manifest
         })
     }
+
+    /// The same, where a request that is held does not time out.
+    pub fn patient_manifest(&self, names: &[&str]) -> String {
+        self.manifest(names).replace("body", "timeout = \"1h\"\nbody")
+    }
 }
 
 fn serve(connection: &mut Connection, shared: &Mutex<Content>) -> io::Result<()> {
