@@ -94,10 +94,28 @@ impl Pass<'_> {
 
     /// The first of `needs` that has not been applied as it stands.
     pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
-        let unmet = needs.into_iter().filter(|need| !resolve::is_ready(self.state, need));
-        unmet
-            .map(|need| self.waiting_for(need, "be applied"))
-            .max_by_key(|(phase, _)| phase.is_stuck())
+        self.gravest(needs.into_iter().filter(|need| !resolve::is_ready(self.state, need)))
+    }
+
+    /// A step that is still due somewhere beneath the record. A rollout waits for those too, or it
+    /// would go ahead of a task whose inputs have only just changed.
+    pub fn due_beneath(&self, record: &Record) -> Option<Obstacle> {
+        let onward = |from: &Address| {
+            self.state.records.get(from).into_iter().flat_map(|it| it.dependencies.clone())
+        };
+        let all = graph::closure(record.dependencies.clone(), onward);
+        self.gravest(all.iter().filter(|need| !resolve::is_current(self.kinds, self.state, need)))
+    }
+
+    /// What no agent can bring about comes first, and of that a run.
+    fn gravest<'b>(&self, unmet: impl Iterator<Item = &'b Address>) -> Option<Obstacle> {
+        let obstacle = |need| {
+            let runs = self.kinds.runs_once(need);
+            (self.waiting_for(need, if runs { "succeed" } else { "be applied" }), runs)
+        };
+        let gravest =
+            unmet.map(obstacle).max_by_key(|((phase, _), runs)| (phase.is_stuck(), *runs));
+        gravest.map(|(obstacle, _)| obstacle)
     }
 
     /// Dependents are deleted first.

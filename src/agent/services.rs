@@ -128,6 +128,7 @@ fn desired(
     memory: &mut Memory,
 ) -> Result<(Version, Fields), Obstacle> {
     let failed = |cause| (Phase::Failed, cause);
+    pass.due_beneath(record).map_or(Ok(()), Err)?;
     let inputs = pass.inputs(record)?;
     let version: Version = fields::parse(&inputs).map_err(failed)?;
     match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {

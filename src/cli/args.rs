@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
@@ -10,7 +10,7 @@ use crate::{
     console::ThemeName,
     demo::Sample,
     model::{Revision, Span},
-    ops::{Assignment, Count, Guard, state::output},
+    ops::{Assignment, Count, Guard, Intent, Setting, state::output},
 };
 
 const EXIT_CODES: &str = "\
@@ -100,6 +100,30 @@ pub struct Scope {
     pub names: Vec<String>,
 }
 
+#[derive(Args)]
+pub struct Wanted {
+    #[command(flatten)]
+    scope: Scope,
+    /// Give a variable of [vars] a value, which is remembered
+    #[arg(long = "var", value_name = "NAME=VALUE")]
+    vars: Vec<Setting>,
+    /// Drop the values that were set live; variables stay
+    #[arg(long)]
+    reset: bool,
+}
+
+impl From<Wanted> for Intent {
+    fn from(Wanted { scope, vars, reset }: Wanted) -> Self {
+        Self { names: scope.names, vars, reset }
+    }
+}
+
+fn plan_hash(text: &str) -> Result<String, String> {
+    let is_hash = (12..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
+    let wrong = "give the hash that `trueup plan` has printed, or at least 12 digits of it";
+    is_hash.then(|| text.to_owned()).ok_or_else(|| wrong.to_owned())
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Open the console on a real sample stack; quitting removes all of it
@@ -107,7 +131,7 @@ pub enum Command {
     /// Show what apply would do, and the values set live; write nothing
     Plan {
         #[command(flatten)]
-        scope: Scope,
+        wanted: Wanted,
         /// Exit 4 if there is anything to do
         #[arg(long)]
         check: bool,
@@ -115,10 +139,13 @@ pub enum Command {
     /// Store the manifest as records, then make them real; asks first
     Apply {
         #[command(flatten)]
-        scope: Scope,
-        /// With --yes, also delete the records that the manifest no longer has
+        wanted: Wanted,
+        /// With --yes or --if-plan, also delete the records that the manifest no longer has
         #[arg(long)]
         prune: bool,
+        /// Do not ask; exit 3 and change nothing unless the plan has this hash
+        #[arg(long, value_name = "HASH", value_parser = plan_hash)]
+        if_plan: Option<String>,
     },
     /// Show one record, or list all
     Get { address: Option<String> },
@@ -162,6 +189,13 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
+    /// Run a command in the folder, with the variables and as the user of a service or a task
+    Run {
+        name: String,
+        /// It runs as it is, with no shell, and its exit code is trueup's
+        #[arg(last = true, required = true, value_name = "COMMAND")]
+        command: Vec<OsString>,
+    },
     /// Remove one record and what it made; asks first
     Delete {
         address: String,
@@ -186,13 +220,13 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// Show services, routes, steps in flight and values set live
+    /// Show variables, services, tasks, routes, steps in flight and values set live
     Status {
         /// Exit 4 if anything is degraded
         #[arg(long)]
         check: bool,
     },
-    /// Show what instances have written, merged
+    /// Show what instances and tasks have written, merged
     Logs(Logs),
     /// Show who changed what, when, and what came of it
     History {
@@ -201,9 +235,14 @@ pub enum Command {
         #[arg(long, short = 'n', value_name = "N")]
         limit: Option<usize>,
     },
-    /// Give a record an older spec as a new revision, or bring a deleted one back
+    /// Give a record an older spec as a new revision, or take back a whole deploy
     Rollback {
-        address: String,
+        /// A deleted one is brought back
+        #[arg(required_unless_present = "operation")]
+        address: Option<String>,
+        /// Take back every record and variable of one operation: an id from `history`, or `last`
+        #[arg(long, value_name = "ID", conflicts_with_all = ["address", "to", "if_revision", "if_hash"])]
+        operation: Option<String>,
         /// A revision from `history` [default: the last spec before the present one]
         #[arg(long, value_name = "REVISION")]
         to: Option<u64>,
@@ -251,10 +290,10 @@ pub enum StateCommand {
     #[command(group(ArgGroup::new("finding").required(true).args(["exists", "absent"])))]
     Resolve {
         address: String,
-        /// The real thing is there: adopt it, or take its update or delete again
+        /// The real thing is there: adopt it, or take its update or delete again. Of a task: it is done
         #[arg(long)]
         exists: bool,
-        /// The real thing is not there
+        /// The real thing is not there. Of a task: it has yet to run
         #[arg(long)]
         absent: bool,
         /// An output that its create would have given, as id=17

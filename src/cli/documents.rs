@@ -4,12 +4,12 @@ use super::{args::Options, exit::Exit, output};
 use crate::{
     manifest,
     model::text,
-    ops::{self, RecordView, Result, Tone},
+    ops::{self, Intent, RecordView, Result, Tone},
     os::clock,
 };
 
-pub async fn plan(options: &Options, names: &[String], check: bool) -> Result<Exit> {
-    let preview = ops::plan(&options.stack().await?, names).await?;
+pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exit> {
+    let preview = ops::plan(&options.stack().await?, intent).await?;
     if options.json {
         output::json(&preview);
     } else {
@@ -18,7 +18,11 @@ pub async fn plan(options: &Options, names: &[String], check: bool) -> Result<Ex
             output::line(*tone, line);
         }
         gap(!lines.is_empty());
-        output::line(Tone::Plain, &format!("plan: {}", preview.tally()));
+        let hash = (!preview.steps.is_empty()).then(|| format!(" (hash {:.12})", preview.hash));
+        output::line(
+            Tone::Plain,
+            &format!("plan: {}{}", preview.tally(), hash.unwrap_or_default()),
+        );
     }
     Ok(if check && !preview.steps.is_empty() { Exit::Differs } else { Exit::Done })
 }

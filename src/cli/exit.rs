@@ -20,6 +20,9 @@ pub enum Exit {
     Differs = 4,
     Undecided = 5,
     Unconfirmed = 6,
+    /// Of the command of a `run`, as a shell has them.
+    NotRunnable = 126,
+    NotFound = 127,
 }
 
 impl From<Exit> for ExitCode {

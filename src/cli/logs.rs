@@ -13,7 +13,7 @@ const BEFORE_FOLLOWING: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Logs {
-    /// A service, one instance as web[2], a built-in balancer, a script, or `agent`
+    /// A service, one instance as web[2], a task, a built-in balancer, a script, or `agent`
     name: String,
     /// Go on with new lines, of new instances too
     #[arg(short, long)]

@@ -4,6 +4,7 @@ mod args;
 mod documents;
 mod exit;
 mod logs;
+mod one_off;
 mod operation;
 mod output;
 mod past;
@@ -25,7 +26,7 @@ use crate::{
     engine::Limits,
     manifest::Manifest,
     model::{Revision, text::root_cause},
-    ops::{self, Edit, Error, Request, Result, Stack},
+    ops::{self, Consent, Edit, Error, Request, Result, Stack},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
     proxy,
@@ -105,8 +106,11 @@ async fn dispatch(
                 "--read-only, --theme and --mouse are for the console, and for no command".into(),
             ));
         }
-        Some(Command::Plan { scope, check }) => {
-            return documents::plan(options, &scope.names, check).await;
+        Some(Command::Plan { wanted, check }) => {
+            return documents::plan(options, &wanted.into(), check).await;
+        }
+        Some(Command::Run { name, command }) => {
+            return one_off::run(options, &name, &command).await;
         }
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
         Some(Command::Status { check }) => return status::status(options, check).await,
@@ -127,8 +131,9 @@ async fn dispatch(
         }
         Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
         Some(Command::DemoKeeper) => return done(demo::keep().await),
-        Some(Command::Apply { scope, prune }) => {
-            Request::Apply { names: scope.names, may_remove: prune || !options.yes }
+        Some(Command::Apply { wanted, prune, if_plan }) => {
+            let may_remove = prune || !(options.yes || if_plan.is_some());
+            Request::Apply { intent: wanted.into(), consent: Consent { may_remove, plan: if_plan } }
         }
         Some(Command::Scale { name, count, expected }) => {
             change(name, Edit::Scale(count), expected)
@@ -145,9 +150,12 @@ async fn dispatch(
         Some(Command::Delete { address, expected }) => {
             Request::Delete { names: vec![address], guard: expected.into() }
         }
-        Some(Command::Rollback { address, to, expected }) => {
-            Request::Rollback { name: address, to: to.map(Revision), guard: expected.into() }
-        }
+        Some(Command::Rollback { operation: Some(operation), .. }) => Request::Undo { operation },
+        Some(Command::Rollback { address, to, expected, .. }) => Request::Rollback {
+            name: address.unwrap_or_default(),
+            to: to.map(Revision),
+            guard: expected.into(),
+        },
         Some(Command::Destroy) => Request::Destroy,
         Some(Command::Refresh { scope, check }) => Request::Refresh { names: scope.names, check },
         Some(Command::Reconcile { scope, check }) => {

@@ -234,11 +234,16 @@ fn print_summary(request: &Request, summary: &Summary) {
     for failure in &summary.failures {
         output::aside(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
     }
-    let revision = summary
-        .after
-        .as_ref()
-        .map(|after| format!(" (revision {})", after.revision))
-        .unwrap_or_default();
+    if let Some(command) = summary.way_back() {
+        output::aside(Tone::Plain, &format!("To take all of it back: trueup {command}"));
+    }
+    let revision = summary.after.iter().map(|after| format!("revision {}", after.revision));
+    let id =
+        summary.id.filter(|_| summary.is_reversible).map(|id| format!("operation {}", id.short()));
+    let marks = match revision.chain(id).collect::<Vec<_>>().join(", ") {
+        none if none.is_empty() => none,
+        marks => format!(" ({marks})"),
+    };
     let tone = if summary.outcome == Outcome::Done { Tone::Plain } else { Tone::Warning };
-    output::line(tone, &format!("{}: {}{revision}", request.verb().name(), summary.message));
+    output::line(tone, &format!("{}: {}{marks}", request.verb().name(), summary.message));
 }

@@ -19,7 +19,8 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
     } else if all == 0 {
         output::aside(Tone::Plain, "Nothing has been changed here yet.");
     } else {
-        let header = ["REVISION", "WHEN (UTC)", "WHO", "COMMAND", "ADDRESS", "OUTCOME", "WHAT"];
+        let header =
+            ["REVISION", "WHEN (UTC)", "WHO", "OPERATION", "COMMAND", "ADDRESS", "OUTCOME", "WHAT"];
         output::table(&header, events.iter().map(row).collect());
         if events.len() < all {
             let more = format!("… and {} more; --limit {all} shows them", all - events.len());
@@ -45,6 +46,7 @@ fn row(event: &Event) -> (Tone, Vec<String>) {
         event.revision.map_or("-".to_owned(), |revision| revision.to_string()),
         event.author.at.to_string(),
         event.author.actor.clone(),
+        event.author.operation.short(),
         event.author.verb.name().to_owned(),
         event.address.to_string(),
         outcome.to_owned(),

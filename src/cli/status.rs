@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{Merged, ProcessState, text},
-    ops::{self, InstanceView, Result, Status, Tone},
+    ops::{self, InstanceView, Result, Status, TaskStatus, Tone, Variable},
     os::clock,
 };
 
@@ -49,10 +49,36 @@ fn print_status(status: &Status) {
         Tone::Plain,
         &format!("{name}: {}, {agent}", text::counted(status.records, "record")),
     );
+    for line in ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
+        output::line(Tone::Plain, &line);
+    }
 
+    print_vars(status);
     print_processes(status);
+    print_tasks(status);
     print_routes(status);
     print_remarks(status);
+}
+
+fn print_vars(status: &Status) {
+    let row = |var: &Variable| {
+        let [value, manifest] = [&var.value, &var.manifest].map(|it| text::shorten(it, 64));
+        let (who, when) = (var.changed_by.clone(), var.changed_at.to_string());
+        (Tone::Plain, vec![var.name.clone(), value, manifest, who, when])
+    };
+    let header = ["VARIABLE", "VALUE", "MANIFEST", "SET BY", "WHEN (UTC)"];
+    section(&header, status.vars.iter().map(row).collect());
+}
+
+fn print_tasks(status: &Status) {
+    let row = |task: &TaskStatus| {
+        let mut cells = vec![task.address.to_string(), task.state.to_owned()];
+        let latest = task.latest().map(|(what, who, at)| [what, who.to_owned(), at.to_string()]);
+        cells.extend(latest.unwrap_or_else(|| ["-"; 3].map(str::to_owned)));
+        (if task.tone == Tone::Good { Tone::Plain } else { task.tone }, cells)
+    };
+    let header = ["TASK", "STATE", "LAST RUN", "BY", "WHEN (UTC)"];
+    section(&header, status.tasks.iter().map(row).collect());
 }
 
 fn instance_row(service: &str, instance: &InstanceView) -> (Tone, Vec<String>) {
@@ -139,7 +165,7 @@ fn print_remarks(status: &Status) {
             tone,
             vec![
                 step.address.to_string(),
-                step.status.action().ongoing().to_owned(),
+                step.action.ongoing().to_owned(),
                 age,
                 step.owner.clone(),
                 note.to_owned(),

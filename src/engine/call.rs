@@ -7,10 +7,10 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Provider, no_answer};
+use super::{Applied, Editor, Fault, Progress, Provider, no_answer};
 use crate::{
     model::{
-        Difference, Entry, Fields, Observation, StepStatus, fields,
+        Address, Difference, Entry, Fields, Observation, StepStatus, fields,
         quoting::Syntax,
         seal::{self, Seal},
         text,
@@ -38,11 +38,17 @@ pub struct Call<'a> {
     /// For text that the provider cuts or keeps by itself.
     pub mask: Mask<'a>,
     pub vault: &'a Vault,
+    progress: Option<&'a Progress>,
     /// Of an update: the old entry, still sealed, and the drift of which the plan knew.
     foreseen: Option<(&'a Entry, &'a [Difference])>,
 }
 
 impl Call<'_> {
+    /// Tells onlookers how far the step has come.
+    pub fn tell(&self, address: &Address, note: &str) {
+        self.progress.iter().for_each(|progress| progress.note(address, &self.message(note)));
+    }
+
     /// The fields in `drift` from the old entry that the operator has not been shown.
     pub fn unforeseen(&self, drift: Vec<Difference>) -> Vec<String> {
         let Some((old, foreseen)) = self.foreseen else { return Vec::new() };
@@ -86,6 +92,7 @@ pub struct Caller<'a> {
     pub vault: &'a Vault,
     pub limit: Duration,
     pub cancel: &'a CancellationToken,
+    pub progress: Option<&'a Progress>,
 }
 
 /// The inputs with the secrets' values in them. It fails where a step with them would lack one.
@@ -110,6 +117,7 @@ impl<'a> Caller<'a> {
             has_secrets: entries.last().is_some_and(|new| !seal::all_in(&new.inputs).is_empty()),
             mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
             vault: self.vault,
+            progress: self.progress,
             foreseen: None,
         }
     }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{
-    Editor, Method, decision_needed, identity,
+    Editor, Mandate, Method, decision_needed, identity, once,
     resolve::{self, Resolved},
 };
 use crate::{
@@ -26,6 +26,8 @@ pub enum Cause {
     Undecided,
     /// Of a delete: the real thing is external, or goes to another record, so only the entry goes.
     LetGo,
+    /// A rollback has put back inputs with which it has run before, so it is not run again.
+    RolledBack,
 }
 
 #[derive(Debug, PartialEq)]
@@ -82,6 +84,13 @@ pub fn edited(
     let address = &record.address;
     let make = if record.is_external() { Action::Read } else { Action::Create };
     let afresh = |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), inputs)));
+    if editor.runs_once()
+        && state.in_flight(address).is_none()
+        && let Some(due) =
+            once::decide(editor, record, inputs, state.entry(address).map(|it| &**it))
+    {
+        return Some(due);
+    }
     let Some(entry) = state.entry(address) else {
         let seen = state.sightings.get(address).map(|sighting| &sighting.observation);
         return afresh(if seen == Some(&Observation::Absent) { Cause::Drift } else { Cause::Edit });
@@ -100,6 +109,7 @@ pub fn edited(
             || entry.dependencies != record.dependencies
             || (problems(state, entry).is_empty() && !entry.problems.is_empty())
             || resolve::as_last_read(state, entry) != entry.outputs
+            || entry.runs.failed.is_some()
     };
     let needed =
         if entry.external { external(state, entry) } else { managed(editor, state, entry, inputs) };
@@ -158,7 +168,7 @@ pub fn delegated(
     record: &Record,
     resolved: &Resolved,
     state: &State,
-    retry: bool,
+    mandate: Mandate,
 ) -> Option<Decision> {
     let Some(entry) = state.entry(&record.address).filter(|entry| entry.applied.is_some()) else {
         return Some(Decision::new(
@@ -173,5 +183,6 @@ pub fn delegated(
     }
     let failed =
         state.convergence.get(&record.address).is_some_and(|report| report.phase.is_stuck());
-    (retry && failed).then(|| Decision::new(Action::Update, Cause::Retry, edits))
+    (mandate == Mandate::Retry && failed)
+        .then(|| Decision::new(Action::Update, Cause::Retry, edits))
 }

@@ -3,7 +3,7 @@
 
 use super::{Applied, Editor, Insight, Journal, edges, identity, ownership};
 use crate::{
-    model::{Entry, Observation, StepStatus, fields},
+    model::{Entry, FailedRun, Observation, Runs, StepStatus, fields},
     store::{Result, State, Store, Txn, keys},
 };
 
@@ -11,6 +11,8 @@ use crate::{
 pub enum Ending {
     Done(Applied),
     Undone,
+    /// Of a run: it is undone, and remembered.
+    Failed(FailedRun),
     /// Of an update: the thing is there, and may be as it was, as it was to be, or in between.
     Doubtful,
     /// The real thing is not there, whatever the step did.
@@ -120,6 +122,17 @@ impl Ending {
                     Journal::put(txn, state, &Entry { doubtful: true, ..old.clone() });
                 }
             }
+            Self::Failed(failed) => {
+                let failed = Some(failed);
+                let Some(old) = previous(state, entry) else {
+                    let runs = Runs { failed, ..Runs::default() };
+                    let never_run = Entry { step: None, applied: None, runs, ..entry.clone() };
+                    Journal::put(txn, state, &never_run);
+                    return Ok(None);
+                };
+                let runs = Runs { failed, ..old.runs.clone() };
+                Journal::put(txn, state, &Entry { runs, ..old.clone() });
+            }
             Self::Undone => {}
         }
         if gone
@@ -139,6 +152,12 @@ pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
     let Insight::None { why, needs } = editor.insight(entry) else { return None };
     let given = needs.map(|name| format!(" --output {name}=VALUE")).unwrap_or_default();
     let command = format!("trueup state resolve {}", entry.address);
+    if editor.runs_once() {
+        return Some(format!(
+            "its run was interrupted, and {why}; read `trueup logs {}`, then run `{command} --exists` if it is done, or `{command} --absent` to have the next apply run it",
+            entry.address
+        ));
+    }
     Some(format!(
         "its {} was interrupted, and {why}; look at the real thing, then run `{command} --exists{given}` or `{command} --absent`",
         status.action().name()

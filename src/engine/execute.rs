@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range};
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{Context, Plan, Step, step::Runner};
+use super::{Context, Mandate, Plan, Step, step::Runner};
 use crate::{
     model::{Action, Address, StepState},
     store::State,
@@ -55,7 +55,8 @@ pub async fn execute(
 ) -> Vec<StepResult> {
     let steps = &plan.steps[..];
     context.progress.stage(steps.iter().filter(|step| step.is_shown()).count());
-    let mut schedule = Schedule { context, steps, results: vec![None; steps.len()] };
+    let mut schedule =
+        Schedule { context, steps, mandate: plan.mandate, results: vec![None; steps.len()] };
     let first_delete = steps.partition_point(|step| step.action != Action::Delete);
     for half in [0..first_delete, first_delete..steps.len()] {
         schedule.run(half, planned, delegate).await;
@@ -70,12 +71,13 @@ pub async fn execute(
 struct Schedule<'a> {
     context: Context<'a>,
     steps: &'a [Step],
+    mandate: Mandate,
     results: Vec<Option<StepResult>>,
 }
 
 impl Schedule<'_> {
     async fn run(&mut self, half: Range<usize>, planned: &State, delegate: &dyn Delegate) {
-        let (context, steps) = (self.context, self.steps);
+        let Self { context, steps, mandate, .. } = *self;
         let mut dependents = vec![Vec::new(); steps.len()];
         let mut unmet = vec![0_usize; steps.len()];
         for at in half.clone() {
@@ -101,7 +103,7 @@ impl Schedule<'_> {
                 running.push(async move {
                     let result = match obstacle {
                         Some(skipped) => skipped,
-                        None => perform(context, step, planned, delegate).await,
+                        None => perform(context, step, mandate, planned, delegate).await,
                     };
                     (at, result)
                 });
@@ -196,6 +198,7 @@ impl Schedule<'_> {
 async fn perform(
     context: Context<'_>,
     step: &Step,
+    mandate: Mandate,
     planned: &State,
     delegate: &dyn Delegate,
 ) -> StepResult {
@@ -203,7 +206,7 @@ async fn perform(
         context.progress.start(&step.address, step.action);
     }
     match context.providers.provider(step.address.kind()).editor() {
-        Some(editor) => Runner::new(context, editor, step, planned).run().await,
+        Some(editor) => Runner::new(context, editor, step, mandate, planned).run().await,
         None => delegate.run(step).await,
     }
 }

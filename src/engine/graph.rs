@@ -59,6 +59,20 @@ fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
     Cycle(path)
 }
 
+/// The addresses in `scope`, and the nodes that depend on them, however indirectly.
+pub fn with_dependents<'a>(
+    scope: BTreeSet<Address>,
+    nodes: impl IntoIterator<Item = (&'a Address, &'a BTreeSet<Address>)>,
+) -> BTreeSet<Address> {
+    let mut dependents: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (address, needs) in nodes {
+        for need in needs {
+            dependents.entry(need).or_default().push(address.clone());
+        }
+    }
+    closure(scope, |address| dependents.get(address).cloned().unwrap_or_default())
+}
+
 /// The addresses in `scope`, and all that they lead to.
 pub fn closure<I: IntoIterator<Item = Address>>(
     mut scope: BTreeSet<Address>,

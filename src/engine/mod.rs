@@ -12,6 +12,7 @@ mod fan_out;
 pub mod graph;
 pub mod identity;
 mod journal;
+pub mod once;
 mod ownership;
 mod plan;
 mod progress;
@@ -33,6 +34,7 @@ pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};
 pub use fan_out::fan_out;
 pub use journal::Journal;
+pub use once::Mandate;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
 pub use provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers};
@@ -44,8 +46,6 @@ use crate::{
     secrets::Vault,
     store::Session,
 };
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -67,8 +67,13 @@ impl Limits {
         self.timeout.or_else(|| record.map_or_else(|| Some(entry?.timeout?.0), Record::timeout))
     }
 
-    fn timeout_for(&self, record: Option<&Record>, entry: Option<&Entry>) -> Duration {
-        self.stated(record, entry).unwrap_or(DEFAULT_TIMEOUT)
+    fn timeout_for(
+        &self,
+        provider: &dyn Provider,
+        record: Option<&Record>,
+        entry: Option<&Entry>,
+    ) -> Duration {
+        self.stated(record, entry).unwrap_or_else(|| provider.default_timeout())
     }
 }
 
@@ -96,11 +101,10 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     fn caller(&self, record: Option<&Record>, entry: &Entry) -> Caller<'a> {
-        let (provider, limit) = (
-            self.providers.provider(entry.address.kind()),
-            self.limits.timeout_for(record, Some(entry)),
-        );
-        Caller { provider, limit, vault: self.vault, cancel: self.cancel }
+        let provider = self.providers.provider(entry.address.kind());
+        let limit = self.limits.timeout_for(provider, record, Some(entry));
+        let progress = Some(self.progress);
+        Caller { provider, limit, vault: self.vault, cancel: self.cancel, progress }
     }
 
     pub async fn read(&self, record: Option<&Record>, entry: &Entry) -> Observation {

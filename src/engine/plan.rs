@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{
-    Editor, Providers,
+    Editor, Mandate, Providers,
     decide::{self, Cause, Decision},
     graph::{self, Cycle},
-    identity,
+    identity, once,
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
@@ -20,6 +20,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
+    pub mandate: Mandate,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -79,7 +80,7 @@ impl Step {
 
     /// Bookkeeping, and clean-ups that are planned just in case, are not worth an operator's eye.
     pub fn is_shown(&self) -> bool {
-        (self.action != Action::Record || self.problem.is_some())
+        (self.action != Action::Record || self.problem.is_some() || self.cause == Cause::RolledBack)
             && (self.certain || !self.old_copy)
     }
 }
@@ -94,12 +95,11 @@ pub enum PlanError {
 }
 
 /// The steps that bring the addresses in `scope` to their records, or remove what has none.
-/// With `retry`, that includes whatever the agent has given up on.
 pub fn plan(
     state: &State,
     providers: &dyn Providers,
     scope: &BTreeSet<Address>,
-    retry: bool,
+    mandate: Mandate,
 ) -> Result<Plan, PlanError> {
     let records = scope.iter().filter_map(|address| state.records.get(address));
     let order =
@@ -108,7 +108,7 @@ pub fn plan(
     let mut planner = Planner {
         state,
         providers,
-        retry,
+        mandate,
         steps: Vec::new(),
         awaits: BTreeMap::new(),
         predictions: Predictions::new(),
@@ -119,13 +119,13 @@ pub fn plan(
         planner.converge(&state.records[address])?;
     }
     planner.clean_up(scope);
-    Ok(Plan { steps: planner.steps })
+    Ok(Plan { steps: planner.steps, mandate })
 }
 
 struct Planner<'a> {
     state: &'a State,
     providers: &'a dyn Providers,
-    retry: bool,
+    mandate: Mandate,
     steps: Vec<Step>,
     /// What a dependent of each address waits for: its step, or else its own dependencies' steps.
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
@@ -181,7 +181,7 @@ impl<'a> Planner<'a> {
                     .any(cuts)
                     .then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))
             }),
-            None => decide::delegated(record, &resolved, state, self.retry),
+            None => decide::delegated(record, &resolved, state, self.mandate),
         };
         // Where an unknown value stands in the inputs they differ, so there is always a decision.
         let Some(decision) = decision else {
@@ -210,6 +210,14 @@ impl<'a> Planner<'a> {
         }
         if let Some(outputs) = self.predict(record, &step, &resolved) {
             self.predictions.insert(address.clone(), outputs);
+        }
+        if let Some(editor) = provider.editor().filter(|_| step.rename.is_none()) {
+            step.action = once::named(editor, step.action);
+        }
+        if step.action == Action::Run && step.certain {
+            let failed = state.entry(address).and_then(|entry| entry.value.runs.failed.as_ref());
+            let failed = failed.filter(|_| step.cause == Cause::Retry);
+            step.problem = once::refusal(self.mandate, failed, failed);
         }
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
         self.steps.push(step);

@@ -72,6 +72,14 @@ impl Progress {
         (self.listener)(report);
     }
 
+    pub fn note(&self, address: &Address, note: &str) {
+        self.edit(|operation| {
+            for step in operation.active.iter_mut().filter(|step| step.address == *address) {
+                step.note = Some(text::shorten(note, StepReport::LONGEST_NOTE));
+            }
+        });
+    }
+
     /// Takes a step off the active list without a word.
     pub fn forget(&self, address: &Address) {
         self.edit(|operation| operation.active.retain(|step| step.address != *address));

@@ -27,6 +27,11 @@ pub trait Provider: Send + Sync {
     /// Looks at the real thing, and never changes it.
     async fn read(&self, entry: &Entry, call: &Call) -> Observation;
 
+    /// For a step or a read, where neither the record nor the operator gives one.
+    fn default_timeout(&self) -> Duration {
+        Duration::from_secs(30)
+    }
+
     /// For how long past its deadline a call may go on, to end what it has started.
     fn grace(&self) -> Duration {
         Duration::ZERO
@@ -70,6 +75,11 @@ pub trait Editor: Send + Sync {
     /// The inputs that a delete has no use for, so that it does not need their secrets.
     fn payload(&self) -> &'static [&'static str] {
         &[]
+    }
+
+    /// Whether a create or an update is a run, under the rules of [`super::once`].
+    fn runs_once(&self) -> bool {
+        false
     }
 
     /// How much a read of this entry can tell.

@@ -116,8 +116,9 @@ async fn observe(caller: Caller<'_>, entry: &Entry) -> Observation {
 /// Reads one entry outside any operation, and stores nothing.
 pub async fn glance(provider: &dyn Provider, vault: &Vault, entry: &Entry) -> Sighting {
     let (limit, cancel) =
-        (Limits::default().timeout_for(None, Some(entry)), CancellationToken::new());
-    let observation = observe(Caller { provider, vault, limit, cancel: &cancel }, entry).await;
+        (Limits::default().timeout_for(provider, None, Some(entry)), CancellationToken::new());
+    let caller = Caller { provider, vault, limit, cancel: &cancel, progress: None };
+    let observation = observe(caller, entry).await;
     Sighting { generation: entry.generation, at: clock::now(), observation, earlier: None }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::Provider;
+use super::{Provider, Providers, identity};
 use crate::{
     model::{
         Address, Entry, Fields, Hash, Observation, Record, fields,
@@ -47,6 +47,27 @@ pub fn is_ready(state: &State, address: &Address) -> bool {
     })
 }
 
+/// Whether its references now give other inputs than it was applied with.
+pub fn is_behind(providers: &dyn Providers, state: &State, address: &Address) -> bool {
+    let record = state.records.get(address).filter(|record| !record.dependencies.is_empty());
+    let (provider, Some((record, applied))) =
+        (providers.provider(address.kind()), record.zip(settled(state, address)))
+    else {
+        return false;
+    };
+    inputs(provider, record, state).is_ok_and(|wanted| {
+        fields::diff(&applied.inputs, &wanted).iter().any(|edit| match provider.editor() {
+            Some(editor) => !identity::is_bookkeeping(editor, edit),
+            None => !Record::is_routine(&edit.field),
+        })
+    })
+}
+
+/// Whether no step is due on it, for its own record's sake or for that of what it refers to.
+pub fn is_current(providers: &dyn Providers, state: &State, address: &Address) -> bool {
+    is_ready(state, address) && !is_behind(providers, state, address)
+}
+
 /// Those of `addresses` that the snapshot has, which are all that an entry may have edges to.
 pub fn in_snapshot<'a>(
     state: &State,
@@ -71,6 +92,9 @@ pub fn predicted(
         let value = match reference {
             Reference::Secret(name) => (record.secrets.get(name))
                 .map(|fingerprint| Some(Seal::new(name, fingerprint).to_string().into()))
+                .ok_or_else(|| "has not been applied".to_owned()),
+            Reference::Var(address) => (record.vars.get(address.name()))
+                .map(|value| Some(value.as_str().into()))
                 .ok_or_else(|| "has not been applied".to_owned()),
             Reference::Output { address, path } => match predictions.get(address) {
                 Some(outputs) => Ok(fields::get(outputs, path).cloned()),

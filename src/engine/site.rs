@@ -67,7 +67,8 @@ impl<'a> Site<'a> {
             check(&state)?;
             let open = state.in_flight(self.address).map(|entry| entry.value.clone());
             if let Some(claim) = state.claims.get(self.address) {
-                let limit = self.context.limits.timeout_for(self.record, open.as_ref());
+                let limit =
+                    self.context.limits.timeout_for(self.provider(), self.record, open.as_ref());
                 self.wait_for(&claim.actor, began, limit).await?;
             } else if let Some(entry) = open {
                 self.recover(state, &entry).await?;

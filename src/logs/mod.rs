@@ -12,6 +12,7 @@ mod merge;
 mod tests;
 
 pub use cursor::{Content, Line};
+pub use file::Log;
 pub use keeper::Keeper;
 pub use merge::Merge;
 

@@ -12,6 +12,7 @@ use std::{collections::BTreeMap, fs, io};
 
 pub use mistake::{Mistake, Mistakes};
 pub use parse::{record as parse_record, value as parse_value};
+pub use propose::Live;
 
 use crate::{
     model::{Address, text::root_cause},

@@ -15,11 +15,13 @@ use crate::{
         text::{nearest, root_cause, suggestion},
     },
     os::Folder,
-    providers::{Checked, Kind, Kinds, schema::Problem},
+    providers::{Checked, Kind, Kinds, schema::Problem, var},
 };
 
 /// Stored JSON has to be readable again, and its parser goes only so deep.
 const DEEPEST: usize = 64;
+
+const VARS: &str = "vars";
 
 /// One TOML value, as on the right of `=`.
 pub fn value(text: &str) -> Option<Value> {
@@ -99,11 +101,15 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     let mut tables = BTreeMap::new();
     for (key, section) in document.get_ref() {
         let (at, key) = (key.span().start, key.get_ref().as_ref());
-        match (key, kinds.get(key), section.get_ref()) {
+        match (key, kinds.get(key).filter(|_| key != var::KIND), section.get_ref()) {
             ("name", _, DeValue::String(name)) if !name.trim().is_empty() => {
                 manifest.name = Some(name.to_string());
             }
             ("name", ..) => reader.note(at, key, "must be text, and not empty"),
+            (VARS, _, DeValue::Table(section)) => {
+                manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
+            }
+            (VARS, ..) => reader.note(at, key, "must be a table, as [vars] with release = \"v1\""),
             (_, Some(kind), DeValue::Table(section)) => {
                 for (name, table) in section {
                     if let Some((address, checked)) = reader.record(kind, name, table) {
@@ -120,7 +126,8 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"));
             }
             (_, None, _) => {
-                let valid = [&kinds.names()[..], &["name"]].concat();
+                let mut valid = [&kinds.names()[..], &["name", VARS]].concat();
+                valid.retain(|&name| name != var::KIND);
                 reader.note(at, key, &format!("unknown kind{}", suggestion(key, &valid)));
             }
         }
@@ -144,7 +151,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
             reader.note(at, &problem.subject(&address), &problem.message);
         }
     }
-    if reader.mistakes.is_empty() && manifest.specs.is_empty() {
+    if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "it declares nothing; to remove everything, use `trueup destroy`".to_owned();
         reader.mistakes.push(Mistake { line: None, subject: None, message });
     }
@@ -241,6 +248,26 @@ impl<'a> Reader<'a> {
         let mut checked = kind.check(&given);
         checked.problems.extend(unread);
         Some((address, checked))
+    }
+
+    fn var(
+        &mut self,
+        name: &Spanned<std::borrow::Cow<str>>,
+        value: &Spanned<DeValue>,
+    ) -> Option<(Address, Checked)> {
+        let read = || {
+            let address = Address::new(var::KIND, name.get_ref()).map_err(|it| it.to_string())?;
+            let value = match value.get_ref() {
+                // Release 1.10 is not release 1.1.
+                DeValue::Float(number) => number.as_str().into(),
+                _ => json(value, 0).map_err(|(_, why)| why)?,
+            };
+            let kind: &dyn Kind = &var::Var;
+            let mut checked = kind.check(&Fields::from_iter([(var::VALUE.to_owned(), value)]));
+            checked.problems.pop().map_or(Ok((address, checked)), |problem| Err(problem.message))
+        };
+        let label = format!("{VARS}.{}", name.get_ref());
+        read().map_err(|why: String| self.note(name.span().start, &label, &why)).ok()
     }
 
     /// `source` names a file whose text stands in for `content`, so the record needs no other file.

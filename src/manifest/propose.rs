@@ -5,9 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
     model::{Address, Fields, Record, Timestamp, fields},
-    providers::{Kinds, schema::Problem},
+    providers::{Kinds, schema::Problem, var},
     store::{State, Stored},
 };
+
+/// What an apply does with values that were set live, where the manifest has not been edited.
+#[derive(Default)]
+pub struct Live {
+    /// They go, but for variables: a release is no override, and the manifest's may be ages old.
+    pub reset: bool,
+    pub vars: BTreeMap<Address, String>,
+}
 
 impl Manifest {
     /// The records that differ once the addresses in `scope` are applied; `None` for one that goes.
@@ -15,7 +23,7 @@ impl Manifest {
         &self,
         kinds: &Kinds,
         state: &State,
-        scope: &BTreeSet<Address>,
+        (scope, handling): (&BTreeSet<Address>, &Live),
         (actor, now): (&str, Timestamp),
         fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
     ) -> Result<BTreeMap<Address, Option<Record>>, Mistakes> {
@@ -29,20 +37,21 @@ impl Manifest {
                 continue;
             }
             let Some(kind) = kinds.get(address.kind()) else { continue };
-            let merged: Fields = match (declared, live) {
-                (Some(declared), Some(live)) => {
+            let is_reset = handling.reset && address.kind() != var::KIND;
+            let mut merged: Fields = match (declared, live) {
+                (Some(declared), Some(live)) if !is_reset => {
                     fields::merge(&live.manifest, &declared.spec, &live.spec)
                 }
-                (Some(declared), None) => declared.spec.clone(),
+                (Some(declared), _) => declared.spec.clone(),
                 (None, Some(live)) => live.spec.clone(),
                 (None, None) => continue,
             };
+            let given = handling.vars.get(address);
+            merged.extend(given.map(|value| (var::VALUE.to_owned(), value.as_str().into())));
             let checked = kind.check(&kind.completed(merged));
             if let Some(declared) = declared {
                 let mut record = Record {
                     manifest: declared.spec.clone(),
-                    changed_by: actor.to_owned(),
-                    changed_at: now,
                     extra: live.map(|live| live.extra.clone()).unwrap_or_default(),
                     ..Record::new(address.clone(), checked.spec.clone(), checked.dependencies())
                 };
@@ -68,6 +77,7 @@ impl Manifest {
                         == (&record.spec, &record.manifest, &record.secrets, &record.extra)
                 };
                 if !live.is_some_and(is_same) {
+                    record.sign(live.map(|live| &live.value), actor, now);
                     proposed.insert(address.clone(), Some(record));
                 }
             }

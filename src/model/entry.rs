@@ -59,6 +59,33 @@ pub struct Entry {
     /// Stands for its parts only, and is no real thing itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub group: bool,
+    #[serde(default, skip_serializing_if = "Runs::is_empty")]
+    pub runs: Runs,
+}
+
+/// What the entry of a kind that runs once remembers.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Runs {
+    /// Of the specs, and of the sets of variables, with which it has succeeded; the latest first.
+    pub succeeded: Vec<Hash>,
+    /// The last run, where that failed. The entry's inputs are those of the last that did not.
+    pub failed: Option<FailedRun>,
+}
+
+impl Runs {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedRun {
+    /// Of the inputs that it was run with.
+    pub attempt: Hash,
+    pub reason: String,
+    pub owner: Owner,
+    pub at: Timestamp,
 }
 
 impl Entry {
@@ -78,6 +105,7 @@ impl Entry {
             doubtful: false,
             external: false,
             group: false,
+            runs: Runs::default(),
         }
     }
 

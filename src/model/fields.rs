@@ -172,6 +172,10 @@ pub fn is_under(field: &str, outer: &str) -> bool {
     field.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
+pub fn overlap(one: &str, other: &str) -> bool {
+    is_under(one, other) || is_under(other, one)
+}
+
 pub fn is_among(field: &str, outers: &[&str]) -> bool {
     outers.iter().any(|outer| is_under(field, outer))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Difference, Fields, Id, Outcome, Revision, Timestamp, Verb};
+use super::{Address, Difference, Fields, Id, Outcome, Record, Revision, Timestamp, Verb};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Author {
@@ -35,6 +35,24 @@ pub struct Change {
     pub rotated: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub created: bool,
+    /// The record's manifest form, where that is not the spec.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manifest: Option<Fields>,
+    /// How many other records were written with it.
+    #[serde(default)]
+    pub others: usize,
+    /// What it replaced had yet to take effect, in this record or in one that depends on it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub over_unfinished: bool,
+}
+
+impl Change {
+    /// Whether it changed more than what operators change all day.
+    pub fn is_substantial(&self) -> bool {
+        self.created
+            || self.spec.is_none()
+            || self.edits.iter().any(|edit| !Record::is_routine(&edit.field))
+    }
 }
 
 /// What came of a change, stored when its operation ends.

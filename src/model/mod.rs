@@ -17,13 +17,13 @@ pub mod text;
 mod time;
 
 pub use address::Address;
-pub use entry::{Entry, EntryId, Generation, InFlight, Owner, StepStatus};
+pub use entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus};
 pub use fields::{Difference, Fields};
 pub use history::{Author, Change, Deed, Verdict};
 pub use ids::{Hash, Id, Revision};
 pub use observation::{Observation, Sighting};
 pub use operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb};
-pub use record::Record;
+pub use record::{Record, RolledBack, Signature};
 pub use report::{
     AgentReport, Ask, Convergence, Phase, ProcessId, ProcessReport, ProcessState, TargetReport,
 };

@@ -224,6 +224,8 @@ pub enum Action {
     Resume,
     /// Brings an entry's bookkeeping up to date, and touches nothing real.
     Record,
+    /// The create or update of a kind that runs once.
+    Run,
 }
 
 impl Action {
@@ -244,6 +246,7 @@ impl Action {
             Self::Delete => ("delete", "deleting", "deleted"),
             Self::Resume => ("resume", "resuming", "resumed"),
             Self::Record => ("record", "recording", "recorded"),
+            Self::Run => ("run", "running", "ran"),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Address, Difference, Entry, Fields, Hash, Span, Timestamp, fields};
+use super::{Address, Difference, Entry, Fields, Hash, Id, Span, Timestamp, fields, template::VAR};
 
 /// Operators change these all day, so a guard by hash looks past them.
 const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
@@ -25,6 +25,10 @@ pub struct Record {
     /// The fingerprint of each secret that the spec names, as of the last apply.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, String>,
+    /// The value of each variable that it depends on. The commit that changes a variable changes
+    /// these too, so no record passes for applied once its variables have moved on.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub vars: BTreeMap<String, String>,
     /// Inputs that come from neither the spec nor a reference, as a service's count of restarts.
     #[serde(default, skip_serializing_if = "Fields::is_empty")]
     pub extra: Fields,
@@ -33,6 +37,25 @@ pub struct Record {
     pub serial: u64,
     pub changed_by: String,
     pub changed_at: Timestamp,
+    /// Who last changed each of the fields in which the spec is not the manifest's form.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub signatures: BTreeMap<String, Signature>,
+    /// Of a kind that runs once, where a rollback was the last to write it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rolled_back: Option<RolledBack>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Signature {
+    pub by: String,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RolledBack {
+    pub operation: Id,
+    /// It had been deleted, and with it all memory of its runs.
+    pub revived: bool,
 }
 
 impl Record {
@@ -45,22 +68,59 @@ impl Record {
             spec,
             dependencies,
             secrets: BTreeMap::new(),
+            vars: BTreeMap::new(),
             extra: Fields::new(),
             serial: 0,
             changed_by: String::new(),
             changed_at: Timestamp::default(),
+            signatures: BTreeMap::new(),
+            rolled_back: None,
         }
     }
 
-    /// What an entry bears once this is applied in full: the hash, with the secrets' values and
-    /// the extra inputs in it.
+    /// What an entry bears once this is applied in full: the hash, with all that bears on the
+    /// inputs from outside the spec.
     pub fn stamp(&self) -> Hash {
-        let parts = match (self.secrets.is_empty(), self.extra.is_empty()) {
-            (true, true) => return self.hash.clone(),
-            (_, true) => serde_json::to_vec(&(&self.hash, &self.secrets)),
-            (_, false) => serde_json::to_vec(&(&self.hash, &self.secrets, &self.extra)),
+        let Self { hash, secrets, extra, vars, rolled_back, .. } = self;
+        let parts = match (secrets.is_empty(), extra.is_empty()) {
+            _ if !vars.is_empty() || rolled_back.is_some() => {
+                serde_json::to_vec(&(hash, secrets, extra, vars, rolled_back))
+            }
+            (true, true) => return hash.clone(),
+            (_, true) => serde_json::to_vec(&(hash, secrets)),
+            (_, false) => serde_json::to_vec(&(hash, secrets, extra)),
         };
         Hash::of_bytes(&parts.unwrap_or_default())
+    }
+
+    /// Makes it the change that someone has made of `before`.
+    pub fn sign(&mut self, before: Option<&Self>, by: &str, at: Timestamp) {
+        let mut signatures = before.map(|before| before.signatures.clone()).unwrap_or_default();
+        let live = fields::diff(&self.manifest, &self.spec);
+        if let Some(before) = before.filter(|_| !live.is_empty()) {
+            let edited = fields::diff(&before.spec, &self.spec).into_iter();
+            signatures.extend(edited.map(|edit| (edit.field, Signature { by: by.to_owned(), at })));
+        }
+        signatures.retain(|field, _| live.iter().any(|it| fields::overlap(&it.field, field)));
+        (self.signatures, self.changed_by, self.changed_at) = (signatures, by.to_owned(), at);
+    }
+
+    /// Of the last change of a field that is set live.
+    pub fn signature(&self, field: &str) -> Signature {
+        let own = self.signatures.iter().filter(|(signed, _)| fields::overlap(signed, field));
+        own.map(|(_, signature)| signature.clone())
+            .max_by_key(|signature| signature.at)
+            .unwrap_or_else(|| Signature { by: self.changed_by.clone(), at: self.changed_at })
+    }
+
+    /// The variables that have another value than in `before`, as `var.NAME`.
+    pub fn vars_since(&self, before: &Self) -> Vec<Difference> {
+        let differs = |(name, new): (&String, &String)| {
+            let old = before.vars.get(name).filter(|&old| old != new)?;
+            let [from, to] = [old, new].map(|value| Some(value.as_str().into()));
+            Some(Difference { field: format!("{VAR}.{name}"), from, to })
+        };
+        self.vars.iter().filter_map(differs).collect()
     }
 
     pub fn is_applied_in(&self, entry: &Entry) -> bool {
@@ -75,9 +135,13 @@ impl Record {
         self.secrets.iter().filter(differs).map(|(name, _)| name.clone()).collect()
     }
 
+    pub fn is_routine(field: &str) -> bool {
+        UNHASHED.contains(&field)
+    }
+
     pub fn hash_of(spec: &Fields) -> Hash {
         let mut hashed = spec.clone();
-        hashed.retain(|key, _| !UNHASHED.contains(&key.as_str()));
+        hashed.retain(|key, _| !Self::is_routine(key));
         Hash::of_fields(&hashed)
     }
 

@@ -1,4 +1,5 @@
-//! `${{ kind.name.output }}` and `${{ secret.NAME }}` inside text. `$${{` stands for a literal `${{`.
+//! `${{ kind.name.output }}`, `${{ var.NAME }}` and `${{ secret.NAME }}` inside text. `$${{` stands
+//! for a literal `${{`.
 
 use std::fmt;
 
@@ -12,6 +13,9 @@ use super::{
 
 const OPEN: &str = "${{";
 
+/// The kind of the records that hold variables.
+pub const VAR: &str = "var";
+
 pub const UNKNOWN: &str = "(known after apply)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +25,8 @@ pub enum Reference {
         address: Address,
         path: Vec<String>,
     },
+    /// By the address of its record.
+    Var(Address),
     Secret(String),
 }
 
@@ -28,6 +34,7 @@ impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Output { address, path } => write!(f, "{OPEN} {address}.{} }}}}", path.join(".")),
+            Self::Var(address) => write!(f, "{OPEN} {address} }}}}"),
             Self::Secret(name) => write!(f, "{OPEN} secret.{name} }}}}"),
         }
     }
@@ -62,6 +69,7 @@ fn reference(inner: &str) -> Result<Reference, String> {
         ["secret", name] if !name.is_empty() && name.chars().all(seal::is_name_character) => {
             Ok(Reference::Secret((*name).to_owned()))
         }
+        [VAR, name] => Address::new(VAR, name).map(Reference::Var).map_err(|it| it.to_string()),
         [kind, name, path @ ..] if !path.is_empty() && !path.contains(&"") => {
             Ok(Reference::Output {
                 address: Address::new(kind, name).map_err(|error| error.to_string())?,
@@ -69,7 +77,7 @@ fn reference(inner: &str) -> Result<Reference, String> {
             })
         }
         _ => Err(format!(
-            "`{inner}` is not a reference: write kind.name.output, as in file.config.path, or secret.NAME"
+            "`{inner}` is not a reference: write kind.name.output, as in file.config.path, var.NAME or secret.NAME"
         )),
     }
 }
@@ -152,6 +160,7 @@ mod tests {
                 Reference::Output { address, path } => {
                     Some(json!(format!("<{address} {}>", path.join("/"))))
                 }
+                Reference::Var(address) => Some(json!(format!("<{address}>"))),
                 Reference::Secret(name) => {
                     Some(seal::Seal::new(name, "0123456789abcdef").to_string().into())
                 }

@@ -45,7 +45,7 @@ pub struct Span(pub Duration);
 
 impl Span {
     /// Keeps every deadline far inside what timers can represent.
-    const LONGEST: Duration = Duration::from_hours(365 * 24);
+    pub const LONGEST: Duration = Duration::from_hours(365 * 24);
 
     pub const fn seconds(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))

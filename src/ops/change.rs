@@ -7,15 +7,15 @@ use tokio::time::Instant;
 use super::{
     Edit, Error, Guard, Result, Summary, edit,
     follow::{Follower, Until},
-    history, lookup, records, review,
+    history, lookup, realise, records, review,
     run::Run,
-    scaling,
-    secrets::Sealer,
+    scaling, secrets,
+    staging::Staged,
 };
 use crate::{
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
     os::clock,
-    providers::{Checked, route, service},
+    providers::{Checked, Kind, route, service, var},
     store::{State, Stored, Txn, keys},
 };
 
@@ -65,6 +65,9 @@ async fn change_at(
         (Edit::Restore(revision, _), _) => {
             format!("{address} as at revision {revision}: {changed}")
         }
+        (_, Verb::Set) if address.kind() == var::KIND => {
+            format!("{address} = {}", text::shorten(var::value(&after.spec), 60))
+        }
         (_, Verb::Set) => format!("{address} {changed}"),
         _ => address.to_string(),
     };
@@ -96,9 +99,7 @@ async fn commit(
     edit: &Edit,
     guard: &Guard,
 ) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
-    let unknown =
-        || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
-    let kind = run.stack.kinds.get(address.kind()).ok_or_else(unknown)?;
+    let kind = kind_of(run, address)?;
     let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
     let mut confirmed = false;
     for attempt in 0.. {
@@ -118,19 +119,14 @@ async fn commit(
         if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
             return Ok((Some(same.clone()), same.clone()));
         }
-        let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
-        (after.changed_by, after.changed_at) = (run.stack.actor.clone(), clock::now());
-        if let Some(stored) = stored {
-            (after.manifest, after.secrets) = (stored.manifest.clone(), stored.secrets.clone());
-            after.extra.clone_from(&stored.extra);
-        }
+        let mut after = revised(run, stored.map(|it| &it.value), address, &checked, None);
         if let Edit::Restart(index) = edit {
             service::restart(&mut after, *index);
         }
         let mut txn = Txn::default();
         // A count or a stop has no use for secrets, and must work without them.
         if !edit.is_count() {
-            seal(run, &checked, &mut after, &mut txn).await?;
+            secrets::seal(run.stack, &checked, &mut after, &mut txn).await?;
         }
         // One instance's restart must not roll the others.
         if !edit.is_count() && !matches!(edit, Edit::Restart(Some(_))) {
@@ -138,17 +134,20 @@ async fn commit(
                 .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
+        txn.expect(keys::record(address), stored.map(|stored| stored.revision));
+        let (staged, around) = stage(run, edit, &state, after).await?;
         if !confirmed {
-            confirmed = review::confirm(run, kind, edit, &state, &after).await?;
+            confirmed = review::confirm(run, edit, address, &state, &staged).await?;
         }
-        let mut batch =
-            records::write(&state, &[(address.clone(), Some(after.clone()))].into(), &run.author());
+        let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
         batch.txn.append(txn);
         if run.cancel.is_cancelled() {
             return Err(Error::Declined);
         }
-        if let Some(revision) = run.commit(batch).await? {
-            return Ok((stored.cloned(), Stored { revision, value: after }));
+        if let Some(revision) = run.commit(batch).await?
+            && let Some(Some(value)) = staged.changes.get(address).cloned()
+        {
+            return Ok((stored.cloned(), Stored { revision, value }));
         }
         if Instant::now() >= deadline {
             break;
@@ -158,20 +157,45 @@ async fn commit(
     Err(Error::Conflict(format!("others keep changing {address}")))
 }
 
-/// Makes sure of the record's secrets. One that it had keeps its fingerprint: only an apply rotates.
-async fn seal(run: &Run<'_>, checked: &Checked, record: &mut Record, txn: &mut Txn) -> Result<()> {
-    record.secrets.retain(|name, _| checked.secrets.contains_key(name));
-    if checked.secrets.is_empty() {
-        return Ok(());
+pub fn kind_of<'a>(run: &Run<'a>, address: &Address) -> Result<&'a dyn Kind> {
+    let unknown =
+        || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
+    run.stack.kinds.get(address.kind()).ok_or_else(unknown)
+}
+
+/// The record with another spec, and with `manifest` where that changes too.
+pub fn revised(
+    run: &Run<'_>,
+    before: Option<&Record>,
+    address: &Address,
+    checked: &Checked,
+    manifest: Option<Fields>,
+) -> Record {
+    let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
+    if let Some(Record { manifest, secrets, vars, extra, .. }) = before.cloned() {
+        after = Record { manifest, secrets, vars, extra, ..after };
     }
-    let sealer = Sealer::open(run.stack, checked.secrets.keys()).await?;
-    for name in checked.secrets.keys() {
-        let fingerprint = (sealer.fingerprint(&record.address, name))
-            .map_err(|cause| Error::Invalid(format!("{}: {cause}", record.address)))?;
-        record.secrets.entry(name.clone()).or_insert(fingerprint);
+    after.manifest = manifest.unwrap_or(after.manifest);
+    after.sign(before, &run.stack.actor, clock::now());
+    after
+}
+
+/// With the state that it is to be written against, where that takes more than `own`.
+async fn stage(
+    run: &Run<'_>,
+    edit: &Edit,
+    own: &State,
+    after: Record,
+) -> Result<(Staged, Option<State>)> {
+    let (address, needs) = (after.address.clone(), after.dependencies.clone());
+    let changes = [(address.clone(), Some(after))].into();
+    if edit.is_count() {
+        return Ok((Staged::alone(changes), None));
     }
-    sealer.note(txn, record.secrets.keys());
-    Ok(())
+    let reach = records::with_referrers(run.store(), [address].into()).await?;
+    let around = load(run, &(&reach | &needs)).await?;
+    let staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
+    Ok((staged, Some(around)))
 }
 
 async fn converge(
@@ -231,8 +255,11 @@ async fn converge(
         summary.skipped = 0;
         summary.passed_over.clear();
         let state = load(run, &scope).await?;
-        let plan = run.plan(&state, &scope, false)?;
+        let plan = run.plan(&state, &scope, edit.mandate())?;
         run.execute(&plan, &state, &follower, summary).await?;
+        if address.kind() == var::KIND {
+            realise::verify_rest(run, &follower, (&scope, &plan), summary).await?;
+        }
         if summary.skipped == 0
             || !summary.failures.is_empty()
             || run.session.has_met_full_disk()

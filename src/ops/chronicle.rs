@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 use super::{Error, Result, Summary, history};
 use crate::{
     model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
+    providers::var,
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
 };
 
@@ -27,47 +28,55 @@ pub struct Written {
     pub address: Address,
     pub serial: u64,
     pub is_deletion: bool,
+    /// It replaced something that a rollback could put back.
+    pub is_reversible: bool,
 }
 
-/// Adds to `txn` the history of one record going from what `state` has to `after`.
-pub fn add(
-    txn: &mut Txn,
-    state: &State,
-    address: &Address,
-    after: Option<&Record>,
-    author: &Author,
-) -> Written {
+/// One record going from what `state` has to `after`.
+pub fn change(state: &State, address: &Address, after: Option<&Record>, author: &Author) -> Change {
     let (before, grave) = (state.records.get(address), state.graves.get(address));
     let last = before.map(|record| record.serial).or(grave.map(|grave| grave.value));
     // Only an imported record comes with a count of its own.
     let serial = last.or(after.map(|record| record.serial)).unwrap_or(0).saturating_add(1);
     let both = before.zip(after);
-    let edits = both.map(|(before, after)| fields::diff(&before.spec, &after.spec));
-    let change = Change {
+    let edits = both.into_iter().flat_map(|(before, after)| {
+        fields::diff(&before.spec, &after.spec).into_iter().chain(after.vars_since(before))
+    });
+    Change {
         address: address.clone(),
         serial,
         revision: None,
         author: author.clone(),
         spec: after.map(|record| record.spec.clone()),
-        edits: edits.into_iter().flatten().map(|edit| edit.abridged(LONGEST_VALUE)).collect(),
+        manifest: after.filter(|it| it.manifest != it.spec).map(|it| it.manifest.clone()),
+        edits: edits.map(|edit| edit.abridged(LONGEST_VALUE)).collect(),
         rotated: both.map(|(before, after)| after.rotated_since(before)).unwrap_or_default(),
         created: before.is_none(),
-    };
-    txn.put(keys::in_history(keys::CHANGES, address, serial), &change);
+        others: 0,
+        over_unfinished: false,
+    }
+}
+
+/// Adds a change to the history, in `txn`.
+pub fn add(txn: &mut Txn, state: &State, change: &Change) -> Written {
+    let (address, serial, is_deletion) = (&change.address, change.serial, change.spec.is_none());
+    let grave = state.graves.get(address);
+    txn.put(keys::in_history(keys::CHANGES, address, serial), change);
     if let Some(old) = serial.checked_sub(CHANGES_PER_RECORD) {
         for section in [keys::CHANGES, keys::VERDICTS] {
             txn.remove(keys::in_history(section, address, old));
         }
     }
-    if before.is_none() {
+    if change.created {
         txn.expect(keys::grave(address), grave.map(|grave| grave.revision));
     }
-    if after.is_none() {
+    if is_deletion {
         txn.put(keys::grave(address), &serial);
     } else if grave.is_some() {
         txn.remove(keys::grave(address));
     }
-    Written { address: address.clone(), serial, is_deletion: after.is_none() }
+    let is_reversible = change.is_substantial() && !change.created;
+    Written { address: address.clone(), serial, is_deletion, is_reversible }
 }
 
 pub fn verdict(result: &Result<Summary>) -> Verdict {
@@ -91,8 +100,11 @@ pub async fn conclude(
         (Some((outcome, why)), _) => {
             Verdict { outcome: *outcome, message: Some(text::shorten(why, LONGEST_MESSAGE)) }
         }
-        // What went wrong after a single change is that change's doing.
-        (None, Ok(summary)) if written.len() > 1 || summary.outcome == Outcome::Done => {
+        // What went wrong after a single change, or that of a variable, is that change's doing.
+        (None, Ok(summary))
+            if summary.outcome == Outcome::Done
+                || (written.len() > 1 && address.kind() != var::KIND) =>
+        {
             Verdict { outcome: Outcome::Done, message: None }
         }
         (None, _) => verdict(result),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Tone;
 use crate::{
-    engine::{self, Editor, Insight, Providers, identity, resolve},
+    engine::{self, Editor, Insight, Providers, identity, once, resolve},
     model::{
         Action, Address, Entry, InFlight, Observation, Phase, ProcessReport, ProcessState,
         Timestamp, text::listed,
@@ -22,6 +22,8 @@ pub enum Condition {
     Stopped,
     /// The record is not applied as it stands, and nobody is at it.
     Pending,
+    /// The same of a task, which no repair runs.
+    Due,
     Scaling,
     Changing(Action),
     Waiting(String),
@@ -43,6 +45,7 @@ pub enum Condition {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interruption {
     pub step: InFlight,
+    pub action: Action,
     /// Where no read can tell what it did: why not, and the output that a create has to be given.
     pub unreadable: Option<(&'static str, Option<&'static str>)>,
 }
@@ -56,7 +59,8 @@ impl Interruption {
             }
             _ => None,
         };
-        Some(Self { step: entry.step?, unreadable })
+        let step = entry.step?;
+        Some(Self { action: kinds.named(address, step.status.action()), step, unreadable })
     }
 }
 
@@ -75,15 +79,6 @@ pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<St
     engine::decision_needed(editor, &entry)
 }
 
-/// Whether its references now give other inputs than it was applied with.
-fn is_behind(kinds: &Kinds, state: &State, address: &Address) -> Option<bool> {
-    let record = state.records.get(address).filter(|record| !record.dependencies.is_empty())?;
-    let provider = kinds.provider(address.kind());
-    let (editor, applied) = (provider.editor()?, resolve::settled(state, address)?);
-    let wanted = resolve::inputs(provider, record, state).ok()?;
-    Some(identity::substance(editor, &wanted) != identity::substance(editor, &applied.inputs))
-}
-
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if kinds.is_delegated(address) {
@@ -97,7 +92,10 @@ impl Condition {
     /// something that it refers to has moved on.
     pub fn watched(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
         let condition = Self::of(kinds, state, address);
-        if condition == Self::InSync && is_behind(kinds, state, address).unwrap_or(false) {
+        if condition == Self::InSync
+            && kinds.provider(address.kind()).editor().is_some()
+            && resolve::is_behind(kinds, state, address)
+        {
             return Self::Pending;
         }
         // The agent also counts itself at work while it only waits for an instance to recover.
@@ -132,11 +130,14 @@ impl Condition {
             return match decision_needed(kinds, state, entry) {
                 Some(advice) => Self::Undecided(advice),
                 None if state.is_interrupted(entry) => Self::Interrupted,
-                None => Self::Changing(status.action()),
+                None => Self::Changing(kinds.named(address, status.action())),
             };
         }
         if !state.records.contains_key(address) {
             return Self::Undeleted;
+        }
+        if let Some(condition) = Self::unrun(kinds, state, address) {
+            return condition;
         }
         let entry = state.entry(address);
         let seen = match entry {
@@ -160,6 +161,20 @@ impl Condition {
                 _ => Self::Pending,
             },
         }
+    }
+
+    /// Of a task that has yet to succeed as it stands.
+    fn unrun(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
+        let provider = kinds.provider(address.kind());
+        let editor = provider.editor().filter(|editor| editor.runs_once())?;
+        let (record, entry) = (state.records.get(address)?, state.entry(address).map(|it| &**it));
+        let Ok(inputs) = resolve::inputs(provider, record, state) else { return Some(Self::Due) };
+        let due = once::decide(editor, record, &inputs, entry)?;
+        Some(match entry.and_then(|entry| once::failure(editor, entry, &inputs)) {
+            Some(failed) => Self::Failed(failed.reason.clone()),
+            None if due.action == Action::Record => Self::Pending,
+            None => Self::Due,
+        })
     }
 
     fn delegated(state: &State, address: &Address) -> Self {
@@ -197,7 +212,7 @@ impl Condition {
         match self {
             Self::InSync => "in sync",
             Self::Stopped => "stopped",
-            Self::Pending => "pending",
+            Self::Pending | Self::Due => "pending",
             Self::Scaling => "scaling",
             Self::Changing(action) => action.ongoing(),
             Self::Waiting(_) => "waiting",
@@ -227,6 +242,7 @@ impl Condition {
                 Some("its delete has not succeeded; reconcile tries again, and apply takes it back")
             }
             Self::Pending => Some("not applied as it stands; reconcile carries it out"),
+            Self::Due => Some("it has not run as it now stands; apply runs it"),
             Self::Interrupted => {
                 Some("a step on it was cut off; reconcile finds out what it did, and finishes it")
             }
@@ -240,6 +256,7 @@ impl Condition {
             Self::Stopped => Tone::Faint,
             Self::Scaling | Self::Changing(_) => Tone::Busy,
             Self::Pending
+            | Self::Due
             | Self::Undeleted
             | Self::NoTargets
             | Self::Waiting(_)

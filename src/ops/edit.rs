@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use super::{Draft, Error, Result, Stack, records};
 use crate::{
-    engine::graph,
+    engine::{Mandate, graph},
     manifest::{self, relations},
     model::{Address, Fields, Record, Revision, Verb, fields},
-    providers::{Checked, Kind, schema, service},
+    providers::{Checked, Kind, schema, service, var},
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -66,6 +66,10 @@ pub struct Assignment {
 }
 
 impl Assignment {
+    pub fn of_var(value: String) -> Self {
+        Self { path: vec![var::VALUE.to_owned()], value: Some(value) }
+    }
+
     pub fn unset(field: &str) -> Result<Self, String> {
         let path: Vec<_> = field.split('.').map(str::to_owned).collect();
         if path.len() > 32 || path.iter().any(String::is_empty) {
@@ -102,6 +106,14 @@ impl Edit {
     /// The kind that it is for, unless it is for any.
     pub fn kind(&self) -> Option<&'static str> {
         (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
+    }
+
+    pub(super) fn mandate(&self) -> Mandate {
+        match self {
+            Self::Restore(..) => Mandate::Repair,
+            Self::Retry => Mandate::Retry,
+            _ => Mandate::Change,
+        }
     }
 
     /// Whether it changes only how many instances run.

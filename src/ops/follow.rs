@@ -203,7 +203,8 @@ impl<'a> Follower<'a> {
     /// A warning where what has settled is not this record, but a later change of it.
     pub fn overtaken(&self, ours: &Record) -> Option<String> {
         let view = self.view.borrow();
-        let now = view.state.records.get(&ours.address).filter(|now| now.hash != ours.hash)?;
+        let now = view.state.records.get(&ours.address);
+        let now = now.filter(|now| (&now.hash, &now.vars) != (&ours.hash, &ours.vars))?;
         Some(format!(
             "{} was changed again meanwhile, by {}, and runs as that change has it; see `trueup history {0}`",
             ours.address, now.changed_by

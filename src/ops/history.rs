@@ -10,7 +10,7 @@ use crate::{
         Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision, Verb,
         Verdict, fields, text,
     },
-    providers::service,
+    providers::{service, task, var},
     store::{self, Item, Range, State, keys},
 };
 
@@ -96,13 +96,23 @@ impl Event {
             What::Created => Some("created"),
             What::Deleted => Some("deleted"),
             What::Changed if self.author.verb == Verb::Restart => Some("restarted"),
+            What::Changed
+                if (self.author.verb, self.address.kind()) == (Verb::Rollback, task::KIND) =>
+            {
+                Some("not run again")
+            }
             What::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
                 Some("the same spec")
             }
             What::Changed | What::Steps => None,
         };
         let rotated = self.rotated.iter().map(|name| format!("secret {name} rotated"));
-        what.map(str::to_owned).into_iter().chain(rotated).collect()
+        let first_value = (self.spec.as_ref())
+            .filter(|_| self.what == What::Created && self.address.kind() == var::KIND)
+            .map(|spec| {
+                format!("value: {}", text::printable(&text::shorten(var::value(spec), 60)))
+            });
+        what.map(str::to_owned).into_iter().chain(first_value).chain(rotated).collect()
     }
 }
 
@@ -176,7 +186,11 @@ pub async fn earlier_spec(
     let items = stack.store.list(&ranges).await?.items;
     let mut state = State::of(&items)?;
     let now = state.records.remove(address);
-    let specs: Vec<_> = (decode(&items)?.0.into_iter().rev())
+    let changes = decode(&items)?.0;
+    if to.is_none() {
+        refuse_if_of_a_variable(&changes)?;
+    }
+    let specs: Vec<_> = (changes.into_iter().rev())
         .filter_map(|Judged { change, .. }| change.revision.zip(change.spec))
         .collect();
     if let (None, Some(now), Some(group)) = (to, &now, state.entry(address))
@@ -198,6 +212,20 @@ pub async fn earlier_spec(
     }
 }
 
+/// Whoever wants the last release back must not get some older spec with the new release in it.
+fn refuse_if_of_a_variable(changes: &[Judged]) -> Result<()> {
+    let last = changes.iter().map(|judged| &judged.change).rfind(|change| change.is_substantial());
+    let is_var = |edit: &&Difference| fields::is_under(&edit.field, var::KIND);
+    match last.and_then(|last| Some((last, last.edits.iter().find(is_var)?))) {
+        Some((Change { address, author, .. }, edit)) => Err(Error::Invalid(format!(
+            "{address} last changed with {}, which is no part of its spec; run `trueup rollback --operation {}`, or give --to a revision from `trueup history`",
+            edit.field,
+            author.operation.short()
+        ))),
+        None => Ok(()),
+    }
+}
+
 /// A scale or a second bad version since then is no reason to stop short of it. The count stays, as far
 /// as that spec allows.
 fn last_good(
@@ -216,11 +244,7 @@ fn last_good(
     }
     let found = specs.iter().find(|(_, spec)| Record::hash_of(spec) == good && good != now.hash);
     let Some((revision, mut spec)) = found.cloned() else { return Ok(None) };
-    let bounds = service::bounds(&spec);
-    spec.insert(
-        "instances".to_owned(),
-        service::count(&now.spec).min(*bounds.end()).max(*bounds.start()).into(),
-    );
+    service::set_count_within_bounds(&mut spec, service::count(&now.spec));
     fields::set(&mut spec, &["state"], now.spec.get("state").cloned());
     Ok(Some((revision, spec)))
 }

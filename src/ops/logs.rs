@@ -8,7 +8,7 @@ use super::{Error, Result, Stack, lookup, secrets::Sealer};
 use crate::{
     logs::{Content, Line, Merge},
     model::{Address, Timestamp, text},
-    providers::service,
+    providers::{service, task},
     secrets::Mask,
 };
 
@@ -84,7 +84,7 @@ async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
         other => other?,
     };
     let subject = index.map_or(address.clone(), |index| address.with_part(index));
-    let is_to_come = address.kind() == service::KIND && index.is_none();
+    let is_to_come = [service::KIND, task::KIND].contains(&address.kind()) && index.is_none();
     if !is_to_come && files(stack, Some(&subject)).is_empty() {
         return Err(Error::Missing(format!("{subject} has no log")));
     }

@@ -13,7 +13,11 @@ mod instances;
 mod lines;
 mod logs;
 mod lookup;
+mod one_off;
+mod overrides;
 mod preview;
+mod proposal;
+mod realise;
 mod reconcile;
 mod records;
 mod remove;
@@ -22,17 +26,20 @@ mod run;
 mod scaling;
 mod secrets;
 mod stack;
+mod staging;
 pub mod state;
 mod status;
 mod summary;
 mod summon;
 mod targets;
+mod tasks;
 mod tone;
+mod undo;
 mod unit;
 
 use std::sync::Arc;
 
-pub use apply::plan;
+pub use apply::Consent;
 use async_trait::async_trait;
 pub use condition::{Condition, Interruption};
 pub use draft::{Collision, Draft};
@@ -46,7 +53,10 @@ pub use instances::{InstanceView, instances, ready, surroundings};
 pub use lines::changed_lines;
 pub use logs::{LogLine, logs};
 pub use lookup::{get, pick, split_index};
-pub use preview::{Preview, overrides};
+pub use one_off::one_off;
+pub use overrides::{Override, Variable, overrides, variables};
+pub use preview::{Preview, last_deploys};
+pub use proposal::{Intent, Setting, plan};
 pub use records::{Guard, RecordView};
 pub use run::{cancel, keep_finished};
 pub use scaling::scaling;
@@ -54,9 +64,11 @@ pub use stack::Stack;
 pub use status::{Status, status};
 pub use summary::Summary;
 pub use summon::wants_agent;
+pub use tasks::TaskStatus;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 pub use tone::{Tone, process_tone, step_look};
+pub use undo::{LAST as LAST_DEPLOY, is_deploy};
 pub use unit::unit;
 
 use crate::{
@@ -67,16 +79,46 @@ use crate::{
 /// Names are as the operator typed them: addresses, or bare names. None at all means everything.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    Apply { names: Vec<String>, may_remove: bool },
-    Change { name: String, edit: Edit, guard: Guard },
-    Delete { names: Vec<String>, guard: Guard },
+    Apply {
+        intent: Intent,
+        consent: Consent,
+    },
+    Change {
+        name: String,
+        edit: Edit,
+        guard: Guard,
+    },
+    Delete {
+        names: Vec<String>,
+        guard: Guard,
+    },
     Destroy,
-    Refresh { names: Vec<String>, check: bool },
-    Reconcile { names: Vec<String>, check: bool },
-    Rollback { name: String, to: Option<Revision>, guard: Guard },
+    Refresh {
+        names: Vec<String>,
+        check: bool,
+    },
+    Reconcile {
+        names: Vec<String>,
+        check: bool,
+    },
+    Rollback {
+        name: String,
+        to: Option<Revision>,
+        guard: Guard,
+    },
+    /// Of a whole operation, by the beginning of its id or as [`LAST_DEPLOY`].
+    Undo {
+        operation: String,
+    },
     Import(Arc<state::Export>),
-    Resolve { name: String, finding: state::Finding },
-    Forget { name: String, only_old: bool },
+    Resolve {
+        name: String,
+        finding: state::Finding,
+    },
+    Forget {
+        name: String,
+        only_old: bool,
+    },
 }
 
 impl Request {
@@ -89,7 +131,7 @@ impl Request {
             Self::Refresh { check: true, .. } | Self::Reconcile { check: true, .. } => Verb::Check,
             Self::Refresh { .. } => Verb::Refresh,
             Self::Reconcile { .. } => Verb::Reconcile,
-            Self::Rollback { .. } => Verb::Rollback,
+            Self::Rollback { .. } | Self::Undo { .. } => Verb::Rollback,
             Self::Import(_) => Verb::Import,
             Self::Resolve { .. } => Verb::Resolve,
             Self::Forget { .. } => Verb::Forget,
@@ -137,7 +179,7 @@ pub async fn perform(
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
     let unguarded = Guard::default();
     let work = match request {
-        Request::Apply { names, may_remove } => apply::apply(&run, names, *may_remove).boxed(),
+        Request::Apply { intent, consent } => apply::apply(&run, intent, consent).boxed(),
         Request::Change { name, edit, guard } => change::change(&run, name, edit, guard).boxed(),
         Request::Delete { names, guard } => remove::remove(&run, Some(names), guard).boxed(),
         Request::Destroy => remove::remove(&run, None, &unguarded).boxed(),
@@ -145,6 +187,7 @@ pub async fn perform(
         Request::Reconcile { names, check: true } => reconcile::check(&run, names).boxed(),
         Request::Reconcile { names, check: false } => reconcile::reconcile(&run, names).boxed(),
         Request::Rollback { name, to, guard } => change::rollback(&run, name, *to, guard).boxed(),
+        Request::Undo { operation } => undo::undo(&run, operation).boxed(),
         Request::Import(export) => state::import(&run, export).boxed(),
         Request::Resolve { name, finding } => state::resolve(&run, name, finding).boxed(),
         Request::Forget { name, only_old } => state::forget(&run, name, *only_old).boxed(),

@@ -1,65 +1,32 @@
 //! A plan as an operator reviews it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Tone, changed_lines};
+use super::{Override, Tone, Variable, changed_lines};
 use crate::{
     engine::{Cause, Plan, Step},
-    model::{Action, Address, Difference, Hash, Record, Timestamp, fields, seal, text},
-    providers::{Kind, Kinds},
-    store::{State, Stored},
+    model::{Action, Address, Author, Difference, Hash, Record, fields, seal, text},
+    store::State,
 };
 
 const LONGEST_VALUE: usize = 72;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Preview {
-    /// Of the steps: equal for plans that would do the same.
+    /// Equal for plans that would do the same.
     pub hash: Hash,
     pub steps: Vec<Step>,
+    /// As they are to be.
+    pub vars: Vec<Variable>,
     pub overrides: Vec<Override>,
-    /// Values set live that an edit of the manifest now overrides.
+    /// Values set live that an edit of the manifest, or a reset, now overrides.
     pub overridden: Vec<Override>,
-}
-
-/// A value that was set live, and that differs from the manifest's.
-#[derive(Clone, Debug, Serialize)]
-pub struct Override {
-    pub address: Address,
-    pub field: String,
-    pub manifest: Option<Value>,
-    pub live: Option<Value>,
-    /// Of the record's latest change, which need not have been to this field.
-    pub changed_by: String,
-    pub changed_at: Timestamp,
-}
-
-pub fn overrides<'a>(
-    kinds: &Kinds,
-    records: impl IntoIterator<Item = &'a Stored<Record>>,
-) -> Vec<Override> {
-    let of = |record: &'a Stored<Record>| {
-        let implied = kinds.get(record.address.kind()).map(Kind::implied).unwrap_or_default();
-        record.overrides(implied).into_iter().map(|Difference { field, from, to }| Override {
-            address: record.address.clone(),
-            field,
-            manifest: from,
-            live: to,
-            changed_by: record.changed_by.clone(),
-            changed_at: record.changed_at,
-        })
-    };
-    records.into_iter().flat_map(of).collect()
-}
-
-impl Override {
-    pub fn describe(&self) -> String {
-        let (live, manifest) = (shown(self.live.as_ref(), 0), shown(self.manifest.as_ref(), 0));
-        format!("{} {} = {live}, where the manifest has {manifest}", self.address, self.field)
-    }
+    pub last_apply: Option<Author>,
+    /// Only where it came after that.
+    pub last_rollback: Option<Author>,
 }
 
 impl Preview {
@@ -95,7 +62,7 @@ impl Preview {
                 // Fields such as `protect` are no inputs, and belong in the plan all the same.
                 Some(step) if !matches!(step.action, Action::Create | Action::Read) => {
                     let is_shown = |edit: &Difference| {
-                        step.edits.iter().any(|own| overlap(&own.field, &edit.field))
+                        step.edits.iter().any(|own| fields::overlap(&own.field, &edit.field))
                     };
                     let more: Vec<_> =
                         edited.edits.into_iter().filter(|edit| !is_shown(edit)).collect();
@@ -112,37 +79,30 @@ impl Preview {
             }
         }
         let hash = Hash::of_bytes(&serde_json::to_vec(&steps).unwrap_or_default());
-        Self { hash, steps, overrides: Vec::new(), overridden: Vec::new() }
-    }
-
-    /// `before` has the records that the plan changes, as they were.
-    pub(super) fn with_overrides(
-        self,
-        kinds: &Kinds,
-        before: &State,
-        state: &State,
-        scope: &BTreeSet<Address>,
-    ) -> Self {
-        let overridden = overrides(kinds, before.records.values()).into_iter().filter_map(|live| {
-            let [old, new] = [before, state].map(|state| state.records.get(&live.address));
-            let edits = fields::diff(&old?.spec, &new?.spec);
-            let edit = edits.into_iter().find(|edit| overlap(&edit.field, &live.field))?;
-            Some(Override { manifest: edit.to, ..live })
-        });
-        let records = scope.iter().filter_map(|address| state.records.get(address));
-        Self { overrides: overrides(kinds, records), overridden: overridden.collect(), ..self }
+        Self { hash, steps, ..Self::default() }
     }
 
     pub fn lines(&self) -> Vec<(Tone, String)> {
         let mut lines: Vec<_> = self.steps.iter().flat_map(step_lines).collect();
+        let [lost, kept] = [&self.overridden, &self.overrides]
+            .map(|list| list.iter().map(Override::describe).collect::<Vec<_>>());
         let lists = [
-            (Tone::Warning, "Set live, and now overridden by the manifest:", &self.overridden),
-            (Tone::Plain, "Set live, and kept:", &self.overrides),
+            (Tone::Plain, "Variables:", self.vars.iter().map(Variable::describe).collect()),
+            (Tone::Warning, "Set live, and now overridden by the manifest:", lost),
+            (Tone::Plain, "Set live, and kept:", kept),
         ];
-        for (tone, title, list) in lists.into_iter().filter(|(.., list)| !list.is_empty()) {
+        let gap = |lines: &mut Vec<_>| {
             lines.extend((!lines.is_empty()).then(|| (Tone::Plain, String::new())));
+        };
+        for (tone, title, list) in lists.into_iter().filter(|(.., list)| !list.is_empty()) {
+            gap(&mut lines);
             lines.push((tone, title.to_owned()));
-            lines.extend(list.iter().map(|live| (Tone::Faint, format!("    {}", live.describe()))));
+            lines.extend(list.iter().map(|item| (Tone::Faint, format!("    {item}"))));
+        }
+        let past = last_deploys(self.last_apply.as_ref(), self.last_rollback.as_ref());
+        if !past.is_empty() {
+            gap(&mut lines);
+            lines.extend(past.into_iter().map(|line| (Tone::Plain, line)));
         }
         lines
     }
@@ -157,13 +117,27 @@ impl Preview {
     }
 }
 
-fn overlap(one: &str, other: &str) -> bool {
-    fields::is_under(one, other) || fields::is_under(other, one)
+/// The last rollback of a whole operation, unless something has been applied since.
+pub(super) fn standing_rollback(state: &State) -> Option<Author> {
+    let applied = state.last_apply.as_ref().map(|apply| apply.at);
+    state.last_rollback.clone().filter(|rollback| Some(rollback.at) >= applied)
+}
+
+pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<String> {
+    let told = |(what, author): (&str, Option<&Author>)| {
+        let Author { actor, at, operation, .. } = author?;
+        Some(format!("{what} by {actor} at {at} UTC (operation {})", operation.short()))
+    };
+    [("Last applied", apply), ("Rolled back since", rollback)]
+        .into_iter()
+        .filter_map(told)
+        .collect()
 }
 
 fn remarks(step: &Step) -> Vec<String> {
     let why = match (step.cause, &step.rename) {
         _ if step.old_copy => "its old copy".to_owned(),
+        (Cause::RolledBack, _) => "it is not run again".to_owned(),
         _ if step.action == Action::Record => "the record only".to_owned(),
         (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
@@ -185,11 +159,14 @@ fn remarks(step: &Step) -> Vec<String> {
         };
         format!("{}{first}", if step.certain { "" } else { "if its inputs turn out to change; " })
     });
+    let unsure = (step.action == Action::Run && !step.certain)
+        .then(|| "if its inputs turn out to change".to_owned());
     let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
     let problem = step.problem.iter().map(|problem| format!("it will fail: {problem}"));
     [why]
         .into_iter()
         .chain(order)
+        .chain(unsure)
         .chain(rotated)
         .chain(problem)
         .filter(|remark| !remark.is_empty())
@@ -202,6 +179,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
         Action::Delete => (Tone::Bad, '-'),
         Action::Replace => (Tone::Warning, '±'),
         Action::Read => (Tone::Busy, '<'),
+        Action::Run => (Tone::Busy, '>'),
         Action::Update | Action::Resume | Action::Record => (Tone::Warning, '~'),
     };
     let why = match remarks(step).join("; ") {
@@ -212,7 +190,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
     for edit @ Difference { field, from, to } in &step.edits {
         let told = match step.action {
             Action::Read if step.cause == Cause::Drift => change(Tone::Faint, "drift", edit),
-            Action::Create | Action::Read if from.is_none() => {
+            Action::Create | Action::Read | Action::Run if from.is_none() => {
                 vec![(Tone::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
             }
             _ if from == to => vec![(
@@ -247,7 +225,7 @@ fn arrow(change: &Difference) -> String {
     format!("{} → {}", shown(change.from.as_ref(), skip), shown(change.to.as_ref(), skip))
 }
 
-fn shown(value: Option<&Value>, skip: usize) -> String {
+pub(super) fn shown(value: Option<&Value>, skip: usize) -> String {
     let Some(value) = value else { return "(not set)".to_owned() };
     text::excerpt(&value.to_string(), skip, LONGEST_VALUE)
 }

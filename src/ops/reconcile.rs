@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 
 use super::{Preview, Question, Result, Summary, follow::Follower, lookup, run::Run, targets};
 use crate::{
-    engine::{self, Findings},
+    engine::{self, Findings, Mandate},
     model::{Action, Address, Observation, Phase, text},
     providers::route,
     store::State,
@@ -83,7 +83,8 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     state
         .sightings
         .retain(|_, sighting| sighting.known().is_none_or(|seen| seen.finding().is_none()));
-    let steps = run.plan(&state, &with_missing_needs(&state, scope), false)?.steps.into_iter();
+    let steps =
+        run.plan(&state, &with_missing_needs(&state, scope), Mandate::Repair)?.steps.into_iter();
     summary.pending =
         &steps.filter(engine::Step::is_shown).map(|step| step.address).collect() - &summary.drifted;
     Ok(summary)
@@ -154,7 +155,7 @@ async fn repair(
     for unread in &summary.failures {
         scope.remove(&unread.address);
     }
-    let plan = run.plan(&state, &scope, false)?;
+    let plan = run.plan(&state, &scope, Mandate::Repair)?;
     let by_hand = |step: &&engine::Step| {
         let drifted = state
             .entry(step.rename.as_ref().unwrap_or(&step.address))

@@ -12,13 +12,17 @@ use super::{
     chronicle::{self, Written},
 };
 use crate::{
-    model::{Address, Author, Fields, Hash, Record, Revision, Timestamp},
+    model::{Address, Author, Change, Fields, Hash, Record, Revision, Timestamp},
     os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
 
 /// The shortest beginning of a hash that is taken for the hash.
 const HASH_PREFIX: usize = 12;
+
+pub fn is_hash(given: &str, hash: &Hash) -> bool {
+    given.len() >= HASH_PREFIX && hash.as_str().starts_with(&given.to_lowercase())
+}
 
 #[derive(Clone, Debug, Serialize)]
 pub struct RecordView {
@@ -47,9 +51,7 @@ pub struct Guard {
 impl Guard {
     pub(super) fn check(&self, record: &Stored<Record>) -> Result<()> {
         let Record { address, hash, changed_by, .. } = &record.value;
-        let differs = |expected: &&String| {
-            expected.len() < HASH_PREFIX || !hash.as_str().starts_with(&expected.to_lowercase())
-        };
+        let differs = |expected: &&String| !is_hash(expected, hash);
         if let Some(expected) = self.revision.filter(|&expected| expected != record.revision) {
             Err(Error::Conflict(format!(
                 "{address} is at revision {}, not {expected} (last changed by {changed_by})",
@@ -91,6 +93,16 @@ impl From<Txn> for Batch {
 /// Makes `changes`, provided that the records are still as in `state`, that what they refer to
 /// still exists, and that nothing has come to refer to one that goes.
 pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
+    write_over(state, changes, &BTreeSet::new(), author)
+}
+
+/// The same, where the history is to say that the last changes of some had yet to take effect.
+pub fn write_over(
+    state: &State,
+    changes: &Changes,
+    unfinished: &BTreeSet<Address>,
+    author: &Author,
+) -> Batch {
     let (mut txn, mut written, nothing) = (Txn::default(), Vec::new(), BTreeSet::new());
     for (address, after) in changes {
         let before = state.records.get(address);
@@ -106,7 +118,12 @@ pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
                 txn.require(Compare::Exists(keys::record(added)));
             }
         }
-        let change = chronicle::add(&mut txn, state, address, after.as_ref(), author);
+        let change = Change {
+            others: changes.len() - 1,
+            over_unfinished: unfinished.contains(address),
+            ..chronicle::change(state, address, after.as_ref(), author)
+        };
+        let change = chronicle::add(&mut txn, state, &change);
         if let Some(after) = after {
             txn.put(keys::record(address), &Record { serial: change.serial, ..after.clone() });
         } else {

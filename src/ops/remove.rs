@@ -7,7 +7,7 @@ use super::{
     secrets::Sealer,
 };
 use crate::{
-    engine::graph,
+    engine::{Mandate, graph},
     model::{Address, Record, Revision, text},
     store::{Compare, State, keys},
 };
@@ -54,7 +54,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         // A count that has changed meanwhile is no reason to ask again; another spec is.
         if confirmed.as_ref() != Some(&hashes) {
             let before = records::overlay(&mut state, &changes, Revision::default());
-            let plan = run.plan(&state, &scope, false)?;
+            let plan = run.plan(&state, &scope, Mandate::Repair)?;
             Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
             let preview = Preview::new(&plan, Preview::record_edits(&before, &changes));
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
@@ -112,7 +112,7 @@ async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary
     let state = run.stack.load().await?;
     let records = scope.len();
     scope.retain(|address| !state.records.contains_key(address));
-    let plan = run.plan(&state, &scope, false)?;
+    let plan = run.plan(&state, &scope, Mandate::Repair)?;
     let mut summary = Summary { deleted: records - plan.steps.len(), ..Summary::default() };
     run.execute(&plan, &state, &follower, &mut summary).await?;
     Ok(summary)

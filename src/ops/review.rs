@@ -1,39 +1,79 @@
 //! What a change of one record has to be asked about before it is written.
 
-use std::collections::BTreeSet;
-
-use super::{Edit, Preview, Question, Result, change, records, run::Run, scaling};
+use super::{Edit, Preview, Question, Result, change, records, run::Run, scaling, staging::Staged};
 use crate::{
-    engine::{Method, Plan, PlanError, Step, identity},
-    model::{Action, Record, Revision, fields, text},
-    providers::{Kind, service},
+    engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
+    model::{Action, Address, Record, Revision, fields, text},
+    providers::{service, var},
     store::State,
 };
 
 /// Tells whether it has asked. `state` has all that is stored about the record.
 pub async fn confirm(
     run: &Run<'_>,
-    kind: &dyn Kind,
     edit: &Edit,
+    address: &Address,
     state: &State,
-    after: &Record,
+    staged: &Staged,
 ) -> Result<bool> {
-    let before = state.records.get(&after.address).map(|record| &record.value);
+    let Some(Some(after)) = staged.changes.get(address) else { return Ok(false) };
+    let before = state.records.get(address).map(|record| &record.value);
+    let kind = run.stack.kinds.provider(address.kind());
     let loss = before.map(|before| loss(kind, edit, state, before, after)).transpose()?.flatten();
     let question = match loss {
-        None if run.reviews() => review(run, edit, before, after).await?,
+        None if run.reviews() => review(run, edit, (before, after), staged).await?,
+        // What a variable replaces is not to be told from its own record.
+        None if address.kind() == var::KIND => {
+            let (plan, preview) = foresee(run, edit, staged).await?;
+            losses(&plan).map(|prompt| Question { prompt, preview })
+        }
         loss => loss,
     };
     let Some(question) = question else { return Ok(false) };
     run.confirm(question).await.map(|()| true)
 }
 
-/// For an operator who wants to see the steps of a rollback, and of all else that takes something away.
+async fn foresee(run: &Run<'_>, edit: &Edit, staged: &Staged) -> Result<(Plan, Preview)> {
+    let mut scope = records::with_referrers(run.store(), staged.reach.clone()).await?;
+    let planned = scope.clone();
+    scope.extend(staged.changes.values().flatten().flat_map(|it| it.dependencies.clone()));
+    let mut state = change::load(run, &scope).await?;
+    let earlier = records::overlay(&mut state, &staged.changes, Revision::default());
+    let plan = run.plan(&state, &planned, edit.mandate())?;
+    let preview = Preview::new(&plan, Preview::record_edits(&earlier, &staged.changes));
+    Ok((plan, preview))
+}
+
+/// The question about what a plan takes away for good, if it does.
+pub fn losses(plan: &Plan) -> Option<String> {
+    let those = |is_it: fn(&Step) -> bool| {
+        text::listed(plan.steps.iter().filter(|step| is_it(step)).map(|step| &step.address))
+    };
+    let asked = [
+        (
+            "Delete",
+            those(|step| {
+                step.action == Action::Delete
+                    && !step.old_copy
+                    && step.rename.is_none()
+                    && step.address.kind() != var::KIND
+            }),
+        ),
+        ("Delete and remake", those(|step| step.delete_first)),
+        ("Overwrite the changes made by hand to", those(|step| !step.repairs.is_empty())),
+    ];
+    let asked = asked.iter().filter(|(_, addresses)| !addresses.is_empty());
+    let asked: Vec<_> = asked.map(|(what, addresses)| format!("{what} {addresses}?")).collect();
+    (!asked.is_empty()).then(|| asked.join(" "))
+}
+
+/// For an operator who wants to see the steps of a rollback, of a new value of a variable, of a run,
+/// and of all that takes something away.
 async fn review(
     run: &Run<'_>,
     edit: &Edit,
-    before: Option<&Record>,
-    after: &Record,
+    (before, after): (Option<&Record>, &Record),
+    staged: &Staged,
 ) -> Result<Option<Question>> {
     let address = &after.address;
     let running = before.map_or(0, |before| service::desired(&before.spec));
@@ -42,20 +82,19 @@ async fn review(
     if !empties && (edit.is_count() || matches!(edit, Edit::Restart(_))) {
         return Ok(None);
     }
-    let scope = records::with_referrers(run.store(), BTreeSet::from([address.clone()])).await?;
-    let mut planned = scope.clone();
-    planned.extend(after.dependencies.iter().cloned());
-    let mut state = change::load(run, &planned).await?;
-    let changes = [(address.clone(), Some(after.clone()))].into();
-    let earlier = records::overlay(&mut state, &changes, Revision::default());
-    let plan = run.plan(&state, &scope, false)?;
-    let replaced = plan.steps.iter().filter(|step| step.action == Action::Replace);
-    let replaced = text::listed(replaced.map(|step| &step.address));
+    let (plan, preview) = foresee(run, edit, staged).await?;
+    let [replaced, ran] = [Action::Replace, Action::Run].map(|action| {
+        text::listed(plan.steps.iter().filter(|it| it.action == action).map(|it| &it.address))
+    });
     let asked = match edit {
         Edit::Restore(revision, _) => format!("Roll {address} back to revision {revision}?"),
         _ if empties && service::is_stopped(&after.spec) => format!("Stop {address}?"),
         _ if empties => format!("Scale {address} to 0?"),
+        _ if address.kind() == var::KIND => {
+            format!("Set {} to {}?", address.name(), text::shorten(var::value(&after.spec), 60))
+        }
         _ if !replaced.is_empty() => format!("Replace {replaced}?"),
+        _ if !ran.is_empty() => format!("Run {ran}?"),
         _ => return Ok(None),
     };
     let instances = |count: u32| text::counted(count as usize, "instance");
@@ -67,14 +106,13 @@ async fn review(
             rolled => format!("{asked} This replaces {}, a batch at a time.", instances(rolled)),
         }
     };
-    let preview = Preview::new(&plan, Preview::record_edits(&earlier, &changes));
     Ok(Some(Question { prompt, preview }))
 }
 
 /// Refuses to replace what is protected, and asks before it loses a change made by hand or a whole
 /// thing.
 fn loss(
-    kind: &dyn Kind,
+    kind: &dyn Provider,
     edit: &Edit,
     state: &State,
     before: &Record,

@@ -12,9 +12,10 @@ use super::{
     follow::Follower,
     records::Batch,
     secrets::Sealer,
+    undo,
 };
 use crate::{
-    engine::{self, Context, Journal, Limits, Plan, Progress},
+    engine::{self, Context, Journal, Limits, Mandate, Plan, Progress},
     model::{
         Action, Address, Author, Ending, Id, Operation, Owner, Revision, StepReport, StepState,
         Verb, text,
@@ -144,9 +145,9 @@ impl<'a> Run<'a> {
         &self,
         state: &State,
         scope: &BTreeSet<Address>,
-        retry: bool,
+        mandate: Mandate,
     ) -> Result<Plan, engine::PlanError> {
-        engine::plan(state, &*self.stack.kinds, scope, retry)
+        engine::plan(state, &*self.stack.kinds, scope, mandate)
     }
 
     pub async fn execute(
@@ -178,7 +179,11 @@ impl<'a> Run<'a> {
             summary.warnings.extend(
                 canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
             );
-            summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
+            let verb = self.progress.snapshot().verb;
+            summary.conclude(verb, self.cancel.is_cancelled());
+            summary.id = Some(self.session.lease());
+            let is_deploy = |it: &Written| it.is_reversible && undo::is_deploy(verb, &it.address);
+            summary.is_reversible = self.written.lock().iter().any(is_deploy);
         }
         let verdict = chronicle::verdict(&result);
         self.progress.edit(|operation| {

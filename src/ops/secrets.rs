@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Error, Result, Stack};
 use crate::{
     engine::{self, Plan, Providers},
-    model::{Action, Address, text::root_cause},
+    model::{Action, Address, Record, text::root_cause},
+    providers::Checked,
     secrets::{self, Reader, Used, Vault},
     store::{Range, State, Txn, keys},
 };
@@ -84,4 +85,25 @@ impl<'a> Sealer<'a> {
         }
         Ok(())
     }
+}
+
+/// Makes sure of the record's secrets. One that it had keeps its fingerprint: only an apply rotates.
+pub async fn seal(
+    stack: &Stack,
+    checked: &Checked,
+    record: &mut Record,
+    txn: &mut Txn,
+) -> Result<()> {
+    record.secrets.retain(|name, _| checked.secrets.contains_key(name));
+    if checked.secrets.is_empty() {
+        return Ok(());
+    }
+    let sealer = Sealer::open(stack, checked.secrets.keys()).await?;
+    for name in checked.secrets.keys() {
+        let fingerprint = (sealer.fingerprint(&record.address, name))
+            .map_err(|cause| Error::Invalid(format!("{}: {cause}", record.address)))?;
+        record.secrets.entry(name.clone()).or_insert(fingerprint);
+    }
+    sealer.note(txn, record.secrets.keys());
+    Ok(())
 }

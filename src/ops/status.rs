@@ -6,18 +6,17 @@ use futures_util::{StreamExt, future::join_all};
 use serde::Serialize;
 
 use super::{
-    Condition, InstanceView, Result, Stack, Tone, condition, instances,
-    preview::{self, Override},
-    targets, wants_agent,
+    Condition, InstanceView, Override, Result, Stack, TaskStatus, Tone, Variable, condition,
+    instances, overrides, preview, targets, variables, wants_agent,
 };
 use crate::{
     engine::{Limits, within},
     model::{
-        Address, AgentReport, Endpoints, Merged, ProcessState, StepStatus, TargetReport, Timestamp,
-        fields, merge,
+        Action, Address, AgentReport, Author, Endpoints, Merged, ProcessState, StepStatus,
+        TargetReport, Timestamp, fields, merge,
     },
     os::usage,
-    providers::{balancer, route, service},
+    providers::{balancer, route, service, task},
     store::State,
 };
 
@@ -25,7 +24,12 @@ use crate::{
 pub struct Status {
     pub name: Option<String>,
     pub agent: Option<AgentReport>,
+    pub last_apply: Option<Author>,
+    /// Only where it came after that.
+    pub last_rollback: Option<Author>,
+    pub vars: Vec<Variable>,
     pub services: Vec<ServiceStatus>,
+    pub tasks: Vec<TaskStatus>,
     pub balancers: Vec<BalancerStatus>,
     pub routes: Vec<RouteStatus>,
     pub steps: Vec<StepInFlight>,
@@ -86,6 +90,7 @@ pub enum TargetState {
 pub struct StepInFlight {
     pub address: Address,
     pub status: StepStatus,
+    pub action: Action,
     pub owner: String,
     pub since: Timestamp,
     pub interrupted: bool,
@@ -133,6 +138,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         let step = entry.step.as_ref()?;
         let (address, owner) = (entry.address.clone(), step.owner.actor.clone());
         Some(StepInFlight {
+            action: stack.kinds.named(&address, step.status.action()),
             address,
             status: step.status,
             owner,
@@ -144,11 +150,15 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     let mut status = Status {
         name: state.name.clone(),
         agent: state.agent.clone(),
+        last_apply: state.last_apply.clone(),
+        last_rollback: preview::standing_rollback(&state),
+        vars: variables(&state),
         services: services.collect(),
+        tasks: of_kind(task::KIND).map(|at| TaskStatus::of(&stack.kinds, &state, at)).collect(),
         balancers,
         routes: routes.iter().map(|route| route_status(route, &reports)).collect(),
         steps: steps.collect(),
-        overrides: preview::overrides(&stack.kinds, state.records.values()),
+        overrides: overrides(&stack.kinds, state.records.values()),
         records: state.records.len(),
         problems: Vec::new(),
     };

@@ -7,13 +7,17 @@ use serde::Serialize;
 use super::RecordView;
 use crate::{
     engine::{Findings, Plan, StepResult},
-    model::{Action, Address, Endpoints, Outcome, TargetReport, Verb, text},
+    model::{Action, Address, Endpoints, Id, Outcome, TargetReport, Verb, text},
 };
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
+    /// Of the operation, as the history has it.
+    pub id: Option<Id>,
     pub outcome: Outcome,
     pub message: String,
+    /// Tasks that have run and succeeded.
+    pub ran: usize,
     pub created: usize,
     pub updated: usize,
     pub deleted: usize,
@@ -37,6 +41,12 @@ pub struct Summary {
     /// Of an import: the file with what it replaced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup: Option<String>,
+    /// Of a rollback: the operations that it has taken back, newest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub undone: Vec<Id>,
+    /// It is a deploy that `rollback --operation` can take back.
+    #[serde(skip)]
+    pub is_reversible: bool,
     /// For the history: where steps were taken, and why others were not.
     #[serde(skip)]
     pub(super) touched: BTreeSet<Address>,
@@ -90,6 +100,7 @@ impl Summary {
                 self.created += 1;
             }
             StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,
+            StepResult::Done(Action::Run) => self.ran += 1,
             StepResult::Done(Action::Read) => self.read += 1,
             StepResult::Done(_) => self.updated += 1,
             StepResult::Failed(error) => {
@@ -142,6 +153,22 @@ impl Summary {
         });
     }
 
+    /// Where no step tells that something has happened.
+    pub(super) fn tell_of_records(&mut self, changed: usize) {
+        if self.is_clean()
+            && self.ran + self.created + self.updated + self.deleted == 0
+            && changed > 0
+        {
+            self.message = format!("{} changed", text::counted(changed, "record"));
+        }
+    }
+
+    /// The way back from a deploy that has failed.
+    pub fn way_back(&self) -> Option<String> {
+        let id = self.id.filter(|_| self.is_reversible && self.outcome == Outcome::Failed)?;
+        Some(format!("rollback --operation {}", id.short()))
+    }
+
     pub(super) fn is_clean(&self) -> bool {
         self.failures.is_empty() && self.skipped == 0
     }
@@ -168,6 +195,7 @@ impl Summary {
             (self.drifted.len(), "drifted"),
             (self.unhealthy.len(), "unhealthy"),
             (self.pending.len(), "not applied"),
+            (self.ran, "ran"),
             (self.created, "created"),
             (self.updated, "updated"),
             (self.deleted, "deleted"),

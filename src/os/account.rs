@@ -36,7 +36,9 @@ impl Account {
                 .ok_or_else(|| format!("there is no group `{group}` on this machine"))?;
         }
         if !Uid::effective().is_root() && !account.is_ours() {
-            return Err(format!("only an agent that runs as root can run it as `{text}`"));
+            return Err(format!(
+                "only an agent or a command that runs as root can run it as `{text}`"
+            ));
         }
         Ok(account)
     }

@@ -11,13 +11,15 @@ pub mod route;
 pub mod schema;
 mod script;
 pub mod service;
+pub mod task;
 mod unsupported;
+pub mod var;
 
 pub use kind::{Checked, Kind};
 
 use crate::{
-    engine::{Provider, Providers},
-    model::{Address, Record},
+    engine::{Editor, Provider, Providers, once},
+    model::{Action, Address, Record},
     os::Folder,
 };
 
@@ -29,6 +31,8 @@ impl Kinds {
     pub fn new(folder: &Folder) -> Self {
         Self(vec![
             Box::new(service::Service(folder.clone())),
+            Box::new(task::Task(folder.clone())),
+            Box::new(var::Var),
             Box::new(route::Route(folder.clone())),
             Box::new(balancer::Balancer(folder.clone())),
             Box::new(file::File(folder.clone())),
@@ -56,6 +60,15 @@ impl Kinds {
 
     pub fn is_delegated(&self, address: &Address) -> bool {
         self.provider(address.kind()).editor().is_none()
+    }
+
+    pub fn runs_once(&self, address: &Address) -> bool {
+        self.provider(address.kind()).editor().is_some_and(Editor::runs_once)
+    }
+
+    /// What a step on this address is called.
+    pub fn named(&self, address: &Address, action: Action) -> Action {
+        self.provider(address.kind()).editor().map_or(action, |editor| once::named(editor, action))
     }
 
     /// The real things that a record lays claim to.

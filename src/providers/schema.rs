@@ -232,6 +232,9 @@ impl Checker {
                         output: inside.into_iter().next(),
                     });
                 }
+                Reference::Var(address) => {
+                    self.mentions.push(Mention { path, address, output: None });
+                }
                 Reference::Secret(name) => drop(self.secrets.entry(name).or_insert(path)),
             }
         }

@@ -7,6 +7,9 @@ use crate::model::{Address, Entry, EntryId, Id};
 pub const NAME: &str = "name";
 /// The running agent, under its lease.
 pub const AGENT: &str = "agent";
+/// Who made the last apply that had something to do, and who last took an operation back.
+pub const LAST_APPLY: &str = "last-apply";
+pub const LAST_ROLLBACK: &str = "last-rollback";
 
 pub const RECORDS: &str = "record/";
 pub const ENTRIES: &str = "entry/";
@@ -158,6 +161,8 @@ pub fn everything() -> Vec<Range> {
     under(&[
         NAME,
         AGENT,
+        LAST_APPLY,
+        LAST_ROLLBACK,
         RECORDS,
         ENTRIES,
         SIGHTINGS,

@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Item, Range, Result, Store, StoreError, Update, Watch, keys};
 use crate::model::{
-    Address, AgentReport, Ask, Convergence, Entry, EntryId, Generation, Id, Observation, Operation,
-    Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
+    Address, AgentReport, Ask, Author, Convergence, Entry, EntryId, Generation, Id, Observation,
+    Operation, Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
 };
 
 /// A value, and the revision at which it was put.
@@ -61,6 +61,8 @@ pub struct State {
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub secret_key: Option<String>,
     pub secrets: BTreeMap<String, Stored<Vec<String>>>,
+    pub last_apply: Option<Author>,
+    pub last_rollback: Option<Author>,
     pub graves: BTreeMap<Address, Stored<u64>>,
 }
 
@@ -74,6 +76,10 @@ fn place<K: Ord, T: DeserializeOwned>(
         None => map.remove(&key),
     };
     Ok(())
+}
+
+fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {
+    Ok(item.map(Item::decode).transpose()?.map(|stored| stored.value))
 }
 
 impl State {
@@ -117,13 +123,11 @@ impl State {
             Ok(EntryId { address: address()?, generation })
         };
         match section {
-            keys::NAME => self.name = item.map(Item::decode).transpose()?.map(|name| name.value),
-            keys::AGENT => {
-                self.agent = item.map(Item::decode).transpose()?.map(|agent| agent.value);
-            }
-            keys::SECRET_KEY => {
-                self.secret_key = item.map(Item::decode).transpose()?.map(|key| key.value);
-            }
+            keys::NAME => self.name = single(item)?,
+            keys::AGENT => self.agent = single(item)?,
+            keys::SECRET_KEY => self.secret_key = single(item)?,
+            keys::LAST_APPLY => self.last_apply = single(item)?,
+            keys::LAST_ROLLBACK => self.last_rollback = single(item)?,
             keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
             keys::GRAVES => place(&mut self.graves, address()?, item)?,
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
@@ -178,6 +182,11 @@ impl State {
 
     pub fn entries_of<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Stored<Entry>> {
         self.entries_from(Address::before_all(kind)).take_while(move |e| e.address.kind() == kind)
+    }
+
+    /// Each record's address, with those that it depends on.
+    pub fn needs(&self) -> impl Iterator<Item = (&Address, &BTreeSet<Address>)> {
+        self.records.iter().map(|(address, record)| (address, &record.value.dependencies))
     }
 
     /// Every address that has a record or that still has entries.

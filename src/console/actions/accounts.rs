@@ -35,6 +35,7 @@ fn event_account(event: &Event) -> Account {
         tone,
         format!("{} by {} at {} UTC: {outcome}", author.verb.name(), author.actor, author.at),
     )];
+    lines.push((Tone::Faint, format!("operation {}", author.operation.short())));
     lines.extend(event.message.iter().cloned().chain(event.remarks()).map(plain));
     for edit in &event.edits {
         let side = |tone, sign, value: &Option<Value>| {

@@ -117,6 +117,10 @@ impl Console {
 
     /// In the history, to the chosen change. The operation itself shows its steps and asks.
     pub fn rollback(&mut self, arguments: &mut Arguments) -> Done {
+        if let Some(operation) = arguments.values("--operation")?.pop() {
+            arguments.at_most(0)?;
+            return self.once(Request::Undo { operation });
+        }
         let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
         let typed = typed.transpose().map_err(|_| "a revision is a number from the history")?;
         let event = self.past.event().filter(|_| self.is_in_history());

@@ -81,6 +81,19 @@ impl Console {
         self.send(Effect::Shell(address.with_part(instance.index)))
     }
 
+    pub fn one_off(&mut self, arguments: &mut Arguments) -> Done {
+        let (name, argv) = match arguments.text() {
+            [dashes, argv @ ..] if dashes == "--" => (self.selection()?.root().to_string(), argv),
+            [name, dashes, argv @ ..] if dashes == "--" => (name.clone(), argv),
+            _ => return Err(arguments.wrong()),
+        };
+        if argv.is_empty() {
+            return Err(arguments.wrong());
+        }
+        self.away = true;
+        self.send(Effect::OneOff(name, argv.to_vec()))
+    }
+
     pub fn suits(&self, custom: &Custom) -> bool {
         let kind = self.listing.selected().map(Address::kind);
         custom.key.is_some()

@@ -3,6 +3,7 @@
 mod accounts;
 mod changing;
 mod chrome;
+mod deploying;
 mod editing;
 mod inspecting;
 mod leaving;

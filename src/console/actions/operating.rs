@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::{Done, change, names, plain};
+use super::{Done, change, deploying, names, plain};
 use crate::{
     console::{
         commands::Arguments,
-        effects::{Effect, Report},
+        effects::Effect,
         state::{Console, Pane, Then, timeline},
     },
     model::{Address, Operation, StepReport, StepState, Verb},
-    ops::{Condition, Edit, Request},
+    ops::{Condition, Edit, Intent, Request},
 };
 
 impl Console {
@@ -30,16 +30,6 @@ impl Console {
             [] => names(&self.marked()?.iter().map(Address::root).collect::<BTreeSet<_>>()),
             named => named.to_vec(),
         })
-    }
-
-    pub fn apply(&mut self, arguments: &mut Arguments) -> Done {
-        // The console always asks, so it needs no leave to remove records.
-        arguments.flag("--prune");
-        self.once(Request::Apply { names: arguments.all()?.to_vec(), may_remove: true })
-    }
-
-    pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
-        self.send(Effect::Report(Report::Plan(arguments.all()?.to_vec())))
     }
 
     pub fn refresh(&mut self, arguments: &mut Arguments) -> Done {
@@ -134,14 +124,17 @@ impl Console {
         let nothing =
             || Err(format!("nothing is left of that {} to try again", operation.verb.name()));
         Ok(match (operation.verb, own) {
-            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own)) => own.clone(),
+            (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own))
+            | (_, Some(own @ Request::Undo { .. })) => own.clone(),
             // With no names, these would be for the whole stack.
             (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Delete | Verb::Destroy, _)
                 if left.is_empty() =>
             {
                 return nothing();
             }
-            (Verb::Apply, _) => Request::Apply { names: names(&left), may_remove: true },
+            (Verb::Apply, _) => {
+                deploying::apply(Intent { names: names(&left), ..Intent::default() })
+            }
             (Verb::Refresh, _) => Request::Refresh { names: names(&left), check: false },
             (Verb::Reconcile | Verb::Delete | Verb::Destroy, _) => {
                 Request::Reconcile { names: names(&left), check: false }
@@ -164,7 +157,8 @@ impl Console {
                 Condition::Failed(_)
                 | Condition::Unhealthy(_)
                 | Condition::Degraded(_)
-                | Condition::Pending,
+                | Condition::Pending
+                | Condition::Due,
             ) if self.store.records.contains_key(&address) => Ok(change(&address, Edit::Retry)),
             Some(Condition::Failed(_) | Condition::Undeleted) => {
                 Ok(Request::Reconcile { names: names([&address]), check: false })

@@ -9,7 +9,7 @@ use crate::{
         effects::{Effect, Report},
         state::{Choice, Console, Dialog, Line, Then},
     },
-    model::{Address, Fields, InFlight, StepStatus, fields, seal, text},
+    model::{Action, Address, Fields, InFlight, StepStatus, fields, seal, text},
     ops::{
         Interruption, Request, Tone,
         state::{self, Export, Finding},
@@ -24,10 +24,10 @@ fn file(arguments: &Arguments) -> Result<PathBuf, String> {
 
 impl Console {
     /// Who was doing what, and what can be known of the outcome.
-    pub fn explain(&self, Interruption { step, unreadable }: &Interruption) -> Vec<Line> {
-        let InFlight { status, owner, since } = step;
+    pub fn explain(&self, Interruption { step, action, unreadable }: &Interruption) -> Vec<Line> {
+        let InFlight { owner, since, .. } = step;
         let (who, age) = (&owner.actor, text::age(self.now.since(*since)));
-        let action = status.action().name();
+        let action = action.name();
         let what =
             format!("{who} began to {action} it {age} ago, and never learned how that ended.");
         let outlook = match unreadable {
@@ -67,6 +67,21 @@ impl Console {
             )
         };
         lines.extend(inputs.into_iter().flatten().take(INPUTS_SHOWN).map(input).chain([plain("")]));
+        if interruption.action == Action::Run {
+            let effects = [
+                "1  If it is done, what waits for it goes on.",
+                "2  If it is not, the next apply runs it again.",
+                "l  Its log shows how far it came.",
+            ];
+            lines.extend(effects.map(plain));
+            let choices = vec![
+                Choice::new('1', "It is done", found(Finding::Exists(Fields::new()))),
+                Choice::new('2', "It is not done", found(Finding::Absent)),
+                Choice::new('l', "Show its log", Then::Line(format!("logs {address}"))),
+            ];
+            let question = format!("Has {address} done its work?");
+            return self.open(Dialog::question("Interrupted run", lines, question, choices));
+        }
         let (question, mut choices) = if let Some((_, needs)) = interruption.unreadable {
             let (there, gone) = match interruption.step.status {
                 StepStatus::Creating => ("it is adopted as it is", "the next reconcile makes it"),

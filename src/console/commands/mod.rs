@@ -37,7 +37,9 @@ pub enum Takes {
     Service,
     /// A record, and then its fields.
     Fields,
+    /// Instances, services and tasks.
     Logs,
+    Vars,
     Words(&'static [&'static str]),
     Text,
 }

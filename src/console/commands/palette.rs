@@ -7,7 +7,7 @@ use crate::{
     console::{fuzzy::Pattern, state::Console},
     model::{Address, fields},
     ops::{self, Tone},
-    providers::{Kind, service},
+    providers::{Kind, service, task},
 };
 
 const MOST_OFFERS: usize = 60;
@@ -70,6 +70,16 @@ pub fn offers(console: &Console, line: &str) -> Vec<Offer> {
             let flags = command.usage.split([' ', '[', ']']).filter(|word| word.starts_with("--"));
             words(flags.map(|flag| (flag.to_owned(), String::new())).collect())
         }
+        _ if given.last() == Some(&"--var")
+            || (command.takes == Takes::Vars && given.is_empty()) =>
+        {
+            words(
+                console
+                    .vars()
+                    .map(|(at, value)| (format!("{}=", at.name()), value.to_owned()))
+                    .collect(),
+            )
+        }
         (Takes::Fields, Some(name)) => words(field_names(console, name)),
         (Takes::Words(all), None) => {
             words(all.iter().map(|&word| (word.to_owned(), String::new())).collect())
@@ -85,9 +95,10 @@ pub fn offers(console: &Console, line: &str) -> Vec<Offer> {
             let all = console.store.entries_of(service::KIND).map(|entry| &entry.value.address);
             let mut all: Vec<_> = all.collect();
             all.dedup();
+            all.extend(console.store.records_of(task::KIND).map(|record| &record.value.address));
             addresses(console, typed, all.into_iter())
         }
-        (Takes::Nothing | Takes::Text | Takes::Words(_), _) => Vec::new(),
+        (Takes::Nothing | Takes::Text | Takes::Vars | Takes::Words(_), _) => Vec::new(),
     };
     found.into_iter().map(offer).collect()
 }

@@ -48,6 +48,11 @@ fn on_service(console: &Console) -> bool {
     console.is_on_a_record() && console.has_service()
 }
 
+fn on_task(console: &Console) -> bool {
+    console.is_on_a_record()
+        && console.listing.selected().is_some_and(|it| console.kinds.runs_once(it))
+}
+
 fn in_list(console: &Console) -> bool {
     console.focus == Pane::Desired && console.listing.total() > 0
 }
@@ -120,6 +125,8 @@ fn changes() -> Vec<Row> {
         plain("fewer", "-", "stage one instance fewer", |c| c.stage(-1)).writes()
             .hinted(|c| when(on_service(c), "stage")),
         with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "type a count", Console::scale).writes(),
+        with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable, and deploy it", Console::set_var).writes()
+            .hinted(|c| when(c.is_on_a_var(), "new value")),
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
         with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "change some fields", Console::set).writes(),
@@ -129,8 +136,10 @@ fn changes() -> Vec<Row> {
         with(services("restart"), "R", "restart a service, or an instance", Console::restart).writes()
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
-        with(("rollback", "[ADDRESS] [--to REVISION]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
+        with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
             .hinted(|c| when(c.is_in_history() && c.past.event().is_some(), "roll back")),
+        plain("take-back", "U", "take back a whole deploy; asks first", Console::undo).writes()
+            .hinted(|c| when(c.is_on_a_deploy() || c.is_on_a_var(), "take back")),
         plain("destroy", "", "delete every record", Console::destroy).writes(),
     ]
 }
@@ -139,7 +148,7 @@ fn changes() -> Vec<Row> {
 fn inspections() -> Vec<Row> {
     vec![
         with(("logs", "[NAME|agent]", Takes::Logs), "l", "show the logs", Console::open_logs)
-            .hinted(|c| when(on_service(c), "logs")),
+            .hinted(|c| when(on_service(c) || on_task(c), "logs")),
         plain("detail", "d", "show desired, applied and observed", Console::open_detail),
         with(("get", "[ADDRESS]", Takes::Records), "", "show the whole record", Console::get),
         plain("status", "", "ask the balancers; list all problems", Console::status),
@@ -147,16 +156,18 @@ fn inspections() -> Vec<Row> {
             .hinted(|c| when(c.focus == Pane::Detail, "copy")),
         with(("shell", "[INSTANCE]", Takes::Logs), "$", "open a shell beside an instance", Console::shell).writes()
             .hinted(|c| when(in_list(c) && c.is_on_an_instance(), "shell")),
+        with(("run", "NAME -- COMMAND", Takes::Logs), "", "run a one-off command as a service", Console::one_off).writes(),
     ]
 }
 
 #[rustfmt::skip]
 fn operations() -> Vec<Row> {
     let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
+    let intended = |name| (name, "[ADDRESS…] [--var NAME=VALUE] [--reset]", Takes::Records);
     vec![
-        with(scoped("apply"), "a", "show the plan, and apply on a yes", Console::apply).writes()
+        with(intended("apply"), "a", "show the plan, and apply on a yes", Console::apply).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.can_plan(), "apply")),
-        with(scoped("plan"), "p", "show what apply would do", Console::plan)
+        with(intended("plan"), "p", "show what apply would do", Console::plan)
             .hinted(|c| when(c.can_plan() && (c.listing.total() == 0 || c.settings.read_only), "plan")),
         with(scoped("refresh"), "r", "read the real things", Console::refresh).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "refresh")),

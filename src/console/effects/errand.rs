@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsString,
     io::{self, Read},
     os::unix::process::CommandExt,
     process::{Command, ExitStatus, Stdio},
@@ -46,20 +47,20 @@ impl Errand {
         command.envs(self.variables.iter().cloned()).current_dir(context.connection.folder.root());
         command
     }
+}
 
-    fn verdict(&self, status: ExitStatus) -> Message {
-        if status.success() {
-            Message::Notice(Tone::Good, format!("{} is done", self.name))
-        } else {
-            Message::Notice(Tone::Bad, format!("{} ended with {status}", self.name))
-        }
+fn verdict(what: &str, status: ExitStatus) -> Message {
+    if status.success() {
+        Message::Notice(Tone::Good, format!("{what} is done"))
+    } else {
+        Message::Notice(Tone::Bad, format!("{what} ended with {status}"))
     }
 }
 
 pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
     os::blocking(move || {
         let status = context.lend(&mut errand.command(&context), "");
-        Ok(Some(errand.verdict(status.map_err(|error| failed(&errand.name, &error))?)))
+        Ok(Some(verdict(&errand.name, status.map_err(|error| failed(&errand.name, &error))?)))
     })
     .await
 }
@@ -103,7 +104,7 @@ pub async fn aside(
     } else if cancel.is_cancelled() {
         return Ok(Some(Message::Notice(Tone::Warning, format!("{} is cancelled", errand.name))));
     } else if lines.is_empty() {
-        return Ok(Some(errand.verdict(status)));
+        return Ok(Some(verdict(&errand.name, status)));
     } else if !status.success() {
         lines.push((Tone::Bad, format!("it ended with {status}")));
     }
@@ -123,6 +124,25 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
             .lend(&mut command, &greeting)
             .map_err(|error| failed(&shell.to_string_lossy(), &error))?;
         Ok(None)
+    })
+    .await
+}
+
+pub async fn one_off(
+    context: Arc<Context>,
+    name: String,
+    argv: Vec<String>,
+) -> Result<Option<Message>> {
+    /// The console would otherwise cover what the command has printed.
+    const THEN_WAIT: &str = r#"trap : INT QUIT; "$@"; status=$?
+        printf '\nIt ended with status %s. Enter returns to the console. ' $status; read -r _; exit $status"#;
+    let line = shell_words::join(&argv);
+    let wrapper = ["/bin/sh", "-c", THEN_WAIT, "run"].map(OsString::from).into_iter();
+    let argv: Vec<_> = wrapper.chain(argv.into_iter().map(OsString::from)).collect();
+    let mut command = ops::one_off(&context.connection.stack().await?, &name, &argv).await?;
+    os::blocking(move || {
+        let status = context.lend(&mut command, &format!("{name}$ {}\n", text::printable(&line)));
+        Ok(Some(verdict(&line, status.map_err(|error| failed(&line, &error))?)))
     })
     .await
 }

@@ -66,6 +66,8 @@ pub enum Effect {
     DropDraft(PathBuf),
     EditManifest,
     Shell(Address),
+    /// The name of a service or a task, and a command to run as that would.
+    OneOff(String, Vec<String>),
     Run(Errand),
     EndErrands,
     Suspend,
@@ -193,6 +195,9 @@ impl Effects {
             Effect::EditManifest => self.spawn_until(Message::Returned, editor::edit_manifest),
             Effect::Shell(instance) => {
                 self.spawn_until(Message::Returned, |context| errand::shell(context, instance));
+            }
+            Effect::OneOff(name, argv) => {
+                self.spawn_until(Message::Returned, |context| errand::one_off(context, name, argv));
             }
             Effect::Run(errand) if errand.interactive => {
                 self.spawn_until(Message::Returned, |context| errand::in_front(context, errand));

@@ -10,14 +10,14 @@ use super::Context;
 use crate::{
     console::{state::Line, update::Message},
     model::text::{counted, root_cause},
-    ops::{self, Error, Result, Stack, Status, Tone, state},
+    ops::{self, Error, Intent, Result, Stack, Status, Tone, state},
     os::{self, files},
     providers::Kinds,
 };
 
 #[derive(Debug, PartialEq)]
 pub enum Report {
-    Plan(Vec<String>),
+    Plan(Intent),
     Status,
     Verify(Option<PathBuf>),
     Export(PathBuf),
@@ -30,7 +30,7 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
     let stack = || context.connection.stack();
     let plain = |line: &str| (Tone::Plain, line.to_owned());
     Ok(Some(match report {
-        Report::Plan(names) => plan(&stack().await?, &names).await?,
+        Report::Plan(intent) => plan(&stack().await?, &intent).await?,
         Report::Status => Message::Show(
             "Status".to_owned(),
             status_lines(&ops::status(&stack().await?, context.limits).await?),
@@ -58,8 +58,8 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
     }))
 }
 
-async fn plan(stack: &Stack, names: &[String]) -> Result<Message> {
-    let preview = match ops::plan(stack, names).await {
+async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
+    let preview = match ops::plan(stack, intent).await {
         Err(Error::Manifest(mistakes)) => return Ok(Message::Mistakes(mistakes)),
         other => other?,
     };
@@ -86,6 +86,11 @@ fn status_lines(status: &Status) -> Vec<Line> {
         let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());
         lines.push((Tone::Warning, format!("! {subject}: {}", problem.message)));
     }
+    let past = ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref());
+    lines.extend(past.into_iter().map(|line| (Tone::Plain, line)));
+    lines.extend(
+        status.vars.iter().map(|var| (Tone::Plain, format!("variable: {}", var.describe()))),
+    );
     lines.extend(
         status.overrides.iter().map(|live| (Tone::Faint, format!("set live: {}", live.describe()))),
     );

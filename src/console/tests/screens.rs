@@ -88,12 +88,7 @@ fn an_operation_s_question() {
             to: Some("./old".into()),
         };
         let steps = vec![Step::of_record(&at("service.web"), Action::Update, vec![edit])];
-        let preview = Preview {
-            hash: Hash::of_bytes(&[]),
-            steps,
-            overrides: Vec::new(),
-            overridden: Vec::new(),
-        };
+        let preview = Preview { steps, ..Preview::default() };
         let prompt = "Roll service.web back to revision 7?".to_owned();
         console.update(Message::Asked(last_job(console), Box::new(Question { prompt, preview })));
     });

@@ -65,7 +65,8 @@ impl Console {
     pub fn update(&mut self, message: Message) -> Vec<Effect> {
         match message {
             Message::Opened if self.opening == Opening::Demo => {
-                self.perform(Request::Apply { names: Vec::new(), may_remove: false }, true);
+                let (intent, consent) = Default::default();
+                self.perform(Request::Apply { intent, consent }, true);
             }
             Message::Opened | Message::Resized => {}
             // What was typed ahead was meant for the program that is getting the terminal.

@@ -118,6 +118,9 @@ impl Console {
             (Outcome::Differs | Outcome::Cancelled, None) => (Tone::Warning, None),
         };
         let remark = remark.map(|remark| format!("; {remark}")).unwrap_or_default();
-        self.notify(tone, format!("{}: {}{remark}", verb.name(), summary.message));
+        let way_back =
+            summary.way_back().map(|_| format!(" ({} takes it back)", self.key_for("take-back")));
+        let way_back = way_back.unwrap_or_default();
+        self.notify(tone, format!("{}: {}{way_back}{remark}", verb.name(), summary.message));
     }
 }

@@ -22,6 +22,9 @@ use crate::{
 
 /// A longer notice is whole among the messages.
 const NOTICE_LINES: usize = 2;
+/// In the header, as far as they leave this many columns to the counts.
+const VARS_SHOWN: usize = 3;
+const ROOM_FOR_COUNTS: usize = 26;
 
 pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;
@@ -43,6 +46,12 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
             String::new()
         };
         title = title.text(Tone::Faint, place + " · ").text(tone, agent);
+        for (var, value) in console.vars().take(VARS_SHOWN) {
+            let (name, value) = (format!(" · {}=", var.name()), text::shorten(value, 16));
+            if name.width() + value.width() + ROOM_FOR_COUNTS <= title.left() {
+                title = title.text(Tone::Faint, name).text(Ink::Strong(Tone::Plain), value);
+            }
+        }
     } else if matches!(console.link, Link::Broken { .. }) {
         title = title.gap(1).text(Ink::Badge(Tone::Bad), " disconnected ");
     }

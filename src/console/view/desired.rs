@@ -16,10 +16,15 @@ use crate::{
         settings::Ink,
         state::{Console, Pane, Placed, Sort},
     },
+    engine::resolve,
     model::{Address, Record, fields, seal, text},
     ops::{self, Condition, Tone},
     os::usage::Usage,
-    providers::{balancer, route, service},
+    providers::{
+        balancer, route, service,
+        task::{self, LastRun},
+        var,
+    },
 };
 
 /// What a long name keeps, where there is room at all.
@@ -180,10 +185,10 @@ fn name(row: Row, console: &Console, placed: &Placed) -> Row {
 fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row {
     let address = &placed.address;
     let is_selected = console.listing.selected() == Some(address);
+    let record = console.store.records.get(address);
     let mark = if console.marks.contains(address) { "*" } else { " " };
     let row = row.pointer(is_selected).text(Ink::Staged, mark);
     let row = row.column(columns.name, |cell| name(cell, console, placed));
-    let record = console.store.records.get(address);
     let (row, (tone, state)) = match console.listing.condition(address) {
         Some(condition) => {
             let row = middle(row, columns, console.gauges.of(address, None), |cell| match record {
@@ -197,7 +202,11 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row 
     let revision =
         record.filter(|_| columns.revision > 0).map(|record| record.revision.to_string());
     let revision = revision.unwrap_or_default();
-    let row = row.cell(tone, state, STATE).until(revision.len()).fitting(Tone::Faint, revision);
+    let is_set_live = !ops::overrides(&console.kinds, record).is_empty();
+    let row = row.column(STATE, |cell| {
+        cell.text(tone, state).fitting(Ink::Staged, if is_set_live { " ~" } else { "" })
+    });
+    let row = row.until(revision.len()).fitting(Tone::Faint, revision);
     row.select(is_selected, console.focus == Pane::Desired)
 }
 
@@ -264,6 +273,12 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             | Condition::Unhealthy(why)
             | Condition::Failed(why),
         ) => row.text(condition.tone(), why),
+        (var::KIND, _) => row.text(Tone::Plain, var::value(&record.spec)),
+        (task::KIND, _) => {
+            let last = resolve::settled(&console.store, &record.address).and_then(LastRun::of);
+            let told = |last: LastRun| format!("ran {} ago", text::age(console.now.since(last.at)));
+            row.text(Tone::Faint, last.map_or("never ran".to_owned(), told))
+        }
         (balancer::KIND, _) => {
             let kind = || record.spec.get("kind").and_then(Value::as_str);
             row.text(Tone::Faint, output("listen").or_else(kind).unwrap_or_default())

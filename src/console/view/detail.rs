@@ -13,9 +13,9 @@ use crate::{
         state::{Console, Pane},
     },
     engine::resolve,
-    model::{Address, fields, text},
-    ops::{self, Condition, InstanceView, Interruption, Tone},
-    providers::{balancer, route, service},
+    model::{Action, Address, fields, text},
+    ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
+    providers::{balancer, route, service, task, var},
 };
 
 /// Of a service with more, those that are not healthy come first.
@@ -78,9 +78,23 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let note = |page: &mut Page, label: &str, text: &str| {
         page.line(|row| row.cell(Tone::Faint, label, 10).text(Tone::Plain, text));
     };
+    let signed = |by: &str, at| format!("by {by}, {} ago", text::age(console.now.since(at)));
     for live in ops::overrides(&console.kinds, [record]) {
         let manifest = shown(live.manifest.as_ref()).unwrap_or("none".to_owned());
         note(page, "set live", &format!("{}; the manifest has {manifest}", live.field));
+        note(page, "", &signed(&live.changed_by, live.changed_at));
+    }
+    if address.kind() == var::KIND {
+        note(page, "manifest", var::value(&record.manifest));
+    }
+    if address.kind() == task::KIND {
+        let task = TaskStatus::of(&console.kinds, &console.store, &address);
+        if let Some((what, by, at)) = task.latest() {
+            note(page, "last run", &format!("{what}; {}", signed(by, at)));
+        }
+    }
+    for (name, value) in &record.vars {
+        note(page, "variable", &format!("{name} = {value}"));
     }
     if !record.dependencies.is_empty() {
         note(page, "needs", &text::listed(&record.dependencies));
@@ -117,6 +131,17 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         Condition::Unknown(_) => &[("refresh", "reads it again")],
         Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
             &[("retry", "tries again")]
+        }
+        Condition::Due => &[("retry", "runs it")],
+        Condition::Changing(Action::Run) => &[("logs", "follows its output")],
+        Condition::Failed(_)
+            if address.kind() == task::KIND || console.is_deployed_with_vars(address) =>
+        {
+            &[
+                ("logs", "shows its logs"),
+                ("take-back", "takes the deploy back"),
+                ("retry", "tries again"),
+            ]
         }
         Condition::Failed(_) if address.kind() != service::KIND => &[("retry", "tries again")],
         Condition::Degraded(_) if address.kind() == service::KIND => {

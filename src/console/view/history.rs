@@ -61,7 +61,11 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let row = row.text(if tone == Tone::Plain { Tone::Good } else { tone }, outcome);
     let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
     let (age, actor) = (text::age(console.now.since(event.author.at)), &event.author.actor);
-    let date = if is_wide { format!(" · {} UTC", event.author.at) } else { String::new() };
+    let date = if is_wide {
+        format!(" · {} UTC · {}", event.author.at, event.author.operation.short())
+    } else {
+        String::new()
+    };
     row.aside([
         format!("{actor} · {age} ago{date}"),
         format!("{} · {age}", actor.split('@').next().unwrap_or_default()),

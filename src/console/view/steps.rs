@@ -17,7 +17,7 @@ use crate::{
         },
     },
     model::{
-        Stage, StepReport, StepState, Timestamp, Verb,
+        Action, Stage, StepReport, StepState, Timestamp, Verb,
         text::{age, brief},
     },
     ops::{self, Tone},
@@ -159,7 +159,8 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
     let note = step.note.as_deref().unwrap_or_default();
     let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
-    let matters = timeline::is_amiss(step) || step.state == StepState::Waiting;
+    let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
+    let matters = timeline::is_amiss(step) || step.state == StepState::Waiting || is_output;
     let is_under = matters
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
         && page.width >= 30;

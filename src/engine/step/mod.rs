@@ -3,14 +3,15 @@
 mod removal;
 
 use super::{
-    Applied, Context, Editor, Ending, Fault, Journal, Step, StepResult,
+    Applied, Context, Editor, Ending, Fault, Journal, Mandate, Step, StepResult,
     decide::{self, Decision},
-    decision_needed, edges, identity, ownership, resolve, revealed_inputs,
+    decision_needed, edges, identity, once, ownership, resolve, revealed_inputs,
     site::{Attempt, Site},
 };
 use crate::{
     model::{
-        Action, Address, Entry, Fields, Observation, Record, Revision, Span, StepStatus, seal, text,
+        Action, Address, Entry, FailedRun, Fields, Observation, Record, Revision, Span, StepStatus,
+        seal, text,
     },
     os::clock,
     store::{State, Stored, Txn, keys},
@@ -21,6 +22,9 @@ pub struct Runner<'a> {
     step: &'a Step,
     /// Of the record that the step was planned for; `None` where it had none.
     revision: Option<Revision>,
+    mandate: Mandate,
+    /// The one that the plan knew of.
+    failed_run: Option<&'a FailedRun>,
 }
 
 impl<'a> Runner<'a> {
@@ -28,12 +32,14 @@ impl<'a> Runner<'a> {
         context: Context<'a>,
         editor: &'a dyn Editor,
         step: &'a Step,
+        mandate: Mandate,
         planned: &'a State,
     ) -> Self {
         let (address, stored) = (&step.address, planned.records.get(&step.address));
         let record = stored.map(|record| &record.value);
         let site = Site { context, editor, address, record, shown_as: (address, step.action) };
-        Self { site, step, revision: stored.map(|record| record.revision) }
+        let failed_run = planned.entry(address).and_then(|entry| entry.value.runs.failed.as_ref());
+        Self { site, step, revision: stored.map(|record| record.revision), mandate, failed_run }
     }
 
     pub async fn run(&self) -> StepResult {
@@ -81,12 +87,17 @@ impl<'a> Runner<'a> {
         Ok(decision.map(|decision| (decision, inputs)))
     }
 
+    fn named(&self, action: Action) -> Action {
+        once::named(self.site.editor, action)
+    }
+
     /// Whether the operator who agreed to the plan has agreed to this.
     fn is_planned(&self, decision: &Decision) -> bool {
         let Step { action, certain, old_copy, delete_first, .. } = *self.step;
         !certain
             || old_copy
             || (decision.action, decision.delete_first) == (action, delete_first)
+            || (self.named(decision.action), action) == (Action::Run, Action::Run)
             || decision.action == Action::Record
             || (decision.action, action) == (Action::Create, Action::Replace)
     }
@@ -175,6 +186,9 @@ impl<'a> Runner<'a> {
             (Action::Read, _) => {}
             _ => new.owns = identity::located(self.site.editor, &new.inputs).await,
         }
+        if self.site.editor.runs_once() {
+            new.runs = once::with_success(state.entry(address).map(|old| &old.value), record);
+        }
         let needs = &record.dependencies;
         Ok(Entry {
             dependencies: edges::admissible(self.site.store(), txn, state, address, needs).await?,
@@ -214,6 +228,13 @@ impl<'a> Runner<'a> {
             _ => StepStatus::Creating,
         };
         let old = state.entry(self.address()).cloned();
+        if self.named(action) == Action::Run {
+            let failed =
+                old.as_ref().and_then(|old| once::failure(self.site.editor, old, &new.inputs));
+            if let Some(why) = once::refusal(self.mandate, failed, self.failed_run) {
+                return Err(StepResult::Failed(why));
+            }
+        }
         let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
         let (caller, editor) = (self.site.caller(&new), self.site.editor);
         let effect = match (status, &old) {
@@ -226,7 +247,7 @@ impl<'a> Runner<'a> {
         };
         let (ending, result) = match effect {
             Ok(applied) if applied.problems.is_empty() => {
-                (Ending::Done(applied), StepResult::Done(action))
+                (Ending::Done(applied), StepResult::Done(self.named(action)))
             }
             Ok(applied) => {
                 let cause =
@@ -257,6 +278,15 @@ impl<'a> Runner<'a> {
 
     fn failure(&self, entry: &Entry, fault: Fault) -> (Ending, StepResult) {
         match (fault, decision_needed(self.site.editor, entry)) {
+            (Fault::Failed(cause), _) if self.site.editor.runs_once() => {
+                let failed = FailedRun {
+                    attempt: once::attempt(self.site.editor, &entry.inputs),
+                    reason: cause.clone(),
+                    owner: self.site.context.journal.owner.clone(),
+                    at: clock::now(),
+                };
+                (Ending::Failed(failed), StepResult::Failed(cause))
+            }
             (Fault::Failed(cause), _) => (Ending::Undone, StepResult::Failed(cause)),
             (Fault::Unknown(cause), Some(advice)) => {
                 (Ending::Open, StepResult::Undecided(format!("{cause}; {advice}")))

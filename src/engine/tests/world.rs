@@ -109,7 +109,7 @@ impl World {
 
     pub async fn plan(&self) -> (Plan, State) {
         let state = self.state().await;
-        (plan(&state, self, &state.roots(), true).unwrap(), state)
+        (plan(&state, self, &state.roots(), Mandate::Retry).unwrap(), state)
     }
 
     pub async fn operator(&self, name: &str) -> Operator<'_> {
@@ -285,7 +285,11 @@ impl<'a> Operator<'a> {
 
     pub async fn apply(&self) -> Vec<(String, StepResult)> {
         let state = self.state().await;
-        self.execute(&(plan(&state, self.providers, &state.roots(), true).unwrap(), state)).await
+        self.execute(&(
+            plan(&state, self.providers, &state.roots(), Mandate::Retry).unwrap(),
+            state,
+        ))
+        .await
     }
 
     pub async fn refresh(&self, keep: bool) -> Findings {

@@ -1,6 +1,6 @@
 //! `state verify`, of the store or of an export.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use crate::{
     },
     model::{Address, Entry, Hash, Record, fields, text::counted},
     ops::{Result, Stack},
-    providers::{Kinds, balancer},
+    providers::{Kinds, balancer, var},
     store::{State, keys},
 };
 
@@ -62,6 +62,7 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
         );
         record.dependencies.extend(checked.dependencies());
     }
+    found.extend(stale_vars(&records));
     for entry in entries.iter().filter(|entry| entry.generation > HIGHEST_COUNT) {
         found.push(Flaw::at(&entry.address, FlawKind::BadStep, "its generation is out of range"));
     }
@@ -76,6 +77,22 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
     };
     found.extend(verify::flaws(&records.iter().collect::<Vec<_>>(), entries, missing));
     found.sort_by(|a, b| a.address.cmp(&b.address));
+    found
+}
+
+/// Each record bears the values of its variables, and would be applied with those.
+fn stale_vars(records: &[Record]) -> Vec<Flaw> {
+    let vars = records.iter().filter(|record| record.address.kind() == var::KIND);
+    let values: BTreeMap<_, _> = vars.map(|it| (&it.address, var::value(&it.spec))).collect();
+    let mut found = Vec::new();
+    for record in records {
+        for (var, &value) in record.dependencies.iter().filter_map(|at| values.get_key_value(at)) {
+            if record.vars.get(var.name()).is_none_or(|own| own != value) {
+                let why = format!("bad spec: its `vars` lack the value that {var} has");
+                found.push(Flaw::at(&record.address, FlawKind::BadSpec, why));
+            }
+        }
+    }
     found
 }
 

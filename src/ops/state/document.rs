@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     engine::resolve,
     model::{
-        Address, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Record, Revision,
-        Sighting, Span, StepStatus, Timestamp,
+        Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Record,
+        Revision, Runs, Sighting, Span, StepStatus, Timestamp,
     },
     ops::{
         Error, Result, Stack,
@@ -33,6 +33,10 @@ pub struct Export {
     pub history: Vec<Judged>,
     #[serde(default)]
     pub operations: Vec<Deed>,
+    #[serde(default)]
+    pub last_apply: Option<Author>,
+    #[serde(default)]
+    pub last_rollback: Option<Author>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,6 +89,8 @@ pub struct Resource {
     external: bool,
     #[serde(default)]
     group: bool,
+    #[serde(default, skip_serializing_if = "Runs::is_empty")]
+    runs: Runs,
 }
 
 impl Resource {
@@ -110,6 +116,7 @@ impl Resource {
             doubtful: entry.doubtful,
             external: entry.external,
             group: entry.group,
+            runs: entry.runs,
         }
     }
 
@@ -132,6 +139,7 @@ impl Resource {
             doubtful: own.doubtful,
             external: own.external,
             group: own.group,
+            runs: own.runs,
         }
     }
 }
@@ -156,6 +164,8 @@ impl Export {
             secrets: Secrets { key: state.secret_key.clone(), names: state.used_secrets() },
             history,
             operations: deeds,
+            last_apply: state.last_apply.clone(),
+            last_rollback: state.last_rollback.clone(),
         })
     }
 

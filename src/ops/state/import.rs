@@ -245,12 +245,20 @@ fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde
     }
 }
 
-/// The name, the secrets' key, and the history of whatever has none here.
+/// The name, the secrets' key, who deployed last, and the history of whatever has none here.
 fn write_past(txn: &mut Txn, state: &State, export: &Export) {
     for (key, value) in [(keys::NAME, &export.name), (keys::SECRET_KEY, &export.secrets.key)] {
         if let Some(value) = value {
             txn.put(key.to_owned(), value);
         }
+    }
+    for (key, author) in
+        [(keys::LAST_APPLY, &export.last_apply), (keys::LAST_ROLLBACK, &export.last_rollback)]
+    {
+        match author {
+            Some(author) => txn.put(key.to_owned(), author),
+            None => txn.remove(key.to_owned()),
+        };
     }
     let named = export.records.iter().flat_map(|exported| &exported.record.secrets);
     let named = named.map(|(name, fingerprint)| (name.clone(), vec![fingerprint.clone()]));

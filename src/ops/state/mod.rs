@@ -3,6 +3,7 @@
 mod check;
 mod document;
 mod import;
+mod runs;
 mod settle;
 
 pub use check::{HIGHEST_COUNT, Report, verify, verify_text};

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::runs;
 use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
     model::{Address, Entry, Fields, Observation, StepStatus, fields, seal, text},
@@ -62,6 +63,13 @@ async fn conclude(
 pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Summary> {
     let (state, address) = locate(run, name).await?;
     let editor = take_in_hand(run, &state, &address).await?;
+    let is_deleting =
+        state.in_flight(&address).and_then(|it| it.status()) == Some(StepStatus::Deleting);
+    if editor.runs_once() && !is_deleting {
+        let (txn, effect) = runs::resolve(run, editor, &state, &address, finding).await?;
+        let summary = Summary { message: format!("{address} {effect}"), ..Summary::default() };
+        return conclude(run, txn.into(), address, summary).await;
+    }
     let entry = (state.in_flight(&address))
         .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted step")))?;
     let next = "the next apply or reconcile";

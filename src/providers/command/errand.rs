@@ -5,6 +5,7 @@
 
 use std::{
     fs, io,
+    ops::RangeInclusive,
     path::PathBuf,
     process::{Child, ExitStatus},
     time::Duration,
@@ -27,6 +28,9 @@ use crate::{
 /// From SIGTERM to SIGKILL.
 pub const PATIENCE: Duration = Duration::from_secs(2);
 
+/// How a shell reports that a signal has killed its command.
+const SIGNALLED: RangeInclusive<i32> = 129..=159;
+
 const OUTPUT_KEPT: usize = 1 << 20;
 const ERRORS_KEPT: usize = 64 << 10;
 
@@ -45,15 +49,17 @@ pub struct Ran {
     pub errors: String,
 }
 
-/// Takes the command's whole group with it when the call is dropped.
-struct Running {
+/// A command that has been started. It takes its whole group with it when it is dropped.
+pub struct Errand {
     child: Option<Child>,
+    id: ProcessId,
     ticket: PathBuf,
+    outlives_caller: bool,
 }
 
-impl Drop for Running {
+impl Drop for Errand {
     fn drop(&mut self) {
-        if let Some(mut child) = self.child.take() {
+        if let Some(mut child) = self.child.take().filter(|_| !self.outlives_caller) {
             os::process::kill_group_of_child(child.id());
             let _ = child.wait();
             let _ = fs::remove_file(&self.ticket);
@@ -63,6 +69,58 @@ impl Drop for Running {
 
 fn tickets(folder: &Folder) -> PathBuf {
     folder.run().join("scripts")
+}
+
+impl Errand {
+    pub async fn start(
+        folder: &Folder,
+        address: &Address,
+        program: Program,
+        streams: Streams,
+    ) -> io::Result<Self> {
+        let path = tickets(folder).join(format!("{address}@{}", clock::fresh_id()));
+        let folder = folder.clone();
+        os::blocking(move || {
+            let (starter, home) =
+                (os::process::identify(std::process::id())?, folder.fingerprint()?);
+            fs::create_dir_all(tickets(&folder))?;
+            let launched = launch::start_with(&program, folder.root(), streams, |process| {
+                let ticket = Ticket { process: process.clone(), starter, home };
+                fs::write(&path, serde_json::to_vec(&ticket)?)
+            });
+            let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
+            Ok(Self { child: Some(child), id, ticket: path, outlives_caller: false })
+        })
+        .await
+    }
+
+    /// It runs on when it is dropped, as it would if this process were killed.
+    pub fn left_to_run(mut self) -> Self {
+        self.outlives_caller = true;
+        self
+    }
+
+    /// `None` where it had to be ended at the deadline. It may have had its effect by now, so no
+    /// trouble here can pass for a failure to start.
+    pub async fn end(mut self, deadline: Instant) -> Option<ExitStatus> {
+        let process = Process::find(&self.id).ok()??;
+        let status = tokio::select! {
+            biased;
+            () = process.ended() => self.child.take()?.wait().ok(),
+            () = sleep_until(deadline) => {
+                self.child = None;
+                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
+                None
+            }
+        };
+        let _ = fs::remove_file(&self.ticket);
+        status
+    }
+}
+
+/// The status with which a command came to its own end, and was not ended by a signal.
+pub fn own_code(status: ExitStatus) -> Option<i32> {
+    status.code().filter(|code| !SIGNALLED.contains(code))
 }
 
 /// An error means that the command did not start.
@@ -75,41 +133,13 @@ pub async fn run(
 ) -> io::Result<Ran> {
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
-    let path = tickets(folder).join(format!("{address}@{}", clock::fresh_id()));
-    let folder = folder.clone();
-    let (mut running, id) = os::blocking(move || {
-        let (starter, home) = (os::process::identify(std::process::id())?, folder.fingerprint()?);
-        fs::create_dir_all(tickets(&folder))?;
-        let streams = Streams { input: Some(input), stdout, stderr };
-        let launched = launch::start_with(&program, folder.root(), streams, |process| {
-            let ticket = Ticket { process: process.clone(), starter, home };
-            fs::write(&path, serde_json::to_vec(&ticket)?)
-        });
-        let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
-        io::Result::Ok((Running { child: Some(child), ticket: path }, id))
-    })
-    .await?;
-    let follow = async {
-        // From here on it may have had its effect, so no trouble can pass for a failure to start.
-        let process = Process::find(&id).ok()??;
-        tokio::select! {
-            biased;
-            () = process.ended() => running.child.take()?.wait().ok(),
-            () = sleep_until(deadline) => {
-                running.child = None;
-                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
-                None
-            }
-        }
-    };
+    let streams = Streams { input: Some(input), stdout, stderr };
+    let errand = Errand::start(folder, address, program, streams).await?;
     // What it has put in the background may hold the pipes open for good, and is not waited for.
     let status = tokio::select! {
-        status = follow => status,
+        status = errand.end(deadline) => status,
         (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
     };
-    if running.child.is_none() {
-        let _ = fs::remove_file(&running.ticket);
-    }
     Ok(Ran { status, output: output.finish(), errors: errors.finish() })
 }
 

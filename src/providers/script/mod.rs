@@ -2,7 +2,7 @@
 
 mod report;
 
-use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use async_trait::async_trait;
 use serde::Deserialize;
@@ -22,8 +22,6 @@ use crate::{
 
 /// The status with which `read` says that the thing is not there.
 const ABSENT: i32 = 3;
-/// How a shell reports that a signal has killed its command.
-const SIGNALLED: RangeInclusive<i32> = 129..=159;
 /// Linux refuses to start a program with a variable of 128 KiB.
 const LARGEST_VARIABLE: usize = 120 << 10;
 
@@ -98,18 +96,15 @@ impl Script {
             Some(status) => format!("{verb} {}", os::exit::describe(status)),
             None => format!("{verb} did not finish within {}, and was ended", Span(call.limit)),
         };
-        let (code, errors) =
-            (ran.status.and_then(|status| status.code()), call.mask.text(&ran.errors));
+        let (code, errors) = (ran.status.and_then(errand::own_code), call.mask.text(&ran.errors));
         let is_routine = verb == "read" && matches!(code, Some(0 | ABSENT));
         if !errors.trim().is_empty() && !is_routine {
             report::keep(folder, address, &how, &errors);
         }
         let told = format!("{how}{}", report::ending(address, &errors));
         match code {
-            Some(code) if !SIGNALLED.contains(&code) => {
-                Ok(Exit { code, printed: Printed::parse(&ran.output), told })
-            }
-            _ => Err(Fault::Unknown(told)),
+            Some(code) => Ok(Exit { code, printed: Printed::parse(&ran.output), told }),
+            None => Err(Fault::Unknown(told)),
         }
     }
 }

@@ -63,6 +63,12 @@ pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
     bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
 }
 
+/// Gives the spec the count that is nearest to `wanted` among those that it allows.
+pub fn set_count_within_bounds(spec: &mut Fields, wanted: u32) {
+    let bounds = bounds(spec);
+    spec.insert("instances".to_owned(), wanted.min(*bounds.end()).max(*bounds.start()).into());
+}
+
 /// The addresses in `restart_on`.
 pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
     let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();

@@ -1,5 +1,6 @@
 //! The console in an ordinary project's folder, through a pty.
 
+mod deploying;
 mod inspecting;
 mod together;
 mod tty;

@@ -36,6 +36,11 @@ impl Load {
         Self::of(ports.into_iter().map(|port| (port, QUICK)), Connections::Last)
     }
 
+    /// Requests that a balancer may send again, to another instance.
+    pub fn of_gets(port: u16) -> Self {
+        Self::of([(port, "GET / HTTP/1.1\r\nHost: test\r\n\r\n"); 8].into_iter(), Connections::Last)
+    }
+
     /// Enough slow requests that nearly every instance has one whenever it is taken out.
     pub fn mixed(port: u16, connections: Connections) -> Self {
         Self::of([QUICK; 2].into_iter().chain([SLOW; 24]).map(|it| (port, it)), connections)

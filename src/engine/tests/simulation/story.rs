@@ -164,8 +164,10 @@ impl Story {
             let needs = |at: &Address| {
                 state.records.get(at).map(|r| r.dependencies.clone()).unwrap_or_default()
             };
-            let planned =
-                (plan(&state, &world, &graph::closure(scope, needs), true).unwrap(), state);
+            let planned = (
+                plan(&state, &world, &graph::closure(scope, needs), Mandate::Retry).unwrap(),
+                state,
+            );
             let results = operator.execute(&planned).await;
             self.0.log(format!("{name} ends with {results:?}"));
             results.iter().all(|(_, result)| result.succeeded())
@@ -230,7 +232,7 @@ impl Story {
         let succeeded = self.operate("ben", errand, Luck::default()).await == Some(true);
         self.0.require(succeeded, || "a run with no faults does not succeed".to_owned());
         let (state, world) = (self.0.state(), self.world("checker", Luck::default()).1);
-        let mut steps = plan(&state, &world, &state.roots(), true).unwrap().steps;
+        let mut steps = plan(&state, &world, &state.roots(), Mandate::Retry).unwrap().steps;
         steps.retain(Step::is_shown);
         self.0.require(steps.is_empty(), || format!("the plan is not empty: {steps:?}"));
         self.0.require(state.entries.len() == state.records.len(), || {

@@ -1,0 +1,17 @@
+//! `run`: this process becomes the command, so its terminal, signals and exit code are the command's.
+
+use std::{ffi::OsString, io::ErrorKind, os::unix::process::CommandExt};
+
+use super::{args::Options, exit::Exit, output};
+use crate::{
+    model::text::root_cause,
+    ops::{self, Result, Tone},
+};
+
+pub async fn run(options: &Options, name: &str, argv: &[OsString]) -> Result<Exit> {
+    let mut command = ops::one_off(&options.stack().await?, name, argv).await?;
+    let error = command.exec();
+    let program = command.get_program().to_string_lossy();
+    output::aside(Tone::Bad, &format!("error: cannot run {program}: {}", root_cause(&error)));
+    Ok(if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable })
+}

@@ -1,0 +1,96 @@
+//! Plans, applies, variables, and taking a whole deploy back.
+
+use super::{Done, change};
+use crate::{
+    console::{
+        commands::Arguments,
+        effects::{Effect, Report},
+        state::{Console, Pane},
+    },
+    model::Address,
+    ops::{self, Assignment, Consent, Edit, Intent, Request},
+    providers::var,
+};
+
+fn intent(arguments: &mut Arguments) -> Result<Intent, String> {
+    let reset = arguments.flag("--reset");
+    let vars = arguments.values("--var")?.iter().map(|it| it.parse()).collect::<Result<_, _>>()?;
+    Ok(Intent { names: arguments.all()?.to_vec(), vars, reset })
+}
+
+/// The console always asks, so it needs no leave to remove records.
+pub(super) fn apply(intent: Intent) -> Request {
+    Request::Apply { intent, consent: Consent { may_remove: true, plan: None } }
+}
+
+impl Console {
+    pub fn apply(&mut self, arguments: &mut Arguments) -> Done {
+        arguments.flag("--prune");
+        self.once(apply(intent(arguments)?))
+    }
+
+    pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
+        self.send(Effect::Report(Report::Plan(intent(arguments)?)))
+    }
+
+    pub fn vars(&self) -> impl Iterator<Item = (&Address, &str)> {
+        self.store.records_of(var::KIND).map(|it| (&it.value.address, var::value(&it.value.spec)))
+    }
+
+    pub fn is_on_a_var(&self) -> bool {
+        self.is_on_a_record() && self.listing.selected().is_some_and(|it| it.kind() == var::KIND)
+    }
+
+    pub fn is_on_a_deploy(&self) -> bool {
+        let event = self.past.event().filter(|_| self.is_in_history());
+        event.is_some_and(|event| ops::is_deploy(event.author.verb, &event.address))
+    }
+
+    /// With no value, it opens the palette for one. The operation itself shows its steps and asks.
+    pub fn set_var(&mut self, arguments: &mut Arguments) -> Done {
+        let all: Vec<_> = self.vars().map(|(address, _)| address.clone()).collect();
+        if all.is_empty() {
+            return Err("there are no variables; declare them under [vars], and apply".to_owned());
+        }
+        let (name, value) = match arguments.text() {
+            [] => (None, None),
+            [one] => one.split_once('=').map_or((Some(&**one), None), |(a, b)| (Some(a), Some(b))),
+            [name, value] if !name.contains('=') => (Some(&**name), Some(&**value)),
+            _ => return Err(arguments.wrong()),
+        };
+        let address = match name {
+            Some(name) => {
+                Some(ops::pick(name, &all.iter().cloned().collect()).map_err(|it| it.to_string())?)
+            }
+            None => all
+                .iter()
+                .find(|&it| all.len() == 1 || self.listing.selected() == Some(it))
+                .cloned(),
+        };
+        // An empty value is more often an Enter too many; `set` gives one.
+        if let Some((address, value)) = address.as_ref().zip(value.filter(|it| !it.is_empty())) {
+            return self
+                .once(change(address, Edit::Set(vec![Assignment::of_var(value.to_owned())])));
+        }
+        let name = address.map(|address| format!("{}=", address.name())).unwrap_or_default();
+        self.type_in_palette(format!("var {name}").into());
+        Ok(())
+    }
+
+    /// The one that is chosen in the history or in Steps, and elsewhere the last deploy. The
+    /// operation itself shows its steps and asks.
+    pub fn undo(&mut self) -> Done {
+        let chosen = match self.past.event().filter(|_| self.is_in_history()) {
+            Some(event) => Some(event.author.operation),
+            None if self.focus == Pane::Steps => Some(self.chosen()?.id),
+            None => None,
+        };
+        let operation = chosen.map_or(ops::LAST_DEPLOY.to_owned(), |id| id.to_string());
+        self.once(Request::Undo { operation })
+    }
+
+    /// Whether a rollback of this record alone would leave the rest of its last change in place.
+    pub fn is_deployed_with_vars(&self, address: &Address) -> bool {
+        self.store.records.get(address).is_some_and(|record| !record.vars.is_empty())
+    }
+}

@@ -1,0 +1,58 @@
+//! `run`: a command of the operator's own, where a service or a task would run.
+
+use std::{ffi::OsString, process::Command};
+
+use super::{Error, Result, Stack, lookup, secrets::Sealer};
+use crate::{
+    engine::{self, Providers, resolve},
+    model::{Address, Fields},
+    providers::{service, task},
+    secrets::Reader,
+    store::{State, keys},
+};
+
+/// `argv` in the folder, with the variables and as the user of the record that `name` stands for.
+pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Command> {
+    let address = lookup::find(stack, name, Some(service::KIND)).await?;
+    let reader = match address.kind() {
+        service::KIND => Reader::Agent,
+        task::KIND => Reader::Command,
+        _ => {
+            return Err(Error::Invalid(format!(
+                "run is for services and tasks, and {address} is neither"
+            )));
+        }
+    };
+    let (first, rest) = argv
+        .split_first()
+        .ok_or_else(|| Error::Invalid("there is no command to run".to_owned()))?;
+    let failed = |cause| Error::Invalid(format!("{address}: {cause}"));
+    let mut inputs = inputs(stack, &address).await?.map_err(failed)?;
+    // A secret that only its own command or its health check names is not needed here.
+    inputs.retain(|field, _| ["dir", "user", "env", "env_file"].contains(&field.as_str()));
+    inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
+    let vault = Sealer::reading_as(reader, stack, []).await?.vault;
+    let provider = stack.kinds.provider(address.kind());
+    let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;
+    let program = task::program(&stack.folder, &inputs).map_err(failed)?;
+    if !stack.folder.root().join(&program.dir).is_dir() {
+        return Err(failed(format!("its folder {} is not there", program.dir.display())));
+    }
+    let mut command = program.beside(stack.folder.root(), first).map_err(failed)?;
+    command.args(rest);
+    Ok(command)
+}
+
+/// A service's are those of the version that serves, which a failed deploy leaves as it was. A
+/// task's are those that it is to run with, for whoever has to find out why it fails.
+async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, String>> {
+    let own = State::load(&*stack.store, &keys::about(address)).await?;
+    let deleted = || Error::Missing(format!("{address} has been deleted"));
+    let record = own.records.get(address).ok_or_else(deleted)?;
+    if let Some(serving) = resolve::settled(&own, address).filter(|entry| entry.group) {
+        return Ok(Ok(serving.inputs.clone()));
+    }
+    let ranges: Vec<_> = record.dependencies.iter().flat_map(keys::about).collect();
+    let needs = State::load(&*stack.store, &ranges).await?;
+    Ok(resolve::inputs(stack.kinds.provider(address.kind()), record, &needs))
+}

@@ -1,0 +1,222 @@
+//! `plan`: from the manifest to the records that an apply would store, and the steps that follow.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::json;
+
+use super::{
+    Error, Preview, Result, Stack, lookup, overrides, preview, records, remove, secrets::Sealer,
+    staging::Staged,
+};
+use crate::{
+    engine::{self, Mandate, Plan, Providers},
+    manifest::{Live, Manifest},
+    model::{Address, Author, Hash, Id, Record, Revision, Sighting, Verb, fields, text},
+    os::{self, clock},
+    providers::{Checked, Kinds, file, service, var},
+    store::{State, Stored},
+};
+
+/// What an operator asks of a plan or an apply.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Intent {
+    pub names: Vec<String>,
+    pub vars: Vec<Setting>,
+    /// Values set live go.
+    pub reset: bool,
+}
+
+/// `NAME=VALUE`, of a variable.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setting {
+    name: String,
+    value: String,
+}
+
+impl std::str::FromStr for Setting {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in release=v2")?;
+        Ok(Self { name: name.to_owned(), value: value.to_owned() })
+    }
+}
+
+impl Intent {
+    /// `web, release=v2`.
+    pub fn subject(&self) -> String {
+        let vars = self.vars.iter().map(|Setting { name, value }| format!("{name}={value}"));
+        text::listed(self.names.iter().cloned().chain(vars.map(|it| text::shorten(&it, 60))))
+    }
+}
+
+pub struct Proposal<'a> {
+    pub staged: Staged,
+    /// What was seen of the watched files that have changed.
+    pub edited: Vec<(Address, Sighting)>,
+    /// The stack's name, where that is to change.
+    pub name: Option<String>,
+    pub sealer: Sealer<'a>,
+    /// As much as the changes are written against.
+    pub before: State,
+    /// With the changes in it.
+    pub state: State,
+    pub scope: BTreeSet<Address>,
+    pub plan: Plan,
+    pub preview: Preview,
+}
+
+/// What `apply` would do. It writes nothing.
+pub async fn plan(stack: &Stack, intent: &Intent) -> Result<Preview> {
+    Ok(propose(stack, intent).await?.preview)
+}
+
+pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'a>> {
+    let (folder, kinds) = (stack.folder.clone(), stack.kinds.clone());
+    let manifest = os::blocking(move || Manifest::load(&folder, &kinds)).await?;
+    let kinds = &*stack.kinds;
+    let live = Live { reset: intent.reset, vars: given_vars(kinds, &manifest, &intent.vars)? };
+    let mut state = stack.load().await?;
+    let mut scope = scope_of(&manifest, &state, &intent.names)?;
+    scope.extend(live.vars.keys().cloned());
+
+    let sealer = Sealer::open(stack, manifest.secrets()).await?;
+    let (actor, at) = (stack.actor.clone(), clock::now());
+    let fingerprint = |address: &Address, name: &str| sealer.fingerprint(address, name);
+    let changes = manifest.propose(kinds, &state, (&scope, &live), (&actor, at), fingerprint)?;
+    for (address, _) in changes.iter().filter(|(_, after)| after.is_none()) {
+        remove::refuse_if_protected(&state.records[address])?;
+    }
+    let author = Author { operation: Id(0), verb: Verb::Apply, actor, at };
+    let staged = Staged::new(kinds, (&state, state.revision), changes, &author);
+    refuse_if_split(&staged, &scope)?;
+    let name = manifest.name.or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
+    let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
+
+    let before = records::overlay(&mut state, &staged.changes, Revision::default());
+    let edited = watched_edits(stack, &sealer, &state, &scope).await;
+    for (address, value) in edited.clone() {
+        state.sightings.insert(address, Stored { revision: state.revision, value });
+    }
+    let plan = engine::plan(&state, kinds, &scope, Mandate::Retry)?;
+    sealer.check_deletes(&state, &plan)?;
+    let steps = Preview::new(&plan, Preview::record_edits(&before, &staged.changes));
+    let in_scope = scope.iter().filter_map(|address| state.records.get(address));
+    let preview = Preview {
+        hash: hash(&steps, &staged, &state),
+        vars: overrides::variables(&state),
+        overrides: overrides::overrides(kinds, in_scope),
+        overridden: overrides::overridden(kinds, &before, &state),
+        last_apply: state.last_apply.clone(),
+        last_rollback: preview::standing_rollback(&state),
+        ..steps
+    };
+    Ok(Proposal { staged, edited, name, sealer, before, state, scope, plan, preview })
+}
+
+fn scope_of(manifest: &Manifest, state: &State, names: &[String]) -> Result<BTreeSet<Address>> {
+    let known = state.roots().into_iter().chain(manifest.specs.keys().cloned()).collect();
+    let needs = |address: &Address| {
+        manifest.specs.get(address).map(Checked::dependencies).unwrap_or_default()
+    };
+    let mut scope = engine::graph::closure(lookup::pick_all(names, known)?, needs);
+    if !names.is_empty() {
+        scope.extend(former_names(manifest, state, &scope));
+    }
+    Ok(scope)
+}
+
+fn given_vars(
+    kinds: &Kinds,
+    manifest: &Manifest,
+    given: &[Setting],
+) -> Result<BTreeMap<Address, String>> {
+    let declared = || manifest.specs.iter().filter(|(address, _)| address.kind() == var::KIND);
+    let mut vars = BTreeMap::new();
+    for Setting { name, value } in given {
+        let Some((address, own)) = declared().find(|(address, _)| address.name() == name) else {
+            let names: Vec<_> = declared().map(|(address, _)| address.name()).collect();
+            let hint = text::suggestion(name, &names);
+            return Err(Error::Invalid(format!("the manifest's [vars] has no `{name}`{hint}")));
+        };
+        let spec = fields::of(&json!({ var::VALUE: value }));
+        let problem = kinds.get(var::KIND).and_then(|kind| kind.check(&spec).problems.pop());
+        let wrong = match (problem, vars.insert(address.clone(), value.clone())) {
+            (Some(problem), _) => problem.message,
+            (_, Some(other)) if other != *value => "is given two values".to_owned(),
+            // It is nearly always a variable of the shell that was not set.
+            _ if value.is_empty() && !var::value(&own.spec).is_empty() => {
+                format!("is empty; if that is meant, run `trueup set {address} {}=`", var::VALUE)
+            }
+            _ => continue,
+        };
+        return Err(Error::Invalid(format!("--var {name} {wrong}")));
+    }
+    Ok(vars)
+}
+
+/// The agent would roll out the users of a variable that were left out, with nobody to watch.
+fn refuse_if_split(staged: &Staged, scope: &BTreeSet<Address>) -> Result<()> {
+    let outside: Vec<_> = staged.changes.keys().filter(|at| !scope.contains(at)).collect();
+    if outside.is_empty() {
+        return Ok(());
+    }
+    let vars = staged.changes.keys().filter(|address| address.kind() == var::KIND);
+    Err(Error::Invalid(format!(
+        "this would change {}, and with that {}; name those too, or apply everything",
+        text::listed(vars),
+        text::listed(outside)
+    )))
+}
+
+/// Of the steps and of the records that they bring about, since a step shows only what differs. A
+/// count that someone has changed meanwhile makes it no other plan.
+fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
+    let stepped = steps.steps.iter().map(|step| &step.address);
+    let addresses: BTreeSet<_> = stepped.chain(staged.changes.keys()).collect();
+    let essence = |record: &Stored<Record>| {
+        // Until the first apply has stored a key, fingerprints differ from one plan to the next.
+        let secrets = state.secret_key.as_ref().map(|_| &record.secrets);
+        json!([record.address, record.hash, record.manifest, record.vars, secrets])
+    };
+    let records = addresses.into_iter().filter_map(|at| state.records.get(at)).map(essence);
+    let mut bytes = steps.hash.as_str().as_bytes().to_vec();
+    records.for_each(|record| drop(serde_json::to_writer(&mut bytes, &record)));
+    Hash::of_bytes(&bytes)
+}
+
+/// An external file in a `restart_on` is as much the operator's input as the manifest is, and so is
+/// read with it.
+async fn watched_edits(
+    stack: &Stack,
+    sealer: &Sealer<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+) -> Vec<(Address, Sighting)> {
+    let services = state.records_of(service::KIND).filter(|it| scope.contains(&it.address));
+    let watched: BTreeSet<_> = services.flat_map(|it| service::watched(&it.spec)).collect();
+    let files = watched.iter().filter(|address| address.kind() == file::KIND);
+    let mut edited = Vec::new();
+    for entry in files.filter_map(|at| engine::resolve::settled(state, at)).filter(|it| it.external)
+    {
+        let sighting = engine::glance(stack.kinds.provider(file::KIND), &sealer.vault, entry).await;
+        if !sighting.observation.drift().is_empty() {
+            edited.push((entry.address.clone(), sighting));
+        }
+    }
+    edited
+}
+
+/// The records that the manifest has renamed to an address in `scope`. Left out, one would later
+/// delete the thing that has come to be the other's.
+fn former_names(manifest: &Manifest, state: &State, scope: &BTreeSet<Address>) -> Vec<Address> {
+    let new = scope.iter().filter(|address| !state.records.contains_key(address));
+    let new: Vec<_> = new.filter_map(|address| manifest.specs.get_key_value(address)).collect();
+    let is_renamed = |old: &&Stored<Record>| {
+        !manifest.specs.contains_key(&old.address)
+            && new
+                .iter()
+                .any(|(at, new)| at.kind() == old.address.kind() && new.spec == old.manifest)
+    };
+    state.records.values().filter(is_renamed).map(|old| old.address.clone()).collect()
+}

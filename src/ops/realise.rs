@@ -1,0 +1,81 @@
+//! From records that have just been stored together to real things.
+
+use std::collections::BTreeSet;
+
+use super::{Result, Summary, follow::Follower, run::Run};
+use crate::{
+    engine::{self, Mandate, Plan},
+    model::{Action, Address, text},
+    store::State,
+};
+
+/// Takes the plan's steps, and ends with all of `scope` up, or with the reason why not.
+pub async fn realise(
+    run: &Run<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+    plan: &Plan,
+) -> Result<Summary> {
+    let mut summary = Summary::default();
+    let follower = Follower::start(run, scope).await?;
+    run.execute(plan, state, &follower, &mut summary).await?;
+    restore_twins(run, plan, &follower, &mut summary).await?;
+    let applied = plan.steps.iter().filter_map(|step| state.records.get(&step.address));
+    summary.warnings.extend(applied.filter_map(|record| follower.overtaken(record)));
+    verify_rest(run, &follower, (scope, plan), &mut summary).await?;
+    Ok(summary)
+}
+
+/// What needed no step may still be down, as after a reboot or a rollout that has failed.
+pub async fn verify_rest(
+    run: &Run<'_>,
+    follower: &Follower<'_>,
+    (scope, plan): (&BTreeSet<Address>, &Plan),
+    summary: &mut Summary,
+) -> Result<()> {
+    if !summary.is_clean() || run.cancel.is_cancelled() {
+        return Ok(());
+    }
+    let planned: BTreeSet<_> = plan.steps.iter().map(|step| &step.address).collect();
+    let rest = scope
+        .iter()
+        .filter(|&address| run.stack.kinds.is_delegated(address) && !planned.contains(address));
+    summary.failures.extend(follower.verify(&rest.collect::<Vec<_>>()).await?.failures);
+    Ok(())
+}
+
+/// A delete may have taken a thing that was just made under another name, if only the server or
+/// the script knows the two for one. Such a thing is made again.
+async fn restore_twins(
+    run: &Run<'_>,
+    plan: &Plan,
+    follower: &Follower<'_>,
+    summary: &mut Summary,
+) -> Result<()> {
+    let taken = || {
+        plan.steps.iter().filter(|step| !step.delegated && summary.touched.contains(&step.address))
+    };
+    let deleted = taken()
+        .filter(|step| step.action == Action::Delete && !step.old_copy && step.rename.is_none());
+    let kinds: BTreeSet<_> = deleted.map(|step| step.address.kind()).collect();
+    let made =
+        taken().filter(|step| step.action != Action::Delete && kinds.contains(step.address.kind()));
+    let made: BTreeSet<_> = made.map(|step| step.address.clone()).collect();
+    if made.is_empty() || run.cancel.is_cancelled() {
+        return Ok(());
+    }
+    let (state, vault) = (run.stack.load().await?, run.vault().await?);
+    let mut gone = engine::refresh(run.context(&vault), &state, &made, true).await?.drifted;
+    let mut state = run.stack.load().await?;
+    gone.retain(|address| state.entry(address).is_none());
+    if gone.is_empty() {
+        return Ok(());
+    }
+    summary.warnings.push(format!(
+        "a delete also removed the real thing of {}, which is made again",
+        text::listed(&gone)
+    ));
+    let scope = engine::graph::with_dependents(gone, state.needs());
+    state.forget_drift();
+    run.execute(&run.plan(&state, &scope, Mandate::Repair)?, &state, follower, summary).await
+}

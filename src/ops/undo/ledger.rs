@@ -1,0 +1,204 @@
+//! From the history to the operations that a rollback takes back, and to the records as they were
+//! before those.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::is_deploy;
+use crate::{
+    model::{Address, Author, Change, Deed, Fields, Id, Outcome, Record, fields, text},
+    ops::{Error, Result, history::Judged},
+};
+
+/// Stands for the newest deploy.
+pub const LAST: &str = "last";
+/// The shortest beginning of an id that is taken for the id.
+const ID_PREFIX: usize = 4;
+
+/// A record, as far as the history has it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Form {
+    pub spec: Fields,
+    pub manifest: Fields,
+}
+
+impl Form {
+    fn after(change: &Change) -> Option<Self> {
+        let spec = change.spec.clone()?;
+        Some(Self { manifest: change.manifest.clone().unwrap_or_else(|| spec.clone()), spec })
+    }
+
+    pub fn of(record: &Record) -> Self {
+        Self { spec: record.spec.clone(), manifest: record.manifest.clone() }
+    }
+
+    /// Goes from `left` to `wanted`, but for the fields that have been changed again since.
+    pub fn carried(&self, left: &Self, wanted: &Self) -> Self {
+        let carry = |left, wanted, live| {
+            let mut merged = fields::merge(left, wanted, live);
+            for clash in fields::clashes(left, wanted, live) {
+                fields::set(&mut merged, &clash.path, clash.theirs);
+            }
+            merged
+        };
+        Self {
+            spec: carry(&left.spec, &wanted.spec, &self.spec),
+            manifest: carry(&left.manifest, &wanted.manifest, &self.manifest),
+        }
+    }
+}
+
+/// One address as the operations left it, and as it would be without them. `None` is no record.
+#[derive(Debug, PartialEq)]
+pub struct Reversal {
+    pub left: Option<Form>,
+    pub wanted: Option<Form>,
+}
+
+pub struct Ledger<'a> {
+    /// By address, oldest first.
+    changes: BTreeMap<&'a Address, Vec<&'a Change>>,
+    operations: BTreeMap<Id, Vec<&'a Judged>>,
+    deeds: &'a [Deed],
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(history: &'a [Judged], deeds: &'a [Deed]) -> Self {
+        let mut ledger = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), deeds };
+        for judged @ Judged { change, .. } in history {
+            ledger.changes.entry(&change.address).or_default().push(change);
+            ledger.operations.entry(change.author.operation).or_default().push(judged);
+        }
+        ledger
+    }
+
+    fn written(&self, operation: Id) -> impl Iterator<Item = &'a Change> + '_ {
+        self.operations.get(&operation).into_iter().flatten().map(|judged| &judged.change)
+    }
+
+    fn last_deploy(&self) -> Option<&'a Author> {
+        let all = self.changes.values().flatten();
+        all.filter(|change| {
+            is_deploy(change.author.verb, &change.address) && change.is_substantial()
+        })
+        .max_by_key(|change| (change.author.at, change.revision))
+        .map(|change| &change.author)
+    }
+
+    /// The operation that `name` stands for.
+    pub fn find(&self, name: &str) -> Result<&'a Author> {
+        let missing = |what: String| Error::Missing(format!("{what}; see `trueup history`"));
+        if name == LAST {
+            return self
+                .last_deploy()
+                .ok_or_else(|| missing("there has been no deploy".to_owned()));
+        }
+        if name.len() < ID_PREFIX || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(Error::Invalid(format!(
+                "`{name}` is no operation; give `{LAST}`, or an id from `trueup history`"
+            )));
+        }
+        let fits = |id: &Id| id.to_string().starts_with(&name.to_lowercase());
+        let found = self.operations.keys().filter(|id| fits(id));
+        let found: Vec<_> = found.filter_map(|&id| self.written(id).next()).collect();
+        match found[..] {
+            [only] => Ok(&only.author),
+            [] if self.deeds.iter().any(|deed| fits(&deed.author.operation)) => {
+                let last = self.last_deploy().map(|it| it.operation.short());
+                let last = last.map(|id| format!("; the last deploy that did is {id}"));
+                Err(Error::Invalid(format!(
+                    "operation {name} changed no record{}",
+                    last.unwrap_or_default()
+                )))
+            }
+            [] => Err(missing(format!("there is no operation {name}"))),
+            _ => Err(Error::Invalid(format!(
+                "`{name}` could be {}",
+                text::listed(found.iter().map(|change| change.author.operation))
+            ))),
+        }
+    }
+
+    fn has_succeeded(&self, operation: Id) -> bool {
+        let verdicts = self.operations.get(&operation).into_iter().flatten();
+        let deeds = self.deeds.iter().filter(|deed| deed.author.operation == operation);
+        (verdicts.map(|judged| judged.verdict.as_ref()))
+            .chain(deeds.map(|deed| Some(&deed.verdict)))
+            .all(|verdict| verdict.is_some_and(|verdict| verdict.outcome == Outcome::Done))
+    }
+
+    /// Its record's changes before this one, newest first.
+    fn earlier(&self, change: &'a Change) -> impl Iterator<Item = &'a Change> + '_ {
+        let all = self.changes.get(&change.address).into_iter().flatten().rev().copied();
+        all.filter(move |other| other.serial < change.serial)
+    }
+
+    /// `target`, and the failed operations that it was made on top of, newest first. To stop at one
+    /// of those would be to go back to something that has never worked.
+    pub fn taken_back(&self, target: &'a Author) -> Vec<&'a Author> {
+        let mut found = vec![target];
+        let mut at = 0;
+        while let Some(operation) = found.get(at).map(|author| author.operation) {
+            let over =
+                self.written(operation).filter(|it| it.over_unfinished && it.is_substantial());
+            for replaced in over.filter_map(|it| self.earlier(it).find(|it| it.is_substantial())) {
+                let id = replaced.author.operation;
+                if !replaced.created
+                    && found.iter().all(|known| known.operation != id)
+                    && !self.has_succeeded(id)
+                {
+                    found.push(&replaced.author);
+                }
+            }
+            at += 1;
+        }
+        found.sort_by_key(|author| std::cmp::Reverse(author.at));
+        found
+    }
+
+    pub fn reversals(&self, operations: &[&Author]) -> Result<BTreeMap<&'a Address, Reversal>> {
+        let too_old = |operation: Id| {
+            Error::Invalid(format!(
+                "the history no longer has all of operation {}; `trueup rollback ADDRESS --to REVISION` takes back one record",
+                operation.short()
+            ))
+        };
+        let mut changes = Vec::new();
+        for &&Author { operation, .. } in operations {
+            let own: Vec<_> = self.written(operation).collect();
+            if own.iter().any(|change| change.others >= own.len()) {
+                return Err(too_old(operation));
+            }
+            changes.extend(own);
+        }
+        changes.sort_by_key(|change| std::cmp::Reverse(change.serial));
+        let mut reversals = BTreeMap::new();
+        for change in changes {
+            let before = match self.earlier(change).next() {
+                _ if change.created => None,
+                Some(before) if before.serial + 1 == change.serial => Form::after(before),
+                _ => return Err(too_old(change.author.operation)),
+            };
+            let after = Form::after(change);
+            let Reversal { wanted, .. } = (reversals.entry(&change.address))
+                .or_insert_with(|| Reversal { left: after.clone(), wanted: after.clone() });
+            *wanted = match (after, before) {
+                (Some(after), Some(before)) => wanted.take().map(|it| it.carried(&after, &before)),
+                (_, before) => before,
+            };
+        }
+        Ok(reversals)
+    }
+
+    /// Who last changed a record in earnest, in `field` if that can be told.
+    pub fn last_to_change(&self, address: &Address, field: &str) -> Option<&'a Author> {
+        let all = || self.changes.get(address).into_iter().flatten().rev();
+        let own = all().find(|it| it.edits.iter().any(|edit| fields::overlap(&edit.field, field)));
+        own.or_else(|| all().find(|change| change.is_substantial())).map(|change| &change.author)
+    }
+
+    /// The secrets that took new values with these operations.
+    pub fn rotated(&self, operations: &[&Author]) -> BTreeSet<&'a String> {
+        let changes = operations.iter().flat_map(|author| self.written(author.operation));
+        changes.flat_map(|change| &change.rotated).collect()
+    }
+}

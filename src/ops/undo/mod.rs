@@ -1,0 +1,207 @@
+//! `rollback --operation`: every record and variable of one operation goes back, in one commit.
+
+mod ledger;
+
+use std::collections::BTreeMap;
+
+pub use ledger::LAST;
+
+use self::ledger::{Form, Ledger, Reversal};
+use super::{
+    Error, Preview, Question, Result, Summary, change, edit, history,
+    realise::realise,
+    records::{self, Changes},
+    remove, review,
+    run::Run,
+    secrets::{self, Sealer},
+    staging::Staged,
+};
+use crate::{
+    engine::{Mandate, Plan, graph},
+    manifest::relations,
+    model::{Address, Author, Record, Revision, Verb, fields, text},
+    providers::{Checked, service, var},
+    store::{State, Txn, keys},
+};
+
+/// How often it is tried while others keep changing the same records.
+const TRIES: u32 = 50;
+
+/// Whether an operation that has changed this record counts as a deploy.
+pub fn is_deploy(verb: Verb, address: &Address) -> bool {
+    verb == Verb::Apply || (verb == Verb::Set && address.kind() == var::KIND)
+}
+
+struct Undoing {
+    /// Newest first.
+    operations: Vec<Author>,
+    warnings: Vec<String>,
+    staged: Staged,
+    txn: Txn,
+    before: State,
+    state: State,
+    plan: Plan,
+}
+
+pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
+    let (mut name, mut confirmed) = (name.to_owned(), None);
+    for attempt in 0..TRIES {
+        let Undoing { operations, warnings, staged, txn, before, mut state, plan } =
+            prepare(run, &name).await?;
+        let subject = text::listed(operations.iter().map(told));
+        // From here on, `last` stays the one that it was.
+        name = operations.first().map_or(name, |target| target.operation.to_string());
+        let preview = Preview::new(&plan, Preview::record_edits(&before, &staged.changes));
+        let losses = review::losses(&plan);
+        if (losses.is_some() || run.reviews())
+            && !preview.steps.is_empty()
+            && confirmed.replace(preview.hash.clone()).as_ref() != Some(&preview.hash)
+        {
+            let prompt = format!("Take back {subject}? {}", losses.unwrap_or_default());
+            run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
+        }
+        if !staged.changes.is_empty() {
+            let author = run.author();
+            let mut batch = staged.write(&before, &author);
+            batch.txn.put(keys::LAST_ROLLBACK.to_owned(), &author).append(txn);
+            let Some(revision) = run.commit(batch).await? else {
+                records::make_way(attempt).await;
+                continue;
+            };
+            records::overlay(&mut state, &staged.changes, revision);
+        }
+        run.describe(subject.clone());
+        run.announce();
+        let mut summary =
+            realise(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
+        let how = if staged.changes.is_empty() { "already taken back" } else { "taken back" };
+        summary.message = format!("{subject} {how}");
+        summary.undone = operations.iter().map(|author| author.operation).collect();
+        summary.warnings.extend(warnings);
+        return Ok(summary);
+    }
+    Err(Error::Conflict("others keep changing these records".to_owned()))
+}
+
+/// `apply 1a2b3c4d`.
+fn told(author: &Author) -> String {
+    author.verb.with(&author.operation.short())
+}
+
+async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
+    let history = keys::under(&[keys::CHANGES, keys::VERDICTS, keys::DEEDS]);
+    let listing = run.store().list(&[keys::everything(), history].concat()).await?;
+    let mut state = State { revision: listing.revision, ..State::of(&listing.items)? };
+    let (changes, deeds) = history::decode(&listing.items)?;
+    let ledger = Ledger::new(&changes, &deeds);
+    let operations = ledger.taken_back(ledger.find(name)?);
+    let reversals = ledger.reversals(&operations)?;
+
+    let (mut changes, mut txn, mut checked) = (Changes::new(), Txn::default(), BTreeMap::new());
+    for (&address, reversal) in &reversals {
+        let live = state.records.get(address).map(|record| &record.value);
+        match (reverted(&ledger, address, reversal, live)?, live) {
+            (form, _) if form == live.map(Form::of) => {}
+            (None, live) => {
+                live.into_iter().try_for_each(remove::refuse_if_protected)?;
+                changes.insert(address.clone(), None);
+            }
+            (Some(form), live) => {
+                let (record, spec) = record(run, address, form, live, &mut txn).await?;
+                changes.insert(address.clone(), Some(record));
+                checked.insert(address.clone(), spec);
+            }
+        }
+    }
+    let kinds = &run.stack.kinds;
+    let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
+    // A rollback that was cut off is carried on by the next.
+    let touched = reversals.keys().map(|&address| address.clone()).collect();
+    staged.reach.extend(graph::with_dependents(touched, state.needs()));
+    let before = records::overlay(&mut state, &staged.changes, Revision::default());
+    if state.records.is_empty() && !staged.changes.is_empty() {
+        return Err(Error::Invalid(
+            "there was nothing before that operation; `trueup destroy` removes everything".into(),
+        ));
+    }
+    for record in state.records.values() {
+        if let Some(kind) = kinds.get(record.address.kind()) {
+            checked.entry(record.address.clone()).or_insert_with(|| kind.check(&record.spec));
+        }
+    }
+    edit::refuse(relations::check(kinds, &checked))
+        .map_err(|error| Error::Conflict(format!("later changes stand in the way: {error}")))?;
+    // Drift is repaired only where the rollback has to write anyway.
+    let is_written = |at: &Address| staged.changes.contains_key(at);
+    state
+        .sightings
+        .retain(|at, seen| is_written(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
+    let plan = run.plan(&state, &staged.reach, Mandate::Repair)?;
+    Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
+
+    let skipped = operations.iter().skip(1).map(|author| {
+        format!("{} by {} had failed, and is taken back with it", told(author), author.actor)
+    });
+    let rotated = ledger.rotated(&operations).into_iter();
+    let rotated =
+        rotated.map(|name| format!("secret {name} keeps its new value, as no old one is stored"));
+    let warnings = skipped.chain(rotated).collect();
+    let operations = operations.into_iter().cloned().collect();
+    Ok(Undoing { operations, warnings, staged, txn, before, state, plan })
+}
+
+/// The record with the reversal made on it. What others have changed since stays; where that is
+/// the very thing to be taken back, there is no telling what is wanted.
+fn reverted(
+    ledger: &Ledger,
+    address: &Address,
+    Reversal { left, wanted }: &Reversal,
+    live: Option<&Record>,
+) -> Result<Option<Form>> {
+    let conflict = |field: &str, what: &str| {
+        let by = ledger.last_to_change(address, field);
+        let by = by.map(|it| format!(", by {} ({})", it.actor, told(it))).unwrap_or_default();
+        let subject = format!("{address} {field}");
+        Err(Error::Conflict(format!(
+            "{} has been {what} since{by}; take that back first",
+            subject.trim_end()
+        )))
+    };
+    let is_as = |form: &Form| live.is_some_and(|live| live.hash == Record::hash_of(&form.spec));
+    match (left, wanted, live) {
+        _ if left == wanted => Ok(live.map(Form::of)),
+        (_, None, None) => Ok(None),
+        (Some(left), None, _) if is_as(left) => Ok(None),
+        (None, Some(wanted), None) => Ok(Some(wanted.clone())),
+        (None, Some(wanted), Some(live)) if is_as(wanted) => Ok(Some(Form::of(live))),
+        (Some(left), Some(wanted), Some(live)) => {
+            let clashes = fields::clashes(&left.spec, &wanted.spec, &live.spec).into_iter();
+            match clashes.map(|it| it.path.join(".")).find(|field| !Record::is_routine(field)) {
+                Some(field) => conflict(&field, "changed"),
+                None => Ok(Some(Form::of(live).carried(left, wanted))),
+            }
+        }
+        (.., None) => conflict("", "deleted"),
+        _ => conflict("", "changed"),
+    }
+}
+
+async fn record(
+    run: &Run<'_>,
+    address: &Address,
+    Form { mut spec, manifest }: Form,
+    live: Option<&Record>,
+    txn: &mut Txn,
+) -> Result<(Record, Checked)> {
+    let kind = change::kind_of(run, address)?;
+    if address.kind() == service::KIND {
+        let count = service::count(&spec);
+        service::set_count_within_bounds(&mut spec, count);
+    }
+    let checked = kind.check(&kind.completed(spec));
+    edit::refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
+    let mut record = change::revised(run, live, address, &checked, Some(manifest));
+    secrets::seal(run.stack, &checked, &mut record, txn).await?;
+    kind.gather(&mut record).or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
+    Ok((record, checked))
+}

@@ -1,0 +1,226 @@
+//! `[task.NAME]`: a command that runs to its end once for each change of its inputs.
+
+mod transcript;
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use self::transcript::Transcript;
+use super::{
+    command::{
+        CommandLine, ENV,
+        errand::{self, Errand},
+    },
+    kind::{self, Claim, Kind, Outputs},
+    process::EnvFile,
+    schema::{FILLED, Field, Problem, Shape, WORD, optional, required},
+};
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Insight, Provider},
+    model::{
+        Address, Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
+        quoting::Syntax,
+        text::{brief, root_cause},
+    },
+    os::{self, Folder, clock, launch::Program},
+};
+
+pub const KIND: &str = "task";
+
+const FIELDS: &[Field] = &[
+    required("command", Shape::Command),
+    optional("dir", FILLED),
+    optional("user", FILLED),
+    ENV,
+    optional("env_file", FILLED),
+    optional("run_on", Shape::List(&WORD)),
+];
+
+#[derive(Deserialize)]
+struct Inputs {
+    command: CommandLine,
+    dir: Option<PathBuf>,
+    user: Option<String>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    env_file: Option<PathBuf>,
+}
+
+/// The last run that succeeded. It is the entry's private state.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LastRun {
+    pub by: String,
+    pub at: Timestamp,
+    /// `None` where an operator has said that it is done.
+    pub took_ms: Option<u64>,
+}
+
+impl LastRun {
+    pub fn of(entry: &Entry) -> Option<Self> {
+        fields::parse(&entry.private).ok()
+    }
+
+    pub fn describe(&self) -> String {
+        match self.took_ms {
+            Some(took) => format!("ran for {}", brief(Duration::from_millis(took))),
+            None => "marked as done".to_owned(),
+        }
+    }
+}
+
+/// What a run with these inputs starts. A service's inputs serve too.
+pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
+    let Inputs { command, dir, user, mut env, env_file } = fields::parse(inputs)?;
+    if let Some(path) = env_file {
+        env = EnvFile::read(folder, &path)?.1.into_iter().chain(env).collect();
+    }
+    Ok(Program {
+        dir: dir.unwrap_or_else(|| ".".into()),
+        env,
+        user,
+        ..Program::new(command.argv())
+    })
+}
+
+pub struct Task(pub Folder);
+
+impl Task {
+    async fn run(&self, entry: &Entry, call: &Call<'_>) -> Result<Applied, Fault> {
+        let (folder, address) = (&self.0, &entry.address);
+        let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
+        let program = program(folder, &entry.inputs)?;
+        let unlogged = |error| format!("cannot write its log: {}", root_cause(&error));
+        let transcript = Transcript::begin(folder, address, &by).map_err(unlogged)?;
+        let began = clock::now();
+        let started =
+            Errand::start(folder, address, program, transcript.streams().map_err(unlogged)?);
+        let errand = started.await.map_err(|error| {
+            let cause = root_cause(&error);
+            transcript.end(call, &cause);
+            cause
+        })?;
+        let status = tokio::select! {
+            status = errand.left_to_run().end(call.deadline) => status,
+            never = transcript.follow(call) => match never {},
+        };
+        let (at, took) = (clock::now(), clock::now().since(began));
+        let how = match status {
+            Some(status) => {
+                let was = if status.code().is_none() { "was " } else { "" };
+                format!("{was}{} after {}", os::exit::describe(status), brief(took))
+            }
+            None => format!("did not finish within {}, and was ended", Span(call.limit)),
+        };
+        let last_words = transcript.end(call, &how);
+        match status.and_then(errand::own_code) {
+            Some(0) => {
+                let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));
+                Ok(Applied {
+                    private: fields::of(&LastRun { by, at, took_ms }),
+                    ..Applied::default()
+                })
+            }
+            Some(_) => Err(Fault::Failed(format!("it {how}{last_words}"))),
+            None => Err(Fault::Unknown(format!("it {how}"))),
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for Task {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        if field == "command" { Syntax::Shell } else { Syntax::Plain }
+    }
+
+    /// Only an interrupted delete is ever read, and that had nothing to remove.
+    async fn read(&self, _: &Entry, _: &Call) -> Observation {
+        Observation::Absent
+    }
+
+    /// A migration that is ended half-way does more harm than one that is slow.
+    fn default_timeout(&self) -> Duration {
+        Span::LONGEST
+    }
+
+    fn grace(&self) -> Duration {
+        3 * errand::PATIENCE
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Task {
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
+    }
+
+    fn credentials(&self) -> &'static [&'static str] {
+        &["command", "env"]
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["command", "dir", "user", "env", "env_file", "run_on"]
+    }
+
+    fn runs_once(&self) -> bool {
+        true
+    }
+
+    fn insight(&self, entry: &Entry) -> Insight {
+        match entry.status() {
+            Some(StepStatus::Deleting) => Insight::Existence,
+            _ => Insight::None { why: "nothing tells how far it came", needs: None },
+        }
+    }
+
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.run(new, call).await
+    }
+
+    async fn update(&self, _: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.run(new, call).await
+    }
+
+    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn abandon(&self, entry: &Entry) {
+        errand::end_orphans(&self.0, &entry.address).await;
+    }
+}
+
+impl Kind for Task {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, _: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&[])
+    }
+
+    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
+        Vec::new()
+    }
+}

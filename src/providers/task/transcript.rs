@@ -1,0 +1,97 @@
+//! One run's part of a task's log. The command writes straight to the file, so that it goes on, and
+//! leaves its account, when the command that started it dies.
+
+use std::{
+    convert::Infallible,
+    fs::File,
+    io::{self, Write},
+    time::Duration,
+};
+
+use crate::{
+    engine::Call,
+    logs::{self, Log},
+    model::{Address, text},
+    os::{Folder, files, launch::Streams},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// In bytes: how much of the end is read for the last lines.
+const END: u64 = 32 << 10;
+/// How many lines a failure quotes, and how many characters of each.
+const QUOTED: (usize, usize) = (3, 120);
+
+pub struct Transcript<'a> {
+    address: &'a Address,
+    file: File,
+    log: Log,
+    /// The position at which the command's own output starts.
+    start: u64,
+}
+
+impl<'a> Transcript<'a> {
+    pub fn begin(folder: &Folder, address: &'a Address, actor: &str) -> io::Result<Self> {
+        let path = folder.log(address);
+        let (mut file, log) = (files::open_log(&path)?, Log::at(&path));
+        // What an interrupted run wrote keeps its own time.
+        let _ = log.tend(logs::LIMIT);
+        end_line(&file, &log)?;
+        writeln!(file, "--- run by {actor}")?;
+        Ok(Self { address, file, start: log.extent()?.end, log })
+    }
+
+    pub fn streams(&self) -> io::Result<Streams> {
+        let (stdout, stderr) = (self.file.try_clone()?.into(), self.file.try_clone()?.into());
+        Ok(Streams { input: None, stdout, stderr })
+    }
+
+    /// The last whole lines that say anything, masked. Half a line could hold half a secret.
+    fn last_lines(&self, call: &Call, most: usize) -> Vec<String> {
+        let end = self.log.extent().map_or(0, |extent| extent.end);
+        let (from, bytes) =
+            self.log.read(self.start.max(end.saturating_sub(END)), end).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let whole = text.split_inclusive('\n').skip((from > self.start).into());
+        let lines = whole.filter(|line| line.ends_with('\n') && !line.trim().is_empty());
+        let lines: Vec<_> = lines.collect();
+        let shown = |line: &&str| call.mask.line(text::without_colours(line).trim());
+        lines[lines.len().saturating_sub(most)..].iter().map(shown).collect()
+    }
+
+    /// Keeps the log within its cap, and shows its last line beside the step.
+    pub async fn follow(&self, call: &Call<'_>) -> Infallible {
+        let mut shown = None;
+        loop {
+            let _ = self.log.tend(logs::LIMIT);
+            if let Some(line) =
+                self.last_lines(call, 1).pop().filter(|it| shown.as_ref() != Some(it))
+            {
+                call.tell(self.address, &line);
+                shown = Some(line);
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Returns the last of the output, to follow a message. A log that cannot be written is no
+    /// reason to fail a run that has happened.
+    pub fn end(&self, call: &Call, how: &str) -> String {
+        let _ = end_line(&self.file, &self.log);
+        let lines = self.last_lines(call, QUOTED.0);
+        if call.has_secrets {
+            let _ = self.log.blot(self.start, |line| call.mask.line(line));
+        }
+        let _ = writeln!(&self.file, "--- {}", call.mask.text(how));
+        let _ = self.log.tend(logs::LIMIT);
+        let lines: Vec<_> = lines.iter().map(|line| text::shorten(line, QUOTED.1)).collect();
+        if lines.is_empty() { String::new() } else { format!(": {}", lines.join(" / ")) }
+    }
+}
+
+fn end_line(mut file: &File, log: &Log) -> io::Result<()> {
+    let end = log.extent()?.end;
+    match log.read(end.saturating_sub(1), end)?.1[..] {
+        [] | [b'\n'] => Ok(()),
+        _ => writeln!(file),
+    }
+}

@@ -1,0 +1,97 @@
+//! `[vars]`: each variable is a record, `var.NAME`, so it has a revision and a history like any other.
+//! There is no real thing behind it.
+
+use async_trait::async_trait;
+use serde_json::Value;
+
+use super::{
+    kind::{self, Claim, Kind, Outputs},
+    schema::{Field, Problem, Shape, required},
+};
+pub use crate::model::template::VAR as KIND;
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Provider},
+    model::{Address, Entry, Fields, Observation, fields, template},
+};
+
+pub const VALUE: &str = "value";
+
+const FIELDS: &[Field] = &[required(VALUE, Shape::Custom(text))];
+
+fn text(value: &Value) -> Result<Value, String> {
+    match fields::show(value) {
+        _ if value.is_array() || value.is_object() || value.is_null() => {
+            Err("must be text, a number, true or false".to_owned())
+        }
+        text if template::is_template(&text) || text.contains('\0') => {
+            Err("must be plain text, with no `${{` and no NUL character".to_owned())
+        }
+        text => Ok(text.into()),
+    }
+}
+
+pub fn value(spec: &Fields) -> &str {
+    spec.get(VALUE).and_then(Value::as_str).unwrap_or_default()
+}
+
+pub struct Var;
+
+#[async_trait]
+impl Provider for Var {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, _: &Entry, _: &Call) -> Observation {
+        Observation::present(Vec::new(), Fields::new())
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Var {
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
+    }
+
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl Kind for Var {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, _: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&[])
+    }
+
+    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
+        Vec::new()
+    }
+}

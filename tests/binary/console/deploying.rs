@@ -1,0 +1,74 @@
+//! Deploys from the console.
+
+use super::open;
+use crate::{
+    deploys::{migrations, releases, shop},
+    harness::{Project, processes, wait_until},
+    tasks::MIGRATE,
+    variables::run_as,
+};
+
+#[test]
+fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
+    let project = shop();
+    run_as(&project, "ana", "scale web 2").exits(0);
+    let mut console = open(&project);
+    console.shows(&["release=1"]);
+    console.shows(&["service.web", "in sync ~"]);
+    console.press(":status\r");
+    console.shows(&["set live: service.web instances = 2", "(ana@"]);
+    console.press("\x1b");
+    console.drops("set live: ");
+
+    console.press("v4\r");
+    console.shows(&["Set release to 4?"]);
+    console.shows(&["run     task.migrate"]);
+    console.press("y");
+    console.shows(&["U takes it back"]);
+    assert_eq!(releases(&project), "441");
+    console.press("U");
+    console.shows(&["Take back set"]);
+    console.shows(&["it is not run again"]);
+    console.press("y");
+    console.shows(&["rollback: set", "taken back"]);
+    assert_eq!([releases(&project), migrations(&project)], ["111", "14"]);
+
+    console.press(":apply --var release=2 --reset\r");
+    console.shows(&["Apply 4 steps?"]);
+    console.press("y");
+    console.shows(&["apply: 1 ran"]);
+    assert_eq!(releases(&project), "2222");
+
+    console.press(":run web -- sh -c 'echo release $(cat greeting); exit 3'\r");
+    console.shows(&["It ended with status 3"]);
+    console.shows(&["release 2"]);
+    console.press("\r");
+    console.shows(&["ended with exit status: 3"]);
+}
+
+#[test]
+fn anothers_task_is_watched_live_and_settled_once_it_is_interrupted() {
+    let project = Project::applied(MIGRATE);
+    let mut console = open(&project);
+    project.write("hold", "");
+    let apply = project.start("apply --yes --var release=2");
+    console.shows(&["step one of 2"]);
+    console.press("l");
+    console.shows(&["step one of 1"]);
+    console.press("d");
+    console.drops("--- run by");
+    processes::kill(apply.pid());
+    apply.finish();
+    console.shows(&["undecided"]);
+    console.press("\r");
+    console.shows(&["Has task.migrate done its work?"]);
+    console.press("2");
+    console.shows(&["counts as not run"]);
+    project.remove("hold");
+    console.shows(&["runs it"]);
+    console.press("t");
+    console.shows(&["Run task.migrate?"]);
+    console.press("y");
+    wait_until("its dependent follows", || project.read("after").unwrap() == "2");
+    assert_eq!(project.read("ran").unwrap(), "1\n2\n2\n");
+}
