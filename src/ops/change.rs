@@ -117,6 +117,7 @@ async fn commit(
         let checked = edit.make(kind, before)?;
         let is_restart = matches!(edit, Edit::Restart(_));
         if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
+            review::confirm_due_runs(run, edit, address).await?;
             return Ok((Some(same.clone()), same.clone()));
         }
         let mut after = revised(run, stored.map(|it| &it.value), address, &checked, None);

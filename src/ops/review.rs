@@ -33,6 +33,24 @@ pub async fn confirm(
     run.confirm(question).await.map(|()| true)
 }
 
+/// For an edit that leaves its record as it is, and may yet lead to a run.
+pub async fn confirm_due_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> Result<()> {
+    if edit.is_count() || !run.reviews() {
+        return Ok(());
+    }
+    let mut nothing = Staged::default();
+    nothing.reach.insert(address.clone());
+    let (plan, preview) = foresee(run, edit, &nothing).await?;
+    match those(&plan, |step| step.action == Action::Run && step.problem.is_none()) {
+        none if none.is_empty() => Ok(()),
+        ran => run.confirm(Question { prompt: format!("Run {ran}?"), preview }).await,
+    }
+}
+
+fn those(plan: &Plan, is_it: impl Fn(&Step) -> bool) -> String {
+    text::listed(plan.steps.iter().filter(|step| is_it(step)).map(|step| &step.address))
+}
+
 async fn foresee(run: &Run<'_>, edit: &Edit, staged: &Staged) -> Result<(Plan, Preview)> {
     let mut scope = records::with_referrers(run.store(), staged.reach.clone()).await?;
     let planned = scope.clone();
@@ -46,21 +64,14 @@ async fn foresee(run: &Run<'_>, edit: &Edit, staged: &Staged) -> Result<(Plan, P
 
 /// The question about what a plan takes away for good, if it does.
 pub fn losses(plan: &Plan) -> Option<String> {
-    let those = |is_it: fn(&Step) -> bool| {
-        text::listed(plan.steps.iter().filter(|step| is_it(step)).map(|step| &step.address))
+    let is_lost = |step: &Step| {
+        let is_real = !step.old_copy && step.rename.is_none() && step.address.kind() != var::KIND;
+        step.action == Action::Delete && is_real
     };
     let asked = [
-        (
-            "Delete",
-            those(|step| {
-                step.action == Action::Delete
-                    && !step.old_copy
-                    && step.rename.is_none()
-                    && step.address.kind() != var::KIND
-            }),
-        ),
-        ("Delete and remake", those(|step| step.delete_first)),
-        ("Overwrite the changes made by hand to", those(|step| !step.repairs.is_empty())),
+        ("Delete", those(plan, is_lost)),
+        ("Delete and remake", those(plan, |step| step.delete_first)),
+        ("Overwrite the changes made by hand to", those(plan, |step| !step.repairs.is_empty())),
     ];
     let asked = asked.iter().filter(|(_, addresses)| !addresses.is_empty());
     let asked: Vec<_> = asked.map(|(what, addresses)| format!("{what} {addresses}?")).collect();
@@ -83,9 +94,8 @@ async fn review(
         return Ok(None);
     }
     let (plan, preview) = foresee(run, edit, staged).await?;
-    let [replaced, ran] = [Action::Replace, Action::Run].map(|action| {
-        text::listed(plan.steps.iter().filter(|it| it.action == action).map(|it| &it.address))
-    });
+    let [replaced, ran] =
+        [Action::Replace, Action::Run].map(|action| those(&plan, |step| step.action == action));
     let asked = match edit {
         Edit::Restore(revision, _) => format!("Roll {address} back to revision {revision}?"),
         _ if empties && service::is_stopped(&after.spec) => format!("Stop {address}?"),
