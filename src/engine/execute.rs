@@ -1,6 +1,9 @@
 //! Runs a plan's steps in parallel, each as soon as those before it have succeeded.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -86,7 +89,7 @@ impl Schedule<'_> {
                 unmet[at] += 1;
             }
         }
-        self.show_waiting(half.clone());
+        let mut shown = self.show_waiting(&half);
         let mut ready: VecDeque<usize> = half.clone().filter(|&at| unmet[at] == 0).collect();
         let mut running = FuturesUnordered::new();
         // Waiting for the agent takes no slot.
@@ -125,6 +128,12 @@ impl Schedule<'_> {
                 match (unmet[dependent], steps[dependent].delegated) {
                     (0, true) => ready.push_front(dependent),
                     (0, false) => ready.push_back(dependent),
+                    _ if shown.get(&dependent) == Some(&at) => {
+                        if let Some((next, note)) = self.awaited(&steps[dependent], &half) {
+                            context.progress.note(&steps[dependent].address, &note);
+                            shown.insert(dependent, next);
+                        }
+                    }
                     _ => {}
                 }
             }
@@ -148,17 +157,22 @@ impl Schedule<'_> {
         Some(StepResult::Skipped(format!("{} did not succeed", self.steps[before].address)))
     }
 
-    fn show_waiting(&self, half: Range<usize>) {
-        let waiting = self.steps[half.clone()].iter().filter(|step| step.is_shown());
-        let waiting =
-            waiting.filter_map(|step| Some((step, *step.after.range(half.clone()).next()?)));
-        for (step, before) in waiting.take(WAITING_SHOWN) {
-            self.context.progress.wait(
-                &step.address,
-                step.action,
-                format!("for {}", self.steps[before].address),
-            );
-        }
+    /// The last of the steps that it still waits for, and a note that says so.
+    fn awaited(&self, step: &Step, half: &Range<usize>) -> Option<(usize, String)> {
+        let &at = step.after.range(half.clone()).rfind(|&&at| self.results[at].is_none())?;
+        Some((at, format!("for {}", self.steps[at].address)))
+    }
+
+    /// Returns the steps that are shown, each with the one that it is said to wait for.
+    fn show_waiting(&self, half: &Range<usize>) -> BTreeMap<usize, usize> {
+        let waiting = half.clone().filter(|&at| self.steps[at].is_shown());
+        let waiting = waiting.filter_map(|at| Some((at, self.awaited(&self.steps[at], half)?)));
+        let show = |(at, (before, note))| {
+            let Step { address, action, .. }: &Step = &self.steps[at];
+            self.context.progress.wait(address, *action, note);
+            (at, before)
+        };
+        waiting.take(WAITING_SHOWN).map(show).collect()
     }
 
     fn report(&self, step: &Step, result: &StepResult) {

@@ -11,6 +11,7 @@ use super::{
     run::Run,
     scaling, secrets,
     staging::Staged,
+    undo,
 };
 use crate::{
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
@@ -142,6 +143,9 @@ async fn commit(
         }
         let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
         batch.txn.append(txn);
+        if undo::is_deploy(edit.verb(), address) {
+            batch.txn.put(keys::LAST_APPLY.to_owned(), &run.author());
+        }
         if run.cancel.is_cancelled() {
             return Err(Error::Declined);
         }

@@ -243,10 +243,10 @@ impl Status {
         for address in state.roots() {
             let condition = Condition::of(&stack.kinds, state, &address);
             if condition.tone() >= Tone::Warning {
-                note(
-                    &address,
-                    format!("{}: {}", condition.word(), condition.detail().unwrap_or_default()),
-                );
+                let (word, detail) = (condition.word(), condition.detail().unwrap_or_default());
+                let lead =
+                    if detail.starts_with(word) { String::new() } else { format!("{word}: ") };
+                note(&address, lead + detail);
             }
         }
         for service in

@@ -7,7 +7,7 @@ use crate::model::{Address, Entry, EntryId, Id};
 pub const NAME: &str = "name";
 /// The running agent, under its lease.
 pub const AGENT: &str = "agent";
-/// Who made the last apply that had something to do, and who last took an operation back.
+/// Who made the last apply that had something to do, or last set a variable, and who last took an operation back.
 pub const LAST_APPLY: &str = "last-apply";
 pub const LAST_ROLLBACK: &str = "last-rollback";
 

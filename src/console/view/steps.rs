@@ -98,7 +98,9 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         .stage
         .filter(|stage| stage.total > 1 && stage.done < stage.total && operation.ending.is_none())
     {
-        page.line(|row| bar(row, stage, now));
+        // Other steps say nothing of how long a task takes.
+        let is_foreseeable = group.active.iter().all(|step| step.action != Action::Run);
+        page.line(|row| bar(row, stage, now, is_foreseeable));
     }
     // Once the agent's steps on its parts show, a step on the record as a whole says nothing more.
     let mut active = group.active.clone();
@@ -133,11 +135,11 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
     }
 }
 
-fn bar(row: Row, stage: Stage, now: Timestamp) -> Row {
+fn bar(row: Row, stage: Stage, now: Timestamp, is_foreseeable: bool) -> Row {
     let (rate, digits) = (stage.rate(now), stage.total.to_string().len());
     let left =
         Duration::try_from_secs_f64(f64::from(stage.total.saturating_sub(stage.done)) / rate);
-    let left = left.ok().filter(|left| !left.is_zero());
+    let left = left.ok().filter(|left| is_foreseeable && !left.is_zero());
     let left = left
         .map(|left| format!("~{} left", age(left.saturating_add(Duration::from_secs(1)))))
         .unwrap_or_default();
