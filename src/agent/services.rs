@@ -31,6 +31,14 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         Some(record) => desired(pass, record, &mut memory),
         None => Err((Phase::Working, "it is being deleted".to_owned())),
     };
+    // A version that was applied while it had no instance is the one to hold, although never tried.
+    if desired.is_err()
+        && state.parts(address).next().is_none()
+        && let Ok(applied) = fields::parse::<Version>(&group.inputs)
+        && memory.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
+    {
+        (memory.good, memory.good_spec) = (Some(applied), None);
+    }
     if let Ok((wanted, _)) = &desired {
         let resumed = |halt: &Halt| is_resumed(pass, address, halt.at);
         let anew = memory

@@ -151,6 +151,9 @@ impl Schedule<'_> {
         if self.context.cancel.is_cancelled() {
             return Some(StepResult::cancelled());
         }
+        if let Some(why) = step.problem.clone().filter(|_| step.held) {
+            return Some(StepResult::Failed(why));
+        }
         let failed =
             |&&at: &&usize| self.results[at].as_ref().is_some_and(|result| !result.succeeded());
         let &before = step.after.iter().find(failed)?;

@@ -3,15 +3,22 @@
 //! Such a record runs when its inputs are not those of its last success. A failure is remembered
 //! beside that success, so that only someone who has seen it can have it tried again.
 
-use super::{
-    Editor,
-    decide::{Cause, Decision},
-    identity,
-};
-use crate::model::{Action, Entry, FailedRun, Fields, Hash, Record, Runs, fields};
+use std::collections::{BTreeMap, BTreeSet};
 
-/// Two for each version, and so as far back as a record's history goes.
-const REMEMBERED: usize = 100;
+use serde_json::{Value, json};
+
+use super::{
+    Editor, Providers,
+    decide::{Cause, Decision},
+    graph, identity, resolve,
+};
+use crate::{
+    model::{Action, Address, Entry, FailedRun, Fields, Hash, Record, Runs, fields},
+    store::State,
+};
+
+/// Beside those of the last success. It is a few for each change that a record's history keeps.
+const REMEMBERED: usize = 200;
 
 /// How far an operation may go with what runs once, and with what the agent has given up on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,17 +32,24 @@ pub enum Mandate {
     Retry,
 }
 
-/// What a rollback can put back. The two count apart, since it may put back either alone.
-fn version(record: &Record) -> [Hash; 2] {
-    [record.hash.clone(), Hash::of_fields(&fields::of(&record.vars))]
+/// A digest of each value among the inputs, and one of their names. They count apart, since a
+/// rollback puts back only some: not a later edit, and not what an external file has become.
+fn traits(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
+    let mut values = Vec::new();
+    let _ = fields::rewrite(&identity::substance(editor, inputs), &mut |field, text| {
+        values.push((field.to_owned(), text.to_owned()));
+        Ok(Value::Null)
+    });
+    let names: Vec<_> = values.iter().map(|(field, _)| field).collect();
+    let all = values.iter().map(|value| json!(value)).chain([json!({ "names": names })]);
+    all.map(|it| format!("{:.16}", Hash::of_bytes(it.to_string().as_bytes()))).collect()
 }
 
-/// What the entry remembers once `record` counts as done.
-pub fn with_success(old: Option<&Entry>, record: &Record) -> Runs {
-    let version = version(record);
-    let earlier = old.iter().flat_map(|old| &old.runs.succeeded).filter(|it| !version.contains(it));
-    let succeeded = version.iter().chain(earlier).take(REMEMBERED).cloned().collect();
-    Runs { succeeded, failed: None }
+/// What the entry remembers once it counts as done with these inputs.
+pub fn with_success(editor: &dyn Editor, old: Option<&Entry>, inputs: &Fields) -> Runs {
+    let own = traits(editor, inputs);
+    let earlier = old.iter().flat_map(|old| &old.runs.succeeded).filter(|it| !own.contains(it));
+    Runs { succeeded: own.iter().chain(earlier.take(REMEMBERED)).cloned().collect(), failed: None }
 }
 
 pub fn attempt(editor: &dyn Editor, inputs: &Fields) -> Hash {
@@ -64,10 +78,10 @@ pub fn decide(
         return None;
     }
     let has_failed = entry.is_some_and(|entry| failure(editor, entry, inputs).is_some());
-    // A rollback vouches for a version that has succeeded, and only until the entry has taken that on.
+    // A rollback vouches for inputs that have succeeded, and only until the entry has taken that on.
     let is_vouched_for = record.rolled_back.is_some_and(|rollback| match done {
         Some(done) if record.is_applied_in(done) => false,
-        Some(done) => version(record).iter().all(|part| done.runs.succeeded.contains(part)),
+        Some(done) => traits(editor, inputs).iter().all(|part| done.runs.succeeded.contains(part)),
         None => rollback.revived,
     });
     let action = if entry.is_some() { Action::Update } else { Action::Create };
@@ -95,8 +109,27 @@ pub fn refusal(
             Some(format!("{} ran it, and only a new apply runs it again: {reason}", owner.actor))
         }
         None if mandate == Mandate::Repair => {
-            Some("it has not run as it now stands; `trueup apply` runs it".to_owned())
+            Some("it has not run as it now stands; `trueup apply` runs it, and `trueup state resolve --exists` on it lets what waits go on without a run".to_owned())
         }
         _ => None,
     }
+}
+
+/// What depends on a run that is due and outside `scope`, each with that run's address.
+pub fn held_back<'a>(
+    providers: &dyn Providers,
+    state: &'a State,
+    scope: &BTreeSet<Address>,
+) -> BTreeMap<Address, &'a Address> {
+    let is_due = |address: &&Address| {
+        !scope.contains(address)
+            && providers.provider(address.kind()).editor().is_some_and(Editor::runs_once)
+            && !resolve::is_current(providers, state, address)
+    };
+    let above = |due: &'a Address| {
+        graph::with_dependents([due.clone()].into(), state.needs())
+            .into_iter()
+            .map(move |at| (at, due))
+    };
+    state.records.keys().filter(is_due).flat_map(above).collect()
 }

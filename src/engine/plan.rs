@@ -43,6 +43,9 @@ pub struct Step {
     pub certain: bool,
     /// Why it is going to fail.
     pub problem: Option<String>,
+    /// That problem is one that the step itself would not come upon, so it is not begun.
+    #[serde(skip)]
+    pub held: bool,
     /// The agent does the work, and the step waits for it.
     #[serde(skip)]
     pub delegated: bool,
@@ -68,6 +71,7 @@ impl Step {
             rename: None,
             problem: None,
             certain: true,
+            held: false,
             delegated,
             after,
         }
@@ -114,6 +118,7 @@ pub fn plan(
         predictions: Predictions::new(),
         outgoing: outgoing(state, providers, scope),
         leaving: BTreeSet::new(),
+        held: once::held_back(providers, state, scope),
     };
     for address in order {
         planner.converge(&state.records[address])?;
@@ -133,6 +138,7 @@ struct Planner<'a> {
     outgoing: Outgoing<'a>,
     /// Records that turn external, and to another thing than the one that they own.
     leaving: BTreeSet<&'a Address>,
+    held: BTreeMap<Address, &'a Address>,
 }
 
 /// The addresses that have lost their record, by their kind and by what their thing is.
@@ -219,6 +225,10 @@ impl<'a> Planner<'a> {
             let failed = failed.filter(|_| step.cause == Cause::Retry);
             step.problem = once::refusal(self.mandate, failed, failed);
         }
+        // The agent holds back its own.
+        if let Some(due) = self.held.get(address).filter(|_| !step.delegated && step.is_shown()) {
+            (step.held, step.problem) = (true, Some(format!("it waits for {due} to succeed")));
+        }
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
         self.steps.push(step);
         Ok(())
@@ -246,7 +256,9 @@ impl<'a> Planner<'a> {
         let action = follows.unwrap_or(step.action);
         let untouched = action == Action::Record;
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
-        if resolved.known && !record.is_external() {
+        // Until a key is stored, a fingerprint and all that follows from it differ from plan to plan.
+        let is_stable = state.secret_key.is_some() || seal::all_in(&resolved.inputs).is_empty();
+        if resolved.known && is_stable && !record.is_external() {
             let kept = if untouched || action == Action::Update { so_far } else { Fields::new() };
             outputs.extend(editor.into_iter().flat_map(|e| e.predict(&resolved.inputs, &kept)));
             outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));

@@ -104,6 +104,11 @@ pub trait Editor: Send + Sync {
 
     /// Ends and clears away whatever the dead owner of this entry's step left behind.
     async fn abandon(&self, _entry: &Entry) {}
+
+    /// What of that it has left running. Nobody can say how the step went until that has ended.
+    fn straggler(&self, _entry: &Entry) -> Option<String> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -110,7 +110,7 @@ impl<'a> Site<'a> {
         let ending = if entry.status() == Some(StepStatus::Reading) {
             Ok(Ending::Undone)
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
-            Err(StepResult::Undecided(advice))
+            Err(StepResult::Undecided(self.editor.straggler(&entry).unwrap_or(advice)))
         } else {
             self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(

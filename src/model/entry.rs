@@ -67,8 +67,8 @@ pub struct Entry {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Runs {
-    /// Of the specs, and of the sets of variables, with which it has succeeded; the latest first.
-    pub succeeded: Vec<Hash>,
+    /// Digests of the values with which it has succeeded; the latest first.
+    pub succeeded: Vec<String>,
     /// The last run, where that failed. The entry's inputs are those of the last that did not.
     pub failed: Option<FailedRun>,
 }

@@ -54,7 +54,7 @@ pub struct Signature {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolledBack {
     pub operation: Id,
-    /// It had been deleted, and with it all memory of its runs.
+    /// It had succeeded and was then deleted, and with it all memory of its runs.
     pub revived: bool,
 }
 

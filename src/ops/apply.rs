@@ -3,14 +3,14 @@
 use super::{
     Error, Intent, Question, Result, Summary,
     proposal::{Proposal, propose},
-    realise::realise,
+    realise::{fail_if_overtaken, realise},
     records::{self, Batch},
     run::Run,
 };
 use crate::{
-    model::text,
+    model::{Fields, text},
     providers::var,
-    store::{Compare, keys},
+    store::keys,
 };
 
 /// How often the commit is tried while others keep changing counts.
@@ -62,16 +62,11 @@ fn stale() -> Error {
 }
 
 fn batch(run: &Run<'_>, proposal: &Proposal<'_>) -> Batch {
-    let Proposal { staged, edited, name, sealer, before, state, preview, .. } = proposal;
+    let Proposal { staged, edited, name, sealer, before, preview, .. } = proposal;
     let author = run.author();
     let mut batch = staged.write(before, &author);
     let secrets = staged.changes.values().flatten().flat_map(|after| after.secrets.keys());
     sealer.note(&mut batch.txn, secrets);
-    for (address, after) in &staged.changes {
-        if after.is_none() && !run.stack.kinds.is_delegated(address) {
-            batch.txn.require(Compare::NoneNewer(keys::copies(address), state.revision));
-        }
-    }
     for (address, sighting) in edited {
         batch.txn.put(keys::sighting(address), sighting);
     }
@@ -123,9 +118,16 @@ async fn commit<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result
 
 pub async fn apply(run: &Run<'_>, intent: &Intent, consent: &Consent) -> Result<Summary> {
     run.describe(intent.subject());
-    let Proposal { staged, state, scope, plan, .. } = commit(run, intent, consent).await?;
+    let Proposal { staged, before, state, scope, plan, .. } = commit(run, intent, consent).await?;
     run.announce();
     let mut summary = realise(run, &state, &scope, &plan).await.map_err(Error::after_commit)?;
+    let (edited, nothing) = (before.records.values(), Fields::new());
+    let edited =
+        edited.filter_map(|it| Some((&it.value.spec, &state.records.get(&it.address)?.value)));
+    // A value that is given again, as by a job that is run again, is asked for all the same.
+    let given = state.records_of(var::KIND).filter(|var| intent.gives(&var.address));
+    let own = edited.chain(given.map(|var| (&nothing, &var.value))).collect::<Vec<_>>();
+    fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
     summary.tell_of_records(staged.changes.len());
     Ok(summary)
 }

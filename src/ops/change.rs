@@ -11,13 +11,12 @@ use super::{
     run::Run,
     scaling, secrets,
     staging::Staged,
-    undo,
 };
 use crate::{
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
     os::clock,
     providers::{Checked, Kind, route, service, var},
-    store::{State, Stored, Txn, keys},
+    store::{Range, State, Stored, Txn, keys},
 };
 
 /// For which a write that keeps meeting others is tried again.
@@ -66,7 +65,7 @@ async fn change_at(
         (Edit::Restore(revision, _), _) => {
             format!("{address} as at revision {revision}: {changed}")
         }
-        (_, Verb::Set) if address.kind() == var::KIND => {
+        (_, Verb::Set) if address.kind() == var::KIND && changed == var::VALUE => {
             format!("{address} = {}", text::shorten(var::value(&after.spec), 60))
         }
         (_, Verb::Set) => format!("{address} {changed}"),
@@ -89,6 +88,10 @@ async fn change_at(
     converge(run, before.as_ref(), &after, edit, &mut summary)
         .await
         .map_err(Error::after_commit)?;
+    if let Some(before) = before.filter(|_| address.kind() == var::KIND) {
+        let own = [(&before.spec, &after.value)];
+        realise::fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
+    }
     Ok(summary)
 }
 
@@ -143,7 +146,7 @@ async fn commit(
         }
         let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
         batch.txn.append(txn);
-        if undo::is_deploy(edit.verb(), address) {
+        if batch.written.iter().any(|written| written.is_deploy) {
             batch.txn.put(keys::LAST_APPLY.to_owned(), &run.author());
         }
         if run.cancel.is_cancelled() {
@@ -199,7 +202,8 @@ async fn stage(
     }
     let reach = records::with_referrers(run.store(), [address].into()).await?;
     let around = load(run, &(&reach | &needs)).await?;
-    let staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
+    let mut staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
+    staged.vouch_for_revived(run.store(), &around).await?;
     Ok((staged, Some(around)))
 }
 
@@ -228,7 +232,11 @@ async fn converge(
     });
     let follower = Follower::counting(run, &(&scope | &routes), counted).await?;
     if run.stack.kinds.is_delegated(address) {
-        let until = if edit.is_count() { Until::Counted } else { Until::Settled };
+        let until = match before.map(|before| service::desired(&before.spec)) {
+            _ if !edit.is_count() => Until::Settled,
+            Some(0) if service::desired(&record.spec) > 0 => Until::Started,
+            _ => Until::Counted,
+        };
         // Without a write, the agent's last report may be from before a crash or a reboot.
         let ask = match edit.verb() {
             Verb::Scale => Ask::Look,
@@ -278,11 +286,17 @@ async fn converge(
 
 /// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
 pub async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
-    let mut ranges: Vec<_> = scope.iter().flat_map(keys::about).collect();
-    let records = State::load(run.store(), &ranges).await?.records;
-    let needs: BTreeSet<_> =
-        records.values().flat_map(|record| &record.value.dependencies).collect();
-    ranges.extend(needs.into_iter().flat_map(keys::about));
+    let (mut all, mut newest) = (scope.clone(), scope.clone());
+    while !newest.is_empty() {
+        let ranges: Vec<_> = newest.iter().map(|at| Range::Key(keys::record(at))).collect();
+        let records = State::load(run.store(), &ranges).await?.records.into_values();
+        newest = records
+            .flat_map(|it| it.value.dependencies)
+            .filter(|at| all.insert(at.clone()))
+            .collect();
+    }
+    let key = Range::Key(keys::SECRET_KEY.to_owned());
+    let ranges: Vec<_> = all.iter().flat_map(keys::about).chain([key]).collect();
     let mut state = State::load(run.store(), &ranges).await?;
     state.forget_drift();
     Ok(state)

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use futures_util::future::try_join_all;
 
-use super::{Error, Result, Summary, history};
+use super::{Error, Result, Summary, history, undo};
 use crate::{
     model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
     providers::var,
@@ -28,8 +28,8 @@ pub struct Written {
     pub address: Address,
     pub serial: u64,
     pub is_deletion: bool,
-    /// It replaced something that a rollback could put back.
-    pub is_reversible: bool,
+    /// It is of a deploy, and has replaced something that a rollback could put back.
+    pub is_deploy: bool,
 }
 
 /// One record going from what `state` has to `after`.
@@ -75,8 +75,10 @@ pub fn add(txn: &mut Txn, state: &State, change: &Change) -> Written {
     } else if grave.is_some() {
         txn.remove(keys::grave(address));
     }
-    let is_reversible = change.is_substantial() && !change.created;
-    Written { address: address.clone(), serial, is_deletion, is_reversible }
+    let is_deploy = undo::is_deploy(change.author.verb, address, &change.edits)
+        && change.is_substantial()
+        && !change.created;
+    Written { address: address.clone(), serial, is_deletion, is_deploy }
 }
 
 pub fn verdict(result: &Result<Summary>) -> Verdict {

@@ -79,6 +79,12 @@ pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<St
     engine::decision_needed(editor, &entry)
 }
 
+/// What an interrupted step on this address has left running.
+pub fn straggler(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
+    let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
+    editor.straggler(&entry)
+}
+
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if kinds.is_delegated(address) {

@@ -29,6 +29,8 @@ pub enum Until {
     Settled,
     /// The count is right. A rollout that is held up or under way is only a warning.
     Counted,
+    /// The same from a count of 0, where a version that fails is this very change's failure.
+    Started,
 }
 
 /// One watch on the agent's reports, shared by all of an operation's waits.
@@ -241,7 +243,8 @@ impl View {
         let message = report.message.clone().unwrap_or_default();
         match report.phase {
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
-            _ if until == Until::Counted && report.at_count && report.message.is_some() => {
+            Phase::Failed if until == Until::Started => Some(Err(message)),
+            _ if until != Until::Settled && report.at_count && report.message.is_some() => {
                 Some(Ok(Some(format!("{address}: {message}"))))
             }
             Phase::Working => None,
@@ -257,7 +260,7 @@ impl Delegate for Follower<'_> {
     async fn run(&self, step: &Step) -> StepResult {
         let ask = match (step.action, self.run.author().verb) {
             (Action::Delete, _) => Ask::Look,
-            (_, Verb::Apply) => Ask::Resume,
+            (_, Verb::Apply | Verb::Rollback | Verb::Retry) => Ask::Resume,
             _ => Ask::Retry,
         };
         let revision = match self.ask([&step.address], ask).await {

@@ -13,7 +13,7 @@ use crate::{
     manifest::{Live, Manifest},
     model::{Address, Author, Hash, Id, Record, Revision, Sighting, Verb, fields, text},
     os::{self, clock},
-    providers::{Checked, Kinds, file, service, var},
+    providers::{Checked, Kinds, file, service, task, var},
     store::{State, Stored},
 };
 
@@ -43,6 +43,10 @@ impl std::str::FromStr for Setting {
 }
 
 impl Intent {
+    pub(super) fn gives(&self, var: &Address) -> bool {
+        self.vars.iter().any(|setting| setting.name == var.name())
+    }
+
     /// `web, release=v2`.
     pub fn subject(&self) -> String {
         let vars = self.vars.iter().map(|Setting { name, value }| format!("{name}={value}"));
@@ -177,7 +181,8 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     let essence = |record: &Stored<Record>| {
         // Until the first apply has stored a key, fingerprints differ from one plan to the next.
         let secrets = state.secret_key.as_ref().map(|_| &record.secrets);
-        json!([record.address, record.hash, record.manifest, record.vars, secrets])
+        let is_stopped = service::is_stopped(&record.spec);
+        json!([record.address, record.hash, is_stopped, record.manifest, record.vars, secrets])
     };
     let records = addresses.into_iter().filter_map(|at| state.records.get(at)).map(essence);
     let mut bytes = steps.hash.as_str().as_bytes().to_vec();
@@ -185,8 +190,8 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     Hash::of_bytes(&bytes)
 }
 
-/// An external file in a `restart_on` is as much the operator's input as the manifest is, and so is
-/// read with it.
+/// An external file that is in a `restart_on`, or that a task needs, is as much the operator's input
+/// as the manifest is, and so is read with it.
 async fn watched_edits(
     stack: &Stack,
     sealer: &Sealer<'_>,
@@ -194,7 +199,9 @@ async fn watched_edits(
     scope: &BTreeSet<Address>,
 ) -> Vec<(Address, Sighting)> {
     let services = state.records_of(service::KIND).filter(|it| scope.contains(&it.address));
-    let watched: BTreeSet<_> = services.flat_map(|it| service::watched(&it.spec)).collect();
+    let mut watched: BTreeSet<_> = services.flat_map(|it| service::watched(&it.spec)).collect();
+    let tasks = state.records_of(task::KIND).filter(|it| scope.contains(&it.address));
+    watched.extend(tasks.flat_map(|it| it.dependencies.iter().cloned()));
     let files = watched.iter().filter(|address| address.kind() == file::KIND);
     let mut edited = Vec::new();
     for entry in files.filter_map(|at| engine::resolve::settled(state, at)).filter(|it| it.external)

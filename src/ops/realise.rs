@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::{Result, Summary, follow::Follower, run::Run};
 use crate::{
     engine::{self, Mandate, Plan},
-    model::{Action, Address, text},
-    store::State,
+    model::{Action, Address, Difference, Fields, Record, fields, text},
+    store::{Range, State, keys},
 };
 
 /// Takes the plan's steps, and ends with all of `scope` up, or with the reason why not.
@@ -24,6 +24,35 @@ pub async fn realise(
     summary.warnings.extend(applied.filter_map(|record| follower.overtaken(record)));
     verify_rest(run, &follower, (scope, plan), &mut summary).await?;
     Ok(summary)
+}
+
+/// An operation has not done what was asked where someone has since changed the very fields that it
+/// changed, however well theirs has gone. `own` has each record that it wrote, with the spec before.
+pub async fn fail_if_overtaken<'a>(
+    run: &Run<'_>,
+    own: impl IntoIterator<Item = (&'a Fields, &'a Record)>,
+    summary: &mut Summary,
+) -> Result<()> {
+    let own: Vec<_> = own.into_iter().filter(|(before, ours)| **before != ours.spec).collect();
+    let ranges: Vec<_> =
+        own.iter().map(|(_, ours)| Range::Key(keys::record(&ours.address))).collect();
+    let state = State::load(run.store(), &ranges).await?;
+    for (before, ours) in own {
+        let Some(now) = state.records.get(&ours.address) else { continue };
+        let mut edits = fields::diff(before, &ours.spec);
+        edits.retain(|edit| !Record::is_routine(&edit.field));
+        let is_ours =
+            |later: &Difference| edits.iter().any(|it| fields::overlap(&it.field, &later.field));
+        if let Some(later) = fields::diff(&ours.spec, &now.spec).into_iter().find(is_ours) {
+            let (by, field) = (&now.changed_by, later.field);
+            summary.fail(
+                &ours.address,
+                format!("{by} has changed its {field} again meanwhile, and that holds"),
+            );
+            summary.is_overtaken = true;
+        }
+    }
+    Ok(())
 }
 
 /// What needed no step may still be down, as after a reboot or a rollout that has failed.

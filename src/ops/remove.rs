@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
-    secrets::Sealer,
+    secrets::Sealer, staging::Staged,
 };
 use crate::{
     engine::{Mandate, graph},
@@ -44,7 +44,9 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             doomed.iter().map(|record| (record.address.clone(), record.hash.clone())).collect();
         let changes: BTreeMap<_, _> =
             doomed.iter().map(|record| (record.address.clone(), None)).collect();
-        let mut batch = records::write(&state, &changes, &run.author());
+        let author = run.author();
+        let staged = Staged::new(&run.stack.kinds, (&state, state.revision), changes, &author);
+        let (mut batch, changes) = (staged.write(&state, &author), staged.changes);
         let subject = if names.is_some() {
             text::listed(&scope)
         } else {

@@ -12,7 +12,6 @@ use super::{
     follow::Follower,
     records::Batch,
     secrets::Sealer,
-    undo,
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Mandate, Plan, Progress},
@@ -160,6 +159,16 @@ impl<'a> Run<'a> {
         let vault = self.vault().await?;
         let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
+        let left = plan
+            .steps
+            .iter()
+            .filter(|it| it.delegated && summary.passed_over.contains_key(&it.address));
+        let left = text::listed(left.map(|step| &step.address));
+        if self.cancel.is_cancelled() && !left.is_empty() {
+            summary.warnings.push(format!(
+                "the records are stored, so the agent still converges {left} once nothing holds that up"
+            ));
+        }
         if self.session.has_met_full_disk() && summary.skipped > 0 {
             summary.warnings.push("the disk is full, so no more steps were started".to_owned());
         }
@@ -182,8 +191,7 @@ impl<'a> Run<'a> {
             let verb = self.progress.snapshot().verb;
             summary.conclude(verb, self.cancel.is_cancelled());
             summary.id = Some(self.session.lease());
-            let is_deploy = |it: &Written| it.is_reversible && undo::is_deploy(verb, &it.address);
-            summary.is_reversible = self.written.lock().iter().any(is_deploy);
+            summary.is_reversible = self.written.lock().iter().any(|written| written.is_deploy);
         }
         let verdict = chronicle::verdict(&result);
         self.progress.edit(|operation| {

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use super::records::{self, Batch, Changes};
 use crate::{
     engine::{graph, resolve},
-    model::{Address, Author, Record, Revision, RolledBack, Verb},
+    model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
     providers::{Kinds, var},
-    store::{Compare, State, Txn, keys},
+    store::{self, Compare, Result, State, Store, Txn, keys},
 };
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Staged {
         Self { reach: changes.keys().cloned().collect(), changes, ..Self::default() }
     }
 
-    /// `state` has the changed records, all that depends on them, and what any of those depend on.
+    /// `state` has the changed records, all that depends on them, and all that those depend on.
     /// Who depends on what was looked up no earlier than `since`.
     pub fn new(
         kinds: &Kinds,
@@ -40,12 +40,13 @@ impl Staged {
         if author.verb == Verb::Rollback {
             staged.mark_runs(kinds, state, author);
         }
-        let due = staged.reach.iter().filter(|address| {
-            state.records.contains_key(address) && !resolve::is_current(kinds, state, address)
-        });
-        staged.unfinished = graph::closure(due.cloned().collect(), |address| {
-            state.records.get(address).into_iter().flat_map(|it| it.dependencies.clone())
-        });
+        staged.unfinished = unfinished(kinds, state, &staged.reach);
+        // A step that begins meanwhile would make a thing that no planned delete removes.
+        for (address, after) in &staged.changes {
+            if after.is_none() && !kinds.is_delegated(address) {
+                staged.guards.require(Compare::NoneNewer(keys::copies(address), state.revision));
+            }
+        }
         staged
     }
 
@@ -96,11 +97,24 @@ impl Staged {
     /// Tells whoever converges them, now or after a crash, that these inputs call for no run.
     fn mark_runs(&mut self, kinds: &Kinds, state: &State, author: &Author) {
         for address in self.reach.clone().iter().filter(|address| kinds.runs_once(address)) {
-            let revived = !state.records.contains_key(address);
             if let Some(record) = self.enlist(state, address, author) {
-                record.rolled_back = Some(RolledBack { operation: author.operation, revived });
+                record.rolled_back =
+                    Some(RolledBack { operation: author.operation, revived: false });
             }
         }
+    }
+
+    /// A task that a rollback brings back has no entry to tell of its runs. The history of its
+    /// deletion tells whether it was done.
+    pub async fn vouch_for_revived(&mut self, store: &dyn Store, state: &State) -> Result<()> {
+        for (address, record) in &mut self.changes {
+            let mark = record.as_mut().and_then(|record| record.rolled_back.as_mut());
+            let Some((mark, grave)) = mark.zip(state.graves.get(address)) else { continue };
+            let key = keys::in_history(keys::CHANGES, address, grave.value);
+            let deletion = store::read::<Change>(store, &key).await?;
+            mark.revived = deletion.is_some_and(|deletion| !deletion.over_unfinished);
+        }
+        Ok(())
     }
 
     /// Against the records as they were before.
@@ -109,4 +123,19 @@ impl Staged {
         batch.txn.append(self.guards.clone());
         batch
     }
+}
+
+/// A record that is not applied as it stands answers for that itself. One that only lags behind
+/// what it refers to puts the blame on that, but never on a variable, whose users change with it.
+fn unfinished(kinds: &Kinds, state: &State, reach: &BTreeSet<Address>) -> BTreeSet<Address> {
+    let (ready, unready): (BTreeSet<_>, BTreeSet<_>) = (reach.iter())
+        .filter(|address| state.records.contains_key(address))
+        .cloned()
+        .partition(|address| resolve::is_ready(state, address));
+    let behind = ready.into_iter().filter(|address| resolve::is_behind(kinds, state, address));
+    let blamed = graph::closure(behind.collect(), |address| {
+        let needs = state.records.get(address).into_iter().flat_map(|it| it.dependencies.clone());
+        needs.filter(|need| need.kind() != var::KIND)
+    });
+    &unready | &blamed
 }

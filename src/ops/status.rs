@@ -244,6 +244,8 @@ impl Status {
             let condition = Condition::of(&stack.kinds, state, &address);
             if condition.tone() >= Tone::Warning {
                 let (word, detail) = (condition.word(), condition.detail().unwrap_or_default());
+                let straggler = condition::straggler(&stack.kinds, state, &address);
+                let detail = straggler.as_deref().unwrap_or(detail);
                 let lead =
                     if detail.starts_with(word) { String::new() } else { format!("{word}: ") };
                 note(&address, lead + detail);

@@ -47,6 +47,9 @@ pub struct Summary {
     /// It is a deploy that `rollback --operation` can take back.
     #[serde(skip)]
     pub is_reversible: bool,
+    /// Someone else has changed what it changed, so the way back is no longer from here.
+    #[serde(skip)]
+    pub(super) is_overtaken: bool,
     /// For the history: where steps were taken, and why others were not.
     #[serde(skip)]
     pub(super) touched: BTreeSet<Address>,
@@ -163,9 +166,10 @@ impl Summary {
         }
     }
 
-    /// The way back from a deploy that has failed.
+    /// The way back from a deploy that has failed or was cancelled.
     pub fn way_back(&self) -> Option<String> {
-        let id = self.id.filter(|_| self.is_reversible && self.outcome == Outcome::Failed)?;
+        let is_amiss = matches!(self.outcome, Outcome::Failed | Outcome::Cancelled);
+        let id = self.id.filter(|_| self.is_reversible && is_amiss && !self.is_overtaken)?;
         Some(format!("rollback --operation {}", id.short()))
     }
 

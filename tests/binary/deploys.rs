@@ -135,10 +135,30 @@ fn a_failed_deploy_that_was_mended_is_as_far_as_a_rollback_goes() {
     project.run("apply --yes --var release=3").exits(1);
     project.write("releases/3/migrate", "#!/bin/sh\necho 3 >> ../../ran\n");
     project.run("apply --yes").exits(0);
-    project.run("apply --yes --var release=5").exits(0);
+    project.run("set worker dir=releases/4").exits(1);
+    project.run("apply --yes --reset --var release=5").exits(0);
+    let [there, away] = ["releases/3", "away"].map(|name| project.root.join(name));
+    fs::rename(&there, &away).unwrap();
+    project.run("rollback --operation last").exits(1).says("cannot enter");
+    fs::rename(&away, &there).unwrap();
     project.run("rollback --operation last").exits(0);
     assert_eq!([releases(&project), migrations(&project)], ["3333", "1335"]);
     let pids = project.pids();
-    project.run("rollback --operation last").exits(0).says("already taken back");
+    project.run("rollback --operation last").exits(0).says("nothing left to take back");
     assert_eq!(project.pids(), pids);
+}
+
+#[test]
+fn a_stopped_service_starts_on_the_release_that_was_deployed_last() {
+    let project = shop();
+    project.run("stop worker").exits(0);
+    project.run("apply --yes --var release=2").exits(0);
+    project.run("apply --yes --var release=3").exits(1);
+    project.run("start worker").exits(0);
+    assert_eq!(releases(&project), "2222");
+
+    project.run("stop worker").exits(0);
+    project.run("apply --yes --var release=4").exits(0);
+    project.run("start worker").exits(1).says("the rollout stopped");
+    assert_eq!(releases(&project), "4442");
 }

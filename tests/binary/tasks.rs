@@ -92,11 +92,14 @@ fn an_interrupted_run_waits_for_a_decision() {
         apply.finish();
         assert_eq!(project.status()["steps"][0]["undecided"], true);
         for line in ["apply --yes", "reconcile"] {
-            project.run(line).exits(5).says("state resolve task.migrate --exists");
+            project.run(line).exits(5).says("still going, as process");
         }
-        project.wait_until_nothing_runs();
-        assert_eq!(facts(&project)[1], (release - 1).to_string());
+        project.run("status --check").exits(4).says("still going");
+        project.run("state resolve migrate --absent").exits(3).says("still going");
         project.remove("hold");
+        project.wait_until_nothing_runs();
+        project.run("apply --yes").exits(5).says("state resolve task.migrate --exists");
+        assert_eq!(facts(&project)[1], (release - 1).to_string());
         project.run(&format!("state resolve migrate {finding}")).exits(0);
         project.run("reconcile").exits((finding == "--absent").into());
         project.run("apply --yes").exits(0);
@@ -166,4 +169,50 @@ fn run_has_the_services_surroundings_and_the_commands_exit_code() {
     project.run("run keep -- true").exits(2).says("for services and tasks");
     project.run("run wbe -- true").exits(2).says("did you mean");
     project.run("run web").exits(2);
+}
+
+#[test]
+fn no_other_command_goes_ahead_of_a_failed_task() {
+    let project = Project::applied(MIGRATE);
+    project.write("fail", "");
+    project.run("apply --yes --var release=2").exits(1);
+    for line in ["set after annotation=x", "reconcile after"] {
+        project.run(line).exits(1).says("waits for task.migrate");
+    }
+    project.remove("fail");
+    assert_eq!(facts(&project), ["12", "1"]);
+    project.edit_manifest("task.migrate", "task.schema");
+    project.run("apply --yes --prune").exits(0);
+    assert_eq!(facts(&project), ["122", "2"]);
+}
+
+#[test]
+fn an_edited_program_runs_again_and_a_rollback_of_its_release_does_not_run_it() {
+    let watched = "run_on = [\"${{ file.sql.digest }}\"]\n[file.sql]\npath = \"sql\"\nexternal = true\n[file.after]";
+    let project = Project::new(&MIGRATE.replace("[file.after]", watched));
+    project.write("sql", "one");
+    project.run("apply --yes").exits(0);
+    project.write("sql", "two");
+    project.run("apply --yes --var release=2").exits(0);
+    project.write("sql", "three");
+    project.run("apply --yes").exits(0);
+    project.run("rollback --operation last").exits(2).says("changed no record");
+    project.run("rollback release").exits(0);
+    assert_eq!(facts(&project), ["122", "1"]);
+}
+
+#[test]
+fn a_deploy_that_is_overtaken_does_not_pass_for_done() {
+    let project = Project::applied(MIGRATE);
+    project.write("hold", "");
+    let first = project.start("apply --yes --var release=2");
+    wait_until("it runs", || facts(&project)[0] == "12");
+    let second = project.start("apply --yes --var release=3");
+    wait_until("it is stored", || project.record("release")["spec"]["value"] == "3");
+    project.remove("hold");
+    let first = first.finish().exits(1);
+    first.says("has changed its value again");
+    assert!(!first.err.contains("rollback"));
+    second.finish().exits(0);
+    assert_eq!(facts(&project), ["123", "3"]);
 }

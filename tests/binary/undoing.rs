@@ -95,8 +95,38 @@ fn a_deploy_that_was_killed_in_its_task_is_taken_back_after_a_decision() {
     processes::kill(apply.pid());
     apply.finish();
     project.run("rollback --operation last").exits(5);
+    project.remove("hold");
+    project.wait_until_nothing_runs();
     project.run("state resolve migrate --exists").exits(0);
     project.run("reconcile").exits(0);
     project.run("status --check").exits(0);
     assert_eq!([project.read("ran").unwrap(), project.read("after").unwrap()], ["1\n2\n", "1"]);
+}
+
+#[test]
+fn no_rollback_counts_a_task_as_done_that_has_never_succeeded() {
+    let project = Project::applied(MIGRATE);
+    project.write("fail", "");
+    for release in [2, 3] {
+        project.run(&format!("apply --yes --var release={release}")).exits(1);
+    }
+    project.run("rollback release").exits(1).says("has not run as it now stands");
+    assert_eq!(project.read("after").unwrap(), "1");
+
+    project.write("trueup.toml", "[file.other]\npath = \"other\"\ncontent = \"\"\n");
+    project.run("apply --yes --prune").exits(0);
+    project.run("rollback --operation last --yes").exits(1);
+    assert_eq!((project.read("after"), project.read("ran").unwrap()), (None, "1\n2\n3\n".into()));
+}
+
+#[test]
+fn the_last_deploy_may_be_one_that_has_only_rotated_a_secret() {
+    let project = Project::new(&FILES.replace("\"b ", "\"${{ secret.KEY }} "));
+    project.write(".env", "KEY=one\n");
+    project.run("apply --yes").exits(0);
+    project.run("apply --yes --var release=v2").exits(0);
+    project.write(".env", "KEY=two\n");
+    project.run("apply --yes").exits(0);
+    project.run("rollback --operation last").exits(0).says("KEY keeps its new value");
+    assert_eq!(contents(&project), ["a v2", "two v2", ""]);
 }

@@ -139,3 +139,12 @@ fn if_plan_applies_only_what_was_reviewed() {
     project.run(&apply).exits(2).says("--prune");
     project.run(&format!("{apply} --prune")).exits(0);
 }
+
+#[test]
+fn a_first_plan_with_a_secret_in_it_can_be_reviewed() {
+    let manifest = FILES.replace("a ${{ var.release", "${{ secret.KEY");
+    let project = Project::new(&manifest.replace("b ${{ var.release", "${{ file.a.digest"));
+    project.write(".env", "KEY=hunter2\n");
+    project.run(&format!("apply --if-plan {}", hash(&project, ""))).exits(0);
+    project.run("plan --check").exits(0);
+}

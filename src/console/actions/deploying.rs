@@ -43,7 +43,7 @@ impl Console {
 
     pub fn is_on_a_deploy(&self) -> bool {
         let event = self.past.event().filter(|_| self.is_in_history());
-        event.is_some_and(|event| ops::is_deploy(event.author.verb, &event.address))
+        event.is_some_and(|event| ops::is_deploy(event.author.verb, &event.address, &event.edits))
     }
 
     /// With no value, it opens the palette for one. The operation itself shows its steps and asks.

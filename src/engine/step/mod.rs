@@ -38,7 +38,8 @@ impl<'a> Runner<'a> {
         let (address, stored) = (&step.address, planned.records.get(&step.address));
         let record = stored.map(|record| &record.value);
         let site = Site { context, editor, address, record, shown_as: (address, step.action) };
-        let failed_run = planned.entry(address).and_then(|entry| entry.value.runs.failed.as_ref());
+        let entry = planned.entry(step.rename.as_ref().unwrap_or(address));
+        let failed_run = entry.and_then(|entry| entry.value.runs.failed.as_ref());
         Self { site, step, revision: stored.map(|record| record.revision), mandate, failed_run }
     }
 
@@ -187,7 +188,8 @@ impl<'a> Runner<'a> {
             _ => new.owns = identity::located(self.site.editor, &new.inputs).await,
         }
         if self.site.editor.runs_once() {
-            new.runs = once::with_success(state.entry(address).map(|old| &old.value), record);
+            let old = state.entry(address).map(|old| &old.value);
+            new.runs = once::with_success(self.site.editor, old, &new.inputs);
         }
         let needs = &record.dependencies;
         Ok(Entry {

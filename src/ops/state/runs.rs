@@ -18,7 +18,7 @@ pub async fn resolve(
     address: &Address,
     finding: &Finding,
 ) -> Result<(Txn, &'static str)> {
-    let done = "counts as done; the next apply goes on with what waits for it";
+    let done = "counts as done; services that wait for it roll out, and an apply does the rest";
     let private =
         fields::of(&LastRun { by: run.stack.actor.clone(), at: clock::now(), took_ms: None });
     let mut txn = Txn::default();
@@ -31,7 +31,7 @@ pub async fn resolve(
             (open, Ending::Done(Applied { private, ..Applied::default() }), done)
         }
         (Finding::Absent, Some(open)) => {
-            (open, Ending::Undone, "counts as not run; the next apply runs it")
+            (open, Ending::Undone, "counts as not run; the next apply runs it if it is still due")
         }
         (Finding::Exists(_), None) => {
             skip(run, editor, state, address, private, &mut txn).await?;
@@ -69,7 +69,7 @@ async fn skip(
             .await?,
         applied: Some(record.stamp()),
         timeout: record.timeout().map(Span),
-        runs: once::with_success(old, record),
+        runs: once::with_success(editor, old, &inputs),
         ..Entry::new(address.clone(), old.map_or(1, |old| old.generation), inputs)
     };
     Journal::put(txn, state, &entry);

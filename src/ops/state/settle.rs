@@ -42,6 +42,9 @@ async fn take_in_hand<'a>(
     // Whatever a dead owner left running could otherwise still change what the operator has seen.
     if let Some(open) = state.in_flight(address) {
         editor.abandon(open).await;
+        editor
+            .straggler(open)
+            .map_or(Ok(()), |why| Err(Error::Conflict(format!("{address}: {why}"))))?;
     }
     Ok(editor)
 }

@@ -75,22 +75,38 @@ impl<'a> Ledger<'a> {
         self.operations.get(&operation).into_iter().flatten().map(|judged| &judged.change)
     }
 
+    /// One that has only changed counts is passed over.
     fn last_deploy(&self) -> Option<&'a Author> {
-        let all = self.changes.values().flatten();
-        all.filter(|change| {
-            is_deploy(change.author.verb, &change.address) && change.is_substantial()
-        })
-        .max_by_key(|change| (change.author.at, change.revision))
-        .map(|change| &change.author)
+        let counts = |change: &&&Change| {
+            is_deploy(change.author.verb, &change.address, &change.edits)
+                && (change.is_substantial()
+                    || change.edits.is_empty()
+                    || !change.rotated.is_empty())
+        };
+        let all = self.changes.values().flatten().filter(counts);
+        all.max_by_key(|change| (change.author.at, change.revision)).map(|change| &change.author)
+    }
+
+    fn unchanging(&self, operation: &str) -> Error {
+        let last = self.last_deploy().map(|it| it.operation.short());
+        let last = last.map(|id| format!("; the last deploy that did is {id}")).unwrap_or_default();
+        Error::Invalid(format!("operation {operation} changed no record{last}"))
     }
 
     /// The operation that `name` stands for.
-    pub fn find(&self, name: &str) -> Result<&'a Author> {
+    pub fn find(&self, name: &str, last_apply: Option<&Author>) -> Result<&'a Author> {
         let missing = |what: String| Error::Missing(format!("{what}; see `trueup history`"));
         if name == LAST {
-            return self
-                .last_deploy()
-                .ok_or_else(|| missing("there has been no deploy".to_owned()));
+            let last =
+                self.last_deploy().ok_or_else(|| missing("there has been no deploy".into()))?;
+            // An apply of an edited file is no reason to take back the release before it. One that
+            // has tried a failed deploy again is.
+            return match last_apply.filter(|it| !self.operations.contains_key(&it.operation)) {
+                Some(later) if self.has_succeeded(last.operation) => {
+                    Err(self.unchanging(&later.operation.short()))
+                }
+                _ => Ok(last),
+            };
         }
         if name.len() < ID_PREFIX || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(Error::Invalid(format!(
@@ -103,12 +119,7 @@ impl<'a> Ledger<'a> {
         match found[..] {
             [only] => Ok(&only.author),
             [] if self.deeds.iter().any(|deed| fits(&deed.author.operation)) => {
-                let last = self.last_deploy().map(|it| it.operation.short());
-                let last = last.map(|id| format!("; the last deploy that did is {id}"));
-                Err(Error::Invalid(format!(
-                    "operation {name} changed no record{}",
-                    last.unwrap_or_default()
-                )))
+                Err(self.unchanging(name))
             }
             [] => Err(missing(format!("there is no operation {name}"))),
             _ => Err(Error::Invalid(format!(
@@ -135,17 +146,14 @@ impl<'a> Ledger<'a> {
     /// `target`, and the failed operations that it was made on top of, newest first. To stop at one
     /// of those would be to go back to something that has never worked.
     pub fn taken_back(&self, target: &'a Author) -> Vec<&'a Author> {
-        let mut found = vec![target];
+        let (mut found, mut judged) = (vec![target], BTreeSet::from([target.operation]));
         let mut at = 0;
         while let Some(operation) = found.get(at).map(|author| author.operation) {
             let over =
                 self.written(operation).filter(|it| it.over_unfinished && it.is_substantial());
             for replaced in over.filter_map(|it| self.earlier(it).find(|it| it.is_substantial())) {
                 let id = replaced.author.operation;
-                if !replaced.created
-                    && found.iter().all(|known| known.operation != id)
-                    && !self.has_succeeded(id)
-                {
+                if !replaced.created && judged.insert(id) && !self.has_succeeded(id) {
                     found.push(&replaced.author);
                 }
             }

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     engine::{Mandate, Plan, graph},
     manifest::relations,
-    model::{Address, Author, Record, Revision, Verb, fields, text},
+    model::{Address, Author, Difference, Record, Revision, Verb, fields, text},
     providers::{Checked, service, var},
     store::{State, Txn, keys},
 };
@@ -27,9 +27,10 @@ use crate::{
 /// How often it is tried while others keep changing the same records.
 const TRIES: u32 = 50;
 
-/// Whether an operation that has changed this record counts as a deploy.
-pub fn is_deploy(verb: Verb, address: &Address) -> bool {
-    verb == Verb::Apply || (verb == Verb::Set && address.kind() == var::KIND)
+/// Whether an operation that has made these edits of a record counts as a deploy.
+pub fn is_deploy(verb: Verb, address: &Address, edits: &[Difference]) -> bool {
+    let sets_var = address.kind() == var::KIND && edits.iter().any(|edit| edit.field == var::VALUE);
+    verb == Verb::Apply || (verb == Verb::Set && sets_var)
 }
 
 struct Undoing {
@@ -53,12 +54,14 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         name = operations.first().map_or(name, |target| target.operation.to_string());
         let preview = Preview::new(&plan, Preview::record_edits(&before, &staged.changes));
         let losses = review::losses(&plan);
-        if (losses.is_some() || run.reviews())
+        if ((losses.is_some() && run.asks()) || run.reviews())
             && !preview.steps.is_empty()
             && confirmed.replace(preview.hash.clone()).as_ref() != Some(&preview.hash)
         {
             let prompt = format!("Take back {subject}? {}", losses.unwrap_or_default());
             run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
+            // A deploy that is still running has gone on while they were thinking.
+            continue;
         }
         if !staged.changes.is_empty() {
             let author = run.author();
@@ -74,7 +77,8 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         run.announce();
         let mut summary =
             realise(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
-        let how = if staged.changes.is_empty() { "already taken back" } else { "taken back" };
+        let how =
+            if staged.changes.is_empty() { "has nothing left to take back" } else { "taken back" };
         summary.message = format!("{subject} {how}");
         summary.undone = operations.iter().map(|author| author.operation).collect();
         summary.warnings.extend(warnings);
@@ -94,7 +98,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let mut state = State { revision: listing.revision, ..State::of(&listing.items)? };
     let (changes, deeds) = history::decode(&listing.items)?;
     let ledger = Ledger::new(&changes, &deeds);
-    let operations = ledger.taken_back(ledger.find(name)?);
+    let operations = ledger.taken_back(ledger.find(name, state.last_apply.as_ref())?);
     let reversals = ledger.reversals(&operations)?;
 
     let (mut changes, mut txn, mut checked) = (Changes::new(), Txn::default(), BTreeMap::new());
@@ -115,6 +119,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     }
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
+    staged.vouch_for_revived(run.store(), &state).await?;
     // A rollback that was cut off is carried on by the next.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));

@@ -1,7 +1,7 @@
 //! Runs a command to its end, so that it is never left running where nobody knows of it.
 //!
 //! A ticket on disk names the command's process, and the one that started it, before it may run.
-//! Whoever next has to do with that address ends the commands whose starter is dead.
+//! Whoever next has to do with that address can find the commands whose starter is dead.
 
 use std::{
     fs, io,
@@ -143,17 +143,41 @@ pub async fn run(
     Ok(Ran { status, output: output.finish(), errors: errors.finish() })
 }
 
-/// Returns once no command of this address runs on without its starter.
-pub async fn end_orphans(folder: &Folder, address: &Address) {
+fn tickets_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, Ticket)> {
     let prefix = format!("{address}@");
     let files = fs::read_dir(tickets(folder)).into_iter().flatten().flatten();
-    let own = files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix));
-    join_all(own.map(|file| end_if_orphaned(folder, file.path()))).await;
+    let own = files.filter(move |file| file.file_name().to_string_lossy().starts_with(&prefix));
+    own.filter_map(|file| {
+        Some((file.path(), serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?))
+    })
 }
 
-async fn end_if_orphaned(folder: &Folder, path: PathBuf) {
-    let read = fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
-    let Some(Ticket { process, starter, home }) = read else { return };
+/// The pid of a command of this address that is still running.
+pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
+    let here = folder.fingerprint().ok()?;
+    let mut tickets = tickets_of(folder, address).map(|(_, ticket)| ticket);
+    tickets
+        .find(|it| it.home == here && os::process::is_alive(&it.process))
+        .map(|it| it.process.pid)
+}
+
+/// Returns once no command of this address runs on without its starter.
+pub async fn end_orphans(folder: &Folder, address: &Address) {
+    let tickets = tickets_of(folder, address);
+    join_all(tickets.map(|(path, ticket)| end_if_orphaned(folder, path, ticket))).await;
+}
+
+/// Drops the tickets of commands that have ended, and ends nothing.
+pub fn tidy(folder: &Folder, address: &Address) {
+    for (path, _) in
+        tickets_of(folder, address).filter(|(_, it)| !os::process::is_alive(&it.process))
+    {
+        let _ = files::remove_if_there(&path);
+    }
+}
+
+async fn end_if_orphaned(folder: &Folder, path: PathBuf, ticket: Ticket) {
+    let Ticket { process, starter, home } = ticket;
     if folder.fingerprint().is_ok_and(|here| here == home) {
         if os::process::is_alive(&starter) {
             return;

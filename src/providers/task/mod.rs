@@ -90,6 +90,7 @@ impl Task {
     async fn run(&self, entry: &Entry, call: &Call<'_>) -> Result<Applied, Fault> {
         let (folder, address) = (&self.0, &entry.address);
         let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
+        self.straggler(entry).map_or(Ok(()), Err)?;
         let program = program(folder, &entry.inputs)?;
         let unlogged = |error| format!("cannot write its log: {}", root_cause(&error));
         let transcript = Transcript::begin(folder, address, &by).map_err(unlogged)?;
@@ -198,8 +199,16 @@ impl Editor for Task {
         Ok(())
     }
 
+    /// A run that has outlived its command is left to finish.
     async fn abandon(&self, entry: &Entry) {
-        errand::end_orphans(&self.0, &entry.address).await;
+        errand::tidy(&self.0, &entry.address);
+    }
+
+    fn straggler(&self, entry: &Entry) -> Option<String> {
+        let pid = errand::running(&self.0, &entry.address)?;
+        Some(format!(
+            "an interrupted run is still going, as process {pid}; wait for its end, or end it"
+        ))
     }
 }
 

@@ -63,9 +63,14 @@ fn anothers_task_is_watched_live_and_settled_once_it_is_interrupted() {
     console.press("\r");
     console.shows(&["Has task.migrate done its work?"]);
     console.press("2");
-    console.shows(&["counts as not run"]);
+    console.shows(&["still going"]);
     project.remove("hold");
-    console.shows(&["runs it"]);
+    wait_until("it has ended", || !project.run("status").out.contains("still going"));
+    console.press("\r");
+    console.shows(&["Has task.migrate done its work?"]);
+    console.press("2");
+    console.shows(&["counts as not run"]);
+    console.shows(&["t runs it"]);
     console.press("t");
     console.shows(&["Run task.migrate?"]);
     console.press("y");
