@@ -14,9 +14,8 @@ use super::{
 };
 use crate::{
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
-    os::clock,
-    providers::{Checked, Kind, route, service, var},
-    store::{Range, State, Stored, Txn, keys},
+    providers::{route, service, var},
+    store::{State, Stored, Txn, keys},
 };
 
 /// For which a write that keeps meeting others is tried again.
@@ -103,7 +102,7 @@ async fn commit(
     edit: &Edit,
     guard: &Guard,
 ) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
-    let kind = kind_of(run, address)?;
+    let kind = run.stack.kind_of(address)?;
     let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
     let mut confirmed = false;
     for attempt in 0.. {
@@ -124,7 +123,8 @@ async fn commit(
             review::confirm_due_runs(run, edit, address).await?;
             return Ok((Some(same.clone()), same.clone()));
         }
-        let mut after = revised(run, stored.map(|it| &it.value), address, &checked, None);
+        let mut after =
+            edit::revised(run.stack, stored.map(|it| &it.value), address, &checked, None);
         if let Edit::Restart(index) = edit {
             service::restart(&mut after, *index);
         }
@@ -165,29 +165,6 @@ async fn commit(
     Err(Error::Conflict(format!("others keep changing {address}")))
 }
 
-pub fn kind_of<'a>(run: &Run<'a>, address: &Address) -> Result<&'a dyn Kind> {
-    let unknown =
-        || Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"));
-    run.stack.kinds.get(address.kind()).ok_or_else(unknown)
-}
-
-/// The record with another spec, and with `manifest` where that changes too.
-pub fn revised(
-    run: &Run<'_>,
-    before: Option<&Record>,
-    address: &Address,
-    checked: &Checked,
-    manifest: Option<Fields>,
-) -> Record {
-    let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
-    if let Some(Record { manifest, secrets, vars, extra, .. }) = before.cloned() {
-        after = Record { manifest, secrets, vars, extra, ..after };
-    }
-    after.manifest = manifest.unwrap_or(after.manifest);
-    after.sign(before, &run.stack.actor, clock::now());
-    after
-}
-
 /// With the state that it is to be written against, where that takes more than `own`.
 async fn stage(
     run: &Run<'_>,
@@ -201,7 +178,7 @@ async fn stage(
         return Ok((Staged::alone(changes), None));
     }
     let reach = records::with_referrers(run.store(), [address].into()).await?;
-    let around = load(run, &(&reach | &needs)).await?;
+    let around = run.stack.load_around(&(&reach | &needs)).await?;
     let mut staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
     staged.vouch_for_revived(run.store(), &around).await?;
     Ok((staged, Some(around)))
@@ -267,7 +244,7 @@ async fn converge(
     for _ in 0..OVERTAKEN_AT_MOST {
         summary.skipped = 0;
         summary.passed_over.clear();
-        let state = load(run, &scope).await?;
+        let state = run.stack.load_around(&scope).await?;
         let plan = run.plan(&state, &scope, edit.mandate())?;
         run.execute(&plan, &state, &follower, summary).await?;
         if address.kind() == var::KIND {
@@ -282,22 +259,4 @@ async fn converge(
         }
     }
     Ok(())
-}
-
-/// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
-pub async fn load(run: &Run<'_>, scope: &BTreeSet<Address>) -> Result<State> {
-    let (mut all, mut newest) = (scope.clone(), scope.clone());
-    while !newest.is_empty() {
-        let ranges: Vec<_> = newest.iter().map(|at| Range::Key(keys::record(at))).collect();
-        let records = State::load(run.store(), &ranges).await?.records.into_values();
-        newest = records
-            .flat_map(|it| it.value.dependencies)
-            .filter(|at| all.insert(at.clone()))
-            .collect();
-    }
-    let key = Range::Key(keys::SECRET_KEY.to_owned());
-    let ranges: Vec<_> = all.iter().flat_map(keys::about).chain([key]).collect();
-    let mut state = State::load(run.store(), &ranges).await?;
-    state.forget_drift();
-    Ok(state)
 }

@@ -12,6 +12,7 @@ use crate::{
     engine::{Mandate, graph},
     manifest::{self, relations},
     model::{Address, Fields, Record, Revision, Verb, fields},
+    os::clock,
     providers::{Checked, Kind, schema, service, var},
     store::{Compare, Range, State, Txn, keys},
 };
@@ -188,6 +189,23 @@ impl Assignment {
         fields::set(spec, &self.path, Some(value.unwrap_or_else(|| text.as_str().into())));
         Ok(())
     }
+}
+
+/// The record with another spec, and with `manifest` where that changes too.
+pub(super) fn revised(
+    stack: &Stack,
+    before: Option<&Record>,
+    address: &Address,
+    checked: &Checked,
+    manifest: Option<Fields>,
+) -> Record {
+    let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
+    if let Some(Record { manifest, secrets, vars, extra, .. }) = before.cloned() {
+        after = Record { manifest, secrets, vars, extra, ..after };
+    }
+    after.manifest = manifest.unwrap_or(after.manifest);
+    after.sign(before, &stack.actor, clock::now());
+    after
 }
 
 pub(super) fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {

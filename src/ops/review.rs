@@ -1,6 +1,6 @@
 //! What a change of one record has to be asked about before it is written.
 
-use super::{Edit, Preview, Question, Result, change, records, run::Run, scaling, staging::Staged};
+use super::{Edit, Preview, Question, Result, records, run::Run, scaling, staging::Staged};
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
     model::{Action, Address, Record, Revision, fields, text},
@@ -55,7 +55,7 @@ async fn foresee(run: &Run<'_>, edit: &Edit, staged: &Staged) -> Result<(Plan, P
     let mut scope = records::with_referrers(run.store(), staged.reach.clone()).await?;
     let planned = scope.clone();
     scope.extend(staged.changes.values().flatten().flat_map(|it| it.dependencies.clone()));
-    let mut state = change::load(run, &scope).await?;
+    let mut state = run.stack.load_around(&scope).await?;
     let earlier = records::overlay(&mut state, &staged.changes, Revision::default());
     let plan = run.plan(&state, &planned, edit.mandate())?;
     let preview = Preview::new(&plan, Preview::record_edits(&earlier, &staged.changes));

@@ -1,6 +1,6 @@
 //! One stack, as one process holds it.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 
@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     manifest::Manifest,
-    model::{Revision, text::root_cause},
+    model::{Address, Revision, text::root_cause},
     os::{self, Folder, clock},
-    providers::Kinds,
-    store::{Blank, Mirror, Shared, Sqlite, State, StoreError, keys},
+    providers::{Kind, Kinds},
+    store::{Blank, Mirror, Range, Shared, Sqlite, State, StoreError, keys},
 };
 
 const AGENT_TAKES: Duration = Duration::from_secs(5);
@@ -91,6 +91,31 @@ impl Stack {
         let mut ranges = keys::everything();
         ranges.retain(|range| !range.contains(keys::OPERATIONS));
         Ok(State::load(&*self.store, &ranges).await?)
+    }
+
+    /// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
+    pub async fn load_around(&self, scope: &BTreeSet<Address>) -> Result<State> {
+        let (mut all, mut newest) = (scope.clone(), scope.clone());
+        while !newest.is_empty() {
+            let ranges: Vec<_> = newest.iter().map(|at| Range::Key(keys::record(at))).collect();
+            let records = State::load(&*self.store, &ranges).await?.records.into_values();
+            newest = records
+                .flat_map(|it| it.value.dependencies)
+                .filter(|at| all.insert(at.clone()))
+                .collect();
+        }
+        let key = Range::Key(keys::SECRET_KEY.to_owned());
+        let ranges: Vec<_> = all.iter().flat_map(keys::about).chain([key]).collect();
+        let mut state = State::load(&*self.store, &ranges).await?;
+        state.forget_drift();
+        Ok(state)
+    }
+
+    pub(super) fn kind_of(&self, address: &Address) -> Result<&dyn Kind> {
+        let unknown = || {
+            Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"))
+        };
+        self.kinds.get(address.kind()).ok_or_else(unknown)
     }
 
     /// Starts the agent where one is wanted and none is running, and gives it a moment to say so.

@@ -15,7 +15,7 @@ use crate::{
         Action, Address, AgentReport, Author, Endpoints, Merged, ProcessState, StepStatus,
         TargetReport, Timestamp, fields, merge,
     },
-    os::usage,
+    os::{clock, usage},
     providers::{balancer, route, service, task},
     store::State,
 };
@@ -274,6 +274,13 @@ impl Status {
                             .unwrap_or("its members are not the healthy instances")
                     ),
                 );
+            }
+        }
+        // What keeps crashing may be up just now, and what lags behind has no step to show for it.
+        for address in state.records.keys() {
+            let seen = Condition::watched(&stack.kinds, state, address, clock::now());
+            if matches!(seen, Condition::Degraded(_) | Condition::Pending) {
+                note(address, format!("{}: {}", seen.word(), seen.detail().unwrap_or_default()));
             }
         }
         if self.agent.is_none() && wants_agent(&stack.kinds, state) {

@@ -50,13 +50,19 @@ pub trait Kind: Provider {
     }
 
     /// Rules that span fields. It is called once each field is valid by itself.
-    fn rules(&self, spec: &Fields) -> Vec<Problem>;
+    fn rules(&self, _spec: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
 
     /// What references to this spec's resource may read.
-    fn outputs(&self, spec: &Fields) -> Outputs;
+    fn outputs(&self, _spec: &Fields) -> Outputs {
+        Outputs::Named(&[])
+    }
 
     /// The real things that the spec lays claim to.
-    fn claims(&self, address: &Address, spec: &Fields) -> Vec<Claim>;
+    fn claims(&self, _address: &Address, _spec: &Fields) -> Vec<Claim> {
+        Vec::new()
+    }
 
     /// What the spec takes up on a record that it names, where that turns on what the other is.
     fn claims_on(&self, _spec: &Fields, _other: &Address, _theirs: &Fields) -> Option<Claim> {

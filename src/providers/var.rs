@@ -5,13 +5,13 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{
-    kind::{self, Claim, Kind, Outputs},
-    schema::{Field, Problem, Shape, required},
+    kind::{self, Kind},
+    schema::{Field, Shape, required},
 };
 pub use crate::model::template::VAR as KIND;
 use crate::{
     engine::{Applied, Call, Editor, Fault, Provider},
-    model::{Address, Entry, Fields, Observation, fields, template},
+    model::{Entry, Fields, Observation, fields, template},
 };
 
 pub const VALUE: &str = "value";
@@ -81,17 +81,5 @@ impl Kind for Var {
 
     fn fields(&self) -> &'static [Field] {
         FIELDS
-    }
-
-    fn rules(&self, _: &Fields) -> Vec<Problem> {
-        Vec::new()
-    }
-
-    fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&[])
-    }
-
-    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
-        Vec::new()
     }
 }

@@ -162,3 +162,15 @@ fn a_stopped_service_starts_on_the_release_that_was_deployed_last() {
     project.run("start worker").exits(1).says("the rollout stopped");
     assert_eq!(releases(&project), "4442");
 }
+
+#[test]
+fn what_lags_behind_the_thing_that_it_refers_to_fails_a_check() {
+    let project = Project::applied(
+        "[file.a]\npath = \"a\"\ncontent = \"1\"\n[file.b]\npath = \"b\"\ncontent = \"${{ file.a.sha256 }}\"\n",
+    );
+    project.edit_manifest("\"1\"", "\"2\"");
+    project.run("apply a --yes").exits(0);
+    project.run("status --check").exits(4).says("file.b");
+    project.run("reconcile").exits(0);
+    project.run("status --check").exits(0);
+}

@@ -8,7 +8,7 @@ pub use ledger::LAST;
 
 use self::ledger::{Form, Ledger, Reversal};
 use super::{
-    Error, Preview, Question, Result, Summary, change, edit, history,
+    Error, Preview, Question, Result, Summary, edit, history,
     realise::realise,
     records::{self, Changes},
     remove, review,
@@ -198,14 +198,14 @@ async fn record(
     live: Option<&Record>,
     txn: &mut Txn,
 ) -> Result<(Record, Checked)> {
-    let kind = change::kind_of(run, address)?;
+    let kind = run.stack.kind_of(address)?;
     if address.kind() == service::KIND {
         let count = service::count(&spec);
         service::set_count_within_bounds(&mut spec, count);
     }
     let checked = kind.check(&kind.completed(spec));
     edit::refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
-    let mut record = change::revised(run, live, address, &checked, Some(manifest));
+    let mut record = edit::revised(run.stack, live, address, &checked, Some(manifest));
     secrets::seal(run.stack, &checked, &mut record, txn).await?;
     kind.gather(&mut record).or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
     Ok((record, checked))

@@ -13,14 +13,14 @@ use super::{
         CommandLine, ENV,
         errand::{self, Errand},
     },
-    kind::{self, Claim, Kind, Outputs},
+    kind::{self, Kind},
     process::EnvFile,
-    schema::{FILLED, Field, Problem, Shape, WORD, optional, required},
+    schema::{FILLED, Field, Shape, WORD, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Provider},
     model::{
-        Address, Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
+        Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
         quoting::Syntax,
         text::{brief, root_cause},
     },
@@ -219,17 +219,5 @@ impl Kind for Task {
 
     fn fields(&self) -> &'static [Field] {
         FIELDS
-    }
-
-    fn rules(&self, _: &Fields) -> Vec<Problem> {
-        Vec::new()
-    }
-
-    fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&[])
-    }
-
-    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
-        Vec::new()
     }
 }
