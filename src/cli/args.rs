@@ -10,7 +10,7 @@ use crate::{
     console::ThemeName,
     demo::Sample,
     model::{Revision, Span},
-    ops::{Assignment, Count, Guard, Intent, Setting, state::output},
+    ops::{Assignment, Count, Guard, HASH_PREFIX, Intent, Setting, state::output},
 };
 
 const EXIT_CODES: &str = "\
@@ -119,9 +119,14 @@ impl From<Wanted> for Intent {
 }
 
 fn plan_hash(text: &str) -> Result<String, String> {
-    let is_hash = (12..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
-    let wrong = "give the hash that `trueup plan` has printed, or at least 12 digits of it";
-    is_hash.then(|| text.to_owned()).ok_or_else(|| wrong.to_owned())
+    let is_hash =
+        (HASH_PREFIX..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
+    let wrong = || {
+        format!(
+            "give the hash that `trueup plan` has printed, or at least {HASH_PREFIX} digits of it"
+        )
+    };
+    is_hash.then(|| text.to_owned()).ok_or_else(wrong)
 }
 
 #[derive(Subcommand)]

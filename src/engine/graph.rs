@@ -64,6 +64,9 @@ pub fn with_dependents<'a>(
     scope: BTreeSet<Address>,
     nodes: impl IntoIterator<Item = (&'a Address, &'a BTreeSet<Address>)>,
 ) -> BTreeSet<Address> {
+    if scope.is_empty() {
+        return scope;
+    }
     let mut dependents: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (address, needs) in nodes {
         for need in needs {

@@ -123,7 +123,7 @@ pub fn held_back<'a>(
 ) -> BTreeMap<Address, &'a Address> {
     let is_due = |address: &&Address| {
         !scope.contains(address)
-            && providers.provider(address.kind()).editor().is_some_and(Editor::runs_once)
+            && providers.runs_once(address)
             && !resolve::is_current(providers, state, address)
     };
     let above = |due: &'a Address| {

@@ -82,6 +82,11 @@ impl Step {
         Self::new(address, Decision::new(action, Cause::Edit, edits), false)
     }
 
+    /// Whether it deletes its address as a whole, with no other to take the thing over.
+    pub fn removes(&self) -> bool {
+        self.action == Action::Delete && !self.old_copy && self.rename.is_none()
+    }
+
     /// Bookkeeping, and clean-ups that are planned just in case, are not worth an operator's eye.
     pub fn is_shown(&self) -> bool {
         (self.action != Action::Record || self.problem.is_some() || self.cause == Cause::RolledBack)

@@ -8,10 +8,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::Call;
-use crate::model::{Entry, Fields, Observation, quoting::Syntax};
+use crate::model::{Address, Entry, Fields, Observation, quoting::Syntax};
 
 pub trait Providers: Send + Sync {
     fn provider(&self, kind: &str) -> &dyn Provider;
+
+    fn runs_once(&self, address: &Address) -> bool {
+        self.provider(address.kind()).editor().is_some_and(Editor::runs_once)
+    }
 }
 
 #[async_trait]

@@ -262,9 +262,7 @@ impl<'a> Reader<'a> {
                 DeValue::Float(number) => number.as_str().into(),
                 _ => json(value, 0).map_err(|(_, why)| why)?,
             };
-            let kind: &dyn Kind = &var::Var;
-            let mut checked = kind.check(&Fields::from_iter([(var::VALUE.to_owned(), value)]));
-            checked.problems.pop().map_or(Ok((address, checked)), |problem| Err(problem.message))
+            Ok((address, var::checked(value)?))
         };
         let label = format!("{VARS}.{}", name.get_ref());
         read().map_err(|why: String| self.note(name.span().start, &label, &why)).ok()

@@ -142,7 +142,7 @@ async fn commit(
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
         let (staged, around) = stage(run, edit, &state, after).await?;
         if !confirmed {
-            confirmed = review::confirm(run, edit, address, &state, &staged).await?;
+            confirmed = review::confirm(run, edit, address, &state, &staged.changes).await?;
         }
         let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
         batch.txn.append(txn);

@@ -97,9 +97,20 @@ impl Condition {
     /// The same for an onlooker, to whom it is not in sync while a process is down, or while
     /// something that it refers to has moved on.
     pub fn watched(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
-        let condition = Self::of(kinds, state, address);
+        Self::of(kinds, state, address).into_watched(kinds, state, address, now)
+    }
+
+    /// For whoever has the result of [`Self::of`] already.
+    pub(super) fn into_watched(
+        self,
+        kinds: &Kinds,
+        state: &State,
+        address: &Address,
+        now: Timestamp,
+    ) -> Self {
+        let condition = self;
         if condition == Self::InSync
-            && kinds.provider(address.kind()).editor().is_some()
+            && !kinds.is_delegated(address)
             && resolve::is_behind(kinds, state, address)
         {
             return Self::Pending;

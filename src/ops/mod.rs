@@ -57,7 +57,7 @@ pub use one_off::one_off;
 pub use overrides::{Override, Variable, overrides, variables};
 pub use preview::{Preview, last_deploys};
 pub use proposal::{Intent, Setting, plan};
-pub use records::{Guard, RecordView};
+pub use records::{Guard, HASH_PREFIX, RecordView};
 pub use run::{cancel, keep_finished};
 pub use scaling::scaling;
 pub use stack::Stack;

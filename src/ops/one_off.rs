@@ -8,7 +8,6 @@ use crate::{
     model::{Address, Fields},
     providers::{service, task},
     secrets::Reader,
-    store::{State, keys},
 };
 
 /// `argv` in the folder, with the variables and as the user of the record that `name` stands for.
@@ -46,13 +45,11 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
 /// A service's are those of the version that serves, which a failed deploy leaves as it was. A
 /// task's are those that it is to run with, for whoever has to find out why it fails.
 async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, String>> {
-    let own = State::load(&*stack.store, &keys::about(address)).await?;
+    let state = stack.load_around(&[address.clone()].into()).await?;
     let deleted = || Error::Missing(format!("{address} has been deleted"));
-    let record = own.records.get(address).ok_or_else(deleted)?;
-    if let Some(serving) = resolve::settled(&own, address).filter(|entry| entry.group) {
+    let record = state.records.get(address).ok_or_else(deleted)?;
+    if let Some(serving) = resolve::settled(&state, address).filter(|entry| entry.group) {
         return Ok(Ok(serving.inputs.clone()));
     }
-    let ranges: Vec<_> = record.dependencies.iter().flat_map(keys::about).collect();
-    let needs = State::load(&*stack.store, &ranges).await?;
-    Ok(resolve::inputs(stack.kinds.provider(address.kind()), record, &needs))
+    Ok(resolve::inputs(stack.kinds.provider(address.kind()), record, &state))
 }

@@ -11,9 +11,9 @@ use super::{
 use crate::{
     engine::{self, Mandate, Plan, Providers},
     manifest::{Live, Manifest},
-    model::{Address, Author, Hash, Id, Record, Revision, Sighting, Verb, fields, text},
+    model::{Address, Author, Hash, Id, Record, Revision, Sighting, Verb, text},
     os::{self, clock},
-    providers::{Checked, Kinds, file, service, task, var},
+    providers::{Checked, file, service, task, var},
     store::{State, Stored},
 };
 
@@ -79,7 +79,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let (folder, kinds) = (stack.folder.clone(), stack.kinds.clone());
     let manifest = os::blocking(move || Manifest::load(&folder, &kinds)).await?;
     let kinds = &*stack.kinds;
-    let live = Live { reset: intent.reset, vars: given_vars(kinds, &manifest, &intent.vars)? };
+    let live = Live { reset: intent.reset, vars: given_vars(&manifest, &intent.vars)? };
     let mut state = stack.load().await?;
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
     scope.extend(live.vars.keys().cloned());
@@ -130,11 +130,7 @@ fn scope_of(manifest: &Manifest, state: &State, names: &[String]) -> Result<BTre
     Ok(scope)
 }
 
-fn given_vars(
-    kinds: &Kinds,
-    manifest: &Manifest,
-    given: &[Setting],
-) -> Result<BTreeMap<Address, String>> {
+fn given_vars(manifest: &Manifest, given: &[Setting]) -> Result<BTreeMap<Address, String>> {
     let declared = || manifest.specs.iter().filter(|(address, _)| address.kind() == var::KIND);
     let mut vars = BTreeMap::new();
     for Setting { name, value } in given {
@@ -143,10 +139,9 @@ fn given_vars(
             let hint = text::suggestion(name, &names);
             return Err(Error::Invalid(format!("the manifest's [vars] has no `{name}`{hint}")));
         };
-        let spec = fields::of(&json!({ var::VALUE: value }));
-        let problem = kinds.get(var::KIND).and_then(|kind| kind.check(&spec).problems.pop());
+        let problem = var::checked(value.as_str().into()).err();
         let wrong = match (problem, vars.insert(address.clone(), value.clone())) {
-            (Some(problem), _) => problem.message,
+            (Some(problem), _) => problem,
             (_, Some(other)) if other != *value => "is given two values".to_owned(),
             // It is nearly always a variable of the shell that was not set.
             _ if value.is_empty() && !var::value(&own.spec).is_empty() => {

@@ -84,8 +84,7 @@ async fn restore_twins(
     let taken = || {
         plan.steps.iter().filter(|step| !step.delegated && summary.touched.contains(&step.address))
     };
-    let deleted = taken()
-        .filter(|step| step.action == Action::Delete && !step.old_copy && step.rename.is_none());
+    let deleted = taken().filter(|step| step.removes());
     let kinds: BTreeSet<_> = deleted.map(|step| step.address.kind()).collect();
     let made =
         taken().filter(|step| step.action != Action::Delete && kinds.contains(step.address.kind()));

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use futures_util::StreamExt;
 
-use super::{Preview, Question, Result, Summary, follow::Follower, lookup, run::Run, targets};
+use super::{
+    Preview, Question, Result, Summary, follow::Follower, lookup, review, run::Run, targets,
+};
 use crate::{
     engine::{self, Findings, Mandate},
-    model::{Action, Address, Observation, Phase, text},
+    model::{Action, Address, Observation, Phase},
     providers::route,
     store::State,
 };
@@ -156,24 +158,18 @@ async fn repair(
         scope.remove(&unread.address);
     }
     let plan = run.plan(&state, &scope, Mandate::Repair)?;
-    let by_hand = |step: &&engine::Step| {
+    let by_hand = |step: &engine::Step| {
         let drifted = state
             .entry(step.rename.as_ref().unwrap_or(&step.address))
             .and_then(|entry| state.observation(entry))
             .is_some_and(|seen| !seen.drift().is_empty());
         drifted && !matches!(step.action, Action::Delete | Action::Read)
     };
-    let overwritten: Vec<_> = plan.steps.iter().filter(by_hand).map(|step| &step.address).collect();
-    let remade = plan.steps.iter().filter(|step| step.delete_first).map(|step| &step.address);
-    let asked = [
-        ("Overwrite the changes made by hand to", overwritten),
-        ("Delete and remake", remade.collect()),
+    let deeds = [
+        (review::OVERWRITE, review::those(&plan, by_hand)),
+        (review::REMAKE, review::those(&plan, |step| step.delete_first)),
     ];
-    let asked = asked.into_iter().filter(|(_, addresses)| !addresses.is_empty());
-    let prompt: Vec<_> =
-        asked.map(|(what, addresses)| format!("{what} {}?", text::listed(addresses))).collect();
-    if !prompt.is_empty() {
-        let prompt = prompt.join(" ");
+    if let Some(prompt) = review::questions(&deeds) {
         run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;
     }
     run.execute(&plan, &state, follower, &mut summary).await?;

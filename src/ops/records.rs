@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The shortest beginning of a hash that is taken for the hash.
-const HASH_PREFIX: usize = 12;
+pub const HASH_PREFIX: usize = 12;
 
 pub fn is_hash(given: &str, hash: &Hash) -> bool {
     given.len() >= HASH_PREFIX && hash.as_str().starts_with(&given.to_lowercase())

@@ -1,6 +1,11 @@
 //! What a change of one record has to be asked about before it is written.
 
-use super::{Edit, Preview, Question, Result, records, run::Run, scaling, staging::Staged};
+use super::{
+    Edit, Preview, Question, Result,
+    records::{self, Changes},
+    run::Run,
+    scaling,
+};
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
     model::{Action, Address, Record, Revision, fields, text},
@@ -8,23 +13,26 @@ use crate::{
     store::State,
 };
 
+pub const REMAKE: &str = "Delete and remake";
+pub const OVERWRITE: &str = "Overwrite the changes made by hand to";
+
 /// Tells whether it has asked. `state` has all that is stored about the record.
 pub async fn confirm(
     run: &Run<'_>,
     edit: &Edit,
     address: &Address,
     state: &State,
-    staged: &Staged,
+    changes: &Changes,
 ) -> Result<bool> {
-    let Some(Some(after)) = staged.changes.get(address) else { return Ok(false) };
+    let Some(Some(after)) = changes.get(address) else { return Ok(false) };
     let before = state.records.get(address).map(|record| &record.value);
     let kind = run.stack.kinds.provider(address.kind());
     let loss = before.map(|before| loss(kind, edit, state, before, after)).transpose()?.flatten();
     let question = match loss {
-        None if run.reviews() => review(run, edit, (before, after), staged).await?,
+        None if run.reviews() => review(run, edit, (before, after), changes).await?,
         // What a variable replaces is not to be told from its own record.
         None if address.kind() == var::KIND => {
-            let (plan, preview) = foresee(run, edit, staged).await?;
+            let (plan, preview) = foresee(run, edit, address, changes).await?;
             losses(&plan).map(|prompt| Question { prompt, preview })
         }
         loss => loss,
@@ -38,42 +46,45 @@ pub async fn confirm_due_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> 
     if edit.is_count() || !run.reviews() {
         return Ok(());
     }
-    let mut nothing = Staged::default();
-    nothing.reach.insert(address.clone());
-    let (plan, preview) = foresee(run, edit, &nothing).await?;
+    let (plan, preview) = foresee(run, edit, address, &Changes::new()).await?;
     match those(&plan, |step| step.action == Action::Run && step.problem.is_none()) {
         none if none.is_empty() => Ok(()),
         ran => run.confirm(Question { prompt: format!("Run {ran}?"), preview }).await,
     }
 }
 
-fn those(plan: &Plan, is_it: impl Fn(&Step) -> bool) -> String {
+pub fn those(plan: &Plan, is_it: impl Fn(&Step) -> bool) -> String {
     text::listed(plan.steps.iter().filter(|step| is_it(step)).map(|step| &step.address))
 }
 
-async fn foresee(run: &Run<'_>, edit: &Edit, staged: &Staged) -> Result<(Plan, Preview)> {
-    let mut scope = records::with_referrers(run.store(), staged.reach.clone()).await?;
-    let planned = scope.clone();
-    scope.extend(staged.changes.values().flatten().flat_map(|it| it.dependencies.clone()));
-    let mut state = run.stack.load_around(&scope).await?;
-    let earlier = records::overlay(&mut state, &staged.changes, Revision::default());
-    let plan = run.plan(&state, &planned, edit.mandate())?;
-    let preview = Preview::new(&plan, Preview::record_edits(&earlier, &staged.changes));
+async fn foresee(
+    run: &Run<'_>,
+    edit: &Edit,
+    address: &Address,
+    changes: &Changes,
+) -> Result<(Plan, Preview)> {
+    let scope = records::with_referrers(run.store(), [address.clone()].into()).await?;
+    let needs = changes.values().flatten().flat_map(|it| it.dependencies.clone()).collect();
+    let mut state = run.stack.load_around(&(&scope | &needs)).await?;
+    let earlier = records::overlay(&mut state, changes, Revision::default());
+    let plan = run.plan(&state, &scope, edit.mandate())?;
+    let preview = Preview::new(&plan, Preview::record_edits(&earlier, changes));
     Ok((plan, preview))
 }
 
 /// The question about what a plan takes away for good, if it does.
 pub fn losses(plan: &Plan) -> Option<String> {
-    let is_lost = |step: &Step| {
-        let is_real = !step.old_copy && step.rename.is_none() && step.address.kind() != var::KIND;
-        step.action == Action::Delete && is_real
-    };
-    let asked = [
+    let is_lost = |step: &Step| step.removes() && step.address.kind() != var::KIND;
+    questions(&[
         ("Delete", those(plan, is_lost)),
-        ("Delete and remake", those(plan, |step| step.delete_first)),
-        ("Overwrite the changes made by hand to", those(plan, |step| !step.repairs.is_empty())),
-    ];
-    let asked = asked.iter().filter(|(_, addresses)| !addresses.is_empty());
+        (REMAKE, those(plan, |step| step.delete_first)),
+        (OVERWRITE, those(plan, |step| !step.repairs.is_empty())),
+    ])
+}
+
+/// One for each deed that has any addresses.
+pub fn questions(deeds: &[(&str, String)]) -> Option<String> {
+    let asked = deeds.iter().filter(|(_, addresses)| !addresses.is_empty());
     let asked: Vec<_> = asked.map(|(what, addresses)| format!("{what} {addresses}?")).collect();
     (!asked.is_empty()).then(|| asked.join(" "))
 }
@@ -84,7 +95,7 @@ async fn review(
     run: &Run<'_>,
     edit: &Edit,
     (before, after): (Option<&Record>, &Record),
-    staged: &Staged,
+    changes: &Changes,
 ) -> Result<Option<Question>> {
     let address = &after.address;
     let running = before.map_or(0, |before| service::desired(&before.spec));
@@ -93,7 +104,7 @@ async fn review(
     if !empties && (edit.is_count() || matches!(edit, Edit::Restart(_))) {
         return Ok(None);
     }
-    let (plan, preview) = foresee(run, edit, staged).await?;
+    let (plan, preview) = foresee(run, edit, address, changes).await?;
     let [replaced, ran] =
         [Action::Replace, Action::Run].map(|action| those(&plan, |step| step.action == action));
     let asked = match edit {
@@ -149,7 +160,7 @@ fn loss(
         .and_then(|own| state.observation(own))
         .is_some_and(|seen| !seen.drift().is_empty())
     {
-        format!("Overwrite the changes made by hand to {address}?")
+        format!("{OVERWRITE} {address}?")
     } else {
         return Ok(None);
     };

@@ -11,10 +11,11 @@ use super::{
     chronicle::{self, Written},
     follow::Follower,
     records::Batch,
+    review,
     secrets::Sealer,
 };
 use crate::{
-    engine::{self, Context, Journal, Limits, Mandate, Plan, Progress},
+    engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
     model::{
         Action, Address, Author, Ending, Id, Operation, Owner, Revision, StepReport, StepState,
         Verb, text,
@@ -159,15 +160,12 @@ impl<'a> Run<'a> {
         let vault = self.vault().await?;
         let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
-        let left = plan
-            .steps
-            .iter()
-            .filter(|it| it.delegated && summary.passed_over.contains_key(&it.address));
-        let left = text::listed(left.map(|step| &step.address));
-        if self.cancel.is_cancelled() && !left.is_empty() {
-            summary.warnings.push(format!(
+        if self.cancel.is_cancelled() {
+            let is_left = |it: &Step| it.delegated && summary.passed_over.contains_key(&it.address);
+            let left = review::those(plan, is_left);
+            summary.warnings.extend((!left.is_empty()).then(|| format!(
                 "the records are stored, so the agent still converges {left} once nothing holds that up"
-            ));
+            )));
         }
         if self.session.has_met_full_disk() && summary.skipped > 0 {
             summary.warnings.push("the disk is full, so no more steps were started".to_owned());
@@ -188,8 +186,7 @@ impl<'a> Run<'a> {
             summary.warnings.extend(
                 canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
             );
-            let verb = self.progress.snapshot().verb;
-            summary.conclude(verb, self.cancel.is_cancelled());
+            summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
             summary.id = Some(self.session.lease());
             summary.is_reversible = self.written.lock().iter().any(|written| written.is_deploy);
         }

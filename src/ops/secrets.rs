@@ -70,10 +70,10 @@ impl<'a> Sealer<'a> {
 
     /// Refuses a plan whose deletes would lack a secret, which no record may name any more.
     pub fn check_deletes(&self, state: &State, plan: &Plan) -> Result<()> {
-        let deletes = plan.steps.iter().filter(|step| {
-            let removes = step.action == Action::Delete && step.rename.is_none() && !step.old_copy;
-            !step.delegated && (removes || step.action == Action::Replace)
-        });
+        let deletes = plan
+            .steps
+            .iter()
+            .filter(|step| !step.delegated && (step.removes() || step.action == Action::Replace));
         for entry in deletes.flat_map(|step| state.copies(&step.address)).filter(|e| !e.external) {
             let address = &entry.address;
             let provider = self.stack.kinds.provider(address.kind());

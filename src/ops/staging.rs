@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::records::{self, Batch, Changes};
 use crate::{
-    engine::{graph, resolve},
+    engine::{Providers, graph, resolve},
     model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
     providers::{Kinds, var},
     store::{self, Compare, Result, State, Store, Txn, keys},
@@ -23,7 +23,7 @@ pub struct Staged {
 impl Staged {
     /// For a change that bears on no other record.
     pub fn alone(changes: Changes) -> Self {
-        Self { reach: changes.keys().cloned().collect(), changes, ..Self::default() }
+        Self { changes, ..Self::default() }
     }
 
     /// `state` has the changed records, all that depends on them, and all that those depend on.

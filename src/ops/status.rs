@@ -240,6 +240,7 @@ impl Status {
         let mut note = |address: &Address, message: String| {
             found.entry(Some(address.clone())).or_insert(message);
         };
+        let (now, mut slighter) = (clock::now(), Vec::new());
         for address in state.roots() {
             let condition = Condition::of(&stack.kinds, state, &address);
             if condition.tone() >= Tone::Warning {
@@ -249,6 +250,12 @@ impl Status {
                 let lead =
                     if detail.starts_with(word) { String::new() } else { format!("{word}: ") };
                 note(&address, lead + detail);
+                continue;
+            }
+            // What keeps crashing may be up just now, and what lags behind has no step to show for it.
+            let seen = condition.into_watched(&stack.kinds, state, &address, now);
+            if matches!(seen, Condition::Degraded(_) | Condition::Pending) {
+                slighter.push((address, seen));
             }
         }
         for service in
@@ -276,12 +283,8 @@ impl Status {
                 );
             }
         }
-        // What keeps crashing may be up just now, and what lags behind has no step to show for it.
-        for address in state.records.keys() {
-            let seen = Condition::watched(&stack.kinds, state, address, clock::now());
-            if matches!(seen, Condition::Degraded(_) | Condition::Pending) {
-                note(address, format!("{}: {}", seen.word(), seen.detail().unwrap_or_default()));
-            }
+        for (address, seen) in slighter {
+            note(&address, format!("{}: {}", seen.word(), seen.detail().unwrap_or_default()));
         }
         if self.agent.is_none() && wants_agent(&stack.kinds, state) {
             found.insert(

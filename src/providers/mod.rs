@@ -18,7 +18,7 @@ pub mod var;
 pub use kind::{Checked, Kind};
 
 use crate::{
-    engine::{Editor, Provider, Providers, once},
+    engine::{Provider, Providers, once},
     model::{Action, Address, Record},
     os::Folder,
 };
@@ -60,10 +60,6 @@ impl Kinds {
 
     pub fn is_delegated(&self, address: &Address) -> bool {
         self.provider(address.kind()).editor().is_none()
-    }
-
-    pub fn runs_once(&self, address: &Address) -> bool {
-        self.provider(address.kind()).editor().is_some_and(Editor::runs_once)
     }
 
     /// What a step on this address is called.

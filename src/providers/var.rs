@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{
-    kind::{self, Kind},
+    kind::{self, Checked, Kind},
     schema::{Field, Shape, required},
 };
 pub use crate::model::template::VAR as KIND;
@@ -32,6 +32,13 @@ fn text(value: &Value) -> Result<Value, String> {
 
 pub fn value(spec: &Fields) -> &str {
     spec.get(VALUE).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// The spec of a variable with this value.
+pub fn checked(value: Value) -> Result<Checked, String> {
+    let kind: &dyn Kind = &Var;
+    let mut checked = kind.check(&Fields::from_iter([(VALUE.to_owned(), value)]));
+    checked.problems.pop().map_or(Ok(checked), |problem| Err(problem.message))
 }
 
 pub struct Var;

@@ -216,7 +216,12 @@ impl State {
 
     /// Leaves out what refreshes have found changed, for a plan that is not to repair it.
     pub fn forget_drift(&mut self) {
-        self.sightings.retain(|_, seen| seen.known().is_none_or(|seen| seen.drift().is_empty()));
+        self.forget_drift_except(|_| false);
+    }
+
+    pub fn forget_drift_except(&mut self, keeps: impl Fn(&Address) -> bool) {
+        self.sightings
+            .retain(|at, seen| keeps(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
     }
 
     /// The copy that a step is, or was left, in flight on.

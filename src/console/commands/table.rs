@@ -2,9 +2,12 @@
 //! read-only gate. The footer drops hints from the end when it is short of room.
 
 use super::{Arguments, Command, Group, Handler, Hint, Takes};
-use crate::console::{
-    actions::{Done, Move},
-    state::{Console, Pane, Sort},
+use crate::{
+    console::{
+        actions::{Done, Move},
+        state::{Console, Pane, Sort},
+    },
+    providers::task,
 };
 
 struct Row(Command);
@@ -49,8 +52,7 @@ fn on_service(console: &Console) -> bool {
 }
 
 fn on_task(console: &Console) -> bool {
-    console.is_on_a_record()
-        && console.listing.selected().is_some_and(|it| console.kinds.runs_once(it))
+    console.is_on_a_record() && console.listing.selected().is_some_and(|it| it.kind() == task::KIND)
 }
 
 fn in_list(console: &Console) -> bool {

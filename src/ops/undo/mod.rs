@@ -137,10 +137,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     edit::refuse(relations::check(kinds, &checked))
         .map_err(|error| Error::Conflict(format!("later changes stand in the way: {error}")))?;
     // Drift is repaired only where the rollback has to write anyway.
-    let is_written = |at: &Address| staged.changes.contains_key(at);
-    state
-        .sightings
-        .retain(|at, seen| is_written(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
+    state.forget_drift_except(|at| staged.changes.contains_key(at));
     let plan = run.plan(&state, &staged.reach, Mandate::Repair)?;
     Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
