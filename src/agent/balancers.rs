@@ -4,11 +4,16 @@ use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
-    model::{Address, Entry, Fields, Phase, ProcessState, Span, StepState, StepStatus, fields},
+    model::{
+        Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
+    },
     os,
-    providers::balancer::{
-        self, Spec,
-        builtin::{self, START_WITHIN},
+    providers::{
+        balancer::{
+            self, Spec,
+            builtin::{self, START_WITHIN},
+        },
+        placement, route,
     },
     rollout,
 };
@@ -19,6 +24,11 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         return;
     }
     let current = state.entry(address).map(|entry| &entry.value);
+    if let Some(other) = current.map(Entry::place).filter(|other| *other != pass.place) {
+        let phase =
+            if placement::is_silent(state, &other) { Phase::Blocked } else { Phase::Working };
+        return tending.stand((phase, format!("waiting for {other} to give it up")));
+    }
     if let Some(entry) = current.filter(|entry| entry.step.is_some()) {
         return advance(pass, entry, tending);
     }
@@ -31,6 +41,9 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         }
         return;
     };
+    if let Some(entry) = current.filter(|_| !record.places().contains(&pass.place)) {
+        return hand_over(pass, entry, record, tending);
+    }
     let applied = current.filter(|entry| record.is_applied_in(entry));
     let inputs = match (pass.inputs(record), applied) {
         (Ok(inputs), _) => inputs,
@@ -70,6 +83,24 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
+/// Its links go first, then its process. What is left is a group, from which the other agent starts.
+fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending) {
+    let (state, address) = (pass.state, &entry.address);
+    if state.entries_of(route::KIND).any(|link| !link.group && link.dependencies.contains(address))
+    {
+        return tending.stand((Phase::Working, "waiting for its routes to leave it".to_owned()));
+    }
+    let blank = |generation| Entry {
+        group: true,
+        ..Entry::new(address.clone(), generation, Fields::new())
+    };
+    if entry.group {
+        pass.save(tending, &Entry { home: record.places()[0].home(), ..blank(entry.generation) });
+    } else {
+        pass.begin(tending, blank(entry.generation + 1), StepStatus::Updating);
+    }
+}
+
 /// The entry for a new process. The old one is not given up for an address that cannot be had.
 fn fresh(
     pass: &mut Pass,
@@ -98,10 +129,16 @@ fn fresh(
             if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };
         os::port::check(tried).map_err(|error| refused(listen, error))?;
     }
-    Ok(Entry {
-        outputs: builtin::outputs(listen),
-        ..Entry::new(address.clone(), generation, inputs)
-    })
+    let mut outputs = builtin::outputs(listen);
+    if let Some(ip) =
+        placement::address(pass.state, &pass.place).filter(|_| listen.ip().is_unspecified())
+    {
+        outputs.insert(
+            "url".to_owned(),
+            format!("http://{}", SocketAddr::new(ip, listen.port())).into(),
+        );
+    }
+    Ok(Entry { outputs, ..Entry::new(address.clone(), generation, inputs) })
 }
 
 fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {

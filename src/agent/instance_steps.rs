@@ -1,8 +1,11 @@
 //! Turns a service's moves into journaled steps on its instances.
 
-use std::{collections::BTreeSet, net::Ipv4Addr, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
-use super::pass::{Obstacle, Pass, Tending};
+use super::{
+    links::Distant,
+    pass::{Obstacle, Pass, Tending},
+};
 use crate::{
     model::{
         Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
@@ -51,7 +54,9 @@ impl Steps<'_, '_> {
                 self.finish(
                     entry,
                     StepState::Done,
-                    port.map(|listen| format!("healthy on :{}", listen.port())),
+                    port.map(|listen| {
+                        format!("healthy on {}", listen.to_string().replace("127.0.0.1:", ":"))
+                    }),
                 );
             }
             Move::Reject { slot, reason } => {
@@ -112,11 +117,17 @@ impl Steps<'_, '_> {
                 return;
             }
             (_, Some(port)) => Some(port),
-            (_, None) => match self.pass.processes.free_port(Ipv4Addr::LOCALHOST.into()) {
+            (_, None) => match self.pass.processes.free_port(version.ip()) {
                 Ok(port) => Some(port),
                 Err(error) => {
-                    self.trouble =
-                        Some((Phase::Failed, format!("{address}: {}", root_cause(&error))));
+                    self.trouble = Some((
+                        Phase::Failed,
+                        format!(
+                            "{address} has no port on {}: {}",
+                            version.ip(),
+                            root_cause(&error)
+                        ),
+                    ));
                     return;
                 }
             },
@@ -163,8 +174,10 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
 /// The balancers that may still be using an instance, and the longest that it waits for them.
 fn holders(pass: &Pass, entry: &Entry) -> Option<(String, Duration)> {
     let endpoint = pass.processes.get(entry)?.listen?;
+    let distant = Distant::of(pass.state, pass.here, entry.address.name());
     let (names, patience): (BTreeSet<_>, BTreeSet<_>) = (pass.links)
         .holders(entry.address.name(), endpoint)
+        .chain(distant.holders(endpoint))
         .filter_map(|(link, patience)| Some((link.part()?, patience)))
         .unzip();
     Some((listed(names), *patience.last()?))

@@ -38,7 +38,12 @@ impl Keyring {
     /// Reads `.env` again where `sealed` holds a seal whose value has not been seen.
     pub fn vault_for(&self, sealed: &Fields) -> Arc<Vault> {
         let mut held = self.held.lock();
-        if !seal::all_in(sealed).iter().all(|seal| held.vault.knows(seal)) {
+        let seals = seal::all_in(sealed);
+        if !seals.iter().all(|seal| held.vault.knows(seal)) {
+            // The store may not have been heard from yet.
+            for seal in seals {
+                held.used.entry(seal.name).or_default();
+            }
             let fresh = Vault::open(&self.folder, Reader::Agent, &held.key, held.used.clone());
             held.vault = Arc::new(fresh.succeeding(&held.vault));
         }

@@ -6,40 +6,49 @@
 
 mod auditions;
 mod balancers;
+mod clusters;
 mod instance_steps;
 mod keyring;
 mod links;
+mod members;
 mod pass;
+mod presence;
 mod processes;
 mod reports;
 mod routes;
 mod services;
+mod shares;
 mod supervisor;
 mod tenure;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
-use futures_util::future::try_join_all;
-pub use tenure::{Stay, end_everything, run};
-use tokio::time::sleep;
+use futures_util::future::{join, join_all};
+pub use tenure::{Terms, end_everything, run};
+use tokio::time::{sleep, timeout};
 
 use self::{
+    clusters::Keepers,
     links::Links,
+    members::Probes,
     pass::{Pass, Tending},
+    presence::Switchboard,
     processes::Processes,
 };
 use crate::{
     engine::{Journal, Progress},
-    model::{Ending, Operation, Outcome, Owner, Phase, Verb},
+    model::{Address, Ending, Operation, Outcome, Owner, Phase, Place, Verb},
     ops::{self, Stack},
     os::clock,
     providers::{balancer, route, service},
-    store::{Mirror, Result, Session, keys},
+    store::{Mirror, Result, Session, StoreError, keys},
 };
 
 /// Between rounds while something waits for time to pass.
 const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_secs(2);
+/// Between looks at the routes alone, while the store keeps a round waiting.
+const STALLED_TICK: Duration = Duration::from_millis(500);
 
 /// What the agent's steps are committed through.
 struct Writer {
@@ -54,6 +63,9 @@ struct Agent<'a> {
     mirror: Mirror,
     processes: &'a mut Processes,
     links: Links,
+    keepers: Keepers,
+    probes: Probes,
+    _switchboard: Option<Switchboard>,
     published: Option<Operation>,
 }
 
@@ -65,9 +77,27 @@ enum Round {
 }
 
 impl<'a> Agent<'a> {
-    async fn start(stack: &'a Stack, processes: &'a mut Processes) -> Result<Self> {
+    async fn start(stack: &'a Stack, processes: &'a mut Processes) -> ops::Result<Self> {
         let session = Session::open(stack.store.clone()).await?;
-        let owner = Owner { actor: "agent".to_owned(), operation: session.lease() };
+        let lease = session.lease();
+        let started = Self::start_in(stack, processes, session).await;
+        if started.is_err() {
+            let _ = stack.store.revoke(lease).await;
+        }
+        started
+    }
+
+    async fn start_in(
+        stack: &'a Stack,
+        processes: &'a mut Processes,
+        session: Session,
+    ) -> ops::Result<Self> {
+        presence::announce(stack, &session).await?;
+        let name = stack.here.host.as_ref().map(|host| format!("@{}", host.address().name()));
+        let owner = Owner {
+            actor: format!("agent{}", name.unwrap_or_default()),
+            operation: session.lease(),
+        };
         let operation = Operation::new(
             owner.operation,
             Verb::Agent,
@@ -93,29 +123,76 @@ impl<'a> Agent<'a> {
             .retain(|range| !range.contains(keys::OPERATIONS) && !range.contains(keys::SIGHTINGS));
         let mirror = Mirror::open(&*stack.store, &ranges).await?;
         let links = Links::new(stack.folder.clone(), writer.clone());
-        Ok(Self { stack, writer, mirror, processes, links, published: None })
+        let keepers = Keepers::new(processes.surroundings(), writer.clone());
+        Ok(Self {
+            _switchboard: Switchboard::open(stack, &writer).await?,
+            stack,
+            writer,
+            mirror,
+            processes,
+            links,
+            keepers,
+            probes: Probes::default(),
+            published: None,
+        })
+    }
+
+    /// Routes need to know how their balancers stand, and services what their routes hold.
+    fn tend(&mut self, with_services: bool) -> BTreeMap<Address, Tending> {
+        self.links.collect();
+        let mut pass = Pass {
+            kinds: &self.stack.kinds,
+            state: &self.mirror.state,
+            journal: &self.writer.journal,
+            processes: self.processes,
+            links: &mut self.links,
+            keepers: &mut self.keepers,
+            probes: &self.probes,
+            now: clock::now(),
+            here: &self.stack.here,
+            place: Place::local(),
+            room: Some(self.stack.store.capacity())
+                .filter(|&it| it < usize::MAX)
+                .map_or(usize::MAX, |it| it / 4),
+            tended: BTreeMap::new(),
+        };
+        pass.tend_all(balancer::KIND, balancers::tend);
+        pass.tend_all(route::KIND, routes::tend);
+        if with_services {
+            pass.tend_all(service::KIND, services::tend);
+        }
+        pass.tended
+    }
+
+    /// Keeps the balancers true to the last state that it has, and commits nothing of its own.
+    fn tend_routes(&mut self) {
+        if self.stack.here.shared && self.mirror.state.importing.is_none() {
+            self.tend(false);
+        }
     }
 
     async fn round(&mut self) -> Result<Round> {
         self.links.collect();
-        self.mirror.catch_up(self.writer.session.latest()).await?;
+        self.mirror
+            .catch_up(self.writer.session.latest())
+            .await
+            .inspect_err(|_| self.tend_routes())?;
         let state = &self.mirror.state;
-        self.processes.follow(state);
-        let mut pass = Pass {
-            kinds: &self.stack.kinds,
-            state,
-            journal: &self.writer.journal,
-            processes: self.processes,
-            links: &mut self.links,
-            now: clock::now(),
-            tended: BTreeMap::new(),
+        let is_announced = |place: Place| {
+            let presence = state.presences.get(place.address());
+            place.is_local() || presence.is_some_and(|it| it.lease == self.writer.session.lease())
         };
-        // Routes need to know how their balancers stand, and services what their routes hold.
-        pass.tend_all(balancer::KIND, balancers::tend);
-        pass.tend_all(route::KIND, routes::tend);
-        pass.tend_all(service::KIND, services::tend);
-        let tended = pass.tended;
+        if !self.stack.here.places().all(is_announced) {
+            return Err(StoreError::LeaseEnded);
+        }
+        if state.importing.is_some() {
+            return Ok(Round::Waiting);
+        }
+        self.processes.follow(state, &self.stack.here);
+        let tended = self.tend(true);
         self.links.forget_others();
+        self.keepers.forget_others();
+        self.probes.forget_others();
 
         let waiting = tended.values().any(|tending| tending.phase == Phase::Working);
         let mut active: Vec<_> =
@@ -125,28 +202,26 @@ impl<'a> Agent<'a> {
         let operation = self.writer.progress.snapshot();
         let changed =
             Some(&operation).filter(|&operation| self.published.as_ref() != Some(operation));
-        let reports = reports::changed(
-            state,
-            &tended,
-            self.processes,
-            &self.links,
-            changed,
-            self.writer.session.lease(),
-        );
+        let (reports, writer) = (reports::changed(self, &tended, changed), self.writer.clone());
 
         let moves = tended.into_values().filter(|tending| !tending.txn.is_empty());
-        let moves = try_join_all(moves.map(|tending| self.writer.commit_moves(tending)));
+        let moves = join_all(moves.map(|tending| writer.commit_moves(tending)));
         let publish = async {
-            if reports.is_empty() {
-                Ok(())
-            } else {
-                self.writer.session.commit(reports).await.map(drop)
+            for piece in reports {
+                let _ = writer.session.commit(piece).await?;
+            }
+            Ok::<_, StoreError>(())
+        };
+        let mut both = pin!(join(moves, publish));
+        let (committed, published) = loop {
+            match timeout(STALLED_TICK, &mut both).await {
+                Ok(both) => break both,
+                Err(_) => self.tend_routes(),
             }
         };
-        let (committed, published) = tokio::join!(moves, publish);
         published?;
         self.published = Some(operation);
-        Ok(if committed?.contains(&true) {
+        Ok(if committed.into_iter().collect::<Result<Vec<_>>>()?.contains(&true) {
             Round::Wrote
         } else if waiting {
             Round::Waiting
@@ -170,18 +245,20 @@ impl<'a> Agent<'a> {
             changed = store_changed => return changed,
             () = self.processes.changed() => {}
             () = self.links.attention() => {}
+            () = self.keepers.changed() => {}
+            () = self.probes.changed() => {}
             () = sleep(tick) => {}
         }
         Ok(())
     }
 
     fn is_idle(&self) -> bool {
-        !ops::wants_agent(&self.stack.kinds, &self.mirror.state)
+        !ops::wants_agent(&self.stack.kinds, &self.mirror.state, &self.stack.here)
     }
 
     /// Leaves the account of its steps behind. The processes run on.
     async fn leave(self) {
-        drop(self.links);
+        drop((self.links, self.keepers));
         let mut operation = self.writer.progress.snapshot();
         operation.active.clear();
         operation.ending = Some(Ending {

@@ -1,16 +1,24 @@
 //! One round's look at the records, and what services, balancers and routes share in it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
-use super::{links::Links, processes::Processes};
+use super::{clusters::Keepers, links::Links, members::Probes, processes::Processes};
 use crate::{
-    engine::{Journal, Providers, graph, resolve, revealed_inputs},
+    engine::{Journal, Providers, graph, is_ready_on, resolve, revealed_inputs},
     model::{
-        Address, Entry, Fields, InFlight, Phase, Record, StepReport, StepState, StepStatus,
-        Timestamp,
+        Address, Entry, Fields, Here, InFlight, Phase, Place, Record, StepReport, StepState,
+        StepStatus, Timestamp,
     },
-    providers::{Kinds, balancer::builtin},
-    store::{State, Stored, Txn, keys},
+    providers::{
+        Kinds,
+        balancer::builtin,
+        placement::{self, Joint},
+        service,
+    },
+    store::{Compare, State, Stored, Txn, keys},
 };
 
 pub struct Pass<'a> {
@@ -19,7 +27,15 @@ pub struct Pass<'a> {
     pub journal: &'a Journal,
     pub processes: &'a mut Processes,
     pub links: &'a mut Links,
+    pub keepers: &'a mut Keepers,
+    pub probes: &'a Probes,
     pub now: Timestamp,
+    pub here: &'a Here,
+    /// The one in which the record at hand is being tended.
+    pub place: Place,
+    /// In bytes, of one record's moves in one round.
+    pub room: usize,
+    /// By each record's share of a place.
     pub tended: BTreeMap<Address, Tending>,
 }
 
@@ -58,37 +74,52 @@ impl Pass<'_> {
     pub fn tend_all(&mut self, kind: &str, tend: fn(&mut Self, &Address, &mut Tending)) {
         let state = self.state;
         let recorded = state.records_of(kind).map(|record| record.address.clone());
-        for address in recorded
-            .chain(state.entries_of(kind).map(|entry| entry.address.root()))
-            .collect::<BTreeSet<_>>()
-        {
-            let mut tending = Tending {
-                txn: Txn::default(),
-                finished: Vec::new(),
-                active: Vec::new(),
-                phase: Phase::Working,
-                message: None,
-                at_count: false,
-            };
-            tend(self, &address, &mut tending);
-            if !tending.txn.is_empty() {
-                tending.txn.expect(
-                    keys::record(&address),
-                    state.records.get(&address).map(|record| record.revision),
-                );
-                tending.phase = Phase::Working;
+        let entered = state.entries_of(kind).map(|entry| entry.address.root());
+        for address in recorded.chain(entered).collect::<BTreeSet<_>>() {
+            for place in placement::all(state, &address) {
+                if !self.here.serves(&placement::keeper(state, &place)) {
+                    continue;
+                }
+                let mut tending = Tending {
+                    txn: Txn::default(),
+                    finished: Vec::new(),
+                    active: Vec::new(),
+                    phase: Phase::Working,
+                    message: None,
+                    at_count: false,
+                };
+                self.place = place;
+                tend(self, &address, &mut tending);
+                if !tending.txn.is_empty() {
+                    let revision = state.records.get(&address).map(|record| record.revision);
+                    tending.txn.expect(keys::record(&address), revision);
+                    tending.phase = Phase::Working;
+                }
+                self.tended.insert(self.place.share_of(&address), tending);
             }
-            self.tended.insert(address, tending);
         }
     }
 
+    /// Whether further moves had better wait for the next round.
+    pub fn is_full(&self, tending: &Tending) -> bool {
+        self.room < usize::MAX && tending.txn.size() > self.room
+    }
+
+    /// How a record that has had its turn in this round stands in this place.
+    pub fn phase_of(&self, address: &Address) -> Option<Phase> {
+        self.tended.get(&self.place.share_of(address)).map(|tending| tending.phase)
+    }
+
+    /// Whether its agents get no further with a record by themselves.
+    pub fn is_stuck(&self, address: &Address) -> bool {
+        let joint = Joint::of(self.state, address);
+        let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
+        phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
+    }
+
     fn waiting_for(&self, other: &Address, what: &str) -> Obstacle {
-        let stuck = self.state.current_convergence(other).filter(|report| report.phase.is_stuck());
-        let phase = if self.kinds.is_delegated(other) && stuck.is_none() {
-            Phase::Working
-        } else {
-            Phase::Blocked
-        };
+        let will_pass = self.kinds.is_delegated(other) && !self.is_stuck(other);
+        let phase = if will_pass { Phase::Working } else { Phase::Blocked };
         (phase, format!("waiting for {other} to {what}"))
     }
 
@@ -113,6 +144,7 @@ impl Pass<'_> {
             let runs = self.kinds.runs_once(need);
             (self.waiting_for(need, if runs { "succeed" } else { "be applied" }), runs)
         };
+        let unmet = unmet.filter(|need| !is_ready_on(self.state, need, &self.place));
         let gravest =
             unmet.map(obstacle).max_by_key(|((phase, _), runs)| (phase.is_stuck(), *runs));
         gravest.map(|(obstacle, _)| obstacle)
@@ -148,6 +180,10 @@ impl Pass<'_> {
             .into_iter()
             .flat_map(|record| &record.value.dependencies);
         group.dependencies = self.edges(&group, group.dependencies.iter().chain(needs));
+        // So that some agent is there to remove it.
+        if let Some(record) = self.state.records.get(address) {
+            group.home = placement::wanted(self.state, record).first().and_then(Place::home);
+        }
         group
     }
 
@@ -179,10 +215,12 @@ impl Pass<'_> {
     /// own, it then stops without waiting for its dependents, which may be waiting for the other.
     pub fn is_in_the_way(&self, address: &Address) -> bool {
         let held = self.state.family(address).filter_map(|entry| self.processes.get(entry)?.listen);
-        let held: BTreeSet<String> =
-            held.map(|listen| builtin::reachable(listen).to_string()).collect();
+        let spellings =
+            |listen: SocketAddr| [builtin::reachable(listen), service::endpoint(listen.port())];
+        let held: BTreeSet<_> = held.flat_map(spellings).map(|listen| listen.to_string()).collect();
         let records = self.kinds.delegated().flat_map(|kind| self.state.records_of(kind));
-        records.flat_map(|record| self.kinds.claims(record)).any(|claim| held.contains(&claim))
+        let ours = records.filter(|record| record.places().iter().any(|it| self.here.serves(it)));
+        ours.flat_map(|record| self.kinds.claims(record)).any(|claim| held.contains(&claim))
     }
 
     /// Stores an entry's bookkeeping, where it has changed.
@@ -192,18 +230,24 @@ impl Pass<'_> {
         }
     }
 
-    /// Removes the group of a record that is gone, once it has neither parts nor dependents.
+    /// Removes the groups of a record that is gone, once it has neither real parts nor dependents.
     pub fn dissolve(&self, tending: &mut Tending, address: &Address) {
-        if let Some(group) =
-            self.state.entry(address).filter(|_| self.state.parts(address).next().is_none())
-        {
-            Journal::guard(&mut tending.txn, self.state, address);
-            Journal::guard_dependents(&mut tending.txn, self.state, address);
-            Journal::remove(&mut tending.txn, self.state, &[group]);
+        let (state, txn) = (self.state, &mut tending.txn);
+        let real: Vec<_> = state.parts(address).filter(|part| !part.group).collect();
+        if real.is_empty() {
+            txn.require(Compare::NoneNewer(keys::parts(address), state.revision));
+            Journal::guard_dependents(txn, state, address);
+            for group in state.family(address) {
+                Journal::guard(txn, state, &group.address);
+                Journal::remove(txn, state, &[group]);
+            }
+        } else if real.iter().all(|part| part.place() != self.place) {
+            tending.phase = Phase::Settled;
         }
     }
 
     pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
+        let entry = Entry { home: self.place.home(), ..entry };
         let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
         tending.show(&entry, StepState::Running, None);
     }
@@ -215,7 +259,12 @@ impl Pass<'_> {
         entries: impl Iterator<Item = &'b Stored<Entry>>,
     ) -> bool {
         let mut any = false;
-        for entry in entries.filter(|entry| self.state.is_interrupted(entry)) {
+        for entry in
+            entries.filter(|entry| self.state.is_interrupted(entry) && entry.place() == self.place)
+        {
+            if self.is_full(tending) {
+                break;
+            }
             entry
                 .status()
                 .into_iter()

@@ -18,8 +18,8 @@ use super::{
 use crate::{
     logs::Keeper,
     model::{
-        Address, Ask, Entry, EntryId, ProcessId, ProcessReport, ProcessState, Revision, StepStatus,
-        fields,
+        Address, Ask, Entry, EntryId, Here, ProcessId, ProcessReport, ProcessState, Revision,
+        StepStatus, fields,
     },
     os::{
         Folder,
@@ -27,7 +27,7 @@ use crate::{
     },
     providers::{
         balancer::{self, builtin},
-        process::Launch,
+        process::{Launch, roster},
         service::{self, Health, Instance},
     },
     store::State,
@@ -68,6 +68,10 @@ impl Processes {
 
     pub fn folder(&self) -> &Folder {
         &self.around.folder
+    }
+
+    pub fn surroundings(&self) -> Arc<Surroundings> {
+        self.around.clone()
     }
 
     pub fn keyring(&self) -> &Keyring {
@@ -143,11 +147,11 @@ impl Processes {
     }
 
     /// Brings the supervisors in line with the snapshot.
-    pub fn follow(&mut self, state: &State) {
+    pub fn follow(&mut self, state: &State, here: &Here) {
         self.keyring().follow(state);
-        self.kept.retain(|id, _| state.entries.contains_key(id));
+        self.kept.retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
-        for entry in entries.filter(|entry| !entry.group) {
+        for entry in entries.filter(|entry| !entry.group && here.serves(&entry.place())) {
             let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
             // An update of a process stops the old one, and only then starts the new one.
             let mode = match entry.status() {
@@ -177,7 +181,7 @@ impl Processes {
         let asked = state
             .requests
             .iter()
-            .filter(|(_, ask)| ask.value != Ask::Look && ask.revision > self.retried);
+            .filter(|(_, ask)| ask.value >= Ask::Retry && ask.revision > self.retried);
         for ((address, _), _) in asked {
             state
                 .family(address)
@@ -185,6 +189,27 @@ impl Processes {
                 .for_each(|kept| kept.supervisor.retry());
         }
         self.retried = state.revision;
+    }
+
+    /// Keeps running what the roster names, for as long as the store cannot say what should run.
+    pub fn follow_roster(&mut self) {
+        for (id, enrolled) in roster::by_entry(&self.around.folder) {
+            let (listen, revision) = (enrolled.launch.listen, Revision::default());
+            self.logs.limit(&self.around.folder.log(&id.address), enrolled.launch.log_limit);
+            self.kept.entry(id.clone()).or_insert_with(|| Kept {
+                supervisor: Supervisor::start(
+                    self.around.clone(),
+                    id,
+                    enrolled.launch,
+                    Mode::Run,
+                    None,
+                ),
+                listen,
+                instance: None,
+                undrained: None,
+                revision,
+            });
+        }
     }
 
     fn keep(&mut self, state: &State, entry: &Entry, revision: Revision, mode: Mode) {

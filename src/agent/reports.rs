@@ -4,60 +4,75 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{links::Links, pass::Tending, processes::Processes};
+use super::{Agent, pass::Tending};
 use crate::{
-    model::{Address, AgentReport, Convergence, Id, Operation},
-    store::{State, Stored, Txn, keys},
+    model::{Address, AgentReport, Convergence, EntryId, Operation, Place},
+    providers::{placement, route},
+    store::{Stored, Txn, keys},
 };
 
-/// All in one transaction, so whoever sees a record settled also sees the steps and processes of it.
+/// One transaction where the store takes that, and else with the records' standing last. So whoever
+/// sees a record settled also sees the steps and processes of it.
 pub fn changed(
-    state: &State,
+    agent: &Agent,
     tended: &BTreeMap<Address, Tending>,
-    processes: &Processes,
-    links: &Links,
     operation: Option<&Operation>,
-    lease: Id,
-) -> Txn {
+) -> Vec<Txn> {
+    let (state, here, lease) =
+        (&agent.mirror.state, &agent.stack.here, agent.writer.session.lease());
     let mut txn = Txn::default();
-    let agent = AgentReport { pid: std::process::id() };
-    if state.agent.as_ref() != Some(&agent) {
-        txn.put_leased(lease, keys::AGENT.to_owned(), &agent);
+    let own = AgentReport { pid: std::process::id() };
+    if !here.shared && state.agent.as_ref() != Some(&own) {
+        txn.put_leased(lease, keys::AGENT.to_owned(), &own);
     }
     if let Some(operation) = operation {
         txn.put_leased(lease, keys::operation(operation.id), operation);
     }
-    let convergence = tended.iter().map(|(address, tending)| {
+    // Another agent's report is that agent's to remove, unless it is about nothing any more.
+    let is_theirs = |place: &Place| !here.serves(&placement::keeper(state, place));
+    let has_theirs = |part: &Address| {
+        placement::all(state, &part.root())
+            .iter()
+            .any(|it| is_theirs(it) && it.share_of(&part.root()) == *part)
+    };
+
+    let processes = agent.processes.reports().map(|(id, report)| (id, Some(report))).collect();
+    let runs_theirs = |id: &EntryId| state.entries.get(id).is_some_and(|it| is_theirs(&it.place()));
+    mirror(&mut txn, (&state.processes, runs_theirs), processes, keys::process);
+    mirror(&mut txn, (&state.fleets, has_theirs), agent.keepers.reports(state), keys::fleet);
+
+    let targets = agent.links.reports().into_iter().map(|(at, report)| (at, report.cloned()));
+    let links_theirs = |link: &Address| {
+        let is_wanted = state
+            .records
+            .get(&link.root())
+            .is_some_and(|it| route::links(it).any(|it| it == *link));
+        let place = state.entry(link).map(|it| it.place());
+        place
+            .or_else(|| placement::of_link(state, link).filter(|_| is_wanted))
+            .is_some_and(|it| is_theirs(&it))
+    };
+    mirror(&mut txn, (&state.targets, links_theirs), targets.collect(), keys::target);
+
+    let convergence = tended.iter().map(|(share, tending)| {
         // A request goes away with whoever made it, and stays answered.
-        let answered = state.convergence.get(address).map(|report| report.value.revision);
-        let revision = state.asked(address).max(answered.unwrap_or_default());
+        let answered = state.convergence.get(share).map(|report| report.value.revision);
+        let revision = state.asked(&share.root()).max(answered.unwrap_or_default());
         let Tending { phase, at_count, .. } = *tending;
-        (address, Some(Convergence { revision, phase, message: tending.message.clone(), at_count }))
+        (share, Some(Convergence { revision, phase, message: tending.message.clone(), at_count }))
     });
-    mirror(&mut txn, &state.convergence, convergence.collect(), keys::convergence);
-    mirror(
-        &mut txn,
-        &state.processes,
-        processes.reports().map(|(id, report)| (id, Some(report))).collect(),
-        keys::process,
-    );
-    mirror(
-        &mut txn,
-        &state.targets,
-        links.reports().into_iter().map(|(at, report)| (at, report.cloned())).collect(),
-        keys::target,
-    );
-    txn
+    mirror(&mut txn, (&state.convergence, has_theirs), convergence.collect(), keys::convergence);
+    txn.in_pieces(agent.stack.store.capacity())
 }
 
-/// Makes `stored` equal `current`, in which `None` keeps whatever is stored.
+/// Makes this agent's part of `stored` equal `current`, in which `None` keeps whatever is stored.
 fn mirror<K: Ord, T: PartialEq + Serialize>(
     txn: &mut Txn,
-    stored: &BTreeMap<K, Stored<T>>,
+    (stored, is_theirs): (&BTreeMap<K, Stored<T>>, impl Fn(&K) -> bool),
     current: BTreeMap<&K, Option<T>>,
     key: fn(&K) -> String,
 ) {
-    for gone in stored.keys().filter(|id| !current.contains_key(id)) {
+    for gone in stored.keys().filter(|id| !current.contains_key(id) && !is_theirs(id)) {
         txn.remove(key(gone));
     }
     for (id, value) in current {

@@ -6,13 +6,14 @@ use serde_json::json;
 
 use super::{
     links::{Departures, Standing, Wish},
+    members,
     pass::{Pass, Tending},
 };
 use crate::{
     engine::{Limits, resolve},
     model::{Address, Endpoints, Phase, ProcessState, Record, StepStatus, fields},
     providers::{
-        balancer,
+        balancer, placement,
         route::{self, Link, Spec},
         service,
     },
@@ -44,17 +45,27 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         .map(|spec| wanted(pass, address, spec))
         .unwrap_or_default();
     // An old link also stays until all that takes its place is ready.
-    let is_made = |at| state.copies(at).any(|copy| copy.step.is_none());
-    let stays = unmet.is_some() || !wanted.keys().all(is_made);
-    let old = (state.parts(address))
-        .map(|entry| (entry.address.clone(), Link::recorded(entry).filter(|_| stays)));
+    let is_due_here =
+        |at: &Address| placement::of_link(state, at).is_none_or(|it| it == pass.place);
+    let is_made = |at| {
+        let place = placement::of_link(state, at);
+        state.copies(at).any(|copy| copy.step.is_none() && Some(copy.place()) == place)
+    };
+    let are_made = wanted.keys().all(is_made);
+    let stays = |at| (unmet.is_some() || !are_made) && is_due_here(at);
+    let old = (state.parts(address).filter(|entry| entry.place() == pass.place)).map(|entry| {
+        (entry.address.clone(), Link::recorded(entry).filter(|_| stays(&entry.address)))
+    });
+    let own = wanted.iter().filter(|(at, _)| is_due_here(at));
     let links: BTreeMap<_, _> =
-        old.chain(wanted.iter().map(|(at, link)| (at.clone(), Some(link.clone())))).collect();
+        old.chain(own.map(|(at, link)| (at.clone(), Some(link.clone())))).collect();
 
     let (mut pending, mut errors) = (false, Vec::new());
     for (at, link) in links {
         let matters = link.is_none() || wanted.contains_key(&at);
+        // A balancer that comes from another host brings no link with it.
         let standing = wish(pass, &at, link)
+            .filter(|_| state.copies(&at).all(|copy| copy.place() == pass.place))
             .map_or(Standing::Pending, |wish| pass.links.want(state, &at, wish));
         match standing {
             Standing::Pending if matters => pending = true,
@@ -63,6 +74,13 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             }
             _ => {}
         }
+    }
+    let service = spec.as_ref().and_then(|spec| Address::new(service::KIND, &spec.service).ok());
+    let places = service.and_then(|at| Some(state.records.get(&at)?.places())).unwrap_or_default();
+    if let Some(far) =
+        places.iter().find(|it| !wanted.is_empty() && members::is_out_of_reach(pass, it))
+    {
+        errors.push(format!("its service is on {far}, which has no address; give both an `on`"));
     }
     match (record, unmet) {
         _ if pending => {}
@@ -73,6 +91,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         }
         (_, Some(obstacle)) => tending.stand(obstacle),
         (None, None) => pass.dissolve(tending, address),
+        // The agent that makes the last link says that the route is applied.
+        (Some(_), None) if !are_made => tending.phase = Phase::Settled,
         (Some(record), None) => match pass.inputs(record) {
             Err(obstacle) => tending.stand(obstacle),
             Ok(inputs) => {
@@ -142,15 +162,15 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     let address = Address::new(balancer::KIND, name).ok()?;
     let (record, entry) =
         (balancer_of(pass, name), state.entry(&address).map(|entry| &entry.value));
-    let is_coming = record.is_some()
-        && pass.tended.get(&address).is_some_and(|tended| tended.phase == Phase::Working);
+    let is_coming = record.is_some_and(|record| record.places().contains(&pass.place))
+        && pass.phase_of(&address) == Some(Phase::Working);
     if is_coming && entry.is_none() {
         return None;
     }
     let process = entry.and_then(|entry| pass.processes.report(entry));
     let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
     let recorded = state.entry(at).and_then(|entry| Link::recorded(entry));
-    let link = link.map(|link| Link { members: members(pass, &link.service), ..link });
+    let link = link.map(|link| Link { members: members::of(pass, &link.service), ..link });
     let gathers = link
         .as_ref()
         .zip(recorded.as_ref())
@@ -167,6 +187,7 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
         starting: (is_coming && !is_up) || gathers,
         timeout: Limits::default().stated(record, entry).unwrap_or(unset),
         balancer: entry.map(|_| address),
+        home: pass.place.home(),
     })
 }
 
@@ -181,8 +202,9 @@ fn heirs(pass: &Pass, at: &Address, link: Option<&Link>) -> Vec<Link> {
     routes
         .filter_map(|route| Some(wanted(pass, &route.address, &fields::parse(&route.spec).ok()?)))
         .flatten()
+        .filter(|(other, _)| placement::of_link(pass.state, other).as_ref() == Some(&pass.place))
         .filter(|(other, heir)| other != at && left.iter().any(|old| old.shares_pool(heir)))
-        .map(|(_, heir)| Link { members: members(pass, &heir.service), ..heir })
+        .map(|(_, heir)| Link { members: members::of(pass, &heir.service), ..heir })
         .collect()
 }
 
@@ -197,19 +219,6 @@ fn more_are_coming(pass: &Pass, old: &Link, new: &Link) -> bool {
         && steps.any(|step| {
             step.status == StepStatus::Creating && pass.now.since(step.since) < GATHER_FOR
         })
-}
-
-/// An instance gets traffic from the end of its create to the start of its delete, while healthy.
-fn members(pass: &Pass, service: &str) -> Endpoints {
-    let Ok(service) = Address::new(service::KIND, service) else { return Endpoints::new() };
-    let admitted = pass
-        .state
-        .parts(&service)
-        .filter(|entry| entry.step.is_none() && entry.problems.is_empty());
-    (admitted.filter_map(|entry| pass.processes.get(entry)))
-        .filter(|kept| kept.supervisor.report().state == ProcessState::Healthy)
-        .filter_map(|kept| kept.listen)
-        .collect()
 }
 
 /// Through the first of its built-in balancers.

@@ -1,131 +1,208 @@
 //! Tends one service: gathers the facts, has [`rollout`] decide, and sums up how it stands.
 
-use std::net::Ipv4Addr;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
+    clusters,
     instance_steps::{self, Steps, blame},
+    links::Distant,
     pass::{Obstacle, Pass, Tending},
+    shares,
 };
 use crate::{
     model::{
         Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, fields,
     },
     providers::{
-        route,
+        placement, route,
         service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
     },
-    rollout::{self, Course, Goal, Slot, Stage, Verdict},
+    rollout::{self, Course, Goal, Move, Slot, Stage, Verdict},
     store::Stored,
 };
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let state = pass.state;
+    let record = state.records.get(address).map(|record| &record.value);
+    if pass.place.is_cluster() {
+        return clusters::tend(pass, address, tending);
+    }
+    if pass.place.is_host() && record.is_some() && state.entry(address).is_none() {
+        return pass.save(tending, &pass.group(address));
+    }
     if pass.resume(tending, state.parts(address)) {
         return;
     }
-    let record = state.records.get(address);
-    let mut group = pass.group(address);
-    let mut memory = Memory::of(&group);
+    let mut share = pass.share(address);
+    let mut memory = Memory::of(&share);
     let needed = record.map_or_else(|| pass.dependent(address), |_| None);
-    let desired = match record {
+    let placed = record.filter(|record| record.places().contains(&pass.place));
+    let desired = match placed {
         Some(record) => desired(pass, record, &mut memory),
-        None => Err((Phase::Working, "it is being deleted".to_owned())),
+        None => Err((Phase::Working, "it is leaving".to_owned())),
     };
-    // A version that was applied while it had no instance is the one to hold, although never tried.
-    if desired.is_err()
-        && state.parts(address).next().is_none()
-        && let Ok(applied) = fields::parse::<Version>(&group.inputs)
-        && memory.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
-    {
-        (memory.good, memory.good_spec) = (Some(applied), None);
-    }
-    if let Ok((wanted, _)) = &desired {
-        let resumed = |halt: &Halt| is_resumed(pass, address, halt.at);
-        let anew = memory
-            .halted
-            .take_if(|halt| halt.attempt != wanted.attempt() || resumed(halt))
-            .is_some();
-        memory.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
-    }
+    revise(pass, &share, &mut memory, desired.as_ref().ok().map(|(wanted, _)| wanted));
     let target =
         desired.as_ref().ok().filter(|_| memory.halted.is_none()).map(|(wanted, _)| wanted);
-    let version = target.or(memory.good.as_ref()).filter(|_| record.is_some()).cloned();
-    let count = match record {
-        Some(record) => service::desired(&record.spec),
+    let version = target.or(memory.good.as_ref()).filter(|_| placed.is_some()).cloned();
+    let indices = match record {
+        Some(record) => placement::indices(state, record, &pass.place),
         // Its instances stay as they are until nothing needs them.
         None if needed.is_some()
             && !pass.is_in_the_way(address)
             && !has_only_stuck_routes(pass, address) =>
         {
-            state
-                .parts(address)
-                .filter_map(|part| part.address.index())
-                .max()
-                .map_or(0, |last| last + 1)
+            pass.instances(address).filter_map(|part| part.address.index()).collect()
         }
-        None => 0,
+        None => BTreeSet::new(),
     };
-    let goal = goal(count, version.as_ref(), target.is_some(), &memory);
-    let observe = |entry| observe(pass, entry, version.as_ref(), memory.good.as_ref());
-    let instances: Vec<_> = state.parts(address).filter_map(observe).collect();
-    let (moves, verdict) = rollout::next(&goal, &instances, pass.now);
-
+    let goal = goal(indices, version.as_ref(), target.is_some(), &memory);
+    let is_emptying = goal.indices.is_empty();
     let mut steps = Steps { pass, address, tending, memory, version, trouble: None };
-    for step in moves {
-        steps.take(step);
-    }
+    let (verdict, first) = advance(&mut steps, record, goal);
     let Steps { mut memory, version, trouble, .. } = steps;
-    for entry in state.parts(address) {
-        instance_steps::show(pass, entry, tending);
-    }
     let Some(record) = record else {
         match needed {
-            Some(_) if verdict == Verdict::Working && count == 0 => {}
+            Some(_) if verdict == Verdict::Working && is_emptying => {}
             Some(obstacle) => tending.stand(obstacle),
             None => pass.dissolve(tending, address),
         }
         return;
     };
+    pass.tidy_shares(tending, record);
+    if placed.is_none() {
+        // It is out of this place's hands once nothing of it is left here.
+        if let Some(trouble) = trouble {
+            tending.stand(trouble);
+        }
+        return pass.save(tending, &pass.group(address));
+    }
 
     tending.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
-    match (trouble, verdict, desired, &memory.halted) {
-        (Some(trouble), ..) => tending.stand(trouble),
-        (_, Verdict::Working, ..) => {}
-        (_, Verdict::Rolling, ..) => tending.stand((Phase::Working, "its rollout goes on".into())),
-        (_, Verdict::Ailing { index, reason }, ..) => {
-            tending.stand((Phase::Failed, blame(&address.with_part(index), &reason)));
+    match (&verdict, desired, &memory.halted) {
+        (Verdict::Working, ..) => {}
+        (Verdict::Rolling, ..) => tending.stand((Phase::Working, "its rollout goes on".into())),
+        (Verdict::Ailing { index, reason }, ..) => {
+            tending.stand((Phase::Failed, blame(&address.with_part(index), reason)));
         }
         // What it depends on matters to a rollout, and none is due.
-        (_, Verdict::Steady, Err(_), None) if record.is_applied_in(&group) => {
+        (Verdict::Steady, Err(_), None) if record.is_applied_in(&share) => {
             tending.phase = Phase::Settled;
         }
-        (_, _, Err(obstacle), _) => tending.stand(obstacle),
-        (_, _, _, Some(halt)) => tending.stand((
+        (_, Err(obstacle), _) => tending.stand(obstacle),
+        (_, _, Some(halt)) => tending.stand((
             Phase::Failed,
             format!("the rollout stopped, and the last good version stays: {}", halt.reason),
         )),
-        (_, _, Ok((_, inputs)), None) => {
-            tending.phase = Phase::Settled;
-            pass.fulfil(&mut group, record, inputs);
-            memory.batch = None;
-            if let Some(first) = instances.first() {
+        (_, Ok((_, inputs)), None) => {
+            (tending.phase, memory.batch) = (Phase::Settled, None);
+            if first.is_some() {
                 (memory.good, memory.good_spec) = (version.clone(), Some(record.hash.clone()));
-                group.outputs = first.port.map(service::outputs).unwrap_or_default();
+            }
+            if pass.place.is_host() {
+                shares::mark_applied(&mut share, record, &inputs);
+                share.inputs.clone_from(&inputs);
+                pass.complete(tending, record, inputs);
+            } else {
+                pass.fulfil(&mut share, record, inputs);
+                if let Some(first) = first {
+                    share.outputs =
+                        first.port.map(service::endpoint).map(service::outputs).unwrap_or_default();
+                }
             }
         }
     }
+    trouble.filter(|_| !tending.phase.is_stuck()).into_iter().for_each(|it| tending.stand(it));
     if let Some(version) = version.filter(|_| tending.txn.is_empty()) {
         retune(pass, address, tending, &version);
     }
-    group.private = fields::of(&memory);
-    pass.save(tending, &group);
+    share.private = fields::of(&memory);
+    pass.save(tending, &share);
+}
+
+/// Drops from the memory what the `wanted` version has overtaken.
+fn revise(pass: &Pass, share: &Entry, memory: &mut Memory, wanted: Option<&Version>) {
+    let service = share.address.root();
+    if let Some(wanted) = wanted {
+        let is_over = |halt: &mut Halt| {
+            halt.attempt != wanted.attempt() || is_resumed(pass, &service, halt.at)
+        };
+        let anew = memory.halted.take_if(is_over).is_some();
+        memory.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
+    } else if pass.instances(&service).next().is_none()
+        && let Ok(applied) = version_of(pass, &share.inputs)
+        && memory.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
+    {
+        // A version that was applied while it had no instance is the one to hold, although never tried.
+        (memory.good, memory.good_spec) = (Some(applied), None);
+    }
+}
+
+/// Takes the next moves. Returns how it stands, and its first instance.
+fn advance(
+    steps: &mut Steps,
+    record: Option<&Record>,
+    mut goal: Goal,
+) -> (Verdict, Option<rollout::Instance>) {
+    let (pass, address) = (&*steps.pass, steps.address);
+    let (version, good) = (steps.version.as_ref(), steps.memory.good.as_ref());
+    let distant = Distant::of(pass.state, pass.here, address.name());
+    let mut instances = Vec::new();
+    for entry in pass.instances(address) {
+        match record.and_then(|record| pass.handover(record, entry)) {
+            Some(obstacle) => steps.trouble = Some(obstacle),
+            None => instances.extend(observe(pass, &distant, entry, version, good)),
+        }
+    }
+    let takes_turns = (goal.first_port.is_some() || goal.stop_first) && !goal.batch_replaces;
+    let taking_turns = record.filter(|_| takes_turns && pass.place.is_host());
+    if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record))
+        && goal.course != Course::Holding
+        && instances.iter().any(|instance| !instance.current)
+    {
+        (goal.may_begin, steps.trouble) = (false, Some(obstacle));
+    }
+    let busy: BTreeMap<_, _> = pass.busy_elsewhere(address).collect();
+    let (moves, verdict) = rollout::next(&goal, &instances, pass.now);
+    for step in moves {
+        match (&step, step.index()) {
+            (Move::Batch { replaces: true, .. }, _) => {
+                if let Some(record) = taking_turns {
+                    steps.pass.take_turn(steps.tending, record);
+                }
+            }
+            (
+                Move::Start(_) | Move::FallBack(_) | Move::Retire(_) | Move::Absolve(_),
+                Some(index),
+            ) if busy.contains_key(&index) => {
+                steps.trouble = busy.get(&index).cloned();
+                continue;
+            }
+            (_, Some(_)) if steps.pass.is_full(steps.tending) => continue,
+            _ => {}
+        }
+        steps.take(step);
+    }
+    for entry in steps.pass.instances(address) {
+        instance_steps::show(steps.pass, entry, steps.tending);
+    }
+    (verdict, instances.into_iter().next())
+}
+
+/// As it runs in this place.
+fn version_of(pass: &Pass, inputs: &Fields) -> Result<Version, String> {
+    let mut version: Version = fields::parse(inputs)?;
+    version.fixed.address = placement::address(pass.state, &pass.place);
+    Ok(version)
 }
 
 /// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
-fn has_only_stuck_routes(pass: &Pass, service: &Address) -> bool {
+pub fn has_only_stuck_routes(pass: &Pass, service: &Address) -> bool {
     let mut dependents = pass.state.entries.values().filter(|it| it.dependencies.contains(service));
     dependents.all(|Stored { value: Entry { address, .. }, .. }| {
-        let has_failed = || pass.tended.get(address).is_some_and(|it| it.phase == Phase::Failed);
+        let has_failed = || {
+            pass.phase_of(address).map_or_else(|| pass.is_stuck(address), |it| it == Phase::Failed)
+        };
         address.kind() == route::KIND && !pass.state.records.contains_key(address) && has_failed()
     })
 }
@@ -138,7 +215,7 @@ fn desired(
     let failed = |cause| (Phase::Failed, cause);
     pass.due_beneath(record).map_or(Ok(()), Err)?;
     let inputs = pass.inputs(record)?;
-    let version: Version = fields::parse(&inputs).map_err(failed)?;
+    let version = version_of(pass, &inputs).map_err(failed)?;
     match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {
         None => version.vet(pass.processes.folder()).map_err(failed)?,
         Some(good) if good.health.asks_as(&version.health) => {
@@ -196,7 +273,12 @@ fn audition(
     refused.as_ref().map_or(Ok(()), |refusal| Err((Phase::Failed, refusal.reason.clone())))
 }
 
-fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory) -> Goal {
+fn goal(
+    indices: BTreeSet<u32>,
+    version: Option<&Version>,
+    is_desired: bool,
+    memory: &Memory,
+) -> Goal {
     let course = match (version, &memory.good) {
         (None, _) => Course::Stranded,
         _ if !is_desired => Course::Holding,
@@ -208,7 +290,8 @@ fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory
     // A rollout that only has to wait keeps what it has done.
     let batch = memory.batch.as_ref().filter(|_| is_desired || memory.halted.is_some());
     Goal {
-        count,
+        indices,
+        may_begin: true,
         course,
         first_port: version.and_then(|version| version.fixed_port(0)),
         stop_first: version.is_some_and(|version| version.rollout.stop_first),
@@ -222,6 +305,7 @@ fn goal(count: u32, version: Option<&Version>, is_desired: bool, memory: &Memory
 
 fn observe(
     pass: &Pass,
+    distant: &Distant,
     entry: &Stored<Entry>,
     current: Option<&Version>,
     good: Option<&Version>,
@@ -242,10 +326,18 @@ fn observe(
             None => Stage::Flawed,
         },
         process: kept.supervisor.report(),
-        joined: kept.listen.is_none_or(|endpoint| pass.links.have_joined(service, endpoint)),
-        shut_out: kept.listen.and_then(|endpoint| pass.links.shutting_out(service, endpoint)),
-        held: kept.listen.and_then(|endpoint| {
-            pass.links.holders(service, endpoint).map(|(_, patience)| patience).max()
+        joined: kept
+            .listen
+            .is_none_or(|at| pass.links.have_joined(service, at) && distant.have_joined(at)),
+        shut_out: kept.listen.and_then(|at| {
+            pass.links.shutting_out(service, at).or_else(|| distant.shutting_out(at))
+        }),
+        held: kept.listen.and_then(|at| {
+            pass.links
+                .holders(service, at)
+                .chain(distant.holders(at))
+                .map(|(_, patience)| patience)
+                .max()
         }),
     })
 }
@@ -254,7 +346,7 @@ fn observe(
 /// port where one has been taken, as it may be after a reboot.
 fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &Version) {
     let state = pass.state;
-    for entry in state.parts(address).filter(|entry| !state.claims.contains_key(&entry.address)) {
+    for entry in pass.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
         let Some((kept, index)) = pass.processes.get(entry).zip(entry.address.index()) else {
             continue;
         };
@@ -265,11 +357,11 @@ fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &V
         let mut differs = new != *old;
         if version.fixed.port == Some(Port::Auto)
             && kept.supervisor.report().port_taken == old.port
-            && let Ok(port) = pass.processes.free_port(Ipv4Addr::LOCALHOST.into())
+            && let Ok(port) = pass.processes.free_port(version.ip())
         {
             (new.port, differs) = (Some(port), true);
         }
-        if differs {
+        if differs && !pass.is_full(tending) {
             pass.save(tending, &Entry { inputs: fields::of(&new), ..entry.value.clone() });
         }
     }

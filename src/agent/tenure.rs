@@ -25,12 +25,11 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// An agent that is asked to leave and does not is killed, which harms no service.
 const LEAVE_WITHIN: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stay {
-    Always,
-    /// The same, and an agent that is running already is asked to leave.
-    InPlaceOfAny,
-    UntilIdle,
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// An agent that is running already is asked to leave.
+    pub take_over: bool,
+    pub until_idle: bool,
 }
 
 fn become_agent(folder: &Folder) -> io::Result<Option<Lock>> {
@@ -64,21 +63,21 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
     serde_json::from_slice(&fs::read(folder.agent_lock()).ok()?).ok()
 }
 
-pub async fn run(stack: &Stack, stay: Stay, stop: &CancellationToken) -> ops::Result<()> {
+pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<()> {
     os::process::raise_file_limit();
     let folder = &stack.folder;
     let failed = |error| Error::Failed(format!("cannot become the agent: {}", root_cause(&error)));
     loop {
-        let lock = match (become_agent(folder).map_err(failed)?, stay) {
+        let lock = match (become_agent(folder).map_err(failed)?, terms) {
             (Some(lock), _) => lock,
-            (None, Stay::UntilIdle) => return Ok(()),
-            (None, Stay::InPlaceOfAny) => {
+            (None, Terms { take_over: true, .. }) => {
                 match stop.run_until_cancelled(oust(folder, Signal::TERM)).await {
                     Some(lock) => sign(lock.map_err(failed)?).map_err(failed)?,
                     None => return Ok(()),
                 }
             }
-            (None, Stay::Always) => {
+            (None, Terms { until_idle: true, .. }) => return Ok(()),
+            (None, _) => {
                 let pid = holder(folder)
                     .map(|holder| format!(" (pid {})", holder.pid))
                     .unwrap_or_default();
@@ -87,16 +86,25 @@ pub async fn run(stack: &Stack, stay: Stay, stop: &CancellationToken) -> ops::Re
                 )));
             }
         };
-        tracing::info!("the agent is up, as pid {}", std::process::id());
+        terms.take_over = false;
+        stack.location.take_over(folder)?;
+        let host = stack.here.host.as_ref().map(|host| format!(" of {host}")).unwrap_or_default();
+        tracing::info!(
+            "the agent{host} is up, as pid {}, on {}",
+            std::process::id(),
+            stack.location
+        );
         let mut processes = Processes::new(folder);
-        let worked = work(stack, &mut processes, &lock, stay, stop).await;
+        let worked = work(stack, &mut processes, &lock, terms, stop).await;
         // No supervisor may be in the middle of a start once another agent can take over.
         processes.dismiss().await;
         let in_place = lock.is_in_place();
         drop(lock);
         worked?;
         // Whoever wrote while the lock was still held saw an agent, and started no other.
-        if stop.is_cancelled() || !in_place || !ops::wants_agent(&stack.kinds, &stack.load().await?)
+        if stop.is_cancelled()
+            || !in_place
+            || !ops::wants_agent(&stack.kinds, &stack.load().await?, &stack.here)
         {
             tracing::info!("the agent exits");
             return Ok(());
@@ -104,14 +112,53 @@ pub async fn run(stack: &Stack, stay: Stay, stop: &CancellationToken) -> ops::Re
     }
 }
 
+/// On a shared store it outlasts an outage and the end of its lease, and its processes are
+/// supervised throughout.
 async fn work(
     stack: &Stack,
     processes: &mut Processes,
     lock: &Lock,
-    stay: Stay,
+    terms: Terms,
+    stop: &CancellationToken,
+) -> ops::Result<()> {
+    let mut has_worked = false;
+    while lock.is_in_place() {
+        let ended = match stop.run_until_cancelled(Agent::start(stack, processes)).await {
+            Some(Ok(agent)) => {
+                has_worked = true;
+                serve(agent, lock, terms, stop).await.map_err(Error::from)
+            }
+            Some(Err(error)) => Err(error),
+            None => Ok(()),
+        };
+        match ended {
+            Err(Error::Store(
+                error @ (StoreError::LeaseEnded
+                | StoreError::Unreachable { .. }
+                | StoreError::Unconfirmed(_)),
+            )) if stack.here.shared => tracing::error!("{error}; the services run on"),
+            Err(Error::Store(error @ (StoreError::Failed(_) | StoreError::Full(_))))
+                if stack.here.shared && has_worked =>
+            {
+                tracing::error!("{error}; the services run on");
+            }
+            ended => return ended,
+        }
+        if !has_worked {
+            processes.follow_roster();
+        }
+        stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
+    }
+    Ok(())
+}
+
+async fn serve(
+    mut agent: Agent<'_>,
+    lock: &Lock,
+    terms: Terms,
     stop: &CancellationToken,
 ) -> store::Result<()> {
-    let mut agent = Agent::start(stack, processes).await?;
+    let stack = agent.stack;
     let mut swept = false;
     while lock.is_in_place() && !stop.is_cancelled() {
         let turn = async {
@@ -126,7 +173,7 @@ async fn work(
                 stop_strays(&stack.folder, state).await;
                 swept = true;
             }
-            if stay == Stay::UntilIdle && matches!(round, Round::Quiet) && agent.is_idle() {
+            if terms.until_idle && matches!(round, Round::Quiet) && agent.is_idle() {
                 return Ok(false);
             }
             stop.run_until_cancelled(agent.rest(&round)).await.transpose().map(|_| true)
@@ -140,6 +187,7 @@ async fn work(
             }
             Err(error) => {
                 tracing::error!("{error}");
+                agent.tend_routes();
                 stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
             }
         }

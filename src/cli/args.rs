@@ -5,11 +5,11 @@ use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
 
-use super::logs::Logs;
+use super::{init::Init, logs::Logs};
 use crate::{
     console::ThemeName,
     demo::Sample,
-    model::{Revision, Span},
+    model::{Address, Place, Revision, Span, place::HOST},
     ops::{Assignment, Count, Guard, HASH_PREFIX, Intent, Setting, state::output},
 };
 
@@ -57,6 +57,9 @@ pub struct Options {
     /// The project's folder [default: the nearest with a trueup.toml, from here upwards]
     #[arg(short = 'C', value_name = "DIR", global = true)]
     pub folder: Option<PathBuf>,
+    /// etcd://HOST:PORT,…/PREFIX, etcds:// for TLS, or `embedded` [default: the manifest's `store`]
+    #[arg(long, value_name = "URL", global = true)]
+    pub store: Option<String>,
     /// Print JSON: one document, or for operations one event per line
     #[arg(long, global = true)]
     pub json: bool,
@@ -118,6 +121,12 @@ impl From<Wanted> for Intent {
     }
 }
 
+fn host(name: &str) -> Result<Place, String> {
+    let address = Address::new(HOST, name.strip_prefix("host.").unwrap_or(name));
+    Place::at(&address.map_err(|error| error.to_string())?)
+        .ok_or_else(|| "it is no host".to_owned())
+}
+
 fn plan_hash(text: &str) -> Result<String, String> {
     let is_hash =
         (HASH_PREFIX..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
@@ -133,6 +142,8 @@ fn plan_hash(text: &str) -> Result<String, String> {
 pub enum Command {
     /// Open the console on a real sample stack; quitting removes all of it
     Demo(Console),
+    /// Write a first manifest, attached to what runs in a cluster
+    Init(Init),
     /// Show what apply would do, and the values set live; write nothing
     Plan {
         #[command(flatten)]
@@ -175,13 +186,13 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Start a stopped service, at the count that it had
+    /// Start a stopped service, at the count that it had, or bring a host back
     Start {
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Drain and stop a service's instances; its record stays
+    /// Drain and stop the instances of a service, or those on a host; the record stays
     Stop {
         name: String,
         #[command(flatten)]
@@ -259,6 +270,9 @@ pub enum Command {
     State(StateCommand),
     /// Run the agent in the foreground; it stays when idle
     Agent {
+        /// Run what the manifest places on [host.NAME]; the folder remembers it
+        #[arg(long, value_name = "NAME", value_parser = host)]
+        host: Option<Place>,
         /// Replace an agent that is running; no service notices
         #[arg(long)]
         take_over: bool,
@@ -305,7 +319,7 @@ pub enum StateCommand {
         #[arg(long = "output", value_name = "NAME=VALUE", value_parser = output, conflicts_with = "absent")]
         outputs: Vec<(String, Value)>,
     },
-    /// Let go of a resource and its record, and leave the real thing as it is
+    /// Let go of a resource and its record, or of a host that is lost, and leave the real thing as it is
     Forget {
         address: String,
         /// Only of an old copy, whose delete keeps failing after a replacement

@@ -3,6 +3,7 @@
 mod args;
 mod documents;
 mod exit;
+mod init;
 mod logs;
 mod one_off;
 mod operation;
@@ -20,13 +21,13 @@ use self::{
     exit::Exit,
 };
 use crate::{
-    agent::{self, Stay},
+    agent::{self, Terms},
     console::{self, Opening, Settings},
     demo,
     engine::Limits,
     manifest::Manifest,
-    model::{Revision, text::root_cause},
-    ops::{self, Consent, Edit, Error, Request, Result, Stack},
+    model::{Place, Revision, Verb, text::root_cause},
+    ops::{self, Consent, Edit, Error, Request, Result, Source, Stack},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
     proxy,
@@ -68,16 +69,21 @@ impl Options {
         })
     }
 
-    fn project(&self) -> Result<Folder> {
-        let folder = self.folder()?;
-        if !folder.is_project() {
+    fn source(&self) -> Result<Source> {
+        Ok(Source::new(self.folder()?, self.store.clone()))
+    }
+
+    fn project(&self) -> Result<Source> {
+        let source = self.source()?;
+        let folder = &source.folder;
+        if !source.is_project() {
             let advice = "write one, name its folder with -C, or try `trueup demo`";
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}; {advice}",
                 folder.root().display()
             )));
         }
-        Ok(folder)
+        Ok(source)
     }
 
     async fn stack(&self) -> Result<Stack> {
@@ -119,9 +125,10 @@ async fn dispatch(
         }
         Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Logs(asked)) => return logs::logs(options, asked).await,
-        Some(Command::Unit) => return done(output::page(&ops::unit(&options.project()?)?)),
-        Some(Command::Agent { until_idle, take_over }) => {
-            return run_agent(options, until_idle, take_over).await;
+        Some(Command::Unit) => return done(output::page(&ops::unit(&options.project()?.folder)?)),
+        Some(Command::Init(asked)) => return init::init(options, asked).await,
+        Some(Command::Agent { host, until_idle, take_over }) => {
+            return run_agent(options, host.as_ref(), Terms { take_over, until_idle }).await;
         }
         Some(Command::Proxy { listen, control }) => {
             start_log();
@@ -162,14 +169,25 @@ async fn dispatch(
             Request::Reconcile { names: scope.names, check }
         }
     };
-    let folder = options.project()?;
-    let is_apply = matches!(request, Request::Apply { .. });
+    perform(&request, options).await
+}
+
+async fn perform(request: &Request, options: &Options) -> Result<Exit> {
+    let source = options.project()?;
+    let (folder, is_apply) = (&source.folder, matches!(request, Request::Apply { .. }));
     if is_apply && !folder.state().exists() {
         // A first manifest with mistakes in it leaves no state folder behind.
-        Manifest::load(&folder, &Kinds::new(&folder))?;
+        Manifest::load(folder, &Kinds::new(folder))?;
     }
-    let stack = if is_apply { Stack::create(&folder).await? } else { Stack::open(&folder).await? };
-    operation::perform(&stack, &request, options).await
+    // A record that such a command brings back, or takes off its hosts, may need a home.
+    let may_house =
+        matches!(request.verb(), Verb::Rollback | Verb::Set) && source.locate()?.is_shared();
+    let stack = if is_apply || may_house {
+        Stack::create(&source).await?
+    } else {
+        Stack::open(&source).await?
+    };
+    operation::perform(&stack, request, options).await
 }
 
 fn done(result: std::io::Result<()>) -> Result<Exit> {
@@ -184,16 +202,15 @@ fn start_log() {
         .init();
 }
 
-async fn run_agent(options: &Options, until_idle: bool, take_over: bool) -> Result<Exit> {
+async fn run_agent(options: &Options, host: Option<&Place>, terms: Terms) -> Result<Exit> {
     start_log();
     let stop = signals::stop_requests(true).map_err(failed)?;
-    let (stack, stay) = if until_idle {
-        (options.stack().await?, Stay::UntilIdle)
+    let stack = if terms.until_idle {
+        options.stack().await?
     } else {
-        let stay = if take_over { Stay::InPlaceOfAny } else { Stay::Always };
-        (Stack::create(&options.project()?).await?, stay)
+        Stack::create_as(&options.project()?, host).await?
     };
-    agent::run(&stack, stay, &stop).await.map(|()| Exit::Done)
+    agent::run(&stack, terms, &stop).await.map(|()| Exit::Done)
 }
 
 async fn open_console(
@@ -214,7 +231,7 @@ async fn open_console(
     let (limits, stop) = (options.limits(), signals::stop_requests(false).map_err(failed)?);
     match opening {
         Opening::Stack => {
-            console::run(&options.folder()?, limits, settings, opening, &stop).await?;
+            console::run(&options.source()?, limits, settings, opening, &stop).await?;
         }
         Opening::Demo => demo::run(limits, settings, &stop).await?,
     }

@@ -200,7 +200,24 @@ impl Operator for Terminal {
 }
 
 fn print_summary(request: &Request, summary: &Summary) {
+    for (target, share) in summary.targets.iter().filter_map(|it| Some((it, it.share.as_ref()?))) {
+        let sign = match share.tone {
+            Tone::Good => '✓',
+            Tone::Bad => '✗',
+            Tone::Warning => '!',
+            _ => '·',
+        };
+        let (subject, ready) = (
+            format!("{} on {}", share.service, target.name),
+            format!("{}/{}", share.ready, share.desired),
+        );
+        output::line(
+            share.tone,
+            &format!("{sign} {:<8} {subject:<24} {ready:>6}  {}", "target", share.state),
+        );
+    }
     for target in summary.targets.iter().filter(|target| target.error.is_none()) {
+        let Some(route) = &target.route else { continue };
         let changes = target
             .create
             .iter()
@@ -217,7 +234,7 @@ fn print_summary(request: &Request, summary: &Summary) {
             &format!(
                 "{sign} {:<8} {:<24} {:>4}ms  {result}",
                 "target",
-                target.route.with_part(&target.name),
+                route.with_part(&target.name),
                 target.took_ms
             ),
         );

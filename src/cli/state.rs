@@ -74,9 +74,9 @@ async fn verify(options: &Options, file: Option<&Path>) -> Result<Exit> {
 }
 
 async fn import(options: &Options, file: &Path) -> Result<Exit> {
-    let folder = options.folder()?;
-    let export = state::checked(&Kinds::new(&folder), &read(file)?)?;
-    let (stack, set_aside) = Stack::create_for(&folder, &export).await?;
+    let source = options.source()?;
+    let export = state::checked(&Kinds::new(&source.folder), &read(file)?)?;
+    let (stack, set_aside) = Stack::create_for(&source, &export).await?;
     if let Some(path) = set_aside {
         let warning = format!("warning: the store was damaged, and is now in {}", path.display());
         output::aside(Tone::Warning, &warning);

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{Merged, ProcessState, text},
-    ops::{self, InstanceView, Result, Status, TaskStatus, Tone, Variable},
+    ops::{self, HostStatus, InstanceView, Result, Status, TaskStatus, Tone, Variable},
     os::clock,
 };
 
@@ -40,24 +40,30 @@ fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
 }
 
 fn print_status(status: &Status) {
-    let agent = status
-        .agent
-        .as_ref()
-        .map_or_else(|| "no agent".to_owned(), |agent| format!("agent up (pid {})", agent.pid));
     let name = status.name.as_deref().unwrap_or_default();
-    output::line(
-        Tone::Plain,
-        &format!("{name}: {}, {agent}", text::counted(status.records, "record")),
-    );
+    output::line(Tone::Plain, &format!("{name}: {}", status.headline()));
     for line in ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
         output::line(Tone::Plain, &line);
     }
 
+    print_hosts(status);
     print_vars(status);
     print_processes(status);
     print_tasks(status);
     print_routes(status);
     print_remarks(status);
+}
+
+fn print_hosts(status: &Status) {
+    let row = |host: &HostStatus| {
+        let tone = if host.state == "unknown" { Tone::Warning } else { Tone::Plain };
+        let (name, count) = (host.address.to_string(), host.instances.to_string());
+        (tone, vec![name, host.state.to_owned(), or_dash(host.ip), count, or_dash(host.pid)])
+    };
+    section(
+        &["HOST", "STATE", "ADDRESS", "INSTANCES", "AGENT"],
+        status.hosts.iter().map(row).collect(),
+    );
 }
 
 fn print_vars(status: &Status) {
@@ -81,12 +87,12 @@ fn print_tasks(status: &Status) {
     section(&header, status.tasks.iter().map(row).collect());
 }
 
-fn instance_row(service: &str, instance: &InstanceView) -> (Tone, Vec<String>) {
+fn instance_row((indent, service): (&str, &str), instance: &InstanceView) -> (Tone, Vec<String>) {
     let cells = vec![
-        format!("  {service}[{}]", instance.index),
+        format!("{indent}{service}[{}]", instance.index),
         instance.state.name().to_owned(),
         String::new(),
-        or_dash(instance.pid),
+        or_dash(instance.handle()),
         or_dash(instance.port),
         or_dash(instance.cpu_percent.map(|percent| format!("{percent:.1}%"))),
         or_dash(instance.memory_bytes.map(text::size)),
@@ -108,7 +114,17 @@ fn print_processes(status: &Status) {
             ],
         ));
         let name = service.address.name();
-        rows.extend(service.instances.iter().map(|instance| instance_row(name, instance)));
+        for place in &service.places {
+            let (tone, ready) = (
+                if place.tone == Tone::Good { Tone::Plain } else { place.tone },
+                format!("{}/{}", place.ready, place.desired),
+            );
+            rows.push((tone, vec![format!("  {}", place.name), place.state.to_owned(), ready]));
+            let there = service.instances.iter().filter(|instance| instance.place == place.name);
+            rows.extend(there.map(|instance| instance_row(("    ", name), instance)));
+        }
+        let all = service.instances.iter().filter(|_| service.places.is_empty());
+        rows.extend(all.map(|instance| instance_row(("  ", name), instance)));
     }
     section(&["SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS"], rows);
 

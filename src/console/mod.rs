@@ -39,8 +39,8 @@ use self::{effects::Effects, state::Console, terminal::Screen, update::Message};
 use crate::{
     engine::Limits,
     model::text::root_cause,
-    ops::{Error, Result},
-    os::{self, Folder, clock},
+    ops::{Error, Result, Source},
+    os::{self, clock},
     providers::Kinds,
 };
 
@@ -63,7 +63,7 @@ pub enum Opening {
 }
 
 pub async fn run(
-    folder: &Folder,
+    source: &Source,
     limits: Limits,
     settings: Settings,
     opening: Opening,
@@ -74,7 +74,8 @@ pub async fn run(
     os::process::raise_file_limit();
     let (sender, mut messages) = mpsc::channel(BACKLOG);
     let screen = Screen::take(sender.clone(), settings.mouse, stop).map_err(failed)?;
-    let mut effects = Effects::start(folder, limits, screen.clone(), sender);
+    let mut effects = Effects::start(source, limits, screen.clone(), sender);
+    let folder = &source.folder;
     let kinds = Arc::new(Kinds::new(folder));
     let mut console = Console::new(folder, kinds, settings, opening, clock::now());
 

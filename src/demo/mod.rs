@@ -14,7 +14,7 @@ use crate::{
     console::{self, Opening, Settings},
     engine::Limits,
     model::text::root_cause,
-    ops::{Error, Result},
+    ops::{Error, Result, Source},
     os::{Folder, files},
 };
 
@@ -25,7 +25,7 @@ pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -
     let (keeper, folder) = Keeper::start().await.map_err(failed)?;
     let shown = async {
         furnish(&folder).map_err(failed)?;
-        console::run(&folder, limits, settings, Opening::Demo, stop).await
+        console::run(&Source::embedded(folder.clone()), limits, settings, Opening::Demo, stop).await
     };
     let shown = shown.await;
     keeper.clear_away().await.map_err(failed).and(shown)

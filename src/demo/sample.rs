@@ -1,9 +1,10 @@
-//! The demo's two servers. Each listens on loopback, at the port in `PORT`.
+//! The demo's two servers. Each listens at `HOST` or else on loopback, at the port in `PORT`.
 
 use std::{
     convert::Infallible,
     env, fs,
     io::{self, Write},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
@@ -49,7 +50,10 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
     if let Sample::Api { data, .. } = &sample {
         fs::create_dir_all(data)?;
     }
-    let listener = os::port::socket_for(service::endpoint(port))?.listen(1024)?;
+    let host = env::var("HOST").ok().and_then(|host| host.parse::<IpAddr>().ok());
+    let listener =
+        os::port::socket_for(host.map_or(service::endpoint(port), |ip| (ip, port).into()))?
+            .listen(1024)?;
     log(&format!("listening on port {port}"));
     let sample = Arc::new(sample);
     loop {

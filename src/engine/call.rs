@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Progress, Provider, no_answer};
+use super::{Applied, Editor, Fault, Progress, Provider, Reply, dispatch::Act, no_answer};
 use crate::{
     model::{
         Address, Difference, Entry, Fields, Observation, StepStatus, fields,
@@ -197,7 +197,27 @@ impl<'a> Caller<'a> {
         problems
     }
 
-    pub async fn read(&self, entry: &Entry) -> Observation {
+    pub async fn run(&self, act: Act, entry: &Entry) -> Result<Reply, Fault> {
+        match (act, self.provider.editor()) {
+            (Act::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
+            (_, None) => Err(Fault::Failed("only its agent changes it".to_owned())),
+            (Act::Create { overwrite }, Some(editor)) => {
+                self.create(editor, entry, overwrite).await.map(Reply::Applied)
+            }
+            (Act::Update { old, drift }, Some(editor)) => {
+                self.update(editor, (&old, &drift), entry).await.map(Reply::Applied)
+            }
+            (Act::Delete, Some(editor)) => {
+                self.delete(editor, entry).await.map(|()| Reply::Applied(Applied::default()))
+            }
+            (Act::Abandon, Some(editor)) => {
+                editor.abandon(entry).await;
+                Ok(Reply::Left(editor.straggler(entry)))
+            }
+        }
+    }
+
+    async fn read(&self, entry: &Entry) -> Observation {
         let call = self.call(&[entry]);
         let read = async {
             // Content with a value that has been replaced is not judged, and so not needed.
@@ -222,7 +242,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    pub async fn create(
+    async fn create(
         &self,
         editor: &dyn Editor,
         new: &Entry,
@@ -234,7 +254,7 @@ impl<'a> Caller<'a> {
         Ok(self.applied(&call, new, &applied))
     }
 
-    pub async fn update(
+    async fn update(
         &self,
         editor: &dyn Editor,
         (old, drift): (&Entry, &[Difference]),
@@ -248,7 +268,7 @@ impl<'a> Caller<'a> {
         Ok(self.applied(&call, new, &applied))
     }
 
-    pub async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
+    async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
         let revealed = self.revealed(entry, true)?;
         let call = self.call(&[entry]);
         self.bounded(&call, editor.delete(&revealed, &call)).await

@@ -181,8 +181,13 @@ pub fn delegated(
     if !edits.is_empty() || !record.is_applied_in(entry) {
         return Some(Decision::new(Action::Update, Cause::Edit, edits));
     }
-    let failed =
-        state.convergence.get(&record.address).is_some_and(|report| report.phase.is_stuck());
+    // In a cluster the agent leaves drift alone until it is asked.
+    let shares = state.parts(&record.address).filter(|part| part.place().is_cluster());
+    let repairs: Vec<_> = shares.flat_map(|share| repairs(state, share)).collect();
+    if !repairs.is_empty() {
+        return Some(Decision { repairs, ..Decision::new(Action::Update, Cause::Drift, edits) });
+    }
+    let failed = state.reports(&record.address).any(|report| report.phase.is_stuck());
     (mandate == Mandate::Retry && failed)
         .then(|| Decision::new(Action::Update, Cause::Retry, edits))
 }

@@ -5,6 +5,7 @@
 
 mod call;
 mod decide;
+mod dispatch;
 pub mod edges;
 mod ending;
 mod execute;
@@ -27,9 +28,10 @@ pub mod verify;
 
 use std::time::Duration;
 
-use call::Caller;
-pub use call::{Call, HIDDEN, revealed_inputs};
+pub use call::{Call, Caller, HIDDEN, revealed_inputs};
 pub use decide::Cause;
+use dispatch::Dispatcher;
+pub use dispatch::{Errand, Remote, Reply, is_ready_on};
 pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};
 pub use fan_out::fan_out;
@@ -92,6 +94,7 @@ pub struct Context<'a> {
     pub session: &'a Session,
     pub journal: &'a Journal,
     pub providers: &'a dyn Providers,
+    pub remote: Option<&'a dyn Remote>,
     pub vault: &'a Vault,
     pub progress: &'a Progress,
     pub limits: Limits,
@@ -100,11 +103,17 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    fn caller(&self, record: Option<&Record>, entry: &Entry) -> Caller<'a> {
+    fn caller(&self, record: Option<&Record>, entry: &Entry) -> Dispatcher<'a> {
         let provider = self.providers.provider(entry.address.kind());
         let limit = self.limits.timeout_for(provider, record, Some(entry));
         let progress = Some(self.progress);
-        Caller { provider, limit, vault: self.vault, cancel: self.cancel, progress }
+        let caller = Caller { provider, limit, vault: self.vault, cancel: self.cancel, progress };
+        Dispatcher { caller, remote: self.remote, adopts: record.is_some_and(Record::adopts) }
+    }
+
+    /// Clears away what the dead owner of this entry's step has left, and tells what is left running.
+    pub async fn abandon(&self, entry: &Entry) -> Option<String> {
+        self.caller(None, entry).abandon(entry).await
     }
 
     pub async fn read(&self, record: Option<&Record>, entry: &Entry) -> Observation {

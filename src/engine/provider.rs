@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
 
 use super::Call;
 use crate::model::{Address, Entry, Fields, Observation, quoting::Syntax};
@@ -135,7 +136,7 @@ pub enum Insight {
     },
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Applied {
     pub outputs: Fields,
     pub private: Fields,
@@ -143,7 +144,8 @@ pub struct Applied {
     pub problems: Vec<String>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Fault {
     /// The change did not happen.
     Failed(String),

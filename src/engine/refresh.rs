@@ -7,7 +7,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Context, Insight, Journal, Limits, Provider, StepResult, call::Caller, edges, graph, site::Site,
+    Caller, Context, Dispatcher, Insight, Journal, Limits, Provider, Remote, StepResult, edges,
+    graph, site::Site,
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
@@ -102,7 +103,7 @@ pub async fn refresh(
     Ok(tokio::try_join!(read_all, store_all(context, state, receiver))?.0)
 }
 
-async fn observe(caller: Caller<'_>, entry: &Entry) -> Observation {
+async fn observe(caller: Dispatcher<'_>, entry: &Entry) -> Observation {
     let mut observation = caller.read(entry).await;
     // An external thing has no wanted content, so its drift is from what was last taken from it.
     if let Observation::Present { drift, outputs, .. } = &mut observation
@@ -114,11 +115,17 @@ async fn observe(caller: Caller<'_>, entry: &Entry) -> Observation {
 }
 
 /// Reads one entry outside any operation, and stores nothing.
-pub async fn glance(provider: &dyn Provider, vault: &Vault, entry: &Entry) -> Sighting {
+pub async fn glance(
+    provider: &dyn Provider,
+    remote: &dyn Remote,
+    vault: &Vault,
+    entry: &Entry,
+) -> Sighting {
     let (limit, cancel) =
         (Limits::default().timeout_for(provider, None, Some(entry)), CancellationToken::new());
     let caller = Caller { provider, vault, limit, cancel: &cancel, progress: None };
-    let observation = observe(caller, entry).await;
+    let observation =
+        observe(Dispatcher { caller, remote: Some(remote), adopts: false }, entry).await;
     Sighting { generation: entry.generation, at: clock::now(), observation, earlier: None }
 }
 

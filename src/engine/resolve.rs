@@ -8,6 +8,7 @@ use super::{Provider, Providers, identity};
 use crate::{
     model::{
         Address, Entry, Fields, Hash, Observation, Record, fields,
+        place::ON,
         seal::Seal,
         template::{self, Reference},
         text,
@@ -29,8 +30,14 @@ pub struct Resolved {
     pub lack: Option<String>,
 }
 
+/// A thing that goes to one more host is no other thing.
 pub fn digest(fields: &Fields) -> Value {
-    format!("{:.16}", Hash::of_fields(fields)).into()
+    let hash = if fields.contains_key(ON) {
+        Hash::of_fields(&fields.clone().into_iter().filter(|(name, _)| name != ON).collect())
+    } else {
+        Hash::of_fields(fields)
+    };
+    format!("{hash:.16}").into()
 }
 
 /// The newest copy that is applied and not on its way out.

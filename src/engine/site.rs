@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Caller, Context, Editor, Ending, Journal, Provider, StepResult, decision_needed,
+    Context, Dispatcher, Editor, Ending, Journal, Provider, StepResult, decision_needed,
     ending::previous, identity, resolve,
 };
 use crate::{
@@ -42,7 +42,7 @@ impl<'a> Site<'a> {
         Ok(self.context.session.commit(txn).await.map(Commit::revision)?)
     }
 
-    pub fn caller(&self, entry: &Entry) -> Caller<'a> {
+    pub fn caller(&self, entry: &Entry) -> Dispatcher<'a> {
         self.context.caller(self.record, entry)
     }
 
@@ -102,7 +102,7 @@ impl<'a> Site<'a> {
         let mut txn = Txn::default();
         self.context.journal.claim(&mut txn, &state, self.address);
         let Some(claim) = self.commit(txn).await? else { return Ok(()) };
-        self.editor.abandon(entry).await;
+        let straggler = self.context.abandon(entry).await;
 
         let wanted =
             self.record.and_then(|record| resolve::inputs(self.provider(), record, &state).ok());
@@ -110,7 +110,7 @@ impl<'a> Site<'a> {
         let ending = if entry.status() == Some(StepStatus::Reading) {
             Ok(Ending::Undone)
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
-            Err(StepResult::Undecided(self.editor.straggler(&entry).unwrap_or(advice)))
+            Err(StepResult::Undecided(straggler.unwrap_or(advice)))
         } else {
             self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(

@@ -1,5 +1,6 @@
 //! From `trueup.toml` to checked specs, and from those to the records that an apply would store.
 
+mod head;
 mod mistake;
 mod parse;
 mod propose;
@@ -10,6 +11,7 @@ mod tests;
 
 use std::{collections::BTreeMap, fs, io};
 
+pub use head::Head;
 pub use mistake::{Mistake, Mistakes};
 pub use parse::{record as parse_record, value as parse_value};
 pub use propose::Live;

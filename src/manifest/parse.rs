@@ -8,7 +8,7 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{Manifest, Mistake, Mistakes, relations};
+use super::{Manifest, Mistake, Mistakes, head::STORE, relations};
 use crate::{
     model::{
         Address, Fields,
@@ -106,6 +106,8 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 manifest.name = Some(name.to_string());
             }
             ("name", ..) => reader.note(at, key, "must be text, and not empty"),
+            (STORE, _, DeValue::String(_)) => {}
+            (STORE, ..) => reader.note(at, key, "must be text, as \"etcd://127.0.0.1:2379\""),
             (VARS, _, DeValue::Table(section)) => {
                 manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
             }
@@ -126,7 +128,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"));
             }
             (_, None, _) => {
-                let mut valid = [&kinds.names()[..], &["name", VARS]].concat();
+                let mut valid = [&kinds.names()[..], &["name", STORE, VARS]].concat();
                 valid.retain(|&name| name != var::KIND);
                 reader.note(at, key, &format!("unknown kind{}", suggestion(key, &valid)));
             }

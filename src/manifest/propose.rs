@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
-    model::{Address, Fields, Record, Timestamp, fields},
+    model::{Address, Fields, Here, Record, Timestamp, fields},
     providers::{Kinds, schema::Problem, var},
     store::{State, Stored},
 };
@@ -24,7 +24,7 @@ impl Manifest {
         kinds: &Kinds,
         state: &State,
         (scope, handling): (&BTreeSet<Address>, &Live),
-        (actor, now): (&str, Timestamp),
+        (actor, here, now): (&str, &Here, Timestamp),
         fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
     ) -> Result<BTreeMap<Address, Option<Record>>, Mistakes> {
         let mut proposed = BTreeMap::new();
@@ -68,7 +68,8 @@ impl Manifest {
                         }),
                     }
                 }
-                if let Err(problem) = kind.gather(&mut record) {
+                kinds.house(&mut record, live.map(|live| &live.value), here);
+                if let Err(problem) = kinds.gather(&mut record, here) {
                     let subject = Some(problem.subject(address));
                     missing.push(Mistake { line: None, subject, message: problem.message });
                 }

@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     engine::graph,
-    model::{Address, text},
+    model::{
+        Address,
+        place::{HOST, ON},
+        text,
+    },
     providers::{
         Checked, Kinds,
         schema::{Mention, Problem},
@@ -15,6 +19,7 @@ use crate::{
 pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address, Problem)> {
     let mut found = Vec::new();
     let mut claimed = BTreeMap::new();
+    let host = specs.keys().find(|address| address.kind() == HOST);
     for (address, checked) in specs {
         let Some(kind) = kinds.get(address.kind()) else { continue };
         let mut report = |problem| found.push((address.clone(), problem));
@@ -23,7 +28,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
                 // What is wrong with the other may be the very thing that is missed here.
                 Some((theirs, _)) if !theirs.problems.is_empty() => {}
                 Some((theirs, other)) => kind
-                    .check_mention(mention, other, &theirs.spec)
+                    .check_mention((&checked.spec, mention), other, &theirs.spec)
                     .into_iter()
                     .for_each(&mut report),
                 None => report(missing(mention, specs)),
@@ -32,11 +37,17 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         if !checked.problems.is_empty() {
             continue;
         }
+        if let Some(host) = host.filter(|_| kind.needs_on() && !checked.spec.contains_key(ON)) {
+            let why = format!("is required once there are hosts, as in on = [\"{host}\"]");
+            report(Problem::at(ON, why));
+        }
         let mut reported = BTreeSet::new();
         let on_others = checked.mentions.iter().filter_map(|Mention { address: other, .. }| {
             kind.claims_on(&checked.spec, other, &specs.get(other)?.spec)
         });
-        for (field, thing) in kind.claims(address, &checked.spec).into_iter().chain(on_others) {
+        for (field, thing) in
+            kind.placed_claims(address, &checked.spec).into_iter().chain(on_others)
+        {
             let owner = *claimed.entry(thing.clone()).or_insert(address);
             if owner != address && reported.insert(field) {
                 report(Problem::at(field, format!("{thing} already belongs to {owner}")));

@@ -5,6 +5,8 @@ use std::{cmp::Ordering, fmt, str::FromStr, sync::Arc};
 use serde::{Deserialize, Serialize};
 
 const LONGEST_NAME: usize = 100;
+/// A part may be a name with its kind before it.
+const LONGEST_PART: usize = 120;
 
 /// Sorts by kind, name and part, so a record's parts follow it directly, indices in numeric order.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,8 +26,12 @@ pub enum AddressError {
 }
 
 fn checked(name: &str) -> Result<&str, AddressError> {
+    checked_up_to(name, LONGEST_NAME)
+}
+
+fn checked_up_to(name: &str, longest: usize) -> Result<&str, AddressError> {
     let plain = |c: u8| c.is_ascii_alphanumeric() || c == b'_' || c == b'-';
-    if (1..=LONGEST_NAME).contains(&name.len()) && name.bytes().all(plain) {
+    if (1..=longest).contains(&name.len()) && name.bytes().all(plain) {
         Ok(name)
     } else {
         Err(AddressError::Name(name.to_owned()))
@@ -35,6 +41,11 @@ fn checked(name: &str) -> Result<&str, AddressError> {
 impl Address {
     pub fn new(kind: &str, name: &str) -> Result<Self, AddressError> {
         Ok(Self::join(checked(kind)?, checked(name)?))
+    }
+
+    /// Of names that the code itself gives.
+    pub(super) fn known(kind: &'static str, name: &'static str) -> Self {
+        Self::join(kind, name)
     }
 
     /// Sorts before every address of `kind`; a bound for range scans, and no real address.
@@ -114,7 +125,7 @@ impl FromStr for Address {
             return Self::new(kind, rest);
         };
         let part = part.strip_suffix(']').ok_or_else(shape)?;
-        Ok(Self::new(kind, name)?.with_part(checked(part)?))
+        Ok(Self::new(kind, name)?.with_part(checked_up_to(part, LONGEST_PART)?))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Address, Fields, Hash, Id, Span, Timestamp};
+use super::{Action, Address, Fields, Hash, Id, Place, Span, Timestamp};
 
 /// Tells the old and the new copy of one address apart. The newer is the higher.
 pub type Generation = u64;
@@ -61,6 +61,9 @@ pub struct Entry {
     pub group: bool,
     #[serde(default, skip_serializing_if = "Runs::is_empty")]
     pub runs: Runs,
+    /// Where it is, unless its inputs say so or the store has one machine only.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<Place>,
 }
 
 /// What the entry of a kind that runs once remembers.
@@ -106,11 +109,22 @@ impl Entry {
             external: false,
             group: false,
             runs: Runs::default(),
+            home: None,
         }
     }
 
     pub fn id(&self) -> EntryId {
         EntryId { address: self.address.clone(), generation: self.generation }
+    }
+
+    /// Of one of the agent's, which is in one place.
+    pub fn place(&self) -> Place {
+        self.home.clone().unwrap_or_else(Place::local)
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        let named = Place::named_in(&self.inputs);
+        if self.home.is_some() || named.is_empty() { vec![self.place()] } else { named }
     }
 
     pub fn status(&self) -> Option<StepStatus> {

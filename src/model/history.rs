@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Difference, Fields, Id, Outcome, Record, Revision, Timestamp, Verb};
+use super::{Address, Difference, Fields, Id, Outcome, Place, Record, Revision, Timestamp, Verb};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Author {
@@ -44,6 +44,9 @@ pub struct Change {
     /// What it replaced had yet to take effect, in this record or in one that depends on it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub over_unfinished: bool,
+    /// Of a deletion: the record's, to which a rollback brings it back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<Place>,
 }
 
 impl Change {

@@ -3,10 +3,12 @@
 mod address;
 mod entry;
 pub mod fields;
+mod fleet;
 mod history;
 mod ids;
 mod observation;
 mod operation;
+pub mod place;
 pub mod quoting;
 mod record;
 mod report;
@@ -19,13 +21,16 @@ mod time;
 pub use address::Address;
 pub use entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus};
 pub use fields::{Difference, Fields};
+pub use fleet::{Fleet, Member};
 pub use history::{Author, Change, Deed, Verdict};
 pub use ids::{Hash, Id, Revision};
 pub use observation::{Observation, Sighting};
 pub use operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb};
+pub use place::{Here, Place};
 pub use record::{Record, RolledBack, Signature};
 pub use report::{
-    AgentReport, Ask, Convergence, Phase, ProcessId, ProcessReport, ProcessState, TargetReport,
+    AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
+    TargetReport,
 };
 pub use serving::{Endpoints, Merged, merge};
 pub use time::{Span, Timestamp};

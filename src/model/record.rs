@@ -8,7 +8,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Address, Difference, Entry, Fields, Hash, Id, Span, Timestamp, fields, template::VAR};
+use super::{
+    Address, Difference, Entry, Fields, Hash, Id, Place, Span, Timestamp, fields, template::VAR,
+};
 
 /// Operators change these all day, so a guard by hash looks past them.
 const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
@@ -43,6 +45,9 @@ pub struct Record {
     /// Of a kind that runs once, where a rollback was the last to write it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back: Option<RolledBack>,
+    /// On a shared store and with no `on`: the machine that first applied it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<Place>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,6 +80,7 @@ impl Record {
             changed_at: Timestamp::default(),
             signatures: BTreeMap::new(),
             rolled_back: None,
+            home: None,
         }
     }
 
@@ -143,6 +149,12 @@ impl Record {
         let mut hashed = spec.clone();
         hashed.retain(|key, _| !Self::is_routine(key));
         Hash::of_fields(&hashed)
+    }
+
+    /// Never none.
+    pub fn places(&self) -> Vec<Place> {
+        let named = Place::named_in(&self.spec);
+        if named.is_empty() { vec![self.home.clone().unwrap_or_else(Place::local)] } else { named }
     }
 
     pub fn is_protected(&self) -> bool {

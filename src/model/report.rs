@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Address, Endpoints, Revision, Timestamp};
+use super::{Address, Endpoints, Id, Place, Revision, Timestamp};
 
 /// Names one process for good: a pid alone can be recycled.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,12 +18,23 @@ pub struct AgentReport {
     pub pid: u32,
 }
 
+/// The agent of a host, or of a machine that shares a store.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Presence {
+    pub pid: u32,
+    /// The folder that it runs in.
+    pub machine: Place,
+    pub lease: Id,
+}
+
 /// A request to the agent about one record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
     /// Read the real things now, and report.
     Look,
+    /// The same, and also put back a count that was changed in a cluster.
+    Repair,
     /// The same, and also try again what has failed to start.
     Retry,
     /// The same, and also a rollout that has halted.
@@ -36,6 +47,7 @@ pub struct Convergence {
     /// The newest of the record's revision and its requests' that this answers.
     pub revision: Revision,
     pub phase: Phase,
+    /// Of one that is settled: how it has drifted.
     pub message: Option<String>,
     /// The desired number of instances is up, if perhaps not all on the desired version.
     pub at_count: bool,
@@ -102,6 +114,8 @@ impl ProcessReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessState {
+    /// Nobody who could tell is to be heard.
+    Unknown,
     Starting,
     Healthy,
     Unhealthy,
@@ -116,6 +130,7 @@ pub enum ProcessState {
 impl ProcessState {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Unknown => "unknown",
             Self::Starting => "starting",
             Self::Healthy => "healthy",
             Self::Unhealthy => "unhealthy",

@@ -2,9 +2,10 @@
 
 use super::{
     Error, Intent, Question, Result, Summary,
+    parts::Batch,
     proposal::{Proposal, propose},
     realise::{fail_if_overtaken, realise},
-    records::{self, Batch},
+    records,
     run::Run,
 };
 use crate::{
@@ -98,11 +99,11 @@ async fn commit<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result
     let is_reviewed = run.asks() || consent.plan.is_some();
     for attempt in 0..TRIES {
         let batch = batch(run, &proposal);
-        if batch.txn.is_empty() {
+        if batch.is_empty() {
             return Ok(proposal);
         }
-        if let Some(revision) = run.commit(batch).await? {
-            records::overlay(&mut proposal.state, &proposal.staged.changes, revision);
+        if let Some(landed) = run.commit(batch).await? {
+            records::overlay(&mut proposal.state, &proposal.staged.changes, &landed);
             return Ok(proposal);
         }
         records::make_way(attempt).await;

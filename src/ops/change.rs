@@ -7,14 +7,14 @@ use tokio::time::Instant;
 use super::{
     Edit, Error, Guard, Result, Summary, edit,
     follow::{Follower, Until},
-    history, lookup, realise, records, review,
+    history, hosts, lookup, parts, realise, records, review,
     run::Run,
     scaling, secrets,
     staging::Staged,
 };
 use crate::{
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
-    providers::{route, service, var},
+    providers::{host, route, service, var},
     store::{State, Stored, Txn, keys},
 };
 
@@ -135,27 +135,30 @@ async fn commit(
         }
         // One instance's restart must not roll the others.
         if !edit.is_count() && !matches!(edit, Edit::Restart(Some(_))) {
-            kind.gather(&mut after)
+            run.stack
+                .kinds
+                .gather(&mut after, &run.stack.here)
                 .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
         let (staged, around) = stage(run, edit, &state, after).await?;
+        parts::refuse_if_oversized(run.store(), &staged.changes)?;
         if !confirmed {
             confirmed = review::confirm(run, edit, address, &state, &staged.changes).await?;
         }
         let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
         batch.txn.append(txn);
-        if batch.written.iter().any(|written| written.is_deploy) {
+        if batch.written().any(|written| written.is_deploy) {
             batch.txn.put(keys::LAST_APPLY.to_owned(), &run.author());
         }
         if run.cancel.is_cancelled() {
             return Err(Error::Declined);
         }
-        if let Some(revision) = run.commit(batch).await?
+        if let Some(landed) = run.commit(batch).await?
             && let Some(Some(value)) = staged.changes.get(address).cloned()
         {
-            return Ok((stored.cloned(), Stored { revision, value }));
+            return Ok((stored.cloned(), Stored { revision: landed.revision(address), value }));
         }
         if Instant::now() >= deadline {
             break;
@@ -195,6 +198,9 @@ async fn converge(
     let written = before.is_none_or(|before| before.revision != record.revision);
     let mut scope = BTreeSet::from([address.clone()]);
     let referrers = records::referrers(run.store(), &scope).await?;
+    if address.kind() == host::KIND && before.is_some_and(|before| before.hash == record.hash) {
+        return hosts::converge(run, record, &referrers, summary).await;
+    }
     let routes: BTreeSet<_> =
         referrers.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
     // A count is nobody's input, so only other changes have dependents to bring up to date.
@@ -216,7 +222,7 @@ async fn converge(
         };
         // Without a write, the agent's last report may be from before a crash or a reboot.
         let ask = match edit.verb() {
-            Verb::Scale => Ask::Look,
+            Verb::Scale => Ask::Repair,
             Verb::Start | Verb::Stop => Ask::Retry,
             _ => Ask::Resume,
         };

@@ -54,6 +54,7 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
         created: before.is_none(),
         others: 0,
         over_unfinished: false,
+        home: before.filter(|_| after.is_none()).and_then(|before| before.home.clone()),
     }
 }
 

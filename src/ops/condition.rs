@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::Tone;
+use super::{HostStatus, Tone};
 use crate::{
     engine::{self, Editor, Insight, Providers, identity, once, resolve},
     model::{
-        Action, Address, Entry, InFlight, Observation, Phase, ProcessReport, ProcessState,
+        Action, Address, Entry, InFlight, Observation, Phase, Place, ProcessReport, ProcessState,
         Timestamp, text::listed,
     },
-    providers::{Kinds, balancer, route, service},
+    providers::{Kinds, balancer, placement::Joint, route, service},
     store::{State, Stored},
 };
 
@@ -131,7 +131,13 @@ impl Condition {
             report.state != ProcessState::Healthy
                 || (report.crashes > 1 && now.since(report.since) < SHAKY_FOR)
         };
-        match reports.map(is_down).fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))
+        let fleets = state.parts(address).filter_map(|share| state.fleets.get(&share.address));
+        let members =
+            fleets.flat_map(|it| &it.value.members).map(|it| it.state != ProcessState::Healthy);
+        match reports
+            .map(is_down)
+            .chain(members)
+            .fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))
         {
             (0, _) => condition,
             (down, all) => {
@@ -152,6 +158,19 @@ impl Condition {
         }
         if !state.records.contains_key(address) {
             return Self::Undeleted;
+        }
+        if let Some(place) = Place::at(address).filter(Place::is_host) {
+            match HostStatus::of(state, &place).state {
+                "unknown" => {
+                    return Self::Unknown(format!(
+                        "no `trueup agent --host {}` is heard from",
+                        address.name()
+                    ));
+                }
+                "draining" => return Self::Scaling,
+                "drained" => return Self::Stopped,
+                _ => {}
+            }
         }
         if let Some(condition) = Self::unrun(kinds, state, address) {
             return condition;
@@ -195,25 +214,28 @@ impl Condition {
     }
 
     fn delegated(state: &State, address: &Address) -> Self {
+        let joint = Joint::of(state, address);
+        let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
+        if let Some(silence) = joint.silence(state).filter(|_| stuck.is_none()) {
+            return Self::Unknown(silence);
+        }
         let Some(record) = state.records.get(address) else {
-            return match state.convergence.get(address).filter(|report| report.phase.is_stuck()) {
+            return match stuck {
                 Some(report) => Self::Failed(report.message.clone().unwrap_or_default()),
                 None => Self::Changing(Action::Delete),
             };
         };
-        let report = state
-            .convergence
-            .get(address)
-            .filter(|report| report.value.revision >= record.revision);
+        let report = joint.since(record.revision);
         let message = || report.and_then(|report| report.message.clone()).unwrap_or_default();
         let applied = state.entry(address).filter(|entry| entry.applied.is_some());
         match (report.map(|report| report.phase), applied) {
+            (Some(Phase::Settled), _) if !message().is_empty() => Self::Drifted(message()),
             (Some(Phase::Settled), _) if service::is_stopped(&record.spec) => Self::Stopped,
             (Some(Phase::Settled), _) if route::has_no_targets(record) => Self::NoTargets,
             (Some(Phase::Settled), _) => Self::InSync,
             (Some(Phase::Blocked), _) => Self::Waiting(message()),
             (Some(Phase::Failed), _) => Self::Failed(message()),
-            (None, _) if state.agent.is_none() => Self::Pending,
+            (None, _) if state.agent.is_none() && state.presences.is_empty() => Self::Pending,
             (_, None) => Self::Changing(Action::Create),
             (_, Some(entry))
                 if record.is_applied_in(entry)

@@ -11,9 +11,9 @@ use super::{Draft, Error, Result, Stack, records};
 use crate::{
     engine::{Mandate, graph},
     manifest::{self, relations},
-    model::{Address, Fields, Record, Revision, Verb, fields},
+    model::{Address, Fields, Place, Record, Revision, Verb, fields},
     os::clock,
-    providers::{Checked, Kind, schema, service, var},
+    providers::{Checked, Kind, host, placement, schema, service, var},
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -125,7 +125,8 @@ impl Edit {
     /// The record's spec with this edit made, checked by itself.
     pub(super) fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
         let (address, mut spec) = (&record.address, record.spec.clone());
-        if self.kind().is_some_and(|only| only != kind.name()) {
+        let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
+        if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host {
             return Err(Error::Invalid(format!(
                 "{} is for services, and {address} is none",
                 self.verb().name()
@@ -158,6 +159,19 @@ impl Edit {
                     address.with_part(service::count(&record.spec) - 1)
                 )));
             }
+            Self::Restart(_) if record.spec.contains_key("attach") => {
+                return Err(Error::Invalid(format!(
+                    "{address} is attached, so trueup owns only its count; restart it in its cluster"
+                )));
+            }
+            &Self::Restart(Some(index))
+                if placement::of_index(&record.places(), index).is_some_and(Place::is_cluster) =>
+            {
+                return Err(Error::Invalid(format!(
+                    "{} is in a cluster, which replaces all of its instances or none; restart {address}",
+                    address.with_part(index)
+                )));
+            }
             Self::Restart(_) | Self::Retry => {}
             Self::Merge(draft) => spec = draft.onto(record)?,
             Self::Restore(_, earlier) => spec.clone_from(earlier),
@@ -183,6 +197,9 @@ impl Assignment {
         let parsed = || manifest::parse_value(text).or_else(|| serde_json::from_str(text).ok());
         let value = match schema::shape_at(&kind.schema(), &self.path) {
             Some(schema::Shape::Text(_) | schema::Shape::Custom(_)) => None,
+            Some(schema::Shape::Places { .. }) => {
+                parsed().or_else(|| Some(text.split(',').collect()))
+            }
             Some(schema::Shape::Command) => parsed().filter(Value::is_array),
             _ => parsed(),
         };
@@ -204,6 +221,7 @@ pub(super) fn revised(
         after = Record { manifest, secrets, vars, extra, ..after };
     }
     after.manifest = manifest.unwrap_or(after.manifest);
+    stack.kinds.house(&mut after, before, &stack.here);
     after.sign(before, &stack.actor, clock::now());
     after
 }

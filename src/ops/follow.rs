@@ -7,15 +7,20 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use tokio::{sync::watch, task::JoinHandle, time::timeout};
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{Instant, timeout},
+};
 
-use super::{Result, Summary, run::Run};
+use super::{Result, Summary, remote::GRACE, run::Run};
 use crate::{
     engine::{Delegate, Progress, Step, StepResult},
     model::{
-        Action, Address, Ask, Id, Phase, Record, Revision, Span, StepReport, StepState,
-        TargetReport, Verb,
+        Action, Address, Ask, Id, Phase, Place, Record, Revision, Span, StepReport, StepState,
+        TargetReport, Verb, place::ON,
     },
+    providers::placement::{self, Joint},
     store::{State, StoreError, Txn, Watch, keys},
 };
 
@@ -71,8 +76,9 @@ impl<'a> Follower<'a> {
             return Ok(Self { run, view: watch::channel(View::default()).1, task: None });
         }
         run.progress.edit(|own| own.follows = scope.iter().take(MOST_NAMED).cloned().collect());
-        let mut ranges = keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS]);
-        ranges.extend(keys::of_kinds(kinds.delegated()));
+        let mut ranges =
+            keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS, keys::PRESENCES]);
+        ranges.extend(keys::of_kinds(kinds.tended()));
         let state = State::load(run.store(), &ranges).await?;
         let watch = run.store().watch(&ranges, state.revision);
         let mut relay = Relay {
@@ -107,16 +113,42 @@ impl<'a> Follower<'a> {
         revision: Revision,
         until: Until,
     ) -> Result<Option<String>, String> {
-        let mut view = self.view.clone();
+        self.wait_in(None, address, revision, until).await
+    }
+
+    /// The same, and with a place given, for that one alone.
+    pub async fn wait_in(
+        &self,
+        only: Option<&Place>,
+        address: &Address,
+        revision: Revision,
+        until: Until,
+    ) -> Result<Option<String>, String> {
+        let (mut view, here, began) = (self.view.clone(), &self.run.stack.here, Instant::now());
+        if view.borrow().state.records.get(address).is_some_and(|it| it.spec.contains_key(ON)) {
+            self.run.itemise(address);
+        }
+        let is_ours = |state: &State, place: &Place| here.serves(&placement::keeper(state, place));
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
         let settled = async {
             loop {
-                self.run.stack.summon_agent().await?;
+                let needs_agent = |state: &State| {
+                    !here.shared
+                        || placement::all(state, address).iter().any(|it| is_ours(state, it))
+                };
+                if needs_agent(&view.borrow().state) {
+                    self.run.stack.summon_agent().await?;
+                }
                 let mut verdict = None;
                 let judged = view.wait_for(|view| {
-                    verdict =
-                        view.verdict(address, revision, until, |state| self.others_at_work(state));
+                    let joint = Joint::within(&view.state, address, only);
+                    // This folder's agent is being started, and another may be about to.
+                    let is_awaited = |place| began.elapsed() < GRACE || is_ours(&view.state, place);
+                    let at_work = |state: &State| self.others_at_work(state);
+                    if view.broken.is_some() || !joint.missed.iter().any(is_awaited) {
+                        verdict = view.verdict(address, &joint, (revision, until), at_work);
+                    }
                     verdict.is_some()
                 });
                 drop(timeout(SUMMON_EVERY, judged).await);
@@ -142,8 +174,7 @@ impl<'a> Follower<'a> {
 
     /// Tells onlookers of a wait that lasts, unless a step on the record does.
     fn show_wait(&self, address: &Address) {
-        let why =
-            self.view.borrow().state.convergence.get(address).and_then(|it| it.message.clone());
+        let why = Joint::of(&self.view.borrow().state, address).report.and_then(|it| it.message);
         let note =
             format!("for the agent{}", why.map(|why| format!(": {why}")).unwrap_or_default());
         self.run.progress.edit(|own| {
@@ -178,12 +209,12 @@ impl<'a> Follower<'a> {
     }
 
     /// Has the agent look at all of these at once, and notes those that are not in order.
-    pub async fn verify(&self, addresses: &[&Address]) -> Result<Summary> {
+    pub async fn verify(&self, addresses: &[&Address], ask: Ask) -> Result<Summary> {
         let mut summary = Summary::default();
         if addresses.is_empty() {
             return Ok(summary);
         }
-        let revision = self.ask(addresses.iter().copied(), Ask::Look).await?;
+        let revision = self.ask(addresses.iter().copied(), ask).await?;
         let verdicts =
             join_all(addresses.iter().map(|address| self.wait(address, revision, Until::Settled)))
                 .await;
@@ -224,8 +255,8 @@ impl View {
     fn verdict(
         &self,
         address: &Address,
-        revision: Revision,
-        until: Until,
+        joint: &Joint,
+        (revision, until): (Revision, Until),
         others_at_work: impl Fn(&State) -> bool,
     ) -> Option<Result<Option<String>, String>> {
         let state = &self.state;
@@ -238,13 +269,21 @@ impl View {
         if !state.records.contains_key(address) && state.family(address).next().is_none() {
             return Some(Ok(None));
         }
-        let report =
-            state.convergence.get(address).filter(|report| report.value.revision >= revision)?;
+        let report = joint.since(revision)?;
         let message = report.message.clone().unwrap_or_default();
+        // The others have come as far as they can.
+        if let Some(silence) = joint.silence(state).filter(|_| report.phase != Phase::Working) {
+            let others = report.message.as_ref().map(|it| format!("; {it}")).unwrap_or_default();
+            return Some(Err(format!("{silence}, and catches up when its agent is back{others}")));
+        }
         match report.phase {
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
             Phase::Failed if until == Until::Started => Some(Err(message)),
-            _ if until != Until::Settled && report.at_count && report.message.is_some() => {
+            _ if until != Until::Settled
+                && joint.missed.is_empty()
+                && report.at_count
+                && report.message.is_some() =>
+            {
                 Some(Ok(Some(format!("{address}: {message}"))))
             }
             Phase::Working => None,

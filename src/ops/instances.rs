@@ -1,16 +1,17 @@
 //! A record's processes, as the agent last reported them.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde::Serialize;
 
 use super::{Error, Result, Stack, secrets::Sealer};
 use crate::{
     model::{
-        Address, Entry, Generation, ProcessId, ProcessState, StepStatus, Timestamp, fields, text,
+        Address, Entry, Generation, Member, Place, ProcessId, ProcessState, StepStatus, Timestamp,
+        fields, text,
     },
     os::{self, launch::Program},
-    providers::service,
+    providers::{placement, service},
     secrets::Reader,
     store::{State, Stored, keys},
 };
@@ -20,7 +21,13 @@ use crate::{
 pub struct InstanceView {
     pub index: u32,
     pub state: ProcessState,
-    pub host: &'static str,
+    /// The name of its place.
+    pub host: String,
+    pub place: Place,
+    /// Of an allocation or a pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    pub endpoint: Option<SocketAddr>,
     pub pid: Option<i32>,
     pub port: Option<u16>,
     pub restarts: u32,
@@ -38,6 +45,15 @@ pub struct InstanceView {
 }
 
 impl InstanceView {
+    /// By which its machine or its cluster knows it: a pid, the start of an allocation's id, or a pod's name.
+    pub fn handle(&self) -> Option<String> {
+        let is_uuid = |id: &&String| {
+            id.len() == 36 && id.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
+        };
+        let short = self.id.as_ref().filter(is_uuid).map(|id| format!("{id:.8}"));
+        short.or_else(|| self.id.clone()).or(self.pid.map(|pid| pid.to_string()))
+    }
+
     /// What ails it, or last did, and when it is tried again.
     pub fn remark(&self, now: Timestamp) -> Option<String> {
         let earlier = || self.last_exit.as_ref().map(|exit| format!("earlier: {exit}"));
@@ -48,7 +64,7 @@ impl InstanceView {
     /// Holds the report against the machine, since no agent may have been there to keep it true.
     pub(super) fn confirmed(self) -> Self {
         match &self.process {
-            Some(process) if !os::process::is_alive(process) => {
+            Some(process) if self.place.is_local() && !os::process::is_alive(process) => {
                 let state = if self.state >= ProcessState::Draining {
                     ProcessState::Stopped
                 } else {
@@ -62,11 +78,15 @@ impl InstanceView {
 }
 
 pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
-    let has_agent = state.agent.is_some();
     let view = |entry: &Stored<Entry>| {
+        let place = entry.place();
+        let silence =
+            placement::is_silent(state, &place).then(|| placement::silence(state, &place));
+        let has_agent = silence.is_none() && (state.agent.is_some() || !place.is_local());
         let report = state.processes.get(&entry.id());
         let process = report.and_then(|report| report.process.clone());
         let state = match (report.map(|report| report.state), entry.status()) {
+            _ if silence.is_some() => ProcessState::Unknown,
             (Some(late @ (ProcessState::Stopping | ProcessState::Stopped)), _) => late,
             (_, Some(StepStatus::Deleting)) => ProcessState::Draining,
             (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
@@ -75,11 +95,14 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
         InstanceView {
             index: entry.address.index().unwrap_or(0),
             state,
-            host: "local",
+            host: place.address().name().to_owned(),
+            place,
+            id: None,
+            endpoint: service::endpoint_of(entry),
             pid: process.as_ref().map(|process| process.pid),
             port: report.and_then(|report| report.port),
             restarts: report.map_or(0, |report| report.restarts),
-            reason: report.and_then(|report| report.reason.clone()),
+            reason: silence.or_else(|| report?.reason.clone()),
             last_exit: report.and_then(|report| report.last_exit.clone()),
             next_try: report.and_then(|report| report.next_try).filter(|_| has_agent),
             cpu_percent: None,
@@ -88,7 +111,46 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             process,
         }
     };
-    state.family(address).filter(|entry| !entry.group).map(view).collect()
+    let (shares, own): (Vec<_>, Vec<_>) =
+        state.family(address).filter(|entry| !entry.group).partition(|it| it.place().is_cluster());
+    let mut all: Vec<_> = own.into_iter().map(view).collect();
+    let clusters: BTreeSet<_> = shares.iter().map(|share| share.place()).collect();
+    all.extend(clusters.iter().flat_map(|place| in_cluster(state, address, place)));
+    all.sort_by_key(|instance| instance.index);
+    all
+}
+
+/// A cluster has indices of its own, which are spread among the service's as its share is.
+pub(super) fn index_of(state: &State, service: &Address, place: &Place, member: &Member) -> u32 {
+    let places = state.records.get(service).map(|record| record.places()).unwrap_or_default();
+    let first = (0..).zip(&places).find(|(_, other)| *other == place).map_or(0, |(at, _)| at);
+    let step = u32::try_from(places.len()).unwrap_or(1).max(1);
+    member.rank.saturating_mul(step).saturating_add(first)
+}
+
+fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceView> {
+    let Some(fleet) = state.fleets.get(&place.share_of(service)) else { return Vec::new() };
+    let silence = placement::is_silent(state, place).then(|| placement::silence(state, place));
+    let doubt = silence.or(fleet.error.clone());
+    let view = |member: &Member| InstanceView {
+        index: index_of(state, service, place, member),
+        state: if doubt.is_some() { ProcessState::Unknown } else { member.state },
+        host: place.address().name().to_owned(),
+        place: place.clone(),
+        id: Some(member.id.clone()),
+        endpoint: member.endpoint,
+        pid: None,
+        port: member.endpoint.map(|endpoint| endpoint.port()),
+        restarts: member.restarts,
+        reason: doubt.clone().or(member.reason.clone()),
+        last_exit: None,
+        next_try: None,
+        cpu_percent: None,
+        memory_bytes: None,
+        generation: 0,
+        process: None,
+    };
+    fleet.members.iter().map(view).collect()
 }
 
 /// How many indices have a healthy instance. During a rollout one may have two.
@@ -100,6 +162,9 @@ pub fn ready(instances: &[InstanceView]) -> usize {
 /// The folder, variables and user of an instance, with the secrets' values. They may not be stored.
 pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
     let state = State::load(&*stack.store, &keys::about(instance)).await?;
+    if state.entry(instance).is_none_or(|entry| !stack.here.serves(&entry.place())) {
+        return Err(Error::Missing(format!("there is no {instance} on this machine")));
+    }
     let inputs = state.entry(instance).and_then(|entry| fields::parse(&entry.inputs).ok());
     let (inputs, index): (service::Instance, _) = (inputs.zip(instance.index()))
         .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;

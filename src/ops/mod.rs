@@ -9,22 +9,28 @@ mod edit;
 mod error;
 mod follow;
 mod history;
+mod hosts;
+mod init;
 mod instances;
 mod lines;
 mod logs;
 mod lookup;
 mod one_off;
 mod overrides;
+mod parts;
+mod places;
 mod preview;
 mod proposal;
 mod realise;
 mod reconcile;
 mod records;
+pub mod remote;
 mod remove;
 mod review;
 mod run;
 mod scaling;
 mod secrets;
+mod source;
 mod stack;
 mod staging;
 pub mod state;
@@ -49,21 +55,24 @@ use futures_util::FutureExt;
 pub use history::{Event, history};
 #[cfg(test)]
 pub use history::{Standing, What};
+pub use init::init_from_cluster;
 pub use instances::{InstanceView, instances, ready, surroundings};
 pub use lines::changed_lines;
 pub use logs::{LogLine, logs};
 pub use lookup::{get, pick, split_index};
 pub use one_off::one_off;
 pub use overrides::{Override, Variable, overrides, variables};
+pub use places::{HostStatus, PlaceRow, places};
 pub use preview::{Preview, last_deploys};
 pub use proposal::{Intent, Setting, plan};
 pub use records::{Guard, HASH_PREFIX, RecordView};
 pub use run::{cancel, keep_finished};
 pub use scaling::scaling;
+pub use source::Source;
 pub use stack::Stack;
 pub use status::{Status, status};
 pub use summary::Summary;
-pub use summon::wants_agent;
+pub use summon::{own_agent, wants_agent};
 pub use tasks::TaskStatus;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -176,6 +185,9 @@ pub async fn perform(
     operator: Arc<dyn Operator>,
     cancel: CancellationToken,
 ) -> Result<Summary> {
+    if !matches!(request.verb(), Verb::Import | Verb::Check) {
+        stack.refuse_if_moving(request.verb() == Verb::Apply).await?;
+    }
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
     let unguarded = Guard::default();
     let work = match request {

@@ -5,7 +5,7 @@ use std::{ffi::OsString, process::Command};
 use super::{Error, Result, Stack, lookup, secrets::Sealer};
 use crate::{
     engine::{self, Providers, resolve},
-    model::{Address, Fields},
+    model::{Address, Fields, text},
     providers::{service, task},
     secrets::Reader,
 };
@@ -48,6 +48,12 @@ async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, Strin
     let state = stack.load_around(&[address.clone()].into()).await?;
     let deleted = || Error::Missing(format!("{address} has been deleted"));
     let record = state.records.get(address).ok_or_else(deleted)?;
+    if !record.places().iter().any(|place| stack.here.serves(place)) {
+        let places = text::listed(record.places());
+        return Ok(Err(format!(
+            "it is on {places}, and `run` works only in the folder of its agent"
+        )));
+    }
     if let Some(serving) = resolve::settled(&state, address).filter(|entry| entry.group) {
         return Ok(Ok(serving.inputs.clone()));
     }

@@ -5,13 +5,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use super::{
-    Error, Preview, Result, Stack, lookup, overrides, preview, records, remove, secrets::Sealer,
+    Error, Preview, Result, Stack, lookup, overrides,
+    parts::{self, Landed},
+    preview, records,
+    remote::Relay,
+    remove,
+    secrets::Sealer,
     staging::Staged,
 };
 use crate::{
     engine::{self, Mandate, Plan, Providers},
     manifest::{Live, Manifest},
-    model::{Address, Author, Hash, Id, Record, Revision, Sighting, Verb, text},
+    model::{Address, Author, Hash, Id, Record, Sighting, Verb, text},
     os::{self, clock},
     providers::{Checked, file, service, task, var},
     store::{State, Stored},
@@ -87,17 +92,19 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let sealer = Sealer::open(stack, manifest.secrets()).await?;
     let (actor, at) = (stack.actor.clone(), clock::now());
     let fingerprint = |address: &Address, name: &str| sealer.fingerprint(address, name);
-    let changes = manifest.propose(kinds, &state, (&scope, &live), (&actor, at), fingerprint)?;
+    let changes =
+        manifest.propose(kinds, &state, (&scope, &live), (&actor, &stack.here, at), fingerprint)?;
     for (address, _) in changes.iter().filter(|(_, after)| after.is_none()) {
         remove::refuse_if_protected(&state.records[address])?;
     }
     let author = Author { operation: Id(0), verb: Verb::Apply, actor, at };
     let staged = Staged::new(kinds, (&state, state.revision), changes, &author);
+    parts::refuse_if_oversized(&*stack.store, &staged.changes)?;
     refuse_if_split(&staged, &scope)?;
     let name = manifest.name.or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
     let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
 
-    let before = records::overlay(&mut state, &staged.changes, Revision::default());
+    let before = records::overlay(&mut state, &staged.changes, &Landed::default());
     let edited = watched_edits(stack, &sealer, &state, &scope).await;
     for (address, value) in edited.clone() {
         state.sightings.insert(address, Stored { revision: state.revision, value });
@@ -198,14 +205,16 @@ async fn watched_edits(
     let tasks = state.records_of(task::KIND).filter(|it| scope.contains(&it.address));
     watched.extend(tasks.flat_map(|it| it.dependencies.iter().cloned()));
     let files = watched.iter().filter(|address| address.kind() == file::KIND);
-    let mut edited = Vec::new();
+    let (mut edited, relay) = (Vec::new(), Relay::new(stack));
     for entry in files.filter_map(|at| engine::resolve::settled(state, at)).filter(|it| it.external)
     {
-        let sighting = engine::glance(stack.kinds.provider(file::KIND), &sealer.vault, entry).await;
+        let sighting =
+            engine::glance(stack.kinds.provider(file::KIND), &relay, &sealer.vault, entry).await;
         if !sighting.observation.drift().is_empty() {
             edited.push((entry.address.clone(), sighting));
         }
     }
+    relay.close().await;
     edited
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Result, Summary, follow::Follower, run::Run};
 use crate::{
     engine::{self, Mandate, Plan},
-    model::{Action, Address, Difference, Fields, Record, fields, text},
+    model::{Action, Address, Ask, Difference, Fields, Record, fields, text},
     store::{Range, State, keys},
 };
 
@@ -69,7 +69,7 @@ pub async fn verify_rest(
     let rest = scope
         .iter()
         .filter(|&address| run.stack.kinds.is_delegated(address) && !planned.contains(address));
-    summary.failures.extend(follower.verify(&rest.collect::<Vec<_>>()).await?.failures);
+    summary.failures.extend(follower.verify(&rest.collect::<Vec<_>>(), Ask::Look).await?.failures);
     Ok(())
 }
 

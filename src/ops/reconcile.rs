@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     engine::{self, Findings, Mandate},
-    model::{Action, Address, Observation, Phase},
+    model::{Action, Address, Ask, Observation, Phase},
     providers::route,
     store::State,
 };
@@ -68,7 +68,7 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     let (mut state, scope) = begin(run, names).await?;
     let (routes, others): (BTreeSet<_>, _) =
         scope.iter().cloned().partition(|address| address.kind() == route::KIND);
-    let check_targets = targets::check(run.stack, &state, &routes, run.limits)
+    let check_targets = targets::check(run.stack, &run.relay, &state, &routes, run.limits)
         .take_until(run.cancel.cancelled())
         .map(|report| run.progress.edit(|operation| operation.targets.push(report)))
         .collect::<()>();
@@ -88,7 +88,8 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     let steps =
         run.plan(&state, &with_missing_needs(&state, scope), Mandate::Repair)?.steps.into_iter();
     summary.pending =
-        &steps.filter(engine::Step::is_shown).map(|step| step.address).collect() - &summary.drifted;
+        &steps.filter(engine::Step::is_shown).map(|step| step.address).collect::<BTreeSet<_>>()
+            - &summary.drifted;
     Ok(summary)
 }
 
@@ -121,14 +122,15 @@ pub async fn reconcile(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     let (delegated, own): (BTreeSet<_>, _) =
         scope.iter().cloned().partition(|address| run.stack.kinds.is_delegated(address));
     // What is blocked waits for one of the repairs, and is looked at after them.
-    let is_blocked = |address: &&Address| {
-        state.convergence.get(address).is_some_and(|report| report.phase == Phase::Blocked)
-    };
+    let is_blocked =
+        |address: &&Address| state.reports(address).any(|report| report.phase == Phase::Blocked);
     let (later, now): (Vec<_>, Vec<_>) = delegated.iter().partition(is_blocked);
-    let (verified, repaired) =
-        tokio::join!(follower.verify(&now), repair(run, &state, &own, &scope, &follower));
+    let (verified, repaired) = tokio::join!(
+        follower.verify(&now, Ask::Repair),
+        repair(run, &state, &own, &scope, &follower)
+    );
     let mut summary = repaired?;
-    for verified in [verified?, follower.verify(&later).await?] {
+    for verified in [verified?, follower.verify(&later, Ask::Repair).await?] {
         verified
             .failures
             .into_iter()

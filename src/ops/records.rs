@@ -8,10 +8,11 @@ use std::{
 use serde::Serialize;
 
 use super::{
-    Error, Result,
-    chronicle::{self, Written},
+    Error, Result, chronicle,
+    parts::{Batch, Landed, Part},
 };
 use crate::{
+    engine::graph,
     model::{Address, Author, Change, Fields, Hash, Record, Revision, Timestamp},
     os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
@@ -78,33 +79,39 @@ impl Guard {
 /// Records as they are to be; `None` for one that goes.
 pub type Changes = BTreeMap<Address, Option<Record>>;
 
-/// A transaction, and the changes of records in it.
-pub struct Batch {
-    pub txn: Txn,
-    pub written: Vec<Written>,
-}
-
-impl From<Txn> for Batch {
-    fn from(txn: Txn) -> Self {
-        Self { txn, written: Vec::new() }
-    }
-}
-
 /// Makes `changes`, provided that the records are still as in `state`, that what they refer to
 /// still exists, and that nothing has come to refer to one that goes.
 pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
-    write_over(state, changes, &BTreeSet::new(), author)
+    write_over(state, (changes, &ordered(state, changes)), &BTreeSet::new(), author)
 }
 
-/// The same, where the history is to say that the last changes of some had yet to take effect.
+/// Each record that stays after all that it needs, and then each that goes before all that it
+/// needed. So whoever sees a record with a new release also sees every task beneath it with that.
+pub fn ordered(state: &State, changes: &Changes) -> Vec<Address> {
+    let kept = state.needs().filter(|(address, _)| !changes.contains_key(address));
+    let put = changes.values().flatten().map(|record| (&record.address, &record.dependencies));
+    let gone = state.needs().filter(|(address, _)| matches!(changes.get(address), Some(None)));
+    match (graph::order(kept.chain(put)), graph::order(gone)) {
+        (Ok(put), Ok(gone)) => {
+            let put = put.into_iter().filter(|address| changes.contains_key(address));
+            put.chain(gone.into_iter().rev()).cloned().collect()
+        }
+        // The planner refuses a cycle.
+        _ => changes.keys().cloned().collect(),
+    }
+}
+
+/// The same in a given order, where the history is to say that the last changes of some had yet
+/// to take effect.
 pub fn write_over(
     state: &State,
-    changes: &Changes,
+    (changes, order): (&Changes, &[Address]),
     unfinished: &BTreeSet<Address>,
     author: &Author,
 ) -> Batch {
-    let (mut txn, mut written, nothing) = (Txn::default(), Vec::new(), BTreeSet::new());
-    for (address, after) in changes {
+    let (mut parts, nothing) = (Vec::new(), BTreeSet::new());
+    for (address, after) in order.iter().filter_map(|address| changes.get_key_value(address)) {
+        let (mut txn, mut needs) = (Txn::default(), Vec::new());
         let before = state.records.get(address);
         let old = before.map_or(&nothing, |record| &record.value.dependencies);
         let new = after.as_ref().map_or(&nothing, |record| &record.dependencies);
@@ -114,7 +121,9 @@ pub fn write_over(
         }
         for added in new.difference(old) {
             txn.put(keys::referrer(added, address), address);
-            if !changes.contains_key(added) {
+            if changes.contains_key(added) {
+                needs.push(added.clone());
+            } else {
                 txn.require(Compare::Exists(keys::record(added)));
             }
         }
@@ -130,9 +139,9 @@ pub fn write_over(
             txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
             txn.remove(keys::record(address)).remove(keys::sighting(address));
         }
-        written.push(change);
+        parts.push(Part { txn, written: Some(change), needs });
     }
-    Batch { txn, written }
+    Batch { parts, ..Batch::default() }
 }
 
 /// The pause after a write has met another, before it is tried again.
@@ -141,14 +150,15 @@ pub async fn make_way(attempt: u32) {
     tokio::time::sleep(pause).await;
 }
 
-/// Puts `changes` into `state`, as committed at `revision`. Returns all that [`write`] needs of the
+/// Puts `changes` into `state`, as they have landed. Returns all that [`write`] needs of the
 /// state as it was.
-pub fn overlay(state: &mut State, changes: &Changes, revision: Revision) -> State {
+pub fn overlay(state: &mut State, changes: &Changes, landed: &Landed) -> State {
     let graves = state.graves.clone();
     let mut before = State { revision: state.revision, graves, ..State::default() };
     for (address, after) in changes {
         let replaced = match after {
             Some(record) => {
+                let revision = landed.revision(address);
                 state.records.insert(address.clone(), Stored { revision, value: record.clone() })
             }
             None => state.records.remove(address),

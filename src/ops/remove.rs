@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, records, run::Run,
-    secrets::Sealer, staging::Staged,
+    Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, parts::Landed,
+    records, run::Run, secrets::Sealer, staging::Staged,
 };
 use crate::{
     engine::{Mandate, graph},
-    model::{Address, Record, Revision, text},
+    model::{Address, Record, text},
     store::{Compare, State, keys},
 };
 
@@ -55,7 +55,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         };
         // A count that has changed meanwhile is no reason to ask again; another spec is.
         if confirmed.as_ref() != Some(&hashes) {
-            let before = records::overlay(&mut state, &changes, Revision::default());
+            let before = records::overlay(&mut state, &changes, &Landed::default());
             let plan = run.plan(&state, &scope, Mandate::Repair)?;
             Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
             let preview = Preview::new(&plan, Preview::record_edits(&before, &changes));

@@ -2,13 +2,14 @@
 
 use super::{
     Edit, Preview, Question, Result,
+    parts::Landed,
     records::{self, Changes},
     run::Run,
     scaling,
 };
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
-    model::{Action, Address, Record, Revision, fields, text},
+    model::{Action, Address, Record, fields, text},
     providers::{service, var},
     store::State,
 };
@@ -66,7 +67,7 @@ async fn foresee(
     let scope = records::with_referrers(run.store(), [address.clone()].into()).await?;
     let needs = changes.values().flatten().flat_map(|it| it.dependencies.clone()).collect();
     let mut state = run.stack.load_around(&(&scope | &needs)).await?;
-    let earlier = records::overlay(&mut state, changes, Revision::default());
+    let earlier = records::overlay(&mut state, changes, &Landed::default());
     let plan = run.plan(&state, &scope, edit.mandate())?;
     let preview = Preview::new(&plan, Preview::record_edits(&earlier, changes));
     Ok((plan, preview))

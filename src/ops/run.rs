@@ -10,15 +10,16 @@ use super::{
     Error, Operator, Question, Result, Stack, Summary,
     chronicle::{self, Written},
     follow::Follower,
-    records::Batch,
+    parts::{Batch, Landed},
+    places,
+    remote::Relay,
     review,
     secrets::Sealer,
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
     model::{
-        Action, Address, Author, Ending, Id, Operation, Owner, Revision, StepReport, StepState,
-        Verb, text,
+        Action, Address, Author, Ending, Id, Operation, Owner, StepReport, StepState, Verb, text,
     },
     os::clock,
     secrets::Vault,
@@ -35,7 +36,8 @@ const FAILURES_KEPT: usize = 20;
 
 pub struct Run<'a> {
     pub stack: &'a Stack,
-    pub session: Session,
+    pub session: Arc<Session>,
+    pub relay: Relay,
     pub progress: Progress,
     pub limits: Limits,
     pub cancel: CancellationToken,
@@ -43,6 +45,8 @@ pub struct Run<'a> {
     operator: Arc<dyn Operator>,
     announced: CancellationToken,
     written: Mutex<Vec<Written>>,
+    /// The services with `on` that it has waited for.
+    spread: Mutex<BTreeSet<Address>>,
 }
 
 impl<'a> Run<'a> {
@@ -53,7 +57,7 @@ impl<'a> Run<'a> {
         operator: Arc<dyn Operator>,
         cancel: CancellationToken,
     ) -> Result<Self> {
-        let session = Session::open(stack.store.clone()).await?;
+        let session = Arc::new(Session::open(stack.store.clone()).await?);
         let owner = Owner { actor: stack.actor.clone(), operation: session.lease() };
         let operation =
             Operation::new(owner.operation, verb, String::new(), owner.actor.clone(), clock::now());
@@ -63,6 +67,7 @@ impl<'a> Run<'a> {
         let journal = Journal { lease: session.lease(), owner };
         Ok(Self {
             stack,
+            relay: Relay::within(stack, Some(session.clone())),
             session,
             progress,
             limits,
@@ -71,6 +76,7 @@ impl<'a> Run<'a> {
             operator,
             announced: CancellationToken::new(),
             written: Mutex::default(),
+            spread: Mutex::default(),
         })
     }
 
@@ -85,10 +91,16 @@ impl<'a> Run<'a> {
     }
 
     /// `None` where the store had moved on, and nothing was written.
-    pub async fn commit(&self, batch: Batch) -> Result<Option<Revision>> {
-        let revision = self.session.commit(batch.txn).await?.revision();
-        self.written.lock().extend(batch.written.into_iter().filter(|_| revision.is_some()));
-        Ok(revision)
+    pub async fn commit(&self, batch: Batch) -> Result<Option<Landed>> {
+        let written: Vec<_> = batch.written().cloned().collect();
+        let landed = batch.commit(&self.session).await?;
+        self.written.lock().extend(written.into_iter().filter(|_| landed.is_some()));
+        Ok(landed)
+    }
+
+    /// Has the summary tell how the service stands in each of its places.
+    pub fn itemise(&self, service: &Address) {
+        self.spread.lock().insert(service.clone());
     }
 
     pub fn context<'b>(&'b self, vault: &'b Vault) -> Context<'b> {
@@ -97,6 +109,7 @@ impl<'a> Run<'a> {
             session: &self.session,
             journal: &self.journal,
             providers: &*self.stack.kinds,
+            remote: Some(&self.relay),
             progress: &self.progress,
             limits: self.limits,
             cancel: &self.cancel,
@@ -186,6 +199,10 @@ impl<'a> Run<'a> {
             summary.warnings.extend(
                 canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
             );
+            let spread = std::mem::take(&mut *self.spread.lock());
+            for (service, row) in places::of_all(self.stack, &spread).await {
+                summary.add_place(service, row);
+            }
             summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
             summary.id = Some(self.session.lease());
             summary.is_reversible = self.written.lock().iter().any(|written| written.is_deploy);
@@ -200,7 +217,8 @@ impl<'a> Run<'a> {
             operation.ending = Some(Ending { at: clock::now(), outcome, message });
         });
         // The work is recorded already, so a failure to record the account of it is not the work's.
-        if self.announced.is_cancelled() {
+        let is_out_of_reach = matches!(result, Err(Error::Store(StoreError::Unreachable { .. })));
+        if self.announced.is_cancelled() && !is_out_of_reach {
             let written = std::mem::take(&mut *self.written.lock());
             let author = Author { at: self.progress.snapshot().started, ..self.author() };
             let _ = chronicle::conclude(&self.session, author, &written, &result).await;
@@ -208,7 +226,9 @@ impl<'a> Run<'a> {
                 let _ = self.session.commit(txn).await;
             }
         }
-        self.session.close().await;
+        if !is_out_of_reach {
+            self.session.close().await;
+        }
         let changes = !matches!(self.progress.snapshot().verb, Verb::Refresh | Verb::Check);
         if let Ok(summary) = &mut result
             && changes

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::{Result, Stack};
+use super::{Result, Stack, instances};
 use crate::{
     engine::{Providers, resolve},
-    model::{Action, Address, Record, fields},
+    model::{Action, Address, Place, Record, fields},
     providers::{route, service},
     store::{Range, State, keys},
 };
@@ -23,7 +23,7 @@ pub struct Scaling {
 pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
     let wanted = 0..if service::is_stopped(&record.spec) { 0 } else { count };
     let present: BTreeSet<_> =
-        state.parts(&record.address).filter_map(|entry| entry.address.index()).collect();
+        instances(state, &record.address).iter().map(|instance| instance.index).collect();
     let serves = |route: &&Record| {
         route.spec.get("service").is_some_and(|name| name == record.address.name())
     };
@@ -50,7 +50,10 @@ pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
     let is_outdated = |&index: &u32| {
         let running = state.copies(&record.address.with_part(index)).rfind(|it| it.step.is_none());
         let running = running.and_then(|entry| fields::parse(&entry.inputs).ok());
-        running.is_some_and(|instance| !version.is_run_by(&instance, index))
+        running.is_some_and(|mut instance: service::Instance| {
+            instance.version.fixed.address = None;
+            !version.is_run_by(&instance, index)
+        })
     };
     Ok((0..service::desired(&record.spec)).filter(is_outdated).map(|_| 1).sum())
 }
@@ -58,7 +61,10 @@ pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
 /// The steps on instances by which a change's progress is told, and how many there will be.
 pub(super) fn measure(before: &Record, after: &Record, outdated: u32) -> Option<(Action, u32)> {
     let [had, has] = [before, after].map(|record| service::desired(&record.spec));
-    (after.address.kind() == service::KIND).then(|| match outdated + has.saturating_sub(had) {
+    // A cluster takes no step for each instance.
+    let is_counted =
+        after.address.kind() == service::KIND && !after.places().iter().any(Place::is_cluster);
+    is_counted.then(|| match outdated + has.saturating_sub(had) {
         0 => (Action::Delete, had - has),
         made => (Action::Create, made),
     })

@@ -1,28 +1,31 @@
 //! One stack, as one process holds it.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
-
-use tokio::time::timeout;
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
 
 use super::{
     Error, Result,
+    source::{self, Location, Source},
     state::{Export, HIGHEST_COUNT},
-    summon::{Summoner, wants_agent},
+    summon::Summoner,
 };
 use crate::{
     manifest::Manifest,
-    model::{Address, Revision, text::root_cause},
+    model::{Address, Here, Place, Revision, text::root_cause},
     os::{self, Folder, clock},
     providers::{Kind, Kinds},
-    store::{Blank, Mirror, Range, Shared, Sqlite, State, StoreError, keys},
+    store::{
+        Blank, Range, Shared, Sqlite, State, StoreError,
+        etcd::{Access, Etcd},
+        keys,
+    },
 };
-
-const AGENT_TAKES: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Stack {
     pub folder: Folder,
     pub store: Shared,
+    pub location: Location,
+    pub here: Here,
     pub kinds: Arc<Kinds>,
     pub actor: String,
     pub(super) summoner: Arc<Summoner>,
@@ -30,32 +33,58 @@ pub struct Stack {
 
 impl Stack {
     /// Where nothing was ever applied, the stack is empty and nothing is made on disk.
-    pub async fn open(folder: &Folder) -> Result<Self> {
-        if Sqlite::exists_in(&folder.state()) {
-            Self::create(folder).await
-        } else {
-            Ok(Self::over(folder, Arc::new(Blank)))
+    pub async fn open(source: &Source) -> Result<Self> {
+        let folder = &source.folder;
+        match source.locate()? {
+            Location::Embedded if !Sqlite::exists_in(&folder.state()) => {
+                Ok(Self::over(folder, Location::Embedded, Arc::new(Blank)))
+            }
+            Location::Embedded => Self::embedded(folder).await,
+            Location::Etcd(access) => Self::shared(folder, access),
         }
     }
 
     /// Makes the state folder and the store where there are none.
-    pub async fn create(folder: &Folder) -> Result<Self> {
-        let state = folder.state();
-        folder.prepare().map_err(|error| {
-            Error::Failed(format!("cannot use {}: {}", state.display(), root_cause(&error)))
-        })?;
-        Ok(Self::over(folder, Arc::new(Sqlite::open(&state).await?)))
+    pub async fn create(source: &Source) -> Result<Self> {
+        let folder = &source.folder;
+        let Location::Etcd(access) = source.locate()? else { return Self::embedded(folder).await };
+        prepare(folder)?;
+        source::name_machine(folder)?;
+        Self::shared(folder, access)
+    }
+
+    /// Like [`Self::create`], in a folder whose agent is to be `host`.
+    pub async fn create_as(source: &Source, host: Option<&Place>) -> Result<Self> {
+        let mut stack = Self::create(source).await?;
+        stack.location.refuse_if_foreign_to(&stack.folder)?;
+        host.into_iter().try_for_each(|host| source::name_host(&stack.folder, host))?;
+        stack.here = source::here(&stack.folder, stack.here.shared);
+        Ok(stack)
+    }
+
+    async fn embedded(folder: &Folder) -> Result<Self> {
+        prepare(folder)?;
+        Ok(Self::over(folder, Location::Embedded, Arc::new(Sqlite::open(&folder.state()).await?)))
+    }
+
+    fn shared(folder: &Folder, access: Box<Access>) -> Result<Self> {
+        let store = Etcd::open((*access).clone()).map_err(Error::Invalid)?;
+        Ok(Self::over(folder, Location::Etcd(access), Arc::new(store)))
     }
 
     /// Like [`Self::create`], for an import. A damaged store is first moved to a folder among the
     /// backups, which is returned. A new store's revisions go on from the export's.
-    pub async fn create_for(folder: &Folder, export: &Export) -> Result<(Self, Option<PathBuf>)> {
+    pub async fn create_for(source: &Source, export: &Export) -> Result<(Self, Option<PathBuf>)> {
+        let folder = &source.folder;
+        if source.locate()?.is_shared() {
+            return Ok((Self::create(source).await?, None));
+        }
         let reached = export.highest_revision().min(Revision(HIGHEST_COUNT));
         if !Sqlite::exists_in(&folder.state()) && folder.prepare().is_ok() {
             Sqlite::start_at(&folder.state(), reached)?;
         }
         let sound = async {
-            let stack = Self::create(folder).await?;
+            let stack = Self::embedded(folder).await?;
             super::state::export(&stack).await?;
             match stack.store.damage().await?.pop() {
                 Some(damage) => Err(StoreError::Damaged(damage).into()),
@@ -72,12 +101,14 @@ impl Stack {
         let aside = folder.backups().join(format!("{}-damaged", clock::file_stamp()));
         let before = Sqlite::set_aside(&folder.state(), &aside)?;
         Sqlite::start_at(&folder.state(), before.max(reached))?;
-        Ok((Self::create(folder).await?, Some(aside)))
+        Ok((Self::embedded(folder).await?, Some(aside)))
     }
 
-    pub fn over(folder: &Folder, store: Shared) -> Self {
-        let kinds = Arc::new(Kinds::new(folder));
+    fn over(folder: &Folder, location: Location, store: Shared) -> Self {
+        let kinds = Arc::new(Kinds::sharing(folder, location.is_shared()));
         Self {
+            here: source::here(folder, location.is_shared()),
+            location,
             folder: folder.clone(),
             store,
             kinds,
@@ -118,26 +149,31 @@ impl Stack {
         self.kinds.get(address.kind()).ok_or_else(unknown)
     }
 
-    /// Starts the agent where one is wanted and none is running, and gives it a moment to say so.
-    pub(super) async fn see_to_agent(&self) -> Result<(), String> {
-        if matches!(self.store.get(keys::AGENT).await, Ok(Some(_))) {
+    /// Refuses to change a stack that is on its way from one store to another.
+    pub(super) async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
+        self.location.refuse_if_foreign_to(&self.folder)?;
+        if !self.here.shared {
             return Ok(());
         }
-        let mut ranges = keys::of_kinds(self.kinds.delegated());
-        ranges.extend(keys::under(&[keys::AGENT, keys::CONVERGENCE, keys::REQUESTS]));
-        let mut mirror = Mirror::open(&*self.store, &ranges).await.map_err(|e| e.to_string())?;
-        let is_missed = |state: &State| state.agent.is_none() && wants_agent(&self.kinds, state);
-        if is_missed(&mirror.state) {
-            self.summon_agent().await?;
-            let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
-            let _ = timeout(AGENT_TAKES, up).await;
+        let state = State::load(&*self.store, &keys::under(&[keys::NAME, keys::IMPORTING])).await?;
+        if state.importing.is_some() {
+            return Err(Error::Conflict(
+                "an import is under way, or was cut off; `trueup state import` finishes it".into(),
+            ));
+        }
+        // Applied afresh, it would run each task and each script's create a second time.
+        if is_apply && state.name.is_none() && Sqlite::exists_in(&self.folder.state()) {
+            let left = Self::embedded(&self.folder).await?.load().await?;
+            if !left.roots().is_empty() {
+                return Err(self.location.not_moved(&Location::Embedded));
+            }
         }
         Ok(())
     }
+}
 
-    /// Starts the agent, unless one is running.
-    pub async fn summon_agent(&self) -> Result<(), String> {
-        let (summoner, folder) = (self.summoner.clone(), self.folder.clone());
-        os::blocking(move || summoner.summon(&folder)).await
-    }
+fn prepare(folder: &Folder) -> Result<()> {
+    folder.prepare().map_err(|error| {
+        Error::Failed(format!("cannot use {}: {}", folder.state().display(), root_cause(&error)))
+    })
 }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::records::{self, Batch, Changes};
+use super::{
+    parts::Batch,
+    records::{self, Changes},
+};
 use crate::{
     engine::{Providers, graph, resolve},
     model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
@@ -17,13 +20,15 @@ pub struct Staged {
     pub reach: BTreeSet<Address>,
     /// The changed records whose last change has yet to take effect everywhere.
     unfinished: BTreeSet<Address>,
+    /// In which the changes are written, where they take several commits.
+    order: Vec<Address>,
     guards: Txn,
 }
 
 impl Staged {
     /// For a change that bears on no other record.
     pub fn alone(changes: Changes) -> Self {
-        Self { changes, ..Self::default() }
+        Self { order: changes.keys().cloned().collect(), changes, ..Self::default() }
     }
 
     /// `state` has the changed records, all that depends on them, and all that those depend on.
@@ -34,12 +39,14 @@ impl Staged {
         changes: Changes,
         author: &Author,
     ) -> Self {
-        let reach = graph::with_dependents(changes.keys().cloned().collect(), state.needs());
+        let sources = changes.keys().cloned().chain(lagging(state, &changes, author));
+        let reach = graph::with_dependents(sources.collect(), state.needs());
         let mut staged = Self { changes, reach, ..Self::default() };
         staged.pin_vars(state, since, author);
         if author.verb == Verb::Rollback {
             staged.mark_runs(kinds, state, author);
         }
+        staged.order = records::ordered(state, &staged.changes);
         staged.unfinished = unfinished(kinds, state, &staged.reach);
         // A step that begins meanwhile would make a thing that no planned delete removes.
         for (address, after) in &staged.changes {
@@ -104,22 +111,28 @@ impl Staged {
         }
     }
 
-    /// A task that a rollback brings back has no entry to tell of its runs. The history of its
-    /// deletion tells whether it was done.
+    /// A record that a rollback brings back has no entry to tell where it was, nor a task of its
+    /// runs. The history of its deletion does.
     pub async fn vouch_for_revived(&mut self, store: &dyn Store, state: &State) -> Result<()> {
         for (address, record) in &mut self.changes {
-            let mark = record.as_mut().and_then(|record| record.rolled_back.as_mut());
-            let Some((mark, grave)) = mark.zip(state.graves.get(address)) else { continue };
+            let Some((record, grave)) = record.as_mut().zip(state.graves.get(address)) else {
+                continue;
+            };
+            if record.rolled_back.is_none() && record.home.is_none() {
+                continue;
+            }
             let key = keys::in_history(keys::CHANGES, address, grave.value);
-            let deletion = store::read::<Change>(store, &key).await?;
-            mark.revived = deletion.is_some_and(|deletion| !deletion.over_unfinished);
+            let Some(deletion) = store::read::<Change>(store, &key).await? else { continue };
+            record.rolled_back.iter_mut().for_each(|mark| mark.revived = !deletion.over_unfinished);
+            record.home = record.home.take().map(|here| deletion.value.home.unwrap_or(here));
         }
         Ok(())
     }
 
     /// Against the records as they were before.
     pub fn write(&self, before: &State, author: &Author) -> Batch {
-        let mut batch = records::write_over(before, &self.changes, &self.unfinished, author);
+        let mut batch =
+            records::write_over(before, (&self.changes, &self.order), &self.unfinished, author);
         batch.txn.append(self.guards.clone());
         batch
     }
@@ -138,4 +151,18 @@ fn unfinished(kinds: &Kinds, state: &State, reach: &BTreeSet<Address>) -> BTreeS
         needs.filter(|need| need.kind() != var::KIND)
     });
     &unready | &blamed
+}
+
+/// The records that a change in several commits has not reached, since it was cut off. An apply or
+/// a rollback takes them on.
+fn lagging(state: &State, changes: &Changes, author: &Author) -> Vec<Address> {
+    let is_behind = |(name, pinned): (&String, &String)| {
+        let var = Address::new(var::KIND, name).ok().and_then(|at| state.records.get(&at));
+        var.is_some_and(|var| var::value(&var.spec) != pinned)
+    };
+    let all =
+        state.records.values().filter(|_| matches!(author.verb, Verb::Apply | Verb::Rollback));
+    let behind =
+        all.filter(|it| it.vars.iter().any(is_behind) && !changes.contains_key(&it.address));
+    behind.map(|record| record.address.clone()).collect()
 }

@@ -6,24 +6,30 @@ use futures_util::{StreamExt, future::join_all};
 use serde::Serialize;
 
 use super::{
-    Condition, InstanceView, Override, Result, Stack, TaskStatus, Tone, Variable, condition,
-    instances, overrides, preview, targets, variables, wants_agent,
+    Condition, HostStatus, InstanceView, Override, PlaceRow, Result, Stack, TaskStatus, Tone,
+    Variable, condition, instances, overrides, own_agent, places, preview,
+    remote::{Order, Relay},
+    targets, variables, wants_agent,
 };
 use crate::{
-    engine::{Limits, within},
+    engine::Limits,
     model::{
-        Action, Address, AgentReport, Author, Endpoints, Merged, ProcessState, StepStatus,
-        TargetReport, Timestamp, fields, merge,
+        Action, Address, AgentReport, Author, Endpoints, Merged, Place, ProcessState, StepStatus,
+        TargetReport, Timestamp, fields, merge, text,
     },
     os::{clock, usage},
-    providers::{balancer, route, service, task},
+    providers::{balancer, placement, route, service, task},
     store::State,
 };
 
 #[derive(Debug, Serialize)]
 pub struct Status {
     pub name: Option<String>,
+    /// `embedded`, or the URL.
+    pub store: String,
+    /// This folder's.
     pub agent: Option<AgentReport>,
+    pub hosts: Vec<HostStatus>,
     pub last_apply: Option<Author>,
     /// Only where it came after that.
     pub last_rollback: Option<Author>,
@@ -46,6 +52,8 @@ pub struct ServiceStatus {
     pub desired: u32,
     pub ready: usize,
     pub instances: Vec<InstanceView>,
+    /// Each of its hosts and clusters.
+    pub places: Vec<PlaceRow>,
 }
 
 #[derive(Debug, Serialize)]
@@ -111,28 +119,32 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     // What is being deleted has no record, and may well be running.
     let roots = state.roots();
     let of_kind = |kind| roots.iter().filter(move |address| address.kind() == kind);
-    let running = state.processes.iter().filter(|(id, _)| id.address.kind() == service::KIND);
-    let running: Vec<_> = running.filter_map(|(_, report)| report.process.clone()).collect();
+    let running = state.entries_of(service::KIND).filter(|entry| stack.here.serves(&entry.place()));
+    let running: Vec<_> =
+        running.filter_map(|it| state.processes.get(&it.id())?.process.clone()).collect();
+    let relay = Relay::new(stack);
     let (mut reports, balancers, usage) = tokio::join!(
-        targets::check(stack, &state, &routes, limits).collect::<Vec<_>>(),
-        join_all(of_kind(balancer::KIND).map(|at| balancer_status(stack, &state, at, limits))),
+        targets::check(stack, &relay, &state, &routes, limits).collect::<Vec<_>>(),
+        join_all(of_kind(balancer::KIND).map(|at| balancer_status(&relay, &state, at, limits))),
         usage::measure(&running),
     );
+    relay.close().await;
     reports.sort_by(|a, b| a.address.cmp(&b.address));
     let services = of_kind(service::KIND).map(|address| {
         let mut instances = confirmed(&state, address);
-        for instance in &mut instances {
+        for instance in instances.iter_mut().filter(|it| stack.here.serves(&it.place)) {
             let used = instance.pid.and_then(|pid| usage.get(&pid));
             (instance.cpu_percent, instance.memory_bytes) =
                 used.map(|it| (it.cpu_percent, it.memory_bytes)).unzip();
         }
-        let desired = state.records.get(address).map_or(0, |record| service::desired(&record.spec));
+        let desired = state.records.get(address).map_or(0, |record| placement::due(&state, record));
+        let places = places(&state, address);
         let ready = instances::ready(&instances);
         let state = match Condition::of(&stack.kinds, &state, address) {
             Condition::InSync if ready < desired as usize => "degraded",
             condition => condition.word(),
         };
-        ServiceStatus { address: address.clone(), state, desired, ready, instances }
+        ServiceStatus { address: address.clone(), state, desired, ready, instances, places }
     });
     let steps = state.entries.values().filter_map(|entry| {
         let step = entry.step.as_ref()?;
@@ -149,7 +161,9 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     });
     let mut status = Status {
         name: state.name.clone(),
-        agent: state.agent.clone(),
+        store: stack.location.name(),
+        agent: own_agent(&state, &stack.here).map(|pid| AgentReport { pid }),
+        hosts: HostStatus::all(&state),
         last_apply: state.last_apply.clone(),
         last_rollback: preview::standing_rollback(&state),
         vars: variables(&state),
@@ -172,7 +186,7 @@ fn confirmed(state: &State, address: &Address) -> Vec<InstanceView> {
 
 /// A built-in one is as its process is. Any other is healthy where it answers.
 async fn balancer_status(
-    stack: &Stack,
+    relay: &Relay,
     state: &State,
     address: &Address,
     limits: Limits,
@@ -192,8 +206,9 @@ async fn balancer_status(
     };
     if let Some(spec) = spec.filter(|spec| !spec.is_builtin()) {
         let limit = limits.stated(record, None).unwrap_or(balancer::TIMEOUT);
-        let answer = within(limit, spec.target(&stack.folder, address.name()).ping()).await;
-        status.error = answer.and_then(|answer| Ok(answer?)).err();
+        let place = placement::all(state, address).pop_first().unwrap_or_else(Place::local);
+        let order = Order::Ping { address: address.clone(), spec: spec.into(), limit };
+        status.error = relay.ask::<()>(&place, order, limit).await.err();
         status.state =
             if status.error.is_some() { ProcessState::Unhealthy } else { ProcessState::Healthy };
     }
@@ -234,6 +249,18 @@ fn route_status(route: &Address, reports: &[TargetReport]) -> RouteStatus {
 }
 
 impl Status {
+    /// `4 records, agent up (pid 7)`.
+    pub fn headline(&self) -> String {
+        let is_shared = self.store.contains("://");
+        let store = if is_shared { format!(" in {}", self.store) } else { String::new() };
+        let agent = match &self.agent {
+            Some(agent) => format!(", agent up (pid {})", agent.pid),
+            None if is_shared => String::new(),
+            None => ", no agent".to_owned(),
+        };
+        format!("{}{store}{agent}", text::counted(self.records, "record"))
+    }
+
     /// One problem for each address at most: the most telling.
     fn find_problems(&self, stack: &Stack, state: &State) -> Vec<Problem> {
         let mut found = BTreeMap::new();
@@ -286,7 +313,7 @@ impl Status {
         for (address, seen) in slighter {
             note(&address, format!("{}: {}", seen.word(), seen.detail().unwrap_or_default()));
         }
-        if self.agent.is_none() && wants_agent(&stack.kinds, state) {
+        if self.agent.is_none() && wants_agent(&stack.kinds, state, &stack.here) {
             found.insert(
                 None,
                 "no agent is running, so nothing is restarted; `trueup reconcile` starts one"

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::RecordView;
+use super::{PlaceRow, RecordView, Tone};
 use crate::{
     engine::{Findings, Plan, StepResult},
     model::{Action, Address, Endpoints, Id, Outcome, TargetReport, Verb, text},
@@ -66,11 +66,26 @@ pub struct Failure {
 #[derive(Clone, Debug, Serialize)]
 pub struct TargetSummary {
     pub name: String,
-    pub route: Address,
+    /// Of a balancer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub route: Option<Address>,
+    /// Of a host or a cluster.
+    #[serde(flatten)]
+    pub share: Option<Share>,
     pub create: Endpoints,
     pub destroy: Endpoints,
     pub error: Option<String>,
     pub took_ms: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Share {
+    pub service: Address,
+    pub state: &'static str,
+    pub desired: usize,
+    pub ready: usize,
+    #[serde(skip)]
+    pub tone: Tone,
 }
 
 impl Summary {
@@ -148,11 +163,25 @@ impl Summary {
         }
         self.targets.push(TargetSummary {
             name: report.name().to_owned(),
-            route: report.address.root(),
+            route: Some(report.address.root()),
+            share: None,
             create: report.create.clone(),
             destroy: report.destroy.clone(),
             error: report.error.clone(),
             took_ms: report.took_ms,
+        });
+    }
+
+    pub(super) fn add_place(&mut self, service: Address, row: PlaceRow) {
+        let PlaceRow { name, state, desired, ready, error, tone } = row;
+        self.targets.push(TargetSummary {
+            name: name.to_string(),
+            route: None,
+            share: Some(Share { service, state, desired, ready, tone }),
+            create: Endpoints::new(),
+            destroy: Endpoints::new(),
+            error,
+            took_ms: 0,
         });
     }
 
@@ -217,7 +246,8 @@ impl Summary {
                 .filter(|(count, _)| *count > 0)
                 .map(|(count, word)| format!("{count} {word}")),
         );
-        let answered = self.targets.iter().filter(|target| target.error.is_none()).count();
+        let answered =
+            self.targets.iter().filter(|it| it.error.is_none() && it.route.is_some()).count();
         if verb == Verb::Check && changed_targets > 0 {
             parts.push(format!("{} out of step", text::counted(changed_targets, "target")));
         } else if answered > 0 {

@@ -1,36 +1,102 @@
 //! When an agent is needed, and starting one.
 
-use std::sync::Arc;
+use std::{env, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
+use super::Stack;
 use crate::{
-    model::{Phase, text::root_cause},
+    model::{Address, Here, Phase, Place, text::root_cause},
     os::{
-        Folder,
+        self,
         launch::{self, Program},
         lock,
     },
-    providers::Kinds,
-    store::State,
+    providers::{Kinds, cluster, placement},
+    store::{Mirror, State, keys},
 };
 
 /// Agents in a row that may end in an error before the caller is told.
 const PATIENCE: u32 = 3;
+const AGENT_TAKES: Duration = Duration::from_secs(5);
 
-/// Whether there is anything to keep running, or any record or request that is not yet answered.
-pub fn wants_agent(kinds: &Kinds, state: &State) -> bool {
+/// The pid of this folder's agent, while that is up.
+pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
+    match &here.machine {
+        Some(machine) => state.presences.get(machine.address()).map(|presence| presence.pid),
+        None => state.agent.as_ref().map(|agent| agent.pid),
+    }
+}
+
+/// Whether this folder has anything to keep running, or any record or request that is not yet
+/// answered. Where others share the store, it also has to be there for their steps and reads.
+pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
+    let is_ours = |place: &Place| here.serves(&placement::keeper(state, place));
+    let is_shared = |place: &Place| !place.is_local() && !place.is_cluster() && here.serves(place);
+    if here.machine.is_some() || here.host.is_some() {
+        let wanted = state.records.values().flat_map(|record| placement::wanted(state, record));
+        let mut all = wanted.chain(state.entries.values().flat_map(|entry| entry.places()));
+        if all.any(|place| is_shared(&place)) {
+            return true;
+        }
+    }
+    let is_done = |address: &Address, place: &Place| {
+        state.convergence.get(&place.share_of(address)).is_some_and(|report| {
+            report.value.revision >= state.asked(address)
+                && matches!(report.phase, Phase::Settled | Phase::Failed)
+        })
+    };
     kinds.delegated().any(|kind| {
-        let is_done = |address| {
-            state
-                .current_convergence(address)
-                .is_some_and(|report| matches!(report.phase, Phase::Settled | Phase::Failed))
-        };
-        state
-            .entries_of(kind)
-            .any(|entry| !entry.group || !state.records.contains_key(&entry.address))
-            || state.records_of(kind).any(|record| !is_done(&record.value.address))
+        state.entries_of(kind).any(|entry| {
+            (!entry.group || !state.records.contains_key(&entry.address.root()))
+                && is_ours(&entry.place())
+        }) || state.records_of(kind).any(|record| {
+            let places = placement::wanted(state, record);
+            places.iter().any(|place| is_ours(place) && !is_done(&record.address, place))
+        })
     })
+}
+
+impl Stack {
+    /// Starts the agent where one is wanted and none is running, and gives it a moment to say so.
+    pub(super) async fn see_to_agent(&self) -> Result<(), String> {
+        let key = match &self.here.machine {
+            Some(machine) => keys::presence(machine),
+            None if self.here.shared => return Ok(()),
+            None => keys::AGENT.to_owned(),
+        };
+        if matches!(self.store.get(&key).await, Ok(Some(_))) {
+            return Ok(());
+        }
+        let mut ranges = keys::of_kinds(self.kinds.tended());
+        ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS]));
+        if self.here.shared {
+            ranges.extend(keys::under(&[keys::RECORDS]));
+        }
+        let mut mirror = Mirror::open(&*self.store, &ranges).await.map_err(|e| e.to_string())?;
+        let is_missed = |state: &State| {
+            own_agent(state, &self.here).is_none() && wants_agent(&self.kinds, state, &self.here)
+        };
+        if is_missed(&mirror.state) {
+            self.summon_agent().await?;
+            let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
+            let _ = timeout(AGENT_TAKES, up).await;
+        }
+        Ok(())
+    }
+
+    /// Starts the agent, unless one is running for this store.
+    pub async fn summon_agent(&self) -> Result<(), String> {
+        self.location.refuse_if_foreign_to(&self.folder).map_err(|error| error.to_string())?;
+        self.summon(self.location.other_in(&self.folder).is_some()).await
+    }
+
+    /// With `in_place`, one that is running is asked to leave.
+    pub(super) async fn summon(&self, in_place: bool) -> Result<(), String> {
+        let stack = self.clone();
+        os::blocking(move || stack.summoner.summon(&stack, in_place)).await
+    }
 }
 
 #[derive(Default)]
@@ -44,17 +110,23 @@ struct Summoned {
 }
 
 impl Summoner {
-    pub fn summon(&self, folder: &Folder) -> Result<(), String> {
+    fn summon(&self, Stack { folder, location, .. }: &Stack, in_place: bool) -> Result<(), String> {
         let failed = |error| format!("cannot start the agent: {}", root_cause(&error));
         let mut summoned = self.0.lock();
-        if summoned.alive || lock::is_held(&folder.agent_lock()).map_err(failed)? {
+        if summoned.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
             return Ok(());
         }
         if summoned.failures >= PATIENCE {
             summoned.failures = 0;
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }
-        let program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
+        let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
+        program.argv.extend(in_place.then(|| "--take-over".to_owned()));
+        let for_clusters =
+            cluster::VARIABLES.map(|(_, name)| Some((name.to_owned(), env::var(name).ok()?)));
+        program
+            .env
+            .extend(location.variables().into_iter().chain(for_clusters.into_iter().flatten()));
         let (mut child, _) =
             launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
                 .map_err(failed)?;

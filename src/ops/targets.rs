@@ -4,18 +4,22 @@ use std::collections::BTreeSet;
 
 use futures_util::{Stream, StreamExt};
 
-use super::{InstanceView, Stack, instances};
+use super::{
+    InstanceView, Stack, instances,
+    remote::{GRACE, Order, Relay},
+};
 use crate::{
     engine::{self, Limits},
-    model::{Address, Endpoints, ProcessState, TargetReport, fields},
+    model::{Address, Endpoints, Place, ProcessState, TargetReport, fields},
     os::clock,
-    providers::{balancer, route, service},
+    providers::{balancer, placement, route, service},
     store::State,
 };
 
 /// One report for each balancer of each route, as it answers.
 pub fn check<'a>(
     stack: &'a Stack,
+    relay: &'a Relay,
     state: &'a State,
     routes: &'a BTreeSet<Address>,
     limits: Limits,
@@ -30,18 +34,22 @@ pub fn check<'a>(
                 .and_then(|address| state.records.get(&address))
                 .map(|record| &record.value);
             let limit = limits.stated(balancer, None).unwrap_or(balancer::TIMEOUT);
-            let link =
-                (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|balancer| {
-                    spec.link(&stack.folder, &address, balancer, healthy(state, &spec.service))
-                });
-            work.push((address.clone(), limit, async move {
+            let owned = route::owned(state, &address);
+            let link = (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|it| {
+                spec.link(&stack.folder, &address, it, healthy(state, &spec.service, &owned))
+            });
+            let place = placement::of_link(state, &address).unwrap_or_else(Place::local);
+            let patience = if stack.here.serves(&place) { limit } else { limit + GRACE };
+            work.push((address.clone(), patience, async move {
                 let link = link.ok_or("it has no record")?;
-                let found = link.target(&stack.folder, &address).read(&link.pool).await?;
+                let order =
+                    Order::Pool { address: address.clone(), link: link.clone().into(), limit };
+                let found: balancer::Pool = relay.ask(&place, order, limit).await?;
                 // No read shows that a write keeps failing, as it may in its check or its reload.
                 let failing =
                     state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
                 let error = failing.and_then(|it| it.error.clone()).or(found.complaint.clone());
-                Ok((link.change(&found, &route::owned(state, &address)), found, error))
+                Ok((link.change(&found, &owned), found, error))
             }));
         }
     }
@@ -59,12 +67,14 @@ pub fn check<'a>(
     })
 }
 
-fn healthy(state: &State, service: &str) -> Endpoints {
+/// Of those that nobody hears from, the balancer's agent keeps the ones that answer it.
+fn healthy(state: &State, service: &str, kept: &Endpoints) -> Endpoints {
     let Ok(address) = Address::new(service::KIND, service) else { return Endpoints::new() };
     let instances = instances(state, &address).into_iter().map(InstanceView::confirmed);
-    instances
-        .filter(|instance| instance.state == ProcessState::Healthy)
-        .filter_map(|instance| instance.port)
-        .map(service::endpoint)
-        .collect()
+    let serving = |instance: InstanceView| match instance.state {
+        ProcessState::Healthy => instance.endpoint,
+        ProcessState::Unknown => instance.endpoint.filter(|endpoint| kept.contains(endpoint)),
+        _ => None,
+    };
+    instances.filter_map(serving).collect()
 }

@@ -29,6 +29,7 @@ pub fn process_tone(state: ProcessState) -> Tone {
         ProcessState::Healthy => Tone::Good,
         ProcessState::Starting | ProcessState::Draining | ProcessState::Stopping => Tone::Busy,
         ProcessState::Unhealthy | ProcessState::Crashed => Tone::Bad,
+        ProcessState::Unknown => Tone::Warning,
         ProcessState::Stopped => Tone::Faint,
     }
 }

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use super::files;
 use crate::model::Address;
 
 pub const MANIFEST: &str = "trueup.toml";
@@ -75,6 +76,18 @@ impl Folder {
     /// Edits of records that are not yet committed.
     pub fn drafts(&self) -> PathBuf {
         self.state().join("drafts")
+    }
+
+    /// A line that the folder remembers: its machine's name, its host, or its agent's store.
+    pub fn recall(&self, what: &str) -> Option<String> {
+        fs::read_to_string(self.state().join(what)).ok().map(|text| text.trim().to_owned())
+    }
+
+    pub fn remember(&self, what: &str, line: &str) -> io::Result<()> {
+        if self.recall(what).as_deref() == Some(line) {
+            return Ok(());
+        }
+        files::write_durably(&self.state().join(what), format!("{line}\n").as_bytes(), Some(0o600))
     }
 
     pub fn agent_lock(&self) -> PathBuf {

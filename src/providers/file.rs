@@ -1,6 +1,7 @@
 //! `[file.NAME]`: a file with given content, and perhaps a given mode.
 
 use std::{
+    collections::BTreeSet,
     fs,
     io::{self, Read},
     path::{Path, PathBuf},
@@ -17,8 +18,8 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{
-        Address, Difference, Entry, Fields, Hash, Observation, fields, quoting::Syntax,
-        text::root_cause,
+        Address, Difference, Entry, Fields, Hash, Observation, Place, fields, place::ON,
+        quoting::Syntax, text::root_cause,
     },
     os::{self, Folder, files},
 };
@@ -40,6 +41,7 @@ const FIELDS: &[Field] = &[
         }),
     ),
     EXTERNAL,
+    kind::ON_HOSTS,
 ];
 
 fn parse_mode(text: &str) -> Option<u32> {
@@ -55,24 +57,31 @@ struct Inputs {
     mode: Option<String>,
 }
 
-pub struct File(pub Folder);
+pub struct File {
+    pub folder: Folder,
+    /// Then only a step or a read can tell under which folder a relative path is.
+    pub shared: bool,
+}
 
 impl File {
     /// The inputs, with the path made absolute.
     fn located(&self, inputs: &Fields) -> Result<Inputs, String> {
         let inputs: Inputs = fields::parse(inputs)?;
-        Ok(Inputs { path: self.0.root().join(inputs.path), ..inputs })
+        Ok(Inputs { path: self.folder.root().join(inputs.path), ..inputs })
     }
 
     fn tidied(&self, inputs: &Fields) -> PathBuf {
         files::tidy(
-            &self.0.root().join(inputs.get("path").and_then(Value::as_str).unwrap_or_default()),
+            &self
+                .folder
+                .root()
+                .join(inputs.get("path").and_then(Value::as_str).unwrap_or_default()),
         )
     }
 
     /// Relative where it can be, so that it holds when the folder is moved.
     fn named(&self, path: &Path) -> String {
-        path.strip_prefix(self.0.root()).unwrap_or(path).to_string_lossy().into_owned()
+        path.strip_prefix(self.folder.root()).unwrap_or(path).to_string_lossy().into_owned()
     }
 
     async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
@@ -93,7 +102,17 @@ impl File {
             files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
         })
         .await?;
-        Ok(Applied::default())
+        Ok(Applied { outputs: self.whereabouts(&new.inputs), ..Applied::default() })
+    }
+
+    /// What only the machine that has the file can tell. Each host has a folder of its own, so a
+    /// path on hosts stays as relative as it was written.
+    fn whereabouts(&self, inputs: &Fields) -> Fields {
+        let path = match inputs.get("path").and_then(Value::as_str) {
+            Some(path) if inputs.contains_key(ON) => path.into(),
+            _ => self.tidied(inputs),
+        };
+        fields::of(&json!({ "path": path.to_string_lossy() }))
     }
 }
 
@@ -101,8 +120,8 @@ fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
     format!("cannot {verb} {}: {}", path.display(), root_cause(error))
 }
 
-fn outputs(path: &Path, content: &[u8]) -> Fields {
-    fields::of(&json!({ "path": path.to_string_lossy(), "sha256": Hash::of_bytes(content) }))
+fn checksum(content: &[u8]) -> Fields {
+    fields::of(&json!({ "sha256": Hash::of_bytes(content) }))
 }
 
 fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Metadata>> {
@@ -152,7 +171,7 @@ fn read_external(path: &Path) -> io::Result<Observation> {
         Some(meta) if !meta.is_file() || meta.len() > LARGEST_EXTERNAL => Observation::unknown(
             format!("{} is not a regular file of at most 64 MiB", path.display()),
         ),
-        Some(_) => Observation::present(Vec::new(), outputs(&files::tidy(path), &fs::read(path)?)),
+        Some(_) => Observation::present(Vec::new(), checksum(&fs::read(path)?)),
     })
 }
 
@@ -172,7 +191,7 @@ impl Provider for File {
             Err(cause) => return Observation::unknown(cause),
         };
         let external = entry.external;
-        os::blocking(move || {
+        let mut seen = os::blocking(move || {
             let seen = if external {
                 read_external(&file.path)
             } else {
@@ -184,7 +203,13 @@ impl Provider for File {
             };
             seen.unwrap_or_else(|error| Observation::unknown(cannot("read", &file.path, &error)))
         })
-        .await
+        .await;
+        if let Observation::Present { outputs, .. } = &mut seen
+            && (external || self.shared)
+        {
+            outputs.extend(self.whereabouts(&entry.inputs));
+        }
+        seen
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -195,10 +220,23 @@ impl Provider for File {
 #[async_trait]
 impl Editor for File {
     fn identity(&self, inputs: &Fields) -> Option<String> {
-        Some(self.named(&self.tidied(inputs)))
+        let hosts: BTreeSet<_> = Place::named_in(inputs).iter().map(Place::to_string).collect();
+        let path = self.named(&self.tidied(inputs));
+        Some(if hosts.is_empty() {
+            path
+        } else {
+            format!("{path} on {}", Vec::from_iter(hosts).join(", "))
+        })
+    }
+
+    fn found_at(&self, outputs: &Fields) -> Option<Fields> {
+        outputs.contains_key(ON).then(|| outputs.clone())
     }
 
     async fn locate(&self, inputs: &Fields) -> Option<String> {
+        if !Place::named_in(inputs).is_empty() {
+            return self.identity(inputs);
+        }
         let path = self.located(inputs).map_or_else(|_| self.tidied(inputs), |file| file.path);
         Some(self.named(&os::blocking(move || files::behind_links(&path)).await))
     }
@@ -216,9 +254,18 @@ impl Editor for File {
         &["content"]
     }
 
-    fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {
+    fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields {
         let content = inputs.get("content").and_then(Value::as_str).unwrap_or_default();
-        outputs(&self.tidied(inputs), content.as_bytes())
+        let mut outputs = checksum(content.as_bytes());
+        if inputs.contains_key(ON) || kept.contains_key(ON) {
+            outputs.insert(ON.to_owned(), json!(Place::named_in(inputs)));
+        }
+        if !self.shared || inputs.contains_key(ON) {
+            outputs.extend(self.whereabouts(inputs));
+        } else if Place::named_in(kept).is_empty() {
+            outputs.extend(kept.get_key_value("path").map(|(name, it)| (name.clone(), it.clone())));
+        }
+        outputs
     }
 
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
@@ -262,10 +309,10 @@ impl Kind for File {
             })
         } else if !spec.contains_key("content") {
             Some(Problem::at("content", "is required, or else `source`"))
-        } else if path.starts_with(self.0.state()) || path == self.0.manifest() {
+        } else if path.starts_with(self.folder.state()) || path == self.folder.manifest() {
             Some(Problem::at("path", "is one of trueup's own files"))
         } else {
-            self.0
+            self.folder
                 .root()
                 .starts_with(path)
                 .then(|| Problem::at("path", "is a folder, and must name a file"))

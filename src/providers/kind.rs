@@ -5,7 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional};
 use crate::{
     engine::{Provider, resolve::DIGEST},
-    model::{Address, Fields, Record, text::suggestion},
+    model::{
+        Address, Fields, Place, Record,
+        place::{CLUSTER, HOST, ON},
+        text::suggestion,
+    },
 };
 
 /// Every kind takes these. They steer the engine, and are no part of the real thing.
@@ -18,6 +22,10 @@ const COMMON: &[Field] = &[
 ];
 
 pub const EXTERNAL: Field = optional("external", Shape::Flag);
+
+pub const ON_HOST: Field = optional(ON, Shape::Places { kinds: &[HOST], several: false });
+pub const ON_HOSTS: Field = optional(ON, Shape::Places { kinds: &[HOST], several: true });
+pub const ON_ANY: Field = optional(ON, Shape::Places { kinds: &[HOST, CLUSTER], several: true });
 
 pub fn own_fields(spec: &Fields) -> Fields {
     let mut own = spec.clone();
@@ -54,6 +62,21 @@ pub trait Kind: Provider {
         Vec::new()
     }
 
+    /// Rules about what is left out, before anything is implied.
+    fn omissions(&self, _spec: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    /// Whether a record with no `on` belongs to the machine that first applied it.
+    fn has_home(&self) -> bool {
+        self.fields().iter().any(|field| field.name == ON)
+    }
+
+    /// Whether it has to say `on` once the stack has hosts.
+    fn needs_on(&self) -> bool {
+        self.fields().iter().any(|field| field.name == ON)
+    }
+
     /// What references to this spec's resource may read.
     fn outputs(&self, _spec: &Fields) -> Outputs {
         Outputs::Named(&[])
@@ -74,8 +97,13 @@ pub trait Kind: Provider {
         Ok(())
     }
 
-    /// Why the record at `other`, which this kind's spec names in `field`, cannot serve there.
-    fn objection(&self, _field: &str, _other: &Address, _theirs: &Fields) -> Option<String> {
+    /// Why the record at `other`, which a spec of this kind names in `field`, cannot serve there.
+    fn objection(
+        &self,
+        (_spec, _field): (&Fields, &str),
+        _other: &Address,
+        _theirs: &Fields,
+    ) -> Option<String> {
         None
     }
 }
@@ -107,6 +135,7 @@ impl dyn Kind + '_ {
         let Checker { mut problems, mentions, secrets, .. } = checker;
         if problems.is_empty() {
             problems = self.rules(&self.completed(spec.clone()));
+            problems.extend(self.omissions(&spec));
         }
         Checked { spec, mentions, secrets, problems }
     }
@@ -115,10 +144,18 @@ impl dyn Kind + '_ {
         self.implied().into_iter().chain(spec).collect()
     }
 
+    /// Its claims, as they differ from those of the same things on other hosts.
+    pub fn placed_claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
+        let (claims, places) = (self.claims(address, spec), Place::named_in(spec));
+        let on = |host| claims.iter().map(move |(field, it)| (*field, format!("{it} on {host}")));
+        let hosts = places.iter().filter(|place| place.is_host());
+        if places.is_empty() { claims } else { hosts.flat_map(on).collect() }
+    }
+
     /// Checks one of this kind's mentions against the record that it names.
     pub fn check_mention(
         &self,
-        mention: &Mention,
+        (ours, mention): (&Fields, &Mention),
         other: &dyn Kind,
         theirs: &Fields,
     ) -> Option<Problem> {
@@ -135,7 +172,7 @@ impl dyn Kind + '_ {
                 };
                 (!outputs.contains(&output.as_str())).then(missing)
             }
-            None => self.objection(mention.path.first()?, &mention.address, theirs),
+            None => self.objection((ours, mention.path.first()?), &mention.address, theirs),
         };
         Some(Problem { path: mention.path.clone(), message: message? })
     }

@@ -2,10 +2,13 @@
 
 pub mod balancer;
 mod client;
+pub mod cluster;
 mod command;
 pub mod file;
+pub mod host;
 mod http;
 mod kind;
+pub mod placement;
 pub mod process;
 pub mod route;
 pub mod schema;
@@ -19,7 +22,7 @@ pub use kind::{Checked, Kind};
 
 use crate::{
     engine::{Provider, Providers, once},
-    model::{Action, Address, Record},
+    model::{Action, Address, Here, Place, Record},
     os::Folder,
 };
 
@@ -27,17 +30,24 @@ use crate::{
 pub struct Kinds(Vec<Box<dyn Kind>>);
 
 impl Kinds {
-    /// The order here is the order in which records are listed.
     pub fn new(folder: &Folder) -> Self {
+        Self::sharing(folder, false)
+    }
+
+    /// With `shared`, other folders may have applied what these read of. The order here is the
+    /// order in which records are listed.
+    pub fn sharing(folder: &Folder, shared: bool) -> Self {
         Self(vec![
             Box::new(service::Service(folder.clone())),
             Box::new(task::Task(folder.clone())),
             Box::new(var::Var),
             Box::new(route::Route(folder.clone())),
             Box::new(balancer::Balancer(folder.clone())),
-            Box::new(file::File(folder.clone())),
+            Box::new(file::File { folder: folder.clone(), shared }),
             Box::new(http::Http),
             Box::new(script::Script(folder.clone())),
+            Box::new(host::Host),
+            Box::new(cluster::Clusters(folder.clone())),
         ])
     }
 
@@ -56,6 +66,33 @@ impl Kinds {
     /// The kinds that only the agent changes.
     pub fn delegated(&self) -> impl Iterator<Item = &'static str> {
         self.all().filter(|kind| kind.editor().is_none()).map(Kind::name)
+    }
+
+    /// Those, and the kinds that say where they are.
+    pub fn tended(&self) -> impl Iterator<Item = &'static str> {
+        self.delegated().chain([host::KIND, cluster::KIND])
+    }
+
+    /// Gives a record the home that it had, or else this machine, unless it has no use for one.
+    pub fn house(&self, record: &mut Record, before: Option<&Record>, here: &Here) {
+        let is_due = self.get(record.address.kind()).is_some_and(Kind::has_home)
+            && Place::named_in(&record.spec).is_empty();
+        let earlier = before.and_then(|before| before.home.clone());
+        record.home = earlier.or_else(|| here.machine.clone()).filter(|_| is_due && here.shared);
+    }
+
+    /// Reads the files that a record draws on, where those are this machine's.
+    pub fn gather(&self, record: &mut Record, here: &Here) -> Result<(), schema::Problem> {
+        let is_elsewhere = record.places().iter().any(|place| !here.is(place));
+        match self.get(record.address.kind()) {
+            Some(kind) if !is_elsewhere => kind.gather(record),
+            _ => {
+                // What was gathered for this machine says nothing of the hosts that it goes to.
+                let is_placed = !Place::named_in(&record.spec).is_empty();
+                record.extra.retain(|field, _| !is_placed || field == service::RESTARTS);
+                Ok(())
+            }
+        }
     }
 
     pub fn is_delegated(&self, address: &Address) -> bool {

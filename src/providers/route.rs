@@ -246,7 +246,16 @@ impl Kind for Route {
         )
     }
 
-    fn objection(&self, field: &str, other: &Address, theirs: &Fields) -> Option<String> {
+    fn has_home(&self) -> bool {
+        true
+    }
+
+    fn objection(
+        &self,
+        (_, field): (&Fields, &str),
+        other: &Address,
+        theirs: &Fields,
+    ) -> Option<String> {
         (field == "service" && !theirs.contains_key("port"))
             .then(|| format!("{other} has no `port` to route to"))
     }

@@ -39,6 +39,11 @@ pub enum Shape {
     Choice(&'static [&'static str]),
     /// Of another record. Where a kind is given, the bare name will do, and is what is stored.
     Address(Option<&'static str>),
+    /// Addresses of these kinds, each once. A single one need not be in a list.
+    Places {
+        kinds: &'static [&'static str],
+        several: bool,
+    },
     List(&'static Shape),
     /// Names that the function checks, and values of one shape.
     Map(fn(&str) -> Result<(), String>, &'static Shape),
@@ -179,6 +184,14 @@ impl Checker {
             }
             (&Shape::Address(kind), Value::String(text)) => self.address(kind, text),
             (Shape::Address(_), _) => Err(wrong("the name of a record")),
+            (Shape::Places { .. }, Value::String(_)) => {
+                self.value(shape, &vec![value.clone()].into())
+            }
+            (&Shape::Places { kinds, several }, Value::Array(items)) => {
+                check_places(kinds, several, items)?;
+                Ok(self.list(&Shape::Address(None), items))
+            }
+            (Shape::Places { .. }, _) => Err(wrong("a list, like [\"host.a\"]")),
             (Shape::List(shape), Value::Array(items)) => Ok(self.list(shape, items)),
             (Shape::List(_), _) => Err(wrong("a list, in [ ]")),
             (Shape::Map(check, shape), Value::Object(given)) => Ok(self.map(*check, shape, given)),
@@ -253,6 +266,25 @@ impl Checker {
         let stored = if kind.is_some() { address.name() } else { address.as_str() }.into();
         self.mentions.push(Mention { path: self.path.clone(), address, output: None });
         Ok(stored)
+    }
+}
+
+fn check_places(kinds: &[&str], several: bool, items: &[Value]) -> Result<(), String> {
+    let wanted: Vec<_> = kinds.iter().map(|kind| format!("{kind}.NAME")).collect();
+    let wanted = wanted.join(" or ");
+    for (at, item) in items.iter().enumerate() {
+        let name = fields::show(item);
+        if name.split_once('.').is_none_or(|(kind, _)| !kinds.contains(&kind)) {
+            return Err(format!("takes {wanted}, not `{}`", shorten(&name, 40)));
+        }
+        if items[..at].contains(item) {
+            return Err(format!("names {name} twice"));
+        }
+    }
+    match items.len() {
+        0 => Err(format!("must name a {wanted}")),
+        2.. if !several => Err("takes one host only, for this kind".to_owned()),
+        _ => Ok(()),
     }
 }
 

@@ -16,7 +16,10 @@ const CRASH_LOOP: u32 = 3;
 
 #[derive(Clone, Debug)]
 pub struct Goal {
-    pub count: u32,
+    /// Those that are to run in this place.
+    pub indices: BTreeSet<u32>,
+    /// False while it is another host's turn to take instances down.
+    pub may_begin: bool,
     pub course: Course,
     /// The port of instance 0, where ports are fixed.
     pub first_port: Option<u16>,
@@ -120,6 +123,23 @@ pub enum Move {
     },
     /// It has stopped, and its delete succeeds.
     Forget(Slot),
+}
+
+impl Move {
+    /// Of the instance that it is on, unless it is about the rollout as a whole.
+    pub fn index(&self) -> Option<u32> {
+        match self {
+            Self::Batch { .. } | Self::Halt { .. } => None,
+            Self::Start(index) | Self::FallBack(index) => Some(*index),
+            Self::Admit(slot)
+            | Self::Reject { slot, .. }
+            | Self::Abandon(slot)
+            | Self::Absolve(slot)
+            | Self::Retire(slot)
+            | Self::Stop { slot, .. }
+            | Self::Forget(slot) => Some(slot.index),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use crate::model::{ProcessState, Timestamp};
 
 /// At most one move for each index.
 pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, Verdict) {
-    let mut indices: Indices = (0..goal.count).map(|index| (index, Vec::new())).collect();
+    let mut indices: Indices = goal.indices.iter().map(|&index| (index, Vec::new())).collect();
     for instance in instances {
         indices.entry(instance.slot.index).or_default().push(instance);
     }
@@ -24,7 +24,8 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
             round.taken.insert(index);
         }
     }
-    let has_surplus = !indices.split_off(&goal.count).is_empty();
+    let has_surplus = indices.len() > goal.indices.len();
+    indices.retain(|index, _| goal.indices.contains(index));
     if let Some(halt) = round.failure() {
         round.moves.push(halt);
         return (round.moves, Verdict::Working);
@@ -88,7 +89,7 @@ impl Round<'_> {
             (copy.current, copy.can_take_over(), copy.is_healthy(), copy.slot)
         })?;
         let is_surplus = |copy: &&&Instance| {
-            index >= goal.count
+            !goal.indices.contains(&index)
                 || (copy.stage == Stage::Flawed && !copy.current && goal.course != Course::Stranded)
                 || (copy.slot != keeper.slot
                     && (keeper.can_take_over()
@@ -111,7 +112,8 @@ impl Round<'_> {
 
     fn advance(&self, instance: &Instance) -> Option<Move> {
         let (goal, now, slot, process) = (self.goal, self.now, instance.slot, &instance.process);
-        let is_wanted = slot.index < goal.count && (instance.current || goal.is_stand_in(instance));
+        let is_wanted =
+            goal.indices.contains(&slot.index) && (instance.current || goal.is_stand_in(instance));
         match instance.stage {
             Stage::Deleting(_) if process.state == ProcessState::Stopped => {
                 Some(Move::Forget(slot))
@@ -144,7 +146,10 @@ impl Round<'_> {
             })
         };
         let on_trial = |new: &&Instance| {
-            self.goal.is_trying() && new.current && !new.proven && new.slot.index < self.goal.count
+            self.goal.is_trying()
+                && new.current
+                && !new.proven
+                && self.goal.indices.contains(&new.slot.index)
         };
         self.instances.iter().filter(on_trial).find_map(|new| {
             let reason = match new.stage {
@@ -201,7 +206,11 @@ impl Round<'_> {
             [only] => self.taken.contains(&only.slot.index) && !goal.is_stand_in(only),
             _ => true,
         };
-        if goal.course != Course::Holding && due.is_empty() && !indices.values().any(is_changing) {
+        if goal.course != Course::Holding
+            && goal.may_begin
+            && due.is_empty()
+            && !indices.values().any(is_changing)
+        {
             // Where the ports shift, an index waits until the one that has its port has moved on.
             let evicts = |old: &Instance| {
                 self.holder(old.slot.index)

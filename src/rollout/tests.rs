@@ -7,7 +7,8 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn goal(count: u32, course: Course) -> Goal {
     Goal {
-        count,
+        indices: (0..count).collect(),
+        may_begin: true,
         course,
         first_port: None,
         stop_first: false,

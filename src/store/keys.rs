@@ -1,7 +1,7 @@
 //! Where each thing is stored. These names, and the JSON under them, are the store's format.
 
 use super::Range;
-use crate::model::{Address, Entry, EntryId, Id};
+use crate::model::{Address, Entry, EntryId, Id, Place};
 
 /// The stack's name.
 pub const NAME: &str = "name";
@@ -10,6 +10,15 @@ pub const AGENT: &str = "agent";
 /// Who made the last apply that had something to do, or last set a variable, and who last took an operation back.
 pub const LAST_APPLY: &str = "last-apply";
 pub const LAST_ROLLBACK: &str = "last-rollback";
+
+/// Exists from the first part of an import to its last. Agents hold still meanwhile.
+pub const IMPORTING: &str = "importing";
+
+/// The agent of each host and machine, under its lease.
+pub const PRESENCES: &str = "presence/";
+/// What an agent is asked to do for a command elsewhere, and what it says to that.
+const CALLS: &str = "call/";
+const ANSWERS: &str = "answer/";
 
 pub const RECORDS: &str = "record/";
 pub const ENTRIES: &str = "entry/";
@@ -20,6 +29,7 @@ pub const CLAIMS: &str = "claim/";
 pub const REQUESTS: &str = "request/";
 pub const CONVERGENCE: &str = "convergence/";
 pub const PROCESSES: &str = "process/";
+pub const FLEETS: &str = "fleet/";
 pub const TARGETS: &str = "target/";
 /// Under their owner's lease while they run.
 pub const OPERATIONS: &str = "operation/";
@@ -88,6 +98,23 @@ pub fn process(id: &EntryId) -> String {
 
 pub fn target(address: &Address) -> String {
     format!("{TARGETS}{address}")
+}
+
+pub fn fleet(share: &Address) -> String {
+    format!("{FLEETS}{share}")
+}
+
+pub fn presence(place: &Place) -> String {
+    format!("{PRESENCES}{place}")
+}
+
+pub fn calls(place: &Place) -> String {
+    format!("{CALLS}{place}/")
+}
+
+/// The prefix of the answers to the calls of one lease.
+pub fn answers(caller: Id) -> String {
+    format!("{ANSWERS}{caller}/")
 }
 
 pub fn operation(id: Id) -> String {
@@ -161,6 +188,8 @@ pub fn everything() -> Vec<Range> {
     under(&[
         NAME,
         AGENT,
+        IMPORTING,
+        PRESENCES,
         LAST_APPLY,
         LAST_ROLLBACK,
         RECORDS,
@@ -170,6 +199,7 @@ pub fn everything() -> Vec<Range> {
         REQUESTS,
         CONVERGENCE,
         PROCESSES,
+        FLEETS,
         TARGETS,
         OPERATIONS,
         SECRET_KEY,
@@ -179,13 +209,14 @@ pub fn everything() -> Vec<Range> {
 }
 
 /// All that is needed to plan one address.
-pub fn about(address: &Address) -> [Range; 6] {
+pub fn about(address: &Address) -> [Range; 7] {
     [
         Range::Key(record(address)),
         Range::Prefix(copies(address)),
         Range::Key(sighting(address)),
         Range::Key(claim(address)),
         Range::Key(convergence(address)),
+        Range::Prefix(format!("{CONVERGENCE}{address}[")),
         Range::Key(grave(address)),
     ]
 }

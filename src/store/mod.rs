@@ -4,6 +4,7 @@
 //! typed view, and all writes go through a [`Session`].
 
 mod blank;
+pub mod etcd;
 #[cfg(test)]
 pub mod faulty;
 pub mod keys;
@@ -23,7 +24,7 @@ pub use sqlite::Sqlite;
 pub use state::{Mirror, State, Stored, read};
 pub use txn::{Commit, Compare, Range, Txn, Write};
 
-use crate::model::{Id, Revision};
+use crate::model::{Id, Revision, text};
 
 pub type Shared = Arc<dyn Store>;
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
@@ -48,6 +49,11 @@ pub trait Store: Send + Sync {
 
     /// Ends a lease, and removes the keys put under it.
     async fn revoke(&self, lease: Id) -> Result<()>;
+
+    /// The most that one transaction may weigh, by [`Txn::size`].
+    fn capacity(&self) -> usize {
+        usize::MAX
+    }
 
     /// What a thorough look at the back end's own structures finds wrong with them.
     async fn damage(&self) -> Result<Vec<String>> {
@@ -100,6 +106,11 @@ pub enum StoreError {
     /// Nothing was written.
     #[error("the store failed: {0}. What was stored is safe; make room, and run the command again")]
     Full(String),
+    /// Nothing was written.
+    #[error("the store at {store} cannot be reached: {why}")]
+    Unreachable { store: String, why: String },
+    #[error("this takes a write of {}, and the store takes {} at once", text::size(*size as u64), text::size(*most as u64))]
+    TooLarge { size: usize, most: usize },
     #[error("the store's reply was lost ({0}); the write may have happened")]
     Unconfirmed(String),
     #[error("this operation's lease on the store has ended")]

@@ -68,13 +68,21 @@ impl Session {
         let txn = Arc::new(txn);
         let commit = match self.store.commit(txn.clone()).await {
             Err(lost @ StoreError::Unconfirmed(_)) => {
-                self.settle(txn, &key, id).await.ok_or(lost)?
+                match self.settle(txn, (&key, before), id).await.ok_or(lost)? {
+                    // Its receipt has been spoilt, and is not used again.
+                    Commit::Rejected => return Ok(Commit::Rejected),
+                    done @ Commit::Done(_) => done,
+                }
             }
             Err(full @ StoreError::Full(_)) => {
                 self.receipts.lock().met_full_disk = true;
                 return Err(full);
             }
-            answered => answered?,
+            Err(unwritten) => {
+                self.receipts.lock().free.push((slot, before));
+                return Err(unwritten);
+            }
+            Ok(answered) => answered,
         };
         let mut receipts = self.receipts.lock();
         receipts.free.push((slot, commit.revision().or(before)));
@@ -95,7 +103,12 @@ impl Session {
     }
 
     /// Finds out what became of a transaction whose reply was lost, if that can be done.
-    async fn settle(&self, txn: Arc<Txn>, receipt: &str, id: Id) -> Option<Commit> {
+    async fn settle(
+        &self,
+        txn: Arc<Txn>,
+        (receipt, before): (&str, Option<Revision>),
+        id: Id,
+    ) -> Option<Commit> {
         for attempt in 0..RESENDS {
             let pause = clock::back_off(attempt, Duration::from_millis(10), Duration::from_secs(1));
             tokio::time::sleep(pause).await;
@@ -104,8 +117,10 @@ impl Session {
                     Ok(Some(found)) if found.value == id => {
                         return Some(Commit::Done(found.revision));
                     }
-                    // A receipt that is missing proves nothing unless the lease outlived the look.
-                    Ok(_) if self.is_alive().await => return Some(Commit::Rejected),
+                    Ok(Some(found)) if Some(found.revision) != before => {
+                        return Some(Commit::Rejected);
+                    }
+                    Ok(_) if self.spoil(receipt, before).await => return Some(Commit::Rejected),
                     _ => {}
                 },
                 Ok(done) => return Some(done),
@@ -116,10 +131,12 @@ impl Session {
         None
     }
 
-    async fn is_alive(&self) -> bool {
-        let mut probe = Txn::default();
-        probe.put_leased(self.lease, keys::receipt(self.lease, 0), &());
-        self.store.commit(Arc::new(probe)).await.is_ok()
+    /// Makes sure that no sending that is still on its way can ever apply. This also shows that
+    /// the lease has outlived the look, without which a missing receipt proves nothing.
+    async fn spoil(&self, receipt: &str, before: Option<Revision>) -> bool {
+        let mut txn = Txn::default();
+        txn.expect(receipt.to_owned(), before).put_leased(self.lease, receipt.to_owned(), &Id(0));
+        matches!(self.store.commit(Arc::new(txn)).await, Ok(Commit::Done(_)))
     }
 
     /// Gives up the lease, and with it every claim and request still held.

@@ -9,8 +9,9 @@ use serde::de::DeserializeOwned;
 
 use super::{Item, Range, Result, Store, StoreError, Update, Watch, keys};
 use crate::model::{
-    Address, AgentReport, Ask, Author, Convergence, Entry, EntryId, Generation, Id, Observation,
-    Operation, Owner, ProcessReport, Record, Revision, Sighting, TargetReport,
+    Address, AgentReport, Ask, Author, Convergence, Entry, EntryId, Fleet, Generation, Id,
+    Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, Sighting,
+    TargetReport,
 };
 
 /// A value, and the revision at which it was put.
@@ -50,13 +51,18 @@ pub struct State {
     pub revision: Revision,
     pub name: Option<String>,
     pub agent: Option<AgentReport>,
+    /// The agent's records that ran here when an import began, which has yet to end.
+    pub importing: Option<BTreeSet<Address>>,
+    pub presences: BTreeMap<Address, Stored<Presence>>,
     pub records: BTreeMap<Address, Stored<Record>>,
     pub entries: BTreeMap<EntryId, Stored<Entry>>,
     pub sightings: BTreeMap<Address, Stored<Sighting>>,
     pub claims: BTreeMap<Address, Stored<Owner>>,
     pub requests: BTreeMap<(Address, Id), Stored<Ask>>,
+    /// By each record's share of a place.
     pub convergence: BTreeMap<Address, Stored<Convergence>>,
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
+    pub fleets: BTreeMap<Address, Stored<Fleet>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub secret_key: Option<String>,
@@ -125,6 +131,9 @@ impl State {
         match section {
             keys::NAME => self.name = single(item)?,
             keys::AGENT => self.agent = single(item)?,
+            keys::IMPORTING => self.importing = single(item)?,
+            keys::PRESENCES => place(&mut self.presences, address()?, item)?,
+            keys::FLEETS => place(&mut self.fleets, address()?, item)?,
             keys::SECRET_KEY => self.secret_key = single(item)?,
             keys::LAST_APPLY => self.last_apply = single(item)?,
             keys::LAST_ROLLBACK => self.last_rollback = single(item)?,
@@ -250,10 +259,10 @@ impl State {
         requests.chain(self.records.get(address).map(|r| r.revision)).max().unwrap_or_default()
     }
 
-    /// The agent's report on this address, unless it is out of date.
-    pub fn current_convergence(&self, address: &Address) -> Option<&Convergence> {
-        let report = &self.convergence.get(address)?.value;
-        (report.revision >= self.asked(address)).then_some(report)
+    /// What each agent has reported of a record.
+    pub fn reports<'a>(&'a self, root: &'a Address) -> impl Iterator<Item = &'a Convergence> {
+        let reports = self.convergence.range(root..).take_while(|(at, _)| at.is_within(root));
+        reports.map(|(_, report)| &report.value)
     }
 }
 

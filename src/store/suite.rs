@@ -19,8 +19,8 @@ pub trait Backend {
 }
 
 macro_rules! run_on {
-    ($backend:ty) => {
-        $crate::store::suite::run_on!($backend:
+    ($(#[$mark:meta])? $backend:ty) => {
+        $crate::store::suite::each_on!([$(#[$mark])?] $backend:
             a_failed_compare_writes_nothing,
             a_change_to_a_removed_key_fails_and_leaves_nothing,
             recreating_a_key_never_revives_a_revision,
@@ -37,18 +37,26 @@ macro_rules! run_on {
             a_write_whose_reply_was_lost_is_applied_once,
             a_lost_rejection_is_still_a_rejection,
             a_write_that_cannot_be_settled_is_reported_as_unconfirmed,
+            thousands_of_compares_and_writes_are_one_transaction,
             random_transactions_match_a_plain_map
         );
     };
-    ($backend:ty: $($test:ident),+) => {$(
+}
+pub(super) use run_on;
+
+macro_rules! each_on {
+    ([$(#[$mark:meta])?] $backend:ty: $test:ident $(, $rest:ident)*) => {
         #[tokio::test(flavor = "multi_thread")]
+        $(#[$mark])?
         async fn $test() {
             use $crate::store::suite::{self, Backend};
             suite::$test(&<$backend>::start()).await;
         }
-    )+};
+        $crate::store::suite::each_on!([$(#[$mark])?] $backend: $($rest),*);
+    };
+    ([$(#[$mark:meta])?] $backend:ty:) => {};
 }
-pub(super) use run_on;
+pub(super) use each_on;
 
 fn txn(build: impl FnOnce(&mut Txn) -> &mut Txn) -> Txn {
     let mut txn = Txn::default();
@@ -292,6 +300,26 @@ pub async fn a_write_that_cannot_be_settled_is_reported_as_unconfirmed(backend: 
     let (_store, session) = faulty_session(backend, &[Fault::LoseReply; 20]).await;
     let unknown = session.commit(txn(|t| t.put("n".into(), &1))).await;
     assert!(matches!(unknown, Err(StoreError::Unconfirmed(_))), "{unknown:?}");
+}
+
+pub async fn thousands_of_compares_and_writes_are_one_transaction(backend: &impl Backend) {
+    let store = backend.connect().await;
+    let key = |n: u64| format!("many/kind.{n:04}");
+    let rewrite = async |expected: Option<Revision>| {
+        let mut all = Txn::default();
+        for n in 0..2500 {
+            all.expect(key(n), expected).put(key(n), &n);
+        }
+        store.commit(Arc::new(all)).await.unwrap().revision()
+    };
+    let first = rewrite(None).await;
+    let second = rewrite(first).await.unwrap();
+    assert_eq!(listed(&store, "").await, (0..2500).map(|n| (key(n), (n, second))).collect());
+    let odd: Vec<_> = (1..2500).step_by(2).map(|n| Range::Key(key(n))).collect();
+    assert_eq!(store.list(&odd).await.unwrap().items.len(), 1250);
+    remove(&store, &key(1234)).await;
+    assert_eq!(rewrite(Some(second)).await, None);
+    assert_eq!(get(&store, &key(0)).await, Some((0, second)));
 }
 
 pub async fn random_transactions_match_a_plain_map(backend: &impl Backend) {

@@ -38,6 +38,18 @@ pub enum Write {
     Remove(String),
 }
 
+impl Write {
+    pub fn key(&self) -> &str {
+        let (Self::Put { key, .. } | Self::Remove(key)) = self;
+        key
+    }
+
+    /// In bytes, with an allowance for what a back end adds to it.
+    fn size(&self) -> usize {
+        self.key().len() + 128 + if let Self::Put { value, .. } = self { value.len() } else { 0 }
+    }
+}
+
 /// Where two writes name one key, the later one counts.
 #[derive(Clone, Debug, Default)]
 pub struct Txn {
@@ -79,6 +91,28 @@ impl Txn {
     pub fn append(&mut self, mut other: Self) {
         self.compares.append(&mut other.compares);
         self.writes.append(&mut other.writes);
+    }
+
+    pub fn size(&self) -> usize {
+        self.writes.iter().map(Write::size).sum()
+    }
+
+    /// For writes that need no compare, and need not happen together. They keep their order.
+    pub fn in_pieces(self, capacity: usize) -> Vec<Self> {
+        let (mut pieces, mut room) = (Vec::<Self>::new(), 0);
+        for write in self.writes {
+            if write.size() > room {
+                pieces.push(Self::default());
+                room = capacity;
+            }
+            room = room.saturating_sub(write.size());
+            pieces
+                .last_mut()
+                .into_iter()
+                .zip([write])
+                .for_each(|(piece, write)| piece.writes.push(write));
+        }
+        pieces
     }
 
     pub fn is_empty(&self) -> bool {

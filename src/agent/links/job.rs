@@ -4,8 +4,12 @@ use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
+use std::{pin::pin, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
 
 use super::{Departures, Wish};
 use crate::{
@@ -22,6 +26,9 @@ use crate::{
     },
     store::{State, Txn},
 };
+
+/// A store that takes longer counts as out of reach.
+const STORE_TAKES: Duration = Duration::from_secs(1);
 
 pub struct Job {
     folder: Folder,
@@ -179,6 +186,7 @@ impl Job {
         };
         let generation = self.state.next_generation(&self.address);
         let mut entry = Entry::new(self.address.clone(), generation, fields::of(link));
+        entry.home.clone_from(&self.wish.home);
         entry.dependencies.extend(self.wish.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
         let mut txn = Txn::default();
@@ -268,6 +276,17 @@ impl Job {
         Ok(removed.await?.map(|effect| (effect.pool, None)))
     }
 
+    /// Then the snapshot accounts for the write as it is. So a balancer is refilled, and loses a
+    /// member that is ill, also while the store is out of reach.
+    fn adds_nothing_unrecorded(&self) -> bool {
+        let covers = |old: Link, new: &Link| {
+            new.members.is_subset(&old.members)
+                && Link { members: new.members.clone(), ..old } == *new
+        };
+        let newest = self.recorded().last().zip(self.wish.link.as_ref());
+        newest.is_some_and(|(old, new)| covers(old, new))
+    }
+
     /// A write that fails may still have reached the balancer, so its step is left interrupted, and
     /// the next job's read settles it. `None` where the store had moved on.
     async fn step(
@@ -281,11 +300,16 @@ impl Job {
         let Writer { session, journal, progress } = &*self.writer;
         let report = StepReport::running(self.address.clone(), status.action(), clock::now());
         let entry = journal.begin(&mut txn, &self.state, entry, status, report.started);
-        let Some(claim) = session.commit(txn).await.map_err(|error| error.to_string())?.revision()
-        else {
+        let (mut effect, mut commit) = (pin!(effect), pin!(session.commit(txn)));
+        let (answer, mut done) = (timeout(STORE_TAKES, &mut commit).await.ok(), None);
+        if !matches!(answer, Some(Ok(_))) && self.adds_nothing_unrecorded() {
+            done = Some(effect.as_mut().await);
+        }
+        let answer = if let Some(answer) = answer { answer } else { commit.await };
+        let Some(claim) = answer.map_err(|error| error.to_string())?.revision() else {
             return Ok(None);
         };
-        let result = effect.await;
+        let result = if let Some(done) = done { done } else { effect.await };
         let mut txn = Txn::default();
         if let Ok(effect) = &result {
             let private = effect.departures.fields();

@@ -1,6 +1,7 @@
 //! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
 
 mod departures;
+mod distant;
 mod job;
 mod leaving;
 
@@ -12,11 +13,11 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-pub use self::departures::Departures;
 use self::job::{Job, Outcome};
+pub use self::{departures::Departures, distant::Distant};
 use super::Writer;
 use crate::{
-    model::{Action, Address, Endpoints, ProcessId, Revision, StepReport, TargetReport},
+    model::{Action, Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
     providers::route::{self, Link},
     rollout::ShutOut,
@@ -43,6 +44,7 @@ pub struct Wish {
     /// The balancer's address, once the snapshot has it.
     pub balancer: Option<Address>,
     pub timeout: Duration,
+    pub home: Option<Place>,
 }
 
 pub enum Standing {

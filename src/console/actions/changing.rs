@@ -10,7 +10,7 @@ use crate::{
     },
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
-    providers::service,
+    providers::{host, service},
 };
 
 impl Console {
@@ -22,19 +22,32 @@ impl Console {
         service::is_stopped(&self.store.records[address].spec)
     }
 
+    /// Hosts where there are only those, and else the services.
+    fn switchable(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
+        let subjects = self.subjects(named)?;
+        let is_host = |it: &Address| it.kind() == host::KIND && self.store.records.contains_key(it);
+        if subjects.iter().all(is_host) { Ok(subjects) } else { self.services(named) }
+    }
+
     /// Starts them only where all are stopped.
     pub fn stop_or_start(&mut self) -> Done {
-        let services = self.services(&[])?;
+        let services = self.switchable(&[])?;
         self.switch_these(services.iter().all(|it| self.is_stopped(it)), services)
     }
 
     pub fn switch(&mut self, arguments: &Arguments, on: bool) -> Done {
-        self.switch_these(on, self.services(arguments.all()?)?)
+        self.switch_these(on, self.switchable(arguments.all()?)?)
     }
 
     fn switch_these(&mut self, on: bool, services: BTreeSet<Address>) -> Done {
         let (title, edit) = if on { ("Start", Edit::Start) } else { ("Stop", Edit::Stop) };
-        let line = |address| match (self.instances_of(address), on) {
+        let line = |address: &Address| match (self.instances_of(address), on) {
+            (_, true) if address.kind() == host::KIND => {
+                plain(format!("{address} gets its instances back."))
+            }
+            (_, false) if address.kind() == host::KIND => plain(format!(
+                "{address} drains and stops its instances, and none starts elsewhere."
+            )),
             (instances, true) => plain(format!("{address} comes back with {instances}.")),
             (instances, false) => {
                 plain(format!("{address} drains and stops {instances}. Its record and count stay."))

@@ -10,6 +10,7 @@ use crate::{
         view,
     },
     model::Address,
+    ops,
 };
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
@@ -30,8 +31,10 @@ impl Console {
         let service = self.selection()?.root();
         let shown = self.logs.name.as_ref().and_then(|name| name.parse::<Address>().ok());
         let after = shown.and_then(|shown| shown.index());
-        let mut instances = self.store.parts(&service).map(|entry| &entry.value.address);
-        let next = instances.find(|instance| instance.index() > after).unwrap_or(&service);
+        let mut instances = ops::instances(&self.store, &service).into_iter().map(|it| it.index);
+        let next = instances
+            .find(|&index| Some(index) > after)
+            .map_or(service.clone(), |it| service.with_part(it));
         self.logs.pinned = Some(next.to_string());
         Ok(())
     }

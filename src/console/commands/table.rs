@@ -132,7 +132,7 @@ fn changes() -> Vec<Row> {
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
         with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "change some fields", Console::set).writes(),
-        plain("stop-or-start", "S", "stop a service, or start it", Console::stop_or_start).writes(),
+        plain("stop-or-start", "S", "stop a service or a host, or start it", Console::stop_or_start).writes(),
         with(services("stop"), "", "drain and stop; the record stays", |c, words| c.switch(words, false)).writes(),
         with(services("start"), "", "start what was stopped", |c, words| c.switch(words, true)).writes(),
         with(services("restart"), "R", "restart a service, or an instance", Console::restart).writes()

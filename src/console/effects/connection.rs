@@ -10,7 +10,7 @@ use tokio::{
 use super::{BREATHER, Context};
 use crate::{
     console::{state::Link, update::Message},
-    ops::{Error, Result, Stack},
+    ops::{Error, Result, Source, Stack},
     os::{Folder, MANIFEST, clock},
     store::{Sqlite, State, keys},
 };
@@ -19,20 +19,22 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// The identity of the store's file, where there is one.
-type Home = Option<(u64, u64)>;
+/// Which store it is: the identity of its file, where there is one, or its URL.
+type Home = (Option<(u64, u64)>, Option<String>);
 
 pub struct Connection {
     pub folder: Folder,
+    pub source: Source,
     open: Mutex<Option<(Stack, Home)>>,
     made: Notify,
     spoiled: Notify,
 }
 
 impl Connection {
-    pub fn new(folder: &Folder) -> Self {
+    pub fn new(source: &Source) -> Self {
         Self {
-            folder: folder.clone(),
+            folder: source.folder.clone(),
+            source: source.clone(),
             open: Mutex::default(),
             made: Notify::new(),
             spoiled: Notify::new(),
@@ -41,11 +43,13 @@ impl Connection {
 
     /// Looking makes nothing on disk.
     pub async fn stack(&self) -> Result<Stack> {
-        if Sqlite::exists_in(&self.folder.state()) {
-            self.connect().await
-        } else {
-            Stack::open(&self.folder).await
-        }
+        if self.has_store() { self.connect().await } else { Stack::open(&self.source).await }
+    }
+
+    /// Also where the manifest names one wrongly, which connecting then tells.
+    fn has_store(&self) -> bool {
+        Sqlite::exists_in(&self.folder.state())
+            || self.source.locate().map_or(true, |it| it.is_shared())
     }
 
     /// Makes the store where there is none.
@@ -54,20 +58,23 @@ impl Connection {
         if let Some((stack, _)) = open.as_ref().filter(|(_, home)| *home == self.home()) {
             return Ok(stack.clone());
         }
-        if !self.folder.is_project() {
+        if !self.source.is_project() {
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}",
                 self.folder.root().display()
             )));
         }
-        let stack = Stack::create(&self.folder).await?;
+        let stack = Stack::create(&self.source).await?;
         *open = Some((stack.clone(), self.home()));
         self.made.notify_one();
         Ok(stack)
     }
 
     fn home(&self) -> Home {
-        Sqlite::identity(&self.folder.state())
+        match self.source.locate() {
+            Ok(location) if location.is_shared() => (None, Some(location.name())),
+            _ => (Sqlite::identity(&self.folder.state()), None),
+        }
     }
 
     pub fn reload(&self) {
@@ -78,7 +85,7 @@ impl Connection {
 pub async fn follow(context: Arc<Context>) {
     let (connection, mut told) = (&context.connection, Link::Opening);
     loop {
-        if Sqlite::exists_in(&connection.folder.state()) {
+        if connection.has_store() {
             told = Link::Live;
             tokio::select! {
                 () = connection.spoiled.notified() => {}
@@ -104,12 +111,13 @@ pub async fn follow(context: Arc<Context>) {
     }
 }
 
-/// Goes on until the store fails, or its file is no longer the one that was opened.
+/// Goes on until the store fails, or is no longer the one that was opened.
 async fn mirror(context: &Context) -> Result<Infallible> {
     let (stack, ranges) = (context.connection.connect().await?, keys::everything());
     let home = context.connection.home();
     let state = State::load(&*stack.store, &ranges).await?;
     let mut watch = stack.store.watch(&ranges, state.revision);
+    context.say(Message::Connected(stack.here.clone())).await;
     context.say(Message::Loaded(Box::new(state))).await;
     let updates = async {
         loop {
@@ -124,6 +132,6 @@ async fn mirror(context: &Context) -> Result<Infallible> {
     };
     tokio::select! {
         failed = updates => failed,
-        () = moved => Err(Error::Failed("the store's file has been removed or replaced".to_owned())),
+        () = moved => Err(Error::Failed("the store has been removed, or is now another".to_owned())),
     }
 }

@@ -37,8 +37,7 @@ use super::{
 use crate::{
     engine::Limits,
     model::{Address, Id, ProcessId},
-    ops::{self, Request, Tone},
-    os::Folder,
+    ops::{self, Request, Source, Tone},
 };
 
 /// The shortest pause between two updates from one source, however fast it changes.
@@ -110,13 +109,13 @@ pub struct Effects {
 
 impl Effects {
     pub fn start(
-        folder: &Folder,
+        source: &Source,
         limits: Limits,
         screen: Screen,
         messages: Sender<Message>,
     ) -> Self {
         let context = Arc::new(Context {
-            connection: Connection::new(folder),
+            connection: Connection::new(source),
             limits,
             screen,
             messages,

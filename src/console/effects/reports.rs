@@ -9,7 +9,7 @@ use std::{
 use super::Context;
 use crate::{
     console::{state::Line, update::Message},
-    model::text::{counted, root_cause},
+    model::text::root_cause,
     ops::{self, Error, Intent, Result, Stack, Status, Tone, state},
     os::{self, files},
     providers::Kinds,
@@ -74,11 +74,7 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
 }
 
 fn status_lines(status: &Status) -> Vec<Line> {
-    let agent = status
-        .agent
-        .as_ref()
-        .map_or("no agent".to_owned(), |it| format!("agent up (pid {})", it.pid));
-    let mut lines = vec![(Tone::Plain, format!("{}, {agent}", counted(status.records, "record")))];
+    let mut lines = vec![(Tone::Plain, status.headline())];
     lines.extend(
         status.problems.is_empty().then(|| (Tone::Good, "✓ Nothing is degraded.".to_owned())),
     );

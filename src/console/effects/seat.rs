@@ -93,7 +93,7 @@ impl Seat {
         let stack = match request {
             Request::Apply { .. } => connection.connect().await?,
             Request::Import(export) => {
-                let (stack, set_aside) = Stack::create_for(&connection.folder, export).await?;
+                let (stack, set_aside) = Stack::create_for(&connection.source, export).await?;
                 let told = set_aside
                     .map(|path| format!("the store was damaged, and is now in {}", path.display()));
                 if let Some(told) = told {

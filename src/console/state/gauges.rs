@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::{
-    model::{Address, EntryId, Generation, ProcessId},
+    model::{Address, EntryId, Generation, Here, ProcessId},
     os::usage::Usage,
     providers::service,
     store::State,
@@ -21,24 +21,32 @@ pub struct Gauges {
     series: HashMap<(Address, Option<Generation>), VecDeque<Usage>>,
 }
 
-fn running(store: &State) -> impl Iterator<Item = (&EntryId, &ProcessId)> {
-    let reports = store.processes.iter().filter(|(id, _)| id.address.kind() == service::KIND);
+/// On this machine.
+fn running<'a>(
+    store: &'a State,
+    here: &Here,
+) -> impl Iterator<Item = (&'a EntryId, &'a ProcessId)> {
+    let is_here = |id| store.entries.get(id).is_none_or(|entry| here.serves(&entry.place()));
+    let reports = store
+        .processes
+        .iter()
+        .filter(move |(id, _)| id.address.kind() == service::KIND && is_here(*id));
     reports.filter_map(|(id, report)| Some((id, report.value.process.as_ref()?)))
 }
 
 impl Gauges {
     /// Tells whether other processes have to be measured from now on.
-    pub fn aim(&mut self, store: &State) -> bool {
-        let changed = !running(store).map(|(_, process)| process).eq(&self.watched);
+    pub fn aim(&mut self, store: &State, here: &Here) -> bool {
+        let changed = !running(store, here).map(|(_, process)| process).eq(&self.watched);
         if changed {
-            self.watched = running(store).map(|(_, process)| process.clone()).collect();
+            self.watched = running(store, here).map(|(_, process)| process.clone()).collect();
         }
         changed
     }
 
-    pub fn add(&mut self, store: &State, reading: &Reading) {
+    pub fn add(&mut self, store: &State, here: &Here, reading: &Reading) {
         let mut sums: HashMap<_, Usage> = HashMap::new();
-        for (id, process) in running(store) {
+        for (id, process) in running(store, here) {
             let Some(usage) = reading.get(&process.pid) else { continue };
             for address in [(id.address.clone(), Some(id.generation)), (id.address.root(), None)] {
                 let sum = sums.entry(address).or_default();

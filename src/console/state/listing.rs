@@ -9,7 +9,7 @@ use std::{
 use super::{Filter, Placed, tree};
 use crate::{
     model::{Address, Revision, Timestamp},
-    ops::{Condition, Tone},
+    ops::{self, Condition, Tone},
     providers::Kinds,
     store::State,
 };
@@ -238,9 +238,10 @@ impl Listing {
         let parents: HashMap<_, _> = hanging.filter(|(_, parent)| self.is_listed(parent)).collect();
         let parent = |address: &Address| parents.get(address).copied();
         let parts = |address: &Address| {
-            let parts = self.shape.unfolded.contains(address).then(|| store.parts(address));
+            let instances =
+                self.shape.unfolded.contains(address).then(|| ops::instances(store, address));
             let mut parts: Vec<_> =
-                parts.into_iter().flatten().map(|it| it.address.clone()).collect();
+                instances.iter().flatten().map(|it| address.with_part(it.index)).collect();
             parts.dedup();
             parts
         };

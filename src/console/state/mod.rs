@@ -31,7 +31,7 @@ pub use tree::Placed;
 
 use super::{Opening, effects::Effect, settings::Settings};
 use crate::{
-    model::{Address, Id, Record, Timestamp},
+    model::{Address, Here, Id, Record, Timestamp},
     ops::Tone,
     os::Folder,
     providers::{Kinds, service},
@@ -107,6 +107,7 @@ pub struct Console {
     pub size: Size,
 
     pub link: Link,
+    pub here: Here,
     pub store: State,
     pub listing: Listing,
     pub dependents: dependents::Dependents,
@@ -171,6 +172,7 @@ impl Console {
             now,
             size: Size::new(80, 24),
             link: Link::Opening,
+            here: Here::default(),
             store: State::default(),
             dependents: dependents::Dependents::default(),
             logs: Logs::default(),

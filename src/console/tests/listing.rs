@@ -76,7 +76,7 @@ fn a_record_is_pending_once_what_it_refers_to_has_moved_on() {
     let mut console = shop();
     let port = |number: u16| {
         let entry = Entry {
-            outputs: service::outputs(number),
+            outputs: service::outputs(service::endpoint(number)),
             ..shop().store.entry(&at("service.web")).unwrap().value.clone()
         };
         move |txn: &mut Txn| _ = txn.put(keys::entry(&entry.id()), &entry)

@@ -9,7 +9,7 @@ use crate::{
     },
     model::{Address, TargetReport, text},
     ops::{self, Condition},
-    providers::{route, service},
+    providers::{host, route, service},
     store::{State, Update},
 };
 
@@ -43,10 +43,13 @@ impl Console {
     }
 
     pub(super) fn advance(&mut self, update: &Update) {
-        let had_agent = self.store.agent.is_some();
+        let agents = |store: &State| {
+            (store.agent.is_some(), store.presences.keys().cloned().collect::<Vec<_>>())
+        };
+        let had = agents(&self.store);
         match self.store.apply(update) {
             Ok(mut touched) => {
-                if update.reset || had_agent != self.store.agent.is_some() {
+                if update.reset || had != agents(&self.store) {
                     let affected =
                         |address: &&Address| update.reset || self.kinds.is_delegated(address);
                     touched.extend(self.listing.addresses().filter(affected).cloned());
@@ -61,6 +64,10 @@ impl Console {
     }
 
     pub(super) fn revise(&mut self, mut touched: BTreeSet<Address>) {
+        // How a host stands turns on the instances that it has left.
+        if touched.iter().any(|address| address.kind() == service::KIND) {
+            touched.extend(self.store.records_of(host::KIND).map(|host| host.address.clone()));
+        }
         self.dependents.widen(&self.store, &mut touched);
         for address in touched.iter().filter(|address| address.kind() == route::KIND) {
             let answers = self.store.records.get(address).map(|route| self.answers(route));
@@ -75,7 +82,7 @@ impl Console {
         self.staged.retain(|address, _| store.records.contains_key(address));
         self.listing.now = self.now;
         self.listing.revise(store, touched);
-        if self.gauges.aim(store) {
+        if self.gauges.aim(store, &self.here) {
             self.effects.push(Effect::Measure(self.gauges.watched.clone()));
         }
     }
@@ -104,7 +111,8 @@ impl Console {
     /// An open console sees to it that there is an agent, for as long as one is needed. And a
     /// service that kept crashing has recovered once enough time has passed, with no write to say so.
     fn tend(&mut self) {
-        let is_missed = self.store.agent.is_none() && ops::wants_agent(&self.kinds, &self.store);
+        let is_missed = ops::own_agent(&self.store, &self.here).is_none()
+            && ops::wants_agent(&self.kinds, &self.store, &self.here);
         self.effects.extend((is_missed && !self.settings.read_only).then_some(Effect::SummonAgent));
         let services = self.store.records_of(service::KIND).map(|record| &record.value.address);
         let is_degraded =

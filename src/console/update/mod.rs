@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     manifest::Mistakes,
+    model::Here,
     model::Operation,
     ops::{self, Event, Question, Request, Summary, Tone, state::Export},
     store::{State, Update},
@@ -33,6 +34,7 @@ pub enum Message {
     Returned,
 
     Link(Link),
+    Connected(Here),
     Loaded(Box<State>),
     Store(Update),
 
@@ -80,6 +82,7 @@ impl Console {
             Message::Tick => self.tick(),
             Message::Returned => self.away = false,
             Message::Link(link) => self.relink(link),
+            Message::Connected(here) => self.here = here,
             Message::Loaded(state) => self.load(*state),
             Message::Store(update) => self.advance(&update),
             Message::Progress(job, operation) => self.progressed(job, *operation),
@@ -94,7 +97,7 @@ impl Console {
                     self.past.show(events);
                 }
             }
-            Message::Usage(reading) => self.gauges.add(&self.store, &reading),
+            Message::Usage(reading) => self.gauges.add(&self.store, &self.here, &reading),
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
             Message::ErrandEnded => self.errands = self.errands.saturating_sub(1),

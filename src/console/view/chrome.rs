@@ -35,13 +35,28 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
         title = title.gap(1).text(Ink::Badge(Tone::Warning), " read-only ");
     }
     if console.link == Link::Live {
-        let (tone, agent) = match &store.agent {
-            Some(_) => (Tone::Faint, "agent up"),
-            None if ops::wants_agent(&console.kinds, store) => (Tone::Bad, "agent down"),
-            None => (Tone::Faint, "no agent needed"),
+        let hosts = ops::HostStatus::all(store);
+        let heard = hosts.iter().filter(|host| host.pid.is_some()).count();
+        let (tone, agent) = match ops::own_agent(store, &console.here) {
+            None if ops::wants_agent(&console.kinds, store, &console.here) => {
+                (Tone::Bad, "agent down".into())
+            }
+            _ if !hosts.is_empty() => {
+                let is_amiss = hosts.iter().any(|host| host.state == "unknown");
+                (
+                    if is_amiss { Tone::Warning } else { Tone::Faint },
+                    format!("{heard}/{} hosts up", hosts.len()),
+                )
+            }
+            Some(_) => (Tone::Faint, "agent up".into()),
+            None => (Tone::Faint, "no agent needed".into()),
         };
         let place = if width >= 100 {
-            format!(" · embedded · rev {}", store.revision)
+            format!(
+                " · {} · rev {}",
+                if console.here.shared { "etcd" } else { "embedded" },
+                store.revision
+            )
         } else {
             String::new()
         };
@@ -99,7 +114,7 @@ fn standing(console: &Console) -> Option<(Ink, String)> {
     if let (Link::Broken { cause, since }, 1..) = (&console.link, console.listing.total()) {
         let age = text::age(console.now.since(*since));
         let text = format!(
-            "This view is {age} old: {cause}. Services keep running; trying again every second."
+            "This view is stale, {age} old: {cause}. Services keep running; trying again every second."
         );
         return Some((Ink::Strong(Tone::Bad), text));
     }

@@ -21,7 +21,7 @@ use crate::{
     ops::{self, Condition, Tone},
     os::usage::Usage,
     providers::{
-        balancer, route, service,
+        balancer, cluster, host, placement, route, service,
         task::{self, LastRun},
         var,
     },
@@ -239,11 +239,16 @@ fn instance(
     let fill = |cell: Row| {
         let cell = cell.text(tone, format!("{} ", signs::process(instance.state)));
         let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();
+        let port = if instance.place.is_local() {
+            port
+        } else {
+            format!("{}{} ", instance.host, port.trim_end())
+        };
         let restarts =
             Some(instance.restarts).filter(|&count| count > 0).map(|count| format!("↻{count} "));
         let cell =
             cell.fitting(Tone::Plain, port).fitting(Tone::Warning, restarts.unwrap_or_default());
-        cell.fitting(Tone::Faint, instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default())
+        cell.fitting(Tone::Faint, signs::handle(instance))
     };
     let row = match instance.remark(console.now).filter(|_| tone == Tone::Bad) {
         Some(remark) => row.cell(tone, format!("✗ {remark}"), columns.middle),
@@ -273,6 +278,14 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             | Condition::Unhealthy(why)
             | Condition::Failed(why),
         ) => row.text(condition.tone(), why),
+        (host::KIND | cluster::KIND, _) => {
+            let inputs = entry.map_or(&record.spec, |entry| &entry.value.inputs);
+            let said = ["kind", "address", "context"]
+                .iter()
+                .filter_map(|&it| inputs.get(it))
+                .map(fields::show);
+            row.text(Tone::Faint, seal::bare(&said.collect::<Vec<_>>().join(" ")))
+        }
         (var::KIND, _) => row.text(Tone::Plain, var::value(&record.spec)),
         (task::KIND, _) => {
             let last = resolve::settled(&console.store, &record.address).and_then(LastRun::of);
@@ -302,7 +315,7 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let instances = ops::instances(&console.store, &record.address);
     let mut row = row.text(
         Tone::Plain,
-        format!("{}/{} ", ops::ready(&instances), service::desired(&record.spec)),
+        format!("{}/{} ", ops::ready(&instances), placement::due(&console.store, record)),
     );
     let staged =
         console.staged.get(&record.address).map(|it| format!("→ {}", it.count)).unwrap_or_default();

@@ -15,7 +15,7 @@ use crate::{
     engine::resolve,
     model::{Action, Address, fields, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
-    providers::{balancer, route, service, task, var},
+    providers::{balancer, host, route, service, task, var},
 };
 
 /// Of a service with more, those that are not healthy come first.
@@ -93,6 +93,17 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
             note(page, "last run", &format!("{what}; {}", signed(by, at)));
         }
     }
+    if let Some(home) = record.home.as_ref().filter(|_| address.kind() != route::KIND) {
+        note(
+            page,
+            "machine",
+            &format!(
+                "{}{}",
+                home.address().name(),
+                if console.here.is(home) { ", this one" } else { "" }
+            ),
+        );
+    }
     for (name, value) in &record.vars {
         note(page, "variable", &format!("{name} = {value}"));
     }
@@ -128,6 +139,11 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
     let remedies: &[_] = match condition {
         Condition::Interrupted | Condition::Undecided(_) => &[("confirm", "settles it")],
         Condition::Drifted(_) => &[("reconcile", "repairs the marked rows, or all")],
+        Condition::Unknown(_)
+            if address.kind() == host::KIND || console.kinds.is_delegated(address) =>
+        {
+            &[]
+        }
         Condition::Unknown(_) => &[("refresh", "reads it again")],
         Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
             &[("retry", "tries again")]
@@ -204,6 +220,9 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
     let row =
         row.column((address.name().len() + 5).min(most), |cell| cell.name(Tone::Plain, &name, 0));
     let mut row = row.cell(tone, instance.state.name(), 10);
+    if !instance.place.is_local() {
+        row = row.cell(Tone::Plain, &instance.host, instance.host.len().min(16) + 1);
+    }
     if let Some(port) = instance.port {
         row = row.cell(Tone::Faint, format!(":{port}"), 7);
     }
@@ -212,8 +231,8 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
     if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(
             Tone::Faint,
-            instance.pid.map(|pid| format!("pid {pid}")).unwrap_or_default(),
-            12,
+            signs::handle(instance),
+            instance.id.as_ref().map_or(12, |id| id.len() + 1),
         );
     }
     let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };

@@ -13,6 +13,7 @@ mod history;
 mod layout;
 mod logs;
 mod page;
+mod places;
 mod prompt;
 mod reconcile;
 mod row;

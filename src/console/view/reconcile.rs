@@ -1,9 +1,11 @@
-//! Pane 3: for each route, what every balancer serves, and what all of them do.
+//! Pane 3: for each route, what every balancer serves, and what all of them do; and for each
+//! service with `on`, how it stands in each of its places.
 
 use std::{net::SocketAddr, time::Duration};
 
 use super::{
     page::{Page, Scroll},
+    places,
     row::Row,
     signs,
 };
@@ -12,9 +14,10 @@ use crate::{
         settings::Ink,
         state::{Console, Pane},
     },
-    model::{Address, Endpoints, Merged, Record, TargetReport, merge, text},
+    model::{Address, Endpoints, Merged, Record, TargetReport, merge, place::ON, text},
     ops::{self, Request, Tone},
-    providers::{route, service},
+    providers::{placement, route, service},
+    store::Stored,
 };
 
 /// For which it is shown what a write has changed.
@@ -44,19 +47,28 @@ fn is_awaited(console: &Console, link: &Address, report: Option<&TargetReport>) 
     is_checking || report.is_none() || (asked.is_some() && answered < asked)
 }
 
-fn lines_of(route: &Record) -> usize {
-    route::links(route).count() + 2
+fn lines_of(console: &Console, record: &Record) -> usize {
+    match record.address.kind() {
+        route::KIND => route::links(record).count() + 2,
+        _ => placement::all(&console.store, &record.address).len() + 1,
+    }
+}
+
+/// The records that have targets.
+fn subjects(console: &Console) -> impl Iterator<Item = &Stored<Record>> {
+    let spread = console.store.records_of(service::KIND).filter(|it| it.spec.contains_key(ON));
+    spread.chain(console.store.records_of(route::KIND))
 }
 
 /// Of the whole pane, as far as that bears on the layout.
 pub fn length(console: &Console) -> usize {
-    let routes = console.store.records_of(route::KIND).take(32);
-    routes.map(|route| lines_of(route) + 1).sum::<usize>().saturating_sub(1)
+    let routes = subjects(console).take(32);
+    routes.map(|route| lines_of(console, route) + 1).sum::<usize>().saturating_sub(1)
 }
 
 /// Without the focus, it follows the selection to a route that has to do with it.
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
-    let routes = || console.store.records_of(route::KIND);
+    let routes = || subjects(console);
     let selected = console.listing.selected().map(Address::root);
     let about = selected
         .and_then(|at| routes().position(|it| it.address == at || it.dependencies.contains(&at)));
@@ -70,8 +82,10 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
                 page.blank();
             }
             page.begin_item();
-            if !page.skips(lines_of(route)) {
-                Matrix::new(console, route, page.width).fill(page);
+            match route.address.kind() {
+                _ if page.skips(lines_of(console, route)) => {}
+                route::KIND => Matrix::new(console, route, page.width).fill(page),
+                _ => places::fill(page, console, &route.address),
             }
         }
         if page.length == 0 {
@@ -109,9 +123,9 @@ impl<'a> Matrix<'a> {
         let service = route.dependencies.iter().find(|need| need.kind() == service::KIND);
         let instances =
             service.map(|service| ops::instances(&console.store, service)).unwrap_or_default();
-        all.extend(instances.iter().filter_map(|instance| instance.port).map(service::endpoint));
+        all.extend(instances.iter().filter_map(|instance| instance.endpoint));
         let index =
-            |at: SocketAddr| Some(instances.iter().find(|it| it.port == Some(at.port()))?.index);
+            |at: SocketAddr| Some(instances.iter().find(|it| it.endpoint == Some(at))?.index);
         let mut endpoints: Vec<_> =
             all.into_iter().map(|endpoint| (index(endpoint), endpoint)).collect();
         endpoints.sort_by_key(|&(index, endpoint)| (index.is_none(), index, endpoint));

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::row::Row;
 use crate::{
     model::{ProcessState, Timestamp},
-    ops::Tone,
+    ops::{InstanceView, Tone},
     os::usage::Usage,
 };
 
@@ -24,6 +24,12 @@ pub fn spinner(now: Timestamp) -> char {
     FRAMES[usize::from((now.0 / 160).to_le_bytes()[0]) % FRAMES.len()]
 }
 
+/// `pid 7`, or what its cluster calls it.
+pub fn handle(instance: &InstanceView) -> String {
+    let label = if instance.pid.is_some() { "pid " } else { "" };
+    instance.handle().map(|handle| format!("{label}{handle}")).unwrap_or_default()
+}
+
 pub fn process(state: ProcessState) -> char {
     match state {
         ProcessState::Healthy => '●',
@@ -31,6 +37,7 @@ pub fn process(state: ProcessState) -> char {
         ProcessState::Draining | ProcessState::Stopping => '◌',
         ProcessState::Unhealthy | ProcessState::Crashed => '✗',
         ProcessState::Stopped => '○',
+        ProcessState::Unknown => '?',
     }
 }
 

@@ -46,7 +46,11 @@ impl Table {
         });
         match sighting.map(|seen| &seen.observation) {
             _ if record.address.kind() == service::KIND => {
-                when = String::from(if store.agent.is_some() { "now" } else { "earlier" });
+                when = String::from(if store.agent.is_some() || !store.presences.is_empty() {
+                    "now"
+                } else {
+                    "earlier"
+                });
                 let ready = ops::ready(&ops::instances(store, &record.address));
                 observed.insert("instances".to_owned(), ready.into());
             }

@@ -197,6 +197,7 @@ impl<'a> Runner<'a> {
             applied: Some(record.stamp()),
             timeout: record.timeout().map(Span),
             external: record.is_external(),
+            home: record.home.clone(),
             ..new
         })
     }
@@ -238,14 +239,14 @@ impl<'a> Runner<'a> {
             }
         }
         let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
-        let (caller, editor) = (self.site.caller(&new), self.site.editor);
+        let caller = self.site.caller(&new);
         let effect = match (status, &old) {
             (StepStatus::Reading, _) => imported(caller.read(&new).await),
             (StepStatus::Updating, Some(old)) => {
                 let drift = state.observation(old).map(Observation::drift).unwrap_or_default();
-                caller.update(editor, (old, drift), &new).await
+                caller.update(old, drift, &new).await
             }
-            _ => caller.create(editor, &new, overwrite).await,
+            _ => caller.create(&new, overwrite).await,
         };
         let (ending, result) = match effect {
             Ok(applied) if applied.problems.is_empty() => {

@@ -19,11 +19,7 @@ impl Runner<'_> {
         let Some(doomed) = self.begin(txn, &mut state, doomed, StepStatus::Deleting).await? else {
             return Ok(false);
         };
-        let effect = if let_go {
-            Ok(())
-        } else {
-            self.site.caller(&doomed).delete(self.site.editor, &doomed).await
-        };
+        let effect = if let_go { Ok(()) } else { self.site.caller(&doomed).delete(&doomed).await };
         let (ending, result) = match effect.map_err(|fault| self.failure(&doomed, fault)) {
             Ok(()) => (Ending::Absent, Ok(true)),
             Err((ending, result)) => (ending, Err(result)),

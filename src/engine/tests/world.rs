@@ -15,7 +15,7 @@ use crate::{
         fields,
     },
     secrets::Vault,
-    store::{Session, Shared, Sqlite, State, Txn, keys},
+    store::{Session, Shared, Sqlite, State, Txn, etcd::tests::Server, keys},
 };
 
 pub fn at(name: &str) -> Address {
@@ -41,18 +41,24 @@ pub struct World {
     /// Each call as it arrives: `create a`.
     pub calls: watch::Sender<Vec<String>>,
     _folder: tempfile::TempDir,
+    _etcd: Option<Server>,
 }
 
 impl World {
     pub async fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let store = Arc::new(Sqlite::open(folder.path()).await.unwrap());
+        let etcd = std::env::var_os(super::ON_ETCD).map(|_| Server::new());
+        let store: Shared = match &etcd {
+            Some(etcd) => Arc::new(etcd.at("world")),
+            None => Arc::new(Sqlite::open(folder.path()).await.unwrap()),
+        };
         Self {
             store,
             things: Mutex::default(),
             troubles: watch::Sender::default(),
             calls: watch::Sender::default(),
             _folder: folder,
+            _etcd: etcd,
         }
     }
 
@@ -267,6 +273,7 @@ impl<'a> Operator<'a> {
             session,
             journal,
             providers: *providers,
+            remote: None,
             vault,
             progress,
             limits: *limits,

@@ -1,6 +1,6 @@
 //! `state verify`, of the store or of an export.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
@@ -62,7 +62,7 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
         );
         record.dependencies.extend(checked.dependencies());
     }
-    found.extend(stale_vars(&records));
+    found.extend(unpinned_vars(&records));
     for entry in entries.iter().filter(|entry| entry.generation > HIGHEST_COUNT) {
         found.push(Flaw::at(&entry.address, FlawKind::BadStep, "its generation is out of range"));
     }
@@ -80,15 +80,14 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
     found
 }
 
-/// Each record bears the values of its variables, and would be applied with those.
-fn stale_vars(records: &[Record]) -> Vec<Flaw> {
-    let vars = records.iter().filter(|record| record.address.kind() == var::KIND);
-    let values: BTreeMap<_, _> = vars.map(|it| (&it.address, var::value(&it.spec))).collect();
+/// Each record bears a value for each of its variables. After a change that was cut off between two
+/// of its commits that may be the earlier one, until the next apply.
+fn unpinned_vars(records: &[Record]) -> Vec<Flaw> {
     let mut found = Vec::new();
     for record in records {
-        for (var, &value) in record.dependencies.iter().filter_map(|at| values.get_key_value(at)) {
-            if record.vars.get(var.name()).is_none_or(|own| own != value) {
-                let why = format!("bad spec: its `vars` lack the value that {var} has");
+        for var in record.dependencies.iter().filter(|need| need.kind() == var::KIND) {
+            if !record.vars.contains_key(var.name()) {
+                let why = format!("bad spec: its `vars` lack a value for {var}");
                 found.push(Flaw::at(&record.address, FlawKind::BadSpec, why));
             }
         }

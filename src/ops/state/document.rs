@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     engine::resolve,
     model::{
-        Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Record,
+        Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Place, Record,
         Revision, Runs, Sighting, Span, StepStatus, Timestamp,
     },
     ops::{
@@ -91,6 +91,8 @@ pub struct Resource {
     group: bool,
     #[serde(default, skip_serializing_if = "Runs::is_empty")]
     runs: Runs,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    home: Option<Place>,
 }
 
 impl Resource {
@@ -117,6 +119,7 @@ impl Resource {
             external: entry.external,
             group: entry.group,
             runs: entry.runs,
+            home: entry.home,
         }
     }
 
@@ -140,6 +143,7 @@ impl Resource {
             external: own.external,
             group: own.group,
             runs: own.runs,
+            home: own.home,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `state import`: an export in place of the records and the snapshot, in one commit.
+//! `state import`: an export in place of the records and the snapshot.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,15 +8,23 @@ use std::{
 use super::{
     check,
     document::{self, Export},
+    moving,
 };
 use crate::{
     engine::{
-        Providers,
+        Providers, graph,
         verify::{self, Flaw},
     },
     manifest::Manifest,
     model::{Address, Entry, EntryId, Record, StepStatus, text},
-    ops::{Error, Result, Summary, history::Judged, records, run::Run},
+    ops::{
+        Error, Result, Summary,
+        history::Judged,
+        own_agent,
+        parts::{self, Part},
+        records,
+        run::Run,
+    },
     os::{self, clock, files},
     providers::{Kinds, process::roster},
     store::{Compare, Item, State, Txn, keys},
@@ -44,6 +52,8 @@ pub fn checked(kinds: &Kinds, text: &str) -> Result<Export> {
 pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let stack = run.stack;
     let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
+    // Then what runs here is as the export has it, whatever this store remembers from earlier.
+    let is_moving_in = stack.location.refuse_if_foreign_to(&stack.folder).is_err();
     for attempt in 0..TRIES {
         let listing = run.store().list(&document::ranges()).await?;
         let state = State { revision: listing.revision, ..State::of(&listing.items)? };
@@ -51,13 +61,24 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         refuse_if_foreign(state.name.clone().or_else(declared).as_deref(), export.name.as_deref())?;
         refuse_if_busy(&state)?;
         let mut summary = Summary::default();
-        let entries = snapshot(&stack.kinds, &state, export, &mut summary.warnings);
-        let records = imported_records(&stack.kinds, export);
+        let running = match &state.importing {
+            Some(running) => running.clone(),
+            None if is_moving_in => BTreeSet::new(),
+            None => state.entries.keys().map(|id| id.address.root()).collect(),
+        };
+        let running: BTreeSet<_> =
+            running.into_iter().filter(|at| stack.kinds.is_delegated(at)).collect();
+        let mut entries = snapshot((&state, &running), export, &mut summary.warnings);
+        let mut records = imported_records(&stack.kinds, export);
+        moving::settle_in(stack, &mut records, &mut entries, &running);
         let (all_records, all_entries): (Vec<_>, Vec<_>) =
             (records.values().collect(), entries.values().collect());
         refuse(&check::flaws(&stack.kinds, &all_records, &all_entries))?;
 
-        let mut batch = records::write(&state, &record_changes(&state, &records), &run.author());
+        let changes = record_changes(&state, &records);
+        parts::refuse_if_oversized(run.store(), &changes)?;
+        let mut batch = records::write(&state, &changes, &run.author());
+        batch.if_split.put(keys::IMPORTING.to_owned(), &running);
         let txn = &mut batch.txn;
         for section in [keys::RECORDS, keys::ENTRIES, keys::CLAIMS, keys::CHANGES] {
             txn.require(Compare::NoneNewer(section.to_owned(), state.revision));
@@ -66,9 +87,18 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         for (id, entry) in &state.entries {
             txn.expect(keys::entry(id), Some(entry.revision));
         }
-        summary.touched = write_snapshot(txn, &state, &entries, export);
-        write_index(txn, &listing.items, verify::index(&all_records, &all_entries));
-        write_past(txn, &state, export);
+        summary.touched = write_snapshot(&mut batch.parts, &state, &entries);
+        // None of these bears on another, so they can be split anywhere.
+        let mut rest = Txn::default();
+        write_sightings(&mut rest, &state, export);
+        write_index(&mut rest, &listing.items, verify::index(&all_records, &all_entries));
+        write_past(&mut rest, &state, export);
+        for id in state.processes.keys().filter(|_| is_moving_in) {
+            rest.remove(keys::process(id));
+        }
+        rest.remove(keys::IMPORTING.to_owned());
+        let alone = |write| Txn { compares: Vec::new(), writes: vec![write] }.into();
+        batch.parts.extend(rest.writes.into_iter().map(alone));
 
         let kept = !state.roots().is_empty();
         if kept {
@@ -86,7 +116,10 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         }
         // Only an agent stops the processes that the new state does not know of.
         if !roster::all(&stack.folder).is_empty() {
-            summary.warnings.extend(stack.summon_agent().await.err());
+            stack.location.take_over(&stack.folder)?;
+            // One that runs for another store has to make way.
+            let is_another = is_moving_in || own_agent(&state, &stack.here).is_none();
+            summary.warnings.extend(stack.summon(is_another).await.err());
         }
         let counts = [(records.len(), "record"), (entries.len(), "resource")];
         summary.message = counts.map(|(count, noun)| text::counted(count, noun)).join(" and ");
@@ -153,10 +186,13 @@ fn record_changes(state: &State, records: &BTreeMap<Address, Record>) -> records
 }
 
 /// The entries as they are to be, with no step in flight among those that come from the export.
-fn snapshot(kinds: &Kinds, state: &State, export: &Export, warnings: &mut Vec<String>) -> Entries {
+fn snapshot(
+    (state, running): (&State, &BTreeSet<Address>),
+    export: &Export,
+    warnings: &mut Vec<String>,
+) -> Entries {
     // The agent has processes and balancers' members for these, which only they lead to.
-    let is_running =
-        |address: &Address| kinds.is_delegated(address) && state.entry(&address.root()).is_some();
+    let is_running = |address: &Address| running.contains(&address.root());
     let running = state.entries.values().filter(|entry| is_running(&entry.address));
     let mut entries: Entries = running.map(|entry| (entry.id(), entry.value.clone())).collect();
     for mut entry in export.resources.iter().map(document::Resource::entry) {
@@ -204,31 +240,49 @@ fn snapshot(kinds: &Kinds, state: &State, export: &Export, warnings: &mut Vec<St
     entries
 }
 
-/// Returns the records whose entries change.
-fn write_snapshot(
-    txn: &mut Txn,
-    state: &State,
-    entries: &Entries,
-    export: &Export,
-) -> BTreeSet<Address> {
+/// Each entry with its index keys: those that stay after all that they need, and then those that
+/// go in the opposite order. Returns the records whose entries change.
+fn write_snapshot(parts: &mut Vec<Part>, state: &State, entries: &Entries) -> BTreeSet<Address> {
+    let is_new = |new: &&Entry| state.entries.get(&new.id()).is_none_or(|old| old.value != **new);
+    let old = state.entries.values().map(|old| &old.value);
+    let put = in_order(entries.values()).into_iter().filter(is_new).map(|entry| (entry, true));
+    let gone = in_order(old).into_iter().rev().filter(|old| !entries.contains_key(&old.id()));
     let mut touched = BTreeSet::new();
-    for id in state.entries.keys().filter(|id| !entries.contains_key(id)) {
-        txn.remove(keys::entry(id));
-        touched.insert(id.address.root());
-    }
-    for (id, entry) in entries {
-        if state.entries.get(id).is_none_or(|old| old.value != *entry) {
-            txn.put(keys::entry(id), entry);
-            touched.insert(id.address.root());
+    for (entry, stays) in put.chain(gone.map(|entry| (entry, false))) {
+        let mut txn = Txn::default();
+        if stays {
+            for (key, value) in verify::index(&[], &[entry]) {
+                txn.put(key, &value);
+            }
+            txn.put(keys::entry(&entry.id()), entry);
+        } else {
+            txn.remove(keys::entry(&entry.id()));
         }
+        parts.push(txn.into());
+        touched.insert(entry.address.root());
     }
+    touched
+}
+
+/// Each record's after those of all that it needs, and a part after its parent.
+fn in_order<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
+    let (mut entries, mut needs) = (entries.collect::<Vec<_>>(), BTreeMap::<_, BTreeSet<_>>::new());
+    for entry in &entries {
+        needs.entry(entry.address.root()).or_default().extend(entry.dependencies.iter().cloned());
+    }
+    let ranks: BTreeMap<_, _> =
+        graph::order(&needs).unwrap_or_default().into_iter().zip(0..).collect();
+    entries.sort_by_cached_key(|entry| ranks.get(&entry.address.root()).copied());
+    entries
+}
+
+fn write_sightings(txn: &mut Txn, state: &State, export: &Export) {
     for address in state.sightings.keys() {
         txn.remove(keys::sighting(address));
     }
     for (address, sighting) in &export.observations {
         txn.put(keys::sighting(address), sighting);
     }
-    touched
 }
 
 fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde_json::Value>) {

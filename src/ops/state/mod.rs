@@ -3,6 +3,7 @@
 mod check;
 mod document;
 mod import;
+mod moving;
 mod runs;
 mod settle;
 

@@ -64,6 +64,7 @@ async fn skip(
     once::decide(editor, record, &inputs, old).ok_or_else(nothing)?;
     txn.expect(keys::record(address), Some(record.revision));
     let entry = Entry {
+        home: record.home.clone(),
         private,
         dependencies: edges::admissible(run.store(), txn, state, address, &record.dependencies)
             .await?,

@@ -5,8 +5,13 @@ use serde_json::{Value, json};
 use super::runs;
 use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
-    model::{Address, Entry, Fields, Observation, StepStatus, fields, seal, text},
-    ops::{Error, Result, Summary, lookup, records, remove::refuse_if_protected, run::Run},
+    model::{
+        Address, Entry, Fields, Observation, Place, StepStatus, fields, place::MACHINE, seal, text,
+    },
+    ops::{
+        Error, Result, Summary, hosts, lookup, parts::Batch, records, remove::refuse_if_protected,
+        run::Run,
+    },
     providers::route,
     store::{State, Stored, Txn, keys},
 };
@@ -41,9 +46,8 @@ async fn take_in_hand<'a>(
     }
     // Whatever a dead owner left running could otherwise still change what the operator has seen.
     if let Some(open) = state.in_flight(address) {
-        editor.abandon(open).await;
-        editor
-            .straggler(open)
+        let vault = run.vault().await?;
+        (run.context(&vault).abandon(open).await)
             .map_or(Ok(()), |why| Err(Error::Conflict(format!("{address}: {why}"))))?;
     }
     Ok(editor)
@@ -51,7 +55,7 @@ async fn take_in_hand<'a>(
 
 async fn conclude(
     run: &Run<'_>,
-    batch: records::Batch,
+    batch: Batch,
     address: Address,
     mut summary: Summary,
 ) -> Result<Summary> {
@@ -156,9 +160,33 @@ async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result
 
 /// With `only_old`, the newest copy and the record stay.
 pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
-    let (state, address) = locate(run, name).await?;
+    let machine = name.parse::<Address>().ok().filter(|address| address.kind() == MACHINE);
+    let (mut state, address) = match machine {
+        Some(machine) => (run.stack.load().await?, machine),
+        None => locate(run, name).await?,
+    };
     if let Some(summary) = forget_links(run, &state, &address).await? {
         return Ok(summary);
+    }
+    let mut summary = Summary::default();
+    if let Some(place) = Place::at(&address).filter(|place| !only_old && !place.is_local()) {
+        let staying = state.records.values().filter(|record| record.places().contains(&place));
+        let staying = text::listed(staying.map(|record| &record.address));
+        if !staying.is_empty() {
+            return Err(Error::Invalid(format!(
+                "{staying} should be on {place}; move or delete that first"
+            )));
+        }
+        let count = hosts::forget_all_in(run, &state, &place).await?;
+        summary.warnings.extend(
+            (count > 0)
+                .then(|| format!("trueup no longer knows of {count} that may still run there")),
+        );
+        if address.kind() == MACHINE {
+            summary.message = format!("{address} is forgotten");
+            return conclude(run, Batch::default(), address, summary).await;
+        }
+        state = run.stack.load().await?;
     }
     take_in_hand(run, &state, &address).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
@@ -172,7 +200,6 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
         return Err(Error::Invalid(format!("{address} has no old copy")));
     }
     let referrers = records::referrers(run.store(), &[address.clone()].into()).await?;
-    let mut summary = Summary::default();
     let mut changes = records::Changes::new();
     match record {
         Some(_) if referrers.is_empty() => {

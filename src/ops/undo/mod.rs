@@ -9,6 +9,7 @@ pub use ledger::LAST;
 use self::ledger::{Form, Ledger, Reversal};
 use super::{
     Error, Preview, Question, Result, Summary, edit, history,
+    parts::Landed,
     realise::realise,
     records::{self, Changes},
     remove, review,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     engine::{Mandate, Plan, graph},
     manifest::relations,
-    model::{Address, Author, Difference, Record, Revision, Verb, fields, text},
+    model::{Address, Author, Difference, Record, Verb, fields, text},
     providers::{Checked, service, var},
     store::{State, Txn, keys},
 };
@@ -67,11 +68,11 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             let author = run.author();
             let mut batch = staged.write(&before, &author);
             batch.txn.put(keys::LAST_ROLLBACK.to_owned(), &author).append(txn);
-            let Some(revision) = run.commit(batch).await? else {
+            let Some(landed) = run.commit(batch).await? else {
                 records::make_way(attempt).await;
                 continue;
             };
-            records::overlay(&mut state, &staged.changes, revision);
+            records::overlay(&mut state, &staged.changes, &landed);
         }
         run.describe(subject.clone());
         run.announce();
@@ -123,7 +124,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     // A rollback that was cut off is carried on by the next.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));
-    let before = records::overlay(&mut state, &staged.changes, Revision::default());
+    let before = records::overlay(&mut state, &staged.changes, &Landed::default());
     if state.records.is_empty() && !staged.changes.is_empty() {
         return Err(Error::Invalid(
             "there was nothing before that operation; `trueup destroy` removes everything".into(),
@@ -204,6 +205,9 @@ async fn record(
     edit::refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
     let mut record = edit::revised(run.stack, live, address, &checked, Some(manifest));
     secrets::seal(run.stack, &checked, &mut record, txn).await?;
-    kind.gather(&mut record).or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
+    run.stack
+        .kinds
+        .gather(&mut record, &run.stack.here)
+        .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
     Ok((record, checked))
 }

@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::{KIND, Target, builtin, caddy, file, haproxy};
 use crate::{
-    model::{Address, Endpoints, Fields, Span, fields, template},
+    model::{Address, Endpoints, Fields, Span, fields, place::ON, template},
     os::{Folder, files},
     providers::{
-        kind::Claim,
+        kind::{self, Claim},
         schema::{FILLED, Field, Problem, Shape, optional, required},
     },
 };
@@ -33,6 +33,7 @@ pub const FIELDS: &[Field] = &[
     optional("check", Shape::Command),
     optional("reload", Shape::Command),
     optional("drain_wait", Shape::Delay),
+    kind::ON_HOST,
 ];
 
 /// Each kind, the fields that it needs, and those that it may have.
@@ -56,17 +57,20 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
     let missing = needed.iter().filter(|&&field| !spec.contains_key(field));
     let missing =
         missing.map(|field| Problem::at(field, format!("is required with kind = \"{kind}\"")));
-    let given = spec.iter().filter(|(field, _)| *field != "kind").filter_map(|(field, value)| {
-        if !needed.contains(&&**field) && !allowed.contains(&&**field) {
-            let own = [*needed, *allowed].concat().join(", ");
-            return Some(Problem::at(
-                field,
-                format!("is not for kind = \"{kind}\", which takes {own}"),
-            ));
-        }
-        template::is_template(&fields::show(value))
-            .then(|| Problem::at(field, "a balancer's fields take no ${{ }} references"))
-    });
+    let given = spec
+        .iter()
+        .filter(|(field, _)| !["kind", ON].contains(&field.as_str()))
+        .filter_map(|(field, value)| {
+            if !needed.contains(&&**field) && !allowed.contains(&&**field) {
+                let own = [*needed, *allowed].concat().join(", ");
+                return Some(Problem::at(
+                    field,
+                    format!("is not for kind = \"{kind}\", which takes {own}"),
+                ));
+            }
+            template::is_template(&fields::show(value))
+                .then(|| Problem::at(field, "a balancer's fields take no ${{ }} references"))
+        });
     missing.chain(given).collect()
 }
 

@@ -7,7 +7,7 @@ pub mod roster;
 use std::{net::SocketAddr, time::Duration};
 
 pub use env_file::EnvFile;
-pub use probe::{Check, Probe, check_health};
+pub use probe::{Check, Probe, check_from_afar, check_health};
 use serde::{Deserialize, Serialize};
 
 use super::command::SHELL;

@@ -81,6 +81,17 @@ async fn check(folder: &Folder, launch: &Launch, process: &ProcessId) -> Result<
     timeout(probe.timeout, check).await.unwrap_or_else(late)
 }
 
+/// Checks something on another machine: by a URL, or else by a connection.
+pub async fn check_from_afar(endpoint: SocketAddr, url: Option<&str>, limit: Duration) -> bool {
+    let check = async {
+        match url {
+            Some(url) => http(url).await.is_ok(),
+            None => TcpStream::connect(endpoint).await.is_ok(),
+        }
+    };
+    timeout(limit, check).await.unwrap_or(false)
+}
+
 async fn http(url: &str) -> Result<(), String> {
     let url = Url::parse(url).map_err(|error| error.to_string())?;
     // A kept connection would say nothing of whether the process still accepts new ones.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Launch;
 use crate::{
-    model::{EntryId, ProcessId},
+    model::{Address, EntryId, ProcessId},
     os::{Folder, files},
 };
 
@@ -41,6 +41,19 @@ fn files(folder: &Folder) -> impl Iterator<Item = PathBuf> {
 
 pub fn all(folder: &Folder) -> Vec<Enrolled> {
     files(folder).filter_map(|path| load(folder, path)).collect()
+}
+
+/// The same, each with its entry.
+pub fn by_entry(folder: &Folder) -> Vec<(EntryId, Enrolled)> {
+    let identify = |path: PathBuf| {
+        let (stem, generation) = path.file_stem()?.to_str()?.split_once('@')?;
+        let address = match stem.splitn(3, '.').collect::<Vec<_>>()[..] {
+            [kind, name, part] => Address::new(kind, name).ok()?.with_part(part),
+            _ => stem.parse().ok()?,
+        };
+        Some((EntryId { address, generation: generation.parse().ok()? }, load(folder, path)?))
+    };
+    files(folder).filter_map(identify).collect()
 }
 
 /// Those that belong to none of the `known` entries, each with its file.

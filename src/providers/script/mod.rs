@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
-    model::{Address, Entry, Fields, Observation, Span, fields, quoting::Syntax, text::root_cause},
+    model::{
+        Address, Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax,
+        text::root_cause,
+    },
     os::{self, Folder, launch::Program},
 };
 
@@ -33,6 +36,7 @@ const FIELDS: &[Field] = &[
     optional("delete", Shape::Command),
     ENV,
     EXTERNAL,
+    kind::ON_HOST,
 ];
 
 #[derive(Deserialize)]
@@ -167,7 +171,7 @@ impl Editor for Script {
     }
 
     fn means(&self) -> &'static [&'static str] {
-        &["read", "update", "delete"]
+        &["read", "update", "delete", ON]
     }
 
     fn credentials(&self) -> &'static [&'static str] {

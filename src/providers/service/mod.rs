@@ -4,7 +4,7 @@ mod memory;
 mod spec;
 mod version;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use async_trait::async_trait;
 pub use memory::{Batch, Halt, Memory, Refusal};
@@ -15,17 +15,24 @@ use version::Restarts;
 pub use version::{Instance, Version};
 
 use super::{
+    cluster,
     kind::{self, Claim, Kind, Outputs},
     process,
     schema::{Field, Problem},
 };
 use crate::{
     engine::{Call, Editor, Provider, resolve::DIGEST},
-    model::{Address, Entry, Fields, Observation, Record, fields, quoting::Syntax, template},
+    model::{
+        Address, Entry, Fields, Observation, Place, Record, fields, place::ON, quoting::Syntax,
+        template,
+    },
     os::Folder,
 };
 
 pub const KIND: &str = "service";
+
+/// The counter that `restart` raises, among a record's extra inputs.
+pub const RESTARTS: &str = "restarts";
 
 pub struct Service(pub Folder);
 
@@ -34,9 +41,19 @@ pub fn endpoint(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-/// Those of a service whose first instance has this port.
-pub fn outputs(port: u16) -> Fields {
-    fields::of(&json!({ "port": port, "url": format!("http://{}", endpoint(port)) }))
+/// The address of the host that an instance's entry was started for.
+pub fn address_of(instance: &Entry) -> Option<IpAddr> {
+    fields::get(&instance.inputs, &["version", "address"])?.as_str()?.parse().ok()
+}
+
+pub fn endpoint_of(instance: &Entry) -> Option<SocketAddr> {
+    let port = u16::try_from(instance.inputs.get("port")?.as_u64()?).ok()?;
+    Some(address_of(instance).map_or(endpoint(port), |ip| (ip, port).into()))
+}
+
+/// Those of a service whose first instance is there.
+pub fn outputs(first: SocketAddr) -> Fields {
+    fields::of(&json!({ "port": first.port(), "url": format!("http://{first}") }))
 }
 
 /// The count that a service's spec holds, whether or not the service is stopped.
@@ -77,7 +94,7 @@ pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
 
 /// Makes the record call for new instances, or for a new one at `index`.
 pub fn restart(record: &mut Record, index: Option<u32>) {
-    let counter = record.extra.entry("restarts").or_insert(json!({}));
+    let counter = record.extra.entry(RESTARTS).or_insert(json!({}));
     let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
     restarts.raise(index);
     *counter = json!(restarts);
@@ -105,7 +122,11 @@ impl Provider for Service {
     }
 
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
-        process::observe(&self.0, &entry.id(), call.vault).await
+        if entry.place().is_cluster() {
+            cluster::observe(&self.0, entry, call.vault).await
+        } else {
+            process::observe(&self.0, &entry.id(), call.vault).await
+        }
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -127,10 +148,40 @@ impl Kind for Service {
     }
 
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
-        match fields::parse::<Version>(&self.inputs(spec)) {
-            Ok(parsed) => spec::rules(&parsed, count(spec), &bounds(spec)),
-            Err(cause) => vec![Problem { path: Vec::new(), message: cause }],
+        let (mut problems, mut inputs) = (spec::placing_rules(spec), self.inputs(spec));
+        inputs.entry("command").or_insert(String::new().into());
+        match fields::parse::<Version>(&inputs) {
+            Ok(parsed) => problems.extend(spec::rules(&parsed, count(spec), &bounds(spec))),
+            Err(message) => problems.push(Problem { path: Vec::new(), message }),
         }
+        problems
+    }
+
+    fn omissions(&self, spec: &Fields) -> Vec<Problem> {
+        Problem::where_broken([(
+            spec.contains_key("attach") && !spec.contains_key("instances"),
+            "instances",
+            "is required with `attach`, since the default of 1 would scale what runs there",
+        )])
+    }
+
+    fn claims_on(&self, spec: &Fields, other: &Address, _: &Fields) -> Option<Claim> {
+        let name = spec.get("attach")?.as_str().filter(|_| other.kind() == cluster::KIND)?;
+        let group = spec.get("group").map(|group| format!("/{}", fields::show(group)));
+        Some(("attach", format!("{name}{} on {other}", group.unwrap_or_default())))
+    }
+
+    fn objection(
+        &self,
+        (spec, field): (&Fields, &str),
+        other: &Address,
+        theirs: &Fields,
+    ) -> Option<String> {
+        let is_placed = field == ON && other.kind() == cluster::KIND;
+        is_placed
+            .then(|| cluster::objection(spec, theirs))
+            .flatten()
+            .map(|why| format!("{other} {why}"))
     }
 
     /// The variables in `env_file` are not stored, and only their digest tells of a change. A path
@@ -148,7 +199,9 @@ impl Kind for Service {
     }
 
     fn outputs(&self, spec: &Fields) -> Outputs {
-        Outputs::Named(if spec.contains_key("port") { &["port", "url"] } else { &[] })
+        let places = Place::named_in(spec);
+        let on_machine = places.is_empty() || places.iter().any(Place::is_host);
+        Outputs::Named(if on_machine && spec.contains_key("port") { &["port", "url"] } else { &[] })
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {

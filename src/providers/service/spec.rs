@@ -1,6 +1,6 @@
 //! A service's fields and their rules.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
@@ -8,11 +8,15 @@ use serde_json::Value;
 
 use super::Version;
 use crate::{
-    model::{Span, fields, text::suggestion},
+    model::{
+        Fields, Place, Span, fields,
+        text::{steers, suggestion},
+    },
     providers::{
         command::{CommandLine, ENV},
+        kind::ON_ANY,
         process::SIGNALS,
-        schema::{FILLED, Field, Problem, Shape, optional, required, whole_number},
+        schema::{FILLED, Field, Problem, Shape, optional, whole_number},
     },
 };
 
@@ -23,7 +27,7 @@ const SMALLEST_LOG: u64 = 64 << 10;
 const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
 
 pub const FIELDS: &[Field] = &[
-    required("command", Shape::Command),
+    optional("command", Shape::Command),
     optional("instances", COUNT),
     optional("min_instances", COUNT),
     optional("max_instances", COUNT),
@@ -68,7 +72,18 @@ pub const FIELDS: &[Field] = &[
             optional("stop_first", Shape::Flag),
         ]),
     ),
+    ON_ANY,
+    optional("image", FILLED),
+    optional("attach", Shape::Custom(name)),
+    optional("group", Shape::Custom(name)),
 ];
+
+fn name(value: &Value) -> Result<Value, String> {
+    let is_plain =
+        |name: &&str| !name.is_empty() && !name.contains(steers) && !name.contains("${{");
+    let name = value.as_str().filter(is_plain).map(Value::from);
+    name.ok_or_else(|| format!("must be a name as the cluster has it, not {value}"))
+}
 
 fn port(value: &Value) -> Result<Value, String> {
     match whole_number(value) {
@@ -133,6 +148,9 @@ pub struct Fingerprinted {
     pub port: Option<Port>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub restart_on: BTreeMap<String, String>,
+    /// Of its host, which the agent there fills in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -200,6 +218,32 @@ impl Default for Rollout {
     fn default() -> Self {
         Self { batch: 1, timeout: Span::seconds(60), min_healthy: None, stop_first: false }
     }
+}
+
+/// What it runs has to suit where it runs.
+pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
+    let (places, has) = (Place::named_in(spec), |field| spec.contains_key(field));
+    let in_cluster = places.iter().any(Place::is_cluster);
+    let on_machine = !in_cluster || places.iter().any(Place::is_host);
+    let for_cluster = "is for a service on a cluster, as with on = [\"cluster.NAME\"]";
+    let mut problems = Problem::where_broken([
+        (on_machine && !has("command"), "command", "is required"),
+        (
+            !on_machine && !["command", "image", "attach"].into_iter().any(has),
+            "command",
+            "is required, or else `image` or `attach`",
+        ),
+        (!in_cluster && has("image"), "image", for_cluster),
+        (!in_cluster && has("attach"), "attach", for_cluster),
+        (has("group") && !has("attach"), "group", "names a task group of the job in `attach`"),
+    ]);
+    let launch = ["command", "image", "dir", "user", "env", "env_file", "restart_on", "health"];
+    let unused =
+        launch.into_iter().filter(|&it| has("attach") && has(it) && (!on_machine || it == "image"));
+    problems.extend(
+        unused.map(|it| Problem::at(it, "has no use with `attach`, which owns only the count")),
+    );
+    problems
 }
 
 pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec<Problem> {

@@ -1,6 +1,10 @@
 //! One version of a service, and one instance of that version.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -110,6 +114,11 @@ impl Version {
         self.rollout.min_healthy.map_or(unset, |span| span.0)
     }
 
+    /// Where its instances are reached.
+    pub fn ip(&self) -> IpAddr {
+        self.fixed.address.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
     /// The port of the instance at `index`, where it is not chosen at its start.
     pub fn fixed_port(&self, index: u32) -> Option<u16> {
         let Some(Port::From(first)) = self.fixed.port else { return None };
@@ -133,7 +142,7 @@ pub struct Instance {
 
 impl Instance {
     pub fn endpoint(&self) -> Option<SocketAddr> {
-        self.port.map(super::endpoint)
+        self.port.map(|port| (self.version.ip(), port).into())
     }
 
     pub fn launch(&self, index: u32) -> Launch {
@@ -141,6 +150,9 @@ impl Instance {
         let mut env = fixed.env.clone();
         env.insert("INSTANCE".to_owned(), index.to_string());
         env.extend(self.port.map(|port| ("PORT".to_owned(), port.to_string())));
+        if let Some(ip) = fixed.address {
+            env.entry("HOST".to_owned()).or_insert(ip.to_string());
+        }
         let check = match (&health.command, &health.http, self.endpoint()) {
             (Some(command), ..) => Some(Check::Command(command.argv())),
             (_, Some(path), Some(endpoint)) => Some(Check::Http(format!(

@@ -21,6 +21,7 @@ use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Provider},
     model::{
         Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
+        place::ON,
         quoting::Syntax,
         text::{brief, root_cause},
     },
@@ -36,6 +37,7 @@ const FIELDS: &[Field] = &[
     ENV,
     optional("env_file", FILLED),
     optional("run_on", Shape::List(&WORD)),
+    kind::ON_HOST,
 ];
 
 #[derive(Deserialize)]
@@ -162,6 +164,10 @@ impl Provider for Task {
 impl Editor for Task {
     fn identity(&self, _: &Fields) -> Option<String> {
         None
+    }
+
+    fn means(&self) -> &'static [&'static str] {
+        &[ON]
     }
 
     fn credentials(&self) -> &'static [&'static str] {

@@ -1,6 +1,8 @@
 //! What the tests drive the binary with.
 
 pub mod api;
+pub mod clusters;
+pub mod etcd;
 pub mod http;
 pub mod load;
 pub mod processes;
@@ -10,7 +12,7 @@ mod terminal;
 
 use std::time::{Duration, Instant};
 
-pub use project::{Project, Ran};
+pub use project::{Project, Ran, Running};
 pub use terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_trueup");

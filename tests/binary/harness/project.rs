@@ -41,6 +41,13 @@ impl Project {
         project
     }
 
+    /// With no manifest.
+    pub fn empty() -> Self {
+        let project = Self::new("");
+        project.remove("trueup.toml");
+        project
+    }
+
     /// The temporary folder that holds the project's.
     pub fn outer(&self) -> &Path {
         self.root.parent().and_then(Path::parent).unwrap()

@@ -28,9 +28,54 @@ pub struct Server {
 }
 
 /// Among the servers that `.ci/servers` installs, or else on the path.
-fn program(name: &str) -> PathBuf {
+pub fn program(name: &str) -> PathBuf {
     let installed = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("target/servers/bin").join(name);
     if installed.exists() { installed } else { name.into() }
+}
+
+/// Runs it in the project's folder, and returns its pid once it listens on `port`.
+pub fn launch(project: &Project, command: &mut Command, port: u16) -> i32 {
+    let name = format!("server-{port}.log");
+    let log = File::create(project.root.join(&name)).unwrap();
+    command
+        .current_dir(&project.root)
+        .stdin(Stdio::null())
+        .stdout(log.try_clone().unwrap())
+        .stderr(log);
+    let mut child = command.spawn().unwrap_or_else(|error| {
+        panic!("cannot run {}: {error}; .ci/servers installs it", command.get_program().display())
+    });
+    wait_until("the server listens", || {
+        assert!(child.try_wait().unwrap().is_none(), "{}", project.read(&name).unwrap());
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
+    let pid = child.id().cast_signed();
+    std::thread::spawn(move || child.wait());
+    pid
+}
+
+/// Runs one of the servers' own tools in the project's folder, and returns its output if it succeeds.
+pub fn tool(project: &Project, name: &str, arguments: &[&str]) -> Result<String, String> {
+    let mut command = Command::new(program(name));
+    command.args(arguments).current_dir(&project.root).env("HOME", &project.root);
+    let ran = command.output().unwrap_or_else(|error| panic!("cannot run {name}: {error}"));
+    let [out, err] = [ran.stdout, ran.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+    if ran.status.success() { Ok(out) } else { Err(out + &err) }
+}
+
+/// Makes `ca.pem`, and `NAME.pem` with `NAME.key` for each name. They are for loopback too.
+pub fn certificates(project: &Project, names: &[&str]) {
+    let make = |name: &str, more: &str| {
+        let line = format!(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem{more}"
+        );
+        tool(project, "openssl", &line.split(' ').collect::<Vec<_>>()).unwrap();
+    };
+    make("ca", "");
+    for name in names {
+        let more = " -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:";
+        make(name, &format!("{more}{name}"));
+    }
 }
 
 impl Server {
@@ -38,21 +83,7 @@ impl Server {
     fn start(project: &Project, start: impl FnOnce(u16) -> (Command, String)) -> Self {
         let (port, ports) = http::fixed_ports();
         let (mut command, record) = start(port);
-        let log = File::create(project.root.join(format!("server-{port}.log"))).unwrap();
-        command.current_dir(&project.root).stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
-        let mut child = command.spawn().unwrap_or_else(|error| {
-            panic!(
-                "cannot run {}: {error}; .ci/servers installs it",
-                command.get_program().display()
-            )
-        });
-        wait_until("the server listens", || {
-            let log = project.read(&format!("server-{port}.log"));
-            assert!(child.try_wait().unwrap().is_none(), "{}", log.unwrap());
-            TcpStream::connect(("127.0.0.1", port)).is_ok()
-        });
-        let pid = child.id().cast_signed();
-        std::thread::spawn(move || child.wait());
+        let pid = launch(project, &mut command, port);
         Self { pid, port, record, _ports: ports }
     }
 

@@ -1,0 +1,418 @@
+//! Each service has a task of its own for each of its clusters, so a hung cluster delays no other.
+//!
+//! It follows the cluster all the time, and orders to it only where the record has changed or an
+//! operator has asked. A count that someone else has set is shown, and not fought over.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    agent::{Writer, supervisor::Surroundings},
+    engine::{Journal, within},
+    model::{
+        Address, Entry, Fields, Fleet, Place, Revision, StepReport, StepState, StepStatus, fields,
+    },
+    os::clock,
+    providers::cluster::{self, Assignment, Cluster, Found, Refusal},
+    store::{Range, State, Txn, keys},
+};
+
+/// Between two reads, however busy the cluster is.
+const BREATHER: Duration = Duration::from_millis(100);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+/// For which a write is tried again while it meets others', and a removal is waited for.
+const CONTEND_FOR: Duration = Duration::from_mins(1);
+
+#[derive(Clone, PartialEq)]
+pub struct Wish {
+    /// As it should be, or else as it was recorded.
+    pub assignment: Assignment,
+    pub is_wanted: bool,
+    /// The snapshot has it otherwise.
+    pub is_due: bool,
+    pub adopts: bool,
+    pub asked: Revision,
+    /// The latest request to put its count right, and to try its version again.
+    pub repair: Option<Revision>,
+    pub resume: Option<Revision>,
+    pub timeout: Duration,
+}
+
+#[derive(Clone)]
+pub struct Standing {
+    wish: Wish,
+    pub noun: &'static str,
+    /// By the last read that has succeeded.
+    pub found: Option<Arc<Found>>,
+    unread: Option<String>,
+    /// Why it could not be read, or written.
+    pub error: Option<String>,
+    /// When it last got any further, or was last asked to.
+    pub since: Instant,
+}
+
+struct Handle {
+    wishes: watch::Sender<Wish>,
+    standing: Arc<Mutex<Option<Standing>>>,
+    task: JoinHandle<()>,
+    wanted: bool,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+pub struct Keepers {
+    around: Arc<Surroundings>,
+    writer: Arc<Writer>,
+    all: BTreeMap<Address, Handle>,
+    news: Arc<Notify>,
+}
+
+impl Keepers {
+    pub fn new(around: Arc<Surroundings>, writer: Arc<Writer>) -> Self {
+        Self { around, writer, all: BTreeMap::new(), news: Arc::default() }
+    }
+
+    /// How the share stands, once this very wish has been answered.
+    pub fn want(&mut self, share: &Address, place: &Place, wish: &Wish) -> Option<Standing> {
+        let handle = self.all.entry(share.clone()).or_insert_with(|| {
+            let ((wishes, orders), standing) = (watch::channel(wish.clone()), Arc::default());
+            let keeper = Keeper {
+                around: self.around.clone(),
+                writer: self.writer.clone(),
+                share: share.clone(),
+                place: place.clone(),
+                connection: None,
+                repaired: None,
+            };
+            let task = tokio::spawn(keeper.run(orders, Arc::clone(&standing), self.news.clone()));
+            Handle { wishes, standing, task, wanted: true }
+        });
+        handle.wanted = true;
+        handle.wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != *wish);
+        // A request that has gone with its asker calls for nothing new.
+        let answers = |Standing { wish: old, .. }: &Standing| {
+            (&old.assignment, old.is_wanted) == (&wish.assignment, wish.is_wanted)
+                && old.asked >= wish.asked
+        };
+        handle.standing.lock().clone().filter(answers)
+    }
+
+    /// Ends those that no service has spoken of since the last call.
+    pub fn forget_others(&mut self) {
+        self.all.retain(|_, handle| std::mem::take(&mut handle.wanted));
+    }
+
+    pub async fn changed(&self) {
+        self.news.notified().await;
+    }
+
+    /// `None` where the cluster has yet to be read.
+    pub fn reports(&self, state: &State) -> BTreeMap<&Address, Option<Fleet>> {
+        let fleet = |share: &Address, standing: &Standing| {
+            let earlier = || {
+                Some(state.fleets.get(share).filter(|_| standing.unread.is_some())?.members.clone())
+            };
+            let members =
+                standing.found.as_ref().map(|found| found.members.clone()).or_else(earlier);
+            Fleet { members: members.unwrap_or_default(), error: standing.unread.clone() }
+        };
+        let each = self.all.iter();
+        each.map(|(share, it)| (share, it.standing.lock().as_ref().map(|it| fleet(share, it))))
+            .collect()
+    }
+}
+
+struct Keeper {
+    around: Arc<Surroundings>,
+    writer: Arc<Writer>,
+    share: Address,
+    place: Place,
+    /// With the inputs that it was made from.
+    connection: Option<(Fields, Arc<dyn Cluster>)>,
+    /// The latest request that has been carried out.
+    repaired: Option<Revision>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Write {
+    Put,
+    Scale,
+    Remove,
+}
+
+/// Why a step orders, which says how much of what differs it may overwrite.
+#[derive(Clone, Copy)]
+struct Grounds {
+    count: bool,
+    version: bool,
+    adopts: bool,
+}
+
+/// The one write that is due, if any.
+fn next(
+    noun: &str,
+    wanted: &Assignment,
+    found: Option<&Found>,
+    grounds: Grounds,
+) -> Result<Option<Write>, String> {
+    let name = &wanted.name;
+    let Some(found) = found else {
+        return match wanted.workload {
+            Some(_) => Ok(Some(Write::Put)),
+            None => Err(format!("there is no {noun} {name} to attach to")),
+        };
+    };
+    if wanted.workload.is_some() {
+        let is_foreign = found.stack.as_ref() != Some(&wanted.stack);
+        if is_foreign && !grounds.adopts {
+            return Err(format!(
+                "there is a {noun} {name} that this stack has not made; say `attach = \"{name}\"` to own its count, or `adopt = true` to overwrite it"
+            ));
+        }
+        let is_outdated = found.version != wanted.version();
+        if is_foreign || found.version.is_none() || (grounds.version && is_outdated) {
+            return Ok(Some(Write::Put));
+        }
+    }
+    Ok((grounds.count && found.count != wanted.instances).then_some(Write::Scale))
+}
+
+impl Keeper {
+    async fn run(
+        mut self,
+        mut wishes: watch::Receiver<Wish>,
+        standing: Arc<Mutex<Option<Standing>>>,
+        news: Arc<Notify>,
+    ) {
+        let mut failures = 0;
+        loop {
+            let wish = wishes.borrow_and_update().clone();
+            let is_asked = wish.repair > self.repaired;
+            let mut error =
+                if wish.is_due || is_asked { self.converge(&wish).await.err() } else { None };
+            if error.is_none() {
+                self.repaired = self.repaired.max(wish.repair);
+            }
+            let read = self.read(&wish.assignment, wish.timeout).await;
+            let last = standing.lock().clone();
+            let (found, unread) = match &read {
+                Ok((_, found)) => (found.clone().map(Arc::new), None),
+                Err(why) => (last.as_ref().and_then(|it| it.found.clone()), Some(why.clone())),
+            };
+            let headway = |it: &Option<Arc<Found>>| {
+                it.as_ref().map(|it| (it.healthy(), it.count, it.is_rolled_out))
+            };
+            let since = last.filter(|last| {
+                !is_asked
+                    && last.wish.assignment == wish.assignment
+                    && headway(&last.found) == headway(&found)
+            });
+            error = error.or(unread.clone().filter(|_| wish.is_wanted));
+            failures = if error.is_some() { failures + 1 } else { 0 };
+            let noun = read.as_ref().map_or("", |(cluster, _)| cluster.noun());
+            let since = since.map_or_else(Instant::now, |last| last.since);
+            *standing.lock() =
+                Some(Standing { wish: wish.clone(), noun, found, unread, error, since });
+            news.notify_one();
+            let pause = async {
+                match &read {
+                    Ok((cluster, Some(found))) if failures == 0 => {
+                        sleep(BREATHER).await;
+                        cluster.changed(&wish.assignment, found).await;
+                    }
+                    _ => sleep(clock::back_off(failures, FIRST_RETRY, SLOWEST_RETRY)).await,
+                }
+            };
+            tokio::select! {
+                () = pause => {}
+                changed = wishes.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    async fn read(
+        &mut self,
+        assignment: &Assignment,
+        limit: Duration,
+    ) -> Result<(Arc<dyn Cluster>, Option<Found>), String> {
+        let inputs = &assignment.cluster;
+        let known = self.connection.take().filter(|(from, _)| from == inputs);
+        let read = async {
+            let cluster: Arc<dyn Cluster> = if let Some((_, known)) = known {
+                known
+            } else {
+                let vault = self.around.keyring.vault_for(inputs);
+                cluster::connect(&self.around.folder, inputs, &vault).await?.into()
+            };
+            Ok((cluster.clone(), cluster.read(assignment).await?))
+        };
+        // After a failure it connects anew, with whatever credentials there are by then.
+        let (cluster, found) =
+            within(limit, read).await.flatten().map_err(|why| self.masked(&why))?;
+        self.connection = Some((inputs.clone(), cluster.clone()));
+        Ok((cluster, found))
+    }
+
+    fn masked(&self, text: &str) -> String {
+        self.around.keyring.vault_for(&Fields::new()).mask(Vec::new()).text(text)
+    }
+
+    async fn load(&self) -> Result<State, String> {
+        let cluster = Range::Prefix(keys::copies(self.place.address()));
+        let ranges = [&keys::about(&self.share)[..], &[cluster]].concat();
+        State::load(&**self.writer.session.store(), &ranges)
+            .await
+            .map_err(|error| error.to_string())
+    }
+
+    async fn converge(&mut self, wish: &Wish) -> Result<(), String> {
+        let (wanted, mut state) = (&wish.assignment, self.load().await?);
+        // An earlier step could not commit its result. Letting go leaves it interrupted.
+        if let Some(claim) = state.claims.get(&self.share) {
+            self.finish(Txn::default(), claim.revision).await?;
+            state = self.load().await?;
+        }
+        let recorded: Vec<_> =
+            state.copies(&self.share).filter_map(|it| Assignment::recorded(it)).collect();
+        if let Some(newest) = state.entry(&self.share)
+            && (!wish.is_wanted || recorded.iter().any(|old| !old.shares_object(wanted)))
+        {
+            let made = recorded.iter().filter(|old| old.workload.is_some());
+            let removals = made.map(|old| (old.clone(), None)).collect();
+            self.step(&state, (newest.value.clone(), StepStatus::Deleting), removals, wish).await?;
+            state = self.load().await?;
+        }
+        if !wish.is_wanted {
+            return Ok(());
+        }
+        let last = state
+            .entry(&self.share)
+            .filter(|it| it.step.is_none())
+            .and_then(|it| Assignment::recorded(it));
+        let last = last.as_ref();
+        let grounds = Grounds {
+            count: wish.repair > self.repaired
+                || last.is_none_or(|it| it.instances != wanted.instances),
+            version: wish.resume > self.repaired
+                || last.is_none_or(|it| it.version() != wanted.version()),
+            adopts: wish.adopts,
+        };
+        let (cluster, found) = self.read(wanted, wish.timeout).await?;
+        if next(cluster.noun(), wanted, found.as_ref(), grounds)?.is_none() && last == Some(wanted)
+        {
+            return Ok(());
+        }
+        let entry = Entry {
+            home: self.place.home(),
+            dependencies: [self.place.address().clone()].into(),
+            ..Entry::new(self.share.clone(), state.next_generation(&self.share), fields::of(wanted))
+        };
+        let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
+        let status = if is_made { StepStatus::Updating } else { StepStatus::Creating };
+        self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], wish).await
+    }
+
+    /// A write that fails may still have reached the cluster, so its step is left interrupted, and
+    /// the next one's read settles it. Each of `orders` is a removal where it has no grounds.
+    async fn step(
+        &mut self,
+        state: &State,
+        (entry, status): (Entry, StepStatus),
+        orders: Vec<(Assignment, Option<Grounds>)>,
+        wish: &Wish,
+    ) -> Result<(), String> {
+        let (writer, mut txn) = (self.writer.clone(), Txn::default());
+        let report = StepReport::running(self.share.clone(), status.action(), clock::now());
+        if let Some(interrupted) = state.in_flight(&self.share).filter(|it| it.id() != entry.id()) {
+            Journal::remove(&mut txn, state, &[interrupted]);
+        }
+        let entry = writer.journal.begin(&mut txn, state, entry, status, report.started);
+        let begun = writer.session.commit(txn).await.map_err(|error| error.to_string())?;
+        let claim = begun.revision().ok_or("its entry was changed just as its step began")?;
+        let mut result = Ok(());
+        for (assignment, grounds) in &orders {
+            result = result.and(self.write(assignment, *grounds, wish.timeout).await);
+        }
+        let mut txn = Txn::default();
+        if result.is_ok() {
+            let copies: Vec<_> = state.copies(&self.share).map(|copy| &copy.value).collect();
+            Journal::succeed(&mut txn, state, entry, &copies);
+        }
+        let result = result.map_err(|why| self.masked(&why));
+        let (outcome, note) = match (&result, status) {
+            (Err(why), _) => (StepState::Failed, why.clone()),
+            (_, StepStatus::Deleting) if orders.is_empty() => {
+                (StepState::Done, "let go of; it runs on".to_owned())
+            }
+            (_, StepStatus::Deleting) => (StepState::Done, String::new()),
+            _ => (StepState::Done, format!("a count of {}", wish.assignment.instances)),
+        };
+        writer.progress.log(report.ended(
+            outcome,
+            clock::now(),
+            Some(note).filter(|it| !it.is_empty()),
+        ));
+        self.finish(txn, claim).await.and(result)
+    }
+
+    /// Each try is made of a fresh read, and holds only if nobody has written since that.
+    async fn write(
+        &mut self,
+        assignment: &Assignment,
+        grounds: Option<Grounds>,
+        limit: Duration,
+    ) -> Result<(), String> {
+        let began = Instant::now();
+        for attempt in 0.. {
+            let (cluster, found) = self.read(assignment, limit).await?;
+            let is_own = |found: &&Found| found.stack.as_ref() == Some(&assignment.stack);
+            let write = match grounds {
+                Some(grounds) => next(cluster.noun(), assignment, found.as_ref(), grounds)?,
+                None => found.as_ref().filter(is_own).map(|_| Write::Remove),
+            };
+            let written = match (write, &found) {
+                (Some(Write::Scale), Some(found)) => {
+                    within(limit, cluster.scale(assignment, found)).await?
+                }
+                (Some(Write::Remove), Some(found)) => {
+                    within(limit + CONTEND_FOR, cluster.remove(assignment, found)).await?
+                }
+                (Some(_), found) => {
+                    let vault = self.around.keyring.vault_for(&fields::of(assignment));
+                    let workload = assignment.revealed(&self.around.folder, &vault)?;
+                    within(limit, cluster.put(assignment, &workload, found.as_ref())).await?
+                }
+                (None, _) => Ok(()),
+            };
+            let is_late = began.elapsed() >= CONTEND_FOR;
+            match written {
+                Ok(()) => break,
+                Err(Refusal::Failed(why)) => return Err(why),
+                Err(Refusal::Busy(why)) if is_late => return Err(why),
+                Err(Refusal::Stale) if is_late => {
+                    return Err(format!("others keep changing {}", assignment.name));
+                }
+                Err(_) => {
+                    sleep(clock::back_off(attempt, Duration::from_millis(10), FIRST_RETRY)).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, mut txn: Txn, claim: Revision) -> Result<(), String> {
+        Journal::release(&mut txn, &self.share, claim);
+        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
+    }
+}

@@ -1,0 +1,172 @@
+//! Tends one service in one cluster: says what that should run, and sums up how it stands.
+
+mod keeper;
+
+use std::time::Duration;
+
+pub use keeper::Keepers;
+use keeper::{Standing, Wish};
+
+use super::{
+    links::Distant,
+    pass::{Obstacle, Pass, Tending},
+    services, shares,
+};
+use crate::{
+    engine::{Limits, resolve},
+    model::{Address, Ask, Fields, Phase, ProcessState, Record, Span, StepState, fields},
+    providers::{
+        cluster::{self, Assignment, Workload},
+        placement,
+    },
+    store::keys,
+};
+
+pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
+    let (state, at) = (pass.state, pass.place.share_of(address));
+    let record = state.records.get(address).map(|record| &record.value);
+    if record.is_some() && state.entry(address).is_none() {
+        return pass.save(tending, &pass.group(address));
+    }
+    let recorded = state.entry(&at).and_then(|share| Assignment::recorded(share));
+    let placed = record.filter(|record| record.places().contains(&pass.place));
+    let desired = placed.map(|record| desired(pass, record, recorded.as_ref()));
+    let (wanted, obstacle) = match (&desired, record) {
+        (Some(Ok((assignment, _))), _) => (Some(assignment.clone()), None),
+        // What has to wait is a new version, and never a count.
+        (Some(Err(obstacle)), Some(record)) => {
+            let instances = count(pass, record);
+            (recorded.clone().map(|it| Assignment { instances, ..it }), Some(obstacle.clone()))
+        }
+        (_, record) => {
+            let held = match record {
+                Some(record) => pass.handover_of_all(record),
+                None => pass
+                    .dependent(address)
+                    .filter(|_| !services::has_only_stuck_routes(pass, address)),
+            };
+            (recorded.clone().filter(|_| held.is_some()), held)
+        }
+    };
+    let Some(watched) = wanted.clone().or(recorded.clone()) else {
+        return match (
+            obstacle.or_else(|| record.map_or_else(|| pass.dependent(address), |_| None)),
+            record,
+        ) {
+            (Some(obstacle), _) => tending.stand(obstacle),
+            (None, None) => pass.dissolve(tending, address),
+            (None, Some(_)) => pass.save(tending, &pass.group(address)),
+        };
+    };
+    let asked = |least| {
+        state.requests_for(address).filter(|it| it.value >= least).map(|it| it.revision).max()
+    };
+    let of_cluster = pass.place.address();
+    let stated = Limits::default().stated(
+        state.records.get(of_cluster).map(|it| &**it),
+        state.entry(of_cluster).map(|it| &**it),
+    );
+    let wish = Wish {
+        is_due: wanted != recorded || state.in_flight(&at).is_some(),
+        is_wanted: wanted.is_some(),
+        assignment: watched,
+        adopts: record.is_some_and(Record::adopts),
+        asked: state.asked(address),
+        repair: asked(Ask::Repair),
+        resume: asked(Ask::Resume),
+        timeout: stated.unwrap_or(cluster::TIMEOUT),
+    };
+    let standing = pass.keepers.want(&at, &pass.place, &wish);
+    if let Some(open) = state.in_flight(&at).filter(|open| !state.is_interrupted(open)) {
+        tending.show(open, StepState::Running, None);
+    }
+    let Some(standing) = standing else { return };
+    match (&standing.error, wish.is_due) {
+        (Some(error), _) => return tending.stand((Phase::Failed, error.clone())),
+        (None, true) => return,
+        (None, false) => {}
+    }
+    let is_up = judge(pass, address, &wish.assignment, &standing, tending);
+    let Some(mut share) = state.entry(&at).filter(|_| is_up).map(|it| it.value.clone()) else {
+        return;
+    };
+    match (desired, placed, obstacle) {
+        (Some(Ok((_, inputs))), Some(record), _) => {
+            shares::mark_applied(&mut share, record, &inputs);
+            pass.save(tending, &share);
+            pass.tidy_shares(tending, record);
+            pass.complete(tending, record, inputs);
+        }
+        (_, Some(record), Some(_)) if record.is_applied_in(&share) => {}
+        (.., Some(obstacle)) => tending.stand(obstacle),
+        _ => {}
+    }
+    if wish.repair.is_some() && state.observation(&share).is_some_and(|it| !it.drift().is_empty()) {
+        tending.txn.remove(keys::sighting(&at));
+    }
+}
+
+fn count(pass: &Pass, record: &Record) -> u32 {
+    placement::indices(pass.state, record, &pass.place).iter().map(|_| 1).sum()
+}
+
+fn desired(
+    pass: &Pass,
+    record: &Record,
+    recorded: Option<&Assignment>,
+) -> Result<(Assignment, Fields), Obstacle> {
+    pass.due_beneath(record).map_or(Ok(()), Err)?;
+    let inputs = pass.inputs(record)?;
+    let cluster = resolve::settled(pass.state, pass.place.address()).map(|it| it.inputs.clone());
+    // What a stack has made stays its own when it is renamed.
+    let stack = recorded.map(|it| it.stack.clone()).or_else(|| pass.state.name.clone());
+    let (cluster, stack) = (cluster.unwrap_or_default(), stack.unwrap_or_default());
+    Ok((Assignment::new(&record.address, &inputs, cluster, stack, count(pass, record)), inputs))
+}
+
+/// Tells whether all that the cluster has been told to run is up, and in the balancers.
+fn judge(
+    pass: &Pass,
+    service: &Address,
+    assignment: &Assignment,
+    standing: &Standing,
+    tending: &mut Tending,
+) -> bool {
+    let (name, noun) = (&assignment.name, standing.noun);
+    let Some(found) = &standing.found else {
+        let remedy =
+            if assignment.workload.is_some() { "; `trueup reconcile` makes it again" } else { "" };
+        tending.stand((Phase::Failed, format!("the {noun} {name} is gone{remedy}")));
+        return false;
+    };
+    let (count, healthy) = (found.count as usize, found.healthy());
+    let distant = Distant::of(pass.state, pass.here, service.name());
+    let serving = found.members.iter().filter(|it| it.state == ProcessState::Healthy);
+    let has_joined = |at| pass.links.have_joined(service.name(), at) && distant.have_joined(at);
+    let are_up = healthy == count && found.members.len() == count;
+    tending.at_count = are_up && serving.filter_map(|member| member.endpoint).all(has_joined);
+    let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());
+    let patience = workload.as_ref().map_or(Duration::from_mins(1), Workload::start_timeout);
+    let failure = if workload.is_some() && found.version != assignment.version() {
+        Some(format!(
+            "the {noun} {name} is not on this version: its rollout was taken back, or it was stopped"
+        ))
+    } else if tending.at_count && (workload.is_none() || found.is_rolled_out) {
+        tending.phase = Phase::Settled;
+        tending.message = (found.count != assignment.instances).then(|| {
+            format!("its count is {count} in {}, not {}", pass.place, assignment.instances)
+        });
+        return true;
+    } else {
+        let late = format!("{healthy} of {count} ready, and no further for {}", Span(patience));
+        found.failure.clone().or((standing.since.elapsed() >= patience).then_some(late))
+    };
+    let ailment = found
+        .members
+        .iter()
+        .find_map(|it| Some(format!("; {:.40}: {}", it.id, it.reason.as_ref()?)));
+    if let Some(failure) = failure {
+        tending.stand((Phase::Failed, failure + &ailment.unwrap_or_default()));
+    }
+    false
+}

@@ -1,0 +1,87 @@
+//! A service's links on other machines' balancers, as the store tells of them.
+
+use std::{net::SocketAddr, time::Duration};
+
+use crate::{
+    model::{Address, Endpoints, Here, StepStatus, TargetReport},
+    providers::{
+        placement,
+        route::{self, Link},
+    },
+    rollout::ShutOut,
+    store::State,
+};
+
+struct Far<'a> {
+    address: &'a Address,
+    patience: Duration,
+    owned: Endpoints,
+    report: Option<&'a TargetReport>,
+    /// Why its agent is not heard from.
+    silence: Option<String>,
+    is_going: bool,
+}
+
+pub struct Distant<'a> {
+    state: &'a State,
+    links: Vec<Far<'a>>,
+}
+
+impl<'a> Distant<'a> {
+    pub fn of(state: &'a State, here: &Here, service: &str) -> Self {
+        let is_newest = |at: &Address, generation| state.next_generation(at) == generation + 1;
+        let links = state.entries_of(route::KIND).filter(|entry| {
+            !entry.group
+                && !here.serves(&entry.place())
+                && is_newest(&entry.address, entry.generation)
+        });
+        let links = links.filter_map(|entry| {
+            let (link, place) =
+                (Link::recorded(entry).filter(|it| it.service == service)?, entry.place());
+            Some(Far {
+                address: &entry.value.address,
+                patience: link.patience(),
+                owned: route::owned(state, &entry.address),
+                report: state.targets.get(&entry.address).map(|report| &report.value),
+                silence: placement::is_silent(state, &place)
+                    .then(|| placement::silence(state, &place)),
+                is_going: entry.status() == Some(StepStatus::Deleting),
+            })
+        });
+        Self { state, links: links.collect() }
+    }
+
+    /// Whether each that is heard from either serves the endpoint or has failed.
+    pub fn have_joined(&self, endpoint: SocketAddr) -> bool {
+        let mut heard = self.links.iter().filter(|link| link.silence.is_none() && !link.is_going);
+        heard.all(|link| {
+            link.report.is_some_and(|it| it.error.is_some() || it.serving.contains(&endpoint))
+        })
+    }
+
+    /// Why the instance that this endpoint is to replace has to stay: a route that has members
+    /// takes the new one on none of its balancers.
+    pub fn shutting_out(&self, endpoint: SocketAddr) -> Option<ShutOut> {
+        let is_served_by = |route: &Address| {
+            let reports =
+                self.state.targets.range(route..).take_while(|(at, _)| at.is_within(route));
+            reports.map(|(_, it)| it).any(|it| it.error.is_none() && it.serving.contains(&endpoint))
+        };
+        self.links.iter().filter(|link| !link.is_going && !link.owned.is_empty()).find_map(|link| {
+            let why = link.silence.as_ref().or(link.report?.error.as_ref())?;
+            let reason = format!("{} cannot take it: {why}", link.address);
+            (!is_served_by(&link.address.root())).then_some(ShutOut { reason, lasting: true })
+        })
+    }
+
+    /// Those that may still be using the endpoint, each with the longest that it is waited for.
+    pub fn holders(&self, endpoint: SocketAddr) -> impl Iterator<Item = (&'a Address, Duration)> {
+        let holds = move |link: &&Far| {
+            let uses = |it: &TargetReport| {
+                it.serving.contains(&endpoint) || it.draining.contains(&endpoint)
+            };
+            link.owned.contains(&endpoint) || link.report.is_some_and(uses)
+        };
+        self.links.iter().filter(holds).map(|link| (link.address, link.patience))
+    }
+}

@@ -1,0 +1,82 @@
+//! Telling the others that this agent is up, and taking their calls.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{task::JoinHandle, time::sleep};
+
+use super::Writer;
+use crate::{
+    model::{Place, Presence},
+    ops::{self, Error, Stack, remote},
+    store::{self, Commit, Item, Range, Session, Txn, keys},
+};
+
+fn shared_places(stack: &Stack) -> impl Iterator<Item = Place> {
+    stack.here.places().filter(|place| !place.is_local())
+}
+
+/// The folder's lock makes an agent unique in its folder, and this makes it so for its host.
+pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
+    let machine = stack.here.machine.clone().unwrap_or_else(Place::local);
+    let own = Presence { pid: std::process::id(), machine, lease: session.lease() };
+    loop {
+        let mut txn = Txn::default();
+        for place in shared_places(stack) {
+            match store::read::<Presence>(&*stack.store, &keys::presence(&place)).await? {
+                // It no longer has the lock, so its claims need not wait out its lease.
+                Some(last) if last.machine == own.machine => stack.store.revoke(last.lease).await?,
+                Some(other) => {
+                    return Err(Error::Failed(format!(
+                        "{place} has an agent already: pid {} of {}. If that has just ended, try again in a few seconds",
+                        other.pid, other.machine
+                    )));
+                }
+                None => {}
+            }
+            let key = keys::presence(&place);
+            txn.expect(key.clone(), None).put_leased(own.lease, key, &own);
+        }
+        if txn.is_empty() || session.commit(txn).await? != Commit::Rejected {
+            return Ok(());
+        }
+    }
+}
+
+/// Takes calls until it is dropped. Those that it has taken go on.
+pub struct Switchboard(JoinHandle<()>);
+
+impl Switchboard {
+    pub async fn open(stack: &Stack, writer: &Arc<Writer>) -> store::Result<Option<Self>> {
+        let ranges: Vec<_> =
+            shared_places(stack).map(|it| Range::Prefix(keys::calls(&it))).collect();
+        if ranges.is_empty() {
+            return Ok(None);
+        }
+        let waiting = stack.store.list(&ranges).await?;
+        let mut watch = stack.store.watch(&ranges, waiting.revision);
+        let (stack, writer) = (stack.clone(), writer.clone());
+        let take = move |call: Item| {
+            let (stack, writer) = (stack.clone(), writer.clone());
+            tokio::spawn(async move {
+                if let Err(error) = remote::carry_out(&stack, &writer.session, call).await {
+                    tracing::warn!("a call went unanswered: {error}");
+                }
+            });
+        };
+        Ok(Some(Self(tokio::spawn(async move {
+            waiting.items.into_iter().for_each(&take);
+            loop {
+                match watch.next().await {
+                    Ok(update) => update.put.into_iter().for_each(&take),
+                    Err(_) => sleep(Duration::from_millis(100)).await,
+                }
+            }
+        }))))
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

@@ -1,0 +1,171 @@
+//! What the agents of a service that is in several places have to know of each other.
+//!
+//! Each keeps a share: an entry with its own rollout's memory, and with what it has applied. The
+//! service as a whole is applied once each share is, and whoever sees that first says so.
+
+use std::collections::BTreeSet;
+
+use super::pass::{Obstacle, Pass, Tending};
+use crate::{
+    engine::{Journal, resolve},
+    model::{Address, Entry, Fields, Phase, Place, Record, fields},
+    providers::{
+        placement,
+        service::{self, Memory},
+    },
+    store::{Compare, Stored, keys},
+};
+
+/// The output of a share that stands for the inputs that it has applied.
+const APPLIED: &str = "applied";
+
+pub fn mark_applied(share: &mut Entry, record: &Record, inputs: &Fields) {
+    share.applied = Some(record.stamp());
+    share.outputs.insert(APPLIED.to_owned(), resolve::digest(inputs));
+}
+
+impl<'a> Pass<'a> {
+    /// The entry with this place's memory of the service. For a machine that is the service's own.
+    pub fn share(&self, service: &Address) -> Entry {
+        if !self.place.is_host() {
+            return self.group(service);
+        }
+        let address = self.place.share_of(service);
+        let blank = || Entry {
+            group: true,
+            home: self.place.home(),
+            ..Entry::new(address.clone(), 1, Fields::new())
+        };
+        let mut share = self.state.entry(&address).map_or_else(blank, |it| it.value.clone());
+        share.dependencies = self.edges(&share, [self.place.address()]);
+        share
+    }
+
+    /// This place's own.
+    pub fn instances(
+        &self,
+        service: &'a Address,
+    ) -> impl Iterator<Item = &'a Stored<Entry>> + use<'a> {
+        let place = self.place.clone();
+        self.state.parts(service).filter(move |entry| !entry.group && entry.place() == place)
+    }
+
+    fn has_applied(&self, record: &Record, place: &Place) -> Option<&'a Entry> {
+        resolve::settled(self.state, &place.share_of(&record.address))
+            .filter(|it| record.is_applied_in(it))
+    }
+
+    /// Marks the service as applied, if each of its places has done its part.
+    pub fn complete(&self, tending: &mut Tending, record: &Record, inputs: Fields) {
+        let digest = resolve::digest(&inputs);
+        let is_done = |place: &Place| {
+            placement::is_drained(self.state, place)
+                || self
+                    .has_applied(record, place)
+                    .is_some_and(|it| it.outputs.get(APPLIED) == Some(&digest))
+        };
+        if !record.places().iter().all(is_done) {
+            return;
+        }
+        let mut group = self.group(&record.address);
+        self.fulfil(&mut group, record, inputs);
+        let serving = self
+            .state
+            .parts(&record.address)
+            .filter(|it| it.step.is_none() && it.place().is_host());
+        if let Some(first) = serving.into_iter().find_map(|entry| service::endpoint_of(entry)) {
+            group.outputs = service::outputs(first);
+        }
+        group.private =
+            fields::of(&Memory { good_spec: Some(record.hash.clone()), ..Memory::of(&group) });
+        self.save(tending, &group);
+    }
+
+    /// Removes the empty shares of hosts that the record no longer names.
+    pub fn tidy_shares(&self, tending: &mut Tending, record: &Record) {
+        let (state, service, wanted) = (self.state, &record.address, record.places());
+        let is_empty =
+            |place: &Place| state.parts(service).all(|it| it.group || it.place() != *place);
+        let shares = state.parts(service).filter(|part| part.group);
+        for share in shares.filter(|it| !wanted.contains(&it.place()) && is_empty(&it.place())) {
+            Journal::guard(&mut tending.txn, state, &share.address);
+            tending.txn.require(Compare::NoneNewer(keys::parts(service), state.revision));
+            Journal::remove(&mut tending.txn, state, &[share]);
+        }
+    }
+
+    /// Waiting for another place, which will not pass by itself if that is stuck or silent.
+    fn waiting_on(&self, service: &Address, other: &Place, what: &str) -> Obstacle {
+        let report = self.state.convergence.get(&other.share_of(service));
+        let is_stuck = report.is_some_and(|it| {
+            it.value.revision >= self.state.asked(service) && it.phase.is_stuck()
+        });
+        let is_stuck = is_stuck || placement::is_silent(self.state, other);
+        (
+            if is_stuck { Phase::Blocked } else { Phase::Working },
+            format!("waiting for {other} to {what}"),
+        )
+    }
+
+    /// Why an instance that belongs elsewhere now has to go on here.
+    pub fn handover(&self, record: &Record, instance: &Entry) -> Option<Obstacle> {
+        let (state, places) = (self.state, record.places());
+        let index = instance.address.index().filter(|&it| it < service::desired(&record.spec))?;
+        let heir = placement::of_index(&places, index).filter(|&heir| *heir != self.place)?;
+        let is_up = |copy: &&Stored<Entry>| {
+            copy.place() == *heir && copy.step.is_none() && copy.problems.is_empty()
+        };
+        let has_taken_over = state.copies(&instance.address).any(|copy| is_up(&copy))
+            || (heir.is_cluster() && self.has_applied(record, heir).is_some());
+        let needs_the_port = self.here.serves(heir)
+            && record.spec.get("port").is_some_and(serde_json::Value::is_number);
+        let is_off = [heir, &self.place].iter().any(|place| placement::is_drained(state, place));
+        let stays = instance.step.is_none() && !(has_taken_over || needs_the_port || is_off);
+        stays.then(|| self.waiting_on(&record.address, heir, "take over"))
+    }
+
+    /// The same for all that a cluster runs.
+    pub fn handover_of_all(&self, record: &Record) -> Option<Obstacle> {
+        let is_due = |place: &Place| {
+            !placement::is_drained(self.state, place) && self.has_applied(record, place).is_none()
+        };
+        Some(self.waiting_on(
+            &record.address,
+            &record.places().into_iter().find(is_due)?,
+            "take over",
+        ))
+    }
+
+    /// The indices on which another place has a step in flight, each with that place.
+    pub fn busy_elsewhere(&self, service: &'a Address) -> impl Iterator<Item = (u32, Obstacle)> {
+        let busy =
+            self.state.parts(service).filter(|it| it.step.is_some() && it.place() != self.place);
+        busy.filter_map(|entry| {
+            let what = format!("finish with {}", entry.address);
+            Some((entry.address.index()?, self.waiting_on(service, &entry.place(), &what)))
+        })
+    }
+
+    fn other_hosts(&self, record: &Record) -> BTreeSet<Place> {
+        record.places().into_iter().filter(|it| it.is_host() && *it != self.place).collect()
+    }
+
+    /// Where an instance has to stop before its successor starts, the hosts take turns.
+    pub fn turn(&self, record: &Record) -> Option<Obstacle> {
+        let is_rolling = |host: &Place| {
+            let share = self.state.entry(&host.share_of(&record.address));
+            !placement::is_silent(self.state, host)
+                && share.is_some_and(|share| Memory::of(share).batch.is_some_and(|it| it.replaces))
+        };
+        let rolling = self.other_hosts(record).into_iter().find(is_rolling)?;
+        Some(self.waiting_on(&record.address, &rolling, "finish its rollout"))
+    }
+
+    /// Makes the round depend on no other host having taken its turn meanwhile.
+    pub fn take_turn(&self, tending: &mut Tending, record: &Record) {
+        for host in self.other_hosts(record) {
+            let prefix = keys::copies(&host.share_of(&record.address));
+            tending.txn.require(Compare::NoneNewer(prefix, self.state.revision));
+        }
+    }
+}

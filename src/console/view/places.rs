@@ -1,0 +1,44 @@
+//! How a service stands in each of its hosts and clusters.
+
+use super::{page::Page, row::Row, signs};
+use crate::{
+    console::{settings::Ink, state::Console},
+    model::Address,
+    ops::{self, Tone},
+};
+
+const COUNTS: usize = 8;
+const RESULT: usize = 12;
+
+pub fn fill(page: &mut Page, console: &Console, service: &Address) {
+    let (rows, instances) =
+        (ops::places(&console.store, service), ops::instances(&console.store, service));
+    let longest = rows.iter().map(|row| row.name.address().as_str().len() + 2);
+    let name = (longest.fold(service.as_str().len(), usize::max) + 1).min(page.width / 2);
+    let most =
+        rows.iter().map(|row| instances.iter().filter(|it| it.place == row.name).count()).max();
+    let room = page.width.saturating_sub(name + COUNTS + RESULT);
+    let marks = most.filter(|&most| most < room).map_or(0, |most| most + 1);
+    page.line(|row| {
+        let row = row.cell(Ink::Strong(Tone::Plain), service.as_str(), name);
+        row.cell(Tone::Faint, "ready", COUNTS + marks).fitting(Tone::Faint, "result")
+    });
+    for place in &rows {
+        page.line(|row| {
+            let row = row.gap(2).cell(Tone::Plain, place.name.to_string(), name.saturating_sub(2));
+            let row = row.cell(Tone::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
+            let there = instances.iter().filter(|it| it.place == place.name);
+            let sign = |row: Row, it: &ops::InstanceView| {
+                row.text(ops::process_tone(it.state), signs::process(it.state).to_string())
+            };
+            let row = row.column(marks, |cell| there.fold(cell, sign));
+            match &place.error {
+                Some(error) => row.text(place.tone, format!("{}: {error}", place.state)),
+                None if place.tone == Tone::Busy => {
+                    row.text(place.tone, format!("{} {}", signs::spinner(console.now), place.state))
+                }
+                None => row.text(place.tone, place.state),
+            }
+        });
+    }
+}

@@ -1,0 +1,251 @@
+//! Takes a call to wherever its entry is. Steps are planned and journaled by whoever asked for
+//! them, and only the provider's part of one runs on another machine, with that machine's secrets.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Applied, Caller, Fault, Progress, resolve};
+use crate::{
+    model::{Address, Difference, Entry, Fields, Observation, Place, fields, place::ON},
+    store::State,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Act {
+    Read,
+    Create { overwrite: bool },
+    Update { old: Box<Entry>, drift: Vec<Difference> },
+    Delete,
+    Abandon,
+}
+
+/// One call to a provider. Its entries are sealed, and its reply is masked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Errand {
+    pub act: Act,
+    pub entry: Entry,
+    pub limit: Duration,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Seen(Observation),
+    Applied(Applied),
+    /// What an interrupted step has left running, if anything.
+    Left(Option<String>),
+}
+
+#[async_trait]
+pub trait Remote: Sync {
+    /// Whether this very process makes the calls for that place.
+    async fn is_here(&self, place: &Place) -> bool;
+
+    /// Whether an operator has given up on the place, and on all that is there.
+    async fn is_forgotten(&self, place: &Place) -> bool;
+
+    async fn send(
+        &self,
+        place: &Place,
+        errand: Errand,
+        progress: Option<&Progress>,
+    ) -> Result<Reply, Fault>;
+}
+
+/// The private state of a thing that has a copy on each of several hosts, after a partial failure.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Copies {
+    /// Where the last step has failed.
+    behind: BTreeSet<Place>,
+    /// Those of them where no step has ever succeeded, so that what is there is not trueup's.
+    unmade: BTreeSet<Place>,
+}
+
+impl Copies {
+    fn of(entry: &Entry) -> Self {
+        fields::parse(&entry.private).unwrap_or_default()
+    }
+}
+
+/// Whether all that is wrong with a record is on other hosts than this one.
+pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
+    let found = state.records.get(address).zip(resolve::settled(state, address));
+    found.is_some_and(|(record, entry)| {
+        let behind = Copies::of(entry).behind;
+        record.is_applied_in(entry)
+            && !entry.doubtful
+            && !behind.is_empty()
+            && !behind.contains(place)
+    })
+}
+
+#[derive(Clone, Copy)]
+pub struct Dispatcher<'a> {
+    pub caller: Caller<'a>,
+    /// With none, everything is here.
+    pub remote: Option<&'a dyn Remote>,
+    /// The record says so.
+    pub adopts: bool,
+}
+
+impl Dispatcher<'_> {
+    async fn at(&self, place: &Place, act: Act, entry: &Entry) -> Result<Reply, Fault> {
+        match self.remote {
+            Some(remote) if !remote.is_here(place).await => {
+                let errand = Errand { act, entry: entry.clone(), limit: self.caller.limit };
+                remote.send(place, errand, self.caller.progress).await
+            }
+            _ => self.caller.run(act, entry).await,
+        }
+    }
+
+    async fn change(&self, place: &Place, act: Act, entry: &Entry) -> Result<Applied, Fault> {
+        match self.at(place, act, entry).await? {
+            Reply::Applied(applied) => Ok(applied),
+            _ => Err(Fault::Unknown(format!("{place} has answered something else"))),
+        }
+    }
+
+    /// All of its places have to answer. It is absent only where it is so in each.
+    pub async fn read(&self, entry: &Entry) -> Observation {
+        let places = entry.places();
+        let reads = join_all(places.iter().map(|place| self.at(place, Act::Read, entry))).await;
+        let (mut present, mut all) = (Vec::new(), None);
+        for (place, read) in places.iter().zip(reads) {
+            let (drift, outputs, problems) = match read {
+                Ok(Reply::Seen(seen)) if places.len() == 1 => return seen,
+                Ok(Reply::Seen(Observation::Absent)) => continue,
+                Ok(Reply::Seen(Observation::Present { drift, outputs, problems })) => {
+                    (drift, outputs, problems)
+                }
+                Ok(Reply::Seen(Observation::Unknown { reason })) => {
+                    return Observation::unknown(named(place, &reason));
+                }
+                Ok(_) => {
+                    return Observation::unknown(format!("{place} has answered something else"));
+                }
+                Err(fault) => return Observation::unknown(fault.cause()),
+            };
+            present.push(place);
+            let (all_drift, first, all_problems): &mut (Vec<Difference>, Fields, Vec<String>) =
+                all.get_or_insert_with(|| (Vec::new(), outputs.clone(), Vec::new()));
+            let known: BTreeSet<_> = all_drift.iter().map(|it| it.field.clone()).collect();
+            all_drift.extend(drift.into_iter().filter(|it| !known.contains(&it.field)));
+            all_problems.extend(problems.iter().map(|problem| named(place, problem)));
+            // So that a change on any host changes the digest.
+            if entry.external && outputs.iter().any(|(name, it)| first.get(name) != Some(it)) {
+                first.insert(place.address().name().to_owned(), outputs.into());
+            }
+        }
+        let Some((mut drift, outputs, mut problems)) = all else { return Observation::Absent };
+        let lacking = places.iter().filter(|place| !present.contains(place));
+        if entry.external {
+            problems.extend(lacking.map(|place| format!("it is not on {place}")));
+        } else if present.len() < places.len() {
+            let [from, to] = [json!(places), json!(present)].map(Some);
+            drift.push(Difference { field: ON.to_owned(), from, to });
+        }
+        Observation::Present { drift, outputs, problems }
+    }
+
+    pub async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        self.spread(new, |_| Act::Create { overwrite }).await
+    }
+
+    pub async fn update(
+        &self,
+        old: &Entry,
+        drift: &[Difference],
+        new: &Entry,
+    ) -> Result<Applied, Fault> {
+        let update = || Act::Update { old: old.clone().into(), drift: drift.to_vec() };
+        // Where `on` only says how to reach the thing, it is the same thing from anywhere.
+        if self.caller.provider.editor().is_some_and(|editor| editor.means().contains(&ON)) {
+            return self.spread(new, |_| update()).await;
+        }
+        let (had, wanted) = (made(old), new.places());
+        // Two names may be of one folder, so what goes has to go first.
+        self.remove(old, had.iter().filter(|place| !wanted.contains(place))).await?;
+        let create = || Act::Create { overwrite: self.adopts };
+        self.spread(new, |place| if had.contains(place) { update() } else { create() }).await
+    }
+
+    /// A failure on some of several hosts is a partial one.
+    async fn spread(&self, new: &Entry, act: impl Fn(&Place) -> Act) -> Result<Applied, Fault> {
+        let places = new.places();
+        let results =
+            join_all(places.iter().map(|place| self.change(place, act(place), new))).await;
+        let (mut done, mut problems, mut copies) = (None, Vec::new(), Copies::default());
+        for (place, result) in places.iter().zip(results) {
+            match result {
+                Ok(applied) => done = done.or(Some(applied)),
+                Err(Fault::Unknown(why)) => return Err(Fault::Unknown(named(place, &why))),
+                Err(Fault::Failed(why)) => {
+                    problems.push(named(place, &why));
+                    copies.behind.insert(place.clone());
+                    let is_create = matches!(act(place), Act::Create { .. });
+                    copies.unmade.extend(is_create.then(|| place.clone()));
+                }
+            }
+        }
+        match done {
+            None => Err(Fault::Failed(problems.join("; "))),
+            Some(applied) if problems.is_empty() => Ok(applied),
+            Some(applied) => Ok(Applied { problems, private: fields::of(&copies), ..applied }),
+        }
+    }
+
+    pub async fn delete(&self, entry: &Entry) -> Result<(), Fault> {
+        self.remove(entry, made(entry).iter()).await
+    }
+
+    async fn remove(
+        &self,
+        entry: &Entry,
+        places: impl Iterator<Item = &Place>,
+    ) -> Result<(), Fault> {
+        let removals: Vec<_> = places
+            .map(|place| async move {
+                match self.change(place, Act::Delete, entry).await {
+                    Ok(_) => Ok(()),
+                    Err(Fault::Unknown(why)) => Err(Fault::Unknown(named(place, &why))),
+                    Err(Fault::Failed(why)) => match self.remote {
+                        Some(remote) if remote.is_forgotten(place).await => Ok(()),
+                        _ => Err(Fault::Failed(named(place, &why))),
+                    },
+                }
+            })
+            .collect();
+        let mut faults: Vec<_> =
+            join_all(removals).await.into_iter().filter_map(Result::err).collect();
+        faults.sort_by_key(|fault| matches!(fault, Fault::Unknown(_)));
+        faults.pop().map_or(Ok(()), Err)
+    }
+
+    /// Clears away what the dead owner of this entry's step has left, and tells what is left running.
+    pub async fn abandon(&self, entry: &Entry) -> Option<String> {
+        let places = entry.places();
+        let replies =
+            join_all(places.iter().map(|place| self.at(place, Act::Abandon, entry))).await;
+        places.iter().zip(replies).find_map(|(place, reply)| match reply {
+            Ok(Reply::Left(left)) => Some(named(place, &left?)),
+            _ => None,
+        })
+    }
+}
+
+fn made(entry: &Entry) -> Vec<Place> {
+    let unmade = Copies::of(entry).unmade;
+    entry.places().into_iter().filter(|place| !unmade.contains(place)).collect()
+}
+
+fn named(place: &Place, text: &str) -> String {
+    let is_plain = !place.is_host() || text.starts_with(place.address().as_str());
+    if is_plain { text.to_owned() } else { format!("{place}: {text}") }
+}

@@ -1,0 +1,57 @@
+//! What a manifest says before its first table. Every command needs that, to find the store, and
+//! must neither pay for the rest nor fail on a mistake in it.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read},
+};
+
+use toml::de::DeTable;
+
+use super::{LARGEST, Mistake, Mistakes};
+use crate::{model::text::root_cause, os::Folder};
+
+pub const STORE: &str = "store";
+
+#[derive(Default)]
+pub struct Head {
+    pub name: Option<String>,
+    /// With its line.
+    pub store: Option<(String, usize)>,
+}
+
+impl Head {
+    /// `None` where there is no manifest.
+    pub fn read(folder: &Folder) -> Result<Option<Self>, Mistakes> {
+        let wrong = |line, subject: Option<&str>, message| {
+            Mistakes(vec![Mistake { line, subject: subject.map(str::to_owned), message }])
+        };
+        if !folder.manifest().is_file() {
+            return Ok(None);
+        }
+        let file =
+            File::open(folder.manifest()).map_err(|it| wrong(None, None, root_cause(&it)))?;
+        let lines = BufReader::new(file.take(LARGEST)).split(b'\n').map_while(Result::ok);
+        let lines = lines.map(|line| String::from_utf8_lossy(&line).replace('\u{feff}', "") + "\n");
+        let text: String = lines.take_while(|line| !line.trim_start().starts_with('[')).collect();
+        let is_store =
+            |line: &str| line.trim_start().trim_start_matches(['"', '\'']).starts_with(STORE);
+        let (table, errors) = DeTable::parse_recoverable(&text);
+        let value = |key| table.get_ref().get(key)?.get_ref().as_str().map(str::to_owned);
+        let line_of = |offset| text[..text.floor_char_boundary(offset)].split('\n').count();
+        let store = match (text.lines().position(is_store), value(STORE), errors.first()) {
+            (None, ..) => None,
+            // A store or a name that is only half read would be another stack's.
+            (_, _, Some(error)) => {
+                let line = error.span().map(|span| line_of(span.start));
+                return Err(wrong(line, None, error.message().to_owned()));
+            }
+            (Some(at), Some(store), _) => Some((store, at + 1)),
+            (Some(at), None, _) => {
+                let advice = "write it as store = \"etcd://127.0.0.1:2379\"".to_owned();
+                return Err(wrong(Some(at + 1), Some(STORE), advice));
+            }
+        };
+        Ok(Some(Self { name: value("name"), store }))
+    }
+}

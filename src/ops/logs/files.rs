@@ -1,0 +1,68 @@
+//! The logs in this folder.
+
+use std::{fs, ops::ControlFlow, path::PathBuf, time::Duration};
+
+use super::{LogLine, shown};
+use crate::{
+    logs::Merge,
+    model::{Address, text},
+    ops::{Error, Result, Stack, secrets::Sealer},
+};
+
+/// Between two looks while following.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// With no subject, of the agent. Reading blocks.
+pub async fn read(
+    stack: &Stack,
+    subject: Option<&Address>,
+    (tail, follow): (Option<usize>, bool),
+    mut give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+) -> Result<()> {
+    let failed =
+        |error| Error::Failed(format!("cannot read the logs: {}", text::root_cause(&error)));
+    let mut merge = Merge::new(tail, follow);
+    let mut vault = Sealer::open(stack, []).await?.vault;
+    for round in 1_u64.. {
+        for (address, path) in files(stack, subject) {
+            merge.add(&address, &path).map_err(failed)?;
+        }
+        let (mask, mut lines) = (vault.mask(Vec::new()), Vec::new());
+        let flow = merge.round(|address, line| {
+            lines.push(shown(address.as_ref(), line, &mask));
+            if lines.len() < 256 {
+                ControlFlow::Continue(())
+            } else {
+                give(&std::mem::take(&mut lines))
+            }
+        });
+        if flow.map_err(failed)?.is_break() || give(&lines).is_break() || !follow {
+            break;
+        }
+        if !merge.look().map_err(failed)? {
+            tokio::time::sleep(PAUSE).await;
+        }
+        // A secret may have been rotated, or come into use.
+        if round % 20 == 0
+            && let Ok(sealer) = Sealer::open(stack, []).await
+        {
+            vault = sealer.vault.succeeding(&vault);
+        }
+    }
+    Ok(())
+}
+
+pub fn files(stack: &Stack, subject: Option<&Address>) -> Vec<(Option<Address>, PathBuf)> {
+    let folder = &stack.folder;
+    let Some(subject) = subject else { return vec![(None, folder.agent_log())] };
+    let stem = subject.file_stem();
+    let found = fs::read_dir(folder.logs()).into_iter().flatten().flatten().filter_map(|file| {
+        let name = file.file_name().into_string().ok()?;
+        let address = match name.strip_prefix(&stem)?.strip_suffix(".log")? {
+            "" => subject.clone(),
+            rest => subject.with_part(rest.strip_prefix('.')?.parse::<u32>().ok()?),
+        };
+        Some((Some(address), file.path()))
+    });
+    found.collect()
+}

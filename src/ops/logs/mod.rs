@@ -1,0 +1,260 @@
+//! `logs`: what a record's processes have written, wherever they run, merged and safe to show.
+
+mod cluster;
+mod files;
+
+use std::{collections::BTreeMap, ops::ControlFlow, time::Duration};
+
+use futures_util::{StreamExt, future::join_all, stream};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc::{self, Receiver, Sender, error::TrySendError},
+    time::{Instant, sleep, timeout_at},
+};
+
+use super::{Error, Result, Stack, lookup, remote::Relay};
+use crate::{
+    logs::{Content, Line},
+    model::{Address, Place, Timestamp, text},
+    os::{self, clock},
+    providers::{placement, service, task},
+    secrets::Mask,
+    store::{Range, State, keys},
+};
+
+/// In characters. It is well below what is read of a line, so no secret is cut before it is masked.
+const LONGEST_LINE: usize = 16 << 10;
+/// Stands for the agent's own log, unless a record has that name.
+const AGENT: &str = "agent";
+/// Of each place's earlier lines, unless more are asked for. They go through the store.
+const MOST_FROM_AFAR: usize = 10_000;
+/// For which a follower waits for all places' earlier lines, to put them in order.
+const GATHER_FOR: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogLine {
+    /// None for the agent.
+    pub address: Option<Address>,
+    pub index: Option<u32>,
+    pub at: Timestamp,
+    pub text: String,
+    /// The same with its colours, where it has any, and no secret that they could hide from the mask.
+    #[serde(skip)]
+    pub coloured: Option<String>,
+}
+
+impl LogLine {
+    /// One of trueup's own, among those of `address`.
+    fn remark(address: &Address, text: &str) -> Self {
+        let (index, at, text) = (address.index(), clock::now(), format!("… {text}"));
+        Self { address: Some(address.clone()), index, at, text, coloured: None }
+    }
+}
+
+/// What one machine is asked for.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Wanted {
+    subject: Address,
+    /// In place of its own files.
+    cluster: Option<Place>,
+    tail: usize,
+    follow: bool,
+}
+
+/// Gives each line of the record or instance that `name` stands for, until `give` has had enough.
+/// With `follow` it goes on to those that are yet to come, of new instances too.
+pub async fn logs(
+    stack: &Stack,
+    name: &str,
+    tail: Option<usize>,
+    follow: bool,
+    give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+) -> Result<()> {
+    let Some(subject) = subject(stack, name).await? else {
+        return files::read(stack, None, (tail, follow), give).await;
+    };
+    let sources = sources(stack, &subject).await?;
+    if sources.iter().all(|(keeper, cluster)| cluster.is_none() && stack.here.serves(keeper)) {
+        let is_to_come =
+            [service::KIND, task::KIND].contains(&subject.kind()) && subject.part().is_none();
+        if !is_to_come && files::files(stack, Some(&subject)).is_empty() {
+            return Err(Error::Missing(format!("{subject} has no log")));
+        }
+        return files::read(stack, Some(&subject), (tail, follow), give).await;
+    }
+    let relay = Relay::new(stack);
+    let (mut pours, mut receivers) = (Vec::new(), Vec::new());
+    for (keeper, cluster) in sources {
+        let (sink, receiver) = mpsc::channel(2);
+        let tail = tail.unwrap_or(MOST_FROM_AFAR);
+        pours.push(pour(
+            stack,
+            &relay,
+            keeper,
+            Wanted { subject: subject.clone(), cluster, tail, follow },
+            sink,
+        ));
+        receivers.push(receiver);
+    }
+    let merged = merge(receivers, (tail, follow), give);
+    let poured = if follow {
+        tokio::select! { () = merged => Vec::new(), poured = join_all(pours) => poured }
+    } else {
+        tokio::join!(merged, join_all(pours)).1
+    };
+    relay.close().await;
+    let failures =
+        poured.into_iter().filter_map(Result::err).reduce(|all, next| format!("{all}; {next}"));
+    failures.map_or(Ok(()), |why| Err(Error::Failed(format!("some logs are missing: {why}"))))
+}
+
+/// A deleted record's logs stay.
+async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
+    let (record, index) = lookup::split_index(name)?;
+    let present = lookup::find(stack, record, Some(service::KIND)).await;
+    let address = match present {
+        Err(Error::Missing(_)) if name == AGENT => return Ok(None),
+        Err(Error::Missing(_)) => lookup::find_past(stack, record).await?,
+        other => other?,
+    };
+    Ok(Some(index.map_or(address.clone(), |index| address.with_part(index))))
+}
+
+/// Each machine that has some of the logs, with the cluster from which it gets them, if it does.
+async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<Place>)>> {
+    let root = subject.root();
+    let mut ranges = keys::of_kinds([crate::providers::cluster::KIND].into_iter());
+    ranges.extend(keys::about(&root));
+    ranges.extend([Range::Prefix(keys::parts(&root)), Range::prefix(keys::PRESENCES)]);
+    let state = State::load(&*stack.store, &ranges).await?;
+    let wanted = state.records.get(&root).map(|record| record.places()).unwrap_or_default();
+    let places: Vec<_> = match subject.index() {
+        Some(index) => {
+            let has = state.copies(subject).map(|copy| copy.place());
+            has.chain(placement::of_index(&wanted, index).cloned()).collect()
+        }
+        None => state.family(&root).flat_map(|entry| entry.places()).chain(wanted).collect(),
+    };
+    // One folder may be a host and a machine.
+    let mut sources = BTreeMap::new();
+    for place in places {
+        let (keeper, cluster) =
+            (placement::keeper(&state, &place), Some(place).filter(Place::is_cluster));
+        let presence = state.presences.get(keeper.address());
+        let folder = presence.map_or(&keeper, |presence| &presence.value.machine).clone();
+        sources.insert(
+            ((!stack.here.serves(&keeper)).then_some(folder), cluster.clone()),
+            (keeper, cluster),
+        );
+    }
+    Ok(sources.into_values().collect())
+}
+
+/// While following, a place that fails is said to be missing, and tried again.
+async fn pour(
+    stack: &Stack,
+    relay: &Relay,
+    keeper: Place,
+    mut wanted: Wanted,
+    sink: Sender<Vec<LogLine>>,
+) -> Result<(), String> {
+    let mut told = None;
+    loop {
+        let poured = if stack.here.serves(&keeper) {
+            read_here(stack, wanted.clone(), sink.clone()).await
+        } else {
+            relay.logs(&keeper, wanted.clone(), &sink).await
+        };
+        if !wanted.follow {
+            return poured;
+        }
+        if let Some(why) =
+            poured.err().filter(|why| told.replace(why.clone()).as_ref() != Some(why))
+        {
+            let _ = sink.send(vec![LogLine::remark(&wanted.subject.root(), &why)]).await;
+            let _ = sink.send(Vec::new()).await;
+        }
+        wanted.tail = 0;
+        sleep(RETRY_AFTER).await;
+    }
+}
+
+/// An empty batch says that all there is so far has been given.
+pub async fn read_here(
+    stack: &Stack,
+    wanted: Wanted,
+    sink: Sender<Vec<LogLine>>,
+) -> Result<(), String> {
+    if let Some(place) = &wanted.cluster {
+        return cluster::read(stack, place, &wanted, &sink).await;
+    }
+    let (stack, runtime) = (stack.clone(), Handle::current());
+    let give = move |lines: &[LogLine]| {
+        let mut sent = sink.try_send(lines.to_vec());
+        while let Err(TrySendError::Full(lines)) = sent {
+            std::thread::sleep(Duration::from_millis(5));
+            sent = sink.try_send(lines);
+        }
+        if sent.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    };
+    let read = move || {
+        let how = (Some(wanted.tail), wanted.follow);
+        runtime.block_on(files::read(&stack, Some(&wanted.subject), how, give))
+    };
+    os::blocking(read).await.map_err(|error| error.to_string())
+}
+
+/// The earlier lines of all in the order of their times, and then each as it comes.
+async fn merge(
+    mut receivers: Vec<Receiver<Vec<LogLine>>>,
+    (tail, follow): (Option<usize>, bool),
+    mut give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+) {
+    let deadline = Instant::now() + if follow { GATHER_FOR } else { crate::model::Span::LONGEST };
+    let gathering = receivers.iter_mut().map(|receiver| async move {
+        let mut lines = Vec::new();
+        while let Ok(Some(batch)) = timeout_at(deadline, receiver.recv()).await {
+            let is_all = follow && (batch.is_empty() || Instant::now() >= deadline);
+            lines.extend(batch);
+            if is_all {
+                break;
+            }
+        }
+        lines
+    });
+    let mut earlier = join_all(gathering).await.concat();
+    earlier.sort_by_key(|line| line.at);
+    let skipped = tail.map_or(0, |tail| earlier.len().saturating_sub(tail));
+    let each = |mut receiver: Receiver<_>| stream::poll_fn(move |task| receiver.poll_recv(task));
+    let mut later = stream::select_all(receivers.into_iter().map(each));
+    let mut flow = give(&earlier[skipped..]);
+    while flow.is_continue() {
+        // The giver gets to say that it has had enough, also while nothing comes.
+        match timeout_at(Instant::now() + RETRY_AFTER, later.next()).await {
+            Ok(None) => return,
+            batch => flow = give(&batch.ok().flatten().unwrap_or_default()),
+        }
+    }
+}
+
+fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> LogLine {
+    let mut coloured = None;
+    let text = match content {
+        Content::Lost(bytes) => format!("… {} went to the cap unread", text::size(bytes)),
+        Content::Text { bytes, headless, more } => {
+            let written = String::from_utf8_lossy(&bytes);
+            let written = written.trim_end_matches('\r');
+            let plain = text::without_colours(written);
+            let mut line = mask.line(&plain);
+            let rest = line.split_off(line.floor_char_boundary(LONGEST_LINE)).len() as u64 + more;
+            let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
+            let line = [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
+            coloured = (plain != written && plain == line).then(|| written.to_owned());
+            line
+        }
+    };
+    let index = address.and_then(Address::index);
+    LogLine { address: address.cloned(), index, at, text, coloured }
+}

@@ -1,0 +1,133 @@
+//! A change of many records. It is one commit where the store takes that, and else several in an
+//! order that leaves a valid state after each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Error, Result, chronicle::Written, records::Changes};
+use crate::{
+    model::{Address, Revision, text},
+    store::{Commit, Compare, Session, Store, StoreError, Txn, keys},
+};
+
+/// What cannot be split any further.
+#[derive(Default)]
+pub struct Part {
+    pub txn: Txn,
+    /// The record that it changes, if it does.
+    pub written: Option<Written>,
+    /// The records that it comes to refer to, and that earlier parts write.
+    pub needs: Vec<Address>,
+}
+
+impl From<Txn> for Part {
+    fn from(txn: Txn) -> Self {
+        Self { txn, ..Self::default() }
+    }
+}
+
+#[derive(Default)]
+pub struct Batch {
+    /// Goes with the first commit.
+    pub txn: Txn,
+    pub parts: Vec<Part>,
+    /// Of a change in several commits, this goes with the first as well.
+    pub if_split: Txn,
+}
+
+impl From<Txn> for Batch {
+    fn from(txn: Txn) -> Self {
+        Self { txn, ..Self::default() }
+    }
+}
+
+/// The revision at which each record was stored.
+#[derive(Default)]
+pub struct Landed(BTreeMap<Address, Revision>);
+
+impl Landed {
+    pub fn revision(&self, address: &Address) -> Revision {
+        self.0.get(address).copied().unwrap_or_default()
+    }
+}
+
+/// A record goes in one commit with its history's copy of it, and to a host with its old entry.
+pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
+    let most = store.capacity() / 5 * 2;
+    for record in changes.values().flatten().filter(|_| store.capacity() < usize::MAX) {
+        let size = serde_json::to_vec(record).map_or(0, |bytes| bytes.len());
+        if size > most {
+            let [size, most] = [size, most].map(|bytes| text::size(bytes as u64));
+            return Err(Error::Invalid(format!(
+                "{} is too large for this store: with its manifest form it takes {size}, and a record may take {most}; nothing was changed",
+                record.address
+            )));
+        }
+    }
+    Ok(())
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.txn.is_empty() && self.parts.is_empty()
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = &Written> {
+        self.parts.iter().filter_map(|part| part.written.as_ref())
+    }
+
+    /// The first commit has the compares of all, so a change that is stale writes nothing.
+    fn commits(self, capacity: usize) -> Result<Vec<(Txn, Vec<Address>)>, StoreError> {
+        let Self { mut txn, parts, if_split } = self;
+        let sizes: Vec<_> = parts.iter().map(|part| part.txn.size()).collect();
+        if txn.size() + sizes.iter().sum::<usize>() > capacity {
+            txn.append(if_split);
+        }
+        let mut room = capacity.saturating_sub(txn.size());
+        let (mut commits, mut own) = (vec![(txn, Vec::new())], BTreeSet::new());
+        for (Part { txn, written, needs }, size) in parts.into_iter().zip(sizes) {
+            if size > capacity {
+                return Err(StoreError::TooLarge { size, most: capacity });
+            }
+            if size > room {
+                commits.push(Default::default());
+                (room, own) = (capacity, BTreeSet::new());
+            }
+            room -= size;
+            let last = commits.len() - 1;
+            if last > 0 {
+                commits[0].0.compares.extend(txn.compares.iter().cloned());
+                let earlier = needs.iter().filter(|need| !own.contains(*need));
+                commits[last]
+                    .0
+                    .compares
+                    .extend(earlier.map(|it| Compare::Exists(keys::record(it))));
+                own.extend(written.as_ref().map(|written| written.address.clone()));
+            }
+            commits[last].0.append(txn);
+            commits[last].1.extend(written.map(|written| written.address));
+        }
+        Ok(commits)
+    }
+
+    /// `None` where the store had moved on, and nothing was written.
+    pub async fn commit(self, session: &Session) -> Result<Option<Landed>> {
+        let commits = self.commits(session.store().capacity())?;
+        let (count, mut landed) = (commits.len(), Landed::default());
+        for (done, (txn, addresses)) in commits.into_iter().enumerate() {
+            let why = match session.commit(txn).await.map(Commit::revision) {
+                Ok(Some(revision)) => {
+                    landed.0.extend(addresses.into_iter().map(|address| (address, revision)));
+                    continue;
+                }
+                Ok(None) if done == 0 => return Ok(None),
+                Err(error) if done == 0 => return Err(error.into()),
+                Ok(None) => "someone else has changed a record of the next".to_owned(),
+                Err(error) => error.to_string(),
+            };
+            return Err(Error::Failed(format!(
+                "this change takes {count} commits, of which {done} are stored: {why}. What is stored is valid; run the command again for the rest"
+            )));
+        }
+        Ok(Some(landed))
+    }
+}

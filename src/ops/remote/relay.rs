@@ -1,0 +1,297 @@
+//! The caller's side.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::{
+    sync::{OnceCell, mpsc, watch},
+    task::JoinHandle,
+    time::{Instant, timeout, timeout_at},
+};
+
+use super::{Answer, Call, Order, perform};
+use crate::{
+    engine::{Errand, Fault, Progress, Providers, Remote, Reply},
+    model::{Place, Revision, Span},
+    ops::{LogLine, Stack, logs::Wanted},
+    os::clock,
+    providers::placement,
+    store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
+};
+
+/// For which an agent that is only just starting is waited for.
+pub const GRACE: Duration = Duration::from_secs(2);
+/// An agent that is up takes a call at once.
+const TAKEN_WITHIN: Duration = Duration::from_secs(10);
+/// On top of a call's own limit, for its way there and back.
+const SLACK: Duration = Duration::from_secs(10);
+/// For which the store may be out of reach while a call is being worked on.
+const OUTAGE: Duration = Duration::from_secs(30);
+
+/// It writes nothing until something has to be done elsewhere.
+pub struct Relay {
+    stack: Stack,
+    /// That of an operation, so that its calls end with its claims.
+    session: OnceCell<Arc<Session>>,
+    line: OnceCell<Line>,
+    /// Answers that have been read. They go with the next call, or with the lease.
+    spent: Mutex<Vec<String>>,
+}
+
+/// One watch for all calls.
+struct Line {
+    board: watch::Receiver<Board>,
+    opened: Instant,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// The agents that are up, and their answers.
+#[derive(Default)]
+struct Board {
+    revision: Revision,
+    items: BTreeMap<String, Item>,
+    /// Why the store has been out of reach for too long.
+    broken: Option<String>,
+}
+
+impl Board {
+    fn take(&mut self, update: Update) {
+        if update.reset {
+            self.items.clear();
+        }
+        update.removed.iter().for_each(|key| drop(self.items.remove(key)));
+        self.items.extend(update.put.into_iter().map(|item| (item.key.clone(), item)));
+        (self.revision, self.broken) = (update.revision, None);
+    }
+
+    async fn follow(board: watch::Sender<Self>, mut watch: Box<dyn Watch>) {
+        let mut failing = None;
+        loop {
+            match watch.next().await {
+                Ok(update) => {
+                    failing = None;
+                    board.send_modify(|board| board.take(update));
+                }
+                Err(error) if failing.get_or_insert_with(Instant::now).elapsed() >= OUTAGE => {
+                    board.send_modify(|board| board.broken = Some(error.to_string()));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+fn unsent(error: StoreError) -> Fault {
+    match error {
+        StoreError::Unconfirmed(_) => Fault::Unknown(error.to_string()),
+        other => Fault::Failed(other.to_string()),
+    }
+}
+
+impl Relay {
+    pub fn new(stack: &Stack) -> Self {
+        Self::within(stack, None)
+    }
+
+    pub fn within(stack: &Stack, session: Option<Arc<Session>>) -> Self {
+        let session = OnceCell::new_with(session);
+        Self { stack: stack.clone(), session, line: OnceCell::new(), spent: Mutex::default() }
+    }
+
+    /// For one that has a session of its own.
+    pub async fn close(self) {
+        if let Some(session) = self.session.get() {
+            session.close().await;
+        }
+    }
+
+    async fn keeper(&self, place: &Place) -> Result<Place, StoreError> {
+        if !place.is_cluster() {
+            return Ok(place.clone());
+        }
+        let state = State::load(&*self.stack.store, &keys::about(place.address())).await?;
+        Ok(placement::keeper(&state, place))
+    }
+
+    async fn open(&self) -> Result<(&Session, &Line), StoreError> {
+        let store = &self.stack.store;
+        let session = || async { Session::open(store.clone()).await.map(Arc::new) };
+        let session = self.session.get_or_try_init(session).await?;
+        let line = || async {
+            let ranges =
+                [Range::prefix(keys::PRESENCES), Range::Prefix(keys::answers(session.lease()))];
+            let mut board = Board::default();
+            board.take(store.list(&ranges).await?.into());
+            let watch = store.watch(&ranges, board.revision);
+            let (sender, board) = watch::channel(board);
+            let task = tokio::spawn(Board::follow(sender, watch));
+            Ok::<_, StoreError>(Line { board, opened: Instant::now(), task })
+        };
+        Ok((session, self.line.get_or_try_init(line).await?))
+    }
+
+    /// Returns once the agent has taken the call. Where this fails for sure, it never will.
+    async fn place(
+        &self,
+        place: &Place,
+        order: Order,
+    ) -> Result<(Call, watch::Receiver<Board>), Fault> {
+        let (session, line) = self.open().await.map_err(unsent)?;
+        let (keeper, mut board) = (self.keeper(place).await.map_err(unsent)?, line.board.clone());
+        let is_up = |board: &Board| board.items.contains_key(&keys::presence(&keeper));
+        let silent = || Fault::Failed(format!("{keeper} is silent"));
+        timeout_at(line.opened + GRACE, board.wait_for(is_up))
+            .await
+            .map(drop)
+            .map_err(|_| silent())?;
+
+        let call = Call { id: clock::fresh_id(), lease: session.lease(), order };
+        let (key, mut txn) = (format!("{}{}", keys::calls(&keeper), call.id), Txn::default());
+        self.spent.lock().drain(..).for_each(|spent| _ = txn.remove(spent));
+        txn.put_leased(call.lease, key.clone(), &call);
+        let placed = session.commit(txn).await.map_err(unsent)?.revision();
+        let is_taken = |board: &Board| board.items.contains_key(&call.answer_key());
+        let is_over = |board: &Board| is_taken(board) || !is_up(board);
+        drop(timeout(TAKEN_WITHIN, board.wait_for(is_over)).await);
+        if is_taken(&board.borrow()) {
+            return Ok((call, board));
+        }
+        let unsure = |error: StoreError| Fault::Unknown(error.to_string());
+        let withdrawal = Txn::default().expect(key.clone(), placed).remove(key).clone();
+        if session.commit(withdrawal).await.map_err(unsure)? != Commit::Rejected {
+            return Err(silent());
+        }
+        // It has been taken after all. The board has that once it has any later commit.
+        let later = session.commit(Txn::default()).await.map_err(unsure)?.revision();
+        drop(board.wait_for(|it| Some(it.revision) >= later || it.broken.is_some()).await);
+        Ok((call, board))
+    }
+
+    /// The result, where it has come, or else how far the work is.
+    fn look<T: DeserializeOwned>(
+        &self,
+        place: &Place,
+        call: &Call,
+        board: &Board,
+    ) -> Result<Result<T, Option<String>>, Fault> {
+        let unreadable = |why: String| {
+            Fault::Unknown(format!("{place} has answered what this trueup cannot read: {why}"))
+        };
+        board.broken.clone().map_or(Ok(()), |why| Err(Fault::Unknown(why)))?;
+        let item = (board.items.get(&call.answer_key())).ok_or_else(|| {
+            Fault::Unknown(format!("{place} has fallen silent in the middle of it"))
+        })?;
+        match item.decode().map_err(|error| unreadable(error.to_string()))?.value {
+            Answer::Taken(note) => Ok(Err(note)),
+            Answer::Done(result) => {
+                self.spent.lock().push(item.key.clone());
+                serde_json::from_value(result?)
+                    .map(Ok)
+                    .map_err(|error| unreadable(error.to_string()))
+            }
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        place: &Place,
+        (order, limit): (Order, Duration),
+        tell: impl Fn(&str),
+    ) -> Result<T, Fault> {
+        let (call, mut board) = self.place(place, order).await?;
+        let deadline = Instant::now() + limit + SLACK;
+        loop {
+            let looked = self.look(place, &call, &board.borrow_and_update())?;
+            match looked {
+                Ok(result) => return Ok(result),
+                Err(note) => note.iter().for_each(|note| tell(note)),
+            }
+            if !matches!(timeout_at(deadline, board.changed()).await, Ok(Ok(()))) {
+                return Err(Fault::Unknown(format!(
+                    "{place} gave no answer within {}",
+                    Span(limit)
+                )));
+            }
+        }
+    }
+
+    /// Has a question answered wherever it has to be, which may be here.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        place: &Place,
+        order: Order,
+        limit: Duration,
+    ) -> Result<T, String> {
+        if !self.stack.here.serves(place) {
+            return self.call(place, (order, limit), |_| ()).await.map_err(Fault::cause);
+        }
+        let answer = perform(&self.stack, order, None).await.map_err(Fault::cause)?;
+        serde_json::from_value(answer).map_err(|error| error.to_string())
+    }
+
+    /// Passes on the lines that the agent there reads, until they end or nobody wants more.
+    pub async fn logs(
+        &self,
+        place: &Place,
+        wanted: Wanted,
+        sink: &mpsc::Sender<Vec<LogLine>>,
+    ) -> Result<(), String> {
+        let (call, mut board) =
+            self.place(place, Order::Logs(wanted)).await.map_err(Fault::cause)?;
+        let (session, _) = self.open().await.map_err(|error| error.to_string())?;
+        let mut fetched = None;
+        loop {
+            let (lines, ended) = {
+                let board = board.borrow_and_update();
+                let lines =
+                    board.items.get(&call.lines_key()).filter(|it| Some(it.revision) > fetched);
+                (lines.cloned(), self.look::<()>(place, &call, &board))
+            };
+            if let Some(lines) = lines {
+                fetched = Some(lines.revision);
+                let batch: Vec<(LogLine, _)> = lines.decode().map_err(|it| it.to_string())?.value;
+                let batch = batch.into_iter().map(|(line, coloured)| LogLine { coloured, ..line });
+                if sink.send(batch.collect()).await.is_err() {
+                    return Ok(());
+                }
+                let next = Txn::default().remove(lines.key).clone();
+                let _ = session.commit(next).await.map_err(|error| error.to_string())?;
+            }
+            if ended.map_err(Fault::cause)?.is_ok() || board.changed().await.is_err() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Remote for Relay {
+    async fn is_here(&self, place: &Place) -> bool {
+        self.keeper(place).await.is_ok_and(|keeper| self.stack.here.is(&keeper))
+    }
+
+    async fn is_forgotten(&self, place: &Place) -> bool {
+        let state = State::load(&*self.stack.store, &keys::about(place.address())).await;
+        place.is_host() && state.is_ok_and(|state| state.roots().is_empty())
+    }
+
+    async fn send(
+        &self,
+        place: &Place,
+        errand: Errand,
+        progress: Option<&Progress>,
+    ) -> Result<Reply, Fault> {
+        let address = errand.entry.address.clone();
+        let limit = errand.limit + self.stack.kinds.provider(address.kind()).grace();
+        let tell = |note: &str| progress.iter().for_each(|progress| progress.note(&address, note));
+        self.call(place, (Order::Errand(errand.into()), limit), tell).await
+    }
+}

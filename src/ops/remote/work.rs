@@ -1,0 +1,173 @@
+//! The agent's side.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::{Value, json};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{Answer, Call, Order};
+use crate::{
+    engine::{Caller, Fault, Progress, Providers, within},
+    model::{Action, Operation, Verb},
+    ops::{LogLine, Stack, logs, secrets::Sealer},
+    os::clock,
+    secrets::Reader,
+    store::{Commit, Compare, Item, Mirror, Range, Result, Session, StoreError, Txn},
+};
+
+/// Between two notes of a step's progress.
+const NOTE_EVERY: Duration = Duration::from_millis(300);
+/// For which a result is offered to a store that cannot be reached.
+const OFFERED_FOR: Duration = Duration::from_mins(10);
+/// In bytes, of the lines that go through the store at once.
+const BATCH: usize = 64 << 10;
+/// Between two signs of life of a quiet log, by which it is noticed that its reader has gone.
+const HEARTBEAT: Duration = Duration::from_secs(5);
+
+/// All orders but those for logs. Secrets come from this machine's `.env`, and are masked here.
+pub async fn perform(
+    stack: &Stack,
+    order: Order,
+    progress: Option<&Progress>,
+) -> Result<Value, Fault> {
+    let folder = &stack.folder;
+    match order {
+        Order::Errand(errand) => {
+            let sealer = Sealer::reading_as(Reader::Agent, stack, []).await;
+            let vault = &sealer.map_err(|error| error.to_string())?.vault;
+            let provider = stack.kinds.provider(errand.entry.address.kind());
+            let cancel = &CancellationToken::new();
+            let caller = Caller { provider, vault, limit: errand.limit, cancel, progress };
+            Ok(json!(caller.run(errand.act, &errand.entry).await?))
+        }
+        Order::Pool { address, link, limit } => {
+            let found = within(limit, link.target(folder, &address).read(&link.pool)).await?;
+            Ok(json!(found.map_err(String::from)?))
+        }
+        Order::Ping { address, spec, limit } => {
+            within(limit, spec.target(folder, address.name()).ping())
+                .await?
+                .map_err(String::from)?;
+            Ok(Value::Null)
+        }
+        Order::Logs(_) => Err("logs come in batches".to_owned().into()),
+    }
+}
+
+/// Takes the call in `item`, unless it has been withdrawn, and answers it.
+pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<()> {
+    let call: Call = item.decode()?.value;
+    let taken = |note| {
+        let mut txn = Txn::default();
+        txn.put_leased(session.lease(), call.answer_key(), &Answer::Taken(note));
+        txn
+    };
+    let mut txn = taken(None);
+    txn.expect(item.key.clone(), Some(item.revision)).remove(item.key);
+    if session.commit(txn).await? == Commit::Rejected {
+        return Ok(());
+    }
+    let result = match call.order.clone() {
+        Order::Logs(wanted) => send_logs(stack, session, &call, wanted).await,
+        order => {
+            let own =
+                Operation::new(call.id, Verb::Agent, String::new(), String::new(), clock::now());
+            let (progress, done) = (Progress::new(own, |_| ()), CancellationToken::new());
+            if let Order::Errand(errand) = &order {
+                progress.start(&errand.entry.address, Action::Run);
+            }
+            let work = async {
+                let _done = done.clone().drop_guard();
+                perform(stack, order, Some(&progress)).await
+            };
+            let mut seen = progress.watch();
+            let tell = async {
+                while done.run_until_cancelled(seen.changed()).await.is_some() {
+                    let note =
+                        seen.borrow_and_update().active.first().and_then(|it| it.note.clone());
+                    let mut txn = taken(note);
+                    txn.require(Compare::Exists(call.answer_key()));
+                    let _ = session.commit(txn).await;
+                    done.run_until_cancelled(sleep(NOTE_EVERY)).await;
+                }
+            };
+            tokio::join!(work, tell).0
+        }
+    };
+    offer(stack, &call, result).await
+}
+
+/// It goes past the agent's session, whose lease may have ended during long work.
+async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Result<()> {
+    let done = |result| {
+        Arc::new(
+            Txn::default().put_leased(call.lease, call.answer_key(), &Answer::Done(result)).clone(),
+        )
+    };
+    let (began, mut txn) = (Instant::now(), done(result));
+    loop {
+        match stack.store.commit(txn.clone()).await {
+            Ok(_) => return Ok(()),
+            // Nobody waits for it any more.
+            Err(StoreError::LeaseEnded) => {
+                let gone = Txn::default().remove(call.answer_key()).clone();
+                return stack.store.commit(Arc::new(gone)).await.map(drop);
+            }
+            Err(error @ StoreError::TooLarge { .. }) => {
+                txn = done(Err(Fault::Unknown(format!("its result is too large: {error}"))));
+            }
+            Err(error) if began.elapsed() >= OFFERED_FOR => return Err(error),
+            Err(_) => sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+async fn send_logs(
+    stack: &Stack,
+    session: &Session,
+    call: &Call,
+    wanted: logs::Wanted,
+) -> Result<Value, Fault> {
+    let (sink, mut batches) = mpsc::channel(2);
+    let send = async move {
+        let key = call.lines_key();
+        let mut changes = Mirror::open(&*stack.store, &[Range::Key(key.clone())]).await?;
+        let mut put = async |lines: &[LogLine]| {
+            let lines: Vec<_> = lines.iter().map(|line| (line, &line.coloured)).collect();
+            let mut txn = Txn::default();
+            txn.expect(key.clone(), None).put_leased(call.lease, key.clone(), &lines);
+            while session.commit(txn.clone()).await? == Commit::Rejected {
+                while !changes.advance().await? {}
+            }
+            Ok::<_, StoreError>(())
+        };
+        // An empty batch says that all there is has been read, which is news only once.
+        let mut told = None::<Instant>;
+        while let Some(lines) = timeout(HEARTBEAT, batches.recv()).await.unwrap_or(Some(Vec::new()))
+        {
+            let mut rest: &[LogLine] = &lines;
+            if rest.is_empty() && told.is_none_or(|told| told.elapsed() >= HEARTBEAT) {
+                told = Some(Instant::now());
+                put(rest).await?;
+            }
+            while !rest.is_empty() {
+                let mut size = 0;
+                let fits = |line: &&LogLine| {
+                    size += 2 * line.text.len() + 100;
+                    size <= BATCH
+                };
+                let (batch, later) = rest.split_at(rest.iter().take_while(fits).count().max(1));
+                put(batch).await?;
+                rest = later;
+            }
+        }
+        Ok::<_, StoreError>(())
+    };
+    let (read, delivered) = tokio::join!(logs::read_here(stack, wanted, sink), send);
+    read?;
+    delivered.map(|()| Value::Null).map_err(|error| error.to_string().into())
+}

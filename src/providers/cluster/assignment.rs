@@ -1,0 +1,144 @@
+//! What a service asks of one cluster.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::{Address, Entry, Fields, Hash, Span, fields, quoting::Syntax},
+    os::Folder,
+    providers::{
+        command::CommandLine,
+        process::EnvFile,
+        service::{Health, Port, Rollout},
+    },
+    secrets::Vault,
+};
+
+/// Those of a service's inputs that its instances are made of.
+const WORKLOAD: [&str; 13] = [
+    "image",
+    "command",
+    "dir",
+    "user",
+    "env",
+    "env_file",
+    "port",
+    "restart_on",
+    "restarts",
+    "health",
+    "rollout",
+    "stop_signal",
+    "stop_timeout",
+];
+
+/// The inputs of a service's share of a cluster. Secrets are sealed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    /// The cluster's inputs.
+    pub cluster: Fields,
+    /// Of the job or the Deployment.
+    pub name: String,
+    pub group: Option<String>,
+    /// The name that marks what this stack has made.
+    pub stack: String,
+    pub port: Option<Port>,
+    /// `None` where it is attached.
+    pub workload: Option<Fields>,
+    pub instances: u32,
+}
+
+impl Assignment {
+    pub fn new(
+        service: &Address,
+        inputs: &Fields,
+        cluster: Fields,
+        stack: String,
+        instances: u32,
+    ) -> Self {
+        let text = |field| inputs.get(field).map(fields::show);
+        let workload = inputs.iter().filter(|(field, _)| WORKLOAD.contains(&field.as_str()));
+        let workload = workload.map(|(field, value)| (field.clone(), value.clone()));
+        // Both kinds of cluster want what they name to be a DNS label.
+        let label = format!("{:.63}", service.name().to_lowercase().replace('_', "-"));
+        Self {
+            cluster,
+            name: text("attach").unwrap_or_else(|| label.trim_matches('-').to_owned()),
+            group: text("group"),
+            stack,
+            port: inputs.get("port").and_then(|port| Port::deserialize(port).ok()),
+            workload: (!inputs.contains_key("attach")).then(|| workload.collect()),
+            instances,
+        }
+    }
+
+    pub fn recorded(share: &Entry) -> Option<Self> {
+        fields::parse(&share.inputs).ok()
+    }
+
+    /// Whether both are about one job or Deployment. Another address may be of the same cluster.
+    pub fn shares_object(&self, other: &Self) -> bool {
+        let fields = ["kind", "namespace", "region", "context"];
+        let is_same = |field| match (self.cluster.get(field), other.cluster.get(field)) {
+            (Some(own), Some(theirs)) => own == theirs,
+            (Some(only), None) | (None, Some(only)) => field != "namespace" || only == "default",
+            (None, None) => true,
+        };
+        self.name == other.name && fields.into_iter().all(is_same)
+    }
+
+    /// Stands for the workload. `None` where it is attached.
+    pub fn version(&self) -> Option<String> {
+        let mut all = self.workload.clone()?;
+        all.extend(self.cluster.get("driver").map(|driver| ("driver".to_owned(), driver.clone())));
+        Some(format!("{:.16}", Hash::of_fields(&all)))
+    }
+
+    /// With the secrets' values, and all of its variables.
+    pub fn revealed(&self, folder: &Folder, vault: &Vault) -> Result<Workload, String> {
+        let syntax = |field: &str| match field {
+            "command" | "health.command" => Some(Syntax::Shell),
+            "health.http" => Some(Syntax::Url),
+            _ => Some(Syntax::Plain),
+        };
+        let sealed = self.workload.clone().unwrap_or_default();
+        let mut workload: Workload = fields::parse(&vault.reveal(&sealed, syntax)?)?;
+        if let Some(path) = &workload.env_file {
+            let given = std::mem::take(&mut workload.env);
+            workload.env = EnvFile::read(folder, path)?.1.into_iter().chain(given).collect();
+        }
+        Ok(workload)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Workload {
+    pub image: Option<String>,
+    pub command: Option<CommandLine>,
+    pub dir: Option<String>,
+    pub user: Option<String>,
+    pub env: BTreeMap<String, String>,
+    env_file: Option<PathBuf>,
+    pub port: Option<Port>,
+    pub health: Health,
+    pub rollout: Rollout,
+    pub stop_signal: Option<String>,
+    stop_timeout: Option<Span>,
+}
+
+impl Workload {
+    pub fn stop_timeout(&self) -> Duration {
+        self.stop_timeout.unwrap_or(Span::seconds(10)).0
+    }
+
+    /// For which a new instance may take to turn healthy.
+    pub fn start_timeout(&self) -> Duration {
+        self.rollout.timeout.0.max(self.health.grace.map_or(Duration::ZERO, |grace| grace.0))
+    }
+
+    /// Whether its health is that its port accepts.
+    pub fn checks_port(&self) -> bool {
+        self.port.is_some() && self.health.tcp != Some(false)
+    }
+}

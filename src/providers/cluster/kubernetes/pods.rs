@@ -1,0 +1,77 @@
+//! A Deployment's pods, as instances.
+
+use std::net::{IpAddr, SocketAddr};
+
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::{Value, json};
+
+use super::items;
+use crate::{
+    model::{Member, ProcessState},
+    providers::{cluster::Assignment, service::Port},
+};
+
+/// The oldest first.
+pub fn members(pods: &[Pod], assignment: &Assignment) -> Vec<Member> {
+    let mut pods: Vec<_> = pods.iter().map(|pod| json!(pod)).collect();
+    // Another Deployment's pods, or a job's, may bear the same labels.
+    let is_own = |owner: &Value| {
+        let set = owner["name"].as_str().and_then(|name| name.rsplit_once('-'));
+        owner["kind"] == "ReplicaSet" && set.is_some_and(|(name, _)| name == assignment.name)
+    };
+    pods.retain(|pod| {
+        items(&pod["metadata"]["ownerReferences"]).any(is_own)
+            && !["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
+    });
+    pods.sort_by_cached_key(|pod| {
+        ["creationTimestamp", "name"].map(|field| pod["metadata"][field].to_string())
+    });
+    let member = |(rank, pod): (u32, &Value)| {
+        let (state, reason) = standing(pod);
+        let restarts = statuses(pod).filter_map(|it| it["restartCount"].as_u64()).sum::<u64>();
+        Member {
+            id: pod["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
+            rank,
+            state,
+            endpoint: assignment.port.and_then(|port| endpoint(pod, port)),
+            restarts: restarts.try_into().unwrap_or(u32::MAX),
+            reason,
+        }
+    };
+    (0..).zip(&pods).map(member).collect()
+}
+
+fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
+    items(&pod["status"]["containerStatuses"])
+}
+
+fn endpoint(pod: &Value, wanted: Port) -> Option<SocketAddr> {
+    let ip: IpAddr = pod["status"]["podIP"].as_str()?.parse().ok()?;
+    let mut declared = items(&pod["spec"]["containers"]).flat_map(|it| items(&it["ports"]));
+    let port = match wanted {
+        Port::From(port) => port,
+        Port::Auto => declared.next()?["containerPort"].as_u64()?.try_into().ok()?,
+    };
+    Some((ip, port).into())
+}
+
+fn standing(pod: &Value) -> (ProcessState, Option<String>) {
+    let conditions = || items(&pod["status"]["conditions"]);
+    let told = |it: &Value| {
+        let words = [&it["reason"], &it["message"]].into_iter().filter_map(Value::as_str);
+        Some(words.collect::<Vec<_>>().join(": ")).filter(|words| !words.is_empty())
+    };
+    let waiting = statuses(pod).find_map(|it| told(&it["state"]["waiting"]));
+    let unmet = || conditions().find(|it| it["status"] != "True").and_then(told);
+    let is_failing = |why: &String| why.contains("BackOff") || why.contains("Err");
+    if pod["metadata"]["deletionTimestamp"].is_string() {
+        (ProcessState::Draining, None)
+    } else if conditions().any(|it| it["type"] == "Ready" && it["status"] == "True") {
+        (ProcessState::Healthy, None)
+    } else if waiting.as_ref().is_some_and(is_failing) {
+        (ProcessState::Crashed, waiting)
+    } else {
+        let phase = || pod["status"]["phase"].as_str().map(|phase| format!("it is {phase}"));
+        (ProcessState::Starting, waiting.or_else(unmet).or_else(phase))
+    }
+}

@@ -1,0 +1,233 @@
+//! `[cluster.NAME]`: a scheduler to which services are handed. The record only says how to reach it.
+//!
+//! A kind of cluster is a module with a [`Cluster`], and a variant of [`spec::Spec`].
+
+mod assignment;
+mod kubernetes;
+mod nomad;
+mod spec;
+
+use std::time::Duration;
+
+pub use assignment::{Assignment, Workload};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+use serde_json::Value;
+pub use spec::{VARIABLES, connect, objection, surroundings};
+
+use super::{
+    kind::{self, Kind},
+    schema::{Field, Problem},
+};
+pub use crate::model::place::CLUSTER as KIND;
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Provider},
+    model::{Difference, Entry, Fields, Member, Observation, ProcessState, Record},
+    os::Folder,
+    secrets::Vault,
+};
+
+/// For one exchange with a cluster whose record sets no `timeout`.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+/// For which an instance goes on serving after it is told to stop, so that routes can drop it first.
+const LINGER: Duration = Duration::from_secs(2);
+/// The longest that a cluster goes unread.
+const QUIET: Duration = Duration::from_secs(5);
+
+/// A job's task group, or a Deployment.
+#[derive(Clone, Debug, Default)]
+pub struct Found {
+    pub count: u32,
+    /// The stack that has made it, if one has.
+    pub stack: Option<String>,
+    /// The [`Assignment::version`] that it was last given.
+    pub version: Option<String>,
+    pub members: Vec<Member>,
+    /// The cluster has nothing of an earlier version left.
+    pub is_rolled_out: bool,
+    /// Why the cluster has given up on its rollout.
+    pub failure: Option<String>,
+    /// As it was read. A write is made of this, and holds only if nobody has changed it since.
+    object: Value,
+    /// From where on changes of its members are news.
+    cursor: String,
+}
+
+impl Found {
+    pub fn healthy(&self) -> usize {
+        self.members.iter().filter(|member| member.state == ProcessState::Healthy).count()
+    }
+}
+
+#[derive(Debug)]
+pub enum Refusal {
+    /// It has changed since it was read.
+    Stale,
+    /// The cluster will take it later.
+    Busy(String),
+    Failed(String),
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+/// Something to attach to.
+pub struct Running {
+    pub name: String,
+    /// Of a job that has several.
+    pub group: Option<String>,
+    pub count: u32,
+    pub has_port: bool,
+}
+
+pub type Output = BoxStream<'static, Result<Bytes, String>>;
+
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    /// `job` or `Deployment`.
+    fn noun(&self) -> &'static str;
+
+    async fn survey(&self) -> Result<Vec<Running>, String>;
+
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String>;
+
+    /// Returns when it may be other than it was found.
+    async fn changed(&self, assignment: &Assignment, found: &Found);
+
+    /// Makes it, or gives it another workload. What others have added to it stays.
+    async fn put(
+        &self,
+        assignment: &Assignment,
+        workload: &Workload,
+        found: Option<&Found>,
+    ) -> Result<(), Refusal>;
+
+    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
+
+    async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
+
+    /// A member's streams of output, each from at least `tail` lines before its end.
+    async fn logs(
+        &self,
+        found: &Found,
+        (assignment, member): (&Assignment, &Member),
+        tail: usize,
+        follow: bool,
+    ) -> Vec<Output>;
+}
+
+/// Of a service's share of a cluster. It is never absent, since the agent would then make it anew
+/// with nobody having asked.
+pub async fn observe(folder: &Folder, share: &Entry, vault: &Vault) -> Observation {
+    let read = async {
+        let assignment = Assignment::recorded(share).ok_or("its entry cannot be read")?;
+        let found = connect(folder, &assignment.cluster, vault).await?.read(&assignment).await?;
+        Ok::<_, String>((assignment.instances, found))
+    };
+    let (applied, found) = match read.await {
+        Ok(both) => both,
+        Err(why) => return Observation::unknown(why),
+    };
+    let now = found.as_ref().map(|found| found.count);
+    let drift = (now != Some(applied)).then(|| Difference {
+        field: "instances".to_owned(),
+        from: Some(applied.into()),
+        to: now.map(Value::from),
+    });
+    let short = found.filter(|found| found.healthy() < found.count as usize);
+    Observation::Present {
+        drift: drift.into_iter().collect(),
+        outputs: Fields::new(),
+        problems: short
+            .iter()
+            .map(|it| format!("{} of {} ready", it.healthy(), it.count))
+            .collect(),
+    }
+}
+
+pub struct Clusters(pub Folder);
+
+#[async_trait]
+impl Provider for Clusters {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        let asked = async { connect(&self.0, &entry.inputs, call.vault).await?.survey().await };
+        asked
+            .await
+            .map_or_else(Observation::unknown, |_| Observation::present(Vec::new(), Fields::new()))
+    }
+
+    fn default_timeout(&self) -> Duration {
+        TIMEOUT
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+/// It is not contacted here, so that a cluster that is down holds up no service's other places.
+#[async_trait]
+impl Editor for Clusters {
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["token"]
+    }
+
+    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
+        Fields::new()
+    }
+
+    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl Kind for Clusters {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        spec::FIELDS
+    }
+
+    fn needs_on(&self) -> bool {
+        false
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        spec::rules(&kind::own_fields(spec))
+    }
+
+    /// What the manifest leaves to the operator's surroundings is taken from them once. Another
+    /// shell, or another current context, then moves no service to another cluster.
+    fn gather(&self, record: &mut Record) -> Result<(), Problem> {
+        let mut found =
+            surroundings(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
+        found.append(&mut record.extra);
+        found.retain(|field, _| {
+            !record.spec.contains_key(field) && spec::takes(&record.spec, field)
+        });
+        record.extra = found;
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! A task group's allocations, as instances.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use futures_util::{StreamExt, stream};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{api::Api, job};
+use crate::{
+    model::{Member, ProcessState},
+    providers::{cluster::Assignment, service::Port},
+};
+
+/// How many allocations are asked for their checks at once.
+const AT_ONCE: usize = 16;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Allocation {
+    #[serde(rename = "ID")]
+    id: String,
+    /// `job.group[3]`.
+    name: String,
+    task_group: String,
+    job_version: u64,
+    create_index: u64,
+    desired_status: String,
+    client_status: String,
+    #[serde(default)]
+    deployment_status: Value,
+    #[serde(default)]
+    allocated_resources: Value,
+    task_states: Option<BTreeMap<String, Task>>,
+    #[serde(default, rename = "NextAllocation")]
+    heir: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Task {
+    state: String,
+    restarts: u32,
+    events: Option<Vec<Value>>,
+}
+
+pub struct Seen {
+    pub members: Vec<Member>,
+    /// All that run are of the job as it is.
+    pub are_current: bool,
+    pub index: String,
+}
+
+pub fn is_active(deployment: &Value) -> bool {
+    let ended = ["successful", "failed", "cancelled"];
+    deployment["Status"].as_str().is_some_and(|status| !ended.contains(&status))
+}
+
+async fn list(api: &Api, job: &str) -> Result<(Vec<Allocation>, String), String> {
+    let filter = format!("JobID == {}", Value::from(job));
+    Ok(api.get(&["allocations"], &[("resources", "true"), ("filter", &filter)]).await?)
+}
+
+pub async fn any_alive(api: &Api, job: &str) -> Result<bool, String> {
+    Ok(list(api, job).await?.0.iter().any(Allocation::is_alive))
+}
+
+pub async fn read(
+    api: &Api,
+    assignment: &Assignment,
+    (job, group): (&Value, &Value),
+    deployment: &Value,
+) -> Result<Seen, String> {
+    let (mut all, index) = list(api, &assignment.name).await?;
+    let born = job["CreateIndex"].as_u64().unwrap_or(0);
+    all.retain(|it| {
+        let awaits_heir = it.is_wanted() && it.heir.is_empty() && it.create_index >= born;
+        group["Name"] == it.task_group && (it.is_alive() || awaits_heir)
+    });
+    all.sort_by_key(|it| (it.rank(), it.create_index));
+    let are_current = all.iter().all(|it| !it.is_alive() || job["Version"] == it.job_version);
+    let has_checks = job::has_checks(group);
+    let member = |allocation: Allocation| async move {
+        let is_up = allocation.is_wanted() && allocation.client_status == "running";
+        let checks = if has_checks && is_up { checks(api, &allocation.id).await } else { None };
+        let (state, reason) = allocation.standing(checks, deployment);
+        Member {
+            rank: allocation.rank(),
+            state,
+            endpoint: assignment.port.and_then(|port| allocation.endpoint(port)),
+            restarts: allocation.tasks().map(|task| task.restarts).sum(),
+            reason,
+            id: allocation.id,
+        }
+    };
+    let members = stream::iter(all).map(member).buffered(AT_ONCE).collect().await;
+    Ok(Seen { members, are_current, index })
+}
+
+/// Whether all have passed; `None` where the allocation's node cannot be asked.
+async fn checks(api: &Api, id: &str) -> Option<Result<(), String>> {
+    let path = ["client", "allocation", id, "checks"];
+    let (all, _) = api.get::<Option<BTreeMap<String, Value>>>(&path, &[]).await.ok()?;
+    let all = all.unwrap_or_default();
+    Some(match all.values().find(|check| check["Status"] != "success") {
+        Some(check) => Err(check["Output"].as_str().unwrap_or_default().trim().to_owned()),
+        None if all.is_empty() => Err("its checks have yet to run".to_owned()),
+        None => Ok(()),
+    })
+}
+
+impl Allocation {
+    fn is_alive(&self) -> bool {
+        ["pending", "running", "unknown"].contains(&&*self.client_status)
+    }
+
+    fn is_wanted(&self) -> bool {
+        self.desired_status == "run"
+    }
+
+    fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.task_states.iter().flat_map(BTreeMap::values)
+    }
+
+    fn rank(&self) -> u32 {
+        let digits = self.name.rsplit_once('[').map(|(_, rest)| rest.trim_end_matches(']'));
+        digits.and_then(|digits| digits.parse().ok()).unwrap_or(0)
+    }
+
+    /// The port with that number, inside or outside, or else the first.
+    fn endpoint(&self, wanted: Port) -> Option<std::net::SocketAddr> {
+        let ports = self.allocated_resources["Shared"]["Ports"].as_array()?;
+        let is_it = |port: &&Value| matches!(wanted, Port::From(number) if port["To"] == number || port["Value"] == number);
+        let port = ports.iter().find(is_it).or(ports.first())?;
+        let ip: IpAddr = port["HostIP"].as_str()?.parse().ok()?;
+        Some((ip, u16::try_from(port["Value"].as_u64()?).ok()?).into())
+    }
+
+    /// The last thing to have gone wrong with a task.
+    fn mishap(&self) -> Option<String> {
+        let bad = ["Terminated", "Driver Failure", "Setup Failure", "Failed Validation"];
+        let events = self.tasks().flat_map(|task| task.events.iter().flatten());
+        let event = events.filter(|it| bad.iter().any(|bad| it["Type"] == *bad)).last()?;
+        event["DisplayMessage"].as_str().map(str::to_owned)
+    }
+
+    fn standing(
+        &self,
+        checks: Option<Result<(), String>>,
+        deployment: &Value,
+    ) -> (ProcessState, Option<String>) {
+        let is_restarting = self.tasks().any(|task| task.state == "pending" && task.restarts > 0);
+        let verdict = self.deployment_status["Healthy"].as_bool();
+        // A change of count takes the verdict from those that have had one for long.
+        let is_on_trial = verdict.is_none()
+            && is_active(deployment)
+            && deployment["CreateIndex"].as_u64() <= Some(self.create_index);
+        match (&*self.client_status, checks) {
+            _ if !self.is_wanted() => (ProcessState::Draining, None),
+            ("unknown", _) => (ProcessState::Unknown, Some("its node is not heard from".into())),
+            _ if is_restarting || !self.is_alive() => (ProcessState::Crashed, self.mishap()),
+            ("pending", _) => (ProcessState::Starting, self.mishap()),
+            (_, Some(Err(why))) if is_on_trial => (ProcessState::Starting, Some(why)),
+            (_, Some(Err(why))) => (ProcessState::Unhealthy, Some(why)),
+            (_, None) if is_on_trial => (ProcessState::Starting, None),
+            (_, None) if verdict == Some(false) => (ProcessState::Unhealthy, self.mishap()),
+            _ => (ProcessState::Healthy, None),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Nomad, by its HTTP API. A service is one task group of a job.
+
+mod allocations;
+mod api;
+mod job;
+
+use std::time::Duration;
+
+pub use api::{Spec, base};
+use async_trait::async_trait;
+use futures_util::{StreamExt, future::try_join_all, stream};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use self::api::{Api, Trouble};
+use super::{Assignment, Cluster, Found, Output, QUIET, Refusal, Running, Workload};
+use crate::{
+    model::{Member, ProcessState, text::root_cause},
+    os::Folder,
+};
+
+/// Between reads while an allocation's checks have yet to pass, which no query waits for.
+const EAGER: Duration = Duration::from_millis(300);
+/// Logs are asked for by bytes. A line counts as this long.
+const BYTES_PER_LINE: usize = 512;
+
+pub struct Nomad {
+    api: Api,
+    driver: String,
+}
+
+impl From<Trouble> for Refusal {
+    fn from(trouble: Trouble) -> Self {
+        match trouble.to_string() {
+            why if why.contains("Enforcing job modify index") => Self::Stale,
+            why if why.contains("active deployment") => Self::Busy(why),
+            why => Self::Failed(why),
+        }
+    }
+}
+
+impl Nomad {
+    pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
+        let driver = spec.driver.clone().unwrap_or_else(|| "raw_exec".to_owned());
+        Ok(Self { api: Api::new(folder, spec)?, driver })
+    }
+
+    async fn register(&self, job: Value) -> Result<(), Refusal> {
+        let index = job["JobModifyIndex"].as_u64().unwrap_or(0);
+        let order = json!({ "Job": job, "EnforceIndex": true, "JobModifyIndex": index });
+        Ok(self.api.write(Method::POST, (&["jobs"], &[]), Some(&order)).await?)
+    }
+}
+
+#[async_trait]
+impl Cluster for Nomad {
+    fn noun(&self) -> &'static str {
+        "job"
+    }
+
+    async fn survey(&self) -> Result<Vec<Running>, String> {
+        let (jobs, _): (Vec<Value>, _) = self.api.get(&["jobs"], &[]).await?;
+        let services = jobs.iter().filter(|job| job["Type"] == "service" && job["Stop"] != true);
+        let whole = |id| async move { self.api.get::<Value>(&["job", id], &[]).await };
+        let asked: Vec<_> = services.filter_map(|job| job["ID"].as_str()).map(whole).collect();
+        Ok(try_join_all(asked).await?.iter().flat_map(|(job, _)| job::running(job)).collect())
+    }
+
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
+        let name = &assignment.name;
+        let job: Value = match self.api.get(&["job", name], &[]).await {
+            Err(Trouble::Missing(_)) => return Ok(None),
+            read => read?.0,
+        };
+        let group = job::group(&job, assignment)?;
+        let (deployment, _): (Value, _) = self.api.get(&["job", name, "deployment"], &[]).await?;
+        let seen = allocations::read(&self.api, assignment, (&job, group), &deployment).await?;
+        let is_current = deployment["JobVersion"] == job["Version"];
+        let is_stopped = job["Stop"] == true;
+        let mark = |name| job["Meta"][name].as_str().map(str::to_owned);
+        Ok(Some(Found {
+            count: if is_stopped { 0 } else { job::count(group) },
+            stack: mark(job::STACK),
+            version: mark(job::VERSION).filter(|_| !is_stopped),
+            is_rolled_out: seen.are_current && !allocations::is_active(&deployment),
+            failure: (deployment["StatusDescription"].as_str())
+                .filter(|_| is_current && deployment["Status"] == "failed")
+                .map(str::to_owned),
+            members: seen.members,
+            cursor: seen.index,
+            object: job,
+        }))
+    }
+
+    async fn changed(&self, assignment: &Assignment, found: &Found) {
+        let is_settled = found.is_rolled_out
+            && found.members.iter().all(|member| member.state == ProcessState::Healthy);
+        let limit = if is_settled { QUIET } else { EAGER };
+        let (name, job_index) = (&assignment.name, found.object["ModifyIndex"].to_string());
+        let after = async |path: &[&str], index: &str| {
+            if self.api.get::<Value>(path, &[("index", index), ("wait", "30s")]).await.is_err() {
+                std::future::pending::<()>().await;
+            }
+        };
+        let allocations_index = found.cursor.as_str();
+        let (job, allocations) = (["job", name], ["job", name, "allocations"]);
+        tokio::select! {
+            () = after(&job, &job_index) => {}
+            () = after(&allocations, allocations_index) => {}
+            () = tokio::time::sleep(limit) => {}
+        }
+    }
+
+    async fn put(
+        &self,
+        assignment: &Assignment,
+        workload: &Workload,
+        found: Option<&Found>,
+    ) -> Result<(), Refusal> {
+        let old = found.map(|found| &found.object);
+        self.register(job::written(old, assignment, workload, &self.driver)).await
+    }
+
+    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
+        let (job, name) = (&found.object, &assignment.name);
+        if job["Stop"] == true {
+            return Err(format!("the job {name} is stopped; start it in Nomad").into());
+        }
+        let group = &job::group(job, assignment)?["Name"];
+        let order = json!({
+            "Count": assignment.instances,
+            "Target": { "Group": group },
+            "Message": "scaled by trueup",
+            "EnforceIndex": true,
+            "JobModifyIndex": job["JobModifyIndex"],
+        });
+        let scaled =
+            self.api.write(Method::POST, (&["job", name, "scale"], &[]), Some(&order)).await;
+        match scaled.map_err(Refusal::from) {
+            // A job of trueup's own need not wait for its deployment, which this supersedes.
+            Err(Refusal::Busy(_)) if assignment.workload.is_some() => {
+                self.register(job::with_count(job, group, assignment.instances)).await
+            }
+            other => other,
+        }
+    }
+
+    async fn remove(&self, assignment: &Assignment, _: &Found) -> Result<(), Refusal> {
+        let path = ["job", &assignment.name];
+        self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?;
+        while allocations::any_alive(&self.api, &assignment.name).await? {
+            tokio::time::sleep(EAGER).await;
+        }
+        Ok(())
+    }
+
+    async fn logs(
+        &self,
+        found: &Found,
+        (assignment, member): (&Assignment, &Member),
+        tail: usize,
+        follow: bool,
+    ) -> Vec<Output> {
+        let tasks =
+            job::group(&found.object, assignment).ok().and_then(|it| it["Tasks"].as_array());
+        let tasks = tasks.into_iter().flatten().filter_map(|task| task["Name"].as_str());
+        let (offset, follow) =
+            (tail.saturating_mul(BYTES_PER_LINE).to_string(), follow.to_string());
+        let open = |(task, stream)| {
+            let query = [
+                ("task", task),
+                ("type", stream),
+                ("plain", "true"),
+                ("origin", "end"),
+                ("offset", &offset),
+                ("follow", &follow),
+            ];
+            let path = ["client", "fs", "logs", &member.id];
+            let opened = api::send(self.api.request(Method::GET, &path, &query));
+            let chunks = stream::once(opened).flat_map(|opened| match opened {
+                Err(trouble) => stream::iter([Err(trouble.to_string())]).boxed(),
+                Ok(response) => stream::try_unfold(response, |mut response| async {
+                    let chunk = response.chunk().await.map_err(|error| root_cause(&error))?;
+                    Ok(chunk.map(|chunk| (chunk, response)))
+                })
+                .boxed(),
+            });
+            chunks.boxed()
+        };
+        tasks.flat_map(|task| [(task, "stdout"), (task, "stderr")]).map(open).collect()
+    }
+}

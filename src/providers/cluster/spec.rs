@@ -1,0 +1,141 @@
+//! A cluster's fields, what stands in for those that are left out, and connecting by them.
+
+use std::env;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Cluster, kubernetes, nomad};
+use crate::{
+    model::{Fields, fields, place::ON, quoting::Syntax, template},
+    os::Folder,
+    providers::{
+        kind::ON_HOST,
+        schema::{FILLED, Field, Problem, Shape, optional, required},
+    },
+    secrets::{Vault, dotenv},
+};
+
+pub const FIELDS: &[Field] = &[
+    required("kind", Shape::Choice(&["nomad", "kubernetes"])),
+    optional("namespace", FILLED),
+    optional("address", Shape::Text(|text| nomad::base(text).map(drop))),
+    optional("region", FILLED),
+    optional("token", FILLED),
+    optional("ca_cert", FILLED),
+    optional("client_cert", FILLED),
+    optional("client_key", FILLED),
+    optional("tls_server_name", FILLED),
+    optional("driver", Shape::Choice(&["raw_exec", "exec"])),
+    optional("kubeconfig", FILLED),
+    optional("context", FILLED),
+    ON_HOST,
+];
+
+const TOKEN: &str = "token";
+
+/// Each field that a variable stands in for. All but the last are Nomad's.
+pub const VARIABLES: [(&str, &str); 9] = [
+    ("address", "NOMAD_ADDR"),
+    ("namespace", "NOMAD_NAMESPACE"),
+    ("region", "NOMAD_REGION"),
+    (TOKEN, "NOMAD_TOKEN"),
+    ("ca_cert", "NOMAD_CACERT"),
+    ("client_cert", "NOMAD_CLIENT_CERT"),
+    ("client_key", "NOMAD_CLIENT_KEY"),
+    ("tls_server_name", "NOMAD_TLS_SERVER_NAME"),
+    ("kubeconfig", "KUBECONFIG"),
+];
+
+fn is_nomad(spec: &Fields) -> bool {
+    spec.get("kind").is_some_and(|kind| kind == "nomad")
+}
+
+/// Whether a cluster of this spec's kind has that field.
+pub fn takes(spec: &Fields, field: &str) -> bool {
+    ["kind", "namespace", ON].contains(&field)
+        || ["kubeconfig", "context"].contains(&field) != is_nomad(spec)
+}
+
+pub fn rules(spec: &Fields) -> Vec<Problem> {
+    let kind = spec.get("kind").map(fields::show).unwrap_or_default();
+    let foreign = spec.keys().filter(|field| !takes(spec, field));
+    let foreign = foreign.map(|field| Problem::at(field, format!("is not for kind = \"{kind}\"")));
+    let is_bare = |token: &&Value| !template::is_template(&fields::show(token));
+    let bare = (spec.get(TOKEN).filter(is_bare))
+        .map(|_| Problem::at(TOKEN, "would be stored as it is; write \"${{ secret.NAME }}\""));
+    foreign.chain(bare).collect()
+}
+
+/// What a cluster with `theirs` for its spec cannot do for a service.
+pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
+    let has = |path: &[&str]| fields::get(service, path).is_some();
+    let dir = service.get("dir").and_then(Value::as_str);
+    let objections = [
+        (!is_nomad(theirs) && has(&["group"]), "has no task groups"),
+        (has(&["attach"]), ""),
+        (
+            !is_nomad(theirs) && !has(&["image"]),
+            "runs images, so the service needs `image` or `attach`",
+        ),
+        (!is_nomad(theirs) && has(&["user"]), "takes the user from the image, and no `user`"),
+        (
+            is_nomad(theirs) && has(&["health", "command"]),
+            "checks by `http` or `tcp`, and runs no `health.command`",
+        ),
+        (
+            dir.is_some_and(|dir| !dir.starts_with(['/', '$'])),
+            "does not have this project's folder, so `dir` has to be absolute",
+        ),
+    ];
+    objections
+        .into_iter()
+        .find(|(holds, _)| *holds)
+        .map(|(_, why)| why)
+        .filter(|why| !why.is_empty())
+}
+
+/// The spec, with `.env` and else the environment filling in what it leaves out.
+fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
+    let file = dotenv::read(folder)?;
+    let is_meant = |(field, _): &(&str, _)| (*field == "kubeconfig") != is_nomad(spec);
+    let found = VARIABLES.into_iter().filter(is_meant).filter_map(|(field, name)| {
+        let value = file.get(name).cloned().or_else(|| env::var(name).ok())?;
+        (!value.is_empty()).then(|| (field.to_owned(), value.into()))
+    });
+    Ok(fields::overlaid(&found.collect(), spec.clone()))
+}
+
+/// All that says which cluster is meant from here, and is no secret.
+pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
+    let mut found = completed(folder, spec)?;
+    found.remove(TOKEN);
+    match fields::parse(&found)? {
+        Spec::Nomad(spec) => {
+            found.entry("address").or_insert(spec.address().into());
+        }
+        // A reference has no value yet, and a file that is not there may be about to be made.
+        Spec::Kubernetes(spec) => found.extend(spec.current(folder).unwrap_or_default()),
+    }
+    Ok(found)
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Spec {
+    Nomad(Box<nomad::Spec>),
+    Kubernetes(kubernetes::Spec),
+}
+
+/// `inputs` may be sealed.
+pub async fn connect(
+    folder: &Folder,
+    inputs: &Fields,
+    vault: &Vault,
+) -> Result<Box<dyn Cluster>, String> {
+    let revealed = vault.reveal(inputs, |_| Some(Syntax::Plain))?;
+    Ok(match fields::parse(&completed(folder, &revealed)?)? {
+        Spec::Nomad(spec) => Box::new(nomad::Nomad::new(folder, *spec)?),
+        Spec::Kubernetes(spec) => Box::new(kubernetes::Kubernetes::new(folder, &spec).await?),
+    })
+}

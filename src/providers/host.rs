@@ -1,0 +1,96 @@
+//! `[host.NAME]`: a machine that runs `trueup agent --host NAME`. trueup makes nothing of it; the
+//! record gives it an address, and says whether it is to have instances.
+
+use std::net::IpAddr;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use super::{
+    kind::{Claim, Kind, Outputs},
+    schema::{Field, Shape, optional, required},
+};
+pub use crate::model::place::HOST as KIND;
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Provider},
+    model::{Address, Entry, Fields, Observation, fields},
+};
+
+const ADDRESS: &str = "address";
+
+const FIELDS: &[Field] = &[
+    required(
+        ADDRESS,
+        Shape::Custom(|value| match value.as_str().map(str::parse::<IpAddr>) {
+            Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
+            _ => Err(format!("must be the IP address at which the others reach it, not {value}")),
+        }),
+    ),
+    optional("state", Shape::Choice(&["running", "stopped"])),
+];
+
+pub fn address(spec: &Fields) -> Option<IpAddr> {
+    spec.get(ADDRESS).and_then(Value::as_str)?.parse().ok()
+}
+
+pub struct Host;
+
+#[async_trait]
+impl Provider for Host {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        fields::of(&json!({ ADDRESS: spec.get(ADDRESS) }))
+    }
+
+    async fn read(&self, _: &Entry, _: &Call) -> Observation {
+        Observation::present(Vec::new(), Fields::new())
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Host {
+    fn identity(&self, _: &Fields) -> Option<String> {
+        None
+    }
+
+    fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {
+        inputs.clone()
+    }
+
+    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
+        Ok(Applied::default())
+    }
+
+    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+impl Kind for Host {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn implied(&self) -> Fields {
+        fields::of(&json!({ "state": "running" }))
+    }
+
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&[ADDRESS])
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
+        address(spec).map(|ip| (ADDRESS, format!("the address {ip}"))).into_iter().collect()
+    }
+}

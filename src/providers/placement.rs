@@ -1,0 +1,160 @@
+//! Which agents have a part in a service, a balancer or a route, and what their reports come to.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use super::{balancer, host, route, service};
+use crate::{
+    model::{Address, Convergence, Phase, Place, Record, Revision},
+    store::State,
+};
+
+/// The host or machine whose agent is in charge of a place. For a cluster, that is the one that
+/// talks to it.
+pub fn keeper(state: &State, place: &Place) -> Place {
+    if !place.is_cluster() {
+        return place.clone();
+    }
+    let of_record = state.records.get(place.address()).map(|record| record.places());
+    let places = of_record.or_else(|| Some(state.entry(place.address())?.places()));
+    places.and_then(|mut places| places.pop()).unwrap_or_else(Place::local)
+}
+
+/// An embedded store's own agent never counts as silent, since any command can start it.
+pub fn is_silent(state: &State, place: &Place) -> bool {
+    let keeper = keeper(state, place);
+    !keeper.is_local() && !state.presences.contains_key(keeper.address())
+}
+
+pub fn silence(state: &State, place: &Place) -> String {
+    match keeper(state, place) {
+        keeper if keeper == *place => format!("{place} is silent"),
+        keeper => format!("{place} is kept by {keeper}, which is silent"),
+    }
+}
+
+pub fn is_drained(state: &State, place: &Place) -> bool {
+    place.is_host()
+        && state.records.get(place.address()).is_some_and(|host| service::is_stopped(&host.spec))
+}
+
+pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
+    host::address(&state.records.get(place.address()).filter(|_| place.is_host())?.spec)
+}
+
+/// Where a route's link is kept, which is where its balancer is.
+pub fn of_link(state: &State, link: &Address) -> Option<Place> {
+    let balancer = Address::new(balancer::KIND, link.part()?).ok()?;
+    state.records.get(&balancer)?.places().pop()
+}
+
+/// Where the record is to be, in the order in which it says so.
+pub fn wanted(state: &State, record: &Record) -> Vec<Place> {
+    let links = (record.address.kind() == route::KIND).then(|| route::links(record));
+    let of_links: Vec<_> =
+        links.into_iter().flatten().filter_map(|at| of_link(state, &at)).collect();
+    if of_links.is_empty() { record.places() } else { of_links }
+}
+
+/// Those, and wherever something of it still is.
+pub fn all(state: &State, address: &Address) -> BTreeSet<Place> {
+    let wanted = state.records.get(address).map(|record| wanted(state, record));
+    wanted.into_iter().flatten().chain(state.family(address).map(|entry| entry.place())).collect()
+}
+
+/// Where the instance at `index` belongs.
+pub fn of_index(places: &[Place], index: u32) -> Option<&Place> {
+    places.get((index as usize).checked_rem(places.len())?)
+}
+
+/// The indices that are to run in a place. Those of a drained host run nowhere.
+pub fn indices(state: &State, record: &Record, place: &Place) -> BTreeSet<u32> {
+    let count = if is_drained(state, place) { 0 } else { service::desired(&record.spec) };
+    let places = record.places();
+    (0..count).filter(|&index| of_index(&places, index) == Some(place)).collect()
+}
+
+/// How many instances of a service are to run in all.
+pub fn due(state: &State, record: &Record) -> u32 {
+    let places = record.places();
+    let drained = places.iter().filter(|place| is_drained(state, place)).collect::<Vec<_>>();
+    let is_due = |&index: &u32| of_index(&places, index).is_some_and(|it| !drained.contains(&it));
+    (0..service::desired(&record.spec)).filter(is_due).map(|_| 1).sum()
+}
+
+/// How a record stands in one place.
+pub struct Row<'a> {
+    pub place: Place,
+    pub report: Option<&'a Convergence>,
+    /// Its agent is not heard from, and would have something to do or to tell.
+    pub is_missed: bool,
+}
+
+/// It leaves out a place that is silent, and where nothing is or should be.
+pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
+    let (places, record) = (all(state, address), state.records.get(address));
+    let wanted = record.map(|record| wanted(state, record)).unwrap_or_default();
+    let is_anyone_heard = places.iter().any(|place| !is_silent(state, place));
+    let row = |place: Place| {
+        let is_missed = is_silent(state, &place);
+        let is_spared = || {
+            let is_off = is_drained(state, &place) && address.kind() == service::KIND;
+            (if wanted.contains(&place) { is_off } else { is_anyone_heard })
+                && state.family(address).all(|entry| entry.group || entry.place() != place)
+        };
+        let report = state.convergence.get(&place.share_of(address)).map(|it| &it.value);
+        (!is_missed || !is_spared()).then_some(Row { place, report, is_missed })
+    };
+    places.into_iter().filter_map(row).collect()
+}
+
+/// What all the agents of a record say together.
+pub struct Joint {
+    /// Of those that are heard from; `None` while one of them has yet to report.
+    pub report: Option<Convergence>,
+    pub missed: Vec<Place>,
+}
+
+impl Joint {
+    pub fn of(state: &State, address: &Address) -> Self {
+        Self::within(state, address, None)
+    }
+
+    /// With a place, of that one alone.
+    pub fn within(state: &State, address: &Address, only: Option<&Place>) -> Self {
+        let rows =
+            rows(state, address).into_iter().filter(|it| only.is_none_or(|only| it.place == *only));
+        let (missed, heard): (Vec<_>, Vec<_>) = rows.partition(|row| row.is_missed);
+        let is_spread = missed.len() + heard.len() > 1;
+        let nothing = Convergence {
+            revision: Revision(u64::MAX),
+            phase: Phase::Settled,
+            message: None,
+            at_count: true,
+        };
+        let add = |all: Convergence, Row { place, report, .. }: &Row| {
+            let report = (*report)?;
+            let told = |it| if is_spread { format!("{place}: {it}") } else { String::clone(it) };
+            let messages = [all.message, report.message.as_ref().map(told)].into_iter().flatten();
+            let order = [Phase::Working, Phase::Failed, Phase::Blocked];
+            let phase = order.into_iter().find(|it| [all.phase, report.phase].contains(it));
+            Some(Convergence {
+                revision: all.revision.min(report.revision),
+                phase: phase.unwrap_or(Phase::Settled),
+                message: messages.reduce(|all, next| format!("{all}; {next}")),
+                at_count: all.at_count && report.at_count,
+            })
+        };
+        let report = heard.iter().try_fold(nothing, add);
+        Self { report, missed: missed.into_iter().map(|row| row.place).collect() }
+    }
+
+    /// The report, unless it is from before this revision.
+    pub fn since(&self, revision: Revision) -> Option<&Convergence> {
+        self.report.as_ref().filter(|report| report.revision >= revision)
+    }
+
+    pub fn silence(&self, state: &State) -> Option<String> {
+        let each = self.missed.iter().map(|place| silence(state, place));
+        each.reduce(|all, next| format!("{all}; {next}"))
+    }
+}

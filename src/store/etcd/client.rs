@@ -1,0 +1,286 @@
+//! Calls to whichever member answers.
+
+use std::{
+    error::Error,
+    fs,
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use prost::Message;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep, timeout},
+};
+use tonic::{
+    Code, ConnectError, Request, Status, Streaming,
+    client::Grpc,
+    metadata::{AsciiMetadataValue, MetadataValue},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+use tonic_prost::ProstCodec;
+
+use super::{Access, wire};
+use crate::{
+    model::{Span, text::root_cause},
+    os::clock,
+    store::StoreError,
+};
+
+/// For one call to one member.
+const ATTEMPT: Duration = Duration::from_secs(5);
+const CONNECT: Duration = Duration::from_secs(3);
+/// For which a call goes on while some member is there, as during an election.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The same, while none takes a connection.
+const PATIENCE_WITH_NONE: Duration = Duration::from_secs(1);
+
+pub enum Trouble {
+    /// It has had no effect.
+    Unreached(String),
+    /// It may have had its effect.
+    Lost(String),
+    /// etcd has said no.
+    Refused(String),
+}
+
+impl Trouble {
+    pub fn says(&self, words: &str) -> bool {
+        matches!(self, Self::Refused(why) if why.contains(words))
+    }
+}
+
+pub struct Client {
+    pub access: Access,
+    members: Vec<Channel>,
+    /// The one that has answered last.
+    current: AtomicUsize,
+    token: Mutex<Option<AsciiMetadataValue>>,
+}
+
+/// How one attempt has failed.
+enum Miss {
+    NoConnection(String),
+    /// The member has turned it away unseen.
+    NotNow(String),
+    Lost(String),
+    Refused(String),
+}
+
+fn tls(access: &Access) -> Result<ClientTlsConfig, String> {
+    let read = |path: &Path| {
+        fs::read(path).map_err(|it| format!("cannot read {}: {}", path.display(), root_cause(&it)))
+    };
+    let config = match &access.cacert {
+        Some(path) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(path)?)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    match (&access.cert, &access.key) {
+        (Some(cert), Some(key)) => Ok(config.identity(Identity::from_pem(read(cert)?, read(key)?))),
+        (None, None) => Ok(config),
+        _ => Err("a client certificate takes both `cert` and `key`".to_owned()),
+    }
+}
+
+impl Client {
+    /// It connects on first use.
+    pub fn new(access: Access) -> Result<Self, String> {
+        let tls = access.secure.then(|| tls(&access)).transpose()?;
+        let member = |endpoint: &String| {
+            let scheme = if access.secure { "https" } else { "http" };
+            // etcd hangs up on a client that pings more often than every 5 s.
+            let endpoint = Endpoint::from_shared(format!("{scheme}://{endpoint}"))?
+                .connect_timeout(CONNECT)
+                .http2_keep_alive_interval(Duration::from_secs(6))
+                .keep_alive_timeout(ATTEMPT);
+            let secured = tls.clone().map(|tls| endpoint.clone().tls_config(tls)).transpose()?;
+            Ok(secured.unwrap_or(endpoint).connect_lazy())
+        };
+        let members = (access.endpoints.iter().map(member).collect::<Result<Vec<_>, _>>())
+            .map_err(|error: tonic::transport::Error| {
+                format!("cannot set up TLS: {}", root_cause(&error))
+            })?;
+        let current = fastrand::usize(..members.len()).into();
+        Ok(Self { access, members, current, token: Mutex::default() })
+    }
+
+    pub fn error(&self, trouble: Trouble) -> StoreError {
+        match trouble {
+            Trouble::Unreached(why) | Trouble::Lost(why) => {
+                StoreError::Unreachable { store: self.access.to_string(), why }
+            }
+            Trouble::Refused(why) if why.contains("lease not found") => StoreError::LeaseEnded,
+            Trouble::Refused(why) if why.contains("space exceeded") => {
+                StoreError::Full("etcd is at its quota".to_owned())
+            }
+            Trouble::Refused(why) if why.contains("user name is empty") => StoreError::Failed(
+                "etcd wants a user; set TRUEUP_ETCD_USER and TRUEUP_ETCD_PASSWORD".to_owned(),
+            ),
+            Trouble::Refused(why) => {
+                StoreError::Failed(format!("etcd says of {}: {why}", self.access))
+            }
+        }
+    }
+
+    /// For a call that does no harm if it is made twice.
+    pub async fn ask<Q, A>(&self, method: &'static str, question: Q) -> Result<A, Trouble>
+    where
+        Q: Message + Clone + 'static,
+        A: Message + Default + 'static,
+    {
+        self.persist(true, ATTEMPT, |member| self.unary(member, method, question.clone())).await
+    }
+
+    /// For one that is not repeated once it may have arrived.
+    pub async fn tell<Q, A>(&self, method: &'static str, order: Q) -> Result<A, Trouble>
+    where
+        Q: Message + Clone + 'static,
+        A: Message + Default + 'static,
+    {
+        self.persist(false, ATTEMPT, |member| self.unary(member, method, order.clone())).await
+    }
+
+    /// Opens a stream with one message, and returns its first answer with the rest to come.
+    pub async fn open<Q, A>(
+        &self,
+        method: &'static str,
+        order: Q,
+        limit: Duration,
+    ) -> Result<(A, Streaming<A>), Trouble>
+    where
+        Q: Message + Clone + 'static,
+        A: Message + Default + 'static,
+    {
+        let attempt = |member| {
+            let orders = stream::iter([order.clone()]);
+            // A watch ends with its orders.
+            let rest = stream::pending().take(usize::from(method == wire::WATCH));
+            async move {
+                let request = self.signed(member, orders.chain(rest)).await?;
+                let (path, codec) = (path(method)?, ProstCodec::default());
+                let mut answers =
+                    self.ready(member).await?.streaming(request, path, codec).await?.into_inner();
+                let first = answers.message().await?;
+                Ok((first.ok_or_else(|| Status::unavailable("it has hung up"))?, answers))
+            }
+        };
+        self.persist(true, limit.min(ATTEMPT), attempt).await
+    }
+
+    /// Has the next call log in anew, and go to the next member.
+    pub async fn start_over(&self) {
+        *self.token.lock().await = None;
+        self.current.fetch_add(1, Relaxed);
+    }
+
+    async fn ready(&self, member: usize) -> Result<Grpc<Channel>, Status> {
+        let mut grpc =
+            Grpc::new(self.members[member].clone()).max_decoding_message_size(usize::MAX);
+        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+        Ok(grpc)
+    }
+
+    async fn unary<Q, A>(
+        &self,
+        member: usize,
+        method: &'static str,
+        message: Q,
+    ) -> Result<A, Status>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let request = self.signed(member, message).await?;
+        let mut grpc = self.ready(member).await?;
+        Ok(grpc.unary(request, path(method)?, ProstCodec::default()).await?.into_inner())
+    }
+
+    async fn signed<T>(&self, member: usize, message: T) -> Result<Request<T>, Status> {
+        let mut request = Request::new(message);
+        // A member that is cut off from the others then says so, and does not fall silent.
+        request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
+        let Some(user) = self.access.user.clone() else { return Ok(request) };
+        let mut token = self.token.lock().await;
+        if token.is_none() {
+            let password = self.access.password.clone().unwrap_or_default();
+            let login = Request::new(wire::Login { user, password });
+            let (mut grpc, path) = (self.ready(member).await?, path(wire::AUTHENTICATE)?);
+            let codec = ProstCodec::<_, wire::Ticket>::default();
+            match grpc.unary(login, path, codec).await {
+                Ok(ticket) => *token = ticket.into_inner().token.parse().ok(),
+                Err(status) if status.message().contains("not enabled") => {}
+                Err(status) => return Err(status),
+            }
+        }
+        token.iter().for_each(|token| drop(request.metadata_mut().insert("token", token.clone())));
+        Ok(request)
+    }
+
+    async fn persist<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        is_repeatable: bool,
+        limit: Duration,
+        attempt: impl Fn(usize) -> F,
+    ) -> Result<T, Trouble> {
+        let (began, count) = (Instant::now(), self.members.len());
+        let mut unconnected = 0;
+        for tries in 0.. {
+            let turn = self.current.load(Relaxed);
+            let miss = match timeout(limit, attempt(turn % count)).await {
+                Ok(Ok(answer)) => return Ok(answer),
+                Ok(Err(status)) => self.judge(&status).await,
+                Err(_) => Miss::Lost(format!("no answer within {}", Span(limit))),
+            };
+            unconnected = if matches!(miss, Miss::NoConnection(_)) { unconnected + 1 } else { 0 };
+            let why = match miss {
+                Miss::Refused(why) => return Err(Trouble::Refused(why)),
+                Miss::Lost(why) if !is_repeatable => {
+                    let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+                    return Err(Trouble::Lost(why));
+                }
+                Miss::NoConnection(why) | Miss::NotNow(why) | Miss::Lost(why) => why,
+            };
+            let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
+            let patience = if unconnected >= 2 * count { PATIENCE_WITH_NONE } else { PATIENCE };
+            if began.elapsed() >= patience {
+                return Err(Trouble::Unreached(why));
+            }
+            sleep(clock::back_off(tries, Duration::from_millis(5), Duration::from_millis(300)))
+                .await;
+        }
+        Err(Trouble::Unreached("it was tried too often".to_owned()))
+    }
+
+    async fn judge(&self, status: &Status) -> Miss {
+        let why = status.source().map_or_else(|| status.message().to_owned(), root_cause);
+        let why = why.trim_start_matches("etcdserver: ").to_owned();
+        let causes = || std::iter::successors(status.source(), |&cause| cause.source());
+        if causes().any(<dyn Error>::is::<ConnectError>) {
+            return Miss::NoConnection(why);
+        }
+        if why.contains("fatal alert") {
+            return Miss::Refused(format!("{why}; check `cert` and `key`"));
+        }
+        let is_expired = status.code() == Code::Unauthenticated
+            || why.contains("revision of auth store")
+            || (why.contains("user name is empty") && self.access.user.is_some());
+        match status.code() {
+            _ if is_expired => {
+                *self.token.lock().await = None;
+                Miss::NotNow(why)
+            }
+            _ if ["no leader", "too many requests"].contains(&&*why) => Miss::NotNow(why),
+            _ if !status.message().starts_with("etcdserver: ") => Miss::Lost(why),
+            Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown => {
+                Miss::Lost(why)
+            }
+            _ => Miss::Refused(why),
+        }
+    }
+}
+
+fn path(method: &'static str) -> Result<hyper::http::uri::PathAndQuery, Status> {
+    method.parse().map_err(|_| Status::internal(method))
+}

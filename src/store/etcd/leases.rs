@@ -1,0 +1,87 @@
+//! A lease is renewed for as long as its handle lives, and ends a time-to-live after that.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, sleep},
+};
+
+use super::{
+    client::Client,
+    wire::{self, Grant, Lease, Renewal},
+};
+use crate::{model::Id, os::clock, store::Result};
+
+/// The task ends when the lease has.
+struct Keeper {
+    task: JoinHandle<()>,
+    renewed: Arc<Mutex<Instant>>,
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+#[derive(Default)]
+pub struct Leases(Mutex<HashMap<Id, Keeper>>);
+
+/// Whether the lease is still there; `None` where etcd cannot be asked.
+async fn renew(client: &Client, lease: Id) -> Option<bool> {
+    let (order, limit) = (Lease { lease: lease.0 }, client.access.lease / 4);
+    let renewed = client.open::<_, Renewal>(wire::KEEP_ALIVE, order, limit).await;
+    renewed.ok().map(|(renewal, _)| renewal.seconds > 0)
+}
+
+impl Leases {
+    pub async fn grant(&self, client: &Arc<Client>) -> Result<Id> {
+        // etcd's are signed.
+        let lease = Id((clock::fresh_id().0 >> 1).max(1));
+        let grant = Grant { seconds: client.access.lease.as_secs(), lease: lease.0 };
+        let renewed = Arc::new(Mutex::new(Instant::now()));
+        match client.ask::<_, ()>(wire::GRANT, grant).await {
+            Err(trouble) if !trouble.says("already exists") => return Err(client.error(trouble)),
+            _ => {}
+        }
+        let (client, last) = (client.clone(), renewed.clone());
+        let task = tokio::spawn(async move {
+            let mut pause = client.access.lease / 4;
+            loop {
+                sleep(pause).await;
+                let asked = Instant::now();
+                pause = match renew(&client, lease).await {
+                    Some(false) => return,
+                    Some(true) => {
+                        *last.lock() = asked;
+                        client.access.lease / 4
+                    }
+                    None => Duration::from_millis(100),
+                };
+            }
+        });
+        self.0.lock().insert(lease, Keeper { task, renewed });
+        Ok(lease)
+    }
+
+    pub async fn revoke(&self, client: &Client, lease: Id) -> Result<()> {
+        self.0.lock().remove(&lease);
+        match client.ask::<_, ()>(wire::REVOKE, Lease { lease: lease.0 }).await {
+            Err(trouble) if !trouble.says("lease not found") => Err(client.error(trouble)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Of one of its own. etcd is asked only where a renewal is overdue.
+    pub async fn has_ended(&self, client: &Client, lease: Id) -> bool {
+        let known = self.0.lock().get(&lease).map(|it| (it.task.is_finished(), *it.renewed.lock()));
+        match known {
+            Some((false, renewed)) if renewed.elapsed() >= client.access.lease => {
+                renew(client, lease).await == Some(false)
+            }
+            known => known.is_some_and(|(has_ended, _)| has_ended),
+        }
+    }
+}

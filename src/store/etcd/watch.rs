@@ -1,0 +1,158 @@
+//! One stream over the whole stack for each watch, so that a transaction arrives whole, and every
+//! commit of the stack moves the watcher's revision.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+
+use super::{
+    client::Client,
+    layout,
+    reader::{self, Sieve},
+    wire::{self, Events, WatchFrom, WatchOrder},
+};
+use crate::{
+    model::Revision,
+    store::{Item, Range, Result, StoreError, Update, Watch},
+};
+
+const RECONNECT_AFTER: Duration = Duration::from_millis(100);
+
+/// What has arrived since the watcher last looked. The stream is always read, since one that is
+/// not would stall the connection for all.
+#[derive(Default)]
+struct Backlog {
+    revision: Option<Revision>,
+    reset: bool,
+    /// `None` for a key that was removed.
+    keys: BTreeMap<String, Option<Item>>,
+    failure: Option<StoreError>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    backlog: Mutex<Backlog>,
+    news: Notify,
+}
+
+impl Inbox {
+    fn post(&self, change: impl FnOnce(&mut Backlog)) {
+        change(&mut self.backlog.lock());
+        self.news.notify_one();
+    }
+}
+
+pub struct Follower {
+    inbox: Arc<Inbox>,
+    task: JoinHandle<()>,
+}
+
+impl Follower {
+    pub fn new(client: Arc<Client>, ranges: &[Range], seen: Revision) -> Self {
+        let (inbox, sieve) = (Arc::new(Inbox::default()), Sieve::new(ranges));
+        let mut feed = Feed { client, ranges: ranges.to_vec(), sieve, seen, inbox: inbox.clone() };
+        let task = tokio::spawn(async move {
+            loop {
+                if let Err(error) = feed.follow().await {
+                    feed.inbox.post(|backlog| backlog.failure = Some(error));
+                }
+                sleep(RECONNECT_AFTER).await;
+            }
+        });
+        Self { inbox, task }
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+#[async_trait]
+impl Watch for Follower {
+    async fn next(&mut self) -> Result<Update> {
+        loop {
+            let Backlog { revision, reset, keys, failure } =
+                std::mem::take(&mut *self.inbox.backlog.lock());
+            if let Some(revision) = revision {
+                let mut update = Update { revision, reset, ..Update::default() };
+                for (key, item) in keys {
+                    match item {
+                        Some(item) => update.put.push(item),
+                        None => update.removed.push(key),
+                    }
+                }
+                return Ok(update);
+            }
+            failure.map_or(Ok(()), Err)?;
+            self.inbox.news.notified().await;
+        }
+    }
+}
+
+struct Feed {
+    client: Arc<Client>,
+    ranges: Vec<Range>,
+    sieve: Sieve,
+    seen: Revision,
+    inbox: Arc<Inbox>,
+}
+
+impl Feed {
+    /// Goes on from what has been seen, for as long as one stream lasts.
+    async fn follow(&mut self) -> Result<()> {
+        let client = self.client.clone();
+        let (key, end) = layout::span(&client.access.prefix, &Range::prefix(""));
+        let order = WatchOrder { create: Some(WatchFrom { key, end, revision: self.seen.0 + 1 }) };
+        let opened = client.open::<_, Events>(wire::WATCH, order, Duration::MAX).await;
+        let (first, mut stream) = opened.map_err(|trouble| client.error(trouble))?;
+        if first.cancelled {
+            // The login has expired, or is not allowed here, which a list tells.
+            client.start_over().await;
+            return reader::list(&client, &[], true).await.map(drop);
+        }
+        self.inbox.backlog.lock().failure = None;
+        // The member lags behind, or the cluster has been restored from a backup.
+        let is_behind = |revision| Revision(revision) < self.seen;
+        if is_behind(first.header.unwrap_or_default().revision)
+            && is_behind(reader::list(&client, &[], true).await?.revision.0)
+        {
+            return self.relist().await;
+        }
+        while let Ok(Some(batch)) = stream.message().await {
+            if batch.cancelled {
+                return self.relist().await;
+            }
+            self.take(batch);
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, batch: Events) {
+        let Some(last) = batch.all.last().and_then(|event| event.pair.as_ref()) else { return };
+        self.seen = Revision(last.revision);
+        let changes = batch.all.into_iter().filter_map(|event| {
+            let item = layout::item(&self.client.access.prefix, event.pair?)?;
+            let is_wanted = self.sieve.passes(&item.key);
+            is_wanted.then(|| (item.key.clone(), (!event.is_removal).then_some(item)))
+        });
+        self.inbox.post(|backlog| {
+            backlog.revision = Some(self.seen);
+            backlog.keys.extend(changes);
+        });
+    }
+
+    async fn relist(&mut self) -> Result<()> {
+        let listing = reader::list(&self.client, &self.ranges, false).await?;
+        self.seen = listing.revision;
+        let keys = listing.items.into_iter().map(|item| (item.key.clone(), Some(item))).collect();
+        self.inbox.post(|backlog| {
+            *backlog =
+                Backlog { revision: Some(listing.revision), reset: true, keys, failure: None };
+        });
+        Ok(())
+    }
+}

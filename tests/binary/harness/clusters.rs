@@ -1,0 +1,222 @@
+//! A real Nomad, and a real Kubernetes control plane. Both stay on loopback.
+
+use std::{
+    os::unix::net::UnixDatagram,
+    process::{Command, Stdio},
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    Project,
+    etcd::Etcd,
+    http,
+    processes::{self, Signal},
+    servers::{self, launch, program, tool},
+    wait_for, wait_until,
+};
+
+/// Two Nomad clients on one machine clear away each other's control groups.
+static ONE_NOMAD: Mutex<()> = Mutex::new(());
+
+/// It keeps Nomad from looking for clouds, Consul, Docker and updates.
+const NOMAD: &str = r#"
+disable_update_check = true
+bind_addr = "127.0.0.1"
+consul {
+  auto_advertise   = false
+  server_auto_join = false
+  client_auto_join = false
+}
+client {
+  network_interface = "lo"
+  cpu_total_compute = 10000
+  memory_total_mb = 10000
+  options = {
+    "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "driver.allowlist"     = "raw_exec"
+  }
+}
+plugin "raw_exec" {
+  config { enabled = true }
+}
+"#;
+
+const GUARDED: &str = r#"
+acl { enabled = true }
+tls {
+  http = true
+  verify_https_client = true
+  ca_file = "ca.pem"
+  cert_file = "server.global.nomad.pem"
+  key_file = "server.global.nomad.key"
+}
+"#;
+
+pub struct Nomad {
+    pub home: Project,
+    pub pid: i32,
+    pub address: String,
+    /// For its own command line.
+    flags: Vec<String>,
+    pub token: String,
+    _held: (UnixDatagram, MutexGuard<'static, ()>),
+}
+
+impl Nomad {
+    pub fn open() -> Self {
+        Self::start(false)
+    }
+
+    /// It wants a token, and the certificate `ana.pem` from its home.
+    pub fn guarded() -> Self {
+        Self::start(true)
+    }
+
+    fn start(is_guarded: bool) -> Self {
+        let turn = ONE_NOMAD.lock().unwrap_or_else(PoisonError::into_inner);
+        let (home, (port, ports)) = (Project::empty(), http::fixed_ports());
+        let own = format!(
+            "data_dir = {}\nports {{\nhttp = {port}\nrpc = {}\nserf = {}\n}}\n",
+            json!(home.outer().join("nomad")),
+            port + 1,
+            port + 2
+        );
+        home.write("nomad.hcl", &[&*own, NOMAD, if is_guarded { GUARDED } else { "" }].concat());
+        servers::certificates(&home, &["server.global.nomad", "ana"]);
+        let pid = launch(
+            &home,
+            Command::new(program("nomad")).args(["agent", "-dev", "-config=nomad.hcl"]),
+            port,
+        );
+        let address = format!("{}://127.0.0.1:{port}", if is_guarded { "https" } else { "http" });
+        let mut flags = vec![format!("-address={address}")];
+        let tls = ["-ca-cert=ca.pem", "-client-cert=ana.pem", "-client-key=ana.key"];
+        flags.extend(tls.into_iter().filter(|_| is_guarded).map(str::to_owned));
+        let mut nomad =
+            Self { home, pid, address, flags, token: String::new(), _held: (ports, turn) };
+        if is_guarded {
+            let made =
+                wait_for("Nomad gives a token", || nomad.api("POST", "acl/bootstrap", None).ok());
+            made["SecretID"].as_str().unwrap().clone_into(&mut nomad.token);
+            nomad.flags.push(format!("-token={}", nomad.token));
+        }
+        let is_ready = |nodes: Value| {
+            nodes[0]["Status"] == "ready" && nodes[0]["Drivers"]["raw_exec"]["Healthy"] == true
+        };
+        wait_until("Nomad's node is ready", || nomad.api("GET", "nodes", None).is_ok_and(is_ready));
+        nomad
+    }
+
+    pub fn api(&self, method: &str, path: &str, body: Option<&Value>) -> Result<Value, String> {
+        let (path, body) = (format!("/v1/{path}"), body.map(Value::to_string));
+        let mut words = vec!["operator", "api", "-X", method];
+        words.extend(self.flags.iter().map(String::as_str).chain([&*path]));
+        self.home.write("body.json", &body.unwrap_or_default());
+        let mut command = Command::new(program("nomad"));
+        command.args(words).current_dir(&self.home.root).stderr(Stdio::null());
+        let ran =
+            command.stdin(std::fs::File::open(self.home.root.join("body.json")).unwrap()).output();
+        let said = String::from_utf8_lossy(&ran.unwrap().stdout).into_owned();
+        serde_json::from_str(&said).map_err(|_| said)
+    }
+
+    /// The processes that its allocations run, by the start of their command lines.
+    pub fn running(&self, command: &str) -> usize {
+        self.home.running(command).len()
+    }
+}
+
+/// Asked to end, it stops its tasks and unmounts their folders.
+impl Drop for Nomad {
+    fn drop(&mut self) {
+        processes::signal(self.pid, Signal::CONT);
+        processes::signal(self.pid, Signal::INT);
+        for _ in 0..3000 {
+            if processes::is_alive(self.pid) {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
+        }
+    }
+}
+
+/// There is no kubelet, so a pod runs only in that a test says so.
+pub struct Kubernetes {
+    pub home: Project,
+    _held: (Etcd, UnixDatagram),
+}
+
+impl Kubernetes {
+    /// Its context `test` has the namespace `shop`, and is not the current one.
+    pub fn start() -> Self {
+        let (etcd, home, (port, ports)) = (Etcd::of(1), Project::empty(), http::fixed_ports());
+        servers::certificates(&home, &["server"]);
+        tool(&home, "openssl", &["genrsa", "-out", "sa.key", "2048"]).unwrap();
+        home.write("tokens.csv", "localtest,admin,1,system:masters\n");
+        let flags = format!(
+            "--etcd-servers=http://127.0.0.1:{} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
+             --endpoint-reconciler-type=none --secure-port={port} --token-auth-file=tokens.csv \
+             --tls-cert-file=server.pem --tls-private-key-file=server.key --authorization-mode=RBAC \
+             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key \
+             --service-account-issuer=https://127.0.0.1:{port} --service-cluster-ip-range=10.0.0.0/24",
+            etcd.members[0].port
+        );
+        launch(&home, Command::new(program("kube-apiserver")).args(flags.split(' ')), port);
+        let context = |name, namespace| json!({ "name": name, "context": { "cluster": "it", "user": "it", "namespace": namespace } });
+        let config = json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "other",
+            "contexts": [context("test", "shop"), context("other", "default")],
+            "users": [{ "name": "it", "user": { "token": "localtest" } }],
+            "clusters": [{
+                "name": "it",
+                "cluster": { "server": format!("https://127.0.0.1:{port}"), "certificate-authority": "ca.pem" },
+            }],
+        });
+        home.write("kubeconfig", &config.to_string());
+        let cluster = Self { home, _held: (etcd, ports) };
+        wait_until("the API server is ready", || cluster.ctl("get --raw /readyz").is_ok());
+        cluster.ctl("create namespace shop").unwrap();
+        let flags = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 \
+                     --controllers=deployment,replicaset,serviceaccount,garbagecollector,namespace";
+        launch(
+            &cluster.home,
+            Command::new(program("kube-controller-manager")).args(flags.split(' ')),
+            port,
+        );
+        wait_until("the controllers run", || cluster.ctl("get serviceaccount default").is_ok());
+        cluster
+    }
+
+    pub fn kubeconfig(&self) -> String {
+        self.home.root.join("kubeconfig").display().to_string()
+    }
+
+    pub fn ctl(&self, line: &str) -> Result<String, String> {
+        let words =
+            ["--kubeconfig=kubeconfig", "--context=test"].into_iter().chain(line.split(' '));
+        tool(&self.home, "kubectl", &words.collect::<Vec<_>>())
+    }
+
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.ctl(&format!("get {what} -o json")).unwrap()).unwrap()
+    }
+
+    /// Does a kubelet's part: gives each pod that has none an address on loopback, and calls it ready.
+    pub fn start_pods(&self) {
+        let pods = self.get("pods")["items"].as_array().unwrap().clone();
+        let taken: Vec<_> = pods.iter().map(|pod| &pod["status"]["podIP"]).collect();
+        let mut free = (10..250)
+            .map(|last| json!(format!("127.0.0.{last}")))
+            .filter(|ip| !taken.contains(&ip));
+        for pod in pods.iter().filter(|pod| pod["status"]["podIP"].is_null()) {
+            let ready = json!([{ "type": "Ready", "status": "True", "lastTransitionTime": "2020-01-01T00:00:00Z" }]);
+            let status = json!({ "status": { "phase": "Running", "podIP": free.next(), "conditions": ready } });
+            let name = pod["metadata"]["name"].as_str().unwrap();
+            let _ = self
+                .ctl(&format!("patch pod {name} --subresource=status --type=merge -p {status}"));
+        }
+    }
+}

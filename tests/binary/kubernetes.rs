@@ -1,0 +1,121 @@
+//! Services that are Deployments, against a real API server and its controllers.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use serde_json::json;
+
+use crate::harness::{Project, Ran, clusters::Kubernetes, wait_until};
+
+/// Runs a command while each pod that appears is called ready.
+fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
+    let mut running = project.start(line);
+    wait_until("it has ended", || {
+        cluster.start_pods();
+        !running.is_running()
+    });
+    running.finish()
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_deployment_is_made_scaled_and_rolled_and_outside_edits_are_kept() {
+    let cluster = Kubernetes::start();
+    let project = Project::new(&format!(
+        r#"
+[cluster.k]
+kind = "kubernetes"
+kubeconfig = {}
+context = "test"
+[service.web]
+on = "cluster.k"
+image = "shop:1"
+command = "serve $PORT"
+env = {{ OLD = "1" }}
+port = 8000
+health = {{ http = "/health" }}
+instances = 2
+[balancer.list]
+kind = "file"
+path = "members"
+line = "{{address}}:{{port}}"
+drain_wait = "0s"
+[route.web]
+service = "web"
+balancers = ["list"]
+"#,
+        json!(cluster.kubeconfig())
+    ));
+    let members = || project.read("members").unwrap().matches(":8000").count();
+    let container =
+        || cluster.get("deployment web")["spec"]["template"]["spec"]["containers"][0].clone();
+    run(&cluster, &project, "apply --yes").exits(0);
+    assert_eq!((project.instances("state"), members()), (vec![json!("healthy"); 2], 2));
+    assert_eq!(container()["command"], json!(["/bin/sh", "-c", "serve $$PORT"]));
+
+    // Someone else edits it all the while, and each of their edits is there in the end.
+    let done = AtomicBool::new(false);
+    let edits = std::thread::scope(|scope| {
+        let editor = scope.spawn(|| {
+            let edit = |n| cluster.ctl(&format!("annotate deployment web edit-{n}=kept")).unwrap();
+            (0..300).take_while(|_| !done.load(SeqCst)).map(edit).collect::<Vec<_>>().len()
+        });
+        let scaled = [5, 3, 4].map(|count| run(&cluster, &project, &format!("scale web {count}")));
+        done.store(true, SeqCst);
+        drop(scaled.map(|ran| ran.exits(0)));
+        editor.join().unwrap()
+    });
+    let deployment = cluster.get("deployment web");
+    let kept = deployment["metadata"]["annotations"].to_string().matches("kept").count();
+    assert_eq!((&deployment["spec"]["replicas"], kept, members()), (&json!(4), edits, 4));
+    assert!(edits > 0);
+
+    cluster.ctl("set resources deployment web --limits=memory=64Mi").unwrap();
+    run(
+        &cluster,
+        &project,
+        "set service.web image=shop:2 health.tcp=true --unset env --unset health.http",
+    )
+    .exits(0);
+    let now = container();
+    assert_eq!(
+        json!([now["image"], now["resources"]["limits"], now["env"]]),
+        json!(["shop:2", { "memory": "64Mi" }, [{ "name": "PORT", "value": "8000" }]])
+    );
+    assert_eq!(now["readinessProbe"]["tcpSocket"]["port"], 8000);
+
+    cluster.ctl("scale deployment web --replicas=1").unwrap();
+    wait_until("the route follows", || members() == 1);
+    project.run("refresh --check").exits(4).says("drifted: instances");
+    assert_eq!(cluster.get("deployment web")["spec"]["replicas"], 1);
+    run(&cluster, &project, "reconcile").exits(0);
+    assert_eq!(cluster.get("deployment web")["spec"]["replicas"], 4);
+
+    cluster.ctl("delete deployment web").unwrap();
+    wait_until("it is missed", || project.run("status").out.contains("Deployment web is gone"));
+    run(&cluster, &project, "reconcile").exits(0);
+    project.run("destroy --yes").exits(0);
+    assert_eq!(cluster.get("deployments")["items"], json!([]));
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
+    let cluster = Kubernetes::start();
+    cluster.ctl("create deployment old --image=shop:1 --replicas=3 --port=9000").unwrap();
+    let project = Project::empty();
+    project.write(".env", &format!("KUBECONFIG='{}'\n", cluster.kubeconfig()));
+    project.run("init --from kubernetes").exits(1).says("nothing runs there");
+    project.run("init --from kubernetes --context test").exits(0);
+    run(&cluster, &project, "apply --yes").exits(0);
+    assert_eq!(cluster.get("deployment old")["metadata"]["generation"], 1);
+    assert_eq!(project.instances("port"), [9000; 3]);
+
+    cluster.ctl("set image deployment/old shop=shop:2").unwrap();
+    run(&cluster, &project, "scale old +1").exits(0);
+    project.run("destroy --yes").exits(0);
+    let spec = &cluster.get("deployment old")["spec"];
+    assert_eq!(
+        json!([spec["replicas"], spec["template"]["spec"]["containers"][0]["image"]]),
+        json!([4, "shop:2"])
+    );
+}

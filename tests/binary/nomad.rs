@@ -1,0 +1,167 @@
+//! Services that Nomad runs.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    BINARY, Project,
+    clusters::Nomad,
+    etcd::Etcd,
+    http,
+    load::Load,
+    processes::{self, Signal},
+    wait_until,
+};
+
+const EDGE: &str = r#"
+[balancer.edge]
+kind = "builtin"
+listen = "127.0.0.1:0"
+[route.web]
+service = "web"
+balancers = ["edge"]
+"#;
+
+fn manifest(nomad: &Nomad, service: &str) -> String {
+    format!(
+        "[cluster.eu]\nkind = 'nomad'\naddress = '{}'\n\
+         [service.web]\ncommand = 'echo \"${{WORD:-none}}\"; exec {BINARY} sample web'\nport = 'auto'\n\
+         health = {{ http = '/health', interval = '1s' }}\n{service}\n{EDGE}",
+        nomad.address
+    )
+}
+
+fn answering(project: &Project) -> usize {
+    let port = project.balancers()[0].1;
+    (0..24).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
+}
+
+fn count(nomad: &Nomad, job: &str) -> Value {
+    nomad.api("GET", job, None).unwrap()["TaskGroups"][0]["Count"].clone()
+}
+
+#[test]
+#[ignore = "needs Nomad"]
+fn nomad_runs_and_scales_processes_behind_a_route() {
+    let nomad = Nomad::open();
+    let project = Project::applied(&manifest(&nomad, "on = 'cluster.eu'\ninstances = 2"));
+    assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
+    let load = Load::of_gets(project.balancers()[0].1);
+    project.run("scale web 4").exits(0);
+    assert_eq!((nomad.running(BINARY), answering(&project)), (4, 4));
+    assert_eq!(project.instances("state"), ["healthy"; 4]);
+    project.run("scale web -2").exits(0);
+    assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
+    project.run("logs web[1]").exits(0).says("web[1] | none");
+
+    // What someone else has set in the job outlives a rollout.
+    let mut job = nomad.api("GET", "job/web", None).unwrap();
+    job["Meta"]["team"] = "shop".into();
+    nomad.api("POST", "jobs", Some(&json!({ "Job": job }))).unwrap();
+    project.run("set service.web env.WORD=second").exits(0);
+    project.run("logs web").exits(0).says("web[0] | second");
+    assert_eq!(nomad.api("GET", "job/web", None).unwrap()["Meta"]["team"], "shop");
+    load.assert_none_failed();
+
+    nomad
+        .api("POST", "job/web/scale", Some(&json!({ "Count": 3, "Target": { "Group": "web" } })))
+        .unwrap();
+    wait_until("the route follows", || {
+        project.instances("state") == ["healthy"; 3] && answering(&project) == 3
+    });
+    project.run("refresh").exits(0).says("drifted: instances");
+    assert_eq!(count(&nomad, "job/web"), 3);
+    project.run("plan --check").exits(4);
+    project.run("reconcile").exits(0);
+    assert_eq!((count(&nomad, "job/web"), nomad.running(BINARY)), (json!(2), 2));
+    project.run("plan --check").exits(0);
+    project.run("state verify").exits(0);
+
+    project.run("destroy --yes").exits(0);
+    assert_eq!((nomad.api("GET", "jobs", None).unwrap(), nomad.running(BINARY)), (json!([]), 0));
+    project.wait_until_nothing_runs();
+}
+
+#[test]
+#[ignore = "needs Nomad"]
+fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_deleted() {
+    let nomad = Nomad::guarded();
+    let _ = nomad.api("POST", "namespace/team", Some(&json!({ "Name": "team" })));
+    let task = json!({ "Name": "nap", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["1000"] } });
+    let group = json!({ "Name": "nap", "Count": 2, "Tasks": [task], "Update": { "MinHealthyTime": 1_000_000_000 } });
+    let job =
+        json!({ "ID": "old", "Namespace": "team", "Datacenters": ["*"], "TaskGroups": [group] });
+    nomad.api("POST", "jobs", Some(&json!({ "Job": job }))).unwrap();
+
+    let project = Project::empty();
+    for name in ["ca.pem", "ana.pem", "ana.key"] {
+        project.write(name, &nomad.home.read(name).unwrap());
+    }
+    let variables = format!(
+        "export NOMAD_ADDR={} NOMAD_NAMESPACE=team NOMAD_CACERT=ca.pem NOMAD_CLIENT_CERT=ana.pem \
+         NOMAD_CLIENT_KEY=ana.key NOMAD_TLS_SERVER_NAME=server.global.nomad",
+        nomad.address
+    );
+    project.run_after(&variables, "init --from nomad").exits(1).says("NOMAD_TOKEN");
+    project.write(".env", &format!("NOMAD_TOKEN={}\n", nomad.token));
+    project.run_after(&variables, "init --from nomad").exits(0).says("service.old");
+    project.run_after(&variables, "init --from nomad").exits(2).says("already");
+    project.run_after(&variables, "apply --yes").exits(0);
+    assert_eq!(nomad.api("GET", "job/old?namespace=team", None).unwrap()["Version"], 0);
+
+    // The second comes during the deployment of the first, which Nomad makes it wait out.
+    project.run("scale old 3").exits(0);
+    project.run_after("export NOMAD_ADDR=http://127.0.0.1:1", "scale old -2").exits(0);
+    assert_eq!(
+        (count(&nomad, "job/old?namespace=team"), nomad.running("/bin/sleep")),
+        (json!(1), 1)
+    );
+    project.run("restart old").exits(2).says("attached");
+    assert!(!project.export().to_string().contains(&nomad.token));
+    project.run("destroy --yes").exits(0);
+    assert_eq!(nomad.running("/bin/sleep"), 1);
+
+    // Nor is it overwritten by a service that happens to have its name.
+    project.edit_manifest("attach = \"old\"", "command = 'true'");
+    project.run_after(&variables, "apply --yes").exits(1).says("that this stack has not made");
+    project.run("destroy --yes").exits(0);
+    assert_eq!(nomad.api("GET", "job/old?namespace=team", None).unwrap()["Stop"], false);
+}
+
+#[test]
+#[ignore = "needs Nomad and etcd"]
+fn one_service_over_a_host_and_a_cluster_has_a_row_for_each_and_neither_waits_for_the_other() {
+    let (nomad, etcd, host) = (Nomad::open(), Etcd::of(1), Project::empty());
+    let _agent = host.start(&format!("agent --host a --store {}/trueup/shop", etcd.url()));
+    let spread = manifest(&nomad, "on = ['host.a', 'cluster.eu']\ninstances = 3")
+        .replace("kind = 'nomad'", "kind = 'nomad'\non = 'host.a'\ntimeout = '3s'")
+        .replace("[balancer.edge]", "[balancer.edge]\non = 'host.a'");
+    wait_until("the agent is up", || etcd.keys("presence/host.a").len() == 1);
+    let operator =
+        Project::applied(&format!("{}[host.a]\naddress = '127.0.0.2'\n{spread}", etcd.head("")));
+    assert_eq!(
+        (operator.instances("host"), answering(&operator)),
+        (["a", "eu", "a"].map(Value::from).into(), 3)
+    );
+    operator.run("logs web").exits(0).says("web[1] | none");
+    operator.run("refresh --check").exits(0);
+
+    let rows = |summary: Value| -> Value {
+        let rows = summary["targets"].as_array().unwrap().iter().filter(|it| it["route"].is_null());
+        rows.map(|it| json!([it["name"], it["state"], it["ready"]])).collect()
+    };
+    processes::signal(nomad.pid, Signal::STOP);
+    let scaled = operator.run("scale web 5 --json").exits(1).json();
+    assert_eq!(rows(scaled), json!([["cluster.eu", "failed", 0], ["host.a", "ok", 3]]));
+    assert_eq!(answering(&operator), 4);
+    processes::signal(nomad.pid, Signal::CONT);
+    wait_until("the cluster has caught up", || operator.instances("state") == ["healthy"; 5]);
+    let reconciled = operator.run("reconcile --json").exits(0).json();
+    assert_eq!(rows(reconciled), json!([["cluster.eu", "ok", 2], ["host.a", "ok", 3]]));
+
+    operator.run("set service.web on=host.a").exits(0);
+    assert_eq!((nomad.running(BINARY), answering(&operator)), (0, 5));
+    operator.run("state verify").exits(0);
+    operator.wait_until_nothing_runs();
+}

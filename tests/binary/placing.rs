@@ -1,0 +1,80 @@
+//! What is said of stores, hosts and clusters where no server is needed to tell.
+
+use crate::harness::{Project, http, wait_until};
+
+const HOST: &str = "[host.a]\naddress = '127.0.0.2'\n";
+const CLUSTERS: &str = "[cluster.n]\nkind = 'nomad'\naddress = 'http://127.0.0.1:1'\n\
+                        [cluster.k]\nkind = 'kubernetes'\nkubeconfig = 'none'\n";
+
+#[test]
+fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
+    let service = |fields: &str| format!("{CLUSTERS}[service.web]\n{fields}\n");
+    let task = |on: &str| {
+        format!("{HOST}{CLUSTERS}[host.b]\naddress = '::1'\n[task.t]\ncommand = 'x'\n{on}\n")
+    };
+    for (manifest, words) in [
+        (task(""), "task.t.on: is required once there are hosts"),
+        (task("on = 'host.z'"), ":13: task.t.on.0: there is no host.z"),
+        (task("on = 'a'"), "takes host.NAME, not `a`"),
+        (task("on = 'cluster.n'"), "takes host.NAME, not `cluster.n`"),
+        (task("on = ['host.a', 'host.b']"), "one host only"),
+        (task("on = []"), "must name a host.NAME"),
+        (format!("{HOST}[host.b]\naddress = '127.0.0.2'"), "already belongs to host.a"),
+        ("[host.a]\naddress = 'a.example'".into(), "must be the IP address"),
+        (service("on = ['cluster.n', 'cluster.n']\ncommand = 'x'"), "names cluster.n twice"),
+        (service("image = 'x'\ncommand = 'x'"), "is for a service on a cluster"),
+        (service("on = 'cluster.n'"), "is required, or else `image` or `attach`"),
+        (service("on = 'cluster.k'\ncommand = 'x'"), "cluster.k runs images"),
+        (service("on = 'cluster.n'\nattach = 'x'"), "instances: is required with `attach`"),
+        (
+            service("on = 'cluster.n'\nattach = 'x'\ninstances = 1\nenv.A = 1"),
+            "owns only the count",
+        ),
+        ("[cluster.n]\nkind = 'nomad'\ncontext = 'x'".into(), "is not for kind = \"nomad\""),
+        ("[cluster.n]\nkind = 'nomad'\ntoken = 'abc'".into(), "would be stored as it is"),
+        (format!("store = 'redis://x'\n{HOST}"), ":1: store: must be etcd://"),
+        (format!("store = \"etcd://x\n{HOST}"), ":1:"),
+        (format!("store = 3\n{HOST}"), ":1: store:"),
+    ] {
+        Project::new(&manifest).run("plan").exits(2).says(words);
+    }
+}
+
+#[test]
+fn a_store_that_is_not_there_is_named_without_its_password() {
+    let (port, _held) = http::fixed_ports();
+    let project = Project::new(&format!("store = 'etcd://ana:s3cret@127.0.0.1:{port}'\n{HOST}"));
+    let ran = project.run("status").exits(1);
+    ran.says(&format!("etcd://ana@127.0.0.1:{port}/trueup/default cannot be reached"));
+    assert!(!ran.err.contains("s3cret") && !project.root.join(".trueup").exists());
+    project.run("status --store embedded").exits(0);
+    Project::empty()
+        .run(&format!("get --store etcd://127.0.0.1:{port}"))
+        .exits(2)
+        .says("has to name the stack");
+}
+
+#[test]
+fn a_folder_with_an_embedded_store_can_be_its_own_host() {
+    let service =
+        "[service.web]\ncommand = ['./trueup', 'sample', 'web']\nport = 'auto'\ninstances = 2\n";
+    let file = "[file.f]\npath = 'f'\ncontent = 'f'\n";
+    let project = Project::applied(&[service, file].concat());
+    project.write(
+        "trueup.toml",
+        &[HOST, service, "on = 'host.a'\n", file, "on = 'host.a'\n"].concat(),
+    );
+    let _agent = project.start("agent --host a --take-over");
+    wait_until("the agent is that host", || {
+        project.run("logs agent").out.contains("the agent exits")
+    });
+    project.run("apply --yes").exits(0);
+    assert_eq!(
+        (project.instances("host"), project.running("./trueup sample").len()),
+        (vec!["a".into(); 2], 2)
+    );
+    assert_eq!(project.read("f").unwrap(), "f");
+    project.run("stop a").exits(0).says("no instance is left of service.web");
+    assert_eq!(project.running("./trueup sample").len(), 0);
+    project.run("state verify").exits(0);
+}
