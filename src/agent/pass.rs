@@ -249,7 +249,10 @@ impl Pass<'_> {
     pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
         let entry = Entry { home: self.place.home(), ..entry };
         let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
-        tending.show(&entry, StepState::Running, None);
+        // Another agent may get ahead of this commit, so there the next round shows the step.
+        if !self.here.shared {
+            tending.show(&entry, StepState::Running, None);
+        }
     }
 
     /// Takes over the steps that an earlier agent left in flight, and tells whether there were any.

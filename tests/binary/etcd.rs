@@ -291,7 +291,7 @@ fn certificates_and_passwords_give_access_to_one_prefix() {
         .run(&format!("get --store {}/trueup/other?cacert=ca.pem", etcd.url()))
         .exits(1)
         .says("permission denied");
-    project.run(&format!("get --store {}", etcd.url())).exits(1).says("`cert`");
+    project.run(&format!("get --store {}", etcd.url())).exits(1).says("`cacert`");
 
     let login = |password| format!("export TRUEUP_ETCD_USER=bob TRUEUP_ETCD_PASSWORD={password}");
     project.run_after(&login("wrong"), "get").exits(1).says("authentication failed");

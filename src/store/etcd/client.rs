@@ -258,7 +258,8 @@ impl Client {
         let why = why.trim_start_matches("etcdserver: ").to_owned();
         let causes = || std::iter::successors(status.source(), |&cause| cause.source());
         if causes().any(<dyn Error>::is::<ConnectError>) {
-            return Miss::NoConnection(why);
+            let advice = if why.contains("peer certificate") { "; check `cacert`" } else { "" };
+            return Miss::NoConnection(why + advice);
         }
         if why.contains("fatal alert") {
             return Miss::Refused(format!("{why}; check `cert` and `key`"));

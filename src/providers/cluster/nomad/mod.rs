@@ -147,11 +147,12 @@ impl Cluster for Nomad {
 
     async fn remove(&self, assignment: &Assignment, _: &Found) -> Result<(), Refusal> {
         let path = ["job", &assignment.name];
-        self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?;
+        // A purge also takes away the allocations, by which it is told that they have ended.
+        self.api.write(Method::DELETE, (&path, &[]), None).await?;
         while allocations::any_alive(&self.api, &assignment.name).await? {
             tokio::time::sleep(EAGER).await;
         }
-        Ok(())
+        Ok(self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?)
     }
 
     async fn logs(
