@@ -2,6 +2,7 @@
 
 use std::{
     os::unix::net::UnixDatagram,
+    path::Path,
     process::{Command, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -128,7 +129,7 @@ impl Nomad {
     }
 }
 
-/// Asked to end, it stops its tasks and unmounts their folders.
+/// Asked to end, it stops its tasks. As root it has mounted folders for them, which it leaves.
 impl Drop for Nomad {
     fn drop(&mut self) {
         processes::signal(self.pid, Signal::CONT);
@@ -137,6 +138,11 @@ impl Drop for Nomad {
             if processes::is_alive(self.pid) {
                 std::thread::sleep(std::time::Duration::from_millis(20));
             }
+        }
+        let mounts = std::fs::read_to_string("/proc/mounts").unwrap_or_default();
+        let mounts = mounts.lines().filter_map(|line| line.split(' ').nth(1));
+        for own in mounts.filter(|path| Path::new(path).starts_with(self.home.outer())) {
+            let _ = Command::new("umount").args(["--lazy", own]).status();
         }
     }
 }
