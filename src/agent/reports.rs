@@ -1,15 +1,21 @@
 //! What the agent tells everyone else. Only what has changed is written, so an idle agent writes nothing.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::Serialize;
 
 use super::{Agent, pass::Tending};
 use crate::{
-    model::{Address, AgentReport, Convergence, EntryId, Operation, Place},
+    model::{Address, AgentReport, Convergence, EntryId, Operation, Place, StepReport},
+    os::clock,
     providers::{placement, route},
     store::{Stored, Txn, keys},
 };
+
+/// A shared store sends the agent's account to every watcher with each step. So that keeps the steps
+/// that are news, and only a few more.
+const NEWS_FOR: Duration = Duration::from_secs(3);
+const OLD_STEPS: usize = 24;
 
 /// One transaction where the store takes that, and else with the records' standing last. So whoever
 /// sees a record settled also sees the steps and processes of it.
@@ -26,7 +32,13 @@ pub fn changed(
         txn.put_leased(lease, keys::AGENT.to_owned(), &own);
     }
     if let Some(operation) = operation {
-        txn.put_leased(lease, keys::operation(operation.id), operation);
+        let mut operation = operation.clone();
+        let is_old =
+            |step: &&StepReport| step.ended.is_some_and(|at| clock::now().since(at) > NEWS_FOR);
+        let spare = if here.shared { operation.recent.len().saturating_sub(OLD_STEPS) } else { 0 };
+        let old = operation.recent.iter().take(spare).take_while(is_old).count();
+        operation.recent.drain(..old);
+        txn.put_leased(lease, keys::operation(operation.id), &operation);
     }
     // Another agent's report is that agent's to remove, unless it is about nothing any more.
     let is_theirs = |place: &Place| !here.serves(&placement::keeper(state, place));

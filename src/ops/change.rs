@@ -106,6 +106,7 @@ async fn commit(
     let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
     let mut confirmed = false;
     for attempt in 0.. {
+        let began = Instant::now();
         let state = State::load(run.store(), &keys::about(address)).await?;
         let (stored, blank) = (
             state.records.get(address),
@@ -163,7 +164,7 @@ async fn commit(
         if Instant::now() >= deadline {
             break;
         }
-        records::make_way(attempt).await;
+        records::make_way_after(attempt, began.elapsed()).await;
     }
     Err(Error::Conflict(format!("others keep changing {address}")))
 }

@@ -146,8 +146,15 @@ pub fn write_over(
 
 /// The pause after a write has met another, before it is tried again.
 pub async fn make_way(attempt: u32) {
-    let pause = clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200));
-    tokio::time::sleep(pause).await;
+    make_way_after(attempt, Duration::ZERO).await;
+}
+
+/// The same after a try that took this long. Only one of those that overlap can succeed, so on a
+/// slower store a crowd has to spread out further.
+pub async fn make_way_after(attempt: u32, took: Duration) {
+    let longest = (50 * took).clamp(Duration::from_millis(200), Duration::from_secs(8));
+    let first = took.clamp(Duration::from_millis(2), longest);
+    tokio::time::sleep(clock::back_off(attempt, first, longest)).await;
 }
 
 /// Puts `changes` into `state`, as they have landed. Returns all that [`write`] needs of the

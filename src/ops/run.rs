@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -30,6 +31,7 @@ use crate::{
 const PUBLISH_EVERY: Duration = Duration::from_millis(40);
 /// How often an operation looks whether someone else has cancelled it.
 const HEED_EVERY: Duration = Duration::from_millis(200);
+const SLOWEST: Duration = Duration::from_secs(3);
 /// How many finished operations the store keeps with their steps.
 const FINISHED_KEPT: usize = 24;
 const FAILURES_KEPT: usize = 20;
@@ -249,8 +251,10 @@ impl<'a> Run<'a> {
     async fn await_canceller(&self) -> String {
         self.announced.cancelled().await;
         let key = keys::cancel(self.session.lease());
+        let mut began = Instant::now();
         loop {
-            tokio::time::sleep(HEED_EVERY).await;
+            sleep(self.pause(HEED_EVERY, began)).await;
+            began = Instant::now();
             if let Ok(Some(actor)) = store::read(self.store(), &key).await {
                 return actor.value;
             }
@@ -261,13 +265,22 @@ impl<'a> Run<'a> {
         let mut operation = self.progress.watch();
         operation.mark_changed();
         done.run_until_cancelled(self.announced.cancelled()).await;
+        let mut published = None;
         while done.run_until_cancelled(operation.changed()).await.is_some() {
-            let mut txn = Txn::default();
-            let lease = self.session.lease();
-            txn.put_leased(lease, keys::operation(lease), &*operation.borrow_and_update());
-            let _ = self.session.commit(txn).await;
-            done.run_until_cancelled(tokio::time::sleep(PUBLISH_EVERY)).await;
+            let (now, began) = (operation.borrow_and_update().clone(), Instant::now());
+            if published.as_ref() != Some(&now) {
+                let (mut txn, lease) = (Txn::default(), self.session.lease());
+                txn.put_leased(lease, keys::operation(lease), &now);
+                published = self.session.commit(txn).await.ok().map(|_| now);
+            }
+            done.run_until_cancelled(sleep(self.pause(PUBLISH_EVERY, began))).await;
         }
+    }
+
+    /// Between two uses of the store that only serve onlookers. A shared store that has been slow
+    /// since `began` gets fewer of them.
+    fn pause(&self, least: Duration, began: Instant) -> Duration {
+        if self.stack.here.shared { (10 * began.elapsed()).clamp(least, SLOWEST) } else { least }
     }
 }
 

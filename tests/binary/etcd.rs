@@ -38,7 +38,7 @@ fn count(project: &Project) -> u64 {
 
 #[test]
 #[ignore = "needs etcd"]
-fn two_hundred_increments_are_each_counted_once_while_the_leader_is_killed() {
+fn alone_two_hundred_increments_are_each_counted_once_while_the_leader_is_killed() {
     let etcd = Etcd::of(3);
     let service = "[service.web]\ncommand = ['sleep', '1000']\ninstances = 0\n";
     let project = Project::applied(&(etcd.head("?lease=60s") + service));
