@@ -163,7 +163,7 @@ impl Condition {
             match HostStatus::of(state, &place).state {
                 "unknown" => {
                     return Self::Unknown(format!(
-                        "no `trueup agent --host {}` is heard from",
+                        "it is silent; does `trueup agent --host {}` run there?",
                         address.name()
                     ));
                 }

@@ -109,13 +109,12 @@ fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
     run(&cluster, &project, "apply --yes").exits(0);
     assert_eq!(cluster.get("deployment old")["metadata"]["generation"], 1);
     assert_eq!(project.instances("port"), [9000; 3]);
+    cluster.serve_log(project.instances("id")[1].as_str().unwrap(), "shop?tailLines=2", "one\ntwo");
+    assert_eq!(project.run("logs old[1] -n 2").exits(0).out, "old[1] | one\nold[1] | two\n");
 
-    cluster.ctl("set image deployment/old shop=shop:2").unwrap();
+    cluster.ctl("label deployment old team=shop").unwrap();
     run(&cluster, &project, "scale old +1").exits(0);
     project.run("destroy --yes").exits(0);
-    let spec = &cluster.get("deployment old")["spec"];
-    assert_eq!(
-        json!([spec["replicas"], spec["template"]["spec"]["containers"][0]["image"]]),
-        json!([4, "shop:2"])
-    );
+    let left = cluster.get("deployment old");
+    assert_eq!(json!([left["spec"]["replicas"], left["metadata"]["labels"]["team"]]), json!([4, "shop"]));
 }

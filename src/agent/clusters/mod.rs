@@ -22,6 +22,9 @@ use crate::{
     store::keys,
 };
 
+/// By which the cluster has given up on a rollout by itself, and perhaps taken it back.
+const OWN_VERDICT: Duration = Duration::from_secs(5);
+
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let (state, at) = (pass.state, pass.place.share_of(address));
     let record = state.records.get(address).map(|record| &record.value);
@@ -146,7 +149,7 @@ fn judge(
     let are_up = healthy == count && found.members.len() == count;
     tending.at_count = are_up && serving.filter_map(|member| member.endpoint).all(has_joined);
     let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());
-    let patience = workload.as_ref().map_or(Duration::from_mins(1), Workload::start_timeout);
+    let patience = workload.as_ref().map_or(Duration::from_mins(1), |it| it.deadline() + OWN_VERDICT);
     let failure = if workload.is_some() && found.version != assignment.version() {
         Some(format!(
             "the {noun} {name} is not on this version: its rollout was taken back, or it was stopped"

@@ -221,7 +221,7 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
         row.column((address.name().len() + 5).min(most), |cell| cell.name(Tone::Plain, &name, 0));
     let mut row = row.cell(tone, instance.state.name(), 10);
     if !instance.place.is_local() {
-        row = row.cell(Tone::Plain, &instance.host, instance.host.len().min(16) + 1);
+        row = row.cell(Tone::Plain, &instance.host, instance.host.len().clamp(3, 16) + 1);
     }
     if let Some(port) = instance.port {
         row = row.cell(Tone::Faint, format!(":{port}"), 7);

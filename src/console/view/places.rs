@@ -7,6 +7,8 @@ use crate::{
     ops::{self, Tone},
 };
 
+/// The least, so that most services line up with each other and with the routes.
+const NAME: usize = 13;
 const COUNTS: usize = 8;
 const RESULT: usize = 12;
 
@@ -14,7 +16,7 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
     let (rows, instances) =
         (ops::places(&console.store, service), ops::instances(&console.store, service));
     let longest = rows.iter().map(|row| row.name.address().as_str().len() + 2);
-    let name = (longest.fold(service.as_str().len(), usize::max) + 1).min(page.width / 2);
+    let name = (longest.fold(service.as_str().len().max(NAME), usize::max) + 1).min(page.width / 2);
     let most =
         rows.iter().map(|row| instances.iter().filter(|it| it.place == row.name).count()).max();
     let room = page.width.saturating_sub(name + COUNTS + RESULT);

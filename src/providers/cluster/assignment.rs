@@ -137,6 +137,11 @@ impl Workload {
         self.rollout.timeout.0.max(self.health.grace.map_or(Duration::ZERO, |grace| grace.0))
     }
 
+    /// The same, and to have stayed so for as long as it has to.
+    pub fn deadline(&self) -> Duration {
+        self.start_timeout() + self.rollout.min_healthy.map_or(Duration::ZERO, |span| span.0)
+    }
+
     /// Whether its health is that its port accepts.
     pub fn checks_port(&self) -> bool {
         self.port.is_some() && self.health.tcp != Some(false)

@@ -150,6 +150,7 @@ impl Drop for Nomad {
 /// There is no kubelet, so a pod runs only in that a test says so.
 pub struct Kubernetes {
     pub home: Project,
+    port: u16,
     _held: (Etcd, UnixDatagram),
 }
 
@@ -182,7 +183,7 @@ impl Kubernetes {
             }],
         });
         home.write("kubeconfig", &config.to_string());
-        let cluster = Self { home, _held: (etcd, ports) };
+        let cluster = Self { home, port, _held: (etcd, ports) };
         wait_until("the API server is ready", || cluster.ctl("get --raw /readyz").is_ok());
         cluster.ctl("create namespace shop").unwrap();
         let flags = "--kubeconfig=kubeconfig --leader-elect=false --secure-port=0 \
@@ -208,6 +209,30 @@ impl Kubernetes {
 
     pub fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.ctl(&format!("get {what} -o json")).unwrap()).unwrap()
+    }
+
+    /// Puts a pod on a node, whose kubelet is a file server that has `text` at this path and query.
+    pub fn serve_log(&self, pod: &str, request: &str, text: &str) {
+        let port = self.port + 1;
+        let node = json!({
+            "apiVersion": "v1", "kind": "Node", "metadata": { "name": "n" },
+            "status": {
+                "addresses": [{ "type": "InternalIP", "address": "127.0.0.1" }],
+                "daemonEndpoints": { "kubeletEndpoint": { "Port": port } },
+            },
+        });
+        let binding = json!({
+            "apiVersion": "v1", "kind": "Binding", "metadata": { "name": pod }, "target": { "name": "n" },
+        });
+        for object in [node, binding] {
+            self.home.write("object.json", &object.to_string());
+            self.ctl("create -f object.json").unwrap();
+        }
+        let folder = format!("containerLogs/shop/{pod}");
+        std::fs::create_dir_all(self.home.root.join(&folder)).unwrap();
+        self.home.write(&format!("{folder}/{request}"), text);
+        let flags = format!("s_server -WWW -quiet -cert server.pem -key server.key -accept 127.0.0.1:{port}");
+        launch(&self.home, Command::new("openssl").args(flags.split(' ')), port);
     }
 
     /// Does a kubelet's part: gives each pod that has none an address on loopback, and calls it ready.

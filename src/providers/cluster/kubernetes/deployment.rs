@@ -129,7 +129,7 @@ fn own_fields(assignment: &Assignment, workload: &Workload, container: &Value) -
         "spec": {
             "replicas": assignment.instances,
             "minReadySeconds": min_ready,
-            "progressDeadlineSeconds": seconds(workload.start_timeout()) + min_ready,
+            "progressDeadlineSeconds": seconds(workload.deadline()).max(min_ready + 1),
             "strategy": {
                 "type": "RollingUpdate",
                 "rollingUpdate": { "maxSurge": surge, "maxUnavailable": unavailable },
