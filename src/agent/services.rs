@@ -154,9 +154,9 @@ fn advance(
             None => instances.extend(observe(pass, &distant, entry, version, good)),
         }
     }
-    let takes_turns = (goal.first_port.is_some() || goal.stop_first) && !goal.batch_replaces;
+    let takes_turns = goal.first_port.is_some() || goal.stop_first;
     let taking_turns = record.filter(|_| takes_turns && pass.place.is_host());
-    if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record))
+    if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record, goal.batch_replaces))
         && goal.course != Course::Holding
         && instances.iter().any(|instance| !instance.current)
     {

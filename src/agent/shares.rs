@@ -51,8 +51,10 @@ impl<'a> Pass<'a> {
     }
 
     fn has_applied(&self, record: &Record, place: &Place) -> Option<&'a Entry> {
-        resolve::settled(self.state, &place.share_of(&record.address))
-            .filter(|it| record.is_applied_in(it))
+        let has_share = place.is_host() || place.is_cluster();
+        let share =
+            if has_share { place.share_of(&record.address) } else { record.address.clone() };
+        resolve::settled(self.state, &share).filter(|it| record.is_applied_in(it))
     }
 
     /// Marks the service as applied, if each of its places has done its part.
@@ -150,15 +152,22 @@ impl<'a> Pass<'a> {
         record.places().into_iter().filter(|it| it.is_host() && *it != self.place).collect()
     }
 
-    /// Where an instance has to stop before its successor starts, the hosts take turns.
-    pub fn turn(&self, record: &Record) -> Option<Obstacle> {
-        let is_rolling = |host: &Place| {
-            let share = self.state.entry(&host.share_of(&record.address));
-            !placement::is_silent(self.state, host)
-                && share.is_some_and(|share| Memory::of(share).batch.is_some_and(|it| it.replaces))
+    /// Where an instance has to stop before its successor starts, the hosts take turns. Two have
+    /// begun where one was silent for a while, and then the first by name goes on.
+    pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Obstacle> {
+        let (state, service) = (self.state, &record.address);
+        let goes_first = |host: &Place| {
+            let share = state.entry(&host.share_of(service));
+            let is_rolling =
+                share.is_some_and(|it| Memory::of(it).batch.is_some_and(|it| it.replaces));
+            let is_busy =
+                || state.parts(service).any(|it| it.step.is_some() && it.place() == *host);
+            is_rolling
+                && !placement::is_silent(state, host)
+                && (!has_begun || *host < self.place || is_busy())
         };
-        let rolling = self.other_hosts(record).into_iter().find(is_rolling)?;
-        Some(self.waiting_on(&record.address, &rolling, "finish its rollout"))
+        let first = self.other_hosts(record).into_iter().find(goes_first)?;
+        Some(self.waiting_on(service, &first, "finish its rollout"))
     }
 
     /// Makes the round depend on no other host having taken its turn meanwhile.

@@ -3,7 +3,7 @@
 
 use super::{Applied, Editor, Insight, Journal, edges, identity, ownership};
 use crate::{
-    model::{Entry, FailedRun, Observation, Runs, StepStatus, fields},
+    model::{Entry, FailedRun, Observation, Runs, StepStatus, fields, place::ON},
     store::{Result, State, Store, Txn, keys},
 };
 
@@ -59,9 +59,11 @@ impl Ending {
             Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
         };
         let compares = editor.insight(entry) == Insight::Content;
-        // A read looks at the fields that are named, so it cannot show that one has been removed.
+        // A read looks at the fields that are named, so it cannot show that one has been
+        // removed. The same goes for hosts.
         let removes = previous(state, entry).is_some_and(|old| {
-            fields::diff(&old.inputs, &entry.inputs).iter().any(|edit| edit.to.is_none())
+            let edits = fields::diff(&old.inputs, &entry.inputs);
+            edits.iter().any(|edit| edit.to.is_none() || edit.field == ON)
         });
         Ok(match entry.status() {
             Some(StepStatus::Deleting) => Self::Undone,

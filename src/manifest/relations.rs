@@ -43,7 +43,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         }
         let mut reported = BTreeSet::new();
         let on_others = checked.mentions.iter().filter_map(|Mention { address: other, .. }| {
-            kind.claims_on(&checked.spec, other, &specs.get(other)?.spec)
+            kind.claims_on((address, &checked.spec), other, &specs.get(other)?.spec)
         });
         for (field, thing) in
             kind.placed_claims(address, &checked.spec).into_iter().chain(on_others)

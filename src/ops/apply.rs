@@ -74,6 +74,9 @@ fn batch(run: &Run<'_>, proposal: &Proposal<'_>) -> Batch {
     if let Some(name) = name {
         batch.txn.put(keys::NAME.to_owned(), name);
     }
+    if proposal.state.mark.is_none() && !staged.changes.is_empty() {
+        batch.txn.expect(keys::MARK.to_owned(), None).put(keys::MARK.to_owned(), &author.operation);
+    }
     if !staged.changes.is_empty() || !preview.steps.is_empty() {
         batch.txn.put(keys::LAST_APPLY.to_owned(), &author);
     }

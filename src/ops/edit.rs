@@ -248,7 +248,7 @@ pub(super) async fn check_relations(
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
     let claims_other = |other: &schema::Mention| {
         let [old, new] = [&before.spec, &after.spec]
-            .map(|spec| kind.claims_on(spec, &other.address, &Fields::new()));
+            .map(|spec| kind.claims_on((address, spec), &other.address, &Fields::new()));
         old != new
     };
     let names_other = kind.check(&before.spec).mentions != after.mentions

@@ -35,7 +35,9 @@ pub async fn init_from_cluster(folder: &Folder, given: &Fields) -> Result<Vec<Ad
         return Err(Error::Failed("nothing runs there; is it the right --namespace?".to_owned()));
     }
     // Each operator has their own.
-    spec.retain(|field, _| !["kubeconfig", "client_cert", "client_key"].contains(&field.as_str()));
+    spec.retain(|field, value| {
+        !value.is_null() && !["kubeconfig", "client_cert", "client_key"].contains(&field.as_str())
+    });
     let place = address(cluster::KIND, &fields::show(&spec["kind"]))?;
     let mut text =
         "# trueup owns only the count of what it is attached to, and never deletes it.\n\n"

@@ -121,6 +121,11 @@ impl Batch {
                 }
                 Ok(None) if done == 0 => return Ok(None),
                 Err(error) if done == 0 => return Err(error.into()),
+                Err(StoreError::Unconfirmed(why)) => {
+                    let which =
+                        format!("{why}; it was commit {} of this change's {count}", done + 1);
+                    return Err(StoreError::Unconfirmed(which).into());
+                }
                 Ok(None) => "someone else has changed a record of the next".to_owned(),
                 Err(error) => error.to_string(),
             };

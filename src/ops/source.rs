@@ -124,23 +124,17 @@ impl Location {
         *self != Self::Embedded
     }
 
-    /// The other store, where the folder's agent has last run for another. Endpoints
-    /// come and go, so only the prefix tells two in etcd apart.
+    /// The store for which the folder's agent has last run, unless that is sure to be this one.
     pub fn other_in(&self, folder: &Folder) -> Option<Self> {
         let served = Self::served_from(folder);
         let is_same = match (self, &served) {
-            (Self::Etcd(own), Self::Etcd(other)) => own.prefix == other.prefix,
+            (Self::Etcd(own), Self::Etcd(other)) => {
+                own.prefix == other.prefix
+                    && own.endpoints.iter().any(|it| other.endpoints.contains(it))
+            }
             _ => *self == served,
         };
         (!is_same).then_some(served)
-    }
-
-    /// An agent for this store would take the other's processes for strays, and stop them.
-    pub fn refuse_if_foreign_to(&self, folder: &Folder) -> Result<()> {
-        match self.other_in(folder).filter(|_| !roster::all(folder).is_empty()) {
-            Some(other) => Err(self.not_moved(&other)),
-            None => Ok(()),
-        }
     }
 
     pub(super) fn not_moved(&self, other: &Self) -> Error {

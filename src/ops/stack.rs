@@ -12,7 +12,7 @@ use crate::{
     manifest::Manifest,
     model::{Address, Here, Place, Revision, text::root_cause},
     os::{self, Folder, clock},
-    providers::{Kind, Kinds},
+    providers::{Kind, Kinds, process::roster},
     store::{
         Blank, Range, Shared, Sqlite, State, StoreError,
         etcd::{Access, Etcd},
@@ -56,7 +56,7 @@ impl Stack {
     /// Like [`Self::create`], in a folder whose agent is to be `host`.
     pub async fn create_as(source: &Source, host: Option<&Place>) -> Result<Self> {
         let mut stack = Self::create(source).await?;
-        stack.location.refuse_if_foreign_to(&stack.folder)?;
+        stack.refuse_if_foreign(true).await?;
         host.into_iter().try_for_each(|host| source::name_host(&stack.folder, host))?;
         stack.here = source::here(&stack.folder, stack.here.shared);
         Ok(stack)
@@ -149,9 +149,33 @@ impl Stack {
         self.kinds.get(address.kind()).ok_or_else(unknown)
     }
 
+    /// The other store, where the folder runs processes for another. An agent for this one would take
+    /// those for strays, and stop them. One in etcd that knows of them all is the same under another
+    /// name, or with `may_follow` also the one to which the stack has moved.
+    pub(super) async fn left_in(&self, may_follow: bool) -> Result<Option<Location>> {
+        let Some(other) = self.location.other_in(&self.folder) else { return Ok(None) };
+        let running = roster::by_entry(&self.folder);
+        let is_known = match (&self.location, &other) {
+            _ if running.is_empty() => true,
+            (Location::Etcd(own), Location::Etcd(old))
+                if may_follow || own.prefix == old.prefix =>
+            {
+                let entries: Vec<_> =
+                    running.iter().map(|(id, _)| Range::Key(keys::entry(id))).collect();
+                self.store.list(&entries).await?.items.len() == entries.len()
+            }
+            _ => false,
+        };
+        Ok((!is_known).then_some(other))
+    }
+
+    pub(super) async fn refuse_if_foreign(&self, may_follow: bool) -> Result<()> {
+        self.left_in(may_follow).await?.map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
+    }
+
     /// Refuses to change a stack that is on its way from one store to another.
     pub(super) async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
-        self.location.refuse_if_foreign_to(&self.folder)?;
+        self.refuse_if_foreign(false).await?;
         if !self.here.shared {
             return Ok(());
         }

@@ -88,8 +88,16 @@ impl Stack {
 
     /// Starts the agent, unless one is running for this store.
     pub async fn summon_agent(&self) -> Result<(), String> {
-        self.location.refuse_if_foreign_to(&self.folder).map_err(|error| error.to_string())?;
-        self.summon(self.location.other_in(&self.folder).is_some()).await
+        if self.location.other_in(&self.folder).is_none() {
+            return self.summon(false).await;
+        }
+        // It may be the same store by other endpoints.
+        let presence = self.here.machine.as_ref().map(keys::presence).unwrap_or_default();
+        if matches!(self.store.get(&presence).await, Ok(Some(_))) {
+            return Ok(());
+        }
+        self.refuse_if_foreign(false).await.map_err(|error| error.to_string())?;
+        self.summon(true).await
     }
 
     /// With `in_place`, one that is running is asked to leave.

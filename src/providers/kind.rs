@@ -88,13 +88,23 @@ pub trait Kind: Provider {
     }
 
     /// What the spec takes up on a record that it names, where that turns on what the other is.
-    fn claims_on(&self, _spec: &Fields, _other: &Address, _theirs: &Fields) -> Option<Claim> {
+    fn claims_on(
+        &self,
+        (_address, _spec): (&Address, &Fields),
+        _other: &Address,
+        _theirs: &Fields,
+    ) -> Option<Claim> {
         None
     }
 
     /// Brings up to date the record's extra inputs that come from this machine's files.
     fn gather(&self, _record: &mut Record) -> Result<(), Problem> {
         Ok(())
+    }
+
+    /// Those of the extra inputs that still hold once the record is on hosts.
+    fn portable(&self) -> &'static [&'static str] {
+        &[]
     }
 
     /// Why the record at `other`, which a spec of this kind names in `field`, cannot serve there.

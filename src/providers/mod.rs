@@ -83,16 +83,15 @@ impl Kinds {
 
     /// Reads the files that a record draws on, where those are this machine's.
     pub fn gather(&self, record: &mut Record, here: &Here) -> Result<(), schema::Problem> {
-        let is_elsewhere = record.places().iter().any(|place| !here.is(place));
-        match self.get(record.address.kind()) {
-            Some(kind) if !is_elsewhere => kind.gather(record),
-            _ => {
-                // What was gathered for this machine says nothing of the hosts that it goes to.
-                let is_placed = !Place::named_in(&record.spec).is_empty();
-                record.extra.retain(|field, _| !is_placed || field == service::RESTARTS);
-                Ok(())
-            }
+        let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
+        if record.places().iter().all(|place| here.is(place)) {
+            return kind.gather(record);
         }
+        let (spec, is_placed) = (&record.spec, !Place::named_in(&record.spec).is_empty());
+        record.extra.retain(|field, _| {
+            !spec.contains_key(field) && (!is_placed || kind.portable().contains(&field.as_str()))
+        });
+        Ok(())
     }
 
     pub fn is_delegated(&self, address: &Address) -> bool {

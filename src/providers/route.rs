@@ -238,7 +238,12 @@ impl Kind for Route {
     }
 
     /// Only a built-in balancer is told which requests go to a pool.
-    fn claims_on(&self, spec: &Fields, other: &Address, theirs: &Fields) -> Option<Claim> {
+    fn claims_on(
+        &self,
+        (_, spec): (&Address, &Fields),
+        other: &Address,
+        theirs: &Fields,
+    ) -> Option<Claim> {
         let spec = fields::parse::<Spec>(spec).ok()?;
         let Rule { host, path } = spec.rule();
         (other.kind() == balancer::KIND && spec.uses(other) && balancer::is_builtin(theirs)).then(

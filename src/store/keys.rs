@@ -5,6 +5,8 @@ use crate::model::{Address, Entry, EntryId, Id, Place};
 
 /// The stack's name.
 pub const NAME: &str = "name";
+/// A random id, by which a stack knows what it has made in a cluster from a namesake's.
+pub const MARK: &str = "mark";
 /// The running agent, under its lease.
 pub const AGENT: &str = "agent";
 /// Who made the last apply that had something to do, or last set a variable, and who last took an operation back.
@@ -187,6 +189,7 @@ pub fn of_kinds<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<Range> {
 pub fn everything() -> Vec<Range> {
     under(&[
         NAME,
+        MARK,
         AGENT,
         IMPORTING,
         PRESENCES,

@@ -50,6 +50,7 @@ pub async fn read<T: DeserializeOwned>(store: &dyn Store, key: &str) -> Result<O
 pub struct State {
     pub revision: Revision,
     pub name: Option<String>,
+    pub mark: Option<Id>,
     pub agent: Option<AgentReport>,
     /// The agent's records that ran here when an import began, which has yet to end.
     pub importing: Option<BTreeSet<Address>>,
@@ -130,6 +131,7 @@ impl State {
         };
         match section {
             keys::NAME => self.name = single(item)?,
+            keys::MARK => self.mark = single(item)?,
             keys::AGENT => self.agent = single(item)?,
             keys::IMPORTING => self.importing = single(item)?,
             keys::PRESENCES => place(&mut self.presences, address()?, item)?,

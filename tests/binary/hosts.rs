@@ -348,6 +348,24 @@ fn a_task_whose_agent_dies_is_undecided_and_never_run_twice() {
 
 #[test]
 #[ignore = "needs etcd"]
+fn hosts_follow_their_stack_to_another_etcd_once_it_is_there() {
+    let (site, other) = (Site::applied(SHOP), Etcd::of(1));
+    let (operator, store) = (&site.operator, format!("--store {}/trueup/shop", other.url()));
+    let pids = operator.pids();
+    site.hosts[0].run(&format!("agent --take-over {store}")).exits(2).says("state import");
+    operator.write("state.json", &operator.export().to_string());
+    operator.edit_manifest(&site.etcd.url(), &other.url());
+    operator.run("state import state.json").exits(0);
+    let _agents =
+        site.hosts.each_ref().map(|host| host.start(&format!("agent --take-over {store}")));
+    wait_until("all agents are there", || other.keys("presence/host.").len() == 3);
+    operator.run("reconcile").exits(0);
+    operator.run("plan --check").exits(0);
+    assert_eq!(operator.pids(), pids);
+}
+
+#[test]
+#[ignore = "needs etcd"]
 fn logs_are_followed_across_hosts() {
     let site = Site::applied(
         "[service.talk]\non = ['host.a', 'host.b']\ninstances = 2\ncommand = 'echo early; touch said; exec tail -f said'\n",

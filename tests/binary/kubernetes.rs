@@ -116,5 +116,8 @@ fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
     run(&cluster, &project, "scale old +1").exits(0);
     project.run("destroy --yes").exits(0);
     let left = cluster.get("deployment old");
-    assert_eq!(json!([left["spec"]["replicas"], left["metadata"]["labels"]["team"]]), json!([4, "shop"]));
+    assert_eq!(
+        json!([left["spec"]["replicas"], left["metadata"]["labels"]["team"]]),
+        json!([4, "shop"])
+    );
 }

@@ -78,6 +78,16 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
     project.run("plan --check").exits(0);
     project.run("state verify").exits(0);
 
+    // Neither another shell, nor another name for the cluster, nor a namesake stack loses the job.
+    project.run_after("export NOMAD_NAMESPACE=prod NOMAD_REGION=far", "plan --check").exits(0);
+    project.edit_manifest("cluster.eu", "cluster.europe");
+    project.run("apply --yes --prune --reset").exits(0);
+    let namesake = Project::new(&project.read("trueup.toml").unwrap());
+    namesake.run("apply --yes").exits(1).says("that this stack has not made");
+    namesake.run("destroy --yes").exits(0);
+    project.run("refresh --check").exits(0);
+    assert_eq!(nomad.running(BINARY), 2);
+
     project.run("destroy --yes").exits(0);
     assert_eq!((nomad.api("GET", "jobs", None).unwrap(), nomad.running(BINARY)), (json!([]), 0));
     project.wait_until_nothing_runs();
@@ -127,6 +137,27 @@ fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_delete
     project.run_after(&variables, "apply --yes").exits(1).says("that this stack has not made");
     project.run("destroy --yes").exits(0);
     assert_eq!(nomad.api("GET", "job/old?namespace=team", None).unwrap()["Stop"], false);
+}
+
+#[test]
+#[ignore = "needs Nomad and etcd"]
+fn a_bad_version_is_reported_with_no_secret_in_it_and_the_service_can_come_home() {
+    let (nomad, etcd) = (Nomad::open(), Etcd::of(1));
+    let project = Project::applied(&(etcd.head("") + &manifest(&nomad, "on = 'cluster.eu'")));
+    project.write(".env", "TOKEN=hunter2-hunter2\n");
+    let bad =
+        "set service.web command=sleep~1000 health.http=/?t=${{~secret.TOKEN~}} rollout.timeout=6s";
+    assert!(!format!("{:?}", project.run(bad).exits(1)).contains("hunter2"));
+    let stored = etcd.ctl("get --prefix /").unwrap();
+    assert!(!stored.contains("hunter2"));
+    project.run("rollback service.web --yes").exits(0);
+
+    project.run("set service.web --unset on").exits(0);
+    assert_eq!(
+        (nomad.running(BINARY), project.running(BINARY).len(), answering(&project)),
+        (0, 1, 1)
+    );
+    project.run("state verify").exits(0);
 }
 
 #[test]

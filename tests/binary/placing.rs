@@ -30,6 +30,12 @@ fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
             service("on = 'cluster.n'\nattach = 'x'\ninstances = 1\nenv.A = 1"),
             "owns only the count",
         ),
+        (
+            service(
+                "on = 'cluster.n'\ncommand = 'x'\n[service.WEB]\non = 'cluster.n'\ncommand = 'x'",
+            ),
+            "web on cluster.n already belongs to",
+        ),
         ("[cluster.n]\nkind = 'nomad'\ncontext = 'x'".into(), "is not for kind = \"nomad\""),
         ("[cluster.n]\nkind = 'nomad'\ntoken = 'abc'".into(), "would be stored as it is"),
         (format!("store = 'redis://x'\n{HOST}"), ":1: store: must be etcd://"),

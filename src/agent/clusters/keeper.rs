@@ -17,6 +17,7 @@ use crate::{
     engine::{Journal, within},
     model::{
         Address, Entry, Fields, Fleet, Place, Revision, StepReport, StepState, StepStatus, fields,
+        text,
     },
     os::clock,
     providers::cluster::{self, Assignment, Cluster, Found, Refusal},
@@ -29,12 +30,16 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// For which a write is tried again while it meets others', and a removal is waited for.
 const CONTEND_FOR: Duration = Duration::from_mins(1);
+const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "none of them rules out another")]
 pub struct Wish {
     /// As it should be, or else as it was recorded.
     pub assignment: Assignment,
     pub is_wanted: bool,
+    /// What it has made stays when it is no longer wanted.
+    pub lets_go: bool,
     /// The snapshot has it otherwise.
     pub is_due: bool,
     pub adopts: bool,
@@ -174,14 +179,16 @@ fn next(
         };
     };
     if wanted.workload.is_some() {
-        let is_foreign = found.stack.as_ref() != Some(&wanted.stack);
+        let is_foreign = found.owner.as_ref().is_none_or(|owner| owner.stack != wanted.owner.stack);
         if is_foreign && !grounds.adopts {
             return Err(format!(
                 "there is a {noun} {name} that this stack has not made; say `attach = \"{name}\"` to own its count, or `adopt = true` to overwrite it"
             ));
         }
         let is_outdated = found.version != wanted.version();
-        if is_foreign || found.version.is_none() || (grounds.version && is_outdated) {
+        // It may have been made under another name of its cluster, whose share is to leave it alone.
+        let is_taken_over = found.owner.as_ref() != Some(&wanted.owner);
+        if is_taken_over || found.version.is_none() || (grounds.version && is_outdated) {
             return Ok(Some(Write::Put));
         }
     }
@@ -258,8 +265,16 @@ impl Keeper {
             Ok((cluster.clone(), cluster.read(assignment).await?))
         };
         // After a failure it connects anew, with whatever credentials there are by then.
-        let (cluster, found) =
+        let (cluster, mut found) =
             within(limit, read).await.flatten().map_err(|why| self.masked(&why))?;
+        // A check's output may well quote its URL.
+        if let Some(Found { members, failure, .. }) = &mut found {
+            let vault = self.around.keyring.vault_for(&fields::of(assignment));
+            let mask = vault.mask(Vec::new());
+            for said in members.iter_mut().filter_map(|it| it.reason.as_mut()).chain(failure) {
+                *said = text::shorten(&mask.text(said), LONGEST_REASON);
+            }
+        }
         self.connection = Some((inputs.clone(), cluster.clone()));
         Ok((cluster, found))
     }
@@ -288,7 +303,7 @@ impl Keeper {
         if let Some(newest) = state.entry(&self.share)
             && (!wish.is_wanted || recorded.iter().any(|old| !old.shares_object(wanted)))
         {
-            let made = recorded.iter().filter(|old| old.workload.is_some());
+            let made = recorded.iter().filter(|old| old.workload.is_some() && !wish.lets_go);
             let removals = made.map(|old| (old.clone(), None)).collect();
             self.step(&state, (newest.value.clone(), StepStatus::Deleting), removals, wish).await?;
             state = self.load().await?;
@@ -376,7 +391,7 @@ impl Keeper {
         let began = Instant::now();
         for attempt in 0.. {
             let (cluster, found) = self.read(assignment, limit).await?;
-            let is_own = |found: &&Found| found.stack.as_ref() == Some(&assignment.stack);
+            let is_own = |found: &&Found| found.owner.as_ref() == Some(&assignment.owner);
             let write = match grounds {
                 Some(grounds) => next(cluster.noun(), assignment, found.as_ref(), grounds)?,
                 None => found.as_ref().filter(is_own).map(|_| Write::Remove),

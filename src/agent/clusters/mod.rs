@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     engine::{Limits, resolve},
-    model::{Address, Ask, Fields, Phase, ProcessState, Record, Span, StepState, fields},
+    model::{Address, Ask, Fields, Id, Phase, ProcessState, Record, Span, StepState, fields},
     providers::{
-        cluster::{self, Assignment, Workload},
-        placement,
+        cluster::{self, Assignment, Owner, Workload},
+        placement, service,
     },
     store::keys,
 };
@@ -72,6 +72,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let wish = Wish {
         is_due: wanted != recorded || state.in_flight(&at).is_some(),
         is_wanted: wanted.is_some(),
+        lets_go: recorded.as_ref().is_some_and(|made| is_attached_to(pass, made)),
         assignment: watched,
         adopts: record.is_some_and(Record::adopts),
         asked: state.asked(address),
@@ -121,10 +122,18 @@ fn desired(
     pass.due_beneath(record).map_or(Ok(()), Err)?;
     let inputs = pass.inputs(record)?;
     let cluster = resolve::settled(pass.state, pass.place.address()).map(|it| it.inputs.clone());
-    // What a stack has made stays its own when it is renamed.
-    let stack = recorded.map(|it| it.stack.clone()).or_else(|| pass.state.name.clone());
-    let (cluster, stack) = (cluster.unwrap_or_default(), stack.unwrap_or_default());
-    Ok((Assignment::new(&record.address, &inputs, cluster, stack, count(pass, record)), inputs))
+    let stack = recorded.map(|it| it.owner.stack).or(pass.state.mark).unwrap_or(Id(0));
+    let owner = Owner { stack, share: pass.place.share_of(&record.address) };
+    Ok((Assignment::new(owner, &inputs, cluster.unwrap_or_default(), count(pass, record)), inputs))
+}
+
+/// Whether some service has come to attach to what this one has made, which then has to stay.
+fn is_attached_to(pass: &Pass, made: &Assignment) -> bool {
+    let mut all = pass.state.records_of(service::KIND);
+    all.any(|it| {
+        it.spec.get("attach").is_some_and(|name| *name == made.name)
+            && it.places().contains(&pass.place)
+    })
 }
 
 /// Tells whether all that the cluster has been told to run is up, and in the balancers.
@@ -149,7 +158,8 @@ fn judge(
     let are_up = healthy == count && found.members.len() == count;
     tending.at_count = are_up && serving.filter_map(|member| member.endpoint).all(has_joined);
     let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());
-    let patience = workload.as_ref().map_or(Duration::from_mins(1), |it| it.deadline() + OWN_VERDICT);
+    let patience =
+        workload.as_ref().map_or(Duration::from_mins(1), |it| it.deadline() + OWN_VERDICT);
     let failure = if workload.is_some() && found.version != assignment.version() {
         Some(format!(
             "the {noun} {name} is not on this version: its rollout was taken back, or it was stopped"

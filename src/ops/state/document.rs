@@ -23,6 +23,8 @@ const FORMAT: u64 = 1;
 pub struct Export {
     format: u64,
     pub name: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mark: Option<Id>,
     pub records: Vec<Exported>,
     pub resources: Vec<Resource>,
     #[serde(default)]
@@ -162,6 +164,7 @@ impl Export {
         Ok(Self {
             format: FORMAT,
             name: state.name.clone(),
+            mark: state.mark,
             records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
             resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
             observations: sightings.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),

@@ -53,14 +53,16 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let stack = run.stack;
     let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
     // Then what runs here is as the export has it, whatever this store remembers from earlier.
-    let is_moving_in = stack.location.refuse_if_foreign_to(&stack.folder).is_err();
+    let is_moving_in = stack.left_in(false).await?.is_some();
+    let strangers = moving::strangers(stack, export)?;
     for attempt in 0..TRIES {
         let listing = run.store().list(&document::ranges()).await?;
         let state = State { revision: listing.revision, ..State::of(&listing.items)? };
         let declared = || Manifest::load(&stack.folder, &stack.kinds).ok()?.name;
         refuse_if_foreign(state.name.clone().or_else(declared).as_deref(), export.name.as_deref())?;
         refuse_if_busy(&state)?;
-        let mut summary = Summary::default();
+        let mut summary =
+            Summary { warnings: strangers.iter().cloned().collect(), ..Summary::default() };
         let running = match &state.importing {
             Some(running) => running.clone(),
             None if is_moving_in => BTreeSet::new(),
@@ -305,6 +307,9 @@ fn write_past(txn: &mut Txn, state: &State, export: &Export) {
         if let Some(value) = value {
             txn.put(key.to_owned(), value);
         }
+    }
+    if let Some(mark) = export.mark {
+        txn.put(keys::MARK.to_owned(), &mark);
     }
     for (key, author) in
         [(keys::LAST_APPLY, &export.last_apply), (keys::LAST_ROLLBACK, &export.last_rollback)]

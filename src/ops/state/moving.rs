@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Export;
 use crate::{
-    model::{Address, Entry, EntryId, Place, Record, Revision, fields, place::MACHINE},
-    ops::Stack,
+    model::{Address, Entry, EntryId, Place, Record, Revision, fields, place::MACHINE, text},
+    ops::{Error, Result, Stack, source},
     providers::{
-        Kind,
+        Kind, route,
         service::{self, Memory},
     },
 };
@@ -45,4 +46,22 @@ pub fn settle_in(
             }
         }
     }
+}
+
+/// An embedded store has one machine, which would also start what runs on the export's others.
+/// Returns a warning where the export's one machine is not this folder.
+pub fn strangers(stack: &Stack, export: &Export) -> Result<Option<String>> {
+    let homes = export.records.iter().map(|exported| &exported.record);
+    let homes = homes.filter(|it| !stack.here.shared && it.address.kind() != route::KIND);
+    let machines: BTreeSet<_> = homes.filter_map(|record| record.home.as_ref()).collect();
+    let all = text::listed(&machines);
+    if machines.len() > 1 {
+        return Err(Error::Invalid(format!(
+            "this export has records on {all}, and an embedded store has one machine; delete the others' first"
+        )));
+    }
+    let own = source::here(&stack.folder, true).machine;
+    let is_other = machines.first().is_some_and(|&only| Some(only) != own.as_ref());
+    Ok(is_other
+        .then(|| format!("what was on {all} is now this folder's; stop whatever still runs there")))
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Address, Entry, Fields, Hash, Span, fields, quoting::Syntax},
+    model::{Address, Entry, Fields, Hash, Id, Span, fields, quoting::Syntax},
     os::Folder,
     providers::{
         command::CommandLine,
@@ -32,6 +32,30 @@ const WORKLOAD: [&str; 13] = [
     "stop_timeout",
 ];
 
+/// Whose a job or a Deployment is. It bears this as text.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub stack: Id,
+    pub share: Address,
+}
+
+impl Owner {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let (share, stack) = text.split_once(" of ")?;
+        Some(Self { stack: stack.parse().ok()?, share: share.parse().ok()? })
+    }
+
+    pub(super) fn text(&self) -> String {
+        format!("{} of {}", self.share, self.stack)
+    }
+}
+
+/// Both kinds of cluster want what they name to be a DNS label.
+pub fn object_name(service: &Address, spec: &Fields) -> String {
+    let label = format!("{:.63}", service.name().to_lowercase().replace('_', "-"));
+    spec.get("attach").map_or_else(|| label.trim_matches('-').to_owned(), fields::show)
+}
+
 /// The inputs of a service's share of a cluster. Secrets are sealed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
@@ -40,8 +64,7 @@ pub struct Assignment {
     /// Of the job or the Deployment.
     pub name: String,
     pub group: Option<String>,
-    /// The name that marks what this stack has made.
-    pub stack: String,
+    pub owner: Owner,
     pub port: Option<Port>,
     /// `None` where it is attached.
     pub workload: Option<Fields>,
@@ -49,23 +72,15 @@ pub struct Assignment {
 }
 
 impl Assignment {
-    pub fn new(
-        service: &Address,
-        inputs: &Fields,
-        cluster: Fields,
-        stack: String,
-        instances: u32,
-    ) -> Self {
+    pub fn new(owner: Owner, inputs: &Fields, cluster: Fields, instances: u32) -> Self {
         let text = |field| inputs.get(field).map(fields::show);
         let workload = inputs.iter().filter(|(field, _)| WORKLOAD.contains(&field.as_str()));
         let workload = workload.map(|(field, value)| (field.clone(), value.clone()));
-        // Both kinds of cluster want what they name to be a DNS label.
-        let label = format!("{:.63}", service.name().to_lowercase().replace('_', "-"));
         Self {
             cluster,
-            name: text("attach").unwrap_or_else(|| label.trim_matches('-').to_owned()),
+            name: object_name(&owner.share, inputs),
             group: text("group"),
-            stack,
+            owner,
             port: inputs.get("port").and_then(|port| Port::deserialize(port).ok()),
             workload: (!inputs.contains_key("attach")).then(|| workload.collect()),
             instances,
@@ -79,10 +94,10 @@ impl Assignment {
     /// Whether both are about one job or Deployment. Another address may be of the same cluster.
     pub fn shares_object(&self, other: &Self) -> bool {
         let fields = ["kind", "namespace", "region", "context"];
-        let is_same = |field| match (self.cluster.get(field), other.cluster.get(field)) {
-            (Some(own), Some(theirs)) => own == theirs,
-            (Some(only), None) | (None, Some(only)) => field != "namespace" || only == "default",
-            (None, None) => true,
+        let said = |it: &Self, field| it.cluster.get(field).filter(|it| !it.is_null()).cloned();
+        // What is left to an agent's surroundings may well be what the other says.
+        let is_same = |field| {
+            said(self, field).zip(said(other, field)).is_none_or(|(own, theirs)| own == theirs)
         };
         self.name == other.name && fields.into_iter().all(is_same)
     }

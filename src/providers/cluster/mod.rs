@@ -9,7 +9,7 @@ mod spec;
 
 use std::time::Duration;
 
-pub use assignment::{Assignment, Workload};
+pub use assignment::{Assignment, Owner, Workload, object_name};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
@@ -39,8 +39,8 @@ const QUIET: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default)]
 pub struct Found {
     pub count: u32,
-    /// The stack that has made it, if one has.
-    pub stack: Option<String>,
+    /// Where a stack has made it.
+    pub owner: Option<Owner>,
     /// The [`Assignment::version`] that it was last given.
     pub version: Option<String>,
     pub members: Vec<Member>,
@@ -216,6 +216,10 @@ impl Kind for Clusters {
 
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         spec::rules(&kind::own_fields(spec))
+    }
+
+    fn portable(&self) -> &'static [&'static str] {
+        &["namespace", "region", "context"]
     }
 
     /// What the manifest leaves to the operator's surroundings is taken from them once. Another

@@ -106,16 +106,21 @@ fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     Ok(fields::overlaid(&found.collect(), spec.clone()))
 }
 
-/// All that says which cluster is meant from here, and is no secret.
+/// All that says which cluster is meant from here, and is no secret. A null stands for the default.
 pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     let mut found = completed(folder, spec)?;
     found.remove(TOKEN);
     match fields::parse(&found)? {
         Spec::Nomad(spec) => {
             found.entry("address").or_insert(spec.address().into());
+            found.entry("namespace").or_insert("default".into());
+            found.entry("region").or_insert(Value::Null);
         }
         // A reference has no value yet, and a file that is not there may be about to be made.
-        Spec::Kubernetes(spec) => found.extend(spec.current(folder).unwrap_or_default()),
+        Spec::Kubernetes(spec) => {
+            found.extend(spec.current(folder).unwrap_or_default());
+            found.entry("kubeconfig").or_insert(Value::Null);
+        }
     }
     Ok(found)
 }

@@ -32,7 +32,7 @@ use crate::{
 pub const KIND: &str = "service";
 
 /// The counter that `restart` raises, among a record's extra inputs.
-pub const RESTARTS: &str = "restarts";
+const RESTARTS: &str = "restarts";
 
 pub struct Service(pub Folder);
 
@@ -157,6 +157,10 @@ impl Kind for Service {
         problems
     }
 
+    fn portable(&self) -> &'static [&'static str] {
+        &[RESTARTS]
+    }
+
     fn omissions(&self, spec: &Fields) -> Vec<Problem> {
         Problem::where_broken([(
             spec.contains_key("attach") && !spec.contains_key("instances"),
@@ -165,10 +169,20 @@ impl Kind for Service {
         )])
     }
 
-    fn claims_on(&self, spec: &Fields, other: &Address, _: &Fields) -> Option<Claim> {
-        let name = spec.get("attach")?.as_str().filter(|_| other.kind() == cluster::KIND)?;
+    fn claims_on(
+        &self,
+        (address, spec): (&Address, &Fields),
+        other: &Address,
+        _: &Fields,
+    ) -> Option<Claim> {
+        let is_there = |place: &Place| place.is_cluster() && place.address() == other;
         let group = spec.get("group").map(|group| format!("/{}", fields::show(group)));
-        Some(("attach", format!("{name}{} on {other}", group.unwrap_or_default())))
+        let thing = format!(
+            "{}{} on {other}",
+            cluster::object_name(address, spec),
+            group.unwrap_or_default()
+        );
+        Place::named_in(spec).iter().any(is_there).then_some((ON, thing))
     }
 
     fn objection(

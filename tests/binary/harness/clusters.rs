@@ -231,7 +231,9 @@ impl Kubernetes {
         let folder = format!("containerLogs/shop/{pod}");
         std::fs::create_dir_all(self.home.root.join(&folder)).unwrap();
         self.home.write(&format!("{folder}/{request}"), text);
-        let flags = format!("s_server -WWW -quiet -cert server.pem -key server.key -accept 127.0.0.1:{port}");
+        let flags = format!(
+            "s_server -WWW -quiet -cert server.pem -key server.key -accept 127.0.0.1:{port}"
+        );
         launch(&self.home, Command::new("openssl").args(flags.split(' ')), port);
     }
 

@@ -15,7 +15,7 @@ use crate::providers::{
 };
 
 /// Annotations: of the Deployment, and of its pods, so that another version replaces them.
-pub const STACK: &str = "trueup/stack";
+pub const OWNER: &str = "trueup/owner";
 const VERSION: &str = "trueup/version";
 const LABEL: &str = "trueup/service";
 
@@ -125,7 +125,7 @@ fn own_fields(assignment: &Assignment, workload: &Workload, container: &Value) -
     let (surge, unavailable) = if stop_first { (0, batch) } else { (batch, 0) };
     let min_ready = workload.rollout.min_healthy.map_or(0, |span| seconds(span.0));
     json!({
-        "metadata": { "annotations": { STACK: assignment.stack } },
+        "metadata": { "annotations": { OWNER: assignment.owner.text() } },
         "spec": {
             "replicas": assignment.instances,
             "minReadySeconds": min_ready,

@@ -19,7 +19,7 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Assignment, Cluster, Found, Output, QUIET, Refusal, Running, Workload};
+use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
 use crate::{
     model::{Fields, Member, fields, text::root_cause},
     os::Folder,
@@ -117,7 +117,7 @@ impl Cluster for Kubernetes {
         let mark = |name| object["metadata"]["annotations"][name].as_str().map(str::to_owned);
         Ok(Some(Found {
             count: deployment::count(&object),
-            stack: mark(deployment::STACK),
+            owner: mark(deployment::OWNER).and_then(|text| Owner::parse(&text)),
             version: deployment::version(&object),
             is_rolled_out: deployment::is_rolled_out(&object),
             failure: deployment::failure(&object),
@@ -179,8 +179,10 @@ impl Cluster for Kubernetes {
 
     async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
         let uid = found.object["metadata"]["uid"].as_str().map(str::to_owned);
-        let only_it =
-            DeleteParams::background().preconditions(Preconditions { uid, resource_version: None });
+        let only_it = DeleteParams::background().preconditions(Preconditions {
+            uid,
+            resource_version: Some(resource_version(found).to_owned()),
+        });
         written(self.deployments.delete(&assignment.name, &only_it).await)
     }
 

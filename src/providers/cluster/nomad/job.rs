@@ -14,10 +14,12 @@ use crate::{
 };
 
 /// In the job's `Meta`.
-pub const STACK: &str = "trueup_stack";
+pub const OWNER: &str = "trueup_owner";
 pub const VERSION: &str = "trueup_version";
 
 const PORT: &str = "main";
+/// What a service sets of its driver's configuration.
+const CONFIG: [&str; 5] = ["command", "args", "image", "ports", "work_dir"];
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
@@ -104,7 +106,7 @@ pub fn written(
     let new = || json!({ "ID": name, "Name": name, "Type": "service", "Datacenters": ["*"] });
     let mut job = old.cloned().unwrap_or_else(new);
     set(&mut job, json!({ "Stop": false }));
-    set(&mut job["Meta"], json!({ STACK: assignment.stack, VERSION: assignment.version() }));
+    set(&mut job["Meta"], json!({ OWNER: assignment.owner.text(), VERSION: assignment.version() }));
 
     let is_checked = workload.health.http.is_some() || workload.checks_port();
     let unset = Duration::from_secs((!is_checked).into());
@@ -126,7 +128,16 @@ pub fn written(
         "AutoRevert": true,
     });
     set(&mut group["Update"], update);
-    set(item(&mut group["Tasks"], name), task(assignment, workload, driver, is_checked));
+    let (old, mut new) =
+        (item(&mut group["Tasks"], name), task(assignment, workload, driver, is_checked));
+    // Volumes, credentials and the like.
+    let others = old["Config"].as_object().filter(|_| old["Driver"] == new["Driver"]);
+    for (name, value) in
+        others.into_iter().flatten().filter(|(name, _)| !CONFIG.contains(&name.as_str()))
+    {
+        new["Config"][name] = value.clone();
+    }
+    set(old, new);
     job
 }
 

@@ -13,7 +13,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use self::api::{Api, Trouble};
-use super::{Assignment, Cluster, Found, Output, QUIET, Refusal, Running, Workload};
+use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
 use crate::{
     model::{Member, ProcessState, text::root_cause},
     os::Folder,
@@ -80,7 +80,7 @@ impl Cluster for Nomad {
         let mark = |name| job["Meta"][name].as_str().map(str::to_owned);
         Ok(Some(Found {
             count: if is_stopped { 0 } else { job::count(group) },
-            stack: mark(job::STACK),
+            owner: mark(job::OWNER).and_then(|text| Owner::parse(&text)),
             version: mark(job::VERSION).filter(|_| !is_stopped),
             is_rolled_out: seen.are_current && !allocations::is_active(&deployment),
             failure: (deployment["StatusDescription"].as_str())
@@ -145,12 +145,21 @@ impl Cluster for Nomad {
         }
     }
 
-    async fn remove(&self, assignment: &Assignment, _: &Found) -> Result<(), Refusal> {
+    async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
         let path = ["job", &assignment.name];
         // A purge also takes away the allocations, by which it is told that they have ended.
-        self.api.write(Method::DELETE, (&path, &[]), None).await?;
+        if found.object["Stop"] != true {
+            let mut stopped = found.object.clone();
+            stopped["Stop"] = true.into();
+            self.register(stopped).await?;
+        }
         while allocations::any_alive(&self.api, &assignment.name).await? {
             tokio::time::sleep(EAGER).await;
+        }
+        // No index guards a purge.
+        let (now, _) = self.api.get::<Value>(&path, &[]).await?;
+        if now["Stop"] != true || now["Meta"] != found.object["Meta"] {
+            return Err(Refusal::Stale);
         }
         Ok(self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?)
     }
