@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
+    engine::resolve,
     model::{
         Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
     },
@@ -59,7 +60,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         tending.phase = Phase::Settled;
         return;
     }
-    let Some(entry) = current.filter(|entry| entry.inputs == inputs) else {
+    let is_same = |entry: &&Entry| resolve::digest(&entry.inputs) == resolve::digest(&inputs);
+    let Some(entry) = current.filter(is_same) else {
         return match fresh(pass, address, inputs, current) {
             Ok(mut entry) => {
                 entry.dependencies = pass.edges(&entry, &record.dependencies);
@@ -84,10 +86,16 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
 }
 
 /// Its links go first, then its process. What is left is a group, from which the other agent starts.
+/// Between two places of one agent, nothing has to stop.
 fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending) {
     let (state, address) = (pass.state, &entry.address);
-    if state.entries_of(route::KIND).any(|link| !link.group && link.dependencies.contains(address))
-    {
+    let heir = record.places().swap_remove(0);
+    if pass.here.serves(&heir) {
+        return pass.save(tending, &Entry { home: heir.home(), ..entry.clone() });
+    }
+    let mut links =
+        state.entries_of(route::KIND).filter(|it| !it.group && it.place() == pass.place);
+    if links.any(|link| link.dependencies.contains(address)) {
         return tending.stand((Phase::Working, "waiting for its routes to leave it".to_owned()));
     }
     let blank = |generation| Entry {
@@ -95,7 +103,7 @@ fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending)
         ..Entry::new(address.clone(), generation, Fields::new())
     };
     if entry.group {
-        pass.save(tending, &Entry { home: record.places()[0].home(), ..blank(entry.generation) });
+        pass.save(tending, &Entry { home: heir.home(), ..blank(entry.generation) });
     } else {
         pass.begin(tending, blank(entry.generation + 1), StepStatus::Updating);
     }

@@ -164,6 +164,9 @@ impl Pass<'_> {
         let provider = self.kinds.provider(record.address.kind());
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
             let vault = self.processes.keyring().vault_for(&inputs);
+            if self.place.is_host() {
+                vault.refuse_others(&inputs)?;
+            }
             revealed_inputs(provider, &vault, &inputs, false).map(|_| inputs)
         });
         checked.map_err(|cause| (Phase::Failed, cause))

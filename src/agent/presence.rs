@@ -8,6 +8,7 @@ use super::Writer;
 use crate::{
     model::{Place, Presence},
     ops::{self, Error, Stack, remote},
+    os,
     store::{self, Commit, Item, Range, Session, Txn, keys},
 };
 
@@ -18,7 +19,9 @@ fn shared_places(stack: &Stack) -> impl Iterator<Item = Place> {
 /// The folder's lock makes an agent unique in its folder, and this makes it so for its host.
 pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     let machine = stack.here.machine.clone().unwrap_or_else(Place::local);
-    let own = Presence { pid: std::process::id(), machine, lease: session.lease() };
+    let pid = std::process::id();
+    let boot = os::process::identify(pid).map(|process| process.boot).unwrap_or_default();
+    let own = Presence { pid, machine, lease: session.lease(), boot };
     loop {
         let mut txn = Txn::default();
         for place in shared_places(stack) {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     engine::{Limits, resolve},
-    model::{Address, Endpoints, Phase, ProcessState, Record, StepStatus, fields},
+    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, StepStatus, fields},
     providers::{
         balancer, placement,
         route::{self, Link, Spec},
@@ -30,6 +30,9 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let mut group = pass.group(address);
     if record.is_some() && state.entry(address).is_none() {
         return pass.save(tending, &group);
+    }
+    if follow_balancers(pass, address, tending) {
+        return pass.links.keep_all_of(address);
     }
     // While it has to wait, a route keeps the links that it has true, and makes or drops none.
     let frozen = match record.zip(spec.as_ref()) {
@@ -108,6 +111,20 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
+/// A link whose balancer has gone to another place of this agent's goes along as it is. Tells
+/// whether any does.
+fn follow_balancers(pass: &Pass, route: &Address, tending: &mut Tending) -> bool {
+    let state = pass.state;
+    for link in state.parts(route).filter(|link| link.place() == pass.place && link.step.is_none())
+    {
+        let heir = placement::of_link(state, &link.address);
+        if let Some(heir) = heir.filter(|heir| *heir != pass.place && pass.here.serves(heir)) {
+            pass.save(tending, &Entry { home: heir.home(), ..link.value.clone() });
+        }
+    }
+    !tending.txn.is_empty()
+}
+
 /// The links that the spec asks for, less their members. One that is to serve another service
 /// keeps to its old one until the new one is ready, and then changes over in one write.
 fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> {
@@ -164,7 +181,7 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
         (balancer_of(pass, name), state.entry(&address).map(|entry| &entry.value));
     let is_coming = record.is_some_and(|record| record.places().contains(&pass.place))
         && pass.phase_of(&address) == Some(Phase::Working);
-    if is_coming && entry.is_none() {
+    if is_coming && entry.is_none_or(|entry| entry.place() != pass.place) {
         return None;
     }
     let process = entry.and_then(|entry| pass.processes.report(entry));

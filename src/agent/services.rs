@@ -329,9 +329,9 @@ fn observe(
         joined: kept
             .listen
             .is_none_or(|at| pass.links.have_joined(service, at) && distant.have_joined(at)),
-        shut_out: kept.listen.and_then(|at| {
-            pass.links.shutting_out(service, at).or_else(|| distant.shutting_out(at))
-        }),
+        shut_out: kept
+            .listen
+            .and_then(|at| pass.links.shutting_out(service, at).or_else(|| distant.shutting_out())),
         held: kept.listen.and_then(|at| {
             pass.links
                 .holders(service, at)

@@ -119,8 +119,11 @@ impl<'a> Pass<'a> {
         };
         let has_taken_over = state.copies(&instance.address).any(|copy| is_up(&copy))
             || (heir.is_cluster() && self.has_applied(record, heir).is_some());
-        let needs_the_port = self.here.serves(heir)
-            && record.spec.get("port").is_some_and(serde_json::Value::is_number);
+        let boot = |place: &Place| state.presences.get(place.address()).map(|it| &it.value.boot);
+        let is_beside =
+            self.here.serves(heir) || (boot(heir).is_some() && boot(heir) == boot(&self.place));
+        let needs_the_port =
+            is_beside && record.spec.get("port").is_some_and(serde_json::Value::is_number);
         let is_off = [heir, &self.place].iter().any(|place| placement::is_drained(state, place));
         let stays = instance.step.is_none() && !(has_taken_over || needs_the_port || is_off);
         stays.then(|| self.waiting_on(&record.address, heir, "take over"))

@@ -16,11 +16,14 @@ use crate::{
         process::{Process, Reach, Signal},
     },
     providers::process::roster::{self, Enrolled},
-    store::{self, State, StoreError},
+    store::{self, State, StoreError, keys},
 };
 
 /// After a failure of the store. Supervisors carry on meanwhile.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// For which a shared store is waited for, where the agent can also do without it.
+const STORE_TAKES: Duration = Duration::from_secs(3);
 
 /// An agent that is asked to leave and does not is killed, which harms no service.
 const LEAVE_WITHIN: Duration = Duration::from_secs(5);
@@ -122,6 +125,11 @@ async fn work(
     stop: &CancellationToken,
 ) -> ops::Result<()> {
     let mut has_worked = false;
+    if stack.here.shared
+        && !matches!(timeout(STORE_TAKES, stack.store.get(keys::NAME)).await, Ok(Ok(_)))
+    {
+        processes.follow_roster();
+    }
     while lock.is_in_place() {
         let ended = match stop.run_until_cancelled(Agent::start(stack, processes)).await {
             Some(Ok(agent)) => {
@@ -158,7 +166,12 @@ async fn serve(
     terms: Terms,
     stop: &CancellationToken,
 ) -> store::Result<()> {
-    let stack = agent.stack;
+    let (stack, state) = (agent.stack, &agent.mirror.state);
+    if let Some(host) =
+        stack.here.host.as_ref().filter(|it| !state.records.contains_key(it.address()))
+    {
+        tracing::warn!("the stack has no [{host}] yet, so nothing is placed here");
+    }
     let mut swept = false;
     while lock.is_in_place() && !stop.is_cancelled() {
         let turn = async {
@@ -178,7 +191,15 @@ async fn serve(
             }
             stop.run_until_cancelled(agent.rest(&round)).await.transpose().map(|_| true)
         };
-        match turn.await {
+        let given_up = async {
+            stop.cancelled().await;
+            sleep(STORE_TAKES).await;
+        };
+        let turned = tokio::select! {
+            turned = turn => turned,
+            () = given_up, if stack.here.shared => return Ok(()),
+        };
+        match turned {
             Ok(true) => {}
             Ok(false) => break,
             // With a part of the store unread, or no lease, going on could only do harm.
@@ -192,7 +213,8 @@ async fn serve(
             }
         }
     }
-    agent.leave().await;
+    let _ =
+        timeout(if stack.here.shared { STORE_TAKES } else { Duration::MAX }, agent.leave()).await;
     Ok(())
 }
 

@@ -77,7 +77,7 @@ impl Options {
         let source = self.source()?;
         let folder = &source.folder;
         if !source.is_project() {
-            let advice = "write one, name its folder with -C, or try `trueup demo`";
+            let advice = "write one, name its folder with -C or its store with --store, or try `trueup demo`";
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}; {advice}",
                 folder.root().display()

@@ -92,7 +92,7 @@ fn instance_row((indent, service): (&str, &str), instance: &InstanceView) -> (To
         format!("{indent}{service}[{}]", instance.index),
         instance.state.name().to_owned(),
         String::new(),
-        or_dash(instance.handle()),
+        or_dash(instance.handle.as_ref()),
         or_dash(instance.port),
         or_dash(instance.cpu_percent.map(|percent| format!("{percent:.1}%"))),
         or_dash(instance.memory_bytes.map(text::size)),

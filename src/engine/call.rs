@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Progress, Provider, Reply, dispatch::Act, no_answer};
+use super::{Applied, Editor, Fault, Left, Progress, Provider, Reply, dispatch::Act, no_answer};
 use crate::{
     model::{
         Address, Difference, Entry, Fields, Observation, StepStatus, fields,
@@ -212,7 +212,7 @@ impl<'a> Caller<'a> {
             }
             (Act::Abandon, Some(editor)) => {
                 editor.abandon(entry).await;
-                Ok(Reply::Left(editor.straggler(entry)))
+                Ok(Reply::Left(editor.straggler(entry).map_or(Left::Nothing, Left::Running)))
             }
         }
     }

@@ -37,8 +37,19 @@ pub struct Errand {
 pub enum Reply {
     Seen(Observation),
     Applied(Applied),
-    /// What an interrupted step has left running, if anything.
-    Left(Option<String>),
+    Left(Left),
+}
+
+/// What is left of a step whose owner has died.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Left {
+    Nothing,
+    Running(String),
+    /// An agent has seen it to its end.
+    Succeeded(Applied),
+    /// Why its place could not be asked.
+    Unheard(String),
 }
 
 #[async_trait]
@@ -228,15 +239,18 @@ impl Dispatcher<'_> {
         faults.pop().map_or(Ok(()), Err)
     }
 
-    /// Clears away what the dead owner of this entry's step has left, and tells what is left running.
-    pub async fn abandon(&self, entry: &Entry) -> Option<String> {
+    /// Clears away what the dead owner of this entry's step has left, as far as that can be done.
+    pub async fn abandon(&self, entry: &Entry) -> Left {
         let places = entry.places();
         let replies =
             join_all(places.iter().map(|place| self.at(place, Act::Abandon, entry))).await;
-        places.iter().zip(replies).find_map(|(place, reply)| match reply {
-            Ok(Reply::Left(left)) => Some(named(place, &left?)),
-            _ => None,
-        })
+        let left = places.iter().zip(replies).find_map(|(place, reply)| match reply {
+            Ok(Reply::Left(Left::Running(what))) => Some(Left::Running(named(place, &what))),
+            Ok(Reply::Left(done @ Left::Succeeded(_))) => Some(done),
+            Ok(_) => None,
+            Err(fault) => Some(Left::Unheard(fault.cause())),
+        });
+        left.unwrap_or(Left::Nothing)
     }
 }
 

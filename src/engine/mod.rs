@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use call::{Call, Caller, HIDDEN, revealed_inputs};
 pub use decide::Cause;
 use dispatch::Dispatcher;
-pub use dispatch::{Errand, Remote, Reply, is_ready_on};
+pub use dispatch::{Act, Errand, Left, Remote, Reply, is_ready_on};
 pub use ending::{Ending, decision_needed};
 pub use execute::{Delegate, StepResult, execute};
 pub use fan_out::fan_out;
@@ -111,8 +111,8 @@ impl<'a> Context<'a> {
         Dispatcher { caller, remote: self.remote, adopts: record.is_some_and(Record::adopts) }
     }
 
-    /// Clears away what the dead owner of this entry's step has left, and tells what is left running.
-    pub async fn abandon(&self, entry: &Entry) -> Option<String> {
+    /// Clears away what the dead owner of this entry's step has left, as far as that can be done.
+    pub async fn abandon(&self, entry: &Entry) -> Left {
         self.caller(None, entry).abandon(entry).await
     }
 

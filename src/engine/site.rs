@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Context, Dispatcher, Editor, Ending, Journal, Provider, StepResult, decision_needed,
+    Context, Dispatcher, Editor, Ending, Journal, Left, Provider, StepResult, decision_needed,
     ending::previous, identity, resolve,
 };
 use crate::{
@@ -85,6 +85,7 @@ impl<'a> Site<'a> {
             Mirror::open(self.store(), &[Range::Key(keys::claim(self.address))]).await?;
         while !mirror.state.claims.is_empty() {
             match cancel.run_until_cancelled(timeout_at(began + limit, mirror.advance())).await {
+                Some(Ok(Err(StoreError::Unreachable { .. }))) => {}
                 Some(Ok(advanced)) => drop(advanced?),
                 Some(Err(_)) => {
                     let cause = format!("{holder} still holds it after {}", Span(limit));
@@ -102,15 +103,17 @@ impl<'a> Site<'a> {
         let mut txn = Txn::default();
         self.context.journal.claim(&mut txn, &state, self.address);
         let Some(claim) = self.commit(txn).await? else { return Ok(()) };
-        let straggler = self.context.abandon(entry).await;
+        let left = self.context.abandon(entry).await;
 
         let wanted =
             self.record.and_then(|record| resolve::inputs(self.provider(), record, &state).ok());
         let entry = identity::with_means(self.editor, entry, wanted.as_ref());
         let ending = if entry.status() == Some(StepStatus::Reading) {
             Ok(Ending::Undone)
+        } else if let Left::Succeeded(applied) = left {
+            Ok(Ending::Done(applied))
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
-            Err(StepResult::Undecided(straggler.unwrap_or(advice)))
+            Err(StepResult::Undecided(if let Left::Running(what) = left { what } else { advice }))
         } else {
             self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(

@@ -26,3 +26,12 @@ pub struct Member {
     /// Why it is not healthy.
     pub reason: Option<String>,
 }
+
+impl Member {
+    /// The start of an allocation's id, or a pod's name.
+    pub fn handle(&self) -> String {
+        let id = &self.id;
+        let is_uuid = id.len() == 36 && id.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit());
+        if is_uuid { format!("{id:.8}") } else { id.clone() }
+    }
+}

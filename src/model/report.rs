@@ -25,6 +25,8 @@ pub struct Presence {
     /// The folder that it runs in.
     pub machine: Place,
     pub lease: Id,
+    /// Agents with the same share one machine's ports.
+    pub boot: String,
 }
 
 /// A request to the agent about one record.

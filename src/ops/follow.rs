@@ -26,6 +26,8 @@ use crate::{
 
 /// How often someone who waits makes sure that there still is an agent.
 const SUMMON_EVERY: Duration = Duration::from_millis(500);
+/// For which the store may be out of reach during a wait, as in an election.
+const OUTAGE: Duration = Duration::from_secs(15);
 /// Of the records that an operation follows, since it is stored anew with each step.
 const MOST_NAMED: usize = 200;
 
@@ -326,8 +328,17 @@ struct Relay {
 
 impl Relay {
     async fn follow(mut self, mut watch: Box<dyn Watch>, view: watch::Sender<View>) {
+        let mut failing = None;
         while view.borrow().broken.is_none() {
             let update = watch.next().await;
+            match &update {
+                Err(StoreError::Unreachable { .. })
+                    if failing.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
+                {
+                    continue;
+                }
+                _ => failing = None,
+            }
             // Steps are passed on before any wait can see the result that they led to.
             view.send_modify(|view| {
                 view.broken = update.and_then(|update| view.state.apply(&update)).err();

@@ -11,7 +11,7 @@ use super::{
     run::Run,
 };
 use crate::{
-    engine::{Journal, edges},
+    engine::{Journal, Mandate, Providers, edges, resolve},
     model::{Address, Ask, Place, Record, text},
     providers::{balancer, placement, route, service},
     store::{State, Txn, keys},
@@ -30,15 +30,25 @@ pub async fn converge(
     let (place, services) = (Place::at(&host.address), of_kind(referrers, service::KIND));
     let routes = of_kind(&records::referrers(run.store(), &services).await?, route::KIND);
     let follower = Follower::start(run, &(&services | &routes)).await?;
+    let is_draining = service::is_stopped(&host.spec);
+    if !is_draining {
+        // What it has missed while it was away holds up its services.
+        let mut missed = &(referrers - &services) - &of_kind(referrers, balancer::KIND);
+        let state = run.stack.load_around(&missed).await?;
+        missed.retain(|at| !run.stack.kinds.runs_once(at) && !resolve::is_ready(&state, at));
+        run.execute(&run.plan(&state, &missed, Mandate::Repair)?, &state, &follower, summary)
+            .await?;
+    }
     let revision = follower.ask(&services, Ask::Look).await?;
-    let wait = |service| follower.wait_in(place.as_ref(), service, revision, Until::Counted);
+    let until = if is_draining { Until::Counted } else { Until::Settled };
+    let wait = |service| follower.wait_in(place.as_ref(), service, revision, until);
     for (service, verdict) in services.iter().zip(join_all(services.iter().map(wait)).await) {
         match verdict {
             Ok(warning) => summary.warnings.extend(warning),
             Err(error) => summary.fail(service, error),
         }
     }
-    if service::is_stopped(&host.spec) {
+    if is_draining {
         let state = State::load(run.store(), &keys::of_kinds(run.stack.kinds.tended())).await?;
         let is_down =
             |it: &&Record| service::desired(&it.spec) > 0 && placement::due(&state, it) == 0;

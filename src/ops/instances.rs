@@ -40,20 +40,14 @@ pub struct InstanceView {
     pub memory_bytes: Option<u64>,
     #[serde(skip)]
     pub generation: Generation,
+    /// By which its machine or its cluster knows it.
+    #[serde(skip)]
+    pub handle: Option<String>,
     #[serde(skip)]
     pub(super) process: Option<ProcessId>,
 }
 
 impl InstanceView {
-    /// By which its machine or its cluster knows it: a pid, the start of an allocation's id, or a pod's name.
-    pub fn handle(&self) -> Option<String> {
-        let is_uuid = |id: &&String| {
-            id.len() == 36 && id.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit())
-        };
-        let short = self.id.as_ref().filter(is_uuid).map(|id| format!("{id:.8}"));
-        short.or_else(|| self.id.clone()).or(self.pid.map(|pid| pid.to_string()))
-    }
-
     /// What ails it, or last did, and when it is tried again.
     pub fn remark(&self, now: Timestamp) -> Option<String> {
         let earlier = || self.last_exit.as_ref().map(|exit| format!("earlier: {exit}"));
@@ -70,7 +64,13 @@ impl InstanceView {
                 } else {
                     ProcessState::Crashed
                 };
-                Self { state, pid: None, reason: Some("it is not running".to_owned()), ..self }
+                Self {
+                    state,
+                    pid: None,
+                    handle: None,
+                    reason: Some("it is not running".to_owned()),
+                    ..self
+                }
             }
             _ => self,
         }
@@ -108,6 +108,7 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             cpu_percent: None,
             memory_bytes: None,
             generation: entry.generation,
+            handle: process.as_ref().map(|process| process.pid.to_string()),
             process,
         }
     };
@@ -148,6 +149,7 @@ fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceVi
         cpu_percent: None,
         memory_bytes: None,
         generation: 0,
+        handle: Some(member.handle()),
         process: None,
     };
     fleet.members.iter().map(view).collect()

@@ -51,7 +51,7 @@ async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, Strin
     if !record.places().iter().any(|place| stack.here.serves(place)) {
         let places = text::listed(record.places());
         return Ok(Err(format!(
-            "it is on {places}, and `run` works only in the folder of its agent"
+            "it is on {places}, and `run` works only on a host, in the folder of its agent"
         )));
     }
     if let Some(serving) = resolve::settled(&state, address).filter(|entry| entry.group) {

@@ -104,6 +104,16 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let name = manifest.name.or_else(|| state.name.clone()).unwrap_or_else(|| stack.folder.name());
     let name = Some(name).filter(|name| state.name.as_ref() != Some(name));
 
+    if let Some((new, old)) = name.as_ref().zip(state.name.as_ref())
+        && stack.here.shared
+        && staged.changes.values().any(Option::is_none)
+    {
+        return Err(Error::Invalid(format!(
+            "{} holds the stack `{old}`, and this manifest, of `{new}`, would delete records of it; if it is to be renamed, apply that by itself first",
+            stack.location
+        )));
+    }
+
     let before = records::overlay(&mut state, &staged.changes, &Landed::default());
     let edited = watched_edits(stack, &sealer, &state, &scope).await;
     for (address, value) in edited.clone() {

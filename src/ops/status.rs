@@ -177,6 +177,9 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         problems: Vec::new(),
     };
     status.problems = status.find_problems(stack, &state);
+    if let Err(error) = stack.refuse_if_foreign(false).await {
+        status.problems.push(Problem { address: None, message: error.to_string() });
+    }
     Ok(status)
 }
 
@@ -289,6 +292,14 @@ impl Status {
             self.services.iter().filter(|service| service.ready < service.desired as usize)
         {
             note(&service.address, format!("{} of {} ready", service.ready, service.desired));
+        }
+        for record in state.records_of(service::KIND) {
+            if service::desired(&record.spec) > 0 && placement::due(state, record) == 0 {
+                note(
+                    &record.address,
+                    "each host that would have an instance is drained".to_owned(),
+                );
+            }
         }
         for balancer in
             self.balancers.iter().filter(|balancer| balancer.state != ProcessState::Healthy)

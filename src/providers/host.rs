@@ -7,12 +7,13 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::{
+    inert::Inert,
     kind::{Claim, Kind, Outputs},
     schema::{Field, Shape, optional, required},
 };
 pub use crate::model::place::HOST as KIND;
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Provider},
+    engine::{Call, Editor, Provider},
     model::{Address, Entry, Fields, Observation, fields},
 };
 
@@ -46,30 +47,7 @@ impl Provider for Host {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(self)
-    }
-}
-
-#[async_trait]
-impl Editor for Host {
-    fn identity(&self, _: &Fields) -> Option<String> {
-        None
-    }
-
-    fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {
-        inputs.clone()
-    }
-
-    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
-        Ok(())
+        Some(&Inert { outputs: &[ADDRESS], secret: &[] })
     }
 }
 

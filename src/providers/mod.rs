@@ -7,6 +7,7 @@ mod command;
 pub mod file;
 pub mod host;
 mod http;
+mod inert;
 mod kind;
 pub mod placement;
 pub mod process;

@@ -37,6 +37,11 @@ pub fn is_drained(state: &State, place: &Place) -> bool {
         && state.records.get(place.address()).is_some_and(|host| service::is_stopped(&host.spec))
 }
 
+/// Down for maintenance, so that nobody waits for it.
+pub fn is_off(state: &State, place: &Place) -> bool {
+    is_drained(state, place) && is_silent(state, place)
+}
+
 pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
     host::address(&state.records.get(place.address()).filter(|_| place.is_host())?.spec)
 }
@@ -89,19 +94,23 @@ pub struct Row<'a> {
     pub is_missed: bool,
 }
 
-/// It leaves out a place that is silent, and where nothing is or should be.
+/// It leaves out a place that is silent, and where nothing is or should be, or has to change.
 pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
     let (places, record) = (all(state, address), state.records.get(address));
     let wanted = record.map(|record| wanted(state, record)).unwrap_or_default();
     let is_anyone_heard = places.iter().any(|place| !is_silent(state, place));
     let row = |place: Place| {
         let is_missed = is_silent(state, &place);
-        let is_spared = || {
-            let is_off = is_drained(state, &place) && address.kind() == service::KIND;
-            (if wanted.contains(&place) { is_off } else { is_anyone_heard })
-                && state.family(address).all(|entry| entry.group || entry.place() != place)
-        };
         let report = state.convergence.get(&place.share_of(address)).map(|it| &it.value);
+        let is_empty = || state.family(address).all(|entry| entry.group || entry.place() != place);
+        let is_spared = || match record {
+            _ if !wanted.contains(&place) => is_anyone_heard && is_empty(),
+            _ if !is_off(state, &place) => false,
+            _ if address.kind() == service::KIND => is_empty(),
+            _ => report
+                .zip(record)
+                .is_some_and(|(report, record)| report.revision >= record.revision),
+        };
         (!is_missed || !is_spared()).then_some(Row { place, report, is_missed })
     };
     places.into_iter().filter_map(row).collect()
@@ -133,7 +142,13 @@ impl Joint {
         };
         let add = |all: Convergence, Row { place, report, .. }: &Row| {
             let report = (*report)?;
-            let told = |it| if is_spread { format!("{place}: {it}") } else { String::clone(it) };
+            let told = |it| {
+                if is_spread || place.is_cluster() {
+                    format!("{place}: {it}")
+                } else {
+                    String::clone(it)
+                }
+            };
             let messages = [all.message, report.message.as_ref().map(told)].into_iter().flatten();
             let order = [Phase::Working, Phase::Failed, Phase::Blocked];
             let phase = order.into_iter().find(|it| [all.phase, report.phase].contains(it));

@@ -5,12 +5,13 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use super::{
+    inert::Inert,
     kind::{self, Checked, Kind},
     schema::{Field, Shape, required},
 };
 pub use crate::model::template::VAR as KIND;
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Provider},
+    engine::{Call, Editor, Provider},
     model::{Entry, Fields, Observation, fields, template},
 };
 
@@ -54,30 +55,7 @@ impl Provider for Var {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(self)
-    }
-}
-
-#[async_trait]
-impl Editor for Var {
-    fn identity(&self, _: &Fields) -> Option<String> {
-        None
-    }
-
-    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
-        Fields::new()
-    }
-
-    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
-        Ok(())
+        Some(&Inert { outputs: &[], secret: &[] })
     }
 }
 

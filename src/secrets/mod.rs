@@ -127,6 +127,19 @@ impl Vault {
         self.earlier.contains_key(&Seal::new(&seal.name, &seal.fingerprint)) || !self.is_stale(seal)
     }
 
+    /// A host's `.env` is not the one that was applied from. With another value in it, a rotation
+    /// would pass for done and change nothing.
+    pub fn refuse_others(&self, sealed: &Fields) -> Result<(), String> {
+        let is_other =
+            |seal: &Seal| self.value(&seal.name, Reader::Agent).is_ok() && !self.knows(seal);
+        match seal::all_in(sealed).into_iter().find(is_other) {
+            Some(Seal { name, .. }) => {
+                Err(format!("its .env has another value of the secret {name} than was applied"))
+            }
+            None => Ok(()),
+        }
+    }
+
     /// Whether the secret has had another value than its present one.
     pub fn has_rotated(&self, name: &str) -> bool {
         self.used.get(name).into_iter().flatten().any(|past| self.is_stale(&Seal::new(name, past)))

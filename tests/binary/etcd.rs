@@ -177,6 +177,12 @@ fn what_says_no_on_stays_with_the_machine_that_first_applied_it() {
     assert_eq!(first.running("./trueup sample").len(), 3);
     second.wait_until_nothing_runs();
 
+    let stranger = Project::new("name = 'other'\n[file.x]\npath = 'x'\ncontent = ''\n");
+    stranger
+        .run(&format!("apply --yes --prune --store {}/trueup/shop", etcd.url()))
+        .exits(2)
+        .says("holds the stack `shop`");
+
     second.run("delete route.web --yes").exits(0);
     second.run("delete service.web --yes").exits(0);
     second.run("rollback service.web --yes").exits(0);

@@ -48,6 +48,8 @@ service = "web"
 balancers = ["edge"]
 "#;
 
+const SLOW_TASK: &str = "[task.slow]\non = 'host.a'\ncommand = 'echo ran >> runs; until [ -e go ]; do sleep 0.05; done'\n";
+
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const WEB: &str = "./trueup sample";
 
@@ -203,10 +205,11 @@ fn a_silent_host_is_unknown_keeps_its_instances_and_is_named() {
 #[test]
 #[ignore = "needs etcd"]
 fn a_host_is_drained_and_brought_back_with_no_failed_request() {
-    let site = Site::applied(SHOP);
+    let spare = "[balancer.spare]\non = 'host.b'\nkind = 'builtin'\nlisten = '127.0.0.1:0'\n";
+    let site = Site::applied(&(SHOP.replace("[\"edge\"]", "[\"edge\", \"spare\"]") + spare));
     let operator = &site.operator;
     let load = Load::mixed(operator.balancers()[0].1, Connections::Last);
-    operator.run("stop host.b").exits(0);
+    operator.run("stop host.b").exits(0).says("balancer.spare goes on serving");
     assert_eq!(
         (site.releases(), site.rows("state")),
         (["11", "", "11"].map(String::from), json!(["ok", "drained", "ok"]))
@@ -214,7 +217,8 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
     processes::signal(site.agents[1].pid(), processes::Signal::TERM);
     wait_until("its agent has left", || site.etcd.keys("presence/host.b").is_empty());
     operator.run("apply --yes --var release=2").exits(0);
-    operator.run("status --check").exits(0);
+    operator.edit_manifest("hello", "welcome");
+    operator.run("apply --yes").exits(1).says("host.b is silent");
 
     let _agent = site.agent(1);
     wait_until("its agent is back", || site.etcd.keys("presence/host.b").len() == 1);
@@ -224,7 +228,10 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
     console.shows(&["Start host.b?"]);
     console.press("y");
     console.shows(&["host.b", "2/2", "ok"]);
-    assert_eq!(site.releases(), ["22"; 3]);
+    assert_eq!(
+        (site.releases(), site.hosts[1].read("greeting").unwrap()),
+        (["22"; 3].map(String::from), "welcome".into())
+    );
     load.assert_none_failed();
 }
 
@@ -318,6 +325,13 @@ delete = "rm bucket"
         [operator, a, b, c].map(|it| it.read("app.conf").is_some()),
         [false, false, true, true]
     );
+    for folder in [operator, b] {
+        folder.write(".env", "TOKEN=hunter2-rotated\n");
+    }
+    operator
+        .run("apply --yes")
+        .exits(1)
+        .says("host.c: its .env has another value of the secret TOKEN");
     assert!(!site.etcd.ctl("get --prefix /").unwrap().contains("hunter2"));
 
     // A second agent for a host would run each of its instances twice.
@@ -328,9 +342,7 @@ delete = "rm bucket"
 #[test]
 #[ignore = "needs etcd"]
 fn a_task_whose_agent_dies_is_undecided_and_never_run_twice() {
-    let site = Site::new(
-        "[task.slow]\non = 'host.a'\ncommand = 'echo ran >> runs; until [ -e go ]; do sleep 0.05; done'\n",
-    );
+    let site = Site::new(SLOW_TASK);
     let Site { operator, hosts: [a, ..], .. } = &site;
     let apply = operator.start("apply --yes");
     wait_until("it runs", || a.read("runs").is_some());
@@ -342,6 +354,22 @@ fn a_task_whose_agent_dies_is_undecided_and_never_run_twice() {
     a.write("go", "");
     wait_until("it has ended", || a.running("/bin/sh").is_empty());
     operator.run("state resolve slow --exists").exits(0);
+    operator.run("apply --yes").exits(0);
+    assert_eq!(a.read("runs").unwrap(), "ran\n");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_task_whose_command_dies_counts_as_done_by_its_agents_word() {
+    let site = Site::new(SLOW_TASK);
+    let Site { operator, hosts: [a, ..], .. } = &site;
+    let apply = operator.start("apply --yes");
+    wait_until("it runs", || a.read("runs").is_some());
+    processes::kill(apply.pid());
+    a.write("go", "");
+    wait_until("its claim has lapsed", || {
+        site.etcd.keys("claim/").is_empty() && a.running("/bin/sh").is_empty()
+    });
     operator.run("apply --yes").exits(0);
     assert_eq!(a.read("runs").unwrap(), "ran\n");
 }

@@ -1,14 +1,15 @@
 //! Services that are Deployments, against a real API server and its controllers.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use serde_json::{Value, json};
 
-use serde_json::json;
+use crate::harness::{Project, Ran, Running, clusters::Kubernetes, meddler::Meddler, wait_until};
 
-use crate::harness::{Project, Ran, clusters::Kubernetes, wait_until};
-
-/// Runs a command while each pod that appears is called ready.
 fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
-    let mut running = project.start(line);
+    finish(cluster, project.start(line))
+}
+
+/// Meanwhile each pod that appears is called ready.
+fn finish(cluster: &Kubernetes, mut running: Running) -> Ran {
     wait_until("it has ended", || {
         cluster.start_pods();
         !running.is_running()
@@ -20,31 +21,36 @@ fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
 #[ignore = "needs Kubernetes"]
 fn a_deployment_is_made_scaled_and_rolled_and_outside_edits_are_kept() {
     let cluster = Kubernetes::start();
-    let project = Project::new(&format!(
+    let meddler = Meddler::before(cluster.in_the_clear(), "/scale");
+    let project = Project::new(
         r#"
 [cluster.k]
 kind = "kubernetes"
-kubeconfig = {}
+kubeconfig = "kubeconfig"
 context = "test"
 [service.web]
 on = "cluster.k"
 image = "shop:1"
 command = "serve $PORT"
-env = {{ OLD = "1" }}
+env = { OLD = "1" }
 port = 8000
-health = {{ http = "/health" }}
+health = { http = "/health" }
 instances = 2
 [balancer.list]
 kind = "file"
 path = "members"
-line = "{{address}}:{{port}}"
+line = "{address}:{port}"
 drain_wait = "0s"
 [route.web]
 service = "web"
 balancers = ["list"]
 "#,
-        json!(cluster.kubeconfig())
-    ));
+    );
+    let mut config: Value =
+        serde_json::from_str(&cluster.home.read("kubeconfig").unwrap()).unwrap();
+    config["clusters"][0]["cluster"] =
+        json!({ "server": format!("http://127.0.0.1:{}", meddler.port) });
+    project.write("kubeconfig", &config.to_string());
     let members = || project.read("members").unwrap().matches(":8000").count();
     let container =
         || cluster.get("deployment web")["spec"]["template"]["spec"]["containers"][0].clone();
@@ -52,22 +58,16 @@ balancers = ["list"]
     assert_eq!((project.instances("state"), members()), (vec![json!("healthy"); 2], 2));
     assert_eq!(container()["command"], json!(["/bin/sh", "-c", "serve $$PORT"]));
 
-    // Someone else edits it all the while, and each of their edits is there in the end.
-    let done = AtomicBool::new(false);
-    let edits = std::thread::scope(|scope| {
-        let editor = scope.spawn(|| {
-            let edit = |n| cluster.ctl(&format!("annotate deployment web edit-{n}=kept")).unwrap();
-            (0..300).take_while(|_| !done.load(SeqCst)).map(edit).collect::<Vec<_>>().len()
-        });
-        let scaled = [5, 3, 4].map(|count| run(&cluster, &project, &format!("scale web {count}")));
-        done.store(true, SeqCst);
-        drop(scaled.map(|ran| ran.exits(0)));
-        editor.join().unwrap()
-    });
+    let scale = project.start("scale web 4");
+    meddler.get_ahead(|| drop(cluster.ctl("annotate deployment web edit=kept").unwrap()));
+    finish(&cluster, scale).exits(0);
     let deployment = cluster.get("deployment web");
-    let kept = deployment["metadata"]["annotations"].to_string().matches("kept").count();
-    assert_eq!((&deployment["spec"]["replicas"], kept, members()), (&json!(4), edits, 4));
-    assert!(edits > 0);
+    assert_eq!(
+        json!([deployment["spec"]["replicas"], deployment["metadata"]["annotations"]["edit"]]),
+        json!([4, "kept"])
+    );
+    assert!(meddler.writes() > 1, "the stale write was not refused");
+    assert_eq!(members(), 4);
 
     cluster.ctl("set resources deployment web --limits=memory=64Mi").unwrap();
     run(

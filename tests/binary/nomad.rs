@@ -10,6 +10,7 @@ use crate::harness::{
     etcd::Etcd,
     http,
     load::Load,
+    meddler::Meddler,
     processes::{self, Signal},
     wait_until,
 };
@@ -45,10 +46,22 @@ fn count(nomad: &Nomad, job: &str) -> Value {
 #[ignore = "needs Nomad"]
 fn nomad_runs_and_scales_processes_behind_a_route() {
     let nomad = Nomad::open();
-    let project = Project::applied(&manifest(&nomad, "on = 'cluster.eu'\ninstances = 2"));
+    let meddler =
+        Meddler::before(nomad.address.rsplit(':').next().unwrap().parse().unwrap(), "/scale");
+    let manifest = manifest(&nomad, "on = 'cluster.eu'\ninstances = 2");
+    let project = Project::applied(
+        &manifest.replace(&nomad.address, &format!("http://127.0.0.1:{}", meddler.port)),
+    );
     assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
     let load = Load::of_gets(project.balancers()[0].1);
-    project.run("scale web 4").exits(0);
+    let scale = project.start("scale web 4");
+    meddler.get_ahead(|| {
+        let mut job = nomad.api("GET", "job/web", None).unwrap();
+        job["Priority"] = 60.into();
+        nomad.api("POST", "jobs", Some(&json!({ "Job": job }))).unwrap();
+    });
+    scale.finish().exits(0);
+    assert!(meddler.writes() > 1, "the stale write was not refused");
     assert_eq!((nomad.running(BINARY), answering(&project)), (4, 4));
     assert_eq!(project.instances("state"), ["healthy"; 4]);
     project.run("scale web -2").exits(0);
@@ -56,12 +69,9 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
     project.run("logs web[1]").exits(0).says("web[1] | none");
 
     // What someone else has set in the job outlives a rollout.
-    let mut job = nomad.api("GET", "job/web", None).unwrap();
-    job["Meta"]["team"] = "shop".into();
-    nomad.api("POST", "jobs", Some(&json!({ "Job": job }))).unwrap();
     project.run("set service.web env.WORD=second").exits(0);
     project.run("logs web").exits(0).says("web[0] | second");
-    assert_eq!(nomad.api("GET", "job/web", None).unwrap()["Meta"]["team"], "shop");
+    assert_eq!(nomad.api("GET", "job/web", None).unwrap()["Priority"], 60);
     load.assert_none_failed();
 
     nomad
@@ -184,7 +194,7 @@ fn one_service_over_a_host_and_a_cluster_has_a_row_for_each_and_neither_waits_fo
     };
     processes::signal(nomad.pid, Signal::STOP);
     let scaled = operator.run("scale web 5 --json").exits(1).json();
-    assert_eq!(rows(scaled), json!([["cluster.eu", "failed", 0], ["host.a", "ok", 3]]));
+    assert_eq!(rows(scaled), json!([["cluster.eu", "unknown", 0], ["host.a", "ok", 3]]));
     assert_eq!(answering(&operator), 4);
     processes::signal(nomad.pid, Signal::CONT);
     wait_until("the cluster has caught up", || operator.instances("state") == ["healthy"; 5]);

@@ -1,6 +1,6 @@
 //! What is said of stores, hosts and clusters where no server is needed to tell.
 
-use crate::harness::{Project, http, wait_until};
+use crate::harness::{Project, http, load::Load, wait_until};
 
 const HOST: &str = "[host.a]\naddress = '127.0.0.2'\n";
 const CLUSTERS: &str = "[cluster.n]\nkind = 'nomad'\naddress = 'http://127.0.0.1:1'\n\
@@ -65,10 +65,26 @@ fn a_folder_with_an_embedded_store_can_be_its_own_host() {
     let service =
         "[service.web]\ncommand = ['./trueup', 'sample', 'web']\nport = 'auto'\ninstances = 2\n";
     let file = "[file.f]\npath = 'f'\ncontent = 'f'\n";
-    let project = Project::applied(&[service, file].concat());
+    let edge = "[route.web]
+service = 'web'
+balancers = ['edge']
+[balancer.edge]
+kind = 'builtin'
+listen = '127.0.0.1:0'
+";
+    let project = Project::applied(&[service, file, edge].concat());
+    let balancers = project.balancers();
+    let load = Load::of_gets(balancers[0].1);
     project.write(
         "trueup.toml",
-        &[HOST, service, "on = 'host.a'\n", file, "on = 'host.a'\n"].concat(),
+        &[
+            HOST.to_owned(),
+            [service, file, edge, ""].join(
+                "on = 'host.a'
+",
+            ),
+        ]
+        .concat(),
     );
     let _agent = project.start("agent --host a --take-over");
     wait_until("the agent is that host", || {
@@ -80,6 +96,8 @@ fn a_folder_with_an_embedded_store_can_be_its_own_host() {
         (vec!["a".into(); 2], 2)
     );
     assert_eq!(project.read("f").unwrap(), "f");
+    load.assert_none_failed();
+    assert_eq!(project.balancers(), balancers);
     project.run("stop a").exits(0).says("no instance is left of service.web");
     assert_eq!(project.running("./trueup sample").len(), 0);
     project.run("state verify").exits(0);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 pub use keeper::Keepers;
 use keeper::{Standing, Wish};
+use serde::Deserialize;
 
 use super::{
     links::Distant,
@@ -17,7 +18,8 @@ use crate::{
     model::{Address, Ask, Fields, Id, Phase, ProcessState, Record, Span, StepState, fields},
     providers::{
         cluster::{self, Assignment, Owner, Workload},
-        placement, service,
+        placement,
+        service::{self, Rollout},
     },
     store::keys,
 };
@@ -158,26 +160,30 @@ fn judge(
     let are_up = healthy == count && found.members.len() == count;
     tending.at_count = are_up && serving.filter_map(|member| member.endpoint).all(has_joined);
     let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());
-    let patience =
-        workload.as_ref().map_or(Duration::from_mins(1), |it| it.deadline() + OWN_VERDICT);
+    let stated = pass.state.records.get(service).and_then(|it| it.spec.get("rollout"));
+    let stated = stated.and_then(|it| Rollout::deserialize(it).ok()).unwrap_or_default();
+    let patience = workload.as_ref().map_or(stated.timeout.0, |it| it.deadline() + OWN_VERDICT);
     let failure = if workload.is_some() && found.version != assignment.version() {
         Some(format!(
             "the {noun} {name} is not on this version: its rollout was taken back, or it was stopped"
         ))
     } else if tending.at_count && (workload.is_none() || found.is_rolled_out) {
         tending.phase = Phase::Settled;
-        tending.message = (found.count != assignment.instances).then(|| {
-            format!("its count is {count} in {}, not {}", pass.place, assignment.instances)
-        });
+        tending.message = (found.count != assignment.instances)
+            .then(|| format!("its count is {count}, not {}", assignment.instances));
         return true;
     } else {
         let late = format!("{healthy} of {count} ready, and no further for {}", Span(patience));
         found.failure.clone().or((standing.since.elapsed() >= patience).then_some(late))
     };
-    let ailment = found
-        .members
-        .iter()
-        .find_map(|it| Some(format!("; {:.40}: {}", it.id, it.reason.as_ref()?)));
+    let ailment = found.members.iter().find_map(|it| {
+        Some(format!(
+            "; {}: {} (see `trueup logs {}`)",
+            it.handle(),
+            it.reason.as_ref()?,
+            service.name()
+        ))
+    });
     if let Some(failure) = failure {
         tending.stand((Phase::Failed, failure + &ailment.unwrap_or_default()));
     }

@@ -3,13 +3,13 @@
 use std::{net::SocketAddr, time::Duration};
 
 use crate::{
-    model::{Address, Endpoints, Here, StepStatus, TargetReport},
+    model::{Address, Endpoints, Entry, Here, StepStatus, TargetReport},
     providers::{
         placement,
         route::{self, Link},
     },
     rollout::ShutOut,
-    store::State,
+    store::{State, Stored},
 };
 
 struct Far<'a> {
@@ -32,6 +32,7 @@ impl<'a> Distant<'a> {
         let is_newest = |at: &Address, generation| state.next_generation(at) == generation + 1;
         let links = state.entries_of(route::KIND).filter(|entry| {
             !entry.group
+                && !placement::is_off(state, &entry.place())
                 && !here.serves(&entry.place())
                 && is_newest(&entry.address, entry.generation)
         });
@@ -59,18 +60,19 @@ impl<'a> Distant<'a> {
         })
     }
 
-    /// Why the instance that this endpoint is to replace has to stay: a route that has members
-    /// takes the new one on none of its balancers.
-    pub fn shutting_out(&self, endpoint: SocketAddr) -> Option<ShutOut> {
-        let is_served_by = |route: &Address| {
-            let reports =
-                self.state.targets.range(route..).take_while(|(at, _)| at.is_within(route));
-            reports.map(|(_, it)| it).any(|it| it.error.is_none() && it.serving.contains(&endpoint))
+    /// Why the instances that are to be replaced have to stay: a route that has members has no
+    /// balancer left that could take a new one.
+    pub fn shutting_out(&self) -> Option<ShutOut> {
+        let state = self.state;
+        let is_at_work = |link: &Stored<Entry>| {
+            !placement::is_silent(state, &link.place())
+                && state.targets.get(&link.address).is_none_or(|report| report.error.is_none())
         };
         self.links.iter().filter(|link| !link.is_going && !link.owned.is_empty()).find_map(|link| {
-            let why = link.silence.as_ref().or(link.report?.error.as_ref())?;
+            let why = link.silence.as_ref().or_else(|| link.report?.error.as_ref())?;
             let reason = format!("{} cannot take it: {why}", link.address);
-            (!is_served_by(&link.address.root())).then_some(ShutOut { reason, lasting: true })
+            let is_served = state.parts(&link.address.root()).any(is_at_work);
+            (!is_served).then_some(ShutOut { reason, lasting: true })
         })
     }
 

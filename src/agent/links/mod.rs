@@ -149,6 +149,12 @@ impl Links {
         }
     }
 
+    /// Keeps a route's links as they are wished for, over a round in which it says nothing of them.
+    pub fn keep_all_of(&mut self, route: &Address) {
+        let own = self.tracked.iter_mut().filter(|(address, _)| address.is_within(route));
+        own.for_each(|(_, tracked)| tracked.wanted = true);
+    }
+
     /// Drops the links that no route has spoken of since the last call.
     pub fn forget_others(&mut self) {
         self.tracked

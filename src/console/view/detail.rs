@@ -232,7 +232,7 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
         row = row.cell(
             Tone::Faint,
             signs::handle(instance),
-            instance.id.as_ref().map_or(12, |id| id.len() + 1),
+            instance.handle.as_ref().map_or(0, |it| it.len() + 1).max(12),
         );
     }
     let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };

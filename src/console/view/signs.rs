@@ -27,7 +27,7 @@ pub fn spinner(now: Timestamp) -> char {
 /// `pid 7`, or what its cluster calls it.
 pub fn handle(instance: &InstanceView) -> String {
     let label = if instance.pid.is_some() { "pid " } else { "" };
-    instance.handle().map(|handle| format!("{label}{handle}")).unwrap_or_default()
+    instance.handle.as_ref().map(|handle| format!("{label}{handle}")).unwrap_or_default()
 }
 
 pub fn process(state: ProcessState) -> char {

@@ -1,7 +1,8 @@
 //! The agent's side.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::{
     sync::mpsc,
@@ -11,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Answer, Call, Order};
 use crate::{
-    engine::{Caller, Fault, Progress, Providers, within},
-    model::{Action, Operation, Verb},
+    engine::{Act, Applied, Caller, Errand, Fault, Left, Progress, Providers, Reply, within},
+    model::{Action, Address, InFlight, Operation, Place, Verb},
     ops::{LogLine, Stack, logs, secrets::Sealer},
     os::clock,
     secrets::Reader,
@@ -28,6 +29,35 @@ const BATCH: usize = 64 << 10;
 /// Between two signs of life of a quiet log, by which it is noticed that its reader has gone.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
+/// The last run of each task that has succeeded here, for when its caller has died without storing that.
+static SUCCESSES: Mutex<BTreeMap<Address, (Option<InFlight>, Applied)>> =
+    Mutex::new(BTreeMap::new());
+
+async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Result<Reply, Fault> {
+    let Errand { act, entry, limit } = errand;
+    let success =
+        SUCCESSES.lock().get(&entry.address).filter(|(step, _)| *step == entry.step).cloned();
+    if let (Act::Abandon, Some((_, applied))) = (&act, success) {
+        return Ok(Reply::Left(Left::Succeeded(applied)));
+    }
+    let sealer = Sealer::reading_as(Reader::Agent, stack, []).await;
+    let vault = &sealer.map_err(|error| error.to_string())?.vault;
+    let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
+    if is_making && entry.places().iter().any(Place::is_host) {
+        vault.refuse_others(&entry.inputs)?;
+    }
+    let (provider, cancel) =
+        (stack.kinds.provider(entry.address.kind()), &CancellationToken::new());
+    let reply = Caller { provider, vault, limit, cancel, progress }.run(act, &entry).await?;
+    if let Reply::Applied(applied) = &reply
+        && is_making
+        && stack.kinds.runs_once(&entry.address)
+    {
+        SUCCESSES.lock().insert(entry.address, (entry.step, applied.clone()));
+    }
+    Ok(reply)
+}
+
 /// All orders but those for logs. Secrets come from this machine's `.env`, and are masked here.
 pub async fn perform(
     stack: &Stack,
@@ -36,14 +66,7 @@ pub async fn perform(
 ) -> Result<Value, Fault> {
     let folder = &stack.folder;
     match order {
-        Order::Errand(errand) => {
-            let sealer = Sealer::reading_as(Reader::Agent, stack, []).await;
-            let vault = &sealer.map_err(|error| error.to_string())?.vault;
-            let provider = stack.kinds.provider(errand.entry.address.kind());
-            let cancel = &CancellationToken::new();
-            let caller = Caller { provider, vault, limit: errand.limit, cancel, progress };
-            Ok(json!(caller.run(errand.act, &errand.entry).await?))
-        }
+        Order::Errand(errand) => Ok(json!(run(stack, *errand, progress).await?)),
         Order::Pool { address, link, limit } => {
             let found = within(limit, link.target(folder, &address).read(&link.pool)).await?;
             Ok(json!(found.map_err(String::from)?))

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::runs;
 use crate::{
-    engine::{Applied, Editor, Ending, Insight, Journal, Providers, edges},
+    engine::{Applied, Editor, Ending, Insight, Journal, Left, Providers, edges},
     model::{
         Address, Entry, Fields, Observation, Place, StepStatus, fields, place::MACHINE, seal, text,
     },
@@ -35,6 +35,7 @@ async fn take_in_hand<'a>(
     run: &Run<'a>,
     state: &State,
     address: &Address,
+    warnings: &mut Vec<String>,
 ) -> Result<&'a dyn Editor> {
     let editor = run.stack.kinds.provider(address.kind()).editor().ok_or_else(|| {
         Error::Invalid(format!(
@@ -47,8 +48,13 @@ async fn take_in_hand<'a>(
     // Whatever a dead owner left running could otherwise still change what the operator has seen.
     if let Some(open) = state.in_flight(address) {
         let vault = run.vault().await?;
-        (run.context(&vault).abandon(open).await)
-            .map_or(Ok(()), |why| Err(Error::Conflict(format!("{address}: {why}"))))?;
+        match run.context(&vault).abandon(open).await {
+            Left::Running(why) => return Err(Error::Conflict(format!("{address}: {why}"))),
+            Left::Unheard(why) => {
+                warnings.push(format!("{why}, so its step may still be running there"));
+            }
+            Left::Nothing | Left::Succeeded(_) => {}
+        }
     }
     Ok(editor)
 }
@@ -69,12 +75,14 @@ async fn conclude(
 
 pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Summary> {
     let (state, address) = locate(run, name).await?;
-    let editor = take_in_hand(run, &state, &address).await?;
+    let mut warnings = Vec::new();
+    let editor = take_in_hand(run, &state, &address, &mut warnings).await?;
     let is_deleting =
         state.in_flight(&address).and_then(|it| it.status()) == Some(StepStatus::Deleting);
     if editor.runs_once() && !is_deleting {
         let (txn, effect) = runs::resolve(run, editor, &state, &address, finding).await?;
-        let summary = Summary { message: format!("{address} {effect}"), ..Summary::default() };
+        let summary =
+            Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
         return conclude(run, txn.into(), address, summary).await;
     }
     let entry = (state.in_flight(&address))
@@ -127,7 +135,8 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     if let Some(why) = ending.write(run.store(), editor, &mut txn, &state, entry).await? {
         return Err(Error::Invalid(why));
     }
-    let summary = Summary { message: format!("{address} {effect}"), ..Summary::default() };
+    let summary =
+        Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
     conclude(run, txn.into(), address, summary).await
 }
 
@@ -178,17 +187,19 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
             )));
         }
         let count = hosts::forget_all_in(run, &state, &place).await?;
-        summary.warnings.extend(
-            (count > 0)
-                .then(|| format!("trueup no longer knows of {count} that may still run there")),
-        );
+        summary.warnings.extend((count > 0).then(|| {
+            format!(
+                "trueup no longer knows of {} that may still be there",
+                text::counted(count, "resource")
+            )
+        }));
         if address.kind() == MACHINE {
             summary.message = format!("{address} is forgotten");
             return conclude(run, Batch::default(), address, summary).await;
         }
         state = run.stack.load().await?;
     }
-    take_in_hand(run, &state, &address).await?;
+    take_in_hand(run, &state, &address, &mut summary.warnings).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
     record.map_or(Ok(()), |record| refuse_if_protected(record))?;
     // An update in flight is no replacement, and the copy beside it no old one.

@@ -17,12 +17,13 @@ use serde_json::Value;
 pub use spec::{VARIABLES, connect, objection, surroundings};
 
 use super::{
+    inert::Inert,
     kind::{self, Kind},
     schema::{Field, Problem},
 };
 pub use crate::model::place::CLUSTER as KIND;
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Provider},
+    engine::{Call, Editor, Provider},
     model::{Difference, Entry, Fields, Member, Observation, ProcessState, Record},
     os::Folder,
     secrets::Vault,
@@ -168,36 +169,9 @@ impl Provider for Clusters {
         TIMEOUT
     }
 
+    /// A step does not contact it, so a cluster that is down holds up no service's other places.
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(self)
-    }
-}
-
-/// It is not contacted here, so that a cluster that is down holds up no service's other places.
-#[async_trait]
-impl Editor for Clusters {
-    fn identity(&self, _: &Fields) -> Option<String> {
-        None
-    }
-
-    fn payload(&self) -> &'static [&'static str] {
-        &["token"]
-    }
-
-    fn predict(&self, _: &Fields, _: &Fields) -> Fields {
-        Fields::new()
-    }
-
-    async fn create(&self, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn update(&self, _: &Entry, _: &Entry, _: &Call) -> Result<Applied, Fault> {
-        Ok(Applied::default())
-    }
-
-    async fn delete(&self, _: &Entry, _: &Call) -> Result<(), Fault> {
-        Ok(())
+        Some(&Inert { outputs: &[], secret: &["token"] })
     }
 }
 

@@ -34,6 +34,8 @@ const ATTEMPT: Duration = Duration::from_secs(5);
 const CONNECT: Duration = Duration::from_secs(3);
 /// For which a call goes on while some member is there, as during an election.
 const PATIENCE: Duration = Duration::from_secs(15);
+/// The same for a stream, whose owner opens it again anyway, and may want to tell someone meanwhile.
+const PATIENCE_FOR_STREAMS: Duration = Duration::from_secs(3);
 /// The same, while none takes a connection.
 const PATIENCE_WITH_NONE: Duration = Duration::from_secs(1);
 
@@ -108,7 +110,12 @@ impl Client {
 
     pub fn error(&self, trouble: Trouble) -> StoreError {
         match trouble {
-            Trouble::Unreached(why) | Trouble::Lost(why) => {
+            Trouble::Unreached(mut why) | Trouble::Lost(mut why) => {
+                let is_hung_up_on =
+                    ["reset", "broken pipe", "frame"].iter().any(|it| why.contains(it));
+                if is_hung_up_on && !self.access.secure {
+                    why += "; if it speaks TLS, write etcds://";
+                }
                 StoreError::Unreachable { store: self.access.to_string(), why }
             }
             Trouble::Refused(why) if why.contains("lease not found") => StoreError::LeaseEnded,
@@ -130,7 +137,10 @@ impl Client {
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.persist(true, ATTEMPT, |member| self.unary(member, method, question.clone())).await
+        self.persist(true, (ATTEMPT, PATIENCE), |member| {
+            self.unary(member, method, question.clone())
+        })
+        .await
     }
 
     /// For one that is not repeated once it may have arrived.
@@ -139,7 +149,8 @@ impl Client {
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.persist(false, ATTEMPT, |member| self.unary(member, method, order.clone())).await
+        self.persist(false, (ATTEMPT, PATIENCE), |member| self.unary(member, method, order.clone()))
+            .await
     }
 
     /// Opens a stream with one message, and returns its first answer with the rest to come.
@@ -166,7 +177,7 @@ impl Client {
                 Ok((first.ok_or_else(|| Status::unavailable("it has hung up"))?, answers))
             }
         };
-        self.persist(true, limit.min(ATTEMPT), attempt).await
+        self.persist(true, (limit.min(ATTEMPT), PATIENCE_FOR_STREAMS), attempt).await
     }
 
     /// Has the next call log in anew, and go to the next member.
@@ -221,11 +232,11 @@ impl Client {
     async fn persist<T, F: Future<Output = Result<T, Status>>>(
         &self,
         is_repeatable: bool,
-        limit: Duration,
+        (limit, patience): (Duration, Duration),
         attempt: impl Fn(usize) -> F,
     ) -> Result<T, Trouble> {
         let (began, count) = (Instant::now(), self.members.len());
-        let mut unconnected = 0;
+        let (mut unconnected, mut telling) = (0, None);
         for tries in 0.. {
             let turn = self.current.load(Relaxed);
             let miss = match timeout(limit, attempt(turn % count)).await {
@@ -240,10 +251,14 @@ impl Client {
                     let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
                     return Err(Trouble::Lost(why));
                 }
-                Miss::NoConnection(why) | Miss::NotNow(why) | Miss::Lost(why) => why,
+                // What a member says tells more than that another is down.
+                Miss::NoConnection(why) => {
+                    telling.clone().filter(|_| unconnected < count).unwrap_or(why)
+                }
+                Miss::NotNow(why) | Miss::Lost(why) => telling.insert(why).clone(),
             };
             let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-            let patience = if unconnected >= 2 * count { PATIENCE_WITH_NONE } else { PATIENCE };
+            let patience = if unconnected >= 2 * count { PATIENCE_WITH_NONE } else { patience };
             if began.elapsed() >= patience {
                 return Err(Trouble::Unreached(why));
             }

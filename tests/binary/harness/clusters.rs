@@ -197,6 +197,14 @@ impl Kubernetes {
         cluster
     }
 
+    /// The port of a proxy that speaks plain HTTP, and needs no token.
+    pub fn in_the_clear(&self) -> u16 {
+        let flags = ["--kubeconfig=kubeconfig", "proxy", &format!("--port={}", self.port + 2)]
+            .map(str::to_owned);
+        launch(&self.home, Command::new(program("kubectl")).args(flags), self.port + 2);
+        self.port + 2
+    }
+
     pub fn kubeconfig(&self) -> String {
         self.home.root.join("kubeconfig").display().to_string()
     }

@@ -5,6 +5,7 @@ pub mod clusters;
 pub mod etcd;
 pub mod http;
 pub mod load;
+pub mod meddler;
 pub mod processes;
 mod project;
 pub mod servers;

@@ -1,0 +1,62 @@
+//! A relay to a server, at which someone else gets in between a client's read and its write.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+        mpsc::{self, Receiver, Sender},
+    },
+    thread,
+};
+
+use super::{PATIENCE, http};
+
+pub struct Meddler {
+    pub port: u16,
+    writes: Arc<AtomicUsize>,
+    /// The first write waits until the sender that arrives here is dropped.
+    held: Receiver<Sender<()>>,
+}
+
+impl Meddler {
+    /// A write is a request that has this text in it.
+    pub fn before(server: u16, write: &'static str) -> Self {
+        let ((listener, port), (hold, held)) = (http::listen(), mpsc::channel());
+        let writes = Arc::new(AtomicUsize::new(0));
+        let count = writes.clone();
+        let relay = move |mut client: TcpStream| {
+            let mut upstream = TcpStream::connect(("127.0.0.1", server)).ok()?;
+            let (mut from, mut to) = (upstream.try_clone().ok()?, client.try_clone().ok()?);
+            thread::spawn(move || std::io::copy(&mut from, &mut to));
+            let mut buffer = vec![0; 1 << 16];
+            loop {
+                let read = client.read(&mut buffer).ok().filter(|&read| read > 0)?;
+                let is_write = String::from_utf8_lossy(&buffer[..read]).contains(write);
+                if is_write && count.fetch_add(1, SeqCst) == 0 {
+                    let (sender, released) = mpsc::channel();
+                    let _ = hold.send(sender).map(|()| released.recv());
+                }
+                upstream.write_all(&buffer[..read]).ok()?;
+            }
+        };
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let relay = relay.clone();
+                thread::spawn(move || -> Option<()> { relay(client) });
+            }
+        });
+        Self { port, writes, held }
+    }
+
+    /// Runs `edit` while the first write is on its way.
+    pub fn get_ahead(&self, edit: impl FnOnce()) {
+        let _held = self.held.recv_timeout(PATIENCE).unwrap();
+        edit();
+    }
+
+    pub fn writes(&self) -> usize {
+        self.writes.load(SeqCst)
+    }
+}
