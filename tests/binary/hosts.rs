@@ -5,21 +5,14 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Project, Running, Terminal,
+    Project, Terminal,
     etcd::Etcd,
     http,
     load::{Connections, Load},
-    processes, wait_until,
+    processes,
+    site::{Site, WEB},
+    wait_until,
 };
-
-const HOSTS: &str = r#"
-[host.a]
-address = "127.0.0.2"
-[host.b]
-address = "127.0.0.3"
-[host.c]
-address = "127.0.0.4"
-"#;
 
 const SHOP: &str = r#"
 [vars]
@@ -49,73 +42,6 @@ balancers = ["edge"]
 "#;
 
 const SLOW_TASK: &str = "[task.slow]\non = 'host.a'\ncommand = 'echo ran >> runs; until [ -e go ]; do sleep 0.05; done'\n";
-
-const NAMES: [&str; 3] = ["a", "b", "c"];
-const WEB: &str = "./trueup sample";
-
-struct Site {
-    operator: Project,
-    hosts: [Project; 3],
-    agents: Vec<Running>,
-    etcd: Etcd,
-}
-
-impl Site {
-    /// The hosts' folders have no manifest.
-    fn new(manifest: &str) -> Self {
-        let etcd = Etcd::of(1);
-        let operator = Project::new(&[&etcd.head(""), HOSTS, manifest].concat());
-        let mut site =
-            Self { operator, hosts: NAMES.map(|_| Project::empty()), agents: Vec::new(), etcd };
-        site.agents = (0..3).map(|host| site.agent(host)).collect();
-        wait_until("all agents are up", || site.etcd.keys("presence/host.").len() == 3);
-        site
-    }
-
-    fn applied(manifest: &str) -> Self {
-        let site = Self::new(manifest);
-        site.operator.run("apply --yes").exits(0);
-        site
-    }
-
-    fn agent(&self, host: usize) -> Running {
-        self.hosts[host].start(&format!(
-            "agent --host {} --store {}/trueup/shop?lease=8s",
-            NAMES[host],
-            self.etcd.url()
-        ))
-    }
-
-    fn silence(&self, host: usize) {
-        processes::kill(self.agents[host].pid());
-        wait_until("it is silent", || {
-            self.etcd.keys(&format!("presence/host.{}", NAMES[host])).is_empty()
-        });
-    }
-
-    /// The release of each process on each host.
-    fn releases(&self) -> [String; 3] {
-        let release = |pid| processes::variable(pid, "RELEASE");
-        self.hosts
-            .each_ref()
-            .map(|host| host.running(WEB).into_iter().filter_map(release).collect())
-    }
-
-    /// The addresses that the balancer itself says that it serves.
-    fn served(&self) -> Vec<String> {
-        let serving = &self.operator.status()["routes"][0]["serving"];
-        serving.as_object().into_iter().flat_map(|it| it.keys().cloned()).collect()
-    }
-
-    fn rows(&self, field: &str) -> Value {
-        self.operator.status()["services"][0]["places"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|it| it[field].clone())
-            .collect()
-    }
-}
 
 #[test]
 #[ignore = "needs etcd"]

@@ -1,14 +1,13 @@
-//! Each service has a task of its own for each of its clusters, so a hung cluster delays no other.
+//! The task that keeps one service in one cluster.
 //!
-//! It follows the cluster all the time, and orders to it only where the record has changed or an
+//! It follows the cluster all the time, and writes to it only where the record has changed or an
 //! operator has asked. A count that someone else has set is shown, and not fought over.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    task::JoinHandle,
     time::{Instant, sleep},
 };
 
@@ -16,8 +15,7 @@ use crate::{
     agent::{Writer, supervisor::Surroundings},
     engine::{Journal, within},
     model::{
-        Address, Entry, Fields, Fleet, Place, Revision, StepReport, StepState, StepStatus, fields,
-        text,
+        Address, Entry, Fields, Place, Revision, StepReport, StepState, StepStatus, fields, text,
     },
     os::clock,
     providers::cluster::{self, Assignment, Cluster, Found, Refusal},
@@ -52,93 +50,18 @@ pub struct Wish {
 
 #[derive(Clone)]
 pub struct Standing {
-    wish: Wish,
+    pub wish: Wish,
     pub noun: &'static str,
     /// By the last read that has succeeded.
     pub found: Option<Arc<Found>>,
-    unread: Option<String>,
+    pub unread: Option<String>,
     /// Why it could not be read, or written.
     pub error: Option<String>,
     /// When it last got any further, or was last asked to.
     pub since: Instant,
 }
 
-struct Handle {
-    wishes: watch::Sender<Wish>,
-    standing: Arc<Mutex<Option<Standing>>>,
-    task: JoinHandle<()>,
-    wanted: bool,
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-pub struct Keepers {
-    around: Arc<Surroundings>,
-    writer: Arc<Writer>,
-    all: BTreeMap<Address, Handle>,
-    news: Arc<Notify>,
-}
-
-impl Keepers {
-    pub fn new(around: Arc<Surroundings>, writer: Arc<Writer>) -> Self {
-        Self { around, writer, all: BTreeMap::new(), news: Arc::default() }
-    }
-
-    /// How the share stands, once this very wish has been answered.
-    pub fn want(&mut self, share: &Address, place: &Place, wish: &Wish) -> Option<Standing> {
-        let handle = self.all.entry(share.clone()).or_insert_with(|| {
-            let ((wishes, orders), standing) = (watch::channel(wish.clone()), Arc::default());
-            let keeper = Keeper {
-                around: self.around.clone(),
-                writer: self.writer.clone(),
-                share: share.clone(),
-                place: place.clone(),
-                connection: None,
-                repaired: None,
-            };
-            let task = tokio::spawn(keeper.run(orders, Arc::clone(&standing), self.news.clone()));
-            Handle { wishes, standing, task, wanted: true }
-        });
-        handle.wanted = true;
-        handle.wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != *wish);
-        // A request that has gone with its asker calls for nothing new.
-        let answers = |Standing { wish: old, .. }: &Standing| {
-            (&old.assignment, old.is_wanted) == (&wish.assignment, wish.is_wanted)
-                && old.asked >= wish.asked
-        };
-        handle.standing.lock().clone().filter(answers)
-    }
-
-    /// Ends those that no service has spoken of since the last call.
-    pub fn forget_others(&mut self) {
-        self.all.retain(|_, handle| std::mem::take(&mut handle.wanted));
-    }
-
-    pub async fn changed(&self) {
-        self.news.notified().await;
-    }
-
-    /// `None` where the cluster has yet to be read.
-    pub fn reports(&self, state: &State) -> BTreeMap<&Address, Option<Fleet>> {
-        let fleet = |share: &Address, standing: &Standing| {
-            let earlier = || {
-                Some(state.fleets.get(share).filter(|_| standing.unread.is_some())?.members.clone())
-            };
-            let members =
-                standing.found.as_ref().map(|found| found.members.clone()).or_else(earlier);
-            Fleet { members: members.unwrap_or_default(), error: standing.unread.clone() }
-        };
-        let each = self.all.iter();
-        each.map(|(share, it)| (share, it.standing.lock().as_ref().map(|it| fleet(share, it))))
-            .collect()
-    }
-}
-
-struct Keeper {
+pub struct Keeper {
     around: Arc<Surroundings>,
     writer: Arc<Writer>,
     share: Address,
@@ -156,7 +79,7 @@ enum Write {
     Remove,
 }
 
-/// Why a step orders, which says how much of what differs it may overwrite.
+/// Why a step writes, which says how much of what differs it may overwrite.
 #[derive(Clone, Copy)]
 struct Grounds {
     count: bool,
@@ -196,7 +119,17 @@ fn next(
 }
 
 impl Keeper {
-    async fn run(
+    pub fn new(
+        around: Arc<Surroundings>,
+        writer: Arc<Writer>,
+        share: &Address,
+        place: &Place,
+    ) -> Self {
+        let (share, place) = (share.clone(), place.clone());
+        Self { around, writer, share, place, connection: None, repaired: None }
+    }
+
+    pub async fn run(
         mut self,
         mut wishes: watch::Receiver<Wish>,
         standing: Arc<Mutex<Option<Standing>>>,

@@ -1,11 +1,12 @@
 //! Tends one service in one cluster: says what that should run, and sums up how it stands.
 
 mod keeper;
+mod keepers;
 
 use std::time::Duration;
 
-pub use keeper::Keepers;
 use keeper::{Standing, Wish};
+pub use keepers::Keepers;
 use serde::Deserialize;
 
 use super::{

@@ -23,7 +23,7 @@ pub struct Meddler {
 impl Meddler {
     /// A write is a request that has this text in it.
     pub fn before(server: u16, write: &'static str) -> Self {
-        let ((listener, port), (hold, held)) = (http::listen(), mpsc::channel());
+        let ((listener, port), (arrivals, held)) = (http::listen(), mpsc::channel());
         let writes = Arc::new(AtomicUsize::new(0));
         let count = writes.clone();
         let relay = move |mut client: TcpStream| {
@@ -36,7 +36,7 @@ impl Meddler {
                 let is_write = String::from_utf8_lossy(&buffer[..read]).contains(write);
                 if is_write && count.fetch_add(1, SeqCst) == 0 {
                     let (sender, released) = mpsc::channel();
-                    let _ = hold.send(sender).map(|()| released.recv());
+                    let _ = arrivals.send(sender).map(|()| released.recv());
                 }
                 upstream.write_all(&buffer[..read]).ok()?;
             }

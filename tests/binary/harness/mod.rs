@@ -9,6 +9,7 @@ pub mod meddler;
 pub mod processes;
 mod project;
 pub mod servers;
+pub mod site;
 mod terminal;
 
 use std::time::{Duration, Instant};

@@ -1,0 +1,84 @@
+//! Each service has a task of its own for each of its clusters, so a hung cluster delays no other.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    task::JoinHandle,
+};
+
+use super::keeper::{Keeper, Standing, Wish};
+use crate::{
+    agent::{Writer, supervisor::Surroundings},
+    model::{Address, Fleet, Place},
+    store::State,
+};
+
+struct Handle {
+    wishes: watch::Sender<Wish>,
+    standing: Arc<Mutex<Option<Standing>>>,
+    task: JoinHandle<()>,
+    wanted: bool,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+pub struct Keepers {
+    around: Arc<Surroundings>,
+    writer: Arc<Writer>,
+    all: BTreeMap<Address, Handle>,
+    news: Arc<Notify>,
+}
+
+impl Keepers {
+    pub fn new(around: Arc<Surroundings>, writer: Arc<Writer>) -> Self {
+        Self { around, writer, all: BTreeMap::new(), news: Arc::default() }
+    }
+
+    /// How the share stands, once this very wish has been answered.
+    pub fn want(&mut self, share: &Address, place: &Place, wish: &Wish) -> Option<Standing> {
+        let handle = self.all.entry(share.clone()).or_insert_with(|| {
+            let ((wishes, orders), standing) = (watch::channel(wish.clone()), Arc::default());
+            let keeper = Keeper::new(self.around.clone(), self.writer.clone(), share, place);
+            let task = tokio::spawn(keeper.run(orders, Arc::clone(&standing), self.news.clone()));
+            Handle { wishes, standing, task, wanted: true }
+        });
+        handle.wanted = true;
+        handle.wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != *wish);
+        // A request that has gone with its asker calls for nothing new.
+        let answers = |Standing { wish: old, .. }: &Standing| {
+            (&old.assignment, old.is_wanted) == (&wish.assignment, wish.is_wanted)
+                && old.asked >= wish.asked
+        };
+        handle.standing.lock().clone().filter(answers)
+    }
+
+    /// Ends those that no service has spoken of since the last call.
+    pub fn forget_others(&mut self) {
+        self.all.retain(|_, handle| std::mem::take(&mut handle.wanted));
+    }
+
+    pub async fn changed(&self) {
+        self.news.notified().await;
+    }
+
+    /// `None` where the cluster has yet to be read.
+    pub fn reports(&self, state: &State) -> BTreeMap<&Address, Option<Fleet>> {
+        let fleet = |share: &Address, standing: &Standing| {
+            let earlier = || {
+                Some(state.fleets.get(share).filter(|_| standing.unread.is_some())?.members.clone())
+            };
+            let members =
+                standing.found.as_ref().map(|found| found.members.clone()).or_else(earlier);
+            Fleet { members: members.unwrap_or_default(), error: standing.unread.clone() }
+        };
+        let each = self.all.iter();
+        each.map(|(share, it)| (share, it.standing.lock().as_ref().map(|it| fleet(share, it))))
+            .collect()
+    }
+}
