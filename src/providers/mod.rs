@@ -39,7 +39,7 @@ impl Kinds {
     /// order in which records are listed.
     pub fn sharing(folder: &Folder, shared: bool) -> Self {
         Self(vec![
-            Box::new(service::Service(folder.clone())),
+            Box::new(service::Service::new(folder.clone())),
             Box::new(task::Task(folder.clone())),
             Box::new(var::Var),
             Box::new(route::Route(folder.clone())),

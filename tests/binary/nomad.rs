@@ -105,6 +105,23 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
 
 #[test]
 #[ignore = "needs Nomad"]
+fn more_services_than_nomad_takes_connections_are_followed_and_refreshed() {
+    let nomad = Nomad::open();
+    let service = |number| {
+        format!(
+            "[service.s{number}]\non = 'cluster.eu'\ncommand = ['/bin/sleep', '1000']\ninstances = 0\n"
+        )
+    };
+    let cluster = format!("[cluster.eu]\nkind = 'nomad'\naddress = '{}'\n", nomad.address);
+    let project = Project::applied(&(cluster + &(0..120).map(service).collect::<String>()));
+    project.run("scale s7 1").exits(0);
+    project.run("refresh --check --parallel 200").exits(0);
+    project.run("destroy --yes").exits(0);
+    assert_eq!(nomad.api("GET", "jobs", None).unwrap(), json!([]));
+}
+
+#[test]
+#[ignore = "needs Nomad"]
 fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_deleted() {
     let nomad = Nomad::guarded();
     let _ = nomad.api("POST", "namespace/team", Some(&json!({ "Name": "team" })));

@@ -18,7 +18,7 @@ use crate::{
         Address, Entry, Fields, Place, Revision, StepReport, StepState, StepStatus, fields, text,
     },
     os::clock,
-    providers::cluster::{self, Assignment, Cluster, Found, Refusal},
+    providers::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal},
     store::{Range, State, Txn, keys},
 };
 
@@ -66,8 +66,10 @@ pub struct Keeper {
     writer: Arc<Writer>,
     share: Address,
     place: Place,
-    /// With the inputs that it was made from.
-    connection: Option<(Fields, Arc<dyn Cluster>)>,
+    connections: Arc<Connections>,
+    connection: Option<Arc<Connection>>,
+    /// The shared client, where the last read has not succeeded.
+    failed: Option<Arc<dyn Cluster>>,
     /// The latest request that has been carried out.
     repaired: Option<Revision>,
 }
@@ -122,11 +124,21 @@ impl Keeper {
     pub fn new(
         around: Arc<Surroundings>,
         writer: Arc<Writer>,
+        connections: Arc<Connections>,
         share: &Address,
         place: &Place,
     ) -> Self {
         let (share, place) = (share.clone(), place.clone());
-        Self { around, writer, share, place, connection: None, repaired: None }
+        Self {
+            around,
+            writer,
+            share,
+            place,
+            connections,
+            connection: None,
+            failed: None,
+            repaired: None,
+        }
     }
 
     pub async fn run(
@@ -186,20 +198,23 @@ impl Keeper {
         assignment: &Assignment,
         limit: Duration,
     ) -> Result<(Arc<dyn Cluster>, Option<Found>), String> {
-        let inputs = &assignment.cluster;
-        let known = self.connection.take().filter(|(from, _)| from == inputs);
+        let connection = self.connection.insert(self.connections.to(&assignment.cluster));
+        let vault = self.around.keyring.vault_for(&assignment.cluster);
+        let (folder, failed) = (&self.around.folder, &mut self.failed);
         let read = async {
-            let cluster: Arc<dyn Cluster> = if let Some((_, known)) = known {
-                known
-            } else {
-                let vault = self.around.keyring.vault_for(inputs);
-                cluster::connect(&self.around.folder, inputs, &vault).await?.into()
-            };
-            Ok((cluster.clone(), cluster.read(assignment).await?))
+            let shared = connection.client(folder, &vault).await?;
+            let last = failed.replace(shared.clone());
+            if last.is_none_or(|it| !Arc::ptr_eq(&it, &shared)) {
+                return Ok((shared.clone(), shared.read(assignment).await?));
+            }
+            // The fault may be this service's alone, so a new client has to prove itself first.
+            let new = connection.anew(folder, &vault).await?;
+            let found = new.read(assignment).await?;
+            Ok((connection.replace(&shared, new).await, found))
         };
-        // After a failure it connects anew, with whatever credentials there are by then.
         let (cluster, mut found) =
             within(limit, read).await.flatten().map_err(|why| self.masked(&why))?;
+        self.failed = None;
         // A check's output may well quote its URL.
         if let Some(Found { members, failure, .. }) = &mut found {
             let vault = self.around.keyring.vault_for(&fields::of(assignment));
@@ -208,7 +223,6 @@ impl Keeper {
                 *said = text::shorten(&mask.text(said), LONGEST_REASON);
             }
         }
-        self.connection = Some((inputs.clone(), cluster.clone()));
         Ok((cluster, found))
     }
 

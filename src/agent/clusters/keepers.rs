@@ -12,6 +12,7 @@ use super::keeper::{Keeper, Standing, Wish};
 use crate::{
     agent::{Writer, supervisor::Surroundings},
     model::{Address, Fleet, Place},
+    providers::cluster::Connections,
     store::State,
 };
 
@@ -31,20 +32,33 @@ impl Drop for Handle {
 pub struct Keepers {
     around: Arc<Surroundings>,
     writer: Arc<Writer>,
+    connections: Arc<Connections>,
     all: BTreeMap<Address, Handle>,
     news: Arc<Notify>,
 }
 
 impl Keepers {
     pub fn new(around: Arc<Surroundings>, writer: Arc<Writer>) -> Self {
-        Self { around, writer, all: BTreeMap::new(), news: Arc::default() }
+        Self {
+            around,
+            writer,
+            connections: Arc::default(),
+            all: BTreeMap::new(),
+            news: Arc::default(),
+        }
     }
 
     /// How the share stands, once this very wish has been answered.
     pub fn want(&mut self, share: &Address, place: &Place, wish: &Wish) -> Option<Standing> {
         let handle = self.all.entry(share.clone()).or_insert_with(|| {
             let ((wishes, orders), standing) = (watch::channel(wish.clone()), Arc::default());
-            let keeper = Keeper::new(self.around.clone(), self.writer.clone(), share, place);
+            let keeper = Keeper::new(
+                self.around.clone(),
+                self.writer.clone(),
+                self.connections.clone(),
+                share,
+                place,
+            );
             let task = tokio::spawn(keeper.run(orders, Arc::clone(&standing), self.news.clone()));
             Handle { wishes, standing, task, wanted: true }
         });

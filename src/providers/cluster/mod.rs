@@ -3,6 +3,7 @@
 //! A kind of cluster is a module with a [`Cluster`], and a variant of [`spec::Spec`].
 
 mod assignment;
+mod connections;
 mod kubernetes;
 mod nomad;
 mod spec;
@@ -12,6 +13,7 @@ use std::time::Duration;
 pub use assignment::{Assignment, Owner, Workload, object_name};
 use async_trait::async_trait;
 use bytes::Bytes;
+pub use connections::{Connection, Connections};
 use futures_util::stream::BoxStream;
 use serde_json::Value;
 pub use spec::{VARIABLES, connect, objection, surroundings};
@@ -51,7 +53,7 @@ pub struct Found {
     pub failure: Option<String>,
     /// As it was read. A write is made of this, and holds only if nobody has changed it since.
     object: Value,
-    /// From where on changes of its members are news.
+    /// From where on changes are news.
     cursor: String,
 }
 
@@ -123,10 +125,16 @@ pub trait Cluster: Send + Sync {
 
 /// Of a service's share of a cluster. It is never absent, since the agent would then make it anew
 /// with nobody having asked.
-pub async fn observe(folder: &Folder, share: &Entry, vault: &Vault) -> Observation {
+pub async fn observe(
+    folder: &Folder,
+    connections: &Connections,
+    share: &Entry,
+    vault: &Vault,
+) -> Observation {
     let read = async {
         let assignment = Assignment::recorded(share).ok_or("its entry cannot be read")?;
-        let found = connect(folder, &assignment.cluster, vault).await?.read(&assignment).await?;
+        let connection = connections.to(&assignment.cluster);
+        let found = connection.client(folder, vault).await?.read(&assignment).await?;
         Ok::<_, String>((assignment.instances, found))
     };
     let (applied, found) = match read.await {

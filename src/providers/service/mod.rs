@@ -34,7 +34,16 @@ pub const KIND: &str = "service";
 /// The counter that `restart` raises, among a record's extra inputs.
 const RESTARTS: &str = "restarts";
 
-pub struct Service(pub Folder);
+pub struct Service {
+    folder: Folder,
+    clusters: cluster::Connections,
+}
+
+impl Service {
+    pub fn new(folder: Folder) -> Self {
+        Self { folder, clusters: cluster::Connections::default() }
+    }
+}
 
 /// Where an instance on this machine is reached.
 pub fn endpoint(port: u16) -> SocketAddr {
@@ -123,9 +132,9 @@ impl Provider for Service {
 
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
         if entry.place().is_cluster() {
-            cluster::observe(&self.0, entry, call.vault).await
+            cluster::observe(&self.folder, &self.clusters, entry, call.vault).await
         } else {
-            process::observe(&self.0, &entry.id(), call.vault).await
+            process::observe(&self.folder, &entry.id(), call.vault).await
         }
     }
 
@@ -205,7 +214,7 @@ impl Kind for Service {
         record.extra.remove(FIELD);
         let path = record.spec.get("env_file").and_then(Value::as_str);
         if let Some(path) = path.filter(|path| !template::is_template(path)) {
-            let (digest, _) = process::EnvFile::read(&self.0, path.as_ref())
+            let (digest, _) = process::EnvFile::read(&self.folder, path.as_ref())
                 .map_err(|cause| Problem::at("env_file", cause))?;
             record.extra.insert(FIELD.to_owned(), digest.into());
         }

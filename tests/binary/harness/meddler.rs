@@ -2,7 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{Shutdown, TcpStream},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -31,8 +31,7 @@ impl Meddler {
             let (mut from, mut to) = (upstream.try_clone().ok()?, client.try_clone().ok()?);
             thread::spawn(move || std::io::copy(&mut from, &mut to));
             let mut buffer = vec![0; 1 << 16];
-            loop {
-                let read = client.read(&mut buffer).ok().filter(|&read| read > 0)?;
+            while let Ok(read @ 1..) = client.read(&mut buffer) {
                 let is_write = String::from_utf8_lossy(&buffer[..read]).contains(write);
                 if is_write && count.fetch_add(1, SeqCst) == 0 {
                     let (sender, released) = mpsc::channel();
@@ -40,11 +39,12 @@ impl Meddler {
                 }
                 upstream.write_all(&buffer[..read]).ok()?;
             }
+            upstream.shutdown(Shutdown::Both).ok()
         };
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let relay = relay.clone();
-                thread::spawn(move || -> Option<()> { relay(client) });
+                thread::spawn(move || relay(client));
             }
         });
         Self { port, writes, held }

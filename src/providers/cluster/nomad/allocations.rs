@@ -1,8 +1,9 @@
 //! A task group's allocations, as instances.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use futures_util::{StreamExt, stream};
+use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -13,7 +14,9 @@ use crate::{
 };
 
 /// How many allocations are asked for their checks at once.
-const AT_ONCE: usize = 16;
+const AT_ONCE: usize = 8;
+/// For a node to say how its checks stand. One that hangs must not keep all of the cluster's turns.
+const NODE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -48,7 +51,6 @@ pub struct Seen {
     pub members: Vec<Member>,
     /// All that run are of the job as it is.
     pub are_current: bool,
-    pub index: String,
 }
 
 pub fn is_active(deployment: &Value) -> bool {
@@ -56,13 +58,13 @@ pub fn is_active(deployment: &Value) -> bool {
     deployment["Status"].as_str().is_some_and(|status| !ended.contains(&status))
 }
 
-async fn list(api: &Api, job: &str) -> Result<(Vec<Allocation>, String), String> {
+async fn list(api: &Api, job: &str) -> Result<Vec<Allocation>, String> {
     let filter = format!("JobID == {}", Value::from(job));
-    Ok(api.get(&["allocations"], &[("resources", "true"), ("filter", &filter)]).await?)
+    Ok(api.get(&["allocations"], &[("resources", "true"), ("filter", &filter)]).await?.0)
 }
 
 pub async fn any_alive(api: &Api, job: &str) -> Result<bool, String> {
-    Ok(list(api, job).await?.0.iter().any(Allocation::is_alive))
+    Ok(list(api, job).await?.iter().any(Allocation::is_alive))
 }
 
 pub async fn read(
@@ -71,7 +73,7 @@ pub async fn read(
     (job, group): (&Value, &Value),
     deployment: &Value,
 ) -> Result<Seen, String> {
-    let (mut all, index) = list(api, &assignment.name).await?;
+    let mut all = list(api, &assignment.name).await?;
     let born = job["CreateIndex"].as_u64().unwrap_or(0);
     all.retain(|it| {
         let awaits_heir = it.is_wanted() && it.heir.is_empty() && it.create_index >= born;
@@ -94,13 +96,14 @@ pub async fn read(
         }
     };
     let members = stream::iter(all).map(member).buffered(AT_ONCE).collect().await;
-    Ok(Seen { members, are_current, index })
+    Ok(Seen { members, are_current })
 }
 
 /// Whether all have passed; `None` where the allocation's node cannot be asked.
 async fn checks(api: &Api, id: &str) -> Option<Result<(), String>> {
     let path = ["client", "allocation", id, "checks"];
-    let (all, _) = api.get::<Option<BTreeMap<String, Value>>>(&path, &[]).await.ok()?;
+    let request = api.request(Method::GET, &path, &[]).timeout(NODE_TIMEOUT);
+    let (all, _) = api.fetch::<Option<BTreeMap<String, Value>>>(request).await.ok()?;
     let all = all.unwrap_or_default();
     Some(match all.values().find(|check| check["Status"] != "success") {
         Some(check) => Err(check["Output"].as_str().unwrap_or_default().trim().to_owned()),

@@ -8,11 +8,15 @@ use reqwest::{
 };
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
+use tokio::sync::Semaphore;
 
 use crate::{
     model::text::{root_cause, shorten},
     os::Folder,
 };
+
+/// Requests, of the 100 connections that Nomad takes from one address.
+const AT_ONCE: usize = 16;
 
 #[derive(Deserialize)]
 pub struct Spec {
@@ -58,6 +62,7 @@ pub struct Api {
     client: Client,
     base: Url,
     spec: Spec,
+    turns: Semaphore,
 }
 
 impl Api {
@@ -88,7 +93,12 @@ impl Api {
             builder = builder.resolve_to_addrs(name, &found.collect::<Vec<_>>());
             base.set_host(Some(name)).map_err(|_| format!("`{name}` is no server name"))?;
         }
-        Ok(Self { client: builder.build().map_err(failed)?, base, spec })
+        Ok(Self {
+            client: builder.build().map_err(failed)?,
+            base,
+            spec,
+            turns: Semaphore::new(AT_ONCE),
+        })
     }
 
     pub fn request(&self, method: Method, path: &[&str], query: Query) -> RequestBuilder {
@@ -112,7 +122,15 @@ impl Api {
         path: &[&str],
         query: Query<'_>,
     ) -> Result<(T, String), Trouble> {
-        let response = send(self.request(Method::GET, path, query)).await?;
+        self.fetch(self.request(Method::GET, path, query)).await
+    }
+
+    pub async fn fetch<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+    ) -> Result<(T, String), Trouble> {
+        let _turn = self.turns.acquire().await;
+        let response = send(request).await?;
         let index = response.headers().get("X-Nomad-Index").and_then(|it| it.to_str().ok());
         let index = index.unwrap_or_default().to_owned();
         let body = response.bytes().await.map_err(|error| Trouble::Failed(root_cause(&error)))?;
@@ -127,6 +145,7 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<(), Trouble> {
         let body = body.map(Value::to_string).unwrap_or_default();
+        let _turn = self.turns.acquire().await;
         send(self.request(method, path, query).body(body)).await.map(drop)
     }
 }

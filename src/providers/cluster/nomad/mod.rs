@@ -3,8 +3,12 @@
 mod allocations;
 mod api;
 mod job;
+mod news;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 pub use api::{Spec, base};
 use async_trait::async_trait;
@@ -12,7 +16,10 @@ use futures_util::{StreamExt, future::try_join_all, stream};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use self::api::{Api, Trouble};
+use self::{
+    api::{Api, Trouble},
+    news::News,
+};
 use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
 use crate::{
     model::{Member, ProcessState, text::root_cause},
@@ -25,7 +32,9 @@ const EAGER: Duration = Duration::from_millis(300);
 const BYTES_PER_LINE: usize = 512;
 
 pub struct Nomad {
-    api: Api,
+    api: Arc<Api>,
+    /// From when a change is first waited for.
+    news: OnceLock<News>,
     driver: String,
 }
 
@@ -42,7 +51,7 @@ impl From<Trouble> for Refusal {
 impl Nomad {
     pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
         let driver = spec.driver.clone().unwrap_or_else(|| "raw_exec".to_owned());
-        Ok(Self { api: Api::new(folder, spec)?, driver })
+        Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
     }
 
     async fn register(&self, job: Value) -> Result<(), Refusal> {
@@ -68,6 +77,7 @@ impl Cluster for Nomad {
 
     async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
         let name = &assignment.name;
+        let cursor = self.news.get().map(|news| news.mark(name)).unwrap_or_default();
         let job: Value = match self.api.get(&["job", name], &[]).await {
             Err(Trouble::Missing(_)) => return Ok(None),
             read => read?.0,
@@ -87,7 +97,7 @@ impl Cluster for Nomad {
                 .filter(|_| is_current && deployment["Status"] == "failed")
                 .map(str::to_owned),
             members: seen.members,
-            cursor: seen.index,
+            cursor,
             object: job,
         }))
     }
@@ -96,17 +106,9 @@ impl Cluster for Nomad {
         let is_settled = found.is_rolled_out
             && found.members.iter().all(|member| member.state == ProcessState::Healthy);
         let limit = if is_settled { QUIET } else { EAGER };
-        let (name, job_index) = (&assignment.name, found.object["ModifyIndex"].to_string());
-        let after = async |path: &[&str], index: &str| {
-            if self.api.get::<Value>(path, &[("index", index), ("wait", "30s")]).await.is_err() {
-                std::future::pending::<()>().await;
-            }
-        };
-        let allocations_index = found.cursor.as_str();
-        let (job, allocations) = (["job", name], ["job", name, "allocations"]);
+        let news = self.news.get_or_init(|| News::follow(self.api.clone()));
         tokio::select! {
-            () = after(&job, &job_index) => {}
-            () = after(&allocations, allocations_index) => {}
+            () = news.after(&assignment.name, &found.cursor) => {}
             () = tokio::time::sleep(limit) => {}
         }
     }

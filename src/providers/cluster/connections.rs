@@ -1,0 +1,52 @@
+//! All services in a cluster share one client, and so its connections.
+
+use std::sync::{Arc, Weak};
+
+use tokio::sync::Mutex;
+
+use super::{Cluster, connect};
+use crate::{model::Fields, os::Folder, secrets::Vault};
+
+/// It lasts for as long as a service holds it.
+pub struct Connection {
+    inputs: Fields,
+    client: Mutex<Option<Arc<dyn Cluster>>>,
+}
+
+#[derive(Default)]
+pub struct Connections(parking_lot::Mutex<Vec<Weak<Connection>>>);
+
+impl Connections {
+    pub fn to(&self, inputs: &Fields) -> Arc<Connection> {
+        let mut all = self.0.lock();
+        all.retain(|it| it.strong_count() > 0);
+        let known = all.iter().filter_map(Weak::upgrade).find(|it| it.inputs == *inputs);
+        known.unwrap_or_else(|| {
+            let new = Arc::new(Connection { inputs: inputs.clone(), client: Mutex::default() });
+            all.push(Arc::downgrade(&new));
+            new
+        })
+    }
+}
+
+impl Connection {
+    pub async fn client(&self, folder: &Folder, vault: &Vault) -> Result<Arc<dyn Cluster>, String> {
+        let mut client = self.client.lock().await;
+        match &*client {
+            Some(known) => Ok(known.clone()),
+            None => Ok(client.insert(self.anew(folder, vault).await?).clone()),
+        }
+    }
+
+    /// With whatever credentials there are by now.
+    pub async fn anew(&self, folder: &Folder, vault: &Vault) -> Result<Arc<dyn Cluster>, String> {
+        Ok(connect(folder, &self.inputs, vault).await?.into())
+    }
+
+    /// Gives the client to go on with, which is another where some service has been first.
+    pub async fn replace(&self, old: &Arc<dyn Cluster>, new: Arc<dyn Cluster>) -> Arc<dyn Cluster> {
+        let mut client = self.client.lock().await;
+        client.take_if(|known| Arc::ptr_eq(known, old));
+        client.get_or_insert(new).clone()
+    }
+}

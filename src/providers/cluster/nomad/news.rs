@@ -1,0 +1,65 @@
+//! One blocking query, which tells all of a cluster's services when to read their jobs again.
+//!
+//! Nomad takes 100 connections from an address, and counts a query that its client has given up
+//! until its wait is over. So no service has one of its own.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::{sync::watch, time::sleep};
+
+use super::api::Api;
+use crate::providers::cluster::QUIET;
+
+/// Between two lists of the jobs, however busy the cluster is.
+const BREATHER: Duration = Duration::from_millis(200);
+
+/// For each job, a text that changes with it, and with how many of its allocations are in what state.
+type Marks = BTreeMap<String, String>;
+
+pub struct News(watch::Receiver<Marks>);
+
+impl News {
+    /// It follows the cluster until it is dropped.
+    pub fn follow(api: Arc<Api>) -> Self {
+        let (sender, marks) = watch::channel(Marks::new());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = list(&api, &sender) => {}
+                () = sender.closed() => {}
+            }
+        });
+        Self(marks)
+    }
+
+    pub fn mark(&self, job: &str) -> String {
+        self.0.borrow().get(job).cloned().unwrap_or_default()
+    }
+
+    pub async fn after(&self, job: &str, mark: &str) {
+        let differs = |marks: &Marks| marks.get(job).map_or("", String::as_str) != mark;
+        if self.0.clone().wait_for(differs).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+async fn list(api: &Api, marks: &watch::Sender<Marks>) {
+    let mark = |job: &Value| {
+        let mark = format!("{} {}", job["ModifyIndex"], job["JobSummary"]["ModifyIndex"]);
+        Some((job["ID"].as_str()?.to_owned(), mark))
+    };
+    let mut index = String::new();
+    loop {
+        if let Ok((jobs, next)) =
+            api.get::<Vec<Value>>(&["jobs"], &[("index", &index), ("wait", "30s")]).await
+        {
+            marks.send_replace(jobs.iter().filter_map(mark).collect());
+            index = next;
+            sleep(BREATHER).await;
+        } else {
+            index.clear();
+            sleep(QUIET).await;
+        }
+    }
+}
