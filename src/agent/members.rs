@@ -14,7 +14,8 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+use tokio::{sync::Notify, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::pass::Pass;
 use crate::{
@@ -31,14 +32,8 @@ const PROBE_TAKES: Duration = Duration::from_secs(2);
 
 struct Probe {
     passes: Arc<AtomicBool>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
     wanted: bool,
-}
-
-impl Drop for Probe {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
 }
 
 #[derive(Default)]
@@ -67,7 +62,7 @@ impl Probes {
                     sleep(PROBE_EVERY).await;
                 }
             });
-            Probe { passes, task, wanted: true }
+            Probe { passes, _task: AbortOnDropHandle::new(task), wanted: true }
         };
         let mut running = self.running.lock();
         let probe = running.entry(endpoint).or_insert_with(start);

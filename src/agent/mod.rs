@@ -139,7 +139,6 @@ impl<'a> Agent<'a> {
 
     /// Routes need to know how their balancers stand, and services what their routes hold.
     fn tend(&mut self, with_services: bool) -> BTreeMap<Address, Tending> {
-        self.links.collect();
         let mut pass = Pass {
             kinds: &self.stack.kinds,
             state: &self.mirror.state,
@@ -167,6 +166,7 @@ impl<'a> Agent<'a> {
     /// Keeps the balancers true to the last state that it has, and commits nothing of its own.
     fn tend_routes(&mut self) {
         if self.stack.here.shared && self.mirror.state.importing.is_none() {
+            self.links.collect();
             self.tend(false);
         }
     }

@@ -77,7 +77,7 @@ impl Pass<'_> {
         let entered = state.entries_of(kind).map(|entry| entry.address.root());
         for address in recorded.chain(entered).collect::<BTreeSet<_>>() {
             for place in placement::all(state, &address) {
-                if !self.here.serves(&placement::keeper(state, &place)) {
+                if !placement::is_ours(state, self.here, &place) {
                     continue;
                 }
                 let mut tending = Tending {

@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{task::JoinHandle, time::sleep};
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Writer;
 use crate::{
@@ -46,7 +47,9 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
 }
 
 /// Takes calls until it is dropped. Those that it has taken go on.
-pub struct Switchboard(JoinHandle<()>);
+pub struct Switchboard {
+    _task: AbortOnDropHandle<()>,
+}
 
 impl Switchboard {
     pub async fn open(stack: &Stack, writer: &Arc<Writer>) -> store::Result<Option<Self>> {
@@ -66,7 +69,7 @@ impl Switchboard {
                 }
             });
         };
-        Ok(Some(Self(tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             waiting.items.into_iter().for_each(&take);
             loop {
                 match watch.next().await {
@@ -74,12 +77,7 @@ impl Switchboard {
                     Err(_) => sleep(Duration::from_millis(100)).await,
                 }
             }
-        }))))
-    }
-}
-
-impl Drop for Switchboard {
-    fn drop(&mut self) {
-        self.0.abort();
+        });
+        Ok(Some(Self { _task: AbortOnDropHandle::new(task) }))
     }
 }

@@ -41,7 +41,7 @@ pub fn changed(
         txn.put_leased(lease, keys::operation(operation.id), &operation);
     }
     // Another agent's report is that agent's to remove, unless it is about nothing any more.
-    let is_theirs = |place: &Place| !here.serves(&placement::keeper(state, place));
+    let is_theirs = |place: &Place| !placement::is_ours(state, here, place);
     let has_theirs = |part: &Address| {
         placement::all(state, &part.root())
             .iter()

@@ -9,8 +9,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+use tokio::{sync::Notify, time::sleep};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{LIMIT, file::Log};
 use crate::os::{self, Folder, bell::Listener};
@@ -21,7 +22,7 @@ const PAUSE_PER_LOG: Duration = Duration::from_micros(50);
 
 pub struct Keeper {
     shared: Arc<Shared>,
-    task: JoinHandle<()>,
+    task: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
@@ -39,7 +40,7 @@ impl Keeper {
     pub fn start(folder: &Folder) -> Self {
         let shared = Arc::<Shared>::default();
         let task = tokio::spawn(keep(shared.clone(), Listener::new(&folder.logs())));
-        let keeper = Self { shared, task };
+        let keeper = Self { shared, task: AbortOnDropHandle::new(task) };
         keeper.limit(&folder.agent_log(), LIMIT);
         keeper
     }
@@ -53,12 +54,6 @@ impl Keeper {
     pub async fn finish(mut self) {
         self.shared.leaving.cancel();
         let _ = (&mut self.task).await;
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 

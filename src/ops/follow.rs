@@ -9,9 +9,9 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::{
     sync::watch,
-    task::JoinHandle,
     time::{Instant, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Result, Summary, remote::GRACE, run::Run};
 use crate::{
@@ -44,19 +44,13 @@ pub enum Until {
 pub struct Follower<'a> {
     run: &'a Run<'a>,
     view: watch::Receiver<View>,
-    task: Option<JoinHandle<()>>,
+    _task: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Default)]
 struct View {
     state: State,
     broken: Option<StoreError>,
-}
-
-impl Drop for Follower<'_> {
-    fn drop(&mut self) {
-        self.task.iter().for_each(JoinHandle::abort);
-    }
 }
 
 impl<'a> Follower<'a> {
@@ -75,7 +69,7 @@ impl<'a> Follower<'a> {
         let scope: BTreeSet<_> =
             scope.iter().filter(|address| kinds.is_delegated(address)).cloned().collect();
         if scope.is_empty() {
-            return Ok(Self { run, view: watch::channel(View::default()).1, task: None });
+            return Ok(Self { run, view: watch::channel(View::default()).1, _task: None });
         }
         run.progress.edit(|own| own.follows = scope.iter().take(MOST_NAMED).cloned().collect());
         let mut ranges =
@@ -92,7 +86,11 @@ impl<'a> Follower<'a> {
         };
         relay.pass_on(&state);
         let (sender, view) = watch::channel(View { state, broken: None });
-        Ok(Self { run, view, task: Some(tokio::spawn(relay.follow(watch, sender))) })
+        Ok(Self {
+            run,
+            view,
+            _task: Some(AbortOnDropHandle::new(tokio::spawn(relay.follow(watch, sender)))),
+        })
     }
 
     /// Returns the revision that the agent's answer will bear.
@@ -130,7 +128,7 @@ impl<'a> Follower<'a> {
         if view.borrow().state.records.get(address).is_some_and(|it| it.spec.contains_key(ON)) {
             self.run.itemise(address);
         }
-        let is_ours = |state: &State, place: &Place| here.serves(&placement::keeper(state, place));
+        let is_ours = |state: &State, place: &Place| placement::is_ours(state, here, place);
         let limit =
             self.run.limits.timeout.or_else(|| view.borrow().state.records.get(address)?.timeout());
         let settled = async {

@@ -80,8 +80,7 @@ impl InstanceView {
 pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
     let view = |entry: &Stored<Entry>| {
         let place = entry.place();
-        let silence =
-            placement::is_silent(state, &place).then(|| placement::silence(state, &place));
+        let silence = placement::silence_if_any(state, &place);
         let has_agent = silence.is_none() && (state.agent.is_some() || !place.is_local());
         let report = state.processes.get(&entry.id());
         let process = report.and_then(|report| report.process.clone());
@@ -131,7 +130,7 @@ pub(super) fn index_of(state: &State, service: &Address, place: &Place, member: 
 
 fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceView> {
     let Some(fleet) = state.fleets.get(&place.share_of(service)) else { return Vec::new() };
-    let silence = placement::is_silent(state, place).then(|| placement::silence(state, place));
+    let silence = placement::silence_if_any(state, place);
     let doubt = silence.or(fleet.error.clone());
     let view = |member: &Member| InstanceView {
         index: index_of(state, service, place, member),

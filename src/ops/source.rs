@@ -79,9 +79,7 @@ impl Source {
             access.prefix = format!("/trueup/{}/", head.name.as_deref().unwrap_or("default"));
         }
         let file = dotenv::read(&self.folder).map_err(Error::Invalid)?;
-        let variable = |name| {
-            file.get(name).cloned().or_else(|| env::var(name).ok()).filter(|it| !it.is_empty())
-        };
+        let variable = |name| dotenv::setting(&file, name);
         access.user = access.user.or_else(|| variable(USER));
         access.password = access.password.or_else(|| variable(PASSWORD));
         for (path, name) in

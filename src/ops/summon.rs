@@ -32,7 +32,7 @@ pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
 /// Whether this folder has anything to keep running, or any record or request that is not yet
 /// answered. Where others share the store, it also has to be there for their steps and reads.
 pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
-    let is_ours = |place: &Place| here.serves(&placement::keeper(state, place));
+    let is_ours = |place: &Place| placement::is_ours(state, here, place);
     let is_shared = |place: &Place| !place.is_local() && !place.is_cluster() && here.serves(place);
     if here.machine.is_some() || here.host.is_some() {
         let wanted = state.records.values().flat_map(|record| placement::wanted(state, record));

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{balancer, host, route, service};
 use crate::{
-    model::{Address, Convergence, Phase, Place, Record, Revision},
+    model::{Address, Convergence, Here, Phase, Place, Record, Revision},
     store::State,
 };
 
@@ -19,6 +19,11 @@ pub fn keeper(state: &State, place: &Place) -> Place {
     places.and_then(|mut places| places.pop()).unwrap_or_else(Place::local)
 }
 
+/// Whether that is this folder's agent.
+pub fn is_ours(state: &State, here: &Here, place: &Place) -> bool {
+    here.serves(&keeper(state, place))
+}
+
 /// An embedded store's own agent never counts as silent, since any command can start it.
 pub fn is_silent(state: &State, place: &Place) -> bool {
     let keeper = keeper(state, place);
@@ -30,6 +35,10 @@ pub fn silence(state: &State, place: &Place) -> String {
         keeper if keeper == *place => format!("{place} is silent"),
         keeper => format!("{place} is kept by {keeper}, which is silent"),
     }
+}
+
+pub fn silence_if_any(state: &State, place: &Place) -> Option<String> {
+    is_silent(state, place).then(|| silence(state, place))
 }
 
 pub fn is_drained(state: &State, place: &Place) -> bool {

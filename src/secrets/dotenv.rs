@@ -1,7 +1,7 @@
 //! Reads `.env` and its like. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
 //! read the same value whatever their environments. No error quotes the file.
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{collections::BTreeMap, env, fs, io, path::Path};
 
 use crate::{
     model::{seal::is_name_character, text::root_cause},
@@ -18,6 +18,11 @@ pub fn read(folder: &Folder) -> Result<Variables, String> {
         Ok(false) => Ok(Variables::new()),
         _ => read_required(folder, Path::new(".env")),
     }
+}
+
+/// From the file, or else the environment. One that is empty counts as not set.
+pub fn setting(file: &Variables, name: &str) -> Option<String> {
+    file.get(name).cloned().or_else(|| env::var(name).ok()).filter(|value| !value.is_empty())
 }
 
 pub fn read_required(folder: &Folder, name: &Path) -> Result<Variables, String> {

@@ -106,11 +106,9 @@ impl Txn {
                 room = capacity;
             }
             room = room.saturating_sub(write.size());
-            pieces
-                .last_mut()
-                .into_iter()
-                .zip([write])
-                .for_each(|(piece, write)| piece.writes.push(write));
+            if let Some(piece) = pieces.last_mut() {
+                piece.writes.push(write);
+            }
         }
         pieces
     }

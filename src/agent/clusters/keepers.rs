@@ -3,10 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, watch},
-    task::JoinHandle,
-};
+use tokio::sync::{Notify, watch};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::keeper::{Keeper, Standing, Wish};
 use crate::{
@@ -19,14 +17,8 @@ use crate::{
 struct Handle {
     wishes: watch::Sender<Wish>,
     standing: Arc<Mutex<Option<Standing>>>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
     wanted: bool,
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
 }
 
 pub struct Keepers {
@@ -60,7 +52,7 @@ impl Keepers {
                 place,
             );
             let task = tokio::spawn(keeper.run(orders, Arc::clone(&standing), self.news.clone()));
-            Handle { wishes, standing, task, wanted: true }
+            Handle { wishes, standing, _task: AbortOnDropHandle::new(task), wanted: true }
         });
         handle.wanted = true;
         handle.wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != *wish);

@@ -44,8 +44,7 @@ impl<'a> Distant<'a> {
                 patience: link.patience(),
                 owned: route::owned(state, &entry.address),
                 report: state.targets.get(&entry.address).map(|report| &report.value),
-                silence: placement::is_silent(state, &place)
-                    .then(|| placement::silence(state, &place)),
+                silence: placement::silence_if_any(state, &place),
                 is_going: entry.status() == Some(StepStatus::Deleting),
             })
         });

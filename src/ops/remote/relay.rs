@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::{OnceCell, mpsc, watch},
-    task::JoinHandle,
     time::{Instant, timeout, timeout_at},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Answer, Call, Order, perform};
 use crate::{
@@ -44,13 +44,7 @@ pub struct Relay {
 struct Line {
     board: watch::Receiver<Board>,
     opened: Instant,
-    task: JoinHandle<()>,
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
+    _task: AbortOnDropHandle<()>,
 }
 
 /// The agents that are up, and their answers.
@@ -133,7 +127,11 @@ impl Relay {
             let watch = store.watch(&ranges, board.revision);
             let (sender, board) = watch::channel(board);
             let task = tokio::spawn(Board::follow(sender, watch));
-            Ok::<_, StoreError>(Line { board, opened: Instant::now(), task })
+            Ok::<_, StoreError>(Line {
+                board,
+                opened: Instant::now(),
+                _task: AbortOnDropHandle::new(task),
+            })
         };
         Ok((session, self.line.get_or_try_init(line).await?))
     }

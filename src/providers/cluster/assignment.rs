@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Address, Entry, Fields, Hash, Id, Span, fields, quoting::Syntax},
+    model::{Address, Entry, Fields, Hash, Id, Span, fields},
     os::Folder,
     providers::{
         command::CommandLine,
         process::EnvFile,
-        service::{Health, Port, Rollout},
+        service::{self, Health, Port, Rollout},
     },
     secrets::Vault,
 };
@@ -111,11 +111,7 @@ impl Assignment {
 
     /// With the secrets' values, and all of its variables.
     pub fn revealed(&self, folder: &Folder, vault: &Vault) -> Result<Workload, String> {
-        let syntax = |field: &str| match field {
-            "command" | "health.command" => Some(Syntax::Shell),
-            "health.http" => Some(Syntax::Url),
-            _ => Some(Syntax::Plain),
-        };
+        let syntax = |field: &str| Some(service::syntax(field));
         let sealed = self.workload.clone().unwrap_or_default();
         let mut workload: Workload = fields::parse(&vault.reveal(&sealed, syntax)?)?;
         if let Some(path) = &workload.env_file {

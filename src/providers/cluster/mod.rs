@@ -87,6 +87,11 @@ pub struct Running {
     pub has_port: bool,
 }
 
+/// Of a cluster's JSON, in which a list with nothing in it may be null.
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
 pub type Output = BoxStream<'static, Result<Bytes, String>>;
 
 #[async_trait]

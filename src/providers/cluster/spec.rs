@@ -1,7 +1,5 @@
 //! A cluster's fields, what stands in for those that are left out, and connecting by them.
 
-use std::env;
-
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -70,10 +68,14 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
 /// What a cluster with `theirs` for its spec cannot do for a service.
 pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
     let has = |path: &[&str]| fields::get(service, path).is_some();
+    if !is_nomad(theirs) && has(&["group"]) {
+        return Some("has no task groups");
+    }
+    if has(&["attach"]) {
+        return None;
+    }
     let dir = service.get("dir").and_then(Value::as_str);
     let objections = [
-        (!is_nomad(theirs) && has(&["group"]), "has no task groups"),
-        (has(&["attach"]), ""),
         (
             !is_nomad(theirs) && !has(&["image"]),
             "runs images, so the service needs `image` or `attach`",
@@ -88,21 +90,17 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
             "does not have this project's folder, so `dir` has to be absolute",
         ),
     ];
-    objections
-        .into_iter()
-        .find(|(holds, _)| *holds)
-        .map(|(_, why)| why)
-        .filter(|why| !why.is_empty())
+    objections.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
 }
 
 /// The spec, with `.env` and else the environment filling in what it leaves out.
 fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     let file = dotenv::read(folder)?;
     let is_meant = |(field, _): &(&str, _)| (*field == "kubeconfig") != is_nomad(spec);
-    let found = VARIABLES.into_iter().filter(is_meant).filter_map(|(field, name)| {
-        let value = file.get(name).cloned().or_else(|| env::var(name).ok())?;
-        (!value.is_empty()).then(|| (field.to_owned(), value.into()))
-    });
+    let found = VARIABLES
+        .into_iter()
+        .filter(is_meant)
+        .filter_map(|(field, name)| Some((field.to_owned(), dotenv::setting(&file, name)?.into())));
     Ok(fields::overlaid(&found.collect(), spec.clone()))
 }
 

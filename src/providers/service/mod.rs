@@ -95,6 +95,14 @@ pub fn set_count_within_bounds(spec: &mut Fields, wanted: u32) {
     spec.insert("instances".to_owned(), wanted.min(*bounds.end()).max(*bounds.start()).into());
 }
 
+pub fn syntax(field: &str) -> Syntax {
+    match field {
+        "command" | "health.command" => Syntax::Shell,
+        "health.http" => Syntax::Url,
+        _ => Syntax::Plain,
+    }
+}
+
 /// The addresses in `restart_on`.
 pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
     let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();
@@ -123,11 +131,7 @@ impl Provider for Service {
     }
 
     fn syntax(&self, field: &str) -> Syntax {
-        match field {
-            "command" | "health.command" => Syntax::Shell,
-            "health.http" => Syntax::Url,
-            _ => Syntax::Plain,
-        }
+        syntax(field)
     }
 
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {

@@ -3,10 +3,8 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::Client,
@@ -16,14 +14,8 @@ use crate::{model::Id, os::clock, store::Result};
 
 /// The task ends when the lease has.
 struct Keeper {
-    task: JoinHandle<()>,
+    task: AbortOnDropHandle<()>,
     renewed: Arc<Mutex<Instant>>,
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
 }
 
 #[derive(Default)]
@@ -62,7 +54,7 @@ impl Leases {
                 };
             }
         });
-        self.0.lock().insert(lease, Keeper { task, renewed });
+        self.0.lock().insert(lease, Keeper { task: AbortOnDropHandle::new(task), renewed });
         Ok(lease)
     }
 

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, task::JoinHandle, time::sleep};
+use tokio::{sync::Notify, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::Client,
@@ -46,7 +47,7 @@ impl Inbox {
 
 pub struct Follower {
     inbox: Arc<Inbox>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Follower {
@@ -61,13 +62,7 @@ impl Follower {
                 sleep(RECONNECT_AFTER).await;
             }
         });
-        Self { inbox, task }
-    }
-}
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        self.task.abort();
+        Self { inbox, _task: AbortOnDropHandle::new(task) }
     }
 }
 

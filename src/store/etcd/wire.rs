@@ -72,7 +72,6 @@ messages! {
     }
     Events {
         #[prost(message, optional, tag = "1")] header: Option<Header>,
-        #[prost(bool, tag = "3")] created: bool,
         #[prost(bool, tag = "4")] cancelled: bool,
         #[prost(message, repeated, tag = "11")] all: Vec<Event>,
     }

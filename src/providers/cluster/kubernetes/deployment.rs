@@ -7,9 +7,8 @@ use kube::core::Selector;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::items;
 use crate::providers::{
-    cluster::{Assignment, LINGER, Running, Workload},
+    cluster::{Assignment, LINGER, Running, Workload, items},
     command::CommandLine,
     service::Port,
 };

@@ -17,7 +17,7 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
 use crate::{
@@ -212,8 +212,4 @@ impl Cluster for Kubernetes {
         };
         vec![stream::once(opened).try_flatten().boxed()]
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

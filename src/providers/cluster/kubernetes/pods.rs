@@ -5,10 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
-use super::items;
 use crate::{
     model::{Member, ProcessState},
-    providers::{cluster::Assignment, service::Port},
+    providers::{
+        cluster::{Assignment, items},
+        service::Port,
+    },
 };
 
 /// The oldest first.

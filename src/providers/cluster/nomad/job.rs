@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     model::text::listed,
     providers::{
-        cluster::{Assignment, LINGER, Running, Workload},
+        cluster::{Assignment, LINGER, Running, Workload, items},
         command::CommandLine,
         service::Port,
     },
@@ -20,10 +20,6 @@ pub const VERSION: &str = "trueup_version";
 const PORT: &str = "main";
 /// What a service sets of its driver's configuration.
 const CONFIG: [&str; 5] = ["command", "args", "image", "ports", "work_dir"];
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
 
 pub fn count(group: &Value) -> u32 {
     group["Count"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0)

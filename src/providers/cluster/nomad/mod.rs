@@ -20,7 +20,7 @@ use self::{
     api::{Api, Trouble},
     news::News,
 };
-use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
+use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload, items};
 use crate::{
     model::{Member, ProcessState, text::root_cause},
     os::Folder,
@@ -173,9 +173,8 @@ impl Cluster for Nomad {
         tail: usize,
         follow: bool,
     ) -> Vec<Output> {
-        let tasks =
-            job::group(&found.object, assignment).ok().and_then(|it| it["Tasks"].as_array());
-        let tasks = tasks.into_iter().flatten().filter_map(|task| task["Name"].as_str());
+        let group = job::group(&found.object, assignment).unwrap_or(&Value::Null);
+        let tasks = items(&group["Tasks"]).filter_map(|task| task["Name"].as_str());
         let (offset, follow) =
             (tail.saturating_mul(BYTES_PER_LINE).to_string(), follow.to_string());
         let open = |(task, stream)| {

@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::api::Api;
 use crate::providers::cluster::QUIET;
@@ -17,28 +18,26 @@ const BREATHER: Duration = Duration::from_millis(200);
 /// For each job, a text that changes with it, and with how many of its allocations are in what state.
 type Marks = BTreeMap<String, String>;
 
-pub struct News(watch::Receiver<Marks>);
+pub struct News {
+    marks: watch::Receiver<Marks>,
+    _task: AbortOnDropHandle<()>,
+}
 
 impl News {
     /// It follows the cluster until it is dropped.
     pub fn follow(api: Arc<Api>) -> Self {
         let (sender, marks) = watch::channel(Marks::new());
-        tokio::spawn(async move {
-            tokio::select! {
-                () = list(&api, &sender) => {}
-                () = sender.closed() => {}
-            }
-        });
-        Self(marks)
+        let task = tokio::spawn(async move { list(&api, &sender).await });
+        Self { marks, _task: AbortOnDropHandle::new(task) }
     }
 
     pub fn mark(&self, job: &str) -> String {
-        self.0.borrow().get(job).cloned().unwrap_or_default()
+        self.marks.borrow().get(job).cloned().unwrap_or_default()
     }
 
     pub async fn after(&self, job: &str, mark: &str) {
         let differs = |marks: &Marks| marks.get(job).map_or("", String::as_str) != mark;
-        if self.0.clone().wait_for(differs).await.is_err() {
+        if self.marks.clone().wait_for(differs).await.is_err() {
             std::future::pending::<()>().await;
         }
     }
