@@ -1,0 +1,136 @@
+//! The console in a pseudo-terminal: its start beside k9s, and how soon it answers.
+
+use std::{process::Command, thread, time::Duration};
+
+use serde_json::json;
+
+use crate::{
+    harness::{BINARY, Project, clusters::Kubernetes, http::Connection},
+    meter,
+    report::{
+        Bound::{AtLeast, AtMost},
+        Report, Samples, Unit, figure, heading,
+    },
+    screen::Screen,
+    stacks,
+};
+
+const RECORDS: usize = 10_000;
+const MANY_RECORDS: usize = 100_000;
+/// It is in the first frame that has all records, and in view in a full one.
+const ROW: &str = "f000030";
+const KEYS: usize = 1000;
+const COMMITS: usize = 300;
+
+struct Figures {
+    first_frame: Samples,
+    memory: f64,
+    load: f64,
+}
+
+/// `count` is how the program tells that it has all of the records.
+fn measure(name: &str, command: &Command, count: &'static str) -> Figures {
+    let open = || Screen::open(command, move |shown| shown.contains(count) && shown.contains(ROW));
+    let first_frame = Samples::new(Unit::Seconds, (0..7).map(|_| open().1));
+    let (screen, _) = open();
+    thread::sleep(Duration::from_secs(5));
+    let load = meter::load(&[screen.pid()], Duration::from_secs(20));
+    let memory = meter::resident(screen.pid());
+    figure(&format!("{name} first full frame"), &first_frame);
+    let idle = format!("{} resident, {}", Unit::Bytes.show(memory), Unit::Core.show(load));
+    figure(&format!("{name} idle"), idle);
+    Figures { first_frame, memory, load }
+}
+
+pub fn start_up(report: &mut Report, peers: bool) {
+    heading("The console on 10,000 records");
+    let project = stacks::applied(&stacks::manifest_of_files(RECORDS));
+    let ours = measure("trueup", &stacks::command(&project, BINARY, ""), "1/10000");
+    if peers {
+        let cluster = with_config_maps();
+        let k9s = measure("k9s", &k9s(&cluster.home), "[10,000]");
+        let frames = [&k9s.first_frame, &ours.first_frame];
+        report.ratio("the first full frame of k9s over trueup's", frames, AtLeast(20.0));
+        report.judge("memory over that of k9s", Unit::Times, ours.memory / k9s.memory, AtMost(0.25));
+    }
+    report.judge("the idle console", Unit::Core, ours.load, AtMost(0.005));
+}
+
+/// One for each file, with its path and content.
+fn with_config_maps() -> Kubernetes {
+    let cluster = Kubernetes::start();
+    let (port, files) = (cluster.in_the_clear(), stacks::files(RECORDS).collect::<Vec<_>>());
+    let post = |share: &[[String; 3]]| {
+        let mut connection = Connection::to(port).unwrap();
+        for [name, path, content] in share {
+            let data = json!({ "path": path, "content": content });
+            let body = json!({ "metadata": { "name": name }, "data": data }).to_string();
+            let head = format!(
+                "POST /api/v1/namespaces/shop/configmaps HTTP/1.1\r\nHost: localhost\r\n\
+                 Content-Type: application/json\r\nContent-Length: {}\r\n\r\n",
+                body.len()
+            );
+            connection.send(&(head + &body)).unwrap();
+            assert_eq!(connection.receive().unwrap().status(), 201);
+        }
+    };
+    thread::scope(|scope| {
+        for share in files.chunks(RECORDS / 16) {
+            scope.spawn(|| post(share));
+        }
+    });
+    cluster
+}
+
+fn k9s(home: &Project) -> Command {
+    home.write("config.yaml", "k9s:\n  skipLatestRevCheck: true\n");
+    let line = "--kubeconfig kubeconfig --context test --namespace shop -c configmaps --splashless";
+    let mut command = stacks::command(home, "k9s", line);
+    command.env("K9S_CONFIG_DIR", &home.root).env("K9S_LOGS_DIR", &home.root);
+    command
+}
+
+pub fn latency(report: &mut Report) {
+    heading("The console on 100,000 records");
+    let project = stacks::applied(&stacks::manifest_of_files(MANY_RECORDS));
+    let command = stacks::command(&project, BINARY, "");
+    let (mut screen, took) = Screen::open(&command, |shown| shown.contains("1/100000"));
+    let memory = Unit::Bytes.show(meter::resident(screen.pid()));
+    figure("first full frame", format_args!("{} (once), {memory}", Unit::Seconds.show(took)));
+
+    let commit = |round| {
+        thread::sleep(Duration::from_millis(fastrand::u64(0..20)));
+        let mark = format!("mark-{round:04}");
+        let line = format!("set file.f000000 annotation={mark}");
+        let mut set = stacks::command(&project, BINARY, &line);
+        screen.until(mark, |_| assert!(set.output().unwrap().status.success()))
+    };
+    let commits = Samples::new(Unit::Seconds, (0..COMMITS).map(commit));
+    figure("from the start of `trueup set` to the screen", &commits);
+    report.judge("99% of commits", Unit::Seconds, commits.percentile(99), AtMost(0.050));
+
+    let keys = Samples::new(Unit::Seconds, keys_during_refreshes(&mut screen));
+    figure("key to frame, during its own refresh", &keys);
+    report.judge("99% of keys", Unit::Seconds, keys.percentile(99), AtMost(0.016));
+}
+
+/// Moves down a row at a time, from the key that starts each refresh until its rate has left the screen.
+fn keys_during_refreshes(screen: &mut Screen) -> Vec<f64> {
+    let (mut times, mut row) = (Vec::new(), 1);
+    while times.len() < KEYS {
+        screen.press("r");
+        let mut has_begun = false;
+        loop {
+            thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
+            let shown = screen.text();
+            let is_running = shown.lines().any(|it| it.contains("refresh") && it.contains("/s "));
+            if has_begun && !is_running {
+                break;
+            }
+            (has_begun, row) = (is_running, row + 1);
+            assert!(row < MANY_RECORDS / 10, "the refresh is not on the screen:\n{shown}");
+            times.push(screen.until(format!(" {row}/100000 ─"), |screen| screen.press("j")));
+        }
+    }
+    times
+}

@@ -1,0 +1,85 @@
+//! Drives the optimised binary and its peers through the same work, and judges it by its targets.
+//! `benches/run` installs the peers; `docs/performance.md` has the method.
+#![expect(clippy::unwrap_used, reason = "a benchmark that cannot measure ends by panicking")]
+
+mod console;
+mod fan_out;
+mod files;
+#[path = "../../tests/binary/harness/mod.rs"]
+#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
+mod harness;
+mod meter;
+mod one_record;
+mod proxy;
+mod report;
+mod screen;
+mod soak;
+mod stacks;
+mod supervision;
+mod supervisors;
+
+use std::{process::ExitCode, time::Instant};
+
+use clap::{Parser, ValueEnum};
+
+use self::report::Report;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Work {
+    /// Apply, plan and refresh of many files, beside OpenTofu and a plain loop
+    Files,
+    /// `scale` and `set` of one record among many
+    OneRecord,
+    /// A refresh of slow documents, and a reconcile of slow balancers
+    FanOut,
+    /// From 1 to 100 processes and back, and idle with 100, beside pm2, supervisord and Nomad
+    Processes,
+    /// The console's start, memory and idle time, beside k9s
+    Console,
+    /// From a key to its frame, and from a commit to the screen
+    Latency,
+    /// The built-in balancer under wrk, beside HAProxy
+    Proxy,
+    /// The demo stack under constant scaling and crashes
+    Soak,
+}
+
+#[derive(Parser)]
+struct Options {
+    /// All of it where none is named
+    work: Vec<Work>,
+    /// Leave the peers out, and the targets that need them
+    #[arg(long)]
+    alone: bool,
+    /// How long the soak lasts
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..1441))]
+    minutes: u64,
+    /// Cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> ExitCode {
+    if let Some(exit) = meter::stand_in() {
+        return exit;
+    }
+    let Options { work, alone, minutes, bench } = Options::parse();
+    if !bench || cfg!(debug_assertions) {
+        eprintln!("this is a benchmark; run it with benches/run, or with `cargo bench`");
+        return ExitCode::SUCCESS;
+    }
+    let (mut report, peers, began) = (Report::begin(), !alone, Instant::now());
+    for piece in Work::value_variants().iter().filter(|it| work.is_empty() || work.contains(it)) {
+        match piece {
+            Work::Files => files::run(&mut report, peers),
+            Work::OneRecord => one_record::run(&mut report),
+            Work::FanOut => fan_out::run(&mut report),
+            Work::Processes => supervision::run(&mut report, peers),
+            Work::Console => console::start_up(&mut report, peers),
+            Work::Latency => console::latency(&mut report),
+            Work::Proxy => proxy::run(&mut report, peers),
+            Work::Soak => soak::run(&mut report, minutes),
+        }
+    }
+    report.end(began.elapsed())
+}

@@ -1,0 +1,104 @@
+//! What a command, or a running process, costs by the kernel's account.
+#![expect(clippy::cast_precision_loss, reason = "figures are shown to a few digits")]
+
+use std::{
+    env, fs,
+    process::{Command, ExitCode, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::resource::{UsageWho, getrusage},
+    time::clock_getcpuclockid,
+    unistd::Pid,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::report::{Samples, Unit};
+
+const STAND_IN: &str = "--meter";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Cost {
+    pub seconds: f64,
+    /// The most that its largest process had resident.
+    pub memory: f64,
+    /// All that it passed to `write` and its kin.
+    pub written: f64,
+}
+
+pub fn seconds(costs: &[Cost]) -> Samples {
+    Samples::new(Unit::Seconds, costs.iter().map(|cost| cost.seconds))
+}
+
+pub fn memory(costs: &[Cost]) -> Samples {
+    Samples::new(Unit::Bytes, costs.iter().map(|cost| cost.memory))
+}
+
+/// Runs it to its end, which has to be a success. Its output is discarded.
+///
+/// A child's peak starts from its parent's, so a fresh copy of this program is the parent.
+pub fn cost(command: &Command) -> Cost {
+    let mut parent = Command::new(env::current_exe().unwrap());
+    parent.arg(STAND_IN).arg(command.get_program()).args(command.get_args());
+    parent.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let ran = parent.current_dir(command.get_current_dir().unwrap()).output().unwrap();
+    assert!(ran.status.success(), "{command:?}: {}", String::from_utf8_lossy(&ran.stderr));
+    serde_json::from_slice(&ran.stdout).unwrap()
+}
+
+/// The parent's side of [`cost`], where that is what this process is for.
+pub fn stand_in() -> Option<ExitCode> {
+    let mut words = env::args_os().skip(1);
+    words.next().filter(|first| first == STAND_IN)?;
+    let mut command = Command::new(words.next()?);
+    command.args(words).stdin(Stdio::null()).stdout(Stdio::null());
+    let began = Instant::now();
+    let status = command.status().expect("benches/run installs the peers");
+    let seconds = began.elapsed().as_secs_f64();
+    let memory = getrusage(UsageWho::RUSAGE_CHILDREN).unwrap().max_rss() as f64 * 1024.0;
+    let written = written(std::process::id().cast_signed());
+    println!("{}", serde_json::to_string(&Cost { seconds, memory, written }).unwrap());
+    Some(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Zero once the process has gone.
+fn field(pid: i32, file: &str, name: &str) -> f64 {
+    let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    value.map_or(0.0, |digits| digits.parse().unwrap())
+}
+
+/// With the children that it has waited for.
+pub fn written(pid: i32) -> f64 {
+    field(pid, "io", "wchar:")
+}
+
+pub fn resident(pid: i32) -> f64 {
+    field(pid, "smaps_rollup", "Rss:") * 1024.0
+}
+
+/// A page that several processes have counts for each in equal parts.
+pub fn proportional(pids: &[i32]) -> f64 {
+    pids.iter().map(|&pid| field(pid, "smaps_rollup", "Pss:") * 1024.0).sum()
+}
+
+pub fn open_files(pid: i32) -> f64 {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as f64
+}
+
+/// The share of a core that they take together, over the next `span`.
+pub fn load(pids: &[i32], span: Duration) -> f64 {
+    let used = || -> Duration {
+        let of = |&pid: &i32| clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok();
+        pids.iter().filter_map(of).map(Duration::from).sum()
+    };
+    let (before, began) = (used(), Instant::now());
+    std::thread::sleep(span);
+    used().saturating_sub(before).div_duration_f64(began.elapsed())
+}
+
+/// So that no run pays for what the one before has left unwritten.
+pub fn settle_disk() {
+    rustix::fs::sync();
+}

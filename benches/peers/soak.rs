@@ -1,0 +1,111 @@
+//! `trueup demo`, console and all, under traffic, scaling, crashes and refreshes without a pause.
+#![expect(clippy::cast_precision_loss, reason = "figures are shown to a few digits")]
+
+use std::{
+    fs,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use crate::{
+    harness::{
+        BINARY, Project, http,
+        processes::{self, Signal},
+        wait_until,
+    },
+    meter,
+    report::{Bound::AtMost, Report, Samples, Unit, figure, heading},
+    screen::Screen,
+    stacks,
+};
+
+const QUARTERS: usize = 4;
+/// By which the last quarter may exceed the one before, and still count as level.
+const LEVEL: f64 = 1.05;
+
+type Gauge = (String, Unit, Box<dyn Fn() -> f64>);
+type Chore<'a> = (&'static str, Duration, Box<dyn Fn() -> bool + Sync + 'a>);
+
+pub fn run(report: &mut Report, minutes: u64) {
+    heading(&format!("The demo for {minutes} minutes; medians of each quarter of that time"));
+    let mut project = stacks::folder();
+    let mut command = stacks::command(&project, BINARY, "demo");
+    command.env("TMPDIR", project.root.parent().unwrap());
+    let (screen, _) = Screen::open(&command, |shown| shown.contains("service.web"));
+    let beside = fs::read_dir(project.root.parent().unwrap()).unwrap().flatten();
+    project.root = beside.map(|it| it.path()).find(|path| *path != project.root).unwrap();
+    wait_until("the demo is up", || project.run("plan --check").code == Some(0));
+
+    let (gauges, chores) = (gauges(&project, &screen), chores(&project));
+    let counts: Vec<[AtomicUsize; 2]> = chores.iter().map(|_| Default::default()).collect();
+    let end = Instant::now() + Duration::from_mins(minutes);
+    let mut readings = Vec::new();
+    thread::scope(|scope| {
+        for ((_, pause, chore), counts) in chores.iter().zip(&counts) {
+            scope.spawn(move || {
+                while Instant::now() < end {
+                    counts[usize::from(!chore())].fetch_add(1, Relaxed);
+                    sleep(*pause);
+                }
+            });
+        }
+        while Instant::now() < end {
+            readings.push(gauges.iter().map(|(.., read)| read()).collect::<Vec<_>>());
+            sleep(Duration::from_secs(1));
+        }
+    });
+    for ((name, ..), [done, failed]) in chores.iter().zip(&counts) {
+        figure(name, format_args!("{}, and {} failed", done.load(Relaxed), failed.load(Relaxed)));
+    }
+    for (at, (name, unit, _)) in gauges.iter().enumerate() {
+        let quarters = readings.chunks(readings.len().div_ceil(QUARTERS));
+        let quarters: Vec<_> =
+            quarters.map(|part| Samples::new(*unit, part.iter().map(|all| all[at]))).collect();
+        let medians: Vec<_> = quarters.iter().map(|part| unit.show(part.median())).collect();
+        figure(name, medians.join(", "));
+        let label = format!("{name}, the last quarter over the third");
+        report.ratio(&label, [&quarters[3], &quarters[2]], AtMost(LEVEL));
+    }
+}
+
+fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
+    let (agent, balancer) = (project.agent().unwrap(), project.balancers()[0].0);
+    let mut gauges = Vec::<Gauge>::new();
+    for (name, pid) in [("agent", agent), ("console", screen.pid()), ("balancer", balancer)] {
+        gauges.push((format!("{name} memory"), Unit::Bytes, Box::new(move || meter::resident(pid))));
+        // Those of the instances come and go with their count, so the least of a while is taken.
+        let least = std::cell::RefCell::new(std::collections::VecDeque::new());
+        let files = move || {
+            let mut recent = least.borrow_mut();
+            recent.push_front(meter::open_files(pid));
+            recent.truncate(30);
+            recent.iter().copied().fold(f64::MAX, f64::min)
+        };
+        gauges.push((format!("{name} open files"), Unit::Count, Box::new(files)));
+    }
+    let files = ["state.db", "state.db-wal"].map(|name| project.root.join(".trueup").join(name));
+    let size = move || files.iter().flat_map(fs::metadata).map(|meta| meta.len() as f64).sum();
+    gauges.push(("store size".to_owned(), Unit::Bytes, Box::new(size)));
+    gauges
+}
+
+/// Each with the pause after it. It tells whether it has succeeded.
+fn chores(project: &Project) -> [Chore<'_>; 4] {
+    let succeeds = |line: &str| project.run(line).code == Some(0);
+    let scale = move || succeeds(&format!("scale web {}", fastrand::u32(3..=12)));
+    let crash = || {
+        let victim = fastrand::choice(project.running("./trueup sample web"));
+        victim.map(|pid| processes::signal(pid, Signal::KILL)).is_some()
+    };
+    let ports: Vec<_> = project.balancers().into_iter().map(|(_, port)| port).collect();
+    let request = move || {
+        http::get(ports[fastrand::usize(..ports.len())], "/").is_ok_and(|it| it.status() == 200)
+    };
+    [
+        ("changes of count", Duration::from_millis(300), Box::new(scale)),
+        ("instances killed", Duration::from_secs(3), Box::new(crash)),
+        ("reconciles", Duration::from_secs(5), Box::new(move || succeeds("reconcile --yes"))),
+        ("requests", Duration::from_millis(5), Box::new(request)),
+    ]
+}

@@ -1,0 +1,81 @@
+//! From 1 to 100 processes and back, and the cost of keeping 100 while nothing happens.
+
+use std::{thread::sleep, time::Duration};
+
+use crate::{
+    harness::BINARY,
+    meter,
+    report::{
+        Bound::{AtLeast, AtMost},
+        Report, Samples, Unit, figure, heading,
+    },
+    stacks,
+    supervisors::{MANY, Supervisor},
+};
+
+/// Left out of an idle figure, as the end of what came before.
+const CALM_DOWN: Duration = Duration::from_secs(12);
+const IDLE_FOR: Duration = Duration::from_secs(20);
+
+struct Figures {
+    name: &'static str,
+    /// Up, and down.
+    times: [Samples; 2],
+    memory: f64,
+    load: f64,
+}
+
+fn measure(supervisor: &Supervisor, rounds: usize) -> Figures {
+    let (mut up, mut down, mut idle) = (Vec::new(), Vec::new(), None);
+    for round in 1..=rounds {
+        up.push(supervisor.scale(MANY));
+        if round == rounds {
+            sleep(CALM_DOWN);
+            let own = supervisor.own_processes();
+            idle = Some((meter::load(&own, IDLE_FOR), meter::proportional(&own)));
+        }
+        sleep(Duration::from_secs(1));
+        down.push(supervisor.scale(1));
+        sleep(Duration::from_secs(1));
+    }
+    let (name, (load, memory)) = (supervisor.name(), idle.unwrap());
+    let times = [up, down].map(|times| Samples::new(Unit::Seconds, times));
+    figure(&format!("{name} up"), &times[0]);
+    figure(&format!("{name} down"), &times[1]);
+    let idle = format!("{} PSS, {}", Unit::Bytes.show(memory), Unit::Core.show(load));
+    figure(&format!("{name} idle with {MANY}"), idle);
+    Figures { name, times, memory, load }
+}
+
+pub fn run(report: &mut Report, peers: bool) {
+    heading("From 1 to 100 processes, and back");
+    let ours = measure(&Supervisor::trueup(), 9);
+    if peers {
+        let all = [
+            measure(&Supervisor::supervisord(), 5),
+            measure(&Supervisor::pm2(), 3),
+            measure(&Supervisor::nomad(), 3),
+        ];
+        for (at, way, times) in [(0, "up", 6.0), (1, "down", 3.0)] {
+            let time = |peer: &&Figures| peer.times[at].median();
+            let best = all.iter().min_by(|a, b| time(a).total_cmp(&time(b))).unwrap();
+            let label = format!("the best peer's {way}, {}'s, over trueup's", best.name);
+            report.ratio(&label, [&best.times[at], &ours.times[at]], AtLeast(times));
+        }
+        let share = ours.memory / all[0].memory;
+        report.judge("idle memory over supervisord's", Unit::Times, share, AtMost(0.5));
+    }
+    report.judge("idle with 100", Unit::Core, ours.load, AtMost(0.002));
+
+    heading("The agent with 100 instances that are each checked once a second");
+    for (name, check) in [("tcp", "tcp = true"), ("http", "http = \"/health\"")] {
+        let project = stacks::applied(&format!(
+            "[service.web]\ncommand = [{BINARY:?}, \"sample\", \"web\"]\ninstances = {MANY}\n\
+             port = \"auto\"\nhealth = {{ {check}, interval = \"1s\" }}\n"
+        ));
+        let agent = project.agent().unwrap();
+        sleep(CALM_DOWN);
+        let load = Unit::Core.show(meter::load(&[agent], IDLE_FOR));
+        figure(name, format_args!("{load}, {} resident", Unit::Bytes.show(meter::resident(agent))));
+    }
+}
