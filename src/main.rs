@@ -37,10 +37,6 @@ use std::process::ExitCode;
 const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
-    // Every instance starts this way, so nothing else is set up first.
-    if std::env::args_os().nth(1).is_some_and(|first| first == os::launch::GATE) {
-        return os::launch::gate();
-    }
     os::process::show_as_trueup();
     report_panics();
     cli::main()

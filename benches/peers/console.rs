@@ -51,7 +51,12 @@ pub fn start_up(report: &mut Report, peers: bool) {
         let k9s = measure("k9s", &k9s(&cluster.home), "[10,000]");
         let frames = [&k9s.first_frame, &ours.first_frame];
         report.ratio("the first full frame of k9s over trueup's", frames, AtLeast(20.0));
-        report.judge("memory over that of k9s", Unit::Times, ours.memory / k9s.memory, AtMost(0.25));
+        report.judge(
+            "memory over that of k9s",
+            Unit::Times,
+            ours.memory / k9s.memory,
+            AtMost(0.25),
+        );
     }
     report.judge("the idle console", Unit::Core, ours.load, AtMost(0.005));
 }

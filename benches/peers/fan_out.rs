@@ -36,7 +36,10 @@ pub fn run(report: &mut Report) {
 }
 
 /// Returns its port. Each connection has a thread, so no answer waits for another.
-fn serve(delay: Duration, answer: impl Fn(&Message) -> (u16, String) + Send + Sync + 'static) -> u16 {
+fn serve(
+    delay: Duration,
+    answer: impl Fn(&Message) -> (u16, String) + Send + Sync + 'static,
+) -> u16 {
     let ((listener, port), answer) = (http::listen(), Arc::new(answer));
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {

@@ -73,7 +73,11 @@ fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
     let (agent, balancer) = (project.agent().unwrap(), project.balancers()[0].0);
     let mut gauges = Vec::<Gauge>::new();
     for (name, pid) in [("agent", agent), ("console", screen.pid()), ("balancer", balancer)] {
-        gauges.push((format!("{name} memory"), Unit::Bytes, Box::new(move || meter::resident(pid))));
+        gauges.push((
+            format!("{name} memory"),
+            Unit::Bytes,
+            Box::new(move || meter::resident(pid)),
+        ));
         // Those of the instances come and go with their count, so the least of a while is taken.
         let least = std::cell::RefCell::new(std::collections::VecDeque::new());
         let files = move || {

@@ -116,7 +116,9 @@ impl Supervisor {
             Self::Supervisord(_) => {
                 format!("-c supervisord.conf {} more:*", if count > 1 { "start" } else { "stop" })
             }
-            Self::Nomad(nomad) => format!("job scale -address={} -detach nap {count}", nomad.address),
+            Self::Nomad(nomad) => {
+                format!("job scale -address={} -detach nap {count}", nomad.address)
+            }
         };
         let returned = meter::cost(&self.command(&line)).seconds;
         if self.running() == count {

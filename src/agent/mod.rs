@@ -39,7 +39,7 @@ use crate::{
     engine::{Journal, Progress},
     model::{Address, Ending, Operation, Outcome, Owner, Phase, Place, Verb},
     ops::{self, Stack},
-    os::clock,
+    os::{self, clock},
     providers::{balancer, route, service},
     store::{Mirror, Result, Session, StoreError, keys},
 };
@@ -47,6 +47,8 @@ use crate::{
 /// Between rounds while something waits for time to pass.
 const BUSY_TICK: Duration = Duration::from_millis(50);
 const IDLE_TICK: Duration = Duration::from_secs(2);
+/// Of quiet. By then the threads of the last burst of work have ended.
+const RELEASE_AFTER: Duration = Duration::from_secs(6);
 /// Between looks at the routes alone, while the store keeps a round waiting.
 const STALLED_TICK: Duration = Duration::from_millis(500);
 
@@ -67,6 +69,8 @@ struct Agent<'a> {
     probes: Probes,
     _switchboard: Option<Switchboard>,
     published: Option<Operation>,
+    /// For which only the clock has called for a round.
+    quiet_for: Duration,
 }
 
 enum Round {
@@ -134,6 +138,7 @@ impl<'a> Agent<'a> {
             keepers,
             probes: Probes::default(),
             published: None,
+            quiet_for: Duration::ZERO,
         })
     }
 
@@ -232,6 +237,7 @@ impl<'a> Agent<'a> {
 
     /// Returns when another round may have something to do.
     async fn rest(&mut self, round: &Round) -> Result<()> {
+        let quiet_for = std::mem::take(&mut self.quiet_for);
         let tick = match round {
             Round::Wrote => return Ok(()),
             Round::Waiting => BUSY_TICK,
@@ -247,7 +253,10 @@ impl<'a> Agent<'a> {
             () = self.links.attention() => {}
             () = self.keepers.changed() => {}
             () = self.probes.changed() => {}
-            () = sleep(tick) => {}
+            () = sleep(tick) => self.quiet_for = quiet_for + tick,
+        }
+        if quiet_for < RELEASE_AFTER && self.quiet_for >= RELEASE_AFTER {
+            os::memory::release();
         }
         Ok(())
     }

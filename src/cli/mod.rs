@@ -12,7 +12,7 @@ mod past;
 mod state;
 mod status;
 
-use std::{io::IsTerminal, process::ExitCode};
+use std::{io::IsTerminal, process::ExitCode, time::Duration};
 
 use clap::Parser;
 
@@ -33,6 +33,8 @@ use crate::{
     proxy,
 };
 
+const SPARE_THREADS_STAY: Duration = Duration::from_secs(3);
+
 pub fn main() -> ExitCode {
     let Cli { command, options, console } = Cli::parse();
     let mut runtime = match command {
@@ -41,6 +43,7 @@ pub fn main() -> ExitCode {
         }
         Some(_) => tokio::runtime::Builder::new_current_thread(),
     };
+    runtime.thread_keep_alive(SPARE_THREADS_STAY);
     let result = runtime.enable_all().build().map_err(failed).and_then(|runtime| {
         let result = runtime.block_on(dispatch(command, &options, console));
         // A read that hangs in the kernel must not keep the process from ending.

@@ -51,7 +51,7 @@ fn json(value: &Spanned<DeValue>, depth: usize) -> Result<Value, (usize, &'stati
             let field = |(key, value): (&Spanned<std::borrow::Cow<str>>, _)| {
                 Ok((key.get_ref().to_string(), json(value, depth + 1)?))
             };
-            table.iter().map(field).collect::<Result<Fields, _>>()?.into()
+            table.iter().map(field).collect::<Result<serde_json::Map<_, _>, _>>()?.into()
         }
     })
 }
@@ -229,7 +229,7 @@ impl<'a> Reader<'a> {
             .map_err(|error| self.note(at, &label, &error.to_string()))
             .ok()?;
         let mut given = match json(table, 0) {
-            Ok(Value::Object(given)) => given,
+            Ok(Value::Object(given)) => given.into(),
             Ok(_) => {
                 self.note(
                     at,
@@ -273,7 +273,9 @@ impl<'a> Reader<'a> {
     /// `source` names a file whose text stands in for `content`, so the record needs no other file.
     fn inline_source(&self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
         kind.fields().iter().find(|field| field.name == "content")?;
-        let key = given.keys().find(|key| nearest(key, ["source"]).is_some())?.clone();
+        let is_own = |key: &str| kind.fields().iter().any(|field| field.name == key);
+        let key = given.keys().find(|key| !is_own(key) && nearest(key, ["source"]).is_some());
+        let key = key?.clone();
         let source = given.remove(&key)?;
         let read = match source.as_str() {
             _ if key != "source" => Err(format!("unknown field{}", suggestion(&key, &["source"]))),
@@ -284,7 +286,9 @@ impl<'a> Reader<'a> {
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };
-        given.entry("content").or_insert_with(|| read.clone().unwrap_or_default().into());
+        if !given.contains_key("content") {
+            given.insert("content".to_owned(), read.clone().unwrap_or_default().into());
+        }
         read.err().map(|message| Problem::at(&key, message))
     }
 }

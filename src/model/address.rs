@@ -2,15 +2,14 @@
 
 use std::{cmp::Ordering, fmt, str::FromStr, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const LONGEST_NAME: usize = 100;
 /// A part may be a name with its kind before it.
 const LONGEST_PART: usize = 120;
 
 /// Sorts by kind, name and part, so a record's parts follow it directly, indices in numeric order.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: Arc<str>,
     dot: usize,
@@ -54,7 +53,7 @@ impl Address {
     }
 
     fn join(kind: &str, name: &str) -> Self {
-        let text: Arc<str> = format!("{kind}.{name}").into();
+        let text: Arc<str> = [kind, ".", name].concat().into();
         Self { dot: kind.len(), name_end: text.len(), text }
     }
 
@@ -103,9 +102,14 @@ impl Address {
 
 impl Ord for Address {
     fn cmp(&self, other: &Self) -> Ordering {
-        (self.kind(), self.name())
-            .cmp(&(other.kind(), other.name()))
-            .then_with(|| (self.index(), self.part()).cmp(&(other.index(), other.part())))
+        // Kinds of one length leave the order of two roots to their spelling.
+        let is_aligned = self.dot == other.dot;
+        let [ours, theirs] = [self, other]
+            .map(|it| &it.text.as_bytes()[..if is_aligned { it.name_end } else { it.dot }]);
+        ours.cmp(theirs).then_with(|| match (self.part(), other.part()) {
+            (None, None) => Ordering::Equal,
+            (ours, theirs) => (self.index(), ours).cmp(&(other.index(), theirs)),
+        })
     }
 }
 
@@ -121,25 +125,25 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, AddressError> {
         let shape = || AddressError::Shape(text.to_owned());
         let (kind, rest) = text.split_once('.').ok_or_else(shape)?;
-        let Some((name, part)) = rest.split_once('[') else {
-            return Self::new(kind, rest);
+        let (name, part) = match rest.split_once('[') {
+            Some((name, part)) => (name, Some(part.strip_suffix(']').ok_or_else(shape)?)),
+            None => (rest, None),
         };
-        let part = part.strip_suffix(']').ok_or_else(shape)?;
-        Ok(Self::new(kind, name)?.with_part(checked_up_to(part, LONGEST_PART)?))
+        let (dot, length) = (checked(kind)?.len(), checked(name)?.len());
+        part.map(|part| checked_up_to(part, LONGEST_PART)).transpose()?;
+        Ok(Self { text: text.into(), dot, name_end: dot + 1 + length })
     }
 }
 
-impl TryFrom<String> for Address {
-    type Error = AddressError;
-
-    fn try_from(text: String) -> Result<Self, AddressError> {
-        text.parse()
+impl Serialize for Address {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.text)
     }
 }
 
-impl From<Address> for String {
-    fn from(address: Address) -> Self {
-        address.text.to_string()
+impl<'de> Deserialize<'de> for Address {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 
@@ -177,6 +181,15 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn the_order_is_by_kind_name_index_and_part(
+            texts in prop::array::uniform2(r"[a-]{1,3}\.[a-]{1,3}(\[[0-2a]{1,2}\])?"),
+        ) {
+            let [a, b] = texts.map(|text| text.parse::<Address>().unwrap());
+            let [first, second] = [&a, &b].map(|it| (it.kind(), it.name(), it.index(), it.part()));
+            prop_assert_eq!(a.cmp(&b), first.cmp(&second));
+        }
+
         #[test]
         fn whatever_parses_prints_the_same(text in r"[a-cé0-2._\[\]-]{0,10}") {
             if let Ok(address) = text.parse::<Address>() {

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{
+    Deserialize, Serialize,
+    de::{DeserializeOwned, value::MapDeserializer},
+};
 use serde_json::Value;
 
-use super::text;
-
-/// Keys are sorted, which makes the JSON form canonical.
-pub type Fields = serde_json::Map<String, Value>;
+use super::{Fields, text};
 
 /// One field that differs. `None` means that it is not set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,13 +21,15 @@ pub struct Difference {
 /// The fields of a struct. Anything that is not an object has none.
 pub fn of(value: &impl Serialize) -> Fields {
     match serde_json::to_value(value) {
-        Ok(Value::Object(fields)) => fields,
+        Ok(Value::Object(fields)) => fields.into(),
         _ => Fields::new(),
     }
 }
 
 pub fn parse<T: DeserializeOwned>(fields: &Fields) -> Result<T, String> {
-    T::deserialize(fields).map_err(|error| error.to_string())
+    let pairs = fields.iter().map(|(key, value)| (key.as_str(), value));
+    T::deserialize(MapDeserializer::new(pairs))
+        .map_err(|error: serde_json::Error| error.to_string())
 }
 
 /// In a list, a key is an item's number.
@@ -54,7 +56,9 @@ pub fn set(fields: &mut Fields, path: &[impl AsRef<str>], value: Option<Value>) 
         fields.insert(key.to_owned(), Fields::new().into());
     }
     if let Some(Value::Object(inner)) = fields.get_mut(key) {
-        set(inner, rest, value);
+        let mut table = std::mem::take(inner).into();
+        set(&mut table, rest, value);
+        inner.extend(table);
     }
 }
 
@@ -78,16 +82,18 @@ pub fn flatten(fields: &Fields) -> Fields {
 }
 
 fn diff_under(prefix: &str, from: &Fields, to: &Fields, found: &mut Vec<Difference>) {
-    let empty = Fields::new();
+    if from == to {
+        return;
+    }
     for key in from.keys().chain(to.keys()).collect::<BTreeSet<_>>() {
         let (old, new) = (from.get(key), to.get(key));
         if old == new {
             continue;
         }
         let field = format!("{prefix}{key}");
-        match (table(old, &empty), table(new, &empty)) {
+        match (table(old), table(new)) {
             (Some(old), Some(new)) if old != new => {
-                diff_under(&format!("{field}."), old, new, found);
+                diff_under(&format!("{field}."), &old, &new, found);
             }
             _ => found.push(Difference { field, from: old.cloned(), to: new.cloned() }),
         }
@@ -95,22 +101,21 @@ fn diff_under(prefix: &str, from: &Fields, to: &Fields, found: &mut Vec<Differen
 }
 
 /// The value as a table, where an unset one counts as empty.
-fn table<'a>(value: Option<&'a Value>, empty: &'a Fields) -> Option<&'a Fields> {
-    value.map_or(Some(empty), Value::as_object)
+fn table(value: Option<&Value>) -> Option<Fields> {
+    value.map_or(Some(Fields::new()), |value| value.as_object().map(Fields::from))
 }
 
 /// Carries what changed from `base` to `edited` over to `live`, whose other fields stay.
 pub fn merge(base: &Fields, edited: &Fields, live: &Fields) -> Fields {
-    let empty = Fields::new();
     let mut merged = live.clone();
     for key in base.keys().chain(edited.keys()) {
         let (old, new) = (base.get(key), edited.get(key));
         if old == new {
             continue;
         }
-        let value = match (table(old, &empty), table(new, &empty), live.get(key)) {
+        let value = match (table(old), table(new), live.get(key)) {
             (Some(old), Some(inner), Some(Value::Object(live))) => {
-                let inner = merge(old, inner, live);
+                let inner = merge(&old, &inner, &live.into());
                 (new.is_some() || !inner.is_empty()).then(|| inner.into())
             }
             _ => new.cloned(),
@@ -131,18 +136,16 @@ pub struct Clash {
 
 /// Where [`merge`] would carry a change of mine over one of theirs.
 pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
-    let (empty, mut found) = (Fields::new(), Vec::new());
+    let mut found = Vec::new();
     for key in base.keys().chain(mine.keys()).collect::<BTreeSet<_>>() {
         let [old, new, live] = [base, mine, theirs].map(|side| side.get(key));
         if old == new || live == old || live == new {
             continue;
         }
-        if let (Some(old), Some(new), Some(Value::Object(live))) =
-            (table(old, &empty), table(new, &empty), live)
-        {
+        if let (Some(old), Some(new), Some(Value::Object(live))) = (table(old), table(new), live) {
             let under =
                 |inner: Clash| Clash { path: [vec![key.clone()], inner.path].concat(), ..inner };
-            found.extend(clashes(old, new, live).into_iter().map(under));
+            found.extend(clashes(&old, &new, &live.into()).into_iter().map(under));
         } else {
             let [base, mine, theirs] = [old, new, live].map(Option::<&Value>::cloned);
             found.push(Clash { path: vec![key.clone()], base, mine, theirs });
@@ -180,6 +183,19 @@ pub fn is_among(field: &str, outers: &[&str]) -> bool {
     outers.iter().any(|outer| is_under(field, outer))
 }
 
+/// Whether this is part of any text in them, however deep.
+pub fn mention(fields: &Fields, part: &str) -> bool {
+    fn within(value: &Value, part: &str) -> bool {
+        match value {
+            Value::String(text) => text.contains(part),
+            Value::Array(items) => items.iter().any(|item| within(item, part)),
+            Value::Object(inner) => inner.values().any(|item| within(item, part)),
+            _ => false,
+        }
+    }
+    fields.values().any(|value| within(value, part))
+}
+
 type Rewriter<'a> = dyn FnMut(&str, &str) -> Result<Value, String> + 'a;
 
 /// Replaces each text, given its field's dotted name and itself. Items of lists are named by number.
@@ -187,11 +203,15 @@ pub fn rewrite(fields: &Fields, change: &mut Rewriter) -> Result<Fields, String>
     rewrite_table("", fields, change)
 }
 
-fn rewrite_table(prefix: &str, fields: &Fields, change: &mut Rewriter) -> Result<Fields, String> {
+fn rewrite_table<'a, T: FromIterator<(String, Value)>>(
+    prefix: &str,
+    fields: impl IntoIterator<Item = (&'a String, &'a Value)>,
+    change: &mut Rewriter,
+) -> Result<T, String> {
     let field = |(key, value): (&String, _)| {
         Ok((key.clone(), rewrite_value(&format!("{prefix}{key}"), value, change)?))
     };
-    fields.iter().map(field).collect()
+    fields.into_iter().map(field).collect()
 }
 
 fn rewrite_value(field: &str, value: &Value, change: &mut Rewriter) -> Result<Value, String> {
@@ -200,7 +220,9 @@ fn rewrite_value(field: &str, value: &Value, change: &mut Rewriter) -> Result<Va
         Value::Array(items) => (items.iter().enumerate())
             .map(|(at, item)| rewrite_value(&format!("{field}.{at}"), item, change))
             .collect(),
-        Value::Object(inner) => rewrite_table(&format!("{field}."), inner, change).map(Value::from),
+        Value::Object(inner) => {
+            rewrite_table(&format!("{field}."), inner, change).map(Value::Object)
+        }
         plain => Ok(plain.clone()),
     }
 }

@@ -1,6 +1,6 @@
 //! Revisions, content hashes and random identifiers.
 
-use std::{fmt, fmt::Write, num::ParseIntError, str::FromStr};
+use std::{fmt, num::ParseIntError, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -23,9 +23,10 @@ pub struct Hash(String);
 
 impl Hash {
     pub fn of_bytes(bytes: &[u8]) -> Self {
+        let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
         let mut hex = String::with_capacity(64);
         for byte in Sha256::digest(bytes) {
-            let _ = write!(hex, "{byte:02x}");
+            hex.extend([digit(byte >> 4), digit(byte & 15)]);
         }
         Self(hex)
     }

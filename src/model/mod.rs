@@ -2,6 +2,7 @@
 
 mod address;
 mod entry;
+mod field_map;
 pub mod fields;
 mod fleet;
 mod history;
@@ -20,7 +21,8 @@ mod time;
 
 pub use address::Address;
 pub use entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus};
-pub use fields::{Difference, Fields};
+pub use field_map::Fields;
+pub use fields::Difference;
 pub use fleet::{Fleet, Member};
 pub use history::{Author, Change, Deed, Verdict};
 pub use ids::{Hash, Id, Revision};

@@ -87,7 +87,7 @@ pub fn within(value: &Value) -> Vec<Seal> {
             split(text).into_iter().filter_map(|(_, seal)| seal).collect()
         }
         Value::Array(items) => items.iter().flat_map(within).collect(),
-        Value::Object(inner) => all_in(inner),
+        Value::Object(inner) => inner.values().flat_map(within).collect(),
         _ => Vec::new(),
     }
 }
@@ -113,6 +113,9 @@ fn rewritten(text: &str, write: &impl Fn(Seal) -> String) -> String {
 }
 
 fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
+    if !fields::mention(fields, OPEN) {
+        return fields.clone();
+    }
     fields::map_all_text(fields, &|text| rewritten(text, write))
 }
 

@@ -102,6 +102,9 @@ pub fn fill(
     syntax: impl Fn(&str) -> Syntax,
     mut lookup: impl FnMut(&Reference) -> Result<Option<Value>, String>,
 ) -> Result<Fields, String> {
+    if !fields::mention(template, OPEN) {
+        return Ok(template.clone());
+    }
     fields::rewrite(template, &mut |field, text| {
         if !is_template(text) {
             return Ok(text.into());

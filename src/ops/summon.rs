@@ -135,9 +135,8 @@ impl Summoner {
         program
             .env
             .extend(location.variables().into_iter().chain(for_clusters.into_iter().flatten()));
-        let (mut child, _) =
-            launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
-                .map_err(failed)?;
+        let (child, _) = launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
+            .map_err(failed)?;
         let shared = self.0.clone();
         let reap = move || {
             let failed =

@@ -1,8 +1,18 @@
 //! Running as another user.
 
-use std::{ffi::CString, io, os::unix::process::CommandExt, path::PathBuf, process::Command};
+use std::{
+    ffi::CString,
+    io,
+    os::{fd::OwnedFd, unix::process::CommandExt},
+    path::PathBuf,
+    process::Command,
+};
 
 use nix::unistd::{self, Gid, Group, Uid, User};
+use rustix::{
+    fs::{FileType, fstat},
+    thread,
+};
 
 pub struct Account {
     name: String,
@@ -61,20 +71,38 @@ impl Account {
         }
     }
 
-    /// For good, with the user's own groups and no others.
-    pub(super) fn assume(&self) -> io::Result<()> {
+    /// `None` where they are this process's own. Many programs open /dev/stdout anew, which takes
+    /// the right to write to the log itself, so `output` becomes the user's.
+    pub(super) fn credentials(&self, output: &OwnedFd) -> io::Result<Option<Credentials>> {
         if self.is_ours() {
-            return Ok(());
+            return Ok(None);
         }
-        // Many programs open /dev/stdout anew, which takes the right to write to the log itself.
-        if rustix::fs::fstat(io::stdout())
-            .is_ok_and(|stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file())
-        {
-            std::os::unix::fs::fchown(io::stdout(), Some(self.uid.as_raw()), None)?;
+        if FileType::from_raw_mode(fstat(output)?.st_mode).is_file() {
+            std::os::unix::fs::fchown(output, Some(self.uid.as_raw()), None)?;
         }
-        unistd::initgroups(&CString::new(self.name.as_str())?, self.gid)?;
-        unistd::setgid(self.gid)?;
-        Ok(unistd::setuid(self.uid)?)
+        let groups = unistd::getgrouplist(&CString::new(self.name.as_str())?, self.gid)?;
+        let raw = |gid: Gid| thread::Gid::from_raw_unchecked(gid.as_raw());
+        Ok(Some(Credentials {
+            uid: thread::Uid::from_raw_unchecked(self.uid.as_raw()),
+            gid: raw(self.gid),
+            groups: groups.into_iter().map(raw).collect(),
+        }))
+    }
+}
+
+/// A user, with its own groups and no others.
+pub(super) struct Credentials {
+    uid: thread::Uid,
+    gid: thread::Gid,
+    groups: Vec<thread::Gid>,
+}
+
+impl Credentials {
+    /// For good, in a process with one thread.
+    pub(super) fn assume(&self) -> rustix::io::Result<()> {
+        thread::set_thread_groups(&self.groups)?;
+        thread::set_thread_gid(self.gid)?;
+        thread::set_thread_uid(self.uid)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    fs,
     sync::Arc,
     time::Instant,
 };
@@ -23,16 +23,15 @@ const PID_BITS: u32 = 22;
 /// How often the list of pids is read, since a process may fork and exit while it is gone through.
 const LISTINGS: usize = 3;
 
-fn mark_of(leader: &ProcessId) -> u64 {
+pub(super) fn mark_of(leader: &ProcessId) -> u64 {
     MARKED | ((leader.started << PID_BITS) % MARKED) | u64::from(leader.pid.cast_unsigned())
 }
 
 /// Marks this process, and so all that it starts. Without the mark, only its session and its
 /// descendants are known as its own.
-pub(super) fn mark_self(part_of: Option<ProcessId>) -> io::Result<()> {
-    let mark = mark_of(&part_of.map_or_else(|| process::identify(std::process::id()), Ok)?);
+pub(super) fn mark_self(mark: u64) {
     let limit = Rlimit { current: Some(mark), ..sys::getrlimit(Resource::Locks) };
-    Ok(sys::setrlimit(Resource::Locks, limit)?)
+    let _ = sys::setrlimit(Resource::Locks, limit);
 }
 
 fn mark_on(pid: i32) -> Option<u64> {

@@ -1,6 +1,7 @@
 //! Writing and removing files so that a crash leaves the old one or the new one, whole.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File, OpenOptions, Permissions},
     io::{self, Write},
     os::unix::{
@@ -8,7 +9,11 @@ use std::{
         fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
     path::{Component, Path, PathBuf},
+    sync::Arc,
+    time::Instant,
 };
+
+use parking_lot::Mutex;
 
 use crate::model::Hash;
 
@@ -35,7 +40,27 @@ pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Resu
         let _ = fs::remove_file(&staged);
     }
     written?;
-    File::open(parent)?.sync_all()
+    sync_folder(parent)
+}
+
+/// Puts the folder's names on disk as they are now. Threads that ask together share one sync.
+fn sync_folder(path: &Path) -> io::Result<()> {
+    /// When the last sync that has succeeded began.
+    type Synced = Mutex<Option<Instant>>;
+    static IN_USE: Mutex<BTreeMap<PathBuf, Arc<Synced>>> = Mutex::new(BTreeMap::new());
+    let asked = Some(Instant::now());
+    let synced = {
+        let mut folders = IN_USE.lock();
+        folders.retain(|_, synced| Arc::strong_count(synced) > 1);
+        folders.entry(path.to_owned()).or_default().clone()
+    };
+    let mut last = synced.lock();
+    if *last <= asked {
+        let began = Instant::now();
+        File::open(path)?.sync_all()?;
+        *last = Some(began);
+    }
+    Ok(())
 }
 
 /// Removes what a write that was cut off has left beside `path`.
@@ -46,7 +71,7 @@ pub fn clear_staging(path: &Path) -> io::Result<()> {
 pub fn remove_durably(path: &Path) -> io::Result<()> {
     clear_staging(path)?;
     match (remove_if_there(path)?, path.parent()) {
-        (true, Some(parent)) => File::open(parent)?.sync_all(),
+        (true, Some(parent)) => sync_folder(parent),
         _ => Ok(()),
     }
 }

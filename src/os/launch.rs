@@ -1,34 +1,35 @@
 //! Starting a process that outlives its parent, and that cannot run before it has been recorded.
-//!
-//! The child starts as this binary, in [`gate`], and waits for its order on a socket. The parent
-//! records the child's identity and only then sends the order, upon which the child becomes the
-//! real program under the same pid. If the parent dies first, the socket closes and the child exits.
 
 use std::{
     collections::BTreeMap,
-    convert::Infallible,
-    ffi::OsStr,
+    ffi::{CString, OsStr, OsString},
     fs::File,
-    io::{self, Read, Write},
-    net::Shutdown,
+    io,
     os::{
-        fd::{AsFd, OwnedFd},
-        unix::{fs::FileExt, net::UnixStream, process::CommandExt},
+        fd::OwnedFd,
+        unix::{ffi::OsStrExt, fs::FileExt},
     },
     path::{Path, PathBuf},
-    process::{Child, Command, ExitCode, ExitStatus, Stdio},
+    process::Command,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{account::Account, census, files, process, signals};
+use super::{
+    account::Account,
+    child::Child,
+    files,
+    gate::{self, Image, Stage},
+    process,
+};
 use crate::model::{ProcessId, text::root_cause};
-
-/// The first argument by which this binary knows that it is to be a gate.
-pub const GATE: &str = "launch-gate";
 
 /// This very binary, even after its file has been replaced.
 pub const SELF: &str = "/proc/self/exe";
+
+const NULL: &str = "/dev/null";
+/// Where a program is looked for that has no `PATH`.
+const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// All that a launched program takes from the environment of whoever happened to launch it.
 const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
@@ -70,145 +71,101 @@ impl Program {
         Ok(command)
     }
 
-    /// Turns this process into the program, and returns only to say why it could not.
-    fn become_it(&self, input: Option<&str>) -> Result<Infallible, String> {
-        let name = self.argv.first().map_or("", String::as_str);
-        let failed = |error: io::Error| format!("cannot run {name}: {}", root_cause(&error));
-        std::env::set_current_dir(&self.dir).map_err(|error| {
-            format!("cannot enter {}: {}", self.dir.display(), root_cause(&error))
-        })?;
-        let mut command = Command::new(name);
-        if name == SELF {
-            command.arg0("trueup");
-        }
-        if let Some(input) = input {
-            command.stdin(in_memory(input).map_err(failed)?);
-        } else {
-            let inherited =
-                INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-            command.stdin(Stdio::null()).env_clear().envs(inherited);
-        }
-        if let Some(user) = &self.user {
-            let account = Account::find(user)?;
-            command.envs(account.variables());
-            (account.assume())
-                .map_err(|error| format!("cannot become `{user}`: {}", root_cause(&error)))?;
-        }
-        Err(failed(command.args(self.argv.iter().skip(1)).envs(&self.env).exec()))
+    fn name(&self) -> &str {
+        self.argv.first().map_or("", String::as_str)
     }
-}
 
-#[derive(Serialize, Deserialize)]
-struct Order {
-    program: Program,
-    input: Option<String>,
-    file_limit: Option<u64>,
+    fn image(&self, folder: &Path, streams: Streams) -> io::Result<Image> {
+        let Streams { input, stdout, stderr } = streams;
+        let is_passed_on = |(name, _): &(OsString, OsString)| {
+            input.is_some() || INHERITED.iter().any(|inherited| name == inherited)
+        };
+        let mut env: BTreeMap<_, _> = std::env::vars_os().filter(is_passed_on).collect();
+        let mut user = None;
+        if let Some(name) = &self.user {
+            let account = Account::find(name).map_err(io::Error::other)?;
+            env.extend(account.variables().map(|(name, value)| (name.into(), value.into())));
+            let refused = |error| io::Error::other(self.explain(Stage::Become, &error));
+            user = account.credentials(&stdout).map_err(refused)?;
+        }
+        env.extend(self.env.iter().map(|(name, value)| (name.into(), value.into())));
+        let text = |parts: &[&[u8]]| {
+            CString::new(parts.concat())
+                .map_err(|error| io::Error::other(self.explain(Stage::Run, &error.into())))
+        };
+        let name = self.name();
+        let search = env.get(OsStr::new("PATH")).map_or(DEFAULT_PATH.as_ref(), OsString::as_os_str);
+        let paths: Vec<PathBuf> = if name.is_empty() || name.contains('/') {
+            vec![name.into()]
+        } else {
+            let in_folder = |it: PathBuf| if it == *"" { Path::new(".") } else { &it }.join(name);
+            std::env::split_paths(search).map(in_folder).collect()
+        };
+        let path = |path: &PathBuf| text(&[path.as_os_str().as_bytes()]);
+        let shown = [if name == SELF { "trueup" } else { name }];
+        let argv = shown.into_iter().chain(self.argv.iter().skip(1).map(String::as_str));
+        let env = env.iter().map(|(name, value)| text(&[name.as_bytes(), b"=", value.as_bytes()]));
+        let stdin = input.map_or_else(|| File::open(NULL), |input| in_memory(&input))?;
+        Ok(Image {
+            paths: paths.iter().map(path).collect::<Result<_, _>>()?,
+            argv: argv.map(|word| text(&[word.as_bytes()])).collect::<Result<_, _>>()?,
+            env: env.collect::<Result<_, _>>()?,
+            dir: path(&folder.join(&self.dir))?,
+            streams: [stdin.into(), stdout, stderr],
+            user,
+            file_limit: process::first_file_limit(),
+        })
+    }
+
+    fn explain(&self, stage: Stage, error: &io::Error) -> String {
+        let what = match stage {
+            Stage::Enter => format!("enter {}", self.dir.display()),
+            Stage::Become => format!("become `{}`", self.user.as_deref().unwrap_or_default()),
+            Stage::Run => format!("run {}", self.name()),
+        };
+        format!("cannot {what}: {}", root_cause(error))
+    }
 }
 
 pub struct Streams {
     /// All of its standard input. A program that is given one works for whoever starts it, and
     /// also gets the whole of their environment.
     pub input: Option<String>,
-    pub stdout: Stdio,
-    pub stderr: Stdio,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+}
+
+impl Streams {
+    /// No input, and all output into one file.
+    pub fn into_file(file: File) -> io::Result<Self> {
+        Ok(Self { input: None, stdout: file.try_clone()?.into(), stderr: file.into() })
+    }
+
+    pub fn silent() -> io::Result<Self> {
+        Self::into_file(File::options().write(true).open(NULL)?)
+    }
 }
 
 /// Starts `program` in a session of its own, with its output appended to `log`.
-/// It runs only after `record` has succeeded. This blocks for a few milliseconds.
+/// It runs only after `record` has succeeded. This blocks for about a millisecond.
 pub fn start(
     program: &Program,
     folder: &Path,
     log: &Path,
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {
-    let log = files::open_log(log)?;
-    let streams = Streams { input: None, stdout: log.try_clone()?.into(), stderr: log.into() };
-    start_with(program, folder, streams, record)
+    start_with(program, folder, Streams::into_file(files::open_log(log)?)?, record)
 }
 
 pub fn start_with(
     program: &Program,
     folder: &Path,
-    Streams { input, stdout, stderr }: Streams,
+    streams: Streams,
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {
-    let (mut ours, theirs) = UnixStream::pair()?;
-    let mut child = Command::new(SELF)
-        .arg0("trueup")
-        .arg(GATE)
-        .current_dir(folder)
-        .stdin(OwnedFd::from(theirs))
-        .stdout(stdout)
-        .stderr(stderr)
-        .spawn()?;
-    let released = (|| {
-        let id = process::identify(child.id())?;
-        record(&id)?;
-        let order =
-            Order { program: program.clone(), input, file_limit: process::first_file_limit() };
-        ours.write_all(&serde_json::to_vec(&order)?)?;
-        ours.shutdown(Shutdown::Write)?;
-        // The gate's end closes on exec, so silence means that the program runs.
-        let mut complaint = String::new();
-        ours.read_to_string(&mut complaint)?;
-        if complaint.is_empty() { Ok(id) } else { Err(io::Error::other(complaint)) }
-    })();
-    match released {
-        Ok(id) => Ok((child, id)),
-        Err(error) => {
-            let _ = child.kill();
-            let _ = child.wait();
-            Err(error)
-        }
-    }
-}
-
-/// A launched child that takes its whole group with it when it is given up.
-pub struct Owned(Option<Child>);
-
-impl Owned {
-    pub fn new(child: Child) -> Self {
-        Self(Some(child))
-    }
-
-    /// Kills what is left of its group, and says how it ended.
-    pub fn finish(&mut self) -> io::Result<ExitStatus> {
-        let mut child = self.0.take().ok_or(io::ErrorKind::NotFound)?;
-        process::kill_group_of_child(child.id());
-        child.wait()
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        if let Some(mut child) = self.0.take() {
-            process::kill_group_of_child(child.id());
-            // One that hangs in the kernel must not hold up whoever gave up on it.
-            let _ = std::thread::Builder::new().spawn(move || child.wait());
-        }
-    }
-}
-
-/// The child's side of [`start`]. Returns only where the program did not start.
-pub fn gate() -> ExitCode {
-    let Ok(mut parent) = io::stdin().as_fd().try_clone_to_owned().map(File::from) else {
-        return ExitCode::FAILURE;
-    };
-    let mut order = Vec::new();
-    let _ = parent.read_to_end(&mut order);
-    let Ok(Order { program, input, file_limit }) = serde_json::from_slice(&order) else {
-        return ExitCode::FAILURE;
-    };
-    detach();
-    let _ = census::mark_self(program.part_of.clone());
-    signals::reset_all();
-    close_fds::set_fds_cloexec(3, &[]);
-    if file_limit.is_some() {
-        process::set_file_limit(file_limit);
-    }
-    let Err(complaint) = program.become_it(input.as_deref());
-    let _ = parent.write_all(complaint.as_bytes());
-    ExitCode::FAILURE
+    let admit =
+        |id: &ProcessId| record(id).map(|()| program.part_of.as_ref().unwrap_or(id).clone());
+    gate::pass(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
 }
 
 /// Unlike a pipe, it is whole whenever the parent dies, and it touches no disk.

@@ -3,12 +3,15 @@
 pub mod account;
 pub mod bell;
 mod census;
+pub mod child;
 pub mod clock;
 pub mod exit;
 pub mod files;
 mod folder;
+mod gate;
 pub mod launch;
 pub mod lock;
+pub mod memory;
 pub mod port;
 pub mod process;
 pub mod signals;
@@ -29,6 +32,22 @@ use tokio::io::{Interest, unix::AsyncFd};
 fn pollable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Gives `second` a thread of its own, where that is `worthwhile` and there is one to be had.
+pub fn side_by_side<A, B: Send>(
+    worthwhile: bool,
+    first: impl FnOnce() -> A,
+    second: impl Fn() -> B + Sync,
+) -> (A, B) {
+    std::thread::scope(|scope| {
+        let helper = worthwhile.then(|| std::thread::Builder::new().spawn_scoped(scope, &second));
+        let own = first();
+        match helper.and_then(Result::ok).map(std::thread::ScopedJoinHandle::join) {
+            Some(joined) => (own, joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            None => (own, second()),
+        }
+    })
 }
 
 /// Runs blocking work off the runtime's threads.

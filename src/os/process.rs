@@ -221,13 +221,6 @@ pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
     stop_leftovers(leader, reach, Signal::KILL, Duration::ZERO).await;
 }
 
-/// Kills the group that a child of ours leads, which must not have been reaped yet.
-pub fn kill_group_of_child(pid: u32) {
-    if let Some(pid) = Pid::from_raw(pid.cast_signed()) {
-        let _ = sys::kill_process_group(pid, Signal::KILL);
-    }
-}
-
 static FIRST_FILE_LIMIT: OnceLock<Option<u64>> = OnceLock::new();
 
 /// Allows this process as many open files as it may have. What it launches gets the old limit.

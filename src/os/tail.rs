@@ -1,6 +1,6 @@
 //! The end of what a process writes to a pipe, in bounded memory.
 
-use std::{collections::VecDeque, convert::Infallible, io, process::Stdio};
+use std::{collections::VecDeque, convert::Infallible, io, os::fd::OwnedFd};
 
 use tokio::{io::AsyncReadExt, net::unix::pipe::Receiver};
 
@@ -17,7 +17,7 @@ pub struct Tail {
 
 impl Tail {
     /// Also gives the end for the process to write to.
-    pub fn pipe(most: usize) -> io::Result<(Self, Stdio)> {
+    pub fn pipe(most: usize) -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         let pipe = Receiver::from_owned_fd(reader.into())?;
         Ok((Self { pipe, kept: VecDeque::new(), most, is_cut: false }, writer.into()))

@@ -263,7 +263,7 @@ impl Editor for File {
         if !self.shared || inputs.contains_key(ON) {
             outputs.extend(self.whereabouts(inputs));
         } else if Place::named_in(kept).is_empty() {
-            outputs.extend(kept.get_key_value("path").map(|(name, it)| (name.clone(), it.clone())));
+            outputs.extend(kept.get("path").map(|path| ("path".to_owned(), path.clone())));
         }
         outputs
     }

@@ -151,7 +151,8 @@ impl dyn Kind + '_ {
     }
 
     pub fn completed(&self, spec: Fields) -> Fields {
-        self.implied().into_iter().chain(spec).collect()
+        let implied = self.implied();
+        if implied.is_empty() { spec } else { implied.into_iter().chain(spec).collect() }
     }
 
     /// Its claims, as they differ from those of the same things on other hosts.

@@ -112,7 +112,7 @@ pub struct Checker {
 impl Checker {
     /// The canonical form of the fields that are valid.
     pub fn table(&mut self, schema: &[&Field], given: &Fields) -> Fields {
-        let mut checked = Fields::new();
+        let mut checked = Vec::new();
         let mut meant = Vec::new();
         for (name, value) in given {
             let value = self.under(name, |checker| {
@@ -130,7 +130,7 @@ impl Checker {
                 self.under(field.name, |_| Err("is required".to_owned()));
             }
         }
-        checked
+        Fields::from_iter(checked)
     }
 
     fn under(
@@ -196,7 +196,7 @@ impl Checker {
             (Shape::List(_), _) => Err(wrong("a list, in [ ]")),
             (Shape::Map(check, shape), Value::Object(given)) => Ok(self.map(*check, shape, given)),
             (Shape::Table(schema), Value::Object(given)) => {
-                Ok(self.table(&schema.iter().collect::<Vec<_>>(), given).into())
+                Ok(self.table(&schema.iter().collect::<Vec<_>>(), &given.into()).into())
             }
             (Shape::Map(..) | Shape::Table(_), _) => Err(wrong("a table, in { }")),
             (Shape::Command, Value::Array(words)) if !words.is_empty() => {
@@ -223,7 +223,7 @@ impl Checker {
         &mut self,
         check: fn(&str) -> Result<(), String>,
         shape: &Shape,
-        given: &Fields,
+        given: &serde_json::Map<String, Value>,
     ) -> Value {
         let check = |(name, value): (&String, _)| {
             Some((

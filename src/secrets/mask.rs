@@ -129,8 +129,11 @@ impl Mask<'_> {
 
     /// For outputs. Values turn into seals, so that a reference to an output still gives all of it.
     pub fn sealed(&self, outputs: &Fields) -> Fields {
+        if outputs.is_empty() {
+            return Fields::new();
+        }
         match self.value(&outputs.clone().into(), true) {
-            Value::Object(sealed) => sealed,
+            Value::Object(sealed) => sealed.into(),
             _ => Fields::new(),
         }
     }

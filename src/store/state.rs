@@ -13,6 +13,10 @@ use crate::model::{
     Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, Sighting,
     TargetReport,
 };
+use crate::os;
+
+/// In items to decode.
+const WORTH_A_THREAD: usize = 1000;
 
 /// A value, and the revision at which it was put.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,8 +35,9 @@ impl<T> Deref for Stored<T> {
 
 impl Item {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
-        let value =
-            serde_json::from_slice(&self.value).map_err(|error| unreadable(&self.key, &error))?;
+        // One check of the whole is much quicker than one of each text in it.
+        let text = str::from_utf8(&self.value).map_err(|error| unreadable(&self.key, &error))?;
+        let value = serde_json::from_str(text).map_err(|error| unreadable(&self.key, &error))?;
         Ok(Stored { revision: self.revision, value })
     }
 }
@@ -85,6 +90,39 @@ fn place<K: Ord, T: DeserializeOwned>(
     Ok(())
 }
 
+/// `section/name#suffix`, with the slash as part of the section.
+fn parts_of(key: &str) -> (&str, &str, &str) {
+    let (section, rest) = key.split_at(key.find('/').map_or(key.len(), |slash| slash + 1));
+    let (name, suffix) = rest.split_once('#').unwrap_or((rest, ""));
+    (section, name, suffix)
+}
+
+fn address_in(key: &str) -> Result<Address> {
+    parts_of(key).1.parse().map_err(|error| unreadable(key, &error))
+}
+
+fn entry_in(key: &str) -> Result<EntryId> {
+    let generation = parts_of(key).2.parse().map_err(|error| unreadable(key, &error))?;
+    Ok(EntryId { address: address_in(key)?, generation })
+}
+
+fn decode_record(item: &Item) -> Result<Stored<Record>> {
+    let mut record = item.decode::<Record>()?;
+    record.value.manifest.share_with(&record.value.spec);
+    Ok(record)
+}
+
+/// A map that is built at once has full nodes, and so takes half the memory.
+fn section<K: Ord, T>(
+    items: &[Item],
+    prefix: &str,
+    key: fn(&str) -> Result<K>,
+    value: fn(&Item) -> Result<T>,
+) -> Result<BTreeMap<K, T>> {
+    let own = items.iter().filter(|item| item.key.starts_with(prefix));
+    own.map(|item| Ok((key(&item.key)?, value(item)?))).collect()
+}
+
 fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {
     Ok(item.map(Item::decode).transpose()?.map(|stored| stored.value))
 }
@@ -97,8 +135,15 @@ impl State {
 
     /// Passes over the keys that are not part of a state, and has no revision.
     pub fn of(items: &[Item]) -> Result<Self> {
-        let mut state = Self::default();
-        for item in items {
+        let (records, entries) = os::side_by_side(
+            items.len() >= WORTH_A_THREAD,
+            || section(items, keys::RECORDS, address_in, decode_record),
+            || section(items, keys::ENTRIES, entry_in, Item::decode),
+        );
+        let sightings = section(items, keys::SIGHTINGS, address_in, Item::decode)?;
+        let mut state = Self { records: records?, entries: entries?, sightings, ..Self::default() };
+        let built = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS];
+        for item in items.iter().filter(|item| !built.iter().any(|it| item.key.starts_with(it))) {
             state.set(&item.key, Some(item))?;
         }
         Ok(state)
@@ -121,14 +166,9 @@ impl State {
     }
 
     fn set(&mut self, key: &str, item: Option<&Item>) -> Result<Option<Address>> {
-        let (section, rest) = key.split_at(key.find('/').map_or(key.len(), |slash| slash + 1));
-        let (name, suffix) = rest.split_once('#').unwrap_or((rest, ""));
-        let address = || name.parse::<Address>().map_err(|error| unreadable(key, &error));
+        let (section, name, suffix) = parts_of(key);
+        let (address, entry) = (|| address_in(key), || entry_in(key));
         let id = |text: &str| text.parse::<Id>().map_err(|error| unreadable(key, &error));
-        let entry = || -> Result<EntryId> {
-            let generation = suffix.parse().map_err(|error| unreadable(key, &error))?;
-            Ok(EntryId { address: address()?, generation })
-        };
         match section {
             keys::NAME => self.name = single(item)?,
             keys::MARK => self.mark = single(item)?,
@@ -142,7 +182,10 @@ impl State {
             keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
             keys::GRAVES => place(&mut self.graves, address()?, item)?,
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
-            keys::RECORDS => place(&mut self.records, address()?, item)?,
+            keys::RECORDS => match item {
+                Some(item) => drop(self.records.insert(address()?, decode_record(item)?)),
+                None => drop(self.records.remove(&address()?)),
+            },
             keys::ENTRIES => place(&mut self.entries, entry()?, item)?,
             keys::SIGHTINGS => place(&mut self.sightings, address()?, item)?,
             keys::CLAIMS => place(&mut self.claims, address()?, item)?,

@@ -7,7 +7,7 @@ use std::{io, ops::Deref, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, Semaphore, watch},
     task::JoinHandle,
     time::{Instant, sleep},
 };
@@ -30,6 +30,8 @@ use crate::{
 const STABLE_AFTER: Duration = Duration::from_secs(10);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+/// At once. Each takes a thread.
+const STARTS_PER_CORE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
@@ -60,12 +62,15 @@ pub struct Surroundings {
     /// Told whenever a report changes.
     pub wake: Notify,
     turns: Mutex<Turns>,
+    starting: Semaphore,
 }
 
 impl Surroundings {
     pub fn new(folder: Folder) -> Self {
         let keyring = Keyring::new(folder.clone());
-        Self { folder, keyring, wake: Notify::new(), turns: Mutex::default() }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let starting = Semaphore::new(cores * STARTS_PER_CORE);
+        Self { folder, keyring, wake: Notify::new(), turns: Mutex::default(), starting }
     }
 }
 
@@ -309,6 +314,7 @@ async fn obtain(
     }
     let vault = shared.keyring.vault_for(&fields::of(&launch));
     let program = launch.prepared(&folder, &vault).map_err(End::NotStarted)?.program;
+    let _slot = shared.starting.acquire().await;
     let started = os::blocking(move || {
         let home = folder.fingerprint()?;
         let enrol = |process: &ProcessId| {

@@ -18,7 +18,7 @@ use crate::{
     console::update::Message,
     model::{Address, Span, text},
     ops::{self, Error, Result, Tone},
-    os::{self, launch::Owned},
+    os::{self, child::Owned},
 };
 
 /// Of a command whose output goes to a dialog.

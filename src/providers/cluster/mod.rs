@@ -214,7 +214,7 @@ impl Kind for Clusters {
     fn gather(&self, record: &mut Record) -> Result<(), Problem> {
         let mut found =
             surroundings(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
-        found.append(&mut record.extra);
+        found.extend(std::mem::take(&mut record.extra));
         found.retain(|field, _| {
             !record.spec.contains_key(field) && spec::takes(&record.spec, field)
         });

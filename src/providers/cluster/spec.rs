@@ -110,14 +110,14 @@ pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     found.remove(TOKEN);
     match fields::parse(&found)? {
         Spec::Nomad(spec) => {
-            found.entry("address").or_insert(spec.address().into());
-            found.entry("namespace").or_insert("default".into());
-            found.entry("region").or_insert(Value::Null);
+            found.or_insert("address", spec.address().into());
+            found.or_insert("namespace", "default".into());
+            found.or_insert("region", Value::Null);
         }
         // A reference has no value yet, and a file that is not there may be about to be made.
         Spec::Kubernetes(spec) => {
             found.extend(spec.current(folder).unwrap_or_default());
-            found.entry("kubeconfig").or_insert(Value::Null);
+            found.or_insert("kubeconfig", Value::Null);
         }
     }
     Ok(found)

@@ -3,13 +3,7 @@
 //! A ticket on disk names the command's process, and the one that started it, before it may run.
 //! Whoever next has to do with that address can find the commands whose starter is dead.
 
-use std::{
-    fs, io,
-    ops::RangeInclusive,
-    path::PathBuf,
-    process::{Child, ExitStatus},
-    time::Duration,
-};
+use std::{fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -18,7 +12,9 @@ use tokio::time::{Instant, sleep_until};
 use crate::{
     model::{Address, ProcessId},
     os::{
-        self, Folder, clock, files,
+        self, Folder,
+        child::Child,
+        clock, files,
         launch::{self, Program, Streams},
         process::{Process, Reach, Signal},
         tail::Tail,
@@ -59,8 +55,8 @@ pub struct Errand {
 
 impl Drop for Errand {
     fn drop(&mut self) {
-        if let Some(mut child) = self.child.take().filter(|_| !self.outlives_caller) {
-            os::process::kill_group_of_child(child.id());
+        if let Some(child) = self.child.take().filter(|_| !self.outlives_caller) {
+            child.kill_group();
             let _ = child.wait();
             let _ = fs::remove_file(&self.ticket);
         }

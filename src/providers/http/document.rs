@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::exchange::{Reply, Request};
 use crate::{
     engine::{Call, Fault},
-    model::{Difference, Entry, fields, quoting::percent_encoded},
+    model::{Difference, Entry, Fields, fields, quoting::percent_encoded},
 };
 
 /// In `url`, for the id that the server assigns.
@@ -195,8 +195,8 @@ impl Document {
         }
         let field = self.id_field.as_deref().unwrap_or(ID);
         let in_body = |body: Value| {
-            let body = body.as_object()?;
-            let nested = || fields::get(body, &field.split('.').collect::<Vec<_>>());
+            let body = Fields::from(body.as_object()?);
+            let nested = || fields::get(&body, &field.split('.').collect::<Vec<_>>());
             body.get(field).or_else(nested).cloned().filter(is_id)
         };
         let id =

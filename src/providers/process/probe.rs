@@ -1,6 +1,6 @@
 //! One health check of one process.
 
-use std::{net::SocketAddr, path::PathBuf, process::Stdio, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use reqwest::{Url, header::CONNECTION};
 use serde::{Deserialize, Serialize};
@@ -11,7 +11,8 @@ use crate::{
     model::{ProcessId, Span, text::root_cause},
     os::{
         self, Folder,
-        launch::{self, Owned, Program, Streams},
+        child::Owned,
+        launch::{self, Program, Streams},
         process::Process,
     },
     providers::client,
@@ -114,8 +115,8 @@ async fn command(folder: &Folder, program: Program) -> Result<(), String> {
     let folder = folder.clone();
     let run = async {
         let (mut owned, id) = os::blocking(move || {
-            let streams = Streams { input: None, stdout: Stdio::null(), stderr: Stdio::null() };
-            let started = launch::start_with(&program, folder.root(), streams, |_| Ok(()));
+            let started =
+                launch::start_with(&program, folder.root(), Streams::silent()?, |_| Ok(()));
             started.map(|(child, id)| (Owned::new(child), id))
         })
         .await?;

@@ -111,7 +111,7 @@ pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
 
 /// Makes the record call for new instances, or for a new one at `index`.
 pub fn restart(record: &mut Record, index: Option<u32>) {
-    let counter = record.extra.entry(RESTARTS).or_insert(json!({}));
+    let counter = record.extra.or_insert(RESTARTS, json!({}));
     let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
     restarts.raise(index);
     *counter = json!(restarts);
@@ -162,7 +162,7 @@ impl Kind for Service {
 
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (mut problems, mut inputs) = (spec::placing_rules(spec), self.inputs(spec));
-        inputs.entry("command").or_insert(String::new().into());
+        inputs.or_insert("command", String::new().into());
         match fields::parse::<Version>(&inputs) {
             Ok(parsed) => problems.extend(spec::rules(&parsed, count(spec), &bounds(spec))),
             Err(message) => problems.push(Problem { path: Vec::new(), message }),

@@ -41,8 +41,7 @@ impl<'a> Transcript<'a> {
     }
 
     pub fn streams(&self) -> io::Result<Streams> {
-        let (stdout, stderr) = (self.file.try_clone()?.into(), self.file.try_clone()?.into());
-        Ok(Streams { input: None, stdout, stderr })
+        Streams::into_file(self.file.try_clone()?)
     }
 
     /// The last whole lines that say anything, masked. Half a line could hold half a secret.

@@ -12,6 +12,7 @@ mod witness;
 mod writer;
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -30,6 +31,9 @@ use crate::{
 };
 
 const FILE: &str = "state.db";
+
+/// In ranges, and in items: as many as are read at a glance.
+const FEW: usize = 64;
 
 fn files() -> impl Iterator<Item = String> {
     ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}")).chain([witness::FILE.to_owned()])
@@ -101,6 +105,24 @@ impl Sqlite {
         .await
     }
 
+    /// Runs a short query on the caller's own thread, which takes less than waking another. `None`
+    /// where it has to be asked in full: it says so itself, has failed, or would have to wait.
+    fn glance<T>(&self, query: impl FnOnce(&Connection) -> Option<T>) -> Option<T> {
+        let _awake = os::suspend::put_off();
+        query(&*self.0.reader.try_lock()?.transaction().ok()?)
+    }
+
+    fn list_few(&self, ranges: &[Range]) -> Option<Listing> {
+        let (mut count, mut leases) = (0, BTreeSet::new());
+        let accepted = |lease: Option<&str>| {
+            leases.extend(lease.and_then(|lease| lease.parse::<Id>().ok()));
+            count += 1;
+            count <= FEW
+        };
+        let listing = self.glance(|db| reader::list_while(db, ranges, accepted).ok()?)?;
+        leases.into_iter().all(|lease| self.0.leases.is_alive(lease)).then_some(listing)
+    }
+
     /// Runs a query on one snapshot of the file, in which no dead owner holds a key.
     async fn query<T: Send + 'static>(
         &self,
@@ -125,6 +147,12 @@ impl Sqlite {
 #[async_trait]
 impl Store for Sqlite {
     async fn list(&self, ranges: &[Range]) -> Result<Listing> {
+        tokio::task::coop::consume_budget().await;
+        if ranges.len() <= FEW
+            && let Some(listing) = self.list_few(ranges)
+        {
+            return Ok(listing);
+        }
         let ranges = ranges.to_vec();
         self.query(move |db| reader::list(db, &ranges)).await
     }
@@ -138,8 +166,9 @@ impl Store for Sqlite {
     }
 
     async fn grant(&self) -> Result<Id> {
+        // A query also clears away the keys of dead leases, which a glance does not.
         let leases = self.0.leases.clone();
-        Ok(os::blocking(move || leases.grant()).await?)
+        Ok(self.query(move |_| Ok(leases.grant())).await??)
     }
 
     async fn revoke(&self, lease: Id) -> Result<()> {

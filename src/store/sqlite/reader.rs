@@ -36,9 +36,18 @@ fn item(row: &Row) -> Result<Item> {
 }
 
 pub fn list(db: &Connection, ranges: &[Range]) -> Result<Listing> {
+    list_while(db, ranges, |_| true).map(Option::unwrap_or_default)
+}
+
+/// `None` as soon as an item's lease, or its having none, is not `accepted`.
+pub fn list_while(
+    db: &Connection,
+    ranges: &[Range],
+    mut accepted: impl FnMut(Option<&str>) -> bool,
+) -> Result<Option<Listing>> {
     let mut listing = Listing { revision: clock(db)?.revision, items: Vec::new() };
     let mut select = db.prepare_cached(
-        "SELECT key, revision, value FROM items
+        "SELECT key, revision, value, lease FROM items
          WHERE key BETWEEN ?1 AND ?2 AND value IS NOT NULL ORDER BY key",
     )?;
     for range in ranges {
@@ -46,11 +55,15 @@ pub fn list(db: &Connection, ranges: &[Range]) -> Result<Listing> {
             Range::Key(key) => (key, key.clone()),
             Range::Prefix(prefix) => (prefix, end_of(prefix)),
         };
-        for found in select.query_map(params![first, last], item)? {
-            listing.items.push(found?);
+        let mut rows = select.query(params![first, last])?;
+        while let Some(row) = rows.next()? {
+            if !accepted(row.get_ref(3)?.as_str().ok()) {
+                return Ok(None);
+            }
+            listing.items.push(item(row)?);
         }
     }
-    Ok(listing)
+    Ok(Some(listing))
 }
 
 /// What happened in `ranges` after `seen`; `None` while the store is still at `seen`.

@@ -55,6 +55,14 @@ impl Watch for Follower {
             }
             self.rings.mark_unchanged();
             let (ranges, seen) = (self.ranges.clone(), self.seen);
+            let is_quiet = self.store.glance(|db| {
+                let dead = self.store.0.leases.dead(db).ok()?;
+                Some(dead.is_empty() && reader::clock(db).ok()?.revision == seen)
+            });
+            if is_quiet == Some(true) {
+                self.due = false;
+                continue;
+            }
             let found = self.store.query(move |db| reader::changes(db, &ranges, seen)).await;
             self.due = false;
             if let Some(update) = found? {

@@ -2,7 +2,7 @@
 //! sync of the disk; each still has its own compares and its own revision.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io,
     sync::{Arc, mpsc},
 };
@@ -89,7 +89,7 @@ fn write(
     let sql = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let clock = reader::clock(&sql)?;
     let before = clock.revision;
-    let mut batch = Batch { db: &sql, leases, clock };
+    let mut batch = Batch { db: &sql, leases, clock, alive: BTreeMap::new() };
     let results = work.iter().map(|work| batch.run(work)).collect::<Result<_>>()?;
     if batch.clock.revision > before {
         batch.finish(tombstones)?;
@@ -111,9 +111,15 @@ struct Batch<'a> {
     db: &'a Connection,
     leases: &'a Leases,
     clock: Clock,
+    /// A holder that dies during the batch counts as having died just after it.
+    alive: BTreeMap<Id, bool>,
 }
 
 impl Batch<'_> {
+    fn is_alive(&mut self, lease: Id) -> bool {
+        *self.alive.entry(lease).or_insert_with(|| self.leases.is_alive(lease))
+    }
+
     /// The outer error spoils the whole batch; the inner one concerns this piece of work alone.
     fn run(&mut self, work: &Work) -> Result<Result<Commit>> {
         let txn = match work {
@@ -126,7 +132,7 @@ impl Batch<'_> {
         let used: BTreeSet<Id> = (txn.writes.iter())
             .filter_map(|write| if let Write::Put { lease, .. } = write { *lease } else { None })
             .collect();
-        if !used.into_iter().all(|lease| self.leases.is_alive(lease)) {
+        if !used.into_iter().all(|lease| self.is_alive(lease)) {
             return Ok(Err(StoreError::LeaseEnded));
         }
         for compare in &txn.compares {
@@ -168,7 +174,7 @@ impl Batch<'_> {
             .optional()?;
         let Some((revision, lease)) = found else { return Ok(None) };
         match lease.and_then(|lease| lease.parse().ok()) {
-            Some(lease) if !self.leases.is_alive(lease) => self.end_leases(&[lease]).map(|()| None),
+            Some(lease) if !self.is_alive(lease) => self.end_leases(&[lease]).map(|()| None),
             _ => Ok(Some(revision)),
         }
     }
@@ -193,7 +199,8 @@ impl Batch<'_> {
 
     fn end_leases(&mut self, leases: &[Id]) -> Result<()> {
         let sql = "UPDATE items SET revision = ?2, lease = NULL, value = NULL WHERE lease = ?1";
-        for lease in leases {
+        for &lease in leases {
+            self.alive.remove(&lease);
             let next = Revision(self.clock.revision.0 + 1);
             if self.db.prepare_cached(sql)?.execute(params![lease.to_string(), number(next)])? > 0 {
                 self.clock.revision = next;
