@@ -38,6 +38,7 @@ const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
     os::process::show_as_trueup();
+    os::memory::keep_heaps_short();
     report_panics();
     cli::main()
 }

@@ -33,11 +33,13 @@ fn measure(name: &str, command: &Command, count: &'static str) -> Figures {
     let open = || Screen::open(command, move |shown| shown.contains(count) && shown.contains(ROW));
     let first_frame = Samples::new(Unit::Seconds, (0..7).map(|_| open().1));
     let (screen, _) = open();
-    thread::sleep(Duration::from_secs(5));
+    thread::sleep(Duration::from_secs(8));
     let load = meter::load(&[screen.pid()], Duration::from_secs(20));
     let memory = meter::resident(screen.pid());
     figure(&format!("{name} first full frame"), &first_frame);
-    let idle = format!("{} resident, {}", Unit::Bytes.show(memory), Unit::Core.show(load));
+    let [all, anonymous] =
+        [memory, meter::anonymous(&[screen.pid()])].map(|it| Unit::Bytes.show(it));
+    let idle = format!("{all} resident ({anonymous} anonymous), {}", Unit::Core.show(load));
     figure(&format!("{name} idle"), idle);
     Figures { first_frame, memory, load }
 }
@@ -128,7 +130,7 @@ fn keys_during_refreshes(screen: &mut Screen) -> Vec<f64> {
         loop {
             thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
             let shown = screen.text();
-            let is_running = shown.lines().any(|it| it.contains("refresh") && it.contains("/s "));
+            let is_running = shown.contains("/s ");
             if has_begun && !is_running {
                 break;
             }

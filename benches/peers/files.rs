@@ -19,7 +19,6 @@ use crate::{
 };
 
 const VERBS: [&str; 3] = ["apply", "plan", "refresh"];
-/// As many as trueup takes steps at once.
 const THREADS: usize = 32;
 
 /// For each of [`VERBS`].

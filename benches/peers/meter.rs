@@ -83,6 +83,11 @@ pub fn proportional(pids: &[i32]) -> f64 {
     pids.iter().map(|&pid| field(pid, "smaps_rollup", "Pss:") * 1024.0).sum()
 }
 
+/// The part of their memory that no file backs: heap, stacks and data.
+pub fn anonymous(pids: &[i32]) -> f64 {
+    pids.iter().map(|&pid| field(pid, "smaps_rollup", "Pss_Anon:") * 1024.0).sum()
+}
+
 pub fn open_files(pid: i32) -> f64 {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as f64
 }

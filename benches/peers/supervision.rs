@@ -32,17 +32,22 @@ fn measure(supervisor: &Supervisor, rounds: usize) -> Figures {
         if round == rounds {
             sleep(CALM_DOWN);
             let own = supervisor.own_processes();
-            idle = Some((meter::load(&own, IDLE_FOR), meter::proportional(&own)));
+            idle = Some((
+                meter::load(&own, IDLE_FOR),
+                meter::proportional(&own),
+                meter::anonymous(&own),
+            ));
         }
         sleep(Duration::from_secs(1));
         down.push(supervisor.scale(1));
         sleep(Duration::from_secs(1));
     }
-    let (name, (load, memory)) = (supervisor.name(), idle.unwrap());
+    let (name, (load, memory, anonymous)) = (supervisor.name(), idle.unwrap());
     let times = [up, down].map(|times| Samples::new(Unit::Seconds, times));
     figure(&format!("{name} up"), &times[0]);
     figure(&format!("{name} down"), &times[1]);
-    let idle = format!("{} PSS, {}", Unit::Bytes.show(memory), Unit::Core.show(load));
+    let [all, anonymous] = [memory, anonymous].map(|size| Unit::Bytes.show(size));
+    let idle = format!("{all} PSS ({anonymous} anonymous), {}", Unit::Core.show(load));
     figure(&format!("{name} idle with {MANY}"), idle);
     Figures { name, times, memory, load }
 }

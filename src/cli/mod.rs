@@ -60,8 +60,8 @@ fn failed(error: std::io::Error) -> Error {
 
 impl Options {
     fn limits(&self) -> Limits {
-        let parallel = self.parallel.map_or(Limits::default().parallel, usize::from);
-        Limits { parallel, timeout: self.timeout.map(|span| span.0) }
+        let usual = Limits { timeout: self.timeout.map(|span| span.0), ..Limits::default() };
+        self.parallel.map_or(usual, |stated| Limits { parallel: stated.into(), light: 1, ..usual })
     }
 
     fn folder(&self) -> Result<Folder> {

@@ -49,6 +49,8 @@ const ANIMATED: Duration = Duration::from_millis(80);
 const STILL: Duration = Duration::from_secs(1);
 /// Between frames at the least, unless the operator has done something.
 const FRAME: Duration = Duration::from_millis(16);
+/// Of quiet, after which the memory that a burst of work has needed is given back.
+const RELEASE_AFTER: Duration = Duration::from_secs(4);
 /// Whoever has more to tell than this waits, so a stalled terminal fills no memory.
 const BACKLOG: usize = 64;
 
@@ -80,10 +82,16 @@ pub async fn run(
     let mut console = Console::new(folder, kinds, settings, opening, clock::now());
 
     let (mut arrived, mut drawn) = (vec![Message::Opened], None::<Instant>);
+    let mut release_at = None;
     let shown = loop {
         console.now = clock::now();
         console.size = Screen::size().unwrap_or(console.size);
         let is_urgent = arrived.iter().any(Message::is_input);
+        if arrived.iter().any(Message::is_bulky) {
+            release_at = Some(Instant::now() + RELEASE_AFTER);
+        } else if release_at.take_if(|at| *at <= Instant::now()).is_some() {
+            tokio::task::spawn_blocking(os::memory::release);
+        }
         for message in arrived.drain(..).chain([Message::Tick]) {
             console.update(message).into_iter().for_each(|effect| effects.carry_out(effect));
         }

@@ -92,16 +92,15 @@ impl Schedule<'_> {
         let mut shown = self.show_waiting(&half);
         let mut ready: VecDeque<usize> = half.clone().filter(|&at| unmet[at] == 0).collect();
         let mut running = FuturesUnordered::new();
-        // Waiting for the agent takes no slot.
-        let mut slots = context.limits.parallel;
+        let mut room = context.limits.parallel * context.limits.light;
         loop {
             while let Some(at) = ready.pop_front() {
                 let step = &steps[at];
-                if slots == 0 && !step.delegated {
+                let Some(left) = room.checked_sub(self.weight(step)) else {
                     ready.push_front(at);
                     break;
-                }
-                slots -= usize::from(!step.delegated);
+                };
+                room = left;
                 let obstacle = self.obstacle(step);
                 running.push(async move {
                     let result = match obstacle {
@@ -120,7 +119,7 @@ impl Schedule<'_> {
                 ready.push_back(stuck);
                 continue;
             };
-            slots += usize::from(!steps[at].delegated);
+            room += self.weight(&steps[at]);
             self.report(&steps[at], &result);
             self.results[at] = Some(result);
             for &dependent in &dependents[at] {
@@ -138,6 +137,12 @@ impl Schedule<'_> {
                 }
             }
         }
+    }
+
+    /// In light steps. Waiting for the agent takes no room.
+    fn weight(&self, step: &Step) -> usize {
+        let editor = self.context.providers.provider(step.address.kind()).editor();
+        editor.map_or(0, |editor| if editor.is_light() { 1 } else { self.context.limits.light })
     }
 
     fn is_stopping(&self) -> bool {

@@ -53,13 +53,15 @@ use crate::{
 pub struct Limits {
     /// How many steps or reads run at once.
     pub parallel: usize,
+    /// How many light steps count as one.
+    pub light: usize,
     /// For each step, read or target, in place of its own.
     pub timeout: Option<Duration>,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { parallel: 32, timeout: None }
+        Self { parallel: 32, light: 8, timeout: None }
     }
 }
 

@@ -82,6 +82,11 @@ pub trait Editor: Send + Sync {
         &[]
     }
 
+    /// Whether its changes are made in batches, load no server, and can always be settled by a read.
+    fn is_light(&self) -> bool {
+        false
+    }
+
     /// Whether a create or an update is a run, under the rules of [`super::once`].
     fn runs_once(&self) -> bool {
         false

@@ -48,7 +48,9 @@ impl Manifest {
             };
             let given = handling.vars.get(address);
             merged.extend(given.map(|value| (var::VALUE.to_owned(), value.as_str().into())));
-            let checked = kind.check(&kind.completed(merged));
+            let merged = kind.completed(merged);
+            let known = declared.filter(|declared| declared.spec == merged).cloned();
+            let checked = known.unwrap_or_else(|| kind.check(&merged));
             if let Some(declared) = declared {
                 let mut record = Record {
                     manifest: declared.spec.clone(),

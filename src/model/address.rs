@@ -1,6 +1,6 @@
 //! Addresses: `kind.name`, and `kind.name[part]` for an instance or a route on one balancer.
 
-use std::{cmp::Ordering, fmt, str::FromStr, sync::Arc};
+use std::{cmp::Ordering, fmt, iter, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -12,8 +12,11 @@ const LONGEST_PART: usize = 120;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: Arc<str>,
-    dot: usize,
-    name_end: usize,
+    /// The beginning of kind and name, in their order, which decides most comparisons with no look
+    /// at the text.
+    head: (u64, u32),
+    dot: u16,
+    name_end: u16,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -53,20 +56,36 @@ impl Address {
     }
 
     fn join(kind: &str, name: &str) -> Self {
-        let text: Arc<str> = [kind, ".", name].concat().into();
-        Self { dot: kind.len(), name_end: text.len(), text }
+        Self::of([kind, ".", name].concat().into(), kind, name)
+    }
+
+    /// `text` begins with the kind and the name, whose lengths are within the limits.
+    fn of(text: Arc<str>, kind: &str, name: &str) -> Self {
+        let bytes = kind.bytes().chain([0]).chain(name.bytes()).chain(iter::repeat(0));
+        let head = bytes.take(12).fold(0, |head, byte| head << 8 | u128::from(byte));
+        #[expect(clippy::cast_possible_truncation, reason = "the head is split; names are short")]
+        Self {
+            head: ((head >> 32) as u64, head as u32),
+            dot: kind.len() as u16,
+            name_end: (kind.len() + 1 + name.len()) as u16,
+            text,
+        }
+    }
+
+    fn root_text(&self) -> &str {
+        &self.text[..self.name_end.into()]
     }
 
     pub fn kind(&self) -> &str {
-        &self.text[..self.dot]
+        &self.text[..self.dot.into()]
     }
 
     pub fn name(&self) -> &str {
-        &self.text[self.dot + 1..self.name_end]
+        &self.root_text()[usize::from(self.dot) + 1..]
     }
 
     pub fn part(&self) -> Option<&str> {
-        self.text[self.name_end..].strip_prefix('[')?.strip_suffix(']')
+        self.text[self.name_end.into()..].strip_prefix('[')?.strip_suffix(']')
     }
 
     pub fn index(&self) -> Option<u32> {
@@ -82,11 +101,11 @@ impl Address {
     }
 
     pub fn is_within(&self, root: &Self) -> bool {
-        self.text[..self.name_end] == *root.text
+        self.root_text() == root.as_str()
     }
 
     pub fn with_part(&self, part: impl fmt::Display) -> Self {
-        let text = format!("{}[{part}]", &self.text[..self.name_end]).into();
+        let text = format!("{}[{part}]", self.root_text()).into();
         Self { text, ..*self }
     }
 
@@ -101,11 +120,21 @@ impl Address {
 }
 
 impl Ord for Address {
+    #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
+        self.head.cmp(&other.head).then_with(|| self.cmp_text(other))
+    }
+}
+
+impl Address {
+    fn cmp_text(&self, other: &Self) -> Ordering {
+        if Arc::ptr_eq(&self.text, &other.text) {
+            return Ordering::Equal;
+        }
         // Kinds of one length leave the order of two roots to their spelling.
         let is_aligned = self.dot == other.dot;
         let [ours, theirs] = [self, other]
-            .map(|it| &it.text.as_bytes()[..if is_aligned { it.name_end } else { it.dot }]);
+            .map(|it| &it.text.as_bytes()[..if is_aligned { it.name_end } else { it.dot }.into()]);
         ours.cmp(theirs).then_with(|| match (self.part(), other.part()) {
             (None, None) => Ordering::Equal,
             (ours, theirs) => (self.index(), ours).cmp(&(other.index(), theirs)),
@@ -129,9 +158,9 @@ impl FromStr for Address {
             Some((name, part)) => (name, Some(part.strip_suffix(']').ok_or_else(shape)?)),
             None => (rest, None),
         };
-        let (dot, length) = (checked(kind)?.len(), checked(name)?.len());
+        let (kind, name) = (checked(kind)?, checked(name)?);
         part.map(|part| checked_up_to(part, LONGEST_PART)).transpose()?;
-        Ok(Self { text: text.into(), dot, name_end: dot + 1 + length })
+        Ok(Self::of(text.into(), kind, name))
     }
 }
 
@@ -183,7 +212,7 @@ mod tests {
     proptest! {
         #[test]
         fn the_order_is_by_kind_name_index_and_part(
-            texts in prop::array::uniform2(r"[a-]{1,3}\.[a-]{1,3}(\[[0-2a]{1,2}\])?"),
+            texts in prop::array::uniform2(r"[a-]{1,3}\.(aaaaaaaa)?[a-]{1,3}(\[[0-2a]{1,2}\])?"),
         ) {
             let [a, b] = texts.map(|text| text.parse::<Address>().unwrap());
             let [first, second] = [&a, &b].map(|it| (it.kind(), it.name(), it.index(), it.part()));

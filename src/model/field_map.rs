@@ -222,12 +222,13 @@ mod tests {
         ) {
             let (mut fields, mut map) = (Fields::new(), Map::new());
             for (which, key, other, value) in moves {
+                let value = Value::from(value);
                 let (before, was) = (fields.clone(), map.clone());
-                let pairs = [(key.clone(), value.into()), (other, Value::Null)];
+                let pairs = [(key.clone(), value.clone()), (other, Value::Null)];
                 match which {
                     0 => prop_assert_eq!(
-                        fields.insert(key.clone(), value.into()),
-                        map.insert(key, value.into())
+                        fields.insert(key.clone(), value.clone()),
+                        map.insert(key, value)
                     ),
                     1 => prop_assert_eq!(fields.remove(&key), map.remove(&key)),
                     2 => {

@@ -82,10 +82,10 @@ pub async fn plan(stack: &Stack, intent: &Intent) -> Result<Preview> {
 
 pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'a>> {
     let (folder, kinds) = (stack.folder.clone(), stack.kinds.clone());
-    let manifest = os::blocking(move || Manifest::load(&folder, &kinds)).await?;
+    let manifest = os::blocking(move || Manifest::load(&folder, &kinds).map_err(Error::from));
+    let (manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
     let kinds = &*stack.kinds;
     let live = Live { reset: intent.reset, vars: given_vars(&manifest, &intent.vars)? };
-    let mut state = stack.load().await?;
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
     scope.extend(live.vars.keys().cloned());
 

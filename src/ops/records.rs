@@ -88,6 +88,9 @@ pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
 /// Each record that stays after all that it needs, and then each that goes before all that it
 /// needed. So whoever sees a record with a new release also sees every task beneath it with that.
 pub fn ordered(state: &State, changes: &Changes) -> Vec<Address> {
+    if changes.len() < 2 {
+        return changes.keys().cloned().collect();
+    }
     let kept = state.needs().filter(|(address, _)| !changes.contains_key(address));
     let put = changes.values().flatten().map(|record| (&record.address, &record.dependencies));
     let gone = state.needs().filter(|(address, _)| matches!(changes.get(address), Some(None)));

@@ -1,7 +1,6 @@
 //! Writing and removing files so that a crash leaves the old one or the new one, whole.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File, OpenOptions, Permissions},
     io::{self, Write},
     os::unix::{
@@ -9,58 +8,71 @@ use std::{
         fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
     path::{Component, Path, PathBuf},
-    sync::Arc,
-    time::Instant,
 };
-
-use parking_lot::Mutex;
 
 use crate::model::Hash;
 
 /// Puts `content` at `path`, on disk before it returns. A replaced file keeps its owner where
 /// this user may say so, and its mode unless one is given.
 pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
-    let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    make_folders(parent)?;
-    let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
-    let mode = mode.or(old.as_ref().map(|old| old.mode() & 0o7777)).unwrap_or(0o644);
-    let staged = staging(path);
-    remove_if_there(&staged)?;
-    let written = (|| {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
-        file.write_all(content)?;
-        if let Some(old) = &old {
-            let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
-        }
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
-        fs::rename(&staged, path)
-    })();
-    if written.is_err() {
-        let _ = fs::remove_file(&staged);
-    }
-    written?;
-    sync_folder(parent)
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    make_folders(folder)?;
+    let staged = Staged::write(path, content, mode)?;
+    staged.file.sync_all()?;
+    staged.put_in_place()?;
+    sync_folder(folder)
 }
 
-/// Puts the folder's names on disk as they are now. Threads that ask together share one sync.
-fn sync_folder(path: &Path) -> io::Result<()> {
-    /// When the last sync that has succeeded began.
-    type Synced = Mutex<Option<Instant>>;
-    static IN_USE: Mutex<BTreeMap<PathBuf, Arc<Synced>>> = Mutex::new(BTreeMap::new());
-    let asked = Some(Instant::now());
-    let synced = {
-        let mut folders = IN_USE.lock();
-        folders.retain(|_, synced| Arc::strong_count(synced) > 1);
-        folders.entry(path.to_owned()).or_default().clone()
-    };
-    let mut last = synced.lock();
-    if *last <= asked {
-        let began = Instant::now();
-        File::open(path)?.sync_all()?;
-        *last = Some(began);
+/// A file's next content, under another name beside it. Dropped, it leaves nothing behind.
+pub struct Staged<'a> {
+    file: File,
+    path: &'a Path,
+    /// Until it is in place.
+    staging: Option<PathBuf>,
+}
+
+impl<'a> Staged<'a> {
+    /// The folder has to exist.
+    pub fn write(path: &'a Path, content: &[u8], mode: Option<u32>) -> io::Result<Self> {
+        let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
+        let mode = mode.or(old.as_ref().map(mode_of)).unwrap_or(0o644);
+        let staging = staging(path);
+        let create = || OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staging);
+        let file = match create() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                remove_if_there(&staging).and_then(|_| create())?
+            }
+            created => created?,
+        };
+        let mut staged = Self { file, path, staging: Some(staging) };
+        staged.file.write_all(content)?;
+        if let Some(old) = &old {
+            let _ = fchown(&staged.file, Some(old.uid()), Some(old.gid()));
+        }
+        staged.file.set_permissions(Permissions::from_mode(mode))?;
+        Ok(staged)
     }
-    Ok(())
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Its file has to have been synced. The name is on disk once the folder is.
+    pub fn put_in_place(mut self) -> io::Result<()> {
+        self.staging.iter().try_for_each(|staging| fs::rename(staging, self.path))?;
+        self.staging = None;
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        let _ = self.staging.take().map(fs::remove_file);
+    }
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
 }
 
 /// Removes what a write that was cut off has left beside `path`.
@@ -99,11 +111,11 @@ fn staging(path: &Path) -> PathBuf {
     path.with_file_name(format!(".trueup-{name:.16}"))
 }
 
-fn make_folders(path: &Path) -> io::Result<()> {
+pub fn make_folders(path: &Path) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
     make_folders(parent)?;
     fs::create_dir_all(path)?;
-    File::open(parent)?.sync_all()
+    sync_folder(parent)
 }
 
 /// Resolves `.` and `..` by their spelling alone.
@@ -119,11 +131,11 @@ pub fn tidy(path: &Path) -> PathBuf {
     tidied
 }
 
-/// Follows the links among a file's folders, as far as those exist.
+/// Follows the links in a folder's path, as far as that exists.
 pub fn behind_links(path: &Path) -> PathBuf {
     let real =
         |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
-    tidy(&path.ancestors().skip(1).find_map(real).unwrap_or_else(|| path.to_owned()))
+    tidy(&path.ancestors().find_map(real).unwrap_or_else(|| path.to_owned()))
 }
 
 /// Opens a log for appending, private to its user.

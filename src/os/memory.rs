@@ -4,6 +4,21 @@ use std::{fs, ops::Range};
 
 use nix::libc;
 
+/// Left to itself, glibc raises its limits with each large block that is freed, and a thread's heap
+/// then never shrinks again.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "the call has no safe wrapper"))]
+pub fn keep_heaps_short() {
+    #[cfg(target_env = "gnu")]
+    for (setting, bytes) in [
+        (libc::M_MXFAST, 0),
+        (libc::M_TRIM_THRESHOLD, 256 << 10),
+        (libc::M_MMAP_THRESHOLD, 1 << 20),
+    ] {
+        // SAFETY: it takes numbers, and the allocator's own lock.
+        unsafe { libc::mallopt(setting, bytes) };
+    }
+}
+
 /// Returns free heap to the system, and lets go of the code that has been run so far. That stays in
 /// the page cache until the system has a better use for it, and comes back page by page.
 #[expect(unsafe_code, reason = "neither call has a safe wrapper")]

@@ -119,7 +119,7 @@ pub trait Kind: Provider {
 }
 
 /// A spec in canonical form, and what was found in it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checked {
     pub spec: Fields,
     pub mentions: Vec<Mention>,

@@ -44,7 +44,7 @@ impl Kinds {
             Box::new(var::Var),
             Box::new(route::Route(folder.clone())),
             Box::new(balancer::Balancer(folder.clone())),
-            Box::new(file::File { folder: folder.clone(), shared }),
+            Box::new(file::File::new(folder, shared)),
             Box::new(http::Http),
             Box::new(script::Script(folder.clone())),
             Box::new(host::Host),

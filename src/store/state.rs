@@ -16,7 +16,7 @@ use crate::model::{
 use crate::os;
 
 /// In items to decode.
-const WORTH_A_THREAD: usize = 1000;
+const WORTH_A_THREAD: usize = 500;
 
 /// A value, and the revision at which it was put.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,21 +106,46 @@ fn entry_in(key: &str) -> Result<EntryId> {
     Ok(EntryId { address: address_in(key)?, generation })
 }
 
-fn decode_record(item: &Item) -> Result<Stored<Record>> {
-    let mut record = item.decode::<Record>()?;
+/// What is equal within a record, and between it and its key, is kept once.
+fn decode_record(item: &Item) -> Result<(Address, Stored<Record>)> {
+    let (key, mut record) = (address_in(&item.key)?, item.decode::<Record>()?);
     record.value.manifest.share_with(&record.value.spec);
-    Ok(record)
+    Ok((if key == record.address { record.address.clone() } else { key }, record))
+}
+
+/// The same between an entry and its record.
+fn decode_entry(
+    item: &Item,
+    records: &BTreeMap<Address, Stored<Record>>,
+) -> Result<(EntryId, Stored<Entry>)> {
+    let (key, mut entry) = (entry_in(&item.key)?, item.decode::<Entry>()?);
+    if let Some(record) = records.get(&entry.address) {
+        entry.value.address = record.address.clone();
+        entry.value.inputs.share_with(&record.spec);
+    }
+    Ok((if key == entry.id() { entry.id() } else { key }, entry))
 }
 
 /// A map that is built at once has full nodes, and so takes half the memory.
-fn section<K: Ord, T>(
+fn section<K: Ord + Send, T: Send>(
     items: &[Item],
     prefix: &str,
-    key: fn(&str) -> Result<K>,
-    value: fn(&Item) -> Result<T>,
+    decode: impl Fn(&Item) -> Result<(K, T)> + Sync,
 ) -> Result<BTreeMap<K, T>> {
-    let own = items.iter().filter(|item| item.key.starts_with(prefix));
-    own.map(|item| Ok((key(&item.key)?, value(item)?))).collect()
+    let own: Vec<_> = items.iter().filter(|item| item.key.starts_with(prefix)).collect();
+    let (front, back) = own.split_at(own.len() / 2);
+    let half = |items: &[&Item], room| {
+        let mut decoded = Vec::with_capacity(room);
+        items.iter().try_for_each(|item| decode(item).map(|it| decoded.push(it))).map(|()| decoded)
+    };
+    let (front, back) = os::side_by_side(
+        own.len() >= WORTH_A_THREAD,
+        || half(front, own.len()),
+        || half(back, back.len()),
+    );
+    let mut all = front?;
+    all.extend(back?);
+    Ok(BTreeMap::from_iter(all))
 }
 
 fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {
@@ -135,13 +160,11 @@ impl State {
 
     /// Passes over the keys that are not part of a state, and has no revision.
     pub fn of(items: &[Item]) -> Result<Self> {
-        let (records, entries) = os::side_by_side(
-            items.len() >= WORTH_A_THREAD,
-            || section(items, keys::RECORDS, address_in, decode_record),
-            || section(items, keys::ENTRIES, entry_in, Item::decode),
-        );
-        let sightings = section(items, keys::SIGHTINGS, address_in, Item::decode)?;
-        let mut state = Self { records: records?, entries: entries?, sightings, ..Self::default() };
+        let records = section(items, keys::RECORDS, decode_record)?;
+        let entries = section(items, keys::ENTRIES, |item| decode_entry(item, &records))?;
+        let sighting = |item: &Item| Ok((address_in(&item.key)?, item.decode()?));
+        let sightings = section(items, keys::SIGHTINGS, sighting)?;
+        let mut state = Self { records, entries, sightings, ..Self::default() };
         let built = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS];
         for item in items.iter().filter(|item| !built.iter().any(|it| item.key.starts_with(it))) {
             state.set(&item.key, Some(item))?;
@@ -183,7 +206,7 @@ impl State {
             keys::GRAVES => place(&mut self.graves, address()?, item)?,
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
             keys::RECORDS => match item {
-                Some(item) => drop(self.records.insert(address()?, decode_record(item)?)),
+                Some(item) => self.records.extend([decode_record(item)?]),
                 None => drop(self.records.remove(&address()?)),
             },
             keys::ENTRIES => place(&mut self.entries, entry()?, item)?,

@@ -55,6 +55,11 @@ pub enum Message {
 }
 
 impl Message {
+    /// Whether all of the store may have been read for it.
+    pub fn is_bulky(&self) -> bool {
+        matches!(self, Self::Loaded(_) | Self::Finished(..))
+    }
+
     pub fn is_input(&self) -> bool {
         matches!(
             self,

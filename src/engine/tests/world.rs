@@ -69,8 +69,8 @@ impl World {
     /// The real thing is named like the record, unless `spec` has an `id`.
     pub async fn declare(&self, name: &str, spec: Value, needs: &[&str]) {
         let mut spec = fields::of(&spec);
-        spec.entry("id").or_insert(name.into());
-        spec.entry("value").or_insert(0.into());
+        spec.or_insert("id", name.into());
+        spec.or_insert("value", 0.into());
         let record = Record::new(at(name), spec, needs.iter().map(|need| at(need)).collect());
         self.commit(Txn::default().put(keys::record(&at(name)), &record).clone()).await;
     }

@@ -110,8 +110,9 @@ impl Draft {
             record.dependencies.extend(heir.cloned());
             let value = fields::show(&record.spec["value"]);
             if value.contains(gone.as_str()) {
-                record.spec["value"] = heir
+                let value = heir
                     .map_or(0.into(), |heir| value.replace(gone.as_str(), heir.as_str()).into());
+                record.spec.insert("value".to_owned(), value);
             }
         }
         self.records.remove(gone)

@@ -146,7 +146,7 @@ impl Story {
         let (process, world) = self.world(name, luck);
         let mut operator = Operator::new(Arc::new(process.clone()), &world, name).await;
         let parallel = if self.0.writes_behind { 1 } else { 1 + self.roll(4) as usize };
-        operator.limits = Limits { parallel, timeout: Some(Duration::from_millis(400)) };
+        operator.limits = Limits { parallel, light: 1, timeout: Some(Duration::from_millis(400)) };
         let load = async || State::load(&process, &keys::everything()).await.unwrap();
         let work = async {
             let mut state = load().await;

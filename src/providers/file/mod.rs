@@ -1,32 +1,25 @@
 //! `[file.NAME]`: a file with given content, and perhaps a given mode.
 
+mod disk;
+
 use std::{
     collections::BTreeSet,
-    fs,
-    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use async_trait::async_trait;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
+use self::disk::{Inputs, Writing, cannot, checksum, differences, parse_mode, read_external};
 use super::{
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
-    model::{
-        Address, Difference, Entry, Fields, Hash, Observation, Place, fields, place::ON,
-        quoting::Syntax, text::root_cause,
-    },
-    os::{self, Folder, files},
+    model::{Address, Entry, Fields, Observation, Place, fields, place::ON, quoting::Syntax},
+    os::{self, Folder, files, lanes::Lanes},
 };
-
-/// Of a file that has grown, this much more is read than it should hold.
-const EXCESS_READ: usize = 64 << 10;
-const LARGEST_EXTERNAL: u64 = 64 << 20;
 
 pub const KIND: &str = "file";
 
@@ -44,26 +37,24 @@ const FIELDS: &[Field] = &[
     kind::ON_HOSTS,
 ];
 
-fn parse_mode(text: &str) -> Option<u32> {
-    let digits = (3..=4).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit());
-    u32::from_str_radix(text, 8).ok().filter(|_| digits)
-}
-
-#[derive(Deserialize)]
-struct Inputs {
-    path: PathBuf,
-    #[serde(default)]
-    content: String,
-    mode: Option<String>,
-}
-
 pub struct File {
-    pub folder: Folder,
+    folder: Folder,
     /// Then only a step or a read can tell under which folder a relative path is.
-    pub shared: bool,
+    shared: bool,
+    writings: Lanes<Writing, Result<(), String>>,
+    real_folders: Lanes<(), PathBuf>,
 }
 
 impl File {
+    pub fn new(folder: &Folder, shared: bool) -> Self {
+        Self {
+            folder: folder.clone(),
+            shared,
+            writings: Lanes::new(|folder, all| disk::write_all(folder, &all)),
+            real_folders: Lanes::new(|folder, all| vec![files::behind_links(folder); all.len()]),
+        }
+    }
+
     /// The inputs, with the path made absolute.
     fn located(&self, inputs: &Fields) -> Result<Inputs, String> {
         let inputs: Inputs = fields::parse(inputs)?;
@@ -87,21 +78,8 @@ impl File {
     async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
         let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
-        os::blocking(move || {
-            let failed = |error| cannot("write", &file.path, &error);
-            let found = if overwrite { None } else { differences(&file).map_err(failed)? };
-            if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
-                let what = match other.to.as_ref().filter(|_| other.field == "type") {
-                    Some(kind) => format!("is a {}", fields::show(kind)),
-                    None => "exists with other content".to_owned(),
-                };
-                let advice = "move it away, or say `adopt = true` to overwrite it";
-                return Err(format!("{name} {what}; {advice}"));
-            }
-            let mode = file.mode.as_deref().and_then(parse_mode).or(default_mode);
-            files::write_durably(&file.path, file.content.as_bytes(), mode).map_err(failed)
-        })
-        .await?;
+        let folder = file.path.parent().unwrap_or(&file.path).to_owned();
+        self.writings.run(&folder, Writing { file, name, default_mode, overwrite }).await?;
         Ok(Applied { outputs: self.whereabouts(&new.inputs), ..Applied::default() })
     }
 
@@ -114,65 +92,6 @@ impl File {
         };
         fields::of(&json!({ "path": path.to_string_lossy() }))
     }
-}
-
-fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
-    format!("cannot {verb} {}: {}", path.display(), root_cause(error))
-}
-
-fn checksum(content: &[u8]) -> Fields {
-    fields::of(&json!({ "sha256": Hash::of_bytes(content) }))
-}
-
-fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Metadata>> {
-    match found {
-        Err(error) if files::is_missing(&error) => Ok(None),
-        found => found.map(Some),
-    }
-}
-
-/// How the real file differs from the wanted one; `None` where there is none.
-fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
-    let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
-    let differs = |field: &str, from: &str, to: &str| Difference {
-        field: field.to_owned(),
-        from: Some(from.into()),
-        to: Some(to.into()),
-    };
-    if !meta.is_file() {
-        let found = if meta.is_dir() {
-            "folder"
-        } else if meta.is_symlink() {
-            "link"
-        } else {
-            "special file"
-        };
-        return Ok(Some(vec![differs("type", "file", found)]));
-    }
-    let (mut found, mut content) = (Vec::new(), Vec::new());
-    let enough = file.content.len() + EXCESS_READ;
-    fs::File::open(&file.path)?.take(enough as u64).read_to_end(&mut content)?;
-    if content != file.content.as_bytes() {
-        found.push(differs("content", &file.content, &String::from_utf8_lossy(&content)));
-    }
-    let mode = format!("{:04o}", files::mode_of(&meta));
-    found.extend(
-        file.mode
-            .iter()
-            .filter(|&wanted| *wanted != mode)
-            .map(|wanted| differs("mode", wanted, &mode)),
-    );
-    Ok(Some(found))
-}
-
-fn read_external(path: &Path) -> io::Result<Observation> {
-    Ok(match unless_missing(fs::metadata(path))? {
-        None => Observation::Absent,
-        Some(meta) if !meta.is_file() || meta.len() > LARGEST_EXTERNAL => Observation::unknown(
-            format!("{} is not a regular file of at most 64 MiB", path.display()),
-        ),
-        Some(_) => Observation::present(Vec::new(), checksum(&fs::read(path)?)),
-    })
 }
 
 #[async_trait]
@@ -238,7 +157,10 @@ impl Editor for File {
             return self.identity(inputs);
         }
         let path = self.located(inputs).map_or_else(|_| self.tidied(inputs), |file| file.path);
-        Some(self.named(&os::blocking(move || files::behind_links(&path)).await))
+        let mut parts = path.components();
+        let name = parts.next_back()?;
+        let folder = self.real_folders.run(parts.as_path(), ()).await;
+        Some(self.named(&files::tidy(&folder.join(name))))
     }
 
     fn method(&self, from: &Fields, to: &Fields) -> Method {
@@ -248,6 +170,10 @@ impl Editor for File {
             (from, to) if to.starts_with(&from) => Method::DeleteFirst,
             _ => Method::CreateFirst,
         }
+    }
+
+    fn is_light(&self) -> bool {
+        !self.shared
     }
 
     fn payload(&self) -> &'static [&'static str] {

@@ -1,0 +1,165 @@
+//! Reading and writing the real files. All of this blocks.
+
+use std::{
+    fs,
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{
+    model::{Difference, Fields, Hash, Observation, fields, text::root_cause},
+    os::{
+        files::{self, Staged},
+        flush,
+    },
+};
+
+/// Of a file that has grown, this much more is read than it should hold.
+const EXCESS_READ: usize = 64 << 10;
+const LARGEST_EXTERNAL: u64 = 64 << 20;
+
+pub fn parse_mode(text: &str) -> Option<u32> {
+    let digits = (3..=4).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit());
+    u32::from_str_radix(text, 8).ok().filter(|_| digits)
+}
+
+#[derive(Deserialize)]
+pub struct Inputs {
+    pub path: PathBuf,
+    #[serde(default)]
+    pub content: String,
+    pub mode: Option<String>,
+}
+
+pub struct Writing {
+    pub file: Inputs,
+    /// As the operator knows it.
+    pub name: String,
+    pub default_mode: Option<u32>,
+    pub overwrite: bool,
+}
+
+impl Writing {
+    fn stage(&self) -> Result<Staged<'_>, String> {
+        let Self { file, name, .. } = self;
+        let failed = |error| self.failed(&error);
+        let found = if self.overwrite { None } else { differences(file).map_err(failed)? };
+        if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
+            let what = match other.to.as_ref().filter(|_| other.field == "type") {
+                Some(kind) => format!("is a {}", fields::show(kind)),
+                None => "exists with other content".to_owned(),
+            };
+            let advice = "move it away, or say `adopt = true` to overwrite it";
+            return Err(format!("{name} {what}; {advice}"));
+        }
+        let mode = file.mode.as_deref().and_then(parse_mode).or(self.default_mode);
+        Staged::write(&file.path, file.content.as_bytes(), mode).map_err(failed)
+    }
+
+    fn failed(&self, error: &io::Error) -> String {
+        cannot("write", &self.file.path, error)
+    }
+}
+
+/// All are on disk, and in place, when it returns. One that fails spoils no other.
+pub fn write_all(folder: &Path, all: &[Writing]) -> Vec<Result<(), String>> {
+    if let Err(error) = files::make_folders(folder) {
+        return all.iter().map(|writing| Err(writing.failed(&error))).collect();
+    }
+    let (mut results, mut staged) = (Vec::new(), Vec::new());
+    for (at, writing) in all.iter().enumerate() {
+        results.push(writing.stage().map(|file| staged.push((at, file))));
+    }
+    let synced = flush::all(&staged.iter().map(|(_, it)| it.file()).collect::<Vec<_>>());
+    for ((at, staged), synced) in staged.into_iter().zip(synced) {
+        results[at] = synced.and_then(|()| staged.put_in_place()).map_err(|it| all[at].failed(&it));
+    }
+    let Err(error) = files::sync_folder(folder) else { return results };
+    results.into_iter().zip(all).map(|(result, it)| result.and(Err(it.failed(&error)))).collect()
+}
+
+pub fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
+    format!("cannot {verb} {}: {}", path.display(), root_cause(error))
+}
+
+pub fn checksum(content: &[u8]) -> Fields {
+    fields::of(&json!({ "sha256": Hash::of_bytes(content) }))
+}
+
+fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Metadata>> {
+    match found {
+        Err(error) if files::is_missing(&error) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// How the real file differs from the wanted one; `None` where there is none.
+pub fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
+    let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
+    let differs = |field: &str, from: &str, to: &str| Difference {
+        field: field.to_owned(),
+        from: Some(from.into()),
+        to: Some(to.into()),
+    };
+    if !meta.is_file() {
+        let found = if meta.is_dir() {
+            "folder"
+        } else if meta.is_symlink() {
+            "link"
+        } else {
+            "special file"
+        };
+        return Ok(Some(vec![differs("type", "file", found)]));
+    }
+    let (mut found, mut content) = (Vec::new(), Vec::new());
+    let enough = file.content.len() + EXCESS_READ;
+    fs::File::open(&file.path)?.take(enough as u64).read_to_end(&mut content)?;
+    if content != file.content.as_bytes() {
+        found.push(differs("content", &file.content, &String::from_utf8_lossy(&content)));
+    }
+    let mode = format!("{:04o}", files::mode_of(&meta));
+    found.extend(
+        file.mode
+            .iter()
+            .filter(|&wanted| *wanted != mode)
+            .map(|wanted| differs("mode", wanted, &mode)),
+    );
+    Ok(Some(found))
+}
+
+pub fn read_external(path: &Path) -> io::Result<Observation> {
+    Ok(match unless_missing(fs::metadata(path))? {
+        None => Observation::Absent,
+        Some(meta) if !meta.is_file() || meta.len() > LARGEST_EXTERNAL => Observation::unknown(
+            format!("{} is not a regular file of at most 64 MiB", path.display()),
+        ),
+        Some(_) => Observation::present(Vec::new(), checksum(&fs::read(path)?)),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_refused_spoils_no_other_and_nothing_staged_stays() {
+        let folder = tempfile::tempdir().unwrap();
+        let folder = folder.path();
+        fs::write(folder.join("taken"), "theirs").unwrap();
+        fs::create_dir(folder.join("folder")).unwrap();
+        let all = ["a", "taken", "folder", "b"].map(|name| Writing {
+            file: Inputs { path: folder.join(name), content: name.to_owned(), mode: None },
+            name: name.to_owned(),
+            default_mode: None,
+            overwrite: name == "folder",
+        });
+        let done: Vec<_> = write_all(folder, &all).iter().map(Result::is_ok).collect();
+        assert_eq!(done, [true, false, false, true]);
+        let read = |name| fs::read_to_string(folder.join(name)).unwrap();
+        assert_eq!(["a", "taken", "b"].map(read), ["a", "theirs", "b"]);
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 4);
+    }
+}
