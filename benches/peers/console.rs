@@ -1,6 +1,10 @@
 //! The console in a pseudo-terminal: its start beside k9s, and how soon it answers.
 
-use std::{process::Command, thread, time::Duration};
+use std::{
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
 
 use serde_json::json;
 
@@ -67,7 +71,7 @@ pub fn start_up(report: &mut Report, peers: bool) {
 fn with_config_maps() -> Kubernetes {
     let cluster = Kubernetes::start();
     let (port, files) = (cluster.in_the_clear(), stacks::files(RECORDS).collect::<Vec<_>>());
-    let post = |share: &[[String; 3]]| {
+    let create = |share: &[[String; 3]]| {
         let mut connection = Connection::to(port).unwrap();
         for [name, path, content] in share {
             let data = json!({ "path": path, "content": content });
@@ -83,7 +87,7 @@ fn with_config_maps() -> Kubernetes {
     };
     thread::scope(|scope| {
         for share in files.chunks(RECORDS / 16) {
-            scope.spawn(|| post(share));
+            scope.spawn(|| create(share));
         }
     });
     cluster
@@ -121,21 +125,18 @@ pub fn latency(report: &mut Report) {
     report.judge("99% of keys", Unit::Seconds, keys.percentile(99), AtMost(0.016));
 }
 
-/// Moves down a row at a time, from the key that starts each refresh until its rate has left the screen.
+/// Moves down a row at a time, from the key that starts each refresh until that is listed as done.
 fn keys_during_refreshes(screen: &mut Screen) -> Vec<f64> {
     let (mut times, mut row) = (Vec::new(), 1);
+    let done = |screen: &Screen| screen.text().matches("✓ refresh").count();
     while times.len() < KEYS {
+        thread::sleep(Duration::from_secs(3));
+        let (before, began) = (done(screen), Instant::now());
         screen.press("r");
-        let mut has_begun = false;
-        loop {
+        while done(screen) <= before {
+            assert!(began.elapsed().as_secs() < 60, "no refresh has ended:\n{}", screen.text());
             thread::sleep(Duration::from_millis(fastrand::u64(5..15)));
-            let shown = screen.text();
-            let is_running = shown.contains("/s ");
-            if has_begun && !is_running {
-                break;
-            }
-            (has_begun, row) = (is_running, row + 1);
-            assert!(row < MANY_RECORDS / 10, "the refresh is not on the screen:\n{shown}");
+            row += 1;
             times.push(screen.until(format!(" {row}/100000 ─"), |screen| screen.press("j")));
         }
     }

@@ -1,6 +1,10 @@
 //! Drives the optimised binary and its peers through the same work, and judges it by its targets.
 //! `benches/run` installs the peers; `docs/performance.md` has the method.
-#![expect(clippy::unwrap_used, reason = "a benchmark that cannot measure ends by panicking")]
+#![expect(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    reason = "a benchmark that cannot measure ends by panicking"
+)]
 
 mod console;
 mod fan_out;
@@ -25,6 +29,7 @@ use clap::{Parser, ValueEnum};
 use self::report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[expect(clippy::doc_markdown, reason = "these are shown as help")]
 enum Work {
     /// Apply, plan and refresh of many files, beside OpenTofu and a plain loop
     Files,

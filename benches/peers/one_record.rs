@@ -11,11 +11,14 @@ const SIZES: [usize; 2] = [100, 100_000];
 const ROUNDS: usize = 40;
 const SERVICE: &str = "[service.web]\ncommand = [\"sleep\", \"86400\"]\n";
 
+/// The command of a round.
+type Line = fn(usize) -> String;
+
 pub fn run(report: &mut Report) {
     heading("One record among many; the bytes are the command's and the agent's");
     let projects =
         SIZES.map(|size| stacks::applied(&(stacks::manifest_of_files(size - 1) + SERVICE)));
-    let lines: [(_, fn(usize) -> String); 3] = [
+    let lines: [(_, Line); 3] = [
         ("scale up", |_| "scale web 2".to_owned()),
         ("scale down", |_| "scale web 1".to_owned()),
         ("set", |round| format!("set file.f000050 content=round-{round}")),

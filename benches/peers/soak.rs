@@ -96,7 +96,13 @@ fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
 
 /// Each with the pause after it. It tells whether it has succeeded.
 fn chores(project: &Project) -> [Chore<'_>; 4] {
-    let succeeds = |line: &str| project.run(line).code == Some(0);
+    let succeeds = |line: &str| {
+        let ran = project.run(line);
+        if ran.code != Some(0) {
+            println!("  `{line}` failed: {}", ran.err.trim());
+        }
+        ran.code == Some(0)
+    };
     let scale = move || succeeds(&format!("scale web {}", fastrand::u32(3..=12)));
     let crash = || {
         let victim = fastrand::choice(project.running("./trueup sample web"));

@@ -66,7 +66,7 @@ pub struct Options {
     /// Answer yes to every question
     #[arg(short, long, global = true)]
     pub yes: bool,
-    /// How many steps or reads run at once [default: 32, or 256 steps on files]
+    /// How many steps or reads run at once [default: 32, or 256 writes of the project's files]
     #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
     pub parallel: Option<u16>,
     /// The longest that one step, read or target may take, as 500ms or 2m

@@ -96,21 +96,22 @@ impl Schedule<'_> {
         loop {
             while let Some(at) = ready.pop_front() {
                 let step = &steps[at];
-                let Some(left) = room.checked_sub(self.weight(step)) else {
+                let weight = weight(context, step, planned);
+                if weight > room {
                     ready.push_front(at);
                     break;
-                };
-                room = left;
+                }
+                room -= weight;
                 let obstacle = self.obstacle(step);
                 running.push(async move {
                     let result = match obstacle {
                         Some(skipped) => skipped,
                         None => perform(context, step, mandate, planned, delegate).await,
                     };
-                    (at, result)
+                    (at, weight, result)
                 });
             }
-            let Some((at, result)) = running.next().await else {
+            let Some((at, weight, result)) = running.next().await else {
                 // Only old copies that depend on each other's addresses can be left; any order will do.
                 let Some(stuck) = half.clone().find(|&at| self.results[at].is_none()) else {
                     return;
@@ -119,7 +120,7 @@ impl Schedule<'_> {
                 ready.push_back(stuck);
                 continue;
             };
-            room += self.weight(&steps[at]);
+            room += weight;
             self.report(&steps[at], &result);
             self.results[at] = Some(result);
             for &dependent in &dependents[at] {
@@ -137,12 +138,6 @@ impl Schedule<'_> {
                 }
             }
         }
-    }
-
-    /// In light steps. Waiting for the agent takes no room.
-    fn weight(&self, step: &Step) -> usize {
-        let editor = self.context.providers.provider(step.address.kind()).editor();
-        editor.map_or(0, |editor| if editor.is_light() { 1 } else { self.context.limits.light })
     }
 
     fn is_stopping(&self) -> bool {
@@ -214,6 +209,17 @@ impl Schedule<'_> {
         if step.is_shown() && *result != StepResult::cancelled() {
             progress.advance();
         }
+    }
+}
+
+/// In light steps. Waiting for the agent takes no room.
+fn weight(context: Context<'_>, step: &Step, planned: &State) -> usize {
+    let Some(editor) = context.providers.provider(step.address.kind()).editor() else { return 0 };
+    let record = planned.records.get(&step.address);
+    if record.is_some_and(|record| editor.is_light(&record.spec)) {
+        1
+    } else {
+        context.limits.light
     }
 }
 

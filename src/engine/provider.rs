@@ -82,8 +82,8 @@ pub trait Editor: Send + Sync {
         &[]
     }
 
-    /// Whether its changes are made in batches, load no server, and can always be settled by a read.
-    fn is_light(&self) -> bool {
+    /// Whether a change to it is quick, loads no server, and can always be settled by a read.
+    fn is_light(&self, _spec: &Fields) -> bool {
         false
     }
 

@@ -7,7 +7,7 @@ use crate::model::{Address, Fields};
 /// The fields that TOML can hold. It has no null, which a document's body can.
 pub fn writable(spec: &Fields) -> Fields {
     let mut kept = spec.clone();
-    kept.retain(|_, value| toml::Value::try_from(&*value).is_ok());
+    kept.retain(|_, value| toml::Value::try_from(value).is_ok());
     kept
 }
 

@@ -20,17 +20,13 @@ const PER_THREAD: usize = 4;
 /// Syncs files that are on one file system, and tells how it went for each.
 pub fn all(files: &[&File]) -> Vec<io::Result<()>> {
     match files {
-        [first, _, ..] if is_whole_better(first) && whole(first).is_ok() => {
-            files.iter().map(|_| Ok(())).collect()
+        [first, _, ..] if is_whole_better(first) && rustix::fs::syncfs(first).is_ok() => {
+            // Without a journal, ext4 writes its last blocks after it has flushed the disk's cache.
+            let flushed = rustix::fs::fsync(first);
+            files.iter().map(|_| Ok(flushed?)).collect()
         }
         _ => each(files),
     }
-}
-
-fn whole(file: &File) -> io::Result<()> {
-    rustix::fs::syncfs(file)?;
-    // Without a journal, ext4 writes its last blocks after it has flushed the disk's cache.
-    file.sync_all()
 }
 
 /// Syncs that wait at the same time share the disk's flushes.

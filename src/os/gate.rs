@@ -80,14 +80,13 @@ pub(super) fn pass(
     let (argv, env) = (pointers(&image.argv), pointers(&image.env));
     let kit = Kit { image, argv, env, socket: theirs.as_raw_fd() };
     let mut stack = Vec::<usize>::with_capacity(STACK + kit.argv.len());
-    // No handler of the parent's may run in the child.
+    // No handler of the parent's may run in the child, or in this thread, whose `errno` it shares.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let unblock = || mask.thread_set_mask().unwrap_or_default();
     // SAFETY: `kit` and `stack` outlive the child's use of them: this returns only after the socket
     // has closed, which the kernel does after it has taken this memory away from the child, or
     // after the child has been reaped. A panic ends the process.
-    let cloned = unsafe { clone(&kit, &mut stack) };
-    let _ = mask.thread_set_mask();
-    let child = cloned?;
+    let child = unsafe { clone(&kit, &mut stack) }.inspect_err(|_| unblock())?;
     drop(theirs);
     let released = (|| {
         ours.read_exact(&mut [0])?;
@@ -99,6 +98,7 @@ pub(super) fn pass(
         let error = io::Error::from_raw_os_error(errno.into());
         Err(io::Error::other(explain(STAGES[usize::from(stage)], error)))
     })();
+    unblock();
     match released {
         Ok(id) => Ok((child, id)),
         Err(error) => {

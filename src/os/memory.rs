@@ -23,40 +23,29 @@ pub fn keep_heaps_short() {
 /// the page cache until the system has a better use for it, and comes back page by page.
 #[expect(unsafe_code, reason = "neither call has a safe wrapper")]
 pub fn release() {
-    let mappings = fs::read_to_string("/proc/self/smaps").map(|text| pristine(&text));
     // SAFETY: it touches only what has been freed.
     #[cfg(target_env = "gnu")]
     unsafe {
         libc::malloc_trim(0);
     }
-    for Range { start, end } in mappings.unwrap_or_default() {
+    if let Some(Range { start, end }) = own_code() {
         let address = std::ptr::without_provenance_mut(start);
-        // SAFETY: these pages equal their file's and cannot be written, so they come back the same.
+        // SAFETY: code equals its file's and cannot be written, so it comes back the same.
         unsafe { libc::madvise(address, end - start, libc::MADV_DONTNEED) };
     }
 }
 
-/// This binary's read-only mappings in which the loader has changed nothing.
-fn pristine(smaps: &str) -> Vec<Range<usize>> {
-    let (mut all, mut heading) = (Vec::new(), None);
-    for line in smaps.lines() {
-        match line.split_whitespace().take(5).collect::<Vec<_>>()[..] {
-            ["Anonymous:", size, _] => all.extend(heading.take().filter(|_| size == "0")),
-            [span, "r--p" | "r-xp", _, device, inode] if inode != "0" => {
-                heading = addresses(span).map(|span| (span, (device, inode)));
-            }
-            _ => {}
-        }
-    }
-    // A library may be unloaded meanwhile, and its place taken by something else.
-    let here = (pristine as *const ()).addr();
-    let own = all.iter().find(|(span, _)| span.contains(&here)).map(|(_, file)| *file);
-    all.into_iter().filter(|(_, file)| Some(*file) == own).map(|(span, _)| span).collect()
-}
-
-fn addresses(span: &str) -> Option<Range<usize>> {
-    let (start, end) = span.split_once('-')?;
-    Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+fn own_code() -> Option<Range<usize>> {
+    let mapping = |line: &str| {
+        let [span, "r-xp", _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let (start, end) = span.split_once('-').filter(|_| inode != "0")?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    let (maps, here) = (fs::read_to_string("/proc/self/maps").ok()?, own_code as *const ());
+    maps.lines().filter_map(mapping).find(|span| span.contains(&here.addr()))
 }
 
 #[cfg(test)]
@@ -66,10 +55,9 @@ mod tests {
     #[test]
     fn code_is_let_go_of_and_no_data_is() {
         static RELOCATED: &[&str] = &["kept"];
-        let found = pristine(&fs::read_to_string("/proc/self/smaps").unwrap());
-        let is_found = |address: usize| found.iter().any(|span| span.contains(&address));
-        assert!(is_found((release as *const ()).addr()));
-        assert!(!is_found(RELOCATED.as_ptr().addr()) && !is_found(found.as_ptr().addr()));
+        let code = own_code().unwrap();
+        assert!(code.contains(&(release as *const ()).addr()));
+        assert!(!code.contains(&RELOCATED.as_ptr().addr()));
         release();
         assert_eq!(std::hint::black_box(RELOCATED), ["kept"]);
     }

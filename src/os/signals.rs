@@ -37,8 +37,11 @@ pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {
 pub(super) fn reset_all() {
     use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
     for each in Signal::iterator() {
-        // SAFETY: the default disposition runs no code of ours.
-        let _ = unsafe { signal(each, SigHandler::SigDfl) };
+        // Ignoring it first discards one that is pending, and that was meant for the parent.
+        for disposition in [SigHandler::SigIgn, SigHandler::SigDfl] {
+            // SAFETY: neither runs any code of ours.
+            let _ = unsafe { signal(each, disposition) };
+        }
     }
     let _ = SigSet::empty().thread_set_mask();
 }

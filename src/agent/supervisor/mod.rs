@@ -314,7 +314,8 @@ async fn obtain(
     }
     let vault = shared.keyring.vault_for(&fields::of(&launch));
     let program = launch.prepared(&folder, &vault).map_err(End::NotStarted)?.program;
-    let _slot = shared.starting.acquire().await;
+    // Starts that hang, as on a lost mount, must not keep all others from starting.
+    let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
     let started = os::blocking(move || {
         let home = folder.fingerprint()?;
         let enrol = |process: &ProcessId| {

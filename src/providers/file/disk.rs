@@ -34,6 +34,12 @@ pub struct Inputs {
     pub mode: Option<String>,
 }
 
+impl Inputs {
+    pub fn folder(&self) -> PathBuf {
+        self.path.parent().unwrap_or(&self.path).to_owned()
+    }
+}
+
 pub struct Writing {
     pub file: Inputs,
     /// As the operator knows it.
@@ -97,7 +103,7 @@ fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Meta
 }
 
 /// How the real file differs from the wanted one; `None` where there is none.
-pub fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
+fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
     let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
     let differs = |field: &str, from: &str, to: &str| Difference {
         field: field.to_owned(),
@@ -130,7 +136,17 @@ pub fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
     Ok(Some(found))
 }
 
-pub fn read_external(path: &Path) -> io::Result<Observation> {
+pub fn observe(file: &Inputs, is_external: bool) -> Observation {
+    let present = |drift| Observation::present(drift, Fields::new());
+    let seen = if is_external {
+        read_external(&file.path)
+    } else {
+        differences(file).map(|found| found.map_or(Observation::Absent, present))
+    };
+    seen.unwrap_or_else(|error| Observation::unknown(cannot("read", &file.path, &error)))
+}
+
+fn read_external(path: &Path) -> io::Result<Observation> {
     Ok(match unless_missing(fs::metadata(path))? {
         None => Observation::Absent,
         Some(meta) if !meta.is_file() || meta.len() > LARGEST_EXTERNAL => Observation::unknown(

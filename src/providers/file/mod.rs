@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use self::disk::{Inputs, Writing, cannot, checksum, differences, parse_mode, read_external};
+use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
 use super::{
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
@@ -42,6 +42,7 @@ pub struct File {
     /// Then only a step or a read can tell under which folder a relative path is.
     shared: bool,
     writings: Lanes<Writing, Result<(), String>>,
+    readings: Lanes<Inputs, Observation>,
     real_folders: Lanes<(), PathBuf>,
 }
 
@@ -51,6 +52,7 @@ impl File {
             folder: folder.clone(),
             shared,
             writings: Lanes::new(|folder, all| disk::write_all(folder, &all)),
+            readings: Lanes::new(|_, all| all.iter().map(|it| disk::observe(it, false)).collect()),
             real_folders: Lanes::new(|folder, all| vec![files::behind_links(folder); all.len()]),
         }
     }
@@ -78,8 +80,7 @@ impl File {
     async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
         let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
-        let folder = file.path.parent().unwrap_or(&file.path).to_owned();
-        self.writings.run(&folder, Writing { file, name, default_mode, overwrite }).await?;
+        self.writings.run(&file.folder(), Writing { file, name, default_mode, overwrite }).await?;
         Ok(Applied { outputs: self.whereabouts(&new.inputs), ..Applied::default() })
     }
 
@@ -110,19 +111,11 @@ impl Provider for File {
             Err(cause) => return Observation::unknown(cause),
         };
         let external = entry.external;
-        let mut seen = os::blocking(move || {
-            let seen = if external {
-                read_external(&file.path)
-            } else {
-                differences(&file).map(|found| {
-                    found.map_or(Observation::Absent, |drift| {
-                        Observation::present(drift, Fields::new())
-                    })
-                })
-            };
-            seen.unwrap_or_else(|error| Observation::unknown(cannot("read", &file.path, &error)))
-        })
-        .await;
+        let mut seen = if !external && self.is_light(&entry.inputs) {
+            self.readings.run(&file.folder(), file).await
+        } else {
+            os::blocking(move || disk::observe(&file, external)).await
+        };
         if let Observation::Present { outputs, .. } = &mut seen
             && (external || self.shared)
         {
@@ -172,8 +165,9 @@ impl Editor for File {
         }
     }
 
-    fn is_light(&self) -> bool {
-        !self.shared
+    /// Beside the embedded store, a file is on a local disk.
+    fn is_light(&self, spec: &Fields) -> bool {
+        !self.shared && self.tidied(spec).starts_with(self.folder.root())
     }
 
     fn payload(&self) -> &'static [&'static str] {
@@ -212,7 +206,12 @@ impl Editor for File {
 
     async fn abandon(&self, entry: &Entry) {
         if let Ok(Inputs { path, .. }) = self.located(&entry.inputs) {
-            let _ = os::blocking(move || files::clear_staging(&path)).await;
+            // The file may be in place under a name that has yet to reach the disk.
+            let settle = move || {
+                let _ = files::clear_staging(&path);
+                let _ = path.parent().map(files::sync_folder);
+            };
+            os::blocking(settle).await;
         }
     }
 }

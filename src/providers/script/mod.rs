@@ -232,7 +232,7 @@ impl Editor for Script {
             old.outputs.iter().filter(|&(name, said)| input(old, name).as_ref() == Some(said))
         {
             if let Some(now) = input(new, name) {
-                applied.outputs.or_insert(&name, now);
+                applied.outputs.or_insert(name, now);
             }
         }
         Ok(applied)

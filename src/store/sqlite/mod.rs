@@ -17,6 +17,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -106,10 +107,13 @@ impl Sqlite {
     }
 
     /// Runs a short query on the caller's own thread, which takes less than waking another. `None`
-    /// where it has to be asked in full: it says so itself, has failed, or would have to wait.
+    /// where it has to be asked in full: it says so itself, has failed, or has met a lock.
     fn glance<T>(&self, query: impl FnOnce(&Connection) -> Option<T>) -> Option<T> {
         let _awake = os::suspend::put_off();
-        query(&*self.0.reader.try_lock()?.transaction().ok()?)
+        let mut db = self.0.reader.try_lock()?;
+        db.busy_timeout(Duration::ZERO).ok()?;
+        let found = db.transaction().ok().and_then(|snapshot| query(&snapshot));
+        schema::wait_when_busy(&mut db).ok().and(found)
     }
 
     fn list_few(&self, ranges: &[Range]) -> Option<Listing> {

@@ -64,13 +64,17 @@ pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
 pub fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let mut db = Connection::open_with_flags(path, flags)?;
-    // SQLite's own handler sleeps ever longer, which starves the oldest of many writers.
+    wait_when_busy(&mut db)?;
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608;")?;
+    Ok(db)
+}
+
+/// SQLite's own handler sleeps ever longer, which starves the oldest of many writers.
+pub fn wait_when_busy(db: &mut Connection) -> rusqlite::Result<()> {
     db.busy_handler(Some(|tries| {
         std::thread::sleep(Duration::from_micros(fastrand::u64(200..1800)));
         tries < BUSY_TRIES
-    }))?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608;")?;
-    Ok(db)
+    }))
 }
 
 /// Builds the file aside and links it into place, so nobody ever opens half a store.
