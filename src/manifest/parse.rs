@@ -286,9 +286,7 @@ impl<'a> Reader<'a> {
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };
-        if !given.contains_key("content") {
-            given.insert("content".to_owned(), read.clone().unwrap_or_default().into());
-        }
+        given.or_insert("content", read.clone().unwrap_or_default().into());
         read.err().map(|message| Problem::at(&key, message))
     }
 }

@@ -32,6 +32,10 @@ impl Fields {
         self.pairs().binary_search_by(|(own, _)| own.as_str().cmp(key))
     }
 
+    pub fn len(&self) -> usize {
+        self.pairs().len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.pairs().is_empty()
     }

@@ -102,7 +102,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
     };
     // A count's draft knows nothing of the other fields.
     let merged = [("your", others(&draft.mine)), ("their", others(&theirs.spec))];
-    let merged = merged.iter().filter(|(_, it)| !it.is_empty() && draft.base.keys().count() > 1);
+    let merged = merged.iter().filter(|(_, it)| !it.is_empty() && draft.base.len() > 1);
     let merged: Vec<_> = merged.map(|(whose, changed)| format!("{whose} {changed}")).collect();
     if !merged.is_empty() {
         page.blank();

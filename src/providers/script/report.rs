@@ -108,7 +108,7 @@ mod tests {
     fn a_list_of_errors_is_no_output() {
         let printed = Printed::parse(r#"{"id": 1, "errors": ["no quota", 7]}"#);
         assert_eq!(
-            (printed.outputs.keys().count(), printed.problems),
+            (printed.outputs.len(), printed.problems),
             (1, vec!["no quota".into(), "7".into()])
         );
     }

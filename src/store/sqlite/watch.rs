@@ -54,15 +54,15 @@ impl Watch for Follower {
                 self.due = true;
             }
             self.rings.mark_unchanged();
-            let (ranges, seen) = (self.ranges.clone(), self.seen);
             let is_quiet = self.store.glance(|db| {
                 let dead = self.store.0.leases.dead(db).ok()?;
-                Some(dead.is_empty() && reader::clock(db).ok()?.revision == seen)
+                Some(dead.is_empty() && reader::clock(db).ok()?.revision == self.seen)
             });
             if is_quiet == Some(true) {
                 self.due = false;
                 continue;
             }
+            let (ranges, seen) = (self.ranges.clone(), self.seen);
             let found = self.store.query(move |db| reader::changes(db, &ranges, seen)).await;
             self.due = false;
             if let Some(update) = found? {
