@@ -20,6 +20,7 @@ mod services;
 mod shares;
 mod supervisor;
 mod tenure;
+mod writer;
 
 use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
@@ -34,10 +35,10 @@ use self::{
     pass::{Pass, Tending},
     presence::Switchboard,
     processes::Processes,
+    writer::Writer,
 };
 use crate::{
-    engine::{Journal, Progress},
-    model::{Address, Ending, Operation, Outcome, Owner, Phase, Place, Verb},
+    model::{Address, Ending, Operation, Outcome, Phase, Place},
     ops::{self, Stack},
     os::{self, clock},
     providers::{balancer, route, service},
@@ -51,13 +52,6 @@ const IDLE_TICK: Duration = Duration::from_secs(2);
 const RELEASE_AFTER: Duration = Duration::from_secs(6);
 /// Between looks at the routes alone, while the store keeps a round waiting.
 const STALLED_TICK: Duration = Duration::from_millis(500);
-
-/// What the agent's steps are committed through.
-struct Writer {
-    session: Session,
-    journal: Journal,
-    progress: Progress,
-}
 
 struct Agent<'a> {
     stack: &'a Stack,
@@ -97,31 +91,7 @@ impl<'a> Agent<'a> {
         session: Session,
     ) -> ops::Result<Self> {
         presence::announce(stack, &session).await?;
-        let name = stack.here.host.as_ref().map(|host| format!("@{}", host.address().name()));
-        let owner = Owner {
-            actor: format!("agent{}", name.unwrap_or_default()),
-            operation: session.lease(),
-        };
-        let operation = Operation::new(
-            owner.operation,
-            Verb::Agent,
-            String::new(),
-            owner.actor.clone(),
-            clock::now(),
-        );
-        let progress = Progress::new(operation, |step| {
-            tracing::info!(
-                "{} {} {}",
-                step.status(),
-                step.address,
-                step.note.as_deref().unwrap_or_default()
-            );
-        });
-        let writer = Arc::new(Writer {
-            journal: Journal { lease: session.lease(), owner },
-            session,
-            progress,
-        });
+        let writer = Arc::new(Writer::new(session, &stack.here));
         let mut ranges = keys::everything();
         ranges
             .retain(|range| !range.contains(keys::OPERATIONS) && !range.contains(keys::SIGHTINGS));
@@ -210,7 +180,8 @@ impl<'a> Agent<'a> {
         let (reports, writer) = (reports::changed(self, &tended, changed), self.writer.clone());
 
         let moves = tended.into_values().filter(|tending| !tending.txn.is_empty());
-        let moves = join_all(moves.map(|tending| writer.commit_moves(tending)));
+        let moves =
+            join_all(moves.map(|tending| writer.commit_moves(tending.txn, tending.finished)));
         let publish = async {
             for piece in reports {
                 let _ = writer.session.commit(piece).await?;
@@ -281,16 +252,5 @@ impl<'a> Agent<'a> {
             let _ = self.writer.session.commit(txn).await;
         }
         self.writer.session.close().await;
-    }
-}
-
-impl Writer {
-    /// False where the store had moved on; the change that did it brings about the next round.
-    async fn commit_moves(&self, tending: Tending) -> Result<bool> {
-        let done = self.session.commit(tending.txn).await?.revision().is_some();
-        if done {
-            tending.finished.into_iter().for_each(|step| self.progress.log(step));
-        }
-        Ok(done)
     }
 }

@@ -67,6 +67,7 @@ pub struct Keeper {
     share: Address,
     place: Place,
     connections: Arc<Connections>,
+    /// Held between reads, since `connections` keeps none alive.
     connection: Option<Arc<Connection>>,
     /// The shared client, where the last read has not succeeded.
     failed: Option<Arc<dyn Cluster>>,
@@ -242,7 +243,7 @@ impl Keeper {
         let (wanted, mut state) = (&wish.assignment, self.load().await?);
         // An earlier step could not commit its result. Letting go leaves it interrupted.
         if let Some(claim) = state.claims.get(&self.share) {
-            self.finish(Txn::default(), claim.revision).await?;
+            self.writer.release(Txn::default(), &self.share, claim.revision).await?;
             state = self.load().await?;
         }
         let recorded: Vec<_> =
@@ -300,8 +301,8 @@ impl Keeper {
             Journal::remove(&mut txn, state, &[interrupted]);
         }
         let entry = writer.journal.begin(&mut txn, state, entry, status, report.started);
-        let begun = writer.session.commit(txn).await.map_err(|error| error.to_string())?;
-        let claim = begun.revision().ok_or("its entry was changed just as its step began")?;
+        let claim =
+            writer.commit(txn).await?.ok_or("its entry was changed just as its step began")?;
         let mut result = Ok(());
         for (assignment, grounds) in &orders {
             result = result.and(self.write(assignment, *grounds, wish.timeout).await);
@@ -313,19 +314,15 @@ impl Keeper {
         }
         let result = result.map_err(|why| self.masked(&why));
         let (outcome, note) = match (&result, status) {
-            (Err(why), _) => (StepState::Failed, why.clone()),
+            (Err(why), _) => (StepState::Failed, Some(why.clone())),
             (_, StepStatus::Deleting) if orders.is_empty() => {
-                (StepState::Done, "let go of; it runs on".to_owned())
+                (StepState::Done, Some("let go of; it runs on".to_owned()))
             }
-            (_, StepStatus::Deleting) => (StepState::Done, String::new()),
-            _ => (StepState::Done, format!("a count of {}", wish.assignment.instances)),
+            (_, StepStatus::Deleting) => (StepState::Done, None),
+            _ => (StepState::Done, Some(format!("a count of {}", wish.assignment.instances))),
         };
-        writer.progress.log(report.ended(
-            outcome,
-            clock::now(),
-            Some(note).filter(|it| !it.is_empty()),
-        ));
-        self.finish(txn, claim).await.and(result)
+        writer.progress.log(report.ended(outcome, clock::now(), note));
+        writer.release(txn, &self.share, claim).await.and(result)
     }
 
     /// Each try is made of a fresh read, and holds only if nobody has written since that.
@@ -371,10 +368,5 @@ impl Keeper {
             }
         }
         Ok(())
-    }
-
-    async fn finish(&self, mut txn: Txn, claim: Revision) -> Result<(), String> {
-        Journal::release(&mut txn, &self.share, claim);
-        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
     }
 }

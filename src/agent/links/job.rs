@@ -1,10 +1,13 @@
 //! One job on one link: read the balancer, and change it in a journaled step where it differs.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
-use std::{pin::pin, time::Duration};
 
 use tokio::{
     sync::Mutex,
@@ -16,8 +19,7 @@ use crate::{
     agent::Writer,
     engine::{Journal, within},
     model::{
-        Action, Address, Endpoints, Entry, Revision, StepReport, StepState, StepStatus,
-        TargetReport, fields,
+        Action, Address, Endpoints, Entry, StepReport, StepState, StepStatus, TargetReport, fields,
     },
     os::{Folder, clock},
     providers::{
@@ -106,7 +108,11 @@ impl Job {
         let started = Instant::now();
         let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
             // An earlier job could not commit its result. Letting go leaves its step interrupted.
-            (Some(claim), _) => self.finish(Txn::default(), claim.revision).await.map(|()| None),
+            (Some(claim), _) => self
+                .writer
+                .release(Txn::default(), &self.address, claim.revision)
+                .await
+                .map(|()| None),
             (None, Some(link)) => self.sync(link).await,
             (None, None) => self.remove().await,
         };
@@ -261,7 +267,7 @@ impl Job {
         };
         let mut txn = Txn::default();
         Journal::amend(&mut txn, &self.state, &Entry { private, ..entry.value.clone() });
-        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
+        self.writer.commit(txn).await.map(drop)
     }
 
     async fn remove(&self) -> Attempt {
@@ -297,16 +303,16 @@ impl Job {
         note: Option<String>,
         effect: impl Future<Output = Result<Effect, String>>,
     ) -> Result<Option<Effect>, String> {
-        let Writer { session, journal, progress } = &*self.writer;
+        let writer = &self.writer;
         let report = StepReport::running(self.address.clone(), status.action(), clock::now());
-        let entry = journal.begin(&mut txn, &self.state, entry, status, report.started);
-        let (mut effect, mut commit) = (pin!(effect), pin!(session.commit(txn)));
+        let entry = writer.journal.begin(&mut txn, &self.state, entry, status, report.started);
+        let (mut effect, mut commit) = (pin!(effect), pin!(writer.commit(txn)));
         let (answer, mut done) = (timeout(STORE_TAKES, &mut commit).await.ok(), None);
         if !matches!(answer, Some(Ok(_))) && self.adds_nothing_unrecorded() {
             done = Some(effect.as_mut().await);
         }
         let answer = if let Some(answer) = answer { answer } else { commit.await };
-        let Some(claim) = answer.map_err(|error| error.to_string())?.revision() else {
+        let Some(claim) = answer? else {
             return Ok(None);
         };
         let result = if let Some(done) = done { done } else { effect.await };
@@ -316,18 +322,13 @@ impl Job {
             let copies: Vec<_> = self.state.copies(&self.address).map(|copy| &copy.value).collect();
             Journal::succeed(&mut txn, &self.state, Entry { private, ..entry }, &copies);
         }
-        self.finish(txn, claim).await?;
+        writer.release(txn, &self.address, claim).await?;
         let (state, note) = match &result {
             Ok(Effect { warning: None, .. }) => (StepState::Done, note),
             Ok(Effect { warning, .. }) => (StepState::Warned, warning.clone()),
             Err(error) => (StepState::Failed, Some(error.clone())),
         };
-        progress.log(report.ended(state, clock::now(), note));
+        writer.progress.log(report.ended(state, clock::now(), note));
         result.map(Some)
-    }
-
-    async fn finish(&self, mut txn: Txn, claim: Revision) -> Result<(), String> {
-        Journal::release(&mut txn, &self.address, claim);
-        self.writer.session.commit(txn).await.map(drop).map_err(|error| error.to_string())
     }
 }
