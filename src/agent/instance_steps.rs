@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{
-    links::Distant,
-    pass::{Obstacle, Pass, Tending},
-};
+use super::pass::{Obstacle, Pass, Tending};
 use crate::{
     model::{
         Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
@@ -174,10 +171,9 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
 /// The balancers that may still be using an instance, and the longest that it waits for them.
 fn holders(pass: &Pass, entry: &Entry) -> Option<(String, Duration)> {
     let endpoint = pass.processes.get(entry)?.listen?;
-    let distant = Distant::of(pass.state, pass.here, entry.address.name());
-    let (names, patience): (BTreeSet<_>, BTreeSet<_>) = (pass.links)
-        .holders(entry.address.name(), endpoint)
-        .chain(distant.holders(endpoint))
+    let links = pass.links_of(&entry.address);
+    let (names, patience): (BTreeSet<_>, BTreeSet<_>) = links
+        .holders(endpoint)
         .filter_map(|(link, patience)| Some((link.part()?, patience)))
         .unzip();
     Some((listed(names), *patience.last()?))

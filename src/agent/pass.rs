@@ -5,7 +5,12 @@ use std::{
     net::SocketAddr,
 };
 
-use super::{clusters::Keepers, links::Links, members::Probes, processes::Processes};
+use super::{
+    clusters::Keepers,
+    links::{Links, ServiceLinks},
+    members::Probes,
+    processes::Processes,
+};
 use crate::{
     engine::{Journal, Providers, graph, is_ready_on, resolve, revealed_inputs},
     model::{
@@ -103,6 +108,10 @@ impl Pass<'_> {
     /// Whether further moves had better wait for the next round.
     pub fn is_full(&self, tending: &Tending) -> bool {
         self.room < usize::MAX && tending.txn.size() > self.room
+    }
+
+    pub fn links_of<'b>(&'b self, service: &'b Address) -> ServiceLinks<'b> {
+        ServiceLinks::of(self.links, self.state, self.here, service.name())
     }
 
     /// How a record that has had its turn in this round stands in this place.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     clusters,
     instance_steps::{self, Steps, blame},
-    links::Distant,
+    links::ServiceLinks,
     pass::{Obstacle, Pass, Tending},
     shares,
 };
@@ -146,12 +146,12 @@ fn advance(
 ) -> (Verdict, Option<rollout::Instance>) {
     let (pass, address) = (&*steps.pass, steps.address);
     let (version, good) = (steps.version.as_ref(), steps.memory.good.as_ref());
-    let distant = Distant::of(pass.state, pass.here, address.name());
+    let links = pass.links_of(address);
     let mut instances = Vec::new();
     for entry in pass.instances(address) {
         match record.and_then(|record| pass.handover(record, entry)) {
             Some(obstacle) => steps.trouble = Some(obstacle),
-            None => instances.extend(observe(pass, &distant, entry, version, good)),
+            None => instances.extend(observe(pass, &links, entry, version, good)),
         }
     }
     let takes_turns = goal.first_port.is_some() || goal.stop_first;
@@ -305,7 +305,7 @@ fn goal(
 
 fn observe(
     pass: &Pass,
-    distant: &Distant,
+    links: &ServiceLinks,
     entry: &Stored<Entry>,
     current: Option<&Version>,
     good: Option<&Version>,
@@ -313,7 +313,6 @@ fn observe(
     let kept = pass.processes.get(entry)?;
     let (instance, index) = (kept.instance.as_ref()?, entry.address.index()?);
     let runs = |version: Option<&Version>| version.is_some_and(|it| it.is_run_by(instance, index));
-    let service = entry.address.name();
     Some(rollout::Instance {
         slot: Slot { index, generation: entry.generation },
         current: runs(current),
@@ -326,19 +325,9 @@ fn observe(
             None => Stage::Flawed,
         },
         process: kept.supervisor.report(),
-        joined: kept
-            .listen
-            .is_none_or(|at| pass.links.have_joined(service, at) && distant.have_joined(at)),
-        shut_out: kept
-            .listen
-            .and_then(|at| pass.links.shutting_out(service, at).or_else(|| distant.shutting_out())),
-        held: kept.listen.and_then(|at| {
-            pass.links
-                .holders(service, at)
-                .chain(distant.holders(at))
-                .map(|(_, patience)| patience)
-                .max()
-        }),
+        joined: kept.listen.is_none_or(|at| links.have_joined(at)),
+        shut_out: kept.listen.and_then(|at| links.shutting_out(at)),
+        held: kept.listen.and_then(|at| links.holders(at).map(|(_, patience)| patience).max()),
     })
 }
 

@@ -10,7 +10,6 @@ pub use keepers::Keepers;
 use serde::Deserialize;
 
 use super::{
-    links::Distant,
     pass::{Obstacle, Pass, Tending},
     services, shares,
 };
@@ -155,9 +154,9 @@ fn judge(
         return false;
     };
     let (count, healthy) = (found.count as usize, found.healthy());
-    let distant = Distant::of(pass.state, pass.here, service.name());
+    let links = pass.links_of(service);
     let serving = found.members.iter().filter(|it| it.state == ProcessState::Healthy);
-    let has_joined = |at| pass.links.have_joined(service.name(), at) && distant.have_joined(at);
+    let has_joined = |at| links.have_joined(at);
     let are_up = healthy == count && found.members.len() == count;
     tending.at_count = are_up && serving.filter_map(|member| member.endpoint).all(has_joined);
     let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());

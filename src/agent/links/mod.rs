@@ -4,6 +4,7 @@ mod departures;
 mod distant;
 mod job;
 mod leaving;
+mod of_service;
 
 use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -14,10 +15,10 @@ use tokio::{
 };
 
 use self::job::{Job, Outcome};
-pub use self::{departures::Departures, distant::Distant};
+pub use self::{departures::Departures, of_service::ServiceLinks};
 use super::Writer;
 use crate::{
-    model::{Action, Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
+    model::{Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
     providers::route::{self, Link},
     rollout::ShutOut,
@@ -136,8 +137,7 @@ impl Links {
             );
             tracked.step = job
                 .expected()
-                .map(|action: Action| StepReport::running(address.clone(), action, clock::now()));
-
+                .map(|action| StepReport::running(address.clone(), action, clock::now()));
             tracked.running = Some(wish.clone());
             let address = address.clone();
             self.jobs.spawn(async move { (address, job.run().await) });
@@ -227,7 +227,7 @@ impl Links {
     }
 
     /// Whether each of the service's balancers either serves the endpoint or has failed to.
-    pub fn have_joined(&self, service: &str, endpoint: SocketAddr) -> bool {
+    fn have_joined(&self, service: &str, endpoint: SocketAddr) -> bool {
         self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some()).all(
             |(_, tracked, link)| {
                 tracked.report.as_ref().is_some_and(|report| match report.error {
@@ -238,10 +238,10 @@ impl Links {
         )
     }
 
-    /// Why the instance that this endpoint is to replace has to stay:
-    /// a balancer that has members refuses the new one, or none of a route's takes it. One that is
-    /// silent beside others that serve holds up nothing.
-    pub fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
+    /// Why the instance that this endpoint is to replace has to stay: a balancer that has members
+    /// refuses the new one, or none of a route's takes it. One that is silent beside others that
+    /// serve holds up nothing.
+    fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
         let wanted = || self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
         let is_served_by = |route: &Address| {
             wanted()
@@ -262,7 +262,7 @@ impl Links {
     }
 
     /// The links that may still be using the endpoint, each with the longest that it is waited for.
-    pub fn holders<'a>(
+    fn holders<'a>(
         &'a self,
         service: &'a str,
         endpoint: SocketAddr,
