@@ -3,82 +3,17 @@
 //! Each agent vouches for its own. Those that nobody vouches for any more stay for as long as
 //! they answer this agent.
 
-use std::{
-    collections::BTreeMap,
-    net::SocketAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
-
-use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
-use tokio_util::task::AbortOnDropHandle;
+use std::net::SocketAddr;
 
 use super::pass::Pass;
 use crate::{
     model::{Address, Endpoints, Entry, Place, ProcessState, fields, seal},
     providers::{
         placement,
-        process::{Check, check_from_afar},
+        process::Check,
         service::{self, Instance},
     },
 };
-
-const PROBE_EVERY: Duration = Duration::from_secs(1);
-const PROBE_TAKES: Duration = Duration::from_secs(2);
-
-struct Probe {
-    passes: Arc<AtomicBool>,
-    _task: AbortOnDropHandle<()>,
-    wanted: bool,
-}
-
-#[derive(Default)]
-pub struct Probes {
-    running: Mutex<BTreeMap<SocketAddr, Probe>>,
-    news: Arc<Notify>,
-}
-
-impl Probes {
-    /// Until its first result, an endpoint is as `was` says.
-    fn passes(
-        &self,
-        endpoint: SocketAddr,
-        was: bool,
-        url: impl FnOnce() -> Option<String>,
-    ) -> bool {
-        let start = || {
-            let (passes, url, news) = (Arc::new(AtomicBool::new(was)), url(), self.news.clone());
-            let result = passes.clone();
-            let task = tokio::spawn(async move {
-                loop {
-                    let now = check_from_afar(endpoint, url.as_deref(), PROBE_TAKES).await;
-                    if result.swap(now, Relaxed) != now {
-                        news.notify_one();
-                    }
-                    sleep(PROBE_EVERY).await;
-                }
-            });
-            Probe { passes, _task: AbortOnDropHandle::new(task), wanted: true }
-        };
-        let mut running = self.running.lock();
-        let probe = running.entry(endpoint).or_insert_with(start);
-        probe.wanted = true;
-        probe.passes.load(Relaxed)
-    }
-
-    /// Ends those that nobody has asked about since the last call.
-    pub fn forget_others(&self) {
-        self.running.lock().retain(|_, probe| std::mem::take(&mut probe.wanted));
-    }
-
-    pub async fn changed(&self) {
-        self.news.notified().await;
-    }
-}
 
 /// That of its health check, unless it holds a secret, which this agent need not have.
 fn url(entry: &Entry) -> Option<String> {

@@ -13,6 +13,7 @@ mod links;
 mod members;
 mod pass;
 mod presence;
+mod probes;
 mod processes;
 mod reports;
 mod routes;
@@ -31,9 +32,9 @@ use tokio::time::{sleep, timeout};
 use self::{
     clusters::Keepers,
     links::Links,
-    members::Probes,
     pass::{Pass, Tending},
     presence::Switchboard,
+    probes::Probes,
     processes::Processes,
     writer::Writer,
 };

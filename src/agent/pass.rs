@@ -8,7 +8,7 @@ use std::{
 use super::{
     clusters::Keepers,
     links::{Links, ServiceLinks},
-    members::Probes,
+    probes::Probes,
     processes::Processes,
 };
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
         Kinds,
         balancer::builtin,
         placement::{self, Joint},
-        service,
+        route, service,
     },
     store::{Compare, State, Stored, Txn, keys},
 };
@@ -164,6 +164,21 @@ impl Pass<'_> {
         let dependent =
             self.state.entries.values().find(|entry| entry.dependencies.contains(address))?;
         Some(self.waiting_for(&dependent.address.root(), "let go of it"))
+    }
+
+    /// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
+    pub fn has_only_stuck_routes(&self, service: &Address) -> bool {
+        let mut dependents =
+            self.state.entries.values().filter(|it| it.dependencies.contains(service));
+        dependents.all(|Stored { value: Entry { address, .. }, .. }| {
+            let has_failed = || {
+                self.phase_of(address)
+                    .map_or_else(|| self.is_stuck(address), |it| it == Phase::Failed)
+            };
+            address.kind() == route::KIND
+                && !self.state.records.contains_key(address)
+                && has_failed()
+        })
     }
 
     /// A record's inputs, once all that it depends on is there. That includes its secrets, so

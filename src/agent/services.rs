@@ -14,7 +14,7 @@ use crate::{
         Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, fields,
     },
     providers::{
-        placement, route,
+        placement,
         service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
     },
     rollout::{self, Course, Goal, Move, Slot, Stage, Verdict},
@@ -50,7 +50,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         // Its instances stay as they are until nothing needs them.
         None if needed.is_some()
             && !pass.is_in_the_way(address)
-            && !has_only_stuck_routes(pass, address) =>
+            && !pass.has_only_stuck_routes(address) =>
         {
             pass.instances(address).filter_map(|part| part.address.index()).collect()
         }
@@ -194,17 +194,6 @@ fn version_of(pass: &Pass, inputs: &Fields) -> Result<Version, String> {
     let mut version: Version = fields::parse(inputs)?;
     version.fixed.address = placement::address(pass.state, &pass.place);
     Ok(version)
-}
-
-/// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
-pub fn has_only_stuck_routes(pass: &Pass, service: &Address) -> bool {
-    let mut dependents = pass.state.entries.values().filter(|it| it.dependencies.contains(service));
-    dependents.all(|Stored { value: Entry { address, .. }, .. }| {
-        let has_failed = || {
-            pass.phase_of(address).map_or_else(|| pass.is_stuck(address), |it| it == Phase::Failed)
-        };
-        address.kind() == route::KIND && !pass.state.records.contains_key(address) && has_failed()
-    })
 }
 
 fn desired(

@@ -11,7 +11,7 @@ use serde::Deserialize;
 
 use super::{
     pass::{Obstacle, Pass, Tending},
-    services, shares,
+    shares,
 };
 use crate::{
     engine::{Limits, resolve},
@@ -46,9 +46,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (_, record) => {
             let held = match record {
                 Some(record) => pass.handover_of_all(record),
-                None => pass
-                    .dependent(address)
-                    .filter(|_| !services::has_only_stuck_routes(pass, address)),
+                None => pass.dependent(address).filter(|_| !pass.has_only_stuck_routes(address)),
             };
             (recorded.clone().filter(|_| held.is_some()), held)
         }
