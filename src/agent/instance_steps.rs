@@ -36,6 +36,12 @@ impl Steps<'_, '_> {
         self.pass.finish(self.tending, entry, &[], state, note);
     }
 
+    /// Ends a create, and keeps its entry with the reason.
+    fn give_up(&mut self, slot: Slot, state: StepState, reason: String) {
+        let entry = Entry { problems: vec![reason.clone()], ..self.entry(slot) };
+        self.finish(entry, state, Some(reason));
+    }
+
     pub fn take(&mut self, step: Move) {
         match step {
             Move::Batch { indices, replaces } => {
@@ -56,10 +62,7 @@ impl Steps<'_, '_> {
                     }),
                 );
             }
-            Move::Reject { slot, reason } => {
-                let entry = Entry { problems: vec![reason.clone()], ..self.entry(slot) };
-                self.finish(entry, StepState::Failed, Some(reason));
-            }
+            Move::Reject { slot, reason } => self.give_up(slot, StepState::Failed, reason),
             Move::Halt { index, reason } => {
                 self.memory.halted = self.version.as_ref().map(|version| Halt {
                     attempt: version.attempt(),
@@ -68,12 +71,7 @@ impl Steps<'_, '_> {
                 });
             }
             Move::Abandon(slot) => {
-                let reason = "no longer wanted".to_owned();
-                self.finish(
-                    Entry { problems: vec![reason.clone()], ..self.entry(slot) },
-                    StepState::Skipped,
-                    Some(reason),
-                );
+                self.give_up(slot, StepState::Skipped, "no longer wanted".to_owned());
             }
             Move::Absolve(slot) => {
                 let entry = Entry { problems: Vec::new(), ..self.entry(slot) };

@@ -126,9 +126,7 @@ impl<'a> Agent<'a> {
             now: clock::now(),
             here: &self.stack.here,
             place: Place::local(),
-            room: Some(self.stack.store.capacity())
-                .filter(|&it| it < usize::MAX)
-                .map_or(usize::MAX, |it| it / 4),
+            room: Some(self.stack.store.capacity()).filter(|&it| it < usize::MAX).map(|it| it / 4),
             tended: BTreeMap::new(),
         };
         pass.tend_all(balancer::KIND, balancers::tend);

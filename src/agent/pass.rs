@@ -38,8 +38,8 @@ pub struct Pass<'a> {
     pub here: &'a Here,
     /// The one in which the record at hand is being tended.
     pub place: Place,
-    /// In bytes, of one record's moves in one round.
-    pub room: usize,
+    /// In bytes, of one record's moves in one round, where the store has a limit.
+    pub room: Option<usize>,
     /// By each record's share of a place.
     pub tended: BTreeMap<Address, Tending>,
 }
@@ -107,7 +107,7 @@ impl Pass<'_> {
 
     /// Whether further moves had better wait for the next round.
     pub fn is_full(&self, tending: &Tending) -> bool {
-        self.room < usize::MAX && tending.txn.size() > self.room
+        self.room.is_some_and(|room| tending.txn.size() > room)
     }
 
     pub fn links_of<'b>(&'b self, service: &'b Address) -> ServiceLinks<'b> {
@@ -295,10 +295,9 @@ impl Pass<'_> {
             if self.is_full(tending) {
                 break;
             }
-            entry
-                .status()
-                .into_iter()
-                .for_each(|status| self.begin(tending, entry.value.clone(), status));
+            if let Some(status) = entry.status() {
+                self.begin(tending, entry.value.clone(), status);
+            }
             any = true;
         }
         any

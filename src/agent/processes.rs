@@ -30,7 +30,7 @@ use crate::{
         process::{Launch, roster},
         service::{self, Health, Instance},
     },
-    store::State,
+    store::{State, Stored},
 };
 
 pub struct Kept {
@@ -167,7 +167,7 @@ impl Processes {
                 _ => Mode::Run,
             };
             if self.get(entry).is_none_or(|kept| kept.revision != entry.revision) {
-                self.keep(state, entry, entry.revision, mode);
+                self.keep(state, entry, mode);
             }
             if let Some(kept) = self.get(entry) {
                 kept.supervisor.order(mode);
@@ -212,7 +212,7 @@ impl Processes {
         }
     }
 
-    fn keep(&mut self, state: &State, entry: &Entry, revision: Revision, mode: Mode) {
+    fn keep(&mut self, state: &State, entry: &Stored<Entry>, mode: Mode) {
         let instance = entry
             .address
             .index()
@@ -222,7 +222,7 @@ impl Processes {
             None => builtin::launch(self.folder(), entry),
         };
         let Some(launch) = launch else { return };
-        let (id, listen) = (entry.id(), launch.listen);
+        let (id, listen, revision) = (entry.id(), launch.listen, entry.revision);
         self.logs.limit(&self.folder().log(&id.address), launch.log_limit);
         self.reserved.extend(
             listen

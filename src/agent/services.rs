@@ -154,8 +154,7 @@ fn advance(
             None => instances.extend(observe(pass, &links, entry, version, good)),
         }
     }
-    let takes_turns = goal.first_port.is_some() || goal.stop_first;
-    let taking_turns = record.filter(|_| takes_turns && pass.place.is_host());
+    let taking_turns = record.filter(|_| goal.old_goes_first() && pass.place.is_host());
     if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record, goal.batch_replaces))
         && goal.course != Course::Holding
         && instances.iter().any(|instance| !instance.current)

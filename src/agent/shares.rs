@@ -71,11 +71,11 @@ impl<'a> Pass<'a> {
         }
         let mut group = self.group(&record.address);
         self.fulfil(&mut group, record, inputs);
-        let serving = self
+        let mut serving = self
             .state
             .parts(&record.address)
             .filter(|it| it.step.is_none() && it.place().is_host());
-        if let Some(first) = serving.into_iter().find_map(|entry| service::endpoint_of(entry)) {
+        if let Some(first) = serving.find_map(|entry| service::endpoint_of(entry)) {
             group.outputs = service::outputs(first);
         }
         group.private =

@@ -35,7 +35,7 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
         round.replace(&indices);
     }
     // Where the old instance goes first, an index is down while its batch changes over.
-    let has_gap = goal.batch_replaces && (goal.first_port.is_some() || goal.stop_first);
+    let has_gap = goal.batch_replaces && goal.old_goes_first();
     let is_up = |(index, copies): (&u32, &Vec<&Instance>)| {
         copies.iter().any(|copy| copy.is_serving()) || (has_gap && goal.batch.contains(index))
     };
@@ -49,6 +49,11 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
 }
 
 impl Goal {
+    /// Whether an instance has to stop before its successor can start.
+    pub fn old_goes_first(&self) -> bool {
+        self.first_port.is_some() || self.stop_first
+    }
+
     fn is_trying(&self) -> bool {
         matches!(self.course, Course::Trying { .. })
     }
