@@ -40,7 +40,8 @@ pub use once::Mandate;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
 pub use provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers};
-pub use refresh::{Findings, glance, refresh, settle};
+pub use refresh::{Findings, glance, refresh};
+pub use site::settle;
 use tokio_util::sync::CancellationToken;
 
 use crate::{

@@ -7,8 +7,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Caller, Context, Dispatcher, Insight, Journal, Limits, Provider, Remote, StepResult, edges,
-    graph, site::Site,
+    Caller, Context, Dispatcher, Insight, Journal, Limits, Provider, Remote, edges, graph,
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
@@ -32,36 +31,6 @@ pub struct Findings {
 }
 
 type Seen<'a> = (&'a Stored<Entry>, Sighting);
-
-/// Settles the interrupted steps in `scope` as far as reading can, and takes none again.
-pub async fn settle(
-    context: Context<'_>,
-    state: &State,
-    scope: &BTreeSet<Address>,
-) -> Vec<(Address, StepResult)> {
-    let site = |address| {
-        let editor = context.providers.provider(Address::kind(address)).editor()?;
-        let record = state.records.get(address).map(|record| &record.value);
-        Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
-    };
-    let sites: Vec<_> = scope.iter().filter(|at| state.is_cut_off(at)).filter_map(site).collect();
-    let sites = &sites;
-    let settle_one = |at: usize| async move {
-        let Site { address, .. } = sites[at];
-        context.progress.start(address, Action::Resume);
-        let result = sites[at].at_rest(|_| Ok(())).await.err();
-        let (outcome, note) = match &result {
-            Some(StepResult::Failed(cause) | StepResult::Undecided(cause)) => {
-                (StepState::Failed, cause.clone())
-            }
-            _ => (StepState::Done, "the snapshot has what the interrupted step did".to_owned()),
-        };
-        context.progress.finish(address, Action::Resume, outcome, Some(note));
-        (address.clone(), result.unwrap_or(StepResult::Unneeded))
-    };
-    let waiting = (0..sites.len()).take_while(|_| !context.cancel.is_cancelled());
-    stream::iter(waiting).map(settle_one).buffer_unordered(context.limits.parallel).collect().await
-}
 
 /// Reads the entries of the records in `scope`, and with `keep` stores what it saw. A step in
 /// flight is about to say more than a read could, so its address is left out.

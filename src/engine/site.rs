@@ -1,8 +1,9 @@
 //! One address, as a step finds it and leaves it: waiting for others, settling what a dead owner
 //! left in flight, and committing a result.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
+use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
     ending::previous, identity, resolve,
 };
 use crate::{
-    model::{Action, Address, Entry, Observation, Record, Revision, Span, StepStatus},
+    model::{Action, Address, Entry, Observation, Record, Revision, Span, StepState, StepStatus},
     store::{Commit, Mirror, Range, State, Store, StoreError, Txn, keys},
 };
 
@@ -164,4 +165,34 @@ impl<'a> Site<'a> {
         }
         Err(StepResult::Failed("its claim was lost before its result was recorded".to_owned()))
     }
+}
+
+/// Settles the interrupted steps in `scope` as far as reading can, and takes none again.
+pub async fn settle(
+    context: Context<'_>,
+    state: &State,
+    scope: &BTreeSet<Address>,
+) -> Vec<(Address, StepResult)> {
+    let site = |address| {
+        let editor = context.providers.provider(Address::kind(address)).editor()?;
+        let record = state.records.get(address).map(|record| &record.value);
+        Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
+    };
+    let sites: Vec<_> = scope.iter().filter(|at| state.is_cut_off(at)).filter_map(site).collect();
+    let sites = &sites;
+    let settle_one = |at: usize| async move {
+        let Site { address, .. } = sites[at];
+        context.progress.start(address, Action::Resume);
+        let result = sites[at].at_rest(|_| Ok(())).await.err();
+        let (outcome, note) = match &result {
+            Some(StepResult::Failed(cause) | StepResult::Undecided(cause)) => {
+                (StepState::Failed, cause.clone())
+            }
+            _ => (StepState::Done, "the snapshot has what the interrupted step did".to_owned()),
+        };
+        context.progress.finish(address, Action::Resume, outcome, Some(note));
+        (address.clone(), result.unwrap_or(StepResult::Unneeded))
+    };
+    let waiting = (0..sites.len()).take_while(|_| !context.cancel.is_cancelled());
+    stream::iter(waiting).map(settle_one).buffer_unordered(context.limits.parallel).collect().await
 }

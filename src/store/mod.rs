@@ -4,6 +4,7 @@
 //! typed view, and all writes go through a [`Session`].
 
 mod blank;
+mod decode;
 pub mod etcd;
 #[cfg(test)]
 pub mod faulty;

@@ -7,16 +7,12 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-use super::{Item, Range, Result, Store, StoreError, Update, Watch, keys};
+use super::{Item, Range, Result, Store, Watch};
 use crate::model::{
     Address, AgentReport, Ask, Author, Convergence, Entry, EntryId, Fleet, Generation, Id,
     Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, Sighting,
     TargetReport,
 };
-use crate::os;
-
-/// In items to decode.
-const WORTH_A_THREAD: usize = 500;
 
 /// A value, and the revision at which it was put.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,19 +27,6 @@ impl<T> Deref for Stored<T> {
     fn deref(&self) -> &T {
         &self.value
     }
-}
-
-impl Item {
-    pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
-        // One check of the whole is much quicker than one of each text in it.
-        let text = str::from_utf8(&self.value).map_err(|error| unreadable(&self.key, &error))?;
-        let value = serde_json::from_str(text).map_err(|error| unreadable(&self.key, &error))?;
-        Ok(Stored { revision: self.revision, value })
-    }
-}
-
-fn unreadable(key: &str, cause: &dyn std::error::Error) -> StoreError {
-    StoreError::Unreadable { key: key.to_owned(), cause: cause.to_string() }
 }
 
 pub async fn read<T: DeserializeOwned>(store: &dyn Store, key: &str) -> Result<Option<Stored<T>>> {
@@ -78,147 +61,10 @@ pub struct State {
     pub graves: BTreeMap<Address, Stored<u64>>,
 }
 
-fn place<K: Ord, T: DeserializeOwned>(
-    map: &mut BTreeMap<K, Stored<T>>,
-    key: K,
-    item: Option<&Item>,
-) -> Result<()> {
-    match item {
-        Some(item) => map.insert(key, item.decode()?),
-        None => map.remove(&key),
-    };
-    Ok(())
-}
-
-/// `section/name#suffix`, with the slash as part of the section.
-fn parts_of(key: &str) -> (&str, &str, &str) {
-    let (section, rest) = key.split_at(key.find('/').map_or(key.len(), |slash| slash + 1));
-    let (name, suffix) = rest.split_once('#').unwrap_or((rest, ""));
-    (section, name, suffix)
-}
-
-fn address_in(key: &str) -> Result<Address> {
-    parts_of(key).1.parse().map_err(|error| unreadable(key, &error))
-}
-
-fn entry_in(key: &str) -> Result<EntryId> {
-    let generation = parts_of(key).2.parse().map_err(|error| unreadable(key, &error))?;
-    Ok(EntryId { address: address_in(key)?, generation })
-}
-
-/// What is equal within a record, and between it and its key, is kept once.
-fn decode_record(item: &Item) -> Result<(Address, Stored<Record>)> {
-    let (key, mut record) = (address_in(&item.key)?, item.decode::<Record>()?);
-    record.value.manifest.share_with(&record.value.spec);
-    Ok((if key == record.address { record.address.clone() } else { key }, record))
-}
-
-/// The same between an entry and its record.
-fn decode_entry(
-    item: &Item,
-    records: &BTreeMap<Address, Stored<Record>>,
-) -> Result<(EntryId, Stored<Entry>)> {
-    let (key, mut entry) = (entry_in(&item.key)?, item.decode::<Entry>()?);
-    if let Some(record) = records.get(&entry.address) {
-        entry.value.address = record.address.clone();
-        entry.value.inputs.share_with(&record.spec);
-    }
-    Ok((if key == entry.id() { entry.id() } else { key }, entry))
-}
-
-/// A map that is built at once has full nodes, and so takes half the memory.
-fn section<K: Ord + Send, T: Send>(
-    items: &[Item],
-    prefix: &str,
-    decode: impl Fn(&Item) -> Result<(K, T)> + Sync,
-) -> Result<BTreeMap<K, T>> {
-    let own: Vec<_> = items.iter().filter(|item| item.key.starts_with(prefix)).collect();
-    let (front, back) = own.split_at(own.len() / 2);
-    let half = |items: &[&Item], room| {
-        let mut decoded = Vec::with_capacity(room);
-        items.iter().try_for_each(|item| decode(item).map(|it| decoded.push(it))).map(|()| decoded)
-    };
-    let (front, back) = os::side_by_side(
-        own.len() >= WORTH_A_THREAD,
-        || half(front, own.len()),
-        || half(back, back.len()),
-    );
-    let mut all = front?;
-    all.extend(back?);
-    Ok(BTreeMap::from_iter(all))
-}
-
-fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {
-    Ok(item.map(Item::decode).transpose()?.map(|stored| stored.value))
-}
-
 impl State {
     pub async fn load(store: &dyn Store, ranges: &[Range]) -> Result<Self> {
         let listing = store.list(ranges).await?;
         Ok(Self { revision: listing.revision, ..Self::of(&listing.items)? })
-    }
-
-    /// Passes over the keys that are not part of a state, and has no revision.
-    pub fn of(items: &[Item]) -> Result<Self> {
-        let records = section(items, keys::RECORDS, decode_record)?;
-        let entries = section(items, keys::ENTRIES, |item| decode_entry(item, &records))?;
-        let sighting = |item: &Item| Ok((address_in(&item.key)?, item.decode()?));
-        let sightings = section(items, keys::SIGHTINGS, sighting)?;
-        let mut state = Self { records, entries, sightings, ..Self::default() };
-        let built = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS];
-        for item in items.iter().filter(|item| !built.iter().any(|it| item.key.starts_with(it))) {
-            state.set(&item.key, Some(item))?;
-        }
-        Ok(state)
-    }
-
-    /// Returns the records that the update was about.
-    pub fn apply(&mut self, update: &Update) -> Result<BTreeSet<Address>> {
-        if update.reset {
-            *self = Self::default();
-        }
-        self.revision = update.revision;
-        let mut touched = BTreeSet::new();
-        for key in &update.removed {
-            touched.extend(self.set(key, None)?);
-        }
-        for item in &update.put {
-            touched.extend(self.set(&item.key, Some(item))?);
-        }
-        Ok(touched)
-    }
-
-    fn set(&mut self, key: &str, item: Option<&Item>) -> Result<Option<Address>> {
-        let (section, name, suffix) = parts_of(key);
-        let (address, entry) = (|| address_in(key), || entry_in(key));
-        let id = |text: &str| text.parse::<Id>().map_err(|error| unreadable(key, &error));
-        match section {
-            keys::NAME => self.name = single(item)?,
-            keys::MARK => self.mark = single(item)?,
-            keys::AGENT => self.agent = single(item)?,
-            keys::IMPORTING => self.importing = single(item)?,
-            keys::PRESENCES => place(&mut self.presences, address()?, item)?,
-            keys::FLEETS => place(&mut self.fleets, address()?, item)?,
-            keys::SECRET_KEY => self.secret_key = single(item)?,
-            keys::LAST_APPLY => self.last_apply = single(item)?,
-            keys::LAST_ROLLBACK => self.last_rollback = single(item)?,
-            keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
-            keys::GRAVES => place(&mut self.graves, address()?, item)?,
-            keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
-            keys::RECORDS => match item {
-                Some(item) => self.records.extend([decode_record(item)?]),
-                None => drop(self.records.remove(&address()?)),
-            },
-            keys::ENTRIES => place(&mut self.entries, entry()?, item)?,
-            keys::SIGHTINGS => place(&mut self.sightings, address()?, item)?,
-            keys::CLAIMS => place(&mut self.claims, address()?, item)?,
-            keys::REQUESTS => place(&mut self.requests, (address()?, id(suffix)?), item)?,
-            keys::CONVERGENCE => place(&mut self.convergence, address()?, item)?,
-            keys::PROCESSES => place(&mut self.processes, entry()?, item)?,
-            keys::TARGETS => place(&mut self.targets, address()?, item)?,
-            _ => return Ok(None),
-        }
-        Ok(name.parse::<Address>().ok().map(|address| address.root()))
     }
 
     fn entries_from(&self, address: Address) -> impl Iterator<Item = &Stored<Entry>> {
