@@ -14,10 +14,9 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     net::TcpStream,
-    sync::mpsc,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::pools::Pools;
 use crate::{os, providers::balancer::builtin::GRACE};
@@ -32,34 +31,25 @@ pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -
     let pools = Arc::new(Pools::default());
     // Bound second, so a control socket that accepts means that the port does too.
     tokio::spawn(control::serve(os::socket::listen(control)?, pools.clone()));
-    let (open, mut all_closed) = mpsc::channel::<Infallible>(1);
+    let open = TaskTracker::new();
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {
-            Ok((stream, client)) => drop(tokio::spawn(serve(
-                stream,
-                client,
-                pools.clone(),
-                stop.child_token(),
-                open.clone(),
-            ))),
+            Ok((stream, client)) => {
+                open.spawn(serve(stream, client, pools.clone(), stop.child_token()));
+            }
             Err(error) => {
                 tracing::warn!("cannot accept: {error}");
                 sleep(Duration::from_millis(50)).await;
             }
         }
     }
-    drop((listener, open));
-    let _ = timeout(GRACE, all_closed.recv()).await;
+    drop(listener);
+    open.close();
+    let _ = timeout(GRACE, open.wait()).await;
     os::files::remove_if_there(control).map(drop)
 }
 
-async fn serve(
-    stream: TcpStream,
-    client: SocketAddr,
-    pools: Arc<Pools>,
-    stop: CancellationToken,
-    _open: mpsc::Sender<Infallible>,
-) {
+async fn serve(stream: TcpStream, client: SocketAddr, pools: Arc<Pools>, stop: CancellationToken) {
     let _ = stream.set_nodelay(true);
     let handle = service_fn(|request| {
         let pools = pools.clone();

@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream};
+use hyper::http::uri::PathAndQuery;
 use prost::Message;
 use tokio::{
     sync::Mutex,
@@ -170,7 +171,7 @@ impl Client {
             let rest = stream::pending().take(usize::from(method == wire::WATCH));
             async move {
                 let request = self.signed(member, orders.chain(rest)).await?;
-                let (path, codec) = (path(method)?, ProstCodec::default());
+                let (path, codec) = (PathAndQuery::from_static(method), ProstCodec::default());
                 let mut answers =
                     self.ready(member).await?.streaming(request, path, codec).await?.into_inner();
                 let first = answers.message().await?;
@@ -204,8 +205,8 @@ impl Client {
         A: Message + Default + 'static,
     {
         let request = self.signed(member, message).await?;
-        let mut grpc = self.ready(member).await?;
-        Ok(grpc.unary(request, path(method)?, ProstCodec::default()).await?.into_inner())
+        let (mut grpc, path) = (self.ready(member).await?, PathAndQuery::from_static(method));
+        Ok(grpc.unary(request, path, ProstCodec::default()).await?.into_inner())
     }
 
     async fn signed<T>(&self, member: usize, message: T) -> Result<Request<T>, Status> {
@@ -217,7 +218,8 @@ impl Client {
         if token.is_none() {
             let password = self.access.password.clone().unwrap_or_default();
             let login = Request::new(wire::Login { user, password });
-            let (mut grpc, path) = (self.ready(member).await?, path(wire::AUTHENTICATE)?);
+            let (mut grpc, path) =
+                (self.ready(member).await?, PathAndQuery::from_static(wire::AUTHENTICATE));
             let codec = ProstCodec::<_, wire::Ticket>::default();
             match grpc.unary(login, path, codec).await {
                 Ok(ticket) => *token = ticket.into_inner().token.parse().ok(),
@@ -236,8 +238,8 @@ impl Client {
         attempt: impl Fn(usize) -> F,
     ) -> Result<T, Trouble> {
         let (began, count) = (Instant::now(), self.members.len());
-        let (mut unconnected, mut telling) = (0, None);
-        for tries in 0.. {
+        let (mut tries, mut unconnected, mut telling) = (0, 0, None);
+        loop {
             let turn = self.current.load(Relaxed);
             let miss = match timeout(limit, attempt(turn % count)).await {
                 Ok(Ok(answer)) => return Ok(answer),
@@ -264,8 +266,8 @@ impl Client {
             }
             sleep(clock::back_off(tries, Duration::from_millis(5), Duration::from_millis(300)))
                 .await;
+            tries += 1;
         }
-        Err(Trouble::Unreached("it was tried too often".to_owned()))
     }
 
     async fn judge(&self, status: &Status) -> Miss {
@@ -295,8 +297,4 @@ impl Client {
             _ => Miss::Refused(why),
         }
     }
-}
-
-fn path(method: &'static str) -> Result<hyper::http::uri::PathAndQuery, Status> {
-    method.parse().map_err(|_| Status::internal(method))
 }

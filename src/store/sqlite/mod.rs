@@ -32,12 +32,16 @@ use crate::{
 };
 
 const FILE: &str = "state.db";
+const LEASES: &str = "leases";
 
 /// In ranges, and in items: as many as are read at a glance.
 const FEW: usize = 64;
 
-fn files() -> impl Iterator<Item = String> {
-    ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}")).chain([witness::FILE.to_owned()])
+/// Those of a store's files that are in `folder`.
+fn files_in(folder: &Path) -> impl Iterator<Item = String> {
+    let own = ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}"));
+    own.chain([witness::FILE.to_owned()])
+        .filter(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
 #[derive(Clone)]
@@ -54,7 +58,7 @@ struct Inner {
 
 impl Sqlite {
     pub fn exists_in(folder: &Path) -> bool {
-        files().any(|name| folder.join(name).symlink_metadata().is_ok())
+        files_in(folder).next().is_some()
     }
 
     /// Another once the file has been removed or replaced, which an open handle does not notice.
@@ -70,13 +74,13 @@ impl Sqlite {
     /// Moves a damaged store's files into `aside`, and tells which revision it had reached.
     pub fn set_aside(folder: &Path, aside: &Path) -> Result<Revision> {
         // A process that has the old files open would remove the new log when it closes them.
-        if Leases::any_held(&folder.join("leases"))? {
+        if Leases::any_held(&folder.join(LEASES))? {
             let who = "the agent or another command still has it open; end those first, which leaves the services running";
             return Err(StoreError::Failed(format!("it is damaged, and {who}")));
         }
         let reached = witness::read(folder);
         fs::create_dir_all(aside)?;
-        for name in files().filter(|name| folder.join(name).symlink_metadata().is_ok()) {
+        for name in files_in(folder) {
             fs::rename(folder.join(&name), aside.join(&name))?;
         }
         Ok(reached)
@@ -97,7 +101,7 @@ impl Sqlite {
                 Err(StoreError::Full(_)) if reserve::release(&folder) => open()?,
                 opened => opened.inspect(|_| reserve::keep(&folder))?,
             };
-            let leases = Arc::new(Leases::open(folder.join("leases"))?);
+            let leases = Arc::new(Leases::open(folder.join(LEASES))?);
             let outlets = (Bell::open(&bell)?, Witness::open(&folder)?);
             let writer = Writer::start(writing, leases.clone(), outlets, tombstones)?;
             let reader = Mutex::new(schema::connect(&path)?);

@@ -1,17 +1,13 @@
 //! The file's tables, its format version, and how a connection is set up.
 
-use std::{
-    fs::{self, File},
-    io,
-    path::Path,
-    time::Duration,
-};
+use std::{fs, io, path::Path, time::Duration};
 
 use rusqlite::{Connection, OpenFlags, config::DbConfig};
 
 use super::{FILE, reader, witness};
 use crate::{
     model::Revision,
+    os::files,
     store::{Result, StoreError},
 };
 
@@ -90,6 +86,6 @@ pub fn create(path: &Path, revision: Revision) -> Result<()> {
     db.close().map_err(|(_, error)| error)?;
     match staged.persist_noclobber(path) {
         Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => Err(lost.error.into()),
-        _ => Ok(File::open(folder)?.sync_all()?),
+        _ => Ok(files::sync_folder(folder)?),
     }
 }
