@@ -90,6 +90,13 @@ balancers = ["list"]
     run(&cluster, &project, "reconcile").exits(0);
     assert_eq!(cluster.get("deployment web")["spec"]["replicas"], 4);
 
+    // Drift that someone else has put right is over with the next reconcile too.
+    cluster.ctl("scale deployment web --replicas=5").unwrap();
+    project.run("refresh").exits(0).says("drifted: instances");
+    cluster.ctl("scale deployment web --replicas=4").unwrap();
+    run(&cluster, &project, "reconcile").exits(0);
+    project.run("plan --check").exits(0);
+
     cluster.ctl("delete deployment web").unwrap();
     wait_until("it is missed", || project.run("status").out.contains("Deployment web is gone"));
     run(&cluster, &project, "reconcile").exits(0);

@@ -15,11 +15,12 @@ use crate::{
     agent::{Writer, supervisor::Surroundings},
     engine::{Journal, within},
     model::{
-        Address, Entry, Fields, Place, Revision, StepReport, StepState, StepStatus, fields, text,
+        Address, Entry, Fields, Place, Revision, Sighting, StepReport, StepState, StepStatus,
+        fields, text,
     },
     os::clock,
     providers::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal},
-    store::{Range, State, Txn, keys},
+    store::{Range, State, Stored, Txn, keys},
 };
 
 /// Between two reads, however busy the cluster is.
@@ -274,7 +275,7 @@ impl Keeper {
         let (cluster, found) = self.read(wanted, wish.timeout).await?;
         if next(cluster.noun(), wanted, found.as_ref(), grounds)?.is_none() && last == Some(wanted)
         {
-            return Ok(());
+            return if grounds.count { self.forget_drift(&state).await } else { Ok(()) };
         }
         let entry = Entry {
             home: self.place.home(),
@@ -284,6 +285,17 @@ impl Keeper {
         let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
         let status = if is_made { StepStatus::Updating } else { StepStatus::Creating };
         self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], wish).await
+    }
+
+    /// A count that has come right by itself calls for no step, which is what would otherwise drop
+    /// the drift that a refresh has stored.
+    async fn forget_drift(&self, state: &State) -> Result<(), String> {
+        let has_drift =
+            |seen: &&Stored<Sighting>| seen.known().is_some_and(|it| !it.drift().is_empty());
+        let Some(seen) = state.sightings.get(&self.share).filter(has_drift) else { return Ok(()) };
+        let (mut txn, key) = (Txn::default(), keys::sighting(&self.share));
+        txn.expect(key.clone(), Some(seen.revision)).remove(key);
+        self.writer.commit(txn).await.map(drop)
     }
 
     /// A write that fails may still have reached the cluster, so its step is left interrupted, and

@@ -21,7 +21,6 @@ use crate::{
         placement,
         service::{self, Rollout},
     },
-    store::keys,
 };
 
 /// By which the cluster has given up on a rollout by itself, and perhaps taken it back.
@@ -104,9 +103,6 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (_, Some(record), Some(_)) if record.is_applied_in(&share) => {}
         (.., Some(obstacle)) => tending.stand(obstacle),
         _ => {}
-    }
-    if wish.repair.is_some() && state.observation(&share).is_some_and(|it| !it.drift().is_empty()) {
-        tending.txn.remove(keys::sighting(&at));
     }
 }
 
