@@ -36,7 +36,9 @@ impl Form {
     }
 
     fn of(&self, member: SocketAddr) -> String {
-        let line = self.line.replace("{address}", &member.ip().to_string());
+        // Before a port, an IPv6 address needs its brackets.
+        let line = self.line.replace("{address}:{port}", &member.to_string());
+        let line = line.replace("{address}", &member.ip().to_string());
         line.replace("{port}", &member.port().to_string())
     }
 
@@ -46,8 +48,9 @@ impl Form {
 
     /// The member that this line is, if trueup would have written it so.
     fn member(&self, line: &str) -> Option<SocketAddr> {
-        let ips =
-            line.split(|c: char| !c.is_ascii_digit() && c != '.').filter_map(|it| it.parse().ok());
+        let v4 = line.split(|c: char| !c.is_ascii_digit() && c != '.');
+        let v6 = line.split(|c: char| !c.is_ascii_hexdigit() && !".:".contains(c));
+        let ips = v4.chain(v6).filter_map(|it| it.parse().ok());
         let ports = || line.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
         (ips.chain([NOWHERE.ip()]))
             .flat_map(|ip: IpAddr| ports().map(move |port| SocketAddr::new(ip, port)))
@@ -119,6 +122,23 @@ mod tests {
             edited(None, text, &[81], &[80]),
             "upstream p {\r\n  server 127.0.0.1:81 weight=2;\n  server 127.0.0.1:80 backup;\r\n}\n"
         );
+    }
+
+    #[test]
+    fn an_ipv6_member_is_found_again_and_taken_out() {
+        let members = Endpoints::from(["[fd00::a]:80".parse().unwrap()]);
+        let add = PoolChange { add: members.clone(), ..PoolChange::default() };
+        for (line, written) in [
+            ("server {address}:{port};", "server [fd00::a]:80;\n"),
+            ("server [{address}]:{port};", "server [fd00::a]:80;\n"),
+            ("{address} {port}", "fd00::a 80\n"),
+        ] {
+            let form = Form { line: line.to_owned(), empty: String::new() };
+            assert_eq!(form.edited("", &add), written);
+            assert_eq!(form.pool(written).serving, members);
+            assert_eq!(form.edited(written, &add), written);
+            assert_eq!(form.edited(written, &PoolChange::draining(&members)), "");
+        }
     }
 
     #[test]
