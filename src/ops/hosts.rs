@@ -1,20 +1,20 @@
-//! Draining a host and bringing it back, and letting go of a place that is gone for good.
+//! Draining a host and bringing it back.
 
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 
 use super::{
-    Error, Result, Summary,
+    Result, Summary,
     follow::{Follower, Until},
     records,
     run::Run,
 };
 use crate::{
-    engine::{Journal, Mandate, Providers, edges, resolve},
+    engine::{Mandate, Providers, resolve},
     model::{Address, Ask, Place, Record, text},
     providers::{balancer, placement, route, service},
-    store::{State, Txn, keys},
+    store::{State, keys},
 };
 
 /// Waits until the services among `referrers` have their share of the host as it now should be.
@@ -63,47 +63,4 @@ pub async fn converge(
         summary.warnings.extend(warnings.into_iter().flatten());
     }
     Ok(())
-}
-
-/// Drops the entries that an agent keeps there, and tells how many. It takes a commit for each
-/// address, the parts first.
-pub async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<usize> {
-    let is_there = |state: &State, address: &Address| {
-        let is_kept =
-            || state.parts(address).next().is_some() || state.records.contains_key(address);
-        let only_groups = address.part().is_none() && address.kind() != balancer::KIND;
-        run.stack.kinds.is_delegated(address)
-            && state.copies(address).any(|copy| copy.place() == *place)
-            && !(only_groups && is_kept())
-    };
-    let there = state.entries.values().filter(|entry| entry.home.as_ref() == Some(place));
-    let there: BTreeSet<_> =
-        there.map(|it| (it.address.part().is_none(), &it.value.address)).collect();
-    let is_alive = !placement::is_silent(state, place) && !place.is_cluster();
-    if is_alive && there.iter().any(|(_, address)| is_there(state, address)) {
-        return Err(Error::Invalid(format!(
-            "{place} is up, and runs what it was given; only what is silent can be forgotten"
-        )));
-    }
-    let mut count = 0;
-    for (_, address) in there {
-        let ranges = [&keys::about(address)[..], &keys::under(&[&keys::parts(address)])].concat();
-        let now = State::load(run.store(), &ranges).await?;
-        if !is_there(&now, address) {
-            continue;
-        }
-        let gone: Vec<_> =
-            now.copies(address).map(|it| &it.value).filter(|it| it.place() == *place).collect();
-        let mut txn = Txn::default();
-        Journal::guard_copies(&mut txn, &now, address);
-        edges::remove(run.store(), &mut txn, &now, &gone).await?;
-        txn.remove(keys::convergence(&place.share_of(&address.root())));
-        for entry in &gone {
-            txn.remove(keys::process(&entry.id()));
-        }
-        let changed = || Error::Failed(format!("{address} has just been changed; run it again"));
-        run.commit(txn.into()).await?.ok_or_else(changed)?;
-        count += usize::from(gone.iter().any(|entry| !entry.group));
-    }
-    Ok(count)
 }

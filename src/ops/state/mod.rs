@@ -2,6 +2,7 @@
 
 mod check;
 mod document;
+mod forget;
 mod import;
 mod moving;
 mod runs;
@@ -9,5 +10,6 @@ mod settle;
 
 pub use check::{HIGHEST_COUNT, Report, verify, verify_text};
 pub use document::{Export, export};
+pub use forget::forget;
 pub use import::{checked, import, refuse_if_foreign};
-pub use settle::{Finding, forget, output, resolve};
+pub use settle::{Finding, output, resolve};

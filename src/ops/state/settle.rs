@@ -1,19 +1,13 @@
-//! `state resolve` and `state forget`: the operator's word on what no read can settle.
+//! `state resolve`: the operator's word on what no read can settle.
 
 use serde_json::{Value, json};
 
 use super::runs;
 use crate::{
-    engine::{Applied, Editor, Ending, Insight, Journal, Left, Providers, edges},
-    model::{
-        Address, Entry, Fields, Observation, Place, StepStatus, fields, place::MACHINE, seal, text,
-    },
-    ops::{
-        Error, Result, Summary, hosts, lookup, parts::Batch, records, remove::refuse_if_protected,
-        run::Run,
-    },
-    providers::route,
-    store::{State, Stored, Txn, keys},
+    engine::{Applied, Editor, Ending, Insight, Journal, Left, Providers},
+    model::{Address, Entry, Fields, Observation, StepStatus, fields, seal},
+    ops::{Error, Result, Summary, lookup, parts::Batch, run::Run},
+    store::{State, Txn},
 };
 
 /// What the operator has found.
@@ -24,14 +18,14 @@ pub enum Finding {
     Absent,
 }
 
-async fn locate(run: &Run<'_>, name: &str) -> Result<(State, Address)> {
+pub async fn locate(run: &Run<'_>, name: &str) -> Result<(State, Address)> {
     let state = run.stack.load().await?;
     let address = lookup::pick(name, &state.roots())?;
     Ok((state, address))
 }
 
 /// The editor of an address that nobody else is at work on.
-async fn take_in_hand<'a>(
+pub async fn take_in_hand<'a>(
     run: &Run<'a>,
     state: &State,
     address: &Address,
@@ -59,7 +53,7 @@ async fn take_in_hand<'a>(
     Ok(editor)
 }
 
-async fn conclude(
+pub async fn conclude(
     run: &Run<'_>,
     batch: Batch,
     address: Address,
@@ -138,101 +132,6 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     let summary =
         Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
     conclude(run, txn.into(), address, summary).await
-}
-
-/// Gives up on the balancers that a route is leaving, if `address` is such a route. The agent keeps
-/// trying those, so its claim is taken from it.
-async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result<Option<Summary>> {
-    let is_going = |link: &&Stored<Entry>| {
-        address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
-    };
-    let links: Vec<_> =
-        state.parts(address).filter(is_going).map(|link| link.address.clone()).collect();
-    let mut txn = Txn::default();
-    for link in &links {
-        Journal::guard_copies(&mut txn, state, link);
-        Journal::remove(
-            &mut txn,
-            state,
-            &state.copies(link).map(|it| &it.value).collect::<Vec<_>>(),
-        );
-        txn.remove(keys::claim(link));
-    }
-    if links.is_empty() {
-        return Ok(None);
-    }
-    let message = format!("{} is forgotten; its members stay in the balancer", text::listed(links));
-    conclude(run, txn.into(), address.clone(), Summary { message, ..Summary::default() })
-        .await
-        .map(Some)
-}
-
-/// With `only_old`, the newest copy and the record stay.
-pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
-    let machine = name.parse::<Address>().ok().filter(|address| address.kind() == MACHINE);
-    let (mut state, address) = match machine {
-        Some(machine) => (run.stack.load().await?, machine),
-        None => locate(run, name).await?,
-    };
-    if let Some(summary) = forget_links(run, &state, &address).await? {
-        return Ok(summary);
-    }
-    let mut summary = Summary::default();
-    if let Some(place) = Place::at(&address).filter(|place| !only_old && !place.is_local()) {
-        let staying = state.records.values().filter(|record| record.places().contains(&place));
-        let staying = text::listed(staying.map(|record| &record.address));
-        if !staying.is_empty() {
-            return Err(Error::Invalid(format!(
-                "{staying} should be on {place}; move or delete that first"
-            )));
-        }
-        let count = hosts::forget_all_in(run, &state, &place).await?;
-        summary.warnings.extend((count > 0).then(|| {
-            format!(
-                "trueup no longer knows of {} that may still be there",
-                text::counted(count, "resource")
-            )
-        }));
-        if address.kind() == MACHINE {
-            summary.message = format!("{address} is forgotten");
-            return conclude(run, Batch::default(), address, summary).await;
-        }
-        state = run.stack.load().await?;
-    }
-    take_in_hand(run, &state, &address, &mut summary.warnings).await?;
-    let record = state.records.get(&address).filter(|_| !only_old);
-    record.map_or(Ok(()), |record| refuse_if_protected(record))?;
-    // An update in flight is no replacement, and the copy beside it no old one.
-    let is_updating =
-        state.entry(&address).is_some_and(|new| new.status() == Some(StepStatus::Updating));
-    let kept = if only_old { 1 + usize::from(is_updating) } else { 0 };
-    let gone: Vec<_> = state.copies(&address).rev().skip(kept).map(|copy| &copy.value).collect();
-    if only_old && gone.is_empty() {
-        return Err(Error::Invalid(format!("{address} has no old copy")));
-    }
-    let referrers = records::referrers(run.store(), &[address.clone()].into()).await?;
-    let mut changes = records::Changes::new();
-    match record {
-        Some(_) if referrers.is_empty() => {
-            changes.insert(address.clone(), None);
-            let warning = "if the manifest still has it, the next apply makes or adopts it again";
-            summary.warnings.push(warning.to_owned());
-        }
-        Some(_) => summary.warnings.push(format!(
-            "its record stays, for {}; the next apply or reconcile makes or adopts it again",
-            text::listed(referrers)
-        )),
-        None => {}
-    }
-    let mut batch = records::write(&state, &changes, &run.author());
-    Journal::guard(&mut batch.txn, &state, &address);
-    edges::remove(run.store(), &mut batch.txn, &state, &gone).await?;
-    if !only_old {
-        batch.txn.remove(keys::sighting(&address));
-    }
-    let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
-    summary.message = format!("{what} is forgotten; the real thing stays as it is");
-    conclude(run, batch, address, summary).await
 }
 
 /// `NAME=VALUE`. The value is JSON where it can be read so without a change, and else text.

@@ -1,0 +1,150 @@
+//! `state forget`: letting go of entries, with the real things left as they are.
+
+use std::collections::BTreeSet;
+
+use super::settle::{conclude, locate, take_in_hand};
+use crate::{
+    engine::{Journal, edges},
+    model::{Address, Entry, Place, StepStatus, place::MACHINE, text},
+    ops::{Error, Result, Summary, parts::Batch, records, remove::refuse_if_protected, run::Run},
+    providers::{balancer, placement, route},
+    store::{State, Stored, Txn, keys},
+};
+
+/// Gives up on the balancers that a route is leaving, if `address` is such a route. The agent keeps
+/// trying those, so its claim is taken from it.
+async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result<Option<Summary>> {
+    let is_going = |link: &&Stored<Entry>| {
+        address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
+    };
+    let links: Vec<_> =
+        state.parts(address).filter(is_going).map(|link| link.address.clone()).collect();
+    let mut txn = Txn::default();
+    for link in &links {
+        Journal::guard_copies(&mut txn, state, link);
+        Journal::remove(
+            &mut txn,
+            state,
+            &state.copies(link).map(|it| &it.value).collect::<Vec<_>>(),
+        );
+        txn.remove(keys::claim(link));
+    }
+    if links.is_empty() {
+        return Ok(None);
+    }
+    let message = format!("{} is forgotten; its members stay in the balancer", text::listed(links));
+    conclude(run, txn.into(), address.clone(), Summary { message, ..Summary::default() })
+        .await
+        .map(Some)
+}
+
+/// With `only_old`, the newest copy and the record stay.
+pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
+    let machine = name.parse::<Address>().ok().filter(|address| address.kind() == MACHINE);
+    let (mut state, address) = match machine {
+        Some(machine) => (run.stack.load().await?, machine),
+        None => locate(run, name).await?,
+    };
+    if let Some(summary) = forget_links(run, &state, &address).await? {
+        return Ok(summary);
+    }
+    let mut summary = Summary::default();
+    if let Some(place) = Place::at(&address).filter(|place| !only_old && !place.is_local()) {
+        let staying = state.records.values().filter(|record| record.places().contains(&place));
+        let staying = text::listed(staying.map(|record| &record.address));
+        if !staying.is_empty() {
+            return Err(Error::Invalid(format!(
+                "{staying} should be on {place}; move or delete that first"
+            )));
+        }
+        let count = forget_all_in(run, &state, &place).await?;
+        summary.warnings.extend((count > 0).then(|| {
+            format!(
+                "trueup no longer knows of {} that may still be there",
+                text::counted(count, "resource")
+            )
+        }));
+        if address.kind() == MACHINE {
+            summary.message = format!("{address} is forgotten");
+            return conclude(run, Batch::default(), address, summary).await;
+        }
+        state = run.stack.load().await?;
+    }
+    take_in_hand(run, &state, &address, &mut summary.warnings).await?;
+    let record = state.records.get(&address).filter(|_| !only_old);
+    record.map_or(Ok(()), |record| refuse_if_protected(record))?;
+    // An update in flight is no replacement, and the copy beside it no old one.
+    let is_updating =
+        state.entry(&address).is_some_and(|new| new.status() == Some(StepStatus::Updating));
+    let kept = if only_old { 1 + usize::from(is_updating) } else { 0 };
+    let gone: Vec<_> = state.copies(&address).rev().skip(kept).map(|copy| &copy.value).collect();
+    if only_old && gone.is_empty() {
+        return Err(Error::Invalid(format!("{address} has no old copy")));
+    }
+    let referrers = records::referrers(run.store(), &[address.clone()].into()).await?;
+    let mut changes = records::Changes::new();
+    match record {
+        Some(_) if referrers.is_empty() => {
+            changes.insert(address.clone(), None);
+            let warning = "if the manifest still has it, the next apply makes or adopts it again";
+            summary.warnings.push(warning.to_owned());
+        }
+        Some(_) => summary.warnings.push(format!(
+            "its record stays, for {}; the next apply or reconcile makes or adopts it again",
+            text::listed(referrers)
+        )),
+        None => {}
+    }
+    let mut batch = records::write(&state, &changes, &run.author());
+    Journal::guard(&mut batch.txn, &state, &address);
+    edges::remove(run.store(), &mut batch.txn, &state, &gone).await?;
+    if !only_old {
+        batch.txn.remove(keys::sighting(&address));
+    }
+    let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
+    summary.message = format!("{what} is forgotten; the real thing stays as it is");
+    conclude(run, batch, address, summary).await
+}
+
+/// Drops the entries that an agent keeps there, and tells how many. It takes a commit for each
+/// address, the parts first.
+async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<usize> {
+    let is_there = |state: &State, address: &Address| {
+        let is_kept =
+            || state.parts(address).next().is_some() || state.records.contains_key(address);
+        let only_groups = address.part().is_none() && address.kind() != balancer::KIND;
+        run.stack.kinds.is_delegated(address)
+            && state.copies(address).any(|copy| copy.place() == *place)
+            && !(only_groups && is_kept())
+    };
+    let there = state.entries.values().filter(|entry| entry.home.as_ref() == Some(place));
+    let there: BTreeSet<_> =
+        there.map(|it| (it.address.part().is_none(), &it.value.address)).collect();
+    let is_alive = !placement::is_silent(state, place) && !place.is_cluster();
+    if is_alive && there.iter().any(|(_, address)| is_there(state, address)) {
+        return Err(Error::Invalid(format!(
+            "{place} is up, and runs what it was given; only what is silent can be forgotten"
+        )));
+    }
+    let mut count = 0;
+    for (_, address) in there {
+        let ranges = [&keys::about(address)[..], &keys::under(&[&keys::parts(address)])].concat();
+        let now = State::load(run.store(), &ranges).await?;
+        if !is_there(&now, address) {
+            continue;
+        }
+        let gone: Vec<_> =
+            now.copies(address).map(|it| &it.value).filter(|it| it.place() == *place).collect();
+        let mut txn = Txn::default();
+        Journal::guard_copies(&mut txn, &now, address);
+        edges::remove(run.store(), &mut txn, &now, &gone).await?;
+        txn.remove(keys::convergence(&place.share_of(&address.root())));
+        for entry in &gone {
+            txn.remove(keys::process(&entry.id()));
+        }
+        let changed = || Error::Failed(format!("{address} has just been changed; run it again"));
+        run.commit(txn.into()).await?.ok_or_else(changed)?;
+        count += usize::from(gone.iter().any(|entry| !entry.group));
+    }
+    Ok(count)
+}
