@@ -10,52 +10,37 @@ use crate::{
     store::{State, Txn, keys},
 };
 
-/// Returns the write, and what it means.
-pub async fn resolve(
+const DONE: &str = "counts as done; services that wait for it roll out, and an apply does the rest";
+
+/// The entry's private state, where the operator says that the work is done.
+fn done_by_hand(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<Option<Fields>> {
+    let Finding::Exists(outputs) = finding else { return Ok(None) };
+    if !outputs.is_empty() {
+        return Err(Error::Invalid(format!("{address} has no outputs")));
+    }
+    Ok(Some(fields::of(&LastRun { by: run.stack.actor.clone(), at: clock::now(), took_ms: None })))
+}
+
+/// How the finding ends an interrupted run, and what that means.
+pub fn ending(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<(Ending, String)> {
+    let not_run = "counts as not run; the next apply runs it if it is still due";
+    Ok(match done_by_hand(run, address, finding)? {
+        Some(private) => (Ending::Done(Applied { private, ..Applied::default() }), DONE.to_owned()),
+        None => (Ending::Undone, not_run.to_owned()),
+    })
+}
+
+/// For one that is due or has failed, and whose work has been done by hand. Returns what that means.
+pub async fn skip(
     run: &Run<'_>,
     editor: &dyn Editor,
     state: &State,
     address: &Address,
     finding: &Finding,
-) -> Result<(Txn, &'static str)> {
-    let done = "counts as done; services that wait for it roll out, and an apply does the rest";
-    let private =
-        fields::of(&LastRun { by: run.stack.actor.clone(), at: clock::now(), took_ms: None });
-    let mut txn = Txn::default();
-    Journal::guard(&mut txn, state, address);
-    let (open, ending, effect) = match (finding, state.in_flight(address)) {
-        (Finding::Exists(given), _) if !given.is_empty() => {
-            return Err(Error::Invalid(format!("{address} has no outputs")));
-        }
-        (Finding::Exists(_), Some(open)) => {
-            (open, Ending::Done(Applied { private, ..Applied::default() }), done)
-        }
-        (Finding::Absent, Some(open)) => {
-            (open, Ending::Undone, "counts as not run; the next apply runs it if it is still due")
-        }
-        (Finding::Exists(_), None) => {
-            skip(run, editor, state, address, private, &mut txn).await?;
-            return Ok((txn, done));
-        }
-        (Finding::Absent, None) => {
-            return Err(Error::Invalid(format!("{address} has no interrupted run")));
-        }
-    };
-    match ending.write(run.store(), editor, &mut txn, state, open).await? {
-        Some(why) => Err(Error::Invalid(why)),
-        None => Ok((txn, effect)),
-    }
-}
-
-/// For one that is due or has failed, and whose work has been done by hand.
-async fn skip(
-    run: &Run<'_>,
-    editor: &dyn Editor,
-    state: &State,
-    address: &Address,
-    private: Fields,
     txn: &mut Txn,
-) -> Result<()> {
+) -> Result<String> {
+    let private = done_by_hand(run, address, finding)?
+        .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted run")))?;
     let nothing = || Error::Invalid(format!("{address} has no run that is interrupted or due"));
     let record = state.records.get(address).ok_or_else(nothing)?;
     let inputs = resolve::inputs(run.stack.kinds.provider(address.kind()), record, state)
@@ -74,5 +59,5 @@ async fn skip(
         ..Entry::new(address.clone(), old.map_or(1, |old| old.generation), inputs)
     };
     Journal::put(txn, state, &entry);
-    Ok(())
+    Ok(DONE.to_owned())
 }

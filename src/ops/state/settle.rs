@@ -71,20 +71,44 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     let (state, address) = locate(run, name).await?;
     let mut warnings = Vec::new();
     let editor = take_in_hand(run, &state, &address, &mut warnings).await?;
-    let is_deleting =
-        state.in_flight(&address).and_then(|it| it.status()) == Some(StepStatus::Deleting);
-    if editor.runs_once() && !is_deleting {
-        let (txn, effect) = runs::resolve(run, editor, &state, &address, finding).await?;
-        let summary =
-            Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
-        return conclude(run, txn.into(), address, summary).await;
-    }
-    let entry = (state.in_flight(&address))
-        .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted step")))?;
+    let mut txn = Txn::default();
+    Journal::guard(&mut txn, &state, &address);
+    let effect = match state.in_flight(&address) {
+        Some(open) => {
+            let (ending, effect) =
+                if editor.runs_once() && open.status() != Some(StepStatus::Deleting) {
+                    runs::ending(run, &address, finding)?
+                } else {
+                    ending(run, editor, &state, open, finding).await?
+                };
+            if let Some(why) = ending.write(run.store(), editor, &mut txn, &state, open).await? {
+                return Err(Error::Invalid(why));
+            }
+            effect
+        }
+        None if editor.runs_once() => {
+            runs::skip(run, editor, &state, &address, finding, &mut txn).await?
+        }
+        None => return Err(Error::Invalid(format!("{address} has no interrupted step"))),
+    };
+    let summary =
+        Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
+    conclude(run, txn.into(), address, summary).await
+}
+
+/// How the finding ends the entry's interrupted step, and what that means.
+async fn ending(
+    run: &Run<'_>,
+    editor: &dyn Editor,
+    state: &State,
+    entry: &Entry,
+    finding: &Finding,
+) -> Result<(Ending, String)> {
+    let address = &entry.address;
     let next = "the next apply or reconcile";
-    let (ending, effect) = match (finding, entry.status()) {
+    Ok(match (finding, entry.status()) {
         (Finding::Absent, Some(StepStatus::Deleting)) => (Ending::Absent, "is gone".to_owned()),
-        (Finding::Absent, _) if state.records.contains_key(&address) => {
+        (Finding::Absent, _) if state.records.contains_key(address) => {
             (Ending::Absent, format!("is not there; {next} makes it"))
         }
         (Finding::Absent, _) => (Ending::Absent, "is not there".to_owned()),
@@ -100,8 +124,8 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
                 )));
             }
             outputs.extend(predicted);
-            let adopted = Entry { outputs: outputs.clone(), ..entry.value.clone() };
-            let record = state.records.get(&address).map(|record| &record.value);
+            let adopted = Entry { outputs: outputs.clone(), ..entry.clone() };
+            let record = state.records.get(address).map(|record| &record.value);
             if editor.insight(&adopted) != editor.insight(entry)
                 && run.context(&vault).read(record, &adopted).await == Observation::Absent
             {
@@ -123,15 +147,7 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
                 if status == Some(StepStatus::Reading) { Ending::Undone } else { Ending::Doubtful };
             (ending, format!("is kept; {next} takes the {step} again"))
         }
-    };
-    let mut txn = Txn::default();
-    Journal::guard(&mut txn, &state, &address);
-    if let Some(why) = ending.write(run.store(), editor, &mut txn, &state, entry).await? {
-        return Err(Error::Invalid(why));
-    }
-    let summary =
-        Summary { message: format!("{address} {effect}"), warnings, ..Summary::default() };
-    conclude(run, txn.into(), address, summary).await
+    })
 }
 
 /// `NAME=VALUE`. The value is JSON where it can be read so without a change, and else text.
