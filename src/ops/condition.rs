@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{HostStatus, Tone};
+use super::{Tone, places::HostState};
 use crate::{
     engine::{self, Editor, Insight, Providers, identity, once, resolve},
     model::{
@@ -160,16 +160,16 @@ impl Condition {
             return Self::Undeleted;
         }
         if let Some(place) = Place::at(address).filter(Place::is_host) {
-            match HostStatus::of(state, &place).state {
-                "unknown" => {
+            match HostState::of(state, &place) {
+                HostState::Unknown => {
                     return Self::Unknown(format!(
                         "it is silent; does `trueup agent --host {}` run there?",
                         address.name()
                     ));
                 }
-                "draining" => return Self::Scaling,
-                "drained" => return Self::Stopped,
-                _ => {}
+                HostState::Draining => return Self::Scaling,
+                HostState::Drained => return Self::Stopped,
+                HostState::Up => {}
             }
         }
         if let Some(condition) = Self::unrun(kinds, state, address) {

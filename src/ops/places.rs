@@ -81,11 +81,43 @@ pub(super) async fn of_all(
     services.iter().flat_map(rows).collect()
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostState {
+    Up,
+    Draining,
+    Drained,
+    Unknown,
+}
+
+impl HostState {
+    pub fn of(state: &State, host: &Place) -> Self {
+        match (placement::is_drained(state, host), state.presences.get(host.address())) {
+            (true, _) if instances_on(state, host) == 0 => Self::Drained,
+            (_, None) => Self::Unknown,
+            (true, _) => Self::Draining,
+            (false, _) => Self::Up,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Up => "up",
+            Self::Draining => "draining",
+            Self::Drained => "drained",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+fn instances_on(state: &State, host: &Place) -> usize {
+    state.entries_of(service::KIND).filter(|it| !it.group && it.home.as_ref() == Some(host)).count()
+}
+
 #[derive(Debug, Serialize)]
 pub struct HostStatus {
     pub address: Address,
     pub ip: Option<IpAddr>,
-    /// `up`, `drained` or `unknown`.
+    /// The name of its [`HostState`].
     pub state: &'static str,
     /// Of its agent.
     pub pid: Option<u32>,
@@ -93,28 +125,15 @@ pub struct HostStatus {
 }
 
 impl HostStatus {
-    pub fn of(state: &State, place: &Place) -> Self {
-        let presence = state.presences.get(place.address());
-        let there = state
-            .entries_of(service::KIND)
-            .filter(|it| !it.group && it.home.as_ref() == Some(place));
-        let instances = there.count();
-        Self {
-            address: place.address().clone(),
-            ip: placement::address(state, place),
-            state: match (placement::is_drained(state, place), presence) {
-                (true, _) if instances == 0 => "drained",
-                (_, None) => "unknown",
-                (true, _) => "draining",
-                (false, _) => "up",
-            },
-            pid: presence.map(|presence| presence.pid),
-            instances,
-        }
-    }
-
     pub fn all(state: &State) -> Vec<Self> {
         let hosts = state.records_of(host::KIND).filter_map(|record| Place::at(&record.address));
-        hosts.map(|place| Self::of(state, &place)).collect()
+        let of = |host: Place| Self {
+            address: host.address().clone(),
+            ip: placement::address(state, &host),
+            state: HostState::of(state, &host).name(),
+            pid: state.presences.get(host.address()).map(|presence| presence.pid),
+            instances: instances_on(state, &host),
+        };
+        hosts.map(of).collect()
     }
 }

@@ -27,6 +27,8 @@ pub struct Status {
     pub name: Option<String>,
     /// `embedded`, or the URL.
     pub store: String,
+    #[serde(skip)]
+    is_shared: bool,
     /// This folder's.
     pub agent: Option<AgentReport>,
     pub hosts: Vec<HostStatus>,
@@ -162,6 +164,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     let mut status = Status {
         name: state.name.clone(),
         store: stack.location.name(),
+        is_shared: stack.location.is_shared(),
         agent: own_agent(&state, &stack.here).map(|pid| AgentReport { pid }),
         hosts: HostStatus::all(&state),
         last_apply: state.last_apply.clone(),
@@ -254,11 +257,10 @@ fn route_status(route: &Address, reports: &[TargetReport]) -> RouteStatus {
 impl Status {
     /// `4 records, agent up (pid 7)`.
     pub fn headline(&self) -> String {
-        let is_shared = self.store.contains("://");
-        let store = if is_shared { format!(" in {}", self.store) } else { String::new() };
+        let store = if self.is_shared { format!(" in {}", self.store) } else { String::new() };
         let agent = match &self.agent {
             Some(agent) => format!(", agent up (pid {})", agent.pid),
-            None if is_shared => String::new(),
+            None if self.is_shared => String::new(),
             None => ", no agent".to_owned(),
         };
         format!("{}{store}{agent}", text::counted(self.records, "record"))
