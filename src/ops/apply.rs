@@ -2,6 +2,7 @@
 
 use super::{
     Error, Intent, Question, Result, Summary,
+    guard::is_hash,
     parts::Batch,
     proposal::{Proposal, propose},
     realise::{fail_if_overtaken, realise},
@@ -29,7 +30,7 @@ pub struct Consent {
 async fn agreed<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result<Proposal<'a>> {
     let proposal = propose(run.stack, intent).await?;
     let Proposal { staged, preview, .. } = &proposal;
-    if let Some(given) = consent.plan.as_ref().filter(|it| !records::is_hash(it, &preview.hash)) {
+    if let Some(given) = consent.plan.as_ref().filter(|it| !is_hash(it, &preview.hash)) {
         let since = preview.last_rollback.as_ref().or(preview.last_apply.as_ref());
         let since = since.map(|it| {
             format!(" (the last {} was by {} at {} UTC)", it.verb.name(), it.actor, it.at)

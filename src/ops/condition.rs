@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::{Tone, places::HostState};
+use super::{Tone, interruption::decision_needed, places::HostState};
 use crate::{
-    engine::{self, Editor, Insight, Providers, identity, once, resolve},
+    engine::{Providers, once, resolve},
     model::{
-        Action, Address, Entry, InFlight, Observation, Phase, Place, ProcessReport, ProcessState,
-        Timestamp, text::listed,
+        Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
+        text::listed,
     },
     providers::{Kinds, balancer, placement::Joint, route, service},
     store::{State, Stored},
@@ -41,50 +41,6 @@ pub enum Condition {
     Failed(String),
 }
 
-/// A step whose owner died.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Interruption {
-    pub step: InFlight,
-    pub action: Action,
-    /// Where no read can tell what it did: why not, and the output that a create has to be given.
-    pub unreadable: Option<(&'static str, Option<&'static str>)>,
-}
-
-impl Interruption {
-    pub fn at(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
-        let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
-        let unreadable = match editor.insight(&entry) {
-            Insight::None { why, needs } => {
-                engine::decision_needed(editor, &entry).and(Some((why, needs)))
-            }
-            _ => None,
-        };
-        let step = entry.step?;
-        Some(Self { action: kinds.named(address, step.status.action()), step, unreadable })
-    }
-}
-
-/// An interrupted entry, as its editor would try to read it.
-fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dyn Editor, Entry)> {
-    let provider = kinds.provider(entry.address.kind());
-    let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
-    let record = state.records.get(&entry.address);
-    let wanted = record.and_then(|record| resolve::inputs(provider, record, state).ok());
-    Some((editor, identity::with_means(editor, entry, wanted.as_ref())))
-}
-
-/// What the operator has to do about the entry's step, where only they can settle it.
-pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
-    let (editor, entry) = cut_off(kinds, state, entry)?;
-    engine::decision_needed(editor, &entry)
-}
-
-/// What an interrupted step on this address has left running.
-pub fn straggler(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
-    let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
-    editor.straggler(&entry)
-}
-
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if kinds.is_delegated(address) {
@@ -108,8 +64,7 @@ impl Condition {
         address: &Address,
         now: Timestamp,
     ) -> Self {
-        let condition = self;
-        if condition == Self::InSync
+        if self == Self::InSync
             && !kinds.is_delegated(address)
             && resolve::is_behind(kinds, state, address)
         {
@@ -119,12 +74,12 @@ impl Condition {
         let is_at_rest = || {
             resolve::is_ready(state, address) && state.family(address).all(|it| it.step.is_none())
         };
-        let is_applied = condition == Self::InSync || condition == Self::Changing(Action::Update);
+        let is_applied = self == Self::InSync || self == Self::Changing(Action::Update);
         if !(is_applied
             && [service::KIND, balancer::KIND].contains(&address.kind())
             && is_at_rest())
         {
-            return condition;
+            return self;
         }
         let reports = state.family(address).filter_map(|entry| state.processes.get(&entry.id()));
         let is_down = |report: &Stored<ProcessReport>| {
@@ -139,7 +94,7 @@ impl Condition {
             .chain(members)
             .fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))
         {
-            (0, _) => condition,
+            (0, _) => self,
             (down, all) => {
                 Self::Degraded(format!("{down} of {all} not healthy, or only just restarted"))
             }

@@ -5,76 +5,16 @@ use std::{
     time::Duration,
 };
 
-use serde::Serialize;
-
 use super::{
-    Error, Result, chronicle,
+    Result, chronicle,
     parts::{Batch, Landed, Part},
 };
 use crate::{
     engine::graph,
-    model::{Address, Author, Change, Fields, Hash, Record, Revision, Timestamp},
+    model::{Address, Author, Change, Record},
     os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
-
-/// The shortest beginning of a hash that is taken for the hash.
-pub const HASH_PREFIX: usize = 12;
-
-pub fn is_hash(given: &str, hash: &Hash) -> bool {
-    given.len() >= HASH_PREFIX && hash.as_str().starts_with(&given.to_lowercase())
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct RecordView {
-    pub address: Address,
-    pub revision: Revision,
-    pub hash: Hash,
-    pub spec: Fields,
-    pub changed_by: String,
-    pub changed_at: Timestamp,
-}
-
-impl From<&Stored<Record>> for RecordView {
-    fn from(record: &Stored<Record>) -> Self {
-        let Record { address, spec, hash, changed_by, changed_at, .. } = record.value.clone();
-        Self { address, revision: record.revision, hash, spec, changed_by, changed_at }
-    }
-}
-
-/// What the caller expects a record to be.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Guard {
-    pub revision: Option<Revision>,
-    pub hash: Option<String>,
-}
-
-impl Guard {
-    pub(super) fn check(&self, record: &Stored<Record>) -> Result<()> {
-        let Record { address, hash, changed_by, .. } = &record.value;
-        let differs = |expected: &&String| !is_hash(expected, hash);
-        if let Some(expected) = self.revision.filter(|&expected| expected != record.revision) {
-            Err(Error::Conflict(format!(
-                "{address} is at revision {}, not {expected} (last changed by {changed_by})",
-                record.revision
-            )))
-        } else if let Some(expected) = self.hash.as_ref().filter(differs) {
-            Err(Error::Conflict(format!(
-                "{address} has hash {hash:.12}, not {expected:.12} (last changed by {changed_by})"
-            )))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// To a caller who expected a certain record, finding none is a conflict too.
-    pub(super) fn explain(&self, error: Error) -> Error {
-        match error {
-            Error::Missing(cause) if *self != Self::default() => Error::Conflict(cause),
-            other => other,
-        }
-    }
-}
 
 /// Records as they are to be; `None` for one that goes.
 pub type Changes = BTreeMap<Address, Option<Record>>;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::{
     Condition, HostStatus, InstanceView, Override, PlaceRow, Result, Stack, TaskStatus, Tone,
-    Variable, condition, instances, overrides, own_agent, places, preview,
+    Variable, instances, interruption, overrides, own_agent, places, preview,
     remote::{Order, Relay},
     targets, variables, wants_agent,
 };
@@ -158,7 +158,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
             owner,
             since: step.since,
             interrupted: state.is_interrupted(entry),
-            undecided: condition::decision_needed(&stack.kinds, &state, entry).is_some(),
+            undecided: interruption::decision_needed(&stack.kinds, &state, entry).is_some(),
         })
     });
     let mut status = Status {
@@ -277,7 +277,7 @@ impl Status {
             let condition = Condition::of(&stack.kinds, state, &address);
             if condition.tone() >= Tone::Warning {
                 let (word, detail) = (condition.word(), condition.detail().unwrap_or_default());
-                let straggler = condition::straggler(&stack.kinds, state, &address);
+                let straggler = interruption::straggler(&stack.kinds, state, &address);
                 let detail = straggler.as_deref().unwrap_or(detail);
                 let lead =
                     if detail.starts_with(word) { String::new() } else { format!("{word}: ") };

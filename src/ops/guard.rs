@@ -1,0 +1,67 @@
+//! A record as a caller is shown it, and what they may expect of it when they change it.
+
+use serde::Serialize;
+
+use super::{Error, Result};
+use crate::{
+    model::{Address, Fields, Hash, Record, Revision, Timestamp},
+    store::Stored,
+};
+
+/// The shortest beginning of a hash that is taken for the hash.
+pub const HASH_PREFIX: usize = 12;
+
+pub fn is_hash(given: &str, hash: &Hash) -> bool {
+    given.len() >= HASH_PREFIX && hash.as_str().starts_with(&given.to_lowercase())
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RecordView {
+    pub address: Address,
+    pub revision: Revision,
+    pub hash: Hash,
+    pub spec: Fields,
+    pub changed_by: String,
+    pub changed_at: Timestamp,
+}
+
+impl From<&Stored<Record>> for RecordView {
+    fn from(record: &Stored<Record>) -> Self {
+        let Record { address, spec, hash, changed_by, changed_at, .. } = record.value.clone();
+        Self { address, revision: record.revision, hash, spec, changed_by, changed_at }
+    }
+}
+
+/// What the caller expects a record to be.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Guard {
+    pub revision: Option<Revision>,
+    pub hash: Option<String>,
+}
+
+impl Guard {
+    pub(super) fn check(&self, record: &Stored<Record>) -> Result<()> {
+        let Record { address, hash, changed_by, .. } = &record.value;
+        let differs = |expected: &&String| !is_hash(expected, hash);
+        if let Some(expected) = self.revision.filter(|&expected| expected != record.revision) {
+            Err(Error::Conflict(format!(
+                "{address} is at revision {}, not {expected} (last changed by {changed_by})",
+                record.revision
+            )))
+        } else if let Some(expected) = self.hash.as_ref().filter(differs) {
+            Err(Error::Conflict(format!(
+                "{address} has hash {hash:.12}, not {expected:.12} (last changed by {changed_by})"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// To a caller who expected a certain record, finding none is a conflict too.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Missing(cause) if *self != Self::default() => Error::Conflict(cause),
+            other => other,
+        }
+    }
+}

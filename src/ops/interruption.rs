@@ -1,0 +1,52 @@
+//! What can be told of an interrupted step without reading the real thing.
+
+use crate::{
+    engine::{self, Editor, Insight, Providers, identity, resolve},
+    model::{Action, Address, Entry, InFlight},
+    providers::Kinds,
+    store::State,
+};
+
+/// A step whose owner died.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interruption {
+    pub step: InFlight,
+    pub action: Action,
+    /// Where no read can tell what it did: why not, and the output that a create has to be given.
+    pub unreadable: Option<(&'static str, Option<&'static str>)>,
+}
+
+impl Interruption {
+    pub fn at(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
+        let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
+        let unreadable = match editor.insight(&entry) {
+            Insight::None { why, needs } => {
+                engine::decision_needed(editor, &entry).and(Some((why, needs)))
+            }
+            _ => None,
+        };
+        let step = entry.step?;
+        Some(Self { action: kinds.named(address, step.status.action()), step, unreadable })
+    }
+}
+
+/// An interrupted entry, as its editor would try to read it.
+fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dyn Editor, Entry)> {
+    let provider = kinds.provider(entry.address.kind());
+    let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
+    let record = state.records.get(&entry.address);
+    let wanted = record.and_then(|record| resolve::inputs(provider, record, state).ok());
+    Some((editor, identity::with_means(editor, entry, wanted.as_ref())))
+}
+
+/// What the operator has to do about the entry's step, where only they can settle it.
+pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
+    let (editor, entry) = cut_off(kinds, state, entry)?;
+    engine::decision_needed(editor, &entry)
+}
+
+/// What an interrupted step on this address has left running.
+pub fn straggler(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
+    let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
+    editor.straggler(&entry)
+}
