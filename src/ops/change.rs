@@ -228,10 +228,7 @@ async fn converge(
             _ => Ask::Resume,
         };
         let revision = if written { record.revision } else { follower.ask([address], ask).await? };
-        match follower.wait(address, revision, until).await {
-            Ok(warning) => summary.warnings.extend(warning),
-            Err(error) => summary.fail(address, error),
-        }
+        summary.add_wait(address, follower.wait(address, revision, until).await);
         summary.warnings.extend(follower.overtaken(record).filter(|_| !edit.is_count()));
         for route in &routes {
             // What else ails a route is not this change's doing; its targets' errors may be.

@@ -226,8 +226,7 @@ impl<'a> Follower<'a> {
             match verdict {
                 // A target's error is reported under the target's own name.
                 Err(_) if targets.iter().any(|report| report.error.is_some()) => {}
-                Err(error) => summary.fail(address, error),
-                Ok(warning) => summary.warnings.extend(warning),
+                verdict => summary.add_wait(address, verdict),
             }
         }
         Ok(summary)

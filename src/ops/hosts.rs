@@ -43,10 +43,7 @@ pub async fn converge(
     let until = if is_draining { Until::Counted } else { Until::Settled };
     let wait = |service| follower.wait_in(place.as_ref(), service, revision, until);
     for (service, verdict) in services.iter().zip(join_all(services.iter().map(wait)).await) {
-        match verdict {
-            Ok(warning) => summary.warnings.extend(warning),
-            Err(error) => summary.fail(service, error),
-        }
+        summary.add_wait(service, verdict);
     }
     if is_draining {
         let state = State::load(run.store(), &keys::of_kinds(run.stack.kinds.tended())).await?;

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::SocketAddr};
 
 use serde::Serialize;
 
-use super::{Error, Result, Stack, secrets::Sealer};
+use super::{Error, Result, Stack};
 use crate::{
     model::{
         Address, Entry, Generation, Member, Place, ProcessId, ProcessState, StepStatus, Timestamp,
@@ -163,12 +163,11 @@ pub fn ready(instances: &[InstanceView]) -> usize {
 /// The folder, variables and user of an instance, with the secrets' values. They may not be stored.
 pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
     let state = State::load(&*stack.store, &keys::about(instance)).await?;
-    if state.entry(instance).is_none_or(|entry| !stack.here.serves(&entry.place())) {
-        return Err(Error::Missing(format!("there is no {instance} on this machine")));
-    }
-    let inputs = state.entry(instance).and_then(|entry| fields::parse(&entry.inputs).ok());
-    let (inputs, index): (service::Instance, _) = (inputs.zip(instance.index()))
-        .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
-    let vault = Sealer::reading_as(Reader::Agent, stack, []).await?.vault;
+    let entry = (state.entry(instance).filter(|entry| stack.here.serves(&entry.place())))
+        .ok_or_else(|| Error::Missing(format!("there is no {instance} on this machine")))?;
+    let (inputs, index): (service::Instance, _) =
+        (fields::parse(&entry.inputs).ok().zip(instance.index()))
+            .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
+    let vault = stack.vault(Reader::Agent).await?;
     Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
 }

@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, process::Command};
 
-use super::{Error, Result, Stack, lookup, secrets::Sealer};
+use super::{Error, Result, Stack, lookup};
 use crate::{
     engine::{self, Providers, resolve},
     model::{Address, Fields, text},
@@ -30,7 +30,7 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     // A secret that only its own command or its health check names is not needed here.
     inputs.retain(|field, _| ["dir", "user", "env", "env_file"].contains(&field.as_str()));
     inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
-    let vault = Sealer::reading_as(reader, stack, []).await?.vault;
+    let vault = stack.vault(reader).await?;
     let provider = stack.kinds.provider(address.kind());
     let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;
     let program = task::program(&stack.folder, &inputs).map_err(failed)?;

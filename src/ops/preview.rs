@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Override, Tone, Variable, changed_lines};
+use super::{Override, Tone, Variable, changed_lines, records::Changes};
 use crate::{
     engine::{Cause, Plan, Step},
     model::{Action, Address, Author, Difference, Hash, Record, fields, seal, text},
@@ -30,13 +30,10 @@ pub struct Preview {
 }
 
 impl Preview {
-    /// The changes to records as steps, for those that lead to no step of their own.
-    pub(super) fn record_edits(
-        state: &State,
-        changes: &BTreeMap<Address, Option<Record>>,
-    ) -> Vec<Step> {
+    /// Of a plan, and of the changes to the records in `before` that lead to no step of their own.
+    pub(super) fn with_changes(plan: &Plan, before: &State, changes: &Changes) -> Self {
         let step = |(address, after): (&Address, &Option<Record>)| match (
-            state.records.get(address),
+            before.records.get(address),
             after,
         ) {
             (Some(before), Some(after)) => {
@@ -49,7 +46,7 @@ impl Preview {
             (None, Some(_)) => Some(Step::of_record(address, Action::Record, Vec::new())),
             (_, None) => Some(Step::of_record(address, Action::Delete, Vec::new())),
         };
-        changes.iter().filter_map(step).collect()
+        Self::new(plan, changes.iter().filter_map(step).collect())
     }
 
     pub(super) fn new(plan: &Plan, record_edits: Vec<Step>) -> Self {

@@ -121,7 +121,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     }
     let plan = engine::plan(&state, kinds, &scope, Mandate::Retry)?;
     sealer.check_deletes(&state, &plan)?;
-    let steps = Preview::new(&plan, Preview::record_edits(&before, &staged.changes));
+    let steps = Preview::with_changes(&plan, &before, &staged.changes);
     let in_scope = scope.iter().filter_map(|address| state.records.get(address));
     let preview = Preview {
         hash: hash(&steps, &staged, &state),

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     engine::{self, Findings, Mandate},
-    model::{Action, Address, Ask, Observation, Phase},
+    model::{Action, Address, Ask, Observation, Phase, text},
     providers::route,
     store::State,
 };
@@ -17,7 +17,7 @@ use crate::{
 async fn begin(run: &Run<'_>, names: &[String]) -> Result<(State, BTreeSet<Address>)> {
     let state = run.stack.load().await?;
     let scope = lookup::pick_all(names, state.roots())?;
-    run.describe_scope(names);
+    run.describe(text::listed(names));
     Ok((state, scope))
 }
 

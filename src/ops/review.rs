@@ -69,7 +69,7 @@ async fn foresee(
     let mut state = run.stack.load_around(&(&scope | &needs)).await?;
     let earlier = records::overlay(&mut state, changes, &Landed::default());
     let plan = run.plan(&state, &scope, edit.mandate())?;
-    let preview = Preview::new(&plan, Preview::record_edits(&earlier, changes));
+    let preview = Preview::with_changes(&plan, &earlier, changes);
     Ok((plan, preview))
 }
 

@@ -15,7 +15,6 @@ use super::{
     places,
     remote::Relay,
     review,
-    secrets::Sealer,
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
@@ -23,7 +22,7 @@ use crate::{
         Action, Address, Author, Ending, Id, Operation, Owner, StepReport, StepState, Verb, text,
     },
     os::clock,
-    secrets::Vault,
+    secrets::{Reader, Vault},
     store::{self, Range, Session, State, Store, StoreError, Txn, keys},
 };
 
@@ -84,7 +83,7 @@ impl<'a> Run<'a> {
 
     /// The secrets as they are now.
     pub async fn vault(&self) -> Result<Vault> {
-        Ok(Sealer::open(self.stack, []).await?.vault)
+        self.stack.vault(Reader::Command).await
     }
 
     pub fn author(&self) -> Author {
@@ -124,11 +123,6 @@ impl<'a> Run<'a> {
 
     pub fn describe(&self, subject: String) {
         self.progress.edit(|operation| operation.subject = subject);
-    }
-
-    /// Describes an operation on `scope`, which is everything where no names were given.
-    pub fn describe_scope(&self, names: &[String]) {
-        self.describe(text::listed(names));
     }
 
     /// Shows the operation to everyone from here on. Until then it leaves no trace in the store.

@@ -14,6 +14,13 @@ use crate::{
 /// Of each secret, this many values stay recognisable.
 const REMEMBERED: usize = 8;
 
+impl Stack {
+    /// The secrets as they are now.
+    pub(super) async fn vault(&self, reader: Reader) -> Result<Vault> {
+        Ok(Sealer::reading_as(reader, self, []).await?.vault)
+    }
+}
+
 /// For an operation that writes records.
 pub struct Sealer<'a> {
     stack: &'a Stack,
@@ -29,7 +36,7 @@ impl<'a> Sealer<'a> {
         Self::reading_as(Reader::Command, stack, more).await
     }
 
-    pub async fn reading_as(
+    async fn reading_as(
         reader: Reader,
         stack: &'a Stack,
         more: impl IntoIterator<Item = &String>,

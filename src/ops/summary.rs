@@ -95,6 +95,14 @@ impl Summary {
         }
     }
 
+    /// Notes what came of a wait for the agent.
+    pub(super) fn add_wait(&mut self, address: &Address, waited: Result<Option<String>, String>) {
+        match waited {
+            Ok(warning) => self.warnings.extend(warning),
+            Err(error) => self.fail(address, error),
+        }
+    }
+
     pub(super) fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
         for (step, result) in plan.steps.iter().zip(results) {
             self.deleted +=

@@ -13,9 +13,10 @@ use crate::{
     engine::within,
     logs::{Content, Line},
     model::{Address, Place, ProcessState},
-    ops::{Stack, instances, secrets::Sealer},
+    ops::{Stack, instances},
     os::clock,
     providers::cluster::{self, Assignment},
+    secrets::Reader,
     store::{State, keys},
 };
 
@@ -63,7 +64,7 @@ pub async fn read(
     let Some(assignment) = state.entry(&share).and_then(|it| Assignment::recorded(it)) else {
         return Ok(());
     };
-    let vault = Sealer::open(stack, []).await.map_err(|error| error.to_string())?.vault;
+    let vault = stack.vault(Reader::Command).await.map_err(|error| error.to_string())?;
     let cluster = cluster::connect(&stack.folder, &assignment.cluster, &vault).await?;
     let (mut streams, mut opened, mut looked) =
         (SelectAll::new(), BTreeSet::new(), None::<Instant>);

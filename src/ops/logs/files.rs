@@ -6,7 +6,8 @@ use super::{LogLine, shown};
 use crate::{
     logs::Merge,
     model::{Address, text},
-    ops::{Error, Result, Stack, secrets::Sealer},
+    ops::{Error, Result, Stack},
+    secrets::Reader,
 };
 
 /// Between two looks while following.
@@ -22,7 +23,7 @@ pub async fn read(
     let failed =
         |error| Error::Failed(format!("cannot read the logs: {}", text::root_cause(&error)));
     let mut merge = Merge::new(tail, follow);
-    let mut vault = Sealer::open(stack, []).await?.vault;
+    let mut vault = stack.vault(Reader::Command).await?;
     for round in 1_u64.. {
         for (address, path) in files(stack, subject) {
             merge.add(&address, &path).map_err(failed)?;
@@ -44,9 +45,9 @@ pub async fn read(
         }
         // A secret may have been rotated, or come into use.
         if round % 20 == 0
-            && let Ok(sealer) = Sealer::open(stack, []).await
+            && let Ok(fresh) = stack.vault(Reader::Command).await
         {
-            vault = sealer.vault.succeeding(&vault);
+            vault = fresh.succeeding(&vault);
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use super::{Answer, Call, Order};
 use crate::{
     engine::{Act, Applied, Caller, Errand, Fault, Left, Progress, Providers, Reply, within},
     model::{Action, Address, InFlight, Operation, Place, Verb},
-    ops::{LogLine, Stack, logs, secrets::Sealer},
+    ops::{LogLine, Stack, logs},
     os::clock,
     secrets::Reader,
     store::{Commit, Compare, Item, Mirror, Range, Result, Session, StoreError, Txn},
@@ -40,8 +40,7 @@ async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Resu
     if let (Act::Abandon, Some((_, applied))) = (&act, success) {
         return Ok(Reply::Left(Left::Succeeded(applied)));
     }
-    let sealer = Sealer::reading_as(Reader::Agent, stack, []).await;
-    let vault = &sealer.map_err(|error| error.to_string())?.vault;
+    let vault = &stack.vault(Reader::Agent).await.map_err(|error| error.to_string())?;
     let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
     if is_making && entry.places().iter().any(Place::is_host) {
         vault.refuse_others(&entry.inputs)?;

@@ -36,11 +36,15 @@ const TRIES: u32 = 8;
 type Entries = BTreeMap<EntryId, Entry>;
 
 fn refuse(flaws: &[Flaw]) -> Result<()> {
-    let lines = flaws.iter().map(|flaw| format!("\n{flaw}"));
+    if flaws.is_empty() {
+        return Ok(());
+    }
     let count = text::counted(flaws.len(), "fault");
-    let refusal =
-        || format!("the export has {count}; nothing was changed{}", lines.collect::<String>());
-    flaws.is_empty().then_some(()).ok_or_else(|| Error::Invalid(refusal()))
+    let lines: Vec<_> = flaws.iter().map(Flaw::to_string).collect();
+    Err(Error::Invalid(format!(
+        "the export has {count}; nothing was changed\n{}",
+        lines.join("\n")
+    )))
 }
 
 /// The export in `text`, if it is sound.

@@ -53,7 +53,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         let subject = text::listed(operations.iter().map(told));
         // From here on, `last` stays the one that it was.
         name = operations.first().map_or(name, |target| target.operation.to_string());
-        let preview = Preview::new(&plan, Preview::record_edits(&before, &staged.changes));
+        let preview = Preview::with_changes(&plan, &before, &staged.changes);
         let losses = review::losses(&plan);
         if ((losses.is_some() && run.asks()) || run.reviews())
             && !preview.steps.is_empty()
