@@ -1,4 +1,4 @@
-//! The kinds of resource. Each is one module that owns its spec, and one line in [`Kinds::new`].
+//! The kinds of resource. Each is one module that owns its spec, and one line in [`Kinds::sharing`].
 
 pub mod balancer;
 mod client;

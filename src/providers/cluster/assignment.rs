@@ -9,7 +9,7 @@ use crate::{
     os::Folder,
     providers::{
         command::CommandLine,
-        process::EnvFile,
+        process::{EnvFile, STOP_TIMEOUT},
         service::{self, Health, Port, Rollout},
     },
     secrets::Vault,
@@ -140,7 +140,7 @@ pub struct Workload {
 
 impl Workload {
     pub fn stop_timeout(&self) -> Duration {
-        self.stop_timeout.unwrap_or(Span::seconds(10)).0
+        self.stop_timeout.map_or(STOP_TIMEOUT, |span| span.0)
     }
 
     /// For which a new instance may take to turn healthy.

@@ -23,6 +23,10 @@ use crate::{
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
 
+/// Where a spec does not say, on a machine and in a cluster alike.
+pub const STOP_SIGNAL: &str = "TERM";
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// All that it takes to start, watch and stop one process, with no store at hand.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {

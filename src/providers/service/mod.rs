@@ -51,7 +51,7 @@ pub fn endpoint(port: u16) -> SocketAddr {
 }
 
 /// The address of the host that an instance's entry was started for.
-pub fn address_of(instance: &Entry) -> Option<IpAddr> {
+fn address_of(instance: &Entry) -> Option<IpAddr> {
     fields::get(&instance.inputs, &["version", "address"])?.as_str()?.parse().ok()
 }
 

@@ -14,10 +14,9 @@ use crate::{
     logs,
     model::{Hash, Span, fields},
     os::{Folder, account::Account, launch::Program},
-    providers::process::{Check, EnvFile, Launch, Probe},
+    providers::process::{Check, EnvFile, Launch, Probe, STOP_SIGNAL, STOP_TIMEOUT},
 };
 
-const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// For which a new version with no health check has to stay alive, unless its spec says otherwise.
 const MIN_ALIVE: Duration = Duration::from_secs(1);
 
@@ -179,7 +178,7 @@ impl Instance {
             },
             listen: self.endpoint(),
             probe: check.map(probe),
-            stop_signal: stop_signal.clone().unwrap_or_else(|| "TERM".to_owned()),
+            stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
             env_file: self.version.env_file(),
             log_limit: log_limit.as_deref().and_then(spec::bytes).unwrap_or(logs::LIMIT),

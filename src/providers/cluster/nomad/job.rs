@@ -9,6 +9,7 @@ use crate::{
     providers::{
         cluster::{Assignment, LINGER, Running, Workload, items},
         command::CommandLine,
+        process::STOP_SIGNAL,
         service::Port,
     },
 };
@@ -182,6 +183,6 @@ fn task(assignment: &Assignment, workload: &Workload, driver: &str, is_checked: 
         "Services": Vec::from_iter(service),
         "ShutdownDelay": workload.port.map_or(0, |_| nanoseconds(LINGER)),
         "KillTimeout": nanoseconds(workload.stop_timeout()),
-        "KillSignal": format!("SIG{}", workload.stop_signal.as_deref().unwrap_or("TERM")),
+        "KillSignal": format!("SIG{}", workload.stop_signal.as_deref().unwrap_or(STOP_SIGNAL)),
     })
 }
