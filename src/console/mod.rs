@@ -9,14 +9,19 @@
 //! | [`commands`] | the one table behind keys, footer, help, palette and the read-only gate |
 //! | [`actions`] | what each command does to the state |
 //! | [`view`] | from the state to a frame |
-//! | [`state`] | all that the console knows |
 //! | [`effects`], [`terminal`] | all of the I/O |
-//! | [`settings`] | the operator's keys, commands and theme |
+//! | [`message`] | what those tell the console |
+//! | [`state`] | all that the console knows, and the effects that it can call for |
+//! | [`settings`], [`fuzzy`] | the operator's keys, commands and theme; matching what is typed |
+//!
+//! Imports point down this list, except to the table of commands: the settings hold it, and the
+//! view shows it.
 
 mod actions;
 mod commands;
 mod effects;
 mod fuzzy;
+mod message;
 mod settings;
 mod state;
 mod terminal;
@@ -35,7 +40,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{effects::Effects, state::Console, terminal::Screen, update::Message};
+use self::{effects::Effects, message::Message, state::Console, terminal::Screen};
 use crate::{
     engine::Limits,
     model::text::root_cause,

@@ -2,12 +2,10 @@
 
 use serde_json::Value;
 
-use super::{Done, plain};
+use super::{Arguments, Done, plain};
 use crate::{
     console::{
-        commands::Arguments,
-        effects::Effect,
-        state::{Console, Dialog, Line, Pane, Tab, timeline},
+        state::{Console, Dialog, Effect, Line, Pane, Tab, timeline},
         view,
     },
     manifest::table,

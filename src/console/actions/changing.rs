@@ -2,12 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Done, change, names, plain};
+use super::{Arguments, Done, change, names, plain};
 use crate::{
-    console::{
-        commands::Arguments,
-        state::{Console, Then},
-    },
+    console::state::{Console, Then},
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
     providers::{host, service},

@@ -1,13 +1,8 @@
 //! Plans, applies, variables, and taking a whole deploy back.
 
-use super::{Done, change};
+use super::{Arguments, Done, change};
 use crate::{
-    console::{
-        commands::Arguments,
-        effects::{Effect, Report},
-        state::{Console, Pane},
-    },
-    model::Address,
+    console::state::{Console, Effect, Pane, Report},
     ops::{self, Assignment, Consent, Edit, Intent, Request},
     providers::var,
 };
@@ -31,10 +26,6 @@ impl Console {
 
     pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
         self.send(Effect::Report(Report::Plan(intent(arguments)?)))
-    }
-
-    pub fn vars(&self) -> impl Iterator<Item = (&Address, &str)> {
-        self.store.records_of(var::KIND).map(|it| (&it.value.address, var::value(&it.value.spec)))
     }
 
     pub fn is_on_a_var(&self) -> bool {
@@ -87,10 +78,5 @@ impl Console {
         };
         let operation = chosen.map_or(ops::LAST_DEPLOY.to_owned(), |id| id.to_string());
         self.once(Request::Undo { operation })
-    }
-
-    /// Whether a rollback of this record alone would leave the rest of its last change in place.
-    pub fn is_deployed_with_vars(&self, address: &Address) -> bool {
-        self.store.records.get(address).is_some_and(|record| !record.vars.is_empty())
     }
 }

@@ -1,13 +1,9 @@
 //! A record in the operator's editor, and the choice where another has changed the same field.
 //! What was typed is kept until it is stored or dropped.
 
-use super::{Done, change};
+use super::{Arguments, Done, change};
 use crate::{
-    console::{
-        commands::Arguments,
-        effects::{Edited, Effect},
-        state::{Complaints, Conflict, Console, Editing},
-    },
+    console::state::{Complaints, Conflict, Console, Edited, Editing, Effect},
     model::{Address, fields, text},
     ops::{self, Draft, Edit, Tone},
 };

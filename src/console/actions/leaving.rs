@@ -4,8 +4,7 @@ use super::{Done, plain};
 use crate::{
     console::{
         Opening,
-        effects::Effect,
-        state::{Choice, Console, Dialog, Job, Leaving, Then},
+        state::{Choice, Console, Dialog, Effect, Job, Leaving, Then},
     },
     model::text,
 };

@@ -2,12 +2,9 @@
 
 use tui_input::Input;
 
-use super::Done;
+use super::{Arguments, Done};
 use crate::{
-    console::{
-        commands::Arguments,
-        state::{Console, Filter, Pane, Prompt, Purpose, Sort},
-    },
+    console::state::{Console, Filter, Pane, Prompt, Purpose, Sort},
     providers::service,
 };
 

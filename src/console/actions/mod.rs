@@ -1,10 +1,12 @@
 //! What each command does. A handler changes the state and queues effects; it does no I/O.
 
 mod accounts;
+mod arguments;
 mod changing;
 mod chrome;
 mod deploying;
 mod editing;
+mod errands;
 mod inspecting;
 mod leaving;
 mod listing;
@@ -16,13 +18,9 @@ mod settling;
 
 use std::collections::BTreeSet;
 
-pub use moving::Move;
+pub use arguments::Arguments;
 
-use super::{
-    commands::Arguments,
-    effects::Effect,
-    state::{Choice, Console, Dialog, Line, Then},
-};
+use super::state::{Choice, Console, Dialog, Effect, Line, Then};
 use crate::{
     model::Address,
     ops::{self, Edit, Guard, Request, Tone},

@@ -4,32 +4,10 @@ use super::Done;
 use crate::{
     console::{
         state::{Console, Pane, Tab, timeline},
-        view,
+        view::{self, Move},
     },
     providers::service,
 };
-
-#[derive(Clone, Copy)]
-pub enum Move {
-    Lines(isize),
-    Pages(isize),
-}
-
-impl Move {
-    pub const TOP: Self = Self::Lines(isize::MIN);
-    pub const BOTTOM: Self = Self::Lines(isize::MAX);
-
-    fn lines(self, page: usize) -> isize {
-        match self {
-            Self::Lines(lines) => lines,
-            Self::Pages(pages) => pages * page.max(1).cast_signed(),
-        }
-    }
-
-    pub fn from(self, position: usize, page: usize, last: usize) -> usize {
-        position.min(last).saturating_add_signed(self.lines(page)).min(last)
-    }
-}
 
 type Undoing = (&'static str, fn(&mut Console));
 

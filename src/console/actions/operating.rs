@@ -2,13 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Done, change, deploying, names, plain};
+use super::{Arguments, Done, change, deploying, names, plain};
 use crate::{
-    console::{
-        commands::Arguments,
-        effects::Effect,
-        state::{Console, Pane, Then, timeline},
-    },
+    console::state::{Console, Effect, Pane, Then, timeline},
     model::{Address, Operation, StepReport, StepState, Verb},
     ops::{Condition, Edit, Intent, Request},
 };

@@ -2,10 +2,9 @@
 
 use tui_input::Input;
 
-use super::Done;
+use super::{Arguments, Done};
 use crate::{
     console::{
-        commands::Arguments,
         state::{Bookmark, Console, Prompt, Purpose, Tab},
         view,
     },

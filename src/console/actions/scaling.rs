@@ -2,15 +2,11 @@
 
 use tui_input::Input;
 
-use super::{Done, change, plain};
+use super::{Arguments, Done, change, plain};
 use crate::{
-    console::{
-        commands::Arguments,
-        state::{Console, Dialog, Staged, Then},
-    },
+    console::state::{Console, Dialog, Staged, Then},
     model::{Address, text},
-    ops::{Count, Draft, Edit},
-    providers::service,
+    ops::{Draft, Edit},
 };
 
 impl Console {
@@ -21,14 +17,6 @@ impl Console {
             (address, count)
         };
         Ok(self.services(named)?.into_iter().map(seen).collect())
-    }
-
-    fn within_bounds(&self, address: &Address, wanted: i64) -> Result<u32, String> {
-        let record = self.store.records.get(address).ok_or_else(|| format!("{address} is gone"))?;
-        let bounds = service::bounds(&record.spec);
-        u32::try_from(wanted).ok().filter(|wanted| bounds.contains(wanted)).ok_or_else(|| {
-            format!("{address} takes from {} to {} instances", bounds.start(), bounds.end())
-        })
     }
 
     /// One service at its bound does not hold the others back.
@@ -77,23 +65,6 @@ impl Console {
             lines.collect(),
             Then::Commit(requests),
         )
-    }
-
-    /// What a typed count comes to for each service.
-    pub fn typed_counts(
-        &self,
-        services: &[(Address, u32)],
-        typed: &str,
-    ) -> Result<Vec<(Address, Staged)>, String> {
-        let count: Count = typed.trim().parse()?;
-        let one = |&(ref address, seen): &(Address, u32)| {
-            let wanted = match count {
-                Count::To(count) => count.into(),
-                Count::By(step) => i64::from(seen) + step,
-            };
-            Ok((address.clone(), Staged { seen, count: self.within_bounds(address, wanted)? }))
-        };
-        services.iter().map(one).collect()
     }
 
     pub fn scale(&mut self, arguments: &mut Arguments) -> Done {

@@ -2,14 +2,13 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use super::{Done, names, plain};
+use super::{Arguments, Done, names, plain};
 use crate::{
     console::{
-        commands::Arguments,
-        effects::{Effect, Report},
-        state::{Choice, Console, Dialog, Line, Then},
+        state::{Choice, Console, Dialog, Effect, Report, Then},
+        view,
     },
-    model::{Action, Address, Fields, InFlight, StepStatus, fields, seal, text},
+    model::{Action, Address, Fields, StepStatus, fields, seal, text},
     ops::{
         Interruption, Request, Tone,
         state::{self, Export, Finding},
@@ -23,22 +22,6 @@ fn file(arguments: &Arguments) -> Result<PathBuf, String> {
 }
 
 impl Console {
-    /// Who was doing what, and what can be known of the outcome.
-    pub fn explain(&self, Interruption { step, action, unreadable }: &Interruption) -> Vec<Line> {
-        let InFlight { owner, since, .. } = step;
-        let (who, age) = (&owner.actor, text::age(self.now.since(*since)));
-        let action = action.name();
-        let what =
-            format!("{who} began to {action} it {age} ago, and never learned how that ended.");
-        let outlook = match unreadable {
-            None => "A read can tell how far it came.".to_owned(),
-            Some((why, _)) => {
-                format!("trueup cannot find out: {why}. Its dependents wait for your word.")
-            }
-        };
-        vec![(Tone::Bad, what), plain(outlook)]
-    }
-
     pub fn resolve(&mut self, arguments: &mut Arguments) -> Done {
         let (exists, absent) = (arguments.flag("--exists"), arguments.flag("--absent"));
         let outputs = arguments.values("--output")?;
@@ -58,7 +41,7 @@ impl Console {
             .ok_or_else(|| format!("{address} has no interrupted step"))?;
         let found =
             |finding| Then::Perform(vec![Request::Resolve { name: address.to_string(), finding }]);
-        let mut lines = self.explain(&interruption);
+        let mut lines = view::explain(self, &interruption);
         let inputs = self.store.in_flight(address).map(|entry| fields::flatten(&entry.inputs));
         let input = |(name, value)| {
             (

@@ -1,17 +1,14 @@
 //! Commands, and the keys that they have. A new one is a row in [`table`] and a handler.
 
-mod arguments;
 pub mod palette;
 mod table;
 
 use std::borrow::Cow;
 
-pub use arguments::Arguments;
-
 use super::{
-    actions::Done,
+    actions::{Arguments, Done},
     settings::{Custom, Key},
-    state::{Console, Pane, Tab},
+    state::Console,
 };
 use crate::{model::text::suggestion, ops::Tone};
 
@@ -160,10 +157,6 @@ impl Command {
 }
 
 impl Console {
-    pub fn is_in_logs(&self) -> bool {
-        self.focus == Pane::Detail && self.tab == Tab::Logs
-    }
-
     pub fn allows(&self, command: &Command) -> bool {
         !(command.writes && self.settings.read_only)
     }

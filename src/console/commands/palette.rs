@@ -2,9 +2,15 @@
 
 use std::cmp::Reverse;
 
+use tui_input::Input;
+
 use super::{Command, Group, Takes};
 use crate::{
-    console::{fuzzy::Pattern, state::Console},
+    console::{
+        actions::Done,
+        fuzzy::Pattern,
+        state::{Console, Offer, Prompt, Purpose},
+    },
     model::{Address, fields},
     ops::{self, Tone},
     providers::{Kind, service, task},
@@ -12,16 +18,6 @@ use crate::{
 
 const MOST_OFFERS: usize = 60;
 const LINES_KEPT: usize = 5;
-
-pub struct Offer {
-    /// The whole line, once this is taken.
-    pub line: String,
-    pub word: String,
-    pub help: String,
-    pub key: String,
-    /// The line can be run as it is.
-    pub complete: bool,
-}
 
 /// A line may be typed as the command line has it, and so as advice quotes it.
 fn bare(line: &str) -> &str {
@@ -52,7 +48,7 @@ pub fn command_of<'a>(console: &'a Console, line: &str) -> Option<&'a Command> {
     console.settings.keymap.named(bare(line).split_once(' ')?.0)
 }
 
-pub fn offers(console: &Console, line: &str) -> Vec<Offer> {
+fn offers(console: &Console, line: &str) -> Vec<Offer> {
     let Some((before, typed)) = bare(line).rsplit_once(' ') else {
         return first_words(console, bare(line));
     };
@@ -173,6 +169,20 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
 }
 
 impl Console {
+    #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
+    pub fn palette(&mut self) -> Done {
+        self.type_in_palette(Input::default());
+        Ok(())
+    }
+
+    /// While a command's name is typed, Enter takes the best offer.
+    pub fn type_in_palette(&mut self, input: Input) {
+        let (line, offers) = (input.value(), offers(self, input.value()));
+        let is_naming = !line.trim().is_empty() && !line.trim_start().contains(' ');
+        let pointed = (is_naming && !offers.is_empty()).then_some(0);
+        self.prompt = Some(Prompt { purpose: Purpose::Palette { offers, pointed }, input });
+    }
+
     pub fn run_line(&mut self, line: &str) {
         let line = bare(line).trim_end();
         let Ok(mut words) = shell_words::split(line) else {

@@ -1,11 +1,12 @@
 //! The one table of commands. It drives the keys, the footer, the help, the palette and the
 //! read-only gate. The footer drops hints from the end when it is short of room.
 
-use super::{Arguments, Command, Group, Handler, Hint, Takes};
+use super::{Command, Group, Handler, Hint, Takes};
 use crate::{
     console::{
-        actions::{Done, Move},
+        actions::{Arguments, Done},
         state::{Console, Pane, Sort},
+        view::Move,
     },
     providers::task,
 };

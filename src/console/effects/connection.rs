@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{BREATHER, Context};
 use crate::{
-    console::{state::Link, update::Message},
+    console::{message::Message, state::Link},
     ops::{Error, Result, Source, Stack},
     os::{Folder, MANIFEST, clock},
     store::{Sqlite, State, keys},

@@ -11,22 +11,15 @@ use std::{
 use super::{Context, drafts};
 use crate::{
     console::{
-        state::{Complaints, Editing},
-        update::Message,
+        message::Message,
+        state::{Edited, Editing},
     },
     manifest::{self, Manifest, Mistake},
-    model::{Fields, text},
+    model::text,
     ops::{Error, Result, Tone},
     os,
     providers::Kinds,
 };
-
-pub enum Edited {
-    Saved(Result<Fields, Complaints>),
-    Emptied,
-    /// Nothing was saved, or the editor failed for this reason.
-    Left(Option<String>),
-}
 
 /// An error says why the editor did not succeed.
 fn run_editor(context: &Context, file: &Path) -> Result<(), String> {

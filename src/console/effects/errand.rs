@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Context;
 use crate::{
-    console::update::Message,
+    console::{message::Message, state::Errand},
     model::{Address, Span, text},
     ops::{self, Error, Result, Tone},
     os::{self, child::Owned},
@@ -24,17 +24,6 @@ use crate::{
 /// Of a command whose output goes to a dialog.
 const PATIENCE: Duration = Duration::from_mins(1);
 const MOST_OUTPUT: u64 = 1 << 20;
-
-/// One run of a command of the operator's own.
-#[derive(Debug, PartialEq)]
-pub struct Errand {
-    pub name: String,
-    pub script: String,
-    /// Its `$1` and on.
-    pub words: Vec<String>,
-    pub variables: Vec<(&'static str, String)>,
-    pub interactive: bool,
-}
 
 fn failed(what: &str, error: &io::Error) -> Error {
     Error::Failed(format!("cannot run {what}: {}", text::root_cause(error)))

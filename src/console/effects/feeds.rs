@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use super::{BREATHER, Context};
 use crate::{
     console::{
+        message::Message,
         state::{LogEntry, Subject},
-        update::Message,
     },
     model::ProcessId,
     ops::{self, LogLine, Result},

@@ -10,7 +10,6 @@ mod seat;
 
 use std::{
     io,
-    path::PathBuf,
     process::{Command, ExitStatus},
     sync::{
         Arc,
@@ -19,9 +18,6 @@ use std::{
     time::Duration,
 };
 
-pub use editor::Edited;
-pub use errand::Errand;
-pub use reports::Report;
 use tokio::{
     sync::{mpsc::Sender, watch},
     task::JoinSet,
@@ -29,51 +25,15 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{connection::Connection, seat::Seats};
-use super::{
-    state::{Editing, JobId, Subject},
-    terminal::Screen,
-    update::Message,
-};
+use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
-    model::{Address, Id, ProcessId},
-    ops::{self, Request, Source, Tone},
+    model::ProcessId,
+    ops::{self, Source, Tone},
 };
 
 /// The shortest pause between two updates from one source, however fast it changes.
 const BREATHER: Duration = Duration::from_millis(12);
-
-#[derive(Debug, PartialEq)]
-pub enum Effect {
-    Perform {
-        job: JobId,
-        request: Request,
-        confirmed: bool,
-    },
-    Answer(JobId, bool),
-    Cancel(JobId),
-    CancelOther(Id),
-    SummonAgent,
-    /// Reads the whole store anew.
-    Reload,
-    /// In place of the log before. Its lines come with this number.
-    FollowLogs(u64, Option<String>),
-    ReadHistory(Subject),
-    Measure(Vec<ProcessId>),
-    Report(Report),
-    Edit(Editing),
-    DropDraft(PathBuf),
-    EditManifest,
-    Shell(Address),
-    /// The name of a service or a task, and a command to run as that would.
-    OneOff(String, Vec<String>),
-    Run(Errand),
-    EndErrands,
-    Suspend,
-    Copy(String),
-    Mouse(bool),
-    Redraw,
-}
 
 /// What every task works with.
 struct Context {

@@ -8,23 +8,15 @@ use std::{
 
 use super::Context;
 use crate::{
-    console::{state::Line, update::Message},
+    console::{
+        message::Message,
+        state::{Line, Report},
+    },
     model::text::root_cause,
     ops::{self, Error, Intent, Result, Stack, Status, Tone, state},
     os::{self, files},
     providers::Kinds,
 };
-
-#[derive(Debug, PartialEq)]
-pub enum Report {
-    Plan(Intent),
-    Status,
-    Verify(Option<PathBuf>),
-    Export(PathBuf),
-    /// Reads and checks the file. The import itself is an operation.
-    Import(PathBuf),
-    Unit,
-}
 
 pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {
     let stack = || context.connection.stack();

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{BREATHER, Context};
 use crate::{
-    console::{state::JobId, update::Message},
+    console::{message::Message, state::JobId},
     model::{Operation, Verb},
     ops::{self, Error, Operator, Question, Request, Stack, Summary, Tone},
 };

@@ -3,9 +3,8 @@
 use serde_json::Value;
 use tui_input::Input;
 
-use super::{Bookmark, Editing, JobId};
+use super::{Bookmark, Editing, Errand, JobId};
 use crate::{
-    console::{commands::palette::Offer, effects::Errand},
     model::{Address, Id},
     ops::{Collision, Request, Tone},
 };
@@ -155,4 +154,15 @@ pub enum Purpose {
         offers: Vec<Offer>,
         pointed: Option<usize>,
     },
+}
+
+/// A way to go on with the palette's line.
+pub struct Offer {
+    /// The whole line, once this is taken.
+    pub line: String,
+    pub word: String,
+    pub help: String,
+    pub key: String,
+    /// The line can be run as it is.
+    pub complete: bool,
 }

@@ -23,6 +23,14 @@ pub struct Editing {
     pub repeated: bool,
 }
 
+/// How the editor was left.
+pub enum Edited {
+    Saved(Result<Fields, Complaints>),
+    Emptied,
+    /// Nothing was saved, or the editor failed for this reason.
+    Left(Option<String>),
+}
+
 impl Editing {
     pub fn new(address: Address, base: &Fields, mine: &Fields) -> Self {
         let (base, text) = (table::writable(base), table::write(&address, mine));

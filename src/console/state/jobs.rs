@@ -1,11 +1,10 @@
 //! The operations that this console has started.
 
-use super::{Console, Dialog, Editing};
+use super::{Console, Dialog, Editing, Effect};
 use crate::{
-    console::effects::Effect,
     model::{Address, Id, Operation, Record, TargetReport},
-    ops::{Edit, Request},
-    providers::{route, service},
+    ops::Request,
+    providers::route,
 };
 
 /// How many of its finished jobs the console keeps showing.
@@ -87,21 +86,5 @@ impl Console {
             (link, stored.into_iter().chain(check).max_by_key(|it| it.at))
         };
         route::links(route).map(latest).collect()
-    }
-
-    /// The service's count, once the counts that this console has just sent have arrived.
-    pub fn expected_count(&self, record: &Record) -> u32 {
-        let sent = self.running_jobs().filter_map(|(_, job)| match &job.request {
-            Request::Change { name, edit: Edit::Merge(draft), .. }
-                if name == record.address.as_str() =>
-            {
-                draft.as_count()
-            }
-            _ => None,
-        });
-        sent.fold(
-            service::count(&record.spec),
-            |count, (from, to)| if count == from { to } else { count },
-        )
     }
 }

@@ -1,8 +1,10 @@
 //! All that the console knows. It names records by address and operations by id, never by row.
 
+mod counts;
 mod dependents;
 mod dialog;
 mod editing;
+mod effect;
 mod filter;
 mod gauges;
 mod jobs;
@@ -18,8 +20,10 @@ use std::{
     time::Duration,
 };
 
-pub use dialog::{Choice, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then};
-pub use editing::{Complaints, Editing};
+pub use counts::Staged;
+pub use dialog::{Choice, Conflict, Dialog, Leaving, Line, Offer, Prompt, Purpose, Side, Then};
+pub use editing::{Complaints, Edited, Editing};
+pub use effect::{Effect, Errand, Report};
 pub use filter::Filter;
 pub use gauges::{Gauges, Reading};
 pub use jobs::{Job, JobId};
@@ -29,12 +33,12 @@ pub use past::{Past, Subject};
 use ratatui::layout::Size;
 pub use tree::Placed;
 
-use super::{Opening, effects::Effect, settings::Settings};
+use super::{Opening, settings::Settings};
 use crate::{
     model::{Address, Here, Id, Record, Timestamp},
-    ops::Tone,
+    ops::{self, InstanceView, Tone},
     os::Folder,
-    providers::{Kinds, service},
+    providers::{Kinds, service, var},
     store::{State, Stored},
 };
 
@@ -89,13 +93,6 @@ pub struct Notice {
     pub tone: Tone,
     pub text: String,
     pub at: Timestamp,
-}
-
-/// A count that is not yet committed, and the one that the operator saw when they began.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Staged {
-    pub seen: u32,
-    pub count: u32,
 }
 
 pub struct Console {
@@ -225,6 +222,10 @@ impl Console {
         self.focus == Pane::Desired || (self.focus == Pane::Detail && self.tab == Tab::Detail)
     }
 
+    pub fn is_in_logs(&self) -> bool {
+        self.focus == Pane::Detail && self.tab == Tab::Logs
+    }
+
     pub fn is_in_history(&self) -> bool {
         (self.focus, self.tab) == (Pane::Detail, Tab::History)
     }
@@ -236,6 +237,18 @@ impl Console {
 
     pub fn has_service(&self) -> bool {
         self.targets().any(|address| address.kind() == service::KIND)
+    }
+
+    pub fn vars(&self) -> impl Iterator<Item = (&Address, &str)> {
+        self.store.records_of(var::KIND).map(|it| (&it.value.address, var::value(&it.value.spec)))
+    }
+
+    /// The instance itself, or the service's first.
+    pub fn instance(&self, address: &Address) -> Option<InstanceView> {
+        let all = (address.kind() == service::KIND)
+            .then(|| ops::instances(&self.store, &address.root()))?;
+        let index = address.index().or(Some(all.first()?.index));
+        all.into_iter().rfind(|instance| Some(instance.index) == index)
     }
 
     /// The one that is shown and has the keyboard.

@@ -9,7 +9,7 @@ use std::{
 use crossterm::event::{self, Event, KeyEventKind};
 use tokio::sync::mpsc::Sender;
 
-use crate::{console::update::Message, os::terminal};
+use crate::{console::message::Message, os::terminal};
 
 /// crossterm does not look at all when it is given no time.
 const GLANCE: Duration = Duration::from_millis(2);

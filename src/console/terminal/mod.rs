@@ -36,7 +36,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::keyboard::Keyboard;
-use super::{update::Message, view::Frame};
+use super::{message::Message, view::Frame};
 use crate::os::{self, terminal::Modes};
 
 /// Clicks and the wheel. crossterm's own command also asks for every movement.

@@ -5,8 +5,8 @@ use crate::{
     console::{
         Settings,
         commands::Group,
-        effects::{Effect, Report},
-        update::Message,
+        message::Message,
+        state::{Effect, Report},
     },
     model::Verb,
     ops::{Assignment, Edit, Request, state::Finding},

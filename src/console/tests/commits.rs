@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::shop::*;
 use crate::{
-    console::{effects::Effect, update::Message},
+    console::{message::Message, state::Effect},
     model::{Id, Operation, Verb, fields},
     ops::{Draft, Edit, Error, Request, Summary},
 };

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::shop::*;
 use crate::{
-    console::{state::Tab, update::Message},
+    console::{message::Message, state::Tab},
     model::{Entry, Record, fields},
     ops::{Condition, Edit, Guard, Request},
     providers::service,

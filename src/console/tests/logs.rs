@@ -3,7 +3,10 @@
 use ratatui::style::Color;
 
 use super::shop::*;
-use crate::console::{effects::Effect, state::Console, update::Message};
+use crate::console::{
+    message::Message,
+    state::{Console, Effect},
+};
 
 fn with_lines(count: usize) -> Console {
     let mut console = shop();

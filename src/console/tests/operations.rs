@@ -3,9 +3,8 @@
 use super::shop::*;
 use crate::{
     console::{
-        effects::Effect,
-        state::{Console, timeline},
-        update::Message,
+        message::Message,
+        state::{Console, Effect, timeline},
     },
     model::{Action, Ending, Id, Operation, Outcome, StepReport, StepState, TargetReport, Verb},
     ops::{Edit, Summary},

@@ -9,9 +9,8 @@ use super::shop::*;
 use crate::{
     console::{
         Opening,
-        effects::Effect,
-        state::{Console, Link},
-        update::Message,
+        message::Message,
+        state::{Console, Effect, Link},
         view,
     },
     model::{Timestamp, fields, text},

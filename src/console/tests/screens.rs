@@ -10,8 +10,8 @@ use unicode_width::UnicodeWidthStr;
 use super::shop::*;
 use crate::{
     console::{
+        message::Message,
         state::{Console, Link},
-        update::Message,
         view,
     },
     engine::Step,

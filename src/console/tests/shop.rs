@@ -10,9 +10,8 @@ use unicode_width::UnicodeWidthStr;
 use crate::{
     console::{
         Opening, Settings, ThemeName,
-        effects::{Edited, Effect},
-        state::{Console, Editing, JobId, LogEntry},
-        update::Message,
+        message::Message,
+        state::{Console, Edited, Editing, Effect, JobId, LogEntry},
         view,
     },
     model::*,

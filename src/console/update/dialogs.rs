@@ -5,11 +5,9 @@ use tui_input::backend::crossterm::EventHandler;
 
 use crate::{
     console::{
-        actions::Move,
-        effects::Effect,
         settings::Key,
-        state::{Conflict, Console, Dialog, Leaving, Side, Then},
-        view,
+        state::{Conflict, Console, Dialog, Effect, Leaving, Side, Then},
+        view::{self, Move},
     },
     ops::Tone,
 };

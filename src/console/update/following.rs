@@ -3,10 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
-    console::{
-        effects::Effect,
-        state::{Console, Dialog, Link, Subject, Tab},
-    },
+    console::state::{Console, Dialog, Effect, Link, Subject, Tab},
     model::{Address, TargetReport, text},
     ops::{self, Condition},
     providers::{host, route, service},

@@ -8,10 +8,9 @@ use tui_input::{Input, InputRequest, backend::crossterm::EventHandler};
 
 use crate::{
     console::{
-        actions::Move,
         settings::Key,
         state::{Console, Dialog, Pane, Prompt, Purpose, timeline},
-        view::{self, Spot},
+        view::{self, Move, Spot},
     },
     model::text,
     ops::Tone,

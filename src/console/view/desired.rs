@@ -230,9 +230,7 @@ fn instance(
     columns: &Columns,
     address: &Address,
 ) -> (Row, (Tone, &'static str)) {
-    let all = ops::instances(&console.store, &address.root());
-    let Some(instance) = all.iter().rfind(|instance| Some(instance.index) == address.index())
-    else {
+    let Some(instance) = &console.instance(address) else {
         return (row.gap(columns.middle), (Tone::Faint, "gone"));
     };
     let tone = ops::process_tone(instance.state);

@@ -10,10 +10,10 @@ use super::{
 use crate::{
     console::{
         settings::Ink,
-        state::{Console, Pane},
+        state::{Console, Line, Pane},
     },
     engine::resolve,
-    model::{Action, Address, fields, text},
+    model::{Action, Address, InFlight, fields, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
     providers::{balancer, host, route, service, task, var},
 };
@@ -118,16 +118,37 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     record.spec.get("annotation").iter().for_each(|text| note(page, "note", &fields::show(text)));
 }
 
+/// Who was doing what, and what can be known of the outcome.
+pub fn explain(
+    console: &Console,
+    Interruption { step, action, unreadable }: &Interruption,
+) -> Vec<Line> {
+    let InFlight { owner, since, .. } = step;
+    let (who, age) = (&owner.actor, text::age(console.now.since(*since)));
+    let action = action.name();
+    let what = format!("{who} began to {action} it {age} ago, and never learned how that ended.");
+    let outlook = match unreadable {
+        None => "A read can tell how far it came.".to_owned(),
+        Some((why, _)) => {
+            format!("trueup cannot find out: {why}. Its dependents wait for your word.")
+        }
+    };
+    vec![(Tone::Bad, what), (Tone::Plain, outlook)]
+}
+
 /// What is the matter, and the key that mends it.
 fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
     if let Some(interruption) = Interruption::at(&console.kinds, &console.store, address) {
-        console.explain(&interruption).iter().for_each(|(tone, line)| page.paragraph(*tone, line));
+        for (tone, line) in explain(console, &interruption) {
+            page.paragraph(tone, &line);
+        }
     } else if let Some(detail) =
         condition.detail().filter(|_| !matches!(condition, Condition::Degraded(_)))
     {
         page.paragraph(condition.tone(), detail);
     }
-    let route = console.store.records.get(address).filter(|_| address.kind() == route::KIND);
+    let record = console.store.records.get(address);
+    let route = record.filter(|_| address.kind() == route::KIND);
     for (link, report) in route.iter().flat_map(|route| console.answers(route)) {
         let error = report.and_then(|report| report.error.as_ref());
         if let Some(error) =
@@ -150,8 +171,9 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         }
         Condition::Due => &[("retry", "runs it")],
         Condition::Changing(Action::Run) => &[("logs", "follows its output")],
+        // A rollback of this record alone would leave the rest of its deploy in place.
         Condition::Failed(_)
-            if address.kind() == task::KIND || console.is_deployed_with_vars(address) =>
+            if address.kind() == task::KIND || record.is_some_and(|it| !it.vars.is_empty()) =>
         {
             &[
                 ("logs", "shows its logs"),
@@ -163,9 +185,7 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         Condition::Degraded(_) if address.kind() == service::KIND => {
             &[("logs", "shows its logs"), ("restart", "restarts it")]
         }
-        Condition::Failed(_)
-            if console.store.records.get(address).is_none_or(|it| it.serial < 2) =>
-        {
+        Condition::Failed(_) if record.is_none_or(|it| it.serial < 2) => {
             &[("logs", "shows its logs"), ("retry", "tries again")]
         }
         Condition::Failed(_) => {

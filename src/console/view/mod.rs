@@ -25,8 +25,10 @@ mod vacant;
 
 pub use canvas::Frame;
 pub use desired::{first_row, height as list_height};
+pub use detail::explain;
 pub use dialog::page as dialog_page;
 pub use logs::window as log_window;
+pub use page::Move;
 use ratatui::{
     layout::{Position, Rect},
     widgets::Borders,

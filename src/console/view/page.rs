@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::row::{Row, wrap};
-use crate::console::{actions::Move, settings::Ink};
+use crate::console::settings::Ink;
 
 /// Where a page is scrolled to.
 #[derive(Clone, Copy)]
@@ -11,6 +11,28 @@ pub enum Scroll {
     Line(usize),
     /// As little as brings this item into view.
     Item(usize),
+}
+
+#[derive(Clone, Copy)]
+pub enum Move {
+    Lines(isize),
+    Pages(isize),
+}
+
+impl Move {
+    pub const TOP: Self = Self::Lines(isize::MIN);
+    pub const BOTTOM: Self = Self::Lines(isize::MAX);
+
+    pub fn lines(self, page: usize) -> isize {
+        match self {
+            Self::Lines(lines) => lines,
+            Self::Pages(pages) => pages * page.max(1).cast_signed(),
+        }
+    }
+
+    pub fn from(self, position: usize, page: usize, last: usize) -> usize {
+        position.min(last).saturating_add_signed(self.lines(page)).min(last)
+    }
 }
 
 pub struct Page {

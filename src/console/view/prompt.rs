@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     console::{
-        commands::palette::{self, Offer},
+        commands::palette,
         settings::Ink,
-        state::{Console, Prompt, Purpose},
+        state::{Console, Offer, Prompt, Purpose},
     },
     ops::Tone,
 };

@@ -1,0 +1,83 @@
+//! Other programs beside what is selected: a shell, a one-off command, and the operator's own.
+
+use super::{Arguments, Done, names, plain};
+use crate::{
+    console::{
+        settings::Custom,
+        state::{Console, Effect, Errand, Then},
+    },
+    model::Address,
+    ops::Tone,
+};
+
+impl Console {
+    pub fn shell(&mut self, arguments: &mut Arguments) -> Done {
+        let address = self.subject(arguments)?;
+        let instance = self
+            .instance(&address)
+            .ok_or_else(|| format!("{address} has no instance to open a shell beside"))?;
+        self.away = true;
+        self.send(Effect::Shell(address.with_part(instance.index)))
+    }
+
+    pub fn one_off(&mut self, arguments: &mut Arguments) -> Done {
+        let (name, argv) = match arguments.text() {
+            [dashes, argv @ ..] if dashes == "--" => (self.selection()?.root().to_string(), argv),
+            [name, dashes, argv @ ..] if dashes == "--" => (name.clone(), argv),
+            _ => return Err(arguments.wrong()),
+        };
+        if argv.is_empty() {
+            return Err(arguments.wrong());
+        }
+        self.away = true;
+        self.send(Effect::OneOff(name, argv.to_vec()))
+    }
+
+    pub fn suits(&self, custom: &Custom) -> bool {
+        let kind = self.listing.selected().map(Address::kind);
+        custom.key.is_some()
+            && self.is_on_a_record()
+            && custom.kinds.iter().any(|it| Some(it.as_str()) == kind)
+    }
+
+    /// What it is about reaches it in variables, and so is never read as shell text.
+    pub fn custom(&mut self, name: &str, custom: Custom, words: Vec<String>) -> Done {
+        let selected =
+            if custom.kinds.is_empty() { self.selection().ok() } else { Some(self.selection()?) };
+        let mut variables = vec![("TRUEUP_MARKED", names(&self.marks).join(" "))];
+        if let Some(address) = &selected {
+            if !custom.kinds.is_empty() && custom.kinds.iter().all(|kind| kind != address.kind()) {
+                return Err(format!(
+                    "`{name}` is for {}, and not for {address}",
+                    custom.kinds.join(", ")
+                ));
+            }
+            let instance = self.instance(address);
+            let known = [
+                ("TRUEUP_ADDRESS", Some(address.root().to_string())),
+                ("TRUEUP_KIND", Some(address.kind().to_owned())),
+                ("TRUEUP_NAME", Some(address.name().to_owned())),
+                ("TRUEUP_INDEX", instance.as_ref().map(|it| it.index.to_string())),
+                ("TRUEUP_PID", instance.as_ref().and_then(|it| Some(it.pid?.to_string()))),
+                ("TRUEUP_PORT", instance.as_ref().and_then(|it| Some(it.port?.to_string()))),
+            ];
+            variables.extend(known.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        }
+        let Custom { run: script, interactive, confirm, .. } = custom;
+        let errand = Errand { name: name.to_owned(), script, words, variables, interactive };
+        if !confirm {
+            self.run_errand(errand);
+            return Ok(());
+        }
+        let object = selected.map(|address| format!(" on {address}")).unwrap_or_default();
+        let lines = errand.script.lines().map(plain).collect();
+        self.ask("Run", format!("Run {name}{object}?"), lines, Then::Run(errand))
+    }
+
+    pub fn run_errand(&mut self, errand: Errand) {
+        self.away = errand.interactive;
+        self.errands += usize::from(!errand.interactive);
+        self.notify(Tone::Busy, format!("running {}", errand.name));
+        self.effects.push(Effect::Run(errand));
+    }
+}

@@ -1,0 +1,58 @@
+//! The counts of services: as the operator sees them, and as they may become.
+
+use super::Console;
+use crate::{
+    model::{Address, Record},
+    ops::{Count, Edit, Request},
+    providers::service,
+};
+
+/// A count that is not yet committed, and the one that the operator saw when they began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Staged {
+    pub seen: u32,
+    pub count: u32,
+}
+
+impl Console {
+    /// The service's count, once the counts that this console has just sent have arrived.
+    pub fn expected_count(&self, record: &Record) -> u32 {
+        let sent = self.running_jobs().filter_map(|(_, job)| match &job.request {
+            Request::Change { name, edit: Edit::Merge(draft), .. }
+                if name == record.address.as_str() =>
+            {
+                draft.as_count()
+            }
+            _ => None,
+        });
+        sent.fold(
+            service::count(&record.spec),
+            |count, (from, to)| if count == from { to } else { count },
+        )
+    }
+
+    pub fn within_bounds(&self, address: &Address, wanted: i64) -> Result<u32, String> {
+        let record = self.store.records.get(address).ok_or_else(|| format!("{address} is gone"))?;
+        let bounds = service::bounds(&record.spec);
+        u32::try_from(wanted).ok().filter(|wanted| bounds.contains(wanted)).ok_or_else(|| {
+            format!("{address} takes from {} to {} instances", bounds.start(), bounds.end())
+        })
+    }
+
+    /// What a typed count comes to for each service.
+    pub fn typed_counts(
+        &self,
+        services: &[(Address, u32)],
+        typed: &str,
+    ) -> Result<Vec<(Address, Staged)>, String> {
+        let count: Count = typed.trim().parse()?;
+        let one = |&(ref address, seen): &(Address, u32)| {
+            let wanted = match count {
+                Count::To(count) => count.into(),
+                Count::By(step) => i64::from(seen) + step,
+            };
+            Ok((address.clone(), Staged { seen, count: self.within_bounds(address, wanted)? }))
+        };
+        services.iter().map(one).collect()
+    }
+}
