@@ -43,8 +43,7 @@ use tokio_util::sync::CancellationToken;
 use self::{effects::Effects, message::Message, state::Console, terminal::Screen};
 use crate::{
     engine::Limits,
-    model::text::root_cause,
-    ops::{Error, Result, Source},
+    ops::{Result, Source},
     os::{self, clock},
     providers::Kinds,
 };
@@ -76,7 +75,7 @@ pub async fn run(
     opening: Opening,
     stop: &CancellationToken,
 ) -> Result<()> {
-    let failed = |error| Error::Failed(format!("the terminal: {}", root_cause(&error)));
+    let failed = |error| terminal::failed(&error);
     // Each step in flight holds a few files open.
     os::process::raise_file_limit();
     let (sender, mut messages) = mpsc::channel(BACKLOG);

@@ -11,7 +11,7 @@ use super::{BREATHER, Context};
 use crate::{
     console::{message::Message, state::Link},
     ops::{Error, Result, Source, Stack},
-    os::{Folder, MANIFEST, clock},
+    os::{MANIFEST, clock},
     store::{Sqlite, State, keys},
 };
 
@@ -23,7 +23,6 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 type Home = (Option<(u64, u64)>, Option<String>);
 
 pub struct Connection {
-    pub folder: Folder,
     pub source: Source,
     open: Mutex<Option<(Stack, Home)>>,
     made: Notify,
@@ -33,7 +32,6 @@ pub struct Connection {
 impl Connection {
     pub fn new(source: &Source) -> Self {
         Self {
-            folder: source.folder.clone(),
             source: source.clone(),
             open: Mutex::default(),
             made: Notify::new(),
@@ -48,7 +46,7 @@ impl Connection {
 
     /// Also where the manifest names one wrongly, which connecting then tells.
     fn has_store(&self) -> bool {
-        Sqlite::exists_in(&self.folder.state())
+        Sqlite::exists_in(&self.source.folder.state())
             || self.source.locate().map_or(true, |it| it.is_shared())
     }
 
@@ -61,7 +59,7 @@ impl Connection {
         if !self.source.is_project() {
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}",
-                self.folder.root().display()
+                self.source.folder.root().display()
             )));
         }
         let stack = Stack::create(&self.source).await?;
@@ -73,7 +71,7 @@ impl Connection {
     fn home(&self) -> Home {
         match self.source.locate() {
             Ok(location) if location.is_shared() => (None, Some(location.name())),
-            _ => (Sqlite::identity(&self.folder.state()), None),
+            _ => (Sqlite::identity(&self.source.folder.state()), None),
         }
     }
 
@@ -97,11 +95,8 @@ pub async fn follow(context: Arc<Context>) {
             }
             sleep(RETRY_AFTER).await;
         } else {
-            let link = if connection.folder.manifest().exists() {
-                Link::NoStore
-            } else {
-                Link::NoManifest
-            };
+            let link =
+                if context.folder().manifest().exists() { Link::NoStore } else { Link::NoManifest };
             if link != told {
                 told = link.clone();
                 context.say(Message::Link(link)).await;

@@ -21,8 +21,7 @@ use crate::{
     providers::Kinds,
 };
 
-/// An error says why the editor did not succeed.
-fn run_editor(context: &Context, file: &Path) -> Result<(), String> {
+fn run_editor(context: &Context, file: &Path) -> Result<()> {
     let named = ["EDITOR", "VISUAL"]
         .iter()
         .find_map(|name| env::var(name).ok().filter(|it| !it.trim().is_empty()));
@@ -30,20 +29,19 @@ fn run_editor(context: &Context, file: &Path) -> Result<(), String> {
     let mut command = Command::new("sh");
     // What Ctrl-C does is up to the editor.
     command.args(["-c", &format!("trap : INT QUIT; {editor} \"$1\""), "sh"]).arg(file);
-    match context.lend(&mut command, "") {
-        Ok(status) if status.success() => Ok(()),
-        Ok(status) if status.code() == Some(127) => {
-            Err(format!("there is no `{editor}`; set EDITOR"))
+    match context.lend(&format!("`{editor}`"), &mut command, "")? {
+        status if status.success() => Ok(()),
+        status if status.code() == Some(127) => {
+            Err(Error::Failed(format!("there is no `{editor}`; set EDITOR")))
         }
-        Ok(status) => Err(format!("`{editor}` ended with {status}")),
-        Err(error) => Err(format!("cannot run `{editor}`: {}", text::root_cause(&error))),
+        status => Err(Error::Failed(format!("`{editor}` ended with {status}"))),
     }
 }
 
 fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
-    let folder = &context.connection.folder;
-    if let Some(earlier) =
-        editing.file.is_none().then(|| drafts::left_behind(folder, editing)).flatten()
+    let folder = context.folder();
+    if editing.file.is_none()
+        && let Some(earlier) = drafts::left_behind(folder, editing)
     {
         *editing = earlier;
     }
@@ -53,7 +51,7 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
     fs::File::options().write(true).open(&file)?.set_modified(unsaved)?;
     let unsaved = fs::metadata(&file)?.modified()?;
 
-    let why = run_editor(context, &file).err();
+    let why = run_editor(context, &file).err().map(|error| error.to_string());
     let (text, is_utf8) = drafts::read(&file)?;
     editing.repeated = editing.text == text && !editing.complaints.is_empty();
     editing.text = text;
@@ -87,8 +85,8 @@ pub async fn edit(context: Arc<Context>, mut editing: Editing) -> Result<Option<
 
 pub async fn edit_manifest(context: Arc<Context>) -> Result<Option<Message>> {
     os::blocking(move || {
-        let folder = &context.connection.folder;
-        run_editor(&context, &folder.manifest()).map_err(Error::Failed)?;
+        let folder = context.folder();
+        run_editor(&context, &folder.manifest())?;
         let records = match Manifest::load(folder, &Kinds::new(folder)) {
             Ok(manifest) => text::counted(manifest.specs.len(), "record"),
             Err(mistakes) => return Ok(Some(Message::Mistakes(mistakes))),

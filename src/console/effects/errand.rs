@@ -13,9 +13,9 @@ use std::{
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::Context;
+use super::{Context, cannot_run};
 use crate::{
-    console::{message::Message, state::Errand},
+    console::{message::Message, state::Errand, terminal},
     model::{Address, Span, text},
     ops::{self, Error, Result, Tone},
     os::{self, child::Owned},
@@ -25,15 +25,11 @@ use crate::{
 const PATIENCE: Duration = Duration::from_mins(1);
 const MOST_OUTPUT: u64 = 1 << 20;
 
-fn failed(what: &str, error: &io::Error) -> Error {
-    Error::Failed(format!("cannot run {what}: {}", text::root_cause(error)))
-}
-
 impl Errand {
     fn command(&self, context: &Context) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", &self.script, &self.name]).args(&self.words);
-        command.envs(self.variables.iter().cloned()).current_dir(context.connection.folder.root());
+        command.envs(self.variables.iter().cloned()).current_dir(context.folder().root());
         command
     }
 }
@@ -48,8 +44,8 @@ fn verdict(what: &str, status: ExitStatus) -> Message {
 
 pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
     os::blocking(move || {
-        let status = context.lend(&mut errand.command(&context), "");
-        Ok(Some(verdict(&errand.name, status.map_err(|error| failed(&errand.name, &error))?)))
+        let status = context.lend(&errand.name, &mut errand.command(&context), "")?;
+        Ok(Some(verdict(&errand.name, status)))
     })
     .await
 }
@@ -68,7 +64,8 @@ pub async fn aside(
         let process = os::process::Process::find(&os::process::identify(child.id())?)?;
         Ok((Owned::new(child), process, output))
     };
-    let (mut child, process, mut output) = start().map_err(|error| failed(&errand.name, &error))?;
+    let failed = |error| cannot_run(&errand.name, &error);
+    let (mut child, process, mut output) = start().map_err(failed)?;
     let reading = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
         let _ = output.by_ref().take(MOST_OUTPUT).read_to_end(&mut bytes);
@@ -79,7 +76,7 @@ pub async fn aside(
     if let Some(process) = process {
         in_time = timeout(PATIENCE, cancel.run_until_cancelled(process.ended())).await.is_ok();
     }
-    let status = child.finish().map_err(|error| failed(&errand.name, &error))?;
+    let status = child.finish().map_err(failed)?;
     // A daemon that it has left behind may keep the pipe open.
     let bytes = timeout(Duration::from_secs(1), reading)
         .await
@@ -104,14 +101,11 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
     let program = ops::surroundings(&context.connection.stack().await?, &instance).await?;
     let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
     os::blocking(move || {
-        let mut command =
-            program.beside(context.connection.folder.root(), &shell).map_err(Error::Failed)?;
+        let mut command = program.beside(context.folder().root(), &shell).map_err(Error::Failed)?;
         let greeting = format!(
             "A shell in the folder and environment of {instance}. `exit` returns to the console.\n"
         );
-        context
-            .lend(&mut command, &greeting)
-            .map_err(|error| failed(&shell.to_string_lossy(), &error))?;
+        context.lend(&shell.to_string_lossy(), &mut command, &greeting)?;
         Ok(None)
     })
     .await
@@ -130,15 +124,15 @@ pub async fn one_off(
     let argv: Vec<_> = wrapper.chain(argv.into_iter().map(OsString::from)).collect();
     let mut command = ops::one_off(&context.connection.stack().await?, &name, &argv).await?;
     os::blocking(move || {
-        let status = context.lend(&mut command, &format!("{name}$ {}\n", text::printable(&line)));
-        Ok(Some(verdict(&line, status.map_err(|error| failed(&line, &error))?)))
+        let greeting = format!("{name}$ {}\n", text::printable(&line));
+        Ok(Some(verdict(&line, context.lend(&line, &mut command, &greeting)?)))
     })
     .await
 }
 
 pub async fn suspend(context: Arc<Context>) -> Result<Option<Message>> {
-    let resumed = os::blocking(move || context.screen.suspend()).await;
-    resumed
-        .map(|()| None)
-        .map_err(|error| Error::Failed(format!("the terminal: {}", text::root_cause(&error))))
+    os::blocking(move || context.screen.suspend())
+        .await
+        .map_err(|error| terminal::failed(&error))?;
+    Ok(None)
 }

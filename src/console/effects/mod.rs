@@ -28,8 +28,9 @@ use self::{connection::Connection, seat::Seats};
 use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
-    model::ProcessId,
+    model::{ProcessId, text::root_cause},
     ops::{self, Source, Tone},
+    os::Folder,
 };
 
 /// The shortest pause between two updates from one source, however fast it changes.
@@ -45,10 +46,19 @@ struct Context {
     at_work: AtomicUsize,
 }
 
+fn cannot_run(what: &str, error: &io::Error) -> ops::Error {
+    ops::Error::Failed(format!("cannot run {what}: {}", root_cause(error)))
+}
+
 impl Context {
+    fn folder(&self) -> &Folder {
+        &self.connection.source.folder
+    }
+
     /// Ctrl-Z in the program does nothing while an operation runs, whose claims would block others.
-    fn lend(&self, command: &mut Command, greeting: &str) -> io::Result<ExitStatus> {
-        self.screen.lend(command, greeting, || self.at_work.load(Ordering::SeqCst) == 0)
+    fn lend(&self, what: &str, command: &mut Command, greeting: &str) -> ops::Result<ExitStatus> {
+        let may_suspend = || self.at_work.load(Ordering::SeqCst) == 0;
+        self.screen.lend(command, greeting, may_suspend).map_err(|error| cannot_run(what, &error))
     }
 
     async fn say(&self, message: Message) {

@@ -29,10 +29,9 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
         ),
         Report::Verify(file) => {
             let report = match file {
-                Some(file) => state::verify_text(
-                    &Kinds::new(&context.connection.folder),
-                    &read(&file).await?,
-                )?,
+                Some(file) => {
+                    state::verify_text(&Kinds::new(context.folder()), &read(&file).await?)?
+                }
                 None => state::verify(&stack().await?).await?,
             };
             let faults = report.faults.iter().map(|fault| (Tone::Bad, format!("✗ {fault}")));
@@ -40,12 +39,12 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
         }
         Report::Export(file) => export(&stack().await?, located(&file)).await?,
         Report::Import(file) => Message::Checked(Arc::new(state::checked(
-            &Kinds::new(&context.connection.folder),
+            &Kinds::new(context.folder()),
             &read(&file).await?,
         )?)),
         Report::Unit => Message::Show(
             "systemd unit".to_owned(),
-            ops::unit(&context.connection.folder)?.lines().map(plain).collect(),
+            ops::unit(context.folder())?.lines().map(plain).collect(),
         ),
     }))
 }

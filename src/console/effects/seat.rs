@@ -94,9 +94,8 @@ impl Seat {
             Request::Apply { .. } => connection.connect().await?,
             Request::Import(export) => {
                 let (stack, set_aside) = Stack::create_for(&connection.source, export).await?;
-                let told = set_aside
-                    .map(|path| format!("the store was damaged, and is now in {}", path.display()));
-                if let Some(told) = told {
+                if let Some(path) = set_aside {
+                    let told = format!("the store was damaged, and is now in {}", path.display());
                     self.context.say(Message::Notice(Tone::Warning, told)).await;
                 }
                 stack

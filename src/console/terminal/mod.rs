@@ -37,7 +37,11 @@ use tokio_util::sync::CancellationToken;
 
 use self::keyboard::Keyboard;
 use super::{message::Message, view::Frame};
-use crate::os::{self, terminal::Modes};
+use crate::{
+    model::text::root_cause,
+    ops::Error,
+    os::{self, terminal::Modes},
+};
 
 /// Clicks and the wheel. crossterm's own command also asks for every movement.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
@@ -185,6 +189,10 @@ impl Screen {
         let mut terminal = stdout().lock();
         terminal.write_all(&bytes).and_then(|()| terminal.flush())
     }
+}
+
+pub fn failed(error: &io::Error) -> Error {
+    Error::Failed(format!("the terminal: {}", root_cause(error)))
 }
 
 pub fn is_gone(error: &io::Error) -> bool {
