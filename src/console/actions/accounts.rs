@@ -94,7 +94,7 @@ impl Console {
                 lines.push(plain(format!("? {link} has not answered yet")));
                 continue;
             };
-            let age = text::age(self.now.since(report.at));
+            let age = self.age(report.at);
             let (tone, sign) =
                 if report.error.is_some() { (Tone::Bad, '✗') } else { (Tone::Good, '✓') };
             lines.push((tone, format!("{sign} {link}, in {}ms, {age} ago", report.took_ms)));
@@ -176,10 +176,7 @@ impl Console {
 
     pub fn messages(&mut self) -> Done {
         let lines = self.notices.iter().map(|notice| {
-            (
-                notice.tone,
-                format!("{:>4} ago  {}", text::age(self.now.since(notice.at)), notice.text),
-            )
+            (notice.tone, format!("{:>4} ago  {}", self.age(notice.at), notice.text))
         });
         let none = self.notices.is_empty().then(|| plain("There have been none yet."));
         self.open(Dialog::text("Messages", lines.chain(none).collect()))

@@ -133,7 +133,7 @@ impl Console {
         }
         let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
         let typed = typed.transpose().map_err(|_| "a revision is a number from the history")?;
-        let event = self.past.event().filter(|_| self.is_in_history());
+        let event = self.chosen_event();
         let (name, to) = match (arguments.optional()?, event) {
             (Some(name), _) => (name.to_owned(), typed),
             (None, Some(event)) if typed.is_none() => {

@@ -4,7 +4,6 @@ use super::{Arguments, Done, change};
 use crate::{
     console::state::{Console, Effect, Pane, Report},
     ops::{self, Assignment, Consent, Edit, Intent, Request},
-    providers::var,
 };
 
 fn intent(arguments: &mut Arguments) -> Result<Intent, String> {
@@ -26,15 +25,6 @@ impl Console {
 
     pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
         self.send(Effect::Report(Report::Plan(intent(arguments)?)))
-    }
-
-    pub fn is_on_a_var(&self) -> bool {
-        self.is_on_a_record() && self.listing.selected().is_some_and(|it| it.kind() == var::KIND)
-    }
-
-    pub fn is_on_a_deploy(&self) -> bool {
-        let event = self.past.event().filter(|_| self.is_in_history());
-        event.is_some_and(|event| ops::is_deploy(event.author.verb, &event.address, &event.edits))
     }
 
     /// With no value, it opens the palette for one. The operation itself shows its steps and asks.
@@ -71,7 +61,7 @@ impl Console {
     /// The one that is chosen in the history or in Steps, and elsewhere the last deploy. The
     /// operation itself shows its steps and asks.
     pub fn undo(&mut self) -> Done {
-        let chosen = match self.past.event().filter(|_| self.is_in_history()) {
+        let chosen = match self.chosen_event() {
             Some(event) => Some(event.author.operation),
             None if self.focus == Pane::Steps => Some(self.chosen()?.id),
             None => None,

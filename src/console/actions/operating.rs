@@ -42,14 +42,13 @@ impl Console {
         self.once(Request::Reconcile { names: self.scope(arguments)?, check: true })
     }
 
-    pub fn chosen(&self) -> Result<&Operation, String> {
+    pub(super) fn chosen(&self) -> Result<&Operation, String> {
         let chosen = self.operations().find(|it| Some(it.id) == self.chosen_operation);
         chosen.ok_or_else(|| "no operation is selected".to_owned())
     }
 
     /// The chosen operation in Steps. Elsewhere it is this console's latest, or else anybody's.
-    /// Also tells whether it is this console's.
-    pub fn cancellable(&self) -> Result<(&Operation, bool), String> {
+    pub fn cancellable(&self) -> Result<&Operation, String> {
         let is_own = |operation: &Operation| self.job_of(operation.id).is_some();
         let running = self.operations().filter(|it| timeline::is_running(it));
         let operation = match self.focus {
@@ -64,7 +63,11 @@ impl Console {
             _ if operation.cancelled => {
                 Err("it is being cancelled; its steps in flight finish".to_owned())
             }
-            _ => Ok((operation, is_own(operation))),
+            _ if self.settings.read_only && !is_own(operation) => {
+                let actor = &operation.actor;
+                Err(format!("this console is read-only, and that is {actor}'s operation"))
+            }
+            _ => Ok(operation),
         }
     }
 
@@ -77,14 +80,11 @@ impl Console {
         if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
             return self.send(Effect::Cancel(job));
         }
-        let (Operation { id, verb, subject, actor, .. }, _) = self.cancellable()?;
+        let Operation { id, verb, subject, actor, .. } = self.cancellable()?;
         let what = verb.with(subject);
         if let Some((&job, _)) = self.job_of(*id) {
             self.effects.push(Effect::Cancel(job));
             return self.tell(format!("cancelling {what}; steps in flight finish"));
-        }
-        if self.settings.read_only {
-            return Err(format!("this console is read-only, and that is {actor}'s operation"));
         }
         let effect = if *verb == Verb::Refresh {
             "What it has read so far is kept."

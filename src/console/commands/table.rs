@@ -8,13 +8,17 @@ use crate::{
         state::{Console, Pane, Sort},
         view::Move,
     },
-    providers::task,
+    ops,
+    providers::{task, var},
 };
 
-struct Row(Command);
-
-fn plain(name: &'static str, keys: &str, help: &'static str, run: fn(&mut Console) -> Done) -> Row {
-    Row(Command::new(Group::Console, name, keys, help, Handler::Plain(run)))
+fn plain(
+    name: &'static str,
+    keys: &str,
+    help: &'static str,
+    run: fn(&mut Console) -> Done,
+) -> Command {
+    Command::new(Group::Console, name, keys, help, Handler::Plain(run))
 }
 
 fn with(
@@ -22,21 +26,17 @@ fn with(
     keys: &str,
     help: &'static str,
     run: fn(&mut Console, &mut Arguments) -> Done,
-) -> Row {
-    Row(Command {
-        usage,
-        takes,
-        ..Command::new(Group::Console, name, keys, help, Handler::With(run))
-    })
+) -> Command {
+    Command { usage, takes, ..Command::new(Group::Console, name, keys, help, Handler::With(run)) }
 }
 
-impl Row {
+impl Command {
     fn writes(self) -> Self {
-        Self(Command { writes: true, ..self.0 })
+        Self { writes: true, ..self }
     }
 
     fn hinted(self, hint: Hint) -> Self {
-        Self(Command { hint, ..self.0 })
+        Self { hint, ..self }
     }
 }
 
@@ -52,8 +52,12 @@ fn on_service(console: &Console) -> bool {
     console.is_on_a_record() && console.has_service()
 }
 
-fn on_task(console: &Console) -> bool {
-    console.is_on_a_record() && console.listing.selected().is_some_and(|it| it.kind() == task::KIND)
+fn on_kind(console: &Console, kind: &str) -> bool {
+    console.is_on_a_record() && console.listing.selected().is_some_and(|it| it.kind() == kind)
+}
+
+fn on_deploy(console: &Console) -> bool {
+    console.chosen_event().is_some_and(|it| ops::is_deploy(it.author.verb, &it.address, &it.edits))
 }
 
 fn in_list(console: &Console) -> bool {
@@ -74,13 +78,14 @@ pub fn all() -> Vec<Command> {
         (Group::State, state()),
         (Group::Console, console()),
     ];
-    let rows =
-        groups.into_iter().flat_map(|(group, rows)| rows.into_iter().map(move |row| (group, row)));
-    rows.map(|(group, Row(command))| Command { group, ..command }).collect()
+    let grouped = |(group, rows): (Group, Vec<Command>)| {
+        rows.into_iter().map(move |row| Command { group, ..row })
+    };
+    groups.into_iter().flat_map(grouped).collect()
 }
 
 #[rustfmt::skip]
-fn logs() -> Vec<Row> {
+fn logs() -> Vec<Command> {
     vec![
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
             .hinted(|c| when(c.is_in_logs(), "search")),
@@ -100,7 +105,7 @@ fn logs() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn in_and_out() -> Vec<Row> {
+fn in_and_out() -> Vec<Command> {
     vec![
         plain("confirm", "enter", "commit what is staged; else open", Console::confirm)
             .hinted(Console::confirm_hint),
@@ -110,17 +115,17 @@ fn in_and_out() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn mending() -> Vec<Row> {
+fn mending() -> Vec<Command> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
-            .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok_and(|(_, own)| own || !c.settings.read_only), "cancel")),
+            .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok(), "cancel")),
         plain("retry", "t", "try again what has failed", Console::retry).writes()
             .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
     ]
 }
 
 #[rustfmt::skip]
-fn changes() -> Vec<Row> {
+fn changes() -> Vec<Command> {
     let services = |name| (name, "[SERVICE…]", Takes::Service);
     vec![
         plain("more", "+ =", "stage one instance more", |c| c.stage(1)).writes()
@@ -129,7 +134,7 @@ fn changes() -> Vec<Row> {
             .hinted(|c| when(on_service(c), "stage")),
         with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "type a count", Console::scale).writes(),
         with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable, and deploy it", Console::set_var).writes()
-            .hinted(|c| when(c.is_on_a_var(), "new value")),
+            .hinted(|c| when(on_kind(c, var::KIND), "new value")),
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
         with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "change some fields", Console::set).writes(),
@@ -140,18 +145,18 @@ fn changes() -> Vec<Row> {
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
         with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
-            .hinted(|c| when(c.is_in_history() && c.past.event().is_some(), "roll back")),
+            .hinted(|c| when(c.chosen_event().is_some(), "roll back")),
         plain("take-back", "U", "take back a whole deploy; asks first", Console::undo).writes()
-            .hinted(|c| when(c.is_on_a_deploy() || c.is_on_a_var(), "take back")),
+            .hinted(|c| when(on_deploy(c) || on_kind(c, var::KIND), "take back")),
         plain("destroy", "", "delete every record", Console::destroy).writes(),
     ]
 }
 
 #[rustfmt::skip]
-fn inspections() -> Vec<Row> {
+fn inspections() -> Vec<Command> {
     vec![
         with(("logs", "[NAME|agent]", Takes::Logs), "l", "show the logs", Console::open_logs)
-            .hinted(|c| when(on_service(c) || on_task(c), "logs")),
+            .hinted(|c| when(on_service(c) || on_kind(c, task::KIND), "logs")),
         plain("detail", "d", "show desired, applied and observed", Console::open_detail),
         with(("get", "[ADDRESS]", Takes::Records), "", "show the whole record", Console::get),
         plain("status", "", "ask the balancers; list all problems", Console::status),
@@ -164,7 +169,7 @@ fn inspections() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn operations() -> Vec<Row> {
+fn operations() -> Vec<Command> {
     let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
     let intended = |name| (name, "[ADDRESS…] [--var NAME=VALUE] [--reset]", Takes::Records);
     vec![
@@ -184,7 +189,7 @@ fn operations() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn past() -> Vec<Row> {
+fn past() -> Vec<Command> {
     vec![
         with(("history", "[ADDRESS|all]", Takes::Records), "H", "show the history; again for all", Console::open_history)
             .hinted(Console::history_hint),
@@ -192,7 +197,7 @@ fn past() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn list() -> Vec<Row> {
+fn list() -> Vec<Command> {
     vec![
         with(("filter", "[WORDS]", Takes::Text), "/", "filter by name, kind: or state:", Console::filter)
             .hinted(|c| when(in_list(c), "filter")),
@@ -213,7 +218,7 @@ fn list() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn moves() -> Vec<Row> {
+fn moves() -> Vec<Command> {
     vec![
         plain("down", "j down", "move down", |c| c.travel(Move::Lines(1))),
         plain("up", "k up", "move up", |c| c.travel(Move::Lines(-1))),
@@ -239,7 +244,7 @@ fn moves() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn state() -> Vec<Row> {
+fn state() -> Vec<Command> {
     vec![
         with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "settle an interrupted step", Console::resolve).writes(),
         with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "let go of a resource; it stays", Console::forget).writes(),
@@ -251,7 +256,7 @@ fn state() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
-fn console() -> Vec<Row> {
+fn console() -> Vec<Command> {
     let themes = Takes::Words(&["neutral", "dark", "light", "terminal", "none"]);
     vec![
         with(("theme", "NAME", themes), "", "change the colours", Console::theme),

@@ -36,7 +36,7 @@ impl Console {
             request: request.clone(),
             operation: None,
             editing: None,
-            keys: self.keys.0,
+            keys: self.keys_pressed,
             finished: false,
         };
         self.jobs.insert(job, started);
@@ -46,7 +46,7 @@ impl Console {
 
     /// A job's dialog waits for a pause in the typing, so that it takes no key meant for the panes.
     pub fn raise(&mut self, job: JobId, dialog: Dialog) {
-        let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys.0);
+        let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys_pressed);
         if is_expected { &mut self.dialogs } else { &mut self.held }.push_back(dialog);
     }
 

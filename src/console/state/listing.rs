@@ -117,7 +117,7 @@ impl Listing {
         self.selected().filter(|_| !self.has_lost_selection())
     }
 
-    /// How many records there are, and how many of them are listed.
+    /// How many records there are, listed or not.
     pub fn total(&self) -> usize {
         self.all.len()
     }

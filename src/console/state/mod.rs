@@ -35,8 +35,8 @@ pub use tree::Placed;
 
 use super::{Opening, settings::Settings};
 use crate::{
-    model::{Address, Here, Id, Record, Timestamp},
-    ops::{self, InstanceView, Tone},
+    model::{Address, Here, Id, Record, Timestamp, text},
+    ops::{self, Event, InstanceView, Tone},
     os::Folder,
     providers::{Kinds, service, var},
     store::{State, Stored},
@@ -136,8 +136,8 @@ pub struct Console {
     pub dialogs: VecDeque<Dialog>,
     /// Until the operator pauses.
     pub held: VecDeque<Dialog>,
-    /// How many have been pressed, and when the last one was.
-    pub keys: (u64, Timestamp),
+    pub keys_pressed: u64,
+    pub last_key_at: Timestamp,
     pub notice: Option<Notice>,
     pub notices: VecDeque<Notice>,
 
@@ -189,7 +189,8 @@ impl Console {
             typed: Vec::new(),
             dialogs: VecDeque::new(),
             held: VecDeque::new(),
-            keys: Default::default(),
+            keys_pressed: 0,
+            last_key_at: Timestamp::default(),
             notice: None,
             notices: VecDeque::new(),
             tended: Timestamp::default(),
@@ -202,6 +203,11 @@ impl Console {
 
     pub fn stack_name(&self) -> String {
         self.store.name.clone().unwrap_or_else(|| self.folder.name())
+    }
+
+    /// How long ago that was, in a few characters.
+    pub fn age(&self, at: Timestamp) -> String {
+        text::age(self.now.since(at))
     }
 
     pub fn can_plan(&self) -> bool {
@@ -230,8 +236,13 @@ impl Console {
         (self.focus, self.tab) == (Pane::Detail, Tab::History)
     }
 
+    /// While the history has the focus.
+    pub fn chosen_event(&self) -> Option<&Event> {
+        self.past.event().filter(|_| self.is_in_history())
+    }
+
     /// The marked rows, or else the selected one.
-    pub fn targets(&self) -> impl Iterator<Item = &Address> {
+    fn targets(&self) -> impl Iterator<Item = &Address> {
         self.marks.iter().chain(self.listing.under_cursor().filter(|_| self.marks.is_empty()))
     }
 

@@ -17,11 +17,11 @@ pub struct Placed {
 }
 
 impl Placed {
-    pub fn top(address: Address) -> Self {
+    fn top(address: Address) -> Self {
         Self { address, depth: 0, rails: 0 }
     }
 
-    pub fn child(&self, address: Address, is_last: bool) -> Self {
+    fn child(&self, address: Address, is_last: bool) -> Self {
         let depth = (self.depth + 1).min(DEEPEST);
         let rail = 1 << (depth - 1);
         Self { address, depth, rails: if is_last { self.rails & !rail } else { self.rails | rail } }

@@ -94,7 +94,7 @@ impl Console {
             self.leaving.or(asked).into_iter().for_each(|how| self.leave(how));
         }
         let is_due = |since, span| now.since(since) >= span || now < since;
-        if is_due(self.keys.1, PAUSE) {
+        if is_due(self.last_key_at, PAUSE) {
             self.dialogs.append(&mut self.held);
         }
         if is_due(self.tended, TEND_EVERY) && self.link == Link::Live {

@@ -23,7 +23,8 @@ impl Console {
             // What was typed ahead was meant for the program that is getting the terminal.
             Message::Key(_) | Message::Paste(_) | Message::Mouse(_) if self.away => {}
             Message::Key(key) => {
-                self.keys = (self.keys.0 + 1, self.now);
+                self.keys_pressed += 1;
+                self.last_key_at = self.now;
                 self.press(key);
             }
             Message::Paste(text) => self.paste(&text),

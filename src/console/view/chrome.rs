@@ -112,7 +112,7 @@ fn standing(console: &Console) -> Option<(Ink, String)> {
         return Some((Ink::Strong(Tone::Warning), text));
     }
     if let (Link::Broken { cause, since }, 1..) = (&console.link, console.listing.total()) {
-        let age = text::age(console.now.since(*since));
+        let age = console.age(*since);
         let text = format!(
             "This view is stale, {age} old: {cause}. Services keep running; trying again every second."
         );
@@ -140,18 +140,14 @@ pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
     canvas.put(area, rows);
 }
 
-pub fn hint_row<K: AsRef<str>>(
-    row: Row,
-    hints: impl IntoIterator<Item = (K, &'static str)>,
-) -> Row {
-    hints.into_iter().fold(row, |row, (key, word)| hint(row, key.as_ref(), word))
-}
-
-fn hint(row: Row, key: &str, word: &str) -> Row {
-    if key.width() + word.width() + 2 > row.left() {
-        return row;
-    }
-    row.gap(1).text(Ink::Key, key).gap(1).text(Tone::Faint, word).gap(1)
+/// As many of them as fit.
+pub fn hint_row<'a>(row: Row, hints: impl IntoIterator<Item = (impl AsRef<str>, &'a str)>) -> Row {
+    hints.into_iter().fold(row, |row, (key, word)| {
+        if key.as_ref().width() + word.width() + 2 > row.left() {
+            return row;
+        }
+        row.gap(1).text(Ink::Key, key).gap(1).text(Tone::Faint, word).gap(1)
+    })
 }
 
 pub fn hints(console: &Console, width: usize) -> Row {
@@ -197,5 +193,5 @@ fn commands(console: &Console, row: Row) -> Row {
     while length(&hints) > row.left() + 1 && hints.len() > 2 {
         hints.remove(hints.iter().rposition(|(.., stays)| !stays).unwrap_or(0));
     }
-    hints.iter().fold(row, |row, (key, word, _)| hint(row, key, word))
+    hint_row(row, hints.into_iter().map(|(key, word, _)| (key, word)))
 }

@@ -46,7 +46,7 @@ fn taken(row: Row, is_taken: bool) -> Row {
 
 pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, .. }: &Conflict) {
     let (theirs, draft) = (&collision.theirs, &collision.draft);
-    let age = text::age(console.now.since(theirs.changed_at));
+    let age = console.age(theirs.changed_at);
     page.paragraph(
         Tone::Plain,
         &format!(

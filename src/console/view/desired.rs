@@ -287,7 +287,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
         (var::KIND, _) => row.text(Tone::Plain, var::value(&record.spec)),
         (task::KIND, _) => {
             let last = resolve::settled(&console.store, &record.address).and_then(LastRun::of);
-            let told = |last: LastRun| format!("ran {} ago", text::age(console.now.since(last.at)));
+            let told = |last: LastRun| format!("ran {} ago", console.age(last.at));
             row.text(Tone::Faint, last.map_or("never ran".to_owned(), told))
         }
         (balancer::KIND, _) => {
@@ -320,13 +320,7 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     if !instances.is_empty()
         && instances.len() + staged.width() + usize::from(!staged.is_empty()) <= row.left()
     {
-        for instance in &instances {
-            row = row.text(
-                ops::process_tone(instance.state),
-                signs::process(instance.state).to_string(),
-            );
-        }
-        row = row.gap(1);
+        row = instances.iter().fold(row, signs::instance).gap(1);
     }
     let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
     let shown = restarts > 0 && staged.is_empty();

@@ -53,11 +53,8 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
             .gap(2)
             .text(condition.tone(), condition.word());
         row.aside(record.into_iter().flat_map(|record| {
-            let (revision, age, by) = (
-                record.revision,
-                text::age(console.now.since(record.changed_at)),
-                &record.changed_by,
-            );
+            let (revision, age, by) =
+                (record.revision, console.age(record.changed_at), &record.changed_by);
             [
                 format!("rev {revision}, {age} ago by {by}"),
                 format!("{age} ago by {by}"),
@@ -78,7 +75,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let note = |page: &mut Page, label: &str, text: &str| {
         page.line(|row| row.cell(Tone::Faint, label, 10).text(Tone::Plain, text));
     };
-    let signed = |by: &str, at| format!("by {by}, {} ago", text::age(console.now.since(at)));
+    let signed = |by: &str, at| format!("by {by}, {} ago", console.age(at));
     for live in ops::overrides(&console.kinds, [record]) {
         let manifest = shown(live.manifest.as_ref()).unwrap_or("none".to_owned());
         note(page, "set live", &format!("{}; the manifest has {manifest}", live.field));
@@ -124,7 +121,7 @@ pub fn explain(
     Interruption { step, action, unreadable }: &Interruption,
 ) -> Vec<Line> {
     let InFlight { owner, since, .. } = step;
-    let (who, age) = (&owner.actor, text::age(console.now.since(*since)));
+    let (who, age) = (&owner.actor, console.age(*since));
     let action = action.name();
     let what = format!("{who} began to {action} it {age} ago, and never learned how that ended.");
     let outlook = match unreadable {

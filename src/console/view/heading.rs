@@ -9,10 +9,7 @@ use crate::{
         settings::Ink,
         state::{Console, timeline::Group},
     },
-    model::{
-        Ending, Operation, Outcome, StepState, Verb,
-        text::{age, brief},
-    },
+    model::{Ending, Operation, Outcome, StepState, Verb, text::brief},
     ops::{self, Tone},
 };
 
@@ -63,8 +60,7 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
         Ink::Strong(tone),
         format!("{} {} ", if is_chosen { '▸' } else { sign }, verb.name()),
     );
-    let ago =
-        (!group.is_moving()).then(|| format!("{} ago", age(console.now.since(group.latest()))));
+    let ago = (!group.is_moving()).then(|| format!("{} ago", console.age(group.latest())));
     if *verb == Verb::Agent {
         return row.text(Tone::Faint, "on its own").aside(ago);
     }

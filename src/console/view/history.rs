@@ -10,7 +10,6 @@ use crate::{
         settings::Ink,
         state::{Console, Pane, Subject},
     },
-    model::text,
     ops::{Event, Tone},
 };
 
@@ -60,7 +59,7 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let (tone, outcome) = event.outcome.look();
     let row = row.text(if tone == Tone::Plain { Tone::Good } else { tone }, outcome);
     let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
-    let (age, actor) = (text::age(console.now.since(event.author.at)), &event.author.actor);
+    let (age, actor) = (console.age(event.author.at), &event.author.actor);
     let date = if is_wide {
         format!(" · {} UTC · {}", event.author.at, event.author.operation.short())
     } else {

@@ -92,7 +92,9 @@ pub fn draw(console: &Console) -> Frame {
     canvas.put(areas.header, chrome::header(console, areas.header.width.into()));
     let body = areas.panes.into_iter().filter(|area| !area.is_empty()).reduce(Rect::union);
     let body = body.unwrap_or_default();
-    if !vacant::draw(&mut canvas, console, body) {
+    if vacant::is_shown(console) {
+        vacant::draw(&mut canvas, console, body);
+    } else {
         for pane in Pane::ALL.into_iter().filter(|&pane| !areas.panes[pane as usize].is_empty()) {
             draw_pane(&mut canvas, console, &areas, pane);
         }

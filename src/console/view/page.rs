@@ -49,13 +49,14 @@ pub struct Page {
 
 impl Page {
     pub fn of((width, height): (usize, usize), scroll: Scroll, fill: impl Fn(&mut Self)) -> Self {
-        let filled = |first: usize, count| {
-            let (rows, items, shown) = (Vec::new(), Vec::new(), first..first.saturating_add(count));
+        let filled = |first: usize| {
+            let (rows, items, shown) =
+                (Vec::new(), Vec::new(), first..first.saturating_add(height));
             let mut page = Self { width, height, first, length: 0, rows, items, shown };
             fill(&mut page);
             page
         };
-        let top = filled(0, height);
+        let top = filled(0);
         let wanted = match scroll {
             Scroll::Line(line) => line,
             Scroll::Item(at) => {
@@ -65,7 +66,7 @@ impl Page {
         };
         match wanted.min(top.length.saturating_sub(height)) {
             0 => top,
-            first => filled(first, height),
+            first => filled(first),
         }
     }
 

@@ -1,6 +1,6 @@
 //! How a service stands in each of its hosts and clusters.
 
-use super::{page::Page, row::Row, signs};
+use super::{page::Page, signs};
 use crate::{
     console::{settings::Ink, state::Console},
     model::Address,
@@ -30,10 +30,7 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
             let row = row.gap(2).cell(Tone::Plain, place.name.to_string(), name.saturating_sub(2));
             let row = row.cell(Tone::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
             let there = instances.iter().filter(|it| it.place == place.name);
-            let sign = |row: Row, it: &ops::InstanceView| {
-                row.text(ops::process_tone(it.state), signs::process(it.state).to_string())
-            };
-            let row = row.column(marks, |cell| there.fold(cell, sign));
+            let row = row.column(marks, |cell| there.fold(cell, signs::instance));
             match &place.error {
                 Some(error) => row.text(place.tone, format!("{}: {error}", place.state)),
                 None if place.tone == Tone::Busy => {

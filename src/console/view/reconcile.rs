@@ -66,7 +66,7 @@ pub fn length(console: &Console) -> usize {
     routes.map(|route| lines_of(console, route) + 1).sum::<usize>().saturating_sub(1)
 }
 
-/// Without the focus, it follows the selection to a route that has to do with it.
+/// Without the focus, it follows the selection to a route or service that has to do with it.
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let routes = || subjects(console);
     let selected = console.listing.selected().map(Address::root);
@@ -227,8 +227,7 @@ impl<'a> Matrix<'a> {
             }
             _ => row.text(Tone::Good, "ok"),
         };
-        let (took, age) =
-            (format!(" {}ms", report.took_ms), text::age(self.console.now.since(report.at)));
+        let (took, age) = (format!(" {}ms", report.took_ms), self.console.age(report.at));
         let both = format!("{took}, {age} ago");
         if both.len() <= row.left() {
             row.text(Tone::Faint, both)

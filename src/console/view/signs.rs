@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::row::Row;
 use crate::{
     model::{ProcessState, Timestamp},
-    ops::{InstanceView, Tone},
+    ops::{self, InstanceView, Tone},
     os::usage::Usage,
 };
 
@@ -39,6 +39,11 @@ pub fn process(state: ProcessState) -> char {
         ProcessState::Stopped => '○',
         ProcessState::Unknown => '?',
     }
+}
+
+/// One of a run of signs, in its state's colour.
+pub fn instance(row: Row, instance: &InstanceView) -> Row {
+    row.text(ops::process_tone(instance.state), process(instance.state).to_string())
 }
 
 /// The newest is at the right. A flat one has nothing to say, and is faint.

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
-    model::{Fields, Observation, Record, TargetReport, fields, seal, text},
+    model::{Fields, Observation, Record, TargetReport, fields, seal},
     ops::{self, Tone},
     providers::{route, service},
 };
@@ -41,9 +41,8 @@ impl Table {
             .get(&record.address)
             .filter(|seen| entry.is_none_or(|it| it.generation == seen.generation));
         let mut observed = Fields::new();
-        let mut when = sighting.map_or("never".to_owned(), |seen| {
-            format!("{} ago", text::age(console.now.since(seen.at)))
-        });
+        let mut when =
+            sighting.map_or("never".to_owned(), |seen| format!("{} ago", console.age(seen.at)));
         match sighting.map(|seen| &seen.observation) {
             _ if record.address.kind() == service::KIND => {
                 when = String::from(if store.agent.is_some() || !store.presences.is_empty() {
@@ -58,8 +57,7 @@ impl Table {
                 let answers = console.answers(record);
                 let answers = answers.iter().filter_map(|(_, report)| *report);
                 let oldest = answers.clone().map(|report| report.at).min();
-                when =
-                    oldest.map_or(when, |at| format!("{} ago", text::age(console.now.since(at))));
+                when = oldest.map_or(when, |at| format!("{} ago", console.age(at)));
                 let well = answers.filter(|it| reconcile::is_in_sync(it)).map(TargetReport::name);
                 observed.insert("balancers".to_owned(), well.collect());
             }

@@ -96,15 +96,10 @@ fn fill(page: &mut Page, console: &Console) {
     }
 }
 
-/// Tells whether it has taken the panes' place.
-pub fn draw(canvas: &mut Canvas, console: &Console, body: Rect) -> bool {
-    if is_shown(console) {
-        let width = body.width.saturating_sub(2).min(WIDEST);
-        let page = Page::of((width.into(), body.height.into()), Scroll::Line(0), |page| {
-            fill(page, console);
-        });
-        let height = Constraint::Length(cells(page.rows.len()));
-        canvas.put(body.centered(Constraint::Length(width), height), page.rows);
-    }
-    is_shown(console)
+pub fn draw(canvas: &mut Canvas, console: &Console, body: Rect) {
+    let width = body.width.saturating_sub(2).min(WIDEST);
+    let page =
+        Page::of((width.into(), body.height.into()), Scroll::Line(0), |page| fill(page, console));
+    let height = Constraint::Length(cells(page.rows.len()));
+    canvas.put(body.centered(Constraint::Length(width), height), page.rows);
 }
