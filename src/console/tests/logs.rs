@@ -94,6 +94,14 @@ fn colours_are_kept_and_other_escapes_are_spelled_out() {
 }
 
 #[test]
+fn a_named_log_opens_while_no_row_is_selected() {
+    let mut console = shop();
+    let effects = press(&mut console, "/zzz\r:logs agent\r");
+    assert_eq!(console.listing.selected(), None);
+    assert_eq!(effects, [Effect::FollowLogs(1, Some("agent".into()))]);
+}
+
+#[test]
 fn late_lines_of_another_log_are_dropped() {
     let mut console = with_lines(1);
     let before = console.logs.opened;

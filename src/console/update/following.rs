@@ -118,7 +118,8 @@ impl Console {
     }
 
     fn see_to_logs(&mut self) {
-        let wanted = || self.logs.pinned.clone().or(Some(self.listing.selected()?.to_string()));
+        let wanted =
+            || self.logs.pinned.clone().or_else(|| self.listing.selected().map(Address::to_string));
         let wanted = (self.tab == Tab::Logs).then(wanted).flatten();
         if wanted != self.logs.name || (self.logs.is_full && self.logs.is_following()) {
             self.logs.open(wanted.clone());
