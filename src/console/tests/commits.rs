@@ -63,6 +63,15 @@ fn a_typed_count_that_is_no_count_stays_open_with_the_reason() {
     }
 }
 
+#[test]
+fn a_pasted_count_clears_the_complaint_about_the_one_before() {
+    let mut console = shop();
+    press(&mut console, "s1.5\r");
+    console.update(Message::Paste("4".into()));
+    assert!(!screen(&mut console, 80, 24).contains("a whole number"));
+    assert_eq!(requests(&mut console, "\r"), [count("service.web", 3, 4)]);
+}
+
 fn merge(base: &serde_json::Value, mine: &serde_json::Value) -> Request {
     change("service.web", Edit::Merge(Draft { base: fields::of(base), mine: fields::of(mine) }))
 }

@@ -112,11 +112,13 @@ impl Console {
         if let Some(Prompt { purpose, mut input }) = self.prompt.take() {
             insert(&mut input);
             self.typed_in(purpose, input);
-        } else if let Some(Dialog::Count { input, fresh, .. }) = self.dialogs.front_mut() {
+        } else if let Some(Dialog::Count { input, fresh, complaint, .. }) = self.dialogs.front_mut()
+        {
             if std::mem::take(fresh) {
                 input.reset();
             }
             insert(input);
+            *complaint = None;
         } else {
             let (palette, filter) = (self.key_for("palette"), self.key_for("filter"));
             self.notify(
