@@ -20,6 +20,8 @@ mod cli;
 mod console;
 mod demo;
 mod engine;
+#[cfg(test)]
+mod fuzz;
 mod logs;
 mod manifest;
 mod model;

@@ -13,7 +13,7 @@ use crate::{
     ops::{Assignment, Count, Guard, HASH_PREFIX, Intent, Setting, state::output},
 };
 
-const EXIT_CODES: &str = "\
+pub const EXIT_CODES: &str = "\
 Exit codes:
   0  done
   1  a step, a read or a target failed
@@ -142,7 +142,7 @@ fn plan_hash(text: &str) -> Result<String, String> {
 pub enum Command {
     /// Open the console on a real sample stack; quitting removes all of it
     Demo(Console),
-    /// Write a first manifest, attached to what runs in a cluster
+    /// Write a first manifest, or convert a Procfile, a process-compose.yaml or a cluster
     Init(Init),
     /// Show what apply would do, and the values set live; write nothing
     Plan {
@@ -164,9 +164,13 @@ pub enum Command {
         if_plan: Option<String>,
     },
     /// Show one record, or list all
-    Get { address: Option<String> },
+    Get {
+        /// As service.web, or just web
+        address: Option<String>,
+    },
     /// Change how many instances a service has
     Scale {
+        /// A service
         name: String,
         /// N, +N or -N
         #[arg(allow_negative_numbers = true)]
@@ -176,6 +180,7 @@ pub enum Command {
     },
     /// Change some fields of a record; the others stay
     Set {
+        /// As service.web, or just web
         address: String,
         /// Dotted names reach into tables, as env.MODE=prod
         #[arg(value_name = "FIELD=VALUE", required_unless_present = "unset")]
@@ -188,12 +193,14 @@ pub enum Command {
     },
     /// Start a stopped service, at the count that it had, or bring a host back
     Start {
+        /// A service or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
     /// Drain and stop the instances of a service, or those on a host; the record stays
     Stop {
+        /// A service or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
@@ -207,6 +214,7 @@ pub enum Command {
     },
     /// Run a command in the folder, with the variables and as the user of a service or a task
     Run {
+        /// A service or a task
         name: String,
         /// It runs as it is, with no shell, and its exit code is trueup's
         #[arg(last = true, required = true, value_name = "COMMAND")]
@@ -214,6 +222,7 @@ pub enum Command {
     },
     /// Remove one record and what it made; asks first
     Delete {
+        /// As service.web, or just web
         address: String,
         #[command(flatten)]
         expected: Expectation,
@@ -246,6 +255,7 @@ pub enum Command {
     Logs(Logs),
     /// Show who changed what, when, and what came of it
     History {
+        /// Only this record
         address: Option<String>,
         /// Show the newest N only [default: 30; with --json, all]
         #[arg(long, short = 'n', value_name = "N")]
@@ -281,6 +291,15 @@ pub enum Command {
     },
     /// Print a systemd unit that keeps this folder's agent running
     Unit,
+    /// Print the script by which a shell completes trueup's commands and flags
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Man,
+    /// Print a JSON Schema of the manifest, for editors
+    Schema,
     #[command(hide = true)]
     Proxy {
         #[arg(long)]
@@ -294,20 +313,43 @@ pub enum Command {
     DemoKeeper,
 }
 
+impl Command {
+    /// Whether what it prints is all that it is for.
+    pub fn only_tells(&self) -> bool {
+        matches!(
+            self,
+            Self::Plan { .. }
+                | Self::Get { .. }
+                | Self::Status { .. }
+                | Self::Logs(_)
+                | Self::History { .. }
+                | Self::State(StateCommand::Export | StateCommand::Verify { .. })
+                | Self::Unit
+                | Self::Completions { .. }
+                | Self::Man
+                | Self::Schema
+        )
+    }
+}
+
 #[derive(Subcommand)]
 pub enum StateCommand {
     /// Print the whole state as JSON; it holds no secret's value
     Export,
     /// Replace the state with an export, after checking it and keeping a copy of the old one
     Import {
-        /// `-` for standard input
+        /// An export, or `-` for standard input
         file: PathBuf,
     },
     /// List every fault of the state, or of an export; exit 1 if there is any
-    Verify { file: Option<PathBuf> },
+    Verify {
+        /// An export [default: the store]
+        file: Option<PathBuf>,
+    },
     /// Say what became of an interrupted step, where no read can tell
     #[command(group(ArgGroup::new("finding").required(true).args(["exists", "absent"])))]
     Resolve {
+        /// As `status` names it
         address: String,
         /// The real thing is there: adopt it, or take its update or delete again. Of a task: it is done
         #[arg(long)]
@@ -321,6 +363,7 @@ pub enum StateCommand {
     },
     /// Let go of a resource and its record, or of a host that is lost, and leave the real thing as it is
     Forget {
+        /// A file, document, script, route, host or cluster
         address: String,
         /// Only of an old copy, whose delete keeps failing after a replacement
         #[arg(long)]

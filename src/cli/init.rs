@@ -1,58 +1,102 @@
 //! `init`.
 
+use std::path::Path;
+
 use serde_json::json;
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
-    model::{fields, text},
-    ops::{self, Error, Result, Tone},
+    model::{Fields, fields, text},
+    ops::{
+        Error, Result, Tone,
+        init::{self, Written},
+    },
     os::{Folder, MANIFEST},
+    providers::service,
 };
+
+/// What `init` points out, where it finds one and was not asked to convert it.
+const CONVERTIBLE: [&str; 3] = ["Procfile", "process-compose.yaml", "process-compose.yml"];
 
 #[derive(clap::Args)]
 pub struct Init {
-    /// `nomad`, the URL of one, or `kubernetes`
-    #[arg(long, value_name = "CLUSTER")]
-    from: String,
-    /// Where to look [default: as `nomad` or `kubectl` would]
-    #[arg(long, value_name = "NAME")]
+    /// A Procfile or a process-compose.yaml to convert; or a cluster to attach to: `nomad`, the URL of one, or `kubernetes`
+    #[arg(long, value_name = "SOURCE", value_hint = clap::ValueHint::FilePath)]
+    from: Option<String>,
+    /// Where in the cluster to look [default: as `nomad` or `kubectl` would]
+    #[arg(long, value_name = "NAME", requires = "from")]
     namespace: Option<String>,
     /// Of the kubeconfig [default: its current one]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", requires = "from")]
     context: Option<String>,
 }
 
-pub async fn init(options: &Options, Init { from, namespace, context }: Init) -> Result<Exit> {
-    let (kind, address) = match &*from {
-        "nomad" => ("nomad", None),
-        "kubernetes" | "k8s" => ("kubernetes", None),
-        url if url.starts_with("http://") || url.starts_with("https://") => ("nomad", Some(url)),
-        other => {
-            let takes = "`nomad`, the URL of one, or `kubernetes`";
-            return Err(Error::Invalid(format!("--from takes {takes}, not `{other}`")));
-        }
-    };
-    let given =
-        json!({ "kind": kind, "address": address, "namespace": namespace, "context": context });
-    let mut given = fields::of(&given);
-    given.retain(|_, value| !value.is_null());
+impl Init {
+    /// The spec of the cluster that `--from` names, if it names one.
+    fn cluster(&self) -> Option<Fields> {
+        let (kind, address) = match self.from.as_deref()? {
+            "nomad" => ("nomad", None),
+            "kubernetes" | "k8s" => ("kubernetes", None),
+            url if url.starts_with("http://") || url.starts_with("https://") => {
+                ("nomad", Some(url))
+            }
+            _ => return None,
+        };
+        let mut spec = fields::of(&json!({
+            "kind": kind, "address": address, "namespace": self.namespace, "context": self.context,
+        }));
+        spec.retain(|_, value| !value.is_null());
+        Some(spec)
+    }
+}
+
+pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
     // A manifest further up is another project's.
     let folder = match options.folder {
         Some(_) => options.folder()?,
         None => Folder::at(".".as_ref()).map_err(super::failed)?,
     };
-    let services = ops::init_from_cluster(&folder, &given).await?;
-    if options.json {
-        output::json(
-            &json!({ "manifest": folder.manifest().to_string_lossy(), "services": services }),
-        );
-    } else {
-        let count = text::counted(services.len(), "service");
-        output::line(
-            Tone::Plain,
-            &format!("{MANIFEST} attaches to {count}: {}", text::listed(services)),
-        );
-        output::line(Tone::Plain, "`trueup apply` takes on their counts as they are.");
-    }
+    let (written, next) = match (asked.cluster(), &asked.from) {
+        (Some(spec), _) => (
+            init::from_cluster(&folder, &spec).await?,
+            "They are attached: `trueup apply` takes on their counts as they are.".to_owned(),
+        ),
+        (None, Some(_)) if asked.namespace.is_some() || asked.context.is_some() => {
+            return Err(Error::Invalid("--namespace and --context are for a cluster".to_owned()));
+        }
+        (None, Some(file)) => (
+            init::from_file(&folder, Path::new(file))?,
+            "Nothing has been run. Read it, and then `trueup apply`.".to_owned(),
+        ),
+        (None, None) => {
+            let found = CONVERTIBLE.iter().find(|name| folder.root().join(name).is_file());
+            let hint = found.map(|name| {
+                format!(
+                    "\nTo start from {name}, remove {MANIFEST} and run `trueup init --from {name}`."
+                )
+            });
+            let next = "`trueup apply` starts it, and `trueup` opens the console.";
+            (init::starter(&folder)?, next.to_owned() + &hint.unwrap_or_default())
+        }
+    };
+    tell(options, &folder, &written, &next);
     Ok(Exit::Done)
+}
+
+fn tell(options: &Options, folder: &Folder, Written { records, notes }: &Written, next: &str) {
+    if options.json {
+        let services: Vec<_> = records.iter().filter(|it| it.kind() == service::KIND).collect();
+        return output::json(&json!({
+            "manifest": folder.manifest().to_string_lossy(),
+            "records": records, "services": services, "notes": notes,
+        }));
+    }
+    output::line(Tone::Good, &format!("Wrote {MANIFEST}, with {}.", text::listed(records)));
+    if !notes.is_empty() {
+        output::line(Tone::Warning, "Not carried over as it was:");
+    }
+    for note in notes {
+        output::line(Tone::Plain, &format!("  {}: {}", note.subject, note.message));
+    }
+    next.lines().for_each(|line| output::line(Tone::Plain, line));
 }

@@ -28,7 +28,6 @@ pub struct Logs {
 
 pub async fn logs(options: &Options, asked: Logs) -> Result<Exit> {
     let tail = asked.tail.or(asked.follow.then_some(BEFORE_FOLLOWING));
-    let mut failure = None;
     let print = |lines: &[LogLine]| {
         let mut page = String::new();
         for line in lines {
@@ -39,14 +38,10 @@ pub async fn logs(options: &Options, asked: Logs) -> Result<Exit> {
             }
             page.push('\n');
         }
-        failure = output::page(&page).err();
-        if failure.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if output::page(&page) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
     ops::logs(&options.stack().await?, &asked.name, tail, asked.follow, print).await?;
-    match failure.filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe) {
-        Some(error) => Err(super::failed(error)),
-        None => Ok(Exit::Done),
-    }
+    Ok(Exit::Done)
 }
 
 impl Logs {

@@ -2,6 +2,7 @@
 
 mod args;
 mod documents;
+mod examples;
 mod exit;
 mod init;
 mod logs;
@@ -9,12 +10,13 @@ mod one_off;
 mod operation;
 mod output;
 mod past;
+mod reference;
 mod state;
 mod status;
 
 use std::{io::IsTerminal, process::ExitCode, time::Duration};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 
 use self::{
     args::{Cli, Command, Options},
@@ -36,7 +38,10 @@ use crate::{
 const SPARE_THREADS_STAY: Duration = Duration::from_secs(3);
 
 pub fn main() -> ExitCode {
-    let Cli { command, options, console } = Cli::parse();
+    let given = examples::added(Cli::command(), "").get_matches();
+    let Cli { command, options, console } =
+        Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    let only_tells = command.as_ref().is_some_and(Command::only_tells);
     let mut runtime = match command {
         None | Some(Command::Demo(_) | Command::Proxy { .. }) => {
             tokio::runtime::Builder::new_multi_thread()
@@ -49,6 +54,11 @@ pub fn main() -> ExitCode {
         // A read that hangs in the kernel must not keep the process from ending.
         runtime.shutdown_background();
         result
+    });
+    // A backup that was cut short must not pass for one. A change is made whether or not it is told.
+    let result = result.and_then(|exit| match output::failure().filter(|_| only_tells) {
+        Some(cause) => Err(Error::Failed(format!("cannot write the output: {cause}"))),
+        None => Ok(exit),
     });
     result.unwrap_or_else(|error| exit::report(&error, options.json)).into()
 }
@@ -80,7 +90,8 @@ impl Options {
         let source = self.source()?;
         let folder = &source.folder;
         if !source.is_project() {
-            let advice = "write one, name its folder with -C or its store with --store, or try `trueup demo`";
+            let advice =
+                "`trueup init` writes one, -C names another folder, and `trueup demo` needs none";
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}; {advice}",
                 folder.root().display()
@@ -128,7 +139,10 @@ async fn dispatch(
         }
         Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Logs(asked)) => return logs::logs(options, asked).await,
-        Some(Command::Unit) => return done(output::page(&ops::unit(&options.project()?.folder)?)),
+        Some(Command::Unit) => return Ok(print(&ops::unit(&options.project()?.folder)?)),
+        Some(Command::Completions { shell }) => return Ok(print(&reference::completions(shell))),
+        Some(Command::Man) => return Ok(print(&reference::man().map_err(failed)?)),
+        Some(Command::Schema) => return Ok(print(&reference::schema(&options.folder()?))),
         Some(Command::Init(asked)) => return init::init(options, asked).await,
         Some(Command::Agent { host, until_idle, take_over }) => {
             return run_agent(options, host.as_ref(), Terms { take_over, until_idle }).await;
@@ -191,6 +205,11 @@ async fn perform(request: &Request, options: &Options) -> Result<Exit> {
         Stack::open(&source).await?
     };
     operation::perform(&stack, request, options).await
+}
+
+fn print(page: &str) -> Exit {
+    output::page(page);
+    Exit::Done
 }
 
 fn done(result: std::io::Result<()>) -> Result<Exit> {

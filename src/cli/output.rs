@@ -3,6 +3,7 @@
 use std::{
     fmt::Write as _,
     io::{self, IsTerminal, Write, stderr, stdout},
+    sync::OnceLock,
 };
 
 use crossterm::style::Stylize;
@@ -10,47 +11,58 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    model::text::{printable, steers},
+    model::text::{printable, root_cause, steers},
     ops::Tone,
 };
 
-fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) {
+/// Why standard output could not be written. A reader that has gone away has all that it wants.
+static FAILURE: OnceLock<String> = OnceLock::new();
+
+pub fn failure() -> Option<&'static String> {
+    FAILURE.get()
+}
+
+/// Whether it was written.
+fn noted(written: io::Result<()>) -> bool {
+    let Err(error) = written else { return true };
+    if error.kind() != io::ErrorKind::BrokenPipe {
+        FAILURE.get_or_init(|| root_cause(&error));
+    }
+    false
+}
+
+fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) -> io::Result<()> {
     let text = printable(text);
     let coloured =
         stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    // A reader that has gone away is no reason to give up an operation.
-    let _ = match tone {
+    match tone {
         Tone::Faint if coloured => writeln!(stream, "{}", text.dim()),
         Tone::Good if coloured => writeln!(stream, "{}", text.dark_green()),
         Tone::Busy if coloured => writeln!(stream, "{}", text.dark_cyan()),
         Tone::Warning if coloured => writeln!(stream, "{}", text.dark_yellow()),
         Tone::Bad if coloured => writeln!(stream, "{}", text.dark_red()),
         _ => writeln!(stream, "{text}"),
-    };
+    }
 }
 
 /// One line on standard output.
 pub fn line(tone: Tone, text: &str) {
-    write(stdout().lock(), tone, text);
+    noted(write(stdout().lock(), tone, text));
 }
 
 /// One line on standard error.
 pub fn aside(tone: Tone, text: &str) {
-    write(stderr().lock(), tone, text);
+    let _ = write(stderr().lock(), tone, text);
 }
 
 pub fn json(document: &impl Serialize) {
-    let _ = whole_json(&(serde_json::to_string(document).unwrap_or_default() + "\n"));
+    page(&safe_json(&(serde_json::to_string(document).unwrap_or_default() + "\n")));
 }
 
-pub fn whole_json(text: &str) -> io::Result<()> {
-    page(&safe_json(text))
-}
-
-/// Text that is safe to show as it is.
-pub fn page(text: &str) -> io::Result<()> {
+/// Text that is safe to show as it is. Returns whether there is any use in writing more.
+pub fn page(text: &str) -> bool {
     let mut stdout = stdout().lock();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush())
+    noted(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
 }
 
 /// JSON itself escapes only some of the characters that steer a terminal.

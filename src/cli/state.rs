@@ -1,6 +1,6 @@
 //! The `state` commands.
 
-use std::{fs, io, path::Path, sync::Arc};
+use std::{fs::File, io, path::Path, sync::Arc};
 
 use super::{
     args::{Options, StateCommand},
@@ -11,8 +11,9 @@ use crate::{
     model::text::root_cause,
     ops::{
         Error, Request, Result, Stack, Tone,
-        state::{self, Finding},
+        state::{self, Finding, LARGEST_EXPORT},
     },
+    os::saved,
     providers::Kinds,
 };
 
@@ -36,16 +37,15 @@ pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> 
 
 fn read(file: &Path) -> Result<String> {
     let text = if file == Path::new("-") {
-        io::read_to_string(io::stdin())
+        saved::take_in(io::stdin(), LARGEST_EXPORT)
     } else {
-        fs::read_to_string(file)
+        File::open(file).and_then(|file| saved::take_in(file, LARGEST_EXPORT))
     };
     text.map_err(|error| {
         Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
     })
 }
 
-/// A backup that was cut short must not pass for one.
 async fn export(options: &Options) -> Result<Exit> {
     let export = state::export(&options.stack().await?).await?;
     let text = if options.json {
@@ -53,9 +53,7 @@ async fn export(options: &Options) -> Result<Exit> {
     } else {
         export.text()
     };
-    output::whole_json(&text).map_err(|error| {
-        Error::Failed(format!("cannot write the export: {}", root_cause(&error)))
-    })?;
+    output::page(&output::safe_json(&text));
     Ok(Exit::Done)
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     model::{Merged, ProcessState, text},
-    ops::{self, HostStatus, InstanceView, Result, Status, TaskStatus, Tone, Variable},
+    ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Tone, Variable},
     os::clock,
 };
 
@@ -56,9 +56,9 @@ fn print_status(status: &Status) {
 
 fn print_hosts(status: &Status) {
     let row = |host: &HostStatus| {
-        let tone = if host.state == "unknown" { Tone::Warning } else { Tone::Plain };
+        let tone = if host.state == HostState::Unknown { Tone::Warning } else { Tone::Plain };
         let (name, count) = (host.address.to_string(), host.instances.to_string());
-        (tone, vec![name, host.state.to_owned(), or_dash(host.ip), count, or_dash(host.pid)])
+        (tone, vec![name, host.state.name().to_owned(), or_dash(host.ip), count, or_dash(host.pid)])
     };
     section(
         &["HOST", "STATE", "ADDRESS", "INSTANCES", "AGENT"],

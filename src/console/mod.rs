@@ -123,5 +123,5 @@ pub async fn run(
     effects.wind_down().await;
     // The process is about to end, and freeing a large stack piece by piece would only delay that.
     std::mem::forget(console);
-    shown.or_else(|error| if terminal::is_gone(&error) { Ok(()) } else { Err(failed(error)) })
+    shown.or_else(|error| if os::terminal::is_gone(&error) { Ok(()) } else { Err(failed(error)) })
 }

@@ -9,7 +9,10 @@ use std::{
 use toml::de::DeTable;
 
 use super::{LARGEST, Mistake, Mistakes};
-use crate::{model::text::root_cause, os::Folder};
+use crate::{
+    model::text::root_cause,
+    os::{Folder, saved},
+};
 
 pub const STORE: &str = "store";
 
@@ -31,8 +34,10 @@ impl Head {
         }
         let file =
             File::open(folder.manifest()).map_err(|it| wrong(None, None, root_cause(&it)))?;
-        let lines = BufReader::new(file.take(LARGEST)).split(b'\n').map_while(Result::ok);
-        let lines = lines.map(|line| String::from_utf8_lossy(&line).replace('\u{feff}', "") + "\n");
+        let lines = BufReader::new(saved::as_utf8(file).take(LARGEST)).split(b'\n');
+        let lines = lines
+            .map_while(Result::ok)
+            .map(|line| String::from_utf8_lossy(&line).into_owned() + "\n");
         let text: String = lines.take_while(|line| !line.trim_start().starts_with('[')).collect();
         let is_store =
             |line: &str| line.trim_start().trim_start_matches(['"', '\'']).starts_with(STORE);

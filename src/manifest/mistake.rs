@@ -6,6 +6,8 @@ use serde::Serialize;
 
 use crate::{model::text::counted, os::MANIFEST};
 
+const MOST_SHOWN: usize = 100;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Mistake {
     pub line: Option<usize>,
@@ -37,6 +39,10 @@ impl fmt::Display for Mistakes {
             return only.fmt(f);
         }
         write!(f, "the manifest has {}", counted(self.0.len(), "mistake"))?;
-        self.0.iter().try_for_each(|mistake| write!(f, "\n{mistake}"))
+        self.0.iter().take(MOST_SHOWN).try_for_each(|mistake| write!(f, "\n{mistake}"))?;
+        match self.0.len().saturating_sub(MOST_SHOWN) {
+            0 => Ok(()),
+            more => write!(f, "\nand {more} more, which --json lists"),
+        }
     }
 }

@@ -1,6 +1,8 @@
 //! From `trueup.toml` to checked specs, and from those to the records that an apply would store.
 
+pub mod convert;
 mod head;
+mod json_schema;
 mod mistake;
 mod parse;
 mod propose;
@@ -8,21 +10,25 @@ pub mod relations;
 pub mod table;
 #[cfg(test)]
 mod tests;
+mod values;
 
-use std::{collections::BTreeMap, fs, io};
+use std::{collections::BTreeMap, io};
 
 pub use head::Head;
+pub use json_schema::json_schema;
 pub use mistake::{Mistake, Mistakes};
-pub use parse::{record as parse_record, value as parse_value};
+pub use parse::record as parse_record;
 pub use propose::Live;
+pub use values::parse as parse_value;
 
 use crate::{
     model::{Address, text::root_cause},
-    os::{Folder, MANIFEST},
+    os::{Folder, MANIFEST, saved},
     providers::{Checked, Kinds},
 };
 
 const LARGEST: u64 = 64 << 20;
+const MOST_RECORDS: usize = 250_000;
 
 pub struct Manifest {
     pub name: Option<String>,
@@ -37,7 +43,7 @@ impl Manifest {
     }
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, Mistakes> {
-        let text = read_text(&folder.manifest()).map_err(|error| {
+        let text = saved::read(&folder.manifest(), LARGEST).map_err(|error| {
             let message = match error.kind() {
                 io::ErrorKind::NotFound => {
                     format!("there is no {MANIFEST} in {}", folder.root().display())
@@ -48,16 +54,4 @@ impl Manifest {
         })?;
         parse::manifest(&text, folder, kinds)
     }
-}
-
-fn read_text(path: &std::path::Path) -> io::Result<String> {
-    let meta = fs::metadata(path)?;
-    if !meta.is_file() || meta.len() > LARGEST {
-        return Err(io::Error::other("it is not a regular file of at most 64 MiB"));
-    }
-    String::from_utf8(fs::read(path)?).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = valid.split(|&byte| byte == b'\n').count();
-        io::Error::other(format!("line {line} is not UTF-8; save the file as UTF-8"))
-    })
 }

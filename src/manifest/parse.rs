@@ -2,59 +2,25 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
 };
 
-use super::{Manifest, Mistake, Mistakes, head::STORE, relations};
+use super::{MOST_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, values};
 use crate::{
     model::{
         Address, Fields,
         text::{nearest, root_cause, suggestion},
     },
-    os::Folder,
-    providers::{Checked, Kind, Kinds, schema::Problem, var},
+    os::{Folder, saved},
+    providers::{Checked, Kind, Kinds, LARGEST_RECORD, schema::Problem, var},
 };
 
-/// Stored JSON has to be readable again, and its parser goes only so deep.
-const DEEPEST: usize = 64;
-
-const VARS: &str = "vars";
-
-/// One TOML value, as on the right of `=`.
-pub fn value(text: &str) -> Option<Value> {
-    json(&DeValue::parse(text).ok()?, 0).ok()
-}
-
-fn json(value: &Spanned<DeValue>, depth: usize) -> Result<Value, (usize, &'static str)> {
-    let refuse = |why| (value.span().start, why);
-    if depth > DEEPEST {
-        return Err(refuse("is nested more than 64 levels deep"));
-    }
-    Ok(match value.get_ref() {
-        DeValue::String(text) => text.as_ref().into(),
-        DeValue::Boolean(flag) => (*flag).into(),
-        DeValue::Datetime(moment) => moment.to_string().into(),
-        DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
-            .map_err(|_| refuse("is too large a number"))?
-            .into(),
-        DeValue::Float(number) => {
-            let finite = number.as_str().parse().ok().and_then(serde_json::Number::from_f64);
-            finite.ok_or_else(|| refuse("is not a finite number"))?.into()
-        }
-        DeValue::Array(items) => {
-            items.iter().map(|item| json(item, depth + 1)).collect::<Result<_, _>>()?
-        }
-        DeValue::Table(table) => {
-            let field = |(key, value): (&Spanned<std::borrow::Cow<str>>, _)| {
-                Ok((key.get_ref().to_string(), json(value, depth + 1)?))
-            };
-            table.iter().map(field).collect::<Result<serde_json::Map<_, _>, _>>()?.into()
-        }
-    })
-}
+pub const SOURCE: &str = "source";
+pub const VARS: &str = "vars";
+/// A file with more is no manifest, and the rest would tell nobody anything.
+const MOST_SYNTAX_ERRORS: usize = 50;
 
 /// The one table in `text`, which has to be that of `address`. It is checked by itself.
 pub fn record(
@@ -95,6 +61,12 @@ pub fn record(
 pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, Mistakes> {
     let (document, mut reader) = Reader::parse(text, folder);
     let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
+    let sections = document.get_ref().values().filter_map(|section| section.get_ref().as_table());
+    let count: usize = sections.map(DeTable::len).sum();
+    if count > MOST_RECORDS {
+        let message = format!("it declares {count} records, and the limit is {MOST_RECORDS}");
+        return Err(Mistakes(vec![Mistake { line: None, subject: None, message }]));
+    }
 
     let mut manifest =
         Manifest { name: None, specs: BTreeMap::new(), secret_lines: BTreeMap::new() };
@@ -140,8 +112,8 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     });
     for (address, mut problem) in own.chain(relations::check(kinds, &manifest.specs)) {
         let (start, table) = tables[&address];
-        if problem.path == ["content"] && table.get_ref().get("source").is_some() {
-            problem = Problem::at("source", format!("in that file, {}", problem.message));
+        if problem.path == ["content"] && table.get_ref().get(SOURCE).is_some() {
+            problem = Problem::at(SOURCE, format!("in that file, {}", problem.message));
         }
         // After a syntax error, what seems to be missing may only have been unreadable.
         let (at, present) = locate(table, &problem.path, start);
@@ -190,11 +162,13 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// As much of the document as can be read, and a reader that knows of the rest.
     fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let (document, errors) = DeTable::parse_recoverable(text);
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
         let mut reader = Self { folder, newlines, mistakes: Vec::new() };
         for error in &errors {
+            if reader.mistakes.len() == MOST_SYNTAX_ERRORS {
+                break;
+            }
             let line = error.span().map(|span| reader.line(span.start));
             // One slip can upset the parser several times over.
             if reader.mistakes.iter().all(|earlier| earlier.line != line) {
@@ -228,24 +202,14 @@ impl<'a> Reader<'a> {
         let address = Address::new(kind.name(), name.get_ref())
             .map_err(|error| self.note(at, &label, &error.to_string()))
             .ok()?;
-        let mut given = match json(table, 0) {
-            Ok(Value::Object(given)) => given.into(),
-            Ok(_) => {
-                self.note(
-                    at,
-                    &label,
-                    &format!(
-                        "is a field outside any record; start one with [{}.NAME]",
-                        kind.name()
-                    ),
-                );
-                return None;
-            }
-            Err((at, why)) => {
-                self.note(at, &label, why);
-                return None;
-            }
+        let Some(table) = table.get_ref().as_table() else {
+            let why =
+                format!("is a field outside any record; start one with [{}.NAME]", kind.name());
+            self.note(at, &label, &why);
+            return None;
         };
+        let mut given =
+            values::fields(kind, table).map_err(|(at, why)| self.note(at, &label, why)).ok()?;
         let unread = self.inline_source(kind, &mut given);
         let mut checked = kind.check(&given);
         checked.problems.extend(unread);
@@ -259,11 +223,7 @@ impl<'a> Reader<'a> {
     ) -> Option<(Address, Checked)> {
         let read = || {
             let address = Address::new(var::KIND, name.get_ref()).map_err(|it| it.to_string())?;
-            let value = match value.get_ref() {
-                // Release 1.10 is not release 1.1.
-                DeValue::Float(number) => number.as_str().into(),
-                _ => json(value, 0).map_err(|(_, why)| why)?,
-            };
+            let value = values::spelled(value).map_err(|(_, why)| why)?;
             Ok((address, var::checked(value)?))
         };
         let label = format!("{VARS}.{}", name.get_ref());
@@ -272,17 +232,18 @@ impl<'a> Reader<'a> {
 
     /// `source` names a file whose text stands in for `content`, so the record needs no other file.
     fn inline_source(&self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
-        kind.fields().iter().find(|field| field.name == "content")?;
-        let is_own = |key: &str| kind.fields().iter().any(|field| field.name == key);
-        let key = given.keys().find(|key| !is_own(key) && nearest(key, ["source"]).is_some());
+        kind.field("content")?;
+        let is_meant =
+            |key: &&String| kind.field(key).is_none() && nearest(key, [SOURCE]).is_some();
+        let key = given.keys().find(is_meant);
         let key = key?.clone();
         let source = given.remove(&key)?;
         let read = match source.as_str() {
-            _ if key != "source" => Err(format!("unknown field{}", suggestion(&key, &["source"]))),
+            _ if key != SOURCE => Err(format!("unknown field{}", suggestion(&key, &[SOURCE]))),
             _ if given.contains_key("content") => {
                 Err("cannot be given together with `content`".to_owned())
             }
-            Some(path) => super::read_text(&self.folder.root().join(path))
+            Some(path) => saved::read_exactly(&self.folder.root().join(path), LARGEST_RECORD)
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };

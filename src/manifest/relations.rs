@@ -15,10 +15,13 @@ use crate::{
     },
 };
 
+/// Each hint compares a name with all the others.
+const MOST_HINTS: usize = 20;
+
 /// The problems among `specs`, which have to include every record that any of them names.
 pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address, Problem)> {
     let mut found = Vec::new();
-    let mut claimed = BTreeMap::new();
+    let (mut claimed, mut misses) = (BTreeMap::new(), 0);
     let host = specs.keys().find(|address| address.kind() == HOST);
     for (address, checked) in specs {
         let Some(kind) = kinds.get(address.kind()) else { continue };
@@ -31,7 +34,10 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
                     .check_mention((&checked.spec, mention), other, &theirs.spec)
                     .into_iter()
                     .for_each(&mut report),
-                None => report(missing(mention, specs)),
+                None => {
+                    misses += 1;
+                    report(missing(mention, (misses <= MOST_HINTS).then_some(specs)));
+                }
             }
         }
         if !checked.problems.is_empty() {
@@ -64,12 +70,13 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
     found
 }
 
-fn missing(mention: &Mention, specs: &BTreeMap<Address, Checked>) -> Problem {
+fn missing(mention: &Mention, among: Option<&BTreeMap<Address, Checked>>) -> Problem {
     let wanted = &mention.address;
-    let of_kind = specs.keys().filter(|address| address.kind() == wanted.kind());
+    let known = || among.into_iter().flat_map(BTreeMap::keys);
+    let of_kind = known().filter(|address| address.kind() == wanted.kind());
     let names: Vec<&str> = of_kind.map(Address::name).collect();
     let hint = if names.is_empty() {
-        let near = text::nearest(wanted.as_str(), specs.keys().map(Address::as_str));
+        let near = text::nearest(wanted.as_str(), known().map(Address::as_str));
         near.map(|near| format!("; did you mean `{near}`?")).unwrap_or_default()
     } else {
         text::suggestion(wanted.name(), &names)

@@ -1,8 +1,14 @@
-use proptest::prelude::*;
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
 use serde_json::json;
 
 use super::*;
-use crate::model::fields;
+use crate::{fuzz, model::fields};
 
 fn read(text: &str) -> Result<Manifest, Mistakes> {
     let folder = Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap();
@@ -95,18 +101,85 @@ fn a_manifest_that_declares_nothing_is_a_mistake() {
 
 #[test]
 fn other_spellings_give_the_same_spec() {
-    let text = "\u{feff}[service.web]\r\ncommand = 'w'\r\ninstances = \"3\"\r\nstop_timeout = \"90s\"\r\nstop_signal = \"sigint\"\r\nenv = { A = 1, B = true }";
-    let spec = json!({"command": "w", "instances": 3, "stop_timeout": "1m 30s", "stop_signal": "INT", "env": {"A": "1", "B": "true"}});
+    let text = "[service.web]\ncommand = 'w'\ninstances = \"3\"\nstop_timeout = \"90s\"\nstop_signal = \"sigint\"\nenv = { A = 1, B = true, C = 1.10 }";
+    let spec = json!({"command": "w", "instances": 3, "stop_timeout": "1m 30s", "stop_signal": "INT", "env": {"A": "1", "B": "true", "C": "1.10"}});
     assert_eq!(read(text).unwrap().specs.pop_first().unwrap().1.spec, fields::of(&spec));
 }
 
-proptest! {
-    #[test]
-    fn a_damaged_manifest_never_panics(at in 0..1500_usize, cut in 0..40_usize, insert in r#"[\[\]{}=".,\n$a1é-]{0,6}"#) {
-        let mut text: Vec<char> = include_str!("../../assets/demo.toml").chars().take(1700).collect();
-        text.splice(at..at + cut, insert.chars());
-        if let Err(Mistakes(found)) = read(&text.into_iter().collect::<String>()) {
-            prop_assert!(!found.is_empty());
+/// The demo's manifest up to its third document, the starter, and each example in the manual.
+fn examples() -> Vec<String> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages: BTreeSet<_> =
+        fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path()).collect();
+    // The console's settings are TOML too, and a new kind is none of today's.
+    let is_about_manifests = |page: &PathBuf| {
+        page.extension().unwrap() == "md"
+            && !page.ends_with("console.md")
+            && !page.ends_with("adding-a-kind.md")
+    };
+    let pages = pages.into_iter().filter(is_about_manifests).chain([root.join("README.md")]);
+    let text: String = pages.map(|page| fs::read_to_string(page).unwrap()).collect();
+    let demo = include_str!("../../assets/demo.toml").split("widget-003").next().unwrap();
+    let blocks = text.split("```").filter_map(|block| block.strip_prefix("toml\n"));
+    [demo, include_str!("../../assets/starter.toml")]
+        .into_iter()
+        .chain(blocks)
+        .map(str::to_owned)
+        .collect()
+}
+
+fn fits_the_schema(text: &str) -> Result<(), String> {
+    static COMPILED: LazyLock<(boon::Schemas, boon::SchemaIndex)> = LazyLock::new(|| {
+        let folder = Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap();
+        let (mut schemas, mut compiler) = (boon::Schemas::new(), boon::Compiler::new());
+        compiler.add_resource("urn:manifest", json_schema(&Kinds::new(&folder))).unwrap();
+        let index = compiler.compile("urn:manifest", &mut schemas).unwrap();
+        (schemas, index)
+    });
+    let document = json!(text.parse::<toml::Table>().unwrap());
+    COMPILED.0.validate(&document, COMPILED.1).map_err(|error| format!("{error:#}"))
+}
+
+#[test]
+fn every_example_fits_the_schema_and_has_no_mistake_but_what_it_leaves_out() {
+    assert!(examples().len() > 10);
+    for text in examples() {
+        assert_eq!(fits_the_schema(&text), Ok(()));
+        for Mistake { message, .. } in read(&text).err().into_iter().flat_map(|it| it.0) {
+            assert!(
+                message.starts_with("there is no") || message.contains("declares nothing"),
+                "{message}\n{text}"
+            );
         }
     }
+}
+
+#[test]
+fn the_schema_refuses_what_is_wrong_with_a_field_by_itself() {
+    for wrong in [
+        "[servise.a]",
+        "[service.'a b']",
+        "[service.a]\ncomand = 'x'",
+        "[service.a]\ninstances = -1",
+        "[service.a]\nport = 'any'",
+        "[service.a]\nhealth = { interval = 5 }",
+        "[task.a]\ncommand = 'x'\non = ['host.a', 'host.b']",
+        "[balancer.a]\nkind = 'traefik'",
+        "[file.a]\ncontent = ''",
+    ] {
+        assert!(fits_the_schema(wrong).is_err() && read(wrong).is_err(), "{wrong}");
+    }
+}
+
+#[test]
+fn fuzzed_manifests_have_mistakes_or_fit_the_schema() {
+    let whole: Vec<_> = examples().into_iter().filter(|text| read(text).is_ok()).collect();
+    fuzz::run(&whole.iter().map(String::as_str).collect::<Vec<_>>(), |text| {
+        let mistakes = read(text).err();
+        match &mistakes {
+            Some(Mistakes(found)) => assert!(!found.is_empty()),
+            None => assert_eq!(fits_the_schema(text), Ok(())),
+        }
+        mistakes.is_none()
+    });
 }

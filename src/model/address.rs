@@ -209,6 +209,17 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzzed_addresses_are_refused_or_are_their_pieces() {
+        crate::fuzz::run(&["service.web", "service.web[12]", "route.a-b[host-a_1]"], |text| {
+            let Ok(address) = text.parse::<Address>() else { return false };
+            let root = Address::new(address.kind(), address.name()).unwrap();
+            assert_eq!(address.part().map_or(root.clone(), |part| root.with_part(part)), address);
+            assert!(root <= address && !address.file_stem().contains(['/', '[']));
+            true
+        });
+    }
+
     proptest! {
         #[test]
         fn the_order_is_by_kind_name_index_and_part(

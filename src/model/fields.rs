@@ -154,6 +154,22 @@ pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
     found
 }
 
+/// About how many bytes its names and values take.
+pub fn size(fields: &Fields) -> u64 {
+    fn of_field((name, value): (&String, &Value)) -> usize {
+        name.len() + of_value(value)
+    }
+    fn of_value(value: &Value) -> usize {
+        match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(|item| 1 + of_value(item)).sum(),
+            Value::Object(inner) => inner.iter().map(of_field).sum(),
+            _ => 8,
+        }
+    }
+    fields.iter().map(of_field).sum::<usize>() as u64
+}
+
 /// Stored JSON has to be readable again, inside whatever holds it, and its parser goes only so deep.
 pub fn is_too_deep(value: &Value) -> bool {
     fn exceeds(value: &Value, levels: usize) -> bool {

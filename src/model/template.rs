@@ -87,6 +87,11 @@ pub fn is_template(text: &str) -> bool {
     text.contains(OPEN)
 }
 
+/// The template that comes to exactly this text.
+pub fn escaped(text: &str) -> String {
+    text.replace(OPEN, "$${{")
+}
+
 pub fn references(text: &str) -> Result<Vec<Reference>, String> {
     let keep = |piece| match piece {
         Piece::Reference(reference) => Some(reference),
@@ -216,10 +221,29 @@ mod tests {
         }
     }
 
+    #[test]
+    fn fuzzed_templates_have_the_references_that_they_print() {
+        let samples = [
+            "a '${{ file.c.path }}' \"${{var.v}}\" $${{ x }}",
+            "http://u:${{ secret.A }}@h/${{ a.b.c.d }}",
+        ];
+        crate::fuzz::run(&samples, |text| {
+            assert_eq!(filled(&escaped(text)).unwrap(), text);
+            assert_eq!(references(text).is_ok(), filled(text).is_ok());
+            let Ok(found) = references(text) else { return false };
+            let printed: String = found.iter().map(ToString::to_string).collect();
+            assert_eq!(references(&printed).unwrap(), found);
+            [Syntax::Shell, Syntax::Locator, Syntax::Json]
+                .map(|it| filled_as(it, text))
+                .iter()
+                .all(Result::is_ok)
+        });
+    }
+
     proptest! {
         #[test]
         fn escaped_text_comes_back_unchanged(text in r"[a$.{} é]{0,20}") {
-            prop_assert_eq!(filled(&text.replace("${{", "$${{")).unwrap(), text);
+            prop_assert_eq!(filled(&escaped(&text)).unwrap(), text);
         }
     }
 }

@@ -194,9 +194,11 @@ impl Assignment {
             fields::set(spec, &self.path, None);
             return Ok(());
         };
-        let parsed = || manifest::parse_value(text).or_else(|| serde_json::from_str(text).ok());
-        let value = match schema::shape_at(&kind.schema(), &self.path) {
-            Some(schema::Shape::Text(_) | schema::Shape::Custom(_)) => None,
+        let shape = schema::shape_at(&kind.schema(), &self.path);
+        let parsed =
+            || manifest::parse_value(text, shape).or_else(|| serde_json::from_str(text).ok());
+        let value = match shape {
+            Some(schema::Shape::Text(_) | schema::Shape::Custom(..)) => None,
             Some(schema::Shape::Places { .. }) => {
                 parsed().or_else(|| Some(text.split(',').collect()))
             }

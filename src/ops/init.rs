@@ -1,15 +1,24 @@
-//! `init --from`: a first manifest, attached to what runs in a cluster.
+//! `init`: a first manifest. Nothing is run, nothing in a cluster changes, and no file is overwritten.
 
-use std::{collections::BTreeSet, fs::File, io::Write};
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io::Write,
+    path::Path,
+};
 
 use serde_json::json;
 
 use super::{Error, Result};
 use crate::{
     engine::within,
-    manifest::table,
+    manifest::{
+        Manifest,
+        convert::{self, Note},
+        table,
+    },
     model::{Address, Fields, fields, text::root_cause},
-    os::{Folder, MANIFEST},
+    os::{Folder, MANIFEST, files},
     providers::{
         Kinds,
         cluster::{self, Running},
@@ -18,12 +27,41 @@ use crate::{
     secrets::Vault,
 };
 
-/// Returns the services that it has written. `given` is the cluster's spec. It changes nothing in
-/// the cluster, and overwrites no file.
-pub async fn init_from_cluster(folder: &Folder, given: &Fields) -> Result<Vec<Address>> {
-    if folder.manifest().symlink_metadata().is_ok() {
-        return Err(Error::Invalid(format!("there is a {MANIFEST} here already")));
-    }
+const STARTER: &str = include_str!("../../assets/starter.toml");
+
+pub struct Written {
+    pub records: Vec<Address>,
+    pub notes: Vec<Note>,
+}
+
+pub fn starter(folder: &Folder) -> Result<Written> {
+    refuse_if_there(folder)?;
+    write(folder, STARTER)?;
+    let records = Manifest::load(folder, &Kinds::new(folder))?.specs.into_keys().collect();
+    Ok(Written { records, notes: Vec::new() })
+}
+
+/// A relative `file` is looked for in the project's folder first.
+pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
+    refuse_if_there(folder)?;
+    let inside = Some(folder.root().join(file)).filter(|path| path.exists());
+    let Some(found) = inside.or_else(|| file.canonicalize().ok()) else {
+        let takes = "a Procfile, a process-compose.yaml, `nomad`, the URL of one, or `kubernetes`";
+        return Err(Error::Invalid(format!(
+            "there is no {}; --from takes {takes}",
+            file.display()
+        )));
+    };
+    let (converted, text) =
+        convert::convert(folder, &files::tidy(&found)).map_err(Error::Invalid)?;
+    write(folder, &text)?;
+    let records = converted.tables.into_iter().map(|(address, _)| address).collect();
+    Ok(Written { records, notes: converted.notes })
+}
+
+/// Attaches to what runs in the cluster whose spec is `given`.
+pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
+    refuse_if_there(folder)?;
     let checked = Kinds::new(folder).get(cluster::KIND).map(|kind| kind.check(given));
     if let Some(problem) = checked.and_then(|mut checked| checked.problems.pop()) {
         return Err(Error::Invalid(format!("--{} {}", problem.path.join("."), problem.message)));
@@ -38,37 +76,42 @@ pub async fn init_from_cluster(folder: &Folder, given: &Fields) -> Result<Vec<Ad
     spec.retain(|field, value| {
         !value.is_null() && !["kubeconfig", "client_cert", "client_key"].contains(&field.as_str())
     });
-    let place = address(cluster::KIND, &fields::show(&spec["kind"]))?;
+    let (mut taken, mut records) = (BTreeSet::new(), Vec::new());
+    let place = Address::new(cluster::KIND, &fields::show(&spec["kind"]))
+        .map_err(|error| Error::Failed(error.to_string()))?;
     let mut text =
         "# trueup owns only the count of what it is attached to, and never deletes it.\n\n"
             .to_owned();
     text += &table::write(&place, &spec);
-    let mut written = BTreeSet::new();
     for Running { name, group, count, has_port } in running {
-        let plain =
-            [Some(name.clone()), group.clone()].into_iter().flatten().collect::<Vec<_>>().join("-");
-        let plain =
-            format!("{:.90}", plain.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-"));
-        let mut own = address(service::KIND, &plain)?;
-        if written.contains(&own) {
-            own = address(service::KIND, &format!("{plain}-{}", written.len()))?;
-        }
+        let whole = group.as_ref().map_or(name.clone(), |group| format!("{name}-{group}"));
+        let own =
+            convert::unused_address(service::KIND, &whole, &mut taken).map_err(Error::Failed)?;
         let port = has_port.then_some("auto");
         let mut spec = fields::of(
             &json!({ "on": [place], "attach": name, "group": group, "instances": count, "port": port }),
         );
         spec.retain(|_, value| !value.is_null());
         text = text + "\n" + &table::write(&own, &spec);
-        written.insert(own);
+        records.push(own);
     }
-    File::create_new(folder.manifest())
-        .and_then(|mut file| file.write_all(text.as_bytes()))
-        .map_err(|error| {
-            Error::Failed(format!("cannot write {MANIFEST}: {}", root_cause(&error)))
-        })?;
-    Ok(written.into_iter().collect())
+    write(folder, &text)?;
+    Ok(Written { records, notes: Vec::new() })
 }
 
-fn address(kind: &str, name: &str) -> Result<Address> {
-    Address::new(kind, name).map_err(|error| Error::Failed(error.to_string()))
+fn refuse_if_there(folder: &Folder) -> Result<()> {
+    match folder.manifest().symlink_metadata() {
+        Ok(_) => Err(Error::Invalid(format!("there is a {MANIFEST} here already"))),
+        Err(_) => Ok(()),
+    }
+}
+
+fn write(folder: &Folder, text: &str) -> Result<()> {
+    let path = folder.manifest();
+    let written = File::create_new(&path).and_then(|mut file| {
+        // Half a manifest would pass for a smaller one.
+        file.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(&path)))
+    });
+    written
+        .map_err(|error| Error::Failed(format!("cannot write {MANIFEST}: {}", root_cause(&error))))
 }

@@ -81,7 +81,8 @@ pub(super) async fn of_all(
     services.iter().flat_map(rows).collect()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum HostState {
     Up,
     Draining,
@@ -117,8 +118,7 @@ fn instances_on(state: &State, host: &Place) -> usize {
 pub struct HostStatus {
     pub address: Address,
     pub ip: Option<IpAddr>,
-    /// The name of its [`HostState`].
-    pub state: &'static str,
+    pub state: HostState,
     /// Of its agent.
     pub pid: Option<u32>,
     pub instances: usize,
@@ -130,7 +130,7 @@ impl HostStatus {
         let of = |host: Place| Self {
             address: host.address().clone(),
             ip: placement::address(state, &host),
-            state: HostState::of(state, &host).name(),
+            state: HostState::of(state, &host),
             pid: state.presences.get(host.address()).map(|presence| presence.pid),
             instances: instances_on(state, &host),
         };

@@ -32,7 +32,8 @@ const NULL: &str = "/dev/null";
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
 /// All that a launched program takes from the environment of whoever happened to launch it.
-const INHERITED: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
+pub const INHERITED: [&str; 8] =
+    ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {

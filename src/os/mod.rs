@@ -16,6 +16,7 @@ pub mod lock;
 pub mod memory;
 pub mod port;
 pub mod process;
+pub mod saved;
 pub mod signals;
 pub mod socket;
 pub mod suspend;

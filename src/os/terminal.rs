@@ -116,3 +116,8 @@ pub fn dismiss_guest() {
         }
     }
 }
+
+/// Whether the error says that the terminal has hung up.
+pub fn is_gone(error: &io::Error) -> bool {
+    rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::IO)
+}

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     inert::Inert,
     kind::{Claim, Kind, Outputs},
-    schema::{Field, Shape, optional, required},
+    schema::{Field, Shape, Takes, optional, required},
 };
 pub use crate::model::place::HOST as KIND;
 use crate::{
@@ -22,12 +22,17 @@ const ADDRESS: &str = "address";
 const FIELDS: &[Field] = &[
     required(
         ADDRESS,
-        Shape::Custom(|value| match value.as_str().map(str::parse::<IpAddr>) {
+        "The IP address at which the other hosts reach it.",
+        Shape::Custom(Takes::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
             Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
             _ => Err(format!("must be the IP address at which the others reach it, not {value}")),
         }),
     ),
-    optional("state", Shape::Choice(&["running", "stopped"])),
+    optional(
+        "state",
+        "A stopped host is drained of its instances.",
+        Shape::Choice(&["running", "stopped"]),
+    ),
 ];
 
 pub fn address(spec: &Fields) -> Option<IpAddr> {

@@ -6,26 +6,43 @@ use super::schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, opt
 use crate::{
     engine::{Provider, resolve::DIGEST},
     model::{
-        Address, Fields, Place, Record,
+        Address, Fields, Place, Record, fields,
         place::{CLUSTER, HOST, ON},
         text::suggestion,
     },
 };
 
+/// Of a spec's names and values together. History keeps up to 50 of them for each record.
+pub const LARGEST_RECORD: u64 = 8 << 20;
+
 /// Every kind takes these. They steer the engine, and are no part of the real thing.
 const COMMON: &[Field] = &[
-    optional("depends_on", Shape::List(&Shape::Address(None))),
-    optional("protect", Shape::Flag),
-    optional("adopt", Shape::Flag),
-    optional("timeout", Shape::Duration),
-    optional("annotation", ANY_TEXT),
+    optional(
+        "depends_on",
+        "Records that are applied before this one, and deleted after it.",
+        Shape::List(&Shape::Address(None)),
+    ),
+    optional("protect", "Refuse to delete or replace it.", Shape::Flag),
+    optional(
+        "adopt",
+        "Take over a real thing that is already there with other content.",
+        Shape::Flag,
+    ),
+    optional("timeout", "The longest that one step or read may take.", Shape::Duration),
+    optional("annotation", "A note for operators.", ANY_TEXT),
 ];
 
-pub const EXTERNAL: Field = optional("external", Shape::Flag);
+pub const EXTERNAL: Field = optional("external", "Only read it, and never change it.", Shape::Flag);
 
-pub const ON_HOST: Field = optional(ON, Shape::Places { kinds: &[HOST], several: false });
-pub const ON_HOSTS: Field = optional(ON, Shape::Places { kinds: &[HOST], several: true });
-pub const ON_ANY: Field = optional(ON, Shape::Places { kinds: &[HOST, CLUSTER], several: true });
+pub const ON_HOST: Field =
+    optional(ON, "The host that it is on.", Shape::Places { kinds: &[HOST], several: false });
+pub const ON_HOSTS: Field =
+    optional(ON, "The hosts that each get it.", Shape::Places { kinds: &[HOST], several: true });
+pub const ON_ANY: Field = optional(
+    ON,
+    "Its hosts and clusters: instance i runs on entry i mod n.",
+    Shape::Places { kinds: &[HOST, CLUSTER], several: true },
+);
 
 pub fn own_fields(spec: &Fields) -> Fields {
     let mut own = spec.clone();
@@ -139,10 +156,19 @@ impl dyn Kind + '_ {
         self.fields().iter().chain(COMMON).collect()
     }
 
+    pub fn field(&self, name: &str) -> Option<&'static Field> {
+        self.fields().iter().chain(COMMON).find(|field| field.name == name)
+    }
+
     pub fn check(&self, given: &Fields) -> Checked {
         let mut checker = Checker::default();
         let spec = checker.table(&self.schema(), given);
         let Checker { mut problems, mentions, secrets, .. } = checker;
+        if fields::size(&spec) > LARGEST_RECORD {
+            let message =
+                format!("is above the limit of {} MiB for a record", LARGEST_RECORD >> 20);
+            problems.push(Problem { path: Path::new(), message });
+        }
         if problems.is_empty() {
             problems = self.rules(&self.completed(spec.clone()));
             problems.extend(self.omissions(&spec));

@@ -19,7 +19,7 @@ pub mod task;
 mod unsupported;
 pub mod var;
 
-pub use kind::{Checked, Kind};
+pub use kind::{Checked, Kind, LARGEST_RECORD};
 
 use crate::{
     engine::{Provider, Providers, once},

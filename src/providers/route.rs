@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{
     balancer::{self, Pool, PoolChange, Rule, Target},
     kind::{self, Claim, Kind, Outputs},
-    schema::{Field, Problem, Shape, optional, required},
+    schema::{Field, Problem, Shape, Takes, optional, required},
     service,
 };
 use crate::{
@@ -24,21 +24,34 @@ use crate::{
 pub const KIND: &str = "route";
 
 const FIELDS: &[Field] = &[
-    required("service", Shape::Address(Some(service::KIND))),
-    required("balancers", Shape::List(&Shape::Address(Some(balancer::KIND)))),
+    required(
+        "service",
+        "Whose healthy instances are the members.",
+        Shape::Address(Some(service::KIND)),
+    ),
+    required(
+        "balancers",
+        "The balancers that get them.",
+        Shape::List(&Shape::Address(Some(balancer::KIND))),
+    ),
     optional(
         "pool",
-        Shape::Custom(|value| plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)),
+        "The pool on each balancer; by default the route's name.",
+        Shape::Custom(Takes::Text, |value| {
+            plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)
+        }),
     ),
     optional(
         "host",
-        Shape::Custom(|value| {
+        "On a built-in balancer, the request's host.",
+        Shape::Custom(Takes::Text, |value| {
             Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
         }),
     ),
     optional(
         "path",
-        Shape::Custom(|value| match value.as_str() {
+        "On a built-in balancer, the start of the request's path.",
+        Shape::Custom(Takes::Text, |value| match value.as_str() {
             Some(path)
                 if path.starts_with('/')
                     && path
@@ -50,7 +63,11 @@ const FIELDS: &[Field] = &[
             _ => Err(format!("must be a plain path that starts with /, not {value}")),
         }),
     ),
-    optional("drain_timeout", Shape::Delay),
+    optional(
+        "drain_timeout",
+        "The longest that a stop waits for requests to finish.",
+        Shape::Delay,
+    ),
 ];
 
 fn plain<'a>(value: &'a Value, marks: &str, wanted: &str) -> Result<&'a str, String> {

@@ -12,16 +12,18 @@ use crate::model::{
 
 pub struct Field {
     pub name: &'static str,
+    /// What an editor shows beside it.
+    pub about: &'static str,
     pub shape: Shape,
     pub required: bool,
 }
 
-pub const fn required(name: &'static str, shape: Shape) -> Field {
-    Field { name, shape, required: true }
+pub const fn required(name: &'static str, about: &'static str, shape: Shape) -> Field {
+    Field { name, about, shape, required: true }
 }
 
-pub const fn optional(name: &'static str, shape: Shape) -> Field {
-    Field { name, shape, required: false }
+pub const fn optional(name: &'static str, about: &'static str, shape: Shape) -> Field {
+    Field { name, about, shape, required: false }
 }
 
 pub enum Shape {
@@ -51,7 +53,17 @@ pub enum Shape {
     /// Text for the shell, or a list of words to run as they are.
     Command,
     Json,
-    Custom(fn(&Value) -> Result<Value, String>),
+    /// The function checks it, and gives its canonical form.
+    Custom(Takes, fn(&Value) -> Result<Value, String>),
+}
+
+/// As much of a custom shape as an editor can be told.
+#[derive(Clone, Copy)]
+pub enum Takes {
+    Text,
+    /// Text, a number, true or false.
+    Scalar,
+    Port,
 }
 
 pub const ANY_TEXT: Shape = Shape::Text(|_| Ok(()));
@@ -208,7 +220,7 @@ impl Checker {
             (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),
             (Shape::Json, Value::Object(given)) => Ok(self.map(|_| Ok(()), shape, given)),
             (Shape::Json, _) => Ok(value.clone()),
-            (Shape::Custom(check), _) => check(value),
+            (Shape::Custom(_, check), _) => check(value),
         }
     }
 

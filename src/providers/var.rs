@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{
     inert::Inert,
     kind::{self, Checked, Kind},
-    schema::{Field, Shape, required},
+    schema::{Field, Shape, Takes, required},
 };
 pub use crate::model::template::VAR as KIND;
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 
 pub const VALUE: &str = "value";
 
-const FIELDS: &[Field] = &[required(VALUE, Shape::Custom(text))];
+const FIELDS: &[Field] = &[required(VALUE, "Plain text.", Shape::Custom(Takes::Scalar, text))];
 
 fn text(value: &Value) -> Result<Value, String> {
     match fields::show(value) {

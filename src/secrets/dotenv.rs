@@ -1,11 +1,11 @@
 //! Reads `.env` and its like. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
 //! read the same value whatever their environments. No error quotes the file.
 
-use std::{collections::BTreeMap, env, fs, io, path::Path};
+use std::{collections::BTreeMap, env, fs, path::Path};
 
 use crate::{
     model::{seal::is_name_character, text::root_cause},
-    os::Folder,
+    os::{Folder, saved},
 };
 
 const LARGEST: u64 = 4 << 20;
@@ -27,18 +27,12 @@ pub fn setting(file: &Variables, name: &str) -> Option<String> {
 
 pub fn read_required(folder: &Folder, name: &Path) -> Result<Variables, String> {
     let (path, name) = (folder.root().join(name), name.display());
-    let text = match fs::metadata(&path) {
-        Ok(meta) if !meta.is_file() || meta.len() > LARGEST => {
-            Err(io::Error::other("it is not a regular file of at most 4 MiB"))
-        }
-        _ => fs::read_to_string(path),
-    };
+    let text = saved::read(&path, LARGEST);
     let text = text.map_err(|error| format!("cannot read {name}: {}", root_cause(&error)))?;
     parse(&text).map_err(|mistake| format!("{name}:{mistake}"))
 }
 
 fn parse(text: &str) -> Result<Variables, String> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
     let (mut values, mut rest) = (BTreeMap::new(), text.trim_start());
     while !rest.is_empty() {
         let wrong = |why: &str| {
@@ -108,7 +102,7 @@ mod tests {
 
     #[test]
     fn files_are_read_as_people_write_them() {
-        let text = "\u{feff}# a note\r\nexport A = pa$$w#rd # why\r\n\r\nB='x \\n\r\ny' # two lines\nC=\"q\\\"\\n\"\nD=\nE=a=b";
+        let text = "# a note\nexport A = pa$$w#rd # why\n\nB='x \\n\ny' # two lines\nC=\"q\\\"\\n\"\nD=\nE=a=b";
         let expected =
             [("A", "pa$$w#rd"), ("B", "x \\n\ny"), ("C", "q\"\n"), ("D", ""), ("E", "a=b")];
         assert_eq!(parse(text).unwrap(), expected.map(|(k, v)| (k.into(), v.into())).into());
@@ -118,6 +112,23 @@ mod tests {
     fn a_mistake_gives_its_line_and_none_of_its_text() {
         assert_eq!(parse("A=1\n\nhunter2").unwrap_err(), "3: write NAME=value");
         assert_eq!(parse("A='hunter2\nB=1").unwrap_err(), "1: a quote is never closed");
+    }
+
+    #[test]
+    fn fuzzed_files_are_refused_unquoted_or_read_the_same_when_written_again() {
+        crate::fuzz::run(
+            &["# a\nexport A-B = hunter2 # b\nC='x\ny'\nD=\"\\n\\\"\" # c\nE="],
+            |text| {
+                let read = parse(text).inspect_err(|error| assert!(!error.contains("hunter2")));
+                let Ok(values) = read else { return false };
+                let line = |(name, value): (&String, &String)| {
+                    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\""))
+                };
+                let again: Vec<_> = values.iter().map(line).collect();
+                assert_eq!(parse(&again.join("\n")).unwrap(), values);
+                true
+            },
+        );
     }
 
     proptest! {

@@ -3,6 +3,9 @@
 use super::Range;
 use crate::model::{Address, Entry, EntryId, Id, Place};
 
+/// Of those, in every back end. A store that bears a higher one is refused.
+pub const FORMAT: i64 = 1;
+
 /// The stack's name.
 pub const NAME: &str = "name";
 /// A random id, by which a stack knows what it has made in a cluster from a namesake's.

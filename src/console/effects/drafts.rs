@@ -3,7 +3,8 @@
 
 use std::{
     fmt::Write,
-    fs, io,
+    fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     console::state::Editing,
     model::{Address, Fields, ProcessId, text},
-    os::{self, Folder, clock, files, process},
+    os::{self, Folder, clock, files, process, saved},
 };
 
 /// Begins each line that trueup puts above the record, and takes off again.
@@ -32,9 +33,10 @@ fn note_of(file: &Path) -> PathBuf {
 
 /// Also tells whether it was all UTF-8.
 pub fn read(file: &Path) -> io::Result<(String, bool)> {
-    let bytes = fs::read(file)?;
-    let whole = String::from_utf8_lossy(&bytes);
-    let lines = whole.trim_start_matches('\u{feff}').split_inclusive('\n');
+    let mut bytes = Vec::new();
+    saved::as_utf8(fs::File::open(file)?).read_to_end(&mut bytes)?;
+    let whole = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+    let lines = whole.split_inclusive('\n');
     Ok((lines.skip_while(|line| line.starts_with(ASIDE)).collect(), str::from_utf8(&bytes).is_ok()))
 }
 

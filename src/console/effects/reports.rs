@@ -1,7 +1,7 @@
 //! The commands that give one answer and take no steps.
 
 use std::{
-    env, fs,
+    env,
     path::{self, Path, PathBuf},
     sync::Arc,
 };
@@ -13,8 +13,11 @@ use crate::{
         state::{Line, Report},
     },
     model::text::root_cause,
-    ops::{self, Error, Intent, Result, Stack, Status, Tone, state},
-    os::{self, files},
+    ops::{
+        self, Error, Intent, Result, Stack, Status, Tone,
+        state::{self, LARGEST_EXPORT},
+    },
+    os::{self, files, saved},
     providers::Kinds,
 };
 
@@ -94,11 +97,7 @@ fn located(file: &Path) -> PathBuf {
 async fn read(file: &Path) -> Result<String> {
     let file = located(file);
     os::blocking(move || {
-        let text = if file.is_file() || !file.exists() {
-            fs::read_to_string(&file)
-        } else {
-            Err(std::io::Error::other("it is no regular file"))
-        };
+        let text = saved::read(&file, LARGEST_EXPORT);
         text.map_err(|error| {
             Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
         })

@@ -4,7 +4,7 @@
 mod key;
 mod theme;
 
-use std::{collections::BTreeMap, env, fs, path::PathBuf};
+use std::{collections::BTreeMap, env, path::PathBuf};
 
 pub use key::Key;
 use serde::Deserialize;
@@ -15,10 +15,11 @@ use super::commands::Keymap;
 use crate::{
     model::text::{root_cause, suggestion},
     ops::Error,
-    os::files,
+    os::{files, saved},
 };
 
 const NAMED_BY: &str = "TRUEUP_CONFIG";
+const LARGEST: u64 = 1 << 20;
 
 pub struct Settings {
     pub theme: Theme,
@@ -81,7 +82,7 @@ impl Settings {
         let named = variable(NAMED_BY);
         let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
         let path = path.unwrap_or_default();
-        let text = match fs::read_to_string(&path) {
+        let text = match saved::read(&path, LARGEST) {
             Err(error) if files::is_missing(&error) && named.is_none() => String::new(),
             read => read.map_err(|error| {
                 Error::Invalid(format!("cannot read {}: {}", path.display(), root_cause(&error)))
@@ -94,7 +95,6 @@ impl Settings {
 
     /// An error begins with the number of its line.
     pub fn parse(text: &str, theme: Option<ThemeName>) -> Result<Self, String> {
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let file = toml::from_str(text)
             .map_err(|error| (error.span().unwrap_or_default().start, error.message().to_owned()));
         file.and_then(|file| Self::of(file, theme)).map_err(|(at, message)| {

@@ -238,3 +238,38 @@ impl Logs {
         true
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn entry(written: &str) -> Entry {
+        let text = text::without_colours(written).into_owned();
+        let coloured = Some(written.to_owned());
+        (&LogLine { address: None, index: None, at: Timestamp::default(), text, coloured }).into()
+    }
+
+    #[test]
+    fn fuzzed_lines_never_steer_the_terminal() {
+        let samples =
+            ["\x1b[1;31mred\x1b[m\té\x1b[K", "\x1b[38;2;1;2;3ma\x1b]0;t\x07\x1b[2J\x1b[38:5:9m"];
+        crate::fuzz::run(&samples, |written| {
+            let Entry { text, styles, .. } = entry(written);
+            assert!(!text.contains(text::steers));
+            assert!(styles.is_sorted_by_key(|(at, _)| at));
+            assert!(styles.iter().all(|&(at, _)| text.is_char_boundary(at)));
+            true
+        });
+    }
+
+    proptest! {
+        #[test]
+        fn colours_change_no_text(pieces in prop::collection::vec(("[0-9;]{0,8}", "[amé\\[ ]{0,4}"), 0..5)) {
+            let written: Vec<_> = pieces.iter().map(|(code, it)| format!("\x1b[{code}m{it}")).collect();
+            let plain: String = pieces.iter().map(|(_, piece)| &**piece).collect();
+            prop_assert_eq!(entry(&written.concat()).text, plain);
+        }
+    }
+}

@@ -195,10 +195,6 @@ pub fn failed(error: &io::Error) -> Error {
     Error::Failed(format!("the terminal: {}", root_cause(error)))
 }
 
-pub fn is_gone(error: &io::Error) -> bool {
-    rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::IO)
-}
-
 /// Does nothing unless the console has the terminal, or has lent it.
 pub fn restore() {
     os::terminal::dismiss_guest();

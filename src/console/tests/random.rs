@@ -145,6 +145,5 @@ fn play(seed: u64) {
 
 #[test]
 fn any_keys_sizes_and_events_leave_a_frame_that_is_safe_to_show() {
-    let seeds = std::env::var("TRUEUP_SEEDS").map_or(6, |seeds| seeds.parse().unwrap());
-    (0..seeds).for_each(play);
+    crate::fuzz::seeds(6).for_each(play);
 }

@@ -16,7 +16,7 @@ use crate::{
         state::{Console, Dialog, Leaving, Link},
     },
     model::text,
-    ops::{self, Tone},
+    ops::{self, HostState, Tone},
     providers::balancer,
 };
 
@@ -42,7 +42,7 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
                 (Tone::Bad, "agent down".into())
             }
             _ if !hosts.is_empty() => {
-                let is_amiss = hosts.iter().any(|host| host.state == "unknown");
+                let is_amiss = hosts.iter().any(|host| host.state == HostState::Unknown);
                 (
                     if is_amiss { Tone::Warning } else { Tone::Faint },
                     format!("{heard}/{} hosts up", hosts.len()),

@@ -18,6 +18,8 @@ use crate::{
 };
 
 const FORMAT: u64 = 1;
+/// It is read into memory whole.
+pub const LARGEST_EXPORT: u64 = 4 << 30;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Export {
@@ -181,12 +183,12 @@ impl Export {
         struct Head {
             format: u64,
         }
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let wrong = |error| Error::Invalid(format!("this is not an export of a state: {error}"));
         match serde_json::from_str::<Head>(text).map_err(wrong)?.format {
             FORMAT => serde_json::from_str(text).map_err(wrong),
             other => Err(Error::Invalid(format!(
-                "this export has format {other}, and this trueup reads format {FORMAT}"
+                "this export has format {other}, and this trueup reads format {FORMAT}{}",
+                if other > FORMAT { "; upgrade trueup" } else { "" }
             ))),
         }
     }

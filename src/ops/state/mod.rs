@@ -9,7 +9,7 @@ mod runs;
 mod settle;
 
 pub use check::{HIGHEST_COUNT, Report, verify, verify_text};
-pub use document::{Export, export};
+pub use document::{Export, LARGEST_EXPORT, export};
 pub use forget::forget;
 pub use import::{checked, import, refuse_if_foreign};
 pub use settle::{Finding, output, resolve};

@@ -11,7 +11,7 @@ use crate::{
     os::{Folder, files},
     providers::{
         kind::{self, Claim},
-        schema::{FILLED, Field, Problem, Shape, optional, required},
+        schema::{FILLED, Field, Problem, Shape, Takes, optional, required},
     },
 };
 
@@ -22,17 +22,45 @@ const COMMANDS_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
 
 pub const FIELDS: &[Field] = &[
-    required("kind", Shape::Choice(&["builtin", "haproxy", "caddy", "file"])),
-    optional("listen", Shape::Custom(listen)),
-    optional("socket", FILLED),
-    optional("options", Shape::Text(haproxy::check_options)),
-    optional("admin", Shape::Text(|text| caddy::admin_socket(text).map(drop))),
-    optional("path", FILLED),
-    optional("line", Shape::Text(file::check_line)),
-    optional("empty", Shape::Text(file::check_one_line)),
-    optional("check", Shape::Command),
-    optional("reload", Shape::Command),
-    optional("drain_wait", Shape::Delay),
+    required(
+        "kind",
+        "What it is, which decides its other fields.",
+        Shape::Choice(&["builtin", "haproxy", "caddy", "file"]),
+    ),
+    optional(
+        "listen",
+        "builtin: an IP address and a port; port 0 takes a free one.",
+        Shape::Custom(Takes::Text, listen),
+    ),
+    optional("socket", "haproxy: its admin socket, as a path or an address.", FILLED),
+    optional(
+        "options",
+        "haproxy: the rest of each server's line.",
+        Shape::Text(haproxy::check_options),
+    ),
+    optional(
+        "admin",
+        "caddy: its admin API.",
+        Shape::Text(|text| caddy::admin_socket(text).map(drop)),
+    ),
+    optional("path", "file, haproxy: the file for the members; {pool} is the pool.", FILLED),
+    optional(
+        "line",
+        "file: a member's line, with {address} and {port}.",
+        Shape::Text(file::check_line),
+    ),
+    optional(
+        "empty",
+        "file: the line while there is no member.",
+        Shape::Text(file::check_one_line),
+    ),
+    optional("check", "file: tests the new file.", Shape::Command),
+    optional("reload", "file: makes the server load it.", Shape::Command),
+    optional(
+        "drain_wait",
+        "How long to wait where the balancer cannot report draining.",
+        Shape::Delay,
+    ),
     kind::ON_HOST,
 ];
 

@@ -15,18 +15,18 @@ use crate::{
 };
 
 pub const FIELDS: &[Field] = &[
-    required("kind", Shape::Choice(&["nomad", "kubernetes"])),
-    optional("namespace", FILLED),
-    optional("address", Shape::Text(|text| nomad::base(text).map(drop))),
-    optional("region", FILLED),
-    optional("token", FILLED),
-    optional("ca_cert", FILLED),
-    optional("client_cert", FILLED),
-    optional("client_key", FILLED),
-    optional("tls_server_name", FILLED),
-    optional("driver", Shape::Choice(&["raw_exec", "exec"])),
-    optional("kubeconfig", FILLED),
-    optional("context", FILLED),
+    required("kind", "The scheduler.", Shape::Choice(&["nomad", "kubernetes"])),
+    optional("namespace", "Where its jobs or Deployments are.", FILLED),
+    optional("address", "Nomad's URL.", Shape::Text(|text| nomad::base(text).map(drop))),
+    optional("region", "Nomad's region.", FILLED),
+    optional("token", "Nomad's token, as a secret.", FILLED),
+    optional("ca_cert", "The certificate of Nomad's authority.", FILLED),
+    optional("client_cert", "The client certificate for Nomad.", FILLED),
+    optional("client_key", "The key of that certificate.", FILLED),
+    optional("tls_server_name", "The name in Nomad's certificate.", FILLED),
+    optional("driver", "How Nomad runs a command.", Shape::Choice(&["raw_exec", "exec"])),
+    optional("kubeconfig", "The path of a kubeconfig.", FILLED),
+    optional("context", "A context of the kubeconfig.", FILLED),
     ON_HOST,
 ];
 

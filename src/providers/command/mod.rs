@@ -9,7 +9,7 @@ use super::schema::{Field, Shape, WORD, optional};
 /// The start of a command whose next word is shell text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
-pub const ENV: Field = optional("env", Shape::Map(variable, &WORD));
+pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map(variable, &WORD));
 
 fn variable(name: &str) -> Result<(), String> {
     if name.is_empty() || name.contains(['=', '\0']) {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
 use super::{
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
-    schema::{ANY_TEXT, FILLED, Field, Problem, Shape, optional, required},
+    schema::{ANY_TEXT, FILLED, Field, Problem, Shape, Takes, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
@@ -24,11 +24,12 @@ use crate::{
 pub const KIND: &str = "file";
 
 const FIELDS: &[Field] = &[
-    required("path", FILLED),
-    optional("content", ANY_TEXT),
+    required("path", "Where it is written. Missing folders are made.", FILLED),
+    optional("content", "Its text.", ANY_TEXT),
     optional(
         "mode",
-        Shape::Custom(|value| match value.as_str().and_then(parse_mode) {
+        "Its permissions, as \"0640\".",
+        Shape::Custom(Takes::Text, |value| match value.as_str().and_then(parse_mode) {
             Some(mode) => Ok(format!("{mode:04o}").into()),
             None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
         }),

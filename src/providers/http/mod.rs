@@ -20,12 +20,13 @@ use crate::{
 const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
 
 const FIELDS: &[Field] = &[
-    required("url", URL),
-    optional("create_url", URL),
-    optional("id_field", FILLED),
-    optional("body", Shape::Json),
+    required("url", "GET reads it, PUT writes it and DELETE removes it.", URL),
+    optional("create_url", "Where a POST makes it, if the server assigns ids.", URL),
+    optional("id_field", "The id's dotted name in the reply to that POST.", FILLED),
+    optional("body", "The document. Drift is judged on the fields named here.", Shape::Json),
     optional(
         "headers",
+        "Sent with every request.",
         Shape::Map(
             |name| header_name(name).map(drop),
             &Shape::Text(|text| header_value(text).map(drop)),

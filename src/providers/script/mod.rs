@@ -11,14 +11,13 @@ use serde_json::{Value, json};
 use self::report::Printed;
 use super::{
     command::{CommandLine, ENV, errand},
-    kind::{self, Claim, EXTERNAL, Kind, Outputs},
+    kind::{self, EXTERNAL, Kind, Outputs},
     schema::{Field, Problem, Shape, optional},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
     model::{
-        Address, Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax,
-        text::root_cause,
+        Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax, text::root_cause,
     },
     os::{self, Folder, launch::Program},
 };
@@ -29,11 +28,15 @@ const ABSENT: i32 = 3;
 const LARGEST_VARIABLE: usize = 120 << 10;
 
 const FIELDS: &[Field] = &[
-    optional("inputs", Shape::Map(|_| Ok(()), &Shape::Json)),
-    optional("create", Shape::Command),
-    optional("read", Shape::Command),
-    optional("update", Shape::Command),
-    optional("delete", Shape::Command),
+    optional(
+        "inputs",
+        "What the thing is. Commands get it as JSON on standard input.",
+        Shape::Map(|_| Ok(()), &Shape::Json),
+    ),
+    optional("create", "Makes it, and may print a JSON object of outputs.", Shape::Command),
+    optional("read", "Exits 0 if it is there, and 3 if it is not.", Shape::Command),
+    optional("update", "Changes it. Without this, a change deletes and creates.", Shape::Command),
+    optional("delete", "Removes it.", Shape::Command),
     ENV,
     EXTERNAL,
     kind::ON_HOST,
@@ -278,9 +281,5 @@ impl Kind for Script {
 
     fn outputs(&self, _: &Fields) -> Outputs {
         Outputs::Any
-    }
-
-    fn claims(&self, _: &Address, _: &Fields) -> Vec<Claim> {
-        Vec::new()
     }
 }

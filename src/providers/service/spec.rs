@@ -16,7 +16,7 @@ use crate::{
         command::{CommandLine, ENV},
         kind::ON_ANY,
         process::SIGNALS,
-        schema::{FILLED, Field, Problem, Shape, optional, whole_number},
+        schema::{FILLED, Field, Problem, Shape, Takes, optional, whole_number},
     },
 };
 
@@ -27,21 +27,27 @@ const SMALLEST_LOG: u64 = 64 << 10;
 const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
 
 pub const FIELDS: &[Field] = &[
-    optional("command", Shape::Command),
-    optional("instances", COUNT),
-    optional("min_instances", COUNT),
-    optional("max_instances", COUNT),
-    optional("state", Shape::Choice(&["running", "stopped"])),
-    optional("port", Shape::Custom(port)),
-    optional("dir", FILLED),
-    optional("user", FILLED),
+    optional("command", "Text for /bin/sh, or a list of words to run as they are.", Shape::Command),
+    optional("instances", "How many run.", COUNT),
+    optional("min_instances", "The lowest count that may be set.", COUNT),
+    optional("max_instances", "The highest count that may be set.", COUNT),
+    optional("state", "A stopped service keeps its count.", Shape::Choice(&["running", "stopped"])),
+    optional(
+        "port",
+        "\"auto\", or a number: instance i gets that plus i, in PORT.",
+        Shape::Custom(Takes::Port, port),
+    ),
+    optional("dir", "The working folder.", FILLED),
+    optional("user", "\"name\" or \"name:group\".", FILLED),
     ENV,
-    optional("env_file", FILLED),
+    optional("env_file", "A file of more variables.", FILLED),
     optional(
         "health",
+        "When an instance may get traffic. By default, when its port accepts.",
         Shape::Table(&[
             optional(
                 "http",
+                "A path that has to answer.",
                 Shape::Text(|path| {
                     if path.starts_with('/') {
                         Ok(())
@@ -50,32 +56,61 @@ pub const FIELDS: &[Field] = &[
                     }
                 }),
             ),
-            optional("tcp", Shape::Flag),
-            optional("command", Shape::Command),
-            optional("interval", Shape::Duration),
-            optional("timeout", Shape::Duration),
-            optional("failures", Shape::Count { least: 1, most: 1000 }),
-            optional("grace", Shape::Delay),
-            optional("restart", Shape::Custom(restart)),
+            optional("tcp", "Whether the port has to accept.", Shape::Flag),
+            optional("command", "Healthy where this exits 0.", Shape::Command),
+            optional("interval", "Between checks.", Shape::Duration),
+            optional("timeout", "For one check.", Shape::Duration),
+            optional(
+                "failures",
+                "How many in a row make it unhealthy.",
+                Shape::Count { least: 1, most: 1000 },
+            ),
+            optional("grace", "For how long after a start failures do not count.", Shape::Delay),
+            optional(
+                "restart",
+                "How long it may stay unhealthy, or false.",
+                Shape::Custom(Takes::Scalar, restart),
+            ),
         ]),
     ),
-    optional("restart_on", Shape::List(&Shape::Address(None))),
-    optional("stop_signal", Shape::Custom(signal)),
-    optional("stop_timeout", Shape::Delay),
-    optional("log_limit", Shape::Custom(log_limit)),
+    optional(
+        "restart_on",
+        "Records whose change rolls the instances.",
+        Shape::List(&Shape::Address(None)),
+    ),
+    optional(
+        "stop_signal",
+        "The signal that asks it to stop, as \"TERM\".",
+        Shape::Custom(Takes::Text, signal),
+    ),
+    optional("stop_timeout", "From that signal to SIGKILL.", Shape::Delay),
+    optional(
+        "log_limit",
+        "The size of each instance's log, as \"10MiB\".",
+        Shape::Custom(Takes::Scalar, log_limit),
+    ),
     optional(
         "rollout",
+        "How a new version replaces the old.",
         Shape::Table(&[
-            optional("batch", Shape::Count { least: 1, most: MOST_INSTANCES as u64 }),
-            optional("timeout", Shape::Duration),
-            optional("min_healthy", Shape::Delay),
-            optional("stop_first", Shape::Flag),
+            optional(
+                "batch",
+                "How many instances at a time.",
+                Shape::Count { least: 1, most: MOST_INSTANCES as u64 },
+            ),
+            optional("timeout", "For a new instance to turn healthy.", Shape::Duration),
+            optional("min_healthy", "For how long it has to stay healthy.", Shape::Delay),
+            optional("stop_first", "Stop the old instance before the new one starts.", Shape::Flag),
         ]),
     ),
     ON_ANY,
-    optional("image", FILLED),
-    optional("attach", Shape::Custom(name)),
-    optional("group", Shape::Custom(name)),
+    optional("image", "On a cluster, the container image.", FILLED),
+    optional(
+        "attach",
+        "On a cluster, a job or Deployment of which trueup owns only the count.",
+        Shape::Custom(Takes::Text, name),
+    ),
+    optional("group", "A task group of that job.", Shape::Custom(Takes::Text, name)),
 ];
 
 fn name(value: &Value) -> Result<Value, String> {

@@ -31,12 +31,12 @@ use crate::{
 pub const KIND: &str = "task";
 
 const FIELDS: &[Field] = &[
-    required("command", Shape::Command),
-    optional("dir", FILLED),
-    optional("user", FILLED),
+    required("command", "Runs to its end, once for each change of the task.", Shape::Command),
+    optional("dir", "The working folder.", FILLED),
+    optional("user", "\"name\" or \"name:group\".", FILLED),
     ENV,
-    optional("env_file", FILLED),
-    optional("run_on", Shape::List(&WORD)),
+    optional("env_file", "A file of more variables.", FILLED),
+    optional("run_on", "Further values whose change runs it again.", Shape::List(&WORD)),
     kind::ON_HOST,
 ];
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod client;
+mod format;
 mod layout;
 mod leases;
 mod reader;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 pub use access::Access;
 use async_trait::async_trait;
 
-use self::{client::Client, leases::Leases};
+use self::{client::Client, format::Format, leases::Leases};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch, Write};
 use crate::model::{Id, Revision};
 
@@ -29,13 +30,15 @@ const COMPACT_EVERY: u64 = 128;
 
 pub struct Etcd {
     client: Arc<Client>,
+    format: Format,
     leases: Leases,
 }
 
 impl Etcd {
     /// It connects on first use, and again whenever it has to.
     pub fn open(access: Access) -> Result<Self, String> {
-        Ok(Self { client: Arc::new(Client::new(access)?), leases: Leases::default() })
+        let client = Arc::new(Client::new(access)?);
+        Ok(Self { client, format: Format::default(), leases: Leases::default() })
     }
 
     async fn compact(&self, revision: u64) {
@@ -47,6 +50,7 @@ impl Etcd {
 #[async_trait]
 impl Store for Etcd {
     async fn list(&self, ranges: &[Range]) -> Result<Listing> {
+        self.format.check(&self.client).await?;
         reader::list(&self.client, ranges, false).await
     }
 
@@ -56,9 +60,13 @@ impl Store for Etcd {
         if size > CAPACITY + (1 << 10) {
             return Err(StoreError::TooLarge { size, most: CAPACITY });
         }
+        let txn = self.format.stamped(&self.client, txn).await?;
         let commit = writer::commit(&self.client, &txn).await?;
         match commit {
             Commit::Done(Revision(reached)) => {
+                if !txn.writes.is_empty() {
+                    self.format.note_written();
+                }
                 if self.client.access.compact
                     && reached > REVISIONS_KEPT
                     && reached.is_multiple_of(COMPACT_EVERY)

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     client::{Client, Trouble},
+    format,
     layout::{self, MOST_OPS},
     wire::{self, Kind, Outcome, Read, Transaction},
 };
@@ -45,7 +46,8 @@ impl Sieve {
 
     pub fn passes(&self, key: &String) -> bool {
         let nearest = self.prefixes.range::<String, _>(..=key).next_back();
-        self.keys.contains(key) || nearest.is_some_and(|prefix| key.starts_with(prefix))
+        self.keys.contains(key)
+            || (nearest.is_some_and(|prefix| key.starts_with(prefix)) && key != format::KEY)
     }
 }
 

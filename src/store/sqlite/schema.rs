@@ -8,10 +8,8 @@ use super::{FILE, reader, witness};
 use crate::{
     model::Revision,
     os::files,
-    store::{Result, StoreError},
+    store::{Result, StoreError, keys::FORMAT},
 };
-
-const FORMAT: i64 = 1;
 
 /// A row with no value is a tombstone. `floor` is the newest revision whose tombstones may be gone.
 const TABLES: &str = "

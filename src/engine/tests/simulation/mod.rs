@@ -30,9 +30,7 @@ fn run(seed: u64, writes_behind: bool) -> (Vec<String>, Option<String>) {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("TRUEUP_SEEDS") else { return 0..SEEDS };
-    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
-    first.parse().unwrap()..end.parse().unwrap()
+    crate::fuzz::seeds(SEEDS)
 }
 
 #[test]

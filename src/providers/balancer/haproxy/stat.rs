@@ -84,6 +84,19 @@ mod tests {
         assert_eq!(parse("Unknown command.", "be"), None);
     }
 
+    #[test]
+    fn fuzzed_replies_give_only_servers_that_they_name() {
+        let reply = format!(
+            "{HEADER}be,a,1,2,UP,\"no, sir\",[::1]:80,\nbe,b,,0,MAINT,,127.0.0.1:9,\nbe,BACKEND,0,2,UP,,,\n"
+        );
+        crate::fuzz::run(&[&reply], |text| {
+            let Some(Some(servers)) = parse(text, "be") else { return false };
+            assert!(servers.len() + 2 <= text.lines().count());
+            assert!(servers.iter().all(|it| text.contains(&it.name) && !it.name.contains('\n')));
+            true
+        });
+    }
+
     proptest! {
         #[test]
         fn no_reply_has_more_servers_than_lines(rows in "[be,\"9 (\nBACKEND]{0,80}") {

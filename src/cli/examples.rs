@@ -1,0 +1,182 @@
+//! The examples that end each command's help and its part of the man page.
+
+use clap::Command;
+
+/// By command. What follows `#` says what the line is for.
+const EXAMPLES: &[(&str, &[&str])] = &[
+    (
+        "",
+        &[
+            "trueup demo # try it on a sample stack",
+            "trueup init && trueup apply # start a stack of your own",
+            "trueup # watch it in the console",
+            "trueup scale --help # one command, with examples",
+        ],
+    ),
+    ("demo", &["trueup demo", "trueup demo --theme light --mouse"]),
+    (
+        "init",
+        &[
+            "trueup init # a short manifest that works as it is",
+            "trueup init --from Procfile",
+            "trueup init --from process-compose.yaml",
+            "trueup init --from kubernetes --namespace shop",
+        ],
+    ),
+    (
+        "plan",
+        &[
+            "trueup plan",
+            "trueup plan web --var release=v2 # web, and what it depends on",
+            "trueup plan --check # exit 4 if there is anything to do",
+        ],
+    ),
+    (
+        "apply",
+        &[
+            "trueup apply",
+            "trueup apply --var release=v2 # ship a release",
+            "trueup apply --yes --prune # from a script, deletes included",
+        ],
+    ),
+    ("get", &["trueup get", "trueup get web --json"]),
+    (
+        "scale",
+        &[
+            "trueup scale web 5",
+            "trueup scale web +1 # counts once, whoever else scales",
+            "trueup scale web -2 --if-revision 1482 # only if nobody has changed it",
+        ],
+    ),
+    ("set", &["trueup set web env.MODE=prod stop_timeout=30s", "trueup set web --unset env.MODE"]),
+    ("start", &["trueup start web", "trueup start host.b"]),
+    ("stop", &["trueup stop web", "trueup stop host.b # before its maintenance"]),
+    ("restart", &["trueup restart web", "trueup restart 'web[2]'"]),
+    ("run", &["trueup run web -- env", "trueup run web -- sh -c 'psql \"$DATABASE_URL\"'"]),
+    ("delete", &["trueup delete route.shop", "trueup delete jobs --yes"]),
+    ("destroy", &["trueup destroy", "trueup -C staging destroy --yes"]),
+    ("refresh", &["trueup refresh", "trueup refresh file.config --check # exit 4 on drift"]),
+    ("reconcile", &["trueup reconcile", "trueup reconcile route.shop --check"]),
+    ("status", &["trueup status", "trueup status --check --json # for monitoring"]),
+    ("logs", &["trueup logs web -f", "trueup logs 'web[2]' -t -n 50", "trueup logs agent"]),
+    ("history", &["trueup history", "trueup history web -n 5"]),
+    (
+        "rollback",
+        &[
+            "trueup rollback web # the spec before this one",
+            "trueup rollback web --to 1482",
+            "trueup rollback --operation last # the whole of the last deploy",
+        ],
+    ),
+    ("state", &["trueup state export > shop.json", "trueup state verify"]),
+    ("state export", &["trueup state export > shop.json"]),
+    ("state import", &["trueup state import shop.json", "trueup state import - --yes < shop.json"]),
+    ("state verify", &["trueup state verify # the store", "trueup state verify shop.json"]),
+    (
+        "state resolve",
+        &[
+            "trueup state resolve migrate --exists # the task has done its work",
+            "trueup state resolve http.order --exists --output id=17",
+            "trueup state resolve script.bucket --absent",
+        ],
+    ),
+    ("state forget", &["trueup state forget file.config", "trueup state forget host.b"]),
+    (
+        "agent",
+        &[
+            "trueup agent --take-over",
+            "trueup agent --host a --store etcd://10.0.0.1:2379/trueup/shop",
+        ],
+    ),
+    ("unit", &["trueup unit | sudo tee /etc/systemd/system/trueup-shop.service"]),
+    (
+        "completions",
+        &[
+            "trueup completions bash > ~/.local/share/bash-completion/completions/trueup",
+            "trueup completions zsh > ~/.zfunc/_trueup # a folder in $fpath",
+            "trueup completions fish > ~/.config/fish/completions/trueup.fish",
+        ],
+    ),
+    ("man", &["trueup man | man -l -", "trueup man > ~/.local/share/man/man1/trueup.1"]),
+    ("schema", &["trueup schema > trueup.schema.json"]),
+];
+
+/// Those of the command at `path`, as `state export`, with their remarks in one column.
+pub fn of(path: &str) -> Vec<String> {
+    let lines = EXAMPLES.iter().filter(|(own, _)| *own == path).flat_map(|(_, lines)| *lines);
+    let remarked = lines.clone().filter_map(|line| line.split_once(" # "));
+    let width = remarked.map(|(command, _)| command.len()).max().unwrap_or_default();
+    let aligned = |line: &&str| match line.split_once(" # ") {
+        Some((command, remark)) => format!("{command:width$}  # {remark}"),
+        None => (*line).to_owned(),
+    };
+    lines.map(aligned).collect()
+}
+
+pub fn path_below(path: &str, command: &Command) -> String {
+    format!("{path} {}", command.get_name()).trim_start().to_owned()
+}
+
+/// Gives the command at `path`, and all below it, their examples.
+pub fn added(command: Command, path: &str) -> Command {
+    let command = command.mut_subcommands(|below| {
+        let path = path_below(path, &below);
+        added(below, &path)
+    });
+    let lines = of(path);
+    if lines.is_empty() {
+        return command;
+    }
+    let following = command.get_after_help().map(|text| format!("\n\n{text}")).unwrap_or_default();
+    command.after_help(format!("Examples:\n  {}{following}", lines.join("\n  ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, path::Path};
+
+    use clap::{CommandFactory, error::ErrorKind};
+
+    use super::*;
+    use crate::cli::{args::Cli, reference};
+
+    /// Each call of trueup in a line of shell has to be one that it takes. Returns how many there are.
+    fn check(line: &str) -> usize {
+        let words = shell_words::split(line).unwrap();
+        let calls = words.split(|word| ["|", "&&", ">", "<"].contains(&word.as_str()));
+        let calls: Vec<_> =
+            calls.filter(|it| it.first().is_some_and(|it| it == "trueup")).collect();
+        for call in &calls {
+            let given = call.iter().map(|word| word.replace("$hash", &"0".repeat(12)));
+            if let Err(error) = Cli::command().try_get_matches_from(given) {
+                assert_eq!(error.kind(), ErrorKind::DisplayHelp, "{line}\n{error}");
+            }
+        }
+        calls.len()
+    }
+
+    #[test]
+    fn every_command_has_examples_that_it_takes() {
+        let all = reference::all_below(&Cli::command(), "");
+        assert_eq!(all.len() + 1, EXAMPLES.len());
+        for (path, _) in all {
+            let lines = of(&path);
+            assert!(lines.iter().any(|line| line.starts_with(&format!("trueup {path}"))), "{path}");
+            assert!(lines.iter().all(|line| check(line) > 0 && line.len() <= 78), "{path}");
+        }
+    }
+
+    #[test]
+    fn every_command_line_in_the_manual_is_one_that_trueup_takes() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let pages = fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path());
+        let pages = pages.filter(|page| page.extension().unwrap() == "md");
+        let text: String = pages
+            .chain([root.join("README.md")])
+            .map(|it| fs::read_to_string(it).unwrap())
+            .collect();
+        let blocks = text.split("```").filter_map(|block| block.strip_prefix("sh\n"));
+        let lines = blocks.flat_map(str::lines).filter(|line| line.starts_with("trueup"));
+        assert!(lines.map(check).sum::<usize>() > 40);
+    }
+}

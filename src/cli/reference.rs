@@ -1,0 +1,82 @@
+//! `completions`, `man` and `schema`: what trueup says about itself, made from its own definitions.
+
+use std::io::{self, Write};
+
+use clap::{Command, CommandFactory};
+use clap_complete::Shell;
+use clap_mangen::{
+    Man,
+    roff::{Roff, roman},
+};
+
+use super::{
+    args::{Cli, EXIT_CODES},
+    examples,
+};
+use crate::{manifest, os::Folder, providers::Kinds};
+
+/// The commands that people use, under the one at `path`, each with its own path.
+pub fn all_below(command: &Command, path: &str) -> Vec<(String, Command)> {
+    let with_those_below = |below: &Command| {
+        let path = examples::path_below(path, below);
+        [vec![(path.clone(), below.clone())], all_below(below, &path)].concat()
+    };
+    shown(command).flat_map(with_those_below).collect()
+}
+
+fn shown(command: &Command) -> impl Iterator<Item = &Command> {
+    command.get_subcommands().filter(|below| !below.is_hide_set())
+}
+
+pub fn completions(shell: Shell) -> String {
+    // The generators would offer hidden commands too.
+    let whole = Cli::command();
+    let mut offered = (Command::new("trueup").version(env!("CARGO_PKG_VERSION")))
+        .args(whole.get_arguments())
+        .subcommands(shown(&whole));
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut offered, "trueup", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
+}
+
+pub fn schema(folder: &Folder) -> String {
+    format!("{:#}\n", manifest::json_schema(&Kinds::new(folder)))
+}
+
+/// One page, with a section for each command.
+pub fn man() -> io::Result<String> {
+    let (whole, mut page) = (Cli::command(), Vec::new());
+    let top = Man::new(whole.clone()).title("TRUEUP");
+    top.render_title(&mut page)?;
+    top.render_name_section(&mut page)?;
+    top.render_synopsis_section(&mut page)?;
+    top.render_description_section(&mut page)?;
+    top.render_options_section(&mut page)?;
+    verbatim(&mut page, Some("EXAMPLES"), examples::of(""))?;
+    Roff::new().control("SH", ["COMMANDS"]).to_writer(&mut page)?;
+    for (path, command) in all_below(&whole, "") {
+        let name = format!("trueup {path}");
+        let part = Man::new(command.bin_name(&name).disable_help_flag(true));
+        let mut sections = Vec::new();
+        part.render_synopsis_section(&mut sections)?;
+        part.render_description_section(&mut sections)?;
+        part.render_options_section(&mut sections)?;
+        Roff::new().control("SS", [&*name]).to_writer(&mut page)?;
+        for line in String::from_utf8_lossy(&sections).lines() {
+            writeln!(page, "{}", if line.starts_with(".SH") { ".PP" } else { line })?;
+        }
+        verbatim(&mut page, None, examples::of(&path))?;
+    }
+    let codes = EXIT_CODES.lines().skip(1).map(|line| line.trim_start().to_owned());
+    verbatim(&mut page, Some("EXIT STATUS"), codes.collect())?;
+    Ok(String::from_utf8_lossy(&page).into_owned())
+}
+
+fn verbatim(page: &mut Vec<u8>, heading: Option<&str>, lines: Vec<String>) -> io::Result<()> {
+    let mut roff = Roff::new();
+    roff.control(if heading.is_some() { "SH" } else { "PP" }, heading).control("nf", []);
+    for line in lines {
+        roff.text([roman(line)]);
+    }
+    roff.control("fi", []).to_writer(page)
+}

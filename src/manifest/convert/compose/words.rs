@@ -1,0 +1,107 @@
+//! process-compose fills in `$NAME` and `{{.NAME}}` before it reads its file. This does what comes nearest.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::Project;
+use crate::{
+    manifest::convert::dollars::{self, Piece},
+    model::template,
+};
+
+const REPLICA: &str = "PC_REPLICA_NUM";
+
+pub struct Words<'a> {
+    pub project: &'a Project<'a>,
+    /// The project's, and over them the process's own.
+    pub vars: BTreeMap<String, String>,
+}
+
+impl Words<'_> {
+    /// Text for a shell, whose variables are left to it.
+    pub fn script(&self, text: &str) -> String {
+        let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
+        let text = if self.project.expands { text.replace("$$", "$") } else { text };
+        text.replace(REPLICA, "INSTANCE").trim().to_owned()
+    }
+
+    /// The default shell is bash, which only a command of more than plain words can tell from sh.
+    pub fn command(&self, script: &str) -> Value {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || " _-./:=,@%+".contains(c);
+        let escaped = template::escaped(script);
+        match &self.project.shell {
+            Some([shell, argument]) => json!([shell, argument, escaped]),
+            None if script.chars().all(is_plain) && !script.starts_with("source ") => script.into(),
+            None => json!(["bash", "-c", escaped]),
+        }
+    }
+
+    /// Text that no shell reads. A variable of `.env` becomes a secret, so that its value stays there.
+    pub fn field(&self, text: &str) -> Result<String, String> {
+        let is_projects = self.project.around.dir.as_os_str().is_empty();
+        self.fill(text, template::escaped, |name, _| {
+            is_projects.then(|| format!("${{{{ secret.{name} }}}}"))
+        })
+    }
+
+    /// Text that has to be known now, such as a number.
+    pub fn setting(&self, text: &str) -> Result<String, String> {
+        self.fill(text, str::to_owned, |_, value| Some(value.to_owned()))
+    }
+
+    fn fill(
+        &self,
+        text: &str,
+        literal: fn(&str) -> String,
+        known: impl Fn(&str, &str) -> Option<String>,
+    ) -> Result<String, String> {
+        let text = self.with_vars(text);
+        if has_template(&text) {
+            return Err("its `{{ }}` template cannot be filled in".to_owned());
+        }
+        let (mut filled, mut plain) = (String::new(), String::new());
+        let whole = vec![Piece::Text(&text)];
+        for piece in if self.project.expands { dollars::pieces(&text) } else { whole } {
+            let (name, rest) = match piece {
+                Piece::Text(text) => {
+                    plain += text;
+                    continue;
+                }
+                Piece::Variable { name, rest } => (name, rest),
+            };
+            let default = dollars::default_in(rest).filter(|it| !it.contains('$'));
+            match (self.project.around.variable(name), default) {
+                _ if !rest.is_empty() && default.is_none() => {
+                    return Err(format!("trueup cannot compute a value from ${name}"));
+                }
+                (None | Some(""), Some(default)) => plain += default,
+                (Some(""), None) => {}
+                (Some(value), _) => {
+                    let value = known(name, value).filter(|_| !plain.ends_with('$'));
+                    let elsewhere = || format!("${name} is not in the .env beside the manifest");
+                    filled += &literal(&std::mem::take(&mut plain));
+                    filled += &value.ok_or_else(elsewhere)?;
+                }
+                (None, None) => return Err(format!("${name} is not in .env")),
+            }
+        }
+        Ok(filled + &literal(&plain))
+    }
+
+    fn with_vars(&self, text: &str) -> String {
+        let mut text = text.replace("{{ .", "{{.");
+        for name in self.vars.keys().map(String::as_str).chain([REPLICA]) {
+            let spelled = format!("{{{{.{name}}}}}");
+            text = text.replace(&format!("{{{{.{name} }}}}"), &spelled);
+            if let Some(value) = self.vars.get(name) {
+                text = text.replace(&spelled, value);
+            }
+        }
+        text
+    }
+}
+
+pub fn has_template(text: &str) -> bool {
+    text.split_once("{{").is_some_and(|(_, after)| after.contains("}}"))
+}

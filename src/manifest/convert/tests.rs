@@ -1,0 +1,151 @@
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+use crate::{fuzz, model::template};
+
+const PROCFILE: &str = "\
+# the shop
+web: bundle exec puma -p $PORT   # the front
+release: ./migrate '#1'
+
+mail-worker:\t./mail --queue \"$QUEUE\" --to $SMTP_HOST
+api.v2: node api.js --port=${PORT}
+this is no process
+";
+
+const COMPOSE: &str = r#"
+version: "0.5"
+name: shop
+log_location: ./all.log
+vars: { COLOUR: blue }
+environment: ["MODE=dev"]
+x-restart: &restart
+  availability: { restart: always, backoff_seconds: 2 }
+processes:
+  db:
+    <<: *restart
+    command: postgres -D data
+    readiness_probe:
+      exec: { command: "pg_isready | grep -q accepting" }
+      period_seconds: 1
+      initial_delay_seconds: 5
+    shutdown: { signal: 2, timeout_seconds: 30, command: pg_ctl stop }
+  migrate:
+    command: ./migrate $${STEP:-all}
+    depends_on: { db: { condition: process_healthy } }
+  web:
+    description: the front
+    entrypoint: [./web, "--colour={{ .COLOUR }}", 2]
+    working_dir: site
+    environment: ["URL=https://u:${TOKEN}@h/$$x", "PORT=8000", "PATH=$PATH:bin", "LEVEL=${LEVEL:-info}"]
+    depends_on: { migrate: { condition: process_completed_successfully } }
+    availability: { restart: no }
+    readiness_probe:
+      http_get: { host: 127.0.0.1, port: 8000, path: /up }
+    liveness_probe: { exec: { command: "true" } }
+  jobs:
+    command: ./jobs --shard {{.PC_REPLICA_NUM}}
+    replicas: ${SHARDS}
+    namespace: background
+    is_tty: false
+    availability: { restart: always }
+    readiness_probe: { http_get: { port: 9000 } }
+  nginx:
+    command: nginx
+    is_daemon: true
+"#;
+
+fn around() -> Surroundings {
+    let dotenv = [("QUEUE", "mail"), ("TOKEN", "hunter2"), ("SHARDS", "4")];
+    Surroundings {
+        dir: PathBuf::new(),
+        dotenv: Some(dotenv.map(|(name, value)| (name.into(), value.into())).into()),
+    }
+}
+
+/// The manifest's text, or its mistakes.
+fn checked(converted: &Conversion) -> Result<String, String> {
+    let (folder, text) =
+        (Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap(), converted.text("it"));
+    let manifest =
+        parse::manifest(&text, &folder, &Kinds::new(&folder)).map_err(|it| it.to_string())?;
+    assert_eq!(manifest.specs.len(), converted.tables.len(), "{text}");
+    Ok(text)
+}
+
+#[test]
+fn a_procfile_is_carried_over_and_the_rest_is_named() {
+    insta::assert_snapshot!(checked(&procfile::convert(PROCFILE, &around()).unwrap()).unwrap());
+}
+
+#[test]
+fn a_compose_file_is_carried_over_and_the_rest_is_named() {
+    insta::assert_snapshot!(checked(&compose::convert(COMPOSE, &around()).unwrap()).unwrap());
+}
+
+#[test]
+fn a_file_in_another_folder_keeps_its_paths() {
+    let around = Surroundings { dir: "app".into(), ..around() };
+    let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &around);
+    let spec = json!({ "command": "x", "dir": "app/b", "env_file": "app/.env" });
+    assert_eq!(json!(converted.unwrap().tables[0].1), spec);
+    let spec = json!({ "command": "x", "dir": "app", "env_file": "app/.env" });
+    assert_eq!(json!(procfile::convert("a: x", &around).unwrap().tables[0].1), spec);
+}
+
+#[test]
+fn what_is_ambiguous_is_refused_with_its_place() {
+    let refusal = |converted: Result<Conversion, String>| converted.err().unwrap();
+    for (text, why) in [
+        ("a: x\n\na: y", "line 3 names `a`, as line 1 does"),
+        ("a: x \\\n  --more", "line 1 ends in `\\`"),
+        ("# nothing\n", "no line of the form"),
+    ] {
+        assert!(refusal(procfile::convert(text, &around())).contains(why), "{text}");
+    }
+    for (text, why) in [
+        ("services: {a: {image: x}}", "no `processes`"),
+        ("processes:\n  a: {command: x}\n  a: {command: y}", "line 3"),
+        ("processes: {a: {command: x, environment: [B]}}", "item 1 of a.environment"),
+        ("processes: {a: {command: x, depends_on: {b: }}}", "a.depends_on.b: there is no"),
+        ("processes: {a: {}}", "a has no `command`"),
+    ] {
+        assert!(refusal(compose::convert(text, &around())).contains(why), "{text}");
+    }
+}
+
+#[test]
+fn fuzzed_procfiles_give_a_manifest_with_every_process_or_a_refusal() {
+    fuzz::run(&[PROCFILE, "web: a\nworker: b"], |text| {
+        let Ok(converted) = procfile::convert(text, &around()) else { return false };
+        let mistakes = checked(&converted).err().unwrap_or_default();
+        assert!(mistakes.is_empty() || mistakes.contains("NUL"), "{mistakes}");
+        true
+    });
+}
+
+#[test]
+fn fuzzed_compose_files_never_give_away_a_value_of_dotenv() {
+    fuzz::run(&[COMPOSE], |text| {
+        let Ok(converted) = compose::convert(text, &around()) else { return false };
+        assert!(!converted.text("it").contains("hunter2"));
+        checked(&converted).is_ok()
+    });
+}
+
+proptest! {
+    #[test]
+    fn a_procfiles_command_keeps_its_words(
+        name in "[a-z][a-z_-]{0,6}",
+        gap in "[ \t]{0,2}",
+        command in r#"[a-z][a-z:$é{} "'#]{0,16}"#,
+    ) {
+        let converted = procfile::convert(&format!("{name}{gap}:{gap}{command}"), &around());
+        let (address, spec) = converted.unwrap().tables.remove(0);
+        let filled = template::fill(&spec, |_| crate::model::quoting::Syntax::Plain, |_| Ok(None));
+        let kept = filled.unwrap()["command"].as_str().unwrap().to_owned();
+        prop_assert_eq!(address.name(), name);
+        prop_assert_eq!(shell_words::split(&kept), shell_words::split(&command));
+    }
+}

@@ -1,0 +1,90 @@
+//! The manifest as a JSON Schema for editors, from the same fields by which it is checked. It knows
+//! no rule that spans fields or records.
+
+use serde_json::{Map, Value, json};
+
+use super::{
+    head::STORE,
+    parse::{SOURCE, VARS},
+};
+use crate::providers::{
+    Kinds,
+    schema::{Field, Shape, Takes},
+    var,
+};
+
+const NAME: &str = "^[A-Za-z0-9_-]{1,100}$";
+
+pub fn json_schema(kinds: &Kinds) -> Value {
+    let named = |about: String, each: Value| {
+        json!({
+            "description": about, "type": "object",
+            "propertyNames": { "pattern": NAME }, "additionalProperties": each,
+        })
+    };
+    let mut sections = json!({
+        "name": { "description": "The stack's name; by default, its folder's.", "type": "string" },
+        STORE: { "description": "Where the state is, as etcd://HOST:PORT.", "type": "string" },
+        VARS: named("Variables, for ${{ var.NAME }}.".to_owned(), scalar()),
+    });
+    for kind in kinds.all().filter(|kind| kind.name() != var::KIND) {
+        let mut record = table(kind.schema());
+        if kind.field("content").is_some() {
+            record["properties"][SOURCE] =
+                json!({ "description": "A file that holds the content.", "type": "string" });
+        }
+        sections[kind.name()] = named(format!("Records, each as [{}.NAME].", kind.name()), record);
+    }
+    json!({
+        "$schema": "http://json-schema.org/draft-07/schema#", "title": "trueup.toml",
+        "type": "object", "properties": sections, "additionalProperties": false,
+    })
+}
+
+fn table<'a>(fields: impl IntoIterator<Item = &'a Field>) -> Value {
+    let (mut properties, mut required) = (Map::new(), Vec::new());
+    for field in fields {
+        let mut schema = of(&field.shape);
+        schema["description"] = field.about.into();
+        properties.insert(field.name.to_owned(), schema);
+        required.extend(field.required.then_some(field.name));
+    }
+    json!({
+        "type": "object", "properties": properties, "required": required,
+        "additionalProperties": false,
+    })
+}
+
+fn scalar() -> Value {
+    json!({ "type": ["string", "number", "boolean"] })
+}
+
+/// Numbers and flags may stand in quotes.
+fn of(shape: &Shape) -> Value {
+    let whole = |least: u64, most: u64, quoted: &str| json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": quoted });
+    match shape {
+        Shape::Text(_) | Shape::Custom(Takes::Scalar, _) => scalar(),
+        Shape::Address(_) | Shape::Custom(Takes::Text, _) => json!({ "type": "string" }),
+        Shape::Flag => json!({ "type": ["boolean", "string"], "pattern": "^(true|false)$" }),
+        &Shape::Count { least, most } => whole(least, most, "^[0-9]+$"),
+        Shape::Custom(Takes::Port, _) => whole(1, u16::MAX.into(), "^(auto|[0-9]+)$"),
+        Shape::Duration | Shape::Delay => json!({ "type": "string", "examples": ["10s"] }),
+        Shape::Choice(choices) => json!({ "enum": choices }),
+        Shape::Places { kinds, several } => {
+            let pattern = format!("^({})\\.", kinds.join("|"));
+            let mut places = json!({
+                "type": ["array", "string"], "pattern": pattern, "minItems": 1, "uniqueItems": true,
+                "items": { "type": "string", "pattern": pattern },
+            });
+            if !several {
+                places["maxItems"] = 1.into();
+            }
+            places
+        }
+        Shape::List(item) => json!({ "type": "array", "items": of(item) }),
+        Shape::Map(_, value) => json!({ "type": "object", "additionalProperties": of(value) }),
+        Shape::Table(fields) => table(*fields),
+        Shape::Command => json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 }),
+        Shape::Json => json!({}),
+    }
+}

@@ -1,0 +1,78 @@
+//! From TOML's values to a spec's.
+
+use serde_json::Value;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+
+use crate::{
+    model::Fields,
+    providers::{Kind, schema::Shape},
+};
+
+/// Stored JSON has to be readable again, and its parser goes only so deep.
+const DEEPEST: usize = 64;
+
+/// Where in the text, and why.
+type Refusal = (usize, &'static str);
+
+/// What a number with a fraction becomes. Only JSON has a use for one, and elsewhere version 1.10
+/// must not turn into 1.1.
+#[derive(Clone, Copy)]
+enum Fractions {
+    Numbers,
+    Text,
+}
+
+impl Fractions {
+    fn under(shape: Option<&Shape>) -> Self {
+        match shape {
+            Some(Shape::Json | Shape::Map(_, Shape::Json)) | None => Self::Numbers,
+            Some(_) => Self::Text,
+        }
+    }
+}
+
+/// One TOML value, as on the right of `=`, for a field of this shape.
+pub fn parse(text: &str, shape: Option<&Shape>) -> Option<Value> {
+    json(&DeValue::parse(text).ok()?, Fractions::under(shape), 0).ok()
+}
+
+pub fn spelled(value: &Spanned<DeValue>) -> Result<Value, Refusal> {
+    json(value, Fractions::Text, 0)
+}
+
+pub fn fields(kind: &dyn Kind, table: &DeTable) -> Result<Fields, Refusal> {
+    let converted = table.iter().map(|(name, value)| {
+        let shape = kind.field(name.get_ref()).map(|field| &field.shape);
+        Ok((name.get_ref().to_string(), json(value, Fractions::under(shape), 1)?))
+    });
+    converted.collect()
+}
+
+fn json(value: &Spanned<DeValue>, fractions: Fractions, depth: usize) -> Result<Value, Refusal> {
+    let refuse = |why| (value.span().start, why);
+    if depth > DEEPEST {
+        return Err(refuse("is nested more than 64 levels deep"));
+    }
+    let inner = |value| json(value, fractions, depth + 1);
+    Ok(match (value.get_ref(), fractions) {
+        (DeValue::String(text), _) => text.as_ref().into(),
+        (DeValue::Boolean(flag), _) => (*flag).into(),
+        (DeValue::Datetime(moment), _) => moment.to_string().into(),
+        (DeValue::Integer(number), _) => i64::from_str_radix(number.as_str(), number.radix())
+            .map_err(|_| refuse("is too large a number"))?
+            .into(),
+        (DeValue::Float(number), Fractions::Text) => number.as_str().into(),
+        (DeValue::Float(number), Fractions::Numbers) => {
+            let finite = number.as_str().parse().ok().and_then(serde_json::Number::from_f64);
+            finite.ok_or_else(|| refuse("is not a finite number"))?.into()
+        }
+        (DeValue::Array(items), _) => items.iter().map(inner).collect::<Result<_, _>>()?,
+        (DeValue::Table(table), _) => {
+            let all = table.iter().map(|(key, it)| Ok((key.get_ref().to_string(), inner(it)?)));
+            all.collect::<Result<serde_json::Map<_, _>, _>>()?.into()
+        }
+    })
+}

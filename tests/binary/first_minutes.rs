@@ -1,0 +1,142 @@
+//! What a newcomer meets: `init`, and what trueup says about itself.
+
+use std::process::{Command, Stdio};
+
+use serde_json::json;
+
+use crate::harness::{BINARY, Project, http, wait_until};
+
+#[test]
+fn the_starter_works_as_it_is_and_from_a_subfolder() {
+    let project = Project::empty();
+    project.run("status").exits(2).says("`trueup init`");
+    project.run("init").exits(0).says("service.hello");
+    assert!(!project.root.join(".trueup").exists());
+    project.run_after("mkdir -p a/b; cd a/b", "apply --yes").exits(0);
+    wait_until("it has spoken", || project.run("logs hello").out.contains("hello from instance 1"));
+    project.run("plan --check").exits(0);
+
+    let commented = project.read("trueup.toml").unwrap();
+    let (own, example) = commented.split_once("#\n").unwrap();
+    project.write("trueup.toml", &(own.to_owned() + &example.replace("# ", "").replace("#\n", "")));
+    project.run("plan").exits(0).says("route.web");
+}
+
+#[test]
+fn init_overwrites_nothing_and_writes_nothing_of_a_file_that_it_refuses() {
+    let project = Project::new("mine");
+    project.write("Procfile", "a: true");
+    for line in ["init", "init --from Procfile"] {
+        project.run(line).exits(2).says("already");
+        assert_eq!(project.read("trueup.toml").unwrap(), "mine");
+    }
+    project.remove("trueup.toml");
+    let circle =
+        "processes: {a: {command: x, depends_on: {b: }}, b: {command: x, depends_on: {a: }}}";
+    project.write("circle.yaml", circle);
+    project.run("init --from circle.yaml").exits(2).says("cycle");
+    project.run("init --from Procfil").exits(2).says("there is no Procfil");
+    project.write(".env", "A=1\nB='hunter2");
+    project.run("init --from Procfile").exits(2).says(".env:2: a quote is never closed");
+    assert_eq!(project.read("trueup.toml"), None);
+}
+
+#[test]
+fn a_converted_procfile_runs_with_its_dotenv_once_it_is_applied() {
+    let (project, (port, _held)) = (Project::empty(), http::fixed_ports());
+    project.write(".env", &format!("PORT={port}\nWORD='two words'\n"));
+    project.write(".foreman", "formation: web=2\n");
+    let procfile = "web: test -e migrated && exec ./trueup sample web\n\
+                    release: touch migrated\n\
+                    mail-jobs: echo \"$WORD\" > said; exec sleep 1000\n";
+    project.write("Procfile", procfile);
+    let told = project.run("init --from Procfile --json").exits(0).json();
+    assert_eq!(told["records"], json!(["service.web", "task.release", "service.mail-jobs"]));
+    assert!(told["notes"].as_array().unwrap().iter().any(|note| note["subject"] == ".foreman"));
+    assert!(!project.read("trueup.toml").unwrap().contains("two words"));
+    assert_eq!((project.read("migrated"), project.read("said")), (None, None));
+
+    project.run("apply --yes").exits(0);
+    assert_eq!(http::get(port, "/").unwrap().status(), 200);
+    wait_until("it has spoken", || project.read("said").as_deref() == Some("two words\n"));
+}
+
+#[test]
+fn a_converted_compose_file_runs_in_its_order() {
+    let project = Project::empty();
+    project.write(".env", "TOKEN=\"it's secret\"\n");
+    let compose = r#"
+processes:
+  seed: { command: "[[ -d . ]] && echo seeded > log" }
+  worker:
+    command: echo "$$AUTH {{.PC_REPLICA_NUM}}" >> log; exec sleep 1000
+    environment: ["AUTH=Bearer ${TOKEN}"]
+    depends_on: { seed: { condition: process_completed_successfully } }
+    readiness_probe: { exec: { command: grep -q Bearer log }, period_seconds: 1 }
+    is_tty: true
+"#;
+    project.write("process-compose.yaml", compose);
+    project.run("init --from process-compose.yaml").exits(0).says("worker.is_tty: left out");
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("log").unwrap(), "seeded\nBearer it's secret 0\n");
+}
+
+#[test]
+fn completions_the_man_page_and_the_schema_follow_the_code() {
+    let project = Project::empty();
+    project.run("scale --help").exits(0).says("Examples:\n  trueup scale web 5");
+    let man = project.run("man").exits(0);
+    for part in ["trueup state resolve", r"\-\-if\-revision", "EXIT STATUS"] {
+        man.says(part);
+    }
+    let schema: serde_json::Value =
+        serde_json::from_str(&project.run("schema").exits(0).out).unwrap();
+    let service = &schema["properties"]["service"]["additionalProperties"]["properties"];
+    assert_eq!(service["instances"]["maximum"], 10_000);
+
+    for shell in ["zsh", "fish", "bash"] {
+        let script = project.run(&format!("completions {shell}")).exits(0).out;
+        assert!(script.contains("if-plan") && !script.contains("demo-keeper"), "{shell}");
+        project.write("script", &script);
+    }
+    let ask = ". ./script; COMP_WORDS=(trueup state re); COMP_CWORD=2; _trueup trueup re state; echo $COMPREPLY";
+    let offered = Command::new("bash").args(["-c", ask]).current_dir(&project.root).output();
+    assert_eq!(offered.unwrap().stdout, b"resolve\n");
+}
+
+#[test]
+fn piped_output_is_plain_and_a_closed_pipe_is_no_error() {
+    let project = Project::applied("[task.a]\ncommand = 'echo ran'\n");
+    let lines = [
+        "--help",
+        "apply --help",
+        "plan",
+        "get",
+        "get a --json",
+        "status",
+        "history",
+        "logs a",
+        "state export",
+        "state verify",
+        "unit",
+        "man",
+        "schema",
+        "completions bash",
+        "refresh",
+        "set a annotation=x --json",
+    ];
+    for line in lines {
+        assert!(!project.run(line).exits(0).out.contains('\x1b'), "{line}");
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = Command::new(BINARY);
+        command.args(line.split(' ')).current_dir(&project.root).stdin(Stdio::null());
+        let ran = command.stdout(writer).output().unwrap();
+        assert_eq!(
+            (ran.status.code(), &*String::from_utf8_lossy(&ran.stderr)),
+            (Some(0), ""),
+            "{line}"
+        );
+    }
+    project.run_after("exec > /dev/full", "get --json").exits(1).says("cannot write the output");
+}
