@@ -6,7 +6,7 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::{
     Man,
-    roff::{Roff, roman},
+    roff::{Inline, Roff, bold, roman},
 };
 
 use super::{
@@ -49,27 +49,33 @@ pub fn man() -> io::Result<String> {
     let top = Man::new(whole.clone()).title("TRUEUP");
     top.render_title(&mut page)?;
     top.render_name_section(&mut page)?;
-    top.render_synopsis_section(&mut page)?;
+    Roff::new().control("SH", ["SYNOPSIS"]).text([usage(whole.clone())]).to_writer(&mut page)?;
     top.render_description_section(&mut page)?;
     top.render_options_section(&mut page)?;
     verbatim(&mut page, Some("EXAMPLES"), examples::of(""))?;
     Roff::new().control("SH", ["COMMANDS"]).to_writer(&mut page)?;
     for (path, command) in all_below(&whole, "") {
         let name = format!("trueup {path}");
-        let part = Man::new(command.bin_name(&name).disable_help_flag(true));
+        let command = command.bin_name(&name).disable_help_flag(true);
+        Roff::new().control("SS", [&*name]).text([usage(command.clone())]).to_writer(&mut page)?;
+        let part = Man::new(command);
         let mut sections = Vec::new();
-        part.render_synopsis_section(&mut sections)?;
         part.render_description_section(&mut sections)?;
         part.render_options_section(&mut sections)?;
-        Roff::new().control("SS", [&*name]).to_writer(&mut page)?;
         for line in String::from_utf8_lossy(&sections).lines() {
             writeln!(page, "{}", if line.starts_with(".SH") { ".PP" } else { line })?;
         }
-        verbatim(&mut page, None, examples::of(&path))?;
+        let lines = examples::of(&path).into_iter().map(|line| format!("$ {line}"));
+        verbatim(&mut page, None, lines.collect())?;
     }
     let codes = EXIT_CODES.lines().skip(1).map(|line| line.trim_start().to_owned());
     verbatim(&mut page, Some("EXIT STATUS"), codes.collect())?;
     Ok(String::from_utf8_lossy(&page).into_owned())
+}
+
+/// The crate's own synopsis leaves out the flags' values.
+fn usage(mut command: Command) -> Inline {
+    bold(command.render_usage().to_string().trim_start_matches("Usage: "))
 }
 
 fn verbatim(page: &mut Vec<u8>, heading: Option<&str>, lines: Vec<String>) -> io::Result<()> {

@@ -48,11 +48,11 @@ impl std::fmt::Display for Flaw {
 
 type Edges = BTreeMap<Address, BTreeSet<Address>>;
 
-/// Every flaw, and not only the first. `missing` says what kind a loose edge to an address is.
+/// Every flaw, and not only the first. `missing` gives the kind and the word for a loose edge to an address.
 pub fn flaws(
     records: &[&Record],
     entries: &[&Entry],
-    missing: impl Fn(&Address) -> FlawKind,
+    missing: impl Fn(&Address) -> (FlawKind, &'static str),
 ) -> Vec<Flaw> {
     let mut found = Vec::new();
     for (edges, noun) in
@@ -60,9 +60,7 @@ pub fn flaws(
     {
         for (address, needs) in &edges {
             for need in needs.iter().filter(|need| !edges.contains_key(need)) {
-                let kind = missing(need);
-                let word =
-                    if kind == FlawKind::MissingBalancer { "balancer" } else { "dependency" };
+                let (kind, word) = missing(need);
                 let message =
                     format!("missing {word}: the {noun} needs {need}, which has no {noun}");
                 found.push(Flaw::at(address, kind, message));

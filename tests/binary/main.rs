@@ -35,4 +35,5 @@ mod services;
 mod state;
 mod tasks;
 mod undoing;
+mod upgrades;
 mod variables;

@@ -144,7 +144,9 @@ impl Console {
             ),
         ];
         let question = format!("Replace the whole state of {}?", self.stack_name());
-        let _ = self.ask("Import", question, lines, Then::Perform(vec![Request::Import(export)]));
+        let yes = Choice::new('y', "Import", Then::Perform(vec![Request::Import(export)]));
+        // Reading the export takes a while, and a key meant for the panes must not answer this.
+        self.held.push_back(Dialog::question("Import", lines, question, vec![yes]));
     }
 
     pub fn verify(&mut self, arguments: &mut Arguments) -> Done {

@@ -100,7 +100,10 @@ impl World {
     pub async fn state(&self) -> State {
         let state = State::load(&*self.store, &keys::everything()).await.unwrap();
         let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
-        assert_eq!(verify::flaws(&[], &entries, |_| verify::FlawKind::MissingDependency), []);
+        assert_eq!(
+            verify::flaws(&[], &entries, |_| (verify::FlawKind::MissingDependency, "dependency")),
+            []
+        );
         state
     }
 

@@ -72,8 +72,8 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
         found.extend(unusable(kinds, entry).into_iter().map(flaw));
     }
     let missing = |need: &Address| match need.kind() {
-        balancer::KIND => FlawKind::MissingBalancer,
-        _ => FlawKind::MissingDependency,
+        balancer::KIND => (FlawKind::MissingBalancer, "balancer"),
+        _ => (FlawKind::MissingDependency, "dependency"),
     };
     found.extend(verify::flaws(&records.iter().collect::<Vec<_>>(), entries, missing));
     found.sort_by(|a, b| a.address.cmp(&b.address));

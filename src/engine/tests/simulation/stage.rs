@@ -101,7 +101,8 @@ impl Stage {
         let records: Vec<_> = state.records.values().map(|record| &record.value).collect();
         let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
         items.retain(|item| keys::is_index(&item.key));
-        let mut flaws = verify::flaws(&records, &entries, |_| FlawKind::MissingDependency);
+        let mut flaws =
+            verify::flaws(&records, &entries, |_| (FlawKind::MissingDependency, "dependency"));
         flaws.extend(verify::index_flaws(&[], &entries, &items));
         self.require(flaws.is_empty(), || format!("the snapshot does not verify: {flaws:?}"));
         let lost = self.things.lock().unaccounted(&entries);
