@@ -4,6 +4,8 @@ pub mod balancer;
 mod client;
 pub mod cluster;
 mod command;
+#[cfg(test)]
+mod example;
 pub mod file;
 pub mod host;
 mod http;

@@ -1,0 +1,138 @@
+//! `[link.NAME]`: a symbolic link. It is the manual's example of a kind, and is built only for tests.
+
+use std::{fs, io, os::unix::fs::symlink, path::PathBuf};
+
+use async_trait::async_trait;
+use serde_json::json;
+
+use super::{
+    kind::{self, Claim, Kind, Outputs},
+    schema::{FILLED, Field, required},
+};
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Provider},
+    model::{Address, Entry, Fields, Observation, fields, text::root_cause},
+    os::{self, Folder, files},
+};
+
+const FIELDS: &[Field] = &[
+    required("path", "Where the link is.", FILLED),
+    required("target", "What it points to.", FILLED),
+];
+
+pub struct Link(pub Folder);
+
+fn text(inputs: &Fields, field: &str) -> String {
+    inputs.get(field).map(fields::show).unwrap_or_default()
+}
+
+impl Link {
+    fn path(&self, inputs: &Fields) -> PathBuf {
+        files::tidy(&self.0.root().join(text(inputs, "path")))
+    }
+
+    /// After a crash halfway through, a read finds no link, and the next apply makes it.
+    async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
+        let (path, target) = (self.path(&new.inputs), PathBuf::from(text(&new.inputs, "target")));
+        let written = os::blocking(move || {
+            if overwrite && path.is_symlink() {
+                fs::remove_file(&path)?;
+            }
+            if !fs::read_link(&path).is_ok_and(|found| found == target) {
+                symlink(target, &path)?;
+            }
+            path.parent().map_or(Ok(()), files::sync_folder)
+        });
+        written.await.map(|()| Applied::default()).map_err(|error| failed(&error))
+    }
+}
+
+fn failed(error: &io::Error) -> Fault {
+    Fault::Failed(root_cause(error))
+}
+
+impl Kind for Link {
+    fn name(&self) -> &'static str {
+        "link"
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn outputs(&self, _: &Fields) -> Outputs {
+        Outputs::Named(&["path"])
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
+        self.identity(spec).map(|thing| ("path", thing)).into_iter().collect()
+    }
+}
+
+#[async_trait]
+impl Provider for Link {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, entry: &Entry, _: &Call) -> Observation {
+        let (path, wanted) = (self.path(&entry.inputs), json!(text(&entry.inputs, "target")));
+        match os::blocking(move || fs::read_link(path)).await {
+            Ok(found) => {
+                let drift = fields::drift("target", &wanted, Some(&json!(found.to_string_lossy())));
+                Observation::present(drift, Fields::new())
+            }
+            Err(error) if files::is_missing(&error) => Observation::Absent,
+            Err(error) => Observation::unknown(root_cause(&error)),
+        }
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Link {
+    fn identity(&self, inputs: &Fields) -> Option<String> {
+        Some(format!("the link {}", self.path(inputs).display()))
+    }
+
+    fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {
+        fields::of(&json!({ "path": self.path(inputs).to_string_lossy() }))
+    }
+
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        self.write(new, call.overwrite).await
+    }
+
+    async fn update(&self, _: &Entry, new: &Entry, _: &Call) -> Result<Applied, Fault> {
+        self.write(new, true).await
+    }
+
+    /// Whatever else has come to be there is not trueup's to remove.
+    async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {
+        let path = self.path(&entry.inputs);
+        let removed = os::blocking(move || path.is_symlink().then(|| files::remove_durably(&path)));
+        removed.await.transpose().map(drop).map_err(|error| failed(&error))
+    }
+}
+
+#[tokio::test]
+async fn a_link_is_adopted_where_it_is_equal_and_overwritten_only_by_leave() {
+    let temporary = tempfile::tempdir().unwrap();
+    let link = Link(Folder::at(temporary.path()).unwrap());
+    let entry = |target| {
+        let inputs = fields::of(&json!({ "path": "current", "target": target }));
+        Entry::new("link.a".parse().unwrap(), 1, inputs)
+    };
+    for (target, overwrite, succeeds, then) in [
+        ("v1", false, true, "v1"),
+        ("v1", false, true, "v1"),
+        ("v2", false, false, "v1"),
+        ("v2", true, true, "v2"),
+    ] {
+        assert_eq!(link.write(&entry(target), overwrite).await.is_ok(), succeeds);
+        assert_eq!(fs::read_link(temporary.path().join("current")).unwrap(), PathBuf::from(then));
+    }
+}
