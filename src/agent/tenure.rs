@@ -67,7 +67,7 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
 }
 
 pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<()> {
-    os::process::raise_file_limit();
+    os::myself::raise_file_limit();
     let folder = &stack.folder;
     let failed = |error| Error::Failed(format!("cannot become the agent: {}", root_cause(&error)));
     loop {

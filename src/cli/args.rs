@@ -319,6 +319,8 @@ impl Command {
         matches!(
             self,
             Self::Plan { .. }
+                | Self::Refresh { check: true, .. }
+                | Self::Reconcile { check: true, .. }
                 | Self::Get { .. }
                 | Self::Status { .. }
                 | Self::Logs(_)

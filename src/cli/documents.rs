@@ -1,6 +1,10 @@
 //! `plan` and `get`.
 
-use super::{args::Options, exit::Exit, output};
+use super::{
+    args::Options,
+    exit::Exit,
+    output::{self, NOTHING, gap},
+};
 use crate::{
     manifest,
     model::text,
@@ -25,12 +29,6 @@ pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exi
         );
     }
     Ok(if check && !preview.steps.is_empty() { Exit::Differs } else { Exit::Done })
-}
-
-pub fn gap(wanted: bool) {
-    if wanted {
-        output::line(Tone::Plain, "");
-    }
 }
 
 pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
@@ -71,5 +69,3 @@ pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
     }
     Ok(Exit::Done)
 }
-
-pub const NOTHING: &str = "There are no records here; `trueup apply` applies the manifest.";

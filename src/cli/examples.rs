@@ -27,7 +27,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         "plan",
         &[
             "trueup plan",
-            "trueup plan web --var release=v2 # web, and what it depends on",
+            "trueup plan web # web, and what it depends on",
+            "trueup plan --var release=v2",
             "trueup plan --check # exit 4 if there is anything to do",
         ],
     ),

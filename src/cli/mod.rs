@@ -29,7 +29,7 @@ use crate::{
     engine::Limits,
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
-    ops::{self, Consent, Edit, Error, Request, Result, Source, Stack},
+    ops::{self, Consent, Edit, Error, Request, Result, Source, Stack, Tone},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
     proxy,
@@ -96,6 +96,9 @@ impl Options {
                 "there is no {MANIFEST} in {}; {advice}",
                 folder.root().display()
             )));
+        }
+        if let Some(warning) = source.copy_warning() {
+            output::aside(Tone::Warning, &format!("warning: {warning}"));
         }
         Ok(source)
     }

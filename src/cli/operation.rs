@@ -16,7 +16,7 @@ use super::{args::Options, exit::Exit, output};
 use crate::{
     model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
     ops::{self, Error, Operator, Question, Request, Result, Stack, Summary, Tone},
-    os::{clock, process, signals},
+    os::{clock, myself, signals},
 };
 
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -36,7 +36,7 @@ struct Terminal {
 pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Result<Exit> {
     let cancel = signals::stop_requests(true).map_err(super::failed)?;
     // Each step in flight holds a few files open.
-    process::raise_file_limit();
+    myself::raise_file_limit();
     let terminal = Arc::new(Terminal {
         json: options.json,
         yes: options.yes,

@@ -15,6 +15,8 @@ use crate::{
     ops::Tone,
 };
 
+pub const NOTHING: &str = "There are no records here; `trueup apply` applies the manifest.";
+
 /// Why standard output could not be written. A reader that has gone away has all that it wants.
 static FAILURE: OnceLock<String> = OnceLock::new();
 
@@ -48,6 +50,12 @@ fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) -> io::Res
 /// One line on standard output.
 pub fn line(tone: Tone, text: &str) {
     noted(write(stdout().lock(), tone, text));
+}
+
+pub fn gap(wanted: bool) {
+    if wanted {
+        line(Tone::Plain, "");
+    }
 }
 
 /// One line on standard error.

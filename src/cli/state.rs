@@ -38,6 +38,8 @@ pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> 
 fn read(file: &Path) -> Result<String> {
     let text = if file == Path::new("-") {
         saved::take_in(io::stdin(), LARGEST_EXPORT)
+    } else if file.is_file() {
+        saved::read(file, LARGEST_EXPORT)
     } else {
         File::open(file).and_then(|file| saved::take_in(file, LARGEST_EXPORT))
     };

@@ -2,9 +2,9 @@
 
 use super::{
     args::Options,
-    documents::{NOTHING, gap},
     exit::Exit,
     output,
+    output::{NOTHING, gap},
 };
 use crate::{
     model::{Merged, ProcessState, text},

@@ -77,7 +77,7 @@ pub async fn run(
 ) -> Result<()> {
     let failed = |error| terminal::failed(&error);
     // Each step in flight holds a few files open.
-    os::process::raise_file_limit();
+    os::myself::raise_file_limit();
     let (sender, mut messages) = mpsc::channel(BACKLOG);
     let screen = Screen::take(sender.clone(), settings.mouse, stop).map_err(failed)?;
     let mut effects = Effects::start(source, limits, screen.clone(), sender);

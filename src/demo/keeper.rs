@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     agent,
-    os::{self, Folder, launch, signals},
+    os::{self, Folder, launch, myself, signals},
 };
 
 pub struct Keeper(Child);
@@ -46,7 +46,7 @@ impl Keeper {
 
 /// The keeper's side. It only ever removes the folder that it has made itself.
 pub async fn keep() -> io::Result<()> {
-    launch::detach();
+    myself::detach();
     let stop = signals::stop_requests(false)?;
     let temporary = tempfile::Builder::new().prefix("trueup-demo-").rand_bytes(4).tempdir()?;
     let folder = Folder::at(temporary.path())?;

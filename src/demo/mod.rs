@@ -3,7 +3,7 @@
 mod keeper;
 mod sample;
 
-use std::{fs, io};
+use std::{env, fs, io, os::unix::fs::symlink};
 
 pub use keeper::keep;
 pub use sample::{Sample, serve};
@@ -15,7 +15,7 @@ use crate::{
     engine::Limits,
     model::text::root_cause,
     ops::{Error, Result, Source},
-    os::{Folder, files},
+    os::Folder,
 };
 
 const MANIFEST: &str = include_str!("../../assets/demo.toml");
@@ -33,5 +33,5 @@ pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -
 
 fn furnish(folder: &Folder) -> io::Result<()> {
     fs::write(folder.manifest(), MANIFEST)?;
-    files::link_to_self(&folder.root().join("trueup"))
+    symlink(env::current_exe()?, folder.root().join("trueup"))
 }

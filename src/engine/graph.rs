@@ -46,10 +46,10 @@ pub fn order<'a>(
 
 /// Every member depends on some member, so a walk has to come back on itself.
 fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
-    let mut path: Vec<Address> = Vec::new();
+    let (mut path, mut places) = (Vec::new(), BTreeMap::new());
     let mut next = members.keys().next().copied();
     while let Some(address) = next {
-        let met = path.iter().position(|earlier| earlier == address);
+        let met = places.insert(address, path.len());
         path.push(address.clone());
         if let Some(start) = met {
             return Cycle(path.split_off(start));

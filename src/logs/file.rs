@@ -13,7 +13,7 @@ use std::{
 
 use crate::{
     model::Timestamp,
-    os::files::{self, Cut},
+    os::log_file::{self, Cut},
 };
 
 const WORD: usize = 8;
@@ -188,7 +188,7 @@ impl Log {
         }
         if end - head.first > limit {
             let _ = index.write_all_at(&Head { cutting: true, ..head }.bytes(), 0);
-            match files::cut_front(&log, end - head.base - limit / 4 * 3) {
+            match log_file::cut_front(&log, end - head.base - limit / 4 * 3) {
                 Ok(Cut::Removed(length)) => {
                     head.base += length;
                     head.first = head.first.max(head.base);

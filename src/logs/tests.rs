@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Content, Merge, cursor::LONGEST_LINE, file::Log};
-use crate::os::files;
+use crate::os::log_file;
 
 const LIMIT: u64 = 64 << 10;
 
@@ -20,7 +20,7 @@ struct Writer {
 impl Writer {
     fn new(folder: &Path, name: &str) -> Self {
         let path = folder.join(name);
-        Self { file: files::open_log(&path).unwrap(), path }
+        Self { file: log_file::open(&path).unwrap(), path }
     }
 
     /// Writes at the given second, and has the keeper look.

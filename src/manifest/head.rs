@@ -3,12 +3,10 @@
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read},
 };
 
-use toml::de::DeTable;
-
-use super::{LARGEST, Mistake, Mistakes};
+use super::{LARGEST, Mistake, Mistakes, syntax};
 use crate::{
     model::text::root_cause,
     os::{Folder, saved},
@@ -32,16 +30,10 @@ impl Head {
         if !folder.manifest().is_file() {
             return Ok(None);
         }
-        let file =
-            File::open(folder.manifest()).map_err(|it| wrong(None, None, root_cause(&it)))?;
-        let lines = BufReader::new(saved::as_utf8(file).take(LARGEST)).split(b'\n');
-        let lines = lines
-            .map_while(Result::ok)
-            .map(|line| String::from_utf8_lossy(&line).into_owned() + "\n");
-        let text: String = lines.take_while(|line| !line.trim_start().starts_with('[')).collect();
+        let text = opening(folder).map_err(|it| wrong(None, None, root_cause(&it)))?;
         let is_store =
             |line: &str| line.trim_start().trim_start_matches(['"', '\'']).starts_with(STORE);
-        let (table, errors) = DeTable::parse_recoverable(&text);
+        let (table, errors) = syntax::read(&text);
         let value = |key| table.get_ref().get(key)?.get_ref().as_str().map(str::to_owned);
         let line_of = |offset| text[..text.floor_char_boundary(offset)].split('\n').count();
         let store = match (text.lines().position(is_store), value(STORE), errors.first()) {
@@ -59,4 +51,14 @@ impl Head {
         };
         Ok(Some(Self { name: value("name"), store }))
     }
+}
+
+/// Read as the whole is, so that the two cannot disagree about the store.
+fn opening(folder: &Folder) -> io::Result<String> {
+    let mut file = BufReader::new(saved::as_utf8(File::open(folder.manifest())?).take(LARGEST + 1));
+    let (mut bytes, mut line) = (Vec::new(), Vec::new());
+    while file.read_until(b'\n', &mut line)? > 0 && !line.trim_ascii_start().starts_with(b"[") {
+        bytes.append(&mut line);
+    }
+    saved::take_in(&*bytes, LARGEST)
 }

@@ -20,6 +20,13 @@ pub struct Mistake {
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct Mistakes(pub Vec<Mistake>);
 
+impl Mistake {
+    /// One that is in no line of the file.
+    pub fn of_whole(message: impl Into<String>) -> Self {
+        Self { line: None, subject: None, message: message.into() }
+    }
+}
+
 impl fmt::Display for Mistake {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(MANIFEST)?;

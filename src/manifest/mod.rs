@@ -7,6 +7,7 @@ mod mistake;
 mod parse;
 mod propose;
 pub mod relations;
+mod syntax;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -50,7 +51,7 @@ impl Manifest {
                 }
                 _ => root_cause(&error),
             };
-            Mistakes(vec![Mistake { line: None, subject: None, message }])
+            Mistakes(vec![Mistake::of_whole(message)])
         })?;
         parse::manifest(&text, folder, kinds)
     }

@@ -7,11 +7,11 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{MOST_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, values};
+use super::{MOST_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, syntax, values};
 use crate::{
     model::{
         Address, Fields,
-        text::{nearest, root_cause, suggestion},
+        text::{nearest, root_cause, shorten, suggestion},
     },
     os::{Folder, saved},
     providers::{Checked, Kind, Kinds, LARGEST_RECORD, schema::Problem, var},
@@ -21,6 +21,9 @@ pub const SOURCE: &str = "source";
 pub const VARS: &str = "vars";
 /// A file with more is no manifest, and the rest would tell nobody anything.
 const MOST_SYNTAX_ERRORS: usize = 50;
+/// In characters. Both may quote the file.
+const LONGEST_SUBJECT: usize = 300;
+const LONGEST_MESSAGE: usize = 2000;
 
 /// The one table in `text`, which has to be that of `address`. It is checked by itself.
 pub fn record(
@@ -51,7 +54,7 @@ pub fn record(
         }
         _ => {
             let message = format!("it has to hold the table [{address}], and no other");
-            reader.mistakes.push(Mistake { line: None, subject: None, message });
+            reader.mistakes.push(Mistake::of_whole(message));
         }
     }
     reader.mistakes.sort();
@@ -65,7 +68,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     let count: usize = sections.map(DeTable::len).sum();
     if count > MOST_RECORDS {
         let message = format!("it declares {count} records, and the limit is {MOST_RECORDS}");
-        return Err(Mistakes(vec![Mistake { line: None, subject: None, message }]));
+        return Err(Mistakes(vec![Mistake::of_whole(message)]));
     }
 
     let mut manifest =
@@ -127,7 +130,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     }
     if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "it declares nothing; to remove everything, use `trueup destroy`".to_owned();
-        reader.mistakes.push(Mistake { line: None, subject: None, message });
+        reader.mistakes.push(Mistake::of_whole(message));
     }
     reader.mistakes.sort();
     if reader.mistakes.is_empty() { Ok(manifest) } else { Err(Mistakes(reader.mistakes)) }
@@ -162,7 +165,7 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// As much of the document as can be read, and a reader that knows of the rest.
     fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
-        let (document, errors) = DeTable::parse_recoverable(text);
+        let (document, errors) = syntax::read(text);
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
         let mut reader = Self { folder, newlines, mistakes: Vec::new() };
         for error in &errors {
@@ -186,8 +189,8 @@ impl<'a> Reader<'a> {
     fn note(&mut self, offset: usize, subject: &str, message: &str) {
         self.mistakes.push(Mistake {
             line: Some(self.line(offset)),
-            subject: Some(subject.to_owned()),
-            message: message.to_owned(),
+            subject: Some(shorten(subject, LONGEST_SUBJECT)),
+            message: shorten(message, LONGEST_MESSAGE),
         });
     }
 

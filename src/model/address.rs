@@ -1,6 +1,6 @@
 //! Addresses: `kind.name`, and `kind.name[part]` for an instance or a route on one balancer.
 
-use std::{cmp::Ordering, fmt, iter, str::FromStr, sync::Arc};
+use std::{cmp::Ordering, collections::BTreeSet, fmt, iter, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -27,13 +27,18 @@ pub enum AddressError {
     Name(String),
 }
 
+pub fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
 fn checked(name: &str) -> Result<&str, AddressError> {
     checked_up_to(name, LONGEST_NAME)
 }
 
 fn checked_up_to(name: &str, longest: usize) -> Result<&str, AddressError> {
-    let plain = |c: u8| c.is_ascii_alphanumeric() || c == b'_' || c == b'-';
-    if (1..=longest).contains(&name.len()) && name.bytes().all(plain) {
+    if (1..=longest).contains(&name.len())
+        && name.bytes().all(|byte| is_name_character(byte.into()))
+    {
         Ok(name)
     } else {
         Err(AddressError::Name(name.to_owned()))
@@ -43,6 +48,23 @@ fn checked_up_to(name: &str, longest: usize) -> Result<&str, AddressError> {
 impl Address {
     pub fn new(kind: &str, name: &str) -> Result<Self, AddressError> {
         Ok(Self::join(checked(kind)?, checked(name)?))
+    }
+
+    /// With the valid name nearest to `name` that is not yet `taken`, which it then is.
+    pub fn unused(
+        kind: &str,
+        name: &str,
+        taken: &mut BTreeSet<String>,
+    ) -> Result<Self, AddressError> {
+        let plain = format!("{:.90}", name.replace(|c| !is_name_character(c), "-"));
+        let mut own = plain.clone();
+        for serial in 2.. {
+            if taken.insert(own.clone()) {
+                break;
+            }
+            own = format!("{plain}-{serial}");
+        }
+        Self::new(kind, &own)
     }
 
     /// Of names that the code itself gives.

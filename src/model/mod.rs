@@ -19,7 +19,7 @@ pub mod template;
 pub mod text;
 mod time;
 
-pub use address::Address;
+pub use address::{Address, is_name_character};
 pub use entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus};
 pub use field_map::Fields;
 pub use fields::Difference;

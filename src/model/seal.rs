@@ -41,7 +41,7 @@ impl Seal {
     /// The seal that `text` starts with, and what follows it.
     fn leading(text: &str) -> Option<(Self, &str)> {
         let text = text.strip_prefix(OPEN)?;
-        let (name, rest) = text.split_at(text.find(|c| !is_name_character(c))?);
+        let (name, rest) = text.split_at(text.find(|c| !super::is_name_character(c))?);
         let (fingerprint, rest) = rest.strip_prefix('#')?.split_at_checked(FINGERPRINT_LENGTH)?;
         let formed = FORMS.iter().find_map(|&(form, mark)| Some((form, rest.strip_prefix(mark)?)));
         let (form, rest) = formed.unwrap_or((Form::Plain, rest));
@@ -50,10 +50,6 @@ impl Seal {
         fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
         Some((seal, rest.strip_prefix(CLOSE)?))
     }
-}
-
-pub fn is_name_character(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }
 
 impl fmt::Display for Seal {

@@ -66,7 +66,7 @@ fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>, String> {
 
 fn reference(inner: &str) -> Result<Reference, String> {
     match inner.split('.').collect::<Vec<_>>().as_slice() {
-        ["secret", name] if !name.is_empty() && name.chars().all(seal::is_name_character) => {
+        ["secret", name] if !name.is_empty() && name.chars().all(super::is_name_character) => {
             Ok(Reference::Secret((*name).to_owned()))
         }
         [VAR, name] => Address::new(VAR, name).map(Reference::Var).map_err(|it| it.to_string()),

@@ -95,7 +95,8 @@ pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
 
 /// The valid name nearest to a wrong one, where one is near enough to have been meant.
 pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let wrong = wrong.to_lowercase();
+    // No name is that long, and each comparison costs the product of the two lengths.
+    let wrong = Some(wrong).filter(|wrong| wrong.len() <= 256)?.to_lowercase();
     let distance = |name: &str| {
         let name = name.to_lowercase();
         let edits = strsim::damerau_levenshtein(&wrong, &name);

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    fmt::Display,
     fs::{self, File},
     io::Write,
     path::Path,
@@ -18,7 +19,7 @@ use crate::{
         table,
     },
     model::{Address, Fields, fields, text::root_cause},
-    os::{Folder, MANIFEST, files},
+    os::{Folder, MANIFEST, paths},
     providers::{
         Kinds,
         cluster::{self, Running},
@@ -53,7 +54,7 @@ pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
         )));
     };
     let (converted, text) =
-        convert::convert(folder, &files::tidy(&found)).map_err(Error::Invalid)?;
+        convert::convert(folder, &paths::tidy(&found)).map_err(Error::Invalid)?;
     write(folder, &text)?;
     let records = converted.tables.into_iter().map(|(address, _)| address).collect();
     Ok(Written { records, notes: converted.notes })
@@ -77,16 +78,14 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
         !value.is_null() && !["kubeconfig", "client_cert", "client_key"].contains(&field.as_str())
     });
     let (mut taken, mut records) = (BTreeSet::new(), Vec::new());
-    let place = Address::new(cluster::KIND, &fields::show(&spec["kind"]))
-        .map_err(|error| Error::Failed(error.to_string()))?;
+    let place = Address::new(cluster::KIND, &fields::show(&spec["kind"])).map_err(invalid)?;
     let mut text =
         "# trueup owns only the count of what it is attached to, and never deletes it.\n\n"
             .to_owned();
     text += &table::write(&place, &spec);
     for Running { name, group, count, has_port } in running {
         let whole = group.as_ref().map_or(name.clone(), |group| format!("{name}-{group}"));
-        let own =
-            convert::unused_address(service::KIND, &whole, &mut taken).map_err(Error::Failed)?;
+        let own = Address::unused(service::KIND, &whole, &mut taken).map_err(invalid)?;
         let port = has_port.then_some("auto");
         let mut spec = fields::of(
             &json!({ "on": [place], "attach": name, "group": group, "instances": count, "port": port }),
@@ -97,6 +96,10 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     }
     write(folder, &text)?;
     Ok(Written { records, notes: Vec::new() })
+}
+
+fn invalid(error: impl Display) -> Error {
+    Error::Invalid(error.to_string())
 }
 
 fn refuse_if_there(folder: &Folder) -> Result<()> {

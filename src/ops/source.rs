@@ -9,7 +9,7 @@ use crate::{
     os::{Folder, MANIFEST, clock},
     providers::process::roster,
     secrets::dotenv,
-    store::etcd::Access,
+    store::{Sqlite, etcd::Access},
 };
 
 const EMBEDDED: &str = "embedded";
@@ -89,6 +89,17 @@ impl Source {
             *path = given.map(|path| self.folder.root().join(path));
         }
         Ok(Location::Etcd(access))
+    }
+
+    /// A copy of the embedded store goes on naming the things that the original has made.
+    pub fn copy_warning(&self) -> Option<String> {
+        let original =
+            self.folder.original().filter(|_| Sqlite::exists_in(&self.folder.state()))?;
+        Some(format!(
+            "the state here is a copy of that in {}. It leaves that stack's processes alone, but shares \
+             all that it reaches by an absolute path or a URL; remove .trueup here to start afresh",
+            original.display()
+        ))
     }
 }
 

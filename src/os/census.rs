@@ -13,7 +13,7 @@ use std::{
 use rustix::process::{self as sys, Resource, Rlimit};
 use tokio::sync::Mutex;
 
-use super::process::{self, Stat};
+use super::stat::{Stat, boot, stat};
 use crate::model::ProcessId;
 
 /// No limit that anyone sets on purpose is this high, short of "unlimited".
@@ -90,7 +90,7 @@ impl Census {
             if new.is_empty() {
                 break;
             }
-            let stats = new.into_iter().filter_map(|pid| process::stat(pid).ok());
+            let stats = new.into_iter().filter_map(|pid| stat(pid).ok());
             for stat in stats.filter(|stat| !stat.ended && !stat.kernel) {
                 let descent = mark_on(stat.pid).map_or(Tie::Parent(stat.parent), Tie::Mark);
                 for tie in [descent, Tie::Session(stat.session)] {
@@ -105,7 +105,7 @@ impl Census {
     /// The live processes of a launch. Its group and its session are known by the leader's pid,
     /// which may be another's by now unless the leader has been `watched` to its end.
     pub(super) fn of(&self, leader: &ProcessId, reach: Reach, watched: bool) -> Vec<&Stat> {
-        if leader.boot != process::boot() {
+        if leader.boot != boot() {
             return Vec::new();
         }
         let watched =

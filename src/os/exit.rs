@@ -10,7 +10,7 @@ use rustix::{
     process::{self as sys, Signal, WaitId, WaitIdOptions},
 };
 
-use super::process;
+use super::stat::stat;
 use crate::model::ProcessId;
 
 pub fn describe(status: ExitStatus) -> String {
@@ -30,7 +30,7 @@ pub(super) fn collect(id: &ProcessId, handle: BorrowedFd) -> Option<ExitStatus> 
         status.exit_status().map(|code| code << 8).or(status.terminating_signal())
     };
     let unreaped = || {
-        let stat = process::stat(id.pid).ok()?;
+        let stat = stat(id.pid).ok()?;
         stat.wait_status.filter(|_| stat.ended && stat.started == id.started)
     };
     reaped().or_else(unreaped).or_else(|| kept_by_kernel(handle)).map(ExitStatus::from_raw)

@@ -7,7 +7,7 @@ use std::{
         ffi::OsStrExt,
         fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     },
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use crate::model::Hash;
@@ -118,63 +118,7 @@ pub fn make_folders(path: &Path) -> io::Result<()> {
     sync_folder(parent)
 }
 
-/// Resolves `.` and `..` by their spelling alone.
-pub fn tidy(path: &Path) -> PathBuf {
-    let mut tidied = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::CurDir => {}
-            Component::ParentDir => drop(tidied.pop()),
-            other => tidied.push(other),
-        }
-    }
-    tidied
-}
-
-/// Follows the links in a folder's path, as far as that exists.
-pub fn behind_links(path: &Path) -> PathBuf {
-    let real =
-        |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
-    tidy(&path.ancestors().find_map(real).unwrap_or_else(|| path.to_owned()))
-}
-
-/// Opens a log for appending, private to its user.
-pub fn open_log(path: &Path) -> io::Result<File> {
-    OpenOptions::new().append(true).create(true).mode(0o600).open(path)
-}
-
-/// How many bytes have gone from the front of a file.
-pub enum Cut {
-    /// What follows has moved up.
-    Removed(u64),
-    /// They take no room and read as zeros, and what follows has stayed in place.
-    Hollowed(u64),
-}
-
-/// Frees about the first `length` bytes of a file, and loses nothing that is appended meanwhile.
-/// On a file system that can do neither, it empties the file.
-pub fn cut_front(file: &File, length: u64) -> io::Result<Cut> {
-    use rustix::fs::{FallocateFlags as How, fallocate};
-    let meta = file.metadata()?;
-    let blocks = length - length % meta.blksize().clamp(1, 16 << 10);
-    if fallocate(file, How::COLLAPSE_RANGE, 0, blocks).is_ok() {
-        return Ok(Cut::Removed(blocks));
-    }
-    match fallocate(file, How::PUNCH_HOLE | How::KEEP_SIZE, 0, blocks) {
-        Ok(()) => Ok(Cut::Hollowed(blocks)),
-        Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::NOSPC) => {
-            file.set_len(0).map(|()| Cut::Removed(meta.len()))
-        }
-        Err(error) => Err(error.into()),
-    }
-}
-
 /// For writing, with what it holds left in place. A new one is for its owner alone.
 pub fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
-}
-
-/// Makes a symbolic link to this binary.
-pub fn link_to_self(path: &Path) -> io::Result<()> {
-    std::os::unix::fs::symlink(std::env::current_exe()?, path)
 }

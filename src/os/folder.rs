@@ -13,6 +13,8 @@ use crate::model::Address;
 
 pub const MANIFEST: &str = "trueup.toml";
 const STATE: &str = ".trueup";
+/// The state folder's inode, and the folder that it is in.
+const ORIGIN: &str = "origin";
 
 #[derive(Clone, Debug)]
 pub struct Folder(Arc<Path>);
@@ -103,6 +105,14 @@ impl Folder {
         fs::metadata(self.state()).map(|meta| (meta.dev(), meta.ino()))
     }
 
+    /// The folder from which the state here was copied, for as long as that still has its own.
+    pub fn original(&self) -> Option<PathBuf> {
+        let line = self.recall(ORIGIN)?;
+        let (inode, root) = line.split_once(' ')?;
+        let theirs = Self(Path::new(root).into()).fingerprint().ok()?;
+        (theirs.1.to_string() == inode && theirs != self.fingerprint().ok()?).then(|| root.into())
+    }
+
     /// Makes the state folder, private to its user and ignored by git.
     pub fn prepare(&self) -> io::Result<()> {
         for path in [self.state(), self.run(), self.logs()] {
@@ -117,7 +127,12 @@ impl Folder {
         let ignore = self.state().join(".gitignore");
         if !fs::metadata(&ignore).is_ok_and(|meta| meta.len() > 0) {
             fs::write(ignore, "*\n")?;
-            fs::File::open(self.root())?.sync_all()?;
+            files::sync_folder(self.root())?;
+        }
+        if self.original().is_none() {
+            // It only serves a warning, and a full disk must not keep the state from being read.
+            let line = format!("{} {}", self.fingerprint()?.1, self.0.display());
+            let _ = self.remember(ORIGIN, &line);
         }
         Ok(())
     }

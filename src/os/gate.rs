@@ -29,7 +29,7 @@ use nix::{
 };
 use rustix::{io::Errno, process as sys, stdio};
 
-use super::{account::Credentials, census, child::Child, process, signals};
+use super::{account::Credentials, census, child::Child, myself, process, signals};
 use crate::model::ProcessId;
 
 /// In words. The C library also puts a copy of the arguments there, to run a script with no `#!`.
@@ -137,7 +137,7 @@ impl Kit<'_> {
             close_fds::close_open_fds(3, &[self.socket]);
             BorrowedFd::borrow_raw(self.socket)
         };
-        super::launch::detach();
+        myself::detach();
         let mut mark = [0; 8];
         rustix::io::write(socket, &[0]).ok()?;
         rustix::io::read(socket, &mut mark).ok().filter(|&length| length == size_of::<u64>())?;
@@ -150,7 +150,7 @@ impl Kit<'_> {
     fn exec(&self) -> (Stage, Errno) {
         let Image { paths, dir, user, file_limit, .. } = self.image;
         if file_limit.is_some() {
-            process::set_file_limit(*file_limit);
+            myself::set_file_limit(*file_limit);
         }
         if let Err(errno) = sys::chdir(dir.as_c_str()) {
             return (Stage::Enter, errno);

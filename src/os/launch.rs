@@ -18,9 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     account::Account,
     child::Child,
-    files,
     gate::{self, Image, Stage},
-    process,
+    log_file, myself,
 };
 use crate::model::{ProcessId, text::root_cause};
 
@@ -114,7 +113,7 @@ impl Program {
             dir: path(&folder.join(&self.dir))?,
             streams: [stdin.into(), stdout, stderr],
             user,
-            file_limit: process::first_file_limit(),
+            file_limit: myself::first_file_limit(),
         })
     }
 
@@ -155,7 +154,7 @@ pub fn start(
     log: &Path,
     record: impl FnOnce(&ProcessId) -> io::Result<()>,
 ) -> io::Result<(Child, ProcessId)> {
-    start_with(program, folder, Streams::into_file(files::open_log(log)?)?, record)
+    start_with(program, folder, Streams::into_file(log_file::open(log)?)?, record)
 }
 
 pub fn start_with(
@@ -174,9 +173,4 @@ fn in_memory(content: &str) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC)?);
     file.write_all_at(content.as_bytes(), 0)?;
     Ok(file)
-}
-
-/// Leaves the terminal's session, so that neither Ctrl-C nor a hang-up reaches this process.
-pub fn detach() {
-    let _ = rustix::process::setsid();
 }

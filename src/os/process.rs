@@ -3,68 +3,23 @@
 use std::{
     fs, io,
     os::fd::{AsFd, OwnedFd},
-    sync::OnceLock,
     time::Duration,
 };
 
 pub use rustix::process::Signal;
-use rustix::process::{self as sys, Pid, PidfdFlags, Resource};
+use rustix::process::{self as sys, Pid, PidfdFlags};
 use tokio::{
     io::unix::AsyncFd,
     time::{sleep, timeout},
 };
 
 pub use super::census::Reach;
-use super::{census::Census, exit};
+use super::{
+    census::Census,
+    exit,
+    stat::{Stat, boot, stat},
+};
 use crate::model::ProcessId;
-
-pub(super) fn boot() -> &'static str {
-    static BOOT: OnceLock<String> = OnceLock::new();
-    BOOT.get_or_init(|| {
-        fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
-    })
-}
-
-pub(super) struct Stat {
-    pub pid: i32,
-    pub ended: bool,
-    /// A thread of the kernel's own.
-    pub kernel: bool,
-    pub parent: i32,
-    pub group: i32,
-    pub session: i32,
-    pub started: u64,
-    pub children_ticks: u64,
-    pub resident_pages: u64,
-    /// `None` where this user may not know.
-    pub wait_status: Option<i32>,
-}
-
-pub(super) fn stat(pid: i32) -> io::Result<Stat> {
-    const KERNEL_THREAD: u64 = 0x0020_0000;
-    let bytes = fs::read(format!("/proc/{pid}/stat"))?;
-    let text = String::from_utf8_lossy(&bytes);
-    let parse = || {
-        // The command's name, in brackets, may hold anything; the fields after it are plain.
-        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split_whitespace().collect();
-        // By their numbers in proc(5).
-        let count = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let signed = |number: usize| fields.get(number - 3)?.parse::<i32>().ok();
-        Some(Stat {
-            pid,
-            ended: matches!(*fields.first()?, "Z" | "X") && count(20)? <= 1,
-            kernel: count(9)? & KERNEL_THREAD != 0,
-            parent: signed(4)?,
-            group: signed(5)?,
-            session: signed(6)?,
-            started: count(22)?,
-            children_ticks: count(16)? + count(17)?,
-            resident_pages: count(24)?,
-            wait_status: signed(52).filter(|&status| status != 0 || sys::geteuid().is_root()),
-        })
-    };
-    parse().ok_or_else(|| io::ErrorKind::InvalidData.into())
-}
 
 pub fn identify(pid: u32) -> io::Result<ProcessId> {
     let pid = pid.cast_signed();
@@ -219,31 +174,6 @@ pub async fn stop_leftovers(leader: &ProcessId, reach: Reach, signal: Signal, pa
 
 pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
     stop_leftovers(leader, reach, Signal::KILL, Duration::ZERO).await;
-}
-
-static FIRST_FILE_LIMIT: OnceLock<Option<u64>> = OnceLock::new();
-
-/// Allows this process as many open files as it may have. What it launches gets the old limit.
-pub fn raise_file_limit() {
-    let limit = sys::getrlimit(Resource::Nofile);
-    FIRST_FILE_LIMIT.get_or_init(|| limit.current);
-    set_file_limit(limit.maximum);
-}
-
-pub(super) fn first_file_limit() -> Option<u64> {
-    FIRST_FILE_LIMIT.get().copied().flatten()
-}
-
-pub(super) fn set_file_limit(current: Option<u64>) {
-    let _ = sys::setrlimit(
-        Resource::Nofile,
-        sys::Rlimit { current, ..sys::getrlimit(Resource::Nofile) },
-    );
-}
-
-/// A process started through `/proc/self/exe` would be listed as `exe`.
-pub fn show_as_trueup() {
-    let _ = rustix::thread::set_name(c"trueup");
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
@@ -17,7 +17,14 @@ pub fn read(path: &Path, largest: u64) -> io::Result<String> {
 
 /// The same, of a stream.
 pub fn take_in(stream: impl Read, largest: u64) -> io::Result<String> {
+    let mut stream = BufReader::new(stream);
+    let is_utf16 = matches!(stream.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
     let mut text = whole(as_utf8(stream), largest)?;
+    if let Some(at) = is_utf16.then(|| text.find(char::REPLACEMENT_CHARACTER)).flatten() {
+        return Err(wrong(&text.as_bytes()[..at], "is broken UTF-16; save the file as UTF-8"));
+    }
+    // Joining or converting files can leave several.
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
     if text.contains('\r') {
         text = text.replace("\r\n", "\n");
     }
@@ -79,7 +86,7 @@ mod tests {
 
     #[test]
     fn every_saved_form_gives_the_same_text() {
-        let saved = "\u{feff}a\r\né";
+        let saved = "\u{feff}\u{feff}a\r\né";
         let utf16 = |bytes: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(bytes).collect();
         for form in [saved.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] as [Vec<u8>; 3]
         {
@@ -90,6 +97,7 @@ mod tests {
     #[test]
     fn what_would_be_a_guess_is_refused_with_its_line() {
         assert!(taken(b"a\ncaf\xe9").unwrap_err().starts_with("line 2 is not UTF-8"));
+        assert!(taken(b"\xff\xfea\0b").unwrap_err().starts_with("line 1 is broken UTF-16"));
         assert!(taken(b"a\0=\0").unwrap_err().starts_with("line 1 has a NUL byte"));
         assert!(taken(b"a\r\nb\rc").unwrap_err().starts_with("line 2 has a carriage return"));
     }

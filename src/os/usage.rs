@@ -42,7 +42,7 @@ struct Metered {
 fn totals(members: &[i32]) -> (Duration, u64) {
     let one = |&pid: &i32| {
         let own = clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?;
-        let stat = process::stat(pid).ok()?;
+        let stat = super::stat::stat(pid).ok()?;
         let reaped = stat.children_ticks * 1000 / rustix::param::clock_ticks_per_second();
         let memory = stat.resident_pages * rustix::param::page_size() as u64;
         Some((Duration::from(own) + Duration::from_millis(reaped), memory))

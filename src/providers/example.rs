@@ -12,7 +12,7 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Provider},
     model::{Address, Entry, Fields, Observation, fields, text::root_cause},
-    os::{self, Folder, files},
+    os::{self, Folder, files, paths},
 };
 
 const FIELDS: &[Field] = &[
@@ -28,7 +28,7 @@ fn text(inputs: &Fields, field: &str) -> String {
 
 impl Link {
     fn path(&self, inputs: &Fields) -> PathBuf {
-        files::tidy(&self.0.root().join(text(inputs, "path")))
+        paths::tidy(&self.0.root().join(text(inputs, "path")))
     }
 
     /// After a crash halfway through, a read finds no link, and the next apply makes it.

@@ -26,7 +26,7 @@ const CLIENT_IDLE: Duration = Duration::from_secs(75);
 
 /// Serves until `stop`, and then for a little while the requests that it already has.
 pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -> io::Result<()> {
-    os::process::raise_file_limit();
+    os::myself::raise_file_limit();
     let listener = os::port::socket_for(listen)?.listen(4096)?;
     let pools = Arc::new(Pools::default());
     // Bound second, so a control socket that accepts means that the port does too.

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, env, fs, path::Path};
 
 use crate::{
-    model::{seal::is_name_character, text::root_cause},
+    model::{is_name_character, text::root_cause},
     os::{Folder, saved},
 };
 

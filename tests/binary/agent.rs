@@ -131,8 +131,12 @@ fn a_copy_of_the_folder_never_touches_the_originals_processes() {
         .arg(&copy.root)
         .status();
     assert!(copied.unwrap().success());
-    copy.run("destroy --yes").exits(0);
-    assert_eq!(original.running("sleep"), pids);
+    for line in ["status", "restart web", "scale web 0", "apply --yes --reset", "destroy --yes"] {
+        let line = line.replace("web", copy.status()["services"][0]["address"].as_str().unwrap());
+        copy.run(&line).exits(0).says("the state here is a copy of that in");
+        assert_eq!(original.running("sleep"), pids, "{line}");
+    }
+    assert_eq!(original.run("status").exits(0).err, "");
 }
 
 #[test]

@@ -69,8 +69,8 @@ fn a_converted_compose_file_runs_in_its_order() {
 processes:
   seed: { command: "[[ -d . ]] && echo seeded > log" }
   worker:
-    command: echo "$$AUTH {{.PC_REPLICA_NUM}}" >> log; exec sleep 1000
-    environment: ["AUTH=Bearer ${TOKEN}"]
+    command: echo "$$AUTH $$SHARD" >> log; exec sleep 1000
+    environment: ["AUTH=Bearer ${TOKEN}", "SHARD=`$$-{{.PC_REPLICA_NUM}}"]
     depends_on: { seed: { condition: process_completed_successfully } }
     readiness_probe: { exec: { command: grep -q Bearer log }, period_seconds: 1 }
     is_tty: true
@@ -78,7 +78,7 @@ processes:
     project.write("process-compose.yaml", compose);
     project.run("init --from process-compose.yaml").exits(0).says("worker.is_tty: left out");
     project.run("apply --yes").exits(0);
-    assert_eq!(project.read("log").unwrap(), "seeded\nBearer it's secret 0\n");
+    assert_eq!(project.read("log").unwrap(), "seeded\nBearer it's secret `$-0\n");
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn manifest(nomad: &Nomad, service: &str) -> String {
     format!(
         "[cluster.eu]\nkind = 'nomad'\naddress = '{}'\n\
          [service.web]\ncommand = 'echo \"${{WORD:-none}}\"; exec {BINARY} sample web'\nport = 'auto'\n\
-         health = {{ http = '/health', interval = '1s' }}\n{service}\n{EDGE}",
+         stop_timeout = '2m'\nhealth = {{ http = '/health', interval = '1s' }}\n{service}\n{EDGE}",
         nomad.address
     )
 }

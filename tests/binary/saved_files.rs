@@ -10,7 +10,8 @@ use crate::harness::Project;
 fn forms(text: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
-    let other = [&format!("\u{feff}{text}"), &windows, text.trim_end(), &text.replace("  ", "\t")];
+    let other =
+        [&format!("\u{feff}\u{feff}{text}"), &windows, text.trim_end(), &text.replace("  ", "\t")];
     let other = other.map(|it| it.as_bytes().to_vec());
     [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)].into_iter().chain(other).collect()
 }
@@ -50,6 +51,12 @@ fn the_store_is_found_however_the_manifest_is_saved() {
     in_each_form(&project, "trueup.toml", || {
         project.run("get").exits(2).says("trueup.toml:1: store");
     });
+    // Where it cannot be read, no command takes the folder's own store for it.
+    for unreadable in [&b"s\0t\0o\0r\0e\0"[..], b"# a\rstore = 'nowhere://'\r", b"name = 'caf\xe9'"]
+    {
+        fs::write(project.root.join("trueup.toml"), unreadable).unwrap();
+        project.run("destroy --yes").exits(2).says("trueup.toml: line 1");
+    }
 }
 
 #[test]
@@ -88,6 +95,7 @@ fn what_is_past_a_limit_or_declares_nothing_is_refused_and_leaves_no_state() {
         (String::new(), "declares nothing"),
         ("# soon\n[vars]\na = 1\n[service]\n".to_owned(), "declares nothing"),
         (many, "250001 records, and the limit is 250000"),
+        ("no manifest ]\n".repeat(200_000), "the manifest has 50 mistakes"),
         (nested(70), "trueup.toml:2: http.a: is nested more than 64 levels deep"),
         (nested(100_000), "trueup.toml:2: "),
         (format!("[http.a]\nbody{} = 1", ".a".repeat(100_000)), "trueup.toml"),

@@ -10,7 +10,7 @@ use tokio::{
 use super::{BREATHER, Context};
 use crate::{
     console::{message::Message, state::Link},
-    ops::{Error, Result, Source, Stack},
+    ops::{Error, Result, Source, Stack, Tone},
     os::{MANIFEST, clock},
     store::{Sqlite, State, keys},
 };
@@ -82,6 +82,9 @@ impl Connection {
 
 pub async fn follow(context: Arc<Context>) {
     let (connection, mut told) = (&context.connection, Link::Opening);
+    if let Some(warning) = connection.source.copy_warning() {
+        context.say(Message::Notice(Tone::Warning, warning)).await;
+    }
     loop {
         if connection.has_store() {
             told = Link::Live;

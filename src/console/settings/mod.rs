@@ -4,7 +4,7 @@
 mod key;
 mod theme;
 
-use std::{collections::BTreeMap, env, path::PathBuf};
+use std::{collections::BTreeMap, env, fs, path::PathBuf};
 
 pub use key::Key;
 use serde::Deserialize;
@@ -82,7 +82,7 @@ impl Settings {
         let named = variable(NAMED_BY);
         let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
         let path = path.unwrap_or_default();
-        let text = match saved::read(&path, LARGEST) {
+        let text = match fs::File::open(&path).and_then(|file| saved::take_in(file, LARGEST)) {
             Err(error) if files::is_missing(&error) && named.is_none() => String::new(),
             read => read.map_err(|error| {
                 Error::Invalid(format!("cannot read {}: {}", path.display(), root_cause(&error)))

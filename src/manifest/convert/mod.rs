@@ -20,8 +20,7 @@ use super::{parse, table};
 use crate::{
     model::{
         Address, Fields,
-        seal::is_name_character,
-        text::{listed, printable, root_cause},
+        text::{printable, root_cause},
     },
     os::{Folder, launch, saved},
     providers::Kinds,
@@ -72,7 +71,9 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     let dotenv = is_there(&".env").then(|| dotenv::read_required(folder, &dir.join(".env")));
     let around = Surroundings { dir: dir.clone(), dotenv: dotenv.transpose()? };
 
-    let is_yaml = file.extension().is_some_and(|it| it == "yaml" || it == "yml");
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let is_yaml = name.split('.').any(|ending| ending == "yaml" || ending == "yml")
+        || text.lines().any(|line| line.trim_end() == "processes:");
     let (converted, companions) = if is_yaml {
         (compose::convert(&text, &around), COMPOSE_COMPANIONS)
     } else {
@@ -82,11 +83,7 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     for companion in companions.iter().copied().filter(is_there) {
         converted.note(companion, "not read; copy what you need of it");
     }
-    for (name, value) in around.dotenv.iter().flatten() {
-        if value.contains("${") {
-            converted.note(format!(".env: {name}"), "trueup expands no `${…}` in it; write it out");
-        }
-    }
+    converted.note_dotenv(&around);
     let manifest = converted.text(&shown.to_string_lossy());
     let Err(mistakes) = parse::manifest(&manifest, folder, &Kinds::new(folder)) else {
         return Ok((converted, manifest));
@@ -112,7 +109,7 @@ impl Conversion {
     }
 
     fn address(&mut self, kind: &str, name: &str) -> Result<Address, String> {
-        let address = unused_address(kind, name, &mut self.taken)?;
+        let address = Address::unused(kind, name, &mut self.taken).map_err(|it| it.to_string())?;
         if address.name() != name {
             self.note(name, format!("is called {} here", address.name()));
         }
@@ -121,18 +118,35 @@ impl Conversion {
 
     /// The other tools pass on the operator's whole environment, and trueup only a few variables.
     fn note_unset(&mut self, subject: &str, command: &str, is_set: impl Fn(&str) -> bool) {
-        let is_missing = |name: &&str| {
-            !is_set(name)
-                && !launch::INHERITED.contains(name)
-                && !["INSTANCE", "PWD", "RANDOM"].contains(name)
-                && !command.contains(&format!("{name}="))
-                && !command.contains(&format!("for {name} "))
+        let is_assigned = |name: &str| {
+            let mut words = command.split([' ', '\t', '\n', ';', '(', '&', '|']);
+            let sets = |word: &str| {
+                let value = word.strip_prefix(name).and_then(|rest| rest.strip_prefix('='));
+                value.is_some_and(|value| dollars::names(value).all(|used| used != name))
+            };
+            words.any(sets) || command.contains(&format!("for {name} "))
         };
-        let missing: BTreeSet<_> = dollars::required(command).filter(is_missing).collect();
-        if !missing.is_empty() {
-            let names = listed(missing.iter().map(|name| format!("${name}")));
+        let is_missing = |name: &&str| !is_set(name) && !is_always_set(name) && !is_assigned(name);
+        let missing = dollars::required(command).filter(is_missing).map(|name| format!("${name}"));
+        let names = Vec::from_iter(missing.collect::<BTreeSet<_>>()).join(", ");
+        if !names.is_empty() {
             let advice = "it gets few of your shell's variables, so set that in .env or `env`";
             self.note(subject, format!("uses {names}; {advice}"));
+        }
+    }
+
+    /// A `$` in a password is no variable, and no note may quote what follows it.
+    fn note_dotenv(&mut self, around: &Surroundings) {
+        let is_variable = |name| around.variable(name).is_some() || is_always_set(name);
+        for (name, value) in around.dotenv.iter().flatten() {
+            if name == "INSTANCE" {
+                self.note(".env: INSTANCE", "trueup sets it, to the instance's index");
+            } else if value.contains("${") || dollars::names(value).any(is_variable) {
+                self.note(
+                    format!(".env: {name}"),
+                    "trueup expands no variable in it; write it out",
+                );
+            }
         }
     }
 
@@ -154,6 +168,11 @@ impl Conversion {
     }
 }
 
+/// By trueup, or by the shell.
+fn is_always_set(name: &str) -> bool {
+    launch::INHERITED.contains(&name) || ["INSTANCE", "PWD", "RANDOM"].contains(&name)
+}
+
 impl Surroundings {
     fn variable(&self, name: &str) -> Option<&str> {
         self.dotenv.as_ref()?.get(name).map(String::as_str)
@@ -172,21 +191,4 @@ impl Surroundings {
         let env_file = self.dotenv.as_ref().map(|_| ("env_file".to_owned(), self.path(".env")));
         dir.into_iter().chain(env_file).collect()
     }
-}
-
-/// The nearest valid name that is not yet `taken`, which it then is.
-pub fn unused_address(
-    kind: &str,
-    name: &str,
-    taken: &mut BTreeSet<String>,
-) -> Result<Address, String> {
-    let plain = format!("{:.90}", name.replace(|c| !is_name_character(c), "-"));
-    let mut own = plain.clone();
-    for serial in 2.. {
-        if taken.insert(own.clone()) {
-            break;
-        }
-        own = format!("{plain}-{serial}");
-    }
-    Address::new(kind, &own).map_err(|error| error.to_string())
 }

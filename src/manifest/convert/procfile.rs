@@ -1,12 +1,12 @@
 //! A Procfile: one `name: command` on each line.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroU16};
 
 use serde_json::json;
 
 use super::{Conversion, Surroundings, dollars};
 use crate::{
-    model::{template, text::listed},
+    model::template,
     providers::{service, task},
 };
 
@@ -31,16 +31,22 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         set("command", template::escaped(command).into());
         let names_port = dollars::names(command).any(|name| name == "PORT");
         let has_port = name != RELEASE && (name == "web" || names_port);
+        let stated = stated_port(command).filter(|_| has_port && !names_port);
         if name == RELEASE {
             let advice = "put a variable in `run_on` to have it run for each release";
             converted
                 .note(name, format!("is a task, which runs once for each change of it; {advice}"));
         } else if has_port {
-            set("port", (usize::from(first_port) + at * PORTS_APART).into());
+            set("port", stated.unwrap_or(usize::from(first_port) + at * PORTS_APART).into());
         } else {
             portless.push(name);
         }
-        if has_port && !names_port {
+        if let Some(port) = stated {
+            converted.note(
+                name,
+                format!("has port {port} in its command; write $PORT there to scale it"),
+            );
+        } else if has_port && !names_port {
             converted
                 .note(name, "is healthy once it listens on $PORT; if it does not, change `port`");
         }
@@ -54,9 +60,16 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         converted.tables.push((address, spec));
     }
     if !portless.is_empty() {
-        converted.note(listed(portless), "no PORT of its own; add `port` to one that listens");
+        converted.note(portless.join(", "), "no PORT of its own; add `port` to one that listens");
     }
     Ok(converted)
+}
+
+/// As in `rails server -p 3000`.
+fn stated_port(command: &str) -> Option<usize> {
+    let words: Vec<_> = command.split([' ', '\t', '=']).collect();
+    let flagged = words.windows(2).filter(|pair| ["-p", "--port"].contains(&pair[0]));
+    flagged.filter_map(|pair| pair[1].parse::<NonZeroU16>().ok()).map(|it| it.get().into()).next()
 }
 
 /// Each name with its command.
@@ -67,7 +80,9 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
             continue;
         }
         let process = line.split_once(':').map(|(name, command)| (name.trim(), command.trim()));
-        let is_name = |name: &str| !name.is_empty() && !name.contains(char::is_whitespace);
+        let is_name = |name: &str| {
+            !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
+        };
         let Some((name, command)) = process.filter(|(name, _)| is_name(name)) else {
             converted.note(format!("line {number}"), "left out, since it is not `name: command`");
             continue;

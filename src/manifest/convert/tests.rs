@@ -51,6 +51,10 @@ processes:
     is_tty: false
     availability: { restart: always }
     readiness_probe: { http_get: { port: 9000 } }
+  seed:
+    command: ./seed
+    environment: ["PATH=bin:${PATH}", "NAME=`$$-{{.PC_REPLICA_NUM}}"]
+    availability: { restart: no }
   nginx:
     command: nginx
     is_daemon: true
@@ -85,6 +89,33 @@ fn a_compose_file_is_carried_over_and_the_rest_is_named() {
 }
 
 #[test]
+fn a_port_in_the_web_command_is_the_services() {
+    let converted = procfile::convert("web: bin/rails server -p 3000", &around()).unwrap();
+    assert_eq!(converted.tables[0].1["port"], 3000);
+}
+
+#[test]
+fn yaml_scalars_stay_as_they_are_spelled() {
+    let text =
+        "vars: {V: 3.10}\nprocesses: {a: {entrypoint: ['py{{.V}}', 0755, yes], disabled: Yes,
+        environment: {MODE: off, Y: 010, EMPTY: }}}";
+    let spec = json!({
+        "command": ["py3.10", "0755", "yes"], "env": { "MODE": "off", "Y": "010", "EMPTY": "" },
+        "state": "stopped",
+    });
+    assert_eq!(json!(compose::convert(text, &Surroundings::default()).unwrap().tables[0].1), spec);
+}
+
+#[test]
+fn a_variable_that_gets_another_value_is_named() {
+    let text =
+        "processes: {a: {command: 'x $QUEUE $MY_PC_REPLICA_NUM B=$B', environment: [QUEUE=own]}}";
+    let notes = compose::convert(text, &around()).unwrap().notes;
+    assert!(notes[0].message.starts_with("$QUEUE is now the process's own"), "{notes:?}");
+    assert!(notes[1].message.starts_with("uses $B, $MY_PC_REPLICA_NUM;"), "{notes:?}");
+}
+
+#[test]
 fn a_file_in_another_folder_keeps_its_paths() {
     let around = Surroundings { dir: "app".into(), ..around() };
     let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &around);
@@ -100,7 +131,7 @@ fn what_is_ambiguous_is_refused_with_its_place() {
     for (text, why) in [
         ("a: x\n\na: y", "line 3 names `a`, as line 1 does"),
         ("a: x \\\n  --more", "line 1 ends in `\\`"),
-        ("# nothing\n", "no line of the form"),
+        ("{\"a\": 1}\n", "no line of the form"),
     ] {
         assert!(refusal(procfile::convert(text, &around())).contains(why), "{text}");
     }

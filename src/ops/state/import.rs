@@ -144,7 +144,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
 pub fn refuse_if_foreign(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
     match ours {
         Some(name) if ours != theirs => Err(Error::Invalid(format!(
-            "this is the state of another stack: it {}, and this one is `{name}`",
+            "this is the state of another stack: it {}, and this one is `{name}`; a manifest that is to take it needs the same `name`",
             theirs.map_or("has no name".to_owned(), |theirs| format!("is named `{theirs}`"))
         ))),
         _ => Ok(()),

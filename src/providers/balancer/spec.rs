@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{KIND, Target, builtin, caddy, file, haproxy};
 use crate::{
     model::{Address, Endpoints, Fields, Span, fields, place::ON, template},
-    os::{Folder, files},
+    os::{Folder, paths},
     providers::{
         kind::{self, Claim},
         schema::{FILLED, Field, Problem, Shape, Takes, optional, required},
@@ -157,7 +157,7 @@ impl Spec {
         let place = self.place().map_or(name, |(_, place)| place);
         let place = match self {
             Self::Builtin { .. } => place.into(),
-            _ => files::tidy(&folder.root().join(place.replace("localhost:", "127.0.0.1:"))),
+            _ => paths::tidy(&folder.root().join(place.replace("localhost:", "127.0.0.1:"))),
         };
         format!("{} {}", self.kind(), place.strip_prefix(folder.root()).unwrap_or(&place).display())
     }

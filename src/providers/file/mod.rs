@@ -18,7 +18,7 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{Address, Entry, Fields, Observation, Place, fields, place::ON, quoting::Syntax},
-    os::{self, Folder, files, lanes::Lanes},
+    os::{self, Folder, files, lanes::Lanes, paths},
 };
 
 pub const KIND: &str = "file";
@@ -54,7 +54,7 @@ impl File {
             shared,
             writings: Lanes::new(|folder, all| disk::write_all(folder, &all)),
             readings: Lanes::new(|_, all| all.iter().map(|it| disk::observe(it, false)).collect()),
-            real_folders: Lanes::new(|folder, all| vec![files::behind_links(folder); all.len()]),
+            real_folders: Lanes::new(|folder, all| vec![paths::behind_links(folder); all.len()]),
         }
     }
 
@@ -65,7 +65,7 @@ impl File {
     }
 
     fn tidied(&self, inputs: &Fields) -> PathBuf {
-        files::tidy(
+        paths::tidy(
             &self
                 .folder
                 .root()
@@ -154,7 +154,7 @@ impl Editor for File {
         let mut parts = path.components();
         let name = parts.next_back()?;
         let folder = self.real_folders.run(parts.as_path(), ()).await;
-        Some(self.named(&files::tidy(&folder.join(name))))
+        Some(self.named(&paths::tidy(&folder.join(name))))
     }
 
     fn method(&self, from: &Fields, to: &Fields) -> Method {

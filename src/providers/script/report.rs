@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     model::{Address, Fields, fields},
-    os::{Folder, files},
+    os::{Folder, log_file},
 };
 
 /// They go back to the script in a variable, and Linux allows one 128 KiB.
@@ -86,7 +86,7 @@ pub fn keep(folder: &Folder, address: &Address, heading: &str, errors: &str) {
     }
     let now = humantime::format_rfc3339_seconds(SystemTime::now());
     let text = format!("--- {now} {heading}\n{}\n", errors.trim_end());
-    let _ = files::open_log(&path).and_then(|mut log| log.write_all(text.as_bytes()));
+    let _ = log_file::open(&path).and_then(|mut log| log.write_all(text.as_bytes()));
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use crate::{
     engine::Call,
     logs::{self, Log},
     model::{Address, text},
-    os::{Folder, files, launch::Streams},
+    os::{Folder, launch::Streams, log_file},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -32,7 +32,7 @@ pub struct Transcript<'a> {
 impl<'a> Transcript<'a> {
     pub fn begin(folder: &Folder, address: &'a Address, actor: &str) -> io::Result<Self> {
         let path = folder.log(address);
-        let (mut file, log) = (files::open_log(&path)?, Log::at(&path));
+        let (mut file, log) = (log_file::open(&path)?, Log::at(&path));
         // What an interrupted run wrote keeps its own time.
         let _ = log.tend(logs::LIMIT);
         end_line(&file, &log)?;

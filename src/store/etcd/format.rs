@@ -1,47 +1,47 @@
-//! The format of the keys under a stack's prefix. A process checks it before its first read or write.
-
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+//! The format of the keys under a stack's prefix. A process checks it before its first read and its
+//! first write.
 
 use tokio::sync::OnceCell;
 
-use super::{client::Client, reader};
-use crate::store::{Range, Result, StoreError, Txn, Write, keys::FORMAT};
+use super::{client::Client, reader, writer};
+use crate::store::{Commit, Range, Result, StoreError, Txn, keys::FORMAT};
 
 /// It is listed only for whoever asks for this very key.
 pub const KEY: &str = "~format";
 
-/// Holds whether the store is known to bear its format.
 #[derive(Default)]
-pub struct Format(OnceCell<AtomicBool>);
+pub struct Format {
+    read: OnceCell<bool>,
+    stamped: OnceCell<()>,
+}
 
 impl Format {
-    pub async fn check(&self, client: &Client) -> Result<&AtomicBool> {
-        let read = || async {
-            let listing = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?;
-            let Some(item) = listing.items.first() else { return Ok(false.into()) };
-            match serde_json::from_slice(&item.value) {
-                Ok(FORMAT) => Ok(true.into()),
-                Ok(found) if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
-                _ => Err(StoreError::Failed(format!("its key {KEY} is no format of trueup's"))),
+    pub async fn before_read(&self, client: &Client) -> Result<()> {
+        self.read.get_or_try_init(|| is_stamped(client)).await.map(drop)
+    }
+
+    /// A new store gets its format now, unless another trueup is first.
+    pub async fn before_write(&self, client: &Client) -> Result<()> {
+        let stamp = || async {
+            let mut txn = Txn::default();
+            txn.expect(KEY.to_owned(), None).put(KEY.to_owned(), &FORMAT);
+            while !is_stamped(client).await? {
+                if let Commit::Done(_) = writer::commit(client, &txn).await? {
+                    break;
+                }
             }
+            Ok(())
         };
-        self.0.get_or_try_init(read).await
+        self.stamped.get_or_try_init(stamp).await.copied()
     }
+}
 
-    /// The same transaction, which also writes the format where the store does not bear it yet.
-    pub async fn stamped(&self, client: &Client, mut txn: Arc<Txn>) -> Result<Arc<Txn>> {
-        if !self.check(client).await?.load(Ordering::Relaxed) && !txn.writes.is_empty() {
-            let value = FORMAT.to_string().into_bytes();
-            let stamp = Write::Put { key: KEY.to_owned(), value, lease: None };
-            Arc::make_mut(&mut txn).writes.insert(0, stamp);
-        }
-        Ok(txn)
-    }
-
-    pub fn note_written(&self) {
-        self.0.get().into_iter().for_each(|it| it.store(true, Ordering::Relaxed));
+async fn is_stamped(client: &Client) -> Result<bool> {
+    let listing = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?;
+    let Some(item) = listing.items.first() else { return Ok(false) };
+    match serde_json::from_slice(&item.value) {
+        Ok(FORMAT) => Ok(true),
+        Ok(found) if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
+        _ => Err(StoreError::Failed(format!("its key {KEY} is no format of trueup's"))),
     }
 }

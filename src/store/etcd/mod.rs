@@ -50,7 +50,7 @@ impl Etcd {
 #[async_trait]
 impl Store for Etcd {
     async fn list(&self, ranges: &[Range]) -> Result<Listing> {
-        self.format.check(&self.client).await?;
+        self.format.before_read(&self.client).await?;
         reader::list(&self.client, ranges, false).await
     }
 
@@ -60,13 +60,10 @@ impl Store for Etcd {
         if size > CAPACITY + (1 << 10) {
             return Err(StoreError::TooLarge { size, most: CAPACITY });
         }
-        let txn = self.format.stamped(&self.client, txn).await?;
+        self.format.before_write(&self.client).await?;
         let commit = writer::commit(&self.client, &txn).await?;
         match commit {
             Commit::Done(Revision(reached)) => {
-                if !txn.writes.is_empty() {
-                    self.format.note_written();
-                }
                 if self.client.access.compact
                     && reached > REVISIONS_KEPT
                     && reached.is_multiple_of(COMPACT_EVERY)

@@ -4,6 +4,7 @@
 mod process;
 mod section;
 mod words;
+mod yaml;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,51 +29,83 @@ struct Project<'a> {
     shell: Option<[String; 2]>,
 }
 
+/// What the processes so far have come to.
+#[derive(Default)]
+struct SoFar {
+    ports: BTreeSet<u64>,
+    /// Those that process-compose would not restart after every exit.
+    restarted: Vec<String>,
+}
+
 pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
-    let document: Value =
-        serde_saphyr::from_str(text).map_err(|error| error.without_snippet().to_string())?;
-    let mut top = Section::of(String::new(), Some(document))?;
+    let mut top = Section::of(String::new(), Some(yaml::read(text)?))?;
     let processes = top.section("processes")?.into_entries();
     if processes.is_empty() {
         return Err("it has no `processes`, as a process-compose.yaml would".to_owned());
     }
     let mut converted = Conversion { name: top.text("name")?, ..Conversion::default() };
+    if converted.name.take_if(|name| name.contains('$')).is_some() {
+        converted.note("name", "left out, since it has a variable; the stack takes its folder's");
+    }
     let bare = Surroundings { dir: around.dir.clone(), dotenv: None };
     let mut shell = top.section("shell")?;
+    let argument = shell.text("shell_argument")?.unwrap_or_else(|| "-c".to_owned());
     let mut project = Project {
         around: if top.flag("is_dotenv_disabled")? { &bare } else { around },
         addresses: BTreeMap::new(),
         environment: top.environment()?,
         vars: top.vars()?,
         expands: !top.flag("disable_env_expansion")?,
-        shell: (shell.text("shell_command")?.zip(shell.text("shell_argument")?)).map(Into::into),
+        shell: shell.text("shell_command")?.map(|command| [command, argument]),
     };
     top.ignore(&["version", "is_strict"]);
     top.name_the_rest(&mut converted);
     shell.name_the_rest(&mut converted);
 
-    let awaited = awaited(&processes);
+    let waits = waits(&processes);
     for (name, process) in &processes {
-        let is_task = awaited.contains(name.as_str())
+        let is_task = waits.get(name.as_str()).copied().unwrap_or_else(|| is_one_shot(process))
             && process["availability"]["restart"] != "always"
-            && process["disabled"] != true;
+            && yaml::flag(&process["disabled"]) != Some(true);
         let address = converted.address(if is_task { task::KIND } else { service::KIND }, name)?;
         project.addresses.insert(name.clone(), address);
     }
-    let mut ports = BTreeSet::new();
+    let mut so_far = SoFar::default();
     for (name, given) in processes {
         let given = Section::of(name.clone(), Some(given))?;
-        Process::convert(&project, &name, given, &mut ports, &mut converted)?;
+        Process::convert(&project, &name, given, &mut so_far, &mut converted)?;
+    }
+    if !so_far.restarted.is_empty() {
+        let names = so_far.restarted.join(", ");
+        converted.note(names, "restarted after any exit; make a [task] of one that is to end");
     }
     Ok(converted)
 }
 
-/// The processes for whose end another waits.
-fn awaited(processes: &[(String, Value)]) -> BTreeSet<&str> {
-    let waits = processes.iter().filter_map(|(_, process)| process["depends_on"].as_object());
-    let for_end =
-        waits.flatten().filter(|(_, how)| condition(how).starts_with("process_completed"));
-    for_end.map(|(name, _)| name.as_str()).collect()
+/// The processes for which another waits, each with whether any waits for its end.
+fn waits(processes: &[(String, Value)]) -> BTreeMap<&str, bool> {
+    let all = processes.iter().filter_map(|(_, process)| process["depends_on"].as_object());
+    let mut waits = BTreeMap::new();
+    for (name, how) in all.flatten() {
+        *waits.entry(name.as_str()).or_default() |= condition(how).starts_with("process_completed");
+    }
+    waits
+}
+
+/// Run over and over, it could do harm. A server that is taken for one only keeps `apply` waiting.
+fn is_one_shot(process: &Value) -> bool {
+    let availability = &process["availability"];
+    let of_servers = [
+        "readiness_probe",
+        "liveness_probe",
+        "ready_log_line",
+        "replicas",
+        "is_daemon",
+        "is_foreground",
+        "schedule",
+    ];
+    (availability["restart"] == "no" || yaml::flag(&availability["exit_on_end"]) == Some(true))
+        && of_servers.iter().all(|&key| process[key].is_null())
 }
 
 fn condition(dependency: &Value) -> String {

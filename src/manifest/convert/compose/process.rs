@@ -1,11 +1,14 @@
 //! One process of a `process-compose.yaml`, as a service or a task.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+};
 
 use serde_json::{Map, Value, json};
 
 use super::{
-    Project, condition,
+    Project, SoFar, condition,
     section::Section,
     words::{Words, has_template},
 };
@@ -27,22 +30,34 @@ pub struct Process<'a> {
     given: Section,
     spec: Fields,
     env: Map<String, Value>,
+    /// Of variables, in place of `.env`.
+    has_own_file: bool,
+    /// The variables that only a shell can compute, as the start of each command.
+    exports: String,
     converted: &'a mut Conversion,
 }
 
 impl<'a> Process<'a> {
-    /// `ports` are those that earlier processes have been given.
-    pub fn convert(
+    pub(super) fn convert(
         project: &'a Project,
         name: &'a str,
         mut given: Section,
-        ports: &mut BTreeSet<u64>,
+        so_far: &mut SoFar,
         converted: &'a mut Conversion,
     ) -> Result<(), String> {
         let address = project.addresses[name].clone();
         let vars = project.vars.clone().into_iter().chain(given.vars()?).collect();
         let (words, spec) = (Words { project, vars }, project.around.spec());
-        let mut process = Self { name, words, given, spec, env: Map::new(), converted };
+        let mut process = Self {
+            name,
+            words,
+            given,
+            spec,
+            env: Map::new(),
+            has_own_file: false,
+            exports: String::new(),
+            converted,
+        };
         process.environment()?;
         process.command()?;
         process.dependencies()?;
@@ -50,12 +65,15 @@ impl<'a> Process<'a> {
             process.set("annotation", text.replace("${{", "$ {{"));
         }
         if address.kind() == service::KIND {
-            process.running()?;
+            process.running(&mut so_far.restarted)?;
             process.stopping()?;
-            process.health(ports)?;
+            process.health(&mut so_far.ports)?;
         } else {
-            let message = "is a task, since others wait for its end: it runs once for each change \
-                           of it, and not at each start";
+            let mut availability = process.given.section("availability")?;
+            availability.ignore(&["restart"]);
+            availability.name_the_rest(process.converted);
+            let message =
+                "is a task: `apply` waits for its end, and runs it once for each change of it";
             process.converted.note(name, message);
         }
         if !process.env.is_empty() {
@@ -75,7 +93,18 @@ impl<'a> Process<'a> {
     }
 
     fn field(&mut self, key: &str, text: &str) -> Option<String> {
-        self.words.field(text).map_err(|why| self.note(key, format!("left out, since {why}"))).ok()
+        let filled = self.words.field(text);
+        let filled = filled.map_err(|why| self.note(key, format!("left out, since {why}"))).ok()?;
+        self.note_secrets(key, &filled);
+        Some(filled)
+    }
+
+    fn note_secrets(&mut self, key: &str, filled: &str) {
+        for reference in template::references(filled).unwrap_or_default() {
+            let advice =
+                "whose value trueup masks wherever it prints; write out one that is no secret";
+            self.note(key, format!("uses {reference}, {advice}"));
+        }
     }
 
     fn number(&mut self, subject: String, text: Option<String>) -> Option<u64> {
@@ -90,24 +119,44 @@ impl<'a> Process<'a> {
 
     fn environment(&mut self) -> Result<(), String> {
         let project = self.words.project;
-        for (name, value) in project.environment.iter().chain(&self.given.environment()?) {
+        let has_shell = project.shell.is_none() && self.given.has("command");
+        let is_shell_name = |name: &str| dollars::names(&format!("${name}")).eq([name]);
+        let own = self.given.environment()?;
+        for (name, value) in
+            &project.environment.iter().cloned().chain(own).collect::<BTreeMap<_, _>>()
+        {
             let key = format!("environment.{name}");
             if name == "INSTANCE" {
                 self.note(&key, "left out; trueup sets it, to the instance's index");
+            } else if let Some(quoted) =
+                self.words.exported(value).filter(|_| has_shell && is_shell_name(name))
+            {
+                let _ = write!(self.exports, "export {name}={quoted}; ");
             } else if let Some(value) = self.field(&key, value) {
                 self.env.insert(name.clone(), value.into());
-            } else {
-                self.env.remove(name);
             }
         }
-        for (key, field) in [("working_dir", "dir"), ("env_file", "env_file")] {
-            let Some(path) = self.given.text(key)?.and_then(|it| self.field(key, &it)) else {
-                continue;
-            };
-            if self.spec.contains_key(field) && field == "env_file" {
-                self.note(key, "takes the place of .env, since a process has one such file");
+        if let Some(path) =
+            self.given.text("working_dir")?.and_then(|it| self.field("working_dir", &it))
+        {
+            self.set("dir", project.around.path(&path));
+        }
+        match self.given.text("env_file")? {
+            Some(path) if path.contains('$') || has_template(&path) => {
+                self.note("env_file", "left out, since it has to be a plain path");
             }
-            self.set(field, project.around.path(&path));
+            Some(path) => {
+                let path = project.around.path(&path);
+                if self.spec.get("env_file").is_some_and(|dotenv| *dotenv != path) {
+                    self.note(
+                        "env_file",
+                        "takes the place of .env, since a process has one such file",
+                    );
+                }
+                self.has_own_file = path != project.around.path(".env");
+                self.set("env_file", path);
+            }
+            None => {}
         }
         Ok(())
     }
@@ -132,6 +181,7 @@ impl<'a> Process<'a> {
                 template::escaped(&word)
             }));
         }
+        self.note_secrets("entrypoint", &words.join(" "));
         self.set("command", words);
         Ok(())
     }
@@ -148,9 +198,15 @@ impl<'a> Process<'a> {
         if script.contains("PC_PROC_NAME") {
             self.env.insert("PC_PROC_NAME".to_owned(), self.name.into());
         }
-        let is_set = |it: &str| self.env.contains_key(it) || project.around.variable(it).is_some();
+        let in_dotenv = |name: &str| project.around.variable(name).is_some();
+        for name in dollars::names(text).filter(|name| project.expands && in_dotenv(name)) {
+            if self.env.contains_key(name) || self.has_own_file {
+                self.note(key, format!("${name} is now the process's own, and not that of .env"));
+            }
+        }
+        let is_set = |it: &str| self.has_own_file || self.env.contains_key(it) || in_dotenv(it);
         self.converted.note_unset(&self.given.subject(key), &script, is_set);
-        self.words.command(&script)
+        self.words.command(&(self.exports.clone() + &script))
     }
 
     fn dependencies(&mut self) -> Result<(), String> {
@@ -179,7 +235,7 @@ impl<'a> Process<'a> {
         Ok(())
     }
 
-    fn running(&mut self) -> Result<(), String> {
+    fn running(&mut self, restarted: &mut Vec<String>) -> Result<(), String> {
         let replicas = self.given.text("replicas")?;
         if let Some(count @ 2..) = self.number(self.given.subject("replicas"), replicas) {
             self.set("instances", count);
@@ -200,8 +256,7 @@ impl<'a> Process<'a> {
         }
         let mut availability = self.given.section("availability")?;
         if availability.text("restart")?.as_deref() != Some("always") && !is_stopped {
-            let message = "it is restarted whenever it exits; one that is to end is a [task]";
-            self.note("availability.restart", message);
+            restarted.push(self.name.to_owned());
         }
         availability.name_the_rest(self.converted);
         Ok(())
@@ -215,7 +270,7 @@ impl<'a> Process<'a> {
                 None => self.note("shutdown.signal", "left out; it gets TERM"),
             }
         }
-        if let Some(seconds) = self.number_in(&mut shutdown, "timeout_seconds")? {
+        if let Some(seconds @ 1..) = self.number_in(&mut shutdown, "timeout_seconds")? {
             self.set("stop_timeout", format!("{seconds}s"));
         }
         shutdown.name_the_rest(self.converted);
@@ -239,7 +294,8 @@ impl<'a> Process<'a> {
         } else if let Some(path) = self.http_path(&mut http, ports)? {
             json!({ "http": path })
         } else {
-            let why = "left out; `health.http` asks only an instance's own port, in plain HTTP";
+            let why = "left out; `health.http` takes plain HTTP on loopback, and a port that is \
+                       one instance's own and its PORT";
             self.note(key, why);
             return Ok(());
         };

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
+use super::yaml;
 use crate::{manifest::convert::Conversion, model::fields};
 
 pub struct Section {
@@ -28,6 +29,10 @@ impl Section {
 
     pub fn is_empty(&self) -> bool {
         self.keys.is_empty()
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.keys.contains_key(key)
     }
 
     pub fn take(&mut self, key: &str) -> Option<Value> {
@@ -56,11 +61,8 @@ impl Section {
     }
 
     pub fn flag(&mut self, key: &str) -> Result<bool, String> {
-        match self.text(key)?.as_deref() {
-            Some("true" | "yes") => Ok(true),
-            Some("false" | "no") | None => Ok(false),
-            Some(_) => Err(format!("{} has to be true or false", self.subject(key))),
-        }
+        let flag = self.take(key).as_ref().map_or(Some(false), yaml::flag);
+        flag.ok_or_else(|| format!("{} has to be true or false", self.subject(key)))
     }
 
     pub fn list(&mut self, key: &str) -> Result<Vec<String>, String> {
@@ -89,14 +91,16 @@ impl Section {
     }
 
     fn pairs(&mut self, key: &str) -> Result<impl Iterator<Item = (String, String)>, String> {
-        let given = self.section(key)?.keys.into_iter().filter(|(_, value)| !value.is_null());
-        Ok(given.map(|(name, value)| (name, fields::show(&value))))
+        let given = self.section(key)?.keys.into_iter();
+        Ok(given.map(|(name, value)| {
+            (name, if value.is_null() { String::new() } else { fields::show(&value) })
+        }))
     }
 
     /// One that is switched off asks for nothing, and `x-` keys only hold anchors.
     pub fn name_the_rest(self, converted: &mut Conversion) {
         for (key, value) in &self.keys {
-            if !key.starts_with("x-") && !value.is_null() && *value != false {
+            if !key.starts_with("x-") && !value.is_null() && yaml::flag(value) != Some(false) {
                 converted.note(self.subject(key), left_out(key));
             }
         }

@@ -6,7 +6,10 @@ use serde_json::{Value, json};
 
 use super::Project;
 use crate::{
-    manifest::convert::dollars::{self, Piece},
+    manifest::convert::{
+        dollars::{self, Piece},
+        is_always_set,
+    },
     model::template,
 };
 
@@ -23,7 +26,12 @@ impl Words<'_> {
     pub fn script(&self, text: &str) -> String {
         let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
         let text = if self.project.expands { text.replace("$$", "$") } else { text };
-        text.replace(REPLICA, "INSTANCE").trim().to_owned()
+        let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        let renamed = text.split_inclusive(|c| !is_in_name(c)).map(|word| {
+            let after = word.strip_prefix(REPLICA).filter(|after| !after.starts_with(is_in_name));
+            after.map_or_else(|| word.to_owned(), |after| format!("INSTANCE{after}"))
+        });
+        renamed.collect::<String>().trim().to_owned()
     }
 
     /// The default shell is bash, which only a command of more than plain words can tell from sh.
@@ -43,6 +51,27 @@ impl Words<'_> {
         self.fill(text, template::escaped, |name, _| {
             is_projects.then(|| format!("${{{{ secret.{name} }}}}"))
         })
+    }
+
+    /// A value in the shell's quotes, where it needs what only a running instance has, such as `$PATH`.
+    pub fn exported(&self, text: &str) -> Option<String> {
+        let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
+        let is_known = |name| is_always_set(name) || self.project.around.variable(name).is_some();
+        let quoted = |piece| match piece {
+            Piece::Text(text) => Some(
+                ["\\", "\"", "`", "$"]
+                    .iter()
+                    .fold(text.to_owned(), |text, mark| text.replace(mark, &format!("\\{mark}"))),
+            ),
+            Piece::Variable { name, rest } => {
+                (rest.is_empty() && is_known(name)).then(|| format!("${{{name}}}"))
+            }
+        };
+        let is_due = self.project.expands
+            && !has_template(&text)
+            && dollars::names(&text).any(is_always_set);
+        let inside: Option<String> = dollars::pieces(&text).into_iter().map(quoted).collect();
+        inside.filter(|_| is_due).map(|inside| format!("\"{inside}\""))
     }
 
     /// Text that has to be known now, such as a number.

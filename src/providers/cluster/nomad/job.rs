@@ -121,7 +121,8 @@ pub fn written(
         "HealthCheck": if is_checked { "checks" } else { "task_states" },
         "MinHealthyTime": nanoseconds(min_healthy),
         "HealthyDeadline": nanoseconds(deadline),
-        "ProgressDeadline": nanoseconds(deadline + Duration::from_secs(1)),
+        // Nomad refuses one that is shorter than the time in which a task may stop.
+        "ProgressDeadline": nanoseconds(deadline.max(workload.stop_timeout()) + Duration::from_secs(1)),
         "AutoRevert": true,
     });
     set(&mut group["Update"], update);

@@ -1,14 +1,12 @@
-//! The untyped form of a spec, of inputs and of outputs, and what can be done with any of them.
+//! How two sets of fields differ, and the merge of three.
 
 use std::collections::BTreeSet;
 
-use serde::{
-    Deserialize, Serialize,
-    de::{DeserializeOwned, value::MapDeserializer},
-};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Fields, text};
+use super::{set, show};
+use crate::model::{Fields, text};
 
 /// One field that differs. `None` means that it is not set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,57 +14,6 @@ pub struct Difference {
     pub field: String,
     pub from: Option<Value>,
     pub to: Option<Value>,
-}
-
-/// The fields of a struct. Anything that is not an object has none.
-pub fn of(value: &impl Serialize) -> Fields {
-    match serde_json::to_value(value) {
-        Ok(Value::Object(fields)) => fields.into(),
-        _ => Fields::new(),
-    }
-}
-
-pub fn parse<T: DeserializeOwned>(fields: &Fields) -> Result<T, String> {
-    let pairs = fields.iter().map(|(key, value)| (key.as_str(), value));
-    T::deserialize(MapDeserializer::new(pairs))
-        .map_err(|error: serde_json::Error| error.to_string())
-}
-
-/// In a list, a key is an item's number.
-pub fn get<'a>(fields: &'a Fields, path: &[impl AsRef<str>]) -> Option<&'a Value> {
-    let (first, rest) = path.split_first()?;
-    rest.iter().try_fold(fields.get(first.as_ref())?, |value, key| match value {
-        Value::Array(items) => items.get(key.as_ref().parse::<usize>().ok()?),
-        _ => value.get(key.as_ref()),
-    })
-}
-
-/// Sets the field at `path`, making tables on the way; `None` removes it.
-pub fn set(fields: &mut Fields, path: &[impl AsRef<str>], value: Option<Value>) {
-    let Some((first, rest)) = path.split_first() else { return };
-    let key = first.as_ref();
-    if rest.is_empty() {
-        match value {
-            Some(value) => fields.insert(key.to_owned(), value),
-            None => fields.remove(key),
-        };
-        return;
-    }
-    if value.is_some() && !fields.get(key).is_some_and(Value::is_object) {
-        fields.insert(key.to_owned(), Fields::new().into());
-    }
-    if let Some(Value::Object(inner)) = fields.get_mut(key) {
-        let mut table = std::mem::take(inner).into();
-        set(&mut table, rest, value);
-        inner.extend(table);
-    }
-}
-
-/// `base`, with each field of `over` in place of its own. Tables are not entered.
-pub fn overlaid(base: &Fields, over: Fields) -> Fields {
-    let mut all = base.clone();
-    all.extend(over);
-    all
 }
 
 /// Differences field by field, under dotted names. Tables are entered; lists are single values.
@@ -154,103 +101,6 @@ pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
     found
 }
 
-/// About how many bytes its names and values take.
-pub fn size(fields: &Fields) -> u64 {
-    fn of_field((name, value): (&String, &Value)) -> usize {
-        name.len() + of_value(value)
-    }
-    fn of_value(value: &Value) -> usize {
-        match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(|item| 1 + of_value(item)).sum(),
-            Value::Object(inner) => inner.iter().map(of_field).sum(),
-            _ => 8,
-        }
-    }
-    fields.iter().map(of_field).sum::<usize>() as u64
-}
-
-/// Stored JSON has to be readable again, inside whatever holds it, and its parser goes only so deep.
-pub fn is_too_deep(value: &Value) -> bool {
-    fn exceeds(value: &Value, levels: usize) -> bool {
-        match value {
-            Value::Array(items) => {
-                levels == 0 || items.iter().any(|item| exceeds(item, levels - 1))
-            }
-            Value::Object(inner) => {
-                levels == 0 || inner.values().any(|item| exceeds(item, levels - 1))
-            }
-            _ => false,
-        }
-    }
-    exceeds(value, 48)
-}
-
-/// Whether the field with this dotted name is `outer`, or inside it.
-pub fn is_under(field: &str, outer: &str) -> bool {
-    field.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-}
-
-pub fn overlap(one: &str, other: &str) -> bool {
-    is_under(one, other) || is_under(other, one)
-}
-
-pub fn is_among(field: &str, outers: &[&str]) -> bool {
-    outers.iter().any(|outer| is_under(field, outer))
-}
-
-/// Whether this is part of any text in them, however deep.
-pub fn mention(fields: &Fields, part: &str) -> bool {
-    fn within(value: &Value, part: &str) -> bool {
-        match value {
-            Value::String(text) => text.contains(part),
-            Value::Array(items) => items.iter().any(|item| within(item, part)),
-            Value::Object(inner) => inner.values().any(|item| within(item, part)),
-            _ => false,
-        }
-    }
-    fields.values().any(|value| within(value, part))
-}
-
-type Rewriter<'a> = dyn FnMut(&str, &str) -> Result<Value, String> + 'a;
-
-/// Replaces each text, given its field's dotted name and itself. Items of lists are named by number.
-pub fn rewrite(fields: &Fields, change: &mut Rewriter) -> Result<Fields, String> {
-    rewrite_table("", fields, change)
-}
-
-fn rewrite_table<'a, T: FromIterator<(String, Value)>>(
-    prefix: &str,
-    fields: impl IntoIterator<Item = (&'a String, &'a Value)>,
-    change: &mut Rewriter,
-) -> Result<T, String> {
-    let field = |(key, value): (&String, _)| {
-        Ok((key.clone(), rewrite_value(&format!("{prefix}{key}"), value, change)?))
-    };
-    fields.into_iter().map(field).collect()
-}
-
-fn rewrite_value(field: &str, value: &Value, change: &mut Rewriter) -> Result<Value, String> {
-    match value {
-        Value::String(text) => change(field, text),
-        Value::Array(items) => (items.iter().enumerate())
-            .map(|(at, item)| rewrite_value(&format!("{field}.{at}"), item, change))
-            .collect(),
-        Value::Object(inner) => {
-            rewrite_table(&format!("{field}."), inner, change).map(Value::Object)
-        }
-        plain => Ok(plain.clone()),
-    }
-}
-
-pub fn map_text(value: &Value, change: &impl Fn(&str) -> String) -> Value {
-    rewrite_value("", value, &mut |_, text| Ok(change(text).into())).unwrap_or_default()
-}
-
-pub fn map_all_text(fields: &Fields, change: &impl Fn(&str) -> String) -> Fields {
-    fields.iter().map(|(key, value)| (key.clone(), map_text(value, change))).collect()
-}
-
 /// How a real thing differs from what is wanted of it. Only the fields that are wanted count,
 /// since servers add their own, inside lists too.
 pub fn drift(field: &str, wanted: &Value, found: Option<&Value>) -> Vec<Difference> {
@@ -304,16 +154,12 @@ impl Difference {
     }
 }
 
-/// A value as an operator reads it: text bare, anything else as JSON.
-pub fn show(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::model::fields::of;
 
     #[test]
     fn an_edit_wins_and_other_live_values_stay() {

@@ -1,0 +1,67 @@
+//! YAML with each scalar as it is spelled, since `0755`, `3.10` and `off` are text to a process.
+
+use std::fmt;
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor},
+};
+use serde_json::{Map, Value};
+
+/// Holds only mappings, lists, text and null.
+pub fn read(text: &str) -> Result<Value, String> {
+    let spelled = serde_saphyr::from_str(text).and_then(|typed: Value| {
+        serde_saphyr::with_deserializer_from_str(text, |again| Spelled(&typed).deserialize(again))
+    });
+    spelled.map_err(|error| error.without_snippet().to_string())
+}
+
+/// Reads a value again, knowing from the first reading where the scalars are.
+struct Spelled<'a>(&'a Value);
+
+impl<'de> DeserializeSeed<'de> for Spelled<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<Value, D::Error> {
+        match self.0 {
+            Value::Object(_) => from.deserialize_map(self),
+            Value::Array(_) => from.deserialize_seq(self),
+            Value::Null => IgnoredAny::deserialize(from).map(|_| Value::Null),
+            _ => String::deserialize(from).map(Value::String),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for Spelled<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a mapping or a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut from: A) -> Result<Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = from.next_element_seed(Spelled(&self.0[items.len()]))? {
+            items.push(item);
+        }
+        Ok(items.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut from: A) -> Result<Value, A::Error> {
+        let mut keys = Map::new();
+        while let Some(key) = from.next_key::<String>()? {
+            let value = from.next_value_seed(Spelled(&self.0[&key]))?;
+            keys.insert(key, value);
+        }
+        Ok(keys.into())
+    }
+}
+
+/// What a scalar says where a flag is wanted, in YAML 1.1's words too.
+pub fn flag(value: &Value) -> Option<bool> {
+    match &*value.as_str()?.to_lowercase() {
+        "true" | "yes" | "on" | "y" => Some(true),
+        "false" | "no" | "off" | "n" => Some(false),
+        _ => None,
+    }
+}

@@ -1,0 +1,23 @@
+//! The one spelling of a path.
+
+use std::path::{Component, Path, PathBuf};
+
+/// Resolves `.` and `..` by their spelling alone.
+pub fn tidy(path: &Path) -> PathBuf {
+    let mut tidied = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(tidied.pop()),
+            other => tidied.push(other),
+        }
+    }
+    tidied
+}
+
+/// Follows the links in a folder's path, as far as that exists.
+pub fn behind_links(path: &Path) -> PathBuf {
+    let real =
+        |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
+    tidy(&path.ancestors().find_map(real).unwrap_or_else(|| path.to_owned()))
+}

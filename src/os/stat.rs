@@ -1,0 +1,53 @@
+//! What `/proc` says of one process, and which boot this is.
+
+use std::{fs, io, sync::OnceLock};
+
+use rustix::process as sys;
+
+pub fn boot() -> &'static str {
+    static BOOT: OnceLock<String> = OnceLock::new();
+    BOOT.get_or_init(|| {
+        fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    })
+}
+
+pub struct Stat {
+    pub pid: i32,
+    pub ended: bool,
+    /// A thread of the kernel's own.
+    pub kernel: bool,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    pub started: u64,
+    pub children_ticks: u64,
+    pub resident_pages: u64,
+    /// `None` where this user may not know.
+    pub wait_status: Option<i32>,
+}
+
+pub fn stat(pid: i32) -> io::Result<Stat> {
+    const KERNEL_THREAD: u64 = 0x0020_0000;
+    let bytes = fs::read(format!("/proc/{pid}/stat"))?;
+    let text = String::from_utf8_lossy(&bytes);
+    let parse = || {
+        // The command's name, in brackets, may hold anything; the fields after it are plain.
+        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split_whitespace().collect();
+        // By their numbers in proc(5).
+        let count = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let signed = |number: usize| fields.get(number - 3)?.parse::<i32>().ok();
+        Some(Stat {
+            pid,
+            ended: matches!(*fields.first()?, "Z" | "X") && count(20)? <= 1,
+            kernel: count(9)? & KERNEL_THREAD != 0,
+            parent: signed(4)?,
+            group: signed(5)?,
+            session: signed(6)?,
+            started: count(22)?,
+            children_ticks: count(16)? + count(17)?,
+            resident_pages: count(24)?,
+            wait_status: signed(52).filter(|&status| status != 0 || sys::geteuid().is_root()),
+        })
+    };
+    parse().ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
