@@ -40,8 +40,8 @@ fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
 }
 
 fn print_status(status: &Status) {
-    let name = status.name.as_deref().unwrap_or_default();
-    output::line(Tone::Plain, &format!("{name}: {}", status.headline()));
+    let name = status.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+    output::line(Tone::Plain, &(name + &status.headline()));
     for line in ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
         output::line(Tone::Plain, &line);
     }

@@ -118,6 +118,22 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
 }
 
 #[test]
+fn the_demo_runs_in_a_path_with_spaces_and_accents_and_quotes_it_for_the_shell() {
+    let project = Project::new("");
+    let parent = project.outer().join("mes données");
+    fs::create_dir(&parent).unwrap();
+    let mut console = Terminal::open(&project, &["demo"], &[("TMPDIR", parent.to_str().unwrap())]);
+    console.shows(&["✓ apply 307 created"]);
+
+    let words = shell_words::split(&console.shows(&["cd ", "trueup-demo-"])).unwrap();
+    assert_eq!(PathBuf::from(&words[1]).parent(), Some(&*parent));
+
+    console.press("q");
+    assert_eq!(console.exit_code(), 0);
+    assert_eq!(fs::read_dir(&parent).unwrap().count(), 0);
+}
+
+#[test]
 fn the_demo_leaves_nothing_when_it_is_ended_in_mid_apply() {
     let mut demo = Demo::start();
     processes::signal(demo.console.pid(), Signal::TERM);

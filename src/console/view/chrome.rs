@@ -92,7 +92,7 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
 fn demo_line(console: &Console, width: usize) -> Row {
     let mut row = Row::new(width)
         .text(Tone::Faint, " cd ")
-        .text(Tone::Plain, console.folder.root().to_string_lossy());
+        .text(Tone::Plain, shell_words::quote(&console.folder.root().to_string_lossy()));
     let urls = console.store.entries_of(balancer::KIND).filter_map(|entry| balancer::url(entry));
     let curls = urls.map(|url| ("curl", url.trim_start_matches("http://")));
     for (command, arguments) in curls.chain([("./trueup", "scale web 5")]) {
