@@ -39,7 +39,7 @@ use std::process::ExitCode;
 const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
-    os::myself::show_as_trueup();
+    os::myself::show_as(c"trueup");
     os::memory::keep_heaps_short();
     report_panics();
     cli::main()

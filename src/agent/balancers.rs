@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
-    engine::resolve,
     model::{
         Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
     },
@@ -60,7 +59,9 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         tending.phase = Phase::Settled;
         return;
     }
-    let is_same = |entry: &&Entry| resolve::digest(&entry.inputs) == resolve::digest(&inputs);
+    let is_same = |entry: &&Entry| {
+        balancer::LAUNCH_FIELDS.iter().all(|&field| entry.inputs[field] == inputs[field])
+    };
     let Some(entry) = current.filter(is_same) else {
         return match fresh(pass, address, inputs, current) {
             Ok(mut entry) => {
@@ -117,17 +118,20 @@ fn fresh(
     old: Option<&Entry>,
 ) -> Result<Entry, Obstacle> {
     let generation = pass.state.next_generation(address);
-    let Spec::Builtin { mut listen } =
+    let Spec::Builtin { mut listen, .. } =
         fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?
     else {
         return Ok(Entry { group: true, ..Entry::new(address.clone(), generation, inputs) });
     };
     let refused = |listen: SocketAddr, error| (Phase::Failed, os::port::refusal(listen, &error));
+    let is_restart = old.is_some_and(|old| old.inputs["listen"] == inputs["listen"]);
     let old = old.and_then(|old| pass.processes.get(old)?.listen);
-    if listen.port() == 0 {
-        listen.set_port(
-            pass.processes.free_port(listen.ip()).map_err(|error| refused(listen, error))?,
-        );
+    // The free port that it has taken stays its own across a restart.
+    if let Some(old) = old.filter(|old| listen.port() == 0 && is_restart && old.ip() == listen.ip())
+    {
+        listen = old;
+    } else if listen.port() == 0 {
+        listen.set_port(pass.free_port(listen.ip()).map_err(|error| refused(listen, error))?);
     } else if let Some(other) =
         pass.processes.vacating(pass.state, listen.port()).filter(|&other| other != address)
     {

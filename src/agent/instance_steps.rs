@@ -112,7 +112,7 @@ impl Steps<'_, '_> {
                 return;
             }
             (_, Some(port)) => Some(port),
-            (_, None) => match self.pass.processes.free_port(version.ip()) {
+            (_, None) => match self.pass.free_port(version.ip()) {
                 Ok(port) => Some(port),
                 Err(error) => {
                     self.trouble = Some((

@@ -1,14 +1,14 @@
-//! The agent's secrets, from `.env` alone. It remembers each value that it has seen, so that an
-//! instance restarts with the one that it was applied with until an apply says otherwise.
+//! The agent's secrets, from `.env` alone. It keeps each value that it hands out, so that an instance
+//! restarts with the one that it was applied with until an apply says otherwise.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::Mutex;
 
 use crate::{
-    model::{Fields, seal},
+    model::{Fields, seal, seal::Seal},
     os::Folder,
-    secrets::{Reader, Used, Vault},
+    secrets::{Keys, Reader, Used, Vault},
     store::State,
 };
 
@@ -19,7 +19,11 @@ pub struct Keyring {
 
 #[derive(Default)]
 struct Held {
-    key: String,
+    key_id: Option<String>,
+    /// Of a store of format 1.
+    stored_key: Option<String>,
+    /// Those whose values are in the state folder.
+    kept: BTreeSet<Seal>,
     used: Used,
     vault: Arc<Vault>,
 }
@@ -31,7 +35,7 @@ impl Keyring {
 
     pub fn follow(&self, state: &State) {
         let mut held = self.held.lock();
-        held.key = state.secret_key.clone().unwrap_or_default();
+        (held.key_id, held.stored_key) = (state.key_id.clone(), state.secret_key.clone());
         held.used = state.used_secrets();
     }
 
@@ -41,11 +45,23 @@ impl Keyring {
         let seals = seal::all_in(sealed);
         if !seals.iter().all(|seal| held.vault.knows(seal)) {
             // The store may not have been heard from yet.
-            for seal in seals {
-                held.used.entry(seal.name).or_default();
+            for seal in seals.iter().filter(|it| it.encrypted.is_none()) {
+                held.used.entry(seal.name.clone()).or_default();
             }
-            let fresh = Vault::open(&self.folder, Reader::Agent, &held.key, held.used.clone());
-            held.vault = Arc::new(fresh.succeeding(&held.vault));
+            let keys = Keys::read(&self.folder)
+                .with(held.stored_key.clone())
+                .using(held.key_id.as_deref());
+            let fresh = Vault::open(&self.folder, Reader::Agent, keys, held.used.clone());
+            held.vault = Arc::new(fresh.succeeding(&held.vault).recalling(sealed));
+        }
+        for seal in seals {
+            // A full disk must not keep an instance from starting.
+            if !held.kept.contains(&seal)
+                && held.vault.knows(&seal)
+                && held.vault.remember(&seal).is_ok()
+            {
+                held.kept.insert(seal);
+            }
         }
         held.vault.clone()
     }

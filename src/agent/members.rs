@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// That of its health check, unless it holds a secret, which this agent need not have.
-fn url(entry: &Entry) -> Option<String> {
+pub fn url(entry: &Entry) -> Option<String> {
     let instance: Instance = fields::parse(&entry.inputs).ok()?;
     match instance.launch(0).probe?.check {
         Check::Http(url) if seal::split(&url).len() == 1 => Some(url),

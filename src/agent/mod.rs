@@ -9,6 +9,7 @@ mod balancers;
 mod clusters;
 mod instance_steps;
 mod keyring;
+mod last_known;
 mod links;
 mod members;
 mod pass;
@@ -31,6 +32,7 @@ use tokio::time::{sleep, timeout};
 
 use self::{
     clusters::Keepers,
+    last_known::LastKnown,
     links::Links,
     pass::{Pass, Tending},
     presence::Switchboard,
@@ -64,6 +66,7 @@ struct Agent<'a> {
     probes: Probes,
     _switchboard: Option<Switchboard>,
     published: Option<Operation>,
+    saved: Option<LastKnown>,
     /// For which only the clock has called for a round.
     quiet_for: Duration,
 }
@@ -92,6 +95,8 @@ impl<'a> Agent<'a> {
         session: Session,
     ) -> ops::Result<Self> {
         presence::announce(stack, &session).await?;
+        // Without it, the first round could not tell whether this folder has the applied secrets.
+        stack.fetch_keys().await?;
         let writer = Arc::new(Writer::new(session, &stack.here));
         let mut ranges = keys::everything();
         ranges
@@ -109,6 +114,7 @@ impl<'a> Agent<'a> {
             keepers,
             probes: Probes::default(),
             published: None,
+            saved: None,
             quiet_for: Duration::ZERO,
         })
     }
@@ -145,6 +151,15 @@ impl<'a> Agent<'a> {
         }
     }
 
+    async fn save_last_known(&mut self) {
+        let known =
+            self.stack.here.shared.then(|| LastKnown::of(&self.mirror.state, &self.stack.here));
+        if let Some(known) = known.filter(|known| self.saved.as_ref() != Some(known)) {
+            let folder = self.stack.folder.clone();
+            self.saved = os::blocking(move || known.save(&folder).ok().map(|()| known)).await;
+        }
+    }
+
     async fn round(&mut self) -> Result<Round> {
         self.links.collect();
         self.mirror
@@ -163,6 +178,7 @@ impl<'a> Agent<'a> {
             return Ok(Round::Waiting);
         }
         self.processes.follow(state, &self.stack.here);
+        self.save_last_known().await;
         let tended = self.tend(true);
         self.links.forget_others();
         self.keepers.forget_others();

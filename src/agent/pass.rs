@@ -2,7 +2,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    io,
+    net::{IpAddr, SocketAddr},
 };
 
 use super::{
@@ -248,6 +249,21 @@ impl Pass<'_> {
         let records = self.kinds.delegated().flat_map(|kind| self.state.records_of(kind));
         let ours = records.filter(|record| record.places().iter().any(|it| self.here.serves(it)));
         ours.flat_map(|record| self.kinds.claims(record)).any(|claim| held.contains(&claim))
+    }
+
+    /// An automatic port that no record has as a fixed one, as a stopped service may.
+    pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
+        let kinds = self.kinds.all().filter(|kind| kind.editor().is_none());
+        let listens = kinds.flat_map(|kind| {
+            self.state.records_of(kind.name()).flat_map(|it| kind.listens(&it.spec, None))
+        });
+        let fixed: BTreeSet<_> = listens.map(|(_, listen)| listen.port()).collect();
+        loop {
+            let port = self.processes.free_port(ip)?;
+            if !fixed.contains(&port) {
+                return Ok(port);
+            }
+        }
     }
 
     /// Stores an entry's bookkeeping, where it has changed.

@@ -22,7 +22,7 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     let machine = stack.here.machine.clone().unwrap_or_else(Place::local);
     let pid = std::process::id();
     let boot = os::process::identify(pid).map(|process| process.boot).unwrap_or_default();
-    let own = Presence { pid, machine, lease: session.lease(), boot };
+    let own = Presence { pid, format: keys::FORMAT, machine, lease: session.lease(), boot };
     loop {
         let mut txn = Txn::default();
         for place in shared_places(stack) {
@@ -46,9 +46,9 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     }
 }
 
-/// Takes calls until it is dropped. Those that it has taken go on.
+/// Takes calls, and passes keys on, until it is dropped. Those that it has taken go on.
 pub struct Switchboard {
-    _task: AbortOnDropHandle<()>,
+    _tasks: [AbortOnDropHandle<()>; 2],
 }
 
 impl Switchboard {
@@ -61,6 +61,12 @@ impl Switchboard {
         let waiting = stack.store.list(&ranges).await?;
         let mut watch = stack.store.watch(&ranges, waiting.revision);
         let (stack, writer) = (stack.clone(), writer.clone());
+        let (own, lease) = (stack.clone(), writer.session.lease());
+        let exchange = async move {
+            if own.here.shared {
+                ops::key_exchange::serve(&own, lease).await;
+            }
+        };
         let take = move |call: Item| {
             let (stack, writer) = (stack.clone(), writer.clone());
             tokio::spawn(async move {
@@ -78,6 +84,6 @@ impl Switchboard {
                 }
             }
         });
-        Ok(Some(Self { _task: AbortOnDropHandle::new(task) }))
+        Ok(Some(Self { _tasks: [task, tokio::spawn(exchange)].map(AbortOnDropHandle::new) }))
     }
 }

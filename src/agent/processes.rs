@@ -13,9 +13,11 @@ use futures_util::future::join_all;
 use super::{
     auditions::Auditions,
     keyring::Keyring,
+    last_known::LastKnown,
     supervisor::{Mode, Supervisor, Surroundings},
 };
 use crate::{
+    engine::graph,
     logs::Keeper,
     model::{
         Address, Ask, Entry, EntryId, Here, ProcessId, ProcessReport, ProcessState, Revision,
@@ -52,6 +54,16 @@ pub struct Processes {
     reserved: BTreeMap<u16, Reservation>,
     /// The newest request to try again that has been passed on.
     retried: Revision,
+}
+
+/// The services and balancers that `root` was applied on top of, however indirectly.
+pub fn needs(state: &State, root: &Address) -> BTreeSet<Address> {
+    let onward = |from: &Address| -> Vec<_> {
+        state.copies(from).flat_map(|it| it.dependencies.clone()).collect()
+    };
+    let mut all = graph::closure([root.clone()].into(), onward);
+    all.retain(|need| need != root && [service::KIND, balancer::KIND].contains(&need.kind()));
+    all
 }
 
 impl Processes {
@@ -192,9 +204,10 @@ impl Processes {
     }
 
     /// Keeps running what the roster names, for as long as the store cannot say what should run.
-    pub fn follow_roster(&mut self) {
+    pub fn follow_roster(&mut self, known: &LastKnown) {
         for (id, enrolled) in roster::by_entry(&self.around.folder) {
             let (listen, revision) = (enrolled.launch.listen, Revision::default());
+            let needs = known.needs.get(&id.address.root()).cloned().unwrap_or_default();
             self.logs.limit(&self.around.folder.log(&id.address), enrolled.launch.log_limit);
             self.kept.entry(id.clone()).or_insert_with(|| Kept {
                 supervisor: Supervisor::start(
@@ -203,6 +216,7 @@ impl Processes {
                     enrolled.launch,
                     Mode::Run,
                     None,
+                    needs,
                 ),
                 listen,
                 instance: None,
@@ -234,7 +248,14 @@ impl Processes {
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);
-            Supervisor::start(self.around.clone(), id.clone(), launch, mode, last)
+            Supervisor::start(
+                self.around.clone(),
+                id.clone(),
+                launch,
+                mode,
+                last,
+                needs(state, &id.address.root()),
+            )
         };
         let instance = instance.map(|(_, instance)| instance);
         self.kept.insert(id, Kept { supervisor, listen, instance, undrained: None, revision });

@@ -27,7 +27,7 @@ pub fn changed(
     let (state, here, lease) =
         (&agent.mirror.state, &agent.stack.here, agent.writer.session.lease());
     let mut txn = Txn::default();
-    let own = AgentReport { pid: std::process::id() };
+    let own = AgentReport { pid: std::process::id(), format: keys::FORMAT };
     if !here.shared && state.agent.as_ref() != Some(&own) {
         txn.put_leased(lease, keys::AGENT.to_owned(), &own);
     }

@@ -158,7 +158,12 @@ fn successors<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
                 let is_named = spec.balancers.iter().any(|name| name == balancer);
                 // One that trueup does not run may have been renamed along with the route.
                 (has_pool && !link.balancer.is_builtin())
-                    || (is_named && (has_pool || link.rule == Some(spec.rule())))
+                    || (is_named
+                        && (has_pool
+                            || link
+                                .rule
+                                .as_ref()
+                                .is_some_and(|it| it.takes_the_same(&spec.rule()))))
             })
         })
     };

@@ -1,6 +1,9 @@
 //! Tends one service: gathers the facts, has [`rollout`] decide, and sums up how it stands.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::{
     clusters,
@@ -10,8 +13,10 @@ use super::{
     shares,
 };
 use crate::{
+    engine::resolve,
     model::{
-        Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, fields,
+        Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, Timestamp,
+        fields,
     },
     providers::{
         placement,
@@ -154,6 +159,8 @@ fn advance(
             None => instances.extend(observe(pass, &links, entry, version, good)),
         }
     }
+    let is_new = goal.course != Course::Holding && !has_worked(steps);
+    put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), pass.now);
     let taking_turns = record.filter(|_| goal.old_goes_first() && pass.place.is_host());
     if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record, goal.batch_replaces))
         && goal.course != Course::Holding
@@ -188,6 +195,37 @@ fn advance(
     (verdict, instances.into_iter().next())
 }
 
+/// Whether a rollout of the current version has been completed, here or on the service's other hosts.
+fn has_worked(Steps { pass, address, memory, version, .. }: &Steps) -> bool {
+    let is_good = memory
+        .good
+        .as_ref()
+        .zip(version.as_ref())
+        .is_some_and(|(good, it)| good.fingerprint() == it.fingerprint());
+    let mut elsewhere =
+        pass.state.parts(address).filter(|it| !it.group && it.place() != pass.place);
+    (is_good && memory.good_spec.is_some())
+        || (resolve::is_ready(pass.state, address) && elsewhere.any(|it| it.step.is_none()))
+}
+
+/// A new version is on trial until one of its instances has lasted, and so is an instance that has
+/// been crashing.
+fn put_on_trial(
+    instances: &mut [rollout::Instance],
+    is_new: bool,
+    trial: Duration,
+    now: Timestamp,
+) {
+    let has_lasted = |it: &rollout::Instance| {
+        it.process.state == ProcessState::Healthy && now.since(it.process.since) >= trial
+    };
+    let is_untried = is_new && !instances.iter().any(|it| it.current && has_lasted(it));
+    for instance in instances.iter_mut().filter(|it| it.current && !trial.is_zero()) {
+        instance.on_trial =
+            is_untried || (instance.process.is_short_lived && !has_lasted(instance));
+    }
+}
+
 /// As it runs in this place.
 fn version_of(pass: &Pass, inputs: &Fields) -> Result<Version, String> {
     let mut version: Version = fields::parse(inputs)?;
@@ -205,7 +243,12 @@ fn desired(
     let inputs = pass.inputs(record)?;
     let version = version_of(pass, &inputs).map_err(failed)?;
     match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {
-        None => version.vet(pass.processes.folder()).map_err(failed)?,
+        None => {
+            version.vet(pass.processes.folder()).map_err(failed)?;
+            let (vault, good) =
+                (pass.processes.keyring().vault_for(&inputs), fields::of(&memory.good));
+            vault.check_urls(&inputs, &good, service::syntax).map_err(failed)?;
+        }
         Some(good) if good.health.asks_as(&version.health) => {
             pass.processes.forget_audition(&record.address);
             memory.refused = None;
@@ -305,6 +348,7 @@ fn observe(
         slot: Slot { index, generation: entry.generation },
         current: runs(current),
         proven: runs(good),
+        on_trial: false,
         port: instance.port,
         stage: match &entry.step {
             Some(step) if step.status == StepStatus::Deleting => Stage::Deleting(step.since),
@@ -334,7 +378,7 @@ fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &V
         let mut differs = new != *old;
         if version.fixed.port == Some(Port::Auto)
             && kept.supervisor.report().port_taken == old.port
-            && let Ok(port) = pass.processes.free_port(version.ip())
+            && let Ok(port) = pass.free_port(version.ip())
         {
             (new.port, differs) = (Some(port), true);
         }

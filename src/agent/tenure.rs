@@ -3,10 +3,13 @@
 use std::{fs, io, path::PathBuf, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::{
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Agent, Round, processes::Processes};
+use super::{Agent, Round, last_known::LastKnown, processes::Processes};
 use crate::{
     model::{Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
@@ -68,6 +71,7 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
 
 pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<()> {
     os::myself::raise_file_limit();
+    stack.refuse_if_copy().await?;
     let folder = &stack.folder;
     let failed = |error| Error::Failed(format!("cannot become the agent: {}", root_cause(&error)));
     loop {
@@ -124,16 +128,19 @@ async fn work(
     terms: Terms,
     stop: &CancellationToken,
 ) -> ops::Result<()> {
-    let mut has_worked = false;
+    let (mut has_worked, mut fallback) = (false, None);
     if stack.here.shared
         && !matches!(timeout(STORE_TAKES, stack.store.get(keys::NAME)).await, Ok(Ok(_)))
     {
-        processes.follow_roster();
+        fallback = Some(Fallback::start(processes, true));
     }
     while lock.is_in_place() {
         let ended = match stop.run_until_cancelled(Agent::start(stack, processes)).await {
             Some(Ok(agent)) => {
                 has_worked = true;
+                if let Some(fallback) = fallback.take() {
+                    fallback.end().await;
+                }
                 serve(agent, lock, terms, stop).await.map_err(Error::from)
             }
             Some(Err(error)) => Err(error),
@@ -152,12 +159,33 @@ async fn work(
             }
             ended => return ended,
         }
-        if !has_worked {
-            processes.follow_roster();
-        }
+        fallback.get_or_insert_with(|| Fallback::start(processes, !has_worked));
         stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
     }
     Ok(())
+}
+
+/// What the agent does by its own disk, for as long as it cannot reach a shared store.
+struct Fallback {
+    task: JoinHandle<()>,
+    stop: DropGuard,
+}
+
+impl Fallback {
+    /// With `is_first`, no store has said yet what should run.
+    fn start(processes: &mut Processes, is_first: bool) -> Self {
+        let (known, stop) = (LastKnown::load(processes.folder()), CancellationToken::new());
+        if is_first {
+            processes.follow_roster(&known);
+        }
+        let task = tokio::spawn(known.fill_balancers(processes.surroundings(), stop.clone()));
+        Self { task, stop: stop.drop_guard() }
+    }
+
+    async fn end(self) {
+        drop(self.stop);
+        let _ = timeout(STORE_TAKES, self.task).await;
+    }
 }
 
 async fn serve(
@@ -240,7 +268,10 @@ async fn stop_strays(folder: &Folder, state: &State) {
 pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
     let lock = oust(folder, Signal::KILL).await?;
     let mut running = Vec::new();
-    for enrolled in roster::all(folder) {
+    let all = roster::all(folder);
+    let writers = all.iter().filter_map(|it| Some(&it.output.as_ref()?.writer));
+    running.extend(writers.filter_map(|writer| Process::find(writer).ok()?));
+    for enrolled in &all {
         match Process::find(&enrolled.process)? {
             Some(process) => running.push(process),
             None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,

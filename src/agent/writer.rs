@@ -22,7 +22,7 @@ impl Writer {
             Operation::new(lease, Verb::Agent, String::new(), actor.clone(), clock::now());
         let progress = Progress::new(operation, |step| {
             let note = step.note.as_deref().unwrap_or_default();
-            tracing::info!("{} {} {note}", step.status(), step.address);
+            tracing::info!("{} {} {note}", step.word(), step.address);
         });
         let journal = Journal { lease, owner: Owner { actor, operation: lease } };
         Self { session, journal, progress }

@@ -66,6 +66,9 @@ pub struct Options {
     /// Answer yes to every question
     #[arg(short, long, global = true)]
     pub yes: bool,
+    /// With --yes, also agree to deletes: of records that the manifest has lost, and of things that are made anew
+    #[arg(long, global = true)]
+    pub prune: bool,
     /// How many steps or reads run at once [default: 32, or 256 writes of the project's files]
     #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
     pub parallel: Option<u16>,
@@ -156,9 +159,6 @@ pub enum Command {
     Apply {
         #[command(flatten)]
         wanted: Wanted,
-        /// With --yes or --if-plan, also delete the records that the manifest no longer has
-        #[arg(long)]
-        prune: bool,
         /// Do not ask; exit 3 and change nothing unless the plan has this hash
         #[arg(long, value_name = "HASH", value_parser = plan_hash)]
         if_plan: Option<String>,
@@ -311,6 +311,8 @@ pub enum Command {
     Sample(Sample),
     #[command(hide = true)]
     DemoKeeper,
+    #[command(hide = true)]
+    LogWriter,
 }
 
 impl Command {
@@ -325,7 +327,9 @@ impl Command {
                 | Self::Status { .. }
                 | Self::Logs(_)
                 | Self::History { .. }
-                | Self::State(StateCommand::Export | StateCommand::Verify { .. })
+                | Self::State(
+                    StateCommand::Export | StateCommand::Key | StateCommand::Verify { .. }
+                )
                 | Self::Unit
                 | Self::Completions { .. }
                 | Self::Man
@@ -338,6 +342,8 @@ impl Command {
 pub enum StateCommand {
     /// Print the whole state as JSON; it holds no secret's value
     Export,
+    /// Print the stack's key, which no export holds, as `TRUEUP_KEY` takes it
+    Key,
     /// Replace the state with an export, after checking it and keeping a copy of the old one
     Import {
         /// An export, or `-` for standard input

@@ -71,6 +71,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
     ("state", &["trueup state export > shop.json", "trueup state verify"]),
     ("state export", &["trueup state export > shop.json"]),
+    ("state key", &["trueup state key # keep it beside .env, apart from the exports"]),
     ("state import", &["trueup state import shop.json", "trueup state import - --yes < shop.json"]),
     ("state verify", &["trueup state verify # the store", "trueup state verify shop.json"]),
     (

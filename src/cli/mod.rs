@@ -29,7 +29,7 @@ use crate::{
     engine::Limits,
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
-    ops::{self, Consent, Edit, Error, Request, Result, Source, Stack, Tone},
+    ops::{self, Edit, Error, Request, Result, Source, Stack, Tone},
     os::{Folder, MANIFEST, signals},
     providers::Kinds,
     proxy,
@@ -157,10 +157,14 @@ async fn dispatch(
             );
         }
         Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
+        Some(Command::LogWriter) => {
+            // It ends with the last process that writes to it, and so takes their last lines at a shutdown too.
+            let _ignored = signals::stop_requests(false).map_err(failed)?;
+            return done(crate::logs::copy::run());
+        }
         Some(Command::DemoKeeper) => return done(demo::keep().await),
-        Some(Command::Apply { wanted, prune, if_plan }) => {
-            let may_remove = prune || !(options.yes || if_plan.is_some());
-            Request::Apply { intent: wanted.into(), consent: Consent { may_remove, plan: if_plan } }
+        Some(Command::Apply { wanted, if_plan }) => {
+            Request::Apply { intent: wanted.into(), reviewed: if_plan }
         }
         Some(Command::Scale { name, count, expected }) => {
             change(name, Edit::Scale(count), expected)

@@ -26,6 +26,7 @@ const WINDING_DOWN: &str = "finishing the steps in flight; Ctrl-C again exits no
 struct Terminal {
     json: bool,
     yes: bool,
+    prune: bool,
     operation: Mutex<Option<watch::Receiver<Operation>>>,
     /// Whether the cursor stands behind a progress line. Held while a question is asked.
     progress_shown: tokio::sync::Mutex<bool>,
@@ -40,6 +41,7 @@ pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Res
     let terminal = Arc::new(Terminal {
         json: options.json,
         yes: options.yes,
+        prune: options.prune,
         operation: Mutex::default(),
         progress_shown: tokio::sync::Mutex::default(),
         held_back: Mutex::default(),
@@ -116,7 +118,7 @@ impl Terminal {
             tone,
             format!(
                 "{sign} {:<8} {:<24} {:>6}  {note}",
-                step.status(),
+                step.word(),
                 step.address,
                 took.map(text::brief).unwrap_or_default()
             )
@@ -142,7 +144,7 @@ fn progress_line(operation: &Operation) -> String {
     let oldest =
         operation.active.iter().min_by_key(|step| (step.state == StepState::Waiting, step.started));
     let doing = oldest.map(|step| {
-        format!("  {} {} {}", step.status(), step.address, step.note.as_deref().unwrap_or_default())
+        format!("  {} {} {}", step.word(), step.address, step.note.as_deref().unwrap_or_default())
     });
     format!(
         "{}{}  {}{}",
@@ -157,6 +159,10 @@ fn progress_line(operation: &Operation) -> String {
 impl Operator for Terminal {
     fn is_asked(&self) -> bool {
         !self.yes
+    }
+
+    fn prunes(&self) -> bool {
+        self.prune
     }
 
     async fn confirm(&self, Question { prompt, preview }: Question) -> Result<()> {

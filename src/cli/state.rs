@@ -20,6 +20,7 @@ use crate::{
 pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> {
     let request = match command {
         StateCommand::Export => return export(options).await,
+        StateCommand::Key => return key(options).await,
         StateCommand::Verify { file } => return verify(options, file.as_deref()).await,
         StateCommand::Import { file } => return import(options, &file).await,
         StateCommand::Resolve { address, exists, outputs, .. } => {
@@ -56,6 +57,22 @@ async fn export(options: &Options) -> Result<Exit> {
         export.text()
     };
     output::page(&output::safe_json(&text));
+    if export.needs_key() {
+        output::aside(
+            Tone::Faint,
+            "The stack's key is not in this export. `trueup state key` prints it; keep it beside .env.",
+        );
+    }
+    Ok(Exit::Done)
+}
+
+async fn key(options: &Options) -> Result<Exit> {
+    let key = state::key(&options.stack().await?).await?;
+    if options.json {
+        output::json(&serde_json::json!({ "key": key }));
+    } else {
+        output::page(&format!("{key}\n"));
+    }
     Ok(Exit::Done)
 }
 

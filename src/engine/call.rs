@@ -3,11 +3,14 @@
 
 use std::{borrow::Cow, time::Duration};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::{Applied, Editor, Fault, Left, Progress, Provider, Reply, dispatch::Act, no_answer};
+use super::{
+    Applied, Before, Editor, Fault, Left, Progress, Provider, Reply, dispatch::Act, no_answer,
+};
 use crate::{
     model::{
         Address, Difference, Entry, Fields, Observation, StepStatus, fields,
@@ -15,7 +18,7 @@ use crate::{
         seal::{self, Seal},
         text,
     },
-    secrets::{Mask, Vault},
+    secrets::{Mask, Vault, keys},
 };
 
 /// In characters. Text is cut only once it is masked, since half a secret would not be recognised.
@@ -31,6 +34,7 @@ pub struct Call<'a> {
     pub deadline: Instant,
     /// Of a create: a thing that is there already may be taken, whatever it holds.
     pub overwrite: bool,
+    pub before: Before,
     /// The operator wants nothing more to be started.
     pub cancel: &'a CancellationToken,
     /// Whether the inputs hold any secret.
@@ -39,14 +43,31 @@ pub struct Call<'a> {
     pub mask: Mask<'a>,
     pub vault: &'a Vault,
     progress: Option<&'a Progress>,
-    /// Of an update: the old entry, still sealed, and the drift of which the plan knew.
+    /// Of an update or a delete: the old entry, still sealed, and the drift of which the plan knew.
     foreseen: Option<(&'a Entry, &'a [Difference])>,
+    warnings: Mutex<Vec<String>>,
 }
 
 impl Call<'_> {
     /// Tells onlookers how far the step has come.
     pub fn tell(&self, address: &Address, note: &str) {
         self.progress.iter().for_each(|progress| progress.note(address, &self.message(note)));
+    }
+
+    /// For the operation's summary, if the step succeeds.
+    pub fn warn(&self, warning: String) {
+        self.warnings.lock().push(warning);
+    }
+
+    /// The inputs that were last applied, with no secret's value in them.
+    pub fn applied_inputs(&self) -> Option<&Fields> {
+        self.foreseen.map(|(old, _)| &old.inputs)
+    }
+
+    /// Whether `drift` from the old entry is in any field that holds no secret.
+    pub fn is_edited(&self, drift: Vec<Difference>) -> bool {
+        let Some((old, _)) = self.foreseen else { return true };
+        self.drift(old, drift).iter().any(|found| found.to.as_ref().is_none_or(|to| to != HIDDEN))
     }
 
     /// The fields in `drift` from the old entry that the operator has not been shown.
@@ -113,6 +134,8 @@ impl<'a> Caller<'a> {
             limit: self.limit,
             deadline: Instant::now() + self.limit,
             overwrite: false,
+            before: Before::Unknown,
+            warnings: Mutex::default(),
             cancel: self.cancel,
             has_secrets: entries.last().is_some_and(|new| !seal::all_in(&new.inputs).is_empty()),
             mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
@@ -150,13 +173,14 @@ impl<'a> Caller<'a> {
             Ok(Ok(done)) => Ok(done),
             Ok(Err(Fault::Failed(cause))) => Err(Fault::Failed(call.message(&cause))),
             Ok(Err(Fault::Unknown(cause))) => Err(Fault::Unknown(call.message(&cause))),
+            Ok(Err(Fault::Partway(cause))) => Err(Fault::Partway(call.message(&cause))),
             Err(_) => Err(Fault::Unknown(no_answer(self.limit))),
         }
     }
 
     /// What follows from the inputs is worked out from their sealed form, as the planner does it.
     fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
-        let mut outputs = call.mask.sealed(outputs);
+        let mut outputs = call.mask.sealed(outputs, &entry.outputs);
         if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
             let so_far = fields::overlaid(&entry.outputs, outputs.clone());
             outputs.extend(editor.predict(&entry.inputs, &so_far));
@@ -167,8 +191,15 @@ impl<'a> Caller<'a> {
     fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
         Applied {
             outputs: fields::overlaid(&entry.outputs, self.outputs(call, entry, &applied.outputs)),
-            private: call.mask.sealed(&applied.private),
+            private: call
+                .mask
+                .value(&applied.private.clone().into(), true)
+                .as_object()
+                .map(Fields::from)
+                .unwrap_or_default(),
             problems: call.messages(&applied.problems),
+            found: applied.found,
+            warnings: call.warnings.lock().clone(),
         }
     }
 
@@ -201,15 +232,13 @@ impl<'a> Caller<'a> {
         match (act, self.provider.editor()) {
             (Act::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
             (_, None) => Err(Fault::Failed("only its agent changes it".to_owned())),
-            (Act::Create { overwrite }, Some(editor)) => {
-                self.create(editor, entry, overwrite).await.map(Reply::Applied)
+            (Act::Create { overwrite, before }, Some(editor)) => {
+                self.create(editor, entry, overwrite, before).await.map(Reply::Applied)
             }
             (Act::Update { old, drift }, Some(editor)) => {
                 self.update(editor, (&old, &drift), entry).await.map(Reply::Applied)
             }
-            (Act::Delete, Some(editor)) => {
-                self.delete(editor, entry).await.map(|()| Reply::Applied(Applied::default()))
-            }
+            (Act::Delete, Some(editor)) => self.delete(editor, entry).await.map(Reply::Applied),
             (Act::Abandon, Some(editor)) => {
                 editor.abandon(entry).await;
                 Ok(Reply::Left(editor.straggler(entry).map_or(Left::Nothing, Left::Running)))
@@ -242,14 +271,24 @@ impl<'a> Caller<'a> {
         }
     }
 
+    /// What has to hold of the secrets before a create or an update.
+    fn check(&self, applied: &Fields, new: &Entry) -> Result<(), String> {
+        if new.owns.is_none() && self.vault.keys.is_missing() {
+            return Err(format!("what it prints could not be encrypted, as {}", keys::LACKING));
+        }
+        self.vault.check_urls(&new.inputs, applied, |field| self.provider.syntax(field))
+    }
+
     async fn create(
         &self,
         editor: &dyn Editor,
         new: &Entry,
         overwrite: bool,
+        before: Before,
     ) -> Result<Applied, Fault> {
         let (call, revealed) =
-            (Call { overwrite, ..self.call(&[new]) }, self.revealed(new, false)?);
+            (Call { overwrite, before, ..self.call(&[new]) }, self.revealed(new, false)?);
+        self.check(&Fields::new(), new)?;
         let applied = self.bounded(&call, editor.create(&revealed, &call)).await?;
         Ok(self.applied(&call, new, &applied))
     }
@@ -262,15 +301,17 @@ impl<'a> Caller<'a> {
     ) -> Result<Applied, Fault> {
         let revealed = self.revealed(new, false)?;
         let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
+        self.check(&old.inputs, new)?;
         // The old inputs may name a secret that the new ones have given up.
         let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
         let applied = self.bounded(&call, editor.update(&before, &revealed, &call)).await?;
         Ok(self.applied(&call, new, &applied))
     }
 
-    async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<(), Fault> {
+    async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<Applied, Fault> {
         let revealed = self.revealed(entry, true)?;
-        let call = self.call(&[entry]);
-        self.bounded(&call, editor.delete(&revealed, &call)).await
+        let call = Call { foreseen: Some((entry, &[])), ..self.call(&[entry]) };
+        self.bounded(&call, editor.delete(&revealed, &call)).await?;
+        Ok(Applied { warnings: call.warnings.into_inner(), ..Applied::default() })
     }
 }

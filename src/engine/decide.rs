@@ -7,7 +7,7 @@ use super::{
     resolve::{self, Resolved},
 };
 use crate::{
-    model::{Action, Difference, Entry, Fields, Observation, Record, fields},
+    model::{Action, Difference, Entry, Fields, Observation, Place, Record, fields},
     store::State,
 };
 
@@ -24,7 +24,7 @@ pub enum Cause {
     InFlight,
     /// A step on it was left in flight, and no read can tell what it did.
     Undecided,
-    /// Of a delete: the real thing is external, or goes to another record, so only the entry goes.
+    /// Of a delete: the real thing is external, was found, or goes to another record, so only the entry goes.
     LetGo,
     /// A rollback has put back inputs with which it has run before, so it is not run again.
     RolledBack,
@@ -103,6 +103,19 @@ pub fn edited(
     if entry.external != record.is_external() || (entry.external && !edits.is_empty()) {
         return afresh(Cause::Edit);
     }
+    if !entry.external && moves(editor, state, entry, record) {
+        return Some(Decision {
+            delete_first: true,
+            ..Decision::new(Action::Replace, Cause::Edit, edits)
+        });
+    }
+    // A refresh drops the entry of what is gone. The look that a plan takes cannot.
+    if !entry.external
+        && state.observation(entry) == Some(&Observation::Absent)
+        && identity::of(editor, &entry.inputs) == identity::of(editor, inputs)
+    {
+        return Some(Decision::new(Action::Create, Cause::Drift, edits));
+    }
     let is_outdated = || {
         !edits.is_empty()
             || !record.is_applied_in(entry)
@@ -114,6 +127,26 @@ pub fn edited(
     let needed =
         if entry.external { external(state, entry) } else { managed(editor, state, entry, inputs) };
     needed.or_else(|| is_outdated().then(|| Decision::new(Action::Record, Cause::Edit, Vec::new())))
+}
+
+/// Whether the record wants its thing in another folder than the one that has it. A folder that
+/// becomes a host is still the same folder.
+pub fn moves(editor: &dyn Editor, state: &State, entry: &Entry, record: &Record) -> bool {
+    let folders = |places: Vec<Place>| -> Vec<Place> {
+        let folder = |place: Place| {
+            state.presences.get(place.address()).map_or(place, |it| it.machine.clone())
+        };
+        places.into_iter().map(folder).collect()
+    };
+    editor.is_bound_to_place() && folders(entry.places()) != folders(record.places())
+}
+
+/// Why a replacement may not delete this thing.
+pub fn cannot_remake(record: &Record, old: &Entry) -> Option<String> {
+    (!old.found.is_empty() && !record.adopts()).then(|| format!(
+        "it would have to be deleted and made anew, and trueup may not have made it; if it is yours, say `adopt = true`, or else run `trueup state forget {}`",
+        old.address
+    ))
 }
 
 fn external(state: &State, entry: &Entry) -> Option<Decision> {

@@ -1,14 +1,17 @@
 //! Takes a call to wherever its entry is. Steps are planned and journaled by whoever asked for
 //! them, and only the provider's part of one runs on another machine, with that machine's secrets.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Applied, Caller, Fault, Progress, resolve};
+use super::{Applied, Before, Caller, Fault, Progress, resolve};
 use crate::{
     model::{Address, Difference, Entry, Fields, Observation, Place, fields, place::ON},
     store::State,
@@ -18,8 +21,15 @@ use crate::{
 #[serde(rename_all = "snake_case")]
 pub enum Act {
     Read,
-    Create { overwrite: bool },
-    Update { old: Box<Entry>, drift: Vec<Difference> },
+    Create {
+        overwrite: bool,
+        #[serde(default)]
+        before: Before,
+    },
+    Update {
+        old: Box<Entry>,
+        drift: Vec<Difference>,
+    },
     Delete,
     Abandon,
 }
@@ -96,6 +106,9 @@ pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
     })
 }
 
+/// What was in each place just before a create.
+pub type Looks = BTreeMap<Place, Before>;
+
 #[derive(Clone, Copy)]
 pub struct Dispatcher<'a> {
     pub caller: Caller<'a>,
@@ -118,7 +131,14 @@ impl Dispatcher<'_> {
 
     async fn change(&self, place: &Place, act: Act, entry: &Entry) -> Result<Applied, Fault> {
         match self.at(place, act, entry).await? {
-            Reply::Applied(applied) => Ok(applied),
+            Reply::Applied(applied) => {
+                for (progress, warning) in
+                    self.caller.progress.iter().cycle().zip(&applied.warnings)
+                {
+                    progress.warn(format!("{}: {}", entry.address, named(place, warning)));
+                }
+                Ok(applied)
+            }
             _ => Err(Fault::Unknown(format!("{place} has answered something else"))),
         }
     }
@@ -165,8 +185,40 @@ impl Dispatcher<'_> {
         Observation::Present { drift, outputs, problems }
     }
 
-    pub async fn create(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
-        self.spread(new, |_| Act::Create { overwrite }).await
+    /// Reads each place in which `new` is to be made, and `old` is not. It fails where a thing that
+    /// has a name and one place cannot be read, since its create would fail on the same read.
+    pub async fn look_first(&self, old: Option<&Entry>, new: &Entry) -> Result<Looks, String> {
+        let editor = self.caller.provider.editor().filter(|it| it.can_look_first(&new.inputs));
+        let Some(editor) = editor.filter(|it| old.is_none() || !it.means().contains(&ON)) else {
+            return Ok(Looks::new());
+        };
+        let (had, mut places) = (old.map(made).unwrap_or_default(), new.places());
+        let is_decisive = places.len() == 1 && editor.identity(&new.inputs).is_some();
+        places.retain(|place| !had.contains(place));
+        let reads = join_all(places.iter().map(|place| self.at(place, Act::Read, new))).await;
+        let look = |(place, read): (Place, Result<Reply, Fault>)| {
+            let why = match read {
+                Ok(Reply::Seen(Observation::Absent)) => return Ok((place, Before::Absent)),
+                Ok(Reply::Seen(Observation::Present { .. })) => {
+                    return Ok((place, Before::Present));
+                }
+                Ok(Reply::Seen(Observation::Unknown { reason })) => reason,
+                Ok(_) => "it has answered something else".to_owned(),
+                Err(fault) => fault.cause(),
+            };
+            if is_decisive { Err(named(&place, &why)) } else { Ok((place, Before::Unknown)) }
+        };
+        places.into_iter().zip(reads).map(look).collect()
+    }
+
+    pub async fn create(
+        &self,
+        new: &Entry,
+        overwrite: bool,
+        looks: &Looks,
+    ) -> Result<Applied, Fault> {
+        let before = |place: &Place| looks.get(place).copied().unwrap_or_default();
+        self.spread(new, |place| Act::Create { overwrite, before: before(place) }).await
     }
 
     pub async fn update(
@@ -183,7 +235,7 @@ impl Dispatcher<'_> {
         let (had, wanted) = (made(old), new.places());
         // Two names may be of one folder, so what goes has to go first.
         self.remove(old, had.iter().filter(|place| !wanted.contains(place))).await?;
-        let create = || Act::Create { overwrite: self.adopts };
+        let create = || Act::Create { overwrite: self.adopts, before: Before::Unknown };
         self.spread(new, |place| if had.contains(place) { update() } else { create() }).await
     }
 
@@ -195,7 +247,11 @@ impl Dispatcher<'_> {
         let (mut done, mut problems, mut copies) = (None, Vec::new(), Copies::default());
         for (place, result) in places.iter().zip(results) {
             match result {
-                Ok(applied) => done = done.or(Some(applied)),
+                Ok(applied) => {
+                    let found = applied.found && !new.is_found_on(place);
+                    done.get_or_insert(Applied { found: false, ..applied }).found |= found;
+                }
+                Err(Fault::Partway(why)) => return Err(Fault::Partway(named(place, &why))),
                 Err(Fault::Unknown(why)) => return Err(Fault::Unknown(named(place, &why))),
                 Err(Fault::Failed(why)) => {
                     problems.push(named(place, &why));
@@ -222,10 +278,13 @@ impl Dispatcher<'_> {
         places: impl Iterator<Item = &Place>,
     ) -> Result<(), Fault> {
         let removals: Vec<_> = places
+            .filter(|place| !entry.is_found_on(place))
             .map(|place| async move {
                 match self.change(place, Act::Delete, entry).await {
                     Ok(_) => Ok(()),
-                    Err(Fault::Unknown(why)) => Err(Fault::Unknown(named(place, &why))),
+                    Err(Fault::Unknown(why) | Fault::Partway(why)) => {
+                        Err(Fault::Unknown(named(place, &why)))
+                    }
                     Err(Fault::Failed(why)) => match self.remote {
                         Some(remote) if remote.is_forgotten(place).await => Ok(()),
                         _ => Err(Fault::Failed(named(place, &why))),

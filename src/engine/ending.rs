@@ -19,6 +19,8 @@ pub enum Ending {
     Absent,
     /// Nobody can say yet, so the entry stays in flight.
     Open,
+    /// The same, and whatever turns out to be there may have been there before the step.
+    OpenAndFound,
 }
 
 /// The copy that an update started from.
@@ -73,6 +75,7 @@ impl Ending {
                 outputs: fields::overlaid(&entry.outputs, outputs),
                 private: entry.private.clone(),
                 problems,
+                ..Applied::default()
             }),
         })
     }
@@ -92,14 +95,22 @@ impl Ending {
         let (mut gone, mut refusal) = (vec![entry], None);
         match self {
             Self::Open => return Ok(None),
+            Self::OpenAndFound => {
+                let found = entry.places().into_iter().collect();
+                Journal::put(txn, state, &Entry { found, ..entry.clone() });
+                return Ok(None);
+            }
             Self::Undone | Self::Doubtful if deleting => {
                 Journal::put(txn, state, &Entry { step: None, ..entry.clone() });
                 return Ok(None);
             }
             Self::Done(_) | Self::Absent if deleting => {}
-            Self::Done(Applied { outputs, private, problems }) => {
+            Self::Done(Applied { outputs, private, problems, found, .. }) => {
                 let owns = identity::owned(editor, entry, &outputs).await;
-                let done = Entry { outputs, private, owns, problems, ..entry.clone() };
+                let mut done = Entry { outputs, private, owns, problems, ..entry.clone() };
+                if found {
+                    done.found.extend(entry.places());
+                }
                 let owner = if done.owns == entry.owns {
                     None
                 } else {
@@ -161,7 +172,12 @@ pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
         ));
     }
     Some(format!(
-        "its {} was interrupted, and {why}; look at the real thing, then run `{command} --exists{given}` or `{command} --absent`",
-        status.action().name()
+        "its {} {}, and {why}; look at the real thing, then run `{command} --exists{given}` or `{command} --absent`",
+        status.action().name(),
+        if status == StepStatus::Creating && !entry.found.is_empty() {
+            "failed"
+        } else {
+            "was interrupted"
+        }
     ))
 }

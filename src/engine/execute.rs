@@ -22,6 +22,8 @@ pub enum StepResult {
     Done(Action),
     /// A create of a thing that this other address had, and no longer wants.
     TookOver(Address),
+    /// A create of a thing that was there already.
+    Found,
     /// A delete of an entry whose real thing is not its own, and stays.
     LetGo,
     /// By the time it could run, there was nothing real to change.
@@ -38,7 +40,10 @@ impl StepResult {
     }
 
     pub fn succeeded(&self) -> bool {
-        matches!(self, Self::Done(_) | Self::TookOver(_) | Self::LetGo | Self::Unneeded)
+        matches!(
+            self,
+            Self::Done(_) | Self::TookOver(_) | Self::Found | Self::LetGo | Self::Unneeded
+        )
     }
 }
 
@@ -46,6 +51,11 @@ impl StepResult {
 #[async_trait]
 pub trait Delegate: Sync {
     async fn run(&self, step: &Step) -> StepResult;
+
+    /// Whether the operator has agreed to this thing being deleted and made anew.
+    fn may_remake(&self, _address: &Address) -> bool {
+        true
+    }
 }
 
 /// One result for each step. `planned` holds the records as they were planned for and committed:
@@ -188,6 +198,10 @@ impl Schedule<'_> {
                 StepState::Done,
                 Some("the entry only; the real thing stays".to_owned()),
             ),
+            StepResult::Found => {
+                let note = "found there already, so a delete leaves it in place";
+                end(step.action, StepState::Done, Some(note.to_owned()));
+            }
             StepResult::TookOver(from) => {
                 end(step.action, StepState::Done, Some(format!("taken over from {from}")));
             }
@@ -234,7 +248,10 @@ async fn perform(
         context.progress.start(&step.address, step.action);
     }
     match context.providers.provider(step.address.kind()).editor() {
-        Some(editor) => Runner::new(context, editor, step, mandate, planned).run().await,
+        Some(editor) => {
+            let may_remake = delegate.may_remake(&step.address);
+            Runner::new(context, editor, step, mandate, planned, may_remake).run().await
+        }
         None => delegate.run(step).await,
     }
 }

@@ -5,8 +5,9 @@ use serde_json::Value;
 
 use super::{Editor, Method};
 use crate::model::{
-    Difference, Entry, Fields,
+    Difference, Entry, Fields, fields,
     fields::is_among,
+    place::ON,
     seal::{self, as_words},
 };
 
@@ -50,5 +51,8 @@ pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
 /// a `read` that was added or mended after a step was cut off gets to settle it.
 pub fn with_means(editor: &dyn Editor, entry: &Entry, wanted: Option<&Fields>) -> Entry {
     let same = |wanted: &&Fields| substance(editor, wanted) == substance(editor, &entry.inputs);
-    Entry { inputs: wanted.filter(same).unwrap_or(&entry.inputs).clone(), ..entry.clone() }
+    let mut inputs = wanted.filter(same).unwrap_or(&entry.inputs).clone();
+    // Only the host that took the step can tell what it did.
+    fields::set(&mut inputs, &[ON], entry.inputs.get(ON).cloned());
+    Entry { inputs, ..entry.clone() }
 }

@@ -39,7 +39,7 @@ pub use journal::Journal;
 pub use once::Mandate;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
-pub use provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers};
+pub use provider::{Applied, Before, Editor, Fault, Insight, Method, Provider, Providers};
 pub use refresh::{Findings, glance, refresh};
 pub use site::settle;
 use tokio_util::sync::CancellationToken;

@@ -12,7 +12,7 @@ use super::{
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
-    model::{Action, Address, Difference, Fields, Hash, Record, StepStatus, seal},
+    model::{Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, seal},
     store::State,
 };
 
@@ -37,6 +37,11 @@ pub struct Step {
     pub old_copy: bool,
     /// Of a replacement: old and new cannot be there together.
     pub delete_first: bool,
+    /// It deletes first, and its thing has more in it than the record says. A file has not.
+    #[serde(skip)]
+    pub loses_data: bool,
+    /// Of a delete: the real thing was there before trueup, and stays.
+    pub found: bool,
     /// Of a create and a delete that together move one real thing: the address of the other.
     pub rename: Option<Address>,
     /// Whether its action is sure, or turns on what is only known after apply.
@@ -49,6 +54,9 @@ pub struct Step {
     /// The agent does the work, and the step waits for it.
     #[serde(skip)]
     pub delegated: bool,
+    /// Of such a step: what the record comes to, as far as that is known.
+    #[serde(skip)]
+    pub inputs: Option<Fields>,
     /// The steps that have to succeed first, by position.
     #[serde(skip)]
     pub after: BTreeSet<usize>,
@@ -68,6 +76,9 @@ impl Step {
             rotated,
             old_copy: false,
             delete_first,
+            loses_data: false,
+            found: false,
+            inputs: None,
             rename: None,
             problem: None,
             certain: true,
@@ -85,6 +96,11 @@ impl Step {
     /// Whether it deletes its address as a whole, with no other to take the thing over.
     pub fn removes(&self) -> bool {
         self.action == Action::Delete && !self.old_copy && self.rename.is_none()
+    }
+
+    /// Whether it is sure to destroy what its thing holds, in order to make that anew.
+    pub fn remakes(&self) -> bool {
+        self.loses_data && self.certain && self.problem.is_none()
     }
 
     /// Bookkeeping, and clean-ups that are planned just in case, are not worth an operator's eye.
@@ -202,6 +218,15 @@ impl<'a> Planner<'a> {
         let mut step = Step { after, ..Step::new(address, decision, provider.editor().is_none()) };
         step.certain = resolved.known && step.action != Action::Resume;
         step.problem.clone_from(&resolved.lack);
+        step.inputs = step.delegated.then(|| resolved.inputs.clone());
+        step.loses_data = provider.remakes(&step.edits)
+            && state.needs().any(|(_, needs)| needs.contains(address));
+        if let Some(old) = state.entry(address).filter(|_| step.delete_first) {
+            step.loses_data = old.owns.is_none();
+            step.problem = step
+                .problem
+                .or_else(|| decide::cannot_remake(record, old).filter(|_| step.certain));
+        }
         if let Some(editor) = provider.editor() {
             let leaves_own = step.action == Action::Read
                 && state.entry(address).is_some_and(|own| {
@@ -216,7 +241,7 @@ impl<'a> Planner<'a> {
             }
             self.leaving.extend(leaves_own.then_some(address));
             if step.action == Action::Create && !self.outgoing.is_empty() {
-                self.find_former(editor, &mut step, &resolved.inputs);
+                self.find_former(editor, record, &mut step, &resolved.inputs);
             }
         }
         if let Some(outputs) = self.predict(record, &step, &resolved) {
@@ -242,7 +267,8 @@ impl<'a> Planner<'a> {
     /// The outputs that can be told before the step; `None` where they stay as they are.
     fn predict(&self, record: &Record, step: &Step, resolved: &Resolved) -> Option<Fields> {
         let (state, address) = (self.state, &step.address);
-        let editor = self.providers.provider(address.kind()).editor();
+        let provider = self.providers.provider(address.kind());
+        let editor = provider.editor();
         let is_applied = resolve::settled(state, address).is_some();
         let stay = editor.is_none() || (record.is_external() && step.action == Action::Record);
         if stay && is_applied && step.edits.is_empty() && step.certain {
@@ -251,6 +277,14 @@ impl<'a> Planner<'a> {
         let entry = state.entry(step.rename.as_ref().unwrap_or(address));
         let so_far = entry.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
         let so_far = seal::following(&so_far, &resolved.inputs);
+        // An external thing that has changed is taken on as it was seen.
+        if let Some(Observation::Present { outputs, .. }) =
+            entry.and_then(|it| state.observation(it))
+            && (step.action, step.cause) == (Action::Read, Cause::Drift)
+        {
+            let digest = (DIGEST.to_owned(), resolve::digest(outputs));
+            return Some(outputs.clone().into_iter().chain([digest]).collect());
+        }
         // A thing that is taken over is then changed as far as it needs to be.
         let follows = editor.zip(entry).filter(|_| step.rename.is_some() && step.certain).map(
             |(editor, entry)| {
@@ -259,12 +293,16 @@ impl<'a> Planner<'a> {
             },
         );
         let action = follows.unwrap_or(step.action);
-        let untouched = action == Action::Record;
+        let untouched = action == Action::Record
+            || (is_applied && provider.keeps_outputs(&resolved.inputs, &step.edits));
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
         // Until a key is stored, a fingerprint and all that follows from it differ from plan to plan.
-        let is_stable = state.secret_key.is_some() || seal::all_in(&resolved.inputs).is_empty();
+        let is_stable = state.has_key() || seal::all_in(&resolved.inputs).is_empty();
         if resolved.known && is_stable && !record.is_external() {
-            let kept = if untouched || action == Action::Update { so_far } else { Fields::new() };
+            let is_same = untouched
+                || action == Action::Update
+                || (action, step.cause) == (Action::Create, Cause::Drift);
+            let kept = if is_same { so_far } else { Fields::new() };
             outputs.extend(editor.into_iter().flat_map(|e| e.predict(&resolved.inputs, &kept)));
             outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
         }
@@ -272,10 +310,18 @@ impl<'a> Planner<'a> {
     }
 
     /// Makes a create the taking over of a thing that another address is giving up, if one is alike.
-    fn find_former(&mut self, editor: &dyn Editor, step: &mut Step, inputs: &Fields) {
+    fn find_former(
+        &mut self,
+        editor: &dyn Editor,
+        record: &Record,
+        step: &mut Step,
+        inputs: &Fields,
+    ) {
         let alike =
             self.outgoing.get_mut(&(step.address.kind().to_owned(), likeness(editor, inputs)));
-        let Some(former) = alike.and_then(Vec::pop).and_then(|at| self.state.entry(at)) else {
+        let former = alike.and_then(Vec::pop).and_then(|at| self.state.entry(at));
+        let Some(former) = former.filter(|it| !decide::moves(editor, self.state, it, record))
+        else {
             return;
         };
         step.rename = Some(former.address.clone());
@@ -296,11 +342,18 @@ impl<'a> Planner<'a> {
             let editor = self.providers.provider(address.kind()).editor();
             let cause = match (editor, state.in_flight(address)) {
                 (Some(editor), Some(open)) => decide::unfinished(editor, state, open, None),
-                (Some(_), _) if state.copies(address).all(|copy| copy.external) => Cause::LetGo,
+                (Some(_), _) if state.copies(address).all(|copy| copy.outlives_delete()) => {
+                    Cause::LetGo
+                }
                 _ => Cause::Edit,
             };
             let decision = Decision::new(Action::Delete, cause, Vec::new());
             let mut step = Step::new(address, decision, editor.is_none());
+            let mut doomed = state.copies(address).rev().skip(usize::from(
+                state.records.contains_key(address) && state.copies(address).count() > 1,
+            ));
+            step.found =
+                doomed.all(|copy| !copy.external && copy.outlives_delete()) && editor.is_some();
             if let Some(&heir) = heirs.get(address) {
                 (step.cause, step.rename) = (Cause::LetGo, Some(self.steps[heir].address.clone()));
                 step.after.insert(heir);

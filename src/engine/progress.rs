@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
@@ -19,6 +20,7 @@ pub struct Progress {
     operation: watch::Sender<Operation>,
     /// Hears of every step that starts, waits or ends, with none left out.
     listener: Arc<Listener>,
+    warnings: Arc<Mutex<Vec<String>>>,
 }
 
 impl Progress {
@@ -26,7 +28,20 @@ impl Progress {
         operation: Operation,
         listener: impl Fn(&StepReport) + Send + Sync + 'static,
     ) -> Self {
-        Self { operation: watch::Sender::new(operation), listener: Arc::new(listener) }
+        Self {
+            operation: watch::Sender::new(operation),
+            listener: Arc::new(listener),
+            warnings: Arc::default(),
+        }
+    }
+
+    /// For the operation's summary.
+    pub fn warn(&self, warning: String) {
+        self.warnings.lock().push(warning);
+    }
+
+    pub fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
     }
 
     pub fn watch(&self) -> watch::Receiver<Operation> {

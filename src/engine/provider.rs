@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::Call;
-use crate::model::{Address, Entry, Fields, Observation, quoting::Syntax};
+use crate::model::{Address, Difference, Entry, Fields, Observation, quoting::Syntax};
 
 pub trait Providers: Send + Sync {
     fn provider(&self, kind: &str) -> &dyn Provider;
@@ -42,6 +42,17 @@ pub trait Provider: Send + Sync {
         Duration::ZERO
     }
 
+    /// Of a kind that the agent changes: whether the edits that lead to `inputs` leave its outputs
+    /// as they are.
+    fn keeps_outputs(&self, _inputs: &Fields, _edits: &[Difference]) -> bool {
+        false
+    }
+
+    /// Of such a kind: whether these edits delete things, to make them anew elsewhere.
+    fn remakes(&self, _edits: &[Difference]) -> bool {
+        false
+    }
+
     /// `None` for kinds that only the agent changes.
     fn editor(&self) -> Option<&dyn Editor>;
 }
@@ -70,6 +81,16 @@ pub trait Editor: Send + Sync {
     /// The inputs that say how to reach the thing, and not what it is. Changing them takes no step.
     fn means(&self) -> &'static [&'static str] {
         &[]
+    }
+
+    /// Whether the thing stays on the machine that made it, so that a move is a delete and a create.
+    fn is_bound_to_place(&self) -> bool {
+        false
+    }
+
+    /// Whether a read by these inputs can tell, before a create, that the thing is there already.
+    fn can_look_first(&self, inputs: &Fields) -> bool {
+        self.identity(inputs).is_some()
     }
 
     /// The inputs in which a secret only gives access. Rotating it takes no step.
@@ -101,7 +122,7 @@ pub trait Editor: Send + Sync {
     /// stays. The rest are unknown until apply.
     fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields;
 
-    /// Adopts a thing that is already there and equal. One that differs is a failure, unless the
+    /// Uses a thing that is already there and equal. One that differs is a failure, unless the
     /// call may overwrite it.
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
@@ -147,6 +168,22 @@ pub struct Applied {
     pub private: Fields,
     /// A partial failure: it exists, but is not healthy.
     pub problems: Vec<String>,
+    /// Of a create: the thing was there already, or may have been.
+    #[serde(default)]
+    pub found: bool,
+    /// From [`Call::warn`].
+    #[serde(default)]
+    pub warnings: Vec<String>,
+}
+
+/// What a read just before a create has shown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Before {
+    #[default]
+    Unknown,
+    Absent,
+    Present,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -156,11 +193,13 @@ pub enum Fault {
     Failed(String),
     /// It may have happened. The step stays in the snapshot until a read can tell.
     Unknown(String),
+    /// A create has failed, and may have made its thing first. It stays in the snapshot likewise.
+    Partway(String),
 }
 
 impl Fault {
     pub fn cause(self) -> String {
-        let (Self::Failed(cause) | Self::Unknown(cause)) = self;
+        let (Self::Failed(cause) | Self::Unknown(cause) | Self::Partway(cause)) = self;
         cause
     }
 }

@@ -54,6 +54,7 @@ impl<'a> Site<'a> {
     /// The address as it now is, with whatever its record needs.
     async fn load(&self) -> Attempt<State> {
         let mut ranges = keys::about(self.address).to_vec();
+        ranges.extend(self.editor.is_bound_to_place().then(|| Range::prefix(keys::PRESENCES)));
         for need in self.record.iter().flat_map(|record| &record.dependencies) {
             ranges.extend([Range::Prefix(keys::copies(need)), Range::Key(keys::claim(need))]);
         }
@@ -115,6 +116,11 @@ impl<'a> Site<'a> {
             Ok(Ending::Done(applied))
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
             Err(StepResult::Undecided(if let Left::Running(what) = left { what } else { advice }))
+        } else if let Left::Running(why) | Left::Unheard(why) = left {
+            // A read would tell how far it has come, and not how it ends.
+            Err(StepResult::Failed(format!(
+                "an earlier step was interrupted, and may not have ended: {why}"
+            )))
         } else {
             self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(

@@ -129,26 +129,19 @@ impl Log {
         })
     }
 
-    /// Writes stars over whatever `mask` would change in each line from `from` on. No position moves.
-    pub fn blot(&self, from: u64, mask: impl Fn(&str) -> String) -> io::Result<()> {
-        let (mut at, bytes) = self.read(from, self.extent()?.end)?;
-        let (log, base) = (OpenOptions::new().write(true).open(&self.path)?, self.head().base);
-        for chunk in bytes.utf8_chunks() {
-            for line in chunk.valid().split_inclusive('\n') {
-                let (plain, start) = (line.trim_end_matches(['\r', '\n']), at - base);
-                let masked = mask(plain);
-                if masked != plain {
-                    let same = |(a, b): &(u8, u8)| a == b;
-                    let head = plain.bytes().zip(masked.bytes()).take_while(same).count();
-                    let ends = plain.bytes().skip(head).rev().zip(masked.bytes().skip(head).rev());
-                    let cover = vec![b'*'; plain.len() - head - ends.take_while(same).count()];
-                    log.write_all_at(&cover, start + head as u64)?;
-                }
-                at += line.len() as u64;
-            }
-            at += chunk.invalid().len() as u64;
+    /// As the agent has last said, for a writer that an earlier agent may have started.
+    pub fn limit(&self) -> Option<u64> {
+        fs::read_to_string(self.index.with_extension("limit")).ok()?.parse().ok()
+    }
+
+    pub fn set_limit(&self, limit: u64) -> io::Result<()> {
+        if self.limit().unwrap_or(super::LIMIT) == limit {
+            return Ok(());
         }
-        Ok(())
+        self.index.parent().map(fs::create_dir_all).transpose()?;
+        let staged = self.index.with_extension("limit-new");
+        fs::write(&staged, limit.to_string())?;
+        fs::rename(staged, self.index.with_extension("limit"))
     }
 
     pub fn marks(&self) -> Vec<Mark> {

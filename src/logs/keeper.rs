@@ -10,8 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{LIMIT, file::Log};
 use crate::os::{self, Folder, bell::Listener};
@@ -46,6 +45,7 @@ impl Keeper {
     }
 
     pub fn limit(&self, log: &Path, limit: u64) {
+        let _ = Log::at(log).set_limit(limit);
         self.shared.limits.lock().insert(log.to_owned(), limit);
         self.shared.changed.notify_one();
     }

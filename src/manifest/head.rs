@@ -9,7 +9,7 @@ use std::{
 use super::{LARGEST, Mistake, Mistakes, syntax};
 use crate::{
     model::text::root_cause,
-    os::{Folder, saved},
+    os::{Folder, files, saved},
 };
 
 pub const STORE: &str = "store";
@@ -27,7 +27,8 @@ impl Head {
         let wrong = |line, subject: Option<&str>, message| {
             Mistakes(vec![Mistake { line, subject: subject.map(str::to_owned), message }])
         };
-        if !folder.manifest().is_file() {
+        // One that is there and cannot be read may well name another store.
+        if folder.manifest().symlink_metadata().is_err_and(|it| files::is_missing(&it)) {
             return Ok(None);
         }
         let text = opening(folder).map_err(|it| wrong(None, None, root_cause(&it)))?;
@@ -55,6 +56,9 @@ impl Head {
 
 /// Read as the whole is, so that the two cannot disagree about the store.
 fn opening(folder: &Folder) -> io::Result<String> {
+    if !folder.manifest().metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
     let mut file = BufReader::new(saved::as_utf8(File::open(folder.manifest())?).take(LARGEST + 1));
     let (mut bytes, mut line) = (Vec::new(), Vec::new());
     while file.read_until(b'\n', &mut line)? > 0 && !line.trim_ascii_start().starts_with(b"[") {

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
     model::{Address, Fields, Here, Record, Timestamp, fields},
-    providers::{Kinds, schema::Problem, var},
+    providers::{Kinds, schema::Problem, service, var},
+    secrets::Keys,
     store::{State, Stored},
 };
 
@@ -25,6 +26,7 @@ impl Manifest {
         state: &State,
         (scope, handling): (&BTreeSet<Address>, &Live),
         (actor, here, now): (&str, &Here, Timestamp),
+        keys: &Keys,
         fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
     ) -> Result<BTreeMap<Address, Option<Record>>, Mistakes> {
         let mut proposed = BTreeMap::new();
@@ -40,7 +42,12 @@ impl Manifest {
             let is_reset = handling.reset && address.kind() != var::KIND;
             let mut merged: Fields = match (declared, live) {
                 (Some(declared), Some(live)) if !is_reset => {
-                    fields::merge(&live.manifest, &declared.spec, &live.spec)
+                    let mut merged = fields::merge(&live.manifest, &declared.spec, &live.spec);
+                    // A count that the manifest stops naming is left to the operators.
+                    if let Some(count) = live.spec.get(service::COUNT) {
+                        merged.or_insert(service::COUNT, count.clone());
+                    }
+                    merged
                 }
                 (Some(declared), _) => declared.spec.clone(),
                 (None, Some(live)) => live.spec.clone(),
@@ -70,8 +77,16 @@ impl Manifest {
                         }),
                     }
                 }
+                let hazard = kind
+                    .hazard(&record.spec)
+                    .filter(|_| live.is_none_or(|it| it.hash != record.hash));
+                missing.extend(hazard.map(|problem| Mistake {
+                    line: None,
+                    subject: Some(problem.subject(address)),
+                    message: problem.message,
+                }));
                 kinds.house(&mut record, live.map(|live| &live.value), here);
-                if let Err(problem) = kinds.gather(&mut record, here) {
+                if let Err(problem) = kinds.gather(&mut record, here, keys) {
                     let subject = Some(problem.subject(address));
                     missing.push(Mistake { line: None, subject, message: problem.message });
                 }

@@ -1,16 +1,19 @@
 //! Rules between records: what they name exists and fits, nothing is claimed twice, no cycles.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use crate::{
     engine::graph,
     model::{
-        Address,
+        Address, Place,
         place::{HOST, ON},
         text,
     },
     providers::{
-        Checked, Kinds,
+        Checked, Kind, Kinds, host,
         schema::{Mention, Problem},
     },
 };
@@ -22,6 +25,7 @@ const MOST_HINTS: usize = 20;
 pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address, Problem)> {
     let mut found = Vec::new();
     let (mut claimed, mut misses) = (BTreeMap::new(), 0);
+    let mut ports = Ports::new();
     let host = specs.keys().find(|address| address.kind() == HOST);
     for (address, checked) in specs {
         let Some(kind) = kinds.get(address.kind()) else { continue };
@@ -59,6 +63,8 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
                 report(Problem::at(field, format!("{thing} already belongs to {owner}")));
             }
         }
+        let taken = port_taken(&mut ports, specs, kind, address);
+        taken.filter(|_| reported.is_empty()).into_iter().for_each(report);
     }
     let dependencies: Vec<_> = specs.values().map(Checked::dependencies).collect();
     for cycle in graph::order(specs.keys().zip(&dependencies)).err().into_iter().flatten() {
@@ -66,6 +72,41 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         let mention = specs[first].mentions.iter().find(|mention| mention.address == *second);
         let path = mention.map(|mention| mention.path.clone()).unwrap_or_default();
         found.push((first.clone(), Problem { path, message: cycle.to_string() }));
+    }
+    found
+}
+
+/// Who listens on each port of each host, and on which address. `None` is this machine.
+type Ports<'a> = BTreeMap<(Option<Place>, u16), Vec<(IpAddr, &'a Address)>>;
+
+/// Adds the record's ports. Two claims that are spelled differently are still of one port where one
+/// of them is for all addresses, or for the address of the other's host.
+fn port_taken<'a>(
+    ports: &mut Ports<'a>,
+    specs: &BTreeMap<Address, Checked>,
+    kind: &dyn Kind,
+    address: &'a Address,
+) -> Option<Problem> {
+    let covers = |wide: IpAddr, ip: IpAddr| {
+        wide == ip || (wide.is_unspecified() && (wide.is_ipv6() || ip.is_ipv4()))
+    };
+    let (spec, mut found) = (&specs[address].spec, None);
+    let named = Place::named_in(spec);
+    let unplaced = named.is_empty().then_some(None);
+    for place in named.into_iter().filter(Place::is_host).map(Some).chain(unplaced) {
+        let ip = place.as_ref().and_then(|it| host::address(&specs.get(it.address())?.spec));
+        for (field, listen) in kind.listens(spec, ip) {
+            let (ip, holders) = (
+                listen.ip().to_canonical(),
+                ports.entry((place.clone(), listen.port())).or_default(),
+            );
+            let holder =
+                holders.iter().find(|&&(theirs, _)| covers(theirs, ip) || covers(ip, theirs));
+            found = found.or_else(|| {
+                Some(Problem::at(field, format!("{listen} already belongs to {}", holder?.1)))
+            });
+            holders.push((ip, address));
+        }
     }
     found
 }

@@ -56,6 +56,9 @@ pub struct Entry {
     /// Read, and never changed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external: bool,
+    /// Where the real thing was there before trueup, so that a delete leaves it in place.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub found: BTreeSet<Place>,
     /// Stands for its parts only, and is no real thing itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub group: bool,
@@ -107,6 +110,7 @@ impl Entry {
             problems: Vec::new(),
             doubtful: false,
             external: false,
+            found: BTreeSet::new(),
             group: false,
             runs: Runs::default(),
             home: None,
@@ -125,6 +129,16 @@ impl Entry {
     pub fn places(&self) -> Vec<Place> {
         let named = Place::named_in(&self.inputs);
         if self.home.is_some() || named.is_empty() { vec![self.place()] } else { named }
+    }
+
+    /// A thing in one place stays found when that place gets another name, as in a move to etcd.
+    pub fn is_found_on(&self, place: &Place) -> bool {
+        self.found.contains(place) || (!self.found.is_empty() && self.places() == [place.clone()])
+    }
+
+    /// Whether a delete removes only the entry.
+    pub fn outlives_delete(&self) -> bool {
+        self.external || self.places().iter().all(|place| self.is_found_on(place))
     }
 
     pub fn status(&self) -> Option<StepStatus> {

@@ -184,6 +184,16 @@ impl StepReport {
         Self { state, ended: Some(at), note, ..self }
     }
 
+    /// [`Self::status`] for an operator, to whom an instance is stopped and not deleted.
+    pub fn word(&self) -> &'static str {
+        let is_instance = self.address.kind() == "service" && self.address.index().is_some();
+        match self.status() {
+            "deleting" if is_instance => "stopping",
+            "deleted" if is_instance => "stopped",
+            other => other,
+        }
+    }
+
     /// One word for where the step stands: `creating`, `created`, `failed`.
     pub fn status(&self) -> &'static str {
         match self.state {

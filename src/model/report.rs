@@ -16,12 +16,18 @@ pub struct ProcessId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AgentReport {
     pub pid: u32,
+    /// The store's format that it knows. Agents of format 1 did not say.
+    #[serde(default)]
+    pub format: i64,
 }
 
 /// The agent of a host, or of a machine that shares a store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Presence {
     pub pid: u32,
+    /// As in [`AgentReport`].
+    #[serde(default)]
+    pub format: i64,
     /// The folder that it runs in.
     pub machine: Place,
     pub lease: Id,
@@ -83,6 +89,9 @@ pub struct ProcessReport {
     pub restarts: u32,
     /// Exits in a row, each soon after its start.
     pub crashes: u32,
+    /// It has been crashing, and no run has lasted since. Unlike `crashes`, a retry does not clear it.
+    #[serde(default)]
+    pub is_short_lived: bool,
     /// Why it is not healthy.
     pub reason: Option<String>,
     /// How its last process ended.
@@ -105,6 +114,7 @@ impl ProcessReport {
             since,
             restarts: 0,
             crashes: 0,
+            is_short_lived: false,
             reason: None,
             last_exit: None,
             next_try: None,

@@ -5,12 +5,13 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::{Difference, Fields, fields};
+use super::{Difference, Fields, fields, quoting::percent_encoded};
 
 const OPEN: &str = "${{ secret.";
 const CLOSE: &str = " }}";
 const FORMS: [(Form, &str); 2] = [(Form::Url, "|url"), (Form::Partial, "|partial")];
 const PINNED: &str = "|pinned";
+const ENCRYPTED: &str = "|encrypted:";
 /// In hexadecimal digits.
 pub const FINGERPRINT_LENGTH: usize = 16;
 
@@ -21,6 +22,8 @@ pub struct Seal {
     pub form: Form,
     /// It stands for this very value, and never for one that has taken its place.
     pub pinned: bool,
+    /// The value itself, where a script or a server has made it up and no `.env` has it.
+    pub encrypted: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +38,7 @@ pub enum Form {
 impl Seal {
     pub fn new(name: &str, fingerprint: &str) -> Self {
         let (name, fingerprint) = (name.to_owned(), fingerprint.to_owned());
-        Self { name, fingerprint, form: Form::Plain, pinned: false }
+        Self { name, fingerprint, form: Form::Plain, pinned: false, encrypted: None }
     }
 
     /// The seal that `text` starts with, and what follows it.
@@ -46,7 +49,14 @@ impl Seal {
         let formed = FORMS.iter().find_map(|&(form, mark)| Some((form, rest.strip_prefix(mark)?)));
         let (form, rest) = formed.unwrap_or((Form::Plain, rest));
         let (pinned, rest) = rest.strip_prefix(PINNED).map_or((false, rest), |rest| (true, rest));
-        let seal = Self { form, pinned, ..Self::new(name, fingerprint) };
+        let (encrypted, rest) = match rest.strip_prefix(ENCRYPTED) {
+            Some(rest) => {
+                let (encrypted, rest) = rest.split_at(rest.find(|c| !super::is_name_character(c))?);
+                (Some(encrypted.to_owned()), rest)
+            }
+            None => (None, rest),
+        };
+        let seal = Self { form, pinned, encrypted, ..Self::new(name, fingerprint) };
         fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
         Some((seal, rest.strip_prefix(CLOSE)?))
     }
@@ -54,9 +64,14 @@ impl Seal {
 
 impl fmt::Display for Seal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, fingerprint, form, pinned } = self;
+        let Self { name, fingerprint, form, pinned, encrypted } = self;
+        let encrypted = encrypted.as_ref().map(|it| format!("{ENCRYPTED}{it}")).unwrap_or_default();
         let form = FORMS.iter().find(|(known, _)| known == form).map_or("", |(_, mark)| mark);
-        write!(f, "{OPEN}{name}#{fingerprint}{form}{}{CLOSE}", if *pinned { PINNED } else { "" })
+        write!(
+            f,
+            "{OPEN}{name}#{fingerprint}{form}{}{encrypted}{CLOSE}",
+            if *pinned { PINNED } else { "" }
+        )
     }
 }
 
@@ -124,6 +139,18 @@ pub fn bare_value(value: &Value) -> Value {
     fields::map_text(value, &bare)
 }
 
+/// With the text percent-encoded, and each seal made to stand for its value in that form.
+pub fn url_encoded(text: &str) -> String {
+    let encode = |(text, seal): (&str, Option<Seal>)| {
+        let seal = seal.map(|it| Seal {
+            form: if it.form == Form::Plain { Form::Url } else { it.form },
+            ..it
+        });
+        percent_encoded(text) + &seal.map(|it| it.to_string()).unwrap_or_default()
+    };
+    split(text).into_iter().map(encode).collect()
+}
+
 /// With a plain word for each seal, which a rotation changes only where the seal is pinned.
 pub fn as_words(fields: &Fields) -> Fields {
     all_rewritten(fields, &|Seal { name, fingerprint, pinned, .. }| {
@@ -135,7 +162,9 @@ pub fn as_words(fields: &Fields) -> Fields {
 pub fn following(outputs: &Fields, inputs: &Fields) -> Fields {
     let given = all_in(inputs);
     all_rewritten(outputs, &|seal| {
-        let now = given.iter().find(|given| given.name == seal.name && !seal.pinned);
+        let now = given
+            .iter()
+            .find(|given| given.name == seal.name && !seal.pinned && seal.encrypted.is_none());
         let fingerprint = now.unwrap_or(&seal).fingerprint.clone();
         Seal { fingerprint, ..seal }.to_string()
     })

@@ -1,5 +1,5 @@
 //! `${{ kind.name.output }}`, `${{ var.NAME }}` and `${{ secret.NAME }}` inside text. `$${{` stands
-//! for a literal `${{`.
+//! for a literal `${{`. With `| url` after a reference, its value is percent-encoded.
 
 use std::fmt;
 
@@ -42,7 +42,12 @@ impl fmt::Display for Reference {
 
 enum Piece<'a> {
     Text(&'a str),
-    Reference(Reference),
+    Reference(Reference, Option<Filter>),
+}
+
+#[derive(Clone, Copy)]
+enum Filter {
+    Url,
 }
 
 fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>, String> {
@@ -56,7 +61,15 @@ fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>, String> {
         let (inner, rest) = after
             .split_once("}}")
             .ok_or("`${{` is never closed with `}}`; write `$${{` for the characters themselves")?;
-        found.extend([Piece::Text(before), Piece::Reference(reference(inner.trim())?)]);
+        let (inner, filter) =
+            match inner.split_once('|').map(|(inner, filter)| (inner, filter.trim())) {
+                None => (inner, None),
+                Some((inner, "url")) => (inner, Some(Filter::Url)),
+                Some((_, other)) => {
+                    return Err(format!("`{other}` is not a filter; the only one is `url`"));
+                }
+            };
+        found.extend([Piece::Text(before), Piece::Reference(reference(inner.trim())?, filter)]);
         text = rest;
     }
     found.push(Piece::Text(text));
@@ -94,7 +107,7 @@ pub fn escaped(text: &str) -> String {
 
 pub fn references(text: &str) -> Result<Vec<Reference>, String> {
     let keep = |piece| match piece {
-        Piece::Reference(reference) => Some(reference),
+        Piece::Reference(reference, _) => Some(reference),
         Piece::Text(_) => None,
     };
     Ok(pieces(text)?.into_iter().filter_map(keep).collect())
@@ -115,22 +128,32 @@ pub fn fill(
             return Ok(text.into());
         }
         let (syntax, pieces) = (syntax(field), pieces(text)?);
-        if let (Syntax::Json, [Piece::Reference(only)]) = (syntax, &pieces[..]) {
+        if let (Syntax::Json, [Piece::Reference(only, None)]) = (syntax, &pieces[..]) {
             return Ok(lookup(only)?.unwrap_or_else(|| UNKNOWN.into()));
         }
         let mut composer = Composer::new(syntax);
         for (at, piece) in pieces.iter().enumerate() {
             match piece {
                 Piece::Text(text) => composer.literal(text),
-                Piece::Reference(reference) => match lookup(reference)? {
-                    Some(value) => insert(&mut composer, &fields::show(&value), &pieces[at..])
-                        .map_err(|why| format!("{field}: the value of {reference} {why}"))?,
+                Piece::Reference(reference, filter) => match lookup(reference)? {
+                    Some(value) => {
+                        insert(&mut composer, &filtered(&value, *filter, syntax), &pieces[at..])
+                            .map_err(|why| format!("{field}: the value of {reference} {why}"))?;
+                    }
                     None => composer.placeholder(UNKNOWN),
                 },
             }
         }
         Ok(composer.text.into())
     })
+}
+
+/// A field that is a URL encodes every value by itself.
+fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
+    match filter {
+        Some(Filter::Url) if !syntax.is_url() => seal::url_encoded(&fields::show(value)),
+        _ => fields::show(value),
+    }
 }
 
 /// Seals go in as they are. Their values are quoted when they take their place.

@@ -6,31 +6,27 @@ use super::{
     parts::Batch,
     proposal::{Proposal, propose},
     realise::{fail_if_overtaken, realise},
-    records,
+    records, renames,
     run::Run,
 };
 use crate::{
     model::{Fields, text},
-    providers::var,
-    store::keys,
+    providers::{http, var},
+    store::{Compare, Txn, keys},
 };
 
 /// How often the commit is tried while others keep changing counts.
 const TRIES: u32 = 50;
 
-/// How far the operator has agreed beforehand.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Consent {
-    pub may_remove: bool,
-    /// The hash of the plan that they have reviewed. It stands for their yes.
-    pub plan: Option<String>,
-}
-
 /// A proposal that the operator has agreed to, and that still holds now that they have.
-async fn agreed<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result<Proposal<'a>> {
+async fn agreed<'a>(
+    run: &Run<'a>,
+    intent: &Intent,
+    reviewed: Option<&str>,
+) -> Result<Proposal<'a>> {
     let proposal = propose(run.stack, intent).await?;
     let Proposal { staged, preview, .. } = &proposal;
-    if let Some(given) = consent.plan.as_ref().filter(|it| !is_hash(it, &preview.hash)) {
+    if let Some(given) = reviewed.filter(|it| !is_hash(it, &preview.hash)) {
         let since = preview.last_rollback.as_ref().or(preview.last_apply.as_ref());
         let since = since.map(|it| {
             format!(" (the last {} was by {} at {} UTC)", it.verb.name(), it.actor, it.at)
@@ -43,45 +39,69 @@ async fn agreed<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result
     }
     let removed = staged.changes.iter().filter(|(_, after)| after.is_none()).map(|(at, _)| at);
     let removed: Vec<_> = removed.filter(|address| address.kind() != var::KIND).collect();
-    if !removed.is_empty() && !consent.may_remove {
+    let is_asked = run.asks() && reviewed.is_none();
+    if !removed.is_empty() && !is_asked && !run.prunes() {
         return Err(Error::Invalid(format!(
             "the manifest no longer has {}; to delete without being asked, add --prune",
             text::listed(removed)
         )));
     }
-    if preview.steps.is_empty() || !run.asks() || consent.plan.is_some() {
+    if !is_asked {
+        run.refuse_remakes(&proposal.plan)?;
+    }
+    renames::refuse_if_changed_too(run, &proposal).await?;
+    if preview.steps.is_empty() || !is_asked {
         return Ok(proposal);
     }
     let prompt = format!("Apply {}?", text::counted(preview.steps.len(), "step"));
     run.confirm(Question { prompt, preview: preview.clone() }).await?;
-    Some(propose(run.stack, intent).await?)
+    Some(propose_again(run, intent).await?)
         .filter(|now| now.preview.hash == preview.hash)
         .ok_or_else(stale)
+}
+
+/// What was sound a moment ago, and is not now, has met someone else's change.
+async fn propose_again<'a>(run: &Run<'a>, intent: &Intent) -> Result<Proposal<'a>> {
+    propose(run.stack, intent).await.map_err(|error| match error {
+        Error::Manifest(mistakes) => {
+            Error::Conflict(format!("since the plan was made, {mistakes}"))
+        }
+        other => other,
+    })
 }
 
 fn stale() -> Error {
     Error::Conflict("the stack has changed since the plan was made; apply again".to_owned())
 }
 
-fn batch(run: &Run<'_>, proposal: &Proposal<'_>) -> Batch {
+async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Result<Batch> {
     let Proposal { staged, edited, name, sealer, before, preview, .. } = proposal;
     let author = run.author();
     let mut batch = staged.write(before, &author);
-    let secrets = staged.changes.values().flatten().flat_map(|after| after.secrets.keys());
-    sealer.note(&mut batch.txn, secrets);
-    for (address, sighting) in edited {
-        batch.txn.put(keys::sighting(address), sighting);
+    if !staged.changes.is_empty() {
+        let written: Vec<_> = staged.changes.values().flatten().collect();
+        sealer.note(&mut batch.txn, &written).await?;
+    }
+    // A document with an ETag is overwritten only once an operator has seen what it has become.
+    for (address, sighting) in
+        edited.iter().filter(|(at, _)| is_reviewed || at.kind() != http::KIND)
+    {
+        batch.parts.push(Txn::default().put(keys::sighting(address), sighting).clone().into());
     }
     if let Some(name) = name {
         batch.txn.put(keys::NAME.to_owned(), name);
     }
-    if proposal.state.mark.is_none() && !staged.changes.is_empty() {
-        batch.txn.expect(keys::MARK.to_owned(), None).put(keys::MARK.to_owned(), &author.operation);
+    // A prefix that another stack has left empty is no longer that one's.
+    let is_vacated =
+        before.records.is_empty() && proposal.state.entries.is_empty() && run.stack.is_unnamed();
+    if (proposal.state.mark.is_none() || is_vacated) && !staged.changes.is_empty() {
+        batch.txn.require(Compare::NoneNewer(keys::MARK.to_owned(), before.revision));
+        batch.txn.put(keys::MARK.to_owned(), &author.operation);
     }
     if !staged.changes.is_empty() || !preview.steps.is_empty() {
         batch.txn.put(keys::LAST_APPLY.to_owned(), &author);
     }
-    batch
+    Ok(batch)
 }
 
 /// Whether the write that got ahead of `old` has only changed counts, or has made the very same
@@ -98,11 +118,15 @@ fn is_as_good(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
     new.staged.changes.is_empty() || essence(old) == essence(new)
 }
 
-async fn commit<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result<Proposal<'a>> {
-    let mut proposal = agreed(run, intent, consent).await?;
-    let is_reviewed = run.asks() || consent.plan.is_some();
+async fn commit<'a>(
+    run: &Run<'a>,
+    intent: &Intent,
+    reviewed: Option<&str>,
+) -> Result<Proposal<'a>> {
+    let mut proposal = agreed(run, intent, reviewed).await?;
+    let is_reviewed = run.asks() || reviewed.is_some();
     for attempt in 0..TRIES {
-        let batch = batch(run, &proposal);
+        let batch = batch(run, &proposal, is_reviewed).await?;
         if batch.is_empty() {
             return Ok(proposal);
         }
@@ -111,7 +135,7 @@ async fn commit<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result
             return Ok(proposal);
         }
         records::make_way(attempt).await;
-        let next = propose(run.stack, intent).await?;
+        let next = propose_again(run, intent).await?;
         let is_same = next.preview.hash == proposal.preview.hash;
         if !is_same && (is_reviewed || !is_as_good(&proposal, &next)) {
             break;
@@ -121,9 +145,11 @@ async fn commit<'a>(run: &Run<'a>, intent: &Intent, consent: &Consent) -> Result
     Err(stale())
 }
 
-pub async fn apply(run: &Run<'_>, intent: &Intent, consent: &Consent) -> Result<Summary> {
+pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Result<Summary> {
     run.describe(intent.subject());
-    let Proposal { staged, before, state, scope, plan, .. } = commit(run, intent, consent).await?;
+    let Proposal { staged, before, state, scope, plan, preview, .. } =
+        commit(run, intent, reviewed).await?;
+    run.stack.remember_as_own().await.map_err(Error::after_commit)?;
     run.announce();
     let mut summary = realise(run, &state, &scope, &plan).await.map_err(Error::after_commit)?;
     let (edited, nothing) = (before.records.values(), Fields::new());
@@ -134,5 +160,6 @@ pub async fn apply(run: &Run<'_>, intent: &Intent, consent: &Consent) -> Result<
     let own = edited.chain(given.map(|var| (&nothing, &var.value))).collect::<Vec<_>>();
     fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
     summary.tell_of_records(staged.changes.len());
+    summary.warnings.extend(preview.warnings);
     Ok(summary)
 }

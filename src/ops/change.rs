@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{
     Edit, Error, Guard, Result, Summary, edit,
     follow::{Follower, Until},
-    history, hosts, lookup, parts, realise, records, review,
+    history, hosts, lookup, parts, realise, records, restart_failure, review,
     run::Run,
     scaling, secrets,
     staging::Staged,
@@ -87,6 +87,11 @@ async fn change_at(
     converge(run, before.as_ref(), &after, edit, &mut summary)
         .await
         .map_err(Error::after_commit)?;
+    if let (Edit::Restart(_), Some(before)) = (edit, &before) {
+        restart_failure::withdraw(run, before, &after, &mut summary)
+            .await
+            .map_err(Error::after_commit)?;
+    }
     if let Some(before) = before.filter(|_| address.kind() == var::KIND) {
         let own = [(&before.spec, &after.value)];
         realise::fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
@@ -132,14 +137,9 @@ async fn commit(
         let mut txn = Txn::default();
         // A count or a stop has no use for secrets, and must work without them.
         if !edit.is_count() {
-            secrets::seal(run.stack, &checked, &mut after, &mut txn).await?;
-        }
-        // One instance's restart must not roll the others.
-        if !edit.is_count() && !matches!(edit, Edit::Restart(Some(_))) {
-            run.stack
-                .kinds
-                .gather(&mut after, &run.stack.here)
-                .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
+            // One instance's restart must not roll the others.
+            let reads_files = !matches!(edit, Edit::Restart(Some(_)));
+            secrets::seal(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));

@@ -3,12 +3,13 @@
 
 use serde_json::Value;
 
-use crate::model::{
-    Fields, Record,
-    fields::{self, Clash},
+use crate::{
+    model::{
+        Fields, Record,
+        fields::{self, Clash},
+    },
+    providers::service::COUNT,
 };
-
-const COUNT: &str = "instances";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {

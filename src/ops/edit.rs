@@ -13,7 +13,7 @@ use crate::{
     manifest::{self, relations},
     model::{Address, Fields, Place, Record, Revision, Verb, fields},
     os::clock,
-    providers::{Checked, Kind, host, placement, schema, service, var},
+    providers::{Checked, Kind, balancer, host, placement, schema, service, var},
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -126,7 +126,10 @@ impl Edit {
     pub(super) fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
         let (address, mut spec) = (&record.address, record.spec.clone());
         let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
-        if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host {
+        let is_for_balancer = *self == Self::Restart(None)
+            && kind.name() == balancer::KIND
+            && balancer::is_builtin(&spec);
+        if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host && !is_for_balancer {
             return Err(Error::Invalid(format!(
                 "{} is for services, and {address} is none",
                 self.verb().name()
@@ -181,6 +184,8 @@ impl Edit {
         }
         let checked = kind.check(&kind.completed(spec));
         refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
+        let hazard = kind.hazard(&checked.spec).filter(|_| kind.hazard(&record.spec).is_none());
+        refuse(hazard.map(|problem| (address.clone(), problem)))?;
         Ok(checked)
     }
 }
@@ -246,7 +251,8 @@ pub(super) async fn check_relations(
     txn: &mut Txn,
 ) -> Result<()> {
     let (address, store) = (&before.address, &*stack.store);
-    let claims_more = kind.claims(address, &after.spec) != kind.claims(address, &before.spec);
+    let claims_more =
+        kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
     let claims_other = |other: &schema::Mention| {
         let [old, new] = [&before.spec, &after.spec]
@@ -260,9 +266,13 @@ pub(super) async fn check_relations(
     }
     let mut ranges = vec![Range::prefix(keys::RECORDS)];
     if !offers_other && !names_other {
-        ranges = vec![Range::Prefix(format!("{}{}.", keys::RECORDS, kind.name()))];
+        // Services and balancers share the ports of their hosts.
+        let rivals = BTreeSet::from([kind.name(), service::KIND, balancer::KIND, host::KIND]);
+        ranges =
+            rivals.iter().map(|kind| Range::Prefix(format!("{}{kind}.", keys::RECORDS))).collect();
     }
     let state = State::load(store, &ranges).await?;
+    records::guard_claims(txn, state.revision);
     let check = |record: &Record| {
         Some((record.address.clone(), stack.kinds.get(record.address.kind())?.check(&record.spec)))
     };

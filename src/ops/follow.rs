@@ -295,6 +295,10 @@ impl View {
 
 #[async_trait]
 impl Delegate for Follower<'_> {
+    fn may_remake(&self, address: &Address) -> bool {
+        self.run.may_remake(address)
+    }
+
     async fn run(&self, step: &Step) -> StepResult {
         let ask = match (step.action, self.run.author().verb) {
             (Action::Delete, _) => Ask::Look,

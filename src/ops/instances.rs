@@ -168,6 +168,6 @@ pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> 
     let (inputs, index): (service::Instance, _) =
         (fields::parse(&entry.inputs).ok().zip(instance.index()))
             .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
-    let vault = stack.vault(Reader::Agent).await?;
+    let vault = stack.vault(Reader::Agent).await?.recalling(&entry.inputs);
     Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
 }

@@ -14,9 +14,12 @@ mod hosts;
 pub mod init;
 mod instances;
 mod interruption;
+pub mod key_exchange;
 mod lines;
 mod logs;
+mod look;
 mod lookup;
+mod migration;
 mod one_off;
 mod overrides;
 mod parts;
@@ -28,10 +31,14 @@ mod reconcile;
 mod records;
 pub mod remote;
 mod remove;
+mod renames;
+mod restart_failure;
+mod restarts;
 mod review;
 mod run;
 mod scaling;
 mod secrets;
+mod sharing;
 mod source;
 mod stack;
 mod staging;
@@ -44,10 +51,10 @@ mod tasks;
 mod tone;
 mod undo;
 mod unit;
+mod upgrade;
 
 use std::sync::Arc;
 
-pub use apply::Consent;
 use async_trait::async_trait;
 pub use condition::Condition;
 pub use draft::{Collision, Draft};
@@ -92,7 +99,8 @@ use crate::{
 pub enum Request {
     Apply {
         intent: Intent,
-        consent: Consent,
+        /// The hash of the plan that the operator has reviewed. It stands for their yes.
+        reviewed: Option<String>,
     },
     Change {
         name: String,
@@ -163,6 +171,11 @@ pub trait Operator: Send + Sync {
     /// False where every question has been answered with a yes beforehand.
     fn is_asked(&self) -> bool;
 
+    /// Whether they have agreed beforehand to whatever has to be deleted.
+    fn prunes(&self) -> bool {
+        false
+    }
+
     /// Whether they are also asked before a rollback, a replacement, or a service's last stop.
     fn reviews(&self) -> bool {
         false
@@ -190,10 +203,18 @@ pub async fn perform(
     if !matches!(request.verb(), Verb::Import | Verb::Check) {
         stack.refuse_if_moving(request.verb() == Verb::Apply).await?;
     }
+    if request.verb() != Verb::Check {
+        stack.refuse_if_anothers().await?;
+    }
+    if !matches!(request.verb(), Verb::Refresh | Verb::Check) {
+        stack.refuse_if_copy().await?;
+    }
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
     let unguarded = Guard::default();
     let work = match request {
-        Request::Apply { intent, consent } => apply::apply(&run, intent, consent).boxed(),
+        Request::Apply { intent, reviewed } => {
+            apply::apply(&run, intent, reviewed.as_deref()).boxed()
+        }
         Request::Change { name, edit, guard } => change::change(&run, name, edit, guard).boxed(),
         Request::Delete { names, guard } => remove::remove(&run, Some(names), guard).boxed(),
         Request::Destroy => remove::remove(&run, None, &unguarded).boxed(),
@@ -206,5 +227,12 @@ pub async fn perform(
         Request::Resolve { name, finding } => state::resolve(&run, name, finding).boxed(),
         Request::Forget { name, only_old } => state::forget(&run, name, *only_old).boxed(),
     };
-    run.carry(work).await
+    let changes = !matches!(request.verb(), Verb::Refresh | Verb::Check);
+    let upgraded = async {
+        if changes {
+            upgrade::upgrade(&run).await?;
+        }
+        work.await
+    };
+    run.carry(upgraded.boxed()).await
 }

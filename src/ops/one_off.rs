@@ -28,9 +28,14 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     let failed = |cause| Error::Invalid(format!("{address}: {cause}"));
     let mut inputs = inputs(stack, &address).await?.map_err(failed)?;
     // A secret that only its own command or its health check names is not needed here.
-    inputs.retain(|field, _| ["dir", "user", "env", "env_file"].contains(&field.as_str()));
+    inputs.retain(|field, _| {
+        ["dir", "user", "env", "env_file", service::ENV_FILE_DIGEST].contains(&field.as_str())
+    });
     inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
-    let vault = stack.vault(reader).await?;
+    let mut vault = stack.vault(reader).await?;
+    if reader == Reader::Agent {
+        vault = vault.recalling(&inputs);
+    }
     let provider = stack.kinds.provider(address.kind());
     let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;
     let program = task::program(&stack.folder, &inputs).map_err(failed)?;

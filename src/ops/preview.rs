@@ -5,10 +5,15 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Override, Tone, Variable, changed_lines, records::Changes};
+use super::{
+    Override, Tone, Variable, changed_lines,
+    records::Changes,
+    restarts::{self, Restart},
+};
 use crate::{
     engine::{Cause, Plan, Step},
-    model::{Action, Address, Author, Difference, Hash, Record, fields, seal, text},
+    model::{Action, Address, Author, Difference, Hash, Record, fields, place::ON, seal, text},
+    providers::{file, service},
     store::State,
 };
 
@@ -19,6 +24,8 @@ pub struct Preview {
     /// Equal for plans that would do the same.
     pub hash: Hash,
     pub steps: Vec<Step>,
+    pub restarts: Vec<Restart>,
+    pub warnings: Vec<String>,
     /// As they are to be.
     pub vars: Vec<Variable>,
     pub overrides: Vec<Override>,
@@ -31,7 +38,11 @@ pub struct Preview {
 
 impl Preview {
     /// Of a plan, and of the changes to the records in `before` that lead to no step of their own.
-    pub(super) fn with_changes(plan: &Plan, before: &State, changes: &Changes) -> Self {
+    pub(super) fn with_changes(
+        plan: &Plan,
+        (before, after): (&State, &State),
+        changes: &Changes,
+    ) -> Self {
         let step = |(address, after): (&Address, &Option<Record>)| match (
             before.records.get(address),
             after,
@@ -46,7 +57,10 @@ impl Preview {
             (None, Some(_)) => Some(Step::of_record(address, Action::Record, Vec::new())),
             (_, None) => Some(Step::of_record(address, Action::Delete, Vec::new())),
         };
-        Self::new(plan, changes.iter().filter_map(step).collect())
+        Self {
+            restarts: restarts::of(plan, before, after),
+            ..Self::new(plan, changes.iter().filter_map(step).collect())
+        }
     }
 
     pub(super) fn new(plan: &Plan, record_edits: Vec<Step>) -> Self {
@@ -68,6 +82,13 @@ impl Preview {
                 Some(_) => {}
             }
         }
+        for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
+            if edit.field == service::ENV_FILE_DIGEST {
+                let [from, to] = [(&edit.from, "(as applied)"), (&edit.to, "(as they are now)")]
+                    .map(|(side, said)| side.as_ref().map(|_| said.into()));
+                *edit = Difference { field: "env_file.variables".to_owned(), from, to };
+            }
+        }
         // Until the first apply has stored a key, fingerprints differ from one plan to the next.
         for edit in steps.iter_mut().flat_map(|step| step.edits.iter_mut().chain(&mut step.repairs))
         {
@@ -84,6 +105,8 @@ impl Preview {
         let [lost, kept] = [&self.overridden, &self.overrides]
             .map(|list| list.iter().map(Override::describe).collect::<Vec<_>>());
         let lists = [
+            (Tone::Warning, "Restarts:", self.restarts.iter().map(Restart::describe).collect()),
+            (Tone::Warning, "Warnings:", self.warnings.clone()),
             (Tone::Plain, "Variables:", self.vars.iter().map(Variable::describe).collect()),
             (Tone::Warning, "Set live, and now overridden by the manifest:", lost),
             (Tone::Plain, "Set live, and kept:", kept),
@@ -133,12 +156,16 @@ pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<St
 
 fn remarks(step: &Step) -> Vec<String> {
     let why = match (step.cause, &step.rename) {
+        _ if step.old_copy && step.found => {
+            "its old entry only; that thing was found, and stays".to_owned()
+        }
         _ if step.old_copy => "its old copy".to_owned(),
         (Cause::RolledBack, _) => "it is not run again".to_owned(),
         _ if step.action == Action::Record => "the record only".to_owned(),
         (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
         (Cause::Edit, _) => String::new(),
+        (Cause::LetGo, _) if step.found => "the entry only; it was found, and stays".to_owned(),
         (Cause::LetGo, _) => "the entry only; it is external".to_owned(),
         (Cause::Drift, _) if step.action == Action::Create => "it is gone".to_owned(),
         (Cause::Drift, _) => "drift".to_owned(),
@@ -149,21 +176,42 @@ fn remarks(step: &Step) -> Vec<String> {
         }
     };
     let order = (step.action == Action::Replace).then(|| {
-        let first = if step.delete_first {
-            "the old one is deleted first"
-        } else {
-            "the new one is made first"
+        let first = match (step.delete_first, step.loses_data) {
+            (true, true) => "the old one is deleted first, with whatever it holds",
+            (true, false) => "the old one is deleted first",
+            (false, _) => "the new one is made first",
         };
-        format!("{}{first}", if step.certain { "" } else { "if its inputs turn out to change; " })
+        first.to_owned()
     });
-    let unsure = (step.action == Action::Run && !step.certain)
-        .then(|| "if its inputs turn out to change".to_owned());
+    let moves = (step.delegated && step.loses_data)
+        .then(|| "what trueup has made there is deleted, and made anew".to_owned());
+    let is_unsure =
+        !step.certain && matches!(step.action, Action::Run | Action::Update | Action::Replace);
+    let unsure = is_unsure.then(|| "if its inputs turn out to change".to_owned());
+    let edited = |field| step.edits.iter().find(|edit| edit.field == field);
+    let left = edited(ON)
+        .filter(|_| step.address.kind() == file::KIND || step.delete_first)
+        .and_then(|on| {
+            let hosts = |side: &Option<Value>| {
+                side.as_ref().and_then(Value::as_array).cloned().unwrap_or_default()
+            };
+            let left = hosts(&on.from).into_iter().filter(|host| !hosts(&on.to).contains(host));
+            let left = text::listed(left.map(|host| fields::show(&host)));
+            (!left.is_empty()).then(|| format!("it is deleted on {left}"))
+        });
+    let stops = edited("state").is_some_and(|it| it.to == Some("stopped".into()))
+        || edited("instances").is_some_and(|it| it.to == Some(0.into()));
+    let stops =
+        (stops && step.action == Action::Update).then(|| "its instances are stopped".to_owned());
     let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
     let problem = step.problem.iter().map(|problem| format!("it will fail: {problem}"));
     [why]
         .into_iter()
-        .chain(order)
         .chain(unsure)
+        .chain(order)
+        .chain(moves)
+        .chain(left)
+        .chain(stops)
         .chain(rotated)
         .chain(problem)
         .filter(|remark| !remark.is_empty())

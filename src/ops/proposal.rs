@@ -5,20 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use super::{
-    Error, Preview, Result, Stack, lookup, overrides,
+    Error, Preview, Result, Stack, look, lookup, overrides,
     parts::{self, Landed},
-    preview, records,
-    remote::Relay,
-    remove,
+    preview, records, remove,
     secrets::Sealer,
     staging::Staged,
 };
 use crate::{
-    engine::{self, Mandate, Plan, Providers},
+    engine::{self, Mandate, Plan},
     manifest::{Live, Manifest},
     model::{Address, Author, Hash, Id, Record, Sighting, Verb, text},
     os::{self, clock},
-    providers::{Checked, file, service, task, var},
+    providers::{Checked, Kinds, service, var},
+    secrets::keys::LACKING,
     store::{State, Stored},
 };
 
@@ -61,7 +60,7 @@ impl Intent {
 
 pub struct Proposal<'a> {
     pub staged: Staged,
-    /// What was seen of the watched files that have changed.
+    /// What the plan has read, and found changed or gone.
     pub edited: Vec<(Address, Sighting)>,
     /// The stack's name, where that is to change.
     pub name: Option<String>,
@@ -71,6 +70,8 @@ pub struct Proposal<'a> {
     /// With the changes in it.
     pub state: State,
     pub scope: BTreeSet<Address>,
+    /// The records that the manifest no longer has, and that this apply leaves as they are.
+    pub dropped: Vec<Address>,
     pub plan: Plan,
     pub preview: Preview,
 }
@@ -85,15 +86,23 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let manifest = os::blocking(move || Manifest::load(&folder, &kinds).map_err(Error::from));
     let (manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
     let kinds = &*stack.kinds;
+    stack.refuse_if_anothers_in(&state, Some(&manifest))?;
     let live = Live { reset: intent.reset, vars: given_vars(&manifest, &intent.vars)? };
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
     scope.extend(live.vars.keys().cloned());
 
     let sealer = Sealer::open(stack, manifest.secrets()).await?;
+    state.key_id.take_if(|_| sealer.lacks_key);
     let (actor, at) = (stack.actor.clone(), clock::now());
     let fingerprint = |address: &Address, name: &str| sealer.fingerprint(address, name);
-    let changes =
-        manifest.propose(kinds, &state, (&scope, &live), (&actor, &stack.here, at), fingerprint)?;
+    let changes = manifest.propose(
+        kinds,
+        &state,
+        (&scope, &live),
+        (&actor, &stack.here, at),
+        &sealer.vault.keys,
+        fingerprint,
+    )?;
     for (address, _) in changes.iter().filter(|(_, after)| after.is_none()) {
         remove::refuse_if_protected(&state.records[address])?;
     }
@@ -115,16 +124,32 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     }
 
     let before = records::overlay(&mut state, &staged.changes, &Landed::default());
-    let edited = watched_edits(stack, &sealer, &state, &scope).await;
-    for (address, value) in edited.clone() {
-        state.sightings.insert(address, Stored { revision: state.revision, value });
-    }
-    let plan = engine::plan(&state, kinds, &scope, Mandate::Retry)?;
+    let mut edited = look::at_files(stack, &sealer.vault, &mut state, &scope).await?;
+    let plan =
+        look::plan_over_edits(stack, &mut state, (&scope, Mandate::Retry), &mut edited).await?;
+    let dropped =
+        state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
     sealer.check_deletes(&state, &plan)?;
-    let steps = Preview::with_changes(&plan, &before, &staged.changes);
+    let mut warnings = hazards(kinds, &state, &scope);
+    warnings.extend(
+        sealer.check_urls(
+            &state,
+            scope.iter().filter_map(|at| Some(&state.records.get(at)?.value)),
+        )?,
+    );
+    if sealer.lacks_key
+        && before
+            .records
+            .values()
+            .any(|it| !it.secrets.is_empty() || it.extra.contains_key(service::ENV_FILE_DIGEST))
+    {
+        warnings.push(format!("every secret and env_file counts as changed, since {LACKING}"));
+    }
+    let steps = Preview::with_changes(&plan, (&before, &state), &staged.changes);
     let in_scope = scope.iter().filter_map(|address| state.records.get(address));
     let preview = Preview {
         hash: hash(&steps, &staged, &state),
+        warnings,
         vars: overrides::variables(&state),
         overrides: overrides::overrides(kinds, in_scope),
         overridden: overrides::overridden(kinds, &before, &state),
@@ -132,7 +157,16 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         last_rollback: preview::standing_rollback(&state),
         ..steps
     };
-    Ok(Proposal { staged, edited, name, sealer, before, state, scope, plan, preview })
+    Ok(Proposal { staged, edited, name, sealer, before, state, scope, dropped, plan, preview })
+}
+
+/// Those of records that were stored so before it was refused.
+fn hazards(kinds: &Kinds, state: &State, scope: &BTreeSet<Address>) -> Vec<String> {
+    let of = |address: &Address| {
+        let problem = kinds.get(address.kind())?.hazard(&state.records.get(address)?.spec)?;
+        Some(format!("{}: {}", problem.subject(address), problem.message))
+    };
+    scope.iter().filter_map(of).collect()
 }
 
 fn scope_of(manifest: &Manifest, state: &State, names: &[String]) -> Result<BTreeSet<Address>> {
@@ -192,7 +226,9 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     let addresses: BTreeSet<_> = stepped.chain(staged.changes.keys()).collect();
     let essence = |record: &Stored<Record>| {
         // Until the first apply has stored a key, fingerprints differ from one plan to the next.
-        let secrets = state.secret_key.as_ref().map(|_| &record.secrets);
+        let secrets = (&record.secrets, &record.extra[service::ENV_FILE_DIGEST]);
+        let secrets = Some(secrets)
+            .filter(|(names, digest)| state.has_key() && !(names.is_empty() && digest.is_null()));
         let is_stopped = service::is_stopped(&record.spec);
         json!([record.address, record.hash, is_stopped, record.manifest, record.vars, secrets])
     };
@@ -200,32 +236,6 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     let mut bytes = steps.hash.as_str().as_bytes().to_vec();
     records.for_each(|record| drop(serde_json::to_writer(&mut bytes, &record)));
     Hash::of_bytes(&bytes)
-}
-
-/// An external file that is in a `restart_on`, or that a task needs, is as much the operator's input
-/// as the manifest is, and so is read with it.
-async fn watched_edits(
-    stack: &Stack,
-    sealer: &Sealer<'_>,
-    state: &State,
-    scope: &BTreeSet<Address>,
-) -> Vec<(Address, Sighting)> {
-    let services = state.records_of(service::KIND).filter(|it| scope.contains(&it.address));
-    let mut watched: BTreeSet<_> = services.flat_map(|it| service::watched(&it.spec)).collect();
-    let tasks = state.records_of(task::KIND).filter(|it| scope.contains(&it.address));
-    watched.extend(tasks.flat_map(|it| it.dependencies.iter().cloned()));
-    let files = watched.iter().filter(|address| address.kind() == file::KIND);
-    let (mut edited, relay) = (Vec::new(), Relay::new(stack));
-    for entry in files.filter_map(|at| engine::resolve::settled(state, at)).filter(|it| it.external)
-    {
-        let sighting =
-            engine::glance(stack.kinds.provider(file::KIND), &relay, &sealer.vault, entry).await;
-        if !sighting.observation.drift().is_empty() {
-            edited.push((entry.address.clone(), sighting));
-        }
-    }
-    relay.close().await;
-    edited
 }
 
 /// The records that the manifest has renamed to an address in `scope`. Left out, one would later

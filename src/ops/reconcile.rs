@@ -169,8 +169,11 @@ async fn repair(
     };
     let deeds = [
         (review::OVERWRITE, review::those(&plan, by_hand)),
-        (review::REMAKE, review::those(&plan, |step| step.delete_first)),
+        (review::REMAKE, review::those(&plan, engine::Step::remakes)),
     ];
+    if !run.asks() {
+        run.refuse_remakes(&plan)?;
+    }
     if let Some(prompt) = review::questions(&deeds) {
         run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;
     }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     engine::graph,
-    model::{Address, Author, Change, Record},
+    model::{Address, Author, Change, Record, Revision},
     os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
@@ -85,6 +85,12 @@ pub fn write_over(
         parts.push(Part { txn, written: Some(change), needs });
     }
     Batch { parts, ..Batch::default() }
+}
+
+/// For a change that gives a record a port, a path or the like, which was free at revision `since`.
+pub fn guard_claims(txn: &mut Txn, since: Revision) {
+    txn.require(Compare::NoneNewer(keys::LAST_CLAIM.to_owned(), since));
+    txn.put(keys::LAST_CLAIM.to_owned(), &since);
 }
 
 /// The pause after a write has met another, before it is tried again.

@@ -58,7 +58,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             let before = records::overlay(&mut state, &changes, &Landed::default());
             let plan = run.plan(&state, &scope, Mandate::Repair)?;
             Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
-            let preview = Preview::with_changes(&plan, &before, &changes);
+            let preview = Preview::with_changes(&plan, (&before, &state), &changes);
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
             let news = latest
                 .map(|it| format!("{} has changed {} meanwhile. ", it.changed_by, it.address));

@@ -1,7 +1,7 @@
 //! What a change of one record has to be asked about before it is written.
 
 use super::{
-    Edit, Preview, Question, Result,
+    Edit, Preview, Question, Result, look,
     parts::Landed,
     records::{self, Changes},
     run::Run,
@@ -9,13 +9,16 @@ use super::{
 };
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
-    model::{Action, Address, Record, fields, text},
-    providers::{service, var},
-    store::State,
+    model::{Action, Address, Place, Record, Sighting, fields, text},
+    providers::{host, placement, service, var},
+    store::{State, Stored, keys},
 };
 
-pub const REMAKE: &str = "Delete and remake";
-pub const OVERWRITE: &str = "Overwrite the changes made by hand to";
+/// A question, as what comes before the addresses and what comes after them.
+type Wording = (&'static str, &'static str);
+
+pub const REMAKE: Wording = ("Delete", ", and make it anew?");
+pub const OVERWRITE: Wording = ("Overwrite the changes made by hand to", "?");
 
 /// Tells whether it has asked. `state` has all that is stored about the record.
 pub async fn confirm(
@@ -28,16 +31,23 @@ pub async fn confirm(
     let Some(Some(after)) = changes.get(address) else { return Ok(false) };
     let before = state.records.get(address).map(|record| &record.value);
     let kind = run.stack.kinds.provider(address.kind());
-    let loss = before.map(|before| loss(kind, edit, state, before, after)).transpose()?.flatten();
-    let question = match loss {
-        None if run.reviews() => review(run, edit, (before, after), changes).await?,
-        // What a variable replaces is not to be told from its own record.
-        None if address.kind() == var::KIND => {
-            let (plan, preview) = foresee(run, edit, address, changes).await?;
-            losses(&plan).map(|prompt| Question { prompt, preview })
+    let mut question = protected_stop(run, before, after).await?;
+    if !edit.is_count() {
+        let writes = before.map(|before| writes(kind, edit, state, before, after)).transpose()?;
+        // Drift is repaired only where the change has to write anyway.
+        let seen = state.sightings.get(address).filter(|_| writes == Some(true));
+        let (plan, preview) = foresee(run, edit, address, changes, seen).await?;
+        if !run.asks() {
+            run.refuse_remakes(&plan)?;
         }
-        loss => loss,
-    };
+        let asked = question.map(|it| it.prompt).into_iter().chain(losses(&plan));
+        question = asked
+            .reduce(|all, next| format!("{all} {next}"))
+            .map(|prompt| Question { prompt, preview });
+    }
+    if question.is_none() && run.reviews() {
+        question = review(run, edit, (before, after), changes).await?;
+    }
     let Some(question) = question else { return Ok(false) };
     run.confirm(question).await.map(|()| true)
 }
@@ -47,7 +57,7 @@ pub async fn confirm_due_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> 
     if edit.is_count() || !run.reviews() {
         return Ok(());
     }
-    let (plan, preview) = foresee(run, edit, address, &Changes::new()).await?;
+    let (plan, preview) = foresee(run, edit, address, &Changes::new(), None).await?;
     match those(&plan, |step| step.action == Action::Run && step.problem.is_none()) {
         none if none.is_empty() => Ok(()),
         ran => run.confirm(Question { prompt: format!("Run {ran}?"), preview }).await,
@@ -63,13 +73,15 @@ async fn foresee(
     edit: &Edit,
     address: &Address,
     changes: &Changes,
+    seen: Option<&Stored<Sighting>>,
 ) -> Result<(Plan, Preview)> {
     let scope = records::with_referrers(run.store(), [address.clone()].into()).await?;
     let needs = changes.values().flatten().flat_map(|it| it.dependencies.clone()).collect();
     let mut state = run.stack.load_around(&(&scope | &needs)).await?;
     let earlier = records::overlay(&mut state, changes, &Landed::default());
-    let plan = run.plan(&state, &scope, edit.mandate())?;
-    let preview = Preview::with_changes(&plan, &earlier, changes);
+    state.sightings.extend(seen.map(|seen| (address.clone(), seen.clone())));
+    let plan = look::plan_over_file_edits(run.stack, &mut state, (&scope, edit.mandate())).await?;
+    let preview = Preview::with_changes(&plan, (&earlier, &state), changes);
     Ok((plan, preview))
 }
 
@@ -77,16 +89,17 @@ async fn foresee(
 pub fn losses(plan: &Plan) -> Option<String> {
     let is_lost = |step: &Step| step.removes() && step.address.kind() != var::KIND;
     questions(&[
-        ("Delete", those(plan, is_lost)),
-        (REMAKE, those(plan, |step| step.delete_first)),
+        (("Delete", "?"), those(plan, is_lost)),
+        (REMAKE, those(plan, Step::remakes)),
         (OVERWRITE, those(plan, |step| !step.repairs.is_empty())),
     ])
 }
 
 /// One for each deed that has any addresses.
-pub fn questions(deeds: &[(&str, String)]) -> Option<String> {
+pub fn questions(deeds: &[(Wording, String)]) -> Option<String> {
     let asked = deeds.iter().filter(|(_, addresses)| !addresses.is_empty());
-    let asked: Vec<_> = asked.map(|(what, addresses)| format!("{what} {addresses}?")).collect();
+    let asked: Vec<_> =
+        asked.map(|((start, end), addresses)| format!("{start} {addresses}{end}")).collect();
     (!asked.is_empty()).then(|| asked.join(" "))
 }
 
@@ -105,7 +118,7 @@ async fn review(
     if !empties && (edit.is_count() || matches!(edit, Edit::Restart(_))) {
         return Ok(None);
     }
-    let (plan, preview) = foresee(run, edit, address, changes).await?;
+    let (plan, preview) = foresee(run, edit, address, changes, None).await?;
     let [replaced, ran] =
         [Action::Replace, Action::Run].map(|action| those(&plan, |step| step.action == action));
     let asked = match edit {
@@ -131,19 +144,51 @@ async fn review(
     Ok(Some(Question { prompt, preview }))
 }
 
-/// Refuses to replace what is protected, and asks before it loses a change made by hand or a whole
-/// thing.
-fn loss(
+/// The question before a protected service loses its last instance, by its own change or its host's.
+async fn protected_stop(
+    run: &Run<'_>,
+    before: Option<&Record>,
+    after: &Record,
+) -> Result<Option<Question>> {
+    let Some(before) = before else { return Ok(None) };
+    let stops = service::desired(&before.spec) > 0 && service::desired(&after.spec) == 0;
+    let stopped = match after.address.kind() {
+        service::KIND if stops && after.is_protected() => after.address.to_string(),
+        host::KIND if stops => {
+            let state = State::load(run.store(), &keys::of_kinds(run.stack.kinds.tended())).await?;
+            let is_spared = |place: &Place, record| {
+                *place.address() != after.address
+                    && !placement::indices(&state, record, place).is_empty()
+            };
+            let left_out = state.records_of(service::KIND).filter(|it| {
+                it.is_protected()
+                    && placement::due(&state, it) > 0
+                    && !it.places().iter().any(|place| is_spared(place, it))
+            });
+            text::listed(left_out.map(|record| &record.address))
+        }
+        _ => String::new(),
+    };
+    let step =
+        Step::of_record(&after.address, Action::Update, fields::diff(&before.spec, &after.spec));
+    Ok((!stopped.is_empty()).then(|| Question {
+        prompt: format!("{stopped} is protected. Stop all of its instances?"),
+        preview: Preview::new(&Plan::default(), vec![step]),
+    }))
+}
+
+/// Whether the change is one of the real thing. It refuses to replace what is protected.
+fn writes(
     kind: &dyn Provider,
     edit: &Edit,
     state: &State,
     before: &Record,
     after: &Record,
-) -> Result<Option<Question>> {
-    let (address, Some(editor)) = (&before.address, kind.editor()) else { return Ok(None) };
+) -> Result<bool> {
+    let (address, Some(editor)) = (&before.address, kind.editor()) else { return Ok(false) };
     let [from, to] = [before, after].map(|record| kind.inputs(&record.spec));
     if identity::substance(editor, &from) == identity::substance(editor, &to) {
-        return Ok(None);
+        return Ok(false);
     }
     let method = identity::method(editor, &from, &to);
     // Only `set` can say in so many words that the protection is to go.
@@ -155,18 +200,5 @@ fn loss(
     if is_protected && replaces {
         return Err(PlanError::Protected(address.clone()).into());
     }
-    let prompt = if replaces && method == Method::DeleteFirst && editor.identity(&to).is_none() {
-        format!("Delete {address}, and make it anew?")
-    } else if owned
-        .and_then(|own| state.observation(own))
-        .is_some_and(|seen| !seen.drift().is_empty())
-    {
-        format!("{OVERWRITE} {address}?")
-    } else {
-        return Ok(None);
-    };
-    let action = if replaces { Action::Replace } else { Action::Update };
-    let mut step = Step::of_record(address, action, fields::diff(&before.spec, &after.spec));
-    step.delete_first = method == Method::DeleteFirst;
-    Ok(Some(Question { prompt, preview: Preview::new(&Plan::default(), vec![step]) }))
+    Ok(true)
 }

@@ -11,10 +11,12 @@ use super::{
     Error, Operator, Question, Result, Stack, Summary,
     chronicle::{self, Written},
     follow::Follower,
+    key_exchange,
     parts::{Batch, Landed},
     places,
     remote::Relay,
     review,
+    secrets::Sealer,
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
@@ -46,6 +48,8 @@ pub struct Run<'a> {
     operator: Arc<dyn Operator>,
     announced: CancellationToken,
     written: Mutex<Vec<Written>>,
+    /// What the operator has been shown as deleted and made anew. Their no ends the operation.
+    remakes: Mutex<BTreeSet<Address>>,
     /// The services with `on` that it has waited for.
     spread: Mutex<BTreeSet<Address>>,
 }
@@ -77,6 +81,7 @@ impl<'a> Run<'a> {
             operator,
             announced: CancellationToken::new(),
             written: Mutex::default(),
+            remakes: Mutex::default(),
             spread: Mutex::default(),
         })
     }
@@ -84,6 +89,22 @@ impl<'a> Run<'a> {
     /// The secrets as they are now.
     pub async fn vault(&self) -> Result<Vault> {
         self.stack.vault(Reader::Command).await
+    }
+
+    /// The same for steps, whose outputs may have to be encrypted. Where the stack's key is not to be
+    /// had, it gets another.
+    pub async fn keyed_vault(&self) -> Result<Vault> {
+        loop {
+            let vault = self.vault().await?;
+            if !vault.keys.is_missing() {
+                key_exchange::offer(self.stack, &vault.keys).await;
+                return Ok(vault);
+            }
+
+            let mut txn = Txn::default();
+            Sealer::open(self.stack, []).await?.note(&mut txn, &[]).await?;
+            let _ = self.session.commit(txn).await?;
+        }
     }
 
     pub fn author(&self) -> Author {
@@ -138,10 +159,31 @@ impl<'a> Run<'a> {
         self.asks() && self.operator.reviews()
     }
 
+    pub fn prunes(&self) -> bool {
+        self.operator.prunes()
+    }
+
+    /// For a plan that nobody is asked about. A replacement that only turns out to be one is refused
+    /// by its step.
+    pub fn refuse_remakes(&self, plan: &Plan) -> Result<()> {
+        match review::those(plan, Step::remakes) {
+            remade if remade.is_empty() || self.prunes() => Ok(()),
+            remade => Err(Error::Invalid(format!(
+                "this would delete {remade}, with whatever it holds, and make it anew; to delete without being asked, add --prune"
+            ))),
+        }
+    }
+
+    pub fn may_remake(&self, address: &Address) -> bool {
+        self.prunes() || self.remakes.lock().contains(address)
+    }
+
     pub async fn confirm(&self, question: Question) -> Result<()> {
         if !self.asks() {
             return Ok(());
         }
+        let remakes = question.preview.steps.iter().filter(|step| step.loses_data);
+        self.remakes.lock().extend(remakes.map(|step| step.address.clone()));
         let answer = self.cancel.run_until_cancelled(self.operator.confirm(question)).await;
         // The time that the operator has taken to think is not the operation's.
         if !self.announced.is_cancelled() {
@@ -166,7 +208,12 @@ impl<'a> Run<'a> {
         follower: &Follower<'_>,
         summary: &mut Summary,
     ) -> Result<()> {
-        let vault = self.vault().await?;
+        let makes = |step: &Step| !step.delegated && step.action != Action::Delete;
+        let vault = if plan.steps.iter().any(makes) {
+            self.keyed_vault().await?
+        } else {
+            self.vault().await?
+        };
         let results = engine::execute(self.context(&vault), plan, state, follower).await;
         summary.count(plan, results);
         if self.cancel.is_cancelled() {
@@ -195,6 +242,7 @@ impl<'a> Run<'a> {
             summary.warnings.extend(
                 canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
             );
+            summary.warnings.extend(self.progress.take_warnings());
             let spread = std::mem::take(&mut *self.spread.lock());
             for (service, row) in places::of_all(self.stack, &spread).await {
                 summary.add_place(service, row);

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Error, Result, Stack};
+use super::{Error, Result, Stack, key_exchange};
 use crate::{
-    engine::{self, Plan, Providers},
-    model::{Action, Address, Record, text::root_cause},
-    providers::Checked,
-    secrets::{self, Reader, Used, Vault},
-    store::{Range, State, Txn, keys},
+    engine::{self, Plan, Providers, resolve},
+    model::{Action, Address, Fields, Record, Revision, seal::Seal, text::root_cause},
+    providers::{Checked, service},
+    secrets::{self, Keys, Reader, Used, Vault},
+    store::{Compare, State, Txn, keys},
 };
 
 /// Of each secret, this many values stay recognisable.
@@ -17,40 +17,76 @@ const REMEMBERED: usize = 8;
 impl Stack {
     /// The secrets as they are now.
     pub(super) async fn vault(&self, reader: Reader) -> Result<Vault> {
-        Ok(Sealer::reading_as(reader, self, []).await?.vault)
+        let state = secrets_of(self).await?;
+        Ok(Vault::open(&self.folder, reader, self.keys(&state).await, state.used_secrets()))
     }
+
+    /// All that this folder has, and the one that the store names.
+    pub(super) async fn keys(&self, state: &State) -> Keys {
+        let held = || {
+            let keys = Keys::default()
+                .with(state.secret_key.clone())
+                .with(Keys::read(&self.folder).all().to_vec());
+            keys.with(self.received_keys.lock().clone()).using(state.key_id.as_deref())
+        };
+        if let Some(id) = state.key_id.as_ref().filter(|_| held().is_missing()) {
+            let received = key_exchange::ask(self, id).await;
+            let _ = Keys::default().with(received.clone()).save(&self.folder);
+            self.received_keys.lock().extend(received);
+        }
+        held()
+    }
+
+    /// Asks an agent for the stack's key, where this folder lacks it.
+    pub async fn fetch_keys(&self) -> Result<Keys> {
+        let state =
+            State::load(&*self.store, &keys::under(&[keys::KEY_ID, keys::SECRET_KEY])).await?;
+        Ok(self.keys(&state).await)
+    }
+}
+
+async fn secrets_of(stack: &Stack) -> Result<State> {
+    Ok(State::load(&*stack.store, &keys::under(&[keys::KEY_ID, keys::SECRET_KEY, keys::SECRETS]))
+        .await?)
+}
+
+fn unkept(what: &str, error: &std::io::Error) -> Error {
+    Error::Failed(format!("cannot keep {what} in the state folder: {}", root_cause(error)))
 }
 
 /// For an operation that writes records.
 pub struct Sealer<'a> {
     stack: &'a Stack,
     pub vault: Vault,
-    /// Where the store has none yet.
-    fresh_key: Option<String>,
+    /// Where the store names no key, or one that this folder lacks: the revision at which it did.
+    replaces_key: Option<Revision>,
+    /// The store names a key that this folder lacks, so every secret counts as changed.
+    pub lacks_key: bool,
     stored: Used,
 }
 
 impl<'a> Sealer<'a> {
     /// Knows the secrets that the stack has used, and `more`.
     pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
-        Self::reading_as(Reader::Command, stack, more).await
-    }
-
-    async fn reading_as(
-        reader: Reader,
-        stack: &'a Stack,
-        more: impl IntoIterator<Item = &String>,
-    ) -> Result<Self> {
         let more: Vec<_> = more.into_iter().cloned().collect();
-        let ranges = [Range::Key(keys::SECRET_KEY.to_owned()), Range::prefix(keys::SECRETS)];
-        let state = State::load(&*stack.store, &ranges).await?;
-        let stored = state.used_secrets();
-        let fresh_key = (state.secret_key.is_none().then(secrets::fresh_key).transpose())
-            .map_err(|error| Error::Failed(format!("cannot make a key: {}", root_cause(&error))))?;
-        let key = state.secret_key.or(fresh_key.clone()).unwrap_or_default();
+        let state = secrets_of(stack).await?;
+        let (mut keys, stored) = (stack.keys(&state).await, state.used_secrets());
+        let (lacks_key, replaces_key) =
+            (keys.is_missing(), keys.current().is_none().then_some(state.revision));
+        if replaces_key.is_some() {
+            // The key that format 1 has had in its store and its exports only recognises old values.
+            let own =
+                keys.all().last().filter(|&it| Some(it) != state.secret_key.as_ref()).cloned();
+            let key =
+                secrets::keys::given(&stack.folder).or(own).map_or_else(secrets::keys::fresh, Ok);
+            let key = key.map_err(|error| {
+                Error::Failed(format!("cannot make a key: {}", root_cause(&error)))
+            })?;
+            keys = keys.with([key.clone()]).using(Some(&secrets::keys::id_of(&key)));
+        }
         let used = more.into_iter().map(|name| (name, Vec::new())).chain(stored.clone()).collect();
-        let vault = Vault::open(&stack.folder, reader, &key, used);
-        Ok(Self { stack, vault, fresh_key, stored })
+        let vault = Vault::open(&stack.folder, Reader::Command, keys, used);
+        Ok(Self { stack, vault, replaces_key, lacks_key, stored })
     }
 
     pub fn fingerprint(&self, address: &Address, name: &str) -> Result<String, String> {
@@ -58,12 +94,29 @@ impl<'a> Sealer<'a> {
         self.vault.fingerprint(name, if in_agent { Reader::Agent } else { Reader::Command })
     }
 
-    /// Stores what is needed to recognise these secrets later.
-    pub fn note<'b>(&self, txn: &mut Txn, names: impl IntoIterator<Item = &'b String>) {
-        let names: BTreeSet<_> = names.into_iter().collect();
-        if let Some(key) = self.fresh_key.as_ref().filter(|_| !names.is_empty()) {
-            txn.expect(keys::SECRET_KEY.to_owned(), None).put(keys::SECRET_KEY.to_owned(), key);
+    /// Stores what is needed to recognise the secrets of these records later, and keeps their values.
+    pub async fn note(&self, txn: &mut Txn, records: &[&Record]) -> Result<()> {
+        let (Stack { folder, store, .. }, mut names) = (self.stack, BTreeSet::new());
+        let saved = folder.prepare().and_then(|()| self.vault.keys.save(folder));
+        saved.map_err(|error| unkept("the stack's key", &error))?;
+        for record in records {
+            for (name, fingerprint) in record.secrets.iter().filter(|(name, _)| names.insert(*name))
+            {
+                self.vault
+                    .remember(&Seal::new(name, fingerprint))
+                    .map_err(|it| unkept("a secret", &it))?;
+            }
+            if let Some(file) = service::env_file(record).filter(|it| it.digest.is_some()) {
+                // One that cannot be read here is another machine's.
+                let _ = file.content(folder);
+            }
         }
+        if let Some((since, key)) = self.replaces_key.zip(self.vault.keys.current()) {
+            store.raise_format().await?;
+            txn.require(Compare::NoneNewer(keys::KEY_ID.to_owned(), since));
+            txn.put(keys::KEY_ID.to_owned(), &secrets::keys::id_of(key));
+        }
+        key_exchange::offer(self.stack, &self.vault.keys).await;
         for name in names {
             let known = self.stored.get(name).map_or(&[][..], Vec::as_slice);
             if let Ok(now) = self.vault.fingerprint(name, Reader::Command)
@@ -73,6 +126,34 @@ impl<'a> Sealer<'a> {
                 txn.put(keys::secret(name), &kept);
             }
         }
+        Ok(())
+    }
+
+    /// Refuses a secret that would break the URL in which it stands. Where the record is applied so
+    /// already, this returns a warning instead.
+    pub fn check_urls<'b>(
+        &self,
+        state: &State,
+        records: impl Iterator<Item = &'b Record>,
+    ) -> Result<Vec<String>> {
+        let mut warnings = Vec::new();
+        for record in records.filter(|it| !it.secrets.is_empty() || !it.dependencies.is_empty()) {
+            let (address, provider) =
+                (&record.address, self.stack.kinds.provider(record.address.kind()));
+            let inputs =
+                resolve::predicted(provider, record, state, &resolve::Predictions::new()).inputs;
+            let check = |applied: &Fields| {
+                self.vault
+                    .check_urls(&inputs, applied, |field| provider.syntax(field))
+                    .map_err(|why| format!("{address}.{why}"))
+            };
+            if let Err(warning) = check(&Fields::new()) {
+                check(&state.entry(address).map(|it| it.inputs.clone()).unwrap_or_default())
+                    .map_err(Error::Invalid)?;
+                warnings.push(warning);
+            }
+        }
+        Ok(warnings)
     }
 
     /// Refuses a plan whose deletes would lack a secret, which no record may name any more.
@@ -95,22 +176,33 @@ impl<'a> Sealer<'a> {
 }
 
 /// Makes sure of the record's secrets. One that it had keeps its fingerprint: only an apply rotates.
+/// With `reads_files`, it takes on its `env_file` as that is now.
 pub async fn seal(
     stack: &Stack,
     checked: &Checked,
     record: &mut Record,
+    reads_files: bool,
     txn: &mut Txn,
 ) -> Result<()> {
     record.secrets.retain(|name, _| checked.secrets.contains_key(name));
-    if checked.secrets.is_empty() {
-        return Ok(());
-    }
-    let sealer = Sealer::open(stack, checked.secrets.keys()).await?;
+    let (address, sealer) =
+        (record.address.clone(), Sealer::open(stack, checked.secrets.keys()).await?);
     for name in checked.secrets.keys() {
-        let fingerprint = (sealer.fingerprint(&record.address, name))
-            .map_err(|cause| Error::Invalid(format!("{}: {cause}", record.address)))?;
+        let fingerprint = sealer
+            .fingerprint(&address, name)
+            .map_err(|cause| Error::Invalid(format!("{address}: {cause}")))?;
         record.secrets.entry(name.clone()).or_insert(fingerprint);
     }
-    sealer.note(txn, record.secrets.keys());
-    Ok(())
+    if reads_files {
+        let gathered = stack.kinds.gather(record, &stack.here, &sealer.vault.keys);
+        gathered.or_else(|problem| super::edit::refuse([(address.clone(), problem)]))?;
+    }
+    if record.secrets.is_empty() && service::env_file(record).is_none() {
+        return Ok(());
+    }
+    sealer.check_urls(
+        &stack.load_around(&(&record.dependencies | &[address].into())).await?,
+        [&*record].into_iter(),
+    )?;
+    sealer.note(txn, &[record]).await
 }

@@ -9,7 +9,7 @@ use crate::{
     os::{Folder, MANIFEST, clock},
     providers::process::roster,
     secrets::dotenv,
-    store::{Sqlite, etcd::Access},
+    store::etcd::Access,
 };
 
 const EMBEDDED: &str = "embedded";
@@ -77,6 +77,7 @@ impl Source {
                 "with no {MANIFEST} here, the store's URL has to name the stack, as in {access}/trueup/NAME"
             )))?;
             access.prefix = format!("/trueup/{}/", head.name.as_deref().unwrap_or("default"));
+            access.is_unnamed = head.name.is_none();
         }
         let file = dotenv::read(&self.folder).map_err(Error::Invalid)?;
         let variable = |name| dotenv::setting(&file, name);
@@ -89,17 +90,6 @@ impl Source {
             *path = given.map(|path| self.folder.root().join(path));
         }
         Ok(Location::Etcd(access))
-    }
-
-    /// A copy of the embedded store goes on naming the things that the original has made.
-    pub fn copy_warning(&self) -> Option<String> {
-        let original =
-            self.folder.original().filter(|_| Sqlite::exists_in(&self.folder.state()))?;
-        Some(format!(
-            "the state here is a copy of that in {}. It leaves that stack's processes alone, but shares \
-             all that it reaches by an absolute path or a URL; remove .trueup here to start afresh",
-            original.display()
-        ))
     }
 }
 
@@ -182,7 +172,7 @@ impl fmt::Display for Location {
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
-fn unwritten(error: std::io::Error) -> Error {
+pub(super) fn unwritten(error: std::io::Error) -> Error {
     Error::Failed(format!("cannot write to the state folder: {}", root_cause(&error)))
 }
 

@@ -1,6 +1,9 @@
 //! One stack, as one process holds it.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use super::{
     Error, Result,
@@ -20,6 +23,9 @@ use crate::{
     },
 };
 
+/// For which a shared store is waited for, to see whose it is.
+const LOOK_TAKES: Duration = Duration::from_secs(2);
+
 #[derive(Clone)]
 pub struct Stack {
     pub folder: Folder,
@@ -29,6 +35,8 @@ pub struct Stack {
     pub kinds: Arc<Kinds>,
     pub actor: String,
     pub(super) summoner: Arc<Summoner>,
+    /// From an agent. A folder with no state of its own has them nowhere else.
+    pub(super) received_keys: Arc<Mutex<Vec<String>>>,
 }
 
 impl Stack {
@@ -40,7 +48,7 @@ impl Stack {
                 Ok(Self::over(folder, Location::Embedded, Arc::new(Blank)))
             }
             Location::Embedded => Self::embedded(folder).await,
-            Location::Etcd(access) => Self::shared(folder, access),
+            Location::Etcd(access) => Self::shared(folder, access).await,
         }
     }
 
@@ -50,7 +58,7 @@ impl Stack {
         let Location::Etcd(access) = source.locate()? else { return Self::embedded(folder).await };
         prepare(folder)?;
         source::name_machine(folder)?;
-        Self::shared(folder, access)
+        Self::shared(folder, access).await
     }
 
     /// Like [`Self::create`], in a folder whose agent is to be `host`.
@@ -67,9 +75,14 @@ impl Stack {
         Ok(Self::over(folder, Location::Embedded, Arc::new(Sqlite::open(&folder.state()).await?)))
     }
 
-    fn shared(folder: &Folder, access: Box<Access>) -> Result<Self> {
+    async fn shared(folder: &Folder, access: Box<Access>) -> Result<Self> {
         let store = Etcd::open((*access).clone()).map_err(Error::Invalid)?;
-        Ok(Self::over(folder, Location::Etcd(access), Arc::new(store)))
+        let stack = Self::over(folder, Location::Etcd(access), Arc::new(store));
+        // An agent has work to do while the store is away, and every change asks again.
+        match timeout(LOOK_TAKES, stack.refuse_if_anothers()).await {
+            Ok(Err(refusal @ Error::Invalid(_))) => Err(refusal),
+            _ => Ok(stack),
+        }
     }
 
     /// Like [`Self::create`], for an import. A damaged store is first moved to a folder among the
@@ -114,6 +127,7 @@ impl Stack {
             kinds,
             actor: os::user::actor(),
             summoner: Arc::default(),
+            received_keys: Arc::default(),
         }
     }
 
@@ -135,8 +149,8 @@ impl Stack {
                 .filter(|at| all.insert(at.clone()))
                 .collect();
         }
-        let key = Range::Key(keys::SECRET_KEY.to_owned());
-        let ranges: Vec<_> = all.iter().flat_map(keys::about).chain([key]).collect();
+        let more = keys::under(&[keys::KEY_ID, keys::SECRET_KEY, keys::PRESENCES]);
+        let ranges: Vec<_> = all.iter().flat_map(keys::about).chain(more).collect();
         let mut state = State::load(&*self.store, &ranges).await?;
         state.forget_drift();
         Ok(state)

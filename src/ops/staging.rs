@@ -48,6 +48,16 @@ impl Staged {
         }
         staged.order = records::ordered(state, &staged.changes);
         staged.unfinished = unfinished(kinds, state, &staged.reach);
+        let claims_more = |after: &Record| {
+            let (address, Some(kind)) = (&after.address, kinds.get(after.address.kind())) else {
+                return false;
+            };
+            let had = state.records.get(address).map(|it| kind.placed_claims(address, &it.spec));
+            kind.placed_claims(address, &after.spec) != had.unwrap_or_default()
+        };
+        if staged.changes.values().flatten().any(claims_more) {
+            records::guard_claims(&mut staged.guards, state.revision);
+        }
         // A step that begins meanwhile would make a thing that no planned delete removes.
         for (address, after) in &staged.changes {
             if after.is_none() && !kinds.is_delegated(address) {

@@ -14,8 +14,8 @@ use super::{
 use crate::{
     engine::Limits,
     model::{
-        Action, Address, AgentReport, Author, Endpoints, Merged, Place, ProcessState, StepStatus,
-        TargetReport, Timestamp, fields, merge, text,
+        Action, Address, Author, Endpoints, Merged, Place, ProcessState, StepStatus, TargetReport,
+        Timestamp, fields, merge, text,
     },
     os::{clock, usage},
     providers::{balancer, placement, route, service, task},
@@ -30,7 +30,7 @@ pub struct Status {
     #[serde(skip)]
     is_shared: bool,
     /// This folder's.
-    pub agent: Option<AgentReport>,
+    pub agent: Option<AgentStatus>,
     pub hosts: Vec<HostStatus>,
     pub last_apply: Option<Author>,
     /// Only where it came after that.
@@ -45,6 +45,11 @@ pub struct Status {
     pub records: usize,
     /// Everything that is not as it should be. With any, the stack is degraded.
     pub problems: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct AgentStatus {
+    pub pid: u32,
 }
 
 #[derive(Debug, Serialize)]
@@ -165,7 +170,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         name: state.name.clone(),
         store: stack.location.name(),
         is_shared: stack.location.is_shared(),
-        agent: own_agent(&state, &stack.here).map(|pid| AgentReport { pid }),
+        agent: own_agent(&state, &stack.here).map(|pid| AgentStatus { pid }),
         hosts: HostStatus::all(&state),
         last_apply: state.last_apply.clone(),
         last_rollback: preview::standing_rollback(&state),

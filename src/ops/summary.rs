@@ -122,7 +122,9 @@ impl Summary {
                 self.passed_over.insert(address.clone(), why);
                 return;
             }
-            StepResult::Done(Action::Create | Action::Replace) | StepResult::TookOver(_) => {
+            StepResult::Done(Action::Create | Action::Replace)
+            | StepResult::TookOver(_)
+            | StepResult::Found => {
                 self.created += 1;
             }
             StepResult::Done(Action::Delete) | StepResult::LetGo => self.deleted += 1,

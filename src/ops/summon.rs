@@ -88,6 +88,7 @@ impl Stack {
 
     /// Starts the agent, unless one is running for this store.
     pub async fn summon_agent(&self) -> Result<(), String> {
+        self.refuse_if_copy().await.map_err(|error| error.to_string())?;
         if self.location.other_in(&self.folder).is_none() {
             return self.summon(false).await;
         }

@@ -72,12 +72,12 @@ impl Account {
     }
 
     /// `None` where they are this process's own. Many programs open /dev/stdout anew, which takes
-    /// the right to write to the log itself, so `output` becomes the user's.
+    /// the right to write to the pipe itself, so `output` becomes the user's.
     pub(super) fn credentials(&self, output: &OwnedFd) -> io::Result<Option<Credentials>> {
         if self.is_ours() {
             return Ok(None);
         }
-        if FileType::from_raw_mode(fstat(output)?.st_mode).is_file() {
+        if FileType::from_raw_mode(fstat(output)?.st_mode).is_fifo() {
             std::os::unix::fs::fchown(output, Some(self.uid.as_raw()), None)?;
         }
         let groups = unistd::getgrouplist(&CString::new(self.name.as_str())?, self.gid)?;

@@ -32,7 +32,9 @@ impl Folder {
     }
 
     pub fn is_project(&self) -> bool {
-        self.manifest().exists() || self.state().is_dir()
+        self.manifest().symlink_metadata().is_ok()
+            || self.state().is_dir()
+            || self.state().is_symlink()
     }
 
     pub fn root(&self) -> &Path {
@@ -70,9 +72,19 @@ impl Folder {
         self.logs().join(format!("{}.log", address.file_stem()))
     }
 
-    /// What an import has replaced.
+    /// What an import has replaced, and text that a step has overwritten or deleted.
     pub fn backups(&self) -> PathBuf {
         self.state().join("backups")
+    }
+
+    /// The keys of the stack's fingerprints and encrypted values.
+    pub fn key(&self) -> PathBuf {
+        self.state().join("key")
+    }
+
+    /// The values of `.env` and of `env_file`s, as they were applied.
+    pub fn applied_values(&self) -> PathBuf {
+        self.state().join("applied")
     }
 
     /// Edits of records that are not yet committed.
@@ -130,9 +142,9 @@ impl Folder {
             files::sync_folder(self.root())?;
         }
         if self.original().is_none() {
-            // It only serves a warning, and a full disk must not keep the state from being read.
-            let line = format!("{} {}", self.fingerprint()?.1, self.0.display());
-            let _ = self.remember(ORIGIN, &line);
+            // A full disk must not keep the state from being read.
+            let _ =
+                self.remember(ORIGIN, &format!("{} {}", self.fingerprint()?.1, self.0.display()));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 pub mod account;
 pub mod bell;
 mod census;
+pub mod channel;
 pub mod child;
 pub mod clock;
 pub mod exit;
@@ -17,6 +18,7 @@ pub mod log_file;
 pub mod memory;
 pub mod myself;
 pub mod paths;
+pub mod pipe;
 pub mod port;
 pub mod process;
 pub mod saved;
@@ -55,6 +57,14 @@ pub fn side_by_side<A, B: Send>(
             None => (own, second()),
         }
     })
+}
+
+/// Like [`blocking`], for work on a disk that is not trueup's and may hang for good. It has a
+/// thread of its own, so however much of it hangs, none is taken from other work.
+pub async fn apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+    let (sender, result) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
+    result.await.map_err(io::Error::other)
 }
 
 /// Runs blocking work off the runtime's threads.

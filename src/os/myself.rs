@@ -1,6 +1,6 @@
 //! This process's own limits, name and session.
 
-use std::sync::OnceLock;
+use std::{ffi::CStr, sync::OnceLock};
 
 use rustix::process::{self as sys, Resource};
 
@@ -25,8 +25,8 @@ pub(super) fn set_file_limit(current: Option<u64>) {
 }
 
 /// A process started through `/proc/self/exe` would be listed as `exe`.
-pub fn show_as_trueup() {
-    let _ = rustix::thread::set_name(c"trueup");
+pub fn show_as(name: &CStr) {
+    let _ = rustix::thread::set_name(name);
 }
 
 /// Leaves the terminal's session, so that neither Ctrl-C nor a hang-up reaches this process.

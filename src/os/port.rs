@@ -1,8 +1,9 @@
-//! Finding free TCP ports.
+//! Finding free TCP ports, and who uses one.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     ops::Range,
     os::{
         linux::net::SocketAddrExt,
@@ -56,15 +57,52 @@ pub fn refusal(address: SocketAddr, error: &io::Error) -> String {
     format!("cannot listen on {address}: {}{by}", root_cause(error))
 }
 
-fn holder(port: u16) -> Option<(i32, String)> {
-    const LISTENING: &str = "0A";
-    let local = format!(":{port:04X}");
-    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
-    let socket = tables.iter().flatten().flat_map(|table| table.lines()).find_map(|line| {
+/// One row of the kernel's tables of TCP sockets.
+struct Row {
+    local: SocketAddr,
+    remote: SocketAddr,
+    state: u8,
+    inode: u64,
+}
+
+const ESTABLISHED: u8 = 1;
+const LISTENING: u8 = 10;
+
+/// An address is written as words of 32 bits, each in the machine's byte order.
+fn endpoint(text: &str) -> Option<SocketAddr> {
+    let (ip, port) = text.split_once(':')?;
+    let word = |at: usize| Some(u32::from_str_radix(ip.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
+    let bytes = (0..ip.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
+    let ip = match <[u8; 4]>::try_from(&bytes[..]) {
+        Ok(bytes) => Ipv4Addr::from(bytes).into(),
+        Err(_) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
+    };
+    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
+}
+
+fn sockets() -> Vec<Row> {
+    let row = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        let is_it = fields.get(1)?.ends_with(&local) && *fields.get(3)? == LISTENING;
-        is_it.then_some(format!("socket:[{}]", fields.get(9)?))
-    })?;
+        Some(Row {
+            local: endpoint(fields.get(1)?)?,
+            remote: endpoint(fields.get(2)?)?,
+            state: u8::from_str_radix(fields.get(3)?, 16).ok()?,
+            inode: fields.get(9)?.parse().ok()?,
+        })
+    };
+    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
+    tables.iter().flatten().flat_map(|table| table.lines()).filter_map(row).collect()
+}
+
+/// Those of `servers` that are at one end of an open connection of this machine.
+pub fn connected(servers: &BTreeSet<SocketAddr>) -> BTreeSet<SocketAddr> {
+    let open = sockets().into_iter().filter(|row| row.state == ESTABLISHED);
+    open.flat_map(|row| [row.local, row.remote]).filter(|end| servers.contains(end)).collect()
+}
+
+fn holder(port: u16) -> Option<(i32, String)> {
+    let row = sockets().into_iter().find(|it| it.local.port() == port && it.state == LISTENING)?;
+    let socket = format!("socket:[{}]", row.inode);
     let pid = census::pids().find(|pid| {
         let mut open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         open.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target.as_os_str() == &*socket))

@@ -38,12 +38,16 @@ impl Link {
             if overwrite && path.is_symlink() {
                 fs::remove_file(&path)?;
             }
-            if !fs::read_link(&path).is_ok_and(|found| found == target) {
+            let found = fs::read_link(&path).is_ok_and(|found| found == target);
+            if !found {
                 symlink(target, &path)?;
             }
-            path.parent().map_or(Ok(()), files::sync_folder)
+            path.parent().map_or(Ok(()), files::sync_folder).map(|()| found)
         });
-        written.await.map(|()| Applied::default()).map_err(|error| failed(&error))
+        written
+            .await
+            .map(|found| Applied { found, ..Applied::default() })
+            .map_err(|error| failed(&error))
     }
 }
 

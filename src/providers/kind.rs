@@ -1,6 +1,9 @@
 //! What a kind says about its specs, on top of what the engine needs from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
 
 use super::schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional};
 use crate::{
@@ -10,6 +13,7 @@ use crate::{
         place::{CLUSTER, HOST, ON},
         text::suggestion,
     },
+    secrets::Keys,
 };
 
 /// Of a spec's names and values together. History keeps up to 50 of them for each record.
@@ -84,6 +88,12 @@ pub trait Kind: Provider {
         Vec::new()
     }
 
+    /// What is unsafe about a spec that is valid. A new or changed record is refused for it, and one
+    /// that is stored so already goes on working.
+    fn hazard(&self, _spec: &Fields) -> Option<Problem> {
+        None
+    }
+
     /// Whether a record with no `on` belongs to the machine that first applied it.
     fn has_home(&self) -> bool {
         self.fields().iter().any(|field| field.name == ON)
@@ -104,6 +114,11 @@ pub trait Kind: Provider {
         Vec::new()
     }
 
+    /// The fixed addresses on which it listens, on a host with this address or else on this machine.
+    fn listens(&self, _spec: &Fields, _host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        Vec::new()
+    }
+
     /// What the spec takes up on a record that it names, where that turns on what the other is.
     fn claims_on(
         &self,
@@ -115,7 +130,7 @@ pub trait Kind: Provider {
     }
 
     /// Brings up to date the record's extra inputs that come from this machine's files.
-    fn gather(&self, _record: &mut Record) -> Result<(), Problem> {
+    fn gather(&self, _record: &mut Record, _keys: &Keys) -> Result<(), Problem> {
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The kinds of resource. Each is one module that owns its spec, and one line in [`Kinds::sharing`].
 
+mod backup;
 pub mod balancer;
 mod client;
 pub mod cluster;
@@ -8,14 +9,14 @@ mod command;
 mod example;
 pub mod file;
 pub mod host;
-mod http;
+pub mod http;
 mod inert;
 mod kind;
 pub mod placement;
 pub mod process;
 pub mod route;
 pub mod schema;
-mod script;
+pub mod script;
 pub mod service;
 pub mod task;
 mod unsupported;
@@ -27,6 +28,7 @@ use crate::{
     engine::{Provider, Providers, once},
     model::{Action, Address, Here, Place, Record},
     os::Folder,
+    secrets::Keys,
 };
 
 /// Every kind, at work in one folder.
@@ -47,7 +49,7 @@ impl Kinds {
             Box::new(route::Route(folder.clone())),
             Box::new(balancer::Balancer(folder.clone())),
             Box::new(file::File::new(folder, shared)),
-            Box::new(http::Http),
+            Box::new(http::Http(folder.clone())),
             Box::new(script::Script(folder.clone())),
             Box::new(host::Host),
             Box::new(cluster::Clusters(folder.clone())),
@@ -85,10 +87,15 @@ impl Kinds {
     }
 
     /// Reads the files that a record draws on, where those are this machine's.
-    pub fn gather(&self, record: &mut Record, here: &Here) -> Result<(), schema::Problem> {
+    pub fn gather(
+        &self,
+        record: &mut Record,
+        here: &Here,
+        keys: &Keys,
+    ) -> Result<(), schema::Problem> {
         let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
         if record.places().iter().all(|place| here.is(place)) {
-            return kind.gather(record);
+            return kind.gather(record, keys);
         }
         let (spec, is_placed) = (&record.spec, !Place::named_in(&record.spec).is_empty());
         record.extra.retain(|field, _| {

@@ -68,6 +68,11 @@ const FIELDS: &[Field] = &[
         "The longest that a stop waits for requests to finish.",
         Shape::Delay,
     ),
+    optional(
+        "reply_timeout",
+        "On a built-in balancer, the longest wait for the start of a reply.",
+        Shape::Duration,
+    ),
 ];
 
 fn plain<'a>(value: &'a Value, marks: &str, wanted: &str) -> Result<&'a str, String> {
@@ -85,11 +90,17 @@ pub struct Spec {
     host: Option<String>,
     path: Option<String>,
     drain_timeout: Option<Span>,
+    reply_timeout: Option<Span>,
 }
 
 impl Spec {
     pub fn rule(&self) -> Rule {
-        Rule { host: self.host.clone(), path: self.path.clone().unwrap_or_else(|| "/".to_owned()) }
+        Rule {
+            host: self.host.clone(),
+            path: self.path.clone().unwrap_or_else(|| "/".to_owned()),
+            reply_timeout: self.reply_timeout,
+            trusted_proxies: Vec::new(),
+        }
     }
 
     /// Whether this is the route's service or one of its balancers.
@@ -113,8 +124,14 @@ impl Spec {
         members: Endpoints,
     ) -> Link {
         let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
+        let rule = match &balancer {
+            balancer::Spec::Builtin { trusted_proxies, .. } => {
+                Some(Rule { trusted_proxies: trusted_proxies.clone(), ..self.rule() })
+            }
+            _ => None,
+        };
         Link {
-            rule: balancer.is_builtin().then(|| self.rule()),
+            rule,
             on: balancer.identity(folder, at.part().unwrap_or_default()),
             balancer,
             service: self.service.clone(),
@@ -221,6 +238,10 @@ impl Provider for Route {
         within(balancer::TIMEOUT, read).await.flatten().unwrap_or_else(Observation::unknown)
     }
 
+    fn keeps_outputs(&self, _: &Fields, edits: &[Difference]) -> bool {
+        edits.iter().all(|edit| !["path", "balancers"].contains(&edit.field.as_str()))
+    }
+
     fn editor(&self) -> Option<&dyn Editor> {
         None
     }
@@ -262,7 +283,7 @@ impl Kind for Route {
         theirs: &Fields,
     ) -> Option<Claim> {
         let spec = fields::parse::<Spec>(spec).ok()?;
-        let Rule { host, path } = spec.rule();
+        let Rule { host, path, .. } = spec.rule();
         (other.kind() == balancer::KIND && spec.uses(other) && balancer::is_builtin(theirs)).then(
             || ("path", format!("the path {}{path} on {}", host.unwrap_or_default(), other.name())),
         )

@@ -7,15 +7,17 @@ use http_body_util::{Either, Empty, Full};
 use hyper::{
     HeaderMap, Method, Request, Response, StatusCode, Uri, Version,
     body::{Body, Incoming},
-    header::{CONNECTION, CONTENT_TYPE, HOST, HeaderName, HeaderValue, TE, UPGRADE},
+    header::{CONNECTION, CONTENT_TYPE, FORWARDED, HOST, HeaderName, HeaderValue, TE, UPGRADE},
     http::{request::Parts, uri::Authority},
     upgrade::OnUpgrade,
 };
 use hyper_util::rt::TokioIo;
+use ipnet::IpNet;
 
 use super::{
     member::{Member, Outgoing, Relayed},
     pools::{Miss, Pools},
+    waiting::{self, Upload},
 };
 
 type Reply = Response<Either<Relayed, Full<Bytes>>>;
@@ -63,7 +65,7 @@ fn strip_hop_by_hop(headers: &mut HeaderMap) -> bool {
 }
 
 /// Readies a request's head for a member, and returns the host that it is for.
-fn prepare(head: &mut Parts, client: IpAddr) -> Option<Authority> {
+fn prepare(head: &mut Parts) -> Option<Authority> {
     if let Some(named) =
         head.uri.authority().and_then(|named| HeaderValue::from_str(named.as_str()).ok())
     {
@@ -71,18 +73,38 @@ fn prepare(head: &mut Parts, client: IpAddr) -> Option<Authority> {
         head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
     }
     head.version = Version::HTTP_11;
-    let headers = &mut head.headers;
-    let host = headers.entry(HOST).or_insert(HeaderValue::from_static("")).clone();
+    let host = head.headers.entry(HOST).or_insert(HeaderValue::from_static(""));
+    Authority::try_from(host.as_bytes()).ok()
+}
+
+/// Whether a header says where a request came from. Many servers read `_` in a name as `-`.
+fn names_origin(name: &HeaderName) -> bool {
+    let starts_with = |start: &str| {
+        let spelled = name.as_str().bytes().map(|byte| if byte == b'_' { b'-' } else { byte });
+        spelled.take(start.len()).eq(start.bytes())
+    };
+    name == FORWARDED || ["x-forwarded-", "x-real-ip"].into_iter().any(starts_with)
+}
+
+/// Says who the client is. Only a trusted proxy gets to speak for another.
+fn set_origin(headers: &mut HeaderMap, client: IpAddr, trusted: &[IpNet]) {
+    let client = client.to_canonical();
+    if !trusted.iter().any(|network| network.contains(&client)) {
+        for name in headers.keys().filter(|name| names_origin(name)).cloned().collect::<Vec<_>>() {
+            headers.remove(name);
+        }
+    }
     let earlier = headers.get_all(FORWARDED_FOR).iter().filter_map(|value| value.to_str().ok());
-    let client = client.to_canonical().to_string();
+    let client = client.to_string();
     let chain =
         HeaderValue::from_str(&earlier.chain([client.as_str()]).collect::<Vec<_>>().join(", "));
     if let Ok(chain) = chain {
         headers.insert(FORWARDED_FOR, chain);
     }
     headers.entry(FORWARDED_PROTO).or_insert(HeaderValue::from_static("http"));
-    headers.entry(FORWARDED_HOST).or_insert(host.clone());
-    Authority::try_from(host.as_bytes()).ok()
+    if let Some(host) = headers.get(HOST).cloned() {
+        headers.entry(FORWARDED_HOST).or_insert(host);
+    }
 }
 
 pub async fn forward(pools: &Pools, client: IpAddr, mut request: Request<Incoming>) -> Reply {
@@ -94,14 +116,15 @@ pub async fn forward(pools: &Pools, client: IpAddr, mut request: Request<Incomin
     }
     let upgrade = strip_hop_by_hop(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
     let (mut head, body) = request.into_parts();
-    let host = prepare(&mut head, client);
+    let host = prepare(&mut head);
     let host = host.as_ref().map_or("", Authority::host);
-    let mut body = Some(body).filter(|body| !body.is_end_stream());
+    let mut body = Some(body).filter(|body| !body.is_end_stream()).map(Upload::new);
+    let moved = body.as_ref().map(Upload::moved);
     let repeatable = body.is_none() && head.method.is_idempotent();
     let (mut tried, mut sendings) = (Vec::new(), 0);
     loop {
-        let member = match pools.pick(host, head.uri.path(), &tried) {
-            Ok(member) => member,
+        let (member, rule) = match pools.pick(host, head.uri.path(), &tried) {
+            Ok(picked) => picked,
             Err(Miss::NoRoute) => {
                 return refuse(StatusCode::NOT_FOUND, "no route for this host and path");
             }
@@ -123,10 +146,14 @@ pub async fn forward(pools: &Pools, client: IpAddr, mut request: Request<Incomin
             },
         };
         let outgoing: Outgoing = body.take().map_or(Either::Right(Empty::new()), Either::Left);
-        let mut failure = match connection
-            .try_send_request(Request::from_parts(head.clone(), outgoing))
-            .await
-        {
+        let mut request = Request::from_parts(head.clone(), outgoing);
+        set_origin(request.headers_mut(), client, &rule.trusted_proxies);
+        let sent = connection.try_send_request(request);
+        let Some(sent) = waiting::for_reply(sent, rule.reply_timeout, moved.as_deref()).await
+        else {
+            return refuse(StatusCode::GATEWAY_TIMEOUT, "the instance did not reply in time");
+        };
+        let mut failure = match sent {
             Ok(mut reply) => {
                 strip_hop_by_hop(reply.headers_mut());
                 // An instance that speaks HTTP/1.0 should not cost the client its keep-alive.

@@ -22,12 +22,14 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use super::waiting::Upload;
+
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
 const MOST_IDLE: usize = 256;
 /// Below the keep-alive of common servers (gunicorn's is 2 s), so a request seldom meets their close.
 const IDLE_FOR: Duration = Duration::from_millis(1500);
 
-pub type Outgoing = Either<Incoming, Empty<Bytes>>;
+pub type Outgoing = Either<Upload, Empty<Bytes>>;
 pub type Connection = SendRequest<Outgoing>;
 
 pub struct Member {

@@ -7,6 +7,7 @@ mod control;
 mod forward;
 mod member;
 mod pools;
+mod waiting;
 
 use std::{convert::Infallible, io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 

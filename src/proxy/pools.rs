@@ -20,7 +20,7 @@ pub struct Pools(RwLock<BTreeMap<String, Pool>>);
 #[derive(Default)]
 struct Pool {
     /// `None` once it is released.
-    rule: Option<Rule>,
+    rule: Option<Arc<Rule>>,
     serving: Vec<Arc<Member>>,
     /// A request holds its member until its last byte, so a member is drained once it is dropped.
     draining: Vec<(SocketAddr, Weak<Member>)>,
@@ -49,8 +49,13 @@ fn fit(rule: &Rule, host: &str, path: &str) -> Option<(bool, usize)> {
 }
 
 impl Pools {
-    /// The next member in turn that has not been tried for this request.
-    pub fn pick(&self, host: &str, path: &str, tried: &[SocketAddr]) -> Result<Arc<Member>, Miss> {
+    /// The next member in turn that has not been tried for this request, with its pool's rule.
+    pub fn pick(
+        &self,
+        host: &str,
+        path: &str,
+        tried: &[SocketAddr],
+    ) -> Result<(Arc<Member>, Arc<Rule>), Miss> {
         let pools = self.0.read();
         let fitting =
             pools.values().filter_map(|pool| Some((fit(pool.rule.as_ref()?, host, path)?, pool)));
@@ -64,13 +69,14 @@ impl Pools {
             .chain(earlier)
             .find(|member| !tried.contains(&member.address))
             .cloned()
+            .zip(pool.rule.clone())
             .ok_or(Miss::NoMember)
     }
 
     pub fn change(&self, name: &str, change: PoolChange) {
         let mut pools = self.0.write();
         let pool = pools.entry(name.to_owned()).or_default();
-        pool.rule = change.rule;
+        pool.rule = change.rule.map(Arc::new);
         pool.drain(|address| change.drain.contains(address));
         for address in change.add {
             if pool.serving.iter().all(|member| member.address != address) {
@@ -93,7 +99,7 @@ impl Pools {
             pool.rule.is_some() || !pool.draining.is_empty()
         });
         let describe = |pool: &Pool| balancer::Pool {
-            rule: pool.rule.clone(),
+            rule: pool.rule.as_deref().cloned(),
             serving: pool.serving.iter().map(|member| member.address).collect(),
             draining: pool.draining.iter().map(|&(address, _)| address).collect(),
             ..balancer::Pool::default()
@@ -110,7 +116,11 @@ mod tests {
     fn change(host: Option<&str>, path: &str, add: &[u16], drain: &[u16]) -> PoolChange {
         let set = |ports: &[u16]| ports.iter().copied().map(endpoint).collect();
         PoolChange {
-            rule: Some(Rule { host: host.map(str::to_owned), path: path.to_owned() }),
+            rule: Some(Rule {
+                host: host.map(str::to_owned),
+                path: path.to_owned(),
+                ..Rule::default()
+            }),
             add: set(add),
             drain: set(drain),
         }
@@ -122,7 +132,7 @@ mod tests {
         pools.change("all", change(None, "/", &[1], &[]));
         pools.change("api", change(None, "/api", &[2], &[]));
         pools.change("admin", change(Some("admin.test"), "/", &[3], &[]));
-        let port = |host, path| pools.pick(host, path, &[]).ok().unwrap().address.port();
+        let port = |host, path| pools.pick(host, path, &[]).ok().unwrap().0.address.port();
         assert_eq!(
             [port("x", "/"), port("x", "/apiary"), port("x", "/api"), port("x", "/api/1")],
             [1, 1, 2, 2]
@@ -136,7 +146,7 @@ mod tests {
         pools.change("p", change(None, "/", &[1], &[]));
         let request = pools.pick("", "/", &[]).ok().unwrap();
         pools.change("p", change(None, "/", &[2], &[1]));
-        assert_eq!(pools.pick("", "/", &[]).ok().unwrap().address.port(), 2);
+        assert_eq!(pools.pick("", "/", &[]).ok().unwrap().0.address.port(), 2);
         assert_eq!(pools.read("p").draining, Endpoints::from([endpoint(1)]));
         drop(request);
         assert_eq!(pools.read("p").draining, Endpoints::new());

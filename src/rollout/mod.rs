@@ -56,12 +56,15 @@ pub struct Slot {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Instance {
     pub slot: Slot,
     /// It is on the current version.
     pub current: bool,
     /// It is on the last good version.
     pub proven: bool,
+    /// It may serve, but it has yet to show that it does not crash soon after its start.
+    pub on_trial: bool,
     pub port: Option<u16>,
     pub stage: Stage,
     pub process: ProcessReport,
@@ -179,7 +182,7 @@ impl Instance {
     }
 
     fn can_take_over(&self) -> bool {
-        self.is_serving() && self.shut_out.is_none()
+        self.is_serving() && self.shut_out.is_none() && !self.on_trial
     }
 
     fn is_in_flight(&self) -> bool {

@@ -265,6 +265,7 @@ impl Round<'_> {
         }
         let is_unfinished = !matches!(self.goal.course, Course::Holding | Course::Stranded)
             && self.instances.iter().any(|old| !old.current);
+        let is_on_trial = self.instances.iter().any(|it| it.on_trial);
         let mut held = self.instances.iter().filter(|_| is_unfinished);
         match held.find_map(|it| Some((it.slot.index, it.shut_out.as_ref()?))) {
             _ if !self.taken.is_empty() => Verdict::Working,
@@ -272,7 +273,9 @@ impl Round<'_> {
                 Verdict::Ailing { index, reason: format!("the rollout waits, since {reason}") }
             }
             Some(_) => Verdict::Working,
-            None if is_unfinished && verdict == Verdict::Steady => Verdict::Working,
+            None if (is_unfinished || is_on_trial) && verdict == Verdict::Steady => {
+                Verdict::Working
+            }
             None => verdict,
         }
     }

@@ -52,6 +52,7 @@ fn slot(index: u32, generation: Generation) -> Slot {
 
 fn serving(index: u32, generation: Generation, (current, proven): On) -> Instance {
     Instance {
+        on_trial: false,
         slot: slot(index, generation),
         current,
         proven,

@@ -3,22 +3,28 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
 };
 
 use base64::{
     Engine,
     engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD},
 };
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
-use super::{Vault, spelling::Needle};
+use super::{
+    Vault, applied, likely,
+    spelling::{Haystack, Needle},
+};
 use crate::model::{
     Fields, fields,
     seal::{self, Form, Seal},
 };
 
-/// A shorter value would be found everywhere.
+/// A shorter value would be found everywhere, and so counts only as a word of its own.
 const SHORTEST: usize = 4;
 /// The same for a value in Base64.
 const SHORTEST_BASE64: usize = 8;
@@ -33,16 +39,20 @@ const SHORTEST_LOOSE: usize = 16;
 const SHORTEST_UNMISTAKABLE: usize = 10;
 
 pub struct Mask<'a> {
-    vault: &'a Vault,
+    pub(super) vault: &'a Vault,
     /// The secrets that the call was given.
     given: BTreeSet<String>,
     /// Values that are no longer known, and can only be recognised by these fingerprints.
     stale: BTreeMap<String, BTreeSet<String>>,
+    /// Values that no `.env` has, and that the call has met.
+    learned: Mutex<Vec<Arc<Traces>>>,
 }
 
 /// One secret's value, and all that gives it away.
 pub(super) struct Traces {
-    seal: Seal,
+    name: String,
+    /// With none, no seal can stand for it.
+    fingerprint: Option<String>,
     value: String,
     needles: Vec<Needle>,
 }
@@ -55,27 +65,51 @@ impl Vault {
         let past =
             self.used.iter().flat_map(|(name, all)| all.iter().map(|one| Seal::new(name, one)));
         let mut stale: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+        let decrypted = |seal: &Seal| {
+            Some(Traces::unsealed(&seal.name, &self.keys.decrypt(seal.encrypted.as_ref()?)?).into())
+        };
+        let learned = Mutex::new(seals.iter().filter_map(decrypted).collect());
         for seal in seals.into_iter().chain(past).filter(|seal| !self.knows(seal)) {
             stale.entry(seal.name).or_default().insert(seal.fingerprint);
         }
-        Mask { vault: self, given, stale }
+        Mask { vault: self, given, stale, learned }
     }
 
     fn traces(&self) -> &[Traces] {
         self.traces.get_or_init(|| {
             let earlier = self.earlier.iter().map(|(seal, value)| (seal.clone(), value.as_str()));
-            let all = self.known().chain(earlier).filter(|(_, value)| value.len() >= SHORTEST);
-            all.map(|(seal, value)| Traces::of(seal, value)).collect()
+            let mut all: Vec<_> =
+                self.known().chain(earlier).map(|(seal, value)| Traces::of(seal, value)).collect();
+            let mut seen: BTreeSet<_> = all.iter().map(|it| it.value.clone()).collect();
+            for (is_secret, id, variables) in self.folder.iter().flat_map(applied::all) {
+                let values = if is_secret {
+                    variables.iter().map(|(name, it)| (&**name, &**it)).collect()
+                } else {
+                    likely::among(&variables)
+                };
+                for (name, value) in
+                    values.into_iter().filter(|(_, it)| seen.insert((*it).to_owned()))
+                {
+                    let fingerprint =
+                        (is_secret && self.used.contains_key(name)).then(|| id.clone());
+                    all.push(Traces { fingerprint, ..Traces::unsealed(name, value) });
+                }
+            }
+            all
         })
     }
 }
 
 impl Traces {
     fn of(seal: Seal, value: &str) -> Self {
+        Self { fingerprint: Some(seal.fingerprint), ..Self::unsealed(&seal.name, value) }
+    }
+
+    fn unsealed(name: &str, value: &str) -> Self {
         let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
         let mut parts: Vec<_> = [value].into_iter().chain(lines).map(str::to_owned).collect();
         // Inside longer Base64 text a value starts at any of three places, and shares its end digits.
-        for bytes in (0..3).map(|skip| &value.as_bytes()[skip..]) {
+        for bytes in (0..3).filter_map(|skip| value.as_bytes().get(skip..)) {
             let whole = &bytes[..bytes.len() / 3 * 3];
             let encoded = [STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|alphabet| alphabet.encode(whole));
             parts.extend(encoded.into_iter().filter(|part| part.len() >= SHORTEST_BASE64));
@@ -85,13 +119,24 @@ impl Traces {
             |part: &&String| part.split_whitespace().map(str::len).sum::<usize>() >= SHORTEST_LOOSE;
         let loose = parts.iter().filter(is_long).map(|part| Needle::loose(part));
         let needles = parts.iter().map(|part| Needle::new(part)).chain(loose).collect();
-        Self { seal, value: value.to_owned(), needles }
+        Self { name: name.to_owned(), fingerprint: None, value: value.to_owned(), needles }
+    }
+
+    fn places(&self, text: &str, haystack: &Haystack, only_words: bool) -> Vec<Range<usize>> {
+        let is_word = |place: &Range<usize>| {
+            let around =
+                [text[..place.start].chars().next_back(), text[place.end..].chars().next()];
+            !around.into_iter().flatten().any(char::is_alphanumeric)
+        };
+        let all = self.needles.iter().flat_map(|needle| needle.find_in(haystack));
+        all.filter(|place| !(only_words || self.value.len() < SHORTEST) || is_word(place)).collect()
     }
 
     fn is_mistakable(&self) -> bool {
         let all = |test: fn(&u8) -> bool| self.value.as_bytes().iter().all(test);
-        self.value.len() < SHORTEST_UNMISTAKABLE
-            && (all(u8::is_ascii_lowercase) || all(u8::is_ascii_digit))
+        self.value.len() < SHORTEST
+            || (self.value.len() < SHORTEST_UNMISTAKABLE
+                && (all(u8::is_ascii_lowercase) || all(u8::is_ascii_digit)))
     }
 
     fn form_of(&self, found: &str) -> Form {
@@ -111,10 +156,27 @@ impl Mask<'_> {
         self.replace(text, false)
     }
 
+    /// From now on, it masks this value too.
+    pub fn learn(&self, name: &str, value: &str) {
+        let mut learned = self.learned.lock();
+        let mut known = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
+        if !value.is_empty() && known.all(|it| it.value != value) {
+            learned.push(Traces::unsealed(name, value).into());
+        }
+    }
+
+    /// All that it masks, each with its name, for another process to [`Self::learn`].
+    pub fn values(&self) -> Vec<(String, String)> {
+        let learned = self.learned.lock();
+        let all = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
+        all.map(|it| (it.name.clone(), it.value.clone())).collect()
+    }
+
     /// For a line of text on its own, in which a value of several lines can only be in part.
     pub fn line(&self, text: &str) -> String {
-        let several = self.vault.traces().iter().filter(|traces| traces.value.contains('\n'));
-        several.fold(self.text(text), |text, traces| {
+        let learned = self.learned.lock().clone();
+        let all = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
+        all.filter(|traces| traces.value.contains('\n')).fold(self.text(text), |text, traces| {
             let lines =
                 traces.value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_ALONE);
             lines.fold(text, |text, line| {
@@ -127,17 +189,33 @@ impl Mask<'_> {
         })
     }
 
-    /// For outputs. Values turn into seals, so that a reference to an output still gives all of it.
-    pub fn sealed(&self, outputs: &Fields) -> Fields {
-        if outputs.is_empty() {
-            return Fields::new();
+    /// For a file's content, which need not be text.
+    pub fn bytes(&self, content: &[u8]) -> Vec<u8> {
+        let mut masked = Vec::with_capacity(content.len());
+        for chunk in content.utf8_chunks() {
+            masked.extend(self.line(chunk.valid()).as_bytes());
+            masked.extend(chunk.invalid());
         }
-        match self.value(&outputs.clone().into(), true) {
-            Value::Object(sealed) => sealed.into(),
-            _ => Fields::new(),
-        }
+        masked
     }
 
+    /// For the name of an output, which only a value that cannot be there by chance may change.
+    pub(super) fn known_in(&self, name: &str) -> String {
+        let sealed = self.replace(name, true);
+        if sealed == name { sealed } else { self.text(name) }
+    }
+
+    /// Whether a piece of a sealed output still has a secret: one that has been made up, or one of
+    /// the call's that could not be told from chance.
+    pub(super) fn is_left_in(&self, piece: &str) -> bool {
+        let (haystack, learned) = (Haystack::new(piece), self.learned.lock().clone());
+        let is_ours = |it: &&Traces| it.fingerprint.is_none() || self.given.contains(&it.name);
+        let mut all =
+            self.vault.traces().iter().filter(is_ours).chain(learned.iter().map(|it| &**it));
+        all.any(|it| !it.places(piece, &haystack, it.is_mistakable()).is_empty())
+    }
+
+    /// With `seal`, known values turn into seals.
     pub fn value(&self, value: &Value, seal: bool) -> Value {
         match value {
             Value::Array(items) => items.iter().map(|item| self.value(item, seal)).collect(),
@@ -159,10 +237,13 @@ impl Mask<'_> {
         let text = seal::bare(text);
         let recognised = self.recognised(&text);
         let mut found = Vec::new();
-        let all = self.vault.traces().iter().chain(&recognised);
-        for traces in all.filter(|traces| !(seal && traces.is_mistakable())) {
-            let places = traces.needles.iter().flat_map(|needle| needle.find_in(&text));
-            found.extend(places.map(|place| (place, traces)));
+        let (haystack, learned) = (Haystack::new(&text), self.learned.lock().clone());
+        let all =
+            self.vault.traces().iter().chain(&recognised).chain(learned.iter().map(|it| &**it));
+        for traces in all.filter(|it| !(seal && (it.is_mistakable() || it.fingerprint.is_none()))) {
+            found.extend(
+                traces.places(&text, &haystack, false).into_iter().map(|place| (place, traces)),
+            );
         }
         found.sort_by_key(|(place, _)| (place.start, Reverse(place.end)));
         let (mut masked, mut done) = (String::new(), 0);
@@ -172,7 +253,7 @@ impl Mask<'_> {
                 let stand_in = if seal {
                     self.seal_for(traces, &text[place.clone()]).to_string()
                 } else {
-                    format!("(secret {})", traces.seal.name)
+                    format!("(secret {})", traces.name)
                 };
                 masked.push_str(&stand_in);
             }
@@ -183,7 +264,7 @@ impl Mask<'_> {
 
     /// It may follow a rotation only where the output is sure to have the value from the call.
     fn seal_for(&self, traces: &Traces, found: &str) -> Seal {
-        let seal = traces.seal.clone();
+        let seal = Seal::new(&traces.name, traces.fingerprint.as_deref().unwrap_or_default());
         let is_echo = self.given.contains(&seal.name) && !self.vault.is_stale(&seal);
         Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
     }
@@ -243,7 +324,7 @@ mod tests {
         let vault = Vault::holding(&[("A", VALUE)]);
         let outputs =
             fields::of(&json!({ "plain": [VALUE], "dsn": percent_encoded(VALUE), "n": 1 }));
-        let sealed = vault.mask(Vec::new()).sealed(&outputs);
+        let sealed = vault.mask(Vec::new()).sealed(&outputs, &Fields::new());
         assert!(!json!(sealed).to_string().contains("1234567"));
         assert_eq!(vault.reveal(&sealed, |_| Some(Syntax::Plain)).unwrap(), outputs);
     }
@@ -275,10 +356,16 @@ mod tests {
     }
 
     #[test]
+    fn a_short_value_is_masked_where_it_is_a_word() {
+        let vault = Vault::holding(&[("PIN", "q7Z")]);
+        assert_eq!(vault.mask(Vec::new()).text("pin=q7Z, in aq7Zb"), "pin=(secret PIN), in aq7Zb");
+    }
+
+    #[test]
     fn a_seal_from_outside_stands_for_nothing() {
         let vault = Vault::holding(&[("A", VALUE)]);
         let forged = fields::of(&json!({ "x": vault.seal_of("A", VALUE).to_string() }));
-        assert_eq!(seal::all_in(&vault.mask(Vec::new()).sealed(&forged)), []);
+        assert_eq!(seal::all_in(&vault.mask(Vec::new()).sealed(&forged, &Fields::new())), []);
     }
 
     #[test]

@@ -1,22 +1,27 @@
-//! Secrets' values, which are never stored. A [`Vault`] puts them in for the length of one call,
+//! Secrets' values, which are never in the store as they are. A [`Vault`] puts them in for the length of one call,
 //! and a [`Mask`] takes them out of whatever comes back.
 
+pub mod applied;
 pub mod dotenv;
+pub mod keys;
+pub mod likely;
 mod mask;
+mod outputs;
 mod spelling;
+mod urls;
 
-use std::{collections::BTreeMap, io, sync::OnceLock};
+use std::{borrow::Cow, collections::BTreeMap, io, sync::OnceLock};
 
-use hmac::{Hmac, KeyInit, Mac};
+pub use keys::Keys;
 pub use mask::Mask;
 use serde_json::Value;
-use sha2::Sha256;
 
+use self::applied::Versions;
 use crate::{
     model::{
-        Fields, Hash, fields,
+        Fields, fields,
         quoting::{Composer, Syntax, percent_encoded},
-        seal::{self, FINGERPRINT_LENGTH, Form, Seal},
+        seal::{self, Form, Seal},
         text,
     },
     os::Folder,
@@ -37,7 +42,9 @@ pub type Used = BTreeMap<String, Vec<String>>;
 /// The secrets as they were at one moment.
 #[derive(Default)]
 pub struct Vault {
-    key: String,
+    pub keys: Keys,
+    /// Whose applied values are masked too.
+    folder: Option<Folder>,
     file: BTreeMap<String, String>,
     /// Why `.env` could not be read. Then no secret can be trusted to be the one that was meant.
     trouble: Option<String>,
@@ -49,17 +56,12 @@ pub struct Vault {
     traces: OnceLock<Vec<mask::Traces>>,
 }
 
-pub fn fresh_key() -> io::Result<String> {
-    let mut random = [0; 32];
-    getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(Hash::of_bytes(&random).to_string())
-}
-
 impl Vault {
     /// Reads nothing where no secret is `used`.
-    pub fn open(folder: &Folder, reader: Reader, key: &str, used: Used) -> Self {
+    pub fn open(folder: &Folder, reader: Reader, keys: Keys, used: Used) -> Self {
+        let blank = Self { keys, folder: Some(folder.clone()), ..Self::default() };
         if used.is_empty() {
-            return Self::default();
+            return blank;
         }
         let (file, trouble) = match dotenv::read(folder) {
             Ok(file) => (file, None),
@@ -68,7 +70,30 @@ impl Vault {
         let variable = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
         let environment =
             used.keys().filter(|_| reader == Reader::Command).filter_map(variable).collect();
-        Self { key: key.to_owned(), file, trouble, environment, used, ..Self::default() }
+        Self { file, trouble, environment, used, ..blank }
+    }
+
+    /// Also serves, to the seals in `sealed`, the values that they were applied with in this folder.
+    #[must_use]
+    pub fn recalling(mut self, sealed: &Fields) -> Self {
+        for Seal { name, fingerprint, .. } in
+            seal::all_in(sealed).into_iter().filter(|it| it.encrypted.is_none())
+        {
+            let versions = self.folder.as_ref().map(|folder| Versions::of_secret(folder, &name));
+            let value = versions.and_then(|it| it.recall(&fingerprint)?.remove(&name));
+            self.earlier.extend(value.map(|value| (Seal::new(&name, &fingerprint), value)));
+        }
+        Self { traces: OnceLock::new(), ..self }
+    }
+
+    /// Keeps the value behind a seal in the state folder, unless it is from the environment, and so on
+    /// no disk.
+    pub fn remember(&self, seal: &Seal) -> io::Result<()> {
+        let is_on_disk = seal.encrypted.is_some() || self.value(&seal.name, Reader::Agent).is_ok();
+        let value = self.behind(seal).ok().filter(|_| is_on_disk && self.knows(seal));
+        let Some((folder, value)) = self.folder.as_ref().zip(value) else { return Ok(()) };
+        Versions::of_secret(folder, &seal.name)
+            .remember(&seal.fingerprint, &[(seal.name.clone(), value.into_owned())].into())
     }
 
     /// Goes on serving the values that `former` had, to the seals that were made of them.
@@ -106,12 +131,11 @@ impl Vault {
         }
     }
 
+    /// A value keeps the fingerprint that the stack knows it by, whichever key has made that.
     fn seal_of(&self, name: &str, value: &str) -> Seal {
-        let signed = Hmac::<Sha256>::new_from_slice(self.key.as_bytes()).map(|mac| {
-            mac.chain_update(name).chain_update("=").chain_update(value).finalize().into_bytes()
-        });
-        let digits = Hash::of_bytes(&signed.unwrap_or_default());
-        Seal::new(name, &digits.as_str()[..FINGERPRINT_LENGTH])
+        let possible: Vec<_> = self.keys.fingerprints(name, value).collect();
+        let known = self.used.get(name).into_iter().flatten().find(|it| possible.contains(it));
+        Seal::new(name, known.or(possible.first()).map_or("", String::as_str))
     }
 
     pub fn fingerprint(&self, name: &str, reader: Reader) -> Result<String, String> {
@@ -120,7 +144,13 @@ impl Vault {
 
     /// Whether the seal was made of a value that the secret no longer has.
     pub fn is_stale(&self, seal: &Seal) -> bool {
-        self.fingerprint(&seal.name, Reader::Command).ok().as_ref() != Some(&seal.fingerprint)
+        match (&seal.encrypted, self.value(&seal.name, Reader::Command)) {
+            (Some(encrypted), _) => self.keys.decrypt(encrypted).is_none(),
+            (None, Ok(value)) => {
+                self.keys.fingerprints(&seal.name, value).all(|it| it != seal.fingerprint)
+            }
+            (None, Err(_)) => true,
+        }
     }
 
     pub fn knows(&self, seal: &Seal) -> bool {
@@ -128,10 +158,13 @@ impl Vault {
     }
 
     /// A host's `.env` is not the one that was applied from. With another value in it, a rotation
-    /// would pass for done and change nothing.
+    /// would pass for done and change nothing. A host that has yet to get the key cannot tell.
     pub fn refuse_others(&self, sealed: &Fields) -> Result<(), String> {
-        let is_other =
-            |seal: &Seal| self.value(&seal.name, Reader::Agent).is_ok() && !self.knows(seal);
+        let is_other = |seal: &Seal| {
+            self.value(&seal.name, Reader::Agent).is_ok()
+                && !self.knows(seal)
+                && !self.keys.is_missing()
+        };
         match seal::all_in(sealed).into_iter().find(is_other) {
             Some(Seal { name, .. }) => {
                 Err(format!("its .env has another value of the secret {name} than was applied"))
@@ -146,15 +179,22 @@ impl Vault {
     }
 
     /// The value that the seal was made of, where that is known, or else the secret's present one.
-    fn behind(&self, seal: &Seal) -> Result<&str, String> {
+    fn behind(&self, seal: &Seal) -> Result<Cow<'_, str>, String> {
         let name = &seal.name;
         if seal.form == Form::Partial {
             return Err(format!(
                 "it needs an output in which the secret {name} was encoded or cut, and which therefore was not kept"
             ));
         }
+        if let Some(encrypted) = &seal.encrypted {
+            return self
+                .keys
+                .decrypt(encrypted)
+                .map(Cow::Owned)
+                .ok_or_else(|| format!("it needs the encrypted {name}, and {}", keys::LACKING));
+        }
         if let Some(value) = self.earlier.get(&Seal::new(name, &seal.fingerprint)) {
-            return Ok(value);
+            return Ok(value.into());
         }
         let value = self.value(name, Reader::Command)?;
         if seal.pinned && self.is_stale(seal) {
@@ -162,7 +202,7 @@ impl Vault {
                 "it needs the value that the secret {name} had before; put that back"
             ));
         }
-        Ok(value)
+        Ok(value.into())
     }
 
     pub fn reveal_text(&self, text: &str, syntax: Syntax) -> Result<String, String> {
@@ -176,13 +216,25 @@ impl Vault {
             let Some(seal) = seal else { continue };
             let value = self.behind(&seal)?;
             let inserted = if seal.form == Form::Url && !syntax.is_url() {
-                composer.value(&percent_encoded(value))
+                composer.value(&percent_encoded(&value))
             } else {
-                composer.value(value)
+                composer.value(&value)
             };
             inserted.map_err(|why| format!("the secret {} {why}", seal.name))?;
         }
         Ok(composer.text)
+    }
+
+    /// Whether `text` is what `sealed` comes to. A value that is no longer known may be anything.
+    pub fn could_be(&self, sealed: &str, text: &str) -> bool {
+        let pieces = seal::split(sealed);
+        if pieces.iter().filter_map(|(_, seal)| seal.as_ref()).all(|seal| self.knows(seal)) {
+            return self.reveal_text(sealed, Syntax::Plain).is_ok_and(|it| it == text);
+        }
+        let [(first, _), between @ .., (last, _)] = &pieces[..] else { return false };
+        let inside = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+        let after = |rest, (piece, _): &(&str, _)| Some(str::split_once(rest, piece)?.1);
+        inside.and_then(|inside| between.iter().try_fold(inside, after)).is_some()
     }
 
     /// `syntax` gives `None` for a field that is to stay sealed.
@@ -202,7 +254,7 @@ impl Vault {
         let file: BTreeMap<String, String> =
             values.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         Self {
-            key: "key".to_owned(),
+            keys: Keys::default().with(["key".to_owned()]).using(Some(&keys::id_of("key"))),
             used: file.keys().map(|name| (name.clone(), Vec::new())).collect(),
             file,
             ..Self::default()
@@ -220,7 +272,8 @@ mod tests {
         let others = [
             vault.seal_of("A", "two"),
             vault.seal_of("B", "one"),
-            Vault { key: "other".to_owned(), ..Vault::default() }.seal_of("A", "one"),
+            Vault { keys: Keys::default().with(["other".to_owned()]), ..Vault::default() }
+                .seal_of("A", "one"),
         ];
         let own = vault.fingerprint("A", Reader::Agent).unwrap();
         assert!(others.iter().all(|other| other.fingerprint != own));

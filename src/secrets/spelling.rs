@@ -1,6 +1,6 @@
 //! Finds a text in another, with any of its characters escaped as for a URL, JSON, HTML or a shell.
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 /// All the ways in which one character may be written, in lower case but for itself.
 fn spellings(c: char) -> Vec<String> {
@@ -34,6 +34,29 @@ pub struct Needle {
     characters: Vec<Vec<String>>,
     /// White space may stand between any two of them.
     loose: bool,
+    /// Its longest run of letters and digits, which no escape changes.
+    anchor: String,
+}
+
+/// A text to search, and the same without its white space.
+pub struct Haystack<'a> {
+    text: &'a str,
+    joined: OnceCell<String>,
+}
+
+impl<'a> Haystack<'a> {
+    pub fn new(text: &'a str) -> Self {
+        Self { text, joined: OnceCell::new() }
+    }
+
+    fn joined(&self) -> &str {
+        self.joined.get_or_init(|| {
+            let unescaped = [r"\n", r"\r", r"\t"]
+                .iter()
+                .fold(self.text.to_owned(), |text, it| text.replace(it, ""));
+            unescaped.split_ascii_whitespace().collect()
+        })
+    }
 }
 
 /// Also as it is written inside JSON.
@@ -49,7 +72,12 @@ fn after_space(text: &[u8], mut at: usize) -> usize {
 
 impl Needle {
     pub fn new(text: &str) -> Self {
-        Self { characters: text.chars().map(spellings).collect(), loose: false }
+        let anchor = text.split(|c: char| !c.is_ascii_alphanumeric()).max_by_key(|run| run.len());
+        Self {
+            characters: text.chars().map(spellings).collect(),
+            loose: false,
+            anchor: anchor.unwrap_or_default().to_owned(),
+        }
     }
 
     /// Finds the text however it has been wrapped or spaced.
@@ -87,10 +115,16 @@ impl Needle {
         ends.first().copied()
     }
 
-    pub fn find_in<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    pub fn find_in(&self, haystack: &Haystack) -> Vec<Range<usize>> {
+        let text = haystack.text;
+        if !(text.contains(&self.anchor)
+            || (self.loose && haystack.joined().contains(&self.anchor)))
+        {
+            return Vec::new();
+        }
         let firsts: Vec<u8> =
             self.characters.iter().take(1).flatten().map(|way| way.as_bytes()[0]).collect();
         let starts = text.bytes().enumerate().filter(move |(_, byte)| firsts.contains(byte));
-        starts.filter_map(|(start, _)| Some(start..self.end(text.as_bytes(), start)?))
+        starts.filter_map(|(start, _)| Some(start..self.end(text.as_bytes(), start)?)).collect()
     }
 }

@@ -142,6 +142,7 @@ impl State {
             keys::IMPORTING => self.importing = single(item)?,
             keys::PRESENCES => place(&mut self.presences, address()?, item)?,
             keys::FLEETS => place(&mut self.fleets, address()?, item)?,
+            keys::KEY_ID => self.key_id = single(item)?,
             keys::SECRET_KEY => self.secret_key = single(item)?,
             keys::LAST_APPLY => self.last_apply = single(item)?,
             keys::LAST_ROLLBACK => self.last_rollback = single(item)?,

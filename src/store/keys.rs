@@ -4,7 +4,7 @@ use super::Range;
 use crate::model::{Address, Entry, EntryId, Id, Place};
 
 /// Of those, in every back end. A store that bears a higher one is refused.
-pub const FORMAT: i64 = 1;
+pub const FORMAT: i64 = 2;
 
 /// The stack's name.
 pub const NAME: &str = "name";
@@ -16,6 +16,9 @@ pub const AGENT: &str = "agent";
 pub const LAST_APPLY: &str = "last-apply";
 pub const LAST_ROLLBACK: &str = "last-rollback";
 
+/// Put by every change that gives a record a port, a path or the like, so that two such changes
+/// that have not seen each other conflict.
+pub const LAST_CLAIM: &str = "last-claim";
 /// Exists from the first part of an import to its last. Agents hold still meanwhile.
 pub const IMPORTING: &str = "importing";
 
@@ -41,7 +44,11 @@ pub const OPERATIONS: &str = "operation/";
 /// Who wants an operation cancelled, under that operation's own lease.
 const CANCELS: &str = "cancel/";
 
-/// What secrets' fingerprints are keyed with.
+/// Names the key that new fingerprints and encrypted values take. A store without it has format 1.
+pub const KEY_ID: &str = "key-id";
+/// Who asks for keys, under their lease.
+pub const KEY_REQUESTS: &str = "key-request/";
+/// Where format 1 has the key itself.
 pub const SECRET_KEY: &str = "secret-key";
 /// The names that records have used as secrets, whose values are masked. Each holds the
 /// fingerprints of its last few values.
@@ -153,6 +160,10 @@ pub fn owner(entry: &Entry) -> Option<String> {
     entry.owns.as_ref().map(|thing| format!("{OWNERS}{}/{thing}", entry.address.kind()))
 }
 
+pub fn key_request(public_key: &str) -> String {
+    format!("{KEY_REQUESTS}{public_key}")
+}
+
 pub fn secret(name: &str) -> String {
     format!("{SECRETS}{name}")
 }
@@ -208,6 +219,7 @@ pub fn everything() -> Vec<Range> {
         FLEETS,
         TARGETS,
         OPERATIONS,
+        KEY_ID,
         SECRET_KEY,
         SECRETS,
         GRAVES,

@@ -51,6 +51,11 @@ pub trait Store: Send + Sync {
     /// Ends a lease, and removes the keys put under it.
     async fn revoke(&self, lease: Id) -> Result<()>;
 
+    /// Marks a store of an earlier format as of this one, so that no earlier trueup opens it again.
+    async fn raise_format(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The most that one transaction may weigh, by [`Txn::size`].
     fn capacity(&self) -> usize {
         usize::MAX

@@ -54,6 +54,7 @@ pub struct State {
     pub fleets: BTreeMap<Address, Stored<Fleet>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
+    pub key_id: Option<String>,
     pub secret_key: Option<String>,
     pub secrets: BTreeMap<String, Stored<Vec<String>>>,
     pub last_apply: Option<Author>,
@@ -130,6 +131,11 @@ impl State {
     /// What was seen of this very copy by the last read that could tell.
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
         self.sighting(entry)?.known()
+    }
+
+    /// Until it has, fingerprints differ from one plan to the next.
+    pub fn has_key(&self) -> bool {
+        self.key_id.is_some() || self.secret_key.is_some()
     }
 
     /// The names of the secrets, each with the fingerprints of its last few values.

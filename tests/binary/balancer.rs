@@ -228,3 +228,13 @@ fn destroy_deletes_documents_before_the_service_that_holds_them() {
     assert_eq!(project.read("data/a.json"), None);
     project.wait_until_nothing_runs();
 }
+
+#[test]
+fn a_routes_reply_timeout_reaches_the_running_balancer() {
+    let project = Project::applied(SHOP);
+    let balancers = project.balancers();
+    project.run("set shop reply_timeout=100ms").exits(0);
+    project.run("set edge-a trusted_proxies=[\"10.0.0.0/8\"]").exits(0);
+    assert_eq!(crate::harness::http::get(balancers[0].1, "/slow/1h").unwrap().status(), 504);
+    assert_eq!(project.balancers(), balancers);
+}

@@ -55,7 +55,8 @@ fn drift_is_found_by_refresh_and_repaired_by_reconcile() {
     for check in ["refresh --check --json", "reconcile --check --json"] {
         assert_eq!(project.run(check).exits(4).json()["drifted"], json!(["file.a", "file.b"]));
     }
-    project.run("plan --check").exits(0);
+    let plan = project.run("plan --json").exits(0).json();
+    assert_eq!(plan["steps"].as_array().unwrap().len(), 1, "only what is gone needs no refresh");
     project.run("refresh").exits(0).says("2 drifted");
     project.run("plan --check").exits(4).says("content (drift): \"by hand\" → \"one\\n\"");
     project.run("status --check").exits(4);
@@ -95,7 +96,7 @@ fn a_file_that_is_already_there_is_adopted_only_if_equal_or_on_request() {
     project.run("destroy --yes").exits(0);
     assert_eq!(
         (project.read("same"), project.read("other").unwrap()),
-        (None, "precious".to_owned())
+        (Some("x".to_owned()), "precious".to_owned())
     );
     project.edit_manifest("path = \"other\"", "path = \"other\"\nadopt = true");
     project.run("apply --yes").exits(0);

@@ -128,3 +128,21 @@ fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
         json!([4, "shop"])
     );
 }
+
+#[test]
+#[ignore = "needs Kubernetes"]
+fn a_move_to_another_namespace_is_a_delete() {
+    let cluster = Kubernetes::start();
+    let project = Project::new(
+        "[cluster.k]\nkind = 'kubernetes'\nkubeconfig = 'kubeconfig'\n[service.web]\non = 'cluster.k'\nimage = 'shop:1'",
+    );
+    project.write("kubeconfig", &cluster.home.read("kubeconfig").unwrap());
+    run(&cluster, &project, "apply --yes").exits(0);
+    run(&cluster, &project, "set k namespace=default --yes").exits(0);
+    project.edit_manifest("[service.web]", "namespace = 'other'\n[service.web]");
+    project.run("plan").exits(0).says("what trueup has made there is deleted");
+    for line in ["apply --yes", "set k namespace=other --yes"] {
+        project.run(line).exits(2).says("add --prune");
+    }
+    assert_eq!(cluster.get("deployment web")["spec"]["replicas"], 1);
+}

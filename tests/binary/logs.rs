@@ -110,3 +110,49 @@ fn a_log_is_within_its_cap_when_the_agent_leaves() {
     assert!(on_disk(&project) <= 72 << 10);
     assert_eq!(project.run("logs web -n 1").out, "web[0] | 200000\n");
 }
+
+#[test]
+fn a_log_is_whole_after_a_redirection_to_dev_stderr() {
+    let project = Project::applied(
+        "[task.t]\ncommand = 'echo first; echo second > /dev/stderr'\n\
+         [service.web]\ncommand = 'echo first; echo second > /dev/stderr; exec sleep 3600'",
+    );
+    project.run("logs web").exits(0).says("web[0] | first\nweb[0] | second\n");
+    assert!(project.read(".trueup/logs/task.t.log").unwrap().contains("first\nsecond\n"));
+}
+
+#[test]
+fn a_log_goes_on_after_its_file_is_removed_or_renamed() {
+    let project = Project::applied(TALKERS);
+    let log = project.root.join(".trueup/logs/service.web.0.log");
+    let is_logged = |line| {
+        say(&project, 0, line);
+        wait_until("it is in the log", || project.run("logs web[0]").out.contains(line));
+    };
+    is_logged("one\n");
+    fs::remove_file(&log).unwrap();
+    is_logged("two\n");
+    fs::rename(&log, log.with_extension("old")).unwrap();
+    is_logged("three\n");
+}
+
+#[test]
+fn a_log_is_capped_with_no_agent() {
+    let project = Project::applied(&format!("{TALKERS}log_limit = '1MiB'"));
+    processes::kill(project.agent().unwrap());
+    say(&project, 0, "a line of a flood\n".repeat(1 << 19) + "the last\n");
+    wait_until("all of it is in", || project.run("logs web[0] -n 1").out.contains("the last"));
+    assert!(on_disk(&project) <= (1 << 20) + (64 << 10), "{}", on_disk(&project));
+    assert_eq!(project.agent(), None);
+}
+
+#[test]
+fn an_instance_and_its_output_outlive_the_log_writer() {
+    let project = Project::applied(TALKERS);
+    let pids = project.pids();
+    let is_writer = |pid: &i32| processes::command_line(*pid).contains(" log-writer");
+    processes::kill(processes::within(project.outer()).into_iter().find(is_writer).unwrap());
+    say(&project, 0, "after\n");
+    wait_until("it is in the log", || project.run("logs web[0]").out.contains("after"));
+    assert_eq!(project.pids(), pids);
+}

@@ -1,5 +1,7 @@
 //! `kind = "file"`, with shell commands in a server's place.
 
+use nix::{sys::ptrace, unistd::Pid};
+
 use crate::harness::{Project, processes, wait_until};
 
 const SHOP: &str = r#"
@@ -130,4 +132,24 @@ fn fields_are_checked_by_kind_and_only_a_built_in_balancer_has_paths_to_share_ou
     ] {
         plan.says(mistake);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn as_root_a_check_that_cannot_be_reaped_stalls_nothing_else() {
+    let worker = "[service.worker]\ncommand = 'exec sleep 3600'";
+    let project = Project::applied(&format!("{SHOP}{worker}"));
+    project.run("set edge timeout=5s").exits(0);
+    project.write("hang", "");
+    let scale = project.start("scale web 2");
+    let check = crate::harness::wait_for("the check runs", || {
+        project.running("/bin/sh -c touch checking").pop_first()
+    });
+    // Its parent cannot reap a traced process before the tracer has, as with one on a hung disk.
+    ptrace::seize(Pid::from_raw(check), ptrace::Options::empty()).unwrap();
+    scale.finish().exits(1);
+    let crashed = project.running("sleep 3600");
+    processes::kill(*crashed.first().unwrap());
+    wait_until("the crash is mended", || !project.running("sleep 3600").is_subset(&crashed));
+    project.run("scale worker 2").exits(0);
 }

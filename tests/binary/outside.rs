@@ -326,3 +326,29 @@ fn a_hung_haproxy_holds_a_destroy_only_until_it_is_forgotten() {
     wait_until("all is gone", || project.agent().is_none());
     assert_eq!(project.export()["resources"], json!([]));
 }
+
+#[test]
+#[ignore = "needs nginx"]
+fn a_request_that_is_slower_than_drain_wait_survives_a_scale_down_behind_nginx() {
+    let (project, nginx) = behind(Server::nginx, "");
+    project.run("set nginx drain_wait=500ms").exits(0);
+    let slow = |_| {
+        let mut client = Connection::to(nginx.port).unwrap();
+        client.send("POST /slow/8s HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n").unwrap();
+        client
+    };
+    let clients: Vec<_> = (0..6).map(slow).collect();
+    project.run("scale web 1").exits(0);
+    for mut client in clients {
+        assert_eq!(client.receive().unwrap().status(), 200);
+    }
+}
+
+#[test]
+fn haproxy_with_no_file_is_refused_with_the_line_to_add() {
+    let project = Project::new("");
+    shop(&project, "[balancer.edge]\nkind = 'haproxy'\nsocket = 'edge.sock'");
+    project.run("plan").exits(2).says("add the line path = ");
+    project.edit_manifest("socket =", "path = 'edge.cfg'\nsocket =");
+    project.run("plan").exits(0);
+}

@@ -32,9 +32,13 @@ impl Proxy {
 
     /// Returns the pool's members that are draining.
     fn change(&self, add: &[u16], drain: &[u16]) -> Value {
+        self.change_with(&json!({ "path": "/" }), add, drain)
+    }
+
+    fn change_with(&self, rule: &Value, add: &[u16], drain: &[u16]) -> Value {
         let [add, drain] = [add, drain]
             .map(|ports| ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>());
-        let order = json!({ "order": "change", "pool": "p", "change": { "rule": { "path": "/" }, "add": add, "drain": drain } });
+        let order = json!({ "order": "change", "pool": "p", "change": { "rule": rule, "add": add, "drain": drain } });
         let mut control = wait_for("the proxy is up", || {
             UnixStream::connect(self.project.outer().join("control")).ok()
         });
@@ -167,4 +171,49 @@ fn nonsense_gets_a_400_and_harms_nobody() {
         .and_then(|()| stream.read_exact(&mut reply))
         .unwrap();
     assert_eq!((&reply, http::get(proxy.port, "/").unwrap().status()), (b"HTTP/1.1 400", 503));
+}
+
+#[test]
+fn forwarding_headers_are_believed_only_from_trusted_proxies() {
+    let forged = "GET / HTTP/1.1\r\nHost: shop.test\r\nX-Forwarded-For: 6.6.6.6\r\nX-Forwarded-Host: bank.test\r\n\
+                  X-Forwarded-Proto: https\r\nX-Forwarded-Port: 443\r\nForwarded: for=6.6.6.6\r\nX-Real-IP: 6.6.6.6\r\n\r\n";
+    let passed_on = |trusted: &str| {
+        let ((listener, member), proxy) = (http::listen(), Proxy::before(&[]));
+        proxy.change_with(&json!({ "path": "/", "trusted_proxies": [trusted] }), &[member], &[]);
+        let mut client = Connection::to(proxy.port).unwrap();
+        client.send(forged).unwrap();
+        let request = accept(&listener).receive().unwrap();
+        [
+            "x-forwarded-for",
+            "x-forwarded-host",
+            "x-forwarded-proto",
+            "x-forwarded-port",
+            "forwarded",
+            "x-real-ip",
+        ]
+        .map(|name| request.header(name).unwrap_or_default().to_owned())
+    };
+    assert_eq!(passed_on("10.0.0.0/8"), ["127.0.0.1", "shop.test", "http", "", "", ""]);
+    assert_eq!(
+        passed_on("127.0.0.0/8"),
+        ["6.6.6.6, 127.0.0.1", "bank.test", "https", "443", "for=6.6.6.6", "6.6.6.6"]
+    );
+}
+
+#[test]
+fn an_instance_that_never_answers_is_timed_out_and_a_stream_is_not() {
+    let ((listener, member), proxy) = (http::listen(), Proxy::before(&[]));
+    proxy.change_with(&json!({ "path": "/", "reply_timeout": "2s" }), &[member], &[]);
+    let [mut streaming, mut waiting] = [(); 2].map(|()| Connection::to(proxy.port).unwrap());
+    streaming.ask("/stream").unwrap();
+    let mut stream = accept(&listener);
+    stream.receive().unwrap();
+    stream.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n").unwrap();
+    assert_eq!(streaming.receive().unwrap().status(), 200);
+
+    waiting.ask("/silent").unwrap();
+    let _silent = accept(&listener);
+    assert_eq!(waiting.receive().unwrap().status(), 504);
+    stream.send("5\r\nlate\n\r\n").unwrap();
+    streaming.read_through("late\n").unwrap();
 }

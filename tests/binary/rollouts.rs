@@ -106,9 +106,10 @@ fn a_restart_into_a_worker_that_dies_young_keeps_the_old_ones() {
     project.write("broken", "");
     project.run("restart web").exits(1).says("exited with status 4");
     assert_eq!(project.pids(), before);
-    project.run("rollback web").exits(2).says("has its last good spec");
     project.remove("broken");
     project.run("set web rollout.min_healthy=0s").exits(0);
+    assert_eq!(project.pids(), before, "the restart that failed is not left waiting");
+    project.run("restart web").exits(0);
     assert!(project.pids().iter().all(|pid| !before.contains(pid)));
 }
 

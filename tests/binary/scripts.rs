@@ -78,7 +78,7 @@ fn without_update_a_change_deletes_first_and_mending_a_command_or_renaming_does_
     project.run("apply --yes").exits(2).says("protected");
     project.edit_manifest("protect = true", "");
     project.run("plan").exits(0).says("the old one is deleted first");
-    project.run("apply --yes").exits(0);
+    project.run("apply --yes --prune").exits(0);
     assert_eq!(calls(&project), ["delete", "create"]);
 }
 
@@ -89,7 +89,6 @@ fn a_failure_shows_standard_error_and_keeps_all_of_it() {
     ran.says("create exited with status 7");
     ran.says("1999 / 2000");
     assert!(project.read(".trueup/logs/script.s.log").unwrap().contains("\n1\n2\n3\n"));
-    assert_eq!(project.export()["resources"], json!([]));
 }
 
 #[test]
@@ -215,20 +214,13 @@ fn a_rename_keeps_the_thing_after_a_crash_and_in_an_apply_of_one_address() {
 }
 
 #[test]
-fn a_thing_that_a_rename_with_a_change_deletes_is_made_again() {
-    let project = Project::applied(THING);
-    project.edit_manifest("[script.thing]", "[script.other]\nenv = { NEW = 'yes' }");
-    project.run("apply --yes --prune").exits(0).says("made again");
-    assert_eq!(calls(&project), ["create", "create", "delete", "create"]);
-}
-
-#[test]
 fn a_set_or_a_rollback_deletes_nothing_unasked_or_protected() {
     let project = Project::applied(&THING.replace(UPDATE, "# '"));
     project.run("set thing inputs.size=2").exits(2).says("Delete script.thing");
-    project.run("set thing inputs.size=2 --yes").exits(0);
+    project.run("set thing inputs.size=2 --yes").exits(2).says("add --prune");
+    project.run("set thing inputs.size=2 --yes --prune").exits(0);
     project.run("set thing protect=true").exits(0);
-    project.run("rollback thing --to 1 --yes").exits(2).says("protected");
+    project.run("rollback thing --to 1 --yes --prune").exits(2).says("protected");
     assert_eq!(calls(&project), ["create", "delete", "create"]);
 }
 

@@ -44,8 +44,9 @@ fn find<'a>(export: &'a mut Value, list: &str, address: &str) -> &'a mut Value {
 fn an_export_restores_a_lost_state_with_its_history_and_nothing_to_do() {
     let project = applied("");
     project.run("set b annotation=kept").exits(0);
-    let export = project.export();
+    let (export, key) = (project.export(), project.run("state key").exits(0).out);
     std::fs::remove_dir_all(project.root.join(".trueup")).unwrap();
+    project.write(".env", &format!("KEY=opensesame\nTRUEUP_KEY={key}"));
     import(&project, &export).exits(0);
     assert_eq!(project.export()["resources"], export["resources"]);
     project.run("state verify").exits(0);

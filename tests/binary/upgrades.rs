@@ -1,34 +1,46 @@
 //! What an earlier trueup has stored or started, and what a later one has.
 //!
-//! Nothing in `tests/fixtures/format-1` is ever rewritten: it is what format 1 has left on users' disks.
+//! Nothing in `tests/fixtures` is ever rewritten: it is what each format has left on users' disks.
 
 use std::{fs, path::Path};
 
 use serde_json::Value;
 
-use crate::harness::{BINARY, Project, etcd::Etcd, load::Load, processes, wait_until};
+use crate::{
+    harness::{BINARY, Project, etcd::Etcd, load::Load, processes, wait_until},
+    leaks::assert_nowhere,
+};
 
-const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+fn kept(state: &[&str]) -> (Project, Value) {
+    kept_in("format-1", state)
+}
 
 /// The project as it was, with these files of its state folder.
-fn kept(state: &[&str]) -> (Project, Value) {
+fn kept_in(fixture: &str, state: &[&str]) -> (Project, Value) {
     let project = Project::empty();
     fs::create_dir(project.root.join(".trueup")).unwrap();
     let inside = state.iter().map(|&name| (name, ".trueup"));
     for (name, folder) in inside.chain([("trueup.toml", "."), ("export.json", ".")]) {
-        fs::copy(Path::new(FORMAT_1).join(name), project.root.join(folder).join(name)).unwrap();
+        fs::copy(
+            Path::new(FIXTURES).join(fixture).join(name),
+            project.root.join(folder).join(name),
+        )
+        .unwrap();
     }
     project.write(".env", "TOKEN=not-a-real-secret");
     let export = serde_json::from_str(&project.read("export.json").unwrap()).unwrap();
     (project, export)
 }
 
-/// A later trueup may add fields, and may lose or change none.
+/// A later trueup may add fields, and may lose or change none but the key, which no export has any more.
 #[track_caller]
 fn assert_holds(now: &Value, then: &Value, path: &str) {
     match (now, then) {
         (Value::Object(_), Value::Object(fields)) => {
-            for (name, value) in fields.iter().filter(|(name, _)| *name != "format") {
+            let is_kept = |name| name != "format" && !(name == "key" && path.ends_with("secrets"));
+            for (name, value) in fields.iter().filter(|(name, _)| is_kept(*name)) {
                 assert_holds(&now[name], value, &format!("{path}.{name}"));
             }
         }
@@ -91,23 +103,68 @@ fn an_export_of_format_1_is_imported_whole() {
     project.run("history file.gone").exits(0).says("operator@ops-1");
 }
 
+/// Of a stack with a secret, an `env_file` and a password that a script has made up.
+#[track_caller]
+fn assert_secrets_work_and_are_not_stored(project: &Project) {
+    project.write("web.env", "MAIL_PASSWORD=sunshine\n");
+    project.run("plan --check").exits(0);
+    project.run("reconcile").exits(0);
+    project.run("plan --check").exits(0);
+    project.run("state verify").exits(0);
+    assert_eq!((project.export()["format"].clone(), project.read("runs")), (2.into(), None));
+    let values = ["PASSWORD", "TOKEN", "MAIL_PASSWORD"];
+    let values = values.map(|name| processes::variable(project.pids()[0], name).unwrap());
+    assert_eq!(values, ["plum-kettle", "not-a-real-secret", "sunshine"]);
+
+    let key = project.run("state key").exits(0).out;
+    project.kill_everything();
+    let store = rusqlite::Connection::open(project.root.join(".trueup/state.db")).unwrap();
+    store.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)").unwrap();
+    drop(store);
+    for value in ["plum-kettle", key.trim()] {
+        assert_nowhere(project, value, ".trueup/state.db", &[]);
+    }
+}
+
+#[test]
+fn a_store_of_format_1_is_migrated_with_nothing_to_restart_or_run_again() {
+    let (project, export) = kept_in("format-1-secrets", &["state.db", "state.revision"]);
+    assert!(export.to_string().contains("plum-kettle"));
+    assert_secrets_work_and_are_not_stored(&project);
+}
+
+#[test]
+fn an_export_of_format_1_is_migrated_as_it_is_imported() {
+    let (project, _) = kept_in("format-1-secrets", &[]);
+    project.write("web.env", "MAIL_PASSWORD=sunshine\n");
+    project.run("state import export.json").exits(0);
+    assert_secrets_work_and_are_not_stored(&project);
+}
+
+#[test]
+fn a_store_of_format_2_opens_whole() {
+    let (project, export) = kept_in("format-2", &["state.db", "state.revision", "key"]);
+    assert_holds(&project.export(), &export, "");
+    assert_secrets_work_and_are_not_stored(&project);
+}
+
 #[test]
 fn a_newer_store_or_export_is_refused_untouched() {
     let (project, mut export) = kept(&["state.db", "state.revision"]);
-    export["format"] = 2.into();
+    export["format"] = 3.into();
     project.write("newer.json", &export.to_string());
     let before = project.files_under(".trueup/state.db");
     for line in ["state import newer.json --yes", "state verify newer.json"] {
-        project.run(line).exits(2).says("has format 2, and this trueup reads format 1");
+        project.run(line).exits(2).says("has format 3, and this trueup reads formats 1 to 2");
     }
     assert_eq!(project.files_under(".trueup/state.db"), before);
 
     let store = rusqlite::Connection::open(project.root.join(".trueup/state.db")).unwrap();
-    store.pragma_update(None, "user_version", 2).unwrap();
+    store.pragma_update(None, "user_version", 3).unwrap();
     drop(store);
     let before = project.files_under(".trueup/state.db");
     for line in ["get", "apply --yes", "destroy --yes", "agent", "state import export.json --yes"] {
-        project.run(line).exits(1).says("has format 2 and this trueup reads up to 1");
+        project.run(line).exits(1).says("has format 3 and this trueup reads up to 2");
         assert_eq!(project.files_under(".trueup/state.db"), before, "{line}");
     }
 }
@@ -118,15 +175,15 @@ fn a_store_in_etcd_bears_its_format_and_a_newer_one_is_refused_untouched() {
     let etcd = Etcd::of(1);
     let project = Project::applied(&(etcd.head("") + "[task.a]\ncommand = 'true'\n"));
     project.write("export.json", &project.export().to_string());
-    assert_eq!(etcd.ctl("get --print-value-only /trueup/shop/~format").unwrap().trim(), "1");
-    etcd.ctl("put /trueup/shop/~format 2").unwrap();
+    assert_eq!(etcd.ctl("get --print-value-only /trueup/shop/~format").unwrap().trim(), "2");
+    etcd.ctl("put /trueup/shop/~format 3").unwrap();
     let stored = || {
         ["record/", "entry/", "change/", "~format"]
             .map(|it| etcd.ctl(&format!("get --prefix /trueup/shop/{it}")))
     };
     let before = stored();
     for line in ["get", "apply --yes", "destroy --yes", "state import export.json --yes"] {
-        project.run(line).exits(1).says("has format 2 and this trueup reads up to 1");
+        project.run(line).exits(1).says("has format 3 and this trueup reads up to 2");
     }
     assert_eq!(stored(), before);
 }

@@ -1,5 +1,7 @@
 //! The part of a job that takes members out of a pool, and sees their requests to the end.
 
+use std::time::Duration;
+
 use tokio::time::sleep;
 
 use super::{
@@ -8,12 +10,16 @@ use super::{
 };
 use crate::{
     model::Endpoints,
+    os,
     os::clock,
     providers::{
         balancer::{PoolChange, Trouble},
         route::Link,
     },
 };
+
+/// For which connections still count after `drain_timeout`, so that the stop that cuts them says so.
+const LATE_STOP: Duration = Duration::from_secs(1);
 
 impl Job {
     /// Leaves out the members that another link has taken over.
@@ -52,11 +58,21 @@ impl Job {
 
     async fn busy(&self, departure: &Departure) -> Result<Endpoints, String> {
         let link = &departure.link;
-        match self.ask(self.target(link).drain(&link.pool, &link.members)).await {
-            Ok(busy) => Ok(&busy | &departure.waited_for(clock::now())),
-            Err(Trouble::Absent(_)) => Ok(departure.waited_for(clock::now())),
-            Err(Trouble::Failed(why)) => Err(why),
+        let mut busy = match self.ask(self.target(link).drain(&link.pool, &link.members)).await {
+            Ok(busy) => busy,
+            Err(Trouble::Absent(_)) => Endpoints::new(),
+            Err(Trouble::Failed(why)) => return Err(why),
+        };
+        busy.extend(departure.waited_for(clock::now()));
+        // Across a reload a balancer cannot tell of its requests, but their connections show them.
+        if !link.balancer.is_builtin()
+            && busy != link.members
+            && clock::now().since(departure.at) < link.patience() + LATE_STOP
+        {
+            let members = link.members.clone();
+            busy.extend(os::blocking(move || os::port::connected(&members)).await);
         }
+        Ok(busy)
     }
 
     /// The members that are still busy, and the departures that are not over.

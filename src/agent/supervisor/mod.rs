@@ -1,9 +1,20 @@
 //! Keeps one process running and checks its health. It needs neither store nor lease.
 
 mod health;
+mod order;
+mod output;
 mod turns;
 
-use std::{io, ops::Deref, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    ops::Deref,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -15,7 +26,8 @@ use tokio::{
 use self::turns::Turns;
 use super::keyring::Keyring;
 use crate::{
-    model::{EntryId, ProcessId, ProcessReport, ProcessState, fields, text::root_cause},
+    logs::LogWriter,
+    model::{Address, EntryId, ProcessId, ProcessReport, ProcessState, fields, text::root_cause},
     os::{
         self, Folder, clock, launch,
         process::{Process, Reach, Signal},
@@ -63,6 +75,8 @@ pub struct Surroundings {
     pub wake: Notify,
     turns: Mutex<Turns>,
     starting: Semaphore,
+    log_writer: LogWriter,
+    all: Mutex<BTreeMap<EntryId, Weak<Shared>>>,
 }
 
 impl Surroundings {
@@ -70,7 +84,29 @@ impl Surroundings {
         let keyring = Keyring::new(folder.clone());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let starting = Semaphore::new(cores * STARTS_PER_CORE);
-        Self { folder, keyring, wake: Notify::new(), turns: Mutex::default(), starting }
+        let (log_writer, all) = (LogWriter::new(&folder, Vec::new()), Mutex::default());
+        Self {
+            folder,
+            keyring,
+            wake: Notify::new(),
+            turns: Mutex::default(),
+            starting,
+            log_writer,
+            all,
+        }
+    }
+
+    pub fn state_of(&self, id: &EntryId) -> Option<ProcessState> {
+        let shared = self.all.lock().get(id).and_then(Weak::upgrade)?;
+        Some(shared.report.lock().state)
+    }
+
+    fn supervised(&self, root: &Address) -> Vec<Arc<Shared>> {
+        let all = self.all.lock();
+        let own = all.range(EntryId { address: root.clone(), generation: 0 }..);
+        own.take_while(|(id, _)| id.address.is_within(root))
+            .filter_map(|(_, it)| it.upgrade())
+            .collect()
     }
 }
 
@@ -79,6 +115,21 @@ struct Shared {
     id: EntryId,
     report: Mutex<ProcessReport>,
     hurry: Notify,
+    /// For the services that it depends on.
+    is_waiting: AtomicBool,
+    /// For which those that depend on it wait for it.
+    start_timeout: Duration,
+    /// An operator has asked for another try, which may be with a mended `env_file`.
+    rereads_env: AtomicBool,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let mut all = self.around.all.lock();
+        if all.get(&self.id).is_some_and(|it| it.strong_count() == 0) {
+            all.remove(&self.id);
+        }
+    }
 }
 
 impl Deref for Shared {
@@ -105,13 +156,15 @@ impl From<io::Error> for End {
 }
 
 impl Supervisor {
-    /// `last` is what an earlier agent reported of this process.
+    /// `last` is what an earlier agent reported of this process. If it has ended since, it starts again
+    /// only after the services that it `needs`.
     pub fn start(
         around: Arc<Surroundings>,
         id: EntryId,
         launch: Launch,
         mode: Mode,
         last: Option<&ProcessReport>,
+        needs: BTreeSet<Address>,
     ) -> Self {
         let fresh = ProcessReport::starting(launch.port(), clock::now());
         let report = match last {
@@ -139,10 +192,34 @@ impl Supervisor {
             None => fresh,
         };
         // Read while it is as it was applied, also for a process that is only adopted.
-        let _ = launch.env_file.as_ref().map(|file| file.variables(&around.folder));
-        let shared = Arc::new(Shared { around, id, report: report.into(), hurry: Notify::new() });
+        let enrolled = roster::read(&around.folder, &id);
+        let env = launch.env_file.as_ref().and_then(|file| file.content(&around.folder).ok());
+        if let Some((enrolled, env)) =
+            enrolled.clone().filter(|it| it.env_digest.is_none()).zip(env)
+        {
+            let _ = roster::write(
+                &around.folder,
+                &id,
+                &Enrolled { env_digest: Some(env.digest), ..enrolled },
+            );
+        }
+        let has_ended = enrolled.map_or(last.is_some(), |it| !os::process::is_alive(&it.process));
+        let needs = Some(needs).filter(|it| has_ended && mode == Mode::Run && !it.is_empty());
+        let shared = Arc::new(Shared {
+            around,
+            id,
+            report: report.into(),
+            hurry: Notify::new(),
+            is_waiting: needs.is_some().into(),
+            start_timeout: launch
+                .probe
+                .as_ref()
+                .map_or(STABLE_AFTER, |probe| probe.grace.max(STABLE_AFTER)),
+            rereads_env: false.into(),
+        });
+        shared.all.lock().insert(shared.id.clone(), Arc::downgrade(&shared));
         let (orders, receiver) = watch::channel(Orders { launch, mode });
-        Self { orders, task: tokio::spawn(supervise(shared.clone(), receiver)), shared }
+        Self { orders, task: tokio::spawn(supervise(shared.clone(), receiver, needs)), shared }
     }
 
     pub fn report(&self) -> ProcessReport {
@@ -181,6 +258,7 @@ impl Supervisor {
         let mut report = self.shared.report.lock();
         if matches!(report.state, ProcessState::Starting | ProcessState::Crashed) {
             (report.crashes, report.since) = (0, clock::now());
+            self.shared.rereads_env.store(true, Relaxed);
             self.shared.hurry.notify_waiters();
         }
     }
@@ -213,7 +291,17 @@ async fn until(orders: &watch::Receiver<Orders>, mode: Mode) -> Mode {
         .map_or(Mode::Dismiss, |orders| orders.mode)
 }
 
-async fn supervise(shared: Arc<Shared>, orders: watch::Receiver<Orders>) {
+async fn supervise(
+    shared: Arc<Shared>,
+    orders: watch::Receiver<Orders>,
+    needs: Option<BTreeSet<Address>>,
+) {
+    if let Some(needs) = needs {
+        tokio::select! {
+            () = order::wait_for(&shared, &needs) => {}
+            _ = until(&orders, Mode::Linger) => shared.is_waiting.store(false, Relaxed),
+        }
+    }
     let mut ended = None;
     loop {
         let Orders { launch, mode } = orders.borrow().clone();
@@ -224,6 +312,7 @@ async fn supervise(shared: Arc<Shared>, orders: watch::Receiver<Orders>) {
                 ended = Some(process.id.clone());
                 tokio::select! {
                     end = accompany(&shared, process, port, &orders) => end,
+                    never = output::keep_written(&shared) => match never {},
                     _ = until(&orders, Mode::Dismiss) => return,
                 }
             }
@@ -268,6 +357,7 @@ impl Shared {
         let pause = crashes.checked_sub(2).map(back_off);
         self.update(|report| {
             (report.state, report.process, report.crashes) = (state, None, crashes);
+            report.is_short_lived = crashes > 1 || (report.is_short_lived && lasted < STABLE_AFTER);
             report.reason = Some(reason.clone());
             report.next_try = pause.map(|pause| clock::now() + pause);
             report.port_taken = if let End::PortTaken(port, _) = end { Some(*port) } else { None };
@@ -287,9 +377,9 @@ async fn obtain(
     ended: Option<&ProcessId>,
 ) -> Result<Option<Process>, End> {
     let (folder, id) = (shared.folder.clone(), shared.id.clone());
-    if let Some(enrolled) =
-        roster::read(&folder, &id).filter(|enrolled| Some(&enrolled.process) != ended)
-    {
+    let enrolled = roster::read(&folder, &id);
+    let env_digest = enrolled.as_ref().and_then(|it| it.env_digest.clone());
+    if let Some(enrolled) = enrolled.filter(|enrolled| Some(&enrolled.process) != ended) {
         // One that has ended and is not reaped yet would pass for healthy until its end is noticed.
         match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
             // Only a store that was lost and made anew gives an entry's name to another program.
@@ -312,20 +402,49 @@ async fn obtain(
         let refusal = os::blocking(move || os::port::refusal(listen, &error)).await;
         return Err(End::PortTaken(listen.port(), refusal));
     }
+    start(shared, launch, env_digest.filter(|_| !shared.rereads_env.swap(false, Relaxed)))
+        .await
+        .map(Some)
+}
+
+/// `env_digest` is of the variables with which it was last started. Where the store has no digest of
+/// its `env_file`, as on a host, those count as the applied ones.
+async fn start(
+    shared: &Arc<Shared>,
+    launch: Launch,
+    env_digest: Option<String>,
+) -> Result<Process, End> {
     let vault = shared.keyring.vault_for(&fields::of(&launch));
-    let program = launch.prepared(&folder, &vault).map_err(End::NotStarted)?.program;
+    let (own, secrets) = (shared.clone(), vault.clone());
     // Starts that hang, as on a lost mount, must not keep all others from starting.
     let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
     let started = os::blocking(move || {
-        let home = folder.fingerprint()?;
+        let (folder, id, mut pinned) = (&own.folder, &own.id, launch.clone());
+        if let Some(file) = &mut pinned.env_file {
+            file.digest = file.digest.take().or(env_digest);
+            file.digest = Some(file.content(folder).map_err(io::Error::other)?.digest);
+        }
+        let mut program = pinned.prepared(folder, &secrets).map_err(io::Error::other)?.program;
+        launch.hide_secrets(&mut program, &secrets);
+        let (home, env_digest) = (folder.fingerprint()?, pinned.env_file.and_then(|it| it.digest));
+        let (streams, output) = own.log_writer.streams(&folder.log(&id.address))?;
         let enrol = |process: &ProcessId| {
-            roster::write(&folder, &id, &Enrolled { launch, process: process.clone(), home })
+            roster::write(
+                folder,
+                id,
+                &Enrolled {
+                    launch,
+                    process: process.clone(),
+                    home,
+                    output: Some(output),
+                    env_digest,
+                },
+            )
         };
-        launch::start(&program, folder.root(), &folder.log(&id.address), enrol)
+        launch::start_with(&program, folder.root(), streams, enrol)
     });
     let masked = |error| End::NotStarted(vault.mask(Vec::new()).text(&root_cause(&error)));
     Process::find(&started.await.map_err(masked)?.1)?
-        .map(Some)
         .ok_or_else(|| End::Exited("it vanished as it started".to_owned()))
 }
 

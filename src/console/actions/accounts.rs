@@ -20,7 +20,7 @@ type Account = (String, Vec<Line>);
 fn step_lines(step: &StepReport) -> Vec<Line> {
     let (tone, sign) = ops::step_look(step.state);
     let took = step.ended.map(|ended| format!(" in {}", text::brief(ended.since(step.started))));
-    let head = format!("{sign} {:<8} {}{}", step.status(), step.address, took.unwrap_or_default());
+    let head = format!("{sign} {:<8} {}{}", step.word(), step.address, took.unwrap_or_default());
     let note =
         step.note.iter().flat_map(|note| note.lines()).map(|note| plain(format!("    {note}")));
     [(tone, head)].into_iter().chain(note).collect()

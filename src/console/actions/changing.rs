@@ -7,7 +7,7 @@ use crate::{
     console::state::{Console, Then},
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
-    providers::{host, service},
+    providers::{balancer, host, service},
 };
 
 impl Console {
@@ -58,13 +58,29 @@ impl Console {
 
     /// It is refused if the service has been given another spec meanwhile.
     pub fn restart(&mut self, arguments: &mut Arguments) -> Done {
-        let services = self.services(arguments.all()?)?;
         let all = self.subjects(arguments.all()?)?;
+        let is_builtin = |address: &&Address| {
+            let record =
+                self.store.records.get(address).filter(|_| address.kind() == balancer::KIND);
+            record.is_some_and(|it| balancer::is_builtin(&it.spec))
+        };
+        let balancers: Vec<_> = all.iter().filter(is_builtin).collect();
+        let services = match self.services(arguments.all()?) {
+            Err(why) if balancers.is_empty() => return Err(why),
+            services => services.unwrap_or_default(),
+        };
         let is_own = |it: &&Address| it.part().is_none() || !all.contains(&it.root());
-        let subjects: Vec<_> =
-            all.iter().filter(|it| services.contains(&it.root())).filter(is_own).collect();
+        let subjects: Vec<_> = all
+            .iter()
+            .filter(|it| services.contains(&it.root()))
+            .filter(is_own)
+            .chain(balancers)
+            .collect();
         let line = |&address: &&Address| match address.part() {
             Some(_) => plain(format!("{address} is replaced by a new instance.")),
+            None if address.kind() == balancer::KIND => {
+                plain(format!("{address} closes its connections, and starts anew."))
+            }
             None => plain(format!(
                 "{address} replaces {}, a batch at a time.",
                 self.instances_of(address)

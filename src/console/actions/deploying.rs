@@ -3,7 +3,7 @@
 use super::{Arguments, Done, change};
 use crate::{
     console::state::{Console, Effect, Pane, Report},
-    ops::{self, Assignment, Consent, Edit, Intent, Request},
+    ops::{self, Assignment, Edit, Intent, Request},
 };
 
 fn intent(arguments: &mut Arguments) -> Result<Intent, String> {
@@ -12,9 +12,8 @@ fn intent(arguments: &mut Arguments) -> Result<Intent, String> {
     Ok(Intent { names: arguments.all()?.to_vec(), vars, reset })
 }
 
-/// The console always asks, so it needs no leave to remove records.
 pub(super) fn apply(intent: Intent) -> Request {
-    Request::Apply { intent, consent: Consent { may_remove: true, plan: None } }
+    Request::Apply { intent, reviewed: None }
 }
 
 impl Console {

@@ -111,6 +111,7 @@ impl Console {
             operation.recent.iter().filter(is_left).map(|it| it.address.root()).collect();
         let subjects =
             operation.subject.split([' ', ',']).filter_map(|it| it.parse::<Address>().ok());
+        let index = subjects.clone().next().and_then(|subject| subject.index());
         let subjects: Vec<_> = subjects.map(|subject| subject.root()).collect();
         if operation.verb == Verb::Delete {
             left.extend(subjects.iter().cloned());
@@ -136,6 +137,10 @@ impl Console {
                 Request::Reconcile { names: names(&left), check: false }
             }
             _ => match subjects.first().filter(|it| self.store.records.contains_key(it)) {
+                // One that has failed was withdrawn, so nothing of it is stored.
+                Some(subject) if operation.verb == Verb::Restart => {
+                    change(subject, Edit::Restart(index))
+                }
                 Some(subject) => change(subject, Edit::Retry),
                 None => return nothing(),
             },

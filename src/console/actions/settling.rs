@@ -153,6 +153,10 @@ impl Console {
         self.send(Effect::Report(Report::Verify(arguments.optional()?.map(PathBuf::from))))
     }
 
+    pub fn show_key(&mut self) -> Done {
+        self.send(Effect::Report(Report::Key))
+    }
+
     pub fn unit(&mut self) -> Done {
         self.send(Effect::Report(Report::Unit))
     }

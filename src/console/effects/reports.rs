@@ -45,6 +45,10 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
             &Kinds::new(context.folder()),
             &read(&file).await?,
         )?)),
+        Report::Key => Message::Show(
+            "The stack's key".to_owned(),
+            vec![plain(&state::key(&stack().await?).await?)],
+        ),
         Report::Unit => Message::Show(
             "systemd unit".to_owned(),
             ops::unit(context.folder())?.lines().map(plain).collect(),

@@ -48,6 +48,7 @@ pub enum Report {
     Export(PathBuf),
     /// Reads and checks the file. The import itself is an operation.
     Import(PathBuf),
+    Key,
     Unit,
 }
 

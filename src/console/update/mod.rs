@@ -10,14 +10,13 @@ use super::{
     message::Message,
     state::{Console, Dialog, Effect},
 };
-use crate::ops::{Request, Tone};
+use crate::ops::{Intent, Request, Tone};
 
 impl Console {
     pub fn update(&mut self, message: Message) -> Vec<Effect> {
         match message {
             Message::Opened if self.opening == Opening::Demo => {
-                let (intent, consent) = Default::default();
-                self.perform(Request::Apply { intent, consent }, true);
+                self.perform(Request::Apply { intent: Intent::default(), reviewed: None }, true);
             }
             Message::Opened | Message::Resized => {}
             // What was typed ahead was meant for the program that is getting the terminal.

@@ -13,7 +13,7 @@ use crate::{
         state::{Console, Line, Pane},
     },
     engine::resolve,
-    model::{Action, Address, InFlight, fields, text},
+    model::{Action, Address, InFlight, fields, seal, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
     providers::{balancer, host, route, service, task, var},
 };
@@ -110,7 +110,11 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let outputs = resolve::settled(&console.store, &address)
         .map(|entry| resolve::as_last_read(&console.store, entry));
     for (name, value) in fields::flatten(&outputs.unwrap_or_default()) {
-        note(page, "output", &format!("{name} = {}", shown(Some(&value)).unwrap_or_default()));
+        let value = shown(Some(&seal::bare_value(&value)));
+        note(page, "output", &format!("{name} = {}", value.unwrap_or_default()));
+    }
+    if console.store.entry(&address).is_some_and(|entry| !entry.found.is_empty()) {
+        note(page, "found", "it was there before trueup, so a delete leaves it in place");
     }
     record.spec.get("annotation").iter().for_each(|text| note(page, "note", &fields::show(text)));
 }

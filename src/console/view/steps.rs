@@ -167,7 +167,7 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
         && page.width >= 30;
     page.line(|row| {
-        let row = row.gap(2).cell(tone, format!("{sign} {}", step.status()), STATUS);
+        let row = row.gap(2).cell(tone, format!("{sign} {}", step.word()), STATUS);
         let row = row.column(name, |cell| cell.name(Tone::Plain, step.address.as_str(), 0));
         let attempt =
             if step.state == StepState::Skipped { 1 } else { timeline::attempt(console, step) };

@@ -2,16 +2,20 @@
 
 mod removal;
 
+use std::collections::BTreeSet;
+
 use super::{
-    Applied, Context, Editor, Ending, Fault, Journal, Mandate, Step, StepResult,
+    Applied, Before, Context, Editor, Ending, Fault, Journal, Mandate, Step, StepResult,
     decide::{self, Decision},
-    decision_needed, edges, identity, once, ownership, resolve, revealed_inputs,
+    decision_needed,
+    dispatch::Looks,
+    edges, identity, once, ownership, resolve,
     site::{Attempt, Site},
 };
 use crate::{
     model::{
         Action, Address, Entry, FailedRun, Fields, Observation, Record, Revision, Span, StepStatus,
-        seal, text,
+        place::ON, seal, text,
     },
     os::clock,
     store::{State, Stored, Txn, keys},
@@ -23,6 +27,7 @@ pub struct Runner<'a> {
     /// Of the record that the step was planned for; `None` where it had none.
     revision: Option<Revision>,
     mandate: Mandate,
+    may_remake: bool,
     /// The one that the plan knew of.
     failed_run: Option<&'a FailedRun>,
 }
@@ -34,13 +39,21 @@ impl<'a> Runner<'a> {
         step: &'a Step,
         mandate: Mandate,
         planned: &'a State,
+        may_remake: bool,
     ) -> Self {
         let (address, stored) = (&step.address, planned.records.get(&step.address));
         let record = stored.map(|record| &record.value);
         let site = Site { context, editor, address, record, shown_as: (address, step.action) };
         let entry = planned.entry(step.rename.as_ref().unwrap_or(address));
         let failed_run = entry.and_then(|entry| entry.value.runs.failed.as_ref());
-        Self { site, step, revision: stored.map(|record| record.revision), mandate, failed_run }
+        Self {
+            site,
+            step,
+            revision: stored.map(|record| record.revision),
+            mandate,
+            may_remake,
+            failed_run,
+        }
     }
 
     pub async fn run(&self) -> StepResult {
@@ -126,15 +139,7 @@ impl<'a> Runner<'a> {
                     self.site.commit(txn).await?.map(|_| StepResult::Unneeded)
                 }
                 (Action::Replace, Some(old)) if decision.delete_first => {
-                    // The old one is not given up for a new one that could never be made.
-                    revealed_inputs(
-                        self.site.provider(),
-                        self.site.context.vault,
-                        &new.inputs,
-                        false,
-                    )
-                    .map_err(StepResult::Failed)?;
-                    if self.delete(self.guarded(), state, old.value, false).await? {
+                    if self.make_way(record, state, old.value, &new).await? {
                         begun = Some(StepResult::Done(Action::Replace));
                     }
                     None
@@ -152,7 +157,9 @@ impl<'a> Runner<'a> {
                         }
                         continue;
                     }
-                    self.change(txn, state, decision.action, new, is_own || record.adopts()).await?
+                    let overwrite =
+                        record.adopts() || (is_own && decision.action == Action::Replace);
+                    self.change(txn, state, decision.action, new, overwrite).await?
                 }
                 (action, _) => self.change(txn, state, action, new, false).await?,
             };
@@ -191,6 +198,17 @@ impl<'a> Runner<'a> {
             let old = state.entry(address).map(|old| &old.value);
             new.runs = once::with_success(self.site.editor, old, &new.inputs);
         }
+        // A create reads the thing itself, and finds out anew.
+        let places = Entry { home: record.home.clone(), ..new.clone() }.places();
+        let is_same = |old: &&Stored<Entry>| match action {
+            Action::Record | Action::Update => state.entry(address) == Some(old),
+            _ => action == Action::Replace && new.owns.is_some() && old.owns == new.owns,
+        };
+        new.found = match state.copies(address).find(is_same).filter(|_| !record.adopts()) {
+            Some(old) if self.site.editor.means().contains(&ON) => old.found.clone(),
+            Some(old) => places.into_iter().filter(|place| old.is_found_on(place)).collect(),
+            None => BTreeSet::new(),
+        };
         let needs = &record.dependencies;
         Ok(Entry {
             dependencies: edges::admissible(self.site.store(), txn, state, address, needs).await?,
@@ -222,7 +240,7 @@ impl<'a> Runner<'a> {
         txn: Txn,
         mut state: State,
         action: Action,
-        new: Entry,
+        mut new: Entry,
         overwrite: bool,
     ) -> Attempt<Option<StepResult>> {
         let status = match action {
@@ -238,17 +256,37 @@ impl<'a> Runner<'a> {
                 return Err(StepResult::Failed(why));
             }
         }
-        let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
+        // What is found is journaled with the step, so that a crash cannot make it pass for trueup's.
         let caller = self.site.caller(&new);
+        let looks = if overwrite || caller.adopts || status == StepStatus::Reading {
+            Looks::new()
+        } else {
+            let kept = old.as_deref().filter(|_| status == StepStatus::Updating);
+            caller.look_first(kept, &new).await.map_err(StepResult::Failed)?
+        };
+        let present = looks.iter().filter(|(_, before)| **before == Before::Present);
+        new.found.extend(present.map(|(place, _)| place.clone()));
+        let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
         let effect = match (status, &old) {
             (StepStatus::Reading, _) => imported(caller.read(&new).await),
             (StepStatus::Updating, Some(old)) => {
                 let drift = state.observation(old).map(Observation::drift).unwrap_or_default();
                 caller.update(old, drift, &new).await
             }
-            _ => caller.create(&new, overwrite).await,
+            _ => caller.create(&new, overwrite, &looks).await,
         };
+        let was_absent = overwrite || looks.values().any(|before| *before == Before::Absent);
         let (ending, result) = match effect {
+            Ok(applied)
+                if applied.problems.is_empty()
+                    && status == StepStatus::Creating
+                    && (applied.found || new.outlives_delete()) =>
+            {
+                (Ending::Done(applied), StepResult::Found)
+            }
+            Err(fault @ Fault::Partway(_)) if !was_absent => {
+                (Ending::OpenAndFound, self.failure(&new, fault).1)
+            }
             Ok(applied) if applied.problems.is_empty() => {
                 (Ending::Done(applied), StepResult::Done(self.named(action)))
             }
@@ -291,6 +329,18 @@ impl<'a> Runner<'a> {
                 (Ending::Failed(failed), StepResult::Failed(cause))
             }
             (Fault::Failed(cause), _) => (Ending::Undone, StepResult::Failed(cause)),
+            (Fault::Partway(cause), undecided) => {
+                let advice = match undecided {
+                    Some(_) => format!(
+                        "it may have made its thing, so look, and run `trueup state resolve {} --exists` or `--absent`",
+                        entry.address
+                    ),
+                    None => {
+                        "it may have made its thing, so the next apply reads that first".to_owned()
+                    }
+                };
+                (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
+            }
             (Fault::Unknown(cause), Some(advice)) => {
                 (Ending::Open, StepResult::Undecided(format!("{cause}; {advice}")))
             }

@@ -2,8 +2,10 @@
 
 use super::Runner;
 use crate::{
-    engine::{Ending, Journal, StepResult, edges, identity, site::Attempt},
-    model::{Action, Entry, Observation, StepStatus, text},
+    engine::{
+        Ending, Journal, StepResult, decide, edges, identity, revealed_inputs, site::Attempt,
+    },
+    model::{Action, Entry, Observation, Record, StepStatus, text},
     store::{State, Txn},
 };
 
@@ -25,6 +27,28 @@ impl Runner<'_> {
             Err((ending, result)) => (ending, Err(result)),
         };
         self.site.finish(state, doomed.revision, ending).await.and(result)
+    }
+
+    /// Deletes the old thing of a replacement that cannot have both. False as from [`Self::delete`].
+    pub(super) async fn make_way(
+        &self,
+        record: &Record,
+        state: State,
+        mut old: Entry,
+        new: &Entry,
+    ) -> Attempt<bool> {
+        if let Some(why) = decide::cannot_remake(record, &old) {
+            return Err(StepResult::Failed(why));
+        }
+        if !self.may_remake && old.owns.is_none() {
+            let why = "it would have to be deleted and made anew, which was not agreed to; `trueup plan` shows why, and `trueup apply --prune` does it";
+            return Err(StepResult::Failed(why.to_owned()));
+        }
+        // The old one is not given up for a new one that could never be made.
+        revealed_inputs(self.site.provider(), self.site.context.vault, &new.inputs, false)
+            .map_err(StepResult::Failed)?;
+        old.found.clear();
+        self.delete(self.guarded(), state, old, false).await
     }
 
     /// Deletes every copy that the record does not want.
@@ -53,7 +77,7 @@ impl Runner<'_> {
                 }
             }
             let let_go = match state.entry(self.address()).filter(|kept| kept.external) {
-                _ if doomed.external => true,
+                _ if doomed.outlives_delete() => true,
                 Some(kept) => {
                     doomed.owns.is_some()
                         && identity::located(self.site.editor, &kept.inputs).await == doomed.owns

@@ -219,6 +219,11 @@ impl Editor for World {
         Some(fields::show(&inputs["id"]))
     }
 
+    /// So that each call is the one that a test is about. The simulation looks first.
+    fn can_look_first(&self, _: &Fields) -> bool {
+        false
+    }
+
     fn predict(&self, _: &Fields, _: &Fields) -> Fields {
         Fields::new()
     }

@@ -7,6 +7,7 @@ use crate::{
     logs::Merge,
     model::{Address, text},
     ops::{Error, Result, Stack},
+    os,
     secrets::Reader,
 };
 
@@ -22,6 +23,11 @@ pub async fn read(
 ) -> Result<()> {
     let failed =
         |error| Error::Failed(format!("cannot read the logs: {}", text::root_cause(&error)));
+    if let Err(error) = fs::read_dir(stack.folder.logs())
+        && !os::files::is_missing(&error)
+    {
+        return Err(failed(error));
+    }
     let mut merge = Merge::new(tail, follow);
     let mut vault = stack.vault(Reader::Command).await?;
     for round in 1_u64.. {

@@ -29,30 +29,43 @@ const BATCH: usize = 64 << 10;
 /// Between two signs of life of a quiet log, by which it is noticed that its reader has gone.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// The last run of each task that has succeeded here, for when its caller has died without storing that.
-static SUCCESSES: Mutex<BTreeMap<Address, (Option<InFlight>, Applied)>> =
+/// At each address whose step is not safe to repeat, the last one that has succeeded here, for when
+/// its caller has died without storing that. It is locked while a step runs.
+static SUCCESSES: Mutex<BTreeMap<Address, Arc<tokio::sync::Mutex<Option<Success>>>>> =
     Mutex::new(BTreeMap::new());
+
+type Success = (Option<InFlight>, Applied);
 
 async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Result<Reply, Fault> {
     let Errand { act, entry, limit } = errand;
-    let success =
-        SUCCESSES.lock().get(&entry.address).filter(|(step, _)| *step == entry.step).cloned();
-    if let (Act::Abandon, Some((_, applied))) = (&act, success) {
-        return Ok(Reply::Left(Left::Succeeded(applied)));
+    let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
+    let is_tracked = entry.owns.is_none() && !matches!(act, Act::Read);
+    let slot =
+        is_tracked.then(|| SUCCESSES.lock().entry(entry.address.clone()).or_default().clone());
+    // A script is waited for. A task may run for hours, and its provider says so instead.
+    let mut last = match &slot {
+        Some(slot) if stack.kinds.runs_once(&entry.address) => slot.try_lock().ok(),
+        Some(slot) => Some(
+            timeout(limit, slot.lock())
+                .await
+                .map_err(|_| "an earlier step on it is still running".to_owned())?,
+        ),
+        None => None,
+    };
+    if let (Act::Abandon, Some(Some((step, applied)))) = (&act, last.as_deref())
+        && *step == entry.step
+    {
+        return Ok(Reply::Left(Left::Succeeded(applied.clone())));
     }
     let vault = &stack.vault(Reader::Agent).await.map_err(|error| error.to_string())?;
-    let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
     if is_making && entry.places().iter().any(Place::is_host) {
         vault.refuse_others(&entry.inputs)?;
     }
     let (provider, cancel) =
         (stack.kinds.provider(entry.address.kind()), &CancellationToken::new());
     let reply = Caller { provider, vault, limit, cancel, progress }.run(act, &entry).await?;
-    if let Reply::Applied(applied) = &reply
-        && is_making
-        && stack.kinds.runs_once(&entry.address)
-    {
-        SUCCESSES.lock().insert(entry.address, (entry.step, applied.clone()));
+    if let (Reply::Applied(applied), Some(last), true) = (&reply, &mut last, is_making) {
+        **last = Some((entry.step, applied.clone()));
     }
     Ok(reply)
 }

@@ -132,10 +132,10 @@ pub fn of_export(kinds: &Kinds, export: &Export) -> Report {
     }
     let is_key = |key: &String| key.len() == Hash::of_bytes(&[]).as_str().len();
     if let Some(sealed) = records.iter().find(|record| !record.secrets.is_empty())
+        && export.secrets.key_id.is_none()
         && !export.secrets.key.as_ref().is_some_and(is_key)
     {
-        let message =
-            "bad hash: `secrets.key` is missing or changed, so every secret would count as rotated";
+        let message = "bad hash: `secrets` names no key, so every secret would count as rotated";
         found.push(Flaw::at(&sealed.address, FlawKind::BadHash, message));
     }
     Report::new(records.len(), entries.len(), found)

@@ -8,22 +8,25 @@ use crate::{
     engine::resolve,
     model::{
         Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Place, Record,
-        Revision, Runs, Sighting, Span, StepStatus, Timestamp,
+        Revision, Runs, Sighting, Span, StepStatus, Timestamp, seal, text::root_cause,
     },
     ops::{
         Error, Result, Stack,
         history::{self, Judged},
+        migration,
+        secrets::Sealer,
     },
-    store::{Item, Range, State, keys},
+    providers::service,
+    secrets::keys::id_of,
+    store::{Item, Range, State, keys, keys::FORMAT},
 };
 
-const FORMAT: u64 = 1;
 /// It is read into memory whole.
 pub const LARGEST_EXPORT: u64 = 4 << 30;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Export {
-    format: u64,
+    format: i64,
     pub name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mark: Option<Id>,
@@ -55,6 +58,11 @@ pub struct Exported {
 /// Never their values.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
+    /// Names the key, which is not in an export.
+    #[serde(default)]
+    pub key_id: Option<String>,
+    /// Only in format 1.
+    #[serde(default, skip_serializing)]
     pub key: Option<String>,
     /// Each with the fingerprints of its last few values.
     pub names: BTreeMap<String, Vec<String>>,
@@ -91,6 +99,8 @@ pub struct Resource {
     doubtful: bool,
     #[serde(default)]
     external: bool,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    found: BTreeSet<Place>,
     #[serde(default)]
     group: bool,
     #[serde(default, skip_serializing_if = "Runs::is_empty")]
@@ -121,6 +131,7 @@ impl Resource {
             timeout: entry.timeout,
             doubtful: entry.doubtful,
             external: entry.external,
+            found: entry.found,
             group: entry.group,
             runs: entry.runs,
             home: entry.home,
@@ -145,6 +156,7 @@ impl Resource {
             problems: own.problems,
             doubtful: own.doubtful,
             external: own.external,
+            found: own.found,
             group: own.group,
             runs: own.runs,
             home: own.home,
@@ -170,7 +182,11 @@ impl Export {
             records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
             resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
             observations: sightings.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),
-            secrets: Secrets { key: state.secret_key.clone(), names: state.used_secrets() },
+            secrets: Secrets {
+                key_id: state.key_id.clone(),
+                key: None,
+                names: state.used_secrets(),
+            },
             history,
             operations: deeds,
             last_apply: state.last_apply.clone(),
@@ -181,16 +197,24 @@ impl Export {
     pub fn parse(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Head {
-            format: u64,
+            format: i64,
         }
         let wrong = |error| Error::Invalid(format!("this is not an export of a state: {error}"));
         match serde_json::from_str::<Head>(text).map_err(wrong)?.format {
-            FORMAT => serde_json::from_str(text).map_err(wrong),
+            1..=FORMAT => serde_json::from_str(text).map_err(wrong),
             other => Err(Error::Invalid(format!(
-                "this export has format {other}, and this trueup reads format {FORMAT}{}",
+                "this export has format {other}, and this trueup reads formats 1 to {FORMAT}{}",
                 if other > FORMAT { "; upgrade trueup" } else { "" }
             ))),
         }
+    }
+
+    /// Whether a folder needs the stack's key to make full use of it.
+    pub fn needs_key(&self) -> bool {
+        let has_digest = |it: &Exported| it.record.extra.contains_key(service::ENV_FILE_DIGEST);
+        !self.secrets.names.is_empty()
+            || self.records.iter().any(has_digest)
+            || self.resources.iter().any(|it| !seal::all_in(&it.outputs).is_empty())
     }
 
     /// Of the store that it came from.
@@ -207,5 +231,19 @@ impl Export {
 /// As of one revision.
 pub async fn export(stack: &Stack) -> Result<Export> {
     let items = stack.store.list(&ranges()).await?.items;
-    Export::of(&State::of(&items)?, &items)
+    let mut state = State::of(&items)?;
+    // A store of format 1 stays as it is, and its export is as that of the migrated one.
+    if state.key_id.is_none() && state.name.is_some() {
+        let vault = Sealer::open(stack, []).await?.vault;
+        vault.keys.save(&stack.folder).map_err(|it| {
+            Error::Failed(format!(
+                "cannot keep the stack's key in {}: {}; `trueup reconcile` upgrades the store",
+                stack.folder.key().display(),
+                root_cause(&it)
+            ))
+        })?;
+        state = migration::from_format_1(&stack.kinds, &vault, &state);
+        state.key_id = vault.keys.current().map(id_of);
+    }
+    Export::of(&state, &items)
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     engine::{
-        Providers, graph,
+        Providers, graph, identity,
         verify::{self, Flaw},
     },
     manifest::Manifest,
@@ -24,9 +24,11 @@ use crate::{
         parts::{self, Part},
         records,
         run::Run,
+        upgrade,
     },
     os::{self, clock, files},
     providers::{Kinds, process::roster},
+    secrets::keys::LACKING,
     store::{Compare, Item, State, Txn, keys},
 };
 
@@ -59,6 +61,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     // Then what runs here is as the export has it, whatever this store remembers from earlier.
     let is_moving_in = stack.left_in(false).await?.is_some();
     let strangers = moving::strangers(stack, export)?;
+
+    run.store().raise_format().await?;
     for attempt in 0..TRIES {
         let listing = run.store().list(&document::ranges()).await?;
         let state = State { revision: listing.revision, ..State::of(&listing.items)? };
@@ -74,7 +78,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         };
         let running: BTreeSet<_> =
             running.into_iter().filter(|at| stack.kinds.is_delegated(at)).collect();
-        let mut entries = snapshot((&state, &running), export, &mut summary.warnings);
+        let mut entries = snapshot(&stack.kinds, (&state, &running), export, &mut summary.warnings);
         let mut records = imported_records(&stack.kinds, export);
         moving::settle_in(stack, &mut records, &mut entries, &running);
         let (all_records, all_entries): (Vec<_>, Vec<_>) =
@@ -115,6 +119,12 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
             continue;
         }
         run.announce();
+        upgrade::migrate(run).await.map_err(Error::after_commit)?;
+        if stack.fetch_keys().await?.is_missing() && export.needs_key() {
+            summary
+                .warnings
+                .push(format!("every secret and env_file counts as changed, since {LACKING}"));
+        }
         for entry in state.entries.values().filter(|entry| entry.step.is_some()) {
             if let Some(editor) = stack.kinds.provider(entry.address.kind()).editor() {
                 editor.abandon(entry).await;
@@ -191,8 +201,10 @@ fn record_changes(state: &State, records: &BTreeMap<Address, Record>) -> records
     put.chain(gone.map(|address| (address.clone(), None))).collect()
 }
 
-/// The entries as they are to be, with no step in flight among those that come from the export.
+/// The entries as they are to be. Of the export's steps in flight, only those stay that would make
+/// a second thing, or run a second time, if they were simply taken again.
 fn snapshot(
+    kinds: &Kinds,
     (state, running): (&State, &BTreeSet<Address>),
     export: &Export,
     warnings: &mut Vec<String>,
@@ -203,8 +215,13 @@ fn snapshot(
     let mut entries: Entries = running.map(|entry| (entry.id(), entry.value.clone())).collect();
     for mut entry in export.resources.iter().map(document::Resource::entry) {
         let address = &entry.address;
-        match entry.step.take().map(|step| step.status) {
-            None => {}
+        let editor = kinds.provider(address.kind()).editor();
+        let stays = editor.is_some_and(|it| identity::of(it, &entry.inputs).is_none())
+            && entry.status() != Some(StepStatus::Reading);
+        match entry.step.take_if(|_| !stays).map(|step| step.status) {
+None => warnings.extend(entry.status().map(|status| format!(
+    "{address} was `{}`; that step stays interrupted, and `trueup status` says what to do", status.action().ongoing()
+))),
             Some(StepStatus::Deleting) => warnings.push(format!(
                 "{address} was `deleting`; that is cleared, and it is kept as it was. `trueup refresh` tells whether it is still there"
             )),
@@ -307,10 +324,17 @@ fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde
 
 /// The name, the secrets' key, who deployed last, and the history of whatever has none here.
 fn write_past(txn: &mut Txn, state: &State, export: &Export) {
-    for (key, value) in [(keys::NAME, &export.name), (keys::SECRET_KEY, &export.secrets.key)] {
-        if let Some(value) = value {
-            txn.put(key.to_owned(), value);
-        }
+    if let Some(name) = &export.name {
+        txn.put(keys::NAME.to_owned(), name);
+    }
+    // An export of format 1 makes a store of format 1, which is then migrated.
+    for (key, value) in
+        [(keys::KEY_ID, &export.secrets.key_id), (keys::SECRET_KEY, &export.secrets.key)]
+    {
+        match value {
+            Some(value) => txn.put(key.to_owned(), value),
+            None => txn.remove(key.to_owned()),
+        };
     }
     if let Some(mark) = export.mark {
         txn.put(keys::MARK.to_owned(), &mark);

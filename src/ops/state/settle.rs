@@ -113,8 +113,8 @@ async fn ending(
         }
         (Finding::Absent, _) => (Ending::Absent, "is not there".to_owned()),
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
-            let vault = run.vault().await?;
-            let mut outputs = vault.mask(seal::all_in(&entry.inputs)).sealed(given);
+            let vault = run.keyed_vault().await?;
+            let mut outputs = vault.mask(seal::all_in(&entry.inputs)).sealed(given, &Fields::new());
             let predicted = editor.predict(&entry.inputs, &outputs);
             if let Insight::None { needs: Some(name), .. } = editor.insight(entry)
                 && !predicted.contains_key(name)
@@ -134,7 +134,12 @@ async fn ending(
                     json!(outputs)
                 )));
             }
-            (Ending::Done(Applied { outputs, ..Applied::default() }), "is adopted".to_owned())
+            let effect = if entry.found.is_empty() {
+                "is adopted"
+            } else {
+                "is used as found: a delete leaves it in place, unless its record says `adopt = true`"
+            };
+            (Ending::Done(Applied { outputs, ..Applied::default() }), effect.to_owned())
         }
         (Finding::Exists(given), _) if !given.is_empty() => {
             return Err(Error::Invalid(format!(

@@ -7,6 +7,7 @@ use super::is_deploy;
 use crate::{
     model::{Address, Author, Change, Deed, Fields, Id, Outcome, Record, fields, text},
     ops::{Error, Result, history::Judged},
+    providers::var,
 };
 
 /// Stands for the newest deploy.
@@ -75,16 +76,38 @@ impl<'a> Ledger<'a> {
         self.operations.get(&operation).into_iter().flatten().map(|judged| &judged.change)
     }
 
-    /// One that has only changed counts is passed over.
     fn last_deploy(&self) -> Option<&'a Author> {
+        self.deploys().first().copied()
+    }
+
+    /// `release 2 → 3, by ana@ops-1 at 2026-03-02 03:14:07 UTC`.
+    pub fn about(&self, author: &Author) -> String {
+        let of_var = |change: &Change| {
+            let edit = change.edits.iter().find(|edit| edit.field == var::VALUE)?;
+            let [from, to] = [&edit.from, &edit.to]
+                .map(|it| text::shorten(&it.as_ref().map(fields::show).unwrap_or_default(), 24));
+            Some(format!("{} {from} → {to}", change.address.name()))
+        };
+        let written = || self.written(author.operation);
+        let vars =
+            text::listed(written().filter(|it| it.address.kind() == var::KIND).filter_map(of_var));
+        let what =
+            if vars.is_empty() { text::listed(written().map(|it| &it.address)) } else { vars };
+        format!("{what}, by {} at {} UTC", author.actor, author.at)
+    }
+
+    /// Newest first. One that has only changed counts is passed over.
+    pub fn deploys(&self) -> Vec<&'a Author> {
         let counts = |change: &&&Change| {
             is_deploy(change.author.verb, &change.address, &change.edits)
                 && (change.is_substantial()
                     || change.edits.is_empty()
                     || !change.rotated.is_empty())
         };
-        let all = self.changes.values().flatten().filter(counts);
-        all.max_by_key(|change| (change.author.at, change.revision)).map(|change| &change.author)
+        let mut all: Vec<_> = self.changes.values().flatten().filter(counts).collect();
+        all.sort_by_key(|change| std::cmp::Reverse((change.author.at, change.revision)));
+        all.dedup_by_key(|change| change.author.operation);
+        all.into_iter().map(|change| &change.author).collect()
     }
 
     fn unchanging(&self, operation: &str) -> Error {
@@ -129,7 +152,7 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn has_succeeded(&self, operation: Id) -> bool {
+    pub fn has_succeeded(&self, operation: Id) -> bool {
         let verdicts = self.operations.get(&operation).into_iter().flatten();
         let deeds = self.deeds.iter().filter(|deed| deed.author.operation == operation);
         (verdicts.map(|judged| judged.verdict.as_ref()))

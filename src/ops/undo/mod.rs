@@ -8,7 +8,7 @@ pub use ledger::LAST;
 
 use self::ledger::{Form, Ledger, Reversal};
 use super::{
-    Error, Preview, Question, Result, Summary, edit, history,
+    Error, Preview, Question, Result, Summary, edit, history, look,
     parts::Landed,
     realise::realise,
     records::{self, Changes},
@@ -38,6 +38,8 @@ struct Undoing {
     /// Newest first.
     operations: Vec<Author>,
     warnings: Vec<String>,
+    /// What the newest of them has changed, who ran it and when.
+    about: String,
     staged: Staged,
     txn: Txn,
     before: State,
@@ -48,18 +50,21 @@ struct Undoing {
 pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
     let (mut name, mut confirmed) = (name.to_owned(), None);
     for attempt in 0..TRIES {
-        let Undoing { operations, warnings, staged, txn, before, mut state, plan } =
+        let Undoing { operations, warnings, about, staged, txn, before, mut state, plan } =
             prepare(run, &name).await?;
         let subject = text::listed(operations.iter().map(told));
         // From here on, `last` stays the one that it was.
         name = operations.first().map_or(name, |target| target.operation.to_string());
-        let preview = Preview::with_changes(&plan, &before, &staged.changes);
+        let preview = Preview::with_changes(&plan, (&before, &state), &staged.changes);
+        if !run.asks() {
+            run.refuse_remakes(&plan)?;
+        }
         let losses = review::losses(&plan);
         if ((losses.is_some() && run.asks()) || run.reviews())
             && !preview.steps.is_empty()
             && confirmed.replace(preview.hash.clone()).as_ref() != Some(&preview.hash)
         {
-            let prompt = format!("Take back {subject}? {}", losses.unwrap_or_default());
+            let prompt = format!("Take back {subject} ({about})? {}", losses.unwrap_or_default());
             run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
             // A deploy that is still running has gone on while they were thinking.
             continue;
@@ -80,7 +85,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             realise(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
         let how =
             if staged.changes.is_empty() { "has nothing left to take back" } else { "taken back" };
-        summary.message = format!("{subject} {how}");
+        summary.message = format!("{subject} ({about}) {how}");
         summary.undone = operations.iter().map(|author| author.operation).collect();
         summary.warnings.extend(warnings);
         return Ok(summary);
@@ -93,13 +98,40 @@ fn told(author: &Author) -> String {
     author.verb.with(&author.operation.short())
 }
 
+/// Going further back takes an id, so that a job that is run twice does not go back two releases.
+fn already_taken_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
+    let is_in_effect = |deploy: &&Author| {
+        let outcomes = ledger.reversals(&[deploy]).unwrap_or_default().into_iter().map(
+            |(address, reversal)| {
+                let live = state.records.get(address).map(|record| &record.value);
+                reverted(ledger, address, &reversal, live)
+                    .map(|form| form.is_some() && form != live.map(Form::of))
+            },
+        );
+        outcomes.collect::<Result<Vec<_>>>().is_ok_and(|changes| changes.contains(&true))
+    };
+    let further = ledger.deploys().into_iter().find(is_in_effect).map(|it| {
+        format!(
+            "; `trueup rollback --operation {}` takes back the one before ({})",
+            it.operation.short(),
+            ledger.about(it)
+        )
+    });
+    Error::Invalid(format!(
+        "the last deploy, {}, has been taken back already{}",
+        told(last),
+        further.unwrap_or_default()
+    ))
+}
+
 async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let history = keys::under(&[keys::CHANGES, keys::VERDICTS, keys::DEEDS]);
     let listing = run.store().list(&[keys::everything(), history].concat()).await?;
     let mut state = State { revision: listing.revision, ..State::of(&listing.items)? };
     let (changes, deeds) = history::decode(&listing.items)?;
     let ledger = Ledger::new(&changes, &deeds);
-    let operations = ledger.taken_back(ledger.find(name, state.last_apply.as_ref())?);
+    let target = ledger.find(name, state.last_apply.as_ref())?;
+    let operations = ledger.taken_back(target);
     let reversals = ledger.reversals(&operations)?;
 
     let (mut changes, mut txn, mut checked) = (Changes::new(), Txn::default(), BTreeMap::new());
@@ -117,6 +149,10 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
                 checked.insert(address.clone(), spec);
             }
         }
+    }
+    let rolled_back = state.last_rollback.as_ref().filter(|it| ledger.has_succeeded(it.operation));
+    if name == LAST && changes.is_empty() && rolled_back.is_some_and(|it| it.at >= target.at) {
+        return Err(already_taken_back(&ledger, target, &state));
     }
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
@@ -139,18 +175,19 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
         .map_err(|error| Error::Conflict(format!("later changes stand in the way: {error}")))?;
     // Drift is repaired only where the rollback has to write anyway.
     state.forget_drift_except(|at| staged.changes.contains_key(at));
-    let plan = run.plan(&state, &staged.reach, Mandate::Repair)?;
+    let plan =
+        look::plan_over_file_edits(run.stack, &mut state, (&staged.reach, Mandate::Repair)).await?;
     Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
     let skipped = operations.iter().skip(1).map(|author| {
         format!("{} by {} had failed, and is taken back with it", told(author), author.actor)
     });
     let rotated = ledger.rotated(&operations).into_iter();
-    let rotated =
-        rotated.map(|name| format!("secret {name} keeps its new value, as no old one is stored"));
+    let rotated = rotated.map(|name| format!("secret {name} keeps its new value"));
     let warnings = skipped.chain(rotated).collect();
     let operations = operations.into_iter().cloned().collect();
-    Ok(Undoing { operations, warnings, staged, txn, before, state, plan })
+    let about = ledger.about(target);
+    Ok(Undoing { operations, warnings, about, staged, txn, before, state, plan })
 }
 
 /// The record with the reversal made on it. What others have changed since stays; where that is
@@ -204,10 +241,6 @@ async fn record(
     let checked = kind.check(&kind.completed(spec));
     edit::refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
     let mut record = edit::revised(run.stack, live, address, &checked, Some(manifest));
-    secrets::seal(run.stack, &checked, &mut record, txn).await?;
-    run.stack
-        .kinds
-        .gather(&mut record, &run.stack.here)
-        .or_else(|problem| edit::refuse([(address.clone(), problem)]))?;
+    secrets::seal(run.stack, &checked, &mut record, true, txn).await?;
     Ok((record, checked))
 }

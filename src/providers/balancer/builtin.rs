@@ -120,7 +120,13 @@ impl Target for Builtin {
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
-        self.send(&Order::Change { pool: pool.to_owned(), change }).await
+        let rule = change.rule.clone();
+        let changed = self.send(&Order::Change { pool: pool.to_owned(), change }).await?;
+        if changed.rule != rule {
+            let why = "it was started by an earlier trueup, which lacks these settings; `trueup restart` it";
+            return Err(why.to_owned().into());
+        }
+        Ok(changed)
     }
 
     /// Pools live in the balancer's memory, so one that is not running has none.

@@ -12,6 +12,8 @@ mod spec;
 mod target;
 mod text_file;
 
+use std::net::{IpAddr, SocketAddr};
+
 use async_trait::async_trait;
 use serde_json::Value;
 pub use spec::{Spec, TIMEOUT};
@@ -24,11 +26,14 @@ use super::{
 };
 use crate::{
     engine::{Call, Editor, Provider},
-    model::{Address, Entry, Fields, Observation, fields},
+    model::{Address, Difference, Entry, Fields, Observation, fields},
     os::Folder,
 };
 
 pub const KIND: &str = "balancer";
+
+/// The inputs whose change replaces the process of a built-in one.
+pub const LAUNCH_FIELDS: &[&str] = &["kind", "listen", "restarts"];
 
 pub struct Balancer(pub Folder);
 
@@ -41,6 +46,10 @@ impl Provider for Balancer {
     /// Only a built-in one is read. Another's entry is a group, and its routes' links are read.
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
         process::observe(&self.0, &entry.id(), call.vault).await
+    }
+
+    fn keeps_outputs(&self, _: &Fields, edits: &[Difference]) -> bool {
+        edits.iter().all(|edit| !["kind", "listen", "on"].contains(&edit.field.as_str()))
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -63,6 +72,18 @@ impl Kind for Balancer {
 
     fn outputs(&self, spec: &Fields) -> Outputs {
         Outputs::Named(if is_builtin(spec) { &["listen", "port", "url"] } else { &[] })
+    }
+
+    fn hazard(&self, spec: &Fields) -> Option<Problem> {
+        let is_bare = spec["kind"] == "haproxy"
+            && !spec.contains_key("path")
+            && spec["never_reloaded"] != true;
+        is_bare.then(|| Problem::at("path", "is required, since HAProxy forgets trueup's servers at each reload and then answers 503; add the line path = \"/etc/haproxy/haproxy.cfg\", with the file that has the backend"))
+    }
+
+    fn listens(&self, spec: &Fields, _: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        let listen = spec.get("listen").and_then(|it| it.as_str()?.parse::<SocketAddr>().ok());
+        listen.filter(|it| it.port() != 0).map(|it| ("listen", it)).into_iter().collect()
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {

@@ -1,7 +1,11 @@
 //! A balancer's fields and their rules, and what differs between the kinds.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -32,11 +36,21 @@ pub const FIELDS: &[Field] = &[
         "builtin: an IP address and a port; port 0 takes a free one.",
         Shape::Custom(Takes::Text, listen),
     ),
+    optional(
+        "trusted_proxies",
+        "builtin: the addresses or networks whose X-Forwarded-* headers are passed on.",
+        Shape::List(&Shape::Custom(Takes::Text, network)),
+    ),
     optional("socket", "haproxy: its admin socket, as a path or an address.", FILLED),
     optional(
         "options",
         "haproxy: the rest of each server's line.",
         Shape::Text(haproxy::check_options),
+    ),
+    optional(
+        "never_reloaded",
+        "haproxy: it is never reloaded, and so needs no `path`.",
+        Shape::Flag,
     ),
     optional(
         "admin",
@@ -66,8 +80,8 @@ pub const FIELDS: &[Field] = &[
 
 /// Each kind, the fields that it needs, and those that it may have.
 const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
-    ("builtin", &["listen"], &[]),
-    ("haproxy", &["socket"], &["path", "options", "drain_wait"]),
+    ("builtin", &["listen"], &["trusted_proxies"]),
+    ("haproxy", &["socket"], &["path", "never_reloaded", "options", "drain_wait"]),
     ("caddy", &["admin"], &["drain_wait"]),
     ("file", &["path", "line"], &["empty", "check", "reload", "drain_wait"]),
 ];
@@ -77,6 +91,15 @@ fn listen(value: &Value) -> Result<Value, String> {
         Some(Ok(address)) => Ok(address.to_string().into()),
         _ => Err(format!("must be an IP address and a port, like \"127.0.0.1:8080\", not {value}")),
     }
+}
+
+fn network(value: &Value) -> Result<Value, String> {
+    let parse =
+        |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    let network = value.as_str().and_then(parse).map(|network| network.to_string().into());
+    network.ok_or_else(|| {
+        format!("must be an IP address or a network, like \"10.0.0.0/8\", not {value}")
+    })
 }
 
 pub fn rules(spec: &Fields) -> Vec<Problem> {
@@ -108,6 +131,8 @@ pub enum Spec {
     /// Port 0 stands for a free one, which is then kept.
     Builtin {
         listen: SocketAddr,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        trusted_proxies: Vec<IpNet>,
     },
     Haproxy(haproxy::Spec),
     Caddy(caddy::Spec),
@@ -187,7 +212,7 @@ impl Spec {
 
     pub(super) fn claim(&self) -> Option<Claim> {
         match self {
-            Self::Builtin { listen } if listen.port() != 0 => {
+            Self::Builtin { listen, .. } if listen.port() != 0 => {
                 Some(("listen", builtin::reachable(*listen).to_string()))
             }
             _ => self.place().map(|(field, place)| (field, format!("the balancer at {place}"))),

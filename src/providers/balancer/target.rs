@@ -1,15 +1,26 @@
 //! A balancer as routes see it, whatever its kind.
 
 use async_trait::async_trait;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Endpoints, TargetReport};
+use crate::model::{Endpoints, Span, TargetReport};
 
-/// Which requests go to a pool of a built-in balancer. The others decide that by themselves.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Which requests go to a pool of a built-in balancer, and how. The others decide that by themselves.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub host: Option<String>,
     pub path: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply_timeout: Option<Span>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trusted_proxies: Vec<IpNet>,
+}
+
+impl Rule {
+    pub fn takes_the_same(&self, other: &Self) -> bool {
+        (&self.host, &self.path) == (&other.host, &other.path)
+    }
 }
 
 /// A pool as its balancer reports it.

@@ -8,8 +8,16 @@ use std::{
 use super::{Trouble, target::Result};
 use crate::{
     model::text,
+    os,
     os::{Folder, files},
 };
+
+/// Runs work on such files, whose disk may hang.
+pub async fn apart<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    os::apart(work).await.map_err(|error| text::root_cause(&error))?
+}
 
 /// The file that `pattern` names for a pool. A link to it is followed, and so stays a link.
 pub fn locate(folder: &Folder, pattern: &str, pool: &str) -> PathBuf {

@@ -15,6 +15,9 @@ use crate::{
     secrets::Vault,
 };
 
+/// The fields of a cluster that say where its jobs or Deployments are.
+pub const WHERE: [&str; 4] = ["kind", "namespace", "region", "context"];
+
 /// Those of a service's inputs that its instances are made of.
 const WORKLOAD: [&str; 13] = [
     "image",
@@ -93,13 +96,12 @@ impl Assignment {
 
     /// Whether both are about one job or Deployment. Another address may be of the same cluster.
     pub fn shares_object(&self, other: &Self) -> bool {
-        let fields = ["kind", "namespace", "region", "context"];
         let said = |it: &Self, field| it.cluster.get(field).filter(|it| !it.is_null()).cloned();
         // What is left to an agent's surroundings may well be what the other says.
         let is_same = |field| {
             said(self, field).zip(said(other, field)).is_none_or(|(own, theirs)| own == theirs)
         };
-        self.name == other.name && fields.into_iter().all(is_same)
+        self.name == other.name && WHERE.into_iter().all(is_same)
     }
 
     /// Stands for the workload. `None` where it is attached.
@@ -116,7 +118,8 @@ impl Assignment {
         let mut workload: Workload = fields::parse(&vault.reveal(&sealed, syntax)?)?;
         if let Some(path) = &workload.env_file {
             let given = std::mem::take(&mut workload.env);
-            workload.env = EnvFile::read(folder, path)?.1.into_iter().chain(given).collect();
+            workload.env =
+                EnvFile::at(path).content(folder)?.variables.into_iter().chain(given).collect();
         }
         Ok(workload)
     }

@@ -28,7 +28,7 @@ use crate::{
     engine::{Call, Editor, Provider},
     model::{Difference, Entry, Fields, Member, Observation, ProcessState, Record},
     os::Folder,
-    secrets::Vault,
+    secrets::{Keys, Vault},
 };
 
 /// For one exchange with a cluster whose record sets no `timeout`.
@@ -171,6 +171,12 @@ impl Provider for Clusters {
         kind::own_fields(spec)
     }
 
+    /// A job or a Deployment goes with all that others have set on it.
+    fn remakes(&self, edits: &[Difference]) -> bool {
+        let is_move = |it: &&Difference| it.from.is_some() && it.to.is_some();
+        edits.iter().filter(is_move).any(|it| assignment::WHERE.contains(&it.field.as_str()))
+    }
+
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
         let asked = async { connect(&self.0, &entry.inputs, call.vault).await?.survey().await };
         asked
@@ -211,7 +217,7 @@ impl Kind for Clusters {
 
     /// What the manifest leaves to the operator's surroundings is taken from them once. Another
     /// shell, or another current context, then moves no service to another cluster.
-    fn gather(&self, record: &mut Record) -> Result<(), Problem> {
+    fn gather(&self, record: &mut Record, _: &Keys) -> Result<(), Problem> {
         let mut found =
             surroundings(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
         found.extend(std::mem::take(&mut record.extra));

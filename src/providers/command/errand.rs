@@ -57,8 +57,12 @@ impl Drop for Errand {
     fn drop(&mut self) {
         if let Some(child) = self.child.take().filter(|_| !self.outlives_caller) {
             child.kill_group();
-            let _ = child.wait();
-            let _ = fs::remove_file(&self.ticket);
+            // One that hangs in the kernel must not hold up whoever gave up on it.
+            let ticket = std::mem::take(&mut self.ticket);
+            let _ = std::thread::Builder::new().spawn(move || {
+                let _ = child.wait();
+                let _ = fs::remove_file(ticket);
+            });
         }
     }
 }
@@ -101,14 +105,17 @@ impl Errand {
     pub async fn end(mut self, deadline: Instant) -> Option<ExitStatus> {
         let process = Process::find(&self.id).ok()??;
         let status = tokio::select! {
-            biased;
-            () = process.ended() => self.child.take()?.wait().ok(),
-            () = sleep_until(deadline) => {
-                self.child = None;
-                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
-                None
-            }
-        };
+                    biased;
+                    () = process.ended() => {
+            let child = self.child.take()?;
+            os::blocking(move || child.wait()).await.ok()
+        }
+                    () = sleep_until(deadline) => {
+                        self.child = None;
+                        process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
+                        None
+                    }
+                };
         let _ = fs::remove_file(&self.ticket);
         status
     }

@@ -2,14 +2,37 @@
 
 pub mod errand;
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::schema::{Field, Shape, WORD, optional};
+use crate::{os::launch::Program, secrets::Mask};
 
 /// The start of a command whose next word is shell text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
 pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map(variable, &WORD));
+
+/// Holds the text for a shell, where that has a secret in it.
+const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
+
+/// Every user of the machine can read a process's arguments, and only its own user its variables. So
+/// text for a shell that holds a secret goes into a variable, which the shell runs and does not pass on.
+pub fn hide_secrets(program: &mut Program, mask: &Mask) {
+    let [shell, option, text, ..] = &mut program.argv[..] else { return };
+    let is_shell =
+        ["sh", "bash", "dash", "ash", "ksh", "zsh"].iter().any(|it| Path::new(shell).ends_with(it));
+    if is_shell
+        && option.starts_with('-')
+        && !option.starts_with("--")
+        && option.contains('c')
+        && mask.text(text) != *text
+    {
+        program.env.insert(HIDDEN_TEXT.to_owned(), format!("unset {HIDDEN_TEXT}; {text}"));
+        *text = format!("eval \"${HIDDEN_TEXT}\"");
+    }
+}
 
 fn variable(name: &str) -> Result<(), String> {
     if name.is_empty() || name.contains(['=', '\0']) {

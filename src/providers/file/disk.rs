@@ -49,7 +49,8 @@ pub struct Writing {
 }
 
 impl Writing {
-    fn stage(&self) -> Result<Staged<'_>, String> {
+    /// Also tells whether the same content was there already.
+    fn stage(&self) -> Result<(Staged<'_>, bool), String> {
         let Self { file, name, .. } = self;
         let failed = |error| self.failed(&error);
         let found = if self.overwrite { None } else { differences(file).map_err(failed)? };
@@ -62,7 +63,8 @@ impl Writing {
             return Err(format!("{name} {what}; {advice}"));
         }
         let mode = file.mode.as_deref().and_then(parse_mode).or(self.default_mode);
-        Staged::write(&file.path, file.content.as_bytes(), mode).map_err(failed)
+        let staged = Staged::write(&file.path, file.content.as_bytes(), mode).map_err(failed)?;
+        Ok((staged, found.is_some()))
     }
 
     fn failed(&self, error: &io::Error) -> String {
@@ -70,18 +72,24 @@ impl Writing {
     }
 }
 
-/// All are on disk, and in place, when it returns. One that fails spoils no other.
-pub fn write_all(folder: &Path, all: &[Writing]) -> Vec<Result<(), String>> {
+/// All are on disk, and in place, when it returns. One that fails spoils no other. Each result
+/// tells whether the file was there already.
+pub fn write_all(folder: &Path, all: &[Writing]) -> Vec<Result<bool, String>> {
     if let Err(error) = files::make_folders(folder) {
         return all.iter().map(|writing| Err(writing.failed(&error))).collect();
     }
     let (mut results, mut staged) = (Vec::new(), Vec::new());
     for (at, writing) in all.iter().enumerate() {
-        results.push(writing.stage().map(|file| staged.push((at, file))));
+        results.push(writing.stage().map(|(file, found)| {
+            staged.push((at, file));
+            found
+        }));
     }
     let synced = flush::all(&staged.iter().map(|(_, it)| it.file()).collect::<Vec<_>>());
     for ((at, staged), synced) in staged.into_iter().zip(synced) {
-        results[at] = synced.and_then(|()| staged.put_in_place()).map_err(|it| all[at].failed(&it));
+        if let Err(error) = synced.and_then(|()| staged.put_in_place()) {
+            results[at] = Err(all[at].failed(&error));
+        }
     }
     let Err(error) = files::sync_folder(folder) else { return results };
     results.into_iter().zip(all).map(|(result, it)| result.and(Err(it.failed(&error)))).collect()
@@ -134,6 +142,16 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
             .map(|wanted| differs("mode", wanted, &mode)),
     );
     Ok(Some(found))
+}
+
+/// What a write or a removal would take away. A link's target and a folder stay as they are.
+pub fn content(path: &Path) -> io::Result<Option<Vec<u8>>> {
+    match unless_missing(fs::symlink_metadata(path))?.filter(fs::Metadata::is_file) {
+        Some(meta) if meta.len() > LARGEST_EXTERNAL => {
+            Err(io::Error::other("it is above 64 MiB; move it away"))
+        }
+        found => found.map(|_| fs::read(path)).transpose(),
+    }
 }
 
 pub fn observe(file: &Inputs, is_external: bool) -> Observation {

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
 use super::{
+    backup,
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{ANY_TEXT, FILLED, Field, Problem, Shape, Takes, optional, required},
 };
@@ -42,7 +43,7 @@ pub struct File {
     folder: Folder,
     /// Then only a step or a read can tell under which folder a relative path is.
     shared: bool,
-    writings: Lanes<Writing, Result<(), String>>,
+    writings: Lanes<Writing, Result<bool, String>>,
     readings: Lanes<Inputs, Observation>,
     real_folders: Lanes<(), PathBuf>,
 }
@@ -81,8 +82,37 @@ impl File {
     async fn write(&self, new: &Entry, overwrite: bool, call: &Call<'_>) -> Result<Applied, Fault> {
         let file = self.located(&new.inputs)?;
         let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
-        self.writings.run(&file.folder(), Writing { file, name, default_mode, overwrite }).await?;
-        Ok(Applied { outputs: self.whereabouts(&new.inputs), ..Applied::default() })
+        if overwrite {
+            self.keep_edits(new, &file, call).await?;
+        }
+        let found = self
+            .writings
+            .run(&file.folder(), Writing { file, name, default_mode, overwrite })
+            .await?;
+        Ok(Applied { outputs: self.whereabouts(&new.inputs), found, ..Applied::default() })
+    }
+
+    /// Keeps a copy of what is in the file, unless that is what trueup wrote or is about to write.
+    async fn keep_edits(
+        &self,
+        entry: &Entry,
+        file: &Inputs,
+        call: &Call<'_>,
+    ) -> Result<(), String> {
+        let path = file.path.clone();
+        let found = os::blocking(move || disk::content(&path)).await;
+        let found = found.map_err(|error| cannot("keep a copy of", &file.path, &error))?;
+        let Some(found) = found.filter(|found| found != file.content.as_bytes()) else {
+            return Ok(());
+        };
+        let applied = call.applied_inputs().and_then(|inputs| inputs.get("content")?.as_str());
+        if applied
+            .zip(str::from_utf8(&found).ok())
+            .is_some_and(|(applied, found)| call.vault.could_be(applied, found))
+        {
+            return Ok(());
+        }
+        backup::keep(&self.folder, &entry.address, found, call).await
     }
 
     /// What only the machine that has the file can tell. Each host has a folder of its own, so a
@@ -197,8 +227,10 @@ impl Editor for File {
         self.write(new, true, call).await
     }
 
-    async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {
-        let path = self.located(&entry.inputs)?.path;
+    async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
+        let file = self.located(&entry.inputs)?;
+        self.keep_edits(entry, &file, call).await?;
+        let path = file.path;
         Ok(os::blocking(move || {
             files::remove_durably(&path).map_err(|error| cannot("remove", &path, &error))
         })

@@ -16,8 +16,10 @@ use serde_json::Value;
 
 use super::exchange::{Reply, Request};
 use crate::{
-    engine::{Call, Fault},
-    model::{Difference, Entry, Fields, fields, quoting::percent_encoded},
+    engine::{Before, Call, Fault},
+    model::{Address, Difference, Entry, Fields, fields, quoting::percent_encoded},
+    os::Folder,
+    providers::backup,
 };
 
 /// In `url`, for the id that the server assigns.
@@ -55,11 +57,14 @@ pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {
 pub struct Document {
     pub url: String,
     pub create_url: Option<String>,
-    id_field: Option<String>,
+    pub id_field: Option<String>,
     #[serde(default)]
-    body: Value,
+    pub body: Value,
     #[serde(default)]
-    headers: BTreeMap<String, String>,
+    pub headers: BTreeMap<String, String>,
+    /// It was there before trueup, so the fields that the record does not name are someone else's.
+    #[serde(skip)]
+    pub is_found: bool,
 }
 
 pub struct Found {
@@ -68,6 +73,9 @@ pub struct Found {
 }
 
 type Condition = Option<(HeaderName, HeaderValue)>;
+
+/// Where, and under which name, a copy is kept of a document that is about to be lost.
+type Backup<'a> = (&'a Folder, &'a Address);
 
 impl Document {
     /// The document that an entry stands for.
@@ -88,11 +96,12 @@ impl Document {
         &self,
         method: Method,
         url: &str,
+        body: &Value,
         condition: Condition,
         call: &Call<'_>,
     ) -> Result<Reply, Fault> {
         let json = HeaderValue::from_static("application/json");
-        let body = [Method::PUT, Method::POST].contains(&method).then(|| self.body.to_string());
+        let body = [Method::PUT, Method::POST].contains(&method).then(|| body.to_string());
         let mut headers = HeaderMap::from_iter([(ACCEPT, json.clone())]);
         headers.extend(body.as_ref().map(|_| (CONTENT_TYPE, json)));
         headers.extend(condition);
@@ -104,7 +113,10 @@ impl Document {
     }
 
     pub async fn fetch(&self, call: &Call<'_>) -> Result<Option<Found>, String> {
-        let reply = self.send(Method::GET, &self.url, None, call).await.map_err(Fault::cause)?;
+        let reply = self
+            .send(Method::GET, &self.url, &Value::Null, None, call)
+            .await
+            .map_err(Fault::cause)?;
         if reply.is_absent() {
             Ok(None)
         } else if reply.status.is_success() {
@@ -114,24 +126,46 @@ impl Document {
         }
     }
 
-    /// Reads, and sends `method` if `is_due` says so of what is there. A document that has changed
-    /// in between is read and judged again.
+    /// What to PUT in place of `found`.
+    fn body_over(&self, old: Option<&Self>, found: Option<&Found>) -> Value {
+        let table = |body: &Value| body.as_object().map(Fields::from);
+        let theirs = found.filter(|_| self.is_found).and_then(|found| table(&found.body));
+        let Some((theirs, ours)) = theirs.zip(table(&self.body)) else { return self.body.clone() };
+        let applied = old.and_then(|old| table(&old.body)).unwrap_or_default();
+        fields::merge(&Fields::new(), &ours, &fields::merge(&applied, &ours, &theirs)).into()
+    }
+
+    /// Reads, and sends `method` if `is_due` says so of what is there, which this tells. A document
+    /// that has changed in between is read and judged again. `old` is what was last applied.
     async fn write(
         &self,
         method: Method,
+        old: Option<&Self>,
+        (folder, address): Backup<'_>,
         call: &Call<'_>,
         is_due: impl Fn(Option<&Found>) -> Result<bool, String>,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         let mut refused: Condition = None;
-        for _ in 0..TRIES {
-            let found = match self.fetch(call).await {
+        for attempt in 0..TRIES {
+            let has_just_looked = attempt == 0 && call.before == Before::Absent;
+            let fetched = if has_just_looked { Ok(None) } else { self.fetch(call).await };
+            let found = match fetched {
                 // What cannot be read may still be one's own to delete.
                 Err(_) if method == Method::DELETE => Some(Found { body: Value::Null, etag: None }),
                 fetched => fetched?,
             };
             if !is_due(found.as_ref())? {
-                return Ok(());
+                return Ok(false);
             }
+            let is_lost = |found: &&Found| {
+                !found.body.is_null()
+                    && !self.drift(found).is_empty()
+                    && old.is_none_or(|old| call.is_edited(old.drift(found)))
+            };
+            if let Some(lost) = found.as_ref().filter(is_lost) {
+                backup::keep(folder, address, format!("{:#}\n", lost.body).into(), call).await?;
+            }
+            let body = self.body_over(old, found.as_ref());
             let condition = match found {
                 Some(found) => found.etag.map(|etag| (IF_MATCH, etag)),
                 None => Some((IF_NONE_MATCH, HeaderValue::from_static("*"))),
@@ -141,9 +175,10 @@ impl Document {
                 refused == condition && HeaderValue::as_bytes(tag).starts_with(b"W/")
             };
             let condition = condition.clone().filter(|condition| !is_useless(condition));
-            let reply = self.send(method.clone(), &self.url, condition.clone(), call).await?;
+            let reply =
+                self.send(method.clone(), &self.url, &body, condition.clone(), call).await?;
             if reply.status.is_success() || (method == Method::DELETE && reply.is_absent()) {
-                return Ok(());
+                return Ok(true);
             }
             if reply.status != StatusCode::PRECONDITION_FAILED || condition.is_none() {
                 return Err(reply.refusal(call));
@@ -153,8 +188,9 @@ impl Document {
         Err(format!("{method} answered 412 {TRIES} times over: others keep changing it").into())
     }
 
-    pub async fn put_new(&self, call: &Call<'_>) -> Result<(), Fault> {
-        self.write(Method::PUT, call, |found| match found {
+    /// Tells whether it was there already, and is not to be adopted.
+    pub async fn put_new(&self, backup: Backup<'_>, call: &Call<'_>) -> Result<bool, Fault> {
+        self.write(Method::PUT, None, backup, call, |found| match found {
             Some(found) if self.drift(found).is_empty() => Ok(false),
             Some(_) if !call.overwrite => Err(format!(
                 "{} exists with other content; remove it, or say `adopt = true` to overwrite it",
@@ -163,10 +199,16 @@ impl Document {
             _ => Ok(true),
         })
         .await
+        .map(|wrote| !wrote && !call.overwrite)
     }
 
-    pub async fn put_over(&self, old: &Self, call: &Call<'_>) -> Result<(), Fault> {
-        self.write(Method::PUT, call, |found| match found {
+    pub async fn put_over(
+        &self,
+        old: &Self,
+        backup: Backup<'_>,
+        call: &Call<'_>,
+    ) -> Result<(), Fault> {
+        self.write(Method::PUT, Some(old), backup, call, |found| match found {
             None if self.create_url.is_some() => {
                 Err("it is gone; `trueup reconcile` makes it again".to_owned())
             }
@@ -179,17 +221,18 @@ impl Document {
                 }
             }
             _ => Ok(true),
-        })
-        .await
+        }) .await.map(drop)
     }
 
-    pub async fn delete(&self, call: &Call<'_>) -> Result<(), Fault> {
-        self.write(Method::DELETE, call, |found| Ok(found.is_some())).await
+    pub async fn delete(&self, backup: Backup<'_>, call: &Call<'_>) -> Result<(), Fault> {
+        self.write(Method::DELETE, Some(self), backup, call, |found| Ok(found.is_some()))
+            .await
+            .map(drop)
     }
 
     /// Returns the id that the server has assigned.
     pub async fn post(&self, create_url: &str, call: &Call<'_>) -> Result<Value, Fault> {
-        let reply = self.send(Method::POST, create_url, None, call).await?;
+        let reply = self.send(Method::POST, create_url, &self.body, None, call).await?;
         if !reply.status.is_success() && reply.status != StatusCode::SEE_OTHER {
             return Err(reply.refusal(call));
         }

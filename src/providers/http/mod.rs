@@ -15,6 +15,7 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
     model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
+    os::Folder,
 };
 
 const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
@@ -35,7 +36,9 @@ const FIELDS: &[Field] = &[
     EXTERNAL,
 ];
 
-pub struct Http;
+pub const KIND: &str = "http";
+
+pub struct Http(pub Folder);
 
 fn is_posted(inputs: &Fields) -> bool {
     inputs.contains_key("create_url")
@@ -142,24 +145,25 @@ impl Editor for Http {
         if let Some(url) = &document.create_url {
             applied.outputs.insert(ID.to_owned(), document.post(url, call).await?);
         } else {
-            document.put_new(call).await?;
+            applied.found = document.put_new((&self.0, &new.address), call).await?;
         }
         Ok(applied)
     }
 
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
-        Document::of(new)?.put_over(&fields::parse(&old.inputs)?, call).await?;
+        let document = Document { is_found: !new.found.is_empty(), ..Document::of(new)? };
+        document.put_over(&fields::parse(&old.inputs)?, (&self.0, &new.address), call).await?;
         Ok(Applied::default())
     }
 
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
-        Document::of(entry)?.delete(call).await
+        Document::of(entry)?.delete((&self.0, &entry.address), call).await
     }
 }
 
 impl Kind for Http {
     fn name(&self) -> &'static str {
-        "http"
+        KIND
     }
 
     fn fields(&self) -> &'static [Field] {

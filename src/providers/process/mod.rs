@@ -10,9 +10,9 @@ pub use env_file::EnvFile;
 pub use probe::{Check, Probe, check_from_afar, check_health};
 use serde::{Deserialize, Serialize};
 
-use super::command::SHELL;
+use super::{command, command::SHELL};
 use crate::{
-    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax},
+    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax, seal},
     os::{
         self, Folder,
         launch::Program,
@@ -52,11 +52,19 @@ impl Launch {
     pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let mut launch = self.revealed(vault)?;
         if let Some(file) = &launch.env_file {
-            let mut env = file.variables(folder)?;
+            let mut env = file.content(folder)?.variables;
             env.append(&mut launch.program.env);
             launch.program.env = env;
         }
         Ok(launch)
+    }
+
+    /// Keeps this launch's secrets out of the arguments of `program`, which is made from it.
+    pub fn hide_secrets(&self, program: &mut Program, vault: &Vault) {
+        let seals = seal::all_in(&fields::of(self));
+        if !seals.is_empty() {
+            command::hide_secrets(program, &vault.mask(seals));
+        }
     }
 
     fn revealed(&self, vault: &Vault) -> Result<Self, String> {

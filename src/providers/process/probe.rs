@@ -56,10 +56,18 @@ pub async fn check_health(
         Some(Check::Http(_)) => launch.revealed(vault).unwrap_or_else(|_| launch.clone()),
         _ => launch.clone(),
     };
-    check(folder, &revealed, process).await.map_err(|cause| vault.mask(Vec::new()).text(&cause))
+    let hide = |program: &mut Program| launch.hide_secrets(program, vault);
+    check(folder, &revealed, process, hide)
+        .await
+        .map_err(|cause| vault.mask(Vec::new()).text(&cause))
 }
 
-async fn check(folder: &Folder, launch: &Launch, process: &ProcessId) -> Result<(), String> {
+async fn check(
+    folder: &Folder,
+    launch: &Launch,
+    process: &ProcessId,
+    hide_secrets: impl Fn(&mut Program),
+) -> Result<(), String> {
     let Some(probe) = &launch.probe else { return Ok(()) };
     let check = async {
         match &probe.check {
@@ -74,7 +82,9 @@ async fn check(folder: &Folder, launch: &Launch, process: &ProcessId) -> Result<
             Check::Http(url) => http(url).await,
             Check::Command(argv) => {
                 let (argv, part_of) = (argv.clone(), Some(process.clone()));
-                command(folder, Program { argv, part_of, ..launch.program.clone() }).await
+                let mut program = Program { argv, part_of, ..launch.program.clone() };
+                hide_secrets(&mut program);
+                command(folder, program).await
             }
         }
     };
@@ -123,7 +133,7 @@ async fn command(folder: &Folder, program: Program) -> Result<(), String> {
         if let Some(process) = Process::find(&id)? {
             process.ended().await;
         }
-        owned.finish()
+        os::blocking(move || owned.finish()).await
     };
     match run.await {
         Ok(status) if status.success() => Ok(()),

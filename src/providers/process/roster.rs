@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Launch;
 use crate::{
+    logs::Output,
     model::{Address, EntryId, ProcessId},
     os::{Folder, files},
 };
@@ -19,6 +20,12 @@ pub struct Enrolled {
     pub process: ProcessId,
     /// The state folder that started it. A copy of that folder has no say over the process.
     pub home: (u64, u64),
+    /// With none, it writes straight to its log.
+    #[serde(default)]
+    pub output: Option<Output>,
+    /// Of the variables in its `env_file` when it was started.
+    #[serde(default)]
+    pub env_digest: Option<String>,
 }
 
 fn path(folder: &Folder, id: &EntryId) -> PathBuf {

@@ -10,18 +10,20 @@ use serde_json::{Value, json};
 
 use self::report::Printed;
 use super::{
+    command,
     command::{CommandLine, ENV, errand},
     kind::{self, EXTERNAL, Kind, Outputs},
     schema::{Field, Problem, Shape, optional},
 };
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
+    engine::{Applied, Before, Call, Editor, Fault, Insight, Method, Provider},
     model::{
         Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax, text::root_cause,
     },
     os::{self, Folder, launch::Program},
 };
 
+pub const KIND: &str = "script";
 /// The status with which `read` says that the thing is not there.
 const ABSENT: i32 = 3;
 /// Linux refuses to start a program with a variable of 128 KiB.
@@ -94,7 +96,8 @@ impl Script {
         }));
         let (folder, address) = (&self.0, &entry.address);
         errand::end_orphans(folder, address).await;
-        let program = Program { env, ..Program::new(argv) };
+        let mut program = Program { env, ..Program::new(argv) };
+        command::hide_secrets(&mut program, &call.mask);
         let ran =
             errand::run(folder, address, program, format!("{}\n", json!(inputs)), call.deadline);
         let ran = ran.await.map_err(|error| format!("{verb}: {}", root_cause(&error)))?;
@@ -103,6 +106,8 @@ impl Script {
             Some(status) => format!("{verb} {}", os::exit::describe(status)),
             None => format!("{verb} did not finish within {}, and was ended", Span(call.limit)),
         };
+        let printed = Printed::parse(&ran.output);
+        call.mask.learn_from(&printed.outputs);
         let (code, errors) = (ran.status.and_then(errand::own_code), call.mask.text(&ran.errors));
         let is_routine = verb == "read" && matches!(code, Some(0 | ABSENT));
         if !errors.trim().is_empty() && !is_routine {
@@ -110,9 +115,43 @@ impl Script {
         }
         let told = format!("{how}{}", report::ending(address, &errors));
         match code {
-            Some(code) => Ok(Exit { code, printed: Printed::parse(&ran.output), told }),
+            Some(code) => Ok(Exit { code, printed, told }),
             None => Err(Fault::Unknown(told)),
         }
+    }
+
+    /// Takes a thing that is there already, in place of a create. `None` where there is none.
+    async fn take_existing(&self, new: &Entry, call: &Call<'_>) -> Result<Option<Applied>, Fault> {
+        let (drift, outputs, problems) = match self.read(new, call).await {
+            Observation::Absent => return Ok(None),
+            Observation::Unknown { reason } => return Err(Fault::Failed(reason)),
+            Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
+        };
+        if drift.is_empty() {
+            return Ok(Some(Applied {
+                outputs,
+                problems,
+                found: !call.overwrite,
+                ..Applied::default()
+            }));
+        }
+        if !call.overwrite {
+            return Err(
+                "it exists with other inputs; remove it, or say `adopt = true` to take it over"
+                    .to_owned()
+                    .into(),
+            );
+        }
+        if !new.inputs.contains_key("update") {
+            return Err("it exists with other inputs, and has no `update`".to_owned().into());
+        }
+        let found = Entry { outputs, ..new.clone() };
+        let mut applied = self.run("update", &found, None, call).await?.applied()?;
+        let kept = found.outputs.into_iter().filter(|(name, _)| {
+            !drift.iter().any(|changed| fields::is_under(&changed.field, &format!("inputs.{name}")))
+        });
+        applied.outputs = kept.chain(applied.outputs).collect();
+        Ok(Some(applied))
     }
 }
 
@@ -177,6 +216,15 @@ impl Editor for Script {
         &["read", "update", "delete", ON]
     }
 
+    fn is_bound_to_place(&self) -> bool {
+        true
+    }
+
+    /// A `read` that only repeats `create`, or is a mere `true`, never says that nothing is there.
+    fn can_look_first(&self, inputs: &Fields) -> bool {
+        inputs.get("read").is_some_and(|read| read != "true" && *read != inputs["create"])
+    }
+
     fn credentials(&self) -> &'static [&'static str] {
         &["env"]
     }
@@ -198,32 +246,24 @@ impl Editor for Script {
     }
 
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
-        if call.overwrite && new.inputs.contains_key("read") {
-            match self.read(new, call).await {
-                Observation::Absent => {}
-                Observation::Unknown { reason } => return Err(Fault::Failed(reason)),
-                Observation::Present { drift, outputs, .. } if !drift.is_empty() => {
-                    if !new.inputs.contains_key("update") {
-                        return Err("it exists with other inputs, and has no `update`"
-                            .to_owned()
-                            .into());
-                    }
-                    let found = Entry { outputs, ..new.clone() };
-                    let mut applied = self.run("update", &found, None, call).await?.applied()?;
-                    let kept = found.outputs.into_iter().filter(|(name, _)| {
-                        !drift.iter().any(|changed| {
-                            fields::is_under(&changed.field, &format!("inputs.{name}"))
-                        })
-                    });
-                    applied.outputs = kept.chain(applied.outputs).collect();
-                    return Ok(applied);
-                }
-                Observation::Present { outputs, problems, .. } => {
-                    return Ok(Applied { outputs, problems, ..Applied::default() });
-                }
-            }
+        let can_read = new.inputs.contains_key("read");
+        if can_read
+            && (call.overwrite || call.before == Before::Present)
+            && let Some(taken) = self.take_existing(new, call).await?
+        {
+            return Ok(taken);
         }
-        self.run("create", new, None, call).await?.applied()
+        let exit = self.run("create", new, None, call).await?;
+        // A create that fails may be complaining of a thing that is someone else's.
+        let found = exit.code != 0 && !call.overwrite && call.before != Before::Absent;
+        match exit.applied() {
+            Err(Fault::Failed(told))
+                if !can_read || self.read(new, call).await != Observation::Absent =>
+            {
+                Err(Fault::Partway(told))
+            }
+            applied => applied.map(|applied| Applied { found, ..applied }),
+        }
     }
 
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
@@ -254,11 +294,16 @@ impl Editor for Script {
     async fn abandon(&self, entry: &Entry) {
         errand::end_orphans(&self.0, &entry.address).await;
     }
+
+    fn straggler(&self, entry: &Entry) -> Option<String> {
+        let pid = errand::running(&self.0, &entry.address)?;
+        Some(format!("its command is still running, as process {pid}; wait for its end, or end it"))
+    }
 }
 
 impl Kind for Script {
     fn name(&self) -> &'static str {
-        "script"
+        KIND
     }
 
     fn fields(&self) -> &'static [Field] {

@@ -11,8 +11,7 @@ pub use memory::{Batch, Halt, Memory, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, json};
 pub use spec::{Health, MOST_INSTANCES, Port, Rollout};
-use version::Restarts;
-pub use version::{Instance, Version};
+pub use version::{Instance, Restarts, Version};
 
 use super::{
     cluster,
@@ -23,16 +22,34 @@ use super::{
 use crate::{
     engine::{Call, Editor, Provider, resolve::DIGEST},
     model::{
-        Address, Entry, Fields, Observation, Place, Record, fields, place::ON, quoting::Syntax,
-        template,
+        Address, Difference, Entry, Fields, Observation, Place, Record, fields, place::ON,
+        quoting::Syntax, template,
     },
     os::Folder,
+    secrets::Keys,
 };
 
 pub const KIND: &str = "service";
 
+pub const COUNT: &str = "instances";
 /// The counter that `restart` raises, among a record's extra inputs.
-const RESTARTS: &str = "restarts";
+pub const RESTARTS: &str = "restarts";
+/// Also among them, and stands for the variables in `env_file`.
+pub const ENV_FILE_DIGEST: &str = "env_file_digest";
+
+/// The inputs whose change replaces the instances.
+pub const LAUNCH_FIELDS: &[&str] = &[
+    "command",
+    "image",
+    "dir",
+    "user",
+    "env",
+    "env_file",
+    ENV_FILE_DIGEST,
+    "port",
+    "restart_on",
+    RESTARTS,
+];
 
 pub struct Service {
     folder: Folder,
@@ -73,6 +90,11 @@ pub fn count(spec: &Fields) -> u32 {
         .unwrap_or(1)
 }
 
+fn fixed_ports(spec: &Fields) -> impl Iterator<Item = u16> {
+    let first = spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
+    first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize)
+}
+
 pub fn is_stopped(spec: &Fields) -> bool {
     spec.get("state").is_some_and(|state| state == "stopped")
 }
@@ -101,6 +123,13 @@ pub fn syntax(field: &str) -> Syntax {
         "health.http" => Syntax::Url,
         _ => Syntax::Plain,
     }
+}
+
+/// The record's `env_file`, unless its path has a reference in it.
+pub fn env_file(record: &Record) -> Option<process::EnvFile> {
+    let path = record.spec.get("env_file")?.as_str().filter(|path| !template::is_template(path))?;
+    let digest = record.extra[ENV_FILE_DIGEST].as_str().map(str::to_owned);
+    Some(process::EnvFile { path: path.into(), digest })
 }
 
 /// The addresses in `restart_on`.
@@ -140,6 +169,18 @@ impl Provider for Service {
         } else {
             process::observe(&self.folder, &entry.id(), call.vault).await
         }
+    }
+
+    /// A fixed port says where the first instance is. An automatic one changes with each rollout.
+    fn keeps_outputs(&self, inputs: &Fields, edits: &[Difference]) -> bool {
+        let matter: &[&str] = if inputs["port"].is_number() { &["port"] } else { LAUNCH_FIELDS };
+        let starts =
+            |edit: &Difference| edit.from == Some(0.into()) || edit.from == Some("stopped".into());
+        !edits.iter().any(|edit| {
+            edit.field == ON
+                || fields::is_among(&edit.field, matter)
+                || (starts(edit) && !inputs["port"].is_number())
+        })
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -213,15 +254,10 @@ impl Kind for Service {
 
     /// The variables in `env_file` are not stored, and only their digest tells of a change. A path
     /// with a reference in it may not be there before the apply.
-    fn gather(&self, record: &mut Record) -> Result<(), Problem> {
-        const FIELD: &str = "env_file_digest";
-        record.extra.remove(FIELD);
-        let path = record.spec.get("env_file").and_then(Value::as_str);
-        if let Some(path) = path.filter(|path| !template::is_template(path)) {
-            let (digest, _) = process::EnvFile::read(&self.folder, path.as_ref())
-                .map_err(|cause| Problem::at("env_file", cause))?;
-            record.extra.insert(FIELD.to_owned(), digest.into());
-        }
+    fn gather(&self, record: &mut Record, keys: &Keys) -> Result<(), Problem> {
+        let digest = env_file(record).map(|file| file.digest_now(&self.folder, keys)).transpose();
+        let digest = digest.map_err(|cause| Problem::at("env_file", cause))?;
+        fields::set(&mut record.extra, &[ENV_FILE_DIGEST], digest.map(Value::from));
         Ok(())
     }
 
@@ -232,9 +268,11 @@ impl Kind for Service {
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        let first =
-            spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
-        let ports = first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize);
-        ports.map(|port| ("port", endpoint(port).to_string())).collect()
+        fixed_ports(spec).map(|port| ("port", endpoint(port).to_string())).collect()
+    }
+
+    fn listens(&self, spec: &Fields, host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        let ip = host.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        fixed_ports(spec).map(|port| ("port", (ip, port).into())).collect()
     }
 }

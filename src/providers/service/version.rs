@@ -20,6 +20,11 @@ use crate::{
 /// For which a new version with no health check has to stay alive, unless its spec says otherwise.
 const MIN_ALIVE: Duration = Duration::from_secs(1);
 
+/// For which one instance of a new version has to stay healthy before the version counts as working:
+/// with a check that it has passed, and with none.
+const CHECKED_TRIAL: Duration = Duration::from_secs(3);
+const UNCHECKED_TRIAL: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Version {
     #[serde(flatten)]
@@ -48,6 +53,13 @@ pub struct Restarts {
 impl Restarts {
     fn at(&self, index: u32) -> u64 {
         self.one.get(&index.to_string()).copied().unwrap_or(self.all)
+    }
+
+    /// Makes the instance at `index` count as restarted as often as `running` has been.
+    pub fn accept(&mut self, index: u32, running: &Self) {
+        if self.at(index) != running.all {
+            self.one.insert(index.to_string(), running.all);
+        }
     }
 
     pub(super) fn raise(&mut self, index: Option<u32>) {
@@ -87,7 +99,7 @@ impl Version {
     /// Finds what would keep every instance from starting, before any is stopped to make way.
     pub fn vet(&self, folder: &Folder) -> Result<(), String> {
         self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
-        self.env_file().iter().try_for_each(|file| file.variables(folder).map(drop))
+        self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
     }
 
     fn env_file(&self) -> Option<EnvFile> {
@@ -111,6 +123,15 @@ impl Version {
     pub fn min_healthy(&self) -> Duration {
         let unset = if self.is_probed() { Duration::ZERO } else { MIN_ALIVE };
         self.rollout.min_healthy.map_or(unset, |span| span.0)
+    }
+
+    /// For which its first instance has to stay healthy. A stated `min_healthy` takes the place of that.
+    pub fn trial(&self) -> Duration {
+        match self.rollout.min_healthy {
+            Some(_) => Duration::ZERO,
+            None if self.is_probed() => CHECKED_TRIAL,
+            None => UNCHECKED_TRIAL,
+        }
     }
 
     /// Where its instances are reached.

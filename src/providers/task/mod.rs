@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use self::transcript::Transcript;
 use super::{
+    command,
     command::{
         CommandLine, ENV,
         errand::{self, Errand},
@@ -26,6 +27,7 @@ use crate::{
         text::{brief, root_cause},
     },
     os::{self, Folder, clock, launch::Program},
+    secrets::likely,
 };
 
 pub const KIND: &str = "task";
@@ -48,6 +50,7 @@ struct Inputs {
     #[serde(default)]
     env: BTreeMap<String, String>,
     env_file: Option<PathBuf>,
+    env_file_digest: Option<String>,
 }
 
 /// The last run that succeeded. It is the entry's private state.
@@ -74,9 +77,10 @@ impl LastRun {
 
 /// What a run with these inputs starts. A service's inputs serve too.
 pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
-    let Inputs { command, dir, user, mut env, env_file } = fields::parse(inputs)?;
+    let Inputs { command, dir, user, mut env, env_file, env_file_digest } = fields::parse(inputs)?;
     if let Some(path) = env_file {
-        env = EnvFile::read(folder, &path)?.1.into_iter().chain(env).collect();
+        let file = EnvFile { path, digest: env_file_digest };
+        env = file.content(folder)?.variables.into_iter().chain(env).collect();
     }
     Ok(Program {
         dir: dir.unwrap_or_else(|| ".".into()),
@@ -93,17 +97,26 @@ impl Task {
         let (folder, address) = (&self.0, &entry.address);
         let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
         self.straggler(entry).map_or(Ok(()), Err)?;
-        let program = program(folder, &entry.inputs)?;
+        let mut program = program(folder, &entry.inputs)?;
+        let stated = |name: &str| entry.inputs["env"].get(name).is_some();
+        for (name, value) in
+            likely::among(&program.env).into_iter().filter(|(name, _)| !stated(name))
+        {
+            call.mask.learn(name, value);
+        }
+        command::hide_secrets(&mut program, &call.mask);
         let unlogged = |error| format!("cannot write its log: {}", root_cause(&error));
-        let transcript = Transcript::begin(folder, address, &by).map_err(unlogged)?;
+        let transcript = Transcript::begin(folder, address, &by, call).map_err(unlogged)?;
         let began = clock::now();
-        let started =
-            Errand::start(folder, address, program, transcript.streams().map_err(unlogged)?);
-        let errand = started.await.map_err(|error| {
-            let cause = root_cause(&error);
-            transcript.end(call, &cause);
-            cause
-        })?;
+        let streams = transcript.streams().await.map_err(unlogged)?;
+        let errand = match Errand::start(folder, address, program, streams).await {
+            Ok(errand) => errand,
+            Err(error) => {
+                let cause = root_cause(&error);
+                transcript.end(call, &cause).await;
+                return Err(cause.into());
+            }
+        };
         let status = tokio::select! {
             status = errand.left_to_run().end(call.deadline) => status,
             never = transcript.follow(call) => match never {},
@@ -116,7 +129,7 @@ impl Task {
             }
             None => format!("did not finish within {}, and was ended", Span(call.limit)),
         };
-        let last_words = transcript.end(call, &how);
+        let last_words = transcript.end(call, &how).await;
         match status.and_then(errand::own_code) {
             Some(0) => {
                 let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));

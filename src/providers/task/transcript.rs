@@ -1,17 +1,20 @@
-//! One run's part of a task's log. The command writes straight to the file, so that it goes on, and
-//! leaves its account, when the command that started it dies.
+//! One run's part of a task's log. The command's output goes through a log writer of its own, which
+//! masks it on the way to the disk, and goes on when the command that started it dies.
 
 use std::{
     convert::Infallible,
     fs::File,
     io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
     time::Duration,
 };
 
 use crate::{
     engine::Call,
-    logs::{self, Log},
+    logs::{self, Log, LogWriter},
     model::{Address, text},
+    os,
     os::{Folder, launch::Streams, log_file},
 };
 
@@ -23,25 +26,33 @@ const QUOTED: (usize, usize) = (3, 120);
 
 pub struct Transcript<'a> {
     address: &'a Address,
-    file: File,
+    path: PathBuf,
     log: Log,
+    writer: Arc<LogWriter>,
     /// The position at which the command's own output starts.
     start: u64,
 }
 
 impl<'a> Transcript<'a> {
-    pub fn begin(folder: &Folder, address: &'a Address, actor: &str) -> io::Result<Self> {
+    pub fn begin(
+        folder: &Folder,
+        address: &'a Address,
+        actor: &str,
+        call: &Call,
+    ) -> io::Result<Self> {
         let path = folder.log(address);
         let (mut file, log) = (log_file::open(&path)?, Log::at(&path));
         // What an interrupted run wrote keeps its own time.
         let _ = log.tend(logs::LIMIT);
         end_line(&file, &log)?;
         writeln!(file, "--- run by {actor}")?;
-        Ok(Self { address, file, start: log.extent()?.end, log })
+        let writer = LogWriter::new(folder, call.mask.values()).into();
+        Ok(Self { address, path, writer, start: log.extent()?.end, log })
     }
 
-    pub fn streams(&self) -> io::Result<Streams> {
-        Streams::into_file(self.file.try_clone()?)
+    pub async fn streams(&self) -> io::Result<Streams> {
+        let (writer, path) = (self.writer.clone(), self.path.clone());
+        Ok(os::blocking(move || writer.streams(&path)).await?.0)
     }
 
     /// The last whole lines that say anything, masked. Half a line could hold half a secret.
@@ -74,13 +85,12 @@ impl<'a> Transcript<'a> {
 
     /// Returns the last of the output, to follow a message. A log that cannot be written is no
     /// reason to fail a run that has happened.
-    pub fn end(&self, call: &Call, how: &str) -> String {
-        let _ = end_line(&self.file, &self.log);
+    pub async fn end(&self, call: &Call<'_>, how: &str) -> String {
+        let (writer, file) = (self.writer.clone(), log_file::open(&self.path).ok());
+        os::blocking(move || writer.flush()).await;
+        let _ = file.as_ref().map(|file| end_line(file, &self.log));
         let lines = self.last_lines(call, QUOTED.0);
-        if call.has_secrets {
-            let _ = self.log.blot(self.start, |line| call.mask.line(line));
-        }
-        let _ = writeln!(&self.file, "--- {}", call.mask.text(how));
+        let _ = file.map(|mut file| writeln!(file, "--- {}", call.mask.text(how)));
         let _ = self.log.tend(logs::LIMIT);
         let lines: Vec<_> = lines.iter().map(|line| text::shorten(line, QUOTED.1)).collect();
         if lines.is_empty() { String::new() } else { format!(": {}", lines.join(" / ")) }

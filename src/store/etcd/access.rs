@@ -17,6 +17,8 @@ pub struct Access {
     pub secure: bool,
     /// With a slash at both ends. Empty until it is known.
     pub prefix: String,
+    /// Neither the URL nor a name has given the prefix, so an unrelated manifest may have it too.
+    pub is_unnamed: bool,
     pub user: Option<String>,
     pub password: Option<String>,
     pub cacert: Option<PathBuf>,
@@ -24,6 +26,7 @@ pub struct Access {
     pub key: Option<PathBuf>,
     /// For which a process may be out of touch before it loses its claims.
     pub lease: Duration,
+    /// It drops the old values of every key in the cluster, whoever's they are.
     pub compact: bool,
     /// As they were written.
     options: String,
@@ -65,13 +68,14 @@ impl Access {
             endpoints: hosts.split(',').map(endpoint).collect::<Result<_, _>>()?,
             secure,
             prefix: filled(path.trim_matches('/')).map(|it| format!("/{it}/")).unwrap_or_default(),
+            is_unnamed: false,
             user: filled(user),
             password: filled(password),
             cacert: None,
             cert: None,
             key: None,
             lease: LEASE,
-            compact: true,
+            compact: false,
             options: options.to_owned(),
         };
         for option in options.split('&').filter(|option| !option.is_empty()) {

@@ -36,11 +36,24 @@ impl Format {
     }
 }
 
+pub async fn raise(client: &Client) -> Result<()> {
+    loop {
+        is_stamped(client).await?;
+        let found = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?.items.pop();
+        if found.as_ref().is_some_and(|it| it.decode::<i64>().is_ok_and(|it| it.value >= FORMAT)) {
+            return Ok(());
+        }
+        let mut txn = Txn::default();
+        txn.expect(KEY.to_owned(), found.map(|it| it.revision)).put(KEY.to_owned(), &FORMAT);
+        let _ = writer::commit(client, &txn).await?;
+    }
+}
+
 async fn is_stamped(client: &Client) -> Result<bool> {
     let listing = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?;
     let Some(item) = listing.items.first() else { return Ok(false) };
     match serde_json::from_slice(&item.value) {
-        Ok(FORMAT) => Ok(true),
+        Ok(1..=FORMAT) => Ok(true),
         Ok(found) if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
         _ => Err(StoreError::Failed(format!("its key {KEY} is no format of trueup's"))),
     }

@@ -95,6 +95,10 @@ impl Store for Etcd {
         self.leases.revoke(&self.client, lease).await
     }
 
+    async fn raise_format(&self) -> Result<()> {
+        format::raise(&self.client).await
+    }
+
     fn capacity(&self) -> usize {
         CAPACITY
     }

@@ -128,15 +128,18 @@ async fn a_watch_reports_an_outage_and_resumes_after_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd"]
-async fn old_revisions_are_compacted_and_a_watcher_from_before_starts_over() {
+async fn old_revisions_are_compacted_only_on_request_and_a_watcher_from_before_starts_over() {
     let server = Server::new();
-    let store = server.at("stack");
-    let early = put(&store, "a").await;
-    for _ in 0..=REVISIONS_KEPT / 100 + 3 {
-        futures_util::future::join_all((0..100).map(|_| put(&store, "b"))).await;
+    let url = format!("etcd://127.0.0.1:{}/asks?lease=8s&compact=true", server.ports[0].port);
+    let asking = Etcd::open(Access::parse(&url).unwrap()).unwrap();
+    for (store, is_compacted) in [(server.at("stack"), false), (asking, true)] {
+        let early = put(&store, "a").await;
+        for _ in 0..=REVISIONS_KEPT / 100 + 3 {
+            futures_util::future::join_all((0..100).map(|_| put(&store, "b"))).await;
+        }
+        let update = store.watch(&everything(), early).next().await.unwrap();
+        assert_eq!(update.reset, is_compacted);
     }
-    let update = store.watch(&everything(), early).next().await.unwrap();
-    assert_eq!((update.reset, update.put.len()), (true, 2));
 }
 
 #[tokio::test]

@@ -57,8 +57,18 @@ struct Inner {
 }
 
 impl Sqlite {
+    /// Also true where that cannot be told, so that opening it says why: the folder may be closed to
+    /// this user, or a link to a disk that is not mounted.
     pub fn exists_in(folder: &Path) -> bool {
+        let is_closed = || {
+            folder
+                .join(FILE)
+                .symlink_metadata()
+                .is_err_and(|it| it.kind() != io::ErrorKind::NotFound)
+        };
         files_in(folder).next().is_some()
+            || is_closed()
+            || (folder.is_symlink() && !folder.exists())
     }
 
     /// Another once the file has been removed or replaced, which an open handle does not notice.
@@ -182,6 +192,15 @@ impl Store for Sqlite {
     async fn revoke(&self, lease: Id) -> Result<()> {
         self.0.leases.release(lease);
         writer::answer(self.0.writer.end_leases(vec![lease])).await.map(drop)
+    }
+
+    async fn raise_format(&self) -> Result<()> {
+        let inner = self.0.clone();
+        os::blocking(move || {
+            let _awake = os::suspend::put_off();
+            Ok(schema::raise_format(&inner.reader.lock())?)
+        })
+        .await
     }
 
     async fn damage(&self) -> Result<Vec<String>> {

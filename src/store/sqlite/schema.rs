@@ -40,7 +40,7 @@ pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
     // Closing a store that is refused must not fold its log into it.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        FORMAT => {}
+        1..=FORMAT => {}
         found if found > FORMAT => return Err(StoreError::Newer { found, known: FORMAT }),
         _ => return damaged("is no trueup store"),
     }
@@ -59,8 +59,13 @@ pub fn connect(path: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let mut db = Connection::open_with_flags(path, flags)?;
     wait_when_busy(&mut db)?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608;")?;
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608; PRAGMA secure_delete = FAST;")?;
     Ok(db)
+}
+
+pub fn raise_format(db: &Connection) -> rusqlite::Result<()> {
+    let found: i64 = db.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if found < FORMAT { db.pragma_update(None, "user_version", FORMAT) } else { Ok(()) }
 }
 
 /// SQLite's own handler sleeps ever longer, which starves the oldest of many writers.

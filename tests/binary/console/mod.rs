@@ -111,13 +111,41 @@ fn a_change_is_rolled_back_from_the_history_once_its_steps_are_shown() {
 fn a_failed_rollout_is_tried_again() {
     let project = Project::applied("[service.web]\ncommand = 'test -e broken || exec sleep 3600'");
     project.write("broken", "");
-    project.run("restart web").exits(1);
+    project.run("set web env.V=2").exits(1);
     let (mut console, before) = (open(&project), project.pids());
     console.shows(&["▸ service.web", "failed"]);
     project.remove("broken");
     console.press("t");
     console.shows(&["✓ retry service.web"]);
     assert_ne!(project.pids(), before);
+}
+
+#[test]
+fn a_failed_restart_is_tried_again_from_its_row_in_steps() {
+    let project = Project::applied("[service.web]\ncommand = 'test -e broken || exec sleep 3600'");
+    project.write("broken", "");
+    project.run("restart web").exits(1);
+    let (mut console, before) = (open(&project), project.pids());
+    console.shows(&["✗ restart service.web"]);
+    project.remove("broken");
+    console.press("2t");
+    console.shows(&["✓ restart service.web"]);
+    assert_ne!(project.pids(), before);
+}
+
+#[test]
+fn a_built_in_balancer_is_restarted_and_the_stacks_key_is_shown() {
+    let project = Project::applied("[balancer.edge]\nkind = 'builtin'\nlisten = '127.0.0.1:0'");
+    let (mut console, before) = (open(&project), project.balancers()[0]);
+    console.shows(&["▸ balancer.edge"]);
+    console.press("R");
+    console.shows(&["balancer.edge closes its connections"]);
+    console.press("y");
+    console.shows(&["✓ restart balancer.edge"]);
+    let after = project.balancers()[0];
+    assert!(after.0 != before.0 && after.1 == before.1, "{before:?} {after:?}");
+    console.press(":state key\r");
+    console.shows(&[project.run("state key").exits(0).out.trim()]);
 }
 
 #[test]

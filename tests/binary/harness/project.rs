@@ -164,6 +164,21 @@ impl Project {
             .collect()
     }
 
+    /// As a power cut does. All are stopped first, so that none reacts to another's end.
+    pub fn kill_everything(&self) {
+        let mut quiet_rounds = 0;
+        while quiet_rounds < 2 {
+            let left = processes::within(self.outer());
+            quiet_rounds = if left.is_empty() { quiet_rounds + 1 } else { 0 };
+            for signal in [Signal::STOP, Signal::KILL] {
+                for &pid in &left {
+                    processes::signal(pid, signal);
+                }
+            }
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+    }
+
     #[track_caller]
     pub fn wait_until_nothing_runs(&self) {
         wait_until("no process is left", || processes::within(self.outer()).is_empty());
@@ -176,15 +191,7 @@ fn pid(value: &Value) -> Option<i32> {
 
 impl Drop for Project {
     fn drop(&mut self) {
-        let mut quiet_rounds = 0;
-        while quiet_rounds < 2 {
-            let left = processes::within(self.outer());
-            quiet_rounds = if left.is_empty() { quiet_rounds + 1 } else { 0 };
-            for pid in left {
-                processes::signal(pid, Signal::KILL);
-            }
-            std::thread::sleep(std::time::Duration::from_millis(5));
-        }
+        self.kill_everything();
     }
 }
 

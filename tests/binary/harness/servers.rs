@@ -105,7 +105,9 @@ impl Server {
             project.write(&format!("{name}.cfg"), &config);
             let mut command = Command::new(program("haproxy"));
             command.args(["-W", "-db", "-f", &format!("{name}.cfg")]);
-            (command, format!("[balancer.{name}]\nkind = \"haproxy\"\nsocket = \"{name}.sock\"\n"))
+            let fields =
+                format!("kind = \"haproxy\"\nsocket = \"{name}.sock\"\nnever_reloaded = true");
+            (command, format!("[balancer.{name}]\n{fields}\n"))
         })
     }
 

@@ -3,7 +3,7 @@
 mod form;
 mod trial;
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
 pub use form::{check_line, check_one_line};
@@ -14,7 +14,7 @@ use self::{form::Form, trial::Trial};
 use super::{
     Pool, PoolChange, Target, Trouble,
     target::Result,
-    text_file::{load, locate},
+    text_file::{apart, load, locate},
 };
 use crate::{
     model::{Address, Endpoints, Span, text},
@@ -44,6 +44,12 @@ pub struct MembersFile {
 }
 
 impl MembersFile {
+    async fn path(&self, pool: &str) -> Result<PathBuf> {
+        let (folder, pattern, pool) =
+            (self.folder.clone(), self.spec.path.clone(), pool.to_owned());
+        apart(move || Ok(locate(&folder, &pattern, &pool))).await
+    }
+
     /// An error says how the command failed.
     async fn run(&self, command: Option<&CommandLine>) -> std::result::Result<(), String> {
         let Some(command) = command else { return Ok(()) };
@@ -68,20 +74,28 @@ impl MembersFile {
 
     async fn write_and_check(&self, pool: &str, change: PoolChange) -> Result<Pool> {
         errand::end_orphans(&self.folder, &self.address).await;
+        if let Some(pid) = errand::running(&self.folder, &self.address) {
+            return Err(format!(
+                "an earlier check or reload cannot be ended, and is still there as process {pid}"
+            )
+            .into());
+        }
         let (folder, form) = (self.folder.clone(), Form::new(&self.spec, pool));
-        let path = locate(&folder, &self.spec.path, pool);
+        let path = self.path(pool).await?;
         let (earlier, owned) = self.earlier.clone();
         let earlier: Vec<_> = earlier.iter().map(|spec| Form::new(spec, pool)).collect();
-        let (trial, pool) = os::blocking(move || {
+        let (trial, pool) = apart(move || {
             let trial = Trial::prepare(&folder, path)?;
             let text = trial
                 .begin(|text| form.edited(&form.converted(text, &earlier, &owned), &change))?;
             Result::Ok((trial, form.pool(&text)))
         })
         .await?;
+
         let checked = self.run(self.spec.check.as_ref()).await;
+
         let passed = checked.is_ok();
-        os::blocking(move || if passed { trial.confirm() } else { trial.undo() }).await?;
+        apart(move || trial.end(passed)).await?;
         checked.map_err(|how| format!("the old file stays, as the check {how}"))?;
         Ok(pool)
     }
@@ -99,9 +113,8 @@ impl Target for MembersFile {
     }
 
     async fn read(&self, pool: &str) -> Result<Pool> {
-        let (path, form) =
-            (locate(&self.folder, &self.spec.path, pool), Form::new(&self.spec, pool));
-        os::blocking(move || Ok(form.pool(&load(&path)?.unwrap_or_default()))).await
+        let (path, form) = (self.path(pool).await?, Form::new(&self.spec, pool));
+        apart(move || Ok(form.pool(&load(&path)?.unwrap_or_default()))).await
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {

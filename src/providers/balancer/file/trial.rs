@@ -19,6 +19,7 @@ pub struct Trial {
     path: PathBuf,
     /// Holds an [`Undo`] for as long as the trial lasts.
     note: PathBuf,
+    is_over: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,7 +31,8 @@ struct Undo {
 impl Trial {
     pub fn prepare(folder: &Folder, path: PathBuf) -> Result<Self> {
         let name = Hash::of_bytes(path.as_os_str().as_encoded_bytes());
-        let trial = Self { note: folder.run().join(format!("{name:.16}.unchecked")), path };
+        let trial =
+            Self { note: folder.run().join(format!("{name:.16}.unchecked")), path, is_over: false };
         trial.undo().map(|()| trial)
     }
 
@@ -45,12 +47,17 @@ impl Trial {
         Ok(undo.new)
     }
 
-    pub fn confirm(&self) -> Result<()> {
+    pub fn end(mut self, has_passed: bool) -> Result<()> {
+        self.is_over = true;
+        if has_passed { self.confirm() } else { self.undo() }
+    }
+
+    fn confirm(&self) -> Result<()> {
         store(&self.note, None)
     }
 
     /// A file that someone has edited since is theirs to mend.
-    pub fn undo(&self) -> Result<()> {
+    fn undo(&self) -> Result<()> {
         let Some(note) = load(&self.note)? else { return Ok(()) };
         if let Ok(Undo { old, new }) = serde_json::from_str(&note)
             && load(&self.path)? == Some(new)
@@ -63,6 +70,10 @@ impl Trial {
 
 impl Drop for Trial {
     fn drop(&mut self) {
-        let _ = self.undo();
+        if !self.is_over {
+            // The check may have been given up on because the file's disk hangs.
+            let trial = Self { path: self.path.clone(), note: self.note.clone(), is_over: true };
+            let _ = std::thread::Builder::new().spawn(move || trial.undo());
+        }
     }
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     model::{Endpoints, Span, text},
-    os::{self, Folder},
+    os::Folder,
 };
 
 const NO_SERVER: &str = "No such server.";
@@ -146,9 +146,12 @@ impl Haproxy {
         change: PoolChange,
     ) -> Result<Option<Endpoints>> {
         let Some(pattern) = pattern else { return Ok(None) };
-        let path = text_file::locate(&self.folder, pattern, pool);
+        let (folder, pattern) = (self.folder.clone(), pattern.clone());
         let (pool, options) = (pool.to_owned(), self.options().to_owned());
-        os::blocking(move || config::change(&path, &pool, &options, &change)).await.map(Some)
+        let write = move || {
+            config::change(&text_file::locate(&folder, &pattern, &pool), &pool, &options, &change)
+        };
+        text_file::apart(write).await.map(Some)
     }
 
     async fn write_files(&self, pool: &str, change: &PoolChange) -> Result<()> {

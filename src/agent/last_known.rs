@@ -1,0 +1,154 @@
+//! What an agent keeps on its own disk of a shared store, for when it starts while that is away.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs, io,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{members, processes::needs, supervisor::Surroundings};
+use crate::{
+    engine::within,
+    model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
+    os::{Folder, files},
+    providers::{
+        process::check_from_afar,
+        route::{self, Link},
+        service,
+    },
+    store::{State, Stored},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const PROBE_TAKES: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct LastKnown {
+    /// The services that each service here waits for.
+    pub needs: BTreeMap<Address, BTreeSet<Address>>,
+    /// By the balancer's name.
+    balancers: BTreeMap<String, Vec<KnownLink>>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct KnownLink {
+    address: Address,
+    /// Its members are left out. They may all have gone as the machine was shut down.
+    link: Link,
+    /// The instances that may get traffic while they are healthy: this agent's own, and the others
+    /// with the URL of their health check.
+    own: Vec<(EntryId, SocketAddr)>,
+    others: Vec<(SocketAddr, Option<String>)>,
+}
+
+fn path(folder: &Folder) -> PathBuf {
+    folder.run().join("last-known")
+}
+
+impl LastKnown {
+    pub fn of(state: &State, here: &Here) -> Self {
+        let is_here = |entry: &&Stored<Entry>| !entry.group && here.serves(&entry.place());
+        let services: BTreeSet<_> =
+            state.entries_of(service::KIND).filter(is_here).map(|it| it.address.root()).collect();
+        let mut known = Self {
+            needs: services
+                .into_iter()
+                .map(|service| (service.clone(), needs(state, &service)))
+                .collect(),
+            balancers: BTreeMap::new(),
+        };
+        let links = state.entries_of(route::KIND).filter(is_here);
+        let links = links.filter(|it| {
+            state.entry(&it.address) == Some(it) && it.status() != Some(StepStatus::Deleting)
+        });
+        for entry in links {
+            let link = Link::recorded(entry).map(|link| Link { members: Endpoints::new(), ..link });
+            let balancer = entry.address.part().unwrap_or_default().to_owned();
+            let link = link.and_then(|link| KnownLink::of(state, here, &entry.address, link));
+            known.balancers.entry(balancer).or_default().extend(link);
+        }
+        known
+    }
+
+    pub fn load(folder: &Folder) -> Self {
+        fs::read(path(folder))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default()
+    }
+
+    pub fn save(&self, folder: &Folder) -> io::Result<()> {
+        files::write_durably(&path(folder), &serde_json::to_vec(self)?, Some(0o600))
+    }
+
+    /// Keeps the healthy instances in each balancer until `stop`, which cuts no write short.
+    pub async fn fill_balancers(self, around: Arc<Surroundings>, stop: CancellationToken) {
+        let fill = async |links: &Vec<KnownLink>| {
+            while stop.run_until_cancelled(sleep(LOOK_EVERY)).await.is_some() {
+                for link in links {
+                    let _ = within(link.link.balancer.timeout(), link.fill(&around)).await;
+                }
+            }
+        };
+        let all: Vec<_> = self.balancers.values().map(fill).collect();
+        join_all(all).await;
+    }
+}
+
+impl KnownLink {
+    fn of(state: &State, here: &Here, address: &Address, link: Link) -> Option<Self> {
+        let service = Address::new(service::KIND, &link.service).ok()?;
+        let mut known =
+            Self { address: address.clone(), link, own: Vec::new(), others: Vec::new() };
+        for entry in state.parts(&service).filter(|it| it.step.is_none() && it.problems.is_empty())
+        {
+            let in_cluster =
+                state.fleets.get(&entry.address).into_iter().flat_map(|it| &it.value.members);
+            let healthy = in_cluster.filter(|it| it.state == ProcessState::Healthy);
+            known.others.extend(healthy.filter_map(|member| Some((member.endpoint?, None))));
+            match service::endpoint_of(entry).filter(|_| !entry.group) {
+                Some(endpoint) if here.serves(&entry.place()) => {
+                    known.own.push((entry.id(), endpoint));
+                }
+                Some(endpoint) if entry.place().is_host() => {
+                    known.others.push((endpoint, members::url(entry)));
+                }
+                _ => {}
+            }
+        }
+        Some(known)
+    }
+
+    async fn fill(&self, around: &Surroundings) -> Result<(), String> {
+        let target = self.link.target(&around.folder, &self.address);
+        let found = target.read(&self.link.pool).await?;
+        // A process that has just been adopted has yet to be checked, and is not taken out for that.
+        let own = self.own.iter().filter(|(id, endpoint)| match around.state_of(id) {
+            Some(ProcessState::Starting) => found.serving.contains(endpoint),
+            state => state == Some(ProcessState::Healthy),
+        });
+        let mut members: Endpoints = own.map(|&(_, endpoint)| endpoint).collect();
+        let probes: Vec<_> = self
+            .others
+            .iter()
+            .map(|(at, url)| check_from_afar(*at, url.as_deref(), PROBE_TAKES))
+            .collect();
+        let others = || self.others.iter().map(|&(endpoint, _)| endpoint);
+        members.extend(
+            others().zip(join_all(probes).await).filter(|(_, passes)| *passes).map(|(it, _)| it),
+        );
+        let owned = others().chain(self.own.iter().map(|&(_, endpoint)| endpoint)).collect();
+        if let Some(change) = (Link { members, ..self.link.clone() }).change(&found, &owned) {
+            target.change(&self.link.pool, change).await?;
+        }
+        Ok(())
+    }
+}

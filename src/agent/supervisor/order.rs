@@ -1,0 +1,38 @@
+//! After a reboot, a process waits for the services that it depends on.
+
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tokio::time::sleep;
+
+use super::{Shared, Surroundings};
+use crate::{
+    model::{Address, ProcessState},
+    os::clock,
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+
+/// Returns once each of `needs` that runs here is healthy, or has had its time to become so. A service
+/// that is down then relies on its restarts, which is better than not starting at all.
+pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
+    while let Some(need) = needs.iter().find(|need| shared.is_coming_up(need)) {
+        shared.update(|report| report.reason = Some(format!("waiting for {need} to be healthy")));
+        sleep(LOOK_EVERY).await;
+    }
+    shared.update(|report| (report.reason, report.since) = (None, clock::now()));
+    shared.is_waiting.store(false, Relaxed);
+}
+
+impl Surroundings {
+    fn is_coming_up(&self, service: &Address) -> bool {
+        let all = self.supervised(service);
+        let has_healthy = all.iter().any(|it| it.report.lock().state == ProcessState::Healthy);
+        all.iter().any(|it| {
+            let report = it.report.lock();
+            let is_due = matches!(report.state, ProcessState::Starting | ProcessState::Crashed)
+                && clock::now().since(report.since) < it.start_timeout
+                && !(has_healthy && report.crashes > 0);
+            is_due || it.is_waiting.load(Relaxed)
+        })
+    }
+}

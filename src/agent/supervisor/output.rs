@@ -1,0 +1,48 @@
+//! Gives a running process a new log writer when its own has died.
+
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
+
+use tokio::time::sleep;
+
+use super::Shared;
+use crate::{
+    model::text::root_cause,
+    os::{self, process::Process},
+    providers::process::roster::{self, Enrolled},
+};
+
+/// Between two writers, in case that each dies at once.
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {
+    let mut enrolled = roster::read(&shared.folder, &shared.id);
+    while let Some((current, output)) =
+        enrolled.clone().and_then(|it| it.output.clone().map(|output| (it, output)))
+    {
+        if let Ok(Some(writer)) = Process::find(&output.writer) {
+            writer.ended().await;
+        }
+        let own = shared.clone();
+        let replaced = os::blocking(move || {
+            let output = own.log_writer.take_over(
+                &current.process,
+                &output,
+                &own.folder.log(&own.id.address),
+            )?;
+            io::Result::Ok(Enrolled { output, ..current })
+        });
+        match replaced.await {
+            Ok(replaced) => {
+                let _ = roster::write(&shared.folder, &shared.id, &replaced);
+                enrolled = Some(replaced);
+            }
+            Err(error) => tracing::warn!(
+                "{}: cannot start a log writer: {}",
+                shared.id.address,
+                root_cause(&error)
+            ),
+        }
+        sleep(PAUSE).await;
+    }
+    std::future::pending().await
+}

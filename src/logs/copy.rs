@@ -1,0 +1,178 @@
+//! The log writer's process: it copies each pipe that it is handed into a log, and keeps that capped.
+//!
+//! Its standard input has the values to mask, and its standard output is the channel on which the
+//! pipes arrive, each with the path of its log.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Read, Write},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStringExt, fs::MetadataExt},
+    },
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use super::{LIMIT, Log};
+use crate::{
+    os::{self, channel, log_file, pipe::Poller},
+    secrets::{Mask, Vault},
+};
+
+/// Asks for all that is in the pipes to be written, and is sent back once it is.
+pub const FLUSH: &[u8] = b"\0";
+/// As much as a pipe holds by default.
+const CHUNK: usize = 64 << 10;
+/// A pipe holds 1 MiB at the very most.
+const CHUNKS_IN_A_PIPE: usize = 16;
+/// Of a line that has no end yet, this much is held back, since it may end in half a secret.
+const HELD_BACK: usize = 8 << 10;
+/// Between two notes of a log's length, which give its lines their times where no agent does.
+const TEND_EVERY: Duration = Duration::from_secs(1);
+
+pub fn run() -> io::Result<()> {
+    os::myself::raise_file_limit();
+    os::myself::show_as(c"trueup-logs");
+    let secrets: Vec<(String, String)> = serde_json::from_reader(io::stdin())?;
+    let vault = Vault::default();
+    let mask = vault.mask(Vec::new());
+    for (name, value) in &secrets {
+        mask.learn(name, value);
+    }
+    let mask = (!secrets.is_empty()).then_some(&mask);
+
+    let (mut poller, orders) = (Poller::new()?, io::stdout());
+    poller.add(&orders)?;
+    let (mut sources, mut chunk, mut is_open) =
+        (BTreeMap::<_, Source>::new(), vec![0; CHUNK], true);
+    while is_open || !sources.is_empty() {
+        for ready in poller.ready()? {
+            if let Some(source) = sources.get_mut(&ready) {
+                if source.copy(&mut chunk, mask) == Copied::End {
+                    source.finish_line(mask);
+                    poller.remove(&source.pipe);
+                    sources.remove(&ready);
+                }
+            } else if ready == orders.as_raw_fd() {
+                match channel::receive(&orders) {
+                    Ok(Some((path, Some(pipe)))) => {
+                        poller.add(&pipe)?;
+                        let sink = Sink::open(OsString::from_vec(path).into());
+                        sources.insert(
+                            pipe.as_raw_fd(),
+                            Source { pipe: pipe.into(), sink, line: Vec::new() },
+                        );
+                    }
+                    Ok(Some((message, None))) => {
+                        for source in sources.values_mut().filter(|_| message == FLUSH) {
+                            (0..CHUNKS_IN_A_PIPE)
+                                .find(|_| source.copy(&mut chunk, mask) != Copied::Chunk);
+                            source.finish_line(mask);
+                        }
+                        let _ = channel::send(&orders, FLUSH, None);
+                    }
+                    Ok(None) | Err(_) => {
+                        poller.remove(&orders);
+                        is_open = false;
+                    }
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Source {
+    pipe: File,
+    sink: Sink,
+    /// What has been read and is not yet masked.
+    line: Vec<u8>,
+}
+
+#[derive(PartialEq)]
+enum Copied {
+    Chunk,
+    Nothing,
+    End,
+}
+
+impl Source {
+    fn copy(&mut self, chunk: &mut [u8], mask: Option<&Mask>) -> Copied {
+        let bytes = match self.pipe.read(chunk) {
+            Ok(0) => return Copied::End,
+            Ok(length) => &chunk[..length],
+            Err(_) => return Copied::Nothing,
+        };
+        let Some(mask) = mask else {
+            self.sink.write(bytes);
+            return Copied::Chunk;
+        };
+        self.line.extend(bytes);
+        let rest = self.line.split_off(memchr::memrchr(b'\n', &self.line).map_or(0, |at| at + 1));
+        self.sink.write(&mask.bytes(&std::mem::replace(&mut self.line, rest)));
+        if self.line.len() > CHUNK {
+            let mut masked = mask.bytes(&self.line);
+            self.line = masked.split_off(masked.len().saturating_sub(HELD_BACK));
+            self.sink.write(&masked);
+        }
+        Copied::Chunk
+    }
+
+    fn finish_line(&mut self, mask: Option<&Mask>) {
+        let line = std::mem::take(&mut self.line);
+        self.sink.write(&mask.map(|mask| mask.bytes(&line)).unwrap_or_default());
+    }
+}
+
+struct Sink {
+    path: PathBuf,
+    /// With its inode.
+    file: Option<(File, u64)>,
+    limit: u64,
+    tended: Instant,
+}
+
+impl Sink {
+    fn open(path: PathBuf) -> Self {
+        let mut sink = Self { path, file: None, limit: LIMIT, tended: Instant::now() };
+        sink.reopen();
+        sink
+    }
+
+    /// It makes the folder of the logs again, and never the state folder around that.
+    fn reopen(&mut self) {
+        let _ = self.path.parent().map(fs::create_dir);
+        let file = log_file::open(&self.path).ok();
+        self.file = file.and_then(|file| file.metadata().ok().map(|meta| (file, meta.ino())));
+        self.tend();
+    }
+
+    fn tend(&mut self) {
+        let log = Log::at(&self.path);
+        (self.limit, self.tended) = (log.limit().unwrap_or(self.limit), Instant::now());
+        let _ = log.tend(self.limit);
+    }
+
+    /// What a full disk does not take is dropped, so that the process goes on.
+    fn write(&mut self, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        let named = fs::metadata(&self.path).ok();
+        // It has been removed or renamed.
+        if named.is_none()
+            || named.as_ref().map(MetadataExt::ino) != self.file.as_ref().map(|it| it.1)
+        {
+            self.reopen();
+        }
+        let _ = self.file.as_mut().map(|(file, _)| file.write_all(bytes));
+        // A file whose front is freed keeps its length.
+        let size = named.map_or(0, |meta| meta.len().min(meta.blocks() * 512)) + bytes.len() as u64;
+        if size > self.limit || self.tended.elapsed() >= TEND_EVERY {
+            self.tend();
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Starting the process that copies output into logs, and handing pipes to it.
+
+use std::{
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
+    path::Path,
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::copy::FLUSH;
+use crate::{
+    model::ProcessId,
+    os::{
+        Folder, channel,
+        launch::{self, Program, Streams},
+        pipe,
+    },
+};
+
+/// Where a process's output goes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Output {
+    /// The pipe's inode.
+    pub pipe: u64,
+    pub writer: ProcessId,
+}
+
+/// Its process starts with the first pipe. It outlives this one, and ends with the last. All of this blocks.
+pub struct LogWriter {
+    folder: Folder,
+    /// The values that are masked before they reach the disk, each with its name.
+    secrets: Vec<(String, String)>,
+    running: Mutex<Option<(OwnedFd, ProcessId)>>,
+}
+
+impl LogWriter {
+    pub fn new(folder: &Folder, secrets: Vec<(String, String)>) -> Self {
+        Self { folder: folder.clone(), secrets, running: Mutex::default() }
+    }
+
+    /// Streams whose output is appended to `log`.
+    pub fn streams(&self, log: &Path) -> io::Result<(Streams, Output)> {
+        let (reader, theirs) = pipe::for_output()?;
+        Ok((Streams::into_file(theirs)?, self.attach(&reader, log)?))
+    }
+
+    /// Takes over the output of a process whose writer has died. `None` where it has that pipe no more.
+    pub fn take_over(
+        &self,
+        process: &ProcessId,
+        output: &Output,
+        log: &Path,
+    ) -> io::Result<Option<Output>> {
+        pipe::output_of(process, output.pipe).map(|reader| self.attach(&reader, log)).transpose()
+    }
+
+    fn attach(&self, reader: &File, log: &Path) -> io::Result<Output> {
+        // Relative, so that it holds when the folder is moved.
+        let log = log.strip_prefix(self.folder.root()).unwrap_or(log).as_os_str().as_bytes();
+        let send = |(channel, writer): &(OwnedFd, ProcessId)| {
+            channel::send(channel, log, Some(reader.as_fd()))?;
+            Ok(Output { pipe: reader.metadata()?.ino(), writer: writer.clone() })
+        };
+        let mut running = self.running.lock();
+        match running.as_ref().map(send) {
+            Some(Ok(output)) => Ok(output),
+            _ => send(running.insert(self.start()?)),
+        }
+    }
+
+    fn start(&self) -> io::Result<(OwnedFd, ProcessId)> {
+        let (ours, theirs) = channel::pair()?;
+        let input = Some(serde_json::to_string(&self.secrets)?);
+        let streams = Streams { input, stdout: theirs, ..Streams::silent()? };
+        let program = Program::trueup(&["log-writer"]);
+        let (child, id) = launch::start_with(&program, self.folder.root(), streams, |_| Ok(()))?;
+        std::thread::Builder::new().spawn(move || child.wait())?;
+        Ok((ours, id))
+    }
+
+    /// Returns once all that has been written so far is in the logs.
+    pub fn flush(&self) {
+        if let Some((channel, _)) = &*self.running.lock() {
+            let _ = channel::send(channel, FLUSH, None).and_then(|()| channel::receive(channel));
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! What a plan reads of the real things. All other drift is as the last refresh found it.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+
+use super::{Result, Stack, remote::Relay};
+use crate::{
+    engine::{self, Mandate, Plan, Providers, Step, resolve},
+    model::{Action, Address, Entry, Observation, Sighting, place::ON},
+    os,
+    providers::{file, http, placement, service, task},
+    secrets::{Reader, Vault},
+    store::{Range, State, Stored, keys},
+};
+
+const AT_ONCE: usize = 32;
+
+pub type Seen = Vec<(Address, Sighting)>;
+
+/// Notes in `state` the managed files that are gone, and the watched ones that have changed.
+///
+/// An external file that is in a `restart_on`, or that a task needs, is as much the operator's input
+/// as the manifest is, and so is read with it.
+pub async fn at_files(
+    stack: &Stack,
+    vault: &Vault,
+    state: &mut State,
+    scope: &BTreeSet<Address>,
+) -> Result<Seen> {
+    let in_scope = |kind| state.records_of(kind).filter(|it| scope.contains(&it.address));
+    let mut watched: BTreeSet<_> =
+        in_scope(service::KIND).flat_map(|it| service::watched(&it.spec)).collect();
+    watched.extend(in_scope(task::KIND).flat_map(|it| it.dependencies.iter().cloned()));
+    let files = in_scope(file::KIND).filter(|it| state.in_flight(&it.address).is_none());
+    let files = files.filter_map(|it| resolve::settled(state, &it.address));
+    let files: Vec<_> = files.filter(|it| !it.external || watched.contains(&it.address)).collect();
+
+    // Nearly all are there, and for those on this machine one look at the name tells that.
+    let path_here = |entry: &&Entry| {
+        let is_here = entry.places().iter().all(|place| stack.here.is(place));
+        let path = entry.inputs.get("path").and_then(Value::as_str);
+        Some(stack.folder.root().join(path.filter(|_| is_here && !entry.external)?))
+    };
+    let paths: Vec<_> = files.iter().map(path_here).collect();
+    let exists = |path: Option<PathBuf>| path.is_some_and(|it| it.symlink_metadata().is_ok());
+    let exist = os::blocking(move || paths.into_iter().map(exists).collect::<Vec<_>>());
+    let doubtful = files.into_iter().zip(exist.await).filter(|(_, exists)| !exists);
+
+    let is_news = |entry: &Entry, seen: &Observation| match seen {
+        Observation::Absent => !entry.external,
+        _ => seen.drift().iter().any(|drift| entry.external || drift.field == ON),
+    };
+    let seen = read(stack, vault, state, doubtful.map(|(entry, _)| entry), is_news).await?;
+    note(state, &seen);
+    Ok(seen)
+}
+
+/// A plan that shows the changes made by hand which it is about to overwrite. They are added to `seen`.
+pub async fn plan_over_edits(
+    stack: &Stack,
+    state: &mut State,
+    (scope, mandate): (&BTreeSet<Address>, Mandate),
+    seen: &mut Seen,
+) -> Result<Plan> {
+    plan_over(&[file::KIND, http::KIND], stack, state, (scope, mandate), seen).await
+}
+
+/// The same for files alone, which costs no request.
+pub async fn plan_over_file_edits(
+    stack: &Stack,
+    state: &mut State,
+    wanted: (&BTreeSet<Address>, Mandate),
+) -> Result<Plan> {
+    plan_over(&[file::KIND], stack, state, wanted, &mut Seen::new()).await
+}
+
+async fn plan_over(
+    kinds: &[&str],
+    stack: &Stack,
+    state: &mut State,
+    (scope, mandate): (&BTreeSet<Address>, Mandate),
+    seen: &mut Seen,
+) -> Result<Plan> {
+    let plan = engine::plan(state, &*stack.kinds, scope, mandate)?;
+    let writes = |step: &&Step| {
+        matches!(step.action, Action::Update | Action::Replace)
+            && kinds.contains(&step.address.kind())
+    };
+    let written = plan.steps.iter().filter(writes);
+    let written: Vec<_> = written.filter_map(|it| resolve::settled(state, &it.address)).collect();
+    if written.is_empty() {
+        return Ok(plan);
+    }
+    let vault = stack.vault(Reader::Command).await?;
+    let is_edited = |_: &Entry, seen: &Observation| !seen.drift().is_empty();
+    let edited = read(stack, &vault, state, written.into_iter(), is_edited).await?;
+    if edited.is_empty() {
+        return Ok(plan);
+    }
+    note(state, &edited);
+    seen.extend(edited);
+    Ok(engine::plan(state, &*stack.kinds, scope, mandate)?)
+}
+
+async fn read<'a>(
+    stack: &Stack,
+    vault: &Vault,
+    state: &State,
+    entries: impl Iterator<Item = &'a Entry>,
+    is_news: impl Fn(&Entry, &Observation) -> bool,
+) -> Result<Seen> {
+    let is_heard = |entry: &&Entry| {
+        entry
+            .places()
+            .iter()
+            .all(|place| stack.here.is(place) || !placement::is_silent(state, place))
+    };
+    let (entries, relay) = (entries.filter(is_heard).collect::<Vec<_>>(), Relay::new(stack));
+    let glance = |at: usize| {
+        engine::glance(stack.kinds.provider(entries[at].address.kind()), &relay, vault, entries[at])
+    };
+    let sightings: Vec<_> =
+        stream::iter(0..entries.len()).map(glance).buffered(AT_ONCE).collect().await;
+    relay.close().await;
+    let all = entries.into_iter().zip(sightings);
+    let news: Vec<_> =
+        all.filter(|(entry, sighting)| is_news(entry, &sighting.observation)).collect();
+    if news.is_empty() {
+        return Ok(Seen::new());
+    }
+    // What another operator's step has written meanwhile is no change made by hand.
+    let ranges: Vec<_> = match news.as_slice() {
+        few if few.len() <= AT_ONCE => {
+            few.iter().map(|(entry, _)| Range::prefix(keys::copies(&entry.address))).collect()
+        }
+        _ => keys::under(&[keys::ENTRIES]),
+    };
+    let now = State::load(&*stack.store, &ranges).await?;
+    let revisions =
+        |state: &State, address| state.copies(address).map(|it| it.revision).collect::<Vec<_>>();
+    let news = news.into_iter().map(|(entry, sighting)| (&entry.address, sighting));
+    let news = news.filter(|(address, _)| revisions(state, address) == revisions(&now, address));
+    Ok(news.map(|(address, sighting)| (address.clone(), sighting)).collect())
+}
+
+fn note(state: &mut State, seen: &Seen) {
+    for (address, value) in seen.iter().cloned() {
+        state.sightings.insert(address, Stored { revision: state.revision, value });
+    }
+}

@@ -1,0 +1,56 @@
+//! Refuses to take a script that is renamed and changed at once for two things.
+//!
+//! Nothing says which thing a script's commands are about. If the old record and the new one mean the
+//! same thing, the old one's delete destroys what the new one stands for.
+
+use futures_util::future::join_all;
+
+use super::{Error, Result, proposal::Proposal, run::Run};
+use crate::{
+    engine::{Providers, resolve},
+    model::{Action, Entry, Observation, Record},
+    providers::script,
+};
+
+pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Result<()> {
+    let Proposal { plan, state, dropped, sealer, .. } = proposal;
+    let scripts = || plan.steps.iter().filter(|step| step.address.kind() == script::KIND);
+    let leaving = scripts().filter(|step| step.removes()).map(|step| &step.address);
+    let leaving = leaving.chain(dropped.iter().filter(|it| it.kind() == script::KIND));
+    let leaving = leaving.filter_map(|address| state.entry(address));
+    let leaving: Vec<_> = leaving.filter(|old| !old.outlives_delete()).collect();
+    let Some(first) = leaving.first() else { return Ok(()) };
+
+    let provider = run.stack.kinds.provider(script::KIND);
+    let look = async |record: &Record| {
+        let inputs = resolve::inputs(provider, record, state).ok();
+        let inputs = inputs
+            .filter(|it| provider.editor().is_some_and(|editor| editor.can_look_first(it)))?;
+        let new =
+            Entry { home: record.home.clone(), ..Entry::new(record.address.clone(), 1, inputs) };
+        Some(run.context(&sealer.vault).read(Some(record), &new).await)
+    };
+    let made = scripts().filter(|step| step.action == Action::Create && step.rename.is_none());
+    let made: Vec<_> = made.filter_map(|step| state.records.get(&step.address)).collect();
+    let looks = join_all(made.iter().map(|record| look(record))).await;
+    for (new, seen) in made.into_iter().zip(looks) {
+        let alike = leaving.iter().find(|old| {
+            let spec = proposal.before.records.get(&old.address).map_or(&old.inputs, |it| &it.spec);
+            ["create", "delete"]
+                .into_iter()
+                .any(|field| spec[field] == new.spec[field] && spec[field] != "true")
+        });
+        let old = match seen {
+            Some(Observation::Absent) => None,
+            Some(Observation::Present { .. }) => alike.or(Some(first)),
+            _ => alike,
+        };
+        if let Some(Entry { address: old, .. }) = old.map(|old| &old.value) {
+            return Err(Error::Invalid(format!(
+                "{} may be {old} under a new name, and the delete of {old} would then destroy its data. To rename it, apply the new name with no other change first. If they are two things, run `trueup delete {old}` first",
+                new.address
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,133 @@
+//! Keeps a folder from changing a stack that is not its own: the original of a copied folder, or
+//! another manifest's in the same prefix of etcd.
+
+use std::path::Path;
+
+use super::{
+    Error, Result, Source, Stack,
+    source::{Location, unwritten},
+};
+use crate::{
+    manifest::Manifest,
+    model::{Address, Fields, Id, text},
+    os::paths,
+    providers::{balancer, cluster, file, http, script},
+    store::{self, State, keys},
+};
+
+/// The folder remembers the mark of the stack that it has applied.
+const ITS_STACK: &str = "stack";
+/// A copy remembers that it had nothing of the original's, by its state folder's inode.
+const ON_ITS_OWN: &str = "on-its-own";
+
+impl Source {
+    /// Where the embedded store here was copied from a folder that still has its own.
+    pub fn copy_warning(&self) -> Option<String> {
+        let original =
+            self.folder.original().filter(|_| self.locate().is_ok_and(|it| !it.is_shared()))?;
+        Some(format!("the state here is a copy of that in {}", original.display()))
+    }
+}
+
+impl Stack {
+    /// A copy whose state names nothing outside its own folder becomes a stack of its own.
+    pub async fn refuse_if_copy(&self) -> Result<()> {
+        let Some(original) = self.folder.original().filter(|_| !self.here.shared) else {
+            return Ok(());
+        };
+        let inode = self.folder.fingerprint().map_err(unwritten)?.1.to_string();
+        if self.folder.recall(ON_ITS_OWN).as_ref() == Some(&inode) {
+            return Ok(());
+        }
+        let state = self.load().await?;
+        let records = state.records.values().filter(|it| !it.is_external());
+        let records = records.map(|it| (&it.address, &it.spec, None));
+        let entries =
+            state.entries.values().filter(|it| !it.external && it.address.part().is_none());
+        let entries = entries.map(|it| (&it.address, &it.inputs, it.owns.as_deref()));
+        let mut shared: Vec<_> = (records.chain(entries))
+            .filter(|&(address, fields, owns)| self.reaches_outside(address, fields, owns))
+            .map(|(address, ..)| address)
+            .collect();
+        shared.sort();
+        shared.dedup();
+        if shared.is_empty() {
+            return self.folder.remember(ON_ITS_OWN, &inode).map_err(unwritten);
+        }
+        Err(Error::Invalid(format!(
+            "the state here is a copy of that in {}, to which {} belong{}; nothing was changed. Run `rm -r .trueup` to start afresh, or `rm .trueup/origin` if this folder takes that one's place",
+            original.display(),
+            text::listed(&shared),
+            if shared.len() == 1 { "s" } else { "" }
+        )))
+    }
+
+    fn reaches_outside(&self, address: &Address, fields: &Fields, owns: Option<&str>) -> bool {
+        let root = self.folder.root();
+        let is_outside = |path: &str| !paths::tidy(&root.join(Path::new(path))).starts_with(root);
+        match address.kind() {
+            file::KIND => owns.or(fields["path"].as_str()).is_some_and(is_outside),
+            balancer::KIND => !balancer::is_builtin(fields),
+            kind => [http::KIND, script::KIND, cluster::KIND].contains(&kind),
+        }
+    }
+
+    pub(super) fn is_unnamed(&self) -> bool {
+        matches!(&self.location, Location::Etcd(access) if access.is_unnamed)
+    }
+
+    fn has_applied(&self, mark: Option<Id>) -> bool {
+        mark.is_some() && self.folder.recall(ITS_STACK) == mark.map(String::from)
+    }
+
+    async fn mark(&self) -> Result<Option<Id>> {
+        Ok(store::read(&*self.store, keys::MARK).await?.map(|mark| mark.value))
+    }
+
+    pub(super) async fn remember_as_own(&self) -> Result<()> {
+        if self.is_unnamed()
+            && let Some(mark) = self.mark().await?
+        {
+            self.folder.remember(ITS_STACK, &mark.to_string()).map_err(unwritten)?;
+        }
+        Ok(())
+    }
+
+    /// All manifests with no name have one prefix. It is for the folders that have applied the stack
+    /// there, and for those whose manifest is the one that was applied.
+    pub(super) async fn refuse_if_anothers(&self) -> Result<()> {
+        if !self.is_unnamed() || self.has_applied(self.mark().await?) {
+            return Ok(());
+        }
+        let (state, manifest) =
+            (self.load().await?, Manifest::load(&self.folder, &self.kinds).ok());
+        self.refuse_if_anothers_in(&state, manifest.as_ref())
+    }
+
+    pub(super) fn refuse_if_anothers_in(
+        &self,
+        state: &State,
+        manifest: Option<&Manifest>,
+    ) -> Result<()> {
+        if !self.is_unnamed() || self.has_applied(state.mark) {
+            return Ok(());
+        }
+        let mut homes = (state.records.values().map(|it| &it.home))
+            .chain(state.entries.values().map(|it| &it.home));
+        let is_as_applied = |manifest: &Manifest| {
+            let declared = manifest.specs.iter().map(|(address, checked)| (address, &checked.spec));
+            declared.eq(state.records.iter().map(|(address, it)| (address, &it.manifest)))
+        };
+        if state.roots().is_empty()
+            || homes.any(|home| home.is_some() && *home == self.here.machine)
+            || manifest.is_some_and(is_as_applied)
+        {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "{} holds the stack `{}`, which another manifest with no name has applied. Give this one a `name`, or, if it is of that very stack, write the prefix out: store = \"{0}\"",
+            self.location,
+            state.name.as_deref().unwrap_or_default(),
+        )))
+    }
+}

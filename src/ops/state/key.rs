@@ -1,0 +1,18 @@
+//! The stack's key, for an operator to keep.
+
+use crate::{
+    ops::{Error, Result, Stack},
+    secrets::keys::LACKING,
+};
+
+/// With any earlier ones that the folder has, as `TRUEUP_KEY` takes them.
+pub async fn key(stack: &Stack) -> Result<String> {
+    let keys = stack.fetch_keys().await?;
+    if keys.is_missing() {
+        return Err(Error::Failed(LACKING.to_owned()));
+    }
+    let key = Some(keys.all().join(",")).filter(|key| !key.is_empty());
+    key.ok_or_else(|| {
+        Error::Missing("the stack has no key yet; `trueup apply` makes it".to_owned())
+    })
+}

@@ -1,0 +1,59 @@
+//! The pipe that takes a process's output, and waiting on many of them.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd, RawFd},
+        unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
+    },
+};
+
+use rustix::{event::epoll, fs::OFlags, io::retry_on_intr};
+
+use crate::model::ProcessId;
+
+/// The end to read from, and the end for the process. That one is open for reading too, so the process
+/// gets no SIGPIPE when its reader dies, and what it writes meanwhile waits for the next.
+pub fn for_output() -> io::Result<(File, File)> {
+    let (reader, writer) = io::pipe()?;
+    rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
+    let both = File::options()
+        .read(true)
+        .write(true)
+        .open(format!("/proc/self/fd/{}", writer.as_raw_fd()))?;
+    Ok((OwnedFd::from(reader).into(), both))
+}
+
+/// Another end to read from, of the pipe with this inode that is a running process's output.
+pub fn output_of(process: &ProcessId, inode: u64) -> Option<File> {
+    let is_it = |path: &String| {
+        fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo() && it.ino() == inode)
+    };
+    let path = [1, 2].map(|fd| format!("/proc/{}/fd/{fd}", process.pid)).into_iter().find(is_it)?;
+    File::options().read(true).custom_flags(OFlags::NONBLOCK.bits().cast_signed()).open(path).ok()
+}
+
+pub struct Poller(OwnedFd, Vec<epoll::Event>);
+
+impl Poller {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?, Vec::with_capacity(64)))
+    }
+
+    pub fn add(&self, source: impl AsFd) -> io::Result<()> {
+        let number = epoll::EventData::new_u64(source.as_fd().as_raw_fd().cast_unsigned().into());
+        Ok(epoll::add(&self.0, source, number, epoll::EventFlags::IN)?)
+    }
+
+    pub fn remove(&self, source: impl AsFd) {
+        let _ = epoll::delete(&self.0, source);
+    }
+
+    /// Waits until some have something to read, or have been closed.
+    pub fn ready(&mut self) -> io::Result<Vec<RawFd>> {
+        self.1.clear();
+        retry_on_intr(|| epoll::wait(&self.0, rustix::buffer::spare_capacity(&mut self.1), None))?;
+        Ok(self.1.iter().filter_map(|event| { event.data }.u64().try_into().ok()).collect())
+    }
+}

@@ -1,0 +1,24 @@
+//! Copies of text that trueup did not write, and is about to overwrite or delete.
+
+use crate::{
+    engine::Call,
+    model::{Address, text::root_cause},
+    os::{self, Folder, clock, files},
+};
+
+/// The copy is on disk when this returns, and the operation's summary names it. Secrets are masked in it.
+pub async fn keep(
+    folder: &Folder,
+    address: &Address,
+    content: Vec<u8>,
+    call: &Call<'_>,
+) -> Result<(), String> {
+    let masked = call.mask.bytes(&content);
+    let path = folder.backups().join(format!("{}-{address}", clock::file_stamp()));
+    let name = path.strip_prefix(folder.root()).unwrap_or(&path).display().to_string();
+    os::blocking(move || files::write_durably(&path, &masked, Some(0o600)))
+        .await
+        .map_err(|error| format!("cannot keep a copy of it in {name}: {}", root_cause(&error)))?;
+    call.warn(format!("it held text that trueup had not written, which is kept in {name}"));
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! Makes outputs fit to be stored. A known secret in one becomes a seal, and a secret that the script
+//! or the server has made up is encrypted. A reference to the output still gives all of it.
+
+use serde_json::Value;
+
+use super::{Mask, likely};
+use crate::model::{
+    Fields, Hash, fields, is_name_character,
+    seal::{self, Form, Seal},
+};
+
+/// The output by which a thing is found again, which has to work without the key.
+const ID: &str = "id";
+
+/// Each text and number in a value, with its name and whether that or a name around it is a secret's.
+fn leaves<'a>(
+    name: &'a str,
+    value: &'a Value,
+    is_named: bool,
+    found: &mut Vec<(&'a str, String, bool)>,
+) {
+    let is_named = is_secret_name(name, is_named);
+    match value {
+        Value::Object(inner) => {
+            inner.iter().for_each(|(name, it)| leaves(name, it, is_named, found));
+        }
+        Value::Array(items) => items.iter().for_each(|it| leaves(name, it, is_named, found)),
+        Value::String(_) | Value::Number(_) => found.push((name, fields::show(value), is_named)),
+        _ => {}
+    }
+}
+
+fn is_secret_name(name: &str, is_inside_one: bool) -> bool {
+    name != ID && (likely::is_secret_name(name) || (is_inside_one && !likely::ends_plainly(name)))
+}
+
+impl Mask<'_> {
+    /// From now on, it also masks what looks like a secret among these outputs.
+    pub fn learn_from(&self, outputs: &Fields) {
+        let mut found = Vec::new();
+        outputs.iter().for_each(|(name, value)| leaves(name, value, false, &mut found));
+        for (name, text, is_named) in
+            found.iter().filter(|(_, text, _)| !likely::is_plain_value(text))
+        {
+            let whole = (*is_named || likely::is_private_key(text)).then_some(text.as_str());
+            for value in likely::credentials_in(text).into_iter().chain(whole) {
+                self.learn(name, value);
+            }
+        }
+    }
+
+    /// `stored` is what the outputs were so far. One that has not changed keeps the form that it has
+    /// there, so that nothing that refers to it changes.
+    pub fn sealed(&self, outputs: &Fields, stored: &Fields) -> Fields {
+        self.learn_from(outputs);
+        let one = |(name, value): (&String, _)| {
+            Some((self.known_in(name), self.output(name, value, stored.get(name), false)?))
+        };
+        outputs.iter().filter_map(one).collect()
+    }
+
+    fn output(
+        &self,
+        name: &str,
+        value: &Value,
+        stored: Option<&Value>,
+        is_named: bool,
+    ) -> Option<Value> {
+        let is_named = is_secret_name(name, is_named);
+        match value {
+            Value::Object(inner) => {
+                let one = |(name, value): (&String, _)| {
+                    Some((
+                        self.known_in(name),
+                        self.output(name, value, stored.and_then(|it| it.get(name)), is_named)?,
+                    ))
+                };
+                Some(inner.iter().filter_map(one).collect::<Fields>().into())
+            }
+            Value::Array(items) => {
+                let one = |(at, item)| {
+                    self.output(name, item, stored.and_then(|it| it.get::<usize>(at)), is_named)
+                };
+                items.iter().enumerate().map(one).collect()
+            }
+            Value::String(_) | Value::Number(_) => Some(self.leaf(name, value, stored, is_named)),
+            _ => Some(value.clone()),
+        }
+    }
+
+    fn leaf(&self, name: &str, value: &Value, stored: Option<&Value>, is_named: bool) -> Value {
+        let (text, sealed, keys) = (fields::show(value), self.value(value, true), &self.vault.keys);
+        let is_it = |seal: &Seal| {
+            seal.encrypted.as_ref().and_then(|it| keys.decrypt(it)).is_some_and(|it| it == text)
+        };
+        if let Some(stored) =
+            stored.filter(|it| **it == sealed || seal::within(it).iter().any(is_it))
+        {
+            return stored.clone();
+        }
+        let shown = fields::show(&sealed);
+        let pieces = seal::split(&shown);
+        let is_secret = (is_named && pieces.len() == 1 && !likely::is_plain_value(&text))
+            || (name != ID && pieces.iter().any(|(piece, _)| self.is_left_in(piece)));
+        let name = format!("output-{:.60}", name.replace(|c| !is_name_character(c), "-"));
+        match is_secret.then(|| keys.encrypt(&text)) {
+            Some(Some(encrypted)) => {
+                let fingerprint = format!("{:.16}", Hash::of_bytes(encrypted.as_bytes()));
+                Seal { encrypted: Some(encrypted), ..Seal::new(&name, &fingerprint) }
+                    .to_string()
+                    .into()
+            }
+            // Only a read gets here, since a step first makes sure of a key.
+            Some(None) if keys.is_missing() => stored.cloned().unwrap_or_else(|| {
+                let withheld = Seal::new(&name, &"0".repeat(seal::FINGERPRINT_LENGTH));
+                Seal { form: Form::Partial, ..withheld }.to_string().into()
+            }),
+            _ => sealed,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{model::quoting::Syntax, secrets::Vault};
+
+    #[test]
+    fn what_is_made_up_is_encrypted_and_comes_back_whole() {
+        let vault = Vault::holding(&[("PIN", "4711")]);
+        let outputs = fields::of(&json!({
+            "id": 7, "host": "db-1", "password": "made-up", "note": "it is made-up", "echo": "4711",
+            "url": "postgres://app:other@db/app", "credentials": { "user": "app", "value": "third" },
+        }));
+        let mask = vault.mask(vec![vault.seal_of("PIN", "4711")]);
+        let sealed = mask.sealed(&outputs, &Fields::new());
+        let stored = json!(sealed).to_string();
+        assert!(
+            !["made-up", "other", "third", "4711"].iter().any(|it| stored.contains(it)),
+            "{stored}"
+        );
+        assert_eq!(
+            [&sealed["id"], &sealed["host"], &sealed["credentials"]["user"]],
+            [&json!(7), &json!("db-1"), &json!("app")]
+        );
+        assert_eq!(vault.reveal(&sealed, |_| Some(Syntax::Plain)).unwrap(), outputs);
+        assert_eq!(
+            vault.mask(seal::all_in(&sealed)).text("[made-up]"),
+            "[(secret output-password)]"
+        );
+    }
+}

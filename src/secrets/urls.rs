@@ -1,0 +1,97 @@
+//! Finds a secret that would break the URL in which it stands.
+
+use serde_json::Value;
+
+use super::Vault;
+use crate::model::{
+    Fields, fields,
+    quoting::Syntax,
+    seal::{self, Form},
+};
+
+/// Whether a value between these two texts would end its part of a URL early, or be decoded.
+fn breaks(before: &str, value: &str, after: &str) -> bool {
+    let is_end = |c: char| c.is_whitespace() || "\"'<>".contains(c);
+    let Some((_, start)) = before.rsplit(is_end).next().and_then(|it| it.split_once("://")) else {
+        return false;
+    };
+    let rest = after.split(is_end).next().unwrap_or_default();
+    let is_login = !start.contains(['/', '?', '@'])
+        && rest.split(['/', '?']).take(1).any(|it| it.contains('@'));
+    let reserved = match (is_login, start.contains('?') && start.ends_with('=')) {
+        (true, _) => "@/?#[]\\",
+        (_, true) => "&#+",
+        _ => return false,
+    };
+    let is_escape =
+        |it: &str| it.len() >= 2 && it.bytes().take(2).all(|byte| byte.is_ascii_hexdigit());
+    value.contains(|c: char| c.is_whitespace() || reserved.contains(c))
+        || !value.split('%').skip(1).all(is_escape)
+}
+
+impl Vault {
+    /// The first field of `sealed` that has such a secret, and is not in `applied` as it stands. A
+    /// field that is a URL by its `syntax` encodes its values by itself.
+    pub fn check_urls(
+        &self,
+        sealed: &Fields,
+        applied: &Fields,
+        syntax: impl Fn(&str) -> Syntax,
+    ) -> Result<(), String> {
+        if !fields::mention(sealed, "://") {
+            return Ok(());
+        }
+        let mut known = Vec::new();
+        let _ = fields::rewrite(applied, &mut |_, text| {
+            known.push(text.to_owned());
+            Ok(Value::Null)
+        });
+        let mut check = |field: &str, text: &str| {
+            let pieces = seal::split(text);
+            let joined = |pieces: &[(&str, _)]| {
+                pieces.iter().map(|(text, _)| *text).collect::<Vec<_>>().join("x")
+            };
+            for (at, (_, seal)) in pieces.iter().enumerate() {
+                if let Some(seal) = seal.as_ref().filter(|it| it.form == Form::Plain)
+                    && !syntax(field).is_url()
+                    && self.behind(seal).is_ok_and(|value| {
+                        breaks(&joined(&pieces[..=at]), &value, &joined(&pieces[at + 1..]))
+                    })
+                    && !known.iter().any(|it| it == text)
+                {
+                    let reference = match seal.encrypted {
+                        Some(_) => "put `| url` after its reference".to_owned(),
+                        None => format!("write ${{{{ secret.{} | url }}}}", seal.name),
+                    };
+                    return Err(format!(
+                        "{field}: the secret {} has a character that would break this URL; {reference}",
+                        seal.name
+                    ));
+                }
+            }
+            Ok(Value::Null)
+        };
+        fields::rewrite(sealed, &mut check).map(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::breaks;
+
+    #[test]
+    fn only_a_value_that_would_change_the_url_counts() {
+        for value in ["p@ss", "a/b", "a#b", "50%", "a b"] {
+            assert!(breaks("url = postgres://shop:", value, "@db/shop\n"), "{value}");
+        }
+        assert!(breaks("https://api.example/?key=", "a&b", ""));
+        for (before, value, after) in [
+            ("postgres://shop:", "p%40ss:$!", "@db"),
+            ("postgres://", "shop:p@db/shop", ""),
+            ("https://api.example/", "a/b", ""),
+            ("see https://example.org password=", "p@ss", "@"),
+        ] {
+            assert!(!breaks(before, value, after), "{value}");
+        }
+    }
+}

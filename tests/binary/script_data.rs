@@ -1,0 +1,133 @@
+//! What a script has made holds data, and goes only by a delete that was asked for.
+
+use crate::harness::{Project, processes, site::Site, wait_until};
+
+const DB: &str = r#"
+[script.db]
+inputs = { size = 1 }
+create = "mkdir db"
+read = "test -d db || exit 3"
+delete = "rm -rf db"
+"#;
+
+fn with_data(manifest: &str) -> Project {
+    let project = Project::applied(manifest);
+    project.write("db/rows", "precious");
+    project
+}
+
+fn has_data(project: &Project) -> bool {
+    project.read("db/rows").is_some_and(|rows| rows == "precious")
+}
+
+#[test]
+fn a_rename_with_a_change_is_refused_with_the_way_to_rename() {
+    for manifest in [DB.to_owned(), DB.replace("read =", "# read =")] {
+        let project = with_data(&manifest);
+        project.edit_manifest(
+            "[script.db]\ninputs = { size = 1 }",
+            "[script.main]\ninputs = { size = 2 }",
+        );
+        project.run("apply --yes --prune").exits(2).says("apply the new name with no other change");
+        project.edit_manifest("size = 2", "size = 1");
+        project.run("apply --yes --prune").exits(0).says("taken over from script.db");
+        assert!(has_data(&project));
+    }
+}
+
+#[test]
+fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
+    let project = with_data(DB);
+    project.edit_manifest("size = 1", "size = 2");
+    let plan = project.run("plan").exits(0);
+    plan.says("deleted first, with whatever it holds");
+    let hash = project.run("plan --json").json()["hash"].as_str().unwrap().to_owned();
+    for line in ["apply --yes", &format!("apply --if-plan {hash}"), "set db inputs.size=3 --yes"] {
+        project.run(line).exits(2).says("add --prune");
+    }
+    assert!(has_data(&project));
+    assert_eq!(project.record("db")["spec"]["inputs"]["size"], 1);
+    project.run("apply --yes --prune").exits(0);
+    assert!(!has_data(&project) && project.root.join("db").is_dir());
+}
+
+#[test]
+fn a_create_that_fails_on_anothers_thing_never_leads_to_its_delete() {
+    let refusing = DB.replace("\"mkdir db\"", r#"'''echo '{"errors": ["exists"]}'; exit 1'''"#);
+    for manifest in
+        [refusing.clone(), refusing.replace("read =", "# read ="), DB.replace("read =", "# read =")]
+    {
+        let project = Project::new(&manifest);
+        std::fs::create_dir(project.root.join("db")).unwrap();
+        project.write("db/rows", "precious");
+        for line in
+            ["apply --yes", "apply --yes --prune", "reconcile --yes --prune", "destroy --yes"]
+        {
+            let ran = project.run(line);
+            assert!(has_data(&project), "{manifest}\n{ran:?}");
+        }
+    }
+}
+
+const HALF_WAY: &str =
+    "[script.vm]\ncreate = 'echo made >> things; exit 1'\ndelete = 'rm things'\n";
+
+#[test]
+fn after_a_create_that_failed_half_way_read_is_asked_first() {
+    let project = Project::new(&format!("{HALF_WAY}read = 'test -e things || exit 3'"));
+    project.run("apply --yes").exits(1);
+    project.run("apply --yes").exits(0);
+    assert_eq!(project.read("things").unwrap(), "made\n");
+    project.run("destroy --yes").exits(0);
+    assert_eq!(project.read("things"), None, "it was not there before, so it is trueup's");
+}
+
+#[test]
+fn with_no_read_an_operator_is_asked_also_after_an_export_and_import() {
+    let project = Project::new(HALF_WAY);
+    project.run("apply --yes").exits(1).says("trueup state resolve script.vm --exists");
+    project.run("apply --yes").exits(5);
+    project.write("export.json", &project.export().to_string());
+    std::fs::remove_dir_all(project.root.join(".trueup")).unwrap();
+    project.run("state import export.json").exits(0).says("that step stays interrupted");
+    project.run("apply --yes").exits(5);
+    assert_eq!(project.read("things").unwrap(), "made\n");
+    project.run("state resolve vm --exists").exits(0);
+    project.run("apply --yes").exits(0);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_move_between_hosts_is_a_delete_and_a_create() {
+    let site = Site::applied(&format!("{DB}on = 'host.a'"));
+    let [a, b, _] = &site.hosts;
+    a.write("db/rows", "precious");
+    site.operator.edit_manifest("on = 'host.a'", "on = 'host.b'");
+    site.operator.run("plan").exits(0).says("it is deleted on host.a");
+    site.operator.run("apply --yes").exits(2).says("add --prune");
+    assert!(has_data(a));
+    site.operator.run("apply --yes --prune").exits(0);
+    assert_eq!([a, b].map(|host| host.root.join("db").exists()), [false, true]);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_create_that_a_host_still_runs_for_a_dead_command_is_not_run_twice() {
+    let site = Site::new(
+        "[script.vm]\non = 'host.a'\ncreate = 'echo begun >> calls; until test -e go; do sleep 0.05; done; touch thing'\n\
+         read = 'test -e thing || exit 3'\ndelete = 'rm thing'\ntimeout = '1h'",
+    );
+    site.operator.edit_manifest(&site.etcd.url(), &format!("{}?lease=3s", site.etcd.url()));
+    let (host, first) = (&site.hosts[0], site.operator.start("apply --yes"));
+    wait_until("the create has begun", || host.read("calls").is_some());
+    processes::kill(first.pid());
+    wait_until("its claim has ended", || site.etcd.keys("claim/").is_empty());
+    let second = site.operator.start("apply --yes");
+    wait_until("the next command is at that step", || !site.etcd.keys("claim/").is_empty());
+    host.write("go", "");
+    second.finish().exits(0);
+    assert_eq!(
+        (host.read("calls").unwrap().as_str(), host.read("thing").is_some()),
+        ("begun\n", true)
+    );
+}
