@@ -84,10 +84,12 @@ delete = "rm made"
     processes::signal(first.pid(), Signal::STOP);
     wait_until("its lease has ended", || etcd.keys("claim/").is_empty());
 
+    project.run("apply --yes").exits(1).says("its command is still running");
+    project.write("go", "");
+    wait_until("its command has ended", || project.running("/bin/sh").is_empty());
     project.run("apply --yes").exits(0);
     let taken_over = project.export();
     assert_eq!(taken_over["resources"][0]["outputs"], json!({ "by": "second" }));
-    project.write("go", "");
     processes::signal(first.pid(), Signal::CONT);
     first.finish().exits(1).says("lease on the store has ended");
     assert_eq!(project.export(), taken_over);

@@ -79,7 +79,7 @@ fn three_agents_take_a_deploy_with_a_migration_from_a_fourth_folder() {
         [None, None, Some("1\n2\nbad\n".into())]
     );
     operator.run("logs migrate").exits(0).says("at 2");
-    operator.run("logs web[1] -n 1000").exits(0).says("web[1] | listening");
+    operator.run("logs web[1] -n 1000").exits(0).says("web[1] | 200 POST /");
     assert_eq!(operator.run("logs web -n 5").exits(0).out.lines().count(), 5);
     operator.run("status --check").exits(0);
     operator.run("state verify").exits(0);

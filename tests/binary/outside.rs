@@ -273,7 +273,7 @@ fn a_rollout_keeps_the_old_instances_while_haproxy_refuses_the_new() {
     let load = Load::on([edge.port]);
     project.run("set edge options=maxcon~5 drain_wait=0s").exits(0);
     project
-        .run("restart web")
+        .run("set web env.RELEASE=2")
         .exits(1)
         .says("the rollout waits, since route.shop[edge] cannot take it");
     let before = project.pids();
@@ -332,13 +332,32 @@ fn a_hung_haproxy_holds_a_destroy_only_until_it_is_forgotten() {
 fn a_request_that_is_slower_than_drain_wait_survives_a_scale_down_behind_nginx() {
     let (project, nginx) = behind(Server::nginx, "");
     project.run("set nginx drain_wait=500ms").exits(0);
+    slow_requests_survive(nginx.port, || drop(project.run("scale web 1").exits(0)));
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn a_slow_request_in_haproxys_old_process_survives_a_scale_down() {
+    let (project, edge) = behind(haproxy, "path = \"edge.cfg\"");
+    project.run("set edge drain_wait=0s").exits(0);
+    slow_requests_survive(edge.port, || {
+        edge.reload_haproxy();
+        project.run("scale web 1").exits(0);
+    });
+}
+
+fn slow_requests_survive(port: u16, change: impl FnOnce()) {
     let slow = |_| {
-        let mut client = Connection::to(nginx.port).unwrap();
-        client.send("POST /slow/8s HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n").unwrap();
+        let mut client = Connection::to(port).unwrap();
+        // After one answer the connection is sure to be with the process that serves now.
+        assert_eq!(client.ask("/").and_then(|()| client.receive()).unwrap().status(), 200);
         client
     };
-    let clients: Vec<_> = (0..6).map(slow).collect();
-    project.run("scale web 1").exits(0);
+    let mut clients: Vec<_> = (0..6).map(slow).collect();
+    for client in &mut clients {
+        client.send("POST /slow/8s HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n").unwrap();
+    }
+    change();
     for mut client in clients {
         assert_eq!(client.receive().unwrap().status(), 200);
     }

@@ -13,7 +13,7 @@ use crate::{
     os,
     os::clock,
     providers::{
-        balancer::{PoolChange, Trouble},
+        balancer::{PoolChange, Spec, Trouble},
         route::Link,
     },
 };
@@ -64,8 +64,9 @@ impl Job {
             Err(Trouble::Failed(why)) => return Err(why),
         };
         busy.extend(departure.waited_for(clock::now()));
-        // Across a reload a balancer cannot tell of its requests, but their connections show them.
-        if !link.balancer.is_builtin()
+        // A file tells nothing of requests, but their connections show them. That does not work for
+        // Caddy, which keeps idle ones open for minutes after a reload.
+        if matches!(link.balancer, Spec::File(_))
             && busy != link.members
             && clock::now().since(departure.at) < link.patience() + LATE_STOP
         {

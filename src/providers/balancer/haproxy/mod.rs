@@ -18,9 +18,12 @@ use super::{
 };
 use crate::{
     model::{Endpoints, Span, text},
+    os,
     os::Folder,
 };
 
+/// After a reload, for how long an open connection to a member may be a request of the old process.
+const OLD_PROCESS_SERVES: Duration = Duration::from_mins(1);
 const NO_SERVER: &str = "No such server.";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -230,7 +233,15 @@ impl Target for Haproxy {
                 busy.insert(member);
             }
         }
-        Ok(if self.uptime().await? < self.wait { members.clone() } else { busy })
+        let uptime = self.uptime().await?;
+        if uptime < self.wait {
+            return Ok(members.clone());
+        }
+        if uptime < OLD_PROCESS_SERVES && self.spec.path.is_some() {
+            let members = members.clone();
+            busy.extend(os::blocking(move || os::port::connected(&members)).await);
+        }
+        Ok(busy)
     }
 
     async fn evict(&self, pool: &str, members: &Endpoints) -> Result<()> {
