@@ -137,8 +137,18 @@ async fn commit(
         let mut txn = Txn::default();
         // A count or a stop has no use for secrets, and must work without them.
         if !edit.is_count() {
-            // One instance's restart must not roll the others.
-            let reads_files = !matches!(edit, Edit::Restart(Some(_)));
+            // An edit of an `env_file` goes live with an apply or a restart of all instances, and not
+            // with a change of some other field.
+            let keeps_env_file = stored.is_some_and(|stored| {
+                service::env_file(stored).is_some_and(|it| it.digest.is_some())
+                    && ["env_file", "dir"]
+                        .iter()
+                        .all(|&it| stored.spec.get(it) == after.spec.get(it))
+            });
+            let reads_files = match edit {
+                Edit::Restart(index) => index.is_none(),
+                _ => !keeps_env_file,
+            };
             secrets::seal(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;

@@ -44,13 +44,15 @@ pub async fn at_files(
         Some(stack.folder.root().join(path.filter(|_| is_here && !entry.external)?))
     };
     let paths: Vec<_> = files.iter().map(path_here).collect();
-    let exists = |path: Option<PathBuf>| path.is_some_and(|it| it.symlink_metadata().is_ok());
+    let exists = |path: Option<PathBuf>| path.is_some_and(|it| it.is_file());
     let exist = os::blocking(move || paths.into_iter().map(exists).collect::<Vec<_>>());
     let doubtful = files.into_iter().zip(exist.await).filter(|(_, exists)| !exists);
 
     let is_news = |entry: &Entry, seen: &Observation| match seen {
         Observation::Absent => !entry.external,
-        _ => seen.drift().iter().any(|drift| entry.external || drift.field == ON),
+        _ => {
+            seen.drift().iter().any(|drift| entry.external || [ON, "type"].contains(&&*drift.field))
+        }
     };
     let seen = read(stack, vault, state, doubtful.map(|(entry, _)| entry), is_news).await?;
     note(state, &seen);

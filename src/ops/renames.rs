@@ -1,7 +1,7 @@
 //! Refuses to take a script that is renamed and changed at once for two things.
 //!
 //! Nothing says which thing a script's commands are about. If the old record and the new one mean the
-//! same thing, the old one's delete destroys what the new one stands for.
+//! same thing, the old one's delete destroys what the new one stands for. Only a `read` can tell.
 
 use futures_util::future::join_all;
 
@@ -10,6 +10,7 @@ use crate::{
     engine::{Providers, resolve},
     model::{Action, Entry, Observation, Record},
     providers::script,
+    store::Stored,
 };
 
 pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Result<()> {
@@ -22,6 +23,23 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
     let Some(first) = leaving.first() else { return Ok(()) };
 
     let provider = run.stack.kinds.provider(script::KIND);
+    let is_made_alike = |old: &&&Stored<Entry>, other: &Entry| {
+        ["inputs", "create"].iter().all(|&field| old.inputs.get(field) == other.inputs.get(field))
+            && old.places() == other.places()
+    };
+    // A rename in two steps: the new name has found the thing that the old one made.
+    let staying =
+        state.entries_of(script::KIND).filter(|it| state.records.contains_key(&it.address));
+    for heir in staying.filter(|it| !it.found.is_empty()) {
+        if let Some(Entry { address: old, .. }) =
+            leaving.iter().find(|old| is_made_alike(old, heir)).map(|old| &old.value)
+        {
+            return Err(Error::Invalid(format!(
+                "{} uses the thing that {old} has made, and the delete of {old} would destroy its data; run `trueup state forget {old}` to leave it in place",
+                heir.address
+            )));
+        }
+    }
     let look = async |record: &Record| {
         let inputs = resolve::inputs(provider, record, state).ok();
         let inputs = inputs
@@ -40,9 +58,11 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
                 .into_iter()
                 .any(|field| spec[field] == new.spec[field] && spec[field] != "true")
         });
+        let cannot_look = !provider.editor().is_some_and(|it| it.can_look_first(&new.spec));
         let old = match seen {
             Some(Observation::Absent) => None,
             Some(Observation::Present { .. }) => alike.or(Some(first)),
+            _ if cannot_look => alike.or(leaving.iter().find(|old| old.inputs["delete"] != "true")),
             _ => alike,
         };
         if let Some(Entry { address: old, .. }) = old.map(|old| &old.value) {

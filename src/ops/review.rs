@@ -11,7 +11,7 @@ use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
     model::{Action, Address, Place, Record, Sighting, fields, text},
     providers::{host, placement, service, var},
-    store::{State, Stored, keys},
+    store::{Range, State, Stored, keys},
 };
 
 /// A question, as what comes before the addresses and what comes after them.
@@ -81,6 +81,12 @@ async fn foresee(
     let earlier = records::overlay(&mut state, changes, &Landed::default());
     state.sightings.extend(seen.map(|seen| (address.clone(), seen.clone())));
     let plan = look::plan_over_file_edits(run.stack, &mut state, (&scope, edit.mandate())).await?;
+    // The instances tell which services restart.
+    let services = scope.iter().filter(|it| it.kind() == service::KIND);
+    let parts: Vec<_> = services.map(|it| Range::Prefix(keys::parts(it))).collect();
+    if !parts.is_empty() {
+        state.entries.extend(State::load(run.store(), &parts).await?.entries);
+    }
     let preview = Preview::with_changes(&plan, (&earlier, &state), changes);
     Ok((plan, preview))
 }

@@ -1,5 +1,7 @@
 //! Which values count as secrets where nobody has said so: in an `env_file`, and among outputs.
 
+use percent_encoding::percent_decode_str;
+
 use super::dotenv::Variables;
 
 const SECRET_WORDS: &[&str] = &[
@@ -101,7 +103,7 @@ fn has_random_word(text: &str) -> bool {
 }
 
 /// The passwords in the URLs of a text, and the values of `password=…` and the like.
-pub fn credentials_in(text: &str) -> Vec<&str> {
+pub fn credentials_in(text: &str) -> Vec<String> {
     let in_urls = text.split("://").skip(1).filter_map(|rest| {
         let authority = rest.split(|c: char| c == '/' || c.is_whitespace()).next()?;
         Some(authority.rsplit_once('@')?.0.split_once(':')?.1)
@@ -109,7 +111,12 @@ pub fn credentials_in(text: &str) -> Vec<&str> {
     let pairs = text.split(['?', '&', ';', ' ']).filter_map(|pair| pair.split_once('='));
     let named =
         pairs.filter(|(name, _)| name.len() <= 40 && is_secret_name(name)).map(|(_, value)| value);
-    in_urls.chain(named).filter(|it| !is_plain_value(it)).collect()
+    let written = in_urls.chain(named).filter(|it| !is_plain_value(it));
+    let mut all: Vec<_> = written
+        .flat_map(|it| [it.into(), percent_decode_str(it).decode_utf8_lossy().into_owned()])
+        .collect();
+    all.dedup();
+    all
 }
 
 pub fn is_plain_value(value: &str) -> bool {
@@ -121,7 +128,7 @@ pub fn is_private_key(text: &str) -> bool {
 }
 
 /// The values of an `env_file`, or the parts of them, that are to be masked, each with its name.
-pub fn among(variables: &Variables) -> Vec<(&str, &str)> {
+pub fn among(variables: &Variables) -> Vec<(&str, String)> {
     let mut found = Vec::new();
     for (name, value) in variables.iter().filter(|(_, value)| !is_plain_value(value)) {
         let is_url = value.contains("://");
@@ -129,13 +136,14 @@ pub fn among(variables: &Variables) -> Vec<(&str, &str)> {
             || has_random_word(value) && !value.starts_with('/') && !ends_plainly(name);
         let mut parts = credentials_in(value);
         if is_secret_name(name) || is_private_key(value) || (!is_url && looks_secret()) {
-            parts.push(value);
+            parts.push(value.clone());
         } else if is_url {
             // A webhook has its token in its path, and a DSN in place of a user.
             parts.extend(
                 value
                     .split(['/', '?', '&', '=', '@', ':'])
-                    .filter(|it| it.len() >= 16 && !it.contains('.') && has_random_word(it)),
+                    .filter(|it| it.len() >= 16 && !it.contains('.') && has_random_word(it))
+                    .map(str::to_owned),
             );
         }
         found.extend(parts.into_iter().map(|part| (name.as_str(), part)));
@@ -149,7 +157,7 @@ mod tests {
 
     fn masked(name: &str, value: &str) -> Vec<String> {
         let variables = Variables::from([(name.to_owned(), value.to_owned())]);
-        among(&variables).into_iter().map(|(_, part)| part.to_owned()).collect()
+        among(&variables).into_iter().map(|(_, part)| part).collect()
     }
 
     #[test]
@@ -164,7 +172,7 @@ mod tests {
         ] {
             assert_eq!(masked(name, value), [value], "{name}");
         }
-        assert_eq!(masked("DATABASE_URL", "postgres://app:p%40ss@db:5432/app"), ["p%40ss"]);
+        assert_eq!(masked("DATABASE_URL", "postgres://app:p%40ss@db:5432/app"), ["p%40ss", "p@ss"]);
         assert_eq!(
             masked("HOOK", "https://chat.example/T0/B1/a8Fk29dLq0Zx7Mn3"),
             ["a8Fk29dLq0Zx7Mn3"]

@@ -83,16 +83,14 @@ impl Vault {
             let mut seen: BTreeSet<_> = all.iter().map(|it| it.value.clone()).collect();
             for (is_secret, id, variables) in self.folder.iter().flat_map(applied::all) {
                 let values = if is_secret {
-                    variables.iter().map(|(name, it)| (&**name, &**it)).collect()
+                    variables.iter().map(|(name, it)| (&**name, it.clone())).collect()
                 } else {
                     likely::among(&variables)
                 };
-                for (name, value) in
-                    values.into_iter().filter(|(_, it)| seen.insert((*it).to_owned()))
-                {
+                for (name, value) in values.into_iter().filter(|(_, it)| seen.insert(it.clone())) {
                     let fingerprint =
                         (is_secret && self.used.contains_key(name)).then(|| id.clone());
-                    all.push(Traces { fingerprint, ..Traces::unsealed(name, value) });
+                    all.push(Traces { fingerprint, ..Traces::unsealed(name, &value) });
                 }
             }
             all

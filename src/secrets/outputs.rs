@@ -42,9 +42,9 @@ impl Mask<'_> {
         for (name, text, is_named) in
             found.iter().filter(|(_, text, _)| !likely::is_plain_value(text))
         {
-            let whole = (*is_named || likely::is_private_key(text)).then_some(text.as_str());
+            let whole = (*is_named || likely::is_private_key(text)).then(|| text.clone());
             for value in likely::credentials_in(text).into_iter().chain(whole) {
-                self.learn(name, value);
+                self.learn(name, &value);
             }
         }
     }

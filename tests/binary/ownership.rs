@@ -116,6 +116,27 @@ fn an_edit_of_a_document_shows_in_the_plan_and_is_kept() {
 }
 
 #[test]
+fn a_field_that_someone_has_added_to_a_document_is_kept_and_a_servers_own_is_not() {
+    let api = Api::start();
+    let project = Project::applied(&api.manifest(&["flag"]));
+    api.content()
+        .documents
+        .insert("/flag".into(), r#"{"on": true, "id": 1, "updated_at": 5}"#.into());
+    project.run("set flag body.on=false").exits(0);
+    api.content().documents.insert("/flag".into(), r#"{"on": false, "note": "by hand"}"#.into());
+    let set = project.run("set flag body.on=true").exits(0);
+    assert!(kept_text(&project, &(set.out + &set.err)).contains("by hand"));
+}
+
+#[test]
+fn apply_fails_where_a_folder_has_taken_a_files_place() {
+    let project = Project::applied(APP_CONF);
+    project.remove("app.conf");
+    std::fs::create_dir(project.root.join("app.conf")).unwrap();
+    project.run("apply --yes").exits(1).says("file.app");
+}
+
+#[test]
 fn apply_brings_back_a_file_that_is_missing() {
     let project = Project::applied(APP_CONF);
     project.remove("app.conf");

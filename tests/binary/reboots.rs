@@ -50,6 +50,7 @@ fn an_edit_that_is_not_applied_does_not_go_live_with_a_reboot() {
     project.kill_everything();
     let _agent = project.start("agent");
     wait_until("it is back", || project.running("sleep").len() == 1);
+    project.run("set web annotation=note").exits(0);
     project.run("scale web 2").exits(0);
     running_with("applied");
     project.run("apply --yes").exits(0);

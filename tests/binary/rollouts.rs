@@ -163,7 +163,8 @@ fn with_stop_first_an_index_never_has_two_and_the_good_variables_outlive_a_bad_e
     project.run("apply --yes").exits(0);
     project.run("restart web").exits(0);
     project.write("web.env", "V=2");
-    project.run("set web rollout.min_healthy=1h").exits(1).says("the rollout stopped");
+    project.run("set web rollout.min_healthy=1h").exits(0);
+    project.run("apply --yes").exits(1).says("the rollout stopped");
     assert_eq!(versions(&project), ["1"]);
 }
 

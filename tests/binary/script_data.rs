@@ -36,6 +36,36 @@ fn a_rename_with_a_change_is_refused_with_the_way_to_rename() {
 }
 
 #[test]
+fn a_rename_is_refused_where_no_read_tells_the_two_apart_or_it_goes_in_two_steps() {
+    let project = with_data(&DB.replace("read =", "# read ="));
+    project.write("trueup.toml", "[script.main]\ncreate = 'mkdir -p db/'\ndelete = 'rm -r db/'");
+    project.run("apply --yes --prune").exits(2).says("run `trueup delete script.db` first");
+    assert!(has_data(&project));
+
+    let (project, renamed) = (with_data(DB), DB.replace("script.db", "script.main"));
+    project.write("trueup.toml", &format!("{DB}{renamed}"));
+    project.run("apply --yes").exits(0);
+    project.write("trueup.toml", &renamed);
+    project.run("apply --yes --prune").exits(2).says("trueup state forget script.db");
+    project.run("state forget db --yes").exits(0);
+    project.run("plan --check").exits(0);
+    assert!(has_data(&project));
+}
+
+#[test]
+fn a_rollback_that_deletes_a_scripts_thing_takes_prune() {
+    let file = "[file.f]\npath = 'f'\ncontent = ''\n";
+    let project = Project::applied(file);
+    project.write("trueup.toml", &format!("{file}{DB}"));
+    project.run("apply --yes").exits(0);
+    project.write("db/rows", "precious");
+    project.run("rollback --operation last --yes").exits(2).says("add --prune");
+    assert!(has_data(&project));
+    project.run("rollback --operation last --yes --prune").exits(0);
+    assert!(!has_data(&project));
+}
+
+#[test]
 fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
     let project = with_data(DB);
     project.edit_manifest("size = 1", "size = 2");
@@ -54,9 +84,9 @@ fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
 #[test]
 fn a_create_that_fails_on_anothers_thing_never_leads_to_its_delete() {
     let refusing = DB.replace("\"mkdir db\"", r#"'''echo '{"errors": ["exists"]}'; exit 1'''"#);
-    for manifest in
-        [refusing.clone(), refusing.replace("read =", "# read ="), DB.replace("read =", "# read =")]
-    {
+    let blind = [&refusing, &refusing.replace("exit 1", "exit 0"), DB]
+        .map(|it| it.replace("read =", "# read ="));
+    for manifest in blind.into_iter().chain([refusing]) {
         let project = Project::new(&manifest);
         std::fs::create_dir(project.root.join("db")).unwrap();
         project.write("db/rows", "precious");

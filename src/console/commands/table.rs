@@ -141,7 +141,7 @@ fn changes() -> Vec<Command> {
         plain("stop-or-start", "S", "stop a service or a host, or start it", Console::stop_or_start).writes(),
         with(services("stop"), "", "drain and stop; the record stays", |c, words| c.switch(words, false)).writes(),
         with(services("start"), "", "start what was stopped", |c, words| c.switch(words, true)).writes(),
-        with(services("restart"), "R", "restart a service, an instance or a built-in balancer", Console::restart).writes()
+        with(services("restart"), "R", "restart instances, or a balancer", Console::restart).writes()
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
         with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
         with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()

@@ -123,7 +123,13 @@ impl<'a> Runner<'a> {
         loop {
             let mut state = self.at_rest().await?;
             let Some((decision, inputs)) = self.decide(record, &mut state)? else {
-                return Ok(begun.unwrap_or(StepResult::Unneeded));
+                let is_found = self.step.action == Action::Resume
+                    && state.entry(self.address()).is_some_and(|it| !it.found.is_empty());
+                return Ok(begun.unwrap_or(if is_found {
+                    StepResult::Found
+                } else {
+                    StepResult::Unneeded
+                }));
             };
             if begun.is_none() && !self.is_planned(&decision) {
                 return Ok(StepResult::Skipped("it has changed since the plan".to_owned()));

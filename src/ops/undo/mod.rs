@@ -18,10 +18,10 @@ use super::{
     staging::Staged,
 };
 use crate::{
-    engine::{Mandate, Plan, graph},
+    engine::{Mandate, Plan, Step, graph},
     manifest::relations,
     model::{Address, Author, Difference, Record, Verb, fields, text},
-    providers::{Checked, service, var},
+    providers::{Checked, http, script, service, var},
     store::{State, Txn, keys},
 };
 
@@ -58,6 +58,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         let preview = Preview::with_changes(&plan, (&before, &state), &staged.changes);
         if !run.asks() {
             run.refuse_remakes(&plan)?;
+            refuse_deletes(run, &plan, &state)?;
         }
         let losses = review::losses(&plan);
         if ((losses.is_some() && run.asks()) || run.reviews())
@@ -243,4 +244,21 @@ async fn record(
     let mut record = edit::revised(run.stack, live, address, &checked, Some(manifest));
     secrets::seal(run.stack, &checked, &mut record, true, txn).await?;
     Ok((record, checked))
+}
+
+/// What a script or a POST has made cannot be made again from its record, with all that it holds.
+fn refuse_deletes(run: &Run<'_>, plan: &Plan, state: &State) -> Result<()> {
+    let holds_data = |step: &Step| {
+        step.removes()
+            && [script::KIND, http::KIND].contains(&step.address.kind())
+            && state
+                .entry(&step.address)
+                .is_some_and(|it| it.owns.is_none() && !it.outlives_delete())
+    };
+    match review::those(plan, holds_data) {
+        deleted if deleted.is_empty() || run.prunes() => Ok(()),
+        deleted => Err(Error::Invalid(format!(
+            "this would delete {deleted}, with whatever it holds; to delete without being asked, add --prune"
+        ))),
+    }
 }

@@ -74,6 +74,12 @@ pub struct Found {
 
 type Condition = Option<(HeaderName, HeaderValue)>;
 
+/// How the names of fields begin that servers add by themselves.
+const BOOKKEEPING: &[&str] = &[
+    "_", "created", "etag", "href", "links", "meta", "modified", "revision", "updated", "uuid",
+    "version",
+];
+
 /// Where, and under which name, a copy is kept of a document that is about to be lost.
 type Backup<'a> = (&'a Folder, &'a Address);
 
@@ -135,6 +141,22 @@ impl Document {
         fields::merge(&Fields::new(), &ours, &fields::merge(&applied, &ours, &theirs)).into()
     }
 
+    /// Whether `found` has fields that trueup has not written, other than a server's bookkeeping.
+    fn would_drop_fields(&self, old: Option<&Self>, found: &Found) -> bool {
+        let names = |body: &Value| {
+            let table = body.as_object().map(Fields::from).unwrap_or_default();
+            fields::flatten(&table).into_iter().map(|(name, _)| name).collect::<Vec<_>>()
+        };
+        let ours: Vec<_> = old.into_iter().chain([self]).flat_map(|it| names(&it.body)).collect();
+        let is_theirs = |name: &String| {
+            let lower = name.to_lowercase();
+            !ours.iter().any(|it| fields::overlap(it, name))
+                && !BOOKKEEPING.iter().any(|start| lower.starts_with(start))
+                && lower != "id"
+        };
+        !self.is_found && names(&found.body).iter().any(is_theirs)
+    }
+
     /// Reads, and sends `method` if `is_due` says so of what is there, which this tells. A document
     /// that has changed in between is read and judged again. `old` is what was last applied.
     async fn write(
@@ -158,9 +180,9 @@ impl Document {
                 return Ok(false);
             }
             let is_lost = |found: &&Found| {
-                !found.body.is_null()
-                    && !self.drift(found).is_empty()
-                    && old.is_none_or(|old| call.is_edited(old.drift(found)))
+                let is_edited = !self.drift(found).is_empty()
+                    && old.is_none_or(|old| call.is_edited(old.drift(found)));
+                !found.body.is_null() && (is_edited || self.would_drop_fields(old, found))
             };
             if let Some(lost) = found.as_ref().filter(is_lost) {
                 backup::keep(folder, address, format!("{:#}\n", lost.body).into(), call).await?;

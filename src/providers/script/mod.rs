@@ -254,15 +254,23 @@ impl Editor for Script {
             return Ok(taken);
         }
         let exit = self.run("create", new, None, call).await?;
-        // A create that fails may be complaining of a thing that is someone else's.
-        let found = exit.code != 0 && !call.overwrite && call.before != Before::Absent;
+        let has_failed = exit.code != 0;
+        // A create that fails, or prints nothing but errors, may be complaining of someone else's thing.
+        let marked = |applied: Applied| {
+            let complains =
+                has_failed || (!applied.problems.is_empty() && applied.outputs.is_empty());
+            Applied {
+                found: complains && !call.overwrite && call.before != Before::Absent,
+                ..applied
+            }
+        };
         match exit.applied() {
             Err(Fault::Failed(told))
                 if !can_read || self.read(new, call).await != Observation::Absent =>
             {
                 Err(Fault::Partway(told))
             }
-            applied => applied.map(|applied| Applied { found, ..applied }),
+            applied => applied.map(marked),
         }
     }
 

@@ -102,7 +102,7 @@ impl Task {
         for (name, value) in
             likely::among(&program.env).into_iter().filter(|(name, _)| !stated(name))
         {
-            call.mask.learn(name, value);
+            call.mask.learn(name, &value);
         }
         command::hide_secrets(&mut program, &call.mask);
         let unlogged = |error| format!("cannot write its log: {}", root_cause(&error));

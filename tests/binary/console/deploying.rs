@@ -22,6 +22,7 @@ fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
 
     console.press("v4\r");
     console.shows(&["Set release to 4?"]);
+    console.shows(&["service.web, since var.release changes"]);
     console.shows(&["run     task.migrate"]);
     console.press("y");
     console.shows(&["U takes it back"]);

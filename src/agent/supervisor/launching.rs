@@ -1,0 +1,99 @@
+//! Gets a supervisor its process: the one that is running already, or a new one.
+
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::{End, Mode, Shared};
+use crate::{
+    model::{ProcessId, fields, text::root_cause},
+    os::{
+        self, launch,
+        process::{Process, Reach},
+    },
+    providers::process::{
+        Launch,
+        roster::{self, Enrolled},
+    },
+};
+
+/// Adopts the process that the roster names, or else starts one, if one is still wanted.
+pub(super) async fn obtain(
+    shared: &Arc<Shared>,
+    launch: Launch,
+    mode: Mode,
+    ended: Option<&ProcessId>,
+) -> Result<Option<Process>, End> {
+    let (folder, id) = (shared.folder.clone(), shared.id.clone());
+    let enrolled = roster::read(&folder, &id);
+    let env_digest = enrolled.as_ref().and_then(|it| it.env_digest.clone());
+    if let Some(enrolled) = enrolled.filter(|enrolled| Some(&enrolled.process) != ended) {
+        // One that has ended and is not reaped yet would pass for healthy until its end is noticed.
+        match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
+            // Only a store that was lost and made anew gives an entry's name to another program.
+            Some(other) if enrolled.launch.listen != launch.listen => {
+                enrolled.launch.stop(other).await;
+            }
+            Some(process) => return Ok(Some(process)),
+            // The last agent may have been in the middle of stopping it.
+            None if mode != Mode::Run => launch.stop_leftovers(&enrolled.process).await,
+            None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
+        }
+    }
+    if mode != Mode::Run {
+        return Ok(None);
+    }
+    // Otherwise a stranger on the port could pass the health check in this process's place.
+    if let Some(listen) = launch.listen
+        && let Err(error) = os::port::check(listen)
+    {
+        let refusal = os::blocking(move || os::port::refusal(listen, &error)).await;
+        return Err(End::PortTaken(listen.port(), refusal));
+    }
+    start(shared, launch, env_digest.filter(|_| !shared.rereads_env.swap(false, Relaxed)))
+        .await
+        .map(Some)
+}
+
+/// `env_digest` is of the variables with which it was last started. Where the store has no digest of
+/// its `env_file`, as on a host, those count as the applied ones.
+async fn start(
+    shared: &Arc<Shared>,
+    launch: Launch,
+    env_digest: Option<String>,
+) -> Result<Process, End> {
+    let vault = shared.keyring.vault_for(&fields::of(&launch));
+    let (own, secrets) = (shared.clone(), vault.clone());
+    // Starts that hang, as on a lost mount, must not keep all others from starting.
+    let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
+    let started = os::blocking(move || {
+        let (folder, id, mut pinned) = (&own.folder, &own.id, launch.clone());
+        if let Some(file) = &mut pinned.env_file {
+            file.digest = file.digest.take().or(env_digest);
+            file.digest = Some(file.content(folder).map_err(io::Error::other)?.digest);
+        }
+        let mut program = pinned.prepared(folder, &secrets).map_err(io::Error::other)?.program;
+        launch.hide_secrets(&mut program, &secrets);
+        let (home, env_digest) = (folder.fingerprint()?, pinned.env_file.and_then(|it| it.digest));
+        let (streams, output) = own.log_writer.streams(&folder.log(&id.address))?;
+        let enrol = |process: &ProcessId| {
+            roster::write(
+                folder,
+                id,
+                &Enrolled {
+                    launch,
+                    process: process.clone(),
+                    home,
+                    output: Some(output),
+                    env_digest,
+                },
+            )
+        };
+        launch::start_with(&program, folder.root(), streams, enrol)
+    });
+    let masked = |error| End::NotStarted(vault.mask(Vec::new()).text(&root_cause(&error)));
+    Process::find(&started.await.map_err(masked)?.1)?
+        .ok_or_else(|| End::Exited("it vanished as it started".to_owned()))
+}
