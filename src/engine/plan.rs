@@ -219,8 +219,7 @@ impl<'a> Planner<'a> {
         step.certain = resolved.known && step.action != Action::Resume;
         step.problem.clone_from(&resolved.lack);
         step.inputs = step.delegated.then(|| resolved.inputs.clone());
-        step.loses_data = provider.remakes(&step.edits)
-            && state.needs().any(|(_, needs)| needs.contains(address));
+        step.loses_data = provider.remakes(&step.edits);
         if let Some(old) = state.entry(address).filter(|_| step.delete_first) {
             step.loses_data = old.owns.is_none();
             step.problem = step

@@ -48,7 +48,7 @@ pub trait Provider: Send + Sync {
         false
     }
 
-    /// Of such a kind: whether these edits delete things, to make them anew elsewhere.
+    /// Whether these edits have the agent delete things, to make them anew elsewhere.
     fn remakes(&self, _edits: &[Difference]) -> bool {
         false
     }

@@ -183,7 +183,7 @@ fn remarks(step: &Step) -> Vec<String> {
         };
         first.to_owned()
     });
-    let moves = (step.delegated && step.loses_data)
+    let moves = (step.loses_data && !step.delete_first)
         .then(|| "what trueup has made there is deleted, and made anew".to_owned());
     let is_unsure =
         !step.certain && matches!(step.action, Action::Run | Action::Update | Action::Replace);

@@ -134,11 +134,11 @@ fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
 fn a_move_to_another_namespace_is_a_delete() {
     let cluster = Kubernetes::start();
     let project = Project::new(&format!(
-        "[cluster.k]\nkind = 'kubernetes'\nkubeconfig = '{}/kubeconfig'\n[service.web]\non = 'cluster.k'\nimage = 'shop:1'",
+        "[cluster.k]\nkind = 'kubernetes'\nkubeconfig = '{}/kubeconfig'\ncontext = 'test'\n[service.web]\non = 'cluster.k'\nimage = 'shop:1'",
         cluster.home.root.display()
     ));
     run(&cluster, &project, "apply --yes").exits(0);
-    run(&cluster, &project, "set k namespace=default --yes").exits(0);
+    run(&cluster, &project, "set k namespace=shop --yes").exits(0);
     project.edit_manifest("[service.web]", "namespace = 'other'\n[service.web]");
     project.run("plan").exits(0).says("what trueup has made there is deleted");
     for line in ["apply --yes", "set k namespace=other --yes"] {
