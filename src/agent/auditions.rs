@@ -44,7 +44,8 @@ impl Auditions {
         self.0.insert(service.clone(), audition);
         tokio::spawn(async move {
             let vault = around.keyring.vault_for(&fields::of(&launch));
-            let check = || check_health(&around.folder, &launch, &process, &vault);
+            let check =
+                async || check_health(&around.folder, &launch, &process, &vault).await.map(drop);
             let mut outcome = check().await;
             for _ in 1..tries {
                 if outcome.is_ok() {

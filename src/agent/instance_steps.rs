@@ -137,6 +137,10 @@ impl Steps<'_, '_> {
 }
 
 pub fn blame(instance: &Address, reason: &str) -> String {
+    // The service's own log has nothing on a fault of the agent's.
+    if reason.starts_with("the agent ") {
+        return format!("{instance}: {reason}");
+    }
     format!("{instance}: {reason} (see `trueup logs {}`)", instance.name())
 }
 

@@ -20,7 +20,7 @@ use crate::{
     model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
     os::{Folder, files},
     providers::{
-        process::check_from_afar,
+        process::{HttpCheck, check_from_afar},
         route::{self, Link},
         service,
     },
@@ -44,9 +44,9 @@ struct KnownLink {
     /// Its members are left out. They may all have gone as the machine was shut down.
     link: Link,
     /// The instances that may get traffic while they are healthy: this agent's own, and the others
-    /// with the URL of their health check.
+    /// with their health check.
     own: Vec<(EntryId, SocketAddr)>,
-    others: Vec<(SocketAddr, Option<String>)>,
+    others: Vec<(SocketAddr, Option<HttpCheck>)>,
 }
 
 fn path(folder: &Folder) -> PathBuf {
@@ -119,7 +119,7 @@ impl KnownLink {
                     known.own.push((entry.id(), endpoint));
                 }
                 Some(endpoint) if entry.place().is_host() => {
-                    known.others.push((endpoint, members::url(entry)));
+                    known.others.push((endpoint, members::http_check(entry)));
                 }
                 _ => {}
             }
@@ -139,7 +139,7 @@ impl KnownLink {
         let probes: Vec<_> = self
             .others
             .iter()
-            .map(|(at, url)| check_from_afar(*at, url.as_deref(), PROBE_TAKES))
+            .map(|(at, http)| check_from_afar(*at, http.as_ref(), PROBE_TAKES))
             .collect();
         let others = || self.others.iter().map(|&(endpoint, _)| endpoint);
         members.extend(

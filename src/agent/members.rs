@@ -10,18 +10,15 @@ use crate::{
     model::{Address, Endpoints, Entry, Place, ProcessState, fields, seal},
     providers::{
         placement,
-        process::Check,
+        process::HttpCheck,
         service::{self, Instance},
     },
 };
 
-/// That of its health check, unless it holds a secret, which this agent need not have.
-pub fn url(entry: &Entry) -> Option<String> {
+/// Its health check, unless that holds a secret, which this agent need not have.
+pub fn http_check(entry: &Entry) -> Option<HttpCheck> {
     let instance: Instance = fields::parse(&entry.inputs).ok()?;
-    match instance.launch(0).probe?.check {
-        Check::Http(url) if seal::split(&url).len() == 1 => Some(url),
-        _ => None,
-    }
+    instance.launch(0).probe?.http().filter(|check| seal::all_in(&fields::of(check)).is_empty())
 }
 
 /// A machine with no address has its instances on its own loopback.
@@ -55,7 +52,7 @@ pub fn of(pass: &Pass, service: &str) -> Endpoints {
                 .get(&entry.id())
                 .is_some_and(|it| it.state == ProcessState::Healthy);
             let is = |&at: &SocketAddr| {
-                if is_unheard { pass.probes.passes(at, was, || url(entry)) } else { was }
+                if is_unheard { pass.probes.passes(at, was, || http_check(entry)) } else { was }
             };
             members.extend(service::endpoint_of(entry).filter(is));
         }

@@ -7,11 +7,13 @@
 mod auditions;
 mod balancers;
 mod clusters;
+mod dependencies;
 mod instance_steps;
 mod keyring;
 mod last_known;
 mod links;
 mod members;
+mod pace;
 mod pass;
 mod presence;
 mod probes;
@@ -24,17 +26,25 @@ mod supervisor;
 mod tenure;
 mod writer;
 
-use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::{join, join_all};
-pub use tenure::{Terms, end_everything, run};
+pub use tenure::{Left, Terms, end_everything, run};
 use tokio::time::{sleep, timeout};
 
 use self::{
     clusters::Keepers,
+    dependencies::Dependencies,
     last_known::LastKnown,
     links::Links,
-    pass::{Pass, Tending},
+    pace::Pace,
+    pass::{Lookups, Pass, Tending},
     presence::Switchboard,
     probes::Probes,
     processes::Processes,
@@ -48,9 +58,6 @@ use crate::{
     store::{Mirror, Result, Session, StoreError, keys},
 };
 
-/// Between rounds while something waits for time to pass.
-const BUSY_TICK: Duration = Duration::from_millis(50);
-const IDLE_TICK: Duration = Duration::from_secs(2);
 /// Of quiet. By then the threads of the last burst of work have ended.
 const RELEASE_AFTER: Duration = Duration::from_secs(6);
 /// Between looks at the routes alone, while the store keeps a round waiting.
@@ -65,6 +72,12 @@ struct Agent<'a> {
     keepers: Keepers,
     probes: Probes,
     _switchboard: Option<Switchboard>,
+    dependencies: Dependencies,
+    /// The records that changes in the store bear on, and that have had no turn since.
+    affected: BTreeSet<Address>,
+    /// What came of each share's last turn, less its moves.
+    tended: BTreeMap<Address, Tending>,
+    pace: Pace,
     published: Option<Operation>,
     saved: Option<LastKnown>,
     /// For which only the clock has called for a round.
@@ -74,8 +87,12 @@ struct Agent<'a> {
 enum Round {
     /// It wrote to the store, so the next is due at once.
     Wrote,
+    /// It has left records out, so a full one is due.
+    Partial,
     Waiting,
     Quiet,
+    /// The project is in another folder by now, so it has done nothing.
+    Moved,
 }
 
 impl<'a> Agent<'a> {
@@ -113,14 +130,27 @@ impl<'a> Agent<'a> {
             links,
             keepers,
             probes: Probes::default(),
+            dependencies: Dependencies::default(),
+            affected: BTreeSet::new(),
+            tended: BTreeMap::new(),
+            pace: Pace::new(),
             published: None,
             saved: None,
             quiet_for: Duration::ZERO,
         })
     }
 
+    fn note_changes(&mut self) {
+        let changed = take(&mut self.mirror.changed);
+        self.affected.extend(self.dependencies.update(&self.mirror.state, changed));
+    }
+
     /// Routes need to know how their balancers stand, and services what their routes hold.
-    fn tend(&mut self, with_services: bool) -> BTreeMap<Address, Tending> {
+    fn tend(
+        &mut self,
+        scope: Option<&BTreeSet<Address>>,
+        with_services: bool,
+    ) -> BTreeMap<Address, Tending> {
         let mut pass = Pass {
             kinds: &self.stack.kinds,
             state: &self.mirror.state,
@@ -134,11 +164,14 @@ impl<'a> Agent<'a> {
             place: Place::local(),
             room: Some(self.stack.store.capacity()).filter(|&it| it < usize::MAX).map(|it| it / 4),
             tended: BTreeMap::new(),
+            earlier: &self.tended,
+            dependencies: &self.dependencies,
+            lookups: Lookups::default(),
         };
-        pass.tend_all(balancer::KIND, balancers::tend);
-        pass.tend_all(route::KIND, routes::tend);
+        pass.tend_all(balancer::KIND, scope, balancers::tend);
+        pass.tend_all(route::KIND, scope, routes::tend);
         if with_services {
-            pass.tend_all(service::KIND, services::tend);
+            pass.tend_all(service::KIND, scope, services::tend);
         }
         pass.tended
     }
@@ -147,7 +180,8 @@ impl<'a> Agent<'a> {
     fn tend_routes(&mut self) {
         if self.stack.here.shared && self.mirror.state.importing.is_none() {
             self.links.collect();
-            self.tend(false);
+            self.note_changes();
+            self.tend(None, false);
         }
     }
 
@@ -160,12 +194,40 @@ impl<'a> Agent<'a> {
         }
     }
 
+    /// Gives all records their turn, or else the affected ones.
+    fn tend_due(&mut self, is_full: bool) -> BTreeMap<Address, Tending> {
+        self.note_changes();
+        let affected = take(&mut self.affected);
+        if !is_full {
+            for root in &affected {
+                let own = self.tended.range(root..).map(|(share, _)| share.clone());
+                for share in own.take_while(|share| share.is_within(root)).collect::<Vec<_>>() {
+                    self.tended.remove(&share);
+                }
+            }
+            return self.tend(Some(&affected), true);
+        }
+        self.tended.clear();
+        self.links.unmark();
+        self.keepers.unmark();
+        self.probes.unmark();
+        let tended = self.tend(None, true);
+        self.links.forget_others();
+        self.keepers.forget_others();
+        self.probes.forget_others();
+        tended
+    }
+
     async fn round(&mut self) -> Result<Round> {
         self.links.collect();
         self.mirror
             .catch_up(self.writer.session.latest())
             .await
             .inspect_err(|_| self.tend_routes())?;
+        // A command names its folder before it commits, so no change is carried out in the old one.
+        if self.stack.folder.newer_release().is_some() {
+            return Ok(Round::Moved);
+        }
         let state = &self.mirror.state;
         let is_announced = |place: Place| {
             let presence = state.presences.get(place.address());
@@ -177,26 +239,33 @@ impl<'a> Agent<'a> {
         if state.importing.is_some() {
             return Ok(Round::Waiting);
         }
+        let (is_full, began) = (self.pace.until_full_round().is_zero(), clock::thread_time());
         self.processes.follow(state, &self.stack.here);
-        self.save_last_known().await;
-        let tended = self.tend(true);
-        self.links.forget_others();
-        self.keepers.forget_others();
-        self.probes.forget_others();
+        if is_full {
+            self.save_last_known().await;
+        }
+        let mut tended = self.tend_due(is_full);
 
         let waiting = tended.values().any(|tending| tending.phase == Phase::Working);
-        let mut active: Vec<_> =
-            tended.values().flat_map(|tending| tending.active.iter().cloned()).collect();
+        let all = self.tended.values().chain(tended.values());
+        let mut active: Vec<_> = all.flat_map(|tending| tending.active.iter().cloned()).collect();
         active.extend(self.links.active());
+        active.sort_by(|one, other| one.address.cmp(&other.address));
         self.writer.progress.edit(|operation| operation.active = active);
         let operation = self.writer.progress.snapshot();
         let changed =
             Some(&operation).filter(|&operation| self.published.as_ref() != Some(operation));
-        let (reports, writer) = (reports::changed(self, &tended, changed), self.writer.clone());
+        let (reports, writer) =
+            (reports::changed(self, (&tended, is_full), changed), self.writer.clone());
+        if is_full {
+            self.pace.note_full_round(clock::thread_time().saturating_sub(began));
+        }
 
-        let moves = tended.into_values().filter(|tending| !tending.txn.is_empty());
-        let moves =
-            join_all(moves.map(|tending| writer.commit_moves(tending.txn, tending.finished)));
+        let moves = tended.values_mut().filter(|tending| !tending.txn.is_empty());
+        let moves = join_all(
+            moves.map(|it| writer.commit_moves(take(&mut it.txn), take(&mut it.finished))),
+        );
+        self.tended.extend(tended);
         let publish = async {
             for piece in reports {
                 let _ = writer.session.commit(piece).await?;
@@ -214,6 +283,8 @@ impl<'a> Agent<'a> {
         self.published = Some(operation);
         Ok(if committed.into_iter().collect::<Result<Vec<_>>>()?.contains(&true) {
             Round::Wrote
+        } else if !is_full {
+            Round::Partial
         } else if waiting {
             Round::Waiting
         } else {
@@ -223,22 +294,25 @@ impl<'a> Agent<'a> {
 
     /// Returns when another round may have something to do.
     async fn rest(&mut self, round: &Round) -> Result<()> {
-        let quiet_for = std::mem::take(&mut self.quiet_for);
+        let quiet_for = take(&mut self.quiet_for);
         let tick = match round {
-            Round::Wrote => return Ok(()),
-            Round::Waiting => BUSY_TICK,
-            Round::Quiet => IDLE_TICK,
+            Round::Wrote | Round::Moved => return Ok(()),
+            Round::Partial => self.pace.until_full_round(),
+            Round::Waiting => self.pace.pause(true),
+            Round::Quiet => self.pace.pause(false),
         };
         let store_changed = async {
             while !self.mirror.advance().await? {}
             Ok(())
         };
+        // News from elsewhere than the store takes a full round, which is coming anyway.
+        let heeds_all = !matches!(round, Round::Partial);
         tokio::select! {
             changed = store_changed => return changed,
-            () = self.processes.changed() => {}
-            () = self.links.attention() => {}
-            () = self.keepers.changed() => {}
-            () = self.probes.changed() => {}
+            () = self.processes.changed(), if heeds_all => {}
+            () = self.links.attention(), if heeds_all => {}
+            () = self.keepers.changed(), if heeds_all => {}
+            () = self.probes.changed(), if heeds_all => {}
             () = sleep(tick) => self.quiet_for = quiet_for + tick,
         }
         if quiet_for < RELEASE_AFTER && self.quiet_for >= RELEASE_AFTER {

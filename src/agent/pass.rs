@@ -1,6 +1,7 @@
 //! One round's look at the records, and what services, balancers and routes share in it.
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
     io,
     net::{IpAddr, SocketAddr},
@@ -8,22 +9,19 @@ use std::{
 
 use super::{
     clusters::Keepers,
+    dependencies::{Dependencies, Unmet},
     links::{Links, ServiceLinks},
     probes::Probes,
     processes::Processes,
+    routes::RouteIndex,
 };
 use crate::{
-    engine::{Journal, Providers, graph, is_ready_on, resolve, revealed_inputs},
+    engine::{Journal, Providers, graph, resolve, revealed_inputs},
     model::{
         Address, Entry, Fields, Here, InFlight, Phase, Place, Record, StepReport, StepState,
         StepStatus, Timestamp,
     },
-    providers::{
-        Kinds,
-        balancer::builtin,
-        placement::{self, Joint},
-        route, service,
-    },
+    providers::{Kinds, balancer::builtin, placement, service},
     store::{Compare, State, Stored, Txn, keys},
 };
 
@@ -43,6 +41,19 @@ pub struct Pass<'a> {
     pub room: Option<usize>,
     /// By each record's share of a place.
     pub tended: BTreeMap<Address, Tending>,
+    /// The same, from earlier rounds, of the records that this one leaves out.
+    pub earlier: &'a BTreeMap<Address, Tending>,
+    pub dependencies: &'a Dependencies,
+    pub lookups: Lookups,
+}
+
+/// What a round works out once, for all records that ask.
+#[derive(Default)]
+pub struct Lookups {
+    pub unmet: Unmet,
+    pub routes: OnceCell<RouteIndex>,
+    claims: OnceCell<BTreeSet<String>>,
+    fixed_ports: OnceCell<BTreeSet<u16>>,
 }
 
 /// What a round makes of one record.
@@ -77,11 +88,21 @@ impl Tending {
 }
 
 impl Pass<'_> {
-    pub fn tend_all(&mut self, kind: &str, tend: fn(&mut Self, &Address, &mut Tending)) {
+    /// Those of this kind that are in `scope`, or with none all.
+    pub fn tend_all(
+        &mut self,
+        kind: &str,
+        scope: Option<&BTreeSet<Address>>,
+        tend: fn(&mut Self, &Address, &mut Tending),
+    ) {
         let state = self.state;
-        let recorded = state.records_of(kind).map(|record| record.address.clone());
-        let entered = state.entries_of(kind).map(|entry| entry.address.root());
-        for address in recorded.chain(entered).collect::<BTreeSet<_>>() {
+        let addresses: BTreeSet<_> = if let Some(scope) = scope {
+            scope.iter().filter(|address| address.kind() == kind).cloned().collect()
+        } else {
+            let recorded = state.records_of(kind).map(|record| record.address.clone());
+            recorded.chain(state.entries_of(kind).map(|entry| entry.address.root())).collect()
+        };
+        for address in addresses {
             for place in placement::all(state, &address) {
                 if !placement::is_ours(state, self.here, &place) {
                     continue;
@@ -115,71 +136,10 @@ impl Pass<'_> {
         ServiceLinks::of(self.links, self.state, self.here, service.name())
     }
 
-    /// How a record that has had its turn in this round stands in this place.
+    /// How a record stands in this place, as of its last turn.
     pub fn phase_of(&self, address: &Address) -> Option<Phase> {
-        self.tended.get(&self.place.share_of(address)).map(|tending| tending.phase)
-    }
-
-    /// Whether its agents get no further with a record by themselves.
-    pub fn is_stuck(&self, address: &Address) -> bool {
-        let joint = Joint::of(self.state, address);
-        let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
-        phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
-    }
-
-    fn waiting_for(&self, other: &Address, what: &str) -> Obstacle {
-        let will_pass = self.kinds.is_delegated(other) && !self.is_stuck(other);
-        let phase = if will_pass { Phase::Working } else { Phase::Blocked };
-        (phase, format!("waiting for {other} to {what}"))
-    }
-
-    /// The first of `needs` that has not been applied as it stands.
-    pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
-        self.gravest(needs.into_iter().filter(|need| !resolve::is_ready(self.state, need)))
-    }
-
-    /// A step that is still due somewhere beneath the record. A rollout waits for those too, or it
-    /// would go ahead of a task whose inputs have only just changed.
-    pub fn due_beneath(&self, record: &Record) -> Option<Obstacle> {
-        let onward = |from: &Address| {
-            self.state.records.get(from).into_iter().flat_map(|it| it.dependencies.clone())
-        };
-        let all = graph::closure(record.dependencies.clone(), onward);
-        self.gravest(all.iter().filter(|need| !resolve::is_current(self.kinds, self.state, need)))
-    }
-
-    /// What no agent can bring about comes first, and of that a run.
-    fn gravest<'b>(&self, unmet: impl Iterator<Item = &'b Address>) -> Option<Obstacle> {
-        let obstacle = |need| {
-            let runs = self.kinds.runs_once(need);
-            (self.waiting_for(need, if runs { "succeed" } else { "be applied" }), runs)
-        };
-        let unmet = unmet.filter(|need| !is_ready_on(self.state, need, &self.place));
-        let gravest =
-            unmet.map(obstacle).max_by_key(|((phase, _), runs)| (phase.is_stuck(), *runs));
-        gravest.map(|(obstacle, _)| obstacle)
-    }
-
-    /// Dependents are deleted first.
-    pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
-        let dependent =
-            self.state.entries.values().find(|entry| entry.dependencies.contains(address))?;
-        Some(self.waiting_for(&dependent.address.root(), "let go of it"))
-    }
-
-    /// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
-    pub fn has_only_stuck_routes(&self, service: &Address) -> bool {
-        let mut dependents =
-            self.state.entries.values().filter(|it| it.dependencies.contains(service));
-        dependents.all(|Stored { value: Entry { address, .. }, .. }| {
-            let has_failed = || {
-                self.phase_of(address)
-                    .map_or_else(|| self.is_stuck(address), |it| it == Phase::Failed)
-            };
-            address.kind() == route::KIND
-                && !self.state.records.contains_key(address)
-                && has_failed()
-        })
+        let share = self.place.share_of(address);
+        self.tended.get(&share).or(self.earlier.get(&share)).map(|tending| tending.phase)
     }
 
     /// A record's inputs, once all that it depends on is there. That includes its secrets, so
@@ -246,18 +206,24 @@ impl Pass<'_> {
         let spellings =
             |listen: SocketAddr| [builtin::reachable(listen), service::endpoint(listen.port())];
         let held: BTreeSet<_> = held.flat_map(spellings).map(|listen| listen.to_string()).collect();
-        let records = self.kinds.delegated().flat_map(|kind| self.state.records_of(kind));
-        let ours = records.filter(|record| record.places().iter().any(|it| self.here.serves(it)));
-        ours.flat_map(|record| self.kinds.claims(record)).any(|claim| held.contains(&claim))
+        let claims = || {
+            let records = self.kinds.delegated().flat_map(|kind| self.state.records_of(kind));
+            let ours =
+                records.filter(|record| record.places().iter().any(|it| self.here.serves(it)));
+            ours.flat_map(|record| self.kinds.claims(record)).collect()
+        };
+        held.iter().any(|port| self.lookups.claims.get_or_init(claims).contains(port))
     }
 
     /// An automatic port that no record has as a fixed one, as a stopped service may.
     pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
-        let kinds = self.kinds.all().filter(|kind| kind.editor().is_none());
-        let listens = kinds.flat_map(|kind| {
-            self.state.records_of(kind.name()).flat_map(|it| kind.listens(&it.spec, None))
+        let fixed = self.lookups.fixed_ports.get_or_init(|| {
+            let kinds = self.kinds.all().filter(|kind| kind.editor().is_none());
+            let listens = kinds.flat_map(|kind| {
+                self.state.records_of(kind.name()).flat_map(|it| kind.listens(&it.spec, None))
+            });
+            listens.map(|(_, listen)| listen.port()).collect()
         });
-        let fixed: BTreeSet<_> = listens.map(|(_, listen)| listen.port()).collect();
         loop {
             let port = self.processes.free_port(ip)?;
             if !fixed.contains(&port) {

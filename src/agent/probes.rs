@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::providers::process::check_from_afar;
+use crate::providers::process::{HttpCheck, check_from_afar};
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBE_TAKES: Duration = Duration::from_secs(2);
@@ -37,14 +37,14 @@ impl Probes {
         &self,
         endpoint: SocketAddr,
         was: bool,
-        url: impl FnOnce() -> Option<String>,
+        http: impl FnOnce() -> Option<HttpCheck>,
     ) -> bool {
         let start = || {
-            let (passes, url, news) = (Arc::new(AtomicBool::new(was)), url(), self.news.clone());
+            let (passes, http, news) = (Arc::new(AtomicBool::new(was)), http(), self.news.clone());
             let result = passes.clone();
             let task = tokio::spawn(async move {
                 loop {
-                    let now = check_from_afar(endpoint, url.as_deref(), PROBE_TAKES).await;
+                    let now = check_from_afar(endpoint, http.as_ref(), PROBE_TAKES).await;
                     if result.swap(now, Relaxed) != now {
                         news.notify_one();
                     }
@@ -59,9 +59,13 @@ impl Probes {
         probe.passes.load(Relaxed)
     }
 
-    /// Ends those that nobody has asked about since the last call.
+    pub fn unmark(&self) {
+        self.running.lock().values_mut().for_each(|probe| probe.wanted = false);
+    }
+
+    /// Ends those that nobody has asked about since [`Self::unmark`].
     pub fn forget_others(&self) {
-        self.running.lock().retain(|_, probe| std::mem::take(&mut probe.wanted));
+        self.running.lock().retain(|_, probe| probe.wanted);
     }
 
     pub async fn changed(&self) {

@@ -18,10 +18,11 @@ const NEWS_FOR: Duration = Duration::from_secs(3);
 const OLD_STEPS: usize = 24;
 
 /// One transaction where the store takes that, and else with the records' standing last. So whoever
-/// sees a record settled also sees the steps and processes of it.
+/// sees a record settled also sees the steps and processes of it. Unless `is_full`, `tended` has only
+/// some of the records.
 pub fn changed(
     agent: &Agent,
-    tended: &BTreeMap<Address, Tending>,
+    (tended, is_full): (&BTreeMap<Address, Tending>, bool),
     operation: Option<&Operation>,
 ) -> Vec<Txn> {
     let (state, here, lease) =
@@ -73,7 +74,8 @@ pub fn changed(
         let Tending { phase, at_count, .. } = *tending;
         (share, Some(Convergence { revision, phase, message: tending.message.clone(), at_count }))
     });
-    mirror(&mut txn, (&state.convergence, has_theirs), convergence.collect(), keys::convergence);
+    let stays = |share: &Address| !is_full || has_theirs(share);
+    mirror(&mut txn, (&state.convergence, stays), convergence.collect(), keys::convergence);
     txn.in_pieces(agent.stack.store.capacity())
 }
 

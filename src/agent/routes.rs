@@ -1,6 +1,9 @@
 //! Tends one route: says what each of its balancers should hold, and sums up how they stand.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde_json::json;
 
@@ -17,7 +20,7 @@ use crate::{
         route::{self, Link, Spec},
         service,
     },
-    store::Stored,
+    store::State,
 };
 
 /// For which a balancer that reloads waits for more instances, to take them all in one write.
@@ -144,34 +147,56 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
     spec.balancers.iter().filter_map(link).collect()
 }
 
+/// The routes' records, by what they take on a balancer.
+#[derive(Default)]
+pub struct RouteIndex {
+    by_pool: BTreeMap<String, Routes>,
+    by_host_and_path: BTreeMap<(Option<String>, String), Routes>,
+}
+
+impl RouteIndex {
+    fn of(state: &State) -> Self {
+        let mut index = Self::default();
+        for record in state.records_of(route::KIND) {
+            let Ok(spec) = fields::parse::<Spec>(&record.spec) else { continue };
+            let (address, rule) = (&record.value.address, spec.rule());
+            index
+                .by_pool
+                .entry(spec.pool(address))
+                .or_default()
+                .push((address.clone(), spec.clone()));
+            index
+                .by_host_and_path
+                .entry((rule.host, rule.path))
+                .or_default()
+                .push((address.clone(), spec));
+        }
+        index
+    }
+}
+
+type Routes = Vec<(Address, Spec)>;
+
+fn index<'a>(pass: &'a Pass) -> &'a RouteIndex {
+    pass.lookups.routes.get_or_init(|| RouteIndex::of(pass.state))
+}
+
 /// The routes that take over a pool or a path of this one's, as after a rename.
-fn successors<'a>(pass: &Pass<'a>, route: &Address) -> Vec<&'a Address> {
-    let links = pass
-        .state
-        .parts(route)
-        .filter_map(|entry| Some((entry.address.part()?, Link::recorded(entry)?)));
-    let links: Vec<_> = links.collect();
-    let inherits = |record: &&Stored<Record>| {
-        fields::parse::<Spec>(&record.spec).is_ok_and(|spec| {
-            links.iter().any(|(balancer, link)| {
-                let has_pool = link.pool == spec.pool(&record.address);
-                let is_named = spec.balancers.iter().any(|name| name == balancer);
-                // One that trueup does not run may have been renamed along with the route.
-                (has_pool && !link.balancer.is_builtin())
-                    || (is_named
-                        && (has_pool
-                            || link
-                                .rule
-                                .as_ref()
-                                .is_some_and(|it| it.takes_the_same(&spec.rule()))))
-            })
-        })
-    };
-    pass.state
-        .records_of(route::KIND)
-        .filter(inherits)
-        .map(|record| &record.value.address)
-        .collect()
+fn successors<'a>(pass: &'a Pass, route: &Address) -> BTreeSet<&'a Address> {
+    let mut found = BTreeSet::new();
+    for entry in pass.state.parts(route) {
+        let Some(link) = Link::recorded(entry) else { continue };
+        let is_named =
+            |spec: &Spec| spec.balancers.iter().any(|it| Some(&**it) == entry.address.part());
+        // One that trueup does not run may have been renamed along with the route.
+        let with_pool = index(pass).by_pool.get(&link.pool).into_iter().flatten();
+        let with_pool = with_pool.filter(|(_, spec)| !link.balancer.is_builtin() || is_named(spec));
+        let with_path =
+            link.rule.clone().and_then(|it| index(pass).by_host_and_path.get(&(it.host, it.path)));
+        let with_path = with_path.into_iter().flatten().filter(|(_, spec)| is_named(spec));
+        found.extend(with_pool.chain(with_path).map(|(address, _)| address));
+    }
+    found
 }
 
 fn balancer_of<'a>(pass: &Pass<'a>, name: &str) -> Option<&'a Record> {
@@ -220,10 +245,10 @@ fn heirs(pass: &Pass, at: &Address, link: Option<&Link>) -> Vec<Link> {
     let departed = Departures::of(copies()).departed.into_iter().map(|departure| departure.link);
     let mut left: Vec<_> = copies().filter_map(Link::recorded).chain(departed).collect();
     left.retain(|old| link.is_none_or(|link| !link.shares_pool(old)));
-    let routes = pass.state.records_of(route::KIND).filter(|_| !left.is_empty());
+    let pools: BTreeSet<_> = left.iter().map(|old| &old.pool).collect();
+    let routes = pools.into_iter().filter_map(|pool| index(pass).by_pool.get(pool)).flatten();
     routes
-        .filter_map(|route| Some(wanted(pass, &route.address, &fields::parse(&route.spec).ok()?)))
-        .flatten()
+        .flat_map(|(route, spec)| wanted(pass, route, spec))
         .filter(|(other, _)| placement::of_link(pass.state, other).as_ref() == Some(&pass.place))
         .filter(|(other, heir)| other != at && left.iter().any(|old| old.shares_pool(heir)))
         .map(|(_, heir)| Link { members: members::of(pass, &heir.service), ..heir })

@@ -325,7 +325,7 @@ fn goal(
         may_begin: true,
         course,
         first_port: version.and_then(|version| version.fixed_port(0)),
-        stop_first: version.is_some_and(|version| version.rollout.stop_first),
+        stop_first: version.is_some_and(Version::stops_first),
         batch_replaces: batch.is_some_and(|batch| batch.replaces),
         batch_size: version.map_or(1, |version| version.rollout.batch),
         batch: batch.map(|batch| batch.indices.clone()).unwrap_or_default(),
@@ -359,7 +359,8 @@ fn observe(
         process: kept.supervisor.report(),
         joined: kept.listen.is_none_or(|at| links.have_joined(at)),
         shut_out: kept.listen.and_then(|at| links.shutting_out(at)),
-        held: kept.listen.and_then(|at| links.holders(at).map(|(_, patience)| patience).max()),
+        held: (kept.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
+            .and_then(|at| links.holders(at).map(|(_, patience)| patience).max()),
     })
 }
 

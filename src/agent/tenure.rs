@@ -28,6 +28,8 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// For which a shared store is waited for, where the agent can also do without it.
 const STORE_TAKES: Duration = Duration::from_secs(3);
 
+const LOCK_CHECK_EVERY: Duration = Duration::from_secs(2);
+
 /// An agent that is asked to leave and does not is killed, which harms no service.
 const LEAVE_WITHIN: Duration = Duration::from_secs(5);
 
@@ -36,6 +38,14 @@ pub struct Terms {
     /// An agent that is running already is asked to leave.
     pub take_over: bool,
     pub until_idle: bool,
+}
+
+/// Why an agent has left.
+#[derive(PartialEq)]
+pub enum Left {
+    ForGood,
+    /// It is to start again in [`Folder::newer_release`].
+    ForNewerRelease,
 }
 
 fn become_agent(folder: &Folder) -> io::Result<Option<Lock>> {
@@ -69,7 +79,7 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
     serde_json::from_slice(&fs::read(folder.agent_lock()).ok()?).ok()
 }
 
-pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<()> {
+pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<Left> {
     os::myself::raise_file_limit();
     stack.refuse_if_copy().await?;
     let folder = &stack.folder;
@@ -80,10 +90,10 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
             (None, Terms { take_over: true, .. }) => {
                 match stop.run_until_cancelled(oust(folder, Signal::TERM)).await {
                     Some(lock) => sign(lock.map_err(failed)?).map_err(failed)?,
-                    None => return Ok(()),
+                    None => return Ok(Left::ForGood),
                 }
             }
-            (None, Terms { until_idle: true, .. }) => return Ok(()),
+            (None, Terms { until_idle: true, .. }) => return Ok(Left::ForGood),
             (None, _) => {
                 let pid = holder(folder)
                     .map(|holder| format!(" (pid {})", holder.pid))
@@ -108,13 +118,16 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
         let in_place = lock.is_in_place();
         drop(lock);
         worked?;
+        if !stop.is_cancelled() && folder.newer_release().is_some() {
+            return Ok(Left::ForNewerRelease);
+        }
         // Whoever wrote while the lock was still held saw an agent, and started no other.
         if stop.is_cancelled()
             || !in_place
             || !ops::wants_agent(&stack.kinds, &stack.load().await?, &stack.here)
         {
             tracing::info!("the agent exits");
-            return Ok(());
+            return Ok(Left::ForGood);
         }
     }
 }
@@ -214,10 +227,21 @@ async fn serve(
                 stop_strays(&stack.folder, state).await;
                 swept = true;
             }
-            if terms.until_idle && matches!(round, Round::Quiet) && agent.is_idle() {
+            let is_done = terms.until_idle && matches!(round, Round::Quiet) && agent.is_idle();
+            if is_done || matches!(round, Round::Moved) {
                 return Ok(false);
             }
-            stop.run_until_cancelled(agent.rest(&round)).await.transpose().map(|_| true)
+            let lock_removed = async {
+                while lock.is_in_place() {
+                    sleep(LOCK_CHECK_EVERY).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => Ok(true),
+                rested = agent.rest(&round) => rested.map(|()| true),
+                () = lock_removed => Ok(true),
+            }
         };
         let given_up = async {
             stop.cancelled().await;

@@ -23,7 +23,7 @@ use self::{
     exit::Exit,
 };
 use crate::{
-    agent::{self, Terms},
+    agent::{self, Left, Terms},
     console::{self, Opening, Settings},
     demo,
     engine::Limits,
@@ -76,7 +76,8 @@ impl Options {
 
     fn folder(&self) -> Result<Folder> {
         let start = self.folder.as_deref().unwrap_or(".".as_ref());
-        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::around(start) };
+        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::around_here() };
+        let folder = folder.and_then(|folder| folder.inherit_state().map(|()| folder));
         folder.map_err(|error| {
             Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
         })
@@ -231,15 +232,27 @@ fn start_log() {
         .init();
 }
 
-async fn run_agent(options: &Options, host: Option<&Place>, terms: Terms) -> Result<Exit> {
+async fn run_agent(options: &Options, host: Option<&Place>, mut terms: Terms) -> Result<Exit> {
     start_log();
     let stop = signals::stop_requests(true).map_err(failed)?;
-    let stack = if terms.until_idle {
-        options.stack().await?
-    } else {
-        Stack::create_as(&options.project()?, host).await?
-    };
-    agent::run(&stack, terms, &stop).await.map(|()| Exit::Done)
+    let mut source = options.project()?;
+    loop {
+        if let Some(newer) = source.folder.newer_release() {
+            tracing::info!("the project is now in {}", newer.root().display());
+            std::env::set_current_dir(newer.root()).map_err(failed)?;
+            source.folder = newer;
+        }
+        let stack = if terms.until_idle {
+            Stack::open(&source).await?
+        } else {
+            Stack::create_as(&source, host).await?
+        };
+        if agent::run(&stack, terms, &stop).await? == Left::ForGood {
+            return Ok(Exit::Done);
+        }
+        // A command may start an agent of its own in between.
+        terms.take_over = !terms.until_idle;
+    }
 }
 
 async fn open_console(

@@ -12,7 +12,11 @@ use super::{
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
-    model::{Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, seal},
+    model::{
+        Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, fields,
+        limits::{LARGEST_STACK, RECORD_TOO_LARGE, stack_too_large},
+        seal,
+    },
     store::State,
 };
 
@@ -117,6 +121,12 @@ pub enum PlanError {
 
     #[error("{0} is protected, and this would replace it; set `protect = false` first")]
     Protected(Address),
+
+    #[error("{0}.{1}")]
+    RecordTooLarge(Address, String),
+
+    #[error("{0} {why}", why = stack_too_large())]
+    StackTooLarge(Address),
 }
 
 /// The steps that bring the addresses in `scope` to their records, or remove what has none.
@@ -139,6 +149,7 @@ pub fn plan(
         predictions: Predictions::new(),
         outgoing: outgoing(state, providers, scope),
         leaving: BTreeSet::new(),
+        size: 0,
         held: once::held_back(providers, state, scope),
     };
     for address in order {
@@ -160,6 +171,8 @@ struct Planner<'a> {
     /// Records that turn external, and to another thing than the one that they own.
     leaving: BTreeSet<&'a Address>,
     held: BTreeMap<Address, &'a Address>,
+    /// Of the inputs of the records so far.
+    size: u64,
 }
 
 /// The addresses that have lost their record, by their kind and by what their thing is.
@@ -196,6 +209,7 @@ impl<'a> Planner<'a> {
         let (address, state) = (&record.address, self.state);
         let provider = self.providers.provider(address.kind());
         let resolved = resolve::predicted(provider, record, state, &self.predictions);
+        self.count_size(record, &resolved)?;
         let after = record.dependencies.iter().filter_map(|need| self.awaits.get(need));
         let after: BTreeSet<usize> = after.flatten().copied().collect();
         let decision = match provider.editor() {
@@ -260,6 +274,19 @@ impl<'a> Planner<'a> {
         }
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
         self.steps.push(step);
+        Ok(())
+    }
+
+    fn count_size(&mut self, record: &Record, resolved: &Resolved) -> Result<(), PlanError> {
+        if let Some(why) = resolved.lack.as_ref().filter(|why| why.ends_with(RECORD_TOO_LARGE)) {
+            return Err(PlanError::RecordTooLarge(record.address.clone(), why.clone()));
+        }
+        if !record.dependencies.is_empty() {
+            self.size += fields::size(&resolved.inputs);
+        }
+        if self.size > LARGEST_STACK {
+            return Err(PlanError::StackTooLarge(record.address.clone()));
+        }
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{LIMIT, Log};
+use super::{LIMIT, Log, progress::Throttle};
 use crate::{
     os::{self, channel, log_file, pipe::Poller},
     secrets::{Mask, Vault},
@@ -32,6 +32,8 @@ const CHUNKS_IN_A_PIPE: usize = 16;
 const HELD_BACK: usize = 8 << 10;
 /// Between two notes of a log's length, which give its lines their times where no agent does.
 const TEND_EVERY: Duration = Duration::from_secs(1);
+/// Between two states of a progress bar in a log.
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 pub fn run() -> io::Result<()> {
     os::myself::raise_file_limit();
@@ -48,10 +50,20 @@ pub fn run() -> io::Result<()> {
     poller.add(&orders)?;
     let (mut sources, mut chunk, mut is_open) =
         (BTreeMap::<_, Source>::new(), vec![0; CHUNK], true);
+    let mut progress_due = None::<Instant>;
     while is_open || !sources.is_empty() {
-        for ready in poller.ready()? {
+        if progress_due.take_if(|due| *due <= Instant::now()).is_some() {
+            for source in sources.values_mut() {
+                source.write_progress(mask);
+            }
+        }
+        for ready in poller.ready(progress_due.map(|due| due.duration_since(Instant::now())))? {
             if let Some(source) = sources.get_mut(&ready) {
-                if source.copy(&mut chunk, mask) == Copied::End {
+                let copied = source.copy(&mut chunk, mask);
+                if source.progress.is_holding() {
+                    progress_due.get_or_insert_with(|| Instant::now() + PROGRESS_EVERY);
+                }
+                if copied == Copied::End {
                     source.finish_line(mask);
                     poller.remove(&source.pipe);
                     sources.remove(&ready);
@@ -63,7 +75,12 @@ pub fn run() -> io::Result<()> {
                         let sink = Sink::open(OsString::from_vec(path).into());
                         sources.insert(
                             pipe.as_raw_fd(),
-                            Source { pipe: pipe.into(), sink, line: Vec::new() },
+                            Source {
+                                pipe: pipe.into(),
+                                sink,
+                                progress: Throttle::default(),
+                                line: Vec::new(),
+                            },
                         );
                     }
                     Ok(Some((message, None))) => {
@@ -88,6 +105,7 @@ pub fn run() -> io::Result<()> {
 struct Source {
     pipe: File,
     sink: Sink,
+    progress: Throttle,
     /// What has been read and is not yet masked.
     line: Vec<u8>,
 }
@@ -106,10 +124,18 @@ impl Source {
             Ok(length) => &chunk[..length],
             Err(_) => return Copied::Nothing,
         };
-        let Some(mask) = mask else {
-            self.sink.write(bytes);
-            return Copied::Chunk;
-        };
+        let bytes = self.progress.pass(bytes);
+        self.write(&bytes, mask);
+        Copied::Chunk
+    }
+
+    fn write_progress(&mut self, mask: Option<&Mask>) {
+        let state = self.progress.release();
+        self.write(&state, mask);
+    }
+
+    fn write(&mut self, bytes: &[u8], mask: Option<&Mask>) {
+        let Some(mask) = mask else { return self.sink.write(bytes) };
         self.line.extend(bytes);
         let rest = self.line.split_off(memchr::memrchr(b'\n', &self.line).map_or(0, |at| at + 1));
         self.sink.write(&mask.bytes(&std::mem::replace(&mut self.line, rest)));
@@ -118,10 +144,10 @@ impl Source {
             self.line = masked.split_off(masked.len().saturating_sub(HELD_BACK));
             self.sink.write(&masked);
         }
-        Copied::Chunk
     }
 
     fn finish_line(&mut self, mask: Option<&Mask>) {
+        self.write_progress(mask);
         let line = std::mem::take(&mut self.line);
         self.sink.write(&mask.map(|mask| mask.bytes(&line)).unwrap_or_default());
     }

@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::file::{Extent, Log, Mark};
+use super::{
+    file::{Extent, Log, Mark},
+    progress::last_state_at,
+};
 use crate::model::Timestamp;
 
 const CHUNK: u64 = 32 << 10;
@@ -118,9 +121,13 @@ impl Cursor {
             let rest = &self.chunk[self.used..];
             let end = memchr::memchr(b'\n', rest);
             let piece = &rest[..end.unwrap_or(rest.len())];
-            let room = piece.len().min(LONGEST_LINE - self.line.len());
-            self.line.extend(&piece[..room]);
-            self.more += (piece.len() - room) as u64;
+            self.line.extend(piece);
+            if let overwritten @ 1.. = last_state_at(&self.line) {
+                self.line.drain(..overwritten);
+                (self.more, self.headless) = (0, false);
+            }
+            self.more += self.line.len().saturating_sub(LONGEST_LINE) as u64;
+            self.line.truncate(LONGEST_LINE);
             let taken = piece.len() + usize::from(end.is_some());
             self.used += taken;
             self.position += taken as u64;

@@ -10,6 +10,7 @@ mod cursor;
 mod file;
 mod keeper;
 mod merge;
+mod progress;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -18,6 +19,7 @@ pub use cursor::{Content, Line};
 pub use file::Log;
 pub use keeper::Keeper;
 pub use merge::Merge;
+pub use progress::last_state;
 pub use writer::{LogWriter, Output};
 
 /// In bytes, for a log whose service does not say.

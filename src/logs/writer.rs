@@ -18,7 +18,7 @@ use crate::{
     model::ProcessId,
     os::{
         Folder, channel,
-        launch::{self, Program, Streams},
+        launch::{self, Input, Program, Streams},
         pipe,
     },
 };
@@ -61,8 +61,8 @@ impl LogWriter {
     }
 
     fn attach(&self, reader: &File, log: &Path) -> io::Result<Output> {
-        // Relative, so that it holds when the folder is moved.
-        let log = log.strip_prefix(self.folder.root()).unwrap_or(log).as_os_str().as_bytes();
+        // Relative to the state folder, so that it holds when that is moved, or a release is removed.
+        let log = log.strip_prefix(self.folder.state()).unwrap_or(log).as_os_str().as_bytes();
         let send = |(channel, writer): &(OwnedFd, ProcessId)| {
             channel::send(channel, log, Some(reader.as_fd()))?;
             Ok(Output { pipe: reader.metadata()?.ino(), writer: writer.clone() })
@@ -76,10 +76,10 @@ impl LogWriter {
 
     fn start(&self) -> io::Result<(OwnedFd, ProcessId)> {
         let (ours, theirs) = channel::pair()?;
-        let input = Some(serde_json::to_string(&self.secrets)?);
+        let input = Input::Text(serde_json::to_string(&self.secrets)?);
         let streams = Streams { input, stdout: theirs, ..Streams::silent()? };
         let program = Program::trueup(&["log-writer"]);
-        let (child, id) = launch::start_with(&program, self.folder.root(), streams, |_| Ok(()))?;
+        let (child, id) = launch::start_with(&program, &self.folder.state(), streams, |_| Ok(()))?;
         std::thread::Builder::new().spawn(move || child.wait())?;
         Ok((ours, id))
     }

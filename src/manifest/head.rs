@@ -41,8 +41,8 @@ impl Head {
             (None, ..) => None,
             // A store or a name that is only half read would be another stack's.
             (_, _, Some(error)) => {
-                let line = error.span().map(|span| line_of(span.start));
-                return Err(wrong(line, None, error.message().to_owned()));
+                let line = error.offset.map(line_of);
+                return Err(wrong(line, None, error.message.clone()));
             }
             (Some(at), Some(store), _) => Some((store, at + 1)),
             (Some(at), None, _) => {

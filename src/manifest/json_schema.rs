@@ -84,7 +84,9 @@ fn of(shape: &Shape) -> Value {
         Shape::List(item) => json!({ "type": "array", "items": of(item) }),
         Shape::Map(_, value) => json!({ "type": "object", "additionalProperties": of(value) }),
         Shape::Table(fields) => table(*fields),
-        Shape::Command => json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 }),
+        Shape::Command | Shape::Paths => {
+            json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 })
+        }
         Shape::Json => json!({}),
     }
 }

@@ -11,10 +11,11 @@ use super::{MOST_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, s
 use crate::{
     model::{
         Address, Fields,
+        limits::{LARGEST_RECORD, LARGEST_STACK, stack_too_large},
         text::{nearest, root_cause, shorten, suggestion},
     },
     os::{Folder, saved},
-    providers::{Checked, Kind, Kinds, LARGEST_RECORD, schema::Problem, var},
+    providers::{Checked, Kind, Kinds, schema::Problem, var},
 };
 
 pub const SOURCE: &str = "source";
@@ -159,6 +160,8 @@ fn locate(mut value: &Spanned<DeValue>, path: &[String], mut at: usize) -> (usiz
 struct Reader<'a> {
     folder: &'a Folder,
     newlines: Vec<usize>,
+    /// The bytes of all files that `source` has named so far.
+    inlined: u64,
     mistakes: Vec<Mistake>,
 }
 
@@ -167,16 +170,15 @@ impl<'a> Reader<'a> {
     fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
         let (document, errors) = syntax::read(text);
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
-        let mut reader = Self { folder, newlines, mistakes: Vec::new() };
-        for error in &errors {
+        let mut reader = Self { folder, newlines, inlined: 0, mistakes: Vec::new() };
+        for error in errors {
             if reader.mistakes.len() == MOST_SYNTAX_ERRORS {
                 break;
             }
-            let line = error.span().map(|span| reader.line(span.start));
+            let line = error.offset.map(|offset| reader.line(offset));
             // One slip can upset the parser several times over.
             if reader.mistakes.iter().all(|earlier| earlier.line != line) {
-                let message = error.message().to_owned();
-                reader.mistakes.push(Mistake { line, subject: None, message });
+                reader.mistakes.push(Mistake { line, subject: None, message: error.message });
             }
         }
         (document, reader)
@@ -234,7 +236,7 @@ impl<'a> Reader<'a> {
     }
 
     /// `source` names a file whose text stands in for `content`, so the record needs no other file.
-    fn inline_source(&self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
+    fn inline_source(&mut self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
         kind.field("content")?;
         let is_meant =
             |key: &&String| kind.field(key).is_none() && nearest(key, [SOURCE]).is_some();
@@ -246,10 +248,12 @@ impl<'a> Reader<'a> {
             _ if given.contains_key("content") => {
                 Err("cannot be given together with `content`".to_owned())
             }
+            Some(_) if self.inlined > LARGEST_STACK => Err(stack_too_large()),
             Some(path) => saved::read_exactly(&self.folder.root().join(path), LARGEST_RECORD)
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };
+        self.inlined += read.as_ref().map_or(0, |text| text.len() as u64);
         given.or_insert("content", read.clone().unwrap_or_default().into());
         read.err().map(|message| Problem::at(&key, message))
     }

@@ -9,12 +9,15 @@ use crate::{
     engine::graph,
     model::{
         Address, Place,
+        limits::{LARGEST_RECORD, LARGEST_STACK, RECORD_TOO_LARGE, stack_too_large},
         place::{HOST, ON},
         text,
     },
+    os::port,
     providers::{
         Checked, Kind, Kinds, host,
         schema::{Mention, Problem},
+        service, var,
     },
 };
 
@@ -66,6 +69,8 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         let taken = port_taken(&mut ports, specs, kind, address);
         taken.filter(|_| reported.is_empty()).into_iter().for_each(report);
     }
+    found.extend(too_many_automatic_ports(specs));
+    found.extend(too_much_from_variables(specs));
     let dependencies: Vec<_> = specs.values().map(Checked::dependencies).collect();
     for cycle in graph::order(specs.keys().zip(&dependencies)).err().into_iter().flatten() {
         let [first, second, ..] = &cycle.0[..] else { continue };
@@ -74,6 +79,44 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         found.push((first.clone(), Problem { path, message: cycle.to_string() }));
     }
     found
+}
+
+/// The service at which a machine's automatic ports run out.
+fn too_many_automatic_ports(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
+    let mut wanted = BTreeMap::<_, usize>::new();
+    let mut services = specs.iter().filter(|(address, _)| address.kind() == service::KIND);
+    services.find_map(|(address, Checked { spec, .. })| {
+        let named = Place::named_in(spec);
+        let places = if named.is_empty() { vec![Place::local()] } else { named };
+        let count = service::automatic_ports(spec) as usize;
+        let shares =
+            (0..).zip(&places).filter(|(_, place)| !place.is_cluster()).map(|(at, place)| {
+                let total = wanted.entry(place.clone()).or_default();
+                *total += count.saturating_sub(at).div_ceil(places.len());
+                *total
+            });
+        let (total, most) = (shares.max()?, port::AUTOMATIC.len());
+        let why = || {
+            format!("brings the automatic ports of one machine to {total}, and there are {most}")
+        };
+        (total > most).then(|| (address.clone(), Problem::at(service::COUNT, why())))
+    })
+}
+
+/// The first record that is too large with its variables filled in, or that makes the stack so.
+fn too_much_from_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
+    let mut total = 0;
+    specs.iter().find_map(|(address, checked)| {
+        let mut own = 0;
+        let used = checked.mentions.iter().filter(|it| it.address.kind() == var::KIND);
+        used.into_iter().find_map(|Mention { path, address: used, .. }| {
+            let size = var::value(&specs.get(used)?.spec).len() as u64;
+            (own, total) = (own + size, total + size);
+            let why = (own > LARGEST_RECORD).then(|| RECORD_TOO_LARGE.to_owned());
+            let message = why.or_else(|| (total > LARGEST_STACK).then(stack_too_large))?;
+            Some((address.clone(), Problem { path: path.clone(), message }))
+        })
+    })
 }
 
 /// Who listens on each port of each host, and on which address. `None` is this machine.

@@ -7,6 +7,7 @@ pub mod fields;
 mod fleet;
 mod history;
 mod ids;
+pub mod limits;
 mod observation;
 mod operation;
 pub mod place;

@@ -45,7 +45,7 @@ pub enum Ask {
     Repair,
     /// The same, and also try again what has failed to start.
     Retry,
-    /// The same, and also a rollout that has halted.
+    /// The same, and also a rollout that has halted. As it comes with each rollout, it leaves a cluster's count alone.
     Resume,
 }
 
@@ -92,7 +92,7 @@ pub struct ProcessReport {
     /// It has been crashing, and no run has lasted since. Unlike `crashes`, a retry does not clear it.
     #[serde(default)]
     pub is_short_lived: bool,
-    /// Why it is not healthy.
+    /// Why it is not healthy, or what a healthy one warns of.
     pub reason: Option<String>,
     /// How its last process ended.
     #[serde(default)]

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{
     Address, Fields, fields,
+    limits::{LARGEST_RECORD, RECORD_TOO_LARGE},
     quoting::{Composer, Syntax},
     seal::{self, Seal},
 };
@@ -123,16 +124,28 @@ pub fn fill(
     if !fields::mention(template, OPEN) {
         return Ok(template.clone());
     }
+    // Counted as it is filled in, since a few references can come to gigabytes.
+    let mut filled_in = 0;
+    let mut count = |field: &str, bytes: usize| {
+        filled_in += bytes as u64;
+        if filled_in > LARGEST_RECORD {
+            Err(format!("{field}: {RECORD_TOO_LARGE}"))
+        } else {
+            Ok(())
+        }
+    };
     fields::rewrite(template, &mut |field, text| {
         if !is_template(text) {
             return Ok(text.into());
         }
         let (syntax, pieces) = (syntax(field), pieces(text)?);
         if let (Syntax::Json, [Piece::Reference(only, None)]) = (syntax, &pieces[..]) {
-            return Ok(lookup(only)?.unwrap_or_else(|| UNKNOWN.into()));
+            let value = lookup(only)?.unwrap_or_else(|| UNKNOWN.into());
+            return count(field, fields::show(&value).len()).map(|()| value);
         }
         let mut composer = Composer::new(syntax);
         for (at, piece) in pieces.iter().enumerate() {
+            let before = composer.text.len();
             match piece {
                 Piece::Text(text) => composer.literal(text),
                 Piece::Reference(reference, filter) => match lookup(reference)? {
@@ -143,6 +156,7 @@ pub fn fill(
                     None => composer.placeholder(UNKNOWN),
                 },
             }
+            count(field, composer.text.len().saturating_sub(before))?;
         }
         Ok(composer.text.into())
     })

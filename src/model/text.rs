@@ -36,6 +36,36 @@ pub fn without_colours(text: &str) -> Cow<'_, str> {
     plain
 }
 
+/// The end of a message about a syntax error: the first character of the line that is invisible, or
+/// that passes for another. Web pages and word processors put those in.
+pub fn look_alike_in(line: &str) -> String {
+    let name = |c| match c {
+        '\u{a0}' | '\u{202f}' | '\u{2007}' => Some("a no-break space"),
+        '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => Some("a zero-width space"),
+        '\u{ad}' => Some("a soft hyphen"),
+        '\u{2018}'..='\u{201f}' | '«' | '»' => Some("a typographic quote"),
+        '\u{2010}'..='\u{2015}' | '\u{2212}' => Some("a typographic dash"),
+        '\u{ff01}'..='\u{ff5e}' => Some("a full-width character"),
+        _ if c.is_whitespace() && !c.is_ascii() => Some("an unusual space"),
+        _ => None,
+    };
+    let found =
+        (1..).zip(line.chars()).find_map(|(column, c)| Some((column, name(c)?, u32::from(c))));
+    let tell = |(column, name, code): (usize, _, _)| {
+        format!("; column {column} has {name} (U+{code:04X})")
+    };
+    found.map(tell).unwrap_or_default()
+}
+
+/// The same, for the line of `text` that has this offset.
+pub fn look_alike_at(text: &str, offset: usize) -> String {
+    const LONGEST: usize = 4096;
+    let offset = text.floor_char_boundary(offset);
+    let near = &text[text.floor_char_boundary(offset.saturating_sub(LONGEST))..offset];
+    let line = &text[offset - near.rsplit('\n').next().map_or(0, str::len)..];
+    look_alike_in(line[..line.floor_char_boundary(2 * LONGEST)].lines().next().unwrap_or_default())
+}
+
 /// `512 B`, `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()

@@ -30,7 +30,7 @@ pub enum Condition {
     Drifted(String),
     Unknown(String),
     Unhealthy(String),
-    /// It is applied, and not all of its processes are healthy.
+    /// It is applied, and not all of its processes are healthy, or one warns of something.
     Degraded(String),
     Interrupted,
     /// Interrupted, where no read can tell what the step did. It holds what to do about that.
@@ -81,7 +81,11 @@ impl Condition {
         {
             return self;
         }
-        let reports = state.family(address).filter_map(|entry| state.processes.get(&entry.id()));
+        let reports = || state.family(address).filter_map(|entry| state.processes.get(&entry.id()));
+        let is_healthy = |report: &&Stored<ProcessReport>| report.state == ProcessState::Healthy;
+        if let Some(warning) = reports().filter(is_healthy).find_map(|it| it.reason.clone()) {
+            return Self::Degraded(warning);
+        }
         let is_down = |report: &Stored<ProcessReport>| {
             report.state != ProcessState::Healthy
                 || (report.crashes > 1 && now.since(report.since) < SHAKY_FOR)
@@ -89,7 +93,7 @@ impl Condition {
         let fleets = state.parts(address).filter_map(|share| state.fleets.get(&share.address));
         let members =
             fleets.flat_map(|it| &it.value.members).map(|it| it.state != ProcessState::Healthy);
-        match reports
+        match reports()
             .map(is_down)
             .chain(members)
             .fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))

@@ -17,6 +17,9 @@ use crate::{
     store::{Compare, Range, State, Txn, keys},
 };
 
+/// A count of automatic ports from which a rise is checked against those of all other services.
+const MANY_PORTS: u32 = 1000;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Edit {
     Scale(Count),
@@ -251,8 +254,9 @@ pub(super) async fn check_relations(
     txn: &mut Txn,
 ) -> Result<()> {
     let (address, store) = (&before.address, &*stack.store);
-    let claims_more =
-        kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
+    let [had, has] = [&before.spec, &after.spec].map(service::automatic_ports);
+    let claims_more = has > had.max(MANY_PORTS)
+        || kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
     let claims_other = |other: &schema::Mention| {
         let [old, new] = [&before.spec, &after.spec]

@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Result, Summary, remote::GRACE, run::Run};
 use crate::{
-    engine::{Delegate, Progress, Step, StepResult},
+    engine::{Cause, Delegate, Progress, Step, StepResult},
     model::{
         Action, Address, Ask, Id, Phase, Place, Record, Revision, Span, StepReport, StepState,
         TargetReport, Verb, place::ON,
@@ -300,8 +300,11 @@ impl Delegate for Follower<'_> {
     }
 
     async fn run(&self, step: &Step) -> StepResult {
+        let is_count_drift = step.cause == Cause::Drift
+            && step.repairs.iter().any(|it| it.field.ends_with("instances"));
         let ask = match (step.action, self.run.author().verb) {
             (Action::Delete, _) => Ask::Look,
+            _ if is_count_drift => Ask::Retry,
             (_, Verb::Apply | Verb::Rollback | Verb::Retry) => Ask::Resume,
             _ => Ask::Retry,
         };

@@ -15,6 +15,7 @@ pub mod init;
 mod instances;
 mod interruption;
 pub mod key_exchange;
+mod launch_check;
 mod lines;
 mod logs;
 mod look;
@@ -208,6 +209,7 @@ pub async fn perform(
     }
     if !matches!(request.verb(), Verb::Refresh | Verb::Check) {
         stack.refuse_if_copy().await?;
+        stack.follow_link(request.verb())?;
     }
     let run = run::Run::open(stack, request.verb(), limits, operator, cancel).await?;
     let unguarded = Guard::default();

@@ -5,7 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Error, Result, chronicle::Written, records::Changes};
 use crate::{
-    model::{Address, Revision, text},
+    model::{
+        Address, Revision,
+        quoting::Syntax,
+        template::{self, Reference},
+        text,
+    },
     store::{Commit, Compare, Session, Store, StoreError, Txn, keys},
 };
 
@@ -50,8 +55,16 @@ impl Landed {
     }
 }
 
-/// A record goes in one commit with its history's copy of it, and to a host with its old entry.
+/// A record has a limit with its variables filled in. On etcd, it also goes in one commit with its history's copy of it, and to a host with its old entry.
 pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
+    for record in changes.values().flatten().filter(|record| !record.vars.is_empty()) {
+        let lookup = |reference: &Reference| match reference {
+            Reference::Var(var) => Ok(record.vars.get(var.name()).map(|it| it.as_str().into())),
+            _ => Ok(None),
+        };
+        template::fill(&record.spec, |_| Syntax::Plain, lookup)
+            .map_err(|why| Error::Invalid(format!("{}.{why}", record.address)))?;
+    }
     let most = store.capacity() / 5 * 2;
     for record in changes.values().flatten().filter(|_| store.capacity() < usize::MAX) {
         let size = serde_json::to_vec(record).map_or(0, |bytes| bytes.len());

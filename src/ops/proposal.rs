@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use super::{
-    Error, Preview, Result, Stack, look, lookup, overrides,
+    Error, Preview, Result, Stack, launch_check, look, lookup, overrides,
     parts::{self, Landed},
     preview, records, remove,
     secrets::Sealer,
@@ -131,12 +131,9 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
     sealer.check_deletes(&state, &plan)?;
     let mut warnings = hazards(kinds, &state, &scope);
-    warnings.extend(
-        sealer.check_urls(
-            &state,
-            scope.iter().filter_map(|at| Some(&state.records.get(at)?.value)),
-        )?,
-    );
+    let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
+    warnings.extend(sealer.check_urls(&state, in_scope())?);
+    warnings.extend(launch_check::check(stack, &state, in_scope())?);
     if sealer.lacks_key
         && before
             .records

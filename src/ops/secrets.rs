@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Error, Result, Stack, key_exchange};
+use super::{Error, Result, Stack, key_exchange, launch_check};
 use crate::{
     engine::{self, Plan, Providers, resolve},
     model::{Action, Address, Fields, Record, Revision, seal::Seal, text::root_cause},
@@ -197,12 +197,11 @@ pub async fn seal(
         let gathered = stack.kinds.gather(record, &stack.here, &sealer.vault.keys);
         gathered.or_else(|problem| super::edit::refuse([(address.clone(), problem)]))?;
     }
-    if record.secrets.is_empty() && service::env_file(record).is_none() {
+    if record.secrets.is_empty() && !record.spec.contains_key("env_file") {
         return Ok(());
     }
-    sealer.check_urls(
-        &stack.load_around(&(&record.dependencies | &[address].into())).await?,
-        [&*record].into_iter(),
-    )?;
+    let around = stack.load_around(&(&record.dependencies | &[address].into())).await?;
+    sealer.check_urls(&around, [&*record].into_iter())?;
+    launch_check::check(stack, &around, reads_files.then_some(&*record).into_iter())?;
     sealer.note(txn, &[record]).await
 }

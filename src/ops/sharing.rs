@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     manifest::Manifest,
-    model::{Address, Fields, Id, text},
+    model::{Address, Fields, Id, Verb, text},
     os::paths,
     providers::{balancer, cluster, file, http, script},
     store::{self, State, keys},
@@ -60,6 +60,21 @@ impl Stack {
             text::listed(&shared),
             if shared.len() == 1 { "s" } else { "" }
         )))
+    }
+
+    /// Has the agent work in the release that this command means. A console may have been open
+    /// since before its link was pointed at another.
+    pub(super) fn follow_link(&self, verb: Verb) -> Result<()> {
+        let repointed = self.folder.repointed();
+        if let Some(now) = repointed.as_ref().filter(|_| verb == Verb::Apply) {
+            return Err(Error::Invalid(format!(
+                "the project is now in {}; open the console again to apply its manifest",
+                now.root().display()
+            )));
+        }
+        let folder = repointed.as_ref().unwrap_or(&self.folder);
+        folder.inherit_state().map_err(unwritten)?;
+        if folder.state().exists() { folder.make_current().map_err(unwritten) } else { Ok(()) }
     }
 
     fn reaches_outside(&self, address: &Address, fields: &Fields, owns: Option<&str>) -> bool {

@@ -1,6 +1,6 @@
 //! When an agent is needed, and starting one.
 
-use std::{env, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -14,6 +14,7 @@ use crate::{
         lock,
     },
     providers::{Kinds, cluster, placement},
+    secrets::dotenv::Variables,
     store::{Mirror, State, keys},
 };
 
@@ -103,8 +104,12 @@ impl Stack {
 
     /// With `in_place`, one that is running is asked to leave.
     pub(super) async fn summon(&self, in_place: bool) -> Result<(), String> {
-        let stack = self.clone();
-        os::blocking(move || stack.summoner.summon(&stack, in_place)).await
+        let clusters =
+            State::load(&*self.store, &keys::of_kinds([cluster::KIND].into_iter())).await;
+        let mut all = clusters.iter().flat_map(|state| state.records_of(cluster::KIND));
+        let (stack, variables) =
+            (self.clone(), cluster::agent_variables(all.any(|it| it.spec["kind"] == "kubernetes")));
+        os::blocking(move || stack.summoner.summon(&stack, in_place, variables)).await
     }
 }
 
@@ -119,7 +124,12 @@ struct Summoned {
 }
 
 impl Summoner {
-    fn summon(&self, Stack { folder, location, .. }: &Stack, in_place: bool) -> Result<(), String> {
+    fn summon(
+        &self,
+        Stack { folder, location, .. }: &Stack,
+        in_place: bool,
+        variables: Variables,
+    ) -> Result<(), String> {
         let failed = |error| format!("cannot start the agent: {}", root_cause(&error));
         let mut summoned = self.0.lock();
         if summoned.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
@@ -131,11 +141,8 @@ impl Summoner {
         }
         let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
         program.argv.extend(in_place.then(|| "--take-over".to_owned()));
-        let for_clusters =
-            cluster::VARIABLES.map(|(_, name)| Some((name.to_owned(), env::var(name).ok()?)));
-        program
-            .env
-            .extend(location.variables().into_iter().chain(for_clusters.into_iter().flatten()));
+        program.env = variables;
+        program.env.extend(location.variables());
         let (child, _) = launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
             .map_err(failed)?;
         let shared = self.0.clone();

@@ -17,7 +17,8 @@ pub fn unit(folder: &Folder) -> Result<String> {
     let owner = home.unwrap_or_default().metadata().map_err(failed)?.uid();
     let binary = std::env::current_exe().map_err(failed)?;
     let path = format!("PATH={}", std::env::var("PATH").unwrap_or_default());
-    let (root, binary) = (plain(folder.root().to_str())?, plain(binary.to_str())?);
+    let (root, binary) =
+        (plain(folder.link().unwrap_or(folder.root()).to_str())?, plain(binary.to_str())?);
     let places = [
         ("{folder}", root.replace('\\', "/")),
         ("{quoted_folder}", quoted(&root)),

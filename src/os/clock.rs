@@ -11,6 +11,11 @@ pub fn now() -> Timestamp {
     Timestamp(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+/// How much of a processor's time this thread has had.
+pub fn thread_time() -> Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
 /// The time, for the name of a file. Such names sort in order.
 pub fn file_stamp() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace([':', '-'], "")

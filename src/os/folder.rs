@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::files;
+use super::{files, paths};
 use crate::model::Address;
 
 pub const MANIFEST: &str = "trueup.toml";
@@ -17,18 +17,37 @@ const STATE: &str = ".trueup";
 const ORIGIN: &str = "origin";
 
 #[derive(Clone, Debug)]
-pub struct Folder(Arc<Path>);
+pub struct Folder {
+    root: Arc<Path>,
+    /// The link by which it was named, such as `current`.
+    link: Option<Arc<Path>>,
+}
 
 impl Folder {
     pub fn at(path: &Path) -> io::Result<Self> {
-        Ok(Self(path.canonicalize()?.into()))
+        let spelled: PathBuf = std::path::absolute(path)?.components().collect();
+        let link = spelled.parent().zip(spelled.file_name()).filter(|_| spelled.is_symlink());
+        let link = link.map(|(parent, name)| paths::behind_links(parent).join(name).into());
+        Ok(Self { root: path.canonicalize()?.into(), link })
     }
 
-    /// The nearest folder at or above `start` with a manifest or state; else `start` itself.
-    pub fn around(start: &Path) -> io::Result<Self> {
-        let start = Self::at(start)?;
-        let found = start.0.ancestors().map(|path| Self(path.into())).find(Self::is_project);
-        Ok(found.unwrap_or(start))
+    fn unresolved(root: &Path) -> Self {
+        Self { root: root.into(), link: None }
+    }
+
+    /// The nearest folder at or above the working one with a manifest or state; else the working one.
+    pub fn around_here() -> io::Result<Self> {
+        let start = Self::at(".".as_ref())?;
+        let found = start.root.ancestors().map(Self::unresolved).find(Self::is_project);
+        let found = found.unwrap_or(start);
+        // After `cd current`, only the shell knows of the link.
+        let shells = PathBuf::from(std::env::var_os("PWD").unwrap_or_default());
+        let mut spellings = shells.ancestors().filter_map(|path| Self::at(path).ok());
+        Ok(spellings.find(|it| it.root == found.root).unwrap_or(found))
+    }
+
+    pub fn link(&self) -> Option<&Path> {
+        self.link.as_deref()
     }
 
     pub fn is_project(&self) -> bool {
@@ -38,24 +57,24 @@ impl Folder {
     }
 
     pub fn root(&self) -> &Path {
-        &self.0
+        &self.root
     }
 
     pub fn name(&self) -> String {
-        self.0.file_name().map_or("stack".into(), |name| name.to_string_lossy().into_owned())
+        self.root.file_name().map_or("stack".into(), |name| name.to_string_lossy().into_owned())
     }
 
     pub fn manifest(&self) -> PathBuf {
-        self.0.join(MANIFEST)
+        self.root.join(MANIFEST)
     }
 
     /// Where the secrets are.
     pub fn dotenv(&self) -> PathBuf {
-        self.0.join(".env")
+        self.root.join(".env")
     }
 
     pub fn state(&self) -> PathBuf {
-        self.0.join(STATE)
+        self.root.join(STATE)
     }
 
     /// Launch files and control sockets of the processes that the agent keeps running.
@@ -121,7 +140,7 @@ impl Folder {
     pub fn original(&self) -> Option<PathBuf> {
         let line = self.recall(ORIGIN)?;
         let (inode, root) = line.split_once(' ')?;
-        let theirs = Self(Path::new(root).into()).fingerprint().ok()?;
+        let theirs = Self::unresolved(Path::new(root)).fingerprint().ok()?;
         (theirs.1.to_string() == inode && theirs != self.fingerprint().ok()?).then(|| root.into())
     }
 
@@ -143,8 +162,8 @@ impl Folder {
         }
         if self.original().is_none() {
             // A full disk must not keep the state from being read.
-            let _ =
-                self.remember(ORIGIN, &format!("{} {}", self.fingerprint()?.1, self.0.display()));
+            let _ = self
+                .remember(ORIGIN, &format!("{} {}", self.fingerprint()?.1, self.root.display()));
         }
         Ok(())
     }

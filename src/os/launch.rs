@@ -19,9 +19,12 @@ use super::{
     account::Account,
     child::Child,
     gate::{self, Image, Stage},
-    log_file, myself,
+    log_file, myself, pipe,
 };
-use crate::model::{ProcessId, text::root_cause};
+use crate::model::{
+    ProcessId,
+    text::{root_cause, size},
+};
 
 /// This very binary, even after its file has been replaced.
 pub const SELF: &str = "/proc/self/exe";
@@ -33,6 +36,12 @@ const DEFAULT_PATH: &str = "/bin:/usr/bin";
 /// All that a launched program takes from the environment of whoever happened to launch it.
 pub const INHERITED: [&str; 8] =
     ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
+
+/// Python holds back what it prints to a pipe until it has several KiB, unless this is set.
+pub const UNBUFFERED: (&str, &str) = ("PYTHONUNBUFFERED", "1");
+
+/// Linux takes no longer argument or variable, with its NUL.
+const LONGEST_TEXT: usize = 128 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
@@ -71,6 +80,41 @@ impl Program {
         Ok(command)
     }
 
+    /// The variable as the program would get it if `env` did not have it.
+    pub fn inherited(&self, name: &str) -> Option<String> {
+        let account = self.user.as_ref().and_then(|user| Account::find(user).ok());
+        let own = account.iter().flat_map(Account::variables).find(|(own, _)| *own == name);
+        let callers = || std::env::var(name).ok().filter(|_| INHERITED.contains(&name));
+        own.map(|(_, value)| value).or_else(callers)
+    }
+
+    /// Says why Linux would refuse to start it with "Argument list too long".
+    pub fn check_size(&self) -> Result<(), String> {
+        let words = self.argv.iter().map(|word| (None, word.len() + 1));
+        let variables = self.env.iter().map(|(name, it)| (Some(name), name.len() + it.len() + 2));
+        let mut total = 0;
+        for (name, length) in words.chain(variables) {
+            if length > LONGEST_TEXT {
+                let (what, length) = (name.map_or("command", String::as_str), size(length as u64));
+                let whole = if name.is_some() { "environment" } else { "command" };
+                return Err(format!(
+                    "its {whole} is too large: {what:.100} takes {length}, and Linux allows 128 KiB for one value"
+                ));
+            }
+            total += (length + size_of::<usize>()) as u64;
+        }
+        // A quarter of the stack's limit, within these bounds. See execve(2).
+        let stack = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
+        let most = (stack.unwrap_or(u64::MAX) / 4).clamp(128 << 10, 6 << 20);
+        if total > most {
+            let [total, most] = [total, most].map(size);
+            return Err(format!(
+                "its environment is too large: it takes {total} with the command, and this machine allows {most}"
+            ));
+        }
+        Ok(())
+    }
+
     fn name(&self) -> &str {
         self.argv.first().map_or("", String::as_str)
     }
@@ -78,9 +122,10 @@ impl Program {
     fn image(&self, folder: &Path, streams: Streams) -> io::Result<Image> {
         let Streams { input, stdout, stderr } = streams;
         let is_passed_on = |(name, _): &(OsString, OsString)| {
-            input.is_some() || INHERITED.iter().any(|inherited| name == inherited)
+            matches!(input, Input::Text(_)) || INHERITED.iter().any(|inherited| name == inherited)
         };
         let mut env: BTreeMap<_, _> = std::env::vars_os().filter(is_passed_on).collect();
+        env.entry(UNBUFFERED.0.into()).or_insert(UNBUFFERED.1.into());
         let mut user = None;
         if let Some(name) = &self.user {
             let account = Account::find(name).map_err(io::Error::other)?;
@@ -105,7 +150,11 @@ impl Program {
         let shown = [if name == SELF { "trueup" } else { name }];
         let argv = shown.into_iter().chain(self.argv.iter().skip(1).map(String::as_str));
         let env = env.iter().map(|(name, value)| text(&[name.as_bytes(), b"=", value.as_bytes()]));
-        let stdin = input.map_or_else(|| File::open(NULL), |input| in_memory(&input))?;
+        let stdin = match input {
+            Input::Empty => File::open(NULL),
+            Input::Endless => pipe::endless(),
+            Input::Text(text) => in_memory(&text),
+        }?;
         Ok(Image {
             paths: paths.iter().map(path).collect::<Result<_, _>>()?,
             argv: argv.map(|word| text(&[word.as_bytes()])).collect::<Result<_, _>>()?,
@@ -127,10 +176,18 @@ impl Program {
     }
 }
 
+/// A program's standard input.
+pub enum Input {
+    Empty,
+    /// For a service, since tools in watch mode take the end of their input as the order to quit.
+    Endless,
+    /// A program that is given one works for whoever starts it, and also gets the whole of their
+    /// environment.
+    Text(String),
+}
+
 pub struct Streams {
-    /// All of its standard input. A program that is given one works for whoever starts it, and
-    /// also gets the whole of their environment.
-    pub input: Option<String>,
+    pub input: Input,
     pub stdout: OwnedFd,
     pub stderr: OwnedFd,
 }
@@ -138,7 +195,7 @@ pub struct Streams {
 impl Streams {
     /// No input, and all output into one file.
     pub fn into_file(file: File) -> io::Result<Self> {
-        Ok(Self { input: None, stdout: file.try_clone()?.into(), stderr: file.into() })
+        Ok(Self { input: Input::Empty, stdout: file.try_clone()?.into(), stderr: file.into() })
     }
 
     pub fn silent() -> io::Result<Self> {

@@ -1,6 +1,6 @@
 //! This process's own limits, name and session.
 
-use std::{ffi::CStr, sync::OnceLock};
+use std::{ffi::CStr, os::fd::AsRawFd, sync::OnceLock};
 
 use rustix::process::{self as sys, Resource};
 
@@ -11,6 +11,16 @@ pub fn raise_file_limit() {
     let limit = sys::getrlimit(Resource::Nofile);
     FIRST_FILE_LIMIT.get_or_init(|| limit.current);
     set_file_limit(limit.maximum);
+}
+
+pub fn file_limit() -> u64 {
+    sys::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// How many more files this process may open, at the most. A new file gets the lowest free number.
+pub fn files_left() -> u64 {
+    let next = std::fs::File::open("/dev/null").map(|file| file.as_raw_fd().cast_unsigned());
+    next.map_or(0, |next| file_limit().saturating_sub(next.into()))
 }
 
 pub(super) fn first_file_limit() -> Option<u64> {

@@ -7,9 +7,14 @@ use std::{
         fd::{AsFd, AsRawFd, OwnedFd, RawFd},
         unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt},
     },
+    time::Duration,
 };
 
-use rustix::{event::epoll, fs::OFlags, io::retry_on_intr};
+use rustix::{
+    event::{Timespec, epoll},
+    fs::OFlags,
+    io::retry_on_intr,
+};
 
 use crate::model::ProcessId;
 
@@ -18,11 +23,16 @@ use crate::model::ProcessId;
 pub fn for_output() -> io::Result<(File, File)> {
     let (reader, writer) = io::pipe()?;
     rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
-    let both = File::options()
-        .read(true)
-        .write(true)
-        .open(format!("/proc/self/fd/{}", writer.as_raw_fd()))?;
-    Ok((OwnedFd::from(reader).into(), both))
+    Ok((OwnedFd::from(reader).into(), both_ends(&writer)?))
+}
+
+/// An input that has nothing to read and never ends, since whoever holds it could still write to it.
+pub fn endless() -> io::Result<File> {
+    both_ends(&io::pipe()?.0)
+}
+
+fn both_ends(pipe: &impl AsRawFd) -> io::Result<File> {
+    File::options().read(true).write(true).open(format!("/proc/self/fd/{}", pipe.as_raw_fd()))
 }
 
 /// Another end to read from, of the pipe with this inode that is a running process's output.
@@ -50,10 +60,13 @@ impl Poller {
         let _ = epoll::delete(&self.0, source);
     }
 
-    /// Waits until some have something to read, or have been closed.
-    pub fn ready(&mut self) -> io::Result<Vec<RawFd>> {
+    /// Waits until some have something to read or have been closed, or until `limit` has passed.
+    pub fn ready(&mut self, limit: Option<Duration>) -> io::Result<Vec<RawFd>> {
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         self.1.clear();
-        retry_on_intr(|| epoll::wait(&self.0, rustix::buffer::spare_capacity(&mut self.1), None))?;
+        retry_on_intr(|| {
+            epoll::wait(&self.0, rustix::buffer::spare_capacity(&mut self.1), limit.as_ref())
+        })?;
         Ok(self.1.iter().filter_map(|event| { event.data }.u64().try_into().ok()).collect())
     }
 }

@@ -18,7 +18,7 @@ use crate::model::text::root_cause;
 
 /// Below the kernel's range for outgoing connections, any of which could take a port from there
 /// while its instance starts or restarts.
-const AUTOMATIC: Range<u16> = 20000..32768;
+pub const AUTOMATIC: Range<u16> = 20000..32768;
 
 /// Keeps every other trueup on this machine from choosing the port, for as long as it is held.
 /// It is a name in the abstract socket namespace, and accepts nothing from the network.

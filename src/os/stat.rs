@@ -2,7 +2,7 @@
 
 use std::{fs, io, sync::OnceLock};
 
-use rustix::process as sys;
+use rustix::process::{self as sys, Signal};
 
 pub fn boot() -> &'static str {
     static BOOT: OnceLock<String> = OnceLock::new();
@@ -11,9 +11,12 @@ pub fn boot() -> &'static str {
     })
 }
 
+#[derive(Clone)]
 pub struct Stat {
     pub pid: i32,
+    pub name: String,
     pub ended: bool,
+    pub suspended: bool,
     /// A thread of the kernel's own.
     pub kernel: bool,
     pub parent: i32,
@@ -24,6 +27,19 @@ pub struct Stat {
     pub resident_pages: u64,
     /// `None` where this user may not know.
     pub wait_status: Option<i32>,
+    /// A bit for each signal, with signal 1 as the lowest.
+    ignored: u64,
+    caught: u64,
+}
+
+impl Stat {
+    pub fn ignores(&self, signal: Signal) -> bool {
+        self.ignored >> (signal.as_raw() - 1) & 1 == 1
+    }
+
+    pub fn catches(&self, signal: Signal) -> bool {
+        self.caught >> (signal.as_raw() - 1) & 1 == 1
+    }
 }
 
 pub fn stat(pid: i32) -> io::Result<Stat> {
@@ -32,13 +48,18 @@ pub fn stat(pid: i32) -> io::Result<Stat> {
     let text = String::from_utf8_lossy(&bytes);
     let parse = || {
         // The command's name, in brackets, may hold anything; the fields after it are plain.
-        let fields: Vec<&str> = text.rsplit_once(") ")?.1.split_whitespace().collect();
+        let (name, fields) = text.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = fields.split_whitespace().collect();
         // By their numbers in proc(5).
         let count = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let signed = |number: usize| fields.get(number - 3)?.parse::<i32>().ok();
         Some(Stat {
             pid,
             ended: matches!(*fields.first()?, "Z" | "X") && count(20)? <= 1,
+            name: name.to_owned(),
+            suspended: *fields.first()? == "T",
+            ignored: count(33)?,
+            caught: count(34)?,
             kernel: count(9)? & KERNEL_THREAD != 0,
             parent: signed(4)?,
             group: signed(5)?,

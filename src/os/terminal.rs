@@ -46,11 +46,15 @@ pub fn discard_input(quiet: Duration) {
     while termios::tcflush(&input, QueueSelector::IFlush).is_ok() && is_more() {}
 }
 
+pub fn is_in_background() -> bool {
+    termios::tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp())
+}
+
 /// Returns once the job is in the foreground again. Continued in the background, as by `bg` or
 /// `kill`, it must not touch the terminal, which would stop it anew.
-pub fn step_aside() {
-    suspend();
-    while termios::tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp()) {
+pub fn step_aside(stop: fn()) {
+    stop();
+    while is_in_background() {
         std::thread::sleep(Duration::from_millis(50));
     }
 }
@@ -64,7 +68,7 @@ impl Modes {
     }
 
     pub fn put_back(&self) {
-        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &self.0);
+        let _ = termios::tcsetattr(rustix::stdio::stdin(), OptionalActions::Now, &self.0);
     }
 }
 
@@ -98,7 +102,7 @@ pub fn run_in_front(
             Some(_) if !may_suspend() => {}
             Some(_) => {
                 put_in_front(getpgrp());
-                step_aside();
+                step_aside(suspend);
             }
         }
     };

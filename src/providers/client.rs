@@ -1,10 +1,37 @@
 //! The HTTP client of documents and health checks.
 
-use std::sync::OnceLock;
+use std::{collections::BTreeMap, sync::OnceLock};
 
-use reqwest::{Client, Url, redirect::Policy};
+use reqwest::{
+    Client, Url,
+    header::{HeaderMap, HeaderName, HeaderValue},
+    redirect::Policy,
+};
 
+use super::schema::Shape;
 use crate::model::text::root_cause;
+
+/// A table of request headers.
+pub const HEADERS: Shape = Shape::Map(
+    |name| header_name(name).map(drop),
+    &Shape::Text(|text| header_value(text).map(drop)),
+);
+
+fn header_name(name: &str) -> Result<HeaderName, String> {
+    name.parse().map_err(|_| "is not a valid header name".to_owned())
+}
+
+fn header_value(text: &str) -> Result<HeaderValue, String> {
+    text.parse().map_err(|_| "a header's value must be one line of text".to_owned())
+}
+
+pub fn headers(given: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
+    let parse = |(name, value): (&String, &String)| {
+        let value = header_value(value).map_err(|why| format!("headers.{name}: {why}"))?;
+        Ok((header_name(name)?, value))
+    };
+    given.iter().map(parse).collect()
+}
 
 /// It uses no proxy and follows no redirect, so it contacts only the address that it is given.
 /// With `reuse` it keeps connections open for later requests.

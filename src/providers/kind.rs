@@ -10,14 +10,12 @@ use crate::{
     engine::{Provider, resolve::DIGEST},
     model::{
         Address, Fields, Place, Record, fields,
+        limits::LARGEST_RECORD,
         place::{CLUSTER, HOST, ON},
         text::suggestion,
     },
     secrets::Keys,
 };
-
-/// Of a spec's names and values together. History keeps up to 50 of them for each record.
-pub const LARGEST_RECORD: u64 = 8 << 20;
 
 /// Every kind takes these. They steer the engine, and are no part of the real thing.
 const COMMON: &[Field] = &[

@@ -22,7 +22,7 @@ pub mod task;
 mod unsupported;
 pub mod var;
 
-pub use kind::{Checked, Kind, LARGEST_RECORD};
+pub use kind::{Checked, Kind};
 
 use crate::{
     engine::{Provider, Providers, once},

@@ -52,6 +52,8 @@ pub enum Shape {
     Table(&'static [Field]),
     /// Text for the shell, or a list of words to run as they are.
     Command,
+    /// A path, or a list of them.
+    Paths,
     Json,
     /// The function checks it, and gives its canonical form.
     Custom(Takes, fn(&Value) -> Result<Value, String>),
@@ -214,7 +216,10 @@ impl Checker {
             (Shape::Command, Value::Array(words)) if !words.is_empty() => {
                 Ok(self.list(&WORD, words))
             }
-            (Shape::Command, Value::String(_)) => self.value(&FILLED, value),
+            (Shape::Paths, Value::Array(paths)) if !paths.is_empty() => {
+                Ok(self.list(&FILLED, paths))
+            }
+            (Shape::Command, Value::String(_)) | (Shape::Paths, _) => self.value(&FILLED, value),
             (Shape::Command, _) => Err(wrong("text for the shell, or a list of words")),
             (Shape::Json, Value::String(text)) => self.references(text).map(|()| value.clone()),
             (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),

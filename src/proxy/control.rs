@@ -7,37 +7,47 @@ use tokio::{
     net::{UnixListener, UnixStream},
 };
 
-use super::pools::Pools;
-use crate::providers::balancer::builtin::Order;
+use super::Proxy;
+use crate::providers::balancer::{Pool, builtin::Order};
 
-const LARGEST_ORDER: u64 = 4 << 20;
+const LARGEST_ORDER: u64 = 32 << 20;
 
-pub async fn serve(listener: UnixListener, pools: Arc<Pools>) {
+pub async fn serve(listener: UnixListener, proxy: Arc<Proxy>) {
     loop {
         match listener.accept().await {
             // One at a time and in the order of arrival, so an order that was given up on cannot
             // overtake the one that corrects it.
             Ok((stream, _)) => {
-                drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &pools)).await);
+                drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &proxy)).await);
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-async fn obey(mut stream: UnixStream, pools: &Pools) -> io::Result<()> {
+async fn obey(
+    mut stream: UnixStream,
+    Proxy { pools, idle, capacity, .. }: &Proxy,
+) -> io::Result<()> {
     let mut order = Vec::new();
     (&mut stream).take(LARGEST_ORDER).read_to_end(&mut order).await?;
-    let pool = match serde_json::from_slice(&order)? {
-        Order::Read { pool } => pool,
+    let reply = match serde_json::from_slice(&order)? {
+        Order::Read { pool } if pool.is_empty() => {
+            serde_json::to_vec(&Pool { complaint: capacity.warning(), ..Pool::default() })
+        }
+        Order::Read { pool } => serde_json::to_vec(&pools.read(&pool)),
+        Order::ReadAll { pools: names } => {
+            serde_json::to_vec(&names.iter().map(|name| pools.read(name)).collect::<Vec<_>>())
+        }
         Order::Change { pool, change } => {
+            change.drain.iter().for_each(|&member| idle.close_to(member));
             pools.change(&pool, change);
-            pool
+            serde_json::to_vec(&pools.read(&pool))
         }
         Order::Release { pool } => {
             pools.release(&pool);
-            pool
+            serde_json::to_vec(&pools.read(&pool))
         }
     };
-    stream.write_all(&serde_json::to_vec(&pools.read(&pool))?).await
+    stream.write_all(&reply?).await
 }

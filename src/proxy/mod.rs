@@ -2,68 +2,83 @@
 //!
 //! It knows nothing of the store. The agent tells it its pools over a control socket, and it goes
 //! on serving them whether or not an agent is there.
+//!
+//! It reads heads with httparse and relays messages itself. hyper's server cannot pass on a 1xx
+//! reply or an undeclared trailer, and refuses targets that browsers and other proxies accept.
 
+mod body;
+mod capacity;
+mod client;
 mod control;
-mod forward;
-mod member;
+mod exchange;
+mod headers;
+mod idle;
+mod path;
 mod pools;
-mod waiting;
+mod reply;
+mod request;
+mod stream;
+#[cfg(test)]
+mod tests;
 
-use std::{convert::Infallible, io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{
-    net::TcpStream,
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::pools::Pools;
+use self::{capacity::Capacity, idle::Idle, pools::Pools};
 use crate::{os, providers::balancer::builtin::GRACE};
 
-/// For which a client may be silent between requests, or take over a request's head.
-const CLIENT_IDLE: Duration = Duration::from_secs(75);
+struct Proxy {
+    pools: Pools,
+    capacity: Capacity,
+    idle: Idle,
+    stop: CancellationToken,
+}
 
 /// Serves until `stop`, and then for a little while the requests that it already has.
 pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -> io::Result<()> {
     os::myself::raise_file_limit();
-    let listener = os::port::socket_for(listen)?.listen(4096)?;
-    let pools = Arc::new(Pools::default());
+    let socket = os::port::socket_for(listen)?;
+    // Connections inherit it, so a client that vanishes in a stream or a WebSocket is noticed.
+    socket.set_keepalive(true)?;
+    let listener = socket.listen(4096)?;
+    let capacity = Capacity::new(os::myself::file_limit());
+    let proxy = Arc::new(Proxy {
+        pools: Pools::default(),
+        capacity,
+        idle: Idle::default(),
+        stop: stop.clone(),
+    });
     // Bound second, so a control socket that accepts means that the port does too.
-    tokio::spawn(control::serve(os::socket::listen(control)?, pools.clone()));
+    tokio::spawn(control::serve(os::socket::listen(control)?, proxy.clone()));
     let open = TaskTracker::new();
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        match accepted {
-            Ok((stream, client)) => {
-                open.spawn(serve(stream, client, pools.clone(), stop.child_token()));
-            }
-            Err(error) => {
-                tracing::warn!("cannot accept: {error}");
-                sleep(Duration::from_millis(50)).await;
-            }
+    let accept = async {
+        let mut is_failing = false;
+        loop {
+            let (stream, from) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        tracing::warn!("cannot accept: {error}");
+                    }
+                    sleep(Duration::from_millis(50)).await;
+                    continue;
+                }
+            };
+            is_failing = false;
+            let place = proxy.capacity.admit().await;
+            proxy.idle.keep_at_most(proxy.capacity.free());
+            let proxy = proxy.clone();
+            open.spawn(async move {
+                client::serve(&proxy, stream, from.ip()).await;
+                drop(place);
+            });
         }
-    }
+    };
+    stop.run_until_cancelled(async { tokio::join!(accept, proxy.idle.close_expired()) }).await;
     drop(listener);
     open.close();
     let _ = timeout(GRACE, open.wait()).await;
     os::files::remove_if_there(control).map(drop)
-}
-
-async fn serve(stream: TcpStream, client: SocketAddr, pools: Arc<Pools>, stop: CancellationToken) {
-    let _ = stream.set_nodelay(true);
-    let handle = service_fn(|request| {
-        let pools = pools.clone();
-        async move { Ok::<_, Infallible>(forward::forward(&pools, client.ip(), request).await) }
-    });
-    let connection = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(CLIENT_IDLE)
-        .serve_connection(TokioIo::new(stream), handle)
-        .with_upgrades();
-    let mut connection = std::pin::pin!(connection);
-    if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
-    }
 }

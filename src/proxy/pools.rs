@@ -1,7 +1,7 @@
 //! Which member gets a request, and which members are still draining.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::{
         Arc, Weak,
@@ -11,41 +11,69 @@ use std::{
 
 use parking_lot::RwLock;
 
-use super::member::Member;
+use super::{path, reply::OwnReply};
 use crate::providers::balancer::{self, PoolChange, Rule};
 
+const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
+
+/// A request holds its member until its last byte, so a member is drained once it is dropped.
+pub type Member = Arc<SocketAddr>;
+
 #[derive(Default)]
-pub struct Pools(RwLock<BTreeMap<String, Pool>>);
+pub struct Pools(RwLock<Table>);
+
+#[derive(Default)]
+struct Table {
+    pools: BTreeMap<String, Pool>,
+    /// The pools' names by host, which is empty for any, and then by normalised path. Two have the
+    /// same while a route is renamed.
+    routes: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
+}
 
 #[derive(Default)]
 struct Pool {
     /// `None` once it is released.
     rule: Option<Arc<Rule>>,
-    serving: Vec<Arc<Member>>,
-    /// A request holds its member until its last byte, so a member is drained once it is dropped.
-    draining: Vec<(SocketAddr, Weak<Member>)>,
+    serving: Vec<Member>,
+    draining: Vec<(SocketAddr, Weak<SocketAddr>)>,
     turn: AtomicUsize,
-}
-
-pub enum Miss {
-    NoRoute,
-    NoMember,
 }
 
 impl Pool {
     fn drain(&mut self, leaves: impl Fn(&SocketAddr) -> bool) {
-        let leaving = self.serving.extract_if(.., |member| leaves(&member.address));
-        self.draining.extend(leaving.map(|member| (member.address, Arc::downgrade(&member))));
+        let leaving = self.serving.extract_if(.., |member| leaves(member));
+        self.draining.extend(leaving.map(|member| (*member, Arc::downgrade(&member))));
     }
 }
 
-/// How closely a rule fits a request: a host counts first, then the longer path.
-fn fit(rule: &Rule, host: &str, path: &str) -> Option<(bool, usize)> {
-    let rest = path.strip_prefix(rule.path.as_str());
-    let under =
-        rule.path == "/" || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-    let at_host = rule.host.as_ref().is_none_or(|only| only.eq_ignore_ascii_case(host));
-    (under && at_host).then_some((rule.host.is_some(), rule.path.len()))
+impl Table {
+    /// A host counts first, then the longest path by whole segments.
+    fn route(&self, host: &str, path: &str) -> Option<&BTreeSet<String>> {
+        let by_host = [host, ""].into_iter().filter_map(|host| self.routes.get(host));
+        let starts = || {
+            let shorter = path.rmatch_indices('/').map(|(at, _)| &path[..at.max(1)]);
+            [path].into_iter().chain(shorter)
+        };
+        by_host.into_iter().find_map(|paths| starts().find_map(|start| paths.get(start)))
+    }
+
+    fn set_rule(&mut self, name: &str, rule: Option<Rule>) -> &mut Pool {
+        let pool = self.pools.entry(name.to_owned()).or_default();
+        let old = std::mem::replace(&mut pool.rule, rule.map(Arc::new));
+        for (rule, is_new) in [(&old, false), (&pool.rule, true)] {
+            let Some(rule) = rule else { continue };
+            let host = rule.host.as_deref().unwrap_or_default().trim_end_matches('.');
+            let paths = self.routes.entry(host.to_owned()).or_default();
+            let start = path::normalised(&rule.path);
+            let names = paths.entry(start.to_string()).or_default();
+            if is_new {
+                names.insert(name.to_owned());
+            } else if names.remove(name) && names.is_empty() {
+                paths.remove(&*start);
+            }
+        }
+        pool
+    }
 }
 
 impl Pools {
@@ -55,56 +83,56 @@ impl Pools {
         host: &str,
         path: &str,
         tried: &[SocketAddr],
-    ) -> Result<(Arc<Member>, Arc<Rule>), Miss> {
-        let pools = self.0.read();
-        let fitting =
-            pools.values().filter_map(|pool| Some((fit(pool.rule.as_ref()?, host, path)?, pool)));
-        let (_, pool) = fitting
-            .max_by_key(|&(fit, pool)| (fit, !pool.serving.is_empty()))
-            .ok_or(Miss::NoRoute)?;
+    ) -> Result<(Member, Arc<Rule>), OwnReply> {
+        let (host, path) = (host.to_ascii_lowercase(), path::normalised(path));
+        let (resolutions, table) = (path::resolutions(&path), self.0.read());
+        let names = table.route(&host, &path).ok_or(NO_ROUTE)?;
+        // The path is passed on as it is, so it has to stay in its route however the instance reads it.
+        for resolved in &resolutions {
+            if table.route(&host, resolved).ok_or(NO_ROUTE)? != names {
+                return Err(OwnReply(400, "the path's `..` leads to another route"));
+            }
+        }
+        let pools = names.iter().filter_map(|name| table.pools.get(name));
+        let pool = pools.max_by_key(|pool| !pool.serving.is_empty()).ok_or(NO_ROUTE)?;
         let turn = pool.turn.fetch_add(1, Ordering::Relaxed) % pool.serving.len().max(1);
         let (earlier, later) = pool.serving.split_at(turn);
-        later
-            .iter()
-            .chain(earlier)
-            .find(|member| !tried.contains(&member.address))
-            .cloned()
-            .zip(pool.rule.clone())
-            .ok_or(Miss::NoMember)
+        let member = later.iter().chain(earlier).find(|&member| !tried.contains(member));
+        member.cloned().zip(pool.rule.clone()).ok_or(match tried {
+            [] => OwnReply(503, "no healthy instance"),
+            _ => OwnReply(502, "no instance answered"),
+        })
     }
 
     pub fn change(&self, name: &str, change: PoolChange) {
-        let mut pools = self.0.write();
-        let pool = pools.entry(name.to_owned()).or_default();
-        pool.rule = change.rule.map(Arc::new);
+        let mut table = self.0.write();
+        let pool = table.set_rule(name, change.rule);
         pool.drain(|address| change.drain.contains(address));
         for address in change.add {
-            if pool.serving.iter().all(|member| member.address != address) {
-                pool.serving.push(Arc::new(Member::new(address)));
+            if pool.serving.iter().all(|member| **member != address) {
+                pool.serving.push(address.into());
             }
         }
     }
 
     pub fn release(&self, name: &str) {
-        if let Some(pool) = self.0.write().get_mut(name) {
-            pool.rule = None;
-            pool.drain(|_| true);
-        }
+        self.0.write().set_rule(name, None).drain(|_| true);
     }
 
     pub fn read(&self, name: &str) -> balancer::Pool {
-        let mut pools = self.0.write();
-        pools.retain(|_, pool| {
-            pool.draining.retain(|(_, member)| member.strong_count() > 0);
-            pool.rule.is_some() || !pool.draining.is_empty()
-        });
-        let describe = |pool: &Pool| balancer::Pool {
+        let mut table = self.0.write();
+        let Some(pool) = table.pools.get_mut(name) else { return balancer::Pool::default() };
+        pool.draining.retain(|(_, member)| member.strong_count() > 0);
+        let described = balancer::Pool {
             rule: pool.rule.as_deref().cloned(),
-            serving: pool.serving.iter().map(|member| member.address).collect(),
+            serving: pool.serving.iter().map(|member| **member).collect(),
             draining: pool.draining.iter().map(|&(address, _)| address).collect(),
             ..balancer::Pool::default()
         };
-        pools.get(name).map(describe).unwrap_or_default()
+        if described == balancer::Pool::default() {
+            table.pools.remove(name);
+        }
+        described
     }
 }
 
@@ -132,7 +160,7 @@ mod tests {
         pools.change("all", change(None, "/", &[1], &[]));
         pools.change("api", change(None, "/api", &[2], &[]));
         pools.change("admin", change(Some("admin.test"), "/", &[3], &[]));
-        let port = |host, path| pools.pick(host, path, &[]).ok().unwrap().0.address.port();
+        let port = |host, path| pools.pick(host, path, &[]).unwrap().0.port();
         assert_eq!(
             [port("x", "/"), port("x", "/apiary"), port("x", "/api"), port("x", "/api/1")],
             [1, 1, 2, 2]
@@ -144,11 +172,38 @@ mod tests {
     fn a_member_drains_until_its_last_request_lets_go() {
         let pools = Pools::default();
         pools.change("p", change(None, "/", &[1], &[]));
-        let request = pools.pick("", "/", &[]).ok().unwrap();
+        let request = pools.pick("", "/", &[]).unwrap();
         pools.change("p", change(None, "/", &[2], &[1]));
-        assert_eq!(pools.pick("", "/", &[]).ok().unwrap().0.address.port(), 2);
+        assert_eq!(pools.pick("", "/", &[]).unwrap().0.port(), 2);
         assert_eq!(pools.read("p").draining, Endpoints::from([endpoint(1)]));
         drop(request);
         assert_eq!(pools.read("p").draining, Endpoints::new());
+    }
+
+    #[test]
+    fn dot_segments_never_lead_out_of_a_route() {
+        let pools = Pools::default();
+        pools.change("public", change(None, "/public", &[1], &[]));
+        pools.change("admin", change(None, "/admin", &[2], &[]));
+        let routed = |path| pools.pick("", path, &[]).map(|(it, _)| it.port()).map_err(|it| it.0);
+        for path in
+            ["/public/a/../b", "/public/./.well-known", "/%70ublic/a%2Fb", "/public/..a/b.."]
+        {
+            assert_eq!(routed(path), Ok(1), "{path}");
+        }
+        for path in [
+            "/public/../private",
+            "/public/%2e%2E/private",
+            "/public/..%2fprivate",
+            "/public/..;/private",
+            "/public//../private",
+            "/public/..\\private",
+            "/public/a%2fb/../../private",
+            "/public/..",
+            "/private/../public",
+        ] {
+            assert_eq!(routed(path), Err(404), "{path}");
+        }
+        assert_eq!(routed("/public/../admin"), Err(400));
     }
 }

@@ -1,14 +1,22 @@
-//! Reads `.env` and its like. Nothing in it is expanded, so a password may hold `$`, and a command and the agent
-//! read the same value whatever their environments. No error quotes the file.
+//! Reads `.env` and its like, in the spellings of Laravel, Symfony, Node and Compose. No error quotes
+//! the file.
+//!
+//! In trueup's own `.env` nothing is expanded, so a password may hold `$`, and a command and the agent
+//! read the same value whatever their environments. [`super::expansion`] is for an `env_file`.
 
 use std::{collections::BTreeMap, env, fs, path::Path};
 
 use crate::{
-    model::{is_name_character, text::root_cause},
+    model::{
+        is_name_character,
+        text::{look_alike_in, root_cause},
+    },
     os::{Folder, saved},
 };
 
-const LARGEST: u64 = 4 << 20;
+pub const LARGEST: u64 = 4 << 20;
+
+pub const NO_ASSIGNMENT: &str = "write NAME=value";
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -16,7 +24,7 @@ pub type Variables = BTreeMap<String, String>;
 pub fn read(folder: &Folder) -> Result<Variables, String> {
     match fs::exists(folder.dotenv()) {
         Ok(false) => Ok(Variables::new()),
-        _ => read_required(folder, Path::new(".env")),
+        _ => parse(&load(folder, Path::new(".env"))?).map_err(|mistake| format!(".env:{mistake}")),
     }
 }
 
@@ -25,50 +33,113 @@ pub fn setting(file: &Variables, name: &str) -> Option<String> {
     file.get(name).cloned().or_else(|| env::var(name).ok()).filter(|value| !value.is_empty())
 }
 
-pub fn read_required(folder: &Folder, name: &Path) -> Result<Variables, String> {
-    let (path, name) = (folder.root().join(name), name.display());
-    let text = saved::read(&path, LARGEST);
-    let text = text.map_err(|error| format!("cannot read {name}: {}", root_cause(&error)))?;
-    parse(&text).map_err(|mistake| format!("{name}:{mistake}"))
+pub fn load(folder: &Folder, name: &Path) -> Result<String, String> {
+    saved::read(&folder.root().join(name), LARGEST)
+        .map_err(|error| format!("cannot read {}: {}", name.display(), root_cause(&error)))
 }
 
-fn parse(text: &str) -> Result<Variables, String> {
-    let (mut values, mut rest) = (BTreeMap::new(), text.trim_start());
+/// One of the pieces that a value is written in, without its quotes.
+pub(super) enum Piece<'a> {
+    Unquoted(&'a str),
+    Single(String),
+    Double(&'a str),
+    Backticks(&'a str),
+}
+
+/// Gives each name with its value, which is `None` where a line has only the name. An error begins
+/// with the number of its line.
+pub(super) fn for_each<'a>(
+    text: &'a str,
+    mut take: impl FnMut(&'a str, Option<Vec<Piece<'a>>>) -> Result<(), String>,
+) -> Result<(), String> {
+    let mut rest = text.trim_start();
     while !rest.is_empty() {
-        let wrong = |why: &str| {
-            let line = text[..text.len() - rest.len()].matches('\n').count() + 1;
-            format!("{line}: {why}")
+        let (line, after) = rest.split_once('\n').unwrap_or((rest, ""));
+        let mut assign = || {
+            let (name, start) = name_in(line)?;
+            let value = start.map(|start| value(&rest[start..])).transpose()?;
+            let next = value.as_ref().map_or(after, |(_, next)| next);
+            take(name, value.map(|(pieces, _)| pieces)).map(|()| next)
         };
-        let (line, mut next) = rest.split_once('\n').unwrap_or((rest, ""));
-        if !line.starts_with('#') {
-            let (left, right) = line.split_once('=').ok_or_else(|| wrong("write NAME=value"))?;
-            let name = left
-                .strip_prefix("export")
-                .filter(|rest| rest.starts_with([' ', '\t']) && !rest.trim().is_empty())
-                .unwrap_or(left)
-                .trim();
-            if name.is_empty() || !name.chars().all(|c| is_name_character(c) || c == '.') {
-                return Err(wrong("write NAME=value"));
-            }
-            let value = match right.trim_start().chars().next() {
-                Some(quote @ ('"' | '\'')) => {
-                    let inside = &rest[line.len() - right.trim_start().len() + 1..];
-                    let (value, after) =
-                        unquoted(inside, quote).ok_or_else(|| wrong("a quote is never closed"))?;
-                    let (tail, following) = after.split_once('\n').unwrap_or((after, ""));
-                    if !uncommented(tail).is_empty() {
-                        return Err(wrong("there is more after the closing quote"));
-                    }
-                    next = following;
-                    value
-                }
-                _ => uncommented(right).to_owned(),
-            };
-            values.insert(name.to_owned(), value);
-        }
-        rest = next.trim_start();
+        let next = if line.starts_with('#') { Ok(after) } else { assign() };
+        let number = || text[..text.len() - rest.len()].matches('\n').count() + 1;
+        rest = next.map_err(|why| format!("{}: {why}", number()))?.trim_start();
     }
-    Ok(values)
+    Ok(())
+}
+
+/// With the offset at which its value starts.
+fn name_in(line: &str) -> Result<(&str, Option<usize>), String> {
+    // Node and Compose also take `NAME: value`. Capitals tell that from a sentence.
+    let colon = line.find(": ").filter(|&at| !line[..at].contains(|c: char| c.is_lowercase()));
+    let sign = [line.find('='), colon].into_iter().flatten().min();
+    let left = sign.map_or(uncommented(line), |at| &line[..at]);
+    let exported = left.strip_prefix("export");
+    let exported = exported.filter(|rest| rest.starts_with([' ', '\t']) && !rest.trim().is_empty());
+    let name = exported.unwrap_or(left).trim();
+    if name.is_empty() || !name.chars().all(|c| is_name_character(c) || c == '.') {
+        return Err([NO_ASSIGNMENT, &look_alike_in(left)].concat());
+    }
+    Ok((name, sign.map(|at| at + 1)))
+}
+
+/// The value at the start of `text`, and the lines after it.
+fn value(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
+    let (line, after) = text.split_once('\n').unwrap_or((text, ""));
+    let start = &text[line.len() - line.trim_start().len()..];
+    let in_backticks = start.strip_prefix('`').and_then(|inside| inside.split_once('`'));
+    match in_backticks.and_then(|(inside, rest)| Some((inside, next_lines(rest)?))) {
+        Some((inside, next)) => Ok((vec![Piece::Backticks(inside)], next)),
+        None if start.starts_with(['"', '\'']) => quoted(start),
+        None => Ok((vec![Piece::Unquoted(uncommented(line))], after)),
+    }
+}
+
+/// `None` where more than a comment is left of this line.
+fn next_lines(rest: &str) -> Option<&str> {
+    let (tail, following) = rest.split_once('\n').unwrap_or((rest, ""));
+    (tail.starts_with('#') || uncommented(tail).is_empty()).then_some(following)
+}
+
+fn quoted(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
+    let (mut pieces, mut rest) = (Vec::new(), text);
+    loop {
+        let piece;
+        (piece, rest) = if let Some(inside) = rest.strip_prefix('"') {
+            let mut is_escaped = false;
+            let is_end = |c| {
+                let ends = c == '"' && !is_escaped;
+                is_escaped = c == '\\' && !is_escaped;
+                ends
+            };
+            let (inside, rest) = inside.split_once(is_end).ok_or("a quote is never closed")?;
+            (Piece::Double(inside), rest)
+        } else if let Some(inside) = rest.strip_prefix('\'') {
+            let (inside, rest) = inside.split_once('\'').ok_or("a quote is never closed")?;
+            (Piece::Single(inside.to_owned()), rest)
+        } else if let Some(rest) = rest.strip_prefix(r"\'") {
+            (Piece::Single("'".to_owned()), rest)
+        } else if let Some(next) = next_lines(rest) {
+            return Ok((pieces, next));
+        } else {
+            let is_inner = !rest.starts_with(char::is_whitespace);
+            let whole = is_inner.then(|| with_inner_quotes(text)).flatten();
+            return Ok(whole.ok_or("there is more after the closing quote")?);
+        };
+        pieces.push(piece);
+    }
+}
+
+/// As Node reads `"{"a": 1}"`, and Compose `'it\'s'`: up to the last such quote of the line.
+fn with_inner_quotes(text: &str) -> Option<(Vec<Piece<'_>>, &str)> {
+    let (quote, line) = text.lines().next()?.split_at(1);
+    let inside = &line[..line.rfind(quote)?];
+    let piece = if quote == "'" {
+        Piece::Single(inside.replace(r"\'", "'"))
+    } else {
+        Piece::Double(inside)
+    };
+    Some((vec![piece], next_lines(&text[inside.len() + 2..])?))
 }
 
 fn uncommented(text: &str) -> &str {
@@ -76,22 +147,53 @@ fn uncommented(text: &str) -> &str {
     text[..comment.unwrap_or(text.len())].trim()
 }
 
-/// The value up to the closing quote, and what follows that.
-fn unquoted(text: &str, quote: char) -> Option<(String, &str)> {
-    let (mut value, mut characters) = (String::new(), text.chars());
-    loop {
-        match characters.next()? {
-            c if c == quote => return Some((value, characters.as_str())),
-            '\\' if quote == '"' => match characters.next()? {
-                'n' => value.push('\n'),
-                'r' => value.push('\r'),
-                't' => value.push('\t'),
-                c @ ('"' | '\\' | '$') => value.push(c),
-                c => value.extend(['\\', c]),
-            },
-            c => value.push(c),
-        }
+/// What a backslash and `c` stand for in double quotes, if anything.
+pub(super) fn escaped(c: char) -> Option<char> {
+    match c {
+        'n' => Some('\n'),
+        'r' => Some('\r'),
+        't' => Some('\t'),
+        '"' | '\\' | '$' => Some(c),
+        _ => None,
     }
+}
+
+fn unescaped(mut text: &str) -> String {
+    let mut value = String::new();
+    while let Some((before, after)) = text.split_once('\\') {
+        let meant = after.chars().next().and_then(escaped);
+        value += before;
+        value.push(meant.unwrap_or('\\'));
+        text = &after[usize::from(meant.is_some())..];
+    }
+    value + text
+}
+
+fn parse(text: &str) -> Result<Variables, String> {
+    let literal = |piece| match piece {
+        Piece::Unquoted(text) => text.to_owned(),
+        Piece::Single(text) => text,
+        Piece::Double(text) => unescaped(text),
+        Piece::Backticks(text) => format!("`{text}`"),
+    };
+    let mut values = Variables::new();
+    for_each(text, |name, value| {
+        match value {
+            Some(pieces) => {
+                drop(values.insert(name.into(), pieces.into_iter().map(literal).collect()));
+            }
+            None if passes_through(name) => {}
+            None => return Err(NO_ASSIGNMENT.to_owned()),
+        }
+        Ok(())
+    })?;
+    Ok(values)
+}
+
+/// Compose takes a line with only a name to mean the variable of its environment. Any other word by
+/// itself is more likely a slip.
+pub(super) fn passes_through(name: &str) -> bool {
+    crate::os::launch::INHERITED.contains(&name)
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 
 pub mod applied;
 pub mod dotenv;
+pub mod expansion;
 pub mod keys;
 pub mod likely;
 mod mask;

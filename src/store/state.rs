@@ -189,19 +189,22 @@ impl State {
 /// A [`State`] that follows the store.
 pub struct Mirror {
     pub state: State,
+    /// The records that anything has changed about, for its owner to take. At first, all.
+    pub changed: BTreeSet<Address>,
     watch: Box<dyn Watch>,
 }
 
 impl Mirror {
     pub async fn open(store: &dyn Store, ranges: &[Range]) -> Result<Self> {
         let state = State::load(store, ranges).await?;
-        Ok(Self { watch: store.watch(ranges, state.revision), state })
+        Ok(Self { watch: store.watch(ranges, state.revision), changed: state.roots(), state })
     }
 
     /// Waits for the store to move on, and tells whether anything mirrored changed.
     pub async fn advance(&mut self) -> Result<bool> {
         let update = self.watch.next().await?;
-        self.state.apply(&update)?;
+        self.changed.extend(update.reset.then(|| self.state.roots()).into_iter().flatten());
+        self.changed.extend(self.state.apply(&update)?);
         Ok(update.reset || !update.put.is_empty() || !update.removed.is_empty())
     }
 

@@ -257,3 +257,56 @@ fn ctrl_c_ends_the_wait_for_a_busy_server() {
     apply.finish().exits(1).says("cancelled before the next try");
     assert_eq!(project.status()["steps"], json!([]));
 }
+
+#[test]
+fn a_post_that_is_only_accepted_is_waited_for_and_leads_to_one_document() {
+    let api = Api::start();
+    let project = Project::new(&(api.posted("a") + "timeout = '1h'"));
+    api.content().mishaps.push_back(("post", Mishap::Refuse(202, "Location: /items/7\r\n")));
+    let mut apply = project.start("apply --yes");
+    wait_until("it is looked for", || api.content().requests.len() > 2);
+    assert!(apply.is_running());
+    api.content().documents.insert("/items/7".into(), r#"{"n": 1}"#.into());
+    apply.finish().exits(0);
+    project.run("reconcile --yes").exits(0);
+    assert_eq!(
+        (api.content().posts, project.record("a")["outputs"]["id"].clone()),
+        (0, json!("7"))
+    );
+}
+
+#[test]
+fn no_reply_to_a_post_that_may_have_been_carried_out_leads_to_a_second() {
+    let located = "Location: /items/7\r\n";
+    for (status, headers, is_repeated) in [
+        (202, located, false),
+        (202, "", false),
+        (204, "", false),
+        (207, located, false),
+        (301, located, false),
+        (303, located, false),
+        (304, "", false),
+        (499, "", false),
+        (500, "", false),
+        (307, located, true),
+        (422, "", true),
+    ] {
+        let api = Api::start();
+        let project = Project::new(&(api.posted("a") + "timeout = '2s'"));
+        api.content().mishaps.push_back(("post", Mishap::Refuse(status, headers)));
+        project.run("apply --yes").exits(1);
+        project.run("reconcile --yes");
+        project.run("apply --yes");
+        assert_eq!(api.content().posts, u32::from(is_repeated), "{status}");
+    }
+}
+
+#[test]
+fn a_put_or_a_delete_that_is_only_accepted_is_no_success_until_it_shows() {
+    let api = Api::start();
+    let project = Project::applied(&(api.manifest(&["a"]) + "timeout = '2s'"));
+    for (method, line) in [("put", "set a body.on=false"), ("delete", "delete a --yes")] {
+        api.content().mishaps.push_back((method, Mishap::Refuse(202, "")));
+        project.run(line).exits(1).says("does not show it yet");
+    }
+}

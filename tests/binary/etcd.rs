@@ -10,7 +10,7 @@ use crate::harness::{
     http,
     load::Load,
     processes::{self, Signal},
-    wait_for, wait_until,
+    servers, wait_for, wait_until,
 };
 
 const WEB: &str = r#"
@@ -313,4 +313,66 @@ fn certificates_and_passwords_give_access_to_one_prefix() {
     assert!(
         kept.map(|it| String::from_utf8_lossy(&it).into_owned()).all(|it| !it.contains("s3cret"))
     );
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_role_that_may_not_compact_runs_a_stack_all_the_same() {
+    let etcd = Etcd::secure();
+    for line in [
+        "user add root:secret",
+        "user grant-role root root",
+        "role add shop",
+        "role grant-permission shop --prefix=true readwrite /trueup/shop/",
+        "user add ana:unused",
+        "user grant-role ana shop",
+        "auth enable",
+    ] {
+        etcd.ctl(line).unwrap();
+    }
+    let project =
+        Project::new(&(etcd.head("?cacert=ca.pem&cert=ana.pem&key=ana.key&compact=true") + WEB));
+    for name in ["ca.pem", "ana.pem", "ana.key"] {
+        project.write(name, &etcd.home.read(name).unwrap());
+    }
+    for line in
+        ["apply --yes", "scale web 3", "reconcile", "history", "state verify", "destroy --yes"]
+    {
+        assert!(!project.run(line).exits(0).err.contains("denied"));
+    }
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn an_error_says_what_is_wrong_with_a_certificate() {
+    let mut etcd = Etcd::secure();
+    let expire = |etcd: &Etcd, name: &str| {
+        let line =
+            format!("x509 -in {name}.pem -CA ca.pem -CAkey ca.key -days -1 -out old-{name}.pem");
+        servers::tool(&etcd.home, "openssl", &line.split(' ').collect::<Vec<_>>()).unwrap();
+    };
+    let stranger = Project::empty();
+    servers::certificates(&stranger, &["ana"]);
+    for name in ["ca.pem", "ana.pem", "ana.key"] {
+        etcd.home.write(&format!("other-{name}"), &stranger.read(name).unwrap());
+    }
+    expire(&etcd, "ana");
+    let get = |etcd: &Etcd, host, [ca, cert, key]: [&str; 3]| {
+        let url = etcd.url().replace("127.0.0.1", host);
+        etcd.home
+            .run(&format!(
+                "get --store {url}/trueup/shop?cacert={ca}.pem&cert={cert}.pem&key={key}.key"
+            ))
+            .exits(1)
+    };
+    let (own, right) = ("127.0.0.1", ["ca", "ana", "ana"]);
+    get(&etcd, own, ["other-ca", "ana", "ana"]).says("not signed by an authority that is trusted");
+    get(&etcd, "localhost", right).says("is not for localhost");
+    get(&etcd, own, ["ca", "old-ana", "ana"]).says("old-ana.pem");
+    get(&etcd, own, ["ca", "other-ana", "other-ana"]).says("the client certificate");
+    expire(&etcd, "server");
+    etcd.kill();
+    etcd.home.write("server.pem", &etcd.home.read("old-server.pem").unwrap());
+    etcd.launch();
+    get(&etcd, own, right).says("the server's certificate");
 }

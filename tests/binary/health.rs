@@ -3,7 +3,11 @@
 use std::net::TcpListener;
 
 use crate::{
-    harness::{Project, http, processes, wait_for, wait_until},
+    harness::{
+        Project,
+        http::{self, Connection},
+        processes, wait_for, wait_until,
+    },
     scaling::SLEEPERS,
 };
 
@@ -142,4 +146,50 @@ fn a_check_that_hangs_past_its_agent_ends_with_the_instance() {
     processes::kill(project.agent().unwrap());
     project.run("destroy --yes").exits(0);
     project.wait_until_nothing_runs();
+}
+
+/// A site whose pages redirect, and which answers 400 at `/strict` to any name but its own.
+fn site() -> u16 {
+    let (listener, port) = http::listen();
+    let serve = |mut peer: Connection| {
+        let request = peer.receive()?;
+        let (status, to) = match request.word(1) {
+            "/strict" if request.header("host") != Some("shop.test") => (400, ""),
+            "/moved" => (302, "/broken"),
+            "/named" => (301, "http://shop.test/broken"),
+            "/broken" => (500, ""),
+            "/loop" => (302, "/loop"),
+            "/secure" => (301, "https://shop.test/secure"),
+            "/private" => (302, "/login"),
+            _ => (200, ""),
+        };
+        peer.answer_with(status, &format!("Location: {to}\r\n"), "")
+    };
+    std::thread::spawn(move || {
+        listener.incoming().flatten().map(|it| serve(Connection::over(it)?)).for_each(drop);
+    });
+    port
+}
+
+#[test]
+fn a_check_sends_its_headers_and_a_redirect_does_not_hide_a_broken_instance() {
+    let (port, named) = (site(), ", headers = { Host = 'shop.test' }");
+    for (path, more, fault) in [
+        ("/strict", named, None),
+        ("/secure", named, None),
+        ("/private", "", None),
+        ("/strict", "", Some("answered 400")),
+        ("/moved", "", Some("redirects to /broken, which answered 500")),
+        ("/named", named, Some("answered 500")),
+        ("/loop", "", Some("redirects more than 10 times")),
+    ] {
+        let project = Project::new(&format!(
+            "{SLEEPERS}health = {{ http = '{path}', port = {port}, interval = '30ms', timeout = '1m', restart = false{more} }}"
+        ));
+        let apply = project.start("apply --yes");
+        match fault {
+            None => drop(apply.finish().exits(0)),
+            Some(why) => wait_until(why, || project.run("status").out.contains(why)),
+        }
+    }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Project, Ran, Running, clusters::Kubernetes, meddler::Meddler, wait_until};
 
-fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
+pub fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
     finish(cluster, project.start(line))
 }
 

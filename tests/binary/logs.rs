@@ -156,3 +156,31 @@ fn an_instance_and_its_output_outlive_the_log_writer() {
     wait_until("it is in the log", || project.run("logs web[0]").out.contains("after"));
     assert_eq!(project.pids(), pids);
 }
+
+#[test]
+fn a_progress_bar_shows_its_last_state_and_takes_little_room() {
+    let project = Project::applied(TALKERS);
+    let bar = (1..=2000).map(|at| format!("\r{at:>40} of 2000")).collect::<Vec<_>>().concat();
+    say(&project, 0, bar + "\ndone\n");
+    let shown = format!("web[0] | {:>40} of 2000\nweb[0] | done\n", 2000);
+    wait_until("it shows", || project.run("logs web").out == shown);
+    assert!(on_disk(&project) < 16 << 10);
+}
+
+#[test]
+fn a_log_that_is_removed_or_renamed_stays_capped_and_shows_new_lines() {
+    let project = Project::applied(&format!("{TALKERS}log_limit = '64KiB'"));
+    let log = project.root.join(".trueup/logs/service.web.0.log");
+    let rotated = project.root.join("rotated");
+    for (round, is_renamed) in [false, true].into_iter().enumerate() {
+        say(&project, 0, "before\n");
+        let held = fs::File::open(&log).unwrap();
+        if is_renamed { fs::rename(&log, &rotated) } else { fs::remove_file(&log) }.unwrap();
+        say(&project, 0, format!("{}last {round}\n", "0123456789\n".repeat(800_000)));
+        wait_until("it shows", || {
+            project.run("logs web[0] -n 1").out == format!("web[0] | last {round}\n")
+        });
+        wait_until("the cap holds", || on_disk(&project) <= 72 << 10);
+        assert!(held.metadata().unwrap().blocks() * 512 < 1 << 20);
+    }
+}

@@ -15,7 +15,7 @@ use crate::harness::{
     wait_until,
 };
 
-const EDGE: &str = r#"
+pub const EDGE: &str = r#"
 [balancer.edge]
 kind = "builtin"
 listen = "127.0.0.1:0"
@@ -24,7 +24,7 @@ service = "web"
 balancers = ["edge"]
 "#;
 
-fn manifest(nomad: &Nomad, service: &str) -> String {
+pub fn manifest(nomad: &Nomad, service: &str) -> String {
     format!(
         "[cluster.eu]\nkind = 'nomad'\naddress = '{}'\n\
          [service.web]\ncommand = 'echo \"${{WORD:-none}}\"; exec {BINARY} sample web'\nport = 'auto'\n\
@@ -38,7 +38,7 @@ fn answering(project: &Project) -> usize {
     (0..24).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
 }
 
-fn count(nomad: &Nomad, job: &str) -> Value {
+pub fn count(nomad: &Nomad, job: &str) -> Value {
     nomad.api("GET", job, None).unwrap()["TaskGroups"][0]["Count"].clone()
 }
 
@@ -172,8 +172,7 @@ fn a_bad_version_is_reported_with_no_secret_in_it_and_the_service_can_come_home(
     let (nomad, etcd) = (Nomad::open(), Etcd::of(1));
     let project = Project::applied(&(etcd.head("") + &manifest(&nomad, "on = 'cluster.eu'")));
     project.write(".env", "TOKEN=hunter2-hunter2\n");
-    let bad =
-        "set service.web command=sleep~1000 health.http=/?t=${{~secret.TOKEN~}} rollout.timeout=6s";
+    let bad = "set service.web command=sleep~1000~#~${{~secret.TOKEN~}} rollout.timeout=6s";
     assert!(!format!("{:?}", project.run(bad).exits(1)).contains("hunter2"));
     let stored = etcd.ctl("get --prefix /").unwrap();
     assert!(!stored.contains("hunter2"));

@@ -2,58 +2,17 @@
 
 use std::{
     io::{Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
-    os::unix::net::UnixStream,
+    net::TcpStream,
     sync::mpsc,
 };
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::{
-    Project,
     http::{self, Connection},
-    wait_for, wait_until,
+    proxy::{Proxy, accept},
+    wait_until,
 };
-
-struct Proxy {
-    port: u16,
-    project: Project,
-    _reserved: std::os::unix::net::UnixDatagram,
-}
-
-impl Proxy {
-    fn before(members: &[u16]) -> Self {
-        let (project, (port, reserved)) = (Project::new(""), http::fixed_ports());
-        project.start(&format!("proxy --listen 127.0.0.1:{port} --control ../../control"));
-        let proxy = Self { port, project, _reserved: reserved };
-        proxy.change(members, &[]);
-        proxy
-    }
-
-    /// Returns the pool's members that are draining.
-    fn change(&self, add: &[u16], drain: &[u16]) -> Value {
-        self.change_with(&json!({ "path": "/" }), add, drain)
-    }
-
-    fn change_with(&self, rule: &Value, add: &[u16], drain: &[u16]) -> Value {
-        let [add, drain] = [add, drain]
-            .map(|ports| ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>());
-        let order = json!({ "order": "change", "pool": "p", "change": { "rule": rule, "add": add, "drain": drain } });
-        let mut control = wait_for("the proxy is up", || {
-            UnixStream::connect(self.project.outer().join("control")).ok()
-        });
-        control
-            .write_all(order.to_string().as_bytes())
-            .and_then(|()| control.shutdown(Shutdown::Write))
-            .unwrap();
-        serde_json::from_reader::<_, Value>(control).unwrap()["draining"].clone()
-    }
-}
-
-fn accept(listener: &TcpListener) -> Connection {
-    listener.set_nonblocking(true).unwrap();
-    Connection::over(wait_for("the proxy connects", || listener.accept().ok()).0).unwrap()
-}
 
 #[test]
 fn connections_are_kept_on_both_sides() {

@@ -19,7 +19,7 @@ use crate::{
         fields, text,
     },
     os::clock,
-    providers::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal},
+    providers::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal, Workload},
     store::{Range, State, Stored, Txn, keys},
 };
 
@@ -43,7 +43,7 @@ pub struct Wish {
     pub is_due: bool,
     pub adopts: bool,
     pub asked: Revision,
-    /// The latest request to put its count right, and to try its version again.
+    /// The latest request to put its count right, and the latest to try its version again.
     pub repair: Option<Revision>,
     pub resume: Option<Revision>,
     pub timeout: Duration,
@@ -152,11 +152,12 @@ impl Keeper {
         let mut failures = 0;
         loop {
             let wish = wishes.borrow_and_update().clone();
-            let is_asked = wish.repair > self.repaired;
+            let latest = wish.repair.max(wish.resume);
+            let is_asked = latest > self.repaired;
             let mut error =
                 if wish.is_due || is_asked { self.converge(&wish).await.err() } else { None };
             if error.is_none() {
-                self.repaired = self.repaired.max(wish.repair);
+                self.repaired = self.repaired.max(latest);
             }
             let read = self.read(&wish.assignment, wish.timeout).await;
             let last = standing.lock().clone();
@@ -265,9 +266,12 @@ impl Keeper {
             .filter(|it| it.step.is_none())
             .and_then(|it| Assignment::recorded(it));
         let last = last.as_ref();
+
+        let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
         let grounds = Grounds {
             count: wish.repair > self.repaired
-                || last.is_none_or(|it| it.instances != wanted.instances),
+                || !is_made
+                || recorded.iter().any(|it| it.instances != wanted.instances),
             version: wish.resume > self.repaired
                 || last.is_none_or(|it| it.version() != wanted.version()),
             adopts: wish.adopts,
@@ -282,7 +286,6 @@ impl Keeper {
             dependencies: [self.place.address().clone()].into(),
             ..Entry::new(self.share.clone(), state.next_generation(&self.share), fields::of(wanted))
         };
-        let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
         let status = if is_made { StepStatus::Updating } else { StepStatus::Creating };
         self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], wish).await
     }
@@ -347,22 +350,24 @@ impl Keeper {
         let began = Instant::now();
         for attempt in 0.. {
             let (cluster, found) = self.read(assignment, limit).await?;
-            let is_own = |found: &&Found| found.owner.as_ref() == Some(&assignment.owner);
+            let is_own = |found: &Found| found.owner.as_ref() == Some(&assignment.owner);
             let write = match grounds {
                 Some(grounds) => next(cluster.noun(), assignment, found.as_ref(), grounds)?,
-                None => found.as_ref().filter(is_own).map(|_| Write::Remove),
+                None => found.iter().all(is_own).then_some(Write::Remove),
             };
             let written = match (write, &found) {
                 (Some(Write::Scale), Some(found)) => {
                     within(limit, cluster.scale(assignment, found)).await?
                 }
-                (Some(Write::Remove), Some(found)) => {
-                    within(limit + CONTEND_FOR, cluster.remove(assignment, found)).await?
+                (Some(Write::Remove), found) => {
+                    within(limit + CONTEND_FOR, cluster.remove(assignment, found.as_ref())).await?
                 }
                 (Some(_), found) => {
                     let vault = self.around.keyring.vault_for(&fields::of(assignment));
-                    let workload = assignment.revealed(&self.around.folder, &vault)?;
-                    within(limit, cluster.put(assignment, &workload, found.as_ref())).await?
+                    let workload = Workload::reveal(assignment, &self.around.folder, &vault)?;
+                    let sets_count = grounds.is_some_and(|it| it.count);
+                    within(limit, cluster.put(assignment, &workload, found.as_ref(), sets_count))
+                        .await?
                 }
                 (None, _) => Ok(()),
             };

@@ -64,9 +64,13 @@ impl Keepers {
         handle.standing.lock().clone().filter(answers)
     }
 
-    /// Ends those that no service has spoken of since the last call.
+    pub fn unmark(&mut self) {
+        self.all.values_mut().for_each(|handle| handle.wanted = false);
+    }
+
+    /// Ends those that no service has spoken of since [`Self::unmark`].
     pub fn forget_others(&mut self) {
-        self.all.retain(|_, handle| std::mem::take(&mut handle.wanted));
+        self.all.retain(|_, handle| handle.wanted);
     }
 
     pub async fn changed(&self) {

@@ -60,8 +60,12 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             (None, Some(_)) => pass.save(tending, &pass.group(address)),
         };
     };
-    let asked = |least| {
-        state.requests_for(address).filter(|it| it.value >= least).map(|it| it.revision).max()
+    let asked = |kinds: &[Ask]| {
+        state
+            .requests_for(address)
+            .filter(|it| kinds.contains(&it.value))
+            .map(|it| it.revision)
+            .max()
     };
     let of_cluster = pass.place.address();
     let stated = Limits::default().stated(
@@ -75,8 +79,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         assignment: watched,
         adopts: record.is_some_and(Record::adopts),
         asked: state.asked(address),
-        repair: asked(Ask::Repair),
-        resume: asked(Ask::Resume),
+        repair: asked(&[Ask::Repair, Ask::Retry]),
+        resume: asked(&[Ask::Resume]),
         timeout: stated.unwrap_or(cluster::TIMEOUT),
     };
     let standing = pass.keepers.want(&at, &pass.place, &wish);

@@ -30,7 +30,9 @@ pub struct Distant<'a> {
 impl<'a> Distant<'a> {
     pub fn of(state: &'a State, here: &Here, service: &str) -> Self {
         let is_newest = |at: &Address, generation| state.next_generation(at) == generation + 1;
-        let links = state.entries_of(route::KIND).filter(|entry| {
+        // On one machine there are none to search for.
+        let all = here.shared.then(|| state.entries_of(route::KIND));
+        let links = all.into_iter().flatten().filter(|entry| {
             !entry.group
                 && !placement::is_off(state, &entry.place())
                 && !here.serves(&entry.place())

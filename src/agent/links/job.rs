@@ -9,12 +9,9 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::Mutex,
-    time::{Instant, timeout},
-};
+use tokio::time::{Instant, timeout};
 
-use super::{Departures, Wish};
+use super::{Departures, Wish, access::Access};
 use crate::{
     agent::Writer,
     engine::{Journal, within},
@@ -37,8 +34,7 @@ pub struct Job {
     writer: Arc<Writer>,
     address: Address,
     pub(super) wish: Wish,
-    /// Held for each write, since the pools of one balancer may share a file or a reload.
-    turn: Arc<Mutex<()>>,
+    access: Arc<Access>,
     /// The link's own entries and claim.
     state: State,
     /// The balancer has answered a read.
@@ -50,6 +46,8 @@ pub struct Outcome {
     pub report: Option<TargetReport>,
     /// The balancer is there, and would not take a write.
     pub refused: bool,
+    /// The pool, or why it cannot be read, where there is no more to do until that changes.
+    pub seen: Option<Result<Pool, String>>,
 }
 
 /// What a step's side effect has come to.
@@ -60,8 +58,16 @@ pub struct Effect {
     pub warning: Option<String>,
 }
 
-/// The pool in the end, and the write that was made; `None` where the store had moved on.
-type Attempt = Result<Option<(Pool, Option<PoolChange>)>, String>;
+struct Done {
+    /// As it is in the end.
+    pool: Pool,
+    change: Option<PoolChange>,
+    /// Members that have left are still to be followed up.
+    has_departures: bool,
+}
+
+/// `None` where the store had moved on.
+type Attempt = Result<Option<Done>, String>;
 
 impl Job {
     pub fn new(
@@ -70,7 +76,7 @@ impl Job {
         whole: &State,
         address: &Address,
         wish: Wish,
-        turn: Arc<Mutex<()>>,
+        access: Arc<Access>,
     ) -> Self {
         let state = State {
             revision: whole.revision,
@@ -88,7 +94,7 @@ impl Job {
             writer,
             address: address.clone(),
             wish,
-            turn,
+            access,
             state,
             answered: false.into(),
         }
@@ -123,17 +129,23 @@ impl Job {
             ..TargetReport::empty(self.address, clock::now())
         };
         let refused = attempt.is_err() && self.answered.into_inner();
+        let seen = match &attempt {
+            _ if refused || self.wish.link.is_none() => None,
+            Ok(done) => done.as_ref().filter(|it| !it.has_departures).map(|it| Ok(it.pool.clone())),
+            Err(error) => Some(Err(error.clone())),
+        };
         let report = match attempt {
-            Ok(done) => done.map(|(pool, change)| pool.reported(report, change)),
+            Ok(done) => done.map(|done| done.pool.reported(report, done.change)),
             Err(error) => Some(TargetReport { error: Some(error), ..report }),
         };
-        Outcome { report, refused }
+        Outcome { report, refused, seen }
     }
 
     pub(super) async fn ask<T>(
         &self,
         call: impl Future<Output = Result<T, Trouble>>,
     ) -> Result<T, Trouble> {
+        let _connection = self.access.calls.acquire().await;
         within(self.wish.timeout, call).await?
     }
 
@@ -141,7 +153,7 @@ impl Job {
         &self,
         call: impl Future<Output = Result<T, Trouble>>,
     ) -> Result<T, Trouble> {
-        let _turn = self.turn.lock().await;
+        let _turn = self.access.turn.lock().await;
         self.ask(call).await
     }
 
@@ -166,7 +178,11 @@ impl Job {
             self.recorded().any(|old| old.shares_pool(link))
                 && self.recorded().last().is_some_and(|last| last != *link)
         };
-        match self.ask(self.target(link).read(&link.pool)).await {
+        match self
+            .access
+            .read((&link.balancer, &*self.target(link)), &link.pool, self.wish.timeout)
+            .await
+        {
             // The write fails too, but not before it has brought the file up to date.
             Err(Trouble::Absent(_)) if link.balancer.copy_in().is_some() && is_behind() => {
                 Ok(Pool { partial: self.owned(), ..Pool::default() })
@@ -188,7 +204,12 @@ impl Job {
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
             let (draining, open) = self.follow_up(link, self.departures()).await?;
             self.keep(&open).await?;
-            return Ok(Some((Pool { draining, ..found }, None)));
+            let has_departures = !open.departed.is_empty();
+            return Ok(Some(Done {
+                pool: Pool { draining, ..found },
+                change: None,
+                has_departures,
+            }));
         };
         let generation = self.state.next_generation(&self.address);
         let mut entry = Entry::new(self.address.clone(), generation, fields::of(link));
@@ -207,8 +228,9 @@ impl Job {
         let Some(effect) = self.step(txn, entry, status, note, effect).await? else {
             return Ok(None);
         };
+        let has_departures = !effect.departures.departed.is_empty();
         let (draining, _) = self.follow_up(link, effect.departures).await?;
-        Ok(Some((Pool { draining, ..effect.pool }, change)))
+        Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_departures }))
     }
 
     /// Fills the link's pool, and only then lets go of any other that it had.
@@ -279,7 +301,11 @@ impl Job {
             None,
             self.vacate(),
         );
-        Ok(removed.await?.map(|effect| (effect.pool, None)))
+        Ok(removed.await?.map(|effect| Done {
+            pool: effect.pool,
+            change: None,
+            has_departures: false,
+        }))
     }
 
     /// Then the snapshot accounts for the write as it is. So a balancer is refilled, and loses a

@@ -1,26 +1,38 @@
 //! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
 
+mod access;
 mod departures;
 mod distant;
 mod job;
 mod leaving;
 mod of_service;
+mod survey;
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
-    sync::Mutex,
     task::JoinSet,
     time::{Instant, sleep_until},
 };
 
-use self::job::{Job, Outcome};
 pub use self::{departures::Departures, of_service::ServiceLinks};
+use self::{
+    job::{Job, Outcome},
+    survey::{Balancer, Survey},
+};
 use super::Writer;
 use crate::{
     model::{Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
-    providers::route::{self, Link},
+    providers::{
+        balancer::Pool,
+        route::{self, Link},
+    },
     rollout::ShutOut,
     store::State,
 };
@@ -72,7 +84,9 @@ struct Tracked {
     failing_since: Option<Instant>,
     /// It has an entry and has not yet answered this agent, so it may be draining anything.
     unheard: bool,
-    due: Instant,
+    /// Of its next job. With none it rests, until a survey finds its pool other than `seen`.
+    due: Option<Instant>,
+    seen: Option<Result<Pool, String>>,
     step: Option<StepReport>,
     wanted: bool,
 }
@@ -81,8 +95,11 @@ pub struct Links {
     folder: Folder,
     writer: Arc<Writer>,
     tracked: BTreeMap<Address, Tracked>,
-    /// By the balancer's name.
-    turns: BTreeMap<String, Arc<Mutex<()>>>,
+    /// The links that have been of each service, since the last full round.
+    by_service: BTreeMap<String, BTreeSet<Address>>,
+    /// By name.
+    balancers: BTreeMap<String, Balancer>,
+    surveys: JoinSet<Survey>,
     jobs: JoinSet<(Address, Outcome)>,
 }
 
@@ -92,7 +109,9 @@ impl Links {
             folder,
             writer,
             tracked: BTreeMap::new(),
-            turns: BTreeMap::new(),
+            by_service: BTreeMap::new(),
+            balancers: BTreeMap::new(),
+            surveys: JoinSet::new(),
             jobs: JoinSet::new(),
         }
     }
@@ -111,7 +130,8 @@ impl Links {
             refusals: 0,
             failing_since: None,
             unheard: recorded.is_some(),
-            due: Instant::now(),
+            due: Some(Instant::now()),
+            seen: None,
             step: None,
             wanted: true,
         });
@@ -120,20 +140,24 @@ impl Links {
         tracked.written =
             settled.and_then(|it| Link::recorded(it)).map(|it| it.members).unwrap_or_default();
         tracked.link = wish.link.clone().or(tracked.link.take());
+        if let Some(link) = &tracked.link {
+            self.by_service.entry(link.service.clone()).or_default().insert(address.clone());
+        }
         (tracked.wish, tracked.wanted) = (wish, true);
         let wish = &tracked.wish;
         if tracked.running.is_none()
             && !wish.starting
-            && (!tracked.is_current() || Instant::now() >= tracked.due)
+            && (!tracked.is_current() || tracked.due.is_some_and(|due| Instant::now() >= due))
         {
-            let turn = self.turns.entry(address.part().unwrap_or_default().to_owned()).or_default();
+            let balancer =
+                self.balancers.entry(address.part().unwrap_or_default().to_owned()).or_default();
             let job = Job::new(
                 &self.folder,
                 self.writer.clone(),
                 state,
                 address,
                 wish.clone(),
-                turn.clone(),
+                balancer.access.clone(),
             );
             tracked.step = job
                 .expected()
@@ -151,14 +175,25 @@ impl Links {
 
     /// Keeps a route's links as they are wished for, over a round in which it says nothing of them.
     pub fn keep_all_of(&mut self, route: &Address) {
-        let own = self.tracked.iter_mut().filter(|(address, _)| address.is_within(route));
+        let own =
+            self.tracked.range_mut(route..).take_while(|(address, _)| address.is_within(route));
         own.for_each(|(_, tracked)| tracked.wanted = true);
     }
 
-    /// Drops the links that no route has spoken of since the last call.
+    /// Has [`Self::forget_others`] go by what routes say from now on.
+    pub fn unmark(&mut self) {
+        self.tracked.values_mut().for_each(|tracked| tracked.wanted = false);
+    }
+
+    /// Drops the links that no route has spoken of.
     pub fn forget_others(&mut self) {
-        self.tracked
-            .retain(|_, tracked| std::mem::take(&mut tracked.wanted) || tracked.running.is_some());
+        self.tracked.retain(|_, tracked| tracked.wanted || tracked.running.is_some());
+        self.by_service.retain(|_, own| {
+            own.retain(|address| self.tracked.contains_key(address));
+            !own.is_empty()
+        });
+        let used: BTreeSet<_> = self.tracked.keys().filter_map(Address::part).collect();
+        self.balancers.retain(|name, _| used.contains(name.as_str()));
     }
 
     pub fn collect(&mut self) {
@@ -167,24 +202,34 @@ impl Links {
                 self.take(&address, report);
             }
         }
+        while let Some(Ok(survey)) = self.surveys.try_join_next() {
+            self.take_survey(survey);
+        }
+        self.start_surveys();
     }
 
-    /// Returns when a job has finished, or a link is due to be read again.
+    /// Returns when a job has finished, or a link needs one.
     pub async fn attention(&mut self) {
-        let resting = self
-            .tracked
-            .values()
-            .filter(|tracked| tracked.running.is_none() && !tracked.wish.starting);
-        let due = resting.map(|tracked| tracked.due).min();
-        tokio::select! {
-            Some(Ok((address, report))) = self.jobs.join_next() => self.take(&address, report),
-            () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
-            else => std::future::pending().await,
+        let until = async |due: Option<Instant>| match due {
+            Some(due) => sleep_until(due).await,
+            None => std::future::pending().await,
+        };
+        let idle = self.tracked.values().filter(|it| it.running.is_none() && !it.wish.starting);
+        let job_due = idle.filter_map(|tracked| tracked.due).min();
+        loop {
+            let survey_due = self.balancers.values().filter_map(|balancer| balancer.due).min();
+            tokio::select! {
+                Some(Ok((address, report))) = self.jobs.join_next() => return self.take(&address, report),
+                Some(Ok(survey)) = self.surveys.join_next() => if self.take_survey(survey) { return },
+                () = until(job_due) => return,
+                () = until(survey_due) => self.start_surveys(),
+            }
         }
     }
 
-    fn take(&mut self, address: &Address, Outcome { report, refused }: Outcome) {
+    fn take(&mut self, address: &Address, Outcome { report, refused, seen }: Outcome) {
         let Some(tracked) = self.tracked.get_mut(address) else { return };
+        tracked.due = Some(Instant::now());
         let (wish, is_news) = (tracked.running.take(), tracked.step.take().is_some());
         let Some(report) = report else { return };
         if report.error.is_none() {
@@ -199,7 +244,8 @@ impl Links {
             Some(attempt) => clock::back_off(attempt, FIRST_RETRY, link.balancer.slowest_retry()),
             None => link.balancer.pace(!report.draining.is_empty()),
         });
-        tracked.due = Instant::now() + pause.unwrap_or(FIRST_RETRY);
+        tracked.due = seen.is_none().then(|| Instant::now() + pause.unwrap_or(FIRST_RETRY));
+        tracked.seen = seen;
         tracked.answered = wish;
         // A look that finds all as it was leaves the last result standing, and the store alone.
         match &mut tracked.report {
@@ -219,10 +265,9 @@ impl Links {
         &'a self,
         service: &'a str,
     ) -> impl Iterator<Item = (&'a Address, &'a Tracked, &'a Link)> {
-        let links = self
-            .tracked
-            .iter()
-            .filter_map(|(address, tracked)| Some((address, tracked, tracked.link.as_ref()?)));
+        let own = self.by_service.get(service).into_iter().flatten();
+        let links = own
+            .filter_map(|at| self.tracked.get(at).and_then(|it| Some((at, it, it.link.as_ref()?))));
         links.filter(move |(_, _, link)| link.service == service)
     }
 
@@ -242,14 +287,13 @@ impl Links {
     /// refuses the new one, or none of a route's takes it. One that is silent beside others that
     /// serve holds up nothing.
     fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
-        let wanted = || self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
+        let mut wanted = self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
         let is_served_by = |route: &Address| {
-            wanted()
-                .filter(|(at, ..)| at.is_within(route))
-                .filter_map(|(_, it, _)| it.report.as_ref())
+            let own = self.tracked.range(route..).take_while(|(at, _)| at.is_within(route));
+            own.filter_map(|(_, it)| it.wish.link.as_ref().and(it.report.as_ref()))
                 .any(|report| report.error.is_none() && report.serving.contains(&endpoint))
         };
-        wanted().find_map(|(at, tracked, _)| {
+        wanted.find_map(|(at, tracked, _)| {
             let (error, since) = (tracked.report.as_ref()?.error.as_ref()?, tracked.failing_since?);
             (!tracked.holds.is_empty()
                 && !tracked.written.contains(&endpoint)

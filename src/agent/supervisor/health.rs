@@ -45,13 +45,14 @@ pub async fn until_hopeless(
             continue;
         }
         let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
+        let warning = result.clone().ok().flatten();
         if let Some((cause, probe)) = result.err().zip(launch.probe.as_ref()) {
             pause = chart.fail(shared, probe, &cause);
             if chart.is_due(shared, &launch, mode) {
                 return cause;
             }
         } else {
-            chart.pass(shared);
+            chart.pass(shared, warning);
         }
         if let Ok(Err(_)) = timeout(pause, orders.changed()).await {
             return std::future::pending().await;
@@ -60,12 +61,12 @@ pub async fn until_hopeless(
 }
 
 impl Chart {
-    fn pass(&mut self, shared: &Shared) {
+    fn pass(&mut self, shared: &Shared, warning: Option<String>) {
         if self.passed.is_none() || self.unhealthy_since.is_some() {
             shared.turns.lock().discharge(&shared.id);
         }
         (self.passed, self.failures, self.unhealthy_since) = (Some(Instant::now()), 0, None);
-        shared.update(|report| (report.state, report.reason) = (ProcessState::Healthy, None));
+        shared.update(|report| (report.state, report.reason) = (ProcessState::Healthy, warning));
     }
 
     /// Returns the pause before the next check.

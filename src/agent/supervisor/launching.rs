@@ -8,9 +8,10 @@ use std::{
 
 use super::{End, Mode, Shared};
 use crate::{
-    model::{ProcessId, fields, text::root_cause},
+    model::{ProcessId, fields},
     os::{
-        self, launch,
+        self,
+        launch::{self, Input, Streams},
         process::{Process, Reach},
     },
     providers::process::{
@@ -18,6 +19,9 @@ use crate::{
         roster::{self, Enrolled},
     },
 };
+
+/// Open files that no start may take, so that the agent can still check, stop and report.
+const SPARE_FILES: u64 = 48;
 
 /// Adopts the process that the roster names, or else starts one, if one is still wanted.
 pub(super) async fn obtain(
@@ -68,6 +72,9 @@ async fn start(
     let (own, secrets) = (shared.clone(), vault.clone());
     // Starts that hang, as on a lost mount, must not keep all others from starting.
     let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
+    if os::myself::files_left() < SPARE_FILES {
+        return Err(End::out_of_files());
+    }
     let started = os::blocking(move || {
         let (folder, id, mut pinned) = (&own.folder, &own.id, launch.clone());
         if let Some(file) = &mut pinned.env_file {
@@ -91,9 +98,13 @@ async fn start(
                 },
             )
         };
+        let streams = Streams { input: Input::Endless, ..streams };
         launch::start_with(&program, folder.root(), streams, enrol)
     });
-    let masked = |error| End::NotStarted(vault.mask(Vec::new()).text(&root_cause(&error)));
+    let masked = |error| match End::from(error) {
+        End::NotStarted(why) => End::NotStarted(vault.mask(Vec::new()).text(&why)),
+        other => other,
+    };
     Process::find(&started.await.map_err(masked)?.1)?
         .ok_or_else(|| End::Exited("it vanished as it started".to_owned()))
 }

@@ -1,5 +1,7 @@
 //! Keeps one process running and checks its health. It needs neither store nor lease.
 
+mod end;
+mod full_disk;
 mod health;
 mod launching;
 mod order;
@@ -8,7 +10,6 @@ mod turns;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io,
     ops::Deref,
     sync::{
         Arc, Weak,
@@ -24,11 +25,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use self::turns::Turns;
+use self::{end::End, turns::Turns};
 use super::keyring::Keyring;
 use crate::{
     logs::LogWriter,
-    model::{Address, EntryId, ProcessReport, ProcessState, text::root_cause},
+    model::{Address, EntryId, ProcessReport, ProcessState},
     os::{
         self, Folder, clock,
         process::{Process, Reach, Signal},
@@ -41,8 +42,6 @@ use crate::{
 
 /// A process that has run for this long did not crash on account of its start.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
-const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 /// At once. Each takes a thread.
 const STARTS_PER_CORE: usize = 4;
 
@@ -138,21 +137,6 @@ impl Deref for Shared {
 
     fn deref(&self) -> &Surroundings {
         &self.around
-    }
-}
-
-/// How a process, or an attempt to start one, came to an end.
-enum End {
-    Exited(String),
-    NotStarted(String),
-    PortTaken(u16, String),
-    /// It was stopped on account of its health check.
-    Hopeless(String),
-}
-
-impl From<io::Error> for End {
-    fn from(error: io::Error) -> Self {
-        Self::NotStarted(root_cause(&error))
     }
 }
 
@@ -306,8 +290,8 @@ async fn supervise(
     let mut ended = None;
     loop {
         let Orders { launch, mode } = orders.borrow().clone();
-        let (began, port) = (Instant::now(), launch.port());
-        let end = match launching::obtain(&shared, launch, mode, ended.as_ref()).await {
+        let (began, port, logged) = (Instant::now(), launch.port(), full_disk::log_end(&shared));
+        let mut end = match launching::obtain(&shared, launch, mode, ended.as_ref()).await {
             Ok(None) => break,
             Ok(Some(process)) => {
                 ended = Some(process.id.clone());
@@ -321,6 +305,11 @@ async fn supervise(
         };
         if orders.borrow().mode != Mode::Run {
             break;
+        }
+        if let End::Exited(how) = &mut end {
+            let program = orders.borrow().launch.program.clone();
+            let cause = full_disk::cause(&shared, &program, logged).await;
+            how.extend(cause.map(|cause| format!("; {cause}")));
         }
         let pause = shared.note(&end, began.elapsed());
         if !pause.is_zero() {
@@ -338,35 +327,6 @@ async fn supervise(
         shared.update(|report| {
             (report.state, report.process, report.next_try) = (ProcessState::Stopped, None, None);
         });
-    }
-}
-
-impl Shared {
-    /// Reports an end that nobody asked for, and returns the pause before the next start.
-    fn note(&self, end: &End, lasted: Duration) -> Duration {
-        let (End::Exited(reason)
-        | End::NotStarted(reason)
-        | End::PortTaken(_, reason)
-        | End::Hopeless(reason)) = end;
-        tracing::warn!("{}: {reason}", self.id.address);
-        let (state, crashes) = match end {
-            End::Hopeless(_) => (ProcessState::Starting, 0),
-            _ if lasted >= STABLE_AFTER => (ProcessState::Crashed, 1),
-            _ => (ProcessState::Crashed, self.report.lock().crashes + 1),
-        };
-        let back_off = |attempt| clock::back_off(attempt, FIRST_BACK_OFF, LONGEST_BACK_OFF);
-        let pause = crashes.checked_sub(2).map(back_off);
-        self.update(|report| {
-            (report.state, report.process, report.crashes) = (state, None, crashes);
-            report.is_short_lived = crashes > 1 || (report.is_short_lived && lasted < STABLE_AFTER);
-            report.reason = Some(reason.clone());
-            report.next_try = pause.map(|pause| clock::now() + pause);
-            report.port_taken = if let End::PortTaken(port, _) = end { Some(*port) } else { None };
-            if matches!(end, End::Exited(_) | End::Hopeless(_)) {
-                report.last_exit = Some(reason.clone());
-            }
-        });
-        pause.unwrap_or_default()
     }
 }
 

@@ -99,7 +99,7 @@ impl Settings {
             .map_err(|error| (error.span().unwrap_or_default().start, error.message().to_owned()));
         file.and_then(|file| Self::of(file, theme)).map_err(|(at, message)| {
             let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
-            format!("{line}: {message}")
+            format!("{line}: {message}{}", crate::model::text::look_alike_at(text, at))
         })
     }
 

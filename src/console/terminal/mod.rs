@@ -1,5 +1,6 @@
 //! Taking over the terminal, lending it, and giving it back however the console ends.
 
+mod job_control;
 mod keyboard;
 
 use std::{
@@ -65,6 +66,17 @@ struct Hold {
     closed: bool,
 }
 
+impl Hold {
+    fn set_modes(&mut self) -> io::Result<()> {
+        terminal::enable_raw_mode()?;
+        TAKEN.store(true, Ordering::SeqCst);
+        self.shown = None;
+        // A paste then arrives whole, and is never taken for keys.
+        let mouse = Print(if self.mouse { MOUSE_ON } else { "" });
+        execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste, DisableLineWrap, mouse)
+    }
+}
+
 impl Screen {
     /// Cancels `stop` when the terminal goes away.
     pub fn take(
@@ -82,7 +94,9 @@ impl Screen {
             stop.cancel();
         })?;
         let (mut resizes, own) = (signal(SignalKind::window_change())?, screen.clone());
+        os::fatal_signals::reset_terminal_first(&TAKEN, reset_escapes(), Modes::now()?);
         screen.enter(Duration::ZERO).inspect_err(|_| restore())?;
+        job_control::follow(screen.clone(), messages.clone()).inspect_err(|_| restore())?;
         tokio::spawn(async move {
             while resizes.recv().await.is_some() {
                 // The terminal has moved its text about, even if it is back at the size it had.
@@ -99,13 +113,9 @@ impl Screen {
         if hold.closed {
             return Ok(());
         }
-        terminal::enable_raw_mode()?;
-        TAKEN.store(true, Ordering::SeqCst);
-        // A paste then arrives whole, and is never taken for keys.
-        let mouse = Print(if hold.mouse { MOUSE_ON } else { "" });
-        execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste, DisableLineWrap, mouse)?;
+        hold.set_modes()?;
         os::terminal::discard_input(quiet);
-        (hold.keyboard, hold.shown) = (Some(Keyboard::start(hold.messages.clone())?), None);
+        hold.keyboard = Some(Keyboard::start(hold.messages.clone())?);
         Ok(())
     }
 
@@ -133,7 +143,7 @@ impl Screen {
     /// Blocks until the process is continued.
     pub fn suspend(&self) -> io::Result<()> {
         self.leave();
-        os::terminal::step_aside();
+        os::terminal::step_aside(os::suspend::suspend);
         self.enter(QUIET)
     }
 
@@ -195,19 +205,26 @@ pub fn failed(error: &io::Error) -> Error {
     Error::Failed(format!("the terminal: {}", root_cause(error)))
 }
 
+fn reset_escapes() -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = queue!(
+        bytes,
+        EndSynchronizedUpdate,
+        Print(MOUSE_OFF),
+        DisableBracketedPaste,
+        EnableLineWrap,
+        ResetColor,
+        LeaveAlternateScreen,
+        Show
+    );
+    bytes
+}
+
 /// Does nothing unless the console has the terminal, or has lent it.
 pub fn restore() {
     os::terminal::dismiss_guest();
     if TAKEN.swap(false, Ordering::SeqCst) {
-        let _ = execute!(
-            stdout(),
-            Print(MOUSE_OFF),
-            DisableBracketedPaste,
-            EnableLineWrap,
-            ResetColor,
-            LeaveAlternateScreen,
-            Show
-        );
+        let _ = stdout().write_all(&reset_escapes()).and_then(|()| stdout().flush());
         let _ = terminal::disable_raw_mode();
     }
 }

@@ -3,34 +3,46 @@
 
 mod compose;
 mod dollars;
+mod foreman;
+mod ports;
 mod procfile;
 #[cfg(test)]
 mod tests;
+mod yaml;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt::{Display, Write},
     path::{Path, PathBuf},
 };
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{parse, table};
+use super::{Mistake, parse, table};
 use crate::{
     model::{
-        Address, Fields,
+        Address, Fields, fields,
         text::{printable, root_cause},
     },
     os::{Folder, launch, saved},
-    providers::Kinds,
-    secrets::dotenv::{self, Variables},
+    providers::{
+        Kinds,
+        process::{EnvFile, EnvPaths},
+        service,
+    },
+    secrets::{
+        dotenv::{self, Variables},
+        expansion,
+    },
 };
 
 const LARGEST: u64 = 4 << 20;
+/// How often mistakes are left out, since leaving out one can bring another to light.
+const ROUNDS: usize = 8;
 
 /// Files beside the converted one that its tool would read too.
-const PROCFILE_COMPANIONS: &[&str] = &[".foreman", ".overmind.env"];
+const PROCFILE_COMPANIONS: &[&str] = &[".overmind.env"];
 const COMPOSE_COMPANIONS: &[&str] = &[
     "process-compose.override.yaml",
     "process-compose.override.yml",
@@ -54,11 +66,15 @@ pub struct Conversion {
 }
 
 /// What lies beside the file.
-#[derive(Default)]
+#[derive(Clone)]
 struct Surroundings {
-    /// Its folder, from the manifest's. Empty where the two are one.
+    folder: Folder,
+    /// The file's folder, from the manifest's. Empty where the two are one.
     dir: PathBuf,
+    /// `.env`, or what `.foreman` names in its place, and the variables in there.
+    env_files: Vec<String>,
     dotenv: Option<Variables>,
+    foreman: foreman::Options,
 }
 
 /// What `file` comes to, and that as the text of a manifest that has no mistakes.
@@ -66,41 +82,81 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
     let text = saved::read(file, LARGEST)
         .map_err(|error| format!("cannot read {}: {}", shown.display(), root_cause(&error)))?;
-    let dir = shown.parent().unwrap_or(Path::new("")).to_owned();
-    let is_there = |name: &&str| folder.root().join(&dir).join(name).is_file();
-    let dotenv = is_there(&".env").then(|| dotenv::read_required(folder, &dir.join(".env")));
-    let around = Surroundings { dir: dir.clone(), dotenv: dotenv.transpose()? };
-
     let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_yaml = name.split('.').any(|ending| ending == "yaml" || ending == "yml")
         || text.lines().any(|line| line.trim_end() == "processes:");
+    let around = Surroundings::of(folder, shown.parent().unwrap_or(Path::new("")), !is_yaml)?;
     let (converted, companions) = if is_yaml {
         (compose::convert(&text, &around), COMPOSE_COMPANIONS)
     } else {
         (procfile::convert(&text, &around), PROCFILE_COMPANIONS)
     };
     let mut converted = converted.map_err(|why| format!("{}: {why}", shown.display()))?;
-    for companion in companions.iter().copied().filter(is_there) {
+    for companion in companions.iter().filter(|name| around.has(name)) {
         converted.note(companion, "not read; copy what you need of it");
     }
-    converted.note_dotenv(&around);
-    let manifest = converted.text(&shown.to_string_lossy());
-    let Err(mistakes) = parse::manifest(&manifest, folder, &Kinds::new(folder)) else {
-        return Ok((converted, manifest));
-    };
-    let told = mistakes.0.iter().map(|it| {
-        it.subject
-            .as_ref()
-            .map_or(it.message.clone(), |subject| format!("{subject}: {}", it.message))
-    });
-    Err(format!(
-        "{} makes no valid manifest:\n{}",
-        shown.display(),
-        told.collect::<Vec<_>>().join("\n")
-    ))
+    if around.variable("INSTANCE").is_some() {
+        converted.note(".env: INSTANCE", "trueup sets it, to the instance's index");
+    }
+    // The other tools never run two copies at once, and one may listen on a port that trueup does not know of.
+    for (address, spec) in &mut converted.tables {
+        if address.kind() == service::KIND && !spec.contains_key("port") {
+            spec.insert("rollout".to_owned(), json!({ "stop_first": true }));
+        }
+    }
+    let manifest = converted.valid_text(folder, &shown.to_string_lossy())?;
+    Ok((converted, manifest))
+}
+
+fn env_file_field(files: &[String]) -> Option<(String, Value)> {
+    let value = if let [only] = files { json!(only) } else { json!(files) };
+    (!files.is_empty()).then(|| ("env_file".to_owned(), value))
 }
 
 impl Conversion {
+    /// Whatever the manifest would be refused for is left out, and named.
+    fn valid_text(&mut self, folder: &Folder, origin: &str) -> Result<String, String> {
+        let kinds = Kinds::new(folder);
+        for _ in 0..ROUNDS {
+            let text = self.text(origin);
+            let Err(mistakes) = parse::manifest(&text, folder, &kinds) else { return Ok(text) };
+            self.leave_out(&mistakes.0);
+        }
+        let notes =
+            self.notes.iter().rev().take(20).map(|it| format!("\n{}: {}", it.subject, it.message));
+        Err(format!("{origin} makes no valid manifest:{}", notes.collect::<String>()))
+    }
+
+    fn leave_out(&mut self, mistakes: &[Mistake]) {
+        let mut places = BTreeMap::<_, Vec<_>>::new();
+        for Mistake { subject, message, .. } in mistakes {
+            let Some(subject) = subject else { continue };
+            self.note(subject, format!("left out: {message}"));
+            let mut path = subject.splitn(4, '.');
+            let address =
+                path.next().zip(path.next()).and_then(|(kind, name)| Address::new(kind, name).ok());
+            places
+                .entry(address)
+                .or_default()
+                .push((path.next().unwrap_or("command"), path.next()));
+        }
+        self.tables.retain_mut(|(address, spec)| {
+            let places = places.remove(&Some(address.clone())).unwrap_or_default();
+            let mut needs = spec["depends_on"].as_array().cloned().unwrap_or_default();
+            for &(field, inner) in &places {
+                let need = inner.and_then(|at| needs.get_mut(at.parse::<usize>().ok()?));
+                match (field, need, inner) {
+                    ("depends_on", Some(need), _) => *need = Value::Null,
+                    ("env", _, Some(name)) => fields::set(spec, &[field, name], None),
+                    _ => drop(spec.remove(field)),
+                }
+            }
+            needs.retain(|need| !need.is_null());
+            fields::set(spec, &["depends_on"], (!needs.is_empty()).then(|| needs.into()));
+            spec.contains_key("command")
+        });
+    }
+
     fn note(&mut self, subject: impl Display, message: impl Into<String>) {
         let note = Note { subject: subject.to_string(), message: message.into() };
         if self.notes.last() != Some(&note) {
@@ -135,21 +191,6 @@ impl Conversion {
         }
     }
 
-    /// A `$` in a password is no variable, and no note may quote what follows it.
-    fn note_dotenv(&mut self, around: &Surroundings) {
-        let is_variable = |name| around.variable(name).is_some() || is_always_set(name);
-        for (name, value) in around.dotenv.iter().flatten() {
-            if name == "INSTANCE" {
-                self.note(".env: INSTANCE", "trueup sets it, to the instance's index");
-            } else if value.contains("${") || dollars::names(value).any(is_variable) {
-                self.note(
-                    format!(".env: {name}"),
-                    "trueup expands no variable in it; write it out",
-                );
-            }
-        }
-    }
-
     fn text(&self, origin: &str) -> String {
         let mut text = format!("# Converted from {}.\n", printable(origin));
         if !self.notes.is_empty() {
@@ -174,12 +215,42 @@ fn is_always_set(name: &str) -> bool {
 }
 
 impl Surroundings {
+    fn of(folder: &Folder, dir: &Path, is_procfile: bool) -> Result<Self, String> {
+        let mut around = Self {
+            folder: folder.clone(),
+            dir: dir.to_owned(),
+            env_files: Vec::new(),
+            dotenv: None,
+            foreman: foreman::Options::default(),
+        };
+        if is_procfile && around.has(foreman::FILE) {
+            around.foreman =
+                foreman::Options::parse(&dotenv::load(folder, &dir.join(foreman::FILE))?);
+        }
+        let usual = (around.foreman.env.is_empty() && around.has(".env")).then_some(".env");
+        let files = around.foreman.env.iter().map(String::as_str).chain(usual);
+        around.env_files = files.map(|file| around.path(file)).collect();
+        around.dotenv = Some(around.read_variables(&around.env_files)?);
+        Ok(around)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.folder.root().join(&self.dir).join(name).is_file()
+    }
+
+    fn read_variables(&self, files: &[String]) -> Result<Variables, String> {
+        let file = EnvFile::at(EnvPaths::Several(files.iter().map(PathBuf::from).collect()));
+        let mut variables = file.read(&self.folder)?.variables;
+        expansion::complete(&mut variables, |_| None);
+        Ok(variables)
+    }
+
     fn variable(&self, name: &str) -> Option<&str> {
         self.dotenv.as_ref()?.get(name).map(String::as_str)
     }
 
     /// A path that starts beside the file, as the manifest has to give it.
-    fn path(&self, path: &str) -> Value {
+    fn path(&self, path: &str) -> String {
         let joined = self.dir.join(path);
         let text = joined.to_string_lossy();
         if path.is_empty() { text.trim_end_matches('/').into() } else { text.into() }
@@ -187,8 +258,8 @@ impl Surroundings {
 
     /// What every process has.
     fn spec(&self) -> Fields {
-        let dir = (!self.dir.as_os_str().is_empty()).then(|| ("dir".to_owned(), self.path("")));
-        let env_file = self.dotenv.as_ref().map(|_| ("env_file".to_owned(), self.path(".env")));
-        dir.into_iter().chain(env_file).collect()
+        let dir =
+            (!self.dir.as_os_str().is_empty()).then(|| ("dir".to_owned(), self.path("").into()));
+        dir.into_iter().chain(env_file_field(&self.env_files)).collect()
     }
 }

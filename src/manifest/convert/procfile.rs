@@ -1,12 +1,12 @@
 //! A Procfile: one `name: command` on each line.
 
-use std::{collections::BTreeMap, num::NonZeroU16};
+use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Conversion, Surroundings, dollars};
+use super::{Conversion, Surroundings, dollars, ports::listening_port};
 use crate::{
-    model::template,
+    model::{template, text::look_alike_in},
     providers::{service, task},
 };
 
@@ -19,10 +19,12 @@ const PORTS_APART: usize = 100;
 pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
     let mut converted = Conversion::default();
     let processes = read(text, &mut converted)?;
-    let first_port = match around.variable("PORT") {
-        Some(port) => port.parse().map_err(|_| "PORT in .env is no port number")?,
-        None => FIRST_PORT,
-    };
+    let given = around.foreman.port.as_deref().or(around.variable("PORT"));
+    let first_port = given.map_or(Ok(FIRST_PORT), str::parse).unwrap_or_else(|_| {
+        converted.note("PORT", format!("is no port number, so the ports start at {FIRST_PORT}"));
+        FIRST_PORT
+    });
+    around.foreman.name_the_rest(&mut converted);
     let has_release = processes.iter().any(|&(name, _)| name == RELEASE);
     let mut portless = Vec::new();
     for (at, &(name, command)) in processes.iter().enumerate() {
@@ -31,15 +33,22 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         set("command", template::escaped(command).into());
         let names_port = dollars::names(command).any(|name| name == "PORT");
         let has_port = name != RELEASE && (name == "web" || names_port);
-        let stated = stated_port(command).filter(|_| has_port && !names_port);
+        let stated = listening_port(command).filter(|_| has_port && !names_port).map(usize::from);
+        let foremans = usize::from(first_port) + at * PORTS_APART;
         if name == RELEASE {
             let advice = "put a variable in `run_on` to have it run for each release";
             converted
                 .note(name, format!("is a task, which runs once for each change of it; {advice}"));
         } else if has_port {
-            set("port", stated.unwrap_or(usize::from(first_port) + at * PORTS_APART).into());
+            set("port", stated.unwrap_or(foremans).into());
         } else {
+            // It may listen there or not, so it gets no health check.
+            set("env", json!({ "PORT": foremans.to_string() }));
             portless.push(name);
+        }
+        match around.foreman.count(name) {
+            count if count != 1 && name != RELEASE => set("instances", count.into()),
+            _ => {}
         }
         if let Some(port) = stated {
             converted.note(
@@ -53,23 +62,19 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         if has_release && name != RELEASE {
             set("depends_on", json!([format!("{}.{RELEASE}", task::KIND)]));
         }
-        let is_set = |it: &str| around.variable(it).is_some() || (has_port && it == "PORT");
+        let is_set = |it: &str| around.variable(it).is_some() || (name != RELEASE && it == "PORT");
         converted.note_unset(name, command, is_set);
         let kind = if name == RELEASE { task::KIND } else { service::KIND };
         let address = converted.address(kind, name)?;
         converted.tables.push((address, spec));
     }
     if !portless.is_empty() {
-        converted.note(portless.join(", "), "no PORT of its own; add `port` to one that listens");
+        converted.note(
+            portless.join(", "),
+            "has its PORT in `env`; for one that listens there, write it as `port`",
+        );
     }
     Ok(converted)
-}
-
-/// As in `rails server -p 3000`.
-fn stated_port(command: &str) -> Option<usize> {
-    let words: Vec<_> = command.split([' ', '\t', '=']).collect();
-    let flagged = words.windows(2).filter(|pair| ["-p", "--port"].contains(&pair[0]));
-    flagged.filter_map(|pair| pair[1].parse::<NonZeroU16>().ok()).map(|it| it.get().into()).next()
 }
 
 /// Each name with its command.
@@ -84,7 +89,8 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
             !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
         };
         let Some((name, command)) = process.filter(|(name, _)| is_name(name)) else {
-            converted.note(format!("line {number}"), "left out, since it is not `name: command`");
+            let why = format!("left out, since it is not `name: command`{}", look_alike_in(line));
+            converted.note(format!("line {number}"), why);
             continue;
         };
         if command.is_empty() || command.starts_with('#') {
@@ -93,12 +99,21 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
         }
         let command = uncommented(command);
         if command.ends_with('\\') {
-            return Err(format!("line {number} ends in `\\`; a command has to be on one line"));
+            converted.note(
+                name,
+                format!(
+                    "left out, since line {number} ends in `\\`; a command has to be on one line"
+                ),
+            );
+            continue;
         }
-        if let Some(first) = lines.insert(name, number) {
-            return Err(format!("line {number} names `{name}`, as line {first} does; keep one"));
+        let (at, line) = *lines.entry(name).or_insert((processes.len(), number));
+        if let Some(earlier) = processes.get_mut(at) {
+            converted.note(name, format!("line {number} takes the place of line {line}"));
+            *earlier = (name, command);
+        } else {
+            processes.push((name, command));
         }
-        processes.push((name, command));
     }
     if processes.is_empty() {
         return Err("it has no line of the form `name: command`".to_owned());

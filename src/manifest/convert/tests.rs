@@ -63,7 +63,10 @@ processes:
 fn around() -> Surroundings {
     let dotenv = [("QUEUE", "mail"), ("TOKEN", "hunter2"), ("SHARDS", "4")];
     Surroundings {
+        folder: Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap(),
         dir: PathBuf::new(),
+        env_files: vec![".env".to_owned()],
+        foreman: foreman::Options::default(),
         dotenv: Some(dotenv.map(|(name, value)| (name.into(), value.into())).into()),
     }
 }
@@ -103,7 +106,18 @@ fn yaml_scalars_stay_as_they_are_spelled() {
         "command": ["py3.10", "0755", "yes"], "env": { "MODE": "off", "Y": "010", "EMPTY": "" },
         "state": "stopped",
     });
-    assert_eq!(json!(compose::convert(text, &Surroundings::default()).unwrap().tables[0].1), spec);
+    assert_eq!(
+        json!(
+            compose::convert(
+                text,
+                &Surroundings { env_files: Vec::new(), dotenv: None, ..around() }
+            )
+            .unwrap()
+            .tables[0]
+                .1
+        ),
+        spec
+    );
 }
 
 #[test]
@@ -117,7 +131,7 @@ fn a_variable_that_gets_another_value_is_named() {
 
 #[test]
 fn a_file_in_another_folder_keeps_its_paths() {
-    let around = Surroundings { dir: "app".into(), ..around() };
+    let around = Surroundings { dir: "app".into(), env_files: vec!["app/.env".into()], ..around() };
     let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &around);
     let spec = json!({ "command": "x", "dir": "app/b", "env_file": "app/.env" });
     assert_eq!(json!(converted.unwrap().tables[0].1), spec);
@@ -126,24 +140,50 @@ fn a_file_in_another_folder_keeps_its_paths() {
 }
 
 #[test]
-fn what_is_ambiguous_is_refused_with_its_place() {
-    let refusal = |converted: Result<Conversion, String>| converted.err().unwrap();
-    for (text, why) in [
-        ("a: x\n\na: y", "line 3 names `a`, as line 1 does"),
-        ("a: x \\\n  --more", "line 1 ends in `\\`"),
-        ("{\"a\": 1}\n", "no line of the form"),
+fn what_cannot_be_carried_over_is_named_and_the_rest_is_converted() {
+    let procfile = |text| procfile::convert(text, &around());
+    let compose = |text| compose::convert(text, &around());
+    for (converted, note) in [
+        (procfile("a: x\n\na: y"), "line 3 takes the place of line 1"),
+        (procfile("a: x\nb: x \\\n  --more"), "line 2 ends in `\\`"),
+        (
+            compose("processes: {a: {command: x, environment: [NOT_SET_ANYWHERE]}}"),
+            "is not set in your shell",
+        ),
+        (compose("processes: {a: {command: x, depends_on: {b: }}}"), "depends_on.b"),
+        (compose("processes: {a: {command: x}, b: {}}"), "`command`"),
     ] {
-        assert!(refusal(procfile::convert(text, &around())).contains(why), "{text}");
+        let converted = converted.unwrap();
+        let text = checked(&converted).unwrap();
+        assert!(converted.tables.len() == 1 && text.contains(note), "{text}");
     }
-    for (text, why) in [
-        ("services: {a: {image: x}}", "no `processes`"),
-        ("processes:\n  a: {command: x}\n  a: {command: y}", "line 3"),
-        ("processes: {a: {command: x, environment: [B]}}", "item 1 of a.environment"),
-        ("processes: {a: {command: x, depends_on: {b: }}}", "a.depends_on.b: there is no"),
-        ("processes: {a: {}}", "a has no `command`"),
+    for (refused, why) in [
+        (procfile("{\"a\": 1}\n"), "no line of the form"),
+        (compose("services: {a: {image: x}}"), "no `processes`"),
+        (compose("processes:\n  a: {command: x}\n  a: {command: y}"), "line 3"),
     ] {
-        assert!(refusal(compose::convert(text, &around())).contains(why), "{text}");
+        assert!(refused.err().unwrap().contains(why), "{why}");
     }
+}
+
+#[test]
+fn a_probed_port_goes_to_the_process_that_listens_there_and_changes_no_port_variable() {
+    let probe = "readiness_probe: {http_get: {port: 9000}}";
+    let specs = |processes: String| {
+        let converted =
+            compose::convert(&format!("processes: {{{processes}}}"), &around()).unwrap();
+        checked(&converted).unwrap();
+        converted.tables.into_iter().map(|(_, spec)| json!(spec)).collect::<Vec<_>>()
+    };
+    let both = specs(format!("mailer: {{command: x, {probe}}}, web: {{command: y, {probe}}}"));
+    assert_eq!(
+        json!([both[0]["port"], both[0]["health"]["port"], both[1]["port"]]),
+        json!([null, 9000, 9000])
+    );
+    let alone = specs(format!("app: {{command: x, {probe}}}"));
+    assert_eq!(alone[0]["command"], "unset PORT; x");
+    let own = specs(format!("app: {{command: x, environment: [PORT=8000], {probe}}}"));
+    assert_eq!(json!([own[0]["env"]["PORT"], own[0]["health"]["port"]]), json!(["8000", 9000]));
 }
 
 #[test]

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{Error, Result, Stack, lookup, remote::Relay};
 use crate::{
-    logs::{Content, Line},
+    logs::{Content, Line, last_state},
     model::{Address, Place, Timestamp, text},
     os::{self, clock},
     providers::{placement, service, task},
@@ -244,14 +244,13 @@ fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> 
     let text = match content {
         Content::Lost(bytes) => format!("… {} went to the cap unread", text::size(bytes)),
         Content::Text { bytes, headless, more } => {
-            let written = String::from_utf8_lossy(&bytes);
-            let written = written.trim_end_matches('\r');
-            let plain = text::without_colours(written);
+            let written = String::from_utf8_lossy(last_state(&bytes));
+            let plain = text::without_colours(&written);
             let mut line = mask.line(&plain);
             let rest = line.split_off(line.floor_char_boundary(LONGEST_LINE)).len() as u64 + more;
             let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
             let line = [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
-            coloured = (plain != written && plain == line).then(|| written.to_owned());
+            coloured = (plain != written && plain == line).then(|| written.to_string());
             line
         }
     };

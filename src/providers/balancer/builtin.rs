@@ -3,18 +3,20 @@
 //! One connection carries one [`Order`] as JSON, and the [`Pool`] as it then is comes back.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Pool, PoolChange, Target, Trouble, target::Result};
+use super::{Pool, PoolChange, Pools, Target, Trouble, target::Result};
 use crate::{
     logs,
     model::{Endpoints, Entry, Fields, Hash, fields, text::root_cause},
@@ -30,9 +32,21 @@ pub const START_WITHIN: Duration = Duration::from_secs(30);
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
 pub enum Order {
-    Read { pool: String },
-    Change { pool: String, change: PoolChange },
-    Release { pool: String },
+    /// The pool with no name has what is amiss with the balancer as a whole.
+    Read {
+        pool: String,
+    },
+    /// A list comes back, in the same order.
+    ReadAll {
+        pools: BTreeSet<String>,
+    },
+    Change {
+        pool: String,
+        change: PoolChange,
+    },
+    Release {
+        pool: String,
+    },
 }
 
 /// Relative to the project's folder. A socket's name is short, and a balancer's need not be.
@@ -71,7 +85,8 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
         listen: Some(listen),
         probe: Some(Probe {
             check: Check::Socket(socket),
-            interval: 5 * second,
+            headers: BTreeMap::new(),
+            interval: 2 * second,
             timeout: 2 * second,
             failures: 3,
             grace: START_WITHIN,
@@ -84,6 +99,11 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
     })
 }
 
+/// Asks the balancer at this control socket how it is. An error means that it does not answer.
+pub async fn warning(socket: &Path) -> std::result::Result<Option<String>, String> {
+    Ok(Builtin(socket.to_owned()).read("").await?.complaint)
+}
+
 pub struct Builtin(PathBuf);
 
 impl Builtin {
@@ -91,7 +111,7 @@ impl Builtin {
         Self(folder.root().join(socket(folder, name)))
     }
 
-    async fn send(&self, order: &Order) -> Result<Pool> {
+    async fn send<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
         let exchange = async {
             let mut stream = os::socket::connect(&self.0).await?;
             stream.write_all(&serde_json::to_vec(order)?).await?;
@@ -119,9 +139,19 @@ impl Target for Builtin {
         self.send(&Order::Read { pool: pool.to_owned() }).await
     }
 
+    async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
+        let mut found = self.send::<Vec<Pool>>(&Order::ReadAll { pools: pools.clone() }).await;
+        // An upgrade restarts no balancer, and one that runs on hangs up on an order that it lacks.
+        if matches!(found, Err(Trouble::Failed(_))) {
+            let each = stream::iter(pools).then(|pool| self.read(pool)).boxed();
+            found = each.try_collect().await;
+        }
+        Ok(pools.iter().cloned().zip(found?.into_iter().map(Ok)).collect())
+    }
+
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
         let rule = change.rule.clone();
-        let changed = self.send(&Order::Change { pool: pool.to_owned(), change }).await?;
+        let changed: Pool = self.send(&Order::Change { pool: pool.to_owned(), change }).await?;
         if changed.rule != rule {
             let why = "it was started by an earlier trueup, which lacks these settings; `trueup restart` it";
             return Err(why.to_owned().into());
@@ -131,7 +161,7 @@ impl Target for Builtin {
 
     /// Pools live in the balancer's memory, so one that is not running has none.
     async fn release(&self, pool: &str, _: &Endpoints) -> Result<()> {
-        match self.send(&Order::Release { pool: pool.to_owned() }).await {
+        match self.send::<Pool>(&Order::Release { pool: pool.to_owned() }).await {
             Err(Trouble::Absent(_)) | Ok(_) => Ok(()),
             Err(failed) => Err(failed),
         }

@@ -2,7 +2,11 @@
 //!
 //! Every write reloads Caddy, so a change is one write, and none is sent that would change nothing.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -18,7 +22,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{
-    Pool, PoolChange, Target, Trouble,
+    Pool, PoolChange, Pools, Target, Trouble,
     socket::{LARGEST_REPLY, Socket},
     target::Result,
 };
@@ -89,6 +93,33 @@ fn pool_of(upstreams: &[Value]) -> Pool {
     pool
 }
 
+/// `handler` is what has the pool's `@id`, or null. `None` where it does not have the field.
+fn upstreams_of(pool: &str, handler: &Value) -> Result<Option<Vec<Value>>> {
+    let why = match handler["handler"].as_str() {
+        Some("reverse_proxy") => {
+            return Ok(handler
+                .get("upstreams")
+                .map(|it| it.as_array().cloned().unwrap_or_default()));
+        }
+        _ if handler.is_null() => {
+            format!("Caddy has no pool `{pool}`; give a reverse_proxy handler \"@id\": \"{pool}\"")
+        }
+        _ => format!("the @id `{pool}` is not on a reverse_proxy handler"),
+    };
+    Err(Trouble::Absent(why))
+}
+
+/// All that has an `@id` in a configuration.
+fn by_id(config: &Value) -> BTreeMap<&str, &Value> {
+    let (mut found, mut open) = (BTreeMap::new(), vec![config]);
+    while let Some(value) = open.pop() {
+        found.extend(value["@id"].as_str().map(|id| (id, value)));
+        open.extend(value.as_array().into_iter().flatten());
+        open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
+    }
+    found
+}
+
 async fn make_way(attempt: u32) {
     sleep(clock::back_off(attempt, Duration::from_millis(10), Duration::from_millis(300))).await;
 }
@@ -149,19 +180,11 @@ impl Caddy {
 
     async fn handler(&self, pool: &str) -> Result<Handler> {
         let reply = self.get(&format!("/id/{pool}")).await?;
-        if reply.status == StatusCode::NOT_FOUND {
-            return Err(Trouble::Absent(format!(
-                "Caddy has no pool `{pool}`; give a reverse_proxy handler \"@id\": \"{pool}\""
-            )));
-        }
-        let Reply { etag, body, .. } = reply.accepted()?;
-        if body["handler"] != "reverse_proxy" {
-            return Err(Trouble::Absent(format!(
-                "the @id `{pool}` is not on a reverse_proxy handler"
-            )));
-        }
-        let upstreams = body.get("upstreams").map(|it| it.as_array().cloned().unwrap_or_default());
-        Ok(Handler { etag, upstreams })
+        let Reply { etag, body, .. } = match reply.status {
+            StatusCode::NOT_FOUND => Reply { body: Value::Null, ..reply },
+            _ => reply.accepted()?,
+        };
+        Ok(Handler { etag, upstreams: upstreams_of(pool, &body)? })
     }
 }
 
@@ -173,6 +196,16 @@ impl Target for Caddy {
 
     async fn read(&self, pool: &str) -> Result<Pool> {
         Ok(pool_of(&self.handler(pool).await?.upstreams.unwrap_or_default()))
+    }
+
+    async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
+        let config = self.get("/config/").await?.accepted()?.body;
+        let handlers = by_id(&config);
+        let read = |pool: &str| {
+            let upstreams = upstreams_of(pool, handlers.get(pool).unwrap_or(&&Value::Null))?;
+            Ok(pool_of(&upstreams.unwrap_or_default()))
+        };
+        Ok(pools.iter().map(|pool| (pool.clone(), read(pool))).collect())
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {

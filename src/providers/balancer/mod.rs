@@ -17,7 +17,7 @@ use std::net::{IpAddr, SocketAddr};
 use async_trait::async_trait;
 use serde_json::Value;
 pub use spec::{Spec, TIMEOUT};
-pub use target::{Pool, PoolChange, Rule, Target, Trouble};
+pub use target::{Pool, PoolChange, Pools, Rule, Target, Trouble};
 
 use super::{
     kind::{self, Claim, Kind, Outputs},

@@ -1,5 +1,7 @@
 //! A balancer as routes see it, whatever its kind.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use async_trait::async_trait;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -15,12 +17,6 @@ pub struct Rule {
     pub reply_timeout: Option<Span>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub trusted_proxies: Vec<IpNet>,
-}
-
-impl Rule {
-    pub fn takes_the_same(&self, other: &Self) -> bool {
-        (&self.host, &self.path) == (&other.host, &other.path)
-    }
 }
 
 /// A pool as its balancer reports it.
@@ -61,7 +57,7 @@ impl PoolChange {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Trouble {
     /// The balancer is not running, or has no such pool, so it sends nothing to any member.
     #[error("{0}")]
@@ -84,6 +80,9 @@ impl From<Trouble> for String {
 
 pub type Result<T> = std::result::Result<T, Trouble>;
 
+/// By name.
+pub type Pools = BTreeMap<String, Result<Pool>>;
+
 /// Members that nobody names are left alone.
 #[async_trait]
 pub trait Target: Send + Sync {
@@ -91,6 +90,9 @@ pub trait Target: Send + Sync {
     async fn ping(&self) -> Result<()>;
 
     async fn read(&self, pool: &str) -> Result<Pool>;
+
+    /// The same of several, in one exchange.
+    async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools>;
 
     /// One write, which returns the pool as it then is. It may be one that was cut off before.
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool>;

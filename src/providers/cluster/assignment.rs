@@ -1,18 +1,10 @@
 //! What a service asks of one cluster.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
-
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Address, Entry, Fields, Hash, Id, Span, fields},
-    os::Folder,
-    providers::{
-        command::CommandLine,
-        process::{EnvFile, STOP_TIMEOUT},
-        service::{self, Health, Port, Rollout},
-    },
-    secrets::Vault,
+    model::{Address, Entry, Fields, Hash, Id, fields},
+    providers::service::Port,
 };
 
 /// The fields of a cluster that say where its jobs or Deployments are.
@@ -111,53 +103,8 @@ impl Assignment {
         Some(format!("{:.16}", Hash::of_fields(&all)))
     }
 
-    /// With the secrets' values, and all of its variables.
-    pub fn revealed(&self, folder: &Folder, vault: &Vault) -> Result<Workload, String> {
-        let syntax = |field: &str| Some(service::syntax(field));
-        let sealed = self.workload.clone().unwrap_or_default();
-        let mut workload: Workload = fields::parse(&vault.reveal(&sealed, syntax)?)?;
-        if let Some(path) = &workload.env_file {
-            let given = std::mem::take(&mut workload.env);
-            workload.env =
-                EnvFile::at(path).content(folder)?.variables.into_iter().chain(given).collect();
-        }
-        Ok(workload)
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Workload {
-    pub image: Option<String>,
-    pub command: Option<CommandLine>,
-    pub dir: Option<String>,
-    pub user: Option<String>,
-    pub env: BTreeMap<String, String>,
-    env_file: Option<PathBuf>,
-    pub port: Option<Port>,
-    pub health: Health,
-    pub rollout: Rollout,
-    pub stop_signal: Option<String>,
-    stop_timeout: Option<Span>,
-}
-
-impl Workload {
-    pub fn stop_timeout(&self) -> Duration {
-        self.stop_timeout.map_or(STOP_TIMEOUT, |span| span.0)
-    }
-
-    /// For which a new instance may take to turn healthy.
-    pub fn start_timeout(&self) -> Duration {
-        self.rollout.timeout.0.max(self.health.grace.map_or(Duration::ZERO, |grace| grace.0))
-    }
-
-    /// The same, and to have stayed so for as long as it has to.
-    pub fn deadline(&self) -> Duration {
-        self.start_timeout() + self.rollout.min_healthy.map_or(Duration::ZERO, |span| span.0)
-    }
-
-    /// Whether its health is that its port accepts.
-    pub fn checks_port(&self) -> bool {
-        self.port.is_some() && self.health.tcp != Some(false)
+    /// Whether the service says this itself, and does not leave it to a default.
+    pub(super) fn states(&self, path: &[&str]) -> bool {
+        self.workload.as_ref().is_some_and(|workload| fields::get(workload, path).is_some())
     }
 }

@@ -5,18 +5,21 @@
 mod assignment;
 mod connections;
 mod kubernetes;
+mod main_program;
 mod nomad;
 mod spec;
+mod workload;
 
 use std::time::Duration;
 
-pub use assignment::{Assignment, Owner, Workload, object_name};
+pub use assignment::{Assignment, Owner, object_name};
 use async_trait::async_trait;
 use bytes::Bytes;
 pub use connections::{Connection, Connections};
 use futures_util::stream::BoxStream;
 use serde_json::Value;
-pub use spec::{VARIABLES, connect, objection, surroundings};
+pub use spec::{agent_variables, connect, objection, surroundings};
+pub use workload::Workload;
 
 use super::{
     inert::Inert,
@@ -106,17 +109,20 @@ pub trait Cluster: Send + Sync {
     /// Returns when it may be other than it was found.
     async fn changed(&self, assignment: &Assignment, found: &Found);
 
-    /// Makes it, or gives it another workload. What others have added to it stays.
+    /// Makes it, or gives it another workload. What others have added to it stays, and so does its
+    /// count, unless it `sets_count`.
     async fn put(
         &self,
         assignment: &Assignment,
         workload: &Workload,
         found: Option<&Found>,
+        sets_count: bool,
     ) -> Result<(), Refusal>;
 
     async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
 
-    async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
+    /// With its secrets, which may be there where it is not.
+    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal>;
 
     /// A member's streams of output, each from at least `tail` lines before its end.
     async fn logs(

@@ -1,17 +1,27 @@
 //! A cluster's fields, what stands in for those that are left out, and connecting by them.
 
+use std::env;
+
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Cluster, kubernetes, nomad};
+use super::{Cluster, kubernetes, nomad, workload};
 use crate::{
-    model::{Fields, fields, place::ON, quoting::Syntax, template},
+    model::{
+        Fields, fields,
+        place::ON,
+        quoting::Syntax,
+        template::{self, Reference},
+    },
     os::Folder,
     providers::{
         kind::ON_HOST,
         schema::{FILLED, Field, Problem, Shape, optional, required},
     },
-    secrets::{Vault, dotenv},
+    secrets::{
+        Vault,
+        dotenv::{self, Variables},
+    },
 };
 
 pub const FIELDS: &[Field] = &[
@@ -33,7 +43,7 @@ pub const FIELDS: &[Field] = &[
 const TOKEN: &str = "token";
 
 /// Each field that a variable stands in for. All but the last are Nomad's.
-pub const VARIABLES: [(&str, &str); 9] = [
+const VARIABLES: [(&str, &str); 9] = [
     ("address", "NOMAD_ADDR"),
     ("namespace", "NOMAD_NAMESPACE"),
     ("region", "NOMAD_REGION"),
@@ -44,6 +54,17 @@ pub const VARIABLES: [(&str, &str); 9] = [
     ("tls_server_name", "NOMAD_TLS_SERVER_NAME"),
     ("kubeconfig", "KUBECONFIG"),
 ];
+
+/// Those of this process that an agent is started with. A kubeconfig's credential plug-in may need any.
+pub fn agent_variables(has_kubernetes: bool) -> Variables {
+    let is_needed = |name: &str| {
+        VARIABLES.iter().any(|(_, it)| *it == name)
+            || (has_kubernetes && !name.starts_with("TRUEUP_"))
+    };
+    let all =
+        env::vars_os().filter_map(|(name, it)| name.into_string().ok().zip(it.into_string().ok()));
+    all.filter(|(name, _)| is_needed(name)).collect()
+}
 
 fn is_nomad(spec: &Fields) -> bool {
     spec.get("kind").is_some_and(|kind| kind == "nomad")
@@ -75,7 +96,16 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
         return None;
     }
     let dir = service.get("dir").and_then(Value::as_str);
+    let mut shown = workload::SHOWN.into_iter().filter_map(|path| fields::get(service, path));
     let objections = [
+        (
+            shown.any(names_secret),
+            "would show a secret in `image`, `dir`, `user`, `health.http` or `health.headers`",
+        ),
+        (
+            is_nomad(theirs) && has(&["health", "port"]),
+            "checks the service's own port, and takes no `health.port`",
+        ),
         (
             !is_nomad(theirs) && !has(&["image"]),
             "runs images, so the service needs `image` or `attach`",
@@ -91,6 +121,14 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
         ),
     ];
     objections.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
+}
+
+fn names_secret(value: &Value) -> bool {
+    let is_secret = |it: &Reference| matches!(it, Reference::Secret(_));
+    match value {
+        Value::Object(inner) => inner.values().any(names_secret),
+        _ => template::references(&fields::show(value)).is_ok_and(|all| all.iter().any(is_secret)),
+    }
 }
 
 /// The spec, with `.env` and else the environment filling in what it leaves out.

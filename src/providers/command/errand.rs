@@ -15,7 +15,7 @@ use crate::{
         self, Folder,
         child::Child,
         clock, files,
-        launch::{self, Program, Streams},
+        launch::{self, Input, Program, Streams},
         process::{Process, Reach, Signal},
         tail::Tail,
     },
@@ -105,17 +105,17 @@ impl Errand {
     pub async fn end(mut self, deadline: Instant) -> Option<ExitStatus> {
         let process = Process::find(&self.id).ok()??;
         let status = tokio::select! {
-                    biased;
-                    () = process.ended() => {
-            let child = self.child.take()?;
-            os::blocking(move || child.wait()).await.ok()
-        }
-                    () = sleep_until(deadline) => {
-                        self.child = None;
-                        process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
-                        None
-                    }
-                };
+            biased;
+            () = process.ended() => {
+                let child = self.child.take()?;
+                os::blocking(move || child.wait()).await.ok()
+            }
+            () = sleep_until(deadline) => {
+                self.child = None;
+                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
+                None
+            }
+        };
         let _ = fs::remove_file(&self.ticket);
         status
     }
@@ -136,7 +136,7 @@ pub async fn run(
 ) -> io::Result<Ran> {
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
-    let streams = Streams { input: Some(input), stdout, stderr };
+    let streams = Streams { input: Input::Text(input), stdout, stderr };
     let errand = Errand::start(folder, address, program, streams).await?;
     // What it has put in the background may hold the pipes open for good, and is not waited for.
     let status = tokio::select! {

@@ -7,12 +7,18 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::schema::{Field, Shape, WORD, optional};
-use crate::{os::launch::Program, secrets::Mask};
+use crate::{
+    os::{launch::Program, process::is_shell},
+    secrets::Mask,
+};
 
 /// The start of a command whose next word is shell text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
 pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map(variable, &WORD));
+
+pub const ENV_FILE: Field =
+    optional("env_file", "A file of more variables, or a list of them.", Shape::Paths);
 
 /// Holds the text for a shell, where that has a secret in it.
 const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
@@ -21,9 +27,7 @@ const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
 /// text for a shell that holds a secret goes into a variable, which the shell runs and does not pass on.
 pub fn hide_secrets(program: &mut Program, mask: &Mask) {
     let [shell, option, text, ..] = &mut program.argv[..] else { return };
-    let is_shell =
-        ["sh", "bash", "dash", "ash", "ksh", "zsh"].iter().any(|it| Path::new(shell).ends_with(it));
-    if is_shell
+    if is_shell(Path::new(shell))
         && option.starts_with('-')
         && !option.starts_with("--")
         && option.contains('c')

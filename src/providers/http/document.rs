@@ -1,7 +1,7 @@
 //! Reading and writing one document. Where the server gives an `ETag`, each write is conditional on
 //! the read that decided it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use percent_encoding::percent_decode_str;
 use reqwest::{
@@ -13,13 +13,14 @@ use reqwest::{
 };
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::time::{sleep, timeout_at};
 
 use super::exchange::{Reply, Request};
 use crate::{
     engine::{Before, Call, Fault},
     model::{Address, Difference, Entry, Fields, fields, quoting::percent_encoded},
-    os::Folder,
-    providers::backup,
+    os::{Folder, clock},
+    providers::{backup, client},
 };
 
 /// In `url`, for the id that the server assigns.
@@ -28,18 +29,13 @@ pub const ID: &str = "id";
 
 /// How often a write is tried while others keep changing the document.
 const TRIES: usize = 5;
+/// Between reads while a write that the server has taken on has yet to show.
+const FIRST_LOOK: Duration = Duration::from_millis(50);
+const SLOWEST_LOOK: Duration = Duration::from_secs(1);
 
 pub fn parse_url(text: &str) -> Result<Url, String> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
     url.ok_or_else(|| format!("`{text}` is not a URL that starts with http:// or https://"))
-}
-
-pub fn header_name(name: &str) -> Result<HeaderName, String> {
-    name.parse().map_err(|_| "is not a valid header name".to_owned())
-}
-
-pub fn header_value(text: &str) -> Result<HeaderValue, String> {
-    text.parse().map_err(|_| "a header's value must be one line of text".to_owned())
 }
 
 /// Any other number has been rounded, and any other text would make the URL the collection's.
@@ -53,7 +49,7 @@ pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {
     Some(url.replace(ID_PLACE, &percent_encoded(&fields::show(id.filter(|id| is_id(id))?))))
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 pub struct Document {
     pub url: String,
     pub create_url: Option<String>,
@@ -111,10 +107,7 @@ impl Document {
         let mut headers = HeaderMap::from_iter([(ACCEPT, json.clone())]);
         headers.extend(body.as_ref().map(|_| (CONTENT_TYPE, json)));
         headers.extend(condition);
-        for (name, value) in &self.headers {
-            let value = header_value(value).map_err(|why| format!("headers.{name}: {why}"))?;
-            headers.insert(header_name(name)?, value);
-        }
+        headers.extend(client::headers(&self.headers)?);
         Request { method, url: parse_url(url)?, headers, body }.send(call).await
     }
 
@@ -125,7 +118,8 @@ impl Document {
             .map_err(Fault::cause)?;
         if reply.is_absent() {
             Ok(None)
-        } else if reply.status.is_success() {
+        } else if matches!(reply.status, StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION)
+        {
             Ok(Some(Found { body: reply.json()?, etag: reply.headers.get(ETAG).cloned() }))
         } else {
             Err(reply.refusal(call).cause())
@@ -199,8 +193,15 @@ impl Document {
             let condition = condition.clone().filter(|condition| !is_useless(condition));
             let reply =
                 self.send(method.clone(), &self.url, &body, condition.clone(), call).await?;
-            if reply.status.is_success() || (method == Method::DELETE && reply.is_absent()) {
+            let is_delete = method == Method::DELETE;
+            if reply.is_done() || (is_delete && reply.is_absent()) {
                 return Ok(true);
+            }
+            if reply.is_accepted() {
+                let shows = |found: Option<&Found>| {
+                    found.map_or(is_delete, |it| !is_delete && self.drift(it).is_empty())
+                };
+                return self.wait_until(shows, &reply, call).await.map(|()| true);
             }
             if reply.status != StatusCode::PRECONDITION_FAILED || condition.is_none() {
                 return Err(reply.refusal(call));
@@ -208,6 +209,32 @@ impl Document {
             refused = condition;
         }
         Err(format!("{method} answered 412 {TRIES} times over: others keep changing it").into())
+    }
+
+    /// Of a write that the server has only taken on. Until it shows, a read would call for it again.
+    async fn wait_until(
+        &self,
+        shows: impl Fn(Option<&Found>) -> bool,
+        reply: &Reply,
+        call: &Call<'_>,
+    ) -> Result<(), Fault> {
+        let has_effect = async {
+            for attempt in 0.. {
+                match self.fetch(call).await {
+                    Ok(found) if shows(found.as_ref()) => break,
+                    _ => sleep(clock::back_off(attempt, FIRST_LOOK, SLOWEST_LOOK)).await,
+                }
+            }
+        };
+        let waited = timeout_at(call.deadline - call.limit / 10, has_effect);
+        match call.cancel.run_until_cancelled(waited).await {
+            Some(Ok(())) => Ok(()),
+            _ => Err(Fault::Unknown(format!(
+                "{}, and {} does not show it yet",
+                reply.told(call),
+                call.mask.text(&self.url)
+            ))),
+        }
     }
 
     /// Tells whether it was there already, and is not to be adopted.
@@ -255,7 +282,7 @@ impl Document {
     /// Returns the id that the server has assigned.
     pub async fn post(&self, create_url: &str, call: &Call<'_>) -> Result<Value, Fault> {
         let reply = self.send(Method::POST, create_url, &self.body, None, call).await?;
-        if !reply.status.is_success() && reply.status != StatusCode::SEE_OTHER {
+        if !reply.is_accepted() {
             return Err(reply.refusal(call));
         }
         let field = self.id_field.as_deref().unwrap_or(ID);
@@ -264,11 +291,22 @@ impl Document {
             let nested = || fields::get(&body, &field.split('.').collect::<Vec<_>>());
             body.get(field).or_else(nested).cloned().filter(is_id)
         };
-        let id =
-            reply.json().ok().and_then(in_body).or_else(|| self.id_in_location(create_url, &reply));
-        id.ok_or_else(|| {
+        let (in_body, in_location) =
+            (reply.json().ok().and_then(in_body), self.id_in_location(create_url, &reply));
+        let is_located = in_location.is_some();
+        // The body of any other reply may be about the request, and have an id of that.
+        let id = if reply.is_done() { in_body.or(in_location) } else { in_location.or(in_body) };
+        let url = with_id(&self.url, id.as_ref());
+        let (id, url) = id.zip(url).ok_or_else(|| {
             Fault::Unknown(format!("POST answered {} without `{field}`", reply.status))
-        })
+        })?;
+        if !reply.is_done() {
+            let shows = |found: Option<&Found>| {
+                found.is_some_and(|it| is_located || self.drift(it).is_empty())
+            };
+            Self { url, ..self.clone() }.wait_until(shows, &reply, call).await?;
+        }
+        Ok(id)
     }
 
     fn id_in_location(&self, create_url: &str, reply: &Reply) -> Option<Value> {

@@ -12,9 +12,9 @@ use crate::{
     engine::{Call, Fault},
     model::{
         fields,
-        text::{brief, root_cause, shorten},
+        text::{brief, shorten},
     },
-    os::clock,
+    os::{clock, tls},
     providers::client,
 };
 
@@ -78,7 +78,7 @@ impl Request {
     async fn send_once(&self) -> Result<Reply, Fault> {
         let Self { method, url, headers, body } = self;
         let describe = |error: &reqwest::Error| {
-            format!("{method} {}: {}", url.origin().ascii_serialization(), root_cause(error))
+            format!("{method} {}: {}", url.origin().ascii_serialization(), tls::cause(error))
         };
         // A kept connection may be closing, which would leave a POST's outcome unknown for nothing.
         let client = client::for_url(url, *method != Method::POST)?;
@@ -122,6 +122,16 @@ impl Reply {
         matches!(self.status, StatusCode::NOT_FOUND | StatusCode::GONE)
     }
 
+    /// The server says that it has carried out the write. Any other success only takes it on.
+    pub fn is_done(&self) -> bool {
+        matches!(self.status.as_u16(), 200 | 201 | 204 | 205)
+    }
+
+    /// Carried out or taken on.
+    pub fn is_accepted(&self) -> bool {
+        self.status.is_success() || self.status == StatusCode::SEE_OTHER
+    }
+
     pub fn json(&self) -> Result<serde_json::Value, String> {
         self.flaw.clone().map_or(Ok(()), Err)?;
         let text = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body);
@@ -140,7 +150,7 @@ impl Reply {
         seconds.or_else(|| httpdate::parse_http_date(text).ok().map(until))
     }
 
-    fn told(&self, call: &Call) -> String {
+    pub fn told(&self, call: &Call) -> String {
         let said = call.mask.text(&String::from_utf8_lossy(&self.body));
         let said = shorten(&said.split_whitespace().collect::<Vec<_>>().join(" "), 200);
         let colon = if said.is_empty() { "" } else { ": " };
@@ -156,9 +166,11 @@ impl Reply {
         let is_unknown = match self.status.as_u16() {
             // A gateway that gave up does not know what the server behind it did.
             502 | 504 | 520.. => true,
-            501 => false,
-            // Nor does a server that broke in mid-request, and only a POST is not safe to repeat.
-            302 | 500.. => self.method == Method::POST,
+            // These say that it was not carried out.
+            307 | 308 | 501 => false,
+            // Any other redirect may follow a POST that was, and a server may break in mid-request.
+            // Only a POST is not safe to repeat.
+            ..400 | 499.. => self.method == Method::POST,
             _ => false,
         };
         if is_unknown { Fault::Unknown(self.told(call)) } else { Fault::Failed(self.told(call)) }

@@ -7,8 +7,9 @@ mod exchange;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use self::document::{Document, ID, ID_PLACE, header_name, header_value, parse_url, with_id};
+use self::document::{Document, ID, ID_PLACE, parse_url, with_id};
 use super::{
+    client,
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
     schema::{FILLED, Field, Problem, Shape, optional, required},
 };
@@ -25,14 +26,7 @@ const FIELDS: &[Field] = &[
     optional("create_url", "Where a POST makes it, if the server assigns ids.", URL),
     optional("id_field", "The id's dotted name in the reply to that POST.", FILLED),
     optional("body", "The document. Drift is judged on the fields named here.", Shape::Json),
-    optional(
-        "headers",
-        "Sent with every request.",
-        Shape::Map(
-            |name| header_name(name).map(drop),
-            &Shape::Text(|text| header_value(text).map(drop)),
-        ),
-    ),
+    optional("headers", "Sent with every request.", client::HEADERS),
     EXTERNAL,
 ];
 

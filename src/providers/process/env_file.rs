@@ -6,21 +6,58 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
-    model::{Hash, fields},
-    os::Folder,
+    model::{Fields, Hash, fields},
+    os::{Folder, launch::Program, paths},
     secrets::{
         Keys,
         applied::Versions,
         dotenv::{self, Variables},
+        expansion::{self, Expander},
     },
 };
 
 /// Begins a digest that is keyed. Format 1 stored plain ones, against which a guess could be tested.
 const KEYED: char = 'k';
 
+/// Of two files that set a name, the later counts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum EnvPaths {
+    One(PathBuf),
+    Several(Vec<PathBuf>),
+}
+
+impl EnvPaths {
+    pub fn in_spec(spec: &Fields) -> Option<Self> {
+        Self::deserialize(spec.get("env_file")?).ok()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Path> {
+        let all = match self {
+            Self::One(path) => std::slice::from_ref(path),
+            Self::Several(paths) => paths,
+        };
+        all.iter().map(PathBuf::as_path)
+    }
+
+    fn joined(&self) -> String {
+        self.iter().map(Path::to_string_lossy).collect::<Vec<_>>().join("\n")
+    }
+}
+
+/// Puts a file's variables beneath the program's own, which also fill in the references that are left.
+/// Returns the names that nothing sets.
+pub fn add_variables(mut variables: Variables, program: &mut Program) -> Vec<String> {
+    let lookup = |name: &str| program.env.get(name).cloned().or_else(|| program.inherited(name));
+    variables.retain(|name, _| !program.env.contains_key(name));
+    let unset = expansion::complete(&mut variables, lookup);
+    program.env.append(&mut variables);
+    unset
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EnvFile {
-    pub path: PathBuf,
+    pub path: EnvPaths,
     /// Of its variables as they were applied. A file on a host, or at a path with a reference, has none.
     pub digest: Option<String>,
 }
@@ -42,8 +79,8 @@ fn stands_for(keys: &Keys, stored: &str, plain: &str) -> bool {
 }
 
 impl EnvFile {
-    pub fn at(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().to_owned(), digest: None }
+    pub fn at(path: EnvPaths) -> Self {
+        Self { path, digest: None }
     }
 
     /// `None` where it is keyed already.
@@ -52,14 +89,26 @@ impl EnvFile {
     }
 
     fn versions(&self, folder: &Folder) -> Versions {
-        let path = Hash::of_bytes(self.path.as_os_str().as_encoded_bytes());
+        let path = Hash::of_bytes(self.path.joined().as_bytes());
         Versions::of_file(folder, &format!("{path:.16}"))
     }
 
-    fn read(&self, folder: &Folder) -> Result<Content, String> {
-        let variables = dotenv::read_required(folder, &self.path)?;
-        let salted =
-            fields::of(&json!({ "path": self.path.to_string_lossy(), "variables": variables }));
+    /// The variables of files with these texts, one for each path.
+    pub fn parse(&self, folder: &Folder, texts: &[String]) -> Result<Variables, String> {
+        let is_dotenv = |path| paths::tidy(&folder.root().join(path)) == folder.dotenv();
+        let shared = (!self.path.iter().any(is_dotenv)).then(|| dotenv::read(folder).ok());
+        let mut expander = Expander::new(shared.flatten().unwrap_or_default());
+        for (path, text) in self.path.iter().zip(texts) {
+            expander.read(text).map_err(|mistake| format!("{}:{mistake}", path.display()))?;
+        }
+        Ok(expander.variables)
+    }
+
+    /// As the files are now. Nothing is kept.
+    pub fn read(&self, folder: &Folder) -> Result<Content, String> {
+        let texts = self.path.iter().map(|path| dotenv::load(folder, path));
+        let variables = self.parse(folder, &texts.collect::<Result<Vec<_>, _>>()?)?;
+        let salted = fields::of(&json!({ "path": self.path.joined(), "variables": variables }));
         Ok(Content { digest: format!("{:.16}", Hash::of_fields(&salted)), variables })
     }
 

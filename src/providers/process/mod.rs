@@ -1,12 +1,14 @@
 //! What instances and built-in balancers share: being a process that the agent keeps running.
 
 mod env_file;
+mod http_check;
 mod probe;
 pub mod roster;
 
 use std::{net::SocketAddr, time::Duration};
 
-pub use env_file::EnvFile;
+pub use env_file::{EnvFile, EnvPaths, add_variables};
+pub use http_check::HttpCheck;
 pub use probe::{Check, Probe, check_from_afar, check_health};
 use serde::{Deserialize, Serialize};
 
@@ -52,9 +54,7 @@ impl Launch {
     pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let mut launch = self.revealed(vault)?;
         if let Some(file) = &launch.env_file {
-            let mut env = file.content(folder)?.variables;
-            env.append(&mut launch.program.env);
-            launch.program.env = env;
+            add_variables(file.content(folder)?.variables, &mut launch.program);
         }
         Ok(launch)
     }
@@ -113,7 +113,7 @@ pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observatio
         roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
     let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
     match check_health(folder, &enrolled.launch, &enrolled.process, vault).await {
-        Ok(()) => Observation::present(Vec::new(), Fields::new()),
+        Ok(_) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }
 }

@@ -1,12 +1,11 @@
 //! One health check of one process.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
-use reqwest::{Url, header::CONNECTION};
 use serde::{Deserialize, Serialize};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::Launch;
+use super::{HttpCheck, Launch};
 use crate::{
     model::{ProcessId, Span, text::root_cause},
     os::{
@@ -15,13 +14,16 @@ use crate::{
         launch::{self, Program, Streams},
         process::Process,
     },
-    providers::client,
+    providers::balancer::builtin,
     secrets::Vault,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Probe {
     pub check: Check,
+    /// For [`Check::Http`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
     pub interval: Duration,
     pub timeout: Duration,
     /// How many checks in a row have to fail before a healthy process counts as unhealthy.
@@ -32,6 +34,13 @@ pub struct Probe {
     pub restart_after: Option<Duration>,
 }
 
+impl Probe {
+    pub fn http(&self) -> Option<HttpCheck> {
+        let Check::Http(url) = &self.check else { return None };
+        Some(HttpCheck { url: url.clone(), headers: self.headers.clone() })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
@@ -40,16 +49,17 @@ pub enum Check {
     Http(String),
     /// Runs in the process's folder and environment, and exits 0.
     Command(Vec<String>),
-    /// A Unix socket that accepts, relative to the project's folder.
+    /// A built-in balancer's control socket that answers, relative to the project's folder.
     Socket(PathBuf),
 }
 
+/// A process that passes may still have a warning.
 pub async fn check_health(
     folder: &Folder,
     launch: &Launch,
     process: &ProcessId,
     vault: &Vault,
-) -> Result<(), String> {
+) -> Result<Option<String>, String> {
     // A port is checked as well without the secrets as with them.
     let revealed = match launch.probe.as_ref().map(|probe| &probe.check) {
         Some(Check::Command(_)) => launch.prepared(folder, vault)?,
@@ -67,58 +77,44 @@ async fn check(
     launch: &Launch,
     process: &ProcessId,
     hide_secrets: impl Fn(&mut Program),
-) -> Result<(), String> {
-    let Some(probe) = &launch.probe else { return Ok(()) };
+) -> Result<Option<String>, String> {
+    let Some(probe) = &launch.probe else { return Ok(None) };
     let check = async {
-        match &probe.check {
+        let passed = match &probe.check {
             Check::Tcp(address) => TcpStream::connect(address)
                 .await
                 .map(drop)
                 .map_err(|error| format!("{address}: {}", root_cause(&error))),
-            Check::Socket(path) => os::socket::connect(&folder.root().join(path))
-                .await
-                .map(drop)
-                .map_err(|error| root_cause(&error)),
-            Check::Http(url) => http(url).await,
+            Check::Socket(path) => return builtin::warning(&folder.root().join(path)).await,
+            Check::Http(url) => {
+                HttpCheck { url: url.clone(), headers: probe.headers.clone() }.run().await
+            }
             Check::Command(argv) => {
                 let (argv, part_of) = (argv.clone(), Some(process.clone()));
                 let mut program = Program { argv, part_of, ..launch.program.clone() };
                 hide_secrets(&mut program);
                 command(folder, program).await
             }
-        }
+        };
+        passed.map(|()| None)
     };
     let late = |_| Err(format!("its health check gave no answer within {}", Span(probe.timeout)));
     timeout(probe.timeout, check).await.unwrap_or_else(late)
 }
 
-/// Checks something on another machine: by a URL, or else by a connection.
-pub async fn check_from_afar(endpoint: SocketAddr, url: Option<&str>, limit: Duration) -> bool {
+/// Checks something on another machine: over HTTP, or else by a connection.
+pub async fn check_from_afar(
+    endpoint: SocketAddr,
+    http: Option<&HttpCheck>,
+    limit: Duration,
+) -> bool {
     let check = async {
-        match url {
-            Some(url) => http(url).await.is_ok(),
+        match http {
+            Some(http) => http.run().await.is_ok(),
             None => TcpStream::connect(endpoint).await.is_ok(),
         }
     };
     timeout(limit, check).await.unwrap_or(false)
-}
-
-async fn http(url: &str) -> Result<(), String> {
-    let url = Url::parse(url).map_err(|error| error.to_string())?;
-    // A kept connection would say nothing of whether the process still accepts new ones.
-    let request = client::for_url(&url, false)?.get(url.clone()).header(CONNECTION, "close");
-    let failed = |error| format!("GET {}: {}", url.path(), root_cause(&error));
-    let mut response = request.send().await.map_err(failed)?;
-    let status = response.status();
-    // Hanging up in mid-reply makes many servers log an error.
-    if response.content_length().is_some_and(|length| length < 1 << 20) {
-        while response.chunk().await.map_err(failed)?.is_some() {}
-    }
-    if status.as_u16() < 400 {
-        Ok(())
-    } else {
-        Err(format!("GET {} answered {status}", url.path()))
-    }
 }
 
 async fn command(folder: &Folder, program: Program) -> Result<(), String> {

@@ -95,6 +95,11 @@ fn fixed_ports(spec: &Fields) -> impl Iterator<Item = u16> {
     first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize)
 }
 
+/// How many ports its instances take from the automatic ones.
+pub fn automatic_ports(spec: &Fields) -> u32 {
+    if spec["port"] == "auto" { desired(spec) } else { 0 }
+}
+
 pub fn is_stopped(spec: &Fields) -> bool {
     spec.get("state").is_some_and(|state| state == "stopped")
 }
@@ -127,9 +132,10 @@ pub fn syntax(field: &str) -> Syntax {
 
 /// The record's `env_file`, unless its path has a reference in it.
 pub fn env_file(record: &Record) -> Option<process::EnvFile> {
-    let path = record.spec.get("env_file")?.as_str().filter(|path| !template::is_template(path))?;
+    let path = process::EnvPaths::in_spec(&record.spec)?;
+    let is_plain = !path.iter().any(|path| template::is_template(&path.to_string_lossy()));
     let digest = record.extra[ENV_FILE_DIGEST].as_str().map(str::to_owned);
-    Some(process::EnvFile { path: path.into(), digest })
+    is_plain.then_some(process::EnvFile { path, digest })
 }
 
 /// The addresses in `restart_on`.

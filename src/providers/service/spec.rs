@@ -13,9 +13,10 @@ use crate::{
         text::{steers, suggestion},
     },
     providers::{
-        command::{CommandLine, ENV},
+        client,
+        command::{CommandLine, ENV, ENV_FILE},
         kind::ON_ANY,
-        process::SIGNALS,
+        process::{EnvPaths, SIGNALS},
         schema::{FILLED, Field, Problem, Shape, Takes, optional, whole_number},
     },
 };
@@ -40,7 +41,7 @@ pub const FIELDS: &[Field] = &[
     optional("dir", "The working folder.", FILLED),
     optional("user", "\"name\" or \"name:group\".", FILLED),
     ENV,
-    optional("env_file", "A file of more variables.", FILLED),
+    ENV_FILE,
     optional(
         "health",
         "When an instance may get traffic. By default, when its port accepts.",
@@ -55,6 +56,16 @@ pub const FIELDS: &[Field] = &[
                         Err(format!("must be a path that starts with /, not `{path}`"))
                     }
                 }),
+            ),
+            optional(
+                "headers",
+                "Sent with `http`, as { Host = \"shop.example\" }.",
+                client::HEADERS,
+            ),
+            optional(
+                "port",
+                "For `http` and `tcp`, a fixed port in place of the instance's own.",
+                Shape::Count { least: 1, most: u16::MAX as u64 },
             ),
             optional("tcp", "Whether the port has to accept.", Shape::Flag),
             optional("command", "Healthy where this exits 0.", Shape::Command),
@@ -174,7 +185,7 @@ pub struct Fingerprinted {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub env_file: Option<PathBuf>,
+    pub env_file: Option<EnvPaths>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub env_file_digest: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -192,6 +203,10 @@ pub struct Fingerprinted {
 #[serde(default)]
 pub struct Health {
     pub http: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
     pub tcp: Option<bool>,
     pub command: Option<CommandLine>,
     pub interval: Span,
@@ -222,6 +237,7 @@ impl Health {
     /// Whether the two ask the same, however often and however patiently.
     pub fn asks_as(&self, other: &Self) -> bool {
         (&self.http, self.tcp, &self.command) == (&other.http, other.tcp, &other.command)
+            && (&self.headers, self.port) == (&other.headers, other.port)
     }
 }
 
@@ -229,6 +245,8 @@ impl Default for Health {
     fn default() -> Self {
         Self {
             http: None,
+            headers: BTreeMap::new(),
+            port: None,
             tcp: None,
             command: None,
             interval: Span::seconds(2),
@@ -309,7 +327,18 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
             "takes only one of http, tcp and command",
         ),
         (
-            on_port > 0 && fixed.port.is_none(),
+            !health.headers.is_empty() && health.http.is_none(),
+            "health",
+            "has `headers`, which only `http` sends",
+        ),
+        (
+            health.port.is_some()
+                && (health.command.is_some() || (on_port == 0 && health.tcp.is_some())),
+            "health",
+            "has a `port`, which only `http` and `tcp` use",
+        ),
+        (
+            on_port > 0 && fixed.port.is_none() && health.port.is_none(),
             "health",
             "checks a port, and the service has none; add `port = \"auto\"`",
         ),

@@ -134,6 +134,11 @@ impl Version {
         }
     }
 
+    /// At a fixed `health.port`, the old instance would answer the new one's check.
+    pub fn stops_first(&self) -> bool {
+        self.rollout.stop_first || self.health.port.is_some()
+    }
+
     /// Where its instances are reached.
     pub fn ip(&self) -> IpAddr {
         self.fixed.address.unwrap_or(Ipv4Addr::LOCALHOST.into())
@@ -148,7 +153,7 @@ impl Version {
     /// Whether more is known of an instance's health than that it is alive.
     fn is_probed(&self) -> bool {
         self.health.command.is_some()
-            || (self.fixed.port.is_some()
+            || ((self.fixed.port.is_some() || self.health.port.is_some())
                 && (self.health.http.is_some() || self.health.tcp != Some(false)))
     }
 }
@@ -173,7 +178,9 @@ impl Instance {
         if let Some(ip) = fixed.address {
             env.entry("HOST".to_owned()).or_insert(ip.to_string());
         }
-        let check = match (&health.command, &health.http, self.endpoint()) {
+        let checked =
+            health.port.or(self.port).map(|port| SocketAddr::new(self.version.ip(), port));
+        let check = match (&health.command, &health.http, checked) {
             (Some(command), ..) => Some(Check::Command(command.argv())),
             (_, Some(path), Some(endpoint)) => Some(Check::Http(format!(
                 "http://{endpoint}/{}",
@@ -183,6 +190,7 @@ impl Instance {
         };
         let probe = |check| Probe {
             check,
+            headers: health.headers.clone(),
             interval: health.interval.0,
             timeout: health.timeout.0,
             failures: health.failures,

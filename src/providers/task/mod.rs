@@ -11,11 +11,11 @@ use self::transcript::Transcript;
 use super::{
     command,
     command::{
-        CommandLine, ENV,
+        CommandLine, ENV, ENV_FILE,
         errand::{self, Errand},
     },
     kind::{self, Kind},
-    process::EnvFile,
+    process::{EnvFile, EnvPaths, add_variables},
     schema::{FILLED, Field, Shape, WORD, optional, required},
 };
 use crate::{
@@ -37,7 +37,7 @@ const FIELDS: &[Field] = &[
     optional("dir", "The working folder.", FILLED),
     optional("user", "\"name\" or \"name:group\".", FILLED),
     ENV,
-    optional("env_file", "A file of more variables.", FILLED),
+    ENV_FILE,
     optional("run_on", "Further values whose change runs it again.", Shape::List(&WORD)),
     kind::ON_HOST,
 ];
@@ -49,7 +49,7 @@ struct Inputs {
     user: Option<String>,
     #[serde(default)]
     env: BTreeMap<String, String>,
-    env_file: Option<PathBuf>,
+    env_file: Option<EnvPaths>,
     env_file_digest: Option<String>,
 }
 
@@ -77,17 +77,16 @@ impl LastRun {
 
 /// What a run with these inputs starts. A service's inputs serve too.
 pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
-    let Inputs { command, dir, user, mut env, env_file, env_file_digest } = fields::parse(inputs)?;
+    let Inputs { command, dir, user, env, env_file, env_file_digest } = fields::parse(inputs)?;
+    let dir = dir.unwrap_or_else(|| ".".into());
+    let mut program = Program { dir, env, user, ..Program::new(command.argv()) };
     if let Some(path) = env_file {
-        let file = EnvFile { path, digest: env_file_digest };
-        env = file.content(folder)?.variables.into_iter().chain(env).collect();
+        add_variables(
+            EnvFile { path, digest: env_file_digest }.content(folder)?.variables,
+            &mut program,
+        );
     }
-    Ok(Program {
-        dir: dir.unwrap_or_else(|| ".".into()),
-        env,
-        user,
-        ..Program::new(command.argv())
-    })
+    Ok(program)
 }
 
 pub struct Task(pub Folder);

@@ -64,7 +64,10 @@ impl<'a> Transcript<'a> {
         let whole = text.split_inclusive('\n').skip((from > self.start).into());
         let lines = whole.filter(|line| line.ends_with('\n') && !line.trim().is_empty());
         let lines: Vec<_> = lines.collect();
-        let shown = |line: &&str| call.mask.line(text::without_colours(line).trim());
+        let shown = |line: &&str| {
+            let state = String::from_utf8_lossy(logs::last_state(line.as_bytes()));
+            call.mask.line(text::without_colours(&state).trim())
+        };
         lines[lines.len().saturating_sub(most)..].iter().map(shown).collect()
     }
 

@@ -26,7 +26,7 @@ use tonic_prost::ProstCodec;
 use super::{Access, wire};
 use crate::{
     model::{Span, text::root_cause},
-    os::clock,
+    os::{clock, tls},
     store::StoreError,
 };
 
@@ -72,7 +72,7 @@ enum Miss {
     Refused(String),
 }
 
-fn tls(access: &Access) -> Result<ClientTlsConfig, String> {
+fn tls_config(access: &Access) -> Result<ClientTlsConfig, String> {
     let read = |path: &Path| {
         fs::read(path).map_err(|it| format!("cannot read {}: {}", path.display(), root_cause(&it)))
     };
@@ -90,7 +90,7 @@ fn tls(access: &Access) -> Result<ClientTlsConfig, String> {
 impl Client {
     /// It connects on first use.
     pub fn new(access: Access) -> Result<Self, String> {
-        let tls = access.secure.then(|| tls(&access)).transpose()?;
+        let tls = access.secure.then(|| tls_config(&access)).transpose()?;
         let member = |endpoint: &String| {
             let scheme = if access.secure { "https" } else { "http" };
             // etcd hangs up on a client that pings more often than every 5 s.
@@ -274,13 +274,21 @@ impl Client {
         let why = status.source().map_or_else(|| status.message().to_owned(), root_cause);
         let why = why.trim_start_matches("etcdserver: ").to_owned();
         let causes = || std::iter::successors(status.source(), |&cause| cause.source());
+        if let Some(fault) = tls::server_fault(status) {
+            let advice = if fault.contains("authority") { "; check `cacert`" } else { "" };
+            return Miss::NoConnection(fault + advice);
+        }
         if causes().any(<dyn Error>::is::<ConnectError>) {
-            let advice = if why.contains("peer certificate") { "; check `cacert`" } else { "" };
-            return Miss::NoConnection(why + advice);
+            return Miss::NoConnection(why);
         }
-        if why.contains("fatal alert") {
-            return Miss::Refused(format!("{why}; check `cert` and `key`"));
+        let is_hung_up_on = status.source().is_some();
+        let own = self.access.cert.as_deref().filter(|_| is_hung_up_on);
+        if let Some(fault) = tls::client_fault(status) {
+            let fault = own.and_then(tls::outdated).unwrap_or(fault);
+            return Miss::Refused(format!("{fault}; check `cert` and `key`"));
         }
+        let why =
+            own.and_then(tls::outdated).map_or(why.clone(), |fault| format!("{why}; {fault}"));
         let is_expired = status.code() == Code::Unauthenticated
             || why.contains("revision of auth store")
             || (why.contains("user name is empty") && self.access.user.is_some());

@@ -43,6 +43,44 @@ fn the_terminal_is_restored_after_quit_ctrl_c_and_signals() {
 }
 
 #[test]
+fn the_terminal_is_restored_after_every_signal_that_ends_the_console() {
+    let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
+    for signal in [
+        Signal::INT,
+        Signal::QUIT,
+        Signal::ABORT,
+        Signal::USR1,
+        Signal::USR2,
+        Signal::ALARM,
+        Signal::XCPU,
+        Signal::VTALARM,
+        Signal::PROF,
+        Signal::SYS,
+        Signal::TRAP,
+        Signal::POWER,
+        Signal::ILL,
+        Signal::FPE,
+    ] {
+        let mut console = open(&project);
+        processes::signal(console.pid(), signal);
+        console.exit_code();
+    }
+}
+
+#[test]
+fn a_signal_that_suspends_the_console_gives_the_shell_its_screen_back() {
+    let project = Project::applied(SLEEPERS);
+    let (mut shell, console) = under_a_shell(&project, &[]);
+    for signal in [Signal::TSTP, Signal::TTIN, Signal::TTOU] {
+        processes::signal(console, signal);
+        wait_until("it is suspended", || is_stopped(console));
+        shell.drops("Desired");
+        shell.press("fg\r");
+        shell.shows(&["Desired", "service.web"]);
+    }
+}
+
+#[test]
 fn the_terminal_is_restored_after_a_panic_and_the_report_is_readable() {
     let project = Project::new(SLEEPERS);
     let mut console = Terminal::open(&project, &[], &[("TRUEUP_DEBUG_PANIC", "1")]);

@@ -43,6 +43,14 @@ impl Etcd {
 
     /// Starts every member, with the data that it has.
     pub fn resume(&mut self) {
+        self.launch();
+        wait_until("etcd has a leader", || {
+            self.ctl("member list").is_ok() && self.ctl("get none").is_ok()
+        });
+    }
+
+    /// The same, with no wait for a leader.
+    pub fn launch(&mut self) {
         let peer = |member: &Member| format!("http://127.0.0.1:{}", member.port + 1);
         let all: Vec<_> =
             self.members.iter().map(|it| format!("m{}={}", it.port, peer(it))).collect();
@@ -70,9 +78,6 @@ impl Etcd {
             }
             member.pid = servers::launch(&self.home, &mut command, member.port);
         }
-        wait_until("etcd has a leader", || {
-            self.ctl("member list").is_ok() && self.ctl("get none").is_ok()
-        });
     }
 
     pub fn kill(&self) {

@@ -8,6 +8,7 @@ pub mod load;
 pub mod meddler;
 pub mod processes;
 mod project;
+pub mod proxy;
 pub mod servers;
 pub mod site;
 mod terminal;

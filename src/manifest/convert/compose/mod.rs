@@ -1,27 +1,36 @@
 //! A `process-compose.yaml`. Each key is taken out as it is carried over, so those that remain are
 //! the ones to name.
 
+mod environment;
+mod health;
+mod probed_ports;
 mod process;
 mod section;
 mod words;
-mod yaml;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{cell::Cell, collections::BTreeMap};
 
 use serde_json::Value;
 
-use self::{process::Process, section::Section};
-use super::{Conversion, Surroundings};
+use self::{probed_ports::Listener, process::Process, section::Section};
+use super::{Conversion, Surroundings, yaml};
 use crate::{
     model::{Address, fields},
     providers::{service, task},
 };
 
+/// Each process gets a copy of the file's `environment`. This is the most that those may come to.
+const MOST_COPIED: usize = 100_000;
+/// In bytes, of all text with its `vars` filled in.
+const MOST_TEXT: usize = 32 << 20;
+
 /// What all processes of the file share.
 struct Project<'a> {
     around: &'a Surroundings,
     addresses: BTreeMap<String, Address>,
-    environment: Vec<(String, String)>,
+    environment: Vec<(String, Option<String>)>,
+    /// What is left of [`MOST_TEXT`].
+    room: Cell<usize>,
     vars: BTreeMap<String, String>,
     /// Whether `$NAME` is filled in before any shell sees it.
     expands: bool,
@@ -32,36 +41,50 @@ struct Project<'a> {
 /// What the processes so far have come to.
 #[derive(Default)]
 struct SoFar {
-    ports: BTreeSet<u64>,
+    listeners: Vec<Listener>,
     /// Those that process-compose would not restart after every exit.
     restarted: Vec<String>,
 }
 
 pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
-    let mut top = Section::of(String::new(), Some(yaml::read(text)?))?;
-    let processes = top.section("processes")?.into_entries();
+    let Value::Object(top) = yaml::read(text)? else {
+        return Err("it is no mapping of keys to values".to_owned());
+    };
+    let mut top = Section::of(String::new(), top);
+    let mut processes = top.section("processes").into_entries();
     if processes.is_empty() {
         return Err("it has no `processes`, as a process-compose.yaml would".to_owned());
     }
-    let mut converted = Conversion { name: top.text("name")?, ..Conversion::default() };
+    let mut converted = Conversion { name: top.text("name"), ..Conversion::default() };
     if converted.name.take_if(|name| name.contains('$')).is_some() {
         converted.note("name", "left out, since it has a variable; the stack takes its folder's");
     }
-    let bare = Surroundings { dir: around.dir.clone(), dotenv: None };
-    let mut shell = top.section("shell")?;
-    let argument = shell.text("shell_argument")?.unwrap_or_else(|| "-c".to_owned());
+    let bare = Surroundings { dotenv: None, env_files: Vec::new(), ..around.clone() };
+    let mut shell = top.section("shell");
+    let argument = shell.text("shell_argument").unwrap_or_else(|| "-c".to_owned());
     let mut project = Project {
-        around: if top.flag("is_dotenv_disabled")? { &bare } else { around },
+        around: if top.flag("is_dotenv_disabled") { &bare } else { around },
         addresses: BTreeMap::new(),
-        environment: top.environment()?,
-        vars: top.vars()?,
-        expands: !top.flag("disable_env_expansion")?,
-        shell: shell.text("shell_command")?.map(|command| [command, argument]),
+        environment: top.environment(),
+        room: MOST_TEXT.into(),
+        vars: top.pairs("vars"),
+        expands: !top.flag("disable_env_expansion"),
+        shell: shell.text("shell_command").map(|command| [command, argument]),
     };
+    if project.environment.len() * processes.len() > MOST_COPIED {
+        return Err(format!(
+            "each of its {} processes would get a copy of {} variables, and the limit is 100,000 in all; move those to .env",
+            processes.len(),
+            project.environment.len()
+        ));
+    }
     top.ignore(&["version", "is_strict"]);
     top.name_the_rest(&mut converted);
     shell.name_the_rest(&mut converted);
 
+    for (name, _) in processes.extract_if(.., |(_, process)| !has_command(process)) {
+        converted.note(name, "left out, since it has no `command`");
+    }
     let waits = waits(&processes);
     for (name, process) in &processes {
         let is_task = waits.get(name.as_str()).copied().unwrap_or_else(|| is_one_shot(process))
@@ -72,14 +95,27 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     }
     let mut so_far = SoFar::default();
     for (name, given) in processes {
-        let given = Section::of(name.clone(), Some(given))?;
-        Process::convert(&project, &name, given, &mut so_far, &mut converted)?;
+        let Value::Object(given) = given else { continue };
+        let given = Section::of(name.clone(), given);
+        Process::convert(&project, &name, given, &mut so_far, &mut converted);
+        if project.room.get() == 0 {
+            return Err(
+                "with its `vars` and `environment` filled in, it is above the limit of 32 MiB"
+                    .into(),
+            );
+        }
     }
+    probed_ports::assign(&so_far.listeners, &mut converted);
     if !so_far.restarted.is_empty() {
         let names = so_far.restarted.join(", ");
         converted.note(names, "restarted after any exit; make a [task] of one that is to end");
     }
     Ok(converted)
+}
+
+fn has_command(process: &Value) -> bool {
+    process["command"].as_str().is_some_and(|command| !command.trim().is_empty())
+        || process["entrypoint"].as_array().is_some_and(|words| !words.is_empty())
 }
 
 /// The processes for which another waits, each with whether any waits for its end.

@@ -1,26 +1,25 @@
-//! A YAML mapping, from which keys are taken until only the unknown ones are left.
+//! A YAML mapping, from which keys are taken until only the unknown and the unusable ones are left.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::yaml;
-use crate::{manifest::convert::Conversion, model::fields};
+use crate::{
+    manifest::convert::{Conversion, yaml},
+    model::fields,
+};
 
 pub struct Section {
     /// Dotted, from the process's name on.
     path: String,
     keys: Map<String, Value>,
+    /// Each key whose value has the wrong shape, with the right one.
+    misshapen: Vec<(String, &'static str)>,
 }
 
 impl Section {
-    pub fn of(path: String, value: Option<Value>) -> Result<Self, String> {
-        match value {
-            Some(Value::Object(keys)) => Ok(Self { path, keys }),
-            None | Some(Value::Null) => Ok(Self { path, keys: Map::new() }),
-            Some(_) if path.is_empty() => Err("it is no mapping of keys to values".to_owned()),
-            Some(_) => Err(format!("{path} has to be a mapping of keys to values")),
-        }
+    pub fn of(path: String, keys: Map<String, Value>) -> Self {
+        Self { path, keys, misshapen: Vec::new() }
     }
 
     pub fn subject(&self, key: &str) -> String {
@@ -39,66 +38,71 @@ impl Section {
         self.keys.remove(key).filter(|value| !value.is_null())
     }
 
+    fn take_as<T>(
+        &mut self,
+        key: &str,
+        shape: &'static str,
+        read: impl FnOnce(Value) -> Option<T>,
+    ) -> Option<T> {
+        let read = read(self.take(key)?);
+        self.misshapen.extend(read.is_none().then(|| (key.to_owned(), shape)));
+        read
+    }
+
     pub fn ignore(&mut self, keys: &[&str]) {
         self.keys.retain(|key, _| !keys.contains(&key.as_str()));
     }
 
-    pub fn section(&mut self, key: &str) -> Result<Self, String> {
-        Self::of(self.subject(key), self.take(key))
+    pub fn section(&mut self, key: &str) -> Self {
+        let keys = self.take_as(key, "a mapping of keys to values", |value| match value {
+            Value::Object(keys) => Some(keys),
+            _ => None,
+        });
+        Self::of(self.subject(key), keys.unwrap_or_default())
     }
 
     pub fn into_entries(self) -> Vec<(String, Value)> {
         self.keys.into_iter().collect()
     }
 
-    pub fn text(&mut self, key: &str) -> Result<Option<String>, String> {
-        match self.take(key) {
-            Some(Value::Array(_) | Value::Object(_)) => {
-                Err(format!("{} has to be a single value", self.subject(key)))
-            }
-            value => Ok(value.as_ref().map(fields::show).filter(|text| !text.trim().is_empty())),
-        }
+    pub fn text(&mut self, key: &str) -> Option<String> {
+        let text = self.take_as(key, "a single value", |value| value.as_str().map(str::to_owned));
+        text.filter(|text| !text.trim().is_empty())
     }
 
-    pub fn flag(&mut self, key: &str) -> Result<bool, String> {
-        let flag = self.take(key).as_ref().map_or(Some(false), yaml::flag);
-        flag.ok_or_else(|| format!("{} has to be true or false", self.subject(key)))
+    pub fn flag(&mut self, key: &str) -> bool {
+        self.take_as(key, "true or false", |value| yaml::flag(&value)).unwrap_or_default()
     }
 
-    pub fn list(&mut self, key: &str) -> Result<Vec<String>, String> {
-        match self.take(key) {
-            None => Ok(Vec::new()),
-            Some(Value::Array(items)) => Ok(items.iter().map(fields::show).collect()),
-            Some(_) => Err(format!("{} has to be a list", self.subject(key))),
-        }
+    pub fn list(&mut self, key: &str) -> Vec<String> {
+        let items = |value: Value| Some(value.as_array()?.iter().map(fields::show).collect());
+        self.take_as(key, "a list", items).unwrap_or_default()
     }
 
-    pub fn environment(&mut self) -> Result<Vec<(String, String)>, String> {
+    /// A name with no value stands for the variable of process-compose's own environment.
+    pub fn environment(&mut self) -> Vec<(String, Option<String>)> {
         const KEY: &str = "environment";
         if self.keys.get(KEY).is_some_and(Value::is_object) {
-            return Ok(self.pairs(KEY)?.collect());
+            return self.pairs(KEY).into_iter().map(|(name, value)| (name, Some(value))).collect();
         }
-        let subject = self.subject(KEY);
-        let split = |(at, item): (usize, String)| {
-            let pair = item.split_once('=').map(|(name, value)| (name.into(), value.into()));
-            pair.ok_or_else(|| format!("item {at} of {subject} has to be NAME=value"))
+        let split = |item: String| match item.split_once('=') {
+            Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
+            None => (item, None),
         };
-        (1..).zip(self.list(KEY)?).map(split).collect()
+        self.list(KEY).into_iter().map(split).collect()
     }
 
-    pub fn vars(&mut self) -> Result<BTreeMap<String, String>, String> {
-        Ok(self.pairs("vars")?.collect())
-    }
-
-    fn pairs(&mut self, key: &str) -> Result<impl Iterator<Item = (String, String)>, String> {
-        let given = self.section(key)?.keys.into_iter();
-        Ok(given.map(|(name, value)| {
-            (name, if value.is_null() { String::new() } else { fields::show(&value) })
-        }))
+    pub fn pairs(&mut self, key: &str) -> BTreeMap<String, String> {
+        let show =
+            |value: Value| if value.is_null() { String::new() } else { fields::show(&value) };
+        self.section(key).keys.into_iter().map(|(name, value)| (name, show(value))).collect()
     }
 
     /// One that is switched off asks for nothing, and `x-` keys only hold anchors.
     pub fn name_the_rest(self, converted: &mut Conversion) {
+        for (key, shape) in &self.misshapen {
+            converted.note(self.subject(key), format!("left out, since it has to be {shape}"));
+        }
         for (key, value) in &self.keys {
             if !key.starts_with("x-") && !value.is_null() && yaml::flag(value) != Some(false) {
                 converted.note(self.subject(key), left_out(key));

@@ -17,7 +17,7 @@ const REPLICA: &str = "PC_REPLICA_NUM";
 
 pub struct Words<'a> {
     pub project: &'a Project<'a>,
-    /// The project's, and over them the process's own.
+    /// The process's own, which come before the project's.
     pub vars: BTreeMap<String, String>,
 }
 
@@ -118,16 +118,28 @@ impl Words<'_> {
         Ok(filled + &literal(&plain))
     }
 
-    fn with_vars(&self, text: &str) -> String {
-        let mut text = text.replace("{{ .", "{{.");
-        for name in self.vars.keys().map(String::as_str).chain([REPLICA]) {
-            let spelled = format!("{{{{.{name}}}}}");
-            text = text.replace(&format!("{{{{.{name} }}}}"), &spelled);
-            if let Some(value) = self.vars.get(name) {
-                text = text.replace(&spelled, value);
+    /// Gives up once the project has no room left, which ends the conversion.
+    fn with_vars(&self, mut text: &str) -> String {
+        let (mut filled, room) = (String::new(), &self.project.room);
+        while let Some((before, after)) =
+            text.split_once("{{").filter(|_| filled.len() < room.get())
+        {
+            let Some((inside, rest)) = after.split_once("}}") else { break };
+            let name = inside.trim().strip_prefix('.').unwrap_or_default();
+            filled += before;
+            match self.vars.get(name).or(self.project.vars.get(name)) {
+                Some(value) => filled += value,
+                None => filled.extend([
+                    "{{",
+                    if name == REPLICA { inside.trim() } else { inside },
+                    "}}",
+                ]),
             }
+            text = rest;
         }
-        text
+        filled += text;
+        room.set(room.get().saturating_sub(filled.len()));
+        if room.get() == 0 { String::new() } else { filled }
     }
 }
 

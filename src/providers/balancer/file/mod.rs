@@ -3,7 +3,7 @@
 mod form;
 mod trial;
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
 pub use form::{check_line, check_one_line};
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use self::{form::Form, trial::Trial};
 use super::{
-    Pool, PoolChange, Target, Trouble,
+    Pool, PoolChange, Pools, Target, Trouble,
     target::Result,
     text_file::{apart, load, locate},
 };
@@ -41,6 +41,10 @@ pub struct MembersFile {
     pub spec: Spec,
     /// Specs that wrote to the same file, and the members that they may have written.
     pub earlier: (Vec<Spec>, Endpoints),
+}
+
+fn read(folder: &Folder, spec: &Spec, pool: &str) -> Result<Pool> {
+    Ok(Form::new(spec, pool).pool(&load(&locate(folder, &spec.path, pool))?.unwrap_or_default()))
 }
 
 impl MembersFile {
@@ -113,8 +117,14 @@ impl Target for MembersFile {
     }
 
     async fn read(&self, pool: &str) -> Result<Pool> {
-        let (path, form) = (self.path(pool).await?, Form::new(&self.spec, pool));
-        apart(move || Ok(form.pool(&load(&path)?.unwrap_or_default()))).await
+        let (folder, spec, pool) = (self.folder.clone(), self.spec.clone(), pool.to_owned());
+        apart(move || read(&folder, &spec, &pool)).await
+    }
+
+    async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
+        let (folder, spec, pools) = (self.folder.clone(), self.spec.clone(), pools.clone());
+        apart(move || Ok(pools.iter().map(|it| (it.clone(), read(&folder, &spec, it))).collect()))
+            .await
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {

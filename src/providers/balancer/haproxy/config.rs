@@ -1,7 +1,7 @@
 //! trueup's `server` lines in the file that holds a backend's section. HAProxy has no way to
 //! include a file inside a section, so they stand among the operator's own lines.
 
-use std::{net::SocketAddr, ops::Range, path::Path};
+use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 
 use super::{member_named, name_of};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     providers::balancer::{PoolChange, target::Result, text_file},
 };
 
-const SECTIONS: [&str; 18] = [
+const SECTIONS: [&str; 19] = [
     "global",
     "defaults",
     "frontend",
@@ -28,6 +28,7 @@ const SECTIONS: [&str; 18] = [
     "crt-store",
     "traces",
     "acme",
+    "log-profile",
 ];
 
 fn words(line: &str) -> impl Iterator<Item = &str> {
@@ -43,53 +44,96 @@ fn member(line: &str) -> Option<SocketAddr> {
     words.next().filter(|&first| first == "server").and(member_named(words.next()?))
 }
 
-/// The numbers of the lines from the backend's heading to its last setting.
-fn section(lines: &[&str], pool: &str) -> Option<Range<usize>> {
-    let is_heading = |line: &&str| {
-        ["backend", "listen"].iter().any(|&kind| words(line).take(2).eq([kind, pool]))
-    };
-    let start = lines.iter().position(is_heading)?;
-    let firsts = lines
-        .iter()
-        .enumerate()
-        .skip(start + 1)
-        .filter_map(|(at, line)| Some((at, words(line).next()?)));
-    let last = firsts.take_while(|(_, first)| !SECTIONS.contains(first)).last();
-    Some(start..last.map_or(start, |(at, _)| at) + 1)
+/// One `backend` or `listen` section.
+struct Section<'a> {
+    name: &'a str,
+    /// How many `.if` blocks its heading is in.
+    depth: usize,
+    /// Its block has ended, so further lines need not be its own.
+    is_closed: bool,
+    /// After its last setting that holds whenever the section does.
+    end: usize,
+    /// The number of each of trueup's lines, its member, and whether that line always holds.
+    servers: Vec<(usize, SocketAddr, bool)>,
 }
 
-/// The new text, and the members that it has. `None` where it has no such backend.
-fn edited(
-    text: &str,
-    pool: &str,
-    options: &str,
-    change: &PoolChange,
-) -> Option<(String, Endpoints)> {
+/// The branches of an `.if` may each have a section of one name.
+fn sections<'a>(lines: &[&'a str]) -> Vec<Section<'a>> {
+    let (mut found, mut is_inside, mut depth) = (Vec::<Section>::new(), false, 0_usize);
+    for (at, line) in lines.iter().enumerate() {
+        let mut words = words(line);
+        let Some(first) = words.next() else { continue };
+        if SECTIONS.contains(&first) {
+            let name = words.next().filter(|_| ["backend", "listen"].contains(&first));
+            is_inside = name.is_some();
+            found.extend(name.map(|name| Section {
+                name,
+                depth,
+                is_closed: false,
+                end: at,
+                servers: Vec::new(),
+            }));
+        }
+        let before = depth;
+        depth =
+            (depth + usize::from(first == ".if")).saturating_sub(usize::from(first == ".endif"));
+        let Some(section) = found.last_mut().filter(|_| is_inside) else { continue };
+        section.is_closed |=
+            before == section.depth && [".elif", ".else", ".endif"].contains(&first);
+        let holds = !section.is_closed && depth == section.depth;
+        section.end = if holds { at + 1 } else { section.end };
+        section.servers.extend(member(line).map(|member| (at, member, holds)));
+    }
+    found
+}
+
+impl Section<'_> {
+    fn members(&self) -> Endpoints {
+        self.servers.iter().filter(|(.., holds)| *holds).map(|&(_, member, _)| member).collect()
+    }
+}
+
+/// By backend, the members that HAProxy would have after a reload.
+pub fn members(text: &str) -> BTreeMap<String, Endpoints> {
+    let mut all = BTreeMap::new();
+    for section in sections(&text.lines().collect::<Vec<_>>()) {
+        let own = section.members();
+        all.entry(section.name.to_owned()).and_modify(|it| *it = &*it & &own).or_insert(own);
+    }
+    all
+}
+
+/// `None` where it has no such backend.
+fn edited(text: &str, pool: &str, options: &str, change: &PoolChange) -> Option<String> {
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
-    let section = section(&lines, pool)?;
-    let goes = |line: &str| member(line).is_some_and(|it| change.drain.contains(&it));
-    let kept: Vec<_> = lines[section.clone()].iter().copied().filter(|line| !goes(line)).collect();
-    let staying: Endpoints = kept.iter().copied().filter_map(member).collect();
-    let mut new = lines[..section.start].concat() + &kept.concat();
-    for added in &change.add - &staying {
-        let line = format!("    server {} {added} {options}", name_of(added));
-        new.extend([if new.ends_with('\n') { "" } else { "\n" }, line.trim_end(), "\n"]);
+    let own: Vec<_> = sections(&lines).into_iter().filter(|it| it.name == pool).collect();
+    let mut new: Vec<String> = lines.iter().map(|&line| line.to_owned()).collect();
+    for section in &own {
+        for &(at, member, holds) in &section.servers {
+            if !holds || change.drain.contains(&member) {
+                new[at].clear();
+            }
+        }
+        let last = &mut new[section.end - 1];
+        for added in &change.add - &(&section.members() - &change.drain) {
+            let line = format!("    server {} {added} {options}", name_of(added));
+            let is_open = !last.is_empty() && !last.ends_with('\n');
+            last.extend([if is_open { "\n" } else { "" }, line.trim_end(), "\n"]);
+        }
     }
-    Some((new + &lines[section.end..].concat(), &staying | &change.add))
+    (!own.is_empty()).then(|| new.concat())
 }
 
-/// Returns the members that the file then has. It writes only where something changes.
-pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<Endpoints> {
+/// It writes only where something changes.
+pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<()> {
     let old = text_file::load(path)?.unwrap_or_default();
-    let (new, members) = match edited(&old, pool, options, change) {
-        Some(edited) => edited,
-        None if change.add.is_empty() => return Ok(Endpoints::new()),
-        None => return Err(format!("{} has no section `backend {pool}`", path.display()).into()),
-    };
-    if new != old {
-        text_file::store(path, Some(&new))?;
+    match edited(&old, pool, options, change) {
+        Some(new) if new != old => text_file::store(path, Some(&new)),
+        None if !change.add.is_empty() => {
+            Err(format!("{} has no section `backend {pool}`", path.display()).into())
+        }
+        _ => Ok(()),
     }
-    Ok(members)
 }
 
 #[cfg(test)]
@@ -102,20 +146,38 @@ mod tests {
         let text = "backend a\n  server trueup-127.0.0.1-1 x\nbackend be # mine\n  server trueup-127.0.0.1-1 x\n  server hand y\n\n# next\nfrontend f";
         let change =
             PoolChange { rule: None, add: [endpoint(2)].into(), drain: [endpoint(1)].into() };
-        let (new, members) = edited(text, "be", "check", &change).unwrap();
+        let new = edited(text, "be", "check", &change).unwrap();
         assert_eq!(
             new,
             "backend a\n  server trueup-127.0.0.1-1 x\nbackend be # mine\n  server hand y\n    server trueup-127.0.0.1-2 127.0.0.1:2 check\n\n# next\nfrontend f"
         );
-        assert_eq!(members, change.add);
-        assert_eq!(edited(&new, "be", "check", &change).unwrap().0, new);
+        assert_eq!(members(&new)["be"], change.add);
+        assert_eq!(edited(&new, "be", "check", &change).unwrap(), new);
         assert_eq!(edited(text, "f", "", &change), None);
     }
 
     #[test]
     fn a_file_with_no_last_newline_takes_a_server() {
         let change = PoolChange { add: [endpoint(2)].into(), ..PoolChange::default() };
-        let new = edited("listen be", "be", "", &change).unwrap().0;
+        let new = edited("listen be", "be", "", &change).unwrap();
         assert_eq!(new, "listen be\n    server trueup-127.0.0.1-2 127.0.0.1:2\n");
+    }
+
+    #[test]
+    fn servers_go_where_they_hold_whatever_the_conditions_are() {
+        let change = PoolChange { add: [endpoint(2)].into(), ..PoolChange::default() };
+        let server = "    server trueup-127.0.0.1-2 127.0.0.1:2\n";
+        // `@` is where the server goes, and `!` one that stands in the wrong place.
+        for layout in [
+            "backend be\n  a\n@.if X\n!listen stats\n  b\n.endif\n",
+            "backend be\n.if X\n  a\n.else\n  b\n!.endif\n@\nfrontend f\n",
+            ".if X\nbackend be\n  a\n@.else\nbackend be\n@.endif\n!",
+        ] {
+            let text = layout.replace('@', "").replace('!', server);
+            assert_eq!(members(&text)["be"], Endpoints::new());
+            let new = edited(&text, "be", "", &change).unwrap();
+            assert_eq!(new, layout.replace('!', "").replace('@', server));
+            assert_eq!(members(&new)["be"], change.add);
+        }
     }
 }

@@ -3,7 +3,11 @@
 mod config;
 mod stat;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -11,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::stat::{Server, Standing};
 use super::{
-    Pool, PoolChange, Target, Trouble,
+    Pool, PoolChange, Pools, Target, Trouble,
     socket::{LARGEST_REPLY, Socket},
     target::Result,
     text_file,
@@ -96,14 +100,14 @@ impl Haproxy {
         for proxy in [pool, "-1"] {
             let command = format!("show stat {proxy} 6 -1");
             let reply = self.ask(&command).await?;
-            match stat::parse(&reply, pool) {
+            match stat::parse(&reply).map(|mut backends| backends.remove(pool)) {
                 Some(Some(servers)) => return Ok(servers),
                 Some(None) => {}
                 None if reply.starts_with("No such proxy") => break,
                 None => return Err(refused(&command, &reply)),
             }
         }
-        Err(Trouble::Absent(format!("HAProxy has no backend `{pool}`")))
+        Err(no_backend(pool))
     }
 
     async fn own(&self, pool: &str, among: &Endpoints) -> Result<Vec<(SocketAddr, Server)>> {
@@ -141,20 +145,38 @@ impl Haproxy {
         Ok(reply.contains("Server deleted.") || reply.contains(NO_SERVER))
     }
 
-    /// Makes the change to a file, if there is one, and gives the members that it then has.
+    /// Makes the change to a file, if there is one.
     async fn in_file(
         &self,
         pattern: Option<&String>,
         pool: &str,
         change: PoolChange,
-    ) -> Result<Option<Endpoints>> {
-        let Some(pattern) = pattern else { return Ok(None) };
+    ) -> Result<()> {
+        let Some(pattern) = pattern else { return Ok(()) };
         let (folder, pattern) = (self.folder.clone(), pattern.clone());
         let (pool, options) = (pool.to_owned(), self.options().to_owned());
         let write = move || {
             config::change(&text_file::locate(&folder, &pattern, &pool), &pool, &options, &change)
         };
-        text_file::apart(write).await.map(Some)
+        text_file::apart(write).await
+    }
+
+    /// The members that each pool has in its file; `None` with no `path`. A file that cannot be read
+    /// lists nobody, and the write that follows says why.
+    async fn listed(&self, pools: BTreeSet<String>) -> Option<BTreeMap<String, Endpoints>> {
+        let (folder, pattern) = (self.folder.clone(), self.spec.path.clone()?);
+        let read = move || {
+            let mut files = BTreeMap::new();
+            let mut members = |pool: &String| {
+                let file = files.entry(pattern.replace("{pool}", pool)).or_insert_with(|| {
+                    let text = text_file::load(&text_file::locate(&folder, &pattern, pool));
+                    config::members(&text.ok().flatten().unwrap_or_default())
+                });
+                file.remove_entry(pool)
+            };
+            Ok(pools.iter().filter_map(&mut members).collect())
+        };
+        Some(text_file::apart(read).await.unwrap_or_default())
     }
 
     async fn write_files(&self, pool: &str, change: &PoolChange) -> Result<()> {
@@ -164,8 +186,34 @@ impl Haproxy {
         for path in paths.iter().filter(|path| own != Some(place(path))) {
             self.in_file(Some(path), pool, PoolChange::draining(owned)).await?;
         }
-        self.in_file(self.spec.path.as_ref(), pool, change.clone()).await.map(drop)
+        self.in_file(self.spec.path.as_ref(), pool, change.clone()).await
     }
+}
+
+fn no_backend(pool: &str) -> Trouble {
+    Trouble::Absent(format!("HAProxy has no backend `{pool}`"))
+}
+
+/// `listed` is as [`Haproxy::listed`] gives it.
+fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, Endpoints>>) -> Pool {
+    let (mut found, mut down) = (Pool::default(), Vec::new());
+    for server in servers {
+        match (member_named(&server.name), server.standing) {
+            (None, Standing::Up) => found.foreign.extend(server.address),
+            (None, _) | (_, Standing::Maintenance) => {}
+            (Some(member), Standing::Draining) => found.draining.extend([member]),
+            (Some(member), standing) => {
+                found.serving.insert(member);
+                down.extend((standing == Standing::Down).then_some(member));
+            }
+        }
+    }
+    found.complaint =
+        (!down.is_empty()).then(|| format!("HAProxy's own check has {} down", text::listed(down)));
+    if let Some(listed) = listed.map(|all| all.get(name).cloned().unwrap_or_default()) {
+        (found.partial, found.serving) = (&found.serving ^ &listed, &found.serving & &listed);
+    }
+    found
 }
 
 fn refused(command: &str, reply: &str) -> Trouble {
@@ -185,26 +233,23 @@ impl Target for Haproxy {
     }
 
     async fn read(&self, pool: &str) -> Result<Pool> {
-        let (mut found, mut down) = (Pool::default(), Vec::new());
-        for server in self.servers(pool).await? {
-            match (member_named(&server.name), server.standing) {
-                (None, Standing::Up) => found.foreign.extend(server.address),
-                (None, _) | (_, Standing::Maintenance) => {}
-                (Some(member), Standing::Draining) => found.draining.extend([member]),
-                (Some(member), standing) => {
-                    found.serving.insert(member);
-                    down.extend((standing == Standing::Down).then_some(member));
-                }
-            }
-        }
-        found.complaint = (!down.is_empty())
-            .then(|| format!("HAProxy's own check has {} down", text::listed(down)));
-        // A file that cannot be read lists nobody, and the write that follows says why.
-        let listed = self.in_file(self.spec.path.as_ref(), pool, PoolChange::default()).await;
-        if let Some(listed) = listed.unwrap_or(Some(Endpoints::new())) {
-            (found.partial, found.serving) = (&found.serving ^ &listed, &found.serving & &listed);
-        }
-        Ok(found)
+        let servers = self.servers(pool).await?;
+        Ok(pool_of(pool, servers, self.listed([pool.to_owned()].into()).await.as_ref()))
+    }
+
+    async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
+        const COMMAND: &str = "show stat -1 6 -1";
+        let reply = self.ask(COMMAND).await?;
+        let mut backends = stat::parse(&reply).ok_or_else(|| refused(COMMAND, &reply))?;
+        let listed = self.listed(pools.clone()).await;
+        let mut read = |pool: &str| {
+            Ok(pool_of(
+                pool,
+                backends.remove(pool).ok_or_else(|| no_backend(pool))?,
+                listed.as_ref(),
+            ))
+        };
+        Ok(pools.iter().map(|pool| (pool.clone(), read(pool))).collect())
     }
 
     /// The file changes first, so a reload in between finds the new members. Trouble with the

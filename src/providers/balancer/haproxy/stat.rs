@@ -1,6 +1,6 @@
 //! The reply to `show stat`, which is CSV.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 #[derive(Debug, PartialEq)]
 pub struct Server {
@@ -30,24 +30,21 @@ fn cells(line: &str) -> Vec<&str> {
     .collect()
 }
 
-/// `None` where this is no such reply; `Some(None)` where it does not have that backend.
-#[expect(clippy::option_option, reason = "each level is a way of not being there")]
-pub fn parse(reply: &str, backend: &str) -> Option<Option<Vec<Server>>> {
+/// Each backend's servers. `None` where this is no such reply.
+pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
     let mut lines = reply.lines();
     let header = cells(lines.next()?.strip_prefix("# ")?);
     let column = |name| header.iter().position(|&title| title == name);
     let [proxy, name, queued, running, status, address] =
         ["pxname", "svname", "qcur", "scur", "status", "addr"].map(column);
     let (name, running, status) = (name?, running?, status?);
-    let (mut servers, mut is_backend) = (Vec::new(), false);
+    // A backend's own row follows those of its servers.
+    let (mut backends, mut servers) = (BTreeMap::new(), Vec::new());
     for row in lines.map(cells) {
         let cell = |at: Option<usize>| at.and_then(|at| row.get(at)).copied().unwrap_or_default();
         let count = |at| cell(at).parse().unwrap_or(0_u64);
-        if cell(proxy) != backend {
-            continue;
-        }
         if cell(Some(name)) == "BACKEND" {
-            is_backend = true;
+            backends.insert(cell(proxy), std::mem::take(&mut servers));
             continue;
         }
         servers.push(Server {
@@ -62,7 +59,7 @@ pub fn parse(reply: &str, backend: &str) -> Option<Option<Vec<Server>>> {
             sessions: count(Some(running)).saturating_add(count(queued)),
         });
     }
-    Some(is_backend.then_some(servers))
+    Some(backends)
 }
 
 #[cfg(test)]
@@ -79,9 +76,8 @@ mod tests {
             format!("{HEADER}be,a,1,2,DRAIN 1/3,\"no, sir\",127.0.0.1:80,\nbe,BACKEND,0,2,UP,,,\n");
         let (address, standing) = ("127.0.0.1:80".parse().ok(), Standing::Draining);
         let server = Server { name: "a".into(), address, standing, sessions: 3 };
-        assert_eq!(parse(&reply, "be"), Some(Some(vec![server])));
-        assert_eq!(parse(&reply, "other"), Some(None));
-        assert_eq!(parse("Unknown command.", "be"), None);
+        assert_eq!(parse(&reply), Some([("be", vec![server])].into()));
+        assert_eq!(parse("Unknown command."), None);
     }
 
     #[test]
@@ -90,7 +86,9 @@ mod tests {
             "{HEADER}be,a,1,2,UP,\"no, sir\",[::1]:80,\nbe,b,,0,MAINT,,127.0.0.1:9,\nbe,BACKEND,0,2,UP,,,\n"
         );
         crate::fuzz::run(&[&reply], |text| {
-            let Some(Some(servers)) = parse(text, "be") else { return false };
+            let Some(servers) = parse(text).and_then(|mut all| all.remove("be")) else {
+                return false;
+            };
             assert!(servers.len() + 2 <= text.lines().count());
             assert!(servers.iter().all(|it| text.contains(&it.name) && !it.name.contains('\n')));
             true
@@ -100,7 +98,7 @@ mod tests {
     proptest! {
         #[test]
         fn no_reply_has_more_servers_than_lines(rows in "[be,\"9 (\nBACKEND]{0,80}") {
-            let servers = parse(&format!("{HEADER}{rows}"), "be").unwrap().unwrap_or_default();
+            let servers = parse(&format!("{HEADER}{rows}")).unwrap().remove("be").unwrap_or_default();
             prop_assert!(servers.len() <= rows.lines().count());
         }
     }

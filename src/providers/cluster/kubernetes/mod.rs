@@ -1,97 +1,107 @@
 //! Kubernetes. A service is a Deployment.
 
+mod access;
+mod containers;
 mod deployment;
+mod desired;
+mod ownership;
 mod pods;
+mod secrets;
 
-use std::{env, path::PathBuf};
-
+pub use access::Spec;
 use async_trait::async_trait;
 use futures_util::{AsyncReadExt, StreamExt, TryStreamExt, stream};
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Pod};
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{Pod, Secret},
+};
 use kube::{
-    Api, Client, Config,
+    Api,
     api::{
         DeleteParams, ListParams, LogParams, Patch, PatchParams, PostParams, Preconditions,
         WatchParams,
     },
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use self::{access::told, desired::Desired, ownership::MANAGER};
 use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
 use crate::{
-    model::{Fields, Member, fields, text::root_cause},
+    model::{Member, text::root_cause},
     os::Folder,
 };
-
-#[derive(Deserialize)]
-pub struct Spec {
-    /// Several are parted by colons.
-    kubeconfig: Option<String>,
-    context: Option<String>,
-    namespace: Option<String>,
-}
-
-impl Spec {
-    fn config(&self, folder: &Folder) -> Result<Kubeconfig, String> {
-        let usual = || env::home_dir().unwrap_or_default().join(".kube/config");
-        let paths: Vec<PathBuf> = self
-            .kubeconfig
-            .as_ref()
-            .map_or_else(|| vec![usual()], |all| env::split_paths(all).collect());
-        let mut there: Vec<_> = paths.iter().map(|path| folder.root().join(path)).collect();
-        if there.iter().any(|path| path.exists()) {
-            there.retain(|path| path.exists());
-        }
-        there.iter().try_fold(Kubeconfig::default(), |all, path| {
-            let merged = Kubeconfig::read_from(path).and_then(|next| all.merge(next));
-            merged.map_err(|error| format!("cannot use {}: {}", path.display(), root_cause(&error)))
-        })
-    }
-
-    /// The context and the namespace that it stands for at this moment.
-    pub fn current(&self, folder: &Folder) -> Option<Fields> {
-        let config = self.config(folder).ok()?;
-        let name = self.context.clone().or(config.current_context)?;
-        let context = config.contexts.into_iter().find(|it| it.name == name)?.context?;
-        let namespace = self.namespace.clone().or(context.namespace).unwrap_or("default".into());
-        Some(fields::of(&json!({ "context": name, "namespace": namespace })))
-    }
-}
 
 pub struct Kubernetes {
     deployments: Api<Deployment>,
     pods: Api<Pod>,
+    secrets: Api<Secret>,
 }
 
-fn told(error: &kube::Error) -> String {
-    match error {
-        kube::Error::Api(status) => {
-            format!("Kubernetes answered {}: {}", status.code, status.message)
-        }
-        _ => format!("cannot reach Kubernetes: {}", root_cause(error)),
-    }
-}
-
-fn written<T>(result: kube::Result<T>) -> Result<(), Refusal> {
+fn written<T>(result: kube::Result<T>) -> Result<T, Refusal> {
     match result {
         Err(kube::Error::Api(status)) if status.code == 409 => Err(Refusal::Stale),
-        other => other.map(drop).map_err(|error| told(&error).into()),
+        other => other.map_err(|error| told(&error).into()),
     }
 }
 
 impl Kubernetes {
     pub async fn new(folder: &Folder, spec: &Spec) -> Result<Self, String> {
-        let options = KubeConfigOptions { context: spec.context.clone(), ..Default::default() };
-        let mut config = (Config::from_custom_kubeconfig(spec.config(folder)?, &options).await)
-            .map_err(|error| format!("its kubeconfig: {}", root_cause(&error)))?;
-        config.proxy_url = None;
-        let namespace = spec.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        let client = Client::try_from(config).map_err(|error| told(&error))?;
-        let deployments = Api::namespaced(client.clone(), &namespace);
-        Ok(Self { deployments, pods: Api::namespaced(client, &namespace) })
+        let client = spec.client(folder).await?;
+        Ok(Self {
+            deployments: Api::default_namespaced(client.clone()),
+            pods: Api::default_namespaced(client.clone()),
+            secrets: Api::default_namespaced(client),
+        })
     }
+
+    /// Holds only for the Deployment as it was found.
+    async fn apply(&self, name: &str, found: &Found, desired: Desired) -> Result<(), Refusal> {
+        let (mut fields, mut version) = (desired.deployment, json!(resource_version(found)));
+        if desired.owners.has_changed {
+            let owners = desired.owners.managed_fields();
+            let patch =
+                json!({ "metadata": { "resourceVersion": version, "managedFields": owners } });
+            let handed_over =
+                self.deployments.patch(name, &as_trueup(), &Patch::Merge(patch)).await;
+            version = json!(written(handed_over)?.metadata.resource_version);
+        }
+        fields["metadata"]["resourceVersion"] = version;
+        // Else an apply would make anew one that has just been deleted.
+        fields["metadata"]["uid"] = found.object["metadata"]["uid"].clone();
+        written(self.deployments.patch(name, &as_trueup().force(), &Patch::Apply(fields)).await)
+            .map(drop)
+    }
+
+    /// With a `version`, it holds only for that version of the Deployment.
+    async fn set_count(
+        &self,
+        assignment: &Assignment,
+        version: Option<&str>,
+    ) -> Result<(), Refusal> {
+        let mut patch = json!({ "spec": { "replicas": assignment.instances } });
+        if let Some(version) = version {
+            patch["metadata"] = json!({ "resourceVersion": version });
+        }
+        let name = &assignment.name;
+        written(self.deployments.patch_scale(name, &as_trueup(), &Patch::Merge(patch)).await)
+            .map(drop)
+    }
+
+    /// Of versions that no pod runs any more. The last one's stays, for `kubectl rollout undo`.
+    async fn prune_secrets(&self, assignment: &Assignment, old: &Value) -> Result<(), Refusal> {
+        let theirs = ListParams::default().labels(&deployment::selector(old)?);
+        let pods: Vec<_> =
+            written(self.pods.list(&theirs).await)?.iter().map(|it| json!(it)).collect();
+        let new = secrets::name(assignment);
+        let used = pods.iter().chain([&old["spec"]["template"]]).flat_map(secrets::used_by);
+        let kept: Vec<_> = used.chain([&*new]).collect();
+        written(secrets::prune(&self.secrets, assignment, &kept).await)
+    }
+}
+
+fn as_trueup() -> PatchParams {
+    PatchParams::apply(MANAGER)
 }
 
 fn resource_version(found: &Found) -> &str {
@@ -156,34 +166,41 @@ impl Cluster for Kubernetes {
         assignment: &Assignment,
         workload: &Workload,
         found: Option<&Found>,
+        sets_count: bool,
     ) -> Result<(), Refusal> {
-        let (name, post) = (&assignment.name, PostParams::default());
+        let desired =
+            Desired::new(found.map_or(&Value::Null, |it| &it.object), assignment, workload)?;
+        if !desired.secret.is_empty() {
+            written(secrets::write(&self.secrets, assignment, &desired.secret).await)?;
+        }
         let Some(found) = found else {
-            let new = Deployment::deserialize(deployment::new(assignment, workload));
-            let new = new.map_err(|error| error.to_string())?;
-            return written(self.deployments.create(&post, &new).await);
+            let new =
+                Deployment::deserialize(desired.whole(assignment)).map_err(|it| it.to_string())?;
+            let post =
+                PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() };
+            return written(self.deployments.create(&post, &new).await).map(drop);
         };
-        let patch = Patch::Strategic(deployment::patch(&found.object, assignment, workload));
-        written(self.deployments.patch(name, &PatchParams::default(), &patch).await)
+        self.prune_secrets(assignment, &found.object).await?;
+        self.apply(&assignment.name, found, desired).await?;
+        if sets_count && found.count != assignment.instances {
+            self.set_count(assignment, None).await?;
+        }
+        Ok(())
     }
 
     async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
-        let patch = Patch::Merge(json!({
-            "metadata": { "resourceVersion": resource_version(found) },
-            "spec": { "replicas": assignment.instances },
-        }));
-        written(
-            self.deployments.patch_scale(&assignment.name, &PatchParams::default(), &patch).await,
-        )
+        self.set_count(assignment, Some(resource_version(found))).await
     }
 
-    async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
-        let uid = found.object["metadata"]["uid"].as_str().map(str::to_owned);
-        let only_it = DeleteParams::background().preconditions(Preconditions {
-            uid,
-            resource_version: Some(resource_version(found).to_owned()),
-        });
-        written(self.deployments.delete(&assignment.name, &only_it).await)
+    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal> {
+        if let Some(found) = found {
+            let only_it = DeleteParams::background().preconditions(Preconditions {
+                uid: found.object["metadata"]["uid"].as_str().map(str::to_owned),
+                resource_version: Some(resource_version(found).to_owned()),
+            });
+            written(self.deployments.delete(&assignment.name, &only_it).await)?;
+        }
+        written(secrets::prune(&self.secrets, assignment, &[]).await)
     }
 
     async fn logs(
@@ -193,9 +210,9 @@ impl Cluster for Kubernetes {
         tail: usize,
         follow: bool,
     ) -> Vec<Output> {
-        let container = deployment::container(&found.object, &assignment.name);
+        let container = containers::main(&found.object["spec"]["template"], assignment);
         let asked = LogParams {
-            container: container.and_then(|it| it["name"].as_str()).map(str::to_owned),
+            container: container.and_then(|it| it.best["name"].as_str()).map(str::to_owned),
             follow,
             tail_lines: tail.try_into().ok(),
             ..LogParams::default()

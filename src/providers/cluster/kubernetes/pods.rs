@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
+use super::containers;
 use crate::{
     model::{Member, ProcessState},
     providers::{
@@ -35,7 +36,7 @@ pub fn members(pods: &[Pod], assignment: &Assignment) -> Vec<Member> {
             id: pod["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
             rank,
             state,
-            endpoint: assignment.port.and_then(|port| endpoint(pod, port)),
+            endpoint: endpoint(pod, assignment),
             restarts: restarts.try_into().unwrap_or(u32::MAX),
             reason,
         }
@@ -47,12 +48,14 @@ fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
     items(&pod["status"]["containerStatuses"])
 }
 
-fn endpoint(pod: &Value, wanted: Port) -> Option<SocketAddr> {
+fn endpoint(pod: &Value, assignment: &Assignment) -> Option<SocketAddr> {
     let ip: IpAddr = pod["status"]["podIP"].as_str()?.parse().ok()?;
-    let mut declared = items(&pod["spec"]["containers"]).flat_map(|it| items(&it["ports"]));
-    let port = match wanted {
+    let port = match assignment.port? {
         Port::From(port) => port,
-        Port::Auto => declared.next()?["containerPort"].as_u64()?.try_into().ok()?,
+        // A proxy in front of the app may be the only one with a port.
+        Port::Auto => (containers::main(pod, assignment).map(|it| it.best).into_iter())
+            .chain(items(&pod["spec"]["containers"]))
+            .find_map(containers::port)?,
     };
     Some((ip, port).into())
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{api::Api, job};
 use crate::{
     model::{Member, ProcessState},
-    providers::{cluster::Assignment, service::Port},
+    providers::cluster::Assignment,
 };
 
 /// How many allocations are asked for their checks at once.
@@ -82,6 +82,7 @@ pub async fn read(
     all.sort_by_key(|it| (it.rank(), it.create_index));
     let are_current = all.iter().all(|it| !it.is_alive() || job["Version"] == it.job_version);
     let has_checks = job::has_checks(group);
+    let label = assignment.port.and(job::port_label(group, assignment)).map(|it| it.best);
     let member = |allocation: Allocation| async move {
         let is_up = allocation.is_wanted() && allocation.client_status == "running";
         let checks = if has_checks && is_up { checks(api, &allocation.id).await } else { None };
@@ -89,7 +90,7 @@ pub async fn read(
         Member {
             rank: allocation.rank(),
             state,
-            endpoint: assignment.port.and_then(|port| allocation.endpoint(port)),
+            endpoint: label.and_then(|label| allocation.endpoint(label)),
             restarts: allocation.tasks().map(|task| task.restarts).sum(),
             reason,
             id: allocation.id,
@@ -130,11 +131,10 @@ impl Allocation {
         digits.and_then(|digits| digits.parse().ok()).unwrap_or(0)
     }
 
-    /// The port with that number, inside or outside, or else the first.
-    fn endpoint(&self, wanted: Port) -> Option<std::net::SocketAddr> {
+    /// An allocation of an older version may know its one port by another label.
+    fn endpoint(&self, label: &str) -> Option<std::net::SocketAddr> {
         let ports = self.allocated_resources["Shared"]["Ports"].as_array()?;
-        let is_it = |port: &&Value| matches!(wanted, Port::From(number) if port["To"] == number || port["Value"] == number);
-        let port = ports.iter().find(is_it).or(ports.first())?;
+        let port = ports.iter().find(|port| port["Label"] == label || ports.len() == 1)?;
         let ip: IpAddr = port["HostIP"].as_str()?.parse().ok()?;
         Some((ip, u16::try_from(port["Value"].as_u64()?).ok()?).into())
     }

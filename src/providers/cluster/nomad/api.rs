@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 
 use crate::{
     model::text::{root_cause, shorten},
-    os::Folder,
+    os::{Folder, tls},
 };
 
 /// Requests, of the 100 connections that Nomad takes from one address.
@@ -46,6 +46,10 @@ pub fn base(address: &str) -> Result<Url, String> {
 pub enum Trouble {
     #[error("{0}")]
     Missing(String),
+    #[error("{0}")]
+    Denied(String),
+    #[error("someone else has just changed it")]
+    Conflict,
     #[error("{0}")]
     Failed(String),
 }
@@ -153,7 +157,7 @@ impl Api {
 pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
     let response = request.send().await.map_err(|error| {
         let at = error.url().map(|url| format!(" at {}", url.authority())).unwrap_or_default();
-        Trouble::Failed(format!("cannot reach Nomad{at}: {}", root_cause(&error)))
+        Trouble::Failed(format!("cannot reach Nomad{at}: {}", tls::cause(&error)))
     })?;
     let status = response.status();
     if status.is_success() {
@@ -163,8 +167,14 @@ pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
     let said = format!("Nomad answered {}: {}", status.as_u16(), shorten(&text, 400));
     Err(match status {
-        StatusCode::NOT_FOUND if text.contains("job not found") => Trouble::Missing(said),
-        StatusCode::FORBIDDEN => Trouble::Failed(format!("{said}; check `token`, or NOMAD_TOKEN")),
+        StatusCode::NOT_FOUND
+            if ["job not found", "variable not found"].iter().any(|it| text.contains(it)) =>
+        {
+            Trouble::Missing(said)
+        }
+        StatusCode::FORBIDDEN => Trouble::Denied(format!("{said}; check `token`, or NOMAD_TOKEN")),
+        // The answer has the Variable's items in it.
+        StatusCode::CONFLICT => Trouble::Conflict,
         _ => Trouble::Failed(said),
     })
 }

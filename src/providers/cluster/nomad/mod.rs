@@ -2,8 +2,11 @@
 
 mod allocations;
 mod api;
+mod desired;
 mod job;
+mod network;
 mod news;
+mod variables;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -18,12 +21,14 @@ use serde_json::{Value, json};
 
 use self::{
     api::{Api, Trouble},
+    desired::Desired,
     news::News,
 };
 use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload, items};
 use crate::{
     model::{Member, ProcessState, text::root_cause},
     os::Folder,
+    secrets::dotenv::Variables,
 };
 
 /// Between reads while an allocation's checks have yet to pass, which no query waits for.
@@ -35,12 +40,13 @@ pub struct Nomad {
     api: Arc<Api>,
     /// From when a change is first waited for.
     news: OnceLock<News>,
-    driver: String,
+    driver: Option<String>,
 }
 
 impl From<Trouble> for Refusal {
     fn from(trouble: Trouble) -> Self {
         match trouble.to_string() {
+            _ if matches!(trouble, Trouble::Conflict) => Self::Stale,
             why if why.contains("Enforcing job modify index") => Self::Stale,
             why if why.contains("active deployment") => Self::Busy(why),
             why => Self::Failed(why),
@@ -50,13 +56,13 @@ impl From<Trouble> for Refusal {
 
 impl Nomad {
     pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
-        let driver = spec.driver.clone().unwrap_or_else(|| "raw_exec".to_owned());
+        let driver = spec.driver.clone();
         Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
     }
 
-    async fn register(&self, job: Value) -> Result<(), Refusal> {
+    async fn register(&self, job: Value, sets_count: bool) -> Result<(), Refusal> {
         let index = job["JobModifyIndex"].as_u64().unwrap_or(0);
-        let order = json!({ "Job": job, "EnforceIndex": true, "JobModifyIndex": index });
+        let order = json!({ "Job": job, "EnforceIndex": true, "JobModifyIndex": index, "PreserveCounts": !sets_count });
         Ok(self.api.write(Method::POST, (&["jobs"], &[]), Some(&order)).await?)
     }
 }
@@ -118,9 +124,17 @@ impl Cluster for Nomad {
         assignment: &Assignment,
         workload: &Workload,
         found: Option<&Found>,
+        sets_count: bool,
     ) -> Result<(), Refusal> {
         let old = found.map(|found| &found.object);
-        self.register(job::written(old, assignment, workload, &self.driver)).await
+        let Desired { job, path, secret } =
+            Desired::new(old, assignment, workload, self.driver.as_deref(), sets_count)?;
+        let kept = match found {
+            Some(_) => variables::versions_in_use(&self.api, &assignment.name).await?,
+            None => Vec::new(),
+        };
+        variables::write(&self.api, &path, assignment, &secret, &kept).await?;
+        self.register(job, sets_count).await
     }
 
     async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
@@ -141,19 +155,23 @@ impl Cluster for Nomad {
         match scaled.map_err(Refusal::from) {
             // A job of trueup's own need not wait for its deployment, which this supersedes.
             Err(Refusal::Busy(_)) if assignment.workload.is_some() => {
-                self.register(job::with_count(job, group, assignment.instances)).await
+                self.register(job::with_count(job, group, assignment.instances), true).await
             }
             other => other,
         }
     }
 
-    async fn remove(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
+    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal> {
+        let secrets = variables::path(assignment, found.map_or(&Value::Null, |it| &it.object));
+        let none = Variables::new();
+        let remove_secrets = variables::write(&self.api, &secrets, assignment, &none, &[]);
+        let Some(found) = found else { return Ok(remove_secrets.await?) };
         let path = ["job", &assignment.name];
         // A purge also takes away the allocations, by which it is told that they have ended.
         if found.object["Stop"] != true {
             let mut stopped = found.object.clone();
             stopped["Stop"] = true.into();
-            self.register(stopped).await?;
+            self.register(stopped, false).await?;
         }
         while allocations::any_alive(&self.api, &assignment.name).await? {
             tokio::time::sleep(EAGER).await;
@@ -163,6 +181,7 @@ impl Cluster for Nomad {
         if now["Stop"] != true || now["Meta"] != found.object["Meta"] {
             return Err(Refusal::Stale);
         }
+        remove_secrets.await?;
         Ok(self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?)
     }
 

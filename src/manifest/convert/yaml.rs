@@ -8,12 +8,28 @@ use serde::{
 };
 use serde_json::{Map, Value};
 
+use crate::model::text::look_alike_in;
+
+/// Those of the parser.
+const TOO_LARGE: &str = "it is too large to convert: the limits are 250,000 keys and values with its aliases filled in, and 64 levels of nesting";
+
 /// Holds only mappings, lists, text and null.
 pub fn read(text: &str) -> Result<Value, String> {
-    let spelled = serde_saphyr::from_str(text).and_then(|typed: Value| {
-        serde_saphyr::with_deserializer_from_str(text, |again| Spelled(&typed).deserialize(again))
+    // Hundreds of processes may well share one anchor.
+    let options = || serde_saphyr::options! { budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false } };
+    let spelled = serde_saphyr::from_str_with_options(text, options()).and_then(|typed: Value| {
+        serde_saphyr::with_deserializer_from_str_with_options(text, options(), |again| {
+            Spelled(&typed).deserialize(again)
+        })
     });
-    spelled.map_err(|error| error.without_snippet().to_string())
+    spelled.map_err(|error| match error.without_snippet().to_string() {
+        why if why.contains("budget") || why.contains("limit") => TOO_LARGE.to_owned(),
+        why => {
+            let number = error.location().and_then(|at| usize::try_from(at.line()).ok());
+            let line = number.and_then(|number| text.lines().nth(number.checked_sub(1)?));
+            why + &look_alike_in(line.unwrap_or_default())
+        }
+    })
 }
 
 /// Reads a value again, knowing from the first reading where the scalars are.

@@ -1,0 +1,174 @@
+//! Who depends on whom, kept up to date change by change, so that no round has to search for it.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use super::pass::{Obstacle, Pass};
+use crate::{
+    engine::{Providers, is_ready_on, resolve},
+    model::{Address, Entry, Phase, Place, Record},
+    providers::{placement::Joint, route},
+    store::{State, Stored},
+};
+
+/// Between records, by what they and their entries depend on.
+#[derive(Default)]
+pub struct Dependencies {
+    needs: BTreeMap<Address, BTreeSet<Address>>,
+    dependents: BTreeMap<Address, BTreeSet<Address>>,
+    /// Those on which no step is due, and none anywhere beneath them.
+    current: parking_lot::Mutex<BTreeSet<Address>>,
+}
+
+/// For one round: the gravest unmet need at or beneath each address, as seen from a place.
+pub type Unmet = RefCell<BTreeMap<(Place, Address), Option<Need>>>;
+
+#[derive(Clone)]
+pub struct Need {
+    address: Address,
+    /// What no agent can bring about comes first, and of that a run.
+    gravity: (bool, bool),
+}
+
+impl Dependencies {
+    /// Takes in the changes of these records. Returns them with their neighbours, old and new.
+    pub fn update(&mut self, state: &State, changed: BTreeSet<Address>) -> BTreeSet<Address> {
+        let mut affected = changed.clone();
+        for address in changed {
+            let of_record = state.records.get(&address).map(|record| &record.value.dependencies);
+            let all =
+                state.family(&address).map(|entry| &entry.value.dependencies).chain(of_record);
+            let needs: BTreeSet<_> = all.flatten().map(Address::root).collect();
+            let old = self.needs.remove(&address).unwrap_or_default();
+            for need in old.difference(&needs) {
+                if self
+                    .dependents
+                    .get_mut(need)
+                    .is_some_and(|it| it.remove(&address) && it.is_empty())
+                {
+                    self.dependents.remove(need);
+                }
+            }
+            for need in needs.difference(&old) {
+                self.dependents.entry(need.clone()).or_default().insert(address.clone());
+            }
+            affected.extend(old.iter().chain(&needs).chain(self.dependents_of(&address)).cloned());
+            let (mut current, mut open) = (self.current.lock(), vec![&address]);
+            while let Some(stale) = open.pop() {
+                open.extend(
+                    current.remove(stale).then(|| self.dependents_of(stale)).into_iter().flatten(),
+                );
+            }
+            drop(current);
+            self.needs.extend((!needs.is_empty()).then_some((address, needs)));
+        }
+        affected
+    }
+
+    fn dependents_of(&self, address: &Address) -> impl Iterator<Item = &Address> + use<'_> {
+        self.dependents.get(address).into_iter().flatten()
+    }
+}
+
+/// Of equals, the first.
+fn gravest(needs: impl Iterator<Item = Need>) -> Option<Need> {
+    needs.reduce(|gravest, need| if need.gravity > gravest.gravity { need } else { gravest })
+}
+
+impl Pass<'_> {
+    /// Whether its agents get no further with a record by themselves.
+    fn is_stuck(&self, address: &Address) -> bool {
+        let joint = Joint::of(self.state, address);
+        let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
+        phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
+    }
+
+    fn waiting_for(&self, other: &Address, what: &str) -> Obstacle {
+        let will_pass = self.kinds.is_delegated(other) && !self.is_stuck(other);
+        let phase = if will_pass { Phase::Working } else { Phase::Blocked };
+        (phase, format!("waiting for {other} to {what}"))
+    }
+
+    /// `None` where it is ready in this place.
+    fn need(&self, address: &Address) -> Option<Need> {
+        let is_stuck = || !self.kinds.is_delegated(address) || self.is_stuck(address);
+        let need = || Need {
+            address: address.clone(),
+            gravity: (is_stuck(), self.kinds.runs_once(address)),
+        };
+        (!is_ready_on(self.state, address, &self.place)).then(need)
+    }
+
+    fn obstacle(&self, Need { address, gravity: (_, runs) }: &Need) -> Obstacle {
+        self.waiting_for(address, if *runs { "succeed" } else { "be applied" })
+    }
+
+    /// The gravest of `needs` that has not been applied as it stands.
+    pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
+        let unready = needs.into_iter().filter(|need| !resolve::is_ready(self.state, need));
+        Some(self.obstacle(&gravest(unready.filter_map(|need| self.need(need)))?))
+    }
+
+    /// A step that is still due somewhere beneath the record. A rollout waits for those too, or it
+    /// would go ahead of a task whose inputs have only just changed.
+    pub fn due_beneath(&self, record: &Record) -> Option<Obstacle> {
+        let (mut current, mut unmet) =
+            (self.dependencies.current.lock(), self.lookups.unmet.borrow_mut());
+        let key = |address: &Address| (self.place.clone(), address.clone());
+        let needs_of =
+            |at| self.state.records.get(at).into_iter().flat_map(|it| &it.value.dependencies);
+        // Each address is judged once, after all that it needs.
+        let mut open: Vec<_> = record.dependencies.iter().map(|need| (need, false)).collect();
+        while let Some((at, has_needs_judged)) = open.pop() {
+            if !has_needs_judged {
+                if !current.contains(at) && !unmet.contains_key(&key(at)) {
+                    unmet.insert(key(at), None);
+                    open.extend([(at, true)].into_iter().chain(needs_of(at).map(|it| (it, false))));
+                }
+                continue;
+            }
+            let is_current = resolve::is_current(self.kinds, self.state, at);
+            if is_current && needs_of(at).all(|need| current.contains(need)) {
+                current.insert(at.clone());
+                continue;
+            }
+            let own = (!is_current).then(|| self.need(at)).flatten();
+            let beneath = needs_of(at).filter_map(|need| unmet.get(&key(need))?.clone());
+            // Of two that are stuck, the lower one is the cause.
+            let (cause, other): (Vec<_>, Vec<_>) = beneath.partition(|need| need.gravity.0);
+            let found = gravest(cause.into_iter().chain(own).chain(other));
+            unmet.insert(key(at), found);
+        }
+        let found = record.dependencies.iter().filter_map(|need| unmet.get(&key(need))?.clone());
+        Some(self.obstacle(&gravest(found)?))
+    }
+
+    fn dependent_entries<'b>(
+        &'b self,
+        address: &'b Address,
+    ) -> impl Iterator<Item = &'b Stored<Entry>> {
+        let entries = self.dependencies.dependents_of(address).flat_map(|it| self.state.family(it));
+        entries.filter(move |entry| entry.dependencies.contains(address))
+    }
+
+    /// Dependents are deleted first.
+    pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
+        let dependent = self.dependent_entries(address).next()?;
+        Some(self.waiting_for(&dependent.address.root(), "let go of it"))
+    }
+
+    /// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
+    pub fn has_only_stuck_routes(&self, service: &Address) -> bool {
+        self.dependent_entries(service).all(|Stored { value: Entry { address, .. }, .. }| {
+            let has_failed = || {
+                self.phase_of(address)
+                    .map_or_else(|| self.is_stuck(address), |it| it == Phase::Failed)
+            };
+            address.kind() == route::KIND
+                && !self.state.records.contains_key(address)
+                && has_failed()
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! Looks for drift in the links that have nothing to do, with one exchange for each balancer. Only a
+//! link whose pool has changed gets a job.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    Links, Tracked,
+    access::{Access, read_pools},
+};
+use crate::{
+    model::{Address, Endpoints},
+    providers::balancer::{Pool, Pools},
+};
+
+/// A balancer with more pools than this is read less often, in proportion.
+const POOLS_AT_FULL_PACE: usize = 250;
+/// Until a balancer with no resting link is looked at again.
+const RECHECK: Duration = Duration::from_millis(500);
+
+pub struct Balancer {
+    pub access: Arc<Access>,
+    /// Of its next survey. `None` during one.
+    pub due: Option<Instant>,
+}
+
+impl Default for Balancer {
+    fn default() -> Self {
+        Self { access: Arc::default(), due: Some(Instant::now() + RECHECK) }
+    }
+}
+
+pub struct Survey {
+    balancer: String,
+    links: Vec<Address>,
+    pools: Pools,
+    pause: Duration,
+}
+
+impl Tracked {
+    fn is_resting(&self) -> bool {
+        self.due.is_none() && self.running.is_none() && !self.wish.starting
+    }
+}
+
+impl Links {
+    pub(super) fn start_surveys(&mut self) {
+        let now = Instant::now();
+        for (name, balancer) in &mut self.balancers {
+            if balancer.due.is_none_or(|due| due > now) {
+                continue;
+            }
+            let own =
+                self.tracked.iter().filter(|(at, it)| it.is_resting() && at.part() == Some(name));
+            let own: Vec<_> =
+                own.filter_map(|(at, it)| Some((at, it.link.as_ref()?, it.wish.timeout))).collect();
+            let Some(&(address, first, limit)) = own.first() else {
+                balancer.due = Some(now + RECHECK);
+                continue;
+            };
+            // One that still reaches its balancer in an earlier way is not read, and so gets a job.
+            let alike = own.iter().filter(|(_, link, _)| link.balancer == first.balancer);
+            let pools = alike.map(|(_, link, _)| link.pool.clone()).collect();
+            let slowdown = u32::try_from(own.len().div_ceil(POOLS_AT_FULL_PACE)).unwrap_or(1);
+            let (target, pause) =
+                (first.target(&self.folder, address), first.balancer.pace(false) * slowdown);
+            let (balancer_name, links) =
+                (name.clone(), own.iter().map(|&(at, ..)| at.clone()).collect());
+            balancer.due = None;
+            self.surveys.spawn(async move {
+                Survey {
+                    balancer: balancer_name,
+                    links,
+                    pools: read_pools(&*target, &pools, limit).await,
+                    pause,
+                }
+            });
+        }
+    }
+
+    /// Tells whether any link now needs a job.
+    pub(super) fn take_survey(
+        &mut self,
+        Survey { balancer, links, mut pools, pause }: Survey,
+    ) -> bool {
+        let (now, mut any) = (Instant::now(), false);
+        self.balancers.entry(balancer).and_modify(|balancer| balancer.due = Some(now + pause));
+        for address in &links {
+            let Some(tracked) = self.tracked.get_mut(address).filter(|it| it.is_resting()) else {
+                continue;
+            };
+            let found = tracked.link.as_ref().and_then(|link| pools.remove(&link.pool));
+            let comparable = |pool| Pool { draining: Endpoints::new(), ..pool };
+            if found.map(|found| found.map(comparable).map_err(String::from)) != tracked.seen {
+                (tracked.due, any) = (Some(now), true);
+            }
+        }
+        any
+    }
+}

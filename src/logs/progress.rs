@@ -1,0 +1,87 @@
+//! Progress bars: lines that a program draws again and again, each time after a carriage return.
+
+use memchr::{memchr, memrchr};
+
+/// In bytes. An unfinished line that is longer is not held back.
+const MOST_HELD: usize = 64 << 10;
+
+/// Where the last state of a line begins: after the last carriage return that more text follows.
+pub fn last_state_at(line: &[u8]) -> usize {
+    memrchr(b'\r', line.trim_ascii_end()).map_or(0, |at| at + 1)
+}
+
+/// The text that a line ends up with.
+pub fn last_state(line: &[u8]) -> &[u8] {
+    let state = &line[last_state_at(line)..];
+    &state[..memchr(b'\r', state).unwrap_or(state.len())]
+}
+
+/// Leaves out the states that are replaced before they have been written to the log.
+#[derive(Default)]
+pub struct Throttle {
+    /// The newest state of the unfinished line, from its carriage return on.
+    held: Vec<u8>,
+}
+
+impl Throttle {
+    pub fn is_holding(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Returns what is to be written now.
+    pub fn pass<'a>(&mut self, bytes: &'a [u8]) -> std::borrow::Cow<'a, [u8]> {
+        if self.held.is_empty() && memchr(b'\r', bytes).is_none() {
+            return bytes.into();
+        }
+        let (all, mut passed) = ([&self.release(), bytes].concat(), Vec::new());
+        for line in all.split_inclusive(|&byte| byte == b'\n') {
+            let (start, redrawn) = line.split_at(memchr(b'\r', line).unwrap_or(line.len()));
+            let newest = &redrawn[last_state_at(redrawn).saturating_sub(1)..];
+            let is_held = !line.ends_with(b"\n") && newest.len() <= MOST_HELD;
+            passed.extend(start);
+            if is_held { &mut self.held } else { &mut passed }.extend(newest);
+        }
+        passed.into()
+    }
+
+    pub fn release(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn throttled(text: &str, chunk: usize) -> String {
+        let mut throttle = Throttle::default();
+        let pieces = text.as_bytes().chunks(chunk).map(|it| throttle.pass(it).into_owned());
+        let passed = pieces.collect::<Vec<_>>().concat();
+        String::from_utf8([passed, throttle.release()].concat()).unwrap()
+    }
+
+    #[test]
+    fn only_the_first_and_the_last_state_of_a_line_are_written() {
+        for chunk in 1..30 {
+            let text = "a\r\n1%\r2%\r3%\r\nb\n\r4%\r5%";
+            assert_eq!(throttled(text, chunk), "a\r\n1%\r3%\r\nb\n\r5%");
+        }
+    }
+
+    #[test]
+    fn a_bar_that_is_wiped_at_its_end_keeps_its_last_state() {
+        assert_eq!(last_state(b"\r50%\r100%\r    \r"), b"100%");
+    }
+
+    proptest! {
+        #[test]
+        fn every_line_reads_the_same_with_and_without_the_throttle(text in "[ab \r\n]{0,30}", chunk in 1..9_usize) {
+            let shown = |text: &str| -> Vec<_> {
+                text.split('\n').map(|line| last_state(line.as_bytes()).to_vec()).collect()
+            };
+            prop_assert_eq!(shown(&throttled(&text, chunk)), shown(&text));
+        }
+    }
+}

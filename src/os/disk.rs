@@ -1,0 +1,16 @@
+//! How much room a file system has left.
+
+use std::path::Path;
+
+/// In bytes. A write fails while a few blocks are still free.
+const NEXT_TO_NOTHING: u64 = 256 << 10;
+
+/// Whether the file system that holds `path` is out of blocks or of inodes.
+pub fn is_full(path: &Path) -> bool {
+    rustix::fs::statvfs(path).is_ok_and(|disk| {
+        let is_writable = !disk.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);
+        let lacks_blocks =
+            disk.f_blocks > 0 && disk.f_bavail.saturating_mul(disk.f_frsize) < NEXT_TO_NOTHING;
+        is_writable && (lacks_blocks || (disk.f_files > 0 && disk.f_favail == 0))
+    })
+}

@@ -1,0 +1,83 @@
+//! A project that is deployed as `releases/1`, `releases/2` and so on, behind a link such as `current`.
+//!
+//! All of its releases share one state folder, which names the release that the agent is to work in.
+
+use std::{
+    fs, io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{Folder, clock};
+
+/// What the state folder remembers: the project's folder, and the link that led to it.
+const PROJECT: &str = "project";
+const LINK: &str = "link";
+
+impl Folder {
+    fn shares_state_with(&self, other: &Self) -> bool {
+        self.fingerprint().is_ok_and(|own| other.fingerprint().is_ok_and(|theirs| theirs == own))
+    }
+
+    /// The folder in which the last change was asked for, where that is another with the same state.
+    pub fn newer_release(&self) -> Option<Self> {
+        let named = self.recall(PROJECT).filter(|path| Path::new(path) != self.root())?;
+        Self::at(named.as_ref())
+            .ok()
+            .filter(|it| it.root() != self.root() && self.shares_state_with(it))
+    }
+
+    /// Where the link points by now, if that is no longer this folder.
+    pub fn repointed(&self) -> Option<Self> {
+        Self::at(self.link()?).ok().filter(|now| now.root() != self.root())
+    }
+
+    /// Has the agent work in this folder from its next round on.
+    pub fn make_current(&self) -> io::Result<()> {
+        if let Some(link) = self.link() {
+            self.remember(LINK, &link.to_string_lossy())?;
+        } else if self.recall(PROJECT).is_none() && !self.state().is_symlink() {
+            return Ok(());
+        }
+        self.remember(PROJECT, &self.root().to_string_lossy())
+    }
+
+    /// Gives a new release the state of the one that its link pointed to before. The state moves
+    /// beside the link, since any release may be removed.
+    pub fn inherit_state(&self) -> io::Result<()> {
+        let Some((link, earlier)) = self.link().zip(self.earlier_release()) else { return Ok(()) };
+        if !earlier.state().is_symlink() {
+            let name = link.file_name().unwrap_or_default().display();
+            let beside = link.with_file_name(format!(".trueup-{name}"));
+            // One exchange moves the folder and leaves a link to it, so the agent never misses it.
+            symlink(&beside, &beside)?;
+            renameat_with(CWD, earlier.state(), CWD, &beside, RenameFlags::EXCHANGE)
+                .inspect_err(|_| drop(fs::remove_file(&beside)))?;
+        }
+        let shared = earlier.state().canonicalize()?;
+        if self.state().exists() {
+            let aside = format!(".trueup-copy-{}", clock::file_stamp());
+            fs::rename(self.state(), self.root().join(aside))?;
+        }
+        symlink(shared, self.state())
+    }
+
+    /// A folder beside this one whose state was used through the same link. `None` where this one
+    /// has a state of its own, other than an unused copy of that.
+    fn earlier_release(&self) -> Option<Self> {
+        let link = self.link()?.to_string_lossy().into_owned();
+        let candidates: Vec<PathBuf> = match self.original() {
+            Some(original)
+                if self.recall(PROJECT).map(PathBuf::from).as_ref() == Some(&original) =>
+            {
+                vec![original]
+            }
+            _ if self.state().symlink_metadata().is_ok() => return None,
+            _ => fs::read_dir(self.root().parent()?).ok()?.flatten().map(|it| it.path()).collect(),
+        };
+        let mut folders = candidates.iter().filter_map(|path| Self::at(path).ok());
+        folders.find(|folder| folder.recall(LINK).as_ref() == Some(&link))
+    }
+}

@@ -1,0 +1,87 @@
+//! What is wrong with a certificate, in an operator's words.
+
+use std::{error::Error, io, iter, path::Path, sync::Arc};
+
+use rustls::{
+    AlertDescription as Alert, CertificateError as Flaw, RootCertStore,
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
+
+use crate::model::text::{brief, root_cause};
+
+/// An `io::Error` skips what it wraps when it is asked for its source.
+fn within<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
+    let inner = |cause: &&'a (dyn Error + 'static)| match cause.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().map(|it| it as &dyn Error),
+        None => (*cause).source(),
+    };
+    iter::successors(Some(error), inner).find_map(<dyn Error>::downcast_ref)
+}
+
+fn out_of_date(flaw: &Flaw) -> Option<String> {
+    let between = |a: &UnixTime, b: &UnixTime| {
+        brief(std::time::Duration::from_secs(a.as_secs().abs_diff(b.as_secs())))
+    };
+    match flaw {
+        Flaw::Expired => Some("has expired".to_owned()),
+        Flaw::ExpiredContext { time, not_after } => {
+            Some(format!("expired {} ago", between(time, not_after)))
+        }
+        Flaw::NotValidYetContext { time, not_before } => {
+            Some(format!("is not valid for another {}; check the clock", between(time, not_before)))
+        }
+        _ => None,
+    }
+}
+
+/// Why the server's certificate was not accepted, if that is what has happened.
+pub fn server_fault(error: &(dyn Error + 'static)) -> Option<String> {
+    let rustls::Error::InvalidCertificate(flaw) = within(error)? else { return None };
+    let what = out_of_date(flaw).unwrap_or_else(|| match flaw {
+        Flaw::UnknownIssuer | Flaw::BadSignature => {
+            "is not signed by an authority that is trusted here".to_owned()
+        }
+        Flaw::NotValidForNameContext { expected, presented } => {
+            format!("is not for {}, but for [{}]", expected.to_str(), presented.join(", "))
+        }
+        other => format!("cannot be used: {other}"),
+    });
+    Some(format!("the server's certificate {what}"))
+}
+
+/// The same for the client's.
+pub fn client_fault(error: &(dyn Error + 'static)) -> Option<String> {
+    let said = root_cause(error);
+    let is = |alert: Alert| said.contains(&format!("fatal alert: {alert:?}"));
+    let what = if is(Alert::CertificateRequired) {
+        "asks for a client certificate that its authority has signed"
+    } else if is(Alert::CertificateExpired) {
+        "says that the client certificate has expired"
+    } else if [Alert::BadCertificate, Alert::UnknownCA, Alert::DecryptError].into_iter().any(is) {
+        "refuses the client certificate, which is missing, expired or not signed by its authority"
+    } else {
+        return None;
+    };
+    Some(format!("the server {what}"))
+}
+
+/// Like [`root_cause`], for the error of a connection that may use TLS.
+pub fn cause(error: &(dyn Error + 'static)) -> String {
+    server_fault(error).or_else(|| client_fault(error)).unwrap_or_else(|| root_cause(error))
+}
+
+/// Says so if the client certificate in this file is out of date, which few servers tell.
+pub fn outdated(path: &Path) -> Option<String> {
+    let certificate = CertificateDer::from_pem_file(path).ok()?;
+    // The dates are checked before the issuer, so any will do.
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate.clone()).ok()?;
+    let provider = Arc::new(aws_lc_rs::default_provider());
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build().ok()?;
+    let verdict = verifier.verify_client_cert(&certificate, &[], UnixTime::now());
+    let Err(rustls::Error::InvalidCertificate(flaw)) = verdict else { return None };
+    Some(format!("the client certificate {} {}", path.display(), out_of_date(&flaw)?))
+}

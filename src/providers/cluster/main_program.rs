@@ -1,0 +1,54 @@
+//! Which of a pod's containers, or of a group's tasks, is the service itself.
+
+use std::cmp::Reverse;
+
+/// Words in the names and images of what runs beside an app, and in the names of its other ports.
+const HELPERS: [&str; 14] = [
+    "admin",
+    "agent",
+    "collector",
+    "debug",
+    "envoy",
+    "exporter",
+    "fluent",
+    "istio",
+    "linkerd",
+    "metrics",
+    "otel",
+    "prom",
+    "proxy",
+    "sidecar",
+];
+const USUAL_NAMES: [&str; 6] = ["app", "application", "http", "main", "server", "web"];
+
+pub fn is_helper(name: &str) -> bool {
+    let last = name.rsplit('/').next().unwrap_or(name);
+    HELPERS.iter().any(|word| last.contains(word))
+}
+
+pub fn is_usual(name: &str) -> bool {
+    USUAL_NAMES.contains(&name)
+}
+
+/// An image's name less its tag and digest.
+pub fn repository(image: &str) -> &str {
+    let tagged = image.split('@').next().unwrap_or(image);
+    tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(tagged, |(name, _)| name)
+}
+
+pub struct Choice<T> {
+    pub best: T,
+    /// No other ranks as high.
+    pub is_clear: bool,
+}
+
+/// The first of those that rank highest.
+pub fn choose<T, R: Ord>(
+    all: impl Iterator<Item = T>,
+    rank: impl Fn(&T) -> R,
+) -> Option<Choice<T>> {
+    let mut ranked: Vec<_> = all.map(|it| (Reverse(rank(&it)), it)).collect();
+    ranked.sort_by(|a, b| a.0.cmp(&b.0));
+    let is_clear = !matches!(&ranked[..], [first, second, ..] if first.0 == second.0);
+    ranked.into_iter().next().map(|(_, best)| Choice { best, is_clear })
+}

@@ -1,0 +1,135 @@
+//! One client's connection: its requests one after another, each passed to a member.
+
+use std::{net::IpAddr, time::Duration};
+
+use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
+
+use super::{
+    Proxy,
+    exchange::{Exchange, Outcome, tunnel},
+    reply::OwnReply,
+    request::{self, Request},
+    stream::{NoHead, STALL, Stream, send},
+};
+
+/// For which a client may be silent between requests, or take over a request's head.
+const CLIENT_IDLE: Duration = Duration::from_secs(75);
+/// How often a request that may have been seen is sent, so one that crashes instances cannot crash all.
+const MOST_SENDINGS: usize = 3;
+/// For which what a client still sends after the last reply is thrown away: in all, and with a pause.
+const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
+
+/// What becomes of the connection after a request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Next {
+    Request,
+    Close,
+    /// The reply is not whole, or nobody is there to read it.
+    Abort,
+}
+
+impl Proxy {
+    /// Whether the client's connection can be kept, provided that its request has been read.
+    pub(super) fn keeps(&self, request: &Request) -> bool {
+        request.keeps_alive() && !self.capacity.has_queue() && !self.stop.is_cancelled()
+    }
+}
+
+pub async fn serve(proxy: &Proxy, stream: TcpStream, from: IpAddr) {
+    let (mut client, stop) = (Stream::new(stream), proxy.stop.child_token());
+    loop {
+        let head = tokio::select! {
+            biased;
+            head = timeout(CLIENT_IDLE, client.reader.head()) => head,
+            () = proxy.capacity.evicted() => return,
+            () = stop.cancelled() => return,
+        };
+        let head = match head {
+            Ok(Ok(head)) => Ok(head),
+            Ok(Err(NoHead::TooLarge)) => Err(request::TOO_LARGE),
+            _ if client.reader.buffer.is_empty() => return,
+            Ok(Err(NoHead::Closed | NoHead::Garbage)) => Err(request::NO_HTTP),
+            Err(_) => Err(OwnReply(408, "the request did not arrive in time")),
+        };
+        let next = match head.as_deref().map_err(|&refusal| refusal).and_then(Request::parse) {
+            Err(refusal) => answer(&mut client, &refusal.bytes(None, false), false).await,
+            Ok(request) => match forward(proxy, &mut client, from, &request).await {
+                Ok(next) => next,
+                Err(own) => {
+                    let stays = request.body.is_empty() && proxy.keeps(&request);
+                    answer(&mut client, &own.bytes(Some(&request), stays), stays).await
+                }
+            },
+        };
+        match next {
+            Next::Request => {}
+            Next::Close => return close(client).await,
+            Next::Abort => return,
+        }
+    }
+}
+
+async fn answer(client: &mut Stream, reply: &[u8], stays: bool) -> Next {
+    match send(&mut client.writer, reply, STALL).await {
+        Ok(()) if stays => Next::Request,
+        Ok(()) => Next::Close,
+        Err(_) => Next::Abort,
+    }
+}
+
+/// A close with unread input is a reset, which can cost the client a reply that it has not read yet.
+async fn close(mut client: Stream) {
+    let _ = client.writer.shutdown().await;
+    let drain = async { while timeout(LINGER.1, client.reader.discard()).await == Ok(true) {} };
+    let _ = timeout(LINGER.0, drain).await;
+}
+
+async fn forward(
+    proxy: &Proxy,
+    client: &mut Stream,
+    from: IpAddr,
+    request: &Request<'_>,
+) -> Result<Next, OwnReply> {
+    match (request.hops_left(), request.method) {
+        (Some(0), "OPTIONS") => return Err(OwnReply(200, "this is trueup's balancer")),
+        (Some(0), _) => return Err(OwnReply(405, "the balancer itself does not answer TRACE")),
+        _ => {}
+    }
+    let busy = OwnReply(503, "the balancer has too many requests in flight");
+    let _file = timeout(STALL, proxy.capacity.for_request()).await.map_err(|_| busy)?;
+    let (mut tried, mut sendings) = (Vec::new(), 0);
+    loop {
+        let (member, rule) = proxy.pools.pick(request.host, request.path(), &tried)?;
+        // A kept connection may have been closed from the other end, which says nothing of the member.
+        let kept = if sendings == 0 { proxy.idle.take(*member) } else { None };
+        let mut instance = if let Some(kept) = kept {
+            kept
+        } else {
+            tried.push(*member);
+            proxy.idle.keep_at_most(proxy.capacity.free());
+            let Ok(new) = Stream::connect(*member).await else { continue };
+            new
+        };
+        let head = request.head_for(*member, from, &rule.trusted_proxies);
+        match Exchange::new(proxy, request, &rule).run(client, &mut instance, head).await {
+            Outcome::Replied { next, is_reusable } => {
+                if is_reusable {
+                    proxy.idle.keep(*member, instance);
+                }
+                return Ok(next);
+            }
+            // A tunnel, such as a WebSocket, keeps its member from counting as drained too.
+            Outcome::Upgraded => {
+                tunnel(client, &mut instance).await;
+                return Ok(Next::Abort);
+            }
+            Outcome::Unanswered if request.is_repeatable() && sendings + 1 < MOST_SENDINGS => {
+                sendings += 1;
+            }
+            Outcome::Unanswered => {
+                return Err(OwnReply(502, "the instance closed the connection without a reply"));
+            }
+            Outcome::Failed(own) => return Err(own),
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! `${NAME}` and `$NAME` in an `env_file`.
+//!
+//! A name is looked up in the lines before it, and then in trueup's own `.env`. What neither has is
+//! looked up as the program starts, in its other variables. Until then a value holds a mark for it:
+//! NUL, `{` or `[`, the name, `=`, the text to use where it is not set, NUL and `}`. No file holds a NUL.
+
+use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, passes_through};
+
+/// Of defaults inside defaults.
+const DEEPEST: usize = 16;
+/// Of what a file's marks may be replaced with, in bytes. No environment is this large.
+const MOST_FILLED_IN: usize = 8 << 20;
+
+/// Reads one file after another, of which a later one may use and replace the earlier ones' variables.
+pub struct Expander {
+    pub variables: Variables,
+    dotenv: Variables,
+    /// In bytes, for the values of references.
+    room: u64,
+}
+
+fn name_length(text: &str, more: &str) -> usize {
+    let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_' || more.contains(c);
+    let length = text.find(|c| !is_in_name(c)).unwrap_or(text.len());
+    if text.starts_with(|c: char| c.is_ascii_digit()) { 0 } else { length }
+}
+
+/// The text between `{` at the start and its `}`, and the rest.
+fn in_braces(text: &str) -> Option<(&str, &str)> {
+    let mut depth = 0;
+    let is_end = |c| {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        c == '}' && depth < 0
+    };
+    text.strip_prefix('{')?.split_once(is_end)
+}
+
+fn mark(name: &str, default: Option<&str>) -> String {
+    format!("\0{}{name}={}\0}}", if default.is_some() { '[' } else { '{' }, default.unwrap_or(""))
+}
+
+impl Expander {
+    pub fn new(dotenv: Variables) -> Self {
+        Self { variables: Variables::new(), dotenv, room: dotenv::LARGEST }
+    }
+
+    /// An error begins with the number of its line.
+    pub fn read(&mut self, text: &str) -> Result<(), String> {
+        dotenv::for_each(text, |name, pieces| {
+            let value = match (pieces, self.dotenv.get(name)) {
+                (Some(pieces), _) => {
+                    pieces.into_iter().map(|it| self.piece(it)).collect::<Result<_, _>>()?
+                }
+                (None, Some(value)) => value.clone(),
+                (None, None) if passes_through(name) => return Ok(()),
+                (None, None) => return Err(NO_ASSIGNMENT.to_owned()),
+            };
+            self.variables.insert(name.to_owned(), value);
+            Ok(())
+        })
+    }
+
+    fn piece(&mut self, piece: Piece) -> Result<String, String> {
+        match piece {
+            Piece::Unquoted(text) => self.expand(text, false, 0),
+            Piece::Double(text) => self.expand(text, true, 0),
+            Piece::Single(text) => Ok(text),
+            Piece::Backticks(text) => Ok(text.to_owned()),
+        }
+    }
+
+    fn take_room(&mut self, value: Option<String>) -> Result<Option<String>, String> {
+        let left = self.room.checked_sub(value.as_ref().map_or(0, |it| it.len() as u64));
+        self.room = left.ok_or("its references come to more than 4 MiB")?;
+        Ok(value)
+    }
+
+    /// A `$` that starts no reference stays, and so does `$$`: both are common in passwords.
+    fn expand(&mut self, mut text: &str, is_quoted: bool, depth: usize) -> Result<String, String> {
+        let mut value = String::new();
+        while let Some(at) = text.find(['\\', '$']) {
+            let (sign, after) = text[at..].split_at(1);
+            value += &text[..at];
+            let meant = after.chars().next().and_then(escaped).filter(|&c| is_quoted || c == '$');
+            let replaced = match (sign, meant) {
+                ("\\", meant) => meant.map(|c| (c.to_string(), &after[1..])),
+                _ if after.starts_with('$') => Some(("$$".to_owned(), &after[1..])),
+                _ => self.reference(after, is_quoted, depth)?,
+            };
+            let (written, rest) = replaced.unwrap_or((sign.to_owned(), after));
+            (value, text) = (value + &written, rest);
+        }
+        Ok(value + text)
+    }
+
+    /// The value of the reference that follows a `$`, and the text after it.
+    fn reference<'a>(
+        &mut self,
+        text: &'a str,
+        is_quoted: bool,
+        depth: usize,
+    ) -> Result<Option<(String, &'a str)>, String> {
+        if !text.starts_with('{') {
+            let (name, rest) = text.split_at(name_length(text, ""));
+            let is_set_later = passes_through(name) || ["PORT", "INSTANCE"].contains(&name);
+            let later = || is_set_later.then(|| mark(name, Some(&format!("${name}"))));
+            let value = self.take_room(self.variables.get(name).cloned())?;
+            return Ok(value.or_else(later).map(|value| (value, rest)));
+        }
+        if name_length(&text[1..], "") == 0 {
+            return Ok(None);
+        }
+        let unreadable =
+            "write a reference as ${NAME} or ${NAME:-default}, or put the value in single quotes";
+        let (inside, rest) = in_braces(text).filter(|_| depth < DEEPEST).ok_or(unreadable)?;
+        let (name, operation) = inside.split_at(name_length(inside, "."));
+        let found = self.take_room(self.variables.get(name).or(self.dotenv.get(name)).cloned())?;
+        let is_known = found.is_some();
+        let (found, operation) = match operation.strip_prefix(':') {
+            Some(operation) => (found.filter(|value| !value.is_empty()), operation),
+            None => (found, operation),
+        };
+        let (operator, word) = operation.split_at_checked(1).unwrap_or((operation, ""));
+        let value = match (operator, found) {
+            ("" | "-" | "=" | "?", Some(value)) => value,
+            ("", None) => mark(name, None),
+            ("-" | "=", None) => {
+                let default = self.expand(word, is_quoted, depth + 1)?;
+                let value = if is_known { default } else { mark(name, Some(&default)) };
+                if operator == "=" {
+                    self.variables.insert(name.to_owned(), value.clone());
+                }
+                value
+            }
+            ("?", None) => return Err(format!("{name} is required, and is not set")),
+            ("+", Some(_)) => self.expand(word, is_quoted, depth + 1)?,
+            ("+", None) => String::new(),
+            _ => return Err(unreadable.to_owned()),
+        };
+        Ok(Some((value, rest)))
+    }
+}
+
+/// Replaces the marks with what `lookup` gives. Returns the names that had no value and no default.
+pub fn complete(variables: &mut Variables, lookup: impl Fn(&str) -> Option<String>) -> Vec<String> {
+    let (mut unset, mut filled_in) = (Vec::new(), 0);
+    for value in variables.values_mut().filter(|value| value.contains('\0')) {
+        let marked = std::mem::take(value);
+        let (mut pieces, mut open) = (marked.split('\0'), Vec::new());
+        value.extend(pieces.next());
+        for (sign, text) in pieces.filter_map(|piece| piece.split_at_checked(1)) {
+            if let Some((name, default)) = text.split_once('=').filter(|_| sign != "}") {
+                open.push((name, sign == "{", value.len()));
+                *value += default;
+                continue;
+            }
+            if let Some((name, is_required, start)) = open.pop() {
+                match lookup(name).filter(|found| is_required || !found.is_empty()) {
+                    Some(found) if filled_in < MOST_FILLED_IN => {
+                        filled_in += found.len();
+                        value.replace_range(start.., &found);
+                    }
+                    None if is_required => unset.push(name.to_owned()),
+                    _ => {}
+                }
+            }
+            *value += text;
+        }
+    }
+    unset.sort();
+    unset.dedup();
+    unset
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<(Variables, Vec<String>), String> {
+        let mut expander = Expander::new([("SHARED".to_owned(), "a$b".to_owned())].into());
+        expander.read(text)?;
+        let own = |name: &str| ["PORT", "HOME"].contains(&name).then(|| name.to_lowercase());
+        let unset = complete(&mut expander.variables, own);
+        Ok((expander.variables, unset))
+    }
+
+    #[test]
+    fn values_are_read_as_the_loaders_of_laravel_symfony_node_and_compose_read_them() {
+        for (written, meant) in [
+            (r#"A="${SITE} team""#, "Shop team"),
+            ("A=$SITE/${SITE}s", "Shop/Shops"),
+            ("A='${SITE}'", "${SITE}"),
+            (r#"A="\${SITE} \\$SITE""#, r"${SITE} \Shop"),
+            (r"A=\$SITE\n", r"$SITE\n"),
+            ("A=pa$$word", "pa$$word"),
+            ("A=pa$$SITE", "pa$$SITE"),
+            ("A=$2y$10$abc$", "$2y$10$abc$"),
+            ("A=${SHARED} $SHARED", "a$b $SHARED"),
+            ("A=${EMPTY:-a}${EMPTY-b}${NONE-c}${SITE:-d}", "acShop"),
+            ("A=${SITE:+a}${EMPTY:+b}${EMPTY+c}${NONE+d}", "ac"),
+            ("B=${C:=c}\nA=${C}", "c"),
+            ("A=${NONE:-${HOME}/${SITE}}:${PORT:-80}", "home/Shop:port"),
+            ("A=$HOME/bin", "home/bin"),
+            ("A=1\nA=${A}2", "12"),
+            ("a.b=1\nA=${a.b}", "1"),
+            ("A: yaml # style", "yaml"),
+            ("A=`it's \"so\"\n$SITE`", "it's \"so\"\n$SITE"),
+            (r#"A="{"a": "$SITE"}" # json"#, r#"{"a": "Shop"}"#),
+            (r"A='Let\'s go'", "Let's go"),
+            (r"A='C:\dir\'", r"C:\dir\"),
+            (r#"A='it'\''s '"$SITE""#, "it's Shop"),
+            ("A=\"a\"# note", "a"),
+            ("HOME\nSHARED\nA=$SHARED", "a$b"),
+        ] {
+            let (variables, unset) = read(&format!("SITE=Shop\nEMPTY=\n{written}\nZ=z")).unwrap();
+            assert_eq!(
+                (&*variables["A"], &*variables["Z"], unset.len()),
+                (meant, "z", 0),
+                "{written}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_name_that_nothing_sets_is_empty_and_is_reported() {
+        let (variables, unset) = read("A=<${NONE}${OTHER:-}>").unwrap();
+        assert_eq!((&*variables["A"], unset), ("<>", vec!["NONE".to_owned()]));
+    }
+
+    #[test]
+    fn mistakes_give_their_line() {
+        let doubling = (0..40).map(|_| "A=$A$A\n").collect::<String>();
+        for (text, why) in [
+            ("\nOOPS", "2: write NAME=value"),
+            ("A=${B:?}", "1: B is required"),
+            ("A=${B", "1: write a reference"),
+            ("A=${B/x/y}", "1: write a reference"),
+            ("A\u{200b}=1", "zero-width space"),
+            (&format!("A=a\n{doubling}"), "more than 4 MiB"),
+            (&format!("A={}{}", "${B:-".repeat(9999), "}".repeat(9999)), "1: write a reference"),
+        ] {
+            assert!(read(text).unwrap_err().contains(why), "{text:.40}");
+        }
+    }
+
+    #[test]
+    fn fuzzed_files_leave_no_mark_and_no_error_quotes_a_value() {
+        crate::fuzz::run(
+            &["A=hunter2\nB=\"${A}\\$ ${C:-${PORT}é}\"\nD='x'\"$B\"\nE=`y`"],
+            |text| {
+                let read = read(&text.replace('\0', ""))
+                    .inspect_err(|why| assert!(!why.contains("hunter2")));
+                read.is_ok_and(|(variables, _)| {
+                    assert!(variables.values().all(|value| !value.contains('\0')));
+                    true
+                })
+            },
+        );
+    }
+}

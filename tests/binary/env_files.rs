@@ -1,0 +1,78 @@
+//! `env_file`, with the files that other tools' projects have.
+
+use crate::harness::{Project, processes};
+
+const SERVICE: &str = "[service.a]\ncommand = ['sleep', '3600']\nrollout = { min_healthy = '0s' }\nenv_file = 'app.env'\n";
+
+#[test]
+fn references_are_filled_in_and_passwords_keep_their_dollars() {
+    let project = Project::new(&format!("{SERVICE}env = {{ TOKEN = '${{{{ secret.TOKEN }}}}' }}"));
+    project.write(".env", "SITE=Other\nTOKEN=a${SITE}b$SITE\nREGION=eu\n");
+    project.write(
+        "app.env",
+        "SITE=Shop\nSENDER=\"${SITE} team\"\nPASSWORD=pa$$word\nAS_WRITTEN='${SITE}'\n\
+         export URL=https://${REGION}.test:${WEB_PORT:-80}/$SITE # the front\nHASH=$2y$10$abc\nNO=${INSTANCE}\n",
+    );
+    project.run("apply --yes").exits(0);
+    let pid = project.pids()[0];
+    assert_eq!(
+        ["SENDER", "PASSWORD", "AS_WRITTEN", "URL", "HASH", "NO", "TOKEN"]
+            .map(|it| processes::variable(pid, it).unwrap()),
+        [
+            "Shop team",
+            "pa$$word",
+            "${SITE}",
+            "https://eu.test:80/Shop",
+            "$2y$10$abc",
+            "0",
+            "a${SITE}b$SITE"
+        ]
+    );
+}
+
+#[test]
+fn a_later_file_uses_and_replaces_an_earlier_ones_variables() {
+    let project = Project::new(&SERVICE.replace("'app.env'", "['app.env', 'local.env']"));
+    project.write("app.env", "A=1\nB=1\n");
+    project.write("local.env", "B=${A}2\n");
+    project.run("apply --yes").exits(0);
+    assert_eq!(processes::variable(project.pids()[0], "B").unwrap(), "12");
+}
+
+#[test]
+fn a_bad_one_fails_the_plan_with_its_line_and_an_unset_name_is_pointed_out() {
+    for kind in ["service", "task"] {
+        let project = Project::new(&format!("[{kind}.a]\ncommand = 'true'\nenv_file = 'app.env'"));
+        project.write("app.env", "A=1\nthis is no variable\n");
+        project.run("plan").exits(2).says("app.env:2");
+        project.write("app.env", "A=${MISSING}\n");
+        project.run("plan").exits(0).says("MISSING");
+    }
+}
+
+#[test]
+fn a_character_that_was_pasted_from_a_web_page_is_named() {
+    let project = Project::new("[service.a]\ncommand\u{a0}= 'true'");
+    project.run("plan").exits(2).says("a no-break space (U+00A0)");
+    project.write("trueup.toml", SERVICE);
+    project.write("app.env", "A\u{200b}=1\n");
+    project.run("plan").exits(2).says("a zero-width space");
+}
+
+#[test]
+fn a_converted_compose_file_gives_its_processes_the_variables_that_they_had() {
+    let project = Project::empty();
+    std::fs::create_dir(project.root.join("api")).unwrap();
+    project.write("local.env", "FROM=beside\n");
+    project.write("api/local.env", "FROM=api\nMODE=file\nOWN=file\n");
+    project.write(
+        "process-compose.yaml",
+        "environment: [MODE=top, REGION]\nprocesses:\n  api:\n    command: exec sleep 3600\n    working_dir: api\n    \
+         env_file: local.env\n    environment: [OWN=process]\n",
+    );
+    project.run_after("export REGION=eu", "init --from process-compose.yaml").exits(0);
+    project.run("apply --yes").exits(0);
+    let pid = project.running("sleep").pop_first().unwrap();
+    let values = ["FROM", "MODE", "OWN", "REGION"].map(|it| processes::variable(pid, it).unwrap());
+    assert_eq!(values, ["api", "file", "process", "eu"]);
+}

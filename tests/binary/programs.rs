@@ -1,0 +1,225 @@
+//! Programs as people run them: parents with workers, watchers, and releases behind a link.
+
+use std::{fs, os::unix::fs::symlink};
+
+use crate::harness::{
+    Project, http, processes,
+    servers::{program, tool},
+    wait_until,
+};
+
+/// No stop in these tests ends by its time-out, unless the test says so.
+const PATIENT: &str = "stop_timeout = '1h'\nrollout = { min_healthy = '0s' }\n";
+
+fn service(command: &str) -> String {
+    format!("[service.app]\ncommand = '''{command}'''\n{PATIENT}")
+}
+
+fn wait_for_file(project: &Project, name: &str) {
+    wait_until(&format!("{name} is there"), || project.read(name).is_some());
+}
+
+const PARENT: &str = "trap 'touch asked' TERM; \
+    (touch begun; until test -e go; do sleep 0.02; done; touch finished) & wait; wait";
+
+#[test]
+fn a_parent_that_takes_the_signal_is_left_to_let_its_worker_finish() {
+    let project = Project::applied(&service(PARENT));
+    wait_for_file(&project, "begun");
+    let stop = project.start("stop app");
+    wait_for_file(&project, "asked");
+    project.write("go", "");
+    stop.finish().exits(0);
+    assert!(project.read("finished").is_some());
+}
+
+#[test]
+fn what_is_left_at_the_time_out_is_killed() {
+    let project = Project::applied(&service(PARENT).replace("'1h'", "'200ms'"));
+    wait_for_file(&project, "begun");
+    project.run("stop app").exits(0);
+    assert_eq!((project.running("/bin/sh").len(), project.read("finished")), (0, None));
+}
+
+#[test]
+fn a_shell_line_or_a_pipeline_stops_without_its_time_out() {
+    for command in [
+        "sleep 3600; echo never",
+        "sleep 3600 | cat | cat",
+        "sleep 3600 & sleep 3600 & wait",
+        "sh -c 'sh -c \"sleep 3600; true\"; true'; true",
+        "trap 'exit 0' TERM; while :; do sleep 3600; done",
+    ] {
+        let project = Project::applied(&service(command));
+        wait_until("it sleeps", || !project.running("sleep 3600").is_empty());
+        project.run("stop app").exits(0);
+        assert!(project.running("sleep 3600").is_empty(), "{command}");
+    }
+}
+
+#[test]
+fn a_watcher_that_ends_with_its_input_keeps_running_also_without_an_agent() {
+    let project = Project::applied("[service.app]\ncommand = 'cat > /dev/null'");
+    let pids = project.pids();
+    processes::kill(project.agent().unwrap());
+    project.run("reconcile").exits(0);
+    assert_eq!((project.pids(), project.instances("restarts")), (pids, vec![0.into()]));
+}
+
+#[test]
+fn a_link_to_the_release_is_followed_anew_at_each_rollout() {
+    let project = Project::empty();
+    let release = |number: u32| {
+        let folder = project.root.join(format!("releases/{number}"));
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(
+            folder.join("trueup.toml"),
+            format!("name = 'shop'\n{}", service("cat name; exec sleep 3600")),
+        )
+        .unwrap();
+        fs::write(folder.join("name"), format!("release {number}\n")).unwrap();
+        symlink(format!("releases/{number}"), project.root.join("next")).unwrap();
+        fs::rename(project.root.join("next"), project.root.join("current")).unwrap();
+    };
+    let runs = |number: u32| {
+        let line = format!("app[0] | release {number}\n");
+        wait_until("it has begun", || project.run("-C current logs app").out.ends_with(&line));
+        assert_eq!(project.running("sleep").len(), 1);
+    };
+    release(1);
+    project.run("-C current apply --yes").exits(0);
+    release(2);
+    project.run("-C current restart app").exits(0);
+    runs(2);
+    fs::remove_dir_all(project.root.join("releases/1")).unwrap();
+    release(3);
+    project.run("-C current restart app").exits(0);
+    runs(3);
+    project.run("-C current destroy --yes").exits(0);
+    project.wait_until_nothing_runs();
+}
+
+#[test]
+fn a_link_in_dir_is_followed_anew_at_each_rollout() {
+    let project = Project::new(&(service("touch ran; exec sleep 3600") + "dir = 'current'"));
+    for (release, line) in [("one", "apply --yes"), ("two", "restart app")] {
+        fs::create_dir(project.root.join(release)).unwrap();
+        symlink(release, project.root.join("next")).unwrap();
+        fs::rename(project.root.join("next"), project.root.join("current")).unwrap();
+        project.run(line).exits(0);
+        wait_for_file(&project, &format!("{release}/ran"));
+    }
+}
+
+#[test]
+fn a_crash_on_a_full_disk_says_so() {
+    let project = Project::applied(&service(
+        "until test -e go; do sleep 0.02; done; exec /bin/echo x > /dev/full",
+    ));
+    project.write("go", "");
+    wait_until("the status tells", || project.run("status").out.contains("disk is full"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn pythons_output_shows_as_it_is_printed() {
+    let project = Project::applied(&service(
+        "/usr/bin/python3 -c 'import time; print(\"hello\"); time.sleep(3600)'",
+    ));
+    wait_until("it shows", || project.run("logs app").out == "app[0] | hello\n");
+}
+
+/// It holds a job from `begun` until `go`.
+const JOB: &str = "
+import os, time
+def job():
+    open('begun', 'w').close()
+    while not os.path.exists('go'):
+        time.sleep(0.02)
+    open('finished', 'w').close()
+";
+
+/// Stops `app` in the middle of its job, which it then lets go on.
+fn stop_in_mid_job(project: &Project, words_of_stopping: &str) {
+    wait_for_file(project, "begun");
+    let stop = project.start("stop app");
+    wait_until("it is stopping", || project.run("logs app").out.contains(words_of_stopping));
+    project.write("go", "");
+    stop.finish().exits(0);
+    assert!(project.read("finished").is_some());
+}
+
+#[test]
+#[ignore = "needs gunicorn"]
+fn gunicorn_answers_the_request_that_it_has_when_it_is_stopped() {
+    let command =
+        "cd . && /usr/bin/gunicorn -w 2 -t 0 --graceful-timeout 3600 -b 127.0.0.1:$PORT site_:app";
+    let project = Project::new(&(service(command) + "port = 'auto'"));
+    let app = "def app(environ, start):\n    job()\n    start('200 OK', [('Content-Length', '4')])\n    return [b'done']\n";
+    project.write("site_.py", &[JOB, app].concat());
+    project.run("apply --yes").exits(0);
+    let mut client =
+        http::Connection::to(project.instances("port")[0].as_u64().unwrap().try_into().unwrap())
+            .unwrap();
+    client.ask("/").unwrap();
+    stop_in_mid_job(&project, "Handling signal: term");
+    assert_eq!(client.receive().unwrap().body, "done");
+    project.wait_until_nothing_runs();
+}
+
+#[test]
+#[ignore = "needs Celery and Redis"]
+fn celery_finishes_the_job_that_it_has_when_it_is_stopped() {
+    let (port, _held) = http::fixed_ports();
+    let redis = format!(
+        "[service.redis]\ncommand = 'redis-server --bind 127.0.0.1 --port $PORT --save \"\"'\nport = {port}\n"
+    );
+    let worker = service("/usr/bin/celery -A jobs worker -c 2 --without-mingle")
+        + "depends_on = ['service.redis']\n";
+    let project = Project::new(&(worker + &redis));
+    let app = format!(
+        "import celery\napp = celery.Celery('jobs', broker='redis://127.0.0.1:{port}')\napp.task(name='job')(job)\n"
+    );
+    project.write("jobs.py", &[JOB, &app].concat());
+    project.run("apply --yes").exits(0);
+    tool(&project, "/usr/bin/celery", &["-A", "jobs", "call", "job"]).unwrap();
+    stop_in_mid_job(&project, "Warm shutdown");
+    assert!(!project.run("logs app").out.contains("WorkerLostError"));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL, and root to run it as its own user"]
+fn as_root_postgresql_commits_the_transaction_that_it_has_and_shuts_down_cleanly() {
+    let (data, (port, _held)) = (tempfile::tempdir().unwrap(), http::fixed_ports());
+    let (bin, folder) = (program("postgres").canonicalize().unwrap(), data.path().display());
+    let bin = bin.parent().unwrap().display();
+    let project = Project::empty();
+    tool(&project, "chown", &["postgres", &folder.to_string()]).unwrap();
+    let command = format!(
+        "test -e PG_VERSION || {bin}/initdb -N -A trust -D .; {bin}/postgres -D . -k '' -h 127.0.0.1 -p $PORT"
+    );
+    let check = format!("health = {{ command = '{bin}/pg_isready -h 127.0.0.1 -p {port}' }}");
+    project.write(
+        "trueup.toml",
+        &format!(
+            "{}user = 'postgres'\ndir = '{folder}'\nport = {port}\n{check}",
+            service(&command)
+        ),
+    );
+    project.run("apply --yes").exits(0);
+    let url = format!("postgres://postgres@127.0.0.1:{port}");
+    let sql = |lines: &[&str]| {
+        let words = lines.iter().flat_map(|line| ["-c", line]);
+        tool(&project, "psql", &["-qtAX", &url].into_iter().chain(words).collect::<Vec<_>>())
+    };
+    let job = "\\! touch begun; until test -e go; do sleep 0.02; done; touch finished";
+    std::thread::scope(|scope| {
+        let client = scope.spawn(|| sql(&["begin; create table kept as select 7", job, "commit"]));
+        stop_in_mid_job(&project, "received smart shutdown request");
+        client.join().unwrap().unwrap();
+    });
+    project.run("start app").exits(0);
+    assert_eq!(sql(&["table kept"]).unwrap(), "7\n");
+    assert!(!project.run("logs app").out.contains("not properly shut down"));
+    project.run("destroy --yes").exits(0);
+}
