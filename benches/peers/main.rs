@@ -9,6 +9,7 @@
 mod console;
 mod fan_out;
 mod files;
+mod growth;
 #[path = "../../tests/binary/harness/mod.rs"]
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 mod harness;
@@ -39,6 +40,8 @@ enum Work {
     FanOut,
     /// From 1 to 100 processes and back, and idle with 100, beside pm2, supervisord and Nomad
     Processes,
+    /// The agent with up to 1,000 routes, and with a chain of up to 1,000 services
+    Growth,
     /// The console's start, memory and idle time, beside k9s
     Console,
     /// From a key to its frame, and from a commit to the screen
@@ -80,6 +83,7 @@ fn main() -> ExitCode {
             Work::OneRecord => one_record::run(&mut report),
             Work::FanOut => fan_out::run(&mut report),
             Work::Processes => supervision::run(&mut report, peers),
+            Work::Growth => growth::run(&mut report),
             Work::Console => console::start_up(&mut report, peers),
             Work::Latency => console::latency(&mut report),
             Work::Proxy => proxy::run(&mut report, peers),

@@ -92,15 +92,17 @@ pub fn open_files(pid: i32) -> f64 {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as f64
 }
 
+/// Since they started.
+pub fn cpu_time(pids: &[i32]) -> Duration {
+    let of = |&pid: &i32| clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok();
+    pids.iter().filter_map(of).map(Duration::from).sum()
+}
+
 /// The share of a core that they take together, over the next `span`.
 pub fn load(pids: &[i32], span: Duration) -> f64 {
-    let used = || -> Duration {
-        let of = |&pid: &i32| clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok();
-        pids.iter().filter_map(of).map(Duration::from).sum()
-    };
-    let (before, began) = (used(), Instant::now());
+    let (before, began) = (cpu_time(pids), Instant::now());
     std::thread::sleep(span);
-    used().saturating_sub(before).div_duration_f64(began.elapsed())
+    cpu_time(pids).saturating_sub(before).div_duration_f64(began.elapsed())
 }
 
 /// So that no run pays for what the one before has left unwritten.
