@@ -13,7 +13,7 @@ use crate::{
     manifest::{self, relations},
     model::{Address, Fields, Place, Record, Revision, Verb, fields},
     os::clock,
-    providers::{Checked, Kind, balancer, host, placement, schema, service, var},
+    providers::{Checked, Kind, balancer, cluster, host, placement, schema, service, var},
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -263,7 +263,10 @@ pub(super) async fn check_relations(
             .map(|spec| kind.claims_on((address, spec), &other.address, &Fields::new()));
         old != new
     };
+    let asks_other_of_cluster = after.mentions.iter().any(|it| it.address.kind() == cluster::KIND)
+        && cluster::possible_objections(&before.spec) != cluster::possible_objections(&after.spec);
     let names_other = kind.check(&before.spec).mentions != after.mentions
+        || asks_other_of_cluster
         || after.mentions.iter().any(claims_other);
     if !(claims_more || offers_other || names_other) {
         return Ok(());

@@ -269,10 +269,8 @@ fn a_post_that_is_only_accepted_is_waited_for_and_leads_to_one_document() {
     api.content().documents.insert("/items/7".into(), r#"{"n": 1}"#.into());
     apply.finish().exits(0);
     project.run("reconcile --yes").exits(0);
-    assert_eq!(
-        (api.content().posts, project.record("a")["outputs"]["id"].clone()),
-        (0, json!("7"))
-    );
+    assert_eq!(project.export()["resources"][0]["outputs"]["id"], "7");
+    assert_eq!(api.content().posts, 0);
 }
 
 #[test]
@@ -294,7 +292,7 @@ fn no_reply_to_a_post_that_may_have_been_carried_out_leads_to_a_second() {
         let api = Api::start();
         let project = Project::new(&(api.posted("a") + "timeout = '2s'"));
         api.content().mishaps.push_back(("post", Mishap::Refuse(status, headers)));
-        project.run("apply --yes").exits(1);
+        project.run("apply --yes").exits(if is_repeated { 1 } else { 5 });
         project.run("reconcile --yes");
         project.run("apply --yes");
         assert_eq!(api.content().posts, u32::from(is_repeated), "{status}");

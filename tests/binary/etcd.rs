@@ -347,9 +347,16 @@ fn a_role_that_may_not_compact_runs_a_stack_all_the_same() {
 fn an_error_says_what_is_wrong_with_a_certificate() {
     let mut etcd = Etcd::secure();
     let expire = |etcd: &Etcd, name: &str| {
-        let line =
-            format!("x509 -in {name}.pem -CA ca.pem -CAkey ca.key -days -1 -out old-{name}.pem");
-        servers::tool(&etcd.home, "openssl", &line.split(' ').collect::<Vec<_>>()).unwrap();
+        for line in [
+            format!(
+                "x509 -x509toreq -in {name}.pem -key {name}.key -copy_extensions copy -out {name}.csr"
+            ),
+            format!(
+                "x509 -req -in {name}.csr -CA ca.pem -CAkey ca.key -copy_extensions copy -days -1 -out old-{name}.pem"
+            ),
+        ] {
+            servers::tool(&etcd.home, "openssl", &line.split(' ').collect::<Vec<_>>()).unwrap();
+        }
     };
     let stranger = Project::empty();
     servers::certificates(&stranger, &["ana"]);

@@ -31,10 +31,8 @@ fn init_overwrites_nothing_and_writes_nothing_of_a_file_that_it_refuses() {
         assert_eq!(project.read("trueup.toml").unwrap(), "mine");
     }
     project.remove("trueup.toml");
-    let circle =
-        "processes: {a: {command: x, depends_on: {b: }}, b: {command: x, depends_on: {a: }}}";
-    project.write("circle.yaml", circle);
-    project.run("init --from circle.yaml").exits(2).says("cycle");
+    project.write("broken.yaml", "processes: {a: [");
+    project.run("init --from broken.yaml").exits(2).says("broken.yaml");
     project.run("init --from Procfil").exits(2).says("there is no Procfil");
     project.write(".env", "A=1\nB='hunter2");
     project.run("init --from Procfile").exits(2).says(".env:2: a quote is never closed");
@@ -42,17 +40,29 @@ fn init_overwrites_nothing_and_writes_nothing_of_a_file_that_it_refuses() {
 }
 
 #[test]
+fn a_mistake_in_a_converted_file_is_named_and_the_rest_is_kept() {
+    let project = Project::empty();
+    let circle =
+        "processes: {a: {command: x, depends_on: {b: }}, b: {command: x, depends_on: {a: }}}";
+    project.write("circle.yaml", circle);
+    project.run("init --from circle.yaml").exits(0).says("cycle");
+    project.run("plan").exits(0).says("service.b");
+}
+
+#[test]
 fn a_converted_procfile_runs_with_its_dotenv_once_it_is_applied() {
     let (project, (port, _held)) = (Project::empty(), http::fixed_ports());
     project.write(".env", &format!("PORT={port}\nWORD='two words'\n"));
-    project.write(".foreman", "formation: web=2\n");
+    project.write(".foreman", "formation: all=1\ntimeout: 9\n");
     let procfile = "web: test -e migrated && exec ./trueup sample web\n\
                     release: touch migrated\n\
                     mail-jobs: echo \"$WORD\" > said; exec sleep 1000\n";
     project.write("Procfile", procfile);
     let told = project.run("init --from Procfile --json").exits(0).json();
     assert_eq!(told["records"], json!(["service.web", "task.release", "service.mail-jobs"]));
-    assert!(told["notes"].as_array().unwrap().iter().any(|note| note["subject"] == ".foreman"));
+    assert!(
+        told["notes"].as_array().unwrap().iter().any(|note| note["subject"] == ".foreman: timeout")
+    );
     assert!(!project.read("trueup.toml").unwrap().contains("two words"));
     assert_eq!((project.read("migrated"), project.read("said")), (None, None));
 

@@ -100,6 +100,9 @@ fn outcome(port: u16, request: &str, sought: &str) -> String {
     }
     let (mut statuses, mut all) = (Vec::new(), String::new());
     while let Ok(reply) = client.receive() {
+        if !reply.head.starts_with("http/") {
+            return "not HTTP".to_owned();
+        }
         statuses.push(reply.word(1).to_owned());
         all = format!("{all}{}{}", reply.head, reply.body);
         match reply.status() {

@@ -27,7 +27,7 @@ fn references_that_blow_a_record_up_are_refused_before_the_memory_is_spent() {
     let used = |times| {
         let content = "${{ var.big }}".repeat(times);
         format!(
-            "[var]\nbig = '{}'\n[file.a]\npath = 'a'\ncontent = '{content}'",
+            "[vars]\nbig = '{}'\n[file.a]\npath = 'a'\ncontent = '{content}'",
             "x".repeat(1 << 20)
         )
     };

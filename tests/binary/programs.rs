@@ -174,7 +174,7 @@ fn celery_finishes_the_job_that_it_has_when_it_is_stopped() {
     let redis = format!(
         "[service.redis]\ncommand = 'redis-server --bind 127.0.0.1 --port $PORT --save \"\"'\nport = {port}\n"
     );
-    let worker = service("/usr/bin/celery -A jobs worker -c 2 --without-mingle")
+    let worker = service("/usr/bin/python3 -m celery -A jobs worker -c 2 --without-mingle")
         + "depends_on = ['service.redis']\n";
     let project = Project::new(&(worker + &redis));
     let app = format!(
@@ -182,7 +182,7 @@ fn celery_finishes_the_job_that_it_has_when_it_is_stopped() {
     );
     project.write("jobs.py", &[JOB, &app].concat());
     project.run("apply --yes").exits(0);
-    tool(&project, "/usr/bin/celery", &["-A", "jobs", "call", "job"]).unwrap();
+    tool(&project, "/usr/bin/python3", &["-m", "celery", "-A", "jobs", "call", "job"]).unwrap();
     stop_in_mid_job(&project, "Warm shutdown");
     assert!(!project.run("logs app").out.contains("WorkerLostError"));
 }

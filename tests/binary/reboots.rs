@@ -48,8 +48,9 @@ fn an_edit_that_is_not_applied_does_not_go_live_with_a_reboot() {
     project.run("apply --yes").exits(0);
     edit("edited");
     project.kill_everything();
-    let _agent = project.start("agent");
-    wait_until("it is back", || project.running("sleep").len() == 1);
+    let mut agent = project.start("agent");
+    wait_until("it is back", || project.running("sleep").len() == 1 || !agent.is_running());
+    assert!(agent.is_running(), "{}", agent.finish().err);
     project.run("set web annotation=note").exits(0);
     project.run("scale web 2").exits(0);
     running_with("applied");

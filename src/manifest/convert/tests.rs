@@ -135,7 +135,8 @@ fn a_file_in_another_folder_keeps_its_paths() {
     let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &around);
     let spec = json!({ "command": "x", "dir": "app/b", "env_file": "app/.env" });
     assert_eq!(json!(converted.unwrap().tables[0].1), spec);
-    let spec = json!({ "command": "x", "dir": "app", "env_file": "app/.env" });
+    let spec =
+        json!({ "command": "x", "dir": "app", "env": { "PORT": "5000" }, "env_file": "app/.env" });
     assert_eq!(json!(procfile::convert("a: x", &around).unwrap().tables[0].1), spec);
 }
 

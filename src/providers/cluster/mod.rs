@@ -18,7 +18,7 @@ use bytes::Bytes;
 pub use connections::{Connection, Connections};
 use futures_util::stream::BoxStream;
 use serde_json::Value;
-pub use spec::{agent_variables, connect, objection, surroundings};
+pub use spec::{agent_variables, connect, objection, possible_objections, surroundings};
 pub use workload::Workload;
 
 use super::{

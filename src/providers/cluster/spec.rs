@@ -3,7 +3,7 @@
 use std::env;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Cluster, kubernetes, nomad, workload};
 use crate::{
@@ -84,6 +84,11 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
     let bare = (spec.get(TOKEN).filter(is_bare))
         .map(|_| Problem::at(TOKEN, "would be stored as it is; write \"${{ secret.NAME }}\""));
     foreign.chain(bare).collect()
+}
+
+/// Those of a Nomad and of a Kubernetes cluster.
+pub fn possible_objections(service: &Fields) -> [Option<&'static str>; 2] {
+    ["nomad", "kubernetes"].map(|kind| objection(service, &fields::of(&json!({ "kind": kind }))))
 }
 
 /// What a cluster with `theirs` for its spec cannot do for a service.

@@ -118,7 +118,7 @@ impl Editor for Http {
 
     fn insight(&self, entry: &Entry) -> Insight {
         if is_posted(&entry.inputs) && !entry.outputs.contains_key(ID) {
-            Insight::None { why: "no id came back from its POST", needs: Some(ID) }
+            Insight::None { why: "its POST has not led to an id that can be read", needs: Some(ID) }
         } else {
             Insight::Content
         }

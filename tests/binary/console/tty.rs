@@ -76,7 +76,8 @@ fn a_signal_that_suspends_the_console_gives_the_shell_its_screen_back() {
         wait_until("it is suspended", || is_stopped(console));
         shell.drops("Desired");
         shell.press("fg\r");
-        shell.shows(&["Desired", "service.web"]);
+        shell.shows(&["Desired"]);
+        shell.shows(&["service.web"]);
     }
 }
 

@@ -170,11 +170,13 @@ impl Project {
         while quiet_rounds < 2 {
             let left = processes::within(self.outer());
             quiet_rounds = if left.is_empty() { quiet_rounds + 1 } else { 0 };
-            for signal in [Signal::STOP, Signal::KILL] {
-                for &pid in &left {
-                    processes::signal(pid, signal);
-                }
+            for &pid in &left {
+                processes::signal(pid, Signal::STOP);
             }
+            for &pid in &left {
+                processes::signal(pid, Signal::KILL);
+            }
+            left.into_iter().for_each(processes::kill);
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
     }
