@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::pass::{Obstacle, Pass, Tending};
+use super::{
+    pass::{Obstacle, Pass, Tending},
+    supervisor::KILLED,
+};
 use crate::{
     model::{
         Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
@@ -94,6 +97,8 @@ impl Steps<'_, '_> {
                 let warning = undrained.map(|names| {
                     format!("stopped after drain_timeout, before {names} had drained it")
                 });
+                let reason = self.pass.processes.report(&entry).and_then(|report| report.reason);
+                let warning = warning.or(reason.filter(|reason| reason == KILLED));
                 self.finish(
                     entry,
                     if warning.is_some() { StepState::Warned } else { StepState::Done },

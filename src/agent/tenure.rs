@@ -16,7 +16,7 @@ use crate::{
     os::{
         self, Folder,
         lock::Lock,
-        process::{Process, Reach, Signal},
+        process::{Process, Reach, Signal, Stop},
     },
     providers::process::roster::{self, Enrolled},
     store::{self, State, StoreError, keys},
@@ -301,9 +301,6 @@ pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
             None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
         }
     }
-    join_all(
-        running.into_iter().map(|process| process.stop(Reach::Tree, Signal::KILL, Duration::ZERO)),
-    )
-    .await;
+    join_all(running.into_iter().map(|process| process.stop(Reach::Tree, Stop::KILL))).await;
     Ok(lock)
 }

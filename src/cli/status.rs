@@ -129,12 +129,16 @@ fn print_processes(status: &Status) {
     section(&["SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS"], rows);
 
     let rows = status.balancers.iter().map(|balancer| {
+        let (tone, state) = match balancer.state {
+            ProcessState::Healthy if balancer.error.is_some() => (Tone::Warning, "degraded"),
+            state => (tone_of(state), state.name()),
+        };
         (
-            tone_of(balancer.state),
+            tone,
             vec![
                 balancer.address.to_string(),
                 balancer.kind.to_owned(),
-                balancer.state.name().to_owned(),
+                state.to_owned(),
                 or_dash(balancer.pid),
                 or_dash(balancer.url.as_ref().or(balancer.at.as_ref())),
             ],

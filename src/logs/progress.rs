@@ -1,5 +1,7 @@
 //! Progress bars: lines that a program draws again and again, each time after a carriage return.
 
+use std::borrow::Cow;
+
 use memchr::{memchr, memrchr};
 
 /// In bytes. An unfinished line that is longer is not held back.
@@ -16,6 +18,22 @@ pub fn last_state(line: &[u8]) -> &[u8] {
     &state[..memchr(b'\r', state).unwrap_or(state.len())]
 }
 
+/// With a carriage return for each escape sequence that moves to the first column, as Node's bars do.
+fn with_returns(bytes: &[u8]) -> Cow<'_, [u8]> {
+    let (mut changed, mut from) = (Vec::new(), 0);
+    for at in memchr::memchr_iter(0x1b, bytes) {
+        if let Some(found) = ["\x1b[G", "\x1b[0G", "\x1b[1G"]
+            .iter()
+            .find(|it| bytes[at..].starts_with(it.as_bytes()))
+        {
+            changed.extend(&bytes[from..at]);
+            changed.push(b'\r');
+            from = at + found.len();
+        }
+    }
+    if from == 0 { bytes.into() } else { [&changed, &bytes[from..]].concat().into() }
+}
+
 /// Leaves out the states that are replaced before they have been written to the log.
 #[derive(Default)]
 pub struct Throttle {
@@ -29,11 +47,12 @@ impl Throttle {
     }
 
     /// Returns what is to be written now.
-    pub fn pass<'a>(&mut self, bytes: &'a [u8]) -> std::borrow::Cow<'a, [u8]> {
-        if self.held.is_empty() && memchr(b'\r', bytes).is_none() {
-            return bytes.into();
+    pub fn pass<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        let bytes = with_returns(bytes);
+        if self.held.is_empty() && memchr(b'\r', &bytes).is_none() {
+            return bytes;
         }
-        let (all, mut passed) = ([&self.release(), bytes].concat(), Vec::new());
+        let (all, mut passed) = ([&self.release(), &*bytes].concat(), Vec::new());
         for line in all.split_inclusive(|&byte| byte == b'\n') {
             let (start, redrawn) = line.split_at(memchr(b'\r', line).unwrap_or(line.len()));
             let newest = &redrawn[last_state_at(redrawn).saturating_sub(1)..];
@@ -68,6 +87,11 @@ mod tests {
             let text = "a\r\n1%\r2%\r3%\r\nb\n\r4%\r5%";
             assert_eq!(throttled(text, chunk), "a\r\n1%\r3%\r\nb\n\r5%");
         }
+    }
+
+    #[test]
+    fn a_move_to_the_first_column_counts_as_a_carriage_return() {
+        assert_eq!(throttled("\x1b[1G1%\x1b[G2%\x1b[0G\x1b[1m3%\n", 99), "\r\x1b[1m3%\n");
     }
 
     #[test]

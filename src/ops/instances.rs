@@ -48,6 +48,11 @@ pub struct InstanceView {
 }
 
 impl InstanceView {
+    /// Whether it is healthy, and yet has something to tell.
+    pub fn warns(&self) -> bool {
+        self.state == ProcessState::Healthy && self.reason.is_some()
+    }
+
     /// What ails it, or last did, and when it is tried again.
     pub fn remark(&self, now: Timestamp) -> Option<String> {
         let earlier = || self.last_exit.as_ref().map(|exit| format!("earlier: {exit}"));

@@ -1,16 +1,19 @@
 //! Finds what would keep a service or a task from starting, before anything changes: a bad
-//! `env_file`, or more variables than Linux takes.
+//! `env_file`, or more variables than Linux takes. It also points out instances of an old release.
 
-use std::path::Path;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
 
 use super::{Error, Result, Stack};
 use crate::{
     engine::{Providers, resolve},
-    model::{Fields, Place, Record, fields, template, text},
+    model::{Address, Fields, Place, Record, fields, template, text},
     os::{launch::Program, paths},
     providers::{
         file, placement,
-        process::{EnvFile, EnvPaths, add_variables},
+        process::{EnvFile, EnvPaths, add_variables, roster},
         service, task,
     },
     secrets::dotenv,
@@ -36,6 +39,28 @@ pub fn check<'a>(
         }
     }
     Ok(warnings)
+}
+
+/// Warnings of services that run in another folder than their links lead to now.
+pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
+    let mut stale = BTreeMap::new();
+    for (id, enrolled) in roster::by_entry(&stack.folder) {
+        let now = stack.folder.release_of(&enrolled.launch.program);
+        let moved = enrolled.release.into_iter().zip(now).find(|(then, now)| then != now);
+        // A project that has been renamed has taken its processes along.
+        let moved = moved.filter(|(then, _)| then.exists() || stack.folder.link().is_some());
+        stale.extend(moved.map(|both| (id.address.root(), both)));
+    }
+    stale.retain(|it, _| it.kind() == service::KIND && scope.contains(it));
+    let warning = |(address, (then, now)): (Address, (PathBuf, PathBuf))| {
+        format!(
+            "{address} was started from {}, and its link now leads to {}; unless this rolls it, `trueup restart {}` does",
+            then.display(),
+            now.display(),
+            address.name()
+        )
+    };
+    stale.into_iter().map(warning).collect()
 }
 
 /// Returns the names that its `env_file` uses and nothing sets.

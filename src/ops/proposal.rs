@@ -134,6 +134,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
     warnings.extend(sealer.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
+    warnings.extend(launch_check::old_releases(stack, &scope));
     if sealer.lacks_key
         && before
             .records

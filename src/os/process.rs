@@ -3,14 +3,16 @@
 use std::{
     fs, io,
     os::fd::{AsFd, OwnedFd},
-    time::Duration,
 };
 
 pub use rustix::process::Signal;
 use rustix::process::{self as sys, Pid, PidfdFlags};
 use tokio::io::unix::AsyncFd;
 
-pub use super::{census::Reach, process_tree::is_shell};
+pub use super::{
+    census::Reach,
+    process_tree::{Stop, is_shell},
+};
 use super::{
     exit,
     process_tree::Tree,
@@ -66,9 +68,8 @@ impl Process {
         let _ = sys::pidfd_send_signal(self.handle.get_ref(), signal);
     }
 
-    /// Ends all within `reach`: `signal` first, SIGKILL after `patience`. Returns once every one
-    /// of them is gone, and says how the leader ended.
-    pub async fn stop(self, reach: Reach, signal: Signal, patience: Duration) -> String {
+    /// Ends all within `reach`. Returns once every one of them is gone, and says how the leader ended.
+    pub async fn stop(self, reach: Reach, how: Stop) -> String {
         let collect = || exit::collect(&self.id, self.handle.get_ref().as_fd());
         // The status of another's child does not keep, so it is fetched first where there is one.
         let mut status = collect();
@@ -76,18 +77,18 @@ impl Process {
             self.ended().await;
             status = status.or_else(collect);
         };
-        tokio::join!(Tree::of(&self.id, reach, true).stop(signal, patience), ended);
+        tokio::join!(Tree::of(&self.id, reach, how, true).stop(), ended);
         status.or_else(collect).map_or_else(|| "exited".to_owned(), exit::describe)
     }
 }
 
 /// Ends what is left of a launch whose leader has ended while nobody watched.
-pub async fn stop_leftovers(leader: &ProcessId, reach: Reach, signal: Signal, patience: Duration) {
-    Tree::of(leader, reach, false).stop(signal, patience).await;
+pub async fn stop_leftovers(leader: &ProcessId, reach: Reach, how: Stop) {
+    Tree::of(leader, reach, how, false).stop().await;
 }
 
 pub async fn kill_leftovers(leader: &ProcessId, reach: Reach) {
-    stop_leftovers(leader, reach, Signal::KILL, Duration::ZERO).await;
+    stop_leftovers(leader, reach, Stop::KILL).await;
 }
 
 #[cfg(test)]

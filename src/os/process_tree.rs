@@ -4,10 +4,16 @@
 //! Postgres do, is left to stop its own workers. The children of a parent that has ended get the
 //! signal next, so a shell line or a pipeline ends at once.
 
-use std::{collections::BTreeMap, fs, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs,
+    iter::successors,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use rustix::process::{self as sys, Pid, PidfdFlags, Signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     census::{Census, Reach},
@@ -18,16 +24,51 @@ use crate::model::ProcessId;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
+/// For which a pipeline's later stage may go on after the one before it has ended.
+const READ_TO_THE_END: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy)]
+pub struct Stop {
+    pub signal: Signal,
+    /// From the signal to SIGKILL.
+    pub patience: Duration,
+    /// Whether the launch is a server's.
+    pub has_port: bool,
+}
+
+impl Stop {
+    pub const KILL: Self = Self { signal: Signal::KILL, patience: Duration::ZERO, has_port: false };
+}
+
 pub fn is_shell(program: &Path) -> bool {
     ["sh", "bash", "dash", "ash", "ksh", "zsh", "busybox"].iter().any(|it| program.ends_with(it))
 }
 
+fn link(pid: i32, name: &str) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/{name}")).ok()
+}
+
 struct Member {
     stat: Stat,
+    input: Option<PathBuf>,
+    output: Option<PathBuf>,
     is_signalled: bool,
+    /// It is a background job of a shell whose trap has run.
+    may_have_signal: bool,
+    not_before: Instant,
 }
 
 impl Member {
+    fn new(stat: &Stat) -> Self {
+        Self {
+            stat: stat.clone(),
+            input: link(stat.pid, "fd/0"),
+            output: link(stat.pid, "fd/1"),
+            is_signalled: false,
+            may_have_signal: false,
+            not_before: Instant::now(),
+        }
+    }
     fn is_alive(&self) -> bool {
         stat(self.stat.pid).is_ok_and(|now| now.started == self.stat.started && !now.ended)
     }
@@ -40,31 +81,20 @@ impl Member {
         }
     }
 
-    fn link(&self, name: &str) -> Option<std::path::PathBuf> {
-        fs::read_link(format!("/proc/{}/{name}", self.stat.pid)).ok()
-    }
-
-    /// Whether `child` has to get the signal from trueup although this parent is still there.
-    fn cannot_stop(&self, child: &Self, signal: Signal) -> bool {
-        if self.stat.ignores(signal) {
-            return true;
-        }
-        if !self.link("exe").is_some_and(|program| is_shell(&program)) {
-            return false;
-        }
+    /// Whether it is a shell, and if so, whether it has a trap for the signal.
+    fn trap(&self, signal: Signal) -> Option<bool> {
         // Shells catch SIGINT with or without a trap.
         let has_trap = self.stat.catches(signal) && signal != Signal::INT;
-        // A trap runs only after the command in the foreground has ended. That command is signalled
-        // if it loses no work by it. One in the background has /dev/null for its input.
-        let is_foreground = || child.link("fd/0") == self.link("fd/0");
-        let loses_nothing = child.stat.catches(signal) || child.stat.name == "sleep";
-        !has_trap || (loses_nothing && is_foreground())
+        link(self.stat.pid, "exe").filter(|program| is_shell(program)).map(|_| has_trap)
     }
 }
 
 pub(super) struct Tree<'a> {
     leader: &'a ProcessId,
     reach: Reach,
+    how: Stop,
+    /// From when a process is signalled that has had the chance to end by itself.
+    half_time: Instant,
     /// As [`Census::of`] takes it.
     watched: bool,
     /// By pid. One that is known only by its parent stays known after that has gone.
@@ -72,28 +102,28 @@ pub(super) struct Tree<'a> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn of(leader: &'a ProcessId, reach: Reach, watched: bool) -> Self {
-        Self { leader, reach, watched, members: BTreeMap::new() }
+    pub fn of(leader: &'a ProcessId, reach: Reach, how: Stop, watched: bool) -> Self {
+        let half_time = Instant::now() + how.patience / 2;
+        Self { leader, reach, how, half_time, watched, members: BTreeMap::new() }
     }
 
     async fn scan(&mut self) {
         let census = Census::take().await;
         self.members.retain(|_, member| member.is_alive());
         for stat in census.of(self.leader, self.reach, self.watched) {
-            let new = || Member { stat: stat.clone(), is_signalled: false };
-            self.members.entry(stat.pid).or_insert_with(new);
+            self.members.entry(stat.pid).or_insert_with(|| Member::new(stat));
         }
     }
 
-    /// Sends `signal`, and SIGKILL to whatever is left after `patience`. Returns once all are gone.
-    pub async fn stop(mut self, signal: Signal, patience: Duration) {
+    /// Returns once all are gone.
+    pub async fn stop(mut self) {
         self.scan().await;
-        if signal != Signal::KILL {
-            self.signal_due(signal);
+        if self.how.signal != Signal::KILL {
+            self.signal_due();
             // A suspended process has to run to take the signal.
             let suspended = self.members.values().filter(|member| member.stat.suspended);
             suspended.for_each(|member| member.signal(Signal::CONT));
-            if timeout(patience, self.wait_passing_on(signal)).await.is_ok() {
+            if timeout(self.how.patience, self.wait_passing_on()).await.is_ok() {
                 return;
             }
             self.scan().await;
@@ -101,30 +131,76 @@ impl<'a> Tree<'a> {
         self.kill().await;
     }
 
+    /// When the child of a parent that has had the signal is to get it too. `None` leaves it to the parent.
+    fn turn_of(&self, child: &Member, parent: &Member) -> Option<Instant> {
+        let (signal, now) = (self.how.signal, Instant::now());
+        match parent.trap(signal) {
+            _ if parent.stat.ignores(signal) => Some(now),
+            None => None,
+            Some(false) => Some(now),
+            // One in the background has /dev/null for its input.
+            Some(true) if child.input != parent.input => None,
+            // A trap runs only after the command in the foreground has ended, which a job does by
+            // itself, and a server does not.
+            Some(true) if child.stat.name == "sleep" => Some(now),
+            Some(true) if !child.stat.catches(signal) => None,
+            Some(true) => Some(if self.how.has_port { now } else { self.half_time }),
+        }
+    }
+
+    /// Whether it reads a pipe from a process that may have last words to write.
+    fn is_fed(&self, reader: &Member) -> bool {
+        let is_pipe = |it: &&PathBuf| it.as_os_str().as_encoded_bytes().starts_with(b"pipe:");
+        let Some(pipe) = reader.input.as_ref().filter(is_pipe) else { return false };
+        let is_beneath = |member| {
+            let above = successors(Some(member), |it: &&Member| self.members.get(&it.stat.parent));
+            above.take(self.members.len()).any(|it| it.stat.pid == reader.stat.pid)
+        };
+        let mut writers = self.members.values().filter(|it| it.output.as_ref() == Some(pipe));
+        writers.any(|writer| !writer.stat.ignores(self.how.signal) && !is_beneath(writer))
+    }
+
+    fn is_due(&self, member: &Member) -> bool {
+        let turn = match self.members.get(&member.stat.parent) {
+            Some(parent) => parent.is_signalled.then(|| self.turn_of(member, parent)).flatten(),
+            // Many programs take a second signal as the order to quit at once.
+            None if member.may_have_signal && member.stat.catches(self.how.signal) => {
+                Some(self.half_time)
+            }
+            None => Some(member.not_before),
+        };
+        turn.is_some_and(|turn| turn.max(member.not_before) <= Instant::now())
+    }
+
     /// Signals those that no parent is going to stop, parents first. Tells whether there were any.
-    fn signal_due(&mut self, signal: Signal) -> bool {
-        let mut any = false;
+    fn signal_due(&mut self) -> bool {
+        let (mut any, signal) = (false, self.how.signal);
+        let fed = self.members.values().filter(|it| !it.is_signalled && self.is_fed(it));
+        for pid in fed.map(|it| it.stat.pid).collect::<Vec<_>>() {
+            self.members
+                .entry(pid)
+                .and_modify(|it| it.not_before = Instant::now() + READ_TO_THE_END);
+        }
         loop {
-            let is_due = |member: &&Member| {
-                !member.is_signalled
-                    && (self.members.get(&member.stat.parent))
-                        .is_none_or(|it| it.is_signalled && it.cannot_stop(member, signal))
-            };
-            let due: Vec<_> = self.members.values().filter(is_due).map(|it| it.stat.pid).collect();
+            let due = self.members.values().filter(|it| !it.is_signalled && self.is_due(it));
+            let due: Vec<_> = due.map(|it| it.stat.pid).collect();
             if due.is_empty() {
                 return any;
             }
             for pid in due {
-                self.members.entry(pid).and_modify(|member| {
-                    member.signal(signal);
-                    member.is_signalled = true;
-                });
+                let Some(member) = self.members.get_mut(&pid) else { continue };
+                let (has_trap, input) = (member.trap(signal) == Some(true), member.input.clone());
+                member.signal(signal);
+                member.is_signalled = true;
+                let children =
+                    self.members.values_mut().filter(|it| has_trap && it.stat.parent == pid);
+                children.for_each(|child| child.may_have_signal = child.input != input);
             }
             any = true;
         }
     }
 
-    async fn wait_passing_on(&mut self, signal: Signal) {
+    async fn wait_passing_on(&mut self) {
         let mut pause = FIRST_PAUSE;
         while !self.members.is_empty() {
             sleep(pause).await;
@@ -133,7 +209,7 @@ impl<'a> Tree<'a> {
                 self.scan().await;
             }
             let longer = (pause * 2).min(LONGEST_PAUSE);
-            pause = if self.signal_due(signal) { FIRST_PAUSE } else { longer };
+            pause = if self.signal_due() { FIRST_PAUSE } else { longer };
         }
     }
 

@@ -10,7 +10,7 @@ use std::{
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Folder, clock};
+use super::{Folder, clock, launch::Program};
 
 /// What the state folder remembers: the project's folder, and the link that led to it.
 const PROJECT: &str = "project";
@@ -32,6 +32,14 @@ impl Folder {
     /// Where the link points by now, if that is no longer this folder.
     pub fn repointed(&self) -> Option<Self> {
         Self::at(self.link()?).ok().filter(|now| now.root() != self.root())
+    }
+
+    /// The program's folder and that of its command, with their links followed.
+    pub fn release_of(&self, program: &Program) -> Vec<PathBuf> {
+        let dir = self.root().join(&program.dir);
+        let command = program.argv.first().filter(|it| it.contains('/')).map(|it| dir.join(it));
+        let folders = [Some(&*dir), command.as_deref().and_then(Path::parent)];
+        folders.into_iter().flatten().filter_map(|it| it.canonicalize().ok()).collect()
     }
 
     /// Has the agent work in this folder from its next round on.

@@ -169,7 +169,8 @@ fn unescaped(mut text: &str) -> String {
     value + text
 }
 
-fn parse(text: &str) -> Result<Variables, String> {
+/// With nothing expanded.
+pub fn parse(text: &str) -> Result<Variables, String> {
     let literal = |piece| match piece {
         Piece::Unquoted(text) => text.to_owned(),
         Piece::Single(text) => text,
@@ -182,7 +183,7 @@ fn parse(text: &str) -> Result<Variables, String> {
             Some(pieces) => {
                 drop(values.insert(name.into(), pieces.into_iter().map(literal).collect()));
             }
-            None if passes_through(name) => {}
+            None if may_stand_alone(name) => {}
             None => return Err(NO_ASSIGNMENT.to_owned()),
         }
         Ok(())
@@ -190,10 +191,11 @@ fn parse(text: &str) -> Result<Variables, String> {
     Ok(values)
 }
 
-/// Compose takes a line with only a name to mean the variable of its environment. Any other word by
-/// itself is more likely a slip.
-pub(super) fn passes_through(name: &str) -> bool {
-    crate::os::launch::INHERITED.contains(&name)
+/// Compose and Laravel take a line with only a name, and set nothing for it. A word that is not in
+/// capitals is more likely a slip, or a stray line of a value.
+pub(super) fn may_stand_alone(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_uppercase())
+        && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')
 }
 
 #[cfg(test)]

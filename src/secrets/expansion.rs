@@ -1,10 +1,12 @@
 //! `${NAME}` and `$NAME` in an `env_file`.
 //!
-//! A name is looked up in the lines before it, and then in trueup's own `.env`. What neither has is
-//! looked up as the program starts, in its other variables. Until then a value holds a mark for it:
-//! NUL, `{` or `[`, the name, `=`, the text to use where it is not set, NUL and `}`. No file holds a NUL.
+//! A name is looked up in the variables that the record states, in the lines before it, in trueup's own
+//! `.env`, and in the program's other variables. The first and the last are known only as the program
+//! starts. Until then a value holds a mark: NUL, the sign of a [`Mark`], the name, `=`, the text to use
+//! where it is not set, NUL and `}`. No file holds a NUL.
 
-use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, passes_through};
+use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, may_stand_alone};
+use crate::os::launch::INHERITED;
 
 /// Of defaults inside defaults.
 const DEEPEST: usize = 16;
@@ -35,8 +37,28 @@ fn in_braces(text: &str) -> Option<(&str, &str)> {
     text.strip_prefix('{')?.split_once(is_end)
 }
 
-fn mark(name: &str, default: Option<&str>) -> String {
-    format!("\0{}{name}={}\0}}", if default.is_some() { '[' } else { '{' }, default.unwrap_or(""))
+#[derive(Clone, Copy)]
+#[repr(u8)]
+enum Mark {
+    /// Nothing has set the name so far.
+    Required = b'{',
+    WithDefault = b'[',
+    /// A file has set it, and only the record overrides that.
+    Set = b'(',
+}
+
+impl Mark {
+    fn of(self, name: &str, text: &str) -> String {
+        match self {
+            // It has to read as empty to a later `:-`.
+            Self::Set if text.is_empty() => String::new(),
+            _ => format!("\0{}{name}={text}\0}}", char::from(self as u8)),
+        }
+    }
+
+    fn is(self, sign: &str) -> bool {
+        sign.as_bytes() == [self as u8]
+    }
 }
 
 impl Expander {
@@ -52,7 +74,7 @@ impl Expander {
                     pieces.into_iter().map(|it| self.piece(it)).collect::<Result<_, _>>()?
                 }
                 (None, Some(value)) => value.clone(),
-                (None, None) if passes_through(name) => return Ok(()),
+                (None, None) if may_stand_alone(name) => return Ok(()),
                 (None, None) => return Err(NO_ASSIGNMENT.to_owned()),
             };
             self.variables.insert(name.to_owned(), value);
@@ -102,10 +124,13 @@ impl Expander {
     ) -> Result<Option<(String, &'a str)>, String> {
         if !text.starts_with('{') {
             let (name, rest) = text.split_at(name_length(text, ""));
-            let is_set_later = passes_through(name) || ["PORT", "INSTANCE"].contains(&name);
-            let later = || is_set_later.then(|| mark(name, Some(&format!("${name}"))));
+            let is_set_later = INHERITED.contains(&name) || ["PORT", "INSTANCE"].contains(&name);
+            let later = || is_set_later.then(|| Mark::WithDefault.of(name, &format!("${name}")));
             let value = self.take_room(self.variables.get(name).cloned())?;
-            return Ok(value.or_else(later).map(|value| (value, rest)));
+            return Ok(value
+                .map(|it| Mark::Set.of(name, &it))
+                .or_else(later)
+                .map(|value| (value, rest)));
         }
         if name_length(&text[1..], "") == 0 {
             return Ok(None);
@@ -122,11 +147,11 @@ impl Expander {
         };
         let (operator, word) = operation.split_at_checked(1).unwrap_or((operation, ""));
         let value = match (operator, found) {
-            ("" | "-" | "=" | "?", Some(value)) => value,
-            ("", None) => mark(name, None),
+            ("" | "-" | "=" | "?", Some(value)) => Mark::Set.of(name, &value),
+            ("", None) => Mark::Required.of(name, ""),
             ("-" | "=", None) => {
                 let default = self.expand(word, is_quoted, depth + 1)?;
-                let value = if is_known { default } else { mark(name, Some(&default)) };
+                let value = if is_known { Mark::Set } else { Mark::WithDefault }.of(name, &default);
                 if operator == "=" {
                     self.variables.insert(name.to_owned(), value.clone());
                 }
@@ -141,8 +166,19 @@ impl Expander {
     }
 }
 
-/// Replaces the marks with what `lookup` gives. Returns the names that had no value and no default.
-pub fn complete(variables: &mut Variables, lookup: impl Fn(&str) -> Option<String>) -> Vec<String> {
+/// The values as they are with no program around them.
+pub fn alone(mut variables: Variables) -> Variables {
+    complete(&mut variables, &Variables::new(), |_| None);
+    variables
+}
+
+/// Replaces the marks with what is `stated`, or else with what `lookup` gives. Returns the names that
+/// had no value and no default.
+pub fn complete(
+    variables: &mut Variables,
+    stated: &Variables,
+    lookup: impl Fn(&str) -> Option<String>,
+) -> Vec<String> {
     let (mut unset, mut filled_in) = (Vec::new(), 0);
     for value in variables.values_mut().filter(|value| value.contains('\0')) {
         let marked = std::mem::take(value);
@@ -150,17 +186,19 @@ pub fn complete(variables: &mut Variables, lookup: impl Fn(&str) -> Option<Strin
         value.extend(pieces.next());
         for (sign, text) in pieces.filter_map(|piece| piece.split_at_checked(1)) {
             if let Some((name, default)) = text.split_once('=').filter(|_| sign != "}") {
-                open.push((name, sign == "{", value.len()));
+                open.push((name, sign, value.len()));
                 *value += default;
                 continue;
             }
-            if let Some((name, is_required, start)) = open.pop() {
-                match lookup(name).filter(|found| is_required || !found.is_empty()) {
+            if let Some((name, sign, start)) = open.pop() {
+                let other = || (!Mark::Set.is(sign)).then(|| lookup(name)).flatten();
+                let found = stated.get(name).cloned().or_else(other);
+                match found.filter(|found| !Mark::WithDefault.is(sign) || !found.is_empty()) {
                     Some(found) if filled_in < MOST_FILLED_IN => {
                         filled_in += found.len();
                         value.replace_range(start.., &found);
                     }
-                    None if is_required => unset.push(name.to_owned()),
+                    None if Mark::Required.is(sign) => unset.push(name.to_owned()),
                     _ => {}
                 }
             }
@@ -180,7 +218,7 @@ mod tests {
         let mut expander = Expander::new([("SHARED".to_owned(), "a$b".to_owned())].into());
         expander.read(text)?;
         let own = |name: &str| ["PORT", "HOME"].contains(&name).then(|| name.to_lowercase());
-        let unset = complete(&mut expander.variables, own);
+        let unset = complete(&mut expander.variables, &[("DB".into(), "prod".into())].into(), own);
         Ok((expander.variables, unset))
     }
 
@@ -202,6 +240,9 @@ mod tests {
             ("A=${NONE:-${HOME}/${SITE}}:${PORT:-80}", "home/Shop:port"),
             ("A=$HOME/bin", "home/bin"),
             ("A=1\nA=${A}2", "12"),
+            ("DB=local\nB=${DB}\nA=$B/$DB", "prod/prod"),
+            ("HOME=own\nA=${HOME}", "own"),
+            ("FLAG\nexport OTHER\nA=${FLAG-unset}", "unset"),
             ("a.b=1\nA=${a.b}", "1"),
             ("A: yaml # style", "yaml"),
             ("A=`it's \"so\"\n$SITE`", "it's \"so\"\n$SITE"),
@@ -231,7 +272,7 @@ mod tests {
     fn mistakes_give_their_line() {
         let doubling = (0..40).map(|_| "A=$A$A\n").collect::<String>();
         for (text, why) in [
-            ("\nOOPS", "2: write NAME=value"),
+            ("\noops", "2: write NAME=value"),
             ("A=${B:?}", "1: B is required"),
             ("A=${B", "1: write a reference"),
             ("A=${B/x/y}", "1: write a reference"),

@@ -82,6 +82,8 @@ impl Vault {
                 self.known().chain(earlier).map(|(seal, value)| Traces::of(seal, value)).collect();
             let mut seen: BTreeSet<_> = all.iter().map(|it| it.value.clone()).collect();
             for (is_secret, id, variables) in self.folder.iter().flat_map(applied::all) {
+                let variables =
+                    if is_secret { variables } else { super::expansion::alone(variables) };
                 let values = if is_secret {
                     variables.iter().map(|(name, it)| (&**name, it.clone())).collect()
                 } else {

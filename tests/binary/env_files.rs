@@ -1,6 +1,6 @@
 //! `env_file`, with the files that other tools' projects have.
 
-use crate::harness::{Project, processes};
+use crate::harness::{Project, processes, wait_for};
 
 const SERVICE: &str = "[service.a]\ncommand = ['sleep', '3600']\nrollout = { min_healthy = '0s' }\nenv_file = 'app.env'\n";
 
@@ -75,4 +75,48 @@ fn a_converted_compose_file_gives_its_processes_the_variables_that_they_had() {
     let pid = project.running("sleep").pop_first().unwrap();
     let values = ["FROM", "MODE", "OWN", "REGION"].map(|it| processes::variable(pid, it).unwrap());
     assert_eq!(values, ["api", "file", "process", "eu"]);
+}
+
+#[test]
+fn a_reference_in_dotenv_means_what_it_meant_to_the_original_tool() {
+    let compose = "processes:\n  a:\n    command: exec sleep 3600\n    environment: ['URL=${URL}', 'COPY=${URL}/2']\n";
+    for (file, text, expected) in [
+        ("process-compose.yaml", compose, [("URL", "pg://db/x"), ("COPY", "pg://db/x/2")]),
+        ("Procfile", "a: exec sleep 3600", [("URL", "pg://${HOST}/x"), ("PORT", "5000")]),
+    ] {
+        let project = Project::empty();
+        project.write(".env", "HOST=db\nFLAG\nURL=pg://${HOST}/x\n");
+        project.write(file, text);
+        project.run(&format!("init --from {file}")).exits(0);
+        project.run("apply --yes").exits(0);
+        let pid = project.running("sleep").pop_first().unwrap();
+        for (name, value) in expected {
+            assert_eq!(processes::variable(pid, name).unwrap(), value, "{file}");
+        }
+    }
+}
+
+#[test]
+fn each_instance_of_a_formation_has_foremans_port() {
+    let project = Project::empty();
+    project.write(".foreman", "formation: jobs=2\n");
+    project.write("Procfile", "jobs: exec sleep 3600");
+    project.run("init --from Procfile").exits(0);
+    project.run("apply --yes").exits(0);
+    let pids = project.running("sleep");
+    let mut ports: Vec<_> =
+        pids.into_iter().filter_map(|it| processes::variable(it, "PORT")).collect();
+    ports.sort();
+    assert_eq!(ports, ["5000", "5001"]);
+}
+
+#[test]
+fn a_password_that_is_put_together_from_references_is_masked() {
+    let project =
+        Project::new(&SERVICE.replace("['sleep', '3600']", "'echo $URL; exec sleep 3600'"));
+    project.write("app.env", "WORD=plum-kettle\nURL=pg://me:${WORD}@${PLACE}/x\n");
+    project.run("apply --yes").exits(0);
+    let shown =
+        wait_for("it has spoken", || Some(project.run("logs a").out).filter(|it| it.contains('|')));
+    assert!(!shown.contains("plum-kettle"), "{shown}");
 }

@@ -3,10 +3,9 @@
 use std::fmt::Write;
 
 use crate::harness::{
-    Project,
+    Project, Terminal,
     http::{self, Connection},
-    load::Connections,
-    load::Load,
+    load::{Connections, Load},
     wait_until,
 };
 
@@ -102,6 +101,11 @@ fn a_balancer_with_too_few_files_goes_on_serving_and_says_what_it_lacks() {
     wait_until("the status tells", || {
         project.run("status").out.contains("limit of 128 open files")
     });
+    assert!(project.run("status").out.contains("builtin  degraded"));
+    let mut console = Terminal::open(&project, &[], &[]);
+    console.shows(&["balancer.edge", "degraded"]);
+    console.press("/balancer\r");
+    console.shows(&["limit of 128 open files"]);
     drop(idle);
     // More clients than it has files for wait their turn.
     let loads: Vec<_> = (0..5).map(|_| Load::mixed(port, Connections::MayClose)).collect();

@@ -33,11 +33,40 @@ fn a_parent_that_takes_the_signal_is_left_to_let_its_worker_finish() {
     assert!(project.read("finished").is_some());
 }
 
+/// It finishes its job after one signal, and gives it up at a second.
+const WORKER: &str = "trap 'trap \"exit 1\" TERM; touch asked' TERM; touch begun; \
+    until test -e go; do sleep 0.02; done; echo done && touch finished";
+
+#[test]
+fn a_worker_finishes_its_job_in_a_pipeline_and_behind_a_wrapper() {
+    for command in [
+        "sh worker | tee copy",
+        "sh worker & trap 'kill $!' TERM; wait",
+        "trap 'touch stop' TERM; until test -e stop; do sh worker; done",
+    ] {
+        let project = Project::new(&service(command));
+        project.write("worker", WORKER);
+        project.run("apply --yes").exits(0);
+        wait_for_file(&project, "begun");
+        let stop = project.start("stop app");
+        wait_until("it is stopping", || project.instances("state") == ["stopping"]);
+        if !command.contains("stop") {
+            wait_for_file(&project, "asked");
+        }
+        // Time for a signal that should not come.
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        project.write("go", "");
+        stop.finish().exits(0);
+        assert!(project.read("finished").is_some(), "{command}");
+        assert_eq!(project.read("asked").is_some(), !command.contains("stop"), "{command}");
+    }
+}
+
 #[test]
 fn what_is_left_at_the_time_out_is_killed() {
     let project = Project::applied(&service(PARENT).replace("'1h'", "'200ms'"));
     wait_for_file(&project, "begun");
-    project.run("stop app").exits(0);
+    project.run("stop app").exits(0).says("killed after stop_timeout");
     assert_eq!((project.running("/bin/sh").len(), project.read("finished")), (0, None));
 }
 
@@ -89,8 +118,11 @@ fn a_link_to_the_release_is_followed_anew_at_each_rollout() {
     release(1);
     project.run("-C current apply --yes").exits(0);
     release(2);
+    project.run("-C current apply --yes").exits(0).says("`trueup restart app`");
     project.run("-C current restart app").exits(0);
     runs(2);
+    let plan = project.run("-C current plan").exits(0);
+    assert!(!(plan.out + &plan.err).contains("restart"));
     fs::remove_dir_all(project.root.join("releases/1")).unwrap();
     release(3);
     project.run("-C current restart app").exits(0);

@@ -13,6 +13,9 @@ use crate::{
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
+/// The reason in the report of a process that has not stopped by itself.
+pub const KILLED: &str = "killed after stop_timeout";
+
 pub enum End {
     Exited(String),
     NotStarted(String),

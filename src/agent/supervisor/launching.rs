@@ -85,6 +85,7 @@ async fn start(
         launch.hide_secrets(&mut program, &secrets);
         let (home, env_digest) = (folder.fingerprint()?, pinned.env_file.and_then(|it| it.digest));
         let (streams, output) = own.log_writer.streams(&folder.log(&id.address))?;
+        let release = folder.release_of(&launch.program);
         let enrol = |process: &ProcessId| {
             roster::write(
                 folder,
@@ -95,6 +96,7 @@ async fn start(
                     home,
                     output: Some(output),
                     env_digest,
+                    release,
                 },
             )
         };

@@ -25,6 +25,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+pub use self::end::KILLED;
 use self::{end::End, turns::Turns};
 use super::keyring::Keyring;
 use crate::{
@@ -32,7 +33,7 @@ use crate::{
     model::{Address, EntryId, ProcessReport, ProcessState},
     os::{
         self, Folder, clock,
-        process::{Process, Reach, Signal},
+        process::{Process, Reach, Signal, Stop},
     },
     providers::process::{
         Launch,
@@ -364,9 +365,13 @@ async fn accompany(
     shared.turns.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);
     if state == ProcessState::Crashed {
-        return End::Exited(process.stop(Reach::Tree, Signal::KILL, Duration::ZERO).await);
+        return End::Exited(process.stop(Reach::Tree, Stop::KILL).await);
     }
     let launch = orders.borrow().launch.clone();
+    let began = Instant::now();
     let exit = launch.stop(process).await;
+    if began.elapsed() >= launch.stop_timeout && launch.signal() != Signal::KILL {
+        shared.update(|report| report.reason = Some(KILLED.to_owned()));
+    }
     ailment.map_or(End::Exited(exit), |cause| End::Hopeless(format!("unhealthy: {cause}")))
 }

@@ -209,7 +209,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
     // In a few lines, the fields matter more than instances that are well.
     if page.height <= FEW_LINES && selected.part().is_none() {
-        all.retain(|instance| ops::process_tone(instance.state) == Tone::Bad);
+        all.retain(|it| ops::process_tone(it.state) == Tone::Bad || it.warns());
     }
     if all.len() > INSTANCES_IN_ORDER {
         all.sort_by_key(|instance| std::cmp::Reverse(ops::process_tone(instance.state)));
@@ -225,6 +225,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
             (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
         let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.now)).collect();
         let tone = Some(ops::process_tone(instance.state)).filter(|&tone| tone == Tone::Bad);
+        let tone = tone.or(instance.warns().then_some(Tone::Warning));
         if instance.restarts > 0 || tone.is_some() {
             page.paragraph(tone.unwrap_or(Tone::Faint), &format!("  {}", remarks.join(", ")));
         }

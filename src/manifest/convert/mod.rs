@@ -74,6 +74,8 @@ struct Surroundings {
     /// `.env`, or what `.foreman` names in its place, and the variables in there.
     env_files: Vec<String>,
     dotenv: Option<Variables>,
+    /// Those of them whose text has a reference that is filled in.
+    composed: BTreeSet<String>,
     foreman: foreman::Options,
 }
 
@@ -221,6 +223,7 @@ impl Surroundings {
             dir: dir.to_owned(),
             env_files: Vec::new(),
             dotenv: None,
+            composed: BTreeSet::new(),
             foreman: foreman::Options::default(),
         };
         if is_procfile && around.has(foreman::FILE) {
@@ -231,6 +234,11 @@ impl Surroundings {
         let files = around.foreman.env.iter().map(String::as_str).chain(usual);
         around.env_files = files.map(|file| around.path(file)).collect();
         around.dotenv = Some(around.read_variables(&around.env_files)?);
+        let texts = around.env_files.iter().map(|file| dotenv::load(folder, file.as_ref()));
+        let as_written: Variables =
+            texts.flat_map(|text| dotenv::parse(&text?)).flatten().collect();
+        let differs = |(name, text): &(String, String)| around.variable(name) != Some(text);
+        around.composed = as_written.into_iter().filter(differs).map(|(name, _)| name).collect();
         Ok(around)
     }
 
@@ -240,9 +248,7 @@ impl Surroundings {
 
     fn read_variables(&self, files: &[String]) -> Result<Variables, String> {
         let file = EnvFile::at(EnvPaths::Several(files.iter().map(PathBuf::from).collect()));
-        let mut variables = file.read(&self.folder)?.variables;
-        expansion::complete(&mut variables, |_| None);
-        Ok(variables)
+        Ok(expansion::alone(file.read(&self.folder)?.variables))
     }
 
     fn variable(&self, name: &str) -> Option<&str> {

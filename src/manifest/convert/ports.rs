@@ -21,10 +21,30 @@ const BEFORE_A_PORT: [&str; 13] = [
 
 /// As in `rails server -p 3000`, `gunicorn -b :8000` and `PORT=3000 node app.js`.
 pub fn listening_port(command: &str) -> Option<u16> {
-    let words = command.split([' ', '\t', '=']).map(|word| word.trim_matches(['"', '\'', ';']));
+    let spaced = command.trim_end_matches([';', ' ', '\n']).replace(';', " ; ");
+    let words = spaced.split([' ', '\t', '\n', '=']).map(|word| word.trim_matches(['"', '\'']));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-    let flagged = words.windows(2).filter(|pair| BEFORE_A_PORT.contains(&pair[0]));
+    // What runs before the server, such as `wait-for-it -p 5432 --`, names other ports.
+    let last = words.rsplit(|word| ["&&", "||", "&", ";", "--"].contains(word)).next()?;
+    let flagged = last.windows(2).filter(|pair| BEFORE_A_PORT.contains(&pair[0]));
+    let flagged = flagged.chain(words.windows(2).filter(|pair| pair[0] == "PORT"));
     let given = flagged.map(|pair| pair[1].rsplit(':').next().unwrap_or_default());
-    let mut given = given.chain(words.iter().filter_map(|word| word.strip_prefix("-p")));
+    let mut given = given.chain(last.iter().filter_map(|word| word.strip_prefix("-p")));
     given.find_map(|port| port.parse::<NonZeroU16>().ok()).map(NonZeroU16::get)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_servers_own_words_name_its_port() {
+        for (command, port) in [
+            ("rails s -p 3000;", Some(3000)),
+            ("mkdir -p 2024 && npm start -- -p 3000 2>&1 | tee log", Some(3000)),
+            ("export PORT=3000; node app.js", Some(3000)),
+            ("./wait-for-it.sh -h db -p 5432 -- node app.js", None),
+            ("ssh -p 2222 -N db & node app.js", None),
+        ] {
+            assert_eq!(super::listening_port(command), port, "{command}");
+        }
+    }
 }

@@ -8,6 +8,7 @@ use super::{Conversion, Surroundings, dollars, ports::listening_port};
 use crate::{
     model::{template, text::look_alike_in},
     providers::{service, task},
+    secrets::dotenv::Variables,
 };
 
 /// Heroku runs it to its end before each release.
@@ -26,11 +27,11 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     });
     around.foreman.name_the_rest(&mut converted);
     let has_release = processes.iter().any(|&(name, _)| name == RELEASE);
-    let mut portless = Vec::new();
+    let (mut portless, as_written) = (Vec::new(), as_written(around, &mut converted));
     for (at, &(name, command)) in processes.iter().enumerate() {
         let mut spec = around.spec();
         let mut set = |field: &str, value| drop(spec.insert(field.to_owned(), value));
-        set("command", template::escaped(command).into());
+        let (mut script, mut env) = (template::escaped(command), as_written.clone());
         let names_port = dollars::names(command).any(|name| name == "PORT");
         let has_port = name != RELEASE && (name == "web" || names_port);
         let stated = listening_port(command).filter(|_| has_port && !names_port).map(usize::from);
@@ -41,10 +42,16 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
                 .note(name, format!("is a task, which runs once for each change of it; {advice}"));
         } else if has_port {
             set("port", stated.unwrap_or(foremans).into());
+        } else if around.foreman.count(name) > 1 {
+            script = format!("export PORT=$(({foremans} + INSTANCE)); {script}");
         } else {
             // It may listen there or not, so it gets no health check.
-            set("env", json!({ "PORT": foremans.to_string() }));
+            env.insert("PORT".to_owned(), foremans.to_string());
             portless.push(name);
+        }
+        set("command", script.into());
+        if !env.is_empty() {
+            set("env", json!(env));
         }
         match around.foreman.count(name) {
             count if count != 1 && name != RELEASE => set("instances", count.into()),
@@ -75,6 +82,21 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         );
     }
     Ok(converted)
+}
+
+/// Foreman and Honcho fill in no reference in `.env`, and neither does trueup in a secret.
+fn as_written(around: &Surroundings, converted: &mut Conversion) -> Variables {
+    let is_secret = around.env_files == [".env"];
+    let note = if is_secret {
+        "is passed as a secret, so that its `$` stays; take it out of `env` to have references filled in"
+    } else {
+        "has its references filled in; put its value in single quotes to keep them"
+    };
+    for name in &around.composed {
+        converted.note(name, note);
+    }
+    let names = around.composed.iter().filter(|name| is_secret && *name != "PORT");
+    names.map(|name| (name.clone(), format!("${{{{ secret.{name} }}}}"))).collect()
 }
 
 /// Each name with its command.

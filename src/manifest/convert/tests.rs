@@ -66,6 +66,7 @@ fn around() -> Surroundings {
         folder: Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap(),
         dir: PathBuf::new(),
         env_files: vec![".env".to_owned()],
+        composed: BTreeSet::new(),
         foreman: foreman::Options::default(),
         dotenv: Some(dotenv.map(|(name, value)| (name.into(), value.into())).into()),
     }

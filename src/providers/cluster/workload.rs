@@ -124,9 +124,12 @@ impl Workload {
         plain.extend(fixed);
         let mut from_file = self.from_file.clone();
         from_file.retain(|name, _| !plain.contains_key(name) && !secret.contains_key(name));
-        expansion::complete(&mut from_file, |name| {
-            let known = [&plain, &secret, &defaults].into_iter().find_map(|it| it.get(name));
-            known.cloned().or_else(|| name.starts_with("NOMAD_").then(|| format!("${{{name}}}")))
+        let stated = plain.clone().into_iter().chain(secret.clone()).collect();
+        expansion::complete(&mut from_file, &stated, |name| {
+            defaults
+                .get(name)
+                .cloned()
+                .or_else(|| name.starts_with("NOMAD_").then(|| format!("${{{name}}}")))
         });
         secret.extend(from_file);
         for (name, value) in defaults.into_iter().filter(|(name, _)| !secret.contains_key(name)) {

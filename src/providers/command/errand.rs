@@ -16,13 +16,15 @@ use crate::{
         child::Child,
         clock, files,
         launch::{self, Input, Program, Streams},
-        process::{Process, Reach, Signal},
+        process::{Process, Reach, Signal, Stop},
         tail::Tail,
     },
 };
 
 /// From SIGTERM to SIGKILL.
 pub const PATIENCE: Duration = Duration::from_secs(2);
+/// The time is too short to wait for a job under a shell to end by itself.
+const STOP: Stop = Stop { signal: Signal::TERM, patience: PATIENCE, has_port: true };
 
 /// How a shell reports that a signal has killed its command.
 const SIGNALLED: RangeInclusive<i32> = 129..=159;
@@ -112,7 +114,7 @@ impl Errand {
             }
             () = sleep_until(deadline) => {
                 self.child = None;
-                process.stop(Reach::Group, Signal::TERM, PATIENCE).await;
+                process.stop(Reach::Group, STOP).await;
                 None
             }
         };
@@ -186,7 +188,7 @@ async fn end_if_orphaned(folder: &Folder, path: PathBuf, ticket: Ticket) {
             return;
         }
         match Process::find(&process) {
-            Ok(Some(leader)) => drop(leader.stop(Reach::Group, Signal::TERM, PATIENCE).await),
+            Ok(Some(leader)) => drop(leader.stop(Reach::Group, STOP).await),
             _ => os::process::kill_leftovers(&process, Reach::Group).await,
         }
     }

@@ -48,9 +48,8 @@ impl EnvPaths {
 /// Puts a file's variables beneath the program's own, which also fill in the references that are left.
 /// Returns the names that nothing sets.
 pub fn add_variables(mut variables: Variables, program: &mut Program) -> Vec<String> {
-    let lookup = |name: &str| program.env.get(name).cloned().or_else(|| program.inherited(name));
     variables.retain(|name, _| !program.env.contains_key(name));
-    let unset = expansion::complete(&mut variables, lookup);
+    let unset = expansion::complete(&mut variables, &program.env, |name| program.inherited(name));
     program.env.append(&mut variables);
     unset
 }

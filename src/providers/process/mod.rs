@@ -18,7 +18,7 @@ use crate::{
     os::{
         self, Folder,
         launch::Program,
-        process::{Process, Reach, Signal},
+        process::{Process, Reach, Signal, Stop},
     },
     secrets::Vault,
 };
@@ -84,17 +84,21 @@ impl Launch {
         fields::parse(&vault.reveal(&fields::of(self), syntax)?)
     }
 
+    fn how_to_stop(&self) -> Stop {
+        Stop { signal: self.signal(), patience: self.stop_timeout, has_port: self.listen.is_some() }
+    }
+
     /// Ends its process and all that this has started, and says how the process ended.
     pub async fn stop(&self, process: Process) -> String {
-        process.stop(Reach::Tree, self.signal(), self.stop_timeout).await
+        process.stop(Reach::Tree, self.how_to_stop()).await
     }
 
     /// The same, for what a process that has ended has left behind.
     pub async fn stop_leftovers(&self, leader: &ProcessId) {
-        os::process::stop_leftovers(leader, Reach::Tree, self.signal(), self.stop_timeout).await;
+        os::process::stop_leftovers(leader, Reach::Tree, self.how_to_stop()).await;
     }
 
-    fn signal(&self) -> Signal {
+    pub fn signal(&self) -> Signal {
         match self.stop_signal.as_str() {
             "INT" => Signal::INT,
             "QUIT" => Signal::QUIT,

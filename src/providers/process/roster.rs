@@ -26,6 +26,9 @@ pub struct Enrolled {
     /// Of the variables in its `env_file` when it was started.
     #[serde(default)]
     pub env_digest: Option<String>,
+    /// Where the links in its folder and its command led when it was started.
+    #[serde(default)]
+    pub release: Vec<PathBuf>,
 }
 
 fn path(folder: &Folder, id: &EntryId) -> PathBuf {

@@ -4,7 +4,12 @@
 use std::{collections::BTreeMap, env, fmt::Write, path::Path};
 
 use super::{process::Process, words::has_template};
-use crate::{manifest::convert::dollars, model::template, os::launch::INHERITED, secrets::likely};
+use crate::{
+    manifest::convert::dollars,
+    model::template,
+    os::{launch::INHERITED, process::is_shell},
+    secrets::likely,
+};
 
 impl Process<'_> {
     pub(super) fn environment(&mut self) {
@@ -67,7 +72,16 @@ impl Process<'_> {
     }
 
     fn variable(&mut self, name: &str, value: &str) {
-        let has_shell = self.words.project.shell.is_none() && self.given.has("command");
+        let project = self.words.project;
+        let is_from_dotenv = project.expands
+            && [format!("${name}"), format!("${{{name}}}")].iter().any(|it| it == value)
+            && self.dotenv(name).is_some()
+            && !self.own_file.contains_key(name);
+        if is_from_dotenv {
+            return;
+        }
+        let has_shell = project.shell.as_ref().is_none_or(|[shell, _]| is_shell(shell.as_ref()))
+            && self.given.has("command");
         let is_shell_name = dollars::names(&format!("${name}")).eq([name]);
         let key = format!("environment.{name}");
         if name == "INSTANCE" {

@@ -170,6 +170,7 @@ impl<'a> Process<'a> {
                 || self.env.contains_key(it)
                 || (self.reads_dotenv && in_dotenv(it))
         };
+        let is_set = |it: &str| is_set(it) || self.exports.contains(&format!("export {it}="));
         self.converted.note_unset(&self.given.subject(key), &script, is_set);
         self.words.command(&(self.exports.clone() + &script))
     }

@@ -47,7 +47,13 @@ impl Words<'_> {
 
     /// Text that no shell reads. A variable of `.env` becomes a secret, so that its value stays there.
     pub fn field(&self, text: &str) -> Result<String, String> {
-        let is_projects = self.project.around.dir.as_os_str().is_empty();
+        let around = self.project.around;
+        if let Some(name) =
+            dollars::names(text).find(|it| self.project.expands && around.composed.contains(*it))
+        {
+            return Err(format!("${name} has references of its own in .env, which a secret keeps"));
+        }
+        let is_projects = around.dir.as_os_str().is_empty();
         self.fill(text, template::escaped, |name, _| {
             is_projects.then(|| format!("${{{{ secret.{name} }}}}"))
         })
@@ -69,7 +75,8 @@ impl Words<'_> {
         };
         let is_due = self.project.expands
             && !has_template(&text)
-            && dollars::names(&text).any(is_always_set);
+            && dollars::names(&text)
+                .any(|it| is_always_set(it) || self.project.around.composed.contains(it));
         let inside: Option<String> = dollars::pieces(&text).into_iter().map(quoted).collect();
         inside.filter(|_| is_due).map(|inside| format!("\"{inside}\""))
     }
