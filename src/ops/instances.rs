@@ -63,6 +63,10 @@ impl InstanceView {
     /// Holds the report against the machine, since no agent may have been there to keep it true.
     pub(super) fn confirmed(self) -> Self {
         match &self.process {
+            // Its workers may outlive it.
+            Some(process) if self.place.is_local() && self.state == ProcessState::Stopping => {
+                Self { pid: self.pid.filter(|_| os::process::is_alive(process)), ..self }
+            }
             Some(process) if self.place.is_local() && !os::process::is_alive(process) => {
                 let state = if self.state >= ProcessState::Draining {
                     ProcessState::Stopped

@@ -94,7 +94,8 @@ impl Kinds {
         keys: &Keys,
     ) -> Result<(), schema::Problem> {
         let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
-        if record.places().iter().all(|place| here.is(place)) {
+        // With a shared store, any machine's agent may be the one that talks to a cluster.
+        if record.places().iter().all(|it| here.is(it) || (it.is_cluster() && !here.shared)) {
             return kind.gather(record, keys);
         }
         let (spec, is_placed) = (&record.spec, !Place::named_in(&record.spec).is_empty());

@@ -109,10 +109,11 @@ impl<'a> Reply<'a> {
         let _ = write!(out, "HTTP/1.1 {} {}\r\n", self.status, self.reason);
         self.headers.write_end_to_end(&mut out, |name| !is_among(name, &["via"]));
         self.headers.write_via(&mut out, self.is_http_10);
-        if self.status == 101 {
+        if self.status == 101 || (self.status == 426 && self.headers.has("upgrade")) {
             self.headers.values("upgrade").for_each(|it| write_header(&mut out, "Upgrade", it));
             write_header(&mut out, "Connection", "upgrade");
-        } else if self.status >= 200 && !self.headers.has("date") {
+        }
+        if self.status >= 200 && !self.headers.has("date") {
             write_date(&mut out);
         }
         self.framing_for(request).write(&mut out);

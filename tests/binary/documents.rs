@@ -153,7 +153,7 @@ fn a_busy_server_is_asked_again_unless_the_wait_would_pass_the_time_out() {
         ("post", Mishap::Refuse(503, "Retry-After: Wed, 21 Oct 2015 07:28:00 GMT\r\n")),
     ]);
     project.run("apply --yes").exits(0);
-    assert_eq!((api.take_requests().len(), api.content().documents.len()), (3, 1));
+    assert_eq!((api.take_requests().len(), api.content().documents.len()), (4, 1));
 }
 
 #[test]
@@ -259,18 +259,20 @@ fn ctrl_c_ends_the_wait_for_a_busy_server() {
 }
 
 #[test]
-fn a_post_that_is_only_accepted_is_waited_for_and_leads_to_one_document() {
-    let api = Api::start();
-    let project = Project::new(&(api.posted("a") + "timeout = '1h'"));
-    api.content().mishaps.push_back(("post", Mishap::Refuse(202, "Location: /items/7\r\n")));
-    let mut apply = project.start("apply --yes");
-    wait_until("it is looked for", || api.content().requests.len() > 2);
-    assert!(apply.is_running());
-    api.content().documents.insert("/items/7".into(), r#"{"n": 1}"#.into());
-    apply.finish().exits(0);
-    project.run("reconcile --yes").exits(0);
-    assert_eq!(project.export()["resources"][0]["outputs"]["id"], "7");
-    assert_eq!(api.content().posts, 0);
+fn a_post_is_waited_for_until_its_document_shows_and_leads_to_no_other() {
+    for status in [201, 202] {
+        let api = Api::start();
+        let project = Project::new(&(api.posted("a") + "timeout = '1h'"));
+        api.content().mishaps.push_back(("post", Mishap::Refuse(status, "Location: /items/7\r\n")));
+        let mut apply = project.start("apply --yes");
+        wait_until("it is looked for", || api.content().requests.len() > 2);
+        assert!(apply.is_running());
+        api.content().documents.insert("/items/7".into(), r#"{"n": 1}"#.into());
+        apply.finish().exits(0);
+        project.run("reconcile --yes").exits(0);
+        assert_eq!(project.export()["resources"][0]["outputs"]["id"], "7");
+        assert_eq!(api.content().posts, 0);
+    }
 }
 
 #[test]

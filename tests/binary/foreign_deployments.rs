@@ -76,6 +76,27 @@ fn someone_elses_deployment_is_routed_to_at_its_apps_port_and_keeps_its_fields_a
 
 #[test]
 #[ignore = "needs Kubernetes"]
+fn an_adopted_deployment_keeps_its_count_and_the_order_of_its_variables() {
+    let cluster = Kubernetes::start();
+    cluster.ctl("create deployment web --image=shop:1 --replicas=3").unwrap();
+    for variable in ["WORD=old", "URL=db://$(WORD)", "PORT=8000"] {
+        cluster.ctl(&format!("set env deployment/web {variable}")).unwrap();
+    }
+    let project = project(
+        &cluster,
+        "adopt = true\nimage = 'shop:2'\nport = 8000\nenv = { WORD = 'new', A = '1' }",
+    );
+    run(&cluster, &project, "apply --yes").exits(0);
+    let spec = cluster.get("deployment web")["spec"].take();
+    let env = spec["template"]["spec"]["containers"][0]["env"].as_array().unwrap();
+    assert_eq!(env.iter().map(|it| &it["name"]).collect::<Vec<_>>(), ["WORD", "URL", "PORT", "A"]);
+    assert_eq!(spec["replicas"], 3);
+    cluster.ctl("rollout pause deployment/web").unwrap();
+    run(&cluster, &project, "set web image=shop:3").exits(1).says("is paused");
+}
+
+#[test]
+#[ignore = "needs Kubernetes"]
 fn the_old_pod_stays_until_the_new_one_is_ready() {
     let cluster = Kubernetes::start();
     let project = project(&cluster, "image = 'shop:1'\nport = 8000");

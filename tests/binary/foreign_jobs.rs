@@ -92,6 +92,34 @@ fn someone_elses_job_is_routed_to_at_its_apps_port_and_keeps_its_fields_in_a_rol
 
 #[test]
 #[ignore = "needs Nomad"]
+fn one_group_with_no_check_is_adopted_rolled_and_deleted_and_nothing_else_is_disturbed() {
+    let nomad = Nomad::open();
+    let mut job = job_with_a_sidecar();
+    let mut web = job["Job"]["TaskGroups"][0].take();
+    web.as_object_mut().unwrap().remove("Services");
+    web["Name"] = "web".into();
+    let task = json!({ "Name": "it", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["2000"] } });
+    job["Job"]["TaskGroups"] =
+        json!([web, { "Name": "other", "Tasks": [task], "Update": web["Update"] }]);
+    nomad.api("POST", "jobs", Some(&job)).unwrap();
+    let project = Project::applied(&format!(
+        "[cluster.eu]\nkind = 'nomad'\naddress = '{}'\n[service.web]\non = 'cluster.eu'\nattach = 'web'\ngroup = 'web'\nport = 'auto'\ninstances = 2\n{EDGE}",
+        nomad.address
+    ));
+    let (port, other) = (project.balancers()[0].1, || nomad.home.running("/bin/sleep 2000"));
+    wait_until("all run", || other().len() == 1 && http::get(port, "/").unwrap().status() == 200);
+    let (before, load) = (other(), Load::mixed(port, Connections::Last));
+    let command = format!("adopt = true\ncommand = 'sleep 2; exec {BINARY} sample web'");
+    project.edit_manifest("attach = 'web'\ngroup = 'web'", &command);
+    project.run("apply --yes").exits(0);
+    project.run("restart web").exits(0);
+    load.assert_none_failed();
+    project.run("destroy --yes").exits(0);
+    assert_eq!((other(), nomad.running(BINARY)), (before, 0));
+}
+
+#[test]
+#[ignore = "needs Nomad"]
 fn secrets_travel_in_a_variable_and_go_with_the_job() {
     let nomad = Nomad::open();
     let service =
@@ -125,6 +153,9 @@ fn secrets_travel_in_a_variable_and_go_with_the_job() {
         .run("set service.web health.http=/?t=${{~secret.TOKEN~}}")
         .exits(2)
         .says("would show a secret");
+    project.write("app.env", "URL=edited\n");
+    project.run("apply --yes").exits(0);
+    assert_eq!(variable(&nomad, "URL"), ["edited"]);
     project.run("destroy --yes").exits(0);
     assert_eq!(items(), json!({ "theirs": "1" }));
 }

@@ -23,6 +23,13 @@ fn instance() -> u16 {
         match head.split(' ').nth(1).unwrap_or_default() {
             "/hints" => peer.send("HTTP/1.1 103 Early Hints\r\nLink: </a.css>\r\n\r\n")?,
             "/denied" => return peer.answer_with(401, close, ""),
+            "/upgrade" => {
+                return peer.answer_with(
+                    426,
+                    "Upgrade: websocket\r\nConnection: upgrade, close\r\n",
+                    "",
+                );
+            }
             "/too-large" => return peer.answer_with(413, close, ""),
             "/garbage" => return peer.send("hello\r\n\r\n"),
             "/trailer" => {
@@ -173,6 +180,12 @@ fn an_early_reply_reaches_a_client_that_reads_only_after_its_upload() {
         client.0.get_mut().write_all(&body).unwrap();
         assert_eq!(client.receive().unwrap().status(), 413);
     }
+}
+
+#[test]
+fn a_reply_that_asks_for_another_protocol_still_names_it() {
+    let proxy = Proxy::before(&[instance()]);
+    assert_eq!(http::get(proxy.port, "/upgrade").unwrap().header("upgrade"), Some("websocket"));
 }
 
 #[test]

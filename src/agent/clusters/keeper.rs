@@ -268,15 +268,19 @@ impl Keeper {
         let last = last.as_ref();
 
         let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
+        let (cluster, found) = self.read(wanted, wish.timeout).await?;
+        // A count of 1 may be only the default, and is not to shrink what is adopted.
+        let keeps_count = wanted.workload.is_some()
+            && wanted.instances == 1
+            && found.as_ref().is_some_and(|found| found.count > 1);
         let grounds = Grounds {
             count: wish.repair > self.repaired
-                || !is_made
+                || (!is_made && !keeps_count)
                 || recorded.iter().any(|it| it.instances != wanted.instances),
             version: wish.resume > self.repaired
                 || last.is_none_or(|it| it.version() != wanted.version()),
             adopts: wish.adopts,
         };
-        let (cluster, found) = self.read(wanted, wish.timeout).await?;
         if next(cluster.noun(), wanted, found.as_ref(), grounds)?.is_none() && last == Some(wanted)
         {
             return if grounds.count { self.forget_drift(&state).await } else { Ok(()) };
@@ -333,7 +337,9 @@ impl Keeper {
             (_, StepStatus::Deleting) if orders.is_empty() => {
                 (StepState::Done, Some("let go of; it runs on".to_owned()))
             }
-            (_, StepStatus::Deleting) => (StepState::Done, None),
+            _ if !orders.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count)) => {
+                (StepState::Done, None)
+            }
             _ => (StepState::Done, Some(format!("a count of {}", wish.assignment.instances))),
         };
         writer.progress.log(report.ended(outcome, clock::now(), note));

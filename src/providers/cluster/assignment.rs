@@ -4,20 +4,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{Address, Entry, Fields, Hash, Id, fields},
-    providers::service::Port,
+    providers::service::{ENV_FILE_DIGEST, Port},
 };
 
 /// The fields of a cluster that say where its jobs or Deployments are.
 pub const WHERE: [&str; 4] = ["kind", "namespace", "region", "context"];
 
 /// Those of a service's inputs that its instances are made of.
-const WORKLOAD: [&str; 13] = [
+const WORKLOAD: [&str; 14] = [
     "image",
     "command",
     "dir",
     "user",
     "env",
     "env_file",
+    ENV_FILE_DIGEST,
     "port",
     "restart_on",
     "restarts",

@@ -3,27 +3,13 @@
 use std::cmp::Reverse;
 
 /// Words in the names and images of what runs beside an app, and in the names of its other ports.
-const HELPERS: [&str; 14] = [
-    "admin",
-    "agent",
-    "collector",
-    "debug",
-    "envoy",
-    "exporter",
-    "fluent",
-    "istio",
-    "linkerd",
-    "metrics",
-    "otel",
-    "prom",
-    "proxy",
-    "sidecar",
-];
+const HELPERS: &str = "admin agent collector debug envoy exporter fluent fluentbit fluentd haproxy istio \
+    linkerd memcached metrics otel pgbouncer prom prometheus promtail proxy redis sidecar";
 const USUAL_NAMES: [&str; 6] = ["app", "application", "http", "main", "server", "web"];
 
 pub fn is_helper(name: &str) -> bool {
     let last = name.rsplit('/').next().unwrap_or(name);
-    HELPERS.iter().any(|word| last.contains(word))
+    last.split(['-', '_', '.']).any(|word| HELPERS.split(' ').any(|helper| helper == word))
 }
 
 pub fn is_usual(name: &str) -> bool {
@@ -51,4 +37,13 @@ pub fn choose<T, R: Ord>(
     ranked.sort_by(|a, b| a.0.cmp(&b.0));
     let is_clear = !matches!(&ranked[..], [first, second, ..] if first.0 == second.0);
     ranked.into_iter().next().map(|(_, best)| Choice { best, is_clear })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_whole_word_marks_a_helper() {
+        let names = ["acme/promo", "proxy/shop", "agents", "cloud-sql-proxy", "log_agent", "redis"];
+        assert_eq!(names.map(super::is_helper), [false, false, false, true, true, true]);
+    }
 }

@@ -34,6 +34,7 @@ pub struct Workload {
     pub user: Option<String>,
     env: Variables,
     env_file: Option<EnvPaths>,
+    env_file_digest: Option<String>,
     pub port: Option<Port>,
     pub health: Health,
     pub rollout: Rollout,
@@ -93,7 +94,8 @@ impl Workload {
             );
         }
         if let Some(path) = workload.env_file.clone() {
-            workload.from_file = EnvFile::at(path).content(folder)?.variables;
+            let file = EnvFile { path, digest: workload.env_file_digest.clone() };
+            workload.from_file = file.content(folder)?.variables;
         }
         Ok(workload)
     }

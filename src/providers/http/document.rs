@@ -294,19 +294,32 @@ impl Document {
         let (in_body, in_location) =
             (reply.json().ok().and_then(in_body), self.id_in_location(create_url, &reply));
         let is_located = in_location.is_some();
-        // The body of any other reply may be about the request, and have an id of that.
-        let id = if reply.is_done() { in_body.or(in_location) } else { in_location.or(in_body) };
+        // The body may be about the request, and have an id of that.
+        let agree = in_body.as_ref().map(fields::show) == in_location.as_ref().map(fields::show);
+        let trusts_body = agree || (reply.is_done() && self.id_field.is_some());
+        let id = if trusts_body { in_body.or(in_location) } else { in_location.or(in_body) };
         let url = with_id(&self.url, id.as_ref());
         let (id, url) = id.zip(url).ok_or_else(|| {
             Fault::Unknown(format!("POST answered {} without `{field}`", reply.status))
         })?;
+        let made = Self { url, ..self.clone() };
         if !reply.is_done() {
             let shows = |found: Option<&Found>| {
                 found.is_some_and(|it| is_located || self.drift(it).is_empty())
             };
-            Self { url, ..self.clone() }.wait_until(shows, &reply, call).await?;
+            made.wait_until(shows, &reply, call).await?;
+        } else if made.is_missing(call).await {
+            // A replica may lag. Until it has the document, a reconcile would make another.
+            let waited = made.wait_until(|found| found.is_some(), &reply, call).await;
+            waited.or_else(|fault| if call.cancel.is_cancelled() { Ok(()) } else { Err(fault) })?;
         }
         Ok(id)
+    }
+
+    /// Only where the server says so in time.
+    async fn is_missing(&self, call: &Call<'_>) -> bool {
+        let read = timeout_at(call.deadline - call.limit / 10, self.fetch(call));
+        matches!(call.cancel.run_until_cancelled(read).await, Some(Ok(Ok(None))))
     }
 
     fn id_in_location(&self, create_url: &str, reply: &Reply) -> Option<Value> {

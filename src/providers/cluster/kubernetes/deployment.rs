@@ -43,6 +43,12 @@ pub fn is_rolled_out(deployment: &Value) -> bool {
 }
 
 pub fn failure(deployment: &Value) -> Option<String> {
+    let status = &deployment["status"];
+    let is_held =
+        deployment["spec"]["paused"] == true && status["updatedReplicas"] != status["replicas"];
+    if is_held && is_noticed(deployment) && version(deployment).is_some() {
+        return Some("the Deployment is paused; `kubectl rollout resume` lets it roll".to_owned());
+    }
     let is_bad = |it: &&Value| {
         it["reason"] == "ProgressDeadlineExceeded"
             || (it["type"] == "ReplicaFailure" && it["status"] == "True")

@@ -76,7 +76,11 @@ impl Desired {
             let source = json!({ "name": secrets::name(assignment), "key": name });
             json!({ "name": name, "valueFrom": { "secretKeyRef": source } })
         });
-        let env: Vec<_> = plain.chain(hidden).collect();
+        let mut env: Vec<_> = plain.chain(hidden).collect();
+        // An apply gives its order to the list, in which `$(NAME)` has to come after that variable.
+        env.sort_by_cached_key(|own| {
+            items(&present["env"]).position(|it| it["name"] == own["name"]).unwrap_or(usize::MAX)
+        });
 
         let mut owners = Owners::of(old, name);
         for variable in env.iter().filter_map(|it| it["name"].as_str()) {

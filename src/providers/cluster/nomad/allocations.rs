@@ -63,8 +63,15 @@ async fn list(api: &Api, job: &str) -> Result<Vec<Allocation>, String> {
     Ok(api.get(&["allocations"], &[("resources", "true"), ("filter", &filter)]).await?.0)
 }
 
-pub async fn any_alive(api: &Api, job: &str) -> Result<bool, String> {
-    Ok(list(api, job).await?.iter().any(Allocation::is_alive))
+pub async fn any_alive(api: &Api, job: &str, group: Option<&Value>) -> Result<bool, String> {
+    let is_meant = |it: &&Allocation| group.is_none_or(|group| *group == it.task_group);
+    Ok(list(api, job).await?.iter().filter(is_meant).any(Allocation::is_alive))
+}
+
+/// Whether any that is to run is of this version of the job, or of an earlier one.
+pub async fn any_up_to(api: &Api, job: &str, version: u64) -> Result<bool, String> {
+    let all = list(api, job).await?;
+    Ok(all.iter().any(|it| it.is_alive() && it.is_wanted() && it.job_version <= version))
 }
 
 pub async fn read(
@@ -85,7 +92,9 @@ pub async fn read(
     let label = assignment.port.and(job::port_label(group, assignment)).map(|it| it.best);
     let member = |allocation: Allocation| async move {
         let is_up = allocation.is_wanted() && allocation.client_status == "running";
-        let checks = if has_checks && is_up { checks(api, &allocation.id).await } else { None };
+        let is_current = job["Version"] == allocation.job_version;
+        let checks =
+            if has_checks && is_up { checks(api, &allocation.id, is_current).await } else { None };
         let (state, reason) = allocation.standing(checks, deployment);
         Member {
             rank: allocation.rank(),
@@ -100,14 +109,16 @@ pub async fn read(
     Ok(Seen { members, are_current })
 }
 
-/// Whether all have passed; `None` where the allocation's node cannot be asked.
-async fn checks(api: &Api, id: &str) -> Option<Result<(), String>> {
+/// Whether all have passed; `None` where the allocation's node cannot be asked, or where an earlier
+/// version of the job has had none.
+async fn checks(api: &Api, id: &str, is_current: bool) -> Option<Result<(), String>> {
     let path = ["client", "allocation", id, "checks"];
     let request = api.request(Method::GET, &path, &[]).timeout(NODE_TIMEOUT);
     let (all, _) = api.fetch::<Option<BTreeMap<String, Value>>>(request).await.ok()?;
     let all = all.unwrap_or_default();
     Some(match all.values().find(|check| check["Status"] != "success") {
         Some(check) => Err(check["Output"].as_str().unwrap_or_default().trim().to_owned()),
+        None if all.is_empty() && !is_current => return None,
         None if all.is_empty() => Err("its checks have yet to run".to_owned()),
         None => Ok(()),
     })

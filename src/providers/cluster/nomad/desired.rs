@@ -62,8 +62,8 @@ impl Desired {
             let group = json!({ "Name": name, "Tasks": [{ "Name": name }] });
             json!({ "ID": name, "Name": name, "Type": "service", "Datacenters": ["*"], "TaskGroups": [group] })
         });
-        let was_ours = job["Meta"][OWNER].is_string();
         let old_group = job::group(&job, assignment)?.clone();
+        let was_ours = job::mark(&job, &old_group, OWNER).is_some();
         let main = job::main_task(&old_group, assignment).filter(|it| it.is_clear);
         let (at, old_task) = main.map(|it| it.best).ok_or_else(|| {
             format!("the job {name} has several tasks; mark the service's with `leader = true`")
@@ -92,14 +92,17 @@ impl Desired {
         let owns_times = states_times || before.iter().any(|it| it == TIMES);
         write_update(&mut group, assignment, workload, owns_times);
 
+        let marks_group = job::has_several_groups(&job) || group["Meta"][OWNER].is_string();
+        let marks = if marks_group { &mut group["Meta"] } else { &mut job["Meta"] };
+        marks[OWNER] = assignment.owner.text().into();
+        marks[VERSION] = assignment.version().into();
         edit_list(&mut job["TaskGroups"], |all| {
             all.iter_mut()
                 .filter(|it| it["Name"] == group["Name"])
                 .for_each(|it| it.clone_from(&group));
         });
         job["Stop"] = false.into();
-        job["Meta"][OWNER] = assignment.owner.text().into();
-        job["Meta"][VERSION] = assignment.version().into();
+
         Ok(Self { job, path, secret: variables.secret })
     }
 }
@@ -204,6 +207,23 @@ fn choose_driver(task: &mut Value, old: &Value, stated: &Stated) {
     }
 }
 
+/// The job as it is, but with the delay in which routes drop an allocation that is told to stop.
+/// `None` where it has that, or needs none.
+pub fn with_shutdown_delay(job: &Value, assignment: &Assignment) -> Option<Value> {
+    let group = job::group(job, assignment).ok()?;
+    let (at, task) = job::main_task(group, assignment)?.best;
+    let is_routed = assignment.port.is_some() && job::ports(group).next().is_some();
+    if !is_routed
+        || job["Stop"] == true
+        || task["ShutdownDelay"].as_u64() >= Some(nanoseconds(LINGER))
+    {
+        return None;
+    }
+    let (place, mut job) = (items(&job["TaskGroups"]).position(|it| it == group)?, job.clone());
+    job["TaskGroups"][place]["Tasks"][at]["ShutdownDelay"] = nanoseconds(LINGER).into();
+    Some(job)
+}
+
 fn fill_in(task: &mut Value, workload: &Workload, label: Option<&str>) {
     let usual = nanoseconds(USUAL_KILL_TIMEOUT);
     if task["KillTimeout"].as_u64().is_none_or(|it| it == usual) {
@@ -237,7 +257,9 @@ fn write_update(group: &mut Value, assignment: &Assignment, workload: &Workload,
     update["AutoPromote"] = (canaries > 0).into();
     update["AutoRevert"] = true.into();
     update["HealthCheck"] = if is_checked { "checks" } else { "task_states" }.into();
-    update["MaxParallel"] = workload.rollout.batch.into();
+    if batch.is_some() || is_exclusive || update["MaxParallel"].as_u64().unwrap_or(0) == 0 {
+        update["MaxParallel"] = workload.rollout.batch.into();
+    }
     let second = nanoseconds(Duration::from_secs(1));
     let is_usual = |(name, seconds): &(&str, u64)| {
         update[name].as_u64().is_none_or(|it| it == seconds * second)

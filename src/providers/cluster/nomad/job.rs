@@ -13,7 +13,8 @@ use crate::{
     },
 };
 
-/// In the job's `Meta`.
+/// In the job's `Meta`, or where it has several groups in the group's, since a change of the job's
+/// replaces the allocations of all.
 pub const OWNER: &str = "trueup_owner";
 pub const VERSION: &str = "trueup_version";
 /// In a task's `Meta`: the fields that the service stated at the last write.
@@ -23,6 +24,15 @@ pub const PORT: &str = "main";
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
+}
+
+/// [`OWNER`] or [`VERSION`].
+pub fn mark<'a>(job: &'a Value, group: &'a Value, name: &str) -> Option<&'a str> {
+    group["Meta"][name].as_str().or(job["Meta"][name].as_str())
+}
+
+pub fn has_several_groups(job: &Value) -> bool {
+    items(&job["TaskGroups"]).count() > 1
 }
 
 pub fn count(group: &Value) -> u32 {
@@ -114,7 +124,7 @@ pub fn port_label<'a>(group: &'a Value, assignment: &Assignment) -> Option<Choic
 }
 
 pub fn running(job: &Value) -> Vec<Running> {
-    let is_one_of_several = items(&job["TaskGroups"]).count() > 1;
+    let is_one_of_several = has_several_groups(job);
     let describe = |group: &Value| Running {
         name: job["ID"].as_str().unwrap_or_default().to_owned(),
         group: group["Name"].as_str().filter(|_| is_one_of_several).map(str::to_owned),

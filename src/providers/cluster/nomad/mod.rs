@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use self::{
     api::{Api, Trouble},
-    desired::Desired,
+    desired::{Desired, edit_list},
     news::News,
 };
 use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload, items};
@@ -33,6 +33,8 @@ use crate::{
 
 /// Between reads while an allocation's checks have yet to pass, which no query waits for.
 const EAGER: Duration = Duration::from_millis(300);
+/// For the scheduler to update allocations in place.
+const IN_PLACE_TAKES: Duration = Duration::from_secs(3);
 /// Logs are asked for by bytes. A line counts as this long.
 const BYTES_PER_LINE: usize = 512;
 
@@ -58,6 +60,18 @@ impl Nomad {
     pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
         let driver = spec.driver.clone();
         Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
+    }
+
+    /// The allocations of the job, or of one `group`.
+    async fn until_gone(
+        &self,
+        assignment: &Assignment,
+        group: Option<&Value>,
+    ) -> Result<(), String> {
+        while allocations::any_alive(&self.api, &assignment.name, group).await? {
+            tokio::time::sleep(EAGER).await;
+        }
+        Ok(())
     }
 
     async fn register(&self, job: Value, sets_count: bool) -> Result<(), Refusal> {
@@ -93,7 +107,7 @@ impl Cluster for Nomad {
         let seen = allocations::read(&self.api, assignment, (&job, group), &deployment).await?;
         let is_current = deployment["JobVersion"] == job["Version"];
         let is_stopped = job["Stop"] == true;
-        let mark = |name| job["Meta"][name].as_str().map(str::to_owned);
+        let mark = |name| job::mark(&job, group, name).map(str::to_owned);
         Ok(Some(Found {
             count: if is_stopped { 0 } else { job::count(group) },
             owner: mark(job::OWNER).and_then(|text| Owner::parse(&text)),
@@ -129,8 +143,21 @@ impl Cluster for Nomad {
         let old = found.map(|found| &found.object);
         let Desired { job, path, secret } =
             Desired::new(old, assignment, workload, self.driver.as_deref(), sets_count)?;
+        // An allocation stops by the settings of its own version. This one Nomad changes in place.
+        if let Some(delayed) = old.and_then(|old| desired::with_shutdown_delay(old, assignment)) {
+            let version = delayed["Version"].as_u64().unwrap_or(0);
+            self.register(delayed, false).await?;
+            let updated = async {
+                while allocations::any_up_to(&self.api, &assignment.name, version).await == Ok(true)
+                {
+                    tokio::time::sleep(EAGER).await;
+                }
+            };
+            let _ = tokio::time::timeout(IN_PLACE_TAKES, updated).await;
+            return Err(Refusal::Stale);
+        }
         let kept = match found {
-            Some(_) => variables::versions_in_use(&self.api, &assignment.name).await?,
+            Some(_) => variables::versions_in_use(&self.api, assignment).await?,
             None => Vec::new(),
         };
         variables::write(&self.api, &path, assignment, &secret, &kept).await?;
@@ -166,6 +193,15 @@ impl Cluster for Nomad {
         let none = Variables::new();
         let remove_secrets = variables::write(&self.api, &secrets, assignment, &none, &[]);
         let Some(found) = found else { return Ok(remove_secrets.await?) };
+        let (job, group) = (&found.object, &job::group(&found.object, assignment)?["Name"]);
+        if job::has_several_groups(job) && job["Meta"][job::OWNER].is_null() {
+            // Only the group has been adopted.
+            let mut rest = job.clone();
+            edit_list(&mut rest["TaskGroups"], |all| all.retain(|it| it["Name"] != *group));
+            self.register(rest, false).await?;
+            self.until_gone(assignment, Some(group)).await?;
+            return Ok(remove_secrets.await?);
+        }
         let path = ["job", &assignment.name];
         // A purge also takes away the allocations, by which it is told that they have ended.
         if found.object["Stop"] != true {
@@ -173,9 +209,7 @@ impl Cluster for Nomad {
             stopped["Stop"] = true.into();
             self.register(stopped, false).await?;
         }
-        while allocations::any_alive(&self.api, &assignment.name).await? {
-            tokio::time::sleep(EAGER).await;
-        }
+        self.until_gone(assignment, None).await?;
         // No index guards a purge.
         let (now, _) = self.api.get::<Value>(&path, &[]).await?;
         if now["Stop"] != true || now["Meta"] != found.object["Meta"] {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{
     api::{Api, Trouble},
     desired::edit_list,
-    job::{self, text},
+    job,
 };
 use crate::{
     providers::cluster::{Assignment, items},
@@ -70,11 +70,14 @@ pub fn refer(task: &mut Value, path: &Path, assignment: &Assignment, secret: &Va
 }
 
 /// The versions that may still run: those since the last stable one, to which Nomad would revert.
-pub async fn versions_in_use(api: &Api, job: &str) -> Result<Vec<String>, Trouble> {
-    let (all, _): (Value, _) = api.get(&["job", job, "versions"], &[]).await?;
+pub async fn versions_in_use(api: &Api, assignment: &Assignment) -> Result<Vec<String>, Trouble> {
+    let (all, _): (Value, _) = api.get(&["job", &assignment.name, "versions"], &[]).await?;
     let all: Vec<_> = items(&all["Versions"]).collect();
     let end = all.iter().position(|it| it["Stable"] == true).map_or(all.len(), |at| at + 1);
-    Ok(all[..end].iter().map(|it| text(&it["Meta"][job::VERSION]).to_owned()).collect())
+    let version = |it: &&Value| {
+        job::mark(it, job::group(it, assignment).ok()?, job::VERSION).map(str::to_owned)
+    };
+    Ok(all[..end].iter().filter_map(version).collect())
 }
 
 /// Drops trueup's items of any version that is not `kept`. Others' items stay.
