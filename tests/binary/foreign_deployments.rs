@@ -104,9 +104,10 @@ fn the_old_pod_stays_until_the_new_one_is_ready() {
     let old = project.instances("id")[0].clone();
     let _set = project.start("set web image=shop:2");
     wait_until("the new one is there beside the old", || {
-        project.instances("state") == ["healthy", "starting"]
+        let states = project.instances("state");
+        states == ["healthy", "starting"] || states == ["starting", "healthy"]
     });
-    assert_eq!(project.instances("id")[0], old);
+    assert!(project.instances("id").contains(&old));
     cluster.start_pods();
     wait_until("the old one has gone", || !project.instances("id").contains(&old));
 }

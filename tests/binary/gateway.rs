@@ -99,10 +99,13 @@ const REQUESTS: [(&str, &str, &str); 25] = [
 /// The statuses that come back, or else whether `sought` does.
 fn outcome(port: u16, request: &str, sought: &str) -> String {
     let mut client = Connection::to(port).unwrap();
+    let half_closes = request.contains("/half-closed");
+    // So that the end arrives with the request, and no reply can come between them.
+    rustix::net::sockopt::set_tcp_cork(client.0.get_ref(), half_closes).unwrap();
     client
         .send(&request.replace('$', "Host: shop|Connection: close||").replace('|', "\r\n"))
         .unwrap();
-    if request.contains("/half-closed") {
+    if half_closes {
         client.0.get_mut().shutdown(Shutdown::Write).unwrap();
     }
     let (mut statuses, mut all) = (Vec::new(), String::new());

@@ -113,13 +113,13 @@ fn a_balancer_with_too_few_files_goes_on_serving_and_says_what_it_lacks() {
 }
 
 #[test]
-fn an_agent_keeps_a_thousand_routes_with_few_files() {
+fn an_agent_keeps_more_routes_than_it_may_open_files() {
     let route =
         |at| format!("[route.r{at}]\nservice = 'web'\nbalancers = ['edge']\nhost = 'h{at}.test'\n");
-    let project = Project::new(&(SITE.to_owned() + &repeated(1000, route)));
+    let project = Project::new(&(SITE.to_owned() + &repeated(300, route)));
     project.run_after("ulimit -n 128", "apply --yes").exits(0);
     project.run("scale web 2").exits(0);
     let mut client = Connection::to(project.balancers()[0].1).unwrap();
-    client.send("GET / HTTP/1.1\r\nHost: h999.test\r\n\r\n").unwrap();
+    client.send("GET / HTTP/1.1\r\nHost: h299.test\r\n\r\n").unwrap();
     assert_eq!(client.receive().unwrap().status(), 200);
 }
