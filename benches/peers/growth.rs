@@ -1,16 +1,15 @@
 //! What the agent costs as a stack gets more routes, or a longer chain of services.
 
-use std::{fmt::Write, thread::sleep, time::Duration};
+use std::{fmt::Write, thread::sleep};
 
 use crate::{
     harness::{BINARY, Project},
     meter,
     report::{Bound::AtMost, Report, Samples, Unit, figure, heading},
     stacks,
+    supervision::{CALM_DOWN, IDLE_FOR},
 };
 
-const CALM_DOWN: Duration = Duration::from_secs(12);
-const IDLE_FOR: Duration = Duration::from_secs(20);
 const ROUNDS: usize = 9;
 
 fn web() -> String {

@@ -14,8 +14,8 @@ use crate::{
 };
 
 /// Left out of an idle figure, as the end of what came before.
-const CALM_DOWN: Duration = Duration::from_secs(12);
-const IDLE_FOR: Duration = Duration::from_secs(20);
+pub const CALM_DOWN: Duration = Duration::from_secs(12);
+pub const IDLE_FOR: Duration = Duration::from_secs(20);
 
 struct Figures {
     name: &'static str,

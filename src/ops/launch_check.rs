@@ -45,13 +45,16 @@ pub fn check<'a>(
 pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     let mut stale = BTreeMap::new();
     for (id, enrolled) in roster::by_entry(&stack.folder) {
+        let address = id.address.root();
+        if address.kind() != service::KIND || !scope.contains(&address) {
+            continue;
+        }
         let now = stack.folder.release_of(&enrolled.launch.program);
         let moved = enrolled.release.into_iter().zip(now).find(|(then, now)| then != now);
         // A project that has been renamed has taken its processes along.
         let moved = moved.filter(|(then, _)| then.exists() || stack.folder.link().is_some());
-        stale.extend(moved.map(|both| (id.address.root(), both)));
+        stale.extend(moved.map(|both| (address, both)));
     }
-    stale.retain(|it, _| it.kind() == service::KIND && scope.contains(it));
     let warning = |(address, (then, now)): (Address, (PathBuf, PathBuf))| {
         format!(
             "{address} was started from {}, and its link now leads to {}; unless this rolls it, `trueup restart {}` does",

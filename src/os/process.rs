@@ -68,8 +68,8 @@ impl Process {
         let _ = sys::pidfd_send_signal(self.handle.get_ref(), signal);
     }
 
-    /// Ends all within `reach`. Returns once every one of them is gone, and says how the leader ended.
-    pub async fn stop(self, reach: Reach, how: Stop) -> String {
+    /// Ends all within `reach`. Returns once every one of them is gone.
+    pub async fn stop(self, reach: Reach, how: Stop) -> Stopped {
         let collect = || exit::collect(&self.id, self.handle.get_ref().as_fd());
         // The status of another's child does not keep, so it is fetched first where there is one.
         let mut status = collect();
@@ -77,9 +77,17 @@ impl Process {
             self.ended().await;
             status = status.or_else(collect);
         };
-        tokio::join!(Tree::of(&self.id, reach, how, true).stop(), ended);
-        status.or_else(collect).map_or_else(|| "exited".to_owned(), exit::describe)
+        let (timed_out, ()) = tokio::join!(Tree::of(&self.id, reach, how, true).stop(), ended);
+        let exit = status.or_else(collect).map_or_else(|| "exited".to_owned(), exit::describe);
+        Stopped { exit, timed_out }
     }
+}
+
+pub struct Stopped {
+    /// How the leader ended.
+    pub exit: String,
+    /// The signal was not enough, so what was left has been killed.
+    pub timed_out: bool,
 }
 
 /// Ends what is left of a launch whose leader has ended while nobody watched.

@@ -32,12 +32,13 @@ pub struct Stop {
     pub signal: Signal,
     /// From the signal to SIGKILL.
     pub patience: Duration,
-    /// Whether the launch is a server's.
-    pub has_port: bool,
+    /// Whether a shell's foreground command gets the signal at once, and no time to end by itself.
+    pub is_urgent: bool,
 }
 
 impl Stop {
-    pub const KILL: Self = Self { signal: Signal::KILL, patience: Duration::ZERO, has_port: false };
+    pub const KILL: Self =
+        Self { signal: Signal::KILL, patience: Duration::ZERO, is_urgent: false };
 }
 
 pub fn is_shell(program: &Path) -> bool {
@@ -69,6 +70,7 @@ impl Member {
             not_before: Instant::now(),
         }
     }
+
     fn is_alive(&self) -> bool {
         stat(self.stat.pid).is_ok_and(|now| now.started == self.stat.started && !now.ended)
     }
@@ -115,20 +117,22 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Returns once all are gone.
-    pub async fn stop(mut self) {
+    /// Returns once all are gone, and tells whether some have outlasted its patience.
+    pub async fn stop(mut self) -> bool {
         self.scan().await;
-        if self.how.signal != Signal::KILL {
+        let waits = self.how.signal != Signal::KILL;
+        if waits {
             self.signal_due();
             // A suspended process has to run to take the signal.
             let suspended = self.members.values().filter(|member| member.stat.suspended);
             suspended.for_each(|member| member.signal(Signal::CONT));
             if timeout(self.how.patience, self.wait_passing_on()).await.is_ok() {
-                return;
+                return false;
             }
             self.scan().await;
         }
         self.kill().await;
+        waits
     }
 
     /// When the child of a parent that has had the signal is to get it too. `None` leaves it to the parent.
@@ -144,7 +148,7 @@ impl<'a> Tree<'a> {
             // itself, and a server does not.
             Some(true) if child.stat.name == "sleep" => Some(now),
             Some(true) if !child.stat.catches(signal) => None,
-            Some(true) => Some(if self.how.has_port { now } else { self.half_time }),
+            Some(true) => Some(if self.how.is_urgent { now } else { self.half_time }),
         }
     }
 

@@ -33,7 +33,7 @@ use crate::{
     model::{Address, EntryId, ProcessReport, ProcessState},
     os::{
         self, Folder, clock,
-        process::{Process, Reach, Signal, Stop},
+        process::{Process, Reach, Stop, Stopped},
     },
     providers::process::{
         Launch,
@@ -365,12 +365,11 @@ async fn accompany(
     shared.turns.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);
     if state == ProcessState::Crashed {
-        return End::Exited(process.stop(Reach::Tree, Stop::KILL).await);
+        return End::Exited(process.stop(Reach::Tree, Stop::KILL).await.exit);
     }
     let launch = orders.borrow().launch.clone();
-    let began = Instant::now();
-    let exit = launch.stop(process).await;
-    if began.elapsed() >= launch.stop_timeout && launch.signal() != Signal::KILL {
+    let Stopped { exit, timed_out } = launch.stop(process).await;
+    if timed_out {
         shared.update(|report| report.reason = Some(KILLED.to_owned()));
     }
     ailment.map_or(End::Exited(exit), |cause| End::Hopeless(format!("unhealthy: {cause}")))

@@ -4,29 +4,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{Address, Entry, Fields, Hash, Id, fields},
-    providers::service::{ENV_FILE_DIGEST, Port},
+    providers::service::{LAUNCH_FIELDS, Port},
 };
 
 /// The fields of a cluster that say where its jobs or Deployments are.
 pub const WHERE: [&str; 4] = ["kind", "namespace", "region", "context"];
 
-/// Those of a service's inputs that its instances are made of.
-const WORKLOAD: [&str; 14] = [
-    "image",
-    "command",
-    "dir",
-    "user",
-    "env",
-    "env_file",
-    ENV_FILE_DIGEST,
-    "port",
-    "restart_on",
-    "restarts",
-    "health",
-    "rollout",
-    "stop_signal",
-    "stop_timeout",
-];
+/// A cluster keeps these in the job or the pods as well, beside the [`LAUNCH_FIELDS`].
+const SUPERVISION: [&str; 4] = ["health", "rollout", "stop_signal", "stop_timeout"];
 
 /// Whose a job or a Deployment is. It bears this as text.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +55,8 @@ pub struct Assignment {
 impl Assignment {
     pub fn new(owner: Owner, inputs: &Fields, cluster: Fields, instances: u32) -> Self {
         let text = |field| inputs.get(field).map(fields::show);
-        let workload = inputs.iter().filter(|(field, _)| WORKLOAD.contains(&field.as_str()));
+        let is_workload = |field| LAUNCH_FIELDS.contains(&field) || SUPERVISION.contains(&field);
+        let workload = inputs.iter().filter(|(field, _)| is_workload(field.as_str()));
         let workload = workload.map(|(field, value)| (field.clone(), value.clone()));
         Self {
             cluster,

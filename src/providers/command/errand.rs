@@ -24,7 +24,7 @@ use crate::{
 /// From SIGTERM to SIGKILL.
 pub const PATIENCE: Duration = Duration::from_secs(2);
 /// The time is too short to wait for a job under a shell to end by itself.
-const STOP: Stop = Stop { signal: Signal::TERM, patience: PATIENCE, has_port: true };
+const STOP: Stop = Stop { signal: Signal::TERM, patience: PATIENCE, is_urgent: true };
 
 /// How a shell reports that a signal has killed its command.
 const SIGNALLED: RangeInclusive<i32> = 129..=159;

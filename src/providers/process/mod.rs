@@ -18,7 +18,7 @@ use crate::{
     os::{
         self, Folder,
         launch::Program,
-        process::{Process, Reach, Signal, Stop},
+        process::{Process, Reach, Signal, Stop, Stopped},
     },
     secrets::Vault,
 };
@@ -85,11 +85,16 @@ impl Launch {
     }
 
     fn how_to_stop(&self) -> Stop {
-        Stop { signal: self.signal(), patience: self.stop_timeout, has_port: self.listen.is_some() }
+        // A server never ends by itself.
+        Stop {
+            signal: self.signal(),
+            patience: self.stop_timeout,
+            is_urgent: self.listen.is_some(),
+        }
     }
 
-    /// Ends its process and all that this has started, and says how the process ended.
-    pub async fn stop(&self, process: Process) -> String {
+    /// Ends its process and all that this has started.
+    pub async fn stop(&self, process: Process) -> Stopped {
         process.stop(Reach::Tree, self.how_to_stop()).await
     }
 
@@ -98,7 +103,7 @@ impl Launch {
         os::process::stop_leftovers(leader, Reach::Tree, self.how_to_stop()).await;
     }
 
-    pub fn signal(&self) -> Signal {
+    fn signal(&self) -> Signal {
         match self.stop_signal.as_str() {
             "INT" => Signal::INT,
             "QUIT" => Signal::QUIT,

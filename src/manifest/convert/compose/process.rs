@@ -169,8 +169,8 @@ impl<'a> Process<'a> {
             self.own_file.contains_key(it)
                 || self.env.contains_key(it)
                 || (self.reads_dotenv && in_dotenv(it))
+                || self.exports.contains(&format!("export {it}="))
         };
-        let is_set = |it: &str| is_set(it) || self.exports.contains(&format!("export {it}="));
         self.converted.note_unset(&self.given.subject(key), &script, is_set);
         self.words.command(&(self.exports.clone() + &script))
     }
