@@ -15,6 +15,7 @@ mod files;
 mod first_minutes;
 mod foreign_deployments;
 mod foreign_jobs;
+mod formats;
 mod gateway;
 mod guards;
 mod harness;

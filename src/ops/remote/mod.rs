@@ -71,3 +71,61 @@ pub enum Answer {
     Taken(Option<String>),
     Done(Result<Value, Fault>),
 }
+
+#[cfg(test)]
+mod tests {
+    use serde::de::DeserializeOwned;
+    use serde_json::json;
+
+    use super::*;
+    use crate::engine::Reply;
+
+    #[track_caller]
+    fn assert_round_trip<T: Serialize + DeserializeOwned>(sent: &Value) {
+        let parsed: T = serde_json::from_value(sent.clone()).unwrap();
+        assert_eq!(serde_json::to_value(parsed).unwrap(), *sent);
+    }
+
+    /// The two sides of a call may run different releases.
+    #[test]
+    fn calls_and_answers_keep_their_json() {
+        let limit = json!({ "secs": 5, "nanos": 0 });
+        let entry = json!({ "address": "file.a", "generation": 1, "inputs": { "path": "a" } });
+        let errand = |act| json!({ "errand": { "act": act, "entry": entry, "limit": limit } });
+        let balancer = json!({ "kind": "builtin", "listen": "127.0.0.1:80" });
+        let binding = json!({
+            "balancer": balancer, "on": "edge", "service": "web", "pool": "web", "rule": { "host": null, "path": "/" },
+            "drain_timeout": "30s", "members": ["127.0.0.1:8000"],
+        });
+        for order in [
+            errand(json!("read")),
+            errand(json!({ "create": { "overwrite": true, "before": "absent" } })),
+            errand(json!({ "update": { "old": entry, "drift": [] } })),
+            errand(json!("delete")),
+            errand(json!("abandon")),
+            json!({ "pool": { "address": "route.web[edge]", "link": binding, "limit": limit } }),
+            json!({ "ping": { "address": "balancer.edge", "spec": balancer, "limit": limit } }),
+            json!({ "logs": { "subject": "service.web", "cluster": null, "tail": 10, "follow": true } }),
+        ] {
+            assert_round_trip::<Call>(
+                &json!({ "id": "00000000000000ff", "lease": "00000000000000fe", "order": order }),
+            );
+        }
+        assert_round_trip::<Answer>(&json!({ "taken": "half done" }));
+        assert_round_trip::<Answer>(&json!({ "done": { "Ok": null } }));
+        for fault in ["failed", "unknown", "partway"] {
+            assert_round_trip::<Answer>(&json!({ "done": { "Err": { fault: "why" } } }));
+        }
+        let applied =
+            json!({ "outputs": {}, "private": {}, "problems": [], "found": false, "warnings": [] });
+        assert_round_trip::<Reply>(&json!({ "applied": applied }));
+        for left in [
+            json!("nothing"),
+            json!({ "running": "pid 7" }),
+            json!({ "succeeded": applied }),
+            json!({ "unheard": "why" }),
+        ] {
+            assert_round_trip::<Reply>(&json!({ "left": left }));
+        }
+    }
+}

@@ -95,3 +95,22 @@ impl Assignment {
         self.workload.as_ref().is_some_and(|workload| fields::get(workload, path).is_some())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Both are written into jobs and Deployments, where a change would start a rollout.
+    #[test]
+    fn the_version_and_owner_labels_are_the_same_in_every_release() {
+        let label = "service.web[cluster-prod] of 00000000000000ff";
+        let owner = Owner::parse(label).unwrap();
+        assert_eq!(owner.text(), label);
+        let inputs = json!({ "image": "web:1", "port": 80, "env": { "A": "1" }, "health": { "http": "/" }, "instances": 3 });
+        let cluster = fields::of(&json!({ "kind": "nomad", "driver": "docker" }));
+        let assignment = Assignment::new(owner, &fields::of(&inputs), cluster, 3);
+        assert_eq!(assignment.version().unwrap(), "98153f581b7c301a");
+    }
+}

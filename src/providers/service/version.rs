@@ -214,3 +214,27 @@ impl Instance {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If one of these changed, an upgrade would restart every instance or retry a failed rollout.
+    #[test]
+    fn fingerprints_are_the_same_in_every_release() {
+        let inputs = json!({
+            "command": "serve", "dir": "app", "user": "www", "port": "auto", "env": { "B": "2", "A": "1" },
+            "env_file": "web.env", "env_file_digest": "abc", "address": "10.0.0.1",
+            "health": { "http": "/up" }, "rollout": { "batch": 2 }, "restarts": { "all": 1, "one": { "3": 2 } },
+        });
+        let version: Version = serde_json::from_value(inputs).unwrap();
+        assert_eq!(
+            version.fingerprint().to_string(),
+            "053c504cb7b30635a0a135e8f3aa2ac54ce69bc428d4d4f54951c00bc2195404"
+        );
+        assert_eq!(
+            version.attempt().to_string(),
+            "bf11276ef3f1093c39c84d7a6d1bbe4fde33665c13f105e135f4efa9a2f816c2"
+        );
+    }
+}
