@@ -7,7 +7,7 @@ use std::{
 
 const SEEDS: u64 = 2000;
 
-/// What most grammars give a meaning to, and what most parsers forget.
+/// Strings that are significant in most grammars, or that parsers often mishandle.
 const MARKS: &[&str] = &[
     "\n",
     "\r\n",
@@ -41,14 +41,16 @@ const MARKS: &[&str] = &[
     "99999999999999999999",
 ];
 
-/// `TRUEUP_SEEDS=5000` is that many, and `TRUEUP_SEEDS=17..18` that one.
+/// Returns the seeds to run. `TRUEUP_SEEDS=5000` selects that many, and `TRUEUP_SEEDS=17..18` only
+/// seed 17.
 pub fn seeds(usual: u64) -> Range<u64> {
     let Ok(text) = std::env::var("TRUEUP_SEEDS") else { return 0..usual };
     let (first, end) = text.split_once("..").unwrap_or(("0", &text));
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-/// `check` asserts what has to hold for any input, and returns whether the parser took it.
+/// Fuzzes a parser. `check` asserts what must be true for any input, and returns whether the parser
+/// accepted it.
 pub fn run(samples: &[&str], check: impl Fn(&str) -> bool) {
     assert!(samples.iter().all(|sample| check(sample)), "a sample is refused");
     let try_seed = |&seed: &u64| {

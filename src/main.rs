@@ -35,7 +35,7 @@ mod store;
 
 use std::process::ExitCode;
 
-/// The status with which Rust programs end on a panic.
+/// The exit status of a Rust program that panics.
 const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
@@ -45,8 +45,8 @@ fn main() -> ExitCode {
     cli::main()
 }
 
-/// A panic is a bug, on whichever thread. Ending the process is safe, since all that it has done is
-/// journaled; going on without one of its tasks is not.
+/// Makes a panic on any thread exit the process. Exiting is safe, because all completed work is
+/// journaled; continuing without one of the tasks is not.
 fn report_panics() {
     let (report, _) = color_eyre::config::HookBuilder::default()
         .theme(color_eyre::config::Theme::new())

@@ -1,4 +1,4 @@
-//! The console in a pseudo-terminal: its start beside k9s, and how soon it answers.
+//! Measures the console in a pseudo-terminal: start-up compared with k9s, and response latency.
 
 use std::{
     process::Command,
@@ -21,7 +21,7 @@ use crate::{
 
 const RECORDS: usize = 10_000;
 const MANY_RECORDS: usize = 100_000;
-/// It is in the first frame that has all records, and in view in a full one.
+/// A record that is visible once the console has loaded all records and drawn a full frame.
 const ROW: &str = "f000030";
 const KEYS: usize = 1000;
 const COMMITS: usize = 300;
@@ -32,7 +32,8 @@ struct Figures {
     load: f64,
 }
 
-/// `count` is how the program tells that it has all of the records.
+/// Measures start-up time and idle cost. `count` is the text that the program shows once it has
+/// loaded all records.
 fn measure(name: &str, command: &Command, count: &'static str) -> Figures {
     let open = || Screen::open(command, move |shown| shown.contains(count) && shown.contains(ROW));
     let first_frame = Samples::new(Unit::Seconds, (0..7).map(|_| open().1));
@@ -67,7 +68,7 @@ pub fn start_up(report: &mut Report, peers: bool) {
     report.judge("the idle console", Unit::Core, ours.load, AtMost(0.005));
 }
 
-/// One for each file, with its path and content.
+/// Starts a cluster with one `ConfigMap` per file, containing the file's path and content.
 fn with_config_maps() -> Kubernetes {
     let cluster = Kubernetes::start();
     let (port, files) = (cluster.in_the_clear(), stacks::files(RECORDS).collect::<Vec<_>>());
@@ -125,7 +126,8 @@ pub fn latency(report: &mut Report) {
     report.judge("99% of keys", Unit::Seconds, keys.percentile(99), AtMost(0.016));
 }
 
-/// Moves down a row at a time, from the key that starts each refresh until that is listed as done.
+/// Starts refreshes, and times one cursor-down key after another until each refresh is shown as
+/// done.
 fn keys_during_refreshes(screen: &mut Screen) -> Vec<f64> {
     let (mut times, mut row) = (Vec::new(), 1);
     let done = |screen: &Screen| screen.text().matches("✓ refresh").count();

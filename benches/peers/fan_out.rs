@@ -1,4 +1,4 @@
-//! Many slow answers have to be waited for side by side.
+//! Checks that many slow requests are made concurrently.
 
 use std::{
     collections::HashMap,
@@ -35,7 +35,8 @@ pub fn run(report: &mut Report) {
     balancers(report);
 }
 
-/// Returns its port. Each connection has a thread, so no answer waits for another.
+/// Starts a slow HTTP server and returns its port. Each connection has a thread, so no response
+/// waits for another.
 fn serve(
     delay: Duration,
     answer: impl Fn(&Message) -> (u16, String) + Send + Sync + 'static,
@@ -88,7 +89,7 @@ fn documents(report: &mut Report) {
     report.judge("refresh over the ideal 1 s", Unit::Times, times.median() / ideal, AtMost(1.25));
 }
 
-/// A service behind slow stand-ins for Caddy's admin API, with the upstreams that each holds.
+/// A service behind slow mocks of Caddy's admin API, with each mock's list of upstreams.
 struct Fleet(Project, Vec<Arc<Mutex<String>>>);
 
 impl Fleet {
@@ -118,7 +119,8 @@ impl Fleet {
     }
 
     fn reconcile(&self, emptied: bool) -> Cost {
-        // The agent also looks by itself, once a second; no round is to be in step with that.
+        // The agent also polls once a second; a random delay keeps the rounds out of phase with
+        // that.
         thread::sleep(Duration::from_millis(fastrand::u64(0..1100)));
         self.1.iter().filter(|_| emptied).for_each(|pool| "[]".clone_into(&mut pool.lock()));
         let cost = stacks::trueup(&self.0, "reconcile --yes");

@@ -1,4 +1,4 @@
-//! Apply from nothing, a plan with nothing to do, and a refresh, of many small files.
+//! Measures a first apply, a no-op plan and a refresh of many small files.
 
 use std::{
     fmt::Write as _,
@@ -21,7 +21,7 @@ use crate::{
 const VERBS: [&str; 3] = ["apply", "plan", "refresh"];
 const THREADS: usize = 32;
 
-/// For each of [`VERBS`].
+/// The measured costs for each of [`VERBS`].
 #[derive(Default)]
 struct Runs([Vec<Cost>; 3]);
 
@@ -39,9 +39,9 @@ impl Runs {
 }
 
 pub fn run(report: &mut Report, peers: bool) {
-    // Removing files keeps the disk busy for a while, so that is left until the end.
+    // Deleting files keeps the disk busy for a while, so the projects are deleted only at the end.
     let mut kept = Vec::new();
-    // One round of OpenTofu's at 10,000 takes many minutes.
+    // One OpenTofu round with 10,000 files takes many minutes.
     compare(report, 1000, [7, if peers { 3 } else { 0 }], &mut kept);
     let middle = compare(report, 10_000, [5, usize::from(peers)], &mut kept);
     for (verb, runs) in VERBS.iter().zip(&middle.0).skip(1) {
@@ -58,7 +58,7 @@ pub fn run(report: &mut Report, peers: bool) {
     }
 }
 
-/// The tools take turns, so that a slow minute is slow for all of them.
+/// Measures the tools in alternation, so that a slow period on the machine affects them all.
 fn compare(report: &mut Report, count: usize, rounds: [usize; 2], kept: &mut Vec<Project>) -> Runs {
     let name = spelled(count);
     heading(&format!("{name} files"));
@@ -124,7 +124,7 @@ fn with_tofu(project: &Project, count: usize) -> [Cost; 3] {
         meter::cost(command.env("CHECKPOINT_DISABLE", "1").env("TF_CLI_CONFIG_FILE", "tofurc"))
     };
     tofu("init");
-    // trueup's plan reads no file, so neither does this one.
+    // trueup's plan reads no files, so OpenTofu plans without a refresh.
     let lines = ["apply -auto-approve", "plan -detailed-exitcode -refresh=false", "refresh"];
     let costs = lines.map(tofu);
     assert_made(project, count);

@@ -1,4 +1,4 @@
-//! What the agent costs as a stack gets more routes, or a longer chain of services.
+//! Measures how the agent's cost grows with more routes, or a longer dependency chain of services.
 
 use std::{fmt::Write, thread::sleep};
 
@@ -16,7 +16,7 @@ fn web() -> String {
     format!("[service.web]\ncommand = [{BINARY:?}, \"sample\", \"web\"]\nport = \"auto\"\n")
 }
 
-/// From 1 to 2.
+/// Times scaling from 1 to 2 instances.
 fn scale(project: &Project) -> Samples {
     let round = |_| {
         let cost = stacks::trueup(project, "scale web 2");

@@ -1,5 +1,5 @@
-//! Drives the optimised binary and its peers through the same work, and judges it by its targets.
-//! `benches/run` installs the peers; `docs/performance.md` has the method.
+//! Runs the same workloads on the release binary and its peers, and checks the performance targets.
+//! `benches/run` installs the peers; `docs/performance.md` describes the method.
 #![expect(
     clippy::unwrap_used,
     clippy::expect_used,
@@ -32,21 +32,22 @@ use self::report::Report;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[expect(clippy::doc_markdown, reason = "these are shown as help")]
 enum Work {
-    /// Apply, plan and refresh of many files, beside OpenTofu and a plain loop
+    /// Apply, plan and refresh of many files, compared with OpenTofu and a plain loop
     Files,
     /// `scale` and `set` of one record among many
     OneRecord,
     /// A refresh of slow documents, and a reconcile of slow balancers
     FanOut,
-    /// From 1 to 100 processes and back, and idle with 100, beside pm2, supervisord and Nomad
+    /// Scaling from 1 to 100 processes and back, and idling, compared with pm2, supervisord and
+    /// Nomad
     Processes,
     /// The agent with up to 1,000 routes, and with a chain of up to 1,000 services
     Growth,
-    /// The console's start, memory and idle time, beside k9s
+    /// The console's start-up time, memory and idle CPU, compared with k9s
     Console,
-    /// From a key to its frame, and from a commit to the screen
+    /// Latency from a key press to its frame, and from a commit to the screen
     Latency,
-    /// The built-in balancer under wrk, beside HAProxy
+    /// The built-in balancer under wrk, compared with HAProxy
     Proxy,
     /// The demo stack under constant scaling and crashes
     Soak,
@@ -54,15 +55,15 @@ enum Work {
 
 #[derive(Parser)]
 struct Options {
-    /// All of it where none is named
+    /// The workloads to run; all of them by default
     work: Vec<Work>,
-    /// Leave the peers out, and the targets that need them
+    /// Skip the peers, and the targets that need them
     #[arg(long)]
     alone: bool,
-    /// How long the soak lasts
+    /// Duration of the soak test
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..1441))]
     minutes: u64,
-    /// Cargo passes this
+    /// Passed by `cargo bench`
     #[arg(long, hide = true)]
     bench: bool,
 }

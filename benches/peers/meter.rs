@@ -1,4 +1,4 @@
-//! What a command, or a running process, costs by the kernel's account.
+//! Measures the resource usage of a command or a running process, as reported by the kernel.
 #![expect(clippy::cast_precision_loss, reason = "figures are shown to a few digits")]
 
 use std::{
@@ -21,9 +21,9 @@ const STAND_IN: &str = "--meter";
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cost {
     pub seconds: f64,
-    /// The most that its largest process had resident.
+    /// The peak resident memory of its largest process.
     pub memory: f64,
-    /// All that it passed to `write` and its kin.
+    /// The bytes passed to `write` and related system calls.
     pub written: f64,
 }
 
@@ -35,9 +35,9 @@ pub fn memory(costs: &[Cost]) -> Samples {
     Samples::new(Unit::Bytes, costs.iter().map(|cost| cost.memory))
 }
 
-/// Runs it to its end, which has to be a success. Its output is discarded.
+/// Runs the command and measures it, discarding its output. Panics if the command fails.
 ///
-/// A child's peak starts from its parent's, so a fresh copy of this program is the parent.
+/// A child inherits its parent's peak memory, so a fresh copy of this program acts as the parent.
 pub fn cost(command: &Command) -> Cost {
     let mut parent = Command::new(env::current_exe().unwrap());
     parent.arg(STAND_IN).arg(command.get_program()).args(command.get_args());
@@ -47,7 +47,7 @@ pub fn cost(command: &Command) -> Cost {
     serde_json::from_slice(&ran.stdout).unwrap()
 }
 
-/// The parent's side of [`cost`], where that is what this process is for.
+/// Acts as the measuring parent for [`cost`], if this process was started for that.
 pub fn stand_in() -> Option<ExitCode> {
     let mut words = env::args_os().skip(1);
     words.next().filter(|first| first == STAND_IN)?;
@@ -62,14 +62,14 @@ pub fn stand_in() -> Option<ExitCode> {
     Some(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Zero once the process has gone.
+/// Reads a number from a `/proc` file. Returns zero once the process has exited.
 fn field(pid: i32, file: &str, name: &str) -> f64 {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
     let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
     value.map_or(0.0, |digits| digits.parse().unwrap())
 }
 
-/// With the children that it has waited for.
+/// Returns the bytes written by the process and by the children that it has waited for.
 pub fn written(pid: i32) -> f64 {
     field(pid, "io", "wchar:")
 }
@@ -78,12 +78,12 @@ pub fn resident(pid: i32) -> f64 {
     field(pid, "smaps_rollup", "Rss:") * 1024.0
 }
 
-/// A page that several processes have counts for each in equal parts.
+/// Returns the proportional set size (PSS): a shared page is divided equally between its processes.
 pub fn proportional(pids: &[i32]) -> f64 {
     pids.iter().map(|&pid| field(pid, "smaps_rollup", "Pss:") * 1024.0).sum()
 }
 
-/// The part of their memory that no file backs: heap, stacks and data.
+/// Returns the memory that no file backs: heap, stacks and data.
 pub fn anonymous(pids: &[i32]) -> f64 {
     pids.iter().map(|&pid| field(pid, "smaps_rollup", "Pss_Anon:") * 1024.0).sum()
 }
@@ -92,20 +92,20 @@ pub fn open_files(pid: i32) -> f64 {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count() as f64
 }
 
-/// Since they started.
+/// Returns the processes' total CPU time since they started.
 pub fn cpu_time(pids: &[i32]) -> Duration {
     let of = |&pid: &i32| clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok();
     pids.iter().filter_map(of).map(Duration::from).sum()
 }
 
-/// The share of a core that they take together, over the next `span`.
+/// Returns the fraction of a core that the processes use together over the next `span`.
 pub fn load(pids: &[i32], span: Duration) -> f64 {
     let (before, began) = (cpu_time(pids), Instant::now());
     std::thread::sleep(span);
     cpu_time(pids).saturating_sub(before).div_duration_f64(began.elapsed())
 }
 
-/// So that no run pays for what the one before has left unwritten.
+/// Flushes the disk, so that no run pays for the previous run's writes.
 pub fn settle_disk() {
     rustix::fs::sync();
 }

@@ -1,4 +1,4 @@
-//! A change of one record has to cost the same in a stack of any size.
+//! Checks that changing one record costs the same in a stack of any size.
 
 use crate::{
     harness::Project,
@@ -11,7 +11,7 @@ const SIZES: [usize; 2] = [100, 100_000];
 const ROUNDS: usize = 40;
 const SERVICE: &str = "[service.web]\ncommand = [\"sleep\", \"86400\"]\n";
 
-/// The command of a round.
+/// Builds the command line for a round.
 type Line = fn(usize) -> String;
 
 pub fn run(report: &mut Report) {

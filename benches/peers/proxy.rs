@@ -1,4 +1,4 @@
-//! The built-in balancer and HAProxy under wrk, in front of the same two instances.
+//! Measures the built-in balancer and HAProxy with wrk, in front of the same two instances.
 
 use std::process::Command;
 
@@ -45,7 +45,8 @@ pub fn run(report: &mut Report, peers: bool) {
     }
 }
 
-/// Like the built-in one, it shares its connections to the instances and names the client.
+/// Starts HAProxy. Like the built-in balancer, it reuses upstream connections and adds
+/// `X-Forwarded-For`.
 fn haproxy(project: &Project, port: u16) -> i32 {
     let members = project.instances("port").into_iter();
     let members: Vec<_> = members.map(|it| format!(" server s{it} 127.0.0.1:{it}\n")).collect();

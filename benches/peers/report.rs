@@ -1,4 +1,4 @@
-//! Figures, their medians, and the verdict on each target.
+//! Prints measurements and their medians, and whether each target is met.
 
 use std::{fmt, fs, process::ExitCode, time::Duration};
 
@@ -8,7 +8,7 @@ use crate::harness::BINARY;
 pub enum Unit {
     Seconds,
     Bytes,
-    /// A share of one core's time.
+    /// A fraction of one core's time.
     Core,
     PerSecond,
     Times,
@@ -49,7 +49,7 @@ impl Samples {
         f64::midpoint(self.sorted[last / 2], self.sorted[last.div_ceil(2)])
     }
 
-    /// The least value that this many in a hundred do not exceed.
+    /// Returns the nearest-rank percentile.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.sorted[(self.sorted.len() * percent).div_ceil(100) - 1]
     }
@@ -115,7 +115,7 @@ impl Report {
         if holds { self.met += 1 } else { self.missed.push(told) }
     }
 
-    /// Judges how many times `under` goes into `over`, by their medians.
+    /// Checks the ratio of the medians of `over` and `under` against `bound`.
     pub fn ratio(&mut self, label: &str, [over, under]: [&Samples; 2], bound: Bound) {
         self.judge(label, Unit::Times, over.median() / under.median(), bound);
     }

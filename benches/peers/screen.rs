@@ -1,4 +1,4 @@
-//! A program in a pseudo-terminal, and the moment at which something appears on its screen.
+//! Runs a program in a pseudo-terminal, and measures when text appears on its screen.
 
 use std::{
     io::{Read, Write},
@@ -20,12 +20,12 @@ type Sought = Box<dyn Fn(&str) -> bool + Send>;
 struct Emulator {
     parser: vt100::Parser,
     sought: Option<Sought>,
-    /// When the bytes arrived that put it on the screen.
+    /// When the output arrived that made the screen match.
     found: Option<Instant>,
 }
 
 pub struct Screen {
-    /// Just before the program was started.
+    /// The time just before the program was started.
     pub opened: Instant,
     child: Box<dyn Child + Send + Sync>,
     keyboard: Box<dyn Write + Send>,
@@ -34,7 +34,7 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// Returns with the seconds after which the screen was first `ready`.
+    /// Starts the program. Also returns the seconds until the screen first satisfied `ready`.
     pub fn open(command: &Command, ready: impl Fn(&str) -> bool + Send + 'static) -> (Self, f64) {
         let size = PtySize { rows: ROWS, cols: COLUMNS, ..PtySize::default() };
         let (pty, folder) = (native_pty_system().openpty(size).unwrap(), command.get_current_dir());
@@ -73,7 +73,7 @@ impl Screen {
         self.keyboard.write_all(keys.as_bytes()).and_then(|()| self.keyboard.flush()).unwrap();
     }
 
-    /// The seconds from just before `cause` until `text` is on the screen.
+    /// Returns the seconds from just before `cause` until `text` is on the screen.
     pub fn until(&mut self, text: String, cause: impl FnOnce(&mut Self)) -> f64 {
         assert!(!self.text().contains(&text), "{text:?} is there already:\n{}", self.text());
         self.shared.0.lock().sought = Some(Box::new(move |shown| shown.contains(&text)));

@@ -1,4 +1,5 @@
-//! `trueup demo`, console and all, under traffic, scaling, crashes and refreshes without a pause.
+//! Soak test: runs `trueup demo`, with its console, under constant traffic, scaling, crashes and
+//! refreshes.
 #![expect(clippy::cast_precision_loss, reason = "figures are shown to a few digits")]
 
 use std::{
@@ -21,7 +22,7 @@ use crate::{
 };
 
 const QUARTERS: usize = 4;
-/// By which the last quarter may exceed the one before, and still count as level.
+/// The factor by which the last quarter may exceed the third without counting as growth.
 const LEVEL: f64 = 1.05;
 
 type Gauge = (String, Unit, Box<dyn Fn() -> f64>);
@@ -78,7 +79,7 @@ fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
             Unit::Bytes,
             Box::new(move || meter::resident(pid)),
         ));
-        // Those of the instances come and go with their count, so the least of a while is taken.
+        // Open files vary with the instance count, so use the minimum of the recent readings.
         let least = std::cell::RefCell::new(std::collections::VecDeque::new());
         let files = move || {
             let mut recent = least.borrow_mut();
@@ -94,7 +95,8 @@ fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
     gauges
 }
 
-/// Each with the pause after it. It tells whether it has succeeded.
+/// Returns the background activities, each with the pause after it. Each returns whether it
+/// succeeded.
 fn chores(project: &Project) -> [Chore<'_>; 4] {
     let succeeds = |line: &str| {
         let ran = project.run(line);

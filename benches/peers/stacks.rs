@@ -7,7 +7,7 @@ use crate::{
     meter::{self, Cost},
 };
 
-/// With a short and plain path, unlike a test's: the peers' sockets need one.
+/// Returns a project with a short, plain path, unlike a test's: the peers' sockets need one.
 pub fn folder() -> Project {
     let mut project = Project::empty();
     project.root = project.outer().join("bench/stack");
@@ -28,7 +28,7 @@ pub fn applied(manifest: &str) -> Project {
     project
 }
 
-/// The name, path and content of each of the files that every tool is to make.
+/// Returns the name, path and content of each file that the tools are to create.
 pub fn files(count: usize) -> impl Iterator<Item = [String; 3]> {
     (0..count).map(|at| {
         [format!("f{at:06}"), format!("out/f{at:06}.conf"), format!("id = {at}\nworkers = 4\n")]
@@ -42,7 +42,7 @@ pub fn manifest_of_files(count: usize) -> String {
     })
 }
 
-/// The arguments are the line's words.
+/// Builds a command whose arguments are `line` split at whitespace.
 pub fn command(project: &Project, program: &str, line: &str) -> Command {
     let mut command = Command::new(servers::program(program));
     command.args(line.split_whitespace()).current_dir(&project.root).env("HOME", &project.root);
@@ -53,7 +53,7 @@ pub fn trueup(project: &Project, line: &str) -> Cost {
     meter::cost(&command(project, BINARY, line))
 }
 
-/// `10,000`.
+/// Formats a count with thousands separators: `10,000`.
 pub fn spelled(count: usize) -> String {
     match count {
         0..1000 => count.to_string(),

@@ -1,4 +1,4 @@
-//! From 1 to 100 processes and back, and the cost of keeping 100 while nothing happens.
+//! Measures scaling from 1 to 100 processes and back, and the idle cost of supervising 100.
 
 use std::{thread::sleep, time::Duration};
 
@@ -13,13 +13,13 @@ use crate::{
     supervisors::{MANY, Supervisor},
 };
 
-/// Left out of an idle figure, as the end of what came before.
+/// The wait before an idle measurement, so that earlier work is not counted.
 pub const CALM_DOWN: Duration = Duration::from_secs(12);
 pub const IDLE_FOR: Duration = Duration::from_secs(20);
 
 struct Figures {
     name: &'static str,
-    /// Up, and down.
+    /// The times to scale up and to scale down.
     times: [Samples; 2],
     memory: f64,
     load: f64,

@@ -1,4 +1,4 @@
-//! trueup and its peers, each keeping `sleep` running, and each told from its own command line.
+//! Runs `sleep` under trueup and under each peer, controlled through each tool's own CLI.
 
 use std::{process::Command, time::Instant};
 
@@ -31,7 +31,7 @@ impl Supervisor {
         pm2.with_one()
     }
 
-    /// It has no count, so it gets a group of 99 that is started and stopped.
+    /// supervisord has no instance count, so it gets a group of 99 that is started and stopped.
     pub fn supervisord() -> Self {
         let (project, sleep) = (stacks::folder(), SLEEP.join(" "));
         let socket = project.root.join("control").display().to_string();
@@ -57,7 +57,7 @@ impl Supervisor {
             "Name": "nap", "Driver": "raw_exec", "Resources": { "CPU": 10, "MemoryMB": 32 },
             "Config": { "command": SLEEP[0], "args": SLEEP[1..] },
         });
-        // With no deployment to see through, a change of count is at its fastest.
+        // Scaling is fastest when it creates no deployment.
         let group =
             json!({ "Name": "nap", "Count": 1, "Update": { "MaxParallel": 0 }, "Tasks": [task] });
         let job = json!({ "Job": { "ID": "nap", "Datacenters": ["*"], "TaskGroups": [group] } });
@@ -103,13 +103,14 @@ impl Supervisor {
         self.home().running(&SLEEP.join(" ")).len()
     }
 
-    /// All of its processes but the sleepers.
+    /// Returns the supervisor's own processes, without the `sleep` instances.
     pub fn own_processes(&self) -> Vec<i32> {
         let sleepers = self.home().running(&SLEEP.join(" "));
         processes::within(self.home().outer()).difference(&sleepers).copied().collect()
     }
 
-    /// The seconds until its command has returned and just so many processes run.
+    /// Scales, and returns the seconds until the command has returned and exactly `count` processes
+    /// run.
     pub fn scale(&self, count: usize) -> f64 {
         let line = match self {
             Self::Trueup(_) | Self::Pm2(_) => format!("scale nap {count}"),

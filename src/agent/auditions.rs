@@ -1,5 +1,5 @@
-//! A changed health check is tried on one healthy instance before all get it. A mistake in it
-//! would otherwise take the whole service out of its balancers.
+//! Tries a changed health check on one healthy instance before applying it to all. A mistake in the
+//! check would otherwise remove the whole service from its balancers.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -23,7 +23,8 @@ struct Audition {
 pub struct Auditions(BTreeMap<Address, Audition>);
 
 impl Auditions {
-    /// `None` until there is a result. A failure is given once, and is the caller's to remember.
+    /// Starts or polls the trial, and returns `None` until it has a result. A failure is returned
+    /// only once, so the caller must remember it.
     pub fn result(
         &mut self,
         around: &Arc<Surroundings>,

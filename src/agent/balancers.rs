@@ -1,4 +1,5 @@
-//! Tends one balancer. A built-in one is a process; any other is only an entry that links depend on.
+//! Reconciles one balancer. A built-in balancer is a process; any other is only an entry that route
+//! bindings depend on.
 
 use std::net::SocketAddr;
 
@@ -47,12 +48,12 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let applied = current.filter(|entry| record.is_applied_in(entry));
     let inputs = match (pass.inputs(record), applied) {
         (Ok(inputs), _) => inputs,
-        // What it depends on matters to a change, and none is due.
+        // Dependencies matter only for a change, and none is pending.
         (Err(_), Some(entry)) => entry.inputs.clone(),
         (Err(obstacle), None) => return tending.stand(obstacle),
     };
     if !balancer::is_builtin(&inputs) && current.is_none_or(|entry| entry.group) {
-        // Its links still need the time-out when the record is gone.
+        // Its route bindings still need the timeout after the record is deleted.
         let mut group = Entry { timeout: record.timeout().map(Span), ..pass.group(address) };
         pass.fulfil(&mut group, record, inputs);
         pass.save(tending, &group);
@@ -86,8 +87,9 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
-/// Its links go first, then its process. What is left is a group, from which the other agent starts.
-/// Between two places of one agent, nothing has to stop.
+/// Hands a balancer over to another place. Its route bindings are removed first, then its process,
+/// leaving a group entry from which the other agent starts. Nothing has to stop if one agent serves
+/// both places.
 fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending) {
     let (state, address) = (pass.state, &entry.address);
     let heir = record.places().swap_remove(0);
@@ -110,7 +112,8 @@ fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending)
     }
 }
 
-/// The entry for a new process. The old one is not given up for an address that cannot be had.
+/// Builds the entry for a new process. Fails if the new listen address is unavailable, so that the
+/// old process keeps running.
 fn fresh(
     pass: &mut Pass,
     address: &Address,
@@ -126,7 +129,7 @@ fn fresh(
     let refused = |listen: SocketAddr, error| (Phase::Failed, os::port::refusal(listen, &error));
     let is_restart = old.is_some_and(|old| old.inputs["listen"] == inputs["listen"]);
     let old = old.and_then(|old| pass.processes.get(old)?.listen);
-    // The free port that it has taken stays its own across a restart.
+    // An automatically chosen port is kept across a restart.
     if let Some(old) = old.filter(|old| listen.port() == 0 && is_restart && old.ip() == listen.ip())
     {
         listen = old;

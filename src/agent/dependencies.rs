@@ -1,4 +1,4 @@
-//! Who depends on whom, kept up to date change by change, so that no round has to search for it.
+//! The dependency graph, updated incrementally so that no round has to search for dependents.
 
 use std::{
     cell::RefCell,
@@ -13,27 +13,27 @@ use crate::{
     store::{State, Stored},
 };
 
-/// Between records, by what they and their entries depend on.
+/// Dependencies between records, taken from both the records and their entries.
 #[derive(Default)]
 pub struct Dependencies {
     needs: BTreeMap<Address, BTreeSet<Address>>,
     dependents: BTreeMap<Address, BTreeSet<Address>>,
-    /// Those on which no step is due, and none anywhere beneath them.
+    /// The records with no pending step, either on them or on any transitive dependency.
     current: parking_lot::Mutex<BTreeSet<Address>>,
 }
 
-/// For one round: the gravest unmet need at or beneath each address, as seen from a place.
+/// A per-round cache of the most severe unmet dependency at or below each address, for each place.
 pub type Unmet = RefCell<BTreeMap<(Place, Address), Option<Need>>>;
 
 #[derive(Clone)]
 pub struct Need {
     address: Address,
-    /// What no agent can bring about comes first, and of that a run.
+    /// Sort key: dependencies that no agent can satisfy rank highest, and among those, tasks.
     gravity: (bool, bool),
 }
 
 impl Dependencies {
-    /// Takes in the changes of these records. Returns them with their neighbours, old and new.
+    /// Updates the graph for the changed records. Returns them with their old and new neighbours.
     pub fn update(&mut self, state: &State, changed: BTreeSet<Address>) -> BTreeSet<Address> {
         let mut affected = changed.clone();
         for address in changed {
@@ -72,13 +72,13 @@ impl Dependencies {
     }
 }
 
-/// Of equals, the first.
+/// Returns the most severe dependency, or the first on a tie.
 fn gravest(needs: impl Iterator<Item = Need>) -> Option<Need> {
     needs.reduce(|gravest, need| if need.gravity > gravest.gravity { need } else { gravest })
 }
 
 impl Pass<'_> {
-    /// Whether its agents get no further with a record by themselves.
+    /// Returns whether a record's agents cannot make progress on it without intervention.
     fn is_stuck(&self, address: &Address) -> bool {
         let joint = Joint::of(self.state, address);
         let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
@@ -91,7 +91,7 @@ impl Pass<'_> {
         (phase, format!("waiting for {other} to {what}"))
     }
 
-    /// `None` where it is ready in this place.
+    /// Returns the dependency as unmet, or `None` if it is ready in this place.
     fn need(&self, address: &Address) -> Option<Need> {
         let is_stuck = || !self.kinds.is_delegated(address) || self.is_stuck(address);
         let need = || Need {
@@ -105,21 +105,21 @@ impl Pass<'_> {
         self.waiting_for(address, if *runs { "succeed" } else { "be applied" })
     }
 
-    /// The gravest of `needs` that has not been applied as it stands.
+    /// Returns a blocker for the most severe of `needs` whose current record is not applied.
     pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
         let unready = needs.into_iter().filter(|need| !resolve::is_ready(self.state, need));
         Some(self.obstacle(&gravest(unready.filter_map(|need| self.need(need)))?))
     }
 
-    /// A step that is still due somewhere beneath the record. A rollout waits for those too, or it
-    /// would go ahead of a task whose inputs have only just changed.
+    /// Returns a blocker if any transitive dependency has a pending step. A rollout waits for those
+    /// too; otherwise it could start before a task whose inputs have just changed.
     pub fn due_beneath(&self, record: &Record) -> Option<Obstacle> {
         let (mut current, mut unmet) =
             (self.dependencies.current.lock(), self.lookups.unmet.borrow_mut());
         let key = |address: &Address| (self.place.clone(), address.clone());
         let needs_of =
             |at| self.state.records.get(at).into_iter().flat_map(|it| &it.value.dependencies);
-        // Each address is judged once, after all that it needs.
+        // Each address is evaluated once, after all its dependencies.
         let mut open: Vec<_> = record.dependencies.iter().map(|need| (need, false)).collect();
         while let Some((at, has_needs_judged)) = open.pop() {
             if !has_needs_judged {
@@ -136,7 +136,7 @@ impl Pass<'_> {
             }
             let own = (!is_current).then(|| self.need(at)).flatten();
             let beneath = needs_of(at).filter_map(|need| unmet.get(&key(need))?.clone());
-            // Of two that are stuck, the lower one is the cause.
+            // If two are stuck, the deeper one is the cause.
             let (cause, other): (Vec<_>, Vec<_>) = beneath.partition(|need| need.gravity.0);
             let found = gravest(cause.into_iter().chain(own).chain(other));
             unmet.insert(key(at), found);
@@ -153,13 +153,14 @@ impl Pass<'_> {
         entries.filter(move |entry| entry.dependencies.contains(address))
     }
 
-    /// Dependents are deleted first.
+    /// Returns a blocker while anything depends on `address`, because dependents are deleted first.
     pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
         let dependent = self.dependent_entries(address).next()?;
         Some(self.waiting_for(&dependent.address.root(), "let go of it"))
     }
 
-    /// A deleted route that cannot reach a balancer holds the instances only until `drain_timeout`.
+    /// Returns whether the only dependents are deleted routes that cannot reach a balancer. Those
+    /// keep the instances running only until `drain_timeout`.
     pub fn has_only_stuck_routes(&self, service: &Address) -> bool {
         self.dependent_entries(service).all(|Stored { value: Entry { address, .. }, .. }| {
             let has_failed = || {

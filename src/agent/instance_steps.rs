@@ -15,7 +15,7 @@ use crate::{
     rollout::{Move, Slot},
 };
 
-/// A drain that takes longer is said to be waiting.
+/// A drain that takes longer than this is shown as waiting.
 const QUICK_DRAIN: Duration = Duration::from_millis(500);
 
 pub struct Steps<'a, 'b> {
@@ -23,7 +23,7 @@ pub struct Steps<'a, 'b> {
     pub address: &'a Address,
     pub tending: &'a mut Tending,
     pub memory: Memory,
-    /// On which instances start.
+    /// The version that new instances start with.
     pub version: Option<Version>,
     pub trouble: Option<Obstacle>,
 }
@@ -39,7 +39,7 @@ impl Steps<'_, '_> {
         self.pass.finish(self.tending, entry, &[], state, note);
     }
 
-    /// Ends a create, and keeps its entry with the reason.
+    /// Ends an unsuccessful create, keeping its entry with the reason.
     fn give_up(&mut self, slot: Slot, state: StepState, reason: String) {
         let entry = Entry { problems: vec![reason.clone()], ..self.entry(slot) };
         self.finish(entry, state, Some(reason));
@@ -142,14 +142,14 @@ impl Steps<'_, '_> {
 }
 
 pub fn blame(instance: &Address, reason: &str) -> String {
-    // The service's own log has nothing on a fault of the agent's.
+    // The service's log says nothing about a failure of the agent itself.
     if reason.starts_with("the agent ") {
         return format!("{instance}: {reason}");
     }
     format!("{instance}: {reason} (see `trueup logs {}`)", instance.name())
 }
 
-/// Shows an instance's step, with what it waits for.
+/// Reports an instance's step, and what it is waiting for.
 pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
     let Some((step, report)) = entry.step.as_ref().zip(pass.processes.report(entry)) else {
         return tending.show(entry, StepState::Running, None);
@@ -175,7 +175,7 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
     tending.show(entry, state, note);
 }
 
-/// The balancers that may still be using an instance, and the longest that it waits for them.
+/// Returns the balancers that may still be using an instance, and their longest drain timeout.
 fn holders(pass: &Pass, entry: &Entry) -> Option<(String, Duration)> {
     let endpoint = pass.processes.get(entry)?.listen?;
     let links = pass.links_of(&entry.address);

@@ -1,5 +1,5 @@
-//! The agent's secrets, from `.env` alone. It keeps each value that it hands out, so that an instance
-//! restarts with the one that it was applied with until an apply says otherwise.
+//! The agent's secret cache, read only from `.env`. Every value used is saved, so that an instance
+//! restarts with the value that it was applied with until the next apply changes it.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -20,9 +20,9 @@ pub struct Keyring {
 #[derive(Default)]
 struct Held {
     key_id: Option<String>,
-    /// Of a store of format 1.
+    /// The key that a format 1 store contains.
     stored_key: Option<String>,
-    /// Those whose values are in the state folder.
+    /// The secrets whose values are saved in the state folder.
     kept: BTreeSet<Seal>,
     used: Used,
     vault: Arc<Vault>,
@@ -39,12 +39,13 @@ impl Keyring {
         held.used = state.used_secrets();
     }
 
-    /// Reads `.env` again where `sealed` holds a seal whose value has not been seen.
+    /// Returns the vault, first rereading `.env` if the fields reference a secret whose value is
+    /// not cached.
     pub fn vault_for(&self, sealed: &Fields) -> Arc<Vault> {
         let mut held = self.held.lock();
         let seals = seal::all_in(sealed);
         if !seals.iter().all(|seal| held.vault.knows(seal)) {
-            // The store may not have been heard from yet.
+            // The store may not have been read yet.
             for seal in seals.iter().filter(|it| it.encrypted.is_none()) {
                 held.used.entry(seal.name.clone()).or_default();
             }

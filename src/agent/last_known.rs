@@ -1,4 +1,5 @@
-//! What an agent keeps on its own disk of a shared store, for when it starts while that is away.
+//! A local copy of parts of a shared store, for an agent that starts while the store is
+//! unreachable.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,19 +33,20 @@ const PROBE_TAKES: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastKnown {
-    /// The services that each service here waits for.
+    /// The services that each local service waits for.
     pub needs: BTreeMap<Address, BTreeSet<Address>>,
-    /// By the balancer's name.
+    /// Route bindings by balancer name.
     balancers: BTreeMap<String, Vec<KnownLink>>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct KnownLink {
     address: Address,
-    /// Its members are left out. They may all have gone as the machine was shut down.
+    /// The binding without its members, which may all have been removed while the machine shut
+    /// down.
     link: Link,
-    /// The instances that may get traffic while they are healthy: this agent's own, and the others
-    /// with their health check.
+    /// The instances that may get traffic while healthy: this agent's own, and other agents' with
+    /// their health checks.
     own: Vec<(EntryId, SocketAddr)>,
     others: Vec<(SocketAddr, Option<HttpCheck>)>,
 }
@@ -89,7 +91,8 @@ impl LastKnown {
         files::write_durably(&path(folder), &serde_json::to_vec(self)?, Some(0o600))
     }
 
-    /// Keeps the healthy instances in each balancer until `stop`, which cuts no write short.
+    /// Keeps the healthy instances in each balancer until `stop` is cancelled. A write in progress
+    /// is completed.
     pub async fn fill_balancers(self, around: Arc<Surroundings>, stop: CancellationToken) {
         let fill = async |links: &Vec<KnownLink>| {
             while stop.run_until_cancelled(sleep(LOOK_EVERY)).await.is_some() {
@@ -130,7 +133,7 @@ impl KnownLink {
     async fn fill(&self, around: &Surroundings) -> Result<(), String> {
         let target = self.link.target(&around.folder, &self.address);
         let found = target.read(&self.link.pool).await?;
-        // A process that has just been adopted has yet to be checked, and is not taken out for that.
+        // A newly adopted process has not been checked yet, which is no reason to remove it.
         let own = self.own.iter().filter(|(id, endpoint)| match around.state_of(id) {
             Some(ProcessState::Starting) => found.serving.contains(endpoint),
             state => state == Some(ProcessState::Healthy),

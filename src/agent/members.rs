@@ -1,7 +1,7 @@
-//! Which instances of a service are to get traffic, wherever they run.
+//! Decides which instances of a service get traffic, wherever they run.
 //!
-//! Each agent vouches for its own. Those that nobody vouches for any more stay for as long as
-//! they answer this agent.
+//! Each agent reports its instances' health. If an agent is unreachable, its instances keep getting
+//! traffic as long as they pass this agent's probes.
 
 use std::net::SocketAddr;
 
@@ -15,18 +15,21 @@ use crate::{
     },
 };
 
-/// Its health check, unless that holds a secret, which this agent need not have.
+/// Returns the instance's HTTP health check, unless it contains a secret, which this agent may not
+/// have.
 pub fn http_check(entry: &Entry) -> Option<HttpCheck> {
     let instance: Instance = fields::parse(&entry.inputs).ok()?;
     instance.launch(0).probe?.http().filter(|check| seal::all_in(&fields::of(check)).is_empty())
 }
 
-/// A machine with no address has its instances on its own loopback.
+/// Returns whether a place is another machine with no address, whose instances listen only on its
+/// loopback.
 pub fn is_out_of_reach(pass: &Pass, place: &Place) -> bool {
     !place.is_host() && !place.is_cluster() && !pass.here.serves(place)
 }
 
-/// An instance gets traffic from the end of its create to the start of its delete, while healthy.
+/// Returns the endpoints that should get traffic: healthy instances, from the end of their create
+/// to the start of their delete.
 pub fn of(pass: &Pass, service: &str) -> Endpoints {
     let Ok(service) = Address::new(service::KIND, service) else { return Endpoints::new() };
     let (state, mut members) = (pass.state, Endpoints::new());

@@ -1,8 +1,9 @@
-//! The background process that keeps one machine's services, balancers and routes as recorded.
+//! The background process that reconciles one machine's services, balancers and routes.
 //!
-//! It works in rounds. Each looks at the store and at the processes, commits the next moves, and
-//! publishes how things stand. No round depends on an earlier one, so a new agent needs no recovery
-//! beyond taking over the claims of the last. Crashes are handled apart, by each process's supervisor.
+//! It works in rounds. Each round reads the store and the process states, commits the next moves,
+//! and publishes status. No round depends on an earlier one, so a new agent recovers simply by
+//! taking over the previous agent's claims. Crashed processes are restarted separately, each by its
+//! supervisor.
 
 mod auditions;
 mod balancers;
@@ -58,9 +59,10 @@ use crate::{
     store::{Mirror, Result, Session, StoreError, keys},
 };
 
-/// Of quiet. By then the threads of the last burst of work have ended.
+/// The idle time before memory is released. By then the threads of the last burst of work have
+/// exited.
 const RELEASE_AFTER: Duration = Duration::from_secs(6);
-/// Between looks at the routes alone, while the store keeps a round waiting.
+/// The interval at which routes are still reconciled while a round waits for the store.
 const STALLED_TICK: Duration = Duration::from_millis(500);
 
 struct Agent<'a> {
@@ -73,25 +75,25 @@ struct Agent<'a> {
     probes: Probes,
     _switchboard: Option<Switchboard>,
     dependencies: Dependencies,
-    /// The records that changes in the store bear on, and that have had no turn since.
+    /// The records affected by store changes and not yet reconciled.
     affected: BTreeSet<Address>,
-    /// What came of each share's last turn, less its moves.
+    /// The result of each placement's last reconcile, without its moves.
     tended: BTreeMap<Address, Tending>,
     pace: Pace,
     published: Option<Operation>,
     saved: Option<LastKnown>,
-    /// For which only the clock has called for a round.
+    /// How long rounds have been triggered only by the timer.
     quiet_for: Duration,
 }
 
 enum Round {
-    /// It wrote to the store, so the next is due at once.
+    /// The round wrote to the store, so the next one starts at once.
     Wrote,
-    /// It has left records out, so a full one is due.
+    /// The round skipped some records, so a full round is needed.
     Partial,
     Waiting,
     Quiet,
-    /// The project is in another folder by now, so it has done nothing.
+    /// The project is now in another folder, so the round did nothing.
     Moved,
 }
 
@@ -112,7 +114,7 @@ impl<'a> Agent<'a> {
         session: Session,
     ) -> ops::Result<Self> {
         presence::announce(stack, &session).await?;
-        // Without it, the first round could not tell whether this folder has the applied secrets.
+        // The first round needs the keys to check whether this folder has the applied secrets.
         stack.fetch_keys().await?;
         let writer = Arc::new(Writer::new(session, &stack.here));
         let mut ranges = keys::everything();
@@ -145,7 +147,8 @@ impl<'a> Agent<'a> {
         self.affected.extend(self.dependencies.update(&self.mirror.state, changed));
     }
 
-    /// Routes need to know how their balancers stand, and services what their routes hold.
+    /// Reconciles balancers, then routes, then services: routes need their balancers' status, and
+    /// services need their routes' members.
     fn tend(
         &mut self,
         scope: Option<&BTreeSet<Address>>,
@@ -176,7 +179,7 @@ impl<'a> Agent<'a> {
         pass.tended
     }
 
-    /// Keeps the balancers true to the last state that it has, and commits nothing of its own.
+    /// Reconciles the balancers against the last known state, without committing a round.
     fn tend_routes(&mut self) {
         if self.stack.here.shared && self.mirror.state.importing.is_none() {
             self.links.collect();
@@ -194,7 +197,7 @@ impl<'a> Agent<'a> {
         }
     }
 
-    /// Gives all records their turn, or else the affected ones.
+    /// Reconciles all records in a full round, and otherwise only the affected ones.
     fn tend_due(&mut self, is_full: bool) -> BTreeMap<Address, Tending> {
         self.note_changes();
         let affected = take(&mut self.affected);
@@ -224,7 +227,8 @@ impl<'a> Agent<'a> {
             .catch_up(self.writer.session.latest())
             .await
             .inspect_err(|_| self.tend_routes())?;
-        // A command names its folder before it commits, so no change is carried out in the old one.
+        // A command registers its folder before it commits, so no change is executed in the old
+        // folder.
         if self.stack.folder.newer_release().is_some() {
             return Ok(Round::Moved);
         }
@@ -292,7 +296,7 @@ impl<'a> Agent<'a> {
         })
     }
 
-    /// Returns when another round may have something to do.
+    /// Waits until another round may have work to do.
     async fn rest(&mut self, round: &Round) -> Result<()> {
         let quiet_for = take(&mut self.quiet_for);
         let tick = match round {
@@ -305,7 +309,8 @@ impl<'a> Agent<'a> {
             while !self.mirror.advance().await? {}
             Ok(())
         };
-        // News from elsewhere than the store takes a full round, which is coming anyway.
+        // Events from outside the store need a full round, and after a partial round one is coming
+        // anyway.
         let heeds_all = !matches!(round, Round::Partial);
         tokio::select! {
             changed = store_changed => return changed,
@@ -325,7 +330,8 @@ impl<'a> Agent<'a> {
         !ops::wants_agent(&self.stack.kinds, &self.mirror.state, &self.stack.here)
     }
 
-    /// Leaves the account of its steps behind. The processes run on.
+    /// Saves the agent's operation to the history and closes its session. The processes keep
+    /// running.
     async fn leave(self) {
         drop((self.links, self.keepers));
         let mut operation = self.writer.progress.snapshot();

@@ -1,14 +1,14 @@
-//! How often the agent looks at all of its records.
+//! Decides how often the agent reconciles all of its records.
 //!
-//! A full round costs in proportion to the stack, so the larger that is, the longer the pauses between
-//! them. In between, a change in the store gets a round of its own, over only the records that it bears on.
+//! The cost of a full round grows with the stack, so larger stacks get longer pauses between them.
+//! In between, a store change triggers a partial round over only the affected records.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Each pause is this long at the least, or so many times the CPU time of the last full round.
-/// One is for a stack in which something waits for time to pass, and one for a quiet stack.
+/// The minimum pause, and the pause as a multiple of the last full round's CPU time; the longer
+/// applies. `BUSY` is used while something is waiting on a timer, and `IDLE` otherwise.
 const BUSY: (Duration, u32) = (Duration::from_millis(50), 10);
 const IDLE: (Duration, u32) = (Duration::from_secs(2), 500);
 const LONGEST: Duration = Duration::from_mins(1);

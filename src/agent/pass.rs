@@ -1,4 +1,4 @@
-//! One round's look at the records, and what services, balancers and routes share in it.
+//! The context of one round, and the helpers that services, balancers and routes share.
 
 use std::{
     cell::OnceCell,
@@ -35,19 +35,19 @@ pub struct Pass<'a> {
     pub probes: &'a Probes,
     pub now: Timestamp,
     pub here: &'a Here,
-    /// The one in which the record at hand is being tended.
+    /// The place in which the current record is being reconciled.
     pub place: Place,
-    /// In bytes, of one record's moves in one round, where the store has a limit.
+    /// The maximum size in bytes of one record's moves in one round, if the store has a limit.
     pub room: Option<usize>,
-    /// By each record's share of a place.
+    /// This round's results, by placement.
     pub tended: BTreeMap<Address, Tending>,
-    /// The same, from earlier rounds, of the records that this one leaves out.
+    /// Earlier rounds' results, for the records that this round skips.
     pub earlier: &'a BTreeMap<Address, Tending>,
     pub dependencies: &'a Dependencies,
     pub lookups: Lookups,
 }
 
-/// What a round works out once, for all records that ask.
+/// Values computed at most once per round and shared by all records.
 #[derive(Default)]
 pub struct Lookups {
     pub unmet: Unmet,
@@ -56,7 +56,7 @@ pub struct Lookups {
     fixed_ports: OnceCell<BTreeSet<u16>>,
 }
 
-/// What a round makes of one record.
+/// The result of reconciling one record in one round.
 pub struct Tending {
     pub txn: Txn,
     /// The steps that end if `txn` is committed.
@@ -67,7 +67,7 @@ pub struct Tending {
     pub at_count: bool,
 }
 
-/// Why a record cannot go on, and whether that will pass by itself.
+/// Why a record cannot make progress. The phase says whether that will resolve by itself.
 pub type Obstacle = (Phase, String);
 
 impl Tending {
@@ -88,7 +88,8 @@ impl Tending {
 }
 
 impl Pass<'_> {
-    /// Those of this kind that are in `scope`, or with none all.
+    /// Reconciles the records of this kind that are in `scope`, or all of them if there is no
+    /// scope.
     pub fn tend_all(
         &mut self,
         kind: &str,
@@ -127,7 +128,8 @@ impl Pass<'_> {
         }
     }
 
-    /// Whether further moves had better wait for the next round.
+    /// Returns whether the transaction is so large that further moves should wait for the next
+    /// round.
     pub fn is_full(&self, tending: &Tending) -> bool {
         self.room.is_some_and(|room| tending.txn.size() > room)
     }
@@ -136,14 +138,14 @@ impl Pass<'_> {
         ServiceLinks::of(self.links, self.state, self.here, service.name())
     }
 
-    /// How a record stands in this place, as of its last turn.
+    /// Returns a record's phase in this place, as of its last reconcile.
     pub fn phase_of(&self, address: &Address) -> Option<Phase> {
         let share = self.place.share_of(address);
         self.tended.get(&share).or(self.earlier.get(&share)).map(|tending| tending.phase)
     }
 
-    /// A record's inputs, once all that it depends on is there. That includes its secrets, so
-    /// nothing is stopped for a version that could not start.
+    /// Resolves a record's inputs once all its dependencies are ready. That includes its secrets,
+    /// so nothing is stopped for a version that could not start.
     pub fn inputs(&self, record: &Record) -> Result<Fields, Obstacle> {
         self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
         let provider = self.kinds.provider(record.address.kind());
@@ -157,7 +159,8 @@ impl Pass<'_> {
         checked.map_err(|cause| (Phase::Failed, cause))
     }
 
-    /// The entry that groups a record's parts, with edges to all that it needs or still uses.
+    /// Returns the entry that groups a record's parts, with edges to everything that it needs or
+    /// still uses.
     pub fn group(&self, address: &Address) -> Entry {
         let blank = || Entry { group: true, ..Entry::new(address.clone(), 1, Fields::new()) };
         let mut group = self.state.entry(address).map_or_else(blank, |entry| entry.value.clone());
@@ -168,22 +171,23 @@ impl Pass<'_> {
             .into_iter()
             .flat_map(|record| &record.value.dependencies);
         group.dependencies = self.edges(&group, group.dependencies.iter().chain(needs));
-        // So that some agent is there to remove it.
+        // Give the group a home, so that some agent is responsible for removing it.
         if let Some(record) = self.state.records.get(address) {
             group.home = placement::wanted(self.state, record).first().and_then(Place::home);
         }
         group
     }
 
-    /// Marks the entry as the record applied in full.
+    /// Marks the entry as having the record fully applied.
     pub fn fulfil(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
         entry.inputs = inputs;
         entry.applied = Some(record.stamp());
         entry.dependencies = self.edges(entry, &record.dependencies);
     }
 
-    /// Those of `needs` that the entry may have edges to. One that still has an old edge back to
-    /// it is left out until that has gone, since nothing in a cycle could ever be deleted.
+    /// Returns the `needs` that the entry may have edges to. One that still has an old edge back to
+    /// the entry is omitted until that edge is removed, since nothing in a cycle could ever be
+    /// deleted.
     pub fn edges<'b>(
         &self,
         entry: &Entry,
@@ -199,8 +203,9 @@ impl Pass<'_> {
         edges
     }
 
-    /// Whether some record wants a port that this address's processes have. With no record of its
-    /// own, it then stops without waiting for its dependents, which may be waiting for the other.
+    /// Returns whether a record needs a port that this address's processes use. If this address has
+    /// no record, it then stops without waiting for its dependents, which may be waiting for that
+    /// other record.
     pub fn is_in_the_way(&self, address: &Address) -> bool {
         let held = self.state.family(address).filter_map(|entry| self.processes.get(entry)?.listen);
         let spellings =
@@ -215,7 +220,8 @@ impl Pass<'_> {
         held.iter().any(|port| self.lookups.claims.get_or_init(claims).contains(port))
     }
 
-    /// An automatic port that no record has as a fixed one, as a stopped service may.
+    /// Allocates an automatic port, avoiding all records' fixed ports: a stopped service's port
+    /// looks free.
     pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
         let fixed = self.lookups.fixed_ports.get_or_init(|| {
             let kinds = self.kinds.all().filter(|kind| kind.editor().is_none());
@@ -232,14 +238,14 @@ impl Pass<'_> {
         }
     }
 
-    /// Stores an entry's bookkeeping, where it has changed.
+    /// Stores an entry if it has changed, without a step.
     pub fn save(&self, tending: &mut Tending, entry: &Entry) {
         if self.state.entries.get(&entry.id()).is_none_or(|stored| stored.value != *entry) {
             Journal::amend(&mut tending.txn, self.state, entry);
         }
     }
 
-    /// Removes the groups of a record that is gone, once it has neither real parts nor dependents.
+    /// Removes a deleted record's group entries, once it has no other parts and no dependents.
     pub fn dissolve(&self, tending: &mut Tending, address: &Address) {
         let (state, txn) = (self.state, &mut tending.txn);
         let real: Vec<_> = state.parts(address).filter(|part| !part.group).collect();
@@ -258,13 +264,14 @@ impl Pass<'_> {
     pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
         let entry = Entry { home: self.place.home(), ..entry };
         let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
-        // Another agent may get ahead of this commit, so there the next round shows the step.
+        // On a shared store another agent may commit first, so the step is shown only in the next
+        // round.
         if !self.here.shared {
             tending.show(&entry, StepState::Running, None);
         }
     }
 
-    /// Takes over the steps that an earlier agent left in flight, and tells whether there were any.
+    /// Takes over the steps that an earlier agent left in flight. Returns whether there were any.
     pub fn resume<'b>(
         &self,
         tending: &mut Tending,
@@ -285,7 +292,8 @@ impl Pass<'_> {
         any
     }
 
-    /// Ends the entry's step with the entry as it is given; `state` and `note` are for the operator.
+    /// Ends the entry's step and stores the entry as given. `state` and `note` are shown to the
+    /// operator.
     pub fn finish(
         &self,
         tending: &mut Tending,

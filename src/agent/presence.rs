@@ -1,4 +1,4 @@
-//! Telling the others that this agent is up, and taking their calls.
+//! Announces this agent in the store, and serves remote calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,7 +17,8 @@ fn shared_places(stack: &Stack) -> impl Iterator<Item = Place> {
     stack.here.places().filter(|place| !place.is_local())
 }
 
-/// The folder's lock makes an agent unique in its folder, and this makes it so for its host.
+/// Registers this agent for its places. The folder's lock allows one agent per folder; this allows
+/// one per host.
 pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     let machine = stack.here.machine.clone().unwrap_or_else(Place::local);
     let pid = std::process::id();
@@ -27,7 +28,8 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
         let mut txn = Txn::default();
         for place in shared_places(stack) {
             match store::read::<Presence>(&*stack.store, &keys::presence(&place)).await? {
-                // It no longer has the lock, so its claims need not wait out its lease.
+                // The previous agent no longer has the lock, so its claims can be released before
+                // its lease expires.
                 Some(last) if last.machine == own.machine => stack.store.revoke(last.lease).await?,
                 Some(other) => {
                     return Err(Error::Failed(format!(
@@ -46,7 +48,7 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
     }
 }
 
-/// Takes calls, and passes keys on, until it is dropped. Those that it has taken go on.
+/// Serves remote calls and key exchange until it is dropped. Calls in progress then continue.
 pub struct Switchboard {
     _tasks: [AbortOnDropHandle<()>; 2],
 }

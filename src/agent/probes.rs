@@ -1,4 +1,4 @@
-//! This agent's own checks of the instances that no other agent vouches for any more.
+//! Probes remote instances whose health no other agent reports any more.
 
 use std::{
     collections::BTreeMap,
@@ -32,7 +32,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    /// Until its first result, an endpoint is as `was` says.
+    /// Returns whether the endpoint is healthy, starting a probe if needed. Returns `was` until the
+    /// first result.
     pub fn passes(
         &self,
         endpoint: SocketAddr,
@@ -63,7 +64,7 @@ impl Probes {
         self.running.lock().values_mut().for_each(|probe| probe.wanted = false);
     }
 
-    /// Ends those that nobody has asked about since [`Self::unmark`].
+    /// Stops the probes that have not been used since [`Self::unmark`].
     pub fn forget_others(&self) {
         self.running.lock().retain(|_, probe| probe.wanted);
     }

@@ -1,5 +1,5 @@
-//! One supervisor for each entry that is a process. An entry is committed before its process is
-//! started, and removed after it has stopped.
+//! Runs one supervisor for each entry that is a process. An entry is committed before its process
+//! is started, and removed after the process has stopped.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -38,11 +38,11 @@ use crate::{
 pub struct Kept {
     pub supervisor: Supervisor,
     pub listen: Option<SocketAddr>,
-    /// The entry's inputs, where it is an instance of a service.
+    /// The entry's inputs, if it is an instance of a service.
     pub instance: Option<Instance>,
-    /// The balancers that had not drained it when it was told to stop.
+    /// The balancers that had not drained it when the stop was requested.
     pub undrained: Option<String>,
-    /// Of the entry from which the above were read.
+    /// The revision of the entry from which the fields above were read.
     revision: Revision,
 }
 
@@ -52,11 +52,11 @@ pub struct Processes {
     auditions: Auditions,
     kept: BTreeMap<EntryId, Kept>,
     reserved: BTreeMap<u16, Reservation>,
-    /// The newest request to try again that has been passed on.
+    /// The latest retry request that has been passed to the supervisors.
     retried: Revision,
 }
 
-/// The services and balancers that `root` was applied on top of, however indirectly.
+/// Returns the services and balancers that `root` transitively depended on when it was applied.
 pub fn needs(state: &State, root: &Address) -> BTreeSet<Address> {
     let onward = |from: &Address| -> Vec<_> {
         state.copies(from).flat_map(|it| it.dependencies.clone()).collect()
@@ -90,7 +90,7 @@ impl Processes {
         &self.around.keyring
     }
 
-    /// See [`Auditions::result`].
+    /// Tries a changed health check on one instance. Returns `None` until there is a result.
     pub fn audition(
         &mut self,
         service: &Address,
@@ -104,7 +104,7 @@ impl Processes {
         self.auditions.forget(service);
     }
 
-    /// Returns when a supervisor has news of its process.
+    /// Waits until a supervisor's report changes.
     pub async fn changed(&self) {
         self.around.wake.notified().await;
     }
@@ -117,7 +117,8 @@ impl Processes {
         self.get(entry).map(|kept| kept.supervisor.report())
     }
 
-    /// Also true of an entry that is no process.
+    /// Returns whether the entry's process has stopped. Also true for a group entry, which has no
+    /// process.
     pub fn has_stopped(&self, entry: &Entry) -> bool {
         entry.group
             || self.report(entry).is_some_and(|report| report.state == ProcessState::Stopped)
@@ -134,7 +135,7 @@ impl Processes {
         }
     }
 
-    /// The address of a process that is going away and still has this port.
+    /// Returns the address of a process that is being deleted and still uses this port.
     pub fn vacating(&self, state: &State, port: u16) -> Option<&Address> {
         let is_going = |id: &EntryId| {
             !state.records.contains_key(&id.address.root())
@@ -150,7 +151,7 @@ impl Processes {
         self.kept.iter().find(|(id, kept)| has_it(kept) && is_going(id)).map(|(id, _)| &id.address)
     }
 
-    /// A port that stays reserved for as long as an entry has it.
+    /// Allocates a free port, which stays reserved as long as an entry uses it.
     pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
         let reservation = port::reserve_free(ip)?;
         let port = reservation.port;
@@ -158,14 +159,14 @@ impl Processes {
         Ok(port)
     }
 
-    /// Brings the supervisors in line with the snapshot.
+    /// Starts, updates and drops supervisors to match the snapshot.
     pub fn follow(&mut self, state: &State, here: &Here) {
         self.keyring().follow(state);
         self.kept.retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group && here.serves(&entry.place())) {
             let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
-            // An update of a process stops the old one, and only then starts the new one.
+            // An update stops the old process before it starts the new one.
             let mode = match entry.status() {
                 Some(StepStatus::Updating)
                     if !state
@@ -203,7 +204,7 @@ impl Processes {
         self.retried = state.revision;
     }
 
-    /// Keeps running what the roster names, for as long as the store cannot say what should run.
+    /// Supervises the processes in the launch files, while the store is unreachable.
     pub fn follow_roster(&mut self, known: &LastKnown) {
         for (id, enrolled) in roster::by_entry(&self.around.folder) {
             let (listen, revision) = (enrolled.launch.listen, Revision::default());
@@ -261,7 +262,7 @@ impl Processes {
         self.kept.insert(id, Kept { supervisor, listen, instance, undrained: None, revision });
     }
 
-    /// Lets go of all processes, which run on.
+    /// Stops supervising all processes and leaves them running.
     pub async fn dismiss(self) {
         join_all(self.kept.into_values().map(|kept| kept.supervisor.dismiss())).await;
         self.logs.finish().await;

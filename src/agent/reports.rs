@@ -1,4 +1,5 @@
-//! What the agent tells everyone else. Only what has changed is written, so an idle agent writes nothing.
+//! Publishes the agent's status to the store. Only changes are written, so an idle agent writes
+//! nothing.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -12,14 +13,14 @@ use crate::{
     store::{Stored, Txn, keys},
 };
 
-/// A shared store sends the agent's account to every watcher with each step. So that keeps the steps
-/// that are news, and only a few more.
+/// A shared store sends the agent's operation to every watcher on each step, so the operation keeps
+/// only recent steps and a few older ones.
 const NEWS_FOR: Duration = Duration::from_secs(3);
 const OLD_STEPS: usize = 24;
 
-/// One transaction where the store takes that, and else with the records' standing last. So whoever
-/// sees a record settled also sees the steps and processes of it. Unless `is_full`, `tended` has only
-/// some of the records.
+/// Returns the writes for all changed reports: one transaction if it fits, and otherwise several
+/// with the records' status last. A reader that sees a record converged therefore also sees its
+/// steps and processes. Unless `is_full`, the results cover only some of the records.
 pub fn changed(
     agent: &Agent,
     (tended, is_full): (&BTreeMap<Address, Tending>, bool),
@@ -41,7 +42,7 @@ pub fn changed(
         operation.recent.drain(..old);
         txn.put_leased(lease, keys::operation(operation.id), &operation);
     }
-    // Another agent's report is that agent's to remove, unless it is about nothing any more.
+    // Leave another agent's report for that agent to remove, unless its subject no longer exists.
     let is_theirs = |place: &Place| !placement::is_ours(state, here, place);
     let has_theirs = |part: &Address| {
         placement::all(state, &part.root())
@@ -68,7 +69,7 @@ pub fn changed(
     mirror(&mut txn, (&state.targets, links_theirs), targets.collect(), keys::target);
 
     let convergence = tended.iter().map(|(share, tending)| {
-        // A request goes away with whoever made it, and stays answered.
+        // A request disappears when its command exits, but must still count as answered.
         let answered = state.convergence.get(share).map(|report| report.value.revision);
         let revision = state.asked(&share.root()).max(answered.unwrap_or_default());
         let Tending { phase, at_count, .. } = *tending;
@@ -79,7 +80,8 @@ pub fn changed(
     txn.in_pieces(agent.stack.store.capacity())
 }
 
-/// Makes this agent's part of `stored` equal `current`, in which `None` keeps whatever is stored.
+/// Makes this agent's part of `stored` equal to `current`. A `None` in `current` keeps the stored
+/// value.
 fn mirror<K: Ord, T: PartialEq + Serialize>(
     txn: &mut Txn,
     (stored, is_theirs): (&BTreeMap<K, Stored<T>>, impl Fn(&K) -> bool),

@@ -1,4 +1,4 @@
-//! Tends one route: says what each of its balancers should hold, and sums up how they stand.
+//! Reconciles one route: computes each balancer's desired members, and reports the combined status.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,7 @@ use crate::{
     store::State,
 };
 
-/// For which a balancer that reloads waits for more instances, to take them all in one write.
+/// How long a balancer that reloads waits for more instances, so as to add them all in one write.
 const GATHER_FOR: Duration = Duration::from_secs(1);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
@@ -37,7 +37,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     if follow_balancers(pass, address, tending) {
         return pass.links.keep_all_of(address);
     }
-    // While it has to wait, a route keeps the links that it has true, and makes or drops none.
+    // A blocked route keeps its existing bindings up to date, but creates and removes none.
     let frozen = match record.zip(spec.as_ref()) {
         Some((record, spec)) => {
             pass.unmet(record.dependencies.iter().filter(|need| !spec.uses(need)))
@@ -50,7 +50,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         .filter(|_| frozen.is_none())
         .map(|spec| wanted(pass, address, spec))
         .unwrap_or_default();
-    // An old link also stays until all that takes its place is ready.
+    // An old binding also stays until all its replacements are ready.
     let is_due_here =
         |at: &Address| placement::of_link(state, at).is_none_or(|it| it == pass.place);
     let is_made = |at| {
@@ -69,7 +69,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let (mut pending, mut errors) = (false, Vec::new());
     for (at, link) in links {
         let matters = link.is_none() || wanted.contains_key(&at);
-        // A balancer that comes from another host brings no link with it.
+        // A balancer that moved from another host does not bring its bindings along.
         let standing = wish(pass, &at, link)
             .filter(|_| state.copies(&at).all(|copy| copy.place() == pass.place))
             .map_or(Standing::Pending, |wish| pass.links.want(state, &at, wish));
@@ -91,13 +91,13 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     match (record, unmet) {
         _ if pending => {}
         _ if !errors.is_empty() => tending.stand((Phase::Failed, errors.join("; "))),
-        // A service in mid-rollout is no news to a route that is applied.
+        // A service's rollout does not affect the status of a route that is already applied.
         (Some(record), Some(_)) if record.is_applied_in(&group) => {
             tending.phase = Phase::Settled;
         }
         (_, Some(obstacle)) => tending.stand(obstacle),
         (None, None) => pass.dissolve(tending, address),
-        // The agent that makes the last link says that the route is applied.
+        // The agent that creates the last binding marks the route as applied.
         (Some(_), None) if !are_made => tending.phase = Phase::Settled,
         (Some(record), None) => match pass.inputs(record) {
             Err(obstacle) => tending.stand(obstacle),
@@ -114,8 +114,8 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     }
 }
 
-/// A link whose balancer has gone to another place of this agent's goes along as it is. Tells
-/// whether any does.
+/// Moves bindings, unchanged, whose balancer has moved to another of this agent's places. Returns
+/// whether any moved.
 fn follow_balancers(pass: &Pass, route: &Address, tending: &mut Tending) -> bool {
     let state = pass.state;
     for link in state.parts(route).filter(|link| link.place() == pass.place && link.step.is_none())
@@ -128,8 +128,8 @@ fn follow_balancers(pass: &Pass, route: &Address, tending: &mut Tending) -> bool
     !tending.txn.is_empty()
 }
 
-/// The links that the spec asks for, less their members. One that is to serve another service
-/// keeps to its old one until the new one is ready, and then changes over in one write.
+/// Returns the bindings that the spec requires, without members. A binding that switches service
+/// keeps the old service until the new one is ready, and then switches in one write.
 fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> {
     let is_ready = Address::new(service::KIND, &spec.service)
         .is_ok_and(|service| resolve::is_ready(pass.state, &service));
@@ -147,7 +147,7 @@ fn wanted(pass: &Pass, route: &Address, spec: &Spec) -> BTreeMap<Address, Link> 
     spec.balancers.iter().filter_map(link).collect()
 }
 
-/// The routes' records, by what they take on a balancer.
+/// Route records, indexed by the pool and by the host and path that they use on a balancer.
 #[derive(Default)]
 pub struct RouteIndex {
     by_pool: BTreeMap<String, Routes>,
@@ -181,14 +181,14 @@ fn index<'a>(pass: &'a Pass) -> &'a RouteIndex {
     pass.lookups.routes.get_or_init(|| RouteIndex::of(pass.state))
 }
 
-/// The routes that take over a pool or a path of this one's, as after a rename.
+/// Returns the routes that take over one of this route's pools or paths, as after a rename.
 fn successors<'a>(pass: &'a Pass, route: &Address) -> BTreeSet<&'a Address> {
     let mut found = BTreeSet::new();
     for entry in pass.state.parts(route) {
         let Some(link) = Link::recorded(entry) else { continue };
         let is_named =
             |spec: &Spec| spec.balancers.iter().any(|it| Some(&**it) == entry.address.part());
-        // One that trueup does not run may have been renamed along with the route.
+        // An external balancer may have been renamed together with the route.
         let with_pool = index(pass).by_pool.get(&link.pool).into_iter().flatten();
         let with_pool = with_pool.filter(|(_, spec)| !link.balancer.is_builtin() || is_named(spec));
         let with_path =
@@ -203,7 +203,7 @@ fn balancer_of<'a>(pass: &Pass<'a>, name: &str) -> Option<&'a Record> {
     pass.state.records.get(&Address::new(balancer::KIND, name).ok()?).map(|record| &record.value)
 }
 
-/// `None` while the balancer has yet to be made, when there is nobody to ask or to wait for.
+/// Returns a binding's desired state, or `None` while its balancer has not been created yet.
 fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     let (state, name) = (pass.state, at.part()?);
     let address = Address::new(balancer::KIND, name).ok()?;
@@ -238,8 +238,8 @@ fn wish(pass: &Pass, at: &Address, link: Option<Link>) -> Option<Wish> {
     })
 }
 
-/// The links, as they should be, that take over a pool that this one is leaving: under another
-/// route, or another name for the balancer.
+/// Returns the desired bindings that take over a pool that this binding is leaving, under another
+/// route or another name for the balancer.
 fn heirs(pass: &Pass, at: &Address, link: Option<&Link>) -> Vec<Link> {
     let copies = || pass.state.copies(at).map(|copy| &copy.value);
     let departed = Departures::of(copies()).departed.into_iter().map(|departure| departure.link);
@@ -255,7 +255,7 @@ fn heirs(pass: &Pass, at: &Address, link: Option<&Link>) -> Vec<Link> {
         .collect()
 }
 
-/// Whether a write that only adds members, to a pool that has some, had better wait for more.
+/// Returns whether a write that only adds members to a non-empty pool should wait for more.
 fn more_are_coming(pass: &Pass, old: &Link, new: &Link) -> bool {
     let Ok(service) = Address::new(service::KIND, &new.service) else { return false };
     let mut steps = pass.state.parts(&service).filter_map(|entry| entry.step.as_ref());
@@ -268,7 +268,7 @@ fn more_are_coming(pass: &Pass, old: &Link, new: &Link) -> bool {
         })
 }
 
-/// Through the first of its built-in balancers.
+/// Returns the route's URL on its first built-in balancer.
 fn url(pass: &Pass, spec: &Spec) -> Option<String> {
     let mut entries = spec
         .balancers

@@ -1,4 +1,5 @@
-//! Tends one service: gathers the facts, has [`rollout`] decide, and sums up how it stands.
+//! Reconciles one service: gathers its state, lets [`rollout`] decide the moves, and reports the
+//! status.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -52,7 +53,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let version = target.or(memory.good.as_ref()).filter(|_| placed.is_some()).cloned();
     let indices = match record {
         Some(record) => placement::indices(state, record, &pass.place),
-        // Its instances stay as they are until nothing needs them.
+        // Its instances keep running until nothing depends on them.
         None if needed.is_some()
             && !pass.is_in_the_way(address)
             && !pass.has_only_stuck_routes(address) =>
@@ -76,7 +77,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     };
     pass.tidy_shares(tending, record);
     if placed.is_none() {
-        // It is out of this place's hands once nothing of it is left here.
+        // This place is finished with the service once none of its instances is left here.
         if let Some(trouble) = trouble {
             tending.stand(trouble);
         }
@@ -90,7 +91,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (Verdict::Ailing { index, reason }, ..) => {
             tending.stand((Phase::Failed, blame(&address.with_part(index), reason)));
         }
-        // What it depends on matters to a rollout, and none is due.
+        // Dependencies matter only for a rollout, and none is pending.
         (Verdict::Steady, Err(_), None) if record.is_applied_in(&share) => {
             tending.phase = Phase::Settled;
         }
@@ -125,7 +126,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     pass.save(tending, &share);
 }
 
-/// Drops from the memory what the `wanted` version has overtaken.
+/// Drops the rollout state that the `wanted` version makes obsolete.
 fn revise(pass: &Pass, share: &Entry, memory: &mut Memory, wanted: Option<&Version>) {
     let service = share.address.root();
     if let Some(wanted) = wanted {
@@ -138,12 +139,12 @@ fn revise(pass: &Pass, share: &Entry, memory: &mut Memory, wanted: Option<&Versi
         && let Ok(applied) = version_of(pass, &share.inputs)
         && memory.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
     {
-        // A version that was applied while it had no instance is the one to hold, although never tried.
+        // A version applied with zero instances becomes the fallback, although it has never run.
         (memory.good, memory.good_spec) = (Some(applied), None);
     }
 }
 
-/// Takes the next moves. Returns how it stands, and its first instance.
+/// Makes the next moves. Returns the rollout's status and the first instance.
 fn advance(
     steps: &mut Steps,
     record: Option<&Record>,
@@ -195,7 +196,8 @@ fn advance(
     (verdict, instances.into_iter().next())
 }
 
-/// Whether a rollout of the current version has been completed, here or on the service's other hosts.
+/// Returns whether a rollout of the current version has completed, here or on the service's other
+/// hosts.
 fn has_worked(Steps { pass, address, memory, version, .. }: &Steps) -> bool {
     let is_good = memory
         .good
@@ -208,8 +210,8 @@ fn has_worked(Steps { pass, address, memory, version, .. }: &Steps) -> bool {
         || (resolve::is_ready(pass.state, address) && elsewhere.any(|it| it.step.is_none()))
 }
 
-/// A new version is on trial until one of its instances has lasted, and so is an instance that has
-/// been crashing.
+/// Marks the instances that must stay healthy for the minimum healthy time: those of a new version
+/// until one of them has done so, and any that has been crashing.
 fn put_on_trial(
     instances: &mut [rollout::Instance],
     is_new: bool,
@@ -226,7 +228,7 @@ fn put_on_trial(
     }
 }
 
-/// As it runs in this place.
+/// Returns the version as it runs in this place.
 fn version_of(pass: &Pass, inputs: &Fields) -> Result<Version, String> {
     let mut version: Version = fields::parse(inputs)?;
     version.fixed.address = placement::address(pass.state, &pass.place);
@@ -258,14 +260,14 @@ fn desired(
     Ok((version, inputs))
 }
 
-/// Whether someone has asked since `at` for what has failed to be tried again.
+/// Returns whether a retry of the failure has been requested since revision `at`.
 fn is_resumed(pass: &Pass, service: &Address, at: Revision) -> bool {
     pass.state.requests_for(service).any(|ask| ask.value == Ask::Resume && ask.revision > at)
 }
 
-/// With no healthy instance there is nobody to try the check on, and it is taken on trust, unless
-/// it has been refused before. One that instances go by already is past its trial, during which
-/// they would be put back on the old.
+/// Tries a changed health check on one healthy instance. If there is none, the check is accepted
+/// untested, unless it was rejected before. A check that instances already use is not tried again,
+/// since they would revert to the old one during the trial.
 fn audition(
     pass: &mut Pass,
     service: &Address,
@@ -318,7 +320,7 @@ fn goal(
         }
         _ => Course::Rolling,
     };
-    // A rollout that only has to wait keeps what it has done.
+    // A rollout that is merely waiting keeps its progress.
     let batch = memory.batch.as_ref().filter(|_| is_desired || memory.halted.is_some());
     Goal {
         indices,
@@ -364,8 +366,8 @@ fn observe(
     })
 }
 
-/// Passes on what needs no restart: new health checks and ways of stopping, and another automatic
-/// port where one has been taken, as it may be after a reboot.
+/// Applies changes that need no restart: health checks, stop settings, and a new automatic port if
+/// the old one is taken, as can happen after a reboot.
 fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &Version) {
     let state = pass.state;
     for entry in pass.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {

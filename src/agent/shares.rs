@@ -1,7 +1,7 @@
-//! What the agents of a service that is in several places have to know of each other.
+//! Coordinates the agents of a service that runs in several places.
 //!
-//! Each keeps a share: an entry with its own rollout's memory, and with what it has applied. The
-//! service as a whole is applied once each share is, and whoever sees that first says so.
+//! Each agent has a placement: an entry with its rollout state and what it has applied. The service
+//! is applied once every placement is, and the first agent to see that records it.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
     store::{Compare, Stored, keys},
 };
 
-/// The output of a share that stands for the inputs that it has applied.
+/// The placement output that contains the digest of its applied inputs.
 const APPLIED: &str = "applied";
 
 pub fn mark_applied(share: &mut Entry, record: &Record, inputs: &Fields) {
@@ -25,7 +25,8 @@ pub fn mark_applied(share: &mut Entry, record: &Record, inputs: &Fields) {
 }
 
 impl<'a> Pass<'a> {
-    /// The entry with this place's memory of the service. For a machine that is the service's own.
+    /// Returns the entry with this place's rollout state. On a machine that is not a host, that is
+    /// the service's own entry.
     pub fn share(&self, service: &Address) -> Entry {
         if !self.place.is_host() {
             return self.group(service);
@@ -41,7 +42,7 @@ impl<'a> Pass<'a> {
         share
     }
 
-    /// This place's own.
+    /// Returns the service's instances in this place.
     pub fn instances(
         &self,
         service: &'a Address,
@@ -57,7 +58,7 @@ impl<'a> Pass<'a> {
         resolve::settled(self.state, &share).filter(|it| record.is_applied_in(it))
     }
 
-    /// Marks the service as applied, if each of its places has done its part.
+    /// Marks the service as applied if all its places have applied it.
     pub fn complete(&self, tending: &mut Tending, record: &Record, inputs: Fields) {
         let digest = resolve::digest(&inputs);
         let is_done = |place: &Place| {
@@ -83,7 +84,7 @@ impl<'a> Pass<'a> {
         self.save(tending, &group);
     }
 
-    /// Removes the empty shares of hosts that the record no longer names.
+    /// Removes the empty placements on hosts that the record no longer names.
     pub fn tidy_shares(&self, tending: &mut Tending, record: &Record) {
         let (state, service, wanted) = (self.state, &record.address, record.places());
         let is_empty =
@@ -96,7 +97,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Waiting for another place, which will not pass by itself if that is stuck or silent.
+    /// Returns a blocker for waiting on another place. It will not resolve by itself if that place
+    /// is stuck or unreachable.
     fn waiting_on(&self, service: &Address, other: &Place, what: &str) -> Obstacle {
         let report = self.state.convergence.get(&other.share_of(service));
         let is_stuck = report.is_some_and(|it| {
@@ -109,7 +111,7 @@ impl<'a> Pass<'a> {
         )
     }
 
-    /// Why an instance that belongs elsewhere now has to go on here.
+    /// Returns why an instance that now belongs to another place must keep running here.
     pub fn handover(&self, record: &Record, instance: &Entry) -> Option<Obstacle> {
         let (state, places) = (self.state, record.places());
         let index = instance.address.index().filter(|&it| it < service::desired(&record.spec))?;
@@ -129,7 +131,7 @@ impl<'a> Pass<'a> {
         stays.then(|| self.waiting_on(&record.address, heir, "take over"))
     }
 
-    /// The same for all that a cluster runs.
+    /// Returns why a cluster must keep running a service that has moved elsewhere.
     pub fn handover_of_all(&self, record: &Record) -> Option<Obstacle> {
         let is_due = |place: &Place| {
             !placement::is_drained(self.state, place) && self.has_applied(record, place).is_none()
@@ -141,7 +143,8 @@ impl<'a> Pass<'a> {
         ))
     }
 
-    /// The indices on which another place has a step in flight, each with that place.
+    /// Returns the indices on which another place has a step in flight, each with a blocker naming
+    /// that place.
     pub fn busy_elsewhere(&self, service: &'a Address) -> impl Iterator<Item = (u32, Obstacle)> {
         let busy =
             self.state.parts(service).filter(|it| it.step.is_some() && it.place() != self.place);
@@ -155,8 +158,9 @@ impl<'a> Pass<'a> {
         record.places().into_iter().filter(|it| it.is_host() && *it != self.place).collect()
     }
 
-    /// Where an instance has to stop before its successor starts, the hosts take turns. Two have
-    /// begun where one was silent for a while, and then the first by name goes on.
+    /// Returns a blocker while it is another host's turn. If an instance must stop before its
+    /// replacement starts, hosts roll out one at a time. Two may have begun if one was unreachable
+    /// for a while; the first by name then continues.
     pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Obstacle> {
         let (state, service) = (self.state, &record.address);
         let goes_first = |host: &Place| {
@@ -173,7 +177,7 @@ impl<'a> Pass<'a> {
         Some(self.waiting_on(service, &first, "finish its rollout"))
     }
 
-    /// Makes the round depend on no other host having taken its turn meanwhile.
+    /// Makes the round's commit fail if another host has taken its turn in the meantime.
     pub fn take_turn(&self, tending: &mut Tending, record: &Record) {
         for host in self.other_hosts(record) {
             let prefix = keys::copies(&host.share_of(&record.address));

@@ -1,4 +1,4 @@
-//! An agent's life: becoming the only one, working, and leaving without a gap.
+//! Agent lifecycle: lock, run, shut down.
 
 use std::{fs, io, path::PathBuf, time::Duration};
 
@@ -22,29 +22,29 @@ use crate::{
     store::{self, State, StoreError, keys},
 };
 
-/// After a failure of the store. Supervisors carry on meanwhile.
+/// The pause after a store error. Supervisors keep running in the meantime.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// For which a shared store is waited for, where the agent can also do without it.
+/// How long to wait for a shared store when the agent can continue without it.
 const STORE_TAKES: Duration = Duration::from_secs(3);
 
 const LOCK_CHECK_EVERY: Duration = Duration::from_secs(2);
 
-/// An agent that is asked to leave and does not is killed, which harms no service.
+/// An agent that does not exit this soon after a signal is killed, which harms no service.
 const LEAVE_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Terms {
-    /// An agent that is running already is asked to leave.
+    /// Whether to stop and replace an agent that is already running.
     pub take_over: bool,
     pub until_idle: bool,
 }
 
-/// Why an agent has left.
+/// Why an agent exited.
 #[derive(PartialEq)]
 pub enum Left {
     ForGood,
-    /// It is to start again in [`Folder::newer_release`].
+    /// The agent should restart in [`Folder::newer_release`].
     ForNewerRelease,
 }
 
@@ -56,7 +56,7 @@ fn sign(lock: Lock) -> io::Result<Lock> {
     lock.sign(&serde_json::to_vec(&os::process::identify(std::process::id())?)?).map(|()| lock)
 }
 
-/// Signals whoever has the agent's lock, until that is free.
+/// Signals the holder of the agent lock until the lock is free, and acquires it.
 async fn oust(folder: &Folder, signal: Signal) -> io::Result<Lock> {
     loop {
         if let Some(lock) = Lock::acquire(&folder.agent_lock())? {
@@ -113,7 +113,7 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
         );
         let mut processes = Processes::new(folder);
         let worked = work(stack, &mut processes, &lock, terms, stop).await;
-        // No supervisor may be in the middle of a start once another agent can take over.
+        // No supervisor may still be starting a process when another agent can take over.
         processes.dismiss().await;
         let in_place = lock.is_in_place();
         drop(lock);
@@ -121,7 +121,8 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
         if !stop.is_cancelled() && folder.newer_release().is_some() {
             return Ok(Left::ForNewerRelease);
         }
-        // Whoever wrote while the lock was still held saw an agent, and started no other.
+        // A command that wrote while the lock was still held saw a running agent and started none,
+        // so check again.
         if stop.is_cancelled()
             || !in_place
             || !ops::wants_agent(&stack.kinds, &stack.load().await?, &stack.here)
@@ -132,8 +133,8 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
     }
 }
 
-/// On a shared store it outlasts an outage and the end of its lease, and its processes are
-/// supervised throughout.
+/// Runs the agent. With a shared store it survives outages and lease expiry, and supervises its
+/// processes throughout.
 async fn work(
     stack: &Stack,
     processes: &mut Processes,
@@ -178,14 +179,15 @@ async fn work(
     Ok(())
 }
 
-/// What the agent does by its own disk, for as long as it cannot reach a shared store.
+/// Keeps processes and balancers working from local files while a shared store is unreachable.
 struct Fallback {
     task: JoinHandle<()>,
     stop: DropGuard,
 }
 
 impl Fallback {
-    /// With `is_first`, no store has said yet what should run.
+    /// Starts the fallback. `is_first` means that the store has not been read since the agent
+    /// started.
     fn start(processes: &mut Processes, is_first: bool) -> Self {
         let (known, stop) = (LastKnown::load(processes.folder()), CancellationToken::new());
         if is_first {
@@ -218,7 +220,8 @@ async fn serve(
         let turn = async {
             let round = agent.round().await?;
             let state = &agent.mirror.state;
-            // What is still to be applied or started may yet adopt one of them.
+            // A record that is not yet applied or started may still adopt one of the stray
+            // processes.
             let is_settled = || {
                 state.name.is_some()
                     && state.convergence.values().all(|report| report.phase == Phase::Settled)
@@ -254,7 +257,7 @@ async fn serve(
         match turned {
             Ok(true) => {}
             Ok(false) => break,
-            // With a part of the store unread, or no lease, going on could only do harm.
+            // Continuing with an incompletely read store, or without a lease, could only do harm.
             Err(error @ (StoreError::LeaseEnded | StoreError::Unreadable { .. })) => {
                 return Err(error);
             }
@@ -270,8 +273,8 @@ async fn serve(
     Ok(())
 }
 
-/// Stops the processes that no entry stands for, as after the import of an older state in place of
-/// one that was lost. Nothing else would ever stop them.
+/// Stops processes that have no entry, as happens when an older export is imported to replace a
+/// lost state. Nothing else would ever stop them.
 async fn stop_strays(folder: &Folder, state: &State) {
     let stop = async |(file, enrolled): (PathBuf, Enrolled)| {
         let Ok(found) = Process::find(&enrolled.process) else { return };
@@ -287,8 +290,8 @@ async fn stop_strays(folder: &Folder, state: &State) {
     join_all(roster::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
 }
 
-/// Kills the folder's agent and every process that it runs, and records nothing: this is for a
-/// folder that is about to be removed. The lock that it returns keeps a new agent out until then.
+/// Kills the folder's agent and all its processes without recording anything, for a folder that is
+/// about to be deleted. The returned lock prevents a new agent from starting until then.
 pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
     let lock = oust(folder, Signal::KILL).await?;
     let mut running = Vec::new();

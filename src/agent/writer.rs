@@ -1,4 +1,4 @@
-//! What the agent's steps are committed through, by its rounds and by the tasks beside them.
+//! Commits the agent's steps, for both its rounds and its workers.
 
 use crate::{
     engine::{Journal, Progress},
@@ -14,7 +14,8 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// All of its steps are one operation, which goes by the session's lease.
+    /// Creates the writer. All the agent's steps form one operation, identified by the session's
+    /// lease.
     pub fn new(session: Session, here: &Here) -> Self {
         let name = here.host.as_ref().map(|host| format!("@{}", host.address().name()));
         let (lease, actor) = (session.lease(), format!("agent{}", name.unwrap_or_default()));
@@ -28,7 +29,8 @@ impl Writer {
         Self { session, journal, progress }
     }
 
-    /// False where the store had moved on; the change that did it brings about the next round.
+    /// Commits a round's moves. Returns false if the store changed concurrently; that change
+    /// triggers the next round.
     pub async fn commit_moves(&self, txn: Txn, finished: Vec<StepReport>) -> store::Result<bool> {
         let done = self.session.commit(txn).await?.revision().is_some();
         if done {
@@ -39,12 +41,14 @@ impl Writer {
         Ok(done)
     }
 
-    /// `None` where the store had moved on. A failure is worded for a link's or a share's report.
+    /// Returns `None` if the store changed concurrently. Errors are strings, for a binding's or
+    /// placement's report.
     pub async fn commit(&self, txn: Txn) -> Result<Option<Revision>, String> {
         Ok(self.session.commit(txn).await.map_err(|error| error.to_string())?.revision())
     }
 
-    /// Commits a step's `result` and gives up its claim. With no result, the step is left interrupted.
+    /// Commits a step's `result` and releases its claim. An empty result leaves the step
+    /// interrupted.
     pub async fn release(
         &self,
         mut result: Txn,

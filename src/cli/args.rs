@@ -1,4 +1,4 @@
-//! The command line.
+//! Command-line arguments and their `--help` text.
 
 use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 
@@ -40,13 +40,13 @@ pub struct Cli {
 #[derive(Args, Clone, Copy, Default, PartialEq)]
 #[command(next_help_heading = "Options of the console")]
 pub struct Console {
-    /// Look, and change nothing
+    /// Open the console with all changes disabled
     #[arg(long)]
     pub read_only: bool,
-    /// Its colours [default: the settings', or else neutral]
+    /// Colour theme [default: the theme in your settings, or neutral]
     #[arg(long, value_name = "NAME")]
     pub theme: Option<ThemeName>,
-    /// Let the mouse select and scroll
+    /// Enable selecting and scrolling with the mouse
     #[arg(long)]
     pub mouse: bool,
 }
@@ -54,25 +54,27 @@ pub struct Console {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Options {
-    /// The project's folder [default: the nearest with a trueup.toml, from here upwards]
+    /// The project folder [default: the nearest folder with a trueup.toml, searching upwards]
     #[arg(short = 'C', value_name = "DIR", global = true)]
     pub folder: Option<PathBuf>,
-    /// etcd://HOST:PORT,…/PREFIX, etcds:// for TLS, or `embedded` [default: the manifest's `store`]
+    /// The state store: etcd://HOST:PORT,…/PREFIX, etcds:// for TLS, or `embedded` [default: the
+    /// manifest's `store`]
     #[arg(long, value_name = "URL", global = true)]
     pub store: Option<String>,
     /// Print JSON: one document, or for operations one event per line
     #[arg(long, global = true)]
     pub json: bool,
-    /// Answer yes to every question
+    /// Answer yes to every prompt
     #[arg(short, long, global = true)]
     pub yes: bool,
-    /// With --yes, also agree to deletes: of records that the manifest has lost, and of things that are made anew
+    /// With --yes, also allow deletes: records removed from the manifest, and resources that must
+    /// be recreated
     #[arg(long, global = true)]
     pub prune: bool,
-    /// How many steps or reads run at once [default: 32, or 256 writes of the project's files]
+    /// How many steps or reads run at once [default: 32, or 256 when writing project files]
     #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
     pub parallel: Option<u16>,
-    /// The longest that one step, read or target may take, as 500ms or 2m
+    /// Timeout for each step, read or target, such as 500ms or 2m
     #[arg(long, value_name = "DURATION", global = true, value_parser = timeout)]
     pub timeout: Option<Span>,
 }
@@ -101,7 +103,7 @@ impl From<Expectation> for Guard {
 
 #[derive(Args)]
 pub struct Scope {
-    /// Only these records, as service.web or just web [default: all]
+    /// Only these records, such as service.web or just web [default: all]
     #[arg(value_name = "ADDRESS")]
     pub names: Vec<String>,
 }
@@ -110,10 +112,10 @@ pub struct Scope {
 pub struct Wanted {
     #[command(flatten)]
     scope: Scope,
-    /// Give a variable of [vars] a value, which is remembered
+    /// Set a variable declared in [vars]; later commands remember the value
     #[arg(long = "var", value_name = "NAME=VALUE")]
     vars: Vec<Setting>,
-    /// Drop the values that were set live; variables stay
+    /// Discard values set live and use the manifest's; variables are kept
     #[arg(long)]
     reset: bool,
 }
@@ -143,11 +145,11 @@ fn plan_hash(text: &str) -> Result<String, String> {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Open the console on a real sample stack; quitting removes all of it
+    /// Run a sample stack and open the console on it; quitting removes the stack
     Demo(Console),
-    /// Write a first manifest, or convert a Procfile, a process-compose.yaml or a cluster
+    /// Write a starter manifest, or create one from a Procfile, a process-compose.yaml or a cluster
     Init(Init),
-    /// Show what apply would do, and the values set live; write nothing
+    /// Show what apply would do, and the values set live, without changing anything
     Plan {
         #[command(flatten)]
         wanted: Wanted,
@@ -155,34 +157,34 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// Store the manifest as records, then make them real; asks first
+    /// Store the manifest as records and make the resources match them; prompts first
     Apply {
         #[command(flatten)]
         wanted: Wanted,
-        /// Do not ask; exit 3 and change nothing unless the plan has this hash
+        /// Skip the prompt; exit 3 and change nothing unless the plan has this hash
         #[arg(long, value_name = "HASH", value_parser = plan_hash)]
         if_plan: Option<String>,
     },
-    /// Show one record, or list all
+    /// Show one record, or list all records
     Get {
-        /// As service.web, or just web
+        /// The record, such as service.web or just web
         address: Option<String>,
     },
     /// Change how many instances a service has
     Scale {
-        /// A service
+        /// The service to scale
         name: String,
-        /// N, +N or -N
+        /// The new count (N), or a change to it (+N or -N)
         #[arg(allow_negative_numbers = true)]
         count: Count,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Change some fields of a record; the others stay
+    /// Change some fields of a record and keep the rest
     Set {
-        /// As service.web, or just web
+        /// The record, such as service.web or just web
         address: String,
-        /// Dotted names reach into tables, as env.MODE=prod
+        /// Fields to set; use dots for nested fields, such as env.MODE=prod
         #[arg(value_name = "FIELD=VALUE", required_unless_present = "unset")]
         assignments: Vec<Assignment>,
         /// Remove a field
@@ -191,99 +193,100 @@ pub enum Command {
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Start a stopped service, at the count that it had, or bring a host back
+    /// Start a stopped service at its previous count, or put a stopped host back in use
     Start {
         /// A service or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Drain and stop the instances of a service, or those on a host; the record stays
+    /// Drain and stop the instances of a service or on a host; the record is kept
     Stop {
         /// A service or a host
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Replace a service's instances as a rollout does, or one of them
+    /// Do a rolling restart of a service, or restart one instance
     Restart {
-        /// A service, or one instance as web[2]
+        /// A service, or one instance such as web[2]
         name: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Run a command in the folder, with the variables and as the user of a service or a task
+    /// Run a command with the working directory, environment and user of a service or task
     Run {
         /// A service or a task
         name: String,
-        /// It runs as it is, with no shell, and its exit code is trueup's
+        /// The command, run without a shell; trueup exits with its exit code
         #[arg(last = true, required = true, value_name = "COMMAND")]
         command: Vec<OsString>,
     },
-    /// Remove one record and what it made; asks first
+    /// Delete one record and its resources; prompts first
     Delete {
-        /// As service.web, or just web
+        /// The record, such as service.web or just web
         address: String,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Remove every record and what they made; asks first
+    /// Delete every record and its resources; prompts first
     Destroy,
-    /// Read the real things, and record what has drifted
+    /// Read the resources and record any drift
     Refresh {
         #[command(flatten)]
         scope: Scope,
-        /// Write nothing, and exit 4 if anything has drifted
+        /// Change nothing, and exit 4 if anything has drifted
         #[arg(long)]
         check: bool,
     },
-    /// Read the real things, then make them match the records
+    /// Read the resources, then make them match the records
     Reconcile {
         #[command(flatten)]
         scope: Scope,
-        /// Write nothing, and exit 4 if there is anything to do
+        /// Change nothing, and exit 4 if there is anything to do
         #[arg(long)]
         check: bool,
     },
-    /// Show variables, services, tasks, routes, steps in flight and values set live
+    /// Show variables, services, tasks, routes, running steps and values set live
     Status {
         /// Exit 4 if anything is degraded
         #[arg(long)]
         check: bool,
     },
-    /// Show what instances and tasks have written, merged
+    /// Show the merged output of instances and tasks
     Logs(Logs),
-    /// Show who changed what, when, and what came of it
+    /// Show who changed what, when, and with what outcome
     History {
-        /// Only this record
+        /// Only changes to this record
         address: Option<String>,
-        /// Show the newest N only [default: 30; with --json, all]
+        /// Show only the newest N changes [default: 30; with --json, all]
         #[arg(long, short = 'n', value_name = "N")]
         limit: Option<usize>,
     },
-    /// Give a record an older spec as a new revision, or take back a whole deploy
+    /// Restore an older spec of a record as a new revision, or roll back a whole deploy
     Rollback {
-        /// A deleted one is brought back
+        /// The record to roll back; a deleted record is restored
         #[arg(required_unless_present = "operation")]
         address: Option<String>,
-        /// Take back every record and variable of one operation: an id from `history`, or `last`
+        /// Roll back every record and variable that one operation changed: an id from `history`, or
+        /// `last`
         #[arg(long, value_name = "ID", conflicts_with_all = ["address", "to", "if_revision", "if_hash"])]
         operation: Option<String>,
-        /// A revision from `history` [default: the last spec before the present one]
+        /// The revision to restore, from `history` [default: the previous spec]
         #[arg(long, value_name = "REVISION")]
         to: Option<u64>,
         #[command(flatten)]
         expected: Expectation,
     },
-    /// Export, import, verify or correct the stored state
+    /// Export, import, verify or repair the stored state
     #[command(subcommand)]
     State(StateCommand),
-    /// Run the agent in the foreground; it stays when idle
+    /// Run the agent in the foreground; it keeps running when idle
     Agent {
-        /// Run what the manifest places on [host.NAME]; the folder remembers it
+        /// Run what the manifest places on [host.NAME]; the name is remembered for this folder
         #[arg(long, value_name = "NAME", value_parser = host)]
         host: Option<Place>,
-        /// Replace an agent that is running; no service notices
+        /// Replace a running agent without interrupting any service
         #[arg(long)]
         take_over: bool,
         #[arg(long, hide = true)]
@@ -291,9 +294,9 @@ pub enum Command {
     },
     /// Print a systemd unit that keeps this folder's agent running
     Unit,
-    /// Print the script by which a shell completes trueup's commands and flags
+    /// Print a shell completion script
     Completions {
-        /// The shell that is to read it
+        /// The shell to generate the script for
         shell: clap_complete::Shell,
     },
     /// Print the man page
@@ -316,7 +319,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// Whether what it prints is all that it is for.
+    /// Returns whether the command only prints, so that a failure to write its output is an error.
     pub fn only_tells(&self) -> bool {
         matches!(
             self,
@@ -340,40 +343,40 @@ impl Command {
 
 #[derive(Subcommand)]
 pub enum StateCommand {
-    /// Print the whole state as JSON; it holds no secret's value
+    /// Print the whole state as JSON, without secret values
     Export,
-    /// Print the stack's key, which no export holds, as `TRUEUP_KEY` takes it
+    /// Print the stack's key in the format of `TRUEUP_KEY`; exports do not include it
     Key,
-    /// Replace the state with an export, after checking it and keeping a copy of the old one
+    /// Replace the state with an export; verifies the export and backs up the old state first
     Import {
-        /// An export, or `-` for standard input
+        /// The export file, or `-` for standard input
         file: PathBuf,
     },
-    /// List every fault of the state, or of an export; exit 1 if there is any
+    /// Check the state or an export and list every fault; exit 1 if there are any
     Verify {
-        /// An export [default: the store]
+        /// The export file to check [default: check the store]
         file: Option<PathBuf>,
     },
-    /// Say what became of an interrupted step, where no read can tell
+    /// Give the outcome of an interrupted step when trueup cannot determine it
     #[command(group(ArgGroup::new("finding").required(true).args(["exists", "absent"])))]
     Resolve {
-        /// As `status` names it
+        /// The step's address, as shown by `status`
         address: String,
-        /// The real thing is there: adopt it, or take its update or delete again. Of a task: it is done
+        /// The resource exists: adopt it, or retry its update or delete. For a task: it completed
         #[arg(long)]
         exists: bool,
-        /// The real thing is not there. Of a task: it has yet to run
+        /// The resource does not exist. For a task: it still needs to run
         #[arg(long)]
         absent: bool,
-        /// An output that its create would have given, as id=17
+        /// An output that the create step would have returned, such as id=17
         #[arg(long = "output", value_name = "NAME=VALUE", value_parser = output, conflicts_with = "absent")]
         outputs: Vec<(String, Value)>,
     },
-    /// Let go of a resource and its record, or of a host that is lost, and leave the real thing as it is
+    /// Stop managing a resource or a lost host: remove its record and leave the resource as it is
     Forget {
         /// A file, document, script, route, host or cluster
         address: String,
-        /// Only of an old copy, whose delete keeps failing after a replacement
+        /// Forget only the old copy that a replacement keeps failing to delete
         #[arg(long)]
         old: bool,
     },

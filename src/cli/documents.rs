@@ -1,4 +1,4 @@
-//! `plan` and `get`.
+//! The `plan` and `get` commands.
 
 use super::{
     args::Options,

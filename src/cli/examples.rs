@@ -1,8 +1,8 @@
-//! The examples that end each command's help and its part of the man page.
+//! Usage examples, shown at the end of each command's help and in the man page.
 
 use clap::Command;
 
-/// By command. What follows `#` says what the line is for.
+/// The examples for each command path. Text after `#` explains the line.
 const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "",
@@ -103,7 +103,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("schema", &["trueup schema > trueup.schema.json"]),
 ];
 
-/// Those of the command at `path`, as `state export`, with their remarks in one column.
+/// Returns the examples for the command at `path` (such as `state export`), with their comments
+/// aligned.
 pub fn of(path: &str) -> Vec<String> {
     let lines = EXAMPLES.iter().filter(|(own, _)| *own == path).flat_map(|(_, lines)| *lines);
     let remarked = lines.clone().filter_map(|line| line.split_once(" # "));
@@ -119,7 +120,7 @@ pub fn path_below(path: &str, command: &Command) -> String {
     format!("{path} {}", command.get_name()).trim_start().to_owned()
 }
 
-/// Gives the command at `path`, and all below it, their examples.
+/// Adds the examples to the help of the command at `path` and of all its subcommands.
 pub fn added(command: Command, path: &str) -> Command {
     let command = command.mut_subcommands(|below| {
         let path = path_below(path, &below);
@@ -142,7 +143,7 @@ mod tests {
     use super::*;
     use crate::cli::{args::Cli, reference};
 
-    /// Each call of trueup in a line of shell has to be one that it takes. Returns how many there are.
+    /// Asserts that every trueup call in a shell line parses. Returns the number of calls.
     fn check(line: &str) -> usize {
         let words = shell_words::split(line).unwrap();
         let calls = words.split(|word| ["|", "&&", ">", "<"].contains(&word.as_str()));

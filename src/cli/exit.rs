@@ -1,4 +1,4 @@
-//! Exit codes. Scripts are written against these numbers.
+//! Exit codes. Scripts depend on these numbers.
 
 use std::process::ExitCode;
 
@@ -20,7 +20,7 @@ pub enum Exit {
     Differs = 4,
     Undecided = 5,
     Unconfirmed = 6,
-    /// Of the command of a `run`, as a shell has them.
+    /// `trueup run` could not execute its command. This code and the next match the shell's.
     NotRunnable = 126,
     NotFound = 127,
 }
@@ -42,7 +42,8 @@ impl From<Outcome> for Exit {
     }
 }
 
-/// Tells the operator what went wrong. With `--json`, standard output ends in a summary all the same.
+/// Prints an error and returns its exit code. With `--json`, standard output still ends with a
+/// summary event.
 pub fn report(error: &Error, json: bool) -> Exit {
     let exit = match error {
         Error::Invalid(_) | Error::Missing(_) | Error::Manifest(_) | Error::Declined => {

@@ -1,4 +1,4 @@
-//! `init`.
+//! The `init` command.
 
 use std::path::Path;
 
@@ -15,24 +15,25 @@ use crate::{
     providers::service,
 };
 
-/// What `init` points out, where it finds one and was not asked to convert it.
+/// Files that `init` suggests converting if it finds one and `--from` was not given.
 const CONVERTIBLE: [&str; 3] = ["Procfile", "process-compose.yaml", "process-compose.yml"];
 
 #[derive(clap::Args)]
 pub struct Init {
-    /// A Procfile or a process-compose.yaml to convert; or a cluster to attach to: `nomad`, the URL of one, or `kubernetes`
+    /// A Procfile or process-compose.yaml to convert, or a cluster to attach to: `nomad`, a Nomad
+    /// URL, or `kubernetes`
     #[arg(long, value_name = "SOURCE", value_hint = clap::ValueHint::FilePath)]
     from: Option<String>,
-    /// Where in the cluster to look [default: as `nomad` or `kubectl` would]
+    /// The cluster namespace to read [default: the one that `nomad` or `kubectl` would use]
     #[arg(long, value_name = "NAME", requires = "from")]
     namespace: Option<String>,
-    /// Of the kubeconfig [default: its current one]
+    /// The kubeconfig context [default: the current context]
     #[arg(long, value_name = "NAME", requires = "from")]
     context: Option<String>,
 }
 
 impl Init {
-    /// The spec of the cluster that `--from` names, if it names one.
+    /// Returns the cluster's spec if `--from` names a cluster.
     fn cluster(&self) -> Option<Fields> {
         let (kind, address) = match self.from.as_deref()? {
             "nomad" => ("nomad", None),
@@ -51,7 +52,7 @@ impl Init {
 }
 
 pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
-    // A manifest further up is another project's.
+    // Do not search upwards: a manifest in a parent folder belongs to another project.
     let folder = match options.folder {
         Some(_) => options.folder()?,
         None => Folder::at(".".as_ref()).map_err(super::failed)?,

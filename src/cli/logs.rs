@@ -1,4 +1,4 @@
-//! `logs`, as text or as JSON.
+//! The `logs` command, with text or JSON output.
 
 use std::{fmt::Write, ops::ControlFlow};
 
@@ -8,17 +8,17 @@ use crate::{
     ops::{self, LogLine, Result},
 };
 
-/// How many earlier lines come before those that are followed, unless more are asked for.
+/// How many existing lines `--follow` prints first, unless `--tail` is given.
 const BEFORE_FOLLOWING: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Logs {
-    /// A service, one instance as web[2], a task, a built-in balancer, a script, or `agent`
+    /// A service, one instance such as web[2], a task, a built-in balancer, a script, or `agent`
     name: String,
-    /// Go on with new lines, of new instances too
+    /// Keep printing new lines, including those from new instances
     #[arg(short, long)]
     follow: bool,
-    /// Only the last N lines of all together [default: all; with --follow, 100]
+    /// Show only the last N lines of the merged output [default: all; with --follow, 100]
     #[arg(long, short = 'n', value_name = "N")]
     tail: Option<usize>,
     /// Show when each line was written, in UTC
@@ -52,7 +52,7 @@ impl Logs {
         if let Some((address, index)) = line.address.as_ref().zip(line.index) {
             let _ = write!(page, "{}[{index}] | ", address.name());
         }
-        // Stack traces are indented with tabs, which steer nothing.
+        // Keep tabs: stack traces are indented with them, and they cannot control the terminal.
         let pieces: Vec<_> = line.text.split('\t').map(text::printable).collect();
         *page += &pieces.join("\t");
     }

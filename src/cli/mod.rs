@@ -1,4 +1,5 @@
-//! Arguments in; text, JSON and an exit code out.
+//! The command line: parses arguments, runs the command, prints text or JSON and sets the exit
+//! code.
 
 mod args;
 mod documents;
@@ -51,11 +52,12 @@ pub fn main() -> ExitCode {
     runtime.thread_keep_alive(SPARE_THREADS_STAY);
     let result = runtime.enable_all().build().map_err(failed).and_then(|runtime| {
         let result = runtime.block_on(dispatch(command, &options, console));
-        // A read that hangs in the kernel must not keep the process from ending.
+        // A read that hangs in the kernel must not stop the process from exiting.
         runtime.shutdown_background();
         result
     });
-    // A backup that was cut short must not pass for one. A change is made whether or not it is told.
+    // Truncated output, such as a backup, must not look like success. A command that changes
+    // something has succeeded even if its output is lost.
     let result = result.and_then(|exit| match output::failure().filter(|_| only_tells) {
         Some(cause) => Err(Error::Failed(format!("cannot write the output: {cause}"))),
         None => Ok(exit),
@@ -159,7 +161,8 @@ async fn dispatch(
         }
         Some(Command::Sample(sample)) => return done(demo::serve(sample).await),
         Some(Command::LogWriter) => {
-            // It ends with the last process that writes to it, and so takes their last lines at a shutdown too.
+            // Ignore stop signals. The writer exits when the last process writing to it does, so it
+            // also captures their last lines at shutdown.
             let _ignored = signals::stop_requests(false).map_err(failed)?;
             return done(crate::logs::copy::run());
         }
@@ -201,10 +204,11 @@ async fn perform(request: &Request, options: &Options) -> Result<Exit> {
     let source = options.project()?;
     let (folder, is_apply) = (&source.folder, matches!(request, Request::Apply { .. }));
     if is_apply && !folder.state().exists() {
-        // A first manifest with mistakes in it leaves no state folder behind.
+        // Validate first, so that an invalid first manifest leaves no state folder behind.
         Manifest::load(folder, &Kinds::new(folder))?;
     }
-    // A record that such a command brings back, or takes off its hosts, may need a home.
+    // These commands can restore a record or take it off its hosts, so the stack may need a home
+    // folder to run it in.
     let may_house =
         matches!(request.verb(), Verb::Rollback | Verb::Set) && source.locate()?.is_shared();
     let stack = if is_apply || may_house {
@@ -250,7 +254,7 @@ async fn run_agent(options: &Options, host: Option<&Place>, mut terms: Terms) ->
         if agent::run(&stack, terms, &stop).await? == Left::ForGood {
             return Ok(Exit::Done);
         }
-        // A command may start an agent of its own in between.
+        // Another command may start an agent before this one runs again.
         terms.take_over = !terms.until_idle;
     }
 }

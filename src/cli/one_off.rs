@@ -1,4 +1,5 @@
-//! `run`: this process becomes the command, so its terminal, signals and exit code are the command's.
+//! The `run` command. It execs the given command, which inherits the terminal and signals and sets
+//! the exit code.
 
 use std::{ffi::OsString, io::ErrorKind, os::unix::process::CommandExt};
 

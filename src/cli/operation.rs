@@ -1,4 +1,4 @@
-//! Runs an operation from the command line: its question, its progress and its summary.
+//! Runs an operation from the command line: prompts, shows progress and prints the summary.
 
 use std::{
     io::{IsTerminal, Write, stderr, stdin},
@@ -28,15 +28,15 @@ struct Terminal {
     yes: bool,
     prune: bool,
     operation: Mutex<Option<watch::Receiver<Operation>>>,
-    /// Whether the cursor stands behind a progress line. Held while a question is asked.
+    /// Whether a progress line is on screen. Locked during a prompt.
     progress_shown: tokio::sync::Mutex<bool>,
-    /// Steps that were reported during a question, and wait for its answer.
+    /// Steps reported during a prompt, printed once it is answered.
     held_back: Mutex<Vec<StepReport>>,
 }
 
 pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Result<Exit> {
     let cancel = signals::stop_requests(true).map_err(super::failed)?;
-    // Each step in flight holds a few files open.
+    // Each running step keeps a few files open.
     myself::raise_file_limit();
     let terminal = Arc::new(Terminal {
         json: options.json,

@@ -1,4 +1,5 @@
-//! All that commands print goes through here: plain when piped, and never raw control characters.
+//! All command output goes through here. It has no colour when piped and never contains raw control
+//! characters.
 
 use std::{
     fmt::Write as _,
@@ -17,14 +18,15 @@ use crate::{
 
 pub const NOTHING: &str = "There are no records here; `trueup apply` applies the manifest.";
 
-/// Why standard output could not be written. A reader that has gone away has all that it wants.
+/// The first error from writing standard output. A broken pipe does not count, because the reader
+/// chose to stop.
 static FAILURE: OnceLock<String> = OnceLock::new();
 
 pub fn failure() -> Option<&'static String> {
     FAILURE.get()
 }
 
-/// Whether it was written.
+/// Records a write error in `FAILURE`. Returns whether the write succeeded.
 fn noted(written: io::Result<()>) -> bool {
     let Err(error) = written else { return true };
     if error.kind() != io::ErrorKind::BrokenPipe {
@@ -47,7 +49,7 @@ fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) -> io::Res
     }
 }
 
-/// One line on standard output.
+/// Prints one line on standard output.
 pub fn line(tone: Tone, text: &str) {
     noted(write(stdout().lock(), tone, text));
 }
@@ -58,7 +60,7 @@ pub fn gap(wanted: bool) {
     }
 }
 
-/// One line on standard error.
+/// Prints one line on standard error.
 pub fn aside(tone: Tone, text: &str) {
     let _ = write(stderr().lock(), tone, text);
 }
@@ -67,13 +69,14 @@ pub fn json(document: &impl Serialize) {
     page(&safe_json(&(serde_json::to_string(document).unwrap_or_default() + "\n")));
 }
 
-/// Text that is safe to show as it is. Returns whether there is any use in writing more.
+/// Prints text that is already safe for a terminal. Returns `false` if the write failed and the
+/// caller should stop.
 pub fn page(text: &str) -> bool {
     let mut stdout = stdout().lock();
     noted(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
 }
 
-/// JSON itself escapes only some of the characters that steer a terminal.
+/// Escapes the terminal control characters that JSON encoding leaves unescaped.
 pub fn safe_json(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -86,7 +89,7 @@ pub fn safe_json(text: &str) -> String {
     safe
 }
 
-/// Rows in aligned columns, under a header.
+/// Prints rows in aligned columns under a header.
 pub fn table(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
     let header = (Tone::Faint, header.iter().map(|&title| title.to_owned()).collect());
     let rows: Vec<(Tone, Vec<String>)> = [header].into_iter().chain(rows).collect();

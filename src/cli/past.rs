@@ -1,4 +1,4 @@
-//! `history`, as a table.
+//! The `history` command.
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
@@ -6,7 +6,7 @@ use crate::{
     ops::{self, Event, Result, Tone},
 };
 
-/// Rows in the table, unless more are asked for.
+/// The number of rows shown unless `--limit` is given.
 const SHOWN: usize = 30;
 const LONGEST_VALUE: usize = 32;
 

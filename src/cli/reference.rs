@@ -1,4 +1,5 @@
-//! `completions`, `man` and `schema`: what trueup says about itself, made from its own definitions.
+//! The `completions`, `man` and `schema` commands, generated from the argument and kind
+//! definitions.
 
 use std::io::{self, Write};
 
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::{manifest, os::Folder, providers::Kinds};
 
-/// The commands that people use, under the one at `path`, each with its own path.
+/// Returns all visible subcommands of the command at `path`, recursively, each with its path.
 pub fn all_below(command: &Command, path: &str) -> Vec<(String, Command)> {
     let with_those_below = |below: &Command| {
         let path = examples::path_below(path, below);
@@ -29,7 +30,7 @@ fn shown(command: &Command) -> impl Iterator<Item = &Command> {
 }
 
 pub fn completions(shell: Shell) -> String {
-    // The generators would offer hidden commands too.
+    // Rebuild the command without hidden subcommands, which the generators would otherwise offer.
     let whole = Cli::command();
     let mut offered = (Command::new("trueup").version(env!("CARGO_PKG_VERSION")))
         .args(whole.get_arguments())
@@ -43,7 +44,7 @@ pub fn schema(folder: &Folder) -> String {
     format!("{:#}\n", manifest::json_schema(&Kinds::new(folder)))
 }
 
-/// One page, with a section for each command.
+/// Renders a single man page with a section for each command.
 pub fn man() -> io::Result<String> {
     let (whole, mut page) = (Cli::command(), Vec::new());
     let top = Man::new(whole.clone()).title("TRUEUP");
@@ -73,7 +74,8 @@ pub fn man() -> io::Result<String> {
     Ok(String::from_utf8_lossy(&page).into_owned())
 }
 
-/// The crate's own synopsis leaves out the flags' values.
+/// Returns the usage line. The synopsis from `clap_mangen` is not used because it omits the flags'
+/// values.
 fn usage(mut command: Command) -> Inline {
     bold(command.render_usage().to_string().trim_start_matches("Usage: "))
 }

@@ -1,4 +1,4 @@
-//! `status`, as tables.
+//! The `status` command and its tables.
 
 use super::{
     args::Options,

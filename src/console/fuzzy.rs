@@ -8,7 +8,7 @@ use nucleo_matcher::{
 };
 
 thread_local! {
-    /// Its scratch memory is too large to make anew for each match.
+    /// Reused, because its scratch memory is too large to allocate for each match.
     static MATCHER: RefCell<Matcher> = RefCell::new({
         let mut config = Config::DEFAULT;
         config.prefer_prefix = true;
@@ -23,13 +23,13 @@ impl Pattern {
         Self(Atom::new(text, CaseMatching::Ignore, Normalization::Smart, AtomKind::Fuzzy, false))
     }
 
-    /// Higher is better, and `None` is no match.
+    /// Returns the match score (higher is better), or `None` if `text` does not match.
     pub fn score(&self, text: &str) -> Option<u16> {
         MATCHER
             .with_borrow_mut(|matcher| self.0.score(Utf32Str::new(text, &mut Vec::new()), matcher))
     }
 
-    /// Which characters of `text` match.
+    /// Returns the indices of the matching characters in `text`.
     pub fn hits(&self, text: &str) -> Vec<u32> {
         let mut hits = Vec::new();
         MATCHER.with_borrow_mut(|matcher| {

@@ -1,4 +1,4 @@
-//! What the console is told: by the terminal, by the store, and by its own effects.
+//! The messages that the console receives from the terminal, the store and its own effects.
 
 use std::sync::Arc;
 
@@ -18,9 +18,9 @@ pub enum Message {
     Paste(String),
     Mouse(MouseEvent),
     Resized,
-    /// Follows every batch of messages, and comes when time has passed.
+    /// Sent after every batch of messages, and periodically when idle.
     Tick,
-    /// The terminal is the console's again.
+    /// The console has the terminal back, after running another program or being suspended.
     Returned,
 
     Link(Link),
@@ -32,7 +32,7 @@ pub enum Message {
     Asked(JobId, Box<Question>),
     Finished(JobId, Box<ops::Result<Summary>>),
 
-    /// For the log that was opened as this number.
+    /// Log lines, tagged with the sequence number of the opened log that they belong to.
     Logs(u64, Result<Vec<LogEntry>, String>),
     History(Subject, Result<Vec<Event>, String>),
     Usage(Reading),
@@ -45,7 +45,7 @@ pub enum Message {
 }
 
 impl Message {
-    /// Whether all of the store may have been read for it.
+    /// Returns whether producing this message may have loaded the whole store.
     pub fn is_bulky(&self) -> bool {
         matches!(self, Self::Loaded(_) | Self::Finished(..))
     }

@@ -1,21 +1,21 @@
 //! The terminal UI.
 //!
 //! Keys, store updates and replies arrive on one ordered channel. [`Console::update`] changes the
-//! state and returns effects, and drawing changes nothing.
+//! state and returns effects. Drawing changes nothing.
 //!
 //! | module | job |
 //! | --- | --- |
-//! | [`update`] | from a message to the handler that it is for |
-//! | [`commands`] | the one table behind keys, footer, help, palette and the read-only gate |
-//! | [`actions`] | what each command does to the state |
-//! | [`view`] | from the state to a frame |
-//! | [`effects`], [`terminal`] | all of the I/O |
-//! | [`message`] | what those tell the console |
-//! | [`state`] | all that the console knows, and the effects that it can call for |
-//! | [`settings`], [`fuzzy`] | the operator's keys, commands and theme; matching what is typed |
+//! | [`update`] | dispatches each message to its handler |
+//! | [`commands`] | the command table behind keys, footer, help, palette and read-only mode |
+//! | [`actions`] | command handlers |
+//! | [`view`] | draws the state as a frame |
+//! | [`effects`], [`terminal`] | all I/O |
+//! | [`message`] | the messages that I/O sends to the console |
+//! | [`state`] | the console's state, and the effects that it can request |
+//! | [`settings`], [`fuzzy`] | the operator's keys, commands and theme; fuzzy matching |
 //!
-//! Imports point down this list, except to the table of commands: the settings hold it, and the
-//! view shows it.
+//! Modules import only those below them in this list. The exception is the command table, which the
+//! settings contain and the view displays.
 
 mod actions;
 mod commands;
@@ -48,23 +48,24 @@ use crate::{
     providers::Kinds,
 };
 
-/// Between frames while something moves on the screen, and while only ages do.
+/// The frame interval while something is animated. `STILL` applies when only ages change.
 const ANIMATED: Duration = Duration::from_millis(80);
 const STILL: Duration = Duration::from_secs(1);
-/// Between frames at the least, unless the operator has done something.
+/// The minimum interval between frames. Input from the operator redraws immediately.
 const FRAME: Duration = Duration::from_millis(16);
-/// Of quiet, after which the memory that a burst of work has needed is given back.
+/// The idle time after which memory used by a burst of work is returned to the system.
 const RELEASE_AFTER: Duration = Duration::from_secs(4);
-/// Whoever has more to tell than this waits, so a stalled terminal fills no memory.
+/// The message channel's capacity. Senders wait when it is full, so a stalled terminal cannot
+/// exhaust memory.
 const BACKLOG: usize = 64;
 
-/// Set to make the console panic after its first frame, which shows that the terminal survives that.
+/// If set, the console panics after its first frame, to test that the terminal is restored.
 const PANIC_ON_PURPOSE: &str = "TRUEUP_DEBUG_PANIC";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Opening {
     Stack,
-    /// Applies the manifest at once, and shows where the stack is.
+    /// Applies the manifest immediately, and shows the stack's folder in the header.
     Demo,
 }
 
@@ -76,7 +77,7 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<()> {
     let failed = |error| terminal::failed(&error);
-    // Each step in flight holds a few files open.
+    // Each running step keeps a few files open.
     os::myself::raise_file_limit();
     let (sender, mut messages) = mpsc::channel(BACKLOG);
     let screen = Screen::take(sender.clone(), settings.mouse, stop).map_err(failed)?;
@@ -121,7 +122,7 @@ pub async fn run(
     drop(messages);
     screen.close();
     effects.wind_down().await;
-    // The process is about to end, and freeing a large stack piece by piece would only delay that.
+    // The process is about to exit, and freeing a large state piece by piece would only delay that.
     std::mem::forget(console);
     shown.or_else(|error| if os::terminal::is_gone(&error) { Ok(()) } else { Err(failed(error)) })
 }

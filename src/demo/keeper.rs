@@ -1,5 +1,5 @@
-//! A process that makes the demo's folder and clears it away again. It does so when its standard
-//! input closes, which happens however the demo ends, SIGKILL included.
+//! A helper process that creates the demo's folder and later deletes it. It cleans up when its
+//! standard input closes, which happens however the demo exits, even on SIGKILL.
 
 use std::{
     fs,
@@ -44,7 +44,7 @@ impl Keeper {
     }
 }
 
-/// The keeper's side. It only ever removes the folder that it has made itself.
+/// Runs the helper process. It only ever removes the folder that it created.
 pub async fn keep() -> io::Result<()> {
     myself::detach();
     let stop = signals::stop_requests(false)?;
@@ -56,7 +56,7 @@ pub async fn keep() -> io::Result<()> {
 
     if folder.state().exists() {
         let _no_agent = agent::end_everything(&folder).await?;
-        // A command that is still running in the folder may add a file while it is being emptied.
+        // Retry, because a command still running in the folder may add a file during the removal.
         (0..10)
             .find_map(|_| fs::remove_dir_all(folder.root()).ok())
             .ok_or(io::ErrorKind::DirectoryNotEmpty)?;

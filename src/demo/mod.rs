@@ -1,4 +1,5 @@
-//! `trueup demo`: the console on an ordinary manifest, in a temporary folder that goes when it ends.
+//! `trueup demo`: runs the console on an ordinary manifest, in a temporary folder that is deleted
+//! on exit.
 
 mod keeper;
 mod sample;

@@ -1,4 +1,4 @@
-//! The demo's two servers. Each listens at `HOST` or else on loopback, at the port in `PORT`.
+//! The demo's two servers. Each listens on `HOST` (loopback by default) and `PORT`.
 
 use std::{
     convert::Infallible,
@@ -28,12 +28,12 @@ const HEALTH: &str = "/health";
 
 #[derive(clap::Subcommand)]
 pub enum Sample {
-    /// Greets, and says which instance it is; at /slow/2s, after that long
+    /// Serve a greeting that names the instance; /slow/2s responds after that delay
     Web {
         #[arg(long)]
         greeting: Option<PathBuf>,
     },
-    /// Keeps one JSON document for each last segment of a path: GET, PUT and DELETE
+    /// Store one JSON document per final path segment, with GET, PUT and DELETE
     Api {
         #[arg(long)]
         data: PathBuf,

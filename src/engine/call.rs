@@ -1,5 +1,5 @@
-//! The one door to a provider: a time limit, secrets put in on the way there, and taken out on the
-//! way back.
+//! Wraps every call to a provider: applies a timeout, substitutes secret values into the arguments,
+//! and masks them in the result.
 
 use std::{borrow::Cow, time::Duration};
 
@@ -21,56 +21,58 @@ use crate::{
     secrets::{Mask, Vault, keys},
 };
 
-/// In characters. Text is cut only once it is masked, since half a secret would not be recognised.
+/// The maximum length of a message, in characters. Text is masked before it is truncated, because
+/// half a secret would not be recognised.
 const LONGEST_MESSAGE: usize = 600;
 const LONGEST_VALUE: usize = 8000;
 
-/// In place of what a read has found.
+/// Shown instead of the value that a read found in a field with a secret.
 pub const HIDDEN: &str = "(not shown, since the field holds a secret)";
 
-/// What a provider may want to know about the call that it is in.
+/// The context of one provider call.
 pub struct Call<'a> {
     pub limit: Duration,
     pub deadline: Instant,
-    /// Of a create: a thing that is there already may be taken, whatever it holds.
+    /// For a create: an existing resource may be taken over, whatever its content.
     pub overwrite: bool,
     pub before: Before,
-    /// The operator wants nothing more to be started.
+    /// Cancelled when the operator wants no more work to start.
     pub cancel: &'a CancellationToken,
-    /// Whether the inputs hold any secret.
+    /// Whether the inputs contain a secret.
     pub has_secrets: bool,
-    /// For text that the provider cuts or keeps by itself.
+    /// Masks secrets in text that the provider truncates or stores itself.
     pub mask: Mask<'a>,
     pub vault: &'a Vault,
     progress: Option<&'a Progress>,
-    /// Of an update or a delete: the old entry, still sealed, and the drift of which the plan knew.
+    /// For an update or a delete: the old entry, with its secret references unresolved, and the
+    /// drift that the plan showed.
     foreseen: Option<(&'a Entry, &'a [Difference])>,
     warnings: Mutex<Vec<String>>,
 }
 
 impl Call<'_> {
-    /// Tells onlookers how far the step has come.
+    /// Reports the step's progress to anyone watching the operation.
     pub fn tell(&self, address: &Address, note: &str) {
         self.progress.iter().for_each(|progress| progress.note(address, &self.message(note)));
     }
 
-    /// For the operation's summary, if the step succeeds.
+    /// Adds a warning to the operation's summary, if the step succeeds.
     pub fn warn(&self, warning: String) {
         self.warnings.lock().push(warning);
     }
 
-    /// The inputs that were last applied, with no secret's value in them.
+    /// Returns the inputs that were last applied, without secret values.
     pub fn applied_inputs(&self) -> Option<&Fields> {
         self.foreseen.map(|(old, _)| &old.inputs)
     }
 
-    /// Whether `drift` from the old entry is in any field that holds no secret.
+    /// Whether `drift` from the old entry affects any field that contains no secret.
     pub fn is_edited(&self, drift: Vec<Difference>) -> bool {
         let Some((old, _)) = self.foreseen else { return true };
         self.drift(old, drift).iter().any(|found| found.to.as_ref().is_none_or(|to| to != HIDDEN))
     }
 
-    /// The fields in `drift` from the old entry that the operator has not been shown.
+    /// Returns the fields in `drift` from the old entry that the plan did not show to the operator.
     pub fn unforeseen(&self, drift: Vec<Difference>) -> Vec<String> {
         let Some((old, foreseen)) = self.foreseen else { return Vec::new() };
         let found = self.drift(old, drift).into_iter();
@@ -85,8 +87,9 @@ impl Call<'_> {
         messages.iter().map(|message| self.message(message)).collect()
     }
 
-    /// Where a secret belongs, what is there may be an earlier value that nothing would recognise.
-    /// And once the secret has changed, nothing can be told of that field at all.
+    /// Masks drift for display. The value found in a field with a secret is hidden, because it may
+    /// be an earlier value that the mask would not recognise. If the secret itself has changed, the
+    /// field cannot be compared and is left out.
     fn drift(&self, entry: &Entry, drift: Vec<Difference>) -> Vec<Difference> {
         let shown = |Difference { field, from, to }| {
             let path: Vec<_> = String::as_str(&field).split('.').collect();
@@ -116,7 +119,8 @@ pub struct Caller<'a> {
     pub progress: Option<&'a Progress>,
 }
 
-/// The inputs with the secrets' values in them. It fails where a step with them would lack one.
+/// Returns the inputs with secret values substituted. Fails if a secret that the step needs is
+/// unavailable.
 pub fn revealed_inputs(
     provider: &dyn Provider,
     vault: &Vault,
@@ -145,14 +149,16 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// The agent's kinds see to their own secrets.
+    /// Returns the entry with secret values substituted. Kinds that the agent manages resolve their
+    /// own secrets.
     fn revealed<'b>(&self, entry: &'b Entry, deleting: bool) -> Result<Cow<'b, Entry>, String> {
         let all = [&entry.inputs, &entry.outputs, &entry.private];
         let is_sealed = all.into_iter().any(|fields| !seal::all_in(fields).is_empty());
         if !is_sealed || self.provider.editor().is_none() {
             return Ok(Cow::Borrowed(entry));
         }
-        // The call may well do without a secret in an output, and then finds its reference there.
+        // The call may not need a secret that appears in an output, so an unavailable one is left
+        // as a reference.
         let at_best = |text: &str| {
             self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
         };
@@ -178,7 +184,8 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// What follows from the inputs is worked out from their sealed form, as the planner does it.
+    /// Masks the outputs. Those derived from the inputs are computed with secret references
+    /// unresolved, as in the planner.
     fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
         let mut outputs = call.mask.sealed(outputs, &entry.outputs);
         if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
@@ -203,8 +210,9 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Drops the outputs that should repeat a rotated secret and do not, since they may hold an
-    /// earlier value that nothing recognises. Tells of those in which one is recognised too late.
+    /// Drops outputs that should contain a rotated secret but do not, because they may contain an
+    /// earlier value that the mask would not recognise. Returns a problem for each output in which
+    /// an outdated value is recognised.
     fn withhold_earlier_values(&self, entry: &Entry, seen: &mut Fields) -> Vec<String> {
         let (given, mut problems) = (seal::all_in(&entry.inputs), Vec::new());
         for (name, had) in entry.outputs.iter().filter(|_| !entry.external) {
@@ -249,7 +257,8 @@ impl<'a> Caller<'a> {
     async fn read(&self, entry: &Entry) -> Observation {
         let call = self.call(&[entry]);
         let read = async {
-            // Content with a value that has been replaced is not judged, and so not needed.
+            // Content that uses a replaced secret value is not compared, so its secrets are not
+            // needed.
             let is_replaced = |seal: &Seal| seal.pinned && !self.vault.knows(seal);
             let without_content = entry.status() == Some(StepStatus::Deleting)
                 || seal::all_in(&entry.inputs).iter().any(is_replaced);
@@ -271,7 +280,7 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// What has to hold of the secrets before a create or an update.
+    /// Checks the preconditions on secrets before a create or an update.
     fn check(&self, applied: &Fields, new: &Entry) -> Result<(), String> {
         if new.owns.is_none() && self.vault.keys.is_missing() {
             return Err(format!("what it prints could not be encrypted, as {}", keys::LACKING));
@@ -302,7 +311,7 @@ impl<'a> Caller<'a> {
         let revealed = self.revealed(new, false)?;
         let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
         self.check(&old.inputs, new)?;
-        // The old inputs may name a secret that the new ones have given up.
+        // The old inputs may refer to a secret that the new ones no longer use.
         let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
         let applied = self.bounded(&call, editor.update(&before, &revealed, &call)).await?;
         Ok(self.applied(&call, new, &applied))

@@ -1,4 +1,5 @@
-//! What one resource needs. The planner asks this, and so does a step just before it acts.
+//! Decides what action one resource needs. Used by the planner, and again by each step just before
+//! it acts.
 
 use serde::Serialize;
 
@@ -14,19 +15,20 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
-    /// The record, or something it refers to, is not what was applied.
+    /// The record, or something it refers to, differs from what was applied.
     Edit,
-    /// The real thing is not what was applied.
+    /// The resource differs from what was applied.
     Drift,
-    /// The last attempt failed, or left it unhealthy.
+    /// The last attempt failed, or left the resource unhealthy.
     Retry,
-    /// A step on it is, or was left, in flight.
+    /// A step on the resource is in flight, or was interrupted.
     InFlight,
-    /// A step on it was left in flight, and no read can tell what it did.
+    /// A step on the resource was interrupted, and a read cannot determine its outcome.
     Undecided,
-    /// Of a delete: the real thing is external, was found, or goes to another record, so only the entry goes.
+    /// For a delete: the resource is external, already existed, or moves to another record, so only
+    /// the entry is removed.
     LetGo,
-    /// A rollback has put back inputs with which it has run before, so it is not run again.
+    /// A rollback restored inputs that have already run successfully, so the task is not run again.
     RolledBack,
 }
 
@@ -34,11 +36,11 @@ pub enum Cause {
 pub struct Decision {
     pub action: Action,
     pub cause: Cause,
-    /// From the applied inputs to the desired ones.
+    /// The changes from the applied inputs to the desired ones.
     pub edits: Vec<Difference>,
-    /// From what was observed back to the applied inputs.
+    /// The changes from the observed state back to the applied inputs.
     pub repairs: Vec<Difference>,
-    /// Of a replacement.
+    /// For a replacement: whether the old resource is deleted before the new one is created.
     pub delete_first: bool,
 }
 
@@ -48,19 +50,21 @@ impl Decision {
     }
 }
 
-/// Why the entry's thing is not healthy, by the last word on it.
+/// Returns the problems of the entry's resource, from the latest observation or else from the
+/// entry.
 pub fn problems<'a>(state: &'a State, entry: &'a Entry) -> &'a [String] {
     state.observation(entry).map_or(&entry.problems, Observation::problems)
 }
 
-/// From what was observed of the entry's thing back to its inputs.
+/// Returns the changes that would take the observed resource back to the entry's inputs.
 pub fn repairs(state: &State, entry: &Entry) -> Vec<Difference> {
     let drift = state.observation(entry).map(Observation::drift).unwrap_or_default();
     let undo = |Difference { field, from, to }| Difference { field, from: to, to: from };
     drift.iter().cloned().map(undo).collect()
 }
 
-/// Why a step has to start by finding out about another one, if it has to.
+/// Returns the cause for resuming the unfinished step on `open`: `Undecided` if it needs manual
+/// resolution, else `InFlight`.
 pub fn unfinished(
     editor: &dyn Editor,
     state: &State,
@@ -109,7 +113,8 @@ pub fn edited(
             ..Decision::new(Action::Replace, Cause::Edit, edits)
         });
     }
-    // A refresh drops the entry of what is gone. The look that a plan takes cannot.
+    // A refresh drops the entry of a missing resource, but the read-only check before a plan
+    // cannot.
     if !entry.external
         && state.observation(entry) == Some(&Observation::Absent)
         && identity::of(editor, &entry.inputs) == identity::of(editor, inputs)
@@ -129,8 +134,8 @@ pub fn edited(
     needed.or_else(|| is_outdated().then(|| Decision::new(Action::Record, Cause::Edit, Vec::new())))
 }
 
-/// Whether the record wants its thing in another folder than the one that has it. A folder that
-/// becomes a host is still the same folder.
+/// Whether the record moves its resource to a different folder. A folder that joins as a host still
+/// counts as the same folder.
 pub fn moves(editor: &dyn Editor, state: &State, entry: &Entry, record: &Record) -> bool {
     let folders = |places: Vec<Place>| -> Vec<Place> {
         let folder = |place: Place| {
@@ -141,7 +146,7 @@ pub fn moves(editor: &dyn Editor, state: &State, entry: &Entry, record: &Record)
     editor.is_bound_to_place() && folders(entry.places()) != folders(record.places())
 }
 
-/// Why a replacement may not delete this thing.
+/// Returns the reason why a replacement may not delete this resource, if there is one.
 pub fn cannot_remake(record: &Record, old: &Entry) -> Option<String> {
     (!old.found.is_empty() && !record.adopts()).then(|| format!(
         "it would have to be deleted and made anew, and trueup may not have made it; if it is yours, say `adopt = true`, or else run `trueup state forget {}`",
@@ -157,7 +162,7 @@ fn external(state: &State, entry: &Entry) -> Option<Decision> {
     }
 }
 
-/// What it takes to bring a thing that trueup owns to `inputs`, other than bookkeeping.
+/// Returns the action, other than bookkeeping, that brings a resource owned by trueup to `inputs`.
 pub fn managed(
     editor: &dyn Editor,
     state: &State,
@@ -166,7 +171,7 @@ pub fn managed(
 ) -> Option<Decision> {
     let mut edits = fields::diff(&entry.inputs, inputs);
     if edits.is_empty() {
-        // The same inputs give other outputs once the project's folder has moved.
+        // The same inputs give different outputs after the project's folder has moved.
         edits = fields::diff(&entry.outputs, &editor.predict(inputs, &entry.outputs));
         edits.retain(|edit| edit.to.is_some());
     }
@@ -177,7 +182,7 @@ pub fn managed(
         }
     }
     let method = || identity::method(editor, &entry.inputs, inputs);
-    // A thing that was made well is not made anew on the strength of one bad read.
+    // A resource that was created successfully is not recreated because of one bad read.
     let is_worth_retrying = || {
         !problems(state, entry).is_empty()
             && (!entry.problems.is_empty() || method() == Method::Update)
@@ -196,7 +201,7 @@ pub fn managed(
     Some(Decision { action, cause, edits, repairs, delete_first: method == Method::DeleteFirst })
 }
 
-/// For kinds that the agent changes: whether there is anything to wait for.
+/// For kinds that the agent manages: returns the change to wait for, if any.
 pub fn delegated(
     record: &Record,
     resolved: &Resolved,
@@ -214,7 +219,7 @@ pub fn delegated(
     if !edits.is_empty() || !record.is_applied_in(entry) {
         return Some(Decision::new(Action::Update, Cause::Edit, edits));
     }
-    // In a cluster the agent leaves drift alone until it is asked.
+    // In a cluster, the agent repairs drift only on request.
     let shares = state.parts(&record.address).filter(|part| part.place().is_cluster());
     let repairs: Vec<_> = shares.flat_map(|share| repairs(state, share)).collect();
     if !repairs.is_empty() {

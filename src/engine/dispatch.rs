@@ -1,5 +1,5 @@
-//! Takes a call to wherever its entry is. Steps are planned and journaled by whoever asked for
-//! them, and only the provider's part of one runs on another machine, with that machine's secrets.
+//! Routes a provider call to the hosts of its entry. The process that requested a step plans and
+//! journals it; only the provider call runs on the other machine, with that machine's secrets.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,7 +34,8 @@ pub enum Act {
     Abandon,
 }
 
-/// One call to a provider. Its entries are sealed, and its reply is masked.
+/// One call to a provider. Its entries contain secret references rather than values, and its reply
+/// is masked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Errand {
     pub act: Act,
@@ -50,24 +51,24 @@ pub enum Reply {
     Left(Left),
 }
 
-/// What is left of a step whose owner has died.
+/// What remains of a step whose owner has died.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Left {
     Nothing,
     Running(String),
-    /// An agent has seen it to its end.
+    /// An agent ran the step to completion.
     Succeeded(Applied),
-    /// Why its place could not be asked.
+    /// The host could not be reached, for this reason.
     Unheard(String),
 }
 
 #[async_trait]
 pub trait Remote: Sync {
-    /// Whether this very process makes the calls for that place.
+    /// Whether this process makes the calls for that place itself.
     async fn is_here(&self, place: &Place) -> bool;
 
-    /// Whether an operator has given up on the place, and on all that is there.
+    /// Whether an operator has forgotten the place, and with it all its resources.
     async fn is_forgotten(&self, place: &Place) -> bool;
 
     async fn send(
@@ -78,13 +79,14 @@ pub trait Remote: Sync {
     ) -> Result<Reply, Fault>;
 }
 
-/// The private state of a thing that has a copy on each of several hosts, after a partial failure.
+/// The private state of a resource with a copy on each of several hosts, after a partial failure.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Copies {
-    /// Where the last step has failed.
+    /// The hosts on which the last step failed.
     behind: BTreeSet<Place>,
-    /// Those of them where no step has ever succeeded, so that what is there is not trueup's.
+    /// The hosts in `behind` on which no step has ever succeeded, so anything found there is not
+    /// managed by trueup.
     unmade: BTreeSet<Place>,
 }
 
@@ -94,7 +96,7 @@ impl Copies {
     }
 }
 
-/// Whether all that is wrong with a record is on other hosts than this one.
+/// Whether a partly failed record was applied on `place`, and failed only on other hosts.
 pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
     let found = state.records.get(address).zip(resolve::settled(state, address));
     found.is_some_and(|(record, entry)| {
@@ -106,15 +108,15 @@ pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
     })
 }
 
-/// What was in each place just before a create.
+/// The result of reading each place just before a create.
 pub type Looks = BTreeMap<Place, Before>;
 
 #[derive(Clone, Copy)]
 pub struct Dispatcher<'a> {
     pub caller: Caller<'a>,
-    /// With none, everything is here.
+    /// `None` runs every call locally.
     pub remote: Option<&'a dyn Remote>,
-    /// The record says so.
+    /// Whether the record sets `adopt`.
     pub adopts: bool,
 }
 
@@ -143,7 +145,8 @@ impl Dispatcher<'_> {
         }
     }
 
-    /// All of its places have to answer. It is absent only where it is so in each.
+    /// Reads the resource in all its places, each of which must answer. It is absent only if it is
+    /// absent from all of them.
     pub async fn read(&self, entry: &Entry) -> Observation {
         let places = entry.places();
         let reads = join_all(places.iter().map(|place| self.at(place, Act::Read, entry))).await;
@@ -169,7 +172,7 @@ impl Dispatcher<'_> {
             let known: BTreeSet<_> = all_drift.iter().map(|it| it.field.clone()).collect();
             all_drift.extend(drift.into_iter().filter(|it| !known.contains(&it.field)));
             all_problems.extend(problems.iter().map(|problem| named(place, problem)));
-            // So that a change on any host changes the digest.
+            // Include this host's outputs, so that a change on any host changes the digest.
             if entry.external && outputs.iter().any(|(name, it)| first.get(name) != Some(it)) {
                 first.insert(place.address().name().to_owned(), outputs.into());
             }
@@ -185,8 +188,8 @@ impl Dispatcher<'_> {
         Observation::Present { drift, outputs, problems }
     }
 
-    /// Reads each place in which `new` is to be made, and `old` is not. It fails where a thing that
-    /// has a name and one place cannot be read, since its create would fail on the same read.
+    /// Reads each place where `new` is to be created and `old` does not exist. Fails if a named
+    /// resource with a single place cannot be read, because its create would fail on the same read.
     pub async fn look_first(&self, old: Option<&Entry>, new: &Entry) -> Result<Looks, String> {
         let editor = self.caller.provider.editor().filter(|it| it.can_look_first(&new.inputs));
         let Some(editor) = editor.filter(|it| old.is_none() || !it.means().contains(&ON)) else {
@@ -228,18 +231,19 @@ impl Dispatcher<'_> {
         new: &Entry,
     ) -> Result<Applied, Fault> {
         let update = || Act::Update { old: old.clone().into(), drift: drift.to_vec() };
-        // Where `on` only says how to reach the thing, it is the same thing from anywhere.
+        // If `on` only says how to reach the resource, it is the same resource from every host.
         if self.caller.provider.editor().is_some_and(|editor| editor.means().contains(&ON)) {
             return self.spread(new, |_| update()).await;
         }
         let (had, wanted) = (made(old), new.places());
-        // Two names may be of one folder, so what goes has to go first.
+        // Two host names may refer to the same folder, so delete before creating.
         self.remove(old, had.iter().filter(|place| !wanted.contains(place))).await?;
         let create = || Act::Create { overwrite: self.adopts, before: Before::Unknown };
         self.spread(new, |place| if had.contains(place) { update() } else { create() }).await
     }
 
-    /// A failure on some of several hosts is a partial one.
+    /// Runs the call in each of the entry's places. If only some of them fail, the result is a
+    /// partial failure.
     async fn spread(&self, new: &Entry, act: impl Fn(&Place) -> Act) -> Result<Applied, Fault> {
         let places = new.places();
         let results =
@@ -298,7 +302,7 @@ impl Dispatcher<'_> {
         faults.pop().map_or(Ok(()), Err)
     }
 
-    /// Clears away what the dead owner of this entry's step has left, as far as that can be done.
+    /// Cleans up, as far as possible, after the dead owner of this entry's step.
     pub async fn abandon(&self, entry: &Entry) -> Left {
         let places = entry.places();
         let replies =

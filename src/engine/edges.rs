@@ -1,5 +1,5 @@
-//! Keeps the snapshot's edges sound, whatever runs at the same time: each leads to an address that
-//! has an entry, and they form no cycle.
+//! Keeps the snapshot's dependency edges valid under concurrent changes: each edge leads to an
+//! address that has an entry, and there are no cycles.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::{
     store::{Compare, Range, Result, State, Store, Txn, keys},
 };
 
-/// The entries with an edge to `address`. `txn` is made to depend on there being no others.
+/// Returns the entries with an edge to `address`, and makes `txn` fail if another is added.
 pub async fn dependents(store: &dyn Store, txn: &mut Txn, address: &Address) -> Result<State> {
     let listing = store.list(&[Range::Prefix(keys::dependents(address))]).await?;
     txn.require(Compare::NoneNewer(keys::dependents(address), listing.revision));
@@ -19,7 +19,7 @@ pub async fn dependents(store: &dyn Store, txn: &mut Txn, address: &Address) -> 
     if ranges.is_empty() { Ok(State::default()) } else { State::load(store, &ranges).await }
 }
 
-/// Removes copies of one address, and with the last of them every edge to it.
+/// Removes copies of one address. Removing the last copy also removes every edge to the address.
 pub async fn remove(
     store: &dyn Store,
     txn: &mut Txn,
@@ -35,15 +35,17 @@ pub async fn remove(
     for stored in found.entries.values() {
         let mut dependent = stored.value.clone();
         dependent.dependencies.remove(address);
-        // A step in flight on it goes on, and reads it again before it ends.
+        // A step in flight on the dependent can continue, because it rereads its entry before it
+        // finishes.
         txn.expect(keys::entry(&dependent.id()), Some(stored.revision));
         Journal::put(txn, &found, &dependent);
     }
     Ok(())
 }
 
-/// Those of `needs` that an entry at `address` may have edges to. One from which old edges lead
-/// back is left out until they have gone, since nothing in a cycle could ever be deleted.
+/// Returns the subset of `needs` that an entry at `address` may have edges to. A dependency that
+/// would form a cycle with old edges is left out until those are removed, because nothing in a
+/// cycle could ever be deleted.
 pub async fn admissible(
     store: &dyn Store,
     txn: &mut Txn,

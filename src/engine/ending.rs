@@ -1,5 +1,5 @@
-//! What became of a step, and what that makes of the snapshot. It is the same whether the step's
-//! owner says so, a read after the owner's death, or an operator.
+//! The outcome of a step, and how it updates the snapshot. The update is the same whether the
+//! outcome comes from the step's owner, from a read after the owner died, or from an operator.
 
 use super::{Applied, Editor, Insight, Journal, edges, identity, ownership};
 use crate::{
@@ -11,28 +11,29 @@ use crate::{
 pub enum Ending {
     Done(Applied),
     Undone,
-    /// Of a run: it is undone, and remembered.
+    /// For a run: the step is undone, and the failure is recorded.
     Failed(FailedRun),
-    /// Of an update: the thing is there, and may be as it was, as it was to be, or in between.
+    /// For an update: the resource exists, but may be in its old state, its new state, or in
+    /// between.
     Doubtful,
-    /// The real thing is not there, whatever the step did.
+    /// The resource does not exist, whatever the step did.
     Absent,
-    /// Nobody can say yet, so the entry stays in flight.
+    /// The outcome is not known yet, so the entry stays in flight.
     Open,
-    /// The same, and whatever turns out to be there may have been there before the step.
+    /// Like `Open`, but a resource found later may have existed before the step.
     OpenAndFound,
 }
 
-/// The copy that an update started from.
+/// Returns the copy that an update started from.
 pub fn previous<'a>(state: &'a State, new: &Entry) -> Option<&'a Entry> {
     let older = state.copies(&new.address).rev().find(|old| old.generation < new.generation);
     older.map(|old| &old.value)
 }
 
-/// The older copies that `new` takes the place of without their being deleted.
+/// Returns the older copies that `new` supersedes without deleting their resources.
 fn superseded<'a>(editor: &dyn Editor, state: &'a State, new: &Entry) -> Vec<&'a Entry> {
     let name = identity::of(editor, &new.inputs);
-    // A thing with no name that turns external may well be the same one, and is only let go of.
+    // An unnamed resource that becomes external may be the same resource, so it is not deleted.
     let continued = previous(state, new).filter(|old| match new.status() {
         Some(StepStatus::Reading) => old.owns.is_none(),
         status => status == Some(StepStatus::Updating),
@@ -48,7 +49,8 @@ fn superseded<'a>(editor: &dyn Editor, state: &'a State, new: &Entry) -> Vec<&'a
 }
 
 impl Ending {
-    /// A step counts as done only where the real thing is sure to be as it would have left it.
+    /// Derives the outcome from a read. The step counts as done only if the resource is certainly
+    /// in the state that the step would have produced.
     pub fn as_read(
         editor: &dyn Editor,
         state: &State,
@@ -61,8 +63,8 @@ impl Ending {
             Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
         };
         let compares = editor.insight(entry) == Insight::Content;
-        // A read looks at the fields that are named, so it cannot show that one has been
-        // removed. The same goes for hosts.
+        // A read only checks the fields that are set, so it cannot show that a field was removed.
+        // The same applies to hosts.
         let removes = previous(state, entry).is_some_and(|old| {
             let edits = fields::diff(&old.inputs, &entry.inputs);
             edits.iter().any(|edit| edit.to.is_none() || edit.field == ON)
@@ -80,9 +82,9 @@ impl Ending {
         })
     }
 
-    /// Adds to `txn` the end of the step that is in flight on `entry`, as `state` has it. Where the
-    /// step has led to a thing that another address owns, this says so: an update then counts as undone,
-    /// and a create stays in flight.
+    /// Adds to `txn` the outcome of the step in flight on `entry`, based on `state`. Returns an
+    /// error message if the step produced a resource that another address owns: an update then
+    /// counts as undone, and a create stays in flight.
     pub async fn write(
         self,
         store: &dyn Store,
@@ -159,7 +161,7 @@ impl Ending {
     }
 }
 
-/// What an operator is to be told where no read can settle the step in flight on `entry`.
+/// Returns instructions for the operator if a read cannot resolve the step in flight on `entry`.
 pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
     let status = entry.status().filter(|&status| status != StepStatus::Reading)?;
     let Insight::None { why, needs } = editor.insight(entry) else { return None };

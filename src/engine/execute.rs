@@ -1,4 +1,4 @@
-//! Runs a plan's steps in parallel, each as soon as those before it have succeeded.
+//! Runs a plan's steps in parallel, each as soon as its prerequisites have succeeded.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -14,22 +14,22 @@ use crate::{
     store::State,
 };
 
-/// Of the steps that have to wait, this many are listed as waiting.
+/// The maximum number of blocked steps that are listed as waiting.
 const WAITING_SHOWN: usize = 6;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StepResult {
     Done(Action),
-    /// A create of a thing that this other address had, and no longer wants.
+    /// A create that took over a resource which this other address no longer wants.
     TookOver(Address),
-    /// A create of a thing that was there already.
+    /// A create that found the resource already there.
     Found,
-    /// A delete of an entry whose real thing is not its own, and stays.
+    /// A delete that removed only the entry, because the entry does not own the resource.
     LetGo,
-    /// By the time it could run, there was nothing real to change.
+    /// By the time the step could run, the resource needed no change.
     Unneeded,
     Failed(String),
-    /// A step was interrupted, and only an operator can say what it did.
+    /// A step was interrupted, and an operator has to resolve it.
     Undecided(String),
     Skipped(String),
 }
@@ -47,19 +47,20 @@ impl StepResult {
     }
 }
 
-/// Has the agent carry out a step, and waits for it.
+/// Hands a step to the agent, and waits for the result.
 #[async_trait]
 pub trait Delegate: Sync {
     async fn run(&self, step: &Step) -> StepResult;
 
-    /// Whether the operator has agreed to this thing being deleted and made anew.
+    /// Whether the operator has agreed to this resource being deleted and recreated.
     fn may_remake(&self, _address: &Address) -> bool {
         true
     }
 }
 
-/// One result for each step. `planned` holds the records as they were planned for and committed:
-/// a step whose record has moved on since is skipped, like the dependents of one that failed.
+/// Executes the plan and returns one result per step. `planned` contains the records as they were
+/// planned and committed. A step is skipped if its record has changed since, or if a step that it
+/// depends on failed.
 pub async fn execute(
     context: Context<'_>,
     plan: &Plan,
@@ -122,7 +123,8 @@ impl Schedule<'_> {
                 });
             }
             let Some((at, weight, result)) = running.next().await else {
-                // Only old copies that depend on each other's addresses can be left; any order will do.
+                // Only old copies that depend on each other's addresses can remain; any order will
+                // do.
                 let Some(stuck) = half.clone().find(|&at| self.results[at].is_none()) else {
                     return;
                 };
@@ -170,13 +172,14 @@ impl Schedule<'_> {
         Some(StepResult::Skipped(format!("{} did not succeed", self.steps[before].address)))
     }
 
-    /// The last of the steps that it still waits for, and a note that says so.
+    /// Returns the last unfinished prerequisite of `step`, and a progress note that names it.
     fn awaited(&self, step: &Step, half: &Range<usize>) -> Option<(usize, String)> {
         let &at = step.after.range(half.clone()).rfind(|&&at| self.results[at].is_none())?;
         Some((at, format!("for {}", self.steps[at].address)))
     }
 
-    /// Returns the steps that are shown, each with the one that it is said to wait for.
+    /// Shows blocked steps as waiting. Returns each step shown, with the prerequisite that its note
+    /// names.
     fn show_waiting(&self, half: &Range<usize>) -> BTreeMap<usize, usize> {
         let waiting = half.clone().filter(|&at| self.steps[at].is_shown());
         let waiting = waiting.filter_map(|at| Some((at, self.awaited(&self.steps[at], half)?)));
@@ -226,7 +229,8 @@ impl Schedule<'_> {
     }
 }
 
-/// In light steps. Waiting for the agent takes no room.
+/// Returns the step's share of the concurrency limit, in light steps. Waiting for the agent counts
+/// as zero.
 fn weight(context: Context<'_>, step: &Step, planned: &State) -> usize {
     let Some(editor) = context.providers.provider(step.address.kind()).editor() else { return 0 };
     let record = planned.records.get(&step.address);

@@ -1,4 +1,4 @@
-//! The same work on many targets at once.
+//! Runs the same work on many targets concurrently.
 
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ pub struct Answer<T, R> {
     pub took: Duration,
 }
 
-/// Yields each target's own result as it arrives. Each has its own time-out, so a hung target
-/// delays no other.
+/// Yields each target's result as it arrives. Each has its own timeout, so a hung target delays no
+/// other.
 pub fn fan_out<T, R, F: Future<Output = Result<R, String>>>(
     work: impl IntoIterator<Item = (T, Duration, F)>,
 ) -> impl Stream<Item = Answer<T, R>> {

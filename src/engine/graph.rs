@@ -17,7 +17,8 @@ impl Cycle {
     }
 }
 
-/// The nodes, each after its dependencies. Dependencies that are no node are left out.
+/// Sorts the nodes so that each comes after its dependencies. Dependencies that are not nodes are
+/// ignored.
 pub fn order<'a>(
     nodes: impl IntoIterator<Item = (&'a Address, &'a BTreeSet<Address>)>,
 ) -> Result<Vec<&'a Address>, Vec<Cycle>> {
@@ -44,7 +45,7 @@ pub fn order<'a>(
     if cycles.is_empty() { Ok(ordered) } else { Err(cycles) }
 }
 
-/// Every member depends on some member, so a walk has to come back on itself.
+/// Finds a cycle. Every member depends on some member, so following dependencies must revisit one.
 fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
     let (mut path, mut places) = (Vec::new(), BTreeMap::new());
     let mut next = members.keys().next().copied();
@@ -59,7 +60,7 @@ fn cycle_among(members: &BTreeMap<&Address, &BTreeSet<Address>>) -> Cycle {
     Cycle(path)
 }
 
-/// The addresses in `scope`, and the nodes that depend on them, however indirectly.
+/// Returns the addresses in `scope`, and the nodes that depend on them directly or indirectly.
 pub fn with_dependents<'a>(
     scope: BTreeSet<Address>,
     nodes: impl IntoIterator<Item = (&'a Address, &'a BTreeSet<Address>)>,
@@ -76,7 +77,7 @@ pub fn with_dependents<'a>(
     closure(scope, |address| dependents.get(address).cloned().unwrap_or_default())
 }
 
-/// The addresses in `scope`, and all that they lead to.
+/// Returns the addresses in `scope`, and all those reachable from them through `next`.
 pub fn closure<I: IntoIterator<Item = Address>>(
     mut scope: BTreeSet<Address>,
     next: impl Fn(&Address) -> I,

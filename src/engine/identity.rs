@@ -1,5 +1,5 @@
-//! Whether two sets of inputs are about one thing. A secret's value bears on that only where it is
-//! pinned, as in a path.
+//! Decides whether two sets of inputs identify the same resource. A secret's value matters only
+//! where it is pinned, as in a path.
 
 use serde_json::Value;
 
@@ -23,7 +23,7 @@ pub fn method(editor: &dyn Editor, from: &Fields, to: &Fields) -> Method {
     editor.method(&as_words(from), &as_words(to))
 }
 
-/// What the entry owns now that it has these outputs.
+/// Returns the name of the resource that the entry owns, given these outputs.
 pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Option<String> {
     match editor.found_at(&as_words(outputs)).filter(|_| !entry.external) {
         Some(place) => editor.locate(&place).await,
@@ -31,13 +31,13 @@ pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Opti
     }
 }
 
-/// Whether an edit of the inputs leaves the thing itself as it is.
+/// Whether an edit of the inputs needs no change to the resource itself.
 pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
     let [from, to] = [from, to].map(|side| side.as_ref().map(seal::bare_value));
     is_among(field, editor.means()) || (is_among(field, editor.credentials()) && from == to)
 }
 
-/// The inputs that say what the thing is.
+/// Returns the inputs that define the resource, without those that only say how to reach it.
 pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
     let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.means()));
     let bared = |(field, value): (&String, &Value)| {
@@ -47,12 +47,13 @@ pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
     kept.map(bared).collect()
 }
 
-/// The entry with the means that are wanted now, where those are for the same thing. This is how
-/// a `read` that was added or mended after a step was cut off gets to settle it.
+/// Returns the entry with the currently wanted access fields, if the wanted inputs describe the
+/// same resource. This lets a `read` that was added or fixed after a step was interrupted resolve
+/// that step.
 pub fn with_means(editor: &dyn Editor, entry: &Entry, wanted: Option<&Fields>) -> Entry {
     let same = |wanted: &&Fields| substance(editor, wanted) == substance(editor, &entry.inputs);
     let mut inputs = wanted.filter(same).unwrap_or(&entry.inputs).clone();
-    // Only the host that took the step can tell what it did.
+    // Only the host that ran the step can determine its outcome.
     fields::set(&mut inputs, &[ON], entry.inputs.get(ON).cloned());
     Entry { inputs, ..entry.clone() }
 }

@@ -21,7 +21,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Makes the transaction depend on the address being unclaimed, and its copies as in `state`.
+    /// Makes the transaction require that the address is unclaimed and that its copies are
+    /// unchanged since `state`.
     pub fn guard(txn: &mut Txn, state: &State, address: &Address) {
         txn.expect(keys::claim(address), None);
         txn.require(Compare::NoneNewer(keys::copies(address), state.revision));
@@ -34,19 +35,19 @@ impl Journal {
         }
     }
 
-    /// Makes the transaction depend on no edge to the address being newer than `state`.
+    /// Makes the transaction require that no edge to the address is newer than `state`.
     pub fn guard_dependents(txn: &mut Txn, state: &State, address: &Address) {
         txn.require(Compare::NoneNewer(keys::dependents(address), state.revision));
     }
 
-    /// The commit's revision is the claim's.
+    /// Claims the address. The commit's revision identifies the claim.
     pub fn claim(&self, txn: &mut Txn, state: &State, address: &Address) {
         Self::guard(txn, state, address);
         txn.put_leased(self.lease, keys::claim(address), &self.owner);
     }
 
-    /// Claims the entry's address and puts the entry in flight. Once this is committed, and no
-    /// sooner, the side effect may happen.
+    /// Claims the entry's address and marks the entry as in flight. The side effect may happen only
+    /// after this is committed.
     pub fn begin(
         &self,
         txn: &mut Txn,
@@ -61,8 +62,8 @@ impl Journal {
         entry
     }
 
-    /// Gives up a claim that is still the one made at `claim`. With nothing else in the
-    /// transaction, this leaves the step interrupted.
+    /// Releases the claim, provided it is still the one made at revision `claim`. With nothing else
+    /// in the transaction, this leaves the step interrupted.
     pub fn release(txn: &mut Txn, address: &Address, claim: Revision) {
         txn.expect(keys::claim(address), Some(claim)).remove(keys::claim(address));
     }
@@ -83,7 +84,8 @@ impl Journal {
         Self::put(txn, state, entry);
     }
 
-    /// A new edge is made to depend on its target still being there.
+    /// Writes an entry and its index keys. For each new edge, the transaction requires that the
+    /// target still exists.
     pub fn put(txn: &mut Txn, state: &State, entry: &Entry) {
         let (id, nothing) = (entry.id(), BTreeSet::new());
         let stored = state.entries.get(&id);
@@ -98,7 +100,8 @@ impl Journal {
             }
         }
         if stored.is_none_or(|stored| stored.owns != entry.owns) {
-            // A thing that its outputs name gets that name, or another, only when its step ends.
+            // A resource identified by its outputs gets its name, or a new one, only when its step
+            // finishes.
             if let Some(former) = stored.and_then(|stored| keys::owner(stored)) {
                 txn.remove(former);
             }
@@ -109,7 +112,8 @@ impl Journal {
         txn.put(keys::entry(&id), entry);
     }
 
-    /// Removes copies of one address. Where none stays, the edges to it are the caller's to see to.
+    /// Removes copies of one address. If none remains, the caller must remove the edges to the
+    /// address.
     pub fn remove(txn: &mut Txn, state: &State, gone: &[&Entry]) {
         let stays = |copy: &Entry| gone.iter().all(|entry| entry.generation != copy.generation);
         for entry in gone {

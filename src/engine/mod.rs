@@ -1,7 +1,8 @@
-//! Plans, runs and journals steps, and reads the real things. It knows no kind by name.
+//! Plans, runs and journals steps, and reads resources. The engine does not depend on any
+//! particular kind.
 //!
 //! [`plan`] makes every decision, from records, snapshot and observations alone. [`execute`] runs
-//! the steps in parallel, and [`Journal`] is the only way in which a step reaches the snapshot.
+//! the steps in parallel, and [`Journal`] is the only way in which a step changes the snapshot.
 
 mod call;
 mod decide;
@@ -56,7 +57,7 @@ pub struct Limits {
     pub parallel: usize,
     /// How many light steps count as one.
     pub light: usize,
-    /// For each step, read or target, in place of its own.
+    /// Overrides the timeout of every step, read or target.
     pub timeout: Option<Duration>,
 }
 
@@ -67,7 +68,8 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The flag's, else the record's. An entry keeps it for when its record is gone.
+    /// Returns the timeout from the flag, or else from the record. The entry's copy is used once
+    /// the record is deleted.
     pub fn stated(&self, record: Option<&Record>, entry: Option<&Entry>) -> Option<Duration> {
         self.timeout.or_else(|| record.map_or_else(|| Some(entry?.timeout?.0), Record::timeout))
     }
@@ -82,7 +84,7 @@ impl Limits {
     }
 }
 
-/// Gives up on `work` after `limit`, in the words that an operator is to read.
+/// Runs `work` with a timeout of `limit`. The error is a message for the operator.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Result<T, String> {
     tokio::time::timeout(limit, work).await.map_err(|_| no_answer(limit))
 }
@@ -91,7 +93,7 @@ fn no_answer(limit: Duration) -> String {
     format!("no answer within {}", Span(limit))
 }
 
-/// What one operation's steps and reads have in common.
+/// The context shared by one operation's steps and reads.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub session: &'a Session,
@@ -101,7 +103,7 @@ pub struct Context<'a> {
     pub vault: &'a Vault,
     pub progress: &'a Progress,
     pub limits: Limits,
-    /// Steps in flight finish, reads are dropped, and nothing more starts.
+    /// On cancellation, steps in flight finish, reads are dropped, and nothing more starts.
     pub cancel: &'a CancellationToken,
 }
 
@@ -114,7 +116,7 @@ impl<'a> Context<'a> {
         Dispatcher { caller, remote: self.remote, adopts: record.is_some_and(Record::adopts) }
     }
 
-    /// Clears away what the dead owner of this entry's step has left, as far as that can be done.
+    /// Cleans up, as far as possible, after the dead owner of this entry's step.
     pub async fn abandon(&self, entry: &Entry) -> Left {
         self.caller(None, entry).abandon(entry).await
     }

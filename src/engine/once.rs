@@ -1,7 +1,8 @@
-//! Kinds that stand for something done, as a migration, and for no thing that could be read.
+//! Run-once kinds: those that represent an action, such as a migration, rather than a resource that
+//! can be read.
 //!
-//! Such a record runs when its inputs are not those of its last success. A failure is remembered
-//! beside that success, so that only someone who has seen it can have it tried again.
+//! Such a record runs when its inputs differ from those of its last success. A failure is stored
+//! alongside that success, so that only an operator who has seen the failure can retry it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,23 +18,26 @@ use crate::{
     store::State,
 };
 
-/// Beside those of the last success. It is a few for each change that a record's history keeps.
+/// How many input digests are kept in addition to those of the last success. This allows a few for
+/// each change in a record's history.
 const REMEMBERED: usize = 200;
 
-/// How far an operation may go with what runs once, and with what the agent has given up on.
+/// Whether an operation may run run-once records, and retry what has failed or what the agent has
+/// given up on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mandate {
-    /// It runs nothing.
+    /// Runs nothing.
     #[default]
     Repair,
-    /// It runs what is due, unless that has failed before.
+    /// Runs what is pending, unless it has failed before.
     Change,
-    /// It also tries again what has failed.
+    /// Also retries what has failed.
     Retry,
 }
 
-/// A digest of each value among the inputs, and one of their names. They count apart, since a
-/// rollback puts back only some: not a later edit, and not what an external file has become.
+/// Returns a digest of each input value, and one of the field names. They are tracked separately
+/// because a rollback restores only some inputs: not a later edit, and not the current content of
+/// an external file.
 fn traits(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
     let mut values = Vec::new();
     let _ = fields::rewrite(&identity::substance(editor, inputs), &mut |field, text| {
@@ -45,7 +49,7 @@ fn traits(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
     all.map(|it| format!("{:.16}", Hash::of_bytes(it.to_string().as_bytes()))).collect()
 }
 
-/// What the entry remembers once it counts as done with these inputs.
+/// Returns the entry's run history after a success with these inputs.
 pub fn with_success(editor: &dyn Editor, old: Option<&Entry>, inputs: &Fields) -> Runs {
     let own = traits(editor, inputs);
     let earlier = old.iter().flat_map(|old| &old.runs.succeeded).filter(|it| !own.contains(it));
@@ -56,7 +60,7 @@ pub fn attempt(editor: &dyn Editor, inputs: &Fields) -> Hash {
     Hash::of_fields(&identity::substance(editor, inputs))
 }
 
-/// The last run, if it had these inputs and failed.
+/// Returns the last run, if it had these inputs and failed.
 pub fn failure<'a>(
     editor: &dyn Editor,
     entry: &'a Entry,
@@ -65,7 +69,7 @@ pub fn failure<'a>(
     entry.runs.failed.as_ref().filter(|failed| failed.attempt == attempt(editor, inputs))
 }
 
-/// `None` where it has succeeded with these inputs last.
+/// Decides what a run-once record needs. Returns `None` if its last success had these inputs.
 pub fn decide(
     editor: &dyn Editor,
     record: &Record,
@@ -78,7 +82,8 @@ pub fn decide(
         return None;
     }
     let has_failed = entry.is_some_and(|entry| failure(editor, entry, inputs).is_some());
-    // A rollback vouches for inputs that have succeeded, and only until the entry has taken that on.
+    // A rollback skips the run only for inputs that have succeeded before, and only until the entry
+    // records the rollback.
     let is_vouched_for = record.rolled_back.is_some_and(|rollback| match done {
         Some(done) if record.is_applied_in(done) => false,
         Some(done) => traits(editor, inputs).iter().all(|part| done.runs.succeeded.contains(part)),
@@ -92,13 +97,14 @@ pub fn decide(
     })
 }
 
-/// What a create or an update is called.
+/// Returns `Action::Run` for a create or an update of a run-once kind, and otherwise `action`.
 pub fn named(editor: &dyn Editor, action: Action) -> Action {
     let runs = editor.runs_once() && matches!(action, Action::Create | Action::Update);
     if runs { Action::Run } else { action }
 }
 
-/// Why a run that is due is not to happen. `seen` is the failure that the plan knew of.
+/// Returns the reason why a pending run may not start, if there is one. `seen` is the failure that
+/// the plan showed.
 pub fn refusal(
     mandate: Mandate,
     failed: Option<&FailedRun>,
@@ -115,7 +121,7 @@ pub fn refusal(
     }
 }
 
-/// What depends on a run that is due and outside `scope`, each with that run's address.
+/// Returns the addresses blocked by a pending run outside `scope`, each with that run's address.
 pub fn held_back<'a>(
     providers: &dyn Providers,
     state: &'a State,

@@ -1,6 +1,6 @@
-//! No real thing has two owners. An entry names the thing that it owns, and a key in the store
-//! names that thing's owner; both are written before the create's side effect. A thing changes
-//! hands in one commit, in which its entry moves to the other address.
+//! Ensures that no resource has two owners. An entry names the resource that it owns, and a key in
+//! the store names that resource's owner; both are written before the create's side effect.
+//! Ownership is transferred in one commit, which moves the entry to the other address.
 
 use super::{
     Journal, StepResult, edges, identity, resolve,
@@ -11,7 +11,7 @@ use crate::{
     store::{self, State, Store, Stored, Txn, keys},
 };
 
-/// Who owns the thing that `new` names. `txn` is made to depend on the answer.
+/// Returns the owner of the resource that `new` names, and makes `txn` fail if that changes.
 pub async fn owner(
     store: &dyn Store,
     txn: &mut Txn,
@@ -23,8 +23,8 @@ pub async fn owner(
     Ok(owner.map(|owner| owner.value))
 }
 
-/// Moves the entry at `other` that stands for the thing that `new` is about to the address of
-/// `new`, as its newest copy. Tells whether it did; if not, the caller is to look again.
+/// Moves the entry at `other` that owns the resource of `new` to the address of `new`, as its
+/// newest copy. Returns whether it was moved; if not, the caller must check again.
 pub async fn take_over(
     site: &Site<'_>,
     mut txn: Txn,
@@ -49,7 +49,7 @@ pub async fn take_over(
         None => record.is_none() && !copy.external && substance(copy) == substance(new),
     };
     let Some(copy) = theirs.copies(other).rev().find(is_it) else {
-        // Only damage leaves the key of a thing that no entry owns.
+        // An owner key without a matching entry only occurs in a damaged store.
         if let Some(key) = keys::owner(new) {
             txn.remove(key);
             site.commit(txn).await?;
@@ -66,10 +66,10 @@ pub async fn take_over(
     let moved = Entry {
         address: new.address.clone(),
         generation: new.generation,
-        // The edge to its former self is among those that have just gone.
+        // The edge to its former address is among those that were just removed.
         dependencies: &new.dependencies - &[other.clone()].into(),
         applied: None,
-        // No refresh looks at an old copy.
+        // A refresh never reads an old copy.
         doubtful: copy.doubtful || theirs.entry(other) != Some(copy),
         ..copy.value.clone()
     };
@@ -85,7 +85,8 @@ pub async fn take_over(
     Ok(site.commit(txn).await?.is_some())
 }
 
-/// Where that turns on a reference that has no value yet, it does.
+/// Whether `record` still wants the resource of `copy`. Assumes so if the answer depends on an
+/// unresolved reference.
 async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: &Entry) -> bool {
     let provider = site.provider();
     let written_out = || {

@@ -20,7 +20,8 @@ use crate::{
     store::State,
 };
 
-/// Deletes come last. Within each half, `after` gives the order.
+/// The steps of one operation. Deletes come after all other steps; within each of the two groups,
+/// `after` gives the order.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
@@ -37,28 +38,30 @@ pub struct Step {
     pub repairs: Vec<Difference>,
     /// The secrets whose new values are among the edits.
     pub rotated: BTreeSet<String>,
-    /// A delete of what a replacement left behind, and not of the address as a whole.
+    /// Whether this deletes only the old copy left by a replacement, not the whole address.
     pub old_copy: bool,
-    /// Of a replacement: old and new cannot be there together.
+    /// For a replacement: the old and the new resource cannot exist together.
     pub delete_first: bool,
-    /// It deletes first, and its thing has more in it than the record says. A file has not.
+    /// Whether the step deletes a resource that contains more than its record describes. A file
+    /// does not.
     #[serde(skip)]
     pub loses_data: bool,
-    /// Of a delete: the real thing was there before trueup, and stays.
+    /// For a delete: the resource existed before trueup managed it, and is left in place.
     pub found: bool,
-    /// Of a create and a delete that together move one real thing: the address of the other.
+    /// For a create and a delete that together rename one resource: the other step's address.
     pub rename: Option<Address>,
-    /// Whether its action is sure, or turns on what is only known after apply.
+    /// Whether the action is certain. False if it depends on values that are only known after
+    /// apply.
     pub certain: bool,
-    /// Why it is going to fail.
+    /// Why the step is going to fail.
     pub problem: Option<String>,
-    /// That problem is one that the step itself would not come upon, so it is not begun.
+    /// Whether the step must not start, because it would not detect `problem` itself.
     #[serde(skip)]
     pub held: bool,
     /// The agent does the work, and the step waits for it.
     #[serde(skip)]
     pub delegated: bool,
-    /// Of such a step: what the record comes to, as far as that is known.
+    /// For a delegated step: the record's resolved inputs, as far as they are known.
     #[serde(skip)]
     pub inputs: Option<Fields>,
     /// The steps that have to succeed first, by position.
@@ -92,22 +95,23 @@ impl Step {
         }
     }
 
-    /// Stands in a preview for a change to a record that leads to no step.
+    /// Creates a preview-only step for a record change that needs no real step.
     pub fn of_record(address: &Address, action: Action, edits: Vec<Difference>) -> Self {
         Self::new(address, Decision::new(action, Cause::Edit, edits), false)
     }
 
-    /// Whether it deletes its address as a whole, with no other to take the thing over.
+    /// Whether the step deletes its whole address, with no other address taking over the resource.
     pub fn removes(&self) -> bool {
         self.action == Action::Delete && !self.old_copy && self.rename.is_none()
     }
 
-    /// Whether it is sure to destroy what its thing holds, in order to make that anew.
+    /// Whether the step is certain to destroy the resource's data in order to recreate it.
     pub fn remakes(&self) -> bool {
         self.loses_data && self.certain && self.problem.is_none()
     }
 
-    /// Bookkeeping, and clean-ups that are planned just in case, are not worth an operator's eye.
+    /// Whether to show the step to the operator. Bookkeeping and precautionary clean-ups are
+    /// hidden.
     pub fn is_shown(&self) -> bool {
         (self.action != Action::Record || self.problem.is_some() || self.cause == Cause::RolledBack)
             && (self.certain || !self.old_copy)
@@ -129,7 +133,8 @@ pub enum PlanError {
     StackTooLarge(Address),
 }
 
-/// The steps that bring the addresses in `scope` to their records, or remove what has none.
+/// Plans the steps that bring the addresses in `scope` in line with their records, and remove those
+/// without a record.
 pub fn plan(
     state: &State,
     providers: &dyn Providers,
@@ -168,14 +173,14 @@ struct Planner<'a> {
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
     predictions: Predictions,
     outgoing: Outgoing<'a>,
-    /// Records that turn external, and to another thing than the one that they own.
+    /// Records that become external and point to a different resource from the one they own.
     leaving: BTreeSet<&'a Address>,
     held: BTreeMap<Address, &'a Address>,
-    /// Of the inputs of the records so far.
+    /// The total size of the inputs of the records planned so far.
     size: u64,
 }
 
-/// The addresses that have lost their record, by their kind and by what their thing is.
+/// The addresses whose record was deleted, keyed by kind and resource identity.
 type Outgoing<'a> = BTreeMap<(String, String), Vec<&'a Address>>;
 
 fn likeness(editor: &dyn Editor, inputs: &Fields) -> String {
@@ -214,7 +219,8 @@ impl<'a> Planner<'a> {
         let after: BTreeSet<usize> = after.flatten().copied().collect();
         let decision = match provider.editor() {
             Some(editor) => decide::edited(editor, record, &resolved.inputs, state).or_else(|| {
-                // The edge to an address goes when that has no entry, if only for a moment.
+                // An edge is removed whenever its target has no entry, even briefly, so it may need
+                // restoring.
                 let cuts =
                     |&at: &usize| matches!(self.steps[at].action, Action::Replace | Action::Resume);
                 after
@@ -224,7 +230,8 @@ impl<'a> Planner<'a> {
             }),
             None => decide::delegated(record, &resolved, state, self.mandate),
         };
-        // Where an unknown value stands in the inputs they differ, so there is always a decision.
+        // Inputs with an unknown value always differ from the applied ones, so they always get a
+        // decision.
         let Some(decision) = decision else {
             self.awaits.insert(address, after);
             return Ok(());
@@ -268,7 +275,7 @@ impl<'a> Planner<'a> {
             let failed = failed.filter(|_| step.cause == Cause::Retry);
             step.problem = once::refusal(self.mandate, failed, failed);
         }
-        // The agent holds back its own.
+        // The agent blocks delegated steps itself.
         if let Some(due) = self.held.get(address).filter(|_| !step.delegated && step.is_shown()) {
             (step.held, step.problem) = (true, Some(format!("it waits for {due} to succeed")));
         }
@@ -290,7 +297,8 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The outputs that can be told before the step; `None` where they stay as they are.
+    /// Returns the outputs that can be predicted before the step runs, or `None` if they do not
+    /// change.
     fn predict(&self, record: &Record, step: &Step, resolved: &Resolved) -> Option<Fields> {
         let (state, address) = (self.state, &step.address);
         let provider = self.providers.provider(address.kind());
@@ -303,7 +311,7 @@ impl<'a> Planner<'a> {
         let entry = state.entry(step.rename.as_ref().unwrap_or(address));
         let so_far = entry.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
         let so_far = seal::following(&so_far, &resolved.inputs);
-        // An external thing that has changed is taken on as it was seen.
+        // A changed external resource takes the outputs that were last observed.
         if let Some(Observation::Present { outputs, .. }) =
             entry.and_then(|it| state.observation(it))
             && (step.action, step.cause) == (Action::Read, Cause::Drift)
@@ -311,7 +319,7 @@ impl<'a> Planner<'a> {
             let digest = (DIGEST.to_owned(), resolve::digest(outputs));
             return Some(outputs.clone().into_iter().chain([digest]).collect());
         }
-        // A thing that is taken over is then changed as far as it needs to be.
+        // A resource that is taken over is then updated as needed.
         let follows = editor.zip(entry).filter(|_| step.rename.is_some() && step.certain).map(
             |(editor, entry)| {
                 decide::managed(editor, state, entry, &resolved.inputs)
@@ -322,7 +330,8 @@ impl<'a> Planner<'a> {
         let untouched = action == Action::Record
             || (is_applied && provider.keeps_outputs(&resolved.inputs, &step.edits));
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
-        // Until a key is stored, a fingerprint and all that follows from it differ from plan to plan.
+        // Until a key is stored, a fingerprint and everything derived from it differ from plan to
+        // plan.
         let is_stable = state.has_key() || seal::all_in(&resolved.inputs).is_empty();
         if resolved.known && is_stable && !record.is_external() {
             let is_same = untouched
@@ -335,7 +344,7 @@ impl<'a> Planner<'a> {
         Some(outputs)
     }
 
-    /// Makes a create the taking over of a thing that another address is giving up, if one is alike.
+    /// Turns a create into a rename if an address that is being removed has a matching resource.
     fn find_former(
         &mut self,
         editor: &dyn Editor,
@@ -355,7 +364,8 @@ impl<'a> Planner<'a> {
         step.certain &= former.step.is_none();
     }
 
-    /// Deletes what has no record, and old copies, each after whatever depended on it.
+    /// Plans the deletion of addresses without a record, and of old copies, each after its
+    /// dependents.
     fn clean_up(&mut self, scope: &BTreeSet<Address>) {
         let state = self.state;
         let forward: BTreeMap<Address, usize> =

@@ -1,4 +1,4 @@
-//! An operation's running account of itself. Results are kept; progress is coalesced.
+//! Live progress of an operation. Results are kept; progress updates are coalesced.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::{
     os::clock,
 };
 
-/// How many finished steps an operation remembers.
+/// How many finished steps an operation keeps.
 const RECENT: usize = 128;
 
 type Listener = dyn Fn(&StepReport) + Send + Sync;
@@ -18,7 +18,7 @@ type Listener = dyn Fn(&StepReport) + Send + Sync;
 #[derive(Clone)]
 pub struct Progress {
     operation: watch::Sender<Operation>,
-    /// Hears of every step that starts, waits or ends, with none left out.
+    /// Called for every step that starts, waits or finishes, without coalescing.
     listener: Arc<Listener>,
     warnings: Arc<Mutex<Vec<String>>>,
 }
@@ -35,7 +35,7 @@ impl Progress {
         }
     }
 
-    /// For the operation's summary.
+    /// Adds a warning to the operation's summary.
     pub fn warn(&self, warning: String) {
         self.warnings.lock().push(warning);
     }
@@ -95,7 +95,7 @@ impl Progress {
         });
     }
 
-    /// Takes a step off the active list without a word.
+    /// Removes a step from the active list without reporting it.
     pub fn forget(&self, address: &Address) {
         self.edit(|operation| operation.active.retain(|step| step.address != *address));
     }
@@ -115,7 +115,8 @@ impl Progress {
         self.log(StepReport::running(address.clone(), action, started).ended(state, now, note));
     }
 
-    /// Records a finished step. Reads that found nothing would crowd out all else, and are not kept.
+    /// Records a finished step. Reads that found no change are not kept, because they would crowd
+    /// out everything else.
     pub fn log(&self, mut report: StepReport) {
         self.relay(&report);
         if (report.action, report.state) == (Action::Read, StepState::Done) {
@@ -132,7 +133,7 @@ impl Progress {
         });
     }
 
-    /// Tells the listener of a step that another operation records.
+    /// Notifies the listener of a step that another operation records.
     pub fn relay(&self, report: &StepReport) {
         (self.listener)(report);
     }

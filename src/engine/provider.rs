@@ -1,7 +1,7 @@
-//! What the engine needs from a kind of resource.
+//! The traits that a resource kind implements for the engine.
 //!
-//! `read`, `create`, `update` and `delete` get entries with the secrets' values in them, and the
-//! engine masks what they return. The other methods never see a value.
+//! `read`, `create`, `update` and `delete` receive entries with secret values substituted, and the
+//! engine masks what they return. The other methods never see a secret value.
 
 use std::time::Duration;
 
@@ -21,89 +21,98 @@ pub trait Providers: Send + Sync {
 
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// The part of a spec that describes the real thing, with its references still in it.
+    /// Returns the part of a spec that describes the resource, with its references unresolved.
     fn inputs(&self, spec: &Fields) -> Fields;
 
-    /// How values are to be quoted in the input with this dotted name.
+    /// Returns how values must be quoted in the input with this dotted name.
     fn syntax(&self, _field: &str) -> Syntax {
         Syntax::Plain
     }
 
-    /// Looks at the real thing, and never changes it.
+    /// Reads the resource without changing it.
     async fn read(&self, entry: &Entry, call: &Call) -> Observation;
 
-    /// For a step or a read, where neither the record nor the operator gives one.
+    /// Returns the timeout of a step or a read when neither the record nor the operator sets one.
     fn default_timeout(&self) -> Duration {
         Duration::from_secs(30)
     }
 
-    /// For how long past its deadline a call may go on, to end what it has started.
+    /// Returns how long a call may continue past its deadline, to stop what it has started.
     fn grace(&self) -> Duration {
         Duration::ZERO
     }
 
-    /// Of a kind that the agent changes: whether the edits that lead to `inputs` leave its outputs
-    /// as they are.
+    /// For a kind that the agent manages: whether the edits that lead to `inputs` leave its outputs
+    /// unchanged.
     fn keeps_outputs(&self, _inputs: &Fields, _edits: &[Difference]) -> bool {
         false
     }
 
-    /// Whether these edits have the agent delete things, to make them anew elsewhere.
+    /// Whether these edits make the agent delete resources and recreate them elsewhere.
     fn remakes(&self, _edits: &[Difference]) -> bool {
         false
     }
 
-    /// `None` for kinds that only the agent changes.
+    /// Returns `None` for kinds that only the agent changes.
     fn editor(&self) -> Option<&dyn Editor>;
 }
 
-/// Changes real things, in the process of the operator who asked.
+/// Creates, updates and deletes resources, in the process of the operator who requested the change.
 #[async_trait]
 pub trait Editor: Send + Sync {
-    /// Names the real thing, where the inputs alone do. With `None`, each create makes another.
+    /// Returns the resource's name, if the inputs alone determine it. With `None`, each create
+    /// produces a new resource.
     fn identity(&self, inputs: &Fields) -> Option<String>;
 
-    /// The same, after looking through whatever lets one thing go by two identities, such as links.
+    /// Like `identity`, but resolves aliases, such as symbolic links, that give one resource two
+    /// names.
     async fn locate(&self, inputs: &Fields) -> Option<String> {
         self.identity(inputs)
     }
 
-    /// For a thing that gets its name when it is made: inputs that would name it, from its outputs.
+    /// For a resource that is named on creation: returns inputs that would name it, based on its
+    /// outputs.
     fn found_at(&self, _outputs: &Fields) -> Option<Fields> {
         None
     }
 
-    /// How a thing gets from one set of inputs to another. For a repair the two are equal.
+    /// Returns how to take a resource from one set of inputs to another. For a repair the two are
+    /// equal.
     fn method(&self, from: &Fields, to: &Fields) -> Method {
         if self.identity(from) == self.identity(to) { Method::Update } else { Method::CreateFirst }
     }
 
-    /// The inputs that say how to reach the thing, and not what it is. Changing them takes no step.
+    /// Returns the inputs that say how to reach the resource, not what it is. Changing them needs
+    /// no step.
     fn means(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Whether the thing stays on the machine that made it, so that a move is a delete and a create.
+    /// Whether the resource stays on the machine that created it, so that a move is a delete and a
+    /// create.
     fn is_bound_to_place(&self) -> bool {
         false
     }
 
-    /// Whether a read by these inputs can tell, before a create, that the thing is there already.
+    /// Whether a read with these inputs can detect, before a create, that the resource already
+    /// exists.
     fn can_look_first(&self, inputs: &Fields) -> bool {
         self.identity(inputs).is_some()
     }
 
-    /// The inputs in which a secret only gives access. Rotating it takes no step.
+    /// Returns the inputs in which a secret only grants access. Rotating such a secret needs no
+    /// step.
     fn credentials(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// The inputs that a delete has no use for, so that it does not need their secrets.
+    /// Returns the inputs that a delete does not use, so that it does not need their secrets.
     fn payload(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Whether a change to it is quick, loads no server, and can always be settled by a read.
+    /// Whether a change to the resource is quick, puts no load on a server, and can always be
+    /// resolved by a read.
     fn is_light(&self, _spec: &Fields) -> bool {
         false
     }
@@ -113,30 +122,31 @@ pub trait Editor: Send + Sync {
         false
     }
 
-    /// How much a read of this entry can tell.
+    /// Returns how much a read of this entry can determine.
     fn insight(&self, _entry: &Entry) -> Insight {
         Insight::Content
     }
 
-    /// The outputs that follow from the inputs, and from the outputs of the thing so far where it
-    /// stays. The rest are unknown until apply.
+    /// Returns the outputs that follow from the inputs and, if the resource is kept, from its
+    /// current outputs. The rest are unknown until apply.
     fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields;
 
-    /// Uses a thing that is already there and equal. One that differs is a failure, unless the
-    /// call may overwrite it.
+    /// Creates the resource, or reuses an identical one that already exists. Fails if a different
+    /// one exists, unless the call may overwrite it.
     async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
-    /// `new` starts with the outputs and the private state of `old`, and keeps the outputs that
-    /// this does not give anew.
+    /// Updates the resource. `new` starts with the outputs and the private state of `old`, and
+    /// keeps any output that this call does not return.
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault>;
 
-    /// Succeeds where the thing is already gone.
+    /// Deletes the resource. Succeeds if it is already missing.
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault>;
 
-    /// Ends and clears away whatever the dead owner of this entry's step left behind.
+    /// Stops and cleans up whatever the dead owner of this entry's step left behind.
     async fn abandon(&self, _entry: &Entry) {}
 
-    /// What of that it has left running. Nobody can say how the step went until that has ended.
+    /// Describes what that owner left running, if anything. The step's outcome is unknown until
+    /// that has exited.
     fn straggler(&self, _entry: &Entry) -> Option<String> {
         None
     }
@@ -145,19 +155,19 @@ pub trait Editor: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Update,
-    /// A replacement in which old and new can be there together.
+    /// A replacement in which the old and the new resource can exist together.
     CreateFirst,
     DeleteFirst,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Insight {
-    /// Whether it is there, and whether it is as the inputs say.
+    /// A read shows whether the resource exists and whether it matches the inputs.
     Content,
     Existence,
     None {
         why: &'static str,
-        /// The output without which the thing cannot be found again.
+        /// The output that is needed to find the resource again.
         needs: Option<&'static str>,
     },
 }
@@ -166,9 +176,9 @@ pub enum Insight {
 pub struct Applied {
     pub outputs: Fields,
     pub private: Fields,
-    /// A partial failure: it exists, but is not healthy.
+    /// A partial failure: the resource exists, but is not healthy.
     pub problems: Vec<String>,
-    /// Of a create: the thing was there already, or may have been.
+    /// For a create: the resource already existed, or may have.
     #[serde(default)]
     pub found: bool,
     /// From [`Call::warn`].
@@ -176,7 +186,7 @@ pub struct Applied {
     pub warnings: Vec<String>,
 }
 
-/// What a read just before a create has shown.
+/// The result of a read just before a create.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Before {
@@ -191,9 +201,9 @@ pub enum Before {
 pub enum Fault {
     /// The change did not happen.
     Failed(String),
-    /// It may have happened. The step stays in the snapshot until a read can tell.
+    /// The change may have happened. The step stays in flight until a read can resolve it.
     Unknown(String),
-    /// A create has failed, and may have made its thing first. It stays in the snapshot likewise.
+    /// A create failed, but may have created the resource first. This step also stays in flight.
     Partway(String),
 }
 

@@ -1,4 +1,4 @@
-//! Reads the real things in parallel, and stores what was seen beside the snapshot.
+//! Reads resources in parallel, and stores the observations alongside the snapshot.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,15 +16,15 @@ use crate::{
     store::{Commit, Compare, Result, State, Stored, Txn, keys},
 };
 
-/// Sightings per transaction.
+/// Observations per transaction.
 const BATCH: usize = 32;
-/// How often dropping an entry is tried while steps keep moving those that depend on it.
+/// How many times to try dropping an entry while other steps keep changing its dependents.
 const TRIES: usize = 4;
 
 #[derive(Debug, Default)]
 pub struct Findings {
     pub read: usize,
-    /// Changed or gone.
+    /// Resources that have changed or are missing.
     pub drifted: BTreeSet<Address>,
     pub unhealthy: BTreeSet<Address>,
     pub unknown: BTreeMap<Address, String>,
@@ -32,8 +32,8 @@ pub struct Findings {
 
 type Seen<'a> = (&'a Stored<Entry>, Sighting);
 
-/// Reads the entries of the records in `scope`, and with `keep` stores what it saw. A step in
-/// flight is about to say more than a read could, so its address is left out.
+/// Reads the entries of the records in `scope` and, if `keep` is set, stores the observations. An
+/// address with a step in flight is skipped, because the step's result will supersede the read.
 pub async fn refresh(
     context: Context<'_>,
     state: &State,
@@ -74,7 +74,8 @@ pub async fn refresh(
 
 async fn observe(caller: Dispatcher<'_>, entry: &Entry) -> Observation {
     let mut observation = caller.read(entry).await;
-    // An external thing has no wanted content, so its drift is from what was last taken from it.
+    // An external resource has no desired content, so its drift is measured against its last
+    // recorded outputs.
     if let Observation::Present { drift, outputs, .. } = &mut observation
         && entry.external
     {
@@ -128,7 +129,8 @@ impl Findings {
     }
 }
 
-/// Stores a sighting, provided that its entry is still the one that was read.
+/// Returns a transaction that stores an observation, provided that the entry is unchanged since the
+/// read.
 fn noted(state: &State, (entry, sighting): &Seen) -> Txn {
     let mut txn = Txn::default();
     Journal::guard(&mut txn, state, &entry.address);
@@ -137,7 +139,7 @@ fn noted(state: &State, (entry, sighting): &Seen) -> Txn {
     } else {
         txn.put(keys::sighting(&entry.address), sighting);
         if sighting.observation == Observation::Absent {
-            // With neither entry nor record, nothing would ever remove it.
+            // Without an entry or a record, nothing would ever remove the observation.
             txn.require(Compare::Exists(keys::record(&entry.address)));
         }
     }
@@ -168,7 +170,7 @@ async fn store_all(
         }
         try_join_all(txns.chunks(BATCH).map(|batch| context.session.commit_each(batch))).await?;
     }
-    // Cutting edges moves the dependents' revisions, so their own results go in first.
+    // Removing edges changes the dependents' revisions, so their own results are stored first.
     let nodes = absent_but_needed.iter().map(|(&at, (entry, _))| (at, &entry.value.dependencies));
     let order = graph::order(nodes).unwrap_or_else(|_| absent_but_needed.keys().copied().collect());
     for seen in order.into_iter().rev().map(|address| &absent_but_needed[address]) {

@@ -1,4 +1,4 @@
-//! From a record's spec to its inputs, by filling in other resources' outputs.
+//! Resolves a record's spec to its inputs by filling in other resources' outputs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,18 +19,19 @@ use crate::{
 /// An output that every resource has, and that changes whenever the resource does.
 pub const DIGEST: &str = "digest";
 
-/// For each address that a plan is going to change, the outputs that can be told beforehand.
+/// The predicted outputs of each address that a plan is going to change.
 pub type Predictions = BTreeMap<Address, Fields>;
 
 pub struct Resolved {
     pub inputs: Fields,
-    /// False where some of it is only known after apply.
+    /// False if some inputs are only known after apply.
     pub known: bool,
     /// Why a reference has no value, and will get none from this plan.
     pub lack: Option<String>,
 }
 
-/// A thing that goes to one more host is no other thing.
+/// Returns the digest of `fields`. It ignores `on`, because adding a host does not change the
+/// resource.
 pub fn digest(fields: &Fields) -> Value {
     let hash = if fields.contains_key(ON) {
         Hash::of_fields(&fields.clone().into_iter().filter(|(name, _)| name != ON).collect())
@@ -40,13 +41,14 @@ pub fn digest(fields: &Fields) -> Value {
     format!("{hash:.16}").into()
 }
 
-/// The newest copy that is applied and not on its way out.
+/// Returns the newest copy that is applied and has no step in flight.
 pub fn settled<'a>(state: &'a State, address: &Address) -> Option<&'a Entry> {
     let usable = |entry: &&Entry| entry.step.is_none() && entry.applied.is_some();
     state.copies(address).rev().map(|entry| &entry.value).find(usable)
 }
 
-/// Whether the record at `address` has been applied as it now stands, so its dependents may go on.
+/// Whether the current record at `address` has been applied successfully, so that its dependents
+/// may proceed.
 pub fn is_ready(state: &State, address: &Address) -> bool {
     let record = state.records.get(address);
     (record.zip(settled(state, address))).is_some_and(|(record, entry)| {
@@ -54,7 +56,7 @@ pub fn is_ready(state: &State, address: &Address) -> bool {
     })
 }
 
-/// Whether its references now give other inputs than it was applied with.
+/// Whether the record's references now resolve to different inputs from those it was applied with.
 pub fn is_behind(providers: &dyn Providers, state: &State, address: &Address) -> bool {
     let record = state.records.get(address).filter(|record| !record.dependencies.is_empty());
     let (provider, Some((record, applied))) =
@@ -70,12 +72,13 @@ pub fn is_behind(providers: &dyn Providers, state: &State, address: &Address) ->
     })
 }
 
-/// Whether no step is due on it, for its own record's sake or for that of what it refers to.
+/// Whether the address needs no step, either for its own record or for a change in what it refers
+/// to.
 pub fn is_current(providers: &dyn Providers, state: &State, address: &Address) -> bool {
     is_ready(state, address) && !is_behind(providers, state, address)
 }
 
-/// Those of `addresses` that the snapshot has, which are all that an entry may have edges to.
+/// Returns the `addresses` that are in the snapshot. An entry may only have edges to those.
 pub fn in_snapshot<'a>(
     state: &State,
     addresses: impl IntoIterator<Item = &'a Address>,
@@ -125,7 +128,8 @@ pub fn predicted(
 fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, String> {
     let entry = settled(state, address)
         .ok_or_else(|| format!("has no value, since {address} is not applied"))?;
-    // As applied, and not as last read: a refresh changes nothing, through references either.
+    // Use the applied outputs, not the last read ones: a refresh must change nothing, even through
+    // references.
     let outputs = &entry.outputs;
     if path == [DIGEST] {
         return Ok(digest(if entry.external { outputs } else { &entry.inputs }));
@@ -136,8 +140,8 @@ fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, St
     })
 }
 
-/// The entry's outputs, with what the last read has added or changed. The next apply or reconcile
-/// takes these on.
+/// Returns the entry's outputs, with what the last read added or changed. The next apply or
+/// reconcile stores these in the entry.
 pub fn as_last_read(state: &State, entry: &Entry) -> Fields {
     match state.observation(entry) {
         Some(Observation::Present { outputs, drift, .. }) if drift.is_empty() => {

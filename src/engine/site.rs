@@ -1,5 +1,5 @@
-//! One address, as a step finds it and leaves it: waiting for others, settling what a dead owner
-//! left in flight, and committing a result.
+//! A step's access to one address: waits for other owners, resolves a step that a dead owner left
+//! in flight, and commits the result.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     store::{Commit, Mirror, Range, State, Store, StoreError, Txn, keys},
 };
 
-/// Ends a step early. `StepResult` is the outcome either way; this only lets `?` carry it.
+/// Lets `?` return early from a step. The error is the step's result, and need not be a failure.
 pub type Attempt<T> = Result<T, StepResult>;
 
 impl From<StoreError> for StepResult {
@@ -30,7 +30,7 @@ pub struct Site<'a> {
     pub editor: &'a dyn Editor,
     pub address: &'a Address,
     pub record: Option<&'a Record>,
-    /// The step under whose name a wait is shown.
+    /// The address and action under which a wait is shown.
     pub shown_as: (&'a Address, Action),
 }
 
@@ -51,7 +51,7 @@ impl<'a> Site<'a> {
         self.context.providers.provider(self.address.kind())
     }
 
-    /// The address as it now is, with whatever its record needs.
+    /// Loads the current state of the address and of its record's dependencies.
     async fn load(&self) -> Attempt<State> {
         let mut ranges = keys::about(self.address).to_vec();
         ranges.extend(self.editor.is_bound_to_place().then(|| Range::prefix(keys::PRESENCES)));
@@ -61,7 +61,8 @@ impl<'a> Site<'a> {
         Ok(State::load(self.store(), &ranges).await?)
     }
 
-    /// The same, once nothing on it is in flight, and provided that it passes `check` on the way.
+    /// Like `load`, but first waits for or resolves any step in flight on the address. Each state
+    /// loaded must pass `check`.
     pub async fn at_rest(&self, check: impl Fn(&State) -> Attempt<()>) -> Attempt<State> {
         let began = Instant::now();
         loop {
@@ -100,7 +101,8 @@ impl<'a> Site<'a> {
         Ok(())
     }
 
-    /// Settles an interrupted step by reading, unless someone else gets to it first.
+    /// Resolves an interrupted step by reading the resource, unless another process claims it
+    /// first.
     async fn recover(&self, state: State, entry: &Entry) -> Attempt<()> {
         let mut txn = Txn::default();
         self.context.journal.claim(&mut txn, &state, self.address);
@@ -117,7 +119,7 @@ impl<'a> Site<'a> {
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
             Err(StepResult::Undecided(if let Left::Running(what) = left { what } else { advice }))
         } else if let Left::Running(why) | Left::Unheard(why) = left {
-            // A read would tell how far it has come, and not how it ends.
+            // A read would show only the step's progress, not its final outcome.
             Err(StepResult::Failed(format!(
                 "an earlier step was interrupted, and may not have ended: {why}"
             )))
@@ -135,7 +137,8 @@ impl<'a> Site<'a> {
     async fn read_ending(&self, state: &State, entry: &Entry) -> Result<Ending, String> {
         let seen = self.caller(entry).read(entry).await;
         let old = previous(state, entry).filter(|_| entry.status() == Some(StepStatus::Updating));
-        // An update may be a move, and a read by the new inputs then misses a thing that has not moved.
+        // An update may be a move, in which case a read with the new inputs misses a resource that
+        // has not moved yet.
         if let (Some(old), Observation::Absent) = (old, &seen) {
             match self.caller(old).read(old).await {
                 Observation::Present { .. } => return Ok(Ending::Doubtful),
@@ -146,7 +149,7 @@ impl<'a> Site<'a> {
         Ending::as_read(self.editor, state, entry, seen)
     }
 
-    /// Ends the step in flight, and gives up the claim, in one commit.
+    /// Records the outcome of the step in flight and releases the claim, in one commit.
     pub async fn finish(&self, mut state: State, claim: Revision, ending: Ending) -> Attempt<()> {
         while let Some(entry) = state.in_flight(self.address) {
             let mut txn = Txn::default();
@@ -163,7 +166,7 @@ impl<'a> Site<'a> {
                     (Some(why), None) => Err(StepResult::Failed(why)),
                 };
             }
-            // An edge from it or to it has been cut or added meanwhile.
+            // An edge from or to the address was added or removed concurrently.
             state = self.load().await?;
             if state.claims.get(self.address).map(|held| held.revision) != Some(claim) {
                 break;
@@ -173,7 +176,7 @@ impl<'a> Site<'a> {
     }
 }
 
-/// Settles the interrupted steps in `scope` as far as reading can, and takes none again.
+/// Resolves the interrupted steps in `scope` as far as reads allow. No step is run again.
 pub async fn settle(
     context: Context<'_>,
     state: &State,

@@ -1,4 +1,5 @@
-//! What has to hold of records and snapshot after every commit, checked by code that writes neither.
+//! Checks the invariants that records and snapshot must satisfy after every commit, independently
+//! of the code that writes them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -48,7 +49,8 @@ impl std::fmt::Display for Flaw {
 
 type Edges = BTreeMap<Address, BTreeSet<Address>>;
 
-/// Every flaw, and not only the first. `missing` gives the kind and the word for a loose edge to an address.
+/// Returns every violation, not only the first. `missing` gives the flaw kind and the noun for a
+/// dangling edge to an address.
 pub fn flaws(
     records: &[&Record],
     entries: &[&Entry],
@@ -136,7 +138,7 @@ fn of_entries(entries: &[&Entry], found: &mut Vec<Flaw>) -> Edges {
     copies.iter().map(|(&address, own)| (address.clone(), needs(own))).collect()
 }
 
-/// The index keys that follow from records and entries, with their values.
+/// Returns the index keys, with their values, that the records and entries imply.
 pub fn index(records: &[&Record], entries: &[&Entry]) -> BTreeMap<String, serde_json::Value> {
     let mut index = BTreeMap::new();
     for Record { address, dependencies, .. } in records {
@@ -152,7 +154,8 @@ pub fn index(records: &[&Record], entries: &[&Entry]) -> BTreeMap<String, serde_
     index
 }
 
-/// Where the `stored` index keys are not those that follow from records and entries.
+/// Returns the differences between the `stored` index keys and those that the records and entries
+/// imply.
 pub fn index_flaws(records: &[&Record], entries: &[&Entry], stored: &[Item]) -> Vec<Flaw> {
     let mut wanted = index(records, entries);
     let mut wrong = Vec::new();

@@ -1,6 +1,7 @@
-//! The log writer's process: it copies each pipe that it is handed into a log, and keeps that capped.
+//! The log writer process: copies each pipe that it receives into a log file, and keeps the file
+//! under its size limit.
 //!
-//! Its standard input has the values to mask, and its standard output is the channel on which the
+//! Standard input carries the secret values to mask. Standard output is the channel on which the
 //! pipes arrive, each with the path of its log.
 
 use std::{
@@ -22,17 +23,19 @@ use crate::{
     secrets::{Mask, Vault},
 };
 
-/// Asks for all that is in the pipes to be written, and is sent back once it is.
+/// Message that requests a flush of all pipes. The writer echoes it when the flush is complete.
 pub const FLUSH: &[u8] = b"\0";
-/// As much as a pipe holds by default.
+/// The default capacity of a pipe.
 const CHUNK: usize = 64 << 10;
-/// A pipe holds 1 MiB at the very most.
+/// The maximum capacity of a pipe is 1 MiB.
 const CHUNKS_IN_A_PIPE: usize = 16;
-/// Of a line that has no end yet, this much is held back, since it may end in half a secret.
+/// How many bytes at the end of an unfinished line are buffered, because they may be the first half
+/// of a secret.
 const HELD_BACK: usize = 8 << 10;
-/// Between two notes of a log's length, which give its lines their times where no agent does.
+/// How often a log's length is recorded in its index. This timestamps the lines when no agent is
+/// running.
 const TEND_EVERY: Duration = Duration::from_secs(1);
-/// Between two states of a progress bar in a log.
+/// The minimum interval between two logged updates of a progress bar.
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 pub fn run() -> io::Result<()> {
@@ -106,7 +109,7 @@ struct Source {
     pipe: File,
     sink: Sink,
     progress: Throttle,
-    /// What has been read and is not yet masked.
+    /// Bytes that have been read but not yet masked.
     line: Vec<u8>,
 }
 
@@ -155,7 +158,7 @@ impl Source {
 
 struct Sink {
     path: PathBuf,
-    /// With its inode.
+    /// The open file and its inode.
     file: Option<(File, u64)>,
     limit: u64,
     tended: Instant,
@@ -168,7 +171,8 @@ impl Sink {
         sink
     }
 
-    /// It makes the folder of the logs again, and never the state folder around that.
+    /// Reopens the log. Recreates the logs folder if it is missing, but never the state folder that
+    /// contains it.
     fn reopen(&mut self) {
         let _ = self.path.parent().map(fs::create_dir);
         let file = log_file::open(&self.path).ok();
@@ -182,20 +186,22 @@ impl Sink {
         let _ = log.tend(self.limit);
     }
 
-    /// What a full disk does not take is dropped, so that the process goes on.
+    /// Appends to the log. If the disk is full the output is dropped, so that the process is not
+    /// blocked.
     fn write(&mut self, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
         }
         let named = fs::metadata(&self.path).ok();
-        // It has been removed or renamed.
+        // The log has been removed or renamed.
         if named.is_none()
             || named.as_ref().map(MetadataExt::ino) != self.file.as_ref().map(|it| it.1)
         {
             self.reopen();
         }
         let _ = self.file.as_mut().map(|(file, _)| file.write_all(bytes));
-        // A file whose front is freed keeps its length.
+        // Punching a hole at the front of a file does not reduce its length, so count its blocks
+        // too.
         let size = named.map_or(0, |meta| meta.len().min(meta.blocks() * 512)) + bytes.len() as u64;
         if size > self.limit || self.tended.elapsed() >= TEND_EVERY {
             self.tend();

@@ -1,4 +1,4 @@
-//! Reads one log line by line, in bounded memory whatever is in it.
+//! Reads one log line by line, in bounded memory regardless of its content.
 
 use std::{
     io,
@@ -13,14 +13,14 @@ use super::{
 use crate::model::Timestamp;
 
 const CHUNK: u64 = 32 << 10;
-/// In bytes. The rest of a line is only counted.
+/// The maximum line length in bytes. Anything beyond it is counted but not kept.
 pub const LONGEST_LINE: usize = 32 << 10;
-/// For which the end of a line is waited for.
+/// How long to wait for the end of an unfinished line.
 const LINE_TAKES: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Line {
-    /// By when it had been written.
+    /// The time by which the line had been written.
     pub at: Timestamp,
     pub content: Content,
 }
@@ -29,21 +29,21 @@ pub struct Line {
 pub enum Content {
     Text {
         bytes: Vec<u8>,
-        /// Its beginning has gone to the cap, or may have.
+        /// Whether trimming the log may have removed the start of the line.
         headless: bool,
-        /// How many more bytes it has.
+        /// The number of bytes omitted from the end of the line.
         more: u64,
     },
-    /// This many bytes went to the cap before they could be read.
+    /// This many bytes were trimmed from the log before they could be read.
     Lost(u64),
 }
 
 pub struct Cursor {
     log: Log,
-    /// As far as it reads before the next [`Self::look`].
+    /// The range that may be read until the next [`Self::poll`].
     extent: Extent,
     marks: Vec<Mark>,
-    /// Of the first byte that is not yet in a line.
+    /// The position of the first byte that has not yet been added to a line.
     position: u64,
     chunk: Vec<u8>,
     /// How much of the chunk is before `position`.
@@ -56,7 +56,7 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// At the beginning, or before the last `tail` lines.
+    /// Opens a log at its beginning, or at the start of its last `tail` lines.
     pub fn open(path: &Path, tail: Option<usize>) -> io::Result<Self> {
         let log = Log::at(path);
         let extent = log.extent()?;
@@ -76,11 +76,12 @@ impl Cursor {
         })
     }
 
-    /// Takes on what has been written since, but at most `most` bytes ahead. Tells whether that
-    /// leaves some for the next look.
+    /// Extends the readable range to cover new output, by at most `most` bytes past the current
+    /// position. Returns whether more output is left for the next poll.
     pub fn look(&mut self, most: u64) -> io::Result<bool> {
         let mut extent = self.log.extent()?;
-        // It has been emptied. An agent is about to say so in the index, unless there is none.
+        // If the log is shorter than our position, it was truncated. A running agent will soon
+        // record that in the index; otherwise start over after a delay.
         if extent.end >= self.position {
             self.shrank = None;
         } else if self.shrank.get_or_insert_with(Instant::now).elapsed() >= LINE_TAKES {
@@ -96,7 +97,8 @@ impl Cursor {
         Ok(is_behind)
     }
 
-    /// With `patient`, a last line that has no end yet is held back for a while.
+    /// Returns the next line. With `patient`, waits up to [`PARTIAL_LINE_WAIT`] before returning an
+    /// unfinished last line.
     pub fn next(&mut self, patient: bool) -> io::Result<Option<Line>> {
         loop {
             if self.used == self.chunk.len() {
@@ -154,7 +156,7 @@ impl Cursor {
 
 fn before_last(log: &Log, extent: Extent, lines: usize) -> io::Result<u64> {
     let Some(mut wanted) = lines.checked_sub(1) else { return Ok(extent.end) };
-    // The log's last byte starts no line, whatever it is.
+    // Skip the last byte: even if it is a newline, no line starts after it.
     let mut to = extent.end.saturating_sub(1);
     while to > extent.first {
         let asked = to.saturating_sub(CHUNK).max(extent.first);

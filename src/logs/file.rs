@@ -1,7 +1,8 @@
-//! One log and its index. A position counts from the first byte ever written, so a cut moves none.
+//! A log file and its index. Positions count from the first byte ever written, so trimming the log
+//! does not change them.
 //!
-//! The index is a [`Head`] and then [`Mark`]s, all as little-endian numbers of 8 bytes. Without it
-//! the lines are still there, and only their times are lost.
+//! The index is a [`Head`] followed by [`Mark`]s, all as little-endian 8-byte numbers. If the index
+//! is lost, the lines remain readable and only their timestamps are lost.
 
 use std::{
     fs::{self, File, OpenOptions},
@@ -19,29 +20,29 @@ use crate::{
 const WORD: usize = 8;
 const HEAD: usize = 3 * WORD;
 const MARK: usize = 2 * WORD;
-/// At this many, every other one of the older half goes.
+/// When the index reaches this many marks, every second mark in the older half is dropped.
 const MOST_MARKS: usize = 4096;
-/// For which a reader waits for a cut to end, in case that its agent has died.
+/// How long a reader waits for a trim to finish. The process that was trimming may have died.
 const CUT_TAKES: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Head {
-    /// The position of the file's offset 0.
+    /// The position that corresponds to offset 0 of the file.
     base: u64,
-    /// The position of the first byte that is left.
+    /// The position of the first byte that has not been trimmed.
     first: u64,
-    /// Set while the file's offsets are moving.
+    /// Set during a trim, which shifts the file's offsets.
     cutting: bool,
 }
 
-/// The log had reached `end` at this time.
+/// Records that the log had reached position `end` at time `at`.
 #[derive(Clone, Copy)]
 pub struct Mark {
     pub end: u64,
     pub at: Timestamp,
 }
 
-/// What a log holds at one moment.
+/// The range of positions that a log contains, and the time of its last write.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Extent {
     pub first: u64,
@@ -80,7 +81,7 @@ impl Head {
         let meta = log.metadata()?;
         let age = meta.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
         let end = self.base + meta.len();
-        // It is shorter than its hole only once someone has emptied it.
+        // The file ends before its hole does only if something else has truncated it.
         let first = if self.first <= end { self.first } else { self.base };
         Ok(Extent { first, end, written: Timestamp(0) + age })
     }
@@ -101,7 +102,8 @@ impl Log {
         File::open(&self.index).map(|index| Head::read(&index)).unwrap_or_default()
     }
 
-    /// Looks at the file between two cuts. A reader takes no lock, so it can hold up nobody.
+    /// Runs `look` on the file, and retries if a trim overlapped it. Readers take no lock, so they
+    /// never block a writer.
     fn steadily<T>(&self, look: impl Fn(Head, &File) -> io::Result<T>) -> io::Result<T> {
         let began = std::time::Instant::now();
         loop {
@@ -118,7 +120,8 @@ impl Log {
         self.steadily(Head::extent)
     }
 
-    /// The bytes from `from` to `to`, as far as they are left, and the position of their first.
+    /// Reads the bytes between `from` and `to` that have not been trimmed. Also returns the
+    /// position of the first of them.
     pub fn read(&self, from: u64, to: u64) -> io::Result<(u64, Vec<u8>)> {
         self.steadily(|head, file| {
             let from = from.max(head.extent(file)?.first);
@@ -129,7 +132,8 @@ impl Log {
         })
     }
 
-    /// As the agent has last said, for a writer that an earlier agent may have started.
+    /// Returns the size limit that the agent last set. It is kept in a file because the writer may
+    /// have been started by an earlier agent.
     pub fn limit(&self) -> Option<u64> {
         fs::read_to_string(self.index.with_extension("limit")).ok()?.parse().ok()
     }
@@ -149,10 +153,11 @@ impl Log {
         index.get(HEAD..).unwrap_or_default().chunks_exact(MARK).map(mark_in).collect()
     }
 
-    /// Notes how far the log has come, and cuts it to three quarters of `limit` once it is past that.
+    /// Records the log's length in the index. If the log exceeds `limit`, trims it to three
+    /// quarters of that.
     pub fn tend(&self, limit: u64) -> io::Result<()> {
         let log = OpenOptions::new().write(true).open(&self.path)?;
-        // An agent that is leaving may still be at it.
+        // An agent that is shutting down may still be trimming this log.
         if log.try_lock().is_err() {
             return Ok(());
         }
@@ -171,11 +176,12 @@ impl Log {
         marks.checked_sub(1).map(|at| index.read_exact_at(&mut last, place(at))).transpose()?;
         let noted = mark_in(&last).end.min(1 << 62).max(head.first);
         if head.extent(&log)?.end < noted {
-            // Someone has emptied it.
+            // Something else has truncated the log.
             (head.base, head.first) = (noted, noted);
         }
         let Extent { end, written, .. } = head.extent(&log)?;
-        // A full disk may refuse the index, and is the best of reasons to go on to the cut.
+        // Ignore errors: writing the index fails on a full disk, which is when trimming matters
+        // most.
         if end > noted {
             let _ = index.write_all_at(&bytes([end, written.0]), place(marks));
         }
@@ -187,7 +193,7 @@ impl Log {
                     head.first = head.first.max(head.base);
                 }
                 Ok(Cut::Hollowed(length)) => head.first = head.base + length,
-                // The next write brings the next try.
+                // The next write triggers a retry.
                 Err(_) => {}
             }
         }

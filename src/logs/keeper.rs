@@ -1,4 +1,5 @@
-//! The agent's watch over the logs of its processes. It needs no store, and rests while they do.
+//! The agent's task that indexes and trims the logs of its processes. It needs no store, and sleeps
+//! while nothing is logged.
 
 use std::{
     collections::BTreeMap,
@@ -15,7 +16,8 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use super::{LIMIT, file::Log};
 use crate::os::{self, Folder, bell::Listener};
 
-/// Between two looks. Lines of different logs that are closer than this may be merged out of order.
+/// The minimum interval between two passes. Lines of different logs that are written within it may
+/// be merged out of order.
 const PAUSE: Duration = Duration::from_millis(40);
 const PAUSE_PER_LOG: Duration = Duration::from_micros(50);
 
@@ -26,13 +28,14 @@ pub struct Keeper {
 
 #[derive(Default)]
 struct Shared {
-    /// Only these are cut, so no log meets a limit other than its own.
+    /// The size limit of each log. Only these logs are trimmed, so none is trimmed to the wrong
+    /// limit.
     limits: Mutex<BTreeMap<PathBuf, u64>>,
     changed: Notify,
     leaving: CancellationToken,
 }
 
-/// Each log's limit, length and time of change, when it was last tended.
+/// Each log's limit, length and modification time when it was last processed.
 type Seen = BTreeMap<PathBuf, (u64, u64, Option<SystemTime>)>;
 
 impl Keeper {
@@ -50,7 +53,7 @@ impl Keeper {
         self.shared.changed.notify_one();
     }
 
-    /// A last look, for what a process wrote just before it was stopped.
+    /// Runs a final pass, to index what a process wrote just before it was stopped.
     pub async fn finish(mut self) {
         self.shared.leaving.cancel();
         let _ = (&mut self.task).await;
@@ -80,7 +83,7 @@ fn tend_changed(limits: BTreeMap<PathBuf, u64>, mut seen: Seen) -> Seen {
     for (path, limit) in limits {
         let Ok(meta) = fs::metadata(&path) else { continue };
         let now = (limit, meta.len(), meta.modified().ok());
-        // A complaint would go to a log, and so call for the next look.
+        // Errors are not logged, because writing to a log would trigger another pass.
         if seen.get(&path) != Some(&now) && Log::at(&path).tend(limit).is_ok() {
             seen.insert(path, now);
         }

@@ -1,4 +1,4 @@
-//! Several logs as one, in the order in which their lines were written.
+//! Merges several logs in the order in which their lines were written.
 
 use std::{
     cmp::Reverse,
@@ -11,13 +11,14 @@ use std::{
 use super::cursor::{Cursor, Line};
 use crate::os::files;
 
-/// Of one log in one round of following, so that a flood keeps no other from being shown.
+/// The maximum number of bytes read from one log per round when following, so that a noisy log
+/// cannot starve the others.
 const SHARE: u64 = 1 << 20;
 
-/// `K` names a log.
+/// A merged reader of several logs, each identified by a `K`.
 pub struct Merge<K> {
     cursors: BTreeMap<K, Cursor>,
-    /// How many of the last lines the first round gives, until that is over.
+    /// How many of the last lines the first round returns. `None` after the first round.
     tail: Option<usize>,
     following: bool,
 }
@@ -27,7 +28,7 @@ impl<K: Clone + Ord> Merge<K> {
         Self { cursors: BTreeMap::new(), tail, following }
     }
 
-    /// A log that is there already is left as it is.
+    /// Adds a log, unless one with this name has already been added.
     pub fn add(&mut self, name: &K, path: &Path) -> io::Result<()> {
         if !self.cursors.contains_key(name) {
             let opened = unless_removed(Cursor::open(path, self.tail).map(Some))?;
@@ -36,13 +37,13 @@ impl<K: Clone + Ord> Merge<K> {
         Ok(())
     }
 
-    /// Takes on what has been written since. Tells whether more than a round's worth is waiting.
+    /// Checks the logs for new output. Returns whether there is more than one round can read.
     pub fn look(&mut self) -> io::Result<bool> {
         let mut looks = self.cursors.values_mut().map(|cursor| unless_removed(cursor.look(SHARE)));
         looks.try_fold(false, |any, behind| Ok(any | behind?))
     }
 
-    /// Gives the lines that the logs had at the last look.
+    /// Passes to `give` the unread lines that the logs contained at the last poll.
     pub fn round(
         &mut self,
         mut give: impl FnMut(&K, Line) -> ControlFlow<()>,
@@ -82,7 +83,7 @@ impl<K: Clone + Ord> Merge<K> {
     }
 }
 
-/// A log that someone has removed has nothing to give.
+/// Treats a removed log as empty.
 fn unless_removed<T: Default>(result: io::Result<T>) -> io::Result<T> {
     result.or_else(|error| if files::is_missing(&error) { Ok(T::default()) } else { Err(error) })
 }

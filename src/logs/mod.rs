@@ -1,9 +1,10 @@
-//! Services' output: capped on disk, and read back merged.
+//! Service logs: size-limited on disk, and merged when read.
 //!
-//! A process writes to a pipe, so it cannot empty its log or keep a removed one growing. A
-//! [`LogWriter`] copies that into the log and cuts the front off one that is too long, in a process
-//! that needs no agent. The agent's [`Keeper`] notes in an index how long each log was at which time,
-//! which gives a [`Merge`] the order of their lines. It also cuts those that are written directly.
+//! A process writes to a pipe, so it cannot truncate its log or keep a deleted one growing. A
+//! [`LogWriter`] copies the pipe into the log and trims the front of a log that is too long. It
+//! runs in its own process and needs no agent. The agent's [`LogTrimmer`] records each log's length
+//! over time in an index, which [`Merge`] uses to order the lines. It also trims logs that are
+//! written directly.
 
 pub mod copy;
 mod cursor;
@@ -22,5 +23,5 @@ pub use merge::Merge;
 pub use progress::last_state;
 pub use writer::{LogWriter, Output};
 
-/// In bytes, for a log whose service does not say.
+/// The default size limit of a log, in bytes.
 pub const LIMIT: u64 = 10 << 20;

@@ -1,24 +1,26 @@
-//! Progress bars: lines that a program draws again and again, each time after a carriage return.
+//! Progress bars: lines that a program redraws repeatedly using carriage returns.
 
 use std::borrow::Cow;
 
 use memchr::{memchr, memrchr};
 
-/// In bytes. An unfinished line that is longer is not held back.
+/// An unfinished line longer than this many bytes is not buffered.
 const MOST_HELD: usize = 64 << 10;
 
-/// Where the last state of a line begins: after the last carriage return that more text follows.
+/// Returns the offset of a line's last redraw: just after the last carriage return that is followed
+/// by text.
 pub fn last_state_at(line: &[u8]) -> usize {
     memrchr(b'\r', line.trim_ascii_end()).map_or(0, |at| at + 1)
 }
 
-/// The text that a line ends up with.
+/// Returns the text of a line's last redraw.
 pub fn last_state(line: &[u8]) -> &[u8] {
     let state = &line[last_state_at(line)..];
     &state[..memchr(b'\r', state).unwrap_or(state.len())]
 }
 
-/// With a carriage return for each escape sequence that moves to the first column, as Node's bars do.
+/// Replaces each escape sequence that moves to the first column with a carriage return. Node's
+/// progress bars use these.
 fn with_returns(bytes: &[u8]) -> Cow<'_, [u8]> {
     let (mut changed, mut from) = (Vec::new(), 0);
     for at in memchr::memchr_iter(0x1b, bytes) {
@@ -34,10 +36,10 @@ fn with_returns(bytes: &[u8]) -> Cow<'_, [u8]> {
     if from == 0 { bytes.into() } else { [&changed, &bytes[from..]].concat().into() }
 }
 
-/// Leaves out the states that are replaced before they have been written to the log.
+/// Drops redraws that are superseded before they are written to the log.
 #[derive(Default)]
 pub struct Throttle {
-    /// The newest state of the unfinished line, from its carriage return on.
+    /// The latest redraw of the unfinished line, starting at its carriage return.
     held: Vec<u8>,
 }
 
@@ -46,7 +48,7 @@ impl Throttle {
         !self.held.is_empty()
     }
 
-    /// Returns what is to be written now.
+    /// Returns the bytes to write now.
     pub fn pass<'a>(&mut self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
         let bytes = with_returns(bytes);
         if self.held.is_empty() && memchr(b'\r', &bytes).is_none() {

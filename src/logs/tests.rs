@@ -23,7 +23,7 @@ impl Writer {
         Self { file: log_file::open(&path).unwrap(), path }
     }
 
-    /// Writes at the given second, and has the keeper look.
+    /// Writes `text` with the given modification time, then indexes and trims the log.
     fn say(&mut self, second: u64, text: impl AsRef<[u8]>) {
         self.file.write_all(text.as_ref()).unwrap();
         self.file.set_modified(UNIX_EPOCH + Duration::from_secs(second)).unwrap();
@@ -76,7 +76,7 @@ fn lines_are_merged_by_when_they_were_written_and_the_tail_is_of_all_together() 
     }
 }
 
-/// Files in memory cannot be shortened at the front, and get a hole there.
+/// Also runs on tmpfs, which cannot remove the front of a file, so a hole is punched instead.
 #[test]
 fn a_follower_that_keeps_up_loses_no_line_to_any_kind_of_cut() {
     for parent in [std::env::temp_dir(), "/dev/shm".into()] {

@@ -1,4 +1,4 @@
-//! Starting the process that copies output into logs, and handing pipes to it.
+//! Starts the log writer process and passes pipes to it.
 
 use std::{
     fs::File,
@@ -31,10 +31,11 @@ pub struct Output {
     pub writer: ProcessId,
 }
 
-/// Its process starts with the first pipe. It outlives this one, and ends with the last. All of this blocks.
+/// A handle to the log writer process, which starts with the first pipe, outlives this process, and
+/// exits when its last pipe closes. All methods block.
 pub struct LogWriter {
     folder: Folder,
-    /// The values that are masked before they reach the disk, each with its name.
+    /// The names and values of the secrets to mask before output reaches the disk.
     secrets: Vec<(String, String)>,
     running: Mutex<Option<(OwnedFd, ProcessId)>>,
 }
@@ -44,13 +45,14 @@ impl LogWriter {
         Self { folder: folder.clone(), secrets, running: Mutex::default() }
     }
 
-    /// Streams whose output is appended to `log`.
+    /// Returns streams whose output is appended to `log`.
     pub fn streams(&self, log: &Path) -> io::Result<(Streams, Output)> {
         let (reader, theirs) = pipe::for_output()?;
         Ok((Streams::into_file(theirs)?, self.attach(&reader, log)?))
     }
 
-    /// Takes over the output of a process whose writer has died. `None` where it has that pipe no more.
+    /// Takes over the output of a process whose log writer has died. Returns `None` if the process
+    /// no longer has that pipe.
     pub fn take_over(
         &self,
         process: &ProcessId,
@@ -61,7 +63,8 @@ impl LogWriter {
     }
 
     fn attach(&self, reader: &File, log: &Path) -> io::Result<Output> {
-        // Relative to the state folder, so that it holds when that is moved, or a release is removed.
+        // The path is relative to the state folder, so it stays valid if that folder is moved or a
+        // release is removed.
         let log = log.strip_prefix(self.folder.state()).unwrap_or(log).as_os_str().as_bytes();
         let send = |(channel, writer): &(OwnedFd, ProcessId)| {
             channel::send(channel, log, Some(reader.as_fd()))?;
@@ -84,7 +87,7 @@ impl LogWriter {
         Ok((ours, id))
     }
 
-    /// Returns once all that has been written so far is in the logs.
+    /// Blocks until all output written so far is in the logs.
     pub fn flush(&self) {
         if let Some((channel, _)) = &*self.running.lock() {
             let _ = channel::send(channel, FLUSH, None).and_then(|()| channel::receive(channel));

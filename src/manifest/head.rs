@@ -1,5 +1,5 @@
-//! What a manifest says before its first table. Every command needs that, to find the store, and
-//! must neither pay for the rest nor fail on a mistake in it.
+//! Reads the keys before a manifest's first table. Every command needs them to find the store, and
+//! must not spend time parsing the rest or fail on an error in it.
 
 use std::{
     fs::File,
@@ -17,17 +17,18 @@ pub const STORE: &str = "store";
 #[derive(Default)]
 pub struct Head {
     pub name: Option<String>,
-    /// With its line.
+    /// The store URL and its line number.
     pub store: Option<(String, usize)>,
 }
 
 impl Head {
-    /// `None` where there is no manifest.
+    /// Reads the manifest's top-level keys. Returns `None` if there is no manifest.
     pub fn read(folder: &Folder) -> Result<Option<Self>, Mistakes> {
         let wrong = |line, subject: Option<&str>, message| {
             Mistakes(vec![Mistake { line, subject: subject.map(str::to_owned), message }])
         };
-        // One that is there and cannot be read may well name another store.
+        // Only a missing manifest counts as none: one that exists but cannot be read may name
+        // another store.
         if folder.manifest().symlink_metadata().is_err_and(|it| files::is_missing(&it)) {
             return Ok(None);
         }
@@ -39,7 +40,7 @@ impl Head {
         let line_of = |offset| text[..text.floor_char_boundary(offset)].split('\n').count();
         let store = match (text.lines().position(is_store), value(STORE), errors.first()) {
             (None, ..) => None,
-            // A store or a name that is only half read would be another stack's.
+            // A partly parsed store or name could select another stack.
             (_, _, Some(error)) => {
                 let line = error.offset.map(line_of);
                 return Err(wrong(line, None, error.message.clone()));
@@ -54,7 +55,8 @@ impl Head {
     }
 }
 
-/// Read as the whole is, so that the two cannot disagree about the store.
+/// Returns the text before the first table. It is decoded like the whole file, so that the two
+/// cannot disagree about the store.
 fn opening(folder: &Folder) -> io::Result<String> {
     if !folder.manifest().metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

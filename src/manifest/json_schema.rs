@@ -1,5 +1,5 @@
-//! The manifest as a JSON Schema for editors, from the same fields by which it is checked. It knows
-//! no rule that spans fields or records.
+//! Generates the manifest's JSON Schema for editors, from the field definitions used for
+//! validation. Rules that span fields or records are not included.
 
 use serde_json::{Map, Value, json};
 
@@ -59,7 +59,7 @@ fn scalar() -> Value {
     json!({ "type": ["string", "number", "boolean"] })
 }
 
-/// Numbers and flags may stand in quotes.
+/// Returns the schema for a shape. Numbers and booleans may also be quoted.
 fn of(shape: &Shape) -> Value {
     let whole = |least: u64, most: u64, quoted: &str| json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": quoted });
     match shape {

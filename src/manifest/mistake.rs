@@ -1,4 +1,4 @@
-//! What is wrong with a manifest, and where.
+//! Manifest errors and their locations.
 
 use std::fmt;
 
@@ -16,12 +16,12 @@ pub struct Mistake {
     pub message: String,
 }
 
-/// Never empty, and in the order of the file.
+/// A non-empty list of manifest errors, in file order.
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct Mistakes(pub Vec<Mistake>);
 
 impl Mistake {
-    /// One that is in no line of the file.
+    /// Creates an error about the whole file, with no line number.
     pub fn of_whole(message: impl Into<String>) -> Self {
         Self { line: None, subject: None, message: message.into() }
     }

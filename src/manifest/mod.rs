@@ -1,4 +1,5 @@
-//! From `trueup.toml` to checked specs, and from those to the records that an apply would store.
+//! Parses `trueup.toml` into validated specs, and turns those into the records that an apply would
+//! store.
 
 pub mod convert;
 mod head;
@@ -34,7 +35,7 @@ const MOST_RECORDS: usize = 250_000;
 pub struct Manifest {
     pub name: Option<String>,
     pub specs: BTreeMap<Address, Checked>,
-    /// Where each record first names each of its secrets.
+    /// The line on which each record first references each of its secrets.
     secret_lines: BTreeMap<(Address, String), usize>,
 }
 

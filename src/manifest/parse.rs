@@ -1,4 +1,4 @@
-//! Reads the TOML, and collects every mistake with its line.
+//! Parses the TOML and collects every error with its line.
 
 use std::collections::BTreeMap;
 
@@ -20,13 +20,14 @@ use crate::{
 
 pub const SOURCE: &str = "source";
 pub const VARS: &str = "vars";
-/// A file with more is no manifest, and the rest would tell nobody anything.
+/// A file with more syntax errors is not a manifest, and listing them would not help.
 const MOST_SYNTAX_ERRORS: usize = 50;
-/// In characters. Both may quote the file.
+/// Subjects and messages are truncated because both may quote the file.
 const LONGEST_SUBJECT: usize = 300;
 const LONGEST_MESSAGE: usize = 2000;
 
-/// The one table in `text`, which has to be that of `address`. It is checked by itself.
+/// Parses `text`, which must contain only the table for `address`. Relations to other records are
+/// not checked.
 pub fn record(
     text: &str,
     folder: &Folder,
@@ -119,7 +120,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
         if problem.path == ["content"] && table.get_ref().get(SOURCE).is_some() {
             problem = Problem::at(SOURCE, format!("in that file, {}", problem.message));
         }
-        // After a syntax error, what seems to be missing may only have been unreadable.
+        // After a syntax error, something that seems missing may just have failed to parse.
         let (at, present) = locate(table, &problem.path, start);
         if unreadable.is_empty()
             || (present
@@ -137,7 +138,8 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     if reader.mistakes.is_empty() { Ok(manifest) } else { Err(Mistakes(reader.mistakes)) }
 }
 
-/// Where the field at `path` is written, or else the nearest table around it; and which of the two.
+/// Returns the offset of the field at `path` and `true`, or the offset of the nearest enclosing
+/// table and `false`.
 fn locate(mut value: &Spanned<DeValue>, path: &[String], mut at: usize) -> (usize, bool) {
     for key in path {
         let inner = match value.get_ref() {
@@ -160,13 +162,13 @@ fn locate(mut value: &Spanned<DeValue>, path: &[String], mut at: usize) -> (usiz
 struct Reader<'a> {
     folder: &'a Folder,
     newlines: Vec<usize>,
-    /// The bytes of all files that `source` has named so far.
+    /// The total size of the files inlined through `source` so far, in bytes.
     inlined: u64,
     mistakes: Vec<Mistake>,
 }
 
 impl<'a> Reader<'a> {
-    /// As much of the document as can be read, and a reader that knows of the rest.
+    /// Returns as much of the document as parses, and a reader that holds the syntax errors.
     fn parse<'t>(text: &'t str, folder: &'a Folder) -> (Spanned<DeTable<'t>>, Self) {
         let (document, errors) = syntax::read(text);
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
@@ -176,7 +178,7 @@ impl<'a> Reader<'a> {
                 break;
             }
             let line = error.offset.map(|offset| reader.line(offset));
-            // One slip can upset the parser several times over.
+            // One typo can cause several parser errors, so report one per line.
             if reader.mistakes.iter().all(|earlier| earlier.line != line) {
                 reader.mistakes.push(Mistake { line, subject: None, message: error.message });
             }
@@ -235,7 +237,8 @@ impl<'a> Reader<'a> {
         read().map_err(|why: String| self.note(name.span().start, &label, &why)).ok()
     }
 
-    /// `source` names a file whose text stands in for `content`, so the record needs no other file.
+    /// Replaces `source` with a `content` field holding that file's text, so that the record is
+    /// self-contained.
     fn inline_source(&mut self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
         kind.field("content")?;
         let is_meant =

@@ -1,4 +1,5 @@
-//! Merges the manifest into the records: per field an edit wins, and otherwise a live value stays.
+//! Merges the manifest into the records. For each field a manifest edit wins; otherwise a value set
+//! live is kept.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,16 +11,18 @@ use crate::{
     store::{State, Stored},
 };
 
-/// What an apply does with values that were set live, where the manifest has not been edited.
+/// How an apply treats values that were set live and have not been edited in the manifest.
 #[derive(Default)]
 pub struct Live {
-    /// They go, but for variables: a release is no override, and the manifest's may be ages old.
+    /// Whether to discard them. Variables are exempt: a release is not an override, and the
+    /// manifest's value may be long out of date.
     pub reset: bool,
     pub vars: BTreeMap<Address, String>,
 }
 
 impl Manifest {
-    /// The records that differ once the addresses in `scope` are applied; `None` for one that goes.
+    /// Returns the records that change when the addresses in `scope` are applied, with `None` for a
+    /// deleted record.
     pub fn propose(
         &self,
         kinds: &Kinds,
@@ -43,7 +46,7 @@ impl Manifest {
             let mut merged: Fields = match (declared, live) {
                 (Some(declared), Some(live)) if !is_reset => {
                     let mut merged = fields::merge(&live.manifest, &declared.spec, &live.spec);
-                    // A count that the manifest stops naming is left to the operators.
+                    // If the manifest no longer sets the count, keep the live count.
                     if let Some(count) = live.spec.get(service::COUNT) {
                         merged.or_insert(service::COUNT, count.clone());
                     }
@@ -101,7 +104,8 @@ impl Manifest {
             }
             outcome.insert(address.clone(), checked);
         }
-        // The manifest is sound by itself, so whatever is wrong here comes of the mixture.
+        // The manifest is valid by itself, so any problem here comes from combining it with the
+        // stored records.
         let own = outcome.iter().flat_map(|(address, checked)| {
             checked.problems.iter().map(|p| (address.clone(), p.clone()))
         });

@@ -1,4 +1,5 @@
-//! Rules between records: what they name exists and fits, nothing is claimed twice, no cycles.
+//! Checks rules that span records: references exist and are compatible, nothing is claimed twice,
+//! and there are no cycles.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,10 +22,11 @@ use crate::{
     },
 };
 
-/// Each hint compares a name with all the others.
+/// The limit on "did you mean" hints, each of which compares a name with all the others.
 const MOST_HINTS: usize = 20;
 
-/// The problems among `specs`, which have to include every record that any of them names.
+/// Returns the problems between records. `specs` must include every record that any of them
+/// references.
 pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address, Problem)> {
     let mut found = Vec::new();
     let (mut claimed, mut misses) = (BTreeMap::new(), 0);
@@ -35,7 +37,8 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         let mut report = |problem| found.push((address.clone(), problem));
         for mention in &checked.mentions {
             match specs.get(&mention.address).zip(kinds.get(mention.address.kind())) {
-                // What is wrong with the other may be the very thing that is missed here.
+                // Skip a referenced record that has its own problems, since they may be the cause
+                // of a mismatch here.
                 Some((theirs, _)) if !theirs.problems.is_empty() => {}
                 Some((theirs, other)) => kind
                     .check_mention((&checked.spec, mention), other, &theirs.spec)
@@ -81,7 +84,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
     found
 }
 
-/// The service at which a machine's automatic ports run out.
+/// Returns the first service at which a machine runs out of automatic ports.
 fn too_many_automatic_ports(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
     let mut wanted = BTreeMap::<_, usize>::new();
     let mut services = specs.iter().filter(|(address, _)| address.kind() == service::KIND);
@@ -103,7 +106,8 @@ fn too_many_automatic_ports(specs: &BTreeMap<Address, Checked>) -> Option<(Addre
     })
 }
 
-/// The first record that is too large with its variables filled in, or that makes the stack so.
+/// Returns the first record that exceeds the record or stack size limit once its variables are
+/// substituted.
 fn too_much_from_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
     let mut total = 0;
     specs.iter().find_map(|(address, checked)| {
@@ -119,11 +123,12 @@ fn too_much_from_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Addres
     })
 }
 
-/// Who listens on each port of each host, and on which address. `None` is this machine.
+/// The listeners on each port of each host, with their IP addresses. A host of `None` is this
+/// machine.
 type Ports<'a> = BTreeMap<(Option<Place>, u16), Vec<(IpAddr, &'a Address)>>;
 
-/// Adds the record's ports. Two claims that are spelled differently are still of one port where one
-/// of them is for all addresses, or for the address of the other's host.
+/// Adds the record's ports to `ports` and returns the first conflict. Two different listen
+/// addresses still conflict if one is a wildcard, or resolves to the other's host address.
 fn port_taken<'a>(
     ports: &mut Ports<'a>,
     specs: &BTreeMap<Address, Checked>,

@@ -1,4 +1,4 @@
-//! TOML's own syntax.
+//! Parses TOML, with limits on errors and memory use.
 
 use toml::{Spanned, de::DeTable};
 use toml_parser::{Source, lexer::TokenKind};
@@ -6,15 +6,16 @@ use toml_parser::{Source, lexer::TokenKind};
 use crate::model::text::look_alike_at;
 
 const OPENING: usize = 64 << 10;
-/// Cutting a manifest off at the end of a line makes a few errors at most.
+/// More errors than this in the sample mean that the file is not a manifest. Truncating a valid one
+/// at a line end causes only a few.
 const HOPELESS: usize = 200;
-/// More of them would tell nobody anything.
+/// Reporting more errors than this would not help.
 const MOST_ERRORS: usize = 1000;
 
-/// The parser takes about 60 bytes for each piece of syntax, and 1 KiB for each table.
+/// The parser uses about 60 bytes per token and 1 KiB per table.
 const MOST_TOKENS: usize = 20_000_000;
 const MOST_TABLES: usize = 1_000_000;
-/// In one list or inline table, with all that is inside it.
+/// The limit on items in one list or inline table, including nested ones.
 const MOST_ITEMS: usize = 1_000_000;
 
 pub struct SyntaxError {
@@ -22,7 +23,8 @@ pub struct SyntaxError {
     pub message: String,
 }
 
-/// As much as can be read, and the errors. A large file that is plainly no manifest is not read to its end.
+/// Returns as much of the document as parses, and the errors. A large file that is clearly not a
+/// manifest is only sampled.
 pub fn read(text: &str) -> (Spanned<DeTable<'_>>, Vec<SyntaxError>) {
     let cut = memchr::memrchr(b'\n', &text.as_bytes()[..text.len().min(OPENING)]);
     let is_large = text.len() > 16 * OPENING;
@@ -40,7 +42,8 @@ pub fn read(text: &str) -> (Spanned<DeTable<'_>>, Vec<SyntaxError>) {
     (document, explained.collect())
 }
 
-/// The first place at which parsing would take too much memory. Counting takes none.
+/// Finds the first position at which parsing would use too much memory. It only counts tokens,
+/// which allocates nothing.
 fn excess(text: &str) -> Option<SyntaxError> {
     let (mut tables, mut items, mut depth) = (0, 0, 0_usize);
     Source::new(text).lex().enumerate().find_map(|(count, token)| {

@@ -1,17 +1,18 @@
-//! One record as a table of the manifest, to be read and edited.
+//! Formats one record as a manifest table, for display and editing.
 
 use std::fmt::Write;
 
 use crate::model::{Address, Fields};
 
-/// The fields that TOML can hold. It has no null, which a document's body can.
+/// Returns the fields that TOML can represent. TOML has no null, but a document's body can contain
+/// one.
 pub fn writable(spec: &Fields) -> Fields {
     let mut kept = spec.clone();
     kept.retain(|_, value| toml::Value::try_from(value).is_ok());
     kept
 }
 
-/// A field that TOML cannot hold is given as JSON, in a comment.
+/// Formats the table. A field that TOML cannot represent is written as JSON in a comment.
 pub fn write(address: &Address, spec: &Fields) -> String {
     let mut text = format!("[{address}]\n");
     for (field, value) in spec {

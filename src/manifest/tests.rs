@@ -106,12 +106,14 @@ fn other_spellings_give_the_same_spec() {
     assert_eq!(read(text).unwrap().specs.pop_first().unwrap().1.spec, fields::of(&spec));
 }
 
-/// The demo's manifest up to its third document, the starter, and each example in the manual.
+/// Returns the demo manifest up to its third document, the starter manifest and each example in the
+/// docs.
 fn examples() -> Vec<String> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let pages: BTreeSet<_> =
         fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path()).collect();
-    // The console's settings are TOML too, and a new kind is none of today's.
+    // Skip the console's settings, which are also TOML, and the example of a kind that does not
+    // exist.
     let is_about_manifests = |page: &PathBuf| {
         page.extension().unwrap() == "md"
             && !page.ends_with("console.md")

@@ -1,4 +1,4 @@
-//! From TOML's values to a spec's.
+//! Converts TOML values to spec (JSON) values.
 
 use serde_json::Value;
 use toml::{
@@ -11,14 +11,14 @@ use crate::{
     providers::{Kind, schema::Shape},
 };
 
-/// Stored JSON has to be readable again, and its parser goes only so deep.
+/// Stored JSON must be readable again, and the JSON parser limits nesting.
 const DEEPEST: usize = 64;
 
-/// Where in the text, and why.
+/// The offset of an invalid value in the text, and the reason.
 type Refusal = (usize, &'static str);
 
-/// What a number with a fraction becomes. Only JSON has a use for one, and elsewhere version 1.10
-/// must not turn into 1.1.
+/// How to convert a decimal number. Only JSON fields keep it as a number; elsewhere it stays text,
+/// so that version 1.10 does not become 1.1.
 #[derive(Clone, Copy)]
 enum Fractions {
     Numbers,
@@ -34,7 +34,7 @@ impl Fractions {
     }
 }
 
-/// One TOML value, as on the right of `=`, for a field of this shape.
+/// Parses one TOML value, as written after `=`, for a field of the given shape.
 pub fn parse(text: &str, shape: Option<&Shape>) -> Option<Value> {
     json(&DeValue::parse(text).ok()?, Fractions::under(shape), 0).ok()
 }

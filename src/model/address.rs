@@ -5,15 +5,15 @@ use std::{cmp::Ordering, collections::BTreeSet, fmt, iter, str::FromStr, sync::A
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 const LONGEST_NAME: usize = 100;
-/// A part may be a name with its kind before it.
+/// Longer than a name, because a part may be a name prefixed with its kind.
 const LONGEST_PART: usize = 120;
 
 /// Sorts by kind, name and part, so a record's parts follow it directly, indices in numeric order.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     text: Arc<str>,
-    /// The beginning of kind and name, in their order, which decides most comparisons with no look
-    /// at the text.
+    /// The first bytes of kind and name, packed in sort order. Decides most comparisons without
+    /// reading the text.
     head: (u64, u32),
     dot: u16,
     name_end: u16,
@@ -50,7 +50,8 @@ impl Address {
         Ok(Self::join(checked(kind)?, checked(name)?))
     }
 
-    /// With the valid name nearest to `name` that is not yet `taken`, which it then is.
+    /// Returns an address with the valid name closest to `name` that is not in `taken`, and adds
+    /// that name to `taken`.
     pub fn unused(
         kind: &str,
         name: &str,
@@ -67,12 +68,13 @@ impl Address {
         Self::new(kind, &own)
     }
 
-    /// Of names that the code itself gives.
+    /// Builds an address from hard-coded names, without validation.
     pub(super) fn known(kind: &'static str, name: &'static str) -> Self {
         Self::join(kind, name)
     }
 
-    /// Sorts before every address of `kind`; a bound for range scans, and no real address.
+    /// Returns a bound for range scans that sorts before every address of `kind`. It is not a valid
+    /// address.
     pub fn before_all(kind: &str) -> Self {
         Self::join(kind, "")
     }
@@ -114,7 +116,7 @@ impl Address {
         self.part()?.parse().ok()
     }
 
-    /// The record that this address belongs to: itself, less any part.
+    /// Returns the address of the record that this address belongs to: itself, without any part.
     pub fn root(&self) -> Self {
         match self.part() {
             Some(_) => Self::join(self.kind(), self.name()),
@@ -131,7 +133,7 @@ impl Address {
         Self { text, ..*self }
     }
 
-    /// `service.web.3`, which needs no quotes in a shell.
+    /// Returns a form such as `service.web.3`, which needs no quotes in a shell.
     pub fn file_stem(&self) -> String {
         self.text.trim_end_matches(']').replace('[', ".")
     }
@@ -153,7 +155,7 @@ impl Address {
         if Arc::ptr_eq(&self.text, &other.text) {
             return Ordering::Equal;
         }
-        // Kinds of one length leave the order of two roots to their spelling.
+        // If the kinds have the same length, two roots can be compared as plain text.
         let is_aligned = self.dot == other.dot;
         let [ours, theirs] = [self, other]
             .map(|it| &it.text.as_bytes()[..if is_aligned { it.name_end } else { it.dot }.into()]);

@@ -1,4 +1,4 @@
-//! What was last applied: one entry of the snapshot per resource or instance.
+//! The last applied state: one snapshot entry per resource or instance.
 
 use std::{collections::BTreeSet, fmt};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, Address, Fields, Hash, Id, Place, Span, Timestamp};
 
-/// Tells the old and the new copy of one address apart. The newer is the higher.
+/// Distinguishes the old and the new copy of one address. Newer copies have higher numbers.
 pub type Generation = u64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -21,7 +21,8 @@ impl fmt::Display for EntryId {
     }
 }
 
-/// An entry whose address has a part has the entry at the address's root for its parent.
+/// The last applied state of one resource or instance. If its address has a part, its parent is the
+/// entry at the address's root.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub address: Address,
@@ -32,50 +33,53 @@ pub struct Entry {
     pub inputs: Fields,
     #[serde(default, skip_serializing_if = "Fields::is_empty")]
     pub outputs: Fields,
-    /// Whatever the kind wants to remember. The engine never looks inside.
+    /// State private to the kind. The engine never interprets it.
     #[serde(default, skip_serializing_if = "Fields::is_empty")]
     pub private: Fields,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub dependencies: BTreeSet<Address>,
-    /// The real thing, by a name that other spellings of it share, where its inputs or outputs
-    /// give it one. An external entry owns none.
+    /// The canonical name of the resource that the entry owns, if its inputs or outputs provide
+    /// one. An external entry owns none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owns: Option<String>,
-    /// The stamp of the record that was applied in full. Dependents wait until it is the current one.
+    /// The stamp of the record that was fully applied. Dependents wait until it matches the current
+    /// record.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub applied: Option<Hash>,
-    /// Its record's, which a delete still needs when the record is gone.
+    /// The record's timeout, kept because a delete still needs it after the record is removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Span>,
-    /// Why it is not healthy although it exists.
+    /// Why the resource is unhealthy, although it exists.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<String>,
-    /// It may not be as its inputs say, as after an update of which no read could tell how far it came.
+    /// The resource may not match its inputs, for example after an interrupted update that no read
+    /// could resolve.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub doubtful: bool,
-    /// Read, and never changed.
+    /// The resource is only read, never changed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub external: bool,
-    /// Where the real thing was there before trueup, so that a delete leaves it in place.
+    /// The places where the resource existed before trueup managed it, so that a delete leaves it
+    /// there.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub found: BTreeSet<Place>,
-    /// Stands for its parts only, and is no real thing itself.
+    /// The entry only groups its parts, and has no resource of its own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub group: bool,
     #[serde(default, skip_serializing_if = "Runs::is_empty")]
     pub runs: Runs,
-    /// Where it is, unless its inputs say so or the store has one machine only.
+    /// Where the resource is. `None` if its inputs say where, or if the store has only one machine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<Place>,
 }
 
-/// What the entry of a kind that runs once remembers.
+/// The run history of an entry of a run-once kind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Runs {
-    /// Digests of the values with which it has succeeded; the latest first.
+    /// Digests of the input values with which it has succeeded, latest first.
     pub succeeded: Vec<String>,
-    /// The last run, where that failed. The entry's inputs are those of the last that did not.
+    /// The last run, if it failed. The entry's inputs are those of the last successful run.
     pub failed: Option<FailedRun>,
 }
 
@@ -87,7 +91,7 @@ impl Runs {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FailedRun {
-    /// Of the inputs that it was run with.
+    /// The hash of the inputs that it was run with.
     pub attempt: Hash,
     pub reason: String,
     pub owner: Owner,
@@ -121,7 +125,7 @@ impl Entry {
         EntryId { address: self.address.clone(), generation: self.generation }
     }
 
-    /// Of one of the agent's, which is in one place.
+    /// Returns the place of an entry managed by the agent, which always has exactly one.
     pub fn place(&self) -> Place {
         self.home.clone().unwrap_or_else(Place::local)
     }
@@ -131,7 +135,8 @@ impl Entry {
         if self.home.is_some() || named.is_empty() { vec![self.place()] } else { named }
     }
 
-    /// A thing in one place stays found when that place gets another name, as in a move to etcd.
+    /// Whether the resource existed on `place` before trueup managed it. For a resource with a
+    /// single place, this survives a renaming of the place, as in a move to etcd.
     pub fn is_found_on(&self, place: &Place) -> bool {
         self.found.contains(place) || (!self.found.is_empty() && self.places() == [place.clone()])
     }
@@ -153,7 +158,7 @@ pub struct InFlight {
     pub since: Timestamp,
 }
 
-/// Who runs a step.
+/// The actor and operation that run a step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub actor: String,

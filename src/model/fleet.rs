@@ -1,4 +1,4 @@
-//! A service's instances in one cluster, as the agent has last seen them.
+//! A service's instances in one cluster, as last observed by the agent.
 
 use std::net::SocketAddr;
 
@@ -8,9 +8,9 @@ use super::ProcessState;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fleet {
-    /// In an order that changes as little as it can.
+    /// The instances, in an order that is kept as stable as possible.
     pub members: Vec<Member>,
-    /// Why the cluster cannot be read. The members are then from before that.
+    /// Why the cluster cannot be read. If set, `members` is from the last successful read.
     pub error: Option<String>,
 }
 
@@ -18,17 +18,18 @@ pub struct Fleet {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub id: String,
-    /// Among those in its cluster. One that replaces another may have the same for a while.
+    /// The member's index within its cluster. A replacement may briefly share it with the member
+    /// that it replaces.
     pub rank: u32,
     pub state: ProcessState,
     pub endpoint: Option<SocketAddr>,
     pub restarts: u32,
-    /// Why it is not healthy.
+    /// Why the member is not healthy.
     pub reason: Option<String>,
 }
 
 impl Member {
-    /// The start of an allocation's id, or a pod's name.
+    /// Returns a short name: the start of an allocation's id, or a pod's name.
     pub fn handle(&self) -> String {
         let id = &self.id;
         let is_uuid = id.len() == 36 && id.bytes().all(|it| it == b'-' || it.is_ascii_hexdigit());

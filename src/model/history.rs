@@ -1,4 +1,4 @@
-//! Who changed what, and when.
+//! The change history: who changed what, and when.
 
 use std::collections::BTreeSet;
 
@@ -14,43 +14,45 @@ pub struct Author {
     pub at: Timestamp,
 }
 
-/// One write to a record. It is stored in the same transaction, and so at the record's revision.
+/// One write to a record. It is stored in the same transaction as the record, so both have the same
+/// revision.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub address: Address,
-    /// Counts the changes at this address.
+    /// The sequence number of this change at its address.
     pub serial: u64,
-    /// Only where it came in an import, from a store with revisions of its own.
+    /// The original revision, set only for a change imported from another store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<Revision>,
     #[serde(flatten)]
     pub author: Author,
-    /// `None` where the record was deleted.
+    /// The new spec, or `None` if the record was deleted.
     pub spec: Option<Fields>,
-    /// From the spec before, with long values cut. A new record has none.
+    /// The differences from the previous spec, with long values truncated. Empty for a new record.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub edits: Vec<Difference>,
-    /// The secrets that have another value than before.
+    /// The secrets whose values changed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rotated: Vec<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub created: bool,
-    /// The record's manifest form, where that is not the spec.
+    /// The record's manifest form, if it differs from the spec.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub manifest: Option<Fields>,
-    /// How many other records were written with it.
+    /// How many other records were written in the same change.
     #[serde(default)]
     pub others: usize,
-    /// What it replaced had yet to take effect, in this record or in one that depends on it.
+    /// Whether the replaced spec had not yet taken effect, in this record or in one that depends on
+    /// it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub over_unfinished: bool,
-    /// Of a deletion: the record's, to which a rollback brings it back.
+    /// For a deletion: the record's `home`, where a rollback recreates it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<Place>,
 }
 
 impl Change {
-    /// Whether it changed more than what operators change all day.
+    /// Whether the change goes beyond the routine fields (`instances`, `state` and `annotation`).
     pub fn is_substantial(&self) -> bool {
         self.created
             || self.spec.is_none()
@@ -58,7 +60,7 @@ impl Change {
     }
 }
 
-/// What came of a change, stored when its operation ends.
+/// The outcome of a change, stored when its operation finishes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
     pub outcome: Outcome,
@@ -66,12 +68,12 @@ pub struct Verdict {
     pub message: Option<String>,
 }
 
-/// An operation that changed real things or the snapshot, other than by changing their records.
+/// An operation that changed resources or the snapshot without changing their records.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Deed {
     #[serde(flatten)]
     pub author: Author,
-    /// The first of the addresses that it touched.
+    /// The first few addresses that it affected.
     pub addresses: BTreeSet<Address>,
     #[serde(flatten)]
     pub verdict: Verdict,

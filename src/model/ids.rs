@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::Fields;
 
-/// The place of a write in the store's one order of writes. Zero is before the first.
+/// The position of a write in the store's total order of writes. Zero is before the first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Revision(pub u64);
 
@@ -47,13 +47,13 @@ impl fmt::Display for Hash {
     }
 }
 
-/// Names an operation, a lease or a write.
+/// Identifies an operation, a lease or a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Id(pub u64);
 
 impl Id {
-    /// As much as an operator is shown, and has to type.
+    /// Returns the short form that operators see and type.
     pub fn short(self) -> String {
         format!("{:08x}", self.0 >> 32)
     }

@@ -1,9 +1,9 @@
-//! How large records may get.
+//! Size limits for records.
 
-/// Of a spec's names and values together, and again of what its references come to. History keeps up
-/// to 50 specs for each record.
+/// The maximum size of a spec's names and values together, and separately of its resolved
+/// references. History keeps up to 50 specs for each record.
 pub const LARGEST_RECORD: u64 = 8 << 20;
-/// Of what all records take from `source` files, and again from references.
+/// The maximum total that all records take from `source` files, and separately from references.
 pub const LARGEST_STACK: u64 = 256 << 20;
 
 pub const RECORD_TOO_LARGE: &str =

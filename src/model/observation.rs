@@ -1,4 +1,4 @@
-//! What a read saw.
+//! The result of reading a resource.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,17 +8,18 @@ use super::{Difference, Fields, Generation, Timestamp, text};
 #[serde(tag = "seen", rename_all = "snake_case")]
 pub enum Observation {
     Present {
-        /// From the applied value to the observed one. Fields not named are as applied.
+        /// The differences from the applied values to the observed ones. Fields not listed are as
+        /// applied.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         drift: Vec<Difference>,
         #[serde(default, skip_serializing_if = "Fields::is_empty")]
         outputs: Fields,
-        /// Why it is not healthy.
+        /// Why the resource is not healthy.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         problems: Vec<String>,
     },
     Absent,
-    /// The read could not tell. Nothing may be concluded from this.
+    /// The read failed or was inconclusive. Nothing may be concluded from this.
     Unknown {
         reason: String,
     },
@@ -51,7 +52,7 @@ impl Observation {
         }
     }
 
-    /// What an operator should be told, if anything.
+    /// Returns the message for the operator, if there is anything to report.
     pub fn finding(&self) -> Option<String> {
         match self {
             Self::Absent => Some("drifted: it is gone".to_owned()),
@@ -67,19 +68,19 @@ impl Observation {
     }
 }
 
-/// An observation of one copy of an address, and its time.
+/// An observation of one copy of an address, with the time of the read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sighting {
     pub generation: Generation,
     pub at: Timestamp,
     pub observation: Observation,
-    /// Where that is unknown, the last observation that was not.
+    /// If `observation` is unknown, the last observation that was not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub earlier: Option<Observation>,
 }
 
 impl Sighting {
-    /// What is known of the real thing. A read that could not tell takes nothing away from that.
+    /// Returns the latest conclusive observation. An inconclusive read does not override it.
     pub fn known(&self) -> Option<&Observation> {
         match &self.observation {
             Observation::Unknown { .. } => self.earlier.as_ref(),

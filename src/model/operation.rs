@@ -1,4 +1,4 @@
-//! An operation and its steps, as everyone who watches the store sees them.
+//! An operation and its steps, as published to everyone who watches the store.
 
 use std::collections::VecDeque;
 
@@ -10,23 +10,25 @@ use super::{Address, Id, TargetReport, Timestamp};
 pub struct Operation {
     pub id: Id,
     pub verb: Verb,
-    /// What it is about, in a few words.
+    /// What the operation acts on, in a few words.
     pub subject: String,
     pub actor: String,
     pub started: Timestamp,
     pub stage: Option<Stage>,
-    /// The records for which it waits on the agent, whose steps on them are its doing.
+    /// The records for which the operation waits on the agent. The agent's steps on them are
+    /// attributed to it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub follows: Vec<Address>,
     /// Steps that are running or waiting.
     pub active: Vec<StepReport>,
     /// The latest steps to finish, oldest first.
     pub recent: VecDeque<StepReport>,
-    /// How many steps have ever joined `recent`, by which a reader tells which are new to it.
+    /// How many steps have ever been added to `recent`, so that a reader can tell which ones it has
+    /// not seen.
     pub logged: usize,
     /// What a check found on each target.
     pub targets: Vec<TargetReport>,
-    /// No more of its steps start.
+    /// Whether the operation was cancelled, so that no more steps start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cancelled: bool,
     pub ending: Option<Ending>,
@@ -51,7 +53,7 @@ impl Operation {
         }
     }
 
-    /// The steps that finished after the first `seen` did, as far as they are still kept.
+    /// Returns the steps that finished after the first `seen`, as far as they are still kept.
     pub fn finished_after(&self, seen: usize) -> impl Iterator<Item = &StepReport> {
         let new = self.logged.saturating_sub(seen);
         self.recent.iter().skip(self.recent.len().saturating_sub(new))
@@ -77,17 +79,17 @@ pub enum Verb {
     Import,
     Resolve,
     Forget,
-    /// The agent's work, which lasts as long as the agent does.
+    /// The agent's own operation, which lasts as long as the agent runs.
     Agent,
 }
 
 impl Verb {
-    /// `scale service.web`, or the verb alone where there is no subject.
+    /// Returns a title such as `scale service.web`, or the verb alone if there is no subject.
     pub fn with(self, subject: &str) -> String {
         format!("{} {subject}", self.name()).trim_end().to_owned()
     }
 
-    /// Whether an operation of this kind takes steps itself, and does not only read or wait.
+    /// Whether an operation of this kind runs steps itself, rather than only reading or waiting.
     pub fn takes_steps(self) -> bool {
         matches!(
             self,
@@ -125,7 +127,7 @@ impl Verb {
     }
 }
 
-/// A run of steps whose number is known beforehand.
+/// A group of steps whose number is known in advance.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
     pub started: Timestamp,
@@ -134,7 +136,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Steps a second so far.
+    /// Returns the average number of steps per second so far.
     pub fn rate(&self, now: Timestamp) -> f64 {
         f64::from(self.done) / now.since(self.started).as_secs_f64().max(0.001)
     }
@@ -156,7 +158,7 @@ pub enum Outcome {
     Differs,
     Cancelled,
     Failed,
-    /// A step was interrupted, and only an operator can say what it did.
+    /// A step was interrupted, and an operator has to resolve it.
     Undecided,
 }
 
@@ -167,12 +169,12 @@ pub struct StepReport {
     pub state: StepState,
     pub started: Timestamp,
     pub ended: Option<Timestamp>,
-    /// What it waits for, what it found, or why it failed.
+    /// What the step is waiting for, what it found, or why it failed.
     pub note: Option<String>,
 }
 
 impl StepReport {
-    /// Of a step that is kept with its operation.
+    /// The maximum length of a note that is stored with the operation.
     pub const LONGEST_NOTE: usize = 400;
 
     pub fn running(address: Address, action: Action, started: Timestamp) -> Self {
@@ -184,7 +186,7 @@ impl StepReport {
         Self { state, ended: Some(at), note, ..self }
     }
 
-    /// [`Self::status`] for an operator, to whom an instance is stopped and not deleted.
+    /// Like [`Self::status`], but for display: an instance is "stopped" rather than "deleted".
     pub fn word(&self) -> &'static str {
         let is_instance = self.address.kind() == "service" && self.address.index().is_some();
         match self.status() {
@@ -194,7 +196,7 @@ impl StepReport {
         }
     }
 
-    /// One word for where the step stands: `creating`, `created`, `failed`.
+    /// Returns the step's status as one word, such as `creating`, `created` or `failed`.
     pub fn status(&self) -> &'static str {
         match self.state {
             StepState::Waiting => "waiting",
@@ -215,7 +217,7 @@ pub enum StepState {
     Done,
     /// Done, with a warning in its note.
     Warned,
-    /// A read that succeeded and found something amiss.
+    /// A read that succeeded and found drift or a problem.
     Noted,
     Failed,
     Skipped,
@@ -226,15 +228,16 @@ pub enum StepState {
 pub enum Action {
     Create,
     Update,
-    /// A create, and a delete of the old copy: in a later step, or first where both cannot be.
+    /// A create, and a delete of the old copy: in a later step, or first if both cannot exist
+    /// together.
     Replace,
     Read,
     Delete,
-    /// Finds out what became of a step that was in flight, then does what is left.
+    /// Determines the outcome of a step that was in flight, then does the remaining work.
     Resume,
-    /// Brings an entry's bookkeeping up to date, and touches nothing real.
+    /// Updates an entry's bookkeeping without touching the resource.
     Record,
-    /// The create or update of a kind that runs once.
+    /// The create or update of a run-once kind.
     Run,
 }
 

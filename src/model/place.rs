@@ -1,4 +1,5 @@
-//! Where a record's real things are: on a host, in a cluster, or on the machine that first applied it.
+//! Where a record's resources are: on a host, in a cluster, or on the machine that first applied
+//! it.
 
 use std::fmt;
 
@@ -7,11 +8,11 @@ use serde_json::Value;
 
 use super::{Address, Fields};
 
-/// The field that places a record.
+/// The field that assigns a record to hosts or clusters.
 pub const ON: &str = "on";
 pub const HOST: &str = "host";
 pub const CLUSTER: &str = "cluster";
-/// A project folder that shares a store. It has a name, and no record.
+/// The kind of a project folder that shares a store. It has a name, but no record.
 pub const MACHINE: &str = "machine";
 
 const LOCAL: &str = "local";
@@ -20,8 +21,8 @@ const LOCAL: &str = "local";
 pub struct Place(Address);
 
 impl Place {
-    /// The one machine of an embedded store. What has no place at all counts as there too, and
-    /// so as wherever the operator is.
+    /// Returns the single machine of an embedded store. Anything without a place also counts as
+    /// local, that is, as wherever the operator is.
     pub fn local() -> Self {
         static PLACE: std::sync::LazyLock<Address> =
             std::sync::LazyLock::new(|| Address::known(MACHINE, LOCAL));
@@ -33,7 +34,7 @@ impl Place {
         (is_place && address.part().is_none()).then(|| Self(address.clone()))
     }
 
-    /// Those in the `on` of a spec or of inputs.
+    /// Returns the places in the `on` field of a spec or of inputs.
     pub fn named_in(fields: &Fields) -> Vec<Self> {
         let named = fields.get(ON).and_then(Value::as_array).into_iter().flatten();
         named.filter_map(|name| Self::at(&name.as_str()?.parse().ok()?)).collect()
@@ -55,12 +56,12 @@ impl Place {
         self.0.kind() == CLUSTER
     }
 
-    /// As a record or an entry stores it.
+    /// Returns the value for the `home` field of a record or an entry: `None` for the local place.
     pub fn home(&self) -> Option<Self> {
         (!self.is_local()).then(|| self.clone())
     }
 
-    /// A record's share of this place, as `service.web[host-a]`.
+    /// Returns the address of a record's placement here, such as `service.web[host-a]`.
     pub fn share_of(&self, root: &Address) -> Address {
         if self.is_local() {
             root.clone()
@@ -76,24 +77,24 @@ impl fmt::Display for Place {
     }
 }
 
-/// What one project folder is to its stack.
+/// The identity of one project folder within its stack.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Here {
-    /// Other folders may use the store too.
+    /// Whether other folders may use the store too.
     pub shared: bool,
-    /// Its own name, once it has written to a shared store.
+    /// The folder's machine name, once it has written to a shared store.
     pub machine: Option<Place>,
-    /// The host that its agent is.
+    /// The host that the folder's agent runs as.
     pub host: Option<Place>,
 }
 
 impl Here {
-    /// Whether a command in this folder takes the steps there by itself.
+    /// Whether a command in this folder runs the steps for `place` itself.
     pub fn is(&self, place: &Place) -> bool {
         place.is_local() || self.machine.as_ref() == Some(place)
     }
 
-    /// Whether this folder's agent is in charge there.
+    /// Whether this folder's agent manages `place`.
     pub fn serves(&self, place: &Place) -> bool {
         self.is(place) || self.host.as_ref() == Some(place)
     }

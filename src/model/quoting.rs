@@ -1,22 +1,22 @@
-//! Putting a value into a shell command or a URL so that it stays one piece of text.
+//! Quotes a value for a shell command or a URL, so that it stays a single piece of text.
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// A value may be a host with its port.
+/// Leaves `:`, `[` and `]` unencoded, because a value may be a host with its port.
 const RESERVED_IN_HOST: &AsciiSet = &RESERVED.remove(b':').remove(b'[').remove(b']');
 
-/// What reads a field's text.
+/// How a field's text is interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syntax {
     Plain,
     /// Like plain text, but a reference that stands alone keeps its value's type.
     Json,
     Shell,
-    /// Plain text that says where a thing is.
+    /// Plain text that identifies a resource's location.
     Path,
     Url,
-    /// A URL that says where a thing is.
+    /// A URL that identifies a resource's location.
     Locator,
 }
 
@@ -30,12 +30,12 @@ pub fn percent_encoded(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-/// Builds a text from what its author wrote and from values that nobody has looked at.
+/// Builds a text from literals that its author wrote and from untrusted values.
 pub struct Composer {
     syntax: Syntax,
     pub text: String,
     shell: Shell,
-    /// The URL so far, with a stand-in for each value that is not there yet.
+    /// The URL so far, with a placeholder for each value that is not known yet.
     url: String,
 }
 
@@ -44,7 +44,7 @@ impl Composer {
         Self { syntax, text: String::new(), shell: Shell::default(), url: String::new() }
     }
 
-    /// Whether what comes next starts a URL, and so is one itself.
+    /// Whether the next value starts a URL, and so is a base URL itself.
     pub fn wants_base(&self) -> bool {
         self.syntax.is_url() && self.text.is_empty()
     }
@@ -53,8 +53,8 @@ impl Composer {
         self.url.split_once("://").is_some_and(|(_, rest)| !rest.contains(['/', '?']))
     }
 
-    /// Whether another value here, before the text `ahead`, would mean another thing. A URL's
-    /// query, user and password are taken to say only who is asking.
+    /// Whether a different value here, followed by the text `ahead`, would identify a different
+    /// resource. A URL's query, user and password are assumed to identify only the caller.
     pub fn locates(&self, ahead: &str) -> bool {
         let is_user =
             || self.is_in_host() && ahead.split(['/', '?']).take(1).any(|rest| rest.contains('@'));
@@ -74,7 +74,7 @@ impl Composer {
         self.text.push_str(text);
     }
 
-    /// Text that only holds a value's place.
+    /// Appends an unquoted placeholder for a value.
     pub fn placeholder(&mut self, text: &str) {
         self.url.push_str(if self.wants_base() { "http://host" } else { "x" });
         self.shell.pass_value();
@@ -114,7 +114,7 @@ enum Within {
     Comment,
 }
 
-/// Follows a POSIX shell's quoting, as far as that can be done without parsing commands.
+/// Tracks a POSIX shell's quoting state, as far as possible without parsing commands.
 #[derive(Default)]
 struct Shell {
     nesting: Vec<Within>,
@@ -122,7 +122,8 @@ struct Shell {
     word: String,
     last: Option<char>,
     escaping: bool,
-    /// It has met something, such as a here-document, whose end it cannot tell.
+    /// Whether the state is unknown, after a construct such as a here-document whose end cannot be
+    /// detected.
     lost: bool,
 }
 
@@ -130,7 +131,7 @@ impl Shell {
     fn read(&mut self, c: char) {
         let (last, within) = (self.last.replace(c), self.nesting.last().copied());
         if std::mem::take(&mut self.escaping) {
-            // An escaped newline is nothing at all, so what came before it goes on.
+            // The shell removes an escaped newline, so the preceding word continues.
             return if c == '\n' { self.continue_line() } else { self.pass_value() };
         }
         let after_dollar = last == Some('$');
@@ -155,7 +156,7 @@ impl Shell {
             (_, '\'') => self.nesting.push(Within::Single),
             (_, '"') => self.nesting.push(Within::Double),
             (_, '<') if last == Some('<') => self.lost = true,
-            // The `)` of a pattern closes no bracket.
+            // The `)` of a `case` pattern closes no bracket.
             (Some(Within::Brackets), _) if c.is_whitespace() && self.word.ends_with("case") => {
                 self.lost = true;
             }
@@ -191,7 +192,8 @@ impl Shell {
             .word
             .trim_end_matches(|c: char| c.is_ascii_alphanumeric() || c == '_')
             .ends_with('$');
-        // Bare digits before `>` would name a file descriptor, and a bare nothing is no word.
+        // Unquoted digits before `>` would name a file descriptor, and an unquoted empty value
+        // would not be a word.
         let needs_quotes = !is_unsure && value.chars().all(|c| c.is_ascii_digit());
         if value.chars().all(is_tame) && !continues_name && !needs_quotes {
             return Ok(value.to_owned());

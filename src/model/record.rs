@@ -1,4 +1,4 @@
-//! What is desired at an address.
+//! Records: the desired state at an address.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,40 +12,41 @@ use super::{
     Address, Difference, Entry, Fields, Hash, Id, Place, Span, Timestamp, fields, template::VAR,
 };
 
-/// Operators change these all day, so a guard by hash looks past them.
+/// Fields that operators change routinely, so the hash that guards a write ignores them.
 const UNHASHED: [&str; 3] = ["instances", "state", "annotation"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub address: Address,
-    /// Checked and canonical, with references unresolved.
+    /// The validated, canonical spec, with references unresolved.
     pub spec: Fields,
     pub hash: Hash,
-    /// The form last applied from the manifest: the base against which the next edit is told.
+    /// The form last applied from the manifest. The next manifest edit is computed against it.
     pub manifest: Fields,
     pub dependencies: BTreeSet<Address>,
     /// The fingerprint of each secret that the spec names, as of the last apply.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub secrets: BTreeMap<String, String>,
-    /// The value of each variable that it depends on. The commit that changes a variable changes
-    /// these too, so no record passes for applied once its variables have moved on.
+    /// The value of each variable that the record depends on. The commit that changes a variable
+    /// updates these too, so a record does not count as applied after its variables have changed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub vars: BTreeMap<String, String>,
-    /// Inputs that come from neither the spec nor a reference, as a service's count of restarts.
+    /// Inputs that come from neither the spec nor a reference, such as a service's restart count.
     #[serde(default, skip_serializing_if = "Fields::is_empty")]
     pub extra: Fields,
-    /// Of its latest change in the history.
+    /// The serial of the record's latest change in the history.
     #[serde(default)]
     pub serial: u64,
     pub changed_by: String,
     pub changed_at: Timestamp,
-    /// Who last changed each of the fields in which the spec is not the manifest's form.
+    /// Who last changed each field in which the spec differs from the manifest form.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub signatures: BTreeMap<String, Signature>,
-    /// Of a kind that runs once, where a rollback was the last to write it.
+    /// For a run-once kind: set if the record was last written by a rollback.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rolled_back: Option<RolledBack>,
-    /// On a shared store and with no `on`: the machine that first applied it.
+    /// The machine that first applied the record. Only set on a shared store, for a record without
+    /// `on`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<Place>,
 }
@@ -59,12 +60,12 @@ pub struct Signature {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolledBack {
     pub operation: Id,
-    /// It had succeeded and was then deleted, and with it all memory of its runs.
+    /// The record had succeeded and was then deleted, along with its run history.
     pub revived: bool,
 }
 
 impl Record {
-    /// As the manifest would have it, and changed by nobody yet.
+    /// Creates a record that matches its manifest form and has no author yet.
     pub fn new(address: Address, spec: Fields, dependencies: BTreeSet<Address>) -> Self {
         Self {
             address,
@@ -84,8 +85,8 @@ impl Record {
         }
     }
 
-    /// What an entry bears once this is applied in full: the hash, with all that bears on the
-    /// inputs from outside the spec.
+    /// Returns the value stored in an entry once this record is fully applied: the hash, combined
+    /// with everything outside the spec that affects the inputs.
     pub fn stamp(&self) -> Hash {
         let Self { hash, secrets, extra, vars, rolled_back, .. } = self;
         let parts = match (secrets.is_empty(), extra.is_empty()) {
@@ -99,7 +100,7 @@ impl Record {
         Hash::of_bytes(&parts.unwrap_or_default())
     }
 
-    /// Makes it the change that someone has made of `before`.
+    /// Records `by` as the author of the change from `before` to this record.
     pub fn sign(&mut self, before: Option<&Self>, by: &str, at: Timestamp) {
         let mut signatures = before.map(|before| before.signatures.clone()).unwrap_or_default();
         let live = fields::diff(&self.manifest, &self.spec);
@@ -111,7 +112,7 @@ impl Record {
         (self.signatures, self.changed_by, self.changed_at) = (signatures, by.to_owned(), at);
     }
 
-    /// Of the last change of a field that is set live.
+    /// Returns the author and time of the last change to a field that is overridden live.
     pub fn signature(&self, field: &str) -> Signature {
         let own = self.signatures.iter().filter(|(signed, _)| fields::overlap(signed, field));
         own.map(|(_, signature)| signature.clone())
@@ -119,7 +120,7 @@ impl Record {
             .unwrap_or_else(|| Signature { by: self.changed_by.clone(), at: self.changed_at })
     }
 
-    /// The variables that have another value than in `before`, as `var.NAME`.
+    /// Returns the variables whose values differ from `before`, as `var.NAME`.
     pub fn vars_since(&self, before: &Self) -> Vec<Difference> {
         let differs = |(name, new): (&String, &String)| {
             let old = before.vars.get(name).filter(|&old| old != new)?;
@@ -133,7 +134,7 @@ impl Record {
         entry.applied == Some(self.stamp())
     }
 
-    /// The secrets that have another value than in `before`.
+    /// Returns the secrets whose values differ from `before`.
     pub fn rotated_since(&self, before: &Self) -> Vec<String> {
         let differs = |(name, new): &(&String, &String)| {
             before.secrets.get(*name).is_some_and(|old| old != *new)
@@ -151,7 +152,7 @@ impl Record {
         Hash::of_fields(&hashed)
     }
 
-    /// Never none.
+    /// Returns the record's places. There is always at least one.
     pub fn places(&self) -> Vec<Place> {
         let named = Place::named_in(&self.spec);
         if named.is_empty() { vec![self.home.clone().unwrap_or_else(Place::local)] } else { named }
@@ -177,7 +178,8 @@ impl Record {
         self.spec.get("timeout")?.as_str()?.parse::<Span>().ok().map(|span| span.0)
     }
 
-    /// Fields set live that differ from the manifest, given the values that it leaves implied.
+    /// Returns the live overrides: fields that differ from the manifest, with `implied` as the
+    /// manifest's defaults.
     pub fn overrides(&self, mut implied: Fields) -> Vec<Difference> {
         implied.extend(self.manifest.clone());
         fields::diff(&implied, &self.spec)

@@ -1,10 +1,10 @@
-//! What the agent reports, and what it can be asked. None of it moves a record's revision.
+//! The agent's reports, and requests to the agent. Neither changes a record's revision.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Address, Endpoints, Id, Place, Revision, Timestamp};
 
-/// Names one process for good: a pid alone can be recycled.
+/// Identifies one process permanently, unlike a pid, which can be reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub boot: String,
@@ -16,22 +16,22 @@ pub struct ProcessId {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AgentReport {
     pub pid: u32,
-    /// The store's format that it knows. Agents of format 1 did not say.
+    /// The store format that the agent supports. Agents of format 1 do not report it.
     #[serde(default)]
     pub format: i64,
 }
 
-/// The agent of a host, or of a machine that shares a store.
+/// Announces the running agent of a host, or of a machine that shares a store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Presence {
     pub pid: u32,
     /// As in [`AgentReport`].
     #[serde(default)]
     pub format: i64,
-    /// The folder that it runs in.
+    /// The folder that the agent runs in.
     pub machine: Place,
     pub lease: Id,
-    /// Agents with the same share one machine's ports.
+    /// The boot id. Agents with the same one share one machine's ports.
     pub boot: String,
 }
 
@@ -39,25 +39,27 @@ pub struct Presence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ask {
-    /// Read the real things now, and report.
+    /// Read the resources now, and report.
     Look,
-    /// The same, and also put back a count that was changed in a cluster.
+    /// Like `Look`, and also restore an instance count that was changed in a cluster.
     Repair,
-    /// The same, and also try again what has failed to start.
+    /// Like `Repair`, and also retry what has failed to start.
     Retry,
-    /// The same, and also a rollout that has halted. As it comes with each rollout, it leaves a cluster's count alone.
+    /// Like `Retry`, and also resume a halted rollout. It is sent with every rollout, so it leaves
+    /// a cluster's count alone.
     Resume,
 }
 
-/// How far the agent has come with one record.
+/// The agent's progress in reconciling one record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Convergence {
-    /// The newest of the record's revision and its requests' that this answers.
+    /// The newest revision, of the record or of a request about it, that this report covers.
     pub revision: Revision,
     pub phase: Phase,
-    /// Of one that is settled: how it has drifted.
+    /// Details of the phase. For a converged record, describes its drift.
     pub message: Option<String>,
-    /// The desired number of instances is up, if perhaps not all on the desired version.
+    /// Whether the desired number of instances is up, though perhaps not all on the desired
+    /// version.
     pub at_count: bool,
 }
 
@@ -66,13 +68,13 @@ pub struct Convergence {
 pub enum Phase {
     Working,
     Settled,
-    /// Needs a step that only an operator's command can take.
+    /// Needs a step that only an operator's command can run.
     Blocked,
     Failed,
 }
 
 impl Phase {
-    /// The agent gets no further by itself.
+    /// Whether the agent cannot make progress without an operator.
     pub fn is_stuck(self) -> bool {
         matches!(self, Self::Blocked | Self::Failed)
     }
@@ -84,23 +86,24 @@ pub struct ProcessReport {
     pub state: ProcessState,
     pub process: Option<ProcessId>,
     pub port: Option<u16>,
-    /// When it last turned healthy, or last stopped being so.
+    /// When the process last became healthy, or last stopped being healthy.
     pub since: Timestamp,
     pub restarts: u32,
-    /// Exits in a row, each soon after its start.
+    /// The number of consecutive exits shortly after a start.
     pub crashes: u32,
-    /// It has been crashing, and no run has lasted since. Unlike `crashes`, a retry does not clear it.
+    /// Whether the process has been crashing, with no stable run since. Unlike `crashes`, a retry
+    /// does not clear it.
     #[serde(default)]
     pub is_short_lived: bool,
-    /// Why it is not healthy, or what a healthy one warns of.
+    /// Why the process is not healthy, or a warning about a healthy one.
     pub reason: Option<String>,
-    /// How its last process ended.
+    /// How the previous process exited.
     #[serde(default)]
     pub last_exit: Option<String>,
-    /// When it is started again, while it backs off.
+    /// The time of the next start, while backing off.
     #[serde(default)]
     pub next_try: Option<Timestamp>,
-    /// Where something else listens, which keeps it from starting.
+    /// A port that another process listens on, which prevents this one from starting.
     #[serde(default)]
     pub port_taken: Option<u16>,
 }
@@ -126,14 +129,14 @@ impl ProcessReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessState {
-    /// Nobody who could tell is to be heard.
+    /// No agent that could report the state is reachable.
     Unknown,
     Starting,
     Healthy,
     Unhealthy,
     /// Waiting for its next start.
     Crashed,
-    /// Still running, while the balancers let its requests finish.
+    /// Still running, while the balancers let its in-flight requests finish.
     Draining,
     Stopping,
     Stopped,
@@ -157,19 +160,19 @@ impl ProcessState {
 /// The result of checking or reconciling one route on one balancer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TargetReport {
-    /// `route.shop[edge-a]`.
+    /// The route binding, such as `route.shop[edge-a]`.
     pub address: Address,
     pub at: Timestamp,
     pub took_ms: u64,
-    /// The newest request that this answers.
+    /// The revision of the newest request that this report covers.
     pub answers: Revision,
-    /// Only looked: `create` and `destroy` are still to be done.
+    /// Whether this was only a check, so that `create` and `destroy` are still to be done.
     pub check: bool,
     pub serving: Endpoints,
     pub draining: Endpoints,
     pub create: Endpoints,
     pub destroy: Endpoints,
-    /// Where this is set, the sets above mean nothing, unless a check has filled them.
+    /// If set, the sets above are meaningless, unless a check filled them.
     pub error: Option<String>,
 }
 
@@ -197,7 +200,7 @@ impl TargetReport {
         !self.create.is_empty() || !self.destroy.is_empty()
     }
 
-    /// The input to a merged status.
+    /// Returns this target's input to a merged status.
     pub fn served(&self) -> (&str, Option<&Endpoints>) {
         (self.name(), self.error.is_none().then_some(&self.serving))
     }

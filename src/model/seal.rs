@@ -1,5 +1,5 @@
-//! What stands for a secret wherever its value would otherwise be stored:
-//! `${{ secret.NAME#FINGERPRINT }}`. A new value gives a new fingerprint, and so other inputs.
+//! Secret references, which are stored wherever a secret's value would otherwise be: `${{
+//! secret.NAME#FINGERPRINT }}`. A new value gives a new fingerprint, and so different inputs.
 
 use std::fmt;
 
@@ -20,9 +20,9 @@ pub struct Seal {
     pub name: String,
     pub fingerprint: String,
     pub form: Form,
-    /// It stands for this very value, and never for one that has taken its place.
+    /// Whether the reference means exactly this value, and never a later one.
     pub pinned: bool,
-    /// The value itself, where a script or a server has made it up and no `.env` has it.
+    /// The encrypted value, if a script or a server generated it and it is not in any `.env`.
     pub encrypted: Option<String>,
 }
 
@@ -31,7 +31,7 @@ pub enum Form {
     Plain,
     /// Percent-encoded.
     Url,
-    /// A part or an encoding of the value that cannot be made again.
+    /// A part or an encoding of the value that cannot be reproduced.
     Partial,
 }
 
@@ -41,7 +41,7 @@ impl Seal {
         Self { name, fingerprint, form: Form::Plain, pinned: false, encrypted: None }
     }
 
-    /// The seal that `text` starts with, and what follows it.
+    /// Parses the secret reference at the start of `text`. Returns it with the remaining text.
     fn leading(text: &str) -> Option<(Self, &str)> {
         let text = text.strip_prefix(OPEN)?;
         let (name, rest) = text.split_at(text.find(|c| !super::is_name_character(c))?);
@@ -75,7 +75,8 @@ impl fmt::Display for Seal {
     }
 }
 
-/// Each stretch of plain text, and the seal that ends it. The last has none.
+/// Splits `text` into runs of plain text, each with the secret reference that follows it. The last
+/// run has none.
 pub fn split(mut text: &str) -> Vec<(&str, Option<Seal>)> {
     let mut pieces = Vec::new();
     let first = |text: &str| {
@@ -91,7 +92,7 @@ pub fn split(mut text: &str) -> Vec<(&str, Option<Seal>)> {
     pieces
 }
 
-/// Every seal anywhere in the value.
+/// Returns every secret reference in the value, at any depth.
 pub fn within(value: &Value) -> Vec<Seal> {
     match value {
         Value::String(text) if text.contains(OPEN) => {
@@ -107,7 +108,7 @@ pub fn all_in(fields: &Fields) -> Vec<Seal> {
     fields.values().flat_map(within).collect()
 }
 
-/// The secrets that are on both sides of a difference, with different values.
+/// Returns the secrets that are on both sides of a difference, with different values.
 pub fn rotated(difference: &Difference) -> Vec<String> {
     let [old, new] = [&difference.from, &difference.to]
         .map(|side| side.as_ref().map(within).unwrap_or_default());
@@ -130,7 +131,7 @@ fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
     fields::map_all_text(fields, &|text| rewritten(text, write))
 }
 
-/// With each seal written as the reference that it came from, which stands for no value.
+/// Rewrites each secret reference as `${{ secret.NAME }}`, which identifies no particular value.
 pub fn bare(text: &str) -> String {
     rewritten(text, &|seal| format!("{OPEN}{}{CLOSE}", seal.name))
 }
@@ -139,7 +140,8 @@ pub fn bare_value(value: &Value) -> Value {
     fields::map_text(value, &bare)
 }
 
-/// With the text percent-encoded, and each seal made to stand for its value in that form.
+/// Percent-encodes the text, and marks each secret reference to resolve to its percent-encoded
+/// value.
 pub fn url_encoded(text: &str) -> String {
     let encode = |(text, seal): (&str, Option<Seal>)| {
         let seal = seal.map(|it| Seal {
@@ -151,14 +153,16 @@ pub fn url_encoded(text: &str) -> String {
     split(text).into_iter().map(encode).collect()
 }
 
-/// With a plain word for each seal, which a rotation changes only where the seal is pinned.
+/// Replaces each secret reference with a plain word, which a rotation changes only if the reference
+/// is pinned.
 pub fn as_words(fields: &Fields) -> Fields {
     all_rewritten(fields, &|Seal { name, fingerprint, pinned, .. }| {
         if pinned { format!("secret-{name}-{fingerprint}") } else { format!("secret-{name}") }
     })
 }
 
-/// An output that holds a secret from the inputs follows that secret when it is rotated.
+/// Updates the secret references in `outputs` to the fingerprints in `inputs`, so that outputs
+/// follow a rotation.
 pub fn following(outputs: &Fields, inputs: &Fields) -> Fields {
     let given = all_in(inputs);
     all_rewritten(outputs, &|seal| {

@@ -1,4 +1,4 @@
-//! What several targets serve between them.
+//! Merges the endpoints that several targets serve.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
@@ -8,12 +8,12 @@ pub type Endpoints = BTreeSet<SocketAddr>;
 pub enum Merged {
     /// The endpoints that every target serves.
     Serving(Endpoints),
-    /// These targets did not answer, so nothing can be said of all.
+    /// These targets did not answer, so the common set is unknown.
     Unknown(Vec<String>),
     NoTargets,
 }
 
-/// Intersects the targets' sets. `None` stands for a target that did not answer.
+/// Intersects the targets' sets. `None` means that the target did not answer.
 pub fn merge<'a>(targets: impl IntoIterator<Item = (&'a str, Option<&'a Endpoints>)>) -> Merged {
     let mut common: Option<Endpoints> = None;
     let mut silent = Vec::new();

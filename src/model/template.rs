@@ -1,5 +1,5 @@
-//! `${{ kind.name.output }}`, `${{ var.NAME }}` and `${{ secret.NAME }}` inside text. `$${{` stands
-//! for a literal `${{`. With `| url` after a reference, its value is percent-encoded.
+//! Templates: `${{ kind.name.output }}`, `${{ var.NAME }}` and `${{ secret.NAME }}` inside text.
+//! `$${{` is a literal `${{`. With `| url` after a reference, its value is percent-encoded.
 
 use std::fmt;
 
@@ -14,7 +14,7 @@ use super::{
 
 const OPEN: &str = "${{";
 
-/// The kind of the records that hold variables.
+/// The kind of variable records.
 pub const VAR: &str = "var";
 
 pub const UNKNOWN: &str = "(known after apply)";
@@ -26,7 +26,7 @@ pub enum Reference {
         address: Address,
         path: Vec<String>,
     },
-    /// By the address of its record.
+    /// A variable, by the address of its record.
     Var(Address),
     Secret(String),
 }
@@ -101,7 +101,7 @@ pub fn is_template(text: &str) -> bool {
     text.contains(OPEN)
 }
 
-/// The template that comes to exactly this text.
+/// Returns the template that expands to exactly this text.
 pub fn escaped(text: &str) -> String {
     text.replace(OPEN, "$${{")
 }
@@ -124,7 +124,7 @@ pub fn fill(
     if !fields::mention(template, OPEN) {
         return Ok(template.clone());
     }
-    // Counted as it is filled in, since a few references can come to gigabytes.
+    // The size is counted while filling in, because a few references can expand to gigabytes.
     let mut filled_in = 0;
     let mut count = |field: &str, bytes: usize| {
         filled_in += bytes as u64;
@@ -162,7 +162,7 @@ pub fn fill(
     })
 }
 
-/// A field that is a URL encodes every value by itself.
+/// Applies the filter. A URL field skips it, because it already encodes every value.
 fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
     match filter {
         Some(Filter::Url) if !syntax.is_url() => seal::url_encoded(&fields::show(value)),
@@ -170,7 +170,8 @@ fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
     }
 }
 
-/// Seals go in as they are. Their values are quoted when they take their place.
+/// Appends a value. Secret references are inserted unquoted; their values are quoted when they are
+/// substituted.
 fn insert(composer: &mut Composer, value: &str, ahead: &[Piece]) -> Result<(), &'static str> {
     let (is_base, parts) = (composer.wants_base(), seal::split(value));
     for (at, (text, seal)) in parts.iter().enumerate() {

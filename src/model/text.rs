@@ -1,4 +1,4 @@
-//! Wording shared by the commands and the console.
+//! Text formatting shared by the commands and the console.
 
 use std::{borrow::Cow, error::Error, fmt::Display, time::Duration};
 
@@ -6,7 +6,7 @@ pub fn steers(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Spells out control characters, so that nobody's text can steer the terminal.
+/// Escapes control characters, so that untrusted text cannot control the terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(steers) {
         return Cow::Borrowed(text);
@@ -22,7 +22,7 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     Cow::Owned(safe)
 }
 
-/// Leaves out the escape sequences that only colour text or clear the rest of its line.
+/// Removes the escape sequences that only colour text or clear the rest of a line.
 pub fn without_colours(text: &str) -> Cow<'_, str> {
     let mut pieces = text.split("\x1b[");
     let mut plain = Cow::Borrowed(pieces.next().unwrap_or_default());
@@ -36,8 +36,8 @@ pub fn without_colours(text: &str) -> Cow<'_, str> {
     plain
 }
 
-/// The end of a message about a syntax error: the first character of the line that is invisible, or
-/// that passes for another. Web pages and word processors put those in.
+/// Returns a suffix for a syntax error message that points out the line's first invisible or
+/// look-alike character, if any. Web pages and word processors often insert those.
 pub fn look_alike_in(line: &str) -> String {
     let name = |c| match c {
         '\u{a0}' | '\u{202f}' | '\u{2007}' => Some("a no-break space"),
@@ -57,7 +57,7 @@ pub fn look_alike_in(line: &str) -> String {
     found.map(tell).unwrap_or_default()
 }
 
-/// The same, for the line of `text` that has this offset.
+/// Like [`look_alike_in`], for the line of `text` that contains this offset.
 pub fn look_alike_at(text: &str, offset: usize) -> String {
     const LONGEST: usize = 4096;
     let offset = text.floor_char_boundary(offset);
@@ -66,12 +66,12 @@ pub fn look_alike_at(text: &str, offset: usize) -> String {
     look_alike_in(line[..line.floor_char_boundary(2 * LONGEST)].lines().next().unwrap_or_default())
 }
 
-/// `512 B`, `1.5 MiB`.
+/// Formats a size, such as `512 B` or `1.5 MiB`.
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
-/// At most `longest` characters, the last being `…` where some were cut.
+/// Truncates to at most `longest` characters, ending with `…` if any were cut.
 pub fn shorten(text: &str, longest: usize) -> String {
     if text.chars().nth(longest).is_none() {
         return text.to_owned();
@@ -79,19 +79,20 @@ pub fn shorten(text: &str, longest: usize) -> String {
     text.chars().take(longest.saturating_sub(1)).chain(['…']).collect()
 }
 
-/// How many characters to pass over in two texts, so that the next `longest` show where they part.
+/// Returns how many characters to skip in two texts so that the next `longest` show their first
+/// difference.
 pub fn lead_in(a: &str, b: &str, longest: usize) -> usize {
     let same = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
     if same > longest / 2 { same - longest / 4 } else { 0 }
 }
 
-/// At most `longest` characters from `skip` on, with `…` at each end where some were cut.
+/// Returns at most `longest` characters from `skip` on, with `…` at each end where some were cut.
 pub fn excerpt(text: &str, skip: usize, longest: usize) -> String {
     let rest = (skip > 0).then_some('…').into_iter().chain(text.chars().skip(skip));
     shorten(&rest.take(longest + 1).collect::<String>(), longest)
 }
 
-/// A duration in a few characters: `3ms`, `1.4s`, `12m`.
+/// Formats a duration in a few characters: `3ms`, `1.4s`, `12m`.
 pub fn brief(span: Duration) -> String {
     match span.as_secs() {
         0 => format!("{}ms", span.as_millis()),
@@ -103,17 +104,17 @@ pub fn brief(span: Duration) -> String {
     }
 }
 
-/// Like [`brief`], in whole seconds at the finest.
+/// Like [`brief`], but no finer than whole seconds.
 pub fn age(span: Duration) -> String {
     if span.as_secs() < 10 { format!("{}s", span.as_secs()) } else { brief(span) }
 }
 
-/// `1 step`, `2 steps`.
+/// Formats a count with its noun: `1 step`, `2 steps`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// The first few items, and how many more there are.
+/// Lists the first few items, and how many more there are.
 pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let shown: Vec<String> = items.by_ref().take(5).map(|item| item.to_string()).collect();
@@ -123,9 +124,9 @@ pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
-/// The valid name nearest to a wrong one, where one is near enough to have been meant.
+/// Returns the valid name closest to a wrong one, if it is close enough to be a likely typo.
 pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    // No name is that long, and each comparison costs the product of the two lengths.
+    // No valid name is that long, and each comparison costs the product of the two lengths.
     let wrong = Some(wrong).filter(|wrong| wrong.len() <= 256)?.to_lowercase();
     let distance = |name: &str| {
         let name = name.to_lowercase();
@@ -137,7 +138,7 @@ pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Opt
     valid.into_iter().filter_map(|name| Some((distance(name)?, name))).min().map(|(_, name)| name)
 }
 
-/// The end of a message about a wrong name: the nearest valid one, or else all of them.
+/// Returns a suffix for a message about a wrong name: the closest valid name, or else all of them.
 pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
     match nearest(wrong, valid.iter().copied()) {
         Some(name) => format!("; did you mean `{name}`?"),
@@ -147,7 +148,7 @@ pub fn suggestion(wrong: &str, valid: &[&str]) -> String {
     }
 }
 
-/// The innermost cause of an error, which is the part that an operator can act on.
+/// Returns the innermost cause of an error, which is the part that an operator can act on.
 pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;

@@ -1,4 +1,4 @@
-//! Moments and lengths of time, as they are stored and shown.
+//! Timestamps and durations, as they are stored and shown.
 
 use std::{
     fmt,
@@ -14,16 +14,16 @@ use serde::{Deserialize, Serialize};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// Zero when `earlier` is not earlier: clocks get set back.
+    /// Returns the time since `earlier`, or zero if that is later, as after the clock was set back.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 }
 
-/// In UTC, to the second.
+/// Formats in UTC, to the second.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The formatter knows no year after 9999.
+        // The formatter does not support years after 9999.
         let moment = UNIX_EPOCH + Duration::from_millis(self.0.min(253_402_300_799_000));
         let text = humantime::format_rfc3339_seconds(moment).to_string();
         f.pad(&text.trim_end_matches('Z').replace('T', " "))

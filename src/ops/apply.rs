@@ -1,4 +1,4 @@
-//! `apply`: a proposal is agreed to, stored in one commit, and made real.
+//! The `apply` operation: confirms a proposal, stores it in one commit and executes its plan.
 
 use super::{
     Error, Intent, Question, Result, Summary,
@@ -15,10 +15,10 @@ use crate::{
     store::{Compare, Txn, keys},
 };
 
-/// How often the commit is tried while others keep changing counts.
+/// The maximum number of commit attempts while others keep changing counts.
 const TRIES: u32 = 50;
 
-/// A proposal that the operator has agreed to, and that still holds now that they have.
+/// Builds a proposal, gets it confirmed if needed, and checks that it is still current afterwards.
 async fn agreed<'a>(
     run: &Run<'a>,
     intent: &Intent,
@@ -60,7 +60,8 @@ async fn agreed<'a>(
         .ok_or_else(stale)
 }
 
-/// What was sound a moment ago, and is not now, has met someone else's change.
+/// Rebuilds the proposal. It was valid a moment ago, so a validation error now means a concurrent
+/// change, and is reported as a conflict.
 async fn propose_again<'a>(run: &Run<'a>, intent: &Intent) -> Result<Proposal<'a>> {
     propose(run.stack, intent).await.map_err(|error| match error {
         Error::Manifest(mistakes) => {
@@ -82,7 +83,7 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
         let written: Vec<_> = staged.changes.values().flatten().collect();
         sealer.note(&mut batch.txn, &written).await?;
     }
-    // A document with an ETag is overwritten only once an operator has seen what it has become.
+    // A document with an ETag is overwritten only after an operator has seen its current content.
     for (address, sighting) in
         edited.iter().filter(|(at, _)| is_reviewed || at.kind() != http::KIND)
     {
@@ -91,7 +92,7 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
     if let Some(name) = name {
         batch.txn.put(keys::NAME.to_owned(), name);
     }
-    // A prefix that another stack has left empty is no longer that one's.
+    // If another stack left this prefix empty, this stack takes it over.
     let is_vacated =
         before.records.is_empty() && proposal.state.entries.is_empty() && run.stack.is_unnamed();
     if (proposal.state.mark.is_none() || is_vacated) && !staged.changes.is_empty() {
@@ -104,8 +105,8 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
     Ok(batch)
 }
 
-/// Whether the write that got ahead of `old` has only changed counts, or has made the very same
-/// changes.
+/// Returns whether `new` can replace `old` without confirmation: the concurrent write changed only
+/// counts, or made exactly the same changes.
 fn is_as_good(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
     let essence = |proposal: &Proposal<'_>| -> Vec<_> {
         let of = |address| {
@@ -155,7 +156,8 @@ pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Re
     let (edited, nothing) = (before.records.values(), Fields::new());
     let edited =
         edited.filter_map(|it| Some((&it.value.spec, &state.records.get(&it.address)?.value)));
-    // A value that is given again, as by a job that is run again, is asked for all the same.
+    // A variable counts as this operation's change even if it already had the value, as when a CI
+    // job is rerun.
     let given = state.records_of(var::KIND).filter(|var| intent.gives(&var.address));
     let own = edited.chain(given.map(|var| (&nothing, &var.value))).collect::<Vec<_>>();
     fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;

@@ -1,4 +1,5 @@
-//! `scale`, `set`, `start`, `stop`, `restart` and `rollback`: one write to one record, and then its consequences.
+//! The `scale`, `set`, `start`, `stop`, `restart` and `rollback` operations: write one record, then
+//! converge it and its dependants.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -18,7 +19,7 @@ use crate::{
     store::{State, Stored, Txn, keys},
 };
 
-/// For which a write that keeps meeting others is tried again.
+/// How long to retry a write that keeps conflicting with others.
 const CONTEND_FOR: Duration = Duration::from_mins(1);
 
 const OVERTAKEN_AT_MOST: usize = 100;
@@ -37,7 +38,8 @@ pub async fn rollback(
 ) -> Result<Summary> {
     let address = lookup::find_past(run.stack, name).await.map_err(|error| guard.explain(error))?;
     let (revision, spec, now) = history::earlier_spec(run.stack, &address, to).await?;
-    // Which spec is the one before holds only for as long as nobody changes the record.
+    // "The previous spec" is only right while the record is unchanged, so guard on its current
+    // revision.
     let guard =
         Guard { revision: guard.revision.or(now.filter(|_| to.is_none())), ..guard.clone() };
     change_at(run, &address, &Edit::Restore(revision, spec), &guard).await
@@ -99,8 +101,8 @@ async fn change_at(
     Ok(summary)
 }
 
-/// Returns the record before and after. Each try reads the record anew, checks the guard against
-/// it and makes the edit on it, so a relative change counts exactly once.
+/// Commits the edit and returns the record before and after. Each attempt rereads the record,
+/// checks the guard and reapplies the edit, so a relative change counts exactly once.
 async fn commit(
     run: &Run<'_>,
     address: &Address,
@@ -135,10 +137,10 @@ async fn commit(
             service::restart(&mut after, *index);
         }
         let mut txn = Txn::default();
-        // A count or a stop has no use for secrets, and must work without them.
+        // Scaling and stopping do not need secrets, and must work without them.
         if !edit.is_count() {
-            // An edit of an `env_file` goes live with an apply or a restart of all instances, and not
-            // with a change of some other field.
+            // An edited `env_file` takes effect on an apply or a restart of all instances, not when
+            // some other field changes.
             let keeps_env_file = stored.is_some_and(|stored| {
                 service::env_file(stored).is_some_and(|it| it.digest.is_some())
                     && ["env_file", "dir"]
@@ -179,7 +181,8 @@ async fn commit(
     Err(Error::Conflict(format!("others keep changing {address}")))
 }
 
-/// With the state that it is to be written against, where that takes more than `own`.
+/// Stages the edited record. Also returns the state to write it against, if that needs more than
+/// `own`.
 async fn stage(
     run: &Run<'_>,
     edit: &Edit,
@@ -214,7 +217,7 @@ async fn converge(
     }
     let routes: BTreeSet<_> =
         referrers.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
-    // A count is nobody's input, so only other changes have dependents to bring up to date.
+    // No record uses a count as an input, so only other changes have dependants to update.
     if !edit.is_count() {
         scope.extend(records::with_referrers(run.store(), referrers).await?);
     }
@@ -231,7 +234,8 @@ async fn converge(
             Some(0) if service::desired(&record.spec) > 0 => Until::Started,
             _ => Until::Counted,
         };
-        // Without a write, the agent's last report may be from before a crash or a reboot.
+        // If nothing was written, request a new report: the agent's last one may predate a crash or
+        // reboot.
         let ask = match edit.verb() {
             Verb::Scale => Ask::Repair,
             Verb::Start | Verb::Stop => Ask::Retry,
@@ -241,7 +245,8 @@ async fn converge(
         summary.add_wait(address, follower.wait(address, revision, until).await);
         summary.warnings.extend(follower.overtaken(record).filter(|_| !edit.is_count()));
         for route in &routes {
-            // What else ails a route is not this change's doing; its targets' errors may be.
+            // Only errors on the route's targets can be caused by this change, so ignore its other
+            // problems.
             let _ = follower.wait(route, Revision::default(), Until::Settled).await;
             for TargetReport { address, error, .. } in follower.targets(route) {
                 if let Some(error) = error {
@@ -254,7 +259,7 @@ async fn converge(
     if scope.is_empty() || !summary.is_clean() {
         return Ok(());
     }
-    // A step is skipped when a later change overtakes it. That change is then followed instead.
+    // A step is skipped when a later change supersedes it. Plan again to follow that change.
     for _ in 0..OVERTAKEN_AT_MOST {
         summary.skipped = 0;
         summary.passed_over.clear();

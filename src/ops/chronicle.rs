@@ -1,4 +1,4 @@
-//! Writing the history, and keeping it within its bounds.
+//! Writes the history and trims it to its limits.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -16,27 +16,27 @@ const CHANGES_PER_RECORD: u64 = 50;
 const GRAVES: usize = 1000;
 const DEEDS: usize = 200;
 const ADDRESSES_PER_DEED: usize = 200;
-/// In characters.
+/// The limits on stored values and messages, in characters.
 const LONGEST_VALUE: usize = 200;
 const LONGEST_MESSAGE: usize = 400;
-/// Addresses per transaction.
+/// The number of addresses per transaction.
 const BATCH: usize = 32;
 
-/// A change that has been written, and has no verdict yet.
+/// A change that has been written, but whose outcome is not recorded yet.
 #[derive(Clone)]
 pub struct Written {
     pub address: Address,
     pub serial: u64,
     pub is_deletion: bool,
-    /// It is of a deploy, and has replaced something that a rollback could put back.
+    /// Whether the change is part of a deploy and replaced something that a rollback could restore.
     pub is_deploy: bool,
 }
 
-/// One record going from what `state` has to `after`.
+/// Builds the history item for a record changing from its value in `state` to `after`.
 pub fn change(state: &State, address: &Address, after: Option<&Record>, author: &Author) -> Change {
     let (before, grave) = (state.records.get(address), state.graves.get(address));
     let last = before.map(|record| record.serial).or(grave.map(|grave| grave.value));
-    // Only an imported record comes with a count of its own.
+    // Only an imported record arrives with its own serial number.
     let serial = last.or(after.map(|record| record.serial)).unwrap_or(0).saturating_add(1);
     let both = before.zip(after);
     let edits = both.into_iter().flat_map(|(before, after)| {
@@ -58,7 +58,7 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
     }
 }
 
-/// Adds a change to the history, in `txn`.
+/// Adds a change to the history as part of `txn`.
 pub fn add(txn: &mut Txn, state: &State, change: &Change) -> Written {
     let (address, serial, is_deletion) = (&change.address, change.serial, change.spec.is_none());
     let grave = state.graves.get(address);
@@ -91,7 +91,8 @@ pub fn verdict(result: &Result<Summary>) -> Verdict {
     Verdict { outcome, message: Some(text::shorten(&message, LONGEST_MESSAGE)) }
 }
 
-/// Stores what came of an operation's changes, and what else it did.
+/// Stores the outcome of each of an operation's changes, and an event for the other addresses that
+/// it touched.
 pub async fn conclude(
     session: &Session,
     author: Author,
@@ -103,7 +104,8 @@ pub async fn conclude(
         (Some((outcome, why)), _) => {
             Verdict { outcome: *outcome, message: Some(text::shorten(why, LONGEST_MESSAGE)) }
         }
-        // What went wrong after a single change, or that of a variable, is that change's doing.
+        // If the change was the only one, or was to a variable, any failure of the operation is
+        // attributed to it.
         (None, Ok(summary))
             if summary.outcome == Outcome::Done
                 || (written.len() > 1 && address.kind() != var::KIND) =>
@@ -141,14 +143,14 @@ pub async fn conclude(
     Ok(())
 }
 
-/// All but the newest `kept` under a prefix.
+/// Returns all but the newest `kept` items under a prefix.
 async fn beyond(session: &Session, prefix: &str, kept: usize) -> store::Result<Vec<Item>> {
     let mut items = session.store().list(&[Range::prefix(prefix)]).await?.items;
     items.sort_by_key(|item| Reverse(item.revision));
     Ok(items.split_off(kept.min(items.len())))
 }
 
-/// Removes the whole history of records that have stayed deleted.
+/// Removes the whole history of records that are still deleted.
 async fn level(session: &Session, graves: &[Item]) -> store::Result<()> {
     let (mut txn, mut ranges) = (Txn::default(), Vec::new());
     for grave in graves {

@@ -1,4 +1,4 @@
-//! Where a record stands, in a word, from all that the store knows of it.
+//! Derives a record's one-word status from the stored state.
 
 use std::time::Duration;
 
@@ -13,16 +13,16 @@ use crate::{
     store::{State, Stored},
 };
 
-/// For which a process that has crashed several times in a row has to stay up, to count as healthy.
+/// How long a process that crashed repeatedly must stay up to count as healthy.
 const SHAKY_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
     InSync,
     Stopped,
-    /// The record is not applied as it stands, and nobody is at it.
+    /// The record has unapplied changes, and nothing is applying them.
     Pending,
-    /// The same of a task, which no repair runs.
+    /// A task has not run with its current inputs. Reconciling does not run it; only an apply does.
     Due,
     Scaling,
     Changing(Action),
@@ -30,12 +30,12 @@ pub enum Condition {
     Drifted(String),
     Unknown(String),
     Unhealthy(String),
-    /// It is applied, and not all of its processes are healthy, or one warns of something.
+    /// The record is applied, but some of its processes are unhealthy or report a warning.
     Degraded(String),
     Interrupted,
-    /// Interrupted, where no read can tell what the step did. It holds what to do about that.
+    /// A step was interrupted and no read can determine its outcome. Holds advice for the operator.
     Undecided(String),
-    /// Its record is gone, and its delete has yet to succeed.
+    /// The record was removed, but deleting its resource has not succeeded yet.
     Undeleted,
     NoTargets,
     Failed(String),
@@ -50,13 +50,13 @@ impl Condition {
         }
     }
 
-    /// The same for an onlooker, to whom it is not in sync while a process is down, or while
-    /// something that it refers to has moved on.
+    /// Like [`Self::of`], but for display: a record is also out of sync while one of its processes
+    /// is down or a value that it references has changed.
     pub fn watched(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
         Self::of(kinds, state, address).into_watched(kinds, state, address, now)
     }
 
-    /// For whoever has the result of [`Self::of`] already.
+    /// Does the work of [`Self::watched`] for a caller that already has the result of [`Self::of`].
     pub(super) fn into_watched(
         self,
         kinds: &Kinds,
@@ -70,7 +70,7 @@ impl Condition {
         {
             return Self::Pending;
         }
-        // The agent also counts itself at work while it only waits for an instance to recover.
+        // The agent also reports that it is working while it only waits for an instance to recover.
         let is_at_rest = || {
             resolve::is_ready(state, address) && state.family(address).all(|it| it.step.is_none())
         };
@@ -158,7 +158,7 @@ impl Condition {
         }
     }
 
-    /// Of a task that has yet to succeed as it stands.
+    /// Returns the condition of a task that has not yet succeeded with its current inputs.
     fn unrun(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
         let provider = kinds.provider(address.kind());
         let editor = provider.editor().filter(|editor| editor.runs_once())?;

@@ -1,5 +1,5 @@
-//! An edit that is held against what its author saw: their changes merge with those of others,
-//! unless both have changed the same field.
+//! An edit based on the spec that its author saw. It merges with concurrent changes unless both
+//! changed the same field.
 
 use serde_json::Value;
 
@@ -13,18 +13,18 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draft {
-    /// As they saw it. Fields that they have left alone need not be here.
+    /// The spec as the author saw it. Fields that were not edited may be omitted.
     pub base: Fields,
     pub mine: Fields,
 }
 
-/// A draft that was not written, and the record that it met.
+/// A draft that could not be written, and the record that it conflicts with.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("conflict: {} has changed {} meanwhile; nothing was changed", theirs.changed_by, theirs.address)]
 pub struct Collision {
     pub draft: Draft,
     pub theirs: Record,
-    /// Never empty.
+    /// The conflicting fields. Never empty.
     pub clashes: Vec<Clash>,
 }
 
@@ -35,7 +35,7 @@ impl Draft {
         Self { base, mine }
     }
 
-    /// The count before and after, where that is all that it changes.
+    /// Returns the count before and after, if the draft changes nothing else.
     pub fn as_count(&self) -> Option<(u32, u32)> {
         let count = |value: &Option<Value>| value.as_ref()?.as_u64()?.try_into().ok();
         match &fields::diff(&self.base, &self.mine)[..] {
@@ -46,7 +46,8 @@ impl Draft {
 
     pub(super) fn onto(&self, theirs: &Record) -> Result<Fields, Box<Collision>> {
         let mut clashes = fields::clashes(&self.base, &self.mine, &theirs.spec);
-        // Two who each add one arrive at the same count, and may well want two more.
+        // Two operators who each add one instance reach the same count but may want two more, so
+        // treat that as a conflict.
         let [base, mine, live] =
             [&self.base, &self.mine, &theirs.spec].map(|it| it.get(COUNT).cloned());
         if self.as_count().is_some() && mine == live {
@@ -62,14 +63,14 @@ impl Draft {
 }
 
 impl Collision {
-    /// The count that has both sides' changes in it, where only the count is at issue.
+    /// Returns the count with both sides' changes applied, if the draft changes only the count.
     pub fn both(&self) -> Option<u32> {
         let (seen, wanted) = self.draft.as_count()?;
         let theirs = u32::try_from(self.theirs.spec.get(COUNT)?.as_u64()?).ok()?;
         (theirs + wanted).checked_sub(seen)
     }
 
-    /// The draft anew, from their record, with one chosen value for each clash.
+    /// Returns a new draft based on their record, with one chosen value for each conflicting field.
     pub fn settled(&self, chosen: impl IntoIterator<Item = Option<Value>>) -> Draft {
         let base = self.theirs.spec.clone();
         let mut mine = fields::merge(&self.draft.base, &self.draft.mine, &base);

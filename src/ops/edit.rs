@@ -1,4 +1,4 @@
-//! A partial update of one record, and the checks that it has to pass.
+//! Partial updates of one record, and their validation.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +17,7 @@ use crate::{
     store::{Compare, Range, State, Txn, keys},
 };
 
-/// A count of automatic ports from which a rise is checked against those of all other services.
+/// Above this many automatic ports, an increase is checked against the ports of all other services.
 const MANY_PORTS: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,20 +25,20 @@ pub enum Edit {
     Scale(Count),
     Start,
     Stop,
-    /// Of every instance, or of the one at an index. The spec stays as it is.
+    /// Restarts every instance, or the one at an index. The spec is unchanged.
     Restart(Option<u32>),
     Set(Vec<Assignment>),
-    /// The whole spec, as it was at an earlier revision.
+    /// Restores the whole spec of an earlier revision.
     Restore(Revision, Fields),
     Merge(Draft),
-    /// The record stays as it is, and what has failed of it is tried again.
+    /// Retries whatever failed, leaving the record unchanged.
     Retry,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Count {
     To(u32),
-    /// Applied to whatever the count is when the write succeeds.
+    /// A change relative to the count at the time that the write succeeds.
     By(i64),
 }
 
@@ -62,7 +62,7 @@ impl FromStr for Count {
     }
 }
 
-/// `FIELD=VALUE`, or with no value the removal of a field.
+/// A `FIELD=VALUE` argument. With no value, it removes the field.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
     path: Vec<String>,
@@ -107,7 +107,7 @@ impl Edit {
         }
     }
 
-    /// The kind that it is for, unless it is for any.
+    /// Returns the kind that this edit applies to, or `None` if it applies to any.
     pub fn kind(&self) -> Option<&'static str> {
         (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
     }
@@ -120,12 +120,13 @@ impl Edit {
         }
     }
 
-    /// Whether it changes only how many instances run.
+    /// Returns whether the edit changes only how many instances run.
     pub(super) fn is_count(&self) -> bool {
         matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
     }
 
-    /// The record's spec with this edit made, checked by itself.
+    /// Returns the record's spec with this edit applied and validated. Relations to other records
+    /// are not checked.
     pub(super) fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
         let (address, mut spec) = (&record.address, record.spec.clone());
         let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
@@ -194,7 +195,8 @@ impl Edit {
 }
 
 impl Assignment {
-    /// A field that holds text takes the value as typed. Any other reads it as TOML or JSON first.
+    /// Applies the assignment to `spec`. A text field takes the value as typed; other fields try to
+    /// parse it as TOML or JSON first.
     fn make(&self, kind: &dyn Kind, spec: &mut Fields) -> Result<()> {
         let Some(text) = &self.value else {
             fields::get(spec, &self.path)
@@ -218,7 +220,7 @@ impl Assignment {
     }
 }
 
-/// The record with another spec, and with `manifest` where that changes too.
+/// Returns the record with a new spec, and with a new `manifest` if one is given.
 pub(super) fn revised(
     stack: &Stack,
     before: Option<&Record>,
@@ -244,8 +246,8 @@ pub(super) fn refuse(problems: impl IntoIterator<Item = (Address, schema::Proble
     if lines.is_empty() { Ok(()) } else { Err(Error::Invalid(lines.join("\n"))) }
 }
 
-/// Checks an edited spec against the records around it, and makes `txn` depend on those. An edit
-/// that changes nothing for them, as most do, reads none.
+/// Checks an edited spec against related records, and makes `txn` conditional on them. Most edits
+/// cannot affect other records, and then none are read.
 pub(super) async fn check_relations(
     stack: &Stack,
     kind: &dyn Kind,

@@ -1,4 +1,4 @@
-//! Why an operation could not go on. Each case has its own exit code.
+//! The errors that stop an operation. The variant determines the exit code.
 
 use super::Collision;
 use crate::{engine::PlanError, manifest::Mistakes, store::StoreError};
@@ -10,12 +10,12 @@ pub enum Error {
     /// Bad input. Nothing was changed.
     #[error("{0}")]
     Invalid(String),
-    /// Bad input too: it names something that is not there.
+    /// Bad input that names something that does not exist.
     #[error("{0}")]
     Missing(String),
     #[error(transparent)]
     Manifest(#[from] Mistakes),
-    /// The operator said no.
+    /// The operator declined the prompt.
     #[error("cancelled; nothing was changed")]
     Declined,
     /// A record is not what the caller expected. Nothing was changed.
@@ -36,7 +36,8 @@ impl From<PlanError> for Error {
 }
 
 impl Error {
-    /// For what goes wrong once records are written, when "nothing was changed" no longer holds.
+    /// Wraps an error that happened after records were written, when "nothing was changed" would be
+    /// false.
     pub(super) fn after_commit(error: impl std::fmt::Display) -> Self {
         Self::Failed(format!("the change is stored, but could not be carried out: {error}"))
     }

@@ -1,4 +1,4 @@
-//! Asking the agent, and waiting until it has settled what was asked.
+//! Sends requests to the agent and waits until it has converged.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,19 +24,20 @@ use crate::{
     store::{State, StoreError, Txn, Watch, keys},
 };
 
-/// How often someone who waits makes sure that there still is an agent.
+/// How often a waiting operation checks that an agent is still running.
 const SUMMON_EVERY: Duration = Duration::from_millis(500);
-/// For which the store may be out of reach during a wait, as in an election.
+/// How long the store may be unreachable during a wait, such as in a leader election.
 const OUTAGE: Duration = Duration::from_secs(15);
-/// Of the records that an operation follows, since it is stored anew with each step.
+/// The limit on followed records listed in an operation, which is rewritten to the store at each
+/// step.
 const MOST_NAMED: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
     Settled,
-    /// The count is right. A rollout that is held up or under way is only a warning.
+    /// Until the count is right. A blocked or unfinished rollout is only a warning.
     Counted,
-    /// The same from a count of 0, where a version that fails is this very change's failure.
+    /// Like `Counted`, but starting from a count of 0, so a failing version fails this change.
     Started,
 }
 
@@ -54,12 +55,14 @@ struct View {
 }
 
 impl<'a> Follower<'a> {
-    /// Passes on the agent's steps for the records in `scope`, as if they were the operation's own.
+    /// Starts watching, and relays the agent's steps for the records in `scope` as the operation's
+    /// own.
     pub async fn start(run: &'a Run<'a>, scope: &BTreeSet<Address>) -> Result<Self> {
         Self::counting(run, scope, None).await
     }
 
-    /// Also advances the operation's progress with each step of this kind on this record's parts.
+    /// Like [`Self::start`], and also advances the operation's progress for each `counted` action
+    /// on that record's parts.
     pub async fn counting(
         run: &'a Run<'a>,
         scope: &BTreeSet<Address>,
@@ -93,7 +96,7 @@ impl<'a> Follower<'a> {
         })
     }
 
-    /// Returns the revision that the agent's answer will bear.
+    /// Writes a request for each address. Returns the revision that the agent's answer will carry.
     pub async fn ask<'b>(
         &self,
         addresses: impl IntoIterator<Item = &'b Address>,
@@ -106,7 +109,7 @@ impl<'a> Follower<'a> {
         Ok(self.run.session.commit(txn).await?.revision().unwrap_or_default())
     }
 
-    /// Waits until `revision` of the address, or a later one, has settled. Success may bring a warning.
+    /// Waits until the address has converged at `revision` or later. Success may include a warning.
     pub async fn wait(
         &self,
         address: &Address,
@@ -116,7 +119,7 @@ impl<'a> Follower<'a> {
         self.wait_in(None, address, revision, until).await
     }
 
-    /// The same, and with a place given, for that one alone.
+    /// Like [`Self::wait`], but considers only one host or cluster if `only` is given.
     pub async fn wait_in(
         &self,
         only: Option<&Place>,
@@ -143,7 +146,8 @@ impl<'a> Follower<'a> {
                 let mut verdict = None;
                 let judged = view.wait_for(|view| {
                     let joint = Joint::within(&view.state, address, only);
-                    // This folder's agent is being started, and another may be about to.
+                    // Do not give up on a missing agent yet: this folder's is being started, and
+                    // another may be about to start.
                     let is_awaited = |place| began.elapsed() < GRACE || is_ours(&view.state, place);
                     let at_work = |state: &State| self.others_at_work(state);
                     if view.broken.is_some() || !joint.missed.iter().any(is_awaited) {
@@ -172,7 +176,7 @@ impl<'a> Follower<'a> {
         }
     }
 
-    /// Tells onlookers of a wait that lasts, unless a step on the record does.
+    /// Shows a long wait in the operation's progress, unless a step on the record is already shown.
     fn show_wait(&self, address: &Address) {
         let why = Joint::of(&self.view.borrow().state, address).report.and_then(|it| it.message);
         let note =
@@ -193,8 +197,9 @@ impl<'a> Follower<'a> {
         });
     }
 
-    /// Whether another operation may yet take the step that a blocked record needs. One that only
-    /// waits for the agent counts only if it is the earlier, so two never wait for each other.
+    /// Returns whether another operation may still run the step that a blocked record needs. One
+    /// that is only waiting for the agent counts only if it started first, so that two never wait
+    /// for each other.
     fn others_at_work(&self, state: &State) -> bool {
         let own = (self.run.progress.watch().borrow().started, self.run.session.lease());
         let others =
@@ -208,7 +213,7 @@ impl<'a> Follower<'a> {
         )
     }
 
-    /// Has the agent look at all of these at once, and notes those that are not in order.
+    /// Has the agent check all these addresses at once, and reports those that have problems.
     pub async fn verify(&self, addresses: &[&Address], ask: Ask) -> Result<Summary> {
         let mut summary = Summary::default();
         if addresses.is_empty() {
@@ -232,7 +237,7 @@ impl<'a> Follower<'a> {
         Ok(summary)
     }
 
-    /// A warning where what has settled is not this record, but a later change of it.
+    /// Returns a warning if what converged is a later change to the record rather than ours.
     pub fn overtaken(&self, ours: &Record) -> Option<String> {
         let view = self.view.borrow();
         let now = view.state.records.get(&ours.address);
@@ -270,7 +275,7 @@ impl View {
         }
         let report = joint.since(revision)?;
         let message = report.message.clone().unwrap_or_default();
-        // The others have come as far as they can.
+        // A host is unreachable, and the other hosts have finished what they can.
         if let Some(silence) = joint.silence(state).filter(|_| report.phase != Phase::Working) {
             let others = report.message.as_ref().map(|it| format!("; {it}")).unwrap_or_default();
             return Some(Err(format!("{silence}, and catches up when its agent is back{others}")));
@@ -286,7 +291,7 @@ impl View {
                 Some(Ok(Some(format!("{address}: {message}"))))
             }
             Phase::Working => None,
-            // What it waits for may be among another operator's steps.
+            // Another operator's steps may still unblock the record.
             Phase::Blocked if others_at_work(state) => None,
             Phase::Blocked | Phase::Failed => Some(Err(message)),
         }
@@ -324,9 +329,9 @@ struct Relay {
     progress: Progress,
     scope: BTreeSet<Address>,
     counted: Option<(Address, Action)>,
-    /// How many of each agent's finished steps have been passed on.
+    /// How many of each agent's finished steps have been relayed.
     seen: BTreeMap<Id, usize>,
-    /// The steps that have been passed on as begun, or as waiting.
+    /// The steps already relayed as started or waiting.
     active: BTreeSet<(Address, Action, bool)>,
 }
 
@@ -343,7 +348,7 @@ impl Relay {
                 }
                 _ => failing = None,
             }
-            // Steps are passed on before any wait can see the result that they led to.
+            // Relay the steps before any wait can see the result that they led to.
             view.send_modify(|view| {
                 view.broken = update.and_then(|update| view.state.apply(&update)).err();
                 self.pass_on(&view.state);

@@ -1,4 +1,4 @@
-//! A record as a caller is shown it, and what they may expect of it when they change it.
+//! The view of a record that callers get, and the preconditions that they can put on a change.
 
 use serde::Serialize;
 
@@ -8,7 +8,7 @@ use crate::{
     store::Stored,
 };
 
-/// The shortest beginning of a hash that is taken for the hash.
+/// The shortest hash prefix that is accepted in place of the full hash.
 pub const HASH_PREFIX: usize = 12;
 
 pub fn is_hash(given: &str, hash: &Hash) -> bool {
@@ -32,7 +32,7 @@ impl From<&Stored<Record>> for RecordView {
     }
 }
 
-/// What the caller expects a record to be.
+/// The revision and hash that the caller expects a record to have.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guard {
     pub revision: Option<Revision>,
@@ -57,7 +57,7 @@ impl Guard {
         }
     }
 
-    /// To a caller who expected a certain record, finding none is a conflict too.
+    /// Turns a missing record into a conflict if the caller expected a specific revision or hash.
     pub(super) fn explain(&self, error: Error) -> Error {
         match error {
             Error::Missing(cause) if *self != Self::default() => Error::Conflict(cause),

@@ -1,4 +1,4 @@
-//! `history`, and the spec that `rollback` goes back to.
+//! Reads the history, and finds the spec that `rollback` restores.
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -14,7 +14,7 @@ use crate::{
     store::{self, Item, Range, State, keys},
 };
 
-/// A change with what came of it, as it is exported. Its revision is always set.
+/// A change together with its outcome, in export form. Its revision is always set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Judged {
     #[serde(flatten)]
@@ -22,7 +22,7 @@ pub struct Judged {
     pub verdict: Option<Verdict>,
 }
 
-/// The changes and deeds among `items`.
+/// Decodes the changes and operation events among `items`.
 pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<Deed>)> {
     let under =
         |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
@@ -47,7 +47,7 @@ pub enum What {
     Created,
     Changed,
     Deleted,
-    /// Steps were taken, and the record stayed as it was.
+    /// Steps ran, but the record did not change.
     Steps,
 }
 
@@ -55,7 +55,7 @@ pub enum What {
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Running,
-    /// Its process died before it could say.
+    /// The operation's process died before recording an outcome.
     Interrupted,
     #[serde(untagged)]
     Ended(Outcome),
@@ -63,7 +63,7 @@ pub enum Standing {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Event {
-    /// That the record had from then on; none where it was not changed.
+    /// The record's revision after the event, or `None` if the record did not change.
     pub revision: Option<Revision>,
     #[serde(flatten)]
     pub author: Author,
@@ -90,7 +90,7 @@ impl Standing {
 }
 
 impl Event {
-    /// What happened to the record, where no field's change tells it.
+    /// Describes what happened to the record, beyond what the field edits show.
     pub fn remarks(&self) -> Vec<String> {
         let what = match self.what {
             What::Created => Some("created"),
@@ -116,7 +116,7 @@ impl Event {
     }
 }
 
-/// Of one address, or of all, newest first.
+/// Returns the events of one address, or of all, newest first.
 pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
     let only = match name {
         Some(name) => Some(lookup::find_past(stack, name).await?),
@@ -128,7 +128,7 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
     let operations = State::of(&items)?.operations;
     let (changes, deeds) = decode(&items)?;
     let mut events = Vec::new();
-    // Among events of one moment, the later change of a record has to come first.
+    // Reversed so that, among events with the same time, a record's later change sorts first.
     for Judged { change, verdict } in changes.into_iter().rev() {
         let live = operations.get(&change.author.operation).filter(|live| live.ending.is_none());
         let unended = if live.is_some() { Standing::Running } else { Standing::Interrupted };
@@ -174,9 +174,9 @@ pub fn ranges_of(address: Option<&Address>) -> [Range; 2] {
     })
 }
 
-/// The spec that the record had at revision `to`, and the revision that the record has now. With
-/// no `to`, that is the last good spec of a service in an unfinished rollout, and else the last one
-/// before the present.
+/// Returns the revision and spec to roll back to, and the record's current revision. Without `to`,
+/// the spec is the last good one for a service in an unfinished rollout, and otherwise the previous
+/// one.
 pub async fn earlier_spec(
     stack: &Stack,
     address: &Address,
@@ -212,7 +212,8 @@ pub async fn earlier_spec(
     }
 }
 
-/// Whoever wants the last release back must not get some older spec with the new release in it.
+/// Refuses if the last change came from a variable. An operator who wants the previous release must
+/// not get an older spec that still uses the new release.
 fn refuse_if_of_a_variable(changes: &[Judged]) -> Result<()> {
     let last = changes.iter().map(|judged| &judged.change).rfind(|change| change.is_substantial());
     let is_var = |edit: &&Difference| fields::is_under(&edit.field, var::KIND);
@@ -226,8 +227,8 @@ fn refuse_if_of_a_variable(changes: &[Judged]) -> Result<()> {
     }
 }
 
-/// A scale or a second bad version since then is no reason to stop short of it. The count stays, as far
-/// as that spec allows.
+/// Returns the last good spec of a service in an unfinished rollout, skipping any scaling or
+/// further bad versions since. The current count is kept, within that spec's bounds.
 fn last_good(
     now: &Record,
     group: &Entry,

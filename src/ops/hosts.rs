@@ -1,4 +1,4 @@
-//! Draining a host and bringing it back.
+//! Drains a host, or puts it back in use.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ use crate::{
     store::{State, keys},
 };
 
-/// Waits until the services among `referrers` have their share of the host as it now should be.
+/// Waits until each service among `referrers` has converged on the host.
 pub async fn converge(
     run: &Run<'_>,
     host: &Record,
@@ -32,7 +32,8 @@ pub async fn converge(
     let follower = Follower::start(run, &(&services | &routes)).await?;
     let is_draining = service::is_stopped(&host.spec);
     if !is_draining {
-        // What it has missed while it was away holds up its services.
+        // Changes that the host missed while it was out of use would block its services, so apply
+        // them first.
         let mut missed = &(referrers - &services) - &of_kind(referrers, balancer::KIND);
         let state = run.stack.load_around(&missed).await?;
         missed.retain(|at| !run.stack.kinds.runs_once(at) && !resolve::is_ready(&state, at));

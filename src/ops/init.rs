@@ -1,4 +1,5 @@
-//! `init`: a first manifest. Nothing is run, nothing in a cluster changes, and no file is overwritten.
+//! The `init` operation: writes a first manifest. It runs nothing, changes nothing in a cluster and
+//! overwrites no file.
 
 use std::{
     collections::BTreeSet,
@@ -42,7 +43,7 @@ pub fn starter(folder: &Folder) -> Result<Written> {
     Ok(Written { records, notes: Vec::new() })
 }
 
-/// A relative `file` is looked for in the project's folder first.
+/// Converts `file` to a manifest. A relative path is looked up in the project folder first.
 pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
     refuse_if_there(folder)?;
     let inside = Some(folder.root().join(file)).filter(|path| path.exists());
@@ -60,7 +61,7 @@ pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
     Ok(Written { records, notes: converted.notes })
 }
 
-/// Attaches to what runs in the cluster whose spec is `given`.
+/// Writes a manifest that attaches to the workloads in the cluster whose spec is `given`.
 pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     refuse_if_there(folder)?;
     let checked = Kinds::new(folder).get(cluster::KIND).map(|kind| kind.check(given));
@@ -73,7 +74,7 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     if running.is_empty() {
         return Err(Error::Failed("nothing runs there; is it the right --namespace?".to_owned()));
     }
-    // Each operator has their own.
+    // Leave out credentials, because each operator has their own.
     spec.retain(|field, value| {
         !value.is_null() && !["kubeconfig", "client_cert", "client_key"].contains(&field.as_str())
     });
@@ -112,7 +113,7 @@ fn refuse_if_there(folder: &Folder) -> Result<()> {
 fn write(folder: &Folder, text: &str) -> Result<()> {
     let path = folder.manifest();
     let written = File::create_new(&path).and_then(|mut file| {
-        // Half a manifest would pass for a smaller one.
+        // A partly written manifest could be mistaken for a complete, smaller one.
         file.write_all(text.as_bytes()).inspect_err(|_| drop(fs::remove_file(&path)))
     });
     written

@@ -21,26 +21,26 @@ use crate::{
 pub struct InstanceView {
     pub index: u32,
     pub state: ProcessState,
-    /// The name of its place.
+    /// The name of the host or cluster that the instance is on.
     pub host: String,
     pub place: Place,
-    /// Of an allocation or a pod.
+    /// The id of the allocation or pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     pub endpoint: Option<SocketAddr>,
     pub pid: Option<i32>,
     pub port: Option<u16>,
     pub restarts: u32,
-    /// Why it is not healthy.
+    /// Why the instance is not healthy.
     pub reason: Option<String>,
     pub last_exit: Option<String>,
     pub next_try: Option<Timestamp>,
-    /// These two are measured by `status` alone.
+    /// CPU and memory use are measured only by `status`.
     pub cpu_percent: Option<f64>,
     pub memory_bytes: Option<u64>,
     #[serde(skip)]
     pub generation: Generation,
-    /// By which its machine or its cluster knows it.
+    /// The id that its machine or cluster uses for it, such as a pid.
     #[serde(skip)]
     pub handle: Option<String>,
     #[serde(skip)]
@@ -48,22 +48,23 @@ pub struct InstanceView {
 }
 
 impl InstanceView {
-    /// Whether it is healthy, and yet has something to tell.
+    /// Returns whether the instance is healthy but reports a warning.
     pub fn warns(&self) -> bool {
         self.state == ProcessState::Healthy && self.reason.is_some()
     }
 
-    /// What ails it, or last did, and when it is tried again.
+    /// Describes the instance's current or last problem, and when it will be retried.
     pub fn remark(&self, now: Timestamp) -> Option<String> {
         let earlier = || self.last_exit.as_ref().map(|exit| format!("earlier: {exit}"));
         let next = self.next_try.map(|at| format!("; next try in {}", text::brief(at.since(now))));
         Some(self.reason.clone().or_else(earlier)? + &next.unwrap_or_default())
     }
 
-    /// Holds the report against the machine, since no agent may have been there to keep it true.
+    /// Checks the report against the running processes, because no agent may have been running to
+    /// update it.
     pub(super) fn confirmed(self) -> Self {
         match &self.process {
-            // Its workers may outlive it.
+            // The process's children may outlive it, so it can still be stopping.
             Some(process) if self.place.is_local() && self.state == ProcessState::Stopping => {
                 Self { pid: self.pid.filter(|_| os::process::is_alive(process)), ..self }
             }
@@ -129,7 +130,8 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
     all
 }
 
-/// A cluster has indices of its own, which are spread among the service's as its share is.
+/// Maps a cluster member's own index to the service's. Indices are dealt out in turn among the
+/// service's hosts and clusters.
 pub(super) fn index_of(state: &State, service: &Address, place: &Place, member: &Member) -> u32 {
     let places = state.records.get(service).map(|record| record.places()).unwrap_or_default();
     let first = (0..).zip(&places).find(|(_, other)| *other == place).map_or(0, |(at, _)| at);
@@ -163,13 +165,14 @@ fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceVi
     fleet.members.iter().map(view).collect()
 }
 
-/// How many indices have a healthy instance. During a rollout one may have two.
+/// Counts the indices that have a healthy instance. During a rollout an index may have two.
 pub fn ready(instances: &[InstanceView]) -> usize {
     let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
     healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
 }
 
-/// The folder, variables and user of an instance, with the secrets' values. They may not be stored.
+/// Returns an instance's working directory, environment and user. The result contains secret values
+/// and must not be stored.
 pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
     let state = State::load(&*stack.store, &keys::about(instance)).await?;
     let entry = (state.entry(instance).filter(|entry| stack.here.serves(&entry.place())))

@@ -1,4 +1,4 @@
-//! What can be told of an interrupted step without reading the real thing.
+//! Describes an interrupted step from the stored state, without reading the resource.
 
 use crate::{
     engine::{self, Editor, Insight, Providers, identity, resolve},
@@ -12,7 +12,8 @@ use crate::{
 pub struct Interruption {
     pub step: InFlight,
     pub action: Action,
-    /// Where no read can tell what it did: why not, and the output that a create has to be given.
+    /// Set if no read can determine the step's outcome: the reason, and the output that the
+    /// operator must supply for a create.
     pub unreadable: Option<(&'static str, Option<&'static str>)>,
 }
 
@@ -30,7 +31,7 @@ impl Interruption {
     }
 }
 
-/// An interrupted entry, as its editor would try to read it.
+/// Returns an interrupted entry's editor, and the entry as that editor would read it.
 fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dyn Editor, Entry)> {
     let provider = kinds.provider(entry.address.kind());
     let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
@@ -39,13 +40,13 @@ fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dy
     Some((editor, identity::with_means(editor, entry, wanted.as_ref())))
 }
 
-/// What the operator has to do about the entry's step, where only they can settle it.
+/// Returns instructions for the operator if only they can resolve the entry's step.
 pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
     let (editor, entry) = cut_off(kinds, state, entry)?;
     engine::decision_needed(editor, &entry)
 }
 
-/// What an interrupted step on this address has left running.
+/// Describes any process that an interrupted step on this address left running.
 pub fn straggler(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
     let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
     editor.straggler(&entry)

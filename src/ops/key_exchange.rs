@@ -1,8 +1,9 @@
-//! How the folders that share a store get the stack's key, with the key itself never stored.
+//! Passes the stack's key between folders that share a store, without storing the key itself.
 //!
-//! Each agent keeps a request in the store, with a public key of its own and the ids of the keys that
-//! it has. A command that lacks the key puts one too. Whoever has more encrypts them for that public
-//! key. So it takes write access to get the key, which is the right to read the agents' files anyway.
+//! Each agent keeps a request in the store with its own public key and the ids of the keys that it
+//! has. A command that lacks the key writes one too. Anyone who has more keys encrypts them to that
+//! public key. So getting the key requires write access to the store, which already allows reading
+//! the agents' files.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -16,7 +17,7 @@ use crate::{
     store::{self, Range, State, Stored, Txn, Watch, keys},
 };
 
-/// For which a live agent's answer is waited for.
+/// How long to wait for a running agent's answer.
 const TAKES: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +34,7 @@ impl Request {
     }
 }
 
-/// The requests as they are, and then after each change of them.
+/// Yields the current requests, and then yields them again after each change.
 struct Requests<'a> {
     stack: &'a Stack,
     watch: Option<Box<dyn Watch>>,
@@ -61,7 +62,8 @@ impl<'a> Requests<'a> {
     }
 }
 
-/// Tells whether each request has all of `held` already.
+/// Sends `held` to each request that lacks some of the keys. Returns whether all of them already
+/// had every key.
 async fn answer(stack: &Stack, held: &Keys, requests: Vec<Stored<Request>>) -> bool {
     let lacking: Vec<_> =
         requests.into_iter().filter(|it| !it.has.is_superset(&held.ids())).collect();
@@ -69,18 +71,19 @@ async fn answer(stack: &Stack, held: &Keys, requests: Vec<Stored<Request>>) -> b
     for Stored { revision, value } in lacking.into_iter().filter(|it| it.parcel.is_none()) {
         let mut txn = Request { parcel: held.parcel_for(&value.public), ..value }.put();
         txn.expect(txn.writes[0].key().to_owned(), Some(revision));
-        // It is under the asker's lease, which may have ended.
+        // The request is under the requester's lease, which may have expired.
         let _ = stack.store.commit(Arc::new(txn)).await;
     }
     is_done
 }
 
-/// Gives the agents that are up the keys that they lack, and waits a moment until they have them.
+/// Sends running agents the keys that they lack, and waits briefly until they have them.
 pub async fn offer(stack: &Stack, held: &Keys) {
     if stack.here.shared {
         let mut requests = Requests::of(stack);
         let offered = async {
-            // An agent is up a moment before it has put its request.
+            // An agent registers shortly before it writes its request, so wait for those requests
+            // too.
             let up = State::load(&*stack.store, &keys::under(&[keys::PRESENCES])).await?.presences;
             loop {
                 let all = requests.next().await?;
@@ -96,8 +99,8 @@ pub async fn offer(stack: &Stack, held: &Keys) {
     }
 }
 
-/// The keys of an agent that has the one with this id. There are none where no such agent is up, or
-/// where this user may only read.
+/// Requests the keys of an agent that has the key with this id. Returns none if no such agent is
+/// running or this user has read-only access.
 pub async fn ask(stack: &Stack, id: &str) -> Vec<String> {
     let Some(recipient) = Recipient::new().filter(|_| stack.here.shared) else { return Vec::new() };
     let (mut requests, mut lease) = (Requests::of(stack), None);
@@ -131,7 +134,7 @@ pub async fn ask(stack: &Stack, id: &str) -> Vec<String> {
     received.ok().flatten().unwrap_or_default()
 }
 
-/// An agent's part, for as long as it runs.
+/// Runs the agent's side of the exchange until the agent exits.
 pub async fn serve(stack: &Stack, lease: Id) {
     let Some(recipient) = Recipient::new() else { return };
     let mut requests = Requests::of(stack);

@@ -1,5 +1,6 @@
-//! Finds what would keep a service or a task from starting, before anything changes: a bad
-//! `env_file`, or more variables than Linux takes. It also points out instances of an old release.
+//! Finds, before anything changes, what would stop a service or task from starting: a bad
+//! `env_file`, or a larger environment than Linux allows. Also warns about instances of an old
+//! release.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +21,7 @@ use crate::{
     store::State,
 };
 
-/// Returns warnings. `state` has all that the records depend on.
+/// Checks the records and returns warnings. `state` must include everything that they depend on.
 pub fn check<'a>(
     stack: &Stack,
     state: &State,
@@ -41,7 +42,7 @@ pub fn check<'a>(
     Ok(warnings)
 }
 
-/// Warnings of services that run in another folder than their links lead to now.
+/// Returns warnings for services started through a symlink that now points to another folder.
 pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     let mut stale = BTreeMap::new();
     for (id, enrolled) in roster::by_entry(&stack.folder) {
@@ -51,7 +52,7 @@ pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
         }
         let now = stack.folder.release_of(&enrolled.launch.program);
         let moved = enrolled.release.into_iter().zip(now).find(|(then, now)| then != now);
-        // A project that has been renamed has taken its processes along.
+        // If the project folder was renamed, its processes moved with it.
         let moved = moved.filter(|(then, _)| then.exists() || stack.folder.link().is_some());
         stale.extend(moved.map(|both| (address, both)));
     }
@@ -66,7 +67,7 @@ pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     stale.into_iter().map(warning).collect()
 }
 
-/// Returns the names that its `env_file` uses and nothing sets.
+/// Checks one record. Returns the variables that its `env_file` uses but nothing sets.
 fn check_one(stack: &Stack, state: &State, record: &Record) -> Result<Vec<String>, String> {
     let provider = stack.kinds.provider(record.address.kind());
     let mut inputs =
@@ -99,7 +100,8 @@ fn add_env_file(
     Ok(add_variables(EnvFile::at(paths).parse(&stack.folder, &texts)?, program))
 }
 
-/// As the program will find it. `None` where only the apply can tell.
+/// Returns the file's text as the program will see it, or `None` if that is only known after the
+/// apply.
 fn text_of(
     stack: &Stack,
     state: &State,

@@ -1,4 +1,4 @@
-//! The difference between two texts of several lines.
+//! Line-by-line diff of two multi-line texts.
 
 use std::time::Duration;
 
@@ -10,11 +10,11 @@ use crate::{engine::HIDDEN, model::text};
 
 const MOST_LINES: usize = 60;
 const LONGEST_LINE: usize = 200;
-/// After this, a coarser difference will do.
+/// After this long, the diff settles for a coarser result.
 const PATIENCE: Duration = Duration::from_millis(20);
 
-/// Each line that differs, between its neighbours. There are none where a side is no text, or
-/// where neither has several lines.
+/// Returns each changed line with one line of context. Returns nothing if a side is not text, or if
+/// neither has several lines.
 pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, String)> {
     let sides = [from, to].map(|side| side.and_then(Value::as_str));
     let [Some(from), Some(to)] = sides else { return Vec::new() };

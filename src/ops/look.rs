@@ -1,4 +1,4 @@
-//! What a plan reads of the real things. All other drift is as the last refresh found it.
+//! The few resource reads that a plan makes. All other drift comes from the last refresh.
 
 use std::{collections::BTreeSet, path::PathBuf};
 
@@ -19,10 +19,10 @@ const AT_ONCE: usize = 32;
 
 pub type Seen = Vec<(Address, Sighting)>;
 
-/// Notes in `state` the managed files that are gone, and the watched ones that have changed.
+/// Records in `state` the managed files that are missing and the watched files that have changed.
 ///
-/// An external file that is in a `restart_on`, or that a task needs, is as much the operator's input
-/// as the manifest is, and so is read with it.
+/// An external file listed in `restart_on`, or needed by a task, is operator input just like the
+/// manifest, so it is read with it.
 pub async fn at_files(
     stack: &Stack,
     vault: &Vault,
@@ -37,7 +37,7 @@ pub async fn at_files(
     let files = files.filter_map(|it| resolve::settled(state, &it.address));
     let files: Vec<_> = files.filter(|it| !it.external || watched.contains(&it.address)).collect();
 
-    // Nearly all are there, and for those on this machine one look at the name tells that.
+    // Nearly all files exist, and for local ones a single `stat` confirms that.
     let path_here = |entry: &&Entry| {
         let is_here = entry.places().iter().all(|place| stack.here.is(place));
         let path = entry.inputs.get("path").and_then(Value::as_str);
@@ -59,7 +59,8 @@ pub async fn at_files(
     Ok(seen)
 }
 
-/// A plan that shows the changes made by hand which it is about to overwrite. They are added to `seen`.
+/// Builds a plan that shows the changes made outside trueup that it would overwrite, and adds them
+/// to `seen`.
 pub async fn plan_over_edits(
     stack: &Stack,
     state: &mut State,
@@ -69,7 +70,7 @@ pub async fn plan_over_edits(
     plan_over(&[file::KIND, http::KIND], stack, state, (scope, mandate), seen).await
 }
 
-/// The same for files alone, which costs no request.
+/// Like [`plan_over_edits`], but checks only files, which needs no HTTP requests.
 pub async fn plan_over_file_edits(
     stack: &Stack,
     state: &mut State,
@@ -132,7 +133,7 @@ async fn read<'a>(
     if news.is_empty() {
         return Ok(Seen::new());
     }
-    // What another operator's step has written meanwhile is no change made by hand.
+    // A concurrent write by another operator's step is not drift.
     let ranges: Vec<_> = match news.as_slice() {
         few if few.len() <= AT_ONCE => {
             few.iter().map(|(entry, _)| Range::prefix(keys::copies(&entry.address))).collect()

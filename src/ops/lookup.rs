@@ -1,4 +1,4 @@
-//! From the names that an operator types to addresses.
+//! Resolves the names that an operator types to addresses.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::{
     store::{Range, State, keys},
 };
 
-/// The one address among `known` that `name` stands for.
+/// Returns the one address in `known` that matches `name`.
 pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
     let matching: Vec<_> = match name.parse::<Address>() {
         Ok(address) if address.part().is_some() => {
@@ -41,7 +41,7 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
     }
 }
 
-/// Parts `web[2]` into the name of a record and the index of one of its instances.
+/// Splits `web[2]` into a record name and an instance index.
 pub fn split_index(name: &str) -> Result<(&str, Option<u32>)> {
     let Some((record, rest)) = name.split_once('[') else { return Ok((name, None)) };
     let index = rest.strip_suffix(']').and_then(|digits| digits.parse().ok());
@@ -49,12 +49,13 @@ pub fn split_index(name: &str) -> Result<(&str, Option<u32>)> {
     Ok((record, Some(index.ok_or_else(wrong)?)))
 }
 
-/// All of `known` where no name is given.
+/// Resolves each name, or returns all of `known` if there are no names.
 pub fn pick_all(names: &[String], known: BTreeSet<Address>) -> Result<BTreeSet<Address>> {
     if names.is_empty() { Ok(known) } else { names.iter().map(|name| pick(name, &known)).collect() }
 }
 
-/// Finds a record without listing the others. Where a bare name fits several, `kind` decides.
+/// Finds a record without listing the others. If a bare name matches several, the one of `kind` is
+/// chosen.
 pub async fn find(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Address> {
     let candidates =
         stack.kinds.names().into_iter().filter_map(|kind| Address::new(kind, name).ok());
@@ -84,7 +85,7 @@ pub async fn find_past(stack: &Stack, name: &str) -> Result<Address> {
     }
 }
 
-/// The named record, or all of them.
+/// Returns the named record, or all records.
 pub async fn get(stack: &Stack, name: Option<&str>) -> Result<Vec<RecordView>> {
     let range = match name {
         Some(name) => Range::Key(keys::record(&find(stack, name, None).await?)),

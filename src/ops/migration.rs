@@ -1,8 +1,9 @@
-//! From format 1, which stored passwords among outputs as they were, and a digest of each `env_file`
-//! against which a guess could be tested.
+//! Migrates state from format 1, which stored passwords in outputs as plain text, and an unkeyed
+//! digest of each `env_file` against which guesses could be tested.
 //!
-//! Each is rewritten together with all that was applied with it, so that no step follows. Where that
-//! cannot be done, as in the middle of a rollout, the value stays until it next changes.
+//! Each value is rewritten together with everything that was applied with it, so that no step
+//! results. Where that is impossible, such as during a rollout, the value is kept until it next
+//! changes.
 
 use crate::{
     engine::{Editor, Providers, graph, identity, once, resolve, revealed_inputs},
@@ -16,7 +17,7 @@ use crate::{
     store::State,
 };
 
-/// Inputs that only say when something is to restart or run, and never reach it.
+/// Inputs that only trigger a restart or a run, and are never passed to the process.
 const TRIGGERS: [&str; 3] = [ENV_FILE_DIGEST, "restart_on", "run_on"];
 
 pub fn from_format_1(kinds: &Kinds, vault: &Vault, stored: &State) -> State {
@@ -61,8 +62,8 @@ fn encrypted(kinds: &Kinds, vault: &Vault, entry: &Entry) -> Fields {
     )
 }
 
-/// Gives `changed` and all that depends on it the inputs that they now come to. `None` where one of
-/// them would need a step for that.
+/// Updates the stored inputs of `changed` and its dependants to their new values. Returns `None` if
+/// one of them would need a step for that.
 fn carry_on(
     kinds: &Kinds,
     vault: &Vault,

@@ -1,4 +1,4 @@
-//! The verbs, written once for the console and the commands.
+//! The operations shared by the console and the command line.
 
 mod apply;
 mod change;
@@ -95,12 +95,13 @@ use crate::{
     model::{Operation, Revision, StepReport, Verb},
 };
 
-/// Names are as the operator typed them: addresses, or bare names. None at all means everything.
+/// An operation to perform. Names are as the operator typed them, either addresses or bare names.
+/// An empty list means all records.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
     Apply {
         intent: Intent,
-        /// The hash of the plan that the operator has reviewed. It stands for their yes.
+        /// The hash of the plan that the operator has reviewed. It counts as their confirmation.
         reviewed: Option<String>,
     },
     Change {
@@ -126,7 +127,7 @@ pub enum Request {
         to: Option<Revision>,
         guard: Guard,
     },
-    /// Of a whole operation, by the beginning of its id or as [`LAST_DEPLOY`].
+    /// Rolls back a whole operation, given by a prefix of its id or as [`LAST_DEPLOY`].
     Undo {
         operation: String,
     },
@@ -159,30 +160,31 @@ impl Request {
     }
 }
 
-/// Something that needs a yes before it is done.
+/// A prompt that the operator must confirm before the operation continues.
 #[derive(Clone, Debug)]
 pub struct Question {
     pub prompt: String,
     pub preview: Preview,
 }
 
-/// Whoever asked for an operation.
+/// The person or script that requested an operation.
 #[async_trait]
 pub trait Operator: Send + Sync {
-    /// False where every question has been answered with a yes beforehand.
+    /// Returns `false` if all prompts were confirmed in advance.
     fn is_asked(&self) -> bool;
 
-    /// Whether they have agreed beforehand to whatever has to be deleted.
+    /// Returns whether deletes were allowed in advance.
     fn prunes(&self) -> bool {
         false
     }
 
-    /// Whether they are also asked before a rollback, a replacement, or a service's last stop.
+    /// Returns whether to also prompt before a rollback, a replacement or stopping a service's last
+    /// instance.
     fn reviews(&self) -> bool {
         false
     }
 
-    /// Returns only on a yes.
+    /// Prompts the operator. Returns `Ok` only if they confirm.
     async fn confirm(&self, question: Question) -> Result<()>;
 
     /// Called once, with the operation's progress.
@@ -192,8 +194,8 @@ pub trait Operator: Send + Sync {
     fn step(&self, _report: &StepReport) {}
 }
 
-/// Carries out a request, and waits until it is done. Steps that fail are in the summary; an error
-/// means that the operation as a whole could not go on.
+/// Performs a request and waits for it to finish. Failed steps are listed in the summary; an error
+/// means that the operation as a whole could not continue.
 pub async fn perform(
     stack: &Stack,
     request: &Request,

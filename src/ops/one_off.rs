@@ -1,4 +1,4 @@
-//! `run`: a command of the operator's own, where a service or a task would run.
+//! The `run` operation: runs an operator's command in the environment of a service or task.
 
 use std::{ffi::OsString, process::Command};
 
@@ -10,7 +10,8 @@ use crate::{
     secrets::Reader,
 };
 
-/// `argv` in the folder, with the variables and as the user of the record that `name` stands for.
+/// Builds a command for `argv` with the working directory, environment and user of the record
+/// called `name`.
 pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Command> {
     let address = lookup::find(stack, name, Some(service::KIND)).await?;
     let reader = match address.kind() {
@@ -27,7 +28,7 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
         .ok_or_else(|| Error::Invalid("there is no command to run".to_owned()))?;
     let failed = |cause| Error::Invalid(format!("{address}: {cause}"));
     let mut inputs = inputs(stack, &address).await?.map_err(failed)?;
-    // A secret that only its own command or its health check names is not needed here.
+    // Secrets used only by the record's own command or health check are not needed here.
     inputs.retain(|field, _| {
         ["dir", "user", "env", "env_file", service::ENV_FILE_DIGEST].contains(&field.as_str())
     });
@@ -47,8 +48,9 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     Ok(command)
 }
 
-/// A service's are those of the version that serves, which a failed deploy leaves as it was. A
-/// task's are those that it is to run with, for whoever has to find out why it fails.
+/// Returns the inputs to run with. For a service they are those of the version that is serving,
+/// which a failed deploy does not change. For a task they are those of its next run, which helps to
+/// debug a failure.
 async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, String>> {
     let state = stack.load_around(&[address.clone()].into()).await?;
     let deleted = || Error::Missing(format!("{address} has been deleted"));

@@ -1,4 +1,4 @@
-//! Where the records are not as the manifest has them: values set live, and variables.
+//! Lists where the records differ from the manifest: values set live, and variables.
 
 use serde::Serialize;
 use serde_json::Value;
@@ -10,7 +10,7 @@ use crate::{
     store::{State, Stored},
 };
 
-/// A value that was set live, and that differs from the manifest's.
+/// A value that was set live and differs from the manifest's.
 #[derive(Clone, Debug, Serialize)]
 pub struct Override {
     pub address: Address,
@@ -21,7 +21,7 @@ pub struct Override {
     pub changed_at: Timestamp,
 }
 
-/// A variable is meant to be set live, so it is never among them.
+/// Returns the values set live. Variables are excluded, because they are meant to be set live.
 pub fn overrides<'a>(
     kinds: &Kinds,
     records: impl IntoIterator<Item = &'a Stored<Record>>,
@@ -37,7 +37,7 @@ pub fn overrides<'a>(
     records.into_iter().filter(|record| record.address.kind() != var::KIND).flat_map(of).collect()
 }
 
-/// Those of the records in `before` that are lost on the way to `after`.
+/// Returns the values set live in `before` that `after` overwrites.
 pub(super) fn overridden(kinds: &Kinds, before: &State, after: &State) -> Vec<Override> {
     let lost = |live: Override| {
         let [old, new] = [before, after].map(|state| state.records.get(&live.address));
@@ -62,7 +62,7 @@ impl Override {
 pub struct Variable {
     pub name: String,
     pub value: String,
-    /// The value in the manifest, as that was last applied.
+    /// The value in the last applied manifest.
     pub manifest: String,
     pub changed_by: String,
     pub changed_at: Timestamp,

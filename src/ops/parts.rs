@@ -1,5 +1,5 @@
-//! A change of many records. It is one commit where the store takes that, and else several in an
-//! order that leaves a valid state after each.
+//! Writes a change to many records. It is one commit if the store allows that size, and otherwise
+//! several, ordered so that the state is valid after each.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,13 +14,13 @@ use crate::{
     store::{Commit, Compare, Session, Store, StoreError, Txn, keys},
 };
 
-/// What cannot be split any further.
+/// The writes that must go in the same commit.
 #[derive(Default)]
 pub struct Part {
     pub txn: Txn,
-    /// The record that it changes, if it does.
+    /// The record that this part changes, if any.
     pub written: Option<Written>,
-    /// The records that it comes to refer to, and that earlier parts write.
+    /// The records that it newly references and that earlier parts write.
     pub needs: Vec<Address>,
 }
 
@@ -32,10 +32,10 @@ impl From<Txn> for Part {
 
 #[derive(Default)]
 pub struct Batch {
-    /// Goes with the first commit.
+    /// Writes that go in the first commit.
     pub txn: Txn,
     pub parts: Vec<Part>,
-    /// Of a change in several commits, this goes with the first as well.
+    /// Writes that are added to the first commit only if the change takes several.
     pub if_split: Txn,
 }
 
@@ -55,7 +55,9 @@ impl Landed {
     }
 }
 
-/// A record has a limit with its variables filled in. On etcd, it also goes in one commit with its history's copy of it, and to a host with its old entry.
+/// Refuses a record that exceeds its size limit once its variables are substituted. On etcd, a
+/// record must also fit in one commit with its history copy, and in one remote call with its old
+/// entry.
 pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
     for record in changes.values().flatten().filter(|record| !record.vars.is_empty()) {
         let lookup = |reference: &Reference| match reference {
@@ -88,7 +90,8 @@ impl Batch {
         self.parts.iter().filter_map(|part| part.written.as_ref())
     }
 
-    /// The first commit has the compares of all, so a change that is stale writes nothing.
+    /// Splits the batch into commits. The first has the compares of all, so a stale change writes
+    /// nothing.
     fn commits(self, capacity: usize) -> Result<Vec<(Txn, Vec<Address>)>, StoreError> {
         let Self { mut txn, parts, if_split } = self;
         let sizes: Vec<_> = parts.iter().map(|part| part.txn.size()).collect();
@@ -122,7 +125,7 @@ impl Batch {
         Ok(commits)
     }
 
-    /// `None` where the store had moved on, and nothing was written.
+    /// Commits the batch. Returns `None` if the store had changed and nothing was written.
     pub async fn commit(self, session: &Session) -> Result<Option<Landed>> {
         let commits = self.commits(session.store().capacity())?;
         let (count, mut landed) = (commits.len(), Landed::default());

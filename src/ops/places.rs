@@ -1,4 +1,4 @@
-//! How a service stands in each of its hosts and clusters, and how each host does.
+//! The status of a service on each of its hosts and clusters, and the status of each host.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -17,13 +17,13 @@ pub struct PlaceRow {
     pub state: &'static str,
     pub desired: usize,
     pub ready: usize,
-    /// What is amiss there.
+    /// The problem on that host or cluster.
     pub error: Option<String>,
     #[serde(skip)]
     pub tone: Tone,
 }
 
-/// None for a service that says no `on`.
+/// Returns one row for each of the service's hosts and clusters, or none if it has no `on`.
 pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
     let record = state.records.get(address);
     let all = placement::all(state, address);
@@ -58,7 +58,8 @@ pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
     all.into_iter().map(row).collect()
 }
 
-/// For an operation's summary, which does without them if the store cannot be read.
+/// Returns the rows of several services for an operation's summary, or none if the store cannot be
+/// read.
 pub(super) async fn of_all(
     stack: &Stack,
     services: &BTreeSet<Address>,
@@ -119,7 +120,7 @@ pub struct HostStatus {
     pub address: Address,
     pub ip: Option<IpAddr>,
     pub state: HostState,
-    /// Of its agent.
+    /// The pid of the host's agent.
     pub pid: Option<u32>,
     pub instances: usize,
 }

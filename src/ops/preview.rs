@@ -1,4 +1,4 @@
-//! A plan as an operator reviews it.
+//! Formats a plan for an operator to review.
 
 use std::collections::BTreeMap;
 
@@ -21,23 +21,23 @@ const LONGEST_VALUE: usize = 72;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Preview {
-    /// Equal for plans that would do the same.
+    /// A hash that is equal for plans that would do the same thing.
     pub hash: Hash,
     pub steps: Vec<Step>,
     pub restarts: Vec<Restart>,
     pub warnings: Vec<String>,
-    /// As they are to be.
+    /// The variables as they will be after the apply.
     pub vars: Vec<Variable>,
     pub overrides: Vec<Override>,
-    /// Values set live that an edit of the manifest, or a reset, now overrides.
+    /// Values set live that a manifest edit or `--reset` now overrides.
     pub overridden: Vec<Override>,
     pub last_apply: Option<Author>,
-    /// Only where it came after that.
+    /// The last rollback, if it came after the last apply.
     pub last_rollback: Option<Author>,
 }
 
 impl Preview {
-    /// Of a plan, and of the changes to the records in `before` that lead to no step of their own.
+    /// Builds the preview of a plan, including the record changes that need no step of their own.
     pub(super) fn with_changes(
         plan: &Plan,
         (before, after): (&State, &State),
@@ -48,7 +48,8 @@ impl Preview {
             after,
         ) {
             (Some(before), Some(after)) => {
-                // Only the manifest's form changes where it catches up with a value set live.
+                // If the manifest only catches up with a value set live, the spec is unchanged and
+                // no step is shown.
                 let edits = fields::diff(&before.spec, &after.spec);
                 let mut step = Step::of_record(address, Action::Record, edits);
                 step.rotated.extend(after.rotated_since(before));
@@ -70,7 +71,7 @@ impl Preview {
         for edited in record_edits {
             match planned.get(&edited.address).map(|&at| &mut steps[at]) {
                 None => steps.push(edited),
-                // Fields such as `protect` are no inputs, and belong in the plan all the same.
+                // Fields such as `protect` are not inputs, but should still appear in the plan.
                 Some(step) if !matches!(step.action, Action::Create | Action::Read) => {
                     let is_shown = |edit: &Difference| {
                         step.edits.iter().any(|own| fields::overlap(&own.field, &edit.field))
@@ -127,7 +128,7 @@ impl Preview {
         lines
     }
 
-    /// `2 to create, 1 to delete`.
+    /// Counts the steps by action, such as `2 to create, 1 to delete`.
     pub fn tally(&self) -> String {
         let mut counts = BTreeMap::new();
         self.steps.iter().for_each(|step| *counts.entry(step.action).or_insert(0) += 1);
@@ -137,7 +138,7 @@ impl Preview {
     }
 }
 
-/// The last rollback of a whole operation, unless something has been applied since.
+/// Returns the last rollback of a whole operation, unless something has been applied since.
 pub(super) fn standing_rollback(state: &State) -> Option<Author> {
     let applied = state.last_apply.as_ref().map(|apply| apply.at);
     state.last_rollback.clone().filter(|rollback| Some(rollback.at) >= applied)
@@ -250,7 +251,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
     lines
 }
 
-/// Text of several lines is compared line by line.
+/// Formats one changed field. Multi-line text is compared line by line.
 fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String)> {
     let head = format!("    {} ({cause}):", difference.field);
     match changed_lines(difference.from.as_ref(), difference.to.as_ref()) {
@@ -262,7 +263,7 @@ fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String
     }
 }
 
-/// Long values are shown from just before the place where they part.
+/// Formats `from → to`. Long values are shown from just before their first difference.
 fn arrow(change: &Difference) -> String {
     let [from, to] = [&change.from, &change.to]
         .map(|value| value.as_ref().map(Value::to_string).unwrap_or_default());

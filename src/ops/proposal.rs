@@ -1,4 +1,4 @@
-//! `plan`: from the manifest to the records that an apply would store, and the steps that follow.
+//! The `plan` operation: computes the records that an apply would store, and the resulting steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,16 +21,16 @@ use crate::{
     store::{State, Stored},
 };
 
-/// What an operator asks of a plan or an apply.
+/// The operator's arguments to a plan or an apply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Intent {
     pub names: Vec<String>,
     pub vars: Vec<Setting>,
-    /// Values set live go.
+    /// Whether to discard values set live.
     pub reset: bool,
 }
 
-/// `NAME=VALUE`, of a variable.
+/// A `NAME=VALUE` argument that sets a variable.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Setting {
     name: String,
@@ -51,7 +51,7 @@ impl Intent {
         self.vars.iter().any(|setting| setting.name == var.name())
     }
 
-    /// `web, release=v2`.
+    /// Describes the arguments, such as `web, release=v2`.
     pub fn subject(&self) -> String {
         let vars = self.vars.iter().map(|Setting { name, value }| format!("{name}={value}"));
         text::listed(self.names.iter().cloned().chain(vars.map(|it| text::shorten(&it, 60))))
@@ -60,23 +60,23 @@ impl Intent {
 
 pub struct Proposal<'a> {
     pub staged: Staged,
-    /// What the plan has read, and found changed or gone.
+    /// The resources that the plan read and found changed or missing.
     pub edited: Vec<(Address, Sighting)>,
-    /// The stack's name, where that is to change.
+    /// The stack's new name, if it changes.
     pub name: Option<String>,
     pub sealer: Sealer<'a>,
-    /// As much as the changes are written against.
+    /// The part of the old state that the changes are written against.
     pub before: State,
-    /// With the changes in it.
+    /// The state with the changes applied.
     pub state: State,
     pub scope: BTreeSet<Address>,
-    /// The records that the manifest no longer has, and that this apply leaves as they are.
+    /// The records that the manifest no longer has but that this apply does not delete.
     pub dropped: Vec<Address>,
     pub plan: Plan,
     pub preview: Preview,
 }
 
-/// What `apply` would do. It writes nothing.
+/// Returns what `apply` would do, without writing anything.
 pub async fn plan(stack: &Stack, intent: &Intent) -> Result<Preview> {
     Ok(propose(stack, intent).await?.preview)
 }
@@ -158,7 +158,8 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     Ok(Proposal { staged, edited, name, sealer, before, state, scope, dropped, plan, preview })
 }
 
-/// Those of records that were stored so before it was refused.
+/// Returns warnings for unsafe settings in records that were stored before such settings were
+/// refused.
 fn hazards(kinds: &Kinds, state: &State, scope: &BTreeSet<Address>) -> Vec<String> {
     let of = |address: &Address| {
         let problem = kinds.get(address.kind())?.hazard(&state.records.get(address)?.spec)?;
@@ -192,7 +193,7 @@ fn given_vars(manifest: &Manifest, given: &[Setting]) -> Result<BTreeMap<Address
         let wrong = match (problem, vars.insert(address.clone(), value.clone())) {
             (Some(problem), _) => problem,
             (_, Some(other)) if other != *value => "is given two values".to_owned(),
-            // It is nearly always a variable of the shell that was not set.
+            // An empty value nearly always comes from an unset shell variable.
             _ if value.is_empty() && !var::value(&own.spec).is_empty() => {
                 format!("is empty; if that is meant, run `trueup set {address} {}=`", var::VALUE)
             }
@@ -203,7 +204,8 @@ fn given_vars(manifest: &Manifest, given: &[Setting]) -> Result<BTreeMap<Address
     Ok(vars)
 }
 
-/// The agent would roll out the users of a variable that were left out, with nobody to watch.
+/// Refuses to change a variable that records outside `scope` use, because the agent would roll
+/// those out with nobody watching.
 fn refuse_if_split(staged: &Staged, scope: &BTreeSet<Address>) -> Result<()> {
     let outside: Vec<_> = staged.changes.keys().filter(|at| !scope.contains(at)).collect();
     if outside.is_empty() {
@@ -217,8 +219,8 @@ fn refuse_if_split(staged: &Staged, scope: &BTreeSet<Address>) -> Result<()> {
     )))
 }
 
-/// Of the steps and of the records that they bring about, since a step shows only what differs. A
-/// count that someone has changed meanwhile makes it no other plan.
+/// Hashes the steps and the resulting records, since a step shows only what differs. A concurrent
+/// change of a count does not change the hash.
 fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     let stepped = steps.steps.iter().map(|step| &step.address);
     let addresses: BTreeSet<_> = stepped.chain(staged.changes.keys()).collect();
@@ -236,8 +238,8 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     Hash::of_bytes(&bytes)
 }
 
-/// The records that the manifest has renamed to an address in `scope`. Left out, one would later
-/// delete the thing that has come to be the other's.
+/// Returns the records that the manifest has renamed to an address in `scope`. If one were left
+/// out, deleting it later would delete the resource that the new record now owns.
 fn former_names(manifest: &Manifest, state: &State, scope: &BTreeSet<Address>) -> Vec<Address> {
     let new = scope.iter().filter(|address| !state.records.contains_key(address));
     let new: Vec<_> = new.filter_map(|address| manifest.specs.get_key_value(address)).collect();

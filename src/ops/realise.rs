@@ -1,4 +1,4 @@
-//! From records that have just been stored together to real things.
+//! Executes a committed change's plan.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,8 @@ use crate::{
     store::{Range, State, keys},
 };
 
-/// Takes the plan's steps, and ends with all of `scope` up, or with the reason why not.
+/// Runs the plan's steps. Finishes with everything in `scope` up, or with the reason that it is
+/// not.
 pub async fn realise(
     run: &Run<'_>,
     state: &State,
@@ -26,8 +27,8 @@ pub async fn realise(
     Ok(summary)
 }
 
-/// An operation has not done what was asked where someone has since changed the very fields that it
-/// changed, however well theirs has gone. `own` has each record that it wrote, with the spec before.
+/// Fails the operation if someone has since changed the same fields, even if their change
+/// succeeded. `own` lists each record that the operation wrote, with its previous spec.
 pub async fn fail_if_overtaken<'a>(
     run: &Run<'_>,
     own: impl IntoIterator<Item = (&'a Fields, &'a Record)>,
@@ -55,7 +56,8 @@ pub async fn fail_if_overtaken<'a>(
     Ok(())
 }
 
-/// What needed no step may still be down, as after a reboot or a rollout that has failed.
+/// Checks the records that needed no step, which may still be down after a reboot or a failed
+/// rollout.
 pub async fn verify_rest(
     run: &Run<'_>,
     follower: &Follower<'_>,
@@ -73,8 +75,8 @@ pub async fn verify_rest(
     Ok(())
 }
 
-/// A delete may have taken a thing that was just made under another name, if only the server or
-/// the script knows the two for one. Such a thing is made again.
+/// Recreates any resource that was just created under one name and then deleted under another. That
+/// can happen when only the server or script knows that both names mean the same resource.
 async fn restore_twins(
     run: &Run<'_>,
     plan: &Plan,

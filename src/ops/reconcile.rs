@@ -1,4 +1,5 @@
-//! `refresh`, `reconcile` and their checks: everything that starts by reading the real things.
+//! The `refresh` and `reconcile` operations and their `--check` forms, which all start by reading
+//! the resources.
 
 use std::collections::BTreeSet;
 
@@ -29,7 +30,8 @@ async fn read(
 ) -> Result<Findings> {
     let mut findings =
         engine::refresh(run.context(&run.vault().await?), state, scope, keep).await?;
-    // What an earlier refresh found gone has no entry left to read, and is as gone as it was.
+    // A resource that an earlier refresh found missing has no entry left to read, and is still
+    // missing.
     let is_gone = |address: &&Address| {
         state.entry(address).is_none()
             && state
@@ -63,7 +65,7 @@ pub async fn refresh(run: &Run<'_>, names: &[String], check: bool) -> Result<Sum
     Ok(summary)
 }
 
-/// What a reconcile would do. It writes nothing, to the store or anywhere else.
+/// Reports what a reconcile would do. Writes nothing, to the store or anywhere else.
 pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     let (mut state, scope) = begin(run, names).await?;
     let (routes, others): (BTreeSet<_>, _) =
@@ -81,7 +83,7 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
         summary.add_target(report);
     }
     fail_without_targets(&state, &scope, &mut summary);
-    // Drift is what the reads above found, and not what earlier ones did.
+    // Report only the drift that the reads above found, not that of earlier reads.
     state
         .sightings
         .retain(|_, sighting| sighting.known().is_none_or(|seen| seen.finding().is_none()));
@@ -114,14 +116,15 @@ fn with_missing_needs(state: &State, scope: BTreeSet<Address>) -> BTreeSet<Addre
     })
 }
 
-/// The agent reconciles its targets while this process reads and repairs the rest.
+/// Reconciles the named records. The agent reconciles its targets while this process reads and
+/// repairs the rest.
 pub async fn reconcile(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     let (state, scope) = begin(run, names).await?;
     run.announce();
     let follower = Follower::start(run, &state.roots()).await?;
     let (delegated, own): (BTreeSet<_>, _) =
         scope.iter().cloned().partition(|address| run.stack.kinds.is_delegated(address));
-    // What is blocked waits for one of the repairs, and is looked at after them.
+    // A blocked record may be waiting for one of the repairs, so check it after them.
     let is_blocked =
         |address: &&Address| state.reports(address).any(|report| report.phase == Phase::Blocked);
     let (later, now): (Vec<_>, Vec<_>) = delegated.iter().partition(is_blocked);
@@ -155,7 +158,7 @@ async fn repair(
     }
     let state = run.stack.load().await?;
     let mut scope = with_missing_needs(&state, scope.clone());
-    // Nothing may be concluded about what could not be read, so it is not written either.
+    // The state of a resource that could not be read is unknown, so do not write to it.
     for unread in &summary.failures {
         scope.remove(&unread.address);
     }

@@ -1,4 +1,4 @@
-//! Writing records, together with the index of who refers to whom.
+//! Writes records, together with the index of which records reference which.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,17 +16,18 @@ use crate::{
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
 
-/// Records as they are to be; `None` for one that goes.
+/// The new value of each changed record, or `None` for a deleted one.
 pub type Changes = BTreeMap<Address, Option<Record>>;
 
-/// Makes `changes`, provided that the records are still as in `state`, that what they refer to
-/// still exists, and that nothing has come to refer to one that goes.
+/// Builds a batch that applies `changes`, provided that the records are still as in `state`, that
+/// what they reference still exists, and that nothing has started to reference a deleted one.
 pub fn write(state: &State, changes: &Changes, author: &Author) -> Batch {
     write_over(state, (changes, &ordered(state, changes)), &BTreeSet::new(), author)
 }
 
-/// Each record that stays after all that it needs, and then each that goes before all that it
-/// needed. So whoever sees a record with a new release also sees every task beneath it with that.
+/// Orders the writes: each kept record after its dependencies, then each deleted record before its
+/// dependencies. So a reader that sees a new release in a record also sees it in every task that
+/// the record depends on.
 pub fn ordered(state: &State, changes: &Changes) -> Vec<Address> {
     if changes.len() < 2 {
         return changes.keys().cloned().collect();
@@ -44,8 +45,8 @@ pub fn ordered(state: &State, changes: &Changes) -> Vec<Address> {
     }
 }
 
-/// The same in a given order, where the history is to say that the last changes of some had yet
-/// to take effect.
+/// Like [`write`], in a given order. For the records in `unfinished`, the history notes that their
+/// previous change had not taken effect yet.
 pub fn write_over(
     state: &State,
     (changes, order): (&Changes, &[Address]),
@@ -87,27 +88,27 @@ pub fn write_over(
     Batch { parts, ..Batch::default() }
 }
 
-/// For a change that gives a record a port, a path or the like, which was free at revision `since`.
+/// Guards a change that claims a port, a path or similar that was free at revision `since`.
 pub fn guard_claims(txn: &mut Txn, since: Revision) {
     txn.require(Compare::NoneNewer(keys::LAST_CLAIM.to_owned(), since));
     txn.put(keys::LAST_CLAIM.to_owned(), &since);
 }
 
-/// The pause after a write has met another, before it is tried again.
+/// Waits before retrying a write that conflicted with another.
 pub async fn make_way(attempt: u32) {
     make_way_after(attempt, Duration::ZERO).await;
 }
 
-/// The same after a try that took this long. Only one of those that overlap can succeed, so on a
-/// slower store a crowd has to spread out further.
+/// Like [`back_off`], scaled by how long the attempt took. Only one of several overlapping attempts
+/// can succeed, so on a slower store the writers must spread out further.
 pub async fn make_way_after(attempt: u32, took: Duration) {
     let longest = (50 * took).clamp(Duration::from_millis(200), Duration::from_secs(8));
     let first = took.clamp(Duration::from_millis(2), longest);
     tokio::time::sleep(clock::back_off(attempt, first, longest)).await;
 }
 
-/// Puts `changes` into `state`, as they have landed. Returns all that [`write`] needs of the
-/// state as it was.
+/// Applies committed `changes` to `state`. Returns the part of the previous state that [`write`]
+/// needs.
 pub fn overlay(state: &mut State, changes: &Changes, landed: &Landed) -> State {
     let graves = state.graves.clone();
     let mut before = State { revision: state.revision, graves, ..State::default() };
@@ -124,7 +125,7 @@ pub fn overlay(state: &mut State, changes: &Changes, landed: &Landed) -> State {
     before
 }
 
-/// The records that refer to any of `targets`.
+/// Returns the records that reference any of `targets`.
 pub async fn referrers(
     store: &dyn Store,
     targets: &BTreeSet<Address>,
@@ -134,7 +135,7 @@ pub async fn referrers(
     store.list(&ranges).await?.items.iter().map(|item| Ok(item.decode()?.value)).collect()
 }
 
-/// `scope`, and all that refers to it, however indirectly.
+/// Returns `scope` and every record that references it, directly or indirectly.
 pub async fn with_referrers(
     store: &dyn Store,
     mut scope: BTreeSet<Address>,

@@ -1,4 +1,5 @@
-//! `delete` and `destroy`: records go first, in one write, and then what they made.
+//! The `delete` and `destroy` operations: remove the records in one write, then delete their
+//! resources.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,7 @@ use crate::{
     store::{Compare, State, keys},
 };
 
-/// How often the removal is tried while others keep changing the same records.
+/// The maximum number of attempts while others keep changing the same records.
 const TRIES: u32 = 50;
 
 pub fn refuse_if_protected(record: &Record) -> Result<()> {
@@ -53,7 +54,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             batch.txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
             format!("all of {}", state.name.clone().unwrap_or_else(|| run.stack.folder.name()))
         };
-        // A count that has changed meanwhile is no reason to ask again; another spec is.
+        // Prompt again if a spec changed in the meantime, but not if only a count did.
         if confirmed.as_ref() != Some(&hashes) {
             let before = records::overlay(&mut state, &changes, &Landed::default());
             let plan = run.plan(&state, &scope, Mandate::Repair)?;
@@ -76,7 +77,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
     Err(Error::Conflict("others keep changing these records".to_owned()))
 }
 
-/// The named addresses, and whatever an earlier removal left behind that depends on them.
+/// Returns the named addresses, plus any dependants that an earlier removal left behind.
 fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<Address>> {
     let roots = state.roots();
     let doomed: BTreeSet<_> =
@@ -108,7 +109,8 @@ fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<A
     Ok(graph::closure(doomed, left_behind))
 }
 
-/// Plans anew, since a step may have begun between the preview and the records' removal.
+/// Deletes the resources. Plans again, because a step may have started between the preview and the
+/// removal of the records.
 async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary> {
     let follower = Follower::start(run, &scope).await?;
     let state = run.stack.load().await?;

@@ -1,7 +1,7 @@
-//! Refuses to take a script that is renamed and changed at once for two things.
+//! Refuses to treat a script that is renamed and changed in one apply as two resources.
 //!
-//! Nothing says which thing a script's commands are about. If the old record and the new one mean the
-//! same thing, the old one's delete destroys what the new one stands for. Only a `read` can tell.
+//! Nothing identifies the resource that a script's commands manage. If the old and new records mean
+//! the same resource, deleting the old one destroys the new one's. Only a `read` command can tell.
 
 use futures_util::future::join_all;
 
@@ -27,7 +27,7 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
         ["inputs", "create"].iter().all(|&field| old.inputs.get(field) == other.inputs.get(field))
             && old.places() == other.places()
     };
-    // A rename in two steps: the new name has found the thing that the old one made.
+    // A rename in two steps: the new record has adopted the resource that the old one created.
     let staying =
         state.entries_of(script::KIND).filter(|it| state.records.contains_key(&it.address));
     for heir in staying.filter(|it| !it.found.is_empty()) {

@@ -1,4 +1,4 @@
-//! Withdraws a restart that has failed, so that it does not happen at some later time.
+//! Withdraws a failed restart, so that it does not happen unexpectedly later.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -13,8 +13,8 @@ use crate::{
     store::{Commit, State, Txn, keys},
 };
 
-/// `before` and `after` are the record around the restart's write. The instances that it has
-/// replaced stay, and the others are no longer due.
+/// Withdraws the restart written between `before` and `after`. Instances already replaced are kept,
+/// and the others no longer need a restart.
 pub async fn withdraw(
     run: &Run<'_>,
     before: &Record,
@@ -35,7 +35,7 @@ pub async fn withdraw(
         let joint = Joint::of(&state, address);
         let is_stuck = match joint.report.map(|report| report.phase) {
             Some(Phase::Blocked) => true,
-            // A cluster that has been told would roll once more to take that back.
+            // A cluster that already has the restart would roll out again to undo it.
             _ if record.places().iter().any(Place::is_cluster) => false,
             Some(Phase::Failed) => true,
             _ => !joint.missed.is_empty(),

@@ -1,4 +1,4 @@
-//! Which services and built-in balancers a plan restarts, and why.
+//! Lists the services and built-in balancers that a plan restarts, and why.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
 pub struct Restart {
     pub address: Address,
     pub reasons: Vec<String>,
-    /// False where it turns on a value that is only known after apply.
+    /// False if the restart depends on a value that is only known after apply.
     pub certain: bool,
 }
 
@@ -31,7 +31,8 @@ impl Restart {
     }
 }
 
-/// `before` has the records that the plan changes, as they were.
+/// Returns the restarts that `plan` causes. `before` holds the previous values of the records that
+/// it changes.
 pub fn of(plan: &Plan, before: &State, after: &State) -> Vec<Restart> {
     let updates = plan.steps.iter().filter(|step| step.delegated && step.action == Action::Update);
     let mut restarts: Vec<_> = updates.filter_map(|step| of_step(step, before, after)).collect();
@@ -74,8 +75,8 @@ fn of_step(step: &Step, before: &State, after: &State) -> Option<Restart> {
     (!reasons.is_empty()).then(|| Restart { address: step.address.clone(), reasons, certain })
 }
 
-/// How the instances that stay differ from the version that is wanted. After a rollout that has
-/// halted, that is not how the record differs from what was applied.
+/// Returns how the remaining instances differ from the desired version. After a halted rollout,
+/// this is not the same as how the record differs from what was applied.
 fn outdated(step: &Step, record: &Record, state: &State) -> Vec<Difference> {
     let desired = service::desired(&record.spec);
     let wanted = step.inputs.as_ref().and_then(|it| fields::parse::<service::Version>(it).ok());

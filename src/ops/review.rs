@@ -1,4 +1,4 @@
-//! What a change of one record has to be asked about before it is written.
+//! Decides whether a change to one record needs confirmation, and builds the prompt.
 
 use super::{
     Edit, Preview, Question, Result, look,
@@ -14,13 +14,14 @@ use crate::{
     store::{Range, State, Stored, keys},
 };
 
-/// A question, as what comes before the addresses and what comes after them.
+/// A prompt, as the text before and after the addresses.
 type Wording = (&'static str, &'static str);
 
 pub const REMAKE: Wording = ("Delete", ", and make it anew?");
 pub const OVERWRITE: Wording = ("Overwrite the changes made by hand to", "?");
 
-/// Tells whether it has asked. `state` has all that is stored about the record.
+/// Prompts for confirmation if the change needs it. Returns whether there was a prompt. `state`
+/// must hold everything stored about the record.
 pub async fn confirm(
     run: &Run<'_>,
     edit: &Edit,
@@ -52,7 +53,7 @@ pub async fn confirm(
     run.confirm(question).await.map(|()| true)
 }
 
-/// For an edit that leaves its record as it is, and may yet lead to a run.
+/// Prompts before an edit that leaves its record unchanged but would still run a task.
 pub async fn confirm_due_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> Result<()> {
     if edit.is_count() || !run.reviews() {
         return Ok(());
@@ -81,7 +82,7 @@ async fn foresee(
     let earlier = records::overlay(&mut state, changes, &Landed::default());
     state.sightings.extend(seen.map(|seen| (address.clone(), seen.clone())));
     let plan = look::plan_over_file_edits(run.stack, &mut state, (&scope, edit.mandate())).await?;
-    // The instances tell which services restart.
+    // Load the instances, which determine which services restart.
     let services = scope.iter().filter(|it| it.kind() == service::KIND);
     let parts: Vec<_> = services.map(|it| Range::Prefix(keys::parts(it))).collect();
     if !parts.is_empty() {
@@ -91,7 +92,7 @@ async fn foresee(
     Ok((plan, preview))
 }
 
-/// The question about what a plan takes away for good, if it does.
+/// Returns a prompt about what the plan deletes or overwrites, if anything.
 pub fn losses(plan: &Plan) -> Option<String> {
     let is_lost = |step: &Step| step.removes() && step.address.kind() != var::KIND;
     questions(&[
@@ -101,7 +102,7 @@ pub fn losses(plan: &Plan) -> Option<String> {
     ])
 }
 
-/// One for each deed that has any addresses.
+/// Builds a prompt with one question for each action that has any addresses.
 pub fn questions(deeds: &[(Wording, String)]) -> Option<String> {
     let asked = deeds.iter().filter(|(_, addresses)| !addresses.is_empty());
     let asked: Vec<_> =
@@ -109,8 +110,8 @@ pub fn questions(deeds: &[(Wording, String)]) -> Option<String> {
     (!asked.is_empty()).then(|| asked.join(" "))
 }
 
-/// For an operator who wants to see the steps of a rollback, of a new value of a variable, of a run,
-/// and of all that takes something away.
+/// Builds the prompt for an operator who reviews rollbacks, new variable values, task runs,
+/// replacements and stops.
 async fn review(
     run: &Run<'_>,
     edit: &Edit,
@@ -150,7 +151,8 @@ async fn review(
     Ok(Some(Question { prompt, preview }))
 }
 
-/// The question before a protected service loses its last instance, by its own change or its host's.
+/// Returns a prompt if a change to a protected service, or to its host, would stop its last
+/// instance.
 async fn protected_stop(
     run: &Run<'_>,
     before: Option<&Record>,
@@ -183,7 +185,7 @@ async fn protected_stop(
     }))
 }
 
-/// Whether the change is one of the real thing. It refuses to replace what is protected.
+/// Returns whether the change writes to the resource. Refuses to replace a protected one.
 fn writes(
     kind: &dyn Provider,
     edit: &Edit,
@@ -197,7 +199,7 @@ fn writes(
         return Ok(false);
     }
     let method = identity::method(editor, &from, &to);
-    // Only `set` can say in so many words that the protection is to go.
+    // Only an explicit `set` can remove the protection; a rollback cannot.
     let is_protected =
         after.is_protected() || (before.is_protected() && matches!(edit, Edit::Restore(..)));
     let owned = state.entry(address).filter(|entry| !entry.external);

@@ -1,4 +1,4 @@
-//! One operation under way: its session, and its progress as others see it.
+//! A running operation: its session, and the progress that it publishes.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -28,9 +28,9 @@ use crate::{
     store::{self, Range, Session, State, Store, StoreError, Txn, keys},
 };
 
-/// Progress reaches the store at most this often.
+/// The minimum interval between writes of progress to the store.
 const PUBLISH_EVERY: Duration = Duration::from_millis(40);
-/// How often an operation looks whether someone else has cancelled it.
+/// How often an operation checks whether someone else has cancelled it.
 const HEED_EVERY: Duration = Duration::from_millis(200);
 const SLOWEST: Duration = Duration::from_secs(3);
 /// How many finished operations the store keeps with their steps.
@@ -48,9 +48,10 @@ pub struct Run<'a> {
     operator: Arc<dyn Operator>,
     announced: CancellationToken,
     written: Mutex<Vec<Written>>,
-    /// What the operator has been shown as deleted and made anew. Their no ends the operation.
+    /// The addresses shown to the operator as deleted and recreated. Declining ends the operation,
+    /// so these count as confirmed.
     remakes: Mutex<BTreeSet<Address>>,
-    /// The services with `on` that it has waited for.
+    /// The services with `on` that the operation has waited for.
     spread: Mutex<BTreeSet<Address>>,
 }
 
@@ -86,13 +87,13 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// The secrets as they are now.
+    /// Returns the current secrets.
     pub async fn vault(&self) -> Result<Vault> {
         self.stack.vault(Reader::Command).await
     }
 
-    /// The same for steps, whose outputs may have to be encrypted. Where the stack's key is not to be
-    /// had, it gets another.
+    /// Returns the current secrets with a key, which steps need to encrypt their outputs. If the
+    /// stack's key is unavailable, the stack gets a new one.
     pub async fn keyed_vault(&self) -> Result<Vault> {
         loop {
             let vault = self.vault().await?;
@@ -112,7 +113,7 @@ impl<'a> Run<'a> {
         Author { operation, verb: self.progress.watch().borrow().verb, actor, at: clock::now() }
     }
 
-    /// `None` where the store had moved on, and nothing was written.
+    /// Commits a batch. Returns `None` if the store had changed and nothing was written.
     pub async fn commit(&self, batch: Batch) -> Result<Option<Landed>> {
         let written: Vec<_> = batch.written().cloned().collect();
         let landed = batch.commit(&self.session).await?;
@@ -120,7 +121,7 @@ impl<'a> Run<'a> {
         Ok(landed)
     }
 
-    /// Has the summary tell how the service stands in each of its places.
+    /// Makes the summary list the service's status on each of its hosts and clusters.
     pub fn itemise(&self, service: &Address) {
         self.spread.lock().insert(service.clone());
     }
@@ -146,7 +147,7 @@ impl<'a> Run<'a> {
         self.progress.edit(|operation| operation.subject = subject);
     }
 
-    /// Shows the operation to everyone from here on. Until then it leaves no trace in the store.
+    /// Starts publishing the operation. Until this is called, it leaves no trace in the store.
     pub fn announce(&self) {
         self.announced.cancel();
     }
@@ -163,8 +164,8 @@ impl<'a> Run<'a> {
         self.operator.prunes()
     }
 
-    /// For a plan that nobody is asked about. A replacement that only turns out to be one is refused
-    /// by its step.
+    /// Refuses an unconfirmed plan that would delete and recreate a resource, unless `--prune` was
+    /// given. A replacement that is only discovered later is refused by its step.
     pub fn refuse_remakes(&self, plan: &Plan) -> Result<()> {
         match review::those(plan, Step::remakes) {
             remade if remade.is_empty() || self.prunes() => Ok(()),
@@ -185,7 +186,7 @@ impl<'a> Run<'a> {
         let remakes = question.preview.steps.iter().filter(|step| step.loses_data);
         self.remakes.lock().extend(remakes.map(|step| step.address.clone()));
         let answer = self.cancel.run_until_cancelled(self.operator.confirm(question)).await;
-        // The time that the operator has taken to think is not the operation's.
+        // Time spent at the prompt does not count as the operation's.
         if !self.announced.is_cancelled() {
             self.progress.edit(|operation| operation.started = clock::now());
         }
@@ -260,7 +261,8 @@ impl<'a> Run<'a> {
             }
             operation.ending = Some(Ending { at: clock::now(), outcome, message });
         });
-        // The work is recorded already, so a failure to record the account of it is not the work's.
+        // The work itself is already stored, so failing to write its history does not fail the
+        // operation.
         let is_out_of_reach = matches!(result, Err(Error::Store(StoreError::Unreachable { .. })));
         if self.announced.is_cancelled() && !is_out_of_reach {
             let written = std::mem::take(&mut *self.written.lock());
@@ -282,7 +284,7 @@ impl<'a> Run<'a> {
         result
     }
 
-    /// Ends when the operation is cancelled, and tells who did that, if it was someone else.
+    /// Waits until the operation is cancelled. Returns who cancelled it, if that was someone else.
     async fn heed_cancels(&self) -> Option<String> {
         let other = self.cancel.run_until_cancelled(self.await_canceller()).await;
         self.cancel.cancel();
@@ -319,14 +321,15 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Between two uses of the store that only serve onlookers. A shared store that has been slow
-    /// since `began` gets fewer of them.
+    /// Returns the pause between store calls that only serve observers. A shared store that was
+    /// slow since `began` gets a longer one.
     fn pause(&self, least: Duration, began: Instant) -> Duration {
         if self.stack.here.shared { (10 * began.elapsed()).clamp(least, SLOWEST) } else { least }
     }
 }
 
-/// Those that came of no step, as a service that never settled, so that onlookers see them too.
+/// Adds failures that came from no step, such as a service that never converged, so that observers
+/// see them too.
 fn add_failures(operation: &mut Operation, summary: &Summary) {
     let now = clock::now();
     let action = if matches!(operation.verb, Verb::Refresh | Verb::Check) {
@@ -344,7 +347,7 @@ fn add_failures(operation: &mut Operation, summary: &Summary) {
     }
 }
 
-/// Has another process cancel its operation. The request goes when that operation does.
+/// Asks another process to cancel its operation. The request expires with that operation.
 pub async fn cancel(stack: &Stack, operation: Id) -> Result<()> {
     let mut txn = Txn::default();
     txn.put_leased(operation, keys::cancel(operation), &stack.actor);
@@ -354,7 +357,7 @@ pub async fn cancel(stack: &Stack, operation: Id) -> Result<()> {
     }
 }
 
-/// Keeps a finished operation, and drops the oldest ones.
+/// Returns a transaction that stores a finished operation and drops the oldest ones.
 pub async fn keep_finished(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
     #[derive(serde::Deserialize)]
     struct Head {

@@ -1,4 +1,4 @@
-//! The steps that a change of one service leads to, told beforehand.
+//! Predicts the steps that a change to one service causes.
 
 use std::collections::BTreeSet;
 
@@ -10,13 +10,13 @@ use crate::{
     store::{Range, State, keys},
 };
 
-/// What taking a service to a count does.
+/// The effect of scaling a service to a given count.
 #[derive(Debug, PartialEq)]
 pub struct Scaling {
-    /// The indices that get an instance, and those that lose theirs.
+    /// The indices that gain an instance. `deleted` has those that lose theirs.
     pub created: Vec<u32>,
     pub deleted: Vec<u32>,
-    /// Each route on each of its balancers, whose members follow.
+    /// The route bindings whose members change as a result.
     pub links: Vec<Address>,
 }
 
@@ -35,7 +35,7 @@ pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
     }
 }
 
-/// How many of a service's instances are not as `record` wants them, and would be made anew.
+/// Counts the service's instances that differ from `record` and would be replaced.
 pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
     if record.address.kind() != service::KIND {
         return Ok(0);
@@ -58,10 +58,11 @@ pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
     Ok((0..service::desired(&record.spec)).filter(is_outdated).map(|_| 1).sum())
 }
 
-/// The steps on instances by which a change's progress is told, and how many there will be.
+/// Returns the instance action that measures a change's progress, and how many such steps there
+/// will be.
 pub(super) fn measure(before: &Record, after: &Record, outdated: u32) -> Option<(Action, u32)> {
     let [had, has] = [before, after].map(|record| service::desired(&record.spec));
-    // A cluster takes no step for each instance.
+    // A cluster does not report a step for each instance.
     let is_counted =
         after.address.kind() == service::KIND && !after.places().iter().any(Place::is_cluster);
     is_counted.then(|| match outdated + has.saturating_sub(had) {

@@ -1,4 +1,4 @@
-//! The secrets that records name: their fingerprints, and making sure of them before anything changes.
+//! Fingerprints the secrets that records reference, and checks them before anything changes.
 
 use std::collections::BTreeSet;
 
@@ -11,17 +11,18 @@ use crate::{
     store::{Compare, State, Txn, keys},
 };
 
-/// Of each secret, this many values stay recognisable.
+/// How many past values of each secret can still be recognised.
 const REMEMBERED: usize = 8;
 
 impl Stack {
-    /// The secrets as they are now.
+    /// Returns the current secrets.
     pub(super) async fn vault(&self, reader: Reader) -> Result<Vault> {
         let state = secrets_of(self).await?;
         Ok(Vault::open(&self.folder, reader, self.keys(&state).await, state.used_secrets()))
     }
 
-    /// All that this folder has, and the one that the store names.
+    /// Returns all the keys that this folder has, fetching the one that the store names if it is
+    /// missing.
     pub(super) async fn keys(&self, state: &State) -> Keys {
         let held = || {
             let keys = Keys::default()
@@ -37,7 +38,7 @@ impl Stack {
         held()
     }
 
-    /// Asks an agent for the stack's key, where this folder lacks it.
+    /// Asks an agent for the stack's key if this folder lacks it.
     pub async fn fetch_keys(&self) -> Result<Keys> {
         let state =
             State::load(&*self.store, &keys::under(&[keys::KEY_ID, keys::SECRET_KEY])).await?;
@@ -54,19 +55,21 @@ fn unkept(what: &str, error: &std::io::Error) -> Error {
     Error::Failed(format!("cannot keep {what} in the state folder: {}", root_cause(error)))
 }
 
-/// For an operation that writes records.
+/// Handles the secrets for an operation that writes records.
 pub struct Sealer<'a> {
     stack: &'a Stack,
     pub vault: Vault,
-    /// Where the store names no key, or one that this folder lacks: the revision at which it did.
+    /// Set if the store names no key, or one that this folder lacks: the revision at which that was
+    /// read.
     replaces_key: Option<Revision>,
-    /// The store names a key that this folder lacks, so every secret counts as changed.
+    /// Whether the store names a key that this folder lacks, so that every secret counts as
+    /// changed.
     pub lacks_key: bool,
     stored: Used,
 }
 
 impl<'a> Sealer<'a> {
-    /// Knows the secrets that the stack has used, and `more`.
+    /// Loads the secrets that the stack has used, plus those in `more`.
     pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
         let more: Vec<_> = more.into_iter().cloned().collect();
         let state = secrets_of(stack).await?;
@@ -74,7 +77,8 @@ impl<'a> Sealer<'a> {
         let (lacks_key, replaces_key) =
             (keys.is_missing(), keys.current().is_none().then_some(state.revision));
         if replaces_key.is_some() {
-            // The key that format 1 has had in its store and its exports only recognises old values.
+            // The key that format 1 kept in the store and in exports is only used to recognise old
+            // values.
             let own =
                 keys.all().last().filter(|&it| Some(it) != state.secret_key.as_ref()).cloned();
             let key =
@@ -94,7 +98,8 @@ impl<'a> Sealer<'a> {
         self.vault.fingerprint(name, if in_agent { Reader::Agent } else { Reader::Command })
     }
 
-    /// Stores what is needed to recognise the secrets of these records later, and keeps their values.
+    /// Stores what is needed to recognise these records' secrets later, and saves their values in
+    /// the state folder.
     pub async fn note(&self, txn: &mut Txn, records: &[&Record]) -> Result<()> {
         let (Stack { folder, store, .. }, mut names) = (self.stack, BTreeSet::new());
         let saved = folder.prepare().and_then(|()| self.vault.keys.save(folder));
@@ -107,7 +112,7 @@ impl<'a> Sealer<'a> {
                     .map_err(|it| unkept("a secret", &it))?;
             }
             if let Some(file) = service::env_file(record).filter(|it| it.digest.is_some()) {
-                // One that cannot be read here is another machine's.
+                // A file that cannot be read here is on another machine.
                 let _ = file.content(folder);
             }
         }
@@ -129,8 +134,8 @@ impl<'a> Sealer<'a> {
         Ok(())
     }
 
-    /// Refuses a secret that would break the URL in which it stands. Where the record is applied so
-    /// already, this returns a warning instead.
+    /// Refuses a secret that would break the URL that contains it. If the record is already applied
+    /// that way, returns a warning instead.
     pub fn check_urls<'b>(
         &self,
         state: &State,
@@ -156,7 +161,8 @@ impl<'a> Sealer<'a> {
         Ok(warnings)
     }
 
-    /// Refuses a plan whose deletes would lack a secret, which no record may name any more.
+    /// Refuses a plan whose deletes need a missing secret. No record may reference that secret any
+    /// more.
     pub fn check_deletes(&self, state: &State, plan: &Plan) -> Result<()> {
         let deletes = plan
             .steps
@@ -175,8 +181,9 @@ impl<'a> Sealer<'a> {
     }
 }
 
-/// Makes sure of the record's secrets. One that it had keeps its fingerprint: only an apply rotates.
-/// With `reads_files`, it takes on its `env_file` as that is now.
+/// Checks and fingerprints the record's secrets. Existing ones keep their fingerprints, because
+/// only an apply rotates them. With `reads_files`, the record also picks up the current content of
+/// its `env_file`.
 pub async fn seal(
     stack: &Stack,
     checked: &Checked,

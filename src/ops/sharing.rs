@@ -1,5 +1,5 @@
-//! Keeps a folder from changing a stack that is not its own: the original of a copied folder, or
-//! another manifest's in the same prefix of etcd.
+//! Stops a folder from changing a stack that is not its own: the original of a copied folder, or
+//! another manifest's stack under the same etcd prefix.
 
 use std::path::Path;
 
@@ -15,13 +15,14 @@ use crate::{
     store::{self, State, keys},
 };
 
-/// The folder remembers the mark of the stack that it has applied.
+/// The name under which the folder remembers the mark of the stack that it applied.
 const ITS_STACK: &str = "stack";
-/// A copy remembers that it had nothing of the original's, by its state folder's inode.
+/// The name under which a copy remembers, by its state folder's inode, that it shares nothing with
+/// the original.
 const ON_ITS_OWN: &str = "on-its-own";
 
 impl Source {
-    /// Where the embedded store here was copied from a folder that still has its own.
+    /// Returns a warning if the embedded store was copied from a folder that still has its own.
     pub fn copy_warning(&self) -> Option<String> {
         let original =
             self.folder.original().filter(|_| self.locate().is_ok_and(|it| !it.is_shared()))?;
@@ -30,7 +31,8 @@ impl Source {
 }
 
 impl Stack {
-    /// A copy whose state names nothing outside its own folder becomes a stack of its own.
+    /// Refuses to change a copied state that manages anything outside its folder. Any other copy
+    /// becomes an independent stack.
     pub async fn refuse_if_copy(&self) -> Result<()> {
         let Some(original) = self.folder.original().filter(|_| !self.here.shared) else {
             return Ok(());
@@ -62,8 +64,8 @@ impl Stack {
         )))
     }
 
-    /// Has the agent work in the release that this command means. A console may have been open
-    /// since before its link was pointed at another.
+    /// Points the agent at the release folder that this command is for. A console may have been
+    /// open since before its symlink was repointed.
     pub(super) fn follow_link(&self, verb: Verb) -> Result<()> {
         let repointed = self.folder.repointed();
         if let Some(now) = repointed.as_ref().filter(|_| verb == Verb::Apply) {
@@ -108,8 +110,9 @@ impl Stack {
         Ok(())
     }
 
-    /// All manifests with no name have one prefix. It is for the folders that have applied the stack
-    /// there, and for those whose manifest is the one that was applied.
+    /// Refuses if the prefix holds another manifest's stack. All unnamed manifests share one
+    /// prefix, which may be used by folders that applied the stack there, and by folders whose
+    /// manifest matches the applied one.
     pub(super) async fn refuse_if_anothers(&self) -> Result<()> {
         if !self.is_unnamed() || self.has_applied(self.mark().await?) {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Which store a command is about, and what its folder is to that store.
+//! Finds the store that a command uses, and the folder's identity in that store.
 
 use std::{env, fmt};
 
@@ -13,18 +13,18 @@ use crate::{
 };
 
 const EMBEDDED: &str = "embedded";
-/// Stands for `--store`.
+/// The environment variable equivalent to `--store`.
 const STORE: &str = "TRUEUP_STORE";
 const USER: &str = "TRUEUP_ETCD_USER";
 const PASSWORD: &str = "TRUEUP_ETCD_PASSWORD";
 const FILES: [&str; 3] = ["TRUEUP_ETCD_CACERT", "TRUEUP_ETCD_CERT", "TRUEUP_ETCD_KEY"];
 
-/// What a folder remembers.
+/// The names under which a folder remembers its store, machine and host.
 const ITS_STORE: &str = "store";
 const ITS_MACHINE: &str = "machine";
 const ITS_HOST: &str = "host";
 
-/// A project's folder, and the store that was asked for in place of its manifest's.
+/// A project folder, and the store that overrides its manifest's, if one was given.
 #[derive(Clone)]
 pub struct Source {
     pub folder: Folder,
@@ -46,7 +46,8 @@ impl Source {
         Self { folder, given: Some(EMBEDDED.to_owned()) }
     }
 
-    /// A folder with nothing in it will do for a store that is elsewhere.
+    /// Returns whether commands can run here. An empty folder is enough if a remote store was
+    /// given.
     pub fn is_project(&self) -> bool {
         self.folder.is_project() || self.given.as_ref().is_some_and(|given| given != EMBEDDED)
     }
@@ -109,12 +110,12 @@ impl Location {
         }
     }
 
-    /// The store for which an agent has last run in the folder.
+    /// Returns the store that an agent in this folder last used.
     fn served_from(folder: &Folder) -> Self {
         folder.recall(ITS_STORE).and_then(|url| Self::parse(&url).ok()).unwrap_or(Self::Embedded)
     }
 
-    /// `embedded`, or the URL without its options.
+    /// Returns `embedded`, or the URL without its options.
     pub fn name(&self) -> String {
         if self.is_shared() { self.to_string() } else { self.url() }
     }
@@ -123,7 +124,7 @@ impl Location {
         *self != Self::Embedded
     }
 
-    /// The store for which the folder's agent has last run, unless that is sure to be this one.
+    /// Returns the store that the folder's agent last used, unless it is certainly this one.
     pub fn other_in(&self, folder: &Folder) -> Option<Self> {
         let served = Self::served_from(folder);
         let is_same = match (self, &served) {
@@ -150,7 +151,7 @@ impl Location {
         Ok(())
     }
 
-    /// What an agent needs in order to get at the very same store.
+    /// Returns the environment variables that an agent needs to reach this same store.
     pub fn variables(&self) -> Vec<(String, String)> {
         let mut all = vec![(STORE, Some(self.url()))];
         if let Self::Etcd(access) = self {
@@ -181,7 +182,8 @@ fn place(kind: &str, name: &str) -> Option<Place> {
 }
 
 pub fn here(folder: &Folder, shared: bool) -> Here {
-    // The name stands with the state folder's inode, so that a copy of the folder is another machine.
+    // The name is stored with the state folder's inode, so that a copy of the folder counts as
+    // another machine.
     let inode = folder.fingerprint().map(|(_, inode)| inode.to_string()).unwrap_or_default();
     let machine = folder.recall(ITS_MACHINE).filter(|_| shared).and_then(|line| {
         let (name, of) = line.split_once(' ').unwrap_or((&line, &inode));
@@ -191,7 +193,7 @@ pub fn here(folder: &Folder, shared: bool) -> Here {
     Here { shared, machine, host }
 }
 
-/// Gives the folder a name as a machine, unless it has one. All who do so at once give the same.
+/// Gives the folder a machine name unless it has one. Concurrent callers end up with the same name.
 pub fn name_machine(folder: &Folder) -> Result<()> {
     if here(folder, true).machine.is_some() {
         return Ok(());
@@ -211,7 +213,7 @@ pub fn name_machine(folder: &Folder) -> Result<()> {
     folder.remember(ITS_MACHINE, &line).map_err(unwritten)
 }
 
-/// Makes the folder's agent that of a host, now and whenever it starts.
+/// Makes the folder's agent serve `host`, now and on every later start.
 pub fn name_host(folder: &Folder, host: &Place) -> Result<()> {
     if let Some(other) = here(folder, false).host.filter(|other| other != host)
         && !roster::all(folder).is_empty()

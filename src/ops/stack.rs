@@ -1,4 +1,4 @@
-//! One stack, as one process holds it.
+//! A process's handle on one stack: its folder, store and kinds.
 
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
@@ -23,7 +23,7 @@ use crate::{
     },
 };
 
-/// For which a shared store is waited for, to see whose it is.
+/// How long to wait for a shared store when checking which stack it holds.
 const LOOK_TAKES: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -35,12 +35,14 @@ pub struct Stack {
     pub kinds: Arc<Kinds>,
     pub actor: String,
     pub(super) summoner: Arc<Summoner>,
-    /// From an agent. A folder with no state of its own has them nowhere else.
+    /// Keys received from an agent. A folder with no state of its own has nowhere else to keep
+    /// them.
     pub(super) received_keys: Arc<Mutex<Vec<String>>>,
 }
 
 impl Stack {
-    /// Where nothing was ever applied, the stack is empty and nothing is made on disk.
+    /// Opens the stack. If nothing was ever applied, the stack is empty and nothing is created on
+    /// disk.
     pub async fn open(source: &Source) -> Result<Self> {
         let folder = &source.folder;
         match source.locate()? {
@@ -52,7 +54,7 @@ impl Stack {
         }
     }
 
-    /// Makes the state folder and the store where there are none.
+    /// Opens the stack, creating the state folder and the store if needed.
     pub async fn create(source: &Source) -> Result<Self> {
         let folder = &source.folder;
         let Location::Etcd(access) = source.locate()? else { return Self::embedded(folder).await };
@@ -61,7 +63,7 @@ impl Stack {
         Self::shared(folder, access).await
     }
 
-    /// Like [`Self::create`], in a folder whose agent is to be `host`.
+    /// Like [`Self::create`], and makes the folder's agent serve `host`.
     pub async fn create_as(source: &Source, host: Option<&Place>) -> Result<Self> {
         let mut stack = Self::create(source).await?;
         stack.refuse_if_foreign(true).await?;
@@ -78,15 +80,16 @@ impl Stack {
     async fn shared(folder: &Folder, access: Box<Access>) -> Result<Self> {
         let store = Etcd::open((*access).clone()).map_err(Error::Invalid)?;
         let stack = Self::over(folder, Location::Etcd(access), Arc::new(store));
-        // An agent has work to do while the store is away, and every change asks again.
+        // Ignore an unreachable store: an agent can work without it, and every change repeats this
+        // check.
         match timeout(LOOK_TAKES, stack.refuse_if_anothers()).await {
             Ok(Err(refusal @ Error::Invalid(_))) => Err(refusal),
             _ => Ok(stack),
         }
     }
 
-    /// Like [`Self::create`], for an import. A damaged store is first moved to a folder among the
-    /// backups, which is returned. A new store's revisions go on from the export's.
+    /// Like [`Self::create`], for an import. A damaged store is first moved to a backup folder,
+    /// whose path is returned. A new store's revisions continue from the export's.
     pub async fn create_for(source: &Source, export: &Export) -> Result<(Self, Option<PathBuf>)> {
         let folder = &source.folder;
         if source.locate()?.is_shared() {
@@ -131,14 +134,14 @@ impl Stack {
         }
     }
 
-    /// Everything but other operations' progress.
+    /// Loads the whole state except the progress of operations.
     pub async fn load(&self) -> Result<State> {
         let mut ranges = keys::everything();
         ranges.retain(|range| !range.contains(keys::OPERATIONS));
         Ok(State::load(&*self.store, &ranges).await?)
     }
 
-    /// Just enough of the store to plan `scope`, less its drift, which nobody asked to have repaired.
+    /// Loads just enough state to plan `scope`. Drift is dropped, because no repair was requested.
     pub async fn load_around(&self, scope: &BTreeSet<Address>) -> Result<State> {
         let (mut all, mut newest) = (scope.clone(), scope.clone());
         while !newest.is_empty() {
@@ -163,9 +166,10 @@ impl Stack {
         self.kinds.get(address.kind()).ok_or_else(unknown)
     }
 
-    /// The other store, where the folder runs processes for another. An agent for this one would take
-    /// those for strays, and stop them. One in etcd that knows of them all is the same under another
-    /// name, or with `may_follow` also the one to which the stack has moved.
+    /// Returns the other store if the folder runs processes for one, since an agent for this store
+    /// would treat them as strays and stop them. An etcd store that has entries for all of them
+    /// counts as the same store under another name or, with `may_follow`, as the store that the
+    /// stack has moved to.
     pub(super) async fn left_in(&self, may_follow: bool) -> Result<Option<Location>> {
         let Some(other) = self.location.other_in(&self.folder) else { return Ok(None) };
         let running = roster::by_entry(&self.folder);
@@ -187,7 +191,7 @@ impl Stack {
         self.left_in(may_follow).await?.map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
     }
 
-    /// Refuses to change a stack that is on its way from one store to another.
+    /// Refuses to change a stack that is being moved from one store to another.
     pub(super) async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
         self.refuse_if_foreign(false).await?;
         if !self.here.shared {
@@ -199,7 +203,7 @@ impl Stack {
                 "an import is under way, or was cut off; `trueup state import` finishes it".into(),
             ));
         }
-        // Applied afresh, it would run each task and each script's create a second time.
+        // Applying from scratch would run each task and each script's create a second time.
         if is_apply && state.name.is_none() && Sqlite::exists_in(&self.folder.state()) {
             let left = Self::embedded(&self.folder).await?.load().await?;
             if !left.roots().is_empty() {

@@ -1,4 +1,4 @@
-//! What has to be written together with a change of records.
+//! Works out what else must be written together with a change to records.
 
 use std::collections::BTreeSet;
 
@@ -18,21 +18,21 @@ pub struct Staged {
     pub changes: Changes,
     /// The changed records and all that depends on them.
     pub reach: BTreeSet<Address>,
-    /// The changed records whose last change has yet to take effect everywhere.
+    /// The changed records whose previous change has not taken effect everywhere yet.
     unfinished: BTreeSet<Address>,
-    /// In which the changes are written, where they take several commits.
+    /// The order in which the changes are written if they take several commits.
     order: Vec<Address>,
     guards: Txn,
 }
 
 impl Staged {
-    /// For a change that bears on no other record.
+    /// Stages a change that affects no other record.
     pub fn alone(changes: Changes) -> Self {
         Self { order: changes.keys().cloned().collect(), changes, ..Self::default() }
     }
 
-    /// `state` has the changed records, all that depends on them, and all that those depend on.
-    /// Who depends on what was looked up no earlier than `since`.
+    /// Stages `changes`. `state` must have the changed records, their dependants, and the
+    /// dependencies of those. The dependants were looked up at revision `since` or later.
     pub fn new(
         kinds: &Kinds,
         (state, since): (&State, Revision),
@@ -58,7 +58,7 @@ impl Staged {
         if staged.changes.values().flatten().any(claims_more) {
             records::guard_claims(&mut staged.guards, state.revision);
         }
-        // A step that begins meanwhile would make a thing that no planned delete removes.
+        // A step that starts concurrently would create a resource that no planned delete removes.
         for (address, after) in &staged.changes {
             if after.is_none() && !kinds.is_delegated(address) {
                 staged.guards.require(Compare::NoneNewer(keys::copies(address), state.revision));
@@ -67,7 +67,7 @@ impl Staged {
         staged
     }
 
-    /// The record as it is to be, which joins the changes if it is not among them.
+    /// Returns the record's new value, adding the record to the changes if it is not among them.
     fn enlist(&mut self, state: &State, address: &Address, by: &Author) -> Option<&mut Record> {
         if !self.changes.contains_key(address) {
             let before = &state.records.get(address)?.value;
@@ -83,7 +83,7 @@ impl Staged {
         self.changes.get(address).map_or_else(stored, Option::as_ref)
     }
 
-    /// Gives each record in reach the values that its variables are to have.
+    /// Stores the new values of its variables in each affected record.
     fn pin_vars(&mut self, state: &State, since: Revision, author: &Author) {
         let is_var = |address: &&Address| address.kind() == var::KIND;
         for changed in self.changes.keys().filter(is_var) {
@@ -111,7 +111,8 @@ impl Staged {
         }
     }
 
-    /// Tells whoever converges them, now or after a crash, that these inputs call for no run.
+    /// Marks the affected tasks as rolled back, so that whoever converges them, now or after a
+    /// crash, does not run them for these inputs.
     fn mark_runs(&mut self, kinds: &Kinds, state: &State, author: &Author) {
         for address in self.reach.clone().iter().filter(|address| kinds.runs_once(address)) {
             if let Some(record) = self.enlist(state, address, author) {
@@ -121,8 +122,8 @@ impl Staged {
         }
     }
 
-    /// A record that a rollback brings back has no entry to tell where it was, nor a task of its
-    /// runs. The history of its deletion does.
+    /// Fills in restored records from the history of their deletion. A record that a rollback
+    /// restores has no entry to say where it was or, for a task, whether it ran.
     pub async fn vouch_for_revived(&mut self, store: &dyn Store, state: &State) -> Result<()> {
         for (address, record) in &mut self.changes {
             let Some((record, grave)) = record.as_mut().zip(state.graves.get(address)) else {
@@ -139,7 +140,7 @@ impl Staged {
         Ok(())
     }
 
-    /// Against the records as they were before.
+    /// Builds the batch, guarded against the records in `before`.
     pub fn write(&self, before: &State, author: &Author) -> Batch {
         let mut batch =
             records::write_over(before, (&self.changes, &self.order), &self.unfinished, author);
@@ -148,8 +149,9 @@ impl Staged {
     }
 }
 
-/// A record that is not applied as it stands answers for that itself. One that only lags behind
-/// what it refers to puts the blame on that, but never on a variable, whose users change with it.
+/// Returns the records whose last change has not taken effect. A record with unapplied changes
+/// counts itself. One that only lags behind its dependencies also counts those, except variables,
+/// whose users change together with them.
 fn unfinished(kinds: &Kinds, state: &State, reach: &BTreeSet<Address>) -> BTreeSet<Address> {
     let (ready, unready): (BTreeSet<_>, BTreeSet<_>) = (reach.iter())
         .filter(|address| state.records.contains_key(address))
@@ -163,8 +165,8 @@ fn unfinished(kinds: &Kinds, state: &State, reach: &BTreeSet<Address>) -> BTreeS
     &unready | &blamed
 }
 
-/// The records that a change in several commits has not reached, since it was cut off. An apply or
-/// a rollback takes them on.
+/// Returns the records that an interrupted multi-commit change did not reach. An apply or a
+/// rollback picks them up.
 fn lagging(state: &State, changes: &Changes, author: &Author) -> Vec<Address> {
     let is_behind = |(name, pinned): (&String, &String)| {
         let var = Address::new(var::KIND, name).ok().and_then(|at| state.records.get(&at));

@@ -1,4 +1,5 @@
-//! `status`: the store's account of the stack, held against the processes and the balancers.
+//! The `status` operation: the stored state, checked against the running processes and the
+//! balancers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,15 +26,15 @@ use crate::{
 #[derive(Debug, Serialize)]
 pub struct Status {
     pub name: Option<String>,
-    /// `embedded`, or the URL.
+    /// `embedded`, or the store's URL.
     pub store: String,
     #[serde(skip)]
     is_shared: bool,
-    /// This folder's.
+    /// This folder's agent.
     pub agent: Option<AgentStatus>,
     pub hosts: Vec<HostStatus>,
     pub last_apply: Option<Author>,
-    /// Only where it came after that.
+    /// The last rollback, if it came after the last apply.
     pub last_rollback: Option<Author>,
     pub vars: Vec<Variable>,
     pub services: Vec<ServiceStatus>,
@@ -43,7 +44,7 @@ pub struct Status {
     pub steps: Vec<StepInFlight>,
     pub overrides: Vec<Override>,
     pub records: usize,
-    /// Everything that is not as it should be. With any, the stack is degraded.
+    /// Everything that is wrong. If there is any problem, the stack is degraded.
     pub problems: Vec<Problem>,
 }
 
@@ -59,7 +60,7 @@ pub struct ServiceStatus {
     pub desired: u32,
     pub ready: usize,
     pub instances: Vec<InstanceView>,
-    /// Each of its hosts and clusters.
+    /// The service's status on each of its hosts and clusters.
     pub places: Vec<PlaceRow>,
 }
 
@@ -70,7 +71,7 @@ pub struct BalancerStatus {
     pub state: ProcessState,
     pub url: Option<String>,
     pub pid: Option<i32>,
-    /// Where one that trueup does not run is reached.
+    /// The address of a balancer that trueup does not run.
     pub at: Option<String>,
     pub error: Option<String>,
 }
@@ -78,7 +79,8 @@ pub struct BalancerStatus {
 #[derive(Debug, Serialize)]
 pub struct RouteStatus {
     pub address: Address,
-    /// What every balancer serves; `None` where that is unknown, or there is no balancer.
+    /// The endpoints that every balancer serves, or `None` if that is unknown or there is no
+    /// balancer.
     pub serving: Option<BTreeMap<String, Vec<u16>>>,
     pub balancers: Vec<TargetStatus>,
     #[serde(skip)]
@@ -109,7 +111,7 @@ pub struct StepInFlight {
     pub owner: String,
     pub since: Timestamp,
     pub interrupted: bool,
-    /// No read can tell what it did, so it waits for `state resolve`.
+    /// Whether no read can determine the step's outcome, so that it waits for `state resolve`.
     pub undecided: bool,
 }
 
@@ -123,7 +125,8 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
     let state = stack.load().await?;
     let routes: BTreeSet<_> =
         state.records_of(route::KIND).map(|record| record.address.clone()).collect();
-    // What is being deleted has no record, and may well be running.
+    // Use all roots, because a resource that is being deleted has no record but may still be
+    // running.
     let roots = state.roots();
     let of_kind = |kind| roots.iter().filter(move |address| address.kind() == kind);
     let running = state.entries_of(service::KIND).filter(|entry| stack.here.serves(&entry.place()));
@@ -195,7 +198,8 @@ fn confirmed(state: &State, address: &Address) -> Vec<InstanceView> {
     instances(state, address).into_iter().map(InstanceView::confirmed).collect()
 }
 
-/// A built-in one is as its process is. Any other is healthy where it answers.
+/// Returns a balancer's status. A built-in one has the status of its process; any other is healthy
+/// if it responds.
 async fn balancer_status(
     relay: &Relay,
     state: &State,
@@ -260,7 +264,7 @@ fn route_status(route: &Address, reports: &[TargetReport]) -> RouteStatus {
 }
 
 impl Status {
-    /// `4 records, agent up (pid 7)`.
+    /// Returns a summary line, such as `4 records, agent up (pid 7)`.
     pub fn headline(&self) -> String {
         let store = if self.is_shared { format!(" in {}", self.store) } else { String::new() };
         let agent = match &self.agent {
@@ -271,7 +275,7 @@ impl Status {
         format!("{}{store}{agent}", text::counted(self.records, "record"))
     }
 
-    /// One problem for each address at most: the most telling.
+    /// Returns at most one problem per address: the most informative one.
     fn find_problems(&self, stack: &Stack, state: &State) -> Vec<Problem> {
         let mut found = BTreeMap::new();
         let mut note = |address: &Address, message: String| {
@@ -289,7 +293,8 @@ impl Status {
                 note(&address, lead + detail);
                 continue;
             }
-            // What keeps crashing may be up just now, and what lags behind has no step to show for it.
+            // A crash-looping process may be up right now, and a record that lags behind its inputs
+            // has no step to show it.
             let seen = condition.into_watched(&stack.kinds, state, &address, now);
             if matches!(seen, Condition::Degraded(_) | Condition::Pending) {
                 slighter.push((address, seen));

@@ -1,4 +1,4 @@
-//! How an operation went.
+//! The result of an operation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,45 +12,46 @@ use crate::{
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
-    /// Of the operation, as the history has it.
+    /// The operation's id in the history.
     pub id: Option<Id>,
     pub outcome: Outcome,
     pub message: String,
-    /// Tasks that have run and succeeded.
+    /// The number of tasks that ran successfully.
     pub ran: usize,
     pub created: usize,
     pub updated: usize,
     pub deleted: usize,
     pub read: usize,
-    /// Interrupted steps that a read showed to have done their work.
+    /// The number of interrupted steps that a read showed to have completed.
     pub resumed: usize,
     pub skipped: usize,
     pub failures: Vec<Failure>,
-    /// Those of the failures that only `state resolve` can settle.
+    /// The failures that only `state resolve` can resolve.
     pub undecided: BTreeSet<Address>,
     pub warnings: Vec<String>,
     pub drifted: BTreeSet<Address>,
     pub unhealthy: BTreeSet<Address>,
-    /// Of a check: records that are not applied as they stand.
+    /// For a check: the records that have unapplied changes.
     pub pending: BTreeSet<Address>,
     pub targets: Vec<TargetSummary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub before: Option<RecordView>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub after: Option<RecordView>,
-    /// Of an import: the file with what it replaced.
+    /// For an import: the backup file of the replaced state.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backup: Option<String>,
-    /// Of a rollback: the operations that it has taken back, newest first.
+    /// For a rollback: the operations that it rolled back, newest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub undone: Vec<Id>,
-    /// It is a deploy that `rollback --operation` can take back.
+    /// Whether this is a deploy that `rollback --operation` can roll back.
     #[serde(skip)]
     pub is_reversible: bool,
-    /// Someone else has changed what it changed, so the way back is no longer from here.
+    /// Whether someone else has since changed the same fields, so that rolling back this operation
+    /// is no longer the right advice.
     #[serde(skip)]
     pub(super) is_overtaken: bool,
-    /// For the history: where steps were taken, and why others were not.
+    /// For the history: the addresses where steps ran. `passed_over` says why other steps did not.
     #[serde(skip)]
     pub(super) touched: BTreeSet<Address>,
     #[serde(skip)]
@@ -66,10 +67,10 @@ pub struct Failure {
 #[derive(Clone, Debug, Serialize)]
 pub struct TargetSummary {
     pub name: String,
-    /// Of a balancer.
+    /// The route, if the target is a balancer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub route: Option<Address>,
-    /// Of a host or a cluster.
+    /// The service's placement, if the target is a host or a cluster.
     #[serde(flatten)]
     pub share: Option<Share>,
     pub create: Endpoints,
@@ -95,7 +96,7 @@ impl Summary {
         }
     }
 
-    /// Notes what came of a wait for the agent.
+    /// Records the result of waiting for the agent.
     pub(super) fn add_wait(&mut self, address: &Address, waited: Result<Option<String>, String>) {
         match waited {
             Ok(warning) => self.warnings.extend(warning),
@@ -142,7 +143,7 @@ impl Summary {
         self.touched.insert(address.clone());
     }
 
-    /// The records that did not come out as they should, each with how and why.
+    /// Returns the outcome and reason for each record that failed or was skipped.
     pub(super) fn troubles(&self) -> BTreeMap<Address, (Outcome, String)> {
         let unreached =
             if self.outcome == Outcome::Cancelled { self.outcome } else { Outcome::Failed };
@@ -195,7 +196,7 @@ impl Summary {
         });
     }
 
-    /// Where no step tells that something has happened.
+    /// Reports the number of changed records if no step shows that anything happened.
     pub(super) fn tell_of_records(&mut self, changed: usize) {
         if self.is_clean()
             && self.ran + self.created + self.updated + self.deleted == 0
@@ -205,7 +206,7 @@ impl Summary {
         }
     }
 
-    /// The way back from a deploy that has failed or was cancelled.
+    /// Returns the command that rolls back a failed or cancelled deploy.
     pub fn way_back(&self) -> Option<String> {
         let is_amiss = matches!(self.outcome, Outcome::Failed | Outcome::Cancelled);
         let id = self.id.filter(|_| self.is_reversible && is_amiss && !self.is_overtaken)?;
@@ -216,7 +217,7 @@ impl Summary {
         self.failures.is_empty() && self.skipped == 0
     }
 
-    /// Settles the outcome, and adds the counts to whatever the message already says.
+    /// Sets the outcome, and appends the counts to the message.
     pub(super) fn conclude(&mut self, verb: Verb, cancelled: bool) {
         let changed_targets =
             self.targets.iter().filter(|t| !t.create.is_empty() || !t.destroy.is_empty()).count();

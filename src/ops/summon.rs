@@ -1,4 +1,4 @@
-//! When an agent is needed, and starting one.
+//! Decides when an agent is needed, and starts one.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,11 +18,11 @@ use crate::{
     store::{Mirror, State, keys},
 };
 
-/// Agents in a row that may end in an error before the caller is told.
+/// How many agents in a row may exit with an error before the caller gets an error.
 const PATIENCE: u32 = 3;
 const AGENT_TAKES: Duration = Duration::from_secs(5);
 
-/// The pid of this folder's agent, while that is up.
+/// Returns the pid of this folder's agent, if it is running.
 pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
     match &here.machine {
         Some(machine) => state.presences.get(machine.address()).map(|presence| presence.pid),
@@ -30,8 +30,9 @@ pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
     }
 }
 
-/// Whether this folder has anything to keep running, or any record or request that is not yet
-/// answered. Where others share the store, it also has to be there for their steps and reads.
+/// Returns whether this folder needs an agent: it has something to keep running, or an unanswered
+/// record or request. With a shared store, an agent is also needed to serve other operators' steps
+/// and reads.
 pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
     let is_ours = |place: &Place| placement::is_ours(state, here, place);
     let is_shared = |place: &Place| !place.is_local() && !place.is_cluster() && here.serves(place);
@@ -60,7 +61,7 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
 }
 
 impl Stack {
-    /// Starts the agent where one is wanted and none is running, and gives it a moment to say so.
+    /// Starts the agent if one is needed and none is running, and waits briefly for it to register.
     pub(super) async fn see_to_agent(&self) -> Result<(), String> {
         let key = match &self.here.machine {
             Some(machine) => keys::presence(machine),
@@ -93,7 +94,7 @@ impl Stack {
         if self.location.other_in(&self.folder).is_none() {
             return self.summon(false).await;
         }
-        // It may be the same store by other endpoints.
+        // The other store may be this one, reached through different endpoints.
         let presence = self.here.machine.as_ref().map(keys::presence).unwrap_or_default();
         if matches!(self.store.get(&presence).await, Ok(Some(_))) {
             return Ok(());
@@ -102,7 +103,7 @@ impl Stack {
         self.summon(true).await
     }
 
-    /// With `in_place`, one that is running is asked to leave.
+    /// Starts the agent. With `in_place`, it takes over from a running one.
     pub(super) async fn summon(&self, in_place: bool) -> Result<(), String> {
         let clusters =
             State::load(&*self.store, &keys::of_kinds([cluster::KIND].into_iter())).await;
@@ -118,7 +119,7 @@ pub struct Summoner(Arc<Mutex<Summoned>>);
 
 #[derive(Default)]
 struct Summoned {
-    /// An agent that this process started is alive, if perhaps not yet at work.
+    /// Whether an agent that this process started is alive, even if it is not working yet.
     alive: bool,
     failures: u32,
 }

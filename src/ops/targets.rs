@@ -1,4 +1,4 @@
-//! Asks every balancer at once what it serves. This only reads.
+//! Asks all balancers concurrently what they serve. Writes nothing.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
     store::State,
 };
 
-/// One report for each balancer of each route, as it answers.
+/// Returns one report for each balancer of each route, in the order that they answer.
 pub fn check<'a>(
     stack: &'a Stack,
     relay: &'a Relay,
@@ -45,7 +45,8 @@ pub fn check<'a>(
                 let order =
                     Order::Pool { address: address.clone(), link: link.clone().into(), limit };
                 let found: balancer::Pool = relay.ask(&place, order, limit).await?;
-                // No read shows that a write keeps failing, as it may in its check or its reload.
+                // A read cannot show that a write keeps failing, for example in its config check or
+                // reload.
                 let failing =
                     state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
                 let error = failing.and_then(|it| it.error.clone()).or(found.complaint.clone());
@@ -67,7 +68,8 @@ pub fn check<'a>(
     })
 }
 
-/// Of those that nobody hears from, the balancer's agent keeps the ones that answer it.
+/// Returns the endpoints that should be in the pool. An instance of unknown health counts if it is
+/// in `kept`, because the balancer's agent keeps those that answer it.
 fn healthy(state: &State, service: &str, kept: &Endpoints) -> Endpoints {
     let Ok(address) = Address::new(service::KIND, service) else { return Endpoints::new() };
     let instances = instances(state, &address).into_iter().map(InstanceView::confirmed);

@@ -1,4 +1,4 @@
-//! A task as an operator sees it.
+//! A task's status, for display.
 
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ pub struct TaskStatus {
     pub state: &'static str,
     /// The last run that succeeded.
     pub last_run: Option<LastRun>,
-    /// A later one that did not.
+    /// The last failed run, if it came after the last success.
     pub last_failure: Option<LastFailure>,
     #[serde(skip)]
     pub tone: Tone,
@@ -46,7 +46,7 @@ impl TaskStatus {
         }
     }
 
-    /// What came of the last run, whose it was, and when.
+    /// Returns the last run's result, who started it, and when.
     pub fn latest(&self) -> Option<(String, &str, Timestamp)> {
         let failed = self.last_failure.as_ref().map(|it| ("failed".to_owned(), &*it.by, it.at));
         failed.or_else(|| self.last_run.as_ref().map(|run| (run.describe(), &*run.by, run.at)))

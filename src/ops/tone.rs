@@ -1,8 +1,9 @@
-//! How things should strike the reader, in the console and on the command line alike.
+//! Severity levels, shared by the console and the command line.
 
 use crate::model::{ProcessState, StepState};
 
-/// It goes with words or a sign, and never stands in for them.
+/// The severity of a piece of text, shown as colour. It always accompanies a word or symbol, and
+/// never replaces one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tone {
     Plain,

@@ -1,4 +1,4 @@
-//! `unit`: the systemd unit that runs this folder's agent.
+//! The `unit` operation: generates the systemd unit that runs this folder's agent.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -12,7 +12,8 @@ const TEMPLATE: &str = include_str!("../../assets/trueup.service");
 
 pub fn unit(folder: &Folder) -> Result<String> {
     let failed = |error| Error::Failed(root_cause(&error));
-    // The state is private to its owner, so nobody else could run the agent without locking them out.
+    // Run as the state's owner. The state is private, so an agent run by another user would lock
+    // the owner out.
     let home = [folder.state(), folder.root().into()].into_iter().find(|path| path.exists());
     let owner = home.unwrap_or_default().metadata().map_err(failed)?.uid();
     let binary = std::env::current_exe().map_err(failed)?;
@@ -29,7 +30,7 @@ pub fn unit(folder: &Folder) -> Result<String> {
     let fill = |line: &str| {
         let line =
             places.iter().fold(line.to_owned(), |line, (place, value)| line.replace(place, value));
-        // Only a command's arguments have variables in them.
+        // systemd expands variables only in a command's arguments, so escape `$` only there.
         line.split_once(" -C ").map_or(line.clone(), |(command, folder)| {
             format!("{command} -C {}", folder.replace('$', "$$"))
         }) + "\n"
@@ -37,7 +38,7 @@ pub fn unit(folder: &Folder) -> Result<String> {
     Ok(TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect())
 }
 
-/// With systemd's specifiers escaped.
+/// Validates a path and escapes systemd's `%` specifiers in it.
 fn plain(text: Option<&str>) -> Result<String> {
     let text = text.filter(|text| !text.contains(steers)).ok_or_else(|| {
         Error::Invalid("a unit cannot name a path with control characters or invalid UTF-8".into())

@@ -1,4 +1,4 @@
-//! Takes over from an earlier trueup: its agent is replaced, and its store is brought to this format.
+//! Upgrades from an earlier trueup: replaces its agent and migrates its store to this format.
 
 use std::time::Duration;
 
@@ -19,7 +19,8 @@ fn has_earlier_agent(stack: &Stack, state: &State) -> bool {
     format.is_some_and(|format| format < keys::FORMAT)
 }
 
-/// Before an operation that changes something. No instance restarts for it.
+/// Upgrades the agent and store if needed, before an operation that changes something. No instance
+/// is restarted.
 pub async fn upgrade(run: &Run<'_>) -> Result<()> {
     let stack = run.stack;
     let ranges = keys::under(&[keys::AGENT, keys::PRESENCES, keys::NAME, keys::KEY_ID]);
@@ -45,8 +46,8 @@ pub async fn upgrade(run: &Run<'_>) -> Result<()> {
     }
 }
 
-/// The key leaves the store for the state folder, and what could be guessed or read is keyed or
-/// encrypted. That is one commit.
+/// Migrates the store in one commit. The key moves from the store to the state folder, guessable
+/// digests are keyed, and readable secrets are encrypted.
 pub async fn migrate(run: &Run<'_>) -> Result<()> {
     let stack = run.stack;
     stack.store.raise_format().await?;

@@ -1,4 +1,4 @@
-//! Running as another user.
+//! Runs processes as another user.
 
 use std::{
     ffi::CString,
@@ -21,13 +21,14 @@ pub struct Account {
     gid: Gid,
 }
 
-/// The user's name, or else the number.
+/// Returns the user's name, or else the uid as text.
 pub fn name_of(uid: u32) -> String {
     User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or(uid.to_string(), |user| user.name)
 }
 
 impl Account {
-    /// `USER` or `USER:GROUP`, each a name or a number. It fails where this process may not become it.
+    /// Looks up `USER` or `USER:GROUP`, each a name or a number. Fails if this process may not
+    /// switch to it.
     pub fn find(text: &str) -> Result<Self, String> {
         let (name, group) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
         let number = name.parse().ok().map(Uid::from_raw);
@@ -57,13 +58,13 @@ impl Account {
         (self.uid, self.gid) == (Uid::effective(), Gid::effective())
     }
 
-    /// The variables by which a program knows its user.
+    /// Returns the environment variables that identify the user.
     pub(super) fn variables(&self) -> [(&'static str, String); 3] {
         let home = self.home.to_string_lossy().into_owned();
         [("HOME", home), ("USER", self.name.clone()), ("LOGNAME", self.name.clone())]
     }
 
-    /// The command runs as this user, in its main group alone.
+    /// Makes the command run as this user, with only its primary group.
     pub(super) fn apply_to(&self, command: &mut Command) {
         command.envs(self.variables());
         if !self.is_ours() {
@@ -71,8 +72,9 @@ impl Account {
         }
     }
 
-    /// `None` where they are this process's own. Many programs open /dev/stdout anew, which takes
-    /// the right to write to the pipe itself, so `output` becomes the user's.
+    /// Returns the credentials to switch to, or `None` if this process already has them. Also makes
+    /// the user the owner of the `output` pipe, because many programs reopen /dev/stdout, which
+    /// needs write permission on the pipe itself.
     pub(super) fn credentials(&self, output: &OwnedFd) -> io::Result<Option<Credentials>> {
         if self.is_ours() {
             return Ok(None);
@@ -98,7 +100,7 @@ pub(super) struct Credentials {
 }
 
 impl Credentials {
-    /// For good, in a process with one thread.
+    /// Switches to this user permanently. The process must have only one thread.
     pub(super) fn assume(&self) -> rustix::io::Result<()> {
         thread::set_thread_groups(&self.groups)?;
         thread::set_thread_gid(self.gid)?;

@@ -1,4 +1,4 @@
-//! A file that one process writes to so as to wake the others.
+//! Wakes other processes by writing to a file that they watch.
 
 use std::{
     fs::File,
@@ -13,7 +13,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::files;
 
-/// How often a listener wakes when the user has run out of inotify instances.
+/// How often a listener polls when the user has run out of inotify instances.
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Bell(File);
@@ -23,7 +23,7 @@ impl Bell {
         files::open_private(path).map(Self)
     }
 
-    /// A ring can be lost, so listeners also look by themselves now and then.
+    /// Wakes the listeners. A notification can be lost, so listeners also poll occasionally.
     pub fn ring(&self) {
         let _ = self.0.write_at(b"\n", 0);
     }
@@ -32,7 +32,7 @@ impl Bell {
 pub struct Listener(Option<AsyncFd<OwnedFd>>);
 
 impl Listener {
-    /// On a folder, a write to any file in it rings.
+    /// Watches `path`. If it is a folder, a write to any file in it is a notification.
     pub fn new(path: &Path) -> Self {
         let watch = || -> io::Result<_> {
             let fd = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
@@ -42,7 +42,7 @@ impl Listener {
         Self(watch().ok())
     }
 
-    /// Returns when the bell has rung since the last call, and sometimes for nothing.
+    /// Waits for a notification since the last call. May also return spuriously.
     pub async fn rung(&self) {
         if let Some(fd) = &self.0
             && let Ok(mut ready) = fd.readable().await

@@ -1,7 +1,8 @@
-//! One look at all of the machine's processes, and which of them belong to a launch.
+//! Scans all of the machine's processes, and finds those that belong to a launch.
 //!
 //! A daemon leaves its group and its session, loses its parent, and may overwrite its environment.
-//! What it keeps is its resource limits, so a launch is marked in one that Linux no longer uses.
+//! It does keep its resource limits, so a launch is marked with a value in a limit that Linux no
+//! longer uses.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,19 +17,19 @@ use tokio::sync::Mutex;
 use super::stat::{Stat, boot, stat};
 use crate::model::ProcessId;
 
-/// No limit that anyone sets on purpose is this high, short of "unlimited".
+/// The lowest mark. No deliberately set limit is this high, except "unlimited".
 const MARKED: u64 = 1 << 62;
 /// A pid has at most this many bits.
 const PID_BITS: u32 = 22;
-/// How often the list of pids is read, since a process may fork and exit while it is gone through.
+/// How many times the list of pids is read, because a process may fork and exit during a scan.
 const LISTINGS: usize = 3;
 
 pub(super) fn mark_of(leader: &ProcessId) -> u64 {
     MARKED | ((leader.started << PID_BITS) % MARKED) | u64::from(leader.pid.cast_unsigned())
 }
 
-/// Marks this process, and so all that it starts. Without the mark, only its session and its
-/// descendants are known as its own.
+/// Marks this process, and so everything that it starts. Without the mark, only its session and its
+/// descendants can be attributed to it.
 pub(super) fn mark_self(mark: u64) {
     let limit = Rlimit { current: Some(mark), ..sys::getrlimit(Resource::Locks) };
     let _ = sys::setrlimit(Resource::Locks, limit);
@@ -45,10 +46,10 @@ pub(super) fn pids() -> impl Iterator<Item = i32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
-/// Which of the processes that a launch has led to are meant.
+/// Which of a launch's processes to include.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
-    /// Its process group, which leaves alone a daemon that it has started.
+    /// Only its process group, which excludes any daemon that it has started.
     Group,
     Tree,
 }
@@ -58,7 +59,8 @@ pub enum Reach {
 enum Tie {
     Mark(u64),
     Session(i32),
-    /// Of a process with no mark, as `su` leaves it. One with another mark is another launch.
+    /// The parent of a process without a mark, as after `su`. A process with a different mark
+    /// belongs to another launch.
     Parent(i32),
 }
 
@@ -69,7 +71,7 @@ pub struct Census {
 }
 
 impl Census {
-    /// As things are now or a moment later. Those who ask together share one.
+    /// Returns a scan that started after this call. Concurrent callers share one.
     pub async fn take() -> Arc<Self> {
         static LAST: Mutex<Option<(Instant, Arc<Census>)>> = Mutex::const_new(None);
         let asked = Instant::now();
@@ -77,7 +79,7 @@ impl Census {
         if let Some((_, census)) = last.as_ref().filter(|(begun, _)| *begun > asked) {
             return census.clone();
         }
-        // Those who were woken with this caller get to ask before it begins.
+        // Yield, so that callers woken at the same time can share this scan.
         tokio::task::yield_now().await;
         let taken = (Instant::now(), Arc::new(super::blocking(Self::count).await));
         last.insert(taken).1.clone()
@@ -102,8 +104,8 @@ impl Census {
         census
     }
 
-    /// The live processes of a launch. Its group and its session are known by the leader's pid,
-    /// which may be another's by now unless the leader has been `watched` to its end.
+    /// Returns the live processes of a launch. Its group and its session are identified by the
+    /// leader's pid, which may have been reused unless the leader was `watched` until it exited.
     pub(super) fn of(&self, leader: &ProcessId, reach: Reach, watched: bool) -> Vec<&Stat> {
         if leader.boot != boot() {
             return Vec::new();

@@ -1,4 +1,4 @@
-//! Messages between two processes, each of which may carry an open file.
+//! Messages between two processes, each of which may carry a file descriptor.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -14,14 +14,14 @@ use rustix::{
     },
 };
 
-/// A path fits in it.
+/// The maximum message length, which is enough for a path.
 const LONGEST: usize = 4096;
 
 pub fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
-/// The message may not be empty.
+/// Sends a message, which must not be empty.
 pub fn send(channel: impl AsFd, message: &[u8], file: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut files = SendAncillaryBuffer::new(&mut space);
@@ -34,7 +34,7 @@ pub fn send(channel: impl AsFd, message: &[u8], file: Option<BorrowedFd>) -> io:
     Ok(())
 }
 
-/// `None` once the other end is closed.
+/// Receives a message. Returns `None` once the other end is closed.
 pub fn receive(channel: impl AsFd) -> io::Result<Option<(Vec<u8>, Option<OwnedFd>)>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (mut files, mut message) = (RecvAncillaryBuffer::new(&mut space), vec![0; LONGEST]);

@@ -1,10 +1,11 @@
-//! A process that this one has started, and has yet to reap.
+//! Child processes that have not been reaped yet.
 
 use std::{io, os::unix::process::ExitStatusExt, process::ExitStatus};
 
 use rustix::process::{self as sys, Pid, Signal, WaitOptions};
 
-/// Its pid is no other's until it has been reaped. It runs on when this is dropped.
+/// A child process. Its pid cannot be reused until it has been reaped. It keeps running when this
+/// is dropped.
 pub struct Child(u32);
 
 impl From<std::process::Child> for Child {
@@ -30,7 +31,7 @@ impl Child {
         self.pid().into_iter().for_each(|pid| _ = sys::kill_process(pid, Signal::KILL));
     }
 
-    /// Kills the group that it leads.
+    /// Kills the process group that the child leads.
     pub fn kill_group(&self) {
         self.pid().into_iter().for_each(|pid| _ = sys::kill_process_group(pid, Signal::KILL));
     }
@@ -42,7 +43,7 @@ impl Child {
     }
 }
 
-/// A child that takes its whole group with it when it is given up.
+/// A child whose whole process group is killed on drop.
 pub struct Owned(Option<Child>);
 
 impl Owned {
@@ -50,7 +51,7 @@ impl Owned {
         Self(Some(child.into()))
     }
 
-    /// Kills what is left of its group, and says how it ended.
+    /// Kills the rest of the child's group, and returns the child's exit status.
     pub fn finish(&mut self) -> io::Result<ExitStatus> {
         let child = self.0.take().ok_or(io::ErrorKind::NotFound)?;
         child.kill_group();
@@ -62,7 +63,8 @@ impl Drop for Owned {
     fn drop(&mut self) {
         if let Some(child) = self.0.take() {
             child.kill_group();
-            // One that hangs in the kernel must not hold up whoever gave up on it.
+            // Reap on another thread, so that a child stuck in the kernel does not block the
+            // caller.
             let _ = std::thread::Builder::new().spawn(move || child.wait());
         }
     }

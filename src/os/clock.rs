@@ -1,4 +1,4 @@
-//! The time, and chance.
+//! Clock, random ids and backoff.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -11,22 +11,23 @@ pub fn now() -> Timestamp {
     Timestamp(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-/// How much of a processor's time this thread has had.
+/// Returns the CPU time that this thread has used.
 pub fn thread_time() -> Duration {
     nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
 }
 
-/// The time, for the name of a file. Such names sort in order.
+/// Returns the current time for use in a file name. Such names sort chronologically.
 pub fn file_stamp() -> String {
     humantime::format_rfc3339_millis(SystemTime::now()).to_string().replace([':', '-'], "")
 }
 
-/// Keyed from the system's randomness, so processes that start together do not collide.
+/// Returns an id from the system's randomness, so processes that start together do not collide.
 pub fn fresh_id() -> Id {
     Id(RandomState::new().hash_one(SystemTime::now()))
 }
 
-/// The pause before retry number `attempt`: it doubles from `first` up to `longest`, less up to half.
+/// Returns the delay before retry number `attempt`. It doubles from `first` up to `longest`, minus
+/// a jitter of up to half.
 pub fn back_off(attempt: u32, first: Duration, longest: Duration) -> Duration {
     let full = first.saturating_mul(1 << attempt.min(20)).min(longest);
     full.mul_f64(0.5 + fastrand::f64() / 2.0)

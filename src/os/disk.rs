@@ -1,11 +1,12 @@
-//! How much room a file system has left.
+//! Detects a full file system.
 
 use std::path::Path;
 
-/// In bytes. A write fails while a few blocks are still free.
+/// Below this many free bytes a disk counts as full, because writes fail while a few blocks are
+/// still free.
 const NEXT_TO_NOTHING: u64 = 256 << 10;
 
-/// Whether the file system that holds `path` is out of blocks or of inodes.
+/// Whether the file system that contains `path` is out of blocks or inodes.
 pub fn is_full(path: &Path) -> bool {
     rustix::fs::statvfs(path).is_ok_and(|disk| {
         let is_writable = !disk.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY);

@@ -1,4 +1,4 @@
-//! How a process ended, whether or not it was our child.
+//! The exit status of a process, whether or not it was our child.
 
 use std::{
     os::{fd::BorrowedFd, unix::process::ExitStatusExt},
@@ -21,8 +21,8 @@ pub fn describe(status: ExitStatus) -> String {
     format!("killed by signal {signal}{hint}")
 }
 
-/// Of a process that has ended, which this reaps if it is our child. Another's child tells only
-/// until its parent has reaped it, or from Linux 6.15 on.
+/// Returns the status of an exited process, and reaps it if it is our child. For any other process,
+/// the status is only available until its parent reaps it, or on Linux 6.15 and later.
 pub(super) fn collect(id: &ProcessId, handle: BorrowedFd) -> Option<ExitStatus> {
     let reaped = || {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;

@@ -1,4 +1,4 @@
-//! Giving the terminal back when a signal is about to end the process.
+//! Restores the terminal when a signal is about to kill the process.
 
 #![expect(unsafe_code, reason = "only a handler can act on a signal such as SIGSEGV")]
 
@@ -15,7 +15,7 @@ use rustix::stdio;
 
 use super::terminal::Modes;
 
-/// They are handled elsewhere, or do not end a process.
+/// Signals that are handled elsewhere, or that do not kill a process.
 const LEFT_ALONE: [c_int; 12] = [
     libc::SIGHUP,
     libc::SIGINT,
@@ -39,12 +39,13 @@ struct Reset {
 
 static RESET: OnceLock<Reset> = OnceLock::new();
 
-/// While `is_due`, such a signal first has `escapes` written and the terminal's `modes` put back.
+/// Installs handlers for fatal signals. While `is_due` is set, they write `escapes` and restore the
+/// terminal's `modes` before the process dies.
 pub fn reset_terminal_first(is_due: &'static AtomicBool, escapes: Vec<u8>, modes: Modes) {
     let _ = RESET.set(Reset { is_due, escapes, modes });
     for signal in (1..=libc::SIGRTMAX()).filter(|signal| !LEFT_ALONE.contains(signal)) {
-        // SAFETY: all zeros is a valid `sigaction`, and the handler only makes system calls. Those
-        // signals that cannot be caught are refused.
+        // SAFETY: all zeros is a valid `sigaction`, and the handler only makes system calls. The
+        // call fails harmlessly for signals that cannot be caught.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             libc::sigaction(signal, std::ptr::null(), &raw mut action);
@@ -62,6 +63,6 @@ extern "C" fn reset_and_end(signal: c_int) {
         let _ = rustix::io::write(stdio::stdout(), &reset.escapes);
         reset.modes.put_back();
     }
-    // SAFETY: it may be called in a handler. The signal has its default action again by now.
+    // SAFETY: `raise` is async-signal-safe. The signal's default action has been restored by now.
     unsafe { libc::raise(signal) };
 }

@@ -1,4 +1,5 @@
-//! Writing and removing files so that a crash leaves the old one or the new one, whole.
+//! Atomic, durable file writes and removals: a crash leaves either the old file or the new one,
+//! complete.
 
 use std::{
     fs::{self, File, OpenOptions, Permissions},
@@ -12,8 +13,8 @@ use std::{
 
 use crate::model::Hash;
 
-/// Puts `content` at `path`, on disk before it returns. A replaced file keeps its owner where
-/// this user may say so, and its mode unless one is given.
+/// Writes `content` to `path`, and syncs it before returning. A replaced file keeps its owner if
+/// this user may set it, and its mode unless one is given.
 pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     make_folders(folder)?;
@@ -23,16 +24,16 @@ pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Resu
     sync_folder(folder)
 }
 
-/// A file's next content, under another name beside it. Dropped, it leaves nothing behind.
+/// A file's new content, in a temporary file next to it. Dropping it removes the temporary file.
 pub struct Staged<'a> {
     file: File,
     path: &'a Path,
-    /// Until it is in place.
+    /// The temporary path, until the file is renamed into place.
     staging: Option<PathBuf>,
 }
 
 impl<'a> Staged<'a> {
-    /// The folder has to exist.
+    /// Writes the temporary file. The folder must exist.
     pub fn write(path: &'a Path, content: &[u8], mode: Option<u32>) -> io::Result<Self> {
         let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
         let mode = mode.or(old.as_ref().map(mode_of)).unwrap_or(0o644);
@@ -57,7 +58,8 @@ impl<'a> Staged<'a> {
         &self.file
     }
 
-    /// Its file has to have been synced. The name is on disk once the folder is.
+    /// Renames the file into place. The file must have been synced; the rename is durable once the
+    /// folder is synced.
     pub fn put_in_place(mut self) -> io::Result<()> {
         self.staging.iter().try_for_each(|staging| fs::rename(staging, self.path))?;
         self.staging = None;
@@ -75,7 +77,7 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
-/// Removes what a write that was cut off has left beside `path`.
+/// Removes the temporary file that an interrupted write left next to `path`.
 pub fn clear_staging(path: &Path) -> io::Result<()> {
     remove_if_there(&staging(path)).map(drop)
 }
@@ -88,7 +90,7 @@ pub fn remove_durably(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Whether there was something to remove.
+/// Removes the file if it exists, and returns whether it did.
 pub fn remove_if_there(path: &Path) -> io::Result<bool> {
     match fs::remove_file(path) {
         Ok(()) => Ok(true),
@@ -105,7 +107,8 @@ pub fn mode_of(meta: &fs::Metadata) -> u32 {
     meta.mode() & 0o7777
 }
 
-/// Always the same name for one path, so the next write or removal clears what a crash left.
+/// Returns the temporary path for `path`. It is always the same, so the next write or removal
+/// cleans up after a crash.
 fn staging(path: &Path) -> PathBuf {
     let name = Hash::of_bytes(path.file_name().unwrap_or_default().as_bytes());
     path.with_file_name(format!(".trueup-{name:.16}"))
@@ -118,7 +121,7 @@ pub fn make_folders(path: &Path) -> io::Result<()> {
     sync_folder(parent)
 }
 
-/// For writing, with what it holds left in place. A new one is for its owner alone.
+/// Opens a file for writing, without truncating it. A new file is accessible only to its owner.
 pub fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
 }

@@ -13,13 +13,13 @@ use crate::model::Address;
 
 pub const MANIFEST: &str = "trueup.toml";
 const STATE: &str = ".trueup";
-/// The state folder's inode, and the folder that it is in.
+/// The file that records the state folder's inode and the project folder that contains it.
 const ORIGIN: &str = "origin";
 
 #[derive(Clone, Debug)]
 pub struct Folder {
     root: Arc<Path>,
-    /// The link by which it was named, such as `current`.
+    /// The symbolic link through which the folder was named, such as `current`.
     link: Option<Arc<Path>>,
 }
 
@@ -35,12 +35,13 @@ impl Folder {
         Self { root: root.into(), link: None }
     }
 
-    /// The nearest folder at or above the working one with a manifest or state; else the working one.
+    /// Returns the nearest folder, at or above the working directory, that has a manifest or state;
+    /// otherwise the working directory.
     pub fn around_here() -> io::Result<Self> {
         let start = Self::at(".".as_ref())?;
         let found = start.root.ancestors().map(Self::unresolved).find(Self::is_project);
         let found = found.unwrap_or(start);
-        // After `cd current`, only the shell knows of the link.
+        // After `cd current`, only the shell's `PWD` still contains the link.
         let shells = PathBuf::from(std::env::var_os("PWD").unwrap_or_default());
         let mut spellings = shells.ancestors().filter_map(|path| Self::at(path).ok());
         Ok(spellings.find(|it| it.root == found.root).unwrap_or(found))
@@ -68,7 +69,7 @@ impl Folder {
         self.root.join(MANIFEST)
     }
 
-    /// Where the secrets are.
+    /// Returns the path of the secrets file.
     pub fn dotenv(&self) -> PathBuf {
         self.root.join(".env")
     }
@@ -77,7 +78,8 @@ impl Folder {
         self.root.join(STATE)
     }
 
-    /// Launch files and control sockets of the processes that the agent keeps running.
+    /// Returns the folder for the launch files and control sockets of the processes that the agent
+    /// supervises.
     pub fn run(&self) -> PathBuf {
         self.state().join("run")
     }
@@ -86,32 +88,34 @@ impl Folder {
         self.state().join("logs")
     }
 
-    /// All generations of an address write to one log.
+    /// Returns the log of an address. All its generations write to the same one.
     pub fn log(&self, address: &Address) -> PathBuf {
         self.logs().join(format!("{}.log", address.file_stem()))
     }
 
-    /// What an import has replaced, and text that a step has overwritten or deleted.
+    /// Returns the folder for state that an import replaced, and text that a step overwrote or
+    /// deleted.
     pub fn backups(&self) -> PathBuf {
         self.state().join("backups")
     }
 
-    /// The keys of the stack's fingerprints and encrypted values.
+    /// Returns the path of the keys for the stack's fingerprints and encrypted values.
     pub fn key(&self) -> PathBuf {
         self.state().join("key")
     }
 
-    /// The values of `.env` and of `env_file`s, as they were applied.
+    /// Returns the path of the last applied values from `.env` and from `env_file`s.
     pub fn applied_values(&self) -> PathBuf {
         self.state().join("applied")
     }
 
-    /// Edits of records that are not yet committed.
+    /// Returns the folder for record edits that are not committed yet.
     pub fn drafts(&self) -> PathBuf {
         self.state().join("drafts")
     }
 
-    /// A line that the folder remembers: its machine's name, its host, or its agent's store.
+    /// Reads a one-line setting from the state folder, such as its machine name, its host, or its
+    /// agent's store.
     pub fn recall(&self, what: &str) -> Option<String> {
         fs::read_to_string(self.state().join(what)).ok().map(|text| text.trim().to_owned())
     }
@@ -131,12 +135,13 @@ impl Folder {
         self.logs().join("agent.log")
     }
 
-    /// Differs between a state folder and a copy of it, and survives a rename.
+    /// Returns the state folder's device and inode, which differ in a copy and survive a rename.
     pub fn fingerprint(&self) -> io::Result<(u64, u64)> {
         fs::metadata(self.state()).map(|meta| (meta.dev(), meta.ino()))
     }
 
-    /// The folder from which the state here was copied, for as long as that still has its own.
+    /// Returns the project folder from which this state was copied, as long as that still has its
+    /// own state.
     pub fn original(&self) -> Option<PathBuf> {
         let line = self.recall(ORIGIN)?;
         let (inode, root) = line.split_once(' ')?;
@@ -144,7 +149,7 @@ impl Folder {
         (theirs.1.to_string() == inode && theirs != self.fingerprint().ok()?).then(|| root.into())
     }
 
-    /// Makes the state folder, private to its user and ignored by git.
+    /// Creates the state folder, private to its user and ignored by git.
     pub fn prepare(&self) -> io::Result<()> {
         for path in [self.state(), self.run(), self.logs()] {
             match DirBuilder::new().mode(0o700).create(path) {
@@ -161,7 +166,7 @@ impl Folder {
             files::sync_folder(self.root())?;
         }
         if self.original().is_none() {
-            // A full disk must not keep the state from being read.
+            // Ignore errors: a full disk must not prevent reading the state.
             let _ = self
                 .remember(ORIGIN, &format!("{} {}", self.fingerprint()?.1, self.root.display()));
         }

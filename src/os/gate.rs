@@ -1,15 +1,15 @@
-//! A new process that waits for its parent's word before it turns into its program.
+//! Spawns a process that waits for its parent's go-ahead before it execs its program.
 //!
 //! As with `posix_spawn`, the child borrows the parent's memory until its exec, so a start costs
-//! the same however large the parent is. Unlike there, the parent gets a turn in between. The two
-//! take turns over a socket, and only one of them runs at a time:
+//! the same however large the parent is. Unlike `posix_spawn`, the parent can act in between. The
+//! two take turns over a socket, and only one of them runs at a time:
 //!
-//! 1. The child leaves the session, closes all that is not its own, and says that it is ready.
-//! 2. The parent does what it has to, and sends the child's mark. If it dies, the child exits.
-//! 3. The child execs, which closes the socket, or says why it could not and exits.
+//! 1. The child leaves the session, closes all other descriptors, and reports that it is ready.
+//! 2. The parent records the child, and sends it its mark. If the parent dies, the child exits.
+//! 3. The child execs, which closes the socket, or reports why it could not and exits.
 //!
-//! Other threads of the parent run on. So all that the child needs is made beforehand, and it
-//! neither allocates, locks nor panics.
+//! The parent's other threads keep running. So everything that the child needs is prepared
+//! beforehand, and it never allocates, locks or panics.
 
 #![expect(unsafe_code, reason = "the standard library cannot pause a child before its exec")]
 
@@ -32,23 +32,24 @@ use rustix::{io::Errno, process as sys, stdio};
 use super::{account::Credentials, census, child::Child, myself, process, signals};
 use crate::model::ProcessId;
 
-/// In words. The C library also puts a copy of the arguments there, to run a script with no `#!`.
+/// The child's stack size, in words. The C library also copies the arguments there, to run a script
+/// with no `#!`.
 const STACK: usize = 8 << 10;
 
-/// All that the child is to be.
+/// Everything that the child needs for its exec.
 pub(super) struct Image {
-    /// Where the program may be, each with a slash in it.
+    /// The paths to try for the program, each containing a slash.
     pub paths: Vec<CString>,
     pub argv: Vec<CString>,
     pub env: Vec<CString>,
     pub dir: CString,
-    /// Input, output and errors.
+    /// Stdin, stdout and stderr.
     pub streams: [OwnedFd; 3],
     pub user: Option<Credentials>,
     pub file_limit: Option<u64>,
 }
 
-/// What could not be done.
+/// The stage at which starting the program failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Enter,
@@ -69,8 +70,9 @@ fn pointers(texts: &[CString]) -> Vec<*const c_char> {
     texts.iter().map(|text| text.as_ptr()).chain([ptr::null()]).collect()
 }
 
-/// Returns once the program runs. It does not unless `admit` has named the launch among whose
-/// processes it counts. `explain` puts the child's own failure into words.
+/// Spawns the child, and returns once the program is running. The program only runs after `admit`
+/// has returned the launch that it belongs to. `explain` turns a failure in the child into a
+/// message.
 pub(super) fn pass(
     image: &Image,
     admit: impl FnOnce(&ProcessId) -> io::Result<ProcessId>,
@@ -80,7 +82,8 @@ pub(super) fn pass(
     let (argv, env) = (pointers(&image.argv), pointers(&image.env));
     let kit = Kit { image, argv, env, socket: theirs.as_raw_fd() };
     let mut stack = Vec::<usize>::with_capacity(STACK + kit.argv.len());
-    // No handler of the parent's may run in the child, or in this thread, whose `errno` it shares.
+    // None of the parent's signal handlers may run in the child, or in this thread, whose `errno`
+    // the child shares.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let unblock = || mask.thread_set_mask().unwrap_or_default();
     // SAFETY: `kit` and `stack` outlive the child's use of them: this returns only after the socket
@@ -110,29 +113,30 @@ pub(super) fn pass(
 }
 
 /// # Safety
-/// Both have to stay as they are until the child has exec'd or ended.
+/// `kit` and `stack` must stay unchanged until the child has exec'd or exited.
 unsafe fn clone(kit: &Kit, stack: &mut Vec<usize>) -> io::Result<Child> {
     extern "C" fn enter(kit: *mut c_void) -> c_int {
-        // SAFETY: it is the pointer that was given to `clone`.
+        // SAFETY: this is the pointer that was passed to `clone`.
         unsafe { &*kit.cast::<Kit>() }.wait_and_exec();
         libc::EXIT_FAILURE
     }
-    // Another user's process gets a copy of the memory, and never the memory itself.
+    // A process that switches user gets a copy of the memory, never the memory itself.
     let flags = libc::SIGCHLD | if kit.image.user.is_none() { libc::CLONE_VM } else { 0 };
     let top = stack.spare_capacity_mut().as_mut_ptr_range().end.map_addr(|end| end & !15);
-    // SAFETY: the stack is aligned and unused, and the caller vouches for the rest.
+    // SAFETY: the stack is aligned and unused, and the caller guarantees the rest.
     let pid =
         unsafe { libc::clone(enter, top.cast(), flags, ptr::from_ref(kit).cast_mut().cast()) };
     u32::try_from(pid).map(Child::with_id).map_err(|_| io::Error::last_os_error())
 }
 
 impl Kit<'_> {
-    /// The child's whole life. It returns only where the program does not run.
+    /// Runs in the child. Returns only if the program could not be started.
     fn wait_and_exec(&self) -> Option<usize> {
         let [input, output, errors] = &self.image.streams;
         stdio::dup2_stdin(input).and(stdio::dup2_stdout(output)).ok()?;
         stdio::dup2_stderr(errors).ok()?;
-        // SAFETY: the child has its own table of descriptors, and uses no other from here on.
+        // SAFETY: the child has its own descriptor table, and uses no other descriptor from here
+        // on.
         let socket = unsafe {
             close_fds::close_open_fds(3, &[self.socket]);
             BorrowedFd::borrow_raw(self.socket)
@@ -161,8 +165,8 @@ impl Kit<'_> {
         signals::reset_all();
         let mut found = Errno::NOENT;
         for path in paths {
-            // SAFETY: both lists end with a null pointer. With a slash in the path, it looks for
-            // nothing and allocates nothing.
+            // SAFETY: both lists end with a null pointer. With a slash in the path, `execvpe` does
+            // no search and does not allocate.
             unsafe { libc::execvpe(path.as_ptr(), self.argv.as_ptr(), self.env.as_ptr()) };
             match Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(found) {
                 Errno::ACCESS => found = Errno::ACCESS,

@@ -1,4 +1,4 @@
-//! Blocking work that is cheaper in batches, with one queue for each folder.
+//! Batches blocking work that is cheaper in bulk, with one queue for each folder.
 
 use std::{
     collections::BTreeMap,
@@ -9,16 +9,16 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// Gives one result for each job, in their order.
+/// Processes a batch, and returns one result per job, in order.
 type Work<J, R> = fn(&Path, Vec<J>) -> Vec<R>;
 
 type Waiting<J, R> = Vec<(J, oneshot::Sender<R>)>;
 
-/// A job waits for no company: a batch is whatever has arrived during the one before. A folder
-/// whose disk hangs holds up no other.
+/// Per-folder job queues. A job is never delayed to fill a batch: a batch is whatever arrived while
+/// the previous one ran. A folder whose disk hangs blocks no other.
 pub struct Lanes<J, R> {
     work: Work<J, R>,
-    /// A folder is here for as long as it has a worker.
+    /// The waiting jobs of each folder that currently has a worker.
     open: Arc<Mutex<BTreeMap<PathBuf, Waiting<J, R>>>>,
 }
 
@@ -27,7 +27,8 @@ impl<J: Send + 'static, R: Send + 'static> Lanes<J, R> {
         Self { work, open: Arc::default() }
     }
 
-    /// A job that is dropped before its batch begins is not done.
+    /// Queues a job and waits for its result. A job that is dropped before its batch starts is not
+    /// run.
     pub async fn run(&self, folder: &Path, job: J) -> R {
         let (sender, result) = oneshot::channel();
         let start = || {
@@ -53,7 +54,7 @@ impl<J: Send + 'static, R: Send + 'static> Lanes<J, R> {
         }
     }
 
-    /// With `None`, the lane has closed.
+    /// Takes the next batch. Returns `None`, and removes the queue, if it is empty.
     fn take(&self, folder: &Path) -> Option<Waiting<J, R>> {
         let mut open = self.open.lock();
         let batch = std::mem::take(open.get_mut(folder)?);
@@ -75,7 +76,7 @@ mod tests {
 
     #[tokio::test]
     async fn those_that_wait_go_together_and_hold_up_no_other_folder() {
-        // A job may hold up its batch, and gives the size of that.
+        // A job may block its batch, and returns the batch's size.
         let lanes = Lanes::<Option<Arc<Barrier>>, usize>::new(|_, jobs| {
             for barrier in jobs.iter().flatten() {
                 barrier.wait();

@@ -1,4 +1,4 @@
-//! Starting a process that outlives its parent, and that cannot run before it has been recorded.
+//! Starts a process that outlives its parent, and that cannot run before it has been recorded.
 
 use std::{
     collections::BTreeMap,
@@ -26,49 +26,51 @@ use crate::model::{
     text::{root_cause, size},
 };
 
-/// This very binary, even after its file has been replaced.
+/// The running binary, even after its file has been replaced.
 pub const SELF: &str = "/proc/self/exe";
 
 const NULL: &str = "/dev/null";
-/// Where a program is looked for that has no `PATH`.
+/// The search path for a program that has no `PATH`.
 const DEFAULT_PATH: &str = "/bin:/usr/bin";
 
-/// All that a launched program takes from the environment of whoever happened to launch it.
+/// The only variables that a launched program inherits from the process that launches it.
 pub const INHERITED: [&str; 8] =
     ["PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ", "TMPDIR"];
 
-/// Python holds back what it prints to a pipe until it has several KiB, unless this is set.
+/// Unless this is set, Python buffers several KiB of what it prints to a pipe.
 pub const UNBUFFERED: (&str, &str) = ("PYTHONUNBUFFERED", "1");
 
-/// Linux takes no longer argument or variable, with its NUL.
+/// Linux's limit on the length of one argument or variable, including its NUL.
 const LONGEST_TEXT: usize = 128 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub argv: Vec<String>,
-    /// Relative to the folder in which it is launched.
+    /// The working directory, relative to the folder in which the program is launched.
     pub dir: PathBuf,
     pub env: BTreeMap<String, String>,
-    /// As [`Account::find`] takes it.
+    /// The user to run as, in the form that [`Account::find`] takes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// The launch among whose processes it counts, and with which it ends. Else it is its own.
+    /// The launch that this process belongs to and is stopped with. `None` makes it a launch of its
+    /// own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub part_of: Option<ProcessId>,
 }
 
 impl Program {
-    /// In the folder in which it is launched, and with nothing added.
+    /// Creates a program that runs in the launch folder, with no extra variables.
     pub fn new(argv: Vec<String>) -> Self {
         Self { argv, dir: ".".into(), env: BTreeMap::new(), user: None, part_of: None }
     }
 
-    /// This binary, with a subcommand.
+    /// Creates a program that runs this binary with a subcommand.
     pub fn trueup(arguments: &[&str]) -> Self {
         Self::new([SELF].iter().chain(arguments).map(|&word| word.to_owned()).collect())
     }
 
-    /// Another program in this one's folder, with its variables and as its user, for a terminal.
+    /// Builds an interactive command that runs `name` with this program's folder, variables and
+    /// user.
     pub fn beside(&self, folder: &Path, name: &OsStr) -> Result<Command, String> {
         let mut command = Command::new(name);
         let kept = INHERITED.iter().chain(&["TERM", "COLORTERM", "SHELL"]);
@@ -80,7 +82,7 @@ impl Program {
         Ok(command)
     }
 
-    /// The variable as the program would get it if `env` did not have it.
+    /// Returns the value that the program would inherit for a variable that is not in `env`.
     pub fn inherited(&self, name: &str) -> Option<String> {
         let account = self.user.as_ref().and_then(|user| Account::find(user).ok());
         let own = account.iter().flat_map(Account::variables).find(|(own, _)| *own == name);
@@ -88,7 +90,8 @@ impl Program {
         own.map(|(_, value)| value).or_else(callers)
     }
 
-    /// Says why Linux would refuse to start it with "Argument list too long".
+    /// Returns an explanation if Linux would refuse to start the program with "Argument list too
+    /// long".
     pub fn check_size(&self) -> Result<(), String> {
         let words = self.argv.iter().map(|word| (None, word.len() + 1));
         let variables = self.env.iter().map(|(name, it)| (Some(name), name.len() + it.len() + 2));
@@ -103,7 +106,7 @@ impl Program {
             }
             total += (length + size_of::<usize>()) as u64;
         }
-        // A quarter of the stack's limit, within these bounds. See execve(2).
+        // A quarter of the stack limit, within these bounds. See execve(2).
         let stack = rustix::process::getrlimit(rustix::process::Resource::Stack).current;
         let most = (stack.unwrap_or(u64::MAX) / 4).clamp(128 << 10, 6 << 20);
         if total > most {
@@ -179,10 +182,11 @@ impl Program {
 /// A program's standard input.
 pub enum Input {
     Empty,
-    /// For a service, since tools in watch mode take the end of their input as the order to quit.
+    /// Never reaches end of file. Used for services, because tools in watch mode quit when their
+    /// input ends.
     Endless,
-    /// A program that is given one works for whoever starts it, and also gets the whole of their
-    /// environment.
+    /// The given text. Such a program runs on behalf of its caller, so it also inherits the
+    /// caller's whole environment.
     Text(String),
 }
 
@@ -193,7 +197,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// No input, and all output into one file.
+    /// Returns streams with no input, and with stdout and stderr both going to `file`.
     pub fn into_file(file: File) -> io::Result<Self> {
         Ok(Self { input: Input::Empty, stdout: file.try_clone()?.into(), stderr: file.into() })
     }
@@ -225,7 +229,8 @@ pub fn start_with(
     gate::pass(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
 }
 
-/// Unlike a pipe, it is whole whenever the parent dies, and it touches no disk.
+/// Returns an in-memory file with this content. Unlike a pipe, it is complete even if the parent
+/// dies, and it touches no disk.
 fn in_memory(content: &str) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC)?);
     file.write_all_at(content.as_bytes(), 0)?;

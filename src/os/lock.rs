@@ -1,4 +1,4 @@
-//! File locks, which the kernel lets go of the moment their holder dies.
+//! File locks, which the kernel releases as soon as their holder dies.
 
 use std::{
     fs::{File, TryLockError},
@@ -10,7 +10,7 @@ use std::{
 
 use super::files;
 
-/// Held until it is dropped.
+/// An exclusive file lock, held until it is dropped.
 #[derive(Debug)]
 pub struct Lock(File, PathBuf);
 
@@ -23,8 +23,8 @@ fn taken(attempt: Result<(), TryLockError>) -> io::Result<bool> {
 }
 
 impl Lock {
-    /// `None` when someone else holds it. Holders lock exclusively and onlookers shared, so a
-    /// look never passes for a holder.
+    /// Takes the lock, or returns `None` if another process holds it. Holders lock exclusively and
+    /// checks take a shared lock, so a check is never mistaken for a holder.
     pub fn acquire(path: &Path) -> io::Result<Option<Self>> {
         loop {
             let file = files::open_private(path)?;
@@ -42,14 +42,15 @@ impl Lock {
         }
     }
 
-    /// False once the file has been removed or moved, when the lock no longer keeps anyone out.
+    /// Returns false once the file has been removed or moved, after which the lock no longer
+    /// excludes anyone.
     pub fn is_in_place(&self) -> bool {
         let [held, named] =
             [self.0.metadata(), self.1.metadata()].map(|meta| meta.map(|meta| meta.ino()).ok());
         held.is_some() && held == named
     }
 
-    /// Leaves a note in the file for those who want to know who holds it.
+    /// Writes a note into the file that tells other processes who holds the lock.
     pub fn sign(&self, note: &[u8]) -> io::Result<()> {
         self.0.set_len(0)?;
         self.0.write_all_at(note, 0)
@@ -67,7 +68,7 @@ pub fn is_held(path: &Path) -> io::Result<bool> {
     look(path, || Ok(()))
 }
 
-/// Like [`is_held`], and removes the file where nobody holds it.
+/// Like [`is_held`], but also removes the file if the lock is not held.
 pub fn is_held_else_remove(path: &Path) -> io::Result<bool> {
     look(path, || super::files::remove_if_there(path).map(drop))
 }

@@ -1,4 +1,4 @@
-//! Files that are appended to for ever, and cut at the front.
+//! Append-only log files that are trimmed at the front.
 
 use std::{
     fs::{File, OpenOptions},
@@ -12,16 +12,16 @@ pub fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().append(true).create(true).mode(0o600).open(path)
 }
 
-/// How many bytes have gone from the front of a file.
+/// How many bytes were trimmed from the front of a file, and how.
 pub enum Cut {
-    /// What follows has moved up.
+    /// The bytes were removed, and the rest has moved to the front.
     Removed(u64),
-    /// They take no room and read as zeros, and what follows has stayed in place.
+    /// The bytes became a hole that takes no space and reads as zeros. The rest keeps its offsets.
     Hollowed(u64),
 }
 
-/// Frees about the first `length` bytes of a file, and loses nothing that is appended meanwhile.
-/// On a file system that can do neither, it empties the file.
+/// Frees about the first `length` bytes of a file, without losing concurrent appends. On a file
+/// system that can neither collapse a range nor punch a hole, it empties the file.
 pub fn cut_front(file: &File, length: u64) -> io::Result<Cut> {
     use rustix::fs::{FallocateFlags as How, fallocate};
     let meta = file.metadata()?;

@@ -1,4 +1,4 @@
-//! Linux system calls, and all else that asks the machine. A port starts here.
+//! Linux system calls, and all other access to the machine. A port to another system starts here.
 
 pub mod account;
 pub mod bell;
@@ -41,14 +41,15 @@ use std::{io, os::fd::OwnedFd};
 pub use folder::{Folder, MANIFEST};
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// Lets a task wait until a kernel object, such as a pidfd, turns readable.
+/// Lets a task wait until a kernel object, such as a pidfd, becomes readable.
 #[expect(unsafe_code, reason = "epoll knows a descriptor by its number alone")]
 fn pollable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-/// Gives `second` a thread of its own, where that is `worthwhile` and there is one to be had.
+/// Runs both closures, with `second` on its own thread if that is `worthwhile` and a thread can be
+/// spawned.
 pub fn side_by_side<A, B: Send>(
     worthwhile: bool,
     first: impl FnOnce() -> A,
@@ -64,8 +65,8 @@ pub fn side_by_side<A, B: Send>(
     })
 }
 
-/// Like [`blocking`], for work on a disk that is not trueup's and may hang for good. It has a
-/// thread of its own, so however much of it hangs, none is taken from other work.
+/// Like [`blocking`], for work on a disk outside trueup's control that may hang forever. Each call
+/// gets its own thread, so hung calls never starve other work.
 pub async fn apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
     let (sender, result) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;

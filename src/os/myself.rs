@@ -6,7 +6,8 @@ use rustix::process::{self as sys, Resource};
 
 static FIRST_FILE_LIMIT: OnceLock<Option<u64>> = OnceLock::new();
 
-/// Allows this process as many open files as it may have. What it launches gets the old limit.
+/// Raises this process's open file limit to the maximum. Programs that it launches get the original
+/// limit.
 pub fn raise_file_limit() {
     let limit = sys::getrlimit(Resource::Nofile);
     FIRST_FILE_LIMIT.get_or_init(|| limit.current);
@@ -17,7 +18,8 @@ pub fn file_limit() -> u64 {
     sys::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// How many more files this process may open, at the most. A new file gets the lowest free number.
+/// Returns an upper bound on how many more files this process may open. Relies on a new file
+/// getting the lowest free number.
 pub fn files_left() -> u64 {
     let next = std::fs::File::open("/dev/null").map(|file| file.as_raw_fd().cast_unsigned());
     next.map_or(0, |next| file_limit().saturating_sub(next.into()))
@@ -34,7 +36,7 @@ pub(super) fn set_file_limit(current: Option<u64>) {
     );
 }
 
-/// A process started through `/proc/self/exe` would be listed as `exe`.
+/// Sets the process name. Otherwise a process started through `/proc/self/exe` is listed as `exe`.
 pub fn show_as(name: &CStr) {
     let _ = rustix::thread::set_name(name);
 }

@@ -1,8 +1,8 @@
-//! The one spelling of a path.
+//! Path normalisation.
 
 use std::path::{Component, Path, PathBuf};
 
-/// Resolves `.` and `..` by their spelling alone.
+/// Resolves `.` and `..` lexically, without accessing the file system.
 pub fn tidy(path: &Path) -> PathBuf {
     let mut tidied = PathBuf::new();
     for component in path.components() {
@@ -15,7 +15,7 @@ pub fn tidy(path: &Path) -> PathBuf {
     tidied
 }
 
-/// Follows the links in a folder's path, as far as that exists.
+/// Resolves the symbolic links in the part of a folder's path that exists.
 pub fn behind_links(path: &Path) -> PathBuf {
     let real =
         |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));

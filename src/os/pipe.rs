@@ -1,4 +1,4 @@
-//! The pipe that takes a process's output, and waiting on many of them.
+//! Pipes for process output, and polling many of them at once.
 
 use std::{
     fs::{self, File},
@@ -18,15 +18,16 @@ use rustix::{
 
 use crate::model::ProcessId;
 
-/// The end to read from, and the end for the process. That one is open for reading too, so the process
-/// gets no SIGPIPE when its reader dies, and what it writes meanwhile waits for the next.
+/// Returns the read end, and the end for the process. The latter is open for reading too, so the
+/// process gets no SIGPIPE when its reader dies, and its output stays buffered for the next reader.
 pub fn for_output() -> io::Result<(File, File)> {
     let (reader, writer) = io::pipe()?;
     rustix::fs::fcntl_setfl(&reader, OFlags::NONBLOCK)?;
     Ok((OwnedFd::from(reader).into(), both_ends(&writer)?))
 }
 
-/// An input that has nothing to read and never ends, since whoever holds it could still write to it.
+/// Returns an input that is empty but never reaches end of file, because it is also open for
+/// writing.
 pub fn endless() -> io::Result<File> {
     both_ends(&io::pipe()?.0)
 }
@@ -35,7 +36,7 @@ fn both_ends(pipe: &impl AsRawFd) -> io::Result<File> {
     File::options().read(true).write(true).open(format!("/proc/self/fd/{}", pipe.as_raw_fd()))
 }
 
-/// Another end to read from, of the pipe with this inode that is a running process's output.
+/// Opens a new read end of a running process's output pipe, which must have this inode.
 pub fn output_of(process: &ProcessId, inode: u64) -> Option<File> {
     let is_it = |path: &String| {
         fs::metadata(path).is_ok_and(|it| it.file_type().is_fifo() && it.ino() == inode)
@@ -60,7 +61,7 @@ impl Poller {
         let _ = epoll::delete(&self.0, source);
     }
 
-    /// Waits until some have something to read or have been closed, or until `limit` has passed.
+    /// Waits until some sources are readable or closed, or until `limit` has passed.
     pub fn ready(&mut self, limit: Option<Duration>) -> io::Result<Vec<RawFd>> {
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         self.1.clear();

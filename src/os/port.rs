@@ -1,4 +1,4 @@
-//! Finding free TCP ports, and who uses one.
+//! Finds free TCP ports, and the process that uses a port.
 
 use std::{
     collections::BTreeSet,
@@ -16,11 +16,11 @@ use tokio::net::TcpSocket;
 use super::census;
 use crate::model::text::root_cause;
 
-/// Below the kernel's range for outgoing connections, any of which could take a port from there
-/// while its instance starts or restarts.
+/// The range for automatic ports. It is below the kernel's ephemeral range, where an outgoing
+/// connection could take a port while its instance starts or restarts.
 pub const AUTOMATIC: Range<u16> = 20000..32768;
 
-/// Keeps every other trueup on this machine from choosing the port, for as long as it is held.
+/// Prevents every other trueup on this machine from choosing the port, for as long as it is held.
 /// It is a name in the abstract socket namespace, and accepts nothing from the network.
 #[derive(Debug)]
 pub struct Reservation {
@@ -44,12 +44,14 @@ pub fn reserve_free(ip: IpAddr) -> io::Result<Reservation> {
     Err(io::Error::other("no port is free"))
 }
 
-/// Whether a server could listen there. It binds without listening, which gets in nobody's way.
+/// Checks that a server could listen on `address`. Binds without listening, so it does not disturb
+/// other processes.
 pub fn check(address: SocketAddr) -> io::Result<()> {
     socket_for(address).map(drop)
 }
 
-/// Why nothing can listen on `address`, with whoever is in the way, as far as this user may know.
+/// Explains why nothing can listen on `address`, naming the process that uses it if this user may
+/// see that.
 pub fn refusal(address: SocketAddr, error: &io::Error) -> String {
     let holder =
         (error.kind() == io::ErrorKind::AddrInUse).then(|| holder(address.port())).flatten();
@@ -68,7 +70,8 @@ struct Row {
 const ESTABLISHED: u8 = 1;
 const LISTENING: u8 = 10;
 
-/// An address is written as words of 32 bits, each in the machine's byte order.
+/// Parses an endpoint from those tables, where an address is written as 32-bit words in native byte
+/// order.
 fn endpoint(text: &str) -> Option<SocketAddr> {
     let (ip, port) = text.split_once(':')?;
     let word = |at: usize| Some(u32::from_str_radix(ip.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
@@ -94,7 +97,7 @@ fn sockets() -> Vec<Row> {
     tables.iter().flatten().flat_map(|table| table.lines()).filter_map(row).collect()
 }
 
-/// Those of `servers` that are at one end of an open connection of this machine.
+/// Returns the `servers` that are at either end of an established connection on this machine.
 pub fn connected(servers: &BTreeSet<SocketAddr>) -> BTreeSet<SocketAddr> {
     let open = sockets().into_iter().filter(|row| row.state == ESTABLISHED);
     open.flat_map(|row| [row.local, row.remote]).filter(|end| servers.contains(end)).collect()

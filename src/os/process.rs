@@ -1,4 +1,4 @@
-//! Telling processes apart, waiting for them and ending them, whether or not they are our children.
+//! Identifies, waits for and stops processes, whether or not they are our children.
 
 use std::{
     fs, io,
@@ -29,14 +29,14 @@ pub fn is_alive(id: &ProcessId) -> bool {
     id.boot == boot() && stat(id.pid).is_ok_and(|stat| stat.started == id.started && !stat.ended)
 }
 
-/// A live process that leads its own process group, held by a descriptor that cannot be recycled.
+/// A live process that leads its own process group, held by a pidfd, which is immune to pid reuse.
 pub struct Process {
     pub id: ProcessId,
     handle: AsyncFd<OwnedFd>,
 }
 
 impl Process {
-    /// `None` when that process has ended, whoever has its pid now.
+    /// Opens the process. Returns `None` if it has exited, even if its pid has been reused.
     pub fn find(id: &ProcessId) -> io::Result<Option<Self>> {
         let Some(pid) = Pid::from_raw(id.pid.max(0)).filter(|_| id.boot == boot()) else {
             return Ok(None);
@@ -44,11 +44,11 @@ impl Process {
         let handle = match sys::pidfd_open(pid, PidfdFlags::empty()) {
             Ok(handle) => handle,
             Err(_) if !fs::exists(format!("/proc/{}", id.pid))? => return Ok(None),
-            // The number now names a thread of some other process.
+            // The pid now belongs to a thread of some other process.
             Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOENT) => return Ok(None),
             Err(error) => return Err(error.into()),
         };
-        // Checked after opening, so the descriptor is known to be of this very process.
+        // Checked after opening, so the descriptor is known to refer to the right process.
         match stat(id.pid) {
             Ok(stat) if stat.started == id.started => {}
             Err(error) if fs::exists(format!("/proc/{}", id.pid))? => return Err(error),
@@ -58,20 +58,21 @@ impl Process {
         Ok(Some(Self { id: id.clone(), handle }))
     }
 
-    /// Returns once the process itself has ended.
+    /// Waits until the process itself has exited.
     pub async fn ended(&self) {
         let _ = self.handle.readable().await;
     }
 
-    /// Signals the process alone.
+    /// Signals only this process, not its group.
     pub fn signal(&self, signal: Signal) {
         let _ = sys::pidfd_send_signal(self.handle.get_ref(), signal);
     }
 
-    /// Ends all within `reach`. Returns once every one of them is gone.
+    /// Stops all processes within `reach`, and returns once they have all exited.
     pub async fn stop(self, reach: Reach, how: Stop) -> Stopped {
         let collect = || exit::collect(&self.id, self.handle.get_ref().as_fd());
-        // The status of another's child does not keep, so it is fetched first where there is one.
+        // The status of a process that is not our child is lost once it is reaped, so fetch it as
+        // early as possible.
         let mut status = collect();
         let ended = async {
             self.ended().await;
@@ -84,13 +85,13 @@ impl Process {
 }
 
 pub struct Stopped {
-    /// How the leader ended.
+    /// How the leader exited.
     pub exit: String,
-    /// The signal was not enough, so what was left has been killed.
+    /// Whether the stop timed out, so that the remaining processes were killed.
     pub timed_out: bool,
 }
 
-/// Ends what is left of a launch whose leader has ended while nobody watched.
+/// Stops the remaining processes of a launch whose leader exited unobserved.
 pub async fn stop_leftovers(leader: &ProcessId, reach: Reach, how: Stop) {
     Tree::of(leader, reach, how, false).stop().await;
 }

@@ -1,8 +1,8 @@
-//! Stopping all the processes that one launch has led to.
+//! Stops all the processes that belong to one launch.
 //!
 //! The stop signal goes to the topmost processes first. A parent that survives it, as gunicorn and
-//! Postgres do, is left to stop its own workers. The children of a parent that has ended get the
-//! signal next, so a shell line or a pipeline ends at once.
+//! Postgres do, is left to stop its own workers. The children of a parent that has exited get the
+//! signal next, so a shell command or a pipeline stops promptly.
 
 use std::{
     collections::BTreeMap,
@@ -24,15 +24,16 @@ use crate::model::ProcessId;
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// For which a pipeline's later stage may go on after the one before it has ended.
+/// How long a later stage of a pipeline may keep running after the previous stage has exited.
 const READ_TO_THE_END: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 pub struct Stop {
     pub signal: Signal,
-    /// From the signal to SIGKILL.
+    /// The time from the signal until SIGKILL.
     pub patience: Duration,
-    /// Whether a shell's foreground command gets the signal at once, and no time to end by itself.
+    /// Whether a shell's foreground command is signalled immediately, with no time to finish by
+    /// itself.
     pub is_urgent: bool,
 }
 
@@ -54,7 +55,8 @@ struct Member {
     input: Option<PathBuf>,
     output: Option<PathBuf>,
     is_signalled: bool,
-    /// It is a background job of a shell whose trap has run.
+    /// Whether this is a background job of a shell whose trap has run, and may have forwarded the
+    /// signal.
     may_have_signal: bool,
     not_before: Instant,
 }
@@ -83,7 +85,8 @@ impl Member {
         }
     }
 
-    /// Whether it is a shell, and if so, whether it has a trap for the signal.
+    /// Returns `None` if the process is not a shell, and otherwise whether it has a trap for the
+    /// signal.
     fn trap(&self, signal: Signal) -> Option<bool> {
         // Shells catch SIGINT with or without a trap.
         let has_trap = self.stat.catches(signal) && signal != Signal::INT;
@@ -95,11 +98,13 @@ pub(super) struct Tree<'a> {
     leader: &'a ProcessId,
     reach: Reach,
     how: Stop,
-    /// From when a process is signalled that has had the chance to end by itself.
+    /// Halfway to the timeout, when processes that were given time to exit by themselves are
+    /// signalled.
     half_time: Instant,
-    /// As [`Census::of`] takes it.
+    /// Passed to [`ProcessScan::of`].
     watched: bool,
-    /// By pid. One that is known only by its parent stays known after that has gone.
+    /// The processes, by pid. One that was found only through its parent stays here after the
+    /// parent exits.
     members: BTreeMap<i32, Member>,
 }
 
@@ -117,13 +122,14 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Returns once all are gone, and tells whether some have outlasted its patience.
+    /// Returns once all processes have exited. The result is whether some had to be killed after
+    /// the timeout.
     pub async fn stop(mut self) -> bool {
         self.scan().await;
         let waits = self.how.signal != Signal::KILL;
         if waits {
             self.signal_due();
-            // A suspended process has to run to take the signal.
+            // A suspended process must be continued to handle the signal.
             let suspended = self.members.values().filter(|member| member.stat.suspended);
             suspended.for_each(|member| member.signal(Signal::CONT));
             if timeout(self.how.patience, self.wait_passing_on()).await.is_ok() {
@@ -135,24 +141,25 @@ impl<'a> Tree<'a> {
         waits
     }
 
-    /// When the child of a parent that has had the signal is to get it too. `None` leaves it to the parent.
+    /// Returns when to signal the child of a parent that has been signalled. `None` leaves that to
+    /// the parent.
     fn turn_of(&self, child: &Member, parent: &Member) -> Option<Instant> {
         let (signal, now) = (self.how.signal, Instant::now());
         match parent.trap(signal) {
             _ if parent.stat.ignores(signal) => Some(now),
             None => None,
             Some(false) => Some(now),
-            // One in the background has /dev/null for its input.
+            // A background job has /dev/null as its input.
             Some(true) if child.input != parent.input => None,
-            // A trap runs only after the command in the foreground has ended, which a job does by
-            // itself, and a server does not.
+            // A trap runs only after the foreground command has exited, which a short job does by
+            // itself, but a server does not.
             Some(true) if child.stat.name == "sleep" => Some(now),
             Some(true) if !child.stat.catches(signal) => None,
             Some(true) => Some(if self.how.is_urgent { now } else { self.half_time }),
         }
     }
 
-    /// Whether it reads a pipe from a process that may have last words to write.
+    /// Whether `reader` reads a pipe from a process that may still write its final output.
     fn is_fed(&self, reader: &Member) -> bool {
         let is_pipe = |it: &&PathBuf| it.as_os_str().as_encoded_bytes().starts_with(b"pipe:");
         let Some(pipe) = reader.input.as_ref().filter(is_pipe) else { return false };
@@ -167,7 +174,7 @@ impl<'a> Tree<'a> {
     fn is_due(&self, member: &Member) -> bool {
         let turn = match self.members.get(&member.stat.parent) {
             Some(parent) => parent.is_signalled.then(|| self.turn_of(member, parent)).flatten(),
-            // Many programs take a second signal as the order to quit at once.
+            // Many programs quit immediately on a second signal.
             None if member.may_have_signal && member.stat.catches(self.how.signal) => {
                 Some(self.half_time)
             }
@@ -176,7 +183,8 @@ impl<'a> Tree<'a> {
         turn.is_some_and(|turn| turn.max(member.not_before) <= Instant::now())
     }
 
-    /// Signals those that no parent is going to stop, parents first. Tells whether there were any.
+    /// Signals the processes that no parent is going to stop, parents first. Returns whether there
+    /// were any.
     fn signal_due(&mut self) -> bool {
         let (mut any, signal) = (false, self.how.signal);
         let fed = self.members.values().filter(|it| !it.is_signalled && self.is_fed(it));
@@ -220,8 +228,8 @@ impl<'a> Tree<'a> {
     async fn kill(&mut self) {
         let mut pause = FIRST_PAUSE;
         while !self.members.is_empty() {
-            // One signal to the group reaches what is being forked in it too. A pid is not recycled
-            // while a group of that number has members.
+            // A signal to the group also reaches processes that are being forked in it. A pid is
+            // not reused while a group with that number has members.
             let has_group = self.members.values().any(|it| it.stat.group == self.leader.pid);
             if let Some(group) = Pid::from_raw(self.leader.pid).filter(|_| has_group) {
                 let _ = sys::kill_process_group(group, Signal::KILL);

@@ -1,6 +1,7 @@
-//! A project that is deployed as `releases/1`, `releases/2` and so on, behind a link such as `current`.
+//! Support for a project that is deployed as `releases/1`, `releases/2` and so on, behind a link
+//! such as `current`.
 //!
-//! All of its releases share one state folder, which names the release that the agent is to work in.
+//! All releases share one state folder, which names the release that the agent should work in.
 
 use std::{
     fs, io,
@@ -12,7 +13,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Folder, clock, launch::Program};
 
-/// What the state folder remembers: the project's folder, and the link that led to it.
+/// The files in the state folder that record the project's folder, and the link that led to it.
 const PROJECT: &str = "project";
 const LINK: &str = "link";
 
@@ -21,7 +22,8 @@ impl Folder {
         self.fingerprint().is_ok_and(|own| other.fingerprint().is_ok_and(|theirs| theirs == own))
     }
 
-    /// The folder in which the last change was asked for, where that is another with the same state.
+    /// Returns the folder from which the last change was requested, if it is a different one with
+    /// the same state.
     pub fn newer_release(&self) -> Option<Self> {
         let named = self.recall(PROJECT).filter(|path| Path::new(path) != self.root())?;
         Self::at(named.as_ref())
@@ -29,12 +31,12 @@ impl Folder {
             .filter(|it| it.root() != self.root() && self.shares_state_with(it))
     }
 
-    /// Where the link points by now, if that is no longer this folder.
+    /// Returns the link's current target, if that is no longer this folder.
     pub fn repointed(&self) -> Option<Self> {
         Self::at(self.link()?).ok().filter(|now| now.root() != self.root())
     }
 
-    /// The program's folder and that of its command, with their links followed.
+    /// Returns the program's working directory and the folder of its command, with links resolved.
     pub fn release_of(&self, program: &Program) -> Vec<PathBuf> {
         let dir = self.root().join(&program.dir);
         let command = program.argv.first().filter(|it| it.contains('/')).map(|it| dir.join(it));
@@ -42,7 +44,7 @@ impl Folder {
         folders.into_iter().flatten().filter_map(|it| it.canonicalize().ok()).collect()
     }
 
-    /// Has the agent work in this folder from its next round on.
+    /// Makes the agent work in this folder from its next round on.
     pub fn make_current(&self) -> io::Result<()> {
         if let Some(link) = self.link() {
             self.remember(LINK, &link.to_string_lossy())?;
@@ -52,14 +54,15 @@ impl Folder {
         self.remember(PROJECT, &self.root().to_string_lossy())
     }
 
-    /// Gives a new release the state of the one that its link pointed to before. The state moves
-    /// beside the link, since any release may be removed.
+    /// Gives a new release the state of the one that its link pointed to before. The state is moved
+    /// next to the link, because any release may be removed.
     pub fn inherit_state(&self) -> io::Result<()> {
         let Some((link, earlier)) = self.link().zip(self.earlier_release()) else { return Ok(()) };
         if !earlier.state().is_symlink() {
             let name = link.file_name().unwrap_or_default().display();
             let beside = link.with_file_name(format!(".trueup-{name}"));
-            // One exchange moves the folder and leaves a link to it, so the agent never misses it.
+            // One atomic exchange moves the folder and leaves a link to it, so the agent never
+            // finds it missing.
             symlink(&beside, &beside)?;
             renameat_with(CWD, earlier.state(), CWD, &beside, RenameFlags::EXCHANGE)
                 .inspect_err(|_| drop(fs::remove_file(&beside)))?;
@@ -72,8 +75,8 @@ impl Folder {
         symlink(shared, self.state())
     }
 
-    /// A folder beside this one whose state was used through the same link. `None` where this one
-    /// has a state of its own, other than an unused copy of that.
+    /// Returns a sibling folder whose state was used through the same link. Returns `None` if this
+    /// folder has its own state, other than an unused copy of that state.
     fn earlier_release(&self) -> Option<Self> {
         let link = self.link()?.to_string_lossy().into_owned();
         let candidates: Vec<PathBuf> = match self.original() {

@@ -1,4 +1,4 @@
-//! Text files as people save them: with a byte order mark, in UTF-16, or with CRLF.
+//! Reads text files as editors save them: with a byte order mark, in UTF-16, or with CRLF.
 
 use std::{
     fs::{self, File},
@@ -10,12 +10,13 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::model::text::size;
 
-/// The text of a regular file of at most `largest` bytes, with no mark and with plain newlines.
+/// Reads a regular file of at most `largest` bytes, removing any byte order mark and converting
+/// CRLF to LF.
 pub fn read(path: &Path, largest: u64) -> io::Result<String> {
     take_in(open(path, largest)?, largest)
 }
 
-/// The same, of a stream.
+/// Like [`read`], for a stream.
 pub fn take_in(stream: impl Read, largest: u64) -> io::Result<String> {
     let mut stream = BufReader::new(stream);
     let is_utf16 = matches!(stream.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
@@ -23,7 +24,7 @@ pub fn take_in(stream: impl Read, largest: u64) -> io::Result<String> {
     if let Some(at) = is_utf16.then(|| text.find(char::REPLACEMENT_CHARACTER)).flatten() {
         return Err(wrong(&text.as_bytes()[..at], "is broken UTF-16; save the file as UTF-8"));
     }
-    // Joining or converting files can leave several.
+    // Concatenating or converting files can leave several byte order marks.
     text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
     if text.contains('\r') {
         text = text.replace("\r\n", "\n");
@@ -38,17 +39,17 @@ pub fn take_in(stream: impl Read, largest: u64) -> io::Result<String> {
     }
 }
 
-/// Byte for byte, for text that is to be written out again.
+/// Reads a file byte for byte, for text that will be written out again.
 pub fn read_exactly(path: &Path, largest: u64) -> io::Result<String> {
     whole(open(path, largest)?, largest)
 }
 
-/// Goes by the byte order mark, and leaves that out.
+/// Decodes according to the byte order mark, and removes the mark.
 pub fn as_utf8(stream: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(stream)
 }
 
-/// Opening a pipe would wait for its writer.
+/// Opens only a regular file, because opening a pipe would wait for its writer.
 fn open(path: &Path, largest: u64) -> io::Result<File> {
     match fs::metadata(path)? {
         meta if !meta.is_file() => Err(io::Error::other("it is not a regular file")),

@@ -1,21 +1,21 @@
-//! Requests to end, from the keyboard, the terminal or another process.
+//! Handles requests to stop, from the keyboard, the terminal or another process.
 
 use std::io;
 
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// As a shell reports a command that Ctrl-C ended.
+/// The exit status that a shell reports for a command stopped by Ctrl-C.
 const INTERRUPTED: i32 = 130;
 
-/// Makes a write beyond the limit on a file's size an error, like one to a full disk, and not the
-/// end of the process.
+/// Makes a write beyond the file size limit fail, as on a full disk, instead of killing the
+/// process.
 pub fn survive_size_limit() -> io::Result<()> {
     signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw())).map(drop)
 }
 
-/// Cancelled by the first SIGINT, SIGTERM or SIGHUP. With `impatient`, a second one ends the
-/// process on the spot.
+/// Returns a token that is cancelled by the first SIGINT, SIGTERM or SIGHUP. With `exit_on_second`,
+/// a second one exits the process immediately.
 pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
@@ -32,14 +32,15 @@ pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {
     Ok(stop)
 }
 
-/// A signal that is ignored or blocked stays so across an exec, as SIGQUIT does after `&` in a script.
+/// Resets all signals to their defaults. An ignored or blocked signal would stay so across an exec,
+/// as SIGQUIT does after `&` in a script.
 #[expect(unsafe_code, reason = "a signal's disposition can only be set that way")]
 pub(super) fn reset_all() {
     use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
     for each in Signal::iterator() {
-        // Ignoring it first discards one that is pending, and that was meant for the parent.
+        // Ignoring the signal first discards a pending one that was meant for the parent.
         for disposition in [SigHandler::SigIgn, SigHandler::SigDfl] {
-            // SAFETY: neither runs any code of ours.
+            // SAFETY: neither disposition runs any of our code.
             let _ = unsafe { signal(each, disposition) };
         }
     }

@@ -1,6 +1,6 @@
 //! Unix sockets in folders of any depth.
 //!
-//! A socket's path may have 107 bytes at most, so it is reached through a descriptor of its folder.
+//! A socket's path is limited to 107 bytes, so it is reached through a descriptor of its folder.
 
 use std::{
     io,
@@ -19,7 +19,7 @@ fn shortcut(path: &Path) -> io::Result<(OwnedFd, PathBuf)> {
     Ok((folder, short))
 }
 
-/// Takes the place of any socket that an earlier process left there.
+/// Listens at `path`, replacing any socket that an earlier process left there.
 pub fn listen(path: &Path) -> io::Result<UnixListener> {
     super::files::remove_if_there(path)?;
     let (_folder, short) = shortcut(path)?;
@@ -30,7 +30,7 @@ pub async fn connect(path: &Path) -> io::Result<UnixStream> {
     let (_folder, short) = shortcut(path)?;
     loop {
         match UnixStream::connect(&short).await {
-            // Its backlog is full, which a blocking connect would wait out too.
+            // The backlog is full. Retry, since a blocking connect would wait too.
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(2..20))).await;
             }

@@ -1,4 +1,4 @@
-//! What `/proc` says of one process, and which boot this is.
+//! Reads a process's status, and the boot id, from `/proc`.
 
 use std::{fs, io, sync::OnceLock};
 
@@ -17,7 +17,7 @@ pub struct Stat {
     pub name: String,
     pub ended: bool,
     pub suspended: bool,
-    /// A thread of the kernel's own.
+    /// Whether this is a kernel thread.
     pub kernel: bool,
     pub parent: i32,
     pub group: i32,
@@ -25,7 +25,7 @@ pub struct Stat {
     pub started: u64,
     pub children_ticks: u64,
     pub resident_pages: u64,
-    /// `None` where this user may not know.
+    /// The wait status, or `None` if this user may not see it.
     pub wait_status: Option<i32>,
     /// A bit for each signal, with signal 1 as the lowest.
     ignored: u64,
@@ -47,10 +47,10 @@ pub fn stat(pid: i32) -> io::Result<Stat> {
     let bytes = fs::read(format!("/proc/{pid}/stat"))?;
     let text = String::from_utf8_lossy(&bytes);
     let parse = || {
-        // The command's name, in brackets, may hold anything; the fields after it are plain.
+        // The command's name, in brackets, may contain anything; the fields after it are plain.
         let (name, fields) = text.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<&str> = fields.split_whitespace().collect();
-        // By their numbers in proc(5).
+        // Fields are numbered as in proc(5).
         let count = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let signed = |number: usize| fields.get(number - 3)?.parse::<i32>().ok();
         Some(Stat {

@@ -1,11 +1,11 @@
-//! The end of what a process writes to a pipe, in bounded memory.
+//! Captures the tail of what a process writes to a pipe, in bounded memory.
 
 use std::{collections::VecDeque, convert::Infallible, io, os::fd::OwnedFd};
 
 use tokio::{io::AsyncReadExt, net::unix::pipe::Receiver};
 
 const CHUNK: usize = 16 << 10;
-/// A pipe holds 1 MiB at the very most.
+/// Enough chunks for a full pipe, which buffers at most 1 MiB.
 const CHUNKS_IN_A_PIPE: usize = 64;
 
 pub struct Tail {
@@ -16,7 +16,7 @@ pub struct Tail {
 }
 
 impl Tail {
-    /// Also gives the end for the process to write to.
+    /// Creates a pipe that keeps its last `most` bytes. Also returns the write end for the process.
     pub fn pipe(most: usize) -> io::Result<(Self, OwnedFd)> {
         let (reader, writer) = io::pipe()?;
         let pipe = Receiver::from_owned_fd(reader.into())?;
@@ -30,7 +30,7 @@ impl Tail {
         self.kept.drain(..excess);
     }
 
-    /// Keeps the pipe from filling up, until it is dropped.
+    /// Reads continuously so that the pipe does not fill up, until the future is dropped.
     pub async fn follow(&mut self) -> Infallible {
         let mut chunk = vec![0; CHUNK];
         while let Ok(length @ 1..) = self.pipe.read(&mut chunk).await {
@@ -39,7 +39,8 @@ impl Tail {
         std::future::pending().await
     }
 
-    /// Takes what is in the pipe by now, and waits for nothing. It starts with a whole line.
+    /// Reads what is in the pipe now, without waiting, and returns the tail. A truncated first line
+    /// is dropped, unless it is the only one.
     pub fn finish(mut self) -> String {
         let mut chunk = vec![0; CHUNK];
         for _ in 0..CHUNKS_IN_A_PIPE {

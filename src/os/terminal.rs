@@ -1,4 +1,4 @@
-//! Waiting on the terminal, and lending it to another program.
+//! Waits on the terminal, and hands it to another program.
 
 use std::{
     io::{self, stdin},
@@ -21,10 +21,11 @@ use rustix::{
 
 use super::suspend::suspend;
 
-/// The program that has the terminal, until it is reaped.
+/// The program that runs in the terminal's foreground, until it is reaped.
 static GUEST: Mutex<Option<Pid>> = Mutex::new(None);
 
-/// False once the terminal has gone, or the other end of `until` is closed.
+/// Waits for input. Returns false once the terminal has closed, or the other end of `until` is
+/// closed.
 pub fn await_input(until: &impl AsFd) -> bool {
     let input = stdin();
     let mut fds = [PollFd::new(&input, PollFlags::IN), PollFd::new(until, PollFlags::IN)];
@@ -33,13 +34,13 @@ pub fn await_input(until: &impl AsFd) -> bool {
         && fds[1].revents().is_empty()
 }
 
-/// Not every terminal that goes away sends a SIGHUP.
+/// Waits until the terminal closes. Not every terminal sends a SIGHUP when it does.
 pub fn await_hang_up() {
     let input = stdin();
     let _ = retry_on_intr(|| poll(&mut [PollFd::new(&input, PollFlags::empty())], None));
 }
 
-/// Throws away what has been typed or pasted, until there has been none for `quiet`.
+/// Discards typed or pasted input until none has arrived for `quiet`.
 pub fn discard_input(quiet: Duration) {
     let (input, pause) = (stdin(), Timespec::try_from(quiet).unwrap_or_default());
     let is_more = || poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&pause)) == Ok(1);
@@ -50,8 +51,9 @@ pub fn is_in_background() -> bool {
     termios::tcgetpgrp(stdin()).is_ok_and(|group| group != getpgrp())
 }
 
-/// Returns once the job is in the foreground again. Continued in the background, as by `bg` or
-/// `kill`, it must not touch the terminal, which would stop it anew.
+/// Suspends the job with `stop`, and returns once it is in the foreground again. If it is continued
+/// in the background, as by `bg` or `kill`, it must not touch the terminal, which would stop it
+/// again.
 pub fn step_aside(stop: fn()) {
     stop();
     while is_in_background() {
@@ -59,7 +61,7 @@ pub fn step_aside(stop: fn()) {
     }
 }
 
-/// The terminal's modes, which a program that is killed does not put back.
+/// The terminal's modes, saved because a killed program does not restore them.
 pub struct Modes(Termios);
 
 impl Modes {
@@ -73,15 +75,15 @@ impl Modes {
 }
 
 fn put_in_front(group: Pid) {
-    // From the background, the call would stop this process.
+    // Block SIGTTOU, or the call would stop this process when made from the background.
     let stop = SigSet::from(nix::sys::signal::Signal::SIGTTOU);
     let _ = stop.thread_block();
     let _ = tcsetpgrp(stdin(), group);
     let _ = stop.thread_unblock();
 }
 
-/// Runs a program as a shell runs a job: Ctrl-C reaches it alone, and Ctrl-Z in it suspends both,
-/// or else neither.
+/// Runs a program as a shell runs a foreground job. Ctrl-C reaches only that program, and Ctrl-Z
+/// suspends either both processes or neither.
 pub fn run_in_front(
     command: &mut Command,
     may_suspend: impl Fn() -> bool,
@@ -97,7 +99,7 @@ pub fn run_in_front(
         };
         match status.stopping_signal().and_then(Signal::from_named_raw) {
             None => break Ok(ExitStatus::from_raw(status.as_raw())),
-            // It reached for the terminal before it had it.
+            // The program used the terminal before it was in the foreground.
             Some(Signal::TTIN | Signal::TTOU) => {}
             Some(_) if !may_suspend() => {}
             Some(_) => {
@@ -111,7 +113,7 @@ pub fn run_in_front(
     ended
 }
 
-/// Hangs up on the program that has the terminal, if one does.
+/// Sends SIGHUP to the foreground program, if there is one, and takes the terminal back.
 pub fn dismiss_guest() {
     if let Some(guest) = GUEST.lock().take() {
         let _ = kill_process_group(guest, Signal::HUP).and(kill_process_group(guest, Signal::CONT));
@@ -121,7 +123,7 @@ pub fn dismiss_guest() {
     }
 }
 
-/// Whether the error says that the terminal has hung up.
+/// Whether the error means that the terminal has hung up.
 pub fn is_gone(error: &io::Error) -> bool {
     rustix::io::Errno::from_io_error(error) == Some(rustix::io::Errno::IO)
 }

@@ -1,4 +1,4 @@
-//! What is wrong with a certificate, in an operator's words.
+//! Explains TLS certificate errors to an operator.
 
 use std::{error::Error, io, iter, path::Path, sync::Arc};
 
@@ -11,7 +11,8 @@ use rustls::{
 
 use crate::model::text::{brief, root_cause};
 
-/// An `io::Error` skips what it wraps when it is asked for its source.
+/// Finds the rustls error in a chain of causes. An `io::Error` needs special handling, because its
+/// `source` skips the error that it wraps.
 fn within<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
     let inner = |cause: &&'a (dyn Error + 'static)| match cause.downcast_ref::<io::Error>() {
         Some(wrapper) => wrapper.get_ref().map(|it| it as &dyn Error),
@@ -36,7 +37,7 @@ fn out_of_date(flaw: &Flaw) -> Option<String> {
     }
 }
 
-/// Why the server's certificate was not accepted, if that is what has happened.
+/// Explains why the server's certificate was rejected, if that is what the error is about.
 pub fn server_fault(error: &(dyn Error + 'static)) -> Option<String> {
     let rustls::Error::InvalidCertificate(flaw) = within(error)? else { return None };
     let what = out_of_date(flaw).unwrap_or_else(|| match flaw {
@@ -51,7 +52,7 @@ pub fn server_fault(error: &(dyn Error + 'static)) -> Option<String> {
     Some(format!("the server's certificate {what}"))
 }
 
-/// The same for the client's.
+/// Explains why the client's certificate was rejected, if that is what the error is about.
 pub fn client_fault(error: &(dyn Error + 'static)) -> Option<String> {
     let said = root_cause(error);
     let is = |alert: Alert| said.contains(&format!("fatal alert: {alert:?}"));
@@ -72,10 +73,11 @@ pub fn cause(error: &(dyn Error + 'static)) -> String {
     server_fault(error).or_else(|| client_fault(error)).unwrap_or_else(|| root_cause(error))
 }
 
-/// Says so if the client certificate in this file is out of date, which few servers tell.
+/// Returns a message if the client certificate in this file is expired or not valid yet, which few
+/// servers report.
 pub fn outdated(path: &Path) -> Option<String> {
     let certificate = CertificateDer::from_pem_file(path).ok()?;
-    // The dates are checked before the issuer, so any will do.
+    // The dates are checked before the issuer, so any root will do.
     let mut roots = RootCertStore::empty();
     roots.add(certificate.clone()).ok()?;
     let provider = Arc::new(aws_lc_rs::default_provider());

@@ -1,4 +1,4 @@
-//! What a launch and all that it has started take of the machine.
+//! Measures the CPU and memory use of a launch and everything that it has started.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,20 +11,20 @@ use super::{
 };
 use crate::model::ProcessId;
 
-/// Over which CPU time is measured.
+/// The interval over which CPU time is measured.
 const SAMPLE: Duration = Duration::from_millis(100);
 const RECOUNT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
-    /// Of one core.
+    /// CPU use, in percent of one core.
     pub cpu_percent: f64,
-    /// Resident, summed over the processes.
+    /// Resident memory, summed over the processes.
     pub memory_bytes: u64,
 }
 
-/// Follows launches over time. A look at all of the machine's processes is dear, so it goes on with
-/// the members that it found for as long as the launches stay the same, up to [`RECOUNT`].
+/// Measures launches over time. Scanning all of the machine's processes is expensive, so the
+/// members found are reused while the launches stay the same, for up to [`RECOUNT`].
 #[derive(Default)]
 pub struct Meter {
     launches: Vec<Metered>,
@@ -38,7 +38,8 @@ struct Metered {
     time: Duration,
 }
 
-/// The time that processes have run, with that of the children that they have reaped, and their memory.
+/// Returns the processes' total CPU time, including that of their reaped children, and their total
+/// memory.
 fn totals(members: &[i32]) -> (Duration, u64) {
     let one = |&pid: &i32| {
         let own = clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?;
@@ -52,7 +53,7 @@ fn totals(members: &[i32]) -> (Duration, u64) {
 }
 
 impl Meter {
-    /// The next reading is of these, from now on.
+    /// Sets the launches that the next reading measures.
     pub async fn aim(&mut self, leaders: &[ProcessId]) {
         let same = self.launches.iter().map(|launch| &launch.leader).eq(leaders);
         if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < RECOUNT)) {
@@ -73,7 +74,7 @@ impl Meter {
             (leaders.iter().map(metered).collect(), Some(Instant::now()));
     }
 
-    /// Since the last reading, by the pid of each leader that is alive.
+    /// Returns the usage since the last reading, by the pid of each live leader.
     pub fn read(&mut self) -> BTreeMap<i32, Usage> {
         let alive = self.launches.iter_mut().filter(|launch| process::is_alive(&launch.leader));
         alive
@@ -88,7 +89,7 @@ impl Meter {
     }
 }
 
-/// One reading, by the pid of each leader that is alive.
+/// Takes a single reading, by the pid of each live leader.
 pub async fn measure(leaders: &[ProcessId]) -> BTreeMap<i32, Usage> {
     let mut meter = Meter::default();
     if !leaders.is_empty() {

@@ -1,8 +1,8 @@
-//! Who is at work.
+//! Identifies the current user.
 
 use std::env;
 
-/// `user@host`, as shown beside what they did.
+/// Returns `user@host`, which is shown as the author of changes.
 pub fn actor() -> String {
     let named = ["TRUEUP_ACTOR", "SUDO_USER", "USER", "LOGNAME"]
         .into_iter()

@@ -1,4 +1,4 @@
-//! Copies of text that trueup did not write, and is about to overwrite or delete.
+//! Backs up content that trueup did not write before overwriting or deleting it.
 
 use crate::{
     engine::Call,
@@ -6,7 +6,8 @@ use crate::{
     os::{self, Folder, clock, files},
 };
 
-/// The copy is on disk when this returns, and the operation's summary names it. Secrets are masked in it.
+/// Durably saves a copy of `content` with secrets masked, and adds its path to the operation's
+/// summary.
 pub async fn keep(
     folder: &Folder,
     address: &Address,

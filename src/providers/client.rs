@@ -1,4 +1,4 @@
-//! The HTTP client of documents and health checks.
+//! The HTTP client for documents and health checks.
 
 use std::{collections::BTreeMap, sync::OnceLock};
 
@@ -33,8 +33,8 @@ pub fn headers(given: &BTreeMap<String, String>) -> Result<HeaderMap, String> {
     given.iter().map(parse).collect()
 }
 
-/// It uses no proxy and follows no redirect, so it contacts only the address that it is given.
-/// With `reuse` it keeps connections open for later requests.
+/// Returns a client that uses no proxy and follows no redirects, so it contacts only the given
+/// address. With `reuse` it keeps connections open for later requests.
 pub fn for_url(url: &Url, reuse: bool) -> Result<&'static Client, String> {
     static CLIENTS: [[OnceLock<Result<Client, String>>; 2]; 2] =
         [const { [const { OnceLock::new() }; 2] }; 2];

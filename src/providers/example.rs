@@ -1,4 +1,5 @@
-//! `[link.NAME]`: a symbolic link. It is the manual's example of a kind, and is built only for tests.
+//! `[link.NAME]`: a symbolic link. This is the manual's example kind, and is compiled only for
+//! tests.
 
 use std::{fs, io, os::unix::fs::symlink, path::PathBuf};
 
@@ -31,7 +32,8 @@ impl Link {
         paths::tidy(&self.0.root().join(text(inputs, "path")))
     }
 
-    /// After a crash halfway through, a read finds no link, and the next apply makes it.
+    /// Creates or replaces the link. After a crash halfway through, a read finds no link and the
+    /// next apply creates it.
     async fn write(&self, new: &Entry, overwrite: bool) -> Result<Applied, Fault> {
         let (path, target) = (self.path(&new.inputs), PathBuf::from(text(&new.inputs, "target")));
         let written = os::blocking(move || {
@@ -114,7 +116,8 @@ impl Editor for Link {
         self.write(new, true).await
     }
 
-    /// Whatever else has come to be there is not trueup's to remove.
+    /// Removes the path only if it is still a symlink. Anything else there is not managed by
+    /// trueup.
     async fn delete(&self, entry: &Entry, _: &Call) -> Result<(), Fault> {
         let path = self.path(&entry.inputs);
         let removed = os::blocking(move || path.is_symlink().then(|| files::remove_durably(&path)));

@@ -1,5 +1,5 @@
-//! `[host.NAME]`: a machine that runs `trueup agent --host NAME`. trueup makes nothing of it; the
-//! record gives it an address, and says whether it is to have instances.
+//! `[host.NAME]`: a machine that runs `trueup agent --host NAME`. trueup creates nothing for it.
+//! The record gives its IP address and says whether it should run instances.
 
 use std::net::IpAddr;
 

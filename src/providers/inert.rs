@@ -1,4 +1,4 @@
-//! The editor of a kind that has no real thing of its own, so that its steps only store its inputs.
+//! A no-op editor for kinds that have no resource of their own. Their steps only store the inputs.
 
 use async_trait::async_trait;
 
@@ -8,9 +8,9 @@ use crate::{
 };
 
 pub struct Inert {
-    /// The inputs that are outputs too.
+    /// The inputs that are also outputs.
     pub outputs: &'static [&'static str],
-    /// Those that may hold a secret.
+    /// The inputs that may contain a secret.
     pub secret: &'static [&'static str],
 }
 

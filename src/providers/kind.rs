@@ -1,4 +1,5 @@
-//! What a kind says about its specs, on top of what the engine needs from it.
+//! The [`Kind`] trait: a kind's schema and validation, in addition to what the engine needs from
+//! it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +18,7 @@ use crate::{
     secrets::Keys,
 };
 
-/// Every kind takes these. They steer the engine, and are no part of the real thing.
+/// Fields that every kind accepts. They control the engine and are not part of the resource.
 const COMMON: &[Field] = &[
     optional(
         "depends_on",
@@ -59,11 +60,11 @@ pub fn is_external(spec: &Fields) -> bool {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outputs {
     Named(&'static [&'static str]),
-    /// Whatever the real thing turns out to say.
+    /// Any output name is allowed, because the outputs are known only at run time.
     Any,
 }
 
-/// The field that names a real thing, and that thing.
+/// The field that names a resource, and a description that identifies that resource.
 pub type Claim = (&'static str, String);
 
 pub trait Kind: Provider {
@@ -71,53 +72,55 @@ pub trait Kind: Provider {
 
     fn fields(&self) -> &'static [Field];
 
-    /// Values that a record always carries, even where the manifest leaves them out.
+    /// Returns default values that are stored in every record, even if the manifest omits them.
     fn implied(&self) -> Fields {
         Fields::new()
     }
 
-    /// Rules that span fields. It is called once each field is valid by itself.
+    /// Validates rules that span several fields. Called only when each field is valid by itself.
     fn rules(&self, _spec: &Fields) -> Vec<Problem> {
         Vec::new()
     }
 
-    /// Rules about what is left out, before anything is implied.
+    /// Validates rules about omitted fields, before defaults are filled in.
     fn omissions(&self, _spec: &Fields) -> Vec<Problem> {
         Vec::new()
     }
 
-    /// What is unsafe about a spec that is valid. A new or changed record is refused for it, and one
-    /// that is stored so already goes on working.
+    /// Returns an unsafe setting in an otherwise valid spec. A new or changed record is rejected
+    /// for it, but an already stored one keeps working.
     fn hazard(&self, _spec: &Fields) -> Option<Problem> {
         None
     }
 
-    /// Whether a record with no `on` belongs to the machine that first applied it.
+    /// Returns whether a record without `on` belongs to the machine that first applied it.
     fn has_home(&self) -> bool {
         self.fields().iter().any(|field| field.name == ON)
     }
 
-    /// Whether it has to say `on` once the stack has hosts.
+    /// Returns whether `on` is required once the stack has hosts.
     fn needs_on(&self) -> bool {
         self.fields().iter().any(|field| field.name == ON)
     }
 
-    /// What references to this spec's resource may read.
+    /// Returns the outputs that references to this resource may read.
     fn outputs(&self, _spec: &Fields) -> Outputs {
         Outputs::Named(&[])
     }
 
-    /// The real things that the spec lays claim to.
+    /// Returns the resources that the spec claims exclusively.
     fn claims(&self, _address: &Address, _spec: &Fields) -> Vec<Claim> {
         Vec::new()
     }
 
-    /// The fixed addresses on which it listens, on a host with this address or else on this machine.
+    /// Returns the fixed addresses that the resource listens on, on the host with the given IP
+    /// address or else on this machine.
     fn listens(&self, _spec: &Fields, _host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
         Vec::new()
     }
 
-    /// What the spec takes up on a record that it names, where that turns on what the other is.
+    /// Returns what the spec claims on a record that it names, where that depends on the other
+    /// record's spec.
     fn claims_on(
         &self,
         (_address, _spec): (&Address, &Fields),
@@ -127,17 +130,18 @@ pub trait Kind: Provider {
         None
     }
 
-    /// Brings up to date the record's extra inputs that come from this machine's files.
+    /// Refreshes the record's extra inputs that come from files on this machine.
     fn gather(&self, _record: &mut Record, _keys: &Keys) -> Result<(), Problem> {
         Ok(())
     }
 
-    /// Those of the extra inputs that still hold once the record is on hosts.
+    /// Returns the extra inputs that remain valid when the record is placed on hosts.
     fn portable(&self) -> &'static [&'static str] {
         &[]
     }
 
-    /// Why the record at `other`, which a spec of this kind names in `field`, cannot serve there.
+    /// Returns why the record at `other` is incompatible with being named in `field` of this spec,
+    /// if it is.
     fn objection(
         &self,
         (_spec, _field): (&Fields, &str),
@@ -148,12 +152,12 @@ pub trait Kind: Provider {
     }
 }
 
-/// A spec in canonical form, and what was found in it.
+/// A validated spec in canonical form, with its references and problems.
 #[derive(Clone, Debug)]
 pub struct Checked {
     pub spec: Fields,
     pub mentions: Vec<Mention>,
-    /// The secrets that it names, each with the first place where it does.
+    /// The secrets that the spec refers to, each with the path of its first use.
     pub secrets: BTreeMap<String, Path>,
     pub problems: Vec<Problem>,
 }
@@ -194,7 +198,8 @@ impl dyn Kind + '_ {
         if implied.is_empty() { spec } else { implied.into_iter().chain(spec).collect() }
     }
 
-    /// Its claims, as they differ from those of the same things on other hosts.
+    /// Returns the spec's claims qualified by host, so that the same claim on different hosts does
+    /// not conflict.
     pub fn placed_claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
         let (claims, places) = (self.claims(address, spec), Place::named_in(spec));
         let on = |host| claims.iter().map(move |(field, it)| (*field, format!("{it} on {host}")));
@@ -202,7 +207,7 @@ impl dyn Kind + '_ {
         if places.is_empty() { claims } else { hosts.flat_map(on).collect() }
     }
 
-    /// Checks one of this kind's mentions against the record that it names.
+    /// Checks a reference in a spec of this kind against the record that it names.
     pub fn check_mention(
         &self,
         (ours, mention): (&Fields, &Mention),

@@ -1,4 +1,5 @@
-//! The kinds of resource. Each is one module that owns its spec, and one line in [`Kinds::sharing`].
+//! The resource kinds. Each is one module that owns its spec, registered by one line in
+//! [`Kinds::sharing`].
 
 mod backup;
 pub mod balancer;
@@ -31,7 +32,7 @@ use crate::{
     secrets::Keys,
 };
 
-/// Every kind, at work in one folder.
+/// The registry of all kinds, bound to one project folder.
 pub struct Kinds(Vec<Box<dyn Kind>>);
 
 impl Kinds {
@@ -39,8 +40,8 @@ impl Kinds {
         Self::sharing(folder, false)
     }
 
-    /// With `shared`, other folders may have applied what these read of. The order here is the
-    /// order in which records are listed.
+    /// Builds the registry. `shared` means that other folders may have applied the same records.
+    /// Records are listed in the order of the kinds here.
     pub fn sharing(folder: &Folder, shared: bool) -> Self {
         Self(vec![
             Box::new(service::Service::new(folder.clone())),
@@ -68,17 +69,18 @@ impl Kinds {
         self.all().find(|kind| kind.name() == name)
     }
 
-    /// The kinds that only the agent changes.
+    /// Returns the kinds that only the agent changes.
     pub fn delegated(&self) -> impl Iterator<Item = &'static str> {
         self.all().filter(|kind| kind.editor().is_none()).map(Kind::name)
     }
 
-    /// Those, and the kinds that say where they are.
+    /// Returns the delegated kinds, plus the host and cluster kinds that they are placed on.
     pub fn tended(&self) -> impl Iterator<Item = &'static str> {
         self.delegated().chain([host::KIND, cluster::KIND])
     }
 
-    /// Gives a record the home that it had, or else this machine, unless it has no use for one.
+    /// Sets a record's home machine to its previous one, or else to this machine. Clears it if the
+    /// record needs none.
     pub fn house(&self, record: &mut Record, before: Option<&Record>, here: &Here) {
         let is_due = self.get(record.address.kind()).is_some_and(Kind::has_home)
             && Place::named_in(&record.spec).is_empty();
@@ -86,7 +88,7 @@ impl Kinds {
         record.home = earlier.or_else(|| here.machine.clone()).filter(|_| is_due && here.shared);
     }
 
-    /// Reads the files that a record draws on, where those are this machine's.
+    /// Reads the files that a record depends on, if they are on this machine.
     pub fn gather(
         &self,
         record: &mut Record,
@@ -94,7 +96,7 @@ impl Kinds {
         keys: &Keys,
     ) -> Result<(), schema::Problem> {
         let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
-        // With a shared store, any machine's agent may be the one that talks to a cluster.
+        // With a shared store, any machine's agent may be the one that manages a cluster.
         if record.places().iter().all(|it| here.is(it) || (it.is_cluster() && !here.shared)) {
             return kind.gather(record, keys);
         }
@@ -109,19 +111,19 @@ impl Kinds {
         self.provider(address.kind()).editor().is_none()
     }
 
-    /// What a step on this address is called.
+    /// Returns the action to display for a step on this address.
     pub fn named(&self, address: &Address, action: Action) -> Action {
         self.provider(address.kind()).editor().map_or(action, |editor| once::named(editor, action))
     }
 
-    /// The real things that a record lays claim to.
+    /// Returns the resources that a record claims.
     pub fn claims(&self, record: &Record) -> Vec<String> {
         let claims =
             self.get(record.address.kind()).map(|kind| kind.claims(&record.address, &record.spec));
         claims.into_iter().flatten().map(|(_, thing)| thing).collect()
     }
 
-    /// Where an address stands in a listing.
+    /// Returns an address's sort position in listings.
     pub fn rank(&self, address: &Address) -> usize {
         self.all().position(|kind| kind.name() == address.kind()).unwrap_or(self.0.len())
     }

@@ -1,4 +1,4 @@
-//! Which agents have a part in a service, a balancer or a route, and what their reports come to.
+//! Determines which agents manage a service, balancer or route, and combines their reports.
 
 use std::{collections::BTreeSet, net::IpAddr};
 
@@ -8,8 +8,8 @@ use crate::{
     store::State,
 };
 
-/// The host or machine whose agent is in charge of a place. For a cluster, that is the one that
-/// talks to it.
+/// Returns the host or machine whose agent manages a place. For a cluster, that is the agent that
+/// connects to it.
 pub fn keeper(state: &State, place: &Place) -> Place {
     if !place.is_cluster() {
         return place.clone();
@@ -19,12 +19,13 @@ pub fn keeper(state: &State, place: &Place) -> Place {
     places.and_then(|mut places| places.pop()).unwrap_or_else(Place::local)
 }
 
-/// Whether that is this folder's agent.
+/// Returns whether this folder's agent manages the place.
 pub fn is_ours(state: &State, here: &Here, place: &Place) -> bool {
     here.serves(&keeper(state, place))
 }
 
-/// An embedded store's own agent never counts as silent, since any command can start it.
+/// Returns whether the place's agent is unreachable. An embedded store's own agent never is,
+/// because any command can start it.
 pub fn is_silent(state: &State, place: &Place) -> bool {
     let keeper = keeper(state, place);
     !keeper.is_local() && !state.presences.contains_key(keeper.address())
@@ -46,7 +47,8 @@ pub fn is_drained(state: &State, place: &Place) -> bool {
         && state.records.get(place.address()).is_some_and(|host| service::is_stopped(&host.spec))
 }
 
-/// Down for maintenance, so that nobody waits for it.
+/// Returns whether a host is down for maintenance (drained and unreachable), in which case nothing
+/// waits for it.
 pub fn is_off(state: &State, place: &Place) -> bool {
     is_drained(state, place) && is_silent(state, place)
 }
@@ -55,13 +57,13 @@ pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
     host::address(&state.records.get(place.address()).filter(|_| place.is_host())?.spec)
 }
 
-/// Where a route's link is kept, which is where its balancer is.
+/// Returns the place of a route binding, which is that of its balancer.
 pub fn of_link(state: &State, link: &Address) -> Option<Place> {
     let balancer = Address::new(balancer::KIND, link.part()?).ok()?;
     state.records.get(&balancer)?.places().pop()
 }
 
-/// Where the record is to be, in the order in which it says so.
+/// Returns the places where the record should be, in the order in which it lists them.
 pub fn wanted(state: &State, record: &Record) -> Vec<Place> {
     let links = (record.address.kind() == route::KIND).then(|| route::links(record));
     let of_links: Vec<_> =
@@ -69,25 +71,25 @@ pub fn wanted(state: &State, record: &Record) -> Vec<Place> {
     if of_links.is_empty() { record.places() } else { of_links }
 }
 
-/// Those, and wherever something of it still is.
+/// Returns the record's desired places, plus any where it still has entries.
 pub fn all(state: &State, address: &Address) -> BTreeSet<Place> {
     let wanted = state.records.get(address).map(|record| wanted(state, record));
     wanted.into_iter().flatten().chain(state.family(address).map(|entry| entry.place())).collect()
 }
 
-/// Where the instance at `index` belongs.
+/// Returns the place of the instance at `index`.
 pub fn of_index(places: &[Place], index: u32) -> Option<&Place> {
     places.get((index as usize).checked_rem(places.len())?)
 }
 
-/// The indices that are to run in a place. Those of a drained host run nowhere.
+/// Returns the instance indices that should run in a place. A drained host's indices run nowhere.
 pub fn indices(state: &State, record: &Record, place: &Place) -> BTreeSet<u32> {
     let count = if is_drained(state, place) { 0 } else { service::desired(&record.spec) };
     let places = record.places();
     (0..count).filter(|&index| of_index(&places, index) == Some(place)).collect()
 }
 
-/// How many instances of a service are to run in all.
+/// Returns the total number of instances of a service that should run.
 pub fn due(state: &State, record: &Record) -> u32 {
     let places = record.places();
     let drained = places.iter().filter(|place| is_drained(state, place)).collect::<Vec<_>>();
@@ -95,15 +97,16 @@ pub fn due(state: &State, record: &Record) -> u32 {
     (0..service::desired(&record.spec)).filter(is_due).map(|_| 1).sum()
 }
 
-/// How a record stands in one place.
+/// A record's status in one place.
 pub struct Row<'a> {
     pub place: Place,
     pub report: Option<&'a Convergence>,
-    /// Its agent is not heard from, and would have something to do or to tell.
+    /// Whether the place's agent is unreachable and has something to do or report.
     pub is_missed: bool,
 }
 
-/// It leaves out a place that is silent, and where nothing is or should be, or has to change.
+/// Returns the record's status in each place. Omits an unreachable place if it has and needs
+/// nothing of the record, or nothing there has to change.
 pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
     let (places, record) = (all(state, address), state.records.get(address));
     let wanted = record.map(|record| wanted(state, record)).unwrap_or_default();
@@ -125,9 +128,9 @@ pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
     places.into_iter().filter_map(row).collect()
 }
 
-/// What all the agents of a record say together.
+/// The combined report of all agents that manage a record.
 pub struct Joint {
-    /// Of those that are heard from; `None` while one of them has yet to report.
+    /// The combined report of the reachable agents. `None` until all of them have reported.
     pub report: Option<Convergence>,
     pub missed: Vec<Place>,
 }
@@ -137,7 +140,7 @@ impl Joint {
         Self::within(state, address, None)
     }
 
-    /// With a place, of that one alone.
+    /// Combines the reports, using only the place `only` if it is given.
     pub fn within(state: &State, address: &Address, only: Option<&Place>) -> Self {
         let rows =
             rows(state, address).into_iter().filter(|it| only.is_none_or(|only| it.place == *only));
@@ -172,7 +175,7 @@ impl Joint {
         Self { report, missed: missed.into_iter().map(|row| row.place).collect() }
     }
 
-    /// The report, unless it is from before this revision.
+    /// Returns the report, unless it predates `revision`.
     pub fn since(&self, revision: Revision) -> Option<&Convergence> {
         self.report.as_ref().filter(|report| report.revision >= revision)
     }

@@ -1,6 +1,7 @@
-//! `[route.NAME]`: keeps a service's healthy instances in a pool of each of its balancers.
+//! `[route.NAME]`: keeps a service's healthy instances in a pool on each of the route's balancers.
 //!
-//! The route's own entry only groups. Its part on each balancer, a [`Link`], is the real thing.
+//! The route's own entry is only a group. The resources are its [`RouteBinding`]s, one per
+//! balancer.
 
 use std::time::Duration;
 
@@ -103,7 +104,7 @@ impl Spec {
         }
     }
 
-    /// Whether this is the route's service or one of its balancers.
+    /// Returns whether `other` is the route's service or one of its balancers.
     pub fn uses(&self, other: &Address) -> bool {
         match other.kind() {
             service::KIND => other.name() == self.service,
@@ -142,7 +143,7 @@ impl Spec {
     }
 }
 
-/// The inputs of a route on one balancer, which is the part of the entry's address.
+/// The inputs of a route on one balancer. The balancer's name is the part in the entry's address.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub balancer: balancer::Spec,
@@ -153,7 +154,7 @@ pub struct Link {
     pub pool: String,
     pub rule: Option<Rule>,
     pub drain_timeout: Span,
-    /// Recorded before they are added. A route removes no others.
+    /// Members are recorded here before they are added. A route never removes any other member.
     pub members: Endpoints,
 }
 
@@ -166,25 +167,26 @@ impl Link {
         self.balancer.target(folder, address.part().unwrap_or_default())
     }
 
-    /// Whether a member of one is a member of the other.
+    /// Returns whether both use the same pool on the same balancer.
     pub fn shares_pool(&self, other: &Self) -> bool {
         (&self.on, &self.pool) == (&other.on, &other.pool)
     }
 
-    /// For which a member that has left counts as busy, whatever its balancer says.
+    /// Returns how long a removed member counts as busy, regardless of what its balancer reports.
     pub fn blind_wait(&self) -> Duration {
         let wait = self.balancer.drain_wait().min(self.drain_timeout.0);
         if self.balancer.reloads() { wait } else { Duration::ZERO }
     }
 
-    /// The longest that a stop waits for this link. A blind wait starts only after the reload, and
-    /// is no reason for a warning.
+    /// Returns the maximum time that stopping an instance waits for this binding. It allows for the
+    /// reload that precedes a fixed drain wait, so that the wait does not cause a timeout warning.
     pub fn patience(&self) -> Duration {
         let reload = if self.balancer.reloads() { Duration::from_secs(1) } else { Duration::ZERO };
         self.drain_timeout.0.max(self.blind_wait() + reload)
     }
 
-    /// The write that would make `found` hold this link's members, and no others of the `owned`.
+    /// Returns the change, if any, that gives `found` this binding's members and removes all other
+    /// `owned` ones.
     pub fn change(&self, found: &Pool, owned: &Endpoints) -> Option<PoolChange> {
         let add = &self.members - &found.serving;
         let drain = &(&(&found.serving | &found.partial) & owned) - &self.members;
@@ -193,7 +195,7 @@ impl Link {
     }
 }
 
-/// The route on each of its balancers, as `route.shop[edge-a]`.
+/// Returns the addresses of the route's bindings, such as `route.shop[edge-a]`.
 pub fn links(route: &Record) -> impl Iterator<Item = Address> {
     let names = route.spec.get("balancers").and_then(serde_json::Value::as_array);
     names.into_iter().flatten().filter_map(|name| Some(route.address.with_part(name.as_str()?)))
@@ -204,10 +206,10 @@ pub fn has_no_targets(record: &Record) -> bool {
         && record.spec.get("balancers").and_then(Value::as_array).is_some_and(Vec::is_empty)
 }
 
-/// Where a link's entry keeps the members of a step whose outcome is unknown.
+/// The key under which a binding's entry keeps the members of a step whose outcome is unknown.
 pub const INHERITED: &str = "inherited";
 
-/// Every member that the link at `address` may have added, and so may remove.
+/// Returns every member that the binding at `address` may have added, and therefore may remove.
 pub fn owned(state: &State, address: &Address) -> Endpoints {
     let sets = state
         .copies(address)
@@ -275,7 +277,7 @@ impl Kind for Route {
         spec.balancers.iter().map(|name| ("pool", format!("the pool {pool} on {name}"))).collect()
     }
 
-    /// Only a built-in balancer is told which requests go to a pool.
+    /// Only a built-in balancer routes by host and path, so only there is the path claimed.
     fn claims_on(
         &self,
         (_, spec): (&Address, &Fields),

@@ -1,4 +1,4 @@
-//! The fields of a kind as data, from which specs are checked and made canonical.
+//! Field definitions for kinds, used to validate specs and convert them to canonical form.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::model::{
 
 pub struct Field {
     pub name: &'static str,
-    /// What an editor shows beside it.
+    /// The description that editors show for the field.
     pub about: &'static str,
     pub shape: Shape,
     pub required: bool,
@@ -27,39 +27,40 @@ pub const fn optional(name: &'static str, about: &'static str, shape: Shape) -> 
 }
 
 pub enum Shape {
-    /// Text that may hold references. The function checks it where it holds none.
+    /// Text that may contain references. The function validates text that has none.
     Text(fn(&str) -> Result<(), String>),
     Flag,
     Count {
         least: u64,
         most: u64,
     },
-    /// More than zero.
+    /// A duration greater than zero.
     Duration,
-    /// Zero or more.
+    /// A duration that may be zero.
     Delay,
     Choice(&'static [&'static str]),
-    /// Of another record. Where a kind is given, the bare name will do, and is what is stored.
+    /// The address of another record. If a kind is given, the bare name is accepted, and is what is
+    /// stored.
     Address(Option<&'static str>),
-    /// Addresses of these kinds, each once. A single one need not be in a list.
+    /// Distinct addresses of these kinds. A single address may be given without a list.
     Places {
         kinds: &'static [&'static str],
         several: bool,
     },
     List(&'static Shape),
-    /// Names that the function checks, and values of one shape.
+    /// A table whose keys the function validates, and whose values all have one shape.
     Map(fn(&str) -> Result<(), String>, &'static Shape),
     Table(&'static [Field]),
-    /// Text for the shell, or a list of words to run as they are.
+    /// A shell command, or a list of arguments to run directly.
     Command,
     /// A path, or a list of them.
     Paths,
     Json,
-    /// The function checks it, and gives its canonical form.
+    /// A value that the function validates and converts to canonical form.
     Custom(Takes, fn(&Value) -> Result<Value, String>),
 }
 
-/// As much of a custom shape as an editor can be told.
+/// The basic type of a custom shape, for the JSON Schema that editors use.
 #[derive(Clone, Copy)]
 pub enum Takes {
     Text,
@@ -69,11 +70,11 @@ pub enum Takes {
 }
 
 pub const ANY_TEXT: Shape = Shape::Text(|_| Ok(()));
-/// Text that the system can take as an argument or a variable.
+/// Text that is valid as a process argument or environment variable.
 pub const WORD: Shape = Shape::Text(|text| {
     if text.contains('\0') { Err("must not hold a NUL character".to_owned()) } else { Ok(()) }
 });
-/// The same, and not empty.
+/// Like [`WORD`], but not empty.
 pub const FILLED: Shape = Shape::Text(|text| {
     if text.trim().is_empty() || text.contains('\0') {
         return Err("must not be empty, or hold a NUL character".to_owned());
@@ -90,12 +91,12 @@ pub struct Problem {
 }
 
 impl Problem {
-    /// The field's full dotted name.
+    /// Returns the field's full dotted name.
     pub fn subject(&self, address: &Address) -> String {
         self.path.iter().fold(address.to_string(), |subject, key| format!("{subject}.{key}"))
     }
 
-    /// One problem for each rule that is broken, given as that, its field and its message.
+    /// Returns one problem for each broken rule. A rule is `(is_broken, field, message)`.
     pub fn where_broken<const N: usize>(rules: [(bool, &str, &str); N]) -> Vec<Self> {
         let broken = rules.into_iter().filter(|&(broken, ..)| broken);
         broken.map(|(_, field, message)| Self::at(field, message)).collect()
@@ -106,7 +107,7 @@ impl Problem {
     }
 }
 
-/// A place where a spec names another record, and the output it wants from it, if any.
+/// A reference in a spec to another record, and the output that it reads, if any.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mention {
     pub path: Path,
@@ -114,7 +115,7 @@ pub struct Mention {
     pub output: Option<String>,
 }
 
-/// Walks a spec, and collects all of its problems rather than the first.
+/// Validates a spec, collecting all problems rather than stopping at the first.
 #[derive(Default)]
 pub struct Checker {
     path: Path,
@@ -124,7 +125,7 @@ pub struct Checker {
 }
 
 impl Checker {
-    /// The canonical form of the fields that are valid.
+    /// Validates a table, and returns the canonical form of its valid fields.
     pub fn table(&mut self, schema: &[&Field], given: &Fields) -> Fields {
         let mut checked = Vec::new();
         let mut meant = Vec::new();
@@ -305,13 +306,13 @@ fn check_places(kinds: &[&str], several: bool, items: &[Value]) -> Result<(), St
     }
 }
 
-/// A whole number, also where it is written in quotes.
+/// Parses a whole number, which may be quoted.
 pub fn whole_number(value: &Value) -> Option<u64> {
     let digits = |text: &&str| text.bytes().all(|byte| byte.is_ascii_digit());
     value.as_u64().or_else(|| value.as_str().filter(digits)?.parse().ok())
 }
 
-/// The shape of the field at `path`, where the schema says.
+/// Returns the shape of the field at `path`, if the schema defines it.
 pub fn shape_at(schema: &[&'static Field], path: &[String]) -> Option<&'static Shape> {
     let (first, rest) = path.split_first()?;
     match (&schema.iter().find(|field| field.name == first)?.shape, rest) {

@@ -1,4 +1,4 @@
-//! Stands in for a kind that a later trueup stored, so that its entries are never lost.
+//! A placeholder for kinds stored by a newer trueup, so that their entries are never lost.
 
 use async_trait::async_trait;
 

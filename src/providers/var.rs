@@ -1,5 +1,5 @@
-//! `[vars]`: each variable is a record, `var.NAME`, so it has a revision and a history like any other.
-//! There is no real thing behind it.
+//! `[vars]`: each variable is a record, `var.NAME`, so it has a revision and history like any
+//! other. It has no underlying resource.
 
 use async_trait::async_trait;
 use serde_json::Value;
@@ -35,7 +35,7 @@ pub fn value(spec: &Fields) -> &str {
     spec.get(VALUE).and_then(Value::as_str).unwrap_or_default()
 }
 
-/// The spec of a variable with this value.
+/// Validates a value, and returns the spec of a variable that has it.
 pub fn checked(value: Value) -> Result<Checked, String> {
     let kind: &dyn Kind = &Var;
     let mut checked = kind.check(&Fields::from_iter([(VALUE.to_owned(), value)]));

@@ -1,4 +1,4 @@
-//! Streams one body from one connection to another. Chunks are read strictly and written anew, so the
+//! Streams a body from one connection to another. Chunks are parsed strictly and re-encoded, so the
 //! two ends cannot disagree on where the body ends.
 
 use std::{io::Write, time::Duration};
@@ -17,13 +17,13 @@ use super::{
 
 #[derive(Debug, PartialEq)]
 pub enum Fault {
-    /// The body was cut short, or its chunks are not valid.
+    /// The body was truncated or has invalid chunks.
     Sender,
-    /// It has closed the connection, or has stalled.
+    /// The receiver closed the connection or stalled.
     Receiver,
 }
 
-/// When a body last moved, and whether it is its sender's turn.
+/// When a body last made progress, and whether it is now waiting for the sender.
 pub struct Progress(Mutex<(Instant, bool)>);
 
 impl Progress {
@@ -43,16 +43,16 @@ impl Progress {
 pub struct Relay<'a, R, W> {
     pub from: &'a mut Reader<R>,
     pub to: &'a mut W,
-    /// What is yet to be written, at first the head. It goes out before each wait for more.
+    /// Pending output, which starts with the head. It is flushed before each wait for more input.
     pub out: Vec<u8>,
     pub writes_chunks: bool,
-    /// For which the receiver may take nothing.
+    /// How long the receiver may go without accepting data.
     pub stall: Duration,
     pub progress: &'a Progress,
 }
 
 impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Relay<'_, R, W> {
-    /// Reads the body to its end. The last of it is written by [`Self::flush`].
+    /// Relays the whole body. The final bytes are written by [`Self::flush`].
     pub async fn read_body(&mut self, framing: Framing) -> Result<(), Fault> {
         match framing {
             Framing::None => return Ok(()),
@@ -86,7 +86,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Relay<'_, R, W> {
         Ok(())
     }
 
-    /// False where the sender has closed its side.
+    /// Reads more input. Returns false if the sender has closed its side.
     async fn more(&mut self) -> Result<bool, Fault> {
         self.flush().await?;
         self.progress.note(true);
@@ -119,7 +119,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Relay<'_, R, W> {
         }
     }
 
-    /// With its CRLF.
+    /// Reads one line, including its CRLF.
     async fn line(&mut self) -> Result<Vec<u8>, Fault> {
         loop {
             if let Some(at) = memchr::memchr(b'\n', &self.from.buffer) {
@@ -133,7 +133,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Relay<'_, R, W> {
         }
     }
 
-    /// The lines of those that may be passed on.
+    /// Reads the trailers, and returns the lines that are safe to forward.
     async fn trailers(&mut self) -> Result<Vec<u8>, Fault> {
         let (mut all, mut line) = (Vec::new(), Vec::new());
         while line != b"\r\n" && all.len() <= LARGEST_HEAD {

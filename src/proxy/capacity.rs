@@ -1,7 +1,7 @@
-//! Shares out the open files that the balancer may have, so that it never runs out of them.
+//! Budgets the balancer's file descriptors so that it never runs out.
 //!
-//! Each client takes one, and each request in flight another. Clients get only so many that requests
-//! still have theirs. Whoever finds none free waits in line, and has the oldest idle client closed.
+//! Each client uses one, and each in-flight request another. Clients are capped so that some remain
+//! for requests. If none is free, the caller queues and the oldest idle client is disconnected.
 
 use std::{
     pin::pin,
@@ -18,12 +18,12 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-/// For the listeners, the control socket and the runtime.
+/// Descriptors reserved for the listeners, the control socket and the runtime.
 const RESERVED: u64 = 32;
-/// A client that has been silent for less may be about to send.
+/// A client that has been idle for less than this may be about to send, so it is not evicted.
 const IDLE_AFTER: Duration = Duration::from_millis(500);
 const EVICT_EVERY: Duration = Duration::from_millis(250);
-/// For which `status` goes on telling of a shortage.
+/// How long `status` keeps reporting a shortage.
 const WARN_FOR: Duration = Duration::from_secs(30);
 
 pub type Permit = Option<OwnedSemaphorePermit>;
@@ -32,7 +32,7 @@ pub struct Capacity {
     limit: u64,
     files: Arc<Semaphore>,
     clients: Arc<Semaphore>,
-    /// Idle clients wait on it, the oldest first.
+    /// Idle clients wait on this, and are woken oldest first.
     eviction: Notify,
     has_queue: AtomicBool,
     last_shortage: Mutex<Option<Instant>>,
@@ -68,7 +68,7 @@ impl Capacity {
         }
     }
 
-    /// Returns once there is room for a client that has just been accepted.
+    /// Waits until there is capacity for a newly accepted client.
     pub async fn admit(&self) -> [Permit; 2] {
         self.has_queue.store(self.is_full(), Relaxed);
         let permits = [self.take(&self.clients).await, self.take(&self.files).await];
@@ -80,18 +80,19 @@ impl Capacity {
         self.take(&self.files).await
     }
 
-    /// Returns when a client that is idle from now on has to make room.
+    /// Completes when the calling client, idle from now on, must disconnect to free capacity.
     pub async fn evicted(&self) {
         sleep(IDLE_AFTER).await;
         self.eviction.notified().await;
     }
 
-    /// Whether clients wait to be let in, so that others should leave after their reply.
+    /// Returns whether new clients are queued, in which case others should be disconnected after
+    /// their reply.
     pub fn has_queue(&self) -> bool {
         self.has_queue.load(Relaxed)
     }
 
-    /// The files that idle connections to instances may take.
+    /// Returns how many descriptors are available for idle connections to instances.
     pub fn free(&self) -> usize {
         self.files.available_permits()
     }

@@ -1,4 +1,4 @@
-//! One client's connection: its requests one after another, each passed to a member.
+//! Serves one client connection, forwarding each of its requests to a pool member in turn.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -12,24 +12,27 @@ use super::{
     stream::{NoHead, STALL, Stream, send},
 };
 
-/// For which a client may be silent between requests, or take over a request's head.
+/// How long a client may be idle between requests, or take to send a request's head.
 const CLIENT_IDLE: Duration = Duration::from_secs(75);
-/// How often a request that may have been seen is sent, so one that crashes instances cannot crash all.
+/// The maximum attempts for a request that an instance may have received, so that a request that
+/// crashes instances cannot crash them all.
 const MOST_SENDINGS: usize = 3;
-/// For which what a client still sends after the last reply is thrown away: in all, and with a pause.
+/// How long a client's input is discarded after the last reply: in total, and while nothing
+/// arrives.
 const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
 
-/// What becomes of the connection after a request.
+/// What happens to the connection after a request.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Next {
     Request,
     Close,
-    /// The reply is not whole, or nobody is there to read it.
+    /// The reply is incomplete, or the client has disconnected.
     Abort,
 }
 
 impl Proxy {
-    /// Whether the client's connection can be kept, provided that its request has been read.
+    /// Returns whether the client's connection can be kept alive, provided that its request has
+    /// been fully read.
     pub(super) fn keeps(&self, request: &Request) -> bool {
         request.keeps_alive() && !self.capacity.has_queue() && !self.stop.is_cancelled()
     }
@@ -77,7 +80,8 @@ async fn answer(client: &mut Stream, reply: &[u8], stays: bool) -> Next {
     }
 }
 
-/// A close with unread input is a reset, which can cost the client a reply that it has not read yet.
+/// Drains input before closing. Closing with unread input sends a reset, which can discard a reply
+/// that the client has not read yet.
 async fn close(mut client: Stream) {
     let _ = client.writer.shutdown().await;
     let drain = async { while timeout(LINGER.1, client.reader.discard()).await == Ok(true) {} };
@@ -100,7 +104,8 @@ async fn forward(
     let (mut tried, mut sendings) = (Vec::new(), 0);
     loop {
         let (member, rule) = proxy.pools.pick(request.host, request.path(), &tried)?;
-        // A kept connection may have been closed from the other end, which says nothing of the member.
+        // The instance may have closed a pooled connection, so its failure does not count against
+        // the member.
         let kept = if sendings == 0 { proxy.idle.take(*member) } else { None };
         let mut instance = if let Some(kept) = kept {
             kept
@@ -118,7 +123,8 @@ async fn forward(
                 }
                 return Ok(next);
             }
-            // A tunnel, such as a WebSocket, keeps its member from counting as drained too.
+            // An open tunnel, such as a WebSocket, also prevents its member from counting as
+            // drained.
             Outcome::Upgraded => {
                 tunnel(client, &mut instance).await;
                 return Ok(Next::Abort);

@@ -1,4 +1,4 @@
-//! The control socket, which only the state folder's owner can reach.
+//! Serves the control socket, which only the state folder's owner can access.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ const LARGEST_ORDER: u64 = 32 << 20;
 pub async fn serve(listener: UnixListener, proxy: Arc<Proxy>) {
     loop {
         match listener.accept().await {
-            // One at a time and in the order of arrival, so an order that was given up on cannot
+            // Handle requests one at a time in arrival order, so that an abandoned request cannot
             // overtake the one that corrects it.
             Ok((stream, _)) => {
                 drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &proxy)).await);

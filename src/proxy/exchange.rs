@@ -1,6 +1,7 @@
 //! One request and its reply on one connection to an instance.
 //!
-//! The two stream at once, since an instance may reply before it has read the request, and close.
+//! Both are streamed concurrently, because an instance may reply and close before it has read the
+//! whole request.
 
 use std::{
     future::pending,
@@ -26,10 +27,11 @@ use super::{
 use crate::{model::Span, providers::balancer::Rule};
 
 const REPLY_TIMEOUT: Duration = Duration::from_mins(1);
-/// After this long the balancer says 100 itself, for an instance that does not know `Expect`.
+/// After this delay the balancer sends `100 Continue` itself, in case the instance does not support
+/// `Expect`.
 const CONTINUE_AFTER: Duration = Duration::from_secs(3);
-/// A client that has closed its side may still read, or may be gone, and only a write can tell. A
-/// reply to it that has begun may pause for this long.
+/// How long a started reply may pause once the client has closed its side. Such a client may still
+/// be reading or may have disconnected, and only a write reveals which.
 const PAUSE_WHEN_CLOSED: Duration = Duration::from_secs(10);
 
 const ABORTED: Outcome = Outcome::Replied { next: Next::Abort, is_reusable: false };
@@ -40,9 +42,9 @@ pub enum Outcome {
         is_reusable: bool,
     },
     Upgraded,
-    /// The instance has closed the connection, and has sent nothing.
+    /// The instance closed the connection without sending anything.
     Unanswered,
-    /// The client has had no final reply yet, and is to get this one.
+    /// The client has not received a final reply yet, and should get this one.
     Failed(OwnReply),
 }
 
@@ -54,7 +56,8 @@ pub struct Exchange<'a> {
     reply_timeout: Duration,
     upload: Progress,
     download: Progress,
-    /// All of the request has been read from the client, and has been written to the instance.
+    /// Whether the whole request has been read from the client, and whether it has been written to
+    /// the instance.
     is_read: AtomicBool,
     is_sent: AtomicBool,
     has_replied: AtomicBool,
@@ -82,7 +85,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// It returns only where the client has broken the exchange off.
+    /// Streams the request to the instance. Returns only if the client aborts the exchange.
     async fn send_request(&self, (from, to): Halves<'_>, head: Vec<u8>) -> Outcome {
         let (framing, progress) = (self.request.body, &self.upload);
         let writes_chunks = framing == Framing::Chunked;
@@ -93,8 +96,8 @@ impl<'a> Exchange<'a> {
                 self.is_read.store(true, Relaxed);
                 self.is_sent.store(relay.flush().await.is_ok(), Relaxed);
             }
-            // The instance has closed, and its reply may be waiting. Many clients read nothing until
-            // they have sent all.
+            // The instance has closed, but may have replied. Discard the rest of the request,
+            // because many clients do not read until they have sent everything.
             Err(Fault::Receiver) => while from.discard().await {},
             Err(Fault::Sender) if self.has_replied.load(Relaxed) => drop(to.shutdown().await),
             Err(Fault::Sender) => {
@@ -106,7 +109,7 @@ impl<'a> Exchange<'a> {
         }
         if self.is_read.load(Relaxed) {
             match if from.buffer.is_empty() { from.fill().await } else { Ok(true) } {
-                // That is its next request.
+                // The client has started its next request.
                 Ok(true) => return pending().await,
                 Ok(false) => {}
                 Err(_) => return ABORTED,
@@ -121,7 +124,8 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// The time limit starts anew whenever the upload has moved, so a long one is not cut off.
+    /// Reads the next reply head. The timeout restarts whenever the upload makes progress, so a
+    /// long upload is not cut off.
     async fn next_head(
         &self,
         (from, to): Halves<'_>,
@@ -192,7 +196,7 @@ impl<'a> Exchange<'a> {
             (reply.head_for(self.request, stays), framing == Framing::Chunked);
         let mut relay =
             Relay { from, to, out, writes_chunks, stall: STALL, progress: &self.download };
-        // What came before a fault in the instance's chunks is still the client's.
+        // Still deliver whatever was read before an invalid chunk from the instance.
         let read = relay.read_body(reply.body).await;
         if read == Err(Fault::Receiver) || relay.flush().await.and(read).is_err() {
             return ABORTED;
@@ -204,7 +208,8 @@ impl<'a> Exchange<'a> {
     }
 }
 
-/// Passes bytes both ways. Once one end has closed its side, the other has a while to finish.
+/// Copies bytes in both directions. Once one end has closed its side, the other has a limited time
+/// to finish.
 pub async fn tunnel(client: &mut Stream, instance: &mut Stream) {
     let (has_closed, progress) = (AtomicBool::new(false), Progress::new());
     let pass = async |(from, to): Halves<'_>| {

@@ -1,11 +1,11 @@
-//! What requests and replies have in common: their header fields, and how their bodies are delimited.
+//! Header fields and body framing, shared by requests and replies.
 
 use httparse::{EMPTY_HEADER, Header};
 
-/// In one head.
+/// The maximum number of headers in one head.
 const MOST_HEADERS: usize = 256;
 
-/// They are about one connection, or are written anew for the next.
+/// Headers that apply to a single connection, or are regenerated for the next one.
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "content-length",
@@ -19,7 +19,7 @@ const HOP_BY_HOP: [&str; 8] = [
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Framing {
-    /// No header says that there is a body.
+    /// No header declares a body.
     None,
     Length(u64),
     Chunked,
@@ -48,7 +48,7 @@ pub enum BadFraming {
 
 pub struct Headers<'a>(pub Vec<Header<'a>>);
 
-/// Room for httparse to put the headers of `head`.
+/// Allocates space for httparse to store the headers of `head`.
 pub fn room_for<'a>(head: &[u8]) -> Vec<Header<'a>> {
     vec![EMPTY_HEADER; memchr::memchr_iter(b'\n', head).take(MOST_HEADERS).count()]
 }
@@ -63,7 +63,8 @@ pub fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
-/// Whether a header says where a request came from. Many servers read `_` in a name as `-`.
+/// Returns whether a header describes where a request came from. Many servers treat `_` in a name
+/// as `-`.
 pub fn names_origin(name: &str) -> bool {
     let starts_with = |start: &str| {
         let spelled =
@@ -74,7 +75,8 @@ pub fn names_origin(name: &str) -> bool {
         || ["x-forwarded-", "x-real-ip"].into_iter().any(starts_with)
 }
 
-/// A recipient may merge trailers into the head, where these would override what has been checked.
+/// Returns whether a trailer is safe to forward. A recipient may merge trailers into the head,
+/// where some would override headers that have been validated.
 pub fn may_trail(name: &str) -> bool {
     !is_among(name, &HOP_BY_HOP) && !is_among(name, &["host", "trailer"]) && !names_origin(name)
 }
@@ -88,7 +90,7 @@ impl<'a> Headers<'a> {
         self.values(name).next().is_some()
     }
 
-    /// The items of a header that is a list.
+    /// Returns the items of a comma-separated header.
     pub fn items(&self, name: &'static str) -> impl Iterator<Item = &'a [u8]> {
         self.values(name)
             .flat_map(|value| value.split(|&byte| byte == b','))
@@ -104,7 +106,8 @@ impl<'a> Headers<'a> {
             && (!is_http_10 || self.lists("connection", "keep-alive"))
     }
 
-    /// By RFC 9112, section 6.3. `Transfer-Encoding` comes before `Content-Length`.
+    /// Determines the framing according to RFC 9112, section 6.3. `Transfer-Encoding` takes
+    /// precedence over `Content-Length`.
     pub fn framing(&self) -> Result<Framing, BadFraming> {
         if self.has("transfer-encoding") {
             let codings = self.items("transfer-encoding").filter(|it| !it.is_empty());
@@ -123,7 +126,7 @@ impl<'a> Headers<'a> {
         }
     }
 
-    /// Writes those that are for the final recipient, and that `keeps` agrees to.
+    /// Writes the end-to-end headers for which `keeps` returns true.
     pub fn write_end_to_end(&self, out: &mut Vec<u8>, keeps: impl Fn(&str) -> bool) {
         let listed: Vec<_> = self.items("connection").collect();
         for Header { name, value } in &self.0 {
@@ -134,7 +137,7 @@ impl<'a> Headers<'a> {
         }
     }
 
-    /// Writes a list as one line, with `last` added to the items that it has.
+    /// Writes a list header as one line, with `last` appended to its existing items.
     pub fn write_extended(&self, out: &mut Vec<u8>, name: &'static str, last: &str) {
         let earlier = self.values(name).filter(|value| !value.is_empty());
         write_header(
@@ -149,7 +152,7 @@ impl<'a> Headers<'a> {
     }
 }
 
-/// Digits alone, with no sign.
+/// Parses an unsigned decimal number that consists only of digits.
 pub fn number(text: &[u8]) -> Option<u64> {
     str::from_utf8(text).ok().filter(|_| text.iter().all(u8::is_ascii_digit))?.parse().ok()
 }

@@ -1,4 +1,4 @@
-//! Connections to instances that are kept open for the next request.
+//! A pool of idle keep-alive connections to instances.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -11,12 +11,13 @@ use tokio::time::{Instant, sleep};
 
 use super::stream::Stream;
 
-/// For each instance.
+/// The maximum number of idle connections per instance.
 const MOST_IDLE: usize = 256;
-/// Below the keep-alive of common servers (gunicorn's is 2 s), so a request seldom meets their close.
+/// Shorter than the keep-alive timeout of common servers (gunicorn's is 2 s), so a request rarely
+/// races with their close.
 const IDLE_FOR: Duration = Duration::from_millis(1500);
 
-/// Each instance's, with the most recently used last.
+/// Idle connections by instance, with the most recently used last.
 #[derive(Default)]
 pub struct Idle(Mutex<BTreeMap<SocketAddr, VecDeque<(Stream, Instant)>>>);
 
@@ -37,7 +38,8 @@ impl Idle {
         }
     }
 
-    /// Some servers do not exit while a connection is open.
+    /// Closes the idle connections to an instance, because some servers do not exit while one is
+    /// open.
     pub fn close_to(&self, instance: SocketAddr) {
         self.0.lock().remove(&instance);
     }
@@ -53,7 +55,7 @@ impl Idle {
         }
     }
 
-    /// It never returns.
+    /// Closes expired connections periodically. Never returns.
     pub async fn close_expired(&self) {
         loop {
             sleep(IDLE_FOR).await;

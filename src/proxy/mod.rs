@@ -1,10 +1,11 @@
-//! The built-in balancer: an HTTP/1.1 reverse proxy in a process of its own.
+//! The built-in balancer: an HTTP/1.1 reverse proxy that runs as its own process.
 //!
-//! It knows nothing of the store. The agent tells it its pools over a control socket, and it goes
-//! on serving them whether or not an agent is there.
+//! It does not use the store. The agent configures its pools over a control socket, and it keeps
+//! serving them whether or not an agent is running.
 //!
-//! It reads heads with httparse and relays messages itself. hyper's server cannot pass on a 1xx
-//! reply or an undeclared trailer, and refuses targets that browsers and other proxies accept.
+//! It parses heads with httparse and relays messages itself, because hyper's server cannot forward
+//! a 1xx reply or an undeclared trailer, and rejects targets that browsers and other proxies
+//! accept.
 
 mod body;
 mod capacity;
@@ -36,11 +37,12 @@ struct Proxy {
     stop: CancellationToken,
 }
 
-/// Serves until `stop`, and then for a little while the requests that it already has.
+/// Serves until `stop` is cancelled, then gives in-flight requests a short time to finish.
 pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -> io::Result<()> {
     os::myself::raise_file_limit();
     let socket = os::port::socket_for(listen)?;
-    // Connections inherit it, so a client that vanishes in a stream or a WebSocket is noticed.
+    // Accepted connections inherit keepalive, which detects a client that vanishes during a stream
+    // or WebSocket.
     socket.set_keepalive(true)?;
     let listener = socket.listen(4096)?;
     let capacity = Capacity::new(os::myself::file_limit());
@@ -50,7 +52,7 @@ pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -
         idle: Idle::default(),
         stop: stop.clone(),
     });
-    // Bound second, so a control socket that accepts means that the port does too.
+    // Bind the control socket second, so that once it accepts connections the port does too.
     tokio::spawn(control::serve(os::socket::listen(control)?, proxy.clone()));
     let open = TaskTracker::new();
     let accept = async {

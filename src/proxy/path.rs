@@ -1,11 +1,11 @@
-//! The ways in which an instance may read a request's path.
+//! Normalises request paths, and lists the ways in which an instance may resolve them.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-/// With the escapes of letters, digits and `-._~` undone, and the others in capitals. RFC 3986 counts
-/// that as the same path.
+/// Decodes escaped letters, digits and `-._~`, and upper-cases the other escapes. RFC 3986 treats
+/// the result as the same path.
 pub fn normalised(path: &str) -> Cow<'_, str> {
     let mut pieces = path.split('%');
     let mut plain = Cow::Borrowed(pieces.next().unwrap_or_default());
@@ -35,8 +35,9 @@ fn resolved<'a>(segments: impl Iterator<Item = &'a str>) -> String {
     format!("/{}", kept.join("/"))
 }
 
-/// Where a normalised path leads once its `.` and `..` are resolved; nowhere else if it has none.
-/// Servers differ: some first decode `%2F`, take `\` for `/`, join slashes, or drop `;parameters`.
+/// Returns every path that a normalised path may resolve to through `.` and `..`, or nothing if it
+/// has neither. Servers differ: some first decode `%2F`, treat `\` as `/`, merge slashes, or drop
+/// `;parameters`.
 pub fn resolutions(path: &str) -> Vec<String> {
     let may_have_dots = path.contains("/.") || path.contains(['%', '\\']);
     let decoded = may_have_dots.then(|| percent_decode_str(path).decode_utf8_lossy());

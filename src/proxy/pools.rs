@@ -1,4 +1,4 @@
-//! Which member gets a request, and which members are still draining.
+//! Routes requests to pool members, and tracks which members are still draining.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,7 +16,8 @@ use crate::providers::balancer::{self, PoolChange, Rule};
 
 const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
 
-/// A request holds its member until its last byte, so a member is drained once it is dropped.
+/// A request holds a reference to its member until its last byte, so a member is drained once all
+/// references are dropped.
 pub type Member = Arc<SocketAddr>;
 
 #[derive(Default)]
@@ -25,14 +26,14 @@ pub struct Pools(RwLock<Table>);
 #[derive(Default)]
 struct Table {
     pools: BTreeMap<String, Pool>,
-    /// The pools' names by host, which is empty for any, and then by normalised path. Two have the
-    /// same while a route is renamed.
+    /// Pool names by host (empty for any host), then by normalised path. Two pools share a key
+    /// while a route is being renamed.
     routes: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
 }
 
 #[derive(Default)]
 struct Pool {
-    /// `None` once it is released.
+    /// `None` once the pool is released.
     rule: Option<Arc<Rule>>,
     serving: Vec<Member>,
     draining: Vec<(SocketAddr, Weak<SocketAddr>)>,
@@ -47,7 +48,7 @@ impl Pool {
 }
 
 impl Table {
-    /// A host counts first, then the longest path by whole segments.
+    /// Matches by host first, then by the longest path prefix of whole segments.
     fn route(&self, host: &str, path: &str) -> Option<&BTreeSet<String>> {
         let by_host = [host, ""].into_iter().filter_map(|host| self.routes.get(host));
         let starts = || {
@@ -77,7 +78,8 @@ impl Table {
 }
 
 impl Pools {
-    /// The next member in turn that has not been tried for this request, with its pool's rule.
+    /// Returns the next member in round-robin order that this request has not tried, and its pool's
+    /// rule.
     pub fn pick(
         &self,
         host: &str,
@@ -87,7 +89,8 @@ impl Pools {
         let (host, path) = (host.to_ascii_lowercase(), path::normalised(path));
         let (resolutions, table) = (path::resolutions(&path), self.0.read());
         let names = table.route(&host, &path).ok_or(NO_ROUTE)?;
-        // The path is passed on as it is, so it has to stay in its route however the instance reads it.
+        // The path is forwarded unchanged, so it must stay within its route however the instance
+        // resolves it.
         for resolved in &resolutions {
             if table.route(&host, resolved).ok_or(NO_ROUTE)? != names {
                 return Err(OwnReply(400, "the path's `..` leads to another route"));

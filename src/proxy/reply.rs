@@ -1,4 +1,4 @@
-//! The head of an instance's reply, and the replies that the balancer gives itself.
+//! Parses the head of an instance's reply, and builds the balancer's own replies.
 
 use std::{io::Write, time::SystemTime};
 
@@ -9,7 +9,7 @@ use super::{
     request::Request,
 };
 
-/// A status, and the text of the body.
+/// A reply from the balancer itself: the status and the body text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OwnReply(pub u16, pub &'static str);
 
@@ -19,7 +19,7 @@ fn write_date(out: &mut Vec<u8>) {
     write_header(out, "Date", httpdate::fmt_http_date(SystemTime::now()));
 }
 
-/// `stays` is whether the client's connection is kept.
+/// Ends a head. `stays` is whether the client's connection is kept alive.
 fn end_head(out: &mut Vec<u8>, request: Option<&Request>, stays: bool) {
     if !stays {
         write_header(out, "Connection", "close");
@@ -30,7 +30,7 @@ fn end_head(out: &mut Vec<u8>, request: Option<&Request>, stays: bool) {
 }
 
 impl OwnReply {
-    /// With no request where that could not be read.
+    /// Serialises the reply. `request` is `None` if it could not be parsed.
     pub fn bytes(self, request: Option<&Request>, stays: bool) -> Vec<u8> {
         let Self(status, text) = self;
         let reason = StatusCode::from_u16(status).ok().and_then(|it| it.canonical_reason());
@@ -54,7 +54,8 @@ pub struct Reply<'a> {
     reason: &'a str,
     is_http_10: bool,
     headers: Headers<'a>,
-    /// What its headers say, and what really follows. The reply to a HEAD has a length and no body.
+    /// The framing that the headers declare, and that of the actual body. The reply to a HEAD
+    /// declares a length but has no body.
     declared: Framing,
     pub body: Framing,
 }
@@ -86,7 +87,8 @@ impl<'a> Reply<'a> {
         self.status < 200 && self.status != 101
     }
 
-    /// A reply with two lengths leaves it unclear where the next would begin.
+    /// Returns whether the connection can be reused. If a reply declares two lengths, the start of
+    /// the next one is ambiguous.
     pub fn keeps_alive(&self) -> bool {
         let is_ambiguous =
             self.headers.has("transfer-encoding") && self.headers.has("content-length");
@@ -95,7 +97,7 @@ impl<'a> Reply<'a> {
             && !is_ambiguous
     }
 
-    /// How the body is delimited on its way to the client.
+    /// Returns the framing to use towards the client.
     pub fn framing_for(&self, request: &Request) -> Framing {
         match self.declared {
             Framing::Chunked | Framing::UntilClose if request.is_http_10 => Framing::UntilClose,

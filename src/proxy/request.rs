@@ -1,4 +1,4 @@
-//! A request's head: what is refused of it, and how it is passed on.
+//! Parses and validates a request's head, and rewrites it for forwarding.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -19,18 +19,19 @@ const BAD_LENGTH: OwnReply = OwnReply(400, "the length of the request's body is 
 
 pub struct Request<'a> {
     pub method: &'a str,
-    /// The path and the query as they were written. It may lack its first slash.
+    /// The path and query as they were sent. The leading slash may be missing.
     target: &'a str,
-    /// With its port. HTTP/1.0 need not have one.
+    /// The host and port. Optional in HTTP/1.0.
     authority: Option<&'a str>,
-    /// Without its port or a last dot.
+    /// The host without its port or a trailing dot.
     pub host: &'a str,
     pub is_http_10: bool,
     headers: Headers<'a>,
     pub body: Framing,
 }
 
-/// `None` where it is no `host:port` by RFC 3986, or has a comma, as two headers that were joined do.
+/// Returns the host of an authority. Returns `None` if it is not a valid RFC 3986 `host:port`, or
+/// contains a comma, as two merged headers would.
 fn host_in(authority: &str) -> Option<&str> {
     let (host, port) = match authority.rsplit_once(':') {
         Some(both) if !authority.ends_with(']') => both,
@@ -46,7 +47,7 @@ fn host_in(authority: &str) -> Option<&str> {
         .filter(|it| is_valid && has_valid_port && !it.is_empty())
 }
 
-/// The authority of a target that is a whole URL, and the rest.
+/// Splits an absolute-form target into its authority and the rest.
 fn split_target<'a>(method: &str, target: &'a str) -> Result<(Option<&'a str>, &'a str), OwnReply> {
     match target.split_once("://") {
         _ if target.contains('#') => Err(BAD_TARGET),
@@ -83,7 +84,8 @@ impl<'a> Request<'a> {
         let authority = in_target.or(in_header);
         let host = authority.map_or(Some(""), host_in).ok_or(BAD_HOST)?;
         let body = match headers.framing() {
-            // Two servers could each believe another of the two, which is how requests are smuggled.
+            // Two servers could each trust a different one of the two headers, which allows request
+            // smuggling.
             Ok(Framing::Chunked) if is_http_10 || headers.has("content-length") => Err(BAD_LENGTH),
             Ok(framing) => Ok(framing),
             Err(BadFraming::Invalid) => Err(BAD_LENGTH),
@@ -103,7 +105,7 @@ impl<'a> Request<'a> {
         self.headers.keep_alive(self.is_http_10)
     }
 
-    /// Whether it may be sent again after an instance may have seen it.
+    /// Returns whether the request is safe to resend after an instance may have received it.
     pub fn is_repeatable(&self) -> bool {
         self.body.is_empty() && IDEMPOTENT.contains(&self.method)
     }
@@ -112,7 +114,8 @@ impl<'a> Request<'a> {
         !self.is_http_10 && self.headers.lists("expect", "100-continue")
     }
 
-    /// A tunnel to HTTP/2 would carry further requests past the routes, so that one is not offered.
+    /// Returns whether an upgrade may be forwarded. h2c is excluded, because an HTTP/2 tunnel would
+    /// let later requests bypass routing.
     pub fn may_upgrade(&self) -> bool {
         !self.is_http_10
             && self.headers.lists("connection", "upgrade")
@@ -120,7 +123,7 @@ impl<'a> Request<'a> {
             && !self.headers.lists("upgrade", "h2c")
     }
 
-    /// How many more proxies may pass it on.
+    /// Returns how many more proxies may forward the request, according to `Max-Forwards`.
     pub fn hops_left(&self) -> Option<u64> {
         let is_counted = ["OPTIONS", "TRACE"].contains(&self.method);
         number(self.headers.values("max-forwards").next().filter(|_| is_counted)?)
@@ -137,7 +140,7 @@ impl<'a> Request<'a> {
             Some(authority) => write_header(&mut out, "Host", authority),
             None => write_header(&mut out, "Host", instance.to_string()),
         }
-        // Only a trusted proxy gets to speak for another client.
+        // Only a trusted proxy may set the headers that identify the original client.
         let (is_trusted, hops) = (trusted.iter().any(|it| it.contains(&client)), self.hops_left());
         headers.write_end_to_end(&mut out, |name| {
             let is_rewritten = is_among(name, &["host", "via", "x-forwarded-for"])

@@ -1,4 +1,4 @@
-//! A connection to a client or an instance, with what has been read from it and not yet used.
+//! A buffered connection to a client or an instance.
 
 use std::{io, net::SocketAddr, time::Duration};
 
@@ -12,9 +12,9 @@ use tokio::{
     time::timeout,
 };
 
-/// For which a client may take nothing of a reply, or send nothing of a request's body.
+/// How long a client may go without reading any of a reply, or sending any of a request's body.
 pub const STALL: Duration = Duration::from_mins(1);
-/// Of a head, and of a body's trailers.
+/// The maximum size of a head, and of a body's trailers.
 pub const LARGEST_HEAD: usize = 64 << 10;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
@@ -36,7 +36,7 @@ impl Stream {
         Ok(Self::new(timeout(CONNECT_WITHIN, TcpStream::connect(address)).await??))
     }
 
-    /// Whether the other end has neither closed it nor sent anything.
+    /// Returns whether the peer has neither closed the connection nor sent anything.
     pub fn is_silent(&self) -> bool {
         let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
         self.reader.buffer.is_empty()
@@ -52,7 +52,7 @@ pub struct Reader<R> {
 pub enum NoHead {
     Closed,
     TooLarge,
-    /// What has come is no HTTP, so there is no end to wait for.
+    /// The input is not HTTP, so there is no end of head to wait for.
     Garbage,
 }
 
@@ -61,19 +61,19 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Self { source, buffer: BytesMut::new() }
     }
 
-    /// False once the other end has closed its side.
+    /// Reads more input. Returns false once the peer has closed its side.
     pub async fn fill(&mut self) -> io::Result<bool> {
         self.buffer.reserve(if self.buffer.is_empty() { CHUNK } else { CHUNK / 4 });
         Ok(self.source.read_buf(&mut self.buffer).await? > 0)
     }
 
-    /// Throws away what comes next. False once nothing more will.
+    /// Discards buffered input and reads more. Returns false at the end of input.
     pub async fn discard(&mut self) -> bool {
         self.buffer.clear();
         self.fill().await.unwrap_or(false)
     }
 
-    /// The next head with the empty line that ends it. Nothing is lost if this is cancelled.
+    /// Reads the next head, including the empty line that ends it. Cancellation safe.
     pub async fn head(&mut self) -> Result<Vec<u8>, NoHead> {
         let mut searched = 0_usize;
         loop {
@@ -107,7 +107,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     }
 }
 
-/// Writes all of it, unless the other end takes nothing for as long as `stall`.
+/// Writes all of `bytes`. Fails if the peer accepts nothing for the duration of `stall`.
 pub async fn send(
     to: &mut (impl AsyncWrite + Unpin),
     mut bytes: &[u8],

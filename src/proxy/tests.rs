@@ -12,7 +12,7 @@ use super::{
     stream::{Reader, STALL},
 };
 
-/// What a chunked body comes to, and what is left after it.
+/// Returns a chunked body as it is re-encoded, and the input left after it.
 fn rechunked(body: &str) -> Result<(String, Vec<u8>), Fault> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let (from, to, progress) =

@@ -1,5 +1,6 @@
-//! A pure function from a service, its instances, its routes' view of them and the time to the
-//! next moves. It remembers nothing, so an agent that starts anew carries on where the last left off.
+//! Rollout decisions: a pure function from a service's goal, its instances, their status in routes
+//! and the time to the next moves. It keeps no state, so a restarted agent continues where the last
+//! one stopped.
 
 mod round;
 #[cfg(test)]
@@ -11,41 +12,43 @@ pub use round::next;
 
 use crate::model::{Generation, ProcessReport, ProcessState, Span, Timestamp};
 
-/// A process that has exited this often is not just unlucky.
+/// The number of crashes at which a process counts as crash-looping.
 const CRASH_LOOP: u32 = 3;
 
 #[derive(Clone, Debug)]
 pub struct Goal {
-    /// Those that are to run in this place.
+    /// The instance indices that should run on this host.
     pub indices: BTreeSet<u32>,
-    /// False while it is another host's turn to take instances down.
+    /// False while it is another host's turn to stop instances.
     pub may_begin: bool,
     pub course: Course,
-    /// The port of instance 0, where ports are fixed.
+    /// The port of instance 0, if ports are fixed.
     pub first_port: Option<u16>,
-    /// An index never has two instances, even where their ports would allow it.
+    /// Whether an old instance must stop before its replacement starts, even if their ports do not
+    /// clash.
     pub stop_first: bool,
     pub batch_size: usize,
-    /// The indices that were last taken to the new version. Empty before a rollout has begun.
+    /// The indices in the latest batch moved to the new version. Empty before a rollout starts.
     pub batch: BTreeSet<u32>,
-    /// They had instances before.
+    /// Whether the batch replaces existing instances, as opposed to adding new ones.
     pub batch_replaces: bool,
     pub timeout: Duration,
-    /// For which an instance of an unproven version has to stay healthy.
+    /// How long an instance of an unproven version must stay healthy.
     pub min_healthy: Duration,
 }
 
-/// Which version is the current one, on which instances start.
+/// Which version is current, meaning the version that new instances start on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Course {
-    /// There is none.
+    /// There is no version to start instances on.
     Stranded,
-    /// The last good one, since the desired one has failed or has to wait. Only what has failed
-    /// is replaced.
+    /// The last good version, because the desired one has failed or must wait. Only failed
+    /// instances are replaced.
     Holding,
-    /// The desired one, with no other to go back to.
+    /// The desired version, with no other version to fall back to.
     Rolling,
-    /// The desired one, in place of a good one. With `fallback`, the two can run side by side.
+    /// The desired version, replacing a good one. If `fallback` is set, the two can run side by
+    /// side.
     Trying { fallback: bool },
 }
 
@@ -59,27 +62,29 @@ pub struct Slot {
 #[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Instance {
     pub slot: Slot,
-    /// It is on the current version.
+    /// Whether the instance runs the current version.
     pub current: bool,
-    /// It is on the last good version.
+    /// Whether the instance runs the last good version.
     pub proven: bool,
-    /// It may serve, but it has yet to show that it does not crash soon after its start.
+    /// Whether the instance may serve traffic but has not yet stayed up long enough to rule out an
+    /// early crash.
     pub on_trial: bool,
     pub port: Option<u16>,
     pub stage: Stage,
     pub process: ProcessReport,
-    /// Every balancer that answers has it as it should.
+    /// Whether the instance's membership is up to date on every reachable balancer.
     pub joined: bool,
     pub shut_out: Option<ShutOut>,
-    /// Set while some balancer may still be using it: the longest that it waits for that.
+    /// The drain timeout. Set while a balancer may still be using the instance.
     pub held: Option<Duration>,
 }
 
-/// A balancer cannot take an instance, and would be left with nothing if the old ones went.
+/// A balancer cannot accept an instance, and would have no members left if the old instances
+/// stopped.
 #[derive(Clone, Debug)]
 pub struct ShutOut {
     pub reason: String,
-    /// For long enough to be reported.
+    /// Whether this has lasted long enough to be reported.
     pub lasting: bool,
 }
 
@@ -87,49 +92,49 @@ pub struct ShutOut {
 pub enum Stage {
     Creating(Timestamp),
     Settled,
-    /// Its create ended without it being healthy.
+    /// The create step ended without the instance becoming healthy.
     Flawed,
     Deleting(Timestamp),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Move {
-    /// These indices are the next to go to the current version.
+    /// Selects the next indices to move to the current version.
     Batch {
         indices: BTreeSet<u32>,
         replaces: bool,
     },
     Start(u32),
-    /// Starts one on the last good version.
+    /// Starts an instance on the last good version.
     FallBack(u32),
-    /// It is healthy: its create succeeds, and it may get traffic.
+    /// Completes the create step of a healthy instance, which may then receive traffic.
     Admit(Slot),
-    /// It did not turn healthy.
+    /// Fails the create step of an instance that did not become healthy.
     Reject {
         slot: Slot,
         reason: String,
     },
-    /// The new version has failed at this index, and the rollout stops.
+    /// Stops the rollout, because the new version failed at this index.
     Halt {
         index: u32,
         reason: String,
     },
-    /// It is no longer wanted, before its create has ended.
+    /// Gives up on an instance that is no longer wanted, before its create step has finished.
     Abandon(Slot),
-    /// A flawed one has turned healthy after all.
+    /// Clears the failure of an instance that became healthy after its create step failed.
     Absolve(Slot),
-    /// Its delete begins, which takes it out of the balancers.
+    /// Starts an instance's delete step, which removes it from the balancers.
     Retire(Slot),
     Stop {
         slot: Slot,
         drained: bool,
     },
-    /// It has stopped, and its delete succeeds.
+    /// Completes the delete step of an instance that has stopped.
     Forget(Slot),
 }
 
 impl Move {
-    /// Of the instance that it is on, unless it is about the rollout as a whole.
+    /// Returns the index of the move's instance, or `None` if the move concerns the whole rollout.
     pub fn index(&self) -> Option<u32> {
         match self {
             Self::Batch { .. } | Self::Halt { .. } => None,
@@ -148,11 +153,11 @@ impl Move {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Working,
-    /// The count is right, and a rollout is under way.
+    /// The instance count is correct, and a rollout is in progress.
     Rolling,
-    /// The right indices are up, healthy and in the balancers.
+    /// All desired instances are running, healthy and in the balancers.
     Steady,
-    /// Some are missing, and there is no version to start them on.
+    /// Some instances are missing, and there is no version to start them on.
     Short,
     Ailing {
         index: u32,
@@ -160,7 +165,7 @@ pub enum Verdict {
     },
 }
 
-/// Why a process that is not healthy should no longer be waited for.
+/// Returns why a process counts as failed, or `None` if it is healthy or may still become healthy.
 pub fn ailment(process: &ProcessReport, timeout: Duration, now: Timestamp) -> Option<String> {
     let reason = process.reason.as_deref().unwrap_or("it is still starting");
     match process.state {

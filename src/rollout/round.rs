@@ -1,4 +1,4 @@
-//! The decisions of one round.
+//! Decides the moves of one rollout round.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 use super::{CRASH_LOOP, Course, Goal, Instance, Move, ShutOut, Stage, Verdict, ailment};
 use crate::model::{ProcessState, Timestamp};
 
-/// At most one move for each index.
+/// Returns the next moves, at most one per index, and the service's status.
 pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, Verdict) {
     let mut indices: Indices = goal.indices.iter().map(|&index| (index, Vec::new())).collect();
     for instance in instances {
@@ -34,7 +34,7 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
         round.fill(&indices);
         round.replace(&indices);
     }
-    // Where the old instance goes first, an index is down while its batch changes over.
+    // If old instances stop first, an index is down while its batch is replaced.
     let has_gap = goal.batch_replaces && goal.old_goes_first();
     let is_up = |(index, copies): (&u32, &Vec<&Instance>)| {
         copies.iter().any(|copy| copy.is_serving()) || (has_gap && goal.batch.contains(index))
@@ -49,7 +49,7 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
 }
 
 impl Goal {
-    /// Whether an instance has to stop before its successor can start.
+    /// Returns whether an instance must stop before its replacement can start.
     pub fn old_goes_first(&self) -> bool {
         self.first_port.is_some() || self.stop_first
     }
@@ -62,7 +62,8 @@ impl Goal {
         self.course != Course::Holding && !self.batch.is_empty()
     }
 
-    /// It is starting on the last good version, for a scale-up that could not wait for the new one.
+    /// Returns whether the instance is starting on the last good version, for a scale-up that could
+    /// not wait for the new one.
     fn is_stand_in(&self, instance: &Instance) -> bool {
         matches!(instance.stage, Stage::Creating(_))
             && instance.proven
@@ -71,7 +72,7 @@ impl Goal {
     }
 }
 
-/// The copies that each index has.
+/// The instances at each index.
 type Indices<'a> = BTreeMap<u32, Vec<&'a Instance>>;
 
 struct Round<'a> {
@@ -79,12 +80,12 @@ struct Round<'a> {
     instances: &'a [Instance],
     now: Timestamp,
     moves: Vec<Move>,
-    /// The indices that have a move or a step already.
+    /// The indices that already have a move or a running step.
     taken: BTreeSet<u32>,
 }
 
 impl Round<'_> {
-    /// The move for the copies that an index has: anything but starting another.
+    /// Returns the next move for the existing instances at an index. Never starts a new instance.
     fn tend(&self, index: u32, copies: &[&Instance]) -> Option<Move> {
         let goal = self.goal;
         if let Some(busy) = copies.iter().find(|copy| copy.is_in_flight()) {
@@ -142,7 +143,8 @@ impl Round<'_> {
         }
     }
 
-    /// A new version fails with any of its instances, also one that has been serving.
+    /// Returns a `Halt` if any instance of the new version has failed, including one that was
+    /// already serving.
     fn failure(&self) -> Option<Move> {
         let rejected = |slot| {
             self.moves.iter().find_map(|step| match step {
@@ -165,8 +167,8 @@ impl Round<'_> {
         })
     }
 
-    /// Starts the indices that have no instance. Where that comes with a new version, they are
-    /// its first batch. Once one is under way, they do not wait to see how that goes.
+    /// Starts instances at empty indices. If they come with a new version, they form its first
+    /// batch. If a rollout is already in progress, they do not wait for its result.
     fn fill(&mut self, indices: &Indices) {
         let goal = self.goal;
         let empty = indices.iter().filter(|(_, copies)| copies.is_empty()).map(|(&index, _)| index);
@@ -184,7 +186,7 @@ impl Round<'_> {
         }
     }
 
-    /// Takes instances to the current version: those of the batch, and after them the next batch.
+    /// Moves instances to the current version: first the current batch, then the next.
     fn replace(&mut self, indices: &Indices) {
         let goal = self.goal;
         let mut outdated: Vec<&Instance> = (indices.values())
@@ -201,7 +203,7 @@ impl Round<'_> {
         let mut due: BTreeSet<u32> =
             outdated.iter().filter(is_due).map(|old| old.slot.index).collect();
         let is_changing = |copies: &Vec<&Instance>| match copies[..] {
-            // One that ails for reasons of its own holds up no rollout.
+            // An instance that is unhealthy for unrelated reasons does not block the rollout.
             [only] if only.current => {
                 !only.can_take_over()
                     && (only.is_in_flight()
@@ -216,7 +218,8 @@ impl Round<'_> {
             && due.is_empty()
             && !indices.values().any(is_changing)
         {
-            // Where the ports shift, an index waits until the one that has its port has moved on.
+            // If the ports shift, an index waits until the instance using its new port has been
+            // replaced.
             let evicts = |old: &Instance| {
                 self.holder(old.slot.index)
                     .is_some_and(|it| it.slot != old.slot && !self.taken.contains(&it.slot.index))
@@ -224,7 +227,7 @@ impl Round<'_> {
             if !outdated.iter().all(|old| evicts(old)) {
                 outdated.retain(|old| !evicts(old));
             }
-            // One that is down already is the least to lose.
+            // Replace unhealthy instances first, since that costs no capacity.
             outdated.sort_by_key(|old| old.is_healthy());
             due.extend(outdated.iter().take(goal.batch_size).map(|old| old.slot.index));
             self.moves.extend(
@@ -236,7 +239,7 @@ impl Round<'_> {
         }
     }
 
-    /// The instance that has to go before one can start at `index`.
+    /// Returns the instance that must stop before one can start at `index`.
     fn holder(&self, index: u32) -> Option<&Instance> {
         let port = self.goal.first_port.map(|first| u32::from(first) + index);
         self.instances.iter().find(|other| {

@@ -35,7 +35,7 @@ fn halted(count: u32, batch: &[u32]) -> Goal {
     Goal { course: Course::Holding, ..trying(count, batch) }
 }
 
-/// An instance's version: whether it is the current one, and whether it is the last good one.
+/// An instance's version: whether it is current, and whether it is the last good one.
 type On = (bool, bool);
 const GOOD: On = (true, true);
 const OLD: On = (false, true);
@@ -267,7 +267,7 @@ fn a_scale_down_does_not_wait_for_a_slow_start() {
     assert_eq!(moves(&steady(0), &[starting(0, 1, GOOD)]), [Move::Abandon(slot(0, 1))]);
 }
 
-/// Carries out moves in a world where everything succeeds at once.
+/// Applies a move, simulating a world in which every step succeeds immediately.
 fn obey(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
     let mut change = |slot: &Slot, change: fn(&mut Instance)| {
         instances.iter_mut().filter(|i| i.slot == *slot).for_each(change);

@@ -1,8 +1,8 @@
-//! The values of `.env` and of `env_file`s as they were applied, kept in the state folder.
+//! Copies of the `.env` and `env_file` values as they were applied, stored in the state folder.
 //!
-//! An instance comes back with these after a crash or a reboot, whatever the files say by then, and
-//! they stay masked in its log. They are encrypted with a key beside them, so that no search of the
-//! disk shows one; what protects them is that the folder is private.
+//! After a crash or reboot an instance restarts with these values, even if the files have changed,
+//! and they stay masked in its log. They are encrypted with a key stored next to them, which only
+//! hides them from a search of the disk. The real protection is that the folder is private.
 
 use std::{
     fs::{self, File},
@@ -14,7 +14,7 @@ use std::{
 use super::{dotenv::Variables, keys};
 use crate::os::{Folder, files};
 
-/// Of each secret and each file, this many versions stay: those that were last used.
+/// How many of the most recently used versions of each secret and file are kept.
 const KEPT: usize = 50;
 const KEY: &str = "key";
 
@@ -29,7 +29,7 @@ impl Versions {
         Self::named(folder, &format!("{SECRET}{name:.200}"))
     }
 
-    /// `id` stands for the file's path.
+    /// `id` identifies the file's path.
     pub fn of_file(folder: &Folder, id: &str) -> Self {
         Self::named(folder, &format!("file-{id}"))
     }
@@ -52,14 +52,14 @@ impl Versions {
         serde_json::from_str(&keys::decrypt(&key, &text)?).ok()
     }
 
-    /// It then counts as the last used.
+    /// Reads a version, and marks it as the most recently used.
     pub fn recall(&self, id: &str) -> Option<Variables> {
         let variables = self.read(id)?;
         let _ = File::open(self.folder.join(id)).and_then(|it| it.set_modified(SystemTime::now()));
         Some(variables)
     }
 
-    /// It is on disk when this returns.
+    /// Durably saves a version, and deletes the least recently used ones beyond the limit.
     pub fn remember(&self, id: &str, variables: &Variables) -> io::Result<()> {
         if self.recall(id).is_some() {
             return Ok(());
@@ -81,7 +81,7 @@ impl Versions {
 
 const SECRET: &str = "secret-";
 
-/// Each version with its id, and whether it is of a secret.
+/// Returns every saved version as `(is_secret, id, variables)`.
 pub fn all(folder: &Folder) -> Vec<(bool, String, Variables)> {
     let names = fs::read_dir(folder.applied_values()).into_iter().flatten().flatten();
     let mut found = Vec::new();
@@ -93,7 +93,7 @@ pub fn all(folder: &Folder) -> Vec<(bool, String, Variables)> {
     found
 }
 
-/// It makes no state folder where there is none.
+/// Returns the encryption key, creating it if necessary. Does not create a missing state folder.
 fn key(root: &Path) -> io::Result<Vec<u8>> {
     let path = root.join(KEY);
     if !path.exists() {
@@ -104,7 +104,8 @@ fn key(root: &Path) -> io::Result<Vec<u8>> {
     fs::read(path)
 }
 
-/// A command and the agent may write one file at once, so each stages it under a name of its own.
+/// Writes through a unique temporary file, because a command and the agent may write the same file
+/// concurrently.
 fn write_new(path: &Path, text: &str, overwrite: bool) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     let mut staged = tempfile::NamedTempFile::new_in(folder)?;

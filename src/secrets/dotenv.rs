@@ -1,8 +1,8 @@
-//! Reads `.env` and its like, in the spellings of Laravel, Symfony, Node and Compose. No error quotes
-//! the file.
+//! Parses `.env` files, accepting the syntax of Laravel, Symfony, Node and Compose. Errors never
+//! quote the file.
 //!
-//! In trueup's own `.env` nothing is expanded, so a password may hold `$`, and a command and the agent
-//! read the same value whatever their environments. [`super::expansion`] is for an `env_file`.
+//! Nothing is expanded in trueup's own `.env`, so a password may contain `$`, and a command and the
+//! agent read the same value whatever their environments. [`super::expansion`] handles `env_file`s.
 
 use std::{collections::BTreeMap, env, fs, path::Path};
 
@@ -20,7 +20,7 @@ pub const NO_ASSIGNMENT: &str = "write NAME=value";
 
 pub type Variables = BTreeMap<String, String>;
 
-/// A file that is not there holds nothing.
+/// Reads the project's `.env`. A missing file counts as empty.
 pub fn read(folder: &Folder) -> Result<Variables, String> {
     match fs::exists(folder.dotenv()) {
         Ok(false) => Ok(Variables::new()),
@@ -28,7 +28,7 @@ pub fn read(folder: &Folder) -> Result<Variables, String> {
     }
 }
 
-/// From the file, or else the environment. One that is empty counts as not set.
+/// Returns a setting from the file, or else from the environment. An empty value counts as unset.
 pub fn setting(file: &Variables, name: &str) -> Option<String> {
     file.get(name).cloned().or_else(|| env::var(name).ok()).filter(|value| !value.is_empty())
 }
@@ -38,7 +38,7 @@ pub fn load(folder: &Folder, name: &Path) -> Result<String, String> {
         .map_err(|error| format!("cannot read {}: {}", name.display(), root_cause(&error)))
 }
 
-/// One of the pieces that a value is written in, without its quotes.
+/// One quoted or unquoted segment of a value, without its quotes.
 pub(super) enum Piece<'a> {
     Unquoted(&'a str),
     Single(String),
@@ -46,8 +46,8 @@ pub(super) enum Piece<'a> {
     Backticks(&'a str),
 }
 
-/// Gives each name with its value, which is `None` where a line has only the name. An error begins
-/// with the number of its line.
+/// Calls `take` with each name and its value, which is `None` if the line has only a name. Errors
+/// start with the line number.
 pub(super) fn for_each<'a>(
     text: &'a str,
     mut take: impl FnMut(&'a str, Option<Vec<Piece<'a>>>) -> Result<(), String>,
@@ -68,9 +68,10 @@ pub(super) fn for_each<'a>(
     Ok(())
 }
 
-/// With the offset at which its value starts.
+/// Returns the name that a line assigns, and the offset of its value.
 fn name_in(line: &str) -> Result<(&str, Option<usize>), String> {
-    // Node and Compose also take `NAME: value`. Capitals tell that from a sentence.
+    // Node and Compose also accept `NAME: value`. Requiring capitals distinguishes that from a
+    // sentence.
     let colon = line.find(": ").filter(|&at| !line[..at].contains(|c: char| c.is_lowercase()));
     let sign = [line.find('='), colon].into_iter().flatten().min();
     let left = sign.map_or(uncommented(line), |at| &line[..at]);
@@ -83,7 +84,7 @@ fn name_in(line: &str) -> Result<(&str, Option<usize>), String> {
     Ok((name, sign.map(|at| at + 1)))
 }
 
-/// The value at the start of `text`, and the lines after it.
+/// Parses the value at the start of `text`, and returns it with the remaining lines.
 fn value(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
     let (line, after) = text.split_once('\n').unwrap_or((text, ""));
     let start = &text[line.len() - line.trim_start().len()..];
@@ -95,7 +96,8 @@ fn value(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
     }
 }
 
-/// `None` where more than a comment is left of this line.
+/// Returns the text after the current line, or `None` if the rest of that line is more than a
+/// comment.
 fn next_lines(rest: &str) -> Option<&str> {
     let (tail, following) = rest.split_once('\n').unwrap_or((rest, ""));
     (tail.starts_with('#') || uncommented(tail).is_empty()).then_some(following)
@@ -130,7 +132,8 @@ fn quoted(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
     }
 }
 
-/// As Node reads `"{"a": 1}"`, and Compose `'it\'s'`: up to the last such quote of the line.
+/// Reads up to the line's last matching quote, as Node does for `"{"a": 1}"` and Compose for
+/// `'it\'s'`.
 fn with_inner_quotes(text: &str) -> Option<(Vec<Piece<'_>>, &str)> {
     let (quote, line) = text.lines().next()?.split_at(1);
     let inside = &line[..line.rfind(quote)?];
@@ -147,7 +150,7 @@ fn uncommented(text: &str) -> &str {
     text[..comment.unwrap_or(text.len())].trim()
 }
 
-/// What a backslash and `c` stand for in double quotes, if anything.
+/// Returns the character that a backslash followed by `c` means in double quotes, if any.
 pub(super) fn escaped(c: char) -> Option<char> {
     match c {
         'n' => Some('\n'),
@@ -169,7 +172,7 @@ fn unescaped(mut text: &str) -> String {
     value + text
 }
 
-/// With nothing expanded.
+/// Parses a file without expanding references.
 pub fn parse(text: &str) -> Result<Variables, String> {
     let literal = |piece| match piece {
         Piece::Unquoted(text) => text.to_owned(),
@@ -191,8 +194,8 @@ pub fn parse(text: &str) -> Result<Variables, String> {
     Ok(values)
 }
 
-/// Compose and Laravel take a line with only a name, and set nothing for it. A word that is not in
-/// capitals is more likely a slip, or a stray line of a value.
+/// Returns whether a line may consist of just this name. Compose and Laravel accept such a line and
+/// set nothing. A word that is not in capitals is more likely a typo, or a stray line of a value.
 pub(super) fn may_stand_alone(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_uppercase())
         && name.chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_')

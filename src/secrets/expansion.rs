@@ -1,23 +1,24 @@
-//! `${NAME}` and `$NAME` in an `env_file`.
+//! Expands `${NAME}` and `$NAME` in an `env_file`.
 //!
-//! A name is looked up in the variables that the record states, in the lines before it, in trueup's own
-//! `.env`, and in the program's other variables. The first and the last are known only as the program
-//! starts. Until then a value holds a mark: NUL, the sign of a [`Mark`], the name, `=`, the text to use
-//! where it is not set, NUL and `}`. No file holds a NUL.
+//! A name is looked up in the record's own variables, then earlier lines, then trueup's `.env`,
+//! then the program's other variables. The first and last are known only when the program starts.
+//! Until then the value contains a marker: NUL, the sign of a [`Mark`], the name, `=`, the fallback
+//! text, NUL and `}`. Files cannot contain NUL, so markers are unambiguous.
 
 use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, may_stand_alone};
 use crate::os::launch::INHERITED;
 
-/// Of defaults inside defaults.
+/// The maximum nesting depth of defaults.
 const DEEPEST: usize = 16;
-/// Of what a file's marks may be replaced with, in bytes. No environment is this large.
+/// The maximum total size in bytes of the values substituted for a file's markers. No real
+/// environment is this large.
 const MOST_FILLED_IN: usize = 8 << 20;
 
-/// Reads one file after another, of which a later one may use and replace the earlier ones' variables.
+/// Reads files in order. A later file may use and override the variables of earlier ones.
 pub struct Expander {
     pub variables: Variables,
     dotenv: Variables,
-    /// In bytes, for the values of references.
+    /// The remaining budget for expanded references, in bytes.
     room: u64,
 }
 
@@ -27,7 +28,7 @@ fn name_length(text: &str, more: &str) -> usize {
     if text.starts_with(|c: char| c.is_ascii_digit()) { 0 } else { length }
 }
 
-/// The text between `{` at the start and its `}`, and the rest.
+/// Splits text that starts with `{` into the part up to the matching `}`, and the rest.
 fn in_braces(text: &str) -> Option<(&str, &str)> {
     let mut depth = 0;
     let is_end = |c| {
@@ -40,17 +41,17 @@ fn in_braces(text: &str) -> Option<(&str, &str)> {
 #[derive(Clone, Copy)]
 #[repr(u8)]
 enum Mark {
-    /// Nothing has set the name so far.
+    /// The name has not been set so far.
     Required = b'{',
     WithDefault = b'[',
-    /// A file has set it, and only the record overrides that.
+    /// A file has set the name, and only the record can override it.
     Set = b'(',
 }
 
 impl Mark {
     fn of(self, name: &str, text: &str) -> String {
         match self {
-            // It has to read as empty to a later `:-`.
+            // An empty value gets no marker, so that a later `:-` sees it as empty.
             Self::Set if text.is_empty() => String::new(),
             _ => format!("\0{}{name}={text}\0}}", char::from(self as u8)),
         }
@@ -66,7 +67,7 @@ impl Expander {
         Self { variables: Variables::new(), dotenv, room: dotenv::LARGEST }
     }
 
-    /// An error begins with the number of its line.
+    /// Reads one file. Errors start with the line number.
     pub fn read(&mut self, text: &str) -> Result<(), String> {
         dotenv::for_each(text, |name, pieces| {
             let value = match (pieces, self.dotenv.get(name)) {
@@ -97,7 +98,8 @@ impl Expander {
         Ok(value)
     }
 
-    /// A `$` that starts no reference stays, and so does `$$`: both are common in passwords.
+    /// Expands references in `text`. `$$`, and a `$` that starts no reference, are kept literally,
+    /// because both are common in passwords.
     fn expand(&mut self, mut text: &str, is_quoted: bool, depth: usize) -> Result<String, String> {
         let mut value = String::new();
         while let Some(at) = text.find(['\\', '$']) {
@@ -115,7 +117,7 @@ impl Expander {
         Ok(value + text)
     }
 
-    /// The value of the reference that follows a `$`, and the text after it.
+    /// Expands the reference that follows a `$`, and returns its value with the remaining text.
     fn reference<'a>(
         &mut self,
         text: &'a str,
@@ -166,14 +168,14 @@ impl Expander {
     }
 }
 
-/// The values as they are with no program around them.
+/// Resolves the markers without any variables from a record or program.
 pub fn alone(mut variables: Variables) -> Variables {
     complete(&mut variables, &Variables::new(), |_| None);
     variables
 }
 
-/// Replaces the marks with what is `stated`, or else with what `lookup` gives. Returns the names that
-/// had no value and no default.
+/// Replaces markers with values from `stated`, or else from `lookup`. Returns the names that had
+/// neither a value nor a default.
 pub fn complete(
     variables: &mut Variables,
     stated: &Variables,

@@ -1,7 +1,8 @@
-//! The keys of a stack's fingerprints and encrypted values. They are never in the store or an export.
+//! The keys for a stack's fingerprints and encrypted values. They never appear in the store or in
+//! an export.
 //!
-//! A stack has one key, unless folders that did not have it have made others. New values take the
-//! current one, and the others only recognise and decrypt.
+//! A stack has one key, unless folders that lacked it have generated others. New values use the
+//! current key; the others only match old fingerprints and decrypt.
 
 use std::{
     collections::BTreeSet,
@@ -23,26 +24,27 @@ use crate::{
     os::{Folder, files, log_file},
 };
 
-/// Holds keys beside those in the state folder, as `state key` prints them.
+/// The environment variable that provides keys in addition to those in the state folder, in the
+/// format that `state key` prints.
 pub const VARIABLE: &str = "TRUEUP_KEY";
-/// The end of a message.
+/// The closing part of error messages about a missing key.
 pub const LACKING: &str = "this folder lacks the stack's key; set TRUEUP_KEY to what `trueup state key` prints in a folder that has it";
-/// In hexadecimal digits.
+/// The length of a key in hexadecimal digits.
 const LENGTH: usize = 64;
 
 #[derive(Clone, Default)]
 pub struct Keys {
-    /// The oldest first.
+    /// All known keys, oldest first.
     all: Vec<String>,
     current: Current,
 }
 
 #[derive(Clone, Default, PartialEq)]
 enum Current {
-    /// The store names none.
+    /// The store does not name a key.
     #[default]
     Unset,
-    /// The store names one that this folder does not have.
+    /// The store names a key that this folder does not have.
     Missing,
     Held(String),
 }
@@ -53,12 +55,12 @@ pub fn fresh() -> io::Result<String> {
     Ok(Hash::of_bytes(&random).to_string())
 }
 
-/// What the store knows a key by.
+/// Returns the id by which the store refers to a key.
 pub fn id_of(key: &str) -> String {
     format!("{:.16}", Hash::of_bytes(format!("id of {key}").as_bytes()))
 }
 
-/// The key in `TRUEUP_KEY` that is to be a new stack's.
+/// Returns the key in `TRUEUP_KEY` that a new stack should use.
 pub fn given(folder: &Folder) -> Option<String> {
     listed_in(&variable(folder)).next_back()
 }
@@ -72,7 +74,7 @@ fn listed_in(text: &str) -> impl DoubleEndedIterator<Item = String> {
 }
 
 impl Keys {
-    /// Those that the folder has.
+    /// Reads the keys in the state folder and in `TRUEUP_KEY`.
     pub fn read(folder: &Folder) -> Self {
         let saved = fs::read_to_string(folder.key()).unwrap_or_default();
         Self::default().with(listed_in(&saved).chain(listed_in(&variable(folder))))
@@ -113,7 +115,8 @@ impl Keys {
         if let Current::Held(key) = &self.current { Some(key) } else { None }
     }
 
-    /// Adds them to the state folder's file. Appending loses no key that another process saves.
+    /// Saves the keys to the state folder. It appends, so that keys saved concurrently by another
+    /// process are not lost.
     pub fn save(&self, folder: &Folder) -> io::Result<()> {
         let saved = fs::read_to_string(folder.key()).unwrap_or_default();
         let new: Vec<_> = self.all.iter().filter(|key| !saved.contains(*key)).cloned().collect();
@@ -127,7 +130,7 @@ impl Keys {
         files::sync_folder(&folder.state())
     }
 
-    /// Under each key, the current one first.
+    /// Returns a value's fingerprint under each key, starting with the current one.
     pub fn fingerprints<'a>(
         &'a self,
         name: &'a str,
@@ -151,7 +154,8 @@ impl Keys {
         self.all.iter().find_map(|key| decrypt(key.as_bytes(), encrypted))
     }
 
-    /// All of them, in a form that only the [`Recipient`] with this public key can read.
+    /// Returns all keys, encrypted so that only the [`Recipient`] with this public key can read
+    /// them.
     pub fn parcel_for(&self, public: &str) -> Option<String> {
         let sender = Recipient::new()?;
         let keys = encrypt(&sender.shared_with(public)?, &self.all.join(","))?;
@@ -159,7 +163,7 @@ impl Keys {
     }
 }
 
-/// A process that asks another folder for its keys.
+/// A temporary key pair with which a process requests the keys from another folder.
 pub struct Recipient {
     private: PrivateKey,
     pub public: String,
@@ -182,8 +186,8 @@ impl Recipient {
     }
 }
 
-/// AES-GCM-SIV is made for a nonce that repeats. Equal texts then encrypt alike, which lets the
-/// planner compare them, and nothing else shows.
+/// AES-GCM-SIV tolerates a repeated nonce. Equal plaintexts then give equal ciphertexts, which lets
+/// the planner compare them, and nothing else is revealed.
 fn cipher(key: &[u8]) -> Option<(LessSafeKey, Nonce)> {
     let derived = Sha256::new().chain_update("encryption with ").chain_update(key).finalize();
     let cipher = LessSafeKey::new(UnboundKey::new(&AES_256_GCM_SIV, &derived).ok()?);

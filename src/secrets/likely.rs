@@ -1,4 +1,4 @@
-//! Which values count as secrets where nobody has said so: in an `env_file`, and among outputs.
+//! Heuristics that detect undeclared secrets in `env_file`s and outputs.
 
 use percent_encoding::percent_decode_str;
 
@@ -22,9 +22,10 @@ const SECRET_WORDS: &[&str] = &[
     "token",
     "tokens",
 ];
-/// These count also at the end of a longer word, as in `PGPASSWORD`.
+/// These also match at the end of a longer word, as in `PGPASSWORD`.
 const SECRET_ENDINGS: &[&str] = &["passwd", "password", "passwords", "secret", "secrets"];
-/// A name that ends so says where a secret is or how it is used, and does not hold it.
+/// A name that ends in one of these describes where a secret is or how it is used, rather than
+/// containing it.
 const PLAIN_LAST_WORDS: &[&str] = &[
     "algorithm",
     "arn",
@@ -62,7 +63,8 @@ const PLAIN_LAST_WORDS: &[&str] = &[
 const PLAIN_VALUES: &[&str] =
     &["", "0", "1", "false", "no", "none", "null", "off", "on", "true", "yes"];
 
-/// The words of `DB_PASSWORD`, `db-password` and `dbPassword` alike.
+/// Splits a name into lower-case words, so that `DB_PASSWORD`, `db-password` and `dbPassword` are
+/// equivalent.
 fn words(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     for (before, c) in [' '].into_iter().chain(name.chars()).zip(name.chars()) {
@@ -86,7 +88,8 @@ pub fn is_secret_name(name: &str) -> bool {
         && !ends_plainly(name)
 }
 
-/// Whether it changes between digits, capitals and small letters more often than words do.
+/// Returns whether a word looks random: it is very long, or alternates between digits, upper case
+/// and lower case more often than real words do.
 fn is_random(word: &str) -> bool {
     let changes = word.as_bytes().windows(2).filter(|pair| {
         pair[0].is_ascii_digit() != pair[1].is_ascii_digit()
@@ -102,7 +105,7 @@ fn has_random_word(text: &str) -> bool {
     text.split(|c: char| !c.is_ascii_alphanumeric()).any(is_random)
 }
 
-/// The passwords in the URLs of a text, and the values of `password=…` and the like.
+/// Returns the passwords in a text's URLs, and the values of pairs such as `password=…`.
 pub fn credentials_in(text: &str) -> Vec<String> {
     let in_urls = text.split("://").skip(1).filter_map(|rest| {
         let authority = rest.split(|c: char| c == '/' || c.is_whitespace()).next()?;
@@ -127,7 +130,8 @@ pub fn is_private_key(text: &str) -> bool {
     text.contains("PRIVATE KEY-----")
 }
 
-/// The values of an `env_file`, or the parts of them, that are to be masked, each with its name.
+/// Returns the values of an `env_file`, or parts of them, that should be masked, each with its
+/// name.
 pub fn among(variables: &Variables) -> Vec<(&str, String)> {
     let mut found = Vec::new();
     for (name, value) in variables.iter().filter(|(_, value)| !is_plain_value(value)) {
@@ -138,7 +142,7 @@ pub fn among(variables: &Variables) -> Vec<(&str, String)> {
         if is_secret_name(name) || is_private_key(value) || (!is_url && looks_secret()) {
             parts.push(value.clone());
         } else if is_url {
-            // A webhook has its token in its path, and a DSN in place of a user.
+            // A webhook URL has its token in the path, and a DSN has it in place of the user name.
             parts.extend(
                 value
                     .split(['/', '?', '&', '=', '@', ':'])

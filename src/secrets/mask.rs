@@ -1,4 +1,4 @@
-//! Takes secrets' values out of what servers and scripts say, however they have encoded them.
+//! Masks secret values in the output of servers and scripts, including their common encodings.
 
 use std::{
     cmp::Reverse,
@@ -24,41 +24,43 @@ use crate::model::{
     seal::{self, Form, Seal},
 };
 
-/// A shorter value would be found everywhere, and so counts only as a word of its own.
+/// A shorter value would match almost anywhere, so it is masked only as a whole word.
 const SHORTEST: usize = 4;
-/// The same for a value in Base64.
+/// The minimum length at which a value's Base64 form is masked.
 const SHORTEST_BASE64: usize = 8;
-/// The same for one line of a value, which may be as common as the first of a certificate.
+/// The minimum length at which one line of a multi-line value is masked. Shorter lines may be as
+/// common as a certificate's first line.
 const SHORTEST_LINE: usize = 40;
-/// The same where the lines of a value come one by one.
+/// The minimum length of such a line when output is masked one line at a time.
 const SHORTEST_ALONE: usize = 8;
-/// The same for a value that is looked for whatever white space is in it.
+/// The minimum length at which a value is matched regardless of whitespace.
 const SHORTEST_LOOSE: usize = 16;
-/// A shorter lower-case word or number may be in an output by chance, as `postgres` is in an id.
-/// Sealing it there would lose that id at the next rotation.
+/// A shorter lower-case word or number may appear in an output by coincidence, like `postgres` in
+/// an id. Replacing it with a secret reference would corrupt that id at the next rotation.
 const SHORTEST_UNMISTAKABLE: usize = 10;
 
 pub struct Mask<'a> {
     pub(super) vault: &'a Vault,
-    /// The secrets that the call was given.
+    /// The names of the secrets that were passed to the call.
     given: BTreeSet<String>,
-    /// Values that are no longer known, and can only be recognised by these fingerprints.
+    /// The fingerprints of former values, which are no longer known and can be recognised only by
+    /// these.
     stale: BTreeMap<String, BTreeSet<String>>,
-    /// Values that no `.env` has, and that the call has met.
+    /// Values discovered during the call that are not in any `.env`.
     learned: Mutex<Vec<Arc<Traces>>>,
 }
 
-/// One secret's value, and all that gives it away.
+/// One secret's value, and the patterns that reveal it.
 pub(super) struct Traces {
     name: String,
-    /// With none, no seal can stand for it.
+    /// Without a fingerprint, the value cannot be replaced by a secret reference.
     fingerprint: Option<String>,
     value: String,
     needles: Vec<Needle>,
 }
 
 impl Vault {
-    /// For a call that has to do with `seals`.
+    /// Returns a mask for a call that involves these secret references.
     pub fn mask(&self, seals: Vec<Seal>) -> Mask<'_> {
         let given =
             seals.iter().filter(|seal| !seal.pinned).map(|seal| seal.name.clone()).collect();
@@ -108,7 +110,8 @@ impl Traces {
     fn unsealed(name: &str, value: &str) -> Self {
         let lines = value.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE);
         let mut parts: Vec<_> = [value].into_iter().chain(lines).map(str::to_owned).collect();
-        // Inside longer Base64 text a value starts at any of three places, and shares its end digits.
+        // Within longer Base64 text, a value can start at any of three alignments, and shares its
+        // first and last digits with its neighbours.
         for bytes in (0..3).filter_map(|skip| value.as_bytes().get(skip..)) {
             let whole = &bytes[..bytes.len() / 3 * 3];
             let encoded = [STANDARD_NO_PAD, URL_SAFE_NO_PAD].map(|alphabet| alphabet.encode(whole));
@@ -151,12 +154,12 @@ impl Traces {
 }
 
 impl Mask<'_> {
-    /// For an operator to read.
+    /// Masks text for display to an operator.
     pub fn text(&self, text: &str) -> String {
         self.replace(text, false)
     }
 
-    /// From now on, it masks this value too.
+    /// Adds a value to be masked from now on.
     pub fn learn(&self, name: &str, value: &str) {
         let mut learned = self.learned.lock();
         let mut known = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
@@ -165,14 +168,15 @@ impl Mask<'_> {
         }
     }
 
-    /// All that it masks, each with its name, for another process to [`Self::learn`].
+    /// Returns the names and values of everything that is masked, for another process to
+    /// [`Self::learn`].
     pub fn values(&self) -> Vec<(String, String)> {
         let learned = self.learned.lock();
         let all = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
         all.map(|it| (it.name.clone(), it.value.clone())).collect()
     }
 
-    /// For a line of text on its own, in which a value of several lines can only be in part.
+    /// Masks a single line of text, including any individual line of a multi-line secret.
     pub fn line(&self, text: &str) -> String {
         let learned = self.learned.lock().clone();
         let all = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
@@ -189,7 +193,7 @@ impl Mask<'_> {
         })
     }
 
-    /// For a file's content, which need not be text.
+    /// Masks a file's content, which need not be valid UTF-8.
     pub fn bytes(&self, content: &[u8]) -> Vec<u8> {
         let mut masked = Vec::with_capacity(content.len());
         for chunk in content.utf8_chunks() {
@@ -199,14 +203,14 @@ impl Mask<'_> {
         masked
     }
 
-    /// For the name of an output, which only a value that cannot be there by chance may change.
+    /// Masks an output's name, but only if it contains a value that cannot be there by coincidence.
     pub(super) fn known_in(&self, name: &str) -> String {
         let sealed = self.replace(name, true);
         if sealed == name { sealed } else { self.text(name) }
     }
 
-    /// Whether a piece of a sealed output still has a secret: one that has been made up, or one of
-    /// the call's that could not be told from chance.
+    /// Returns whether a literal piece of a stored output still contains a secret: a generated one,
+    /// or one of the call's that was too ambiguous to replace.
     pub(super) fn is_left_in(&self, piece: &str) -> bool {
         let (haystack, learned) = (Haystack::new(piece), self.learned.lock().clone());
         let is_ours = |it: &&Traces| it.fingerprint.is_none() || self.given.contains(&it.name);
@@ -215,7 +219,7 @@ impl Mask<'_> {
         all.any(|it| !it.places(piece, &haystack, it.is_mistakable()).is_empty())
     }
 
-    /// With `seal`, known values turn into seals.
+    /// Masks a JSON value. With `seal`, known secrets become secret references instead.
     pub fn value(&self, value: &Value, seal: bool) -> Value {
         match value {
             Value::Array(items) => items.iter().map(|item| self.value(item, seal)).collect(),
@@ -233,7 +237,8 @@ impl Mask<'_> {
     }
 
     fn replace(&self, text: &str, seal: bool) -> String {
-        // Text from outside that passed for a seal could have a secret sent wherever it goes.
+        // Neutralise anything in outside text that looks like a secret reference. Otherwise it
+        // could be expanded to a real secret wherever the text is sent.
         let text = seal::bare(text);
         let recognised = self.recognised(&text);
         let mut found = Vec::new();
@@ -262,14 +267,15 @@ impl Mask<'_> {
         masked + &text[done..]
     }
 
-    /// It may follow a rotation only where the output is sure to have the value from the call.
+    /// Returns the secret reference for a match. It is pinned to this value, and so does not follow
+    /// a rotation, unless the output certainly echoes a secret passed to the call.
     fn seal_for(&self, traces: &Traces, found: &str) -> Seal {
         let seal = Seal::new(&traces.name, traces.fingerprint.as_deref().unwrap_or_default());
         let is_echo = self.given.contains(&seal.name) && !self.vault.is_stale(&seal);
         Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
     }
 
-    /// Finds a replaced value by its fingerprint, where it stands as a word of its own.
+    /// Finds former secret values by their fingerprints, where they appear as whole words.
     fn recognised(&self, text: &str) -> Vec<Traces> {
         let mut found = Vec::new();
         for (name, fingerprints) in &self.stale {

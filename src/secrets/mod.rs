@@ -1,5 +1,5 @@
-//! Secrets' values, which are never in the store as they are. A [`Vault`] puts them in for the length of one call,
-//! and a [`Mask`] takes them out of whatever comes back.
+//! Secret values, which are never stored in plain text. A [`Vault`] substitutes them for the
+//! duration of one call, and a [`Mask`] removes them from whatever the call returns.
 
 pub mod applied;
 pub mod dotenv;
@@ -28,37 +28,38 @@ use crate::{
     os::Folder,
 };
 
-/// Where a step runs, which decides where its secrets may come from.
+/// Where a step runs, which determines where its secrets may come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reader {
-    /// `.env` alone.
+    /// Reads only `.env`.
     Agent,
-    /// `.env`, and else the environment.
+    /// Reads `.env`, then the environment.
     Command,
 }
 
-/// The names that a stack has used, each with the fingerprints of its last few values.
+/// The secret names that a stack has used, each with the fingerprints of its last few values.
 pub type Used = BTreeMap<String, Vec<String>>;
 
-/// The secrets as they were at one moment.
+/// The secret values as they were read at one point in time.
 #[derive(Default)]
 pub struct Vault {
     pub keys: Keys,
-    /// Whose applied values are masked too.
+    /// The folder whose previously applied values are also masked.
     folder: Option<Folder>,
     file: BTreeMap<String, String>,
-    /// Why `.env` could not be read. Then no secret can be trusted to be the one that was meant.
+    /// Why `.env` could not be read. If set, no secret is served, because its value might not be
+    /// the intended one.
     trouble: Option<String>,
     environment: BTreeMap<String, String>,
-    /// Whatever else `.env` holds is no secret of trueup's.
+    /// The names that count as secrets. Other variables in `.env` are ignored.
     used: Used,
-    /// Values that have been replaced, for the seals that still stand for them.
+    /// Former values, for the secret references that still point to them.
     earlier: BTreeMap<Seal, String>,
     traces: OnceLock<Vec<mask::Traces>>,
 }
 
 impl Vault {
-    /// Reads nothing where no secret is `used`.
+    /// Loads the secrets. Reads nothing if no secret is `used`.
     pub fn open(folder: &Folder, reader: Reader, keys: Keys, used: Used) -> Self {
         let blank = Self { keys, folder: Some(folder.clone()), ..Self::default() };
         if used.is_empty() {
@@ -74,7 +75,8 @@ impl Vault {
         Self { file, trouble, environment, used, ..blank }
     }
 
-    /// Also serves, to the seals in `sealed`, the values that they were applied with in this folder.
+    /// Also loads the values with which the secret references in `sealed` were applied in this
+    /// folder.
     #[must_use]
     pub fn recalling(mut self, sealed: &Fields) -> Self {
         for Seal { name, fingerprint, .. } in
@@ -87,8 +89,8 @@ impl Vault {
         Self { traces: OnceLock::new(), ..self }
     }
 
-    /// Keeps the value behind a seal in the state folder, unless it is from the environment, and so on
-    /// no disk.
+    /// Saves a secret reference's value in the state folder, unless it came from the environment
+    /// and so is not already on disk.
     pub fn remember(&self, seal: &Seal) -> io::Result<()> {
         let is_on_disk = seal.encrypted.is_some() || self.value(&seal.name, Reader::Agent).is_ok();
         let value = self.behind(seal).ok().filter(|_| is_on_disk && self.knows(seal));
@@ -97,7 +99,7 @@ impl Vault {
             .remember(&seal.fingerprint, &[(seal.name.clone(), value.into_owned())].into())
     }
 
-    /// Goes on serving the values that `former` had, to the seals that were made of them.
+    /// Keeps serving the values of `former` for the secret references that were created from them.
     #[must_use]
     pub fn succeeding(mut self, former: &Self) -> Self {
         self.earlier.clone_from(&former.earlier);
@@ -132,7 +134,8 @@ impl Vault {
         }
     }
 
-    /// A value keeps the fingerprint that the stack knows it by, whichever key has made that.
+    /// Returns the secret reference for a value. A value keeps the fingerprint that the stack
+    /// already uses for it, whichever key produced that.
     fn seal_of(&self, name: &str, value: &str) -> Seal {
         let possible: Vec<_> = self.keys.fingerprints(name, value).collect();
         let known = self.used.get(name).into_iter().flatten().find(|it| possible.contains(it));
@@ -143,7 +146,7 @@ impl Vault {
         Ok(self.seal_of(name, self.value(name, reader)?).fingerprint)
     }
 
-    /// Whether the seal was made of a value that the secret no longer has.
+    /// Returns whether the reference points to a value that the secret no longer has.
     pub fn is_stale(&self, seal: &Seal) -> bool {
         match (&seal.encrypted, self.value(&seal.name, Reader::Command)) {
             (Some(encrypted), _) => self.keys.decrypt(encrypted).is_none(),
@@ -158,8 +161,9 @@ impl Vault {
         self.earlier.contains_key(&Seal::new(&seal.name, &seal.fingerprint)) || !self.is_stale(seal)
     }
 
-    /// A host's `.env` is not the one that was applied from. With another value in it, a rotation
-    /// would pass for done and change nothing. A host that has yet to get the key cannot tell.
+    /// Fails if this host's `.env` has a different value from the one applied elsewhere. Otherwise
+    /// a rotation would appear to succeed but change nothing. A host that does not have the key yet
+    /// cannot check this.
     pub fn refuse_others(&self, sealed: &Fields) -> Result<(), String> {
         let is_other = |seal: &Seal| {
             self.value(&seal.name, Reader::Agent).is_ok()
@@ -174,12 +178,13 @@ impl Vault {
         }
     }
 
-    /// Whether the secret has had another value than its present one.
+    /// Returns whether the secret has had a value other than its current one.
     pub fn has_rotated(&self, name: &str) -> bool {
         self.used.get(name).into_iter().flatten().any(|past| self.is_stale(&Seal::new(name, past)))
     }
 
-    /// The value that the seal was made of, where that is known, or else the secret's present one.
+    /// Returns the value that the reference was created from if that is known, or else the secret's
+    /// current value.
     fn behind(&self, seal: &Seal) -> Result<Cow<'_, str>, String> {
         let name = &seal.name;
         if seal.form == Form::Partial {
@@ -226,7 +231,8 @@ impl Vault {
         Ok(composer.text)
     }
 
-    /// Whether `text` is what `sealed` comes to. A value that is no longer known may be anything.
+    /// Returns whether `sealed` could expand to `text`. A value that is no longer known matches
+    /// anything.
     pub fn could_be(&self, sealed: &str, text: &str) -> bool {
         let pieces = seal::split(sealed);
         if pieces.iter().filter_map(|(_, seal)| seal.as_ref()).all(|seal| self.knows(seal)) {
@@ -238,7 +244,8 @@ impl Vault {
         inside.and_then(|inside| between.iter().try_fold(inside, after)).is_some()
     }
 
-    /// `syntax` gives `None` for a field that is to stay sealed.
+    /// Replaces secret references with their values. `syntax` returns `None` for a field that
+    /// should be left unexpanded.
     pub fn reveal(
         &self,
         fields: &Fields,

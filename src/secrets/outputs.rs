@@ -1,5 +1,5 @@
-//! Makes outputs fit to be stored. A known secret in one becomes a seal, and a secret that the script
-//! or the server has made up is encrypted. A reference to the output still gives all of it.
+//! Makes outputs safe to store. A known secret becomes a secret reference, and a secret generated
+//! by the script or server is encrypted. References to the output still get its full value.
 
 use serde_json::Value;
 
@@ -9,10 +9,11 @@ use crate::model::{
     seal::{self, Form, Seal},
 };
 
-/// The output by which a thing is found again, which has to work without the key.
+/// The output that identifies a resource, which must stay readable without the key.
 const ID: &str = "id";
 
-/// Each text and number in a value, with its name and whether that or a name around it is a secret's.
+/// Collects each string and number in a value, with its name and whether that name or an enclosing
+/// one suggests a secret.
 fn leaves<'a>(
     name: &'a str,
     value: &'a Value,
@@ -35,7 +36,7 @@ fn is_secret_name(name: &str, is_inside_one: bool) -> bool {
 }
 
 impl Mask<'_> {
-    /// From now on, it also masks what looks like a secret among these outputs.
+    /// Adds anything in these outputs that looks like a secret to the masked values.
     pub fn learn_from(&self, outputs: &Fields) {
         let mut found = Vec::new();
         outputs.iter().for_each(|(name, value)| leaves(name, value, false, &mut found));
@@ -49,8 +50,8 @@ impl Mask<'_> {
         }
     }
 
-    /// `stored` is what the outputs were so far. One that has not changed keeps the form that it has
-    /// there, so that nothing that refers to it changes.
+    /// Returns the outputs in the form to store. `stored` is the previous outputs: an unchanged one
+    /// keeps its stored form, so that nothing that refers to it changes.
     pub fn sealed(&self, outputs: &Fields, stored: &Fields) -> Fields {
         self.learn_from(outputs);
         let one = |(name, value): (&String, _)| {
@@ -110,7 +111,7 @@ impl Mask<'_> {
                     .to_string()
                     .into()
             }
-            // Only a read gets here, since a step first makes sure of a key.
+            // Only reads get here, because a step first ensures that there is a key.
             Some(None) if keys.is_missing() => stored.cloned().unwrap_or_else(|| {
                 let withheld = Seal::new(&name, &"0".repeat(seal::FINGERPRINT_LENGTH));
                 Seal { form: Form::Partial, ..withheld }.to_string().into()

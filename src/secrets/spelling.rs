@@ -1,8 +1,9 @@
-//! Finds a text in another, with any of its characters escaped as for a URL, JSON, HTML or a shell.
+//! Searches for text in which any character may be escaped for a URL, JSON, HTML or a shell.
 
 use std::{cell::OnceCell, ops::Range};
 
-/// All the ways in which one character may be written, in lower case but for itself.
+/// Returns every way to write a character: the character itself first, then its escapes in lower
+/// case.
 fn spellings(c: char) -> Vec<String> {
     let mut all = vec![c.to_string()];
     if c.is_ascii_alphanumeric() {
@@ -32,13 +33,13 @@ fn spellings(c: char) -> Vec<String> {
 
 pub struct Needle {
     characters: Vec<Vec<String>>,
-    /// White space may stand between any two of them.
+    /// Whether whitespace may appear between any two characters.
     loose: bool,
-    /// Its longest run of letters and digits, which no escape changes.
+    /// The longest run of letters and digits, which no escaping changes.
     anchor: String,
 }
 
-/// A text to search, and the same without its white space.
+/// A text to search, with a cached copy that has no whitespace.
 pub struct Haystack<'a> {
     text: &'a str,
     joined: OnceCell<String>,
@@ -59,7 +60,7 @@ impl<'a> Haystack<'a> {
     }
 }
 
-/// Also as it is written inside JSON.
+/// Skips whitespace, including its JSON escapes.
 fn after_space(text: &[u8], mut at: usize) -> usize {
     loop {
         match text.get(at..).unwrap_or_default() {
@@ -80,12 +81,13 @@ impl Needle {
         }
     }
 
-    /// Finds the text however it has been wrapped or spaced.
+    /// Builds a needle that matches the text however it is wrapped or spaced.
     pub fn loose(text: &str) -> Self {
         Self { loose: true, ..Self::new(&text.split_ascii_whitespace().collect::<String>()) }
     }
 
-    /// The end of the match that starts at `start`. Where several do, one that is the text itself.
+    /// Returns the end of the match that starts at `start`. If several spellings match, prefers the
+    /// unescaped text.
     fn end(&self, text: &[u8], start: usize) -> Option<usize> {
         let mut ends = vec![start];
         for spellings in &self.characters {

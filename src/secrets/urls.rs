@@ -1,4 +1,4 @@
-//! Finds a secret that would break the URL in which it stands.
+//! Detects secrets whose characters would break the URL that they are inserted into.
 
 use serde_json::Value;
 
@@ -9,7 +9,8 @@ use crate::model::{
     seal::{self, Form},
 };
 
-/// Whether a value between these two texts would end its part of a URL early, or be decoded.
+/// Returns whether a value between these two texts would end its URL component early, or be wrongly
+/// percent-decoded.
 fn breaks(before: &str, value: &str, after: &str) -> bool {
     let is_end = |c: char| c.is_whitespace() || "\"'<>".contains(c);
     let Some((_, start)) = before.rsplit(is_end).next().and_then(|it| it.split_once("://")) else {
@@ -30,8 +31,9 @@ fn breaks(before: &str, value: &str, after: &str) -> bool {
 }
 
 impl Vault {
-    /// The first field of `sealed` that has such a secret, and is not in `applied` as it stands. A
-    /// field that is a URL by its `syntax` encodes its values by itself.
+    /// Fails on the first field of `sealed` in which a secret would break a URL, unless the same
+    /// text is already in `applied`. Fields whose `syntax` is a URL are skipped, because they
+    /// encode values automatically.
     pub fn check_urls(
         &self,
         sealed: &Fields,

@@ -1,4 +1,5 @@
-//! The store of a folder where nothing was ever applied, so that looking leaves no trace there.
+//! An empty, read-only store for a folder where nothing has been applied, so that reading creates
+//! no files there.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! From the store's keys and bytes to a [`State`].
+//! Decodes the store's keys and bytes into a [`State`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +10,12 @@ use crate::{
     os,
 };
 
-/// In items to decode.
+/// The number of items from which decoding uses a second thread.
 const WORTH_A_THREAD: usize = 500;
 
 impl Item {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
-        // One check of the whole is much quicker than one of each text in it.
+        // Validating UTF-8 once for the whole value is much faster than once for each string in it.
         let text = str::from_utf8(&self.value).map_err(|error| unreadable(&self.key, &error))?;
         let value = serde_json::from_str(text).map_err(|error| unreadable(&self.key, &error))?;
         Ok(Stored { revision: self.revision, value })
@@ -38,7 +38,7 @@ fn place<K: Ord, T: DeserializeOwned>(
     Ok(())
 }
 
-/// `section/name#suffix`, with the slash as part of the section.
+/// Splits `section/name#suffix`, keeping the slash as part of the section.
 fn parts_of(key: &str) -> (&str, &str, &str) {
     let (section, rest) = key.split_at(key.find('/').map_or(key.len(), |slash| slash + 1));
     let (name, suffix) = rest.split_once('#').unwrap_or((rest, ""));
@@ -54,14 +54,14 @@ fn entry_in(key: &str) -> Result<EntryId> {
     Ok(EntryId { address: address_in(key)?, generation })
 }
 
-/// What is equal within a record, and between it and its key, is kept once.
+/// Decodes a record, sharing memory between its equal parts and with its key.
 fn decode_record(item: &Item) -> Result<(Address, Stored<Record>)> {
     let (key, mut record) = (address_in(&item.key)?, item.decode::<Record>()?);
     record.value.manifest.share_with(&record.value.spec);
     Ok((if key == record.address { record.address.clone() } else { key }, record))
 }
 
-/// The same between an entry and its record.
+/// Decodes an entry, sharing memory with its record where they are equal.
 fn decode_entry(
     item: &Item,
     records: &BTreeMap<Address, Stored<Record>>,
@@ -74,7 +74,7 @@ fn decode_entry(
     Ok((if key == entry.id() { entry.id() } else { key }, entry))
 }
 
-/// A map that is built at once has full nodes, and so takes half the memory.
+/// Decodes one section. A map that is built in one go has full nodes, and so takes half the memory.
 fn section<K: Ord + Send, T: Send>(
     items: &[Item],
     prefix: &str,
@@ -101,7 +101,7 @@ fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {
 }
 
 impl State {
-    /// Passes over the keys that are not part of a state, and has no revision.
+    /// Decodes `items`, ignoring keys that are not part of a state. The revision is left at zero.
     pub fn of(items: &[Item]) -> Result<Self> {
         let records = section(items, keys::RECORDS, decode_record)?;
         let entries = section(items, keys::ENTRIES, |item| decode_entry(item, &records))?;
@@ -115,7 +115,7 @@ impl State {
         Ok(state)
     }
 
-    /// Returns the records that the update was about.
+    /// Applies an update, and returns the addresses of the records that it affected.
     pub fn apply(&mut self, update: &Update) -> Result<BTreeSet<Address>> {
         if update.reset {
             *self = Self::default();

@@ -1,4 +1,4 @@
-//! A store that loses requests and replies to order, for tests.
+//! A store that loses requests and replies on demand, for tests.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -12,13 +12,13 @@ use crate::model::{Id, Revision};
 pub enum Fault {
     /// The commit never arrives.
     LoseRequest,
-    /// The commit takes effect, and the caller is not told.
+    /// The commit takes effect, but its reply is lost.
     LoseReply,
 }
 
 pub struct Faulty {
     inner: Shared,
-    /// One for each of the next commits.
+    /// The faults to inject, one for each of the next commits.
     pub faults: Mutex<VecDeque<Fault>>,
 }
 

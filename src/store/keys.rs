@@ -1,56 +1,59 @@
-//! Where each thing is stored. These names, and the JSON under them, are the store's format.
+//! The store's keys. These names, and the JSON stored under them, are the store's format.
 
 use super::Range;
 use crate::model::{Address, Entry, EntryId, Id, Place};
 
-/// Of those, in every back end. A store that bears a higher one is refused.
+/// The format version, in every back end. A store with a higher one is refused.
 pub const FORMAT: i64 = 2;
 
 /// The stack's name.
 pub const NAME: &str = "name";
-/// A random id, by which a stack knows what it has made in a cluster from a namesake's.
+/// A random id that distinguishes this stack's resources in a cluster from those of another stack
+/// with the same name.
 pub const MARK: &str = "mark";
 /// The running agent, under its lease.
 pub const AGENT: &str = "agent";
-/// Who made the last apply that had something to do, or last set a variable, and who last took an operation back.
+/// The authors of the last apply that changed something (or set a variable), and of the last
+/// rollback.
 pub const LAST_APPLY: &str = "last-apply";
 pub const LAST_ROLLBACK: &str = "last-rollback";
 
-/// Put by every change that gives a record a port, a path or the like, so that two such changes
-/// that have not seen each other conflict.
+/// Put by every change that gives a record a port, a path or the like, so that two concurrent such
+/// changes conflict.
 pub const LAST_CLAIM: &str = "last-claim";
-/// Exists from the first part of an import to its last. Agents hold still meanwhile.
+/// Exists from the first batch of an import to its last. Agents pause in the meantime.
 pub const IMPORTING: &str = "importing";
 
 /// The agent of each host and machine, under its lease.
 pub const PRESENCES: &str = "presence/";
-/// What an agent is asked to do for a command elsewhere, and what it says to that.
+/// Remote calls to an agent from a command on another machine, and the agent's replies.
 const CALLS: &str = "call/";
 const ANSWERS: &str = "answer/";
 
 pub const RECORDS: &str = "record/";
 pub const ENTRIES: &str = "entry/";
 pub const SIGHTINGS: &str = "seen/";
-/// Who runs a step on an address, under their lease.
+/// The owner of the step that is running on an address, under the owner's lease.
 pub const CLAIMS: &str = "claim/";
-/// What the agent has been asked, under the lease of whoever waits for the answer.
+/// Requests to the agent, each under the lease of the process that waits for the answer.
 pub const REQUESTS: &str = "request/";
 pub const CONVERGENCE: &str = "convergence/";
 pub const PROCESSES: &str = "process/";
 pub const FLEETS: &str = "fleet/";
 pub const TARGETS: &str = "target/";
-/// Under their owner's lease while they run.
+/// Operations, each under its owner's lease while it runs.
 pub const OPERATIONS: &str = "operation/";
-/// Who wants an operation cancelled, under that operation's own lease.
+/// Requests to cancel an operation, each under that operation's own lease.
 const CANCELS: &str = "cancel/";
 
-/// Names the key that new fingerprints and encrypted values take. A store without it has format 1.
+/// The id of the key used for new fingerprints and encrypted values. A store without it has format
+/// 1.
 pub const KEY_ID: &str = "key-id";
-/// Who asks for keys, under their lease.
+/// Requests for keys, each under the requester's lease.
 pub const KEY_REQUESTS: &str = "key-request/";
-/// Where format 1 has the key itself.
+/// In format 1, the secret key itself.
 pub const SECRET_KEY: &str = "secret-key";
-/// The names that records have used as secrets, whose values are masked. Each holds the
+/// The names that records have used as secrets, whose values are masked. Each stores the
 /// fingerprints of its last few values.
 pub const SECRETS: &str = "secret/";
 
@@ -60,7 +63,7 @@ pub const DEEDS: &str = "deed/";
 /// For an address that has a history and no record, the serial of its last change.
 pub const GRAVES: &str = "grave/";
 
-/// Indexes, which follow from records and entries and are written with them.
+/// Indexes, which are derived from records and entries and written with them.
 const REFERRERS: &str = "referrer/";
 const DEPENDENTS: &str = "dependent/";
 const OWNERS: &str = "owner/";
@@ -78,12 +81,12 @@ pub fn entry(id: &EntryId) -> String {
     format!("{ENTRIES}{id}")
 }
 
-/// The prefix of every copy of exactly this address.
+/// Returns the prefix of every copy of exactly this address.
 pub fn copies(address: &Address) -> String {
     format!("{ENTRIES}{address}#")
 }
 
-/// The prefix of the entries of a record's parts.
+/// Returns the prefix of the entries of a record's parts.
 pub fn parts(root: &Address) -> String {
     format!("{ENTRIES}{root}[")
 }
@@ -124,7 +127,7 @@ pub fn calls(place: &Place) -> String {
     format!("{CALLS}{place}/")
 }
 
-/// The prefix of the answers to the calls of one lease.
+/// Returns the prefix of the replies to the calls made under one lease.
 pub fn answers(caller: Id) -> String {
     format!("{ANSWERS}{caller}/")
 }
@@ -137,7 +140,8 @@ pub fn cancel(operation: Id) -> String {
     format!("{CANCELS}{operation}")
 }
 
-/// Exists while the record at `source` refers to `target`, and holds `source`.
+/// Returns the index key that exists while the record at `source` refers to `target`. Its value is
+/// `source`.
 pub fn referrer(target: &Address, source: &Address) -> String {
     format!("{}{source}", referrers(target))
 }
@@ -146,7 +150,8 @@ pub fn referrers(target: &Address) -> String {
     format!("{REFERRERS}{target}/")
 }
 
-/// Exists while the entry `source` has an edge to `target`, and holds `source`.
+/// Returns the index key that exists while the entry `source` has an edge to `target`. Its value is
+/// `source`.
 pub fn dependent(target: &Address, source: &EntryId) -> String {
     format!("{}{source}", dependents(target))
 }
@@ -155,7 +160,8 @@ pub fn dependents(target: &Address) -> String {
     format!("{DEPENDENTS}{target}/")
 }
 
-/// Exists while an entry owns this real thing, and holds its address.
+/// Returns the index key that exists while an entry owns this resource. Its value is the entry's
+/// address.
 pub fn owner(entry: &Entry) -> Option<String> {
     entry.owns.as_ref().map(|thing| format!("{OWNERS}{}/{thing}", entry.address.kind()))
 }
@@ -168,7 +174,7 @@ pub fn secret(name: &str) -> String {
     format!("{SECRETS}{name}")
 }
 
-/// The key of a change, or with [`VERDICTS`] of what came of it.
+/// Returns the key of a change, or with [`VERDICTS`] the key of its outcome.
 pub fn in_history(section: &str, address: &Address, serial: u64) -> String {
     format!("{}{serial}", history(section, address))
 }
@@ -193,13 +199,13 @@ pub fn under(prefixes: &[&str]) -> Vec<Range> {
     prefixes.iter().copied().map(Range::prefix).collect()
 }
 
-/// The records and entries of some kinds.
+/// Returns the ranges of the records and entries of these kinds.
 pub fn of_kinds<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<Range> {
     let both = |kind| [RECORDS, ENTRIES].map(|section| Range::Prefix(format!("{section}{kind}.")));
     kinds.flat_map(both).collect()
 }
 
-/// All that a [`State`](super::State) can hold.
+/// Returns the ranges of everything that a [`State`](super::State) can contain.
 pub fn everything() -> Vec<Range> {
     under(&[
         NAME,
@@ -226,7 +232,7 @@ pub fn everything() -> Vec<Range> {
     ])
 }
 
-/// All that is needed to plan one address.
+/// Returns the ranges needed to plan one address.
 pub fn about(address: &Address) -> [Range; 7] {
     [
         Range::Key(record(address)),

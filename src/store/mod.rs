@@ -1,6 +1,6 @@
-//! The compare-and-swap store in which the console, the commands and the agent meet.
+//! The compare-and-swap store that the console, the commands and the agent share.
 //!
-//! [`Store`] knows only keys, bytes and revisions. [`keys`] gives them meaning, [`State`] is the
+//! [`Store`] deals only in keys, bytes and revisions. [`keys`] gives them meaning, [`State`] is the
 //! typed view, and all writes go through a [`Session`].
 
 mod blank;
@@ -32,36 +32,39 @@ pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Everything in `ranges`, as it was at one revision.
+    /// Returns everything in `ranges`, as of a single revision.
     async fn list(&self, ranges: &[Range]) -> Result<Listing>;
 
     async fn get(&self, key: &str) -> Result<Option<Item>> {
         Ok(self.list(&[Range::Key(key.to_owned())]).await?.items.pop())
     }
 
-    /// Checks the compares and makes the writes as one step, on disk before it returns.
+    /// Checks the compares and applies the writes atomically. The commit is on disk before this
+    /// returns.
     async fn commit(&self, txn: Arc<Txn>) -> Result<Commit>;
 
-    /// Follows `ranges` from just after `revision`.
+    /// Watches `ranges` for changes after `revision`.
     fn watch(&self, ranges: &[Range], revision: Revision) -> Box<dyn Watch>;
 
-    /// A lease that lasts until it is revoked, or until this handle or its process is gone.
+    /// Grants a lease that lasts until it is revoked, this handle is dropped, or its process exits.
     async fn grant(&self) -> Result<Id>;
 
     /// Ends a lease, and removes the keys put under it.
     async fn revoke(&self, lease: Id) -> Result<()>;
 
-    /// Marks a store of an earlier format as of this one, so that no earlier trueup opens it again.
+    /// Upgrades the store's format version to the current one, so that an older trueup no longer
+    /// opens it.
     async fn raise_format(&self) -> Result<()> {
         Ok(())
     }
 
-    /// The most that one transaction may weigh, by [`Txn::size`].
+    /// Returns the maximum size of one transaction, as measured by [`Txn::size`].
     fn capacity(&self) -> usize {
         usize::MAX
     }
 
-    /// What a thorough look at the back end's own structures finds wrong with them.
+    /// Runs a full integrity check of the back end's own structures, and returns the problems
+    /// found.
     async fn damage(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
@@ -69,7 +72,7 @@ pub trait Store: Send + Sync {
 
 #[async_trait]
 pub trait Watch: Send {
-    /// Waits for the store to move on. Dropping the future loses nothing.
+    /// Waits for the next update. Cancel-safe: dropping the future loses nothing.
     async fn next(&mut self) -> Result<Update>;
 }
 
@@ -77,7 +80,7 @@ pub trait Watch: Send {
 pub struct Item {
     pub key: String,
     pub value: Vec<u8>,
-    /// Of the write that last put it.
+    /// The revision of the write that last put this key.
     pub revision: Revision,
 }
 
@@ -87,12 +90,12 @@ pub struct Listing {
     pub items: Vec<Item>,
 }
 
-/// Takes a watcher from its last revision to a later one. It holds whole transactions only, and
-/// may leave out values that were overwritten in between.
+/// The changes from a watcher's last revision to a later one. Contains whole transactions only, and
+/// may omit values that were overwritten in between.
 #[derive(Clone, Debug, Default)]
 pub struct Update {
     pub revision: Revision,
-    /// The watcher fell too far behind: `put` is all that there is, and replaces what it had.
+    /// The watcher fell too far behind: `put` is the complete content, and replaces what it had.
     pub reset: bool,
     pub put: Vec<Item>,
     pub removed: Vec<String>,

@@ -1,4 +1,4 @@
-//! One writer's use of the store: a lease, and commits that take effect at most once.
+//! One writer's session with the store: a lease, and commits that take effect at most once.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,12 +11,13 @@ use crate::{
     os::clock,
 };
 
-/// How often a transaction whose reply was lost is sent again before its fate is called unknown.
+/// How many times a transaction whose reply was lost is resent before its outcome is reported as
+/// unknown.
 const RESENDS: u32 = 5;
 
-/// Each commit stores its own id in a receipt, and compares that receipt's revision, so a second
-/// sending can never apply. Receipts are reused, and live under the lease: nothing piles up, and
-/// no commit succeeds once the lease has ended.
+/// Each commit stores its own id in a receipt key, and compares that receipt's revision, so a
+/// resend can never apply twice. Receipts are reused, and stored under the lease: they do not
+/// accumulate, and no commit succeeds once the lease has ended.
 pub struct Session {
     store: Shared,
     lease: Id,
@@ -45,12 +46,13 @@ impl Session {
         self.lease
     }
 
-    /// The revision of this session's latest commit.
+    /// Returns the revision of this session's latest commit.
     pub fn latest(&self) -> Revision {
         self.receipts.lock().latest
     }
 
-    /// From then on, a step that can still begin would most likely not get its result stored.
+    /// Whether a commit has failed on a full disk. After that, a new step would probably be unable
+    /// to store its result.
     pub fn has_met_full_disk(&self) -> bool {
         self.receipts.lock().met_full_disk
     }
@@ -69,7 +71,7 @@ impl Session {
         let commit = match self.store.commit(txn.clone()).await {
             Err(lost @ StoreError::Unconfirmed(_)) => {
                 match self.settle(txn, (&key, before), id).await.ok_or(lost)? {
-                    // Its receipt has been spoilt, and is not used again.
+                    // The receipt has been invalidated, and is not reused.
                     Commit::Rejected => return Ok(Commit::Rejected),
                     done @ Commit::Done(_) => done,
                 }
@@ -90,7 +92,8 @@ impl Session {
         Ok(commit)
     }
 
-    /// Commits all together, or else one by one, so that one that is rejected spoils no other.
+    /// Commits the transactions together or, if that is rejected, one by one, so that one rejection
+    /// does not block the others.
     pub async fn commit_each(&self, txns: &[Txn]) -> Result<()> {
         let mut together = Txn::default();
         for txn in txns {
@@ -102,7 +105,8 @@ impl Session {
         Ok(())
     }
 
-    /// Finds out what became of a transaction whose reply was lost, if that can be done.
+    /// Determines the outcome of a transaction whose reply was lost. Returns `None` if it stays
+    /// unknown.
     async fn settle(
         &self,
         txn: Arc<Txn>,
@@ -131,17 +135,18 @@ impl Session {
         None
     }
 
-    /// Makes sure that no sending that is still on its way can ever apply. This also shows that
-    /// the lease has outlived the look, without which a missing receipt proves nothing.
+    /// Invalidates the receipt, so that no resend that is still in transit can ever apply. Success
+    /// also shows that the lease was alive when the receipt was read; otherwise a missing receipt
+    /// would prove nothing.
     async fn spoil(&self, receipt: &str, before: Option<Revision>) -> bool {
         let mut txn = Txn::default();
         txn.expect(receipt.to_owned(), before).put_leased(self.lease, receipt.to_owned(), &Id(0));
         matches!(self.store.commit(Arc::new(txn)).await, Ok(Commit::Done(_)))
     }
 
-    /// Gives up the lease, and with it every claim and request still held.
+    /// Revokes the lease, which releases every claim and request still held.
     pub async fn close(&self) {
-        // Should this fail, the lease still ends with the process.
+        // If this fails, the lease still ends when the process exits.
         let _ = self.store.revoke(self.lease).await;
     }
 }

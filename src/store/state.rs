@@ -33,14 +33,15 @@ pub async fn read<T: DeserializeOwned>(store: &dyn Store, key: &str) -> Result<O
     store.get(key).await?.as_ref().map(Item::decode).transpose()
 }
 
-/// Whichever part of the store was listed, at one revision.
+/// The decoded part of the store that was listed, at one revision.
 #[derive(Clone, Debug, Default)]
 pub struct State {
     pub revision: Revision,
     pub name: Option<String>,
     pub mark: Option<Id>,
     pub agent: Option<AgentReport>,
-    /// The agent's records that ran here when an import began, which has yet to end.
+    /// Set while an import is in progress: the agent-managed records that were running here when it
+    /// began.
     pub importing: Option<BTreeSet<Address>>,
     pub presences: BTreeMap<Address, Stored<Presence>>,
     pub records: BTreeMap<Address, Stored<Record>>,
@@ -48,7 +49,7 @@ pub struct State {
     pub sightings: BTreeMap<Address, Stored<Sighting>>,
     pub claims: BTreeMap<Address, Stored<Owner>>,
     pub requests: BTreeMap<(Address, Id), Stored<Ask>>,
-    /// By each record's share of a place.
+    /// The agents' reports, by the address of each record's placement.
     pub convergence: BTreeMap<Address, Stored<Convergence>>,
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
     pub fleets: BTreeMap<Address, Stored<Fleet>>,
@@ -72,7 +73,7 @@ impl State {
         self.entries.range(EntryId { address, generation: 0 }..).map(|(_, entry)| entry)
     }
 
-    /// Every copy of exactly this address, oldest first.
+    /// Returns every copy of exactly this address, oldest first.
     pub fn copies(
         &self,
         address: &Address,
@@ -81,7 +82,7 @@ impl State {
         self.entries.range(bound(0)..=bound(Generation::MAX)).map(|(_, entry)| entry)
     }
 
-    /// The newest copy.
+    /// Returns the newest copy.
     pub fn entry(&self, address: &Address) -> Option<&Stored<Entry>> {
         self.copies(address).next_back()
     }
@@ -90,7 +91,7 @@ impl State {
         self.entry(address).map_or(1, |entry| entry.generation + 1)
     }
 
-    /// The entries of a record: its own, then those of its parts.
+    /// Returns the entries of a record: its own, then those of its parts.
     pub fn family<'a>(&'a self, root: &'a Address) -> impl Iterator<Item = &'a Stored<Entry>> {
         self.entries_from(root.clone()).take_while(|entry| entry.address.is_within(root))
     }
@@ -108,12 +109,12 @@ impl State {
         self.entries_from(Address::before_all(kind)).take_while(move |e| e.address.kind() == kind)
     }
 
-    /// Each record's address, with those that it depends on.
+    /// Returns each record's address, with its dependencies.
     pub fn needs(&self) -> impl Iterator<Item = (&Address, &BTreeSet<Address>)> {
         self.records.iter().map(|(address, record)| (address, &record.value.dependencies))
     }
 
-    /// Every address that has a record or that still has entries.
+    /// Returns every address that has a record or that still has entries.
     pub fn roots(&self) -> BTreeSet<Address> {
         self.records
             .keys()
@@ -122,28 +123,29 @@ impl State {
             .collect()
     }
 
-    /// The last read of this very copy.
+    /// Returns the last stored observation of exactly this copy.
     pub fn sighting(&self, entry: &Entry) -> Option<&Sighting> {
         let sighting = &self.sightings.get(&entry.address)?.value;
         (sighting.generation == entry.generation).then_some(sighting)
     }
 
-    /// What was seen of this very copy by the last read that could tell.
+    /// Returns the last conclusive observation of exactly this copy.
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
         self.sighting(entry)?.known()
     }
 
-    /// Until it has, fingerprints differ from one plan to the next.
+    /// Whether the stack has a secret key. Until it does, fingerprints differ from one plan to the
+    /// next.
     pub fn has_key(&self) -> bool {
         self.key_id.is_some() || self.secret_key.is_some()
     }
 
-    /// The names of the secrets, each with the fingerprints of its last few values.
+    /// Returns the names of the secrets, each with the fingerprints of its last few values.
     pub fn used_secrets(&self) -> BTreeMap<String, Vec<String>> {
         self.secrets.iter().map(|(name, known)| (name.clone(), known.value.clone())).collect()
     }
 
-    /// Leaves out what refreshes have found changed, for a plan that is not to repair it.
+    /// Discards the drift that refreshes have found, for a plan that should not repair it.
     pub fn forget_drift(&mut self) {
         self.forget_drift_except(|_| false);
     }
@@ -153,12 +155,12 @@ impl State {
             .retain(|at, seen| keeps(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
     }
 
-    /// The copy that a step is, or was left, in flight on.
+    /// Returns the copy with a step in flight, whether that is running or interrupted.
     pub fn in_flight(&self, address: &Address) -> Option<&Stored<Entry>> {
         self.copies(address).find(|copy| copy.step.is_some())
     }
 
-    /// In flight, with nobody left to finish it.
+    /// Whether the entry has a step in flight that no process has claimed.
     pub fn is_interrupted(&self, entry: &Entry) -> bool {
         entry.step.is_some() && !self.claims.contains_key(&entry.address)
     }
@@ -173,23 +175,23 @@ impl State {
         self.requests.range(range).map(|(_, ask)| ask)
     }
 
-    /// The revision that the agent's report on this address has to answer.
+    /// Returns the revision that the agent's report on this address must cover to be current.
     pub fn asked(&self, address: &Address) -> Revision {
         let requests = self.requests_for(address).map(|ask| ask.revision);
         requests.chain(self.records.get(address).map(|r| r.revision)).max().unwrap_or_default()
     }
 
-    /// What each agent has reported of a record.
+    /// Returns each agent's report on a record.
     pub fn reports<'a>(&'a self, root: &'a Address) -> impl Iterator<Item = &'a Convergence> {
         let reports = self.convergence.range(root..).take_while(|(at, _)| at.is_within(root));
         reports.map(|(_, report)| &report.value)
     }
 }
 
-/// A [`State`] that follows the store.
+/// A [`State`] that is kept in sync with the store.
 pub struct Mirror {
     pub state: State,
-    /// The records that anything has changed about, for its owner to take. At first, all.
+    /// The records affected by changes since the owner last took this set. Initially, all of them.
     pub changed: BTreeSet<Address>,
     watch: Box<dyn Watch>,
 }
@@ -200,7 +202,7 @@ impl Mirror {
         Ok(Self { watch: store.watch(ranges, state.revision), changed: state.roots(), state })
     }
 
-    /// Waits for the store to move on, and tells whether anything mirrored changed.
+    /// Waits for the next update, and returns whether anything mirrored changed.
     pub async fn advance(&mut self) -> Result<bool> {
         let update = self.watch.next().await?;
         self.changed.extend(update.reset.then(|| self.state.roots()).into_iter().flatten());

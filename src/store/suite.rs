@@ -1,4 +1,5 @@
-//! What every back end must do. To run it on one, implement [`Backend`] and call [`run_on!`].
+//! The conformance tests for store back ends. To run them on one, implement [`Backend`] and call
+//! [`run_on!`].
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -12,9 +13,9 @@ use super::{
 use crate::model::Revision;
 
 pub trait Backend {
-    /// A new, empty store.
+    /// Starts a new, empty store.
     fn start() -> Self;
-    /// A handle that shares nothing in memory with any other, as another process's would not.
+    /// Opens a handle that shares no memory with any other, like one in another process.
     async fn connect(&self) -> Shared;
 }
 
@@ -281,7 +282,7 @@ pub async fn a_write_whose_reply_was_lost_is_applied_once(backend: &impl Backend
     {
         let (store, session) = faulty_session(backend, faults).await;
         let before = put(&store, "n", 0).await;
-        // No compare of the caller's own keeps this from being applied twice.
+        // The transaction has no compare of its own that would stop it from being applied twice.
         let done = session.commit(txn(|t| t.put("n".into(), &1))).await.unwrap();
         let once = Revision(before.0 + 1);
         assert_eq!((done, get(&store, "n").await), (Commit::Done(once), Some((1, once))));

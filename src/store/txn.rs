@@ -1,4 +1,4 @@
-//! Transactions: compares, and the writes that happen only if all of them hold.
+//! Transactions: compares, and the writes that happen only if all of them succeed.
 
 use serde::Serialize;
 
@@ -44,13 +44,13 @@ impl Write {
         key
     }
 
-    /// In bytes, with an allowance for what a back end adds to it.
+    /// Returns the size in bytes, with an allowance for the back end's overhead.
     fn size(&self) -> usize {
         self.key().len() + 128 + if let Self::Put { value, .. } = self { value.len() } else { 0 }
     }
 }
 
-/// Where two writes name one key, the later one counts.
+/// A transaction. If two writes have the same key, the later one wins.
 #[derive(Clone, Debug, Default)]
 pub struct Txn {
     pub compares: Vec<Compare>,
@@ -71,7 +71,7 @@ impl Txn {
         self.put_under(None, key, value)
     }
 
-    /// Puts a key that goes away when the lease ends.
+    /// Puts a key that is removed when the lease ends.
     pub fn put_leased(&mut self, lease: Id, key: String, value: &impl Serialize) -> &mut Self {
         self.put_under(Some(lease), key, value)
     }
@@ -97,7 +97,8 @@ impl Txn {
         self.writes.iter().map(Write::size).sum()
     }
 
-    /// For writes that need no compare, and need not happen together. They keep their order.
+    /// Splits the writes, in order, into transactions that fit `capacity`. Only for writes that
+    /// need no compare and need not be atomic.
     pub fn in_pieces(self, capacity: usize) -> Vec<Self> {
         let (mut pieces, mut room) = (Vec::<Self>::new(), 0);
         for write in self.writes {
@@ -122,7 +123,7 @@ impl Txn {
 #[must_use]
 pub enum Commit {
     Done(Revision),
-    /// A compare did not hold, and nothing was written.
+    /// A compare failed, and nothing was written.
     Rejected,
 }
 

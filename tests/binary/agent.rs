@@ -1,4 +1,4 @@
-//! The agent: there when needed, gone when not, and harmless when killed.
+//! The agent: starts when needed, exits when idle, and can be killed safely.
 
 use std::collections::BTreeSet;
 
@@ -165,7 +165,7 @@ fn the_units_command_takes_over_and_brings_the_stack_back_after_a_reboot() {
     wait_until("it has taken over", || project.agent() == Some(agent.pid()));
     assert_eq!(project.pids(), pids);
 
-    // After a reboot, a pid and a start time that are on file may well be another process's.
+    // After a reboot, a saved pid and start time may belong to another process.
     processes::kill(agent.pid());
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     for (path, launch) in project.files_under(".trueup/run") {

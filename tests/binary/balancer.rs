@@ -1,4 +1,4 @@
-//! Routes and built-in balancers, as the agent keeps them.
+//! Routes and built-in balancers, as managed by the agent.
 
 use std::{collections::BTreeSet, fs, io::Write, process::Command};
 
@@ -42,12 +42,13 @@ fn serving_all_instances(project: &Project) -> Value {
     json!({ "127.0.0.1": ports })
 }
 
-/// How many instances answer through the balancer.
+/// Returns how many instances answer through the balancer.
 pub fn reached(port: u16) -> usize {
     (0..12).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
 }
 
-/// Reading its greeting from a pipe keeps the instance busy for exactly as long as the test likes.
+/// A request that stays open until the test finishes it: the instance reads its greeting from a
+/// pipe.
 pub struct SlowRequest {
     client: Connection,
     pipe: fs::File,

@@ -1,4 +1,4 @@
-//! Commands that are killed or interrupted in mid-work.
+//! Commands that are killed or interrupted while they work.
 
 use std::{fmt::Write, thread::sleep, time::Duration};
 
@@ -11,7 +11,8 @@ use crate::harness::{
 
 const ALL: usize = 200;
 
-/// Files, documents and scripts, in short chains. A script that makes its thing twice says so.
+/// Returns files, documents and scripts in short dependency chains. A script whose create runs
+/// twice leaves the file `twice`.
 fn manifest(api: &Api) -> String {
     let mut manifest = String::new();
     for n in 0..ALL / 5 {
@@ -40,7 +41,7 @@ fn real(project: &Project, api: &Api) -> usize {
     std::fs::read_dir(project.root.join("out")).unwrap().count() + api.content().documents.len()
 }
 
-/// Kills the command at a random moment after `is_due` has come to hold.
+/// Kills the command at a random moment after `is_due` becomes true.
 fn kill_when(project: &Project, line: &str, rng: &mut fastrand::Rng, is_due: impl Fn() -> bool) {
     let (mut running, began) = (project.start(line), std::time::Instant::now());
     while running.is_running() && !is_due() && began.elapsed() < PATIENCE {
@@ -79,7 +80,7 @@ fn after_sigkill_one_plain_rerun_ends_with_exactly_200_or_0() {
     project.wait_until_nothing_runs();
 }
 
-/// The first step waits for the file `go`, and the second comes after it.
+/// The first step waits for the file `go`, and the second depends on the first.
 const SLOW: &str = "[script.slow]
 create = 'touch begun; while ! test -e go; do sleep 0.02; done; touch made'
 read = 'test -e made || exit 3'

@@ -1,4 +1,4 @@
-//! `trueup demo`, as an operator goes through it.
+//! An operator's walk through `trueup demo`.
 
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
@@ -12,7 +12,7 @@ use crate::harness::{
 struct Demo {
     console: Terminal,
     folder: PathBuf,
-    /// Only holds the demo's folder, and ends what a failing test leaves.
+    /// Only contains the demo's folder, and kills any processes that a failing test leaves.
     project: Project,
 }
 
@@ -40,7 +40,7 @@ impl Demo {
     }
 }
 
-/// The counts that the progress bar showed.
+/// Returns the counts that the progress bar showed.
 fn counts(frames: &[String]) -> BTreeSet<u32> {
     let bars =
         frames.iter().flat_map(|frame| frame.lines()).filter_map(|line| line.split_once("█░"));
@@ -83,7 +83,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     demo.console.shows(&["on all", "2 serving"]);
     assert_eq!(demo.web_servers(), 2);
 
-    // A refresh finds what was done by hand.
+    // A refresh finds changes made outside trueup.
     let greeting = demo.folder.join("site/greeting.txt");
     fs::write(&greeting, "by hand").unwrap();
     fs::remove_file(demo.folder.join("data/002.json")).unwrap();
@@ -106,7 +106,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     assert!(http::get(ports[1], "/").unwrap().body.starts_with("Hello from the trueup demo"));
     assert_eq!(http::get(ports[1], "/widgets/002").unwrap().status(), 200);
 
-    // Another terminal's command appears.
+    // A command from another terminal appears in the console.
     demo.project.run(&format!("-C {} scale web 4", demo.folder.display())).exits(0);
     demo.console.shows(&["service.web", "4/4 ●●●●"]);
     demo.console.shows(&["✓ scale service.web 2 → 4"]);

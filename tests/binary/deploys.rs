@@ -1,4 +1,4 @@
-//! The deploy guide's own manifest, taken through good and bad releases.
+//! Deploys good and bad releases with the manifest from the deploy guide.
 
 use std::{collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
@@ -15,7 +15,8 @@ use crate::{
 
 const GUIDE: &str = include_str!("../../docs/deploys.md");
 
-/// Release 3 has a migration that fails, and release 4 a worker that dies at its start.
+/// Applies the guide's manifest. Release 3 has a failing migration, and release 4 a worker that
+/// crashes on start.
 pub fn shop() -> Project {
     let manifest = GUIDE.split("```").nth(1).unwrap().strip_prefix("toml\n").unwrap();
     let project = Project::new(&manifest.replace("/srv/", "").replace(":8080", ":0"));
@@ -39,7 +40,7 @@ pub fn shop() -> Project {
     project
 }
 
-/// The release of each instance, web's first, by the folder that it really runs in.
+/// Returns each instance's release, web's first, judging by its actual working directory.
 pub fn releases(project: &Project) -> String {
     let status = project.status();
     let services = status["services"].as_array().unwrap().iter();
@@ -71,7 +72,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
     failed.says("it exited with status 7");
     failed.says("column is missing");
     assert_eq!(project.pids(), pids);
-    // A POST that is inside a process when that is killed is lost, whoever balances.
+    // A POST in progress is lost when its process is killed, with any balancer.
     posts.assert_none_failed();
     let worker = *project.running("sleep").first().unwrap();
     [pids[0], worker].into_iter().for_each(processes::kill);

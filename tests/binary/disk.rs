@@ -16,7 +16,7 @@ fn files(count: usize) -> String {
     })
 }
 
-/// A limit on the size of files fails a write as a full disk does, and takes no privilege to set.
+/// A file size limit fails writes as a full disk does, and needs no privileges.
 #[test]
 fn wherever_the_disk_fills_up_the_error_is_clear_and_the_next_run_finishes() {
     for blocks in [4, 100, 400, 800] {
@@ -40,7 +40,8 @@ fn an_export_that_cannot_be_written_fails() {
 
 type Damage = fn(&mut Vec<u8>);
 
-/// Every command refuses the store and leaves it alone, and an import brings the stack back.
+/// Asserts that every command rejects the store without changing it, and that an import restores
+/// the stack.
 fn assert_refused_until_restored(project: &Project) {
     let stored = || {
         ["", "-wal"].map(|end| {
@@ -72,7 +73,7 @@ fn a_damaged_store_is_never_taken_for_an_empty_one() {
         let project = Project::applied(&files(20));
         project.write("saved.json", &project.export().to_string());
         let path = project.root.join(".trueup/state.db");
-        // A log that is left over would make up for the damage.
+        // A leftover write-ahead log would hide the damage.
         rusqlite::Connection::open(&path)
             .unwrap()
             .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")

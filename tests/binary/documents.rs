@@ -1,4 +1,4 @@
-//! `http` documents, against a server that does not always behave.
+//! `http` documents, against a server that sometimes misbehaves.
 
 use serde_json::json;
 

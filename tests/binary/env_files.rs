@@ -1,4 +1,4 @@
-//! `env_file`, with the files that other tools' projects have.
+//! `env_file`, with files as written for other tools.
 
 use crate::harness::{Project, processes, wait_for};
 

@@ -118,7 +118,7 @@ fn without_etcd_services_are_still_supervised_and_writes_fail_clearly() {
     wait_until("the balancer serves again", || {
         http::get(port, "/").is_ok_and(|it| it.status() == 200)
     });
-    // An agent that starts during the outage goes by its own disk.
+    // An agent that starts during the outage uses its local files.
     processes::kill(agent);
     let _agent = project.start("agent");
     revives(pids[1]);
@@ -151,7 +151,7 @@ fn a_running_stack_moves_to_etcd_and_back_and_nothing_restarts() {
     };
     moves("name = 'shop'\n", &etcd.head(""));
     assert_eq!(project.status()["store"], format!("{}/trueup/shop", etcd.url()));
-    // The embedded store, which it goes back to, then knows of none of these instances.
+    // The embedded store, which the stack moves back to, then knows none of these instances.
     project.run("restart web").exits(0);
     project.run("scale web 3").exits(0);
     moves(&etcd.head(""), "name = 'shop'\n");
@@ -197,7 +197,7 @@ fn what_says_no_on_stays_with_the_machine_that_first_applied_it() {
     second.wait_until_nothing_runs();
 }
 
-/// Together they take several times what one transaction may.
+/// Returns a manifest several times larger than the transaction size limit.
 fn many_files(etcd: &Etcd) -> String {
     let mut manifest = etcd.head("") + "[vars]\nrelease = 'v1'\n";
     for n in 0..150 {
@@ -223,7 +223,7 @@ fn a_large_change_goes_in_parts_each_of_which_leaves_a_valid_state() {
         .collect();
     assert!(all.iter().any(|&it| it > revision("var.release")), "it took one commit");
 
-    // The store as it was after the first commit of a new release, under another prefix.
+    // Copy the store as it was after a new release's first commit to another prefix.
     project.run("apply --yes --var release=v2").exits(0);
     let past =
         etcd.ctl(&format!("get --prefix /trueup/shop/ --rev {}", revision("var.release"))).unwrap();
@@ -304,9 +304,9 @@ fn certificates_and_passwords_give_access_to_one_prefix() {
     let login = |password| format!("export TRUEUP_ETCD_USER=bob TRUEUP_ETCD_PASSWORD={password}");
     project.run_after(&login("wrong"), "get").exits(1).says("authentication failed");
     etcd.ctl("user revoke-role ana shop").unwrap();
-    // The agent that this starts has to get in as well.
+    // The agent that this starts has to authenticate too.
     project.run_after(&login("s3cret"), "apply --yes").exits(0);
-    // A change of roles may end every login, the agent's too.
+    // A change of roles may invalidate every login, including the agent's.
     etcd.ctl("role add another").unwrap();
     project.run_after(&login("s3cret"), "scale web 3").exits(0);
     let kept = project.files_under(".trueup").into_values();

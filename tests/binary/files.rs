@@ -1,4 +1,4 @@
-//! Files: made, found drifted, repaired, and never taken from someone else.
+//! Files: creation, drift, repair, and never overwriting a file that trueup does not manage.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 

@@ -1,4 +1,4 @@
-//! What a newcomer meets: `init`, and what trueup says about itself.
+//! Getting started: `init`, help, completions and the schema.
 
 use std::process::{Command, Stdio};
 

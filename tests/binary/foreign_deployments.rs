@@ -1,4 +1,4 @@
-//! Deployments that others write to as well: rollouts, counts, sidecars, secrets and credentials.
+//! Deployments that other tools also write to: rollouts, counts, sidecars, secrets and credentials.
 
 use serde_json::{Value, json};
 
@@ -68,7 +68,7 @@ fn someone_elses_deployment_is_routed_to_at_its_apps_port_and_keeps_its_fields_a
     );
     assert_eq!(project.instances("port"), [8000; 4]);
 
-    // With no other change, an apply after a refresh puts the count back.
+    // With no other change, an apply after a refresh restores the count.
     project.run("refresh").exits(0).says("drifted: instances");
     run(&cluster, &project, "apply --yes").exits(0);
     assert_eq!(spec()["replicas"], 2);

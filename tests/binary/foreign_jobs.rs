@@ -1,4 +1,4 @@
-//! Nomad jobs that others write to as well: rollouts, counts, sidecars and secrets.
+//! Nomad jobs that other tools also write to: rollouts, counts, sidecars and secrets.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,5 @@
-//! The built-in balancer as a gateway by RFC 9110 and 9112, beside HAProxy and nginx.
+//! The built-in balancer's conformance to RFC 9110 and 9112 as a gateway, compared with HAProxy and
+//! nginx.
 
 use std::{
     io::{self, Read, Write},
@@ -15,7 +16,7 @@ use crate::harness::{
     wait_until,
 };
 
-/// It answers with the head that it has received, unless the path asks for something else.
+/// Starts an instance that echoes the request head, unless the path selects another response.
 fn instance() -> u16 {
     fn serve(mut peer: Connection) -> io::Result<()> {
         let head = peer.read_through("\r\n\r\n")?;
@@ -50,8 +51,8 @@ fn instance() -> u16 {
     port
 }
 
-/// What a row of the table in the docs is about, the request, and text to look for in what comes back.
-/// In a request `|` ends a line, and `$` stands for the usual end of a head.
+/// For each row of the table in the docs: its title, the request, and text to look for in the
+/// response. In a request `|` ends a line, and `$` stands for the usual end of a head.
 const REQUESTS: [(&str, &str, &str); 25] = [
     ("Any request: `Via` is added", "GET / HTTP/1.1|$", "via: 1.1"),
     ("Raw quotes in the query", "GET /find?q=\"red\" HTTP/1.1|$", ""),
@@ -96,11 +97,11 @@ const REQUESTS: [(&str, &str, &str); 25] = [
     ("The instance's reply is not HTTP", "GET /garbage HTTP/1.1|$", ""),
 ];
 
-/// The statuses that come back, or else whether `sought` does.
+/// Returns the response statuses or, if `sought` is not empty, whether the response contains it.
 fn outcome(port: u16, request: &str, sought: &str) -> String {
     let mut client = Connection::to(port).unwrap();
     let half_closes = request.contains("/half-closed");
-    // So that the end arrives with the request, and no reply can come between them.
+    // Send the FIN together with the request, so that no reply can come between them.
     rustix::net::sockopt::set_tcp_cork(client.0.get_ref(), half_closes).unwrap();
     client
         .send(&request.replace('$', "Host: shop|Connection: close||").replace('|', "\r\n"))
@@ -128,7 +129,7 @@ fn outcome(port: u16, request: &str, sought: &str) -> String {
     if all.to_lowercase().contains(sought) { "yes" } else { "no" }.to_owned()
 }
 
-/// Against that column of the table in the docs.
+/// Compares the responses with the given column of the table in the docs.
 fn assert_as_documented(port: u16, column: usize) {
     let docs = include_str!("../../docs/gateway.md");
     let documented = |name: &str| {

@@ -1,4 +1,4 @@
-//! What keeps a command from doing harm: expectations, races, questions and mistakes.
+//! Safety checks: preconditions, races, confirmations and validation.
 
 use serde_json::json;
 

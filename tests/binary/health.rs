@@ -148,7 +148,8 @@ fn a_check_that_hangs_past_its_agent_ends_with_the_instance() {
     project.wait_until_nothing_runs();
 }
 
-/// A site whose pages redirect, and which answers 400 at `/strict` to any name but its own.
+/// Starts a site whose pages redirect, and which answers 400 at `/strict` unless the `Host` header
+/// is its own.
 fn site() -> u16 {
     let (listener, port) = http::listen();
     let serve = |mut peer: Connection| {

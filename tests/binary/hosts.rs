@@ -1,4 +1,4 @@
-//! Three agents in three folders, driven from a fourth that runs nothing itself.
+//! Three agents in three folders, controlled from a fourth folder that runs nothing itself.
 
 use std::collections::BTreeSet;
 
@@ -114,7 +114,7 @@ fn a_silent_host_is_unknown_keeps_its_instances_and_is_named() {
     wait_until("the route drops them", || site.served() == ["127.0.0.2", "127.0.0.4"]);
     assert_eq!(site.releases(), ["22", "", "22"]);
 
-    // A file that one host lacks holds up that host alone.
+    // A file that one host lacks blocks only that host.
     operator.edit_manifest("hello", "welcome");
     operator.run("apply --yes --var release=3").exits(1).says("host.b is silent");
     wait_until("the others have rolled", || site.releases() == ["33", "", "33"]);

@@ -8,7 +8,7 @@ pub fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
     finish(cluster, project.start(line))
 }
 
-/// Meanwhile each pod that appears is called ready.
+/// Waits for the command, marking each new pod as ready in the meantime.
 fn finish(cluster: &Kubernetes, mut running: Running) -> Ran {
     wait_until("it has ended", || {
         cluster.start_pods();
@@ -90,7 +90,7 @@ balancers = ["list"]
     run(&cluster, &project, "reconcile").exits(0);
     assert_eq!(cluster.get("deployment web")["spec"]["replicas"], 4);
 
-    // Drift that someone else has put right is over with the next reconcile too.
+    // The next reconcile also clears drift that was corrected outside trueup.
     cluster.ctl("scale deployment web --replicas=5").unwrap();
     project.run("refresh").exits(0).says("drifted: instances");
     cluster.ctl("scale deployment web --replicas=4").unwrap();

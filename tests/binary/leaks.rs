@@ -1,8 +1,10 @@
-//! Secrets that are short, made up, in an `env_file` or in a command's text, and the stack's key.
+//! Secrets must not leak when they are short, generated, in an `env_file` or in a command, and
+//! neither must the stack's key.
 
 use crate::harness::{Project, etcd::Etcd, processes, wait_until};
 
-/// In no file under this path, and in nothing that these commands print.
+/// Asserts that `value` is in no file under `path`, and in no output of the usual read commands or
+/// of `lines`.
 #[track_caller]
 pub fn assert_nowhere(project: &Project, value: &str, path: &str, lines: &[&str]) {
     for (path, content) in project.files_under(path) {

@@ -1,4 +1,4 @@
-//! Input past a limit, and too few open files.
+//! Input that exceeds a limit, and running out of file descriptors.
 
 use std::fmt::Write;
 
@@ -9,7 +9,8 @@ use crate::harness::{
     wait_until,
 };
 
-/// In KiB. Each of these inputs would take several times as much if it were refused late.
+/// A memory limit in KiB. Each of these inputs would need several times as much if it were rejected
+/// late.
 const LITTLE_MEMORY: &str = "ulimit -d 700000";
 
 fn repeated(count: usize, each: impl Fn(usize) -> String) -> String {
@@ -107,7 +108,7 @@ fn a_balancer_with_too_few_files_goes_on_serving_and_says_what_it_lacks() {
     console.press("/balancer\r");
     console.shows(&["limit of 128 open files"]);
     drop(idle);
-    // More clients than it has files for wait their turn.
+    // Clients beyond the balancer's file limit are queued.
     let loads: Vec<_> = (0..5).map(|_| Load::mixed(port, Connections::MayClose)).collect();
     loads.into_iter().for_each(Load::assert_none_failed);
 }

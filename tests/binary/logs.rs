@@ -1,10 +1,10 @@
-//! `logs`, and the cap on what it reads.
+//! `logs`, and log size limits.
 
 use std::{fs, os::unix::fs::MetadataExt};
 
 use crate::harness::{Project, processes, wait_until};
 
-/// Each instance prints what a test puts in `say-INDEX`.
+/// A service whose instances each print what a test writes to `say-INDEX`.
 const TALKERS: &str = r#"
 [service.web]
 command = 'while :; do test -e say-$INSTANCE && cat say-$INSTANCE && rm say-$INSTANCE; sleep 0.02; done'

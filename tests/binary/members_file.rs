@@ -1,4 +1,4 @@
-//! `kind = "file"`, with shell commands in a server's place.
+//! Balancers of `kind = "file"`, with shell commands standing in for a server.
 
 use nix::{sys::ptrace, unistd::Pid};
 
@@ -145,7 +145,8 @@ fn as_root_a_check_that_cannot_be_reaped_stalls_nothing_else() {
     let check = crate::harness::wait_for("the check runs", || {
         project.running("/bin/sh -c touch checking").pop_first()
     });
-    // Its parent cannot reap a traced process before the tracer has, as with one on a hung disk.
+    // A parent cannot reap a traced process before its tracer has, which simulates a process stuck
+    // on a hung disk.
     ptrace::seize(Pid::from_raw(check), ptrace::Options::empty()).unwrap();
     scale.finish().exits(1);
     let crashed = project.running("sleep 3600");

@@ -68,7 +68,7 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
     assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
     project.run("logs web[1]").exits(0).says("web[1] | none");
 
-    // What someone else has set in the job outlives a rollout.
+    // A job setting that was changed outside trueup survives a rollout.
     project.run("set service.web env.WORD=second").exits(0);
     project.run("logs web").exits(0).says("web[0] | second");
     assert_eq!(nomad.api("GET", "job/web", None).unwrap()["Priority"], 60);
@@ -88,7 +88,8 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
     project.run("plan --check").exits(0);
     project.run("state verify").exits(0);
 
-    // Neither another shell, nor another name for the cluster, nor a namesake stack loses the job.
+    // The job survives a different shell environment, a renamed cluster, and another stack with the
+    // same name.
     project.run_after("export NOMAD_NAMESPACE=prod NOMAD_REGION=far", "plan --check").exits(0);
     project.edit_manifest("cluster.eu", "cluster.europe");
     project.run("apply --yes --prune --reset").exits(0);
@@ -147,7 +148,7 @@ fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_delete
     project.run_after(&variables, "apply --yes").exits(0);
     assert_eq!(nomad.api("GET", "job/old?namespace=team", None).unwrap()["Version"], 0);
 
-    // The second comes during the deployment of the first, which Nomad makes it wait out.
+    // The second scale arrives during the first one's deployment, and Nomad makes it wait.
     project.run("scale old 3").exits(0);
     project.run_after("export NOMAD_ADDR=http://127.0.0.1:1", "scale old -2").exits(0);
     assert_eq!(
@@ -159,7 +160,7 @@ fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_delete
     project.run("destroy --yes").exits(0);
     assert_eq!(nomad.running("/bin/sleep"), 1);
 
-    // Nor is it overwritten by a service that happens to have its name.
+    // A service that happens to have the job's name does not overwrite it either.
     project.edit_manifest("attach = \"old\"", "command = 'true'");
     project.run_after(&variables, "apply --yes").exits(1).says("that this stack has not made");
     project.run("destroy --yes").exits(0);

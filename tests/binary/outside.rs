@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-/// Three instances, which end at once on their signal, behind these balancers.
+/// Writes a manifest with these balancers in front of three instances, which exit immediately on
+/// their stop signal.
 fn shop(project: &Project, records: &str) {
     let names =
         records.lines().filter_map(|line| line.strip_prefix("[balancer.")?.strip_suffix(']'));
@@ -28,7 +29,8 @@ fn shop(project: &Project, records: &str) {
     project.write("trueup.toml", &manifest);
 }
 
-/// The wait is many times as long as a slow request.
+/// Starts a balancer and applies the manifest. `drain_wait` is many times as long as a slow
+/// request.
 fn behind(start: impl FnOnce(&Project) -> Server, fields: &str) -> (Project, Server) {
     let project = Project::new("");
     let server = start(&project);
@@ -42,7 +44,7 @@ fn haproxy(project: &Project) -> Server {
     Server::haproxy(project, "edge")
 }
 
-/// Whether exactly this many instances answer. Caddy picks among them at random.
+/// Returns whether exactly `count` instances answer. Caddy picks among them at random.
 fn serves(port: u16, count: usize) -> bool {
     let answer =
         |_| http::get(port, "/").ok().filter(|reply| reply.status() == 200).map(|it| it.body);
@@ -131,7 +133,7 @@ fn with_a_file_haproxy_has_its_servers_across_a_reload_with_no_agent() {
     let load = Load::mixed(edge.port, Connections::MayClose);
     edge.reload_haproxy();
     assert_eq!((reached(edge.port), project.agent()), (2, None));
-    // The old process may still have requests, of which the new one knows nothing.
+    // The old process may still have open requests that the new one does not know about.
     project.run("scale web 1").exits(0);
     load.assert_none_failed();
     project.run("destroy --yes").exits(0);
@@ -349,7 +351,7 @@ fn a_slow_request_in_haproxys_old_process_survives_a_scale_down() {
 fn slow_requests_survive(port: u16, change: impl FnOnce()) {
     let slow = |_| {
         let mut client = Connection::to(port).unwrap();
-        // After one answer the connection is sure to be with the process that serves now.
+        // One response proves that the current process has accepted the connection.
         assert_eq!(client.ask("/").and_then(|()| client.receive()).unwrap().status(), 200);
         client
     };

@@ -1,4 +1,4 @@
-//! Nothing that trueup did not make is deleted, and no thing, port or prefix has two owners.
+//! trueup deletes nothing that it did not create, and no resource, port or prefix has two owners.
 
 use std::process::Command;
 
@@ -14,7 +14,7 @@ fn copy_of(original: &Project) -> Project {
     copy
 }
 
-/// The text of the one copy that the output names.
+/// Returns the content of the only backup, asserting that the output names it.
 fn kept_text(project: &Project, said: &str) -> String {
     let backups = project.files_under(".trueup/backups");
     let [(path, text)] = Vec::from_iter(backups).try_into().unwrap();

@@ -1,4 +1,4 @@
-//! What is said of stores, hosts and clusters where no server is needed to tell.
+//! Validation and errors for stores, hosts and clusters, in cases that need no server.
 
 use crate::harness::{Project, http, load::Load, wait_until};
 

@@ -1,4 +1,4 @@
-//! What a plan says, and what becomes of one that is out of date.
+//! Plan output, and stale plans.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Programs as people run them: parents with workers, watchers, and releases behind a link.
+//! Real-world programs: parents with workers, watchers, and releases behind a symlink.
 
 use std::{fs, os::unix::fs::symlink};
 
@@ -8,7 +8,7 @@ use crate::harness::{
     wait_until,
 };
 
-/// No stop in these tests ends by its time-out, unless the test says so.
+/// Settings under which no stop times out, unless a test overrides them.
 const PATIENT: &str = "stop_timeout = '1h'\nrollout = { min_healthy = '0s' }\n";
 
 fn service(command: &str) -> String {
@@ -33,7 +33,7 @@ fn a_parent_that_takes_the_signal_is_left_to_let_its_worker_finish() {
     assert!(project.read("finished").is_some());
 }
 
-/// It finishes its job after one signal, and gives it up at a second.
+/// A worker that finishes its job after one signal, and abandons it on a second.
 const WORKER: &str = "trap 'trap \"exit 1\" TERM; touch asked' TERM; touch begun; \
     until test -e go; do sleep 0.02; done; echo done && touch finished";
 
@@ -53,7 +53,7 @@ fn a_worker_finishes_its_job_in_a_pipeline_and_behind_a_wrapper() {
         if !command.contains("stop") {
             wait_for_file(&project, "asked");
         }
-        // Time for a signal that should not come.
+        // Leave time for an unwanted signal to arrive.
         std::thread::sleep(std::time::Duration::from_millis(500));
         project.write("go", "");
         stop.finish().exits(0);
@@ -161,7 +161,7 @@ fn pythons_output_shows_as_it_is_printed() {
     wait_until("it shows", || project.run("logs app").out == "app[0] | hello\n");
 }
 
-/// It holds a job from `begun` until `go`.
+/// A Python job that creates `begun` and then runs until `go` exists.
 const JOB: &str = "
 import os, time
 def job():
@@ -171,7 +171,7 @@ def job():
     open('finished', 'w').close()
 ";
 
-/// Stops `app` in the middle of its job, which it then lets go on.
+/// Stops `app` in the middle of its job, and then lets the job finish.
 fn stop_in_mid_job(project: &Project, words_of_stopping: &str) {
     wait_for_file(project, "begun");
     let stop = project.start("stop app");

@@ -1,4 +1,4 @@
-//! The built-in balancer on the wire, with the test itself as both client and instance.
+//! The built-in balancer at the wire level, with the test acting as both client and instance.
 
 use std::{
     io::{Read, Write},
@@ -54,7 +54,7 @@ fn bodies_stream_both_ways_and_hop_headers_stay_behind() {
             && !head.contains("x-hop"),
         "{head}"
     );
-    // Each side has its first chunk while the other has yet to write its last.
+    // Each side receives its first chunk before the other has written its last.
     instance.read_through("up\n").unwrap();
     instance.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\ndown\n\r\n").unwrap();
     client.read_through("down\n").unwrap();

@@ -1,4 +1,4 @@
-//! What comes back after a crash or a reboot is what was applied, in the order of its dependencies.
+//! After a crash or a reboot, the applied state is restored in dependency order.
 
 use crate::harness::{Project, etcd::Etcd, http, processes, wait_for, wait_until};
 

@@ -1,4 +1,4 @@
-//! Changes to what a route joins, while it is in use.
+//! Renaming and changing routes, services and balancers under traffic.
 
 use crate::{
     balancer::{SHOP, SlowRequest, ports},

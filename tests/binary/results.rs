@@ -1,4 +1,4 @@
-//! A command that exits 0 has done what it says, and a plan says what will happen.
+//! Exit code 0 means that a command has done its work, and a plan predicts what will happen.
 
 use serde_json::{Value, json};
 
@@ -9,7 +9,7 @@ const WEB: &str = "[service.web]\ncommand = 'exec sleep 3600'\nrollout = { min_h
 #[test]
 fn a_state_folder_that_cannot_be_read_is_an_error() {
     let project = Project::new(WEB);
-    // Root may read any folder, and nobody can follow this link.
+    // Root can read any folder, but nobody can follow a symlink loop.
     std::os::unix::fs::symlink(".trueup", project.root.join(".trueup")).unwrap();
     for line in ["status --check", "get", "state export", "history", "plan", "state verify"] {
         project.run(line).exits(1).says(".trueup");

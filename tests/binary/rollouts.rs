@@ -1,4 +1,4 @@
-//! New versions and restarts: in batches, and back where they fail.
+//! Rollouts and restarts: batches, and falling back on failure.
 
 use crate::{
     balancer::{SHOP, ports},
@@ -6,7 +6,7 @@ use crate::{
     scaling::SLEEPERS,
 };
 
-/// Version 2 is healthy only at an index that has an `ok-INDEX`.
+/// A health check that version 2 passes only at an index with an `ok-INDEX` file.
 const CHOOSY: &str = r#"
 env = { V = "1" }
 health = { command = "test $V = 1 || test -e ok-$INSTANCE", interval = "30ms", timeout = "1m" }

@@ -1,4 +1,4 @@
-//! Files as people save them, and input that is past a limit.
+//! Text encodings and line endings, and input that exceeds a limit.
 
 use std::{fmt::Write, fs};
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::harness::Project;
 
-/// The same text, saved in other ways.
+/// Returns the same text with other encodings, line endings and whitespace.
 fn forms(text: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
@@ -16,7 +16,7 @@ fn forms(text: &str) -> Vec<Vec<u8>> {
     [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)].into_iter().chain(other).collect()
 }
 
-/// Saves the file in each form, and has `holds` judge that.
+/// Saves the file in each form, and runs the given check on each.
 fn in_each_form(project: &Project, name: &str, holds: impl Fn()) {
     let clean = project.read(name).unwrap();
     for form in forms(&clean) {
@@ -51,7 +51,7 @@ fn the_store_is_found_however_the_manifest_is_saved() {
     in_each_form(&project, "trueup.toml", || {
         project.run("get").exits(2).says("trueup.toml:1: store");
     });
-    // Where it cannot be read, no command takes the folder's own store for it.
+    // If the manifest is unreadable, no command falls back to the embedded store.
     for unreadable in [&b"s\0t\0o\0r\0e\0"[..], b"# a\rstore = 'nowhere://'\r", b"name = 'caf\xe9'"]
     {
         fs::write(project.root.join("trueup.toml"), unreadable).unwrap();

@@ -1,4 +1,4 @@
-//! Counts, under many operators at once.
+//! Scaling, including by many operators concurrently.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,4 @@
-//! What a script has made holds data, and goes only by a delete that was asked for.
+//! A script's resource may contain data, so it is deleted only on explicit request.
 
 use crate::harness::{Project, processes, site::Site, wait_until};
 

@@ -8,7 +8,7 @@ use crate::harness::{
     wait_until,
 };
 
-/// Keeps its inputs in the file `thing`, and notes each change in `calls`.
+/// A script that stores its inputs in the file `thing`, and logs each change to `calls`.
 const THING: &str = r#"
 [script.thing]
 inputs = { size = 1 }
@@ -142,7 +142,7 @@ fn what_a_create_leaves_in_the_background_is_not_waited_for() {
     wait_until("it runs on", || project.running("sleep").len() == 1);
 }
 
-/// Killed while its create is running, after the thing was made.
+/// Returns a project whose apply was killed during a create, after the resource was created.
 fn interrupted(more: &str) -> Project {
     let create = "echo create >> calls; touch thing; sleep 1000 & wait";
     let project = Project::new(&format!(

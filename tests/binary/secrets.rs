@@ -1,4 +1,4 @@
-//! Secrets reach the real things, and nothing that trueup stores or prints.
+//! Secrets reach the resources, but never anything that trueup stores or prints.
 
 use std::{cell::RefCell, os::unix::fs::PermissionsExt};
 
@@ -8,7 +8,8 @@ use crate::harness::{
     processes, wait_until,
 };
 
-/// In lower case, as the test's server reads headers. Each has a part that no encoding changes.
+/// Secret values in lower case, because the test server lower-cases headers. Each has a part that
+/// no encoding changes.
 const OLD: &str = "m4rk3r0ld/+'x";
 const NEW: &str = "m4rk3rn3w&$y";
 

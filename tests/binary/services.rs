@@ -1,4 +1,4 @@
-//! What an instance is given, how it is replaced, and how it ends.
+//! An instance's environment, and how it is replaced and stopped.
 
 use std::{fs, net::TcpListener};
 
@@ -28,8 +28,8 @@ env = { MODE = "a b; $(c)" }"#,
     });
 }
 
-/// A child, a daemon that has left its session, its parent and its environment, and another that
-/// has also lost its mark.
+/// A service that starts a child, a daemon that has dropped its session, parent and environment,
+/// and a daemon that has also lost the marker that trueup tracks it by.
 const BROOD: &str = r#"[service.web]
 command = '''trap "" TERM; sleep 3600 & (setsid env -i sleep 3601 &)
 setsid bash -c "ulimit -S -x unlimited; exec sleep 3602" & wait'''
@@ -80,7 +80,7 @@ fn an_ignored_signal_and_an_open_file_of_the_operators_reach_no_instance() {
     let pid = project.pids()[0];
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:\t")).unwrap();
-    // The C library keeps some signals above these for itself.
+    // The C library reserves some higher-numbered signals.
     assert_eq!(u64::from_str_radix(ignored, 16).unwrap() % (1 << 31), 0);
     assert!(!fs::exists(format!("/proc/{pid}/fd/7")).unwrap());
 }
@@ -181,7 +181,7 @@ fn fixed_ports_follow_the_index_and_one_that_is_taken_is_named() {
         .exits(1)
         .says(&format!("127.0.0.1:{}: Address already in use", first + 2));
     drop(stranger);
-    // The agent never gives up on it.
+    // The agent keeps retrying.
     let reply = wait_for("the third is up", || http::get(first + 2, "/").ok());
     assert!(reply.body.contains("instance 2"));
 }
@@ -194,7 +194,7 @@ fn a_service_waits_for_what_it_depends_on() {
     project.write("c", "in the way");
     project.run("apply --yes").exits(1).says("skipped");
     project.run("scale web 2").exits(1).says("waiting for file.c");
-    // Each sees the others at work, and none may wait for another for ever.
+    // Each command sees the others working, and none may wait forever for another.
     for racer in [(); 3].map(|()| project.start("reconcile")) {
         racer.finish().exits(1);
     }

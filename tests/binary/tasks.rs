@@ -4,7 +4,8 @@ use serde_json::json;
 
 use crate::harness::{Project, processes, wait_until};
 
-/// It notes each run, waits while there is a `hold`, and fails where there is a `fail`.
+/// A task that logs each run, waits while the file `hold` exists, and fails if the file `fail`
+/// exists.
 pub const MIGRATE: &str = r#"
 [vars]
 release = "1"

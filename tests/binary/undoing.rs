@@ -6,7 +6,7 @@ use crate::{
     variables::{FILES, run_as},
 };
 
-/// Returns the operation's id.
+/// Runs a command and returns its operation id.
 fn done(project: &Project, line: &str) -> String {
     project.run(&format!("{line} --json")).exits(0).json()["id"].as_str().unwrap().to_owned()
 }

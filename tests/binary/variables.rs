@@ -1,4 +1,4 @@
-//! Variables, values set live, and plans that were reviewed.
+//! Variables, live overrides, and reviewed plans.
 
 use serde_json::{Value, json};
 

@@ -1,7 +1,7 @@
-//! The task that keeps one service in one cluster.
+//! The worker that reconciles one service in one cluster.
 //!
-//! It follows the cluster all the time, and writes to it only where the record has changed or an
-//! operator has asked. A count that someone else has set is shown, and not fought over.
+//! It watches the cluster continuously, but writes only when the record has changed or an operator
+//! requests it. An instance count changed outside trueup is reported, not reverted.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,27 +23,27 @@ use crate::{
     store::{Range, State, Stored, Txn, keys},
 };
 
-/// Between two reads, however busy the cluster is.
+/// The minimum pause between two reads, however often the cluster changes.
 const BREATHER: Duration = Duration::from_millis(100);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
-/// For which a write is tried again while it meets others', and a removal is waited for.
+/// How long a conflicting write is retried, and how long a removal is waited for.
 const CONTEND_FOR: Duration = Duration::from_mins(1);
 const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, PartialEq)]
 #[expect(clippy::struct_excessive_bools, reason = "none of them rules out another")]
 pub struct Wish {
-    /// As it should be, or else as it was recorded.
+    /// The desired assignment, or the recorded one if it is no longer wanted.
     pub assignment: Assignment,
     pub is_wanted: bool,
-    /// What it has made stays when it is no longer wanted.
+    /// Whether to leave the job or Deployment running once it is no longer wanted.
     pub lets_go: bool,
-    /// The snapshot has it otherwise.
+    /// Whether the snapshot differs from the desired state.
     pub is_due: bool,
     pub adopts: bool,
     pub asked: Revision,
-    /// The latest request to put its count right, and the latest to try its version again.
+    /// The latest request to repair the instance count, and the latest to retry the version.
     pub repair: Option<Revision>,
     pub resume: Option<Revision>,
     pub timeout: Duration,
@@ -53,12 +53,12 @@ pub struct Wish {
 pub struct Standing {
     pub wish: Wish,
     pub noun: &'static str,
-    /// By the last read that has succeeded.
+    /// The result of the last successful read.
     pub found: Option<Arc<Found>>,
     pub unread: Option<String>,
-    /// Why it could not be read, or written.
+    /// Why the cluster could not be read or written.
     pub error: Option<String>,
-    /// When it last got any further, or was last asked to.
+    /// When the rollout last made progress, or a retry was last requested.
     pub since: Instant,
 }
 
@@ -68,11 +68,11 @@ pub struct Keeper {
     share: Address,
     place: Place,
     connections: Arc<Connections>,
-    /// Held between reads, since `connections` keeps none alive.
+    /// Held between reads, because `connections` does not keep connections alive.
     connection: Option<Arc<Connection>>,
-    /// The shared client, where the last read has not succeeded.
+    /// The shared client, if the last read with it failed.
     failed: Option<Arc<dyn Cluster>>,
-    /// The latest request that has been carried out.
+    /// The latest request that has been handled.
     repaired: Option<Revision>,
 }
 
@@ -83,7 +83,7 @@ enum Write {
     Remove,
 }
 
-/// Why a step writes, which says how much of what differs it may overwrite.
+/// The reasons for a write, which determine what it may overwrite.
 #[derive(Clone, Copy)]
 struct Grounds {
     count: bool,
@@ -91,7 +91,7 @@ struct Grounds {
     adopts: bool,
 }
 
-/// The one write that is due, if any.
+/// Returns the write that is needed, if any.
 fn next(
     noun: &str,
     wanted: &Assignment,
@@ -113,7 +113,8 @@ fn next(
             ));
         }
         let is_outdated = found.version != wanted.version();
-        // It may have been made under another name of its cluster, whose share is to leave it alone.
+        // It may have been created under another name for this cluster. Take ownership, so that the
+        // old placement does not delete it.
         let is_taken_over = found.owner.as_ref() != Some(&wanted.owner);
         if is_taken_over || found.version.is_none() || (grounds.version && is_outdated) {
             return Ok(Some(Write::Put));
@@ -210,7 +211,8 @@ impl Keeper {
             if last.is_none_or(|it| !Arc::ptr_eq(&it, &shared)) {
                 return Ok((shared.clone(), shared.read(assignment).await?));
             }
-            // The fault may be this service's alone, so a new client has to prove itself first.
+            // The failure may affect only this service, so replace the shared client only after a
+            // new one has worked.
             let new = connection.anew(folder, &vault).await?;
             let found = new.read(assignment).await?;
             Ok((connection.replace(&shared, new).await, found))
@@ -218,7 +220,7 @@ impl Keeper {
         let (cluster, mut found) =
             within(limit, read).await.flatten().map_err(|why| self.masked(&why))?;
         self.failed = None;
-        // A check's output may well quote its URL.
+        // A health check's output may quote its URL, which can contain a secret.
         if let Some(Found { members, failure, .. }) = &mut found {
             let vault = self.around.keyring.vault_for(&fields::of(assignment));
             let mask = vault.mask(Vec::new());
@@ -243,7 +245,7 @@ impl Keeper {
 
     async fn converge(&mut self, wish: &Wish) -> Result<(), String> {
         let (wanted, mut state) = (&wish.assignment, self.load().await?);
-        // An earlier step could not commit its result. Letting go leaves it interrupted.
+        // An earlier step could not commit its result. Releasing its claim marks it as interrupted.
         if let Some(claim) = state.claims.get(&self.share) {
             self.writer.release(Txn::default(), &self.share, claim.revision).await?;
             state = self.load().await?;
@@ -269,7 +271,7 @@ impl Keeper {
 
         let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
         let (cluster, found) = self.read(wanted, wish.timeout).await?;
-        // A count of 1 may be only the default, and is not to shrink what is adopted.
+        // A count of 1 may be just the default, so it must not scale down an adopted workload.
         let keeps_count = wanted.workload.is_some()
             && wanted.instances == 1
             && found.as_ref().is_some_and(|found| found.count > 1);
@@ -294,8 +296,8 @@ impl Keeper {
         self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], wish).await
     }
 
-    /// A count that has come right by itself calls for no step, which is what would otherwise drop
-    /// the drift that a refresh has stored.
+    /// Clears the drift stored by a refresh when the count has become correct by itself. A step
+    /// would normally clear it, but none is needed in that case.
     async fn forget_drift(&self, state: &State) -> Result<(), String> {
         let has_drift =
             |seen: &&Stored<Sighting>| seen.known().is_some_and(|it| !it.drift().is_empty());
@@ -305,8 +307,9 @@ impl Keeper {
         self.writer.commit(txn).await.map(drop)
     }
 
-    /// A write that fails may still have reached the cluster, so its step is left interrupted, and
-    /// the next one's read settles it. Each of `orders` is a removal where it has no grounds.
+    /// Runs one journaled step. A failed write may still have reached the cluster, so the step is
+    /// left interrupted, and the next step's read resolves it. An element of `orders` with `None`
+    /// is a removal.
     async fn step(
         &mut self,
         state: &State,
@@ -346,7 +349,8 @@ impl Keeper {
         writer.release(txn, &self.share, claim).await.and(result)
     }
 
-    /// Each try is made of a fresh read, and holds only if nobody has written since that.
+    /// Writes to the cluster, retrying on conflict. Each attempt reads first, and succeeds only if
+    /// nobody has written since that read.
     async fn write(
         &mut self,
         assignment: &Assignment,

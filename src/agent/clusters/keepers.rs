@@ -1,4 +1,4 @@
-//! Each service has a task of its own for each of its clusters, so a hung cluster delays no other.
+//! Runs one worker per service and cluster, so that a hung cluster delays no other.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -40,7 +40,8 @@ impl Keepers {
         }
     }
 
-    /// How the share stands, once this very wish has been answered.
+    /// Sets a placement's desired state. Returns its status once the worker has acted on that
+    /// state.
     pub fn want(&mut self, share: &Address, place: &Place, wish: &Wish) -> Option<Standing> {
         let handle = self.all.entry(share.clone()).or_insert_with(|| {
             let ((wishes, orders), standing) = (watch::channel(wish.clone()), Arc::default());
@@ -56,7 +57,7 @@ impl Keepers {
         });
         handle.wanted = true;
         handle.wishes.send_if_modified(|old| std::mem::replace(old, wish.clone()) != *wish);
-        // A request that has gone with its asker calls for nothing new.
+        // A request that disappeared when its command exited needs no new work.
         let answers = |Standing { wish: old, .. }: &Standing| {
             (&old.assignment, old.is_wanted) == (&wish.assignment, wish.is_wanted)
                 && old.asked >= wish.asked
@@ -68,7 +69,7 @@ impl Keepers {
         self.all.values_mut().for_each(|handle| handle.wanted = false);
     }
 
-    /// Ends those that no service has spoken of since [`Self::unmark`].
+    /// Stops the workers that no service has used since [`Self::unmark`].
     pub fn forget_others(&mut self) {
         self.all.retain(|_, handle| handle.wanted);
     }
@@ -77,7 +78,7 @@ impl Keepers {
         self.news.notified().await;
     }
 
-    /// `None` where the cluster has yet to be read.
+    /// Returns each placement's report, or `None` if its cluster has not been read yet.
     pub fn reports(&self, state: &State) -> BTreeMap<&Address, Option<Fleet>> {
         let fleet = |share: &Address, standing: &Standing| {
             let earlier = || {

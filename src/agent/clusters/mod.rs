@@ -1,4 +1,5 @@
-//! Tends one service in one cluster: says what that should run, and sums up how it stands.
+//! Reconciles one service in one cluster: computes what the cluster should run, and reports the
+//! status.
 
 mod keeper;
 mod keepers;
@@ -23,7 +24,7 @@ use crate::{
     },
 };
 
-/// By which the cluster has given up on a rollout by itself, and perhaps taken it back.
+/// Extra time for the cluster to fail a rollout by itself, and possibly roll it back.
 const OWN_VERDICT: Duration = Duration::from_secs(5);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
@@ -37,7 +38,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let desired = placed.map(|record| desired(pass, record, recorded.as_ref()));
     let (wanted, obstacle) = match (&desired, record) {
         (Some(Ok((assignment, _))), _) => (Some(assignment.clone()), None),
-        // What has to wait is a new version, and never a count.
+        // Only a new version has to wait; a change of count never does.
         (Some(Err(obstacle)), Some(record)) => {
             let instances = count(pass, record);
             (recorded.clone().map(|it| Assignment { instances, ..it }), Some(obstacle.clone()))
@@ -127,7 +128,8 @@ fn desired(
     Ok((Assignment::new(owner, &inputs, cluster.unwrap_or_default(), count(pass, record)), inputs))
 }
 
-/// Whether some service has come to attach to what this one has made, which then has to stay.
+/// Returns whether a service now attaches to the workload that this one created, which must then be
+/// kept.
 fn is_attached_to(pass: &Pass, made: &Assignment) -> bool {
     let mut all = pass.state.records_of(service::KIND);
     all.any(|it| {
@@ -136,7 +138,8 @@ fn is_attached_to(pass: &Pass, made: &Assignment) -> bool {
     })
 }
 
-/// Tells whether all that the cluster has been told to run is up, and in the balancers.
+/// Sets the status. Returns whether everything that the cluster should run is healthy and in the
+/// balancers.
 fn judge(
     pass: &Pass,
     service: &Address,

@@ -1,4 +1,4 @@
-//! What the jobs on one balancer share, so that many routes make few exchanges with it.
+//! State shared by the jobs on one balancer, so that many routes need few requests.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -12,16 +12,16 @@ use crate::{
     providers::balancer::{Pool, Pools, Spec, Target, Trouble},
 };
 
-/// Calls other than reads, each of which takes a connection.
+/// The maximum number of concurrent calls other than reads. Each needs a connection.
 const AT_ONCE: usize = 16;
 
 pub struct Access {
     /// Held for each write, since the pools of one balancer may share a file or a reload.
     pub turn: Mutex<()>,
     pub calls: Semaphore,
-    /// The pools that jobs are waiting to have read.
+    /// The pools that jobs are waiting to read.
     asked: parking_lot::Mutex<BTreeSet<String>>,
-    /// The last read, with when it began and how the balancer was reached.
+    /// The last read: its start time, the balancer settings that it used, and its result.
     last: Mutex<Option<(Instant, Spec, Pools)>>,
 }
 
@@ -32,7 +32,7 @@ impl Default for Access {
     }
 }
 
-/// One exchange for all of them. Where that fails, it fails for each.
+/// Reads all pools in one request. If that fails, each pool gets the error.
 pub async fn read_pools(target: &dyn Target, pools: &BTreeSet<String>, limit: Duration) -> Pools {
     let read = async {
         match pools.first().filter(|_| pools.len() == 1) {
@@ -45,7 +45,7 @@ pub async fn read_pools(target: &dyn Target, pools: &BTreeSet<String>, limit: Du
 }
 
 impl Access {
-    /// The pool as it is now or a moment later. Jobs that ask together share one exchange.
+    /// Reads the pool as of now or slightly later. Concurrent jobs share one request.
     pub async fn read(
         &self,
         (spec, target): (&Spec, &dyn Target),
@@ -60,7 +60,7 @@ impl Access {
             if let Some(found) = fresh.and_then(|(.., pools)| pools.get(pool)) {
                 return Some(found.clone());
             }
-            // Those that were started with this job get to ask before it begins.
+            // Let the jobs that started with this one add their pools before the read begins.
             tokio::task::yield_now().await;
             let (begun, mut pools) = (Instant::now(), std::mem::take(&mut *self.asked.lock()));
             pools.insert(pool.to_owned());

@@ -1,6 +1,6 @@
-//! Members that a link has taken out of a pool, and that may still be busy.
+//! Tracks members that were removed from a pool and may still be serving requests.
 //!
-//! They are kept in the link's entry, so a new agent waits for them as the last would have.
+//! They are stored in the route binding's entry, so a new agent continues to wait for them.
 
 use std::time::Duration;
 
@@ -11,12 +11,12 @@ use crate::{
     providers::route::Link,
 };
 
-/// For which a departure is followed up at the least, in case that a reload brings a member back.
+/// The minimum time for which a removed member is tracked, in case a reload brings it back.
 const FOLLOWED_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Departure {
-    /// As it was, with only the members that have left it.
+    /// The binding at the time of removal, with only the removed members.
     pub link: Link,
     pub at: Timestamp,
 }
@@ -29,7 +29,8 @@ pub struct Departures {
 }
 
 impl Departure {
-    /// Those that are given time because their balancer cannot say whether they need it.
+    /// Returns the members still within the fixed wait that is used when a balancer cannot report
+    /// open requests.
     pub fn waited_for(&self, now: Timestamp) -> Endpoints {
         let is_early = now.since(self.at) < self.link.blind_wait();
         if is_early { self.link.members.clone() } else { Endpoints::new() }
@@ -50,7 +51,7 @@ impl Departures {
         self.departed.push(Departure { link: Link { members, ..from.clone() }, at });
     }
 
-    /// Leaves out the members that are back in `link`'s pool.
+    /// Drops the members that are back in the given binding's pool.
     pub fn outside(mut self, link: &Link) -> Self {
         for Departure { link: old, .. } in &mut self.departed {
             if old.shares_pool(link) {

@@ -1,4 +1,4 @@
-//! A service's links on other machines' balancers, as the store tells of them.
+//! Reads from the store the status of a service's route bindings on other machines' balancers.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -17,7 +17,7 @@ struct Far<'a> {
     patience: Duration,
     owned: Endpoints,
     report: Option<&'a TargetReport>,
-    /// Why its agent is not heard from.
+    /// Set if its agent is unreachable, with the explanation.
     silence: Option<String>,
     is_going: bool,
 }
@@ -30,7 +30,7 @@ pub struct Distant<'a> {
 impl<'a> Distant<'a> {
     pub fn of(state: &'a State, here: &Here, service: &str) -> Self {
         let is_newest = |at: &Address, generation| state.next_generation(at) == generation + 1;
-        // On one machine there are none to search for.
+        // A single-machine stack has no remote bindings.
         let all = here.shared.then(|| state.entries_of(route::KIND));
         let links = all.into_iter().flatten().filter(|entry| {
             !entry.group
@@ -53,7 +53,7 @@ impl<'a> Distant<'a> {
         Self { state, links: links.collect() }
     }
 
-    /// Whether each that is heard from either serves the endpoint or has failed.
+    /// Returns whether every binding with a reachable agent serves the endpoint or has failed.
     pub fn have_joined(&self, endpoint: SocketAddr) -> bool {
         let mut heard = self.links.iter().filter(|link| link.silence.is_none() && !link.is_going);
         heard.all(|link| {
@@ -61,8 +61,8 @@ impl<'a> Distant<'a> {
         })
     }
 
-    /// Why the instances that are to be replaced have to stay: a route that has members has no
-    /// balancer left that could take a new one.
+    /// Returns why old instances cannot be replaced yet: a route with members has no working
+    /// balancer that could accept a new one.
     pub fn shutting_out(&self) -> Option<ShutOut> {
         let state = self.state;
         let is_at_work = |link: &Stored<Entry>| {
@@ -77,7 +77,7 @@ impl<'a> Distant<'a> {
         })
     }
 
-    /// Those that may still be using the endpoint, each with the longest that it is waited for.
+    /// Returns the bindings that may still be using the endpoint, each with its drain timeout.
     pub fn holders(&self, endpoint: SocketAddr) -> impl Iterator<Item = (&'a Address, Duration)> {
         let holds = move |link: &&Far| {
             let uses = |it: &TargetReport| {

@@ -1,4 +1,5 @@
-//! One job on one link: read the balancer, and change it in a journaled step where it differs.
+//! One job on one route binding: reads the balancer and, if it differs, updates it in a journaled
+//! step.
 
 use std::{
     pin::pin,
@@ -26,7 +27,7 @@ use crate::{
     store::{State, Txn},
 };
 
-/// A store that takes longer counts as out of reach.
+/// A store that takes longer than this to commit counts as unreachable.
 const STORE_TAKES: Duration = Duration::from_secs(1);
 
 pub struct Job {
@@ -35,22 +36,22 @@ pub struct Job {
     address: Address,
     pub(super) wish: Wish,
     access: Arc<Access>,
-    /// The link's own entries and claim.
+    /// Only this binding's entries and claim.
     state: State,
-    /// The balancer has answered a read.
+    /// Whether the balancer has answered a read.
     answered: AtomicBool,
 }
 
 pub struct Outcome {
-    /// `None` where the store had moved on.
+    /// `None` if the store changed concurrently.
     pub report: Option<TargetReport>,
-    /// The balancer is there, and would not take a write.
+    /// Whether the balancer was reachable but rejected a write.
     pub refused: bool,
-    /// The pool, or why it cannot be read, where there is no more to do until that changes.
+    /// The pool or its read error, if nothing is left to do until that changes.
     pub seen: Option<Result<Pool, String>>,
 }
 
-/// What a step's side effect has come to.
+/// The result of a step's side effect.
 #[derive(Default)]
 pub struct Effect {
     pub pool: Pool,
@@ -59,14 +60,14 @@ pub struct Effect {
 }
 
 struct Done {
-    /// As it is in the end.
+    /// The pool after the job.
     pool: Pool,
     change: Option<PoolChange>,
-    /// Members that have left are still to be followed up.
+    /// Whether removed members still need to be tracked.
     has_departures: bool,
 }
 
-/// `None` where the store had moved on.
+/// `None` if the store changed concurrently.
 type Attempt = Result<Option<Done>, String>;
 
 impl Job {
@@ -100,7 +101,8 @@ impl Job {
         }
     }
 
-    /// The step that the snapshot alone calls for. Drift may call for one besides.
+    /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
+    /// is `None`.
     pub fn expected(&self) -> Option<Action> {
         let Some(link) = &self.wish.link else { return Some(Action::Delete) };
         match self.state.entries.values().collect::<Vec<_>>()[..] {
@@ -113,7 +115,8 @@ impl Job {
     pub async fn run(self) -> Outcome {
         let started = Instant::now();
         let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
-            // An earlier job could not commit its result. Letting go leaves its step interrupted.
+            // An earlier job could not commit its result. Releasing its claim marks its step as
+            // interrupted.
             (Some(claim), _) => self
                 .writer
                 .release(Txn::default(), &self.address, claim.revision)
@@ -183,7 +186,7 @@ impl Job {
             .read((&link.balancer, &*self.target(link)), &link.pool, self.wish.timeout)
             .await
         {
-            // The write fails too, but not before it has brought the file up to date.
+            // The write will fail too, but only after it has updated the file.
             Err(Trouble::Absent(_)) if link.balancer.copy_in().is_some() && is_behind() => {
                 Ok(Pool { partial: self.owned(), ..Pool::default() })
             }
@@ -195,7 +198,7 @@ impl Job {
         let found = self.read(link).await?;
         let owned = self.owned();
         let interrupted = self.state.in_flight(&self.address);
-        // A read cannot tell whether the last write got as far as its reload, nor in what form it was.
+        // A read cannot show whether the last write reached its reload, or which format it used.
         let is_due =
             interrupted.is_some() || self.recorded().any(|old| old.balancer != link.balancer);
         let again =
@@ -233,7 +236,7 @@ impl Job {
         Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_departures }))
     }
 
-    /// Fills the link's pool, and only then lets go of any other that it had.
+    /// Fills the binding's pool, and only then leaves any pool that it used before.
     async fn update(
         &self,
         link: &Link,
@@ -241,7 +244,7 @@ impl Job {
         change: Option<PoolChange>,
         owned: &Endpoints,
     ) -> Result<Effect, String> {
-        // Another address of the very same balancer is told by the members being there already.
+        // If the members are already there, this is the same balancer under another address.
         let is_alias = |old: &Link| {
             (&old.pool, old.balancer.kind()) == (&link.pool, link.balancer.kind())
                 && !old.members.is_disjoint(&found.serving)
@@ -254,7 +257,7 @@ impl Job {
         }
         for old in &others {
             match self.leave(old, owned, &mut effect).await {
-                // That it is broken may be the very reason for leaving it.
+                // The route may be leaving the old balancer precisely because it is broken.
                 Err(why) if old.on != link.on => {
                     effect.warning =
                         Some(format!("its members stay in the former balancer: {why}"));
@@ -280,7 +283,8 @@ impl Job {
         self.write(target.change(&link.pool, change)).await
     }
 
-    /// Bookkeeping, which the next job does again if the store has moved on.
+    /// Saves the draining members. If the store changed concurrently, the next job saves them
+    /// instead.
     async fn keep(&self, departures: &Departures) -> Result<(), String> {
         let private = departures.fields();
         let Some(entry) = self.state.entry(&self.address).filter(|entry| entry.private != private)
@@ -308,8 +312,8 @@ impl Job {
         }))
     }
 
-    /// Then the snapshot accounts for the write as it is. So a balancer is refilled, and loses a
-    /// member that is ill, also while the store is out of reach.
+    /// Returns whether the snapshot already covers the write. If so, a balancer can be refilled, or
+    /// an unhealthy member removed, even while the store is unreachable.
     fn adds_nothing_unrecorded(&self) -> bool {
         let covers = |old: Link, new: &Link| {
             new.members.is_subset(&old.members)
@@ -319,8 +323,9 @@ impl Job {
         newest.is_some_and(|(old, new)| covers(old, new))
     }
 
-    /// A write that fails may still have reached the balancer, so its step is left interrupted, and
-    /// the next job's read settles it. `None` where the store had moved on.
+    /// Runs one journaled step. A failed write may still have reached the balancer, so the step is
+    /// left interrupted, and the next job's read resolves it. Returns `None` if the store changed
+    /// concurrently.
     async fn step(
         &self,
         mut txn: Txn,

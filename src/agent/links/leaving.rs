@@ -1,4 +1,4 @@
-//! The part of a job that takes members out of a pool, and sees their requests to the end.
+//! The part of a job that removes members from a pool and waits for their requests to finish.
 
 use std::time::Duration;
 
@@ -18,17 +18,18 @@ use crate::{
     },
 };
 
-/// For which connections still count after `drain_timeout`, so that the stop that cuts them says so.
+/// How long connections still count after `drain_timeout`, so that a stop that cuts them off gives
+/// a warning.
 const LATE_STOP: Duration = Duration::from_secs(1);
 
 impl Job {
-    /// Leaves out the members that another link has taken over.
+    /// Drops the members that another binding has taken over.
     pub(super) fn unclaimed(&self, departures: Departures) -> Departures {
         self.wish.heirs.iter().fold(departures, Departures::outside)
     }
 
-    /// Takes the link's members out of a pool, less those that an heir wants there. A balancer that
-    /// is not there has let go of everything, which is worth a warning.
+    /// Removes the binding's members from a pool, except those that a successor needs there. A
+    /// missing balancer counts as having removed them all, with a warning.
     pub(super) async fn leave(
         &self,
         old: &Link,
@@ -64,8 +65,8 @@ impl Job {
             Err(Trouble::Failed(why)) => return Err(why),
         };
         busy.extend(departure.waited_for(clock::now()));
-        // A file tells nothing of requests, but their connections show them. That does not work for
-        // Caddy, which keeps idle ones open for minutes after a reload.
+        // A members file cannot report open requests, so look at TCP connections instead. That does
+        // not work for Caddy, which keeps idle connections open for minutes after a reload.
         if matches!(link.balancer, Spec::File(_))
             && busy != link.members
             && clock::now().since(departure.at) < link.patience() + LATE_STOP
@@ -76,7 +77,7 @@ impl Job {
         Ok(busy)
     }
 
-    /// The members that are still busy, and the departures that are not over.
+    /// Returns the members that are still busy, and the removals that still need tracking.
     pub(super) async fn follow_up(
         &self,
         link: &Link,
@@ -86,7 +87,7 @@ impl Job {
         for departure in all.departed {
             let is_stale = clock::now().since(departure.at) > departure.link.patience();
             let busy = match self.busy(&departure).await {
-                // A balancer that the link has left does not fail it for ever.
+                // An error from a previous balancer must not fail the binding forever.
                 Err(_) if is_stale && !departure.link.shares_pool(link) => Endpoints::new(),
                 busy => busy?,
             };
@@ -96,7 +97,8 @@ impl Job {
         Ok((draining, open))
     }
 
-    /// Waits for the pool's requests to finish, since the route's service may be the next to go.
+    /// Removes all members and waits for their requests to finish, since the route's service may be
+    /// deleted next.
     pub(super) async fn vacate(&self) -> Result<Effect, String> {
         let owned = self.owned();
         let mut effect = Effect { departures: self.departures(), ..Effect::default() };

@@ -1,4 +1,4 @@
-//! Every route on every balancer has a job of its own at a time, so a hung balancer delays no other.
+//! Runs one job at a time for each route on each balancer, so that a hung balancer delays no other.
 
 mod access;
 mod departures;
@@ -37,22 +37,22 @@ use crate::{
     store::State,
 };
 
-/// Between the tries of a write that keeps failing.
+/// The initial backoff after a failed write.
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-/// A link that has been failing for this long is not just in the middle of a reload.
+/// A binding that fails for this long is broken, not just in the middle of a reload.
 const HICCUP: Duration = Duration::from_secs(3);
 
-/// What a link should be. A change in any of this calls for a new job.
+/// The desired state of a route binding. Any change to it starts a new job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wish {
-    /// `None` where it should go.
+    /// `None` if the binding should be removed.
     pub link: Option<Link>,
-    /// The links that take over a pool that it leaves.
+    /// The bindings that take over a pool that this one leaves.
     pub heirs: Vec<Link>,
     pub asked: Revision,
-    /// A balancer that has been restarted has forgotten its pools.
+    /// The balancer's process. A restarted balancer has lost its pools.
     pub process: Option<ProcessId>,
-    /// The balancer is on its way up, or more members are, and it is too soon for a job.
+    /// Whether to delay the job because the balancer, or more members, are still starting.
     pub starting: bool,
     /// The balancer's address, once the snapshot has it.
     pub balancer: Option<Address>,
@@ -68,23 +68,25 @@ pub enum Standing {
 
 struct Tracked {
     wish: Wish,
-    /// The link as it is wished for, or else as it was recorded.
+    /// The desired binding, or else the recorded one.
     link: Option<Link>,
-    /// The wish of the job in flight.
+    /// The desired state that the running job is working on.
     running: Option<Wish>,
-    /// The wish of the last job that came to a result.
+    /// The desired state of the last job that produced a result.
     answered: Option<Wish>,
     report: Option<TargetReport>,
-    /// What the balancer was last seen to use, and all that has been recorded for it since.
+    /// The members last seen in use on the balancer, plus all recorded for it since.
     holds: Endpoints,
-    /// The members of its last write that succeeded.
+    /// The members of the last successful write.
     written: Endpoints,
-    /// Jobs in a row whose write was refused.
+    /// The number of consecutive jobs whose write was rejected.
     refusals: u32,
     failing_since: Option<Instant>,
-    /// It has an entry and has not yet answered this agent, so it may be draining anything.
+    /// Whether the binding has an entry but this agent has not read the balancer yet, so any member
+    /// may be draining.
     unheard: bool,
-    /// Of its next job. With none it rests, until a survey finds its pool other than `seen`.
+    /// When the next job starts. With `None` the binding is idle until a drift check finds a pool
+    /// that differs from `seen`.
     due: Option<Instant>,
     seen: Option<Result<Pool, String>>,
     step: Option<StepReport>,
@@ -95,9 +97,9 @@ pub struct Links {
     folder: Folder,
     writer: Arc<Writer>,
     tracked: BTreeMap<Address, Tracked>,
-    /// The links that have been of each service, since the last full round.
+    /// The bindings that have belonged to each service since the last full round.
     by_service: BTreeMap<String, BTreeSet<Address>>,
-    /// By name.
+    /// Balancers by name.
     balancers: BTreeMap<String, Balancer>,
     surveys: JoinSet<Survey>,
     jobs: JoinSet<(Address, Outcome)>,
@@ -116,7 +118,8 @@ impl Links {
         }
     }
 
-    /// Starts a job where one is called for, and tells how the link stands with this wish.
+    /// Sets a binding's desired state, starts a job if one is needed, and returns the status for
+    /// that state.
     pub fn want(&mut self, state: &State, address: &Address, wish: Wish) -> Standing {
         let recorded = state.entry(address);
         let tracked = self.tracked.entry(address.clone()).or_insert_with(|| Tracked {
@@ -173,19 +176,20 @@ impl Links {
         }
     }
 
-    /// Keeps a route's links as they are wished for, over a round in which it says nothing of them.
+    /// Keeps the desired state of a route's bindings through a round that does not set it.
     pub fn keep_all_of(&mut self, route: &Address) {
         let own =
             self.tracked.range_mut(route..).take_while(|(address, _)| address.is_within(route));
         own.for_each(|(_, tracked)| tracked.wanted = true);
     }
 
-    /// Has [`Self::forget_others`] go by what routes say from now on.
+    /// Marks all bindings as unused. [`Self::forget_others`] drops those that no route uses after
+    /// this.
     pub fn unmark(&mut self) {
         self.tracked.values_mut().for_each(|tracked| tracked.wanted = false);
     }
 
-    /// Drops the links that no route has spoken of.
+    /// Drops the bindings that no route has used since [`Self::unmark`].
     pub fn forget_others(&mut self) {
         self.tracked.retain(|_, tracked| tracked.wanted || tracked.running.is_some());
         self.by_service.retain(|_, own| {
@@ -208,7 +212,7 @@ impl Links {
         self.start_surveys();
     }
 
-    /// Returns when a job has finished, or a link needs one.
+    /// Waits until a job finishes or a binding needs one.
     pub async fn attention(&mut self) {
         let until = async |due: Option<Instant>| match due {
             Some(due) => sleep_until(due).await,
@@ -247,7 +251,7 @@ impl Links {
         tracked.due = seen.is_none().then(|| Instant::now() + pause.unwrap_or(FIRST_RETRY));
         tracked.seen = seen;
         tracked.answered = wish;
-        // A look that finds all as it was leaves the last result standing, and the store alone.
+        // A check that finds no change keeps the last result, so nothing is written to the store.
         match &mut tracked.report {
             Some(last)
                 if !is_news
@@ -271,7 +275,7 @@ impl Links {
         links.filter(move |(_, _, link)| link.service == service)
     }
 
-    /// Whether each of the service's balancers either serves the endpoint or has failed to.
+    /// Returns whether each of the service's balancers serves the endpoint or has failed to add it.
     fn have_joined(&self, service: &str, endpoint: SocketAddr) -> bool {
         self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some()).all(
             |(_, tracked, link)| {
@@ -283,9 +287,9 @@ impl Links {
         )
     }
 
-    /// Why the instance that this endpoint is to replace has to stay: a balancer that has members
-    /// refuses the new one, or none of a route's takes it. One that is silent beside others that
-    /// serve holds up nothing.
+    /// Returns why the instance that this endpoint replaces must keep running: a balancer with
+    /// members rejects the new one, or none of a route's balancers serves it. An unreachable
+    /// balancer blocks nothing while others serve.
     fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
         let mut wanted = self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
         let is_served_by = |route: &Address| {
@@ -305,7 +309,7 @@ impl Links {
         })
     }
 
-    /// The links that may still be using the endpoint, each with the longest that it is waited for.
+    /// Returns the bindings that may still be using the endpoint, each with its drain timeout.
     fn holders<'a>(
         &'a self,
         service: &'a str,
@@ -321,7 +325,7 @@ impl Links {
             let may_hold = offered
                 || tracked.holds.contains(&endpoint)
                 || (tracked.unheard && link.service == service);
-            // Requests end with the balancer that they came through.
+            // A stopped balancer has no open requests.
             let may_be_up = tracked.wish.process.is_some() || !link.balancer.is_builtin();
             (may_hold && may_be_up).then(|| (address, link.patience()))
         })

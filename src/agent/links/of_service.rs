@@ -1,4 +1,4 @@
-//! A service's links on all its balancers: this agent's own, and other machines'.
+//! A combined view of a service's route bindings, on this agent's balancers and on other machines'.
 
 use std::{net::SocketAddr, time::Duration};
 

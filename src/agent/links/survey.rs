@@ -1,5 +1,5 @@
-//! Looks for drift in the links that have nothing to do, with one exchange for each balancer. Only a
-//! link whose pool has changed gets a job.
+//! Checks idle route bindings for drift, with one request per balancer. Only a binding whose pool
+//! has changed gets a job.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,14 +14,14 @@ use crate::{
     providers::balancer::{Pool, Pools},
 };
 
-/// A balancer with more pools than this is read less often, in proportion.
+/// A balancer with more pools than this is read proportionally less often.
 const POOLS_AT_FULL_PACE: usize = 250;
-/// Until a balancer with no resting link is looked at again.
+/// The pause before a balancer with no idle binding is considered again.
 const RECHECK: Duration = Duration::from_millis(500);
 
 pub struct Balancer {
     pub access: Arc<Access>,
-    /// Of its next survey. `None` during one.
+    /// When its next drift check starts. `None` while one is running.
     pub due: Option<Instant>,
 }
 
@@ -59,7 +59,8 @@ impl Links {
                 balancer.due = Some(now + RECHECK);
                 continue;
             };
-            // One that still reaches its balancer in an earlier way is not read, and so gets a job.
+            // A binding that still uses older settings for its balancer is not read, and so gets a
+            // job.
             let alike = own.iter().filter(|(_, link, _)| link.balancer == first.balancer);
             let pools = alike.map(|(_, link, _)| link.pool.clone()).collect();
             let slowdown = u32::try_from(own.len().div_ceil(POOLS_AT_FULL_PACE)).unwrap_or(1);
@@ -79,7 +80,7 @@ impl Links {
         }
     }
 
-    /// Tells whether any link now needs a job.
+    /// Processes the result of a drift check. Returns whether any binding now needs a job.
     pub(super) fn take_survey(
         &mut self,
         Survey { balancer, links, mut pools, pause }: Survey,

@@ -1,4 +1,4 @@
-//! How a process, or an attempt to start one, came to an end, and how long the next start waits.
+//! Records how a process exited or failed to start, and computes the restart backoff.
 
 use std::{io, time::Duration};
 
@@ -13,14 +13,14 @@ use crate::{
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
 
-/// The reason in the report of a process that has not stopped by itself.
+/// The reason reported for a process that had to be killed.
 pub const KILLED: &str = "killed after stop_timeout";
 
 pub enum End {
     Exited(String),
     NotStarted(String),
     PortTaken(u16, String),
-    /// It was stopped on account of its health check.
+    /// The process was stopped because it kept failing its health check.
     Hopeless(String),
 }
 
@@ -43,7 +43,7 @@ impl From<io::Error> for End {
 }
 
 impl Shared {
-    /// Reports an end that nobody asked for, and returns the pause before the next start.
+    /// Reports an unexpected exit or a failed start, and returns the pause before the next start.
     pub(super) fn note(&self, end: &End, lasted: Duration) -> Duration {
         let (End::Exited(reason)
         | End::NotStarted(reason)

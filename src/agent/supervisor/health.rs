@@ -1,4 +1,4 @@
-//! Checks one running process for as long as it runs, and tells when it should be restarted.
+//! Checks the health of one running process, and decides when it should be restarted.
 
 use std::time::Duration;
 
@@ -13,20 +13,21 @@ use crate::{
     providers::process::{Launch, Probe, check_health},
 };
 
-/// With no check to ask, a process that has been crashing has to last this long to be healthy again.
+/// Without a health check, a process that has been crashing must run this long to count as healthy.
 const PROBATION: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
-/// What the checks of one process have shown so far.
+/// The health check history of one process.
 struct Chart {
     began: Instant,
     passed: Option<Instant>,
-    /// In a row, less those within the grace period.
+    /// Consecutive failures, not counting those within the grace period.
     failures: u32,
     unhealthy_since: Option<Instant>,
 }
 
-/// Returns only once the process has been unhealthy for long enough, and it is its turn.
+/// Checks the process until it has been unhealthy long enough and its turn to restart has come.
+/// Returns the cause.
 pub async fn until_hopeless(
     shared: &Shared,
     process: &ProcessId,
@@ -69,7 +70,7 @@ impl Chart {
         shared.update(|report| (report.state, report.reason) = (ProcessState::Healthy, warning));
     }
 
-    /// Returns the pause before the next check.
+    /// Records a failed check, and returns the pause before the next one.
     fn fail(&mut self, shared: &Shared, probe: &Probe, cause: &str) -> Duration {
         let state = shared.report.lock().state;
         let is_starting = state == ProcessState::Starting;
@@ -81,14 +82,14 @@ impl Chart {
                 (report.state, report.reason) = (ProcessState::Unhealthy, Some(cause.to_owned()));
             });
         } else if is_starting {
-            // Why it last exited says more than that it is not listening yet.
+            // The last exit reason is more useful than "not listening yet".
             shared.update(|report| {
                 if report.crashes == 0 {
                     report.reason = Some(cause.to_owned());
                 }
             });
         }
-        // Asked often at first, so that a quick starter is not kept waiting.
+        // Check often at first, so that a process that starts quickly is not kept waiting.
         let eager = (self.began.elapsed() / 4).max(SHORTEST_PAUSE);
         if in_grace { eager.min(probe.interval) } else { probe.interval }
     }

@@ -1,4 +1,4 @@
-//! Gets a supervisor its process: the one that is running already, or a new one.
+//! Adopts a supervisor's running process, or starts a new one.
 
 use std::{
     io,
@@ -20,10 +20,11 @@ use crate::{
     },
 };
 
-/// Open files that no start may take, so that the agent can still check, stop and report.
+/// File descriptors that starts must leave free, so that the agent can still check, stop and
+/// report.
 const SPARE_FILES: u64 = 48;
 
-/// Adopts the process that the roster names, or else starts one, if one is still wanted.
+/// Adopts the process in the launch file, or else starts one if one is still needed.
 pub(super) async fn obtain(
     shared: &Arc<Shared>,
     launch: Launch,
@@ -34,14 +35,14 @@ pub(super) async fn obtain(
     let enrolled = roster::read(&folder, &id);
     let env_digest = enrolled.as_ref().and_then(|it| it.env_digest.clone());
     if let Some(enrolled) = enrolled.filter(|enrolled| Some(&enrolled.process) != ended) {
-        // One that has ended and is not reaped yet would pass for healthy until its end is noticed.
+        // A zombie would count as healthy until its exit is noticed.
         match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
-            // Only a store that was lost and made anew gives an entry's name to another program.
+            // An entry's id can belong to another program only if the store was lost and recreated.
             Some(other) if enrolled.launch.listen != launch.listen => {
                 enrolled.launch.stop(other).await;
             }
             Some(process) => return Ok(Some(process)),
-            // The last agent may have been in the middle of stopping it.
+            // The previous agent may have been in the middle of stopping it.
             None if mode != Mode::Run => launch.stop_leftovers(&enrolled.process).await,
             None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
         }
@@ -49,7 +50,7 @@ pub(super) async fn obtain(
     if mode != Mode::Run {
         return Ok(None);
     }
-    // Otherwise a stranger on the port could pass the health check in this process's place.
+    // Otherwise another program on the port could pass the health check instead of this process.
     if let Some(listen) = launch.listen
         && let Err(error) = os::port::check(listen)
     {
@@ -61,8 +62,9 @@ pub(super) async fn obtain(
         .map(Some)
 }
 
-/// `env_digest` is of the variables with which it was last started. Where the store has no digest of
-/// its `env_file`, as on a host, those count as the applied ones.
+/// Starts the process. `env_digest` is the digest of the variables that it was last started with.
+/// If the store has no digest of its `env_file`, as on a host, those variables count as the applied
+/// ones.
 async fn start(
     shared: &Arc<Shared>,
     launch: Launch,
@@ -70,7 +72,7 @@ async fn start(
 ) -> Result<Process, End> {
     let vault = shared.keyring.vault_for(&fields::of(&launch));
     let (own, secrets) = (shared.clone(), vault.clone());
-    // Starts that hang, as on a lost mount, must not keep all others from starting.
+    // Starts that hang, for example on a lost mount, must not block all other starts.
     let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
     if os::myself::files_left() < SPARE_FILES {
         return Err(End::out_of_files());

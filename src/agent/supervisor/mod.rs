@@ -41,18 +41,18 @@ use crate::{
     },
 };
 
-/// A process that has run for this long did not crash on account of its start.
+/// A crash after running this long does not count as a failed start.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
-/// At once. Each takes a thread.
+/// The number of concurrent starts per core. Each needs a thread.
 const STARTS_PER_CORE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Run,
-    /// It is on its way out: leave it running, and do not start it again.
+    /// The process is being deleted: leave it running, but do not restart it.
     Linger,
     Stop,
-    /// The agent is leaving: let the process be.
+    /// The agent is exiting: leave the process running.
     Dismiss,
 }
 
@@ -68,11 +68,11 @@ pub struct Supervisor {
     task: JoinHandle<()>,
 }
 
-/// What all of an agent's supervisors have in common.
+/// State shared by all of an agent's supervisors.
 pub struct Surroundings {
     pub folder: Folder,
     pub keyring: Keyring,
-    /// Told whenever a report changes.
+    /// Notified whenever a report changes.
     pub wake: Notify,
     turns: Mutex<Turns>,
     starting: Semaphore,
@@ -116,11 +116,11 @@ struct Shared {
     id: EntryId,
     report: Mutex<ProcessReport>,
     hurry: Notify,
-    /// For the services that it depends on.
+    /// Whether the process is waiting for the services that it depends on.
     is_waiting: AtomicBool,
-    /// For which those that depend on it wait for it.
+    /// How long dependents wait for this process to become healthy.
     start_timeout: Duration,
-    /// An operator has asked for another try, which may be with a mended `env_file`.
+    /// Set when an operator requests a retry, since the `env_file` may have been fixed.
     rereads_env: AtomicBool,
 }
 
@@ -142,8 +142,8 @@ impl Deref for Shared {
 }
 
 impl Supervisor {
-    /// `last` is what an earlier agent reported of this process. If it has ended since, it starts again
-    /// only after the services that it `needs`.
+    /// Starts supervising. `last` is an earlier agent's report on this process. If the process has
+    /// exited since, it restarts only after the services that it `needs`.
     pub fn start(
         around: Arc<Surroundings>,
         id: EntryId,
@@ -154,7 +154,7 @@ impl Supervisor {
     ) -> Self {
         let fresh = ProcessReport::starting(launch.port(), clock::now());
         let report = match last {
-            // The time in which nobody checked on a starting process does not count against it.
+            // Time without health checks does not count towards a starting process's timeout.
             Some(last) if last.process.as_ref().is_some_and(os::process::is_alive) => {
                 ProcessReport {
                     since: if last.state == ProcessState::Starting {
@@ -177,7 +177,8 @@ impl Supervisor {
             },
             None => fresh,
         };
-        // Read while it is as it was applied, also for a process that is only adopted.
+        // Read the `env_file` now, while it is still as applied, even if the process is only
+        // adopted.
         let enrolled = roster::read(&around.folder, &id);
         let env = launch.env_file.as_ref().and_then(|file| file.content(&around.folder).ok());
         if let Some((enrolled, env)) =
@@ -212,7 +213,7 @@ impl Supervisor {
         self.shared.report.lock().clone()
     }
 
-    /// Modes only ever go forward.
+    /// Sets the mode. A mode never changes back to an earlier one.
     pub fn order(&self, mode: Mode) {
         self.orders.send_if_modified(|orders| {
             let is_new = mode > orders.mode;
@@ -221,13 +222,13 @@ impl Supervisor {
         });
     }
 
-    /// New health checks and ways of stopping take effect without a restart, and so does another
-    /// port for a process that could not have its own.
+    /// Updates the launch settings. New health checks and stop settings take effect without a
+    /// restart, as does a new port for a process whose port was taken.
     pub fn relaunch_as(&self, launch: Launch) {
         let check = |launch: &Launch| launch.probe.as_ref().map(|probe| probe.check.clone());
         let (port, is_new) = (launch.port(), check(&launch) != check(&self.orders.borrow().launch));
         self.orders.send_modify(|orders| orders.launch = launch);
-        // What the old check said no longer stands.
+        // The old check's result no longer applies.
         self.shared.update(|report| {
             if is_new && report.state == ProcessState::Unhealthy {
                 (report.state, report.since) = (ProcessState::Starting, clock::now());
@@ -239,7 +240,7 @@ impl Supervisor {
         }
     }
 
-    /// Gives a process that is not healthy a clean slate, and its next try at once.
+    /// Resets the crash count of a starting or crashed process, and skips its backoff.
     pub fn retry(&self) {
         let mut report = self.shared.report.lock();
         if matches!(report.state, ProcessState::Starting | ProcessState::Crashed) {
@@ -331,7 +332,7 @@ async fn supervise(
     }
 }
 
-/// Stays with a process until all that it has started is gone.
+/// Monitors a process until it and everything that it started have exited.
 async fn accompany(
     shared: &Shared,
     process: Process,
@@ -349,7 +350,7 @@ async fn accompany(
             std::future::pending::<()>().await;
         }
     };
-    // Its port may have come free just as it was given another.
+    // Its old port may have become free just as it was assigned a new one.
     let moved = async {
         if orders.clone().wait_for(|orders| orders.launch.port() != port).await.is_err() {
             std::future::pending::<()>().await;

@@ -1,4 +1,4 @@
-//! After a reboot, a process waits for the services that it depends on.
+//! Makes a process wait, after a reboot, for the services that it depends on.
 
 use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -12,8 +12,8 @@ use crate::{
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
-/// Returns once each of `needs` that runs here is healthy, or has had its time to become so. A service
-/// that is down then relies on its restarts, which is better than not starting at all.
+/// Waits until each of `needs` that runs here is healthy or has exceeded its start timeout. If a
+/// dependency is still down, the process relies on restarts, which is better than never starting.
 pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
     while let Some(need) = needs.iter().find(|need| shared.is_coming_up(need)) {
         shared.update(|report| report.reason = Some(format!("waiting for {need} to be healthy")));

@@ -1,4 +1,4 @@
-//! Gives a running process a new log writer when its own has died.
+//! Replaces a running process's log writer when it dies.
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
     providers::process::roster::{self, Enrolled},
 };
 
-/// Between two writers, in case that each dies at once.
+/// The pause between two writers, in case each dies immediately.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {

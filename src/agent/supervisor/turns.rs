@@ -1,8 +1,9 @@
-//! Whose turn it is to be restarted for ill health.
+//! Decides which unhealthy instance is restarted next.
 //!
-//! When every check fails because a database is down, restarts mend nothing, and all at once they
-//! would leave nothing up for when it returns. So a service restarts one instance, and goes on to
-//! the next only once that has helped, or after a pause that grows each time that it has not.
+//! When every check fails because a database is down, restarts fix nothing, and restarting
+//! everything at once would leave nothing running when it returns. So a service restarts one
+//! instance, and moves on to the next only once that has helped, or after a pause that grows each
+//! time it has not.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -13,7 +14,7 @@ use crate::{
     os::clock,
 };
 
-/// Between any two such restarts on this machine.
+/// The minimum time between any two health restarts on this machine.
 const SPACING: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_mins(10);
@@ -26,9 +27,9 @@ pub struct Turns {
 
 #[derive(Default)]
 struct Queue {
-    /// In the order of asking, each with when it last passed a check.
+    /// The instances in request order, each with when it last passed a check.
     waiting: Vec<(EntryId, Option<Instant>)>,
-    /// The last restart, until it has helped.
+    /// The last restart, until its instance is healthy again.
     trial: Option<Trial>,
     futile: u32,
 }
@@ -40,15 +41,15 @@ struct Trial {
 }
 
 impl Turns {
-    /// Asked after each failed check of an instance that is due. `takes` is the longest that it
-    /// may need to stop and to turn healthy again.
+    /// Returns whether the instance may restart now. Called after each failed check once a restart
+    /// is needed. `takes` is the longest that it may need to stop and become healthy again.
     pub fn ask(&mut self, id: &EntryId, passed: Option<Instant>, takes: Duration) -> bool {
         let now = Instant::now();
         let queue = self.services.entry(id.address.root()).or_default();
         if queue.waiting.iter().all(|(other, _)| other != id) {
             queue.waiting.push((id.clone(), passed));
         }
-        // One that was well after the last restart does not share that one's trouble.
+        // An instance that was healthy after the last restart has a different problem.
         let may_go = |passed: Option<Instant>| {
             queue.trial.as_ref().is_none_or(|trial| {
                 now >= trial.until || (passed > Some(trial.began) && now >= trial.began + takes)
@@ -68,20 +69,20 @@ impl Turns {
         true
     }
 
-    /// Its process has ended, or is no longer to be restarted.
+    /// Removes an instance from the queue, because it has exited or no longer needs a restart.
     pub fn withdraw(&mut self, id: &EntryId) {
         if let Some(queue) = self.services.get_mut(&id.address.root()) {
             queue.waiting.retain(|(other, _)| other != id);
         }
     }
 
-    /// It is healthy, or gone for good.
+    /// Records that an instance is healthy or permanently stopped.
     pub fn discharge(&mut self, id: &EntryId) {
         self.withdraw(id);
         if let Some(queue) = self.services.get_mut(&id.address.root())
             && queue.trial.take_if(|trial| trial.of == *id).is_some()
         {
-            // Where an outage has just ended, the others get a moment to notice.
+            // If an outage has just ended, give the other instances a moment to recover.
             (queue.futile, self.last) = (0, Some(Instant::now()));
         }
         self.services.retain(|_, queue| queue.trial.is_some() || !queue.waiting.is_empty());
@@ -100,7 +101,8 @@ mod tests {
         EntryId { address: address.parse().unwrap(), generation: 1 }
     }
 
-    /// Has them all ask each second, and gives who was restarted in which.
+    /// Requests a restart for every instance each second. Returns the second and instance of each
+    /// restart.
     async fn outage(turns: &mut Turns, ailing: &[&str], seconds: u32) -> Vec<(u32, usize)> {
         let mut restarted = Vec::new();
         for second in 0..seconds {

@@ -1,4 +1,4 @@
-//! What is selected as whole text: to read in a dialog, or to copy.
+//! Describes the selection as plain text, to show in a dialog or to copy.
 
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ use crate::{
     providers::route,
 };
 
-/// A title, and the lines under it.
+/// A title and the lines of text under it.
 type Account = (String, Vec<Line>);
 
 fn step_lines(step: &StepReport) -> Vec<Line> {

@@ -1,4 +1,5 @@
-//! The words after a command's name in the palette. A key gives none.
+//! Parses the arguments typed after a command's name in the palette. A command run by a key has
+//! none.
 
 pub struct Arguments {
     usage: String,
@@ -10,7 +11,7 @@ impl Arguments {
         Self { usage, words }
     }
 
-    /// The complaint about words that do not fit.
+    /// Returns the usage message for invalid arguments.
     pub fn wrong(&self) -> String {
         format!("write it as :{}", self.usage.trim_end())
     }
@@ -21,7 +22,7 @@ impl Arguments {
         self.words.len() < before
     }
 
-    /// Of each `--name VALUE` or `--name=VALUE`.
+    /// Removes each `--name VALUE` or `--name=VALUE` and returns the values.
     pub fn values(&mut self, name: &str) -> Result<Vec<String>, String> {
         let (mut words, mut values) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
         while let Some(word) = words.next() {
@@ -34,7 +35,8 @@ impl Arguments {
         Ok(values)
     }
 
-    /// The words that are left once the flags have been taken.
+    /// Returns the words left after the known flags were removed. Fails on an unknown flag or too
+    /// many words.
     pub fn at_most(&self, most: usize) -> Result<&[String], String> {
         match self.words.iter().find(|word| word.starts_with("--")) {
             Some(flag) => Err(format!("`{flag}` has no place here; {}", self.wrong())),
@@ -51,7 +53,7 @@ impl Arguments {
         Ok(self.at_most(1)?.first().map(String::as_str))
     }
 
-    /// Every word, whatever it looks like.
+    /// Returns all words, including any that look like flags.
     pub fn text(&self) -> &[String] {
         &self.words
     }

@@ -1,4 +1,5 @@
-//! Changes of records other than of their count.
+//! Commands that change records: stop, start, restart, delete, set and rollback. Scaling has its
+//! own module.
 
 use std::collections::BTreeSet;
 
@@ -19,14 +20,15 @@ impl Console {
         service::is_stopped(&self.store.records[address].spec)
     }
 
-    /// Hosts where there are only those, and else the services.
+    /// Returns the targets of a stop or start: the hosts if all targets are hosts, otherwise the
+    /// services.
     fn switchable(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         let subjects = self.subjects(named)?;
         let is_host = |it: &Address| it.kind() == host::KIND && self.store.records.contains_key(it);
         if subjects.iter().all(is_host) { Ok(subjects) } else { self.services(named) }
     }
 
-    /// Starts them only where all are stopped.
+    /// Starts the targets if all of them are stopped; otherwise stops them.
     pub fn stop_or_start(&mut self) -> Done {
         let services = self.switchable(&[])?;
         self.switch_these(services.iter().all(|it| self.is_stopped(it)), services)
@@ -56,7 +58,8 @@ impl Console {
         self.ask(title, question, lines, Then::Commit(requests))
     }
 
-    /// It is refused if the service has been given another spec meanwhile.
+    /// Asks for confirmation, then restarts. The restart is refused if the spec has changed in the
+    /// meantime.
     pub fn restart(&mut self, arguments: &mut Arguments) -> Done {
         let all = self.subjects(arguments.all()?)?;
         let is_builtin = |address: &&Address| {
@@ -105,7 +108,7 @@ impl Console {
         )
     }
 
-    /// The operation itself shows its steps and asks.
+    /// Starts a delete. The operation itself shows its plan and asks for confirmation.
     pub fn delete(&mut self, arguments: &mut Arguments) -> Done {
         let named = arguments.all()?;
         let subjects =
@@ -141,7 +144,8 @@ impl Console {
         Ok(())
     }
 
-    /// In the history, to the chosen change. The operation itself shows its steps and asks.
+    /// Rolls a record back; in the History tab, to the selected change. The operation itself shows
+    /// its plan and asks for confirmation.
     pub fn rollback(&mut self, arguments: &mut Arguments) -> Done {
         if let Some(operation) = arguments.values("--operation")?.pop() {
             arguments.at_most(0)?;
@@ -155,12 +159,13 @@ impl Console {
             (None, Some(event)) if typed.is_none() => {
                 let revision =
                     event.revision.ok_or("that changed no record; choose a change that did")?;
-                // From the present one, or from a deletion, the way back is to the spec before.
+                // If the selected change is the current revision or a deletion, roll back to the
+                // spec before it.
                 let now = self.store.records.get(&event.address).map(|record| record.revision);
                 let to = Some(revision).filter(|&it| event.spec.is_some() && Some(it) != now);
                 (event.address.to_string(), to)
             }
-            // A record that has just been deleted is brought back this way.
+            // The selected record may just have been deleted; a rollback restores it.
             (None, _) => {
                 (self.listing.selected().ok_or("nothing is selected")?.root().to_string(), typed)
             }

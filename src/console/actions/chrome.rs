@@ -1,4 +1,4 @@
-//! The console itself: its help and its looks.
+//! Commands for the console itself: help, theme, mouse and redraw.
 
 use clap::ValueEnum;
 

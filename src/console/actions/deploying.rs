@@ -1,4 +1,4 @@
-//! Plans, applies, variables, and taking a whole deploy back.
+//! Deploy commands: plan, apply, set a variable, and undo a whole deploy.
 
 use super::{Arguments, Done, change};
 use crate::{
@@ -26,7 +26,8 @@ impl Console {
         self.send(Effect::Report(Report::Plan(intent(arguments)?)))
     }
 
-    /// With no value, it opens the palette for one. The operation itself shows its steps and asks.
+    /// Sets a variable, or opens the palette if no value was given. The operation itself shows its
+    /// plan and asks for confirmation.
     pub fn set_var(&mut self, arguments: &mut Arguments) -> Done {
         let all: Vec<_> = self.vars().map(|(address, _)| address.clone()).collect();
         if all.is_empty() {
@@ -47,7 +48,7 @@ impl Console {
                 .find(|&it| all.len() == 1 || self.listing.selected() == Some(it))
                 .cloned(),
         };
-        // An empty value is more often an Enter too many; `set` gives one.
+        // An empty value is usually an accidental Enter. Use `set` to store an empty value.
         if let Some((address, value)) = address.as_ref().zip(value.filter(|it| !it.is_empty())) {
             return self
                 .once(change(address, Edit::Set(vec![Assignment::of_var(value.to_owned())])));
@@ -57,8 +58,8 @@ impl Console {
         Ok(())
     }
 
-    /// The one that is chosen in the history or in Steps, and elsewhere the last deploy. The
-    /// operation itself shows its steps and asks.
+    /// Undoes the operation selected in History or Steps; from any other pane, the last deploy. The
+    /// operation itself shows its plan and asks for confirmation.
     pub fn undo(&mut self) -> Done {
         let chosen = match self.chosen_event() {
             Some(event) => Some(event.author.operation),

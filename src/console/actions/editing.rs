@@ -1,5 +1,5 @@
-//! A record in the operator's editor, and the choice where another has changed the same field.
-//! What was typed is kept until it is stored or dropped.
+//! Edits a record in the operator's editor, and resolves conflicts when someone else changed the
+//! same field. The edited text is kept until it is stored or discarded.
 
 use super::{Arguments, Done, change};
 use crate::{
@@ -85,13 +85,14 @@ impl Console {
         }
     }
 
-    /// Once a side is chosen for every clash.
+    /// Submits the merged edit. Call this once a side is chosen for every conflicting field.
     pub fn settle_conflict(&mut self, conflict: &mut Conflict) {
         let draft = conflict.collision.settled(conflict.values());
         self.submit(&conflict.collision.theirs.address, draft, conflict.editing.take());
     }
 
-    /// The operator's values, on top of all else that the other has changed.
+    /// Reopens the editor with the operator's values on top of the other person's non-conflicting
+    /// changes.
     pub fn edit_conflict(&mut self, Conflict { collision, editing, .. }: &mut Conflict) {
         let Draft { base, mine } =
             collision.settled(collision.clashes.iter().map(|it| it.mine.clone()));

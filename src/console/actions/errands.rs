@@ -1,4 +1,5 @@
-//! Other programs beside what is selected: a shell, a one-off command, and the operator's own.
+//! Commands that run other programs for the selection: a shell, a one-off command, or a
+//! user-defined command.
 
 use super::{Arguments, Done, names, plain};
 use crate::{
@@ -40,7 +41,8 @@ impl Console {
             && custom.kinds.iter().any(|it| Some(it.as_str()) == kind)
     }
 
-    /// What it is about reaches it in variables, and so is never read as shell text.
+    /// Runs a user-defined command. The selection is passed in environment variables, so the shell
+    /// never parses it as code.
     pub fn custom(&mut self, name: &str, custom: Custom, words: Vec<String>) -> Done {
         let selected =
             if custom.kinds.is_empty() { self.selection().ok() } else { Some(self.selection()?) };

@@ -1,4 +1,4 @@
-//! The tabs of the fourth pane, and the stack's status.
+//! Commands that open the tabs of pane 4 and show the stack's status.
 
 use super::{Arguments, Done};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     ops,
 };
 
-/// The columns that each tab needs. In a narrower pane it is opened zoomed.
+/// The minimum width of each tab, in columns. If the pane is narrower, the tab opens zoomed.
 const ROOM_TO_READ: [usize; 3] = [0, 100, 54];
 const ROOM_FOR_ALL: usize = 90;
 
@@ -49,7 +49,7 @@ impl Console {
             },
         };
         self.open_tab(Tab::History)?;
-        // Its lines also name the record.
+        // The history of all records needs more width, because each line also names its record.
         let is_wide = self.past.pinned == Some(Subject::All);
         self.zoomed |= is_wide && view::size_of(self, Pane::Detail).0 < ROOM_FOR_ALL;
         Ok(())

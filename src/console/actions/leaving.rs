@@ -1,4 +1,4 @@
-//! Quitting and suspending, and what becomes of the operations that are running.
+//! Quits or suspends the console, and asks what to do with running operations.
 
 use super::{Done, plain};
 use crate::{
@@ -14,7 +14,8 @@ impl Console {
         self.ask_to_leave(Leaving::Quit)
     }
 
-    /// A suspended operation would keep its claims, and others waiting for them.
+    /// Suspends the console once no operation is running: a suspended operation would keep its
+    /// claims and block others.
     pub fn suspend(&mut self) -> Done {
         self.ask_to_leave(Leaving::Suspend)
     }
@@ -51,7 +52,7 @@ impl Console {
         Ok(())
     }
 
-    /// Once its operations have ended, so that no step is cut off.
+    /// Leaves once this console's operations have finished, so that no step is interrupted.
     pub fn leave_after(&mut self, how: Leaving, cancel: bool) {
         self.leaving = Some(how);
         if cancel {

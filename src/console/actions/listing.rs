@@ -1,4 +1,4 @@
-//! Shaping the list: filter, order, tree, instances and marks.
+//! Commands that arrange the record list: filter, sort, tree view, instances and marks.
 
 use tui_input::Input;
 
@@ -21,7 +21,7 @@ impl Console {
         self.focus_on(Pane::Desired)
     }
 
-    /// The best match is selected. Without a filter, the selection stays.
+    /// Sets the filter and selects the best match. Clearing the filter keeps the selection.
     pub fn set_filter(&mut self, text: &str) {
         if text.trim() != self.listing.shape().filter.text {
             let afresh = !text.trim().is_empty();
@@ -70,7 +70,7 @@ impl Console {
         self.unfold(None)
     }
 
-    /// `None` for the opposite of how it is.
+    /// Shows or hides the selected service's instances. `None` toggles.
     pub(super) fn unfold(&mut self, open: Option<bool>) -> Done {
         let address = self.selection()?.root();
         if address.kind() != service::KIND {
@@ -101,7 +101,7 @@ impl Console {
         Ok(())
     }
 
-    /// Takes the marks off again where all have one.
+    /// Marks all listed records, or clears the marks if all are already marked.
     pub fn mark_all(&mut self) -> Done {
         let rows = self.listing.rows().iter().map(|row| &row.address);
         let before = self.marks.len();

@@ -1,4 +1,4 @@
-//! What each command does. A handler changes the state and queues effects; it does no I/O.
+//! Command handlers. A handler changes the state and queues effects; it does no I/O.
 
 mod accounts;
 mod arguments;
@@ -27,7 +27,7 @@ use crate::{
     providers::service,
 };
 
-/// An error says why the command does not apply.
+/// A handler's result. The error tells the operator why the command cannot run.
 pub type Done = Result<(), String>;
 
 fn change(address: &Address, edit: Edit) -> Request {
@@ -61,12 +61,13 @@ impl Console {
 }
 
 impl Console {
-    /// A question with one way to say yes, whose label is the title.
+    /// Opens a yes/no dialog. The title is also the label of the yes button.
     fn ask(&mut self, title: &str, question: String, lines: Vec<Line>, then: Then) -> Done {
         self.open(Dialog::question(title, lines, question, vec![Choice::new('y', title, then)]))
     }
 
-    /// The record or instance that a typed name stands for. Of several, a service is meant.
+    /// Resolves a typed name to a record or instance. If the name is ambiguous, a service takes
+    /// priority.
     pub fn find(&self, name: &str) -> Result<Address, String> {
         let (name, index) = ops::split_index(name).map_err(|error| error.to_string())?;
         let exact = name.parse().or_else(|_| Address::new(service::KIND, name)).ok();
@@ -85,12 +86,13 @@ impl Console {
         Ok(selected.clone())
     }
 
-    /// What is named, or else selected.
+    /// Returns the record named in the arguments, or the selected one if none is named.
     fn subject(&self, arguments: &Arguments) -> Result<Address, String> {
         arguments.optional()?.map_or_else(|| self.selection(), |name| self.find(name))
     }
 
-    /// A mark outlives its row, so that a key meant for it reaches no other.
+    /// Returns the marked records that still exist. Marks are kept after their rows are deleted, so
+    /// that a command meant for them does not fall back to the selected row.
     fn marked(&self) -> Result<BTreeSet<Address>, String> {
         let exists =
             |at: &&Address| self.listing.condition(at).is_some() || self.store.entry(at).is_some();
@@ -104,7 +106,8 @@ impl Console {
         Ok(marked)
     }
 
-    /// What is named, or else marked, or else selected.
+    /// Returns a command's targets: the named records, otherwise the marked ones, otherwise the
+    /// selected one.
     fn subjects(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         match named {
             [] if self.marks.is_empty() => Ok([self.selection()?].into()),
@@ -113,7 +116,7 @@ impl Console {
         }
     }
 
-    /// The services among those. An instance stands for its service.
+    /// Returns the services among the command's targets. An instance counts as its service.
     fn services(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         let subjects = self.subjects(named)?;
         let mut services: BTreeSet<_> = subjects.iter().map(Address::root).collect();

@@ -1,4 +1,4 @@
-//! Moving within a pane and between panes, and the two keys whose meaning depends on the place.
+//! Navigation within and between panes, and the context-dependent Enter and Esc keys.
 
 use super::Done;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 
 type Undoing = (&'static str, fn(&mut Console));
 
-/// A page of operations or of changes, each of which takes a few lines.
+/// How many operations or history entries a page key moves by. Each takes a few lines.
 const GROUPS_IN_A_PAGE: usize = 4;
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
@@ -25,7 +25,7 @@ impl Console {
         match (pane, self.tab) {
             (Pane::Desired, _) => {
                 let (rows, height) = (self.listing.rows(), view::list_height(self));
-                // The row that has taken the place of one that is gone is the next one down.
+                // If the selected row was deleted, the cursor is already on the next row.
                 let step = match step {
                     Move::Lines(1) if self.listing.has_lost_selection() => Move::Lines(0),
                     step => step,
@@ -104,7 +104,8 @@ impl Console {
             && self.listing.selected().is_some_and(|it| self.listing.interrupted.contains(it))
     }
 
-    /// In the logs and the history, Enter is meant for what is being read.
+    /// Returns whether Enter commits the staged counts. In the Logs and History tabs it acts on the
+    /// tab instead.
     fn would_commit(&self) -> bool {
         !self.staged.is_empty() && (self.focus != Pane::Detail || self.tab == Tab::Detail)
     }
@@ -141,7 +142,7 @@ impl Console {
         }
     }
 
-    /// What Esc undoes next, and its word for that.
+    /// Returns what Esc does next: its footer hint and its action.
     fn undoing(&self) -> Option<Undoing> {
         Some(if self.leaving.is_some() {
             ("stay", |it| it.leaving = None)

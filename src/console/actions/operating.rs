@@ -1,4 +1,4 @@
-//! Operations on the stack: starting, cancelling and retrying them.
+//! Commands that start, cancel and retry operations.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl Console {
-    /// A key that is held down starts one operation, and not fifty.
+    /// Starts the request unless an identical one is running, so that holding a key down starts
+    /// only one operation.
     pub(super) fn once(&mut self, request: Request) -> Done {
         if self.running_jobs().any(|(_, job)| job.request == request) {
             let (verb, key) = (request.verb().name(), self.key_for("cancel"));
@@ -20,7 +21,7 @@ impl Console {
         Ok(())
     }
 
-    /// What is named, or else marked. Neither means everything.
+    /// Returns the named records, otherwise the marked ones. An empty list means the whole stack.
     fn scope(&self, arguments: &Arguments) -> Result<Vec<String>, String> {
         Ok(match arguments.all()? {
             [] => names(&self.marked()?.iter().map(Address::root).collect::<BTreeSet<_>>()),
@@ -47,7 +48,8 @@ impl Console {
         chosen.ok_or_else(|| "no operation is selected".to_owned())
     }
 
-    /// The chosen operation in Steps. Elsewhere it is this console's latest, or else anybody's.
+    /// Returns the operation to cancel: in Steps, the selected one; elsewhere, this console's
+    /// latest running one, or failing that anyone's.
     pub fn cancellable(&self) -> Result<&Operation, String> {
         let is_own = |operation: &Operation| self.job_of(operation.id).is_some();
         let running = self.operations().filter(|it| timeline::is_running(it));
@@ -75,7 +77,7 @@ impl Console {
         if self.errands > 0 && self.focus != Pane::Steps {
             return self.send(Effect::EndErrands);
         }
-        // One that has only just been started is not yet known by its operation.
+        // A job that has only just started has no operation yet.
         let unborn = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
         if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
             return self.send(Effect::Cancel(job));
@@ -100,7 +102,8 @@ impl Console {
         )
     }
 
-    /// A change is stored before its steps are taken, so it is those that are tried again.
+    /// Returns the request that retries a failed operation. A change is stored before its steps
+    /// run, so only the steps are retried.
     fn again(&self, operation: &Operation) -> Result<Request, String> {
         if !timeline::has_failed(operation) {
             return Err(format!("that {} has not failed", operation.verb.name()));
@@ -123,7 +126,7 @@ impl Console {
         Ok(match (operation.verb, own) {
             (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own))
             | (_, Some(own @ Request::Undo { .. })) => own.clone(),
-            // With no names, these would be for the whole stack.
+            // With an empty list of names, these requests would cover the whole stack.
             (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Delete | Verb::Destroy, _)
                 if left.is_empty() =>
             {
@@ -137,7 +140,7 @@ impl Console {
                 Request::Reconcile { names: names(&left), check: false }
             }
             _ => match subjects.first().filter(|it| self.store.records.contains_key(it)) {
-                // One that has failed was withdrawn, so nothing of it is stored.
+                // A failed restart is withdrawn from the store, so it has to be requested again.
                 Some(subject) if operation.verb == Verb::Restart => {
                     change(subject, Edit::Restart(index))
                 }
@@ -147,7 +150,8 @@ impl Console {
         })
     }
 
-    /// The chosen operation in Steps, and elsewhere the selected record.
+    /// Returns the retry request for the selected operation in Steps, or for the selected record in
+    /// other panes.
     pub fn retriable(&self) -> Result<Request, String> {
         if self.focus == Pane::Steps {
             return self.again(self.chosen()?);

@@ -1,4 +1,4 @@
-//! Opening the logs, and reading in them.
+//! Commands that open, search and follow logs.
 
 use tui_input::Input;
 
@@ -14,7 +14,8 @@ use crate::{
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
 impl Console {
-    /// A name that is no row, as the agent or a deleted service, stays until the selection moves.
+    /// Opens the Logs tab. A name that has no row, such as the agent or a deleted service, stays
+    /// open until the selection moves.
     pub fn open_logs(&mut self, arguments: &mut Arguments) -> Done {
         arguments.flag("-f");
         arguments.flag("--follow");
@@ -54,7 +55,7 @@ impl Console {
         Ok(())
     }
 
-    /// The nearest match at or above the end of the view.
+    /// Jumps to the nearest match at or above the bottom of the view.
     pub fn seek(&mut self, text: &str, from: Bookmark) {
         let window = view::log_window(self);
         self.logs.search(text, from, window);

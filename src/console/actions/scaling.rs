@@ -1,4 +1,5 @@
-//! Counts: staged, typed, and committed against the count that the operator saw.
+//! Scaling commands. An instance count is staged or typed, then committed together with the count
+//! that the operator saw, to detect conflicts.
 
 use tui_input::Input;
 
@@ -10,7 +11,7 @@ use crate::{
 };
 
 impl Console {
-    /// Each service with its count as the operator now sees it.
+    /// Returns each target service with the instance count that the operator currently sees.
     fn counts(&self, named: &[String]) -> Result<Vec<(Address, u32)>, String> {
         let seen = |address: Address| {
             let count = self.expected_count(&self.store.records[&address]);
@@ -19,7 +20,8 @@ impl Console {
         Ok(self.services(named)?.into_iter().map(seen).collect())
     }
 
-    /// One service at its bound does not hold the others back.
+    /// Stages a change of `step` instances for each target service. A service that is at its limit
+    /// does not block the others.
     pub fn stage(&mut self, step: i64) -> Done {
         let mut outcome = Ok(());
         for (address, seen) in self.counts(&[])? {

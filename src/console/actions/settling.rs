@@ -1,4 +1,5 @@
-//! Interrupted steps, and the other commands that work on the stored state itself.
+//! Commands that work on the stored state itself: resolve an interrupted step, forget, export,
+//! import and verify.
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -145,7 +146,8 @@ impl Console {
         ];
         let question = format!("Replace the whole state of {}?", self.stack_name());
         let yes = Choice::new('y', "Import", Then::Perform(vec![Request::Import(export)]));
-        // Reading the export takes a while, and a key meant for the panes must not answer this.
+        // Reading the export takes a while. Defer the dialog so that a key meant for the panes
+        // cannot answer it.
         self.held.push_back(Dialog::question("Import", lines, question, vec![yes]));
     }
 

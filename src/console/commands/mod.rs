@@ -1,4 +1,4 @@
-//! Commands, and the keys that they have. A new one is a row in [`table`] and a handler.
+//! Commands and their key bindings. To add a command, add a row in [`table`] and a handler.
 
 pub mod palette;
 mod table;
@@ -18,7 +18,7 @@ pub enum Group {
     Operations,
     Inspect,
     List,
-    /// Its keys hold only while the logs have the focus.
+    /// These keys apply only while the Logs tab has the focus.
     Logs,
     Move,
     State,
@@ -26,13 +26,13 @@ pub enum Group {
     Console,
 }
 
-/// What the palette offers after a command's name.
+/// The type of argument that the palette completes after a command's name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Takes {
     Nothing,
     Records,
     Service,
-    /// A record, and then its fields.
+    /// A record, followed by its fields.
     Fields,
     /// Instances, services and tasks.
     Logs,
@@ -48,7 +48,7 @@ enum Handler {
     Custom(Custom),
 }
 
-/// A command's word in the footer, where it is of use right now.
+/// Returns a command's footer label, or `None` if the command is not useful right now.
 type Hint = fn(&Console) -> Option<&'static str>;
 
 #[derive(Clone)]
@@ -57,18 +57,18 @@ pub struct Command {
     pub keys: Vec<Key>,
     pub group: Group,
     pub help: Cow<'static, str>,
-    /// Its arguments, as help writes them. Those in brackets can be left out.
+    /// The argument syntax shown in help. Brackets mark optional arguments.
     pub usage: &'static str,
     pub takes: Takes,
-    /// A read-only console refuses it.
+    /// Whether the command is refused in a read-only console.
     pub writes: bool,
     hint: Hint,
     handler: Handler,
-    /// The settings have given it its keys.
+    /// Whether the keys come from the settings file.
     rebound: bool,
 }
 
-/// Every command, in the order of the footer.
+/// All commands, in footer order.
 pub struct Keymap(Vec<Command>);
 
 impl Keymap {
@@ -96,7 +96,7 @@ impl Keymap {
         format!("there is no command `{name}`{}", suggestion(name, &names))
     }
 
-    /// Gives a command these keys in place of its own, and takes them from those that had them.
+    /// Replaces a command's keys, and unbinds those keys from other commands.
     pub fn bind(&mut self, name: &str, keys: &[Key]) -> Result<(), String> {
         let in_logs = self.named(name).ok_or_else(|| self.unknown(name))?.group == Group::Logs;
         for other in self.0.iter_mut().filter(|it| (it.group == Group::Logs) == in_logs) {
@@ -150,7 +150,7 @@ impl Command {
         }
     }
 
-    /// Its first key, or else how it is typed in the palette.
+    /// Returns the command's first key, or `:name` if it has no key.
     pub fn label(&self) -> String {
         self.keys.first().map_or_else(|| format!(":{}", self.name), Key::to_string)
     }
@@ -161,12 +161,12 @@ impl Console {
         !(command.writes && self.settings.read_only)
     }
 
-    /// How to call a command, for advice that has to hold whatever the keys are.
+    /// Returns how to invoke a command, for messages that must stay correct when keys are rebound.
     pub fn key_for(&self, name: &str) -> String {
         self.settings.keymap.named(name).map(Command::label).unwrap_or_default()
     }
 
-    /// The commands of use right now, each with its word.
+    /// Returns the commands that are useful right now, each with its footer label.
     pub fn hints(&self) -> impl Iterator<Item = (&Command, &str)> {
         let open = self.settings.keymap.all().iter().filter(|command| self.allows(command));
         open.filter_map(|command| match &command.handler {
@@ -175,7 +175,7 @@ impl Console {
         })
     }
 
-    /// Every command goes through here, from a key, the palette or a dialog.
+    /// Runs a command. Keys, the palette and dialogs all go through this function.
     pub fn run(&mut self, name: &str, words: Vec<String>) {
         if let Err(why) = self.attempt(name, words) {
             self.notify(Tone::Warning, why);

@@ -1,4 +1,4 @@
-//! The palette: what it offers for the line so far, and what a line does.
+//! The command palette: completes the typed line and runs it.
 
 use std::cmp::Reverse;
 
@@ -19,14 +19,15 @@ use crate::{
 const MOST_OFFERS: usize = 60;
 const LINES_KEPT: usize = 5;
 
-/// A line may be typed as the command line has it, and so as advice quotes it.
+/// Strips a leading `trueup` and `state`, so that a shell command quoted in a message can be typed
+/// as it is.
 fn bare(line: &str) -> &str {
     ["trueup ", "state "]
         .iter()
         .fold(line.trim_start(), |line, lead| line.strip_prefix(lead).map_or(line, str::trim_start))
 }
 
-/// The best matches for `typed`, best first.
+/// Returns the best matches for `typed`, best first.
 fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str) -> Vec<T> {
     if typed.is_empty() {
         return all.take(MOST_OFFERS).collect();
@@ -43,7 +44,7 @@ fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str)
     found.into_iter().take(MOST_OFFERS).map(|(_, item)| item).collect()
 }
 
-/// The command that the line is for, once its name is complete.
+/// Returns the line's command, once its name is fully typed.
 pub fn command_of<'a>(console: &'a Console, line: &str) -> Option<&'a Command> {
     console.settings.keymap.named(bare(line).split_once(' ')?.0)
 }
@@ -99,7 +100,8 @@ fn offers(console: &Console, line: &str) -> Vec<Offer> {
     found.into_iter().map(offer).collect()
 }
 
-/// The selected one comes first.
+/// Returns the matching addresses with their states. If nothing is typed, the selected one comes
+/// first.
 fn addresses<'a>(
     console: &Console,
     typed: &str,
@@ -113,7 +115,7 @@ fn addresses<'a>(
     found.into_iter().map(|address| (address.to_string(), state(address).to_owned())).collect()
 }
 
-/// Those that are set, each with its value, and then those that could be.
+/// Returns a record's fields: first those that are set, with their values, then the unset ones.
 fn field_names(console: &Console, name: &str) -> Vec<(String, String)> {
     let record = console.find(name).ok().and_then(|address| console.store.records.get(&address));
     let Some(record) = record else { return Vec::new() };
@@ -161,7 +163,7 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
             .extend(kinds.map(|kind| offer(format!("filter kind:{kind}"), "list this kind", true)));
         let records = addresses(console, typed, console.store.records.keys());
         offers.extend(records.iter().map(|(at, state)| offer(format!("goto {at}"), state, true)));
-        // A record that is named in full comes before the commands that merely match.
+        // A record whose name matches exactly ranks above commands that match only fuzzily.
         let names = |offer: &Offer| offer.word.rsplit([' ', '.']).next() == Some(typed);
         offers.sort_by_key(|offer| (offer.word != typed, !names(offer)));
     }
@@ -175,7 +177,8 @@ impl Console {
         Ok(())
     }
 
-    /// While a command's name is typed, Enter takes the best offer.
+    /// Opens the palette with this input. While a command name is being typed, Enter accepts the
+    /// best completion.
     pub fn type_in_palette(&mut self, input: Input) {
         let (line, offers) = (input.value(), offers(self, input.value()));
         let is_naming = !line.trim().is_empty() && !line.trim_start().contains(' ');

@@ -1,5 +1,5 @@
-//! The one table of commands. It drives the keys, the footer, the help, the palette and the
-//! read-only gate. The footer drops hints from the end when it is short of room.
+//! The table of all commands. It defines the keys, footer, help and palette, and which commands a
+//! read-only console refuses. When the footer is short of space, it drops hints from the end.
 
 use super::{Command, Group, Handler, Hint, Takes};
 use crate::{

@@ -1,4 +1,4 @@
-//! Opening the store once there is one, following it, and finding it again after a failure.
+//! Opens the store once it exists, watches it, and reconnects after a failure.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,11 +15,12 @@ use crate::{
     store::{Sqlite, State, keys},
 };
 
-/// Between looks for a manifest or a store that is not there, and between tries after a failure.
+/// How often to check for a missing manifest or store. `RETRY_AFTER` is the delay after a failure.
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Which store it is: the identity of its file, where there is one, or its URL.
+/// Identifies a store: by file identity for an embedded store that exists, or by URL for a shared
+/// one.
 type Home = (Option<(u64, u64)>, Option<String>);
 
 pub struct Connection {
@@ -39,18 +40,19 @@ impl Connection {
         }
     }
 
-    /// Looking makes nothing on disk.
+    /// Opens the stack. Creates nothing on disk if there is no store yet.
     pub async fn stack(&self) -> Result<Stack> {
         if self.has_store() { self.connect().await } else { Stack::open(&self.source).await }
     }
 
-    /// Also where the manifest names one wrongly, which connecting then tells.
+    /// Also returns true if the manifest's store setting is invalid, so that connecting reports the
+    /// error.
     fn has_store(&self) -> bool {
         Sqlite::exists_in(&self.source.folder.state())
             || self.source.locate().map_or(true, |it| it.is_shared())
     }
 
-    /// Makes the store where there is none.
+    /// Connects to the store, creating it if it does not exist.
     pub async fn connect(&self) -> Result<Stack> {
         let mut open = self.open.lock().await;
         if let Some((stack, _)) = open.as_ref().filter(|(_, home)| *home == self.home()) {
@@ -109,7 +111,7 @@ pub async fn follow(context: Arc<Context>) {
     }
 }
 
-/// Goes on until the store fails, or is no longer the one that was opened.
+/// Sends store updates to the console until the store fails, or is removed or replaced.
 async fn mirror(context: &Context) -> Result<Infallible> {
     let (stack, ranges) = (context.connection.connect().await?, keys::everything());
     let home = context.connection.home();

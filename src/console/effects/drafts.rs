@@ -1,5 +1,5 @@
-//! An edit as a file in the state folder, so that what was typed outlives the console. Beside it
-//! is a note of whose it is, and of the spec from which it began.
+//! Keeps an edit as a draft file in the state folder, so that the text survives the console
+//! exiting. A JSON file next to it records the draft's owner and the spec that it started from.
 
 use std::{
     fmt::Write,
@@ -16,7 +16,8 @@ use crate::{
     os::{self, Folder, clock, files, process, saved},
 };
 
-/// Begins each line that trueup puts above the record, and takes off again.
+/// The prefix of the header lines that trueup adds above the record and strips when reading it
+/// back.
 const ASIDE: &str = "#> ";
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +32,7 @@ fn note_of(file: &Path) -> PathBuf {
     file.with_extension("json")
 }
 
-/// Also tells whether it was all UTF-8.
+/// Returns the draft without its header, and whether it was valid UTF-8.
 pub fn read(file: &Path) -> io::Result<(String, bool)> {
     let mut bytes = Vec::new();
     saved::as_utf8(fs::File::open(file)?).read_to_end(&mut bytes)?;
@@ -40,7 +41,7 @@ pub fn read(file: &Path) -> io::Result<(String, bool)> {
     Ok((lines.skip_while(|line| line.starts_with(ASIDE)).collect(), str::from_utf8(&bytes).is_ok()))
 }
 
-/// This operator's edit of the record, which a console that has ended left behind.
+/// Returns this operator's draft of the record, if a console that has exited left one behind.
 pub fn left_behind(folder: &Folder, fresh: &Editing) -> Option<Editing> {
     let files = fs::read_dir(folder.drafts()).ok()?.flatten().map(|file| file.path());
     files.filter(|file| file.extension().is_some_and(|it| it == "toml")).find_map(|file| {

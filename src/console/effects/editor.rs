@@ -1,4 +1,4 @@
-//! The operator's editor, on a record or on the manifest.
+//! Runs the operator's editor on a record or on the manifest.
 
 use std::{
     env, fs, io,
@@ -27,7 +27,7 @@ fn run_editor(context: &Context, file: &Path) -> Result<()> {
         .find_map(|name| env::var(name).ok().filter(|it| !it.trim().is_empty()));
     let editor = named.unwrap_or_else(|| "vi".to_owned());
     let mut command = Command::new("sh");
-    // What Ctrl-C does is up to the editor.
+    // The wrapping shell survives Ctrl-C, so the editor decides what it does.
     command.args(["-c", &format!("trap : INT QUIT; {editor} \"$1\""), "sh"]).arg(file);
     match context.lend(&format!("`{editor}`"), &mut command, "")? {
         status if status.success() => Ok(()),
@@ -46,7 +46,8 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
         *editing = earlier;
     }
     let file = drafts::write(folder, editing)?;
-    // A save is told by the file's time, however soon it comes.
+    // A save is detected by modification time. Backdate the file so that even an immediate save
+    // shows.
     let unsaved = SystemTime::now() - Duration::from_secs(2);
     fs::File::options().write(true).open(&file)?.set_modified(unsaved)?;
     let unsaved = fs::metadata(&file)?.modified()?;

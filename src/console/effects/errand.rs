@@ -1,4 +1,5 @@
-//! Other programs: a shell beside an instance, the operator's own commands, and their own shell.
+//! Runs other programs: a shell with an instance's environment, one-off commands and user-defined
+//! commands. Also suspends the console.
 
 use std::{
     env,
@@ -21,7 +22,7 @@ use crate::{
     os::{self, child::Owned},
 };
 
-/// Of a command whose output goes to a dialog.
+/// The timeout for a command whose output is shown in a dialog.
 const PATIENCE: Duration = Duration::from_mins(1);
 const MOST_OUTPUT: u64 = 1 << 20;
 
@@ -50,7 +51,8 @@ pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Me
     .await
 }
 
-/// It ends, with all of its group, when it is cancelled, its time is up or the console closes.
+/// Runs a command in the background and shows its output. Its whole process group is killed when it
+/// is cancelled, it times out or the console closes.
 pub async fn aside(
     context: Arc<Context>,
     errand: Errand,
@@ -77,7 +79,7 @@ pub async fn aside(
         in_time = timeout(PATIENCE, cancel.run_until_cancelled(process.ended())).await.is_ok();
     }
     let status = child.finish().map_err(failed)?;
-    // A daemon that it has left behind may keep the pipe open.
+    // A daemon started by the command may keep the pipe open.
     let bytes = timeout(Duration::from_secs(1), reading)
         .await
         .ok()
@@ -116,7 +118,7 @@ pub async fn one_off(
     name: String,
     argv: Vec<String>,
 ) -> Result<Option<Message>> {
-    /// The console would otherwise cover what the command has printed.
+    /// Waits for Enter after the command; otherwise the console would cover its output.
     const THEN_WAIT: &str = r#"trap : INT QUIT; "$@"; status=$?
         printf '\nIt ended with status %s. Enter returns to the console. ' $status; read -r _; exit $status"#;
     let line = shell_words::join(&argv);

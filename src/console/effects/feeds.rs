@@ -1,4 +1,4 @@
-//! What the fourth pane and the sparklines are fed from.
+//! Background readers for pane 4 and the sparklines: logs, history, and CPU and memory usage.
 
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
@@ -21,12 +21,12 @@ use crate::{
 };
 
 const LINES_TO_BEGIN_WITH: usize = 5000;
-/// Before a log that could not be read is looked for again.
+/// The delay before retrying a log that could not be read.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// After each batch of lines, so that a flood leaves the machine to the service.
+/// The pause after each batch of lines, so that a flood of logs does not take CPU from the service.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(4);
 const MOST_EVENTS: usize = 500;
-/// Each further this many processes put one more second between readings.
+/// The interval between readings grows by one second for every this many processes.
 const PROCESSES_IN_A_SECOND: usize = 40;
 
 pub async fn logs(
@@ -35,7 +35,7 @@ pub async fn logs(
     name: String,
     ended: CancellationToken,
 ) -> Result<Option<Message>> {
-    // A selection that only passes through opens nothing.
+    // Wait briefly first, so that scrolling past a row does not open its log.
     let mut pause = 3 * BREATHER;
     while ended.run_until_cancelled(sleep(pause)).await.is_some() {
         let (own, name, ended, runtime) =
@@ -53,7 +53,7 @@ pub async fn logs(
     Ok(None)
 }
 
-/// An error comes with whether any lines were given before it.
+/// Streams a log to the console. An error also reports whether anything was sent before it.
 async fn pour(
     context: &Context,
     opened: u64,

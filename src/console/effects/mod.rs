@@ -1,4 +1,5 @@
-//! All of the console's I/O. Each effect runs as a task and answers with messages, so no key waits.
+//! All of the console's I/O. Each effect runs as a task and replies with messages, so input never
+//! blocks.
 
 mod connection;
 mod drafts;
@@ -33,10 +34,10 @@ use crate::{
     os::Folder,
 };
 
-/// The shortest pause between two updates from one source, however fast it changes.
+/// The minimum interval between two updates from one source, however fast it changes.
 const BREATHER: Duration = Duration::from_millis(12);
 
-/// What every task works with.
+/// The state shared by all effect tasks.
 struct Context {
     connection: Connection,
     limits: Limits,
@@ -55,14 +56,15 @@ impl Context {
         &self.connection.source.folder
     }
 
-    /// Ctrl-Z in the program does nothing while an operation runs, whose claims would block others.
+    /// Runs a program on the terminal. Ctrl-Z is ignored while an operation runs, because its
+    /// claims would block others during the suspension.
     fn lend(&self, what: &str, command: &mut Command, greeting: &str) -> ops::Result<ExitStatus> {
         let may_suspend = || self.at_work.load(Ordering::SeqCst) == 0;
         self.screen.lend(command, greeting, may_suspend).map_err(|error| cannot_run(what, &error))
     }
 
     async fn say(&self, message: Message) {
-        // Nobody listens once the console is closing.
+        // The receiver is dropped once the console is closing.
         let _ = self.messages.send(message).await;
     }
 }
@@ -72,7 +74,7 @@ pub struct Effects {
     seats: Seats,
     tasks: JoinSet<()>,
     measured: watch::Sender<Vec<ProcessId>>,
-    /// Ends the log that is being followed.
+    /// Dropping this stops following the current log.
     log: Option<DropGuard>,
     errands: CancellationToken,
 }
@@ -104,7 +106,7 @@ impl Effects {
         }
     }
 
-    /// The work's answer is a message, and its failure a notice.
+    /// Runs `work` as a task. Sends its result as a message, or its error as a notice.
     fn spawn<F>(&mut self, work: impl FnOnce(Arc<Context>) -> F)
     where
         F: Future<Output = ops::Result<Option<Message>>> + Send + 'static,
@@ -118,7 +120,7 @@ impl Effects {
         });
     }
 
-    /// The same, and `ended` is said first, however it went.
+    /// Like [`Self::spawn`], but sends `ended` before the result, on success or failure.
     fn spawn_until<F>(&mut self, ended: Message, work: impl FnOnce(Arc<Context>) -> F)
     where
         F: Future<Output = ops::Result<Option<Message>>> + Send + 'static,

@@ -1,4 +1,4 @@
-//! The commands that give one answer and take no steps.
+//! Runs the commands that produce a single result and have no steps.
 
 use std::{
     env,
@@ -91,7 +91,7 @@ fn status_lines(status: &Status) -> Vec<Line> {
     lines
 }
 
-/// As a shell would take it.
+/// Resolves a path as a shell would: expands `~` and makes it absolute.
 fn located(file: &Path) -> PathBuf {
     let at_home =
         file.strip_prefix("~").ok().zip(env::home_dir()).map(|(rest, home)| home.join(rest));

@@ -1,4 +1,4 @@
-//! The console as the operator of its own operations.
+//! Runs the console's own operations as tasks, and relays their prompts and progress.
 
 use std::{
     collections::BTreeMap,
@@ -23,13 +23,15 @@ use crate::{
     ops::{self, Error, Operator, Question, Request, Stack, Summary, Tone},
 };
 
-/// For which steps in flight may finish when the console ends. The next operation settles the rest.
+/// How long running steps get to finish when the console exits. The next operation resolves any
+/// that are interrupted.
 const WIND_DOWN: Duration = Duration::from_millis(1200);
 
 #[derive(Default)]
 pub struct Seats {
     running: BTreeMap<JobId, (Arc<Seat>, JoinHandle<()>)>,
-    /// Of the latest count. Each is written before the next, which may build on it.
+    /// The `written` token of the latest scale request. Each is stored before the next starts,
+    /// because the next may build on it.
     last_count: Option<CancellationToken>,
 }
 
@@ -38,7 +40,7 @@ struct Seat {
     job: JobId,
     confirmed: bool,
     cancel: CancellationToken,
-    /// Cancelled once its change is stored, or never will be.
+    /// Cancelled once the operation's change is stored, or can no longer be.
     written: CancellationToken,
     answer: Mutex<Option<oneshot::Sender<bool>>>,
     reporter: Mutex<Option<JoinHandle<()>>>,
@@ -61,7 +63,7 @@ impl Seats {
             let result = own.perform(&request).await;
             own.context.at_work.fetch_sub(1, Ordering::SeqCst);
             own.written.cancel();
-            // Its last progress has to arrive before its end does.
+            // The last progress message must arrive before `Finished`.
             let reporter = own.reporter.lock().take();
             join_all(reporter).await;
             own.context.say(Message::Finished(job, Box::new(result))).await;
@@ -130,7 +132,7 @@ impl Operator for Seat {
             while operation.changed().await.is_ok() {
                 let now = Box::new(operation.borrow_and_update().clone());
                 let has_ended = now.ending.is_some();
-                // A change is described once it is stored.
+                // An operation gets its subject once its change is stored.
                 if !now.subject.is_empty() {
                     written.cancel();
                 }

@@ -1,4 +1,4 @@
-//! A key, as it is pressed, written in the settings and shown.
+//! Keys: conversion from terminal events, parsing from the settings file, and display.
 
 use std::{fmt, str::FromStr};
 
@@ -30,12 +30,12 @@ const NAMED: [(&str, KeyCode); 16] = [
 #[serde(try_from = "String")]
 pub struct Key {
     pub code: KeyCode,
-    /// Control and Alt. Shift is in the code.
+    /// The Control and Alt modifiers. Shift is part of `code`.
     pub held: KeyModifiers,
 }
 
 impl Key {
-    /// Always leaves whatever is open, and so cannot be bound.
+    /// Ctrl-C. It always cancels or quits, so it cannot be bound.
     pub const INTERRUPT: Self = Self { code: KeyCode::Char('c'), held: KeyModifiers::CONTROL };
 
     pub fn letter(self) -> Option<char> {

@@ -1,5 +1,5 @@
-//! The operator's own file of keys, commands and colours. It is never read from a project's folder,
-//! since its commands run as whoever opens the console.
+//! The operator's settings file: keys, commands and colours. It is never read from a project
+//! folder, because its commands run as whoever opens the console.
 
 mod key;
 mod theme;
@@ -28,23 +28,23 @@ pub struct Settings {
     pub keymap: Keymap,
 }
 
-/// A command of the operator's own.
+/// A user-defined command.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Custom {
-    /// For `sh -c`.
+    /// The script, passed to `sh -c`.
     pub run: String,
     pub key: Option<Key>,
     pub help: Option<String>,
-    /// The kinds of record that it is for. With none, it needs no selection.
+    /// The record kinds that the command applies to. If empty, it needs no selection.
     #[serde(default)]
     pub kinds: Vec<String>,
     #[serde(default)]
     pub confirm: bool,
-    /// It gets the terminal. Else its output is shown in a dialog.
+    /// Whether the command takes over the terminal. Otherwise its output is shown in a dialog.
     #[serde(default)]
     pub interactive: bool,
-    /// It changes nothing, and so may run in a read-only console.
+    /// Whether the command changes nothing, and so may run in a read-only console.
     #[serde(default)]
     pub read_only: bool,
 }
@@ -68,7 +68,7 @@ enum Keys {
     Several(Vec<String>),
 }
 
-/// Where in the file, and what.
+/// An error in the settings file: its byte offset and message.
 type Slip = (usize, String);
 
 fn variable(name: &str) -> Option<PathBuf> {
@@ -76,7 +76,8 @@ fn variable(name: &str) -> Option<PathBuf> {
 }
 
 impl Settings {
-    /// A theme that is asked for comes before `NO_COLOR`, and that before the file's.
+    /// Loads the settings. The `asked` theme overrides `NO_COLOR`, which overrides the file's
+    /// theme.
     pub fn load(asked: Option<ThemeName>) -> Result<Self, Error> {
         let home = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
         let named = variable(NAMED_BY);
@@ -93,7 +94,7 @@ impl Settings {
             .map_err(|slip| Error::Invalid(format!("{}:{slip}", path.display())))
     }
 
-    /// An error begins with the number of its line.
+    /// Parses the settings. An error message starts with its line number.
     pub fn parse(text: &str, theme: Option<ThemeName>) -> Result<Self, String> {
         let file = toml::from_str(text)
             .map_err(|error| (error.span().unwrap_or_default().start, error.message().to_owned()));

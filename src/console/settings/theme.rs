@@ -1,5 +1,5 @@
-//! Colours. Views say what a piece of text is, and a theme says how that looks. No state is told
-//! by colour alone, so all of them can be taken away.
+//! Colour themes. Views give each piece of text a role, and the theme maps roles to styles. No
+//! state is shown by colour alone, so colours can be turned off.
 
 use std::env;
 
@@ -11,7 +11,7 @@ use crate::ops::Tone;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum ThemeName {
-    /// Middle tones on the terminal's own background, dark or light
+    /// Mid-range colours on the terminal's own background, dark or light
     Neutral,
     Dark,
     Light,
@@ -25,20 +25,20 @@ pub enum ThemeName {
 pub enum Ink {
     Tone(Tone),
     Strong(Tone),
-    /// A key to press, or the title of what has the focus.
+    /// A key to press, or the title of the focused pane or dialog.
     Key,
-    /// What the operator has prepared and not committed.
+    /// A change that the operator has staged but not committed.
     Staged,
-    /// Reversed, as a badge or a button.
+    /// Reverse video, for a badge or a button.
     Badge(Tone),
-    /// The part of a text that matches, or that differs.
+    /// The part of a text that matches a search, or differs from another value.
     Hit,
     Border {
         focused: bool,
     },
-    /// Tells instances apart in a merged log.
+    /// Distinguishes instances in a merged log.
     Series(u32),
-    /// A log's own colours.
+    /// A style from a log's own escape sequences.
     Own(Style),
 }
 
@@ -60,12 +60,12 @@ pub struct Theme {
     bad: Color,
     staged: Color,
     border: Color,
-    /// Behind the selected row.
+    /// The background of the selected row.
     selection: Color,
 }
 
 impl ThemeName {
-    /// For an operator who has chosen none.
+    /// Returns the default theme for this terminal type.
     pub fn suited() -> Self {
         let term = env::var("TERM").unwrap_or_default();
         let is_basic = ["linux", "vt", "ansi"].iter().any(|basic| term.starts_with(basic));
@@ -107,7 +107,7 @@ impl From<ThemeName> for Theme {
 }
 
 impl Theme {
-    /// The colours that the settings can replace.
+    /// Returns the colours that the settings can override, by name.
     pub fn colours(&mut self) -> [(&'static str, &mut Color); 10] {
         [
             ("text", &mut self.text),
@@ -165,7 +165,8 @@ impl Theme {
         }
     }
 
-    /// The terminal's own colours suit its own background, and not one that the theme has painted.
+    /// Maps a log's ANSI colour to a theme colour if the theme sets its own background. The
+    /// terminal's palette is only legible on the terminal's background.
     fn legible(&self, colour: Color) -> Color {
         match colour {
             _ if self.background == Color::Reset => colour,
@@ -180,7 +181,8 @@ impl Theme {
         }
     }
 
-    /// Of a piece of the selected row. On a strong background, it takes a light form of its colour.
+    /// Returns the style for text in the selected row. On a saturated background it uses a lighter
+    /// shade of the text's colour.
     pub fn selected(&self, ink: Ink, focused: bool) -> Style {
         let own = self.style(ink);
         let light = match self.name {

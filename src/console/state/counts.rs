@@ -1,4 +1,4 @@
-//! The counts of services: as the operator sees them, and as they may become.
+//! Instance counts of services: the count that the operator sees, staged counts, and their limits.
 
 use super::Console;
 use crate::{
@@ -7,7 +7,7 @@ use crate::{
     providers::service,
 };
 
-/// A count that is not yet committed, and the one that the operator saw when they began.
+/// An uncommitted instance count, and the count that the operator saw before changing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Staged {
     pub seen: u32,
@@ -15,7 +15,8 @@ pub struct Staged {
 }
 
 impl Console {
-    /// The service's count, once the counts that this console has just sent have arrived.
+    /// Returns the count that the service will have once this console's pending scale requests are
+    /// stored.
     pub fn expected_count(&self, record: &Record) -> u32 {
         let sent = self.running_jobs().filter_map(|(_, job)| match &job.request {
             Request::Change { name, edit: Edit::Merge(draft), .. }
@@ -39,7 +40,7 @@ impl Console {
         })
     }
 
-    /// What a typed count comes to for each service.
+    /// Returns each service's new count for the typed input (`N`, `+N` or `-N`).
     pub fn typed_counts(
         &self,
         services: &[(Address, u32)],

@@ -1,4 +1,4 @@
-//! Which records a change of another's outputs bears on.
+//! Tracks which records are affected when another record's outputs change.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,14 +12,15 @@ pub struct Dependents(HashMap<Address, Needed>);
 
 #[derive(Default)]
 struct Needed {
-    /// May still hold one that has ceased to need it.
+    /// The dependents. May include records that no longer depend on this one.
     by: BTreeSet<Address>,
-    /// Of its entry, when they were last looked at.
+    /// The revision of this record's entry when its dependents were last checked.
     applied: Option<Revision>,
 }
 
 impl Dependents {
-    /// Takes note of what these need, and adds whatever needs one of them that was applied anew.
+    /// Records the dependencies of `touched`, and adds the dependents of any record that was
+    /// applied since the last call.
     pub fn widen(&mut self, store: &State, touched: &mut BTreeSet<Address>) {
         let mut more = BTreeSet::new();
         for address in &*touched {

@@ -1,4 +1,4 @@
-//! What can stand over the panes, and take the keyboard.
+//! Dialogs and prompts, which are drawn over the panes and take keyboard input.
 
 use serde_json::Value;
 use tui_input::Input;
@@ -15,22 +15,22 @@ pub enum Dialog {
     Help {
         scroll: usize,
     },
-    /// With no choices, it is only to be read.
+    /// A question, or read-only text if there are no choices.
     Text {
         title: String,
         lines: Vec<Line>,
-        /// Names what the choices are about, and stays in view.
+        /// The question that the choices answer. It stays visible while the text scrolls.
         question: String,
         choices: Vec<Choice>,
-        /// The choice that Enter takes. It begins as none, which is Cancel.
+        /// The choice that Enter activates. Starts as `None`, which means Cancel.
         pointed: Option<usize>,
         scroll: usize,
     },
     Count {
-        /// Each with the count that it had when the dialog opened.
+        /// Each service with its count when the dialog opened.
         services: Vec<(Address, u32)>,
         input: Input,
-        /// The prefilled count gives way to the first digit typed.
+        /// Whether the next typed character replaces the prefilled count.
         fresh: bool,
         complaint: Option<String>,
     },
@@ -44,10 +44,11 @@ pub struct Choice {
 }
 
 pub enum Then {
-    /// A job is waiting for the answer, whichever it is.
+    /// Answers a job that is waiting for confirmation. The job also gets an answer if the dialog is
+    /// dismissed.
     Answer(JobId),
     Perform(Vec<Request>),
-    /// The same, with no further question.
+    /// Like `Perform`, but the operations ask for no further confirmation.
     Commit(Vec<Request>),
     Cancel(Id),
     Leave {
@@ -55,9 +56,9 @@ pub enum Then {
         cancel: bool,
     },
     Run(Errand),
-    /// Opens the palette on this line.
+    /// Opens the palette with this line filled in.
     Type(String),
-    /// Runs this line of the palette.
+    /// Runs this line as a palette command.
     Line(String),
 }
 
@@ -71,17 +72,17 @@ pub enum Leaving {
 pub enum Side {
     Mine,
     Theirs,
-    /// Of a count: theirs, changed by as much as mine was.
+    /// For an instance count: their value plus my increase or decrease.
     Both,
 }
 
 pub struct Conflict {
     pub collision: Collision,
-    /// For the first few clashes. The next one is being asked about.
+    /// The sides chosen so far, one per conflicting field. The dialog asks about the next field.
     pub chosen: Vec<Side>,
-    /// Once the operator has scrolled. Until then, the clash that is asked about is in view.
+    /// Set once the operator scrolls. Until then, the view follows the field being asked about.
     pub scroll: Option<usize>,
-    /// Where it came from the editor, to which it can go back.
+    /// Set if the change came from the editor, so that it can be reopened there.
     pub editing: Option<Editing>,
 }
 
@@ -119,12 +120,12 @@ impl Dialog {
         if let Self::Text { choices, .. } = self { choices } else { &[] }
     }
 
-    /// The job that waits for its answer.
+    /// Returns the job that is waiting for this dialog's answer.
     pub fn asker(&self) -> Option<JobId> {
         if let Then::Answer(job) = self.choices().first()?.then { Some(job) } else { None }
     }
 
-    /// The word on the choice that does nothing.
+    /// Returns the label of the button that dismisses the dialog.
     pub fn refusal(&self) -> &'static str {
         match self.choices().first().map(|choice| &choice.then) {
             Some(Then::Leave { .. }) => "Stay",
@@ -133,13 +134,13 @@ impl Dialog {
         }
     }
 
-    /// The way out of the console that it asks about.
+    /// Returns whether the dialog asks about quitting or suspending, if it asks about either.
     pub fn exit(&self) -> Option<Leaving> {
         if let Then::Leave { how, .. } = self.choices().first()?.then { Some(how) } else { None }
     }
 }
 
-/// A line that is being typed.
+/// A line of input that is being typed.
 pub struct Prompt {
     pub purpose: Purpose,
     pub input: Input,
@@ -147,22 +148,22 @@ pub struct Prompt {
 
 pub enum Purpose {
     Filter,
-    /// With the place in the logs at which it began.
+    /// A log search, with the position where it started.
     Search(Bookmark),
-    /// With none pointed at, Enter takes the line as it is typed.
+    /// If no completion is highlighted, Enter runs the line as typed.
     Palette {
         offers: Vec<Offer>,
         pointed: Option<usize>,
     },
 }
 
-/// A way to go on with the palette's line.
+/// A completion for the palette's line.
 pub struct Offer {
-    /// The whole line, once this is taken.
+    /// The whole line after accepting this completion.
     pub line: String,
     pub word: String,
     pub help: String,
     pub key: String,
-    /// The line can be run as it is.
+    /// Whether the line can run without more arguments.
     pub complete: bool,
 }

@@ -1,4 +1,4 @@
-//! An edit of a record, from the moment that its editor opens until it is stored or dropped.
+//! The state of a record edit, from opening the editor until the edit is stored or discarded.
 
 use std::path::PathBuf;
 
@@ -7,27 +7,29 @@ use crate::{
     model::{Address, Fields},
 };
 
-/// Why an edit was refused, each with its line of the text.
+/// The reasons an edit was rejected, each with its line number if known.
 pub type Complaints = Vec<(Option<usize>, String)>;
 
-/// It is in one place at a time: in the editor, with its job, in a conflict, or kept for later.
+/// An edit in progress. It has one owner at a time: the editor, its job, a conflict dialog, or the
+/// edits kept for later.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Editing {
     pub address: Address,
     pub base: Fields,
     pub text: String,
-    /// There is none until the editor has been opened on it.
+    /// The draft file. `None` until the editor is first opened.
     pub file: Option<PathBuf>,
     pub complaints: Complaints,
-    /// It was saved again just as it was refused, so the editor does not reopen by itself.
+    /// Whether a rejected edit was saved again unchanged. If so, the editor does not reopen
+    /// automatically.
     pub repeated: bool,
 }
 
-/// How the editor was left.
+/// The result of an editor session.
 pub enum Edited {
     Saved(Result<Fields, Complaints>),
     Emptied,
-    /// Nothing was saved, or the editor failed for this reason.
+    /// Nothing was saved. Contains the error if the editor failed.
     Left(Option<String>),
 }
 

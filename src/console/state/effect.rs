@@ -1,4 +1,4 @@
-//! The I/O that a change of the state calls for, as data.
+//! Effects: the I/O that a state change requests, as data.
 
 use std::path::PathBuf;
 
@@ -19,9 +19,9 @@ pub enum Effect {
     Cancel(JobId),
     CancelOther(Id),
     SummonAgent,
-    /// Reads the whole store anew.
+    /// Reloads the whole store.
     Reload,
-    /// In place of the log before. Its lines come with this number.
+    /// Follows this log instead of the previous one. Its lines arrive tagged with the number.
     FollowLogs(u64, Option<String>),
     ReadHistory(Subject),
     Measure(Vec<ProcessId>),
@@ -30,7 +30,7 @@ pub enum Effect {
     DropDraft(PathBuf),
     EditManifest,
     Shell(Address),
-    /// The name of a service or a task, and a command to run as that would.
+    /// The name of a service or task, and a command to run in its environment.
     OneOff(String, Vec<String>),
     Run(Errand),
     EndErrands,
@@ -46,18 +46,18 @@ pub enum Report {
     Status,
     Verify(Option<PathBuf>),
     Export(PathBuf),
-    /// Reads and checks the file. The import itself is an operation.
+    /// Reads and validates the file. The import itself is an operation.
     Import(PathBuf),
     Key,
     Unit,
 }
 
-/// One run of a command of the operator's own.
+/// One run of a user-defined command.
 #[derive(Debug, PartialEq)]
 pub struct Errand {
     pub name: String,
     pub script: String,
-    /// Its `$1` and on.
+    /// The positional arguments: `$1`, `$2` and so on.
     pub words: Vec<String>,
     pub variables: Vec<(&'static str, String)>,
     pub interactive: bool,

@@ -1,19 +1,19 @@
-//! Which records the list shows. Every word has to hold.
+//! The record list's filter. A record must match every word.
 
 use crate::{console::fuzzy::Pattern, model::Address};
 
-/// A bare word of this length also finds the states that begin with it.
+/// A plain word at least this long also matches states that start with it.
 const STATE_FROM: usize = 4;
 
 #[derive(Default)]
 pub struct Filter {
     pub text: String,
-    /// Each with whether it has to hold, or must not.
+    /// Each term, with `true` if it must match and `false` if it must not.
     terms: Vec<(bool, Term)>,
 }
 
 enum Term {
-    /// Beginnings, of which one has to fit.
+    /// Prefixes, one of which must match.
     Kind(Vec<String>),
     State(Vec<String>),
     Word(String, Pattern),
@@ -45,7 +45,7 @@ impl Filter {
         Self { text: text.trim().to_owned(), terms }
     }
 
-    /// Higher is better, and `None` is no match.
+    /// Returns the match score (higher is better), or `None` if the record does not match.
     pub fn score(&self, address: &Address, state: &str) -> Option<u16> {
         self.terms.iter().try_fold(0_u16, |sum, (wanted, term)| {
             let found = match term {
@@ -55,7 +55,8 @@ impl Filter {
                     Some(u16::MAX / 2)
                 }
                 Term::Word(_, pattern) if *wanted => pattern.score(address.as_str()),
-                // Left out by a fuzzy match, rows would vanish for no reason that can be seen.
+                // Exclude by substring only: a fuzzy exclusion would hide rows for no visible
+                // reason.
                 Term::Word(word, _) | Term::Exact(word) => {
                     address.as_str().to_lowercase().contains(word).then_some(0)
                 }
@@ -64,7 +65,7 @@ impl Filter {
         })
     }
 
-    /// Which characters of the address have matched.
+    /// Returns the indices of the matching characters in the address.
     pub fn hits(&self, address: &Address) -> Vec<u32> {
         let hits = self.terms.iter().map(|term| match term {
             (true, Term::Word(_, pattern)) => pattern.hits(address.as_str()),

@@ -1,4 +1,4 @@
-//! The CPU and memory of instances, over the time that the console has been open.
+//! Recent CPU and memory usage of instances, collected while the console is open.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
@@ -17,11 +17,12 @@ pub type Reading = BTreeMap<i32, Usage>;
 pub struct Gauges {
     /// The processes that are being measured.
     pub watched: Vec<ProcessId>,
-    /// Of each copy of an instance, and with no generation of each service as their sum. Oldest first.
+    /// Samples per instance generation, oldest first. A key without a generation has the service's
+    /// total.
     series: HashMap<(Address, Option<Generation>), VecDeque<Usage>>,
 }
 
-/// On this machine.
+/// Returns the service processes running on this machine.
 fn running<'a>(
     store: &'a State,
     here: &Here,
@@ -35,7 +36,7 @@ fn running<'a>(
 }
 
 impl Gauges {
-    /// Tells whether other processes have to be measured from now on.
+    /// Updates the set of processes to measure, and returns whether it changed.
     pub fn aim(&mut self, store: &State, here: &Here) -> bool {
         let changed = !running(store, here).map(|(_, process)| process).eq(&self.watched);
         if changed {
@@ -54,7 +55,7 @@ impl Gauges {
                 sum.memory_bytes += usage.memory_bytes;
             }
         }
-        // One that is down for now keeps its past, which may show why.
+        // An instance that is temporarily down keeps its samples, which may show why it went down.
         self.series.retain(|(address, generation), _| {
             store.copies(address).any(|it| generation.is_none_or(|own| own == it.generation))
         });

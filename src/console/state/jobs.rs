@@ -1,4 +1,4 @@
-//! The operations that this console has started.
+//! Jobs: the operations that this console has started.
 
 use super::{Console, Dialog, Editing, Effect};
 use crate::{
@@ -14,17 +14,17 @@ pub type JobId = u64;
 
 pub struct Job {
     pub request: Request,
-    /// Fresher than the store's copy, and a check has no other.
+    /// Newer than the store's copy. A check is not stored, so this is its only copy.
     pub operation: Option<Operation>,
-    /// What it came from, until that is stored.
+    /// The edit that started this job, kept until the change is stored.
     pub editing: Option<Editing>,
-    /// The count of keys pressed when it began. After any more, the operator has turned to other things.
+    /// The key press count when the job started. If it has grown since, the operator has moved on.
     pub keys: u64,
     pub finished: bool,
 }
 
 impl Console {
-    /// With `confirmed`, it asks nothing.
+    /// Starts a job. If `confirmed` is set, the operation does not ask for confirmation.
     pub fn perform(&mut self, request: Request, confirmed: bool) -> JobId {
         let job = self.jobs.last_key_value().map_or(0, |(last, _)| last + 1);
         if self.jobs.len() >= KEPT
@@ -44,7 +44,8 @@ impl Console {
         job
     }
 
-    /// A job's dialog waits for a pause in the typing, so that it takes no key meant for the panes.
+    /// Shows a job's dialog. If keys were pressed since the job started, waits for a pause in
+    /// typing, so that the dialog does not take a key meant for the panes.
     pub fn raise(&mut self, job: JobId, dialog: Dialog) {
         let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys_pressed);
         if is_expected { &mut self.dialogs } else { &mut self.held }.push_back(dialog);
@@ -64,21 +65,23 @@ impl Console {
             .find(|(_, job)| job.operation.as_ref().is_some_and(|it| it.id == operation))
     }
 
-    /// Everyone's operations, with this console's own at their freshest.
+    /// Returns all operations, using the newer local copy for this console's own.
     pub fn operations(&self) -> impl Iterator<Item = &Operation> {
         let stored = self.store.operations.values().map(|stored| &stored.value);
         let own = self.jobs.values().filter_map(|job| job.operation.as_ref());
         stored.filter(|operation| self.job_of(operation.id).is_none()).chain(own)
     }
 
-    /// The latest word from each of the route's balancers: the agent's, or a later check's.
+    /// Returns the latest report for each of the route's balancers: the agent's, or that of a more
+    /// recent check.
     pub fn answers(&self, route: &Record) -> Vec<(Address, Option<&TargetReport>)> {
         let checks = || {
             self.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
         };
         let latest = |link: Address| {
             let check = checks().filter(|it| it.address == link).max_by_key(|it| it.at);
-            // A write that fails again in the same way tells less than the check has.
+            // If a write fails with the same error as the check, prefer the check's report, which
+            // has more detail.
             let is_news = |report: &&TargetReport| {
                 report.error.is_none() || check.is_none_or(|check| check.error != report.error)
             };

@@ -1,5 +1,5 @@
-//! The rows of the first pane, and the selection among them. An update of the store costs what it
-//! touches, unless it moves a row.
+//! The rows and selection of pane 1. A store update costs time proportional to the records that it
+//! touches, unless it reorders rows.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -20,9 +20,9 @@ pub enum Sort {
     #[default]
     Kind,
     Name,
-    /// The gravest first.
+    /// Worst state first.
     State,
-    /// The latest first.
+    /// Most recently changed first.
     Changed,
 }
 
@@ -31,7 +31,7 @@ impl Sort {
     pub const NAMES: [&str; 4] = ["kind", "name", "state", "changed"];
 }
 
-/// What the operator has asked of the list.
+/// The list's display options.
 #[derive(Default)]
 pub struct Shape {
     pub filter: Filter,
@@ -46,9 +46,9 @@ pub struct Shape {
 struct Standing {
     condition: Condition,
     revision: Revision,
-    /// The dependency under which the tree has it.
+    /// The dependency that this record appears under in the tree.
     parent: Option<Address>,
-    /// Its place in the order, where it is listed.
+    /// The sort key, or `None` if the record is filtered out.
     weight: Option<u64>,
 }
 
@@ -58,16 +58,16 @@ pub struct Listing {
     all: BTreeMap<Address, Standing>,
     order: Vec<(u64, Address)>,
     rows: Vec<Placed>,
-    /// It stays listed while it exists, and stays selected after it has gone, so that a key meant
-    /// for it reaches no other.
+    /// The selected address. It stays listed while it exists, even if it stops matching the filter.
+    /// It stays selected after it is deleted, so that a key meant for it cannot act on another row.
     selected: Option<Address>,
-    /// The row where the selected address is, or was last.
+    /// The row of the selected address, or its last row if it was deleted.
     cursor: usize,
-    /// Of the longest address, with the lines of the tree before it.
+    /// The width of the longest address, including its tree prefix.
     pub widest: usize,
-    /// What a check has found amiss with routes, of which the store knows nothing.
+    /// Route drift found by a check. Check results are not in the store.
     pub checked: BTreeMap<Address, String>,
-    /// As of the latest update.
+    /// The time of the latest update.
     pub now: Timestamp,
     /// How many records there are in each condition.
     pub tally: BTreeMap<(Tone, &'static str), usize>,
@@ -112,12 +112,12 @@ impl Listing {
         self.rows.get(self.cursor).map(|row| &row.address) != self.selected.as_ref()
     }
 
-    /// What is selected, unless its row has gone.
+    /// Returns the selected address, unless its row was deleted.
     pub fn under_cursor(&self) -> Option<&Address> {
         self.selected().filter(|_| !self.has_lost_selection())
     }
 
-    /// How many records there are, listed or not.
+    /// Returns the number of records, including those that are filtered out.
     pub fn total(&self) -> usize {
         self.all.len()
     }
@@ -165,7 +165,7 @@ impl Listing {
         })
     }
 
-    /// Brings these records up to date with the store.
+    /// Updates these records' rows from the store.
     pub fn revise(&mut self, store: &State, touched: impl IntoIterator<Item = Address>) {
         let (mut moved, mut stirred) = (false, false);
         for address in touched {
@@ -216,7 +216,7 @@ impl Listing {
         Some(Standing { weight: self.weigh(address, &standing), ..standing })
     }
 
-    /// The sorts are stable, and begin from the order of addresses.
+    /// Sorts the rows. The sort is stable, so ties stay in address order.
     fn sort(&mut self) {
         let listed =
             self.all.iter().filter_map(|(address, it)| Some((it.weight?, address.clone())));
@@ -255,7 +255,7 @@ impl Listing {
         }
     }
 
-    /// Changes what is asked of the list. With `afresh`, the first row is then the selected one.
+    /// Changes the display options. If `select_first` is set, selects the first row.
     pub fn reshape(&mut self, store: &State, afresh: bool, change: impl FnOnce(&mut Shape)) {
         change(&mut self.shape);
         let shape = &self.shape;
@@ -271,7 +271,8 @@ impl Listing {
         self.lay_out(store);
     }
 
-    /// Lists it, if need be, and lets go of the row that was listed only for being selected.
+    /// Selects an address, listing it if needed. Hides the previous selection if it was listed only
+    /// because it was selected.
     pub fn select(&mut self, store: &State, address: Address) {
         let root = address.root();
         if address != root && self.shape.unfolded.insert(root.clone()) {

@@ -1,4 +1,4 @@
-//! The lines of the log that is open, and the place in them.
+//! The lines of the open log, and the scroll position.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -15,19 +15,20 @@ use crate::{
 const MOST_LINES: usize = 10_000;
 const MOST_BYTES: usize = 8 << 20;
 
-/// One line, safe to show.
+/// One log line, sanitised for display.
 #[derive(Debug)]
 pub struct Entry {
     pub index: Option<u32>,
     pub at: Timestamp,
     pub text: String,
-    /// Where in the text each of its own styles begins.
+    /// The line's own styles, each with the byte offset where it starts.
     pub styles: Vec<(usize, Style)>,
 }
 
 impl From<&LogLine> for Entry {
     fn from(line: &LogLine) -> Self {
-        // Any other escape is spelled out, which the parser of colours would swallow.
+        // Parse only lines whose escapes are all colours. Other escapes must be shown literally,
+        // and the parser would drop them.
         let only_colours = !line.text.contains(|c| text::steers(c) && c != '\t');
         let parsed =
             line.coloured.as_ref().filter(|_| only_colours).and_then(|it| it.into_text().ok());
@@ -46,45 +47,46 @@ impl From<&LogLine> for Entry {
     }
 }
 
-/// How much of the log is in view: the columns for text, and the rows.
+/// The size of the log view: columns available for text, and rows.
 #[derive(Clone, Copy)]
 pub struct Window {
     pub width: usize,
     pub height: usize,
 }
 
-/// A line's number since the log was opened, and a row of that line.
+/// A line number, counted since the log was opened, and a wrapped row within that line.
 pub type Place = (usize, usize);
 
-/// Where the view was, to go back to.
+/// A saved scroll position.
 #[derive(Clone, Copy)]
 pub struct Bookmark(Option<Place>, usize);
 
 #[derive(Default)]
 pub struct Logs {
-    /// As `trueup logs` takes it. Lines for any other are late, and are dropped.
+    /// The log's name, as given to `trueup logs`. Lines that arrive late for another log are
+    /// dropped.
     pub name: Option<String>,
-    /// Set while it does not follow the selection.
+    /// The log to show instead of following the selection.
     pub pinned: Option<String>,
-    /// Counts the logs that were opened.
+    /// The number of logs opened so far, which identifies the current one.
     pub opened: u64,
-    /// `None` until the first reading is over.
+    /// `None` until the first read finishes.
     pub outcome: Option<Result<(), String>>,
     lines: VecDeque<Entry>,
     dropped: usize,
     bytes: usize,
-    /// It takes no more lines, which would push out those that it is paused on. It is opened anew
-    /// when it follows again.
+    /// Whether new lines are being dropped, because they would evict the lines that the view is
+    /// paused on. The log is reopened when following resumes.
     pub is_full: bool,
     pub highest_index: Option<u32>,
-    /// The first row in view, unless it follows the end.
+    /// The first visible row, or `None` while following the end.
     top: Option<Place>,
     pub wrap: bool,
     pub times: bool,
-    /// Columns passed over, where lines are cut.
+    /// The horizontal scroll offset in columns, when lines are not wrapped.
     pub shift: usize,
     pub sought: String,
-    /// The line of the match that was last gone to.
+    /// The line number of the current match.
     pub found: Option<usize>,
 }
 
@@ -124,7 +126,7 @@ impl Logs {
         Bookmark(self.top, self.shift)
     }
 
-    /// Seeks anew from there, and stays there where there is no match.
+    /// Starts a new search at `from`. The view stays at `from` if nothing matches.
     pub fn search(&mut self, text: &str, from: Bookmark, window: Window) {
         Bookmark(self.top, self.shift) = from;
         (self.sought, self.found) = (text.to_owned(), None);
@@ -139,7 +141,7 @@ impl Logs {
         self.lines.get(number.checked_sub(self.dropped)?)
     }
 
-    /// The stretch of the line's text on each of its rows.
+    /// Returns the byte range of the line's text on each of its rows.
     fn rows(&self, number: usize, width: usize) -> Vec<Range<usize>> {
         let Some(Entry { text, .. }) = self.line(number) else { return Vec::new() };
         let (mut starts, mut used) = (vec![0], 0);
@@ -173,7 +175,7 @@ impl Logs {
         rows.skip_while(move |(place, _)| *place < (first, row))
     }
 
-    /// So many rows before `place`, or else the first.
+    /// Returns the position `rows` rows before `place`, stopping at the first row.
     fn before(&self, place: Place, rows: usize, width: usize) -> Place {
         let of = |number| (0..self.rows(number, width).len()).rev().map(move |row| (number, row));
         let earlier = (self.dropped..=place.0).rev().flat_map(of).filter(|other| *other < place);
@@ -197,7 +199,7 @@ impl Logs {
         self.top = (!follow).then(|| self.first(window));
     }
 
-    /// It follows again once it is scrolled to the end.
+    /// Scrolls the view. Scrolling to the end resumes following.
     pub fn scroll(&mut self, rows: isize, window: Window) {
         let (first, steps) = (self.first(window), rows.unsigned_abs());
         self.top = match rows {
@@ -209,7 +211,8 @@ impl Logs {
         };
     }
 
-    /// Where the sought text is. Case counts only once it has a capital.
+    /// Returns the byte ranges that match the query. The search is case-sensitive only if the query
+    /// has an upper-case letter.
     pub fn matches(&self, text: &str) -> Vec<Range<usize>> {
         if self.sought.is_empty() {
             return Vec::new();
@@ -219,7 +222,7 @@ impl Logs {
         text.match_indices(&self.sought).map(|(at, found)| at..at + found.len()).collect()
     }
 
-    /// Goes to the next match, round the end if need be, and tells whether there is one.
+    /// Jumps to the next match, wrapping around if needed. Returns whether there is a match.
     pub fn seek(&mut self, older: bool, window: Window) -> bool {
         let all = self.numbers();
         let below = self.in_view(window).last().map_or(all.end, |((number, _), _)| number + 1);

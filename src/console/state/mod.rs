@@ -1,4 +1,4 @@
-//! All that the console knows. It names records by address and operations by id, never by row.
+//! The console's state. It refers to records by address and to operations by id, never by row.
 
 mod counts;
 mod dependents;
@@ -60,7 +60,7 @@ impl Pane {
     }
 }
 
-/// What the fourth pane shows.
+/// The tabs of pane 4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tab {
     Detail,
@@ -72,16 +72,16 @@ impl Tab {
     pub const ALL: [Self; 3] = [Self::Detail, Self::Logs, Self::History];
 }
 
-/// How the console stands with the store.
+/// The status of the console's connection to the store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Link {
     Opening,
     /// The folder has neither a manifest nor a state.
     NoManifest,
-    /// Nothing was ever applied.
+    /// Nothing has been applied yet.
     NoStore,
     Live,
-    /// It cannot be read. What is shown, if anything, is from before that.
+    /// The store cannot be read. Any data on screen is from before the failure.
     Broken {
         cause: String,
         since: Timestamp,
@@ -114,11 +114,11 @@ pub struct Console {
 
     pub marks: BTreeSet<Address>,
     pub staged: BTreeMap<Address, Staged>,
-    /// Those that were neither stored nor dropped.
+    /// Edits kept for later: neither stored nor discarded.
     pub edits: BTreeMap<Address, Editing>,
     pub jobs: BTreeMap<JobId, Job>,
 
-    /// How many of the operator's own commands are running out of sight.
+    /// The number of user-defined commands running in the background.
     pub errands: usize,
 
     pub focus: Pane,
@@ -126,29 +126,30 @@ pub struct Console {
     pub zoomed: bool,
     /// The first line shown in each pane.
     pub scroll: [usize; 4],
-    /// In the Steps pane, while that has the focus.
+    /// The operation selected in the Steps pane, while that pane has the focus.
     pub chosen_operation: Option<Id>,
-    /// It has the keyboard, so a dialog that arrives takes none of what is being typed.
+    /// The open prompt. It takes priority over dialogs, so a dialog that appears cannot take typed
+    /// keys.
     pub prompt: Option<Prompt>,
-    /// The palette's latest lines, newest first.
+    /// Recent palette lines, newest first.
     pub typed: Vec<String>,
-    /// The first is shown, and the others wait their turn.
+    /// The dialog queue. Only the first is shown.
     pub dialogs: VecDeque<Dialog>,
-    /// Until the operator pauses.
+    /// Dialogs deferred until the operator stops typing.
     pub held: VecDeque<Dialog>,
     pub keys_pressed: u64,
     pub last_key_at: Timestamp,
     pub notice: Option<Notice>,
     pub notices: VecDeque<Notice>,
 
-    /// When what is due once a second was last done.
+    /// When the once-a-second housekeeping last ran.
     pub tended: Timestamp,
-    /// Once its own operations have ended.
+    /// Set if the console will quit or suspend once its own operations finish.
     pub leaving: Option<Leaving>,
-    /// The terminal is another program's, or the shell's.
+    /// Whether another program, or the shell, has the terminal.
     pub away: bool,
     pub quitting: bool,
-    /// What the message at hand has called for.
+    /// The effects requested while handling the current message.
     pub effects: Vec<Effect>,
 }
 
@@ -205,7 +206,7 @@ impl Console {
         self.store.name.clone().unwrap_or_else(|| self.folder.name())
     }
 
-    /// How long ago that was, in a few characters.
+    /// Returns the time since `at`, in a few characters.
     pub fn age(&self, at: Timestamp) -> String {
         text::age(self.now.since(at))
     }
@@ -214,7 +215,7 @@ impl Console {
         matches!(self.link, Link::Live | Link::NoStore)
     }
 
-    /// Of the selected record, or of the record of the selected instance.
+    /// Returns the selected record, or the selected instance's record.
     pub fn selected_record(&self) -> Option<&Stored<Record>> {
         self.store.records.get(&self.listing.selected()?.root())
     }
@@ -223,7 +224,7 @@ impl Console {
         self.listing.selected().is_some_and(|address| address.part().is_some())
     }
 
-    /// Whether the focus is on a pane that is about the selected record as a whole.
+    /// Returns whether the focused pane shows the selected record as a whole.
     pub fn is_on_a_record(&self) -> bool {
         self.focus == Pane::Desired || (self.focus == Pane::Detail && self.tab == Tab::Detail)
     }
@@ -236,12 +237,12 @@ impl Console {
         (self.focus, self.tab) == (Pane::Detail, Tab::History)
     }
 
-    /// While the history has the focus.
+    /// Returns the selected history entry, if the History tab has the focus.
     pub fn chosen_event(&self) -> Option<&Event> {
         self.past.event().filter(|_| self.is_in_history())
     }
 
-    /// The marked rows, or else the selected one.
+    /// Returns the marked rows, or the selected one if none is marked.
     fn targets(&self) -> impl Iterator<Item = &Address> {
         self.marks.iter().chain(self.listing.under_cursor().filter(|_| self.marks.is_empty()))
     }
@@ -254,7 +255,7 @@ impl Console {
         self.store.records_of(var::KIND).map(|it| (&it.value.address, var::value(&it.value.spec)))
     }
 
-    /// The instance itself, or the service's first.
+    /// Returns the instance at `address`, or the first instance if `address` is a service.
     pub fn instance(&self, address: &Address) -> Option<InstanceView> {
         let all = (address.kind() == service::KIND)
             .then(|| ops::instances(&self.store, &address.root()))?;
@@ -262,7 +263,7 @@ impl Console {
         all.into_iter().rfind(|instance| Some(instance.index) == index)
     }
 
-    /// The one that is shown and has the keyboard.
+    /// Returns the dialog that is shown and has keyboard focus.
     pub fn dialog(&self) -> Option<&Dialog> {
         self.dialogs.front().filter(|_| self.prompt.is_none())
     }

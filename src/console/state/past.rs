@@ -1,11 +1,11 @@
-//! The history that the fourth pane shows.
+//! The state of the History tab in pane 4.
 
 use crate::{
     model::{Address, Id},
     ops::Event,
 };
 
-/// Whose history it is.
+/// The records whose history is shown.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Subject {
     All,
@@ -14,11 +14,11 @@ pub enum Subject {
 
 #[derive(Default)]
 pub struct Past {
-    /// Set while it does not follow the selection.
+    /// The history to show instead of following the selection.
     pub pinned: Option<Subject>,
-    /// What was last asked for, and a number that is another once the history may be.
+    /// The last subject requested, and a number that changes whenever the history may have changed.
     pub asked: Option<(Subject, u64)>,
-    /// One reading at a time is under way.
+    /// Whether a read is in progress. Only one runs at a time.
     pub loading: bool,
     pub events: Option<Result<Vec<Event>, String>>,
     chosen: Option<(Id, Address)>,
@@ -49,7 +49,8 @@ impl Past {
         self.chosen = self.all().get(at).map(identity);
     }
 
-    /// The chosen event stays chosen, however many come before it.
+    /// Replaces the events. The selected event stays selected, even if new ones are inserted before
+    /// it.
     pub fn show(&mut self, events: Result<Vec<Event>, String>) {
         self.events = Some(events);
         if self.chosen.is_none() {

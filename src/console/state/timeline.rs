@@ -1,4 +1,4 @@
-//! Steps grouped by the operation that they are for.
+//! Groups steps by the operation that they belong to.
 
 use std::cmp::Reverse;
 
@@ -7,11 +7,11 @@ use crate::model::{Action, Address, Operation, Outcome, StepReport, StepState, T
 
 pub struct Group<'a> {
     pub operation: &'a Operation,
-    /// Running first, then waiting.
+    /// Running steps first, then waiting ones.
     pub active: Vec<&'a StepReport>,
-    /// What went wrong first, then the newest.
+    /// Steps with problems first, then newest first.
     pub ended: Vec<&'a StepReport>,
-    /// How many more have ended than are kept.
+    /// The number of finished steps that are no longer recorded.
     pub forgotten: usize,
 }
 
@@ -32,7 +32,7 @@ pub fn has_failed(operation: &Operation) -> bool {
     matches!(outcome, Some(Outcome::Failed | Outcome::Undecided | Outcome::Cancelled))
 }
 
-/// Whether the agent took this step while the operation was waiting for it.
+/// Returns whether the agent ran this step while the operation was waiting for it.
 fn has_asked_for(operation: &Operation, step: &StepReport) -> bool {
     operation.started <= step.started
         && operation.ending.as_ref().is_none_or(|ending| step.started <= ending.at)
@@ -53,7 +53,8 @@ impl Group<'_> {
     }
 }
 
-/// Those that are under way first, then the latest. An agent's group has what nobody waited for.
+/// Returns the groups: running ones first, then newest first. An agent's group contains the steps
+/// that no operation waited for.
 pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
     let mut operations: Vec<_> = console.operations().collect();
     operations.sort_by_key(|operation| Reverse((operation.started, operation.id)));
@@ -76,7 +77,7 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
         group.active.sort_by_key(|step| {
             (step.state == StepState::Waiting, console.kinds.rank(&step.address), &step.address)
         });
-        // An agent lives long, and its old failures are no news.
+        // An agent runs for a long time, so its old failures are not sorted to the top.
         let is_asked = group.operation.verb != Verb::Agent;
         group.ended.sort_by_key(|step| {
             Reverse((
@@ -85,7 +86,7 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
                 step.ended,
             ))
         });
-        // Of failures in a row, the last says which try it was.
+        // Keep only the last of consecutive failures; it shows the attempt number.
         group.ended.dedup_by(|a, b| {
             a.address == b.address && [a.state, b.state] == [StepState::Failed; 2]
         });
@@ -97,10 +98,10 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
     groups
 }
 
-/// Which try this step is: one more than the failures on its address since the last success, as far
-/// back as operations are kept. An instance's own restarts count too.
+/// Returns the step's attempt number: one more than the failures at its address since the last
+/// success, among the recorded operations. An instance's own restarts count too.
 pub fn attempt(console: &Console, step: &StepReport) -> usize {
-    // A read that succeeds is not kept, so nothing would ever end its count.
+    // Successful reads are not recorded, so the count would never reset.
     if step.action == Action::Read {
         return 1;
     }
@@ -122,7 +123,8 @@ pub fn attempt(console: &Console, step: &StepReport) -> usize {
         }
 }
 
-/// Clearing away what has failed to start is no second try of that start, and no success of it.
+/// Returns whether two actions count as attempts at the same goal. Deleting an instance that failed
+/// to start is neither another attempt at that start nor a success.
 fn have_one_aim(earlier: Action, later: Action) -> bool {
     match (earlier, later) {
         (Action::Read, _) => false,

@@ -1,18 +1,19 @@
-//! Records under what they depend on.
+//! Lays out records as a tree, each under a record that it depends on.
 
 use std::collections::HashMap;
 
 use crate::model::Address;
 
-/// Deeper than this, rows are indented no further.
+/// The maximum indentation depth.
 const DEEPEST: u8 = 8;
 
-/// A row of the list, and where it hangs.
+/// A list row and its position in the tree.
 #[derive(Clone, Debug)]
 pub struct Placed {
     pub address: Address,
     depth: u8,
-    /// Bit `n` is set where a later row hangs at depth `n + 1`.
+    /// Bit `n` is set if a later sibling follows at depth `n + 1`, so a vertical line is drawn
+    /// there.
     rails: u8,
 }
 
@@ -27,7 +28,7 @@ impl Placed {
         Self { address, depth, rails: if is_last { self.rails & !rail } else { self.rails | rail } }
     }
 
-    /// Under its service, an instance needs no kind.
+    /// Returns the row's label. An instance omits the kind, because it is listed under its service.
     pub fn label(&self) -> &str {
         &self.address.as_str()[self.address.part().map_or(0, |_| self.address.kind().len() + 1)..]
     }
@@ -36,7 +37,7 @@ impl Placed {
         2 * usize::from(self.depth) + self.label().len()
     }
 
-    /// The lines that are drawn before its address.
+    /// Returns the tree lines drawn before the address.
     pub fn branches(&self) -> String {
         let piece = |level: u8| match (level + 1 == self.depth, self.rails & (1 << level) != 0) {
             (true, true) => "├ ",
@@ -48,8 +49,8 @@ impl Placed {
     }
 }
 
-/// Each of `listed` once, in that order among its siblings, and each followed by its `parts`.
-/// `parent` gives only addresses that are listed.
+/// Returns one row for each address in `listed`, keeping their order among siblings, each followed
+/// by its `parts`. `parent` must return only listed addresses.
 pub fn lay_out<'a>(
     listed: impl DoubleEndedIterator<Item = &'a Address>,
     parent: impl Fn(&Address) -> Option<&'a Address>,

@@ -1,4 +1,4 @@
-//! Signals from another process that stop the console, or continue it.
+//! Handles job control signals that stop or continue the console.
 
 use std::{io, sync::atomic::Ordering};
 
@@ -29,7 +29,8 @@ pub fn follow(screen: Screen, messages: Sender<Message>) -> io::Result<()> {
             };
             let own = screen.clone();
             let _ = os::blocking(move || if is_stop { own.stop() } else { own.resume() }).await;
-            // From the background, each use of the terminal has sent another.
+            // Discard pending SIGTTIN and SIGTTOU: each use of the terminal from the background
+            // raised another.
             for stops in [&mut ttin, &mut ttou] {
                 futures_util::FutureExt::now_or_never(stops.recv());
             }
@@ -40,7 +41,8 @@ pub fn follow(screen: Screen, messages: Sender<Message>) -> io::Result<()> {
 }
 
 impl Screen {
-    /// Gives the terminal back, unless another program has it, and blocks until it is continued.
+    /// Restores the terminal, unless another program has it, and blocks until the process is
+    /// continued.
     fn stop(&self) -> io::Result<()> {
         if !TAKEN.load(Ordering::SeqCst) || terminal::is_in_background() {
             suspend::stop_alone();
@@ -51,7 +53,8 @@ impl Screen {
         self.enter(QUIET)
     }
 
-    /// After SIGSTOP, which cannot be caught, the shell may have reset the terminal.
+    /// Sets the terminal modes again. SIGSTOP cannot be caught, and the shell may have reset the
+    /// terminal after it.
     fn resume(&self) -> io::Result<()> {
         let mut hold = self.0.lock();
         if hold.keyboard.is_none() || terminal::is_in_background() {

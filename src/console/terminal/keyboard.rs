@@ -11,11 +11,11 @@ use tokio::sync::mpsc::Sender;
 
 use crate::{console::message::Message, os::terminal};
 
-/// crossterm does not look at all when it is given no time.
+/// The poll timeout. With a zero timeout, crossterm does not check for input at all.
 const GLANCE: Duration = Duration::from_millis(2);
 
 pub struct Keyboard {
-    /// The thread ends when this is closed.
+    /// Closing this pipe stops the thread.
     alive: PipeWriter,
     thread: JoinHandle<()>,
 }
@@ -23,12 +23,13 @@ pub struct Keyboard {
 impl Keyboard {
     pub fn start(messages: Sender<Message>) -> io::Result<Self> {
         let (until, alive) = io::pipe()?;
-        // It waits outside of crossterm, where it can be stopped and sees the terminal go.
+        // Wait outside crossterm, so that the thread can be stopped and notices when the terminal
+        // closes.
         let listen = move || while terminal::await_input(&until) && relay(&messages).is_some() {};
         Ok(Self { alive, thread: thread::Builder::new().name("input".to_owned()).spawn(listen)? })
     }
 
-    /// Nothing more is read once this returns.
+    /// Stops the thread. No more input is read after this returns.
     pub fn stop(self) {
         drop(self.alive);
         let _ = self.thread.join();

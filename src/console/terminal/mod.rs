@@ -1,4 +1,4 @@
-//! Taking over the terminal, lending it, and giving it back however the console ends.
+//! Takes over the terminal, hands it to other programs, and restores it however the console exits.
 
 mod job_control;
 mod keyboard;
@@ -44,11 +44,12 @@ use crate::{
     os::{self, terminal::Modes},
 };
 
-/// Clicks and the wheel. crossterm's own command also asks for every movement.
+/// Enables reporting of clicks and the wheel only. crossterm's own command also enables movement
+/// events.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
 
-/// For which nothing may have come in, before input is read again.
+/// How long input must be idle before the console starts reading it again.
 const QUIET: Duration = Duration::from_millis(30);
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
@@ -58,9 +59,9 @@ pub struct Screen(Arc<Mutex<Hold>>);
 
 struct Hold {
     messages: Sender<Message>,
-    /// There is none while the terminal is lent.
+    /// `None` while another program has the terminal.
     keyboard: Option<Keyboard>,
-    /// What the terminal shows, where that is known.
+    /// The frame on the terminal, if known.
     shown: Option<Frame>,
     mouse: bool,
     closed: bool,
@@ -71,20 +72,20 @@ impl Hold {
         terminal::enable_raw_mode()?;
         TAKEN.store(true, Ordering::SeqCst);
         self.shown = None;
-        // A paste then arrives whole, and is never taken for keys.
+        // With bracketed paste, a paste arrives as one event and is never mistaken for key presses.
         let mouse = Print(if self.mouse { MOUSE_ON } else { "" });
         execute!(stdout(), EnterAlternateScreen, EnableBracketedPaste, DisableLineWrap, mouse)
     }
 }
 
 impl Screen {
-    /// Cancels `stop` when the terminal goes away.
+    /// Takes over the terminal. Cancels `stop` when the terminal hangs up.
     pub fn take(
         messages: Sender<Message>,
         mouse: bool,
         stop: &CancellationToken,
     ) -> io::Result<Self> {
-        // The theme sees to `NO_COLOR`.
+        // The theme handles `NO_COLOR`.
         force_color_output(true);
         let hold =
             Hold { messages: messages.clone(), keyboard: None, shown: None, mouse, closed: false };
@@ -99,7 +100,8 @@ impl Screen {
         job_control::follow(screen.clone(), messages.clone()).inspect_err(|_| restore())?;
         tokio::spawn(async move {
             while resizes.recv().await.is_some() {
-                // The terminal has moved its text about, even if it is back at the size it had.
+                // A resize reflows the terminal's text, even if it ends at the original size, so
+                // redraw everything.
                 own.forget();
                 let _ = messages.send(Message::Resized).await;
             }
@@ -107,7 +109,8 @@ impl Screen {
         Ok(screen)
     }
 
-    /// What was sent before now is discarded, since a paste in it would pass for keys.
+    /// Sets the terminal modes and starts reading input. Pending input is discarded, because a
+    /// paste in it would be read as key presses.
     fn enter(&self, quiet: Duration) -> io::Result<()> {
         let mut hold = self.0.lock();
         if hold.closed {
@@ -125,7 +128,7 @@ impl Screen {
         restore();
     }
 
-    /// Blocks for as long as the program runs.
+    /// Runs a program on the terminal, and blocks until it exits.
     pub fn lend(
         &self,
         command: &mut Command,
@@ -160,7 +163,7 @@ impl Screen {
             .map(|it| Size::new(it.columns, it.rows))
     }
 
-    /// The next frame is drawn whole.
+    /// Forces the next frame to be drawn in full.
     pub fn forget(&self) {
         self.0.lock().shown = None;
     }
@@ -170,13 +173,13 @@ impl Screen {
         let _ = execute!(stdout(), Print(if on { MOUSE_ON } else { MOUSE_OFF }));
     }
 
-    /// With OSC 52, which also reaches the clipboard at the far end of ssh.
+    /// Copies text to the clipboard with OSC 52, which also works over ssh.
     pub fn copy(text: &str) {
         let _ =
             execute!(stdout(), Print(format!("\x1b]52;c;{}\x07", BASE64_STANDARD.encode(text))));
     }
 
-    /// Sends the cells that have changed, and not a byte where none has.
+    /// Writes the cells that changed since the last frame. Writes nothing if none changed.
     pub fn show(&self, draw: impl FnOnce() -> Frame) -> io::Result<()> {
         let mut hold = self.0.lock();
         let frame = hold.keyboard.is_some().then(draw);
@@ -220,7 +223,8 @@ fn reset_escapes() -> Vec<u8> {
     bytes
 }
 
-/// Does nothing unless the console has the terminal, or has lent it.
+/// Restores the terminal. Does nothing unless the console, or a program that it started, has the
+/// terminal.
 pub fn restore() {
     os::terminal::dismiss_guest();
     if TAKEN.swap(false, Ordering::SeqCst) {

@@ -1,4 +1,4 @@
-//! The table of commands, and all that it drives: keys, settings, palette and the read-only gate.
+//! Tests of the command table and what uses it: keys, settings, the palette and read-only mode.
 
 use super::shop::*;
 use crate::{

@@ -1,4 +1,5 @@
-//! Counts and edits, from the key to the write, and what happens when they meet another's.
+//! Tests of scaling and editing, from key press to write, including conflicts with other people's
+//! changes.
 
 use serde_json::json;
 
@@ -89,7 +90,7 @@ fn a_conflict_writes_only_what_is_chosen() {
     assert_eq!((choose("t"), choose("\x1bm")), (vec![], vec![]));
 }
 
-/// The text with which the editor opens, and the complaints above it.
+/// Returns the text that the editor opens with, and the errors shown above it.
 fn reopened(effects: &[Effect]) -> (&str, Vec<&str>) {
     let [Effect::Edit(editing)] = effects else { panic!("no editor opens: {effects:?}") };
     (&editing.text, editing.complaints.iter().map(|(_, why)| why.as_str()).collect())
@@ -109,7 +110,7 @@ fn an_invalid_edit_reopens_with_its_error_and_all_that_was_typed() {
     let opened = console.update(Message::Finished(last_job(&console), Box::new(refused)));
     assert_eq!(reopened(&opened), ("mended", vec!["its port is taken"]));
 
-    // Saved again as it was refused, it does not trap the operator in the editor.
+    // Saving a rejected edit unchanged must not trap the operator in the editor.
     assert_eq!(save(&mut console, opened, "mended", Err("wrong")), []);
     assert!(notice(&console).contains("is kept"));
     assert_eq!(reopened(&press(&mut console, "e")).0, "mended");

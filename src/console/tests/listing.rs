@@ -1,4 +1,4 @@
-//! The list: what is in it, in which order, and where a key goes.
+//! Tests of the record list: its contents, its order, and which row a key acts on.
 
 use crossterm::event::{KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Reading in the logs.
+//! Tests of the log viewer.
 
 use ratatui::style::Color;
 

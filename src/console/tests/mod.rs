@@ -1,4 +1,4 @@
-//! The console without a terminal: messages in, effects and frames out.
+//! Tests of the console without a terminal: messages in, effects and frames out.
 
 mod commands;
 mod commits;

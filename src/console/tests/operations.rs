@@ -1,4 +1,4 @@
-//! Operations: whose steps are whose, cancelling, retrying, and leaving while one runs.
+//! Tests of operations: grouping steps, cancelling, retrying, and quitting while one runs.
 
 use super::shop::*;
 use crate::{

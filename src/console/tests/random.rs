@@ -1,4 +1,4 @@
-//! Random keys, sizes and events, from fixed seeds.
+//! Randomised tests of keys, terminal sizes and events, from fixed seeds.
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 use fastrand::Rng;
@@ -96,7 +96,7 @@ fn happen(console: &mut Console, rng: &mut Rng) {
     }
 }
 
-/// As the world might answer.
+/// Simulates a plausible reply to an effect.
 fn answer(console: &mut Console, effect: Effect, rng: &mut Rng) {
     match effect {
         Effect::Edit(_) => {

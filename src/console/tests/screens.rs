@@ -1,4 +1,5 @@
-//! Each screen and dialog at 80×24 and at 250×60, and the colours that snapshots leave out.
+//! Snapshots of each screen and dialog at 80×24 and 250×60, and tests of the colours that snapshots
+//! omit.
 
 use ratatui::{
     layout::Size,
@@ -20,7 +21,7 @@ use crate::{
     providers::service,
 };
 
-/// The scene is played at each size, since some keys lay the panes out by the room that there is.
+/// Replays the scene at each size, because some keys choose the layout from the available space.
 fn both_sizes(name: &str, start: fn() -> Console, play: impl Fn(&mut Console)) {
     let shown = [(80, 24), (250, 60)].map(|(width, height)| {
         let mut console = start();

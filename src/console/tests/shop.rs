@@ -1,4 +1,4 @@
-//! A console on a stack in the middle of a bad day, and the ways to drive it.
+//! The test fixture: a console on a stack with several problems, and helpers to drive it.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ pub fn ago(millis: u64) -> Timestamp {
     Timestamp(NOW.0 - millis)
 }
 
-/// It has yet to hear from the store.
+/// Returns a console that has not received anything from the store yet.
 pub fn opened(settings: &str) -> Console {
     let folder = Folder::at("/".as_ref()).unwrap();
     let theme = (!settings.contains("theme")).then_some(ThemeName::Neutral);
@@ -59,7 +59,7 @@ pub fn commit(console: &mut Console, fill: impl FnOnce(&mut Txn)) {
     console.update(Message::Store(update));
 }
 
-/// A record, and its entry as applied.
+/// Writes a record and a matching applied entry.
 pub fn applied(txn: &mut Txn, address: &str, spec: &Value, needs: &[&str]) {
     let (address, spec) = (at(address), fields::of(spec));
     let (applied, group) =
@@ -196,8 +196,8 @@ pub fn shop() -> Console {
     shop_with("")
 }
 
-/// Three instances behind two balancers that disagree, a worker that crashes, a drifted file, an
-/// interrupted script, and someone's refresh under way.
+/// Returns a console on a stack with three instances behind two balancers that disagree, a crashing
+/// worker, a drifted file, an interrupted script, and someone else's refresh in progress.
 pub fn shop_with(settings: &str) -> Console {
     let mut console = opened(settings);
     console.update(Message::Loaded(Box::<State>::default()));
@@ -232,7 +232,8 @@ pub fn shop_with(settings: &str) -> Console {
     console
 }
 
-/// `\r` is Enter, `\x1b` Esc, `\t` Tab, and any other control character Ctrl and its letter.
+/// Presses keys. `\r` is Enter, `\x1b` is Esc, `\t` is Tab, and any other control character is Ctrl
+/// plus its letter.
 pub fn press(console: &mut Console, keys: &str) -> Vec<Effect> {
     let event = |key| match key {
         '\r' => KeyCode::Enter.into(),
@@ -253,7 +254,7 @@ pub fn requests_in(effects: Vec<Effect>) -> Vec<Request> {
     effects.into_iter().filter_map(request).collect()
 }
 
-/// What the keys start.
+/// Presses keys and returns the requests that they start.
 pub fn requests(console: &mut Console, keys: &str) -> Vec<Request> {
     requests_in(press(console, keys))
 }
@@ -270,7 +271,7 @@ pub fn last_job(console: &Console) -> JobId {
     *console.jobs.last_key_value().unwrap().0
 }
 
-/// The latest job's draft meets this spec of `service.web`.
+/// Fails the latest job with a conflict between its draft and this spec of `service.web`.
 pub fn collide(console: &mut Console, theirs: &Value) {
     let job = last_job(console);
     let Request::Change { edit: Edit::Merge(draft), .. } = console.jobs[&job].request.clone()
@@ -284,7 +285,7 @@ pub fn collide(console: &mut Console, theirs: &Value) {
     console.update(Message::Finished(job, Box::new(Err(error))));
 }
 
-/// The editor that these effects have opened is left with this text, saved.
+/// Simulates saving this text and closing the editor that these effects opened.
 pub fn save(
     console: &mut Console,
     opened: Vec<Effect>,
@@ -299,7 +300,7 @@ pub fn save(
     console.update(Message::Edited(Box::new(editing), Edited::Saved(parsed)))
 }
 
-/// To the log that is open, from its instances in turn.
+/// Appends lines to the open log, attributing them to its instances in turn.
 pub fn log(console: &mut Console, lines: impl IntoIterator<Item = String>) {
     let entry = |(number, written): (u32, String)| {
         let text = text::without_colours(&written).into_owned();
@@ -314,7 +315,7 @@ pub fn log(console: &mut Console, lines: impl IntoIterator<Item = String>) {
     console.update(Message::Logs(console.logs.opened, Ok((0..).zip(lines).map(entry).collect())));
 }
 
-/// To the history that is open: three changes of `service.web`, newest first.
+/// Fills the open history with three changes of `service.web`, newest first.
 pub fn history(console: &mut Console) {
     let event = |revision, verb, what, edits, outcome| Event {
         revision: Some(Revision(revision)),
@@ -351,7 +352,7 @@ pub fn history(console: &mut Console) {
     }
 }
 
-/// A wide character stands once, for both of its cells.
+/// Renders the screen as text. A wide character appears once for its two cells.
 pub fn screen(console: &mut Console, width: u16, height: u16) -> String {
     console.size = Size::new(width, height);
     let line = |cells: &[Cell]| {
@@ -364,7 +365,7 @@ pub fn screen(console: &mut Console, width: u16, height: u16) -> String {
     view::draw(console).cells.content.chunks(width.max(1).into()).map(line).collect()
 }
 
-/// The cell in which `word` first begins.
+/// Returns the first cell of the first occurrence of `word`.
 pub fn cell_of(console: &mut Console, word: &str) -> Cell {
     console.size = Size::new(160, 44);
     let spells = |cells: &&[Cell]| cells.iter().map(Cell::symbol).collect::<String>() == word;

@@ -1,4 +1,4 @@
-//! Keys in a dialog. Enter takes the choice that is pointed at, which at first is Cancel.
+//! Handles keys in a dialog. Enter activates the highlighted choice, which is initially Cancel.
 
 use crossterm::event::{Event, KeyCode, KeyEvent};
 use tui_input::backend::crossterm::EventHandler;
@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Console {
-    /// The dialog has been taken off, and is put back unless the key closes it. `command` is what
-    /// the key does outside of it.
+    /// Handles a key for a dialog that was popped from the queue, and puts the dialog back unless
+    /// the key closes it. `command` is the key's binding outside dialogs.
     pub(super) fn press_in_dialog(
         &mut self,
         mut dialog: Dialog,
@@ -130,7 +130,8 @@ impl Console {
     }
 }
 
-/// Nothing is chosen beforehand, so the Enter that made the commit cannot also settle its conflict.
+/// Applies a key to a conflict. Nothing is preselected, so the Enter that committed a change cannot
+/// also resolve its conflict.
 fn choose(conflict: &mut Conflict, key: Key) {
     let all = conflict.collision.clashes.len();
     match (key.letter(), key.code) {

@@ -1,4 +1,4 @@
-//! Keeping up with the store, and having what is in view kept up too.
+//! Applies store updates, and keeps the visible logs and history up to date.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
 };
 
 const TEND_EVERY: Duration = Duration::from_secs(1);
-/// In the typing, after which a dialog that has been held back is shown.
+/// How long typing must pause before a deferred dialog is shown.
 const PAUSE: Duration = Duration::from_millis(500);
 
 impl Console {
@@ -61,7 +61,7 @@ impl Console {
     }
 
     pub(super) fn revise(&mut self, mut touched: BTreeSet<Address>) {
-        // How a host stands turns on the instances that it has left.
+        // A host's status depends on the instances still running on it.
         if touched.iter().any(|address| address.kind() == service::KIND) {
             touched.extend(self.store.records_of(host::KIND).map(|host| host.address.clone()));
         }
@@ -88,7 +88,7 @@ impl Console {
         let now = self.now;
         self.notice.take_if(|notice| notice.is_over(now));
         if self.running_jobs().next().is_none() && !self.away {
-            // There is nothing left to ask about.
+            // No operation is running any more, so a quit or suspend dialog is no longer needed.
             let asked = self.dialogs.front().and_then(Dialog::exit);
             self.dialogs.retain(|dialog| dialog.exit().is_none());
             self.leaving.or(asked).into_iter().for_each(|how| self.leave(how));
@@ -105,8 +105,8 @@ impl Console {
         self.see_to_history();
     }
 
-    /// An open console sees to it that there is an agent, for as long as one is needed. And a
-    /// service that kept crashing has recovered once enough time has passed, with no write to say so.
+    /// Starts the agent if one is needed and none is running. Also rechecks degraded services: one
+    /// that kept crashing counts as recovered after enough time, without any write to the store.
     fn tend(&mut self) {
         let is_missed = ops::own_agent(&self.store, &self.here).is_none()
             && ops::wants_agent(&self.kinds, &self.store, &self.here);
@@ -136,7 +136,8 @@ impl Console {
         if self.past.subject() != Some(&subject) {
             self.past.clear();
         }
-        // Every change belongs to an operation, which is stored when it begins and when it ends.
+        // Every change belongs to an operation, which is stored when it starts and ends, so these
+        // times change whenever the history does.
         let operations = self.store.operations.values();
         let moments = operations.map(|it| it.ending.as_ref().map_or(it.started, |end| end.at).0);
         let asked = (subject.clone(), moments.fold(0, u64::wrapping_add));

@@ -1,4 +1,5 @@
-//! Keys, pastes and the mouse: to the prompt, else to the dialog, else to the table of commands.
+//! Routes keys, pastes and mouse events: to the prompt if one is open, otherwise to the dialog,
+//! otherwise to the command table.
 
 use crossterm::event::{
     Event, KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind,
@@ -16,7 +17,7 @@ use crate::{
     ops::Tone,
 };
 
-/// In characters.
+/// The maximum length of a paste, in characters.
 const LONGEST_PASTE: usize = 4096;
 const LINES_IN_A_NOTCH: isize = 3;
 
@@ -27,7 +28,7 @@ impl Console {
         let command = command.map(|command| command.name.clone());
         let is_for_words = matches!(key.code, KeyCode::Char('b' | 'f' | 'd') | KeyCode::Backspace);
         let is_meant = if self.prompt.is_some() { is_for_words } else { command.is_some() };
-        // An Esc with another key close behind it arrives as Alt and that key.
+        // Esc quickly followed by another key arrives as Alt plus that key.
         if key.held.contains(KeyModifiers::ALT) && !is_meant {
             self.press(KeyCode::Esc.into());
             return self.press(KeyEvent::new(event.code, event.modifiers - KeyModifiers::ALT));
@@ -91,7 +92,7 @@ impl Console {
         self.prompt = Some(Prompt { purpose, input });
     }
 
-    /// A filter and a search take effect as they are typed.
+    /// Handles a change to the prompt's text. Filters and searches take effect as they are typed.
     fn typed_in(&mut self, purpose: Purpose, input: Input) {
         match purpose {
             Purpose::Palette { .. } => return self.type_in_palette(input),
@@ -101,7 +102,8 @@ impl Console {
         self.prompt = Some(Prompt { purpose, input });
     }
 
-    /// It goes where text is being typed, as one line, and is never taken for keys.
+    /// Inserts pasted text into the active input as one line. A paste is never treated as key
+    /// presses.
     pub(super) fn paste(&mut self, pasted: &str) {
         let insert = |input: &mut Input| {
             let flat = pasted.trim().chars().map(|c| if c.is_whitespace() { ' ' } else { c });
@@ -128,7 +130,8 @@ impl Console {
         }
     }
 
-    /// The mouse selects and scrolls. It changes nothing, and answers no question.
+    /// Handles a mouse event. The mouse only selects and scrolls; it never changes the stack or
+    /// answers a dialog.
     pub(super) fn point(&mut self, event: MouseEvent) {
         let turn = match event.kind {
             MouseEventKind::ScrollDown => Some(1),

@@ -1,4 +1,4 @@
-//! From a message to a new state, and to the effects that it calls for. There is no I/O here.
+//! Applies a message to the state and returns the resulting effects. This module does no I/O.
 
 mod dialogs;
 mod following;
@@ -19,7 +19,7 @@ impl Console {
                 self.perform(Request::Apply { intent: Intent::default(), reviewed: None }, true);
             }
             Message::Opened | Message::Resized => {}
-            // What was typed ahead was meant for the program that is getting the terminal.
+            // Ignore type-ahead, which was meant for the program that is taking over the terminal.
             Message::Key(_) | Message::Paste(_) | Message::Mouse(_) if self.away => {}
             Message::Key(key) => {
                 self.keys_pressed += 1;

@@ -1,4 +1,4 @@
-//! What this console's operations ask, and how they end.
+//! Handles progress, confirmation requests and results from this console's operations.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl Console {
-    /// A change is described once it is stored, and from then on its edit is over.
+    /// Records a job's progress. An operation gets its subject once its change is stored, and its
+    /// draft can then be dropped.
     pub(super) fn progressed(&mut self, id: JobId, operation: Operation) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let stored = job.editing.take_if(|_| !operation.subject.is_empty());
@@ -38,7 +39,8 @@ impl Console {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.finished = true;
         let (verb, editing) = (job.request.verb(), job.editing.take());
-        // An error that came before any write is in a notice or a dialog, and is no operation.
+        // An error raised before any write is shown as a notice or dialog, and is not listed as an
+        // operation.
         if !matches!(result, Ok(_) | Err(Error::Failed(_) | Error::Store(_))) {
             job.operation = None;
         }
@@ -49,7 +51,7 @@ impl Console {
         for dialogs in [&mut self.dialogs, &mut self.held] {
             dialogs.retain(|dialog| dialog.asker() != Some(id));
         }
-        // Whoever was about to leave has to see that it went wrong.
+        // Cancel a pending quit or suspend, so that the operator sees the failure.
         let outcome = result.as_ref().map(|summary| summary.outcome);
         if !matches!(
             outcome,

@@ -1,4 +1,4 @@
-//! Puts rows and frames on the cells of the screen, in the theme's colours.
+//! Draws rows and borders into the screen buffer, in the theme's colours.
 
 use ratatui::{
     buffer::Buffer,
@@ -14,7 +14,7 @@ use crate::console::settings::{Ink, Theme, ThemeName};
 #[derive(PartialEq)]
 pub struct Frame {
     pub cells: Buffer,
-    /// Where text is being typed.
+    /// The cursor position, while text is being typed.
     pub cursor: Option<Position>,
 }
 
@@ -46,11 +46,12 @@ impl<'a> Canvas<'a> {
         }
     }
 
-    /// Makes room for something that lies over the rest.
+    /// Clears an area for an overlay.
     pub fn clear(&mut self, area: Rect) {
         let area = area.intersection(self.frame.cells.area);
         for y in area.top()..area.bottom() {
-            // Half of a wide character cannot be shown.
+            // Also clear a wide character that straddles the left edge, because half of one cannot
+            // be shown.
             let before = area
                 .left()
                 .checked_sub(1)
@@ -62,13 +63,13 @@ impl<'a> Canvas<'a> {
         }
     }
 
-    /// Dims all that has been drawn, behind a dialog.
+    /// Dims an area that is behind a dialog.
     pub fn dim(&mut self, area: Rect) {
         let faint = self.theme.style(Ink::Border { focused: false });
         self.frame.cells.set_style(area, faint.remove_modifier(Modifier::all()));
     }
 
-    /// The frame of what has the focus is also heavier, for a terminal with no colours.
+    /// Draws a border. Without colours, the focused border is drawn thicker instead.
     pub fn border(&mut self, area: Rect, sides: Borders, focused: bool) {
         let heavy = focused && self.theme.name == ThemeName::None;
         Block::new()
@@ -78,7 +79,7 @@ impl<'a> Canvas<'a> {
             .render(area.intersection(self.frame.cells.area), &mut self.frame.cells);
     }
 
-    /// On a line of a frame: one row from the left, and one from the right where both fit.
+    /// Draws labels on a border line: `left` at the left, and `right` at the right if both fit.
     pub fn label(&mut self, line: Rect, left: Row, right: Row) {
         let (used, width) = (cells(left.used()), cells(right.used()));
         let line = Rect { x: line.x + 2, width: line.width.saturating_sub(4), height: 1, ..line };

@@ -1,4 +1,4 @@
-//! The lines above and below the panes.
+//! Draws the header, notices and footer around the panes.
 
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
@@ -20,9 +20,10 @@ use crate::{
     providers::balancer,
 };
 
-/// A longer notice is whole among the messages.
+/// The maximum height of a notice. The Messages dialog shows longer ones in full.
 const NOTICE_LINES: usize = 2;
-/// In the header, as far as they leave this many columns to the counts.
+/// The most variables shown in the header, provided that they leave `ROOM_FOR_COUNTS` columns for
+/// the state counts.
 const VARS_SHOWN: usize = 3;
 const ROOM_FOR_COUNTS: usize = 26;
 
@@ -70,7 +71,7 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
     } else if matches!(console.link, Link::Broken { .. }) {
         title = title.gap(1).text(Ink::Badge(Tone::Bad), " disconnected ");
     }
-    // The gravest counts are the last to be dropped for want of room.
+    // When space is short, the counts of the worst states are dropped last.
     let counts = console
         .listing
         .tally
@@ -88,7 +89,7 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
     [title.flush_right(tally.gap(1))].into_iter().chain(demo).collect()
 }
 
-/// What an operator needs in order to poke at the demo from another terminal.
+/// Returns a line of commands for trying the demo from another terminal.
 fn demo_line(console: &Console, width: usize) -> Row {
     let mut row = Row::new(width)
         .text(Tone::Faint, " cd ")
@@ -103,7 +104,7 @@ fn demo_line(console: &Console, width: usize) -> Row {
     row
 }
 
-/// What holds for as long as it does.
+/// Returns the notice for an ongoing condition: a pending quit, a lost connection or staged counts.
 fn standing(console: &Console) -> Option<(Ink, String)> {
     let back = console.key_for("back");
     if let Some(how) = console.leaving {
@@ -123,7 +124,7 @@ fn standing(console: &Console) -> Option<(Ink, String)> {
     (!console.staged.is_empty()).then(|| (Ink::Staged, format!("staged: {}", text::listed(staged))))
 }
 
-/// It grows upwards from the footer.
+/// Draws the notices directly above the footer.
 pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
     let width = usize::from(footer.width);
     let notice =
@@ -140,7 +141,7 @@ pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
     canvas.put(area, rows);
 }
 
-/// As many of them as fit.
+/// Appends as many key hints as fit.
 pub fn hint_row<'a>(row: Row, hints: impl IntoIterator<Item = (impl AsRef<str>, &'a str)>) -> Row {
     hints.into_iter().fold(row, |row, (key, word)| {
         if key.as_ref().width() + word.width() + 2 > row.left() {
@@ -170,7 +171,8 @@ pub fn hints(console: &Console, width: usize) -> Row {
     }
 }
 
-/// The console's own stay however short the room is, and so does the way to filter.
+/// Builds the footer from the command hints. When space is short, the console commands and the
+/// filter are dropped last.
 fn commands(console: &Console, row: Row) -> Row {
     let mut hints: Vec<(String, &str, bool)> = Vec::new();
     let is_vacant = super::vacant::is_shown(console);

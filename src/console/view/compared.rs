@@ -1,4 +1,4 @@
-//! A value beside another, with the place where they part brought into view and marked.
+//! Draws a value with the part that differs from another value highlighted and scrolled into view.
 
 use serde_json::Value;
 
@@ -9,14 +9,15 @@ use crate::{
     model::{fields, seal, text},
 };
 
-/// No pane is wide enough for more of a value's difference.
+/// The most bytes of a value to draw. No pane is wide enough for more.
 const LONGEST: usize = 400;
 
 pub fn shown(value: Option<&Value>) -> Option<String> {
     value.map(|value| seal::bare(&fields::show(value)))
 }
 
-/// Whole words are marked, since a single changed letter is easily missed.
+/// Appends `own`, highlighting where it differs from `other`. Whole words are highlighted, because
+/// a single changed letter is easy to miss.
 pub fn value(row: Row, ink: impl Into<Ink>, own: &str, other: Option<&str>) -> Row {
     let Some(other) = other.filter(|&other| other != own && other != HIDDEN && own != HIDDEN)
     else {

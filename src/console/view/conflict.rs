@@ -1,4 +1,5 @@
-//! Base, mine and theirs, for each field that two operators have changed at once.
+//! Draws the conflict dialog: base, mine and theirs for each field that two operators changed
+//! concurrently.
 
 use super::{
     compared::{self, shown},
@@ -100,7 +101,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         let changed = fields::diff(&draft.base, side).into_iter().map(|it| it.field);
         text::listed(changed.filter(|field| !fields::is_among(field, &clashing)))
     };
-    // A count's draft knows nothing of the other fields.
+    // A scaling draft contains only the count, so it cannot be compared on other fields.
     let merged = [("your", others(&draft.mine)), ("their", others(&theirs.spec))];
     let merged = merged.iter().filter(|(_, it)| !it.is_empty() && draft.base.len() > 1);
     let merged: Vec<_> = merged.map(|(whose, changed)| format!("{whose} {changed}")).collect();

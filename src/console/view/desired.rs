@@ -1,4 +1,4 @@
-//! Pane 1: the records, and where each stands. Only the visible rows are built.
+//! Pane 1: the records and their states. Only the visible rows are built.
 
 use std::{collections::VecDeque, ops::Range};
 
@@ -27,24 +27,24 @@ use crate::{
     },
 };
 
-/// What a long name keeps, where there is room at all.
+/// The width that a long name always gets, if the pane has room.
 const NAME: usize = 22;
 const STATE: usize = 12;
 const REVISION: usize = 7;
-/// The least for a service's count, its signs and a staged count.
+/// The minimum width for a service's count, its instance symbols and a staged count.
 const READY: usize = 14;
-/// The figures for CPU and memory, and the blank after them.
+/// The width of the CPU and memory figures, plus the space after them.
 const FIGURES: usize = signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1;
-/// With fewer lines, none goes to the headings.
+/// The minimum pane height for showing column headings.
 const LINES_FOR_HEADINGS: usize = 6;
-/// Of more, not all are looked for in each frame.
+/// The most marks that each frame checks when counting hidden ones.
 const MARKS_COUNTED: usize = 2000;
 
 struct Columns {
     name: usize,
-    /// For what each kind has to say. A service shares it with its gauges.
+    /// The width of the kind-specific summary. For a service it includes the CPU and memory gauges.
     middle: usize,
-    /// Of each sparkline, where there is room for the gauges at all.
+    /// The width of each sparkline, or `None` if the gauges do not fit.
     sparks: Option<[usize; 2]>,
     revision: usize,
 }
@@ -53,7 +53,7 @@ impl Columns {
     fn new(console: &Console, width: usize) -> Self {
         let shared = width.saturating_sub(2 + STATE);
         let figures = if console.gauges.is_empty() { 0 } else { FIGURES };
-        // One long name does not take the room that every row needs.
+        // One long name must not take the space that every row needs.
         let most = shared.saturating_sub(READY + figures + 4).max(NAME).min(shared * 2 / 3);
         let name = (console.listing.widest + 2).max(shared.min(60) / 3).min(most);
         let spare = (shared - name).saturating_sub(READY + figures);
@@ -71,13 +71,13 @@ impl Columns {
     }
 }
 
-/// How many rows are in view.
+/// Returns the number of visible rows.
 pub fn height(console: &Console) -> usize {
     let (_, height) = size_of(console, Pane::Desired);
     height - usize::from(height >= LINES_FOR_HEADINGS)
 }
 
-/// The first row to show, so that the selected one is in view.
+/// Returns the first row to show, so that the selected row is visible.
 pub fn first_row(console: &Console) -> usize {
     let (cursor, page) = (console.listing.cursor(), height(console));
     let last = console.listing.rows().len().saturating_sub(page);
@@ -223,7 +223,7 @@ fn middle(
     signs::memory(signs::cpu(row, series, cpu), series, memory).gap(1)
 }
 
-/// During a rollout an index has two, of which the newer is shown.
+/// Draws an instance row. During a rollout an index has two instances, and the newer one is shown.
 fn instance(
     row: Row,
     console: &Console,

@@ -1,4 +1,5 @@
-//! Pane 4: the selected record, its instances, and its fields as desired, applied and observed.
+//! Pane 4's Detail tab: the selected record, its instances, and its desired, applied and observed
+//! fields.
 
 use super::{
     compared::shown,
@@ -18,7 +19,7 @@ use crate::{
     providers::{balancer, host, route, service, task, var},
 };
 
-/// Of a service with more, those that are not healthy come first.
+/// If a service has more instances than this, unhealthy ones are listed first.
 const INSTANCES_IN_ORDER: usize = 8;
 const FEW_LINES: usize = 8;
 
@@ -119,7 +120,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     record.spec.get("annotation").iter().for_each(|text| note(page, "note", &fields::show(text)));
 }
 
-/// Who was doing what, and what can be known of the outcome.
+/// Describes an interrupted step: who was doing what, and whether the outcome can be determined.
 pub fn explain(
     console: &Console,
     Interruption { step, action, unreadable }: &Interruption,
@@ -137,7 +138,7 @@ pub fn explain(
     vec![(Tone::Bad, what), (Tone::Plain, outlook)]
 }
 
-/// What is the matter, and the key that mends it.
+/// Draws the record's problem, if it has one, and the keys that fix it.
 fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
     if let Some(interruption) = Interruption::at(&console.kinds, &console.store, address) {
         for (tone, line) in explain(console, &interruption) {
@@ -172,7 +173,7 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         }
         Condition::Due => &[("retry", "runs it")],
         Condition::Changing(Action::Run) => &[("logs", "follows its output")],
-        // A rollback of this record alone would leave the rest of its deploy in place.
+        // Rolling back only this record would leave the rest of its deploy in place.
         Condition::Failed(_)
             if address.kind() == task::KIND || record.is_some_and(|it| !it.vars.is_empty()) =>
         {
@@ -207,7 +208,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     let mut all = ops::instances(&console.store, &address);
     all.retain(|it| selected.index().is_none_or(|index| index == it.index));
     all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
-    // In a few lines, the fields matter more than instances that are well.
+    // In a short pane, hide healthy instances to leave room for the fields.
     if page.height <= FEW_LINES && selected.part().is_none() {
         all.retain(|it| ops::process_tone(it.state) == Tone::Bad || it.warns());
     }

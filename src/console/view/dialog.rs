@@ -1,4 +1,4 @@
-//! The box over the panes: help, text to read, a question, a count to type, or a conflict.
+//! Draws the dialog over the panes: help, text, a question, a count input or a conflict.
 
 use ratatui::{
     layout::{Constraint::Length, Margin, Position, Rect},
@@ -24,7 +24,7 @@ use crate::{
     providers::service,
 };
 
-/// Border and padding, at each side.
+/// The width of the border and padding on each side.
 const MARGIN: u16 = 3;
 const COUNT_LABEL: &str = "instances: ";
 const QUESTION_LINES: usize = 4;
@@ -33,11 +33,12 @@ struct Content {
     title: String,
     area: Rect,
     body: Page,
-    /// Stays in view however the body is scrolled.
+    /// The rows that stay visible while the body scrolls.
     foot: Vec<Row>,
 }
 
-/// Each with its key. Cancel is the last, and the one that is pointed at has brackets.
+/// Lays out the buttons, each with its key. Cancel comes last, and the highlighted button has
+/// brackets.
 fn buttons(
     dialog: &Dialog,
     mut all: Vec<(String, String)>,
@@ -85,7 +86,7 @@ fn wanted_width(dialog: &Dialog, screen: Rect) -> usize {
         Dialog::Text { lines, question, title, choices, .. } => {
             let longest =
                 lines.iter().take(500).map(|(_, line)| line.width().min(120)).max().unwrap_or(0);
-            // Prose reads better in a narrow box; a plan's lines do not.
+            // Prose reads better in a narrow box, but a plan's lines need a wide one.
             let most = if lines.len() <= 5 && !choices.is_empty() { 68 } else { 120 };
             longest.max(question.width().min(68)).max(title.width()).clamp(52, most)
         }
@@ -130,10 +131,10 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
 fn content(console: &Console) -> Option<Content> {
     let dialog = console.dialog()?;
     let screen = Rect::from((Position::ORIGIN, console.size));
-    // The header and the footer stay in view.
+    // Keep the header and footer visible.
     let room = screen.inner(Margin::new(0, u16::from(screen.height >= 10)));
     let outer = (cells(wanted_width(dialog, screen)) + 2 * MARGIN).min(screen.width);
-    // A sliver of the panes at each side would be only noise.
+    // Use the full width if only a thin strip of the panes would show on each side.
     let outer = if outer + 12 > screen.width { screen.width } else { outer };
     let width = usize::from(outer.saturating_sub(2 * MARGIN));
     let (title, scroll) = match dialog {
@@ -155,11 +156,11 @@ fn content(console: &Console) -> Option<Content> {
         }
     };
     let mut foot = foot(dialog, width);
-    // Where room is short, the question and its answers are the last to go.
+    // When space is short, the question and its buttons are dropped last.
     foot.drain(..foot.len().saturating_sub(usize::from(room.height).saturating_sub(2)));
     let most = usize::from(room.height).saturating_sub(2 + foot.len());
     let body = Page::of((width, most), scroll, |page| fill(page, console, dialog));
-    // It does not jump while a count is typed.
+    // A minimum height stops the dialog from resizing while a count is typed.
     let least = if matches!(dialog, Dialog::Count { .. }) { 9.min(most) } else { 0 };
     let height = cells(body.rows.len().max(least) + foot.len() + 2);
     Some(Content { title, area: room.centered(Length(outer), Length(height)), body, foot })

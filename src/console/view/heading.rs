@@ -1,4 +1,4 @@
-//! An operation's own line in Steps: how it stands, what it is about, and who started it.
+//! Draws an operation's heading in Steps: its status, its subject and who started it.
 
 use super::{
     row::{Row, elided},
@@ -13,7 +13,7 @@ use crate::{
     ops::{self, Tone},
 };
 
-/// With fewer columns, none is kept for who started it.
+/// The minimum width for reserving space for the name of whoever started the operation.
 const ROOM_FOR_A_NAME: usize = 28;
 
 fn look(console: &Console, group: &Group) -> (Tone, char) {
@@ -36,7 +36,7 @@ fn is_asking(console: &Console, operation: &Operation) -> bool {
     console.job_of(operation.id).is_some_and(|(&job, _)| console.is_asking(job))
 }
 
-/// A long name gives way, so that the outcome stays in view.
+/// Returns the heading's text. A long name is shortened so that the outcome stays visible.
 fn said(console: &Console, operation: &Operation, room: usize) -> String {
     let subject = &operation.subject;
     let object = subject.split(' ').next().unwrap_or_default();
@@ -52,7 +52,7 @@ fn said(console: &Console, operation: &Operation, room: usize) -> String {
     }
 }
 
-/// The pointer stands in place of the chosen one's sign.
+/// Draws the heading. For the selected operation, the pointer replaces the status symbol.
 pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
     let Operation { verb, actor, started, ending, .. } = group.operation;
     let (tone, sign) = look(console, group);

@@ -1,4 +1,4 @@
-//! The help, made from the table of commands. What the focused pane is about comes first.
+//! Draws the help from the command table. Commands for the focused pane come first.
 
 use super::{chrome::hint_row, page::Page, row::Row};
 use crate::{
@@ -70,7 +70,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
     groups.into_iter().map(section).filter(|rows| rows.len() > 1).chain([signs]).collect()
 }
 
-/// In as many columns as fit. Each section goes under the shortest so far.
+/// Lays out the help in as many columns as fit. Each section goes in the shortest column so far.
 pub fn fill(page: &mut Page, console: &Console) {
     let basics = [
         ("down", "down"),

@@ -1,4 +1,4 @@
-//! Pane 4's history: who changed what, with the differences.
+//! Pane 4's History tab: who changed what, with diffs.
 
 use super::{
     compared::{self, shown},
@@ -13,7 +13,7 @@ use crate::{
     ops::{Event, Tone},
 };
 
-/// Of a change that is not the chosen one.
+/// The number of field changes shown for an entry that is not selected.
 const EDITS_SHOWN: usize = 2;
 
 pub fn remarks(console: &Console) -> Vec<(Ink, String)> {

@@ -1,4 +1,4 @@
-//! Where everything goes, at any size.
+//! Computes the position of each pane for any terminal size.
 
 use ratatui::layout::{
     Constraint::{Fill, Length, Percentage},
@@ -11,10 +11,11 @@ use crate::console::{
     state::{Console, Pane},
 };
 
-/// The least columns and lines for four panes in boxes, and for four under rules.
+/// The minimum columns and lines for four boxed panes. `ROOM_FOR_FOUR` is for four panes separated
+/// by lines.
 const ROOM_FOR_BOXES: (u16, u16) = (116, 24);
 const ROOM_FOR_FOUR: (u16, u16) = (64, 18);
-/// Beyond this, the list has nothing to fill its columns with.
+/// The list's maximum width. Its columns have no use for more.
 const WIDEST_LIST: u16 = 108;
 
 pub struct Areas {
@@ -22,7 +23,7 @@ pub struct Areas {
     pub header: Rect,
     /// Empty for a pane that is hidden.
     pub panes: [Rect; 4],
-    /// Else each pane has only a rule above it, which leaves more room.
+    /// Whether panes have full borders. Otherwise each has only a line above it, which saves space.
     pub boxed: bool,
     pub footer: Rect,
 }
@@ -33,7 +34,8 @@ impl Areas {
         let fits =
             |(width, height)| screen.width >= width && screen.height >= height && !console.zoomed;
         let (boxed, four) = (fits(ROOM_FOR_BOXES), fits(ROOM_FOR_FOUR));
-        // Where lines are dearest, a notice lies over the last one.
+        // The compact four-pane layout reserves no line for notices; they cover the last line
+        // instead.
         let notice = u16::from(boxed || !four);
         let header = 1 + u16::from(console.opening == Opening::Demo);
         let [header, body, _, footer] =
@@ -46,13 +48,13 @@ impl Areas {
         Self { screen, header, panes, boxed, footer }
     }
 
-    /// What is inside a pane's frame.
+    /// Returns the area inside a pane's border.
     pub fn inner(&self, pane: Pane) -> Rect {
         let area = self.panes[pane as usize];
         if self.boxed {
             return area.inner(Margin::new(2, 1));
         }
-        // One that has a neighbour at its left has a line there too.
+        // A pane with a neighbour on its left also has a left border.
         let line = u16::from(area.x > 0);
         let area = Rect { x: area.x + line, width: area.width.saturating_sub(line), ..area };
         Rect {
@@ -63,7 +65,8 @@ impl Areas {
     }
 }
 
-/// A long list takes the lines that the matrix does not need.
+/// Lays out the panes in two columns. A long list takes the lines that the Reconcile pane does not
+/// need.
 fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
     let list = Length((body.width / 2 + 1).min(WIDEST_LIST));
     let [left, right] = Layout::horizontal([list, Fill(1)]).areas(body);
@@ -75,7 +78,7 @@ fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
     [desired, steps, reconcile, detail]
 }
 
-/// The pane with the focus grows, and has its row to itself.
+/// Lays out the panes in three rows. The focused pane is taller and gets the full width.
 fn stacked(focus: Pane, body: Rect) -> [Rect; 4] {
     let (rows, percent) = match focus {
         Pane::Desired => ([9, 7, 6], 62),

@@ -1,4 +1,4 @@
-//! Pane 4's logs.
+//! Pane 4's Logs tab.
 
 use std::ops::Range;
 
@@ -15,10 +15,11 @@ use crate::{
     ops::Tone,
 };
 
-/// `12:34:56.789 `.
+/// The width of a timestamp such as `12:34:56.789 `.
 const TIME: usize = 13;
 
-/// The columns for an instance's index, as `[3] `, in a log that has several.
+/// Returns the width of the instance prefix, such as `[3] `, in a log that merges several
+/// instances.
 fn index_width(logs: &Logs) -> usize {
     let is_merged = logs.name.as_ref().is_some_and(|name| !name.ends_with(']'));
     logs.highest_index.filter(|_| is_merged).map_or(0, |index| index.to_string().len() + 3)
@@ -87,7 +88,8 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
     })
 }
 
-/// It is blank beside the rest of a wrapped line.
+/// Draws the timestamp and instance index. Both are blank on the continuation rows of a wrapped
+/// line.
 fn margin(mut row: Row, logs: &Logs, entry: &LogEntry, is_first: bool) -> Row {
     if logs.times {
         let moment = format!("{}.{:03}", entry.at, entry.at.0 % 1000);

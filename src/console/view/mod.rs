@@ -43,15 +43,15 @@ use crate::ops::Tone;
 
 const TABS: [&str; 3] = ["Detail", "Logs", "History"];
 
-/// What is under the mouse.
+/// The element under the mouse pointer.
 pub enum Spot {
-    /// A row of the list, an operation or a change.
+    /// A list row, an operation or a history entry.
     Item(usize),
     Tab(Tab),
     Nothing,
 }
 
-/// The columns and lines inside its border.
+/// Returns the columns and lines inside a pane's border.
 pub fn size_of(console: &Console, pane: Pane) -> (usize, usize) {
     let inner = Areas::of(console).inner(pane);
     (inner.width.into(), inner.height.into())
@@ -73,7 +73,7 @@ pub fn spot(console: &Console, at: Position) -> Option<(Pane, Spot)> {
     let areas = Areas::of(console);
     let pane = Pane::ALL.into_iter().find(|&pane| areas.panes[pane as usize].contains(at))?;
     let Some(row) = at.y.checked_sub(areas.inner(pane).y).map(usize::from) else {
-        // As `title` has them.
+        // These positions must match how `title` lays out the tabs.
         let mut end = areas.panes[pane as usize].x + 4;
         let is_hit = |&tab: &Tab| {
             end += canvas::cells(TABS[tab as usize].len() + 3);
@@ -111,7 +111,7 @@ pub fn draw(console: &Console) -> Frame {
     canvas.frame
 }
 
-/// The tab that is shown is in brackets.
+/// Draws a pane's title. The active tab is in brackets.
 fn title(console: &Console, pane: Pane, row: Row) -> Row {
     let ink = if console.focus == pane { Ink::Key } else { Ink::Strong(Tone::Plain) };
     let row = row.text(Ink::Key, format!(" {}", pane as usize + 1));

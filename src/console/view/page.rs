@@ -1,15 +1,15 @@
-//! The part of a pane's lines that is in view. The others are counted, and never built.
+//! The visible part of a pane's lines. Lines outside the view are counted but never built.
 
 use std::ops::Range;
 
 use super::row::{Row, wrap};
 use crate::console::settings::Ink;
 
-/// Where a page is scrolled to.
+/// A page's scroll position.
 #[derive(Clone, Copy)]
 pub enum Scroll {
     Line(usize),
-    /// As little as brings this item into view.
+    /// Scrolls just far enough to show this item.
     Item(usize),
 }
 
@@ -39,10 +39,10 @@ pub struct Page {
     pub width: usize,
     pub height: usize,
     pub first: usize,
-    /// Of all its lines.
+    /// The total number of lines, including those outside the view.
     pub length: usize,
     pub rows: Vec<Row>,
-    /// The line at which each item that can be chosen begins.
+    /// The first line of each selectable item.
     items: Vec<usize>,
     shown: Range<usize>,
 }
@@ -77,7 +77,7 @@ impl Page {
         self.length += 1;
     }
 
-    /// Passes over so many lines where none is in view, and tells whether it has.
+    /// Skips the next `lines` lines if none of them is visible. Returns whether it skipped them.
     pub fn skips(&mut self, lines: usize) -> bool {
         let unseen = self.length + lines <= self.shown.start || self.length >= self.shown.end;
         self.length += if unseen { lines } else { 0 };
@@ -99,18 +99,18 @@ impl Page {
         self.items.push(self.length);
     }
 
-    /// The item on this row of the view.
+    /// Returns the item on this row of the view.
     pub fn item_at(&self, row: usize) -> Option<usize> {
         let line = Some(self.first + row).filter(|&line| line < self.length)?;
         self.items.partition_point(|&start| start <= line).checked_sub(1)
     }
 
-    /// The first line after a move.
+    /// Returns the first visible line after a move.
     pub fn scrolled(&self, step: Move) -> usize {
         step.from(self.first, self.height, self.length.saturating_sub(self.height))
     }
 
-    /// Which lines are in view, where not all are.
+    /// Returns the visible range, such as `1-5 of 9`, or `None` if all lines fit.
     pub fn place(&self) -> Option<String> {
         let last = self.first + self.height;
         (self.length > self.height).then(|| format!("{}-{last} of {}", self.first + 1, self.length))

@@ -1,4 +1,4 @@
-//! How a service stands in each of its hosts and clusters.
+//! Draws a service's status on each of its hosts and clusters.
 
 use super::{page::Page, signs};
 use crate::{
@@ -7,7 +7,8 @@ use crate::{
     ops::{self, Tone},
 };
 
-/// The least, so that most services line up with each other and with the routes.
+/// The minimum width of the name column, so that most services line up with each other and with
+/// routes.
 const NAME: usize = 13;
 const COUNTS: usize = 8;
 const RESULT: usize = 12;

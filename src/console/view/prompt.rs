@@ -1,4 +1,4 @@
-//! The line that is being typed, and the palette's offers above it.
+//! Draws the input line, and the palette's completions above it.
 
 use ratatui::{
     layout::{Margin, Rect},
@@ -24,7 +24,7 @@ use crate::{
 const OFFERS_SHOWN: usize = 10;
 const WIDEST: u16 = 84;
 
-/// The part of the text around the cursor, and the column of that.
+/// Appends the part of the input around the cursor, and returns the cursor's column.
 pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
     let passed = input.visual_scroll(row.left().saturating_sub(2));
     let mut column = 0;

@@ -1,5 +1,5 @@
-//! Pane 3: for each route, what every balancer serves, and what all of them do; and for each
-//! service with `on`, how it stands in each of its places.
+//! Pane 3. For each route, shows the members that each balancer serves and those that all of them
+//! serve. For each service with `on`, shows its status on each host and cluster.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -20,10 +20,11 @@ use crate::{
     store::Stored,
 };
 
-/// For which it is shown what a write has changed.
+/// How long the changes made by a write stay on screen.
 const NEWS_FOR: Duration = Duration::from_secs(10);
 const RESULT: usize = 12;
-/// Of a column under its port, as `:41001 `, and under its instance's index.
+/// The width of a column headed by a port, such as `:41001 `. `UNDER_INDEX` is for one headed by an
+/// instance index.
 const UNDER_PORT: usize = 7;
 const UNDER_INDEX: usize = 2;
 
@@ -31,7 +32,7 @@ pub fn is_in_sync(report: &TargetReport) -> bool {
     report.error.is_none() && !(report.check && report.differs())
 }
 
-/// Whether the target has been asked, by the agent or by a check, and has yet to answer.
+/// Returns whether the agent or a check is still waiting for a response from the target.
 fn is_awaited(console: &Console, link: &Address, report: Option<&TargetReport>) -> bool {
     let route = link.root();
     let is_checking = console.running_jobs().any(|(_, job)| {
@@ -54,19 +55,20 @@ fn lines_of(console: &Console, record: &Record) -> usize {
     }
 }
 
-/// The records that have targets.
+/// Returns the records that have targets.
 fn subjects(console: &Console) -> impl Iterator<Item = &Stored<Record>> {
     let spread = console.store.records_of(service::KIND).filter(|it| it.spec.contains_key(ON));
     spread.chain(console.store.records_of(route::KIND))
 }
 
-/// Of the whole pane, as far as that bears on the layout.
+/// Returns the pane's length in lines, counting only as many records as can affect the layout.
 pub fn length(console: &Console) -> usize {
     let routes = subjects(console).take(32);
     routes.map(|route| lines_of(console, route) + 1).sum::<usize>().saturating_sub(1)
 }
 
-/// Without the focus, it follows the selection to a route or service that has to do with it.
+/// Builds the pane. When it is not focused, it scrolls to the route or service related to the
+/// selection.
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let routes = || subjects(console);
     let selected = console.listing.selected().map(Address::root);
@@ -101,10 +103,11 @@ struct Matrix<'a> {
     console: &'a Console,
     route: &'a Record,
     reports: Vec<(Address, Option<&'a TargetReport>)>,
-    /// Each with the index of its instance, in that order.
+    /// The endpoints with their instance indices, sorted by index.
     endpoints: Vec<(Option<u32>, SocketAddr)>,
     name: usize,
-    /// Of one endpoint's column. At zero there are too many, and a count stands for them.
+    /// The width of one endpoint's column. Zero if there are too many endpoints, and a count is
+    /// shown instead.
     column: usize,
 }
 
@@ -237,7 +240,7 @@ impl<'a> Matrix<'a> {
     }
 }
 
-/// A check shows what it would create and destroy.
+/// Returns the symbol for one endpoint. A check shows the members that it would add or remove.
 fn cell(report: &TargetReport, endpoint: &SocketAddr) -> (Tone, char) {
     match report {
         TargetReport { check: true, create, .. } if create.contains(endpoint) => {

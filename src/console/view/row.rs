@@ -1,4 +1,5 @@
-//! Builds one line of a given width. All text reaches the screen through here, made printable.
+//! Builds one line of a given width. All text passes through this module, which escapes control
+//! characters.
 
 use std::{borrow::Cow, ops::Range};
 
@@ -10,14 +11,14 @@ use crate::{console::settings::Ink, model::text::printable, ops::Tone};
 #[derive(Clone)]
 pub struct Row {
     pub pieces: Vec<(Ink, String)>,
-    /// Set on the selected row, with whether its pane has the focus.
+    /// Set on the selected row. The value is whether its pane has the focus.
     pub selected: Option<bool>,
     left: usize,
 }
 
-/// At most `width` columns, ending in `…` where something was cut.
+/// Truncates text to `width` columns, ending in `…` if anything was cut.
 fn cut(text: &str, width: usize) -> String {
-    // However long it is, no more than this can be in view.
+    // Bound the work on very long text: no more than this can be visible.
     let text = printable(&text[..text.floor_char_boundary(32 * (width + 1))]);
     if text.width() <= width {
         return text.into_owned();
@@ -30,7 +31,8 @@ fn cut(text: &str, width: usize) -> String {
     text.graphemes(true).take_while(fits).chain((width > 0).then_some("…")).collect()
 }
 
-/// A name that is too long loses its middle, since its end tells it from its siblings.
+/// Shortens a long name by cutting out its middle, because the end distinguishes it from similar
+/// names.
 pub fn elided(name: &str, width: usize) -> String {
     let characters: Vec<_> = name.chars().collect();
     if characters.len() <= width || width < 6 {
@@ -45,7 +47,7 @@ impl Row {
         Self { pieces: Vec::new(), selected: None, left: width }
     }
 
-    /// The columns that are still free.
+    /// Returns the number of free columns.
     pub fn left(&self) -> usize {
         self.left
     }
@@ -61,18 +63,18 @@ impl Row {
         self
     }
 
-    /// Leaves `kept` columns free for what follows.
+    /// Appends a name, shortened to leave `kept` columns free.
     pub fn name(self, ink: impl Into<Ink>, name: &str, kept: usize) -> Self {
         let name = elided(name, self.left.saturating_sub(kept));
         self.text(ink, name)
     }
 
-    /// All of it, or nothing.
+    /// Appends the text only if all of it fits.
     pub fn fitting(self, ink: impl Into<Ink>, text: impl AsRef<str>) -> Self {
         if text.as_ref().width() <= self.left { self.text(ink, text) } else { self }
     }
 
-    /// With the bytes in `hits`, which are in order, standing out.
+    /// Appends text with the byte ranges in `hits` highlighted. The ranges must be sorted.
     pub fn marked(mut self, ink: impl Into<Ink>, text: &str, hits: &[Range<usize>]) -> Self {
         let (ink, mut done) = (ink.into(), 0);
         for hit in hits {
@@ -89,7 +91,7 @@ impl Row {
         self.text(Tone::Plain, blank)
     }
 
-    /// Takes exactly `width` columns, of which the last stays blank.
+    /// Appends a column of exactly `width` cells, the last of which is blank.
     pub fn column(self, width: usize, fill: impl FnOnce(Self) -> Self) -> Self {
         let rest = self.left.saturating_sub(width);
         let inner = fill(Self::new(width.saturating_sub(1).min(self.left)));
@@ -100,12 +102,12 @@ impl Row {
         self.column(width, |cell| cell.text(ink, text))
     }
 
-    /// Like [`Self::cell`], with the text at the right.
+    /// Like [`Self::cell`], but right-aligned.
     pub fn number(self, ink: impl Into<Ink>, text: impl AsRef<str>, width: usize) -> Self {
         self.column(width, |cell| cell.until(text.as_ref().width()).text(ink, text))
     }
 
-    /// Fills with blanks until only `left` columns are free.
+    /// Pads with spaces until only `left` columns are free.
     pub fn until(self, left: usize) -> Self {
         let blank = self.left.saturating_sub(left);
         self.gap(blank)
@@ -115,13 +117,13 @@ impl Row {
         other.pieces.into_iter().fold(self, |row, (ink, text)| row.text(ink, text))
     }
 
-    /// Puts `other` at the right edge, where it fits.
+    /// Appends `other` at the right edge, if it fits.
     pub fn flush_right(self, other: Self) -> Self {
         let width = other.used();
         if width < self.left { self.until(width).join(other) } else { self }
     }
 
-    /// The same, for the first of these texts that fits.
+    /// Appends the first of these texts that fits, dimmed, at the right edge.
     pub fn aside(self, texts: impl IntoIterator<Item = String>) -> Self {
         let text = texts.into_iter().find(|text| text.width() + 1 < self.left).unwrap_or_default();
         self.until(text.width()).text(Tone::Faint, text)
@@ -131,14 +133,14 @@ impl Row {
         if is_selected { Self { selected: Some(focused), ..self.until(0) } } else { self }
     }
 
-    /// The pointer before the selected row, or the blank before any other.
+    /// Appends the pointer for the selected row, or a space for any other.
     pub fn pointer(self, is_selected: bool) -> Self {
         self.text(Ink::Key, if is_selected { "▸" } else { " " })
     }
 }
 
-/// Text over as many lines as it takes, broken between words where that can be done. Later lines
-/// keep the first one's indent.
+/// Wraps text, breaking between words where possible. Continuation lines keep the first line's
+/// indent.
 pub fn wrap(text: &str, width: usize) -> Vec<Cow<'_, str>> {
     if text.len() <= width && !text.contains(char::is_control) {
         return vec![Cow::Borrowed(text)];
@@ -151,7 +153,8 @@ pub fn wrap(text: &str, width: usize) -> Vec<Cow<'_, str>> {
     textwrap::wrap(&text, options).into_iter().map(|line| Cow::Owned(line.into_owned())).collect()
 }
 
-/// The same over at most `most` lines. The last has all the rest, for its row to cut.
+/// Like [`wrap`], but returns at most `most` lines. The last contains all remaining text, which its
+/// row truncates.
 pub fn wrap_within(text: &str, width: usize, most: usize) -> Vec<Cow<'_, str>> {
     let mut lines = wrap(text, width);
     let rest = lines.split_off(lines.len().min(most - 1));

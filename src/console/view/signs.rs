@@ -1,4 +1,5 @@
-//! Signs that any monospace font has. Each stands beside a colour, so that none is needed.
+//! Status symbols and sparklines, using characters that any monospace font has. Every colour comes
+//! with a symbol, so colour is never required.
 
 use std::collections::VecDeque;
 
@@ -9,13 +10,13 @@ use crate::{
     os::usage::Usage,
 };
 
-/// None is full, so that the sparklines of two rows never touch.
+/// The full block is omitted, so that sparklines in adjacent rows never touch.
 const BARS: [char; 7] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇'];
-/// Less CPU than this, in percent, never fills a sparkline, so that noise does not look like load.
+/// The minimum scale of a CPU sparkline, in percent, so that noise does not look like load.
 const BUSY: f64 = 20.0;
-/// The same for growth in memory, in KiB.
+/// The minimum scale of a memory sparkline, in KiB, for the same reason.
 const GROWTH: f64 = 16384.0;
-/// The columns of the figures beside a gauge.
+/// The widths of the figures next to the sparklines.
 pub const CPU_FIGURE: usize = 5;
 pub const MEMORY_FIGURE: usize = 6;
 
@@ -24,7 +25,7 @@ pub fn spinner(now: Timestamp) -> char {
     FRAMES[usize::from((now.0 / 160).to_le_bytes()[0]) % FRAMES.len()]
 }
 
-/// `pid 7`, or what its cluster calls it.
+/// Returns an instance's identifier: `pid 7`, or its name in the cluster.
 pub fn handle(instance: &InstanceView) -> String {
     let label = if instance.pid.is_some() { "pid " } else { "" };
     instance.handle.as_ref().map(|handle| format!("{label}{handle}")).unwrap_or_default()
@@ -41,12 +42,12 @@ pub fn process(state: ProcessState) -> char {
     }
 }
 
-/// One of a run of signs, in its state's colour.
+/// Appends an instance's symbol in the colour of its state.
 pub fn instance(row: Row, instance: &InstanceView) -> Row {
     row.text(ops::process_tone(instance.state), process(instance.state).to_string())
 }
 
-/// The newest is at the right. A flat one has nothing to say, and is faint.
+/// Appends a sparkline with the newest value on the right. A flat one is dimmed.
 fn sparkline(row: Row, tone: Tone, values: &[f64], (low, span): (f64, f64), width: usize) -> Row {
     let bar = |value: &f64| {
         let reached =
@@ -72,7 +73,7 @@ pub fn cpu(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
     sparkline(row, Tone::Busy, &values, range, width).number(Tone::Plain, figure, CPU_FIGURE)
 }
 
-/// From the least that it has had, since growth is what there is to see.
+/// Appends the memory gauge. Its scale starts at the lowest value shown, so that growth is visible.
 pub fn memory(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
     let kibibytes =
         |usage: &Usage| f64::from(u32::try_from(usage.memory_bytes >> 10).unwrap_or(u32::MAX));

@@ -1,4 +1,4 @@
-//! The steps that committing a count would take.
+//! Previews the steps that committing a staged count would run.
 
 use super::page::Page;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     providers::service,
 };
 
-/// More steps of one kind than this share a line.
+/// If there are more steps of one kind than this, they share a line.
 const ONE_BY_ONE: usize = 3;
 
 pub fn preview(

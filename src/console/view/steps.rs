@@ -1,4 +1,4 @@
-//! Pane 2: what is staged, what was interrupted, and everyone's operations, each with its steps.
+//! Pane 2: staged counts, interrupted steps, and all operations with their steps.
 
 use std::time::Duration;
 
@@ -24,9 +24,9 @@ use crate::{
 };
 
 const INTERRUPTED_SHOWN: usize = 3;
-/// Steps shown of an operation that is neither the latest, nor running, nor chosen.
+/// The number of steps shown for an operation that is not the latest, running or selected.
 const OF_AN_EARLIER: usize = 3;
-/// Lines for a note that does not fit beside its step.
+/// The most lines for a note that does not fit next to its step.
 const NOTE_LINES: usize = 2;
 const STATUS: usize = 12;
 const TIME: usize = 6;
@@ -88,7 +88,8 @@ fn interrupted(page: &mut Page, console: &Console) {
     }
 }
 
-/// At most `room` of its steps: those in flight leave some of it to what has gone wrong.
+/// Draws an operation with at most `room` steps. Running steps leave some of that room for steps
+/// with problems.
 fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chosen: bool) {
     let (operation, now) = (group.operation, console.now);
     page.line(|row| {
@@ -98,11 +99,11 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         .stage
         .filter(|stage| stage.total > 1 && stage.done < stage.total && operation.ending.is_none())
     {
-        // Other steps say nothing of how long a task takes.
+        // Other steps do not predict how long a task takes, so show no estimate while one runs.
         let is_foreseeable = group.active.iter().all(|step| step.action != Action::Run);
         page.line(|row| bar(row, stage, now, is_foreseeable));
     }
-    // Once the agent's steps on its parts show, a step on the record as a whole says nothing more.
+    // Hide a step on a whole record once the agent's steps on its parts are shown.
     let mut active = group.active.clone();
     active.retain(|step| {
         step.address.part().is_some()
@@ -154,7 +155,7 @@ fn bar(row: Row, stage: Stage, now: Timestamp, is_foreseeable: bool) -> Row {
     row.text(Tone::Plain, figures.trim_end())
 }
 
-/// A note that matters goes under its step, where it does not fit beside it.
+/// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
     let (now, (tone, sign)) = (console.now, ops::step_look(step.state));
     let sign = if step.state == StepState::Running { signs::spinner(now) } else { sign };

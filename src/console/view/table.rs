@@ -1,4 +1,4 @@
-//! A record's fields as desired, applied and observed, side by side.
+//! Draws a record's desired, applied and observed fields side by side.
 
 use std::collections::BTreeSet;
 
@@ -15,19 +15,19 @@ use crate::{
     providers::{route, service},
 };
 
-/// Values under their dotted names.
+/// A record's values, keyed by dotted field name.
 pub struct Table {
     desired: Fields,
     applied: Fields,
     observed: Fields,
-    /// When it was observed, as its column's heading has it.
+    /// When the record was observed, as shown in the column heading.
     when: String,
 }
 
 impl Table {
     pub fn of(console: &Console, record: &Record) -> Self {
         let (store, provider) = (&console.store, console.kinds.provider(record.address.kind()));
-        // What is in no spec, as the count of restarts, is trueup's own book-keeping.
+        // Hide trueup's internal inputs that are not in the spec, such as the restart counter.
         let own = |mut inputs: Fields| {
             inputs.retain(|name, _| !record.extra.contains_key(name));
             fields::flatten(&inputs)
@@ -77,13 +77,13 @@ impl Table {
         Self { desired, applied, observed, when }
     }
 
-    /// The fields that differ come first.
+    /// Draws the table, with differing fields first.
     pub fn fill(&self, page: &mut Page) {
         let sides = [&self.desired, &self.applied, &self.observed];
         let names: BTreeSet<_> = sides.iter().flat_map(|side| side.keys()).collect();
         let name =
             (names.iter().map(|name| name.len()).max().unwrap_or(0).max(5) + 3).min(page.width / 3);
-        // Where little was observed, the other two get its room.
+        // If only numbers were observed, give that column's space to the other two.
         let third = (page.width - name) / 3;
         let last =
             if self.observed.values().any(|it| !it.is_number()) { third } else { third.min(14) };
@@ -134,7 +134,7 @@ impl Table {
         }
     }
 
-    /// From the applied text to the desired one, and to the observed one.
+    /// Draws line diffs from the applied text to the desired text and to the observed text.
     fn line_by_line(&self, page: &mut Page, field: &str) {
         let bare = |side: &Fields| side.get(field).map(seal::bare_value);
         for (name, side) in [("desired", &self.desired), ("observed", &self.observed)] {

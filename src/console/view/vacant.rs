@@ -1,4 +1,4 @@
-//! In place of the panes, while there is nothing for them: what is the matter, and what to do next.
+//! Draws the screen shown when there are no records: the reason, and what to do next.
 
 use ratatui::layout::{Constraint, Rect};
 
@@ -30,7 +30,7 @@ pub fn is_shown(console: &Console) -> bool {
         && (console.link != Link::Live || console.store.operations.is_empty())
 }
 
-/// For a stack with no records.
+/// Draws the next step for a stack with no records.
 pub fn advise(page: &mut Page, console: &Console) {
     let (title, apply, plan) =
         (Ink::Strong(Tone::Plain), console.key_for("apply"), console.key_for("plan"));

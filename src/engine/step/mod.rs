@@ -1,4 +1,4 @@
-//! One step on one resource, from its claim to its result.
+//! Runs one step on one resource, from its claim to its result.
 
 mod removal;
 
@@ -24,11 +24,11 @@ use crate::{
 pub struct Runner<'a> {
     site: Site<'a>,
     step: &'a Step,
-    /// Of the record that the step was planned for; `None` where it had none.
+    /// The revision of the record that the step was planned for, or `None` if there was no record.
     revision: Option<Revision>,
     mandate: Mandate,
     may_remake: bool,
-    /// The one that the plan knew of.
+    /// The failed run that the plan showed.
     failed_run: Option<&'a FailedRun>,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Runner<'a> {
         txn
     }
 
-    /// The planner's question, asked again of the store as it now is.
+    /// Repeats the planner's decision against the current state of the store.
     fn decide(&self, record: &Record, state: &mut State) -> Attempt<Option<(Decision, Fields)>> {
         let is_cut_off = |need: &&Address| state.is_cut_off(need);
         if let Some(need) = record.dependencies.iter().find(is_cut_off) {
@@ -92,7 +92,7 @@ impl<'a> Runner<'a> {
             )));
         }
         if self.step.action == Action::Record {
-            // Bookkeeping never turns into the repair of drift that nobody was shown.
+            // Bookkeeping must never turn into a repair of drift that the operator was not shown.
             state.forget_drift();
         }
         let inputs =
@@ -105,7 +105,7 @@ impl<'a> Runner<'a> {
         once::named(self.site.editor, action)
     }
 
-    /// Whether the operator who agreed to the plan has agreed to this.
+    /// Whether the plan that the operator confirmed covers this decision.
     fn is_planned(&self, decision: &Decision) -> bool {
         let Step { action, certain, old_copy, delete_first, .. } = *self.step;
         !certain
@@ -118,7 +118,7 @@ impl<'a> Runner<'a> {
 
     async fn converge(&self, record: &Record) -> Attempt<StepResult> {
         let mut rename = self.step.rename.clone();
-        // What has been done on the way, which is the step's result if the rest succeeds.
+        // The result of the work done so far, which becomes the step's result if the rest succeeds.
         let mut begun = None;
         loop {
             let mut state = self.at_rest().await?;
@@ -175,7 +175,8 @@ impl<'a> Runner<'a> {
         }
     }
 
-    /// The entry as it is to be once `action` has succeeded, less what only the action can tell.
+    /// Builds the entry as it will be once `action` has succeeded, except for what only the action
+    /// can provide.
     async fn draft(
         &self,
         txn: &mut Txn,
@@ -204,7 +205,7 @@ impl<'a> Runner<'a> {
             let old = state.entry(address).map(|old| &old.value);
             new.runs = once::with_success(self.site.editor, old, &new.inputs);
         }
-        // A create reads the thing itself, and finds out anew.
+        // A create reads the resource itself, and determines `found` again.
         let places = Entry { home: record.home.clone(), ..new.clone() }.places();
         let is_same = |old: &&Stored<Entry>| match action {
             Action::Record | Action::Update => state.entry(address) == Some(old),
@@ -226,7 +227,8 @@ impl<'a> Runner<'a> {
         })
     }
 
-    /// Journals the entry as in flight. `None` where the store had moved on, and nothing was done.
+    /// Journals the entry as in flight. Returns `None`, having done nothing, if the store changed
+    /// concurrently.
     async fn begin(
         &self,
         mut txn: Txn,
@@ -240,7 +242,8 @@ impl<'a> Runner<'a> {
         Ok(begun)
     }
 
-    /// `None` as from [`Self::begin`].
+    /// Journals and runs a create, an update or a read. Returns `None` in the same case as
+    /// [`Self::begin`].
     async fn change(
         &self,
         txn: Txn,
@@ -262,7 +265,8 @@ impl<'a> Runner<'a> {
                 return Err(StepResult::Failed(why));
             }
         }
-        // What is found is journaled with the step, so that a crash cannot make it pass for trueup's.
+        // An existing resource is journaled with the step, so that after a crash it is not mistaken
+        // for one that trueup created.
         let caller = self.site.caller(&new);
         let looks = if overwrite || caller.adopts || status == StepStatus::Reading {
             Looks::new()
@@ -315,7 +319,8 @@ impl<'a> Runner<'a> {
             _ => String::new(),
         };
         match self.site.finish(state, new.revision, ending).await {
-            // An id that could not be stored is the only way back to the thing.
+            // Report the outputs, because an id that could not be stored is the only way to find
+            // the resource again.
             Err(StepResult::Failed(cause)) => {
                 Err(StepResult::Failed(cause + &text::shorten(&given, 400)))
             }

@@ -1,4 +1,4 @@
-//! The steps that delete: of what has no record, and of old copies.
+//! Steps that delete resources without a record, and old copies.
 
 use super::Runner;
 use crate::{
@@ -10,7 +10,8 @@ use crate::{
 };
 
 impl Runner<'_> {
-    /// False where the store had moved on, and nothing was done. With `let_go`, only the entry goes.
+    /// Deletes one copy; with `let_go`, only its entry. Returns false, having done nothing, if the
+    /// store changed concurrently.
     pub(super) async fn delete(
         &self,
         txn: Txn,
@@ -29,7 +30,8 @@ impl Runner<'_> {
         self.site.finish(state, doomed.revision, ending).await.and(result)
     }
 
-    /// Deletes the old thing of a replacement that cannot have both. False as from [`Self::delete`].
+    /// Deletes the old resource of a delete-first replacement. Returns false in the same case as
+    /// [`Self::delete`].
     pub(super) async fn make_way(
         &self,
         record: &Record,
@@ -44,7 +46,7 @@ impl Runner<'_> {
             let why = "it would have to be deleted and made anew, which was not agreed to; `trueup plan` shows why, and `trueup apply --prune` does it";
             return Err(StepResult::Failed(why.to_owned()));
         }
-        // The old one is not given up for a new one that could never be made.
+        // Do not delete the old resource if the new one lacks a secret and cannot be created.
         revealed_inputs(self.site.provider(), self.site.context.vault, &new.inputs, false)
             .map_err(StepResult::Failed)?;
         old.found.clear();
@@ -90,8 +92,8 @@ impl Runner<'_> {
         }
     }
 
-    /// The old copy may have been the new one under a name that nothing gave away, such as another
-    /// host name of one server. Then its delete took both, and the new one is made again.
+    /// Recreates the new resource if deleting the old copy removed it too. That happens when both
+    /// were the same resource under an undetectable alias, such as two host names of one server.
     async fn restore_if_twin(&self, state: &State) -> Attempt<()> {
         let kept = state.entry(self.address()).filter(|kept| kept.owns.is_some());
         let (Some(record), Some(kept)) = (self.site.record, kept) else { return Ok(()) };

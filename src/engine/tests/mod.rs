@@ -1,4 +1,4 @@
-//! The real planner, executor and store, against a world that lives in memory.
+//! Tests the real planner, executor and store against in-memory resources.
 
 mod planning;
 mod refreshing;
@@ -6,10 +6,10 @@ mod simulation;
 mod steps;
 mod world;
 
-/// Where this is set, each world has an etcd of its own for its store.
+/// If this variable is set, each `World` uses its own etcd as its store.
 const ON_ETCD: &str = "TRUEUP_TEST_ON_ETCD";
 
-/// The simulation is left out, since its paused clock would run away from a real server.
+/// Skips the simulation, because its paused clock would race ahead of a real server.
 #[test]
 #[ignore = "needs etcd"]
 fn the_same_tests_pass_on_etcd() {

@@ -6,7 +6,7 @@ use crate::{
     model::{Action, Observation},
 };
 
-/// `b` depends on `a`; `c` stands alone.
+/// `b` depends on `a`; `c` is independent.
 async fn applied() -> World {
     let world = World::new().await;
     for (name, needs) in [("a", &[][..]), ("b", &["a"]), ("c", &[])] {

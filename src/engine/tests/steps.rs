@@ -14,7 +14,7 @@ fn copies(of: &[(u32, Option<StepStatus>)]) -> Copies {
     of.iter().map(|&(value, status)| (json!(value), status)).collect()
 }
 
-/// A world in which the next apply takes one step of this kind on `a`.
+/// Returns a world in which the next apply runs one step of this kind on `a`.
 async fn before(verb: &str) -> World {
     let world = World::new().await;
     if verb != "create" {
@@ -29,7 +29,8 @@ async fn before(verb: &str) -> World {
     world
 }
 
-/// The snapshot while the step is in flight, and after it has ended so.
+/// Returns the snapshot while the step is in flight, and after it has finished with the given
+/// fault.
 async fn observe(verb: &str, ending: Option<Trouble>) -> (Copies, Copies) {
     let world = before(verb).await;
     world.trouble("a", Some(Trouble::Hang));

@@ -1,4 +1,4 @@
-//! A kind whose real things are entries in a map, and that fails or waits when it is told to.
+//! A test kind whose resources are entries in a map, and that fails or hangs on request.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -29,16 +29,16 @@ pub enum Trouble {
     LoseReply,
     Unhealthy,
     Unreadable,
-    /// Until the trouble is lifted.
+    /// Blocks until the fault is cleared.
     Hang,
 }
 
 pub struct World {
     pub store: Shared,
-    /// By identity.
+    /// The resources, by identity.
     pub things: Mutex<BTreeMap<String, Value>>,
     pub troubles: watch::Sender<BTreeMap<String, Trouble>>,
-    /// Each call as it arrives: `create a`.
+    /// Each call in order of arrival, such as `create a`.
     pub calls: watch::Sender<Vec<String>>,
     _folder: tempfile::TempDir,
     _etcd: Option<Server>,
@@ -66,7 +66,7 @@ impl World {
         self.store.commit(Arc::new(txn)).await.unwrap().revision().unwrap();
     }
 
-    /// The real thing is named like the record, unless `spec` has an `id`.
+    /// Stores a record. Its resource has the record's name, unless `spec` has an `id`.
     pub async fn declare(&self, name: &str, spec: Value, needs: &[&str]) {
         let mut spec = fields::of(&spec);
         spec.or_insert("id", name.into());
@@ -96,7 +96,7 @@ impl World {
         self.calls.send_replace(Vec::new())
     }
 
-    /// The store's content, which is checked to be a valid snapshot on every look.
+    /// Loads the store's content, and asserts that the snapshot is valid.
     pub async fn state(&self) -> State {
         let state = State::load(&*self.store, &keys::everything()).await.unwrap();
         let entries: Vec<_> = state.entries.values().map(|entry| &entry.value).collect();
@@ -107,7 +107,7 @@ impl World {
         state
     }
 
-    /// Each copy of an address, as its value and its status.
+    /// Returns the value and the status of each copy of an address.
     pub async fn copies(&self, name: &str) -> Vec<(Value, Option<StepStatus>)> {
         self.state()
             .await
@@ -219,7 +219,8 @@ impl Editor for World {
         Some(fields::show(&inputs["id"]))
     }
 
-    /// So that each call is the one that a test is about. The simulation looks first.
+    /// Disabled so that tests see only the calls that they are about. The simulation covers the
+    /// read before a create.
     fn can_look_first(&self, _: &Fields) -> bool {
         false
     }

@@ -1,16 +1,17 @@
-//! `$NAME`, `${NAME}` and `${NAME:-default}` in another tool's text.
+//! Parses `$NAME`, `${NAME}` and `${NAME:-default}` in another tool's text.
 
 #[derive(Debug, PartialEq)]
 pub enum Piece<'a> {
     Text(&'a str),
-    /// `rest` is what follows the name inside braces, as `:-default`.
+    /// A variable. `rest` is what follows the name inside braces, such as `:-default`.
     Variable {
         name: &'a str,
         rest: &'a str,
     },
 }
 
-/// `$$` is one `$`, as is a `$` that starts no name.
+/// Splits text into literals and variables. `$$` is a literal `$`, and so is a `$` that is not
+/// followed by a name.
 pub fn pieces(mut text: &str) -> Vec<Piece<'_>> {
     let mut found = Vec::new();
     while let Some((before, after)) = text.split_once('$') {
@@ -34,7 +35,7 @@ fn name_in(text: &str) -> (&str, &str) {
     text.split_at(if text.starts_with(|c: char| c.is_ascii_digit()) { 0 } else { end })
 }
 
-/// The value that `rest` gives a variable that is not set.
+/// Returns the default that `rest` gives an unset variable.
 pub fn default_in(rest: &str) -> Option<&str> {
     rest.strip_prefix(':').unwrap_or(rest).strip_prefix(['-', '='])
 }
@@ -50,7 +51,7 @@ pub fn names(text: &str) -> impl Iterator<Item = &str> {
     variables(text).map(|(name, _)| name)
 }
 
-/// Those that have no default.
+/// Returns the names of the variables that have no default.
 pub fn required(text: &str) -> impl Iterator<Item = &str> {
     variables(text).filter(|(_, rest)| default_in(rest).is_none()).map(|(name, _)| name)
 }

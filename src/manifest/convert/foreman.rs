@@ -1,4 +1,4 @@
-//! The `.foreman` file beside a Procfile, which has defaults for Foreman's options.
+//! Reads the `.foreman` file next to a Procfile, which holds defaults for Foreman's options.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,9 @@ pub const FILE: &str = ".foreman";
 #[derive(Clone, Default)]
 pub struct Options {
     pub port: Option<String>,
-    /// Files of variables, in place of `.env`.
+    /// Environment files to read instead of `.env`.
     pub env: Vec<String>,
-    /// How many of each process run, and with `all` of the rest.
+    /// The instance count of each process. The key `all` covers those not listed.
     formation: BTreeMap<String, u64>,
     unused: Vec<String>,
 }
@@ -44,7 +44,8 @@ impl Options {
         options
     }
 
-    /// Foreman starts none of a process that a formation leaves out.
+    /// Returns a process's instance count. As in Foreman, it is zero if a formation omits the
+    /// process.
     pub fn count(&self, name: &str) -> u64 {
         let stated = self.formation.get(name).or(self.formation.get("all"));
         stated.copied().unwrap_or(self.formation.is_empty().into())

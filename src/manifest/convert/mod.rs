@@ -1,5 +1,5 @@
-//! A first manifest from another tool's file. Whatever cannot be carried over is named, and no
-//! value of `.env` is copied into a command, a variable or a note.
+//! Creates a first manifest from another tool's file. Anything that cannot be converted is reported
+//! in a note, and no value from `.env` is copied into a command, a variable or a note.
 
 mod compose;
 mod dollars;
@@ -38,10 +38,10 @@ use crate::{
 };
 
 const LARGEST: u64 = 4 << 20;
-/// How often mistakes are left out, since leaving out one can bring another to light.
+/// The maximum number of passes that drop invalid fields. Dropping one can reveal another.
 const ROUNDS: usize = 8;
 
-/// Files beside the converted one that its tool would read too.
+/// Files next to the converted one that the other tool would also read.
 const PROCFILE_COMPANIONS: &[&str] = &[".overmind.env"];
 const COMPOSE_COMPANIONS: &[&str] = &[
     "process-compose.override.yaml",
@@ -50,7 +50,7 @@ const COMPOSE_COMPANIONS: &[&str] = &[
     "compose.override.yml",
 ];
 
-/// Something that is left out, or that works in another way than it did.
+/// A note about something that was left out or that behaves differently in trueup.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Note {
     pub subject: String,
@@ -65,21 +65,21 @@ pub struct Conversion {
     taken: BTreeSet<String>,
 }
 
-/// What lies beside the file.
+/// The folder and environment files around the file being converted.
 #[derive(Clone)]
 struct Surroundings {
     folder: Folder,
-    /// The file's folder, from the manifest's. Empty where the two are one.
+    /// The file's folder, relative to the manifest's. Empty if they are the same.
     dir: PathBuf,
-    /// `.env`, or what `.foreman` names in its place, and the variables in there.
+    /// `.env`, or the files that `.foreman` names instead. `dotenv` holds their variables.
     env_files: Vec<String>,
     dotenv: Option<Variables>,
-    /// Those of them whose text has a reference that is filled in.
+    /// The variables whose values contain a reference that gets expanded.
     composed: BTreeSet<String>,
     foreman: foreman::Options,
 }
 
-/// What `file` comes to, and that as the text of a manifest that has no mistakes.
+/// Converts `file`. Returns the conversion and the text of a valid manifest.
 pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), String> {
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
     let text = saved::read(file, LARGEST)
@@ -100,7 +100,8 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     if around.variable("INSTANCE").is_some() {
         converted.note(".env: INSTANCE", "trueup sets it, to the instance's index");
     }
-    // The other tools never run two copies at once, and one may listen on a port that trueup does not know of.
+    // The other tools never run two copies at once, and a process may listen on a port that trueup
+    // does not know about.
     for (address, spec) in &mut converted.tables {
         if address.kind() == service::KIND && !spec.contains_key("port") {
             spec.insert("rollout".to_owned(), json!({ "stop_first": true }));
@@ -116,7 +117,7 @@ fn env_file_field(files: &[String]) -> Option<(String, Value)> {
 }
 
 impl Conversion {
-    /// Whatever the manifest would be refused for is left out, and named.
+    /// Returns the manifest text after dropping, with a note, whatever fails validation.
     fn valid_text(&mut self, folder: &Folder, origin: &str) -> Result<String, String> {
         let kinds = Kinds::new(folder);
         for _ in 0..ROUNDS {
@@ -174,7 +175,8 @@ impl Conversion {
         Ok(address)
     }
 
-    /// The other tools pass on the operator's whole environment, and trueup only a few variables.
+    /// Adds a note for variables that `command` uses but nothing sets. The other tools pass on the
+    /// operator's whole environment; trueup passes only a few variables.
     fn note_unset(&mut self, subject: &str, command: &str, is_set: impl Fn(&str) -> bool) {
         let is_assigned = |name: &str| {
             let mut words = command.split([' ', '\t', '\n', ';', '(', '&', '|']);
@@ -211,7 +213,7 @@ impl Conversion {
     }
 }
 
-/// By trueup, or by the shell.
+/// Returns whether trueup or the shell always sets this variable.
 fn is_always_set(name: &str) -> bool {
     launch::INHERITED.contains(&name) || ["INSTANCE", "PWD", "RANDOM"].contains(&name)
 }
@@ -255,14 +257,14 @@ impl Surroundings {
         self.dotenv.as_ref()?.get(name).map(String::as_str)
     }
 
-    /// A path that starts beside the file, as the manifest has to give it.
+    /// Converts a path relative to the source file into one relative to the manifest.
     fn path(&self, path: &str) -> String {
         let joined = self.dir.join(path);
         let text = joined.to_string_lossy();
         if path.is_empty() { text.trim_end_matches('/').into() } else { text.into() }
     }
 
-    /// What every process has.
+    /// Returns the fields common to every process.
     fn spec(&self) -> Fields {
         let dir =
             (!self.dir.as_os_str().is_empty()).then(|| ("dir".to_owned(), self.path("").into()));

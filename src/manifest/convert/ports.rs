@@ -1,8 +1,8 @@
-//! Which port a command listens on, as far as its words say.
+//! Guesses from a command's arguments which port it listens on.
 
 use std::num::NonZeroU16;
 
-/// The words after which servers take a port, or an address that ends in one.
+/// Arguments that are usually followed by a port, or by an address that ends in one.
 const BEFORE_A_PORT: [&str; 13] = [
     "-p",
     "--port",
@@ -19,12 +19,13 @@ const BEFORE_A_PORT: [&str; 13] = [
     "http.server",
 ];
 
-/// As in `rails server -p 3000`, `gunicorn -b :8000` and `PORT=3000 node app.js`.
+/// Finds the port in commands such as `rails server -p 3000`, `gunicorn -b :8000` and `PORT=3000
+/// node app.js`.
 pub fn listening_port(command: &str) -> Option<u16> {
     let spaced = command.trim_end_matches([';', ' ', '\n']).replace(';', " ; ");
     let words = spaced.split([' ', '\t', '\n', '=']).map(|word| word.trim_matches(['"', '\'']));
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-    // What runs before the server, such as `wait-for-it -p 5432 --`, names other ports.
+    // Use only the last command: earlier ones, such as `wait-for-it -p 5432 --`, name other ports.
     let last = words.rsplit(|word| ["&&", "||", "&", ";", "--"].contains(word)).next()?;
     let flagged = last.windows(2).filter(|pair| BEFORE_A_PORT.contains(&pair[0]));
     let flagged = flagged.chain(words.windows(2).filter(|pair| pair[0] == "PORT"));

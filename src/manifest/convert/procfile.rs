@@ -1,4 +1,4 @@
-//! A Procfile: one `name: command` on each line.
+//! Converts a Procfile, which has one `name: command` per line.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// Heroku runs it to its end before each release.
+/// The process that Heroku runs to completion before each release.
 const RELEASE: &str = "release";
 /// Foreman and Honcho give the first process this port, and each further one 100 more.
 const FIRST_PORT: u16 = 5000;
@@ -45,7 +45,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         } else if around.foreman.count(name) > 1 {
             script = format!("export PORT=$(({foremans} + INSTANCE)); {script}");
         } else {
-            // It may listen there or not, so it gets no health check.
+            // The process may not listen on this port, so it gets no health check.
             env.insert("PORT".to_owned(), foremans.to_string());
             portless.push(name);
         }
@@ -84,7 +84,8 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     Ok(converted)
 }
 
-/// Foreman and Honcho fill in no reference in `.env`, and neither does trueup in a secret.
+/// Returns `env` entries that keep `.env` values unexpanded. Foreman and Honcho do not expand
+/// references in `.env`, and trueup does not expand them in a secret.
 fn as_written(around: &Surroundings, converted: &mut Conversion) -> Variables {
     let is_secret = around.env_files == [".env"];
     let note = if is_secret {
@@ -99,7 +100,7 @@ fn as_written(around: &Surroundings, converted: &mut Conversion) -> Variables {
     names.map(|name| (name.clone(), format!("${{{{ secret.{name} }}}}"))).collect()
 }
 
-/// Each name with its command.
+/// Returns each process's name and command.
 fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &'a str)>, String> {
     let (mut processes, mut lines) = (Vec::new(), BTreeMap::new());
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
@@ -143,7 +144,8 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
     Ok(processes)
 }
 
-/// A comment stays where it takes a shell to tell whether it is one, and does no harm there.
+/// Strips a trailing comment. If only a shell could tell whether `#` starts one, the text is kept,
+/// which is harmless.
 fn uncommented(command: &str) -> &str {
     let before_each = command.match_indices('#').map(|(at, _)| &command[..at]);
     let mut before_each = before_each.filter(|before| before.ends_with([' ', '\t']));

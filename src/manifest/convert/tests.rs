@@ -72,7 +72,7 @@ fn around() -> Surroundings {
     }
 }
 
-/// The manifest's text, or its mistakes.
+/// Returns the manifest's text, or its validation errors.
 fn checked(converted: &Conversion) -> Result<String, String> {
     let (folder, text) =
         (Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap(), converted.text("it"));

@@ -1,4 +1,5 @@
-//! YAML with each scalar as it is spelled, since `0755`, `3.10` and `off` are text to a process.
+//! Reads YAML keeping each scalar as written, because `0755`, `3.10` and `off` are plain text to a
+//! process.
 
 use std::fmt;
 
@@ -10,12 +11,12 @@ use serde_json::{Map, Value};
 
 use crate::model::text::look_alike_in;
 
-/// Those of the parser.
+/// The message for exceeding the YAML parser's limits.
 const TOO_LARGE: &str = "it is too large to convert: the limits are 250,000 keys and values with its aliases filled in, and 64 levels of nesting";
 
-/// Holds only mappings, lists, text and null.
+/// Parses YAML into a value that contains only mappings, lists, strings and null.
 pub fn read(text: &str) -> Result<Value, String> {
-    // Hundreds of processes may well share one anchor.
+    // Hundreds of processes may legitimately share one anchor.
     let options = || serde_saphyr::options! { budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false } };
     let spelled = serde_saphyr::from_str_with_options(text, options()).and_then(|typed: Value| {
         serde_saphyr::with_deserializer_from_str_with_options(text, options(), |again| {
@@ -32,7 +33,7 @@ pub fn read(text: &str) -> Result<Value, String> {
     })
 }
 
-/// Reads a value again, knowing from the first reading where the scalars are.
+/// Deserialises a value a second time, reading as strings the scalars that the first pass found.
 struct Spelled<'a>(&'a Value);
 
 impl<'de> DeserializeSeed<'de> for Spelled<'_> {
@@ -73,7 +74,7 @@ impl<'de> Visitor<'de> for Spelled<'_> {
     }
 }
 
-/// What a scalar says where a flag is wanted, in YAML 1.1's words too.
+/// Interprets a scalar as a boolean, accepting YAML 1.1 spellings too.
 pub fn flag(value: &Value) -> Option<bool> {
     match &*value.as_str()?.to_lowercase() {
         "true" | "yes" | "on" | "y" => Some(true),

@@ -1,4 +1,4 @@
-//! How two sets of fields differ, and the merge of three.
+//! Diffs and three-way merges of fields.
 
 use std::collections::BTreeSet;
 
@@ -16,14 +16,15 @@ pub struct Difference {
     pub to: Option<Value>,
 }
 
-/// Differences field by field, under dotted names. Tables are entered; lists are single values.
+/// Returns the differences field by field, under dotted names. Recurses into tables; lists are
+/// single values.
 pub fn diff(from: &Fields, to: &Fields) -> Vec<Difference> {
     let mut found = Vec::new();
     diff_under("", from, to, &mut found);
     found
 }
 
-/// Every value, under its dotted name.
+/// Returns every value under its dotted name.
 pub fn flatten(fields: &Fields) -> Fields {
     diff(&Fields::new(), fields).into_iter().filter_map(|it| Some((it.field, it.to?))).collect()
 }
@@ -47,12 +48,12 @@ fn diff_under(prefix: &str, from: &Fields, to: &Fields, found: &mut Vec<Differen
     }
 }
 
-/// The value as a table, where an unset one counts as empty.
+/// Returns the value as a table. An unset value counts as an empty table.
 fn table(value: Option<&Value>) -> Option<Fields> {
     value.map_or(Some(Fields::new()), |value| value.as_object().map(Fields::from))
 }
 
-/// Carries what changed from `base` to `edited` over to `live`, whose other fields stay.
+/// Applies the changes from `base` to `edited` to `live`, keeping the other fields of `live`.
 pub fn merge(base: &Fields, edited: &Fields, live: &Fields) -> Fields {
     let mut merged = live.clone();
     for key in base.keys().chain(edited.keys()) {
@@ -81,7 +82,7 @@ pub struct Clash {
     pub theirs: Option<Value>,
 }
 
-/// Where [`merge`] would carry a change of mine over one of theirs.
+/// Returns the fields in which [`merge`] would overwrite a change in `theirs` with one in `mine`.
 pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
     let mut found = Vec::new();
     for key in base.keys().chain(mine.keys()).collect::<BTreeSet<_>>() {
@@ -101,8 +102,8 @@ pub fn clashes(base: &Fields, mine: &Fields, theirs: &Fields) -> Vec<Clash> {
     found
 }
 
-/// How a real thing differs from what is wanted of it. Only the fields that are wanted count,
-/// since servers add their own, inside lists too.
+/// Returns how a resource differs from its desired value. Only the desired fields are compared,
+/// because servers add their own, even inside lists.
 pub fn drift(field: &str, wanted: &Value, found: Option<&Value>) -> Vec<Difference> {
     match (wanted, found) {
         (Value::Object(wanted), Some(Value::Object(found))) => (wanted.iter())
@@ -133,7 +134,8 @@ pub fn drift(field: &str, wanted: &Value, found: Option<&Value>) -> Vec<Differen
 }
 
 impl Difference {
-    /// With each value cut to about `longest` characters, from just before the place where they part.
+    /// Truncates each value to about `longest` characters, starting just before their first
+    /// difference.
     #[must_use]
     pub fn abridged(self, longest: usize) -> Self {
         let [from, to] =

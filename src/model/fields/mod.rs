@@ -1,4 +1,4 @@
-//! The untyped form of a spec, of inputs and of outputs, and what can be done with any of them.
+//! The untyped form of specs, inputs and outputs, and the operations on it.
 
 mod compare;
 mod texts;
@@ -13,7 +13,7 @@ pub use texts::{map_all_text, map_text, mention, rewrite};
 
 use super::Fields;
 
-/// The fields of a struct. Anything that is not an object has none.
+/// Converts a struct to fields. Anything that is not an object gives no fields.
 pub fn of(value: &impl Serialize) -> Fields {
     match serde_json::to_value(value) {
         Ok(Value::Object(fields)) => fields.into(),
@@ -27,7 +27,7 @@ pub fn parse<T: DeserializeOwned>(fields: &Fields) -> Result<T, String> {
         .map_err(|error: serde_json::Error| error.to_string())
 }
 
-/// In a list, a key is an item's number.
+/// Returns the value at `path`. In a list, the key is the item's index.
 pub fn get<'a>(fields: &'a Fields, path: &[impl AsRef<str>]) -> Option<&'a Value> {
     let (first, rest) = path.split_first()?;
     rest.iter().try_fold(fields.get(first.as_ref())?, |value, key| match value {
@@ -36,7 +36,7 @@ pub fn get<'a>(fields: &'a Fields, path: &[impl AsRef<str>]) -> Option<&'a Value
     })
 }
 
-/// Sets the field at `path`, making tables on the way; `None` removes it.
+/// Sets the field at `path`, creating tables as needed; `None` removes it.
 pub fn set(fields: &mut Fields, path: &[impl AsRef<str>], value: Option<Value>) {
     let Some((first, rest)) = path.split_first() else { return };
     let key = first.as_ref();
@@ -57,14 +57,14 @@ pub fn set(fields: &mut Fields, path: &[impl AsRef<str>], value: Option<Value>) 
     }
 }
 
-/// `base`, with each field of `over` in place of its own. Tables are not entered.
+/// Returns `base` with each field of `over` replacing its own. Does not recurse into tables.
 pub fn overlaid(base: &Fields, over: Fields) -> Fields {
     let mut all = base.clone();
     all.extend(over);
     all
 }
 
-/// About how many bytes its names and values take.
+/// Returns the approximate size of the names and values, in bytes.
 pub fn size(fields: &Fields) -> u64 {
     fn of_field((name, value): (&String, &Value)) -> usize {
         name.len() + of_value(value)
@@ -80,7 +80,8 @@ pub fn size(fields: &Fields) -> u64 {
     fields.iter().map(of_field).sum::<usize>() as u64
 }
 
-/// Of what a server or a script says, which is stored inside outputs and so deeper than a spec.
+/// Whether a value from a server or a script is nested too deeply. It is stored inside outputs, and
+/// so at a greater depth than a spec.
 pub fn is_too_deep(value: &Value) -> bool {
     fn exceeds(value: &Value, levels: usize) -> bool {
         match value {
@@ -109,7 +110,7 @@ pub fn is_among(field: &str, outers: &[&str]) -> bool {
     outers.iter().any(|outer| is_under(field, outer))
 }
 
-/// A value as an operator reads it: text bare, anything else as JSON.
+/// Formats a value for display: a string without quotes, anything else as JSON.
 pub fn show(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

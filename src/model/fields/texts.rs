@@ -1,10 +1,10 @@
-//! Finding and replacing the texts in fields, however deep.
+//! Finds and replaces strings in fields, at any depth.
 
 use serde_json::Value;
 
 use crate::model::Fields;
 
-/// Whether this is part of any text in them, however deep.
+/// Whether any string in `fields`, at any depth, contains `part`.
 pub fn mention(fields: &Fields, part: &str) -> bool {
     fn within(value: &Value, part: &str) -> bool {
         match value {
@@ -19,7 +19,8 @@ pub fn mention(fields: &Fields, part: &str) -> bool {
 
 type Rewriter<'a> = dyn FnMut(&str, &str) -> Result<Value, String> + 'a;
 
-/// Replaces each text, given its field's dotted name and itself. Items of lists are named by number.
+/// Replaces each string with the result of `change`, which gets the field's dotted name and the
+/// string. List items are named by index.
 pub fn rewrite(fields: &Fields, change: &mut Rewriter) -> Result<Fields, String> {
     rewrite_table("", fields, change)
 }

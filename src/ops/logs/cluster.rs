@@ -1,4 +1,4 @@
-//! The logs of a service's allocations or pods.
+//! Reads the logs of a service's allocations or pods.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -20,14 +20,14 @@ use crate::{
     store::{State, keys},
 };
 
-/// With no more for this long, all that there is counts as read.
+/// After this long without output, the existing log counts as fully read.
 const QUIET: Duration = Duration::from_millis(400);
-/// Between two looks for new instances.
+/// How often to check for new instances.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// In bytes, of a line that has yet to end.
+/// The most bytes to buffer for an unterminated line.
 const LONGEST: usize = 64 << 10;
 
-/// A stream's next lines, or why it has none.
+/// A stream's next lines, or its error.
 type Piece = (Address, Result<Vec<Vec<u8>>, String>);
 
 fn by_lines(
@@ -51,7 +51,8 @@ fn by_lines(
     output.map(Some).chain(ended).map(split).boxed()
 }
 
-/// Clusters keep no time with a line, so each bears that of its arrival.
+/// Streams a cluster's logs to `sink`. Clusters do not timestamp lines, so each gets its arrival
+/// time.
 pub async fn read(
     stack: &Stack,
     place: &Place,

@@ -1,4 +1,4 @@
-//! The logs in this folder.
+//! Reads the log files in this folder.
 
 use std::{fs, ops::ControlFlow, path::PathBuf, time::Duration};
 
@@ -11,10 +11,10 @@ use crate::{
     secrets::Reader,
 };
 
-/// Between two looks while following.
+/// The poll interval while following.
 const PAUSE: Duration = Duration::from_millis(50);
 
-/// With no subject, of the agent. Reading blocks.
+/// Reads the logs of `subject`, or the agent's log if it is `None`. File reads block the thread.
 pub async fn read(
     stack: &Stack,
     subject: Option<&Address>,
@@ -49,7 +49,7 @@ pub async fn read(
         if !merge.look().map_err(failed)? {
             tokio::time::sleep(PAUSE).await;
         }
-        // A secret may have been rotated, or come into use.
+        // Reload the secrets to mask: one may have been rotated or newly used.
         if round % 20 == 0
             && let Ok(fresh) = stack.vault(Reader::Command).await
         {

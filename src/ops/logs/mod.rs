@@ -1,4 +1,5 @@
-//! `logs`: what a record's processes have written, wherever they run, merged and safe to show.
+//! The `logs` operation: merges the output of a record's processes, wherever they run, and makes it
+//! safe to display.
 
 mod cluster;
 mod files;
@@ -23,48 +24,51 @@ use crate::{
     store::{Range, State, keys},
 };
 
-/// In characters. It is well below what is read of a line, so no secret is cut before it is masked.
+/// The limit on a displayed line. It is well below the length that is read, so no secret is cut
+/// before it is masked.
 const LONGEST_LINE: usize = 16 << 10;
-/// Stands for the agent's own log, unless a record has that name.
+/// The name of the agent's own log, unless a record has that name.
 const AGENT: &str = "agent";
-/// Of each place's earlier lines, unless more are asked for. They go through the store.
+/// The default number of existing lines fetched from each host or cluster. They travel through the
+/// store.
 const MOST_FROM_AFAR: usize = 10_000;
-/// For which a follower waits for all places' earlier lines, to put them in order.
+/// When following, how long to wait for the existing lines of every host and cluster, so that they
+/// can be sorted.
 const GATHER_FOR: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LogLine {
-    /// None for the agent.
+    /// `None` for the agent's log.
     pub address: Option<Address>,
     pub index: Option<u32>,
     pub at: Timestamp,
     pub text: String,
-    /// The same with its colours, where it has any, and no secret that they could hide from the mask.
+    /// The text with its colour codes, if it has any and they cannot hide a secret from the mask.
     #[serde(skip)]
     pub coloured: Option<String>,
 }
 
 impl LogLine {
-    /// One of trueup's own, among those of `address`.
+    /// Creates a line from trueup itself, shown among the lines of `address`.
     fn remark(address: &Address, text: &str) -> Self {
         let (index, at, text) = (address.index(), clock::now(), format!("… {text}"));
         Self { address: Some(address.clone()), index, at, text, coloured: None }
     }
 }
 
-/// What one machine is asked for.
+/// A request for logs from one machine.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Wanted {
     subject: Address,
-    /// In place of its own files.
+    /// The cluster to read from, instead of the machine's own files.
     cluster: Option<Place>,
     tail: usize,
     follow: bool,
 }
 
-/// Gives each line of the record or instance that `name` stands for, until `give` has had enough.
-/// With `follow` it goes on to those that are yet to come, of new instances too.
+/// Passes the lines of the record or instance called `name` to `emit` until it returns `Break`.
+/// With `follow`, continues with new lines, including those of new instances.
 pub async fn logs(
     stack: &Stack,
     name: &str,
@@ -110,7 +114,8 @@ pub async fn logs(
     failures.map_or(Ok(()), |why| Err(Error::Failed(format!("some logs are missing: {why}"))))
 }
 
-/// A deleted record's logs stay.
+/// Resolves `name`, including deleted records, whose logs are kept. Returns `None` for the agent's
+/// log.
 async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
     let (record, index) = lookup::split_index(name)?;
     let present = lookup::find(stack, record, Some(service::KIND)).await;
@@ -122,7 +127,8 @@ async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
     Ok(Some(index.map_or(address.clone(), |index| address.with_part(index))))
 }
 
-/// Each machine that has some of the logs, with the cluster from which it gets them, if it does.
+/// Returns each machine that has some of the logs, with the cluster that it reads them from, if
+/// any.
 async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<Place>)>> {
     let root = subject.root();
     let mut ranges = keys::of_kinds([crate::providers::cluster::KIND].into_iter());
@@ -137,7 +143,7 @@ async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<
         }
         None => state.family(&root).flat_map(|entry| entry.places()).chain(wanted).collect(),
     };
-    // One folder may be a host and a machine.
+    // One folder may be both a host and a machine, so deduplicate.
     let mut sources = BTreeMap::new();
     for place in places {
         let (keeper, cluster) =
@@ -152,7 +158,8 @@ async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<
     Ok(sources.into_values().collect())
 }
 
-/// While following, a place that fails is said to be missing, and tried again.
+/// Streams one machine's logs to `sink`. When following, a failure is reported as a log line and
+/// retried.
 async fn pour(
     stack: &Stack,
     relay: &Relay,
@@ -181,7 +188,8 @@ async fn pour(
     }
 }
 
-/// An empty batch says that all there is so far has been given.
+/// Streams the logs that this machine can read. An empty batch means that all lines so far have
+/// been sent.
 pub async fn read_here(
     stack: &Stack,
     wanted: Wanted,
@@ -206,7 +214,7 @@ pub async fn read_here(
     os::blocking(read).await.map_err(|error| error.to_string())
 }
 
-/// The earlier lines of all in the order of their times, and then each as it comes.
+/// Emits the existing lines of all sources sorted by time, then new lines as they arrive.
 async fn merge(
     mut receivers: Vec<Receiver<Vec<LogLine>>>,
     (tail, follow): (Option<usize>, bool),
@@ -231,7 +239,7 @@ async fn merge(
     let mut later = stream::select_all(receivers.into_iter().map(each));
     let mut flow = give(&earlier[skipped..]);
     while flow.is_continue() {
-        // The giver gets to say that it has had enough, also while nothing comes.
+        // Call `emit` even when nothing arrives, so that it can ask to stop.
         match timeout_at(Instant::now() + RETRY_AFTER, later.next()).await {
             Ok(None) => return,
             batch => flow = give(&batch.ok().flatten().unwrap_or_default()),

@@ -30,7 +30,7 @@ use crate::{
 #[derive(Serialize, Deserialize)]
 pub struct Call {
     pub id: Id,
-    /// The caller's.
+    /// The caller's lease.
     pub lease: Id,
     pub order: Order,
 }
@@ -49,13 +49,13 @@ impl Call {
 #[serde(rename_all = "snake_case")]
 pub enum Order {
     Errand(Box<Errand>),
-    /// What a balancer has in a route's pool.
+    /// Reads the members of a route's pool from a balancer.
     Pool {
         address: Address,
         link: Box<Link>,
         limit: Duration,
     },
-    /// Whether a balancer answers.
+    /// Checks that a balancer responds.
     Ping {
         address: Address,
         spec: Box<balancer::Spec>,
@@ -67,7 +67,7 @@ pub enum Order {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
-    /// With how far it has come.
+    /// The agent has taken the call. Holds its latest progress note.
     Taken(Option<String>),
     Done(Result<Value, Fault>),
 }

@@ -1,4 +1,4 @@
-//! The caller's side.
+//! The caller's side of remote calls.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -21,38 +21,39 @@ use crate::{
     store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
 };
 
-/// For which an agent that is only just starting is waited for.
+/// How long to wait for an agent that is still starting.
 pub const GRACE: Duration = Duration::from_secs(2);
-/// An agent that is up takes a call at once.
+/// How long to wait for a call to be taken. A running agent takes it immediately.
 const TAKEN_WITHIN: Duration = Duration::from_secs(10);
-/// On top of a call's own limit, for its way there and back.
+/// Time added to a call's own timeout for the round trip.
 const SLACK: Duration = Duration::from_secs(10);
-/// For which the store may be out of reach while a call is being worked on.
+/// How long the store may be unreachable while a call is running.
 const OUTAGE: Duration = Duration::from_secs(30);
 
-/// It writes nothing until something has to be done elsewhere.
+/// Sends calls to other machines' agents. Writes nothing to the store until the first call.
 pub struct Relay {
     stack: Stack,
-    /// That of an operation, so that its calls end with its claims.
+    /// The operation's session, if there is one, so that its calls end together with its claims.
     session: OnceCell<Arc<Session>>,
     line: OnceCell<Line>,
-    /// Answers that have been read. They go with the next call, or with the lease.
+    /// The keys of answers already read. They are removed with the next call, or when the lease
+    /// ends.
     spent: Mutex<Vec<String>>,
 }
 
-/// One watch for all calls.
+/// The watch shared by all calls.
 struct Line {
     board: watch::Receiver<Board>,
     opened: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
-/// The agents that are up, and their answers.
+/// The running agents and their answers.
 #[derive(Default)]
 struct Board {
     revision: Revision,
     items: BTreeMap<String, Item>,
-    /// Why the store has been out of reach for too long.
+    /// The error, once the store has been unreachable for too long.
     broken: Option<String>,
 }
 
@@ -100,7 +101,7 @@ impl Relay {
         Self { stack: stack.clone(), session, line: OnceCell::new(), spent: Mutex::default() }
     }
 
-    /// For one that has a session of its own.
+    /// Closes the session. Call this only on a relay that has its own session.
     pub async fn close(self) {
         if let Some(session) = self.session.get() {
             session.close().await;
@@ -136,7 +137,8 @@ impl Relay {
         Ok((session, self.line.get_or_try_init(line).await?))
     }
 
-    /// Returns once the agent has taken the call. Where this fails for sure, it never will.
+    /// Places a call and returns once the agent has taken it. After a `Fault::Failed`, the agent
+    /// never will.
     async fn place(
         &self,
         place: &Place,
@@ -167,13 +169,13 @@ impl Relay {
         if session.commit(withdrawal).await.map_err(unsure)? != Commit::Rejected {
             return Err(silent());
         }
-        // It has been taken after all. The board has that once it has any later commit.
+        // The call was taken after all. The watch has seen that once it has seen any later commit.
         let later = session.commit(Txn::default()).await.map_err(unsure)?.revision();
         drop(board.wait_for(|it| Some(it.revision) >= later || it.broken.is_some()).await);
         Ok((call, board))
     }
 
-    /// The result, where it has come, or else how far the work is.
+    /// Returns the result if it has arrived, and otherwise the latest progress note.
     fn look<T: DeserializeOwned>(
         &self,
         place: &Place,
@@ -221,7 +223,7 @@ impl Relay {
         }
     }
 
-    /// Has a question answered wherever it has to be, which may be here.
+    /// Runs a query on the machine that serves `place`, which may be this one.
     pub async fn ask<T: DeserializeOwned>(
         &self,
         place: &Place,
@@ -235,7 +237,7 @@ impl Relay {
         serde_json::from_value(answer).map_err(|error| error.to_string())
     }
 
-    /// Passes on the lines that the agent there reads, until they end or nobody wants more.
+    /// Forwards the log lines that the remote agent reads, until they end or `sink` is closed.
     pub async fn logs(
         &self,
         place: &Place,

@@ -1,4 +1,4 @@
-//! The agent's side.
+//! The agent's side of remote calls.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -20,17 +20,17 @@ use crate::{
     store::{Commit, Compare, Item, Mirror, Range, Result, Session, StoreError, Txn},
 };
 
-/// Between two notes of a step's progress.
+/// The minimum interval between progress notes for a step.
 const NOTE_EVERY: Duration = Duration::from_millis(300);
-/// For which a result is offered to a store that cannot be reached.
+/// How long to keep trying to write a result to an unreachable store.
 const OFFERED_FOR: Duration = Duration::from_mins(10);
-/// In bytes, of the lines that go through the store at once.
+/// The most bytes of log lines sent through the store at once.
 const BATCH: usize = 64 << 10;
-/// Between two signs of life of a quiet log, by which it is noticed that its reader has gone.
+/// The heartbeat interval for a quiet log. The heartbeat detects that the reader has left.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// At each address whose step is not safe to repeat, the last one that has succeeded here, for when
-/// its caller has died without storing that. It is locked while a step runs.
+/// The last successful step on this machine for each address whose steps are not safe to repeat, in
+/// case the caller died before storing the result. Each slot is locked while a step runs.
 static SUCCESSES: Mutex<BTreeMap<Address, Arc<tokio::sync::Mutex<Option<Success>>>>> =
     Mutex::new(BTreeMap::new());
 
@@ -42,7 +42,8 @@ async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Resu
     let is_tracked = entry.owns.is_none() && !matches!(act, Act::Read);
     let slot =
         is_tracked.then(|| SUCCESSES.lock().entry(entry.address.clone()).or_default().clone());
-    // A script is waited for. A task may run for hours, and its provider says so instead.
+    // Wait for a running script. A task may run for hours, so its provider reports that it is
+    // running instead.
     let mut last = match &slot {
         Some(slot) if stack.kinds.runs_once(&entry.address) => slot.try_lock().ok(),
         Some(slot) => Some(
@@ -70,7 +71,8 @@ async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Resu
     Ok(reply)
 }
 
-/// All orders but those for logs. Secrets come from this machine's `.env`, and are masked here.
+/// Performs any order except a log request. Secrets come from this machine's `.env` and are masked
+/// here.
 pub async fn perform(
     stack: &Stack,
     order: Order,
@@ -136,7 +138,8 @@ pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<(
     offer(stack, &call, result).await
 }
 
-/// It goes past the agent's session, whose lease may have ended during long work.
+/// Writes the call's result. Bypasses the agent's session, whose lease may have expired during long
+/// work.
 async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Result<()> {
     let done = |result| {
         Arc::new(
@@ -147,7 +150,7 @@ async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Resu
     loop {
         match stack.store.commit(txn.clone()).await {
             Ok(_) => return Ok(()),
-            // Nobody waits for it any more.
+            // The caller is no longer waiting.
             Err(StoreError::LeaseEnded) => {
                 let gone = Txn::default().remove(call.answer_key()).clone();
                 return stack.store.commit(Arc::new(gone)).await.map(drop);
@@ -180,7 +183,8 @@ async fn send_logs(
             }
             Ok::<_, StoreError>(())
         };
-        // An empty batch says that all there is has been read, which is news only once.
+        // An empty batch means that the log has been read to its end. Send that once, then only as
+        // a heartbeat.
         let mut told = None::<Instant>;
         while let Some(lines) = timeout(HEARTBEAT, batches.recv()).await.unwrap_or(Some(Vec::new()))
         {

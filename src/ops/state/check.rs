@@ -1,4 +1,4 @@
-//! `state verify`, of the store or of an export.
+//! The `state verify` operation, for the store or an export.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::{
     store::{State, keys},
 };
 
-/// Far beyond any real count, and far from where counting on would overflow.
+/// An upper bound far above any real counter, and far below where incrementing would overflow.
 pub const HIGHEST_COUNT: u64 = 1 << 53;
 
 #[derive(Debug, Serialize)]
@@ -32,7 +32,7 @@ impl Report {
         Self { ok: faults.is_empty(), records, resources, faults }
     }
 
-    /// `3 records, 4 resources, no faults`.
+    /// Summarises the report, such as `3 records, 4 resources, no faults`.
     pub fn tally(&self) -> String {
         let faults =
             if self.ok { "no faults".to_owned() } else { counted(self.faults.len(), "fault") };
@@ -80,8 +80,8 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
     found
 }
 
-/// Each record bears a value for each of its variables. After a change that was cut off between two
-/// of its commits that may be the earlier one, until the next apply.
+/// Checks that each record has a value for each of its variables. After an interrupted multi-commit
+/// change, that may be the old value until the next apply.
 fn unpinned_vars(records: &[Record]) -> Vec<Flaw> {
     let mut found = Vec::new();
     for record in records {
@@ -95,7 +95,7 @@ fn unpinned_vars(records: &[Record]) -> Vec<Flaw> {
     found
 }
 
-/// Why no step could be taken on an entry.
+/// Returns the reasons why no step could run on an entry.
 fn unusable(kinds: &Kinds, entry: &Entry) -> Vec<String> {
     let Some((kind, editor)) =
         kinds.get(entry.address.kind()).and_then(|kind| Some((kind, kind.editor()?)))

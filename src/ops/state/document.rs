@@ -1,4 +1,5 @@
-//! The whole state as one JSON document. These fields are a format that users keep files in.
+//! The export format: the whole state as one JSON document. Users keep files in this format, so its
+//! fields must stay stable.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,7 +22,7 @@ use crate::{
     store::{Item, Range, State, keys, keys::FORMAT},
 };
 
-/// It is read into memory whole.
+/// The size limit of an export, which is read into memory whole.
 pub const LARGEST_EXPORT: u64 = 4 << 30;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,21 +51,21 @@ pub struct Export {
 pub struct Exported {
     #[serde(flatten)]
     pub record: Record,
-    /// An import gives the record a new one.
+    /// The record's revision in the exported store. An import assigns a new one.
     #[serde(default)]
     revision: Revision,
 }
 
-/// Never their values.
+/// The names and fingerprints of secrets, never their values.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
-    /// Names the key, which is not in an export.
+    /// The id of the stack's key. The key itself is not exported.
     #[serde(default)]
     pub key_id: Option<String>,
-    /// Only in format 1.
+    /// The key itself. Present only in format 1.
     #[serde(default, skip_serializing)]
     pub key: Option<String>,
-    /// Each with the fingerprints of its last few values.
+    /// Each secret's name, with the fingerprints of its last few values.
     pub names: BTreeMap<String, Vec<String>>,
 }
 
@@ -73,7 +74,7 @@ pub struct Resource {
     pub address: Address,
     #[serde(default)]
     generation: Generation,
-    /// Of a step in flight, like `owner` and `since`.
+    /// `status`, `owner` and `since` describe the step in flight, if any.
     status: Option<StepStatus>,
     owner: Option<Owner>,
     since: Option<Timestamp>,
@@ -82,10 +83,10 @@ pub struct Resource {
     dependencies: BTreeSet<Address>,
     #[serde(default)]
     inputs: Fields,
-    /// With what the last read has added or changed.
+    /// The outputs, including what the last read added or changed.
     #[serde(default)]
     outputs: Fields,
-    /// Without that, where it makes a difference.
+    /// The outputs as applied, if they differ from `outputs`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     applied_outputs: Option<Fields>,
     #[serde(default)]
@@ -164,7 +165,7 @@ impl Resource {
     }
 }
 
-/// All that an export, a check or an import has to read.
+/// Returns the key ranges that an export, a verify or an import must read.
 pub fn ranges() -> Vec<Range> {
     let history = [keys::CHANGES, keys::VERDICTS, keys::DEEDS];
     [keys::everything(), keys::under(&history), keys::under(&keys::INDEXES)].concat()
@@ -209,7 +210,7 @@ impl Export {
         }
     }
 
-    /// Whether a folder needs the stack's key to make full use of it.
+    /// Returns whether a folder needs the stack's key to make full use of this export.
     pub fn needs_key(&self) -> bool {
         let has_digest = |it: &Exported| it.record.extra.contains_key(service::ENV_FILE_DIGEST);
         !self.secrets.names.is_empty()
@@ -217,7 +218,7 @@ impl Export {
             || self.resources.iter().any(|it| !seal::all_in(&it.outputs).is_empty())
     }
 
-    /// Of the store that it came from.
+    /// Returns the highest revision of the store that the export came from.
     pub fn highest_revision(&self) -> Revision {
         let past = self.history.iter().filter_map(|judged| judged.change.revision);
         self.records.iter().map(|record| record.revision).chain(past).max().unwrap_or_default()
@@ -228,11 +229,11 @@ impl Export {
     }
 }
 
-/// As of one revision.
+/// Exports the state as of one revision.
 pub async fn export(stack: &Stack) -> Result<Export> {
     let items = stack.store.list(&ranges()).await?.items;
     let mut state = State::of(&items)?;
-    // A store of format 1 stays as it is, and its export is as that of the migrated one.
+    // A format 1 store is left unchanged, but is exported as if it had been migrated.
     if state.key_id.is_none() && state.name.is_some() {
         let vault = Sealer::open(stack, []).await?.vault;
         vault.keys.save(&stack.folder).map_err(|it| {

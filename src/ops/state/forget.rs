@@ -1,4 +1,4 @@
-//! `state forget`: letting go of entries, with the real things left as they are.
+//! The `state forget` operation: stops managing entries and leaves their resources as they are.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,8 @@ use crate::{
     store::{State, Stored, Txn, keys},
 };
 
-/// Gives up on the balancers that a route is leaving, if `address` is such a route. The agent keeps
-/// trying those, so its claim is taken from it.
+/// If `address` is a route with bindings that are being deleted, forgets those bindings. The agent
+/// keeps retrying them, so its claims are removed too.
 async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result<Option<Summary>> {
     let is_going = |link: &&Stored<Entry>| {
         address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
@@ -38,7 +38,7 @@ async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result
         .map(Some)
 }
 
-/// With `only_old`, the newest copy and the record stay.
+/// Forgets the named resource or host. With `only_old`, the newest copy and the record are kept.
 pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary> {
     let machine = name.parse::<Address>().ok().filter(|address| address.kind() == MACHINE);
     let (mut state, address) = match machine {
@@ -73,7 +73,7 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
     take_in_hand(run, &state, &address, &mut summary.warnings).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
     record.map_or(Ok(()), |record| refuse_if_protected(record))?;
-    // An update in flight is no replacement, and the copy beside it no old one.
+    // An update in flight is not a replacement, so the copy next to it is not an old one.
     let is_updating =
         state.entry(&address).is_some_and(|new| new.status() == Some(StepStatus::Updating));
     let kept = if only_old { 1 + usize::from(is_updating) } else { 0 };
@@ -106,8 +106,8 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
     conclude(run, batch, address, summary).await
 }
 
-/// Drops the entries that an agent keeps there, and tells how many. It takes a commit for each
-/// address, the parts first.
+/// Removes the agent-managed entries on a host or cluster and returns how many there were. Uses one
+/// commit per address, parts first.
 async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<usize> {
     let is_there = |state: &State, address: &Address| {
         let is_kept =

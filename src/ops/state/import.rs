@@ -1,4 +1,4 @@
-//! `state import`: an export in place of the records and the snapshot.
+//! The `state import` operation: replaces the records and the snapshot with an export.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,7 +32,7 @@ use crate::{
     store::{Compare, Item, State, Txn, keys},
 };
 
-/// How often it is tried while others keep writing.
+/// The maximum number of attempts while others keep writing.
 const TRIES: u32 = 8;
 
 type Entries = BTreeMap<EntryId, Entry>;
@@ -49,7 +49,7 @@ fn refuse(flaws: &[Flaw]) -> Result<()> {
     )))
 }
 
-/// The export in `text`, if it is sound.
+/// Parses and verifies the export in `text`.
 pub fn checked(kinds: &Kinds, text: &str) -> Result<Export> {
     let export = Export::parse(text)?;
     refuse(&check::of_export(kinds, &export).faults).map(|()| export)
@@ -58,7 +58,8 @@ pub fn checked(kinds: &Kinds, text: &str) -> Result<Export> {
 pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let stack = run.stack;
     let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
-    // Then what runs here is as the export has it, whatever this store remembers from earlier.
+    // If the stack is moving in from another store, the export describes what runs here, whatever
+    // this store remembers from earlier.
     let is_moving_in = stack.left_in(false).await?.is_some();
     let strangers = moving::strangers(stack, export)?;
 
@@ -93,12 +94,12 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         for section in [keys::RECORDS, keys::ENTRIES, keys::CLAIMS, keys::CHANGES] {
             txn.require(Compare::NoneNewer(section.to_owned(), state.revision));
         }
-        // Those compares see no removal.
+        // The compares above do not detect removed keys.
         for (id, entry) in &state.entries {
             txn.expect(keys::entry(id), Some(entry.revision));
         }
         summary.touched = write_snapshot(&mut batch.parts, &state, &entries);
-        // None of these bears on another, so they can be split anywhere.
+        // These writes are independent, so they can be split across commits anywhere.
         let mut rest = Txn::default();
         write_sightings(&mut rest, &state, export);
         write_index(&mut rest, &listing.items, verify::index(&all_records, &all_entries));
@@ -130,10 +131,10 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
                 editor.abandon(entry).await;
             }
         }
-        // Only an agent stops the processes that the new state does not know of.
+        // Only an agent can stop the processes that the new state does not know about.
         if !roster::all(&stack.folder).is_empty() {
             stack.location.take_over(&stack.folder)?;
-            // One that runs for another store has to make way.
+            // An agent that is running for another store must be replaced.
             let is_another = is_moving_in || own_agent(&state, &stack.here).is_none();
             summary.warnings.extend(stack.summon(is_another).await.err());
         }
@@ -150,7 +151,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     Err(Error::Conflict("the stack is busy: others keep writing to it".to_owned()))
 }
 
-/// Where nothing was ever applied and the manifest gives no name, any stack may move in.
+/// Refuses an export of a stack with another name. If nothing was ever applied and the manifest has
+/// no name, any stack is accepted.
 pub fn refuse_if_foreign(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
     match ours {
         Some(name) if ours != theirs => Err(Error::Invalid(format!(
@@ -190,7 +192,7 @@ fn imported_records(kinds: &Kinds, export: &Export) -> BTreeMap<Address, Record>
     export.records.iter().map(|e| (e.record.address.clone(), imported(&e.record))).collect()
 }
 
-/// A record that is as it was keeps its revision.
+/// Returns the records to write or delete. An unchanged record keeps its revision.
 fn record_changes(state: &State, records: &BTreeMap<Address, Record>) -> records::Changes {
     let differs = |(address, new): &(&Address, &Record)| {
         let old = state.records.get(*address);
@@ -201,15 +203,16 @@ fn record_changes(state: &State, records: &BTreeMap<Address, Record>) -> records
     put.chain(gone.map(|address| (address.clone(), None))).collect()
 }
 
-/// The entries as they are to be. Of the export's steps in flight, only those stay that would make
-/// a second thing, or run a second time, if they were simply taken again.
+/// Returns the entries after the import. A step in flight in the export is kept only if repeating
+/// it would create a duplicate resource or run a task twice.
 fn snapshot(
     kinds: &Kinds,
     (state, running): (&State, &BTreeSet<Address>),
     export: &Export,
     warnings: &mut Vec<String>,
 ) -> Entries {
-    // The agent has processes and balancers' members for these, which only they lead to.
+    // Keep this store's entries for these: they are the agent's only link to its processes and pool
+    // members.
     let is_running = |address: &Address| running.contains(&address.root());
     let running = state.entries.values().filter(|entry| is_running(&entry.address));
     let mut entries: Entries = running.map(|entry| (entry.id(), entry.value.clone())).collect();
@@ -263,8 +266,8 @@ None => warnings.extend(entry.status().map(|status| format!(
     entries
 }
 
-/// Each entry with its index keys: those that stay after all that they need, and then those that
-/// go in the opposite order. Returns the records whose entries change.
+/// Writes each entry with its index keys: kept entries after their dependencies, then removed
+/// entries in the opposite order. Returns the records whose entries change.
 fn write_snapshot(parts: &mut Vec<Part>, state: &State, entries: &Entries) -> BTreeSet<Address> {
     let is_new = |new: &&Entry| state.entries.get(&new.id()).is_none_or(|old| old.value != **new);
     let old = state.entries.values().map(|old| &old.value);
@@ -287,7 +290,8 @@ fn write_snapshot(parts: &mut Vec<Part>, state: &State, entries: &Entries) -> BT
     touched
 }
 
-/// Each record's after those of all that it needs, and a part after its parent.
+/// Sorts entries so that each record's come after those of its dependencies, and a part after its
+/// parent.
 fn in_order<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
     let (mut entries, mut needs) = (entries.collect::<Vec<_>>(), BTreeMap::<_, BTreeSet<_>>::new());
     for entry in &entries {
@@ -322,12 +326,13 @@ fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde
     }
 }
 
-/// The name, the secrets' key, who deployed last, and the history of whatever has none here.
+/// Writes the name, the key id, the last deploy and rollback, and the history of addresses that
+/// have none here.
 fn write_past(txn: &mut Txn, state: &State, export: &Export) {
     if let Some(name) = &export.name {
         txn.put(keys::NAME.to_owned(), name);
     }
-    // An export of format 1 makes a store of format 1, which is then migrated.
+    // A format 1 export is imported as format 1, and the store is then migrated.
     for (key, value) in
         [(keys::KEY_ID, &export.secrets.key_id), (keys::SECRET_KEY, &export.secrets.key)]
     {

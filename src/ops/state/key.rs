@@ -1,11 +1,11 @@
-//! The stack's key, for an operator to keep.
+//! The `state key` operation, which lets an operator back up the stack's key.
 
 use crate::{
     ops::{Error, Result, Stack},
     secrets::keys::LACKING,
 };
 
-/// With any earlier ones that the folder has, as `TRUEUP_KEY` takes them.
+/// Returns the key and any earlier ones that the folder has, in the format of `TRUEUP_KEY`.
 pub async fn key(stack: &Stack) -> Result<String> {
     let keys = stack.fetch_keys().await?;
     if keys.is_missing() {

@@ -1,4 +1,4 @@
-//! The `state` commands, which work on records and snapshot and never on the real things.
+//! The `state` operations. They change records and the snapshot, never the resources.
 
 mod check;
 mod document;

@@ -1,4 +1,4 @@
-//! What changes in records and entries that come from another store.
+//! Adapts records and entries that are imported from another store.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,8 +12,9 @@ use crate::{
     },
 };
 
-/// The embedded store's one machine becomes this folder by name, or each named one becomes that.
-/// The entries of `running` are this store's own, and stay as they are.
+/// Reassigns homes. In a shared store, the embedded store's single machine becomes this folder's
+/// named machine; in an embedded store, named machines become the single one. The entries of
+/// `running` already belong to this store and are left alone.
 pub fn settle_in(
     stack: &Stack,
     records: &mut BTreeMap<Address, Record>,
@@ -32,7 +33,8 @@ pub fn settle_in(
         } else if has_home && entry.places().iter().all(Place::is_local) {
             entry.home.clone_from(&here.machine);
         }
-        // A request resumes what has halted if it is the later, and this store may count lower.
+        // A request resumes a halted rollout only if its revision is later, and this store's
+        // revisions may be lower.
         if entry.group && entry.address.kind() == service::KIND {
             let mut memory = Memory::of(entry);
             let halted = memory.halted.iter_mut().map(|halt| &mut halt.at);
@@ -48,8 +50,8 @@ pub fn settle_in(
     }
 }
 
-/// An embedded store has one machine, which would also start what runs on the export's others.
-/// Returns a warning where the export's one machine is not this folder.
+/// Refuses to import records of several machines into an embedded store, whose one machine would
+/// start them all. Returns a warning if the export's only machine is not this folder.
 pub fn strangers(stack: &Stack, export: &Export) -> Result<Option<String>> {
     let homes = export.records.iter().map(|exported| &exported.record);
     let homes = homes.filter(|it| !stack.here.shared && it.address.kind() != route::KIND);

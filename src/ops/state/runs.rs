@@ -1,4 +1,4 @@
-//! `state resolve` of a task: the operator's word on whether its work is done.
+//! The `state resolve` operation for a task: the operator says whether it completed.
 
 use super::Finding;
 use crate::{
@@ -12,7 +12,7 @@ use crate::{
 
 const DONE: &str = "counts as done; services that wait for it roll out, and an apply does the rest";
 
-/// The entry's private state, where the operator says that the work is done.
+/// Returns the entry's private state if the operator says that the task completed.
 fn done_by_hand(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<Option<Fields>> {
     let Finding::Exists(outputs) = finding else { return Ok(None) };
     if !outputs.is_empty() {
@@ -21,7 +21,7 @@ fn done_by_hand(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<O
     Ok(Some(fields::of(&LastRun { by: run.stack.actor.clone(), at: clock::now(), took_ms: None })))
 }
 
-/// How the finding ends an interrupted run, and what that means.
+/// Returns the outcome that the finding gives an interrupted run, and a description of the effect.
 pub fn ending(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<(Ending, String)> {
     let not_run = "counts as not run; the next apply runs it if it is still due";
     Ok(match done_by_hand(run, address, finding)? {
@@ -30,7 +30,8 @@ pub fn ending(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<(En
     })
 }
 
-/// For one that is due or has failed, and whose work has been done by hand. Returns what that means.
+/// Marks a pending or failed task as done, because the operator did its work manually. Returns a
+/// description of the effect.
 pub async fn skip(
     run: &Run<'_>,
     editor: &dyn Editor,

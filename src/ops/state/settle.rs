@@ -1,4 +1,5 @@
-//! `state resolve`: the operator's word on what no read can settle.
+//! The `state resolve` operation: the operator gives the outcome of a step that no read can
+//! determine.
 
 use serde_json::{Value, json};
 
@@ -10,10 +11,10 @@ use crate::{
     store::{State, Txn},
 };
 
-/// What the operator has found.
+/// What the operator found when checking the resource.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
-    /// With the outputs that its create would have given.
+    /// The resource exists, with the outputs that its create would have returned.
     Exists(Fields),
     Absent,
 }
@@ -24,7 +25,7 @@ pub async fn locate(run: &Run<'_>, name: &str) -> Result<(State, Address)> {
     Ok((state, address))
 }
 
-/// The editor of an address that nobody else is at work on.
+/// Returns the editor for an address, after checking that nobody else has a step running on it.
 pub async fn take_in_hand<'a>(
     run: &Run<'a>,
     state: &State,
@@ -39,7 +40,7 @@ pub async fn take_in_hand<'a>(
     if let Some(owner) = state.claims.get(address) {
         return Err(Error::Conflict(format!("{} has a step on {address} in flight", owner.actor)));
     }
-    // Whatever a dead owner left running could otherwise still change what the operator has seen.
+    // A process left running by the dead owner could otherwise still change what the operator saw.
     if let Some(open) = state.in_flight(address) {
         let vault = run.vault().await?;
         match run.context(&vault).abandon(open).await {
@@ -96,7 +97,8 @@ pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Sum
     conclude(run, txn.into(), address, summary).await
 }
 
-/// How the finding ends the entry's interrupted step, and what that means.
+/// Returns the outcome that the finding gives the entry's interrupted step, and a description of
+/// the effect.
 async fn ending(
     run: &Run<'_>,
     editor: &dyn Editor,
@@ -155,7 +157,8 @@ async fn ending(
     })
 }
 
-/// `NAME=VALUE`. The value is JSON where it can be read so without a change, and else text.
+/// Parses `NAME=VALUE`. The value is JSON if it parses as JSON without changing, and text
+/// otherwise.
 pub fn output(text: &str) -> Result<(String, Value), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in id=17")?;
     let is_exact = |json: &Value| {

@@ -1,5 +1,5 @@
-//! From the history to the operations that a rollback takes back, and to the records as they were
-//! before those.
+//! Finds in the history the operations that a rollback undoes, and the records as they were before
+//! them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,12 +10,12 @@ use crate::{
     providers::var,
 };
 
-/// Stands for the newest deploy.
+/// The name for the newest deploy.
 pub const LAST: &str = "last";
-/// The shortest beginning of an id that is taken for the id.
+/// The shortest id prefix that is accepted in place of the full id.
 const ID_PREFIX: usize = 4;
 
-/// A record, as far as the history has it.
+/// The parts of a record that the history keeps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Form {
     pub spec: Fields,
@@ -32,7 +32,8 @@ impl Form {
         Self { spec: record.spec.clone(), manifest: record.manifest.clone() }
     }
 
-    /// Goes from `left` to `wanted`, but for the fields that have been changed again since.
+    /// Applies the change from `left` to `wanted`, except for fields that have been changed again
+    /// since.
     pub fn carried(&self, left: &Self, wanted: &Self) -> Self {
         let carry = |left, wanted, live| {
             let mut merged = fields::merge(left, wanted, live);
@@ -48,7 +49,7 @@ impl Form {
     }
 }
 
-/// One address as the operations left it, and as it would be without them. `None` is no record.
+/// One record as the operations left it, and as it would be without them. `None` means no record.
 #[derive(Debug, PartialEq)]
 pub struct Reversal {
     pub left: Option<Form>,
@@ -56,7 +57,7 @@ pub struct Reversal {
 }
 
 pub struct Ledger<'a> {
-    /// By address, oldest first.
+    /// The changes of each address, oldest first.
     changes: BTreeMap<&'a Address, Vec<&'a Change>>,
     operations: BTreeMap<Id, Vec<&'a Judged>>,
     deeds: &'a [Deed],
@@ -80,7 +81,7 @@ impl<'a> Ledger<'a> {
         self.deploys().first().copied()
     }
 
-    /// `release 2 → 3, by ana@ops-1 at 2026-03-02 03:14:07 UTC`.
+    /// Describes an operation, such as `release 2 → 3, by ana@ops-1 at 2026-03-02 03:14:07 UTC`.
     pub fn about(&self, author: &Author) -> String {
         let of_var = |change: &Change| {
             let edit = change.edits.iter().find(|edit| edit.field == var::VALUE)?;
@@ -96,7 +97,7 @@ impl<'a> Ledger<'a> {
         format!("{what}, by {} at {} UTC", author.actor, author.at)
     }
 
-    /// Newest first. One that has only changed counts is passed over.
+    /// Returns the deploys, newest first. Those that changed only counts are skipped.
     pub fn deploys(&self) -> Vec<&'a Author> {
         let counts = |change: &&&Change| {
             is_deploy(change.author.verb, &change.address, &change.edits)
@@ -116,14 +117,14 @@ impl<'a> Ledger<'a> {
         Error::Invalid(format!("operation {operation} changed no record{last}"))
     }
 
-    /// The operation that `name` stands for.
+    /// Returns the operation that `name` refers to.
     pub fn find(&self, name: &str, last_apply: Option<&Author>) -> Result<&'a Author> {
         let missing = |what: String| Error::Missing(format!("{what}; see `trueup history`"));
         if name == LAST {
             let last =
                 self.last_deploy().ok_or_else(|| missing("there has been no deploy".into()))?;
-            // An apply of an edited file is no reason to take back the release before it. One that
-            // has tried a failed deploy again is.
+            // If the last apply changed no record, as when only a file was edited, do not roll back
+            // the release before it, unless that apply was retrying a failed deploy.
             return match last_apply.filter(|it| !self.operations.contains_key(&it.operation)) {
                 Some(later) if self.has_succeeded(last.operation) => {
                     Err(self.unchanging(&later.operation.short()))
@@ -160,14 +161,14 @@ impl<'a> Ledger<'a> {
             .all(|verdict| verdict.is_some_and(|verdict| verdict.outcome == Outcome::Done))
     }
 
-    /// Its record's changes before this one, newest first.
+    /// Returns the earlier changes to the same record, newest first.
     fn earlier(&self, change: &'a Change) -> impl Iterator<Item = &'a Change> + '_ {
         let all = self.changes.get(&change.address).into_iter().flatten().rev().copied();
         all.filter(move |other| other.serial < change.serial)
     }
 
-    /// `target`, and the failed operations that it was made on top of, newest first. To stop at one
-    /// of those would be to go back to something that has never worked.
+    /// Returns `target` and the failed operations that it was applied on top of, newest first.
+    /// Stopping at one of those would restore something that never worked.
     pub fn taken_back(&self, target: &'a Author) -> Vec<&'a Author> {
         let (mut found, mut judged) = (vec![target], BTreeSet::from([target.operation]));
         let mut at = 0;
@@ -220,14 +221,15 @@ impl<'a> Ledger<'a> {
         Ok(reversals)
     }
 
-    /// Who last changed a record in earnest, in `field` if that can be told.
+    /// Returns who last changed `field`, or failing that who last made a substantial change to the
+    /// record.
     pub fn last_to_change(&self, address: &Address, field: &str) -> Option<&'a Author> {
         let all = || self.changes.get(address).into_iter().flatten().rev();
         let own = all().find(|it| it.edits.iter().any(|edit| fields::overlap(&edit.field, field)));
         own.or_else(|| all().find(|change| change.is_substantial())).map(|change| &change.author)
     }
 
-    /// The secrets that took new values with these operations.
+    /// Returns the secrets that these operations rotated.
     pub fn rotated(&self, operations: &[&Author]) -> BTreeSet<&'a String> {
         let changes = operations.iter().flat_map(|author| self.written(author.operation));
         changes.flat_map(|change| &change.rotated).collect()

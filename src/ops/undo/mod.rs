@@ -1,4 +1,5 @@
-//! `rollback --operation`: every record and variable of one operation goes back, in one commit.
+//! The `rollback --operation` operation: restores every record and variable that one operation
+//! changed, in one commit.
 
 mod ledger;
 
@@ -25,20 +26,20 @@ use crate::{
     store::{State, Txn, keys},
 };
 
-/// How often it is tried while others keep changing the same records.
+/// The maximum number of attempts while others keep changing the same records.
 const TRIES: u32 = 50;
 
-/// Whether an operation that has made these edits of a record counts as a deploy.
+/// Returns whether an operation that made these edits to a record counts as a deploy.
 pub fn is_deploy(verb: Verb, address: &Address, edits: &[Difference]) -> bool {
     let sets_var = address.kind() == var::KIND && edits.iter().any(|edit| edit.field == var::VALUE);
     verb == Verb::Apply || (verb == Verb::Set && sets_var)
 }
 
 struct Undoing {
-    /// Newest first.
+    /// The operations to roll back, newest first.
     operations: Vec<Author>,
     warnings: Vec<String>,
-    /// What the newest of them has changed, who ran it and when.
+    /// A description of what the newest operation changed, who ran it and when.
     about: String,
     staged: Staged,
     txn: Txn,
@@ -53,7 +54,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         let Undoing { operations, warnings, about, staged, txn, before, mut state, plan } =
             prepare(run, &name).await?;
         let subject = text::listed(operations.iter().map(told));
-        // From here on, `last` stays the one that it was.
+        // Pin the id, so that `last` means the same operation on a retry.
         name = operations.first().map_or(name, |target| target.operation.to_string());
         let preview = Preview::with_changes(&plan, (&before, &state), &staged.changes);
         if !run.asks() {
@@ -67,7 +68,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         {
             let prompt = format!("Take back {subject} ({about})? {}", losses.unwrap_or_default());
             run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
-            // A deploy that is still running has gone on while they were thinking.
+            // Plan again: a running deploy may have progressed during the prompt.
             continue;
         }
         if !staged.changes.is_empty() {
@@ -94,12 +95,13 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
     Err(Error::Conflict("others keep changing these records".to_owned()))
 }
 
-/// `apply 1a2b3c4d`.
+/// Returns an operation's label, such as `apply 1a2b3c4d`.
 fn told(author: &Author) -> String {
     author.verb.with(&author.operation.short())
 }
 
-/// Going further back takes an id, so that a job that is run twice does not go back two releases.
+/// Returns the error for repeating `last`. Going further back needs an id, so that a CI job that
+/// runs twice does not roll back two releases.
 fn already_taken_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
     let is_in_effect = |deploy: &&Author| {
         let outcomes = ledger.reversals(&[deploy]).unwrap_or_default().into_iter().map(
@@ -158,7 +160,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
     staged.vouch_for_revived(run.store(), &state).await?;
-    // A rollback that was cut off is carried on by the next.
+    // Include all affected records, so that this rollback finishes an interrupted one.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));
     let before = records::overlay(&mut state, &staged.changes, &Landed::default());
@@ -191,8 +193,8 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     Ok(Undoing { operations, warnings, about, staged, txn, before, state, plan })
 }
 
-/// The record with the reversal made on it. What others have changed since stays; where that is
-/// the very thing to be taken back, there is no telling what is wanted.
+/// Returns the record with the reversal applied. Later changes by others are kept; if they touch a
+/// field that is to be rolled back, that is a conflict.
 fn reverted(
     ledger: &Ledger,
     address: &Address,
@@ -246,7 +248,8 @@ async fn record(
     Ok((record, checked))
 }
 
-/// What a script or a POST has made cannot be made again from its record, with all that it holds.
+/// Refuses, without `--prune`, to delete what a script or a POST created, because its data cannot
+/// be recreated from the record.
 fn refuse_deletes(run: &Run<'_>, plan: &Plan, state: &State) -> Result<()> {
     let holds_data = |step: &Step| {
         step.removes()

@@ -1,6 +1,6 @@
-//! The built-in balancer from outside: how it is launched, and what its control socket speaks.
+//! The client side of the built-in balancer: how to launch it, and its control socket protocol.
 //!
-//! One connection carries one [`Order`] as JSON, and the [`Pool`] as it then is comes back.
+//! Each connection carries one [`ControlRequest`] as JSON. The reply is the resulting [`Pool`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,7 +24,7 @@ use crate::{
     providers::process::{Check, Launch, Probe},
 };
 
-/// For which a balancer that is told to stop goes on with the requests that it has.
+/// How long a stopping balancer continues to serve in-flight requests.
 pub const GRACE: Duration = Duration::from_secs(5);
 
 pub const START_WITHIN: Duration = Duration::from_secs(30);
@@ -32,11 +32,11 @@ pub const START_WITHIN: Duration = Duration::from_secs(30);
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
 pub enum Order {
-    /// The pool with no name has what is amiss with the balancer as a whole.
+    /// Reading the pool with an empty name returns problems that affect the whole balancer.
     Read {
         pool: String,
     },
-    /// A list comes back, in the same order.
+    /// The reply is a list of pools in the same order.
     ReadAll {
         pools: BTreeSet<String>,
     },
@@ -49,13 +49,15 @@ pub enum Order {
     },
 }
 
-/// Relative to the project's folder. A socket's name is short, and a balancer's need not be.
+/// Returns the control socket's path, relative to the project folder. The name is truncated and
+/// hashed because socket paths have a length limit.
 fn socket(folder: &Folder, name: &str) -> PathBuf {
     let path = folder.run().join(format!("{name:.64}-{:.8}.sock", Hash::of_bytes(name.as_bytes())));
     path.strip_prefix(folder.root()).map_or_else(|_| path.clone(), PathBuf::from)
 }
 
-/// Where this machine reaches what listens on `listen`, which may be on all addresses.
+/// Returns the address at which this machine can connect to `listen`, using loopback for a wildcard
+/// address.
 pub fn reachable(listen: SocketAddr) -> SocketAddr {
     let ip: IpAddr = match listen.ip() {
         IpAddr::V4(ip) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
@@ -99,7 +101,8 @@ pub fn launch(folder: &Folder, entry: &Entry) -> Option<Launch> {
     })
 }
 
-/// Asks the balancer at this control socket how it is. An error means that it does not answer.
+/// Returns the current warning, if any, of the balancer at this control socket. Fails if the
+/// balancer does not respond.
 pub async fn warning(socket: &Path) -> std::result::Result<Option<String>, String> {
     Ok(Builtin(socket.to_owned()).read("").await?.complaint)
 }
@@ -141,7 +144,8 @@ impl Target for Builtin {
 
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
         let mut found = self.send::<Vec<Pool>>(&Order::ReadAll { pools: pools.clone() }).await;
-        // An upgrade restarts no balancer, and one that runs on hangs up on an order that it lacks.
+        // An upgrade does not restart balancers, and an older one closes the connection on a
+        // request that it does not know.
         if matches!(found, Err(Trouble::Failed(_))) {
             let each = stream::iter(pools).then(|pool| self.read(pool)).boxed();
             found = each.try_collect().await;
@@ -159,7 +163,8 @@ impl Target for Builtin {
         Ok(changed)
     }
 
-    /// Pools live in the balancer's memory, so one that is not running has none.
+    /// Pools exist only in the balancer's memory, so there is nothing to release if it is not
+    /// running.
     async fn release(&self, pool: &str, _: &Endpoints) -> Result<()> {
         match self.send::<Pool>(&Order::Release { pool: pool.to_owned() }).await {
             Err(Trouble::Absent(_)) | Ok(_) => Ok(()),

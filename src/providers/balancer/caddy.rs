@@ -1,6 +1,6 @@
-//! Caddy, through its admin API. A pool is the `@id` of a `reverse_proxy` handler.
+//! Caddy driver, using the admin API. A pool is the `@id` of a `reverse_proxy` handler.
 //!
-//! Every write reloads Caddy, so a change is one write, and none is sent that would change nothing.
+//! Every write reloads Caddy, so each change is a single write and no-op writes are skipped.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -31,7 +31,8 @@ use crate::{
     os::{Folder, clock},
 };
 
-/// Of a write that keeps meeting others, or a read that keeps meeting a reload.
+/// The maximum number of attempts for a write that conflicts with others, or a read interrupted by
+/// a reload.
 const TRIES: u32 = 8;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,7 +41,7 @@ pub struct Spec {
     pub drain_wait: Option<Span>,
 }
 
-/// As a URL, or as Caddy's own configuration writes it.
+/// Parses the admin address, given as a URL or in Caddy's own address syntax.
 pub fn admin_socket(text: &str) -> std::result::Result<Socket, String> {
     match (text.strip_prefix("unix/"), text.strip_prefix("http://").unwrap_or(text)) {
         (Some(path), _) if !path.is_empty() => Ok(Socket::Unix(path.into())),
@@ -75,11 +76,11 @@ impl Reply {
 
 struct Handler {
     etag: Option<HeaderValue>,
-    /// `None` where the handler does not have the field.
+    /// `None` if the handler has no `upstreams` field.
     upstreams: Option<Vec<Value>>,
 }
 
-/// The endpoint of an upstream, and whether it is one that trueup could have made.
+/// Returns an upstream's endpoint, and whether the upstream has the exact form that trueup writes.
 fn endpoint(upstream: &Value) -> Option<(SocketAddr, bool)> {
     let endpoint: SocketAddr = upstream["dial"].as_str()?.parse().ok()?;
     Some((endpoint, *upstream == json!({ "dial": endpoint })))
@@ -93,7 +94,8 @@ fn pool_of(upstreams: &[Value]) -> Pool {
     pool
 }
 
-/// `handler` is what has the pool's `@id`, or null. `None` where it does not have the field.
+/// Returns the upstreams of `handler`, which is the object with the pool's `@id`, or null if there
+/// is none. Returns `None` if it has no `upstreams` field.
 fn upstreams_of(pool: &str, handler: &Value) -> Result<Option<Vec<Value>>> {
     let why = match handler["handler"].as_str() {
         Some("reverse_proxy") => {
@@ -109,7 +111,7 @@ fn upstreams_of(pool: &str, handler: &Value) -> Result<Option<Vec<Value>>> {
     Err(Trouble::Absent(why))
 }
 
-/// All that has an `@id` in a configuration.
+/// Returns every object in a configuration that has an `@id`, keyed by it.
 fn by_id(config: &Value) -> BTreeMap<&str, &Value> {
     let (mut found, mut open) = (BTreeMap::new(), vec![config]);
     while let Some(value) = open.pop() {
@@ -125,7 +127,8 @@ async fn make_way(attempt: u32) {
 }
 
 impl Caddy {
-    /// On a Unix socket Caddy 2.6 takes only an empty host, and some later ones only loopback.
+    /// Sends a request. On a Unix socket, Caddy 2.6 accepts only an empty `Host` and some later
+    /// versions only loopback, so both are tried.
     async fn send(&self, request: Request<Full<Bytes>>) -> Result<Reply> {
         let socket = admin_socket(&self.spec.admin)?;
         if let Socket::Tcp(address) = &socket {
@@ -151,7 +154,7 @@ impl Caddy {
             let ask = async move {
                 let (head, body) = sender.send_request(request).await?.into_parts();
                 let body = Limited::new(body, LARGEST_REPLY).collect().await?;
-                // Caddy 2.6 sends it after the body.
+                // Caddy 2.6 sends the ETag as a trailer.
                 let etag = head.headers.get(ETAG).or_else(|| body.trailers()?.get(ETAG)).cloned();
                 let body = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
                 Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Reply {
@@ -165,7 +168,8 @@ impl Caddy {
         exchange.await.map_err(|error| socket.failed(&*error))
     }
 
-    /// A reload, whoever's it is, also replaces the admin server and may cut a connection off.
+    /// Sends a GET with retries, because any reload also replaces the admin server and may drop the
+    /// connection.
     async fn get(&self, path: &str) -> Result<Reply> {
         let request =
             Request::get(path).body(Full::default()).map_err(|error| error.to_string())?;
@@ -247,7 +251,8 @@ impl Target for Caddy {
         let mut busy =
             &busy.filter_map(|it| it["address"].as_str()?.parse().ok()).collect() & members;
         if !busy.is_empty() {
-            // Requests are counted by address, so those of one that is in another pool say nothing.
+            // Caddy counts requests per address, so the count is meaningless for a member that is
+            // also in another pool.
             let config = self.get("/config/").await?.accepted()?.body.to_string();
             busy.retain(|member| !config.contains(&format!("\"dial\":\"{member}\"")));
         }

@@ -1,7 +1,7 @@
-//! `[balancer.NAME]`: a target into which routes are reconciled.
+//! `[balancer.NAME]`: a load balancer into which routes are reconciled.
 //!
-//! trueup runs the built-in kind itself. The others are somebody else's, and only their pools'
-//! members are trueup's. A kind is a module with a [`Target`], and a variant of [`Spec`].
+//! trueup runs the built-in kind itself. For the other kinds it manages only pool members. To add a
+//! kind, write a module that implements [`BalancerDriver`] and add a variant to [`Spec`].
 
 pub mod builtin;
 mod caddy;
@@ -32,7 +32,7 @@ use crate::{
 
 pub const KIND: &str = "balancer";
 
-/// The inputs whose change replaces the process of a built-in one.
+/// The inputs that restart a built-in balancer's process when they change.
 pub const LAUNCH_FIELDS: &[&str] = &["kind", "listen", "restarts"];
 
 pub struct Balancer(pub Folder);
@@ -43,7 +43,8 @@ impl Provider for Balancer {
         kind::own_fields(spec)
     }
 
-    /// Only a built-in one is read. Another's entry is a group, and its routes' links are read.
+    /// Observes a built-in balancer's process. An external balancer's entry is only a group; its
+    /// route bindings are read instead.
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
         process::observe(&self.0, &entry.id(), call.vault).await
     }
@@ -91,12 +92,12 @@ impl Kind for Balancer {
     }
 }
 
-/// Also true of a spec that does not say.
+/// Returns whether the spec is for a built-in balancer, which is assumed if `kind` is unset.
 pub fn is_builtin(spec: &Fields) -> bool {
     spec.get("kind").is_none_or(|kind| kind == "builtin")
 }
 
-/// Where clients on this machine reach the balancer.
+/// Returns the URL at which clients on this machine reach the balancer.
 pub fn url(entry: &Entry) -> Option<&str> {
     entry.outputs.get("url").and_then(Value::as_str)
 }

@@ -1,4 +1,4 @@
-//! Where a balancer takes orders: a TCP port or a Unix socket.
+//! A balancer's admin endpoint: a TCP port or a Unix socket.
 
 use std::{fmt, io, path::PathBuf};
 
@@ -13,7 +13,7 @@ use crate::{
     os::{self, Folder},
 };
 
-/// In bytes.
+/// The maximum size of a reply, in bytes.
 pub const LARGEST_REPLY: usize = 16 << 20;
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -24,12 +24,12 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub enum Socket {
     /// A host and a port.
     Tcp(String),
-    /// Relative to the project's folder.
+    /// A path relative to the project folder.
     Unix(PathBuf),
 }
 
 impl Socket {
-    /// Whatever is not `HOST:PORT` is a path.
+    /// Parses `HOST:PORT` as TCP, and anything else as a path.
     pub fn parse(text: &str) -> Self {
         let is_tcp = text.rsplit_once(':').is_some_and(|(host, port)| {
             let is_host = |c: char| c.is_ascii_alphanumeric() || "-_.:[]".contains(c);

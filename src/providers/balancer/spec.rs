@@ -1,4 +1,4 @@
-//! A balancer's fields and their rules, and what differs between the kinds.
+//! Balancer fields, their validation, and the behaviour that differs between balancer kinds.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -19,9 +19,9 @@ use crate::{
     },
 };
 
-/// For one exchange with a balancer whose record sets no `timeout`.
+/// The default timeout for one request to a balancer.
 pub const TIMEOUT: Duration = Duration::from_secs(5);
-/// The same, where an exchange runs the user's commands.
+/// The default timeout for balancers that run the user's check and reload commands.
 const COMMANDS_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
 
@@ -78,7 +78,7 @@ pub const FIELDS: &[Field] = &[
     kind::ON_HOST,
 ];
 
-/// Each kind, the fields that it needs, and those that it may have.
+/// Each kind with its required and optional fields.
 const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
     ("builtin", &["listen"], &["trusted_proxies"]),
     ("haproxy", &["socket"], &["path", "never_reloaded", "options", "drain_wait"]),
@@ -128,7 +128,7 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Spec {
-    /// Port 0 stands for a free one, which is then kept.
+    /// Port 0 picks a free port, which is then kept.
     Builtin {
         listen: SocketAddr,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -144,8 +144,8 @@ impl Spec {
         self.successor(folder, name, &[], &Endpoints::new())
     }
 
-    /// A target whose writes also clear away what `earlier` specs of the same balancer have
-    /// written of the `owned` members, in another form or to another file.
+    /// Returns a driver whose writes also clean up the `owned` members that `earlier` specs of this
+    /// balancer wrote in another format or to another file.
     pub fn successor(
         &self,
         folder: &Folder,
@@ -172,12 +172,13 @@ impl Spec {
         }
     }
 
-    /// The file that holds a copy of the members, which is kept true even while the balancer is down.
+    /// Returns the config file that mirrors the members. It is kept up to date even while the
+    /// balancer is down.
     pub fn copy_in(&self) -> Option<&String> {
         if let Self::Haproxy(spec) = self { spec.path.as_ref() } else { None }
     }
 
-    /// Is the same for two specs of one balancer, however they spell its path.
+    /// Returns a key that is equal for two specs of the same balancer, however its path is spelled.
     pub fn identity(&self, folder: &Folder, name: &str) -> String {
         let place = self.place().map_or(name, |(_, place)| place);
         let place = match self {
@@ -200,7 +201,7 @@ impl Spec {
         matches!(self, Self::Builtin { .. })
     }
 
-    /// Where one that trueup does not run is reached, and the field that says so.
+    /// Returns the field that locates an external balancer, and its value.
     pub fn place(&self) -> Option<(&'static str, &str)> {
         match self {
             Self::Builtin { .. } => None,
@@ -219,12 +220,13 @@ impl Spec {
         }
     }
 
-    /// Every change is a reload, across which it cannot be asked about the requests in flight.
+    /// Returns whether every change reloads the balancer, after which in-flight requests cannot be
+    /// queried.
     pub fn reloads(&self) -> bool {
         matches!(self, Self::Caddy(_) | Self::File(_))
     }
 
-    /// For which requests that it cannot report are given to finish.
+    /// Returns how long to wait for in-flight requests that the balancer cannot report.
     pub fn drain_wait(&self) -> Duration {
         let stated: Option<Span> = match self {
             Self::Builtin { .. } => return Duration::ZERO,
@@ -239,13 +241,14 @@ impl Spec {
         if matches!(self, Self::File(_)) { COMMANDS_TIMEOUT } else { TIMEOUT }
     }
 
-    /// Between the tries of a write that it keeps refusing, at the most. HAProxy's cost little, and
-    /// may be what refills it after a reload.
+    /// Returns the maximum delay between retries of a failing write. It is short for HAProxy, whose
+    /// writes are cheap and may be needed to refill a pool after a reload.
     pub fn slowest_retry(&self) -> Duration {
         Duration::from_secs(if self.reloads() { 10 } else { 1 })
     }
 
-    /// How often it is read: for drift, or while a member drains. Caddy logs each read.
+    /// Returns the polling interval, for drift checks or while a member drains. It is longer for
+    /// Caddy, which logs every read.
     pub fn pace(&self, draining: bool) -> Duration {
         let (resting, busy) = match self {
             Self::Builtin { .. } => (1000, 20),

@@ -1,4 +1,4 @@
-//! A balancer as routes see it, whatever its kind.
+//! The interface through which routes use any kind of balancer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Endpoints, Span, TargetReport};
 
-/// Which requests go to a pool of a built-in balancer, and how. The others decide that by themselves.
+/// Which requests a built-in balancer sends to a pool, and how. External balancers configure this
+/// themselves.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub host: Option<String>,
@@ -25,18 +26,18 @@ pub struct Rule {
 pub struct Pool {
     pub rule: Option<Rule>,
     pub serving: Endpoints,
-    /// Given no new requests, and still busy with old ones.
+    /// Members that receive no new requests but are still serving earlier ones.
     pub draining: Endpoints,
-    /// Neither all in nor all out, so a write is due whichever they should be.
+    /// Members that are only partly added or removed, and so need a write either way.
     pub partial: Endpoints,
-    /// Served through entries that trueup cannot have made.
+    /// Members served through entries that trueup cannot have created.
     pub foreign: Endpoints,
-    /// What is amiss that no write would mend.
+    /// A problem that no write can fix.
     pub complaint: Option<String>,
 }
 
 impl Pool {
-    /// Fills in a report with this pool, and the change that was or would be made to it.
+    /// Fills in a report with this pool and its applied or planned change.
     pub fn reported(self, report: TargetReport, change: Option<PoolChange>) -> TargetReport {
         let (create, destroy) = change.map(|change| (change.add, change.drain)).unwrap_or_default();
         let serving = &self.serving | &self.foreign;
@@ -59,7 +60,7 @@ impl PoolChange {
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Trouble {
-    /// The balancer is not running, or has no such pool, so it sends nothing to any member.
+    /// The balancer is not running or has no such pool, so no member receives traffic.
     #[error("{0}")]
     Absent(String),
     #[error("{0}")]
@@ -80,33 +81,33 @@ impl From<Trouble> for String {
 
 pub type Result<T> = std::result::Result<T, Trouble>;
 
-/// By name.
+/// Pools by name.
 pub type Pools = BTreeMap<String, Result<Pool>>;
 
-/// Members that nobody names are left alone.
+/// Reads and changes one balancer's pools. Members that a call does not name are left untouched.
 #[async_trait]
 pub trait Target: Send + Sync {
-    /// Whether it answers at all.
+    /// Checks that the balancer responds.
     async fn ping(&self) -> Result<()>;
 
     async fn read(&self, pool: &str) -> Result<Pool>;
 
-    /// The same of several, in one exchange.
+    /// Reads several pools in one request.
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools>;
 
-    /// One write, which returns the pool as it then is. It may be one that was cut off before.
+    /// Applies a change in one write and returns the resulting pool. Must be safe to repeat after
+    /// an interrupted attempt.
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool>;
 
-    /// Lets go of a pool, of which these members are trueup's.
+    /// Stops managing a pool, and removes trueup's `members` from it.
     async fn release(&self, pool: &str, members: &Endpoints) -> Result<()> {
         self.change(pool, PoolChange::draining(members)).await.map(drop)
     }
 
-    /// Of members that have been taken out, those that it knows to be busy. It clears away what
-    /// is left of the others.
+    /// Returns which of these removed members are known to be still busy, and cleans up the others.
     async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints>;
 
-    /// Clears away what is left of members that are out of time to drain.
+    /// Forcibly cleans up members whose drain timeout has expired.
     async fn evict(&self, _pool: &str, _members: &Endpoints) -> Result<()> {
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! A file of a balancer's configuration, some of whose lines are trueup's.
+//! Reads and writes a balancer config file in which trueup manages some lines.
 
 use std::{
     fs, io,
@@ -12,20 +12,21 @@ use crate::{
     os::{Folder, files},
 };
 
-/// Runs work on such files, whose disk may hang.
+/// Runs file I/O on a separate thread, because the disk may hang.
 pub async fn apart<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     os::apart(work).await.map_err(|error| text::root_cause(&error))?
 }
 
-/// The file that `pattern` names for a pool. A link to it is followed, and so stays a link.
+/// Returns the file that `pattern` names for a pool. Symlinks are resolved so that a write does not
+/// replace them.
 pub fn locate(folder: &Folder, pattern: &str, pool: &str) -> PathBuf {
     let path = folder.root().join(pattern.replace("{pool}", pool));
     path.canonicalize().unwrap_or(path)
 }
 
-/// `None` where there is no such file.
+/// Reads the file, or returns `None` if it does not exist.
 pub fn load(path: &Path) -> Result<Option<String>> {
     let text = match fs::metadata(path) {
         Err(error) if files::is_missing(&error) => return Ok(None),

@@ -1,4 +1,4 @@
-//! What a service asks of one cluster.
+//! The desired state of a service on one cluster.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,13 +7,13 @@ use crate::{
     providers::service::{LAUNCH_FIELDS, Port},
 };
 
-/// The fields of a cluster that say where its jobs or Deployments are.
+/// The cluster fields that determine where its jobs or Deployments are.
 pub const WHERE: [&str; 4] = ["kind", "namespace", "region", "context"];
 
-/// A cluster keeps these in the job or the pods as well, beside the [`LAUNCH_FIELDS`].
+/// The fields that are written into the job or the pods, in addition to the [`LAUNCH_FIELDS`].
 const SUPERVISION: [&str; 4] = ["health", "rollout", "stop_signal", "stop_timeout"];
 
-/// Whose a job or a Deployment is. It bears this as text.
+/// The owner of a job or Deployment, stored on it as text.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     pub stack: Id,
@@ -31,23 +31,23 @@ impl Owner {
     }
 }
 
-/// Both kinds of cluster want what they name to be a DNS label.
+/// Returns the name of the job or Deployment. Both kinds of cluster require a DNS label.
 pub fn object_name(service: &Address, spec: &Fields) -> String {
     let label = format!("{:.63}", service.name().to_lowercase().replace('_', "-"));
     spec.get("attach").map_or_else(|| label.trim_matches('-').to_owned(), fields::show)
 }
 
-/// The inputs of a service's share of a cluster. Secrets are sealed.
+/// The inputs of a service's placement on a cluster. Secrets appear as references.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     /// The cluster's inputs.
     pub cluster: Fields,
-    /// Of the job or the Deployment.
+    /// The name of the job or Deployment.
     pub name: String,
     pub group: Option<String>,
     pub owner: Owner,
     pub port: Option<Port>,
-    /// `None` where it is attached.
+    /// `None` if the service attaches to an existing job or Deployment.
     pub workload: Option<Fields>,
     pub instances: u32,
 }
@@ -73,24 +73,25 @@ impl Assignment {
         fields::parse(&share.inputs).ok()
     }
 
-    /// Whether both are about one job or Deployment. Another address may be of the same cluster.
+    /// Returns whether both refer to the same job or Deployment. Addresses are not compared,
+    /// because one cluster may have several.
     pub fn shares_object(&self, other: &Self) -> bool {
         let said = |it: &Self, field| it.cluster.get(field).filter(|it| !it.is_null()).cloned();
-        // What is left to an agent's surroundings may well be what the other says.
+        // An unset field comes from the agent's environment, so it may equal the other's value.
         let is_same = |field| {
             said(self, field).zip(said(other, field)).is_none_or(|(own, theirs)| own == theirs)
         };
         self.name == other.name && WHERE.into_iter().all(is_same)
     }
 
-    /// Stands for the workload. `None` where it is attached.
+    /// Returns a hash of the workload, or `None` for an attached service.
     pub fn version(&self) -> Option<String> {
         let mut all = self.workload.clone()?;
         all.extend(self.cluster.get("driver").map(|driver| ("driver".to_owned(), driver.clone())));
         Some(format!("{:.16}", Hash::of_fields(&all)))
     }
 
-    /// Whether the service says this itself, and does not leave it to a default.
+    /// Returns whether the service sets this field explicitly rather than by default.
     pub(super) fn states(&self, path: &[&str]) -> bool {
         self.workload.as_ref().is_some_and(|workload| fields::get(workload, path).is_some())
     }

@@ -1,4 +1,4 @@
-//! All services in a cluster share one client, and so its connections.
+//! One client per cluster, whose connections are shared by all its services.
 
 use std::sync::{Arc, Weak};
 
@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 use super::{Cluster, connect};
 use crate::{model::Fields, os::Folder, secrets::Vault};
 
-/// It lasts for as long as a service holds it.
+/// A shared client, which lives as long as any service uses it.
 pub struct Connection {
     inputs: Fields,
     client: Mutex<Option<Arc<dyn Cluster>>>,
@@ -38,12 +38,13 @@ impl Connection {
         }
     }
 
-    /// With whatever credentials there are by now.
+    /// Creates a new client with the current credentials.
     pub async fn anew(&self, folder: &Folder, vault: &Vault) -> Result<Arc<dyn Cluster>, String> {
         Ok(connect(folder, &self.inputs, vault).await?.into())
     }
 
-    /// Gives the client to go on with, which is another where some service has been first.
+    /// Replaces `old` with `new` and returns the client to use. If another service has already
+    /// replaced `old`, returns that replacement.
     pub async fn replace(&self, old: &Arc<dyn Cluster>, new: Arc<dyn Cluster>) -> Arc<dyn Cluster> {
         let mut client = self.client.lock().await;
         client.take_if(|known| Arc::ptr_eq(known, old));

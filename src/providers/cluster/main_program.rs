@@ -1,8 +1,8 @@
-//! Which of a pod's containers, or of a group's tasks, is the service itself.
+//! Heuristics that tell a service's main container or task from its sidecars.
 
 use std::cmp::Reverse;
 
-/// Words in the names and images of what runs beside an app, and in the names of its other ports.
+/// Words that mark a sidecar's name or image, or the name of a secondary port.
 const HELPERS: &str = "admin agent collector debug envoy exporter fluent fluentbit fluentd haproxy istio \
     linkerd memcached metrics otel pgbouncer prom prometheus promtail proxy redis sidecar";
 const USUAL_NAMES: [&str; 6] = ["app", "application", "http", "main", "server", "web"];
@@ -16,7 +16,7 @@ pub fn is_usual(name: &str) -> bool {
     USUAL_NAMES.contains(&name)
 }
 
-/// An image's name less its tag and digest.
+/// Returns an image name without its tag and digest.
 pub fn repository(image: &str) -> &str {
     let tagged = image.split('@').next().unwrap_or(image);
     tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(tagged, |(name, _)| name)
@@ -24,11 +24,11 @@ pub fn repository(image: &str) -> &str {
 
 pub struct Choice<T> {
     pub best: T,
-    /// No other ranks as high.
+    /// Whether no other candidate has the same rank.
     pub is_clear: bool,
 }
 
-/// The first of those that rank highest.
+/// Returns the highest-ranked candidate, or the first of them on a tie.
 pub fn choose<T, R: Ord>(
     all: impl Iterator<Item = T>,
     rank: impl Fn(&T) -> R,

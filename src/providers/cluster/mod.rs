@@ -1,6 +1,8 @@
-//! `[cluster.NAME]`: a scheduler to which services are handed. The record only says how to reach it.
+//! `[cluster.NAME]`: a scheduler that runs services. The record only describes how to connect to
+//! it.
 //!
-//! A kind of cluster is a module with a [`Cluster`], and a variant of [`spec::Spec`].
+//! To add a kind of cluster, write a module that implements [`Cluster`] and add a variant to
+//! [`spec::Spec`].
 
 mod assignment;
 mod connections;
@@ -34,29 +36,30 @@ use crate::{
     secrets::{Keys, Vault},
 };
 
-/// For one exchange with a cluster whose record sets no `timeout`.
+/// The default timeout for one request to a cluster.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
-/// For which an instance goes on serving after it is told to stop, so that routes can drop it first.
+/// How long an instance keeps serving after it is asked to stop, so that routes can remove it
+/// first.
 const LINGER: Duration = Duration::from_secs(2);
-/// The longest that a cluster goes unread.
+/// The maximum interval between two reads of a cluster.
 const QUIET: Duration = Duration::from_secs(5);
 
-/// A job's task group, or a Deployment.
+/// The observed state of a job's task group or of a Deployment.
 #[derive(Clone, Debug, Default)]
 pub struct Found {
     pub count: u32,
-    /// Where a stack has made it.
+    /// Set if a trueup stack created it.
     pub owner: Option<Owner>,
-    /// The [`Assignment::version`] that it was last given.
+    /// The [`Assignment::version`] that was last applied.
     pub version: Option<String>,
     pub members: Vec<Member>,
-    /// The cluster has nothing of an earlier version left.
+    /// Whether no instance of an earlier version remains.
     pub is_rolled_out: bool,
-    /// Why the cluster has given up on its rollout.
+    /// Why the cluster's rollout failed.
     pub failure: Option<String>,
-    /// As it was read. A write is made of this, and holds only if nobody has changed it since.
+    /// The object as it was read. Writes are based on it, and fail if it has changed since.
     object: Value,
-    /// From where on changes are news.
+    /// The position from which to watch for changes.
     cursor: String,
 }
 
@@ -68,9 +71,9 @@ impl Found {
 
 #[derive(Debug)]
 pub enum Refusal {
-    /// It has changed since it was read.
+    /// The object has changed since it was read.
     Stale,
-    /// The cluster will take it later.
+    /// The cluster cannot accept the write yet; retry later.
     Busy(String),
     Failed(String),
 }
@@ -81,16 +84,16 @@ impl From<String> for Refusal {
     }
 }
 
-/// Something to attach to.
+/// An existing job or Deployment that a service can attach to.
 pub struct Running {
     pub name: String,
-    /// Of a job that has several.
+    /// The task group, if the job has several.
     pub group: Option<String>,
     pub count: u32,
     pub has_port: bool,
 }
 
-/// Of a cluster's JSON, in which a list with nothing in it may be null.
+/// Iterates over a JSON list from a cluster, which may send null for an empty list.
 fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -99,18 +102,18 @@ pub type Output = BoxStream<'static, Result<Bytes, String>>;
 
 #[async_trait]
 pub trait Cluster: Send + Sync {
-    /// `job` or `Deployment`.
+    /// Returns `job` or `Deployment`.
     fn noun(&self) -> &'static str;
 
     async fn survey(&self) -> Result<Vec<Running>, String>;
 
     async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String>;
 
-    /// Returns when it may be other than it was found.
+    /// Waits until the object may have changed since it was read.
     async fn changed(&self, assignment: &Assignment, found: &Found);
 
-    /// Makes it, or gives it another workload. What others have added to it stays, and so does its
-    /// count, unless it `sets_count`.
+    /// Creates the object or updates its workload. Fields added by others are preserved, and so is
+    /// the count unless `sets_count` is true.
     async fn put(
         &self,
         assignment: &Assignment,
@@ -121,10 +124,10 @@ pub trait Cluster: Send + Sync {
 
     async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
 
-    /// With its secrets, which may be there where it is not.
+    /// Deletes the object and its secrets, which may exist even if the object does not.
     async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal>;
 
-    /// A member's streams of output, each from at least `tail` lines before its end.
+    /// Returns a member's output streams, each starting at least `tail` lines before its end.
     async fn logs(
         &self,
         found: &Found,
@@ -134,8 +137,8 @@ pub trait Cluster: Send + Sync {
     ) -> Vec<Output>;
 }
 
-/// Of a service's share of a cluster. It is never absent, since the agent would then make it anew
-/// with nobody having asked.
+/// Observes a service's placement on a cluster. Never returns `Absent`, because the agent would
+/// then recreate the object without being asked to.
 pub async fn observe(
     folder: &Folder,
     connections: &Connections,
@@ -177,7 +180,7 @@ impl Provider for Clusters {
         kind::own_fields(spec)
     }
 
-    /// A job or a Deployment goes with all that others have set on it.
+    /// Moving a job or Deployment recreates it, which loses everything that others have set on it.
     fn remakes(&self, edits: &[Difference]) -> bool {
         let is_move = |it: &&Difference| it.from.is_some() && it.to.is_some();
         edits.iter().filter(is_move).any(|it| assignment::WHERE.contains(&it.field.as_str()))
@@ -194,7 +197,8 @@ impl Provider for Clusters {
         TIMEOUT
     }
 
-    /// A step does not contact it, so a cluster that is down holds up no service's other places.
+    /// Steps do not contact the cluster, so one that is down does not block a service's other hosts
+    /// and clusters.
     fn editor(&self) -> Option<&dyn Editor> {
         Some(&Inert { outputs: &[], secret: &["token"] })
     }
@@ -221,8 +225,8 @@ impl Kind for Clusters {
         &["namespace", "region", "context"]
     }
 
-    /// What the manifest leaves to the operator's surroundings is taken from them once. Another
-    /// shell, or another current context, then moves no service to another cluster.
+    /// Fills in unset fields from the operator's environment, once, and stores them. A different
+    /// shell or current context then cannot move services to another cluster.
     fn gather(&self, record: &mut Record, _: &Keys) -> Result<(), Problem> {
         let mut found =
             surroundings(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;

@@ -1,4 +1,4 @@
-//! A cluster's fields, what stands in for those that are left out, and connecting by them.
+//! Cluster fields, their defaults from the environment, and connecting to a cluster.
 
 use std::env;
 
@@ -42,7 +42,8 @@ pub const FIELDS: &[Field] = &[
 
 const TOKEN: &str = "token";
 
-/// Each field that a variable stands in for. All but the last are Nomad's.
+/// Fields and the environment variables that provide their defaults. All but the last are for
+/// Nomad.
 const VARIABLES: [(&str, &str); 9] = [
     ("address", "NOMAD_ADDR"),
     ("namespace", "NOMAD_NAMESPACE"),
@@ -55,7 +56,8 @@ const VARIABLES: [(&str, &str); 9] = [
     ("kubeconfig", "KUBECONFIG"),
 ];
 
-/// Those of this process that an agent is started with. A kubeconfig's credential plug-in may need any.
+/// Returns the environment variables to pass to a new agent. With Kubernetes that is all but
+/// `TRUEUP_*`, because a credential plug-in may need any of them.
 pub fn agent_variables(has_kubernetes: bool) -> Variables {
     let is_needed = |name: &str| {
         VARIABLES.iter().any(|(_, it)| *it == name)
@@ -70,7 +72,7 @@ fn is_nomad(spec: &Fields) -> bool {
     spec.get("kind").is_some_and(|kind| kind == "nomad")
 }
 
-/// Whether a cluster of this spec's kind has that field.
+/// Returns whether `field` is valid for this spec's kind of cluster.
 pub fn takes(spec: &Fields, field: &str) -> bool {
     ["kind", "namespace", ON].contains(&field)
         || ["kubeconfig", "context"].contains(&field) != is_nomad(spec)
@@ -86,12 +88,12 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
     foreign.chain(bare).collect()
 }
 
-/// Those of a Nomad and of a Kubernetes cluster.
+/// Returns the service's incompatibility, if any, with Nomad and with Kubernetes.
 pub fn possible_objections(service: &Fields) -> [Option<&'static str>; 2] {
     ["nomad", "kubernetes"].map(|kind| objection(service, &fields::of(&json!({ "kind": kind }))))
 }
 
-/// What a cluster with `theirs` for its spec cannot do for a service.
+/// Returns why a cluster with the spec `theirs` cannot run the service, if it cannot.
 pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
     let has = |path: &[&str]| fields::get(service, path).is_some();
     if !is_nomad(theirs) && has(&["group"]) {
@@ -136,7 +138,7 @@ fn names_secret(value: &Value) -> bool {
     }
 }
 
-/// The spec, with `.env` and else the environment filling in what it leaves out.
+/// Returns the spec with unset fields filled in from `.env`, or else from the environment.
 fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     let file = dotenv::read(folder)?;
     let is_meant = |(field, _): &(&str, _)| (*field == "kubeconfig") != is_nomad(spec);
@@ -147,7 +149,8 @@ fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     Ok(fields::overlaid(&found.collect(), spec.clone()))
 }
 
-/// All that says which cluster is meant from here, and is no secret. A null stands for the default.
+/// Returns all non-secret settings that identify the cluster in the current environment. Null means
+/// the default.
 pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     let mut found = completed(folder, spec)?;
     found.remove(TOKEN);
@@ -157,7 +160,8 @@ pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
             found.or_insert("namespace", "default".into());
             found.or_insert("region", Value::Null);
         }
-        // A reference has no value yet, and a file that is not there may be about to be made.
+        // The kubeconfig may be unreadable for now: its path may be an unresolved reference, or the
+        // file may not have been created yet.
         Spec::Kubernetes(spec) => {
             found.extend(spec.current(folder).unwrap_or_default());
             found.or_insert("kubeconfig", Value::Null);
@@ -173,7 +177,7 @@ pub enum Spec {
     Kubernetes(kubernetes::Spec),
 }
 
-/// `inputs` may be sealed.
+/// Connects to a cluster. `inputs` may contain secret references.
 pub async fn connect(
     folder: &Folder,
     inputs: &Fields,

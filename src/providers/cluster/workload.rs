@@ -1,4 +1,5 @@
-//! What a cluster is to run, with its secrets set apart from what the job or Deployment may show.
+//! The workload that a cluster runs, with its secrets separated from what is visible in the job or
+//! Deployment.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,10 +20,10 @@ use crate::{
     secrets::{Vault, dotenv::Variables, expansion},
 };
 
-/// The fields that a job or a Deployment cannot take from a secret.
+/// Fields that are visible in the job or Deployment, and so cannot contain a secret.
 pub const SHOWN: [&[&str]; 5] =
     [&["image"], &["dir"], &["user"], &["health", "http"], &["health", "headers"]];
-/// Holds `health.command` where that has a secret in it.
+/// The variable that carries `health.command` if that contains a secret.
 const CHECK: &str = "TRUEUP_CHECK";
 
 #[derive(Default, Deserialize)]
@@ -40,7 +41,7 @@ pub struct Workload {
     pub rollout: Rollout,
     pub stop_signal: Option<String>,
     stop_timeout: Option<Span>,
-    /// The variables of `env_file`, which all count as secret.
+    /// The variables from `env_file`, which are all treated as secret.
     #[serde(skip)]
     from_file: Variables,
     #[serde(skip)]
@@ -61,7 +62,7 @@ fn argument(at: usize) -> String {
 }
 
 impl Workload {
-    /// With the secrets' values, and the variables of its `env_file`.
+    /// Builds the workload with its secret values and the variables from its `env_file`.
     pub fn reveal(assignment: &Assignment, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let stored = assignment.workload.clone().unwrap_or_default();
         let would_show = |path: &&[&str]| {
@@ -105,7 +106,8 @@ impl Workload {
         self.env.insert(name, value);
     }
 
-    /// The command's words, each made `literal`. One with a secret is a `reference` to a variable.
+    /// Returns the command's arguments, each escaped with `literal`. An argument that contains a
+    /// secret becomes a `reference` to a variable.
     pub(super) fn argv(
         &self,
         literal: impl Fn(&str) -> String,
@@ -117,7 +119,8 @@ impl Workload {
         Some(self.command.as_ref()?.argv().iter().enumerate().map(word).collect())
     }
 
-    /// `fixed` goes before the service's variables, and `defaults` after them.
+    /// Builds the environment. `fixed` overrides the service's variables, which override
+    /// `defaults`.
     pub(super) fn environment(&self, fixed: Variables, defaults: Variables) -> Environment {
         let (mut secret, mut plain): (BTreeMap<_, _>, BTreeMap<_, _>) =
             (self.env.clone().into_iter())
@@ -144,22 +147,22 @@ impl Workload {
         self.stop_timeout.map_or(STOP_TIMEOUT, |span| span.0)
     }
 
-    /// For which a new instance may take to turn healthy.
+    /// Returns how long a new instance may take to become healthy.
     pub fn start_timeout(&self) -> Duration {
         self.rollout.timeout.0.max(self.health.grace.map_or(Duration::ZERO, |grace| grace.0))
     }
 
-    /// The same, and to have stayed so for as long as it has to.
+    /// Returns the start timeout plus the minimum healthy time.
     pub fn deadline(&self) -> Duration {
         self.start_timeout() + self.rollout.min_healthy.map_or(Duration::ZERO, |span| span.0)
     }
 
-    /// Whether its health is that its port accepts.
+    /// Returns whether a TCP check of the port applies.
     pub fn checks_port(&self) -> bool {
         self.port.is_some() && self.health.tcp != Some(false)
     }
 
-    /// Whether the service says how it is checked.
+    /// Returns whether the service defines a health check explicitly.
     pub(super) fn states_check(&self) -> bool {
         let Health { http, tcp, command, port, .. } = &self.health;
         http.is_some() || tcp.is_some() || command.is_some() || port.is_some()

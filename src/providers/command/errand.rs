@@ -1,7 +1,7 @@
-//! Runs a command to its end, so that it is never left running where nobody knows of it.
+//! Runs a command to completion, and tracks it so that it is never left running unnoticed.
 //!
-//! A ticket on disk names the command's process, and the one that started it, before it may run.
-//! Whoever next has to do with that address can find the commands whose starter is dead.
+//! Before the command may run, a pid file records its process and the process that started it. The
+//! next operation on that address can then find commands whose starter has died.
 
 use std::{fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, time::Duration};
 
@@ -21,12 +21,12 @@ use crate::{
     },
 };
 
-/// From SIGTERM to SIGKILL.
+/// The delay between SIGTERM and SIGKILL.
 pub const PATIENCE: Duration = Duration::from_secs(2);
-/// The time is too short to wait for a job under a shell to end by itself.
+/// Urgent, because the delay is too short to wait for a shell's child to exit by itself.
 const STOP: Stop = Stop { signal: Signal::TERM, patience: PATIENCE, is_urgent: true };
 
-/// How a shell reports that a signal has killed its command.
+/// The exit codes with which a shell reports that its command was killed by a signal.
 const SIGNALLED: RangeInclusive<i32> = 129..=159;
 
 const OUTPUT_KEPT: usize = 1 << 20;
@@ -36,18 +36,19 @@ const ERRORS_KEPT: usize = 64 << 10;
 struct Ticket {
     process: ProcessId,
     starter: ProcessId,
-    /// The state folder that wrote it. A copy of that folder has no say over the process.
+    /// Identifies the state folder that wrote this file, so that a copy of the folder cannot
+    /// control the process.
     home: (u64, u64),
 }
 
 pub struct Ran {
-    /// `None` where it had to be ended at the deadline.
+    /// `None` if the command was killed at the deadline.
     pub status: Option<ExitStatus>,
     pub output: String,
     pub errors: String,
 }
 
-/// A command that has been started. It takes its whole group with it when it is dropped.
+/// A running command. Dropping it kills its whole process group.
 pub struct Errand {
     child: Option<Child>,
     id: ProcessId,
@@ -59,7 +60,8 @@ impl Drop for Errand {
     fn drop(&mut self) {
         if let Some(child) = self.child.take().filter(|_| !self.outlives_caller) {
             child.kill_group();
-            // One that hangs in the kernel must not hold up whoever gave up on it.
+            // Reap on another thread, so that a process stuck in the kernel does not block the
+            // caller.
             let ticket = std::mem::take(&mut self.ticket);
             let _ = std::thread::Builder::new().spawn(move || {
                 let _ = child.wait();
@@ -96,14 +98,16 @@ impl Errand {
         .await
     }
 
-    /// It runs on when it is dropped, as it would if this process were killed.
+    /// Leaves the command running when this is dropped, as would happen if this process were
+    /// killed.
     pub fn left_to_run(mut self) -> Self {
         self.outlives_caller = true;
         self
     }
 
-    /// `None` where it had to be ended at the deadline. It may have had its effect by now, so no
-    /// trouble here can pass for a failure to start.
+    /// Waits for the command to exit. Returns `None` if it was killed at the deadline. Never
+    /// returns an error: the command may already have had an effect, so a problem here must not
+    /// look like a failure to start.
     pub async fn end(mut self, deadline: Instant) -> Option<ExitStatus> {
         let process = Process::find(&self.id).ok()??;
         let status = tokio::select! {
@@ -123,12 +127,12 @@ impl Errand {
     }
 }
 
-/// The status with which a command came to its own end, and was not ended by a signal.
+/// Returns the exit code, or `None` if the command was killed by a signal.
 pub fn own_code(status: ExitStatus) -> Option<i32> {
     status.code().filter(|code| !SIGNALLED.contains(code))
 }
 
-/// An error means that the command did not start.
+/// Runs a command and captures its output. An error means that it did not start.
 pub async fn run(
     folder: &Folder,
     address: &Address,
@@ -140,7 +144,7 @@ pub async fn run(
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
     let streams = Streams { input: Input::Text(input), stdout, stderr };
     let errand = Errand::start(folder, address, program, streams).await?;
-    // What it has put in the background may hold the pipes open for good, and is not waited for.
+    // Do not wait for the pipes to close: a background process may keep them open forever.
     let status = tokio::select! {
         status = errand.end(deadline) => status,
         (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
@@ -157,7 +161,7 @@ fn tickets_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathB
     })
 }
 
-/// The pid of a command of this address that is still running.
+/// Returns the pid of a command that is still running for this address.
 pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
     let here = folder.fingerprint().ok()?;
     let mut tickets = tickets_of(folder, address).map(|(_, ticket)| ticket);
@@ -166,13 +170,13 @@ pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
         .map(|it| it.process.pid)
 }
 
-/// Returns once no command of this address runs on without its starter.
+/// Stops this address's commands whose starter has died, and waits for them to exit.
 pub async fn end_orphans(folder: &Folder, address: &Address) {
     let tickets = tickets_of(folder, address);
     join_all(tickets.map(|(path, ticket)| end_if_orphaned(folder, path, ticket))).await;
 }
 
-/// Drops the tickets of commands that have ended, and ends nothing.
+/// Deletes the pid files of commands that have exited. Kills nothing.
 pub fn tidy(folder: &Folder, address: &Address) {
     for (path, _) in
         tickets_of(folder, address).filter(|(_, it)| !os::process::is_alive(&it.process))

@@ -1,4 +1,4 @@
-//! What the kinds that run a user's command have in common.
+//! Shared code for the kinds that run user commands.
 
 pub mod errand;
 
@@ -12,7 +12,7 @@ use crate::{
     secrets::Mask,
 };
 
-/// The start of a command whose next word is shell text.
+/// The arguments that precede a shell command's text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
 pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map(variable, &WORD));
@@ -20,11 +20,12 @@ pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map
 pub const ENV_FILE: Field =
     optional("env_file", "A file of more variables, or a list of them.", Shape::Paths);
 
-/// Holds the text for a shell, where that has a secret in it.
+/// The variable that carries a shell command's text if that contains a secret.
 const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
 
-/// Every user of the machine can read a process's arguments, and only its own user its variables. So
-/// text for a shell that holds a secret goes into a variable, which the shell runs and does not pass on.
+/// Moves shell text that contains a secret into an environment variable, which the shell evaluates
+/// and does not pass on. Any user can read a process's arguments, but only its owner can read its
+/// environment.
 pub fn hide_secrets(program: &mut Program, mask: &Mask) {
     let [shell, option, text, ..] = &mut program.argv[..] else { return };
     if is_shell(Path::new(shell))

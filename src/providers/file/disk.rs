@@ -1,4 +1,4 @@
-//! Reading and writing the real files. All of this blocks.
+//! Reads and writes managed files on disk. All functions block.
 
 use std::{
     fs,
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// Of a file that has grown, this much more is read than it should hold.
+/// How many bytes beyond the expected length are read from a file that has grown.
 const EXCESS_READ: usize = 64 << 10;
 const LARGEST_EXTERNAL: u64 = 64 << 20;
 
@@ -42,14 +42,15 @@ impl Inputs {
 
 pub struct Writing {
     pub file: Inputs,
-    /// As the operator knows it.
+    /// The path as it is shown to the operator.
     pub name: String,
     pub default_mode: Option<u32>,
     pub overwrite: bool,
 }
 
 impl Writing {
-    /// Also tells whether the same content was there already.
+    /// Writes the content to a temporary file. Also returns whether the file already had this
+    /// content.
     fn stage(&self) -> Result<(Staged<'_>, bool), String> {
         let Self { file, name, .. } = self;
         let failed = |error| self.failed(&error);
@@ -72,8 +73,8 @@ impl Writing {
     }
 }
 
-/// All are on disk, and in place, when it returns. One that fails spoils no other. Each result
-/// tells whether the file was there already.
+/// Durably writes files in one folder. One failure does not affect the other files. Each result
+/// says whether the file already existed with this content.
 pub fn write_all(folder: &Path, all: &[Writing]) -> Vec<Result<bool, String>> {
     if let Err(error) = files::make_folders(folder) {
         return all.iter().map(|writing| Err(writing.failed(&error))).collect();
@@ -110,7 +111,7 @@ fn unless_missing(found: io::Result<fs::Metadata>) -> io::Result<Option<fs::Meta
     }
 }
 
-/// How the real file differs from the wanted one; `None` where there is none.
+/// Returns how the file on disk differs from the desired one, or `None` if it does not exist.
 fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
     let Some(meta) = unless_missing(fs::symlink_metadata(&file.path))? else { return Ok(None) };
     let differs = |field: &str, from: &str, to: &str| Difference {
@@ -144,7 +145,8 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
     Ok(Some(found))
 }
 
-/// What a write or a removal would take away. A link's target and a folder stay as they are.
+/// Returns the content that overwriting or deleting `path` would lose. Returns `None` for a symlink
+/// or folder, because a link's target and a folder's contents are left untouched.
 pub fn content(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match unless_missing(fs::symlink_metadata(path))?.filter(fs::Metadata::is_file) {
         Some(meta) if meta.len() > LARGEST_EXTERNAL => {

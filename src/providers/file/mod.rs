@@ -1,4 +1,4 @@
-//! `[file.NAME]`: a file with given content, and perhaps a given mode.
+//! `[file.NAME]`: a file with the given content and, optionally, mode.
 
 mod disk;
 
@@ -41,7 +41,8 @@ const FIELDS: &[Field] = &[
 
 pub struct File {
     folder: Folder,
-    /// Then only a step or a read can tell under which folder a relative path is.
+    /// Whether the store is shared. If so, the folder that a relative path resolves against is
+    /// known only during a step or a read.
     shared: bool,
     writings: Lanes<Writing, Result<bool, String>>,
     readings: Lanes<Inputs, Observation>,
@@ -59,7 +60,7 @@ impl File {
         }
     }
 
-    /// The inputs, with the path made absolute.
+    /// Parses the inputs and makes the path absolute.
     fn located(&self, inputs: &Fields) -> Result<Inputs, String> {
         let inputs: Inputs = fields::parse(inputs)?;
         Ok(Inputs { path: self.folder.root().join(inputs.path), ..inputs })
@@ -74,7 +75,8 @@ impl File {
         )
     }
 
-    /// Relative where it can be, so that it holds when the folder is moved.
+    /// Returns the path relative to the project folder if possible, so that it stays valid when the
+    /// folder is moved.
     fn named(&self, path: &Path) -> String {
         path.strip_prefix(self.folder.root()).unwrap_or(path).to_string_lossy().into_owned()
     }
@@ -92,7 +94,7 @@ impl File {
         Ok(Applied { outputs: self.whereabouts(&new.inputs), found, ..Applied::default() })
     }
 
-    /// Keeps a copy of what is in the file, unless that is what trueup wrote or is about to write.
+    /// Backs up the file, unless its content is what trueup last wrote or is about to write.
     async fn keep_edits(
         &self,
         entry: &Entry,
@@ -115,8 +117,8 @@ impl File {
         backup::keep(&self.folder, &entry.address, found, call).await
     }
 
-    /// What only the machine that has the file can tell. Each host has a folder of its own, so a
-    /// path on hosts stays as relative as it was written.
+    /// Returns the `path` output, which only the machine with the file can resolve. Each host has
+    /// its own project folder, so a path on hosts is returned as written.
     fn whereabouts(&self, inputs: &Fields) -> Fields {
         let path = match inputs.get("path").and_then(Value::as_str) {
             Some(path) if inputs.contains_key(ON) => path.into(),
@@ -190,13 +192,13 @@ impl Editor for File {
     fn method(&self, from: &Fields, to: &Fields) -> Method {
         match (self.tidied(from), self.tidied(to)) {
             (from, to) if from == to => Method::Update,
-            // The old file is where the new one needs a folder.
+            // The old file is in the way of a folder that the new path needs.
             (from, to) if to.starts_with(&from) => Method::DeleteFirst,
             _ => Method::CreateFirst,
         }
     }
 
-    /// Beside the embedded store, a file is on a local disk.
+    /// With the embedded store, a file inside the project folder is on a local disk.
     fn is_light(&self, spec: &Fields) -> bool {
         !self.shared && self.tidied(spec).starts_with(self.folder.root())
     }
@@ -239,7 +241,7 @@ impl Editor for File {
 
     async fn abandon(&self, entry: &Entry) {
         if let Ok(Inputs { path, .. }) = self.located(&entry.inputs) {
-            // The file may be in place under a name that has yet to reach the disk.
+            // The file may have been renamed into place without its folder being synced.
             let settle = move || {
                 let _ = files::clear_staging(&path);
                 let _ = path.parent().map(files::sync_folder);

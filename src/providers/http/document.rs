@@ -1,5 +1,5 @@
-//! Reading and writing one document. Where the server gives an `ETag`, each write is conditional on
-//! the read that decided it.
+//! Reads and writes one document. If the server provides an `ETag`, each write is conditional on
+//! the read that it was based on.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -23,13 +23,14 @@ use crate::{
     providers::{backup, client},
 };
 
-/// In `url`, for the id that the server assigns.
+/// The placeholder in `url` for the server-assigned id.
 pub const ID_PLACE: &str = "{id}";
 pub const ID: &str = "id";
 
-/// How often a write is tried while others keep changing the document.
+/// The maximum number of attempts for a write that conflicts with other changes.
 const TRIES: usize = 5;
-/// Between reads while a write that the server has taken on has yet to show.
+/// The first and the longest polling interval while waiting for an accepted write to become
+/// visible.
 const FIRST_LOOK: Duration = Duration::from_millis(50);
 const SLOWEST_LOOK: Duration = Duration::from_secs(1);
 
@@ -38,7 +39,8 @@ pub fn parse_url(text: &str) -> Result<Url, String> {
     url.ok_or_else(|| format!("`{text}` is not a URL that starts with http:// or https://"))
 }
 
-/// Any other number has been rounded, and any other text would make the URL the collection's.
+/// Returns whether a value is a usable id. A non-integer number may have been rounded, and an empty
+/// or dot segment would make the URL point at the collection.
 fn is_id(id: &Value) -> bool {
     id.is_i64()
         || id.is_u64()
@@ -58,7 +60,8 @@ pub struct Document {
     pub body: Value,
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
-    /// It was there before trueup, so the fields that the record does not name are someone else's.
+    /// Whether the document existed before trueup managed it. If so, fields that the record does
+    /// not name are preserved.
     #[serde(skip)]
     pub is_found: bool,
 }
@@ -70,17 +73,17 @@ pub struct Found {
 
 type Condition = Option<(HeaderName, HeaderValue)>;
 
-/// How the names of fields begin that servers add by themselves.
+/// Name prefixes of the fields that servers add automatically.
 const BOOKKEEPING: &[&str] = &[
     "_", "created", "etag", "href", "links", "meta", "modified", "revision", "updated", "uuid",
     "version",
 ];
 
-/// Where, and under which name, a copy is kept of a document that is about to be lost.
+/// The folder and address under which a document is backed up before its content is lost.
 type Backup<'a> = (&'a Folder, &'a Address);
 
 impl Document {
-    /// The document that an entry stands for.
+    /// Returns the document that an entry describes.
     pub fn of(entry: &Entry) -> Result<Self, String> {
         let mut document: Self = fields::parse(&entry.inputs)?;
         if document.create_url.is_some() {
@@ -126,7 +129,7 @@ impl Document {
         }
     }
 
-    /// What to PUT in place of `found`.
+    /// Returns the body to PUT in place of `found`.
     fn body_over(&self, old: Option<&Self>, found: Option<&Found>) -> Value {
         let table = |body: &Value| body.as_object().map(Fields::from);
         let theirs = found.filter(|_| self.is_found).and_then(|found| table(&found.body));
@@ -135,7 +138,8 @@ impl Document {
         fields::merge(&Fields::new(), &ours, &fields::merge(&applied, &ours, &theirs)).into()
     }
 
-    /// Whether `found` has fields that trueup has not written, other than a server's bookkeeping.
+    /// Returns whether a write would drop fields that trueup did not write, ignoring those that
+    /// servers add automatically.
     fn would_drop_fields(&self, old: Option<&Self>, found: &Found) -> bool {
         let names = |body: &Value| {
             let table = body.as_object().map(Fields::from).unwrap_or_default();
@@ -151,8 +155,9 @@ impl Document {
         !self.is_found && names(&found.body).iter().any(is_theirs)
     }
 
-    /// Reads, and sends `method` if `is_due` says so of what is there, which this tells. A document
-    /// that has changed in between is read and judged again. `old` is what was last applied.
+    /// Reads the document, and sends `method` if `is_due` returns true for it. Returns whether it
+    /// wrote. If the document changes in between, reads and decides again. `old` is the last
+    /// applied state.
     async fn write(
         &self,
         method: Method,
@@ -166,7 +171,7 @@ impl Document {
             let has_just_looked = attempt == 0 && call.before == Before::Absent;
             let fetched = if has_just_looked { Ok(None) } else { self.fetch(call).await };
             let found = match fetched {
-                // What cannot be read may still be one's own to delete.
+                // A document that cannot be read may still need to be deleted.
                 Err(_) if method == Method::DELETE => Some(Found { body: Value::Null, etag: None }),
                 fetched => fetched?,
             };
@@ -186,7 +191,8 @@ impl Document {
                 Some(found) => found.etag.map(|etag| (IF_MATCH, etag)),
                 None => Some((IF_NONE_MATCH, HeaderValue::from_static("*"))),
             };
-            // Some servers want their weak tags back, and to the others those never match.
+            // Some servers accept their weak ETags in conditions, and others never match them. Drop
+            // the condition if the same weak tag has already been rejected.
             let is_useless = |(_, tag): &_| {
                 refused == condition && HeaderValue::as_bytes(tag).starts_with(b"W/")
             };
@@ -211,7 +217,8 @@ impl Document {
         Err(format!("{method} answered 412 {TRIES} times over: others keep changing it").into())
     }
 
-    /// Of a write that the server has only taken on. Until it shows, a read would call for it again.
+    /// Polls until a write that the server only accepted becomes visible. Before that, a read would
+    /// cause the write to be repeated.
     async fn wait_until(
         &self,
         shows: impl Fn(Option<&Found>) -> bool,
@@ -237,7 +244,8 @@ impl Document {
         }
     }
 
-    /// Tells whether it was there already, and is not to be adopted.
+    /// Creates the document. Returns true if it already existed with this content and is not being
+    /// adopted.
     pub async fn put_new(&self, backup: Backup<'_>, call: &Call<'_>) -> Result<bool, Fault> {
         self.write(Method::PUT, None, backup, call, |found| match found {
             Some(found) if self.drift(found).is_empty() => Ok(false),
@@ -279,7 +287,7 @@ impl Document {
             .map(drop)
     }
 
-    /// Returns the id that the server has assigned.
+    /// Creates the document with a POST, and returns the id that the server assigned.
     pub async fn post(&self, create_url: &str, call: &Call<'_>) -> Result<Value, Fault> {
         let reply = self.send(Method::POST, create_url, &self.body, None, call).await?;
         if !reply.is_accepted() {
@@ -294,7 +302,8 @@ impl Document {
         let (in_body, in_location) =
             (reply.json().ok().and_then(in_body), self.id_in_location(create_url, &reply));
         let is_located = in_location.is_some();
-        // The body may be about the request, and have an id of that.
+        // The body may describe the request rather than the document, and so contain the request's
+        // id.
         let agree = in_body.as_ref().map(fields::show) == in_location.as_ref().map(fields::show);
         let trusts_body = agree || (reply.is_done() && self.id_field.is_some());
         let id = if trusts_body { in_body.or(in_location) } else { in_location.or(in_body) };
@@ -309,14 +318,15 @@ impl Document {
             };
             made.wait_until(shows, &reply, call).await?;
         } else if made.is_missing(call).await {
-            // A replica may lag. Until it has the document, a reconcile would make another.
+            // A replica may lag. Wait until it has the document, or a reconcile would create a
+            // duplicate.
             let waited = made.wait_until(|found| found.is_some(), &reply, call).await;
             waited.or_else(|fault| if call.cancel.is_cancelled() { Ok(()) } else { Err(fault) })?;
         }
         Ok(id)
     }
 
-    /// Only where the server says so in time.
+    /// Returns true only if the server reports the document missing before the deadline.
     async fn is_missing(&self, call: &Call<'_>) -> bool {
         let read = timeout_at(call.deadline - call.limit / 10, self.fetch(call));
         matches!(call.cancel.run_until_cancelled(read).await, Some(Ok(Ok(None))))

@@ -1,4 +1,4 @@
-//! One request and its reply, sent again for as long as the server asks for patience.
+//! Sends one HTTP request, and retries it while the server reports that it is busy.
 
 use std::time::{Duration, SystemTime};
 
@@ -19,9 +19,9 @@ use crate::{
 };
 
 const LARGEST_REPLY: usize = 8 << 20;
-/// Of a refusal, whose beginning is shown.
+/// The maximum size read of an error response. Only its beginning is shown.
 const LARGEST_REFUSAL: usize = 64 << 10;
-/// Where a busy server does not say when to come back.
+/// The number of retries when a busy server sends no `Retry-After`.
 const UNINVITED_RETRIES: u32 = 2;
 
 pub struct Request {
@@ -36,7 +36,7 @@ pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     body: Vec<u8>,
-    /// Why `body` is not all of it.
+    /// Why `body` is incomplete, if it is.
     flaw: Option<String>,
 }
 
@@ -48,7 +48,8 @@ impl Request {
             let invited = reply.retry_after();
             let is_busy = match reply.status {
                 StatusCode::TOO_MANY_REQUESTS => true,
-                // A proxy also says this of a request that it had already passed on.
+                // A proxy may return 503 for a request that it has already forwarded, so retrying a
+                // POST is unsafe.
                 StatusCode::SERVICE_UNAVAILABLE => invited.is_some() || self.method != Method::POST,
                 _ => false,
             };
@@ -58,7 +59,8 @@ impl Request {
             let least =
                 clock::back_off(attempt, Duration::from_millis(100), Duration::from_secs(2));
             let pause = invited.unwrap_or_default().max(least);
-            // A request that the time-out cuts off has an unknown outcome, and a refusal has not.
+            // Fail early: a request cut off by the timeout has an unknown outcome, whereas this
+            // rejection is definite.
             let left = call.deadline.saturating_duration_since(Instant::now());
             if pause >= left.saturating_sub(call.limit / 10) {
                 let why = format!(
@@ -80,7 +82,8 @@ impl Request {
         let describe = |error: &reqwest::Error| {
             format!("{method} {}: {}", url.origin().ascii_serialization(), tls::cause(error))
         };
-        // A kept connection may be closing, which would leave a POST's outcome unknown for nothing.
+        // A POST uses a new connection. A pooled one may be closing, which would needlessly leave
+        // the outcome unknown.
         let client = client::for_url(url, *method != Method::POST)?;
         let mut request = client.request(method.clone(), url.clone()).headers(headers.clone());
         if let Some(body) = body {
@@ -122,12 +125,13 @@ impl Reply {
         matches!(self.status, StatusCode::NOT_FOUND | StatusCode::GONE)
     }
 
-    /// The server says that it has carried out the write. Any other success only takes it on.
+    /// Returns whether the server says that it completed the write. Other success codes mean only
+    /// that it accepted the write.
     pub fn is_done(&self) -> bool {
         matches!(self.status.as_u16(), 200 | 201 | 204 | 205)
     }
 
-    /// Carried out or taken on.
+    /// Returns whether the server completed or accepted the write.
     pub fn is_accepted(&self) -> bool {
         self.status.is_success() || self.status == StatusCode::SEE_OTHER
     }
@@ -142,7 +146,7 @@ impl Reply {
         }
     }
 
-    /// In seconds, or as a date.
+    /// Parses `Retry-After`, which is a number of seconds or a date.
     fn retry_after(&self) -> Option<Duration> {
         let text = self.headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
         let until = |date: SystemTime| date.duration_since(SystemTime::now()).unwrap_or_default();
@@ -164,12 +168,12 @@ impl Reply {
 
     pub fn refusal(&self, call: &Call) -> Fault {
         let is_unknown = match self.status.as_u16() {
-            // A gateway that gave up does not know what the server behind it did.
+            // A gateway that gave up does not know what the upstream server did.
             502 | 504 | 520.. => true,
-            // These say that it was not carried out.
+            // These statuses mean that the request was not carried out.
             307 | 308 | 501 => false,
-            // Any other redirect may follow a POST that was, and a server may break in mid-request.
-            // Only a POST is not safe to repeat.
+            // Any other redirect may follow a successful POST, and a server may fail in
+            // mid-request. Only a POST is unsafe to repeat.
             ..400 | 499.. => self.method == Method::POST,
             _ => false,
         };

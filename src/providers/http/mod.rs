@@ -1,5 +1,5 @@
-//! `[http.NAME]`: a JSON document that GET reads, PUT writes and DELETE removes. Where the server
-//! assigns ids, POST makes it.
+//! `[http.NAME]`: a JSON document that is read with GET, written with PUT and removed with DELETE.
+//! If the server assigns ids, it is created with POST.
 
 mod document;
 mod exchange;
@@ -86,7 +86,7 @@ impl Editor for Http {
         (!is_posted(inputs)).then(|| normalised(text(inputs, "url")))
     }
 
-    /// Less the parts of a URL that do not say where a document is.
+    /// Returns the URL without the parts that do not affect which document it names.
     async fn locate(&self, inputs: &Fields) -> Option<String> {
         let identity = self.identity(inputs)?;
         let Ok(mut url) = parse_url(&identity) else { return Some(identity) };
@@ -102,7 +102,8 @@ impl Editor for Http {
         outputs.contains_key(ID).then(|| fields::of(&json!({ "url": outputs.get("url") })))
     }
 
-    /// An id holds within the collection that gave it.
+    /// An id is valid only in the collection that assigned it, so a new `create_url` replaces the
+    /// document.
     fn method(&self, from: &Fields, to: &Fields) -> Method {
         let place = |inputs| (self.identity(inputs), normalised(text(inputs, "create_url")));
         if place(from) == place(to) { Method::Update } else { Method::CreateFirst }

@@ -1,4 +1,5 @@
-//! A file of variables. The store has only their fingerprint, and the state folder their values.
+//! Files of environment variables. The store holds only their fingerprint; the values are kept in
+//! the state folder.
 
 use std::path::{Path, PathBuf};
 
@@ -16,10 +17,11 @@ use crate::{
     },
 };
 
-/// Begins a digest that is keyed. Format 1 stored plain ones, against which a guess could be tested.
+/// The prefix of a keyed digest. Format 1 stored unkeyed digests, against which guessed values
+/// could be tested.
 const KEYED: char = 'k';
 
-/// Of two files that set a name, the later counts.
+/// One path or several. If two files set the same variable, the later one wins.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum EnvPaths {
@@ -45,8 +47,8 @@ impl EnvPaths {
     }
 }
 
-/// Puts a file's variables beneath the program's own, which also fill in the references that are left.
-/// Returns the names that nothing sets.
+/// Adds a file's variables to the program. The program's own variables take precedence, and resolve
+/// any remaining references. Returns the referenced names that are unset.
 pub fn add_variables(mut variables: Variables, program: &mut Program) -> Vec<String> {
     variables.retain(|name, _| !program.env.contains_key(name));
     let unset = expansion::complete(&mut variables, &program.env, |name| program.inherited(name));
@@ -57,18 +59,19 @@ pub fn add_variables(mut variables: Variables, program: &mut Program) -> Vec<Str
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EnvFile {
     pub path: EnvPaths,
-    /// Of its variables as they were applied. A file on a host, or at a path with a reference, has none.
+    /// The digest of the variables as applied. `None` for a file on a host, or if the path contains
+    /// a reference.
     pub digest: Option<String>,
 }
 
-/// The variables that a file has had at one time.
+/// One version of a file's variables.
 pub struct Content {
-    /// The plain one, which is never stored.
+    /// The unkeyed digest, which is never written to the store.
     pub digest: String,
     pub variables: Variables,
 }
 
-/// The forms of a plain digest that can be stored, the one for a new record first.
+/// Returns the keyed forms of a digest. The first is the one to use for a new record.
 fn keyed<'a>(keys: &'a Keys, plain: &'a str) -> impl Iterator<Item = String> {
     keys.fingerprints("env_file", plain).map(|it| format!("{KEYED}{it}"))
 }
@@ -82,7 +85,7 @@ impl EnvFile {
         Self { path, digest: None }
     }
 
-    /// `None` where it is keyed already.
+    /// Returns the keyed form of a stored digest, or `None` if it is already keyed.
     pub fn keyed(keys: &Keys, stored: &str) -> Option<String> {
         keyed(keys, stored).next().filter(|_| !stored.starts_with(KEYED))
     }
@@ -92,7 +95,7 @@ impl EnvFile {
         Versions::of_file(folder, &format!("{path:.16}"))
     }
 
-    /// The variables of files with these texts, one for each path.
+    /// Parses the variables from `texts`, which has one text per path.
     pub fn parse(&self, folder: &Folder, texts: &[String]) -> Result<Variables, String> {
         let is_dotenv = |path| paths::tidy(&folder.root().join(path)) == folder.dotenv();
         let shared = (!self.path.iter().any(is_dotenv)).then(|| dotenv::read(folder).ok());
@@ -103,7 +106,7 @@ impl EnvFile {
         Ok(expander.variables)
     }
 
-    /// As the files are now. Nothing is kept.
+    /// Reads the files as they are now, without saving a copy.
     pub fn read(&self, folder: &Folder) -> Result<Content, String> {
         let texts = self.path.iter().map(|path| dotenv::load(folder, path));
         let variables = self.parse(folder, &texts.collect::<Result<Vec<_>, _>>()?)?;
@@ -111,14 +114,16 @@ impl EnvFile {
         Ok(Content { digest: format!("{:.16}", Hash::of_fields(&salted)), variables })
     }
 
-    /// What is to be stored for the file as it is now. That is its digest still, if nothing has changed.
+    /// Returns the digest to store for the current content. The existing digest is reused if
+    /// nothing has changed.
     pub fn digest_now(&self, folder: &Folder, keys: &Keys) -> Result<String, String> {
         let plain = self.read(folder)?.digest;
         let same = self.digest.clone().filter(|stored| stands_for(keys, stored, &plain));
         same.or_else(|| keyed(keys, &plain).next()).ok_or_else(|| "the stack has no key".to_owned())
     }
 
-    /// As it was applied, where this folder has kept that. Else as it is now, which is then kept.
+    /// Returns the variables as applied, if this folder has a copy. Otherwise reads the files and
+    /// saves a copy.
     pub fn content(&self, folder: &Folder) -> Result<Content, String> {
         let versions = self.versions(folder);
         let applied = self.digest.as_ref().and_then(|stored| {
@@ -130,7 +135,7 @@ impl EnvFile {
             return Ok(applied);
         }
         let content = self.read(folder)?;
-        // A full disk must not keep an instance from starting.
+        // A full disk must not prevent an instance from starting.
         let _ = versions.remember(&content.digest, &content.variables);
         Ok(content)
     }

@@ -1,4 +1,4 @@
-//! A health check over HTTP. It follows redirects for as long as they stay on the instance.
+//! HTTP health check. Follows redirects as long as they stay on the instance.
 
 use std::collections::BTreeMap;
 
@@ -21,14 +21,15 @@ pub struct HttpCheck {
 impl HttpCheck {
     pub async fn run(&self) -> Result<(), String> {
         let first = Url::parse(&self.url).map_err(|error| error.to_string())?;
-        // A kept connection would say nothing of whether the process still accepts new ones.
+        // A reused connection would not show whether the process still accepts new ones.
         let mut headers = HeaderMap::from_iter([(CONNECTION, HeaderValue::from_static("close"))]);
         headers.extend(client::headers(&self.headers)?);
         let (mut url, mut asked) = (first.clone(), format!("GET {}", first.path()));
         for redirects in 0..=MOST_REDIRECTS {
             let response = get(&url, &headers).await.map_err(|why| format!("{asked}: {why}"))?;
             let status = response.status();
-            // The page behind a redirect may want a login, or belong to another service.
+            // After a redirect only 5xx fails, because the target may require a login or belong to
+            // another service.
             if status.as_u16() >= if redirects == 0 { 400 } else { 500 } {
                 return Err(format!("{asked} answered {status}"));
             }
@@ -44,14 +45,15 @@ impl HttpCheck {
 async fn get(url: &Url, headers: &HeaderMap) -> Result<Response, String> {
     let request = client::for_url(url, false)?.get(url.clone()).headers(headers.clone());
     let mut response = request.send().await.map_err(|error| root_cause(&error))?;
-    // Hanging up in mid-reply makes many servers log an error.
+    // Read the whole body, because many servers log an error if the client disconnects early.
     if response.content_length().is_some_and(|length| length < 1 << 20) {
         while response.chunk().await.map_err(|error| root_cause(&error))?.is_some() {}
     }
     Ok(response)
 }
 
-/// `None` also for a redirect to HTTPS or to another host, which trueup may not contact.
+/// Returns the redirect target if it is on the instance. Returns `None` for HTTPS or another host,
+/// which trueup must not contact.
 fn redirect_on_instance(response: &Response, headers: &HeaderMap) -> Option<Url> {
     let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
     let (mut own, target) =
@@ -70,7 +72,7 @@ fn redirect_on_instance(response: &Response, headers: &HeaderMap) -> Option<Url>
     Some(own)
 }
 
-/// Some sites redirect until they get their cookie back.
+/// Sends cookies back, because some sites redirect until they receive theirs.
 fn keep_cookies(response: &Response, headers: &mut HeaderMap) {
     let given = response.headers().get_all(SET_COOKIE).iter();
     let given = given.filter_map(|cookie| cookie.to_str().ok()?.split(';').next());

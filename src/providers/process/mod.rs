@@ -1,4 +1,4 @@
-//! What instances and built-in balancers share: being a process that the agent keeps running.
+//! Processes that the agent keeps running: service instances and built-in balancers.
 
 mod env_file;
 mod http_check;
@@ -25,23 +25,23 @@ use crate::{
 
 pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
 
-/// Where a spec does not say, on a machine and in a cluster alike.
+/// The default stop signal and timeout, on both machines and clusters.
 pub const STOP_SIGNAL: &str = "TERM";
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// All that it takes to start, watch and stop one process, with no store at hand.
+/// Everything needed to start, monitor and stop one process without the store.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub program: Program,
-    /// Where it is going to listen.
+    /// The address that the process will listen on.
     pub listen: Option<SocketAddr>,
-    /// With none, being alive is being healthy.
+    /// Without a probe, a running process counts as healthy.
     pub probe: Option<Probe>,
     pub stop_signal: String,
     pub stop_timeout: Duration,
-    /// For the variables that the program does not have yet.
+    /// Provides the variables that the program does not already set.
     pub env_file: Option<EnvFile>,
-    /// In bytes.
+    /// The log's size limit in bytes.
     pub log_limit: u64,
 }
 
@@ -50,7 +50,8 @@ impl Launch {
         self.listen.map(|listen| listen.port())
     }
 
-    /// With all of its variables, and the secrets' values. This form may not be written anywhere.
+    /// Returns the launch with all its variables and secret values. The result must never be stored
+    /// or logged.
     pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let mut launch = self.revealed(vault)?;
         if let Some(file) = &launch.env_file {
@@ -59,7 +60,7 @@ impl Launch {
         Ok(launch)
     }
 
-    /// Keeps this launch's secrets out of the arguments of `program`, which is made from it.
+    /// Keeps this launch's secrets out of the arguments of `program`, which is derived from it.
     pub fn hide_secrets(&self, program: &mut Program, vault: &Vault) {
         let seals = seal::all_in(&fields::of(self));
         if !seals.is_empty() {
@@ -85,7 +86,7 @@ impl Launch {
     }
 
     fn how_to_stop(&self) -> Stop {
-        // A server never ends by itself.
+        // A server never exits by itself, so there is no point in waiting for it.
         Stop {
             signal: self.signal(),
             patience: self.stop_timeout,
@@ -93,12 +94,12 @@ impl Launch {
         }
     }
 
-    /// Ends its process and all that this has started.
+    /// Stops the process and all its descendants.
     pub async fn stop(&self, process: Process) -> Stopped {
         process.stop(Reach::Tree, self.how_to_stop()).await
     }
 
-    /// The same, for what a process that has ended has left behind.
+    /// Stops the processes left behind by a process that has exited.
     pub async fn stop_leftovers(&self, leader: &ProcessId) {
         os::process::stop_leftovers(leader, Reach::Tree, self.how_to_stop()).await;
     }
@@ -116,7 +117,8 @@ impl Launch {
     }
 }
 
-/// A supervised process is never absent: one that is down is about to be started again.
+/// Observes a supervised process. Never returns `Absent`, because a process that is down is about
+/// to be restarted.
 pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observation {
     let enrolled =
         roster::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));

@@ -1,4 +1,4 @@
-//! One health check of one process.
+//! Runs one health check on one process.
 
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -21,16 +21,16 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Probe {
     pub check: Check,
-    /// For [`Check::Http`].
+    /// The request headers for [`Check::Http`].
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub headers: BTreeMap<String, String>,
     pub interval: Duration,
     pub timeout: Duration,
-    /// How many checks in a row have to fail before a healthy process counts as unhealthy.
+    /// How many consecutive checks must fail before a healthy process counts as unhealthy.
     pub failures: u32,
-    /// For which checks may fail after a start, as long as none has passed.
+    /// How long checks may fail after a start, until the first one passes.
     pub grace: Duration,
-    /// For which it may stay unhealthy before it is restarted, if it ever is.
+    /// How long the process may stay unhealthy before it is restarted. `None` means never.
     pub restart_after: Option<Duration>,
 }
 
@@ -45,22 +45,23 @@ impl Probe {
 #[serde(rename_all = "snake_case")]
 pub enum Check {
     Tcp(SocketAddr),
-    /// A URL that answers with a status below 400.
+    /// Passes if the URL returns a status below 400.
     Http(String),
-    /// Runs in the process's folder and environment, and exits 0.
+    /// Passes if the command exits 0. It runs in the process's folder and environment.
     Command(Vec<String>),
-    /// A built-in balancer's control socket that answers, relative to the project's folder.
+    /// Passes if a built-in balancer's control socket responds. The path is relative to the project
+    /// folder.
     Socket(PathBuf),
 }
 
-/// A process that passes may still have a warning.
+/// Runs the health check. A check that passes may still return a warning.
 pub async fn check_health(
     folder: &Folder,
     launch: &Launch,
     process: &ProcessId,
     vault: &Vault,
 ) -> Result<Option<String>, String> {
-    // A port is checked as well without the secrets as with them.
+    // A port check does not need the secrets.
     let revealed = match launch.probe.as_ref().map(|probe| &probe.check) {
         Some(Check::Command(_)) => launch.prepared(folder, vault)?,
         Some(Check::Http(_)) => launch.revealed(vault).unwrap_or_else(|_| launch.clone()),
@@ -102,7 +103,8 @@ async fn check(
     timeout(probe.timeout, check).await.unwrap_or_else(late)
 }
 
-/// Checks something on another machine: over HTTP, or else by a connection.
+/// Checks an endpoint on another machine, with the HTTP check if there is one or else a TCP
+/// connection.
 pub async fn check_from_afar(
     endpoint: SocketAddr,
     http: Option<&HttpCheck>,

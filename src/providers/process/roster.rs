@@ -1,7 +1,7 @@
-//! The agent's own record, on its own disk, of each process that it has started.
+//! Launch files: the agent's local record of each process that it has started.
 //!
-//! A file here is complete before its process may run. It needs no sync: what a power cut loses,
-//! it has also ended.
+//! A launch file is complete before its process may run. It needs no fsync, because a power cut
+//! that loses the file also kills the process.
 
 use std::{collections::BTreeSet, fs, io, path::PathBuf};
 
@@ -18,15 +18,16 @@ use crate::{
 pub struct Enrolled {
     pub launch: Launch,
     pub process: ProcessId,
-    /// The state folder that started it. A copy of that folder has no say over the process.
+    /// Identifies the state folder that started the process, so that a copy of the folder cannot
+    /// control it.
     pub home: (u64, u64),
-    /// With none, it writes straight to its log.
+    /// `None` if the process writes directly to its log.
     #[serde(default)]
     pub output: Option<Output>,
-    /// Of the variables in its `env_file` when it was started.
+    /// The digest of the `env_file` variables when the process was started.
     #[serde(default)]
     pub env_digest: Option<String>,
-    /// Where the links in its folder and its command led when it was started.
+    /// The targets of the symlinks in the process's folder and command when it was started.
     #[serde(default)]
     pub release: Vec<PathBuf>,
 }
@@ -53,7 +54,7 @@ pub fn all(folder: &Folder) -> Vec<Enrolled> {
     files(folder).filter_map(|path| load(folder, path)).collect()
 }
 
-/// The same, each with its entry.
+/// Returns all launch files, each with its entry id.
 pub fn by_entry(folder: &Folder) -> Vec<(EntryId, Enrolled)> {
     let identify = |path: PathBuf| {
         let (stem, generation) = path.file_stem()?.to_str()?.split_once('@')?;
@@ -66,7 +67,7 @@ pub fn by_entry(folder: &Folder) -> Vec<(EntryId, Enrolled)> {
     files(folder).filter_map(identify).collect()
 }
 
-/// Those that belong to none of the `known` entries, each with its file.
+/// Returns the launch files that belong to none of the `known` entries, each with its path.
 pub fn strays<'a>(
     folder: &Folder,
     known: impl Iterator<Item = &'a EntryId>,

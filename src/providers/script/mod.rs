@@ -1,4 +1,5 @@
-//! `[script.NAME]`: anything that has a command line. Inputs arrive as JSON on standard input.
+//! `[script.NAME]`: a resource managed by user commands, which receive its inputs as JSON on
+//! standard input.
 
 mod report;
 
@@ -24,9 +25,9 @@ use crate::{
 };
 
 pub const KIND: &str = "script";
-/// The status with which `read` says that the thing is not there.
+/// The exit code with which `read` reports that the resource does not exist.
 const ABSENT: i32 = 3;
-/// Linux refuses to start a program with a variable of 128 KiB.
+/// Linux refuses to start a program if an environment variable reaches 128 KiB.
 const LARGEST_VARIABLE: usize = 120 << 10;
 
 const FIELDS: &[Field] = &[
@@ -54,22 +55,23 @@ struct Inputs {
 
 pub struct Script(pub Folder);
 
-/// A command that has come to its own end.
+/// The result of a command that exited by itself.
 struct Exit {
     code: i32,
     printed: Printed,
-    /// How it ended, with the last of its standard error.
+    /// A description of the exit, followed by the end of standard error.
     told: String,
 }
 
 impl Exit {
-    /// A list of errors says that the thing exists, whatever the status.
+    /// Converts the exit into a step result. A printed list of errors means that the resource
+    /// exists, whatever the exit code.
     fn applied(self) -> Result<Applied, Fault> {
         let Printed { outputs, problems, flaw } = self.printed;
         if self.code != 0 && problems.is_empty() {
             return Err(Fault::Failed(self.told));
         }
-        // Without its outputs the thing might never be found again.
+        // Without its outputs, the resource might never be found again.
         flaw.map_or(Ok(()), |flaw| Err(Fault::Unknown(flaw.to_owned())))?;
         Ok(Applied { outputs, problems, ..Applied::default() })
     }
@@ -120,7 +122,7 @@ impl Script {
         }
     }
 
-    /// Takes a thing that is there already, in place of a create. `None` where there is none.
+    /// Adopts an existing resource instead of creating one. Returns `None` if there is none.
     async fn take_existing(&self, new: &Entry, call: &Call<'_>) -> Result<Option<Applied>, Fault> {
         let (drift, outputs, problems) = match self.read(new, call).await {
             Observation::Absent => return Ok(None),
@@ -155,8 +157,9 @@ impl Script {
     }
 }
 
-/// A field that `read` prints under an input's name is that input's real value, unless `create` has
-/// printed the same, and so means something else by the name.
+/// Builds an observation from the output of `read`. A printed field with an input's name is that
+/// input's actual value, unless `create` printed the same value, in which case the name means
+/// something else.
 fn observation(entry: &Entry, Printed { outputs, problems, .. }: Printed) -> Observation {
     let inputs = entry.inputs.get("inputs").and_then(Value::as_object).into_iter().flatten();
     let drift = inputs.flat_map(|(name, wanted)| {
@@ -220,7 +223,8 @@ impl Editor for Script {
         true
     }
 
-    /// A `read` that only repeats `create`, or is a mere `true`, never says that nothing is there.
+    /// A `read` that is identical to `create`, or is just `true`, can never report the resource as
+    /// missing.
     fn can_look_first(&self, inputs: &Fields) -> bool {
         inputs.get("read").is_some_and(|read| read != "true" && *read != inputs["create"])
     }
@@ -255,7 +259,8 @@ impl Editor for Script {
         }
         let exit = self.run("create", new, None, call).await?;
         let has_failed = exit.code != 0;
-        // A create that fails, or prints nothing but errors, may be complaining of someone else's thing.
+        // A create that fails, or prints only errors, may be reporting a conflict with a resource
+        // that trueup does not manage.
         let marked = |applied: Applied| {
             let complains =
                 has_failed || (!applied.problems.is_empty() && applied.outputs.is_empty());
@@ -276,7 +281,7 @@ impl Editor for Script {
 
     async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
         let mut applied = self.run("update", new, Some(old), call).await?.applied()?;
-        // An output that only repeated an input goes on doing so.
+        // An output that mirrored an input follows the input's new value.
         let input =
             |entry: &Entry, name: &str| fields::get(&entry.inputs, &["inputs", name]).cloned();
         for (name, _) in
@@ -318,7 +323,7 @@ impl Kind for Script {
         FIELDS
     }
 
-    /// An external one may keep the commands that it had while it was managed.
+    /// An external script may keep the commands that it had while it was managed.
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (external, lacks) = (kind::is_external(spec), |field| !spec.contains_key(field));
         Problem::where_broken([

@@ -1,4 +1,4 @@
-//! What a script's command has printed, as outputs and as something for the operator to read.
+//! Parses a script command's outputs, and reports its standard error.
 
 use std::{fs, io::Write, time::SystemTime};
 
@@ -9,24 +9,25 @@ use crate::{
     os::{Folder, log_file},
 };
 
-/// They go back to the script in a variable, and Linux allows one 128 KiB.
+/// Outputs are passed back to the script in an environment variable, which Linux limits to 128 KiB.
 const LARGEST_OUTPUTS: usize = 64 << 10;
-/// Of standard error, in characters, in a message.
+/// How many characters of standard error a message includes.
 const ERRORS_SHOWN: usize = 300;
-/// A log that has passed this size is moved aside, over the one before.
+/// A log larger than this is rotated, replacing the previous rotated log.
 const LARGEST_LOG: u64 = 256 << 10;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Printed {
     pub outputs: Fields,
-    /// Its `errors`.
+    /// The contents of the `errors` field.
     pub problems: Vec<String>,
-    /// Why what looks like outputs cannot be used.
+    /// Why text that looks like outputs is unusable.
     pub flaw: Option<&'static str>,
 }
 
 impl Printed {
-    /// The outputs are the last JSON object that starts a line and ends one. Other text may surround it.
+    /// Parses standard output. The outputs are the last JSON object that both starts and ends a
+    /// line; other text may surround it.
     pub fn parse(output: &str) -> Self {
         let output = output.trim_start_matches('\u{feff}').trim();
         let starts = output.rmatch_indices("\n{").map(|(at, _)| at).take(64).chain([0]);
@@ -37,7 +38,7 @@ impl Printed {
             let rest = output[at + length..].lines().next().unwrap_or_default();
             rest.trim().is_empty().then_some((object, at, length))
         };
-        // An object that ends later holds the other, as where lines are not indented.
+        // Prefer the object that ends last: in unindented JSON, a nested object also starts a line.
         let last = starts.filter_map(object).max_by_key(|&(_, at, length)| at + length);
         let flawed = |flaw| Self { flaw: Some(flaw), ..Self::default() };
         let mut outputs = match last {
@@ -65,7 +66,7 @@ impl Printed {
     }
 }
 
-/// The end of standard error on one line, to follow a message.
+/// Returns the end of standard error as one line, to append to a message.
 pub fn ending(address: &Address, errors: &str) -> String {
     let lines: Vec<_> = errors.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
     let line = lines.join(" / ");
@@ -78,7 +79,8 @@ pub fn ending(address: &Address, errors: &str) -> String {
     }
 }
 
-/// A log that cannot be written is no reason to fail a step.
+/// Appends standard error to the script's log. A failure to write is ignored, so that it does not
+/// fail the step.
 pub fn keep(folder: &Folder, address: &Address, heading: &str, errors: &str) {
     let path = folder.log(address);
     if fs::metadata(&path).is_ok_and(|meta| meta.len() > LARGEST_LOG) {

@@ -1,4 +1,4 @@
-//! What a service's group entry remembers of its rollouts.
+//! The rollout state stored in a service's group entry.
 
 use std::collections::BTreeSet;
 
@@ -11,14 +11,14 @@ use crate::model::{Entry, Hash, Revision, fields};
 #[serde(default)]
 pub struct Memory {
     pub good: Option<Version>,
-    /// The hash of the record that the good version came from.
+    /// The hash of the record that the last good version came from.
     pub good_spec: Option<Hash>,
     pub halted: Option<Halt>,
     pub batch: Option<Batch>,
     pub refused: Option<Refusal>,
 }
 
-/// A health check that failed on a healthy instance, and so was not taken on.
+/// A new health check that was rejected because it failed on a healthy instance.
 #[derive(Serialize, Deserialize)]
 pub struct Refusal {
     pub health: Health,
@@ -28,19 +28,20 @@ pub struct Refusal {
 
 #[derive(Serialize, Deserialize)]
 pub struct Halt {
-    /// Of the version and of how it was judged, a change of which is worth another try.
+    /// The hash of the version and its health and rollout settings. If it changes, the rollout is
+    /// retried.
     pub attempt: Hash,
     /// Only a request made after this revision resumes the rollout.
     pub at: Revision,
     pub reason: String,
 }
 
-/// The indices that a rollout has last taken on.
+/// The instance indices in a rollout's latest batch.
 #[derive(Serialize, Deserialize)]
 pub struct Batch {
     pub version: Hash,
     pub indices: BTreeSet<u32>,
-    /// They had instances before.
+    /// Whether these indices already had instances.
     pub replaces: bool,
 }
 

@@ -1,4 +1,4 @@
-//! `[service.NAME]`: a number of instances of one command, which the agent keeps running.
+//! `[service.NAME]`: a number of instances of one command, kept running by the agent.
 
 mod memory;
 mod spec;
@@ -32,12 +32,12 @@ use crate::{
 pub const KIND: &str = "service";
 
 pub const COUNT: &str = "instances";
-/// The counter that `restart` raises, among a record's extra inputs.
+/// The extra input that holds the counter incremented by `restart`.
 pub const RESTARTS: &str = "restarts";
-/// Also among them, and stands for the variables in `env_file`.
+/// The extra input that holds the digest of the `env_file` variables.
 pub const ENV_FILE_DIGEST: &str = "env_file_digest";
 
-/// The inputs whose change replaces the instances.
+/// The inputs that replace the instances when they change.
 pub const LAUNCH_FIELDS: &[&str] = &[
     "command",
     "image",
@@ -62,12 +62,12 @@ impl Service {
     }
 }
 
-/// Where an instance on this machine is reached.
+/// Returns the endpoint of an instance on this machine.
 pub fn endpoint(port: u16) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, port).into()
 }
 
-/// The address of the host that an instance's entry was started for.
+/// Returns the IP address of the host that an instance was started on.
 fn address_of(instance: &Entry) -> Option<IpAddr> {
     fields::get(&instance.inputs, &["version", "address"])?.as_str()?.parse().ok()
 }
@@ -77,12 +77,12 @@ pub fn endpoint_of(instance: &Entry) -> Option<SocketAddr> {
     Some(address_of(instance).map_or(endpoint(port), |ip| (ip, port).into()))
 }
 
-/// Those of a service whose first instance is there.
+/// Returns a service's outputs, given the endpoint of its first instance.
 pub fn outputs(first: SocketAddr) -> Fields {
     fields::of(&json!({ "port": first.port(), "url": format!("http://{first}") }))
 }
 
-/// The count that a service's spec holds, whether or not the service is stopped.
+/// Returns the instance count in a spec, even if the service is stopped.
 pub fn count(spec: &Fields) -> u32 {
     spec.get("instances")
         .and_then(Value::as_u64)
@@ -95,7 +95,7 @@ fn fixed_ports(spec: &Fields) -> impl Iterator<Item = u16> {
     first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize)
 }
 
-/// How many ports its instances take from the automatic ones.
+/// Returns how many automatic ports the service's instances use.
 pub fn automatic_ports(spec: &Fields) -> u32 {
     if spec["port"] == "auto" { desired(spec) } else { 0 }
 }
@@ -104,19 +104,19 @@ pub fn is_stopped(spec: &Fields) -> bool {
     spec.get("state").is_some_and(|state| state == "stopped")
 }
 
-/// How many instances should be running.
+/// Returns how many instances should be running.
 pub fn desired(spec: &Fields) -> u32 {
     if is_stopped(spec) { 0 } else { count(spec) }
 }
 
-/// The counts to which the service may be scaled.
+/// Returns the range of counts that the service may be scaled to.
 pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
     let bound =
         |name| spec.get(name).and_then(Value::as_u64).and_then(|bound| bound.try_into().ok());
     bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
 }
 
-/// Gives the spec the count that is nearest to `wanted` among those that it allows.
+/// Sets the spec's count to `wanted`, clamped to its bounds.
 pub fn set_count_within_bounds(spec: &mut Fields, wanted: u32) {
     let bounds = bounds(spec);
     spec.insert("instances".to_owned(), wanted.min(*bounds.end()).max(*bounds.start()).into());
@@ -130,7 +130,7 @@ pub fn syntax(field: &str) -> Syntax {
     }
 }
 
-/// The record's `env_file`, unless its path has a reference in it.
+/// Returns the record's `env_file`, unless its path contains a reference.
 pub fn env_file(record: &Record) -> Option<process::EnvFile> {
     let path = process::EnvPaths::in_spec(&record.spec)?;
     let is_plain = !path.iter().any(|path| template::is_template(&path.to_string_lossy()));
@@ -138,13 +138,13 @@ pub fn env_file(record: &Record) -> Option<process::EnvFile> {
     is_plain.then_some(process::EnvFile { path, digest })
 }
 
-/// The addresses in `restart_on`.
+/// Returns the addresses in `restart_on`.
 pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
     let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();
     listed.filter_map(|address| address.as_str()?.parse().ok())
 }
 
-/// Makes the record call for new instances, or for a new one at `index`.
+/// Changes the record so that all instances are replaced, or only the one at `index`.
 pub fn restart(record: &mut Record, index: Option<u32>) {
     let counter = record.extra.or_insert(RESTARTS, json!({}));
     let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
@@ -154,7 +154,8 @@ pub fn restart(record: &mut Record, index: Option<u32>) {
 
 #[async_trait]
 impl Provider for Service {
-    /// `restart_on` becomes references to digests, so that a change there changes the inputs.
+    /// Replaces `restart_on` with references to those records' digests, so that a change to one of
+    /// them changes the inputs.
     fn inputs(&self, spec: &Fields) -> Fields {
         let mut inputs = kind::own_fields(spec);
         if inputs.contains_key("restart_on") {
@@ -177,7 +178,7 @@ impl Provider for Service {
         }
     }
 
-    /// A fixed port says where the first instance is. An automatic one changes with each rollout.
+    /// With a fixed port the outputs survive a rollout. An automatic port changes with each one.
     fn keeps_outputs(&self, inputs: &Fields, edits: &[Difference]) -> bool {
         let matter: &[&str] = if inputs["port"].is_number() { &["port"] } else { LAUNCH_FIELDS };
         let starts =
@@ -258,8 +259,9 @@ impl Kind for Service {
             .map(|why| format!("{other} {why}"))
     }
 
-    /// The variables in `env_file` are not stored, and only their digest tells of a change. A path
-    /// with a reference in it may not be there before the apply.
+    /// Records a digest of the `env_file` variables, which are not stored, so that changes are
+    /// detected. A path that contains a reference is skipped, because the file may not exist before
+    /// the apply.
     fn gather(&self, record: &mut Record, keys: &Keys) -> Result<(), Problem> {
         let digest = env_file(record).map(|file| file.digest_now(&self.folder, keys)).transpose();
         let digest = digest.map_err(|cause| Problem::at("env_file", cause))?;

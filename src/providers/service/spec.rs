@@ -1,4 +1,4 @@
-//! A service's fields and their rules.
+//! Service fields and their validation.
 
 use std::{collections::BTreeMap, net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
@@ -176,7 +176,7 @@ pub enum Port {
     From(u16),
 }
 
-/// The part of a spec that a running process cannot take on, so that a change rolls the instances.
+/// The part of a spec that cannot change in a running process. Changing it rolls the instances.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fingerprinted {
     pub command: CommandLine,
@@ -194,7 +194,7 @@ pub struct Fingerprinted {
     pub port: Option<Port>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub restart_on: BTreeMap<String, String>,
-    /// Of its host, which the agent there fills in.
+    /// The host's IP address, filled in by that host's agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
 }
@@ -234,7 +234,7 @@ impl Restart {
 }
 
 impl Health {
-    /// Whether the two ask the same, however often and however patiently.
+    /// Returns whether both run the same check, ignoring intervals, timeouts and thresholds.
     pub fn asks_as(&self, other: &Self) -> bool {
         (&self.http, self.tcp, &self.command) == (&other.http, other.tcp, &other.command)
             && (&self.headers, self.port) == (&other.headers, other.port)
@@ -273,7 +273,7 @@ impl Default for Rollout {
     }
 }
 
-/// What it runs has to suit where it runs.
+/// Validates that what the service runs is possible on its hosts and clusters.
 pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
     let (places, has) = (Place::named_in(spec), |field| spec.contains_key(field));
     let in_cluster = places.iter().any(Place::is_cluster);

@@ -17,11 +17,12 @@ use crate::{
     providers::process::{Check, EnvFile, Launch, Probe, STOP_SIGNAL, STOP_TIMEOUT},
 };
 
-/// For which a new version with no health check has to stay alive, unless its spec says otherwise.
+/// How long a new version without a health check must stay running, unless its spec sets
+/// `min_healthy`.
 const MIN_ALIVE: Duration = Duration::from_secs(1);
 
-/// For which one instance of a new version has to stay healthy before the version counts as working:
-/// with a check that it has passed, and with none.
+/// How long one instance of a new version must stay healthy before the version counts as good: with
+/// a health check, and without one.
 const CHECKED_TRIAL: Duration = Duration::from_secs(3);
 const UNCHECKED_TRIAL: Duration = Duration::from_secs(5);
 
@@ -40,8 +41,8 @@ pub struct Version {
     pub restarts: Restarts,
 }
 
-/// The counter that `restart` raises, as it stood at the last restart of all instances, and at
-/// those of single ones since.
+/// The counter that `restart` increments: its value at the last restart of all instances, and at
+/// each later restart of a single one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Restarts {
@@ -55,7 +56,8 @@ impl Restarts {
         self.one.get(&index.to_string()).copied().unwrap_or(self.all)
     }
 
-    /// Makes the instance at `index` count as restarted as often as `running` has been.
+    /// Sets the counter for `index` to that of `running`, so that the running instance is not
+    /// restarted.
     pub fn accept(&mut self, index: u32, running: &Self) {
         if self.at(index) != running.all {
             self.one.insert(index.to_string(), running.all);
@@ -72,31 +74,32 @@ impl Restarts {
 }
 
 impl Version {
-    /// Of all that rolls any instance. Unset fields are left out, so a field added by a later
-    /// trueup changes nothing.
+    /// Returns a hash of everything that rolls an instance when it changes. Unset fields are
+    /// omitted, so a field added by a later trueup does not change it.
     pub fn fingerprint(&self) -> Hash {
         Hash::of_fields(&fields::of(&json!({ "fixed": self.fixed, "restarts": self.restarts })))
     }
 
-    /// Of all that has a say in whether a rollout succeeds.
+    /// Returns a hash of everything that affects whether a rollout succeeds.
     pub fn attempt(&self) -> Hash {
         let judged = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
         Hash::of_fields(&fields::of(&judged))
     }
 
-    /// As the instance at `index` runs it.
+    /// Returns this version as the instance at `index` runs it.
     pub fn at(&self, index: u32) -> Self {
         let restarts = Restarts { all: self.restarts.at(index), one: BTreeMap::new() };
         Self { restarts, ..self.clone() }
     }
 
-    /// Whether the instance at `index` is on this version.
+    /// Returns whether the instance at `index` runs this version.
     pub fn is_run_by(&self, instance: &Instance, index: u32) -> bool {
         self.fixed == instance.version.fixed
             && self.restarts.at(index) == instance.version.restarts.all
     }
 
-    /// Finds what would keep every instance from starting, before any is stopped to make way.
+    /// Checks for problems that would prevent every instance from starting, before any old one is
+    /// stopped.
     pub fn vet(&self, folder: &Folder) -> Result<(), String> {
         self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
         self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
@@ -109,23 +112,24 @@ impl Version {
         })
     }
 
-    /// For which failed checks do not count after a start.
+    /// Returns how long after a start failed checks are ignored.
     fn grace(&self) -> Duration {
         self.health.grace.unwrap_or(self.rollout.timeout).0
     }
 
-    /// For which a new instance may take to turn healthy.
+    /// Returns how long a new instance may take to become healthy.
     pub fn start_timeout(&self) -> Duration {
         self.rollout.timeout.0.max(self.grace())
     }
 
-    /// For which an instance of a new version has to stay healthy.
+    /// Returns how long each instance of a new version must stay healthy.
     pub fn min_healthy(&self) -> Duration {
         let unset = if self.is_probed() { Duration::ZERO } else { MIN_ALIVE };
         self.rollout.min_healthy.map_or(unset, |span| span.0)
     }
 
-    /// For which its first instance has to stay healthy. A stated `min_healthy` takes the place of that.
+    /// Returns how long the version's first instance must stay healthy. Zero if `min_healthy` is
+    /// set, which applies instead.
     pub fn trial(&self) -> Duration {
         match self.rollout.min_healthy {
             Some(_) => Duration::ZERO,
@@ -134,23 +138,24 @@ impl Version {
         }
     }
 
-    /// At a fixed `health.port`, the old instance would answer the new one's check.
+    /// Returns whether the old instance stops before the new one starts. A fixed `health.port`
+    /// forces this, or the old instance would answer the new one's check.
     pub fn stops_first(&self) -> bool {
         self.rollout.stop_first || self.health.port.is_some()
     }
 
-    /// Where its instances are reached.
+    /// Returns the IP address at which the instances are reached.
     pub fn ip(&self) -> IpAddr {
         self.fixed.address.unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    /// The port of the instance at `index`, where it is not chosen at its start.
+    /// Returns the port of the instance at `index`, unless it is chosen at start.
     pub fn fixed_port(&self, index: u32) -> Option<u16> {
         let Some(Port::From(first)) = self.fixed.port else { return None };
         u16::try_from(u32::from(first) + index).ok()
     }
 
-    /// Whether more is known of an instance's health than that it is alive.
+    /// Returns whether instances have a health check beyond being alive.
     fn is_probed(&self) -> bool {
         self.health.command.is_some()
             || ((self.fixed.port.is_some() || self.health.port.is_some())

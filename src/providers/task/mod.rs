@@ -1,4 +1,4 @@
-//! `[task.NAME]`: a command that runs to its end once for each change of its inputs.
+//! `[task.NAME]`: a command that runs to completion once for each change of its inputs.
 
 mod transcript;
 
@@ -53,12 +53,12 @@ struct Inputs {
     env_file_digest: Option<String>,
 }
 
-/// The last run that succeeded. It is the entry's private state.
+/// The last successful run, stored as the entry's private state.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LastRun {
     pub by: String,
     pub at: Timestamp,
-    /// `None` where an operator has said that it is done.
+    /// `None` if an operator marked the task as done.
     pub took_ms: Option<u64>,
 }
 
@@ -75,7 +75,7 @@ impl LastRun {
     }
 }
 
-/// What a run with these inputs starts. A service's inputs serve too.
+/// Builds the program for a run with these inputs. Also accepts a service's inputs.
 pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
     let Inputs { command, dir, user, env, env_file, env_file_digest } = fields::parse(inputs)?;
     let dir = dir.unwrap_or_else(|| ".".into());
@@ -153,12 +153,12 @@ impl Provider for Task {
         if field == "command" { Syntax::Shell } else { Syntax::Plain }
     }
 
-    /// Only an interrupted delete is ever read, and that had nothing to remove.
+    /// A task is read only after an interrupted delete, which has nothing to remove.
     async fn read(&self, _: &Entry, _: &Call) -> Observation {
         Observation::Absent
     }
 
-    /// A migration that is ended half-way does more harm than one that is slow.
+    /// Effectively no timeout: killing a migration halfway does more harm than letting it run long.
     fn default_timeout(&self) -> Duration {
         Span::LONGEST
     }
@@ -217,7 +217,7 @@ impl Editor for Task {
         Ok(())
     }
 
-    /// A run that has outlived its command is left to finish.
+    /// A run that outlives the trueup command that started it is left to finish.
     async fn abandon(&self, entry: &Entry) {
         errand::tidy(&self.0, &entry.address);
     }

@@ -1,5 +1,5 @@
-//! One run's part of a task's log. The command's output goes through a log writer of its own, which
-//! masks it on the way to the disk, and goes on when the command that started it dies.
+//! One run's section of a task's log. Output passes through a dedicated log writer, which masks
+//! secrets before they reach the disk and survives the trueup command that started it.
 
 use std::{
     convert::Infallible,
@@ -19,9 +19,9 @@ use crate::{
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// In bytes: how much of the end is read for the last lines.
+/// How many bytes at the end of the log are read to find the last lines.
 const END: u64 = 32 << 10;
-/// How many lines a failure quotes, and how many characters of each.
+/// How many lines a failure message quotes, and how many characters of each.
 const QUOTED: (usize, usize) = (3, 120);
 
 pub struct Transcript<'a> {
@@ -42,7 +42,7 @@ impl<'a> Transcript<'a> {
     ) -> io::Result<Self> {
         let path = folder.log(address);
         let (mut file, log) = (log_file::open(&path)?, Log::at(&path));
-        // What an interrupted run wrote keeps its own time.
+        // Index any output of an interrupted run first, so that it keeps its own timestamp.
         let _ = log.tend(logs::LIMIT);
         end_line(&file, &log)?;
         writeln!(file, "--- run by {actor}")?;
@@ -55,7 +55,8 @@ impl<'a> Transcript<'a> {
         Ok(os::blocking(move || writer.streams(&path)).await?.0)
     }
 
-    /// The last whole lines that say anything, masked. Half a line could hold half a secret.
+    /// Returns the last complete, non-blank lines, masked. Partial lines are skipped because they
+    /// could contain part of a secret.
     fn last_lines(&self, call: &Call, most: usize) -> Vec<String> {
         let end = self.log.extent().map_or(0, |extent| extent.end);
         let (from, bytes) =
@@ -71,7 +72,7 @@ impl<'a> Transcript<'a> {
         lines[lines.len().saturating_sub(most)..].iter().map(shown).collect()
     }
 
-    /// Keeps the log within its cap, and shows its last line beside the step.
+    /// Keeps the log under its size limit, and reports its last line as the step's progress.
     pub async fn follow(&self, call: &Call<'_>) -> Infallible {
         let mut shown = None;
         loop {
@@ -86,8 +87,8 @@ impl<'a> Transcript<'a> {
         }
     }
 
-    /// Returns the last of the output, to follow a message. A log that cannot be written is no
-    /// reason to fail a run that has happened.
+    /// Closes the run's section, and returns the end of the output to append to a message. A
+    /// failure to write the log is ignored, because the run has already happened.
     pub async fn end(&self, call: &Call<'_>, how: &str) -> String {
         let (writer, file) = (self.writer.clone(), log_file::open(&self.path).ok());
         os::blocking(move || writer.flush()).await;

@@ -1,4 +1,5 @@
-//! Where a stack is in etcd, and how to get in: `etcd://USER@HOST:PORT,HOST:PORT/PREFIX?OPTIONS`.
+//! A stack's location in etcd, and the credentials for it:
+//! `etcd://USER@HOST:PORT,HOST:PORT/PREFIX?OPTIONS`.
 
 use std::{fmt, path::PathBuf, time::Duration};
 
@@ -12,23 +13,25 @@ const LEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, PartialEq)]
 pub struct Access {
-    /// Each as `host:port`.
+    /// The endpoints, each as `host:port`.
     pub endpoints: Vec<String>,
     pub secure: bool,
-    /// With a slash at both ends. Empty until it is known.
+    /// The key prefix, with a slash at both ends. Empty until it is known.
     pub prefix: String,
-    /// Neither the URL nor a name has given the prefix, so an unrelated manifest may have it too.
+    /// Whether the prefix came from neither the URL nor a stack name, so that an unrelated manifest
+    /// may share it.
     pub is_unnamed: bool,
     pub user: Option<String>,
     pub password: Option<String>,
     pub cacert: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
-    /// For which a process may be out of touch before it loses its claims.
+    /// How long a process may be disconnected before it loses its claims.
     pub lease: Duration,
-    /// It drops the old values of every key in the cluster, whoever's they are.
+    /// Whether to compact etcd. That drops the old values of every key in the cluster, not only
+    /// trueup's.
     pub compact: bool,
-    /// As they were written.
+    /// The options as they were written.
     options: String,
 }
 
@@ -49,7 +52,7 @@ fn endpoint(text: &str) -> Result<String, String> {
 }
 
 impl Access {
-    /// No error repeats the URL, which may hold a password.
+    /// Parses a store URL. Errors never include the URL, which may contain a password.
     pub fn parse(url: &str) -> Result<Self, String> {
         let (secure, rest) = match url.split_once("://") {
             Some(("etcd", rest)) => (false, rest),
@@ -106,7 +109,7 @@ impl Access {
         Ok(())
     }
 
-    /// All that it was made from, less the password.
+    /// Returns the full URL without the password.
     pub fn url(&self) -> String {
         let encoded = |text: &str| {
             text.replace('%', "%25").replace('?', "%3F").replace('@', "%40").replace(':', "%3A")

@@ -1,4 +1,4 @@
-//! Calls to whichever member answers.
+//! The etcd client: sends each call to a member that responds, with retries.
 
 use std::{
     error::Error,
@@ -30,22 +30,23 @@ use crate::{
     store::StoreError,
 };
 
-/// For one call to one member.
+/// The timeout of one call to one member.
 const ATTEMPT: Duration = Duration::from_secs(5);
 const CONNECT: Duration = Duration::from_secs(3);
-/// For which a call goes on while some member is there, as during an election.
+/// How long a call is retried while some member is reachable, as during an election.
 const PATIENCE: Duration = Duration::from_secs(15);
-/// The same for a stream, whose owner opens it again anyway, and may want to tell someone meanwhile.
+/// The retry time for opening a stream. It is shorter, because the caller reopens the stream
+/// anyway, and may want to report the outage.
 const PATIENCE_FOR_STREAMS: Duration = Duration::from_secs(3);
-/// The same, while none takes a connection.
+/// The retry time while no member accepts a connection.
 const PATIENCE_WITH_NONE: Duration = Duration::from_secs(1);
 
 pub enum Trouble {
-    /// It has had no effect.
+    /// The call had no effect.
     Unreached(String),
-    /// It may have had its effect.
+    /// The call may have taken effect.
     Lost(String),
-    /// etcd has said no.
+    /// etcd rejected the call.
     Refused(String),
 }
 
@@ -58,15 +59,15 @@ impl Trouble {
 pub struct Client {
     pub access: Access,
     members: Vec<Channel>,
-    /// The one that has answered last.
+    /// The member that answered last.
     current: AtomicUsize,
     token: Mutex<Option<AsciiMetadataValue>>,
 }
 
-/// How one attempt has failed.
+/// How one attempt failed.
 enum Miss {
     NoConnection(String),
-    /// The member has turned it away unseen.
+    /// The member rejected the call without processing it, so it can be retried.
     NotNow(String),
     Lost(String),
     Refused(String),
@@ -88,12 +89,12 @@ fn tls_config(access: &Access) -> Result<ClientTlsConfig, String> {
 }
 
 impl Client {
-    /// It connects on first use.
+    /// Creates a client, which connects on first use.
     pub fn new(access: Access) -> Result<Self, String> {
         let tls = access.secure.then(|| tls_config(&access)).transpose()?;
         let member = |endpoint: &String| {
             let scheme = if access.secure { "https" } else { "http" };
-            // etcd hangs up on a client that pings more often than every 5 s.
+            // etcd disconnects a client that pings more often than every 5 s.
             let endpoint = Endpoint::from_shared(format!("{scheme}://{endpoint}"))?
                 .connect_timeout(CONNECT)
                 .http2_keep_alive_interval(Duration::from_secs(6))
@@ -132,7 +133,7 @@ impl Client {
         }
     }
 
-    /// For a call that does no harm if it is made twice.
+    /// Makes an idempotent call, retrying it even if it may have arrived.
     pub async fn ask<Q, A>(&self, method: &'static str, question: Q) -> Result<A, Trouble>
     where
         Q: Message + Clone + 'static,
@@ -144,7 +145,7 @@ impl Client {
         .await
     }
 
-    /// For one that is not repeated once it may have arrived.
+    /// Makes a call that is not retried once it may have arrived.
     pub async fn tell<Q, A>(&self, method: &'static str, order: Q) -> Result<A, Trouble>
     where
         Q: Message + Clone + 'static,
@@ -154,7 +155,7 @@ impl Client {
             .await
     }
 
-    /// Opens a stream with one message, and returns its first answer with the rest to come.
+    /// Opens a stream with one message. Returns the first response, and the stream of the rest.
     pub async fn open<Q, A>(
         &self,
         method: &'static str,
@@ -167,7 +168,7 @@ impl Client {
     {
         let attempt = |member| {
             let orders = stream::iter([order.clone()]);
-            // A watch ends with its orders.
+            // A watch ends when its request stream does, so keep that open.
             let rest = stream::pending().take(usize::from(method == wire::WATCH));
             async move {
                 let request = self.signed(member, orders.chain(rest)).await?;
@@ -181,7 +182,7 @@ impl Client {
         self.persist(true, (limit.min(ATTEMPT), PATIENCE_FOR_STREAMS), attempt).await
     }
 
-    /// Has the next call log in anew, and go to the next member.
+    /// Makes the next call log in again, and go to the next member.
     pub async fn start_over(&self) {
         *self.token.lock().await = None;
         self.current.fetch_add(1, Relaxed);
@@ -211,7 +212,8 @@ impl Client {
 
     async fn signed<T>(&self, member: usize, message: T) -> Result<Request<T>, Status> {
         let mut request = Request::new(message);
-        // A member that is cut off from the others then says so, and does not fall silent.
+        // With this header, a member that is partitioned from the others returns an error instead
+        // of hanging.
         request.metadata_mut().insert("hasleader", MetadataValue::from_static("true"));
         let Some(user) = self.access.user.clone() else { return Ok(request) };
         let mut token = self.token.lock().await;
@@ -253,7 +255,8 @@ impl Client {
                     let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
                     return Err(Trouble::Lost(why));
                 }
-                // What a member says tells more than that another is down.
+                // An error from a reachable member is more informative than another member being
+                // down.
                 Miss::NoConnection(why) => {
                     telling.clone().filter(|_| unconnected < count).unwrap_or(why)
                 }

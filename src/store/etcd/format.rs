@@ -1,12 +1,12 @@
-//! The format of the keys under a stack's prefix. A process checks it before its first read and its
-//! first write.
+//! The format version of the keys under a stack's prefix. A process checks it before its first read
+//! and its first write.
 
 use tokio::sync::OnceCell;
 
 use super::{client::Client, reader, writer};
 use crate::store::{Commit, Range, Result, StoreError, Txn, keys::FORMAT};
 
-/// It is listed only for whoever asks for this very key.
+/// The key of the format version. It is only listed when requested by its exact name.
 pub const KEY: &str = "~format";
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ impl Format {
         self.read.get_or_try_init(|| is_stamped(client)).await.map(drop)
     }
 
-    /// A new store gets its format now, unless another trueup is first.
+    /// Checks the format, and sets it on a new store unless another trueup does so first.
     pub async fn before_write(&self, client: &Client) -> Result<()> {
         let stamp = || async {
             let mut txn = Txn::default();

@@ -1,4 +1,5 @@
-//! How the store's keys lie in etcd: each under the stack's prefix, beside the back end's own marks.
+//! The layout of the store's keys in etcd: each is under the stack's prefix, alongside the back
+//! end's own marker keys.
 
 use std::collections::BTreeMap;
 
@@ -8,14 +9,14 @@ use crate::{
     store::{Item, Range},
 };
 
-/// Compares, or operations, in one of etcd's transactions.
+/// The maximum number of compares, or of operations, in one etcd transaction.
 pub const MOST_OPS: usize = 128;
 
-/// Followed by a group's name. It is put whenever a key of that group is removed, which no
-/// compare over a range would notice otherwise.
+/// The prefix of removal markers, followed by a group's name. A marker is put whenever a key of its
+/// group is removed, which a compare over a range would not notice otherwise.
 const REMOVALS: &str = "~removed/";
 
-/// From a key up to, and not including, another.
+/// A half-open range of keys.
 pub type Span = (Vec<u8>, Vec<u8>);
 
 pub fn key(root: &str, key: &str) -> Vec<u8> {
@@ -39,12 +40,13 @@ pub fn item(root: &str, Pair { key, revision, value }: Pair) -> Option<Item> {
     (!key.starts_with(REMOVALS)).then(item)
 }
 
-/// `entry/`, or nothing for a key with no slash.
+/// Returns a key's section, such as `entry/`. It is empty for a key without a slash.
 pub fn section(key: &str) -> &str {
     &key[..key.find('/').map_or(0, |slash| slash + 1)]
 }
 
-/// `entry/service.`, or the section where no kind follows it. There are few groups.
+/// Returns a key's group, such as `entry/service.`, or its section if no kind follows that. There
+/// are few groups.
 pub fn group(key: &str) -> &str {
     let section = section(key);
     let rest = &key[section.len()..];
@@ -56,7 +58,7 @@ pub fn group(key: &str) -> &str {
     }
 }
 
-/// The smallest span around the ranges that share a name.
+/// Groups the ranges by `name`, and returns the smallest span that covers each group.
 pub fn hulls<'a>(
     root: &str,
     ranges: &'a [Range],

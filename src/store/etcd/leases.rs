@@ -1,4 +1,5 @@
-//! A lease is renewed for as long as its handle lives, and ends a time-to-live after that.
+//! etcd leases. A lease is renewed for as long as its handle lives, and expires one time-to-live
+//! after that.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -12,7 +13,7 @@ use super::{
 };
 use crate::{model::Id, os::clock, store::Result};
 
-/// The task ends when the lease has.
+/// Renews one lease. The task exits when the lease has expired.
 struct Keeper {
     task: AbortOnDropHandle<()>,
     renewed: Arc<Mutex<Instant>>,
@@ -21,7 +22,7 @@ struct Keeper {
 #[derive(Default)]
 pub struct Leases(Mutex<HashMap<Id, Keeper>>);
 
-/// Whether the lease is still there; `None` where etcd cannot be asked.
+/// Renews the lease. Returns whether it still exists, or `None` if etcd cannot be reached.
 async fn renew(client: &Client, lease: Id) -> Option<bool> {
     let (order, limit) = (Lease { lease: lease.0 }, client.access.lease / 4);
     let renewed = client.open::<_, Renewal>(wire::KEEP_ALIVE, order, limit).await;
@@ -30,7 +31,7 @@ async fn renew(client: &Client, lease: Id) -> Option<bool> {
 
 impl Leases {
     pub async fn grant(&self, client: &Arc<Client>) -> Result<Id> {
-        // etcd's are signed.
+        // etcd's lease ids are signed, so keep the id positive.
         let lease = Id((clock::fresh_id().0 >> 1).max(1));
         let grant = Grant { seconds: client.access.lease.as_secs(), lease: lease.0 };
         let renewed = Arc::new(Mutex::new(Instant::now()));
@@ -66,7 +67,8 @@ impl Leases {
         }
     }
 
-    /// Of one of its own. etcd is asked only where a renewal is overdue.
+    /// Whether one of this handle's own leases has expired. Only queries etcd if a renewal is
+    /// overdue.
     pub async fn has_ended(&self, client: &Client, lease: Id) -> bool {
         let known = self.0.lock().get(&lease).map(|it| (it.task.is_finished(), *it.renewed.lock()));
         match known {

@@ -21,11 +21,12 @@ use self::{client::Client, format::Format, leases::Leases};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch, Write};
 use crate::model::{Id, Revision};
 
-/// Of a transaction's writes. etcd takes 1.5 MiB, with the compares and its own framing.
+/// The maximum size of a transaction's writes. etcd accepts 1.5 MiB, including the compares and its
+/// own framing.
 const CAPACITY: usize = 1300 << 10;
-/// etcd keeps every old value until it is told not to. This many revisions of them stay.
+/// How many revisions a compaction keeps. etcd keeps every old value until it is compacted.
 const REVISIONS_KEPT: u64 = 5000;
-/// Whoever commits a revision that is a multiple of this tells it.
+/// The process that commits a revision that is a multiple of this requests the compaction.
 const COMPACT_EVERY: u64 = 128;
 
 pub struct Etcd {
@@ -35,14 +36,15 @@ pub struct Etcd {
 }
 
 impl Etcd {
-    /// It connects on first use, and again whenever it has to.
+    /// Opens the store. It connects on first use, and reconnects when needed.
     pub fn open(access: Access) -> Result<Self, String> {
         let client = Arc::new(Client::new(access)?);
         Ok(Self { client, format: Format::default(), leases: Leases::default() })
     }
 
     async fn compact(&self, revision: u64) {
-        // Someone else may have gone further, or the user may not be allowed to.
+        // Ignore errors: another client may have compacted further, or the user may lack
+        // permission.
         let _ = self.client.tell::<_, ()>(wire::COMPACT, wire::Compact { revision }).await;
     }
 }
@@ -55,7 +57,7 @@ impl Store for Etcd {
     }
 
     async fn commit(&self, txn: Arc<Txn>) -> Result<Commit> {
-        // A session adds its receipt to what has been measured.
+        // Leave room for the receipt, which a session adds after the size was measured.
         let size = txn.size();
         if size > CAPACITY + (1 << 10) {
             return Err(StoreError::TooLarge { size, most: CAPACITY });
@@ -71,7 +73,7 @@ impl Store for Etcd {
                     self.compact(reached - REVISIONS_KEPT).await;
                 }
             }
-            // A compare of a key that has gone with the lease fails before etcd looks at the lease.
+            // A compare on a key that expired with the lease fails before etcd checks the lease.
             Commit::Rejected => {
                 if let Some(&Write::Put { lease: Some(lease), .. }) = txn.writes.last()
                     && self.leases.has_ended(&self.client, lease).await

@@ -1,4 +1,4 @@
-//! Lists, in pages that are all of one revision.
+//! Lists keys in pages, all read at the same revision.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,13 +16,13 @@ use crate::{
 const PAGE: u64 = 1000;
 /// With more ranges than this, whole groups of keys are read, and the unwanted ones dropped.
 const SEPARATE_RANGES: usize = 8 * MOST_OPS;
-/// How often a list starts over because its revision has been compacted.
+/// How many times a list is tried if its revision gets compacted.
 const TRIES: usize = 3;
 
-/// Some ranges, in a form in which a key is quickly looked up.
+/// A set of ranges, indexed for fast key lookup.
 pub struct Sieve {
     keys: BTreeSet<String>,
-    /// None of these begins with another.
+    /// No prefix in this set starts with another.
     prefixes: BTreeSet<String>,
 }
 
@@ -69,7 +69,7 @@ async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<L
         ranges.iter().map(|range| layout::span(root, range)).collect()
     };
     if spans.is_empty() {
-        // Only a read tells the revision.
+        // Read a dummy key, because only a read returns the revision.
         spans.push(layout::span(root, &Range::Key(String::new())));
     }
     let (sieve, mut items, mut revision) = (Sieve::new(ranges), BTreeMap::new(), 0);

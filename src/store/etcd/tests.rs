@@ -1,4 +1,4 @@
-//! The suite, and what only etcd does, against a real one.
+//! Runs the store suite and the etcd-specific tests against a real etcd.
 
 use std::{
     net::TcpStream,
@@ -14,7 +14,7 @@ use crate::{
     store::{Range, Shared, Store, StoreError, Txn, suite},
 };
 
-/// One member, which ends when it is dropped.
+/// A single-member etcd, which is stopped when this is dropped.
 pub struct Server {
     child: Child,
     folder: tempfile::TempDir,

@@ -1,5 +1,5 @@
-//! One stream over the whole stack for each watch, so that a transaction arrives whole, and every
-//! commit of the stack moves the watcher's revision.
+//! etcd watches. Each uses one stream over the whole stack, so that a transaction arrives complete,
+//! and every commit in the stack advances the watcher's revision.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -21,13 +21,13 @@ use crate::{
 
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
 
-/// What has arrived since the watcher last looked. The stream is always read, since one that is
-/// not would stall the connection for all.
+/// The changes received since the watcher last polled. The stream is read continuously, because an
+/// unread one would stall the whole connection.
 #[derive(Default)]
 struct Backlog {
     revision: Option<Revision>,
     reset: bool,
-    /// `None` for a key that was removed.
+    /// The changed keys, with `None` for one that was removed.
     keys: BTreeMap<String, Option<Item>>,
     failure: Option<StoreError>,
 }
@@ -97,7 +97,7 @@ struct Feed {
 }
 
 impl Feed {
-    /// Goes on from what has been seen, for as long as one stream lasts.
+    /// Follows changes from the last seen revision, until the stream ends.
     async fn follow(&mut self) -> Result<()> {
         let client = self.client.clone();
         let (key, end) = layout::span(&client.access.prefix, &Range::prefix(""));
@@ -105,7 +105,7 @@ impl Feed {
         let opened = client.open::<_, Events>(wire::WATCH, order, Duration::MAX).await;
         let (first, mut stream) = opened.map_err(|trouble| client.error(trouble))?;
         if first.cancelled {
-            // The login has expired, or is not allowed here, which a list tells.
+            // The login has expired, or lacks permission here. A list shows which.
             client.start_over().await;
             return reader::list(&client, &[], true).await.map(drop);
         }

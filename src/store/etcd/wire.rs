@@ -114,20 +114,21 @@ pub enum Relation {
 }
 
 impl Test {
-    /// Of the revision at which each key from `key` to `end` was last put; 0 where there is none.
+    /// Compares the revision at which each key from `key` to `end` was last put. A missing key has
+    /// revision 0.
     pub fn of(key: Vec<u8>, end: Vec<u8>, relation: Relation, revision: u64) -> Self {
         const LAST_PUT: i32 = 2;
         Self { relation: relation as i32, target: LAST_PUT, key, revision: Some(revision), end }
     }
 }
 
-/// The first key after all that begin with `prefix`. No byte of UTF-8 is 0xff.
+/// Returns the first key after all that begin with `prefix`. No byte of UTF-8 is 0xff.
 pub fn past(mut prefix: Vec<u8>) -> Vec<u8> {
     prefix.push(0xff);
     prefix
 }
 
-/// The first key after this one.
+/// Returns the first key after this one.
 pub fn after(mut key: Vec<u8>) -> Vec<u8> {
     key.push(0);
     key

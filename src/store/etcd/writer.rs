@@ -1,7 +1,8 @@
-//! Commits. etcd takes 128 compares and 128 operations at once; more still go in one transaction.
+//! Commits transactions. etcd accepts 128 compares and 128 operations at once, but larger commits
+//! are still sent as one transaction.
 //!
-//! Writes are nested. Compares are checked here against a list, and replaced by a few that hold
-//! only while nothing near those keys has changed since that list.
+//! Writes are nested. Compares are checked here against a list, and replaced by a few range
+//! compares that succeed only if nothing near those keys has changed since that list.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,10 +21,11 @@ use crate::{
     store::{Commit, Compare, Range, Result, StoreError, Txn, Write},
 };
 
-/// The levels of a nested transaction share [`MOST_OPS`]: this many for the top, and half for each of two more.
+/// The levels of a nested transaction share [`MAX_OPS`]: this many for the top level, and half as
+/// many for each of two more.
 const AT_THE_TOP: usize = MOST_OPS / 2;
 const NESTED: usize = MOST_OPS / 4;
-/// How often the compares are checked anew because a key near them has changed.
+/// How many times the compares are checked, if keys near them keep changing.
 const TRIES: u32 = 40;
 
 pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
@@ -67,7 +69,7 @@ fn test(root: &str, compare: &Compare) -> Test {
     let one =
         |key, relation, revision| Test::of(layout::key(root, key), Vec::new(), relation, revision);
     match compare {
-        // Nothing is ever put at revision 1, and 0 would stand for a key that is not there.
+        // Nothing is ever put at revision 1, and 0 would mean that the key does not exist.
         Compare::At(key, Some(revision)) => one(key, Relation::Equal, revision.0.max(1)),
         Compare::At(key, None) => one(key, Relation::Equal, 0),
         Compare::Exists(key) => one(key, Relation::Greater, 0),
@@ -81,7 +83,8 @@ fn none_newer((key, end): layout::Span, revision: Revision) -> Test {
     Test::of(key, end, Relation::Less, revision.0 + 1)
 }
 
-/// etcd refuses two writes to one key.
+/// Converts writes to operations, keeping only the last for each key, because etcd rejects two
+/// writes to one key.
 fn ops(root: &str, writes: &[Write]) -> Vec<Op> {
     let last: BTreeMap<_, _> = writes.iter().map(|write| (write.key(), write)).collect();
     let removed = last.values().filter(|write| matches!(write, Write::Remove(_)));
@@ -104,9 +107,10 @@ fn nested(ops: &[Op]) -> Vec<Op> {
     ops.chunks(NESTED).map(nest).collect()
 }
 
-/// At most `allowed` tests that stand for the compares; `None` where one of those does not hold.
-/// They miss a key that goes with its lease. A session only expects those of its own, and its
-/// commits fail with that lease anyway.
+/// Checks the compares against a list. Returns at most `allowed` tests that replace them, or `None`
+/// if a compare fails. The tests do not detect a key that expires with its lease. That is safe,
+/// because a session only expects its own leased keys, and its commits fail once that lease has
+/// ended.
 async fn checked(
     client: &Client,
     compares: &[Compare],

@@ -1,4 +1,5 @@
-//! A lease is a locked file: it ends the moment its holder does, with no time-to-live to wait out.
+//! Leases as locked files: a lease ends as soon as its holder exits, with no time-to-live to wait
+//! for.
 
 use std::{
     collections::HashMap,
@@ -25,12 +26,12 @@ pub struct Leases {
 }
 
 impl Leases {
-    /// Also clears away the files of holders that died.
+    /// Opens the lease folder, and removes the files of holders that died.
     pub fn open(folder: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&folder)?;
         for file in fs::read_dir(&folder)? {
             let file = file?;
-            // A young file may be one that its maker is just about to lock.
+            // A recent file may be one that its creator is just about to lock.
             let age = file
                 .metadata()
                 .and_then(|meta| meta.modified())
@@ -68,7 +69,8 @@ impl Leases {
         self.held.lock().clear();
     }
 
-    /// Where the lock cannot be examined the lease counts as alive, which takes nobody's claim.
+    /// Whether the lease is alive. If its lock cannot be checked it counts as alive, so that no
+    /// claim is lost by mistake.
     pub fn is_alive(&self, lease: Id) -> bool {
         if let Some(lock) = self.held.lock().get(&lease) {
             return lock.is_in_place();
@@ -76,7 +78,7 @@ impl Leases {
         lock::is_held_else_remove(&self.path(lease)).unwrap_or(true)
     }
 
-    /// The leases that have ended and still have keys.
+    /// Returns the leases that have ended and still have keys.
     pub fn dead(&self, db: &Connection) -> Result<Vec<Id>> {
         let mut next =
             db.prepare_cached("SELECT lease FROM items WHERE lease > ?1 ORDER BY lease LIMIT 1")?;

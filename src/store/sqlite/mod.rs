@@ -1,7 +1,8 @@
 //! The embedded store: one SQLite file, shared by every process on the machine.
 //!
-//! One table holds each key's latest value and revision. A removed key leaves a tombstone for a
-//! while, so a watch is a query for rows newer than the watcher, woken by a bell.
+//! One table contains each key's latest value and revision. A removed key leaves a tombstone for a
+//! while, so a watch is a query for rows newer than the watcher's revision, woken by a file
+//! notification.
 
 mod leases;
 mod reader;
@@ -34,10 +35,10 @@ use crate::{
 const FILE: &str = "state.db";
 const LEASES: &str = "leases";
 
-/// In ranges, and in items: as many as are read at a glance.
+/// The maximum number of ranges, and of items, that a list reads on the caller's own thread.
 const FEW: usize = 64;
 
-/// Those of a store's files that are in `folder`.
+/// Returns the names of the store's files that exist in `folder`.
 fn files_in(folder: &Path) -> impl Iterator<Item = String> {
     let own = ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}"));
     own.chain([witness::FILE.to_owned()])
@@ -52,13 +53,14 @@ struct Inner {
     writer: Writer,
     leases: Arc<Leases>,
     bell: PathBuf,
-    /// Started by the first watch.
+    /// Broadcasts commit notifications to this process's watches. Started by the first watch.
     rings: OnceLock<tokio::sync::watch::Sender<()>>,
 }
 
 impl Sqlite {
-    /// Also true where that cannot be told, so that opening it says why: the folder may be closed to
-    /// this user, or a link to a disk that is not mounted.
+    /// Whether `folder` contains a store. Also true if that cannot be determined, so that opening
+    /// it reports the cause: the folder may be inaccessible to this user, or a link to a disk that
+    /// is not mounted.
     pub fn exists_in(folder: &Path) -> bool {
         let is_closed = || {
             folder
@@ -71,17 +73,18 @@ impl Sqlite {
             || (folder.is_symlink() && !folder.exists())
     }
 
-    /// Another once the file has been removed or replaced, which an open handle does not notice.
+    /// Returns the file's device and inode. They change when the file is removed or replaced, which
+    /// an open handle does not notice.
     pub fn identity(folder: &Path) -> Option<(u64, u64)> {
         fs::metadata(folder.join(FILE)).ok().map(|meta| (meta.dev(), meta.ino()))
     }
 
-    /// Makes an empty store, unless there is one, whose revisions come after `revision`.
+    /// Creates an empty store whose revisions start after `revision`, unless a store exists.
     pub fn start_at(folder: &Path, revision: Revision) -> Result<()> {
         schema::create(&folder.join(FILE), revision)
     }
 
-    /// Moves a damaged store's files into `aside`, and tells which revision it had reached.
+    /// Moves a damaged store's files into `aside`, and returns the revision that it had reached.
     pub fn set_aside(folder: &Path, aside: &Path) -> Result<Revision> {
         // A process that has the old files open would remove the new log when it closes them.
         if Leases::any_held(&folder.join(LEASES))? {
@@ -96,7 +99,7 @@ impl Sqlite {
         Ok(reached)
     }
 
-    /// Opens the store in `folder`, and makes it if there is none.
+    /// Opens the store in `folder`, creating it if needed.
     pub async fn open(folder: &Path) -> Result<Self> {
         Self::open_keeping(folder, writer::TOMBSTONES_KEPT).await
     }
@@ -120,8 +123,9 @@ impl Sqlite {
         .await
     }
 
-    /// Runs a short query on the caller's own thread, which takes less than waking another. `None`
-    /// where it has to be asked in full: it says so itself, has failed, or has met a lock.
+    /// Runs a short query on the caller's own thread, which is faster than waking another. Returns
+    /// `None` if the caller must fall back to a full query: `query` returned `None`, failed, or hit
+    /// a lock.
     fn glance<T>(&self, query: impl FnOnce(&Connection) -> Option<T>) -> Option<T> {
         let _awake = os::suspend::put_off();
         let mut db = self.0.reader.try_lock()?;
@@ -141,7 +145,7 @@ impl Sqlite {
         leases.into_iter().all(|lease| self.0.leases.is_alive(lease)).then_some(listing)
     }
 
-    /// Runs a query on one snapshot of the file, in which no dead owner holds a key.
+    /// Runs a query on one snapshot of the file, after removing the keys of dead leases.
     async fn query<T: Send + 'static>(
         &self,
         query: impl Fn(&Connection) -> rusqlite::Result<T> + Send + 'static,
@@ -151,7 +155,7 @@ impl Sqlite {
             let _awake = os::suspend::put_off();
             let dead = inner.leases.dead(&inner.reader.lock())?;
             if !dead.is_empty() {
-                // Reads go on where writes cannot, as on a full disk.
+                // Ignore errors, so that reads still work when writes do not, as on a full disk.
                 let _ = inner.writer.end_leases(dead).blocking_recv();
             }
             let mut reader = inner.reader.lock();
@@ -184,7 +188,7 @@ impl Store for Sqlite {
     }
 
     async fn grant(&self) -> Result<Id> {
-        // A query also clears away the keys of dead leases, which a glance does not.
+        // Use a full query, because that also removes the keys of dead leases.
         let leases = self.0.leases.clone();
         Ok(self.query(move |_| Ok(leases.grant())).await??)
     }
@@ -260,7 +264,7 @@ mod tests {
     use super::*;
     use crate::store::{Shared, suite};
 
-    /// Few, so that the suite's lagging watcher falls behind them.
+    /// Small, so that the suite's lagging watcher falls behind the kept tombstones.
     const TOMBSTONES: u64 = 8;
 
     struct OnDisk(tempfile::TempDir);

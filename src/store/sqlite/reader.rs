@@ -20,7 +20,7 @@ pub fn number(revision: Revision) -> i64 {
     i64::try_from(revision.0).unwrap_or(i64::MAX)
 }
 
-/// Sorts after every key that starts with `prefix`.
+/// Returns a bound that sorts after every key that starts with `prefix`.
 pub fn end_of(prefix: &str) -> String {
     format!("{prefix}{}", char::MAX)
 }
@@ -39,7 +39,8 @@ pub fn list(db: &Connection, ranges: &[Range]) -> Result<Listing> {
     list_while(db, ranges, |_| true).map(Option::unwrap_or_default)
 }
 
-/// `None` as soon as an item's lease, or its having none, is not `accepted`.
+/// Lists `ranges`, passing each item's lease, if any, to `accepted`. Returns `None` as soon as that
+/// returns false.
 pub fn list_while(
     db: &Connection,
     ranges: &[Range],
@@ -66,7 +67,7 @@ pub fn list_while(
     Ok(Some(listing))
 }
 
-/// What happened in `ranges` after `seen`; `None` while the store is still at `seen`.
+/// Returns the changes in `ranges` after `seen`, or `None` if the store is still at `seen`.
 pub fn changes(db: &Connection, ranges: &[Range], seen: Revision) -> Result<Option<Update>> {
     let Clock { revision, floor } = clock(db)?;
     if revision == seen {

@@ -1,12 +1,12 @@
-//! A little room held back on the disk. SQLite needs some even to read, and a full disk is when an
-//! operator most wants to look and to export.
+//! A small reserve of disk space. SQLite needs some even to read, and a full disk is when an
+//! operator most needs to inspect and export the state.
 
 use std::{fs, path::Path};
 
 const FILE: &str = "reserve";
 const SIZE: usize = 128 << 10;
 
-/// Takes the room only where as much again is left over.
+/// Creates the reserve, but only if the same amount of space remains free.
 pub fn keep(folder: &Path) {
     let path = folder.join(FILE);
     let take = || {
@@ -18,7 +18,7 @@ pub fn keep(folder: &Path) {
     }
 }
 
-/// Whether there was any to give.
+/// Frees the reserve, and returns whether there was one.
 pub fn release(folder: &Path) -> bool {
     fs::remove_file(folder.join(FILE)).is_ok()
 }

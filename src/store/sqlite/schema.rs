@@ -11,7 +11,8 @@ use crate::{
     store::{Result, StoreError, keys::FORMAT},
 };
 
-/// A row with no value is a tombstone. `floor` is the newest revision whose tombstones may be gone.
+/// A row with no value is a tombstone. `floor` is the newest revision whose tombstones may have
+/// been deleted.
 const TABLES: &str = "
     CREATE TABLE clock (revision INTEGER NOT NULL, floor INTEGER NOT NULL);
     CREATE TABLE items (key TEXT PRIMARY KEY NOT NULL, revision INTEGER NOT NULL, lease TEXT, value BLOB);
@@ -19,25 +20,25 @@ const TABLES: &str = "
     CREATE INDEX by_lease ON items (lease) WHERE lease IS NOT NULL;
 ";
 
-/// Pauses of a millisecond on average, so about half a minute in all.
+/// Retries are a millisecond apart on average, so this is about half a minute in all.
 const BUSY_TRIES: i32 = 30_000;
 
-/// Connects to the file, after making it or checking its format. It is known to have `reached` a
-/// revision, so a file that is behind that, or missing, has lost something.
+/// Connects to the file, after creating it or checking its format. The store is known to have
+/// `reached` a revision, so a file that is behind that, or missing, has lost data.
 pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
     let damaged = |cause: &str| Err(StoreError::Damaged(format!("{FILE} {cause}")));
-    // Looked for first, since it is made after the file.
+    // Check for the write-ahead log first, because it is created after the file.
     let has_log = path.with_extension("db-wal").exists();
     match fs::metadata(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
         Err(_) if has_log || reached > Revision(0) => return damaged("is missing"),
         Err(_) => create(path, Revision(0))?,
-        // SQLite would take an empty file for a new store, and discard its log.
+        // SQLite would treat an empty file as a new store, and discard its log.
         Ok(meta) if meta.len() == 0 => return damaged("is empty"),
         Ok(_) => {}
     }
     let db = connect(path)?;
-    // Closing a store that is refused must not fold its log into it.
+    // Closing a store that is refused must not checkpoint its log into it.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
         1..=FORMAT => {}
@@ -68,7 +69,8 @@ pub fn raise_format(db: &Connection) -> rusqlite::Result<()> {
     if found < FORMAT { db.pragma_update(None, "user_version", FORMAT) } else { Ok(()) }
 }
 
-/// SQLite's own handler sleeps ever longer, which starves the oldest of many writers.
+/// Installs a busy handler with short random sleeps. SQLite's own sleeps ever longer, which starves
+/// the oldest of many writers.
 pub fn wait_when_busy(db: &mut Connection) -> rusqlite::Result<()> {
     db.busy_handler(Some(|tries| {
         std::thread::sleep(Duration::from_micros(fastrand::u64(200..1800)));
@@ -76,7 +78,8 @@ pub fn wait_when_busy(db: &mut Connection) -> rusqlite::Result<()> {
     }))
 }
 
-/// Builds the file aside and links it into place, so nobody ever opens half a store.
+/// Builds the store in a temporary file and links it into place, so that no process ever opens an
+/// incomplete one.
 pub fn create(path: &Path, revision: Revision) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let staged = tempfile::NamedTempFile::new_in(folder)?;

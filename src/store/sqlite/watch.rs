@@ -1,4 +1,4 @@
-//! Watching the file for other processes' commits.
+//! Watches the file for other processes' commits.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,8 @@ use crate::{
     store::{Range, Result, Update, Watch},
 };
 
-/// No bell rings when a lease's holder dies, or a writer dies just after its commit.
+/// The fallback poll interval. There is no notification when a lease's holder dies, or when a
+/// writer dies just after its commit.
 const LOOK_ANYWAY: Duration = Duration::from_millis(500);
 
 pub struct Follower {
@@ -20,7 +21,7 @@ pub struct Follower {
     ranges: Arc<[Range]>,
     seen: Revision,
     rings: watch::Receiver<()>,
-    /// Whether the store may have moved since the last look that came to an end.
+    /// Whether the store may have changed since the last completed check.
     due: bool,
 }
 
@@ -31,7 +32,8 @@ impl Follower {
     }
 }
 
-/// One listener serves all of a process's watches, since a user gets few inotify instances.
+/// Starts the one listener that serves all of a process's watches, because a user has few inotify
+/// instances.
 fn relay(store: &Sqlite) -> watch::Sender<()> {
     let (rings, _) = watch::channel(());
     let (listener, inner) = (Listener::new(&store.0.bell), Arc::downgrade(&store.0));

@@ -1,5 +1,6 @@
-//! A note, outside the database, of a revision that it has reached. SQLite takes a lost or garbled
-//! log for one that was never written, and would go on from an older state, or from none.
+//! A file outside the database that records a revision that it has reached. SQLite treats a lost or
+//! corrupt log as one that was never written, and would silently continue from an older or empty
+//! state.
 
 use std::{
     fs::{self, File},
@@ -19,13 +20,14 @@ impl Witness {
         files::open_private(&folder.join(FILE)).map(Self)
     }
 
-    /// Called once the revision is on disk, so the note may lag behind but is never ahead.
+    /// Records a revision. Called once that is on disk, so the file may lag behind but is never
+    /// ahead.
     pub fn note(&self, revision: Revision) {
         let _ = self.0.write_all_at(format!("{:020}\n", revision.0).as_bytes(), 0);
     }
 }
 
-/// Zero where there is no note.
+/// Returns the recorded revision, or zero if there is none.
 pub fn read(folder: &Path) -> Revision {
     let noted = fs::read_to_string(folder.join(FILE)).ok();
     Revision(noted.and_then(|text| text.trim().parse().ok()).unwrap_or(0))

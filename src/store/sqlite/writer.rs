@@ -1,5 +1,5 @@
-//! The thread that writes. All transactions that are waiting share one SQLite commit, and so one
-//! sync of the disk; each still has its own compares and its own revision.
+//! The writer thread. All waiting transactions share one SQLite commit, and so one disk sync; each
+//! still has its own compares and its own revision.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,7 @@ use crate::{
 
 /// A watcher that lags by more revisions than this has to list everything again.
 pub const TOMBSTONES_KEPT: u64 = 4096;
-/// Bounds the time for which other processes are kept from writing.
+/// Limits how long other processes are blocked from writing.
 const LARGEST_BATCH: usize = 1024;
 
 enum Work {
@@ -95,7 +95,8 @@ fn write(
         batch.finish(tombstones)?;
     }
     sql.commit().map_err(|error| match error.sqlite_error() {
-        // A failure after the last write, as of the sync, can leave a complete commit in the log.
+        // A failure after the last write, such as a failed sync, can leave a complete commit in the
+        // log.
         Some(failure)
             if failure.code == ErrorCode::SystemIoFailure
                 && failure.extended_code.get() != ffi::SQLITE_IOERR_WRITE =>
@@ -111,7 +112,8 @@ struct Batch<'a> {
     db: &'a Connection,
     leases: &'a Leases,
     clock: Clock,
-    /// A holder that dies during the batch counts as having died just after it.
+    /// Cached lease liveness. A holder that dies during the batch counts as having died just after
+    /// it.
     alive: BTreeMap<Id, bool>,
 }
 
@@ -120,7 +122,8 @@ impl Batch<'_> {
         *self.alive.entry(lease).or_insert_with(|| self.leases.is_alive(lease))
     }
 
-    /// The outer error spoils the whole batch; the inner one concerns this piece of work alone.
+    /// Runs one piece of work. The outer error fails the whole batch; the inner one only this
+    /// piece.
     fn run(&mut self, work: &Work) -> Result<Result<Commit>> {
         let txn = match work {
             Work::Commit(txn) => txn,
@@ -152,7 +155,7 @@ impl Batch<'_> {
             Compare::At(key, expected) => self.revision_of(key)? == *expected,
             Compare::Exists(key) => self.revision_of(key)?.is_some(),
             Compare::NoneNewer(prefix, revision) => {
-                // The `+` keeps SQLite on the index of keys.
+                // The `+` makes SQLite use the index on `key`.
                 let sql = "SELECT 1 FROM items
                            WHERE key BETWEEN ?1 AND ?2 AND +revision > ?3 AND value IS NOT NULL";
                 !self.db.prepare_cached(sql)?.exists(params![
@@ -164,7 +167,8 @@ impl Batch<'_> {
         })
     }
 
-    /// A key whose lease has ended is gone, even if nobody had noticed yet.
+    /// Returns the key's revision. A key whose lease has ended counts as removed, even if that had
+    /// not been noticed yet.
     fn revision_of(&mut self, key: &str) -> Result<Option<Revision>> {
         let found = (self.db)
             .prepare_cached(
@@ -209,7 +213,7 @@ impl Batch<'_> {
         Ok(())
     }
 
-    /// Stores the clock, and now and then drops the oldest tombstones.
+    /// Stores the clock, and occasionally deletes the oldest tombstones.
     fn finish(&self, tombstones: u64) -> Result<()> {
         let Clock { revision, mut floor } = self.clock;
         if revision.0 - floor.0 >= 2 * tombstones {

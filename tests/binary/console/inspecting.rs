@@ -1,4 +1,4 @@
-//! Looking into what runs: logs, usage, a shell, the clipboard and the operator's own commands.
+//! Inspecting services from the console: logs, usage, a shell, the clipboard and user commands.
 
 use super::{open, open_with};
 use crate::harness::{Project, Terminal, wait_until};

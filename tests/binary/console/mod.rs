@@ -16,7 +16,7 @@ fn open(project: &Project) -> Terminal {
     open_with(project, &[], &[])
 }
 
-/// Once it has read the store.
+/// Opens the console and waits until it has read the store.
 fn open_with(project: &Project, arguments: &[&str], env: &[(&str, &str)]) -> Terminal {
     let terminal = Terminal::open(project, arguments, env);
     terminal.shows(&["q quit"]);
@@ -218,7 +218,7 @@ fn a_store_that_cannot_be_read_is_tried_again() {
     fs::rename(&aside, &store).unwrap();
     console.shows(&["▸ file.a", "in sync"]);
 
-    // What it still has open of a removed file is no store.
+    // An open handle to a deleted file must not count as a store.
     fs::remove_file(&store).unwrap();
     console.shows(&["disconnected"]);
     console.press(":set a content=lost\r");

@@ -1,4 +1,4 @@
-//! Two operators at once.
+//! Two operators working concurrently.
 
 use serde_json::json;
 
@@ -52,7 +52,8 @@ fn a_count_merges_with_another_s_change_of_another_field() {
     assert_eq!(project.record("web")["spec"]["env"], json!({"MODE": "prod"}));
 }
 
-/// Shows the file, and runs one line of `sed` on it for each line that is typed, until an empty one.
+/// An editor that prints the file, then runs each typed line on it as a `sed` script, until an
+/// empty line.
 const EDITOR: &str = r#"cat "$1"; echo "editing $(wc -l <"$1") lines"
 while read -r script && [ "$script" ]; do sed -i "$script" "$1"; done"#;
 

@@ -1,4 +1,4 @@
-//! The terminal itself: pastes, sizes, job control, and how it is left.
+//! Terminal handling: pasting, resizing, job control, and restoring the terminal on exit.
 
 use std::{
     fs,
@@ -129,7 +129,7 @@ fn is_stopped(pid: i32) -> bool {
     })
 }
 
-/// A shell with job control, and the console that it has started.
+/// Returns a shell with job control, and the pid of the console that it started.
 fn under_a_shell(project: &Project, env: &[(&str, &str)]) -> (Terminal, i32) {
     let mut shell = Terminal::running("/bin/sh", project, &["-i"], env);
     shell.press("./trueup --parallel 33\r");
@@ -142,7 +142,7 @@ fn a_suspended_console_blocks_nobody_and_catches_up() {
     let project = Project::applied(SLEEPERS);
     let (mut shell, console) = under_a_shell(&project, &[]);
     for count in 2..5 {
-        // It is told to suspend in the middle of a write of its own.
+        // Suspend the console in the middle of one of its own writes.
         shell.press(&format!(":set web annotation=a{count}\r\x1aw"));
         wait_until("it is suspended", || is_stopped(console));
         project.run(&format!("scale web {count}")).exits(0);

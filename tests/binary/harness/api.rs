@@ -1,4 +1,4 @@
-//! A document API inside the test, which records what it is asked and misbehaves to order.
+//! A mock document API that records requests and injects faults.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -18,15 +18,16 @@ use super::{
 #[derive(Default)]
 pub struct Content {
     pub documents: BTreeMap<String, String>,
-    /// As `put /a`.
+    /// The requests received, such as `put /a`.
     pub requests: Vec<String>,
-    /// Given in place of any other answer.
+    /// If set, the response to every request.
     pub answer: Option<(u16, &'static str)>,
-    /// Requests that start so, as `get /a`, are carried out, and wait for their answer.
+    /// Requests with this prefix, such as `get /a`, are executed, but not answered until this is
+    /// cleared.
     pub held: Option<&'static str>,
-    /// Documents have an `ETag`, and no write to one goes without the right `If-Match`.
+    /// Whether documents have an `ETag`, and writes need a matching `If-Match`.
     pub tagged: bool,
-    /// Each happens once, in this order, to the next request that starts so.
+    /// Faults to inject, in order. Each happens once, to the next request with its prefix.
     pub mishaps: VecDeque<(&'static str, Mishap)>,
     /// The headers of the last request, in lower case.
     pub head: String,
@@ -34,18 +35,18 @@ pub struct Content {
 }
 
 pub enum Mishap {
-    /// Not carried out, and answered with this status and these header lines.
+    /// The request is not executed, and gets this status and these header lines.
     Refuse(u16, &'static str),
-    /// Not carried out, and answered with 400 and the whole request.
+    /// The request is not executed, and is echoed in a 400 response.
     Echo,
-    /// Carried out, and then the connection is closed.
+    /// The request is executed, and the connection is closed without a response.
     HangUp,
-    /// Just before it, someone else puts this at its path.
+    /// Another client writes this to the same path just before the request.
     Race(&'static str),
 }
 
 impl Content {
-    /// The status, any header lines, and the body.
+    /// Executes a request. Returns the status, any header lines, and the body.
     fn carry_out(&mut self, request: &Message, path: &str) -> (u16, String, String) {
         let found = self.documents.get(path).cloned();
         let hash = |text| BuildHasherDefault::<DefaultHasher>::default().hash_one(text);
@@ -99,7 +100,7 @@ impl Api {
         std::mem::take(&mut self.content().requests)
     }
 
-    /// A document whose id the server assigns.
+    /// Returns a manifest with a document whose id the server assigns.
     pub fn posted(&self, name: &str) -> String {
         let items = format!("http://127.0.0.1:{}/items", self.port);
         format!(
@@ -107,7 +108,7 @@ impl Api {
         )
     }
 
-    /// A document for each name, at the path of that name.
+    /// Returns a manifest with a document for each name, at the path of that name.
     pub fn manifest(&self, names: &[&str]) -> String {
         names.iter().fold(String::new(), |mut manifest, name| {
             let _ = writeln!(
@@ -119,7 +120,7 @@ impl Api {
         })
     }
 
-    /// The same, where a request that is held does not time out.
+    /// Like [`Self::manifest`], but with a timeout so long that a held request does not time out.
     pub fn patient_manifest(&self, names: &[&str]) -> String {
         self.manifest(names).replace("body", "timeout = \"1h\"\nbody")
     }

@@ -1,4 +1,4 @@
-//! A real Nomad, and a real Kubernetes control plane. Both stay on loopback.
+//! A real Nomad and a real Kubernetes control plane, both listening only on loopback.
 
 use std::{
     os::unix::net::UnixDatagram,
@@ -18,10 +18,10 @@ use super::{
     wait_for, wait_until,
 };
 
-/// Two Nomad clients on one machine clear away each other's control groups.
+/// Only one Nomad may run at a time: two clients on one machine delete each other's cgroups.
 static ONE_NOMAD: Mutex<()> = Mutex::new(());
 
-/// It keeps Nomad from looking for clouds, Consul, Docker and updates.
+/// Configuration that stops Nomad from probing for clouds, Consul, Docker and updates.
 const NOMAD: &str = r#"
 disable_update_check = true
 bind_addr = "127.0.0.1"
@@ -59,7 +59,7 @@ pub struct Nomad {
     pub home: Project,
     pub pid: i32,
     pub address: String,
-    /// For its own command line.
+    /// Flags for the `nomad` CLI.
     flags: Vec<String>,
     pub token: String,
     _held: (UnixDatagram, MutexGuard<'static, ()>),
@@ -70,7 +70,8 @@ impl Nomad {
         Self::start(false)
     }
 
-    /// It wants a token, and the certificate `ana.pem` from its home.
+    /// Starts a Nomad that requires a token and the client certificate `ana.pem` from its home
+    /// folder.
     pub fn guarded() -> Self {
         Self::start(true)
     }
@@ -123,13 +124,14 @@ impl Nomad {
         serde_json::from_str(&said).map_err(|_| said)
     }
 
-    /// The processes that its allocations run, by the start of their command lines.
+    /// Counts its allocations' processes whose command line starts with `command`.
     pub fn running(&self, command: &str) -> usize {
         self.home.running(command).len()
     }
 }
 
-/// Asked to end, it stops its tasks. As root it has mounted folders for them, which it leaves.
+/// Nomad stops its tasks on SIGINT. When run as root it leaves their folders mounted, so those are
+/// unmounted here.
 impl Drop for Nomad {
     fn drop(&mut self) {
         processes::signal(self.pid, Signal::CONT);
@@ -147,7 +149,7 @@ impl Drop for Nomad {
     }
 }
 
-/// There is no kubelet, so a pod runs only in that a test says so.
+/// A control plane with no kubelet: a pod runs only in the sense that a test sets its status.
 pub struct Kubernetes {
     pub home: Project,
     port: u16,
@@ -155,7 +157,8 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
-    /// Its context `test` has the namespace `shop`, and is not the current one.
+    /// Starts the cluster. Its context `test` uses the namespace `shop`, and is not the current
+    /// context.
     pub fn start() -> Self {
         let (etcd, home, (port, ports)) = (Etcd::of(1), Project::empty(), http::fixed_ports());
         servers::certificates(&home, &["server"]);
@@ -197,7 +200,7 @@ impl Kubernetes {
         cluster
     }
 
-    /// The port of a proxy that speaks plain HTTP, and needs no token.
+    /// Starts a plain HTTP proxy that needs no token, and returns its port.
     pub fn in_the_clear(&self) -> u16 {
         let flags = ["--kubeconfig=kubeconfig", "proxy", &format!("--port={}", self.port + 2)]
             .map(str::to_owned);
@@ -219,7 +222,8 @@ impl Kubernetes {
         serde_json::from_str(&self.ctl(&format!("get {what} -o json")).unwrap()).unwrap()
     }
 
-    /// Puts a pod on a node, whose kubelet is a file server that has `text` at this path and query.
+    /// Binds a pod to a node whose kubelet is a file server that serves `text` at this path and
+    /// query.
     pub fn serve_log(&self, pod: &str, request: &str, text: &str) {
         let port = self.port + 1;
         let node = json!({
@@ -245,7 +249,7 @@ impl Kubernetes {
         launch(&self.home, Command::new("openssl").args(flags.split(' ')), port);
     }
 
-    /// Does a kubelet's part: gives each pod that has none an address on loopback, and calls it ready.
+    /// Acts as the kubelet: gives each new pod a loopback address and marks it ready.
     pub fn start_pods(&self) {
         let pods = self.get("pods")["items"].as_array().unwrap().clone();
         let taken: Vec<_> = pods.iter().map(|pod| &pod["status"]["podIP"]).collect();

@@ -1,4 +1,4 @@
-//! A real etcd cluster, which ends when it is dropped.
+//! A real etcd cluster, which is stopped when dropped.
 
 use std::{os::unix::net::UnixDatagram, process::Command};
 
@@ -15,7 +15,7 @@ pub struct Etcd {
 
 pub struct Member {
     pub pid: i32,
-    /// For clients. The next is for its peers.
+    /// The client port. The peer port is the next one.
     pub port: u16,
     _ports: UnixDatagram,
 }
@@ -25,7 +25,8 @@ impl Etcd {
         Self::start(size, false)
     }
 
-    /// It takes only clients with a certificate: `root.pem` or `ana.pem` in its home.
+    /// Starts an etcd that requires a client certificate: `root.pem` or `ana.pem` in its home
+    /// folder.
     pub fn secure() -> Self {
         Self::start(1, true)
     }
@@ -41,7 +42,7 @@ impl Etcd {
         etcd
     }
 
-    /// Starts every member, with the data that it has.
+    /// Starts every member with its existing data, and waits for a leader.
     pub fn resume(&mut self) {
         self.launch();
         wait_until("etcd has a leader", || {
@@ -49,7 +50,7 @@ impl Etcd {
         });
     }
 
-    /// The same, with no wait for a leader.
+    /// Starts every member without waiting for a leader.
     pub fn launch(&mut self) {
         let peer = |member: &Member| format!("http://127.0.0.1:{}", member.port + 1);
         let all: Vec<_> =
@@ -94,12 +95,12 @@ impl Etcd {
         each.join(",")
     }
 
-    /// With no prefix.
+    /// Returns the store URL without a key prefix.
     pub fn url(&self) -> String {
         format!("{}://{}", if self.is_secure { "etcds" } else { "etcd" }, self.endpoints(""))
     }
 
-    /// The start of a manifest whose stack is `shop`, in this store.
+    /// Returns the first lines of a manifest for the stack `shop` in this store.
     pub fn head(&self, options: &str) -> String {
         format!("name = \"shop\"\nstore = \"{}{options}\"\n", self.url())
     }
@@ -112,7 +113,7 @@ impl Etcd {
         servers::tool(&self.home, "etcdctl", &words)
     }
 
-    /// Those of the stack `shop` that begin so, without its prefix.
+    /// Lists the keys of the stack `shop` that start with `beginning`, without the stack's prefix.
     pub fn keys(&self, beginning: &str) -> Vec<String> {
         let listed =
             self.ctl(&format!("get --prefix --keys-only /trueup/shop/{beginning}")).unwrap();
@@ -122,7 +123,7 @@ impl Etcd {
             .collect()
     }
 
-    /// Puts these keys and values.
+    /// Writes these keys and values.
     pub fn copy<'a>(&self, pairs: impl Iterator<Item = (String, &'a str)>) {
         let mut connection = http::Connection::to(self.members[0].port).unwrap();
         for (key, value) in pairs {

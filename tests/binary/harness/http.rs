@@ -1,4 +1,4 @@
-//! Just enough HTTP/1.1, over plain sockets, for tests to see exactly what is on the wire.
+//! Minimal HTTP/1.1 over plain sockets, so that tests see exactly what is on the wire.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -44,7 +44,7 @@ impl Connection {
         Ok(text)
     }
 
-    /// The body is read only where the message gives its length.
+    /// Reads a message. The body is read only if there is a `Content-Length`.
     pub fn receive(&mut self) -> io::Result<Message> {
         let head = self.read_through("\r\n\r\n")?.to_lowercase();
         let length =
@@ -96,7 +96,7 @@ pub fn listen() -> (TcpListener, u16) {
     (listener, port)
 }
 
-/// Four ports in a row that neither the kernel, nor trueup, nor another test will choose.
+/// Reserves four consecutive ports that neither the kernel, trueup nor another test will choose.
 pub fn fixed_ports() -> (u16, UnixDatagram) {
     let reserve = |first: u16| {
         let name = SocketAddr::from_abstract_name(format!("trueup-test-ports-{first}")).ok()?;

@@ -1,4 +1,4 @@
-//! Clients that keep asking while a test changes what answers them.
+//! Clients that send requests continuously while a test changes the servers.
 
 use std::{
     sync::{
@@ -11,15 +11,15 @@ use std::{
 
 use super::{http::Connection, wait_until};
 
-/// No balancer sends a POST again, so none can hide that an instance was stopped too soon.
+/// Balancers never retry a POST, so they cannot hide an instance that was stopped too soon.
 const QUICK: &str = "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n";
 const SLOW: &str = "POST /slow/400ms HTTP/1.1\r\nHost: test\r\nContent-Length: 0\r\n\r\n";
 
-/// What may become of a kept connection.
+/// Whether a keep-alive connection may be closed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Connections {
     Last,
-    /// A reload may close it. A refused connection and an error status are failures all the same.
+    /// A reload may close it. A refused connection or an error status is still a failure.
     MayClose,
 }
 
@@ -31,17 +31,18 @@ pub struct Load {
 }
 
 impl Load {
-    /// Requests without a pause, over one kept connection to each port.
+    /// Sends requests continuously over one keep-alive connection to each port.
     pub fn on(ports: impl IntoIterator<Item = u16>) -> Self {
         Self::of(ports.into_iter().map(|port| (port, QUICK)), Connections::Last)
     }
 
-    /// Requests that a balancer may send again, to another instance.
+    /// Sends GETs, which a balancer may retry on another instance.
     pub fn of_gets(port: u16) -> Self {
         Self::of([(port, "GET / HTTP/1.1\r\nHost: test\r\n\r\n"); 8].into_iter(), Connections::Last)
     }
 
-    /// Enough slow requests that nearly every instance has one whenever it is taken out.
+    /// Sends quick requests, and enough slow ones that nearly every instance is busy when it is
+    /// removed.
     pub fn mixed(port: u16, connections: Connections) -> Self {
         Self::of([QUICK; 2].into_iter().chain([SLOW; 24]).map(|it| (port, it)), connections)
     }

@@ -1,4 +1,4 @@
-//! A relay to a server, at which someone else gets in between a client's read and its write.
+//! A TCP relay that lets a test make a competing change between a client's read and its write.
 
 use std::{
     io::{Read, Write},
@@ -16,12 +16,12 @@ use super::{PATIENCE, http};
 pub struct Meddler {
     pub port: u16,
     writes: Arc<AtomicUsize>,
-    /// The first write waits until the sender that arrives here is dropped.
+    /// The first write is held until the sender received here is dropped.
     held: Receiver<Sender<()>>,
 }
 
 impl Meddler {
-    /// A write is a request that has this text in it.
+    /// Starts a relay to `server`. A request that contains the text `write` counts as a write.
     pub fn before(server: u16, write: &'static str) -> Self {
         let ((listener, port), (arrivals, held)) = (http::listen(), mpsc::channel());
         let writes = Arc::new(AtomicUsize::new(0));
@@ -50,7 +50,7 @@ impl Meddler {
         Self { port, writes, held }
     }
 
-    /// Runs `edit` while the first write is on its way.
+    /// Runs `edit` while the first write is held.
     pub fn get_ahead(&self, edit: impl FnOnce()) {
         let _held = self.held.recv_timeout(PATIENCE).unwrap();
         edit();

@@ -1,4 +1,4 @@
-//! What the tests drive the binary with.
+//! The test harness that drives the binary.
 
 pub mod api;
 pub mod clusters;
@@ -20,7 +20,7 @@ pub use terminal::Terminal;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_trueup");
 
-/// Only a test that is failing ever waits this long.
+/// The timeout for every wait. Only a failing test reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]

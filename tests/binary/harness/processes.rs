@@ -1,11 +1,11 @@
-//! The machine's own account of which processes there are, which owes nothing to trueup's.
+//! Inspects processes through `/proc`, independently of what trueup reports.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 
-/// The live processes whose working folder is, or was, inside `folder`.
+/// Returns the live processes whose working directory is, or was, inside `folder`.
 pub fn within(folder: &Path) -> BTreeSet<i32> {
     let pids = fs::read_dir("/proc")
         .unwrap()
@@ -17,7 +17,8 @@ pub fn within(folder: &Path) -> BTreeSet<i32> {
     .collect()
 }
 
-/// In the middle of an exec a process has none, and on a busy machine it can stay there a while.
+/// Waits for the command line, which is empty during an exec. On a busy machine that can take a
+/// while.
 pub fn command_line(pid: i32) -> String {
     let line = super::wait_for("the process has a command line", || {
         let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
@@ -26,7 +27,7 @@ pub fn command_line(pid: i32) -> String {
     String::from_utf8_lossy(&line).replace('\0', " ")
 }
 
-/// One of the variables with which it was started.
+/// Returns a variable from the environment that the process started with.
 pub fn variable(pid: i32, name: &str) -> Option<String> {
     let all = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/environ")).ok()?).into_owned();
     all.split('\0').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
@@ -40,7 +41,7 @@ pub fn signal(pid: i32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
 }
 
-/// Returns once every thread has ended, since only then are the process's locks free.
+/// Kills a process and waits until every thread has exited, since only then are its locks released.
 pub fn kill(pid: i32) {
     signal(pid, Signal::KILL);
     super::wait_until("the process has died", || {

@@ -1,4 +1,4 @@
-//! A project in a folder of its own. Dropping it ends every process that was started there.
+//! A project in a temporary folder. Dropping it kills every process that was started there.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -23,7 +23,8 @@ pub struct Project {
 }
 
 impl Project {
-    /// The folder's path is long, and has a space and an accent. `./trueup` in it is the binary.
+    /// Creates a project whose path is long and contains a space and an accent. `./trueup` in it
+    /// links to the binary.
     pub fn new(manifest: &str) -> Self {
         let temporary = tempfile::tempdir().unwrap();
         let root = temporary.path().canonicalize().unwrap().join("deep".repeat(30)).join("my café");
@@ -41,14 +42,14 @@ impl Project {
         project
     }
 
-    /// With no manifest.
+    /// Creates a project with no manifest.
     pub fn empty() -> Self {
         let project = Self::new("");
         project.remove("trueup.toml");
         project
     }
 
-    /// The temporary folder that holds the project's.
+    /// Returns the temporary folder that contains the project's folder.
     pub fn outer(&self) -> &Path {
         self.root.parent().and_then(Path::parent).unwrap()
     }
@@ -71,12 +72,12 @@ impl Project {
         self.write("trueup.toml", &manifest.replace(from, to));
     }
 
-    /// The arguments are the line's words; `~` in one stands for a space.
+    /// Starts trueup with `line` split at spaces. A `~` in an argument stands for a space.
     pub fn start(&self, line: &str) -> Running {
         self.start_as(Command::new(BINARY), line)
     }
 
-    /// Runs it from a shell that has first run `setup`, as to set a variable or a limit.
+    /// Runs trueup from a shell that first runs `setup`, for example to set a variable or a limit.
     #[track_caller]
     pub fn run_after(&self, setup: &str, line: &str) -> Ran {
         let mut shell = Command::new("/bin/sh");
@@ -117,7 +118,7 @@ impl Project {
         self.run("state export --json").exits(0).json()
     }
 
-    /// Every file at or under a path, with its content.
+    /// Returns every file at or under a path, with its content.
     pub fn files_under(&self, name: &str) -> BTreeMap<PathBuf, Vec<u8>> {
         let (mut found, mut open) = (BTreeMap::new(), vec![self.root.join(name)]);
         while let Some(path) = open.pop() {
@@ -129,7 +130,7 @@ impl Project {
         found
     }
 
-    /// One field of each instance of the first service, by index.
+    /// Returns one field of each instance of the first service, in index order.
     pub fn instances(&self, field: &str) -> Vec<Value> {
         self.status()["services"][0]["instances"]
             .as_array()
@@ -147,7 +148,7 @@ impl Project {
         pid(&self.status()["agent"]["pid"])
     }
 
-    /// Each balancer's pid and port.
+    /// Returns each balancer's pid and port.
     pub fn balancers(&self) -> Vec<(i32, u16)> {
         let describe = |balancer: &Value| {
             let port = balancer["url"].as_str().unwrap().rsplit(':').next().unwrap();
@@ -156,7 +157,7 @@ impl Project {
         self.status()["balancers"].as_array().unwrap().iter().map(describe).collect()
     }
 
-    /// The processes here whose command line starts so.
+    /// Returns the project's processes whose command line starts with `command`.
     pub fn running(&self, command: &str) -> BTreeSet<i32> {
         processes::within(self.outer())
             .into_iter()
@@ -164,7 +165,8 @@ impl Project {
             .collect()
     }
 
-    /// As a power cut does. All are stopped first, so that none reacts to another's end.
+    /// Simulates a power cut. All processes get SIGSTOP first, so that none reacts to another's
+    /// death.
     pub fn kill_everything(&self) {
         let mut quiet_rounds = 0;
         while quiet_rounds < 2 {
@@ -208,7 +210,7 @@ impl Running {
         self.child.id().cast_signed()
     }
 
-    /// Its standard output so far.
+    /// Returns the standard output so far.
     pub fn printed(&self) -> String {
         let path = format!("/proc/self/fd/{}", self.output[0].as_raw_fd());
         String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned()
@@ -258,7 +260,8 @@ impl Ran {
         );
     }
 
-    /// The one document, or an operation's summary. Every line has to be JSON.
+    /// Returns the last line: the only document, or an operation's summary. Every line must be
+    /// JSON.
     #[track_caller]
     pub fn json(&self) -> Value {
         let mut lines: Vec<Value> =

@@ -1,4 +1,4 @@
-//! The built-in balancer by itself, which a test gives its orders.
+//! The built-in balancer on its own, controlled directly by a test.
 
 use std::{
     io::Write,

@@ -1,4 +1,5 @@
-//! Real balancers, each with a pool `shop`. They run in the project's folder, and so end with it.
+//! Real balancers, each with a pool `shop`. They run in the project's folder, and so are killed
+//! with the project.
 
 use std::{
     fs::{self, File},
@@ -20,20 +21,20 @@ use super::{
 
 pub struct Server {
     pub pid: i32,
-    /// Where its clients come.
+    /// The port for clients.
     pub port: u16,
-    /// Its `[balancer.NAME]`, to which a test may add fields.
+    /// Its `[balancer.NAME]` table, to which a test may add fields.
     pub record: String,
     _ports: UnixDatagram,
 }
 
-/// Among the servers that `.ci/servers` installs, or else on the path.
+/// Finds a program among those that `.ci/servers` installs, or else on the `PATH`.
 pub fn program(name: &str) -> PathBuf {
     let installed = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("target/servers/bin").join(name);
     if installed.exists() { installed } else { name.into() }
 }
 
-/// Runs it in the project's folder, and returns its pid once it listens on `port`.
+/// Starts a server in the project's folder, and returns its pid once it listens on `port`.
 pub fn launch(project: &Project, command: &mut Command, port: u16) -> i32 {
     let name = format!("server-{port}.log");
     let log = File::create(project.root.join(&name)).unwrap();
@@ -63,7 +64,8 @@ pub fn tool(project: &Project, name: &str, arguments: &[&str]) -> Result<String,
     if ran.status.success() { Ok(out) } else { Err(out + &err) }
 }
 
-/// Makes `ca.pem`, and `NAME.pem` with `NAME.key` for each name. They are for loopback too.
+/// Creates `ca.pem`, and `NAME.pem` and `NAME.key` for each name. The certificates are also valid
+/// for 127.0.0.1.
 pub fn certificates(project: &Project, names: &[&str]) {
     let make = |name: &str, more: &str| {
         let line = format!(
@@ -79,7 +81,7 @@ pub fn certificates(project: &Project, names: &[&str]) {
 }
 
 impl Server {
-    /// `start` is given the port for clients, and the one after it is for orders.
+    /// Starts a server. `start` receives the client port; the next port is for the admin API.
     fn start(project: &Project, start: impl FnOnce(u16) -> (Command, String)) -> Self {
         let (port, ports) = http::fixed_ports();
         let (mut command, record) = start(port);
@@ -87,7 +89,8 @@ impl Server {
         Self { pid, port, record, _ports: ports }
     }
 
-    /// It tries no request twice. It also has a backend `spare`, and `fixed`, which takes no servers.
+    /// Starts HAProxy with retries disabled. It also has the backends `spare` and `fixed`; `fixed`
+    /// rejects dynamic servers.
     pub fn haproxy(project: &Project, name: &str) -> Self {
         Self::start(project, |port| {
             let config = format!(
@@ -111,7 +114,7 @@ impl Server {
         })
     }
 
-    /// HAProxy's answer to a command; none in the middle of a reload.
+    /// Returns HAProxy's response to a command, which is empty during a reload.
     pub fn ask(&self, command: &str) -> String {
         let mut reply = String::new();
         let _ = Connection::to(self.port + 1).and_then(|mut connection| {
@@ -121,20 +124,20 @@ impl Server {
         reply
     }
 
-    /// The names of HAProxy's servers.
+    /// Returns the names of HAProxy's servers.
     pub fn names(&self) -> Vec<String> {
         let state = self.ask("show servers state");
         state.lines().skip(2).filter_map(|line| Some(line.split(' ').nth(3)?.to_owned())).collect()
     }
 
-    /// The pid of the HAProxy process that serves.
+    /// Returns the pid of HAProxy's current worker.
     pub fn worker(&self) -> Option<i32> {
         self.ask("show info").lines().find_map(|line| line.strip_prefix("Pid: ")?.parse().ok())
     }
 
     pub fn reload_haproxy(&self) {
         let old = self.worker().unwrap();
-        // The master takes no signal for a moment after it has started its worker.
+        // The master ignores signals for a moment after starting its worker.
         let mut asked = 0;
         wait_until("it has reloaded", || {
             if asked % 100 == 0 {
@@ -171,7 +174,7 @@ impl Server {
         })
     }
 
-    /// Its handler has no `upstreams` yet.
+    /// Starts Caddy with a handler that has no `upstreams` yet.
     pub fn caddy(project: &Project, version: &str) -> Self {
         let program = program(&format!("caddy-{version}"));
         let said = Command::new(&program).arg("version").output();
@@ -199,7 +202,7 @@ impl Server {
         })
     }
 
-    /// A request to Caddy's admin API, which a reload may cut off.
+    /// Sends a request to Caddy's admin API. A reload may cut it off.
     pub fn admin(&self, method: &str, path: &str, body: &str) -> Option<Value> {
         let (mut connection, mut reply) = (Connection::to(self.port + 1).ok()?, String::new());
         let head = format!(

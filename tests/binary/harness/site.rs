@@ -1,4 +1,4 @@
-//! Three hosts' agents in folders of their own, their etcd, and an operator's folder.
+//! A multi-host setup: three agents in separate folders, their etcd, and an operator's folder.
 
 use serde_json::Value;
 
@@ -24,7 +24,7 @@ pub struct Site {
 }
 
 impl Site {
-    /// The hosts' folders have no manifest.
+    /// Starts etcd and the agents. The hosts' folders have no manifest.
     pub fn new(manifest: &str) -> Self {
         let etcd = Etcd::of(1);
         let operator = Project::new(&[&etcd.head(""), HOSTS, manifest].concat());
@@ -56,7 +56,7 @@ impl Site {
         });
     }
 
-    /// The release of each process on each host.
+    /// Returns the release of each process on each host.
     pub fn releases(&self) -> [String; 3] {
         let release = |pid| processes::variable(pid, "RELEASE");
         self.hosts
@@ -64,7 +64,7 @@ impl Site {
             .map(|host| host.running(WEB).into_iter().filter_map(release).collect())
     }
 
-    /// The addresses that the balancer itself says that it serves.
+    /// Returns the addresses that the balancer reports as serving.
     pub fn served(&self) -> Vec<String> {
         let serving = &self.operator.status()["routes"][0]["serving"];
         serving.as_object().into_iter().flat_map(|it| it.keys().cloned()).collect()

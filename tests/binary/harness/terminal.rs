@@ -1,4 +1,4 @@
-//! The binary in a pseudo-terminal, read through a terminal emulator.
+//! Runs the binary in a pseudo-terminal, and reads its screen through a terminal emulator.
 
 use std::{
     io::{Read, Write},
@@ -16,7 +16,7 @@ const COLUMNS: u16 = 160;
 
 struct Emulator {
     parser: vt100::Parser,
-    /// All that has been on the screen, however briefly.
+    /// Every frame that has been on the screen, however briefly.
     frames: Vec<String>,
     bytes: Vec<u8>,
 }
@@ -30,12 +30,13 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// Temporary files go into the project's outer folder, and so within reach of its clean-up.
+    /// Starts trueup. Its temporary files go into the project's outer folder, so that they are
+    /// cleaned up with it.
     pub fn open(project: &Project, arguments: &[&str], env: &[(&str, &str)]) -> Self {
         Self::running(BINARY, project, arguments, env)
     }
 
-    /// It sees none of the settings of whoever runs the tests.
+    /// Starts a program, isolated from the settings of the user who runs the tests.
     pub fn running(
         program: &str,
         project: &Project,
@@ -89,12 +90,12 @@ impl Terminal {
         self.emulator.lock().parser.screen().contents()
     }
 
-    /// The frames since the last call.
+    /// Returns the frames since the last call.
     pub fn frames(&self) -> Vec<String> {
         std::mem::take(&mut self.emulator.lock().frames)
     }
 
-    /// All that the program has sent, escapes included.
+    /// Returns all of the program's output, including escape sequences.
     pub fn sent(&self) -> String {
         String::from_utf8_lossy(&self.emulator.lock().bytes).into_owned()
     }
@@ -108,7 +109,7 @@ impl Terminal {
         self.pty.master.resize(PtySize { rows, cols, ..PtySize::default() }).unwrap();
     }
 
-    /// Waits for a line with all of these in it, in this order, and returns it.
+    /// Waits for a line that contains all `parts` in order, and returns it.
     #[track_caller]
     pub fn shows(&self, parts: &[&str]) -> String {
         let has_parts = |line: &&str| {
@@ -130,7 +131,7 @@ impl Terminal {
         wait_until(&format!("{text:?} has left the screen"), || !self.screen().contains(text));
     }
 
-    /// Waits for the program to end, and checks that it left the terminal as it found it.
+    /// Waits for the program to exit, and checks that it restored the terminal.
     #[track_caller]
     pub fn exit_code(&mut self) -> u32 {
         let status = wait_for("the program has ended", || self.child.try_wait().unwrap());

@@ -1,4 +1,4 @@
-//! Random edits of the records, each of which leaves them sound.
+//! Random edits of the records, each of which leaves them valid.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use crate::{
     store::{Compare, State, Txn, keys},
 };
 
-/// Few, so that names and places are used again while their former things are still there.
+/// Deliberately few, so that names and places are reused while their former resources still exist.
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const PLACES: [&str; 5] = ["p", "q", "r", "s", FOREIGN];
 const MOST_RECORDS: usize = 7;
@@ -28,7 +28,7 @@ impl Draft {
         Self { records: records.collect(), rng }
     }
 
-    /// Holds only if the records are still as in `state`.
+    /// Returns a transaction that commits only if the records are unchanged since `state`.
     pub fn txn(mut self, state: &State) -> Txn {
         let mut txn = Txn::default();
         txn.require(Compare::NoneNewer(keys::RECORDS.to_owned(), state.revision));
@@ -62,7 +62,8 @@ impl Draft {
         Some(address).filter(|address| !self.records.contains_key(address))
     }
 
-    /// Two scripts on one thing are their author's mistake, so those never share a place.
+    /// Picks a place for a record. Two scripts on one resource would be a user error, so scripts
+    /// never share a place.
     fn place_for(&mut self, kind: &str) -> Value {
         let is_free =
             |place: &&str| self.records.values().all(|record| record.spec["place"] != *place);
@@ -84,7 +85,7 @@ impl Draft {
         self.rewire(&address)
     }
 
-    /// Gives it other dependencies, and a value that may refer to one of them.
+    /// Gives the record new dependencies, and a value that may refer to one of them.
     fn rewire(&mut self, address: &Address) -> Option<()> {
         let needs_of = |at: &Address| self.records[at].dependencies.clone();
         let is_safe = |other: &&Address| {
@@ -102,7 +103,7 @@ impl Draft {
         Some(())
     }
 
-    /// Whatever needed it needs `heir` in its place, or does without.
+    /// Removes a record. Its dependents depend on `heir` instead, or lose the dependency.
     fn retire(&mut self, gone: &Address, heir: Option<&Address>) -> Option<Record> {
         for record in self.records.values_mut().filter(|record| record.dependencies.contains(gone))
         {
@@ -149,7 +150,7 @@ impl Draft {
         Some(())
     }
 
-    /// What wants somebody else's thing can never be made.
+    /// Moves records off the place that trueup does not manage, where they could never be created.
     pub fn give_up_foreign_places(&mut self) {
         while let Some(address) = self.any(|record| record.spec["place"] == FOREIGN) {
             let place = format!("x{}", self.rng.u32(..));

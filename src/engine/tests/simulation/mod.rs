@@ -1,7 +1,7 @@
-//! The real engine and store against a model world, with everything else drawn from one seed:
-//! graphs, edits, faults, the turns of two operators, and their crashes.
+//! Simulates the real engine and store against model resources. One seed determines everything
+//! else: graphs, edits, faults, the interleaving of two operators, and their crashes.
 //!
-//! `TRUEUP_SEEDS=5000` runs that many seeds, and `TRUEUP_SEEDS=17..18` one, with all that happened.
+//! `TRUEUP_SEEDS=5000` runs that many seeds. `TRUEUP_SEEDS=17..18` runs one, and prints its trace.
 
 mod edits;
 mod stage;
@@ -17,9 +17,9 @@ use self::story::Story;
 
 const SEEDS: u64 = 200;
 
-/// All that happened, and the first promise that was broken.
+/// Runs one seed. Returns the trace, and the first invariant that was violated.
 fn run(seed: u64, writes_behind: bool) -> (Vec<String>, Option<String>) {
-    // No crash here is one of the machine, so waiting for a disk would prove nothing.
+    // Only process crashes are simulated, so syncing to a disk would prove nothing.
     let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().unwrap();

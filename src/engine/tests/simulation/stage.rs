@@ -1,8 +1,8 @@
-//! The real store, made to take its turns in an order that the seed decides, and checked after
+//! Wraps the real store so that the seed decides the order of calls, and checks invariants after
 //! every commit.
 //!
-//! All of a run is one task on a paused clock. Each call first sleeps for a seeded time and is then
-//! carried out without yielding, so no thread's timing has any say.
+//! A whole run is one task on a paused clock. Each call first sleeps for a seeded time and then
+//! runs without yielding, so thread timing has no effect.
 
 use std::{
     pin::pin,
@@ -44,15 +44,16 @@ pub fn now<T>(work: impl Future<Output = T>) -> T {
     }
 }
 
-/// What outlives every operator.
+/// The simulation state that outlives every operator.
 pub struct Stage {
     pub store: Sqlite,
     pub things: Mutex<Things>,
     pub rng: Mutex<Rng>,
     pub trace: Mutex<Vec<String>>,
-    /// The first promise that was broken.
+    /// The first invariant that was violated.
     pub broken: Mutex<Option<String>>,
-    /// Breaks the journal's order: a step is told that it has begun before that is written.
+    /// Deliberately breaks the journal's order: a step's first commit is acknowledged before it is
+    /// written.
     pub writes_behind: bool,
 }
 
@@ -73,7 +74,7 @@ impl Stage {
         }
     }
 
-    /// All but leases and receipts.
+    /// Lists everything except leases and receipts.
     pub fn listing(&self) -> Listing {
         let sections = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS, keys::CLAIMS];
         now(self.store.list(&keys::under(&[&sections[..], &keys::INDEXES].concat()))).unwrap()
@@ -94,7 +95,7 @@ impl Stage {
         now(self.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
     }
 
-    /// The snapshot verifies, and accounts for every real thing.
+    /// Checks that the snapshot verifies and accounts for every resource.
     pub fn check(&self) {
         let mut items = self.listing().items;
         let state = State::of(&items).unwrap();
@@ -110,17 +111,18 @@ impl Stage {
     }
 }
 
-/// One operator's process, as the store and the real things see it.
+/// One operator's process, as seen by the store and the resources.
 #[derive(Clone)]
 pub struct Process(pub Arc<Life>);
 
 pub struct Life {
     pub name: &'static str,
     pub stage: Arc<Stage>,
-    /// It dies at the moment, before or after a commit or a side effect, at which this runs out.
+    /// Counts down at each crash point (before or after a commit or a side effect). The process
+    /// dies at zero.
     pub fuse: Mutex<Option<u32>>,
     pub dead: CancellationToken,
-    /// In percent of all calls.
+    /// The fault rate, in percent of all calls.
     pub faults: u32,
     pub behind: Mutex<Option<Arc<Txn>>>,
 }

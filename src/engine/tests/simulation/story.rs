@@ -1,4 +1,4 @@
-//! What happens in one run, and what has to be true at its end.
+//! The scenario of one simulation run, and the checks at its end.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
@@ -18,13 +18,13 @@ use crate::{
     store::{Sqlite, State, Store, Stored, Txn, keys},
 };
 
-/// In percent of the calls to a real thing.
+/// The fault rate, in percent of the calls to a resource.
 const FAULTS: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
 enum Errand {
     Apply,
-    /// Some addresses only, with what they need.
+    /// Applies only some addresses, with their dependencies.
     ApplySome,
     Refresh,
     Reconcile,
@@ -40,7 +40,7 @@ pub struct Story(pub Arc<Stage>);
 
 impl Story {
     pub async fn new(seed: u64, folder: &Path, writes_behind: bool) -> Self {
-        // The engine's own jitter comes from here.
+        // Seeds the engine's own jitter.
         fastrand::seed(seed);
         let mut things = Things::default();
         things.real.insert(FOREIGN.to_owned(), "theirs".into());
@@ -99,7 +99,7 @@ impl Story {
         self.0.check();
     }
 
-    /// One operator's part of a round, at the same time as the other's.
+    /// Runs one operator's part of a round, concurrently with the other operator's.
     async fn shift(&self, name: &'static str) {
         tokio::time::sleep(Duration::from_millis(self.roll(120).into())).await;
         let edits = self.roll(4);
@@ -113,7 +113,7 @@ impl Story {
         }
     }
 
-    /// Changes or removes a thing by hand, where a read can find that out.
+    /// Changes or removes a resource outside trueup, in a way that a read can detect.
     fn meddle(&self) {
         let state = self.0.state();
         let is_fit = |entry: &&Stored<Entry>| {
@@ -140,7 +140,8 @@ impl Story {
         (process.clone(), World(KINDS.map(|kind| Kind(kind, process.clone()))))
     }
 
-    /// `None` where it has crashed, and else whether every step has succeeded.
+    /// Runs one operation. Returns `None` if the process crashed, and otherwise whether every step
+    /// succeeded.
     async fn operate(&self, name: &'static str, errand: Errand, luck: Luck) -> Option<bool> {
         self.0.log(format!("{name} starts {errand:?}"));
         let (process, world) = self.world(name, luck);
@@ -177,7 +178,8 @@ impl Story {
         ended
     }
 
-    /// Looks at the real things for the steps that no read can settle, as an operator would.
+    /// Resolves the steps that no read can resolve by inspecting the resources, as an operator
+    /// would.
     fn resolve(&self) {
         let (_, world) = self.world("operator", Luck::default());
         for address in self.0.state().roots() {
@@ -210,7 +212,8 @@ impl Story {
         }
     }
 
-    /// Takes the next apply from the same start again and again, and ends it a moment later each time.
+    /// Repeats the next apply from the same starting state, crashing it one crash point later each
+    /// time.
     async fn crash_at_every_moment(&self) {
         let start =
             (self.0.listing().items, self.0.things.lock().clone(), self.0.rng.lock().clone());
@@ -226,7 +229,7 @@ impl Story {
         }
     }
 
-    /// One plain run, after the decisions that only an operator can make, has to finish the job.
+    /// Checks that, after manual resolution, a single fault-free run converges.
     async fn finish(&self, errand: Errand) {
         self.resolve();
         let succeeded = self.operate("ben", errand, Luck::default()).await == Some(true);

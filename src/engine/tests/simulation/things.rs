@@ -1,4 +1,4 @@
-//! The model world: four kinds of real thing, one for each way in which a kind can be found again.
+//! The model resources: four kinds, one for each way in which a resource can be found again.
 
 use std::collections::BTreeMap;
 
@@ -13,22 +13,23 @@ use crate::{
 
 /// Like a file: its inputs name it, and a read compares it.
 pub const NAMED: &str = "named";
-/// Like a document that is posted: the server names it.
+/// Like a POSTed document: the server names it.
 pub const POSTED: &str = "posted";
-/// Like a script: a read tells only whether it is there, and old and new cannot be there together.
+/// Like a script: a read shows only whether it exists, and the old and the new one cannot exist
+/// together.
 pub const SCRIPTED: &str = "scripted";
-/// The same with no read.
+/// Like `SCRIPTED`, but without a read.
 pub const BLIND: &str = "blind";
 pub const KINDS: [&str; 4] = [NAMED, POSTED, SCRIPTED, BLIND];
 
-/// The place of a thing that is somebody else's.
+/// The place of a resource that trueup does not manage.
 pub const FOREIGN: &str = "foreign";
 
 #[derive(Clone, Debug, Default)]
 pub struct Things {
-    /// Their values, by their names.
+    /// Each resource's value, by name.
     pub real: BTreeMap<String, Value>,
-    /// Which create made each posted thing.
+    /// The create that produced each posted resource.
     posts: Vec<Post>,
 }
 
@@ -36,7 +37,7 @@ pub struct Things {
 struct Post(EntryId, Option<InFlight>);
 
 impl Things {
-    /// The name of the thing that an entry stands for, also where the entry does not know it.
+    /// Returns the name of the entry's resource, even if the entry does not record it.
     pub fn name_of(&self, entry: &Entry) -> Option<String> {
         if entry.address.kind() != POSTED {
             return Some(fields::show(&entry.inputs["place"]));
@@ -175,7 +176,7 @@ impl Provider for Kind {
             entry.id(),
             seen.finding()
         ));
-        // What it has seen may be out of date by the time it is told.
+        // The observation may be out of date by the time it is returned.
         life.turn().await;
         match trouble {
             Some(Trouble::Hang) => std::future::pending().await,

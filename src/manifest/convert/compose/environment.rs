@@ -1,5 +1,5 @@
-//! A process's folder and variables. From weakest to strongest, those come from `.env`, the file's
-//! `environment`, the process's `env_file` and its own `environment`.
+//! Converts a process's working directory and environment. In rising precedence, variables come
+//! from `.env`, the file's `environment`, the process's `env_file` and the process's `environment`.
 
 use std::{collections::BTreeMap, env, fmt::Write, path::Path};
 
@@ -95,7 +95,8 @@ impl Process<'_> {
         }
     }
 
-    /// An instance gets few of the operator's variables, so this one's value has to be written down.
+    /// Writes the variable's current value into the manifest, because an instance inherits few of
+    /// the operator's variables.
     fn pass_through(&mut self, name: &str) {
         if INHERITED.contains(&name)
             || self.own_file.contains_key(name)

@@ -1,4 +1,4 @@
-//! A process's readiness or liveness probe, as its `health`.
+//! Converts a process's readiness or liveness probe to `health`.
 
 use std::path::{Component, Path};
 
@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::{process::Process, section::Section};
 
-/// In seconds. For so long trueup waits for a first passing check in any case.
+/// The default time that trueup waits for a first passing check, in seconds.
 const GRACE: u64 = 60;
 
 impl Process<'_> {
@@ -44,7 +44,7 @@ impl Process<'_> {
         if let Some(seconds @ 1..) = self.number_in(&mut probe, "initial_delay_seconds") {
             health["grace"] = format!("{}s", seconds.saturating_add(GRACE)).into();
         }
-        // process-compose does not heed it either.
+        // process-compose ignores this key too.
         probe.ignore(&["success_threshold"]);
         self.set("health", health);
         for section in [probe, exec, http] {
@@ -52,7 +52,8 @@ impl Process<'_> {
         }
     }
 
-    /// A `cd` from the process's folder, where a check runs, to the probe's own.
+    /// Returns a `cd` command from the process's directory, where checks run, to the probe's
+    /// `working_dir`.
     fn enter(&mut self, exec: &mut Section) -> Option<String> {
         let theirs = exec.text("working_dir").filter(|theirs| *theirs != self.working_dir)?;
         let steps = Path::new(&self.working_dir).components().filter(|it| *it != Component::CurDir);

@@ -1,5 +1,5 @@
-//! A `process-compose.yaml`. Each key is taken out as it is carried over, so those that remain are
-//! the ones to name.
+//! Converts a `process-compose.yaml`. Each key is removed as it is converted, and the remaining
+//! keys are reported as left out.
 
 mod environment;
 mod health;
@@ -19,30 +19,31 @@ use crate::{
     providers::{service, task},
 };
 
-/// Each process gets a copy of the file's `environment`. This is the most that those may come to.
+/// The limit on variables copied in total. Each process gets its own copy of the file's
+/// `environment`.
 const MOST_COPIED: usize = 100_000;
-/// In bytes, of all text with its `vars` filled in.
+/// The limit on the size of all text after expanding `vars`, in bytes.
 const MOST_TEXT: usize = 32 << 20;
 
-/// What all processes of the file share.
+/// Settings shared by all processes in the file.
 struct Project<'a> {
     around: &'a Surroundings,
     addresses: BTreeMap<String, Address>,
     environment: Vec<(String, Option<String>)>,
-    /// What is left of [`MOST_TEXT`].
+    /// The bytes remaining of [`MAX_TEXT_BYTES`].
     room: Cell<usize>,
     vars: BTreeMap<String, String>,
-    /// Whether `$NAME` is filled in before any shell sees it.
+    /// Whether `$NAME` is expanded before any shell sees it.
     expands: bool,
-    /// Another than bash, with its argument.
+    /// The configured shell and its argument, if not the default (bash).
     shell: Option<[String; 2]>,
 }
 
-/// What the processes so far have come to.
+/// Results collected from the processes converted so far.
 #[derive(Default)]
 struct SoFar {
     listeners: Vec<Listener>,
-    /// Those that process-compose would not restart after every exit.
+    /// The processes that process-compose would not restart after every exit, although trueup will.
     restarted: Vec<String>,
 }
 
@@ -118,7 +119,8 @@ fn has_command(process: &Value) -> bool {
         || process["entrypoint"].as_array().is_some_and(|words| !words.is_empty())
 }
 
-/// The processes for which another waits, each with whether any waits for its end.
+/// Returns the processes that others depend on, each with whether any dependant waits for it to
+/// complete.
 fn waits(processes: &[(String, Value)]) -> BTreeMap<&str, bool> {
     let all = processes.iter().filter_map(|(_, process)| process["depends_on"].as_object());
     let mut waits = BTreeMap::new();
@@ -128,7 +130,8 @@ fn waits(processes: &[(String, Value)]) -> BTreeMap<&str, bool> {
     waits
 }
 
-/// Run over and over, it could do harm. A server that is taken for one only keeps `apply` waiting.
+/// Guesses whether a process should run only once. Errs towards yes: rerunning a one-shot could do
+/// harm, while a server mistaken for one only keeps `apply` waiting.
 fn is_one_shot(process: &Value) -> bool {
     let availability = &process["availability"];
     let of_servers = [

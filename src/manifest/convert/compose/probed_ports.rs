@@ -1,7 +1,7 @@
-//! Which process a probed port belongs to.
+//! Decides which process a probed port belongs to.
 //!
-//! A probe may ask another process, or an admin port. So each keeps its port as `health.port`, and
-//! only a process that is likely to listen there gets it as its `port`.
+//! A probe may target another process or an admin port. So each probe keeps its port as
+//! `health.port`, and only a process that is likely to listen there gets it as its `port`.
 
 use std::collections::BTreeMap;
 
@@ -14,9 +14,9 @@ use crate::{
 
 /// What is known of one service's `PORT`.
 pub struct Listener {
-    /// Among the conversion's tables.
+    /// The service's index in the conversion's tables.
     pub at: usize,
-    /// The value that it gets, and whether that is its own rather than all processes'.
+    /// The value of `PORT`, and whether it is set for this process alone rather than for all.
     pub variable: Option<(String, bool)>,
     pub has_shell: bool,
 }
@@ -25,7 +25,7 @@ struct Service<'a> {
     listener: &'a Listener,
     address: &'a Address,
     spec: &'a Fields,
-    /// The port that its command or its own variables name.
+    /// The port named in the service's command or in its own variables.
     stated: Option<u64>,
 }
 
@@ -34,7 +34,8 @@ impl Service<'_> {
         self.spec["depends_on"].as_array().is_some_and(|all| all.contains(&json!(other.address)))
     }
 
-    /// `port` sets PORT, which must not take the place of another value.
+    /// Returns whether the service can be given `port`. That field sets PORT, which must not
+    /// overwrite a different value.
     fn can_take(&self, port: u64) -> bool {
         let port_text = port.to_string();
         let mut variables = self.spec["env"].as_object().into_iter().flatten();
@@ -78,7 +79,8 @@ pub fn assign(listeners: &[Listener], converted: &mut Conversion) {
     let owners = probers.iter().filter_map(|(&port, probers)| {
         let owner = owner(port, probers, services.len() == 1)?;
         let is_anothers = owner.stated.is_none() && stating.contains_key(&port);
-        // A program that serves on PORT or else a port of its own must not see the probe's there.
+        // A program that listens on PORT if set, and on its own default otherwise, must not see the
+        // probe's port in PORT.
         let hides_port = owner.stated.is_none() && owner.listener.variable.is_none();
         (!is_anothers).then_some((owner.listener.at, owner.listener.has_shell, port, hides_port))
     });

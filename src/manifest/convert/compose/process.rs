@@ -1,4 +1,4 @@
-//! One process of a `process-compose.yaml`, as a service or a task.
+//! Converts one process of a `process-compose.yaml` to a service or a task.
 
 use serde_json::{Map, Value};
 
@@ -15,7 +15,7 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// The signals that trueup can stop with, by their numbers on Linux.
+/// The stop signals that trueup supports, with their Linux numbers.
 const SIGNALS: [(u64, &str); 7] =
     [(1, "HUP"), (2, "INT"), (3, "QUIT"), (9, "KILL"), (10, "USR1"), (12, "USR2"), (15, "TERM")];
 pub(super) struct Process<'a> {
@@ -24,15 +24,16 @@ pub(super) struct Process<'a> {
     pub given: Section,
     pub spec: Fields,
     pub env: Map<String, Value>,
-    /// As the file gives it.
+    /// The working directory as written in the file.
     pub working_dir: String,
     pub reads_dotenv: bool,
-    /// The variables of its own `env_file`.
+    /// The variables from the process's own `env_file`.
     pub own_file: Variables,
-    /// The value of its `PORT`, and whether that is set for it alone.
+    /// The value of the process's `PORT`. `has_own_port` says whether it is set for this process
+    /// alone.
     pub port: Option<String>,
     pub has_own_port: bool,
-    /// The variables that only a shell can compute, as the start of each command.
+    /// `export` statements that prefix each command, for variables that only a shell can compute.
     pub exports: String,
     pub converted: &'a mut Conversion,
 }
@@ -124,7 +125,7 @@ impl<'a> Process<'a> {
         self.number(section.subject(key), section.text(key))
     }
 
-    /// Tells whether a shell runs it.
+    /// Converts the command. Returns whether a shell runs it.
     fn command(&mut self) -> bool {
         let entrypoint = self.given.list("entrypoint");
         if let Some(command) = self.given.text("command") {

@@ -1,4 +1,5 @@
-//! A YAML mapping, from which keys are taken until only the unknown and the unusable ones are left.
+//! A YAML mapping whose keys are removed as they are converted, leaving the unknown and unusable
+//! ones.
 
 use std::collections::BTreeMap;
 
@@ -10,10 +11,10 @@ use crate::{
 };
 
 pub struct Section {
-    /// Dotted, from the process's name on.
+    /// The dotted path of the mapping, starting at the process's name.
     path: String,
     keys: Map<String, Value>,
-    /// Each key whose value has the wrong shape, with the right one.
+    /// The keys whose values have the wrong type, each with the expected type.
     misshapen: Vec<(String, &'static str)>,
 }
 
@@ -79,7 +80,8 @@ impl Section {
         self.take_as(key, "a list", items).unwrap_or_default()
     }
 
-    /// A name with no value stands for the variable of process-compose's own environment.
+    /// Takes the `environment` key. A name with no value passes on the variable from
+    /// process-compose's own environment.
     pub fn environment(&mut self) -> Vec<(String, Option<String>)> {
         const KEY: &str = "environment";
         if self.keys.get(KEY).is_some_and(Value::is_object) {
@@ -98,7 +100,8 @@ impl Section {
         self.section(key).keys.into_iter().map(|(name, value)| (name, show(value))).collect()
     }
 
-    /// One that is switched off asks for nothing, and `x-` keys only hold anchors.
+    /// Adds a note for each key that was not converted. Skips null and false values, which request
+    /// nothing, and `x-` keys, which only hold anchors.
     pub fn name_the_rest(self, converted: &mut Conversion) {
         for (key, shape) in &self.misshapen {
             converted.note(self.subject(key), format!("left out, since it has to be {shape}"));

@@ -1,4 +1,4 @@
-//! process-compose fills in `$NAME` and `{{.NAME}}` before it reads its file. This does what comes nearest.
+//! Approximates how process-compose expands `$NAME` and `{{.NAME}}` before it parses its file.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,12 @@ const REPLICA: &str = "PC_REPLICA_NUM";
 
 pub struct Words<'a> {
     pub project: &'a Project<'a>,
-    /// The process's own, which come before the project's.
+    /// The process's own `vars`, which override the project's.
     pub vars: BTreeMap<String, String>,
 }
 
 impl Words<'_> {
-    /// Text for a shell, whose variables are left to it.
+    /// Expands text for a shell, leaving `$NAME` for the shell to expand.
     pub fn script(&self, text: &str) -> String {
         let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
         let text = if self.project.expands { text.replace("$$", "$") } else { text };
@@ -34,7 +34,8 @@ impl Words<'_> {
         renamed.collect::<String>().trim().to_owned()
     }
 
-    /// The default shell is bash, which only a command of more than plain words can tell from sh.
+    /// Builds the `command` field. The default shell of process-compose is bash, but a command of
+    /// only plain words runs the same under sh.
     pub fn command(&self, script: &str) -> Value {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || " _-./:=,@%+".contains(c);
         let escaped = template::escaped(script);
@@ -45,7 +46,8 @@ impl Words<'_> {
         }
     }
 
-    /// Text that no shell reads. A variable of `.env` becomes a secret, so that its value stays there.
+    /// Expands text that no shell will read. A variable from `.env` becomes a secret reference, so
+    /// that its value is not copied.
     pub fn field(&self, text: &str) -> Result<String, String> {
         let around = self.project.around;
         if let Some(name) =
@@ -59,7 +61,8 @@ impl Words<'_> {
         })
     }
 
-    /// A value in the shell's quotes, where it needs what only a running instance has, such as `$PATH`.
+    /// Returns the value quoted for a shell if it uses variables that only a running instance has,
+    /// such as `$PATH`.
     pub fn exported(&self, text: &str) -> Option<String> {
         let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
         let is_known = |name| is_always_set(name) || self.project.around.variable(name).is_some();
@@ -81,7 +84,7 @@ impl Words<'_> {
         inside.filter(|_| is_due).map(|inside| format!("\"{inside}\""))
     }
 
-    /// Text that has to be known now, such as a number.
+    /// Expands text whose value is needed during conversion, such as a number.
     pub fn setting(&self, text: &str) -> Result<String, String> {
         self.fill(text, str::to_owned, |_, value| Some(value.to_owned()))
     }
@@ -125,7 +128,8 @@ impl Words<'_> {
         Ok(filled + &literal(&plain))
     }
 
-    /// Gives up once the project has no room left, which ends the conversion.
+    /// Expands `{{.NAME}}`. Stops once the project's size limit is used up, which fails the
+    /// conversion.
     fn with_vars(&self, mut text: &str) -> String {
         let (mut filled, room) = (String::new(), &self.project.room);
         while let Some((before, after)) =

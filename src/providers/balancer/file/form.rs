@@ -1,4 +1,4 @@
-//! Members as lines of text.
+//! Formats and parses pool members as lines of text.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
@@ -8,7 +8,8 @@ use crate::{
     providers::balancer::{Pool, PoolChange},
 };
 
-/// Stands in a pool with no member, which nginx would refuse. Only root could listen there.
+/// The placeholder member of an empty pool, because nginx rejects an empty upstream. Only root
+/// could listen on this port.
 const NOWHERE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
 
 pub fn check_one_line(text: &str) -> Result<(), String> {
@@ -22,7 +23,7 @@ pub fn check_line(text: &str) -> Result<(), String> {
         .ok_or_else(|| "must hold {port}, as in \"server {address}:{port};\"".to_owned())
 }
 
-/// How one pool's members are written.
+/// The line format of one pool's members.
 pub struct Form {
     line: String,
     empty: String,
@@ -36,7 +37,7 @@ impl Form {
     }
 
     fn of(&self, member: SocketAddr) -> String {
-        // Before a port, an IPv6 address needs its brackets.
+        // An IPv6 address needs brackets when a port follows.
         let line = self.line.replace("{address}:{port}", &member.to_string());
         let line = line.replace("{address}", &member.ip().to_string());
         line.replace("{port}", &member.port().to_string())
@@ -46,7 +47,7 @@ impl Form {
         !line.trim().is_empty() && line.trim() == self.empty.trim()
     }
 
-    /// The member that this line is, if trueup would have written it so.
+    /// Parses a line as a member, if it is exactly what trueup would write for that member.
     fn member(&self, line: &str) -> Option<SocketAddr> {
         let v4 = line.split(|c: char| !c.is_ascii_digit() && c != '.');
         let v6 = line.split(|c: char| !c.is_ascii_hexdigit() && !".:".contains(c));
@@ -64,7 +65,7 @@ impl Form {
         }
     }
 
-    /// Rewrites in this form what `earlier` forms have written.
+    /// Rewrites lines that were written in an `earlier` format into this one.
     pub fn converted(&self, text: &str, earlier: &[Self], owned: &Endpoints) -> String {
         let anew = |line: &str| {
             earlier.iter().find_map(|form| match form.member(line) {
@@ -78,7 +79,8 @@ impl Form {
             .collect()
     }
 
-    /// New lines go where the last member is or was, or else at the end. All others stay as they are.
+    /// Applies `change` to `text`. New lines are inserted at the position of the last member, or
+    /// else at the end. Other lines are preserved.
     pub fn edited(&self, text: &str, change: &PoolChange) -> String {
         let (mut kept, mut place) = (String::new(), None);
         for line in text.split_inclusive('\n') {

@@ -1,4 +1,5 @@
-//! nginx and the like: the members are lines of a file, which is checked and then reloaded.
+//! File driver, for nginx and similar servers: writes members as lines of a file, then runs the
+//! check and reload commands.
 
 mod form;
 mod trial;
@@ -22,7 +23,7 @@ use crate::{
     providers::command::{CommandLine, errand},
 };
 
-/// Whoever asks ends a command sooner, by giving up on it.
+/// Commands have no deadline of their own. The caller stops one by dropping its future.
 const FOREVER: Duration = Duration::from_hours(365 * 24);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +40,7 @@ pub struct MembersFile {
     pub folder: Folder,
     pub address: Address,
     pub spec: Spec,
-    /// Specs that wrote to the same file, and the members that they may have written.
+    /// Earlier specs that wrote to the same file, and the members that they may have written.
     pub earlier: (Vec<Spec>, Endpoints),
 }
 
@@ -54,7 +55,7 @@ impl MembersFile {
         apart(move || Ok(locate(&folder, &pattern, &pool))).await
     }
 
-    /// An error says how the command failed.
+    /// Runs the command, if there is one. The error describes how it failed.
     async fn run(&self, command: Option<&CommandLine>) -> std::result::Result<(), String> {
         let Some(command) = command else { return Ok(()) };
         let program = Program::new(command.argv());
@@ -104,7 +105,8 @@ impl MembersFile {
         Ok(pool)
     }
 
-    /// A file that has passed its check stays, so that a server that is down can start on it.
+    /// Runs the reload command. The checked file is kept even if this fails, so a server that is
+    /// down can start with it.
     async fn reload(&self) -> std::result::Result<(), String> {
         self.run(self.spec.reload.as_ref()).await.map_err(|how| format!("the reload {how}"))
     }
@@ -133,8 +135,8 @@ impl Target for MembersFile {
         Ok(pool)
     }
 
-    /// The likeliest reason for a reload to fail is that the server is down, which must not keep a
-    /// route from being deleted.
+    /// A failed reload most likely means that the server is down. That must not block deleting a
+    /// route, so it is reported as `Absent`.
     async fn release(&self, pool: &str, members: &Endpoints) -> Result<()> {
         if self.read(pool).await?.serving.is_disjoint(members) {
             return Ok(());

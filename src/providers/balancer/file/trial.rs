@@ -1,4 +1,4 @@
-//! Replacing a file in a way that can be taken back.
+//! Replaces a file, with rollback.
 
 use std::path::PathBuf;
 
@@ -13,11 +13,11 @@ use crate::{
     },
 };
 
-/// A file that has been replaced and not yet checked. Unless it is confirmed, the old one is put
-/// back: when this is dropped, or by the next trial if the agent dies.
+/// A file replacement that has not been checked yet. Unless it is confirmed, the old file is
+/// restored: on drop, or by the next replacement if the agent dies.
 pub struct Trial {
     path: PathBuf,
-    /// Holds an [`Undo`] for as long as the trial lasts.
+    /// The file that stores an [`Undo`] until the replacement is confirmed or undone.
     note: PathBuf,
     is_over: bool,
 }
@@ -36,7 +36,7 @@ impl Trial {
         trial.undo().map(|()| trial)
     }
 
-    /// Returns the new text.
+    /// Replaces the file with the result of `edit`, and returns the new text.
     pub fn begin(&self, edit: impl FnOnce(&str) -> String) -> Result<String> {
         let old = load(&self.path)?;
         let undo = Undo { new: edit(old.as_deref().unwrap_or_default()), old };
@@ -56,7 +56,7 @@ impl Trial {
         store(&self.note, None)
     }
 
-    /// A file that someone has edited since is theirs to mend.
+    /// Restores the old file, unless someone has edited the new one in the meantime.
     fn undo(&self) -> Result<()> {
         let Some(note) = load(&self.note)? else { return Ok(()) };
         if let Ok(Undo { old, new }) = serde_json::from_str(&note)
@@ -71,7 +71,7 @@ impl Trial {
 impl Drop for Trial {
     fn drop(&mut self) {
         if !self.is_over {
-            // The check may have been given up on because the file's disk hangs.
+            // Undo on another thread, because the check may have been abandoned due to a hung disk.
             let trial = Self { path: self.path.clone(), note: self.note.clone(), is_over: true };
             let _ = std::thread::Builder::new().spawn(move || trial.undo());
         }

@@ -1,5 +1,5 @@
-//! trueup's `server` lines in the file that holds a backend's section. HAProxy has no way to
-//! include a file inside a section, so they stand among the operator's own lines.
+//! Edits trueup's `server` lines in the file that contains a backend's section. HAProxy cannot
+//! include a file inside a section, so they are mixed with the operator's own lines.
 
 use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 
@@ -47,17 +47,17 @@ fn member(line: &str) -> Option<SocketAddr> {
 /// One `backend` or `listen` section.
 struct Section<'a> {
     name: &'a str,
-    /// How many `.if` blocks its heading is in.
+    /// The number of `.if` blocks that enclose the section's heading.
     depth: usize,
-    /// Its block has ended, so further lines need not be its own.
+    /// Whether the enclosing `.if` branch has ended, so later lines may belong to another section.
     is_closed: bool,
-    /// After its last setting that holds whenever the section does.
+    /// The index just after the section's last unconditional setting.
     end: usize,
-    /// The number of each of trueup's lines, its member, and whether that line always holds.
+    /// For each of trueup's lines: its index, its member, and whether it is unconditional.
     servers: Vec<(usize, SocketAddr, bool)>,
 }
 
-/// The branches of an `.if` may each have a section of one name.
+/// Finds all backend sections. Names may repeat in different branches of an `.if`.
 fn sections<'a>(lines: &[&'a str]) -> Vec<Section<'a>> {
     let (mut found, mut is_inside, mut depth) = (Vec::<Section>::new(), false, 0_usize);
     for (at, line) in lines.iter().enumerate() {
@@ -93,7 +93,7 @@ impl Section<'_> {
     }
 }
 
-/// By backend, the members that HAProxy would have after a reload.
+/// Returns the members that each backend would have after a reload.
 pub fn members(text: &str) -> BTreeMap<String, Endpoints> {
     let mut all = BTreeMap::new();
     for section in sections(&text.lines().collect::<Vec<_>>()) {
@@ -103,7 +103,7 @@ pub fn members(text: &str) -> BTreeMap<String, Endpoints> {
     all
 }
 
-/// `None` where it has no such backend.
+/// Applies `change` to `text`. Returns `None` if there is no such backend.
 fn edited(text: &str, pool: &str, options: &str, change: &PoolChange) -> Option<String> {
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
     let own: Vec<_> = sections(&lines).into_iter().filter(|it| it.name == pool).collect();
@@ -124,7 +124,7 @@ fn edited(text: &str, pool: &str, options: &str, change: &PoolChange) -> Option<
     (!own.is_empty()).then(|| new.concat())
 }
 
-/// It writes only where something changes.
+/// Applies `change` to the file, writing only if the text changes.
 pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<()> {
     let old = text_file::load(path)?.unwrap_or_default();
     match edited(&old, pool, options, change) {
@@ -167,7 +167,7 @@ mod tests {
     fn servers_go_where_they_hold_whatever_the_conditions_are() {
         let change = PoolChange { add: [endpoint(2)].into(), ..PoolChange::default() };
         let server = "    server trueup-127.0.0.1-2 127.0.0.1:2\n";
-        // `@` is where the server goes, and `!` one that stands in the wrong place.
+        // `@` marks where the server should be inserted, and `!` marks a misplaced server.
         for layout in [
             "backend be\n  a\n@.if X\n!listen stats\n  b\n.endif\n",
             "backend be\n.if X\n  a\n.else\n  b\n!.endif\n@\nfrontend f\n",

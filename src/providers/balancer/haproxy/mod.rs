@@ -1,4 +1,5 @@
-//! HAProxy, through its runtime API. A pool is a backend, and trueup's servers are known by name.
+//! HAProxy driver, using the runtime API. A pool is a backend, and trueup recognises its own
+//! servers by name.
 
 mod config;
 mod stat;
@@ -26,21 +27,23 @@ use crate::{
     os::Folder,
 };
 
-/// After a reload, for how long an open connection to a member may be a request of the old process.
+/// How long after a reload an open connection to a member is assumed to be a request served by the
+/// old process.
 const OLD_PROCESS_SERVES: Duration = Duration::from_mins(1);
 const NO_SERVER: &str = "No such server.";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
     pub socket: String,
-    /// The file with the backend's section, to which the servers are written too.
+    /// The config file that contains the backend's section. Servers are also written there.
     pub path: Option<String>,
-    /// The rest of each server's line.
+    /// Options appended to each `server` line.
     pub options: Option<String>,
     pub drain_wait: Option<Span>,
 }
 
-/// They go into a command and into a file, and may be the end of neither.
+/// Validates server options. They are inserted into a runtime command and a config file, so they
+/// must not contain separators for either.
 pub fn check_options(text: &str) -> std::result::Result<(), String> {
     match text.chars().find(|&c| !c.is_ascii_alphanumeric() && !" _-.:/,=+@()".contains(c)) {
         Some(c) => Err(format!("must be plain words, like \"check maxconn 50\", with no {c:?}")),
@@ -60,9 +63,10 @@ fn member_named(name: &str) -> Option<SocketAddr> {
 pub struct Haproxy {
     pub folder: Folder,
     pub spec: Spec,
-    /// After a reload the old process finishes its requests, and cannot be asked about them.
+    /// How long to wait after a reload. The old process finishes its requests, but cannot be
+    /// queried about them.
     pub wait: Duration,
-    /// Files that the servers were written to before, and the members that may be in them.
+    /// Files that servers were previously written to, and the members that they may contain.
     pub earlier: (Vec<String>, Endpoints),
 }
 
@@ -80,7 +84,8 @@ impl Haproxy {
         }
     }
 
-    /// Errors come as text like any other, so whatever is not a known answer is one.
+    /// Runs a command. HAProxy reports errors as plain text, so any non-empty reply that matches
+    /// none of `answers` is an error.
     async fn order(&self, command: &str, answers: &[&str]) -> Result<()> {
         let reply = self.ask(command).await?;
         if reply.is_empty() || answers.iter().any(|answer| reply.contains(answer)) {
@@ -95,7 +100,8 @@ impl Haproxy {
             .await
     }
 
-    /// A name stands for the first proxy that has it, which may be a frontend. Then all are listed.
+    /// Lists a backend's servers. HAProxy resolves a name to the first proxy that has it, which may
+    /// be a frontend; in that case all proxies are listed.
     async fn servers(&self, pool: &str) -> Result<Vec<Server>> {
         for proxy in [pool, "-1"] {
             let command = format!("show stat {proxy} 6 -1");
@@ -127,7 +133,8 @@ impl Haproxy {
         self.spec.options.as_deref().unwrap_or_default()
     }
 
-    /// A new server starts in maintenance. One that is there may be draining, or disabled by hand.
+    /// Adds a server and sets it to ready. A new server starts in maintenance, and an existing one
+    /// may be draining or manually disabled.
     async fn add(&self, pool: &str, member: SocketAddr) -> Result<()> {
         let server = format!("{pool}/{}", name_of(member));
         let command = format!("add server {server} {member} {}", self.options());
@@ -138,14 +145,15 @@ impl Haproxy {
         self.set_state(pool, member, "ready").await
     }
 
-    /// False while it still has a connection, which an idle one loses a moment after this.
+    /// Deletes a server. Returns false while it still has a connection; idle connections close
+    /// shortly after this call.
     async fn delete(&self, pool: &str, member: SocketAddr) -> Result<bool> {
         self.set_state(pool, member, "maint").await?;
         let reply = self.ask(&format!("del server {pool}/{}", name_of(member))).await?;
         Ok(reply.contains("Server deleted.") || reply.contains(NO_SERVER))
     }
 
-    /// Makes the change to a file, if there is one.
+    /// Applies the change to the config file, if one is set.
     async fn in_file(
         &self,
         pattern: Option<&String>,
@@ -161,8 +169,8 @@ impl Haproxy {
         text_file::apart(write).await
     }
 
-    /// The members that each pool has in its file; `None` with no `path`. A file that cannot be read
-    /// lists nobody, and the write that follows says why.
+    /// Returns the members of each pool according to its config file, or `None` if `path` is unset.
+    /// An unreadable file counts as empty; the next write reports the error.
     async fn listed(&self, pools: BTreeSet<String>) -> Option<BTreeMap<String, Endpoints>> {
         let (folder, pattern) = (self.folder.clone(), self.spec.path.clone()?);
         let read = move || {
@@ -194,7 +202,7 @@ fn no_backend(pool: &str) -> Trouble {
     Trouble::Absent(format!("HAProxy has no backend `{pool}`"))
 }
 
-/// `listed` is as [`Haproxy::listed`] gives it.
+/// `listed` is the result of [`Haproxy::listed`].
 fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, Endpoints>>) -> Pool {
     let (mut found, mut down) = (Pool::default(), Vec::new());
     for server in servers {
@@ -252,8 +260,8 @@ impl Target for Haproxy {
         Ok(pools.iter().map(|pool| (pool.clone(), read(pool))).collect())
     }
 
-    /// The file changes first, so a reload in between finds the new members. Trouble with the
-    /// file keeps no traffic from where it should go.
+    /// Writes the file first, so that a concurrent reload picks up the new members. A file error is
+    /// reported only after traffic has been switched.
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
         let written = self.write_files(pool, &change).await;
         for &member in &change.add {
@@ -266,11 +274,12 @@ impl Target for Haproxy {
         self.read(pool).await
     }
 
-    /// A server in maintenance gets no new request, not even of a client that sticks to it.
+    /// Puts idle servers into maintenance, where they receive no new requests, even from sticky
+    /// sessions, and deletes them.
     async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints> {
         let mut busy = Endpoints::new();
         for (member, server) in self.own(pool, members).await? {
-            // A reload that had read the file before the change brings a server back.
+            // A reload that read the file before the change brings the server back.
             if matches!(server.standing, Standing::Up | Standing::Down) {
                 self.set_state(pool, member, "drain").await?;
             }

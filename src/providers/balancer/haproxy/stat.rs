@@ -1,4 +1,4 @@
-//! The reply to `show stat`, which is CSV.
+//! Parses the CSV reply to `show stat`.
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -7,20 +7,20 @@ pub struct Server {
     pub name: String,
     pub address: Option<SocketAddr>,
     pub standing: Standing,
-    /// Running and queued.
+    /// The number of active and queued sessions.
     pub sessions: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Up,
-    /// By HAProxy's own health check.
+    /// Failed HAProxy's own health check.
     Down,
     Draining,
     Maintenance,
 }
 
-/// A check's description may hold commas, and is then in quotes.
+/// Splits a CSV row. A check's description is quoted if it contains commas.
 fn cells(line: &str) -> Vec<&str> {
     let mut quoted = false;
     line.split(|c| {
@@ -30,7 +30,7 @@ fn cells(line: &str) -> Vec<&str> {
     .collect()
 }
 
-/// Each backend's servers. `None` where this is no such reply.
+/// Returns each backend's servers, or `None` if the text is not a `show stat` reply.
 pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
     let mut lines = reply.lines();
     let header = cells(lines.next()?.strip_prefix("# ")?);
@@ -38,7 +38,7 @@ pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
     let [proxy, name, queued, running, status, address] =
         ["pxname", "svname", "qcur", "scur", "status", "addr"].map(column);
     let (name, running, status) = (name?, running?, status?);
-    // A backend's own row follows those of its servers.
+    // A backend's own row comes after the rows of its servers.
     let (mut backends, mut servers) = (BTreeMap::new(), Vec::new());
     for row in lines.map(cells) {
         let cell = |at: Option<usize>| at.and_then(|at| row.get(at)).copied().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! From a kubeconfig to a client, and what its errors mean.
+//! Builds a client from a kubeconfig, and describes its errors.
 
 use std::{
     collections::HashMap,
@@ -28,7 +28,7 @@ use crate::{
 
 #[derive(Deserialize)]
 pub struct Spec {
-    /// Several are parted by colons.
+    /// One or more paths, separated by colons.
     kubeconfig: Option<String>,
     context: Option<String>,
     namespace: Option<String>,
@@ -51,7 +51,7 @@ impl Spec {
         })
     }
 
-    /// The context and the namespace that it stands for at this moment.
+    /// Returns the context and namespace that the spec currently resolves to.
     pub fn current(&self, folder: &Folder) -> Option<Fields> {
         let config = self.config(folder).ok()?;
         let name = self.context.clone().or(config.current_context)?;
@@ -60,7 +60,7 @@ impl Spec {
         Some(fields::of(&json!({ "context": name, "namespace": namespace })))
     }
 
-    /// With the namespace as its default.
+    /// Builds a client that defaults to the spec's namespace.
     pub(super) async fn client(&self, folder: &Folder) -> Result<Client, String> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut config = (Config::from_custom_kubeconfig(self.config(folder)?, &options).await)
@@ -70,12 +70,13 @@ impl Spec {
         if let Some(plugin) = &mut config.auth_info.exec {
             prepare(plugin, folder)?;
         }
-        // This runs the plug-in.
+        // Building the client runs the credential plug-in.
         os::blocking(|| Client::try_from(config).map_err(|error| told(&error))).await
     }
 }
 
-/// A credential plug-in gets the variables of `.env`, beneath those that the kubeconfig gives it.
+/// Passes the variables in `.env` to a credential plug-in. Variables set in the kubeconfig take
+/// precedence.
 fn prepare(plugin: &mut ExecConfig, folder: &Folder) -> Result<(), String> {
     let variable = |(name, value)| HashMap::from([("name".into(), name), ("value".into(), value)]);
     let given = plugin.env.take().unwrap_or_default();
@@ -88,7 +89,8 @@ fn prepare(plugin: &mut ExecConfig, folder: &Folder) -> Result<(), String> {
 
 pub(super) fn told(error: &kube::Error) -> String {
     let mut causes = iter::successors(Some(error as &dyn Error), |&cause| cause.source());
-    // The client's own words for these quote the plug-in's variables and its output.
+    // Do not use kube's own messages for these errors: they include the plug-in's variables and
+    // output.
     let plugin = "the kubeconfig's credential plug-in";
     match (error, causes.find_map(<dyn Error>::downcast_ref)) {
         (kube::Error::Api(status), _) => {

@@ -1,4 +1,4 @@
-//! The service's own container in a pod or a pod template, and that container's port.
+//! Finds the service's main container in a pod or pod template, and that container's port.
 
 use serde_json::Value;
 
@@ -42,7 +42,8 @@ pub fn main<'a>(pod: &'a Value, assignment: &Assignment) -> Option<Choice<&'a Va
     })
 }
 
-/// The one that it serves on: that in its `PORT`, or else the likeliest that it declares.
+/// Returns the port that a container serves on: its `PORT` variable, or else the most likely of its
+/// declared ports.
 pub fn port(container: &Value) -> Option<u16> {
     let variable = items(&container["env"]).find(|it| it["name"] == "PORT");
     variable.and_then(|it| text(&it["value"]).parse().ok()).or_else(|| {

@@ -1,4 +1,4 @@
-//! What is read from a Deployment's JSON.
+//! Accessors for a Deployment's JSON.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::Selector;
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::providers::cluster::{Running, items};
 
-/// Annotations: of the Deployment, and of its pods, so that another version replaces them.
+/// `OWNER` annotates the Deployment. `VERSION` annotates its pods, so a new version replaces them.
 pub const OWNER: &str = "trueup/owner";
 pub const VERSION: &str = "trueup/version";
 pub const LABEL: &str = "trueup/service";

@@ -1,5 +1,5 @@
-//! The fields of a Deployment that a service sets. A default of trueup's never replaces a value
-//! that someone else has chosen.
+//! Builds the Deployment fields that a service sets. A trueup default never replaces a value that
+//! someone else has set.
 
 use std::time::Duration;
 
@@ -19,17 +19,17 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// Each pod has an address of its own, so any port is free.
+/// Each pod has its own IP address, so a fixed port cannot conflict.
 const AUTOMATIC_PORT: u16 = 8080;
 
 pub struct Desired {
-    /// With no count, which an apply would own from then on.
+    /// Omits the replica count, because applying it would make trueup its owner.
     pub deployment: Value,
     pub secret: Variables,
     pub owners: Owners,
 }
 
-/// Kubernetes would take `$(NAME)` for its own, and makes one of each two dollar signs.
+/// Escapes text for Kubernetes, which expands `$(NAME)` and turns `$$` into `$`.
 fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
@@ -38,7 +38,7 @@ fn seconds(span: Duration) -> u64 {
     span.as_secs() + u64::from(span.subsec_nanos() > 0)
 }
 
-/// In an apply, a null would claim the field.
+/// Removes nulls, because a null in a server-side apply takes ownership of the field.
 fn drop_nulls(value: &mut Value) {
     match value {
         Value::Object(fields) => {
@@ -51,7 +51,7 @@ fn drop_nulls(value: &mut Value) {
 }
 
 impl Desired {
-    /// `old` is null where there is no Deployment yet.
+    /// `old` is null if the Deployment does not exist yet.
     pub fn new(old: &Value, assignment: &Assignment, workload: &Workload) -> Result<Self, String> {
         let present = match containers::main(&old["spec"]["template"], assignment) {
             Some(choice) if !choice.is_clear => {
@@ -77,7 +77,8 @@ impl Desired {
             json!({ "name": name, "valueFrom": { "secretKeyRef": source } })
         });
         let mut env: Vec<_> = plain.chain(hidden).collect();
-        // An apply gives its order to the list, in which `$(NAME)` has to come after that variable.
+        // Keep the existing order: an apply reorders the list, and a `$(NAME)` reference must come
+        // after that variable.
         env.sort_by_cached_key(|own| {
             items(&present["env"]).position(|it| it["name"] == own["name"]).unwrap_or(usize::MAX)
         });
@@ -117,7 +118,8 @@ impl Desired {
             [&["rollout", "timeout"], &["rollout", "min_healthy"], &["health", "grace"]];
         let deadline = sets(&times, "spec.progressDeadlineSeconds")
             .then(|| seconds(workload.deadline()).max(least));
-        // Whoever makes a Deployment owns Kubernetes' default, by which a quarter of the pods go first.
+        // A Deployment's creator also owns Kubernetes' default strategy, which stops a quarter of
+        // the pods first. Treat that default as unset.
         let replaces = sets(&[&["rollout", "batch"], &["rollout", "stop_first"]], "spec.strategy")
             || old["spec"]["strategy"]["rollingUpdate"]
                 == json!({ "maxSurge": "25%", "maxUnavailable": "25%" });
@@ -145,7 +147,7 @@ impl Desired {
         Ok(Self { deployment, secret: variables.secret, owners })
     }
 
-    /// With all that a Deployment needs when it is made.
+    /// Returns the Deployment with the additional fields that are needed to create it.
     pub fn whole(self, assignment: &Assignment) -> Value {
         let (mut new, labels) = (self.deployment, json!({ LABEL: assignment.name }));
         new["metadata"]["labels"] = labels.clone();

@@ -1,4 +1,4 @@
-//! Kubernetes. A service is a Deployment.
+//! Kubernetes runtime: each service is a Deployment.
 
 mod access;
 mod containers;
@@ -55,7 +55,7 @@ impl Kubernetes {
         })
     }
 
-    /// Holds only for the Deployment as it was found.
+    /// Applies the desired fields. Fails if the Deployment has changed since it was read.
     async fn apply(&self, name: &str, found: &Found, desired: Desired) -> Result<(), Refusal> {
         let (mut fields, mut version) = (desired.deployment, json!(resource_version(found)));
         if desired.owners.has_changed {
@@ -67,13 +67,14 @@ impl Kubernetes {
             version = json!(written(handed_over)?.metadata.resource_version);
         }
         fields["metadata"]["resourceVersion"] = version;
-        // Else an apply would make anew one that has just been deleted.
+        // Without the UID, the apply would recreate a Deployment that has just been deleted.
         fields["metadata"]["uid"] = found.object["metadata"]["uid"].clone();
         written(self.deployments.patch(name, &as_trueup().force(), &Patch::Apply(fields)).await)
             .map(drop)
     }
 
-    /// With a `version`, it holds only for that version of the Deployment.
+    /// Sets the replica count. With a `version`, fails unless the Deployment is still at that
+    /// version.
     async fn set_count(
         &self,
         assignment: &Assignment,
@@ -88,7 +89,8 @@ impl Kubernetes {
             .map(drop)
     }
 
-    /// Of versions that no pod runs any more. The last one's stays, for `kubectl rollout undo`.
+    /// Deletes the Secrets of versions that no pod runs any more. The previous version's is kept
+    /// for `kubectl rollout undo`.
     async fn prune_secrets(&self, assignment: &Assignment, old: &Value) -> Result<(), Refusal> {
         let theirs = ListParams::default().labels(&deployment::selector(old)?);
         let pods: Vec<_> =
@@ -150,7 +152,8 @@ impl Cluster for Kubernetes {
         let plain = || WatchParams::default().disable_bookmarks();
         let own = plain().fields(&format!("metadata.name={}", assignment.name));
         let theirs = plain().labels(&deployment::selector(&found.object).unwrap_or_default());
-        // The list of pods is younger than the Deployment, whose own version may be too old to watch from.
+        // Watch both from the pod list's resource version, which is newer. The Deployment's own may
+        // have expired.
         let deployment = async { first(self.deployments.watch(&own, &found.cursor).await).await };
         let pods = async { first(self.pods.watch(&theirs, &found.cursor).await).await };
         let limit = if found.is_rolled_out { QUIET } else { QUIET / 10 };

@@ -1,7 +1,8 @@
-//! Who owns which field of a Deployment, by its `managedFields`.
+//! Tracks and transfers field ownership in a Deployment's `managedFields`.
 //!
-//! A server-side apply removes a field that it leaves out only if an earlier apply has set it, and
-//! nobody else has. The request that creates a Deployment is no apply, so its fields are handed over first.
+//! A server-side apply removes an omitted field only if an earlier apply set it and no other
+//! manager owns it. Creating a Deployment is not an apply, so the fields set at creation are
+//! transferred first.
 
 use serde_json::{Value, json};
 
@@ -9,10 +10,10 @@ use super::deployment::VERSION;
 use crate::providers::cluster::items;
 
 pub const MANAGER: &str = "trueup";
-/// The ways to probe, of which a probe has one.
+/// The probe handler types. A probe has exactly one.
 pub const HANDLERS: [&str; 4] = ["exec", "httpGet", "tcpSocket", "grpc"];
 
-/// Each step is a key of the `FieldsV1` format.
+/// A path of keys in the `FieldsV1` format.
 pub type FieldPath = Vec<String>;
 
 pub fn path(dotted: &str) -> FieldPath {
@@ -38,7 +39,8 @@ pub struct Owners {
 }
 
 impl Owners {
-    /// With the fields that trueup has set in `container` and for the rollout as those of its apply.
+    /// Reads the owners, and transfers to trueup's apply entry the `container` and rollout fields
+    /// that trueup has set by other requests.
     pub fn of(deployment: &Value, container: &str) -> Self {
         let (applied, others): (Vec<_>, _) = items(&deployment["metadata"]["managedFields"])
             .cloned()
@@ -52,7 +54,8 @@ impl Owners {
         let mut owners = Self { applied, others, has_changed: false };
         let mark =
             [path("spec.template.metadata.annotations"), vec![format!("f:{VERSION}")]].concat();
-        // `kubectl rollout undo` comes to own the mark, along with fields that are not trueup's.
+        // `kubectl rollout undo` takes ownership of the version annotation, along with fields that
+        // are not trueup's.
         let is_own = |it: &Value| {
             owns(it, &mark) && !it["manager"].as_str().is_some_and(|it| it.starts_with("kubectl"))
         };
@@ -74,7 +77,7 @@ impl Owners {
         self.others.iter().any(|entry| owns(entry, field))
     }
 
-    /// Makes the next apply replace the field as a whole, and not merge with it.
+    /// Takes ownership of a field, so that the next apply replaces it whole instead of merging.
     pub fn take(&mut self, field: &FieldPath) {
         self.take_from(|_| true, field);
     }

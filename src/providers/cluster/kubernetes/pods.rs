@@ -1,4 +1,4 @@
-//! A Deployment's pods, as instances.
+//! Converts a Deployment's pods to instances.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -14,10 +14,10 @@ use crate::{
     },
 };
 
-/// The oldest first.
+/// Returns the Deployment's pods as members, oldest first.
 pub fn members(pods: &[Pod], assignment: &Assignment) -> Vec<Member> {
     let mut pods: Vec<_> = pods.iter().map(|pod| json!(pod)).collect();
-    // Another Deployment's pods, or a job's, may bear the same labels.
+    // Pods of another Deployment or of a job may have the same labels.
     let is_own = |owner: &Value| {
         let set = owner["name"].as_str().and_then(|name| name.rsplit_once('-'));
         owner["kind"] == "ReplicaSet" && set.is_some_and(|(name, _)| name == assignment.name)
@@ -52,7 +52,7 @@ fn endpoint(pod: &Value, assignment: &Assignment) -> Option<SocketAddr> {
     let ip: IpAddr = pod["status"]["podIP"].as_str()?.parse().ok()?;
     let port = match assignment.port? {
         Port::From(port) => port,
-        // A proxy in front of the app may be the only one with a port.
+        // A sidecar proxy in front of the app may be the only container with a port.
         Port::Auto => (containers::main(pod, assignment).map(|it| it.best).into_iter())
             .chain(items(&pod["spec"]["containers"]))
             .find_map(containers::port)?,

@@ -1,5 +1,5 @@
-//! A Secret for each version of a service, so that a pod of the old version that restarts during a
-//! rollout still gets the values that it was started with.
+//! One Secret per version of a service, so that an old pod that restarts during a rollout still
+//! gets its original values.
 
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
@@ -20,7 +20,7 @@ pub fn name(assignment: &Assignment) -> String {
     format!("{}-trueup-{}", assignment.name, assignment.version().unwrap_or_default())
 }
 
-/// The Secrets from which a pod, or a pod template, takes variables.
+/// Returns the names of the Secrets that a pod or pod template takes variables from.
 pub fn used_by(pod: &Value) -> impl Iterator<Item = &str> {
     let variables = items(&pod["spec"]["containers"]).flat_map(|it| items(&it["env"]));
     variables.filter_map(|it| it["valueFrom"]["secretKeyRef"]["name"].as_str())
@@ -46,7 +46,8 @@ pub async fn write(
     api.patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(secret)).await.map(drop)
 }
 
-/// Deletes the service's Secrets but for those `kept`. An account that may not list Secrets has made none.
+/// Deletes the service's Secrets except `kept`. Does nothing if the account may not list Secrets,
+/// on the assumption that it created none.
 pub async fn prune(api: &Api<Secret>, assignment: &Assignment, kept: &[&str]) -> kube::Result<()> {
     let selector = labels(assignment).map(|(name, value)| format!("{name}={value}")).join(",");
     let all = match api.list_metadata(&ListParams::default().labels(&selector)).await {

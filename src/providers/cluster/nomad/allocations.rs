@@ -1,4 +1,4 @@
-//! A task group's allocations, as instances.
+//! Converts a task group's allocations to instances.
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -13,9 +13,10 @@ use crate::{
     providers::cluster::Assignment,
 };
 
-/// How many allocations are asked for their checks at once.
+/// The maximum number of concurrent requests for allocation checks.
 const AT_ONCE: usize = 8;
-/// For a node to say how its checks stand. One that hangs must not keep all of the cluster's turns.
+/// The timeout for a node to report its checks, so that a hung node cannot occupy all of the
+/// cluster's request slots.
 const NODE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Deserialize)]
@@ -23,7 +24,7 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(3);
 struct Allocation {
     #[serde(rename = "ID")]
     id: String,
-    /// `job.group[3]`.
+    /// For example `job.group[3]`.
     name: String,
     task_group: String,
     job_version: u64,
@@ -49,7 +50,7 @@ struct Task {
 
 pub struct Seen {
     pub members: Vec<Member>,
-    /// All that run are of the job as it is.
+    /// Whether every live allocation runs the job's current version.
     pub are_current: bool,
 }
 
@@ -68,7 +69,8 @@ pub async fn any_alive(api: &Api, job: &str, group: Option<&Value>) -> Result<bo
     Ok(list(api, job).await?.iter().filter(is_meant).any(Allocation::is_alive))
 }
 
-/// Whether any that is to run is of this version of the job, or of an earlier one.
+/// Returns whether any live allocation that should keep running has this job version or an earlier
+/// one.
 pub async fn any_up_to(api: &Api, job: &str, version: u64) -> Result<bool, String> {
     let all = list(api, job).await?;
     Ok(all.iter().any(|it| it.is_alive() && it.is_wanted() && it.job_version <= version))
@@ -109,8 +111,8 @@ pub async fn read(
     Ok(Seen { members, are_current })
 }
 
-/// Whether all have passed; `None` where the allocation's node cannot be asked, or where an earlier
-/// version of the job has had none.
+/// Returns whether all of an allocation's checks pass. Returns `None` if its node cannot be
+/// queried, or if it runs an earlier job version that had no checks.
 async fn checks(api: &Api, id: &str, is_current: bool) -> Option<Result<(), String>> {
     let path = ["client", "allocation", id, "checks"];
     let request = api.request(Method::GET, &path, &[]).timeout(NODE_TIMEOUT);
@@ -142,7 +144,8 @@ impl Allocation {
         digits.and_then(|digits| digits.parse().ok()).unwrap_or(0)
     }
 
-    /// An allocation of an older version may know its one port by another label.
+    /// Returns the endpoint of the labelled port. A sole port matches any label, because an older
+    /// job version may have named it differently.
     fn endpoint(&self, label: &str) -> Option<std::net::SocketAddr> {
         let ports = self.allocated_resources["Shared"]["Ports"].as_array()?;
         let port = ports.iter().find(|port| port["Label"] == label || ports.len() == 1)?;
@@ -150,7 +153,7 @@ impl Allocation {
         Some((ip, u16::try_from(port["Value"].as_u64()?).ok()?).into())
     }
 
-    /// The last thing to have gone wrong with a task.
+    /// Returns the most recent task failure message.
     fn mishap(&self) -> Option<String> {
         let bad = ["Terminated", "Driver Failure", "Setup Failure", "Failed Validation"];
         let events = self.tasks().flat_map(|task| task.events.iter().flatten());
@@ -165,7 +168,8 @@ impl Allocation {
     ) -> (ProcessState, Option<String>) {
         let is_restarting = self.tasks().any(|task| task.state == "pending" && task.restarts > 0);
         let verdict = self.deployment_status["Healthy"].as_bool();
-        // A change of count takes the verdict from those that have had one for long.
+        // Scaling clears the health verdict of long-running allocations, so only those created by
+        // the active deployment count as starting.
         let is_on_trial = verdict.is_none()
             && is_active(deployment)
             && deployment["CreateIndex"].as_u64() <= Some(self.create_index);

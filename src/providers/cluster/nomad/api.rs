@@ -1,4 +1,4 @@
-//! Requests to Nomad, with the token, the certificates and the namespace.
+//! Sends requests to Nomad with the configured token, certificates and namespace.
 
 use std::{fs, net::ToSocketAddrs, path::PathBuf};
 
@@ -15,7 +15,7 @@ use crate::{
     os::{Folder, tls},
 };
 
-/// Requests, of the 100 connections that Nomad takes from one address.
+/// The maximum number of concurrent requests. Nomad accepts 100 connections from one address.
 const AT_ONCE: usize = 16;
 
 #[derive(Deserialize)]
@@ -88,7 +88,7 @@ impl Api {
             let both = [read(cert)?, read(key)?].join(&b'\n');
             builder = builder.identity(Identity::from_pem(&both).map_err(failed)?);
         }
-        // Nomad's certificates are for names like `server.global.nomad`, which no DNS has.
+        // Nomad's certificates use names like `server.global.nomad`, which are not in DNS.
         if let Some(name) = spec.tls_server_name.as_ref().filter(|_| base.scheme() == "https") {
             let host = base.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned();
             let found = (&*host, 0)
@@ -120,7 +120,7 @@ impl Api {
             .fold(request, |request, token| request.header("X-Nomad-Token", token))
     }
 
-    /// With the index after which a blocking query is to return.
+    /// Returns the response body, and the index to use for a subsequent blocking query.
     pub async fn get<T: DeserializeOwned>(
         &self,
         path: &[&str],
@@ -173,7 +173,7 @@ pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
             Trouble::Missing(said)
         }
         StatusCode::FORBIDDEN => Trouble::Denied(format!("{said}; check `token`, or NOMAD_TOKEN")),
-        // The answer has the Variable's items in it.
+        // Omit the response body, which contains the Variable's secret items.
         StatusCode::CONFLICT => Trouble::Conflict,
         _ => Trouble::Failed(said),
     })

@@ -1,5 +1,5 @@
-//! A job with the fields that a service sets. All else stays as it was read, and a default of
-//! trueup's never replaces a value that someone else has chosen.
+//! Builds a job with the fields that a service sets. Everything else stays as it was read, and a
+//! trueup default never replaces a value that someone else has set.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,16 +18,17 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// Among the stated fields, for the times of the group's `Update`.
+/// The name that represents the timing settings of the group's `Update` in the list of explicitly
+/// set fields.
 const TIMES: &str = "Update";
-/// What Nomad fills in.
+/// Nomad's default values.
 const USUAL_KILL_TIMEOUT: Duration = Duration::from_secs(5);
 const USUAL_TIMES: [(&str, u64); 3] =
     [("MinHealthyTime", 10), ("HealthyDeadline", 300), ("ProgressDeadline", 600)];
 
 pub struct Desired {
     pub job: Value,
-    /// Of the Variable that the task may read.
+    /// The path of the Variable that the task may read.
     pub path: variables::Path,
     pub secret: Variables,
 }
@@ -36,12 +37,12 @@ pub fn nanoseconds(span: Duration) -> u64 {
     span.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// A driver's configuration is read as HCL, which would take these for its own.
+/// Escapes text for a driver's configuration, which Nomad parses as an HCL template.
 fn literal(text: &str) -> String {
     text.replace("${", "$${").replace("%{", "%%{")
 }
 
-/// The list at this place, which it makes where there is none.
+/// Edits a JSON list in place, creating it if it is missing.
 pub fn edit_list(list: &mut Value, edit: impl FnOnce(&mut Vec<Value>)) {
     let mut all = items(list).cloned().collect();
     edit(&mut all);
@@ -49,7 +50,7 @@ pub fn edit_list(list: &mut Value, edit: impl FnOnce(&mut Vec<Value>)) {
 }
 
 impl Desired {
-    /// `driver` is the cluster's, where its record states one.
+    /// `driver` is the cluster record's `driver`, if it sets one.
     pub fn new(
         old: Option<&Value>,
         assignment: &Assignment,
@@ -114,7 +115,7 @@ fn environment(
     label: Option<&str>,
 ) -> Environment {
     let mut fixed = Variables::from([("INSTANCE".to_owned(), "${NOMAD_ALLOC_INDEX}".to_owned())]);
-    // A change of this restarts the task also where nothing else of it has changed.
+    // Changing this variable restarts the task even if nothing else has changed.
     fixed.extend(assignment.version().map(|version| ("TRUEUP_VERSION".to_owned(), version)));
     fixed.extend(label.map(|label| ("PORT".to_owned(), format!("${{NOMAD_PORT_{label}}}"))));
     let mut defaults = Variables::new();
@@ -126,7 +127,8 @@ fn environment(
     workload.environment(fixed, defaults)
 }
 
-/// By names such as `User`, `Env.PORT` and `Config.image`.
+/// The task fields that the service sets explicitly, keyed by names such as `User`, `Env.PORT` and
+/// `Config.image`.
 type Stated = BTreeMap<String, Value>;
 
 fn stated(
@@ -154,7 +156,8 @@ fn stated(
     fields.map(|(name, value)| (name.to_owned(), value)).chain(env).collect()
 }
 
-/// A job of trueup's with no list has all of these from the service.
+/// Returns the fields that the service set at the last write. If a trueup job has no such list, all
+/// of them are assumed.
 fn stated_before(task: &Value, was_ours: bool) -> Vec<String> {
     const ALL: &str = "Driver Config.image Config.command Config.args Config.work_dir User \
                        KillTimeout KillSignal Update";
@@ -187,7 +190,8 @@ fn replace_stated(task: &mut Value, before: &[String], stated: &Stated) {
     }
 }
 
-/// The task's own stays if it can run the service. Another would refuse its settings.
+/// Keeps the task's driver if it can run the service. If the driver changes, drops the old driver's
+/// settings, which the new one would reject.
 fn choose_driver(task: &mut Value, old: &Value, stated: &Stated) {
     let has_image = stated.contains_key("Config.image");
     let fits = if has_image {
@@ -207,8 +211,8 @@ fn choose_driver(task: &mut Value, old: &Value, stated: &Stated) {
     }
 }
 
-/// The job as it is, but with the delay in which routes drop an allocation that is told to stop.
-/// `None` where it has that, or needs none.
+/// Returns the job with only a shutdown delay added, which lets routes remove an allocation before
+/// it stops. Returns `None` if it already has one or needs none.
 pub fn with_shutdown_delay(job: &Value, assignment: &Assignment) -> Option<Value> {
     let group = job::group(job, assignment).ok()?;
     let (at, task) = job::main_task(group, assignment)?.best;
@@ -239,8 +243,9 @@ fn fill_in(task: &mut Value, workload: &Workload, label: Option<&str>) {
     }
 }
 
-/// Nomad stops an allocation before it starts its replacement, unless that is a canary. So all new
-/// ones are canaries, or a batch of them, where two versions can run side by side.
+/// Writes the group's update policy. Nomad stops an allocation before starting its replacement
+/// unless that is a canary. So if two versions can run side by side, all new allocations (or one
+/// batch) are canaries.
 fn write_update(group: &mut Value, assignment: &Assignment, workload: &Workload, owns_times: bool) {
     let mut volumes = group["Volumes"].as_object().into_iter().flatten();
     let is_exclusive = workload.rollout.stop_first
@@ -273,7 +278,8 @@ fn write_update(group: &mut Value, assignment: &Assignment, workload: &Workload,
     if !is_checked && workload.rollout.min_healthy.is_none() {
         update["MinHealthyTime"] = update["MinHealthyTime"].as_u64().max(Some(second)).into();
     }
-    // Nomad refuses one that is shorter than either of these.
+    // Nomad rejects a progress deadline shorter than the healthy deadline or the longest kill
+    // timeout.
     let least =
         update["HealthyDeadline"].as_u64().max(slowest_stop).map(|it| it.saturating_add(second));
     update["ProgressDeadline"] = update["ProgressDeadline"].as_u64().max(least).into();

@@ -1,4 +1,4 @@
-//! What is read from a job's JSON.
+//! Accessors for a job's JSON.
 
 use serde_json::Value;
 
@@ -13,11 +13,12 @@ use crate::{
     },
 };
 
-/// In the job's `Meta`, or where it has several groups in the group's, since a change of the job's
-/// replaces the allocations of all.
+/// Keys in the job's `Meta`. If the job has several groups they go in the group's `Meta` instead,
+/// because changing the job's replaces the allocations of every group.
 pub const OWNER: &str = "trueup_owner";
 pub const VERSION: &str = "trueup_version";
-/// In a task's `Meta`: the fields that the service stated at the last write.
+/// A key in a task's `Meta` that lists the fields that the service set explicitly at the last
+/// write.
 pub const STATED: &str = "trueup_fields";
 /// The label of a port that trueup adds.
 pub const PORT: &str = "main";
@@ -26,7 +27,7 @@ pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// [`OWNER`] or [`VERSION`].
+/// Returns the value of [`OWNER`] or [`VERSION`], from the group's `Meta` or else the job's.
 pub fn mark<'a>(job: &'a Value, group: &'a Value, name: &str) -> Option<&'a str> {
     group["Meta"][name].as_str().or(job["Meta"][name].as_str())
 }
@@ -53,12 +54,12 @@ pub fn group<'a>(job: &'a Value, assignment: &Assignment) -> Result<&'a Value, S
     }
 }
 
-/// The group's and its tasks'.
+/// Returns the services of the group and of its tasks.
 pub fn services(group: &Value) -> impl Iterator<Item = &Value> {
     items(&group["Tasks"]).chain([group]).flat_map(|owner| items(&owner["Services"]))
 }
 
-/// Whether Nomad itself, and not Consul, runs health checks of the group.
+/// Returns whether the group has health checks that Nomad runs, as opposed to Consul.
 pub fn has_checks(group: &Value) -> bool {
     services(group).any(|it| it["Provider"] == "nomad" && items(&it["Checks"]).next().is_some())
 }
@@ -72,7 +73,7 @@ fn has_number(port: &Value, wanted: Option<Port>) -> bool {
     matches!(wanted, Some(Port::From(number)) if port["To"] == number || port["Value"] == number)
 }
 
-/// Whether the task is given the port, or registers it.
+/// Returns whether the task is given the port or registers a service on it.
 fn uses(task: &Value, port: &Value) -> bool {
     let label = text(&port["Label"]);
     let settings = format!("{}{}", task["Config"], task["Env"]);
@@ -82,7 +83,7 @@ fn uses(task: &Value, port: &Value) -> bool {
         || ["PORT", "ADDR"].into_iter().any(is_named)
 }
 
-/// The task that is the service itself, and its place among the group's.
+/// Returns the service's main task and its index in the group.
 pub fn main_task<'a>(
     group: &'a Value,
     assignment: &Assignment,
@@ -104,7 +105,8 @@ pub fn main_task<'a>(
     })
 }
 
-/// The label of the port on which the service serves. It is clear unless all are helpers' ports.
+/// Returns the label of the service's port. The choice is clear unless all ports appear to belong
+/// to sidecars.
 pub fn port_label<'a>(group: &'a Value, assignment: &Assignment) -> Option<Choice<&'a str>> {
     let task = main_task(group, assignment).map_or(&Value::Null, |it| it.best.1);
     let rank = |port: &&Value| {

@@ -1,4 +1,4 @@
-//! Nomad, by its HTTP API. A service is one task group of a job.
+//! Nomad runtime, using the HTTP API. Each service is one task group of a job.
 
 mod allocations;
 mod api;
@@ -31,16 +31,17 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// Between reads while an allocation's checks have yet to pass, which no query waits for.
+/// The polling interval while an allocation's checks have not passed yet. No blocking query covers
+/// checks.
 const EAGER: Duration = Duration::from_millis(300);
-/// For the scheduler to update allocations in place.
+/// How long to wait for the scheduler to update allocations in place.
 const IN_PLACE_TAKES: Duration = Duration::from_secs(3);
-/// Logs are asked for by bytes. A line counts as this long.
+/// The assumed length of a log line, because Nomad's log offsets are in bytes.
 const BYTES_PER_LINE: usize = 512;
 
 pub struct Nomad {
     api: Arc<Api>,
-    /// From when a change is first waited for.
+    /// Started the first time a caller waits for a change.
     news: OnceLock<News>,
     driver: Option<String>,
 }
@@ -62,7 +63,7 @@ impl Nomad {
         Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
     }
 
-    /// The allocations of the job, or of one `group`.
+    /// Waits until the job, or one `group` of it, has no live allocations.
     async fn until_gone(
         &self,
         assignment: &Assignment,
@@ -143,7 +144,8 @@ impl Cluster for Nomad {
         let old = found.map(|found| &found.object);
         let Desired { job, path, secret } =
             Desired::new(old, assignment, workload, self.driver.as_deref(), sets_count)?;
-        // An allocation stops by the settings of its own version. This one Nomad changes in place.
+        // An allocation stops with the settings of its own job version, so add the shutdown delay
+        // first. Nomad applies that change in place.
         if let Some(delayed) = old.and_then(|old| desired::with_shutdown_delay(old, assignment)) {
             let version = delayed["Version"].as_u64().unwrap_or(0);
             self.register(delayed, false).await?;
@@ -180,7 +182,8 @@ impl Cluster for Nomad {
         let scaled =
             self.api.write(Method::POST, (&["job", name, "scale"], &[]), Some(&order)).await;
         match scaled.map_err(Refusal::from) {
-            // A job of trueup's own need not wait for its deployment, which this supersedes.
+            // trueup's own job need not wait for its active deployment: registering the job
+            // supersedes it.
             Err(Refusal::Busy(_)) if assignment.workload.is_some() => {
                 self.register(job::with_count(job, group, assignment.instances), true).await
             }
@@ -195,7 +198,7 @@ impl Cluster for Nomad {
         let Some(found) = found else { return Ok(remove_secrets.await?) };
         let (job, group) = (&found.object, &job::group(&found.object, assignment)?["Name"]);
         if job::has_several_groups(job) && job["Meta"][job::OWNER].is_null() {
-            // Only the group has been adopted.
+            // Only this group was adopted, so keep the rest of the job.
             let mut rest = job.clone();
             edit_list(&mut rest["TaskGroups"], |all| all.retain(|it| it["Name"] != *group));
             self.register(rest, false).await?;
@@ -203,14 +206,15 @@ impl Cluster for Nomad {
             return Ok(remove_secrets.await?);
         }
         let path = ["job", &assignment.name];
-        // A purge also takes away the allocations, by which it is told that they have ended.
+        // Stop the job and wait before purging: a purge also removes the allocation records that
+        // show when they have exited.
         if found.object["Stop"] != true {
             let mut stopped = found.object.clone();
             stopped["Stop"] = true.into();
             self.register(stopped, false).await?;
         }
         self.until_gone(assignment, None).await?;
-        // No index guards a purge.
+        // A purge cannot be made conditional on an index, so check again just before it.
         let (now, _) = self.api.get::<Value>(&path, &[]).await?;
         if now["Stop"] != true || now["Meta"] != found.object["Meta"] {
             return Err(Refusal::Stale);

@@ -1,4 +1,5 @@
-//! A service's port and health check in its task group, beside the ports, services and checks of others.
+//! Writes a service's port and health check into its task group, preserving other ports, services
+//! and checks.
 
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ fn each(list: &mut Value) -> impl Iterator<Item = &mut Value> {
     list.as_array_mut().into_iter().flatten()
 }
 
-/// Tells the port's label. `task` is the place of the service's own.
+/// Writes the port and check, and returns the port's label. `task` is the index of the service's
+/// main task.
 pub fn write(
     group: &mut Value,
     task: usize,
@@ -32,7 +34,7 @@ pub fn write(
     workload: &Workload,
     was_ours: bool,
 ) -> Option<String> {
-    // In a job of trueup's with no list of its fields, the check has the name that Nomad gave it.
+    // In a trueup job that has no list of fields, the check has Nomad's default name.
     let is_unnamed = was_ours && group["Tasks"][task]["Meta"][STATED].is_null();
     let unnamed = is_unnamed.then(|| format!("service: \"{}\" check", assignment.name));
     edit_services(group, task, |service| {
@@ -88,7 +90,7 @@ fn write_port(group: &mut Value, label: &str, inside: Option<u16>) {
     }
 }
 
-/// Others' checks of the port are enough where the service states none.
+/// Adds trueup's check, unless the service defines none and the port already has another check.
 fn write_check(
     group: &mut Value,
     task: usize,
@@ -100,7 +102,7 @@ fn write_check(
     let is_checked = on_port().any(|it| items(&it["Checks"]).next().is_some());
     let mut check = check(workload).filter(|_| workload.states_check() || !is_checked);
     if on_port().next().is_none() {
-        // Nomad takes one provider in a group.
+        // Nomad allows only one service provider per group.
         let provider = job::services(group).next().map_or("nomad", |it| text(&it["Provider"]));
         let service = json!({ "Name": assignment.name, "Provider": provider, "PortLabel": label });
         edit_list(&mut group["Tasks"][task]["Services"], |all| all.push(service));
@@ -114,7 +116,7 @@ fn write_check(
 
 fn check(workload: &Workload) -> Option<Value> {
     let health = &workload.health;
-    // Nomad takes no check more often, or with less time, than a second.
+    // Nomad requires a check's interval and timeout to be at least one second.
     let at_least_a_second = |span: Duration| nanoseconds(span.max(Duration::from_secs(1)));
     let headers = health.headers.iter().map(|(name, value)| (name.clone(), json!([value])));
     (health.http.is_some() || workload.checks_port()).then(|| {

@@ -1,7 +1,7 @@
-//! One blocking query, which tells all of a cluster's services when to read their jobs again.
+//! A single blocking query that notifies all of a cluster's services when their jobs change.
 //!
-//! Nomad takes 100 connections from an address, and counts a query that its client has given up
-//! until its wait is over. So no service has one of its own.
+//! Nomad accepts 100 connections per address, and an abandoned query still counts until its wait
+//! expires. Services therefore share one query.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -12,10 +12,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::api::Api;
 use crate::providers::cluster::QUIET;
 
-/// Between two lists of the jobs, however busy the cluster is.
+/// The minimum interval between two job listings, however busy the cluster is.
 const BREATHER: Duration = Duration::from_millis(200);
 
-/// For each job, a text that changes with it, and with how many of its allocations are in what state.
+/// For each job, a token that changes whenever the job or its allocation summary does.
 type Marks = BTreeMap<String, String>;
 
 pub struct News {
@@ -24,7 +24,7 @@ pub struct News {
 }
 
 impl News {
-    /// It follows the cluster until it is dropped.
+    /// Watches the cluster until the returned value is dropped.
     pub fn follow(api: Arc<Api>) -> Self {
         let (sender, marks) = watch::channel(Marks::new());
         let task = tokio::spawn(async move { list(&api, &sender).await });

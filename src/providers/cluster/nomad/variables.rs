@@ -1,5 +1,6 @@
-//! A service's secrets, in the Nomad Variable that its task may read with no policy. Each version has
-//! items of its own, so an old allocation that restarts, or a revert, still gets the old values.
+//! Stores a service's secrets in the Nomad Variable that its task can read without a policy. Each
+//! version has its own items, so a restarted old allocation or a reverted job still gets the old
+//! values.
 
 use std::{collections::BTreeSet, fmt::Write};
 
@@ -16,15 +17,15 @@ use crate::{
     secrets::dotenv::Variables,
 };
 
-/// The names of trueup's items begin with this, and go on with the version.
+/// The prefix of trueup's item names. The version follows it.
 const PREFIX: &str = "trueup_";
-/// In the task's folder for secrets, which is in memory.
+/// A file in the task's secrets folder, which is in memory.
 const FILE: &str = "secrets/trueup.env";
 
-/// The job, the group and the task.
+/// The names of the job, the group and the task.
 pub type Path = [String; 3];
 
-/// `job` is null where there is none.
+/// `job` is null if the job does not exist.
 pub fn path(assignment: &Assignment, job: &Value) -> Path {
     let group = job::group(job, assignment).unwrap_or(&Value::Null);
     let task = job::main_task(group, assignment).map_or(&Value::Null, |it| it.best.1);
@@ -37,14 +38,15 @@ fn item(assignment: &Assignment, name: &str) -> String {
     format!("{PREFIX}{}_{name}", assignment.version().unwrap_or_default())
 }
 
-/// The variables that Nomad fills in, which it would not do in a template's output.
+/// Returns the `NOMAD_*` variables that `value` refers to. Nomad does not expand them in a
+/// template's output.
 fn nomads_own(value: &str) -> BTreeSet<&str> {
     let is_name = |name: &&str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
     let names = value.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
     names.filter(|name| name.starts_with("NOMAD_")).filter(is_name).collect()
 }
 
-/// Gives the task the template that turns the items into its variables.
+/// Adds to the task a template that turns the Variable's items into environment variables.
 pub fn refer(task: &mut Value, path: &Path, assignment: &Assignment, secret: &Variables) {
     let mut lines = format!("{{{{ with nomadVar \"nomad/jobs/{}\" }}}}\n", path.join("/"));
     for (name, value) in secret {
@@ -69,7 +71,8 @@ pub fn refer(task: &mut Value, path: &Path, assignment: &Assignment, secret: &Va
     });
 }
 
-/// The versions that may still run: those since the last stable one, to which Nomad would revert.
+/// Returns the versions that may still run: all those back to the last stable one, which Nomad
+/// would revert to.
 pub async fn versions_in_use(api: &Api, assignment: &Assignment) -> Result<Vec<String>, Trouble> {
     let (all, _): (Value, _) = api.get(&["job", &assignment.name, "versions"], &[]).await?;
     let all: Vec<_> = items(&all["Versions"]).collect();
@@ -80,7 +83,8 @@ pub async fn versions_in_use(api: &Api, assignment: &Assignment) -> Result<Vec<S
     Ok(all[..end].iter().filter_map(version).collect())
 }
 
-/// Drops trueup's items of any version that is not `kept`. Others' items stay.
+/// Writes this version's secrets, and deletes trueup's items for versions not in `kept`. Other
+/// items are preserved.
 pub async fn write(
     api: &Api,
     path: &Path,
@@ -91,7 +95,7 @@ pub async fn write(
     let url = ["var", "nomad", "jobs", &path[0], &path[1], &path[2]];
     let old = match api.get::<Value>(&url, &[]).await {
         Err(Trouble::Missing(_)) => Value::Null,
-        // A token that may not read Variables has written none.
+        // A token that may not read Variables cannot have written any.
         Err(Trouble::Denied(_)) if secret.is_empty() => return Ok(()),
         Err(Trouble::Denied(why)) => {
             let path = url[1..].join("/");
