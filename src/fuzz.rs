@@ -52,7 +52,7 @@ pub fn seeds(usual: u64) -> Range<u64> {
 /// Fuzzes a parser. `check` asserts what must be true for any input, and returns whether the parser
 /// accepted it.
 pub fn run(samples: &[&str], check: impl Fn(&str) -> bool) {
-    assert!(samples.iter().all(|sample| check(sample)), "a sample is refused");
+    assert!(samples.iter().all(|sample| check(sample)), "the parser rejects a sample");
     let try_seed = |&seed: &u64| {
         let input = damaged(samples, &mut fastrand::Rng::with_seed(seed));
         catch_unwind(AssertUnwindSafe(|| check(&input)))

@@ -51,7 +51,7 @@ fn report_panics() {
     let (report, _) = color_eyre::config::HookBuilder::default()
         .theme(color_eyre::config::Theme::new())
         .panic_section(
-            "This is a bug in trueup. Services keep running, and nothing stored is lost.",
+            "This is a bug in trueup. Services keep running, and no stored data is lost.",
         )
         .into_hooks();
     std::panic::set_hook(Box::new(move |panic| {

@@ -28,7 +28,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     if let Some(other) = current.map(Entry::place).filter(|other| *other != pass.place) {
         let phase =
             if placement::is_silent(state, &other) { Phase::Blocked } else { Phase::Working };
-        return tending.stand((phase, format!("waiting for {other} to give it up")));
+        return tending.stand((phase, format!("waiting for {other} to release this balancer")));
     }
     if let Some(entry) = current.filter(|entry| entry.step.is_some()) {
         return advance(pass, entry, tending);
@@ -99,7 +99,10 @@ fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending)
     let mut links =
         state.entries_of(route::KIND).filter(|it| !it.group && it.place() == pass.place);
     if links.any(|link| link.dependencies.contains(address)) {
-        return tending.stand((Phase::Working, "waiting for its routes to leave it".to_owned()));
+        return tending.stand((
+            Phase::Working,
+            "moving to another host; waiting for its routes to drain".to_owned(),
+        ));
     }
     let blank = |generation| Entry {
         group: true,
@@ -138,7 +141,7 @@ fn fresh(
     } else if let Some(other) =
         pass.processes.vacating(pass.state, listen.port()).filter(|&other| other != address)
     {
-        return Err((Phase::Working, format!("waiting for {other} to give up its port")));
+        return Err((Phase::Working, format!("waiting for {other} to release the port")));
     } else if let Some(old) = old {
         let tried =
             if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };

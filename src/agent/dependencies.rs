@@ -156,7 +156,7 @@ impl Pass<'_> {
     /// Returns a blocker while anything depends on `address`, because dependents are deleted first.
     pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
         let dependent = self.dependent_entries(address).next()?;
-        Some(self.waiting_for(&dependent.address.root(), "let go of it"))
+        Some(self.waiting_for(&dependent.address.root(), "stop depending on it"))
     }
 
     /// Returns whether the only dependents are deleted routes that cannot reach a balancer. Those

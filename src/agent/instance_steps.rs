@@ -74,7 +74,7 @@ impl Steps<'_, '_> {
                 });
             }
             Move::Abandon(slot) => {
-                self.give_up(slot, StepState::Skipped, "no longer wanted".to_owned());
+                self.give_up(slot, StepState::Skipped, "no longer needed".to_owned());
             }
             Move::Absolve(slot) => {
                 let entry = Entry { problems: Vec::new(), ..self.entry(slot) };
@@ -123,7 +123,7 @@ impl Steps<'_, '_> {
                     self.trouble = Some((
                         Phase::Failed,
                         format!(
-                            "{address} has no port on {}: {}",
+                            "cannot allocate a port for {address} on {}: {}",
                             version.ip(),
                             root_cause(&error)
                         ),
@@ -168,7 +168,9 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
             }
             None => (StepState::Running, None),
         },
-        (_, ProcessState::Healthy) => (StepState::Running, Some("has to stay up".to_owned())),
+        (_, ProcessState::Healthy) => {
+            (StepState::Running, Some("checking that it stays healthy".to_owned()))
+        }
         _ if report.crashes > 0 => (StepState::Running, report.reason),
         _ => (StepState::Running, Some("health check".to_owned())),
     };

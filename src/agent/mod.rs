@@ -339,7 +339,7 @@ impl<'a> Agent<'a> {
         operation.ending = Some(Ending {
             at: clock::now(),
             outcome: Outcome::Done,
-            message: "it has exited".to_owned(),
+            message: "agent exited".to_owned(),
         });
         if operation.logged > 0
             && let Ok(txn) = ops::keep_finished(&*self.stack.store, &operation).await

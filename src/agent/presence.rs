@@ -33,7 +33,7 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
                 Some(last) if last.machine == own.machine => stack.store.revoke(last.lease).await?,
                 Some(other) => {
                     return Err(Error::Failed(format!(
-                        "{place} has an agent already: pid {} of {}. If that has just ended, try again in a few seconds",
+                        "{place} already has an agent (pid {} on {}); if that agent has just exited, try again in a few seconds",
                         other.pid, other.machine
                     )));
                 }
@@ -73,7 +73,7 @@ impl Switchboard {
             let (stack, writer) = (stack.clone(), writer.clone());
             tokio::spawn(async move {
                 if let Err(error) = remote::carry_out(&stack, &writer.session, call).await {
-                    tracing::warn!("a call went unanswered: {error}");
+                    tracing::warn!("remote call failed: {error}");
                 }
             });
         };

@@ -86,7 +86,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     if let Some(far) =
         places.iter().find(|it| !wanted.is_empty() && members::is_out_of_reach(pass, it))
     {
-        errors.push(format!("its service is on {far}, which has no address; give both an `on`"));
+        errors.push(format!("its service runs on {far}, which has no network address; set `on` for both the service and the balancer"));
     }
     match (record, unmet) {
         _ if pending => {}

@@ -45,7 +45,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let placed = record.filter(|record| record.places().contains(&pass.place));
     let desired = match placed {
         Some(record) => desired(pass, record, &mut memory),
-        None => Err((Phase::Working, "it is leaving".to_owned())),
+        None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
     revise(pass, &share, &mut memory, desired.as_ref().ok().map(|(wanted, _)| wanted));
     let target =
@@ -87,7 +87,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     tending.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
     match (&verdict, desired, &memory.halted) {
         (Verdict::Working, ..) => {}
-        (Verdict::Rolling, ..) => tending.stand((Phase::Working, "its rollout goes on".into())),
+        (Verdict::Rolling, ..) => tending.stand((Phase::Working, "rollout in progress".into())),
         (Verdict::Ailing { index, reason }, ..) => {
             tending.stand((Phase::Failed, blame(&address.with_part(index), reason)));
         }
@@ -98,7 +98,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
         (_, Err(obstacle), _) => tending.stand(obstacle),
         (_, _, Some(halt)) => tending.stand((
             Phase::Failed,
-            format!("the rollout stopped, and the last good version stays: {}", halt.reason),
+            format!("rollout failed; keeping the last good version: {}", halt.reason),
         )),
         (_, Ok((_, inputs)), None) => {
             (tending.phase, memory.batch) = (Phase::Settled, None);
@@ -294,12 +294,12 @@ fn audition(
         && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
     {
         let result = pass.processes.audition(service, &version.health, on);
-        let pending = || (Phase::Working, format!("trying its new health check on {instance}"));
+        let pending = || (Phase::Working, format!("testing the new health check on {instance}"));
         *refused = result.ok_or_else(pending)?.err().map(|cause| Refusal {
             health: version.health.clone(),
             at: pass.state.revision,
             reason: format!(
-                "the old health check stays, as the new one fails on {instance}: {cause}"
+                "the new health check fails on {instance}: {cause}; keeping the old check"
             ),
         });
     }

@@ -149,7 +149,7 @@ impl<'a> Pass<'a> {
         let busy =
             self.state.parts(service).filter(|it| it.step.is_some() && it.place() != self.place);
         busy.filter_map(|entry| {
-            let what = format!("finish with {}", entry.address);
+            let what = format!("finish its step on {}", entry.address);
             Some((entry.address.index()?, self.waiting_on(service, &entry.place(), &what)))
         })
     }

@@ -83,7 +83,8 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
     os::myself::raise_file_limit();
     stack.refuse_if_copy().await?;
     let folder = &stack.folder;
-    let failed = |error| Error::Failed(format!("cannot become the agent: {}", root_cause(&error)));
+    let failed =
+        |error| Error::Failed(format!("cannot acquire the agent lock: {}", root_cause(&error)));
     loop {
         let lock = match (become_agent(folder).map_err(failed)?, terms) {
             (Some(lock), _) => lock,
@@ -99,15 +100,15 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
                     .map(|holder| format!(" (pid {})", holder.pid))
                     .unwrap_or_default();
                 return Err(Error::Failed(format!(
-                    "an agent is already running here{pid}; --take-over replaces it, and leaves the services running"
+                    "an agent is already running here{pid}; use --take-over to replace it without stopping the services"
                 )));
             }
         };
         terms.take_over = false;
         stack.location.take_over(folder)?;
-        let host = stack.here.host.as_ref().map(|host| format!(" of {host}")).unwrap_or_default();
+        let host = stack.here.host.as_ref().map(|host| format!(" for {host}")).unwrap_or_default();
         tracing::info!(
-            "the agent{host} is up, as pid {}, on {}",
+            "agent{host} started (pid {}, store {})",
             std::process::id(),
             stack.location
         );
@@ -127,7 +128,7 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
             || !in_place
             || !ops::wants_agent(&stack.kinds, &stack.load().await?, &stack.here)
         {
-            tracing::info!("the agent exits");
+            tracing::info!("agent exiting");
             return Ok(Left::ForGood);
         }
     }
@@ -165,11 +166,11 @@ async fn work(
                 error @ (StoreError::LeaseEnded
                 | StoreError::Unreachable { .. }
                 | StoreError::Unconfirmed(_)),
-            )) if stack.here.shared => tracing::error!("{error}; the services run on"),
+            )) if stack.here.shared => tracing::error!("{error}; services keep running"),
             Err(Error::Store(error @ (StoreError::Failed(_) | StoreError::Full(_))))
                 if stack.here.shared && has_worked =>
             {
-                tracing::error!("{error}; the services run on");
+                tracing::error!("{error}; services keep running");
             }
             ended => return ended,
         }
@@ -213,7 +214,7 @@ async fn serve(
     if let Some(host) =
         stack.here.host.as_ref().filter(|it| !state.records.contains_key(it.address()))
     {
-        tracing::warn!("the stack has no [{host}] yet, so nothing is placed here");
+        tracing::warn!("the stack has no [{host}] yet, so nothing will run on this host");
     }
     let mut swept = false;
     while lock.is_in_place() && !stop.is_cancelled() {
@@ -279,10 +280,7 @@ async fn stop_strays(folder: &Folder, state: &State) {
     let stop = async |(file, enrolled): (PathBuf, Enrolled)| {
         let Ok(found) = Process::find(&enrolled.process) else { return };
         if let Some(process) = found {
-            tracing::warn!(
-                "stopping pid {}, which the state does not know of",
-                enrolled.process.pid
-            );
+            tracing::warn!("stopping pid {}: it has no entry in the state", enrolled.process.pid);
             enrolled.launch.stop(process).await;
         }
         let _ = fs::remove_file(file);

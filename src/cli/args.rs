@@ -15,11 +15,11 @@ use crate::{
 
 pub const EXIT_CODES: &str = "\
 Exit codes:
-  0  done
+  0  success
   1  a step, a read or a target failed
-  2  bad input, or a question with no terminal and no --yes; nothing was changed
+  2  bad input, or a prompt with no terminal and no --yes; nothing was changed
   3  conflict: the record is not what was expected; nothing was changed
-  4  --check found differences, or something degraded
+  4  --check found differences, or something is degraded
   5  an interrupted step needs a decision; see `trueup state resolve --help`
   6  the store's reply was lost: the write may have happened";
 
@@ -38,7 +38,7 @@ pub struct Cli {
 }
 
 #[derive(Args, Clone, Copy, Default, PartialEq)]
-#[command(next_help_heading = "Options of the console")]
+#[command(next_help_heading = "Console options")]
 pub struct Console {
     /// Open the console with all changes disabled
     #[arg(long)]
@@ -52,7 +52,7 @@ pub struct Console {
 }
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "Options of every command")]
+#[command(next_help_heading = "Global options")]
 pub struct Options {
     /// The project folder [default: the nearest folder with a trueup.toml, searching upwards]
     #[arg(short = 'C', value_name = "DIR", global = true)]
@@ -82,7 +82,7 @@ pub struct Options {
 fn timeout(text: &str) -> Result<Span, String> {
     Some(text.parse::<Span>()?)
         .filter(|span| !span.0.is_zero())
-        .ok_or_else(|| "it must be more than zero".to_owned())
+        .ok_or_else(|| "the timeout must be greater than zero".to_owned())
 }
 
 #[derive(Args)]
@@ -129,7 +129,7 @@ impl From<Wanted> for Intent {
 fn host(name: &str) -> Result<Place, String> {
     let address = Address::new(HOST, name.strip_prefix("host.").unwrap_or(name));
     Place::at(&address.map_err(|error| error.to_string())?)
-        .ok_or_else(|| "it is no host".to_owned())
+        .ok_or_else(|| "not a host name".to_owned())
 }
 
 fn plan_hash(text: &str) -> Result<String, String> {
@@ -137,7 +137,7 @@ fn plan_hash(text: &str) -> Result<String, String> {
         (HASH_PREFIX..=64).contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
     let wrong = || {
         format!(
-            "give the hash that `trueup plan` has printed, or at least {HASH_PREFIX} digits of it"
+            "give the hash that `trueup plan` printed, or at least its first {HASH_PREFIX} digits"
         )
     };
     is_hash.then(|| text.to_owned()).ok_or_else(wrong)

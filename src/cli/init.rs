@@ -60,14 +60,16 @@ pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
     let (written, next) = match (asked.cluster(), &asked.from) {
         (Some(spec), _) => (
             init::from_cluster(&folder, &spec).await?,
-            "They are attached: `trueup apply` takes on their counts as they are.".to_owned(),
+            "The services are attached: `trueup apply` adopts their current counts.".to_owned(),
         ),
         (None, Some(_)) if asked.namespace.is_some() || asked.context.is_some() => {
-            return Err(Error::Invalid("--namespace and --context are for a cluster".to_owned()));
+            return Err(Error::Invalid(
+                "--namespace and --context apply only when --from names a cluster".to_owned(),
+            ));
         }
         (None, Some(file)) => (
             init::from_file(&folder, Path::new(file))?,
-            "Nothing has been run. Read it, and then `trueup apply`.".to_owned(),
+            "Nothing has been run. Review the manifest, then run `trueup apply`.".to_owned(),
         ),
         (None, None) => {
             let found = CONVERTIBLE.iter().find(|name| folder.root().join(name).is_file());
@@ -76,7 +78,7 @@ pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
                     "\nTo start from {name}, remove {MANIFEST} and run `trueup init --from {name}`."
                 )
             });
-            let next = "`trueup apply` starts it, and `trueup` opens the console.";
+            let next = "Run `trueup apply` to start the stack, then `trueup` to open the console.";
             (init::starter(&folder)?, next.to_owned() + &hint.unwrap_or_default())
         }
     };
@@ -94,7 +96,7 @@ fn tell(options: &Options, folder: &Folder, Written { records, notes }: &Written
     }
     output::line(Tone::Good, &format!("Wrote {MANIFEST}, with {}.", text::listed(records)));
     if !notes.is_empty() {
-        output::line(Tone::Warning, "Not carried over as it was:");
+        output::line(Tone::Warning, "These settings were changed or left out:");
     }
     for note in notes {
         output::line(Tone::Plain, &format!("  {}: {}", note.subject, note.message));

@@ -65,7 +65,7 @@ pub fn main() -> ExitCode {
     result.unwrap_or_else(|error| exit::report(&error, options.json)).into()
 }
 
-#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+#[expect(clippy::needless_pass_by_value, reason = "passed to `map_err`")]
 fn failed(error: std::io::Error) -> Error {
     Error::Failed(root_cause(&error))
 }
@@ -94,7 +94,7 @@ impl Options {
         let folder = &source.folder;
         if !source.is_project() {
             let advice =
-                "`trueup init` writes one, -C names another folder, and `trueup demo` needs none";
+                "run `trueup init` to write one, use -C for another folder, or try `trueup demo`";
             return Err(Error::Invalid(format!(
                 "there is no {MANIFEST} in {}; {advice}",
                 folder.root().display()
@@ -129,7 +129,8 @@ async fn dispatch(
         }
         Some(_) if asked != args::Console::default() => {
             return Err(Error::Invalid(
-                "--read-only, --theme and --mouse are for the console, and for no command".into(),
+                "--read-only, --theme and --mouse apply only to the console, not to this command"
+                    .into(),
             ));
         }
         Some(Command::Plan { wanted, check }) => {

@@ -21,7 +21,7 @@ use crate::{
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-const WINDING_DOWN: &str = "finishing the steps in flight; Ctrl-C again exits now";
+const WINDING_DOWN: &str = "finishing the running steps; press Ctrl-C again to exit now";
 
 struct Terminal {
     json: bool,
@@ -173,7 +173,7 @@ impl Operator for Terminal {
         }
         if !stdin().is_terminal() {
             return Err(Error::Invalid(format!(
-                "{prompt} There is no terminal to ask; add --yes to go ahead"
+                "{prompt} There is no terminal to prompt on; add --yes to confirm"
             )));
         }
         let _ = write!(stderr(), "\n{} [y/N] ", text::printable(&prompt));
@@ -248,7 +248,7 @@ fn print_summary(request: &Request, summary: &Summary) {
     for address in &summary.pending {
         output::line(
             Tone::Warning,
-            &format!("! {:<8} {address:<24}         not applied as it stands", "found"),
+            &format!("! {:<8} {address:<24}         has unapplied changes", "found"),
         );
     }
     for warning in &summary.warnings {
@@ -258,7 +258,7 @@ fn print_summary(request: &Request, summary: &Summary) {
         output::aside(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
     }
     if let Some(command) = summary.way_back() {
-        output::aside(Tone::Plain, &format!("To take all of it back: trueup {command}"));
+        output::aside(Tone::Plain, &format!("To roll back this operation: trueup {command}"));
     }
     let revision = summary.after.iter().map(|after| format!("revision {}", after.revision));
     let id =

@@ -16,7 +16,7 @@ use crate::{
     ops::Tone,
 };
 
-pub const NOTHING: &str = "There are no records here; `trueup apply` applies the manifest.";
+pub const NOTHING: &str = "There are no records here; run `trueup apply` to apply the manifest.";
 
 /// The first error from writing standard output. A broken pipe does not count, because the reader
 /// chose to stop.

@@ -19,8 +19,16 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
     } else if all == 0 {
         output::aside(Tone::Plain, "Nothing has been changed here yet.");
     } else {
-        let header =
-            ["REVISION", "WHEN (UTC)", "WHO", "OPERATION", "COMMAND", "ADDRESS", "OUTCOME", "WHAT"];
+        let header = [
+            "REVISION",
+            "WHEN (UTC)",
+            "WHO",
+            "OPERATION",
+            "COMMAND",
+            "ADDRESS",
+            "OUTCOME",
+            "CHANGES",
+        ];
         output::table(&header, events.iter().map(row).collect());
         if events.len() < all {
             let more = format!("… and {} more; --limit {all} shows them", all - events.len());

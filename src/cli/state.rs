@@ -60,7 +60,7 @@ async fn export(options: &Options) -> Result<Exit> {
     if export.needs_key() {
         output::aside(
             Tone::Faint,
-            "The stack's key is not in this export. `trueup state key` prints it; keep it beside .env.",
+            "This export does not include the stack's key. Print it with `trueup state key` and keep it with .env.",
         );
     }
     Ok(Exit::Done)
@@ -95,7 +95,8 @@ async fn import(options: &Options, file: &Path) -> Result<Exit> {
     let export = state::checked(&Kinds::new(&source.folder), &read(file)?)?;
     let (stack, set_aside) = Stack::create_for(&source, &export).await?;
     if let Some(path) = set_aside {
-        let warning = format!("warning: the store was damaged, and is now in {}", path.display());
+        let warning =
+            format!("warning: the store was damaged and has been moved to {}", path.display());
         output::aside(Tone::Warning, &warning);
     }
     operation::perform(&stack, &Request::Import(Arc::new(export)), options).await

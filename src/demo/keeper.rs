@@ -30,7 +30,7 @@ impl Keeper {
             .read_line(&mut line)
             .await?;
         let path: PathBuf =
-            serde_json::from_str(&line).map_err(|_| io::Error::other("it could not be made"))?;
+            serde_json::from_str(&line).map_err(|_| io::Error::other("could not be created"))?;
         Ok((Self(child), Folder::at(&path)?))
     }
 
@@ -39,7 +39,7 @@ impl Keeper {
         if self.0.wait().await?.success() {
             Ok(())
         } else {
-            Err(io::Error::other("it could not be cleared away"))
+            Err(io::Error::other("could not be removed"))
         }
     }
 }

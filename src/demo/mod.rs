@@ -22,7 +22,7 @@ use crate::{
 const MANIFEST: &str = include_str!("../../assets/demo.toml");
 
 pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -> Result<()> {
-    let failed = |error| Error::Failed(format!("the demo's folder: {}", root_cause(&error)));
+    let failed = |error| Error::Failed(format!("demo folder: {}", root_cause(&error)));
     let (keeper, folder) = Keeper::start().await.map_err(failed)?;
     let shown = async {
         furnish(&folder).map_err(failed)?;

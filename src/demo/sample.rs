@@ -46,7 +46,7 @@ pub async fn serve(sample: Sample) -> io::Result<()> {
     let port = env::var("PORT")
         .ok()
         .and_then(|port| port.parse().ok())
-        .ok_or_else(|| io::Error::other("PORT is not set to a port"))?;
+        .ok_or_else(|| io::Error::other("PORT is not set to a port number"))?;
     if let Sample::Api { data, .. } = &sample {
         fs::create_dir_all(data)?;
     }

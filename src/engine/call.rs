@@ -227,7 +227,7 @@ impl<'a> Caller<'a> {
                 seen.remove(name);
                 if !found.is_empty() && self.vault.knows(&wanted) {
                     problems.push(format!(
-                        "its `{name}` still holds an earlier value of the secret {}",
+                        "output `{name}` still contains an earlier value of the secret {}",
                         wanted.name
                     ));
                 }
@@ -239,7 +239,7 @@ impl<'a> Caller<'a> {
     pub async fn run(&self, act: Act, entry: &Entry) -> Result<Reply, Fault> {
         match (act, self.provider.editor()) {
             (Act::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
-            (_, None) => Err(Fault::Failed("only its agent changes it".to_owned())),
+            (_, None) => Err(Fault::Failed("only the agent can change this resource".to_owned())),
             (Act::Create { overwrite, before }, Some(editor)) => {
                 self.create(editor, entry, overwrite, before).await.map(Reply::Applied)
             }
@@ -283,7 +283,7 @@ impl<'a> Caller<'a> {
     /// Checks the preconditions on secrets before a create or an update.
     fn check(&self, applied: &Fields, new: &Entry) -> Result<(), String> {
         if new.owns.is_none() && self.vault.keys.is_missing() {
-            return Err(format!("what it prints could not be encrypted, as {}", keys::LACKING));
+            return Err(format!("cannot encrypt the command's output: {}", keys::LACKING));
         }
         self.vault.check_urls(&new.inputs, applied, |field| self.provider.syntax(field))
     }

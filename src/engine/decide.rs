@@ -149,7 +149,7 @@ pub fn moves(editor: &dyn Editor, state: &State, entry: &Entry, record: &Record)
 /// Returns the reason why a replacement may not delete this resource, if there is one.
 pub fn cannot_remake(record: &Record, old: &Entry) -> Option<String> {
     (!old.found.is_empty() && !record.adopts()).then(|| format!(
-        "it would have to be deleted and made anew, and trueup may not have made it; if it is yours, say `adopt = true`, or else run `trueup state forget {}`",
+        "the resource would have to be deleted and recreated, but trueup may not have created it; if it is yours, set `adopt = true`, otherwise run `trueup state forget {}`",
         old.address
     ))
 }

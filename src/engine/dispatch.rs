@@ -141,7 +141,7 @@ impl Dispatcher<'_> {
                 }
                 Ok(applied)
             }
-            _ => Err(Fault::Unknown(format!("{place} has answered something else"))),
+            _ => Err(Fault::Unknown(format!("{place} sent an unexpected reply"))),
         }
     }
 
@@ -162,7 +162,7 @@ impl Dispatcher<'_> {
                     return Observation::unknown(named(place, &reason));
                 }
                 Ok(_) => {
-                    return Observation::unknown(format!("{place} has answered something else"));
+                    return Observation::unknown(format!("{place} sent an unexpected reply"));
                 }
                 Err(fault) => return Observation::unknown(fault.cause()),
             };
@@ -180,7 +180,7 @@ impl Dispatcher<'_> {
         let Some((mut drift, outputs, mut problems)) = all else { return Observation::Absent };
         let lacking = places.iter().filter(|place| !present.contains(place));
         if entry.external {
-            problems.extend(lacking.map(|place| format!("it is not on {place}")));
+            problems.extend(lacking.map(|place| format!("not found on {place}")));
         } else if present.len() < places.len() {
             let [from, to] = [json!(places), json!(present)].map(Some);
             drift.push(Difference { field: ON.to_owned(), from, to });
@@ -206,7 +206,7 @@ impl Dispatcher<'_> {
                     return Ok((place, Before::Present));
                 }
                 Ok(Reply::Seen(Observation::Unknown { reason })) => reason,
-                Ok(_) => "it has answered something else".to_owned(),
+                Ok(_) => "unexpected reply".to_owned(),
                 Err(fault) => fault.cause(),
             };
             if is_decisive { Err(named(&place, &why)) } else { Ok((place, Before::Unknown)) }

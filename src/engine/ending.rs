@@ -120,7 +120,7 @@ impl Ending {
                 };
                 if let Some(other) = owner.filter(|owner| *owner != entry.address) {
                     refusal = done.owns.map(|thing| {
-                        format!("it has turned out to be {thing}, which belongs to {other}")
+                        format!("the resource turned out to be {thing}, which belongs to {other}")
                     });
                     if entry.status() == Some(StepStatus::Creating) {
                         return Ok(refusal);
@@ -169,12 +169,12 @@ pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
     let command = format!("trueup state resolve {}", entry.address);
     if editor.runs_once() {
         return Some(format!(
-            "its run was interrupted, and {why}; read `trueup logs {}`, then run `{command} --exists` if it is done, or `{command} --absent` to have the next apply run it",
+            "the run was interrupted, and {why}; read `trueup logs {}`, then run `{command} --exists` if it completed, or `{command} --absent` to have the next apply run it",
             entry.address
         ));
     }
     Some(format!(
-        "its {} {}, and {why}; look at the real thing, then run `{command} --exists{given}` or `{command} --absent`",
+        "the {} {}, and {why}; check the resource, then run `{command} --exists{given}` or `{command} --absent`",
         status.action().name(),
         if status == StepStatus::Creating && !entry.found.is_empty() {
             "failed"

@@ -199,10 +199,10 @@ impl Schedule<'_> {
             StepResult::LetGo => end(
                 step.action,
                 StepState::Done,
-                Some("the entry only; the real thing stays".to_owned()),
+                Some("no longer managed; resource left in place".to_owned()),
             ),
             StepResult::Found => {
-                let note = "found there already, so a delete leaves it in place";
+                let note = "already existed, so a delete leaves it in place";
                 end(step.action, StepState::Done, Some(note.to_owned()));
             }
             StepResult::TookOver(from) => {
@@ -215,7 +215,7 @@ impl Schedule<'_> {
                 end(
                     step.action,
                     StepState::Done,
-                    Some("the earlier step had done its work".to_owned()),
+                    Some("the earlier step had already completed".to_owned()),
                 );
             }
             StepResult::Skipped(cause) if step.is_shown() && !self.is_stopping() => {

@@ -8,7 +8,7 @@ use crate::model::Address;
 
 /// A path that ends where it starts.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("these depend on each other in a cycle: {}", self.path())]
+#[error("dependency cycle: {}", self.path())]
 pub struct Cycle(pub Vec<Address>);
 
 impl Cycle {

@@ -112,10 +112,10 @@ pub fn refusal(
 ) -> Option<String> {
     match failed {
         Some(FailedRun { owner, reason, .. }) if mandate != Mandate::Retry || failed != seen => {
-            Some(format!("{} ran it, and only a new apply runs it again: {reason}", owner.actor))
+            Some(format!("failed when {} ran it, and only a new apply runs it again: {reason}", owner.actor))
         }
         None if mandate == Mandate::Repair => {
-            Some("it has not run as it now stands; `trueup apply` runs it, and `trueup state resolve --exists` on it lets what waits go on without a run".to_owned())
+            Some("not run with these inputs; run `trueup apply`, or `trueup state resolve --exists` on it to unblock its dependents without running it".to_owned())
         }
         _ => None,
     }

@@ -35,9 +35,11 @@ pub async fn take_over(
     let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
     let their_site = Site { address: other, record: record.as_deref(), ..*site };
     let theirs = their_site.at_rest(|_| Ok(())).await.map_err(|result| match result {
-        StepResult::Failed(cause) => StepResult::Failed(format!("it belongs to {other}: {cause}")),
+        StepResult::Failed(cause) => {
+            StepResult::Failed(format!("the resource belongs to {other}: {cause}"))
+        }
         StepResult::Undecided(cause) => {
-            StepResult::Undecided(format!("it belongs to {other}: {cause}"))
+            StepResult::Undecided(format!("the resource belongs to {other}: {cause}"))
         }
         other => other,
     })?;

@@ -29,7 +29,7 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a field of the plan's JSON by itself")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a separate field in the plan's JSON")]
 pub struct Step {
     pub address: Address,
     pub action: Action,
@@ -277,7 +277,7 @@ impl<'a> Planner<'a> {
         }
         // The agent blocks delegated steps itself.
         if let Some(due) = self.held.get(address).filter(|_| !step.delegated && step.is_shown()) {
-            (step.held, step.problem) = (true, Some(format!("it waits for {due} to succeed")));
+            (step.held, step.problem) = (true, Some(format!("waiting for {due} to succeed")));
         }
         self.awaits.insert(address, BTreeSet::from([self.steps.len()]));
         self.steps.push(step);

@@ -127,7 +127,7 @@ pub fn predicted(
 
 fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, String> {
     let entry = settled(state, address)
-        .ok_or_else(|| format!("has no value, since {address} is not applied"))?;
+        .ok_or_else(|| format!("has no value, because {address} is not applied"))?;
     // Use the applied outputs, not the last read ones: a refresh must change nothing, even through
     // references.
     let outputs = &entry.outputs;
@@ -135,7 +135,7 @@ fn output(state: &State, address: &Address, path: &[String]) -> Result<Value, St
         return Ok(digest(if entry.external { outputs } else { &entry.inputs }));
     }
     fields::get(outputs, path).cloned().ok_or_else(|| match text::listed(outputs.keys()) {
-        none if none.is_empty() => format!("has no value; {address} gave no outputs"),
+        none if none.is_empty() => format!("has no value; {address} has no outputs"),
         names => format!("has no value; the outputs of {address} are {names}"),
     })
 }

@@ -91,7 +91,7 @@ impl<'a> Site<'a> {
                 Some(Ok(Err(StoreError::Unreachable { .. }))) => {}
                 Some(Ok(advanced)) => drop(advanced?),
                 Some(Err(_)) => {
-                    let cause = format!("{holder} still holds it after {}", Span(limit));
+                    let cause = format!("still claimed by {holder} after {}", Span(limit));
                     return Err(StepResult::Failed(cause));
                 }
                 None => return Err(StepResult::cancelled()),
@@ -121,12 +121,12 @@ impl<'a> Site<'a> {
         } else if let Left::Running(why) | Left::Unheard(why) = left {
             // A read would show only the step's progress, not its final outcome.
             Err(StepResult::Failed(format!(
-                "an earlier step was interrupted, and may not have ended: {why}"
+                "an earlier step was interrupted, and may still be running: {why}"
             )))
         } else {
             self.read_ending(&state, &entry).await.map_err(|why| {
                 StepResult::Failed(format!(
-                    "an earlier step was interrupted, and what it did cannot be read: {why}"
+                    "an earlier step was interrupted, and its result cannot be read: {why}"
                 ))
             })
         };
@@ -172,7 +172,7 @@ impl<'a> Site<'a> {
                 break;
             }
         }
-        Err(StepResult::Failed("its claim was lost before its result was recorded".to_owned()))
+        Err(StepResult::Failed("the step lost its claim before its result was recorded".to_owned()))
     }
 }
 
@@ -197,7 +197,7 @@ pub async fn settle(
             Some(StepResult::Failed(cause) | StepResult::Undecided(cause)) => {
                 (StepState::Failed, cause.clone())
             }
-            _ => (StepState::Done, "the snapshot has what the interrupted step did".to_owned()),
+            _ => (StepState::Done, "recorded the result of the interrupted step".to_owned()),
         };
         context.progress.finish(address, Action::Resume, outcome, Some(note));
         (address.clone(), result.unwrap_or(StepResult::Unneeded))

@@ -118,7 +118,7 @@ fn of_entries(entries: &[&Entry], found: &mut Vec<Flaw>) -> Edges {
             generations.len() < own.len()
                 || things.len() < settled().filter(|copy| copy.owns.is_some()).count(),
             FlawKind::DuplicateAddress,
-            "duplicate address: two resources have it, and neither is an old copy of the other",
+            "duplicate address: two resources share it, and neither is an old copy of the other",
         );
         let root = address.root();
         note(
@@ -131,7 +131,7 @@ fn of_entries(entries: &[&Entry], found: &mut Vec<Flaw>) -> Edges {
             own.len() - settled().count() > 1
                 || own.iter().filter(is_new).any(|new| generations.last() != Some(&new.generation)),
             FlawKind::BadStep,
-            "bad step: two are in flight at once, or one on a copy that is not the newest",
+            "bad step: two steps are in flight at once, or one is on a copy that is not the newest",
         );
     }
     let needs = |own: &[&Entry]| own.iter().flat_map(|copy| copy.dependencies.clone()).collect();
@@ -162,7 +162,7 @@ pub fn index_flaws(records: &[&Record], entries: &[&Entry], stored: &[Item]) -> 
     for item in stored {
         let value = item.decode().ok().map(|stored| stored.value);
         if value.is_none() || wanted.remove(&item.key) != value {
-            wrong.push(format!("bad index: {} stands for nothing", item.key));
+            wrong.push(format!("bad index: {} matches no record or entry", item.key));
         }
     }
     let missing = wanted.into_keys().map(|key| format!("bad index: {key} is missing"));

@@ -23,8 +23,8 @@ pub fn json_schema(kinds: &Kinds) -> Value {
         })
     };
     let mut sections = json!({
-        "name": { "description": "The stack's name; by default, its folder's.", "type": "string" },
-        STORE: { "description": "Where the state is, as etcd://HOST:PORT.", "type": "string" },
+        "name": { "description": "The stack's name. Defaults to the folder's name.", "type": "string" },
+        STORE: { "description": "Where the state is stored, such as etcd://HOST:PORT.", "type": "string" },
         VARS: named("Variables, for ${{ var.NAME }}.".to_owned(), scalar()),
     });
     for kind in kinds.all().filter(|kind| kind.name() != var::KIND) {
@@ -33,7 +33,8 @@ pub fn json_schema(kinds: &Kinds) -> Value {
             record["properties"][SOURCE] =
                 json!({ "description": "A file that holds the content.", "type": "string" });
         }
-        sections[kind.name()] = named(format!("Records, each as [{}.NAME].", kind.name()), record);
+        sections[kind.name()] =
+            named(format!("Records, each declared as [{}.NAME].", kind.name()), record);
     }
     json!({
         "$schema": "http://json-schema.org/draft-07/schema#", "title": "trueup.toml",

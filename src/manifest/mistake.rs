@@ -49,7 +49,7 @@ impl fmt::Display for Mistakes {
         self.0.iter().take(MOST_SHOWN).try_for_each(|mistake| write!(f, "\n{mistake}"))?;
         match self.0.len().saturating_sub(MOST_SHOWN) {
             0 => Ok(()),
-            more => write!(f, "\nand {more} more, which --json lists"),
+            more => write!(f, "\nand {more} more; use --json to list them all"),
         }
     }
 }

@@ -55,7 +55,7 @@ pub fn record(
             }
         }
         _ => {
-            let message = format!("it has to hold the table [{address}], and no other");
+            let message = format!("the text must contain the table [{address}] and no other");
             reader.mistakes.push(Mistake::of_whole(message));
         }
     }
@@ -69,7 +69,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     let sections = document.get_ref().values().filter_map(|section| section.get_ref().as_table());
     let count: usize = sections.map(DeTable::len).sum();
     if count > MOST_RECORDS {
-        let message = format!("it declares {count} records, and the limit is {MOST_RECORDS}");
+        let message = format!("declares {count} records, and the limit is {MOST_RECORDS}");
         return Err(Mistakes(vec![Mistake::of_whole(message)]));
     }
 
@@ -84,11 +84,13 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
             }
             ("name", ..) => reader.note(at, key, "must be text, and not empty"),
             (STORE, _, DeValue::String(_)) => {}
-            (STORE, ..) => reader.note(at, key, "must be text, as \"etcd://127.0.0.1:2379\""),
+            (STORE, ..) => reader.note(at, key, "must be text, such as \"etcd://127.0.0.1:2379\""),
             (VARS, _, DeValue::Table(section)) => {
                 manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
             }
-            (VARS, ..) => reader.note(at, key, "must be a table, as [vars] with release = \"v1\""),
+            (VARS, ..) => {
+                reader.note(at, key, "must be a table, such as [vars] with release = \"v1\"")
+            }
             (_, Some(kind), DeValue::Table(section)) => {
                 for (name, table) in section {
                     if let Some((address, checked)) = reader.record(kind, name, table) {
@@ -102,7 +104,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 }
             }
             (_, Some(_), _) => {
-                reader.note(at, key, &format!("must hold named tables, as in [{key}.NAME]"));
+                reader.note(at, key, &format!("must contain named tables, such as [{key}.NAME]"));
             }
             (_, None, _) => {
                 let mut valid = [&kinds.names()[..], &["name", STORE, VARS]].concat();
@@ -131,7 +133,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
         }
     }
     if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
-        let message = "it declares nothing; to remove everything, use `trueup destroy`".to_owned();
+        let message = "declares nothing; to remove everything, use `trueup destroy`".to_owned();
         reader.mistakes.push(Mistake::of_whole(message));
     }
     reader.mistakes.sort();

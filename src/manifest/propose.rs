@@ -113,7 +113,7 @@ impl Manifest {
             line: None,
             subject: Some(problem.subject(&address)),
             message: format!(
-                "{} (counting what is stored and not part of this apply; see `trueup get {address}`)",
+                "{} (including stored values that this apply does not change; see `trueup get {address}`)",
                 problem.message
             ),
         };

@@ -54,7 +54,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
             continue;
         }
         if let Some(host) = host.filter(|_| kind.needs_on() && !checked.spec.contains_key(ON)) {
-            let why = format!("is required once there are hosts, as in on = [\"{host}\"]");
+            let why = format!("is required when the stack has hosts, such as on = [\"{host}\"]");
             report(Problem::at(ON, why));
         }
         let mut reported = BTreeSet::new();
@@ -100,7 +100,7 @@ fn too_many_automatic_ports(specs: &BTreeMap<Address, Checked>) -> Option<(Addre
             });
         let (total, most) = (shares.max()?, port::AUTOMATIC.len());
         let why = || {
-            format!("brings the automatic ports of one machine to {total}, and there are {most}")
+            format!("needs {total} automatic ports on one machine in total, but only {most} are available")
         };
         (total > most).then(|| (address.clone(), Problem::at(service::COUNT, why())))
     })

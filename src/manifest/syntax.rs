@@ -62,9 +62,9 @@ fn excess(text: &str) -> Option<SyntaxError> {
         let message = if items > MOST_ITEMS {
             "this value has more than 1 million items, which is the limit"
         } else if tables > MOST_TABLES {
-            "by here it has more than 1 million tables and fractions, which is the limit"
+            "the file exceeds the limit of 1 million tables and decimal numbers at this line"
         } else if count > MOST_TOKENS {
-            "by here it has more than 20 million words, signs and spaces, which is the limit"
+            "the file exceeds the limit of 20 million tokens at this line"
         } else {
             return None;
         };

@@ -79,7 +79,7 @@ fn a_cycle_is_reported_as_its_path() {
     };
     assert_eq!(
         mistakes(&[file("a", "b"), file("b", "c"), file("c", "a")].concat()),
-        "trueup.toml:3: file.a.content: these depend on each other in a cycle: file.a -> file.b -> file.c -> file.a"
+        "trueup.toml:3: file.a.content: dependency cycle: file.a -> file.b -> file.c -> file.a"
     );
 }
 

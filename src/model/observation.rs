@@ -55,7 +55,7 @@ impl Observation {
     /// Returns the message for the operator, if there is anything to report.
     pub fn finding(&self) -> Option<String> {
         match self {
-            Self::Absent => Some("drifted: it is gone".to_owned()),
+            Self::Absent => Some("drifted: missing".to_owned()),
             Self::Unknown { reason } => Some(reason.clone()),
             Self::Present { drift, .. } if !drift.is_empty() => {
                 Some(format!("drifted: {}", text::listed(drift.iter().map(|d| &d.field))))

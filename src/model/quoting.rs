@@ -92,7 +92,7 @@ impl Composer {
                     && self.url.ends_with('/')
                     && !self.url.contains('?')
                 {
-                    return Err("is empty, `.` or `..`, which would make the URL another one");
+                    return Err("is empty, `.` or `..`, which would change the URL's path");
                 }
                 let reserved = if self.is_in_host() { RESERVED_IN_HOST } else { RESERVED };
                 self.literal(&utf8_percent_encode(value, reserved).to_string());
@@ -201,7 +201,7 @@ impl Shell {
         let inner = value.replace('\'', r"'\''");
         match within {
             _ if is_unsure => {
-                Err("cannot be quoted at this place in a shell command; pass it in `env`")
+                Err("cannot be quoted at this position in a shell command; pass it in `env`")
             }
             Some(Within::Single) => Ok(inner),
             Some(Within::Double) => Ok(format!("\"'{inner}'\"")),

@@ -61,7 +61,7 @@ fn pieces(mut text: &str) -> Result<Vec<Piece<'_>>, String> {
         }
         let (inner, rest) = after
             .split_once("}}")
-            .ok_or("`${{` is never closed with `}}`; write `$${{` for the characters themselves")?;
+            .ok_or("`${{` is never closed with `}}`; write `$${{` for a literal `${{`")?;
         let (inner, filter) =
             match inner.split_once('|').map(|(inner, filter)| (inner, filter.trim())) {
                 None => (inner, None),

@@ -42,7 +42,7 @@ async fn agreed<'a>(
     let is_asked = run.asks() && reviewed.is_none();
     if !removed.is_empty() && !is_asked && !run.prunes() {
         return Err(Error::Invalid(format!(
-            "the manifest no longer has {}; to delete without being asked, add --prune",
+            "the manifest no longer has {}; to delete without a prompt, add --prune",
             text::listed(removed)
         )));
     }

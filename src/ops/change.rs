@@ -64,7 +64,7 @@ async fn change_at(
         }
         (Edit::Restart(Some(index)), _) => address.with_part(index).to_string(),
         (Edit::Restore(revision, _), _) => {
-            format!("{address} as at revision {revision}: {changed}")
+            format!("{address} to revision {revision}: {changed}")
         }
         (_, Verb::Set) if address.kind() == var::KIND && changed == var::VALUE => {
             format!("{address} = {}", text::shorten(var::value(&after.spec), 60))
@@ -178,7 +178,7 @@ async fn commit(
         }
         records::make_way_after(attempt, began.elapsed()).await;
     }
-    Err(Error::Conflict(format!("others keep changing {address}")))
+    Err(Error::Conflict(format!("{address} keeps being changed by others")))
 }
 
 /// Stages the edited record. Also returns the state to write it against, if that needs more than

@@ -100,7 +100,7 @@ impl Condition {
         {
             (0, _) => self,
             (down, all) => {
-                Self::Degraded(format!("{down} of {all} not healthy, or only just restarted"))
+                Self::Degraded(format!("{down} of {all} unhealthy or recently restarted"))
             }
         }
     }
@@ -122,7 +122,7 @@ impl Condition {
             match HostState::of(state, &place) {
                 HostState::Unknown => {
                     return Self::Unknown(format!(
-                        "it is silent; does `trueup agent --host {}` run there?",
+                        "the host is unreachable; is `trueup agent --host {}` running there?",
                         address.name()
                     ));
                 }
@@ -141,7 +141,7 @@ impl Condition {
         };
         match seen {
             Some(Observation::Unknown { reason }) => Self::Unknown(reason.clone()),
-            Some(Observation::Absent) => Self::Drifted("it is gone".to_owned()),
+            Some(Observation::Absent) => Self::Drifted("the resource is missing".to_owned()),
             Some(seen) if !seen.drift().is_empty() => {
                 Self::Drifted(format!("{} changed", listed(seen.drift().iter().map(|d| &d.field))))
             }
@@ -235,14 +235,14 @@ impl Condition {
             | Self::Degraded(why)
             | Self::Undecided(why)
             | Self::Failed(why) => Some(why),
-            Self::NoTargets => Some("it names no balancer"),
-            Self::Undeleted => {
-                Some("its delete has not succeeded; reconcile tries again, and apply takes it back")
-            }
-            Self::Pending => Some("not applied as it stands; reconcile carries it out"),
-            Self::Due => Some("it has not run as it now stands; apply runs it"),
+            Self::NoTargets => Some("the route lists no balancer"),
+            Self::Undeleted => Some(
+                "the delete has not succeeded; reconcile retries it, and apply restores the record",
+            ),
+            Self::Pending => Some("has unapplied changes; reconcile applies them"),
+            Self::Due => Some("not run with these inputs; run `trueup apply`"),
             Self::Interrupted => {
-                Some("a step on it was cut off; reconcile finds out what it did, and finishes it")
+                Some("a step was interrupted; reconcile checks its outcome and finishes it")
             }
             _ => None,
         }

@@ -20,7 +20,7 @@ pub struct Draft {
 
 /// A draft that could not be written, and the record that it conflicts with.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("conflict: {} has changed {} meanwhile; nothing was changed", theirs.changed_by, theirs.address)]
+#[error("conflict: {} changed {} in the meantime; nothing was changed", theirs.changed_by, theirs.address)]
 pub struct Collision {
     pub draft: Draft,
     pub theirs: Record,

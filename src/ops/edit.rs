@@ -48,11 +48,11 @@ impl FromStr for Count {
     fn from_str(text: &str) -> Result<Self, String> {
         let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
         if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Err("a count is a whole number: N, +N or -N".to_owned());
+            return Err("a count must be a whole number: N, +N or -N".to_owned());
         }
         let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MOST_INSTANCES);
         let size = size.ok_or_else(|| {
-            format!("a service has at most {} instances", service::MOST_INSTANCES)
+            format!("a service can have at most {} instances", service::MOST_INSTANCES)
         })?;
         Ok(match text.as_bytes()[0] {
             b'+' => Self::By(size.into()),
@@ -77,7 +77,7 @@ impl Assignment {
     pub fn unset(field: &str) -> Result<Self, String> {
         let path: Vec<_> = field.split('.').map(str::to_owned).collect();
         if path.len() > 32 || path.iter().any(String::is_empty) {
-            return Err(format!("`{field}` is not the name of a field"));
+            return Err(format!("`{field}` is not a valid field name"));
         }
         Ok(Self { path, value: None })
     }
@@ -88,7 +88,7 @@ impl FromStr for Assignment {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (field, value) =
-            text.split_once('=').ok_or("write FIELD=VALUE, as in env.MODE=prod")?;
+            text.split_once('=').ok_or("write FIELD=VALUE, such as env.MODE=prod")?;
         Ok(Self { value: Some(value.to_owned()), ..Self::unset(field)? })
     }
 }
@@ -135,7 +135,7 @@ impl Edit {
             && balancer::is_builtin(&spec);
         if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host && !is_for_balancer {
             return Err(Error::Invalid(format!(
-                "{} is for services, and {address} is none",
+                "{} is for services, and {address} is not a service",
                 self.verb().name()
             )));
         }
@@ -156,7 +156,7 @@ impl Edit {
             Self::Restart(_) if service::desired(&record.spec) == 0 => {
                 let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
                 return Err(Error::Invalid(format!(
-                    "{address} has no instance to restart; `trueup {verb}` brings it back"
+                    "{address} has no instance to restart; use `trueup {verb}` instead"
                 )));
             }
             &Self::Restart(Some(index)) if index >= service::count(&record.spec) => {
@@ -168,14 +168,14 @@ impl Edit {
             }
             Self::Restart(_) if record.spec.contains_key("attach") => {
                 return Err(Error::Invalid(format!(
-                    "{address} is attached, so trueup owns only its count; restart it in its cluster"
+                    "{address} is attached, so trueup manages only its count; restart it in its cluster"
                 )));
             }
             &Self::Restart(Some(index))
                 if placement::of_index(&record.places(), index).is_some_and(Place::is_cluster) =>
             {
                 return Err(Error::Invalid(format!(
-                    "{} is in a cluster, which replaces all of its instances or none; restart {address}",
+                    "{} is in a cluster, which cannot restart a single instance; restart {address}",
                     address.with_part(index)
                 )));
             }

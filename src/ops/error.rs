@@ -39,6 +39,6 @@ impl Error {
     /// Wraps an error that happened after records were written, when "nothing was changed" would be
     /// false.
     pub(super) fn after_commit(error: impl std::fmt::Display) -> Self {
-        Self::Failed(format!("the change is stored, but could not be carried out: {error}"))
+        Self::Failed(format!("the change was stored, but could not be applied: {error}"))
     }
 }

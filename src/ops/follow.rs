@@ -169,10 +169,13 @@ impl<'a> Follower<'a> {
         });
         match ended {
             Some(Ok(verdict)) => verdict,
-            Some(Err(_)) => {
-                Err(format!("not settled within {}; the agent carries on", Span(limit)))
-            }
-            None => Ok(Some(format!("no longer waiting for {address}; the agent carries on"))),
+            Some(Err(_)) => Err(format!(
+                "not finished within {}; the agent is still working on it",
+                Span(limit)
+            )),
+            None => Ok(Some(format!(
+                "no longer waiting for {address}; the agent is still working on it"
+            ))),
         }
     }
 
@@ -243,7 +246,7 @@ impl<'a> Follower<'a> {
         let now = view.state.records.get(&ours.address);
         let now = now.filter(|now| (&now.hash, &now.vars) != (&ours.hash, &ours.vars))?;
         Some(format!(
-            "{} was changed again meanwhile, by {}, and runs as that change has it; see `trueup history {0}`",
+            "{} was changed again during this operation by {}, and now runs with that change; see `trueup history {0}`",
             ours.address, now.changed_by
         ))
     }
@@ -278,7 +281,9 @@ impl View {
         // A host is unreachable, and the other hosts have finished what they can.
         if let Some(silence) = joint.silence(state).filter(|_| report.phase != Phase::Working) {
             let others = report.message.as_ref().map(|it| format!("; {it}")).unwrap_or_default();
-            return Some(Err(format!("{silence}, and catches up when its agent is back{others}")));
+            return Some(Err(format!(
+                "{silence}; it will catch up when its agent is back{others}"
+            )));
         }
         match report.phase {
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),

@@ -102,7 +102,7 @@ impl Event {
                 Some("not run again")
             }
             What::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
-                Some("the same spec")
+                Some("spec unchanged")
             }
             What::Changed | What::Steps => None,
         };
@@ -219,7 +219,7 @@ fn refuse_if_of_a_variable(changes: &[Judged]) -> Result<()> {
     let is_var = |edit: &&Difference| fields::is_under(&edit.field, var::KIND);
     match last.and_then(|last| Some((last, last.edits.iter().find(is_var)?))) {
         Some((Change { address, author, .. }, edit)) => Err(Error::Invalid(format!(
-            "{address} last changed with {}, which is no part of its spec; run `trueup rollback --operation {}`, or give --to a revision from `trueup history`",
+            "the last change to {address} came from {}, which is not part of its spec; run `trueup rollback --operation {}`, or pass --to with a revision from `trueup history`",
             edit.field,
             author.operation.short()
         ))),
@@ -239,7 +239,7 @@ fn last_good(
     let Some(good) = memory.good_spec.filter(|_| is_unfinished) else { return Ok(None) };
     if good == now.hash && memory.halted.is_some() {
         return Err(Error::Invalid(format!(
-            "{} has its last good spec, so its rollout failed on a secret, a file or the program itself; put that back and apply, or give --to a revision from `trueup history`",
+            "{} already has its last good spec, so its rollout failed because of a secret, a file or the program itself; restore that and apply, or pass --to with a revision from `trueup history`",
             now.address
         )));
     }

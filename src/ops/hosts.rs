@@ -55,8 +55,8 @@ pub async fn converge(
         let down = text::listed(down.map(|record| &record.address));
         let serving = text::listed(of_kind(referrers, balancer::KIND));
         let warnings = [
-            (!down.is_empty()).then(|| format!("no instance is left of {down}")),
-            (!serving.is_empty()).then(|| format!("{serving} goes on serving there")),
+            (!down.is_empty()).then(|| format!("no instances are left of {down}")),
+            (!serving.is_empty()).then(|| format!("{serving} is still serving on this host")),
         ];
         summary.warnings.extend(warnings.into_iter().flatten());
     }

@@ -48,7 +48,7 @@ pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
     refuse_if_there(folder)?;
     let inside = Some(folder.root().join(file)).filter(|path| path.exists());
     let Some(found) = inside.or_else(|| file.canonicalize().ok()) else {
-        let takes = "a Procfile, a process-compose.yaml, `nomad`, the URL of one, or `kubernetes`";
+        let takes = "a Procfile, a process-compose.yaml, `nomad`, a Nomad URL, or `kubernetes`";
         return Err(Error::Invalid(format!(
             "there is no {}; --from takes {takes}",
             file.display()
@@ -72,7 +72,9 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     let survey = async { cluster::connect(folder, &spec, &Vault::default()).await?.survey().await };
     let running = within(cluster::TIMEOUT, survey).await.flatten().map_err(Error::Failed)?;
     if running.is_empty() {
-        return Err(Error::Failed("nothing runs there; is it the right --namespace?".to_owned()));
+        return Err(Error::Failed(
+            "nothing is running in that namespace; check --namespace".to_owned(),
+        ));
     }
     // Leave out credentials, because each operator has their own.
     spec.retain(|field, value| {
@@ -81,7 +83,7 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     let (mut taken, mut records) = (BTreeSet::new(), Vec::new());
     let place = Address::new(cluster::KIND, &fields::show(&spec["kind"])).map_err(invalid)?;
     let mut text =
-        "# trueup owns only the count of what it is attached to, and never deletes it.\n\n"
+        "# For an attached service, trueup manages only the count and never deletes the workload.\n\n"
             .to_owned();
     text += &table::write(&place, &spec);
     for Running { name, group, count, has_port } in running {

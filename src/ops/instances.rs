@@ -78,7 +78,7 @@ impl InstanceView {
                     state,
                     pid: None,
                     handle: None,
-                    reason: Some("it is not running".to_owned()),
+                    reason: Some("not running".to_owned()),
                     ..self
                 }
             }

@@ -35,7 +35,7 @@ pub fn check<'a>(
         if !unset.is_empty() {
             let names = text::listed(unset.iter().map(|name| format!("${{{name}}}")));
             warnings.push(format!(
-                "{address}: its env_file uses {names}, which nothing sets before it, and so is empty"
+                "{address}: its env_file uses {names}, which is not set at that point and expands to nothing"
             ));
         }
     }
@@ -58,7 +58,7 @@ pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     }
     let warning = |(address, (then, now)): (Address, (PathBuf, PathBuf))| {
         format!(
-            "{address} was started from {}, and its link now leads to {}; unless this rolls it, `trueup restart {}` does",
+            "{address} was started from {}, but its link now points to {}; if this change does not restart it, run `trueup restart {}`",
             then.display(),
             now.display(),
             address.name()

@@ -48,9 +48,10 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
         (more > 0).then(|| (Tone::Faint, format!("  and {} more", text::counted(more, "line")))),
     );
     let is_cut = [from, to].iter().any(|side| side.ends_with('…'));
-    lines.extend(
-        is_cut.then(|| (Tone::Warning, "  only this much is kept; more may differ".to_owned())),
-    );
+    lines
+        .extend(is_cut.then(|| {
+            (Tone::Warning, "  the stored text is truncated; more may differ".to_owned())
+        }));
     lines
 }
 

@@ -23,7 +23,7 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
     match matching[..] {
         [only] => Ok(only.clone()),
         [] if known.is_empty() => Err(Error::Missing(format!(
-            "there is no `{name}`: nothing is applied here; `trueup apply` applies the manifest"
+            "there is no `{name}`: nothing is applied here; run `trueup apply` to apply the manifest"
         ))),
         [] => {
             let spelled = known
@@ -35,7 +35,7 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
             )))
         }
         _ => Err(Error::Invalid(format!(
-            "`{name}` could be {}; give the whole address",
+            "`{name}` could be {}; give the full address",
             text::listed(matching)
         ))),
     }
@@ -45,7 +45,8 @@ pub fn pick(name: &str, known: &BTreeSet<Address>) -> Result<Address> {
 pub fn split_index(name: &str) -> Result<(&str, Option<u32>)> {
     let Some((record, rest)) = name.split_once('[') else { return Ok((name, None)) };
     let index = rest.strip_suffix(']').and_then(|digits| digits.parse().ok());
-    let wrong = || Error::Invalid(format!("`{name}` is no instance; write one as {record}[0]"));
+    let wrong =
+        || Error::Invalid(format!("`{name}` is not a valid instance; write it like {record}[0]"));
     Ok((record, Some(index.ok_or_else(wrong)?)))
 }
 

@@ -41,7 +41,10 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;
     let program = task::program(&stack.folder, &inputs).map_err(failed)?;
     if !stack.folder.root().join(&program.dir).is_dir() {
-        return Err(failed(format!("its folder {} is not there", program.dir.display())));
+        return Err(failed(format!(
+            "its working directory {} does not exist",
+            program.dir.display()
+        )));
     }
     let mut command = program.beside(stack.folder.root(), first).map_err(failed)?;
     command.args(rest);
@@ -58,7 +61,7 @@ async fn inputs(stack: &Stack, address: &Address) -> Result<Result<Fields, Strin
     if !record.places().iter().any(|place| stack.here.serves(place)) {
         let places = text::listed(record.places());
         return Ok(Err(format!(
-            "it is on {places}, and `run` works only on a host, in the folder of its agent"
+            "runs on {places}, and `run` works only on a host, from its agent's folder"
         )));
     }
     if let Some(serving) = resolve::settled(&state, address).filter(|entry| entry.group) {

@@ -73,7 +73,7 @@ pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
         if size > most {
             let [size, most] = [size, most].map(|bytes| text::size(bytes as u64));
             return Err(Error::Invalid(format!(
-                "{} is too large for this store: with its manifest form it takes {size}, and a record may take {most}; nothing was changed",
+                "{} is too large for this store: with its manifest form it takes {size}, and the limit is {most}; nothing was changed",
                 record.address
             )));
         }
@@ -139,14 +139,14 @@ impl Batch {
                 Err(error) if done == 0 => return Err(error.into()),
                 Err(StoreError::Unconfirmed(why)) => {
                     let which =
-                        format!("{why}; it was commit {} of this change's {count}", done + 1);
+                        format!("{why}; this was commit {} of {count} for this change", done + 1);
                     return Err(StoreError::Unconfirmed(which).into());
                 }
-                Ok(None) => "someone else has changed a record of the next".to_owned(),
+                Ok(None) => "someone else changed a record in the next commit".to_owned(),
                 Err(error) => error.to_string(),
             };
             return Err(Error::Failed(format!(
-                "this change takes {count} commits, of which {done} are stored: {why}. What is stored is valid; run the command again for the rest"
+                "this change takes {count} commits, of which {done} are stored: {why}. The stored state is valid; run the command again to store the rest"
             )));
         }
         Ok(Some(landed))

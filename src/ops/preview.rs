@@ -158,37 +158,37 @@ pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<St
 fn remarks(step: &Step) -> Vec<String> {
     let why = match (step.cause, &step.rename) {
         _ if step.old_copy && step.found => {
-            "its old entry only; that thing was found, and stays".to_owned()
+            "its old entry only; that resource was adopted and is kept".to_owned()
         }
         _ if step.old_copy => "its old copy".to_owned(),
-        (Cause::RolledBack, _) => "it is not run again".to_owned(),
+        (Cause::RolledBack, _) => "not run again".to_owned(),
         _ if step.action == Action::Record => "the record only".to_owned(),
         (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
         (Cause::Edit, _) => String::new(),
-        (Cause::LetGo, _) if step.found => "the entry only; it was found, and stays".to_owned(),
-        (Cause::LetGo, _) => "the entry only; it is external".to_owned(),
-        (Cause::Drift, _) if step.action == Action::Create => "it is gone".to_owned(),
-        (Cause::Drift, _) => "drift".to_owned(),
-        (Cause::Retry, _) => "it failed before".to_owned(),
-        (Cause::InFlight, _) => "a step on it is in flight, or was interrupted".to_owned(),
-        (Cause::Undecided, _) => {
-            "a step on it was interrupted, and needs `trueup state resolve`".to_owned()
+        (Cause::LetGo, _) if step.found => {
+            "the entry only; the resource was adopted and is kept".to_owned()
         }
+        (Cause::LetGo, _) => "the entry only; the resource is external".to_owned(),
+        (Cause::Drift, _) if step.action == Action::Create => "the resource is missing".to_owned(),
+        (Cause::Drift, _) => "drift".to_owned(),
+        (Cause::Retry, _) => "retry after a failure".to_owned(),
+        (Cause::InFlight, _) => "a step is running or was interrupted".to_owned(),
+        (Cause::Undecided, _) => "a step was interrupted; run `trueup state resolve`".to_owned(),
     };
     let order = (step.action == Action::Replace).then(|| {
         let first = match (step.delete_first, step.loses_data) {
-            (true, true) => "the old one is deleted first, with whatever it holds",
+            (true, true) => "the old one is deleted first, with all its data",
             (true, false) => "the old one is deleted first",
-            (false, _) => "the new one is made first",
+            (false, _) => "the new one is created first",
         };
         first.to_owned()
     });
     let moves = (step.loses_data && !step.delete_first)
-        .then(|| "what trueup has made there is deleted, and made anew".to_owned());
+        .then(|| "what trueup created there is deleted and recreated".to_owned());
     let is_unsure =
         !step.certain && matches!(step.action, Action::Run | Action::Update | Action::Replace);
-    let unsure = is_unsure.then(|| "if its inputs turn out to change".to_owned());
+    let unsure = is_unsure.then(|| "if its inputs change".to_owned());
     let edited = |field| step.edits.iter().find(|edit| edit.field == field);
     let left = edited(ON)
         .filter(|_| step.address.kind() == file::KIND || step.delete_first)
@@ -198,14 +198,14 @@ fn remarks(step: &Step) -> Vec<String> {
             };
             let left = hosts(&on.from).into_iter().filter(|host| !hosts(&on.to).contains(host));
             let left = text::listed(left.map(|host| fields::show(&host)));
-            (!left.is_empty()).then(|| format!("it is deleted on {left}"))
+            (!left.is_empty()).then(|| format!("deleted on {left}"))
         });
     let stops = edited("state").is_some_and(|it| it.to == Some("stopped".into()))
         || edited("instances").is_some_and(|it| it.to == Some(0.into()));
     let stops =
         (stops && step.action == Action::Update).then(|| "its instances are stopped".to_owned());
     let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
-    let problem = step.problem.iter().map(|problem| format!("it will fail: {problem}"));
+    let problem = step.problem.iter().map(|problem| format!("will fail: {problem}"));
     [why]
         .into_iter()
         .chain(unsure)

@@ -41,7 +41,7 @@ impl std::str::FromStr for Setting {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in release=v2")?;
+        let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as release=v2")?;
         Ok(Self { name: name.to_owned(), value: value.to_owned() })
     }
 }
@@ -118,7 +118,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         && staged.changes.values().any(Option::is_none)
     {
         return Err(Error::Invalid(format!(
-            "{} holds the stack `{old}`, and this manifest, of `{new}`, would delete records of it; if it is to be renamed, apply that by itself first",
+            "{} holds the stack `{old}`, and this manifest, for `{new}`, would delete some of its records; to rename the stack, apply the new name by itself first",
             stack.location
         )));
     }
@@ -141,7 +141,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
             .values()
             .any(|it| !it.secrets.is_empty() || it.extra.contains_key(service::ENV_FILE_DIGEST))
     {
-        warnings.push(format!("every secret and env_file counts as changed, since {LACKING}"));
+        warnings.push(format!("every secret and env_file counts as changed, because {LACKING}"));
     }
     let steps = Preview::with_changes(&plan, (&before, &state), &staged.changes);
     let in_scope = scope.iter().filter_map(|address| state.records.get(address));
@@ -195,7 +195,7 @@ fn given_vars(manifest: &Manifest, given: &[Setting]) -> Result<BTreeMap<Address
             (_, Some(other)) if other != *value => "is given two values".to_owned(),
             // An empty value nearly always comes from an unset shell variable.
             _ if value.is_empty() && !var::value(&own.spec).is_empty() => {
-                format!("is empty; if that is meant, run `trueup set {address} {}=`", var::VALUE)
+                format!("is empty; if that is intended, run `trueup set {address} {}=`", var::VALUE)
             }
             _ => continue,
         };
@@ -213,7 +213,7 @@ fn refuse_if_split(staged: &Staged, scope: &BTreeSet<Address>) -> Result<()> {
     }
     let vars = staged.changes.keys().filter(|address| address.kind() == var::KIND);
     Err(Error::Invalid(format!(
-        "this would change {}, and with that {}; name those too, or apply everything",
+        "this would change {}, and therefore {}; name those too, or apply everything",
         text::listed(vars),
         text::listed(outside)
     )))

@@ -48,7 +48,7 @@ pub async fn fail_if_overtaken<'a>(
             let (by, field) = (&now.changed_by, later.field);
             summary.fail(
                 &ours.address,
-                format!("{by} has changed its {field} again meanwhile, and that holds"),
+                format!("{by} changed {field} during this operation; their value was kept"),
             );
             summary.is_overtaken = true;
         }
@@ -102,7 +102,7 @@ async fn restore_twins(
         return Ok(());
     }
     summary.warnings.push(format!(
-        "a delete also removed the real thing of {}, which is made again",
+        "a delete also removed the resource of {}, which is being recreated",
         text::listed(&gone)
     ));
     let scope = engine::graph::with_dependents(gone, state.needs());

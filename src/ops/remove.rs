@@ -62,7 +62,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             let preview = Preview::with_changes(&plan, (&before, &state), &changes);
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
             let news = latest
-                .map(|it| format!("{} has changed {} meanwhile. ", it.changed_by, it.address));
+                .map(|it| format!("{} changed {} in the meantime. ", it.changed_by, it.address));
             let prompt = format!("{}Delete {subject}?", news.unwrap_or_default());
             run.confirm(Question { prompt, preview }).await?;
             confirmed = Some(hashes);
@@ -74,7 +74,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         }
         records::make_way(attempt).await;
     }
-    Err(Error::Conflict("others keep changing these records".to_owned()))
+    Err(Error::Conflict("these records keep being changed by others".to_owned()))
 }
 
 /// Returns the named addresses, plus any dependants that an earlier removal left behind.

@@ -35,7 +35,7 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
             leaving.iter().find(|old| is_made_alike(old, heir)).map(|old| &old.value)
         {
             return Err(Error::Invalid(format!(
-                "{} uses the thing that {old} has made, and the delete of {old} would destroy its data; run `trueup state forget {old}` to leave it in place",
+                "{} uses the resource that {old} created, and deleting {old} would destroy its data; run `trueup state forget {old}` to leave it in place",
                 heir.address
             )));
         }
@@ -67,7 +67,7 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
         };
         if let Some(Entry { address: old, .. }) = old.map(|old| &old.value) {
             return Err(Error::Invalid(format!(
-                "{} may be {old} under a new name, and the delete of {old} would then destroy its data. To rename it, apply the new name with no other change first. If they are two things, run `trueup delete {old}` first",
+                "{} may be {old} under a new name, and deleting {old} would then destroy its data. To rename it, first apply the new name with no other change. If they are separate resources, run `trueup delete {old}` first",
                 new.address
             )));
         }

@@ -112,7 +112,7 @@ fn reasons(edit: &Difference, record: &Record, vars: &[Difference]) -> Vec<Strin
     let secrets = seal::rotated(edit).into_iter().map(|name| format!("secret {name}"));
     let mut sources: Vec<_> = vars.chain(secrets).collect();
     match field.split_once('.').unwrap_or((field, "")) {
-        (service::RESTARTS, _) => return vec!["a restart was asked for".to_owned()],
+        (service::RESTARTS, _) => return vec!["a restart was requested".to_owned()],
         (service::ENV_FILE_DIGEST, _) => sources.push("its env_file".to_owned()),
         ("restart_on", watched) if edit.from.is_some() && edit.to.is_some() => {
             sources.push(format!("{watched} in restart_on"));

@@ -17,8 +17,8 @@ use crate::{
 /// A prompt, as the text before and after the addresses.
 type Wording = (&'static str, &'static str);
 
-pub const REMAKE: Wording = ("Delete", ", and make it anew?");
-pub const OVERWRITE: Wording = ("Overwrite the changes made by hand to", "?");
+pub const REMAKE: Wording = ("Delete", " and recreate it?");
+pub const OVERWRITE: Wording = ("Overwrite the changes made outside trueup to", "?");
 
 /// Prompts for confirmation if the change needs it. Returns whether there was a prompt. `state`
 /// must hold everything stored about the record.
@@ -145,7 +145,7 @@ async fn review(
     } else {
         match scaling::outdated(run.stack, after).await? {
             0 => asked,
-            rolled => format!("{asked} This replaces {}, a batch at a time.", instances(rolled)),
+            rolled => format!("{asked} This replaces {}, one batch at a time.", instances(rolled)),
         }
     };
     Ok(Some(Question { prompt, preview }))

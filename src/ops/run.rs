@@ -170,7 +170,7 @@ impl<'a> Run<'a> {
         match review::those(plan, Step::remakes) {
             remade if remade.is_empty() || self.prunes() => Ok(()),
             remade => Err(Error::Invalid(format!(
-                "this would delete {remade}, with whatever it holds, and make it anew; to delete without being asked, add --prune"
+                "this would delete {remade}, with all its data, and recreate it; to delete without a prompt, add --prune"
             ))),
         }
     }
@@ -221,7 +221,7 @@ impl<'a> Run<'a> {
             let is_left = |it: &Step| it.delegated && summary.passed_over.contains_key(&it.address);
             let left = review::those(plan, is_left);
             summary.warnings.extend((!left.is_empty()).then(|| format!(
-                "the records are stored, so the agent still converges {left} once nothing holds that up"
+                "the records are stored, so the agent still converges {left} once nothing blocks it"
             )));
         }
         if self.session.has_met_full_disk() && summary.skipped > 0 {
@@ -241,7 +241,7 @@ impl<'a> Run<'a> {
             tokio::join!(work, self.publish(&done), done.run_until_cancelled(self.heed_cancels()));
         if let Ok(summary) = &mut result {
             summary.warnings.extend(
-                canceller.flatten().map(|actor| format!("{actor} cancelled it from a console")),
+                canceller.flatten().map(|actor| format!("cancelled by {actor} from a console")),
             );
             summary.warnings.extend(self.progress.take_warnings());
             let spread = std::mem::take(&mut *self.spread.lock());

@@ -52,7 +52,7 @@ async fn secrets_of(stack: &Stack) -> Result<State> {
 }
 
 fn unkept(what: &str, error: &std::io::Error) -> Error {
-    Error::Failed(format!("cannot keep {what} in the state folder: {}", root_cause(error)))
+    Error::Failed(format!("cannot save {what} in the state folder: {}", root_cause(error)))
 }
 
 /// Handles the secrets for an operation that writes records.
@@ -84,7 +84,7 @@ impl<'a> Sealer<'a> {
             let key =
                 secrets::keys::given(&stack.folder).or(own).map_or_else(secrets::keys::fresh, Ok);
             let key = key.map_err(|error| {
-                Error::Failed(format!("cannot make a key: {}", root_cause(&error)))
+                Error::Failed(format!("cannot generate a key: {}", root_cause(&error)))
             })?;
             keys = keys.with([key.clone()]).using(Some(&secrets::keys::id_of(&key)));
         }
@@ -173,7 +173,7 @@ impl<'a> Sealer<'a> {
             let provider = self.stack.kinds.provider(address.kind());
             engine::revealed_inputs(provider, &self.vault, &entry.inputs, true).map_err(|cause| {
                 Error::Invalid(format!(
-                    "{address} cannot be deleted: {cause}, or let go of it with `trueup state forget {address}`"
+                    "{address} cannot be deleted: {cause}, or stop managing it with `trueup state forget {address}`"
                 ))
             })?;
         }

@@ -26,7 +26,7 @@ impl Source {
     pub fn copy_warning(&self) -> Option<String> {
         let original =
             self.folder.original().filter(|_| self.locate().is_ok_and(|it| !it.is_shared()))?;
-        Some(format!("the state here is a copy of that in {}", original.display()))
+        Some(format!("the state here is a copy of the state in {}", original.display()))
     }
 }
 
@@ -57,7 +57,7 @@ impl Stack {
             return self.folder.remember(ON_ITS_OWN, &inode).map_err(unwritten);
         }
         Err(Error::Invalid(format!(
-            "the state here is a copy of that in {}, to which {} belong{}; nothing was changed. Run `rm -r .trueup` to start afresh, or `rm .trueup/origin` if this folder takes that one's place",
+            "the state here is a copy of the state in {}, to which {} belong{}; nothing was changed. Run `rm -r .trueup` to start again, or `rm .trueup/origin` if this folder replaces that one",
             original.display(),
             text::listed(&shared),
             if shared.len() == 1 { "s" } else { "" }
@@ -143,7 +143,7 @@ impl Stack {
             return Ok(());
         }
         Err(Error::Invalid(format!(
-            "{} holds the stack `{}`, which another manifest with no name has applied. Give this one a `name`, or, if it is of that very stack, write the prefix out: store = \"{0}\"",
+            "{} holds the stack `{}`, which another manifest with no name has applied. Give this manifest a `name` or, if it is for that same stack, write out the prefix: store = \"{0}\"",
             self.location,
             state.name.as_deref().unwrap_or_default(),
         )))

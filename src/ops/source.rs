@@ -75,7 +75,7 @@ impl Source {
         let Location::Etcd(mut access) = location else { return Ok(location) };
         if access.prefix.is_empty() {
             let head = head()?.ok_or_else(|| Error::Invalid(format!(
-                "with no {MANIFEST} here, the store's URL has to name the stack, as in {access}/trueup/NAME"
+                "with no {MANIFEST} here, the store's URL must name the stack, such as {access}/trueup/NAME"
             )))?;
             access.prefix = format!("/trueup/{}/", head.name.as_deref().unwrap_or("default"));
             access.is_unnamed = head.name.is_none();
@@ -172,7 +172,7 @@ impl fmt::Display for Location {
     }
 }
 
-#[expect(clippy::needless_pass_by_value, reason = "it is given to `map_err`")]
+#[expect(clippy::needless_pass_by_value, reason = "passed to `map_err`")]
 pub(super) fn unwritten(error: std::io::Error) -> Error {
     Error::Failed(format!("cannot write to the state folder: {}", root_cause(&error)))
 }
@@ -219,7 +219,7 @@ pub fn name_host(folder: &Folder, host: &Place) -> Result<()> {
         && !roster::all(folder).is_empty()
     {
         return Err(Error::Invalid(format!(
-            "this folder runs processes as {other}; drain that first, or use another folder"
+            "this folder runs processes as {other}; drain that host first, or use another folder"
         )));
     }
     folder.remember(ITS_HOST, host.address().name()).map_err(unwritten)

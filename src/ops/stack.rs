@@ -161,7 +161,9 @@ impl Stack {
 
     pub(super) fn kind_of(&self, address: &Address) -> Result<&dyn Kind> {
         let unknown = || {
-            Error::Invalid(format!("this trueup does not know the kind of {address}; upgrade it"))
+            Error::Invalid(format!(
+                "this trueup does not know the kind of {address}; upgrade trueup"
+            ))
         };
         self.kinds.get(address.kind()).ok_or_else(unknown)
     }
@@ -200,7 +202,8 @@ impl Stack {
         let state = State::load(&*self.store, &keys::under(&[keys::NAME, keys::IMPORTING])).await?;
         if state.importing.is_some() {
             return Err(Error::Conflict(
-                "an import is under way, or was cut off; `trueup state import` finishes it".into(),
+                "an import is running or was interrupted; run `trueup state import` to finish it"
+                    .into(),
             ));
         }
         // Applying from scratch would run each task and each script's create a second time.

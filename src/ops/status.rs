@@ -309,7 +309,7 @@ impl Status {
             if service::desired(&record.spec) > 0 && placement::due(state, record) == 0 {
                 note(
                     &record.address,
-                    "each host that would have an instance is drained".to_owned(),
+                    "every host that would run an instance is drained".to_owned(),
                 );
             }
         }
@@ -328,7 +328,7 @@ impl Status {
                         target
                             .error
                             .as_deref()
-                            .unwrap_or("its members are not the healthy instances")
+                            .unwrap_or("its members do not match the healthy instances")
                     ),
                 );
             }
@@ -339,7 +339,7 @@ impl Status {
         if self.agent.is_none() && wants_agent(&stack.kinds, state, &stack.here) {
             found.insert(
                 None,
-                "no agent is running, so nothing is restarted; `trueup reconcile` starts one"
+                "no agent is running, so nothing is restarted; run `trueup reconcile` to start one"
                     .to_owned(),
             );
         }

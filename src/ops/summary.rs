@@ -260,7 +260,7 @@ impl Summary {
         let answered =
             self.targets.iter().filter(|it| it.error.is_none() && it.route.is_some()).count();
         if verb == Verb::Check && changed_targets > 0 {
-            parts.push(format!("{} out of step", text::counted(changed_targets, "target")));
+            parts.push(format!("{} out of sync", text::counted(changed_targets, "target")));
         } else if answered > 0 {
             parts.push(format!("{} in sync", text::counted(answered, "target")));
         }

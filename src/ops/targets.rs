@@ -41,7 +41,7 @@ pub fn check<'a>(
             let place = placement::of_link(state, &address).unwrap_or_else(Place::local);
             let patience = if stack.here.serves(&place) { limit } else { limit + GRACE };
             work.push((address.clone(), patience, async move {
-                let link = link.ok_or("it has no record")?;
+                let link = link.ok_or("the balancer has no record")?;
                 let order =
                     Order::Pool { address: address.clone(), link: link.clone().into(), limit };
                 let found: balancer::Pool = relay.ask(&place, order, limit).await?;

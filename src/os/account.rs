@@ -48,7 +48,7 @@ impl Account {
         }
         if !Uid::effective().is_root() && !account.is_ours() {
             return Err(format!(
-                "only an agent or a command that runs as root can run it as `{text}`"
+                "running as `{text}` requires the agent or the command to run as root"
             ));
         }
         Ok(account)

@@ -101,7 +101,7 @@ impl Program {
                 let (what, length) = (name.map_or("command", String::as_str), size(length as u64));
                 let whole = if name.is_some() { "environment" } else { "command" };
                 return Err(format!(
-                    "its {whole} is too large: {what:.100} takes {length}, and Linux allows 128 KiB for one value"
+                    "the {whole} is too large: {what:.100} takes {length}, and Linux allows 128 KiB for one value"
                 ));
             }
             total += (length + size_of::<usize>()) as u64;
@@ -112,7 +112,7 @@ impl Program {
         if total > most {
             let [total, most] = [total, most].map(size);
             return Err(format!(
-                "its environment is too large: it takes {total} with the command, and this machine allows {most}"
+                "the environment is too large: it takes {total} with the command, and this machine allows {most}"
             ));
         }
         Ok(())
@@ -172,7 +172,9 @@ impl Program {
     fn explain(&self, stage: Stage, error: &io::Error) -> String {
         let what = match stage {
             Stage::Enter => format!("enter {}", self.dir.display()),
-            Stage::Become => format!("become `{}`", self.user.as_deref().unwrap_or_default()),
+            Stage::Become => {
+                format!("switch to user `{}`", self.user.as_deref().unwrap_or_default())
+            }
             Stage::Run => format!("run {}", self.name()),
         };
         format!("cannot {what}: {}", root_cause(error))

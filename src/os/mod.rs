@@ -42,7 +42,7 @@ pub use folder::{Folder, MANIFEST};
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// Lets a task wait until a kernel object, such as a pidfd, becomes readable.
-#[expect(unsafe_code, reason = "epoll knows a descriptor by its number alone")]
+#[expect(unsafe_code, reason = "epoll identifies a descriptor only by its number")]
 fn pollable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)

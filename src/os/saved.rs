@@ -52,7 +52,7 @@ pub fn as_utf8(stream: impl Read) -> impl Read {
 /// Opens only a regular file, because opening a pipe would wait for its writer.
 fn open(path: &Path, largest: u64) -> io::Result<File> {
     match fs::metadata(path)? {
-        meta if !meta.is_file() => Err(io::Error::other("it is not a regular file")),
+        meta if !meta.is_file() => Err(io::Error::other("not a regular file")),
         meta if meta.len() > largest => Err(too_large(largest)),
         _ => File::open(path),
     }

@@ -19,7 +19,7 @@ pub async fn keep(
     let name = path.strip_prefix(folder.root()).unwrap_or(&path).display().to_string();
     os::blocking(move || files::write_durably(&path, &masked, Some(0o600)))
         .await
-        .map_err(|error| format!("cannot keep a copy of it in {name}: {}", root_cause(&error)))?;
-    call.warn(format!("it held text that trueup had not written, which is kept in {name}"));
+        .map_err(|error| format!("cannot save a backup to {name}: {}", root_cause(&error)))?;
+    call.warn(format!("contained text that trueup did not write; a backup is in {name}"));
     Ok(())
 }

@@ -17,8 +17,8 @@ use crate::{
 };
 
 const FIELDS: &[Field] = &[
-    required("path", "Where the link is.", FILLED),
-    required("target", "What it points to.", FILLED),
+    required("path", "The path of the link.", FILLED),
+    required("target", "The path that the link points to.", FILLED),
 ];
 
 pub struct Link(pub Folder);

@@ -22,15 +22,17 @@ const ADDRESS: &str = "address";
 const FIELDS: &[Field] = &[
     required(
         ADDRESS,
-        "The IP address at which the other hosts reach it.",
+        "The IP address at which other hosts reach this host.",
         Shape::Custom(Takes::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
             Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
-            _ => Err(format!("must be the IP address at which the others reach it, not {value}")),
+            _ => Err(format!(
+                "must be the IP address at which other hosts reach this host, not {value}"
+            )),
         }),
     ),
     optional(
         "state",
-        "A stopped host is drained of its instances.",
+        "Set to \"stopped\" to drain the host of its instances.",
         Shape::Choice(&["running", "stopped"]),
     ),
 ];

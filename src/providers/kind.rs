@@ -25,25 +25,32 @@ const COMMON: &[Field] = &[
         "Records that are applied before this one, and deleted after it.",
         Shape::List(&Shape::Address(None)),
     ),
-    optional("protect", "Refuse to delete or replace it.", Shape::Flag),
+    optional("protect", "Refuse to delete or replace this resource.", Shape::Flag),
     optional(
         "adopt",
-        "Take over a real thing that is already there with other content.",
+        "Take over a resource that already exists with different content.",
         Shape::Flag,
     ),
-    optional("timeout", "The longest that one step or read may take.", Shape::Duration),
+    optional("timeout", "The maximum time for one step or read.", Shape::Duration),
     optional("annotation", "A note for operators.", ANY_TEXT),
 ];
 
-pub const EXTERNAL: Field = optional("external", "Only read it, and never change it.", Shape::Flag);
+pub const EXTERNAL: Field =
+    optional("external", "Only read the resource; never change it.", Shape::Flag);
 
-pub const ON_HOST: Field =
-    optional(ON, "The host that it is on.", Shape::Places { kinds: &[HOST], several: false });
-pub const ON_HOSTS: Field =
-    optional(ON, "The hosts that each get it.", Shape::Places { kinds: &[HOST], several: true });
+pub const ON_HOST: Field = optional(
+    ON,
+    "The host that this resource is on.",
+    Shape::Places { kinds: &[HOST], several: false },
+);
+pub const ON_HOSTS: Field = optional(
+    ON,
+    "The hosts that each get a copy of this resource.",
+    Shape::Places { kinds: &[HOST], several: true },
+);
 pub const ON_ANY: Field = optional(
     ON,
-    "Its hosts and clusters: instance i runs on entry i mod n.",
+    "The hosts and clusters to run on. With n entries, instance i runs on entry i mod n.",
     Shape::Places { kinds: &[HOST, CLUSTER], several: true },
 );
 
@@ -182,8 +189,7 @@ impl dyn Kind + '_ {
         let spec = checker.table(&self.schema(), given);
         let Checker { mut problems, mentions, secrets, .. } = checker;
         if fields::size(&spec) > LARGEST_RECORD {
-            let message =
-                format!("is above the limit of {} MiB for a record", LARGEST_RECORD >> 20);
+            let message = format!("exceeds the limit of {} MiB for a record", LARGEST_RECORD >> 20);
             problems.push(Problem { path: Path::new(), message });
         }
         if problems.is_empty() {

@@ -33,8 +33,8 @@ pub fn is_silent(state: &State, place: &Place) -> bool {
 
 pub fn silence(state: &State, place: &Place) -> String {
     match keeper(state, place) {
-        keeper if keeper == *place => format!("{place} is silent"),
-        keeper => format!("{place} is kept by {keeper}, which is silent"),
+        keeper if keeper == *place => format!("{place} is unreachable"),
+        keeper => format!("{place} is managed by {keeper}, which is unreachable"),
     }
 }
 

@@ -27,31 +27,31 @@ pub const KIND: &str = "route";
 const FIELDS: &[Field] = &[
     required(
         "service",
-        "Whose healthy instances are the members.",
+        "The service whose healthy instances are the pool's members.",
         Shape::Address(Some(service::KIND)),
     ),
     required(
         "balancers",
-        "The balancers that get them.",
+        "The balancers that send traffic to the service.",
         Shape::List(&Shape::Address(Some(balancer::KIND))),
     ),
     optional(
         "pool",
-        "The pool on each balancer; by default the route's name.",
+        "The name of the pool on each balancer. Defaults to the route's name.",
         Shape::Custom(Takes::Text, |value| {
             plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)
         }),
     ),
     optional(
         "host",
-        "On a built-in balancer, the request's host.",
+        "Built-in balancers only: the request host to match.",
         Shape::Custom(Takes::Text, |value| {
             Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
         }),
     ),
     optional(
         "path",
-        "On a built-in balancer, the start of the request's path.",
+        "Built-in balancers only: the request path prefix to match.",
         Shape::Custom(Takes::Text, |value| match value.as_str() {
             Some(path)
                 if path.starts_with('/')
@@ -66,12 +66,12 @@ const FIELDS: &[Field] = &[
     ),
     optional(
         "drain_timeout",
-        "The longest that a stop waits for requests to finish.",
+        "The maximum time to wait for requests to finish before an instance is stopped.",
         Shape::Delay,
     ),
     optional(
         "reply_timeout",
-        "On a built-in balancer, the longest wait for the start of a reply.",
+        "Built-in balancers only: the maximum time to wait for a response to start.",
         Shape::Duration,
     ),
 ];
@@ -262,7 +262,7 @@ impl Kind for Route {
         let names = fields::parse::<Spec>(spec).map(|spec| spec.balancers).unwrap_or_default();
         let twice = names.iter().enumerate().find(|&(at, name)| names[..at].contains(name));
         twice
-            .map(|(_, name)| Problem::at("balancers", format!("names {name} twice")))
+            .map(|(_, name)| Problem::at("balancers", format!("lists {name} twice")))
             .into_iter()
             .collect()
     }

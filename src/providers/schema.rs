@@ -72,12 +72,12 @@ pub enum Takes {
 pub const ANY_TEXT: Shape = Shape::Text(|_| Ok(()));
 /// Text that is valid as a process argument or environment variable.
 pub const WORD: Shape = Shape::Text(|text| {
-    if text.contains('\0') { Err("must not hold a NUL character".to_owned()) } else { Ok(()) }
+    if text.contains('\0') { Err("must not contain a NUL character".to_owned()) } else { Ok(()) }
 });
 /// Like [`WORD`], but not empty.
 pub const FILLED: Shape = Shape::Text(|text| {
     if text.trim().is_empty() || text.contains('\0') {
-        return Err("must not be empty, or hold a NUL character".to_owned());
+        return Err("must not be empty or contain a NUL character".to_owned());
     }
     Ok(())
 });
@@ -221,7 +221,7 @@ impl Checker {
                 Ok(self.list(&FILLED, paths))
             }
             (Shape::Command, Value::String(_)) | (Shape::Paths, _) => self.value(&FILLED, value),
-            (Shape::Command, _) => Err(wrong("text for the shell, or a list of words")),
+            (Shape::Command, _) => Err(wrong("a shell command or a list of arguments")),
             (Shape::Json, Value::String(text)) => self.references(text).map(|()| value.clone()),
             (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),
             (Shape::Json, Value::Object(given)) => Ok(self.map(|_| Ok(()), shape, given)),
@@ -293,15 +293,15 @@ fn check_places(kinds: &[&str], several: bool, items: &[Value]) -> Result<(), St
     for (at, item) in items.iter().enumerate() {
         let name = fields::show(item);
         if name.split_once('.').is_none_or(|(kind, _)| !kinds.contains(&kind)) {
-            return Err(format!("takes {wanted}, not `{}`", shorten(&name, 40)));
+            return Err(format!("must be {wanted}, not `{}`", shorten(&name, 40)));
         }
         if items[..at].contains(item) {
-            return Err(format!("names {name} twice"));
+            return Err(format!("lists {name} twice"));
         }
     }
     match items.len() {
         0 => Err(format!("must name a {wanted}")),
-        2.. if !several => Err("takes one host only, for this kind".to_owned()),
+        2.. if !several => Err("must name only one host for this kind".to_owned()),
         _ => Ok(()),
     }
 }

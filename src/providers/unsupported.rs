@@ -7,7 +7,7 @@ use crate::{
     model::{Entry, Fields, Observation},
 };
 
-const WHY: &str = "this trueup does not know that kind; upgrade it";
+const WHY: &str = "this version of trueup does not support that kind; upgrade trueup";
 
 pub struct Unsupported;
 

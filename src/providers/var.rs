@@ -17,7 +17,8 @@ use crate::{
 
 pub const VALUE: &str = "value";
 
-const FIELDS: &[Field] = &[required(VALUE, "Plain text.", Shape::Custom(Takes::Scalar, text))];
+const FIELDS: &[Field] =
+    &[required(VALUE, "The variable's value, as plain text.", Shape::Custom(Takes::Scalar, text))];
 
 fn text(value: &Value) -> Result<Value, String> {
     match fields::show(value) {

@@ -108,7 +108,7 @@ impl Capacity {
 
     fn shortage(&self) -> String {
         format!(
-            "at its limit of {} open files, so clients wait and idle ones are closed; raise the agent's with `ulimit -n` or LimitNOFILE=, and restart both",
+            "reached its limit of {} open files, so clients wait and idle ones are closed; raise the agent's limit with `ulimit -n` or LimitNOFILE=, then restart the agent and the balancer",
             self.limit
         )
     }

@@ -103,7 +103,7 @@ impl<'a> Exchange<'a> {
             Err(Fault::Sender) => {
                 return Outcome::Failed(OwnReply(
                     400,
-                    "the request's body is cut short or not valid",
+                    "the request's body is truncated or not valid",
                 ));
             }
         }
@@ -172,7 +172,10 @@ impl<'a> Exchange<'a> {
                 return self.pass_final((from, to), &reply).await;
             }
             if !reply.is_interim() && !request.may_upgrade() {
-                return Outcome::Failed(OwnReply(502, "the instance switched protocols unasked"));
+                return Outcome::Failed(OwnReply(
+                    502,
+                    "the instance switched protocols without an upgrade request",
+                ));
             }
             owes_continue &= reply.status != 100;
             // HTTP/1.0 has no interim replies.

@@ -62,7 +62,7 @@ pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -
                 Ok(accepted) => accepted,
                 Err(error) => {
                     if !std::mem::replace(&mut is_failing, true) {
-                        tracing::warn!("cannot accept: {error}");
+                        tracing::warn!("cannot accept a connection: {error}");
                     }
                     sleep(Duration::from_millis(50)).await;
                     continue;

@@ -11,11 +11,12 @@ use super::{
 
 const IDEMPOTENT: [&str; 6] = ["GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"];
 
-pub const NO_HTTP: OwnReply = OwnReply(400, "this is no HTTP/1 request");
+pub const NO_HTTP: OwnReply = OwnReply(400, "not a valid HTTP/1 request");
 pub const TOO_LARGE: OwnReply = OwnReply(431, "the request's head is too large");
 const BAD_HOST: OwnReply = OwnReply(400, "a request needs one valid Host header");
 const BAD_TARGET: OwnReply = OwnReply(400, "the request's target is not valid");
-const BAD_LENGTH: OwnReply = OwnReply(400, "the length of the request's body is not clear");
+const BAD_LENGTH: OwnReply =
+    OwnReply(400, "the length of the request's body is invalid or ambiguous");
 
 pub struct Request<'a> {
     pub method: &'a str,
@@ -73,7 +74,7 @@ impl<'a> Request<'a> {
         room.truncate(count);
         let headers = Headers(room);
         if method == "CONNECT" {
-            return Err(OwnReply(405, "this is a reverse proxy, and opens no tunnels"));
+            return Err(OwnReply(405, "this reverse proxy does not support CONNECT"));
         }
         let (in_target, target) = split_target(method, target)?;
         let in_header = match headers.values("host").map(str::from_utf8).collect::<Vec<_>>()[..] {
@@ -90,7 +91,7 @@ impl<'a> Request<'a> {
             Ok(framing) => Ok(framing),
             Err(BadFraming::Invalid) => Err(BAD_LENGTH),
             Err(BadFraming::Unknown) => {
-                Err(OwnReply(501, "the only transfer coding here is chunked"))
+                Err(OwnReply(501, "only the chunked transfer coding is supported"))
             }
         }?;
         Ok(Self { method, target, authority, host, is_http_10, headers, body })

@@ -59,7 +59,7 @@ pub struct Slot {
 }
 
 #[derive(Clone, Debug)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
+#[expect(clippy::struct_excessive_bools, reason = "the flags are independent")]
 pub struct Instance {
     pub slot: Slot,
     /// Whether the instance runs the current version.
@@ -167,7 +167,7 @@ pub enum Verdict {
 
 /// Returns why a process counts as failed, or `None` if it is healthy or may still become healthy.
 pub fn ailment(process: &ProcessReport, timeout: Duration, now: Timestamp) -> Option<String> {
-    let reason = process.reason.as_deref().unwrap_or("it is still starting");
+    let reason = process.reason.as_deref().unwrap_or("still starting");
     match process.state {
         ProcessState::Healthy => None,
         ProcessState::Unhealthy => Some(reason.to_owned()),

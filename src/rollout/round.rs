@@ -135,7 +135,7 @@ impl Round<'_> {
                 let flapping = process.restarts >= CRASH_LOOP
                     || now.since(since) >= 2 * (goal.timeout + self.probation(instance));
                 let reason = ailment(process, goal.timeout, now).or(flapping.then(|| {
-                    format!("it does not stay healthy: {}", reason.map_or("", String::as_str))
+                    format!("does not stay healthy: {}", reason.map_or("", String::as_str))
                 }))?;
                 Some(Move::Reject { slot, reason })
             }
@@ -273,7 +273,7 @@ impl Round<'_> {
         match held.find_map(|it| Some((it.slot.index, it.shut_out.as_ref()?))) {
             _ if !self.taken.is_empty() => Verdict::Working,
             Some((index, ShutOut { reason, lasting: true })) => {
-                Verdict::Ailing { index, reason: format!("the rollout waits, since {reason}") }
+                Verdict::Ailing { index, reason: format!("the rollout is blocked: {reason}") }
             }
             Some(_) => Verdict::Working,
             None if (is_unfinished || is_on_trial) && verdict == Verdict::Steady => {

@@ -155,7 +155,7 @@ fn the_old_copy_stays_while_a_balancer_shuts_the_new_one_out() {
     assert_eq!(next(false), (vec![], Verdict::Rolling));
     assert_eq!(
         next(true),
-        (vec![], Verdict::Ailing { index: 0, reason: "the rollout waits, since no".into() })
+        (vec![], Verdict::Ailing { index: 0, reason: "the rollout is blocked: no".into() })
     );
 }
 

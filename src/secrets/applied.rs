@@ -65,7 +65,7 @@ impl Versions {
             return Ok(());
         }
         let text = keys::encrypt(&key(&self.root)?, &serde_json::to_string(variables)?);
-        let text = text.ok_or_else(|| io::Error::other("it cannot be encrypted"))?;
+        let text = text.ok_or_else(|| io::Error::other("cannot encrypt the values"))?;
         files::make_folders(&self.folder)?;
         write_new(&self.folder.join(id), &text, true)?;
         let mut all = self.ids();

@@ -126,7 +126,7 @@ fn quoted(text: &str) -> Result<(Vec<Piece<'_>>, &str), String> {
         } else {
             let is_inner = !rest.starts_with(char::is_whitespace);
             let whole = is_inner.then(|| with_inner_quotes(text)).flatten();
-            return Ok(whole.ok_or("there is more after the closing quote")?);
+            return Ok(whole.ok_or("unexpected text after the closing quote")?);
         };
         pieces.push(piece);
     }

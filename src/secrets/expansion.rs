@@ -94,7 +94,7 @@ impl Expander {
 
     fn take_room(&mut self, value: Option<String>) -> Result<Option<String>, String> {
         let left = self.room.checked_sub(value.as_ref().map_or(0, |it| it.len() as u64));
-        self.room = left.ok_or("its references come to more than 4 MiB")?;
+        self.room = left.ok_or("references expand to more than 4 MiB")?;
         Ok(value)
     }
 
@@ -159,7 +159,7 @@ impl Expander {
                 }
                 value
             }
-            ("?", None) => return Err(format!("{name} is required, and is not set")),
+            ("?", None) => return Err(format!("{name} is required but not set")),
             ("+", Some(_)) => self.expand(word, is_quoted, depth + 1)?,
             ("+", None) => String::new(),
             _ => return Err(unreadable.to_owned()),

@@ -122,7 +122,7 @@ impl Vault {
             (Some(value), _) => Ok(value),
             (None, Some(value)) if reader == Reader::Command => Ok(value),
             (None, Some(_)) => Err(format!(
-                "the secret {name} is not in .env, and the agent reads nothing else; add it there"
+                "the secret {name} is not in .env, the only place that the agent reads secrets from; add it there"
             )),
             (None, None) => {
                 let near = text::nearest(name, self.file.keys().map(String::as_str));
@@ -172,7 +172,7 @@ impl Vault {
         };
         match seal::all_in(sealed).into_iter().find(is_other) {
             Some(Seal { name, .. }) => {
-                Err(format!("its .env has another value of the secret {name} than was applied"))
+                Err(format!("the secret {name} in this host's .env differs from the applied value"))
             }
             None => Ok(()),
         }
@@ -189,7 +189,7 @@ impl Vault {
         let name = &seal.name;
         if seal.form == Form::Partial {
             return Err(format!(
-                "it needs an output in which the secret {name} was encoded or cut, and which therefore was not kept"
+                "needs an output that was not stored because it contained the secret {name} in encoded or truncated form"
             ));
         }
         if let Some(encrypted) = &seal.encrypted {
@@ -197,7 +197,7 @@ impl Vault {
                 .keys
                 .decrypt(encrypted)
                 .map(Cow::Owned)
-                .ok_or_else(|| format!("it needs the encrypted {name}, and {}", keys::LACKING));
+                .ok_or_else(|| format!("needs the encrypted {name}, but {}", keys::LACKING));
         }
         if let Some(value) = self.earlier.get(&Seal::new(name, &seal.fingerprint)) {
             return Ok(value.into());
@@ -205,7 +205,7 @@ impl Vault {
         let value = self.value(name, Reader::Command)?;
         if seal.pinned && self.is_stale(seal) {
             return Err(format!(
-                "it needs the value that the secret {name} had before; put that back"
+                "needs the previous value of the secret {name}; restore that value"
             ));
         }
         Ok(value.into())

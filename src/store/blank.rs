@@ -17,7 +17,7 @@ impl Store for Blank {
     }
 
     async fn commit(&self, _: Arc<Txn>) -> Result<Commit> {
-        Err(StoreError::Failed("there is none here yet; `trueup apply` makes it".to_owned()))
+        Err(StoreError::Failed("there is no store here yet; `trueup apply` creates it".to_owned()))
     }
 
     fn watch(&self, _: &[Range], _: Revision) -> Box<dyn Watch> {

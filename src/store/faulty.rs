@@ -41,7 +41,7 @@ impl Store for Faulty {
             Some(Fault::LoseReply) => drop(self.inner.commit(txn).await),
             Some(Fault::LoseRequest) => {}
         }
-        Err(StoreError::Unconfirmed("as ordered".to_owned()))
+        Err(StoreError::Unconfirmed("injected fault".to_owned()))
     }
 
     fn watch(&self, ranges: &[Range], revision: Revision) -> Box<dyn Watch> {

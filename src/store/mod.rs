@@ -113,12 +113,14 @@ pub enum StoreError {
     #[error("the store failed: {0}")]
     Failed(String),
     /// Nothing was written.
-    #[error("the store failed: {0}. What was stored is safe; make room, and run the command again")]
+    #[error(
+        "the store failed: {0}. What was stored is safe; free some space, and run the command again"
+    )]
     Full(String),
     /// Nothing was written.
     #[error("the store at {store} cannot be reached: {why}")]
     Unreachable { store: String, why: String },
-    #[error("this takes a write of {}, and the store takes {} at once", text::size(*size as u64), text::size(*most as u64))]
+    #[error("this change needs a write of {}, but the store accepts at most {} at once", text::size(*size as u64), text::size(*most as u64))]
     TooLarge { size: usize, most: usize },
     #[error("the store's reply was lost ({0}); the write may have happened")]
     Unconfirmed(String),
@@ -130,6 +132,6 @@ pub enum StoreError {
         "the store is damaged ({0}), and was left as it is; `trueup state import FILE` restores an export"
     )]
     Damaged(String),
-    #[error("the store holds something unreadable at {key}: {cause}")]
+    #[error("the store has an unreadable value at {key}: {cause}")]
     Unreadable { key: String, cause: String },
 }

@@ -133,7 +133,7 @@ fn a_copy_of_the_folder_never_touches_the_originals_processes() {
     assert!(copied.unwrap().success());
     for line in ["status", "restart web", "scale web 0", "apply --yes --reset", "destroy --yes"] {
         let line = line.replace("web", copy.status()["services"][0]["address"].as_str().unwrap());
-        copy.run(&line).exits(0).says("the state here is a copy of that in");
+        copy.run(&line).exits(0).says("the state here is a copy of the state in");
         assert_eq!(original.running("sleep"), pids, "{line}");
     }
     assert_eq!(original.run("status").exits(0).err, "");

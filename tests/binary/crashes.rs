@@ -98,7 +98,7 @@ fn the_first_ctrl_c_lets_steps_in_flight_finish_and_starts_no_more() {
     let mut terminal = Terminal::open(&project, &["apply", "--yes"], &[]);
     wait_until("the step is in flight", || project.read("begun").is_some());
     terminal.press("\x03");
-    terminal.shows(&["Ctrl-C again exits now"]);
+    terminal.shows(&["Ctrl-C again to exit now"]);
     project.write("go", "");
     assert_eq!(terminal.exit_code(), 1);
     assert_eq!((project.read("made").is_some(), project.read("next")), (true, None));
@@ -111,7 +111,7 @@ fn the_second_ctrl_c_exits_and_the_next_run_finishes() {
     let mut terminal = Terminal::open(&project, &["apply", "--yes"], &[]);
     wait_until("the step is in flight", || project.read("begun").is_some());
     terminal.press("\x03");
-    terminal.shows(&["Ctrl-C again exits now"]);
+    terminal.shows(&["Ctrl-C again to exit now"]);
     terminal.press("\x03");
     assert_eq!(terminal.exit_code(), 130);
     project.run("refresh").exits(0);

@@ -98,7 +98,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     // A reconcile repairs it.
     demo.console.press("cj");
     demo.console.shows(&["▸ service.widgets"]);
-    demo.console.shows(&["Overwrite the changes made by hand to file.greeting?"]);
+    demo.console.shows(&["Overwrite the changes made outside trueup to file.greeting?"]);
     assert!(http::get(ports[0], "/").unwrap().body.starts_with("by hand"));
     demo.console.press("y");
     demo.console.shows(&["reconcile:", "1 created, 1 updated, 4 targets in sync"]);

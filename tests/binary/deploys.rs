@@ -69,7 +69,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
 
     let pids = project.pids();
     let failed = project.run("apply --yes --var release=3").exits(1);
-    failed.says("it exited with status 7");
+    failed.says("the command exited with status 7");
     failed.says("column is missing");
     assert_eq!(project.pids(), pids);
     // A POST in progress is lost when its process is killed, with any balancer.
@@ -93,7 +93,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
     assert_eq!([releases(&project), migrations(&project)], ["444442", "1234"]);
     let id = failed["id"].as_str().unwrap();
     project.run("rollback web").exits(2).says(&format!("rollback --operation {}", &id[..8]));
-    project.run(&format!("rollback --operation {id}")).exits(0).says("is taken back with it");
+    project.run(&format!("rollback --operation {id}")).exits(0).says("is rolled back too");
     assert_eq!(
         [releases(&project), migrations(&project), answering(port)],
         ["222222", "1234", "2"]
@@ -145,7 +145,7 @@ fn a_failed_deploy_that_was_mended_is_as_far_as_a_rollback_goes() {
     project.run("rollback --operation last").exits(0);
     assert_eq!([releases(&project), migrations(&project)], ["3333", "1335"]);
     let pids = project.pids();
-    project.run("rollback --operation last").exits(0).says("nothing left to take back");
+    project.run("rollback --operation last").exits(0).says("nothing left to roll back");
     assert_eq!(project.pids(), pids);
 }
 
@@ -160,7 +160,7 @@ fn a_stopped_service_starts_on_the_release_that_was_deployed_last() {
 
     project.run("stop worker").exits(0);
     project.run("apply --yes --var release=4").exits(0);
-    project.run("start worker").exits(1).says("the rollout stopped");
+    project.run("start worker").exits(1).says("rollout failed");
     assert_eq!(releases(&project), "4442");
 }
 

@@ -100,7 +100,7 @@ fn ctrl_c_ends_a_refresh_and_keeps_what_it_found() {
     wait_until("the second read hangs", || api.content().requests.len() == 2);
     processes::signal(refresh.pid(), Signal::INT);
     refresh.finish().exits(1).says("cancelled");
-    project.run("plan --check").exits(4).says("http.a (it is gone)");
+    project.run("plan --check").exits(4).says("http.a (the resource is missing)");
 }
 
 #[test]
@@ -124,7 +124,7 @@ fn with_an_etag_no_write_overwrites_a_change_that_nobody_was_shown() {
     assert_eq!(api.take_requests(), ["get /a", "put /a", "get /a", "put /a"]);
 
     api.content().mishaps.push_back(("put", Mishap::Race(r#"{"on": "by hand"}"#)));
-    project.run("set a body.on=3").exits(1).says("someone else has changed body.on");
+    project.run("set a body.on=3").exits(1).says("body.on changed outside trueup");
     assert_eq!(api.content().documents["/a"], r#"{"on": "by hand"}"#);
     project.run("refresh").exits(0);
     project.run("apply --yes").exits(0);
@@ -137,7 +137,7 @@ fn with_an_etag_no_write_overwrites_a_change_that_nobody_was_shown() {
 fn a_create_does_not_overwrite_what_appears_just_before_it() {
     let api = Api::start();
     api.content().mishaps.push_back(("put", Mishap::Race("{}")));
-    Project::new(&api.manifest(&["a"])).run("apply --yes").exits(1).says("other content");
+    Project::new(&api.manifest(&["a"])).run("apply --yes").exits(1).says("different content");
     assert_eq!(api.content().documents["/a"], "{}");
 }
 
@@ -146,7 +146,7 @@ fn a_busy_server_is_asked_again_unless_the_wait_would_pass_the_time_out() {
     let api = Api::start();
     let project = Project::new(&api.posted("a"));
     api.content().mishaps.push_back(("post", Mishap::Refuse(429, "Retry-After: 3600\r\n")));
-    project.run("apply --yes").exits(1).says("would pass the time-out");
+    project.run("apply --yes").exits(1).says("would exceed the timeout");
     assert_eq!(api.take_requests(), ["post /items"]);
     api.content().mishaps.extend([
         ("post", Mishap::Refuse(429, "Retry-After: 0\r\n")),
@@ -254,7 +254,7 @@ fn ctrl_c_ends_the_wait_for_a_busy_server() {
     let apply = project.start("apply --yes --timeout 1h");
     wait_until("it has been refused", || api.content().mishaps.is_empty());
     processes::signal(apply.pid(), Signal::INT);
-    apply.finish().exits(1).says("cancelled before the next try");
+    apply.finish().exits(1).says("cancelled before the next retry");
     assert_eq!(project.status()["steps"], json!([]));
 }
 
@@ -307,6 +307,6 @@ fn a_put_or_a_delete_that_is_only_accepted_is_no_success_until_it_shows() {
     let project = Project::applied(&(api.manifest(&["a"]) + "timeout = '2s'"));
     for (method, line) in [("put", "set a body.on=false"), ("delete", "delete a --yes")] {
         api.content().mishaps.push_back((method, Mishap::Refuse(202, "")));
-        project.run(line).exits(1).says("does not show it yet");
+        project.run(line).exits(1).says("the change is not visible at");
     }
 }

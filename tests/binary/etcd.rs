@@ -192,7 +192,7 @@ fn what_says_no_on_stays_with_the_machine_that_first_applied_it() {
 
     processes::kill(first.agent().unwrap());
     wait_until("it is silent", || etcd.keys("presence/").is_empty());
-    second.run("reconcile --yes").exits(1).says("is silent");
+    second.run("reconcile --yes").exits(1).says("is unreachable");
     assert_eq!((second.read("app.conf"), etcd.keys("entry/file.").len()), (None, 1));
     second.wait_until_nothing_runs();
 }

@@ -61,7 +61,7 @@ fn drift_is_found_by_refresh_and_repaired_by_reconcile() {
     project.run("plan --check").exits(4).says("content (drift): \"by hand\" → \"one\\n\"");
     project.run("status --check").exits(4);
 
-    project.run("reconcile").exits(2).says("by hand to file.a");
+    project.run("reconcile").exits(2).says("outside trueup to file.a");
     assert_eq!(project.read("etc/a.conf").unwrap(), "by hand");
     project.run("reconcile b").exits(0);
     assert_eq!(project.read("b.conf"), b);
@@ -149,7 +149,7 @@ fn set_overwrites_a_known_change_by_hand_only_on_a_yes() {
     project.write("etc/a.conf", "by hand");
     project.run("refresh").exits(0);
     project.run("set a annotation=hello protect=true").exits(0);
-    project.run("set a mode=0600").exits(2).says("by hand to file.a");
+    project.run("set a mode=0600").exits(2).says("outside trueup to file.a");
     assert_eq!(project.read("etc/a.conf").unwrap(), "by hand");
     project.run("set a mode=0600 --yes").exits(0);
     assert_eq!(project.read("etc/a.conf").unwrap(), "one\n");

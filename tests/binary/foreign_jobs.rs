@@ -152,7 +152,7 @@ fn secrets_travel_in_a_variable_and_go_with_the_job() {
     project
         .run("set service.web health.http=/?t=${{~secret.TOKEN~}}")
         .exits(2)
-        .says("would show a secret");
+        .says("would expose a secret");
     project.write("app.env", "URL=edited\n");
     project.run("apply --yes").exits(0);
     assert_eq!(variable(&nomad, "URL"), ["edited"]);

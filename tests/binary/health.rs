@@ -52,7 +52,7 @@ fn an_instance_that_stays_unhealthy_is_restarted_unless_that_is_turned_off() {
     project.run("set web health.restart=100ms");
     wait_until("it is well again", || project.instances("state") == ["healthy"]);
     assert_ne!(project.pids(), before);
-    project.run("status --check").exits(0).says("earlier: unhealthy: its health command exited");
+    project.run("status --check").exits(0).says("earlier: unhealthy: health command exited");
 }
 
 #[test]
@@ -114,7 +114,7 @@ fn a_taken_port_is_named_with_its_holder_and_an_automatic_one_is_given_up() {
 fn a_new_check_is_tried_on_one_instance_before_all_get_it() {
     let project = Project::applied(&checked(2, "! test -e gone", "failures = 1, restart = false"));
     let before = project.pids();
-    project.run("set web health.command=test~-e~new").exits(1).says("the old health check stays");
+    project.run("set web health.command=test~-e~new").exits(1).says("keeping the old check");
     project.run("scale web 3").exits(0);
     assert_eq!(project.instances("state"), ["healthy"; 3]);
     project.write("gone", "");
@@ -179,9 +179,9 @@ fn a_check_sends_its_headers_and_a_redirect_does_not_hide_a_broken_instance() {
         ("/strict", named, None),
         ("/secure", named, None),
         ("/private", "", None),
-        ("/strict", "", Some("answered 400")),
-        ("/moved", "", Some("redirects to /broken, which answered 500")),
-        ("/named", named, Some("answered 500")),
+        ("/strict", "", Some("returned 400")),
+        ("/moved", "", Some("redirects to /broken, which returned 500")),
+        ("/named", named, Some("returned 500")),
         ("/loop", "", Some("redirects more than 10 times")),
     ] {
         let project = Project::new(&format!(

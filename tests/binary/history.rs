@@ -31,7 +31,7 @@ fn it_says_who_changed_what_and_what_came_of_it() {
     let edits = json!([{"field": "content", "from": "one", "to": "two"}]);
     assert_eq!(history(&project, "a", "edits")[2], edits);
     let table = project.run("history").exits(0);
-    for text in ["deployer@", "content: one → two", "exists with other content"] {
+    for text in ["deployer@", "content: one → two", "exists with different content"] {
         table.says(text);
     }
 }

@@ -102,11 +102,11 @@ fn a_silent_host_is_unknown_keeps_its_instances_and_is_named() {
     let status = operator.run("status --check --json").exits(4).json();
     assert_eq!(status["hosts"][1]["state"], "unknown");
     assert_eq!(operator.instances("state")[..3], ["healthy", "unknown", "healthy"]);
-    operator.run("refresh").exits(1).says("host.b is silent");
+    operator.run("refresh").exits(1).says("host.b is unreachable");
     operator.run("plan --check").exits(0);
     operator.run("logs web").exits(1).says("web[0] | listening");
 
-    operator.run("apply --yes --var release=2").exits(1).says("host.b is silent");
+    operator.run("apply --yes --var release=2").exits(1).says("host.b is unreachable");
     assert_eq!(site.releases(), ["22", "11", "22"]);
     assert_eq!(site.rows("state"), json!(["ok", "unknown", "ok"]));
     assert_eq!(site.served().len(), 3);
@@ -116,7 +116,7 @@ fn a_silent_host_is_unknown_keeps_its_instances_and_is_named() {
 
     // A file that one host lacks blocks only that host.
     operator.edit_manifest("hello", "welcome");
-    operator.run("apply --yes --var release=3").exits(1).says("host.b is silent");
+    operator.run("apply --yes --var release=3").exits(1).says("host.b is unreachable");
     wait_until("the others have rolled", || site.releases() == ["33", "", "33"]);
     site.agents[1] = site.agent(1);
     wait_until("its instances are back", || site.releases()[1] == "11");
@@ -135,7 +135,7 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
     let site = Site::applied(&(SHOP.replace("[\"edge\"]", "[\"edge\", \"spare\"]") + spare));
     let operator = &site.operator;
     let load = Load::mixed(operator.balancers()[0].1, Connections::Last);
-    operator.run("stop host.b").exits(0).says("balancer.spare goes on serving");
+    operator.run("stop host.b").exits(0).says("balancer.spare is still serving");
     assert_eq!(
         (site.releases(), site.rows("state")),
         (["11", "", "11"].map(String::from), json!(["ok", "drained", "ok"]))
@@ -144,7 +144,7 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
     wait_until("its agent has left", || site.etcd.keys("presence/host.b").is_empty());
     operator.run("apply --yes --var release=2").exits(0);
     operator.edit_manifest("hello", "welcome");
-    operator.run("apply --yes").exits(1).says("host.b is silent");
+    operator.run("apply --yes").exits(1).says("host.b is unreachable");
 
     let _agent = site.agent(1);
     wait_until("its agent is back", || site.etcd.keys("presence/host.b").len() == 1);
@@ -197,7 +197,7 @@ fn instances_and_a_balancer_follow_a_change_of_on_and_a_lost_host_can_be_forgott
     site.silence(1);
     operator.edit_manifest("\"host.b\", ", "");
     operator.edit_manifest("[host.b]\naddress = \"127.0.0.3\"\n", "");
-    operator.run("apply --yes --prune").exits(1).says("host.b is silent");
+    operator.run("apply --yes --prune").exits(1).says("host.b is unreachable");
     operator.run("state forget host.b").exits(0);
     operator.run("apply --yes --prune").exits(0);
     assert_eq!(operator.instances("host"), ["a", "c", "a", "c", "a", "c"]);
@@ -226,8 +226,14 @@ delete = "rm bucket"
         folder.write(".env", "TOKEN=hunter2-hunter2\n");
     }
     b.write("app.conf", "by hand");
-    operator.run("apply --yes").exits(1).says("host.b: app.conf exists with other content");
-    operator.run("apply --yes").exits(1).says("host.b: app.conf exists with other content");
+    operator
+        .run("apply --yes")
+        .exits(1)
+        .says("host.b: app.conf already exists with different content");
+    operator
+        .run("apply --yes")
+        .exits(1)
+        .says("host.b: app.conf already exists with different content");
     assert_eq!(
         [a, b].map(|host| host.read("app.conf").unwrap()),
         ["token = hunter2-hunter2", "by hand"]
@@ -257,12 +263,12 @@ delete = "rm bucket"
     operator
         .run("apply --yes")
         .exits(1)
-        .says("host.c: its .env has another value of the secret TOKEN");
+        .says("host.c: the secret TOKEN in this host's .env differs");
     assert!(!site.etcd.ctl("get --prefix /").unwrap().contains("hunter2"));
 
     // A second agent for a host would run each of its instances twice.
     let twin = format!("agent --host a --store {}/trueup/shop", site.etcd.url());
-    Project::empty().run(&twin).exits(1).says("host.a has an agent already");
+    Project::empty().run(&twin).exits(1).says("host.a already has an agent");
 }
 
 #[test]
@@ -274,9 +280,9 @@ fn a_task_whose_agent_dies_is_undecided_and_never_run_twice() {
     wait_until("it runs", || a.read("runs").is_some());
     processes::kill(site.agents[0].pid());
     let _agent = site.agent(0);
-    apply.finish().exits(5).says("host.a has fallen silent");
+    apply.finish().exits(5).says("host.a stopped responding");
     wait_until("its agent is back", || site.etcd.keys("presence/host.a").len() == 1);
-    operator.run("state resolve slow --exists").exits(3).says("still going");
+    operator.run("state resolve slow --exists").exits(3).says("still active");
     a.write("go", "");
     wait_until("it has ended", || a.running("/bin/sh").is_empty());
     operator.run("state resolve slow --exists").exits(0);

@@ -98,7 +98,7 @@ balancers = ["list"]
     project.run("plan --check").exits(0);
 
     cluster.ctl("delete deployment web").unwrap();
-    wait_until("it is missed", || project.run("status").out.contains("Deployment web is gone"));
+    wait_until("it is missed", || project.run("status").out.contains("Deployment web is missing"));
     run(&cluster, &project, "reconcile").exits(0);
     project.run("destroy --yes").exits(0);
     assert_eq!(cluster.get("deployments")["items"], json!([]));
@@ -111,7 +111,7 @@ fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
     cluster.ctl("create deployment old --image=shop:1 --replicas=3 --port=9000").unwrap();
     let project = Project::empty();
     project.write(".env", &format!("KUBECONFIG='{}'\n", cluster.kubeconfig()));
-    project.run("init --from kubernetes").exits(1).says("nothing runs there");
+    project.run("init --from kubernetes").exits(1).says("nothing is running in that namespace");
     project.run("init --from kubernetes --context test").exits(0);
     run(&cluster, &project, "apply --yes").exits(0);
     assert_eq!(cluster.get("deployment old")["metadata"]["generation"], 1);
@@ -140,7 +140,7 @@ fn a_move_to_another_namespace_is_a_delete() {
     run(&cluster, &project, "apply --yes").exits(0);
     run(&cluster, &project, "set k namespace=shop --yes").exits(0);
     project.edit_manifest("[service.web]", "namespace = 'other'\n[service.web]");
-    project.run("plan").exits(0).says("what trueup has made there is deleted");
+    project.run("plan").exits(0).says("what trueup created there is deleted");
     for line in ["apply --yes", "set k namespace=other --yes"] {
         project.run(line).exits(2).says("add --prune");
     }

@@ -73,7 +73,7 @@ fn an_environment_that_no_program_could_be_started_with_fails_the_plan() {
 fn more_automatic_ports_than_there_are_fail_the_plan() {
     let service =
         |at| format!("[service.s{at}]\ncommand = 'true'\nport = 'auto'\ninstances = 10000\n");
-    Project::new(&repeated(2, service)).run("plan").exits(2).says("there are 12768");
+    Project::new(&repeated(2, service)).run("plan").exits(2).says("only 12768 are available");
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn lines_are_merged_in_order_and_followed_into_new_instances() {
 #[test]
 fn a_huge_line_bad_bytes_escapes_and_secrets_are_made_safe() {
     let project = Project::new(&format!(
-        "{TALKERS}env = {{ T = \"${{{{ secret.T }}}}\" }}\nlog_limit = \"20MB\""
+        "{LOGGING_SERVICE}env = {{ T = \"${{{{ secret.T }}}}\" }}\nlog_limit = \"20MB\""
     ));
     project.write(".env", "T='hunter2-hunter2\nsecond line'");
     project.run("apply --yes").exits(0);
@@ -138,7 +138,7 @@ fn a_log_goes_on_after_its_file_is_removed_or_renamed() {
 
 #[test]
 fn a_log_is_capped_with_no_agent() {
-    let project = Project::applied(&format!("{TALKERS}log_limit = '1MiB'"));
+    let project = Project::applied(&format!("{LOGGING_SERVICE}log_limit = '1MiB'"));
     processes::kill(project.agent().unwrap());
     say(&project, 0, "a line of a flood\n".repeat(1 << 19) + "the last\n");
     wait_until("all of it is in", || project.run("logs web[0] -n 1").out.contains("the last"));
@@ -169,7 +169,7 @@ fn a_progress_bar_shows_its_last_state_and_takes_little_room() {
 
 #[test]
 fn a_log_that_is_removed_or_renamed_stays_capped_and_shows_new_lines() {
-    let project = Project::applied(&format!("{TALKERS}log_limit = '64KiB'"));
+    let project = Project::applied(&format!("{LOGGING_SERVICE}log_limit = '64KiB'"));
     let log = project.root.join(".trueup/logs/service.web.0.log");
     let rotated = project.root.join("rotated");
     for (round, is_renamed) in [false, true].into_iter().enumerate() {

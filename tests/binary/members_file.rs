@@ -41,7 +41,7 @@ fn a_failed_check_restores_the_old_file_and_heals_later() {
     project
         .run("scale web 2")
         .exits(1)
-        .says("the old file stays, as the check exited with status 3: no good");
+        .says("kept the old file because the check exited with status 3: no good");
     project.run("status --check").exits(4).says("no good");
     wait_until("the old file is there between tries", || {
         project.read("shop.conf").unwrap() == good
@@ -126,9 +126,9 @@ fn fields_are_checked_by_kind_and_only_a_built_in_balancer_has_paths_to_share_ou
     let plan = project.run("plan").exits(2);
     for mistake in [
         "a.socket: is required",
-        "a.listen: is not for",
+        "a.listen: is not valid for",
         "b.options: must be plain",
-        "c.line: must hold",
+        "c.line: must contain",
     ] {
         plan.says(mistake);
     }

@@ -94,7 +94,7 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
     project.edit_manifest("cluster.eu", "cluster.europe");
     project.run("apply --yes --prune --reset").exits(0);
     let namesake = Project::new(&project.read("trueup.toml").unwrap());
-    namesake.run("apply --yes").exits(1).says("that this stack has not made");
+    namesake.run("apply --yes").exits(1).says("was not created by this stack");
     namesake.run("destroy --yes").exits(0);
     project.run("refresh --check").exits(0);
     assert_eq!(nomad.running(BINARY), 2);
@@ -162,7 +162,7 @@ fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_delete
 
     // A service that happens to have the job's name does not overwrite it either.
     project.edit_manifest("attach = \"old\"", "command = 'true'");
-    project.run_after(&variables, "apply --yes").exits(1).says("that this stack has not made");
+    project.run_after(&variables, "apply --yes").exits(1).says("was not created by this stack");
     project.run("destroy --yes").exits(0);
     assert_eq!(nomad.api("GET", "job/old?namespace=team", None).unwrap()["Stop"], false);
 }

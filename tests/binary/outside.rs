@@ -277,7 +277,7 @@ fn a_rollout_keeps_the_old_instances_while_haproxy_refuses_the_new() {
     project
         .run("set web env.RELEASE=2")
         .exits(1)
-        .says("the rollout waits, since route.shop[edge] cannot take it");
+        .says("the rollout is blocked: route.shop[edge] cannot add the new instance");
     let before = project.pids();
     project.run("set edge options=maxconn~5").exits(0);
     wait_until("it has gone on to its end", || {
@@ -310,7 +310,7 @@ fn haproxys_file_is_kept_while_it_is_down_and_cleared_when_it_is_no_longer_named
     project.run("set edge path=edge.cfg").exits(0);
     processes::signal(edge.pid, Signal::TERM);
     wait_until("HAProxy is gone", || !processes::is_alive(edge.pid));
-    project.run("scale web 4").exits(1).says("nothing listens on edge.sock");
+    project.run("scale web 4").exits(1).says("nothing is listening on edge.sock");
     assert_eq!(listed(), 4);
     project.run("destroy --yes").exits(0);
     assert_eq!(listed(), 0);
@@ -369,7 +369,7 @@ fn slow_requests_survive(port: u16, change: impl FnOnce()) {
 fn haproxy_with_no_file_is_refused_with_the_line_to_add() {
     let project = Project::new("");
     shop(&project, "[balancer.edge]\nkind = 'haproxy'\nsocket = 'edge.sock'");
-    project.run("plan").exits(2).says("add the line path = ");
+    project.run("plan").exits(2).says("like path = ");
     project.edit_manifest("socket =", "path = 'edge.cfg'\nsocket =");
     project.run("plan").exits(0);
 }

@@ -32,7 +32,7 @@ fn a_copied_folder_changes_nothing_of_the_originals_and_a_moved_one_goes_on() {
 
     let copy = copy_of(&original);
     for line in ["destroy --yes", "delete flag --yes", "set outside content=y", "reconcile --yes"] {
-        copy.run(line).exits(2).says("the state here is a copy of that in");
+        copy.run(line).exits(2).says("the state here is a copy of the state in");
     }
     assert_eq!(std::fs::read_to_string(&outside).unwrap(), "x");
     assert_eq!(api.content().documents.len(), 1);
@@ -140,7 +140,7 @@ fn apply_fails_where_a_folder_has_taken_a_files_place() {
 fn apply_brings_back_a_file_that_is_missing() {
     let project = Project::applied(APP_CONF);
     project.remove("app.conf");
-    project.run("plan --check").exits(4).says("it is gone");
+    project.run("plan --check").exits(4).says("the resource is missing");
     project.run("apply --yes").exits(0);
     assert_eq!(project.read("app.conf").unwrap(), "one");
 }
@@ -183,7 +183,7 @@ fn two_manifests_with_no_name_do_not_share_a_prefix() {
     let (first, second) = (Project::applied(&manifest("web")), Project::new(&manifest("api")));
     let pids = first.pids();
     for line in ["apply --yes --prune", "destroy --yes", "stop web"] {
-        second.run(line).exits(2).says("Give this one a `name`");
+        second.run(line).exits(2).says("Give this manifest a `name`");
     }
     second.edit_manifest("store =", "name = 'second'\nstore =");
     second.run("apply --yes --prune").exits(0);

@@ -13,22 +13,22 @@ fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
         format!("{HOST}{CLUSTERS}[host.b]\naddress = '::1'\n[task.t]\ncommand = 'x'\n{on}\n")
     };
     for (manifest, words) in [
-        (task(""), "task.t.on: is required once there are hosts"),
+        (task(""), "task.t.on: is required when the stack has hosts"),
         (task("on = 'host.z'"), ":13: task.t.on.0: there is no host.z"),
-        (task("on = 'a'"), "takes host.NAME, not `a`"),
-        (task("on = 'cluster.n'"), "takes host.NAME, not `cluster.n`"),
-        (task("on = ['host.a', 'host.b']"), "one host only"),
+        (task("on = 'a'"), "must be host.NAME, not `a`"),
+        (task("on = 'cluster.n'"), "must be host.NAME, not `cluster.n`"),
+        (task("on = ['host.a', 'host.b']"), "only one host"),
         (task("on = []"), "must name a host.NAME"),
         (format!("{HOST}[host.b]\naddress = '127.0.0.2'"), "already belongs to host.a"),
         ("[host.a]\naddress = 'a.example'".into(), "must be the IP address"),
-        (service("on = ['cluster.n', 'cluster.n']\ncommand = 'x'"), "names cluster.n twice"),
-        (service("image = 'x'\ncommand = 'x'"), "is for a service on a cluster"),
-        (service("on = 'cluster.n'"), "is required, or else `image` or `attach`"),
+        (service("on = ['cluster.n', 'cluster.n']\ncommand = 'x'"), "lists cluster.n twice"),
+        (service("image = 'x'\ncommand = 'x'"), "requires a cluster"),
+        (service("on = 'cluster.n'"), "is required unless `image` or `attach` is set"),
         (service("on = 'cluster.k'\ncommand = 'x'"), "cluster.k runs images"),
         (service("on = 'cluster.n'\nattach = 'x'"), "instances: is required with `attach`"),
         (
             service("on = 'cluster.n'\nattach = 'x'\ninstances = 1\nenv.A = 1"),
-            "owns only the count",
+            "manages only the instance count",
         ),
         (
             service(
@@ -36,8 +36,8 @@ fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
             ),
             "web on cluster.n already belongs to",
         ),
-        ("[cluster.n]\nkind = 'nomad'\ncontext = 'x'".into(), "is not for kind = \"nomad\""),
-        ("[cluster.n]\nkind = 'nomad'\ntoken = 'abc'".into(), "would be stored as it is"),
+        ("[cluster.n]\nkind = 'nomad'\ncontext = 'x'".into(), "is not valid for kind = \"nomad\""),
+        ("[cluster.n]\nkind = 'nomad'\ntoken = 'abc'".into(), "would be stored in plain text"),
         (format!("store = 'redis://x'\n{HOST}"), ":1: store: must be etcd://"),
         (format!("store = \"etcd://x\n{HOST}"), ":1:"),
         (format!("store = 3\n{HOST}"), ":1: store:"),
@@ -57,7 +57,7 @@ fn a_store_that_is_not_there_is_named_without_its_password() {
     Project::empty()
         .run(&format!("get --store etcd://127.0.0.1:{port}"))
         .exits(2)
-        .says("has to name the stack");
+        .says("must name the stack");
 }
 
 #[test]
@@ -88,7 +88,7 @@ listen = '127.0.0.1:0'
     );
     let _agent = project.start("agent --host a --take-over");
     wait_until("the agent is that host", || {
-        project.run("logs agent").out.contains("the agent exits")
+        project.run("logs agent").out.contains("agent exiting")
     });
     project.run("apply --yes").exits(0);
     assert_eq!(
@@ -98,7 +98,7 @@ listen = '127.0.0.1:0'
     assert_eq!(project.read("f").unwrap(), "f");
     load.assert_none_failed();
     assert_eq!(project.balancers(), balancers);
-    project.run("stop a").exits(0).says("no instance is left of service.web");
+    project.run("stop a").exits(0).says("no instances are left of service.web");
     assert_eq!(project.running("./trueup sample").len(), 0);
     project.run("state verify").exits(0);
 }

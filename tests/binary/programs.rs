@@ -12,7 +12,7 @@ use crate::harness::{
 const PATIENT: &str = "stop_timeout = '1h'\nrollout = { min_healthy = '0s' }\n";
 
 fn service(command: &str) -> String {
-    format!("[service.app]\ncommand = '''{command}'''\n{PATIENT}")
+    format!("[service.app]\ncommand = '''{command}'''\n{LONG_STOP_TIMEOUT}")
 }
 
 fn wait_for_file(project: &Project, name: &str) {

@@ -18,7 +18,7 @@ fn versions(project: &Project) -> Vec<String> {
 
 #[test]
 fn a_version_that_never_turns_healthy_leaves_the_old_one_serving_until_a_rollback() {
-    let project = Project::applied(&format!("{SHOP}instances = 2{CHOOSY}"));
+    let project = Project::applied(&format!("{SHOP}instances = 2{VERSIONED_CHECK}"));
     let (before, load) = (project.pids(), Load::on(ports(&project)));
     project.run("set web env.V=2 rollout.timeout=500ms").exits(1).says("not healthy within 500ms");
     assert_eq!(project.pids(), before);
@@ -33,7 +33,7 @@ fn with_fixed_ports_a_failed_batch_returns_to_the_last_good_version() {
     let (first, _reserved) = http::fixed_ports();
     let project = Project::applied(&format!(
         "[service.web]\ncommand = [\"./trueup\", \"sample\", \"web\"]\nport = {first}\ninstances = 4\n\
-         rollout = {{ batch = 2 }}{CHOOSY}"
+         rollout = {{ batch = 2 }}{VERSIONED_CHECK}"
     ));
     (0..3).for_each(|at| project.write(&format!("ok-{at}"), ""));
     let set = project.start("set web env.V=2");
@@ -44,8 +44,8 @@ fn with_fixed_ports_a_failed_batch_returns_to_the_last_good_version() {
     set.finish().exits(1).says("service.web[3]");
     assert_eq!(versions(&project), ["2", "2", "1", "1"]);
     let halted = project.pids();
-    project.run("reconcile").exits(1).says("the rollout stopped");
-    project.run("start web").exits(0).says("the rollout stopped");
+    project.run("reconcile").exits(1).says("rollout failed");
+    project.run("start web").exits(0).says("rollout failed");
     assert_eq!(project.pids(), halted);
     project.run("scale web 3").exits(0);
     project.run("rollback web").exits(0);
@@ -54,10 +54,10 @@ fn with_fixed_ports_a_failed_batch_returns_to_the_last_good_version() {
 
 #[test]
 fn a_scale_takes_effect_in_the_middle_of_a_rollout() {
-    let project = Project::applied(&format!("{SLEEPERS}instances = 2{CHOOSY}"));
+    let project = Project::applied(&format!("{SLEEPERS}instances = 2{VERSIONED_CHECK}"));
     let mut set = project.start("set web env.V=2 rollout.timeout=1h");
     wait_until("the first is on trial", || project.pids().len() == 3);
-    project.run("scale web 4").exits(0).says("its rollout goes on");
+    project.run("scale web 4").exits(0).says("rollout in progress");
     assert_eq!(versions(&project), ["1", "2", "1", "1", "1"]);
     project.run("scale web 1").exits(0);
     assert_eq!(
@@ -164,15 +164,15 @@ fn with_stop_first_an_index_never_has_two_and_the_good_variables_outlive_a_bad_e
     project.run("restart web").exits(0);
     project.write("web.env", "V=2");
     project.run("set web rollout.min_healthy=1h").exits(0);
-    project.run("apply --yes").exits(1).says("the rollout stopped");
+    project.run("apply --yes").exits(1).says("rollout failed");
     assert_eq!(versions(&project), ["1"]);
 }
 
 #[test]
 fn a_change_that_another_overtakes_says_so() {
-    let project = Project::applied(&format!("{SLEEPERS}{CHOOSY}"));
+    let project = Project::applied(&format!("{SLEEPERS}{VERSIONED_CHECK}"));
     let set = project.start("set web env.V=2 rollout.timeout=1h");
     wait_until("it is on trial", || project.pids().len() == 2);
     project.run("rollback web").exits(0);
-    set.finish().exits(0).says("was changed again meanwhile");
+    set.finish().exits(0).says("was changed again during this operation");
 }

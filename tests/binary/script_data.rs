@@ -70,7 +70,7 @@ fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
     let project = with_data(DB);
     project.edit_manifest("size = 1", "size = 2");
     let plan = project.run("plan").exits(0);
-    plan.says("deleted first, with whatever it holds");
+    plan.says("deleted first, with all its data");
     let hash = project.run("plan --json").json()["hash"].as_str().unwrap().to_owned();
     for line in ["apply --yes", &format!("apply --if-plan {hash}"), "set db inputs.size=3 --yes"] {
         project.run(line).exits(2).says("add --prune");
@@ -133,7 +133,7 @@ fn a_move_between_hosts_is_a_delete_and_a_create() {
     let [a, b, _] = &site.hosts;
     a.write("db/rows", "precious");
     site.operator.edit_manifest("on = 'host.a'", "on = 'host.b'");
-    site.operator.run("plan").exits(0).says("it is deleted on host.a");
+    site.operator.run("plan").exits(0).says("deleted on host.a");
     site.operator.run("apply --yes").exits(2).says("add --prune");
     assert!(has_data(a));
     site.operator.run("apply --yes --prune").exits(0);

@@ -130,7 +130,7 @@ fn a_time_out_ends_the_whole_group_and_outlasts_the_record() {
     let hang = "trap \"\" TERM; sleep 1000 & echo stuck >&2; wait";
     let project = Project::applied(&format!("[script.s]\ncreate = 'true'\ndelete = '{hang}'"));
     project.run("set s timeout=1s").exits(0);
-    project.run("destroy --yes").exits(5).says("delete did not finish within 1s");
+    project.run("destroy --yes").exits(5).says("delete timed out after 1s");
     assert_eq!(project.running("sleep"), [].into());
     project.run("state resolve s --absent").exits(0);
     assert_eq!(project.export()["resources"], json!([]));
@@ -230,7 +230,7 @@ fn an_output_that_is_not_there_stops_only_what_refers_to_it() {
     let project = Project::new(&(THING.to_owned() + &file("f", "${{ script.thing.di }}")));
     project.run("apply --yes").exits(1).says("the outputs of script.thing are id");
     project.edit_manifest("[file.f]", &(file("g", "") + "[file.f]"));
-    project.run("plan").exits(0).says("it will fail");
+    project.run("plan").exits(0).says("will fail:");
     project.run("apply --yes").exits(1);
     assert!(project.read("g").is_some());
 }

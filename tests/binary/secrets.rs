@@ -151,7 +151,7 @@ fn a_secret_that_says_where_a_thing_is_never_leads_to_another_thing() {
     project.write("prod", "theirs");
     set_token(&project, "prod");
     for line in ["apply --yes", "destroy --yes"] {
-        project.run(line).exits(2).says("the value that the secret TOKEN had before");
+        project.run(line).exits(2).says("the previous value of the secret TOKEN");
     }
     project.run("reconcile --yes").exits(1);
     assert_eq!(project.read("prod").unwrap(), "theirs");
@@ -188,7 +188,7 @@ content = '${{ script.db.url }}'"#,
         set_token(&project, value);
         project.run("apply --yes").exits(0);
     }
-    project.run("refresh --check").exits(4).says("still holds an earlier value");
+    project.run("refresh --check").exits(4).says("still contains an earlier value");
     project.run("reconcile").exits(0);
     assert!(project.read("said").unwrap().contains("second-value"));
     project.edit_manifest("${{ secret.TOKEN }}", "none");

@@ -151,7 +151,7 @@ fn a_version_that_dies_leaves_the_last_good_one_running_and_scaling() {
         .exits(1)
         .says("exited with status 7");
     assert_eq!(project.running("sleep"), good);
-    project.run("status --check").exits(4).says("the rollout stopped");
+    project.run("status --check").exits(4).says("rollout failed");
     project.run("scale web 3").exits(0).says("warning");
     assert!(project.running("sleep").len() == 3 && project.running("sleep").is_superset(&good));
     project.run(r#"set web command=["sleep","3600"]"#).exits(0);

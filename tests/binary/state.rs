@@ -141,7 +141,7 @@ fn steps_in_flight_are_taken_back_with_a_warning_and_no_settled_resource_is_forg
 #[test]
 fn what_is_forgotten_stays_as_it_is() {
     let project = applied("");
-    project.run("state forget a").exits(0).says("its record stays, for file.b");
+    project.run("state forget a").exits(0).says("its record is kept for file.b");
     project.run("state verify").exits(0);
     project.run("state forget b").exits(0);
     project.run("destroy --yes").exits(0);
@@ -156,7 +156,7 @@ fn an_old_copy_that_will_not_go_is_retried_until_it_is_forgotten() {
     old.content().answer = Some((403, "no"));
     project.write("trueup.toml", &new.manifest(&["a"]));
     for _ in 0..2 {
-        project.run("apply --yes").exits(1).says("DELETE answered 403");
+        project.run("apply --yes").exits(1).says("DELETE returned 403");
     }
     project.run("state forget a --old").exits(0);
     project.run("apply --yes").exits(0);

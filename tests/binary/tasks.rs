@@ -77,7 +77,7 @@ fn of_many_operators_one_runs_it_and_a_failure_is_everyones() {
     assert_eq!(project.status()["tasks"][0]["state"], "failed");
     project.remove("fail");
     project.run("set migrate annotation=x").exits(1).says("only a new apply");
-    project.run("plan").exits(0).says("it failed before");
+    project.run("plan").exits(0).says("retry after a failure");
     project.run("apply --yes").exits(0);
     assert_eq!(facts(&project), ["1233", "3"]);
 }
@@ -93,10 +93,10 @@ fn an_interrupted_run_waits_for_a_decision() {
         apply.finish();
         assert_eq!(project.status()["steps"][0]["undecided"], true);
         for line in ["apply --yes", "reconcile"] {
-            project.run(line).exits(5).says("still going, as process");
+            project.run(line).exits(5).says("still active as process");
         }
-        project.run("status --check").exits(4).says("still going");
-        project.run("state resolve migrate --absent").exits(3).says("still going");
+        project.run("status --check").exits(4).says("still active");
+        project.run("state resolve migrate --absent").exits(3).says("still active");
         project.remove("hold");
         project.wait_until_nothing_runs();
         project.run("apply --yes").exits(5).says("state resolve task.migrate --exists");
@@ -106,12 +106,9 @@ fn an_interrupted_run_waits_for_a_decision() {
         project.run("apply --yes").exits(0);
         assert_eq!(facts(&project), [after, &release.to_string()]);
     }
-    project
-        .run("state resolve migrate --exists")
-        .exits(2)
-        .says("no run that is interrupted or due");
+    project.run("state resolve migrate --exists").exits(2).says("no interrupted or pending run");
     project.write("hold", "");
-    project.run("apply --yes --var release=4 --timeout 300ms").exits(5).says("did not finish");
+    project.run("apply --yes --var release=4 --timeout 300ms").exits(5).says("timed out after");
     project.wait_until_nothing_runs();
 }
 
@@ -178,7 +175,7 @@ fn no_other_command_goes_ahead_of_a_failed_task() {
     project.write("fail", "");
     project.run("apply --yes --var release=2").exits(1);
     for line in ["set after annotation=x", "reconcile after"] {
-        project.run(line).exits(1).says("waits for task.migrate");
+        project.run(line).exits(1).says("waiting for task.migrate");
     }
     project.remove("fail");
     assert_eq!(facts(&project), ["12", "1"]);
@@ -212,7 +209,7 @@ fn a_deploy_that_is_overtaken_does_not_pass_for_done() {
     wait_until("it is stored", || project.record("release")["spec"]["value"] == "3");
     project.remove("hold");
     let first = first.finish().exits(1);
-    first.says("has changed its value again");
+    first.says("changed value during this operation");
     assert!(!first.err.contains("rollback"));
     second.finish().exits(0);
     assert_eq!(facts(&project), ["123", "3"]);

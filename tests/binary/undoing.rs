@@ -54,7 +54,7 @@ fn a_later_change_of_the_same_field_is_a_conflict() {
     project.run(&format!("rollback --operation {second}")).exits(3).says("since, by ben@");
     project.run(&format!("rollback --operation {first} --yes")).exits(3);
     project.run("rollback --operation 00000000").exits(2).says("there is no operation");
-    project.run("rollback --operation web").exits(2).says("is no operation");
+    project.run("rollback --operation web").exits(2).says("is not an operation id");
     project.run("rollback a --operation last").exits(2);
     assert_eq!(project.export(), before);
 
@@ -110,7 +110,7 @@ fn no_rollback_counts_a_task_as_done_that_has_never_succeeded() {
     for release in [2, 3] {
         project.run(&format!("apply --yes --var release={release}")).exits(1);
     }
-    project.run("rollback release").exits(1).says("has not run as it now stands");
+    project.run("rollback release").exits(1).says("not run with these inputs");
     assert_eq!(project.read("after").unwrap(), "1");
 
     project.write("trueup.toml", "[file.other]\npath = \"other\"\ncontent = \"\"\n");

@@ -32,7 +32,7 @@ const CONTEND_FOR: Duration = Duration::from_mins(1);
 const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, PartialEq)]
-#[expect(clippy::struct_excessive_bools, reason = "none of them rules out another")]
+#[expect(clippy::struct_excessive_bools, reason = "the flags are independent")]
 pub struct Wish {
     /// The desired assignment, or the recorded one if it is no longer wanted.
     pub assignment: Assignment,
@@ -109,7 +109,7 @@ fn next(
         let is_foreign = found.owner.as_ref().is_none_or(|owner| owner.stack != wanted.owner.stack);
         if is_foreign && !grounds.adopts {
             return Err(format!(
-                "there is a {noun} {name} that this stack has not made; say `attach = \"{name}\"` to own its count, or `adopt = true` to overwrite it"
+                "{noun} {name} exists but was not created by this stack; set `attach = \"{name}\"` to manage only its instance count, or `adopt = true` to overwrite it"
             ));
         }
         let is_outdated = found.version != wanted.version();
@@ -323,8 +323,10 @@ impl Keeper {
             Journal::remove(&mut txn, state, &[interrupted]);
         }
         let entry = writer.journal.begin(&mut txn, state, entry, status, report.started);
-        let claim =
-            writer.commit(txn).await?.ok_or("its entry was changed just as its step began")?;
+        let claim = writer
+            .commit(txn)
+            .await?
+            .ok_or("its entry was changed concurrently, so the step did not start")?;
         let mut result = Ok(());
         for (assignment, grounds) in &orders {
             result = result.and(self.write(assignment, *grounds, wish.timeout).await);
@@ -338,12 +340,12 @@ impl Keeper {
         let (outcome, note) = match (&result, status) {
             (Err(why), _) => (StepState::Failed, Some(why.clone())),
             (_, StepStatus::Deleting) if orders.is_empty() => {
-                (StepState::Done, Some("let go of; it runs on".to_owned()))
+                (StepState::Done, Some("no longer managed; still running".to_owned()))
             }
             _ if !orders.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count)) => {
                 (StepState::Done, None)
             }
-            _ => (StepState::Done, Some(format!("a count of {}", wish.assignment.instances))),
+            _ => (StepState::Done, Some(format!("instances = {}", wish.assignment.instances))),
         };
         writer.progress.log(report.ended(outcome, clock::now(), note));
         writer.release(txn, &self.share, claim).await.and(result)
@@ -387,7 +389,10 @@ impl Keeper {
                 Err(Refusal::Failed(why)) => return Err(why),
                 Err(Refusal::Busy(why)) if is_late => return Err(why),
                 Err(Refusal::Stale) if is_late => {
-                    return Err(format!("others keep changing {}", assignment.name));
+                    return Err(format!(
+                        "{} keeps being changed outside trueup; try again later",
+                        assignment.name
+                    ));
                 }
                 Err(_) => {
                     sleep(clock::back_off(attempt, Duration::from_millis(10), FIRST_RETRY)).await;

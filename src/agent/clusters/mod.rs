@@ -149,9 +149,12 @@ fn judge(
 ) -> bool {
     let (name, noun) = (&assignment.name, standing.noun);
     let Some(found) = &standing.found else {
-        let remedy =
-            if assignment.workload.is_some() { "; `trueup reconcile` makes it again" } else { "" };
-        tending.stand((Phase::Failed, format!("the {noun} {name} is gone{remedy}")));
+        let remedy = if assignment.workload.is_some() {
+            "; run `trueup reconcile` to recreate it"
+        } else {
+            ""
+        };
+        tending.stand((Phase::Failed, format!("{noun} {name} is missing{remedy}")));
         return false;
     };
     let (count, healthy) = (found.count as usize, found.healthy());
@@ -166,15 +169,16 @@ fn judge(
     let patience = workload.as_ref().map_or(stated.timeout.0, |it| it.deadline() + OWN_VERDICT);
     let failure = if workload.is_some() && found.version != assignment.version() {
         Some(format!(
-            "the {noun} {name} is not on this version: its rollout was taken back, or it was stopped"
+            "{noun} {name} is not running this version: it was rolled back or stopped in the cluster"
         ))
     } else if tending.at_count && (workload.is_none() || found.is_rolled_out) {
         tending.phase = Phase::Settled;
-        tending.message = (found.count != assignment.instances)
-            .then(|| format!("its count is {count}, not {}", assignment.instances));
+        tending.message = (found.count != assignment.instances).then(|| {
+            format!("scaled to {count} outside trueup (desired {})", assignment.instances)
+        });
         return true;
     } else {
-        let late = format!("{healthy} of {count} ready, and no further for {}", Span(patience));
+        let late = format!("{healthy} of {count} ready; no progress for {}", Span(patience));
         found.failure.clone().or((standing.since.elapsed() >= patience).then_some(late))
     };
     let ailment = found.members.iter().find_map(|it| {

@@ -69,6 +69,6 @@ impl Access {
         };
         within(limit, shared)
             .await?
-            .unwrap_or_else(|| Err(format!("it says nothing of `{pool}`").into()))
+            .unwrap_or_else(|| Err(format!("the balancer's reply has no pool `{pool}`").into()))
     }
 }

@@ -71,7 +71,7 @@ impl<'a> Distant<'a> {
         };
         self.links.iter().filter(|link| !link.is_going && !link.owned.is_empty()).find_map(|link| {
             let why = link.silence.as_ref().or_else(|| link.report?.error.as_ref())?;
-            let reason = format!("{} cannot take it: {why}", link.address);
+            let reason = format!("{} cannot add the new instance: {why}", link.address);
             let is_served = state.parts(&link.address.root()).any(is_at_work);
             (!is_served).then_some(ShutOut { reason, lasting: true })
         })

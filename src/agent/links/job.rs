@@ -259,8 +259,9 @@ impl Job {
             match self.leave(old, owned, &mut effect).await {
                 // The route may be leaving the old balancer precisely because it is broken.
                 Err(why) if old.on != link.on => {
-                    effect.warning =
-                        Some(format!("its members stay in the former balancer: {why}"));
+                    effect.warning = Some(format!(
+                        "could not remove its members from the previous balancer: {why}"
+                    ));
                 }
                 left => left?,
             }

@@ -111,7 +111,8 @@ impl Job {
             while !self.busy(departure).await?.is_empty() {
                 if clock::now().since(departure.at) >= link.patience() {
                     self.ask(self.target(link).evict(&link.pool, &link.members)).await?;
-                    effect.warning = Some("it had not drained within drain_timeout".to_owned());
+                    effect.warning =
+                        Some("did not finish draining within drain_timeout".to_owned());
                     break;
                 }
                 sleep(link.balancer.pace(true)).await;

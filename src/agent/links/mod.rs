@@ -303,7 +303,7 @@ impl Links {
                 && !tracked.written.contains(&endpoint)
                 && (tracked.refusals > 0 || !is_served_by(&at.root())))
             .then(|| ShutOut {
-                reason: format!("{at} cannot take it: {error}"),
+                reason: format!("{at} cannot add the new instance: {error}"),
                 lasting: since.elapsed() >= HICCUP,
             })
         })

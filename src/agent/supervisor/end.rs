@@ -27,7 +27,7 @@ pub enum End {
 impl End {
     pub fn out_of_files() -> Self {
         Self::NotStarted(format!(
-            "the agent is at its limit of {} open files; raise that with `ulimit -n`, or with LimitNOFILE= in its unit, and start the agent again",
+            "the agent has reached its limit of {} open files; raise it with `ulimit -n`, or with LimitNOFILE= in its systemd unit, and restart the agent",
             myself::file_limit()
         ))
     }

@@ -110,5 +110,5 @@ async fn start(
         other => other,
     };
     Process::find(&started.await.map_err(masked)?.1)?
-        .ok_or_else(|| End::Exited("it vanished as it started".to_owned()))
+        .ok_or_else(|| End::Exited("exited immediately after starting".to_owned()))
 }

@@ -167,7 +167,7 @@ impl Supervisor {
             }
             Some(last) if last.process.is_some() => ProcessReport {
                 restarts: last.restarts + 1,
-                last_exit: Some("ended while no agent was running".to_owned()),
+                last_exit: Some("exited while no agent was running".to_owned()),
                 ..fresh
             },
             Some(last) => ProcessReport {

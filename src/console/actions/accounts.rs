@@ -70,7 +70,7 @@ impl Console {
     fn operation_account(&self) -> Result<Account, String> {
         let operation = self.chosen()?;
         let begun = format!(
-            "begun by {} at {} UTC; operation {}",
+            "started by {} at {} UTC; operation {}",
             operation.actor, operation.started, operation.id
         );
         let mut lines = vec![(Tone::Faint, begun)];
@@ -79,7 +79,10 @@ impl Console {
             lines.push(plain(""));
             lines.extend(group.active.iter().chain(&group.ended).flat_map(|step| step_lines(step)));
             lines.extend((group.forgotten > 0).then(|| {
-                (Tone::Faint, format!("and {} more, which are not kept", group.forgotten))
+                (
+                    Tone::Faint,
+                    format!("and {} more steps that are no longer recorded", group.forgotten),
+                )
             }));
         }
         Ok((operation.verb.with(&operation.subject), lines))
@@ -91,13 +94,13 @@ impl Console {
             self.store.records_of(route::KIND).flat_map(|route| self.answers(route))
         {
             let Some(report) = report else {
-                lines.push(plain(format!("? {link} has not answered yet")));
+                lines.push(plain(format!("? {link} has not responded yet")));
                 continue;
             };
             let age = self.age(report.at);
             let (tone, sign) =
                 if report.error.is_some() { (Tone::Bad, '✗') } else { (Tone::Good, '✓') };
-            lines.push((tone, format!("{sign} {link}, in {}ms, {age} ago", report.took_ms)));
+            lines.push((tone, format!("{sign} {link}, took {}ms, {age} ago", report.took_ms)));
             lines.extend(
                 report
                     .error
@@ -108,8 +111,8 @@ impl Console {
             let [added, removed] =
                 if report.check { ["would add", "would remove"] } else { ["added", "removed"] };
             let sets = [
-                ("serves", &report.serving),
-                ("drains", &report.draining),
+                ("serving", &report.serving),
+                ("draining", &report.draining),
                 (added, &report.create),
                 (removed, &report.destroy),
             ];
@@ -120,7 +123,7 @@ impl Console {
                 lines.push(plain(format!("    {word} {}", all.join(" "))));
             }
         }
-        ("Routes on their balancers".to_owned(), lines)
+        ("Route status by balancer".to_owned(), lines)
     }
 
     fn account(&self) -> Result<Account, String> {
@@ -178,7 +181,7 @@ impl Console {
         let lines = self.notices.iter().map(|notice| {
             (notice.tone, format!("{:>4} ago  {}", self.age(notice.at), notice.text))
         });
-        let none = self.notices.is_empty().then(|| plain("There have been none yet."));
+        let none = self.notices.is_empty().then(|| plain("No messages yet."));
         self.open(Dialog::text("Messages", lines.chain(none).collect()))
     }
 }

@@ -13,7 +13,7 @@ impl Arguments {
 
     /// Returns the usage message for invalid arguments.
     pub fn wrong(&self) -> String {
-        format!("write it as :{}", self.usage.trim_end())
+        format!("usage is :{}", self.usage.trim_end())
     }
 
     pub fn flag(&mut self, name: &str) -> bool {
@@ -39,7 +39,7 @@ impl Arguments {
     /// many words.
     pub fn at_most(&self, most: usize) -> Result<&[String], String> {
         match self.words.iter().find(|word| word.starts_with("--")) {
-            Some(flag) => Err(format!("`{flag}` has no place here; {}", self.wrong())),
+            Some(flag) => Err(format!("unexpected option `{flag}`; {}", self.wrong())),
             None if self.words.len() > most => Err(self.wrong()),
             None => Ok(&self.words),
         }

@@ -42,15 +42,15 @@ impl Console {
         let (title, edit) = if on { ("Start", Edit::Start) } else { ("Stop", Edit::Stop) };
         let line = |address: &Address| match (self.instances_of(address), on) {
             (_, true) if address.kind() == host::KIND => {
-                plain(format!("{address} gets its instances back."))
+                plain(format!("{address} will run its instances again."))
             }
             (_, false) if address.kind() == host::KIND => plain(format!(
-                "{address} drains and stops its instances, and none starts elsewhere."
+                "{address} will drain and stop its instances. They will not move to other hosts."
             )),
-            (instances, true) => plain(format!("{address} comes back with {instances}.")),
-            (instances, false) => {
-                plain(format!("{address} drains and stops {instances}. Its record and count stay."))
-            }
+            (instances, true) => plain(format!("{address} will start {instances}.")),
+            (instances, false) => plain(format!(
+                "{address} will drain and stop {instances}. Its record and instance count are kept."
+            )),
         };
         let lines = services.iter().map(line).collect();
         let question = format!("{title} {}?", text::listed(&services));
@@ -80,12 +80,12 @@ impl Console {
             .chain(balancers)
             .collect();
         let line = |&address: &&Address| match address.part() {
-            Some(_) => plain(format!("{address} is replaced by a new instance.")),
+            Some(_) => plain(format!("{address} will be replaced by a new instance.")),
             None if address.kind() == balancer::KIND => {
-                plain(format!("{address} closes its connections, and starts anew."))
+                plain(format!("{address} will close its connections and restart."))
             }
             None => plain(format!(
-                "{address} replaces {}, a batch at a time.",
+                "{address} will replace {}, one batch at a time.",
                 self.instances_of(address)
             )),
         };
@@ -115,7 +115,7 @@ impl Console {
             if named.is_empty() { names(&self.subjects(named)?) } else { named.to_vec() };
         if let Some(instance) = subjects.iter().find(|name| name.contains('[')) {
             return Err(format!(
-                "{instance} has no record of its own; scale its service, or select that"
+                "cannot delete the single instance {instance}; scale its service down, or delete the service"
             ));
         }
         self.once(Request::Delete { names: subjects, guard: Guard::default() })
@@ -152,13 +152,15 @@ impl Console {
             return self.once(Request::Undo { operation });
         }
         let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
-        let typed = typed.transpose().map_err(|_| "a revision is a number from the history")?;
+        let typed =
+            typed.transpose().map_err(|_| "--to needs a revision number from the history")?;
         let event = self.chosen_event();
         let (name, to) = match (arguments.optional()?, event) {
             (Some(name), _) => (name.to_owned(), typed),
             (None, Some(event)) if typed.is_none() => {
-                let revision =
-                    event.revision.ok_or("that changed no record; choose a change that did")?;
+                let revision = event
+                    .revision
+                    .ok_or("this history entry changed no record; select one that did")?;
                 // If the selected change is the current revision or a deletion, roll back to the
                 // spec before it.
                 let now = self.store.records.get(&event.address).map(|record| record.revision);

@@ -27,7 +27,7 @@ impl Console {
         self.settings.mouse = !self.settings.mouse;
         self.notify(
             Tone::Plain,
-            if self.settings.mouse { "the mouse is on" } else { "the mouse is off" },
+            if self.settings.mouse { "mouse enabled" } else { "mouse disabled" },
         );
         self.send(Effect::Mouse(self.settings.mouse))
     }

@@ -31,7 +31,10 @@ impl Console {
     pub fn set_var(&mut self, arguments: &mut Arguments) -> Done {
         let all: Vec<_> = self.vars().map(|(address, _)| address.clone()).collect();
         if all.is_empty() {
-            return Err("there are no variables; declare them under [vars], and apply".to_owned());
+            return Err(
+                "there are no variables; declare them under [vars] in the manifest, then apply"
+                    .to_owned(),
+            );
         }
         let (name, value) = match arguments.text() {
             [] => (None, None),

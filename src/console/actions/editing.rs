@@ -39,7 +39,7 @@ impl Console {
             self.store.records.contains_key(&address) && !self.edits.contains_key(&address);
         let place = match &editing.file {
             Some(file) if !can_reopen => format!(" in {}", file.display()),
-            _ => format!(", and {} reopens it", self.key_for("edit")),
+            _ => format!("; press {} to reopen it", self.key_for("edit")),
         };
         self.notify(Tone::Warning, format!("{why}. Your edit of {address} is kept{place}"));
         self.edits.entry(address).or_insert(editing);
@@ -58,7 +58,7 @@ impl Console {
             }
             Edited::Left(Some(why)) => (Tone::Warning, why),
             Edited::Left(None) => (Tone::Plain, format!("{address} is unchanged")),
-            Edited::Emptied => (Tone::Plain, format!("the edit of {address} is dropped")),
+            Edited::Emptied => (Tone::Plain, format!("discarded the edit of {address}")),
         };
         self.drop_edit(Some(editing));
         self.notify(tone, said);
@@ -102,9 +102,9 @@ impl Console {
             let how = match &clash.theirs {
                 _ if !lines.is_empty() => "as follows".to_owned(),
                 Some(theirs) => format!("to {}", fields::show(theirs)),
-                None => "to nothing".to_owned(),
+                None => "by removing it".to_owned(),
             };
-            let head = format!("{who} has changed {field} {how}; what you save replaces that");
+            let head = format!("{who} changed {field} {how}; saving will overwrite their change");
             [head]
                 .into_iter()
                 .chain(lines.into_iter().map(|(_, line)| line))

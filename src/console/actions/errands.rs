@@ -16,7 +16,7 @@ impl Console {
         let address = self.subject(arguments)?;
         let instance = self
             .instance(&address)
-            .ok_or_else(|| format!("{address} has no instance to open a shell beside"))?;
+            .ok_or_else(|| format!("cannot open a shell: {address} has no instance"))?;
         self.away = true;
         self.send(Effect::Shell(address.with_part(instance.index)))
     }
@@ -50,7 +50,7 @@ impl Console {
         if let Some(address) = &selected {
             if !custom.kinds.is_empty() && custom.kinds.iter().all(|kind| kind != address.kind()) {
                 return Err(format!(
-                    "`{name}` is for {}, and not for {address}",
+                    "`{name}` applies only to {}, not to {address}",
                     custom.kinds.join(", ")
                 ));
             }

@@ -20,7 +20,7 @@ impl Console {
         self.ask_to_leave(Leaving::Suspend)
     }
 
-    #[expect(clippy::unnecessary_wraps, reason = "it is the last word of two handlers")]
+    #[expect(clippy::unnecessary_wraps, reason = "two command handlers return its result")]
     fn ask_to_leave(&mut self, how: Leaving) -> Done {
         let describe = |(_, job): (_, &Job)| {
             let subject = job.operation.as_ref().map_or("", |operation| &operation.subject);
@@ -34,7 +34,7 @@ impl Console {
         let (title, verb) =
             if how == Leaving::Quit { ("Quit", "quit") } else { ("Suspend", "suspend") };
         let mut lines = vec![plain(
-            "If you cancel it, no more of its steps start. What it has stored stays: the agent goes on with the services, and the next apply or reconcile does the rest.",
+            "If you cancel, no more steps start. Changes already stored are kept: the agent keeps reconciling the services, and the next apply or reconcile finishes the rest.",
         )];
         if (self.opening, how) == (Opening::Demo, Leaving::Quit) {
             lines = vec![plain("Either way, the demo's folder and processes are removed.")];

@@ -52,7 +52,7 @@ impl Console {
         self.listing.reshape(&self.store, false, |shape| shape.sort = Sort::ALL[at]);
         self.tell(format!(
             "sorted by {}",
-            ["kind", "name", "state, gravest first", "last change"][at]
+            ["kind", "name", "state, worst first", "last change"][at]
         ))
     }
 
@@ -74,7 +74,7 @@ impl Console {
     pub(super) fn unfold(&mut self, open: Option<bool>) -> Done {
         let address = self.selection()?.root();
         if address.kind() != service::KIND {
-            return Err(format!("only a service has instances, and {address} is none"));
+            return Err(format!("{address} is not a service, so it has no instances"));
         }
         self.listing.reshape(&self.store, false, |shape| {
             let was_open = shape.unfolded.remove(&address);
@@ -121,7 +121,7 @@ impl Console {
     pub(super) fn go_to(&mut self, name: &str) -> Done {
         let address = self.find(name)?;
         if address.part().is_some() && self.store.entry(&address).is_none() {
-            return Err(format!("there is no {address}"));
+            return Err(format!("{address} does not exist"));
         }
         self.listing.select(&self.store, address);
         self.on_selection();

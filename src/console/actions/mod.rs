@@ -42,7 +42,7 @@ fn plain(text: impl Into<String>) -> Line {
     (Tone::Plain, text.into())
 }
 
-#[expect(clippy::unnecessary_wraps, reason = "these are the last words of handlers")]
+#[expect(clippy::unnecessary_wraps, reason = "command handlers return these results")]
 impl Console {
     fn send(&mut self, effect: Effect) -> Done {
         self.effects.push(effect);
@@ -81,7 +81,7 @@ impl Console {
     fn selection(&self) -> Result<Address, String> {
         let selected = self.listing.selected().ok_or("nothing is selected")?;
         if self.listing.has_lost_selection() {
-            return Err(format!("{selected} is gone; select another row"));
+            return Err(format!("{selected} no longer exists; select another row"));
         }
         Ok(selected.clone())
     }
@@ -99,7 +99,7 @@ impl Console {
         let marked: BTreeSet<_> = self.marks.iter().filter(exists).cloned().collect();
         if marked.is_empty() && !self.marks.is_empty() {
             return Err(format!(
-                "all that was marked is gone; {} drops the marks",
+                "the marked records no longer exist; press {} to clear the marks",
                 self.key_for("back")
             ));
         }
@@ -123,7 +123,7 @@ impl Console {
         services.retain(|it| it.kind() == service::KIND && self.store.records.contains_key(it));
         match subjects.first() {
             Some(other) if services.is_empty() => {
-                Err(format!("that is for services, and {other} is none"))
+                Err(format!("{other} is not a service; this command applies only to services"))
             }
             _ => Ok(services),
         }

@@ -114,12 +114,12 @@ impl Console {
         let selected = self.listing.under_cursor();
         Some(match (self.focus, self.tab) {
             _ if self.would_commit() => "commit",
-            _ if self.is_on_an_interruption() => "settle",
+            _ if self.is_on_an_interruption() => "resolve",
             (Pane::Desired, _) if selected?.part().is_some() => "logs",
             (Pane::Desired, _) if selected?.kind() == service::KIND => "instances",
             (Pane::Desired, _) => "detail",
-            (Pane::Reconcile, _) => "in full",
-            (Pane::Steps, _) => self.chosen_operation.and(Some("its steps"))?,
+            (Pane::Reconcile, _) => "details",
+            (Pane::Steps, _) => self.chosen_operation.and(Some("steps"))?,
             (Pane::Detail, Tab::Detail) => self.selected_record().and(Some("record"))?,
             (Pane::Detail, Tab::History) => self.past.event().and(Some("open"))?,
             (Pane::Detail, Tab::Logs) => return None,
@@ -147,7 +147,7 @@ impl Console {
         Some(if self.leaving.is_some() {
             ("stay", |it| it.leaving = None)
         } else if self.would_commit() {
-            ("drop", |it| it.staged.clear())
+            ("discard", |it| it.staged.clear())
         } else if self.is_in_logs() && !self.logs.sought.is_empty() {
             ("clear", |it| (it.logs.sought, it.logs.found) = Default::default())
         } else if self.focus != Pane::Desired {

@@ -15,7 +15,7 @@ impl Console {
     pub(super) fn once(&mut self, request: Request) -> Done {
         if self.running_jobs().any(|(_, job)| job.request == request) {
             let (verb, key) = (request.verb().name(), self.key_for("cancel"));
-            return Err(format!("that {verb} is still running; {key} cancels it"));
+            return Err(format!("the same {verb} is already running; press {key} to cancel it"));
         }
         self.perform(request, false);
         Ok(())
@@ -55,19 +55,24 @@ impl Console {
         let running = self.operations().filter(|it| timeline::is_running(it));
         let operation = match self.focus {
             Pane::Steps => self.chosen()?,
-            _ => running.max_by_key(|it| (is_own(it), it.started)).ok_or("nothing is running")?,
+            _ => running
+                .max_by_key(|it| (is_own(it), it.started))
+                .ok_or("no operation is running")?,
         };
         match operation.verb {
             Verb::Agent => {
-                Err("the agent follows the records; change or stop the service".to_owned())
+                Err("the agent's steps cannot be cancelled; change or stop the service instead"
+                    .to_owned())
             }
-            verb if operation.ending.is_some() => Err(format!("that {} has ended", verb.name())),
+            verb if operation.ending.is_some() => {
+                Err(format!("this {} has already finished", verb.name()))
+            }
             _ if operation.cancelled => {
-                Err("it is being cancelled; its steps in flight finish".to_owned())
+                Err("already cancelling; waiting for running steps to finish".to_owned())
             }
             _ if self.settings.read_only && !is_own(operation) => {
                 let actor = &operation.actor;
-                Err(format!("this console is read-only, and that is {actor}'s operation"))
+                Err(format!("this console is read-only, so it cannot cancel {actor}'s operation"))
             }
             _ => Ok(operation),
         }
@@ -86,16 +91,15 @@ impl Console {
         let what = verb.with(subject);
         if let Some((&job, _)) = self.job_of(*id) {
             self.effects.push(Effect::Cancel(job));
-            return self.tell(format!("cancelling {what}; steps in flight finish"));
+            return self.tell(format!("cancelling {what}; running steps will finish"));
         }
         let effect = if *verb == Verb::Refresh {
-            "What it has read so far is kept."
+            "The results read so far are kept."
         } else {
-            "No more of its steps start, and those in flight finish. Records that it has stored \
-             stay, and the agent goes on following them."
+            "Running steps will finish, and no more will start. Records already stored are kept, and the agent keeps reconciling them."
         };
         self.ask(
-            "Cancel it",
+            "Cancel operation",
             format!("Cancel {actor}'s {what}?"),
             vec![plain(effect)],
             Then::Cancel(*id),
@@ -106,7 +110,10 @@ impl Console {
     /// run, so only the steps are retried.
     fn again(&self, operation: &Operation) -> Result<Request, String> {
         if !timeline::has_failed(operation) {
-            return Err(format!("that {} has not failed", operation.verb.name()));
+            return Err(format!(
+                "this {} did not fail, so there is nothing to retry",
+                operation.verb.name()
+            ));
         }
         let is_left =
             |step: &&StepReport| matches!(step.state, StepState::Failed | StepState::Skipped);
@@ -121,8 +128,7 @@ impl Console {
         }
         left.retain(|address| self.listing.condition(address).is_some());
         let own = self.job_of(operation.id).map(|(_, job)| &job.request);
-        let nothing =
-            || Err(format!("nothing is left of that {} to try again", operation.verb.name()));
+        let nothing = || Err(format!("this {} has nothing left to retry", operation.verb.name()));
         Ok(match (operation.verb, own) {
             (Verb::Apply | Verb::Refresh | Verb::Reconcile | Verb::Check, Some(own))
             | (_, Some(own @ Request::Undo { .. })) => own.clone(),
@@ -168,7 +174,7 @@ impl Console {
             Some(Condition::Failed(_) | Condition::Undeleted) => {
                 Ok(Request::Reconcile { names: names([&address]), check: false })
             }
-            _ => Err(format!("nothing of {address} has failed")),
+            _ => Err(format!("{address} has no failure to retry")),
         }
     }
 

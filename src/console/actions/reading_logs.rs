@@ -63,13 +63,16 @@ impl Console {
 
     pub fn next_match(&mut self, older: bool) -> Done {
         if self.logs.sought.is_empty() {
-            return Err(format!("{} searches the logs", self.key_for("search")));
+            return Err(format!(
+                "no search yet; press {} to search the logs",
+                self.key_for("search")
+            ));
         }
         let window = view::log_window(self);
         self.logs
             .seek(older, window)
             .then_some(())
-            .ok_or_else(|| format!("no line has `{}`", self.logs.sought))
+            .ok_or_else(|| format!("no line contains `{}`", self.logs.sought))
     }
 
     pub fn follow(&mut self) -> Done {

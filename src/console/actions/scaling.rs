@@ -49,7 +49,7 @@ impl Console {
         let requests: Vec<_> = counts.iter().copied().map(request).collect();
         let emptied = text::listed(counts.iter().filter(|(_, it)| it.count == 0).map(|(at, _)| at));
         if requests.is_empty() {
-            return self.tell("that is the count as it stands");
+            return self.tell("the instance count is unchanged");
         }
         if emptied.is_empty() {
             for request in requests {
@@ -58,7 +58,7 @@ impl Console {
             return Ok(());
         }
         let lines = counts.iter().map(|(address, Staged { seen, count })| {
-            let effect = if *count == 0 { ": every instance drains and stops" } else { "" };
+            let effect = if *count == 0 { ": all instances will drain and stop" } else { "" };
             plain(format!("{address} {seen} → {count}{effect}"))
         });
         self.ask(

@@ -53,26 +53,28 @@ impl Console {
         lines.extend(inputs.into_iter().flatten().take(INPUTS_SHOWN).map(input).chain([plain("")]));
         if interruption.action == Action::Run {
             let effects = [
-                "1  If it is done, what waits for it goes on.",
-                "2  If it is not, the next apply runs it again.",
-                "l  Its log shows how far it came.",
+                "1  If it completed, the steps that depend on it continue.",
+                "2  If it did not, the next apply runs it again.",
+                "l  Its log shows how far it got.",
             ];
             lines.extend(effects.map(plain));
             let choices = vec![
-                Choice::new('1', "It is done", found(Finding::Exists(Fields::new()))),
-                Choice::new('2', "It is not done", found(Finding::Absent)),
-                Choice::new('l', "Show its log", Then::Line(format!("logs {address}"))),
+                Choice::new('1', "Completed", found(Finding::Exists(Fields::new()))),
+                Choice::new('2', "Not completed", found(Finding::Absent)),
+                Choice::new('l', "Show log", Then::Line(format!("logs {address}"))),
             ];
-            let question = format!("Has {address} done its work?");
+            let question = format!("Did {address} complete?");
             return self.open(Dialog::question("Interrupted run", lines, question, choices));
         }
         let (question, mut choices) = if let Some((_, needs)) = interruption.unreadable {
             let (there, gone) = match interruption.step.status {
-                StepStatus::Creating => ("it is adopted as it is", "the next reconcile makes it"),
-                StepStatus::Deleting => {
-                    ("the next reconcile deletes it again", "the delete is done")
+                StepStatus::Creating => {
+                    ("trueup adopts it unchanged", "the next reconcile creates it")
                 }
-                _ => ("the next reconcile updates it again", "the next reconcile makes it anew"),
+                StepStatus::Deleting => {
+                    ("the next reconcile deletes it again", "the delete is complete")
+                }
+                _ => ("the next reconcile updates it again", "the next reconcile recreates it"),
             };
             let effects =
                 [format!("1  If it exists, {there}."), format!("2  If it is absent, {gone}.")];
@@ -85,16 +87,16 @@ impl Console {
                 Choice::new('1', "It exists", exists),
                 Choice::new('2', "It is absent", found(Finding::Absent)),
             ];
-            (format!("Look at the real thing. Is {address} there?"), choices)
+            (format!("Check the resource yourself. Does {address} exist?"), choices)
         } else {
             let finish =
                 Then::Perform(vec![Request::Reconcile { names: names([address]), check: false }]);
             (
-                format!("Read {address}, and finish the step?"),
+                format!("Read {address} and finish the step?"),
                 vec![Choice::new('y', "Read and finish", finish)],
             )
         };
-        lines.push(plain("f  If you forget it, trueup lets go of it, whatever its state."));
+        lines.push(plain("f  If you forget it, trueup stops managing it, in any state."));
         choices.push(Choice::new('f', "Forget it", Then::Line(format!("forget {address}"))));
         self.open(Dialog::question("Interrupted step", lines, question, choices))
     }
@@ -105,7 +107,7 @@ impl Console {
         let what =
             if only_old { format!("the old copy of {address}") } else { address.to_string() };
         let effect =
-            "The real thing stays as it is, and trueup no longer reads, changes or deletes it.";
+            "The resource is left as it is, and trueup will no longer read, change or delete it.";
         let request = Request::Forget { name: address.to_string(), only_old };
         self.ask(
             "Forget",
@@ -133,7 +135,7 @@ impl Console {
         };
         let lines = vec![
             plain(format!(
-                "The state has {}.",
+                "The current state has {}.",
                 counts(self.store.records.len(), self.store.entries.len())
             )),
             plain(format!(
@@ -141,7 +143,7 @@ impl Console {
                 counts(export.records.len(), export.resources.len())
             )),
             plain(
-                "The agent then follows its services and routes. What it replaces is kept among the backups.",
+                "The agent will then reconcile the imported services and routes. The current state is saved as a backup.",
             ),
         ];
         let question = format!("Replace the whole state of {}?", self.stack_name());

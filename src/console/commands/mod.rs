@@ -103,7 +103,7 @@ impl Keymap {
             match other.keys.iter().find(|key| keys.contains(key)) {
                 _ if other.name == name => (other.keys, other.rebound) = (keys.to_vec(), true),
                 Some(key) if other.rebound => {
-                    return Err(format!("{key} is given to both `{}` and `{name}`", other.name));
+                    return Err(format!("{key} is bound to both `{}` and `{name}`", other.name));
                 }
                 _ => other.keys.retain(|key| !keys.contains(key)),
             }
@@ -114,7 +114,7 @@ impl Keymap {
     pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
         if self.named(name).is_some() || name.is_empty() || name.contains(char::is_whitespace) {
             return Err(format!(
-                "`{name}` is taken, or is not one word; name the command otherwise"
+                "`{name}` is taken or is not a single word; choose another command name"
             ));
         }
         let key = custom.key;
@@ -187,7 +187,7 @@ impl Console {
         let command = keymap.named(name).ok_or_else(|| keymap.unknown(name))?;
         if !self.allows(command) {
             return Err(format!(
-                "this console is read-only, so `{name}` is off ({})",
+                "this console is read-only, so `{name}` is disabled ({})",
                 command.help
             ));
         }

@@ -136,7 +136,7 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
         complete,
     };
     let earlier = console.typed.iter().filter(|_| typed.is_empty());
-    let mut offers: Vec<_> = earlier.map(|line| offer(line.clone(), "again", true)).collect();
+    let mut offers: Vec<_> = earlier.map(|line| offer(line.clone(), "run again", true)).collect();
     let mut commands: Vec<_> = console.settings.keymap.all().iter().collect();
     commands.retain(|command| {
         let is_listed = !typed.is_empty() || command.group != Group::Move;
@@ -189,7 +189,7 @@ impl Console {
     pub fn run_line(&mut self, line: &str) {
         let line = bare(line).trim_end();
         let Ok(mut words) = shell_words::split(line) else {
-            return self.notify(Tone::Warning, "a quote is not closed");
+            return self.notify(Tone::Warning, "missing closing quote");
         };
         if words.is_empty() {
             return;

@@ -89,17 +89,17 @@ fn logs() -> Vec<Command> {
     vec![
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
             .hinted(|c| when(c.is_in_logs(), "search")),
-        plain("older-match", "n", "go to the match before", |c| c.next_match(true))
+        plain("older-match", "n", "go to the previous match", |c| c.next_match(true))
             .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
-        plain("newer-match", "N", "go to the match after", |c| c.next_match(false))
+        plain("newer-match", "N", "go to the next match", |c| c.next_match(false))
             .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
-        plain("follow", "f", "follow new lines, or stay", Console::follow)
+        plain("follow", "f", "follow new lines, or pause", Console::follow)
             .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
-        plain("wrap", "w", "wrap long lines, or cut them", Console::wrap)
+        plain("wrap", "w", "toggle line wrapping", Console::wrap)
             .hinted(|c| when(c.is_in_logs(), "wrap")),
-        plain("instance", "i", "one instance after another, then all", Console::next_log)
+        plain("instance", "i", "cycle through instances, then all", Console::next_log)
             .hinted(|c| when(c.is_in_logs() && c.has_service(), "instance")),
-        plain("times", "t", "show when lines were written", Console::times)
+        plain("times", "t", "toggle timestamps", Console::times)
             .hinted(|c| when(c.is_in_logs(), "times")),
     ]
 }
@@ -107,9 +107,9 @@ fn logs() -> Vec<Command> {
 #[rustfmt::skip]
 fn in_and_out() -> Vec<Command> {
     vec![
-        plain("confirm", "enter", "commit what is staged; else open", Console::confirm)
+        plain("confirm", "enter", "commit staged counts, or open", Console::confirm)
             .hinted(Console::confirm_hint),
-        plain("back", "esc", "drop staged counts, marks, filter", Console::back)
+        plain("back", "esc", "go back; clear staged, marks, filter", Console::back)
             .hinted(Console::back_hint),
     ]
 }
@@ -119,7 +119,7 @@ fn mending() -> Vec<Command> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
             .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok(), "cancel")),
-        plain("retry", "t", "try again what has failed", Console::retry).writes()
+        plain("retry", "t", "retry what failed", Console::retry).writes()
             .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
     ]
 }
@@ -128,26 +128,26 @@ fn mending() -> Vec<Command> {
 fn changes() -> Vec<Command> {
     let services = |name| (name, "[SERVICE…]", Takes::Service);
     vec![
-        plain("more", "+ =", "stage one instance more", |c| c.stage(1)).writes()
-            .hinted(|c| when(on_service(c), "stage")),
-        plain("fewer", "-", "stage one instance fewer", |c| c.stage(-1)).writes()
-            .hinted(|c| when(on_service(c), "stage")),
-        with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "type a count", Console::scale).writes(),
-        with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable, and deploy it", Console::set_var).writes()
-            .hinted(|c| when(on_kind(c, var::KIND), "new value")),
+        plain("more", "+ =", "add one instance (Enter commits)", |c| c.stage(1)).writes()
+            .hinted(|c| when(on_service(c), "scale")),
+        plain("fewer", "-", "remove one instance (Enter commits)", |c| c.stage(-1)).writes()
+            .hinted(|c| when(on_service(c), "scale")),
+        with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "set the instance count", Console::scale).writes(),
+        with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable and deploy it", Console::set_var).writes()
+            .hinted(|c| when(on_kind(c, var::KIND), "set value")),
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()
             .hinted(|c| when(on_record(c), "edit")),
-        with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "change some fields", Console::set).writes(),
-        plain("stop-or-start", "S", "stop a service or a host, or start it", Console::stop_or_start).writes(),
-        with(services("stop"), "", "drain and stop; the record stays", |c, words| c.switch(words, false)).writes(),
-        with(services("start"), "", "start what was stopped", |c, words| c.switch(words, true)).writes(),
-        with(services("restart"), "R", "restart instances, or a balancer", Console::restart).writes()
+        with(("set", "ADDRESS FIELD=VALUE… [--unset FIELD]", Takes::Fields), "", "set or unset fields", Console::set).writes(),
+        plain("stop-or-start", "S", "stop or start a service or host", Console::stop_or_start).writes(),
+        with(services("stop"), "", "drain and stop; keep the record", |c, words| c.switch(words, false)).writes(),
+        with(services("start"), "", "start a stopped service or host", |c, words| c.switch(words, true)).writes(),
+        with(services("restart"), "R", "restart instances or a balancer", Console::restart).writes()
             .hinted(|c| when(in_list(c) && (c.is_on_an_instance() || !c.marks.is_empty()), "restart")),
-        with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and what it made", Console::delete).writes(),
-        with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back; shows its steps first", Console::rollback).writes()
+        with(("delete", "[ADDRESS…]", Takes::Records), "D", "delete a record and its resources", Console::delete).writes(),
+        with(("rollback", "[ADDRESS] [--to REVISION] [--operation ID]", Takes::Records), "u", "roll back a record; asks first", Console::rollback).writes()
             .hinted(|c| when(c.chosen_event().is_some(), "roll back")),
-        plain("take-back", "U", "take back a whole deploy; asks first", Console::undo).writes()
-            .hinted(|c| when(on_deploy(c) || on_kind(c, var::KIND), "take back")),
+        plain("take-back", "U", "undo a whole deploy; asks first", Console::undo).writes()
+            .hinted(|c| when(on_deploy(c) || on_kind(c, var::KIND), "undo deploy")),
         plain("destroy", "", "delete every record", Console::destroy).writes(),
     ]
 }
@@ -159,12 +159,12 @@ fn inspections() -> Vec<Command> {
             .hinted(|c| when(on_service(c) || on_kind(c, task::KIND), "logs")),
         plain("detail", "d", "show desired, applied and observed", Console::open_detail),
         with(("get", "[ADDRESS]", Takes::Records), "", "show the whole record", Console::get),
-        plain("status", "", "ask the balancers; list all problems", Console::status),
-        plain("copy", "Y", "copy what is selected", Console::copy)
+        plain("status", "", "check balancers; list all problems", Console::status),
+        plain("copy", "Y", "copy the selection", Console::copy)
             .hinted(|c| when(c.focus == Pane::Detail, "copy")),
-        with(("shell", "[INSTANCE]", Takes::Logs), "$", "open a shell beside an instance", Console::shell).writes()
+        with(("shell", "[INSTANCE]", Takes::Logs), "$", "shell with an instance's environment", Console::shell).writes()
             .hinted(|c| when(in_list(c) && c.is_on_an_instance(), "shell")),
-        with(("run", "NAME -- COMMAND", Takes::Logs), "", "run a one-off command as a service", Console::one_off).writes(),
+        with(("run", "NAME -- COMMAND", Takes::Logs), "", "run a command in a service's env", Console::one_off).writes(),
     ]
 }
 
@@ -173,13 +173,13 @@ fn operations() -> Vec<Command> {
     let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
     let intended = |name| (name, "[ADDRESS…] [--var NAME=VALUE] [--reset]", Takes::Records);
     vec![
-        with(intended("apply"), "a", "show the plan, and apply on a yes", Console::apply).writes()
+        with(intended("apply"), "a", "show the plan, confirm, then apply", Console::apply).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.can_plan(), "apply")),
         with(intended("plan"), "p", "show what apply would do", Console::plan)
             .hinted(|c| when(c.can_plan() && (c.listing.total() == 0 || c.settings.read_only), "plan")),
-        with(scoped("refresh"), "r", "read the real things", Console::refresh).writes()
+        with(scoped("refresh"), "r", "read resources to detect drift", Console::refresh).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "refresh")),
-        with(scoped("reconcile"), "c", "read, then repair", Console::reconcile).writes()
+        with(scoped("reconcile"), "c", "refresh, then repair drift", Console::reconcile).writes()
             .hinted(|c| when(c.focus != Pane::Detail && c.listing.total() > 0, "reconcile")),
         with(scoped("check"), "C", "show what reconcile would do", Console::check)
             .hinted(|c| when(c.listing.total() > 0 && (c.focus == Pane::Reconcile || c.settings.read_only), "check")),
@@ -191,7 +191,7 @@ fn operations() -> Vec<Command> {
 #[rustfmt::skip]
 fn past() -> Vec<Command> {
     vec![
-        with(("history", "[ADDRESS|all]", Takes::Records), "H", "show the history; again for all", Console::open_history)
+        with(("history", "[ADDRESS|all]", Takes::Records), "H", "show history; twice for all records", Console::open_history)
             .hinted(Console::history_hint),
     ]
 }
@@ -201,18 +201,18 @@ fn list() -> Vec<Command> {
     vec![
         with(("filter", "[WORDS]", Takes::Text), "/", "filter by name, kind: or state:", Console::filter)
             .hinted(|c| when(in_list(c), "filter")),
-        plain("problems", "!", "show only problems, or all", Console::problems)
+        plain("problems", "!", "toggle showing only problems", Console::problems)
             .hinted(|c| when(in_list(c) && c.listing.has_problems(), "problems")),
-        plain("mark", "space", "mark a row", Console::mark)
+        plain("mark", "space", "mark or unmark a row", Console::mark)
             .hinted(|c| when(in_list(c), "mark")),
         plain("mark-all", "* ctrl-a", "mark every row shown", Console::mark_all),
-        plain("instances", "i", "show or hide its instances", Console::instances),
+        plain("instances", "i", "show or hide a service's instances", Console::instances),
         plain("all-instances", "I", "show or hide all instances", Console::all_instances),
-        plain("tree", "T", "list by dependency, or flat", Console::tree)
+        plain("tree", "T", "toggle the dependency tree", Console::tree)
             .hinted(|c| when(in_list(c), "tree")),
         with(("sort", "[ORDER]", Takes::Words(&Sort::NAMES)), "o", "sort by kind, name, state, change", Console::sort)
             .hinted(|c| when(in_list(c), "sort")),
-        plain("reverse", "O", "reverse the order", Console::reverse),
+        plain("reverse", "O", "reverse the sort order", Console::reverse),
         with(("goto", "ADDRESS", Takes::Records), "", "select a record", Console::goto),
     ]
 }
@@ -226,18 +226,18 @@ fn moves() -> Vec<Command> {
         plain("page-up", "pgup ctrl-b", "move a page up", |c| c.travel(Move::Pages(-1))),
         plain("top", "g home", "go to the top", |c| c.travel(Move::TOP)),
         plain("bottom", "G end", "go to the bottom", |c| c.travel(Move::BOTTOM)),
-        plain("right", "right", "unfold; scroll the logs sideways", |c| c.sideways(true)),
-        plain("left", "left", "fold; scroll the logs back", |c| c.sideways(false)),
+        plain("right", "right", "expand; scroll the logs right", |c| c.sideways(true)),
+        plain("left", "left", "collapse; scroll the logs left", |c| c.sideways(false)),
         plain("next-pane", "tab", "focus the next pane", |c| c.focus_on(c.focus.after(1)))
             .hinted(|_| Some("pane")),
-        plain("previous-pane", "shift-tab", "focus the pane before", |c| c.focus_on(c.focus.after(3))),
+        plain("previous-pane", "shift-tab", "focus the previous pane", |c| c.focus_on(c.focus.after(3))),
         plain("pane-1", "1", "focus Desired", |c| c.focus_on(Pane::Desired)),
         plain("pane-2", "2", "focus Steps", |c| c.focus_on(Pane::Steps)),
         plain("pane-3", "3", "focus Reconcile", |c| c.focus_on(Pane::Reconcile)),
         plain("pane-4", "4", "focus Detail, Logs or History", |c| c.focus_on(Pane::Detail)),
         plain("next-tab", "]", "show the next tab of pane 4", |c| c.turn_tab(1))
             .hinted(|c| when(c.focus == Pane::Detail, "tab")),
-        plain("previous-tab", "[", "show the tab before", |c| c.turn_tab(2)),
+        plain("previous-tab", "[", "show the previous tab of pane 4", |c| c.turn_tab(2)),
         plain("zoom", "z", "zoom the focused pane", Console::zoom)
             .hinted(|c| Some(if c.zoomed { "unzoom" } else { "zoom" })),
     ]
@@ -246,11 +246,11 @@ fn moves() -> Vec<Command> {
 #[rustfmt::skip]
 fn state() -> Vec<Command> {
     vec![
-        with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "settle an interrupted step", Console::resolve).writes(),
-        with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "let go of a resource; it stays", Console::forget).writes(),
+        with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "resolve an interrupted step", Console::resolve).writes(),
+        with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "stop managing a resource; keep it", Console::forget).writes(),
         with(("export", "FILE", Takes::Text), "", "write the state to a new file", Console::export).writes(),
         with(("import", "FILE", Takes::Text), "", "replace the state with an export", Console::import).writes(),
-        with(("verify", "[FILE]", Takes::Text), "", "list the faults of the state", Console::verify),
+        with(("verify", "[FILE]", Takes::Text), "", "check the state for faults", Console::verify),
         plain("key", "", "show the stack's key", Console::show_key).writes(),
         plain("unit", "", "show the systemd unit", Console::unit),
     ]
@@ -260,13 +260,13 @@ fn state() -> Vec<Command> {
 fn console() -> Vec<Command> {
     let themes = Takes::Words(&["neutral", "dark", "light", "terminal", "none"]);
     vec![
-        with(("theme", "NAME", themes), "", "change the colours", Console::theme),
-        plain("mouse", "", "turn the mouse on, or off", Console::mouse),
-        plain("messages", "m", "show the latest messages", Console::messages),
-        plain("redraw", "ctrl-l", "draw the screen anew", Console::redraw),
-        plain("suspend", "ctrl-z", "suspend, between transactions", Console::suspend),
-        plain("palette", ":", "type any command", Console::palette).hinted(|_| Some("command")),
-        plain("help", "?", "this help", Console::help).hinted(|_| Some("help")),
+        with(("theme", "NAME", themes), "", "change the colour theme", Console::theme),
+        plain("mouse", "", "toggle mouse support", Console::mouse),
+        plain("messages", "m", "show recent messages", Console::messages),
+        plain("redraw", "ctrl-l", "redraw the screen", Console::redraw),
+        plain("suspend", "ctrl-z", "suspend to the shell", Console::suspend),
+        plain("palette", ":", "open the command palette", Console::palette).hinted(|_| Some("command")),
+        plain("help", "?", "show this help", Console::help).hinted(|_| Some("help")),
         plain("quit", "q", "quit; services keep running", Console::quit).hinted(|_| Some("quit")),
     ]
 }

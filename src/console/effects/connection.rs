@@ -132,6 +132,6 @@ async fn mirror(context: &Context) -> Result<Infallible> {
     };
     tokio::select! {
         failed = updates => failed,
-        () = moved => Err(Error::Failed("the store has been removed, or is now another".to_owned())),
+        () = moved => Err(Error::Failed("the store was removed or replaced".to_owned())),
     }
 }

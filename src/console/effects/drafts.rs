@@ -63,9 +63,10 @@ pub fn left_behind(folder: &Folder, fresh: &Editing) -> Option<Editing> {
 
 pub fn write(folder: &Folder, editing: &mut Editing) -> io::Result<PathBuf> {
     let mut heading =
-        vec!["Saving changes the record, not the manifest. An empty file drops the edit."];
+        vec!["Saving changes the record, not the manifest. Save an empty file to cancel."];
     heading.extend(
-        (!editing.is_untouched()).then_some("This is your earlier edit, which is not stored yet."),
+        (!editing.is_untouched())
+            .then_some("This is your earlier edit, which has not been stored yet."),
     );
     let above = heading.len() + editing.complaints.len();
     let mut whole: String = heading.into_iter().flat_map(|line| [ASIDE, line, "\n"]).collect();

@@ -32,9 +32,9 @@ fn run_editor(context: &Context, file: &Path) -> Result<()> {
     match context.lend(&format!("`{editor}`"), &mut command, "")? {
         status if status.success() => Ok(()),
         status if status.code() == Some(127) => {
-            Err(Error::Failed(format!("there is no `{editor}`; set EDITOR")))
+            Err(Error::Failed(format!("editor `{editor}` not found; set EDITOR")))
         }
-        status => Err(Error::Failed(format!("`{editor}` ended with {status}"))),
+        status => Err(Error::Failed(format!("`{editor}` failed ({status})"))),
     }
 }
 
@@ -57,8 +57,9 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
     editing.repeated = editing.text == text && !editing.complaints.is_empty();
     editing.text = text;
     let kinds = Kinds::new(folder);
-    let kind =
-        kinds.get(editing.address.kind()).ok_or_else(|| io::Error::other("its kind is unknown"))?;
+    let kind = kinds
+        .get(editing.address.kind())
+        .ok_or_else(|| io::Error::other("the record's kind is unknown"))?;
     let complaint = |Mistake { line, subject, message }| {
         (line, subject.map(|subject| subject + ": ").unwrap_or_default() + &message)
     };
@@ -70,14 +71,18 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
         let parsed = manifest::parse_record(&editing.text, folder, kind, &editing.address);
         Edited::Saved(parsed.map_err(|mistakes| mistakes.0.into_iter().map(complaint).collect()))
     } else {
-        Edited::Saved(Err(vec![(None, "it is not UTF-8; look for \u{fffd}".to_owned())]))
+        Edited::Saved(Err(vec![(
+            None,
+            "the file is not valid UTF-8; look for \u{fffd}".to_owned(),
+        )]))
     })
 }
 
 pub async fn edit(context: Arc<Context>, mut editing: Editing) -> Result<Option<Message>> {
     os::blocking(move || {
-        let failed =
-            |error| Edited::Left(Some(format!("the draft's file: {}", text::root_cause(&error))));
+        let failed = |error| {
+            Edited::Left(Some(format!("cannot use the draft file: {}", text::root_cause(&error))))
+        };
         let edited = edit_file(&context, &mut editing).unwrap_or_else(failed);
         Ok(Some(Message::Edited(Box::new(editing), edited)))
     })
@@ -94,7 +99,7 @@ pub async fn edit_manifest(context: Arc<Context>) -> Result<Option<Message>> {
         };
         Ok(Some(Message::Notice(
             Tone::Good,
-            format!("the manifest has {records} and no mistake; it takes effect on apply"),
+            format!("the manifest has {records} and no errors; run apply to deploy it"),
         )))
     })
     .await

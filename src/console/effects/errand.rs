@@ -37,9 +37,9 @@ impl Errand {
 
 fn verdict(what: &str, status: ExitStatus) -> Message {
     if status.success() {
-        Message::Notice(Tone::Good, format!("{what} is done"))
+        Message::Notice(Tone::Good, format!("{what} finished"))
     } else {
-        Message::Notice(Tone::Bad, format!("{what} ended with {status}"))
+        Message::Notice(Tone::Bad, format!("{what} failed ({status})"))
     }
 }
 
@@ -88,13 +88,13 @@ pub async fn aside(
     let shown = |line| (Tone::Plain, text::without_colours(line).replace('\t', "    "));
     let mut lines: Vec<_> = String::from_utf8_lossy(&bytes).lines().map(shown).collect();
     if !in_time {
-        lines.push((Tone::Bad, format!("it was ended after {}", Span(PATIENCE))));
+        lines.push((Tone::Bad, format!("timed out after {} and was killed", Span(PATIENCE))));
     } else if cancel.is_cancelled() {
-        return Ok(Some(Message::Notice(Tone::Warning, format!("{} is cancelled", errand.name))));
+        return Ok(Some(Message::Notice(Tone::Warning, format!("{} was cancelled", errand.name))));
     } else if lines.is_empty() {
         return Ok(Some(verdict(&errand.name, status)));
     } else if !status.success() {
-        lines.push((Tone::Bad, format!("it ended with {status}")));
+        lines.push((Tone::Bad, format!("the command failed ({status})")));
     }
     Ok(Some(Message::Show(errand.name, lines)))
 }
@@ -105,7 +105,7 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
     os::blocking(move || {
         let mut command = program.beside(context.folder().root(), &shell).map_err(Error::Failed)?;
         let greeting = format!(
-            "A shell in the folder and environment of {instance}. `exit` returns to the console.\n"
+            "This shell has the folder and environment of {instance}. Type `exit` to return to the console.\n"
         );
         context.lend(&shell.to_string_lossy(), &mut command, &greeting)?;
         Ok(None)
@@ -120,7 +120,7 @@ pub async fn one_off(
 ) -> Result<Option<Message>> {
     /// Waits for Enter after the command; otherwise the console would cover its output.
     const THEN_WAIT: &str = r#"trap : INT QUIT; "$@"; status=$?
-        printf '\nIt ended with status %s. Enter returns to the console. ' $status; read -r _; exit $status"#;
+        printf '\nExited with status %s. Press Enter to return to the console. ' $status; read -r _; exit $status"#;
     let line = shell_words::join(&argv);
     let wrapper = ["/bin/sh", "-c", THEN_WAIT, "run"].map(OsString::from).into_iter();
     let argv: Vec<_> = wrapper.chain(argv.into_iter().map(OsString::from)).collect();

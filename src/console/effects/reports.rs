@@ -45,10 +45,9 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
             &Kinds::new(context.folder()),
             &read(&file).await?,
         )?)),
-        Report::Key => Message::Show(
-            "The stack's key".to_owned(),
-            vec![plain(&state::key(&stack().await?).await?)],
-        ),
+        Report::Key => {
+            Message::Show("Stack key".to_owned(), vec![plain(&state::key(&stack().await?).await?)])
+        }
         Report::Unit => Message::Show(
             "systemd unit".to_owned(),
             ops::unit(context.folder())?.lines().map(plain).collect(),
@@ -64,7 +63,7 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
     let idle = preview
         .steps
         .is_empty()
-        .then(|| (Tone::Plain, "The manifest is applied as it stands.".to_owned()));
+        .then(|| (Tone::Plain, "No changes. The manifest is already applied.".to_owned()));
     Ok(Message::Show(
         format!("Plan: {}", preview.tally()),
         idle.into_iter().chain(preview.lines()).collect(),
@@ -73,9 +72,7 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
 
 fn status_lines(status: &Status) -> Vec<Line> {
     let mut lines = vec![(Tone::Plain, status.headline())];
-    lines.extend(
-        status.problems.is_empty().then(|| (Tone::Good, "✓ Nothing is degraded.".to_owned())),
-    );
+    lines.extend(status.problems.is_empty().then(|| (Tone::Good, "✓ No problems.".to_owned())));
     for problem in &status.problems {
         let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());
         lines.push((Tone::Warning, format!("! {subject}: {}", problem.message)));
@@ -114,11 +111,11 @@ async fn export(stack: &Stack, file: PathBuf) -> Result<Message> {
     os::blocking(move || {
         let failed = |why: String| Error::Failed(format!("cannot write {}: {why}", file.display()));
         if file.symlink_metadata().is_ok() {
-            return Err(failed("it exists; name a new file".to_owned()));
+            return Err(failed("the file already exists; choose another name".to_owned()));
         }
         files::write_durably(&file, text.as_bytes(), Some(0o600))
             .map_err(|error| failed(root_cause(&error)))?;
-        Ok(Message::Notice(Tone::Good, format!("the state is in {}", file.display())))
+        Ok(Message::Notice(Tone::Good, format!("exported the state to {}", file.display())))
     })
     .await
 }

@@ -97,7 +97,7 @@ impl Seat {
             Request::Import(export) => {
                 let (stack, set_aside) = Stack::create_for(&connection.source, export).await?;
                 if let Some(path) = set_aside {
-                    let told = format!("the store was damaged, and is now in {}", path.display());
+                    let told = format!("the damaged store was moved to {}", path.display());
                     self.context.say(Message::Notice(Tone::Warning, told)).await;
                 }
                 stack

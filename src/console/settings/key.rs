@@ -76,12 +76,14 @@ impl FromStr for Key {
             (_, _, Some(number @ 1..=12)) => KeyCode::F(number),
             _ => {
                 return Err(format!(
-                    "`{written}` is no key; write one as x, X, ctrl-x, alt-x, f5 or enter"
+                    "`{written}` is not a key; examples: x, X, ctrl-x, alt-x, f5, enter"
                 ));
             }
         };
         match (Self { code, held }) {
-            Self::INTERRUPT => Err("Ctrl-C always leaves, and cannot be bound".to_owned()),
+            Self::INTERRUPT => {
+                Err("Ctrl-C always cancels or quits, and cannot be bound".to_owned())
+            }
             Self { code: KeyCode::Char('i' | 'm' | '['), held: KeyModifiers::CONTROL } => Err(
                 format!("a terminal sends `{written}` as Tab, Enter or Esc; choose another key"),
             ),

@@ -62,7 +62,7 @@ struct File {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "write a key in quotes, or a list of them")]
+#[serde(untagged, expecting = "expected a key in quotes, or a list of keys")]
 enum Keys {
     One(String),
     Several(Vec<String>),
@@ -133,7 +133,7 @@ fn set_colour(theme: &mut Theme, name: &str, written: &str) -> Result<(), String
     let (_, colour) = (theme.colours().into_iter().find(|(known, _)| *known == name))
         .ok_or_else(|| format!("there is no colour `{name}`{}", suggestion(name, &names)))?;
     *colour = written.parse().map_err(|_| {
-        format!("`{written}` is no colour; write one as \"red\", \"208\" or \"#ff8700\"")
+        format!("`{written}` is not a colour; examples: \"red\", \"208\", \"#ff8700\"")
     })?;
     Ok(())
 }

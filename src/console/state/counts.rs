@@ -33,10 +33,11 @@ impl Console {
     }
 
     pub fn within_bounds(&self, address: &Address, wanted: i64) -> Result<u32, String> {
-        let record = self.store.records.get(address).ok_or_else(|| format!("{address} is gone"))?;
+        let record =
+            self.store.records.get(address).ok_or_else(|| format!("{address} no longer exists"))?;
         let bounds = service::bounds(&record.spec);
         u32::try_from(wanted).ok().filter(|wanted| bounds.contains(wanted)).ok_or_else(|| {
-            format!("{address} takes from {} to {} instances", bounds.start(), bounds.end())
+            format!("{address} must have from {} to {} instances", bounds.start(), bounds.end())
         })
     }
 

@@ -205,7 +205,7 @@ impl Screen {
 }
 
 pub fn failed(error: &io::Error) -> Error {
-    Error::Failed(format!("the terminal: {}", root_cause(error)))
+    Error::Failed(format!("terminal error: {}", root_cause(error)))
 }
 
 fn reset_escapes() -> Vec<u8> {

@@ -80,10 +80,10 @@ fn a_wrong_line_says_what_is_wrong_and_does_nothing() {
     let wrong = [
         ("scael web 2", "did you mean `scale`"),
         ("scale wbe 2", "did you mean `web`"),
-        ("scale config 2", "is for services"),
-        ("set web", "write it as :set ADDRESS"),
-        ("apply --yes", "write it as :apply"),
-        ("set web 'a=b", "a quote is not closed"),
+        ("scale config 2", "is not a service"),
+        ("set web", "usage is :set ADDRESS"),
+        ("apply --yes", "usage is :apply"),
+        ("set web 'a=b", "missing closing quote"),
     ];
     for (line, why) in wrong {
         let mut console = shop();
@@ -144,10 +144,10 @@ fn a_mistake_in_the_settings_is_told_with_its_line() {
     let wrong = [
         ("\ntheme = 'drak'", "2: unknown variant `drak`"),
         ("[keys]\n\nrefersh = 'r'", "3: there is no command `refersh`; did you mean `refresh`?"),
-        ("[keys]\nquit = 'hyper-q'", "2: `hyper-q` is no key"),
-        ("[keys]\nquit = 'ctrl-c'", "2: Ctrl-C always leaves"),
-        ("[keys]\nhelp = 'w'\nquit = 'w'", "3: w is given to both `help` and `quit`"),
-        ("[colours]\ngood = 'greenish'", "2: `greenish` is no colour"),
+        ("[keys]\nquit = 'hyper-q'", "2: `hyper-q` is not a key"),
+        ("[keys]\nquit = 'ctrl-c'", "2: Ctrl-C always cancels or quits"),
+        ("[keys]\nhelp = 'w'\nquit = 'w'", "3: w is bound to both `help` and `quit`"),
+        ("[colours]\ngood = 'greenish'", "2: `greenish` is not a colour"),
         ("[commands.quit]\nrun = 'true'", "1: `quit` is taken"),
         ("mouse = ", "1: "),
     ];

@@ -46,7 +46,7 @@ fn a_key_goes_to_the_selected_address_however_rows_come_and_go() {
     assert_eq!(requests(&mut console, "oO+\r"), [count("service.web", 3, 4)]);
     remove(&mut console, "service.web");
     assert_eq!(press(&mut console, "+\rDSyRye$"), []);
-    assert_eq!(notice(&console), "service.web is gone; select another row");
+    assert_eq!(notice(&console), "service.web no longer exists; select another row");
 }
 
 #[test]

@@ -104,7 +104,7 @@ fn a_retry_with_nothing_left_is_not_one_of_everything() {
     };
     commit(&mut console, |txn| _ = txn.put(keys::operation(delete.id), &delete));
     assert_eq!(requests(&mut console, "2jt"), []);
-    assert_eq!(notice(&console), "nothing is left of that delete to try again");
+    assert_eq!(notice(&console), "this delete has nothing left to retry");
 }
 
 #[test]

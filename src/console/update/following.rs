@@ -72,7 +72,8 @@ impl Console {
             let off =
                 text::listed(answers.filter(|it| it.check && it.differs()).map(TargetReport::name));
             self.listing.checked.remove(address);
-            let found = (!off.is_empty()).then(|| format!("a check found other members on {off}"));
+            let found =
+                (!off.is_empty()).then(|| format!("a check found different members on {off}"));
             self.listing.checked.extend(found.map(|found| (address.clone(), found)));
         }
         let store = &self.store;

@@ -69,7 +69,7 @@ impl Console {
             (Purpose::Search(_), KeyCode::Enter)
                 if self.logs.found.is_none() && !input.value().is_empty() =>
             {
-                return self.notify(Tone::Warning, format!("no line has `{}`", input.value()));
+                return self.notify(Tone::Warning, format!("no line contains `{}`", input.value()));
             }
             (_, KeyCode::Enter) => return,
             (Purpose::Palette { offers, pointed }, KeyCode::Tab) => {

@@ -95,14 +95,14 @@ impl Console {
         let lines = all.iter().map(|mistake| (Tone::Bad, format!("✗ {mistake}"))).collect();
         let edit = Choice::new('M', "Edit the manifest", Then::Line("manifest".to_owned()));
         let choices = (!self.settings.read_only).then_some(edit).into_iter().collect();
-        let title = format!("The manifest has {}", text::counted(all.len(), "mistake"));
+        let title = format!("The manifest has {}", text::counted(all.len(), "error"));
         Dialog::question(title, lines, "Nothing was changed.".to_owned(), choices)
     }
 
     fn sum_up(&mut self, verb: Verb, summary: &Summary) {
         let cause = summary.failures.first().map(|it| match summary.undecided.first() {
             Some(address) => {
-                format!("select {address} and press {} to settle it", self.key_for("confirm"))
+                format!("select {address} and press {} to resolve it", self.key_for("confirm"))
             }
             None => format!("{}: {}", it.address, it.error),
         });
@@ -113,7 +113,7 @@ impl Console {
                 if verb != Verb::Reconcile && !summary.drifted.is_empty() =>
             {
                 let drifted = text::listed(&summary.drifted);
-                let advice = format!("{} repairs {drifted}", self.key_for("reconcile"));
+                let advice = format!("press {} to repair {drifted}", self.key_for("reconcile"));
                 (Tone::Warning, Some(if self.settings.read_only { drifted } else { advice }))
             }
             (Outcome::Done, None) => (Tone::Good, None),
@@ -121,7 +121,7 @@ impl Console {
         };
         let remark = remark.map(|remark| format!("; {remark}")).unwrap_or_default();
         let way_back =
-            summary.way_back().map(|_| format!(" ({} takes it back)", self.key_for("take-back")));
+            summary.way_back().map(|_| format!(" (press {} to undo)", self.key_for("take-back")));
         let way_back = way_back.unwrap_or_default();
         self.notify(tone, format!("{}: {}{way_back}{remark}", verb.name(), summary.message));
     }

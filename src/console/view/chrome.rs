@@ -109,13 +109,15 @@ fn standing(console: &Console) -> Option<(Ink, String)> {
     let back = console.key_for("back");
     if let Some(how) = console.leaving {
         let verb = if how == Leaving::Quit { "quitting" } else { "suspending" };
-        let text = format!("{verb} once its steps have ended; {back} stays, and Ctrl-C quits now");
+        let text = format!(
+            "{verb} when running steps finish; press {back} to stay, or Ctrl-C to quit now"
+        );
         return Some((Ink::Strong(Tone::Warning), text));
     }
     if let (Link::Broken { cause, since }, 1..) = (&console.link, console.listing.total()) {
         let age = console.age(*since);
         let text = format!(
-            "This view is stale, {age} old: {cause}. Services keep running; trying again every second."
+            "This view is stale ({age} old): {cause}. Services keep running; retrying every second."
         );
         return Some((Ink::Strong(Tone::Bad), text));
     }
@@ -166,7 +168,7 @@ pub fn hints(console: &Console, width: usize) -> Row {
         }
         Some(_) => hint_row(
             row,
-            [key("Esc", "no"), key("←/→", "point"), key("Enter", "take"), scroll, copy],
+            [key("Esc", "close"), key("←/→", "select"), key("Enter", "confirm"), scroll, copy],
         ),
     }
 }

@@ -21,7 +21,7 @@ pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
         (true, ("m", "mine")),
         (true, ("t", "theirs")),
         (conflict.collision.both().is_some(), ("b", "both")),
-        (several, ("M/T", "for the rest")),
+        (several, ("M/T", "all remaining")),
         (several, ("u", "undo")),
         (conflict.editing.is_some(), ("e", "edit again")),
         (true, ("Esc", "cancel")),
@@ -51,7 +51,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
     page.paragraph(
         Tone::Plain,
         &format!(
-            "{} changed {} {age} ago, after you had looked. Nothing of yours is written yet.",
+            "{} changed {} {age} ago, while you were changing it. Your change has not been saved yet.",
             theirs.changed_by, theirs.address
         ),
     );
@@ -107,6 +107,6 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
     let merged: Vec<_> = merged.map(|(whose, changed)| format!("{whose} {changed}")).collect();
     if !merged.is_empty() {
         page.blank();
-        page.paragraph(Tone::Faint, &format!("Kept either way: {}.", merged.join("; ")));
+        page.paragraph(Tone::Faint, &format!("Merged without conflict: {}.", merged.join("; ")));
     }
 }

@@ -148,11 +148,11 @@ fn nothing(page: &mut Page, console: &Console) {
         return vacant::advise(page, console);
     }
     if shape.filter.text.is_empty() {
-        page.paragraph(Tone::Good, "✓ No record has a problem.");
+        page.paragraph(Tone::Good, "✓ No problems.");
     } else {
         page.paragraph(Tone::Plain, &format!("Nothing matches `{}`.", shape.filter.text));
     }
-    page.paragraph(Tone::Faint, &format!("{} shows them all.", console.key_for("back")));
+    page.paragraph(Tone::Faint, &format!("Press {} to show all records.", console.key_for("back")));
 }
 
 fn headings(row: Row, columns: &Columns) -> Row {
@@ -231,7 +231,7 @@ fn instance(
     address: &Address,
 ) -> (Row, (Tone, &'static str)) {
     let Some(instance) = &console.instance(address) else {
-        return (row.gap(columns.middle), (Tone::Faint, "gone"));
+        return (row.gap(columns.middle), (Tone::Faint, "removed"));
     };
     let tone = ops::process_tone(instance.state);
     let fill = |cell: Row| {

@@ -32,10 +32,10 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
                 Tone::Faint,
                 &match console.listing.selected() {
                     Some(gone) if gone.part().is_some() => {
-                        format!("{gone} is gone. Select another row.")
+                        format!("{gone} no longer exists. Select another row.")
                     }
                     Some(gone) => format!(
-                        "{gone} is gone. Select another row, or bring it back with {}.",
+                        "{gone} was deleted. Select another row, or press {} to restore it.",
                         console.key_for("rollback")
                     ),
                     None => "Nothing is selected.".to_owned(),
@@ -98,7 +98,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
             &format!(
                 "{}{}",
                 home.address().name(),
-                if console.here.is(home) { ", this one" } else { "" }
+                if console.here.is(home) { " (this machine)" } else { "" }
             ),
         );
     }
@@ -115,7 +115,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
         note(page, "output", &format!("{name} = {}", value.unwrap_or_default()));
     }
     if console.store.entry(&address).is_some_and(|entry| !entry.found.is_empty()) {
-        note(page, "found", "it was there before trueup, so a delete leaves it in place");
+        note(page, "adopted", "existed before trueup managed it; a delete leaves it in place");
     }
     record.spec.get("annotation").iter().for_each(|text| note(page, "note", &fields::show(text)));
 }
@@ -128,11 +128,13 @@ pub fn explain(
     let InFlight { owner, since, .. } = step;
     let (who, age) = (&owner.actor, console.age(*since));
     let action = action.name();
-    let what = format!("{who} began to {action} it {age} ago, and never learned how that ended.");
+    let what = format!("{who} started to {action} it {age} ago, but was interrupted.");
     let outlook = match unreadable {
-        None => "A read can tell how far it came.".to_owned(),
+        None => "trueup can read the resource to see how far the step got.".to_owned(),
         Some((why, _)) => {
-            format!("trueup cannot find out: {why}. Its dependents wait for your word.")
+            format!(
+                "The outcome is unknown: {why}. Its dependents are blocked until you resolve it."
+            )
         }
     };
     vec![(Tone::Bad, what), (Tone::Plain, outlook)]
@@ -160,38 +162,34 @@ fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Co
         }
     }
     let remedies: &[_] = match condition {
-        Condition::Interrupted | Condition::Undecided(_) => &[("confirm", "settles it")],
-        Condition::Drifted(_) => &[("reconcile", "repairs the marked rows, or all")],
+        Condition::Interrupted | Condition::Undecided(_) => &[("confirm", "resolve")],
+        Condition::Drifted(_) => &[("reconcile", "reconcile the marked rows, or all")],
         Condition::Unknown(_)
             if address.kind() == host::KIND || console.kinds.is_delegated(address) =>
         {
             &[]
         }
-        Condition::Unknown(_) => &[("refresh", "reads it again")],
+        Condition::Unknown(_) => &[("refresh", "refresh")],
         Condition::Pending | Condition::Undeleted | Condition::Unhealthy(_) => {
-            &[("retry", "tries again")]
+            &[("retry", "retry")]
         }
-        Condition::Due => &[("retry", "runs it")],
-        Condition::Changing(Action::Run) => &[("logs", "follows its output")],
+        Condition::Due => &[("retry", "run now")],
+        Condition::Changing(Action::Run) => &[("logs", "follow output")],
         // Rolling back only this record would leave the rest of its deploy in place.
         Condition::Failed(_)
             if address.kind() == task::KIND || record.is_some_and(|it| !it.vars.is_empty()) =>
         {
-            &[
-                ("logs", "shows its logs"),
-                ("take-back", "takes the deploy back"),
-                ("retry", "tries again"),
-            ]
+            &[("logs", "show logs"), ("take-back", "undo deploy"), ("retry", "retry")]
         }
-        Condition::Failed(_) if address.kind() != service::KIND => &[("retry", "tries again")],
+        Condition::Failed(_) if address.kind() != service::KIND => &[("retry", "retry")],
         Condition::Degraded(_) if address.kind() == service::KIND => {
-            &[("logs", "shows its logs"), ("restart", "restarts it")]
+            &[("logs", "show logs"), ("restart", "restart")]
         }
         Condition::Failed(_) if record.is_none_or(|it| it.serial < 2) => {
-            &[("logs", "shows its logs"), ("retry", "tries again")]
+            &[("logs", "show logs"), ("retry", "retry")]
         }
         Condition::Failed(_) => {
-            &[("logs", "shows its logs"), ("rollback", "rolls back"), ("retry", "tries again")]
+            &[("logs", "show logs"), ("rollback", "roll back"), ("retry", "retry")]
         }
         _ => &[],
     };

@@ -42,7 +42,7 @@ fn said(console: &Console, operation: &Operation, room: usize) -> String {
     let object = subject.split(' ').next().unwrap_or_default();
     let remarked = |remark| format!("{subject} {remark}").trim_start().to_owned();
     match &operation.ending {
-        None if is_asking(console, operation) => remarked("waits for your answer"),
+        None if is_asking(console, operation) => remarked("is waiting for confirmation"),
         None if operation.cancelled => remarked("is being cancelled"),
         None => subject.clone(),
         Some(Ending { message, .. }) if message.contains(subject) => {
@@ -62,7 +62,7 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
     );
     let ago = (!group.is_moving()).then(|| format!("{} ago", console.age(group.latest())));
     if *verb == Verb::Agent {
-        return row.text(Tone::Faint, "on its own").aside(ago);
+        return row.text(Tone::Faint, "background work").aside(ago);
     }
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };

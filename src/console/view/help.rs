@@ -18,12 +18,12 @@ const GROUPS: [(Group, &str); 9] = [
     (Group::Change, "Change the selected or marked records"),
     (Group::Operations, "Operations"),
     (Group::Inspect, "Inspect"),
-    (Group::List, "The list"),
-    (Group::Logs, "In the logs"),
+    (Group::List, "Record list"),
+    (Group::Logs, "Logs"),
     (Group::Custom, "Your commands"),
-    (Group::Console, "The console"),
-    (Group::State, "The stored state"),
-    (Group::Move, "Move"),
+    (Group::Console, "Console"),
+    (Group::State, "Stored state"),
+    (Group::Move, "Navigation"),
 ];
 
 const SIGNS: [(Tone, &str, &str); 6] = [
@@ -31,8 +31,8 @@ const SIGNS: [(Tone, &str, &str); 6] = [
     (Tone::Busy, "◐ ◌", "starting; draining or stopping"),
     (Tone::Bad, "✗", "crashed, unhealthy or failed"),
     (Tone::Warning, "○", "stopped; not served by this balancer"),
-    (Tone::Warning, "+ −", "a reconcile would add it; would remove it"),
-    (Tone::Warning, "≠ ↻", "the values differ; restarts"),
+    (Tone::Warning, "+ −", "reconcile would add / remove this member"),
+    (Tone::Warning, "≠ ↻", "values differ; restart count"),
 ];
 
 fn line(command: &Command, width: usize) -> Row {
@@ -66,7 +66,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
     let signs = SIGNS.map(|(tone, signs, meaning)| {
         Row::new(width).cell(tone, signs, KEYS).text(Tone::Plain, meaning)
     });
-    let signs = [title("Signs")].into_iter().chain(signs).collect();
+    let signs = [title("Symbols")].into_iter().chain(signs).collect();
     groups.into_iter().map(section).filter(|rows| rows.len() > 1).chain([signs]).collect()
 }
 

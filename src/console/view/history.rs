@@ -29,10 +29,10 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let chosen = console.past.cursor();
     Page::of(size, Scroll::Item(chosen.unwrap_or(0)), |page| match &console.past.events {
-        None => page.paragraph(Tone::Faint, "Reading the history."),
+        None => page.paragraph(Tone::Faint, "Loading history…"),
         Some(Err(cause)) => page.paragraph(Tone::Bad, cause),
         Some(Ok(none)) if none.is_empty() => {
-            page.paragraph(Tone::Faint, "Nothing has been changed here yet.");
+            page.paragraph(Tone::Faint, "No changes yet.");
         }
         Some(Ok(events)) => {
             for (at, event) in events.iter().enumerate() {

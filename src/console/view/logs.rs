@@ -65,16 +65,13 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let logs = &console.logs;
     Page::of(size, Scroll::Line(0), |page| match &logs.outcome {
         _ if logs.name.is_none() => page.paragraph(Tone::Faint, "Nothing is selected."),
-        None => page.paragraph(Tone::Faint, "Reading the logs."),
+        None => page.paragraph(Tone::Faint, "Loading logs…"),
         Some(Err(cause)) => {
             page.paragraph(Tone::Plain, cause);
-            page.paragraph(Tone::Faint, "Services, built-in balancers and scripts have logs, and :logs agent shows the agent's.");
+            page.paragraph(Tone::Faint, "Services, built-in balancers and scripts have logs. Type :logs agent for the agent's log.");
         }
         Some(Ok(())) if logs.numbers().is_empty() => {
-            page.paragraph(
-                Tone::Faint,
-                "Nothing has been written yet. New lines appear here as they come.",
-            );
+            page.paragraph(Tone::Faint, "No output yet. New lines will appear here.");
         }
         Some(Ok(())) => {
             for ((number, row), part) in logs.in_view(window(console)) {

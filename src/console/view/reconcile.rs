@@ -93,7 +93,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
         if page.length == 0 {
             page.paragraph(
                 Tone::Faint,
-                "No routes. A [route.NAME] keeps a service's healthy instances in its balancers.",
+                "No routes. Add a [route.NAME] to send traffic from balancers to a service's healthy instances.",
             );
         }
     })
@@ -197,7 +197,7 @@ impl<'a> Matrix<'a> {
                         self.result(self.cells(row, |at| cell(report, at)), report)
                     }
                     None => (self.cells(row, |_| (Tone::Faint, '?')))
-                        .text(Tone::Busy, format!("{} asking", signs::spinner(self.console.now))),
+                        .text(Tone::Busy, format!("{} waiting", signs::spinner(self.console.now))),
                 }
             });
         }
@@ -212,9 +212,8 @@ impl<'a> Matrix<'a> {
                         format!("{} serving", all.len()),
                     )
                 }
-                Merged::Unknown(names) => {
-                    row.text(Tone::Warning, format!("unknown, for want of {}", text::listed(names)))
-                }
+                Merged::Unknown(names) => row
+                    .text(Tone::Warning, format!("unknown: no data from {}", text::listed(names))),
                 Merged::NoTargets => row.text(Tone::Warning, "no targets"),
             }
         });

@@ -32,7 +32,7 @@ pub fn preview(
     if now != seen {
         page.paragraph(
             Tone::Warning,
-            &format!("  ! {} has made it {now} meanwhile", record.changed_by),
+            &format!("  ! {} has since changed it to {now}", record.changed_by),
         );
     }
     let steps = ops::scaling(&console.store, record, count);
@@ -60,7 +60,7 @@ pub fn preview(
     }
     if steps.created.is_empty() && steps.deleted.is_empty() {
         let why = if service::is_stopped(&record.spec) {
-            "it is stopped; the count holds once it starts"
+            "service is stopped; count applies on start"
         } else {
             "no instance changes"
         };

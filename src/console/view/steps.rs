@@ -55,7 +55,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
         if page.length == 0 {
             page.paragraph(
                 Tone::Faint,
-                "No steps yet. Those of every console and command appear here as they run.",
+                "No steps yet. Steps from all consoles and commands appear here as they run.",
             );
         }
     })
@@ -75,7 +75,7 @@ fn interrupted(page: &mut Page, console: &Console) {
                 format!("✗ interrupted {} ", step.status.action().name()),
             );
             let (by, advice) =
-                (&step.owner.actor, format!("select it, then {}", console.key_for("confirm")));
+                (&step.owner.actor, format!("select it, press {}", console.key_for("confirm")));
             row.text(Ink::Strong(Tone::Plain), address.as_str()).aside([
                 format!("{by} · {advice}"),
                 advice,
@@ -123,8 +123,8 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         step_lines(page, console, step, name);
     }
     let more = [
-        (active.len() - in_flight, "in flight"),
-        (group.ended.len() - ended + group.forgotten, "ended"),
+        (active.len() - in_flight, "running"),
+        (group.ended.len() - ended + group.forgotten, "finished"),
     ];
     let more: Vec<_> = more
         .iter()

@@ -70,7 +70,7 @@ impl Table {
                 );
             }
             Some(Observation::Absent) => {
-                observed.extend(desired.keys().map(|name| (name.clone(), "(gone)".into())));
+                observed.extend(desired.keys().map(|name| (name.clone(), "(deleted)".into())));
             }
             Some(Observation::Unknown { .. }) | None => {}
         }

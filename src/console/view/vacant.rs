@@ -37,14 +37,14 @@ pub fn advise(page: &mut Page, console: &Console) {
     if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
         return page.paragraph(title, "Applying the demo's manifest.");
     }
-    page.paragraph(title, "Nothing is applied yet.");
+    page.paragraph(title, "Nothing has been applied yet.");
     page.blank();
     if console.settings.read_only {
-        page.paragraph(Tone::Plain, &format!("Press {plan} to see what {MANIFEST} would make. Records appear here once someone applies it."));
+        page.paragraph(Tone::Plain, &format!("Press {plan} to see the plan for {MANIFEST}. Records appear here once someone applies it."));
     } else {
         page.paragraph(
             Tone::Plain,
-            &format!("Press {apply} to see what {MANIFEST} would make, and to apply it."),
+            &format!("Press {apply} to review the plan for {MANIFEST} and apply it."),
         );
     }
 }
@@ -60,7 +60,10 @@ fn fill(page: &mut Page, console: &Console) {
             page.blank();
             page.paragraph(
                 Tone::Faint,
-                &format!("A large stack takes a moment. {} quits.", console.key_for("quit")),
+                &format!(
+                    "A large stack takes a moment. Press {} to quit.",
+                    console.key_for("quit")
+                ),
             );
         }
         Link::NoManifest => {
@@ -70,27 +73,27 @@ fn fill(page: &mut Page, console: &Console) {
             );
             page.blank();
             let how = if console.settings.read_only {
-                "Write one".to_owned()
+                "Create one".to_owned()
             } else {
-                format!("Press {} to write one", console.key_for("manifest"))
+                format!("Press {} to create one", console.key_for("manifest"))
             };
             page.paragraph(
                 Tone::Plain,
-                &format!("{how}. It says what should run, and can be as short as this:"),
+                &format!("{how}. It declares what should run, and can be as short as this:"),
             );
             page.blank();
             for line in SAMPLE {
                 page.line(|row| row.gap(4).text(Tone::Busy, line));
             }
             page.blank();
-            page.paragraph(Tone::Plain, "Or quit, and open another folder with `trueup -C DIR`, or a sample stack with `trueup demo`.");
+            page.paragraph(Tone::Plain, "Or quit, then open another folder with `trueup -C DIR` or try a sample stack with `trueup demo`.");
         }
         Link::Broken { cause, .. } => {
             page.paragraph(Ink::Strong(Tone::Bad), "✗ The state cannot be read.");
             page.blank();
             page.paragraph(Tone::Plain, cause);
             page.blank();
-            page.paragraph(Tone::Faint, "Services keep running. Mend the cause from another terminal; the console tries again every second.");
+            page.paragraph(Tone::Faint, "Services keep running. Fix the problem from another terminal; the console retries every second.");
         }
         Link::NoStore | Link::Live => advise(page, console),
     }

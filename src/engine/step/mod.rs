@@ -71,7 +71,7 @@ impl<'a> Runner<'a> {
     async fn at_rest(&self) -> Attempt<State> {
         let unchanged = |state: &State| {
             let now = state.records.get(self.address()).map(|record| record.revision);
-            let moved = || StepResult::Skipped("its record has changed since the plan".to_owned());
+            let moved = || StepResult::Skipped("the record has changed since the plan".to_owned());
             (now == self.revision).then_some(()).ok_or_else(moved)
         };
         self.site.at_rest(unchanged).await
@@ -88,7 +88,7 @@ impl<'a> Runner<'a> {
         let is_cut_off = |need: &&Address| state.is_cut_off(need);
         if let Some(need) = record.dependencies.iter().find(is_cut_off) {
             return Err(StepResult::Failed(format!(
-                "it needs {need}, on which a step was interrupted; `trueup reconcile` settles that"
+                "depends on {need}, which has an interrupted step; run `trueup reconcile` to resolve it"
             )));
         }
         if self.step.action == Action::Record {
@@ -132,10 +132,14 @@ impl<'a> Runner<'a> {
                 }));
             };
             if begun.is_none() && !self.is_planned(&decision) {
-                return Ok(StepResult::Skipped("it has changed since the plan".to_owned()));
+                return Ok(StepResult::Skipped(
+                    "the resource has changed since the plan".to_owned(),
+                ));
             }
             if decision.action == Action::Replace && record.is_protected() {
-                return Ok(StepResult::Failed("it is protected, and would be replaced".to_owned()));
+                return Ok(StepResult::Failed(
+                    "the resource is protected, and would be replaced".to_owned(),
+                ));
             }
             let mut txn = self.guarded();
             let new = self.draft(&mut txn, &state, record, decision.action, inputs).await?;
@@ -301,8 +305,7 @@ impl<'a> Runner<'a> {
                 (Ending::Done(applied), StepResult::Done(self.named(action)))
             }
             Ok(applied) => {
-                let cause =
-                    format!("it exists but is not healthy: {}", applied.problems.join("; "));
+                let cause = format!("exists but is not healthy: {}", applied.problems.join("; "));
                 (Ending::Done(applied), StepResult::Failed(cause))
             }
             Err(fault) => self.failure(&new, fault),
@@ -312,7 +315,7 @@ impl<'a> Runner<'a> {
                 if new.owns.is_none() && !new.external && !applied.outputs.is_empty() =>
             {
                 format!(
-                    " (the step itself gave {})",
+                    " (the step's outputs were {})",
                     serde_json::Value::from(applied.outputs.clone())
                 )
             }
@@ -343,12 +346,11 @@ impl<'a> Runner<'a> {
             (Fault::Partway(cause), undecided) => {
                 let advice = match undecided {
                     Some(_) => format!(
-                        "it may have made its thing, so look, and run `trueup state resolve {} --exists` or `--absent`",
+                        "the resource may have been created; check it, then run `trueup state resolve {} --exists` or `--absent`",
                         entry.address
                     ),
-                    None => {
-                        "it may have made its thing, so the next apply reads that first".to_owned()
-                    }
+                    None => "the resource may have been created, so the next apply reads it first"
+                        .to_owned(),
                 };
                 (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
             }
@@ -356,7 +358,7 @@ impl<'a> Runner<'a> {
                 (Ending::Open, StepResult::Undecided(format!("{cause}; {advice}")))
             }
             (Fault::Unknown(cause), None) => {
-                let advice = "the next apply or reconcile finds out whether it happened";
+                let advice = "the next apply or reconcile checks whether the change happened";
                 (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
             }
         }
@@ -368,7 +370,9 @@ fn imported(seen: Observation) -> Result<Applied, Fault> {
         Observation::Present { outputs, problems, .. } => {
             Ok(Applied { outputs, problems, ..Applied::default() })
         }
-        Observation::Absent => Err(Fault::Failed("it is external, and does not exist".to_owned())),
+        Observation::Absent => {
+            Err(Fault::Failed("the external resource does not exist".to_owned()))
+        }
         Observation::Unknown { reason } => Err(Fault::Failed(reason)),
     }
 }

@@ -43,7 +43,7 @@ impl Runner<'_> {
             return Err(StepResult::Failed(why));
         }
         if !self.may_remake && old.owns.is_none() {
-            let why = "it would have to be deleted and made anew, which was not agreed to; `trueup plan` shows why, and `trueup apply --prune` does it";
+            let why = "the resource would have to be deleted and recreated, which was not confirmed; `trueup plan` shows why, and `trueup apply --prune` does it";
             return Err(StepResult::Failed(why.to_owned()));
         }
         // Do not delete the old resource if the new one lacks a secret and cannot be created.
@@ -73,7 +73,7 @@ impl Runner<'_> {
                 let found = edges::dependents(self.site.store(), &mut txn, self.address()).await?;
                 if !found.entries.is_empty() {
                     return Ok(StepResult::Failed(format!(
-                        "{} was applied with a need for it; apply or delete that first",
+                        "{} still depends on this resource; apply or delete that first",
                         text::listed(found.roots())
                     )));
                 }

@@ -132,7 +132,7 @@ async fn a_claim_holds_up_only_its_own_entry_and_says_whose_it_is() {
         planned.0.steps.retain(|step| step.address == at("a"));
         assert_eq!(
             hasty.execute(&planned).await[0].1,
-            StepResult::Failed("ana still holds it after 20ms".to_owned())
+            StepResult::Failed("still claimed by ana after 20ms".to_owned())
         );
         let release = async {
             let waits = |step: &StepReport| {

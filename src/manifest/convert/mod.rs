@@ -95,10 +95,10 @@ pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), Str
     };
     let mut converted = converted.map_err(|why| format!("{}: {why}", shown.display()))?;
     for companion in companions.iter().filter(|name| around.has(name)) {
-        converted.note(companion, "not read; copy what you need of it");
+        converted.note(companion, "not read; copy what you need from it");
     }
     if around.variable("INSTANCE").is_some() {
-        converted.note(".env: INSTANCE", "trueup sets it, to the instance's index");
+        converted.note(".env: INSTANCE", "trueup sets it to the instance's index");
     }
     // The other tools never run two copies at once, and a process may listen on a port that trueup
     // does not know about.
@@ -127,7 +127,7 @@ impl Conversion {
         }
         let notes =
             self.notes.iter().rev().take(20).map(|it| format!("\n{}: {}", it.subject, it.message));
-        Err(format!("{origin} makes no valid manifest:{}", notes.collect::<String>()))
+        Err(format!("cannot convert {origin} to a valid manifest:{}", notes.collect::<String>()))
     }
 
     fn leave_out(&mut self, mistakes: &[Mistake]) {
@@ -170,7 +170,7 @@ impl Conversion {
     fn address(&mut self, kind: &str, name: &str) -> Result<Address, String> {
         let address = Address::unused(kind, name, &mut self.taken).map_err(|it| it.to_string())?;
         if address.name() != name {
-            self.note(name, format!("is called {} here", address.name()));
+            self.note(name, format!("renamed to {}", address.name()));
         }
         Ok(address)
     }
@@ -190,7 +190,7 @@ impl Conversion {
         let missing = dollars::required(command).filter(is_missing).map(|name| format!("${name}"));
         let names = Vec::from_iter(missing.collect::<BTreeSet<_>>()).join(", ");
         if !names.is_empty() {
-            let advice = "it gets few of your shell's variables, so set that in .env or `env`";
+            let advice = "few of your shell's variables are inherited, so set what it needs in .env or `env`";
             self.note(subject, format!("uses {names}; {advice}"));
         }
     }
@@ -198,7 +198,7 @@ impl Conversion {
     fn text(&self, origin: &str) -> String {
         let mut text = format!("# Converted from {}.\n", printable(origin));
         if !self.notes.is_empty() {
-            text += "# Not carried over as it was:\n";
+            text += "# These settings were changed or left out:\n";
         }
         for Note { subject, message } in &self.notes {
             let _ = writeln!(text, "# - {}: {}", printable(subject), printable(message));

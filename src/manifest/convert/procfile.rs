@@ -22,7 +22,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     let processes = read(text, &mut converted)?;
     let given = around.foreman.port.as_deref().or(around.variable("PORT"));
     let first_port = given.map_or(Ok(FIRST_PORT), str::parse).unwrap_or_else(|_| {
-        converted.note("PORT", format!("is no port number, so the ports start at {FIRST_PORT}"));
+        converted.note("PORT", format!("is not a port number, so the ports start at {FIRST_PORT}"));
         FIRST_PORT
     });
     around.foreman.name_the_rest(&mut converted);
@@ -37,9 +37,11 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         let stated = listening_port(command).filter(|_| has_port && !names_port).map(usize::from);
         let foremans = usize::from(first_port) + at * PORTS_APART;
         if name == RELEASE {
-            let advice = "put a variable in `run_on` to have it run for each release";
-            converted
-                .note(name, format!("is a task, which runs once for each change of it; {advice}"));
+            let advice = "to run it for each release, put a variable in `run_on`";
+            converted.note(
+                name,
+                format!("converted to a task, which reruns only when it changes; {advice}"),
+            );
         } else if has_port {
             set("port", stated.unwrap_or(foremans).into());
         } else if around.foreman.count(name) > 1 {
@@ -78,7 +80,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     if !portless.is_empty() {
         converted.note(
             portless.join(", "),
-            "has its PORT in `env`; for one that listens there, write it as `port`",
+            "PORT is set in `env`; if the process listens on it, use `port` instead",
         );
     }
     Ok(converted)
@@ -89,9 +91,9 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
 fn as_written(around: &Surroundings, converted: &mut Conversion) -> Variables {
     let is_secret = around.env_files == [".env"];
     let note = if is_secret {
-        "is passed as a secret, so that its `$` stays; take it out of `env` to have references filled in"
+        "is passed as a secret, so that its `$` is kept; remove it from `env` to expand its references"
     } else {
-        "has its references filled in; put its value in single quotes to keep them"
+        "its references are now expanded; put the value in single quotes to prevent that"
     };
     for name in &around.composed {
         converted.note(name, note);
@@ -112,12 +114,12 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
             !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c))
         };
         let Some((name, command)) = process.filter(|(name, _)| is_name(name)) else {
-            let why = format!("left out, since it is not `name: command`{}", look_alike_in(line));
+            let why = format!("left out, because it is not `name: command`{}", look_alike_in(line));
             converted.note(format!("line {number}"), why);
             continue;
         };
         if command.is_empty() || command.starts_with('#') {
-            converted.note(name, "left out, since it has no command");
+            converted.note(name, "left out, because it has no command");
             continue;
         }
         let command = uncommented(command);
@@ -125,21 +127,21 @@ fn read<'a>(text: &'a str, converted: &mut Conversion) -> Result<Vec<(&'a str, &
             converted.note(
                 name,
                 format!(
-                    "left out, since line {number} ends in `\\`; a command has to be on one line"
+                    "left out, because line {number} ends in `\\`; a command must be on one line"
                 ),
             );
             continue;
         }
         let (at, line) = *lines.entry(name).or_insert((processes.len(), number));
         if let Some(earlier) = processes.get_mut(at) {
-            converted.note(name, format!("line {number} takes the place of line {line}"));
+            converted.note(name, format!("line {number} overrides line {line}"));
             *earlier = (name, command);
         } else {
             processes.push((name, command));
         }
     }
     if processes.is_empty() {
-        return Err("it has no line of the form `name: command`".to_owned());
+        return Err("the file has no line of the form `name: command`".to_owned());
     }
     Ok(processes)
 }

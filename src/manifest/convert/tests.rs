@@ -126,7 +126,7 @@ fn a_variable_that_gets_another_value_is_named() {
     let text =
         "processes: {a: {command: 'x $QUEUE $MY_PC_REPLICA_NUM B=$B', environment: [QUEUE=own]}}";
     let notes = compose::convert(text, &around()).unwrap().notes;
-    assert!(notes[0].message.starts_with("$QUEUE is now the process's own"), "{notes:?}");
+    assert!(notes[0].message.starts_with("$QUEUE now has the process's own value"), "{notes:?}");
     assert!(notes[1].message.starts_with("uses $B, $MY_PC_REPLICA_NUM;"), "{notes:?}");
 }
 
@@ -146,7 +146,7 @@ fn what_cannot_be_carried_over_is_named_and_the_rest_is_converted() {
     let procfile = |text| procfile::convert(text, &around());
     let compose = |text| compose::convert(text, &around());
     for (converted, note) in [
-        (procfile("a: x\n\na: y"), "line 3 takes the place of line 1"),
+        (procfile("a: x\n\na: y"), "line 3 overrides line 1"),
         (procfile("a: x\nb: x \\\n  --more"), "line 2 ends in `\\`"),
         (
             compose("processes: {a: {command: x, environment: [NOT_SET_ANYWHERE]}}"),

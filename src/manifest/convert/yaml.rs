@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use crate::model::text::look_alike_in;
 
 /// The message for exceeding the YAML parser's limits.
-const TOO_LARGE: &str = "it is too large to convert: the limits are 250,000 keys and values with its aliases filled in, and 64 levels of nesting";
+const TOO_LARGE: &str = "the file is too large to convert: the limits are 250,000 keys and values after expanding aliases, and 64 levels of nesting";
 
 /// Parses YAML into a value that contains only mappings, lists, strings and null.
 pub fn read(text: &str) -> Result<Value, String> {

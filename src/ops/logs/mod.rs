@@ -250,7 +250,9 @@ async fn merge(
 fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> LogLine {
     let mut coloured = None;
     let text = match content {
-        Content::Lost(bytes) => format!("… {} went to the cap unread", text::size(bytes)),
+        Content::Lost(bytes) => {
+            format!("… {} dropped unread at the log size limit", text::size(bytes))
+        }
         Content::Text { bytes, headless, more } => {
             let written = String::from_utf8_lossy(last_state(&bytes));
             let plain = text::without_colours(&written);

@@ -1,7 +1,7 @@
-//! Work that a command has the agent of another machine do. The two meet only in the store, so no
+//! Remote calls from a command to another machine's agent. They go through the store, so no
 //! agent listens on a port.
 //!
-//! | key | put by | under the lease of | holds |
+//! | key | written by | under the lease of | holds |
 //! | --- | --- | --- | --- |
 //! | `call/PLACE/ID` | the command | the command | a [`Call`], until it is taken or withdrawn |
 //! | `answer/LEASE/ID` | the agent | the agent, then the command | [`Answer::Taken`], then [`Answer::Done`] |

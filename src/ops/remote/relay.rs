@@ -147,7 +147,7 @@ impl Relay {
         let (session, line) = self.open().await.map_err(unsent)?;
         let (keeper, mut board) = (self.keeper(place).await.map_err(unsent)?, line.board.clone());
         let is_up = |board: &Board| board.items.contains_key(&keys::presence(&keeper));
-        let silent = || Fault::Failed(format!("{keeper} is silent"));
+        let silent = || Fault::Failed(format!("{keeper} is unreachable"));
         timeout_at(line.opened + GRACE, board.wait_for(is_up))
             .await
             .map(drop)
@@ -183,12 +183,11 @@ impl Relay {
         board: &Board,
     ) -> Result<Result<T, Option<String>>, Fault> {
         let unreadable = |why: String| {
-            Fault::Unknown(format!("{place} has answered what this trueup cannot read: {why}"))
+            Fault::Unknown(format!("this trueup cannot read the answer from {place}: {why}"))
         };
         board.broken.clone().map_or(Ok(()), |why| Err(Fault::Unknown(why)))?;
-        let item = (board.items.get(&call.answer_key())).ok_or_else(|| {
-            Fault::Unknown(format!("{place} has fallen silent in the middle of it"))
-        })?;
+        let item = (board.items.get(&call.answer_key()))
+            .ok_or_else(|| Fault::Unknown(format!("{place} stopped responding during the call")))?;
         match item.decode().map_err(|error| unreadable(error.to_string()))?.value {
             Answer::Taken(note) => Ok(Err(note)),
             Answer::Done(result) => {
@@ -216,7 +215,7 @@ impl Relay {
             }
             if !matches!(timeout_at(deadline, board.changed()).await, Ok(Ok(()))) {
                 return Err(Fault::Unknown(format!(
-                    "{place} gave no answer within {}",
+                    "{place} did not answer within {}",
                     Span(limit)
                 )));
             }

@@ -49,7 +49,7 @@ async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Resu
         Some(slot) => Some(
             timeout(limit, slot.lock())
                 .await
-                .map_err(|_| "an earlier step on it is still running".to_owned())?,
+                .map_err(|_| "an earlier step on this resource is still running".to_owned())?,
         ),
         None => None,
     };
@@ -156,7 +156,7 @@ async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Resu
                 return stack.store.commit(Arc::new(gone)).await.map(drop);
             }
             Err(error @ StoreError::TooLarge { .. }) => {
-                txn = done(Err(Fault::Unknown(format!("its result is too large: {error}"))));
+                txn = done(Err(Fault::Unknown(format!("the result is too large: {error}"))));
             }
             Err(error) if began.elapsed() >= OFFERED_FOR => return Err(error),
             Err(_) => sleep(Duration::from_secs(1)).await,

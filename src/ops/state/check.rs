@@ -54,7 +54,7 @@ pub fn flaws(kinds: &Kinds, records: &[&Record], entries: &[&Entry]) -> Vec<Flaw
         let is_part = record.address.part().is_some();
         let wrong = problems
             .chain(unsealed.map(|name| format!("the secret {name} has no fingerprint")))
-            .chain(is_part.then(|| "only a whole address can have a record".to_owned()));
+            .chain(is_part.then(|| "only a top-level address can have a record".to_owned()));
         found.extend(
             wrong.map(|why| {
                 Flaw::at(&record.address, FlawKind::BadSpec, format!("bad spec: {why}"))
@@ -122,7 +122,8 @@ pub fn of_export(kinds: &Kinds, export: &Export) -> Report {
     for Resource { address, parent, .. } in &export.resources {
         let real = address.part().map(|_| address.root());
         if let Some(parent) = parent.as_ref().filter(|_| *parent != real) {
-            let why = if present.contains(parent) { "is not its parent" } else { "is no resource" };
+            let why =
+                if present.contains(parent) { "is not its parent" } else { "is not a resource" };
             found.push(Flaw::at(
                 address,
                 FlawKind::MissingParent,

@@ -200,7 +200,7 @@ impl Export {
         struct Head {
             format: i64,
         }
-        let wrong = |error| Error::Invalid(format!("this is not an export of a state: {error}"));
+        let wrong = |error| Error::Invalid(format!("this is not a state export: {error}"));
         match serde_json::from_str::<Head>(text).map_err(wrong)?.format {
             1..=FORMAT => serde_json::from_str(text).map_err(wrong),
             other => Err(Error::Invalid(format!(
@@ -238,7 +238,7 @@ pub async fn export(stack: &Stack) -> Result<Export> {
         let vault = Sealer::open(stack, []).await?.vault;
         vault.keys.save(&stack.folder).map_err(|it| {
             Error::Failed(format!(
-                "cannot keep the stack's key in {}: {}; `trueup reconcile` upgrades the store",
+                "cannot save the stack's key in {}: {}; run `trueup reconcile` to upgrade the store",
                 stack.folder.key().display(),
                 root_cause(&it)
             ))

@@ -54,13 +54,13 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
         let staying = text::listed(staying.map(|record| &record.address));
         if !staying.is_empty() {
             return Err(Error::Invalid(format!(
-                "{staying} should be on {place}; move or delete that first"
+                "{staying} is still placed on {place}; move or delete that first"
             )));
         }
         let count = forget_all_in(run, &state, &place).await?;
         summary.warnings.extend((count > 0).then(|| {
             format!(
-                "trueup no longer knows of {} that may still be there",
+                "trueup no longer manages {} that may still exist there",
                 text::counted(count, "resource")
             )
         }));
@@ -86,11 +86,11 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
     match record {
         Some(_) if referrers.is_empty() => {
             changes.insert(address.clone(), None);
-            let warning = "if the manifest still has it, the next apply makes or adopts it again";
+            let warning = "if the manifest still has it, the next apply creates or adopts it again";
             summary.warnings.push(warning.to_owned());
         }
         Some(_) => summary.warnings.push(format!(
-            "its record stays, for {}; the next apply or reconcile makes or adopts it again",
+            "its record is kept for {}; the next apply or reconcile creates or adopts it again",
             text::listed(referrers)
         )),
         None => {}
@@ -102,7 +102,7 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
         batch.txn.remove(keys::sighting(&address));
     }
     let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
-    summary.message = format!("{what} is forgotten; the real thing stays as it is");
+    summary.message = format!("{what} is forgotten; the resource is left as it is");
     conclude(run, batch, address, summary).await
 }
 
@@ -123,7 +123,7 @@ async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<us
     let is_alive = !placement::is_silent(state, place) && !place.is_cluster();
     if is_alive && there.iter().any(|(_, address)| is_there(state, address)) {
         return Err(Error::Invalid(format!(
-            "{place} is up, and runs what it was given; only what is silent can be forgotten"
+            "{place} is up and still running its instances; only an unreachable host can be forgotten"
         )));
     }
     let mut count = 0;
@@ -142,7 +142,8 @@ async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<us
         for entry in &gone {
             txn.remove(keys::process(&entry.id()));
         }
-        let changed = || Error::Failed(format!("{address} has just been changed; run it again"));
+        let changed =
+            || Error::Failed(format!("{address} has just been changed; run the command again"));
         run.commit(txn.into()).await?.ok_or_else(changed)?;
         count += usize::from(gone.iter().any(|entry| !entry.group));
     }

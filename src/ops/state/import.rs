@@ -124,7 +124,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         if stack.fetch_keys().await?.is_missing() && export.needs_key() {
             summary
                 .warnings
-                .push(format!("every secret and env_file counts as changed, since {LACKING}"));
+                .push(format!("every secret and env_file counts as changed, because {LACKING}"));
         }
         for entry in state.entries.values().filter(|entry| entry.step.is_some()) {
             if let Some(editor) = stack.kinds.provider(entry.address.kind()).editor() {
@@ -143,7 +143,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         if kept {
             let shown = backup.strip_prefix(stack.folder.root()).unwrap_or(&backup);
             summary.message =
-                format!("{}; what they replace is in {}", summary.message, shown.display());
+                format!("{}; the previous state is saved in {}", summary.message, shown.display());
             summary.backup = Some(backup.to_string_lossy().into_owned());
         }
         return Ok(summary);
@@ -156,7 +156,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
 pub fn refuse_if_foreign(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
     match ours {
         Some(name) if ours != theirs => Err(Error::Invalid(format!(
-            "this is the state of another stack: it {}, and this one is `{name}`; a manifest that is to take it needs the same `name`",
+            "this is the state of another stack: it {}, and this one is `{name}`; to import it, give the manifest the same `name`",
             theirs.map_or("has no name".to_owned(), |theirs| format!("is named `{theirs}`"))
         ))),
         _ => Ok(()),
@@ -226,7 +226,7 @@ None => warnings.extend(entry.status().map(|status| format!(
     "{address} was `{}`; that step stays interrupted, and `trueup status` says what to do", status.action().ongoing()
 ))),
             Some(StepStatus::Deleting) => warnings.push(format!(
-                "{address} was `deleting`; that is cleared, and it is kept as it was. `trueup refresh` tells whether it is still there"
+                "{address} was `deleting`; that step is cleared and the entry is kept. Run `trueup refresh` to check whether it still exists"
             )),
             Some(status) => {
                 warnings.push(format!(
@@ -259,7 +259,7 @@ None => warnings.extend(entry.status().map(|status| format!(
         .collect();
     if !lost.is_empty() {
         warnings.push(format!(
-            "the export does not have {}, which trueup no longer knows of",
+            "the export does not have {}, which trueup no longer manages",
             text::listed(lost)
         ));
     }
@@ -380,7 +380,7 @@ async fn keep(path: PathBuf, replaced: Export) -> Result<()> {
     let write = move || {
         files::write_durably(&path, replaced.text().as_bytes(), Some(0o600)).map_err(|error| {
             Error::Failed(format!(
-                "cannot keep a copy of the state in {}: {}; nothing was changed",
+                "cannot back up the state to {}: {}; nothing was changed",
                 path.display(),
                 text::root_cause(&error)
             ))

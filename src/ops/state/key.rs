@@ -13,6 +13,6 @@ pub async fn key(stack: &Stack) -> Result<String> {
     }
     let key = Some(keys.all().join(",")).filter(|key| !key.is_empty());
     key.ok_or_else(|| {
-        Error::Missing("the stack has no key yet; `trueup apply` makes it".to_owned())
+        Error::Missing("the stack has no key yet; `trueup apply` creates it".to_owned())
     })
 }

@@ -59,11 +59,12 @@ pub fn strangers(stack: &Stack, export: &Export) -> Result<Option<String>> {
     let all = text::listed(&machines);
     if machines.len() > 1 {
         return Err(Error::Invalid(format!(
-            "this export has records on {all}, and an embedded store has one machine; delete the others' first"
+            "this export has records on {all}, but an embedded store has only one machine; delete the other machines' records first"
         )));
     }
     let own = source::here(&stack.folder, true).machine;
     let is_other = machines.first().is_some_and(|&only| Some(only) != own.as_ref());
-    Ok(is_other
-        .then(|| format!("what was on {all} is now this folder's; stop whatever still runs there")))
+    Ok(is_other.then(|| {
+        format!("what was on {all} now runs from this folder; stop whatever still runs there")
+    }))
 }

@@ -23,7 +23,7 @@ fn done_by_hand(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<O
 
 /// Returns the outcome that the finding gives an interrupted run, and a description of the effect.
 pub fn ending(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<(Ending, String)> {
-    let not_run = "counts as not run; the next apply runs it if it is still due";
+    let not_run = "counts as not run; the next apply runs it if it is still needed";
     Ok(match done_by_hand(run, address, finding)? {
         Some(private) => (Ending::Done(Applied { private, ..Applied::default() }), DONE.to_owned()),
         None => (Ending::Undone, not_run.to_owned()),
@@ -42,7 +42,7 @@ pub async fn skip(
 ) -> Result<String> {
     let private = done_by_hand(run, address, finding)?
         .ok_or_else(|| Error::Invalid(format!("{address} has no interrupted run")))?;
-    let nothing = || Error::Invalid(format!("{address} has no run that is interrupted or due"));
+    let nothing = || Error::Invalid(format!("{address} has no interrupted or pending run"));
     let record = state.records.get(address).ok_or_else(nothing)?;
     let inputs = resolve::inputs(run.stack.kinds.provider(address.kind()), record, state)
         .map_err(|lack| Error::Invalid(format!("{address}: {lack}")))?;

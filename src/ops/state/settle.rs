@@ -34,7 +34,7 @@ pub async fn take_in_hand<'a>(
 ) -> Result<&'a dyn Editor> {
     let editor = run.stack.kinds.provider(address.kind()).editor().ok_or_else(|| {
         Error::Invalid(format!(
-            "{address} is the agent's, which settles its own steps and lets go of nothing that runs"
+            "{address} is managed by the agent, which resolves its own steps and never forgets a running process"
         ))
     })?;
     if let Some(owner) = state.claims.get(address) {
@@ -109,11 +109,11 @@ async fn ending(
     let address = &entry.address;
     let next = "the next apply or reconcile";
     Ok(match (finding, entry.status()) {
-        (Finding::Absent, Some(StepStatus::Deleting)) => (Ending::Absent, "is gone".to_owned()),
+        (Finding::Absent, Some(StepStatus::Deleting)) => (Ending::Absent, "is deleted".to_owned()),
         (Finding::Absent, _) if state.records.contains_key(address) => {
-            (Ending::Absent, format!("is not there; {next} makes it"))
+            (Ending::Absent, format!("does not exist; {next} creates it"))
         }
-        (Finding::Absent, _) => (Ending::Absent, "is not there".to_owned()),
+        (Finding::Absent, _) => (Ending::Absent, "does not exist".to_owned()),
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
             let vault = run.keyed_vault().await?;
             let mut outputs = vault.mask(seal::all_in(&entry.inputs)).sealed(given, &Fields::new());
@@ -139,20 +139,20 @@ async fn ending(
             let effect = if entry.found.is_empty() {
                 "is adopted"
             } else {
-                "is used as found: a delete leaves it in place, unless its record says `adopt = true`"
+                "is used as it was found: a delete leaves it in place, unless its record has `adopt = true`"
             };
             (Ending::Done(Applied { outputs, ..Applied::default() }), effect.to_owned())
         }
         (Finding::Exists(given), _) if !given.is_empty() => {
             return Err(Error::Invalid(format!(
-                "{address} has its outputs already; --output is for an interrupted create"
+                "{address} already has its outputs; --output is only for an interrupted create"
             )));
         }
         (Finding::Exists(_), status) => {
             let step = status.map_or("step", |status| status.action().name());
             let ending =
                 if status == Some(StepStatus::Reading) { Ending::Undone } else { Ending::Doubtful };
-            (ending, format!("is kept; {next} takes the {step} again"))
+            (ending, format!("is kept; {next} retries the {step}"))
         }
     })
 }
@@ -160,7 +160,7 @@ async fn ending(
 /// Parses `NAME=VALUE`. The value is JSON if it parses as JSON without changing, and text
 /// otherwise.
 pub fn output(text: &str) -> Result<(String, Value), String> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, as in id=17")?;
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as id=17")?;
     let is_exact = |json: &Value| {
         !fields::is_too_deep(json) && (!json.is_number() || fields::show(json) == value)
     };

@@ -134,7 +134,7 @@ impl<'a> Ledger<'a> {
         }
         if name.len() < ID_PREFIX || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(Error::Invalid(format!(
-                "`{name}` is no operation; give `{LAST}`, or an id from `trueup history`"
+                "`{name}` is not an operation id; give `{LAST}`, or an id from `trueup history`"
             )));
         }
         let fits = |id: &Id| id.to_string().starts_with(&name.to_lowercase());
@@ -190,7 +190,7 @@ impl<'a> Ledger<'a> {
     pub fn reversals(&self, operations: &[&Author]) -> Result<BTreeMap<&'a Address, Reversal>> {
         let too_old = |operation: Id| {
             Error::Invalid(format!(
-                "the history no longer has all of operation {}; `trueup rollback ADDRESS --to REVISION` takes back one record",
+                "the history no longer has all of operation {}; use `trueup rollback ADDRESS --to REVISION` to roll back one record",
                 operation.short()
             ))
         };

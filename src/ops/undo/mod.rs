@@ -66,7 +66,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             && !preview.steps.is_empty()
             && confirmed.replace(preview.hash.clone()).as_ref() != Some(&preview.hash)
         {
-            let prompt = format!("Take back {subject} ({about})? {}", losses.unwrap_or_default());
+            let prompt = format!("Roll back {subject} ({about})? {}", losses.unwrap_or_default());
             run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
             // Plan again: a running deploy may have progressed during the prompt.
             continue;
@@ -86,13 +86,13 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
         let mut summary =
             realise(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
         let how =
-            if staged.changes.is_empty() { "has nothing left to take back" } else { "taken back" };
+            if staged.changes.is_empty() { "has nothing left to roll back" } else { "rolled back" };
         summary.message = format!("{subject} ({about}) {how}");
         summary.undone = operations.iter().map(|author| author.operation).collect();
         summary.warnings.extend(warnings);
         return Ok(summary);
     }
-    Err(Error::Conflict("others keep changing these records".to_owned()))
+    Err(Error::Conflict("these records keep being changed by others".to_owned()))
 }
 
 /// Returns an operation's label, such as `apply 1a2b3c4d`.
@@ -115,13 +115,13 @@ fn already_taken_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
     };
     let further = ledger.deploys().into_iter().find(is_in_effect).map(|it| {
         format!(
-            "; `trueup rollback --operation {}` takes back the one before ({})",
+            "; `trueup rollback --operation {}` rolls back the one before ({})",
             it.operation.short(),
             ledger.about(it)
         )
     });
     Error::Invalid(format!(
-        "the last deploy, {}, has been taken back already{}",
+        "the last deploy, {}, has already been rolled back{}",
         told(last),
         further.unwrap_or_default()
     ))
@@ -175,7 +175,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
         }
     }
     edit::refuse(relations::check(kinds, &checked))
-        .map_err(|error| Error::Conflict(format!("later changes stand in the way: {error}")))?;
+        .map_err(|error| Error::Conflict(format!("later changes block this rollback: {error}")))?;
     // Drift is repaired only where the rollback has to write anyway.
     state.forget_drift_except(|at| staged.changes.contains_key(at));
     let plan =
@@ -183,7 +183,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
     let skipped = operations.iter().skip(1).map(|author| {
-        format!("{} by {} had failed, and is taken back with it", told(author), author.actor)
+        format!("{} by {} had failed, and is rolled back too", told(author), author.actor)
     });
     let rotated = ledger.rotated(&operations).into_iter();
     let rotated = rotated.map(|name| format!("secret {name} keeps its new value"));
@@ -206,7 +206,7 @@ fn reverted(
         let by = by.map(|it| format!(", by {} ({})", it.actor, told(it))).unwrap_or_default();
         let subject = format!("{address} {field}");
         Err(Error::Conflict(format!(
-            "{} has been {what} since{by}; take that back first",
+            "{} has been {what} since{by}; roll that back first",
             subject.trim_end()
         )))
     };
@@ -261,7 +261,7 @@ fn refuse_deletes(run: &Run<'_>, plan: &Plan, state: &State) -> Result<()> {
     match review::those(plan, holds_data) {
         deleted if deleted.is_empty() || run.prunes() => Ok(()),
         deleted => Err(Error::Invalid(format!(
-            "this would delete {deleted}, with whatever it holds; to delete without being asked, add --prune"
+            "this would delete {deleted}, with all its data; to delete without a prompt, add --prune"
         ))),
     }
 }

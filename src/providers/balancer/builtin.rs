@@ -127,7 +127,7 @@ impl Builtin {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                 Trouble::Absent("not running".to_owned())
             }
-            _ => format!("its control socket failed: {}", root_cause(&error)).into(),
+            _ => format!("control socket failed: {}", root_cause(&error)).into(),
         })
     }
 }
@@ -157,7 +157,7 @@ impl Target for Builtin {
         let rule = change.rule.clone();
         let changed: Pool = self.send(&Order::Change { pool: pool.to_owned(), change }).await?;
         if changed.rule != rule {
-            let why = "it was started by an earlier trueup, which lacks these settings; `trueup restart` it";
+            let why = "the balancer was started by an older trueup that lacks these settings; restart it with `trueup restart`";
             return Err(why.to_owned().into());
         }
         Ok(changed)

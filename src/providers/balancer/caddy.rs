@@ -70,7 +70,7 @@ impl Reply {
             return Ok(self);
         }
         let why = self.body["error"].as_str().map(|why| format!(": {}", text::shorten(why, 300)));
-        Err(format!("Caddy answered {}{}", self.status, why.unwrap_or_default()).into())
+        Err(format!("Caddy returned {}{}", self.status, why.unwrap_or_default()).into())
     }
 }
 
@@ -241,7 +241,7 @@ impl Target for Caddy {
             }
             make_way(attempt).await;
         }
-        Err(format!("others keep changing the pool `{pool}`").into())
+        Err(format!("pool `{pool}` keeps being changed by another client").into())
     }
 
     /// Caddy 2.11 lists a removed upstream until its last request ends. 2.6 does not.

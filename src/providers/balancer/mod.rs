@@ -79,7 +79,7 @@ impl Kind for Balancer {
         let is_bare = spec["kind"] == "haproxy"
             && !spec.contains_key("path")
             && spec["never_reloaded"] != true;
-        is_bare.then(|| Problem::at("path", "is required, since HAProxy forgets trueup's servers at each reload and then answers 503; add the line path = \"/etc/haproxy/haproxy.cfg\", with the file that has the backend"))
+        is_bare.then(|| Problem::at("path", "is required, because HAProxy drops trueup's servers on every reload and then returns 503; set it to the file that defines the backend, like path = \"/etc/haproxy/haproxy.cfg\""))
     }
 
     fn listens(&self, spec: &Fields, _: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {

@@ -47,7 +47,7 @@ impl Socket {
         };
         stream.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                Trouble::Absent(format!("nothing listens on {self}"))
+                Trouble::Absent(format!("nothing is listening on {self}"))
             }
             _ => self.failed(&error),
         })

@@ -28,51 +28,55 @@ const DRAIN_WAIT: Duration = Duration::from_secs(5);
 pub const FIELDS: &[Field] = &[
     required(
         "kind",
-        "What it is, which decides its other fields.",
+        "The type of balancer, which determines its other fields.",
         Shape::Choice(&["builtin", "haproxy", "caddy", "file"]),
     ),
     optional(
         "listen",
-        "builtin: an IP address and a port; port 0 takes a free one.",
+        "builtin: the IP address and port to listen on; port 0 picks a free port.",
         Shape::Custom(Takes::Text, listen),
     ),
     optional(
         "trusted_proxies",
-        "builtin: the addresses or networks whose X-Forwarded-* headers are passed on.",
+        "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
         Shape::List(&Shape::Custom(Takes::Text, network)),
     ),
-    optional("socket", "haproxy: its admin socket, as a path or an address.", FILLED),
+    optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", FILLED),
     optional(
         "options",
-        "haproxy: the rest of each server's line.",
+        "haproxy: options appended to each server line.",
         Shape::Text(haproxy::check_options),
     ),
     optional(
         "never_reloaded",
-        "haproxy: it is never reloaded, and so needs no `path`.",
+        "haproxy: set if HAProxy is never reloaded, which makes `path` optional.",
         Shape::Flag,
     ),
     optional(
         "admin",
-        "caddy: its admin API.",
+        "caddy: the address of the admin API.",
         Shape::Text(|text| caddy::admin_socket(text).map(drop)),
     ),
-    optional("path", "file, haproxy: the file for the members; {pool} is the pool.", FILLED),
+    optional(
+        "path",
+        "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
+        FILLED,
+    ),
     optional(
         "line",
-        "file: a member's line, with {address} and {port}.",
+        "file: the line written for each member, with {address} and {port} placeholders.",
         Shape::Text(file::check_line),
     ),
     optional(
         "empty",
-        "file: the line while there is no member.",
+        "file: the line written when the pool has no members.",
         Shape::Text(file::check_one_line),
     ),
-    optional("check", "file: tests the new file.", Shape::Command),
-    optional("reload", "file: makes the server load it.", Shape::Command),
+    optional("check", "file: a command that validates the new file.", Shape::Command),
+    optional("reload", "file: a command that makes the server reload the file.", Shape::Command),
     optional(
         "drain_wait",
-        "How long to wait where the balancer cannot report draining.",
+        "How long to wait for requests to finish if the balancer cannot report draining.",
         Shape::Delay,
     ),
     kind::ON_HOST,
@@ -116,11 +120,11 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
                 let own = [*needed, *allowed].concat().join(", ");
                 return Some(Problem::at(
                     field,
-                    format!("is not for kind = \"{kind}\", which takes {own}"),
+                    format!("is not valid for kind = \"{kind}\", which takes {own}"),
                 ));
             }
             template::is_template(&fields::show(value))
-                .then(|| Problem::at(field, "a balancer's fields take no ${{ }} references"))
+                .then(|| Problem::at(field, "balancer fields cannot contain ${{ }} references"))
         });
     missing.chain(given).collect()
 }

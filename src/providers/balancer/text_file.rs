@@ -30,7 +30,7 @@ pub fn locate(folder: &Folder, pattern: &str, pool: &str) -> PathBuf {
 pub fn load(path: &Path) -> Result<Option<String>> {
     let text = match fs::metadata(path) {
         Err(error) if files::is_missing(&error) => return Ok(None),
-        Ok(meta) if !meta.is_file() => Err(io::Error::other("it is not a regular file")),
+        Ok(meta) if !meta.is_file() => Err(io::Error::other("not a regular file")),
         _ => fs::read_to_string(path),
     };
     text.map(Some).map_err(|error| failed("read", path, &error))

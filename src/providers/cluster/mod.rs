@@ -146,7 +146,7 @@ pub async fn observe(
     vault: &Vault,
 ) -> Observation {
     let read = async {
-        let assignment = Assignment::recorded(share).ok_or("its entry cannot be read")?;
+        let assignment = Assignment::recorded(share).ok_or("cannot parse the stored entry")?;
         let connection = connections.to(&assignment.cluster);
         let found = connection.client(folder, vault).await?.read(&assignment).await?;
         Ok::<_, String>((assignment.instances, found))

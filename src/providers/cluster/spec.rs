@@ -25,18 +25,26 @@ use crate::{
 };
 
 pub const FIELDS: &[Field] = &[
-    required("kind", "The scheduler.", Shape::Choice(&["nomad", "kubernetes"])),
-    optional("namespace", "Where its jobs or Deployments are.", FILLED),
-    optional("address", "Nomad's URL.", Shape::Text(|text| nomad::base(text).map(drop))),
-    optional("region", "Nomad's region.", FILLED),
-    optional("token", "Nomad's token, as a secret.", FILLED),
-    optional("ca_cert", "The certificate of Nomad's authority.", FILLED),
-    optional("client_cert", "The client certificate for Nomad.", FILLED),
-    optional("client_key", "The key of that certificate.", FILLED),
-    optional("tls_server_name", "The name in Nomad's certificate.", FILLED),
-    optional("driver", "How Nomad runs a command.", Shape::Choice(&["raw_exec", "exec"])),
-    optional("kubeconfig", "The path of a kubeconfig.", FILLED),
-    optional("context", "A context of the kubeconfig.", FILLED),
+    required("kind", "The type of scheduler.", Shape::Choice(&["nomad", "kubernetes"])),
+    optional("namespace", "The namespace of the jobs or Deployments.", FILLED),
+    optional(
+        "address",
+        "nomad: the URL of the API.",
+        Shape::Text(|text| nomad::base(text).map(drop)),
+    ),
+    optional("region", "nomad: the region.", FILLED),
+    optional("token", "nomad: the ACL token, as a secret reference.", FILLED),
+    optional("ca_cert", "nomad: the path of the CA certificate.", FILLED),
+    optional("client_cert", "nomad: the path of the client certificate.", FILLED),
+    optional("client_key", "nomad: the path of the client certificate's private key.", FILLED),
+    optional("tls_server_name", "nomad: the name to verify in the server's certificate.", FILLED),
+    optional(
+        "driver",
+        "nomad: the task driver that runs commands.",
+        Shape::Choice(&["raw_exec", "exec"]),
+    ),
+    optional("kubeconfig", "kubernetes: the path of the kubeconfig.", FILLED),
+    optional("context", "kubernetes: the kubeconfig context to use.", FILLED),
     ON_HOST,
 ];
 
@@ -81,10 +89,11 @@ pub fn takes(spec: &Fields, field: &str) -> bool {
 pub fn rules(spec: &Fields) -> Vec<Problem> {
     let kind = spec.get("kind").map(fields::show).unwrap_or_default();
     let foreign = spec.keys().filter(|field| !takes(spec, field));
-    let foreign = foreign.map(|field| Problem::at(field, format!("is not for kind = \"{kind}\"")));
+    let foreign =
+        foreign.map(|field| Problem::at(field, format!("is not valid for kind = \"{kind}\"")));
     let is_bare = |token: &&Value| !template::is_template(&fields::show(token));
     let bare = (spec.get(TOKEN).filter(is_bare))
-        .map(|_| Problem::at(TOKEN, "would be stored as it is; write \"${{ secret.NAME }}\""));
+        .map(|_| Problem::at(TOKEN, "would be stored in plain text; use \"${{ secret.NAME }}\""));
     foreign.chain(bare).collect()
 }
 
@@ -107,24 +116,27 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
     let objections = [
         (
             shown.any(names_secret),
-            "would show a secret in `image`, `dir`, `user`, `health.http` or `health.headers`",
+            "would expose a secret used in `image`, `dir`, `user`, `health.http` or `health.headers`",
         ),
         (
             is_nomad(theirs) && has(&["health", "port"]),
-            "checks the service's own port, and takes no `health.port`",
+            "checks only the service's own port, so `health.port` is not supported",
         ),
         (
             !is_nomad(theirs) && !has(&["image"]),
             "runs images, so the service needs `image` or `attach`",
         ),
-        (!is_nomad(theirs) && has(&["user"]), "takes the user from the image, and no `user`"),
+        (
+            !is_nomad(theirs) && has(&["user"]),
+            "takes the user from the image, so `user` is not supported",
+        ),
         (
             is_nomad(theirs) && has(&["health", "command"]),
-            "checks by `http` or `tcp`, and runs no `health.command`",
+            "checks only by `http` or `tcp`, so `health.command` is not supported",
         ),
         (
             dir.is_some_and(|dir| !dir.starts_with(['/', '$'])),
-            "does not have this project's folder, so `dir` has to be absolute",
+            "does not have this project's folder, so `dir` must be absolute",
         ),
     ];
     objections.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)

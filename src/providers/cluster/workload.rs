@@ -70,7 +70,7 @@ impl Workload {
         };
         if let Some(field) = SHOWN.into_iter().find(would_show) {
             return Err(format!(
-                "`{}` has a secret, which the cluster would show",
+                "`{}` contains a secret, which would be visible in the cluster",
                 field.join(".")
             ));
         }

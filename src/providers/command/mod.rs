@@ -15,10 +15,14 @@ use crate::{
 /// The arguments that precede a shell command's text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
-pub const ENV: Field = optional("env", "Variables for its commands.", Shape::Map(variable, &WORD));
+pub const ENV: Field =
+    optional("env", "Environment variables for the commands.", Shape::Map(variable, &WORD));
 
-pub const ENV_FILE: Field =
-    optional("env_file", "A file of more variables, or a list of them.", Shape::Paths);
+pub const ENV_FILE: Field = optional(
+    "env_file",
+    "A file of additional environment variables, or a list of such files.",
+    Shape::Paths,
+);
 
 /// The variable that carries a shell command's text if that contains a secret.
 const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
@@ -41,7 +45,7 @@ pub fn hide_secrets(program: &mut Program, mask: &Mask) {
 
 fn variable(name: &str) -> Result<(), String> {
     if name.is_empty() || name.contains(['=', '\0']) {
-        Err("is not a valid name for a variable".to_owned())
+        Err("is not a valid environment variable name".to_owned())
     } else {
         Ok(())
     }

@@ -58,9 +58,9 @@ impl Writing {
         if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
             let what = match other.to.as_ref().filter(|_| other.field == "type") {
                 Some(kind) => format!("is a {}", fields::show(kind)),
-                None => "exists with other content".to_owned(),
+                None => "already exists with different content".to_owned(),
             };
-            let advice = "move it away, or say `adopt = true` to overwrite it";
+            let advice = "move it, or set `adopt = true` to overwrite it";
             return Err(format!("{name} {what}; {advice}"));
         }
         let mode = file.mode.as_deref().and_then(parse_mode).or(self.default_mode);
@@ -150,7 +150,7 @@ fn differences(file: &Inputs) -> io::Result<Option<Vec<Difference>>> {
 pub fn content(path: &Path) -> io::Result<Option<Vec<u8>>> {
     match unless_missing(fs::symlink_metadata(path))?.filter(fs::Metadata::is_file) {
         Some(meta) if meta.len() > LARGEST_EXTERNAL => {
-            Err(io::Error::other("it is above 64 MiB; move it away"))
+            Err(io::Error::other("larger than 64 MiB; move it elsewhere"))
         }
         found => found.map(|_| fs::read(path)).transpose(),
     }

@@ -25,11 +25,11 @@ use crate::{
 pub const KIND: &str = "file";
 
 const FIELDS: &[Field] = &[
-    required("path", "Where it is written. Missing folders are made.", FILLED),
-    optional("content", "Its text.", ANY_TEXT),
+    required("path", "The path of the file. Missing folders are created.", FILLED),
+    optional("content", "The text of the file.", ANY_TEXT),
     optional(
         "mode",
-        "Its permissions, as \"0640\".",
+        "The file's permissions in octal, like \"0640\".",
         Shape::Custom(Takes::Text, |value| match value.as_str().and_then(parse_mode) {
             Some(mode) => Ok(format!("{mode:04o}").into()),
             None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
@@ -103,7 +103,7 @@ impl File {
     ) -> Result<(), String> {
         let path = file.path.clone();
         let found = os::blocking(move || disk::content(&path)).await;
-        let found = found.map_err(|error| cannot("keep a copy of", &file.path, &error))?;
+        let found = found.map_err(|error| cannot("back up", &file.path, &error))?;
         let Some(found) = found.filter(|found| found != file.content.as_bytes()) else {
             return Ok(());
         };
@@ -265,10 +265,10 @@ impl Kind for File {
         let problem = if kind::is_external(spec) {
             let written = ["content", "mode"].into_iter().find(|&field| spec.contains_key(field));
             written.map(|field| {
-                Problem::at(field, "has no use on an external file, which is only read")
+                Problem::at(field, "is not allowed on an external file, which is read-only")
             })
         } else if !spec.contains_key("content") {
-            Some(Problem::at("content", "is required, or else `source`"))
+            Some(Problem::at("content", "is required unless `source` is set"))
         } else if path.starts_with(self.folder.state()) || path == self.folder.manifest() {
             Some(Problem::at("path", "is one of trueup's own files"))
         } else {

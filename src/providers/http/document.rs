@@ -87,8 +87,8 @@ impl Document {
     pub fn of(entry: &Entry) -> Result<Self, String> {
         let mut document: Self = fields::parse(&entry.inputs)?;
         if document.create_url.is_some() {
-            document.url =
-                with_id(&document.url, entry.outputs.get(ID)).ok_or("its id is not known")?;
+            document.url = with_id(&document.url, entry.outputs.get(ID))
+                .ok_or("the document's id is unknown")?;
         }
         Ok(document)
     }
@@ -214,7 +214,10 @@ impl Document {
             }
             refused = condition;
         }
-        Err(format!("{method} answered 412 {TRIES} times over: others keep changing it").into())
+        Err(format!(
+            "{method} returned 412 {TRIES} times; another client keeps changing the document"
+        )
+        .into())
     }
 
     /// Polls until a write that the server only accepted becomes visible. Before that, a read would
@@ -237,7 +240,7 @@ impl Document {
         match call.cancel.run_until_cancelled(waited).await {
             Some(Ok(())) => Ok(()),
             _ => Err(Fault::Unknown(format!(
-                "{}, and {} does not show it yet",
+                "{}, but the change is not visible at {} yet",
                 reply.told(call),
                 call.mask.text(&self.url)
             ))),
@@ -250,7 +253,7 @@ impl Document {
         self.write(Method::PUT, None, backup, call, |found| match found {
             Some(found) if self.drift(found).is_empty() => Ok(false),
             Some(_) if !call.overwrite => Err(format!(
-                "{} exists with other content; remove it, or say `adopt = true` to overwrite it",
+                "{} already exists with different content; delete it, or set `adopt = true` to overwrite it",
                 self.url
             )),
             _ => Ok(true),
@@ -267,13 +270,13 @@ impl Document {
     ) -> Result<(), Fault> {
         self.write(Method::PUT, Some(old), backup, call, |found| match found {
             None if self.create_url.is_some() => {
-                Err("it is gone; `trueup reconcile` makes it again".to_owned())
+                Err("the document is missing; run `trueup reconcile` to recreate it".to_owned())
             }
             Some(found) if found.etag.is_some() && !self.drift(found).is_empty() => {
                 match call.unforeseen(old.drift(found)).join(", ") {
                     none if none.is_empty() => Ok(true),
                     changed => Err(format!(
-                        "someone else has changed {changed}; `trueup refresh` brings that into the plan, and an apply then overwrites it"
+                        "{changed} changed outside trueup; run `trueup refresh` to include that in the plan, then apply to overwrite it"
                     )),
                 }
             }
@@ -309,7 +312,7 @@ impl Document {
         let id = if trusts_body { in_body.or(in_location) } else { in_location.or(in_body) };
         let url = with_id(&self.url, id.as_ref());
         let (id, url) = id.zip(url).ok_or_else(|| {
-            Fault::Unknown(format!("POST answered {} without `{field}`", reply.status))
+            Fault::Unknown(format!("POST returned {} without `{field}`", reply.status))
         })?;
         let made = Self { url, ..self.clone() };
         if !reply.is_done() {

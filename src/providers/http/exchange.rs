@@ -64,14 +64,14 @@ impl Request {
             let left = call.deadline.saturating_duration_since(Instant::now());
             if pause >= left.saturating_sub(call.limit / 10) {
                 let why = format!(
-                    "{}; the next try, in {}, would pass the time-out",
+                    "{}; the next retry, in {}, would exceed the timeout",
                     reply.told(call),
                     brief(pause)
                 );
                 return Err(Fault::Failed(why));
             }
             if call.cancel.run_until_cancelled(sleep(pause)).await.is_none() {
-                return Err(format!("{}; cancelled before the next try", reply.told(call)).into());
+                return Err(format!("{}; cancelled before the next retry", reply.told(call)).into());
             }
             attempt += 1;
         }
@@ -107,7 +107,7 @@ impl Request {
                 Err(error) => break Some(describe(&error)),
             }
             if body.len() > most {
-                break Some(format!("{method} answered with more than 8 MiB"));
+                break Some(format!("{method} returned more than 8 MiB"));
             }
         };
         Ok(Reply {
@@ -141,8 +141,8 @@ impl Reply {
         let text = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body);
         match serde_json::from_slice(text) {
             Ok(value) if !fields::is_too_deep(&value) => Ok(value),
-            Ok(_) => Err(format!("{} answered with JSON more than 48 levels deep", self.method)),
-            Err(_) => Err(format!("{} answered with something other than JSON", self.method)),
+            Ok(_) => Err(format!("{} returned JSON more than 48 levels deep", self.method)),
+            Err(_) => Err(format!("{} returned something other than JSON", self.method)),
         }
     }
 
@@ -163,7 +163,7 @@ impl Reply {
             self.status.as_str(),
             self.status.canonical_reason().unwrap_or_default()
         );
-        format!("{} answered {}{colon}{said}", self.method, status.trim_end())
+        format!("{} returned {}{colon}{said}", self.method, status.trim_end())
     }
 
     pub fn refusal(&self, call: &Call) -> Fault {

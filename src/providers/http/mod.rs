@@ -22,11 +22,19 @@ use crate::{
 const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
 
 const FIELDS: &[Field] = &[
-    required("url", "GET reads it, PUT writes it and DELETE removes it.", URL),
-    optional("create_url", "Where a POST makes it, if the server assigns ids.", URL),
-    optional("id_field", "The id's dotted name in the reply to that POST.", FILLED),
-    optional("body", "The document. Drift is judged on the fields named here.", Shape::Json),
-    optional("headers", "Sent with every request.", client::HEADERS),
+    required("url", "The document's URL, used for GET, PUT and DELETE.", URL),
+    optional(
+        "create_url",
+        "The URL to POST to in order to create the document, if the server assigns ids.",
+        URL,
+    ),
+    optional("id_field", "The dotted path of the id in the response to the POST.", FILLED),
+    optional(
+        "body",
+        "The document's content. Only the fields named here are checked for drift.",
+        Shape::Json,
+    ),
+    optional("headers", "HTTP headers sent with every request.", client::HEADERS),
     EXTERNAL,
 ];
 
@@ -119,7 +127,7 @@ impl Editor for Http {
 
     fn insight(&self, entry: &Entry) -> Insight {
         if is_posted(&entry.inputs) && !entry.outputs.contains_key(ID) {
-            Insight::None { why: "its POST has not led to an id that can be read", needs: Some(ID) }
+            Insight::None { why: "its POST did not return a readable id", needs: Some(ID) }
         } else {
             Insight::Content
         }
@@ -168,18 +176,18 @@ impl Kind for Http {
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (external, posted) = (kind::is_external(spec), is_posted(spec));
         let has_place = text(spec, "url").contains(ID_PLACE);
-        let only_read = "has no use on an external document, which is only read";
+        let only_read = "is not allowed on an external document, which is read-only";
         Problem::where_broken([
             (external && spec.contains_key("body"), "body", only_read),
             (external && posted, "create_url", only_read),
             (!external && !spec.contains_key("body"), "body", "is required"),
-            (posted && !has_place, "url", "must have {id} where the id from `create_url` goes"),
-            (!posted && has_place, "url", "has {id}, which only a POST to `create_url` can fill"),
             (
-                !posted && spec.contains_key("id_field"),
-                "id_field",
-                "has no use without `create_url`",
+                posted && !has_place,
+                "url",
+                "must contain {id} as a placeholder for the id from `create_url`",
             ),
+            (!posted && has_place, "url", "contains {id}, which requires `create_url`"),
+            (!posted && spec.contains_key("id_field"), "id_field", "requires `create_url`"),
         ])
     }
 

@@ -31,7 +31,7 @@ impl HttpCheck {
             // After a redirect only 5xx fails, because the target may require a login or belong to
             // another service.
             if status.as_u16() >= if redirects == 0 { 400 } else { 500 } {
-                return Err(format!("{asked} answered {status}"));
+                return Err(format!("{asked} returned {status}"));
             }
             let Some(next) = redirect_on_instance(&response, &headers) else { return Ok(()) };
             keep_cookies(&response, &mut headers);

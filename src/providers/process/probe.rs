@@ -99,7 +99,7 @@ async fn check(
         };
         passed.map(|()| None)
     };
-    let late = |_| Err(format!("its health check gave no answer within {}", Span(probe.timeout)));
+    let late = |_| Err(format!("health check timed out after {}", Span(probe.timeout)));
     timeout(probe.timeout, check).await.unwrap_or_else(late)
 }
 
@@ -135,7 +135,7 @@ async fn command(folder: &Folder, program: Program) -> Result<(), String> {
     };
     match run.await {
         Ok(status) if status.success() => Ok(()),
-        Ok(status) => Err(format!("its health command {}", os::exit::describe(status))),
-        Err(error) => Err(format!("its health command: {}", root_cause(&error))),
+        Ok(status) => Err(format!("health command {}", os::exit::describe(status))),
+        Err(error) => Err(format!("cannot run the health command: {}", root_cause(&error))),
     }
 }

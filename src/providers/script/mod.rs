@@ -33,13 +33,25 @@ const LARGEST_VARIABLE: usize = 120 << 10;
 const FIELDS: &[Field] = &[
     optional(
         "inputs",
-        "What the thing is. Commands get it as JSON on standard input.",
+        "The desired state of the resource. Commands receive it as JSON on standard input.",
         Shape::Map(|_| Ok(()), &Shape::Json),
     ),
-    optional("create", "Makes it, and may print a JSON object of outputs.", Shape::Command),
-    optional("read", "Exits 0 if it is there, and 3 if it is not.", Shape::Command),
-    optional("update", "Changes it. Without this, a change deletes and creates.", Shape::Command),
-    optional("delete", "Removes it.", Shape::Command),
+    optional(
+        "create",
+        "The command that creates the resource. It may print a JSON object of outputs.",
+        Shape::Command,
+    ),
+    optional(
+        "read",
+        "The command that reads the resource. It exits 0 if the resource exists, and 3 if not.",
+        Shape::Command,
+    ),
+    optional(
+        "update",
+        "The command that updates the resource. Without it, a change deletes and recreates the resource.",
+        Shape::Command,
+    ),
+    optional("delete", "The command that deletes the resource.", Shape::Command),
     ENV,
     EXTERNAL,
     kind::ON_HOST,
@@ -86,7 +98,7 @@ impl Script {
         call: &Call<'_>,
     ) -> Result<Exit, Fault> {
         let command = entry.inputs.get(verb).and_then(|line| CommandLine::deserialize(line).ok());
-        let argv = command.ok_or_else(|| format!("it has no `{verb}`"))?.argv();
+        let argv = command.ok_or_else(|| format!("the script has no `{verb}`"))?.argv();
         let Inputs { inputs, mut env } = fields::parse(&entry.inputs)?;
         let before = old.map(|old| old.inputs.get("inputs").cloned().unwrap_or(json!({})));
         let told = [
@@ -106,7 +118,7 @@ impl Script {
 
         let how = match ran.status {
             Some(status) => format!("{verb} {}", os::exit::describe(status)),
-            None => format!("{verb} did not finish within {}, and was ended", Span(call.limit)),
+            None => format!("{verb} timed out after {} and was killed", Span(call.limit)),
         };
         let printed = Printed::parse(&ran.output);
         call.mask.learn_from(&printed.outputs);
@@ -139,13 +151,15 @@ impl Script {
         }
         if !call.overwrite {
             return Err(
-                "it exists with other inputs; remove it, or say `adopt = true` to take it over"
+                "already exists with different inputs; delete it, or set `adopt = true` to take it over"
                     .to_owned()
                     .into(),
             );
         }
         if !new.inputs.contains_key("update") {
-            return Err("it exists with other inputs, and has no `update`".to_owned().into());
+            return Err("already exists with different inputs, and the script has no `update`"
+                .to_owned()
+                .into());
         }
         let found = Entry { outputs, ..new.clone() };
         let mut applied = self.run("update", &found, None, call).await?.applied()?;
@@ -241,7 +255,7 @@ impl Editor for Script {
         if entry.inputs.contains_key("read") {
             Insight::Existence
         } else {
-            Insight::None { why: "it has no `read` to tell what that did", needs: None }
+            Insight::None { why: "the script has no `read` to check the outcome", needs: None }
         }
     }
 
@@ -310,7 +324,9 @@ impl Editor for Script {
 
     fn straggler(&self, entry: &Entry) -> Option<String> {
         let pid = errand::running(&self.0, &entry.address)?;
-        Some(format!("its command is still running, as process {pid}; wait for its end, or end it"))
+        Some(format!(
+            "its command is still running as process {pid}; wait for it to exit, or kill it"
+        ))
     }
 }
 
@@ -327,12 +343,12 @@ impl Kind for Script {
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (external, lacks) = (kind::is_external(spec), |field| !spec.contains_key(field));
         Problem::where_broken([
-            (external && lacks("read"), "read", "is required, since it is external"),
+            (external && lacks("read"), "read", "is required for an external script"),
             (!external && lacks("create"), "create", "is required"),
             (
                 !external && lacks("delete"),
                 "delete",
-                "is required; `true` will do where there is nothing to remove",
+                "is required; use `true` if there is nothing to delete",
             ),
         ])
     }

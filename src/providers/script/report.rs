@@ -43,14 +43,14 @@ impl Printed {
         let flawed = |flaw| Self { flaw: Some(flaw), ..Self::default() };
         let mut outputs = match last {
             Some((.., length)) if length > LARGEST_OUTPUTS => {
-                return flawed("it printed more than 64 KiB of outputs");
+                return flawed("the command printed more than 64 KiB of outputs");
             }
             Some((outputs, ..)) if outputs.values().any(fields::is_too_deep) => {
-                return flawed("it printed outputs more than 48 levels deep");
+                return flawed("the command printed outputs more than 48 levels deep");
             }
             Some((outputs, ..)) => outputs,
             None if output.lines().any(|line| line.starts_with('{')) && output.ends_with('}') => {
-                return flawed("it printed outputs that are not valid JSON");
+                return flawed("the command printed outputs that are not valid JSON");
             }
             None => return Self::default(),
         };

@@ -226,7 +226,7 @@ impl Kind for Service {
         Problem::where_broken([(
             spec.contains_key("attach") && !spec.contains_key("instances"),
             "instances",
-            "is required with `attach`, since the default of 1 would scale what runs there",
+            "is required with `attach`, because the default of 1 would scale the existing job or Deployment",
         )])
     }
 

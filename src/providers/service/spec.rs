@@ -28,27 +28,35 @@ const SMALLEST_LOG: u64 = 64 << 10;
 const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
 
 pub const FIELDS: &[Field] = &[
-    optional("command", "Text for /bin/sh, or a list of words to run as they are.", Shape::Command),
-    optional("instances", "How many run.", COUNT),
-    optional("min_instances", "The lowest count that may be set.", COUNT),
-    optional("max_instances", "The highest count that may be set.", COUNT),
-    optional("state", "A stopped service keeps its count.", Shape::Choice(&["running", "stopped"])),
+    optional(
+        "command",
+        "The command to run: text for /bin/sh, or a list of arguments to run directly.",
+        Shape::Command,
+    ),
+    optional("instances", "The number of instances to run.", COUNT),
+    optional("min_instances", "The minimum allowed number of instances.", COUNT),
+    optional("max_instances", "The maximum allowed number of instances.", COUNT),
+    optional(
+        "state",
+        "Whether the service runs. A stopped service keeps its instance count.",
+        Shape::Choice(&["running", "stopped"]),
+    ),
     optional(
         "port",
-        "\"auto\", or a number: instance i gets that plus i, in PORT.",
+        "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
         Shape::Custom(Takes::Port, port),
     ),
-    optional("dir", "The working folder.", FILLED),
-    optional("user", "\"name\" or \"name:group\".", FILLED),
+    optional("dir", "The working directory.", FILLED),
+    optional("user", "The user to run as: \"name\" or \"name:group\".", FILLED),
     ENV,
     ENV_FILE,
     optional(
         "health",
-        "When an instance may get traffic. By default, when its port accepts.",
+        "The health check that an instance must pass to get traffic. By default, its port must accept connections.",
         Shape::Table(&[
             optional(
                 "http",
-                "A path that has to answer.",
+                "A path to check with an HTTP GET.",
                 Shape::Text(|path| {
                     if path.starts_with('/') {
                         Ok(())
@@ -59,76 +67,96 @@ pub const FIELDS: &[Field] = &[
             ),
             optional(
                 "headers",
-                "Sent with `http`, as { Host = \"shop.example\" }.",
+                "Request headers for the `http` check, like { Host = \"shop.example\" }.",
                 client::HEADERS,
             ),
             optional(
                 "port",
-                "For `http` and `tcp`, a fixed port in place of the instance's own.",
+                "A fixed port for the `http` or `tcp` check, instead of the instance's own.",
                 Shape::Count { least: 1, most: u16::MAX as u64 },
             ),
-            optional("tcp", "Whether the port has to accept.", Shape::Flag),
-            optional("command", "Healthy where this exits 0.", Shape::Command),
-            optional("interval", "Between checks.", Shape::Duration),
-            optional("timeout", "For one check.", Shape::Duration),
+            optional("tcp", "Whether the port must accept TCP connections.", Shape::Flag),
+            optional(
+                "command",
+                "A command that exits 0 if the instance is healthy.",
+                Shape::Command,
+            ),
+            optional("interval", "The time between checks.", Shape::Duration),
+            optional("timeout", "The timeout for one check.", Shape::Duration),
             optional(
                 "failures",
-                "How many in a row make it unhealthy.",
+                "The number of consecutive failures after which an instance is unhealthy.",
                 Shape::Count { least: 1, most: 1000 },
             ),
-            optional("grace", "For how long after a start failures do not count.", Shape::Delay),
+            optional("grace", "How long after a start failed checks are ignored.", Shape::Delay),
             optional(
                 "restart",
-                "How long it may stay unhealthy, or false.",
+                "How long an instance may stay unhealthy before it is restarted, or false to never restart it.",
                 Shape::Custom(Takes::Scalar, restart),
             ),
         ]),
     ),
     optional(
         "restart_on",
-        "Records whose change rolls the instances.",
+        "Records that trigger a rolling restart when they change.",
         Shape::List(&Shape::Address(None)),
     ),
     optional(
         "stop_signal",
-        "The signal that asks it to stop, as \"TERM\".",
+        "The signal that asks an instance to stop, like \"TERM\".",
         Shape::Custom(Takes::Text, signal),
     ),
-    optional("stop_timeout", "From that signal to SIGKILL.", Shape::Delay),
+    optional(
+        "stop_timeout",
+        "How long to wait after the stop signal before sending SIGKILL.",
+        Shape::Delay,
+    ),
     optional(
         "log_limit",
-        "The size of each instance's log, as \"10MiB\".",
+        "The maximum size of each instance's log, like \"10MiB\".",
         Shape::Custom(Takes::Scalar, log_limit),
     ),
     optional(
         "rollout",
-        "How a new version replaces the old.",
+        "How a new version replaces the old one.",
         Shape::Table(&[
             optional(
                 "batch",
-                "How many instances at a time.",
+                "The number of instances to replace at a time.",
                 Shape::Count { least: 1, most: MOST_INSTANCES as u64 },
             ),
-            optional("timeout", "For a new instance to turn healthy.", Shape::Duration),
-            optional("min_healthy", "For how long it has to stay healthy.", Shape::Delay),
+            optional(
+                "timeout",
+                "How long a new instance may take to become healthy.",
+                Shape::Duration,
+            ),
+            optional(
+                "min_healthy",
+                "How long a new instance must stay healthy before the rollout continues.",
+                Shape::Delay,
+            ),
             optional("stop_first", "Stop the old instance before the new one starts.", Shape::Flag),
         ]),
     ),
     ON_ANY,
-    optional("image", "On a cluster, the container image.", FILLED),
+    optional("image", "Clusters only: the container image.", FILLED),
     optional(
         "attach",
-        "On a cluster, a job or Deployment of which trueup owns only the count.",
+        "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
         Shape::Custom(Takes::Text, name),
     ),
-    optional("group", "A task group of that job.", Shape::Custom(Takes::Text, name)),
+    optional(
+        "group",
+        "The task group of the attached Nomad job.",
+        Shape::Custom(Takes::Text, name),
+    ),
 ];
 
 fn name(value: &Value) -> Result<Value, String> {
     let is_plain =
         |name: &&str| !name.is_empty() && !name.contains(steers) && !name.contains("${{");
     let name = value.as_str().filter(is_plain).map(Value::from);
-    name.ok_or_else(|| format!("must be a name as the cluster has it, not {value}"))
+    name.ok_or_else(|| format!("must be the literal name used in the cluster, not {value}"))
 }
 
 fn port(value: &Value) -> Result<Value, String> {
@@ -163,7 +191,7 @@ fn signal(value: &Value) -> Result<Value, String> {
     if SIGNALS.contains(&name) {
         Ok(name.into())
     } else {
-        Err(format!("{value} is not a signal that stops{}", suggestion(name, SIGNALS)))
+        Err(format!("{value} is not a supported stop signal{}", suggestion(name, SIGNALS)))
     }
 }
 
@@ -278,24 +306,28 @@ pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
     let (places, has) = (Place::named_in(spec), |field| spec.contains_key(field));
     let in_cluster = places.iter().any(Place::is_cluster);
     let on_machine = !in_cluster || places.iter().any(Place::is_host);
-    let for_cluster = "is for a service on a cluster, as with on = [\"cluster.NAME\"]";
+    let for_cluster = "requires a cluster, like on = [\"cluster.NAME\"]";
     let mut problems = Problem::where_broken([
         (on_machine && !has("command"), "command", "is required"),
         (
             !on_machine && !["command", "image", "attach"].into_iter().any(has),
             "command",
-            "is required, or else `image` or `attach`",
+            "is required unless `image` or `attach` is set",
         ),
         (!in_cluster && has("image"), "image", for_cluster),
         (!in_cluster && has("attach"), "attach", for_cluster),
-        (has("group") && !has("attach"), "group", "names a task group of the job in `attach`"),
+        (
+            has("group") && !has("attach"),
+            "group",
+            "requires `attach`, because it names a task group of that job",
+        ),
     ]);
     let launch = ["command", "image", "dir", "user", "env", "env_file", "restart_on", "health"];
     let unused =
         launch.into_iter().filter(|&it| has("attach") && has(it) && (!on_machine || it == "image"));
-    problems.extend(
-        unused.map(|it| Problem::at(it, "has no use with `attach`, which owns only the count")),
-    );
+    problems.extend(unused.map(|it| {
+        Problem::at(it, "is not allowed with `attach`, which manages only the instance count")
+    }));
     problems
 }
 
@@ -319,7 +351,7 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
         (
             first_port + count > 65536,
             "port",
-            &format!("{count} instances from {first_port} would pass port 65535"),
+            &format!("{count} instances from {first_port} would exceed port 65535"),
         ),
         (
             on_port + usize::from(health.command.is_some()) > 1,
@@ -329,7 +361,7 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
         (
             !health.headers.is_empty() && health.http.is_none(),
             "health",
-            "has `headers`, which only `http` sends",
+            "has `headers`, which requires `http`",
         ),
         (
             health.port.is_some()
@@ -340,7 +372,7 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
         (
             on_port > 0 && fixed.port.is_none() && health.port.is_none(),
             "health",
-            "checks a port, and the service has none; add `port = \"auto\"`",
+            "checks a port, but the service has none; add `port = \"auto\"`",
         ),
         (fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets"),
         (

@@ -33,12 +33,20 @@ use crate::{
 pub const KIND: &str = "task";
 
 const FIELDS: &[Field] = &[
-    required("command", "Runs to its end, once for each change of the task.", Shape::Command),
-    optional("dir", "The working folder.", FILLED),
-    optional("user", "\"name\" or \"name:group\".", FILLED),
+    required(
+        "command",
+        "The command to run to completion, once each time the task changes.",
+        Shape::Command,
+    ),
+    optional("dir", "The working directory.", FILLED),
+    optional("user", "The user to run as: \"name\" or \"name:group\".", FILLED),
     ENV,
     ENV_FILE,
-    optional("run_on", "Further values whose change runs it again.", Shape::List(&WORD)),
+    optional(
+        "run_on",
+        "Additional values that run the task again when they change.",
+        Shape::List(&WORD),
+    ),
     kind::ON_HOST,
 ];
 
@@ -104,7 +112,7 @@ impl Task {
             call.mask.learn(name, &value);
         }
         command::hide_secrets(&mut program, &call.mask);
-        let unlogged = |error| format!("cannot write its log: {}", root_cause(&error));
+        let unlogged = |error| format!("cannot write the task's log: {}", root_cause(&error));
         let transcript = Transcript::begin(folder, address, &by, call).map_err(unlogged)?;
         let began = clock::now();
         let streams = transcript.streams().await.map_err(unlogged)?;
@@ -126,7 +134,7 @@ impl Task {
                 let was = if status.code().is_none() { "was " } else { "" };
                 format!("{was}{} after {}", os::exit::describe(status), brief(took))
             }
-            None => format!("did not finish within {}, and was ended", Span(call.limit)),
+            None => format!("timed out after {} and was killed", Span(call.limit)),
         };
         let last_words = transcript.end(call, &how).await;
         match status.and_then(errand::own_code) {
@@ -137,8 +145,8 @@ impl Task {
                     ..Applied::default()
                 })
             }
-            Some(_) => Err(Fault::Failed(format!("it {how}{last_words}"))),
-            None => Err(Fault::Unknown(format!("it {how}"))),
+            Some(_) => Err(Fault::Failed(format!("the command {how}{last_words}"))),
+            None => Err(Fault::Unknown(format!("the command {how}"))),
         }
     }
 }
@@ -197,7 +205,7 @@ impl Editor for Task {
     fn insight(&self, entry: &Entry) -> Insight {
         match entry.status() {
             Some(StepStatus::Deleting) => Insight::Existence,
-            _ => Insight::None { why: "nothing tells how far it came", needs: None },
+            _ => Insight::None { why: "trueup cannot tell how far it got", needs: None },
         }
     }
 
@@ -225,7 +233,7 @@ impl Editor for Task {
     fn straggler(&self, entry: &Entry) -> Option<String> {
         let pid = errand::running(&self.0, &entry.address)?;
         Some(format!(
-            "an interrupted run is still going, as process {pid}; wait for its end, or end it"
+            "an interrupted run is still active as process {pid}; wait for it to exit, or kill it"
         ))
     }
 }

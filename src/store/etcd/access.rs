@@ -60,7 +60,9 @@ impl Access {
             _ => return Err("must be etcd://HOST:PORT, etcds://HOST:PORT or `embedded`".into()),
         };
         if rest.contains("://") {
-            return Err("takes its scheme once, as in etcd://10.0.0.1:2379,10.0.0.2:2379".into());
+            return Err(
+                "must have only one scheme, as in etcd://10.0.0.1:2379,10.0.0.2:2379".into()
+            );
         }
         let (rest, options) = rest.split_once('?').unwrap_or((rest, ""));
         let (authority, path) = rest.split_once('/').unwrap_or((rest, ""));
@@ -91,7 +93,7 @@ impl Access {
     fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
             "cacert" | "cert" | "key" if !self.secure => {
-                return Err(format!("`{name}` is for TLS, which takes etcds://"));
+                return Err(format!("`{name}` is a TLS option, and requires etcds://"));
             }
             "cacert" => self.cacert = Some(value.into()),
             "cert" => self.cert = Some(value.into()),

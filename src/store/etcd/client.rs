@@ -84,7 +84,7 @@ fn tls_config(access: &Access) -> Result<ClientTlsConfig, String> {
     match (&access.cert, &access.key) {
         (Some(cert), Some(key)) => Ok(config.identity(Identity::from_pem(read(cert)?, read(key)?))),
         (None, None) => Ok(config),
-        _ => Err("a client certificate takes both `cert` and `key`".to_owned()),
+        _ => Err("a client certificate requires both `cert` and `key`".to_owned()),
     }
 }
 
@@ -116,7 +116,7 @@ impl Client {
                 let is_hung_up_on =
                     ["reset", "broken pipe", "frame"].iter().any(|it| why.contains(it));
                 if is_hung_up_on && !self.access.secure {
-                    why += "; if it speaks TLS, write etcds://";
+                    why += "; if the server uses TLS, write etcds://";
                 }
                 StoreError::Unreachable { store: self.access.to_string(), why }
             }
@@ -125,10 +125,10 @@ impl Client {
                 StoreError::Full("etcd is at its quota".to_owned())
             }
             Trouble::Refused(why) if why.contains("user name is empty") => StoreError::Failed(
-                "etcd wants a user; set TRUEUP_ETCD_USER and TRUEUP_ETCD_PASSWORD".to_owned(),
+                "etcd requires a user; set TRUEUP_ETCD_USER and TRUEUP_ETCD_PASSWORD".to_owned(),
             ),
             Trouble::Refused(why) => {
-                StoreError::Failed(format!("etcd says of {}: {why}", self.access))
+                StoreError::Failed(format!("etcd rejected a request to {}: {why}", self.access))
             }
         }
     }
@@ -176,7 +176,10 @@ impl Client {
                 let mut answers =
                     self.ready(member).await?.streaming(request, path, codec).await?.into_inner();
                 let first = answers.message().await?;
-                Ok((first.ok_or_else(|| Status::unavailable("it has hung up"))?, answers))
+                Ok((
+                    first.ok_or_else(|| Status::unavailable("the server closed the stream"))?,
+                    answers,
+                ))
             }
         };
         self.persist(true, (limit.min(ATTEMPT), PATIENCE_FOR_STREAMS), attempt).await

@@ -55,6 +55,8 @@ async fn is_stamped(client: &Client) -> Result<bool> {
     match serde_json::from_slice(&item.value) {
         Ok(1..=FORMAT) => Ok(true),
         Ok(found) if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
-        _ => Err(StoreError::Failed(format!("its key {KEY} is no format of trueup's"))),
+        _ => Err(StoreError::Failed(format!(
+            "the key {KEY} does not contain a trueup format version"
+        ))),
     }
 }

@@ -51,7 +51,7 @@ pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
         let pause = clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200));
         tokio::time::sleep(pause).await;
     }
-    Err(StoreError::Failed("others keep writing near what this large change reads".to_owned()))
+    Err(StoreError::Failed("this large change keeps conflicting with other writes".to_owned()))
 }
 
 async fn send(client: &Client, transaction: Transaction) -> Result<Commit> {

@@ -88,7 +88,7 @@ impl Sqlite {
     pub fn set_aside(folder: &Path, aside: &Path) -> Result<Revision> {
         // A process that has the old files open would remove the new log when it closes them.
         if Leases::any_held(&folder.join(LEASES))? {
-            let who = "the agent or another command still has it open; end those first, which leaves the services running";
+            let who = "the agent or another command still has it open; stop those first, which leaves the services running";
             return Err(StoreError::Failed(format!("it is damaged, and {who}")));
         }
         let reached = witness::read(folder);
@@ -234,9 +234,9 @@ impl From<rusqlite::Error> for StoreError {
             (
                 _,
                 ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_IOERR_SHMOPEN,
-            ) => {
-                Self::Full(format!("{FILE} cannot be written, most likely since the disk is full"))
-            }
+            ) => Self::Full(format!(
+                "{FILE} cannot be written, most likely because the disk is full"
+            )),
             (ErrorCode::DatabaseBusy, _) => Self::Failed(
                 "another process keeps it locked; is a trueup command suspended?".to_owned(),
             ),

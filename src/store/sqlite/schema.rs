@@ -43,12 +43,12 @@ pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
         1..=FORMAT => {}
         found if found > FORMAT => return Err(StoreError::Newer { found, known: FORMAT }),
-        _ => return damaged("is no trueup store"),
+        _ => return damaged("is not a trueup store"),
     }
     let revision = reader::clock(&db)?.revision;
     if revision < reached {
         return damaged(&format!(
-            "ends at revision {revision}, and had reached {reached}; if it is an older copy on purpose, remove {} beside it",
+            "ends at revision {revision}, but had reached {reached}; if you restored an older copy on purpose, remove {} next to it",
             witness::FILE
         ));
     }

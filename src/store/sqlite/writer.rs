@@ -76,7 +76,9 @@ impl Writer {
 }
 
 pub async fn answer(reply: Reply) -> Result<Commit> {
-    reply.await.unwrap_or_else(|_| Err(StoreError::Unconfirmed("its writer stopped".to_owned())))
+    reply
+        .await
+        .unwrap_or_else(|_| Err(StoreError::Unconfirmed("the writer thread stopped".to_owned())))
 }
 
 fn write(

@@ -25,13 +25,13 @@ fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
     console.shows(&["service.web, since var.release changes"]);
     console.shows(&["run     task.migrate"]);
     console.press("y");
-    console.shows(&["U takes it back"]);
+    console.shows(&["U to undo"]);
     assert_eq!(releases(&project), "441");
     console.press("U");
-    console.shows(&["Take back set"]);
-    console.shows(&["it is not run again"]);
+    console.shows(&["Roll back set"]);
+    console.shows(&["not run again"]);
     console.press("y");
-    console.shows(&["rollback: set", "taken back"]);
+    console.shows(&["rollback: set", "rolled back"]);
     assert_eq!([releases(&project), migrations(&project)], ["111", "14"]);
 
     console.press(":apply --var release=2 --reset\r");
@@ -41,10 +41,10 @@ fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
     assert_eq!(releases(&project), "2222");
 
     console.press(":run web -- sh -c 'echo release $(cat greeting); exit 3'\r");
-    console.shows(&["It ended with status 3"]);
+    console.shows(&["Exited with status 3"]);
     console.shows(&["release 2"]);
     console.press("\r");
-    console.shows(&["ended with exit status: 3"]);
+    console.shows(&["failed (exit status: 3)"]);
 }
 
 #[test]
@@ -62,16 +62,16 @@ fn anothers_task_is_watched_live_and_settled_once_it_is_interrupted() {
     apply.finish();
     console.shows(&["undecided"]);
     console.press("\r");
-    console.shows(&["Has task.migrate done its work?"]);
+    console.shows(&["Did task.migrate complete?"]);
     console.press("2");
-    console.shows(&["still going"]);
+    console.shows(&["still active"]);
     project.remove("hold");
-    wait_until("it has ended", || !project.run("status").out.contains("still going"));
+    wait_until("it has ended", || !project.run("status").out.contains("still active"));
     console.press("\r");
-    console.shows(&["Has task.migrate done its work?"]);
+    console.shows(&["Did task.migrate complete?"]);
     console.press("2");
     console.shows(&["counts as not run"]);
-    console.shows(&["t runs it"]);
+    console.shows(&["t run now"]);
     console.press("t");
     console.shows(&["Run task.migrate?"]);
     console.press("y");

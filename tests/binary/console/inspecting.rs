@@ -75,7 +75,7 @@ fn a_command_of_the_operator_s_is_cancelled() {
     console.press(":slow\r");
     wait_until("it runs", || !project.running("sleep").is_empty());
     console.press("x");
-    console.shows(&["slow is cancelled"]);
+    console.shows(&["slow was cancelled"]);
     wait_until("it is gone", || project.running("sleep").is_empty());
 }
 
@@ -90,7 +90,7 @@ fn the_settings_add_commands_and_a_mistake_in_them_is_refused() {
     let mut console = open_with(&project, &[], &settings);
     console.press(":greet '$(hello)'\r");
     console.shows(&["$(hello) to a"]);
-    console.shows(&["ended with exit status: 7"]);
+    console.shows(&["failed (exit status: 7)"]);
     wait_until("what it left is gone", || project.running("sleep").is_empty());
 
     project.write("settings", "mouse = true\nteme = 'dark'");

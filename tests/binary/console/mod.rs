@@ -28,7 +28,7 @@ fn open_with(project: &Project, arguments: &[&str], env: &[(&str, &str)]) -> Ter
 fn quitting_leaves_the_services_running_and_the_next_console_finds_them() {
     let project = Project::new(SLEEPERS);
     let mut console = open(&project);
-    console.shows(&["Nothing is applied yet"]);
+    console.shows(&["Nothing has been applied yet"]);
     assert!(!project.root.join(".trueup").exists(), "looking leaves no trace");
     console.press("a");
     console.shows(&["+ create", "service.web"]);
@@ -82,7 +82,7 @@ fn an_interrupted_step_is_explained_and_settled_in_place() {
     processes::kill(apply.pid());
     console.shows(&["▸ script.bucket", "undecided"]);
     console.press("\r");
-    console.shows(&["Is script.bucket there?"]);
+    console.shows(&["Does script.bucket exist?"]);
     console.press("1");
     console.shows(&["script.bucket is adopted"]);
     console.shows(&["▸ script.bucket", "in sync"]);
@@ -102,7 +102,7 @@ fn a_change_is_rolled_back_from_the_history_once_its_steps_are_shown() {
     console.shows(&["env.V", "\"three\" → \"one\""]);
     console.shows(&["Roll service.web back", "This replaces 1 instance"]);
     console.press("y");
-    console.shows(&["rollback: service.web as at revision"]);
+    console.shows(&["rollback: service.web to revision"]);
     console.shows(&["+ env.V = one"]);
     assert_eq!(processes::variable(project.pids()[0], "V").as_deref(), Some("one"));
 }
@@ -139,7 +139,7 @@ fn a_built_in_balancer_is_restarted_and_the_stacks_key_is_shown() {
     let (mut console, before) = (open(&project), project.balancers()[0]);
     console.shows(&["▸ balancer.edge"]);
     console.press("R");
-    console.shows(&["balancer.edge closes its connections"]);
+    console.shows(&["balancer.edge will close its connections"]);
     console.press("y");
     console.shows(&["✓ restart balancer.edge"]);
     let after = project.balancers()[0];
@@ -180,8 +180,8 @@ fn the_state_is_exported_verified_and_imported_from_the_palette() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = 'one'");
     let mut console = open(&project);
     for (line, answer) in [
-        ("export saved", "the state is in"),
-        ("export saved", "it exists"),
+        ("export saved", "exported the state to"),
+        ("export saved", "already exists"),
         ("set a content=two", "1 updated"),
     ] {
         console.press(&format!(":{line}\r"));
@@ -205,7 +205,7 @@ fn a_folder_with_no_manifest_says_so_and_notices_one() {
     console.shows(&["There is no trueup.toml"]);
     console.press("M");
     console.shows(&["the manifest has 1 record"]);
-    console.shows(&["Nothing is applied yet"]);
+    console.shows(&["Nothing has been applied yet"]);
 }
 
 #[test]

@@ -123,7 +123,7 @@ fn a_command_s_operation_is_cancelled_from_a_console_and_is_told_by_whom() {
     day.press("x");
     day.shows(&["Cancel ", "'s refresh?"]);
     day.press("y");
-    refresh.finish().exits(1).says("cancelled it");
+    refresh.finish().exits(1).says("from a console");
     day.shows(&["- refresh cancelled"]);
 }
 
@@ -139,9 +139,9 @@ fn a_read_only_console_follows_the_others_and_writes_nothing() {
     project.remove("a");
     let before = project.export();
     reader.press("Dyrcy:set a content=b\r");
-    reader.shows(&["read-only", "change some fields"]);
+    reader.shows(&["read-only", "set or unset fields"]);
     reader.press("C");
     reader.shows(&["check:", "1 drifted"]);
     assert_eq!((project.export(), project.read("a")), (before, None));
-    project.run("--read-only status").exits(2).says("for the console");
+    project.run("--read-only status").exits(2).says("only to the console");
 }

@@ -174,7 +174,7 @@ fn ctrl_z_and_ctrl_c_in_an_editor_leave_the_console_whole() {
     shell.press("fg\r");
     wait_until("the editor goes on", || !is_stopped(editor));
     shell.press("\x03");
-    shell.shows(&["ended with signal"]);
+    shell.shows(&["failed (signal"]);
     shell.press("+\r");
     shell.shows(&["scale: service.web 1 → 2"]);
 }
@@ -203,7 +203,7 @@ fn what_an_editor_leaves_behind_reaches_neither_the_console_nor_the_shell() {
     console.press(&format!("{} Sy", "0".repeat(300)));
     console.shows(&["0 Sy"]);
     project.write("pasted", "");
-    console.shows(&["ended with signal"]);
+    console.shows(&["failed (signal"]);
     console.press("q");
     assert_eq!((console.exit_code(), project.running("sleep 3600").len()), (0, 1));
 }

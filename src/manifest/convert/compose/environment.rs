@@ -59,12 +59,14 @@ impl Process<'_> {
                 let path = around.path(&Path::new(&self.working_dir).join(path).to_string_lossy());
                 match around.read_variables(std::slice::from_ref(&path)) {
                     Ok(variables) => self.own_file = variables,
-                    Err(why) => self.note("env_file", format!("`plan` will fail on it: {why}")),
+                    Err(why) => {
+                        self.note("env_file", format!("`plan` will fail on this file: {why}"))
+                    }
                 }
                 files.retain(|file| *file != path);
                 files.push(path);
             }
-            Some(_) => self.note("env_file", "left out, since its path cannot be filled in"),
+            Some(_) => self.note("env_file", "left out, because its path cannot be expanded"),
             None => {}
         }
         self.spec.remove("env_file");
@@ -85,7 +87,7 @@ impl Process<'_> {
         let is_shell_name = dollars::names(&format!("${name}")).eq([name]);
         let key = format!("environment.{name}");
         if name == "INSTANCE" {
-            self.note(&key, "left out; trueup sets it, to the instance's index");
+            self.note(&key, "left out; trueup sets it to the instance's index");
         } else if let Some(quoted) =
             self.words.exported(value).filter(|_| has_shell && is_shell_name)
         {
@@ -111,7 +113,7 @@ impl Process<'_> {
             Ok(value) if is_secret(&value) => {
                 (format!("${{{{ secret.{name} }}}}"), "looks like a secret; add it to .env")
             }
-            Ok(value) => (template::escaped(&value), "has the value that it has in your shell now"),
+            Ok(value) => (template::escaped(&value), "set to its current value in your shell"),
             Err(_) => {
                 return self.note(
                     &key,

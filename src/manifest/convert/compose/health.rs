@@ -17,7 +17,10 @@ impl Process<'_> {
             key = "liveness_probe";
             probe = self.given.section(key);
         } else if self.given.take("liveness_probe").is_some() {
-            self.note("liveness_probe", "left out; the readiness probe also leads to a restart");
+            self.note(
+                "liveness_probe",
+                "left out; a failing readiness probe also triggers a restart",
+            );
         }
         let (mut exec, mut http) = (probe.section("exec"), probe.section("http_get"));
         let mut health = if let Some(command) = exec.text("command") {
@@ -30,7 +33,7 @@ impl Process<'_> {
         } else {
             return self.note(
                 key,
-                "left out; `health.http` takes plain HTTP on loopback, at a fixed port",
+                "left out; `health.http` supports only plain HTTP on loopback with a fixed port",
             );
         };
         for (key, field) in [("period_seconds", "interval"), ("timeout_seconds", "timeout")] {

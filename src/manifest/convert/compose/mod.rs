@@ -49,16 +49,19 @@ struct SoFar {
 
 pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
     let Value::Object(top) = yaml::read(text)? else {
-        return Err("it is no mapping of keys to values".to_owned());
+        return Err("the file is not a mapping of keys to values".to_owned());
     };
     let mut top = Section::of(String::new(), top);
     let mut processes = top.section("processes").into_entries();
     if processes.is_empty() {
-        return Err("it has no `processes`, as a process-compose.yaml would".to_owned());
+        return Err("the file has no `processes`, which a process-compose.yaml needs".to_owned());
     }
     let mut converted = Conversion { name: top.text("name"), ..Conversion::default() };
     if converted.name.take_if(|name| name.contains('$')).is_some() {
-        converted.note("name", "left out, since it has a variable; the stack takes its folder's");
+        converted.note(
+            "name",
+            "left out, because it contains a variable; the stack uses the folder's name",
+        );
     }
     let bare = Surroundings { dotenv: None, env_files: Vec::new(), ..around.clone() };
     let mut shell = top.section("shell");
@@ -84,7 +87,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     shell.name_the_rest(&mut converted);
 
     for (name, _) in processes.extract_if(.., |(_, process)| !has_command(process)) {
-        converted.note(name, "left out, since it has no `command`");
+        converted.note(name, "left out, because it has no `command`");
     }
     let waits = waits(&processes);
     for (name, process) in &processes {
@@ -101,7 +104,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         Process::convert(&project, &name, given, &mut so_far, &mut converted);
         if project.room.get() == 0 {
             return Err(
-                "with its `vars` and `environment` filled in, it is above the limit of 32 MiB"
+                "after expanding `vars` and `environment`, the file is above the limit of 32 MiB"
                     .into(),
             );
         }
@@ -109,7 +112,10 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
     probed_ports::assign(&so_far.listeners, &mut converted);
     if !so_far.restarted.is_empty() {
         let names = so_far.restarted.join(", ");
-        converted.note(names, "restarted after any exit; make a [task] of one that is to end");
+        converted.note(
+            names,
+            "restarted after any exit; use a [task] for a process that should run once",
+        );
     }
     Ok(converted)
 }

@@ -93,7 +93,7 @@ pub fn assign(listeners: &[Listener], converted: &mut Conversion) {
         if hides_port {
             spec.insert("command".to_owned(), without_port(&spec["command"], has_shell));
             let name = address.name().to_owned();
-            converted.note(name, "its command unsets PORT, which it did not have; to scale it, have it listen on $PORT");
+            converted.note(name, "its command unsets PORT, which was not set before; to scale it, make it listen on $PORT");
         }
     }
 }

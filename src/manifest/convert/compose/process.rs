@@ -81,8 +81,7 @@ impl<'a> Process<'a> {
             let mut availability = process.given.section("availability");
             availability.ignore(&["restart"]);
             availability.name_the_rest(process.converted);
-            let message =
-                "is a task: `apply` waits for its end, and runs it once for each change of it";
+            let message = "converted to a task: `apply` waits for it to finish, and reruns it only when it changes";
             process.converted.note(name, message);
         }
         if !process.env.is_empty() {
@@ -102,7 +101,8 @@ impl<'a> Process<'a> {
 
     pub fn field(&mut self, key: &str, text: &str) -> Option<String> {
         let filled = self.words.field(text);
-        let filled = filled.map_err(|why| self.note(key, format!("left out, since {why}"))).ok()?;
+        let filled =
+            filled.map_err(|why| self.note(key, format!("left out, because {why}"))).ok()?;
         self.note_secrets(key, &filled);
         Some(filled)
     }
@@ -110,15 +110,16 @@ impl<'a> Process<'a> {
     fn note_secrets(&mut self, key: &str, filled: &str) {
         for reference in template::references(filled).unwrap_or_default() {
             let advice =
-                "whose value trueup masks wherever it prints; write out one that is no secret";
+                "whose value trueup masks in all output; if it is not secret, write the value here";
             self.note(key, format!("uses {reference}, {advice}"));
         }
     }
 
     fn number(&mut self, subject: String, text: Option<String>) -> Option<u64> {
         let filled = self.words.setting(&text?);
-        let number = filled.and_then(|it| it.parse().map_err(|_| "it is no whole number".into()));
-        number.map_err(|why| self.converted.note(subject, format!("left out, since {why}"))).ok()
+        let number =
+            filled.and_then(|it| it.parse().map_err(|_| "it is not a whole number".into()));
+        number.map_err(|why| self.converted.note(subject, format!("left out, because {why}"))).ok()
     }
 
     pub fn number_in(&mut self, section: &mut Section, key: &str) -> Option<u64> {
@@ -139,7 +140,7 @@ impl<'a> Process<'a> {
         let mut words = Vec::new();
         for word in entrypoint {
             words.push(self.words.field(&word).unwrap_or_else(|why| {
-                self.note("entrypoint", format!("a word stays as it is written, since {why}"));
+                self.note("entrypoint", format!("an argument is left unexpanded, because {why}"));
                 template::escaped(&word)
             }));
         }
@@ -151,11 +152,14 @@ impl<'a> Process<'a> {
     pub fn script(&mut self, key: &str, text: &str) -> Value {
         let (script, project) = (self.words.script(text), self.words.project);
         if has_template(&script) {
-            self.note(key, "its `{{ }}` stays as it is written");
+            self.note(key, "its `{{ }}` template is left unexpanded");
         }
         let mut quoted = text.split('\'').skip(1).step_by(2);
         if project.expands && quoted.any(|it| dollars::names(it).next().is_some()) {
-            self.note(key, "the shell fills in its variables, and none inside single quotes");
+            self.note(
+                key,
+                "the shell now expands its variables, and skips those inside single quotes",
+            );
         }
         if script.contains("PC_PROC_NAME") {
             self.env.insert("PC_PROC_NAME".to_owned(), self.name.into());
@@ -163,7 +167,10 @@ impl<'a> Process<'a> {
         let in_dotenv = |name: &str| project.around.variable(name).is_some();
         for name in dollars::names(text).filter(|name| project.expands && in_dotenv(name)) {
             if self.env.contains_key(name) || self.own_file.contains_key(name) {
-                self.note(key, format!("${name} is now the process's own, and not that of .env"));
+                self.note(
+                    key,
+                    format!("${name} now has the process's own value, not the one in .env"),
+                );
             }
         }
         let is_set = |it: &str| {
@@ -181,17 +188,17 @@ impl<'a> Process<'a> {
         for (other, how) in self.given.section("depends_on").into_entries() {
             let key = format!("depends_on.{other}");
             let Some(address) = self.words.project.addresses.get(&other) else {
-                self.note(&key, "left out, since there is no such process");
+                self.note(&key, "left out, because there is no such process");
                 continue;
             };
             match (condition(&how).as_str(), address.kind() == task::KIND) {
                 ("process_completed_successfully", true) => {}
-                (_, true) => self.note(&key, "waits until it has ended, and succeeded"),
+                (_, true) => self.note(&key, "waits until the task has completed successfully"),
                 (
                     "process_completed" | "process_completed_successfully" | "process_log_ready",
                     _,
                 ) => {
-                    self.note(&key, "waits only until it is up");
+                    self.note(&key, "waits only until the service is up");
                 }
                 _ => {}
             }
@@ -206,13 +213,16 @@ impl<'a> Process<'a> {
         let replicas = self.given.text("replicas");
         if let Some(count @ 2..) = self.number(self.given.subject("replicas"), replicas) {
             self.set("instances", count);
-            self.note("replicas", "each has its index in INSTANCE, not in PC_REPLICA_NUM");
+            self.note(
+                "replicas",
+                "each instance gets its index in INSTANCE, not in PC_REPLICA_NUM",
+            );
         }
         let mut is_stopped = self.given.flag("disabled");
         let unsuited = [
             ("is_daemon", self.given.flag("is_daemon"), "make it stay in the foreground"),
             ("is_foreground", self.given.flag("is_foreground"), "use `trueup run` for a terminal"),
-            ("schedule", self.given.take("schedule").is_some(), "trueup runs nothing by the clock"),
+            ("schedule", self.given.take("schedule").is_some(), "trueup does not run schedules"),
         ];
         for (key, _, advice) in unsuited.into_iter().filter(|&(_, is_so, _)| is_so) {
             self.note(key, format!("left out, and the service is stopped; {advice}"));
@@ -233,7 +243,7 @@ impl<'a> Process<'a> {
         if let Some(number) = self.number_in(&mut shutdown, "signal") {
             match SIGNALS.iter().find(|&&(known, _)| known == number) {
                 Some(&(_, name)) => self.set("stop_signal", name),
-                None => self.note("shutdown.signal", "left out; it gets TERM"),
+                None => self.note("shutdown.signal", "left out; the process is stopped with TERM"),
             }
         }
         if let Some(seconds @ 1..) = self.number_in(&mut shutdown, "timeout_seconds") {

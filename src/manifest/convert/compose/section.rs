@@ -104,7 +104,7 @@ impl Section {
     /// nothing, and `x-` keys, which only hold anchors.
     pub fn name_the_rest(self, converted: &mut Conversion) {
         for (key, shape) in &self.misshapen {
-            converted.note(self.subject(key), format!("left out, since it has to be {shape}"));
+            converted.note(self.subject(key), format!("left out, because it must be {shape}"));
         }
         for (key, value) in &self.keys {
             if !key.starts_with("x-") && !value.is_null() && yaml::flag(value) != Some(false) {
@@ -120,11 +120,11 @@ fn left_out(key: &str) -> &'static str {
             "left out; trueup keeps the logs, and `trueup logs` shows them"
         }
         "backoff_seconds" | "max_restarts" => {
-            "left out; trueup backs off by itself, and never gives up"
+            "left out; trueup uses its own backoff, and never stops restarting"
         }
         "ready_log_line" => "left out; give the service a `port` or a `health` check",
         "is_elevated" => "left out; an agent that runs as root can start it as any `user`",
-        "extends" => "that file is not read; copy what you need of it",
-        _ => "left out; trueup has nothing like it here",
+        "extends" => "the extended file is not read; copy what you need from it",
+        _ => "left out; trueup has no equivalent",
     }
 }

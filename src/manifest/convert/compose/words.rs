@@ -53,7 +53,9 @@ impl Words<'_> {
         if let Some(name) =
             dollars::names(text).find(|it| self.project.expands && around.composed.contains(*it))
         {
-            return Err(format!("${name} has references of its own in .env, which a secret keeps"));
+            return Err(format!(
+                "${name} contains references in .env, which are not expanded in a secret"
+            ));
         }
         let is_projects = around.dir.as_os_str().is_empty();
         self.fill(text, template::escaped, |name, _| {
@@ -97,7 +99,7 @@ impl Words<'_> {
     ) -> Result<String, String> {
         let text = self.with_vars(text);
         if has_template(&text) {
-            return Err("its `{{ }}` template cannot be filled in".to_owned());
+            return Err("its `{{ }}` template cannot be expanded".to_owned());
         }
         let (mut filled, mut plain) = (String::new(), String::new());
         let whole = vec![Piece::Text(&text)];

@@ -20,7 +20,7 @@ pub fn check_line(text: &str) -> Result<(), String> {
     check_one_line(text)?;
     text.contains("{port}")
         .then_some(())
-        .ok_or_else(|| "must hold {port}, as in \"server {address}:{port};\"".to_owned())
+        .ok_or_else(|| "must contain {port}, as in \"server {address}:{port};\"".to_owned())
 }
 
 /// The line format of one pool's members.

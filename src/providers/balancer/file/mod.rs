@@ -81,7 +81,7 @@ impl MembersFile {
         errand::end_orphans(&self.folder, &self.address).await;
         if let Some(pid) = errand::running(&self.folder, &self.address) {
             return Err(format!(
-                "an earlier check or reload cannot be ended, and is still there as process {pid}"
+                "an earlier check or reload is still running as process {pid} and cannot be killed"
             )
             .into());
         }
@@ -101,7 +101,7 @@ impl MembersFile {
 
         let passed = checked.is_ok();
         apart(move || trial.end(passed)).await?;
-        checked.map_err(|how| format!("the old file stays, as the check {how}"))?;
+        checked.map_err(|how| format!("kept the old file because the check {how}"))?;
         Ok(pool)
     }
 

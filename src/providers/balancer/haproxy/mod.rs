@@ -79,7 +79,7 @@ impl Haproxy {
             stream.take(LARGEST_REPLY as u64).read_to_end(&mut reply).await
         };
         match exchange.await.map_err(|error| socket.failed(&error))? {
-            0 => Err(format!("{socket} hung up without an answer").into()),
+            0 => Err(format!("{socket} closed the connection without replying").into()),
             _ => Ok(String::from_utf8_lossy(&reply).trim().to_owned()),
         }
     }
@@ -216,8 +216,8 @@ fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, En
             }
         }
     }
-    found.complaint =
-        (!down.is_empty()).then(|| format!("HAProxy's own check has {} down", text::listed(down)));
+    found.complaint = (!down.is_empty())
+        .then(|| format!("HAProxy's health check reports {} down", text::listed(down)));
     if let Some(listed) = listed.map(|all| all.get(name).cloned().unwrap_or_default()) {
         (found.partial, found.serving) = (&found.serving ^ &listed, &found.serving & &listed);
     }

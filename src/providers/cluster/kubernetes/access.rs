@@ -64,7 +64,7 @@ impl Spec {
     pub(super) async fn client(&self, folder: &Folder) -> Result<Client, String> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut config = (Config::from_custom_kubeconfig(self.config(folder)?, &options).await)
-            .map_err(|error| format!("its kubeconfig: {}", root_cause(&error)))?;
+            .map_err(|error| format!("cannot use the kubeconfig: {}", root_cause(&error)))?;
         config.proxy_url = None;
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         if let Some(plugin) = &mut config.auth_info.exec {
@@ -94,7 +94,7 @@ pub(super) fn told(error: &kube::Error) -> String {
     let plugin = "the kubeconfig's credential plug-in";
     match (error, causes.find_map(<dyn Error>::downcast_ref)) {
         (kube::Error::Api(status), _) => {
-            format!("Kubernetes answered {}: {}", status.code, status.message)
+            format!("Kubernetes returned {}: {}", status.code, status.message)
         }
         (_, Some(AuthError::AuthExecRun { out, .. })) => {
             let said = shorten(String::from_utf8_lossy(&out.stderr).trim(), 300);

@@ -47,7 +47,10 @@ pub fn failure(deployment: &Value) -> Option<String> {
     let is_held =
         deployment["spec"]["paused"] == true && status["updatedReplicas"] != status["replicas"];
     if is_held && is_noticed(deployment) && version(deployment).is_some() {
-        return Some("the Deployment is paused; `kubectl rollout resume` lets it roll".to_owned());
+        return Some(
+            "the Deployment is paused; run `kubectl rollout resume` to continue the rollout"
+                .to_owned(),
+        );
     }
     let is_bad = |it: &&Value| {
         it["reason"] == "ProgressDeadlineExceeded"

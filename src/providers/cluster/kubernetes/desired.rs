@@ -56,7 +56,7 @@ impl Desired {
         let present = match containers::main(&old["spec"]["template"], assignment) {
             Some(choice) if !choice.is_clear => {
                 return Err(format!(
-                    "the Deployment {} has several containers; name the service's in the pod annotation {}",
+                    "the Deployment {} has several containers; name the service's container in the pod annotation {}",
                     assignment.name,
                     containers::DEFAULT
                 ));

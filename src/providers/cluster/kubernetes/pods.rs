@@ -76,7 +76,7 @@ fn standing(pod: &Value) -> (ProcessState, Option<String>) {
     } else if waiting.as_ref().is_some_and(is_failing) {
         (ProcessState::Crashed, waiting)
     } else {
-        let phase = || pod["status"]["phase"].as_str().map(|phase| format!("it is {phase}"));
+        let phase = || pod["status"]["phase"].as_str().map(|phase| format!("pod is {phase}"));
         (ProcessState::Starting, waiting.or_else(unmet).or_else(phase))
     }
 }

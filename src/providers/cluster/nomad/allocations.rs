@@ -121,7 +121,7 @@ async fn checks(api: &Api, id: &str, is_current: bool) -> Option<Result<(), Stri
     Some(match all.values().find(|check| check["Status"] != "success") {
         Some(check) => Err(check["Output"].as_str().unwrap_or_default().trim().to_owned()),
         None if all.is_empty() && !is_current => return None,
-        None if all.is_empty() => Err("its checks have yet to run".to_owned()),
+        None if all.is_empty() => Err("health checks have not run yet".to_owned()),
         None => Ok(()),
     })
 }
@@ -175,7 +175,7 @@ impl Allocation {
             && deployment["CreateIndex"].as_u64() <= Some(self.create_index);
         match (&*self.client_status, checks) {
             _ if !self.is_wanted() => (ProcessState::Draining, None),
-            ("unknown", _) => (ProcessState::Unknown, Some("its node is not heard from".into())),
+            ("unknown", _) => (ProcessState::Unknown, Some("node is unreachable".into())),
             _ if is_restarting || !self.is_alive() => (ProcessState::Crashed, self.mishap()),
             ("pending", _) => (ProcessState::Starting, self.mishap()),
             (_, Some(Err(why))) if is_on_trial => (ProcessState::Starting, Some(why)),

@@ -48,7 +48,7 @@ pub enum Trouble {
     Missing(String),
     #[error("{0}")]
     Denied(String),
-    #[error("someone else has just changed it")]
+    #[error("another client changed it concurrently")]
     Conflict,
     #[error("{0}")]
     Failed(String),
@@ -76,7 +76,7 @@ impl Api {
                 .map_err(|error| format!("cannot read {}: {}", path.display(), root_cause(&error)))
         };
         let failed = |error| format!("cannot set up TLS: {}", root_cause(&error));
-        let mut base = base(spec.address()).map_err(|why| format!("its address {why}"))?;
+        let mut base = base(spec.address()).map_err(|why| format!("the Nomad address {why}"))?;
         let mut builder = Client::builder().no_proxy().redirect(Policy::none());
         if let Some(path) = &spec.ca_cert {
             builder =
@@ -95,7 +95,8 @@ impl Api {
                 .to_socket_addrs()
                 .map_err(|it| format!("{host}: {}", root_cause(&it)))?;
             builder = builder.resolve_to_addrs(name, &found.collect::<Vec<_>>());
-            base.set_host(Some(name)).map_err(|_| format!("`{name}` is no server name"))?;
+            base.set_host(Some(name))
+                .map_err(|_| format!("`{name}` is not a valid server name"))?;
         }
         Ok(Self {
             client: builder.build().map_err(failed)?,
@@ -138,7 +139,8 @@ impl Api {
         let index = response.headers().get("X-Nomad-Index").and_then(|it| it.to_str().ok());
         let index = index.unwrap_or_default().to_owned();
         let body = response.bytes().await.map_err(|error| Trouble::Failed(root_cause(&error)))?;
-        let unreadable = |error| Trouble::Failed(format!("this is not Nomad's answer: {error}"));
+        let unreadable =
+            |error| Trouble::Failed(format!("unexpected response from Nomad: {error}"));
         Ok((serde_json::from_slice(&body).map_err(unreadable)?, index))
     }
 
@@ -165,7 +167,7 @@ pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
     }
     let text = response.text().await.unwrap_or_default();
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let said = format!("Nomad answered {}: {}", status.as_u16(), shorten(&text, 400));
+    let said = format!("Nomad returned {}: {}", status.as_u16(), shorten(&text, 400));
     Err(match status {
         StatusCode::NOT_FOUND
             if ["job not found", "variable not found"].iter().any(|it| text.contains(it)) =>

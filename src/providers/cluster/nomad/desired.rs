@@ -67,7 +67,9 @@ impl Desired {
         let was_ours = job::mark(&job, &old_group, OWNER).is_some();
         let main = job::main_task(&old_group, assignment).filter(|it| it.is_clear);
         let (at, old_task) = main.map(|it| it.best).ok_or_else(|| {
-            format!("the job {name} has several tasks; mark the service's with `leader = true`")
+            format!(
+                "the job {name} has several tasks; mark the service's task with `leader = true`"
+            )
         })?;
         let path = variables::path(assignment, &job);
 

@@ -49,7 +49,7 @@ pub fn group<'a>(job: &'a Value, assignment: &Assignment) -> Result<&'a Value, S
         (_, [only]) if assignment.group.is_none() => Ok(only),
         _ => {
             let all = listed(groups.iter().filter_map(|group| group["Name"].as_str()));
-            Err(format!("the job {name} has the task groups {all}; name one in `group`"))
+            Err(format!("the job {name} has the task groups {all}; set `group` to one of them"))
         }
     }
 }

@@ -100,7 +100,7 @@ pub async fn write(
         Err(Trouble::Denied(why)) => {
             let path = url[1..].join("/");
             return Err(Trouble::Denied(format!(
-                "{why}; secrets need the right to read and write the Variable {path}"
+                "{why}; secrets need permission to read and write the Variable {path}"
             )));
         }
         read => read?.0,
