@@ -58,20 +58,20 @@ pub fn start_up(report: &mut Report, peers: bool) {
         let k9s = measure("k9s", &k9s(&cluster.home), "[10,000]");
         let frames = [&k9s.first_frame, &ours.first_frame];
         report.ratio("the first full frame of k9s over trueup's", frames, AtLeast(20.0));
-        report.judge(
+        report.check(
             "memory over that of k9s",
             Unit::Times,
             ours.memory / k9s.memory,
             AtMost(0.25),
         );
     }
-    report.judge("the idle console", Unit::Core, ours.load, AtMost(0.005));
+    report.check("the idle console", Unit::Core, ours.load, AtMost(0.005));
 }
 
 /// Starts a cluster with one `ConfigMap` per file, containing the file's path and content.
 fn with_config_maps() -> Kubernetes {
     let cluster = Kubernetes::start();
-    let (port, files) = (cluster.in_the_clear(), stacks::files(RECORDS).collect::<Vec<_>>());
+    let (port, files) = (cluster.plain_http_port(), stacks::files(RECORDS).collect::<Vec<_>>());
     let create = |share: &[[String; 3]]| {
         let mut connection = Connection::to(port).unwrap();
         for [name, path, content] in share {
@@ -119,11 +119,11 @@ pub fn latency(report: &mut Report) {
     };
     let commits = Samples::new(Unit::Seconds, (0..COMMITS).map(commit));
     figure("from the start of `trueup set` to the screen", &commits);
-    report.judge("99% of commits", Unit::Seconds, commits.percentile(99), AtMost(0.050));
+    report.check("99% of commits", Unit::Seconds, commits.percentile(99), AtMost(0.050));
 
     let keys = Samples::new(Unit::Seconds, keys_during_refreshes(&mut screen));
     figure("key to frame, during its own refresh", &keys);
-    report.judge("99% of keys", Unit::Seconds, keys.percentile(99), AtMost(0.016));
+    report.check("99% of keys", Unit::Seconds, keys.percentile(99), AtMost(0.016));
 }
 
 /// Starts refreshes, and times one cursor-down key after another until each refresh is shown as

@@ -25,9 +25,9 @@ use crate::{
 
 const DOCUMENTS: usize = 2000;
 const PARALLEL: usize = 100;
-const DOCUMENT_TAKES: Duration = Duration::from_millis(50);
+const DOCUMENT_LATENCY: Duration = Duration::from_millis(50);
 const BALANCERS: usize = 50;
-const BALANCER_TAKES: Duration = Duration::from_millis(100);
+const BALANCER_LATENCY: Duration = Duration::from_millis(100);
 const ROUNDS: usize = 9;
 
 pub fn run(report: &mut Report) {
@@ -62,7 +62,7 @@ fn documents(report: &mut Report) {
     heading("2,000 documents that each answer in 50 ms, read 100 at a time");
     let (stored, answered) = (Mutex::new(HashMap::new()), Arc::new(AtomicUsize::new(0)));
     let counter = answered.clone();
-    let port = serve(DOCUMENT_TAKES, move |request| {
+    let port = serve(DOCUMENT_LATENCY, move |request| {
         let (mut stored, path) = (stored.lock(), request.word(1));
         if request.word(0) == "put" {
             stored.insert(path.to_owned(), request.body.clone());
@@ -85,14 +85,14 @@ fn documents(report: &mut Report) {
     let runs: Vec<_> = (0..ROUNDS).map(refresh).collect();
     let (times, peak) = (meter::seconds(&runs), Unit::Bytes.show(meter::memory(&runs).median()));
     figure("refresh", format_args!("{times}, {peak}"));
-    let ideal = (DOCUMENT_TAKES * u32::try_from(DOCUMENTS / PARALLEL).unwrap()).as_secs_f64();
-    report.judge("refresh over the ideal 1 s", Unit::Times, times.median() / ideal, AtMost(1.25));
+    let ideal = (DOCUMENT_LATENCY * u32::try_from(DOCUMENTS / PARALLEL).unwrap()).as_secs_f64();
+    report.check("refresh over the ideal 1 s", Unit::Times, times.median() / ideal, AtMost(1.25));
 }
 
 /// A service behind slow mocks of Caddy's admin API, with each mock's list of upstreams.
-struct Fleet(Project, Vec<Arc<Mutex<String>>>);
+struct MockedStack(Project, Vec<Arc<Mutex<String>>>);
 
-impl Fleet {
+impl MockedStack {
     fn of(count: usize) -> Self {
         let pools: Vec<_> = (0..count).map(|_| Arc::new(Mutex::new("[]".to_owned()))).collect();
         let names: Vec<_> = (0..count).map(|at| format!("b{at}")).collect();
@@ -102,7 +102,7 @@ impl Fleet {
             crate::harness::BINARY
         );
         for (name, pool) in names.iter().zip(pools.clone()) {
-            let port = serve(BALANCER_TAKES, move |request| match request.word(1) {
+            let port = serve(BALANCER_LATENCY, move |request| match request.word(1) {
                 "/id/shop" => {
                     (200, format!(r#"{{"handler":"reverse_proxy","upstreams":{}}}"#, pool.lock()))
                 }
@@ -131,10 +131,10 @@ impl Fleet {
 
 fn balancers(report: &mut Report) {
     heading("Balancers that answer each request in 100 ms");
-    let fleets = [1, BALANCERS].map(Fleet::of);
+    let mocked_stacks = [1, BALANCERS].map(MockedStack::of);
     for (emptied, state) in [(false, "in sync"), (true, "emptied")] {
-        let [one, all] = fleets.each_ref().map(|fleet| {
-            meter::seconds(&(0..ROUNDS).map(|_| fleet.reconcile(emptied)).collect::<Vec<_>>())
+        let [one, all] = mocked_stacks.each_ref().map(|stack| {
+            meter::seconds(&(0..ROUNDS).map(|_| stack.reconcile(emptied)).collect::<Vec<_>>())
         });
         figure(&format!("reconcile of 1, {state}"), &one);
         figure(&format!("reconcile of {BALANCERS}, {state}"), &all);

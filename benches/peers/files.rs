@@ -15,7 +15,7 @@ use crate::{
         Bound::{AtLeast, AtMost},
         Report, Samples, Unit, figure, heading,
     },
-    stacks::{self, spelled},
+    stacks::{self, with_commas},
 };
 
 const VERBS: [&str; 3] = ["apply", "plan", "refresh"];
@@ -46,7 +46,7 @@ pub fn run(report: &mut Report, peers: bool) {
     let middle = compare(report, 10_000, [5, usize::from(peers)], &mut kept);
     for (verb, runs) in VERBS.iter().zip(&middle.0).skip(1) {
         let (label, peak) = (format!("memory of {verb} at 10,000"), meter::memory(runs).median());
-        report.judge(&label, Unit::Bytes, peak, AtMost(100.0 * 1024.0 * 1024.0));
+        report.check(&label, Unit::Bytes, peak, AtMost(100.0 * 1024.0 * 1024.0));
     }
     let large = compare(report, 100_000, [3, 0], &mut kept);
     for (verb, (large, middle)) in VERBS.iter().zip(large.0.iter().zip(&middle.0)) {
@@ -60,12 +60,12 @@ pub fn run(report: &mut Report, peers: bool) {
 
 /// Measures the tools in alternation, so that a slow period on the machine affects them all.
 fn compare(report: &mut Report, count: usize, rounds: [usize; 2], kept: &mut Vec<Project>) -> Runs {
-    let name = spelled(count);
+    let name = with_commas(count);
     heading(&format!("{name} files"));
     let (mut ours, mut theirs, mut loops) = (Runs::default(), Runs::default(), Vec::new());
     for round in 0..rounds[0] {
         let mut fresh = || {
-            meter::settle_disk();
+            meter::sync_disk();
             kept.push(stacks::folder());
             kept.len() - 1
         };
@@ -92,7 +92,7 @@ fn compare(report: &mut Report, count: usize, rounds: [usize; 2], kept: &mut Vec
     ours
 }
 
-fn assert_made(project: &Project, count: usize) {
+fn assert_created(project: &Project, count: usize) {
     for [_, path, content] in stacks::files(count) {
         assert_eq!(project.read(&path), Some(content), "{path}");
     }
@@ -101,10 +101,10 @@ fn assert_made(project: &Project, count: usize) {
 fn with_trueup(project: &Project, count: usize) -> [Cost; 3] {
     project.write("trueup.toml", &stacks::manifest_of_files(count));
     let costs = ["apply --yes", "plan --check", "refresh"].map(|line| {
-        meter::settle_disk();
+        meter::sync_disk();
         stacks::trueup(project, line)
     });
-    assert_made(project, count);
+    assert_created(project, count);
     costs
 }
 
@@ -120,20 +120,20 @@ fn with_tofu(project: &Project, count: usize) -> [Cost; 3] {
     project.write("tofurc", &format!("provider_installation {{\n{only_mirror}\n}}\n"));
     let tofu = |line: &str| {
         let mut command = stacks::command(project, "tofu", &format!("{line} -input=false"));
-        meter::settle_disk();
+        meter::sync_disk();
         meter::cost(command.env("CHECKPOINT_DISABLE", "1").env("TF_CLI_CONFIG_FILE", "tofurc"))
     };
     tofu("init");
     // trueup's plan reads no files, so OpenTofu plans without a refresh.
     let lines = ["apply -auto-approve", "plan -detailed-exitcode -refresh=false", "refresh"];
     let costs = lines.map(tofu);
-    assert_made(project, count);
+    assert_created(project, count);
     costs
 }
 
 fn plain_loop(project: &Project, count: usize) -> f64 {
     let files: Vec<_> = stacks::files(count).collect();
-    meter::settle_disk();
+    meter::sync_disk();
     let began = Instant::now();
     fs::create_dir(project.root.join("out")).unwrap();
     thread::scope(|scope| {

@@ -7,7 +7,7 @@ use crate::{
     meter,
     report::{Bound::AtMost, Report, Samples, Unit, figure, heading},
     stacks,
-    supervision::{CALM_DOWN, IDLE_FOR},
+    supervision::{IDLE_FOR, WARM_UP},
 };
 
 const ROUNDS: usize = 9;
@@ -39,10 +39,10 @@ fn routes(report: &mut Report) {
         }
         let project = stacks::applied(&manifest);
         let agent = project.agent().unwrap();
-        sleep(CALM_DOWN);
+        sleep(WARM_UP);
         let (load, files) = (meter::load(&[agent], IDLE_FOR), meter::open_files(agent));
-        let label = format!("idle with {}", stacks::spelled(count));
-        report.judge(&label, Unit::Core, load, AtMost(0.01));
+        let label = format!("idle with {}", stacks::with_commas(count));
+        report.check(&label, Unit::Core, load, AtMost(0.01));
         figure("its open files", files);
         figure("scale, 1 to 2", scale(&project));
     }
@@ -62,13 +62,13 @@ fn chain(report: &mut Report) {
         }
         let project = stacks::applied(&manifest);
         let used = meter::cpu_time(&[project.agent().unwrap()]).as_secs_f64();
-        let count = stacks::spelled(count);
+        let count = stacks::with_commas(count);
         figure(&format!("the agent's CPU time to apply {count}"), Unit::Seconds.show(used));
         figure("scale of another service, 1 to 2", scale(&project));
         used
     };
     let [few, _, many] = [100, 200, 1000].map(measure);
-    report.judge("CPU time at 1,000 over 100", Unit::Times, many / few, AtMost(12.0));
+    report.check("CPU time at 1,000 over 100", Unit::Times, many / few, AtMost(12.0));
 }
 
 pub fn run(report: &mut Report) {

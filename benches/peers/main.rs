@@ -69,7 +69,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    if let Some(exit) = meter::stand_in() {
+    if let Some(exit) = meter::run_as_meter() {
         return exit;
     }
     let Options { work, alone, minutes, bench } = Options::parse();

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::report::{Samples, Unit};
 
-const STAND_IN: &str = "--meter";
+const METER_FLAG: &str = "--meter";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Cost {
@@ -40,7 +40,7 @@ pub fn memory(costs: &[Cost]) -> Samples {
 /// A child inherits its parent's peak memory, so a fresh copy of this program acts as the parent.
 pub fn cost(command: &Command) -> Cost {
     let mut parent = Command::new(env::current_exe().unwrap());
-    parent.arg(STAND_IN).arg(command.get_program()).args(command.get_args());
+    parent.arg(METER_FLAG).arg(command.get_program()).args(command.get_args());
     parent.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     let ran = parent.current_dir(command.get_current_dir().unwrap()).output().unwrap();
     assert!(ran.status.success(), "{command:?}: {}", String::from_utf8_lossy(&ran.stderr));
@@ -48,9 +48,9 @@ pub fn cost(command: &Command) -> Cost {
 }
 
 /// Acts as the measuring parent for [`cost`], if this process was started for that.
-pub fn stand_in() -> Option<ExitCode> {
+pub fn run_as_meter() -> Option<ExitCode> {
     let mut words = env::args_os().skip(1);
-    words.next().filter(|first| first == STAND_IN)?;
+    words.next().filter(|first| first == METER_FLAG)?;
     let mut command = Command::new(words.next()?);
     command.args(words).stdin(Stdio::null()).stdout(Stdio::null());
     let began = Instant::now();
@@ -106,6 +106,6 @@ pub fn load(pids: &[i32], span: Duration) -> f64 {
 }
 
 /// Flushes the disk, so that no run pays for the previous run's writes.
-pub fn settle_disk() {
+pub fn sync_disk() {
     rustix::fs::sync();
 }

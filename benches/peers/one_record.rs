@@ -4,7 +4,7 @@ use crate::{
     harness::Project,
     meter::{self, Cost},
     report::{Bound::AtMost, Report, Samples, Unit, figure, heading},
-    stacks::{self, spelled},
+    stacks::{self, with_commas},
 };
 
 const SIZES: [usize; 2] = [100, 100_000];
@@ -38,7 +38,7 @@ pub fn run(report: &mut Report) {
             runs.each_ref().map(|runs| Samples::new(Unit::Bytes, runs.iter().map(|it| it.written)));
         for at in 0..SIZES.len() {
             let written = Unit::Bytes.show(bytes[at].median());
-            let label = format!("{verb} among {}", spelled(SIZES[at]));
+            let label = format!("{verb} among {}", with_commas(SIZES[at]));
             figure(&label, format_args!("{}, {written} written", times[at]));
         }
         for (what, [small, large]) in [("time", &times), ("bytes", &bytes)] {
@@ -47,7 +47,7 @@ pub fn run(report: &mut Report) {
         }
     }
     for (size, agent) in SIZES.into_iter().zip(agents) {
-        let label = format!("the agent's memory among {}", spelled(size));
+        let label = format!("the agent's memory among {}", with_commas(size));
         figure(&label, Unit::Bytes.show(meter::resident(agent)));
     }
 }

@@ -105,7 +105,7 @@ impl Report {
         Self::default()
     }
 
-    pub fn judge(&mut self, label: &str, unit: Unit, value: f64, bound: Bound) {
+    pub fn check(&mut self, label: &str, unit: Unit, value: f64, bound: Bound) {
         let (holds, words, limit) = match bound {
             Bound::AtLeast(limit) => (value >= limit, "at least", limit),
             Bound::AtMost(limit) => (value <= limit, "at most", limit),
@@ -117,7 +117,7 @@ impl Report {
 
     /// Checks the ratio of the medians of `over` and `under` against `bound`.
     pub fn ratio(&mut self, label: &str, [over, under]: [&Samples; 2], bound: Bound) {
-        self.judge(label, Unit::Times, over.median() / under.median(), bound);
+        self.check(label, Unit::Times, over.median() / under.median(), bound);
     }
 
     pub fn end(self, took: Duration) -> ExitCode {

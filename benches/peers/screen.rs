@@ -10,16 +10,16 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system};
 
-use crate::harness::PATIENCE;
+use crate::harness::WAIT_TIMEOUT;
 
 const ROWS: u16 = 50;
 const COLUMNS: u16 = 200;
 
-type Sought = Box<dyn Fn(&str) -> bool + Send>;
+type Predicate = Box<dyn Fn(&str) -> bool + Send>;
 
 struct Emulator {
     parser: vt100::Parser,
-    sought: Option<Sought>,
+    awaited: Option<Predicate>,
     /// When the output arrived that made the screen match.
     found: Option<Instant>,
 }
@@ -50,7 +50,7 @@ impl Screen {
         builder.env("TERM", "xterm-256color");
         builder.env("LANG", "C.UTF-8");
         let parser = vt100::Parser::new(ROWS.try_into().unwrap(), COLUMNS.try_into().unwrap(), 0);
-        let emulator = Emulator { parser, sought: Some(Box::new(ready)), found: None };
+        let emulator = Emulator { parser, awaited: Some(Box::new(ready)), found: None };
         let shared = Arc::new((Mutex::new(emulator), Condvar::new()));
         let (output, own) = (pty.master.try_clone_reader().unwrap(), shared.clone());
         std::thread::spawn(move || emulate(output, &own));
@@ -76,29 +76,29 @@ impl Screen {
     /// Returns the seconds from just before `cause` until `text` is on the screen.
     pub fn until(&mut self, text: String, cause: impl FnOnce(&mut Self)) -> f64 {
         assert!(!self.text().contains(&text), "{text:?} is there already:\n{}", self.text());
-        self.shared.0.lock().sought = Some(Box::new(move |shown| shown.contains(&text)));
+        self.shared.0.lock().awaited = Some(Box::new(move |shown| shown.contains(&text)));
         let began = Instant::now();
         cause(self);
         self.found().duration_since(began).as_secs_f64()
     }
 
     fn found(&self) -> Instant {
-        let (mut emulator, news) = (self.shared.0.lock(), &self.shared.1);
-        news.wait_while_for(&mut emulator, |emulator| emulator.found.is_none(), PATIENCE);
+        let (mut emulator, changed) = (self.shared.0.lock(), &self.shared.1);
+        changed.wait_while_for(&mut emulator, |emulator| emulator.found.is_none(), WAIT_TIMEOUT);
         let shown = emulator.parser.screen().contents();
         emulator.found.take().unwrap_or_else(|| panic!("it never appeared:\n{shown}"))
     }
 }
 
-fn emulate(mut output: impl Read, (emulator, news): &(Mutex<Emulator>, Condvar)) {
+fn emulate(mut output: impl Read, (emulator, changed): &(Mutex<Emulator>, Condvar)) {
     let mut bytes = vec![0; 1 << 16];
     while let Ok(count @ 1..) = output.read(&mut bytes) {
         let arrived = Instant::now();
-        let Emulator { parser, sought, found } = &mut *emulator.lock();
+        let Emulator { parser, awaited, found } = &mut *emulator.lock();
         parser.process(&bytes[..count]);
-        if sought.take_if(|is_there| is_there(&parser.screen().contents())).is_some() {
+        if awaited.take_if(|is_there| is_there(&parser.screen().contents())).is_some() {
             *found = Some(arrived);
-            news.notify_all();
+            changed.notify_all();
         }
     }
 }

@@ -23,10 +23,10 @@ use crate::{
 
 const QUARTERS: usize = 4;
 /// The factor by which the last quarter may exceed the third without counting as growth.
-const LEVEL: f64 = 1.05;
+const MAX_GROWTH: f64 = 1.05;
 
 type Gauge = (String, Unit, Box<dyn Fn() -> f64>);
-type Chore<'a> = (&'static str, Duration, Box<dyn Fn() -> bool + Sync + 'a>);
+type Activity<'a> = (&'static str, Duration, Box<dyn Fn() -> bool + Sync + 'a>);
 
 pub fn run(report: &mut Report, minutes: u64) {
     heading(&format!("The demo for {minutes} minutes; medians of each quarter of that time"));
@@ -38,15 +38,15 @@ pub fn run(report: &mut Report, minutes: u64) {
     project.root = beside.map(|it| it.path()).find(|path| *path != project.root).unwrap();
     wait_until("the demo is up", || project.run("plan --check").code == Some(0));
 
-    let (gauges, chores) = (gauges(&project, &screen), chores(&project));
-    let counts: Vec<[AtomicUsize; 2]> = chores.iter().map(|_| Default::default()).collect();
+    let (gauges, activities) = (gauges(&project, &screen), activities(&project));
+    let counts: Vec<[AtomicUsize; 2]> = activities.iter().map(|_| Default::default()).collect();
     let end = Instant::now() + Duration::from_mins(minutes);
     let mut readings = Vec::new();
     thread::scope(|scope| {
-        for ((_, pause, chore), counts) in chores.iter().zip(&counts) {
+        for ((_, pause, activity), counts) in activities.iter().zip(&counts) {
             scope.spawn(move || {
                 while Instant::now() < end {
-                    counts[usize::from(!chore())].fetch_add(1, Relaxed);
+                    counts[usize::from(!activity())].fetch_add(1, Relaxed);
                     sleep(*pause);
                 }
             });
@@ -56,7 +56,7 @@ pub fn run(report: &mut Report, minutes: u64) {
             sleep(Duration::from_secs(1));
         }
     });
-    for ((name, ..), [done, failed]) in chores.iter().zip(&counts) {
+    for ((name, ..), [done, failed]) in activities.iter().zip(&counts) {
         figure(name, format_args!("{}, and {} failed", done.load(Relaxed), failed.load(Relaxed)));
     }
     for (at, (name, unit, _)) in gauges.iter().enumerate() {
@@ -66,7 +66,7 @@ pub fn run(report: &mut Report, minutes: u64) {
         let medians: Vec<_> = quarters.iter().map(|part| unit.show(part.median())).collect();
         figure(name, medians.join(", "));
         let label = format!("{name}, the last quarter over the third");
-        report.ratio(&label, [&quarters[3], &quarters[2]], AtMost(LEVEL));
+        report.ratio(&label, [&quarters[3], &quarters[2]], AtMost(MAX_GROWTH));
     }
 }
 
@@ -97,7 +97,7 @@ fn gauges(project: &Project, screen: &Screen) -> Vec<Gauge> {
 
 /// Returns the background activities, each with the pause after it. Each returns whether it
 /// succeeded.
-fn chores(project: &Project) -> [Chore<'_>; 4] {
+fn activities(project: &Project) -> [Activity<'_>; 4] {
     let succeeds = |line: &str| {
         let ran = project.run(line);
         if ran.code != Some(0) {

@@ -24,7 +24,7 @@ pub fn project(manifest: &str) -> Project {
 pub fn applied(manifest: &str) -> Project {
     let project = project(manifest);
     trueup(&project, "apply --yes");
-    meter::settle_disk();
+    meter::sync_disk();
     project
 }
 
@@ -54,9 +54,9 @@ pub fn trueup(project: &Project, line: &str) -> Cost {
 }
 
 /// Formats a count with thousands separators: `10,000`.
-pub fn spelled(count: usize) -> String {
+pub fn with_commas(count: usize) -> String {
     match count {
         0..1000 => count.to_string(),
-        _ => format!("{},{:03}", spelled(count / 1000), count % 1000),
+        _ => format!("{},{:03}", with_commas(count / 1000), count % 1000),
     }
 }

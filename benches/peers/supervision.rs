@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The wait before an idle measurement, so that earlier work is not counted.
-pub const CALM_DOWN: Duration = Duration::from_secs(12);
+pub const WARM_UP: Duration = Duration::from_secs(12);
 pub const IDLE_FOR: Duration = Duration::from_secs(20);
 
 struct Figures {
@@ -30,7 +30,7 @@ fn measure(supervisor: &Supervisor, rounds: usize) -> Figures {
     for round in 1..=rounds {
         up.push(supervisor.scale(MANY));
         if round == rounds {
-            sleep(CALM_DOWN);
+            sleep(WARM_UP);
             let own = supervisor.own_processes();
             idle = Some((
                 meter::load(&own, IDLE_FOR),
@@ -68,9 +68,9 @@ pub fn run(report: &mut Report, peers: bool) {
             report.ratio(&label, [&best.times[at], &ours.times[at]], AtLeast(times));
         }
         let share = ours.memory / all[0].memory;
-        report.judge("idle memory over supervisord's", Unit::Times, share, AtMost(0.5));
+        report.check("idle memory over supervisord's", Unit::Times, share, AtMost(0.5));
     }
-    report.judge("idle with 100", Unit::Core, ours.load, AtMost(0.002));
+    report.check("idle with 100", Unit::Core, ours.load, AtMost(0.002));
 
     heading("The agent with 100 instances that are each checked once a second");
     for (name, check) in [("tcp", "tcp = true"), ("http", "http = \"/health\"")] {
@@ -79,7 +79,7 @@ pub fn run(report: &mut Report, peers: bool) {
              port = \"auto\"\nhealth = {{ {check}, interval = \"1s\" }}\n"
         ));
         let agent = project.agent().unwrap();
-        sleep(CALM_DOWN);
+        sleep(WARM_UP);
         let load = Unit::Core.show(meter::load(&[agent], IDLE_FOR));
         figure(name, format_args!("{load}, {} resident", Unit::Bytes.show(meter::resident(agent))));
     }

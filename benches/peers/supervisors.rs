@@ -21,14 +21,15 @@ pub enum Supervisor {
 
 impl Supervisor {
     pub fn trueup() -> Self {
-        Self::Trueup(stacks::applied(&format!("[service.nap]\ncommand = {SLEEP:?}\n"))).with_one()
+        Self::Trueup(stacks::applied(&format!("[service.nap]\ncommand = {SLEEP:?}\n")))
+            .wait_for_first_process()
     }
 
     pub fn pm2() -> Self {
         let pm2 = Self::Pm2(stacks::folder());
         let [program, seconds] = SLEEP;
         meter::cost(&pm2.command(&format!("start {program} --name nap -- {seconds}")));
-        pm2.with_one()
+        pm2.wait_for_first_process()
     }
 
     /// supervisord has no instance count, so it gets a group of 99 that is started and stopped.
@@ -48,7 +49,7 @@ impl Supervisor {
         let mut daemon = stacks::command(&project, "supervisord", "-s -c supervisord.conf");
         let mut daemon = daemon.spawn().expect("benches/run installs supervisord");
         std::thread::spawn(move || daemon.wait());
-        Self::Supervisord(project).with_one()
+        Self::Supervisord(project).wait_for_first_process()
     }
 
     pub fn nomad() -> Self {
@@ -62,10 +63,10 @@ impl Supervisor {
             json!({ "Name": "nap", "Count": 1, "Update": { "MaxParallel": 0 }, "Tasks": [task] });
         let job = json!({ "Job": { "ID": "nap", "Datacenters": ["*"], "TaskGroups": [group] } });
         nomad.api("POST", "jobs", Some(&job)).unwrap();
-        Self::Nomad(nomad.into()).with_one()
+        Self::Nomad(nomad.into()).wait_for_first_process()
     }
 
-    fn with_one(self) -> Self {
+    fn wait_for_first_process(self) -> Self {
         wait_until("its first process runs", || self.running() == 1);
         self
     }

@@ -27,7 +27,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     let current = state.entry(address).map(|entry| &entry.value);
     if let Some(other) = current.map(Entry::place).filter(|other| *other != pass.place) {
         let phase =
-            if placement::is_silent(state, &other) { Phase::Blocked } else { Phase::Working };
+            if placement::is_unreachable(state, &other) { Phase::Blocked } else { Phase::Working };
         return tending.stand((phase, format!("waiting for {other} to release this balancer")));
     }
     if let Some(entry) = current.filter(|entry| entry.step.is_some()) {

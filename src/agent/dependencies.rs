@@ -9,7 +9,7 @@ use super::pass::{Obstacle, Pass};
 use crate::{
     engine::{Providers, is_ready_on, resolve},
     model::{Address, Entry, Phase, Place, Record},
-    providers::{placement::Joint, route},
+    providers::{placement::CombinedReport, route},
     store::{State, Stored},
 };
 
@@ -80,7 +80,7 @@ fn gravest(needs: impl Iterator<Item = Need>) -> Option<Need> {
 impl Pass<'_> {
     /// Returns whether a record's agents cannot make progress on it without intervention.
     fn is_stuck(&self, address: &Address) -> bool {
-        let joint = Joint::of(self.state, address);
+        let joint = CombinedReport::of(self.state, address);
         let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
         phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
     }

@@ -53,7 +53,7 @@ impl Keyring {
                 .with(held.stored_key.clone())
                 .using(held.key_id.as_deref());
             let fresh = Vault::open(&self.folder, Reader::Agent, keys, held.used.clone());
-            held.vault = Arc::new(fresh.succeeding(&held.vault).recalling(sealed));
+            held.vault = Arc::new(fresh.with_values_from(&held.vault).with_applied_values(sealed));
         }
         for seal in seals {
             // A full disk must not keep an instance from starting.

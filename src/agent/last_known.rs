@@ -21,7 +21,7 @@ use crate::{
     model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
     os::{Folder, files},
     providers::{
-        process::{HttpCheck, check_from_afar},
+        process::{HttpCheck, check_remote},
         route::{self, Link},
         service,
     },
@@ -142,7 +142,7 @@ impl KnownLink {
         let probes: Vec<_> = self
             .others
             .iter()
-            .map(|(at, http)| check_from_afar(*at, http.as_ref(), PROBE_TAKES))
+            .map(|(at, http)| check_remote(*at, http.as_ref(), PROBE_TAKES))
             .collect();
         let others = || self.others.iter().map(|&(endpoint, _)| endpoint);
         members.extend(

@@ -35,7 +35,7 @@ pub fn of(pass: &Pass, service: &str) -> Endpoints {
     let (state, mut members) = (pass.state, Endpoints::new());
     for entry in state.parts(&service).filter(|entry| !entry.group) {
         let place = entry.place();
-        let is_unheard = placement::is_silent(state, &place);
+        let is_unheard = placement::is_unreachable(state, &place);
         if let Some(fleet) = state.fleets.get(&entry.address) {
             let healthy = fleet.members.iter().filter(|it| it.state == ProcessState::Healthy);
             let is_unheard = is_unheard || fleet.error.is_some();

@@ -123,7 +123,7 @@ impl Pass<'_> {
                     tending.txn.expect(keys::record(&address), revision);
                     tending.phase = Phase::Working;
                 }
-                self.tended.insert(self.place.share_of(&address), tending);
+                self.tended.insert(self.place.placement_of(&address), tending);
             }
         }
     }
@@ -140,7 +140,7 @@ impl Pass<'_> {
 
     /// Returns a record's phase in this place, as of its last reconcile.
     pub fn phase_of(&self, address: &Address) -> Option<Phase> {
-        let share = self.place.share_of(address);
+        let share = self.place.placement_of(address);
         self.tended.get(&share).or(self.earlier.get(&share)).map(|tending| tending.phase)
     }
 
@@ -152,7 +152,7 @@ impl Pass<'_> {
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
             let vault = self.processes.keyring().vault_for(&inputs);
             if self.place.is_host() {
-                vault.refuse_others(&inputs)?;
+                vault.check_matches_applied(&inputs)?;
             }
             revealed_inputs(provider, &vault, &inputs, false).map(|_| inputs)
         });

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::providers::process::{HttpCheck, check_from_afar};
+use crate::providers::process::{HttpCheck, check_remote};
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBE_TAKES: Duration = Duration::from_secs(2);
@@ -45,7 +45,7 @@ impl Probes {
             let result = passes.clone();
             let task = tokio::spawn(async move {
                 loop {
-                    let now = check_from_afar(endpoint, http.as_ref(), PROBE_TAKES).await;
+                    let now = check_remote(endpoint, http.as_ref(), PROBE_TAKES).await;
                     if result.swap(now, Relaxed) != now {
                         news.notify_one();
                     }

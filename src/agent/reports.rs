@@ -47,7 +47,7 @@ pub fn changed(
     let has_theirs = |part: &Address| {
         placement::all(state, &part.root())
             .iter()
-            .any(|it| is_theirs(it) && it.share_of(&part.root()) == *part)
+            .any(|it| is_theirs(it) && it.placement_of(&part.root()) == *part)
     };
 
     let processes = agent.processes.reports().map(|(id, report)| (id, Some(report))).collect();

@@ -23,7 +23,7 @@ use crate::{
         placement,
         service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
     },
-    rollout::{self, Course, Goal, Move, Slot, Stage, Verdict},
+    rollout::{self, Goal, Move, Slot, Stage, Verdict, VersionChoice},
     store::Stored,
 };
 
@@ -88,7 +88,7 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
     match (&verdict, desired, &memory.halted) {
         (Verdict::Working, ..) => {}
         (Verdict::Rolling, ..) => tending.stand((Phase::Working, "rollout in progress".into())),
-        (Verdict::Ailing { index, reason }, ..) => {
+        (Verdict::Unhealthy { index, reason }, ..) => {
             tending.stand((Phase::Failed, blame(&address.with_part(index), reason)));
         }
         // Dependencies matter only for a rollout, and none is pending.
@@ -160,11 +160,11 @@ fn advance(
             None => instances.extend(observe(pass, &links, entry, version, good)),
         }
     }
-    let is_new = goal.course != Course::Holding && !has_worked(steps);
+    let is_new = goal.course != VersionChoice::Holding && !has_worked(steps);
     put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), pass.now);
-    let taking_turns = record.filter(|_| goal.old_goes_first() && pass.place.is_host());
+    let taking_turns = record.filter(|_| goal.stops_old_first() && pass.place.is_host());
     if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record, goal.batch_replaces))
-        && goal.course != Course::Holding
+        && goal.course != VersionChoice::Holding
         && instances.iter().any(|instance| !instance.current)
     {
         (goal.may_begin, steps.trouble) = (false, Some(obstacle));
@@ -246,12 +246,12 @@ fn desired(
     let version = version_of(pass, &inputs).map_err(failed)?;
     match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {
         None => {
-            version.vet(pass.processes.folder()).map_err(failed)?;
+            version.preflight(pass.processes.folder()).map_err(failed)?;
             let (vault, good) =
                 (pass.processes.keyring().vault_for(&inputs), fields::of(&memory.good));
             vault.check_urls(&inputs, &good, service::syntax).map_err(failed)?;
         }
-        Some(good) if good.health.asks_as(&version.health) => {
+        Some(good) if good.health.is_same_check(&version.health) => {
             pass.processes.forget_audition(&record.address);
             memory.refused = None;
         }
@@ -274,7 +274,9 @@ fn audition(
     version: &Version,
     refused: &mut Option<Refusal>,
 ) -> Result<(), Obstacle> {
-    refused.take_if(|it| !it.health.asks_as(&version.health) || is_resumed(pass, service, it.at));
+    refused.take_if(|it| {
+        !it.health.is_same_check(&version.health) || is_resumed(pass, service, it.at)
+    });
     let state = pass.state;
     let candidate = |entry: &Entry| {
         let kept = pass.processes.get(entry)?;
@@ -288,7 +290,9 @@ fn audition(
     };
     let is_taken_on = (state.parts(service))
         .filter_map(|entry| pass.processes.get(entry)?.instance.as_ref())
-        .any(|it| it.version.fixed == version.fixed && it.version.health.asks_as(&version.health));
+        .any(|it| {
+            it.version.fixed == version.fixed && it.version.health.is_same_check(&version.health)
+        });
     if refused.is_none()
         && !is_taken_on
         && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
@@ -313,12 +317,12 @@ fn goal(
     memory: &Memory,
 ) -> Goal {
     let course = match (version, &memory.good) {
-        (None, _) => Course::Stranded,
-        _ if !is_desired => Course::Holding,
+        (None, _) => VersionChoice::NoVersion,
+        _ if !is_desired => VersionChoice::Holding,
         (Some(new), Some(good)) if (&new.fixed, &new.restarts) != (&good.fixed, &good.restarts) => {
-            Course::Trying { fallback: new.fixed.port == good.fixed.port }
+            VersionChoice::Trying { fallback: new.fixed.port == good.fixed.port }
         }
-        _ => Course::Rolling,
+        _ => VersionChoice::Rolling,
     };
     // A rollout that is merely waiting keeps its progress.
     let batch = memory.batch.as_ref().filter(|_| is_desired || memory.halted.is_some());
@@ -356,11 +360,11 @@ fn observe(
             Some(step) if step.status == StepStatus::Deleting => Stage::Deleting(step.since),
             Some(step) => Stage::Creating(step.since),
             None if entry.problems.is_empty() => Stage::Settled,
-            None => Stage::Flawed,
+            None => Stage::CreateFailed,
         },
         process: kept.supervisor.report(),
         joined: kept.listen.is_none_or(|at| links.have_joined(at)),
-        shut_out: kept.listen.and_then(|at| links.shutting_out(at)),
+        rejection: kept.listen.and_then(|at| links.shutting_out(at)),
         held: (kept.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
             .and_then(|at| links.holders(at).map(|(_, patience)| patience).max()),
     })

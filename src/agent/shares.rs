@@ -31,7 +31,7 @@ impl<'a> Pass<'a> {
         if !self.place.is_host() {
             return self.group(service);
         }
-        let address = self.place.share_of(service);
+        let address = self.place.placement_of(service);
         let blank = || Entry {
             group: true,
             home: self.place.home(),
@@ -54,7 +54,7 @@ impl<'a> Pass<'a> {
     fn has_applied(&self, record: &Record, place: &Place) -> Option<&'a Entry> {
         let has_share = place.is_host() || place.is_cluster();
         let share =
-            if has_share { place.share_of(&record.address) } else { record.address.clone() };
+            if has_share { place.placement_of(&record.address) } else { record.address.clone() };
         resolve::settled(self.state, &share).filter(|it| record.is_applied_in(it))
     }
 
@@ -100,11 +100,11 @@ impl<'a> Pass<'a> {
     /// Returns a blocker for waiting on another place. It will not resolve by itself if that place
     /// is stuck or unreachable.
     fn waiting_on(&self, service: &Address, other: &Place, what: &str) -> Obstacle {
-        let report = self.state.convergence.get(&other.share_of(service));
+        let report = self.state.convergence.get(&other.placement_of(service));
         let is_stuck = report.is_some_and(|it| {
             it.value.revision >= self.state.asked(service) && it.phase.is_stuck()
         });
-        let is_stuck = is_stuck || placement::is_silent(self.state, other);
+        let is_stuck = is_stuck || placement::is_unreachable(self.state, other);
         (
             if is_stuck { Phase::Blocked } else { Phase::Working },
             format!("waiting for {other} to {what}"),
@@ -164,13 +164,13 @@ impl<'a> Pass<'a> {
     pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Obstacle> {
         let (state, service) = (self.state, &record.address);
         let goes_first = |host: &Place| {
-            let share = state.entry(&host.share_of(service));
+            let share = state.entry(&host.placement_of(service));
             let is_rolling =
                 share.is_some_and(|it| Memory::of(it).batch.is_some_and(|it| it.replaces));
             let is_busy =
                 || state.parts(service).any(|it| it.step.is_some() && it.place() == *host);
             is_rolling
-                && !placement::is_silent(state, host)
+                && !placement::is_unreachable(state, host)
                 && (!has_begun || *host < self.place || is_busy())
         };
         let first = self.other_hosts(record).into_iter().find(goes_first)?;
@@ -180,7 +180,7 @@ impl<'a> Pass<'a> {
     /// Makes the round's commit fail if another host has taken its turn in the meantime.
     pub fn take_turn(&self, tending: &mut Tending, record: &Record) {
         for host in self.other_hosts(record) {
-            let prefix = keys::copies(&host.share_of(&record.address));
+            let prefix = keys::copies(&host.placement_of(&record.address));
             tending.txn.require(Compare::NoneNewer(prefix, self.state.revision));
         }
     }

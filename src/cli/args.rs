@@ -109,7 +109,7 @@ pub struct Scope {
 }
 
 #[derive(Args)]
-pub struct Wanted {
+pub struct PlanArgs {
     #[command(flatten)]
     scope: Scope,
     /// Set a variable declared in [vars]; later commands remember the value
@@ -120,8 +120,8 @@ pub struct Wanted {
     reset: bool,
 }
 
-impl From<Wanted> for Intent {
-    fn from(Wanted { scope, vars, reset }: Wanted) -> Self {
+impl From<PlanArgs> for Intent {
+    fn from(PlanArgs { scope, vars, reset }: PlanArgs) -> Self {
         Self { names: scope.names, vars, reset }
     }
 }
@@ -152,7 +152,7 @@ pub enum Command {
     /// Show what apply would do, and the values set live, without changing anything
     Plan {
         #[command(flatten)]
-        wanted: Wanted,
+        wanted: PlanArgs,
         /// Exit 4 if there is anything to do
         #[arg(long)]
         check: bool,
@@ -160,7 +160,7 @@ pub enum Command {
     /// Store the manifest as records and make the resources match them; prompts first
     Apply {
         #[command(flatten)]
-        wanted: Wanted,
+        wanted: PlanArgs,
         /// Skip the prompt; exit 3 and change nothing unless the plan has this hash
         #[arg(long, value_name = "HASH", value_parser = plan_hash)]
         if_plan: Option<String>,
@@ -320,7 +320,7 @@ pub enum Command {
 
 impl Command {
     /// Returns whether the command only prints, so that a failure to write its output is an error.
-    pub fn only_tells(&self) -> bool {
+    pub fn only_prints(&self) -> bool {
         matches!(
             self,
             Self::Plan { .. }

@@ -3,7 +3,7 @@
 use super::{
     args::Options,
     exit::Exit,
-    output::{self, NOTHING, gap},
+    output::{self, NO_RECORDS, gap},
 };
 use crate::{
     manifest,
@@ -48,7 +48,7 @@ pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
             let table = manifest::table::write(&record.address, &record.spec);
             table.lines().for_each(|line| output::line(Tone::Plain, line));
         }
-        (None, false) if records.is_empty() => output::aside(Tone::Plain, NOTHING),
+        (None, false) if records.is_empty() => output::stderr_line(Tone::Plain, NO_RECORDS),
         (None, false) => {
             let row = |r: &RecordView| {
                 (

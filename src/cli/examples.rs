@@ -116,15 +116,15 @@ pub fn of(path: &str) -> Vec<String> {
     lines.map(aligned).collect()
 }
 
-pub fn path_below(path: &str, command: &Command) -> String {
+pub fn subcommand_path(path: &str, command: &Command) -> String {
     format!("{path} {}", command.get_name()).trim_start().to_owned()
 }
 
 /// Adds the examples to the help of the command at `path` and of all its subcommands.
-pub fn added(command: Command, path: &str) -> Command {
+pub fn with_examples(command: Command, path: &str) -> Command {
     let command = command.mut_subcommands(|below| {
-        let path = path_below(path, &below);
-        added(below, &path)
+        let path = subcommand_path(path, &below);
+        with_examples(below, &path)
     });
     let lines = of(path);
     if lines.is_empty() {
@@ -159,8 +159,8 @@ mod tests {
     }
 
     #[test]
-    fn every_command_has_examples_that_it_takes() {
-        let all = reference::all_below(&Cli::command(), "");
+    fn every_command_has_examples_that_parse() {
+        let all = reference::all_subcommands(&Cli::command(), "");
         assert_eq!(all.len() + 1, EXAMPLES.len());
         for (path, _) in all {
             let lines = of(&path);
@@ -170,7 +170,7 @@ mod tests {
     }
 
     #[test]
-    fn every_command_line_in_the_manual_is_one_that_trueup_takes() {
+    fn every_command_line_in_the_docs_parses() {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
         let pages = fs::read_dir(root.join("docs")).unwrap().map(|page| page.unwrap().path());
         let pages = pages.filter(|page| page.extension().unwrap() == "md");

@@ -55,7 +55,7 @@ pub fn report(error: &Error, json: bool) -> Exit {
     };
     let message = error.to_string();
     for (at, line) in message.lines().enumerate() {
-        output::aside(
+        output::stderr_line(
             if at == 0 { Tone::Bad } else { Tone::Plain },
             &format!("{}{line}", if at == 0 { "error: " } else { "" }),
         );

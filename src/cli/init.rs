@@ -51,18 +51,18 @@ impl Init {
     }
 }
 
-pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
+pub async fn init(options: &Options, args: Init) -> Result<Exit> {
     // Do not search upwards: a manifest in a parent folder belongs to another project.
     let folder = match options.folder {
         Some(_) => options.folder()?,
         None => Folder::at(".".as_ref()).map_err(super::failed)?,
     };
-    let (written, next) = match (asked.cluster(), &asked.from) {
+    let (written, next) = match (args.cluster(), &args.from) {
         (Some(spec), _) => (
             init::from_cluster(&folder, &spec).await?,
             "The services are attached: `trueup apply` adopts their current counts.".to_owned(),
         ),
-        (None, Some(_)) if asked.namespace.is_some() || asked.context.is_some() => {
+        (None, Some(_)) if args.namespace.is_some() || args.context.is_some() => {
             return Err(Error::Invalid(
                 "--namespace and --context apply only when --from names a cluster".to_owned(),
             ));
@@ -82,11 +82,16 @@ pub async fn init(options: &Options, asked: Init) -> Result<Exit> {
             (init::starter(&folder)?, next.to_owned() + &hint.unwrap_or_default())
         }
     };
-    tell(options, &folder, &written, &next);
+    print_result(options, &folder, &written, &next);
     Ok(Exit::Done)
 }
 
-fn tell(options: &Options, folder: &Folder, Written { records, notes }: &Written, next: &str) {
+fn print_result(
+    options: &Options,
+    folder: &Folder,
+    Written { records, notes }: &Written,
+    next: &str,
+) {
     if options.json {
         let services: Vec<_> = records.iter().filter(|it| it.kind() == service::KIND).collect();
         return output::json(&json!({

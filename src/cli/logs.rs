@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// How many existing lines `--follow` prints first, unless `--tail` is given.
-const BEFORE_FOLLOWING: usize = 100;
+const DEFAULT_FOLLOW_TAIL: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Logs {
@@ -26,21 +26,21 @@ pub struct Logs {
     timestamps: bool,
 }
 
-pub async fn logs(options: &Options, asked: Logs) -> Result<Exit> {
-    let tail = asked.tail.or(asked.follow.then_some(BEFORE_FOLLOWING));
+pub async fn logs(options: &Options, args: Logs) -> Result<Exit> {
+    let tail = args.tail.or(args.follow.then_some(DEFAULT_FOLLOW_TAIL));
     let print = |lines: &[LogLine]| {
         let mut page = String::new();
         for line in lines {
             if options.json {
                 page += &output::safe_json(&serde_json::to_string(line).unwrap_or_default());
             } else {
-                asked.write(&mut page, line);
+                args.write(&mut page, line);
             }
             page.push('\n');
         }
         if output::page(&page) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
-    ops::logs(&options.stack().await?, &asked.name, tail, asked.follow, print).await?;
+    ops::logs(&options.stack().await?, &args.name, tail, args.follow, print).await?;
     Ok(Exit::Done)
 }
 

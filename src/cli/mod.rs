@@ -36,20 +36,20 @@ use crate::{
     proxy,
 };
 
-const SPARE_THREADS_STAY: Duration = Duration::from_secs(3);
+const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(3);
 
 pub fn main() -> ExitCode {
-    let given = examples::added(Cli::command(), "").get_matches();
+    let given = examples::with_examples(Cli::command(), "").get_matches();
     let Cli { command, options, console } =
         Cli::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
-    let only_tells = command.as_ref().is_some_and(Command::only_tells);
+    let only_prints = command.as_ref().is_some_and(Command::only_prints);
     let mut runtime = match command {
         None | Some(Command::Demo(_) | Command::Proxy { .. }) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         Some(_) => tokio::runtime::Builder::new_current_thread(),
     };
-    runtime.thread_keep_alive(SPARE_THREADS_STAY);
+    runtime.thread_keep_alive(THREAD_KEEP_ALIVE);
     let result = runtime.enable_all().build().map_err(failed).and_then(|runtime| {
         let result = runtime.block_on(dispatch(command, &options, console));
         // A read that hangs in the kernel must not stop the process from exiting.
@@ -58,7 +58,7 @@ pub fn main() -> ExitCode {
     });
     // Truncated output, such as a backup, must not look like success. A command that changes
     // something has succeeded even if its output is lost.
-    let result = result.and_then(|exit| match output::failure().filter(|_| only_tells) {
+    let result = result.and_then(|exit| match output::failure().filter(|_| only_prints) {
         Some(cause) => Err(Error::Failed(format!("cannot write the output: {cause}"))),
         None => Ok(exit),
     });
@@ -78,7 +78,7 @@ impl Options {
 
     fn folder(&self) -> Result<Folder> {
         let start = self.folder.as_deref().unwrap_or(".".as_ref());
-        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::around_here() };
+        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::discover() };
         let folder = folder.and_then(|folder| folder.inherit_state().map(|()| folder));
         folder.map_err(|error| {
             Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
@@ -101,7 +101,7 @@ impl Options {
             )));
         }
         if let Some(warning) = source.copy_warning() {
-            output::aside(Tone::Warning, &format!("warning: {warning}"));
+            output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
         }
         Ok(source)
     }
@@ -210,9 +210,9 @@ async fn perform(request: &Request, options: &Options) -> Result<Exit> {
     }
     // These commands can restore a record or take it off its hosts, so the stack may need a home
     // folder to run it in.
-    let may_house =
+    let may_need_home =
         matches!(request.verb(), Verb::Rollback | Verb::Set) && source.locate()?.is_shared();
-    let stack = if is_apply || may_house {
+    let stack = if is_apply || may_need_home {
         Stack::create(&source).await?
     } else {
         Stack::open(&source).await?

@@ -13,6 +13,6 @@ pub async fn run(options: &Options, name: &str, argv: &[OsString]) -> Result<Exi
     let mut command = ops::one_off(&options.stack().await?, name, argv).await?;
     let error = command.exec();
     let program = command.get_program().to_string_lossy();
-    output::aside(Tone::Bad, &format!("error: cannot run {program}: {}", root_cause(&error)));
+    output::stderr_line(Tone::Bad, &format!("error: cannot run {program}: {}", root_cause(&error)));
     Ok(if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable })
 }

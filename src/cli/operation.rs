@@ -76,7 +76,7 @@ impl Terminal {
     async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
         if !stderr().is_terminal() || self.json {
             cancel.cancelled().await;
-            output::aside(Tone::Warning, WINDING_DOWN);
+            output::stderr_line(Tone::Warning, WINDING_DOWN);
             return std::future::pending().await;
         }
         loop {
@@ -112,7 +112,7 @@ impl Terminal {
         if !is_printed(step) {
             return;
         }
-        let (tone, sign) = ops::step_look(step.state);
+        let (tone, sign) = ops::step_style(step.state);
         let note = step.note.as_deref().unwrap_or_default();
         output::line(
             tone,
@@ -169,7 +169,7 @@ impl Operator for Terminal {
         let mut shown = self.progress_shown.lock().await;
         clear(&mut shown);
         for (tone, line) in preview.lines() {
-            output::aside(tone, &line);
+            output::stderr_line(tone, &line);
         }
         if !stdin().is_terminal() {
             return Err(Error::Invalid(format!(
@@ -252,13 +252,13 @@ fn print_summary(request: &Request, summary: &Summary) {
         );
     }
     for warning in &summary.warnings {
-        output::aside(Tone::Warning, &format!("warning: {warning}"));
+        output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
     }
     for failure in &summary.failures {
-        output::aside(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
+        output::stderr_line(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
     }
-    if let Some(command) = summary.way_back() {
-        output::aside(Tone::Plain, &format!("To roll back this operation: trueup {command}"));
+    if let Some(command) = summary.rollback_command() {
+        output::stderr_line(Tone::Plain, &format!("To roll back this operation: trueup {command}"));
     }
     let revision = summary.after.iter().map(|after| format!("revision {}", after.revision));
     let id =

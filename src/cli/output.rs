@@ -12,11 +12,11 @@ use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    model::text::{printable, root_cause, steers},
+    model::text::{is_terminal_control, printable, root_cause},
     ops::Tone,
 };
 
-pub const NOTHING: &str = "There are no records here; run `trueup apply` to apply the manifest.";
+pub const NO_RECORDS: &str = "There are no records here; run `trueup apply` to apply the manifest.";
 
 /// The first error from writing standard output. A broken pipe does not count, because the reader
 /// chose to stop.
@@ -27,7 +27,7 @@ pub fn failure() -> Option<&'static String> {
 }
 
 /// Records a write error in `FAILURE`. Returns whether the write succeeded.
-fn noted(written: io::Result<()>) -> bool {
+fn record_result(written: io::Result<()>) -> bool {
     let Err(error) = written else { return true };
     if error.kind() != io::ErrorKind::BrokenPipe {
         FAILURE.get_or_init(|| root_cause(&error));
@@ -51,7 +51,7 @@ fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) -> io::Res
 
 /// Prints one line on standard output.
 pub fn line(tone: Tone, text: &str) {
-    noted(write(stdout().lock(), tone, text));
+    record_result(write(stdout().lock(), tone, text));
 }
 
 pub fn gap(wanted: bool) {
@@ -61,7 +61,7 @@ pub fn gap(wanted: bool) {
 }
 
 /// Prints one line on standard error.
-pub fn aside(tone: Tone, text: &str) {
+pub fn stderr_line(tone: Tone, text: &str) {
     let _ = write(stderr().lock(), tone, text);
 }
 
@@ -73,14 +73,14 @@ pub fn json(document: &impl Serialize) {
 /// caller should stop.
 pub fn page(text: &str) -> bool {
     let mut stdout = stdout().lock();
-    noted(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
+    record_result(stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()))
 }
 
 /// Escapes the terminal control characters that JSON encoding leaves unescaped.
 pub fn safe_json(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if c > '~' && steers(c) {
+        if c > '~' && is_terminal_control(c) {
             let _ = write!(safe, "\\u{:04x}", u32::from(c));
         } else {
             safe.push(c);

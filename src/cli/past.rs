@@ -7,17 +7,17 @@ use crate::{
 };
 
 /// The number of rows shown unless `--limit` is given.
-const SHOWN: usize = 30;
-const LONGEST_VALUE: usize = 32;
+const DEFAULT_LIMIT: usize = 30;
+const MAX_VALUE_WIDTH: usize = 32;
 
 pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>) -> Result<Exit> {
     let mut events = ops::history(&options.stack().await?, name).await?;
     let all = events.len();
-    events.truncate(limit.unwrap_or(if options.json { all } else { SHOWN }));
+    events.truncate(limit.unwrap_or(if options.json { all } else { DEFAULT_LIMIT }));
     if options.json {
         output::json(&events);
     } else if all == 0 {
-        output::aside(Tone::Plain, "Nothing has been changed here yet.");
+        output::stderr_line(Tone::Plain, "Nothing has been changed here yet.");
     } else {
         let header = [
             "REVISION",
@@ -32,14 +32,14 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
         output::table(&header, events.iter().map(row).collect());
         if events.len() < all {
             let more = format!("… and {} more; --limit {all} shows them", all - events.len());
-            output::aside(Tone::Faint, &more);
+            output::stderr_line(Tone::Faint, &more);
         }
     }
     Ok(Exit::Done)
 }
 
 fn edit(edit: &Difference) -> String {
-    let Difference { field, from, to } = edit.clone().abridged(LONGEST_VALUE);
+    let Difference { field, from, to } = edit.clone().abridged(MAX_VALUE_WIDTH);
     let [from, to] =
         [from, to].map(|value| value.as_ref().map_or("(not set)".into(), fields::show));
     text::printable(&format!("{field}: {from} → {to}")).into_owned()

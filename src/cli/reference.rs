@@ -17,12 +17,12 @@ use super::{
 use crate::{manifest, os::Folder, providers::Kinds};
 
 /// Returns all visible subcommands of the command at `path`, recursively, each with its path.
-pub fn all_below(command: &Command, path: &str) -> Vec<(String, Command)> {
-    let with_those_below = |below: &Command| {
-        let path = examples::path_below(path, below);
-        [vec![(path.clone(), below.clone())], all_below(below, &path)].concat()
+pub fn all_subcommands(command: &Command, path: &str) -> Vec<(String, Command)> {
+    let with_subcommands = |below: &Command| {
+        let path = examples::subcommand_path(path, below);
+        [vec![(path.clone(), below.clone())], all_subcommands(below, &path)].concat()
     };
-    shown(command).flat_map(with_those_below).collect()
+    shown(command).flat_map(with_subcommands).collect()
 }
 
 fn shown(command: &Command) -> impl Iterator<Item = &Command> {
@@ -55,7 +55,7 @@ pub fn man() -> io::Result<String> {
     top.render_options_section(&mut page)?;
     verbatim(&mut page, Some("EXAMPLES"), examples::of(""))?;
     Roff::new().control("SH", ["COMMANDS"]).to_writer(&mut page)?;
-    for (path, command) in all_below(&whole, "") {
+    for (path, command) in all_subcommands(&whole, "") {
         let name = format!("trueup {path}");
         let command = command.bin_name(&name).disable_help_flag(true);
         Roff::new().control("SS", [&*name]).text([usage(command.clone())]).to_writer(&mut page)?;

@@ -38,11 +38,11 @@ pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> 
 
 fn read(file: &Path) -> Result<String> {
     let text = if file == Path::new("-") {
-        saved::take_in(io::stdin(), LARGEST_EXPORT)
+        saved::read_stream(io::stdin(), LARGEST_EXPORT)
     } else if file.is_file() {
         saved::read(file, LARGEST_EXPORT)
     } else {
-        File::open(file).and_then(|file| saved::take_in(file, LARGEST_EXPORT))
+        File::open(file).and_then(|file| saved::read_stream(file, LARGEST_EXPORT))
     };
     text.map_err(|error| {
         Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
@@ -58,7 +58,7 @@ async fn export(options: &Options) -> Result<Exit> {
     };
     output::page(&output::safe_json(&text));
     if export.needs_key() {
-        output::aside(
+        output::stderr_line(
             Tone::Faint,
             "This export does not include the stack's key. Print it with `trueup state key` and keep it with .env.",
         );
@@ -97,7 +97,7 @@ async fn import(options: &Options, file: &Path) -> Result<Exit> {
     if let Some(path) = set_aside {
         let warning =
             format!("warning: the store was damaged and has been moved to {}", path.display());
-        output::aside(Tone::Warning, &warning);
+        output::stderr_line(Tone::Warning, &warning);
     }
     operation::perform(&stack, &Request::Import(Arc::new(export)), options).await
 }

@@ -4,7 +4,7 @@ use super::{
     args::Options,
     exit::Exit,
     output,
-    output::{NOTHING, gap},
+    output::{NO_RECORDS, gap},
 };
 use crate::{
     model::{Merged, ProcessState, text},
@@ -17,7 +17,7 @@ pub async fn status(options: &Options, check: bool) -> Result<Exit> {
     if options.json {
         output::json(&status);
     } else if status.records == 0 && status.problems.is_empty() {
-        output::line(Tone::Plain, NOTHING);
+        output::line(Tone::Plain, NO_RECORDS);
     } else {
         print_status(&status);
     }

@@ -38,7 +38,7 @@ pub enum Message {
     Usage(Reading),
     Edited(Box<Editing>, Edited),
     Checked(Arc<Export>),
-    ErrandEnded,
+    UserCommandEnded,
     Mistakes(Mistakes),
     Show(String, Vec<Line>),
     Notice(Tone, String),

@@ -98,7 +98,7 @@ pub async fn run(
             tokio::task::spawn_blocking(os::memory::release);
         }
         for message in arrived.drain(..).chain([Message::Tick]) {
-            console.update(message).into_iter().for_each(|effect| effects.carry_out(effect));
+            console.update(message).into_iter().for_each(|effect| effects.execute(effect));
         }
         if console.quitting {
             break Ok(());
@@ -121,7 +121,7 @@ pub async fn run(
     };
     drop(messages);
     screen.close();
-    effects.wind_down().await;
+    effects.shut_down().await;
     // The process is about to exit, and freeing a large state piece by piece would only delay that.
     std::mem::forget(console);
     shown.or_else(|error| if os::terminal::is_gone(&error) { Ok(()) } else { Err(failed(error)) })

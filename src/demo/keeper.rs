@@ -34,7 +34,7 @@ impl Keeper {
         Ok((Self(child), Folder::at(&path)?))
     }
 
-    pub async fn clear_away(mut self) -> io::Result<()> {
+    pub async fn clean_up(mut self) -> io::Result<()> {
         drop(self.0.stdin.take());
         if self.0.wait().await?.success() {
             Ok(())

@@ -25,14 +25,14 @@ pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -
     let failed = |error| Error::Failed(format!("demo folder: {}", root_cause(&error)));
     let (keeper, folder) = Keeper::start().await.map_err(failed)?;
     let shown = async {
-        furnish(&folder).map_err(failed)?;
+        write_demo_files(&folder).map_err(failed)?;
         console::run(&Source::embedded(folder.clone()), limits, settings, Opening::Demo, stop).await
     };
     let shown = shown.await;
-    keeper.clear_away().await.map_err(failed).and(shown)
+    keeper.clean_up().await.map_err(failed).and(shown)
 }
 
-fn furnish(folder: &Folder) -> io::Result<()> {
+fn write_demo_files(folder: &Folder) -> io::Result<()> {
     fs::write(folder.manifest(), MANIFEST)?;
     symlink(env::current_exe()?, folder.root().join("trueup"))
 }

@@ -23,7 +23,7 @@ use crate::{
     providers::service,
 };
 
-const LARGEST_DOCUMENT: usize = 1 << 20;
+const MAX_DOCUMENT_SIZE: usize = 1 << 20;
 const HEALTH: &str = "/health";
 
 #[derive(clap::Subcommand)]
@@ -128,7 +128,7 @@ async fn document(data: &Path, request: Request<Incoming>) -> io::Result<(Status
             read => Ok((StatusCode::OK, read?)),
         },
         Method::PUT => {
-            let body = Limited::new(request.into_body(), LARGEST_DOCUMENT)
+            let body = Limited::new(request.into_body(), MAX_DOCUMENT_SIZE)
                 .collect()
                 .await
                 .map_err(io::Error::other)?;

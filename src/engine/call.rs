@@ -23,8 +23,8 @@ use crate::{
 
 /// The maximum length of a message, in characters. Text is masked before it is truncated, because
 /// half a secret would not be recognised.
-const LONGEST_MESSAGE: usize = 600;
-const LONGEST_VALUE: usize = 8000;
+const MAX_MESSAGE_CHARS: usize = 600;
+const MAX_VALUE_CHARS: usize = 8000;
 
 /// Shown instead of the value that a read found in a field with a secret.
 pub const HIDDEN: &str = "(not shown, since the field holds a secret)";
@@ -46,13 +46,13 @@ pub struct Call<'a> {
     progress: Option<&'a Progress>,
     /// For an update or a delete: the old entry, with its secret references unresolved, and the
     /// drift that the plan showed.
-    foreseen: Option<(&'a Entry, &'a [Difference])>,
+    planned: Option<(&'a Entry, &'a [Difference])>,
     warnings: Mutex<Vec<String>>,
 }
 
 impl Call<'_> {
     /// Reports the step's progress to anyone watching the operation.
-    pub fn tell(&self, address: &Address, note: &str) {
+    pub fn report_progress(&self, address: &Address, note: &str) {
         self.progress.iter().for_each(|progress| progress.note(address, &self.message(note)));
     }
 
@@ -63,24 +63,24 @@ impl Call<'_> {
 
     /// Returns the inputs that were last applied, without secret values.
     pub fn applied_inputs(&self) -> Option<&Fields> {
-        self.foreseen.map(|(old, _)| &old.inputs)
+        self.planned.map(|(old, _)| &old.inputs)
     }
 
     /// Whether `drift` from the old entry affects any field that contains no secret.
     pub fn is_edited(&self, drift: Vec<Difference>) -> bool {
-        let Some((old, _)) = self.foreseen else { return true };
+        let Some((old, _)) = self.planned else { return true };
         self.drift(old, drift).iter().any(|found| found.to.as_ref().is_none_or(|to| to != HIDDEN))
     }
 
     /// Returns the fields in `drift` from the old entry that the plan did not show to the operator.
-    pub fn unforeseen(&self, drift: Vec<Difference>) -> Vec<String> {
-        let Some((old, foreseen)) = self.foreseen else { return Vec::new() };
+    pub fn unplanned_drift(&self, drift: Vec<Difference>) -> Vec<String> {
+        let Some((old, planned)) = self.planned else { return Vec::new() };
         let found = self.drift(old, drift).into_iter();
-        found.filter(|found| !foreseen.contains(found)).map(|found| found.field).collect()
+        found.filter(|found| !planned.contains(found)).map(|found| found.field).collect()
     }
 
     fn message(&self, message: &str) -> String {
-        text::shorten(&self.mask.text(message), LONGEST_MESSAGE)
+        text::shorten(&self.mask.text(message), MAX_MESSAGE_CHARS)
     }
 
     fn messages(&self, messages: &[String]) -> Vec<String> {
@@ -104,7 +104,7 @@ impl Call<'_> {
             } else {
                 (applied.map(seal::bare_value), to.map(|_| HIDDEN.into()))
             };
-            Some(Difference { field, from, to }.abridged(LONGEST_VALUE))
+            Some(Difference { field, from, to }.abridged(MAX_VALUE_CHARS))
         };
         drift.into_iter().filter_map(shown).collect()
     }
@@ -145,7 +145,7 @@ impl<'a> Caller<'a> {
             mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
             vault: self.vault,
             progress: self.progress,
-            foreseen: None,
+            planned: None,
         }
     }
 
@@ -159,13 +159,13 @@ impl<'a> Caller<'a> {
         }
         // The call may not need a secret that appears in an output, so an unavailable one is left
         // as a reference.
-        let at_best = |text: &str| {
+        let reveal_or_keep = |text: &str| {
             self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
         };
         Ok(Cow::Owned(Entry {
             inputs: revealed_inputs(self.provider, self.vault, &entry.inputs, deleting)?,
-            outputs: fields::map_all_text(&entry.outputs, &at_best),
-            private: fields::map_all_text(&entry.private, &at_best),
+            outputs: fields::map_all_text(&entry.outputs, &reveal_or_keep),
+            private: fields::map_all_text(&entry.private, &reveal_or_keep),
             ..entry.clone()
         }))
     }
@@ -249,7 +249,7 @@ impl<'a> Caller<'a> {
             (Act::Delete, Some(editor)) => self.delete(editor, entry).await.map(Reply::Applied),
             (Act::Abandon, Some(editor)) => {
                 editor.abandon(entry).await;
-                Ok(Reply::Left(editor.straggler(entry).map_or(Left::Nothing, Left::Running)))
+                Ok(Reply::Left(editor.leftover_process(entry).map_or(Left::Nothing, Left::Running)))
             }
         }
     }
@@ -309,7 +309,7 @@ impl<'a> Caller<'a> {
         new: &Entry,
     ) -> Result<Applied, Fault> {
         let revealed = self.revealed(new, false)?;
-        let call = Call { foreseen: Some((old, drift)), ..self.call(&[old, new]) };
+        let call = Call { planned: Some((old, drift)), ..self.call(&[old, new]) };
         self.check(&old.inputs, new)?;
         // The old inputs may refer to a secret that the new ones no longer use.
         let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
@@ -319,7 +319,7 @@ impl<'a> Caller<'a> {
 
     async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<Applied, Fault> {
         let revealed = self.revealed(entry, true)?;
-        let call = Call { foreseen: Some((entry, &[])), ..self.call(&[entry]) };
+        let call = Call { planned: Some((entry, &[])), ..self.call(&[entry]) };
         self.bounded(&call, editor.delete(&revealed, &call)).await?;
         Ok(Applied { warnings: call.warnings.into_inner(), ..Applied::default() })
     }

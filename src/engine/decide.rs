@@ -71,7 +71,8 @@ pub fn unfinished(
     open: &Entry,
     wanted: Option<&Fields>,
 ) -> Cause {
-    let needs_decision = || decision_needed(editor, &identity::with_means(editor, open, wanted));
+    let needs_decision =
+        || decision_needed(editor, &identity::with_access_fields(editor, open, wanted));
     if state.is_interrupted(open) && needs_decision().is_some() {
         Cause::Undecided
     } else {
@@ -87,7 +88,8 @@ pub fn edited(
 ) -> Option<Decision> {
     let address = &record.address;
     let make = if record.is_external() { Action::Read } else { Action::Create };
-    let afresh = |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), inputs)));
+    let from_scratch =
+        |cause| Some(Decision::new(make, cause, fields::diff(&Fields::new(), inputs)));
     if editor.runs_once()
         && state.in_flight(address).is_none()
         && let Some(due) =
@@ -97,7 +99,11 @@ pub fn edited(
     }
     let Some(entry) = state.entry(address) else {
         let seen = state.sightings.get(address).map(|sighting| &sighting.observation);
-        return afresh(if seen == Some(&Observation::Absent) { Cause::Drift } else { Cause::Edit });
+        return from_scratch(if seen == Some(&Observation::Absent) {
+            Cause::Drift
+        } else {
+            Cause::Edit
+        });
     };
     let edits = fields::diff(&entry.inputs, inputs);
     if let Some(open) = state.in_flight(address) {
@@ -105,7 +111,7 @@ pub fn edited(
         return Some(Decision::new(Action::Resume, cause, edits));
     }
     if entry.external != record.is_external() || (entry.external && !edits.is_empty()) {
-        return afresh(Cause::Edit);
+        return from_scratch(Cause::Edit);
     }
     if !entry.external && moves(editor, state, entry, record) {
         return Some(Decision {
@@ -147,7 +153,7 @@ pub fn moves(editor: &dyn Editor, state: &State, entry: &Entry, record: &Record)
 }
 
 /// Returns the reason why a replacement may not delete this resource, if there is one.
-pub fn cannot_remake(record: &Record, old: &Entry) -> Option<String> {
+pub fn recreate_blocker(record: &Record, old: &Entry) -> Option<String> {
     (!old.found.is_empty() && !record.adopts()).then(|| format!(
         "the resource would have to be deleted and recreated, but trueup may not have created it; if it is yours, set `adopt = true`, otherwise run `trueup state forget {}`",
         old.address

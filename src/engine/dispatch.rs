@@ -109,7 +109,7 @@ pub fn is_ready_on(state: &State, address: &Address, place: &Place) -> bool {
 }
 
 /// The result of reading each place just before a create.
-pub type Looks = BTreeMap<Place, Before>;
+pub type PreCreateReads = BTreeMap<Place, Before>;
 
 #[derive(Clone, Copy)]
 pub struct Dispatcher<'a> {
@@ -190,10 +190,16 @@ impl Dispatcher<'_> {
 
     /// Reads each place where `new` is to be created and `old` does not exist. Fails if a named
     /// resource with a single place cannot be read, because its create would fail on the same read.
-    pub async fn look_first(&self, old: Option<&Entry>, new: &Entry) -> Result<Looks, String> {
-        let editor = self.caller.provider.editor().filter(|it| it.can_look_first(&new.inputs));
-        let Some(editor) = editor.filter(|it| old.is_none() || !it.means().contains(&ON)) else {
-            return Ok(Looks::new());
+    pub async fn read_before_create(
+        &self,
+        old: Option<&Entry>,
+        new: &Entry,
+    ) -> Result<PreCreateReads, String> {
+        let editor =
+            self.caller.provider.editor().filter(|it| it.can_read_before_create(&new.inputs));
+        let Some(editor) = editor.filter(|it| old.is_none() || !it.access_fields().contains(&ON))
+        else {
+            return Ok(PreCreateReads::new());
         };
         let (had, mut places) = (old.map(made).unwrap_or_default(), new.places());
         let is_decisive = places.len() == 1 && editor.identity(&new.inputs).is_some();
@@ -218,9 +224,9 @@ impl Dispatcher<'_> {
         &self,
         new: &Entry,
         overwrite: bool,
-        looks: &Looks,
+        pre_reads: &PreCreateReads,
     ) -> Result<Applied, Fault> {
-        let before = |place: &Place| looks.get(place).copied().unwrap_or_default();
+        let before = |place: &Place| pre_reads.get(place).copied().unwrap_or_default();
         self.spread(new, |place| Act::Create { overwrite, before: before(place) }).await
     }
 
@@ -232,7 +238,8 @@ impl Dispatcher<'_> {
     ) -> Result<Applied, Fault> {
         let update = || Act::Update { old: old.clone().into(), drift: drift.to_vec() };
         // If `on` only says how to reach the resource, it is the same resource from every host.
-        if self.caller.provider.editor().is_some_and(|editor| editor.means().contains(&ON)) {
+        if self.caller.provider.editor().is_some_and(|editor| editor.access_fields().contains(&ON))
+        {
             return self.spread(new, |_| update()).await;
         }
         let (had, wanted) = (made(old), new.places());

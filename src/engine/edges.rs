@@ -46,7 +46,7 @@ pub async fn remove(
 /// Returns the subset of `needs` that an entry at `address` may have edges to. A dependency that
 /// would form a cycle with old edges is left out until those are removed, because nothing in a
 /// cycle could ever be deleted.
-pub async fn admissible(
+pub async fn acyclic_edges(
     store: &dyn Store,
     txn: &mut Txn,
     state: &State,

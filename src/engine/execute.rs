@@ -53,7 +53,7 @@ pub trait Delegate: Sync {
     async fn run(&self, step: &Step) -> StepResult;
 
     /// Whether the operator has agreed to this resource being deleted and recreated.
-    fn may_remake(&self, _address: &Address) -> bool {
+    fn may_recreate(&self, _address: &Address) -> bool {
         true
     }
 }
@@ -113,9 +113,9 @@ impl Schedule<'_> {
                     break;
                 }
                 room -= weight;
-                let obstacle = self.obstacle(step);
+                let blocker = self.blocker(step);
                 running.push(async move {
-                    let result = match obstacle {
+                    let result = match blocker {
                         Some(skipped) => skipped,
                         None => perform(context, step, mandate, planned, delegate).await,
                     };
@@ -153,11 +153,11 @@ impl Schedule<'_> {
     }
 
     fn is_stopping(&self) -> bool {
-        self.context.cancel.is_cancelled() || self.context.session.has_met_full_disk()
+        self.context.cancel.is_cancelled() || self.context.session.has_hit_full_disk()
     }
 
-    fn obstacle(&self, step: &Step) -> Option<StepResult> {
-        if self.context.session.has_met_full_disk() {
+    fn blocker(&self, step: &Step) -> Option<StepResult> {
+        if self.context.session.has_hit_full_disk() {
             return Some(StepResult::Skipped("the disk is full".to_owned()));
         }
         if self.context.cancel.is_cancelled() {
@@ -253,8 +253,8 @@ async fn perform(
     }
     match context.providers.provider(step.address.kind()).editor() {
         Some(editor) => {
-            let may_remake = delegate.may_remake(&step.address);
-            Runner::new(context, editor, step, mandate, planned, may_remake).run().await
+            let may_recreate = delegate.may_recreate(&step.address);
+            Runner::new(context, editor, step, mandate, planned, may_recreate).run().await
         }
         None => delegate.run(step).await,
     }

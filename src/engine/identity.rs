@@ -34,12 +34,12 @@ pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Opti
 /// Whether an edit of the inputs needs no change to the resource itself.
 pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
     let [from, to] = [from, to].map(|side| side.as_ref().map(seal::bare_value));
-    is_among(field, editor.means()) || (is_among(field, editor.credentials()) && from == to)
+    is_among(field, editor.access_fields()) || (is_among(field, editor.credentials()) && from == to)
 }
 
 /// Returns the inputs that define the resource, without those that only say how to reach it.
-pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
-    let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.means()));
+pub fn defining_inputs(editor: &dyn Editor, inputs: &Fields) -> Fields {
+    let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.access_fields()));
     let bared = |(field, value): (&String, &Value)| {
         let is_bared = is_among(field, editor.credentials());
         (field.clone(), if is_bared { seal::bare_value(value) } else { value.clone() })
@@ -50,8 +50,10 @@ pub fn substance(editor: &dyn Editor, inputs: &Fields) -> Fields {
 /// Returns the entry with the currently wanted access fields, if the wanted inputs describe the
 /// same resource. This lets a `read` that was added or fixed after a step was interrupted resolve
 /// that step.
-pub fn with_means(editor: &dyn Editor, entry: &Entry, wanted: Option<&Fields>) -> Entry {
-    let same = |wanted: &&Fields| substance(editor, wanted) == substance(editor, &entry.inputs);
+pub fn with_access_fields(editor: &dyn Editor, entry: &Entry, wanted: Option<&Fields>) -> Entry {
+    let same = |wanted: &&Fields| {
+        defining_inputs(editor, wanted) == defining_inputs(editor, &entry.inputs)
+    };
     let mut inputs = wanted.filter(same).unwrap_or(&entry.inputs).clone();
     // Only the host that ran the step can determine its outcome.
     fields::set(&mut inputs, &[ON], entry.inputs.get(ON).cloned());

@@ -41,7 +41,7 @@ pub use once::Mandate;
 pub use plan::{Plan, PlanError, Step, plan};
 pub use progress::Progress;
 pub use provider::{Applied, Before, Editor, Fault, Insight, Method, Provider, Providers};
-pub use refresh::{Findings, glance, refresh};
+pub use refresh::{Findings, read_once, refresh};
 pub use site::settle;
 use tokio_util::sync::CancellationToken;
 

@@ -38,9 +38,9 @@ pub enum Mandate {
 /// Returns a digest of each input value, and one of the field names. They are tracked separately
 /// because a rollback restores only some inputs: not a later edit, and not the current content of
 /// an external file.
-fn traits(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
+fn input_digests(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
     let mut values = Vec::new();
-    let _ = fields::rewrite(&identity::substance(editor, inputs), &mut |field, text| {
+    let _ = fields::rewrite(&identity::defining_inputs(editor, inputs), &mut |field, text| {
         values.push((field.to_owned(), text.to_owned()));
         Ok(Value::Null)
     });
@@ -51,13 +51,13 @@ fn traits(editor: &dyn Editor, inputs: &Fields) -> Vec<String> {
 
 /// Returns the entry's run history after a success with these inputs.
 pub fn with_success(editor: &dyn Editor, old: Option<&Entry>, inputs: &Fields) -> Runs {
-    let own = traits(editor, inputs);
+    let own = input_digests(editor, inputs);
     let earlier = old.iter().flat_map(|old| &old.runs.succeeded).filter(|it| !own.contains(it));
     Runs { succeeded: own.iter().chain(earlier.take(REMEMBERED)).cloned().collect(), failed: None }
 }
 
 pub fn attempt(editor: &dyn Editor, inputs: &Fields) -> Hash {
-    Hash::of_fields(&identity::substance(editor, inputs))
+    Hash::of_fields(&identity::defining_inputs(editor, inputs))
 }
 
 /// Returns the last run, if it had these inputs and failed.
@@ -84,13 +84,15 @@ pub fn decide(
     let has_failed = entry.is_some_and(|entry| failure(editor, entry, inputs).is_some());
     // A rollback skips the run only for inputs that have succeeded before, and only until the entry
     // records the rollback.
-    let is_vouched_for = record.rolled_back.is_some_and(|rollback| match done {
+    let is_covered_by_rollback = record.rolled_back.is_some_and(|rollback| match done {
         Some(done) if record.is_applied_in(done) => false,
-        Some(done) => traits(editor, inputs).iter().all(|part| done.runs.succeeded.contains(part)),
+        Some(done) => {
+            input_digests(editor, inputs).iter().all(|part| done.runs.succeeded.contains(part))
+        }
         None => rollback.revived,
     });
     let action = if entry.is_some() { Action::Update } else { Action::Create };
-    Some(match (has_failed, is_vouched_for) {
+    Some(match (has_failed, is_covered_by_rollback) {
         (true, _) => Decision::new(action, Cause::Retry, edits),
         (_, true) => Decision::new(Action::Record, Cause::RolledBack, edits),
         _ => Decision::new(action, Cause::Edit, edits),

@@ -34,7 +34,7 @@ pub async fn take_over(
 ) -> Attempt<bool> {
     let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
     let their_site = Site { address: other, record: record.as_deref(), ..*site };
-    let theirs = their_site.at_rest(|_| Ok(())).await.map_err(|result| match result {
+    let theirs = their_site.load_when_idle(|_| Ok(())).await.map_err(|result| match result {
         StepResult::Failed(cause) => {
             StepResult::Failed(format!("the resource belongs to {other}: {cause}"))
         }
@@ -45,10 +45,10 @@ pub async fn take_over(
     })?;
     txn.expect(keys::record(other), record.as_ref().map(|record| record.revision));
     Journal::guard(&mut txn, &theirs, other);
-    let substance = |entry: &Entry| identity::substance(site.editor, &entry.inputs);
+    let defining_inputs = |entry: &Entry| identity::defining_inputs(site.editor, &entry.inputs);
     let is_it = |copy: &&Stored<Entry>| match new.owns {
         Some(_) => copy.owns == new.owns,
-        None => record.is_none() && !copy.external && substance(copy) == substance(new),
+        None => record.is_none() && !copy.external && defining_inputs(copy) == defining_inputs(new),
     };
     let Some(copy) = theirs.copies(other).rev().find(is_it) else {
         // An owner key without a matching entry only occurs in a damaged store.

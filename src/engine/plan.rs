@@ -14,7 +14,7 @@ use super::{
 use crate::{
     model::{
         Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, fields,
-        limits::{LARGEST_STACK, RECORD_TOO_LARGE, stack_too_large},
+        limits::{MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         seal,
     },
     store::State,
@@ -106,7 +106,7 @@ impl Step {
     }
 
     /// Whether the step is certain to destroy the resource's data in order to recreate it.
-    pub fn remakes(&self) -> bool {
+    pub fn recreates(&self) -> bool {
         self.loses_data && self.certain && self.problem.is_none()
     }
 
@@ -183,9 +183,9 @@ struct Planner<'a> {
 /// The addresses whose record was deleted, keyed by kind and resource identity.
 type Outgoing<'a> = BTreeMap<(String, String), Vec<&'a Address>>;
 
-fn likeness(editor: &dyn Editor, inputs: &Fields) -> String {
+fn identity_key(editor: &dyn Editor, inputs: &Fields) -> String {
     identity::of(editor, inputs)
-        .unwrap_or_else(|| Hash::of_fields(&identity::substance(editor, inputs)).to_string())
+        .unwrap_or_else(|| Hash::of_fields(&identity::defining_inputs(editor, inputs)).to_string())
 }
 
 fn outgoing<'a>(
@@ -201,7 +201,7 @@ fn outgoing<'a>(
                 == 1 + usize::from(newest.status() == Some(StepStatus::Updating))
         {
             found
-                .entry((address.kind().to_owned(), likeness(editor, &newest.inputs)))
+                .entry((address.kind().to_owned(), identity_key(editor, &newest.inputs)))
                 .or_default()
                 .push(address);
         }
@@ -240,12 +240,12 @@ impl<'a> Planner<'a> {
         step.certain = resolved.known && step.action != Action::Resume;
         step.problem.clone_from(&resolved.lack);
         step.inputs = step.delegated.then(|| resolved.inputs.clone());
-        step.loses_data = provider.remakes(&step.edits);
+        step.loses_data = provider.recreates(&step.edits);
         if let Some(old) = state.entry(address).filter(|_| step.delete_first) {
             step.loses_data = old.owns.is_none();
             step.problem = step
                 .problem
-                .or_else(|| decide::cannot_remake(record, old).filter(|_| step.certain));
+                .or_else(|| decide::recreate_blocker(record, old).filter(|_| step.certain));
         }
         if let Some(editor) = provider.editor() {
             let leaves_own = step.action == Action::Read
@@ -291,7 +291,7 @@ impl<'a> Planner<'a> {
         if !record.dependencies.is_empty() {
             self.size += fields::size(&resolved.inputs);
         }
-        if self.size > LARGEST_STACK {
+        if self.size > MAX_STACK_BYTES {
             return Err(PlanError::StackTooLarge(record.address.clone()));
         }
         Ok(())
@@ -353,7 +353,7 @@ impl<'a> Planner<'a> {
         inputs: &Fields,
     ) {
         let alike =
-            self.outgoing.get_mut(&(step.address.kind().to_owned(), likeness(editor, inputs)));
+            self.outgoing.get_mut(&(step.address.kind().to_owned(), identity_key(editor, inputs)));
         let former = alike.and_then(Vec::pop).and_then(|at| self.state.entry(at));
         let Some(former) = former.filter(|it| !decide::moves(editor, self.state, it, record))
         else {
@@ -370,7 +370,7 @@ impl<'a> Planner<'a> {
         let state = self.state;
         let forward: BTreeMap<Address, usize> =
             self.steps.iter().enumerate().map(|(at, step)| (step.address.clone(), at)).collect();
-        let heirs: BTreeMap<Address, usize> = (self.steps.iter().enumerate())
+        let rename_targets: BTreeMap<Address, usize> = (self.steps.iter().enumerate())
             .filter_map(|(at, step)| Some((step.rename.clone()?, at)))
             .collect();
         let mut deletes = BTreeMap::new();
@@ -378,19 +378,19 @@ impl<'a> Planner<'a> {
             let editor = self.providers.provider(address.kind()).editor();
             let cause = match (editor, state.in_flight(address)) {
                 (Some(editor), Some(open)) => decide::unfinished(editor, state, open, None),
-                (Some(_), _) if state.copies(address).all(|copy| copy.outlives_delete()) => {
+                (Some(_), _) if state.copies(address).all(|copy| copy.is_kept_on_delete()) => {
                     Cause::LetGo
                 }
                 _ => Cause::Edit,
             };
             let decision = Decision::new(Action::Delete, cause, Vec::new());
             let mut step = Step::new(address, decision, editor.is_none());
-            let mut doomed = state.copies(address).rev().skip(usize::from(
+            let mut to_delete = state.copies(address).rev().skip(usize::from(
                 state.records.contains_key(address) && state.copies(address).count() > 1,
             ));
-            step.found =
-                doomed.all(|copy| !copy.external && copy.outlives_delete()) && editor.is_some();
-            if let Some(&heir) = heirs.get(address) {
+            step.found = to_delete.all(|copy| !copy.external && copy.is_kept_on_delete())
+                && editor.is_some();
+            if let Some(&heir) = rename_targets.get(address) {
                 (step.cause, step.rename) = (Cause::LetGo, Some(self.steps[heir].address.clone()));
                 step.after.insert(heir);
             }

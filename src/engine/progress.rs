@@ -90,7 +90,7 @@ impl Progress {
     pub fn note(&self, address: &Address, note: &str) {
         self.edit(|operation| {
             for step in operation.active.iter_mut().filter(|step| step.address == *address) {
-                step.note = Some(text::shorten(note, StepReport::LONGEST_NOTE));
+                step.note = Some(text::shorten(note, StepReport::MAX_NOTE_CHARS));
             }
         });
     }
@@ -122,7 +122,7 @@ impl Progress {
         if (report.action, report.state) == (Action::Read, StepState::Done) {
             return;
         }
-        report.note = report.note.map(|note| text::shorten(&note, StepReport::LONGEST_NOTE));
+        report.note = report.note.map(|note| text::shorten(&note, StepReport::MAX_NOTE_CHARS));
         self.edit(|operation| {
             if operation.recent.len() == RECENT {
                 let plain = operation.recent.iter().position(|step| step.state == StepState::Done);

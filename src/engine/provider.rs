@@ -49,7 +49,7 @@ pub trait Provider: Send + Sync {
     }
 
     /// Whether these edits make the agent delete resources and recreate them elsewhere.
-    fn remakes(&self, _edits: &[Difference]) -> bool {
+    fn recreates(&self, _edits: &[Difference]) -> bool {
         false
     }
 
@@ -84,7 +84,7 @@ pub trait Editor: Send + Sync {
 
     /// Returns the inputs that say how to reach the resource, not what it is. Changing them needs
     /// no step.
-    fn means(&self) -> &'static [&'static str] {
+    fn access_fields(&self) -> &'static [&'static str] {
         &[]
     }
 
@@ -96,7 +96,7 @@ pub trait Editor: Send + Sync {
 
     /// Whether a read with these inputs can detect, before a create, that the resource already
     /// exists.
-    fn can_look_first(&self, inputs: &Fields) -> bool {
+    fn can_read_before_create(&self, inputs: &Fields) -> bool {
         self.identity(inputs).is_some()
     }
 
@@ -147,7 +147,7 @@ pub trait Editor: Send + Sync {
 
     /// Describes what that owner left running, if anything. The step's outcome is unknown until
     /// that has exited.
-    fn straggler(&self, _entry: &Entry) -> Option<String> {
+    fn leftover_process(&self, _entry: &Entry) -> Option<String> {
         None
     }
 }

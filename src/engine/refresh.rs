@@ -85,7 +85,7 @@ async fn observe(caller: Dispatcher<'_>, entry: &Entry) -> Observation {
 }
 
 /// Reads one entry outside any operation, and stores nothing.
-pub async fn glance(
+pub async fn read_once(
     provider: &dyn Provider,
     remote: &dyn Remote,
     vault: &Vault,

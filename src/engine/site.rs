@@ -63,7 +63,7 @@ impl<'a> Site<'a> {
 
     /// Like `load`, but first waits for or resolves any step in flight on the address. Each state
     /// loaded must pass `check`.
-    pub async fn at_rest(&self, check: impl Fn(&State) -> Attempt<()>) -> Attempt<State> {
+    pub async fn load_when_idle(&self, check: impl Fn(&State) -> Attempt<()>) -> Attempt<State> {
         let began = Instant::now();
         loop {
             let state = self.load().await?;
@@ -111,7 +111,7 @@ impl<'a> Site<'a> {
 
         let wanted =
             self.record.and_then(|record| resolve::inputs(self.provider(), record, &state).ok());
-        let entry = identity::with_means(self.editor, entry, wanted.as_ref());
+        let entry = identity::with_access_fields(self.editor, entry, wanted.as_ref());
         let ending = if entry.status() == Some(StepStatus::Reading) {
             Ok(Ending::Undone)
         } else if let Left::Succeeded(applied) = left {
@@ -187,12 +187,13 @@ pub async fn settle(
         let record = state.records.get(address).map(|record| &record.value);
         Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
     };
-    let sites: Vec<_> = scope.iter().filter(|at| state.is_cut_off(at)).filter_map(site).collect();
+    let sites: Vec<_> =
+        scope.iter().filter(|at| state.has_interrupted_step(at)).filter_map(site).collect();
     let sites = &sites;
     let settle_one = |at: usize| async move {
         let Site { address, .. } = sites[at];
         context.progress.start(address, Action::Resume);
-        let result = sites[at].at_rest(|_| Ok(())).await.err();
+        let result = sites[at].load_when_idle(|_| Ok(())).await.err();
         let (outcome, note) = match &result {
             Some(StepResult::Failed(cause) | StepResult::Undecided(cause)) => {
                 (StepState::Failed, cause.clone())

@@ -31,10 +31,10 @@ const CHUNK: usize = 64 << 10;
 const CHUNKS_IN_A_PIPE: usize = 16;
 /// How many bytes at the end of an unfinished line are buffered, because they may be the first half
 /// of a secret.
-const HELD_BACK: usize = 8 << 10;
+const BUFFERED_TAIL: usize = 8 << 10;
 /// How often a log's length is recorded in its index. This timestamps the lines when no agent is
 /// running.
-const TEND_EVERY: Duration = Duration::from_secs(1);
+const INDEX_INTERVAL: Duration = Duration::from_secs(1);
 /// The minimum interval between two logged updates of a progress bar.
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
@@ -144,7 +144,7 @@ impl Source {
         self.sink.write(&mask.bytes(&std::mem::replace(&mut self.line, rest)));
         if self.line.len() > CHUNK {
             let mut masked = mask.bytes(&self.line);
-            self.line = masked.split_off(masked.len().saturating_sub(HELD_BACK));
+            self.line = masked.split_off(masked.len().saturating_sub(BUFFERED_TAIL));
             self.sink.write(&masked);
         }
     }
@@ -161,12 +161,12 @@ struct Sink {
     /// The open file and its inode.
     file: Option<(File, u64)>,
     limit: u64,
-    tended: Instant,
+    last_indexed: Instant,
 }
 
 impl Sink {
     fn open(path: PathBuf) -> Self {
-        let mut sink = Self { path, file: None, limit: LIMIT, tended: Instant::now() };
+        let mut sink = Self { path, file: None, limit: LIMIT, last_indexed: Instant::now() };
         sink.reopen();
         sink
     }
@@ -177,13 +177,13 @@ impl Sink {
         let _ = self.path.parent().map(fs::create_dir);
         let file = log_file::open(&self.path).ok();
         self.file = file.and_then(|file| file.metadata().ok().map(|meta| (file, meta.ino())));
-        self.tend();
+        self.index_and_trim();
     }
 
-    fn tend(&mut self) {
+    fn index_and_trim(&mut self) {
         let log = Log::at(&self.path);
-        (self.limit, self.tended) = (log.limit().unwrap_or(self.limit), Instant::now());
-        let _ = log.tend(self.limit);
+        (self.limit, self.last_indexed) = (log.limit().unwrap_or(self.limit), Instant::now());
+        let _ = log.index_and_trim(self.limit);
     }
 
     /// Appends to the log. If the disk is full the output is dropped, so that the process is not
@@ -203,8 +203,8 @@ impl Sink {
         // Punching a hole at the front of a file does not reduce its length, so count its blocks
         // too.
         let size = named.map_or(0, |meta| meta.len().min(meta.blocks() * 512)) + bytes.len() as u64;
-        if size > self.limit || self.tended.elapsed() >= TEND_EVERY {
-            self.tend();
+        if size > self.limit || self.last_indexed.elapsed() >= INDEX_INTERVAL {
+            self.index_and_trim();
         }
     }
 }

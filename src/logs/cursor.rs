@@ -16,7 +16,7 @@ const CHUNK: u64 = 32 << 10;
 /// The maximum line length in bytes. Anything beyond it is counted but not kept.
 pub const LONGEST_LINE: usize = 32 << 10;
 /// How long to wait for the end of an unfinished line.
-const LINE_TAKES: Duration = Duration::from_secs(1);
+const PARTIAL_LINE_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Line {
@@ -78,13 +78,13 @@ impl Cursor {
 
     /// Extends the readable range to cover new output, by at most `most` bytes past the current
     /// position. Returns whether more output is left for the next poll.
-    pub fn look(&mut self, most: u64) -> io::Result<bool> {
+    pub fn poll(&mut self, most: u64) -> io::Result<bool> {
         let mut extent = self.log.extent()?;
         // If the log is shorter than our position, it was truncated. A running agent will soon
         // record that in the index; otherwise start over after a delay.
         if extent.end >= self.position {
             self.shrank = None;
-        } else if self.shrank.get_or_insert_with(Instant::now).elapsed() >= LINE_TAKES {
+        } else if self.shrank.get_or_insert_with(Instant::now).elapsed() >= PARTIAL_LINE_WAIT {
             (self.position, self.used) = (extent.first, self.chunk.len());
         }
         let reach = self.position.max(extent.first).saturating_add(most);
@@ -103,7 +103,7 @@ impl Cursor {
         loop {
             if self.used == self.chunk.len() {
                 if self.position >= self.extent.end {
-                    let is_due = !patient || self.grew.elapsed() >= LINE_TAKES;
+                    let is_due = !patient || self.grew.elapsed() >= PARTIAL_LINE_WAIT;
                     return Ok((is_due && !self.line.is_empty()).then(|| self.end_line()));
                 }
                 let to = self.extent.end.min(self.position + CHUNK);

@@ -21,9 +21,9 @@ const WORD: usize = 8;
 const HEAD: usize = 3 * WORD;
 const MARK: usize = 2 * WORD;
 /// When the index reaches this many marks, every second mark in the older half is dropped.
-const MOST_MARKS: usize = 4096;
+const MAX_MARKS: usize = 4096;
 /// How long a reader waits for a trim to finish. The process that was trimming may have died.
-const CUT_TAKES: Duration = Duration::from_secs(1);
+const TRIM_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Head {
@@ -104,12 +104,12 @@ impl Log {
 
     /// Runs `look` on the file, and retries if a trim overlapped it. Readers take no lock, so they
     /// never block a writer.
-    fn steadily<T>(&self, look: impl Fn(Head, &File) -> io::Result<T>) -> io::Result<T> {
+    fn read_consistently<T>(&self, look: impl Fn(Head, &File) -> io::Result<T>) -> io::Result<T> {
         let began = std::time::Instant::now();
         loop {
             let head = self.head();
             let seen = look(head, &File::open(&self.path)?)?;
-            if self.head() == head && (!head.cutting || began.elapsed() > CUT_TAKES) {
+            if self.head() == head && (!head.cutting || began.elapsed() > TRIM_TIMEOUT) {
                 return Ok(seen);
             }
             std::thread::sleep(Duration::from_millis(1));
@@ -117,13 +117,13 @@ impl Log {
     }
 
     pub fn extent(&self) -> io::Result<Extent> {
-        self.steadily(Head::extent)
+        self.read_consistently(Head::extent)
     }
 
     /// Reads the bytes between `from` and `to` that have not been trimmed. Also returns the
     /// position of the first of them.
     pub fn read(&self, from: u64, to: u64) -> io::Result<(u64, Vec<u8>)> {
-        self.steadily(|head, file| {
+        self.read_consistently(|head, file| {
             let from = from.max(head.extent(file)?.first);
             let mut bytes = vec![0; usize::try_from(to.saturating_sub(from)).unwrap_or(0)];
             let length = file.read_at(&mut bytes, from - head.base)?;
@@ -155,7 +155,7 @@ impl Log {
 
     /// Records the log's length in the index. If the log exceeds `limit`, trims it to three
     /// quarters of that.
-    pub fn tend(&self, limit: u64) -> io::Result<()> {
+    pub fn index_and_trim(&self, limit: u64) -> io::Result<()> {
         let log = OpenOptions::new().write(true).open(&self.path)?;
         // An agent that is shutting down may still be trimming this log.
         if log.try_lock().is_err() {
@@ -192,7 +192,7 @@ impl Log {
                     head.base += length;
                     head.first = head.first.max(head.base);
                 }
-                Ok(Cut::Hollowed(length)) => head.first = head.base + length,
+                Ok(Cut::HolePunched(length)) => head.first = head.base + length,
                 // The next write triggers a retry.
                 Err(_) => {}
             }
@@ -201,12 +201,12 @@ impl Log {
         if head != Head::read(&index) {
             index.write_all_at(&head.bytes(), 0)?;
         }
-        if marks >= MOST_MARKS { self.thin(head) } else { Ok(()) }
+        if marks >= MAX_MARKS { self.thin(head) } else { Ok(()) }
     }
 
     fn thin(&self, head: Head) -> io::Result<()> {
         let marks = self.marks().into_iter().filter(|mark| mark.end > head.first).enumerate();
-        let kept = marks.filter(|(at, _)| at % 2 == 1 || *at >= MOST_MARKS / 2);
+        let kept = marks.filter(|(at, _)| at % 2 == 1 || *at >= MAX_MARKS / 2);
         let marks = bytes(kept.flat_map(|(_, mark)| [mark.end, mark.at.0]));
         let staged = self.index.with_extension("new");
         fs::write(&staged, [head.bytes(), marks].concat())?;

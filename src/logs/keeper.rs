@@ -64,14 +64,14 @@ async fn keep(shared: Arc<Shared>, writes: Listener) {
     let mut seen = Seen::new();
     loop {
         tokio::select! {
-            () = writes.rung() => {}
+            () = writes.notified() => {}
             () = shared.changed.notified() => {}
             () = shared.leaving.cancelled() => {}
         }
         let is_last = shared.leaving.is_cancelled();
         let limits = shared.limits.lock().clone();
         let pause = PAUSE + PAUSE_PER_LOG * u32::try_from(limits.len()).unwrap_or(u32::MAX);
-        seen = os::blocking(move || tend_changed(limits, seen)).await;
+        seen = os::blocking(move || index_and_trim_changed(limits, seen)).await;
         if is_last {
             return;
         }
@@ -79,12 +79,12 @@ async fn keep(shared: Arc<Shared>, writes: Listener) {
     }
 }
 
-fn tend_changed(limits: BTreeMap<PathBuf, u64>, mut seen: Seen) -> Seen {
+fn index_and_trim_changed(limits: BTreeMap<PathBuf, u64>, mut seen: Seen) -> Seen {
     for (path, limit) in limits {
         let Ok(meta) = fs::metadata(&path) else { continue };
         let now = (limit, meta.len(), meta.modified().ok());
         // Errors are not logged, because writing to a log would trigger another pass.
-        if seen.get(&path) != Some(&now) && Log::at(&path).tend(limit).is_ok() {
+        if seen.get(&path) != Some(&now) && Log::at(&path).index_and_trim(limit).is_ok() {
             seen.insert(path, now);
         }
     }

@@ -13,7 +13,7 @@ use crate::os::files;
 
 /// The maximum number of bytes read from one log per round when following, so that a noisy log
 /// cannot starve the others.
-const SHARE: u64 = 1 << 20;
+const MAX_BYTES_PER_ROUND: u64 = 1 << 20;
 
 /// A merged reader of several logs, each identified by a `K`.
 pub struct Merge<K> {
@@ -38,8 +38,11 @@ impl<K: Clone + Ord> Merge<K> {
     }
 
     /// Checks the logs for new output. Returns whether there is more than one round can read.
-    pub fn look(&mut self) -> io::Result<bool> {
-        let mut looks = self.cursors.values_mut().map(|cursor| unless_removed(cursor.look(SHARE)));
+    pub fn poll(&mut self) -> io::Result<bool> {
+        let mut looks = self
+            .cursors
+            .values_mut()
+            .map(|cursor| unless_removed(cursor.poll(MAX_BYTES_PER_ROUND)));
         looks.try_fold(false, |any, behind| Ok(any | behind?))
     }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memrchr};
 
 /// An unfinished line longer than this many bytes is not buffered.
-const MOST_HELD: usize = 64 << 10;
+const MAX_BUFFERED: usize = 64 << 10;
 
 /// Returns the offset of a line's last redraw: just after the last carriage return that is followed
 /// by text.
@@ -58,7 +58,7 @@ impl Throttle {
         for line in all.split_inclusive(|&byte| byte == b'\n') {
             let (start, redrawn) = line.split_at(memchr(b'\r', line).unwrap_or(line.len()));
             let newest = &redrawn[last_state_at(redrawn).saturating_sub(1)..];
-            let is_held = !line.ends_with(b"\n") && newest.len() <= MOST_HELD;
+            let is_held = !line.ends_with(b"\n") && newest.len() <= MAX_BUFFERED;
             passed.extend(start);
             if is_held { &mut self.held } else { &mut passed }.extend(newest);
         }

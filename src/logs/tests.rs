@@ -27,7 +27,7 @@ impl Writer {
     fn say(&mut self, second: u64, text: impl AsRef<[u8]>) {
         self.file.write_all(text.as_ref()).unwrap();
         self.file.set_modified(UNIX_EPOCH + Duration::from_secs(second)).unwrap();
-        Log::at(&self.path).tend(LIMIT).unwrap();
+        Log::at(&self.path).index_and_trim(LIMIT).unwrap();
     }
 }
 
@@ -61,7 +61,7 @@ fn numbered(numbers: std::ops::Range<u32>) -> String {
 }
 
 #[test]
-fn lines_are_merged_by_when_they_were_written_and_the_tail_is_of_all_together() {
+fn lines_are_merged_by_write_time_and_the_tail_spans_all_logs() {
     let folder = tempfile::tempdir().unwrap();
     let [mut a, mut b] = ["a", "b"].map(|name| Writer::new(folder.path(), name));
     a.say(1, "1\n\n");
@@ -85,7 +85,7 @@ fn a_follower_that_keeps_up_loses_no_line_to_any_kind_of_cut() {
         let (mut merge, mut seen) = (merged(&[&log], None, true), Vec::new());
         for thousand in 0..100 {
             log.say(1, numbered(thousand * 1000..(thousand + 1) * 1000));
-            merge.look().unwrap();
+            merge.poll().unwrap();
             seen.extend(texts(&mut merge));
         }
         assert_eq!(seen.join("\n") + "\n", numbered(0..100_000));
@@ -96,27 +96,27 @@ fn a_follower_that_keeps_up_loses_no_line_to_any_kind_of_cut() {
 }
 
 #[test]
-fn a_follower_that_falls_behind_is_told_what_it_missed() {
+fn a_slow_follower_is_notified_of_lost_output() {
     let folder = tempfile::tempdir().unwrap();
     let mut log = Writer::new(folder.path(), "log");
     let mut merge = merged(&[&log], None, true);
     log.say(1, numbered(0..100_000));
-    merge.look().unwrap();
+    merge.poll().unwrap();
     let seen = texts(&mut merge);
     assert_eq!([&seen[0], &seen[1], &seen[seen.len() - 1]], ["lost", "…", "99999"]);
 }
 
 #[test]
-fn a_follower_goes_on_after_the_log_is_emptied() {
+fn a_follower_continues_after_the_log_is_truncated() {
     let folder = tempfile::tempdir().unwrap();
     let mut log = Writer::new(folder.path(), "log");
     log.say(1, "a long line\n");
     let mut merge = merged(&[&log], None, true);
     assert_eq!(texts(&mut merge), ["a long line"]);
     log.file.set_len(0).unwrap();
-    merge.look().unwrap();
+    merge.poll().unwrap();
     log.say(2, "new\n");
-    merge.look().unwrap();
+    merge.poll().unwrap();
     assert_eq!(texts(&mut merge), ["new"]);
 }
 

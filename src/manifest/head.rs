@@ -6,7 +6,7 @@ use std::{
     io::{self, BufRead, BufReader, Read},
 };
 
-use super::{LARGEST, Mistake, Mistakes, syntax};
+use super::{MAX_FILE_BYTES, Mistake, Mistakes, syntax};
 use crate::{
     model::text::root_cause,
     os::{Folder, files, saved},
@@ -32,7 +32,7 @@ impl Head {
         if folder.manifest().symlink_metadata().is_err_and(|it| files::is_missing(&it)) {
             return Ok(None);
         }
-        let text = opening(folder).map_err(|it| wrong(None, None, root_cause(&it)))?;
+        let text = read_head(folder).map_err(|it| wrong(None, None, root_cause(&it)))?;
         let is_store =
             |line: &str| line.trim_start().trim_start_matches(['"', '\'']).starts_with(STORE);
         let (table, errors) = syntax::read(&text);
@@ -57,14 +57,15 @@ impl Head {
 
 /// Returns the text before the first table. It is decoded like the whole file, so that the two
 /// cannot disagree about the store.
-fn opening(folder: &Folder) -> io::Result<String> {
+fn read_head(folder: &Folder) -> io::Result<String> {
     if !folder.manifest().metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let mut file = BufReader::new(saved::as_utf8(File::open(folder.manifest())?).take(LARGEST + 1));
+    let mut file =
+        BufReader::new(saved::as_utf8(File::open(folder.manifest())?).take(MAX_FILE_BYTES + 1));
     let (mut bytes, mut line) = (Vec::new(), Vec::new());
     while file.read_until(b'\n', &mut line)? > 0 && !line.trim_ascii_start().starts_with(b"[") {
         bytes.append(&mut line);
     }
-    saved::take_in(&*bytes, LARGEST)
+    saved::read_stream(&*bytes, MAX_FILE_BYTES)
 }

@@ -45,7 +45,7 @@ pub fn json_schema(kinds: &Kinds) -> Value {
 fn table<'a>(fields: impl IntoIterator<Item = &'a Field>) -> Value {
     let (mut properties, mut required) = (Map::new(), Vec::new());
     for field in fields {
-        let mut schema = of(&field.shape);
+        let mut schema = shape_schema(&field.shape);
         schema["description"] = field.about.into();
         properties.insert(field.name.to_owned(), schema);
         required.extend(field.required.then_some(field.name));
@@ -61,7 +61,7 @@ fn scalar() -> Value {
 }
 
 /// Returns the schema for a shape. Numbers and booleans may also be quoted.
-fn of(shape: &Shape) -> Value {
+fn shape_schema(shape: &Shape) -> Value {
     let whole = |least: u64, most: u64, quoted: &str| json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": quoted });
     match shape {
         Shape::Text(_) | Shape::Custom(Takes::Scalar, _) => scalar(),
@@ -82,8 +82,10 @@ fn of(shape: &Shape) -> Value {
             }
             places
         }
-        Shape::List(item) => json!({ "type": "array", "items": of(item) }),
-        Shape::Map(_, value) => json!({ "type": "object", "additionalProperties": of(value) }),
+        Shape::List(item) => json!({ "type": "array", "items": shape_schema(item) }),
+        Shape::Map(_, value) => {
+            json!({ "type": "object", "additionalProperties": shape_schema(value) })
+        }
         Shape::Table(fields) => table(*fields),
         Shape::Command | Shape::Paths => {
             json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 })

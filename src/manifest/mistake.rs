@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::{model::text::counted, os::MANIFEST};
 
-const MOST_SHOWN: usize = 100;
+const MAX_SHOWN: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Mistake {
@@ -22,7 +22,7 @@ pub struct Mistakes(pub Vec<Mistake>);
 
 impl Mistake {
     /// Creates an error about the whole file, with no line number.
-    pub fn of_whole(message: impl Into<String>) -> Self {
+    pub fn whole_file(message: impl Into<String>) -> Self {
         Self { line: None, subject: None, message: message.into() }
     }
 }
@@ -46,8 +46,8 @@ impl fmt::Display for Mistakes {
             return only.fmt(f);
         }
         write!(f, "the manifest has {}", counted(self.0.len(), "mistake"))?;
-        self.0.iter().take(MOST_SHOWN).try_for_each(|mistake| write!(f, "\n{mistake}"))?;
-        match self.0.len().saturating_sub(MOST_SHOWN) {
+        self.0.iter().take(MAX_SHOWN).try_for_each(|mistake| write!(f, "\n{mistake}"))?;
+        match self.0.len().saturating_sub(MAX_SHOWN) {
             0 => Ok(()),
             more => write!(f, "\nand {more} more; use --json to list them all"),
         }

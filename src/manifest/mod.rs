@@ -29,8 +29,8 @@ use crate::{
     providers::{Checked, Kinds},
 };
 
-const LARGEST: u64 = 64 << 20;
-const MOST_RECORDS: usize = 250_000;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_RECORDS: usize = 250_000;
 
 pub struct Manifest {
     pub name: Option<String>,
@@ -45,14 +45,14 @@ impl Manifest {
     }
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, Mistakes> {
-        let text = saved::read(&folder.manifest(), LARGEST).map_err(|error| {
+        let text = saved::read(&folder.manifest(), MAX_FILE_BYTES).map_err(|error| {
             let message = match error.kind() {
                 io::ErrorKind::NotFound => {
                     format!("there is no {MANIFEST} in {}", folder.root().display())
                 }
                 _ => root_cause(&error),
             };
-            Mistakes(vec![Mistake::of_whole(message)])
+            Mistakes(vec![Mistake::whole_file(message)])
         })?;
         parse::manifest(&text, folder, kinds)
     }

@@ -7,11 +7,11 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{MOST_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, syntax, values};
+use super::{MAX_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, syntax, values};
 use crate::{
     model::{
         Address, Fields,
-        limits::{LARGEST_RECORD, LARGEST_STACK, stack_too_large},
+        limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, stack_too_large},
         text::{nearest, root_cause, shorten, suggestion},
     },
     os::{Folder, saved},
@@ -21,10 +21,10 @@ use crate::{
 pub const SOURCE: &str = "source";
 pub const VARS: &str = "vars";
 /// A file with more syntax errors is not a manifest, and listing them would not help.
-const MOST_SYNTAX_ERRORS: usize = 50;
+const MAX_SYNTAX_ERRORS: usize = 50;
 /// Subjects and messages are truncated because both may quote the file.
-const LONGEST_SUBJECT: usize = 300;
-const LONGEST_MESSAGE: usize = 2000;
+const MAX_SUBJECT_CHARS: usize = 300;
+const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// Parses `text`, which must contain only the table for `address`. Relations to other records are
 /// not checked.
@@ -56,7 +56,7 @@ pub fn record(
         }
         _ => {
             let message = format!("the text must contain the table [{address}] and no other");
-            reader.mistakes.push(Mistake::of_whole(message));
+            reader.mistakes.push(Mistake::whole_file(message));
         }
     }
     reader.mistakes.sort();
@@ -68,9 +68,9 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
     let sections = document.get_ref().values().filter_map(|section| section.get_ref().as_table());
     let count: usize = sections.map(DeTable::len).sum();
-    if count > MOST_RECORDS {
-        let message = format!("declares {count} records, and the limit is {MOST_RECORDS}");
-        return Err(Mistakes(vec![Mistake::of_whole(message)]));
+    if count > MAX_RECORDS {
+        let message = format!("declares {count} records, and the limit is {MAX_RECORDS}");
+        return Err(Mistakes(vec![Mistake::whole_file(message)]));
     }
 
     let mut manifest =
@@ -134,7 +134,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     }
     if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "declares nothing; to remove everything, use `trueup destroy`".to_owned();
-        reader.mistakes.push(Mistake::of_whole(message));
+        reader.mistakes.push(Mistake::whole_file(message));
     }
     reader.mistakes.sort();
     if reader.mistakes.is_empty() { Ok(manifest) } else { Err(Mistakes(reader.mistakes)) }
@@ -176,7 +176,7 @@ impl<'a> Reader<'a> {
         let newlines = text.match_indices('\n').map(|(at, _)| at).collect();
         let mut reader = Self { folder, newlines, inlined: 0, mistakes: Vec::new() };
         for error in errors {
-            if reader.mistakes.len() == MOST_SYNTAX_ERRORS {
+            if reader.mistakes.len() == MAX_SYNTAX_ERRORS {
                 break;
             }
             let line = error.offset.map(|offset| reader.line(offset));
@@ -195,8 +195,8 @@ impl<'a> Reader<'a> {
     fn note(&mut self, offset: usize, subject: &str, message: &str) {
         self.mistakes.push(Mistake {
             line: Some(self.line(offset)),
-            subject: Some(shorten(subject, LONGEST_SUBJECT)),
-            message: shorten(message, LONGEST_MESSAGE),
+            subject: Some(shorten(subject, MAX_SUBJECT_CHARS)),
+            message: shorten(message, MAX_MESSAGE_CHARS),
         });
     }
 
@@ -253,8 +253,8 @@ impl<'a> Reader<'a> {
             _ if given.contains_key("content") => {
                 Err("cannot be given together with `content`".to_owned())
             }
-            Some(_) if self.inlined > LARGEST_STACK => Err(stack_too_large()),
-            Some(path) => saved::read_exactly(&self.folder.root().join(path), LARGEST_RECORD)
+            Some(_) if self.inlined > MAX_STACK_BYTES => Err(stack_too_large()),
+            Some(path) => saved::read_exactly(&self.folder.root().join(path), MAX_RECORD_BYTES)
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };

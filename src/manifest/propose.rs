@@ -88,7 +88,7 @@ impl Manifest {
                     subject: Some(problem.subject(address)),
                     message: problem.message,
                 }));
-                kinds.house(&mut record, live.map(|live| &live.value), here);
+                kinds.set_home(&mut record, live.map(|live| &live.value), here);
                 if let Err(problem) = kinds.gather(&mut record, here, keys) {
                     let subject = Some(problem.subject(address));
                     missing.push(Mistake { line: None, subject, message: problem.message });

@@ -10,7 +10,7 @@ use crate::{
     engine::graph,
     model::{
         Address, Place,
-        limits::{LARGEST_RECORD, LARGEST_STACK, RECORD_TOO_LARGE, stack_too_large},
+        limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         place::{HOST, ON},
         text,
     },
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// The limit on "did you mean" hints, each of which compares a name with all the others.
-const MOST_HINTS: usize = 20;
+const MAX_HINTS: usize = 20;
 
 /// Returns the problems between records. `specs` must include every record that any of them
 /// references.
@@ -46,7 +46,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
                     .for_each(&mut report),
                 None => {
                     misses += 1;
-                    report(missing(mention, (misses <= MOST_HINTS).then_some(specs)));
+                    report(missing(mention, (misses <= MAX_HINTS).then_some(specs)));
                 }
             }
         }
@@ -73,7 +73,7 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
         taken.filter(|_| reported.is_empty()).into_iter().for_each(report);
     }
     found.extend(too_many_automatic_ports(specs));
-    found.extend(too_much_from_variables(specs));
+    found.extend(too_large_with_variables(specs));
     let dependencies: Vec<_> = specs.values().map(Checked::dependencies).collect();
     for cycle in graph::order(specs.keys().zip(&dependencies)).err().into_iter().flatten() {
         let [first, second, ..] = &cycle.0[..] else { continue };
@@ -108,7 +108,7 @@ fn too_many_automatic_ports(specs: &BTreeMap<Address, Checked>) -> Option<(Addre
 
 /// Returns the first record that exceeds the record or stack size limit once its variables are
 /// substituted.
-fn too_much_from_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
+fn too_large_with_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Address, Problem)> {
     let mut total = 0;
     specs.iter().find_map(|(address, checked)| {
         let mut own = 0;
@@ -116,8 +116,8 @@ fn too_much_from_variables(specs: &BTreeMap<Address, Checked>) -> Option<(Addres
         used.into_iter().find_map(|Mention { path, address: used, .. }| {
             let size = var::value(&specs.get(used)?.spec).len() as u64;
             (own, total) = (own + size, total + size);
-            let why = (own > LARGEST_RECORD).then(|| RECORD_TOO_LARGE.to_owned());
-            let message = why.or_else(|| (total > LARGEST_STACK).then(stack_too_large))?;
+            let why = (own > MAX_RECORD_BYTES).then(|| RECORD_TOO_LARGE.to_owned());
+            let message = why.or_else(|| (total > MAX_STACK_BYTES).then(stack_too_large))?;
             Some((address.clone(), Problem { path: path.clone(), message }))
         })
     })

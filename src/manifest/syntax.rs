@@ -5,18 +5,18 @@ use toml_parser::{Source, lexer::TokenKind};
 
 use crate::model::text::look_alike_at;
 
-const OPENING: usize = 64 << 10;
+const SAMPLE_BYTES: usize = 64 << 10;
 /// More errors than this in the sample mean that the file is not a manifest. Truncating a valid one
 /// at a line end causes only a few.
-const HOPELESS: usize = 200;
+const MAX_SAMPLE_ERRORS: usize = 200;
 /// Reporting more errors than this would not help.
-const MOST_ERRORS: usize = 1000;
+const MAX_ERRORS: usize = 1000;
 
 /// The parser uses about 60 bytes per token and 1 KiB per table.
-const MOST_TOKENS: usize = 20_000_000;
-const MOST_TABLES: usize = 1_000_000;
+const MAX_TOKENS: usize = 20_000_000;
+const MAX_TABLES: usize = 1_000_000;
 /// The limit on items in one list or inline table, including nested ones.
-const MOST_ITEMS: usize = 1_000_000;
+const MAX_ITEMS: usize = 1_000_000;
 
 pub struct SyntaxError {
     pub offset: Option<usize>,
@@ -26,15 +26,15 @@ pub struct SyntaxError {
 /// Returns as much of the document as parses, and the errors. A large file that is clearly not a
 /// manifest is only sampled.
 pub fn read(text: &str) -> (Spanned<DeTable<'_>>, Vec<SyntaxError>) {
-    let cut = memchr::memrchr(b'\n', &text.as_bytes()[..text.len().min(OPENING)]);
-    let is_large = text.len() > 16 * OPENING;
+    let cut = memchr::memrchr(b'\n', &text.as_bytes()[..text.len().min(SAMPLE_BYTES)]);
+    let is_large = text.len() > 16 * SAMPLE_BYTES;
     let tried = cut.filter(|_| is_large).map(|end| DeTable::parse_recoverable(&text[..end]));
-    let tried = tried.filter(|(_, errors)| errors.len() > HOPELESS);
+    let tried = tried.filter(|(_, errors)| errors.len() > MAX_SAMPLE_ERRORS);
     if let Some(excess) = (is_large && tried.is_none()).then(|| excess(text)).flatten() {
         return (Spanned::new(0..0, DeTable::new()), vec![excess]);
     }
     let (document, errors) = tried.unwrap_or_else(|| DeTable::parse_recoverable(text));
-    let explained = errors.iter().take(MOST_ERRORS).map(|error| {
+    let explained = errors.iter().take(MAX_ERRORS).map(|error| {
         let offset = error.span().map(|span| span.start);
         let cause = offset.map(|at| look_alike_at(text, at)).unwrap_or_default();
         SyntaxError { offset, message: [error.message(), &cause].concat() }
@@ -59,11 +59,11 @@ fn excess(text: &str) -> Option<SyntaxError> {
             TokenKind::Comma => items += 1,
             _ => {}
         }
-        let message = if items > MOST_ITEMS {
+        let message = if items > MAX_ITEMS {
             "this value has more than 1 million items, which is the limit"
-        } else if tables > MOST_TABLES {
+        } else if tables > MAX_TABLES {
             "the file exceeds the limit of 1 million tables and decimal numbers at this line"
-        } else if count > MOST_TOKENS {
+        } else if count > MAX_TOKENS {
             "the file exceeds the limit of 20 million tokens at this line"
         } else {
             return None;

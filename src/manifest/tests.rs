@@ -143,7 +143,7 @@ fn fits_the_schema(text: &str) -> Result<(), String> {
 }
 
 #[test]
-fn every_example_fits_the_schema_and_has_no_mistake_but_what_it_leaves_out() {
+fn every_example_fits_the_schema_and_is_valid_apart_from_omitted_records() {
     assert!(examples().len() > 10);
     for text in examples() {
         assert_eq!(fits_the_schema(&text), Ok(()));
@@ -157,7 +157,7 @@ fn every_example_fits_the_schema_and_has_no_mistake_but_what_it_leaves_out() {
 }
 
 #[test]
-fn the_schema_refuses_what_is_wrong_with_a_field_by_itself() {
+fn the_schema_rejects_invalid_fields() {
     for wrong in [
         "[servise.a]",
         "[service.'a b']",

@@ -12,10 +12,10 @@ use crate::{
 };
 
 /// Stored JSON must be readable again, and the JSON parser limits nesting.
-const DEEPEST: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 /// The offset of an invalid value in the text, and the reason.
-type Refusal = (usize, &'static str);
+type ValueError = (usize, &'static str);
 
 /// How to convert a decimal number. Only JSON fields keep it as a number; elsewhere it stays text,
 /// so that version 1.10 does not become 1.1.
@@ -39,11 +39,11 @@ pub fn parse(text: &str, shape: Option<&Shape>) -> Option<Value> {
     json(&DeValue::parse(text).ok()?, Fractions::under(shape), 0).ok()
 }
 
-pub fn spelled(value: &Spanned<DeValue>) -> Result<Value, Refusal> {
+pub fn spelled(value: &Spanned<DeValue>) -> Result<Value, ValueError> {
     json(value, Fractions::Text, 0)
 }
 
-pub fn fields(kind: &dyn Kind, table: &DeTable) -> Result<Fields, Refusal> {
+pub fn fields(kind: &dyn Kind, table: &DeTable) -> Result<Fields, ValueError> {
     let converted = table.iter().map(|(name, value)| {
         let shape = kind.field(name.get_ref()).map(|field| &field.shape);
         Ok((name.get_ref().to_string(), json(value, Fractions::under(shape), 1)?))
@@ -51,9 +51,9 @@ pub fn fields(kind: &dyn Kind, table: &DeTable) -> Result<Fields, Refusal> {
     converted.collect()
 }
 
-fn json(value: &Spanned<DeValue>, fractions: Fractions, depth: usize) -> Result<Value, Refusal> {
+fn json(value: &Spanned<DeValue>, fractions: Fractions, depth: usize) -> Result<Value, ValueError> {
     let refuse = |why| (value.span().start, why);
-    if depth > DEEPEST {
+    if depth > MAX_DEPTH {
         return Err(refuse("is nested more than 64 levels deep"));
     }
     let inner = |value| json(value, fractions, depth + 1);

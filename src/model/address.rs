@@ -227,14 +227,14 @@ mod tests {
     }
 
     #[test]
-    fn names_cannot_hold_separators() {
+    fn names_cannot_contain_separators() {
         for bad in ["web", "service.", ".web", "a.b.c", "a.b/c", "a.b[", "a.b[]", "a.b#1", "a.é"] {
             assert!(bad.parse::<Address>().is_err(), "{bad}");
         }
     }
 
     #[test]
-    fn fuzzed_addresses_are_refused_or_are_their_pieces() {
+    fn fuzzed_addresses_are_rejected_or_can_be_rebuilt_from_their_parts() {
         crate::fuzz::run(&["service.web", "service.web[12]", "route.a-b[host-a_1]"], |text| {
             let Ok(address) = text.parse::<Address>() else { return false };
             let root = Address::new(address.kind(), address.name()).unwrap();

@@ -142,7 +142,7 @@ impl Entry {
     }
 
     /// Whether a delete removes only the entry.
-    pub fn outlives_delete(&self) -> bool {
+    pub fn is_kept_on_delete(&self) -> bool {
         self.external || self.places().iter().all(|place| self.is_found_on(place))
     }
 

@@ -175,7 +175,7 @@ pub struct StepReport {
 
 impl StepReport {
     /// The maximum length of a note that is stored with the operation.
-    pub const LONGEST_NOTE: usize = 400;
+    pub const MAX_NOTE_CHARS: usize = 400;
 
     pub fn running(address: Address, action: Action, started: Timestamp) -> Self {
         Self { address, action, state: StepState::Running, started, ended: None, note: None }

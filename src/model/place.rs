@@ -62,7 +62,7 @@ impl Place {
     }
 
     /// Returns the address of a record's placement here, such as `service.web[host-a]`.
-    pub fn share_of(&self, root: &Address) -> Address {
+    pub fn placement_of(&self, root: &Address) -> Address {
         if self.is_local() {
             root.clone()
         } else {

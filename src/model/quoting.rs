@@ -183,7 +183,7 @@ impl Shell {
     }
 
     fn quoted(&self, value: &str) -> Result<String, &'static str> {
-        let is_tame = |c: char| c.is_ascii_alphanumeric() || "_-./:,@%+".contains(c);
+        let is_shell_safe = |c: char| c.is_ascii_alphanumeric() || "_-./:,@%+".contains(c);
         let within = self.nesting.last();
         let is_unsure = self.lost
             || self.escaping
@@ -195,7 +195,7 @@ impl Shell {
         // Unquoted digits before `>` would name a file descriptor, and an unquoted empty value
         // would not be a word.
         let needs_quotes = !is_unsure && value.chars().all(|c| c.is_ascii_digit());
-        if value.chars().all(is_tame) && !continues_name && !needs_quotes {
+        if value.chars().all(is_shell_safe) && !continues_name && !needs_quotes {
             return Ok(value.to_owned());
         }
         let inner = value.replace('\'', r"'\''");
@@ -254,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn where_quoting_cannot_be_told_only_a_tame_value_goes_in() {
+    fn only_a_safe_value_is_accepted_where_the_quoting_is_unknown() {
         for template in
             ["cat <<E\n@\nE", "`echo @`", "${A:-@}", "$((@))", "# @", "\\@", "$(case a in a) @"]
         {
@@ -264,7 +264,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tame_value_does_not_merge_with_what_is_around_it() {
+    fn a_safe_value_does_not_merge_with_the_surrounding_text() {
         assert_eq!(composed(Syntax::Shell, "echo @>f", "2").unwrap(), "echo '2'>f");
         assert!(composed(Syntax::Shell, "cat <<E\n$A@", "b").is_err());
     }

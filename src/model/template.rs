@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     Address, Fields, fields,
-    limits::{LARGEST_RECORD, RECORD_TOO_LARGE},
+    limits::{MAX_RECORD_BYTES, RECORD_TOO_LARGE},
     quoting::{Composer, Syntax},
     seal::{self, Seal},
 };
@@ -128,7 +128,7 @@ pub fn fill(
     let mut filled_in = 0;
     let mut count = |field: &str, bytes: usize| {
         filled_in += bytes as u64;
-        if filled_in > LARGEST_RECORD {
+        if filled_in > MAX_RECORD_BYTES {
             Err(format!("{field}: {RECORD_TOO_LARGE}"))
         } else {
             Ok(())
@@ -227,7 +227,7 @@ mod tests {
     }
 
     #[test]
-    fn values_are_quoted_and_what_only_holds_their_place_is_not() {
+    fn values_are_quoted_and_placeholders_are_not() {
         assert_eq!(
             filled_as(Syntax::Shell, "a ${{ b.c.d }} ${{ b.c.later }} ${{ secret.E }}").unwrap(),
             "a '<b.c d>' (known after apply) ${{ secret.E#0123456789abcdef }}"
@@ -235,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_is_pinned_where_it_says_which_thing_is_meant() {
+    fn a_secret_is_pinned_where_it_identifies_the_resource() {
         let url = "http://u:${{ secret.A }}@${{ secret.B }}/${{ secret.C }}?k=${{ secret.D }}";
         let seals = seal::within(&filled_as(Syntax::Locator, url).unwrap());
         assert_eq!(

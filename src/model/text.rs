@@ -2,18 +2,18 @@
 
 use std::{borrow::Cow, error::Error, fmt::Display, time::Duration};
 
-pub fn steers(c: char) -> bool {
+pub fn is_terminal_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Escapes control characters, so that untrusted text cannot control the terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(steers) {
+    if !text.contains(is_terminal_control) {
         return Cow::Borrowed(text);
     }
     let mut safe = String::with_capacity(text.len() + 8);
     for c in text.chars() {
-        if steers(c) {
+        if is_terminal_control(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
@@ -81,7 +81,7 @@ pub fn shorten(text: &str, longest: usize) -> String {
 
 /// Returns how many characters to skip in two texts so that the next `longest` show their first
 /// difference.
-pub fn lead_in(a: &str, b: &str, longest: usize) -> usize {
+pub fn diff_offset(a: &str, b: &str, longest: usize) -> usize {
     let same = a.chars().zip(b.chars()).take_while(|(a, b)| a == b).count();
     if same > longest / 2 { same - longest / 4 } else { 0 }
 }

@@ -19,7 +19,7 @@ use crate::{
 const TRIES: u32 = 50;
 
 /// Builds a proposal, gets it confirmed if needed, and checks that it is still current afterwards.
-async fn agreed<'a>(
+async fn confirmed_proposal<'a>(
     run: &Run<'a>,
     intent: &Intent,
     reviewed: Option<&str>,
@@ -76,12 +76,12 @@ fn stale() -> Error {
 }
 
 async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Result<Batch> {
-    let Proposal { staged, edited, name, sealer, before, preview, .. } = proposal;
+    let Proposal { staged, edited, name, recorder, before, preview, .. } = proposal;
     let author = run.author();
     let mut batch = staged.write(before, &author);
     if !staged.changes.is_empty() {
         let written: Vec<_> = staged.changes.values().flatten().collect();
-        sealer.note(&mut batch.txn, &written).await?;
+        recorder.note(&mut batch.txn, &written).await?;
     }
     // A document with an ETag is overwritten only after an operator has seen its current content.
     for (address, sighting) in
@@ -107,7 +107,7 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
 
 /// Returns whether `new` can replace `old` without confirmation: the concurrent write changed only
 /// counts, or made exactly the same changes.
-fn is_as_good(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
+fn is_equivalent(old: &Proposal<'_>, new: &Proposal<'_>) -> bool {
     let essence = |proposal: &Proposal<'_>| -> Vec<_> {
         let of = |address| {
             [&proposal.before, &proposal.state].map(|state| {
@@ -124,7 +124,7 @@ async fn commit<'a>(
     intent: &Intent,
     reviewed: Option<&str>,
 ) -> Result<Proposal<'a>> {
-    let mut proposal = agreed(run, intent, reviewed).await?;
+    let mut proposal = confirmed_proposal(run, intent, reviewed).await?;
     let is_reviewed = run.asks() || reviewed.is_some();
     for attempt in 0..TRIES {
         let batch = batch(run, &proposal, is_reviewed).await?;
@@ -135,10 +135,10 @@ async fn commit<'a>(
             records::overlay(&mut proposal.state, &proposal.staged.changes, &landed);
             return Ok(proposal);
         }
-        records::make_way(attempt).await;
+        records::back_off(attempt).await;
         let next = propose_again(run, intent).await?;
         let is_same = next.preview.hash == proposal.preview.hash;
-        if !is_same && (is_reviewed || !is_as_good(&proposal, &next)) {
+        if !is_same && (is_reviewed || !is_equivalent(&proposal, &next)) {
             break;
         }
         proposal = next;
@@ -161,7 +161,7 @@ pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Re
     let given = state.records_of(var::KIND).filter(|var| intent.gives(&var.address));
     let own = edited.chain(given.map(|var| (&nothing, &var.value))).collect::<Vec<_>>();
     fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
-    summary.tell_of_records(staged.changes.len());
+    summary.report_record_changes(staged.changes.len());
     summary.warnings.extend(preview.warnings);
     Ok(summary)
 }

@@ -20,9 +20,9 @@ use crate::{
 };
 
 /// How long to retry a write that keeps conflicting with others.
-const CONTEND_FOR: Duration = Duration::from_mins(1);
+const RETRY_TIMEOUT: Duration = Duration::from_mins(1);
 
-const OVERTAKEN_AT_MOST: usize = 100;
+const MAX_REPLANS: usize = 100;
 
 pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Result<Summary> {
     let address =
@@ -110,7 +110,7 @@ async fn commit(
     guard: &Guard,
 ) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
     let kind = run.stack.kind_of(address)?;
-    let deadline = Instant::now() + run.limits.timeout.unwrap_or(CONTEND_FOR);
+    let deadline = Instant::now() + run.limits.timeout.unwrap_or(RETRY_TIMEOUT);
     let mut confirmed = false;
     for attempt in 0.. {
         let began = Instant::now();
@@ -128,7 +128,7 @@ async fn commit(
         let checked = edit.make(kind, before)?;
         let is_restart = matches!(edit, Edit::Restart(_));
         if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
-            review::confirm_due_runs(run, edit, address).await?;
+            review::confirm_pending_runs(run, edit, address).await?;
             return Ok((Some(same.clone()), same.clone()));
         }
         let mut after =
@@ -176,7 +176,7 @@ async fn commit(
         if Instant::now() >= deadline {
             break;
         }
-        records::make_way_after(attempt, began.elapsed()).await;
+        records::back_off_after(attempt, began.elapsed()).await;
     }
     Err(Error::Conflict(format!("{address} keeps being changed by others")))
 }
@@ -197,7 +197,7 @@ async fn stage(
     let reach = records::with_referrers(run.store(), [address].into()).await?;
     let around = run.stack.load_around(&(&reach | &needs)).await?;
     let mut staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
-    staged.vouch_for_revived(run.store(), &around).await?;
+    staged.fill_in_restored(run.store(), &around).await?;
     Ok((staged, Some(around)))
 }
 
@@ -260,7 +260,7 @@ async fn converge(
         return Ok(());
     }
     // A step is skipped when a later change supersedes it. Plan again to follow that change.
-    for _ in 0..OVERTAKEN_AT_MOST {
+    for _ in 0..MAX_REPLANS {
         summary.skipped = 0;
         summary.passed_over.clear();
         let state = run.stack.load_around(&scope).await?;
@@ -271,7 +271,7 @@ async fn converge(
         }
         if summary.skipped == 0
             || !summary.failures.is_empty()
-            || run.session.has_met_full_disk()
+            || run.session.has_hit_full_disk()
             || run.cancel.is_cancelled()
         {
             break;

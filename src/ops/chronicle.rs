@@ -15,10 +15,10 @@ const CHANGES_PER_RECORD: u64 = 50;
 /// How many deleted records keep their history.
 const GRAVES: usize = 1000;
 const DEEDS: usize = 200;
-const ADDRESSES_PER_DEED: usize = 200;
+const MAX_ADDRESSES_PER_EVENT: usize = 200;
 /// The limits on stored values and messages, in characters.
-const LONGEST_VALUE: usize = 200;
-const LONGEST_MESSAGE: usize = 400;
+const MAX_VALUE_CHARS: usize = 200;
+const MAX_MESSAGE_CHARS: usize = 400;
 /// The number of addresses per transaction.
 const BATCH: usize = 32;
 
@@ -49,7 +49,7 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
         author: author.clone(),
         spec: after.map(|record| record.spec.clone()),
         manifest: after.filter(|it| it.manifest != it.spec).map(|it| it.manifest.clone()),
-        edits: edits.map(|edit| edit.abridged(LONGEST_VALUE)).collect(),
+        edits: edits.map(|edit| edit.abridged(MAX_VALUE_CHARS)).collect(),
         rotated: both.map(|(before, after)| after.rotated_since(before)).unwrap_or_default(),
         created: before.is_none(),
         others: 0,
@@ -88,7 +88,7 @@ pub fn verdict(result: &Result<Summary>) -> Verdict {
         Err(Error::Declined) => (Outcome::Cancelled, "declined".to_owned()),
         Err(error) => (Outcome::Failed, error.to_string()),
     };
-    Verdict { outcome, message: Some(text::shorten(&message, LONGEST_MESSAGE)) }
+    Verdict { outcome, message: Some(text::shorten(&message, MAX_MESSAGE_CHARS)) }
 }
 
 /// Stores the outcome of each of an operation's changes, and an event for the other addresses that
@@ -99,10 +99,10 @@ pub async fn conclude(
     written: &[Written],
     result: &Result<Summary>,
 ) -> store::Result<()> {
-    let troubles = result.as_ref().map(Summary::troubles).unwrap_or_default();
-    let judge = |address: &Address| match (troubles.get(address), result) {
+    let unsuccessful = result.as_ref().map(Summary::unsuccessful).unwrap_or_default();
+    let judge = |address: &Address| match (unsuccessful.get(address), result) {
         (Some((outcome, why)), _) => {
-            Verdict { outcome: *outcome, message: Some(text::shorten(why, LONGEST_MESSAGE)) }
+            Verdict { outcome: *outcome, message: Some(text::shorten(why, MAX_MESSAGE_CHARS)) }
         }
         // If the change was the only one, or was to a variable, any failure of the operation is
         // attributed to it.
@@ -126,32 +126,32 @@ pub async fn conclude(
 
     let changed: BTreeSet<_> = written.iter().map(|written| &written.address).collect();
     let touched = result.iter().flat_map(|summary| &summary.touched);
-    let others = touched.filter(|address| !changed.contains(address)).take(ADDRESSES_PER_DEED);
+    let others = touched.filter(|address| !changed.contains(address)).take(MAX_ADDRESSES_PER_EVENT);
     let deed = Deed { author, addresses: others.cloned().collect(), verdict: verdict(result) };
     if !deed.addresses.is_empty() {
         let mut txn = Txn::default();
-        for old in beyond(session, keys::DEEDS, DEEDS - 1).await? {
+        for old in all_but_newest(session, keys::DEEDS, DEEDS - 1).await? {
             txn.remove(old.key);
         }
         txn.put(keys::deed(deed.author.operation), &deed);
         let _: Commit = session.commit(txn).await?;
     }
     if written.iter().any(|written| written.is_deletion) {
-        let old = beyond(session, keys::GRAVES, GRAVES).await?;
-        try_join_all(old.chunks(BATCH).map(|graves| level(session, graves))).await?;
+        let old = all_but_newest(session, keys::GRAVES, GRAVES).await?;
+        try_join_all(old.chunks(BATCH).map(|graves| purge_history(session, graves))).await?;
     }
     Ok(())
 }
 
 /// Returns all but the newest `kept` items under a prefix.
-async fn beyond(session: &Session, prefix: &str, kept: usize) -> store::Result<Vec<Item>> {
+async fn all_but_newest(session: &Session, prefix: &str, kept: usize) -> store::Result<Vec<Item>> {
     let mut items = session.store().list(&[Range::prefix(prefix)]).await?.items;
     items.sort_by_key(|item| Reverse(item.revision));
     Ok(items.split_off(kept.min(items.len())))
 }
 
 /// Removes the whole history of records that are still deleted.
-async fn level(session: &Session, graves: &[Item]) -> store::Result<()> {
+async fn purge_history(session: &Session, graves: &[Item]) -> store::Result<()> {
     let (mut txn, mut ranges) = (Txn::default(), Vec::new());
     for grave in graves {
         txn.expect(grave.key.clone(), Some(grave.revision)).remove(grave.key.clone());

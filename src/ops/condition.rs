@@ -9,12 +9,12 @@ use crate::{
         Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
         text::listed,
     },
-    providers::{Kinds, balancer, placement::Joint, route, service},
+    providers::{Kinds, balancer, placement::CombinedReport, route, service},
     store::{State, Stored},
 };
 
 /// How long a process that crashed repeatedly must stay up to count as healthy.
-const SHAKY_FOR: Duration = Duration::from_secs(10);
+const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Condition {
@@ -88,7 +88,7 @@ impl Condition {
         }
         let is_down = |report: &Stored<ProcessReport>| {
             report.state != ProcessState::Healthy
-                || (report.crashes > 1 && now.since(report.since) < SHAKY_FOR)
+                || (report.crashes > 1 && now.since(report.since) < MIN_UPTIME_AFTER_CRASHES)
         };
         let fleets = state.parts(address).filter_map(|share| state.fleets.get(&share.address));
         let members =
@@ -131,7 +131,7 @@ impl Condition {
                 HostState::Up => {}
             }
         }
-        if let Some(condition) = Self::unrun(kinds, state, address) {
+        if let Some(condition) = Self::of_pending_task(kinds, state, address) {
             return condition;
         }
         let entry = state.entry(address);
@@ -159,7 +159,7 @@ impl Condition {
     }
 
     /// Returns the condition of a task that has not yet succeeded with its current inputs.
-    fn unrun(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
+    fn of_pending_task(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
         let provider = kinds.provider(address.kind());
         let editor = provider.editor().filter(|editor| editor.runs_once())?;
         let (record, entry) = (state.records.get(address)?, state.entry(address).map(|it| &**it));
@@ -173,7 +173,7 @@ impl Condition {
     }
 
     fn delegated(state: &State, address: &Address) -> Self {
-        let joint = Joint::of(state, address);
+        let joint = CombinedReport::of(state, address);
         let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
         if let Some(silence) = joint.silence(state).filter(|_| stuck.is_none()) {
             return Self::Unknown(silence);

@@ -50,9 +50,9 @@ impl FromStr for Count {
         if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
             return Err("a count must be a whole number: N, +N or -N".to_owned());
         }
-        let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MOST_INSTANCES);
+        let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MAX_INSTANCES);
         let size = size.ok_or_else(|| {
-            format!("a service can have at most {} instances", service::MOST_INSTANCES)
+            format!("a service can have at most {} instances", service::MAX_INSTANCES)
         })?;
         Ok(match text.as_bytes()[0] {
             b'+' => Self::By(size.into()),
@@ -233,7 +233,7 @@ pub(super) fn revised(
         after = Record { manifest, secrets, vars, extra, ..after };
     }
     after.manifest = manifest.unwrap_or(after.manifest);
-    stack.kinds.house(&mut after, before, &stack.here);
+    stack.kinds.set_home(&mut after, before, &stack.here);
     after.sign(before, &stack.actor, clock::now());
     after
 }
@@ -266,7 +266,8 @@ pub(super) async fn check_relations(
         old != new
     };
     let asks_other_of_cluster = after.mentions.iter().any(|it| it.address.kind() == cluster::KIND)
-        && cluster::possible_objections(&before.spec) != cluster::possible_objections(&after.spec);
+        && cluster::possible_incompatibilities(&before.spec)
+            != cluster::possible_incompatibilities(&after.spec);
     let names_other = kind.check(&before.spec).mentions != after.mentions
         || asks_other_of_cluster
         || after.mentions.iter().any(claims_other);

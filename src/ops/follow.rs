@@ -20,17 +20,17 @@ use crate::{
         Action, Address, Ask, Id, Phase, Place, Record, Revision, Span, StepReport, StepState,
         TargetReport, Verb, place::ON,
     },
-    providers::placement::{self, Joint},
+    providers::placement::{self, CombinedReport},
     store::{State, StoreError, Txn, Watch, keys},
 };
 
 /// How often a waiting operation checks that an agent is still running.
-const SUMMON_EVERY: Duration = Duration::from_millis(500);
+const AGENT_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the store may be unreachable during a wait, such as in a leader election.
-const OUTAGE: Duration = Duration::from_secs(15);
+const MAX_OUTAGE: Duration = Duration::from_secs(15);
 /// The limit on followed records listed in an operation, which is rewritten to the store at each
 /// step.
-const MOST_NAMED: usize = 200;
+const MAX_LISTED: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
@@ -74,7 +74,7 @@ impl<'a> Follower<'a> {
         if scope.is_empty() {
             return Ok(Self { run, view: watch::channel(View::default()).1, _task: None });
         }
-        run.progress.edit(|own| own.follows = scope.iter().take(MOST_NAMED).cloned().collect());
+        run.progress.edit(|own| own.follows = scope.iter().take(MAX_LISTED).cloned().collect());
         let mut ranges =
             keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS, keys::PRESENCES]);
         ranges.extend(keys::of_kinds(kinds.tended()));
@@ -87,7 +87,7 @@ impl<'a> Follower<'a> {
             seen: BTreeMap::new(),
             active: BTreeSet::new(),
         };
-        relay.pass_on(&state);
+        relay.relay_steps(&state);
         let (sender, view) = watch::channel(View { state, broken: None });
         Ok(Self {
             run,
@@ -129,7 +129,7 @@ impl<'a> Follower<'a> {
     ) -> Result<Option<String>, String> {
         let (mut view, here, began) = (self.view.clone(), &self.run.stack.here, Instant::now());
         if view.borrow().state.records.get(address).is_some_and(|it| it.spec.contains_key(ON)) {
-            self.run.itemise(address);
+            self.run.report_placements(address);
         }
         let is_ours = |state: &State, place: &Place| placement::is_ours(state, here, place);
         let limit =
@@ -145,17 +145,17 @@ impl<'a> Follower<'a> {
                 }
                 let mut verdict = None;
                 let judged = view.wait_for(|view| {
-                    let joint = Joint::within(&view.state, address, only);
+                    let joint = CombinedReport::within(&view.state, address, only);
                     // Do not give up on a missing agent yet: this folder's is being started, and
                     // another may be about to start.
                     let is_awaited = |place| began.elapsed() < GRACE || is_ours(&view.state, place);
-                    let at_work = |state: &State| self.others_at_work(state);
+                    let at_work = |state: &State| self.others_may_unblock(state);
                     if view.broken.is_some() || !joint.missed.iter().any(is_awaited) {
                         verdict = view.verdict(address, &joint, (revision, until), at_work);
                     }
                     verdict.is_some()
                 });
-                drop(timeout(SUMMON_EVERY, judged).await);
+                drop(timeout(AGENT_CHECK_INTERVAL, judged).await);
                 if let Some(verdict) = verdict {
                     return verdict;
                 }
@@ -181,7 +181,8 @@ impl<'a> Follower<'a> {
 
     /// Shows a long wait in the operation's progress, unless a step on the record is already shown.
     fn show_wait(&self, address: &Address) {
-        let why = Joint::of(&self.view.borrow().state, address).report.and_then(|it| it.message);
+        let why =
+            CombinedReport::of(&self.view.borrow().state, address).report.and_then(|it| it.message);
         let note =
             format!("for the agent{}", why.map(|why| format!(": {why}")).unwrap_or_default());
         self.run.progress.edit(|own| {
@@ -203,7 +204,7 @@ impl<'a> Follower<'a> {
     /// Returns whether another operation may still run the step that a blocked record needs. One
     /// that is only waiting for the agent counts only if it started first, so that two never wait
     /// for each other.
-    fn others_at_work(&self, state: &State) -> bool {
+    fn others_may_unblock(&self, state: &State) -> bool {
         let own = (self.run.progress.watch().borrow().started, self.run.session.lease());
         let others =
             state.operations.values().filter(|other| other.id != own.1 && other.verb.takes_steps());
@@ -262,9 +263,9 @@ impl View {
     fn verdict(
         &self,
         address: &Address,
-        joint: &Joint,
+        joint: &CombinedReport,
         (revision, until): (Revision, Until),
-        others_at_work: impl Fn(&State) -> bool,
+        others_may_unblock: impl Fn(&State) -> bool,
     ) -> Option<Result<Option<String>, String>> {
         let state = &self.state;
         if let Some(error) = &self.broken {
@@ -297,7 +298,7 @@ impl View {
             }
             Phase::Working => None,
             // Another operator's steps may still unblock the record.
-            Phase::Blocked if others_at_work(state) => None,
+            Phase::Blocked if others_may_unblock(state) => None,
             Phase::Blocked | Phase::Failed => Some(Err(message)),
         }
     }
@@ -305,8 +306,8 @@ impl View {
 
 #[async_trait]
 impl Delegate for Follower<'_> {
-    fn may_remake(&self, address: &Address) -> bool {
-        self.run.may_remake(address)
+    fn may_recreate(&self, address: &Address) -> bool {
+        self.run.may_recreate(address)
     }
 
     async fn run(&self, step: &Step) -> StepResult {
@@ -347,7 +348,7 @@ impl Relay {
             let update = watch.next().await;
             match &update {
                 Err(StoreError::Unreachable { .. })
-                    if failing.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
+                    if failing.get_or_insert_with(Instant::now).elapsed() < MAX_OUTAGE =>
                 {
                     continue;
                 }
@@ -356,12 +357,12 @@ impl Relay {
             // Relay the steps before any wait can see the result that they led to.
             view.send_modify(|view| {
                 view.broken = update.and_then(|update| view.state.apply(&update)).err();
-                self.pass_on(&view.state);
+                self.relay_steps(&view.state);
             });
         }
     }
 
-    fn pass_on(&mut self, state: &State) {
+    fn relay_steps(&mut self, state: &State) {
         let started = self.progress.watch().borrow().started;
         // A step on a record as a whole is reported by the operation itself.
         let ours =

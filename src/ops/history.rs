@@ -16,14 +16,14 @@ use crate::{
 
 /// A change together with its outcome, in export form. Its revision is always set.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Judged {
+pub struct ChangeWithVerdict {
     #[serde(flatten)]
     pub change: Change,
     pub verdict: Option<Verdict>,
 }
 
 /// Decodes the changes and operation events among `items`.
-pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<Deed>)> {
+pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<Deed>)> {
     let under =
         |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
     let verdicts: BTreeMap<_, _> = under(keys::VERDICTS).collect();
@@ -32,7 +32,7 @@ pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<Deed>)> {
         let mut change: Change = item.decode()?.value;
         change.revision.get_or_insert(item.revision);
         let verdict = verdicts.get(name).map(|item| item.decode()).transpose()?;
-        changes.push(Judged { change, verdict: verdict.map(|verdict| verdict.value) });
+        changes.push(ChangeWithVerdict { change, verdict: verdict.map(|verdict| verdict.value) });
     }
     changes.sort_by(|a, b| {
         (&a.change.address, a.change.serial).cmp(&(&b.change.address, b.change.serial))
@@ -43,7 +43,7 @@ pub fn decode(items: &[Item]) -> store::Result<(Vec<Judged>, Vec<Deed>)> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum What {
+pub enum EventKind {
     Created,
     Changed,
     Deleted,
@@ -68,7 +68,7 @@ pub struct Event {
     #[serde(flatten)]
     pub author: Author,
     pub address: Address,
-    pub what: What,
+    pub what: EventKind,
     pub edits: Vec<Difference>,
     pub rotated: Vec<String>,
     pub spec: Option<Fields>,
@@ -93,22 +93,22 @@ impl Event {
     /// Describes what happened to the record, beyond what the field edits show.
     pub fn remarks(&self) -> Vec<String> {
         let what = match self.what {
-            What::Created => Some("created"),
-            What::Deleted => Some("deleted"),
-            What::Changed if self.author.verb == Verb::Restart => Some("restarted"),
-            What::Changed
+            EventKind::Created => Some("created"),
+            EventKind::Deleted => Some("deleted"),
+            EventKind::Changed if self.author.verb == Verb::Restart => Some("restarted"),
+            EventKind::Changed
                 if (self.author.verb, self.address.kind()) == (Verb::Rollback, task::KIND) =>
             {
                 Some("not run again")
             }
-            What::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
+            EventKind::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
                 Some("spec unchanged")
             }
-            What::Changed | What::Steps => None,
+            EventKind::Changed | EventKind::Steps => None,
         };
         let rotated = self.rotated.iter().map(|name| format!("secret {name} rotated"));
         let first_value = (self.spec.as_ref())
-            .filter(|_| self.what == What::Created && self.address.kind() == var::KIND)
+            .filter(|_| self.what == EventKind::Created && self.address.kind() == var::KIND)
             .map(|spec| {
                 format!("value: {}", text::printable(&text::shorten(var::value(spec), 60)))
             });
@@ -129,14 +129,14 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
     let (changes, deeds) = decode(&items)?;
     let mut events = Vec::new();
     // Reversed so that, among events with the same time, a record's later change sorts first.
-    for Judged { change, verdict } in changes.into_iter().rev() {
+    for ChangeWithVerdict { change, verdict } in changes.into_iter().rev() {
         let live = operations.get(&change.author.operation).filter(|live| live.ending.is_none());
         let unended = if live.is_some() { Standing::Running } else { Standing::Interrupted };
         events.push(Event {
             what: match (&change.spec, change.created) {
-                (None, _) => What::Deleted,
-                (_, true) => What::Created,
-                _ => What::Changed,
+                (None, _) => EventKind::Deleted,
+                (_, true) => EventKind::Created,
+                _ => EventKind::Changed,
             },
             revision: change.revision,
             author: change.author,
@@ -154,7 +154,7 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
             revision: None,
             author: author.clone(),
             address,
-            what: What::Steps,
+            what: EventKind::Steps,
             edits: Vec::new(),
             rotated: Vec::new(),
             spec: None,
@@ -188,10 +188,10 @@ pub async fn earlier_spec(
     let now = state.records.remove(address);
     let changes = decode(&items)?.0;
     if to.is_none() {
-        refuse_if_of_a_variable(&changes)?;
+        refuse_if_changed_by_variable(&changes)?;
     }
     let specs: Vec<_> = (changes.into_iter().rev())
-        .filter_map(|Judged { change, .. }| change.revision.zip(change.spec))
+        .filter_map(|ChangeWithVerdict { change, .. }| change.revision.zip(change.spec))
         .collect();
     if let (None, Some(now), Some(group)) = (to, &now, state.entry(address))
         && let Some((revision, spec)) = last_good(now, group, &specs)?
@@ -214,7 +214,7 @@ pub async fn earlier_spec(
 
 /// Refuses if the last change came from a variable. An operator who wants the previous release must
 /// not get an older spec that still uses the new release.
-fn refuse_if_of_a_variable(changes: &[Judged]) -> Result<()> {
+fn refuse_if_changed_by_variable(changes: &[ChangeWithVerdict]) -> Result<()> {
     let last = changes.iter().map(|judged| &judged.change).rfind(|change| change.is_substantial());
     let is_var = |edit: &&Difference| fields::is_under(&edit.field, var::KIND);
     match last.and_then(|last| Some((last, last.edits.iter().find(is_var)?))) {

@@ -37,7 +37,7 @@ pub struct Written {
 }
 
 pub fn starter(folder: &Folder) -> Result<Written> {
-    refuse_if_there(folder)?;
+    refuse_if_manifest_exists(folder)?;
     write(folder, STARTER)?;
     let records = Manifest::load(folder, &Kinds::new(folder))?.specs.into_keys().collect();
     Ok(Written { records, notes: Vec::new() })
@@ -45,7 +45,7 @@ pub fn starter(folder: &Folder) -> Result<Written> {
 
 /// Converts `file` to a manifest. A relative path is looked up in the project folder first.
 pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
-    refuse_if_there(folder)?;
+    refuse_if_manifest_exists(folder)?;
     let inside = Some(folder.root().join(file)).filter(|path| path.exists());
     let Some(found) = inside.or_else(|| file.canonicalize().ok()) else {
         let takes = "a Procfile, a process-compose.yaml, `nomad`, a Nomad URL, or `kubernetes`";
@@ -63,7 +63,7 @@ pub fn from_file(folder: &Folder, file: &Path) -> Result<Written> {
 
 /// Writes a manifest that attaches to the workloads in the cluster whose spec is `given`.
 pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
-    refuse_if_there(folder)?;
+    refuse_if_manifest_exists(folder)?;
     let checked = Kinds::new(folder).get(cluster::KIND).map(|kind| kind.check(given));
     if let Some(problem) = checked.and_then(|mut checked| checked.problems.pop()) {
         return Err(Error::Invalid(format!("--{} {}", problem.path.join("."), problem.message)));
@@ -105,7 +105,7 @@ fn invalid(error: impl Display) -> Error {
     Error::Invalid(error.to_string())
 }
 
-fn refuse_if_there(folder: &Folder) -> Result<()> {
+fn refuse_if_manifest_exists(folder: &Folder) -> Result<()> {
     match folder.manifest().symlink_metadata() {
         Ok(_) => Err(Error::Invalid(format!("there is a {MANIFEST} here already"))),
         Err(_) => Ok(()),

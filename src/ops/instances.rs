@@ -90,7 +90,7 @@ impl InstanceView {
 pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
     let view = |entry: &Stored<Entry>| {
         let place = entry.place();
-        let silence = placement::silence_if_any(state, &place);
+        let silence = placement::unreachable_reason(state, &place);
         let has_agent = silence.is_none() && (state.agent.is_some() || !place.is_local());
         let report = state.processes.get(&entry.id());
         let process = report.and_then(|report| report.process.clone());
@@ -140,8 +140,8 @@ pub(super) fn index_of(state: &State, service: &Address, place: &Place, member: 
 }
 
 fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceView> {
-    let Some(fleet) = state.fleets.get(&place.share_of(service)) else { return Vec::new() };
-    let silence = placement::silence_if_any(state, place);
+    let Some(fleet) = state.fleets.get(&place.placement_of(service)) else { return Vec::new() };
+    let silence = placement::unreachable_reason(state, place);
     let doubt = silence.or(fleet.error.clone());
     let view = |member: &Member| InstanceView {
         index: index_of(state, service, place, member),
@@ -180,6 +180,6 @@ pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> 
     let (inputs, index): (service::Instance, _) =
         (fields::parse(&entry.inputs).ok().zip(instance.index()))
             .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
-    let vault = stack.vault(Reader::Agent).await?.recalling(&entry.inputs);
+    let vault = stack.vault(Reader::Agent).await?.with_applied_values(&entry.inputs);
     Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
 }

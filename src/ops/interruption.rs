@@ -19,7 +19,7 @@ pub struct Interruption {
 
 impl Interruption {
     pub fn at(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
-        let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
+        let (editor, entry) = interrupted_entry(kinds, state, state.in_flight(address)?)?;
         let unreadable = match editor.insight(&entry) {
             Insight::None { why, needs } => {
                 engine::decision_needed(editor, &entry).and(Some((why, needs)))
@@ -32,22 +32,26 @@ impl Interruption {
 }
 
 /// Returns an interrupted entry's editor, and the entry as that editor would read it.
-fn cut_off<'a>(kinds: &'a Kinds, state: &State, entry: &Entry) -> Option<(&'a dyn Editor, Entry)> {
+fn interrupted_entry<'a>(
+    kinds: &'a Kinds,
+    state: &State,
+    entry: &Entry,
+) -> Option<(&'a dyn Editor, Entry)> {
     let provider = kinds.provider(entry.address.kind());
     let editor = provider.editor().filter(|_| state.is_interrupted(entry))?;
     let record = state.records.get(&entry.address);
     let wanted = record.and_then(|record| resolve::inputs(provider, record, state).ok());
-    Some((editor, identity::with_means(editor, entry, wanted.as_ref())))
+    Some((editor, identity::with_access_fields(editor, entry, wanted.as_ref())))
 }
 
 /// Returns instructions for the operator if only they can resolve the entry's step.
 pub fn decision_needed(kinds: &Kinds, state: &State, entry: &Entry) -> Option<String> {
-    let (editor, entry) = cut_off(kinds, state, entry)?;
+    let (editor, entry) = interrupted_entry(kinds, state, entry)?;
     engine::decision_needed(editor, &entry)
 }
 
 /// Describes any process that an interrupted step on this address left running.
-pub fn straggler(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
-    let (editor, entry) = cut_off(kinds, state, state.in_flight(address)?)?;
-    editor.straggler(&entry)
+pub fn leftover_process(kinds: &Kinds, state: &State, address: &Address) -> Option<String> {
+    let (editor, entry) = interrupted_entry(kinds, state, state.in_flight(address)?)?;
+    editor.leftover_process(&entry)
 }

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How long to wait for a running agent's answer.
-const TAKES: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Request {
@@ -69,7 +69,7 @@ async fn answer(stack: &Stack, held: &Keys, requests: Vec<Stored<Request>>) -> b
         requests.into_iter().filter(|it| !it.has.is_superset(&held.ids())).collect();
     let is_done = lacking.is_empty();
     for Stored { revision, value } in lacking.into_iter().filter(|it| it.parcel.is_none()) {
-        let mut txn = Request { parcel: held.parcel_for(&value.public), ..value }.put();
+        let mut txn = Request { parcel: held.encrypt_for(&value.public), ..value }.put();
         txn.expect(txn.writes[0].key().to_owned(), Some(revision));
         // The request is under the requester's lease, which may have expired.
         let _ = stack.store.commit(Arc::new(txn)).await;
@@ -95,7 +95,7 @@ pub async fn offer(stack: &Stack, held: &Keys) {
                 }
             }
         };
-        let _ = timeout(TAKES, offered).await;
+        let _ = timeout(ANSWER_TIMEOUT, offered).await;
     }
 }
 
@@ -127,7 +127,7 @@ pub async fn ask(stack: &Stack, id: &str) -> Vec<String> {
             }
         }
     };
-    let received = timeout(TAKES, asked).await;
+    let received = timeout(ANSWER_TIMEOUT, asked).await;
     if let Some(lease) = lease {
         let _ = stack.store.revoke(lease).await;
     }

@@ -129,5 +129,5 @@ fn text_of(
 
 fn content(file: &Fields) -> Option<String> {
     let text = file["content"].as_str().filter(|text| !template::is_template(text))?;
-    crate::os::saved::take_in(text.as_bytes(), dotenv::LARGEST).ok()
+    crate::os::saved::read_stream(text.as_bytes(), dotenv::LARGEST).ok()
 }

@@ -8,10 +8,10 @@ use similar::{ChangeTag, TextDiff};
 use super::Tone;
 use crate::{engine::HIDDEN, model::text};
 
-const MOST_LINES: usize = 60;
-const LONGEST_LINE: usize = 200;
+const MAX_LINES: usize = 60;
+const MAX_LINE_CHARS: usize = 200;
 /// After this long, the diff settles for a coarser result.
-const PATIENCE: Duration = Duration::from_millis(20);
+const DIFF_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// Returns each changed line with one line of context. Returns nothing if a side is not text, or if
 /// neither has several lines.
@@ -21,7 +21,7 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
     if to == HIDDEN || [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
         return Vec::new();
     }
-    let diff = TextDiff::configure().timeout(PATIENCE).diff_lines(from, to);
+    let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(from, to);
     let mut lines = Vec::new();
     for hunk in diff.grouped_ops(1) {
         lines.extend((!lines.is_empty()).then(|| (Tone::Faint, "  ⋮".to_owned())));
@@ -31,7 +31,7 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
                 ChangeTag::Insert => (Tone::Good, '+'),
                 ChangeTag::Equal => (Tone::Faint, ' '),
             };
-            let line = text::shorten(change.value().trim_end_matches('\n'), LONGEST_LINE);
+            let line = text::shorten(change.value().trim_end_matches('\n'), MAX_LINE_CHARS);
             let is_unended = change.missing_newline() && from.ends_with('\n') != to.ends_with('\n');
             (
                 tone,
@@ -42,8 +42,8 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
             )
         }));
     }
-    let more = lines.len().saturating_sub(MOST_LINES);
-    lines.truncate(MOST_LINES);
+    let more = lines.len().saturating_sub(MAX_LINES);
+    lines.truncate(MAX_LINES);
     lines.extend(
         (more > 0).then(|| (Tone::Faint, format!("  and {} more", text::counted(more, "line")))),
     );
@@ -67,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn every_place_that_differs_is_shown() {
+    fn every_changed_hunk_is_shown() {
         let lines = changed("a\nb\nc\nd\ne\nf\n", "A\nb\nc\nd\ne\nF\n");
         assert_eq!(lines, ["- a", "+ A", "  b", "  ⋮", "  e", "- f", "+ F"]);
         assert_eq!(changed("a\nb\n", "a\nb")[2], "+ b (no newline at the end)");

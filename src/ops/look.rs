@@ -15,7 +15,7 @@ use crate::{
     store::{Range, State, Stored, keys},
 };
 
-const AT_ONCE: usize = 32;
+const MAX_CONCURRENT_READS: usize = 32;
 
 pub type Seen = Vec<(Address, Sighting)>;
 
@@ -23,7 +23,7 @@ pub type Seen = Vec<(Address, Sighting)>;
 ///
 /// An external file listed in `restart_on`, or needed by a task, is operator input just like the
 /// manifest, so it is read with it.
-pub async fn at_files(
+pub async fn check_files(
     stack: &Stack,
     vault: &Vault,
     state: &mut State,
@@ -48,13 +48,13 @@ pub async fn at_files(
     let exist = os::blocking(move || paths.into_iter().map(exists).collect::<Vec<_>>());
     let doubtful = files.into_iter().zip(exist.await).filter(|(_, exists)| !exists);
 
-    let is_news = |entry: &Entry, seen: &Observation| match seen {
+    let is_relevant = |entry: &Entry, seen: &Observation| match seen {
         Observation::Absent => !entry.external,
         _ => {
             seen.drift().iter().any(|drift| entry.external || [ON, "type"].contains(&&*drift.field))
         }
     };
-    let seen = read(stack, vault, state, doubtful.map(|(entry, _)| entry), is_news).await?;
+    let seen = read(stack, vault, state, doubtful.map(|(entry, _)| entry), is_relevant).await?;
     note(state, &seen);
     Ok(seen)
 }
@@ -112,30 +112,38 @@ async fn read<'a>(
     vault: &Vault,
     state: &State,
     entries: impl Iterator<Item = &'a Entry>,
-    is_news: impl Fn(&Entry, &Observation) -> bool,
+    is_relevant: impl Fn(&Entry, &Observation) -> bool,
 ) -> Result<Seen> {
-    let is_heard = |entry: &&Entry| {
+    let is_reachable = |entry: &&Entry| {
         entry
             .places()
             .iter()
-            .all(|place| stack.here.is(place) || !placement::is_silent(state, place))
+            .all(|place| stack.here.is(place) || !placement::is_unreachable(state, place))
     };
-    let (entries, relay) = (entries.filter(is_heard).collect::<Vec<_>>(), Relay::new(stack));
-    let glance = |at: usize| {
-        engine::glance(stack.kinds.provider(entries[at].address.kind()), &relay, vault, entries[at])
+    let (entries, relay) = (entries.filter(is_reachable).collect::<Vec<_>>(), Relay::new(stack));
+    let read_once = |at: usize| {
+        engine::read_once(
+            stack.kinds.provider(entries[at].address.kind()),
+            &relay,
+            vault,
+            entries[at],
+        )
     };
-    let sightings: Vec<_> =
-        stream::iter(0..entries.len()).map(glance).buffered(AT_ONCE).collect().await;
+    let sightings: Vec<_> = stream::iter(0..entries.len())
+        .map(read_once)
+        .buffered(MAX_CONCURRENT_READS)
+        .collect()
+        .await;
     relay.close().await;
     let all = entries.into_iter().zip(sightings);
-    let news: Vec<_> =
-        all.filter(|(entry, sighting)| is_news(entry, &sighting.observation)).collect();
-    if news.is_empty() {
+    let relevant: Vec<_> =
+        all.filter(|(entry, sighting)| is_relevant(entry, &sighting.observation)).collect();
+    if relevant.is_empty() {
         return Ok(Seen::new());
     }
     // A concurrent write by another operator's step is not drift.
-    let ranges: Vec<_> = match news.as_slice() {
-        few if few.len() <= AT_ONCE => {
+    let ranges: Vec<_> = match relevant.as_slice() {
+        few if few.len() <= MAX_CONCURRENT_READS => {
             few.iter().map(|(entry, _)| Range::prefix(keys::copies(&entry.address))).collect()
         }
         _ => keys::under(&[keys::ENTRIES]),
@@ -143,9 +151,10 @@ async fn read<'a>(
     let now = State::load(&*stack.store, &ranges).await?;
     let revisions =
         |state: &State, address| state.copies(address).map(|it| it.revision).collect::<Vec<_>>();
-    let news = news.into_iter().map(|(entry, sighting)| (&entry.address, sighting));
-    let news = news.filter(|(address, _)| revisions(state, address) == revisions(&now, address));
-    Ok(news.map(|(address, sighting)| (address.clone(), sighting)).collect())
+    let relevant = relevant.into_iter().map(|(entry, sighting)| (&entry.address, sighting));
+    let relevant =
+        relevant.filter(|(address, _)| revisions(state, address) == revisions(&now, address));
+    Ok(relevant.map(|(address, sighting)| (address.clone(), sighting)).collect())
 }
 
 fn note(state: &mut State, seen: &Seen) {

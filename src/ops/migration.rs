@@ -41,7 +41,7 @@ pub fn from_format_1(kinds: &Kinds, vault: &Vault, stored: &State) -> State {
             entry.value.outputs = outputs;
             next.sightings.remove(&record.address);
         }
-        if carry_on(kinds, vault, &state, &mut next, &record.address).is_some() {
+        if propagate_inputs(kinds, vault, &state, &mut next, &record.address).is_some() {
             state = next;
         }
     }
@@ -64,7 +64,7 @@ fn encrypted(kinds: &Kinds, vault: &Vault, entry: &Entry) -> Fields {
 
 /// Updates the stored inputs of `changed` and its dependants to their new values. Returns `None` if
 /// one of them would need a step for that.
-fn carry_on(
+fn propagate_inputs(
     kinds: &Kinds,
     vault: &Vault,
     old: &State,

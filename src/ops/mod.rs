@@ -65,7 +65,7 @@ use futures_util::FutureExt;
 pub use guard::{Guard, HASH_PREFIX, RecordView};
 pub use history::{Event, history};
 #[cfg(test)]
-pub use history::{Standing, What};
+pub use history::{EventKind, Standing};
 pub use instances::{InstanceView, instances, ready, surroundings};
 pub use interruption::Interruption;
 pub use lines::changed_lines;
@@ -86,7 +86,7 @@ pub use summon::{own_agent, wants_agent};
 pub use tasks::TaskStatus;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-pub use tone::{Tone, process_tone, step_look};
+pub use tone::{Tone, process_tone, step_style};
 pub use undo::{LAST as LAST_DEPLOY, is_deploy};
 pub use unit::unit;
 
@@ -207,7 +207,7 @@ pub async fn perform(
         stack.refuse_if_moving(request.verb() == Verb::Apply).await?;
     }
     if request.verb() != Verb::Check {
-        stack.refuse_if_anothers().await?;
+        stack.refuse_if_other_stack().await?;
     }
     if !matches!(request.verb(), Verb::Refresh | Verb::Check) {
         stack.refuse_if_copy().await?;
@@ -238,5 +238,5 @@ pub async fn perform(
         }
         work.await
     };
-    run.carry(upgraded.boxed()).await
+    run.run_to_end(upgraded.boxed()).await
 }

@@ -35,7 +35,7 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
     let mut vault = stack.vault(reader).await?;
     if reader == Reader::Agent {
-        vault = vault.recalling(&inputs);
+        vault = vault.with_applied_values(&inputs);
     }
     let provider = stack.kinds.provider(address.kind());
     let inputs = engine::revealed_inputs(provider, &vault, &inputs, false).map_err(failed)?;

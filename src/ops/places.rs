@@ -37,7 +37,7 @@ pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
         let report = row.and_then(|row| row.report).filter(|report| report.revision >= asked);
         let message = report.and_then(|report| report.message.clone());
         let there: Vec<_> = instances.iter().filter(|it| it.place == place).cloned().collect();
-        let unread = state.fleets.get(&place.share_of(address)).and_then(|it| it.error.clone());
+        let unread = state.fleets.get(&place.placement_of(address)).and_then(|it| it.error.clone());
         let (tone, word, error) = match report.map(|report| report.phase) {
             _ if row.is_some_and(|row| row.is_missed) => {
                 (Tone::Warning, "unknown", Some(placement::silence(state, &place)))

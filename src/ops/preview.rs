@@ -17,7 +17,7 @@ use crate::{
     store::State,
 };
 
-const LONGEST_VALUE: usize = 72;
+const MAX_VALUE_WIDTH: usize = 72;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Preview {
@@ -145,13 +145,13 @@ pub(super) fn standing_rollback(state: &State) -> Option<Author> {
 }
 
 pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<String> {
-    let told = |(what, author): (&str, Option<&Author>)| {
+    let rendered = |(what, author): (&str, Option<&Author>)| {
         let Author { actor, at, operation, .. } = author?;
         Some(format!("{what} by {actor} at {at} UTC (operation {})", operation.short()))
     };
     [("Last applied", apply), ("Rolled back since", rollback)]
         .into_iter()
-        .filter_map(told)
+        .filter_map(rendered)
         .collect()
 }
 
@@ -234,7 +234,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
     };
     let mut lines = vec![(tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
     for edit @ Difference { field, from, to } in &step.edits {
-        let told = match step.action {
+        let rendered = match step.action {
             Action::Read if step.cause == Cause::Drift => change(Tone::Faint, "drift", edit),
             Action::Create | Action::Read | Action::Run if from.is_none() => {
                 vec![(Tone::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
@@ -245,7 +245,7 @@ fn step_lines(step: &Step) -> Vec<(Tone, String)> {
             )],
             _ => change(Tone::Faint, "edit", edit),
         };
-        lines.extend(told);
+        lines.extend(rendered);
     }
     lines.extend(step.repairs.iter().flat_map(|drift| change(Tone::Plain, "drift", drift)));
     lines
@@ -267,11 +267,11 @@ fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String
 fn arrow(change: &Difference) -> String {
     let [from, to] = [&change.from, &change.to]
         .map(|value| value.as_ref().map(Value::to_string).unwrap_or_default());
-    let skip = text::lead_in(&from, &to, LONGEST_VALUE);
+    let skip = text::diff_offset(&from, &to, MAX_VALUE_WIDTH);
     format!("{} → {}", shown(change.from.as_ref(), skip), shown(change.to.as_ref(), skip))
 }
 
 pub(super) fn shown(value: Option<&Value>, skip: usize) -> String {
     let Some(value) = value else { return "(not set)".to_owned() };
-    text::excerpt(&value.to_string(), skip, LONGEST_VALUE)
+    text::excerpt(&value.to_string(), skip, MAX_VALUE_WIDTH)
 }

@@ -8,7 +8,7 @@ use super::{
     Error, Preview, Result, Stack, launch_check, look, lookup, overrides,
     parts::{self, Landed},
     preview, records, remove,
-    secrets::Sealer,
+    secrets::SecretRecorder,
     staging::Staged,
 };
 use crate::{
@@ -64,7 +64,7 @@ pub struct Proposal<'a> {
     pub edited: Vec<(Address, Sighting)>,
     /// The stack's new name, if it changes.
     pub name: Option<String>,
-    pub sealer: Sealer<'a>,
+    pub recorder: SecretRecorder<'a>,
     /// The part of the old state that the changes are written against.
     pub before: State,
     /// The state with the changes applied.
@@ -86,21 +86,21 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let manifest = os::blocking(move || Manifest::load(&folder, &kinds).map_err(Error::from));
     let (manifest, mut state) = tokio::try_join!(manifest, stack.load())?;
     let kinds = &*stack.kinds;
-    stack.refuse_if_anothers_in(&state, Some(&manifest))?;
+    stack.refuse_if_other_stack_in(&state, Some(&manifest))?;
     let live = Live { reset: intent.reset, vars: given_vars(&manifest, &intent.vars)? };
     let mut scope = scope_of(&manifest, &state, &intent.names)?;
     scope.extend(live.vars.keys().cloned());
 
-    let sealer = Sealer::open(stack, manifest.secrets()).await?;
-    state.key_id.take_if(|_| sealer.lacks_key);
+    let recorder = SecretRecorder::open(stack, manifest.secrets()).await?;
+    state.key_id.take_if(|_| recorder.lacks_key);
     let (actor, at) = (stack.actor.clone(), clock::now());
-    let fingerprint = |address: &Address, name: &str| sealer.fingerprint(address, name);
+    let fingerprint = |address: &Address, name: &str| recorder.fingerprint(address, name);
     let changes = manifest.propose(
         kinds,
         &state,
         (&scope, &live),
         (&actor, &stack.here, at),
-        &sealer.vault.keys,
+        &recorder.vault.keys,
         fingerprint,
     )?;
     for (address, _) in changes.iter().filter(|(_, after)| after.is_none()) {
@@ -124,18 +124,18 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     }
 
     let before = records::overlay(&mut state, &staged.changes, &Landed::default());
-    let mut edited = look::at_files(stack, &sealer.vault, &mut state, &scope).await?;
+    let mut edited = look::check_files(stack, &recorder.vault, &mut state, &scope).await?;
     let plan =
         look::plan_over_edits(stack, &mut state, (&scope, Mandate::Retry), &mut edited).await?;
     let dropped =
         state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
-    sealer.check_deletes(&state, &plan)?;
+    recorder.check_deletes(&state, &plan)?;
     let mut warnings = hazards(kinds, &state, &scope);
     let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
-    warnings.extend(sealer.check_urls(&state, in_scope())?);
+    warnings.extend(recorder.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
     warnings.extend(launch_check::old_releases(stack, &scope));
-    if sealer.lacks_key
+    if recorder.lacks_key
         && before
             .records
             .values()
@@ -155,7 +155,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         last_rollback: preview::standing_rollback(&state),
         ..steps
     };
-    Ok(Proposal { staged, edited, name, sealer, before, state, scope, dropped, plan, preview })
+    Ok(Proposal { staged, edited, name, recorder, before, state, scope, dropped, plan, preview })
 }
 
 /// Returns warnings for unsafe settings in records that were stored before such settings were

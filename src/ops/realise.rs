@@ -20,7 +20,7 @@ pub async fn realise(
     let mut summary = Summary::default();
     let follower = Follower::start(run, scope).await?;
     run.execute(plan, state, &follower, &mut summary).await?;
-    restore_twins(run, plan, &follower, &mut summary).await?;
+    recreate_deleted_aliases(run, plan, &follower, &mut summary).await?;
     let applied = plan.steps.iter().filter_map(|step| state.records.get(&step.address));
     summary.warnings.extend(applied.filter_map(|record| follower.overtaken(record)));
     verify_rest(run, &follower, (scope, plan), &mut summary).await?;
@@ -77,7 +77,7 @@ pub async fn verify_rest(
 
 /// Recreates any resource that was just created under one name and then deleted under another. That
 /// can happen when only the server or script knows that both names mean the same resource.
-async fn restore_twins(
+async fn recreate_deleted_aliases(
     run: &Run<'_>,
     plan: &Plan,
     follower: &Follower<'_>,

@@ -47,7 +47,7 @@ pub async fn refresh(run: &Run<'_>, names: &[String], check: bool) -> Result<Sum
     let (mut state, scope) = begin(run, names).await?;
     let mut summary = Summary::default();
     let interrupted: BTreeSet<_> =
-        scope.iter().filter(|at| state.is_cut_off(at)).cloned().collect();
+        scope.iter().filter(|at| state.has_interrupted_step(at)).cloned().collect();
     if check {
         summary.pending = interrupted;
     } else {
@@ -163,21 +163,21 @@ async fn repair(
         scope.remove(&unread.address);
     }
     let plan = run.plan(&state, &scope, Mandate::Repair)?;
-    let by_hand = |step: &engine::Step| {
+    let is_changed_outside = |step: &engine::Step| {
         let drifted = state
             .entry(step.rename.as_ref().unwrap_or(&step.address))
             .and_then(|entry| state.observation(entry))
             .is_some_and(|seen| !seen.drift().is_empty());
         drifted && !matches!(step.action, Action::Delete | Action::Read)
     };
-    let deeds = [
-        (review::OVERWRITE, review::those(&plan, by_hand)),
-        (review::REMAKE, review::those(&plan, engine::Step::remakes)),
+    let actions = [
+        (review::OVERWRITE, review::addresses_where(&plan, is_changed_outside)),
+        (review::REMAKE, review::addresses_where(&plan, engine::Step::recreates)),
     ];
     if !run.asks() {
         run.refuse_remakes(&plan)?;
     }
-    if let Some(prompt) = review::questions(&deeds) {
+    if let Some(prompt) = review::questions(&actions) {
         run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;
     }
     run.execute(&plan, &state, follower, &mut summary).await?;

@@ -95,13 +95,13 @@ pub fn guard_claims(txn: &mut Txn, since: Revision) {
 }
 
 /// Waits before retrying a write that conflicted with another.
-pub async fn make_way(attempt: u32) {
-    make_way_after(attempt, Duration::ZERO).await;
+pub async fn back_off(attempt: u32) {
+    back_off_after(attempt, Duration::ZERO).await;
 }
 
 /// Like [`back_off`], scaled by how long the attempt took. Only one of several overlapping attempts
 /// can succeed, so on a slower store the writers must spread out further.
-pub async fn make_way_after(attempt: u32, took: Duration) {
+pub async fn back_off_after(attempt: u32, took: Duration) {
     let longest = (50 * took).clamp(Duration::from_millis(200), Duration::from_secs(8));
     let first = took.clamp(Duration::from_millis(2), longest);
     tokio::time::sleep(clock::back_off(attempt, first, longest)).await;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Error, Guard, Preview, Question, Result, Summary, follow::Follower, lookup, parts::Landed,
-    records, run::Run, secrets::Sealer, staging::Staged,
+    records, run::Run, secrets::SecretRecorder, staging::Staged,
 };
 use crate::{
     engine::{Mandate, graph},
@@ -38,13 +38,13 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         if scope.is_empty() {
             return Ok(Summary::default());
         }
-        let doomed: Vec<_> =
+        let to_delete: Vec<_> =
             scope.iter().filter_map(|address| state.records.get(address)).collect();
-        doomed.iter().try_for_each(|record| refuse_if_protected(record))?;
+        to_delete.iter().try_for_each(|record| refuse_if_protected(record))?;
         let hashes: Vec<_> =
-            doomed.iter().map(|record| (record.address.clone(), record.hash.clone())).collect();
+            to_delete.iter().map(|record| (record.address.clone(), record.hash.clone())).collect();
         let changes: BTreeMap<_, _> =
-            doomed.iter().map(|record| (record.address.clone(), None)).collect();
+            to_delete.iter().map(|record| (record.address.clone(), None)).collect();
         let author = run.author();
         let staged = Staged::new(&run.stack.kinds, (&state, state.revision), changes, &author);
         let (mut batch, changes) = (staged.write(&state, &author), staged.changes);
@@ -58,12 +58,12 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         if confirmed.as_ref() != Some(&hashes) {
             let before = records::overlay(&mut state, &changes, &Landed::default());
             let plan = run.plan(&state, &scope, Mandate::Repair)?;
-            Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
+            SecretRecorder::open(run.stack, []).await?.check_deletes(&state, &plan)?;
             let preview = Preview::with_changes(&plan, (&before, &state), &changes);
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
-            let news = latest
+            let notice = latest
                 .map(|it| format!("{} changed {} in the meantime. ", it.changed_by, it.address));
-            let prompt = format!("{}Delete {subject}?", news.unwrap_or_default());
+            let prompt = format!("{}Delete {subject}?", notice.unwrap_or_default());
             run.confirm(Question { prompt, preview }).await?;
             confirmed = Some(hashes);
         }
@@ -72,7 +72,7 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             run.announce();
             return clean_up(run, scope).await.map_err(Error::after_commit);
         }
-        records::make_way(attempt).await;
+        records::back_off(attempt).await;
     }
     Err(Error::Conflict("these records keep being changed by others".to_owned()))
 }
@@ -80,9 +80,9 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
 /// Returns the named addresses, plus any dependants that an earlier removal left behind.
 fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<Address>> {
     let roots = state.roots();
-    let doomed: BTreeSet<_> =
+    let to_delete: BTreeSet<_> =
         names.iter().map(|name| lookup::pick(name, &roots)).collect::<Result<_>>()?;
-    for address in &doomed {
+    for address in &to_delete {
         match state.records.get(address) {
             Some(record) => guard.check(record)?,
             None if *guard != Guard::default() => {
@@ -91,8 +91,8 @@ fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<A
             None => {}
         }
     }
-    let staying = || state.records.values().filter(|record| !doomed.contains(&record.address));
-    if let Some(needed) = staying().find_map(|it| it.dependencies.intersection(&doomed).next()) {
+    let staying = || state.records.values().filter(|record| !to_delete.contains(&record.address));
+    if let Some(needed) = staying().find_map(|it| it.dependencies.intersection(&to_delete).next()) {
         let referrers = staying().filter(|record| record.dependencies.contains(needed));
         return Err(Error::Invalid(format!(
             "{needed} is needed by {}; delete or change that first",
@@ -106,7 +106,7 @@ fn scope_of(state: &State, names: &[String], guard: &Guard) -> Result<BTreeSet<A
             .filter(|root| !state.records.contains_key(root))
             .collect()
     };
-    Ok(graph::closure(doomed, left_behind))
+    Ok(graph::closure(to_delete, left_behind))
 }
 
 /// Deletes the resources. Plans again, because a step may have started between the preview and the

@@ -14,12 +14,12 @@ use crate::{
 };
 
 pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Result<()> {
-    let Proposal { plan, state, dropped, sealer, .. } = proposal;
+    let Proposal { plan, state, dropped, recorder, .. } = proposal;
     let scripts = || plan.steps.iter().filter(|step| step.address.kind() == script::KIND);
     let leaving = scripts().filter(|step| step.removes()).map(|step| &step.address);
     let leaving = leaving.chain(dropped.iter().filter(|it| it.kind() == script::KIND));
     let leaving = leaving.filter_map(|address| state.entry(address));
-    let leaving: Vec<_> = leaving.filter(|old| !old.outlives_delete()).collect();
+    let leaving: Vec<_> = leaving.filter(|old| !old.is_kept_on_delete()).collect();
     let Some(first) = leaving.first() else { return Ok(()) };
 
     let provider = run.stack.kinds.provider(script::KIND);
@@ -42,11 +42,12 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
     }
     let look = async |record: &Record| {
         let inputs = resolve::inputs(provider, record, state).ok();
-        let inputs = inputs
-            .filter(|it| provider.editor().is_some_and(|editor| editor.can_look_first(it)))?;
+        let inputs = inputs.filter(|it| {
+            provider.editor().is_some_and(|editor| editor.can_read_before_create(it))
+        })?;
         let new =
             Entry { home: record.home.clone(), ..Entry::new(record.address.clone(), 1, inputs) };
-        Some(run.context(&sealer.vault).read(Some(record), &new).await)
+        Some(run.context(&recorder.vault).read(Some(record), &new).await)
     };
     let made = scripts().filter(|step| step.action == Action::Create && step.rename.is_none());
     let made: Vec<_> = made.filter_map(|step| state.records.get(&step.address)).collect();
@@ -58,7 +59,7 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
                 .into_iter()
                 .any(|field| spec[field] == new.spec[field] && spec[field] != "true")
         });
-        let cannot_look = !provider.editor().is_some_and(|it| it.can_look_first(&new.spec));
+        let cannot_look = !provider.editor().is_some_and(|it| it.can_read_before_create(&new.spec));
         let old = match seen {
             Some(Observation::Absent) => None,
             Some(Observation::Present { .. }) => alike.or(Some(first)),

@@ -7,7 +7,7 @@ use super::{Result, Summary, run::Run};
 use crate::{
     model::{Phase, Place, Record, fields},
     providers::{
-        placement::Joint,
+        placement::CombinedReport,
         service::{self, Instance, RESTARTS, Restarts},
     },
     store::{Commit, State, Txn, keys},
@@ -32,7 +32,7 @@ pub async fn withdraw(
         let Some(record) = state.records.get(address).filter(|it| it.extra == after.extra) else {
             return Ok(());
         };
-        let joint = Joint::of(&state, address);
+        let joint = CombinedReport::of(&state, address);
         let is_stuck = match joint.report.map(|report| report.phase) {
             Some(Phase::Blocked) => true,
             // A cluster that already has the restart would roll out again to undo it.

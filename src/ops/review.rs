@@ -37,11 +37,11 @@ pub async fn confirm(
         let writes = before.map(|before| writes(kind, edit, state, before, after)).transpose()?;
         // Drift is repaired only where the change has to write anyway.
         let seen = state.sightings.get(address).filter(|_| writes == Some(true));
-        let (plan, preview) = foresee(run, edit, address, changes, seen).await?;
+        let (plan, preview) = plan_change(run, edit, address, changes, seen).await?;
         if !run.asks() {
             run.refuse_remakes(&plan)?;
         }
-        let asked = question.map(|it| it.prompt).into_iter().chain(losses(&plan));
+        let asked = question.map(|it| it.prompt).into_iter().chain(destructive_prompt(&plan));
         question = asked
             .reduce(|all, next| format!("{all} {next}"))
             .map(|prompt| Question { prompt, preview });
@@ -54,22 +54,22 @@ pub async fn confirm(
 }
 
 /// Prompts before an edit that leaves its record unchanged but would still run a task.
-pub async fn confirm_due_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> Result<()> {
+pub async fn confirm_pending_runs(run: &Run<'_>, edit: &Edit, address: &Address) -> Result<()> {
     if edit.is_count() || !run.reviews() {
         return Ok(());
     }
-    let (plan, preview) = foresee(run, edit, address, &Changes::new(), None).await?;
-    match those(&plan, |step| step.action == Action::Run && step.problem.is_none()) {
+    let (plan, preview) = plan_change(run, edit, address, &Changes::new(), None).await?;
+    match addresses_where(&plan, |step| step.action == Action::Run && step.problem.is_none()) {
         none if none.is_empty() => Ok(()),
         ran => run.confirm(Question { prompt: format!("Run {ran}?"), preview }).await,
     }
 }
 
-pub fn those(plan: &Plan, is_it: impl Fn(&Step) -> bool) -> String {
+pub fn addresses_where(plan: &Plan, is_it: impl Fn(&Step) -> bool) -> String {
     text::listed(plan.steps.iter().filter(|step| is_it(step)).map(|step| &step.address))
 }
 
-async fn foresee(
+async fn plan_change(
     run: &Run<'_>,
     edit: &Edit,
     address: &Address,
@@ -93,18 +93,18 @@ async fn foresee(
 }
 
 /// Returns a prompt about what the plan deletes or overwrites, if anything.
-pub fn losses(plan: &Plan) -> Option<String> {
+pub fn destructive_prompt(plan: &Plan) -> Option<String> {
     let is_lost = |step: &Step| step.removes() && step.address.kind() != var::KIND;
     questions(&[
-        (("Delete", "?"), those(plan, is_lost)),
-        (REMAKE, those(plan, Step::remakes)),
-        (OVERWRITE, those(plan, |step| !step.repairs.is_empty())),
+        (("Delete", "?"), addresses_where(plan, is_lost)),
+        (REMAKE, addresses_where(plan, Step::recreates)),
+        (OVERWRITE, addresses_where(plan, |step| !step.repairs.is_empty())),
     ])
 }
 
 /// Builds a prompt with one question for each action that has any addresses.
-pub fn questions(deeds: &[(Wording, String)]) -> Option<String> {
-    let asked = deeds.iter().filter(|(_, addresses)| !addresses.is_empty());
+pub fn questions(actions: &[(Wording, String)]) -> Option<String> {
+    let asked = actions.iter().filter(|(_, addresses)| !addresses.is_empty());
     let asked: Vec<_> =
         asked.map(|((start, end), addresses)| format!("{start} {addresses}{end}")).collect();
     (!asked.is_empty()).then(|| asked.join(" "))
@@ -125,9 +125,9 @@ async fn review(
     if !empties && (edit.is_count() || matches!(edit, Edit::Restart(_))) {
         return Ok(None);
     }
-    let (plan, preview) = foresee(run, edit, address, changes, None).await?;
-    let [replaced, ran] =
-        [Action::Replace, Action::Run].map(|action| those(&plan, |step| step.action == action));
+    let (plan, preview) = plan_change(run, edit, address, changes, None).await?;
+    let [replaced, ran] = [Action::Replace, Action::Run]
+        .map(|action| addresses_where(&plan, |step| step.action == action));
     let asked = match edit {
         Edit::Restore(revision, _) => format!("Roll {address} back to revision {revision}?"),
         _ if empties && service::is_stopped(&after.spec) => format!("Stop {address}?"),
@@ -195,7 +195,7 @@ fn writes(
 ) -> Result<bool> {
     let (address, Some(editor)) = (&before.address, kind.editor()) else { return Ok(false) };
     let [from, to] = [before, after].map(|record| kind.inputs(&record.spec));
-    if identity::substance(editor, &from) == identity::substance(editor, &to) {
+    if identity::defining_inputs(editor, &from) == identity::defining_inputs(editor, &to) {
         return Ok(false);
     }
     let method = identity::method(editor, &from, &to);

@@ -16,7 +16,7 @@ use super::{
     places,
     remote::Relay,
     review,
-    secrets::Sealer,
+    secrets::SecretRecorder,
 };
 use crate::{
     engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
@@ -31,8 +31,8 @@ use crate::{
 /// The minimum interval between writes of progress to the store.
 const PUBLISH_EVERY: Duration = Duration::from_millis(40);
 /// How often an operation checks whether someone else has cancelled it.
-const HEED_EVERY: Duration = Duration::from_millis(200);
-const SLOWEST: Duration = Duration::from_secs(3);
+const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_PAUSE: Duration = Duration::from_secs(3);
 /// How many finished operations the store keeps with their steps.
 const FINISHED_KEPT: usize = 24;
 const FAILURES_KEPT: usize = 20;
@@ -50,7 +50,7 @@ pub struct Run<'a> {
     written: Mutex<Vec<Written>>,
     /// The addresses shown to the operator as deleted and recreated. Declining ends the operation,
     /// so these count as confirmed.
-    remakes: Mutex<BTreeSet<Address>>,
+    recreates: Mutex<BTreeSet<Address>>,
     /// The services with `on` that the operation has waited for.
     spread: Mutex<BTreeSet<Address>>,
 }
@@ -82,7 +82,7 @@ impl<'a> Run<'a> {
             operator,
             announced: CancellationToken::new(),
             written: Mutex::default(),
-            remakes: Mutex::default(),
+            recreates: Mutex::default(),
             spread: Mutex::default(),
         })
     }
@@ -103,7 +103,7 @@ impl<'a> Run<'a> {
             }
 
             let mut txn = Txn::default();
-            Sealer::open(self.stack, []).await?.note(&mut txn, &[]).await?;
+            SecretRecorder::open(self.stack, []).await?.note(&mut txn, &[]).await?;
             let _ = self.session.commit(txn).await?;
         }
     }
@@ -122,7 +122,7 @@ impl<'a> Run<'a> {
     }
 
     /// Makes the summary list the service's status on each of its hosts and clusters.
-    pub fn itemise(&self, service: &Address) {
+    pub fn report_placements(&self, service: &Address) {
         self.spread.lock().insert(service.clone());
     }
 
@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
     /// Refuses an unconfirmed plan that would delete and recreate a resource, unless `--prune` was
     /// given. A replacement that is only discovered later is refused by its step.
     pub fn refuse_remakes(&self, plan: &Plan) -> Result<()> {
-        match review::those(plan, Step::remakes) {
+        match review::addresses_where(plan, Step::recreates) {
             remade if remade.is_empty() || self.prunes() => Ok(()),
             remade => Err(Error::Invalid(format!(
                 "this would delete {remade}, with all its data, and recreate it; to delete without a prompt, add --prune"
@@ -175,16 +175,16 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub fn may_remake(&self, address: &Address) -> bool {
-        self.prunes() || self.remakes.lock().contains(address)
+    pub fn may_recreate(&self, address: &Address) -> bool {
+        self.prunes() || self.recreates.lock().contains(address)
     }
 
     pub async fn confirm(&self, question: Question) -> Result<()> {
         if !self.asks() {
             return Ok(());
         }
-        let remakes = question.preview.steps.iter().filter(|step| step.loses_data);
-        self.remakes.lock().extend(remakes.map(|step| step.address.clone()));
+        let recreates = question.preview.steps.iter().filter(|step| step.loses_data);
+        self.recreates.lock().extend(recreates.map(|step| step.address.clone()));
         let answer = self.cancel.run_until_cancelled(self.operator.confirm(question)).await;
         // Time spent at the prompt does not count as the operation's.
         if !self.announced.is_cancelled() {
@@ -219,26 +219,29 @@ impl<'a> Run<'a> {
         summary.count(plan, results);
         if self.cancel.is_cancelled() {
             let is_left = |it: &Step| it.delegated && summary.passed_over.contains_key(&it.address);
-            let left = review::those(plan, is_left);
+            let left = review::addresses_where(plan, is_left);
             summary.warnings.extend((!left.is_empty()).then(|| format!(
                 "the records are stored, so the agent still converges {left} once nothing blocks it"
             )));
         }
-        if self.session.has_met_full_disk() && summary.skipped > 0 {
+        if self.session.has_hit_full_disk() && summary.skipped > 0 {
             summary.warnings.push("the disk is full, so no more steps were started".to_owned());
         }
         Ok(())
     }
 
     /// Runs the work while publishing its progress, then records how it ended.
-    pub async fn carry(&self, work: BoxFuture<'_, Result<Summary>>) -> Result<Summary> {
+    pub async fn run_to_end(&self, work: BoxFuture<'_, Result<Summary>>) -> Result<Summary> {
         let done = CancellationToken::new();
         let work = async {
             let _done = done.clone().drop_guard();
             work.await
         };
-        let (mut result, (), canceller) =
-            tokio::join!(work, self.publish(&done), done.run_until_cancelled(self.heed_cancels()));
+        let (mut result, (), canceller) = tokio::join!(
+            work,
+            self.publish(&done),
+            done.run_until_cancelled(self.watch_for_cancel())
+        );
         if let Ok(summary) = &mut result {
             summary.warnings.extend(
                 canceller.flatten().map(|actor| format!("cancelled by {actor} from a console")),
@@ -263,8 +266,8 @@ impl<'a> Run<'a> {
         });
         // The work itself is already stored, so failing to write its history does not fail the
         // operation.
-        let is_out_of_reach = matches!(result, Err(Error::Store(StoreError::Unreachable { .. })));
-        if self.announced.is_cancelled() && !is_out_of_reach {
+        let is_unreachable = matches!(result, Err(Error::Store(StoreError::Unreachable { .. })));
+        if self.announced.is_cancelled() && !is_unreachable {
             let written = std::mem::take(&mut *self.written.lock());
             let author = Author { at: self.progress.snapshot().started, ..self.author() };
             let _ = chronicle::conclude(&self.session, author, &written, &result).await;
@@ -272,20 +275,20 @@ impl<'a> Run<'a> {
                 let _ = self.session.commit(txn).await;
             }
         }
-        if !is_out_of_reach {
+        if !is_unreachable {
             self.session.close().await;
         }
         let changes = !matches!(self.progress.snapshot().verb, Verb::Refresh | Verb::Check);
         if let Ok(summary) = &mut result
             && changes
         {
-            summary.warnings.extend(self.stack.see_to_agent().await.err());
+            summary.warnings.extend(self.stack.ensure_agent().await.err());
         }
         result
     }
 
     /// Waits until the operation is cancelled. Returns who cancelled it, if that was someone else.
-    async fn heed_cancels(&self) -> Option<String> {
+    async fn watch_for_cancel(&self) -> Option<String> {
         let other = self.cancel.run_until_cancelled(self.await_canceller()).await;
         self.cancel.cancel();
         self.progress.edit(|operation| operation.cancelled = true);
@@ -297,7 +300,7 @@ impl<'a> Run<'a> {
         let key = keys::cancel(self.session.lease());
         let mut began = Instant::now();
         loop {
-            sleep(self.pause(HEED_EVERY, began)).await;
+            sleep(self.pause(CANCEL_POLL_INTERVAL, began)).await;
             began = Instant::now();
             if let Ok(Some(actor)) = store::read(self.store(), &key).await {
                 return actor.value;
@@ -324,7 +327,7 @@ impl<'a> Run<'a> {
     /// Returns the pause between store calls that only serve observers. A shared store that was
     /// slow since `began` gets a longer one.
     fn pause(&self, least: Duration, began: Instant) -> Duration {
-        if self.stack.here.shared { (10 * began.elapsed()).clamp(least, SLOWEST) } else { least }
+        if self.stack.here.shared { (10 * began.elapsed()).clamp(least, MAX_PAUSE) } else { least }
     }
 }
 
@@ -340,7 +343,7 @@ fn add_failures(operation: &mut Operation, summary: &Summary) {
     for failure in summary.failures.iter().take(FAILURES_KEPT) {
         if operation.recent.iter().all(|it| it.address != failure.address || it.note.is_none()) {
             let step = StepReport::running(failure.address.clone(), action, operation.started);
-            let note = Some(text::shorten(&failure.error, StepReport::LONGEST_NOTE));
+            let note = Some(text::shorten(&failure.error, StepReport::MAX_NOTE_CHARS));
             operation.recent.push_back(step.ended(StepState::Failed, now, note));
             operation.logged += 1;
         }

@@ -51,12 +51,12 @@ async fn secrets_of(stack: &Stack) -> Result<State> {
         .await?)
 }
 
-fn unkept(what: &str, error: &std::io::Error) -> Error {
+fn save_error(what: &str, error: &std::io::Error) -> Error {
     Error::Failed(format!("cannot save {what} in the state folder: {}", root_cause(error)))
 }
 
 /// Handles the secrets for an operation that writes records.
-pub struct Sealer<'a> {
+pub struct SecretRecorder<'a> {
     stack: &'a Stack,
     pub vault: Vault,
     /// Set if the store names no key, or one that this folder lacks: the revision at which that was
@@ -68,7 +68,7 @@ pub struct Sealer<'a> {
     stored: Used,
 }
 
-impl<'a> Sealer<'a> {
+impl<'a> SecretRecorder<'a> {
     /// Loads the secrets that the stack has used, plus those in `more`.
     pub async fn open(stack: &'a Stack, more: impl IntoIterator<Item = &String>) -> Result<Self> {
         let more: Vec<_> = more.into_iter().cloned().collect();
@@ -103,13 +103,13 @@ impl<'a> Sealer<'a> {
     pub async fn note(&self, txn: &mut Txn, records: &[&Record]) -> Result<()> {
         let (Stack { folder, store, .. }, mut names) = (self.stack, BTreeSet::new());
         let saved = folder.prepare().and_then(|()| self.vault.keys.save(folder));
-        saved.map_err(|error| unkept("the stack's key", &error))?;
+        saved.map_err(|error| save_error("the stack's key", &error))?;
         for record in records {
             for (name, fingerprint) in record.secrets.iter().filter(|(name, _)| names.insert(*name))
             {
                 self.vault
                     .remember(&Seal::new(name, fingerprint))
-                    .map_err(|it| unkept("a secret", &it))?;
+                    .map_err(|it| save_error("a secret", &it))?;
             }
             if let Some(file) = service::env_file(record).filter(|it| it.digest.is_some()) {
                 // A file that cannot be read here is on another machine.
@@ -192,23 +192,23 @@ pub async fn seal(
     txn: &mut Txn,
 ) -> Result<()> {
     record.secrets.retain(|name, _| checked.secrets.contains_key(name));
-    let (address, sealer) =
-        (record.address.clone(), Sealer::open(stack, checked.secrets.keys()).await?);
+    let (address, recorder) =
+        (record.address.clone(), SecretRecorder::open(stack, checked.secrets.keys()).await?);
     for name in checked.secrets.keys() {
-        let fingerprint = sealer
+        let fingerprint = recorder
             .fingerprint(&address, name)
             .map_err(|cause| Error::Invalid(format!("{address}: {cause}")))?;
         record.secrets.entry(name.clone()).or_insert(fingerprint);
     }
     if reads_files {
-        let gathered = stack.kinds.gather(record, &stack.here, &sealer.vault.keys);
+        let gathered = stack.kinds.gather(record, &stack.here, &recorder.vault.keys);
         gathered.or_else(|problem| super::edit::refuse([(address.clone(), problem)]))?;
     }
     if record.secrets.is_empty() && !record.spec.contains_key("env_file") {
         return Ok(());
     }
     let around = stack.load_around(&(&record.dependencies | &[address].into())).await?;
-    sealer.check_urls(&around, [&*record].into_iter())?;
+    recorder.check_urls(&around, [&*record].into_iter())?;
     launch_check::check(stack, &around, reads_files.then_some(&*record).into_iter())?;
-    sealer.note(txn, &[record]).await
+    recorder.note(txn, &[record]).await
 }

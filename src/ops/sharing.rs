@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::{
     Error, Result, Source, Stack,
-    source::{Location, unwritten},
+    source::{Location, state_write_error},
 };
 use crate::{
     manifest::Manifest,
@@ -16,10 +16,10 @@ use crate::{
 };
 
 /// The name under which the folder remembers the mark of the stack that it applied.
-const ITS_STACK: &str = "stack";
+const REMEMBERED_STACK: &str = "stack";
 /// The name under which a copy remembers, by its state folder's inode, that it shares nothing with
 /// the original.
-const ON_ITS_OWN: &str = "on-its-own";
+const INDEPENDENT_COPY: &str = "on-its-own";
 
 impl Source {
     /// Returns a warning if the embedded store was copied from a folder that still has its own.
@@ -37,8 +37,8 @@ impl Stack {
         let Some(original) = self.folder.original().filter(|_| !self.here.shared) else {
             return Ok(());
         };
-        let inode = self.folder.fingerprint().map_err(unwritten)?.1.to_string();
-        if self.folder.recall(ON_ITS_OWN).as_ref() == Some(&inode) {
+        let inode = self.folder.fingerprint().map_err(state_write_error)?.1.to_string();
+        if self.folder.recall(INDEPENDENT_COPY).as_ref() == Some(&inode) {
             return Ok(());
         }
         let state = self.load().await?;
@@ -54,7 +54,7 @@ impl Stack {
         shared.sort();
         shared.dedup();
         if shared.is_empty() {
-            return self.folder.remember(ON_ITS_OWN, &inode).map_err(unwritten);
+            return self.folder.remember(INDEPENDENT_COPY, &inode).map_err(state_write_error);
         }
         Err(Error::Invalid(format!(
             "the state here is a copy of the state in {}, to which {} belong{}; nothing was changed. Run `rm -r .trueup` to start again, or `rm .trueup/origin` if this folder replaces that one",
@@ -75,8 +75,12 @@ impl Stack {
             )));
         }
         let folder = repointed.as_ref().unwrap_or(&self.folder);
-        folder.inherit_state().map_err(unwritten)?;
-        if folder.state().exists() { folder.make_current().map_err(unwritten) } else { Ok(()) }
+        folder.inherit_state().map_err(state_write_error)?;
+        if folder.state().exists() {
+            folder.make_current().map_err(state_write_error)
+        } else {
+            Ok(())
+        }
     }
 
     fn reaches_outside(&self, address: &Address, fields: &Fields, owns: Option<&str>) -> bool {
@@ -94,7 +98,7 @@ impl Stack {
     }
 
     fn has_applied(&self, mark: Option<Id>) -> bool {
-        mark.is_some() && self.folder.recall(ITS_STACK) == mark.map(String::from)
+        mark.is_some() && self.folder.recall(REMEMBERED_STACK) == mark.map(String::from)
     }
 
     async fn mark(&self) -> Result<Option<Id>> {
@@ -105,7 +109,7 @@ impl Stack {
         if self.is_unnamed()
             && let Some(mark) = self.mark().await?
         {
-            self.folder.remember(ITS_STACK, &mark.to_string()).map_err(unwritten)?;
+            self.folder.remember(REMEMBERED_STACK, &mark.to_string()).map_err(state_write_error)?;
         }
         Ok(())
     }
@@ -113,16 +117,16 @@ impl Stack {
     /// Refuses if the prefix holds another manifest's stack. All unnamed manifests share one
     /// prefix, which may be used by folders that applied the stack there, and by folders whose
     /// manifest matches the applied one.
-    pub(super) async fn refuse_if_anothers(&self) -> Result<()> {
+    pub(super) async fn refuse_if_other_stack(&self) -> Result<()> {
         if !self.is_unnamed() || self.has_applied(self.mark().await?) {
             return Ok(());
         }
         let (state, manifest) =
             (self.load().await?, Manifest::load(&self.folder, &self.kinds).ok());
-        self.refuse_if_anothers_in(&state, manifest.as_ref())
+        self.refuse_if_other_stack_in(&state, manifest.as_ref())
     }
 
-    pub(super) fn refuse_if_anothers_in(
+    pub(super) fn refuse_if_other_stack_in(
         &self,
         state: &State,
         manifest: Option<&Manifest>,

@@ -20,9 +20,9 @@ const PASSWORD: &str = "TRUEUP_ETCD_PASSWORD";
 const FILES: [&str; 3] = ["TRUEUP_ETCD_CACERT", "TRUEUP_ETCD_CERT", "TRUEUP_ETCD_KEY"];
 
 /// The names under which a folder remembers its store, machine and host.
-const ITS_STORE: &str = "store";
-const ITS_MACHINE: &str = "machine";
-const ITS_HOST: &str = "host";
+const REMEMBERED_STORE: &str = "store";
+const REMEMBERED_MACHINE: &str = "machine";
+const REMEMBERED_HOST: &str = "host";
 
 /// A project folder, and the store that overrides its manifest's, if one was given.
 #[derive(Clone)]
@@ -112,7 +112,10 @@ impl Location {
 
     /// Returns the store that an agent in this folder last used.
     fn served_from(folder: &Folder) -> Self {
-        folder.recall(ITS_STORE).and_then(|url| Self::parse(&url).ok()).unwrap_or(Self::Embedded)
+        folder
+            .recall(REMEMBERED_STORE)
+            .and_then(|url| Self::parse(&url).ok())
+            .unwrap_or(Self::Embedded)
     }
 
     /// Returns `embedded`, or the URL without its options.
@@ -146,7 +149,7 @@ impl Location {
 
     pub fn take_over(&self, folder: &Folder) -> Result<()> {
         if self.is_shared() || self.other_in(folder).is_some() {
-            folder.remember(ITS_STORE, &self.url()).map_err(unwritten)?;
+            folder.remember(REMEMBERED_STORE, &self.url()).map_err(state_write_error)?;
         }
         Ok(())
     }
@@ -173,7 +176,7 @@ impl fmt::Display for Location {
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "passed to `map_err`")]
-pub(super) fn unwritten(error: std::io::Error) -> Error {
+pub(super) fn state_write_error(error: std::io::Error) -> Error {
     Error::Failed(format!("cannot write to the state folder: {}", root_cause(&error)))
 }
 
@@ -185,11 +188,11 @@ pub fn here(folder: &Folder, shared: bool) -> Here {
     // The name is stored with the state folder's inode, so that a copy of the folder counts as
     // another machine.
     let inode = folder.fingerprint().map(|(_, inode)| inode.to_string()).unwrap_or_default();
-    let machine = folder.recall(ITS_MACHINE).filter(|_| shared).and_then(|line| {
+    let machine = folder.recall(REMEMBERED_MACHINE).filter(|_| shared).and_then(|line| {
         let (name, of) = line.split_once(' ').unwrap_or((&line, &inode));
         place(place::MACHINE, name.trim_start_matches("machine.")).filter(|_| of == inode)
     });
-    let host = folder.recall(ITS_HOST).and_then(|name| place(place::HOST, &name));
+    let host = folder.recall(REMEMBERED_HOST).and_then(|name| place(place::HOST, &name));
     Here { shared, machine, host }
 }
 
@@ -201,16 +204,16 @@ pub fn name_machine(folder: &Folder) -> Result<()> {
     let lock = folder.state().join("machine.lock");
     let _turn = std::fs::File::create(lock)
         .and_then(|file| file.lock().map(|()| file))
-        .map_err(unwritten)?;
+        .map_err(state_write_error)?;
     if here(folder, true).machine.is_some() {
         return Ok(());
     }
     let own = gethostname::gethostname()
         .to_string_lossy()
         .replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-    let (_, inode) = folder.fingerprint().map_err(unwritten)?;
+    let (_, inode) = folder.fingerprint().map_err(state_write_error)?;
     let line = format!("{own:.40}-{} {inode}", clock::fresh_id().short());
-    folder.remember(ITS_MACHINE, &line).map_err(unwritten)
+    folder.remember(REMEMBERED_MACHINE, &line).map_err(state_write_error)
 }
 
 /// Makes the folder's agent serve `host`, now and on every later start.
@@ -222,5 +225,5 @@ pub fn name_host(folder: &Folder, host: &Place) -> Result<()> {
             "this folder runs processes as {other}; drain that host first, or use another folder"
         )));
     }
-    folder.remember(ITS_HOST, host.address().name()).map_err(unwritten)
+    folder.remember(REMEMBERED_HOST, host.address().name()).map_err(state_write_error)
 }

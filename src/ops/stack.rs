@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How long to wait for a shared store when checking which stack it holds.
-const LOOK_TAKES: Duration = Duration::from_secs(2);
+const OWNERSHIP_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Stack {
@@ -82,7 +82,7 @@ impl Stack {
         let stack = Self::over(folder, Location::Etcd(access), Arc::new(store));
         // Ignore an unreachable store: an agent can work without it, and every change repeats this
         // check.
-        match timeout(LOOK_TAKES, stack.refuse_if_anothers()).await {
+        match timeout(OWNERSHIP_CHECK_TIMEOUT, stack.refuse_if_other_stack()).await {
             Ok(Err(refusal @ Error::Invalid(_))) => Err(refusal),
             _ => Ok(stack),
         }
@@ -172,7 +172,7 @@ impl Stack {
     /// would treat them as strays and stop them. An etcd store that has entries for all of them
     /// counts as the same store under another name or, with `may_follow`, as the store that the
     /// stack has moved to.
-    pub(super) async fn left_in(&self, may_follow: bool) -> Result<Option<Location>> {
+    pub(super) async fn other_store_in_use(&self, may_follow: bool) -> Result<Option<Location>> {
         let Some(other) = self.location.other_in(&self.folder) else { return Ok(None) };
         let running = roster::by_entry(&self.folder);
         let is_known = match (&self.location, &other) {
@@ -190,7 +190,9 @@ impl Stack {
     }
 
     pub(super) async fn refuse_if_foreign(&self, may_follow: bool) -> Result<()> {
-        self.left_in(may_follow).await?.map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
+        self.other_store_in_use(may_follow)
+            .await?
+            .map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
     }
 
     /// Refuses to change a stack that is being moved from one store to another.

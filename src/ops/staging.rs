@@ -68,7 +68,7 @@ impl Staged {
     }
 
     /// Returns the record's new value, adding the record to the changes if it is not among them.
-    fn enlist(&mut self, state: &State, address: &Address, by: &Author) -> Option<&mut Record> {
+    fn add_change(&mut self, state: &State, address: &Address, by: &Author) -> Option<&mut Record> {
         if !self.changes.contains_key(address) {
             let before = &state.records.get(address)?.value;
             let mut after = Record { rolled_back: None, ..before.clone() };
@@ -98,7 +98,7 @@ impl Staged {
             };
             let vars = used.iter().filter_map(pin).collect();
             if record.vars != vars
-                && let Some(record) = self.enlist(state, &address, author)
+                && let Some(record) = self.add_change(state, &address, author)
             {
                 record.vars = vars;
             }
@@ -115,7 +115,7 @@ impl Staged {
     /// crash, does not run them for these inputs.
     fn mark_runs(&mut self, kinds: &Kinds, state: &State, author: &Author) {
         for address in self.reach.clone().iter().filter(|address| kinds.runs_once(address)) {
-            if let Some(record) = self.enlist(state, address, author) {
+            if let Some(record) = self.add_change(state, address, author) {
                 record.rolled_back =
                     Some(RolledBack { operation: author.operation, revived: false });
             }
@@ -124,7 +124,7 @@ impl Staged {
 
     /// Fills in restored records from the history of their deletion. A record that a rollback
     /// restores has no entry to say where it was or, for a task, whether it ran.
-    pub async fn vouch_for_revived(&mut self, store: &dyn Store, state: &State) -> Result<()> {
+    pub async fn fill_in_restored(&mut self, store: &dyn Store, state: &State) -> Result<()> {
         for (address, record) in &mut self.changes {
             let Some((record, grave)) = record.as_mut().zip(state.graves.get(address)) else {
                 continue;

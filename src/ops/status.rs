@@ -281,13 +281,14 @@ impl Status {
         let mut note = |address: &Address, message: String| {
             found.entry(Some(address.clone())).or_insert(message);
         };
-        let (now, mut slighter) = (clock::now(), Vec::new());
+        let (now, mut minor) = (clock::now(), Vec::new());
         for address in state.roots() {
             let condition = Condition::of(&stack.kinds, state, &address);
             if condition.tone() >= Tone::Warning {
                 let (word, detail) = (condition.word(), condition.detail().unwrap_or_default());
-                let straggler = interruption::straggler(&stack.kinds, state, &address);
-                let detail = straggler.as_deref().unwrap_or(detail);
+                let leftover_process =
+                    interruption::leftover_process(&stack.kinds, state, &address);
+                let detail = leftover_process.as_deref().unwrap_or(detail);
                 let lead =
                     if detail.starts_with(word) { String::new() } else { format!("{word}: ") };
                 note(&address, lead + detail);
@@ -297,7 +298,7 @@ impl Status {
             // has no step to show it.
             let seen = condition.into_watched(&stack.kinds, state, &address, now);
             if matches!(seen, Condition::Degraded(_) | Condition::Pending) {
-                slighter.push((address, seen));
+                minor.push((address, seen));
             }
         }
         for service in
@@ -333,7 +334,7 @@ impl Status {
                 );
             }
         }
-        for (address, seen) in slighter {
+        for (address, seen) in minor {
             note(&address, format!("{}: {}", seen.word(), seen.detail().unwrap_or_default()));
         }
         if self.agent.is_none() && wants_agent(&stack.kinds, state, &stack.here) {

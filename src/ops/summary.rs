@@ -144,7 +144,7 @@ impl Summary {
     }
 
     /// Returns the outcome and reason for each record that failed or was skipped.
-    pub(super) fn troubles(&self) -> BTreeMap<Address, (Outcome, String)> {
+    pub(super) fn unsuccessful(&self) -> BTreeMap<Address, (Outcome, String)> {
         let unreached =
             if self.outcome == Outcome::Cancelled { self.outcome } else { Outcome::Failed };
         let skipped = self
@@ -197,7 +197,7 @@ impl Summary {
     }
 
     /// Reports the number of changed records if no step shows that anything happened.
-    pub(super) fn tell_of_records(&mut self, changed: usize) {
+    pub(super) fn report_record_changes(&mut self, changed: usize) {
         if self.is_clean()
             && self.ran + self.created + self.updated + self.deleted == 0
             && changed > 0
@@ -207,9 +207,9 @@ impl Summary {
     }
 
     /// Returns the command that rolls back a failed or cancelled deploy.
-    pub fn way_back(&self) -> Option<String> {
-        let is_amiss = matches!(self.outcome, Outcome::Failed | Outcome::Cancelled);
-        let id = self.id.filter(|_| self.is_reversible && is_amiss && !self.is_overtaken)?;
+    pub fn rollback_command(&self) -> Option<String> {
+        let is_unsuccessful = matches!(self.outcome, Outcome::Failed | Outcome::Cancelled);
+        let id = self.id.filter(|_| self.is_reversible && is_unsuccessful && !self.is_overtaken)?;
         Some(format!("rollback --operation {}", id.short()))
     }
 

@@ -19,8 +19,8 @@ use crate::{
 };
 
 /// How many agents in a row may exit with an error before the caller gets an error.
-const PATIENCE: u32 = 3;
-const AGENT_TAKES: Duration = Duration::from_secs(5);
+const MAX_FAILURES: u32 = 3;
+const AGENT_START_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Returns the pid of this folder's agent, if it is running.
 pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
@@ -44,7 +44,7 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
         }
     }
     let is_done = |address: &Address, place: &Place| {
-        state.convergence.get(&place.share_of(address)).is_some_and(|report| {
+        state.convergence.get(&place.placement_of(address)).is_some_and(|report| {
             report.value.revision >= state.asked(address)
                 && matches!(report.phase, Phase::Settled | Phase::Failed)
         })
@@ -62,7 +62,7 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
 
 impl Stack {
     /// Starts the agent if one is needed and none is running, and waits briefly for it to register.
-    pub(super) async fn see_to_agent(&self) -> Result<(), String> {
+    pub(super) async fn ensure_agent(&self) -> Result<(), String> {
         let key = match &self.here.machine {
             Some(machine) => keys::presence(machine),
             None if self.here.shared => return Ok(()),
@@ -83,7 +83,7 @@ impl Stack {
         if is_missed(&mirror.state) {
             self.summon_agent().await?;
             let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
-            let _ = timeout(AGENT_TAKES, up).await;
+            let _ = timeout(AGENT_START_TIMEOUT, up).await;
         }
         Ok(())
     }
@@ -136,7 +136,7 @@ impl Summoner {
         if summoned.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
             return Ok(());
         }
-        if summoned.failures >= PATIENCE {
+        if summoned.failures >= MAX_FAILURES {
             summoned.failures = 0;
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }

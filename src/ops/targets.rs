@@ -39,8 +39,8 @@ pub fn check<'a>(
                 spec.link(&stack.folder, &address, it, healthy(state, &spec.service, &owned))
             });
             let place = placement::of_link(state, &address).unwrap_or_else(Place::local);
-            let patience = if stack.here.serves(&place) { limit } else { limit + GRACE };
-            work.push((address.clone(), patience, async move {
+            let wait_limit = if stack.here.serves(&place) { limit } else { limit + GRACE };
+            work.push((address.clone(), wait_limit, async move {
                 let link = link.ok_or("the balancer has no record")?;
                 let order =
                     Order::Pool { address: address.clone(), link: link.clone().into(), limit };

@@ -14,7 +14,7 @@ pub enum Tone {
     Bad,
 }
 
-pub fn step_look(state: StepState) -> (Tone, char) {
+pub fn step_style(state: StepState) -> (Tone, char) {
     match state {
         StepState::Waiting => (Tone::Faint, '·'),
         StepState::Running => (Tone::Busy, '…'),

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use super::{Error, Result};
 use crate::{
-    model::text::{root_cause, steers},
+    model::text::{is_terminal_control, root_cause},
     os::{Folder, account},
 };
 
@@ -40,7 +40,7 @@ pub fn unit(folder: &Folder) -> Result<String> {
 
 /// Validates a path and escapes systemd's `%` specifiers in it.
 fn plain(text: Option<&str>) -> Result<String> {
-    let text = text.filter(|text| !text.contains(steers)).ok_or_else(|| {
+    let text = text.filter(|text| !text.contains(is_terminal_control)).ok_or_else(|| {
         Error::Invalid("a unit cannot name a path with control characters or invalid UTF-8".into())
     })?;
     Ok(text.replace('%', "%%"))

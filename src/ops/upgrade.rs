@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::{Error, Result, Stack, migration, run::Run, secrets::Sealer};
+use super::{Error, Result, Stack, migration, run::Run, secrets::SecretRecorder};
 use crate::{
     engine::Journal,
     model::{Verb, text},
     store::{Mirror, State, Txn, keys},
 };
 
-const AGENT_TAKES: Duration = Duration::from_secs(15);
+const AGENT_START_TIMEOUT: Duration = Duration::from_secs(15);
 
 fn has_earlier_agent(stack: &Stack, state: &State) -> bool {
     let own = stack.here.machine.as_ref().and_then(|it| state.presences.get(it.address()));
@@ -30,7 +30,7 @@ pub async fn upgrade(run: &Run<'_>) -> Result<()> {
         let replaced = async {
             while has_earlier_agent(stack, &mirror.state) && mirror.advance().await.is_ok() {}
         };
-        let _ = timeout(AGENT_TAKES, replaced).await;
+        let _ = timeout(AGENT_START_TIMEOUT, replaced).await;
     }
     let state = mirror.state;
     let earlier = state.presences.iter().filter(|(_, it)| it.format < keys::FORMAT);
@@ -56,10 +56,10 @@ pub async fn migrate(run: &Run<'_>) -> Result<()> {
         if state.key_id.is_some() || state.name.is_none() {
             return Ok(());
         }
-        let sealer = Sealer::open(stack, []).await?;
-        let migrated = migration::from_format_1(&stack.kinds, &sealer.vault, &state);
+        let recorder = SecretRecorder::open(stack, []).await?;
+        let migrated = migration::from_format_1(&stack.kinds, &recorder.vault, &state);
         let mut txn = Txn::default();
-        sealer.note(&mut txn, &[]).await?;
+        recorder.note(&mut txn, &[]).await?;
         txn.remove(keys::SECRET_KEY.to_owned());
         for (address, record) in
             migrated.records.iter().filter(|(at, it)| state.records[at] != **it)

@@ -16,9 +16,9 @@ use super::files;
 /// How often a listener polls when the user has run out of inotify instances.
 const POLL: Duration = Duration::from_millis(20);
 
-pub struct Bell(File);
+pub struct Notifier(File);
 
-impl Bell {
+impl Notifier {
     pub fn open(path: &Path) -> io::Result<Self> {
         files::open_private(path).map(Self)
     }
@@ -43,7 +43,7 @@ impl Listener {
     }
 
     /// Waits for a notification since the last call. May also return spuriously.
-    pub async fn rung(&self) {
+    pub async fn notified(&self) {
         if let Some(fd) = &self.0
             && let Ok(mut ready) = fd.readable().await
         {

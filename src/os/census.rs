@@ -65,15 +65,15 @@ enum Tie {
 }
 
 #[derive(Default)]
-pub struct Census {
+pub struct ProcessScan {
     alive: BTreeMap<i32, Stat>,
     tied: BTreeMap<Tie, Vec<i32>>,
 }
 
-impl Census {
+impl ProcessScan {
     /// Returns a scan that started after this call. Concurrent callers share one.
     pub async fn take() -> Arc<Self> {
-        static LAST: Mutex<Option<(Instant, Arc<Census>)>> = Mutex::const_new(None);
+        static LAST: Mutex<Option<(Instant, Arc<ProcessScan>)>> = Mutex::const_new(None);
         let asked = Instant::now();
         let mut last = LAST.lock().await;
         if let Some((_, census)) = last.as_ref().filter(|(begun, _)| *begun > asked) {

@@ -16,7 +16,7 @@ use rustix::stdio;
 use super::terminal::Modes;
 
 /// Signals that are handled elsewhere, or that do not kill a process.
-const LEFT_ALONE: [c_int; 12] = [
+const UNHANDLED_SIGNALS: [c_int; 12] = [
     libc::SIGHUP,
     libc::SIGINT,
     libc::SIGTERM,
@@ -43,7 +43,7 @@ static RESET: OnceLock<Reset> = OnceLock::new();
 /// terminal's `modes` before the process dies.
 pub fn reset_terminal_first(is_due: &'static AtomicBool, escapes: Vec<u8>, modes: Modes) {
     let _ = RESET.set(Reset { is_due, escapes, modes });
-    for signal in (1..=libc::SIGRTMAX()).filter(|signal| !LEFT_ALONE.contains(signal)) {
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| !UNHANDLED_SIGNALS.contains(signal)) {
         // SAFETY: all zeros is a valid `sigaction`, and the handler only makes system calls. The
         // call fails harmlessly for signals that cannot be caught.
         unsafe {

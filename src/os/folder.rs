@@ -27,7 +27,7 @@ impl Folder {
     pub fn at(path: &Path) -> io::Result<Self> {
         let spelled: PathBuf = std::path::absolute(path)?.components().collect();
         let link = spelled.parent().zip(spelled.file_name()).filter(|_| spelled.is_symlink());
-        let link = link.map(|(parent, name)| paths::behind_links(parent).join(name).into());
+        let link = link.map(|(parent, name)| paths::resolve_links(parent).join(name).into());
         Ok(Self { root: path.canonicalize()?.into(), link })
     }
 
@@ -37,7 +37,7 @@ impl Folder {
 
     /// Returns the nearest folder, at or above the working directory, that has a manifest or state;
     /// otherwise the working directory.
-    pub fn around_here() -> io::Result<Self> {
+    pub fn discover() -> io::Result<Self> {
         let start = Self::at(".".as_ref())?;
         let found = start.root.ancestors().map(Self::unresolved).find(Self::is_project);
         let found = found.unwrap_or(start);

@@ -59,7 +59,7 @@ pub enum Stage {
 
 const STAGES: [Stage; 3] = [Stage::Enter, Stage::Become, Stage::Run];
 
-struct Kit<'a> {
+struct ChildArgs<'a> {
     image: &'a Image,
     argv: Vec<*const c_char>,
     env: Vec<*const c_char>,
@@ -80,7 +80,7 @@ pub(super) fn pass(
 ) -> io::Result<(Child, ProcessId)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let (argv, env) = (pointers(&image.argv), pointers(&image.env));
-    let kit = Kit { image, argv, env, socket: theirs.as_raw_fd() };
+    let kit = ChildArgs { image, argv, env, socket: theirs.as_raw_fd() };
     let mut stack = Vec::<usize>::with_capacity(STACK + kit.argv.len());
     // None of the parent's signal handlers may run in the child, or in this thread, whose `errno`
     // the child shares.
@@ -114,10 +114,10 @@ pub(super) fn pass(
 
 /// # Safety
 /// `kit` and `stack` must stay unchanged until the child has exec'd or exited.
-unsafe fn clone(kit: &Kit, stack: &mut Vec<usize>) -> io::Result<Child> {
+unsafe fn clone(kit: &ChildArgs, stack: &mut Vec<usize>) -> io::Result<Child> {
     extern "C" fn enter(kit: *mut c_void) -> c_int {
         // SAFETY: this is the pointer that was passed to `clone`.
-        unsafe { &*kit.cast::<Kit>() }.wait_and_exec();
+        unsafe { &*kit.cast::<ChildArgs>() }.wait_and_exec();
         libc::EXIT_FAILURE
     }
     // A process that switches user gets a copy of the memory, never the memory itself.
@@ -129,7 +129,7 @@ unsafe fn clone(kit: &Kit, stack: &mut Vec<usize>) -> io::Result<Child> {
     u32::try_from(pid).map(Child::with_id).map_err(|_| io::Error::last_os_error())
 }
 
-impl Kit<'_> {
+impl ChildArgs<'_> {
     /// Runs in the child. Returns only if the program could not be started.
     fn wait_and_exec(&self) -> Option<usize> {
         let [input, output, errors] = &self.image.streams;

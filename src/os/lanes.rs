@@ -16,13 +16,13 @@ type Waiting<J, R> = Vec<(J, oneshot::Sender<R>)>;
 
 /// Per-folder job queues. A job is never delayed to fill a batch: a batch is whatever arrived while
 /// the previous one ran. A folder whose disk hangs blocks no other.
-pub struct Lanes<J, R> {
+pub struct BatchQueue<J, R> {
     work: Work<J, R>,
     /// The waiting jobs of each folder that currently has a worker.
     open: Arc<Mutex<BTreeMap<PathBuf, Waiting<J, R>>>>,
 }
 
-impl<J: Send + 'static, R: Send + 'static> Lanes<J, R> {
+impl<J: Send + 'static, R: Send + 'static> BatchQueue<J, R> {
     pub fn new(work: Work<J, R>) -> Self {
         Self { work, open: Arc::default() }
     }
@@ -75,9 +75,9 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn those_that_wait_go_together_and_hold_up_no_other_folder() {
+    async fn waiting_jobs_share_a_batch_and_block_no_other_folder() {
         // A job may block its batch, and returns the batch's size.
-        let lanes = Lanes::<Option<Arc<Barrier>>, usize>::new(|_, jobs| {
+        let lanes = BatchQueue::<Option<Arc<Barrier>>, usize>::new(|_, jobs| {
             for barrier in jobs.iter().flatten() {
                 barrier.wait();
                 barrier.wait();

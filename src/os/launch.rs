@@ -41,7 +41,7 @@ pub const INHERITED: [&str; 8] =
 pub const UNBUFFERED: (&str, &str) = ("PYTHONUNBUFFERED", "1");
 
 /// Linux's limit on the length of one argument or variable, including its NUL.
-const LONGEST_TEXT: usize = 128 << 10;
+const MAX_ARG_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Program {
@@ -97,7 +97,7 @@ impl Program {
         let variables = self.env.iter().map(|(name, it)| (Some(name), name.len() + it.len() + 2));
         let mut total = 0;
         for (name, length) in words.chain(variables) {
-            if length > LONGEST_TEXT {
+            if length > MAX_ARG_BYTES {
                 let (what, length) = (name.map_or("command", String::as_str), size(length as u64));
                 let whole = if name.is_some() { "environment" } else { "command" };
                 return Err(format!(

@@ -78,7 +78,7 @@ fn look(path: &Path, when_free: impl FnOnce() -> io::Result<()>) -> io::Result<b
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         opened => opened?,
     };
-    let _awake = super::suspend::put_off();
+    let _no_suspend = super::suspend::defer();
     if !taken(file.try_lock_shared())? {
         return Ok(true);
     }

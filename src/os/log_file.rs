@@ -17,7 +17,7 @@ pub enum Cut {
     /// The bytes were removed, and the rest has moved to the front.
     Removed(u64),
     /// The bytes became a hole that takes no space and reads as zeros. The rest keeps its offsets.
-    Hollowed(u64),
+    HolePunched(u64),
 }
 
 /// Frees about the first `length` bytes of a file, without losing concurrent appends. On a file
@@ -30,7 +30,7 @@ pub fn cut_front(file: &File, length: u64) -> io::Result<Cut> {
         return Ok(Cut::Removed(blocks));
     }
     match fallocate(file, How::PUNCH_HOLE | How::KEEP_SIZE, 0, blocks) {
-        Ok(()) => Ok(Cut::Hollowed(blocks)),
+        Ok(()) => Ok(Cut::HolePunched(blocks)),
         Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::NOSPC) => {
             file.set_len(0).map(|()| Cut::Removed(meta.len()))
         }

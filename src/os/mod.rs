@@ -67,7 +67,9 @@ pub fn side_by_side<A, B: Send>(
 
 /// Like [`blocking`], for work on a disk outside trueup's control that may hang forever. Each call
 /// gets its own thread, so hung calls never starve other work.
-pub async fn apart<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
+pub async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
     let (sender, result) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || drop(sender.send(work())))?;
     result.await.map_err(io::Error::other)

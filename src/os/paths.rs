@@ -16,7 +16,7 @@ pub fn tidy(path: &Path) -> PathBuf {
 }
 
 /// Resolves the symbolic links in the part of a folder's path that exists.
-pub fn behind_links(path: &Path) -> PathBuf {
+pub fn resolve_links(path: &Path) -> PathBuf {
     let real =
         |folder: &Path| Some(folder.canonicalize().ok()?.join(path.strip_prefix(folder).ok()?));
     tidy(&path.ancestors().find_map(real).unwrap_or_else(|| path.to_owned()))

@@ -16,7 +16,7 @@ use rustix::process::{self as sys, Pid, PidfdFlags, Signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    census::{Census, Reach},
+    census::{ProcessScan, Reach},
     stat::{Stat, stat},
 };
 use crate::model::ProcessId;
@@ -25,21 +25,20 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// How long a later stage of a pipeline may keep running after the previous stage has exited.
-const READ_TO_THE_END: Duration = Duration::from_millis(300);
+const PIPE_DRAIN_TIME: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
 pub struct Stop {
     pub signal: Signal,
     /// The time from the signal until SIGKILL.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether a shell's foreground command is signalled immediately, with no time to finish by
     /// itself.
     pub is_urgent: bool,
 }
 
 impl Stop {
-    pub const KILL: Self =
-        Self { signal: Signal::KILL, patience: Duration::ZERO, is_urgent: false };
+    pub const KILL: Self = Self { signal: Signal::KILL, timeout: Duration::ZERO, is_urgent: false };
 }
 
 pub fn is_shell(program: &Path) -> bool {
@@ -110,12 +109,12 @@ pub(super) struct Tree<'a> {
 
 impl<'a> Tree<'a> {
     pub fn of(leader: &'a ProcessId, reach: Reach, how: Stop, watched: bool) -> Self {
-        let half_time = Instant::now() + how.patience / 2;
+        let half_time = Instant::now() + how.timeout / 2;
         Self { leader, reach, how, half_time, watched, members: BTreeMap::new() }
     }
 
     async fn scan(&mut self) {
-        let census = Census::take().await;
+        let census = ProcessScan::take().await;
         self.members.retain(|_, member| member.is_alive());
         for stat in census.of(self.leader, self.reach, self.watched) {
             self.members.entry(stat.pid).or_insert_with(|| Member::new(stat));
@@ -132,7 +131,7 @@ impl<'a> Tree<'a> {
             // A suspended process must be continued to handle the signal.
             let suspended = self.members.values().filter(|member| member.stat.suspended);
             suspended.for_each(|member| member.signal(Signal::CONT));
-            if timeout(self.how.patience, self.wait_passing_on()).await.is_ok() {
+            if timeout(self.how.timeout, self.wait_and_forward_signal()).await.is_ok() {
                 return false;
             }
             self.scan().await;
@@ -143,7 +142,7 @@ impl<'a> Tree<'a> {
 
     /// Returns when to signal the child of a parent that has been signalled. `None` leaves that to
     /// the parent.
-    fn turn_of(&self, child: &Member, parent: &Member) -> Option<Instant> {
+    fn signal_time(&self, child: &Member, parent: &Member) -> Option<Instant> {
         let (signal, now) = (self.how.signal, Instant::now());
         match parent.trap(signal) {
             _ if parent.stat.ignores(signal) => Some(now),
@@ -160,7 +159,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Whether `reader` reads a pipe from a process that may still write its final output.
-    fn is_fed(&self, reader: &Member) -> bool {
+    fn has_pipe_writer(&self, reader: &Member) -> bool {
         let is_pipe = |it: &&PathBuf| it.as_os_str().as_encoded_bytes().starts_with(b"pipe:");
         let Some(pipe) = reader.input.as_ref().filter(is_pipe) else { return false };
         let is_beneath = |member| {
@@ -173,7 +172,7 @@ impl<'a> Tree<'a> {
 
     fn is_due(&self, member: &Member) -> bool {
         let turn = match self.members.get(&member.stat.parent) {
-            Some(parent) => parent.is_signalled.then(|| self.turn_of(member, parent)).flatten(),
+            Some(parent) => parent.is_signalled.then(|| self.signal_time(member, parent)).flatten(),
             // Many programs quit immediately on a second signal.
             None if member.may_have_signal && member.stat.catches(self.how.signal) => {
                 Some(self.half_time)
@@ -187,11 +186,11 @@ impl<'a> Tree<'a> {
     /// were any.
     fn signal_due(&mut self) -> bool {
         let (mut any, signal) = (false, self.how.signal);
-        let fed = self.members.values().filter(|it| !it.is_signalled && self.is_fed(it));
+        let fed = self.members.values().filter(|it| !it.is_signalled && self.has_pipe_writer(it));
         for pid in fed.map(|it| it.stat.pid).collect::<Vec<_>>() {
             self.members
                 .entry(pid)
-                .and_modify(|it| it.not_before = Instant::now() + READ_TO_THE_END);
+                .and_modify(|it| it.not_before = Instant::now() + PIPE_DRAIN_TIME);
         }
         loop {
             let due = self.members.values().filter(|it| !it.is_signalled && self.is_due(it));
@@ -212,7 +211,7 @@ impl<'a> Tree<'a> {
         }
     }
 
-    async fn wait_passing_on(&mut self) {
+    async fn wait_and_forward_signal(&mut self) {
         let mut pause = FIRST_PAUSE;
         while !self.members.is_empty() {
             sleep(pause).await;

@@ -13,11 +13,11 @@ use crate::model::text::size;
 /// Reads a regular file of at most `largest` bytes, removing any byte order mark and converting
 /// CRLF to LF.
 pub fn read(path: &Path, largest: u64) -> io::Result<String> {
-    take_in(open(path, largest)?, largest)
+    read_stream(open(path, largest)?, largest)
 }
 
 /// Like [`read`], for a stream.
-pub fn take_in(stream: impl Read, largest: u64) -> io::Result<String> {
+pub fn read_stream(stream: impl Read, largest: u64) -> io::Result<String> {
     let mut stream = BufReader::new(stream);
     let is_utf16 = matches!(stream.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]);
     let mut text = whole(as_utf8(stream), largest)?;
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     fn taken(bytes: &[u8]) -> Result<String, String> {
-        take_in(bytes, 1024).map_err(|error| error.to_string())
+        read_stream(bytes, 1024).map_err(|error| error.to_string())
     }
 
     #[test]
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn an_endless_stream_is_cut_off() {
-        let error = take_in(io::repeat(b'a'), 1024).unwrap_err();
+        let error = read_stream(io::repeat(b'a'), 1024).unwrap_err();
         assert_eq!(error.to_string(), "it is above the limit of 1 KiB");
     }
 }

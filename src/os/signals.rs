@@ -16,13 +16,13 @@ pub fn survive_size_limit() -> io::Result<()> {
 
 /// Returns a token that is cancelled by the first SIGINT, SIGTERM or SIGHUP. With `exit_on_second`,
 /// a second one exits the process immediately.
-pub fn stop_requests(impatient: bool) -> io::Result<CancellationToken> {
+pub fn stop_requests(exit_on_second: bool) -> io::Result<CancellationToken> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
         let (mut signals, stop) = (signal(kind)?, stop.clone());
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
-                if impatient && stop.is_cancelled() {
+                if exit_on_second && stop.is_cancelled() {
                     std::process::exit(INTERRUPTED);
                 }
                 stop.cancel();

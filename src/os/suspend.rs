@@ -8,7 +8,7 @@ static AWAKE: RwLock<()> = RwLock::new(());
 
 /// Defers suspension: [`suspend`] waits until the guard is dropped. Hold it around a lock that
 /// other processes need.
-pub fn put_off() -> RwLockReadGuard<'static, ()> {
+pub fn defer() -> RwLockReadGuard<'static, ()> {
     AWAKE.read_recursive()
 }
 

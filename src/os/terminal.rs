@@ -22,7 +22,7 @@ use rustix::{
 use super::suspend::suspend;
 
 /// The program that runs in the terminal's foreground, until it is reaped.
-static GUEST: Mutex<Option<Pid>> = Mutex::new(None);
+static FOREGROUND: Mutex<Option<Pid>> = Mutex::new(None);
 
 /// Waits for input. Returns false once the terminal has closed, or the other end of `until` is
 /// closed.
@@ -54,7 +54,7 @@ pub fn is_in_background() -> bool {
 /// Suspends the job with `stop`, and returns once it is in the foreground again. If it is continued
 /// in the background, as by `bg` or `kill`, it must not touch the terminal, which would stop it
 /// again.
-pub fn step_aside(stop: fn()) {
+pub fn suspend_until_foreground(stop: fn()) {
     stop();
     while is_in_background() {
         std::thread::sleep(Duration::from_millis(50));
@@ -74,7 +74,7 @@ impl Modes {
     }
 }
 
-fn put_in_front(group: Pid) {
+fn set_foreground(group: Pid) {
     // Block SIGTTOU, or the call would stop this process when made from the background.
     let stop = SigSet::from(nix::sys::signal::Signal::SIGTTOU);
     let _ = stop.thread_block();
@@ -84,14 +84,14 @@ fn put_in_front(group: Pid) {
 
 /// Runs a program as a shell runs a foreground job. Ctrl-C reaches only that program, and Ctrl-Z
 /// suspends either both processes or neither.
-pub fn run_in_front(
+pub fn run_in_foreground(
     command: &mut Command,
     may_suspend: impl Fn() -> bool,
 ) -> io::Result<ExitStatus> {
     let guest = Pid::from_child(&command.process_group(0).spawn()?);
-    *GUEST.lock() = Some(guest);
+    *FOREGROUND.lock() = Some(guest);
     let ended = loop {
-        put_in_front(guest);
+        set_foreground(guest);
         let _ = kill_process_group(guest, Signal::CONT);
         let status = match retry_on_intr(|| waitpid(Some(guest), WaitOptions::UNTRACED)) {
             Ok(Some((_, status))) => status,
@@ -103,22 +103,22 @@ pub fn run_in_front(
             Some(Signal::TTIN | Signal::TTOU) => {}
             Some(_) if !may_suspend() => {}
             Some(_) => {
-                put_in_front(getpgrp());
-                step_aside(suspend);
+                set_foreground(getpgrp());
+                suspend_until_foreground(suspend);
             }
         }
     };
-    *GUEST.lock() = None;
-    put_in_front(getpgrp());
+    *FOREGROUND.lock() = None;
+    set_foreground(getpgrp());
     ended
 }
 
 /// Sends SIGHUP to the foreground program, if there is one, and takes the terminal back.
-pub fn dismiss_guest() {
-    if let Some(guest) = GUEST.lock().take() {
+pub fn hang_up_foreground() {
+    if let Some(guest) = FOREGROUND.lock().take() {
         let _ = kill_process_group(guest, Signal::HUP).and(kill_process_group(guest, Signal::CONT));
         if termios::tcgetpgrp(stdin()) == Ok(guest) {
-            put_in_front(getpgrp());
+            set_foreground(getpgrp());
         }
     }
 }

@@ -6,7 +6,7 @@ use nix::{time::clock_getcpuclockid, unistd::Pid};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    census::{Census, Reach},
+    census::{ProcessScan, Reach},
     process,
 };
 use crate::model::ProcessId;
@@ -59,7 +59,7 @@ impl Meter {
         if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < RECOUNT)) {
             return;
         }
-        let census = Census::take().await;
+        let census = ProcessScan::take().await;
         let metered = |leader: &ProcessId| {
             let members: Vec<_> =
                 census.of(leader, Reach::Tree, false).iter().map(|it| it.pid).collect();

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{
     kind::{self, Claim, Kind, Outputs},
-    schema::{FILLED, Field, required},
+    schema::{Field, NON_EMPTY, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Provider},
@@ -17,8 +17,8 @@ use crate::{
 };
 
 const FIELDS: &[Field] = &[
-    required("path", "The path of the link.", FILLED),
-    required("target", "The path that the link points to.", FILLED),
+    required("path", "The path of the link.", NON_EMPTY),
+    required("target", "The path that the link points to.", NON_EMPTY),
 ];
 
 pub struct Link(pub Folder);
@@ -126,7 +126,7 @@ impl Editor for Link {
 }
 
 #[tokio::test]
-async fn a_link_is_adopted_where_it_is_equal_and_overwritten_only_by_leave() {
+async fn an_equal_link_is_adopted_and_a_different_one_needs_overwrite() {
     let temporary = tempfile::tempdir().unwrap();
     let link = Link(Folder::at(temporary.path()).unwrap());
     let entry = |target| {

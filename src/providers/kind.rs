@@ -11,7 +11,7 @@ use crate::{
     engine::{Provider, resolve::DIGEST},
     model::{
         Address, Fields, Place, Record, fields,
-        limits::LARGEST_RECORD,
+        limits::MAX_RECORD_BYTES,
         place::{CLUSTER, HOST, ON},
         text::suggestion,
     },
@@ -188,8 +188,9 @@ impl dyn Kind + '_ {
         let mut checker = Checker::default();
         let spec = checker.table(&self.schema(), given);
         let Checker { mut problems, mentions, secrets, .. } = checker;
-        if fields::size(&spec) > LARGEST_RECORD {
-            let message = format!("exceeds the limit of {} MiB for a record", LARGEST_RECORD >> 20);
+        if fields::size(&spec) > MAX_RECORD_BYTES {
+            let message =
+                format!("exceeds the limit of {} MiB for a record", MAX_RECORD_BYTES >> 20);
             problems.push(Problem { path: Path::new(), message });
         }
         if problems.is_empty() {

@@ -81,7 +81,7 @@ impl Kinds {
 
     /// Sets a record's home machine to its previous one, or else to this machine. Clears it if the
     /// record needs none.
-    pub fn house(&self, record: &mut Record, before: Option<&Record>, here: &Here) {
+    pub fn set_home(&self, record: &mut Record, before: Option<&Record>, here: &Here) {
         let is_due = self.get(record.address.kind()).is_some_and(Kind::has_home)
             && Place::named_in(&record.spec).is_empty();
         let earlier = before.and_then(|before| before.home.clone());

@@ -26,7 +26,7 @@ pub fn is_ours(state: &State, here: &Here, place: &Place) -> bool {
 
 /// Returns whether the place's agent is unreachable. An embedded store's own agent never is,
 /// because any command can start it.
-pub fn is_silent(state: &State, place: &Place) -> bool {
+pub fn is_unreachable(state: &State, place: &Place) -> bool {
     let keeper = keeper(state, place);
     !keeper.is_local() && !state.presences.contains_key(keeper.address())
 }
@@ -38,8 +38,8 @@ pub fn silence(state: &State, place: &Place) -> String {
     }
 }
 
-pub fn silence_if_any(state: &State, place: &Place) -> Option<String> {
-    is_silent(state, place).then(|| silence(state, place))
+pub fn unreachable_reason(state: &State, place: &Place) -> Option<String> {
+    is_unreachable(state, place).then(|| silence(state, place))
 }
 
 pub fn is_drained(state: &State, place: &Place) -> bool {
@@ -50,7 +50,7 @@ pub fn is_drained(state: &State, place: &Place) -> bool {
 /// Returns whether a host is down for maintenance (drained and unreachable), in which case nothing
 /// waits for it.
 pub fn is_off(state: &State, place: &Place) -> bool {
-    is_drained(state, place) && is_silent(state, place)
+    is_drained(state, place) && is_unreachable(state, place)
 }
 
 pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
@@ -110,10 +110,10 @@ pub struct Row<'a> {
 pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
     let (places, record) = (all(state, address), state.records.get(address));
     let wanted = record.map(|record| wanted(state, record)).unwrap_or_default();
-    let is_anyone_heard = places.iter().any(|place| !is_silent(state, place));
+    let is_anyone_heard = places.iter().any(|place| !is_unreachable(state, place));
     let row = |place: Place| {
-        let is_missed = is_silent(state, &place);
-        let report = state.convergence.get(&place.share_of(address)).map(|it| &it.value);
+        let is_missed = is_unreachable(state, &place);
+        let report = state.convergence.get(&place.placement_of(address)).map(|it| &it.value);
         let is_empty = || state.family(address).all(|entry| entry.group || entry.place() != place);
         let is_spared = || match record {
             _ if !wanted.contains(&place) => is_anyone_heard && is_empty(),
@@ -129,13 +129,13 @@ pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
 }
 
 /// The combined report of all agents that manage a record.
-pub struct Joint {
+pub struct CombinedReport {
     /// The combined report of the reachable agents. `None` until all of them have reported.
     pub report: Option<Convergence>,
     pub missed: Vec<Place>,
 }
 
-impl Joint {
+impl CombinedReport {
     pub fn of(state: &State, address: &Address) -> Self {
         Self::within(state, address, None)
     }
@@ -154,14 +154,15 @@ impl Joint {
         };
         let add = |all: Convergence, Row { place, report, .. }: &Row| {
             let report = (*report)?;
-            let told = |it| {
+            let with_place = |it| {
                 if is_spread || place.is_cluster() {
                     format!("{place}: {it}")
                 } else {
                     String::clone(it)
                 }
             };
-            let messages = [all.message, report.message.as_ref().map(told)].into_iter().flatten();
+            let messages =
+                [all.message, report.message.as_ref().map(with_place)].into_iter().flatten();
             let order = [Phase::Working, Phase::Failed, Phase::Blocked];
             let phase = order.into_iter().find(|it| [all.phase, report.phase].contains(it));
             Some(Convergence {

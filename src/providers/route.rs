@@ -173,7 +173,7 @@ impl Link {
     }
 
     /// Returns how long a removed member counts as busy, regardless of what its balancer reports.
-    pub fn blind_wait(&self) -> Duration {
+    pub fn fixed_drain_wait(&self) -> Duration {
         let wait = self.balancer.drain_wait().min(self.drain_timeout.0);
         if self.balancer.reloads() { wait } else { Duration::ZERO }
     }
@@ -182,7 +182,7 @@ impl Link {
     /// reload that precedes a fixed drain wait, so that the wait does not cause a timeout warning.
     pub fn patience(&self) -> Duration {
         let reload = if self.balancer.reloads() { Duration::from_secs(1) } else { Duration::ZERO };
-        self.drain_timeout.0.max(self.blind_wait() + reload)
+        self.drain_timeout.0.max(self.fixed_drain_wait() + reload)
     }
 
     /// Returns the change, if any, that gives `found` this binding's members and removes all other

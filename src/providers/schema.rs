@@ -75,7 +75,7 @@ pub const WORD: Shape = Shape::Text(|text| {
     if text.contains('\0') { Err("must not contain a NUL character".to_owned()) } else { Ok(()) }
 });
 /// Like [`WORD`], but not empty.
-pub const FILLED: Shape = Shape::Text(|text| {
+pub const NON_EMPTY: Shape = Shape::Text(|text| {
     if text.trim().is_empty() || text.contains('\0') {
         return Err("must not be empty or contain a NUL character".to_owned());
     }
@@ -97,7 +97,7 @@ impl Problem {
     }
 
     /// Returns one problem for each broken rule. A rule is `(is_broken, field, message)`.
-    pub fn where_broken<const N: usize>(rules: [(bool, &str, &str); N]) -> Vec<Self> {
+    pub fn from_rules<const N: usize>(rules: [(bool, &str, &str); N]) -> Vec<Self> {
         let broken = rules.into_iter().filter(|&(broken, ..)| broken);
         broken.map(|(_, field, message)| Self::at(field, message)).collect()
     }
@@ -218,9 +218,9 @@ impl Checker {
                 Ok(self.list(&WORD, words))
             }
             (Shape::Paths, Value::Array(paths)) if !paths.is_empty() => {
-                Ok(self.list(&FILLED, paths))
+                Ok(self.list(&NON_EMPTY, paths))
             }
-            (Shape::Command, Value::String(_)) | (Shape::Paths, _) => self.value(&FILLED, value),
+            (Shape::Command, Value::String(_)) | (Shape::Paths, _) => self.value(&NON_EMPTY, value),
             (Shape::Command, _) => Err(wrong("a shell command or a list of arguments")),
             (Shape::Json, Value::String(text)) => self.references(text).map(|()| value.clone()),
             (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    headers::{Framing, may_trail, room_for, write_header},
+    headers::{Framing, is_safe_trailer, room_for, write_header},
     stream::{LARGEST_HEAD, Reader, send},
 };
 
@@ -146,7 +146,7 @@ impl<R: AsyncRead + Unpin, W: AsyncWrite + Unpin> Relay<'_, R, W> {
         else {
             return Err(Fault::Sender);
         };
-        for trailer in trailers.iter().filter(|trailer| may_trail(trailer.name)) {
+        for trailer in trailers.iter().filter(|trailer| is_safe_trailer(trailer.name)) {
             write_header(&mut kept, trailer.name, trailer.value);
         }
         Ok(kept)

@@ -16,7 +16,7 @@ use super::{
 const CLIENT_IDLE: Duration = Duration::from_secs(75);
 /// The maximum attempts for a request that an instance may have received, so that a request that
 /// crashes instances cannot crash them all.
-const MOST_SENDINGS: usize = 3;
+const MAX_ATTEMPTS: usize = 3;
 /// How long a client's input is discarded after the last reply: in total, and while nothing
 /// arrives.
 const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
@@ -51,7 +51,7 @@ pub async fn serve(proxy: &Proxy, stream: TcpStream, from: IpAddr) {
             Ok(Ok(head)) => Ok(head),
             Ok(Err(NoHead::TooLarge)) => Err(request::TOO_LARGE),
             _ if client.reader.buffer.is_empty() => return,
-            Ok(Err(NoHead::Closed | NoHead::Garbage)) => Err(request::NO_HTTP),
+            Ok(Err(NoHead::Closed | NoHead::Garbage)) => Err(request::INVALID_HTTP),
             Err(_) => Err(OwnReply(408, "the request did not arrive in time")),
         };
         let next = match head.as_deref().map_err(|&refusal| refusal).and_then(Request::parse) {
@@ -129,7 +129,7 @@ async fn forward(
                 tunnel(client, &mut instance).await;
                 return Ok(Next::Abort);
             }
-            Outcome::Unanswered if request.is_repeatable() && sendings + 1 < MOST_SENDINGS => {
+            Outcome::Unanswered if request.is_repeatable() && sendings + 1 < MAX_ATTEMPTS => {
                 sendings += 1;
             }
             Outcome::Unanswered => {

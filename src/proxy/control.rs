@@ -8,9 +8,9 @@ use tokio::{
 };
 
 use super::Proxy;
-use crate::providers::balancer::{Pool, builtin::Order};
+use crate::providers::balancer::{Pool, builtin::ControlRequest};
 
-const LARGEST_ORDER: u64 = 32 << 20;
+const LARGEST_REQUEST: u64 = 32 << 20;
 
 pub async fn serve(listener: UnixListener, proxy: Arc<Proxy>) {
     loop {
@@ -18,33 +18,36 @@ pub async fn serve(listener: UnixListener, proxy: Arc<Proxy>) {
             // Handle requests one at a time in arrival order, so that an abandoned request cannot
             // overtake the one that corrects it.
             Ok((stream, _)) => {
-                drop(tokio::time::timeout(Duration::from_secs(1), obey(stream, &proxy)).await);
+                drop(
+                    tokio::time::timeout(Duration::from_secs(1), handle_request(stream, &proxy))
+                        .await,
+                );
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
         }
     }
 }
 
-async fn obey(
+async fn handle_request(
     mut stream: UnixStream,
     Proxy { pools, idle, capacity, .. }: &Proxy,
 ) -> io::Result<()> {
     let mut order = Vec::new();
-    (&mut stream).take(LARGEST_ORDER).read_to_end(&mut order).await?;
+    (&mut stream).take(LARGEST_REQUEST).read_to_end(&mut order).await?;
     let reply = match serde_json::from_slice(&order)? {
-        Order::Read { pool } if pool.is_empty() => {
+        ControlRequest::Read { pool } if pool.is_empty() => {
             serde_json::to_vec(&Pool { complaint: capacity.warning(), ..Pool::default() })
         }
-        Order::Read { pool } => serde_json::to_vec(&pools.read(&pool)),
-        Order::ReadAll { pools: names } => {
+        ControlRequest::Read { pool } => serde_json::to_vec(&pools.read(&pool)),
+        ControlRequest::ReadAll { pools: names } => {
             serde_json::to_vec(&names.iter().map(|name| pools.read(name)).collect::<Vec<_>>())
         }
-        Order::Change { pool, change } => {
+        ControlRequest::Change { pool, change } => {
             change.drain.iter().for_each(|&member| idle.close_to(member));
             pools.change(&pool, change);
             serde_json::to_vec(&pools.read(&pool))
         }
-        Order::Release { pool } => {
+        ControlRequest::Release { pool } => {
             pools.release(&pool);
             serde_json::to_vec(&pools.read(&pool))
         }

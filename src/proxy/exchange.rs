@@ -148,7 +148,7 @@ impl<'a> Exchange<'a> {
                 Ok(Err(NoHead::Closed)) if from.buffer.is_empty() => {
                     return Err(Outcome::Unanswered);
                 }
-                Ok(Err(_)) => return Err(Outcome::Failed(reply::NO_HTTP)),
+                Ok(Err(_)) => return Err(Outcome::Failed(reply::INVALID_HTTP)),
                 Err(_) if std::mem::take(owes_continue) && !self.is_read.load(Relaxed) => {
                     send(to, b"HTTP/1.1 100 Continue\r\n\r\n", STALL).await.map_err(|_| ABORTED)?;
                     self.upload.note(awaits_client);
@@ -166,7 +166,7 @@ impl<'a> Exchange<'a> {
                 Err(outcome) => return outcome,
             };
             let Some(reply) = Reply::parse(&head, request) else {
-                return Outcome::Failed(reply::NO_HTTP);
+                return Outcome::Failed(reply::INVALID_HTTP);
             };
             if reply.status >= 200 {
                 return self.pass_final((from, to), &reply).await;

@@ -3,7 +3,7 @@
 use httparse::{EMPTY_HEADER, Header};
 
 /// The maximum number of headers in one head.
-const MOST_HEADERS: usize = 256;
+const MAX_HEADERS: usize = 256;
 
 /// Headers that apply to a single connection, or are regenerated for the next one.
 const HOP_BY_HOP: [&str; 8] = [
@@ -50,7 +50,7 @@ pub struct Headers<'a>(pub Vec<Header<'a>>);
 
 /// Allocates space for httparse to store the headers of `head`.
 pub fn room_for<'a>(head: &[u8]) -> Vec<Header<'a>> {
-    vec![EMPTY_HEADER; memchr::memchr_iter(b'\n', head).take(MOST_HEADERS).count()]
+    vec![EMPTY_HEADER; memchr::memchr_iter(b'\n', head).take(MAX_HEADERS).count()]
 }
 
 pub fn write_header(out: &mut Vec<u8>, name: &str, value: impl AsRef<[u8]>) {
@@ -65,7 +65,7 @@ pub fn is_among(name: &str, names: &[&str]) -> bool {
 
 /// Returns whether a header describes where a request came from. Many servers treat `_` in a name
 /// as `-`.
-pub fn names_origin(name: &str) -> bool {
+pub fn is_forwarding_header(name: &str) -> bool {
     let starts_with = |start: &str| {
         let spelled =
             name.bytes().map(|it| if it == b'_' { b'-' } else { it.to_ascii_lowercase() });
@@ -77,8 +77,10 @@ pub fn names_origin(name: &str) -> bool {
 
 /// Returns whether a trailer is safe to forward. A recipient may merge trailers into the head,
 /// where some would override headers that have been validated.
-pub fn may_trail(name: &str) -> bool {
-    !is_among(name, &HOP_BY_HOP) && !is_among(name, &["host", "trailer"]) && !names_origin(name)
+pub fn is_safe_trailer(name: &str) -> bool {
+    !is_among(name, &HOP_BY_HOP)
+        && !is_among(name, &["host", "trailer"])
+        && !is_forwarding_header(name)
 }
 
 impl<'a> Headers<'a> {

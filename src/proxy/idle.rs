@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::stream::Stream;
 
 /// The maximum number of idle connections per instance.
-const MOST_IDLE: usize = 256;
+const MAX_IDLE: usize = 256;
 /// Shorter than the keep-alive timeout of common servers (gunicorn's is 2 s), so a request rarely
 /// races with their close.
 const IDLE_FOR: Duration = Duration::from_millis(1500);
@@ -26,14 +26,14 @@ impl Idle {
         let mut all = self.0.lock();
         let own = all.get_mut(&instance)?;
         std::iter::from_fn(|| own.pop_back())
-            .find(|(stream, since)| since.elapsed() < IDLE_FOR && stream.is_silent())
+            .find(|(stream, since)| since.elapsed() < IDLE_FOR && stream.is_open_and_idle())
             .map(|(stream, _)| stream)
     }
 
     pub fn keep(&self, instance: SocketAddr, stream: Stream) {
         let mut all = self.0.lock();
         let own = all.entry(instance).or_default();
-        if own.len() < MOST_IDLE {
+        if own.len() < MAX_IDLE {
             own.push_back((stream, Instant::now()));
         }
     }
@@ -46,7 +46,7 @@ impl Idle {
 
     pub fn keep_at_most(&self, most: usize) {
         let mut all = self.0.lock();
-        if all.len().saturating_mul(MOST_IDLE) <= most {
+        if all.len().saturating_mul(MAX_IDLE) <= most {
             return;
         }
         let mut excess = all.values().map(VecDeque::len).sum::<usize>().saturating_sub(most);

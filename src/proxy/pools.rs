@@ -172,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn a_member_drains_until_its_last_request_lets_go() {
+    fn a_member_drains_until_its_last_request_finishes() {
         let pools = Pools::default();
         pools.change("p", change(None, "/", &[1], &[]));
         let request = pools.pick("", "/", &[]).unwrap();

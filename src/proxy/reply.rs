@@ -13,7 +13,7 @@ use super::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct OwnReply(pub u16, pub &'static str);
 
-pub const NO_HTTP: OwnReply = OwnReply(502, "the instance's reply is not valid HTTP/1");
+pub const INVALID_HTTP: OwnReply = OwnReply(502, "the instance's reply is not valid HTTP/1");
 
 fn write_date(out: &mut Vec<u8>) {
     write_header(out, "Date", httpdate::fmt_http_date(SystemTime::now()));

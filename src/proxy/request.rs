@@ -5,13 +5,15 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use super::{
-    headers::{self, BadFraming, Framing, Headers, is_among, names_origin, number, write_header},
+    headers::{
+        self, BadFraming, Framing, Headers, is_among, is_forwarding_header, number, write_header,
+    },
     reply::OwnReply,
 };
 
 const IDEMPOTENT: [&str; 6] = ["GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"];
 
-pub const NO_HTTP: OwnReply = OwnReply(400, "not a valid HTTP/1 request");
+pub const INVALID_HTTP: OwnReply = OwnReply(400, "not a valid HTTP/1 request");
 pub const TOO_LARGE: OwnReply = OwnReply(431, "the request's head is too large");
 const BAD_HOST: OwnReply = OwnReply(400, "a request needs one valid Host header");
 const BAD_TARGET: OwnReply = OwnReply(400, "the request's target is not valid");
@@ -68,7 +70,7 @@ impl<'a> Request<'a> {
         let (method, target) = match (parsed.parse(head), parsed.method, parsed.path) {
             (Ok(httparse::Status::Complete(_)), Some(method), Some(target)) => (method, target),
             (Err(httparse::Error::TooManyHeaders), ..) => return Err(TOO_LARGE),
-            _ => return Err(NO_HTTP),
+            _ => return Err(INVALID_HTTP),
         };
         let (is_http_10, count) = (parsed.version == Some(0), parsed.headers.len());
         room.truncate(count);
@@ -147,7 +149,7 @@ impl<'a> Request<'a> {
             let is_rewritten = is_among(name, &["host", "via", "x-forwarded-for"])
                 || (hops.is_some() && is_among(name, &["max-forwards"]))
                 || (self.is_http_10 && is_among(name, &["expect"]));
-            !is_rewritten && (is_trusted || !names_origin(name))
+            !is_rewritten && (is_trusted || !is_forwarding_header(name))
         });
         let believed = if is_trusted { headers } else { &Headers(Vec::new()) };
         believed.write_extended(&mut out, "X-Forwarded-For", &client.to_string());

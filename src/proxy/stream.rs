@@ -37,7 +37,7 @@ impl Stream {
     }
 
     /// Returns whether the peer has neither closed the connection nor sent anything.
-    pub fn is_silent(&self) -> bool {
+    pub fn is_open_and_idle(&self) -> bool {
         let would_block = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
         self.reader.buffer.is_empty()
             && self.reader.source.try_read(&mut [0]).is_err_and(would_block)

@@ -24,7 +24,7 @@ fn rechunked(body: &str) -> Result<(String, Vec<u8>), Fault> {
 }
 
 #[test]
-fn chunks_are_written_anew_with_the_trailers_that_are_safe() {
+fn chunks_are_reencoded_with_only_safe_trailers() {
     let body =
         "2;x=y\r\nab\r\n01 \r\nc\r\n0\r\nSum: 1\r\nHost: b\r\nX-Real-IP: 6.6.6.6\r\n\r\nnext";
     let plain = "2\r\nab\r\n1\r\nc\r\n0\r\nSum: 1\r\n\r\n";
@@ -77,7 +77,7 @@ fn fuzzed_heads_are_refused_or_passed_on_with_the_same_host_path_and_body() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_client_that_reads_nothing_is_given_up_on_and_a_slow_one_is_not() {
+async fn a_stalled_client_times_out_and_a_slow_one_does_not() {
     let (body, progress) = (vec![0; 64], &Progress::new());
     for (pause, outcome) in [(STALL / 2, Ok(())), (STALL * 2, Err(Fault::Receiver))] {
         let (mut to, mut client) = duplex(16);

@@ -21,7 +21,7 @@ pub struct Goal {
     pub indices: BTreeSet<u32>,
     /// False while it is another host's turn to stop instances.
     pub may_begin: bool,
-    pub course: Course,
+    pub course: VersionChoice,
     /// The port of instance 0, if ports are fixed.
     pub first_port: Option<u16>,
     /// Whether an old instance must stop before its replacement starts, even if their ports do not
@@ -39,9 +39,9 @@ pub struct Goal {
 
 /// Which version is current, meaning the version that new instances start on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Course {
+pub enum VersionChoice {
     /// There is no version to start instances on.
-    Stranded,
+    NoVersion,
     /// The last good version, because the desired one has failed or must wait. Only failed
     /// instances are replaced.
     Holding,
@@ -74,7 +74,7 @@ pub struct Instance {
     pub process: ProcessReport,
     /// Whether the instance's membership is up to date on every reachable balancer.
     pub joined: bool,
-    pub shut_out: Option<ShutOut>,
+    pub rejection: Option<BalancerRejection>,
     /// The drain timeout. Set while a balancer may still be using the instance.
     pub held: Option<Duration>,
 }
@@ -82,7 +82,7 @@ pub struct Instance {
 /// A balancer cannot accept an instance, and would have no members left if the old instances
 /// stopped.
 #[derive(Clone, Debug)]
-pub struct ShutOut {
+pub struct BalancerRejection {
     pub reason: String,
     /// Whether this has lasted long enough to be reported.
     pub lasting: bool,
@@ -93,7 +93,7 @@ pub enum Stage {
     Creating(Timestamp),
     Settled,
     /// The create step ended without the instance becoming healthy.
-    Flawed,
+    CreateFailed,
     Deleting(Timestamp),
 }
 
@@ -159,7 +159,7 @@ pub enum Verdict {
     Steady,
     /// Some instances are missing, and there is no version to start them on.
     Short,
-    Ailing {
+    Unhealthy {
         index: u32,
         reason: String,
     },
@@ -187,7 +187,7 @@ impl Instance {
     }
 
     fn can_take_over(&self) -> bool {
-        self.is_serving() && self.shut_out.is_none() && !self.on_trial
+        self.is_serving() && self.rejection.is_none() && !self.on_trial
     }
 
     fn is_in_flight(&self) -> bool {

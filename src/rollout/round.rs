@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use super::{CRASH_LOOP, Course, Goal, Instance, Move, ShutOut, Stage, Verdict, ailment};
+use super::{
+    BalancerRejection, CRASH_LOOP, Goal, Instance, Move, Stage, Verdict, VersionChoice, ailment,
+};
 use crate::model::{ProcessState, Timestamp};
 
 /// Returns the next moves, at most one per index, and the service's status.
@@ -16,7 +18,7 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
     }
     let mut round = Round { goal, instances, now, moves: Vec::new(), taken: BTreeSet::new() };
     for (&index, copies) in &indices {
-        if let Some(step) = round.tend(index, copies) {
+        if let Some(step) = round.next_for_existing(index, copies) {
             round.taken.insert(index);
             round.moves.push(step);
         }
@@ -30,12 +32,12 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
         round.moves.push(halt);
         return (round.moves, Verdict::Working);
     }
-    if goal.course != Course::Stranded {
+    if goal.course != VersionChoice::NoVersion {
         round.fill(&indices);
         round.replace(&indices);
     }
     // If old instances stop first, an index is down while its batch is replaced.
-    let has_gap = goal.batch_replaces && goal.old_goes_first();
+    let has_gap = goal.batch_replaces && goal.stops_old_first();
     let is_up = |(index, copies): (&u32, &Vec<&Instance>)| {
         copies.iter().any(|copy| copy.is_serving()) || (has_gap && goal.batch.contains(index))
     };
@@ -50,21 +52,21 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
 
 impl Goal {
     /// Returns whether an instance must stop before its replacement can start.
-    pub fn old_goes_first(&self) -> bool {
+    pub fn stops_old_first(&self) -> bool {
         self.first_port.is_some() || self.stop_first
     }
 
     fn is_trying(&self) -> bool {
-        matches!(self.course, Course::Trying { .. })
+        matches!(self.course, VersionChoice::Trying { .. })
     }
 
     fn is_under_way(&self) -> bool {
-        self.course != Course::Holding && !self.batch.is_empty()
+        self.course != VersionChoice::Holding && !self.batch.is_empty()
     }
 
     /// Returns whether the instance is starting on the last good version, for a scale-up that could
     /// not wait for the new one.
-    fn is_stand_in(&self, instance: &Instance) -> bool {
+    fn is_fallback(&self, instance: &Instance) -> bool {
         matches!(instance.stage, Stage::Creating(_))
             && instance.proven
             && !instance.current
@@ -86,46 +88,49 @@ struct Round<'a> {
 
 impl Round<'_> {
     /// Returns the next move for the existing instances at an index. Never starts a new instance.
-    fn tend(&self, index: u32, copies: &[&Instance]) -> Option<Move> {
+    fn next_for_existing(&self, index: u32, copies: &[&Instance]) -> Option<Move> {
         let goal = self.goal;
         if let Some(busy) = copies.iter().find(|copy| copy.is_in_flight()) {
             return self.advance(busy);
         }
-        let keeper = copies.iter().max_by_key(|copy| {
+        let preferred = copies.iter().max_by_key(|copy| {
             (copy.current, copy.can_take_over(), copy.is_healthy(), copy.slot)
         })?;
         let is_surplus = |copy: &&&Instance| {
             !goal.indices.contains(&index)
-                || (copy.stage == Stage::Flawed && !copy.current && goal.course != Course::Stranded)
-                || (copy.slot != keeper.slot
-                    && (keeper.can_take_over()
-                        || (keeper.shut_out.is_none() && !copy.is_healthy())))
+                || (copy.stage == Stage::CreateFailed
+                    && !copy.current
+                    && goal.course != VersionChoice::NoVersion)
+                || (copy.slot != preferred.slot
+                    && (preferred.can_take_over()
+                        || (preferred.rejection.is_none() && !copy.is_healthy())))
         };
         match copies.iter().find(is_surplus) {
             Some(surplus) => Some(Move::Retire(surplus.slot)),
-            None => (keeper.stage == Stage::Flawed && self.has_passed(keeper))
-                .then_some(Move::Absolve(keeper.slot)),
+            None => (preferred.stage == Stage::CreateFailed && self.has_passed(preferred))
+                .then_some(Move::Absolve(preferred.slot)),
         }
     }
 
-    fn probation(&self, instance: &Instance) -> Duration {
+    fn min_healthy_time(&self, instance: &Instance) -> Duration {
         if instance.proven { Duration::ZERO } else { self.goal.min_healthy }
     }
 
     fn has_passed(&self, instance: &Instance) -> bool {
-        instance.is_healthy() && self.now.since(instance.process.since) >= self.probation(instance)
+        instance.is_healthy()
+            && self.now.since(instance.process.since) >= self.min_healthy_time(instance)
     }
 
     fn advance(&self, instance: &Instance) -> Option<Move> {
         let (goal, now, slot, process) = (self.goal, self.now, instance.slot, &instance.process);
         let is_wanted =
-            goal.indices.contains(&slot.index) && (instance.current || goal.is_stand_in(instance));
+            goal.indices.contains(&slot.index) && (instance.current || goal.is_fallback(instance));
         match instance.stage {
             Stage::Deleting(_) if process.state == ProcessState::Stopped => {
                 Some(Move::Forget(slot))
             }
             Stage::Deleting(since) => {
-                (instance.held.is_none_or(|patience| now.since(since) >= patience))
+                (instance.held.is_none_or(|timeout| now.since(since) >= timeout))
                     .then_some(Move::Stop { slot, drained: instance.held.is_none() })
             }
             Stage::Creating(_) if !is_wanted => Some(Move::Abandon(slot)),
@@ -133,13 +138,13 @@ impl Round<'_> {
             Stage::Creating(since) => {
                 let reason = process.reason.as_ref().or(process.last_exit.as_ref());
                 let flapping = process.restarts >= CRASH_LOOP
-                    || now.since(since) >= 2 * (goal.timeout + self.probation(instance));
+                    || now.since(since) >= 2 * (goal.timeout + self.min_healthy_time(instance));
                 let reason = ailment(process, goal.timeout, now).or(flapping.then(|| {
                     format!("does not stay healthy: {}", reason.map_or("", String::as_str))
                 }))?;
                 Some(Move::Reject { slot, reason })
             }
-            Stage::Settled | Stage::Flawed => None,
+            Stage::Settled | Stage::CreateFailed => None,
         }
     }
 
@@ -177,12 +182,12 @@ impl Round<'_> {
             self.moves.push(Move::Batch { indices: empty.clone(), replaces: false });
         }
         let has_served = |new: &Instance| new.current && !new.proven && new.stage == Stage::Settled;
-        let falls_back = goal.course == Course::Trying { fallback: true }
+        let falls_back = goal.course == VersionChoice::Trying { fallback: true }
             && goal.is_under_way()
             && !self.instances.iter().any(has_served);
         for index in empty {
-            let is_stand_in = falls_back && !goal.batch.contains(&index);
-            self.start(index, if is_stand_in { Move::FallBack } else { Move::Start });
+            let is_fallback = falls_back && !goal.batch.contains(&index);
+            self.start(index, if is_fallback { Move::FallBack } else { Move::Start });
         }
     }
 
@@ -197,7 +202,7 @@ impl Round<'_> {
             .collect();
         let is_due = |old: &&&Instance| {
             goal.batch.contains(&old.slot.index)
-                || (goal.course == Course::Holding
+                || (goal.course == VersionChoice::Holding
                     && (!old.is_healthy() || old.process.crashes > 0))
         };
         let mut due: BTreeSet<u32> =
@@ -210,10 +215,10 @@ impl Round<'_> {
                         || !only.proven
                         || goal.batch.contains(&only.slot.index))
             }
-            [only] => self.taken.contains(&only.slot.index) && !goal.is_stand_in(only),
+            [only] => self.taken.contains(&only.slot.index) && !goal.is_fallback(only),
             _ => true,
         };
-        if goal.course != Course::Holding
+        if goal.course != VersionChoice::Holding
             && goal.may_begin
             && due.is_empty()
             && !indices.values().any(is_changing)
@@ -221,7 +226,7 @@ impl Round<'_> {
             // If the ports shift, an index waits until the instance using its new port has been
             // replaced.
             let evicts = |old: &Instance| {
-                self.holder(old.slot.index)
+                self.blocker(old.slot.index)
                     .is_some_and(|it| it.slot != old.slot && !self.taken.contains(&it.slot.index))
             };
             if !outdated.iter().all(|old| evicts(old)) {
@@ -240,7 +245,7 @@ impl Round<'_> {
     }
 
     /// Returns the instance that must stop before one can start at `index`.
-    fn holder(&self, index: u32) -> Option<&Instance> {
+    fn blocker(&self, index: u32) -> Option<&Instance> {
         let port = self.goal.first_port.map(|first| u32::from(first) + index);
         self.instances.iter().find(|other| {
             (port.is_some() && other.port.map(u32::from) == port)
@@ -249,9 +254,10 @@ impl Round<'_> {
     }
 
     fn start(&mut self, index: u32, start: fn(u32) -> Move) {
-        let holder = self.holder(index);
-        let (touched, step) = holder
-            .map_or((index, start(index)), |holder| (holder.slot.index, Move::Retire(holder.slot)));
+        let blocker = self.blocker(index);
+        let (touched, step) = blocker.map_or((index, start(index)), |blocker| {
+            (blocker.slot.index, Move::Retire(blocker.slot))
+        });
         if self.taken.insert(touched) {
             self.moves.push(step);
         }
@@ -261,19 +267,20 @@ impl Round<'_> {
         let mut verdict = if short { Verdict::Short } else { Verdict::Steady };
         for instance in self.instances.iter().rev() {
             match ailment(&instance.process, self.goal.timeout, self.now) {
-                Some(reason) => verdict = Verdict::Ailing { index: instance.slot.index, reason },
+                Some(reason) => verdict = Verdict::Unhealthy { index: instance.slot.index, reason },
                 None if !instance.is_serving() => return Verdict::Working,
                 None => {}
             }
         }
-        let is_unfinished = !matches!(self.goal.course, Course::Holding | Course::Stranded)
-            && self.instances.iter().any(|old| !old.current);
+        let is_unfinished =
+            !matches!(self.goal.course, VersionChoice::Holding | VersionChoice::NoVersion)
+                && self.instances.iter().any(|old| !old.current);
         let is_on_trial = self.instances.iter().any(|it| it.on_trial);
         let mut held = self.instances.iter().filter(|_| is_unfinished);
-        match held.find_map(|it| Some((it.slot.index, it.shut_out.as_ref()?))) {
+        match held.find_map(|it| Some((it.slot.index, it.rejection.as_ref()?))) {
             _ if !self.taken.is_empty() => Verdict::Working,
-            Some((index, ShutOut { reason, lasting: true })) => {
-                Verdict::Ailing { index, reason: format!("the rollout is blocked: {reason}") }
+            Some((index, BalancerRejection { reason, lasting: true })) => {
+                Verdict::Unhealthy { index, reason: format!("the rollout is blocked: {reason}") }
             }
             Some(_) => Verdict::Working,
             None if (is_unfinished || is_on_trial) && verdict == Verdict::Steady => {

@@ -5,7 +5,7 @@ use super::*;
 const NOW: Timestamp = Timestamp(1_000_000);
 const SECOND: Duration = Duration::from_secs(1);
 
-fn goal(count: u32, course: Course) -> Goal {
+fn goal(count: u32, course: VersionChoice) -> Goal {
     Goal {
         indices: (0..count).collect(),
         may_begin: true,
@@ -21,18 +21,18 @@ fn goal(count: u32, course: Course) -> Goal {
 }
 
 fn steady(count: u32) -> Goal {
-    goal(count, Course::Rolling)
+    goal(count, VersionChoice::Rolling)
 }
 
 fn trying(count: u32, batch: &[u32]) -> Goal {
     Goal {
         batch: batch.iter().copied().collect(),
-        ..goal(count, Course::Trying { fallback: true })
+        ..goal(count, VersionChoice::Trying { fallback: true })
     }
 }
 
 fn halted(count: u32, batch: &[u32]) -> Goal {
-    Goal { course: Course::Holding, ..trying(count, batch) }
+    Goal { course: VersionChoice::Holding, ..trying(count, batch) }
 }
 
 /// An instance's version: whether it is current, and whether it is the last good one.
@@ -63,7 +63,7 @@ fn serving(index: u32, generation: Generation, (current, proven): On) -> Instanc
             ..ProcessReport::starting(None, NOW)
         },
         joined: true,
-        shut_out: None,
+        rejection: None,
         held: None,
     }
 }
@@ -80,7 +80,7 @@ fn moves(goal: &Goal, instances: &[Instance]) -> Vec<Move> {
 }
 
 #[test]
-fn the_right_number_with_the_wrong_indices_is_wrong() {
+fn wrong_indices_are_replaced_even_if_the_count_is_right() {
     let instances = [serving(0, 1, GOOD), serving(2, 1, GOOD)];
     assert_eq!(moves(&steady(2), &instances), [Move::Retire(slot(2, 1)), Move::Start(1)]);
 }
@@ -128,7 +128,7 @@ fn an_instance_stops_once_drained_or_after_the_drain_timeout() {
 }
 
 #[test]
-fn the_old_copy_goes_only_after_the_new_one_has_joined() {
+fn the_old_instance_is_retired_only_after_the_new_one_has_joined() {
     let (old, other) = (serving(0, 1, OLD), serving(1, 1, OLD));
     let joining = Instance { joined: false, ..serving(0, 2, NEW) };
     assert_eq!(
@@ -143,31 +143,31 @@ fn the_old_copy_goes_only_after_the_new_one_has_joined() {
 }
 
 #[test]
-fn the_old_copy_stays_while_a_balancer_shuts_the_new_one_out() {
+fn the_old_instance_stays_while_a_balancer_rejects_the_new_one() {
     let next = |lasting| {
-        let shut_out = Some(ShutOut { reason: "no".to_owned(), lasting });
+        let rejection = Some(BalancerRejection { reason: "no".to_owned(), lasting });
         next(
             &trying(1, &[0]),
-            &[serving(0, 1, OLD), Instance { shut_out, ..serving(0, 2, NEW) }],
+            &[serving(0, 1, OLD), Instance { rejection, ..serving(0, 2, NEW) }],
             NOW,
         )
     };
     assert_eq!(next(false), (vec![], Verdict::Rolling));
     assert_eq!(
         next(true),
-        (vec![], Verdict::Ailing { index: 0, reason: "the rollout is blocked: no".into() })
+        (vec![], Verdict::Unhealthy { index: 0, reason: "the rollout is blocked: no".into() })
     );
 }
 
 #[test]
-fn a_held_rollout_keeps_an_ailing_old_copy_and_drops_a_new_one_that_is_no_longer_wanted() {
-    let shut_out = |on| {
-        let shut_out = Some(ShutOut { reason: "no".to_owned(), lasting: true });
-        Instance { shut_out, ..serving(0, 2, on) }
+fn a_blocked_rollout_keeps_an_unhealthy_old_instance_and_retires_an_unwanted_new_one() {
+    let rejection = |on| {
+        let rejection = Some(BalancerRejection { reason: "no".to_owned(), lasting: true });
+        Instance { rejection, ..serving(0, 2, on) }
     };
-    assert_eq!(moves(&trying(1, &[0]), &[crashing(serving(0, 1, OLD)), shut_out(NEW)]), []);
+    assert_eq!(moves(&trying(1, &[0]), &[crashing(serving(0, 1, OLD)), rejection(NEW)]), []);
     for (goal, old) in [(trying(1, &[]), OLD), (steady(1), GOOD)] {
-        let instances = [serving(0, 1, old), shut_out(FAILED)];
+        let instances = [serving(0, 1, old), rejection(FAILED)];
         assert_eq!(
             next(&goal, &instances, NOW),
             (vec![Move::Retire(slot(0, 2))], Verdict::Working)
@@ -176,7 +176,7 @@ fn a_held_rollout_keeps_an_ailing_old_copy_and_drops_a_new_one_that_is_no_longer
 }
 
 #[test]
-fn with_fixed_ports_the_old_copy_goes_first() {
+fn with_fixed_ports_the_old_instance_stops_first() {
     let on = |index, port| Instance { port: Some(port), ..serving(index, 1, OLD) };
     let goal = |batch| Goal { first_port: Some(9100), ..trying(2, batch) };
     assert_eq!(
@@ -217,13 +217,13 @@ fn a_crash_loop_halts_a_new_version_and_not_the_good_one() {
 }
 
 #[test]
-fn a_halted_rollout_takes_back_its_last_batch_and_what_crashes_and_scales_on_the_good_version() {
+fn a_halted_rollout_reverts_its_last_batch_and_crashed_instances_and_scales_on_the_good_version() {
     let instances = [
         serving(0, 2, FAILED),
         crashing(serving(1, 2, FAILED)),
         serving(2, 2, FAILED),
         serving(3, 1, GOOD),
-        Instance { stage: Stage::Flawed, ..starting(3, 2, FAILED) },
+        Instance { stage: Stage::CreateFailed, ..starting(3, 2, FAILED) },
     ];
     assert_eq!(
         moves(&halted(5, &[2, 3]), &instances),
@@ -268,7 +268,7 @@ fn a_scale_down_does_not_wait_for_a_slow_start() {
 }
 
 /// Applies a move, simulating a world in which every step succeeds immediately.
-fn obey(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
+fn apply_move(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
     let mut change = |slot: &Slot, change: fn(&mut Instance)| {
         instances.iter_mut().filter(|i| i.slot == *slot).for_each(change);
     };
@@ -298,12 +298,12 @@ fn obey(goal: &mut Goal, instances: &mut Vec<Instance>, step: &Move) {
 
 proptest! {
     #[test]
-    fn any_rollout_ends_on_the_wanted_set_without_dipping(
+    fn any_rollout_reaches_the_desired_instances_without_losing_capacity(
         before in 0..6_u16, count in 0..6_u32, batch in 1..4_usize, first_port in proptest::option::of(98..103_u16),
     ) {
         let old = |index: u16| Instance { port: Some(100 + index), ..serving(index.into(), 1, OLD) };
         let mut instances: Vec<_> = (0..before).map(old).collect();
-        let course = Course::Trying { fallback: false };
+        let course = VersionChoice::Trying { fallback: false };
         let mut goal = Goal { first_port, batch_size: batch, ..goal(count, course) };
         for round in 0.. {
             prop_assert!(round < 100, "it does not end");
@@ -312,7 +312,7 @@ proptest! {
                 break;
             }
             for step in &moves {
-                obey(&mut goal, &mut instances, step);
+                apply_move(&mut goal, &mut instances, step);
             }
             let up = instances.iter().filter(|instance| instance.is_serving()).count();
             let may_be_down = if first_port.is_some() && count <= before.into() { batch } else if first_port.is_some() { usize::MAX } else { 0 };

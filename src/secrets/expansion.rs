@@ -9,10 +9,10 @@ use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, may_stand_al
 use crate::os::launch::INHERITED;
 
 /// The maximum nesting depth of defaults.
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;
 /// The maximum total size in bytes of the values substituted for a file's markers. No real
 /// environment is this large.
-const MOST_FILLED_IN: usize = 8 << 20;
+const MAX_SUBSTITUTED: usize = 8 << 20;
 
 /// Reads files in order. A later file may use and override the variables of earlier ones.
 pub struct Expander {
@@ -139,7 +139,7 @@ impl Expander {
         }
         let unreadable =
             "write a reference as ${NAME} or ${NAME:-default}, or put the value in single quotes";
-        let (inside, rest) = in_braces(text).filter(|_| depth < DEEPEST).ok_or(unreadable)?;
+        let (inside, rest) = in_braces(text).filter(|_| depth < MAX_DEPTH).ok_or(unreadable)?;
         let (name, operation) = inside.split_at(name_length(inside, "."));
         let found = self.take_room(self.variables.get(name).or(self.dotenv.get(name)).cloned())?;
         let is_known = found.is_some();
@@ -196,7 +196,7 @@ pub fn complete(
                 let other = || (!Mark::Set.is(sign)).then(|| lookup(name)).flatten();
                 let found = stated.get(name).cloned().or_else(other);
                 match found.filter(|found| !Mark::WithDefault.is(sign) || !found.is_empty()) {
-                    Some(found) if filled_in < MOST_FILLED_IN => {
+                    Some(found) if filled_in < MAX_SUBSTITUTED => {
                         filled_in += found.len();
                         value.replace_range(start.., &found);
                     }

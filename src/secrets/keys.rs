@@ -156,7 +156,7 @@ impl Keys {
 
     /// Returns all keys, encrypted so that only the [`Recipient`] with this public key can read
     /// them.
-    pub fn parcel_for(&self, public: &str) -> Option<String> {
+    pub fn encrypt_for(&self, public: &str) -> Option<String> {
         let sender = Recipient::new()?;
         let keys = encrypt(&sender.shared_with(public)?, &self.all.join(","))?;
         Some(format!("{}.{keys}", sender.public))
@@ -224,7 +224,7 @@ mod tests {
         );
 
         let [recipient, stranger] = [(); 2].map(|()| Recipient::new().unwrap());
-        let parcel = ours.parcel_for(&recipient.public).unwrap();
+        let parcel = ours.encrypt_for(&recipient.public).unwrap();
         assert!(!parcel.contains(&ours.all()[0]) && stranger.open(&parcel).is_none());
         assert_eq!(
             theirs.with(recipient.open(&parcel).unwrap()).decrypt(&encrypted).unwrap(),

@@ -74,18 +74,18 @@ fn words(name: &str) -> Vec<String> {
     spaced.split_whitespace().map(str::to_owned).collect()
 }
 
-pub fn ends_plainly(name: &str) -> bool {
+pub fn has_non_secret_suffix(name: &str) -> bool {
     words(name).last().is_some_and(|last| PLAIN_LAST_WORDS.contains(&last.as_str()))
 }
 
 pub fn is_secret_name(name: &str) -> bool {
     let words = words(name);
-    let is_telling = |word: &String| {
+    let suggests_secret = |word: &String| {
         SECRET_WORDS.contains(&word.as_str()) || SECRET_ENDINGS.iter().any(|it| word.ends_with(it))
     };
-    words.iter().any(is_telling)
+    words.iter().any(suggests_secret)
         && !words.iter().any(|word| word == "public")
-        && !ends_plainly(name)
+        && !has_non_secret_suffix(name)
 }
 
 /// Returns whether a word looks random: it is very long, or alternates between digits, upper case
@@ -137,7 +137,7 @@ pub fn among(variables: &Variables) -> Vec<(&str, String)> {
     for (name, value) in variables.iter().filter(|(_, value)| !is_plain_value(value)) {
         let is_url = value.contains("://");
         let looks_secret =
-            || has_random_word(value) && !value.starts_with('/') && !ends_plainly(name);
+            || has_random_word(value) && !value.starts_with('/') && !has_non_secret_suffix(name);
         let mut parts = credentials_in(value);
         if is_secret_name(name) || is_private_key(value) || (!is_url && looks_secret()) {
             parts.push(value.clone());
@@ -165,7 +165,7 @@ mod tests {
     }
 
     #[test]
-    fn a_password_is_told_by_its_name_or_its_look() {
+    fn a_password_is_detected_by_its_name_or_its_value() {
         for (name, value) in [
             ("DB_PASSWORD", "sunshine"),
             ("PGPASSWORD", "1234"),

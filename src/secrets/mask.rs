@@ -47,11 +47,11 @@ pub struct Mask<'a> {
     /// these.
     stale: BTreeMap<String, BTreeSet<String>>,
     /// Values discovered during the call that are not in any `.env`.
-    learned: Mutex<Vec<Arc<Traces>>>,
+    learned: Mutex<Vec<Arc<SecretPatterns>>>,
 }
 
 /// One secret's value, and the patterns that reveal it.
-pub(super) struct Traces {
+pub(super) struct SecretPatterns {
     name: String,
     /// Without a fingerprint, the value cannot be replaced by a secret reference.
     fingerprint: Option<String>,
@@ -68,7 +68,10 @@ impl Vault {
             self.used.iter().flat_map(|(name, all)| all.iter().map(|one| Seal::new(name, one)));
         let mut stale: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
         let decrypted = |seal: &Seal| {
-            Some(Traces::unsealed(&seal.name, &self.keys.decrypt(seal.encrypted.as_ref()?)?).into())
+            Some(
+                SecretPatterns::unsealed(&seal.name, &self.keys.decrypt(seal.encrypted.as_ref()?)?)
+                    .into(),
+            )
         };
         let learned = Mutex::new(seals.iter().filter_map(decrypted).collect());
         for seal in seals.into_iter().chain(past).filter(|seal| !self.knows(seal)) {
@@ -77,11 +80,14 @@ impl Vault {
         Mask { vault: self, given, stale, learned }
     }
 
-    fn traces(&self) -> &[Traces] {
+    fn traces(&self) -> &[SecretPatterns] {
         self.traces.get_or_init(|| {
             let earlier = self.earlier.iter().map(|(seal, value)| (seal.clone(), value.as_str()));
-            let mut all: Vec<_> =
-                self.known().chain(earlier).map(|(seal, value)| Traces::of(seal, value)).collect();
+            let mut all: Vec<_> = self
+                .known()
+                .chain(earlier)
+                .map(|(seal, value)| SecretPatterns::of(seal, value))
+                .collect();
             let mut seen: BTreeSet<_> = all.iter().map(|it| it.value.clone()).collect();
             for (is_secret, id, variables) in self.folder.iter().flat_map(applied::all) {
                 let variables =
@@ -94,7 +100,10 @@ impl Vault {
                 for (name, value) in values.into_iter().filter(|(_, it)| seen.insert(it.clone())) {
                     let fingerprint =
                         (is_secret && self.used.contains_key(name)).then(|| id.clone());
-                    all.push(Traces { fingerprint, ..Traces::unsealed(name, &value) });
+                    all.push(SecretPatterns {
+                        fingerprint,
+                        ..SecretPatterns::unsealed(name, &value)
+                    });
                 }
             }
             all
@@ -102,7 +111,7 @@ impl Vault {
     }
 }
 
-impl Traces {
+impl SecretPatterns {
     fn of(seal: Seal, value: &str) -> Self {
         Self { fingerprint: Some(seal.fingerprint), ..Self::unsealed(&seal.name, value) }
     }
@@ -164,7 +173,7 @@ impl Mask<'_> {
         let mut learned = self.learned.lock();
         let mut known = self.vault.traces().iter().chain(learned.iter().map(|it| &**it));
         if !value.is_empty() && known.all(|it| it.value != value) {
-            learned.push(Traces::unsealed(name, value).into());
+            learned.push(SecretPatterns::unsealed(name, value).into());
         }
     }
 
@@ -204,16 +213,17 @@ impl Mask<'_> {
     }
 
     /// Masks an output's name, but only if it contains a value that cannot be there by coincidence.
-    pub(super) fn known_in(&self, name: &str) -> String {
+    pub(super) fn output_name(&self, name: &str) -> String {
         let sealed = self.replace(name, true);
         if sealed == name { sealed } else { self.text(name) }
     }
 
     /// Returns whether a literal piece of a stored output still contains a secret: a generated one,
     /// or one of the call's that was too ambiguous to replace.
-    pub(super) fn is_left_in(&self, piece: &str) -> bool {
+    pub(super) fn still_contains_secret(&self, piece: &str) -> bool {
         let (haystack, learned) = (Haystack::new(piece), self.learned.lock().clone());
-        let is_ours = |it: &&Traces| it.fingerprint.is_none() || self.given.contains(&it.name);
+        let is_ours =
+            |it: &&SecretPatterns| it.fingerprint.is_none() || self.given.contains(&it.name);
         let mut all =
             self.vault.traces().iter().filter(is_ours).chain(learned.iter().map(|it| &**it));
         all.any(|it| !it.places(piece, &haystack, it.is_mistakable()).is_empty())
@@ -269,14 +279,14 @@ impl Mask<'_> {
 
     /// Returns the secret reference for a match. It is pinned to this value, and so does not follow
     /// a rotation, unless the output certainly echoes a secret passed to the call.
-    fn seal_for(&self, traces: &Traces, found: &str) -> Seal {
+    fn seal_for(&self, traces: &SecretPatterns, found: &str) -> Seal {
         let seal = Seal::new(&traces.name, traces.fingerprint.as_deref().unwrap_or_default());
         let is_echo = self.given.contains(&seal.name) && !self.vault.is_stale(&seal);
         Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
     }
 
     /// Finds former secret values by their fingerprints, where they appear as whole words.
-    fn recognised(&self, text: &str) -> Vec<Traces> {
+    fn recognised(&self, text: &str) -> Vec<SecretPatterns> {
         let mut found = Vec::new();
         for (name, fingerprints) in &self.stale {
             let apart = |c: char| c.is_whitespace() || "\"'`,;<>(){}[]&\\".contains(c);
@@ -290,7 +300,7 @@ impl Mask<'_> {
                 words.chain([text]).filter(|word| word.len() >= SHORTEST).collect();
             let sealed = words.into_iter().map(|word| (self.vault.seal_of(name, word), word));
             let old = sealed.filter(|(seal, _)| fingerprints.contains(&seal.fingerprint));
-            found.extend(old.map(|(seal, word)| Traces::of(seal, word)));
+            found.extend(old.map(|(seal, word)| SecretPatterns::of(seal, word)));
         }
         found
     }
@@ -345,7 +355,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_is_sure_to_be_an_echo_follows_a_rotation() {
+    fn only_a_certain_echo_of_a_secret_follows_a_rotation() {
         let old = Vault::holding(&[("A", VALUE), ("B", "postgres"), ("C", "not given")]);
         let new = Vault::holding(&[("A", "new"), ("B", "new"), ("C", "new")]);
         let mask = old.mask(vec![old.seal_of("A", VALUE), old.seal_of("B", "postgres")]);
@@ -368,7 +378,7 @@ mod tests {
     }
 
     #[test]
-    fn a_seal_from_outside_stands_for_nothing() {
+    fn a_forged_secret_reference_is_ignored() {
         let vault = Vault::holding(&[("A", VALUE)]);
         let forged = fields::of(&json!({ "x": vault.seal_of("A", VALUE).to_string() }));
         assert_eq!(seal::all_in(&vault.mask(Vec::new()).sealed(&forged, &Fields::new())), []);

@@ -55,7 +55,7 @@ pub struct Vault {
     used: Used,
     /// Former values, for the secret references that still point to them.
     earlier: BTreeMap<Seal, String>,
-    traces: OnceLock<Vec<mask::Traces>>,
+    traces: OnceLock<Vec<mask::SecretPatterns>>,
 }
 
 impl Vault {
@@ -78,7 +78,7 @@ impl Vault {
     /// Also loads the values with which the secret references in `sealed` were applied in this
     /// folder.
     #[must_use]
-    pub fn recalling(mut self, sealed: &Fields) -> Self {
+    pub fn with_applied_values(mut self, sealed: &Fields) -> Self {
         for Seal { name, fingerprint, .. } in
             seal::all_in(sealed).into_iter().filter(|it| it.encrypted.is_none())
         {
@@ -93,7 +93,7 @@ impl Vault {
     /// and so is not already on disk.
     pub fn remember(&self, seal: &Seal) -> io::Result<()> {
         let is_on_disk = seal.encrypted.is_some() || self.value(&seal.name, Reader::Agent).is_ok();
-        let value = self.behind(seal).ok().filter(|_| is_on_disk && self.knows(seal));
+        let value = self.value_of(seal).ok().filter(|_| is_on_disk && self.knows(seal));
         let Some((folder, value)) = self.folder.as_ref().zip(value) else { return Ok(()) };
         Versions::of_secret(folder, &seal.name)
             .remember(&seal.fingerprint, &[(seal.name.clone(), value.into_owned())].into())
@@ -101,7 +101,7 @@ impl Vault {
 
     /// Keeps serving the values of `former` for the secret references that were created from them.
     #[must_use]
-    pub fn succeeding(mut self, former: &Self) -> Self {
+    pub fn with_values_from(mut self, former: &Self) -> Self {
         self.earlier.clone_from(&former.earlier);
         self.earlier.extend(former.known().map(|(seal, value)| (seal, value.to_owned())));
         Self { traces: OnceLock::new(), ..self }
@@ -164,7 +164,7 @@ impl Vault {
     /// Fails if this host's `.env` has a different value from the one applied elsewhere. Otherwise
     /// a rotation would appear to succeed but change nothing. A host that does not have the key yet
     /// cannot check this.
-    pub fn refuse_others(&self, sealed: &Fields) -> Result<(), String> {
+    pub fn check_matches_applied(&self, sealed: &Fields) -> Result<(), String> {
         let is_other = |seal: &Seal| {
             self.value(&seal.name, Reader::Agent).is_ok()
                 && !self.knows(seal)
@@ -185,7 +185,7 @@ impl Vault {
 
     /// Returns the value that the reference was created from if that is known, or else the secret's
     /// current value.
-    fn behind(&self, seal: &Seal) -> Result<Cow<'_, str>, String> {
+    fn value_of(&self, seal: &Seal) -> Result<Cow<'_, str>, String> {
         let name = &seal.name;
         if seal.form == Form::Partial {
             return Err(format!(
@@ -220,7 +220,7 @@ impl Vault {
         for (text, seal) in pieces {
             composer.literal(text);
             let Some(seal) = seal else { continue };
-            let value = self.behind(&seal)?;
+            let value = self.value_of(&seal)?;
             let inserted = if seal.form == Form::Url && !syntax.is_url() {
                 composer.value(&percent_encoded(&value))
             } else {
@@ -275,7 +275,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fingerprint_turns_on_key_name_and_value() {
+    fn a_fingerprint_depends_on_key_name_and_value() {
         let vault = Vault::holding(&[("A", "one"), ("B", "one")]);
         let others = [
             vault.seal_of("A", "two"),
@@ -288,11 +288,11 @@ mod tests {
     }
 
     #[test]
-    fn an_old_seal_gives_its_own_value_while_that_is_known_and_else_the_new_one() {
+    fn an_old_reference_gives_its_value_if_known_and_otherwise_the_new_one() {
         let (old, new) = (Vault::holding(&[("A", "it's")]), Vault::holding(&[("A", "new")]));
         let text = format!("run {}", old.seal_of("A", "it's"));
         assert_eq!(new.reveal_text(&text, Syntax::Shell).unwrap(), "run new");
-        let both = new.succeeding(&old);
+        let both = new.with_values_from(&old);
         assert_eq!(both.reveal_text(&text, Syntax::Shell).unwrap(), r"run 'it'\''s'");
     }
 }

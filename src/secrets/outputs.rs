@@ -32,7 +32,8 @@ fn leaves<'a>(
 }
 
 fn is_secret_name(name: &str, is_inside_one: bool) -> bool {
-    name != ID && (likely::is_secret_name(name) || (is_inside_one && !likely::ends_plainly(name)))
+    name != ID
+        && (likely::is_secret_name(name) || (is_inside_one && !likely::has_non_secret_suffix(name)))
 }
 
 impl Mask<'_> {
@@ -55,7 +56,7 @@ impl Mask<'_> {
     pub fn sealed(&self, outputs: &Fields, stored: &Fields) -> Fields {
         self.learn_from(outputs);
         let one = |(name, value): (&String, _)| {
-            Some((self.known_in(name), self.output(name, value, stored.get(name), false)?))
+            Some((self.output_name(name), self.output(name, value, stored.get(name), false)?))
         };
         outputs.iter().filter_map(one).collect()
     }
@@ -72,7 +73,7 @@ impl Mask<'_> {
             Value::Object(inner) => {
                 let one = |(name, value): (&String, _)| {
                     Some((
-                        self.known_in(name),
+                        self.output_name(name),
                         self.output(name, value, stored.and_then(|it| it.get(name)), is_named)?,
                     ))
                 };
@@ -102,7 +103,7 @@ impl Mask<'_> {
         let shown = fields::show(&sealed);
         let pieces = seal::split(&shown);
         let is_secret = (is_named && pieces.len() == 1 && !likely::is_plain_value(&text))
-            || (name != ID && pieces.iter().any(|(piece, _)| self.is_left_in(piece)));
+            || (name != ID && pieces.iter().any(|(piece, _)| self.still_contains_secret(piece)));
         let name = format!("output-{:.60}", name.replace(|c| !is_name_character(c), "-"));
         match is_secret.then(|| keys.encrypt(&text)) {
             Some(Some(encrypted)) => {
@@ -129,7 +130,7 @@ mod tests {
     use crate::{model::quoting::Syntax, secrets::Vault};
 
     #[test]
-    fn what_is_made_up_is_encrypted_and_comes_back_whole() {
+    fn generated_secrets_are_encrypted_and_revealed_intact() {
         let vault = Vault::holding(&[("PIN", "4711")]);
         let outputs = fields::of(&json!({
             "id": 7, "host": "db-1", "password": "made-up", "note": "it is made-up", "echo": "4711",

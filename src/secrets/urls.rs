@@ -56,7 +56,7 @@ impl Vault {
             for (at, (_, seal)) in pieces.iter().enumerate() {
                 if let Some(seal) = seal.as_ref().filter(|it| it.form == Form::Plain)
                     && !syntax(field).is_url()
-                    && self.behind(seal).is_ok_and(|value| {
+                    && self.value_of(seal).is_ok_and(|value| {
                         breaks(&joined(&pieces[..=at]), &value, &joined(&pieces[at + 1..]))
                     })
                     && !known.iter().any(|it| it == text)

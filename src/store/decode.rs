@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The number of items from which decoding uses a second thread.
-const WORTH_A_THREAD: usize = 500;
+const PARALLEL_THRESHOLD: usize = 500;
 
 impl Item {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
@@ -87,7 +87,7 @@ fn section<K: Ord + Send, T: Send>(
         items.iter().try_for_each(|item| decode(item).map(|it| decoded.push(it))).map(|()| decoded)
     };
     let (front, back) = os::side_by_side(
-        own.len() >= WORTH_A_THREAD,
+        own.len() >= PARALLEL_THRESHOLD,
         || half(front, own.len()),
         || half(back, back.len()),
     );

@@ -53,7 +53,7 @@ impl Session {
 
     /// Whether a commit has failed on a full disk. After that, a new step would probably be unable
     /// to store its result.
-    pub fn has_met_full_disk(&self) -> bool {
+    pub fn has_hit_full_disk(&self) -> bool {
         self.receipts.lock().met_full_disk
     }
 
@@ -124,7 +124,9 @@ impl Session {
                     Ok(Some(found)) if Some(found.revision) != before => {
                         return Some(Commit::Rejected);
                     }
-                    Ok(_) if self.spoil(receipt, before).await => return Some(Commit::Rejected),
+                    Ok(_) if self.invalidate_receipt(receipt, before).await => {
+                        return Some(Commit::Rejected);
+                    }
                     _ => {}
                 },
                 Ok(done) => return Some(done),
@@ -138,7 +140,7 @@ impl Session {
     /// Invalidates the receipt, so that no resend that is still in transit can ever apply. Success
     /// also shows that the lease was alive when the receipt was read; otherwise a missing receipt
     /// would prove nothing.
-    async fn spoil(&self, receipt: &str, before: Option<Revision>) -> bool {
+    async fn invalidate_receipt(&self, receipt: &str, before: Option<Revision>) -> bool {
         let mut txn = Txn::default();
         txn.expect(receipt.to_owned(), before).put_leased(self.lease, receipt.to_owned(), &Id(0));
         matches!(self.store.commit(Arc::new(txn)).await, Ok(Commit::Done(_)))

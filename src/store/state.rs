@@ -166,7 +166,7 @@ impl State {
     }
 
     /// Whether the step in flight on this address is interrupted.
-    pub fn is_cut_off(&self, address: &Address) -> bool {
+    pub fn has_interrupted_step(&self, address: &Address) -> bool {
         self.in_flight(address).is_some_and(|open| self.is_interrupted(open))
     }
 

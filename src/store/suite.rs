@@ -29,15 +29,15 @@ macro_rules! run_on {
             a_prefix_compare_sees_new_keys_under_it_only,
             keys_are_text_and_never_patterns,
             racing_increments_are_all_counted,
-            what_was_acknowledged_is_there_for_the_next_handle,
+            an_acknowledged_write_is_visible_to_the_next_handle,
             a_watcher_never_sees_half_a_transaction,
             a_watcher_that_lags_still_ends_up_right,
-            leased_keys_go_when_the_lease_is_revoked,
-            leased_keys_go_when_their_holder_does,
+            leased_keys_are_removed_when_the_lease_is_revoked,
+            leased_keys_are_removed_when_their_holder_is_dropped,
             a_former_owners_late_commit_is_refused,
             a_write_whose_reply_was_lost_is_applied_once,
             a_lost_rejection_is_still_a_rejection,
-            a_write_that_cannot_be_settled_is_reported_as_unconfirmed,
+            a_write_with_an_unknown_outcome_is_reported_as_unconfirmed,
             thousands_of_compares_and_writes_are_one_transaction,
             random_transactions_match_a_plain_map
         );
@@ -193,7 +193,7 @@ pub async fn racing_increments_are_all_counted(backend: &impl Backend) {
     assert_eq!(get(&handles[1], "n").await.unwrap().0, 40);
 }
 
-pub async fn what_was_acknowledged_is_there_for_the_next_handle(backend: &impl Backend) {
+pub async fn an_acknowledged_write_is_visible_to_the_next_handle(backend: &impl Backend) {
     let revision = put(&backend.connect().await, "a", 7).await;
     assert_eq!(get(&backend.connect().await, "a").await, Some((7, revision)));
 }
@@ -235,7 +235,7 @@ pub async fn a_watcher_that_lags_still_ends_up_right(backend: &impl Backend) {
     assert_eq!(map, Map::from([("busy".into(), (49, last))]));
 }
 
-pub async fn leased_keys_go_when_the_lease_is_revoked(backend: &impl Backend) {
+pub async fn leased_keys_are_removed_when_the_lease_is_revoked(backend: &impl Backend) {
     let store = backend.connect().await;
     let lease = store.grant().await.unwrap();
     let _ =
@@ -246,7 +246,7 @@ pub async fn leased_keys_go_when_the_lease_is_revoked(backend: &impl Backend) {
     assert_eq!(listed(&store, "").await, Map::from([("b".into(), (2, unleased))]));
 }
 
-pub async fn leased_keys_go_when_their_holder_does(backend: &impl Backend) {
+pub async fn leased_keys_are_removed_when_their_holder_is_dropped(backend: &impl Backend) {
     let (holder, other) = (backend.connect().await, backend.connect().await);
     let lease = holder.grant().await.unwrap();
     let claimed =
@@ -297,7 +297,7 @@ pub async fn a_lost_rejection_is_still_a_rejection(backend: &impl Backend) {
     assert_eq!((mine.unwrap(), get(&store, "n").await), (Commit::Rejected, Some((1, theirs))));
 }
 
-pub async fn a_write_that_cannot_be_settled_is_reported_as_unconfirmed(backend: &impl Backend) {
+pub async fn a_write_with_an_unknown_outcome_is_reported_as_unconfirmed(backend: &impl Backend) {
     let (_store, session) = faulty_session(backend, &[Fault::LoseReply; 20]).await;
     let unknown = session.commit(txn(|t| t.put("n".into(), &1))).await;
     assert!(matches!(unknown, Err(StoreError::Unconfirmed(_))), "{unknown:?}");

@@ -12,7 +12,7 @@ use crate::{
 };
 
 #[test]
-fn a_crashed_instance_is_restarted_and_no_revision_moves() {
+fn a_crashed_instance_is_restarted_without_changing_its_record() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
     let (record, before) = (project.record("web"), project.pids());
     processes::kill(before[1]);
@@ -51,7 +51,7 @@ fn the_agent_exits_when_nothing_is_left_and_returns_when_needed() {
 }
 
 #[test]
-fn the_next_agent_adopts_the_instances_of_one_that_was_ended() {
+fn a_new_agent_adopts_the_instances_of_a_killed_one() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
     let mut pids = project.pids();
     for signal in [Signal::KILL, Signal::TERM] {
@@ -71,7 +71,7 @@ fn the_next_agent_adopts_the_instances_of_one_that_was_ended() {
 }
 
 #[test]
-fn agents_killed_in_mid_scale_duplicate_nothing() {
+fn killing_the_agent_during_a_scale_duplicates_no_instance() {
     let project = Project::applied(SLEEPERS);
     let scale = project.start("scale web 60");
     let mut seen = BTreeSet::new();
@@ -92,7 +92,7 @@ fn agents_killed_in_mid_scale_duplicate_nothing() {
 }
 
 #[test]
-fn after_everything_died_a_command_that_changes_nothing_brings_it_back() {
+fn a_no_op_command_restarts_the_stack_after_all_processes_died() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
     for command in ["apply", "start web", "scale web 2", "reconcile"] {
         for pid in project.agent().into_iter().chain(project.pids()).collect::<Vec<_>>() {
@@ -105,7 +105,7 @@ fn after_everything_died_a_command_that_changes_nothing_brings_it_back() {
 }
 
 #[test]
-fn an_agent_in_the_foreground_is_the_only_one_and_stays_when_idle() {
+fn a_foreground_agent_is_exclusive_and_keeps_running_when_idle() {
     let project = Project::new(SLEEPERS);
     let mut agent = project.start("agent");
     wait_until("it is up", || project.agent() == Some(agent.pid()));
@@ -140,7 +140,7 @@ fn a_copy_of_the_folder_never_touches_the_originals_processes() {
 }
 
 #[test]
-fn a_change_to_anything_starts_a_missing_agent_and_a_look_does_not() {
+fn any_write_starts_a_missing_agent_and_a_read_does_not() {
     let project = Project::applied(&format!("{SLEEPERS}[file.c]\npath = \"c\"\ncontent = \"1\""));
     let pids = project.pids();
     for change in ["set file.c content=2", "rollback file.c", "delete file.c --yes"] {
@@ -155,7 +155,7 @@ fn a_change_to_anything_starts_a_missing_agent_and_a_look_does_not() {
 }
 
 #[test]
-fn the_units_command_takes_over_and_brings_the_stack_back_after_a_reboot() {
+fn the_systemd_unit_takes_over_and_restores_the_stack_after_a_reboot() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 2"));
     let unit = project.run("unit").exits(0).out;
     let start = format!("agent --take-over -C \"{}\"\n", project.root.display());

@@ -43,7 +43,7 @@ fn serving_all_instances(project: &Project) -> Value {
 }
 
 /// Returns how many instances answer through the balancer.
-pub fn reached(port: u16) -> usize {
+pub fn instances_reached(port: u16) -> usize {
     (0..12).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
 }
 
@@ -89,7 +89,7 @@ fn every_balancer_serves_every_instance_as_soon_as_a_change_is_done() {
         project.run(change).exits(0);
         assert_eq!(project.status()["routes"][0]["serving"], serving_all_instances(&project));
     }
-    assert_eq!(ports(&project).into_iter().map(reached).collect::<Vec<_>>(), [2, 2]);
+    assert_eq!(ports(&project).into_iter().map(instances_reached).collect::<Vec<_>>(), [2, 2]);
     project.run("destroy --yes").exits(0);
     project.wait_until_nothing_runs();
 }
@@ -105,10 +105,10 @@ fn an_instance_gets_traffic_only_while_healthy() {
     let second = wait_for("the second has a port", || project.instances("port").get(1)?.as_u64());
     wait_until("it listens", || http::get(second.try_into().unwrap(), "/").is_ok());
     let edge = ports(&project)[0];
-    assert_eq!(reached(edge), 1);
+    assert_eq!(instances_reached(edge), 1);
     project.write("ok-1", "");
     scale.finish().exits(0);
-    assert_eq!(reached(edge), 2);
+    assert_eq!(instances_reached(edge), 2);
     project.remove("ok-0");
     wait_until("the first is out", || {
         project.status()["routes"][0]["serving"] == json!({ "127.0.0.1": [second] })
@@ -175,15 +175,15 @@ fn a_hung_balancer_delays_no_other() {
     let [(a, port_a), (_, port_b)] = project.balancers()[..] else { panic!() };
     processes::signal(a, Signal::STOP);
     let mut scale = project.start("scale web 3");
-    wait_until("the other has all three", || reached(port_b) == 3);
+    wait_until("the other has all three", || instances_reached(port_b) == 3);
     assert!(scale.is_running());
     processes::signal(a, Signal::CONT);
     scale.finish().exits(0);
-    assert_eq!(reached(port_a), 3);
+    assert_eq!(instances_reached(port_a), 3);
 }
 
 #[test]
-fn a_hung_balancer_is_reported_by_name_and_holds_a_stop_only_until_the_drain_timeout() {
+fn a_hung_balancer_is_named_and_delays_a_stop_only_until_the_drain_timeout() {
     let project = Project::applied(&format!("{SHOP}instances = 2").replace("1h", "200ms"));
     let a = project.balancers()[0].0;
     processes::signal(a, Signal::STOP);
@@ -196,7 +196,7 @@ fn a_hung_balancer_is_reported_by_name_and_holds_a_stop_only_until_the_drain_tim
 }
 
 #[test]
-fn a_route_with_no_balancer_is_no_success() {
+fn a_route_with_no_balancer_fails_status_and_reconcile() {
     let project = Project::applied(&SHOP.replace("\"edge-a\", \"edge-b\"", ""));
     assert_eq!(project.status()["routes"][0]["serving"], Value::Null);
     project.run("status --check").exits(4).says("no targets");
@@ -219,7 +219,7 @@ fn a_balancer_moves_to_another_port_unless_that_is_taken() {
 }
 
 #[test]
-fn destroy_deletes_documents_before_the_service_that_holds_them() {
+fn destroy_deletes_documents_before_the_service_that_stores_them() {
     let api = SHOP.replace("\"web\"]", "\"api\", \"--data\", \"data\"]");
     let project = Project::applied(&format!(
         "{api}[http.a]\nurl = \"${{{{ route.shop.url }}}}/a\"\nbody = 1"

@@ -3,7 +3,7 @@
 use std::{fmt::Write, thread::sleep, time::Duration};
 
 use crate::harness::{
-    PATIENCE, Project, Terminal,
+    Project, Terminal, WAIT_TIMEOUT,
     api::Api,
     processes::{self, Signal},
     wait_until,
@@ -37,14 +37,14 @@ content = ''
     manifest
 }
 
-fn real(project: &Project, api: &Api) -> usize {
+fn existing_resources(project: &Project, api: &Api) -> usize {
     std::fs::read_dir(project.root.join("out")).unwrap().count() + api.content().documents.len()
 }
 
 /// Kills the command at a random moment after `is_due` becomes true.
 fn kill_when(project: &Project, line: &str, rng: &mut fastrand::Rng, is_due: impl Fn() -> bool) {
     let (mut running, began) = (project.start(line), std::time::Instant::now());
-    while running.is_running() && !is_due() && began.elapsed() < PATIENCE {
+    while running.is_running() && !is_due() && began.elapsed() < WAIT_TIMEOUT {
         sleep(Duration::from_millis(1));
     }
     sleep(Duration::from_micros(rng.u64(..8000)));
@@ -56,20 +56,25 @@ fn kill_when(project: &Project, line: &str, rng: &mut fastrand::Rng, is_due: imp
 }
 
 #[test]
-fn after_sigkill_one_plain_rerun_ends_with_exactly_200_or_0() {
+fn after_sigkill_one_rerun_creates_or_deletes_every_resource_exactly_once() {
     let seed = fastrand::u64(..);
     println!("the moments come from seed {seed}");
     let (api, mut rng) = (Api::start(), fastrand::Rng::with_seed(seed));
     let project = Project::new(&manifest(&api));
     std::fs::create_dir(project.root.join("out")).unwrap();
-    let count = || (real(&project, &api), project.export()["resources"].as_array().unwrap().len());
+    let count = || {
+        (
+            existing_resources(&project, &api),
+            project.export()["resources"].as_array().unwrap().len(),
+        )
+    };
     for kills in [1, 1, 4] {
         for (line, goal) in [("apply --yes", ALL), ("destroy --yes", 0)] {
             // Later kills also hit the recovery from earlier ones.
             for _ in 0..kills {
-                let moment = rng.usize(..=real(&project, &api).abs_diff(goal));
+                let moment = rng.usize(..=existing_resources(&project, &api).abs_diff(goal));
                 kill_when(&project, line, &mut rng, || {
-                    real(&project, &api).abs_diff(goal) <= moment
+                    existing_resources(&project, &api).abs_diff(goal) <= moment
                 });
             }
             project.run(line).exits(0);

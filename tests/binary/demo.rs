@@ -134,7 +134,7 @@ fn the_demo_runs_in_a_path_with_spaces_and_accents_and_quotes_it_for_the_shell()
 }
 
 #[test]
-fn the_demo_leaves_nothing_when_it_is_ended_in_mid_apply() {
+fn the_demo_cleans_up_when_terminated_during_its_apply() {
     let mut demo = Demo::start();
     processes::signal(demo.console.pid(), Signal::TERM);
     assert_eq!(demo.console.exit_code(), 0);
@@ -142,7 +142,7 @@ fn the_demo_leaves_nothing_when_it_is_ended_in_mid_apply() {
 }
 
 #[test]
-fn the_demo_leaves_nothing_even_when_it_is_killed() {
+fn the_demo_cleans_up_even_when_killed() {
     let demo = Demo::start();
     processes::kill(demo.console.pid());
     demo.project.wait_until_nothing_runs();

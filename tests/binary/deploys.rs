@@ -54,7 +54,7 @@ pub fn migrations(project: &Project) -> String {
     project.read("ran").unwrap_or_default().replace('\n', "")
 }
 
-fn answering(port: u16) -> String {
+fn releases_served(port: u16) -> String {
     let answers = (0..20).map(|_| http::get(port, "/").unwrap().body[..1].to_owned());
     answers.collect::<BTreeSet<_>>().into_iter().collect()
 }
@@ -63,9 +63,12 @@ fn answering(port: u16) -> String {
 fn good_and_bad_releases_and_one_rollback_fail_no_request() {
     let project = shop();
     let port = ports(&project)[0];
-    let (gets, posts) = (Load::of_gets(port), Load::mixed(port, Connections::Last));
+    let (gets, posts) = (Load::of_gets(port), Load::mixed(port, Connections::StayOpen));
     project.run("apply --yes --var release=2").exits(0);
-    assert_eq!([releases(&project), migrations(&project), answering(port)], ["2222", "12", "2"]);
+    assert_eq!(
+        [releases(&project), migrations(&project), releases_served(port)],
+        ["2222", "12", "2"]
+    );
 
     let pids = project.pids();
     let failed = project.run("apply --yes --var release=3").exits(1);
@@ -82,11 +85,14 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
             && project.running("sleep").iter().any(|&pid| pid != worker)
             && [0, 1].map(|at| status["services"][at]["ready"].clone()) == [3, 1]
     });
-    let posts = Load::mixed(port, Connections::Last);
+    let posts = Load::mixed(port, Connections::StayOpen);
     project.run("scale web 5").exits(0).says("task.migrate");
     project.run("reconcile").exits(1).says("only a new apply runs it again");
     project.run("status --check").exits(4).says("column is missing");
-    assert_eq!([releases(&project), migrations(&project), answering(port)], ["222222", "123", "2"]);
+    assert_eq!(
+        [releases(&project), migrations(&project), releases_served(port)],
+        ["222222", "123", "2"]
+    );
 
     let failed = project.run("apply --yes --var release=4 --json").exits(1).json();
     assert_eq!(failed["failures"][0]["address"], "service.worker");
@@ -95,7 +101,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
     project.run("rollback web").exits(2).says(&format!("rollback --operation {}", &id[..8]));
     project.run(&format!("rollback --operation {id}")).exits(0).says("is rolled back too");
     assert_eq!(
-        [releases(&project), migrations(&project), answering(port)],
+        [releases(&project), migrations(&project), releases_served(port)],
         ["222222", "1234", "2"]
     );
     project.run("status --check").exits(0);
@@ -105,7 +111,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
     project.write("releases/4/worker", "#!/bin/sh\nexec sleep 1000\n");
     project.run("apply --yes --var release=4").exits(0);
     assert_eq!(
-        [releases(&project), migrations(&project), answering(port)],
+        [releases(&project), migrations(&project), releases_served(port)],
         ["444444", "12344", "4"]
     );
     posts.assert_none_failed();
@@ -113,7 +119,7 @@ fn good_and_bad_releases_and_one_rollback_fail_no_request() {
 }
 
 #[test]
-fn a_new_agent_holds_the_rollout_back_too_and_goes_on_once_the_task_counts_as_done() {
+fn a_failed_task_blocks_the_rollout_across_agent_restarts_until_resolved() {
     let project = shop();
     project.run("set var.release value=3").exits(1).says("rollback --operation");
     processes::kill(project.agent().unwrap());
@@ -131,7 +137,7 @@ fn a_new_agent_holds_the_rollout_back_too_and_goes_on_once_the_task_counts_as_do
 }
 
 #[test]
-fn a_failed_deploy_that_was_mended_is_as_far_as_a_rollback_goes() {
+fn rollback_stops_at_a_failed_deploy_that_was_later_fixed() {
     let project = shop();
     project.run("apply --yes --var release=3").exits(1);
     project.write("releases/3/migrate", "#!/bin/sh\necho 3 >> ../../ran\n");
@@ -165,7 +171,7 @@ fn a_stopped_service_starts_on_the_release_that_was_deployed_last() {
 }
 
 #[test]
-fn what_lags_behind_the_thing_that_it_refers_to_fails_a_check() {
+fn a_record_with_an_outdated_reference_fails_status_check() {
     let project = Project::applied(
         "[file.a]\npath = \"a\"\ncontent = \"1\"\n[file.b]\npath = \"b\"\ncontent = \"${{ file.a.sha256 }}\"\n",
     );

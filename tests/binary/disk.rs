@@ -18,7 +18,7 @@ fn files(count: usize) -> String {
 
 /// A file size limit fails writes as a full disk does, and needs no privileges.
 #[test]
-fn wherever_the_disk_fills_up_the_error_is_clear_and_the_next_run_finishes() {
+fn a_full_disk_at_any_point_gives_a_clear_error_and_the_next_run_finishes() {
     for blocks in [4, 100, 400, 800] {
         let project = Project::applied(&files(1));
         project.write("trueup.toml", &files(60));
@@ -60,7 +60,7 @@ fn assert_refused_until_restored(project: &Project) {
 }
 
 #[test]
-fn a_damaged_store_is_never_taken_for_an_empty_one() {
+fn a_damaged_store_is_never_treated_as_empty() {
     let garble = |bytes: &mut Vec<u8>| bytes[4096..].fill(0xa5);
     let ways: [Option<Damage>; 5] = [
         Some(|bytes| bytes.fill(b'x')),
@@ -91,7 +91,7 @@ fn a_damaged_store_is_never_taken_for_an_empty_one() {
 }
 
 #[test]
-fn a_log_that_is_lost_after_a_crash_does_not_take_commits_with_it_unnoticed() {
+fn commits_lost_with_the_write_ahead_log_are_detected() {
     let api = Api::start();
     let project = Project::applied(&files(1));
     project.write("saved.json", &project.export().to_string());
@@ -106,7 +106,7 @@ fn a_log_that_is_lost_after_a_crash_does_not_take_commits_with_it_unnoticed() {
 }
 
 #[test]
-fn instances_that_a_restored_state_does_not_know_of_are_stopped() {
+fn instances_missing_from_a_restored_state_are_stopped() {
     let project = Project::applied("[service.w]\ncommand = ['sleep', '1000']");
     project.write("saved.json", &project.export().to_string());
     let first = project.running("sleep");

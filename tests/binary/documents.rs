@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::harness::{
     Project,
-    api::{Api, Mishap},
+    api::{Api, Fault},
     processes::{self, Signal},
     wait_until,
 };
@@ -26,7 +26,7 @@ fn a_document_is_put_repaired_and_deleted() {
 }
 
 #[test]
-fn a_read_that_cannot_tell_exits_1_and_leads_to_no_write() {
+fn an_inconclusive_read_exits_1_and_causes_no_write() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["a"]));
     api.take_requests();
@@ -44,7 +44,7 @@ fn a_read_that_cannot_tell_exits_1_and_leads_to_no_write() {
 }
 
 #[test]
-fn a_read_that_cannot_tell_leaves_known_drift_in_the_plan() {
+fn an_inconclusive_read_keeps_known_drift_in_the_plan() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["a"]));
     api.content().documents.insert("/a".into(), "{}".into());
@@ -65,7 +65,7 @@ fn a_reply_that_is_too_large_or_too_deep_is_unknown() {
 }
 
 #[test]
-fn an_apply_that_is_killed_leaves_an_interrupted_step_for_the_next_to_settle() {
+fn a_killed_apply_leaves_an_interrupted_step_that_the_next_resolves() {
     let api = Api::start();
     let project = Project::new(&api.manifest(&["a"]));
     api.content().held = Some("put");
@@ -90,7 +90,7 @@ fn an_apply_that_is_killed_leaves_an_interrupted_step_for_the_next_to_settle() {
 }
 
 #[test]
-fn ctrl_c_ends_a_refresh_and_keeps_what_it_found() {
+fn ctrl_c_cancels_a_refresh_and_keeps_its_results() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["a", "b"]));
     api.take_requests();
@@ -104,7 +104,7 @@ fn ctrl_c_ends_a_refresh_and_keeps_what_it_found() {
 }
 
 #[test]
-fn a_document_survives_a_change_to_another_url_of_itself() {
+fn changing_to_another_url_of_the_same_document_does_not_delete_it() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["a"]));
     project.edit_manifest("/a\"", "/a?token=new\"");
@@ -114,16 +114,16 @@ fn a_document_survives_a_change_to_another_url_of_itself() {
 }
 
 #[test]
-fn with_an_etag_no_write_overwrites_a_change_that_nobody_was_shown() {
+fn an_etag_prevents_overwriting_an_unseen_change() {
     let api = Api::start();
     api.content().tagged = true;
     let project = Project::applied(&api.manifest(&["a"]));
-    api.content().mishaps.push_back(("put", Mishap::Race(r#"{"on": true, "theirs": 1}"#)));
+    api.content().faults.push_back(("put", Fault::Race(r#"{"on": true, "theirs": 1}"#)));
     api.take_requests();
     project.run("set a body.on=2").exits(0);
     assert_eq!(api.take_requests(), ["get /a", "put /a", "get /a", "put /a"]);
 
-    api.content().mishaps.push_back(("put", Mishap::Race(r#"{"on": "by hand"}"#)));
+    api.content().faults.push_back(("put", Fault::Race(r#"{"on": "by hand"}"#)));
     project.run("set a body.on=3").exits(1).says("body.on changed outside trueup");
     assert_eq!(api.content().documents["/a"], r#"{"on": "by hand"}"#);
     project.run("refresh").exits(0);
@@ -134,23 +134,23 @@ fn with_an_etag_no_write_overwrites_a_change_that_nobody_was_shown() {
 }
 
 #[test]
-fn a_create_does_not_overwrite_what_appears_just_before_it() {
+fn a_create_does_not_overwrite_a_concurrently_created_document() {
     let api = Api::start();
-    api.content().mishaps.push_back(("put", Mishap::Race("{}")));
+    api.content().faults.push_back(("put", Fault::Race("{}")));
     Project::new(&api.manifest(&["a"])).run("apply --yes").exits(1).says("different content");
     assert_eq!(api.content().documents["/a"], "{}");
 }
 
 #[test]
-fn a_busy_server_is_asked_again_unless_the_wait_would_pass_the_time_out() {
+fn a_busy_server_is_retried_unless_retry_after_exceeds_the_timeout() {
     let api = Api::start();
     let project = Project::new(&api.posted("a"));
-    api.content().mishaps.push_back(("post", Mishap::Refuse(429, "Retry-After: 3600\r\n")));
+    api.content().faults.push_back(("post", Fault::Refuse(429, "Retry-After: 3600\r\n")));
     project.run("apply --yes").exits(1).says("would exceed the timeout");
     assert_eq!(api.take_requests(), ["post /items"]);
-    api.content().mishaps.extend([
-        ("post", Mishap::Refuse(429, "Retry-After: 0\r\n")),
-        ("post", Mishap::Refuse(503, "Retry-After: Wed, 21 Oct 2015 07:28:00 GMT\r\n")),
+    api.content().faults.extend([
+        ("post", Fault::Refuse(429, "Retry-After: 0\r\n")),
+        ("post", Fault::Refuse(503, "Retry-After: Wed, 21 Oct 2015 07:28:00 GMT\r\n")),
     ]);
     project.run("apply --yes").exits(0);
     assert_eq!((api.take_requests().len(), api.content().documents.len()), (4, 1));
@@ -179,11 +179,11 @@ fn an_assigned_id_is_kept_through_updates_and_renames_and_passed_on_as_a_number(
 }
 
 #[test]
-fn a_post_whose_id_never_came_back_waits_for_a_decision_while_the_rest_goes_on() {
+fn a_post_with_a_lost_reply_needs_manual_resolution_while_other_steps_continue() {
     let api = Api::start();
     let others = api.manifest(&["free", "bound"]) + "depends_on = [\"http.a\"]";
     let project = Project::new(&(api.posted("a") + &others));
-    api.content().mishaps.push_back(("post", Mishap::HangUp));
+    api.content().faults.push_back(("post", Fault::HangUp));
     project.run("apply --yes").exits(5).says("trueup state resolve http.a --exists --output id=");
     for line in ["apply --yes --json", "reconcile --json", "refresh --json"] {
         assert_eq!(project.run(line).exits(5).json()["undecided"], json!(["http.a"]));
@@ -197,7 +197,7 @@ fn a_post_whose_id_never_came_back_waits_for_a_decision_while_the_rest_goes_on()
 }
 
 #[test]
-fn a_value_stays_one_segment_of_a_url() {
+fn a_reference_in_a_url_is_escaped_as_one_segment() {
     let api = Api::start();
     let script = "[script.s]\ncreate = ['echo', '{\"name\": \"../x?y\"}']\ndelete = 'true'\n";
     let _project = Project::applied(
@@ -207,11 +207,11 @@ fn a_value_stays_one_segment_of_a_url() {
 }
 
 #[test]
-fn a_post_that_a_server_or_proxy_broke_on_is_not_repeated() {
+fn a_post_is_not_repeated_after_a_5xx() {
     for status in [500, 503, 524] {
         let api = Api::start();
         let project = Project::new(&api.posted("a"));
-        api.content().mishaps.push_back(("post", Mishap::Refuse(status, "")));
+        api.content().faults.push_back(("post", Fault::Refuse(status, "")));
         project.run("apply --yes").exits(5);
         project.run("state resolve a --exists --output id=9").exits(2).says("finds nothing");
         project.run("state resolve a --absent").exits(0);
@@ -220,7 +220,7 @@ fn a_post_that_a_server_or_proxy_broke_on_is_not_repeated() {
 }
 
 #[test]
-fn a_posted_document_has_one_owner_by_whatever_way_it_is_named() {
+fn a_posted_document_has_one_owner_however_it_is_addressed() {
     let api = Api::start();
     let project = Project::applied(&api.posted("a"));
     api.content().posts = 0;
@@ -236,7 +236,7 @@ fn a_posted_document_has_one_owner_by_whatever_way_it_is_named() {
 }
 
 #[test]
-fn a_post_that_is_given_another_records_id_waits_for_a_decision() {
+fn a_post_that_returns_another_records_id_needs_manual_resolution() {
     let api = Api::start();
     let project = Project::applied(&api.posted("a"));
     api.content().posts = 0;
@@ -247,23 +247,23 @@ fn a_post_that_is_given_another_records_id_waits_for_a_decision() {
 }
 
 #[test]
-fn ctrl_c_ends_the_wait_for_a_busy_server() {
+fn ctrl_c_cancels_the_wait_for_a_busy_server() {
     let api = Api::start();
     let project = Project::new(&api.posted("a"));
-    api.content().mishaps.push_back(("post", Mishap::Refuse(429, "Retry-After: 1000\r\n")));
+    api.content().faults.push_back(("post", Fault::Refuse(429, "Retry-After: 1000\r\n")));
     let apply = project.start("apply --yes --timeout 1h");
-    wait_until("it has been refused", || api.content().mishaps.is_empty());
+    wait_until("it has been refused", || api.content().faults.is_empty());
     processes::signal(apply.pid(), Signal::INT);
     apply.finish().exits(1).says("cancelled before the next retry");
     assert_eq!(project.status()["steps"], json!([]));
 }
 
 #[test]
-fn a_post_is_waited_for_until_its_document_shows_and_leads_to_no_other() {
+fn a_post_is_polled_until_its_document_appears_and_is_not_repeated() {
     for status in [201, 202] {
         let api = Api::start();
         let project = Project::new(&(api.posted("a") + "timeout = '1h'"));
-        api.content().mishaps.push_back(("post", Mishap::Refuse(status, "Location: /items/7\r\n")));
+        api.content().faults.push_back(("post", Fault::Refuse(status, "Location: /items/7\r\n")));
         let mut apply = project.start("apply --yes");
         wait_until("it is looked for", || api.content().requests.len() > 2);
         assert!(apply.is_running());
@@ -276,7 +276,7 @@ fn a_post_is_waited_for_until_its_document_shows_and_leads_to_no_other() {
 }
 
 #[test]
-fn no_reply_to_a_post_that_may_have_been_carried_out_leads_to_a_second() {
+fn a_post_that_may_have_taken_effect_is_never_repeated() {
     let located = "Location: /items/7\r\n";
     for (status, headers, is_repeated) in [
         (202, located, false),
@@ -293,7 +293,7 @@ fn no_reply_to_a_post_that_may_have_been_carried_out_leads_to_a_second() {
     ] {
         let api = Api::start();
         let project = Project::new(&(api.posted("a") + "timeout = '2s'"));
-        api.content().mishaps.push_back(("post", Mishap::Refuse(status, headers)));
+        api.content().faults.push_back(("post", Fault::Refuse(status, headers)));
         project.run("apply --yes").exits(if is_repeated { 1 } else { 5 });
         project.run("reconcile --yes");
         project.run("apply --yes");
@@ -302,11 +302,11 @@ fn no_reply_to_a_post_that_may_have_been_carried_out_leads_to_a_second() {
 }
 
 #[test]
-fn a_put_or_a_delete_that_is_only_accepted_is_no_success_until_it_shows() {
+fn a_put_or_delete_answered_with_202_succeeds_only_once_visible() {
     let api = Api::start();
     let project = Project::applied(&(api.manifest(&["a"]) + "timeout = '2s'"));
     for (method, line) in [("put", "set a body.on=false"), ("delete", "delete a --yes")] {
-        api.content().mishaps.push_back((method, Mishap::Refuse(202, "")));
+        api.content().faults.push_back((method, Fault::Refuse(202, "")));
         project.run(line).exits(1).says("the change is not visible at");
     }
 }

@@ -5,7 +5,7 @@ use crate::harness::{Project, processes, wait_for};
 const SERVICE: &str = "[service.a]\ncommand = ['sleep', '3600']\nrollout = { min_healthy = '0s' }\nenv_file = 'app.env'\n";
 
 #[test]
-fn references_are_filled_in_and_passwords_keep_their_dollars() {
+fn references_are_expanded_and_passwords_keep_their_dollar_signs() {
     let project = Project::new(&format!("{SERVICE}env = {{ TOKEN = '${{{{ secret.TOKEN }}}}' }}"));
     project.write(".env", "SITE=Other\nTOKEN=a${SITE}b$SITE\nREGION=eu\n");
     project.write(
@@ -40,7 +40,7 @@ fn a_later_file_uses_and_replaces_an_earlier_ones_variables() {
 }
 
 #[test]
-fn a_bad_one_fails_the_plan_with_its_line_and_an_unset_name_is_pointed_out() {
+fn an_invalid_env_file_fails_the_plan_with_its_line_and_an_unset_name_warns() {
     for kind in ["service", "task"] {
         let project = Project::new(&format!("[{kind}.a]\ncommand = 'true'\nenv_file = 'app.env'"));
         project.write("app.env", "A=1\nthis is no variable\n");
@@ -51,7 +51,7 @@ fn a_bad_one_fails_the_plan_with_its_line_and_an_unset_name_is_pointed_out() {
 }
 
 #[test]
-fn a_character_that_was_pasted_from_a_web_page_is_named() {
+fn an_invisible_character_is_named_in_the_error() {
     let project = Project::new("[service.a]\ncommand\u{a0}= 'true'");
     project.run("plan").exits(2).says("a no-break space (U+00A0)");
     project.write("trueup.toml", SERVICE);
@@ -60,7 +60,7 @@ fn a_character_that_was_pasted_from_a_web_page_is_named() {
 }
 
 #[test]
-fn a_converted_compose_file_gives_its_processes_the_variables_that_they_had() {
+fn a_converted_compose_file_preserves_process_environments() {
     let project = Project::empty();
     std::fs::create_dir(project.root.join("api")).unwrap();
     project.write("local.env", "FROM=beside\n");
@@ -78,7 +78,7 @@ fn a_converted_compose_file_gives_its_processes_the_variables_that_they_had() {
 }
 
 #[test]
-fn a_reference_in_dotenv_means_what_it_meant_to_the_original_tool() {
+fn a_reference_in_dotenv_is_expanded_as_in_the_original_tool() {
     let compose = "processes:\n  a:\n    command: exec sleep 3600\n    environment: ['URL=${URL}', 'COPY=${URL}/2']\n";
     for (file, text, expected) in [
         ("process-compose.yaml", compose, [("URL", "pg://db/x"), ("COPY", "pg://db/x/2")]),
@@ -111,7 +111,7 @@ fn each_instance_of_a_formation_has_foremans_port() {
 }
 
 #[test]
-fn a_password_that_is_put_together_from_references_is_masked() {
+fn a_password_built_from_references_is_masked() {
     let project =
         Project::new(&SERVICE.replace("['sleep', '3600']", "'echo $URL; exec sleep 3600'"));
     project.write("app.env", "WORD=plum-kettle\nURL=pg://me:${WORD}@${PLACE}/x\n");

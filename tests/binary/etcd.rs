@@ -68,7 +68,7 @@ fn alone_two_hundred_increments_are_each_counted_once_while_the_leader_is_killed
 
 #[test]
 #[ignore = "needs etcd"]
-fn an_operator_that_was_paused_past_its_lease_has_its_commits_refused() {
+fn a_command_paused_past_its_lease_has_its_commits_rejected() {
     let etcd = Etcd::of(1);
     let script = r#"
 [script.bucket]
@@ -128,7 +128,7 @@ fn without_etcd_services_are_still_supervised_and_writes_fail_clearly() {
     project.run("scale web 3").exits(0);
     assert!(before.is_subset(&project.running("./trueup sample")));
     console.shows(&["service.web", "3/3"]);
-    console.drops("stale");
+    console.no_longer_shows("stale");
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn a_running_stack_moves_to_etcd_and_back_and_nothing_restarts() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn what_says_no_on_stays_with_the_machine_that_first_applied_it() {
+fn a_record_without_on_stays_on_the_machine_that_first_applied_it() {
     let etcd = Etcd::of(1);
     let manifest = etcd.head("?lease=4s") + WEB;
     let (first, second) = (Project::applied(&manifest), Project::new(&manifest));
@@ -211,7 +211,7 @@ fn many_files(etcd: &Etcd) -> String {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_large_change_goes_in_parts_each_of_which_leaves_a_valid_state() {
+fn a_large_change_commits_in_batches_that_each_leave_a_valid_state() {
     let etcd = Etcd::of(1);
     let project = Project::applied(&many_files(&etcd));
     let revision = |name: &str| project.record(name)["revision"].as_u64().unwrap();
@@ -317,7 +317,7 @@ fn certificates_and_passwords_give_access_to_one_prefix() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_role_that_may_not_compact_runs_a_stack_all_the_same() {
+fn a_stack_works_without_permission_to_compact() {
     let etcd = Etcd::secure();
     for line in [
         "user add root:secret",

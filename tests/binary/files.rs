@@ -86,7 +86,7 @@ fn set_rewrites_the_file_and_those_that_refer_to_it() {
 }
 
 #[test]
-fn a_file_that_is_already_there_is_adopted_only_if_equal_or_on_request() {
+fn an_existing_file_is_adopted_only_if_equal_or_on_request() {
     let project = Project::new(
         "[file.same]\npath = \"same\"\ncontent = \"x\"\n[file.other]\npath = \"other\"\ncontent = \"x\"\n",
     );
@@ -144,7 +144,7 @@ fn two_files_swap_their_paths() {
 }
 
 #[test]
-fn set_overwrites_a_known_change_by_hand_only_on_a_yes() {
+fn set_overwrites_known_drift_only_after_confirmation() {
     let project = Project::applied(TWO);
     project.write("etc/a.conf", "by hand");
     project.run("refresh").exits(0);
@@ -156,7 +156,7 @@ fn set_overwrites_a_known_change_by_hand_only_on_a_yes() {
 }
 
 #[test]
-fn a_moved_folder_is_noticed_by_what_refers_to_a_path() {
+fn moving_the_folder_updates_references_to_paths() {
     let mut project = Project::applied(&TWO.replace("sha256", "path"));
     let moved = project.root.with_file_name("moved");
     fs::rename(&project.root, &moved).unwrap();
@@ -166,7 +166,7 @@ fn a_moved_folder_is_noticed_by_what_refers_to_a_path() {
 }
 
 #[test]
-fn concurrent_sets_all_succeed_and_the_files_end_as_the_last_one_says() {
+fn concurrent_sets_all_succeed_and_the_last_one_wins() {
     let project = Project::applied(TWO);
     let racers: Vec<_> = (0..12).map(|n| project.start(&format!("set a content=v{n}"))).collect();
     for racer in racers {

@@ -39,7 +39,7 @@ fn deployment_with_a_sidecar() -> Value {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn someone_elses_deployment_is_routed_to_at_its_apps_port_and_keeps_its_fields_and_count() {
+fn an_existing_deployment_is_routed_to_its_app_port_and_keeps_its_fields_and_count() {
     let cluster = Kubernetes::start();
     cluster.home.write("web.json", &deployment_with_a_sidecar().to_string());
     cluster.ctl("apply -f web.json").unwrap();
@@ -114,7 +114,7 @@ fn the_old_pod_stays_until_the_new_one_is_ready() {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn secrets_travel_in_a_secret_and_go_with_the_deployment() {
+fn secrets_are_stored_in_a_kubernetes_secret_and_deleted_with_the_deployment() {
     let cluster = Kubernetes::start();
     let project = project(
         &cluster,

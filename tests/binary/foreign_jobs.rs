@@ -20,12 +20,12 @@ fn variable(nomad: &Nomad, name: &str) -> Vec<String> {
 
 #[test]
 #[ignore = "needs Nomad"]
-fn a_slow_starter_is_rolled_with_no_failed_request_and_an_outside_count_stays() {
+fn a_slow_starting_job_rolls_out_with_no_failed_request_and_keeps_an_external_count() {
     let nomad = Nomad::open();
     let project = Project::applied(
         &manifest(&nomad, "on = 'cluster.eu'\ninstances = 1").replace("exec ", "sleep 3; exec "),
     );
-    let load = Load::mixed(project.balancers()[0].1, Connections::Last);
+    let load = Load::mixed(project.balancers()[0].1, Connections::StayOpen);
     project.run("set service.web env.WORD=second").exits(0);
     assert_eq!(variable(&nomad, "WORD"), ["second"]);
 
@@ -63,7 +63,7 @@ fn job_with_a_sidecar() -> Value {
 
 #[test]
 #[ignore = "needs Nomad"]
-fn someone_elses_job_is_routed_to_at_its_apps_port_and_keeps_its_fields_in_a_rollout() {
+fn an_existing_job_is_routed_to_its_app_port_and_keeps_its_fields_in_a_rollout() {
     let nomad = Nomad::open();
     nomad.api("POST", "jobs", Some(&job_with_a_sidecar())).unwrap();
     let project = Project::applied(&format!(
@@ -84,7 +84,7 @@ fn someone_elses_job_is_routed_to_at_its_apps_port_and_keeps_its_fields_in_a_rol
     );
     project.run("apply --yes").exits(0);
     assert_eq!((theirs(), variable(&nomad, "OURS").len()), (before.clone(), 2));
-    let load = Load::mixed(port, Connections::Last);
+    let load = Load::mixed(port, Connections::StayOpen);
     project.run("set service.web --unset env").exits(0);
     assert_eq!((theirs(), variable(&nomad, "OURS").len()), (before, 0));
     load.assert_none_failed();
@@ -108,7 +108,7 @@ fn one_group_with_no_check_is_adopted_rolled_and_deleted_and_nothing_else_is_dis
     ));
     let (port, other) = (project.balancers()[0].1, || nomad.home.running("/bin/sleep 2000"));
     wait_until("all run", || other().len() == 1 && http::get(port, "/").unwrap().status() == 200);
-    let (before, load) = (other(), Load::mixed(port, Connections::Last));
+    let (before, load) = (other(), Load::mixed(port, Connections::StayOpen));
     let command = format!("adopt = true\ncommand = 'sleep 2; exec {BINARY} sample web'");
     project.edit_manifest("attach = 'web'\ngroup = 'web'", &command);
     project.run("apply --yes").exits(0);
@@ -120,7 +120,7 @@ fn one_group_with_no_check_is_adopted_rolled_and_deleted_and_nothing_else_is_dis
 
 #[test]
 #[ignore = "needs Nomad"]
-fn secrets_travel_in_a_variable_and_go_with_the_job() {
+fn secrets_are_stored_in_a_nomad_variable_and_deleted_with_the_job() {
     let nomad = Nomad::open();
     let service =
         "on = 'cluster.eu'\nenv = { TOKEN = '${{ secret.TOKEN }}' }\nenv_file = 'app.env'";

@@ -142,7 +142,7 @@ fn assert_as_documented(port: u16, column: usize) {
 }
 
 #[test]
-fn raw_requests_get_the_answers_that_the_docs_give() {
+fn raw_requests_get_the_documented_responses() {
     assert_as_documented(Proxy::before(&[instance()]).port, 0);
 }
 
@@ -187,13 +187,13 @@ fn an_early_reply_reaches_a_client_that_reads_only_after_its_upload() {
 }
 
 #[test]
-fn a_reply_that_asks_for_another_protocol_still_names_it() {
+fn a_426_response_keeps_its_upgrade_header() {
     let proxy = Proxy::before(&[instance()]);
     assert_eq!(http::get(proxy.port, "/upgrade").unwrap().header("upgrade"), Some("websocket"));
 }
 
 #[test]
-fn no_path_leads_out_of_its_route_by_dots() {
+fn dot_segments_cannot_escape_a_route() {
     let proxy = Proxy::before(&[]);
     proxy.change_with(&json!({ "path": "/public" }), &[instance()], &[]);
     let status = |path| http::get(proxy.port, path).unwrap().status();
@@ -213,7 +213,7 @@ fn no_path_leads_out_of_its_route_by_dots() {
 }
 
 #[test]
-fn a_body_that_stalls_is_timed_out_and_lets_go_of_its_instance() {
+fn a_stalled_request_body_times_out_and_releases_its_instance() {
     let ((listener, member), proxy) = (http::listen(), Proxy::before(&[]));
     proxy.change_with(&json!({ "path": "/", "reply_timeout": "300ms" }), &[member], &[]);
     let mut client = Connection::to(proxy.port).unwrap();

@@ -45,7 +45,7 @@ fn a_current_revision_or_hash_lets_the_change_through() {
 }
 
 #[test]
-fn of_many_who_expect_one_revision_exactly_one_wins() {
+fn exactly_one_of_many_writes_expecting_the_same_revision_wins() {
     let project = Project::applied(SLEEPERS);
     let revision = &project.record("web")["revision"];
     let racers: Vec<_> = (2..10)
@@ -79,7 +79,7 @@ fn stop_racing_delete_never_leaves_half_a_record() {
 }
 
 #[test]
-fn a_question_with_no_terminal_exits_2_and_changes_nothing() {
+fn a_confirmation_with_no_terminal_exits_2_and_changes_nothing() {
     let project = Project::new("[file.a]\npath = \"a\"\ncontent = \"x\"");
     project.run("apply").exits(2).says("--yes");
     assert_eq!((project.read("a"), project.run("get --json").json()), (None, json!([])));
@@ -119,7 +119,7 @@ fn mistakes_in_the_manifest_are_all_reported_and_change_nothing() {
 }
 
 #[test]
-fn what_is_needed_or_protected_cannot_be_deleted() {
+fn a_record_with_dependents_or_protection_cannot_be_deleted() {
     let project = Project::applied(
         "[file.a]\npath = \"a\"\ncontent = \"\"\n[file.b]\npath = \"b\"\ncontent = \"${{ file.a.path }}\"\nprotect = true",
     );
@@ -134,7 +134,7 @@ fn what_is_needed_or_protected_cannot_be_deleted() {
 }
 
 #[test]
-fn set_is_checked_like_the_manifest() {
+fn set_is_validated_like_the_manifest() {
     let project = Project::applied(
         "[file.a]\npath = \"a\"\ncontent = \"\"\n[file.b]\npath = \"b\"\ncontent = \"${{ file.a.path }}\"",
     );

@@ -56,7 +56,7 @@ fn an_instance_that_stays_unhealthy_is_restarted_unless_that_is_turned_off() {
 }
 
 #[test]
-fn an_outage_that_fails_every_check_restarts_one_instance_and_not_the_fleet() {
+fn an_outage_that_fails_every_check_restarts_only_one_instance() {
     let check = "echo >> checks-$INSTANCE; ! test -e outage";
     let project = Project::applied(&checked(4, check, "grace = \"1h\", restart = \"0s\""));
     let before = project.running("sleep");
@@ -72,7 +72,7 @@ fn an_outage_that_fails_every_check_restarts_one_instance_and_not_the_fleet() {
 }
 
 #[test]
-fn a_crash_loop_shows_its_exit_status_count_and_next_try_and_is_never_given_up() {
+fn a_crash_loop_shows_its_exit_status_count_and_next_try_and_retries_forever() {
     let project =
         Project::applied("[service.web]\ncommand = \"test -e broken && exit 9; exec sleep 3600\"");
     project.write("broken", "");
@@ -94,7 +94,7 @@ fn a_crash_loop_shows_its_exit_status_count_and_next_try_and_is_never_given_up()
 }
 
 #[test]
-fn a_taken_port_is_named_with_its_holder_and_an_automatic_one_is_given_up() {
+fn a_taken_port_is_reported_with_its_owner_and_an_automatic_port_is_replaced() {
     let project = Project::applied(
         "[service.web]\ncommand = [\"./trueup\", \"sample\", \"web\"]\nport = \"auto\"",
     );
@@ -130,7 +130,7 @@ fn a_new_check_is_tried_on_one_instance_before_all_get_it() {
 }
 
 #[test]
-fn a_check_that_was_taken_on_trust_is_not_put_on_trial_once_it_passes() {
+fn a_check_accepted_untested_is_not_tried_again_once_it_passes() {
     let project = Project::applied(&checked(3, "! test -e gone", "failures = 1, restart = false"));
     project.write("gone", "");
     wait_until("none is left to try it on", || project.instances("state") == ["unhealthy"; 3]);
@@ -139,7 +139,7 @@ fn a_check_that_was_taken_on_trust_is_not_put_on_trial_once_it_passes() {
 }
 
 #[test]
-fn a_check_that_hangs_past_its_agent_ends_with_the_instance() {
+fn a_hung_check_that_outlives_its_agent_is_killed_with_the_instance() {
     let project = Project::applied(&checked(1, "! test -e hang || exec sleep 3601", ""));
     project.write("hang", "");
     wait_until("it hangs", || !project.running("sleep 3601").is_empty());

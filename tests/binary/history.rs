@@ -17,7 +17,7 @@ fn history(project: &Project, name: &str, field: &str) -> Vec<Value> {
 }
 
 #[test]
-fn it_says_who_changed_what_and_what_came_of_it() {
+fn history_shows_who_changed_what_and_the_outcome() {
     let project = Project::applied(FILE);
     project.run_after("export TRUEUP_ACTOR=deployer", "set a content=two").exits(0);
     let revision = project.record("a")["revision"].clone();
@@ -37,7 +37,7 @@ fn it_says_who_changed_what_and_what_came_of_it() {
 }
 
 #[test]
-fn a_change_whose_command_was_killed_is_there_as_interrupted() {
+fn a_killed_command_appears_in_history_as_interrupted() {
     let api = Api::start();
     let project = Project::new(&api.manifest(&["a"]));
     api.content().held = Some("put");
@@ -71,7 +71,7 @@ fn a_rollback_is_a_new_revision_that_an_apply_leaves_alone() {
 }
 
 #[test]
-fn a_deleted_record_keeps_its_history_and_can_be_brought_back() {
+fn a_deleted_record_keeps_its_history_and_can_be_restored() {
     let project = Project::applied(FILE);
     project.run("delete a --yes").exits(0);
     project.run("rollback a").exits(0);

@@ -45,7 +45,7 @@ const SLOW_TASK: &str = "[task.slow]\non = 'host.a'\ncommand = 'echo ran >> runs
 
 #[test]
 #[ignore = "needs etcd"]
-fn three_agents_take_a_deploy_with_a_migration_from_a_fourth_folder() {
+fn a_deploy_with_a_migration_reaches_three_hosts_from_a_fourth_folder() {
     let site = Site::applied(SHOP);
     let Site { operator, hosts, .. } = &site;
     assert_eq!(operator.instances("host"), ["a", "b", "c", "a", "b", "c"]);
@@ -56,7 +56,7 @@ fn three_agents_take_a_deploy_with_a_migration_from_a_fourth_folder() {
         6
     );
 
-    let load = Load::mixed(port, Connections::Last);
+    let load = Load::mixed(port, Connections::StayOpen);
     let deployed = operator.run("apply --yes --json --var release=2").exits(0).json();
     let rows: Vec<_> = deployed["targets"]
         .as_array()
@@ -95,9 +95,9 @@ fn three_agents_take_a_deploy_with_a_migration_from_a_fourth_folder() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_silent_host_is_unknown_keeps_its_instances_and_is_named() {
+fn an_unreachable_host_is_reported_as_unknown_and_keeps_its_instances() {
     let mut site = Site::applied(SHOP);
-    site.silence(1);
+    site.kill_agent(1);
     let operator = &site.operator;
     let status = operator.run("status --check --json").exits(4).json();
     assert_eq!(status["hosts"][1]["state"], "unknown");
@@ -134,7 +134,7 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
     let spare = "[balancer.spare]\non = 'host.b'\nkind = 'builtin'\nlisten = '127.0.0.1:0'\n";
     let site = Site::applied(&(SHOP.replace("[\"edge\"]", "[\"edge\", \"spare\"]") + spare));
     let operator = &site.operator;
-    let load = Load::mixed(operator.balancers()[0].1, Connections::Last);
+    let load = Load::mixed(operator.balancers()[0].1, Connections::StayOpen);
     operator.run("stop host.b").exits(0).says("balancer.spare is still serving");
     assert_eq!(
         (site.releases(), site.rows("state")),
@@ -163,7 +163,7 @@ fn a_host_is_drained_and_brought_back_with_no_failed_request() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn with_fixed_ports_the_hosts_take_turns() {
+fn with_fixed_ports_hosts_roll_out_one_at_a_time() {
     let (port, _held) = http::fixed_ports();
     let manifest = SHOP.replace(
         "port = \"auto\"",
@@ -184,7 +184,7 @@ fn with_fixed_ports_the_hosts_take_turns() {
 fn instances_and_a_balancer_follow_a_change_of_on_and_a_lost_host_can_be_forgotten() {
     let site = Site::applied(SHOP);
     let operator = &site.operator;
-    let load = Load::mixed(operator.balancers()[0].1, Connections::Last);
+    let load = Load::mixed(operator.balancers()[0].1, Connections::StayOpen);
     operator.run("set service.web on=host.c,host.b").exits(0);
     assert_eq!(site.releases(), ["", "111", "111"]);
     load.assert_none_failed();
@@ -194,7 +194,7 @@ fn instances_and_a_balancer_follow_a_change_of_on_and_a_lost_host_can_be_forgott
     operator.run("state verify").exits(0);
 
     operator.run("state forget host.b").exits(2).says("move or delete that first");
-    site.silence(1);
+    site.kill_agent(1);
     operator.edit_manifest("\"host.b\", ", "");
     operator.edit_manifest("[host.b]\naddress = \"127.0.0.3\"\n", "");
     operator.run("apply --yes --prune").exits(1).says("host.b is unreachable");
@@ -292,7 +292,7 @@ fn a_task_whose_agent_dies_is_undecided_and_never_run_twice() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_task_whose_command_dies_counts_as_done_by_its_agents_word() {
+fn a_task_whose_command_dies_counts_as_done_if_its_agent_reports_success() {
     let site = Site::new(SLOW_TASK);
     let Site { operator, hosts: [a, ..], .. } = &site;
     let apply = operator.start("apply --yes");
@@ -308,7 +308,7 @@ fn a_task_whose_command_dies_counts_as_done_by_its_agents_word() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn hosts_follow_their_stack_to_another_etcd_once_it_is_there() {
+fn hosts_switch_to_another_etcd_once_the_state_is_imported() {
     let (site, other) = (Site::applied(SHOP), Etcd::of(1));
     let (operator, store) = (&site.operator, format!("--store {}/trueup/shop", other.url()));
     let pids = operator.pids();
@@ -334,6 +334,6 @@ fn logs_are_followed_across_hosts() {
     wait_until("the earlier lines are there", || logs.printed().matches("early").count() == 2);
     site.hosts[1].write("said", "late\n");
     wait_until("a new line is there", || logs.printed().contains("talk[1] | late"));
-    site.silence(1);
+    site.kill_agent(1);
     wait_until("it says who is missing", || logs.printed().contains("host.b"));
 }

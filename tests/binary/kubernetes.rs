@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Project, Ran, Running, clusters::Kubernetes, meddler::Meddler, wait_until};
+use crate::harness::{
+    Project, Ran, Running, clusters::Kubernetes, interceptor::Interceptor, wait_until,
+};
 
 pub fn run(cluster: &Kubernetes, project: &Project, line: &str) -> Ran {
     finish(cluster, project.start(line))
@@ -19,9 +21,9 @@ fn finish(cluster: &Kubernetes, mut running: Running) -> Ran {
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn a_deployment_is_made_scaled_and_rolled_and_outside_edits_are_kept() {
+fn a_deployment_is_created_scaled_and_rolled_and_outside_edits_are_kept() {
     let cluster = Kubernetes::start();
-    let meddler = Meddler::before(cluster.in_the_clear(), "/scale");
+    let interceptor = Interceptor::before(cluster.plain_http_port(), "/scale");
     let project = Project::new(
         r#"
 [cluster.k]
@@ -49,7 +51,7 @@ balancers = ["list"]
     let mut config: Value =
         serde_json::from_str(&cluster.home.read("kubeconfig").unwrap()).unwrap();
     config["clusters"][0]["cluster"] =
-        json!({ "server": format!("http://127.0.0.1:{}", meddler.port) });
+        json!({ "server": format!("http://127.0.0.1:{}", interceptor.port) });
     project.write("kubeconfig", &config.to_string());
     let members = || project.read("members").unwrap().matches(":8000").count();
     let container =
@@ -59,14 +61,15 @@ balancers = ["list"]
     assert_eq!(container()["command"], json!(["/bin/sh", "-c", "serve $$PORT"]));
 
     let scale = project.start("scale web 4");
-    meddler.get_ahead(|| drop(cluster.ctl("annotate deployment web edit=kept").unwrap()));
+    interceptor
+        .before_first_write(|| drop(cluster.ctl("annotate deployment web edit=kept").unwrap()));
     finish(&cluster, scale).exits(0);
     let deployment = cluster.get("deployment web");
     assert_eq!(
         json!([deployment["spec"]["replicas"], deployment["metadata"]["annotations"]["edit"]]),
         json!([4, "kept"])
     );
-    assert!(meddler.writes() > 1, "the stale write was not refused");
+    assert!(interceptor.writes() > 1, "the stale write was not refused");
     assert_eq!(members(), 4);
 
     cluster.ctl("set resources deployment web --limits=memory=64Mi").unwrap();
@@ -106,7 +109,7 @@ balancers = ["list"]
 
 #[test]
 #[ignore = "needs Kubernetes"]
-fn a_deployment_that_was_there_is_attached_to_and_never_deleted() {
+fn an_existing_deployment_is_attached_to_and_never_deleted() {
     let cluster = Kubernetes::start();
     cluster.ctl("create deployment old --image=shop:1 --replicas=3 --port=9000").unwrap();
     let project = Project::empty();

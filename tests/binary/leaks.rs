@@ -32,7 +32,7 @@ fn a_short_secret_is_masked() {
     assert_nowhere(&project, "q7Z.", ".trueup", &["logs s"]);
 }
 
-pub const MADE_UP: &str = r#"
+pub const GENERATED_PASSWORD: &str = r#"
 [script.user]
 create = '''printf '{"id": 7, "password": "%s"}' "$(cat made-up)"'''
 delete = 'printf %s "$TRUEUP_OUTPUTS" > outputs'
@@ -42,8 +42,8 @@ content = "user ${{ script.user.id }}, password ${{ script.user.password }}"
 "#;
 
 #[test]
-fn a_password_that_a_script_makes_up_is_encrypted_and_reaches_its_users() {
-    let project = Project::new(MADE_UP);
+fn a_password_generated_by_a_script_is_encrypted_and_reaches_its_dependents() {
+    let project = Project::new(GENERATED_PASSWORD);
     project.write("made-up", "plum-kettle");
     let applied = project.run("apply --yes").exits(0);
     assert!(!applied.out.contains("plum-kettle"), "{applied:?}");
@@ -58,7 +58,7 @@ fn a_password_that_a_script_makes_up_is_encrypted_and_reaches_its_users() {
 }
 
 #[test]
-fn an_export_and_the_manifest_tell_no_right_guess_from_a_wrong_one() {
+fn an_export_and_manifest_do_not_reveal_whether_a_guessed_secret_is_right() {
     let manifest = "name = 'shop'\n[file.a]\npath = 'a'\ncontent = '${{ secret.PIN }}'\n\
                     [service.web]\ncommand = 'exec sleep 3600'\nenv_file = 'web.env'\ninstances = 0";
     let project = with_env(manifest, "PIN=4711");
@@ -156,7 +156,7 @@ fn a_secret_that_would_break_its_url_is_refused_until_it_is_encoded() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_teammate_gets_the_key_from_an_agent_and_etcd_never_holds_it() {
+fn a_teammate_gets_the_key_from_an_agent_and_etcd_never_stores_it() {
     let etcd = Etcd::of(1);
     let manifest = etcd.head("")
         + "[service.web]\ncommand = 'exec sleep 3600'\nenv = { PIN = '${{ secret.PIN }}' }";

@@ -11,14 +11,14 @@ use crate::harness::{
 
 /// A memory limit in KiB. Each of these inputs would need several times as much if it were rejected
 /// late.
-const LITTLE_MEMORY: &str = "ulimit -d 700000";
+const MEMORY_LIMIT: &str = "ulimit -d 700000";
 
 fn repeated(count: usize, each: impl Fn(usize) -> String) -> String {
     (0..count).map(each).collect()
 }
 
 #[test]
-fn references_that_blow_a_record_up_are_refused_before_the_memory_is_spent() {
+fn oversized_reference_expansion_is_rejected_before_allocating() {
     let mut doubling = "[file.f0]\npath = 'abcdefgh'\ncontent = ''\n".to_owned();
     for at in 1..32 {
         let twice = format!("${{{{ file.f{}.path }}}}", at - 1).repeat(2);
@@ -32,7 +32,7 @@ fn references_that_blow_a_record_up_are_refused_before_the_memory_is_spent() {
         )
     };
     for manifest in [doubling, used(20), used(1000)] {
-        Project::new(&manifest).run_after(LITTLE_MEMORY, "plan").exits(2).says("limit of 8 MiB");
+        Project::new(&manifest).run_after(MEMORY_LIMIT, "plan").exits(2).says("limit of 8 MiB");
     }
 }
 
@@ -40,11 +40,11 @@ fn references_that_blow_a_record_up_are_refused_before_the_memory_is_spent() {
 fn a_list_with_millions_of_items_is_refused_before_it_is_parsed() {
     let manifest =
         format!("[http.a]\nurl = 'http://127.0.0.1:1'\nbody = [{}]", "1,".repeat(30 << 20));
-    Project::new(&manifest).run_after(LITTLE_MEMORY, "plan").exits(2).says("1 million items");
+    Project::new(&manifest).run_after(MEMORY_LIMIT, "plan").exits(2).says("1 million items");
 }
 
 #[test]
-fn a_compose_file_that_is_too_large_is_refused_in_plain_words() {
+fn an_oversized_compose_file_is_rejected_with_a_clear_message() {
     let variables = repeated(2000, |at| format!("- V{at}=1\n"));
     let processes = repeated(2000, |at| format!("  p{at}: {{command: x}}\n"));
     let nodes = "1,".repeat(300_000);
@@ -54,12 +54,12 @@ fn a_compose_file_that_is_too_large_is_refused_in_plain_words() {
     ] {
         let project = Project::empty();
         project.write("process-compose.yaml", &text);
-        project.run_after(LITTLE_MEMORY, "init --from process-compose.yaml").exits(2).says(limit);
+        project.run_after(MEMORY_LIMIT, "init --from process-compose.yaml").exits(2).says(limit);
     }
 }
 
 #[test]
-fn an_environment_that_no_program_could_be_started_with_fails_the_plan() {
+fn an_environment_too_large_for_exec_fails_the_plan() {
     let many = repeated(37, |at| format!("V{at}={}\n", "x".repeat(100_000)));
     let one = format!("V={}\n", "x".repeat(200_000));
     for (kind, variables) in [("service", &many), ("task", &many), ("service", &one)] {
@@ -70,7 +70,7 @@ fn an_environment_that_no_program_could_be_started_with_fails_the_plan() {
 }
 
 #[test]
-fn more_automatic_ports_than_there_are_fail_the_plan() {
+fn needing_more_automatic_ports_than_exist_fails_the_plan() {
     let service =
         |at| format!("[service.s{at}]\ncommand = 'true'\nport = 'auto'\ninstances = 10000\n");
     Project::new(&repeated(2, service)).run("plan").exits(2).says("only 12768 are available");
@@ -91,7 +91,7 @@ const SITE: &str = "[service.web]\ncommand = './trueup sample web'\nport = 'auto
     [balancer.edge]\nkind = 'builtin'\nlisten = '127.0.0.1:0'\n";
 
 #[test]
-fn a_balancer_with_too_few_files_goes_on_serving_and_says_what_it_lacks() {
+fn a_balancer_at_its_file_limit_keeps_serving_and_reports_the_limit() {
     let project =
         Project::new(&format!("{SITE}[route.web]\nservice = 'web'\nbalancers = ['edge']"));
     project.run_after("ulimit -n 128", "apply --yes").exits(0);
@@ -114,7 +114,7 @@ fn a_balancer_with_too_few_files_goes_on_serving_and_says_what_it_lacks() {
 }
 
 #[test]
-fn an_agent_keeps_more_routes_than_it_may_open_files() {
+fn an_agent_manages_more_routes_than_its_open_file_limit() {
     let route =
         |at| format!("[route.r{at}]\nservice = 'web'\nbalancers = ['edge']\nhost = 'h{at}.test'\n");
     let project = Project::new(&(SITE.to_owned() + &repeated(300, route)));

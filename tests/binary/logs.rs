@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::MetadataExt};
 use crate::harness::{Project, processes, wait_until};
 
 /// A service whose instances each print what a test writes to `say-INDEX`.
-const TALKERS: &str = r#"
+const LOGGING_SERVICE: &str = r#"
 [service.web]
 command = 'while :; do test -e say-$INSTANCE && cat say-$INSTANCE && rm say-$INSTANCE; sleep 0.02; done'
 rollout = { min_healthy = "0s" }
@@ -25,7 +25,7 @@ fn on_disk(project: &Project) -> u64 {
 
 #[test]
 fn lines_are_merged_in_order_and_followed_into_new_instances() {
-    let project = Project::applied(TALKERS);
+    let project = Project::applied(LOGGING_SERVICE);
     let index =
         |at| fs::metadata(project.root.join(format!(".trueup/logs/.index/service.web.{at}.log")));
     for (at, line) in [(1, "one\n"), (0, "two\n"), (1, "three\n")] {
@@ -99,7 +99,7 @@ fn a_flood_is_capped_and_loses_none_of_its_last_lines_while_a_viewer_is_stuck() 
 }
 
 #[test]
-fn a_log_is_within_its_cap_when_the_agent_leaves() {
+fn a_log_is_within_its_cap_when_the_agent_exits() {
     let project = Project::applied(
         "[service.web]\ncommand = 'trap \"seq 200000; exit\" TERM; touch up; sleep 3600 & wait'\n\
          log_limit = \"64KiB\"\nrollout = { min_healthy = \"0s\" }",
@@ -112,7 +112,7 @@ fn a_log_is_within_its_cap_when_the_agent_leaves() {
 }
 
 #[test]
-fn a_log_is_whole_after_a_redirection_to_dev_stderr() {
+fn redirecting_to_dev_stderr_does_not_truncate_the_log() {
     let project = Project::applied(
         "[task.t]\ncommand = 'echo first; echo second > /dev/stderr'\n\
          [service.web]\ncommand = 'echo first; echo second > /dev/stderr; exec sleep 3600'",
@@ -122,8 +122,8 @@ fn a_log_is_whole_after_a_redirection_to_dev_stderr() {
 }
 
 #[test]
-fn a_log_goes_on_after_its_file_is_removed_or_renamed() {
-    let project = Project::applied(TALKERS);
+fn logging_continues_after_the_file_is_removed_or_renamed() {
+    let project = Project::applied(LOGGING_SERVICE);
     let log = project.root.join(".trueup/logs/service.web.0.log");
     let is_logged = |line| {
         say(&project, 0, line);
@@ -148,7 +148,7 @@ fn a_log_is_capped_with_no_agent() {
 
 #[test]
 fn an_instance_and_its_output_outlive_the_log_writer() {
-    let project = Project::applied(TALKERS);
+    let project = Project::applied(LOGGING_SERVICE);
     let pids = project.pids();
     let is_writer = |pid: &i32| processes::command_line(*pid).contains(" log-writer");
     processes::kill(processes::within(project.outer()).into_iter().find(is_writer).unwrap());
@@ -159,7 +159,7 @@ fn an_instance_and_its_output_outlive_the_log_writer() {
 
 #[test]
 fn a_progress_bar_shows_its_last_state_and_takes_little_room() {
-    let project = Project::applied(TALKERS);
+    let project = Project::applied(LOGGING_SERVICE);
     let bar = (1..=2000).map(|at| format!("\r{at:>40} of 2000")).collect::<Vec<_>>().concat();
     say(&project, 0, bar + "\ndone\n");
     let shown = format!("web[0] | {:>40} of 2000\nweb[0] | done\n", 2000);

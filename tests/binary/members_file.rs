@@ -65,7 +65,7 @@ fn a_reload_that_failed_is_tried_again_although_the_file_is_right() {
 }
 
 #[test]
-fn a_file_that_a_dead_agent_left_unchecked_is_not_kept() {
+fn a_file_left_unchecked_by_a_killed_agent_is_reverted() {
     let project = Project::applied(SHOP);
     let good = project.read("shop.conf");
     project.remove("checking");
@@ -80,7 +80,7 @@ fn a_file_that_a_dead_agent_left_unchecked_is_not_kept() {
 }
 
 #[test]
-fn the_stated_wait_outlasts_the_agent() {
+fn drain_wait_continues_across_an_agent_restart() {
     let project = Project::applied(&format!("{SHOP}instances = 2").replace("\"0s\"", "\"1h\""));
     let scale = project.start("scale web 1");
     wait_until("it is out of the file", || loaded(&project) == 1);
@@ -93,7 +93,7 @@ fn the_stated_wait_outlasts_the_agent() {
 }
 
 #[test]
-fn a_balancer_turns_into_another_kind_and_back() {
+fn a_balancer_changes_kind_and_back() {
     let project = Project::applied(SHOP);
     let (fields, builtin) = (
         &SHOP[SHOP.find("kind").unwrap()..SHOP.find("[route").unwrap()],
@@ -102,7 +102,7 @@ fn a_balancer_turns_into_another_kind_and_back() {
     project.edit_manifest(fields, builtin);
     project.run("apply --yes").exits(0);
     assert_eq!(project.read("loaded").unwrap(), "to 127.0.0.1:1\n");
-    assert_eq!(crate::balancer::reached(project.balancers()[0].1), 1);
+    assert_eq!(crate::balancer::instances_reached(project.balancers()[0].1), 1);
     project.edit_manifest(builtin, fields);
     project.run("apply --yes").exits(0);
     assert!(project.running("trueup proxy").is_empty());
@@ -113,7 +113,7 @@ fn a_balancer_turns_into_another_kind_and_back() {
 }
 
 #[test]
-fn fields_are_checked_by_kind_and_only_a_built_in_balancer_has_paths_to_share_out() {
+fn fields_are_validated_by_kind_and_paths_conflict_only_on_a_built_in_balancer() {
     let project =
         Project::new(&format!("{SHOP}[route.other]\nservice = \"web\"\nbalancers = [\"edge\"]"));
     project.run("plan").exits(0);

@@ -9,8 +9,8 @@ use crate::harness::{
     clusters::Nomad,
     etcd::Etcd,
     http,
+    interceptor::Interceptor,
     load::Load,
-    meddler::Meddler,
     processes::{self, Signal},
     wait_until,
 };
@@ -33,7 +33,7 @@ pub fn manifest(nomad: &Nomad, service: &str) -> String {
     )
 }
 
-fn answering(project: &Project) -> usize {
+fn instances_reached(project: &Project) -> usize {
     let port = project.balancers()[0].1;
     (0..24).map(|_| http::get(port, "/").unwrap().body).collect::<BTreeSet<_>>().len()
 }
@@ -46,26 +46,26 @@ pub fn count(nomad: &Nomad, job: &str) -> Value {
 #[ignore = "needs Nomad"]
 fn nomad_runs_and_scales_processes_behind_a_route() {
     let nomad = Nomad::open();
-    let meddler =
-        Meddler::before(nomad.address.rsplit(':').next().unwrap().parse().unwrap(), "/scale");
+    let interceptor =
+        Interceptor::before(nomad.address.rsplit(':').next().unwrap().parse().unwrap(), "/scale");
     let manifest = manifest(&nomad, "on = 'cluster.eu'\ninstances = 2");
     let project = Project::applied(
-        &manifest.replace(&nomad.address, &format!("http://127.0.0.1:{}", meddler.port)),
+        &manifest.replace(&nomad.address, &format!("http://127.0.0.1:{}", interceptor.port)),
     );
-    assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
+    assert_eq!((nomad.running(BINARY), instances_reached(&project)), (2, 2));
     let load = Load::of_gets(project.balancers()[0].1);
     let scale = project.start("scale web 4");
-    meddler.get_ahead(|| {
+    interceptor.before_first_write(|| {
         let mut job = nomad.api("GET", "job/web", None).unwrap();
         job["Priority"] = 60.into();
         nomad.api("POST", "jobs", Some(&json!({ "Job": job }))).unwrap();
     });
     scale.finish().exits(0);
-    assert!(meddler.writes() > 1, "the stale write was not refused");
-    assert_eq!((nomad.running(BINARY), answering(&project)), (4, 4));
+    assert!(interceptor.writes() > 1, "the stale write was not refused");
+    assert_eq!((nomad.running(BINARY), instances_reached(&project)), (4, 4));
     assert_eq!(project.instances("state"), ["healthy"; 4]);
     project.run("scale web -2").exits(0);
-    assert_eq!((nomad.running(BINARY), answering(&project)), (2, 2));
+    assert_eq!((nomad.running(BINARY), instances_reached(&project)), (2, 2));
     project.run("logs web[1]").exits(0).says("web[1] | none");
 
     // A job setting that was changed outside trueup survives a rollout.
@@ -78,7 +78,7 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
         .api("POST", "job/web/scale", Some(&json!({ "Count": 3, "Target": { "Group": "web" } })))
         .unwrap();
     wait_until("the route follows", || {
-        project.instances("state") == ["healthy"; 3] && answering(&project) == 3
+        project.instances("state") == ["healthy"; 3] && instances_reached(&project) == 3
     });
     project.run("refresh").exits(0).says("drifted: instances");
     assert_eq!(count(&nomad, "job/web"), 3);
@@ -106,7 +106,7 @@ fn nomad_runs_and_scales_processes_behind_a_route() {
 
 #[test]
 #[ignore = "needs Nomad"]
-fn more_services_than_nomad_takes_connections_are_followed_and_refreshed() {
+fn more_services_than_nomads_connection_limit_are_watched_and_refreshed() {
     let nomad = Nomad::open();
     let service = |number| {
         format!(
@@ -123,8 +123,8 @@ fn more_services_than_nomad_takes_connections_are_followed_and_refreshed() {
 
 #[test]
 #[ignore = "needs Nomad"]
-fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_deleted() {
-    let nomad = Nomad::guarded();
+fn an_existing_job_is_attached_to_with_a_token_and_certificate_and_never_deleted() {
+    let nomad = Nomad::secure();
     let _ = nomad.api("POST", "namespace/team", Some(&json!({ "Name": "team" })));
     let task = json!({ "Name": "nap", "Driver": "raw_exec", "Config": { "command": "/bin/sleep", "args": ["1000"] } });
     let group = json!({ "Name": "nap", "Count": 2, "Tasks": [task], "Update": { "MinHealthyTime": 1_000_000_000 } });
@@ -169,7 +169,7 @@ fn a_job_that_was_there_is_attached_to_by_token_and_certificate_and_never_delete
 
 #[test]
 #[ignore = "needs Nomad and etcd"]
-fn a_bad_version_is_reported_with_no_secret_in_it_and_the_service_can_come_home() {
+fn a_bad_version_is_reported_without_secrets_and_the_service_can_move_off_the_cluster() {
     let (nomad, etcd) = (Nomad::open(), Etcd::of(1));
     let project = Project::applied(&(etcd.head("") + &manifest(&nomad, "on = 'cluster.eu'")));
     project.write(".env", "TOKEN=hunter2-hunter2\n");
@@ -181,7 +181,7 @@ fn a_bad_version_is_reported_with_no_secret_in_it_and_the_service_can_come_home(
 
     project.run("set service.web --unset on").exits(0);
     assert_eq!(
-        (nomad.running(BINARY), project.running(BINARY).len(), answering(&project)),
+        (nomad.running(BINARY), project.running(BINARY).len(), instances_reached(&project)),
         (0, 1, 1)
     );
     project.run("state verify").exits(0);
@@ -189,7 +189,7 @@ fn a_bad_version_is_reported_with_no_secret_in_it_and_the_service_can_come_home(
 
 #[test]
 #[ignore = "needs Nomad and etcd"]
-fn one_service_over_a_host_and_a_cluster_has_a_row_for_each_and_neither_waits_for_the_other() {
+fn a_service_on_a_host_and_a_cluster_has_a_row_for_each_and_neither_blocks_the_other() {
     let (nomad, etcd, host) = (Nomad::open(), Etcd::of(1), Project::empty());
     let _agent = host.start(&format!("agent --host a --store {}/trueup/shop", etcd.url()));
     let spread = manifest(&nomad, "on = ['host.a', 'cluster.eu']\ninstances = 3")
@@ -199,7 +199,7 @@ fn one_service_over_a_host_and_a_cluster_has_a_row_for_each_and_neither_waits_fo
     let operator =
         Project::applied(&format!("{}[host.a]\naddress = '127.0.0.2'\n{spread}", etcd.head("")));
     assert_eq!(
-        (operator.instances("host"), answering(&operator)),
+        (operator.instances("host"), instances_reached(&operator)),
         (["a", "eu", "a"].map(Value::from).into(), 3)
     );
     operator.run("logs web").exits(0).says("web[1] | none");
@@ -212,14 +212,14 @@ fn one_service_over_a_host_and_a_cluster_has_a_row_for_each_and_neither_waits_fo
     processes::signal(nomad.pid, Signal::STOP);
     let scaled = operator.run("scale web 5 --json").exits(1).json();
     assert_eq!(rows(scaled), json!([["cluster.eu", "unknown", 0], ["host.a", "ok", 3]]));
-    assert_eq!(answering(&operator), 4);
+    assert_eq!(instances_reached(&operator), 4);
     processes::signal(nomad.pid, Signal::CONT);
     wait_until("the cluster has caught up", || operator.instances("state") == ["healthy"; 5]);
     let reconciled = operator.run("reconcile --json").exits(0).json();
     assert_eq!(rows(reconciled), json!([["cluster.eu", "ok", 2], ["host.a", "ok", 3]]));
 
     operator.run("set service.web on=host.a").exits(0);
-    assert_eq!((nomad.running(BINARY), answering(&operator)), (0, 5));
+    assert_eq!((nomad.running(BINARY), instances_reached(&operator)), (0, 5));
     operator.run("state verify").exits(0);
     operator.wait_until_nothing_runs();
 }

@@ -15,7 +15,7 @@ fn copy_of(original: &Project) -> Project {
 }
 
 /// Returns the content of the only backup, asserting that the output names it.
-fn kept_text(project: &Project, said: &str) -> String {
+fn backup_text(project: &Project, said: &str) -> String {
     let backups = project.files_under(".trueup/backups");
     let [(path, text)] = Vec::from_iter(backups).try_into().unwrap();
     assert!(said.contains(path.file_name().unwrap().to_str().unwrap()), "{said}");
@@ -23,7 +23,7 @@ fn kept_text(project: &Project, said: &str) -> String {
 }
 
 #[test]
-fn a_copied_folder_changes_nothing_of_the_originals_and_a_moved_one_goes_on() {
+fn a_copied_folder_cannot_change_the_originals_resources_and_a_moved_one_can() {
     let (api, original) = (Api::start(), Project::empty());
     let outside = original.outer().join("outside.conf");
     let file = format!("[file.outside]\npath = '{}'\ncontent = 'x'\n", outside.display());
@@ -53,7 +53,7 @@ fn a_copy_does_not_delete_the_originals_relative_files() {
 }
 
 #[test]
-fn a_file_that_was_found_stays_unless_it_is_adopted() {
+fn a_pre_existing_file_is_not_deleted_unless_adopted() {
     let project = Project::new(APP_CONF);
     project.write("app.conf", "one");
     project.run("apply --yes").exits(0).says("a delete leaves it in place");
@@ -73,7 +73,7 @@ fn a_file_that_was_found_stays_unless_it_is_adopted() {
 }
 
 #[test]
-fn a_document_that_was_found_stays_with_its_other_fields() {
+fn a_pre_existing_document_is_not_deleted_and_keeps_its_other_fields() {
     let api = Api::start();
     api.content()
         .documents
@@ -86,37 +86,37 @@ fn a_document_that_was_found_stays_with_its_other_fields() {
 }
 
 #[test]
-fn an_edit_by_hand_shows_in_the_plan_and_is_kept_when_it_is_overwritten() {
+fn an_outside_edit_shows_in_the_plan_and_is_backed_up_when_overwritten() {
     let project = Project::applied(APP_CONF);
     project.write("app.conf", "by hand");
     project.edit_manifest("'one'", "'two'");
     project.run("plan").exits(0).says("content (drift): \"by hand\"");
     let applied = project.run("apply --yes").exits(0);
     assert_eq!(project.read("app.conf").unwrap(), "two");
-    assert_eq!(kept_text(&project, &(applied.out + &applied.err)), "by hand");
+    assert_eq!(backup_text(&project, &(applied.out + &applied.err)), "by hand");
 }
 
 #[test]
-fn an_edit_by_hand_is_kept_when_its_file_is_deleted() {
+fn an_outside_edit_is_backed_up_when_its_file_is_deleted() {
     let project = Project::applied(APP_CONF);
     project.write("app.conf", "by hand");
     let destroyed = project.run("destroy --yes").exits(0);
-    assert_eq!(kept_text(&project, &(destroyed.out + &destroyed.err)), "by hand");
+    assert_eq!(backup_text(&project, &(destroyed.out + &destroyed.err)), "by hand");
 }
 
 #[test]
-fn an_edit_of_a_document_shows_in_the_plan_and_is_kept() {
+fn an_outside_edit_of_a_document_shows_in_the_plan_and_is_backed_up() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["flag"]));
     api.content().documents.insert("/flag".into(), r#"{"on": "by hand"}"#.into());
     project.edit_manifest("on = true", "on = false");
     project.run("plan").exits(0).says("(drift): \"by hand\"");
     let applied = project.run("apply --yes").exits(0);
-    assert!(kept_text(&project, &(applied.out + &applied.err)).contains("by hand"));
+    assert!(backup_text(&project, &(applied.out + &applied.err)).contains("by hand"));
 }
 
 #[test]
-fn a_field_that_someone_has_added_to_a_document_is_kept_and_a_servers_own_is_not() {
+fn a_field_added_to_a_document_is_backed_up_unless_the_server_generated_it() {
     let api = Api::start();
     let project = Project::applied(&api.manifest(&["flag"]));
     api.content()
@@ -125,11 +125,11 @@ fn a_field_that_someone_has_added_to_a_document_is_kept_and_a_servers_own_is_not
     project.run("set flag body.on=false").exits(0);
     api.content().documents.insert("/flag".into(), r#"{"on": false, "note": "by hand"}"#.into());
     let set = project.run("set flag body.on=true").exits(0);
-    assert!(kept_text(&project, &(set.out + &set.err)).contains("by hand"));
+    assert!(backup_text(&project, &(set.out + &set.err)).contains("by hand"));
 }
 
 #[test]
-fn apply_fails_where_a_folder_has_taken_a_files_place() {
+fn apply_fails_if_a_folder_has_replaced_a_file() {
     let project = Project::applied(APP_CONF);
     project.remove("app.conf");
     std::fs::create_dir(project.root.join("app.conf")).unwrap();
@@ -137,7 +137,7 @@ fn apply_fails_where_a_folder_has_taken_a_files_place() {
 }
 
 #[test]
-fn apply_brings_back_a_file_that_is_missing() {
+fn apply_recreates_a_missing_file() {
     let project = Project::applied(APP_CONF);
     project.remove("app.conf");
     project.run("plan --check").exits(4).says("the resource is missing");
@@ -162,7 +162,7 @@ fn a_service_cannot_grow_into_a_balancers_port() {
 }
 
 #[test]
-fn of_operators_who_ask_for_one_port_at_once_one_gets_it() {
+fn only_one_of_several_concurrent_claims_on_a_port_succeeds() {
     let (port, _reserved) = http::fixed_ports();
     let names = ["a", "b", "c"];
     let services = names.into_iter().zip(port..).map(|(name, port)| sleeper(name, port));

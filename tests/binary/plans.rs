@@ -26,7 +26,7 @@ fn each_difference_has_its_cause_and_an_overridden_live_value_is_named() {
 }
 
 #[test]
-fn a_plan_that_goes_stale_while_it_is_read_is_a_conflict() {
+fn a_plan_that_goes_stale_during_confirmation_is_a_conflict() {
     let project = Project::applied(FILE);
     project.edit_manifest("one", "two");
     let mut terminal = Terminal::open(&project, &["apply"], &[]);
@@ -39,14 +39,14 @@ fn a_plan_that_goes_stale_while_it_is_read_is_a_conflict() {
 }
 
 #[test]
-fn a_file_that_is_in_the_way_of_its_replacement_goes_first() {
+fn a_file_that_blocks_its_replacement_is_deleted_first() {
     let project = Project::applied(FILE);
     project.run("set a path=a/inside").exits(0);
     assert_eq!(project.read("a/inside").unwrap(), "one");
 }
 
 #[test]
-fn an_apply_of_some_addresses_takes_what_they_need_and_leaves_the_rest() {
+fn a_targeted_apply_includes_dependencies_and_nothing_else() {
     let more = "[file.b]\npath = 'b'\ncontent = ''\ndepends_on = ['file.a']\n[file.c]\npath = 'c'\ncontent = ''";
     let project = Project::new(&format!("{FILE}{more}"));
     project.run("apply b --yes").exits(0);
@@ -54,7 +54,7 @@ fn an_apply_of_some_addresses_takes_what_they_need_and_leaves_the_rest() {
 }
 
 #[test]
-fn a_record_that_turns_external_lets_go_of_its_thing_and_deletes_it_only_for_another() {
+fn a_record_made_external_keeps_its_resource_unless_it_names_another() {
     let project = Project::applied(&format!("{FILE}protect = true"));
     project.write("b", "theirs");
     project.write("trueup.toml", "[file.a]\npath = 'b'\nexternal = true\nprotect = true");

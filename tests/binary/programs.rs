@@ -9,7 +9,7 @@ use crate::harness::{
 };
 
 /// Settings under which no stop times out, unless a test overrides them.
-const PATIENT: &str = "stop_timeout = '1h'\nrollout = { min_healthy = '0s' }\n";
+const LONG_STOP_TIMEOUT: &str = "stop_timeout = '1h'\nrollout = { min_healthy = '0s' }\n";
 
 fn service(command: &str) -> String {
     format!("[service.app]\ncommand = '''{command}'''\n{LONG_STOP_TIMEOUT}")
@@ -23,7 +23,7 @@ const PARENT: &str = "trap 'touch asked' TERM; \
     (touch begun; until test -e go; do sleep 0.02; done; touch finished) & wait; wait";
 
 #[test]
-fn a_parent_that_takes_the_signal_is_left_to_let_its_worker_finish() {
+fn a_parent_that_handles_the_signal_can_let_its_worker_finish() {
     let project = Project::applied(&service(PARENT));
     wait_for_file(&project, "begun");
     let stop = project.start("stop app");
@@ -63,7 +63,7 @@ fn a_worker_finishes_its_job_in_a_pipeline_and_behind_a_wrapper() {
 }
 
 #[test]
-fn what_is_left_at_the_time_out_is_killed() {
+fn processes_left_at_the_stop_timeout_are_killed() {
     let project = Project::applied(&service(PARENT).replace("'1h'", "'200ms'"));
     wait_for_file(&project, "begun");
     project.run("stop app").exits(0).says("killed after stop_timeout");
@@ -71,7 +71,7 @@ fn what_is_left_at_the_time_out_is_killed() {
 }
 
 #[test]
-fn a_shell_line_or_a_pipeline_stops_without_its_time_out() {
+fn a_shell_line_or_a_pipeline_stops_before_its_timeout() {
     for command in [
         "sleep 3600; echo never",
         "sleep 3600 | cat | cat",
@@ -87,7 +87,7 @@ fn a_shell_line_or_a_pipeline_stops_without_its_time_out() {
 }
 
 #[test]
-fn a_watcher_that_ends_with_its_input_keeps_running_also_without_an_agent() {
+fn a_program_that_exits_on_stdin_eof_keeps_running_even_without_an_agent() {
     let project = Project::applied("[service.app]\ncommand = 'cat > /dev/null'");
     let pids = project.pids();
     processes::kill(project.agent().unwrap());
@@ -96,7 +96,7 @@ fn a_watcher_that_ends_with_its_input_keeps_running_also_without_an_agent() {
 }
 
 #[test]
-fn a_link_to_the_release_is_followed_anew_at_each_rollout() {
+fn a_release_symlink_is_resolved_again_at_each_rollout() {
     let project = Project::empty();
     let release = |number: u32| {
         let folder = project.root.join(format!("releases/{number}"));
@@ -132,7 +132,7 @@ fn a_link_to_the_release_is_followed_anew_at_each_rollout() {
 }
 
 #[test]
-fn a_link_in_dir_is_followed_anew_at_each_rollout() {
+fn a_symlink_in_dir_is_resolved_again_at_each_rollout() {
     let project = Project::new(&(service("touch ran; exec sleep 3600") + "dir = 'current'"));
     for (release, line) in [("one", "apply --yes"), ("two", "restart app")] {
         fs::create_dir(project.root.join(release)).unwrap();
@@ -144,7 +144,7 @@ fn a_link_in_dir_is_followed_anew_at_each_rollout() {
 }
 
 #[test]
-fn a_crash_on_a_full_disk_says_so() {
+fn a_crash_on_a_full_disk_reports_the_cause() {
     let project = Project::applied(&service(
         "until test -e go; do sleep 0.02; done; exec /bin/echo x > /dev/full",
     ));
@@ -172,10 +172,10 @@ def job():
 ";
 
 /// Stops `app` in the middle of its job, and then lets the job finish.
-fn stop_in_mid_job(project: &Project, words_of_stopping: &str) {
+fn stop_in_mid_job(project: &Project, shutdown_message: &str) {
     wait_for_file(project, "begun");
     let stop = project.start("stop app");
-    wait_until("it is stopping", || project.run("logs app").out.contains(words_of_stopping));
+    wait_until("it is stopping", || project.run("logs app").out.contains(shutdown_message));
     project.write("go", "");
     stop.finish().exits(0);
     assert!(project.read("finished").is_some());
@@ -183,7 +183,7 @@ fn stop_in_mid_job(project: &Project, words_of_stopping: &str) {
 
 #[test]
 #[ignore = "needs gunicorn"]
-fn gunicorn_answers_the_request_that_it_has_when_it_is_stopped() {
+fn gunicorn_finishes_its_current_request_when_stopped() {
     let command =
         "cd . && /usr/bin/gunicorn -w 2 -t 0 --graceful-timeout 3600 -b 127.0.0.1:$PORT site_:app";
     let project = Project::new(&(service(command) + "port = 'auto'"));
@@ -201,7 +201,7 @@ fn gunicorn_answers_the_request_that_it_has_when_it_is_stopped() {
 
 #[test]
 #[ignore = "needs Celery and Redis"]
-fn celery_finishes_the_job_that_it_has_when_it_is_stopped() {
+fn celery_finishes_its_current_job_when_stopped() {
     let (port, _held) = http::fixed_ports();
     let redis = format!(
         "[service.redis]\ncommand = 'redis-server --bind 127.0.0.1 --port $PORT --save \"\"'\nport = {port}\n"
@@ -221,7 +221,7 @@ fn celery_finishes_the_job_that_it_has_when_it_is_stopped() {
 
 #[test]
 #[ignore = "needs PostgreSQL, and root to run it as its own user"]
-fn as_root_postgresql_commits_the_transaction_that_it_has_and_shuts_down_cleanly() {
+fn as_root_postgresql_commits_its_open_transaction_and_shuts_down_cleanly() {
     let (data, (port, _held)) = (tempfile::tempdir().unwrap(), http::fixed_ports());
     let (bin, folder) = (program("postgres").canonicalize().unwrap(), data.path().display());
     let bin = bin.parent().unwrap().display();

@@ -15,7 +15,7 @@ use crate::harness::{
 };
 
 #[test]
-fn connections_are_kept_on_both_sides() {
+fn connections_are_kept_alive_on_both_sides() {
     let (listener, member) = http::listen();
     let (accepted, connections) = mpsc::channel();
     std::thread::spawn(move || {
@@ -40,7 +40,7 @@ fn connections_are_kept_on_both_sides() {
 }
 
 #[test]
-fn bodies_stream_both_ways_and_hop_headers_stay_behind() {
+fn bodies_stream_both_ways_and_hop_by_hop_headers_are_stripped() {
     let (listener, member) = http::listen();
     let proxy = Proxy::before(&[member]);
     let mut client = Connection::to(proxy.port).unwrap();
@@ -67,7 +67,7 @@ fn bodies_stream_both_ways_and_hop_headers_stay_behind() {
 }
 
 #[test]
-fn a_websocket_passes_through_and_holds_its_member_until_it_closes() {
+fn a_websocket_passes_through_and_keeps_its_member_draining_until_closed() {
     let (listener, member) = http::listen();
     let proxy = Proxy::before(&[member]);
     std::thread::spawn(move || {
@@ -87,7 +87,7 @@ fn a_websocket_passes_through_and_holds_its_member_until_it_closes() {
 }
 
 #[test]
-fn a_dead_member_is_passed_over_even_for_a_post() {
+fn a_dead_member_is_skipped_even_for_a_post() {
     let ((listener, member), (dead, _reserved)) = (http::listen(), http::fixed_ports());
     let proxy = Proxy::before(&[dead, member]);
     let mut client = Connection::to(proxy.port).unwrap();
@@ -105,7 +105,7 @@ fn a_dead_member_is_passed_over_even_for_a_post() {
 }
 
 #[test]
-fn a_post_that_may_have_been_seen_is_not_sent_again_and_a_get_is() {
+fn a_post_that_may_have_been_received_is_not_retried_and_a_get_is() {
     let (first, second) = (http::listen(), http::listen());
     for (method, status) in [("POST", 502), ("GET", 200)] {
         let proxy = Proxy::before(&[first.1]);
@@ -122,7 +122,7 @@ fn a_post_that_may_have_been_seen_is_not_sent_again_and_a_get_is() {
 }
 
 #[test]
-fn nonsense_gets_a_400_and_harms_nobody() {
+fn a_malformed_request_gets_a_400_and_the_proxy_keeps_serving() {
     let proxy = Proxy::before(&[]);
     let (mut stream, mut reply) = (TcpStream::connect(("127.0.0.1", proxy.port)).unwrap(), [0; 12]);
     stream
@@ -133,7 +133,7 @@ fn nonsense_gets_a_400_and_harms_nobody() {
 }
 
 #[test]
-fn forwarding_headers_are_believed_only_from_trusted_proxies() {
+fn forwarding_headers_are_accepted_only_from_trusted_proxies() {
     let forged = "GET / HTTP/1.1\r\nHost: shop.test\r\nX-Forwarded-For: 6.6.6.6\r\nX-Forwarded-Host: bank.test\r\n\
                   X-Forwarded-Proto: https\r\nX-Forwarded-Port: 443\r\nForwarded: for=6.6.6.6\r\nX-Real-IP: 6.6.6.6\r\n\r\n";
     let passed_on = |trusted: &str| {

@@ -60,7 +60,7 @@ fn an_edit_that_is_not_applied_does_not_go_live_with_a_reboot() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn after_a_reboot_with_etcd_away_the_balancer_serves() {
+fn after_a_reboot_with_etcd_unreachable_the_balancer_serves() {
     let etcd = Etcd::of(1);
     let project =
         Project::applied(&format!("{}{}instances = 2", etcd.head(""), crate::balancer::SHOP));

@@ -28,7 +28,7 @@ fn no_request_fails_while_a_route_or_its_service_is_renamed() {
 }
 
 #[test]
-fn a_route_keeps_to_its_old_service_while_the_new_one_fails() {
+fn a_route_stays_on_its_old_service_while_the_new_one_fails() {
     let project = Project::applied(SHOP);
     let load = Load::on(ports(&project));
     rename_service(&project);

@@ -24,7 +24,7 @@ fn apply_fails_on_a_service_that_keeps_crashing_soon_after_its_start() {
 }
 
 #[test]
-fn a_restart_that_failed_behind_a_task_does_not_happen_later() {
+fn a_restart_blocked_by_a_failed_task_does_not_happen_later() {
     let project = Project::applied(&format!(
         "{WEB}depends_on = ['task.t']\n[task.t]\ncommand = '! test -e broken'\nrun_on = [1]"
     ));
@@ -83,7 +83,7 @@ fn a_plan_names_the_services_that_will_restart_and_no_others() {
 }
 
 #[test]
-fn a_stop_is_called_a_stop_and_a_protected_service_asks() {
+fn a_stop_is_not_reported_as_a_delete_and_a_protected_service_needs_confirmation() {
     let project = Project::applied(&format!("{WEB}protect = true"));
     let pid = project.pids()[0];
     for line in ["stop web", "scale web 0", "set web state=stopped"] {
@@ -110,7 +110,7 @@ fn a_second_rollback_of_the_last_deploy_fails_and_names_the_one_before() {
 }
 
 #[test]
-fn a_count_that_the_manifest_stops_naming_stays() {
+fn removing_instances_from_the_manifest_keeps_the_current_count() {
     let project = Project::applied(&format!("{WEB}instances = 2"));
     project.run("scale web 5").exits(0);
     project.edit_manifest("instances = 2", "");

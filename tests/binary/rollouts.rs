@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// A health check that version 2 passes only at an index with an `ok-INDEX` file.
-const CHOOSY: &str = r#"
+const VERSIONED_CHECK: &str = r#"
 env = { V = "1" }
 health = { command = "test $V = 1 || test -e ok-$INSTANCE", interval = "30ms", timeout = "1m" }
 "#;
@@ -97,7 +97,7 @@ fn restart_rolls_all_instances_or_one_and_leaves_the_spec_alone() {
 }
 
 #[test]
-fn a_restart_into_a_worker_that_dies_young_keeps_the_old_ones() {
+fn a_restart_whose_new_instance_crashes_early_keeps_the_old_instances() {
     let project = Project::applied(
         "[service.web]\ncommand = \"test -e broken && sleep 0.1 && exit 4; exec sleep 3600\"\ninstances = 2",
     );
@@ -137,7 +137,7 @@ fn a_changed_env_file_rolls_on_apply_and_its_values_are_not_stored() {
 }
 
 #[test]
-fn apply_rolls_for_a_watched_file_that_was_edited_by_hand() {
+fn apply_rolls_for_a_watched_file_that_was_changed_outside_trueup() {
     let project = Project::new(&format!(
         "{SLEEPERS}restart_on = [\"file.c\"]\n[file.c]\npath = \"c\"\nexternal = true"
     ));
@@ -154,7 +154,7 @@ fn apply_rolls_for_a_watched_file_that_was_edited_by_hand() {
 }
 
 #[test]
-fn with_stop_first_an_index_never_has_two_and_the_good_variables_outlive_a_bad_edit() {
+fn stop_first_never_overlaps_instances_and_falls_back_to_the_last_good_env_file() {
     let project = Project::new(
         "[service.web]\ncommand = 'test $V = 1 && exec flock -Fn lock sleep 3600'\nenv_file = \"web.env\"\n\
          rollout = { stop_first = true }",
@@ -169,7 +169,7 @@ fn with_stop_first_an_index_never_has_two_and_the_good_variables_outlive_a_bad_e
 }
 
 #[test]
-fn a_change_that_another_overtakes_says_so() {
+fn a_superseded_change_reports_that_it_was_superseded() {
     let project = Project::applied(&format!("{SLEEPERS}{VERSIONED_CHECK}"));
     let set = project.start("set web env.V=2 rollout.timeout=1h");
     wait_until("it is on trial", || project.pids().len() == 2);

@@ -70,7 +70,7 @@ fn a_live_count_survives_an_apply_until_the_manifest_edits_it() {
 }
 
 #[test]
-fn stop_keeps_the_count_for_start() {
+fn start_restores_the_count_from_before_stop() {
     let project = Project::applied(&format!("{SLEEPERS}instances = 3"));
     project.run("stop web").exits(0);
     assert_eq!(

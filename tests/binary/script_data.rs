@@ -21,7 +21,7 @@ fn has_data(project: &Project) -> bool {
 }
 
 #[test]
-fn a_rename_with_a_change_is_refused_with_the_way_to_rename() {
+fn a_rename_with_a_change_is_rejected_with_instructions() {
     for manifest in [DB.to_owned(), DB.replace("read =", "# read =")] {
         let project = with_data(&manifest);
         project.edit_manifest(
@@ -36,7 +36,7 @@ fn a_rename_with_a_change_is_refused_with_the_way_to_rename() {
 }
 
 #[test]
-fn a_rename_is_refused_where_no_read_tells_the_two_apart_or_it_goes_in_two_steps() {
+fn a_rename_is_rejected_without_a_read_or_when_done_in_two_applies() {
     let project = with_data(&DB.replace("read =", "# read ="));
     project.write("trueup.toml", "[script.main]\ncreate = 'mkdir -p db/'\ndelete = 'rm -r db/'");
     project.run("apply --yes --prune").exits(2).says("run `trueup delete script.db` first");
@@ -53,7 +53,7 @@ fn a_rename_is_refused_where_no_read_tells_the_two_apart_or_it_goes_in_two_steps
 }
 
 #[test]
-fn a_rollback_that_deletes_a_scripts_thing_takes_prune() {
+fn a_rollback_that_deletes_a_scripts_resource_needs_prune() {
     let file = "[file.f]\npath = 'f'\ncontent = ''\n";
     let project = Project::applied(file);
     project.write("trueup.toml", &format!("{file}{DB}"));
@@ -66,7 +66,7 @@ fn a_rollback_that_deletes_a_scripts_thing_takes_prune() {
 }
 
 #[test]
-fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
+fn a_replace_that_deletes_first_is_shown_as_a_delete_and_needs_prune() {
     let project = with_data(DB);
     project.edit_manifest("size = 1", "size = 2");
     let plan = project.run("plan").exits(0);
@@ -82,7 +82,7 @@ fn a_replace_that_deletes_first_is_called_a_delete_and_takes_prune() {
 }
 
 #[test]
-fn a_create_that_fails_on_anothers_thing_never_leads_to_its_delete() {
+fn a_create_that_fails_on_an_unmanaged_resource_never_deletes_it() {
     let refusing = DB.replace("\"mkdir db\"", r#"'''echo '{"errors": ["exists"]}'; exit 1'''"#);
     let blind = [&refusing, &refusing.replace("exit 1", "exit 0"), DB]
         .map(|it| it.replace("read =", "# read ="));
@@ -103,7 +103,7 @@ const HALF_WAY: &str =
     "[script.vm]\ncreate = 'echo made >> things; exit 1'\ndelete = 'rm things'\n";
 
 #[test]
-fn after_a_create_that_failed_half_way_read_is_asked_first() {
+fn after_a_partly_failed_create_read_runs_first() {
     let project = Project::new(&format!("{HALF_WAY}read = 'test -e things || exit 3'"));
     project.run("apply --yes").exits(1);
     project.run("apply --yes").exits(0);
@@ -113,7 +113,7 @@ fn after_a_create_that_failed_half_way_read_is_asked_first() {
 }
 
 #[test]
-fn with_no_read_an_operator_is_asked_also_after_an_export_and_import() {
+fn with_no_read_a_failed_create_needs_manual_resolution_even_after_an_import() {
     let project = Project::new(HALF_WAY);
     project.run("apply --yes").exits(1).says("trueup state resolve script.vm --exists");
     project.run("apply --yes").exits(5);
@@ -142,7 +142,7 @@ fn a_move_between_hosts_is_a_delete_and_a_create() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_create_that_a_host_still_runs_for_a_dead_command_is_not_run_twice() {
+fn a_create_still_running_on_a_host_after_its_command_died_is_not_repeated() {
     let site = Site::new(
         "[script.vm]\non = 'host.a'\ncreate = 'echo begun >> calls; until test -e go; do sleep 0.05; done; touch thing'\n\
          read = 'test -e thing || exit 3'\ndelete = 'rm thing'\ntimeout = '1h'",

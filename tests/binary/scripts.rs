@@ -40,7 +40,7 @@ fn inputs_arrive_on_standard_input_and_outputs_stay_text_in_a_shell_command() {
 }
 
 #[test]
-fn a_read_says_present_changed_absent_or_unknown() {
+fn a_read_reports_present_changed_absent_or_unknown() {
     let project = Project::applied(THING);
     project.write("thing", r#"{"size": 9}"#);
     project.run("reconcile").exits(2).says("inputs.size (drift): 9 → 1");
@@ -67,7 +67,7 @@ fn outputs_that_a_read_finds_changed_reach_dependents_on_apply_and_no_sooner() {
 }
 
 #[test]
-fn without_update_a_change_deletes_first_and_mending_a_command_or_renaming_does_not() {
+fn without_update_an_input_change_deletes_first_but_a_command_edit_or_rename_does_not() {
     let project = Project::applied(&THING.replace(UPDATE, "# '"));
     project.edit_manifest("rm thing", "rm -f thing");
     project.run("apply --yes").exits(0);
@@ -110,7 +110,7 @@ fn a_list_of_errors_keeps_the_entry_and_the_next_apply_tries_again() {
 }
 
 #[test]
-fn an_external_one_is_only_read_and_adopt_takes_what_is_there() {
+fn an_external_script_is_only_read_and_adopt_takes_over_the_existing_resource() {
     let project = Project::new(&format!("{THING}external = true"));
     project.run("apply --yes").exits(1).says("does not exist");
     project.write("thing", r#"{"size": 1, "errors": ["warming up"]}"#);
@@ -126,7 +126,7 @@ fn an_external_one_is_only_read_and_adopt_takes_what_is_there() {
 }
 
 #[test]
-fn a_time_out_ends_the_whole_group_and_outlasts_the_record() {
+fn a_timeout_kills_the_process_group_and_applies_after_the_record_is_deleted() {
     let hang = "trap \"\" TERM; sleep 1000 & echo stuck >&2; wait";
     let project = Project::applied(&format!("[script.s]\ncreate = 'true'\ndelete = '{hang}'"));
     project.run("set s timeout=1s").exits(0);
@@ -137,7 +137,7 @@ fn a_time_out_ends_the_whole_group_and_outlasts_the_record() {
 }
 
 #[test]
-fn what_a_create_leaves_in_the_background_is_not_waited_for() {
+fn background_processes_of_a_create_are_not_waited_for() {
     let project = Project::applied("[script.s]\ncreate = 'sleep 1000 & echo {}'\ndelete = 'true'");
     wait_until("it runs on", || project.running("sleep").len() == 1);
 }
@@ -157,14 +157,14 @@ fn interrupted(more: &str) -> Project {
 }
 
 #[test]
-fn the_next_run_ends_a_dead_owners_script_and_adopts_what_it_made() {
+fn the_next_run_kills_an_orphaned_script_and_adopts_what_it_created() {
     let project = interrupted("read = 'test -e thing || exit 3'");
     project.run("apply --yes").exits(0);
     assert_eq!((calls(&project), project.running("sleep")), (vec!["create".to_owned()], [].into()));
 }
 
 #[test]
-fn with_no_read_it_takes_a_decision_or_a_read_that_is_added() {
+fn an_interrupted_create_with_no_read_needs_manual_resolution_or_a_new_read() {
     for settle in ["state resolve script.s --exists", "set s read=true"] {
         let project = interrupted("");
         project.run("apply --yes").exits(5).says("trueup state resolve script.s --exists");
@@ -188,7 +188,7 @@ fn a_command_that_a_signal_kills_inside_a_shell_may_have_done_its_work() {
 }
 
 #[test]
-fn an_interrupted_move_does_not_lose_the_thing_that_has_not_moved() {
+fn an_interrupted_move_does_not_lose_the_unmoved_resource() {
     let project = Project::applied(
         r#"[script.s]
 inputs = { name = "one" }
@@ -205,7 +205,7 @@ delete = 'true'"#,
 }
 
 #[test]
-fn a_rename_keeps_the_thing_after_a_crash_and_in_an_apply_of_one_address() {
+fn a_rename_keeps_the_resource_after_a_crash_and_in_a_targeted_apply() {
     let project = interrupted("read = 'test -e thing || exit 3'");
     project.edit_manifest("script.s", "script.t");
     project.run("apply t --yes").exits(2);
@@ -214,7 +214,7 @@ fn a_rename_keeps_the_thing_after_a_crash_and_in_an_apply_of_one_address() {
 }
 
 #[test]
-fn a_set_or_a_rollback_deletes_nothing_unasked_or_protected() {
+fn set_and_rollback_never_delete_without_confirmation_or_when_protected() {
     let project = Project::applied(&THING.replace(UPDATE, "# '"));
     project.run("set thing inputs.size=2").exits(2).says("Delete script.thing");
     project.run("set thing inputs.size=2 --yes").exits(2).says("add --prune");
@@ -225,7 +225,7 @@ fn a_set_or_a_rollback_deletes_nothing_unasked_or_protected() {
 }
 
 #[test]
-fn an_output_that_is_not_there_stops_only_what_refers_to_it() {
+fn a_missing_output_fails_only_the_records_that_refer_to_it() {
     let file = |name, content| format!("[file.{name}]\npath = '{name}'\ncontent = '{content}'\n");
     let project = Project::new(&(THING.to_owned() + &file("f", "${{ script.thing.di }}")));
     project.run("apply --yes").exits(1).says("the outputs of script.thing are id");

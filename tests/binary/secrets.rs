@@ -4,7 +4,7 @@ use std::{cell::RefCell, os::unix::fs::PermissionsExt};
 
 use crate::harness::{
     Project, Ran,
-    api::{Api, Mishap},
+    api::{Api, Fault},
     processes, wait_until,
 };
 
@@ -52,7 +52,7 @@ fn sees(project: &Project, value: &str) {
 }
 
 #[test]
-fn a_marker_appears_nowhere_even_when_it_is_echoed_or_rotated() {
+fn a_secret_appears_nowhere_even_when_it_is_echoed_or_rotated() {
     let api = Api::start();
     let project = Project::new(&everywhere(&api));
     let printed = RefCell::new(String::new());
@@ -74,7 +74,7 @@ fn a_marker_appears_nowhere_even_when_it_is_echoed_or_rotated() {
     };
 
     set_token(&project, OLD);
-    api.content().mishaps.push_back(("put", Mishap::Echo));
+    api.content().faults.push_back(("put", Fault::Echo));
     run("apply --yes").exits(1).says("400 Bad Request: bearer (secret TOKEN)");
     run("apply --yes").exits(0);
     assert_eq!(project.read("conf").unwrap(), format!("{OLD} db://{OLD}"));
@@ -98,7 +98,7 @@ fn a_marker_appears_nowhere_even_when_it_is_echoed_or_rotated() {
 }
 
 #[test]
-fn until_an_apply_an_instance_restarts_with_the_value_that_it_had() {
+fn an_instance_restarts_with_its_old_secret_until_the_next_apply() {
     let project = Project::new(SERVICE);
     set_token(&project, OLD);
     project.run("apply --yes").exits(0);
@@ -144,7 +144,7 @@ fn a_value_is_still_recognised_after_its_rotation_is_applied() {
 }
 
 #[test]
-fn a_secret_that_says_where_a_thing_is_never_leads_to_another_thing() {
+fn rotating_a_secret_in_a_path_never_touches_another_resource() {
     let project = Project::new("[file.a]\npath = '${{ secret.TOKEN }}'\ncontent = 'ours'");
     set_token(&project, "stage");
     project.run("apply --yes").exits(0);
@@ -158,7 +158,7 @@ fn a_secret_that_says_where_a_thing_is_never_leads_to_another_thing() {
 }
 
 #[test]
-fn an_id_that_happens_to_hold_a_secret_is_not_changed_by_a_rotation() {
+fn an_id_that_happens_to_contain_a_secret_is_not_changed_by_a_rotation() {
     let says = r#"echo "{\"id\": \"postgres-1\"}""#;
     let project = Project::new(&format!(
         "[script.db]\nenv = {{ PW = '${{{{ secret.TOKEN }}}}' }}\ncreate = '{says}'\nread = '{says}'\ndelete = 'echo $TRUEUP_OUTPUTS > deleted'"
@@ -172,7 +172,7 @@ fn an_id_that_happens_to_hold_a_secret_is_not_changed_by_a_rotation() {
 }
 
 #[test]
-fn an_output_that_repeats_a_secret_is_held_against_the_real_thing_and_may_give_it_up() {
+fn an_output_containing_a_secret_is_checked_for_drift_and_can_stop_using_it() {
     let project = Project::new(
         r#"[script.db]
 env = { PW = "${{ secret.TOKEN }}" }

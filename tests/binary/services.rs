@@ -8,7 +8,7 @@ use crate::{
 };
 
 #[test]
-fn an_instance_gets_its_own_variables_and_nothing_stray() {
+fn an_instance_gets_its_own_variables_and_none_from_the_operators_shell() {
     let project = Project::applied(
         r#"[service.web]
 command = 'echo "$INSTANCE $PORT $MODE ${STRAY-unset}"; exec sleep 3600'
@@ -30,22 +30,22 @@ env = { MODE = "a b; $(c)" }"#,
 
 /// A service that starts a child, a daemon that has dropped its session, parent and environment,
 /// and a daemon that has also lost the marker that trueup tracks it by.
-const BROOD: &str = r#"[service.web]
+const PROCESS_TREE: &str = r#"[service.web]
 command = '''trap "" TERM; sleep 3600 & (setsid env -i sleep 3601 &)
 setsid bash -c "ulimit -S -x unlimited; exec sleep 3602" & wait'''
 stop_timeout = "100ms"
 rollout = { min_healthy = "0s" }"#;
 
 #[test]
-fn stopping_ends_the_whole_tree_even_if_it_ignores_the_signal() {
-    let project = Project::applied(BROOD);
+fn stopping_kills_the_whole_tree_even_if_it_ignores_the_signal() {
+    let project = Project::applied(PROCESS_TREE);
     wait_until("all of it runs", || project.running("sleep").len() == 3);
     project.run("stop web").exits(0);
     assert!(project.running("sleep").is_empty() && project.running("/bin/sh").is_empty());
 }
 
 #[test]
-fn a_daemon_gets_the_signal_and_its_time_to_end() {
+fn a_daemon_gets_the_stop_signal_and_time_to_exit() {
     let project = Project::applied(
         r#"[service.web]
 command = '''(setsid sh -c 'trap "sleep 0.2; touch ended; exit" USR1; touch up; while :; do sleep 0.02; done' &)
@@ -60,8 +60,8 @@ rollout = { min_healthy = "0s" }"#,
 }
 
 #[test]
-fn what_a_crashed_instance_leaves_behind_is_ended_also_by_the_next_agent() {
-    let project = Project::applied(&BROOD.replace("ulimit -S -x unlimited; ", ""));
+fn a_crashed_instances_leftover_processes_are_killed_even_by_a_new_agent() {
+    let project = Project::applied(&PROCESS_TREE.replace("ulimit -S -x unlimited; ", ""));
     for without_agent in [false, true] {
         wait_until("all of it runs", || project.running("sleep").len() == 3);
         let (old, leader) = (project.running("sleep"), project.pids()[0]);
@@ -74,7 +74,7 @@ fn what_a_crashed_instance_leaves_behind_is_ended_also_by_the_next_agent() {
 }
 
 #[test]
-fn an_ignored_signal_and_an_open_file_of_the_operators_reach_no_instance() {
+fn instances_inherit_no_ignored_signals_or_open_files_from_the_operator() {
     let project = Project::new(SLEEPERS);
     project.run_after("trap '' QUIT USR1; exec 7< trueup.toml", "apply --yes").exits(0);
     let pid = project.pids()[0];
@@ -127,7 +127,7 @@ health = { command = 'test "$(id -un)" = nobody' }"#,
 }
 
 #[test]
-fn a_change_rolls_the_instances_and_a_setting_does_not() {
+fn only_changes_that_affect_the_process_roll_the_instances() {
     let project = Project::applied(&format!(
         "{SLEEPERS}instances = 2\nrestart_on = [\"file.c\"]\n[file.c]\npath = \"c\"\ncontent = \"1\""
     ));
@@ -231,7 +231,7 @@ fn applying_a_broken_service_again_fails_again() {
 }
 
 #[test]
-fn a_dependency_that_was_turned_round_in_a_failed_rollout_can_still_be_destroyed() {
+fn a_dependency_reversed_in_a_failed_rollout_can_still_be_destroyed() {
     let service = |name, rest| format!("[service.{name}]\n{rest}\n");
     let sleeps = "command = [\"sleep\", \"3600\"]\nrollout = { min_healthy = \"0s\" }";
     let project = Project::applied(

@@ -58,7 +58,7 @@ fn an_export_restores_a_lost_state_with_its_history_and_nothing_to_do() {
 }
 
 #[test]
-fn an_import_keeps_what_it_replaces_and_loses_no_running_instance() {
+fn an_import_backs_up_the_old_state_and_loses_no_running_instance() {
     let project = applied(ROUTED);
     let (older, pids) = (project.export(), project.pids());
     project.run("scale web 3").exits(0);
@@ -122,7 +122,7 @@ fn another_stacks_state_and_a_busy_stack_are_refused() {
 }
 
 #[test]
-fn steps_in_flight_are_taken_back_with_a_warning_and_no_settled_resource_is_forgotten() {
+fn an_import_reverts_steps_in_flight_with_a_warning_and_keeps_applied_resources() {
     let project = applied("");
     let sound = project.export();
     let mut export = sound.clone();
@@ -139,7 +139,7 @@ fn steps_in_flight_are_taken_back_with_a_warning_and_no_settled_resource_is_forg
 }
 
 #[test]
-fn what_is_forgotten_stays_as_it_is() {
+fn a_forgotten_resource_is_left_untouched() {
     let project = applied("");
     project.run("state forget a").exits(0).says("its record is kept for file.b");
     project.run("state verify").exits(0);
@@ -150,7 +150,7 @@ fn what_is_forgotten_stays_as_it_is() {
 }
 
 #[test]
-fn an_old_copy_that_will_not_go_is_retried_until_it_is_forgotten() {
+fn a_failed_delete_of_an_old_copy_is_retried_until_it_is_forgotten() {
     let (old, new) = (Api::start(), Api::start());
     let project = Project::applied(&old.manifest(&["a"]));
     old.content().answer = Some((403, "no"));

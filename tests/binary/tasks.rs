@@ -55,7 +55,7 @@ fn a_task_runs_once_for_each_change_and_for_nothing_else() {
 }
 
 #[test]
-fn of_many_operators_one_runs_it_and_a_failure_is_everyones() {
+fn concurrent_applies_run_a_task_once_and_all_report_its_failure() {
     let project = Project::applied(MIGRATE);
     for (release, code) in [(2, 0), (3, 1)] {
         project.write("hold", "");
@@ -83,7 +83,7 @@ fn of_many_operators_one_runs_it_and_a_failure_is_everyones() {
 }
 
 #[test]
-fn an_interrupted_run_waits_for_a_decision() {
+fn an_interrupted_run_needs_manual_resolution() {
     let project = Project::applied(MIGRATE);
     for (release, finding, after) in [(2, "--exists", "12"), (3, "--absent", "1233")] {
         project.write("hold", "");
@@ -141,7 +141,7 @@ fn a_first_run_that_fails_starts_no_service_and_shows_no_secret() {
 }
 
 #[test]
-fn run_has_the_services_surroundings_and_the_commands_exit_code() {
+fn run_uses_the_services_environment_and_returns_the_commands_exit_code() {
     let project = Project::new(
         r#"
         [service.web]
@@ -170,7 +170,7 @@ fn run_has_the_services_surroundings_and_the_commands_exit_code() {
 }
 
 #[test]
-fn no_other_command_goes_ahead_of_a_failed_task() {
+fn no_other_command_bypasses_a_failed_task() {
     let project = Project::applied(MIGRATE);
     project.write("fail", "");
     project.run("apply --yes --var release=2").exits(1);
@@ -200,7 +200,7 @@ fn an_edited_program_runs_again_and_a_rollback_of_its_release_does_not_run_it() 
 }
 
 #[test]
-fn a_deploy_that_is_overtaken_does_not_pass_for_done() {
+fn a_superseded_deploy_does_not_report_success() {
     let project = Project::applied(MIGRATE);
     project.write("hold", "");
     let first = project.start("apply --yes --var release=2");

@@ -13,12 +13,12 @@ use crate::{
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 
-fn kept(state: &[&str]) -> (Project, Value) {
-    kept_in("format-1", state)
+fn format_1_fixture(state: &[&str]) -> (Project, Value) {
+    load_fixture("format-1", state)
 }
 
 /// Copies a fixture project, with the given files of its state folder. Also returns its export.
-fn kept_in(fixture: &str, state: &[&str]) -> (Project, Value) {
+fn load_fixture(fixture: &str, state: &[&str]) -> (Project, Value) {
     let project = Project::empty();
     fs::create_dir(project.root.join(".trueup")).unwrap();
     let inside = state.iter().map(|&name| (name, ".trueup"));
@@ -37,17 +37,17 @@ fn kept_in(fixture: &str, state: &[&str]) -> (Project, Value) {
 /// Asserts that `now` contains everything in `then`. A later version may add fields, but may not
 /// drop or change any except the format and the key, which exports no longer contain.
 #[track_caller]
-fn assert_holds(now: &Value, then: &Value, path: &str) {
+fn assert_preserved(now: &Value, then: &Value, path: &str) {
     match (now, then) {
         (Value::Object(_), Value::Object(fields)) => {
             let is_kept = |name| name != "format" && !(name == "key" && path.ends_with("secrets"));
             for (name, value) in fields.iter().filter(|(name, _)| is_kept(*name)) {
-                assert_holds(&now[name], value, &format!("{path}.{name}"));
+                assert_preserved(&now[name], value, &format!("{path}.{name}"));
             }
         }
         (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
             for (at, (now, then)) in now.iter().zip(then).enumerate() {
-                assert_holds(now, then, &format!("{path}.{at}"));
+                assert_preserved(now, then, &format!("{path}.{at}"));
             }
         }
         _ => assert_eq!(now, then, "{path}"),
@@ -67,18 +67,18 @@ fn assert_nothing_would_restart_or_run_again(project: &Project) {
 }
 
 #[test]
-fn a_store_of_format_1_opens_whole() {
-    let (project, export) = kept(&["state.db", "state.revision"]);
+fn a_store_of_format_1_opens_without_loss() {
+    let (project, export) = format_1_fixture(&["state.db", "state.revision"]);
     project.run("state verify").exits(0).says("13 records, 19 resources, no faults");
-    assert_holds(&project.export(), &export, "");
+    assert_preserved(&project.export(), &export, "");
     assert_nothing_would_restart_or_run_again(&project);
     assert_eq!(project.status()["steps"][0]["undecided"], true);
     project.run("history file.gone").exits(0).says("operator@ops-1");
 }
 
 #[test]
-fn an_export_of_format_1_is_imported_whole() {
-    let (project, mut export) = kept(&[]);
+fn an_export_of_format_1_is_imported_without_loss() {
+    let (project, mut export) = format_1_fixture(&[]);
     project.run("state verify export.json").exits(0);
     // The balancer's port may be taken on this machine, which fails a step but loses nothing.
     let imported = project.run("state import export.json --yes");
@@ -89,7 +89,7 @@ fn an_export_of_format_1_is_imported_whole() {
         record.as_object_mut().unwrap().retain(|field, _| field != "revision" && field != "serial");
     }
     for part in ["name", "mark", "records", "secrets", "last_apply", "last_rollback"] {
-        assert_holds(&now[part], &export[part], part);
+        assert_preserved(&now[part], &export[part], part);
     }
     for address in ["task.migrate", "file.config", "http.flag", "script.bucket"] {
         let [now, then] = [&now, &export].map(|state| {
@@ -100,7 +100,7 @@ fn an_export_of_format_1_is_imported_whole() {
                 .find(|it| it["address"] == address)
                 .unwrap()
         });
-        assert_holds(now, then, address);
+        assert_preserved(now, then, address);
     }
     project.run("history file.gone").exits(0).says("operator@ops-1");
 }
@@ -130,29 +130,29 @@ fn assert_secrets_work_and_are_not_stored(project: &Project) {
 
 #[test]
 fn a_store_of_format_1_is_migrated_with_nothing_to_restart_or_run_again() {
-    let (project, export) = kept_in("format-1-secrets", &["state.db", "state.revision"]);
+    let (project, export) = load_fixture("format-1-secrets", &["state.db", "state.revision"]);
     assert!(export.to_string().contains("plum-kettle"));
     assert_secrets_work_and_are_not_stored(&project);
 }
 
 #[test]
 fn an_export_of_format_1_is_migrated_as_it_is_imported() {
-    let (project, _) = kept_in("format-1-secrets", &[]);
+    let (project, _) = load_fixture("format-1-secrets", &[]);
     project.write("web.env", "MAIL_PASSWORD=sunshine\n");
     project.run("state import export.json").exits(0);
     assert_secrets_work_and_are_not_stored(&project);
 }
 
 #[test]
-fn a_store_of_format_2_opens_whole() {
-    let (project, export) = kept_in("format-2", &["state.db", "state.revision", "key"]);
-    assert_holds(&project.export(), &export, "");
+fn a_store_of_format_2_opens_without_loss() {
+    let (project, export) = load_fixture("format-2", &["state.db", "state.revision", "key"]);
+    assert_preserved(&project.export(), &export, "");
     assert_secrets_work_and_are_not_stored(&project);
 }
 
 #[test]
 fn a_newer_store_or_export_is_refused_untouched() {
-    let (project, mut export) = kept(&["state.db", "state.revision"]);
+    let (project, mut export) = format_1_fixture(&["state.db", "state.revision"]);
     export["format"] = 3.into();
     project.write("newer.json", &export.to_string());
     let before = project.files_under(".trueup/state.db");
@@ -173,7 +173,7 @@ fn a_newer_store_or_export_is_refused_untouched() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_store_in_etcd_bears_its_format_and_a_newer_one_is_refused_untouched() {
+fn an_etcd_store_records_its_format_and_a_newer_one_is_refused_untouched() {
     let etcd = Etcd::of(1);
     let project = Project::applied(&(etcd.head("") + "[task.a]\ncommand = 'true'\n"));
     project.write("export.json", &project.export().to_string());

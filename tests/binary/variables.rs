@@ -52,7 +52,7 @@ fn a_value_is_remembered_and_shown_until_the_manifest_changes_it() {
 }
 
 #[test]
-fn a_wrong_variable_changes_nothing() {
+fn an_invalid_variable_changes_nothing() {
     let project = Project::applied(FILES);
     let before = project.export();
     for (flags, why) in [
@@ -72,7 +72,7 @@ fn a_wrong_variable_changes_nothing() {
 }
 
 #[test]
-fn a_record_that_comes_to_use_a_variable_never_misses_its_change() {
+fn a_record_that_starts_using_a_variable_never_misses_a_concurrent_change() {
     let project = Project::applied(FILES);
     for round in 0..10 {
         project.run("set b content=plain").exits(0);

@@ -213,7 +213,7 @@ impl Keeper {
             }
             // The failure may affect only this service, so replace the shared client only after a
             // new one has worked.
-            let new = connection.anew(folder, &vault).await?;
+            let new = connection.reconnect(folder, &vault).await?;
             let found = new.read(assignment).await?;
             Ok((connection.replace(&shared, new).await, found))
         };

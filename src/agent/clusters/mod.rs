@@ -28,7 +28,7 @@ use crate::{
 const OWN_VERDICT: Duration = Duration::from_secs(5);
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
-    let (state, at) = (pass.state, pass.place.share_of(address));
+    let (state, at) = (pass.state, pass.place.placement_of(address));
     let record = state.records.get(address).map(|record| &record.value);
     if record.is_some() && state.entry(address).is_none() {
         return pass.save(tending, &pass.group(address));
@@ -124,7 +124,7 @@ fn desired(
     let inputs = pass.inputs(record)?;
     let cluster = resolve::settled(pass.state, pass.place.address()).map(|it| it.inputs.clone());
     let stack = recorded.map(|it| it.owner.stack).or(pass.state.mark).unwrap_or(Id(0));
-    let owner = Owner { stack, share: pass.place.share_of(&record.address) };
+    let owner = Owner { stack, share: pass.place.placement_of(&record.address) };
     Ok((Assignment::new(owner, &inputs, cluster.unwrap_or_default(), count(pass, record)), inputs))
 }
 

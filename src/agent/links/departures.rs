@@ -32,7 +32,7 @@ impl Departure {
     /// Returns the members still within the fixed wait that is used when a balancer cannot report
     /// open requests.
     pub fn waited_for(&self, now: Timestamp) -> Endpoints {
-        let is_early = now.since(self.at) < self.link.blind_wait();
+        let is_early = now.since(self.at) < self.link.fixed_drain_wait();
         if is_early { self.link.members.clone() } else { Endpoints::new() }
     }
 

@@ -8,7 +8,7 @@ use crate::{
         placement,
         route::{self, Link},
     },
-    rollout::ShutOut,
+    rollout::BalancerRejection,
     store::{State, Stored},
 };
 
@@ -46,7 +46,7 @@ impl<'a> Distant<'a> {
                 patience: link.patience(),
                 owned: route::owned(state, &entry.address),
                 report: state.targets.get(&entry.address).map(|report| &report.value),
-                silence: placement::silence_if_any(state, &place),
+                silence: placement::unreachable_reason(state, &place),
                 is_going: entry.status() == Some(StepStatus::Deleting),
             })
         });
@@ -63,17 +63,17 @@ impl<'a> Distant<'a> {
 
     /// Returns why old instances cannot be replaced yet: a route with members has no working
     /// balancer that could accept a new one.
-    pub fn shutting_out(&self) -> Option<ShutOut> {
+    pub fn shutting_out(&self) -> Option<BalancerRejection> {
         let state = self.state;
         let is_at_work = |link: &Stored<Entry>| {
-            !placement::is_silent(state, &link.place())
+            !placement::is_unreachable(state, &link.place())
                 && state.targets.get(&link.address).is_none_or(|report| report.error.is_none())
         };
         self.links.iter().filter(|link| !link.is_going && !link.owned.is_empty()).find_map(|link| {
             let why = link.silence.as_ref().or_else(|| link.report?.error.as_ref())?;
             let reason = format!("{} cannot add the new instance: {why}", link.address);
             let is_served = state.parts(&link.address.root()).any(is_at_work);
-            (!is_served).then_some(ShutOut { reason, lasting: true })
+            (!is_served).then_some(BalancerRejection { reason, lasting: true })
         })
     }
 

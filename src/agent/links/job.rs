@@ -187,7 +187,7 @@ impl Job {
             .await
         {
             // The write will fail too, but only after it has updated the file.
-            Err(Trouble::Absent(_)) if link.balancer.copy_in().is_some() && is_behind() => {
+            Err(Trouble::Absent(_)) if link.balancer.mirror_file().is_some() && is_behind() => {
                 Ok(Pool { partial: self.owned(), ..Pool::default() })
             }
             found => found.inspect(|_| self.answered.store(true, Relaxed)),
@@ -280,7 +280,7 @@ impl Job {
             self.recorded().filter(|old| old.shares_pool(link) && old.balancer != link.balancer);
         let earlier: Vec<_> = earlier.map(|old| old.balancer).collect();
         let name = self.address.part().unwrap_or_default();
-        let target = link.balancer.successor(&self.folder, name, &earlier, owned);
+        let target = link.balancer.target_replacing(&self.folder, name, &earlier, owned);
         self.write(target.change(&link.pool, change)).await
     }
 

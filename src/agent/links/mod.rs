@@ -33,7 +33,7 @@ use crate::{
         balancer::Pool,
         route::{self, Link},
     },
-    rollout::ShutOut,
+    rollout::BalancerRejection,
     store::State,
 };
 
@@ -245,7 +245,7 @@ impl Links {
         tracked.failing_since =
             report.error.as_ref().map(|_| tracked.failing_since.unwrap_or_else(Instant::now));
         let pause = tracked.link.as_ref().map(|link| match tracked.refusals.checked_sub(1) {
-            Some(attempt) => clock::back_off(attempt, FIRST_RETRY, link.balancer.slowest_retry()),
+            Some(attempt) => clock::back_off(attempt, FIRST_RETRY, link.balancer.max_retry_delay()),
             None => link.balancer.pace(!report.draining.is_empty()),
         });
         tracked.due = seen.is_none().then(|| Instant::now() + pause.unwrap_or(FIRST_RETRY));
@@ -290,7 +290,7 @@ impl Links {
     /// Returns why the instance that this endpoint replaces must keep running: a balancer with
     /// members rejects the new one, or none of a route's balancers serves it. An unreachable
     /// balancer blocks nothing while others serve.
-    fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<ShutOut> {
+    fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<BalancerRejection> {
         let mut wanted = self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
         let is_served_by = |route: &Address| {
             let own = self.tracked.range(route..).take_while(|(at, _)| at.is_within(route));
@@ -302,7 +302,7 @@ impl Links {
             (!tracked.holds.is_empty()
                 && !tracked.written.contains(&endpoint)
                 && (tracked.refusals > 0 || !is_served_by(&at.root())))
-            .then(|| ShutOut {
+            .then(|| BalancerRejection {
                 reason: format!("{at} cannot add the new instance: {error}"),
                 lasting: since.elapsed() >= HICCUP,
             })

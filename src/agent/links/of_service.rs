@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use super::{Links, distant::Distant};
 use crate::{
     model::{Address, Here},
-    rollout::ShutOut,
+    rollout::BalancerRejection,
     store::State,
 };
 
@@ -24,7 +24,7 @@ impl<'a> ServiceLinks<'a> {
         self.own.have_joined(self.service, endpoint) && self.distant.have_joined(endpoint)
     }
 
-    pub fn shutting_out(&self, endpoint: SocketAddr) -> Option<ShutOut> {
+    pub fn shutting_out(&self, endpoint: SocketAddr) -> Option<BalancerRejection> {
         self.own.shutting_out(self.service, endpoint).or_else(|| self.distant.shutting_out())
     }
 

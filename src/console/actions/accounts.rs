@@ -15,10 +15,10 @@ use crate::{
 };
 
 /// A title and the lines of text under it.
-type Account = (String, Vec<Line>);
+type Description = (String, Vec<Line>);
 
 fn step_lines(step: &StepReport) -> Vec<Line> {
-    let (tone, sign) = ops::step_look(step.state);
+    let (tone, sign) = ops::step_style(step.state);
     let took = step.ended.map(|ended| format!(" in {}", text::brief(ended.since(step.started))));
     let head = format!("{sign} {:<8} {}{}", step.word(), step.address, took.unwrap_or_default());
     let note =
@@ -26,7 +26,7 @@ fn step_lines(step: &StepReport) -> Vec<Line> {
     [(tone, head)].into_iter().chain(note).collect()
 }
 
-fn event_account(event: &Event) -> Account {
+fn describe_event(event: &Event) -> Description {
     let (tone, outcome) = event.outcome.look();
     let author = &event.author;
     let mut lines = vec![(
@@ -54,7 +54,7 @@ fn event_account(event: &Event) -> Account {
 }
 
 impl Console {
-    fn record_account(&self, address: &Address) -> Result<Account, String> {
+    fn describe_record(&self, address: &Address) -> Result<Description, String> {
         let record =
             self.store.records.get(address).ok_or_else(|| format!("{address} has no record"))?;
         let changed = format!(
@@ -67,7 +67,7 @@ impl Console {
         Ok((address.to_string(), lines))
     }
 
-    fn operation_account(&self) -> Result<Account, String> {
+    fn describe_operation(&self) -> Result<Description, String> {
         let operation = self.chosen()?;
         let begun = format!(
             "started by {} at {} UTC; operation {}",
@@ -88,7 +88,7 @@ impl Console {
         Ok((operation.verb.with(&operation.subject), lines))
     }
 
-    fn targets_account(&self) -> Account {
+    fn describe_targets(&self) -> Description {
         let mut lines = Vec::new();
         for (link, report) in
             self.store.records_of(route::KIND).flat_map(|route| self.answers(route))
@@ -126,24 +126,24 @@ impl Console {
         ("Route status by balancer".to_owned(), lines)
     }
 
-    fn account(&self) -> Result<Account, String> {
+    fn description(&self) -> Result<Description, String> {
         match (self.focus, self.tab) {
-            (Pane::Steps, _) => self.operation_account(),
-            (Pane::Reconcile, _) => Ok(self.targets_account()),
+            (Pane::Steps, _) => self.describe_operation(),
+            (Pane::Reconcile, _) => Ok(self.describe_targets()),
             (Pane::Detail, Tab::History) => {
-                Ok(event_account(self.past.event().ok_or("no change is selected")?))
+                Ok(describe_event(self.past.event().ok_or("no change is selected")?))
             }
-            _ => self.record_account(&self.selection()?.root()),
+            _ => self.describe_record(&self.selection()?.root()),
         }
     }
 
-    pub(super) fn open_account(&mut self) -> Done {
-        let (title, lines) = self.account()?;
+    pub(super) fn open_description(&mut self) -> Done {
+        let (title, lines) = self.description()?;
         self.open(Dialog::text(title, lines))
     }
 
     pub fn get(&mut self, arguments: &mut Arguments) -> Done {
-        let (title, lines) = self.record_account(&self.subject(arguments)?.root())?;
+        let (title, lines) = self.describe_record(&self.subject(arguments)?.root())?;
         self.open(Dialog::text(title, lines))
     }
 
@@ -162,7 +162,7 @@ impl Console {
                     .filter_map(|number| Some(self.logs.line(number)?.text.clone()))
                     .collect()
             }
-            _ => self.account()?.1.into_iter().map(|(_, line)| line).collect(),
+            _ => self.description()?.1.into_iter().map(|(_, line)| line).collect(),
         };
         self.copy_lines(&lines)
     }

@@ -12,7 +12,7 @@ impl Arguments {
     }
 
     /// Returns the usage message for invalid arguments.
-    pub fn wrong(&self) -> String {
+    pub fn usage_error(&self) -> String {
         format!("usage is :{}", self.usage.trim_end())
     }
 
@@ -27,7 +27,7 @@ impl Arguments {
         let (mut words, mut values) = (std::mem::take(&mut self.words).into_iter(), Vec::new());
         while let Some(word) = words.next() {
             match word.strip_prefix(name).map(|rest| (rest, rest.strip_prefix('='))) {
-                Some(("", _)) => values.push(words.next().ok_or_else(|| self.wrong())?),
+                Some(("", _)) => values.push(words.next().ok_or_else(|| self.usage_error())?),
                 Some((_, Some(value))) => values.push(value.to_owned()),
                 _ => self.words.push(word),
             }
@@ -39,8 +39,8 @@ impl Arguments {
     /// many words.
     pub fn at_most(&self, most: usize) -> Result<&[String], String> {
         match self.words.iter().find(|word| word.starts_with("--")) {
-            Some(flag) => Err(format!("unexpected option `{flag}`; {}", self.wrong())),
-            None if self.words.len() > most => Err(self.wrong()),
+            Some(flag) => Err(format!("unexpected option `{flag}`; {}", self.usage_error())),
+            None if self.words.len() > most => Err(self.usage_error()),
             None => Ok(&self.words),
         }
     }

@@ -22,7 +22,7 @@ impl Console {
 
     /// Returns the targets of a stop or start: the hosts if all targets are hosts, otherwise the
     /// services.
-    fn switchable(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
+    fn stop_or_start_targets(&self, named: &[String]) -> Result<BTreeSet<Address>, String> {
         let subjects = self.subjects(named)?;
         let is_host = |it: &Address| it.kind() == host::KIND && self.store.records.contains_key(it);
         if subjects.iter().all(is_host) { Ok(subjects) } else { self.services(named) }
@@ -30,15 +30,15 @@ impl Console {
 
     /// Starts the targets if all of them are stopped; otherwise stops them.
     pub fn stop_or_start(&mut self) -> Done {
-        let services = self.switchable(&[])?;
-        self.switch_these(services.iter().all(|it| self.is_stopped(it)), services)
+        let services = self.stop_or_start_targets(&[])?;
+        self.confirm_stop_or_start(services.iter().all(|it| self.is_stopped(it)), services)
     }
 
     pub fn switch(&mut self, arguments: &Arguments, on: bool) -> Done {
-        self.switch_these(on, self.switchable(arguments.all()?)?)
+        self.confirm_stop_or_start(on, self.stop_or_start_targets(arguments.all()?)?)
     }
 
-    fn switch_these(&mut self, on: bool, services: BTreeSet<Address>) -> Done {
+    fn confirm_stop_or_start(&mut self, on: bool, services: BTreeSet<Address>) -> Done {
         let (title, edit) = if on { ("Start", Edit::Start) } else { ("Stop", Edit::Stop) };
         let line = |address: &Address| match (self.instances_of(address), on) {
             (_, true) if address.kind() == host::KIND => {
@@ -118,11 +118,11 @@ impl Console {
                 "cannot delete the single instance {instance}; scale its service down, or delete the service"
             ));
         }
-        self.once(Request::Delete { names: subjects, guard: Guard::default() })
+        self.perform_once(Request::Delete { names: subjects, guard: Guard::default() })
     }
 
     pub fn destroy(&mut self) -> Done {
-        self.once(Request::Destroy)
+        self.perform_once(Request::Destroy)
     }
 
     pub fn set(&mut self, arguments: &mut Arguments) -> Done {
@@ -135,7 +135,7 @@ impl Console {
         let assignments: Vec<_> =
             unset.chain(given.iter().map(|it| it.parse())).collect::<Result<_, _>>()?;
         if assignments.is_empty() {
-            return Err(arguments.wrong());
+            return Err(arguments.usage_error());
         }
         self.perform(
             Request::Change { name, edit: Edit::Set(assignments), guard: Guard::default() },
@@ -149,7 +149,7 @@ impl Console {
     pub fn rollback(&mut self, arguments: &mut Arguments) -> Done {
         if let Some(operation) = arguments.values("--operation")?.pop() {
             arguments.at_most(0)?;
-            return self.once(Request::Undo { operation });
+            return self.perform_once(Request::Undo { operation });
         }
         let typed = arguments.values("--to")?.pop().map(|to| to.parse().map(Revision));
         let typed =
@@ -176,6 +176,6 @@ impl Console {
         let record = seen.and_then(|address| self.store.records.get(&address));
         let revision = record.map(|record| record.revision);
         let name = record.map_or(name, |record| record.address.to_string());
-        self.once(Request::Rollback { name, to, guard: Guard { revision, hash: None } })
+        self.perform_once(Request::Rollback { name, to, guard: Guard { revision, hash: None } })
     }
 }

@@ -19,7 +19,7 @@ pub(super) fn apply(intent: Intent) -> Request {
 impl Console {
     pub fn apply(&mut self, arguments: &mut Arguments) -> Done {
         arguments.flag("--prune");
-        self.once(apply(intent(arguments)?))
+        self.perform_once(apply(intent(arguments)?))
     }
 
     pub fn plan(&mut self, arguments: &mut Arguments) -> Done {
@@ -40,7 +40,7 @@ impl Console {
             [] => (None, None),
             [one] => one.split_once('=').map_or((Some(&**one), None), |(a, b)| (Some(a), Some(b))),
             [name, value] if !name.contains('=') => (Some(&**name), Some(&**value)),
-            _ => return Err(arguments.wrong()),
+            _ => return Err(arguments.usage_error()),
         };
         let address = match name {
             Some(name) => {
@@ -53,8 +53,10 @@ impl Console {
         };
         // An empty value is usually an accidental Enter. Use `set` to store an empty value.
         if let Some((address, value)) = address.as_ref().zip(value.filter(|it| !it.is_empty())) {
-            return self
-                .once(change(address, Edit::Set(vec![Assignment::of_var(value.to_owned())])));
+            return self.perform_once(change(
+                address,
+                Edit::Set(vec![Assignment::of_var(value.to_owned())]),
+            ));
         }
         let name = address.map(|address| format!("{}=", address.name())).unwrap_or_default();
         self.type_in_palette(format!("var {name}").into());
@@ -70,6 +72,6 @@ impl Console {
             None => None,
         };
         let operation = chosen.map_or(ops::LAST_DEPLOY.to_owned(), |id| id.to_string());
-        self.once(Request::Undo { operation })
+        self.perform_once(Request::Undo { operation })
     }
 }

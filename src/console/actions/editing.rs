@@ -3,7 +3,7 @@
 
 use super::{Arguments, Done, change};
 use crate::{
-    console::state::{Complaints, Conflict, Console, Edited, Editing, Effect},
+    console::state::{Conflict, Console, EditErrors, Edited, Editing, Effect},
     model::{Address, fields, text},
     ops::{self, Draft, Edit, Tone},
 };
@@ -52,7 +52,7 @@ impl Console {
                 let draft = Draft { base: editing.base.clone(), mine };
                 return self.submit(&address, draft, Some(editing));
             }
-            Edited::Saved(Err(complaints)) => return self.refuse_edit(editing, complaints),
+            Edited::Saved(Err(errors)) => return self.refuse_edit(editing, errors),
             Edited::Left(why) if !editing.is_untouched() => {
                 return self.keep_edit(editing, why.as_deref().unwrap_or("nothing was saved"));
             }
@@ -70,14 +70,14 @@ impl Console {
             return self.notify(Tone::Plain, format!("{address} is unchanged"));
         }
         let job = self.perform(change(address, Edit::Merge(draft)), false);
-        let editing = editing.map(|editing| Editing { complaints: Vec::new(), ..editing });
+        let editing = editing.map(|editing| Editing { errors: Vec::new(), ..editing });
         self.jobs.entry(job).and_modify(|job| job.editing = editing);
     }
 
-    pub fn refuse_edit(&mut self, editing: Editing, complaints: Complaints) {
+    pub fn refuse_edit(&mut self, editing: Editing, errors: EditErrors) {
         let is_busy = self.away || self.prompt.is_some() || !self.dialogs.is_empty();
-        let why = text::listed(complaints.iter().map(|(_, why)| why));
-        let editing = Editing { complaints, ..editing };
+        let why = text::listed(errors.iter().map(|(_, why)| why));
+        let editing = Editing { errors, ..editing };
         if editing.repeated || is_busy {
             self.keep_edit(editing, &why);
         } else {
@@ -86,7 +86,7 @@ impl Console {
     }
 
     /// Submits the merged edit. Call this once a side is chosen for every conflicting field.
-    pub fn settle_conflict(&mut self, conflict: &mut Conflict) {
+    pub fn resolve_conflict(&mut self, conflict: &mut Conflict) {
         let draft = conflict.collision.settled(conflict.values());
         self.submit(&conflict.collision.theirs.address, draft, conflict.editing.take());
     }
@@ -96,7 +96,7 @@ impl Console {
     pub fn edit_conflict(&mut self, Conflict { collision, editing, .. }: &mut Conflict) {
         let Draft { base, mine } =
             collision.settled(collision.clashes.iter().map(|it| it.mine.clone()));
-        let complaints = collision.clashes.iter().flat_map(|clash| {
+        let errors = collision.clashes.iter().flat_map(|clash| {
             let (who, field) = (&collision.theirs.changed_by, clash.path.join("."));
             let lines = ops::changed_lines(clash.base.as_ref(), clash.theirs.as_ref());
             let how = match &clash.theirs {
@@ -110,8 +110,8 @@ impl Console {
                 .chain(lines.into_iter().map(|(_, line)| line))
                 .map(|line| (None, line))
         });
-        let (file, complaints) = (editing.take().and_then(|it| it.file), complaints.collect());
+        let (file, errors) = (editing.take().and_then(|it| it.file), errors.collect());
         let merged = Editing::new(collision.theirs.address.clone(), &base, &mine);
-        self.open_editor(Editing { file, complaints, ..merged });
+        self.open_editor(Editing { file, errors, ..merged });
     }
 }

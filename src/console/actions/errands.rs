@@ -25,10 +25,10 @@ impl Console {
         let (name, argv) = match arguments.text() {
             [dashes, argv @ ..] if dashes == "--" => (self.selection()?.root().to_string(), argv),
             [name, dashes, argv @ ..] if dashes == "--" => (name.clone(), argv),
-            _ => return Err(arguments.wrong()),
+            _ => return Err(arguments.usage_error()),
         };
         if argv.is_empty() {
-            return Err(arguments.wrong());
+            return Err(arguments.usage_error());
         }
         self.away = true;
         self.send(Effect::OneOff(name, argv.to_vec()))
@@ -68,7 +68,7 @@ impl Console {
         let Custom { run: script, interactive, confirm, .. } = custom;
         let errand = Errand { name: name.to_owned(), script, words, variables, interactive };
         if !confirm {
-            self.run_errand(errand);
+            self.run_user_command(errand);
             return Ok(());
         }
         let object = selected.map(|address| format!(" on {address}")).unwrap_or_default();
@@ -76,7 +76,7 @@ impl Console {
         self.ask("Run", format!("Run {name}{object}?"), lines, Then::Run(errand))
     }
 
-    pub fn run_errand(&mut self, errand: Errand) {
+    pub fn run_user_command(&mut self, errand: Errand) {
         self.away = errand.interactive;
         self.errands += usize::from(!errand.interactive);
         self.notify(Tone::Busy, format!("running {}", errand.name));

@@ -10,14 +10,14 @@ use crate::{
 };
 
 /// The minimum width of each tab, in columns. If the pane is narrower, the tab opens zoomed.
-const ROOM_TO_READ: [usize; 3] = [0, 100, 54];
-const ROOM_FOR_ALL: usize = 90;
+const MIN_TAB_WIDTH: [usize; 3] = [0, 100, 54];
+const MIN_FULL_HISTORY_WIDTH: usize = 90;
 
 impl Console {
     pub(super) fn open_tab(&mut self, tab: Tab) -> Done {
         self.tab = tab;
         self.focus_on(Pane::Detail)?;
-        self.zoomed |= view::size_of(self, Pane::Detail).0 < ROOM_TO_READ[tab as usize];
+        self.zoomed |= view::size_of(self, Pane::Detail).0 < MIN_TAB_WIDTH[tab as usize];
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Console {
         self.open_tab(Tab::History)?;
         // The history of all records needs more width, because each line also names its record.
         let is_wide = self.past.pinned == Some(Subject::All);
-        self.zoomed |= is_wide && view::size_of(self, Pane::Detail).0 < ROOM_FOR_ALL;
+        self.zoomed |= is_wide && view::size_of(self, Pane::Detail).0 < MIN_FULL_HISTORY_WIDTH;
         Ok(())
     }
 

@@ -24,8 +24,9 @@ impl Console {
     /// Sets the filter and selects the best match. Clearing the filter keeps the selection.
     pub fn set_filter(&mut self, text: &str) {
         if text.trim() != self.listing.shape().filter.text {
-            let afresh = !text.trim().is_empty();
-            self.listing.reshape(&self.store, afresh, |shape| shape.filter = Filter::new(text));
+            let select_first = !text.trim().is_empty();
+            self.listing
+                .reshape(&self.store, select_first, |shape| shape.filter = Filter::new(text));
             self.on_selection();
         }
     }
@@ -50,7 +51,7 @@ impl Console {
                 .ok_or_else(|| format!("sort by one of: {}", Sort::NAMES.join(", ")))?,
         };
         self.listing.reshape(&self.store, false, |shape| shape.sort = Sort::ALL[at]);
-        self.tell(format!(
+        self.inform(format!(
             "sorted by {}",
             ["kind", "name", "state, worst first", "last change"][at]
         ))
@@ -113,7 +114,7 @@ impl Console {
     }
 
     pub fn goto(&mut self, arguments: &mut Arguments) -> Done {
-        let name = arguments.optional()?.ok_or_else(|| arguments.wrong())?;
+        let name = arguments.optional()?.ok_or_else(|| arguments.usage_error())?;
         self.go_to(name)?;
         self.focus_on(Pane::Desired)
     }

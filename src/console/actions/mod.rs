@@ -54,7 +54,7 @@ impl Console {
         Ok(())
     }
 
-    fn tell(&mut self, text: impl Into<String>) -> Done {
+    fn inform(&mut self, text: impl Into<String>) -> Done {
         self.notify(Tone::Plain, text);
         Ok(())
     }

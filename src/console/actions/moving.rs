@@ -9,14 +9,14 @@ use crate::{
     providers::service,
 };
 
-type Undoing = (&'static str, fn(&mut Console));
+type BackAction = (&'static str, fn(&mut Console));
 
 /// How many operations or history entries a page key moves by. Each takes a few lines.
 const GROUPS_IN_A_PAGE: usize = 4;
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
 impl Console {
-    pub fn travel(&mut self, step: Move) -> Done {
+    pub fn move_cursor(&mut self, step: Move) -> Done {
         self.move_in(self.focus, step);
         Ok(())
     }
@@ -138,18 +138,18 @@ impl Console {
             (Pane::Desired, _) if self.selection()?.kind() == service::KIND => self.unfold(None),
             (Pane::Desired, _) => self.open_detail(),
             (Pane::Detail, Tab::Logs) => Ok(()),
-            _ => self.open_account(),
+            _ => self.open_description(),
         }
     }
 
     /// Returns what Esc does next: its footer hint and its action.
-    fn undoing(&self) -> Option<Undoing> {
+    fn back_action(&self) -> Option<BackAction> {
         Some(if self.leaving.is_some() {
             ("stay", |it| it.leaving = None)
         } else if self.would_commit() {
             ("discard", |it| it.staged.clear())
-        } else if self.is_in_logs() && !self.logs.sought.is_empty() {
-            ("clear", |it| (it.logs.sought, it.logs.found) = Default::default())
+        } else if self.is_in_logs() && !self.logs.query.is_empty() {
+            ("clear", |it| (it.logs.query, it.logs.found) = Default::default())
         } else if self.focus != Pane::Desired {
             ("back", |it| (it.focus, it.zoomed, it.chosen_operation) = (Pane::Desired, false, None))
         } else if !self.marks.is_empty() {
@@ -164,11 +164,11 @@ impl Console {
     }
 
     pub fn back_hint(&self) -> Option<&'static str> {
-        Some(self.undoing()?.0)
+        Some(self.back_action()?.0)
     }
 
     pub fn back(&mut self) -> Done {
-        self.undoing().into_iter().for_each(|(_, undo)| undo(self));
+        self.back_action().into_iter().for_each(|(_, undo)| undo(self));
         Ok(())
     }
 }

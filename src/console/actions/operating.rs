@@ -12,7 +12,7 @@ use crate::{
 impl Console {
     /// Starts the request unless an identical one is running, so that holding a key down starts
     /// only one operation.
-    pub(super) fn once(&mut self, request: Request) -> Done {
+    pub(super) fn perform_once(&mut self, request: Request) -> Done {
         if self.running_jobs().any(|(_, job)| job.request == request) {
             let (verb, key) = (request.verb().name(), self.key_for("cancel"));
             return Err(format!("the same {verb} is already running; press {key} to cancel it"));
@@ -31,16 +31,16 @@ impl Console {
 
     pub fn refresh(&mut self, arguments: &mut Arguments) -> Done {
         let check = arguments.flag("--check");
-        self.once(Request::Refresh { names: self.scope(arguments)?, check })
+        self.perform_once(Request::Refresh { names: self.scope(arguments)?, check })
     }
 
     pub fn reconcile(&mut self, arguments: &mut Arguments) -> Done {
         let check = arguments.flag("--check");
-        self.once(Request::Reconcile { names: self.scope(arguments)?, check })
+        self.perform_once(Request::Reconcile { names: self.scope(arguments)?, check })
     }
 
     pub fn check(&mut self, arguments: &mut Arguments) -> Done {
-        self.once(Request::Reconcile { names: self.scope(arguments)?, check: true })
+        self.perform_once(Request::Reconcile { names: self.scope(arguments)?, check: true })
     }
 
     pub(super) fn chosen(&self) -> Result<&Operation, String> {
@@ -80,18 +80,18 @@ impl Console {
 
     pub fn cancel(&mut self) -> Done {
         if self.errands > 0 && self.focus != Pane::Steps {
-            return self.send(Effect::EndErrands);
+            return self.send(Effect::CancelUserCommands);
         }
         // A job that has only just started has no operation yet.
-        let unborn = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
-        if let Some((&job, _)) = unborn.filter(|_| self.focus != Pane::Steps) {
+        let just_started = self.running_jobs().rfind(|(_, job)| job.operation.is_none());
+        if let Some((&job, _)) = just_started.filter(|_| self.focus != Pane::Steps) {
             return self.send(Effect::Cancel(job));
         }
         let Operation { id, verb, subject, actor, .. } = self.cancellable()?;
         let what = verb.with(subject);
         if let Some((&job, _)) = self.job_of(*id) {
             self.effects.push(Effect::Cancel(job));
-            return self.tell(format!("cancelling {what}; running steps will finish"));
+            return self.inform(format!("cancelling {what}; running steps will finish"));
         }
         let effect = if *verb == Verb::Refresh {
             "The results read so far are kept."
@@ -108,7 +108,7 @@ impl Console {
 
     /// Returns the request that retries a failed operation. A change is stored before its steps
     /// run, so only the steps are retried.
-    fn again(&self, operation: &Operation) -> Result<Request, String> {
+    fn retry_request(&self, operation: &Operation) -> Result<Request, String> {
         if !timeline::has_failed(operation) {
             return Err(format!(
                 "this {} did not fail, so there is nothing to retry",
@@ -160,7 +160,7 @@ impl Console {
     /// other panes.
     pub fn retriable(&self) -> Result<Request, String> {
         if self.focus == Pane::Steps {
-            return self.again(self.chosen()?);
+            return self.retry_request(self.chosen()?);
         }
         let address = self.selection()?.root();
         match self.listing.condition(&address) {
@@ -179,6 +179,6 @@ impl Console {
     }
 
     pub fn retry(&mut self) -> Done {
-        self.once(self.retriable()?)
+        self.perform_once(self.retriable()?)
     }
 }

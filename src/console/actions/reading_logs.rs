@@ -62,7 +62,7 @@ impl Console {
     }
 
     pub fn next_match(&mut self, older: bool) -> Done {
-        if self.logs.sought.is_empty() {
+        if self.logs.query.is_empty() {
             return Err(format!(
                 "no search yet; press {} to search the logs",
                 self.key_for("search")
@@ -72,7 +72,7 @@ impl Console {
         self.logs
             .seek(older, window)
             .then_some(())
-            .ok_or_else(|| format!("no line contains `{}`", self.logs.sought))
+            .ok_or_else(|| format!("no line contains `{}`", self.logs.query))
     }
 
     pub fn follow(&mut self) -> Done {

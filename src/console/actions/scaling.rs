@@ -49,7 +49,7 @@ impl Console {
         let requests: Vec<_> = counts.iter().copied().map(request).collect();
         let emptied = text::listed(counts.iter().filter(|(_, it)| it.count == 0).map(|(at, _)| at));
         if requests.is_empty() {
-            return self.tell("the instance count is unchanged");
+            return self.inform("the instance count is unchanged");
         }
         if emptied.is_empty() {
             for request in requests {
@@ -81,7 +81,7 @@ impl Console {
                 let prefilled =
                     if let [(_, only)] = services[..] { only.to_string() } else { String::new() };
                 let input = Input::new(prefilled);
-                self.open(Dialog::Count { services, input, fresh: true, complaint: None })
+                self.open(Dialog::Count { services, input, fresh: true, error: None })
             }
         }
     }

@@ -19,7 +19,7 @@ use crate::{
 const INPUTS_SHOWN: usize = 5;
 
 fn file(arguments: &Arguments) -> Result<PathBuf, String> {
-    arguments.optional()?.map(PathBuf::from).ok_or_else(|| arguments.wrong())
+    arguments.optional()?.map(PathBuf::from).ok_or_else(|| arguments.usage_error())
 }
 
 impl Console {
@@ -29,15 +29,15 @@ impl Console {
         let outputs = outputs.iter().map(|it| state::output(it)).collect::<Result<_, _>>()?;
         let address = self.subject(arguments)?.root();
         let finding = match (exists, absent) {
-            (true, true) => return Err(arguments.wrong()),
+            (true, true) => return Err(arguments.usage_error()),
             (true, _) => Finding::Exists(outputs),
             (_, true) => Finding::Absent,
-            _ => return self.offer_to_settle(&address),
+            _ => return self.offer_to_resolve(&address),
         };
-        self.once(Request::Resolve { name: address.to_string(), finding })
+        self.perform_once(Request::Resolve { name: address.to_string(), finding })
     }
 
-    fn offer_to_settle(&mut self, address: &Address) -> Done {
+    fn offer_to_resolve(&mut self, address: &Address) -> Done {
         let interruption = Interruption::at(&self.kinds, &self.store, address)
             .ok_or_else(|| format!("{address} has no interrupted step"))?;
         let found =
@@ -150,7 +150,7 @@ impl Console {
         let yes = Choice::new('y', "Import", Then::Perform(vec![Request::Import(export)]));
         // Reading the export takes a while. Defer the dialog so that a key meant for the panes
         // cannot answer it.
-        self.held.push_back(Dialog::question("Import", lines, question, vec![yes]));
+        self.deferred_dialogs.push_back(Dialog::question("Import", lines, question, vec![yes]));
     }
 
     pub fn verify(&mut self, arguments: &mut Arguments) -> Done {

@@ -9,14 +9,14 @@ use crate::{
     console::{
         actions::Done,
         fuzzy::Pattern,
-        state::{Console, Offer, Prompt, Purpose},
+        state::{Completion, Console, Prompt, Purpose},
     },
     model::{Address, fields},
     ops::{self, Tone},
     providers::{Kind, service, task},
 };
 
-const MOST_OFFERS: usize = 60;
+const MAX_COMPLETIONS: usize = 60;
 const LINES_KEPT: usize = 5;
 
 /// Strips a leading `trueup` and `state`, so that a shell command quoted in a message can be typed
@@ -30,7 +30,7 @@ fn bare(line: &str) -> &str {
 /// Returns the best matches for `typed`, best first.
 fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str) -> Vec<T> {
     if typed.is_empty() {
-        return all.take(MOST_OFFERS).collect();
+        return all.take(MAX_COMPLETIONS).collect();
     }
     let pattern = Pattern::new(typed);
     let rank = |item: &T| {
@@ -41,7 +41,7 @@ fn best<T>(typed: &str, all: impl Iterator<Item = T>, name: impl Fn(&T) -> &str)
     };
     let mut found: Vec<_> = all.filter_map(|item| Some((rank(&item)?, item))).collect();
     found.sort_by_key(|(rank, _)| *rank);
-    found.into_iter().take(MOST_OFFERS).map(|(_, item)| item).collect()
+    found.into_iter().take(MAX_COMPLETIONS).map(|(_, item)| item).collect()
 }
 
 /// Returns the line's command, once its name is fully typed.
@@ -49,16 +49,16 @@ pub fn command_of<'a>(console: &'a Console, line: &str) -> Option<&'a Command> {
     console.settings.keymap.named(bare(line).split_once(' ')?.0)
 }
 
-fn offers(console: &Console, line: &str) -> Vec<Offer> {
+fn completions(console: &Console, line: &str) -> Vec<Completion> {
     let Some((before, typed)) = bare(line).rsplit_once(' ') else {
         return first_words(console, bare(line));
     };
     let Some(command) = command_of(console, line) else { return Vec::new() };
     let given: Vec<_> = before.split_whitespace().skip(1).collect();
-    let offer = |(word, help): (String, String)| {
+    let completion = |(word, help): (String, String)| {
         let complete = !word.ends_with('=');
         let line = format!("{before} {word}{}", if complete { " " } else { "" });
-        Offer { line, word, help, key: String::new(), complete }
+        Completion { line, word, help, key: String::new(), complete }
     };
     let words = |all: Vec<(String, String)>| best(typed, all.into_iter(), |(word, _)| word);
     let is_service = |address: &&Address| address.kind() == service::KIND;
@@ -97,7 +97,7 @@ fn offers(console: &Console, line: &str) -> Vec<Offer> {
         }
         (Takes::Nothing | Takes::Text | Takes::Vars | Takes::Words(_), _) => Vec::new(),
     };
-    found.into_iter().map(offer).collect()
+    found.into_iter().map(completion).collect()
 }
 
 /// Returns the matching addresses with their states. If nothing is typed, the selected one comes
@@ -127,8 +127,8 @@ fn field_names(console: &Console, name: &str) -> Vec<(String, String)> {
         .collect()
 }
 
-fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
-    let offer = |line: String, help: &str, complete| Offer {
+fn first_words(console: &Console, typed: &str) -> Vec<Completion> {
+    let completion = |line: String, help: &str, complete| Completion {
         word: line.trim_end().to_owned(),
         line,
         help: help.to_owned(),
@@ -136,7 +136,8 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
         complete,
     };
     let earlier = console.typed.iter().filter(|_| typed.is_empty());
-    let mut offers: Vec<_> = earlier.map(|line| offer(line.clone(), "run again", true)).collect();
+    let mut completions: Vec<_> =
+        earlier.map(|line| completion(line.clone(), "run again", true)).collect();
     let mut commands: Vec<_> = console.settings.keymap.all().iter().collect();
     commands.retain(|command| {
         let is_listed = !typed.is_empty() || command.group != Group::Move;
@@ -145,11 +146,11 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
             && (command.group != Group::Logs || console.is_in_logs())
     });
     commands.sort_by_key(|command| (command.takes == Takes::Nothing, command.group));
-    offers.extend(best(typed, commands.into_iter(), |command| &command.name).into_iter().map(
+    completions.extend(best(typed, commands.into_iter(), |command| &command.name).into_iter().map(
         |it| {
             let complete = it.usage.is_empty() || it.usage.starts_with('[');
             let key = it.keys.first().map(ToString::to_string).unwrap_or_default();
-            Offer { key, ..offer(format!("{} ", it.name), &it.help, complete) }
+            Completion { key, ..completion(format!("{} ", it.name), &it.help, complete) }
         },
     ));
     if !typed.is_empty() {
@@ -159,15 +160,19 @@ fn first_words(console: &Console, typed: &str) -> Vec<Offer> {
             .into_iter()
             .filter(|kind| kind.starts_with(typed.trim_end_matches('s')));
         let kinds = kinds.filter(|_| typed.len() > 2);
-        offers
-            .extend(kinds.map(|kind| offer(format!("filter kind:{kind}"), "list this kind", true)));
+        completions.extend(
+            kinds.map(|kind| completion(format!("filter kind:{kind}"), "list this kind", true)),
+        );
         let records = addresses(console, typed, console.store.records.keys());
-        offers.extend(records.iter().map(|(at, state)| offer(format!("goto {at}"), state, true)));
+        completions.extend(
+            records.iter().map(|(at, state)| completion(format!("goto {at}"), state, true)),
+        );
         // A record whose name matches exactly ranks above commands that match only fuzzily.
-        let names = |offer: &Offer| offer.word.rsplit([' ', '.']).next() == Some(typed);
-        offers.sort_by_key(|offer| (offer.word != typed, !names(offer)));
+        let names =
+            |completion: &Completion| completion.word.rsplit([' ', '.']).next() == Some(typed);
+        completions.sort_by_key(|completion| (completion.word != typed, !names(completion)));
     }
-    offers
+    completions
 }
 
 impl Console {
@@ -180,10 +185,11 @@ impl Console {
     /// Opens the palette with this input. While a command name is being typed, Enter accepts the
     /// best completion.
     pub fn type_in_palette(&mut self, input: Input) {
-        let (line, offers) = (input.value(), offers(self, input.value()));
+        let (line, completions) = (input.value(), completions(self, input.value()));
         let is_naming = !line.trim().is_empty() && !line.trim_start().contains(' ');
-        let pointed = (is_naming && !offers.is_empty()).then_some(0);
-        self.prompt = Some(Prompt { purpose: Purpose::Palette { offers, pointed }, input });
+        let highlighted = (is_naming && !completions.is_empty()).then_some(0);
+        self.prompt =
+            Some(Prompt { purpose: Purpose::Palette { completions, highlighted }, input });
     }
 
     pub fn run_line(&mut self, line: &str) {

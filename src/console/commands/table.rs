@@ -66,9 +66,9 @@ fn in_list(console: &Console) -> bool {
 
 pub fn all() -> Vec<Command> {
     let groups = [
-        (Group::Move, in_and_out()),
+        (Group::Move, confirm_and_back()),
         (Group::Logs, logs()),
-        (Group::Operations, mending()),
+        (Group::Operations, cancel_and_retry()),
         (Group::Change, changes()),
         (Group::Inspect, inspections()),
         (Group::Operations, operations()),
@@ -90,9 +90,9 @@ fn logs() -> Vec<Command> {
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
             .hinted(|c| when(c.is_in_logs(), "search")),
         plain("older-match", "n", "go to the previous match", |c| c.next_match(true))
-            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
+            .hinted(|c| when(c.is_in_logs() && !c.logs.query.is_empty(), "match")),
         plain("newer-match", "N", "go to the next match", |c| c.next_match(false))
-            .hinted(|c| when(c.is_in_logs() && !c.logs.sought.is_empty(), "match")),
+            .hinted(|c| when(c.is_in_logs() && !c.logs.query.is_empty(), "match")),
         plain("follow", "f", "follow new lines, or pause", Console::follow)
             .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
         plain("wrap", "w", "toggle line wrapping", Console::wrap)
@@ -105,7 +105,7 @@ fn logs() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn in_and_out() -> Vec<Command> {
+fn confirm_and_back() -> Vec<Command> {
     vec![
         plain("confirm", "enter", "commit staged counts, or open", Console::confirm)
             .hinted(Console::confirm_hint),
@@ -115,7 +115,7 @@ fn in_and_out() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn mending() -> Vec<Command> {
+fn cancel_and_retry() -> Vec<Command> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
             .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok(), "cancel")),
@@ -220,12 +220,12 @@ fn list() -> Vec<Command> {
 #[rustfmt::skip]
 fn moves() -> Vec<Command> {
     vec![
-        plain("down", "j down", "move down", |c| c.travel(Move::Lines(1))),
-        plain("up", "k up", "move up", |c| c.travel(Move::Lines(-1))),
-        plain("page-down", "pgdn ctrl-f", "move a page down", |c| c.travel(Move::Pages(1))),
-        plain("page-up", "pgup ctrl-b", "move a page up", |c| c.travel(Move::Pages(-1))),
-        plain("top", "g home", "go to the top", |c| c.travel(Move::TOP)),
-        plain("bottom", "G end", "go to the bottom", |c| c.travel(Move::BOTTOM)),
+        plain("down", "j down", "move down", |c| c.move_cursor(Move::Lines(1))),
+        plain("up", "k up", "move up", |c| c.move_cursor(Move::Lines(-1))),
+        plain("page-down", "pgdn ctrl-f", "move a page down", |c| c.move_cursor(Move::Pages(1))),
+        plain("page-up", "pgup ctrl-b", "move a page up", |c| c.move_cursor(Move::Pages(-1))),
+        plain("top", "g home", "go to the top", |c| c.move_cursor(Move::TOP)),
+        plain("bottom", "G end", "go to the bottom", |c| c.move_cursor(Move::BOTTOM)),
         plain("right", "right", "expand; scroll the logs right", |c| c.sideways(true)),
         plain("left", "left", "collapse; scroll the logs left", |c| c.sideways(false)),
         plain("next-pane", "tab", "focus the next pane", |c| c.focus_on(c.focus.after(1)))

@@ -7,7 +7,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{BREATHER, Context};
+use super::{Context, UPDATE_INTERVAL};
 use crate::{
     console::{message::Message, state::Link},
     ops::{Error, Result, Source, Stack, Tone},
@@ -16,18 +16,18 @@ use crate::{
 };
 
 /// How often to check for a missing manifest or store. `RETRY_AFTER` is the delay after a failure.
-const LOOK_EVERY: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Identifies a store: by file identity for an embedded store that exists, or by URL for a shared
 /// one.
-type Home = (Option<(u64, u64)>, Option<String>);
+type StoreIdentity = (Option<(u64, u64)>, Option<String>);
 
 pub struct Connection {
     pub source: Source,
-    open: Mutex<Option<(Stack, Home)>>,
-    made: Notify,
-    spoiled: Notify,
+    open: Mutex<Option<(Stack, StoreIdentity)>>,
+    created: Notify,
+    reload_requested: Notify,
 }
 
 impl Connection {
@@ -35,8 +35,8 @@ impl Connection {
         Self {
             source: source.clone(),
             open: Mutex::default(),
-            made: Notify::new(),
-            spoiled: Notify::new(),
+            created: Notify::new(),
+            reload_requested: Notify::new(),
         }
     }
 
@@ -55,7 +55,9 @@ impl Connection {
     /// Connects to the store, creating it if it does not exist.
     pub async fn connect(&self) -> Result<Stack> {
         let mut open = self.open.lock().await;
-        if let Some((stack, _)) = open.as_ref().filter(|(_, home)| *home == self.home()) {
+        if let Some((stack, _)) =
+            open.as_ref().filter(|(_, store_identity)| *store_identity == self.store_identity())
+        {
             return Ok(stack.clone());
         }
         if !self.source.is_project() {
@@ -65,12 +67,12 @@ impl Connection {
             )));
         }
         let stack = Stack::create(&self.source).await?;
-        *open = Some((stack.clone(), self.home()));
-        self.made.notify_one();
+        *open = Some((stack.clone(), self.store_identity()));
+        self.created.notify_one();
         Ok(stack)
     }
 
-    fn home(&self) -> Home {
+    fn store_identity(&self) -> StoreIdentity {
         match self.source.locate() {
             Ok(location) if location.is_shared() => (None, Some(location.name())),
             _ => (Sqlite::identity(&self.source.folder.state()), None),
@@ -78,35 +80,35 @@ impl Connection {
     }
 
     pub fn reload(&self) {
-        self.spoiled.notify_waiters();
+        self.reload_requested.notify_waiters();
     }
 }
 
 pub async fn follow(context: Arc<Context>) {
-    let (connection, mut told) = (&context.connection, Link::Opening);
+    let (connection, mut reported) = (&context.connection, Link::Opening);
     if let Some(warning) = connection.source.copy_warning() {
-        context.say(Message::Notice(Tone::Warning, warning)).await;
+        context.send(Message::Notice(Tone::Warning, warning)).await;
     }
     loop {
         if connection.has_store() {
-            told = Link::Live;
+            reported = Link::Live;
             tokio::select! {
-                () = connection.spoiled.notified() => {}
+                () = connection.reload_requested.notified() => {}
                 Err(error) = mirror(&context) => {
                     *connection.open.lock().await = None;
                     let broken = Link::Broken { cause: error.to_string(), since: clock::now() };
-                    context.say(Message::Link(broken)).await;
+                    context.send(Message::Link(broken)).await;
                 }
             }
             sleep(RETRY_AFTER).await;
         } else {
             let link =
                 if context.folder().manifest().exists() { Link::NoStore } else { Link::NoManifest };
-            if link != told {
-                told = link.clone();
-                context.say(Message::Link(link)).await;
+            if link != reported {
+                reported = link.clone();
+                context.send(Message::Link(link)).await;
             }
-            let _ = timeout(LOOK_EVERY, connection.made.notified()).await;
+            let _ = timeout(POLL_INTERVAL, connection.created.notified()).await;
         }
     }
 }
@@ -114,19 +116,19 @@ pub async fn follow(context: Arc<Context>) {
 /// Sends store updates to the console until the store fails, or is removed or replaced.
 async fn mirror(context: &Context) -> Result<Infallible> {
     let (stack, ranges) = (context.connection.connect().await?, keys::everything());
-    let home = context.connection.home();
+    let store_identity = context.connection.store_identity();
     let state = State::load(&*stack.store, &ranges).await?;
     let mut watch = stack.store.watch(&ranges, state.revision);
-    context.say(Message::Connected(stack.here.clone())).await;
-    context.say(Message::Loaded(Box::new(state))).await;
+    context.send(Message::Connected(stack.here.clone())).await;
+    context.send(Message::Loaded(Box::new(state))).await;
     let updates = async {
         loop {
-            context.say(Message::Store(watch.next().await?)).await;
-            sleep(BREATHER).await;
+            context.send(Message::Store(watch.next().await?)).await;
+            sleep(UPDATE_INTERVAL).await;
         }
     };
     let moved = async {
-        while context.connection.home() == home {
+        while context.connection.store_identity() == store_identity {
             sleep(RETRY_AFTER).await;
         }
     };

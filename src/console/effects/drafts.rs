@@ -18,7 +18,7 @@ use crate::{
 
 /// The prefix of the header lines that trueup adds above the record and strips when reading it
 /// back.
-const ASIDE: &str = "#> ";
+const HEADER_PREFIX: &str = "#> ";
 
 #[derive(Serialize, Deserialize)]
 struct Note {
@@ -38,7 +38,10 @@ pub fn read(file: &Path) -> io::Result<(String, bool)> {
     saved::as_utf8(fs::File::open(file)?).read_to_end(&mut bytes)?;
     let whole = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
     let lines = whole.split_inclusive('\n');
-    Ok((lines.skip_while(|line| line.starts_with(ASIDE)).collect(), str::from_utf8(&bytes).is_ok()))
+    Ok((
+        lines.skip_while(|line| line.starts_with(HEADER_PREFIX)).collect(),
+        str::from_utf8(&bytes).is_ok(),
+    ))
 }
 
 /// Returns this operator's draft of the record, if a console that has exited left one behind.
@@ -68,11 +71,12 @@ pub fn write(folder: &Folder, editing: &mut Editing) -> io::Result<PathBuf> {
         (!editing.is_untouched())
             .then_some("This is your earlier edit, which has not been stored yet."),
     );
-    let above = heading.len() + editing.complaints.len();
-    let mut whole: String = heading.into_iter().flat_map(|line| [ASIDE, line, "\n"]).collect();
-    for (line, why) in &editing.complaints {
+    let above = heading.len() + editing.errors.len();
+    let mut whole: String =
+        heading.into_iter().flat_map(|line| [HEADER_PREFIX, line, "\n"]).collect();
+    for (line, why) in &editing.errors {
         let place = line.map(|line| format!("line {}: ", line + above)).unwrap_or_default();
-        let _ = writeln!(whole, "{ASIDE}ERROR {place}{}", text::printable(why));
+        let _ = writeln!(whole, "{HEADER_PREFIX}ERROR {place}{}", text::printable(why));
     }
     let named = || {
         folder.drafts().join(format!(

@@ -54,13 +54,13 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
 
     let why = run_editor(context, &file).err().map(|error| error.to_string());
     let (text, is_utf8) = drafts::read(&file)?;
-    editing.repeated = editing.text == text && !editing.complaints.is_empty();
+    editing.repeated = editing.text == text && !editing.errors.is_empty();
     editing.text = text;
     let kinds = Kinds::new(folder);
     let kind = kinds
         .get(editing.address.kind())
         .ok_or_else(|| io::Error::other("the record's kind is unknown"))?;
-    let complaint = |Mistake { line, subject, message }| {
+    let error = |Mistake { line, subject, message }| {
         (line, subject.map(|subject| subject + ": ").unwrap_or_default() + &message)
     };
     Ok(if why.is_some() || fs::metadata(&file)?.modified()? == unsaved {
@@ -69,7 +69,7 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
         Edited::Emptied
     } else if is_utf8 {
         let parsed = manifest::parse_record(&editing.text, folder, kind, &editing.address);
-        Edited::Saved(parsed.map_err(|mistakes| mistakes.0.into_iter().map(complaint).collect()))
+        Edited::Saved(parsed.map_err(|mistakes| mistakes.0.into_iter().map(error).collect()))
     } else {
         Edited::Saved(Err(vec![(
             None,

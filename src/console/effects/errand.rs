@@ -23,8 +23,8 @@ use crate::{
 };
 
 /// The timeout for a command whose output is shown in a dialog.
-const PATIENCE: Duration = Duration::from_mins(1);
-const MOST_OUTPUT: u64 = 1 << 20;
+const TIMEOUT: Duration = Duration::from_mins(1);
+const MAX_OUTPUT: u64 = 1 << 20;
 
 impl Errand {
     fn command(&self, context: &Context) -> Command {
@@ -35,7 +35,7 @@ impl Errand {
     }
 }
 
-fn verdict(what: &str, status: ExitStatus) -> Message {
+fn exit_notice(what: &str, status: ExitStatus) -> Message {
     if status.success() {
         Message::Notice(Tone::Good, format!("{what} finished"))
     } else {
@@ -43,17 +43,17 @@ fn verdict(what: &str, status: ExitStatus) -> Message {
     }
 }
 
-pub async fn in_front(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
+pub async fn run_interactive(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
     os::blocking(move || {
         let status = context.lend(&errand.name, &mut errand.command(&context), "")?;
-        Ok(Some(verdict(&errand.name, status)))
+        Ok(Some(exit_notice(&errand.name, status)))
     })
     .await
 }
 
 /// Runs a command in the background and shows its output. Its whole process group is killed when it
 /// is cancelled, it times out or the console closes.
-pub async fn aside(
+pub async fn run_in_background(
     context: Arc<Context>,
     errand: Errand,
     cancel: CancellationToken,
@@ -70,13 +70,13 @@ pub async fn aside(
     let (mut child, process, mut output) = start().map_err(failed)?;
     let reading = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
-        let _ = output.by_ref().take(MOST_OUTPUT).read_to_end(&mut bytes);
+        let _ = output.by_ref().take(MAX_OUTPUT).read_to_end(&mut bytes);
         let _ = io::copy(&mut output, &mut io::sink());
         bytes
     });
     let mut in_time = true;
     if let Some(process) = process {
-        in_time = timeout(PATIENCE, cancel.run_until_cancelled(process.ended())).await.is_ok();
+        in_time = timeout(TIMEOUT, cancel.run_until_cancelled(process.ended())).await.is_ok();
     }
     let status = child.finish().map_err(failed)?;
     // A daemon started by the command may keep the pipe open.
@@ -88,11 +88,11 @@ pub async fn aside(
     let shown = |line| (Tone::Plain, text::without_colours(line).replace('\t', "    "));
     let mut lines: Vec<_> = String::from_utf8_lossy(&bytes).lines().map(shown).collect();
     if !in_time {
-        lines.push((Tone::Bad, format!("timed out after {} and was killed", Span(PATIENCE))));
+        lines.push((Tone::Bad, format!("timed out after {} and was killed", Span(TIMEOUT))));
     } else if cancel.is_cancelled() {
         return Ok(Some(Message::Notice(Tone::Warning, format!("{} was cancelled", errand.name))));
     } else if lines.is_empty() {
-        return Ok(Some(verdict(&errand.name, status)));
+        return Ok(Some(exit_notice(&errand.name, status)));
     } else if !status.success() {
         lines.push((Tone::Bad, format!("the command failed ({status})")));
     }
@@ -127,7 +127,7 @@ pub async fn one_off(
     let mut command = ops::one_off(&context.connection.stack().await?, &name, &argv).await?;
     os::blocking(move || {
         let greeting = format!("{name}$ {}\n", text::printable(&line));
-        Ok(Some(verdict(&line, context.lend(&line, &mut command, &greeting)?)))
+        Ok(Some(exit_notice(&line, context.lend(&line, &mut command, &greeting)?)))
     })
     .await
 }

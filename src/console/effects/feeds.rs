@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{BREATHER, Context};
+use super::{Context, UPDATE_INTERVAL};
 use crate::{
     console::{
         message::Message,
@@ -25,7 +25,7 @@ const LINES_TO_BEGIN_WITH: usize = 5000;
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The pause after each batch of lines, so that a flood of logs does not take CPU from the service.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(4);
-const MOST_EVENTS: usize = 500;
+const MAX_EVENTS: usize = 500;
 /// The interval between readings grows by one second for every this many processes.
 const PROCESSES_IN_A_SECOND: usize = 40;
 
@@ -36,15 +36,15 @@ pub async fn logs(
     ended: CancellationToken,
 ) -> Result<Option<Message>> {
     // Wait briefly first, so that scrolling past a row does not open its log.
-    let mut pause = 3 * BREATHER;
+    let mut pause = 3 * UPDATE_INTERVAL;
     while ended.run_until_cancelled(sleep(pause)).await.is_some() {
         let (own, name, ended, runtime) =
             (context.clone(), name.clone(), ended.clone(), Handle::current());
         // Reading the files blocks.
-        let read = os::blocking(move || runtime.block_on(pour(&own, opened, &name, &ended)));
-        if let Err((error, has_given)) = read.await {
-            context.say(Message::Logs(opened, Err(error.to_string()))).await;
-            if has_given {
+        let read = os::blocking(move || runtime.block_on(stream_logs(&own, opened, &name, &ended)));
+        if let Err((error, has_sent)) = read.await {
+            context.send(Message::Logs(opened, Err(error.to_string()))).await;
+            if has_sent {
                 break;
             }
         }
@@ -54,17 +54,17 @@ pub async fn logs(
 }
 
 /// Streams a log to the console. An error also reports whether anything was sent before it.
-async fn pour(
+async fn stream_logs(
     context: &Context,
     opened: u64,
     name: &str,
     ended: &CancellationToken,
 ) -> Result<(), (ops::Error, bool)> {
-    let mut has_given = false;
+    let mut has_sent = false;
     let give = |lines: &[LogLine]| {
         let entries = lines.iter().map(LogEntry::from).collect();
-        let is_news = !std::mem::replace(&mut has_given, true) || !lines.is_empty();
-        let mut unsent = is_news.then_some(Message::Logs(opened, Ok(entries)));
+        let adds_information = !std::mem::replace(&mut has_sent, true) || !lines.is_empty();
+        let mut unsent = adds_information.then_some(Message::Logs(opened, Ok(entries)));
         while let Some(message) = unsent.take().filter(|_| !ended.is_cancelled()) {
             if let Err(TrySendError::Full(message)) = context.messages.try_send(message) {
                 unsent = Some(message);
@@ -73,17 +73,17 @@ async fn pour(
         }
         if ended.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     };
-    let poured = async {
+    let streamed = async {
         ops::logs(&context.connection.stack().await?, name, Some(LINES_TO_BEGIN_WITH), true, give)
             .await
     };
-    poured.await.map_err(|error| (error, has_given))
+    streamed.await.map_err(|error| (error, has_sent))
 }
 
 pub async fn history(context: Arc<Context>, subject: Subject) -> Result<Option<Message>> {
     let name = if let Subject::Of(address) = &subject { Some(address.as_str()) } else { None };
     let events = async { ops::history(&context.connection.stack().await?, name).await }.await;
-    let events = events.map(|events| events.into_iter().take(MOST_EVENTS).collect());
+    let events = events.map(|events| events.into_iter().take(MAX_EVENTS).collect());
     Ok(Some(Message::History(subject, events.map_err(|error| error.to_string()))))
 }
 
@@ -93,13 +93,13 @@ pub async fn measure(context: Arc<Context>, mut watched: watch::Receiver<Vec<Pro
         let leaders = watched.borrow_and_update().clone();
         meter.aim(&leaders).await;
         if leaders.is_empty() {
-            context.say(Message::Usage(meter.read())).await;
+            context.send(Message::Usage(meter.read())).await;
             if watched.changed().await.is_err() {
                 return;
             }
         } else {
             sleep(Duration::from_secs(1 + (leaders.len() / PROCESSES_IN_A_SECOND) as u64)).await;
-            context.say(Message::Usage(meter.read())).await;
+            context.send(Message::Usage(meter.read())).await;
         }
     }
 }

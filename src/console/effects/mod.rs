@@ -35,7 +35,7 @@ use crate::{
 };
 
 /// The minimum interval between two updates from one source, however fast it changes.
-const BREATHER: Duration = Duration::from_millis(12);
+const UPDATE_INTERVAL: Duration = Duration::from_millis(12);
 
 /// The state shared by all effect tasks.
 struct Context {
@@ -44,7 +44,7 @@ struct Context {
     screen: Screen,
     messages: Sender<Message>,
     /// How many of the console's own operations are running.
-    at_work: AtomicUsize,
+    running_operations: AtomicUsize,
 }
 
 fn cannot_run(what: &str, error: &io::Error) -> ops::Error {
@@ -59,11 +59,11 @@ impl Context {
     /// Runs a program on the terminal. Ctrl-Z is ignored while an operation runs, because its
     /// claims would block others during the suspension.
     fn lend(&self, what: &str, command: &mut Command, greeting: &str) -> ops::Result<ExitStatus> {
-        let may_suspend = || self.at_work.load(Ordering::SeqCst) == 0;
+        let may_suspend = || self.running_operations.load(Ordering::SeqCst) == 0;
         self.screen.lend(command, greeting, may_suspend).map_err(|error| cannot_run(what, &error))
     }
 
-    async fn say(&self, message: Message) {
+    async fn send(&self, message: Message) {
         // The receiver is dropped once the console is closing.
         let _ = self.messages.send(message).await;
     }
@@ -91,7 +91,7 @@ impl Effects {
             limits,
             screen,
             messages,
-            at_work: 0.into(),
+            running_operations: 0.into(),
         });
         let (mut tasks, (measured, leaders)) = (JoinSet::new(), watch::channel(Vec::new()));
         tasks.spawn(connection::follow(context.clone()));
@@ -115,7 +115,7 @@ impl Effects {
         self.tasks.spawn(async move {
             let failed = |error: ops::Error| Some(Message::Notice(Tone::Bad, error.to_string()));
             if let Some(answer) = work.await.unwrap_or_else(failed) {
-                context.say(answer).await;
+                context.send(answer).await;
             }
         });
     }
@@ -128,12 +128,12 @@ impl Effects {
         let work = work(self.context.clone());
         self.spawn(|context| async move {
             let answer = work.await;
-            context.say(ended).await;
+            context.send(ended).await;
             answer
         });
     }
 
-    pub fn carry_out(&mut self, effect: Effect) {
+    pub fn execute(&mut self, effect: Effect) {
         while self.tasks.try_join_next().is_some() {}
         match effect {
             Effect::Perform { job, request, confirmed } => {
@@ -144,7 +144,7 @@ impl Effects {
             Effect::CancelOther(operation) => self.spawn(|context| async move {
                 ops::cancel(&context.connection.stack().await?, operation).await.map(|()| None)
             }),
-            Effect::SummonAgent => self.spawn(|context| async move {
+            Effect::StartAgent => self.spawn(|context| async move {
                 let summoned = context.connection.stack().await?.summon_agent().await;
                 summoned.map(|()| None).map_err(ops::Error::Failed)
             }),
@@ -171,25 +171,27 @@ impl Effects {
                 self.spawn_until(Message::Returned, |context| errand::one_off(context, name, argv));
             }
             Effect::Run(errand) if errand.interactive => {
-                self.spawn_until(Message::Returned, |context| errand::in_front(context, errand));
+                self.spawn_until(Message::Returned, |context| {
+                    errand::run_interactive(context, errand)
+                });
             }
             Effect::Run(errand) => {
                 let cancel = self.errands.clone();
-                self.spawn_until(Message::ErrandEnded, |context| {
-                    errand::aside(context, errand, cancel)
+                self.spawn_until(Message::UserCommandEnded, |context| {
+                    errand::run_in_background(context, errand, cancel)
                 });
             }
-            Effect::EndErrands => std::mem::take(&mut self.errands).cancel(),
+            Effect::CancelUserCommands => std::mem::take(&mut self.errands).cancel(),
             Effect::Suspend => self.spawn_until(Message::Returned, errand::suspend),
             Effect::Copy(text) => Screen::copy(&text),
             Effect::Mouse(on) => self.context.screen.set_mouse(on),
-            Effect::Redraw => self.context.screen.forget(),
+            Effect::Redraw => self.context.screen.invalidate(),
         }
     }
 
-    pub async fn wind_down(mut self) {
+    pub async fn shut_down(mut self) {
         self.log = None;
         self.tasks.shutdown().await;
-        self.seats.wind_down().await;
+        self.seats.shut_down().await;
     }
 }

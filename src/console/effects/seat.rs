@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{BREATHER, Context};
+use super::{Context, UPDATE_INTERVAL};
 use crate::{
     console::{message::Message, state::JobId},
     model::{Operation, Verb},
@@ -25,7 +25,7 @@ use crate::{
 
 /// How long running steps get to finish when the console exits. The next operation resolves any
 /// that are interrupted.
-const WIND_DOWN: Duration = Duration::from_millis(1200);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1200);
 
 #[derive(Default)]
 pub struct Seats {
@@ -55,18 +55,18 @@ impl Seats {
         let is_count = request.verb() == Verb::Scale;
         let before = is_count.then(|| self.last_count.replace(seat.written.clone())).flatten();
         let own = seat.clone();
-        own.context.at_work.fetch_add(1, Ordering::SeqCst);
+        own.context.running_operations.fetch_add(1, Ordering::SeqCst);
         let task = tokio::spawn(async move {
             if let Some(before) = before {
                 own.cancel.run_until_cancelled(before.cancelled()).await;
             }
             let result = own.perform(&request).await;
-            own.context.at_work.fetch_sub(1, Ordering::SeqCst);
+            own.context.running_operations.fetch_sub(1, Ordering::SeqCst);
             own.written.cancel();
             // The last progress message must arrive before `Finished`.
             let reporter = own.reporter.lock().take();
             join_all(reporter).await;
-            own.context.say(Message::Finished(job, Box::new(result))).await;
+            own.context.send(Message::Finished(job, Box::new(result))).await;
         });
         self.running.insert(job, (seat, task));
     }
@@ -82,9 +82,11 @@ impl Seats {
         self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel());
     }
 
-    pub async fn wind_down(mut self) {
+    pub async fn shut_down(mut self) {
         self.running.values().for_each(|(seat, _)| seat.cancel.cancel());
-        let _ = timeout(WIND_DOWN, join_all(self.running.values_mut().map(|(_, task)| task))).await;
+        let _ =
+            timeout(SHUTDOWN_TIMEOUT, join_all(self.running.values_mut().map(|(_, task)| task)))
+                .await;
         self.running.values().for_each(|(_, task)| task.abort());
     }
 }
@@ -98,7 +100,7 @@ impl Seat {
                 let (stack, set_aside) = Stack::create_for(&connection.source, export).await?;
                 if let Some(path) = set_aside {
                     let told = format!("the damaged store was moved to {}", path.display());
-                    self.context.say(Message::Notice(Tone::Warning, told)).await;
+                    self.context.send(Message::Notice(Tone::Warning, told)).await;
                 }
                 stack
             }
@@ -121,7 +123,7 @@ impl Operator for Seat {
     async fn confirm(&self, question: Question) -> ops::Result<()> {
         let (sender, answer) = oneshot::channel();
         *self.answer.lock() = Some(sender);
-        self.context.say(Message::Asked(self.job, Box::new(question))).await;
+        self.context.send(Message::Asked(self.job, Box::new(question))).await;
         if answer.await == Ok(true) { Ok(()) } else { Err(Error::Declined) }
     }
 
@@ -136,11 +138,11 @@ impl Operator for Seat {
                 if !now.subject.is_empty() {
                     written.cancel();
                 }
-                context.say(Message::Progress(job, now)).await;
+                context.send(Message::Progress(job, now)).await;
                 if has_ended {
                     break;
                 }
-                sleep(2 * BREATHER).await;
+                sleep(2 * UPDATE_INTERVAL).await;
             }
         }));
     }

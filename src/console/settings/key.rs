@@ -71,7 +71,7 @@ impl FromStr for Key {
             (Ok(letter), ..) if held == KeyModifiers::CONTROL => {
                 KeyCode::Char(letter.to_ascii_lowercase())
             }
-            (Ok(letter), ..) if !text::steers(letter) => KeyCode::Char(letter),
+            (Ok(letter), ..) if !text::is_terminal_control(letter) => KeyCode::Char(letter),
             (_, Some((_, code)), _) => *code,
             (_, _, Some(number @ 1..=12)) => KeyCode::F(number),
             _ => {

@@ -18,8 +18,8 @@ use crate::{
     os::{files, saved},
 };
 
-const NAMED_BY: &str = "TRUEUP_CONFIG";
-const LARGEST: u64 = 1 << 20;
+const PATH_VARIABLE: &str = "TRUEUP_CONFIG";
+const MAX_FILE_SIZE: u64 = 1 << 20;
 
 pub struct Settings {
     pub theme: Theme,
@@ -69,7 +69,7 @@ enum Keys {
 }
 
 /// An error in the settings file: its byte offset and message.
-type Slip = (usize, String);
+type SettingsError = (usize, String);
 
 fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -80,10 +80,12 @@ impl Settings {
     /// theme.
     pub fn load(asked: Option<ThemeName>) -> Result<Self, Error> {
         let home = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
-        let named = variable(NAMED_BY);
+        let named = variable(PATH_VARIABLE);
         let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
         let path = path.unwrap_or_default();
-        let text = match fs::File::open(&path).and_then(|file| saved::take_in(file, LARGEST)) {
+        let text = match fs::File::open(&path)
+            .and_then(|file| saved::read_stream(file, MAX_FILE_SIZE))
+        {
             Err(error) if files::is_missing(&error) && named.is_none() => String::new(),
             read => read.map_err(|error| {
                 Error::Invalid(format!("cannot read {}: {}", path.display(), root_cause(&error)))
@@ -104,8 +106,8 @@ impl Settings {
         })
     }
 
-    fn of(file: File, forced: Option<ThemeName>) -> Result<Self, Slip> {
-        let mut theme = Theme::from(file.theme.unwrap_or_else(ThemeName::suited));
+    fn of(file: File, forced: Option<ThemeName>) -> Result<Self, SettingsError> {
+        let mut theme = Theme::from(file.theme.unwrap_or_else(ThemeName::for_terminal));
         for (name, written) in &file.colours {
             set_colour(&mut theme, name.get_ref(), written)
                 .map_err(|why| (name.span().start, why))?;

@@ -66,7 +66,7 @@ pub struct Theme {
 
 impl ThemeName {
     /// Returns the default theme for this terminal type.
-    pub fn suited() -> Self {
+    pub fn for_terminal() -> Self {
         let term = env::var("TERM").unwrap_or_default();
         let is_basic = ["linux", "vt", "ansi"].iter().any(|basic| term.starts_with(basic));
         if is_basic { Self::Terminal } else { Self::Neutral }
@@ -123,7 +123,7 @@ impl Theme {
         ]
     }
 
-    pub fn paper(&self) -> Style {
+    pub fn base_style(&self) -> Style {
         Style::new().fg(self.text).bg(self.background)
     }
 
@@ -139,7 +139,7 @@ impl Theme {
     }
 
     pub fn style(&self, ink: Ink) -> Style {
-        let on = |colour| self.paper().fg(colour);
+        let on = |colour| self.base_style().fg(colour);
         match ink {
             Ink::Tone(tone) => on(self.colour(tone)),
             Ink::Strong(tone) => on(self.colour(tone)).bold(),

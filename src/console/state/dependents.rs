@@ -21,7 +21,7 @@ struct Needed {
 impl Dependents {
     /// Records the dependencies of `touched`, and adds the dependents of any record that was
     /// applied since the last call.
-    pub fn widen(&mut self, store: &State, touched: &mut BTreeSet<Address>) {
+    pub fn add_affected(&mut self, store: &State, touched: &mut BTreeSet<Address>) {
         let mut more = BTreeSet::new();
         for address in &*touched {
             let Some(record) = store.records.get(address) else {

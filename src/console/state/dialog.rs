@@ -23,7 +23,7 @@ pub enum Dialog {
         question: String,
         choices: Vec<Choice>,
         /// The choice that Enter activates. Starts as `None`, which means Cancel.
-        pointed: Option<usize>,
+        highlighted: Option<usize>,
         scroll: usize,
     },
     Count {
@@ -32,7 +32,7 @@ pub enum Dialog {
         input: Input,
         /// Whether the next typed character replaces the prefilled count.
         fresh: bool,
-        complaint: Option<String>,
+        error: Option<String>,
     },
     Conflict(Box<Conflict>),
 }
@@ -113,7 +113,7 @@ impl Dialog {
         question: String,
         choices: Vec<Choice>,
     ) -> Self {
-        Self::Text { title: title.into(), lines, question, choices, pointed: None, scroll: 0 }
+        Self::Text { title: title.into(), lines, question, choices, highlighted: None, scroll: 0 }
     }
 
     pub fn choices(&self) -> &[Choice] {
@@ -121,12 +121,12 @@ impl Dialog {
     }
 
     /// Returns the job that is waiting for this dialog's answer.
-    pub fn asker(&self) -> Option<JobId> {
+    pub fn waiting_job(&self) -> Option<JobId> {
         if let Then::Answer(job) = self.choices().first()?.then { Some(job) } else { None }
     }
 
     /// Returns the label of the button that dismisses the dialog.
-    pub fn refusal(&self) -> &'static str {
+    pub fn dismiss_label(&self) -> &'static str {
         match self.choices().first().map(|choice| &choice.then) {
             Some(Then::Leave { .. }) => "Stay",
             Some(Then::Cancel(_)) => "Let it run",
@@ -152,13 +152,13 @@ pub enum Purpose {
     Search(Bookmark),
     /// If no completion is highlighted, Enter runs the line as typed.
     Palette {
-        offers: Vec<Offer>,
-        pointed: Option<usize>,
+        completions: Vec<Completion>,
+        highlighted: Option<usize>,
     },
 }
 
 /// A completion for the palette's line.
-pub struct Offer {
+pub struct Completion {
     /// The whole line after accepting this completion.
     pub line: String,
     pub word: String,

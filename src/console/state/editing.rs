@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// The reasons an edit was rejected, each with its line number if known.
-pub type Complaints = Vec<(Option<usize>, String)>;
+pub type EditErrors = Vec<(Option<usize>, String)>;
 
 /// An edit in progress. It has one owner at a time: the editor, its job, a conflict dialog, or the
 /// edits kept for later.
@@ -19,7 +19,7 @@ pub struct Editing {
     pub text: String,
     /// The draft file. `None` until the editor is first opened.
     pub file: Option<PathBuf>,
-    pub complaints: Complaints,
+    pub errors: EditErrors,
     /// Whether a rejected edit was saved again unchanged. If so, the editor does not reopen
     /// automatically.
     pub repeated: bool,
@@ -27,7 +27,7 @@ pub struct Editing {
 
 /// The result of an editor session.
 pub enum Edited {
-    Saved(Result<Fields, Complaints>),
+    Saved(Result<Fields, EditErrors>),
     Emptied,
     /// Nothing was saved. Contains the error if the editor failed.
     Left(Option<String>),
@@ -36,7 +36,7 @@ pub enum Edited {
 impl Editing {
     pub fn new(address: Address, base: &Fields, mine: &Fields) -> Self {
         let (base, text) = (table::writable(base), table::write(&address, mine));
-        Self { address, base, text, file: None, complaints: Vec::new(), repeated: false }
+        Self { address, base, text, file: None, errors: Vec::new(), repeated: false }
     }
 
     pub fn is_untouched(&self) -> bool {

@@ -18,7 +18,7 @@ pub enum Effect {
     Answer(JobId, bool),
     Cancel(JobId),
     CancelOther(Id),
-    SummonAgent,
+    StartAgent,
     /// Reloads the whole store.
     Reload,
     /// Follows this log instead of the previous one. Its lines arrive tagged with the number.
@@ -33,7 +33,7 @@ pub enum Effect {
     /// The name of a service or task, and a command to run in its environment.
     OneOff(String, Vec<String>),
     Run(Errand),
-    EndErrands,
+    CancelUserCommands,
     Suspend,
     Copy(String),
     Mouse(bool),

@@ -48,11 +48,14 @@ impl Console {
     /// typing, so that the dialog does not take a key meant for the panes.
     pub fn raise(&mut self, job: JobId, dialog: Dialog) {
         let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys_pressed);
-        if is_expected { &mut self.dialogs } else { &mut self.held }.push_back(dialog);
+        if is_expected { &mut self.dialogs } else { &mut self.deferred_dialogs }.push_back(dialog);
     }
 
     pub fn is_asking(&self, job: JobId) -> bool {
-        self.dialogs.iter().chain(&self.held).any(|dialog| dialog.asker() == Some(job))
+        self.dialogs
+            .iter()
+            .chain(&self.deferred_dialogs)
+            .any(|dialog| dialog.waiting_job() == Some(job))
     }
 
     pub fn running_jobs(&self) -> impl DoubleEndedIterator<Item = (&JobId, &Job)> {
@@ -82,10 +85,11 @@ impl Console {
             let check = checks().filter(|it| it.address == link).max_by_key(|it| it.at);
             // If a write fails with the same error as the check, prefer the check's report, which
             // has more detail.
-            let is_news = |report: &&TargetReport| {
+            let adds_information = |report: &&TargetReport| {
                 report.error.is_none() || check.is_none_or(|check| check.error != report.error)
             };
-            let stored = self.store.targets.get(&link).map(|report| &report.value).filter(is_news);
+            let stored =
+                self.store.targets.get(&link).map(|report| &report.value).filter(adds_information);
             (link, stored.into_iter().chain(check).max_by_key(|it| it.at))
         };
         route::links(route).map(latest).collect()

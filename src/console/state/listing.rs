@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Filter, Placed, tree};
+use super::{Filter, TreeRow, tree};
 use crate::{
     model::{Address, Revision, Timestamp},
     ops::{self, Condition, Tone},
@@ -43,7 +43,7 @@ pub struct Shape {
     pub unfolded: BTreeSet<Address>,
 }
 
-struct Standing {
+struct RowStatus {
     condition: Condition,
     revision: Revision,
     /// The dependency that this record appears under in the tree.
@@ -55,9 +55,9 @@ struct Standing {
 pub struct Listing {
     kinds: Arc<Kinds>,
     shape: Shape,
-    all: BTreeMap<Address, Standing>,
+    all: BTreeMap<Address, RowStatus>,
     order: Vec<(u64, Address)>,
-    rows: Vec<Placed>,
+    rows: Vec<TreeRow>,
     /// The selected address. It stays listed while it exists, even if it stops matching the filter.
     /// It stays selected after it is deleted, so that a key meant for it cannot act on another row.
     selected: Option<Address>,
@@ -96,7 +96,7 @@ impl Listing {
         &self.shape
     }
 
-    pub fn rows(&self) -> &[Placed] {
+    pub fn rows(&self) -> &[TreeRow] {
         &self.rows
     }
 
@@ -135,7 +135,7 @@ impl Listing {
     }
 
     pub fn is_listed(&self, address: &Address) -> bool {
-        self.all.get(&address.root()).is_some_and(|standing| standing.weight.is_some())
+        self.all.get(&address.root()).is_some_and(|status| status.weight.is_some())
     }
 
     pub fn has_problems(&self) -> bool {
@@ -146,10 +146,10 @@ impl Listing {
         self.shape.problems_only || !self.shape.filter.text.is_empty()
     }
 
-    fn weigh(
+    fn sort_key(
         &self,
         address: &Address,
-        Standing { condition, revision, .. }: &Standing,
+        RowStatus { condition, revision, .. }: &RowStatus,
     ) -> Option<u64> {
         let Shape { filter, sort, problems_only, .. } = &self.shape;
         let is_selected = self.selected.as_ref().is_some_and(|it| it.is_within(address));
@@ -167,20 +167,21 @@ impl Listing {
 
     /// Updates these records' rows from the store.
     pub fn revise(&mut self, store: &State, touched: impl IntoIterator<Item = Address>) {
-        let (mut moved, mut stirred) = (false, false);
+        let (mut moved, mut needs_layout) = (false, false);
         for address in touched {
             let old = self.all.remove(&address);
-            if let Some(Standing { condition, .. }) = &old {
+            if let Some(RowStatus { condition, .. }) = &old {
                 self.tally
                     .entry((condition.tone(), condition.word()))
                     .and_modify(|count| *count -= 1);
                 self.interrupted.remove(&address);
             }
-            let new = self.standing(store, &address);
+            let new = self.status(store, &address);
             let [was, is] =
                 [&old, &new].map(|it| it.as_ref().map(|it| (it.weight, &it.parent)).unzip());
             moved |= was.0.flatten() != is.0.flatten();
-            stirred |= (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
+            needs_layout |=
+                (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
             let Some(new) = new else { continue };
             *self.tally.entry((new.condition.tone(), new.condition.word())).or_default() += 1;
             if matches!(new.condition, Condition::Interrupted | Condition::Undecided(_)) {
@@ -192,12 +193,12 @@ impl Listing {
         if moved {
             self.sort();
         }
-        if moved || stirred {
+        if moved || needs_layout {
             self.lay_out(store);
         }
     }
 
-    fn standing(&self, store: &State, address: &Address) -> Option<Standing> {
+    fn status(&self, store: &State, address: &Address) -> Option<RowStatus> {
         let record = store.records.get(address);
         if record.is_none() {
             store.family(address).next()?;
@@ -212,8 +213,8 @@ impl Listing {
         let needs = record.into_iter().flat_map(|record| &record.value.dependencies);
         let parent = needs.min_by_key(|need| self.kinds.rank(need)).cloned();
         let revision = record.map(|record| record.revision).unwrap_or_default();
-        let standing = Standing { condition, revision, parent, weight: None };
-        Some(Standing { weight: self.weigh(address, &standing), ..standing })
+        let status = RowStatus { condition, revision, parent, weight: None };
+        Some(RowStatus { weight: self.sort_key(address, &status), ..status })
     }
 
     /// Sorts the rows. The sort is stable, so ties stay in address order.
@@ -246,7 +247,7 @@ impl Listing {
             parts
         };
         self.rows = tree::lay_out(listed.into_iter(), parent, parts);
-        self.widest = self.rows.iter().map(Placed::width).max().unwrap_or(0);
+        self.widest = self.rows.iter().map(TreeRow::width).max().unwrap_or(0);
         let found = self.rows.iter().position(|row| Some(&row.address) == self.selected.as_ref());
         self.cursor = found.unwrap_or(self.cursor).min(self.rows.len().saturating_sub(1));
         if self.selected.is_none() {
@@ -256,15 +257,15 @@ impl Listing {
     }
 
     /// Changes the display options. If `select_first` is set, selects the first row.
-    pub fn reshape(&mut self, store: &State, afresh: bool, change: impl FnOnce(&mut Shape)) {
+    pub fn reshape(&mut self, store: &State, select_first: bool, change: impl FnOnce(&mut Shape)) {
         change(&mut self.shape);
         let shape = &self.shape;
         let is_folded = |it: &Address| !shape.unfolded.contains(&it.root());
-        self.selected = (self.selected.take().filter(|_| !afresh))
+        self.selected = (self.selected.take().filter(|_| !select_first))
             .map(|selected| if is_folded(&selected) { selected.root() } else { selected });
         let mut all = std::mem::take(&mut self.all);
-        for (address, standing) in &mut all {
-            standing.weight = self.weigh(address, standing);
+        for (address, status) in &mut all {
+            status.weight = self.sort_key(address, status);
         }
         self.all = all;
         self.sort();

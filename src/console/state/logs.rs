@@ -12,8 +12,8 @@ use crate::{
     ops::LogLine,
 };
 
-const MOST_LINES: usize = 10_000;
-const MOST_BYTES: usize = 8 << 20;
+const MAX_LINES: usize = 10_000;
+const MAX_BYTES: usize = 8 << 20;
 
 /// One log line, sanitised for display.
 #[derive(Debug)]
@@ -29,7 +29,7 @@ impl From<&LogLine> for Entry {
     fn from(line: &LogLine) -> Self {
         // Parse only lines whose escapes are all colours. Other escapes must be shown literally,
         // and the parser would drop them.
-        let only_colours = !line.text.contains(|c| text::steers(c) && c != '\t');
+        let only_colours = !line.text.contains(|c| text::is_terminal_control(c) && c != '\t');
         let parsed =
             line.coloured.as_ref().filter(|_| only_colours).and_then(|it| it.into_text().ok());
         let spans = parsed.iter().flat_map(|text| &text.lines).flat_map(|line| &line.spans);
@@ -85,15 +85,15 @@ pub struct Logs {
     pub times: bool,
     /// The horizontal scroll offset in columns, when lines are not wrapped.
     pub shift: usize,
-    pub sought: String,
+    pub query: String,
     /// The line number of the current match.
     pub found: Option<usize>,
 }
 
 impl Logs {
     pub fn open(&mut self, name: Option<String>) {
-        let Self { pinned, opened, wrap, times, sought, .. } = std::mem::take(self);
-        *self = Self { name, pinned, opened: opened + 1, wrap, times, sought, ..Self::default() };
+        let Self { pinned, opened, wrap, times, query, .. } = std::mem::take(self);
+        *self = Self { name, pinned, opened: opened + 1, wrap, times, query, ..Self::default() };
     }
 
     pub fn add(&mut self, entries: Vec<Entry>) {
@@ -115,7 +115,7 @@ impl Logs {
     }
 
     fn is_over(&self, more: usize) -> bool {
-        self.lines.len() >= MOST_LINES || self.bytes + more > MOST_BYTES
+        self.lines.len() >= MAX_LINES || self.bytes + more > MAX_BYTES
     }
 
     pub fn numbers(&self) -> Range<usize> {
@@ -129,7 +129,7 @@ impl Logs {
     /// Starts a new search at `from`. The view stays at `from` if nothing matches.
     pub fn search(&mut self, text: &str, from: Bookmark, window: Window) {
         Bookmark(self.top, self.shift) = from;
-        (self.sought, self.found) = (text.to_owned(), None);
+        (self.query, self.found) = (text.to_owned(), None);
         self.seek(true, window);
     }
 
@@ -214,12 +214,12 @@ impl Logs {
     /// Returns the byte ranges that match the query. The search is case-sensitive only if the query
     /// has an upper-case letter.
     pub fn matches(&self, text: &str) -> Vec<Range<usize>> {
-        if self.sought.is_empty() {
+        if self.query.is_empty() {
             return Vec::new();
         }
-        let exact = self.sought.contains(|c: char| c.is_ascii_uppercase());
+        let exact = self.query.contains(|c: char| c.is_ascii_uppercase());
         let text = if exact { text.to_owned() } else { text.to_ascii_lowercase() };
-        text.match_indices(&self.sought).map(|(at, found)| at..at + found.len()).collect()
+        text.match_indices(&self.query).map(|(at, found)| at..at + found.len()).collect()
     }
 
     /// Jumps to the next match, wrapping around if needed. Returns whether there is a match.
@@ -234,7 +234,7 @@ impl Logs {
         self.found = found.map(|(number, _)| number);
         let Some((number, at)) = found else { return false };
         let column = self.line(number).map_or(0, |entry| entry.text[..at].width());
-        let is_off = column + self.sought.width() >= window.width;
+        let is_off = column + self.query.width() >= window.width;
         self.shift = if is_off { column.saturating_sub(window.width / 2) } else { 0 };
         let row = self.rows(number, window.width).iter().rposition(|part| part.start <= at);
         self.top = Some(self.before((number, row.unwrap_or(0)), window.height / 2, window.width));
@@ -255,12 +255,12 @@ mod tests {
     }
 
     #[test]
-    fn fuzzed_lines_never_steer_the_terminal() {
+    fn fuzzed_lines_contain_no_control_characters() {
         let samples =
             ["\x1b[1;31mred\x1b[m\té\x1b[K", "\x1b[38;2;1;2;3ma\x1b]0;t\x07\x1b[2J\x1b[38:5:9m"];
         crate::fuzz::run(&samples, |written| {
             let Entry { text, styles, .. } = entry(written);
-            assert!(!text.contains(text::steers));
+            assert!(!text.contains(text::is_terminal_control));
             assert!(styles.is_sorted_by_key(|(at, _)| at));
             assert!(styles.iter().all(|&(at, _)| text.is_char_boundary(at)));
             true

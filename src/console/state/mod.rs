@@ -21,17 +21,19 @@ use std::{
 };
 
 pub use counts::Staged;
-pub use dialog::{Choice, Conflict, Dialog, Leaving, Line, Offer, Prompt, Purpose, Side, Then};
-pub use editing::{Complaints, Edited, Editing};
+pub use dialog::{
+    Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then,
+};
+pub use editing::{EditErrors, Edited, Editing};
 pub use effect::{Effect, Errand, Report};
 pub use filter::Filter;
 pub use gauges::{Gauges, Reading};
 pub use jobs::{Job, JobId};
 pub use listing::{Listing, Sort};
 pub use logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow};
-pub use past::{Past, Subject};
+pub use past::{HistoryTab, Subject};
 use ratatui::layout::Size;
-pub use tree::Placed;
+pub use tree::TreeRow;
 
 use super::{Opening, settings::Settings};
 use crate::{
@@ -109,7 +111,7 @@ pub struct Console {
     pub listing: Listing,
     pub dependents: dependents::Dependents,
     pub logs: Logs,
-    pub past: Past,
+    pub past: HistoryTab,
     pub gauges: Gauges,
 
     pub marks: BTreeSet<Address>,
@@ -136,14 +138,14 @@ pub struct Console {
     /// The dialog queue. Only the first is shown.
     pub dialogs: VecDeque<Dialog>,
     /// Dialogs deferred until the operator stops typing.
-    pub held: VecDeque<Dialog>,
+    pub deferred_dialogs: VecDeque<Dialog>,
     pub keys_pressed: u64,
     pub last_key_at: Timestamp,
     pub notice: Option<Notice>,
     pub notices: VecDeque<Notice>,
 
     /// When the once-a-second housekeeping last ran.
-    pub tended: Timestamp,
+    pub last_housekeeping: Timestamp,
     /// Set if the console will quit or suspend once its own operations finish.
     pub leaving: Option<Leaving>,
     /// Whether another program, or the shell, has the terminal.
@@ -174,7 +176,7 @@ impl Console {
             store: State::default(),
             dependents: dependents::Dependents::default(),
             logs: Logs::default(),
-            past: Past::default(),
+            past: HistoryTab::default(),
             gauges: Gauges::default(),
             marks: BTreeSet::new(),
             staged: BTreeMap::new(),
@@ -189,12 +191,12 @@ impl Console {
             prompt: None,
             typed: Vec::new(),
             dialogs: VecDeque::new(),
-            held: VecDeque::new(),
+            deferred_dialogs: VecDeque::new(),
             keys_pressed: 0,
             last_key_at: Timestamp::default(),
             notice: None,
             notices: VecDeque::new(),
-            tended: Timestamp::default(),
+            last_housekeeping: Timestamp::default(),
             leaving: None,
             away: false,
             quitting: false,
@@ -270,7 +272,7 @@ impl Console {
 
     pub fn is_animated(&self) -> bool {
         self.link == Link::Opening
-            || !self.held.is_empty()
+            || !self.deferred_dialogs.is_empty()
             || self.running_jobs().next().is_some()
             || (self.link == Link::Live && self.operations().any(timeline::is_moving))
     }

@@ -13,7 +13,7 @@ pub enum Subject {
 }
 
 #[derive(Default)]
-pub struct Past {
+pub struct HistoryTab {
     /// The history to show instead of following the selection.
     pub pinned: Option<Subject>,
     /// The last subject requested, and a number that changes whenever the history may have changed.
@@ -28,7 +28,7 @@ fn identity(event: &Event) -> (Id, Address) {
     (event.author.operation, event.address.clone())
 }
 
-impl Past {
+impl HistoryTab {
     pub fn subject(&self) -> Option<&Subject> {
         self.asked.as_ref().map(|(subject, _)| subject)
     }

@@ -23,7 +23,7 @@ pub fn is_moving(operation: &Operation) -> bool {
     is_running(operation) || (operation.ending.is_none() && !operation.active.is_empty())
 }
 
-pub fn is_amiss(step: &StepReport) -> bool {
+pub fn has_problem(step: &StepReport) -> bool {
     matches!(step.state, StepState::Failed | StepState::Warned | StepState::Noted)
 }
 
@@ -33,7 +33,7 @@ pub fn has_failed(operation: &Operation) -> bool {
 }
 
 /// Returns whether the agent ran this step while the operation was waiting for it.
-fn has_asked_for(operation: &Operation, step: &StepReport) -> bool {
+fn was_waiting_for(operation: &Operation, step: &StepReport) -> bool {
     operation.started <= step.started
         && operation.ending.as_ref().is_none_or(|ending| step.started <= ending.at)
         && operation.follows.iter().any(|followed| step.address.is_within(followed))
@@ -68,7 +68,7 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
         for step in operation.active.iter().chain(operation.recent.iter().rev()) {
             let is_delegated = operation.verb == Verb::Agent;
             let asker =
-                is_delegated.then(|| operations.iter().position(|it| has_asked_for(it, step)));
+                is_delegated.then(|| operations.iter().position(|it| was_waiting_for(it, step)));
             let group = &mut groups[asker.flatten().unwrap_or(own)];
             if step.ended.is_some() { &mut group.ended } else { &mut group.active }.push(step);
         }
@@ -82,7 +82,7 @@ pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
         group.ended.sort_by_key(|step| {
             Reverse((
                 is_asked && step.state == StepState::Failed,
-                is_asked && is_amiss(step),
+                is_asked && has_problem(step),
                 step.ended,
             ))
         });
@@ -107,7 +107,7 @@ pub fn attempt(console: &Console, step: &StepReport) -> usize {
     }
     let same = |other: &&StepReport| {
         other.address == step.address
-            && have_one_aim(other.action, step.action)
+            && have_same_goal(other.action, step.action)
             && other.state != StepState::Skipped
             && *other != step
     };
@@ -125,7 +125,7 @@ pub fn attempt(console: &Console, step: &StepReport) -> usize {
 
 /// Returns whether two actions count as attempts at the same goal. Deleting an instance that failed
 /// to start is neither another attempt at that start nor a success.
-fn have_one_aim(earlier: Action, later: Action) -> bool {
+fn have_same_goal(earlier: Action, later: Action) -> bool {
     match (earlier, later) {
         (Action::Read, _) => false,
         (Action::Resume, _) | (_, Action::Resume) => true,

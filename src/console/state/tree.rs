@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use crate::model::Address;
 
 /// The maximum indentation depth.
-const DEEPEST: u8 = 8;
+const MAX_DEPTH: u8 = 8;
 
 /// A list row and its position in the tree.
 #[derive(Clone, Debug)]
-pub struct Placed {
+pub struct TreeRow {
     pub address: Address,
     depth: u8,
     /// Bit `n` is set if a later sibling follows at depth `n + 1`, so a vertical line is drawn
@@ -17,13 +17,13 @@ pub struct Placed {
     rails: u8,
 }
 
-impl Placed {
+impl TreeRow {
     fn top(address: Address) -> Self {
         Self { address, depth: 0, rails: 0 }
     }
 
     fn child(&self, address: Address, is_last: bool) -> Self {
-        let depth = (self.depth + 1).min(DEEPEST);
+        let depth = (self.depth + 1).min(MAX_DEPTH);
         let rail = 1 << (depth - 1);
         Self { address, depth, rails: if is_last { self.rails & !rail } else { self.rails | rail } }
     }
@@ -55,20 +55,20 @@ pub fn lay_out<'a>(
     listed: impl DoubleEndedIterator<Item = &'a Address>,
     parent: impl Fn(&Address) -> Option<&'a Address>,
     parts: impl Fn(&Address) -> Vec<Address>,
-) -> Vec<Placed> {
-    let (mut due, mut children) = (Vec::new(), HashMap::<_, Vec<_>>::new());
+) -> Vec<TreeRow> {
+    let (mut pending, mut children) = (Vec::new(), HashMap::<_, Vec<_>>::new());
     for address in listed.rev() {
         match parent(address) {
             Some(parent) => children.entry(parent.clone()).or_default().push(address.clone()),
-            None => due.push(Placed::top(address.clone())),
+            None => pending.push(TreeRow::top(address.clone())),
         }
     }
-    let mut rows = Vec::with_capacity(due.len());
-    while let Some(row) = due.pop() {
+    let mut rows = Vec::with_capacity(pending.len());
+    while let Some(row) = pending.pop() {
         let dependents = if children.is_empty() { None } else { children.remove(&row.address) };
         let last_first =
             dependents.into_iter().flatten().chain(parts(&row.address).into_iter().rev());
-        due.extend(last_first.enumerate().map(|(at, address)| row.child(address, at == 0)));
+        pending.extend(last_first.enumerate().map(|(at, address)| row.child(address, at == 0)));
         rows.push(row);
     }
     rows

@@ -49,7 +49,7 @@ impl Screen {
             return Ok(());
         }
         self.leave();
-        terminal::step_aside(suspend::stop_alone);
+        terminal::suspend_until_foreground(suspend::stop_alone);
         self.enter(QUIET)
     }
 

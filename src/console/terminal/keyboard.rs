@@ -12,7 +12,7 @@ use tokio::sync::mpsc::Sender;
 use crate::{console::message::Message, os::terminal};
 
 /// The poll timeout. With a zero timeout, crossterm does not check for input at all.
-const GLANCE: Duration = Duration::from_millis(2);
+const POLL_TIMEOUT: Duration = Duration::from_millis(2);
 
 pub struct Keyboard {
     /// Closing this pipe stops the thread.
@@ -37,7 +37,7 @@ impl Keyboard {
 }
 
 fn relay(messages: &Sender<Message>) -> Option<()> {
-    while event::poll(GLANCE).ok()? {
+    while event::poll(POLL_TIMEOUT).ok()? {
         let message = match event::read().ok()? {
             Event::Key(key) if key.kind != KeyEventKind::Release => Message::Key(key),
             Event::Paste(text) => Message::Paste(text),

@@ -55,9 +55,9 @@ const QUIET: Duration = Duration::from_millis(30);
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone)]
-pub struct Screen(Arc<Mutex<Hold>>);
+pub struct Screen(Arc<Mutex<ScreenState>>);
 
-struct Hold {
+struct ScreenState {
     messages: Sender<Message>,
     /// `None` while another program has the terminal.
     keyboard: Option<Keyboard>,
@@ -67,7 +67,7 @@ struct Hold {
     closed: bool,
 }
 
-impl Hold {
+impl ScreenState {
     fn set_modes(&mut self) -> io::Result<()> {
         terminal::enable_raw_mode()?;
         TAKEN.store(true, Ordering::SeqCst);
@@ -87,8 +87,13 @@ impl Screen {
     ) -> io::Result<Self> {
         // The theme handles `NO_COLOR`.
         force_color_output(true);
-        let hold =
-            Hold { messages: messages.clone(), keyboard: None, shown: None, mouse, closed: false };
+        let hold = ScreenState {
+            messages: messages.clone(),
+            keyboard: None,
+            shown: None,
+            mouse,
+            closed: false,
+        };
         let (screen, stop) = (Self(Arc::new(Mutex::new(hold))), stop.clone());
         std::thread::Builder::new().name("hang-up".to_owned()).spawn(move || {
             os::terminal::await_hang_up();
@@ -102,7 +107,7 @@ impl Screen {
             while resizes.recv().await.is_some() {
                 // A resize reflows the terminal's text, even if it ends at the original size, so
                 // redraw everything.
-                own.forget();
+                own.invalidate();
                 let _ = messages.send(Message::Resized).await;
             }
         });
@@ -138,7 +143,7 @@ impl Screen {
         self.leave();
         let modes = Modes::now();
         let _ = execute!(stdout(), Print(greeting));
-        let ended = os::terminal::run_in_front(command, may_suspend);
+        let ended = os::terminal::run_in_foreground(command, may_suspend);
         modes.iter().for_each(Modes::put_back);
         self.enter(QUIET).and(ended)
     }
@@ -146,7 +151,7 @@ impl Screen {
     /// Blocks until the process is continued.
     pub fn suspend(&self) -> io::Result<()> {
         self.leave();
-        os::terminal::step_aside(os::suspend::suspend);
+        os::terminal::suspend_until_foreground(os::suspend::suspend);
         self.enter(QUIET)
     }
 
@@ -164,7 +169,7 @@ impl Screen {
     }
 
     /// Forces the next frame to be drawn in full.
-    pub fn forget(&self) {
+    pub fn invalidate(&self) {
         self.0.lock().shown = None;
     }
 
@@ -226,7 +231,7 @@ fn reset_escapes() -> Vec<u8> {
 /// Restores the terminal. Does nothing unless the console, or a program that it started, has the
 /// terminal.
 pub fn restore() {
-    os::terminal::dismiss_guest();
+    os::terminal::hang_up_foreground();
     if TAKEN.swap(false, Ordering::SeqCst) {
         let _ = stdout().write_all(&reset_escapes()).and_then(|()| stdout().flush());
         let _ = terminal::disable_raw_mode();

@@ -57,7 +57,7 @@ fn a_read_only_console_writes_nothing_whatever_is_typed() {
 }
 
 #[test]
-fn the_palette_takes_a_line_as_the_command_line_has_it() {
+fn the_palette_accepts_command_line_syntax() {
     let run = |line| requests(&mut shop(), &format!(":{line}\r"));
     assert_eq!(run("scale worker +2"), [count("service.worker", 1, 3)]);
     let assignments = vec![Assignment::unset("dir").unwrap(), "env.A=b c".parse().unwrap()];
@@ -76,7 +76,7 @@ fn the_palette_takes_a_line_as_the_command_line_has_it() {
 }
 
 #[test]
-fn a_wrong_line_says_what_is_wrong_and_does_nothing() {
+fn an_invalid_palette_line_reports_the_error_and_does_nothing() {
     let wrong = [
         ("scael web 2", "did you mean `scale`"),
         ("scale wbe 2", "did you mean `web`"),
@@ -106,7 +106,7 @@ fn tab_completes_commands_addresses_fields_and_flags() {
 }
 
 #[test]
-fn a_paste_is_text_where_text_is_typed_and_nothing_anywhere_else() {
+fn a_paste_is_ignored_outside_text_inputs() {
     let mut console = shop();
     for keys in ["", "S"] {
         press(&mut console, keys);
@@ -118,7 +118,7 @@ fn a_paste_is_text_where_text_is_typed_and_nothing_anywhere_else() {
 }
 
 #[test]
-fn a_rebound_key_moves_in_the_keys_the_footer_and_the_help() {
+fn rebinding_a_key_updates_the_footer_and_the_help() {
     let mut console = shop_with("[keys]\nrefresh = ['ctrl-r', 'f5']\nedit = 'D'");
     assert!(screen(&mut console, 250, 60).contains("Ctrl-R refresh"));
     assert_eq!(requests(&mut console, "r"), []);
@@ -140,7 +140,7 @@ fn a_custom_command_gets_the_selection_in_variables() {
 }
 
 #[test]
-fn a_mistake_in_the_settings_is_told_with_its_line() {
+fn a_settings_error_reports_its_line_number() {
     let wrong = [
         ("\ntheme = 'drak'", "2: unknown variant `drak`"),
         ("[keys]\n\nrefersh = 'r'", "3: there is no command `refersh`; did you mean `refresh`?"),

@@ -19,7 +19,7 @@ fn a_staged_count_is_one_write_on_enter_and_none_before() {
 }
 
 #[test]
-fn marked_rows_each_keep_their_own_count() {
+fn marked_services_are_each_scaled_from_their_own_count() {
     let mut console = shop();
     let wanted = [count("service.web", 3, 5), count("service.worker", 1, 4)];
     assert_eq!(requests(&mut console, "*+++\r"), wanted);
@@ -35,7 +35,7 @@ fn a_count_builds_on_one_that_has_only_just_been_sent() {
 }
 
 #[test]
-fn whatever_takes_something_away_asks_and_defaults_to_cancel() {
+fn destructive_commands_ask_for_confirmation_and_default_to_cancel() {
     for keys in ["---\r", "s0\r", ":scale web -3\r", "S", "R", ":stop web\r", ":forget config\r"] {
         let mut console = shop();
         assert_eq!(requests(&mut console, &format!("{keys}\r")), [], "{keys}");
@@ -45,7 +45,7 @@ fn whatever_takes_something_away_asks_and_defaults_to_cancel() {
 }
 
 #[test]
-fn a_count_carries_what_the_operator_saw_when_they_began() {
+fn a_scale_request_includes_the_count_the_operator_first_saw() {
     for (begin, end) in [("s", "5\r"), ("+", "+\r")] {
         let mut console = shop();
         press(&mut console, begin);
@@ -55,7 +55,7 @@ fn a_count_carries_what_the_operator_saw_when_they_began() {
 }
 
 #[test]
-fn a_typed_count_that_is_no_count_stays_open_with_the_reason() {
+fn an_invalid_count_keeps_the_dialog_open_with_the_error() {
     for (typed, why) in [("1.5", "a whole number"), ("9", "from 0 to 5"), ("-4", "from 0 to 5")] {
         let mut console = shop();
         assert_eq!(requests(&mut console, &format!("s{typed}\r")), []);
@@ -65,7 +65,7 @@ fn a_typed_count_that_is_no_count_stays_open_with_the_reason() {
 }
 
 #[test]
-fn a_pasted_count_clears_the_complaint_about_the_one_before() {
+fn pasting_a_count_clears_the_previous_error() {
     let mut console = shop();
     press(&mut console, "s1.5\r");
     console.update(Message::Paste("4".into()));
@@ -93,7 +93,7 @@ fn a_conflict_writes_only_what_is_chosen() {
 /// Returns the text that the editor opens with, and the errors shown above it.
 fn reopened(effects: &[Effect]) -> (&str, Vec<&str>) {
     let [Effect::Edit(editing)] = effects else { panic!("no editor opens: {effects:?}") };
-    (&editing.text, editing.complaints.iter().map(|(_, why)| why.as_str()).collect())
+    (&editing.text, editing.errors.iter().map(|(_, why)| why.as_str()).collect())
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn an_invalid_edit_reopens_with_its_error_and_all_that_was_typed() {
 }
 
 #[test]
-fn an_edit_is_over_once_it_is_stored_and_the_next_begins_from_the_record() {
+fn a_stored_edit_drops_its_draft_and_the_next_edit_starts_from_the_record() {
     let mut console = shop();
     let opened = press(&mut console, "e");
     save(&mut console, opened, "first", Ok(fields::of(&web(4))));
@@ -150,7 +150,7 @@ fn a_conflict_that_comes_while_keys_are_pressed_waits_for_a_pause() {
 }
 
 #[test]
-fn each_field_of_a_conflict_has_its_own_side_and_the_rest_merges() {
+fn conflicting_fields_are_resolved_one_by_one_and_the_rest_is_merged() {
     let mut console = shop();
     let spec = |count, command, more| {
         fields::overlaid(
@@ -167,7 +167,7 @@ fn each_field_of_a_conflict_has_its_own_side_and_the_rest_merges() {
 }
 
 #[test]
-fn a_rollback_is_to_the_chosen_change_and_guarded_by_what_was_seen() {
+fn a_rollback_targets_the_selected_change_and_checks_the_current_revision() {
     let mut console = shop();
     press(&mut console, "H");
     history(&mut console);

@@ -31,7 +31,7 @@ fn the_filter_is_fuzzy_and_knows_kinds_and_states() {
 }
 
 #[test]
-fn the_orders_the_problems_and_the_tree() {
+fn sorting_the_problems_filter_and_the_tree_list_the_right_rows() {
     assert_eq!(after("o"), "script.bucket file.config route.shop web worker");
     assert_eq!(after("oo"), "script.bucket worker file.config web route.shop");
     assert_eq!(after("O"), "script.bucket file.config route.shop worker web");
@@ -40,7 +40,7 @@ fn the_orders_the_problems_and_the_tree() {
 }
 
 #[test]
-fn a_key_goes_to_the_selected_address_however_rows_come_and_go() {
+fn a_key_acts_on_the_selected_address_when_rows_are_added_or_deleted() {
     let mut console = shop();
     commit(&mut console, |txn| applied(txn, "service.api", &json!({"instances": 1}), &[]));
     assert_eq!(requests(&mut console, "oO+\r"), [count("service.web", 3, 4)]);
@@ -50,7 +50,7 @@ fn a_key_goes_to_the_selected_address_however_rows_come_and_go() {
 }
 
 #[test]
-fn a_question_stays_about_its_object_while_the_rows_change() {
+fn a_confirmation_keeps_its_target_while_the_rows_change() {
     let mut console = shop();
     press(&mut console, "S");
     remove(&mut console, "service.web");
@@ -61,7 +61,7 @@ fn a_question_stays_about_its_object_while_the_rows_change() {
 }
 
 #[test]
-fn a_problem_that_is_mended_stays_listed_while_it_is_selected() {
+fn a_fixed_problem_stays_listed_while_it_is_selected() {
     let mut console = shop();
     press(&mut console, "!j");
     commit(&mut console, |txn| _ = txn.remove(keys::sighting(&at("file.config"))));
@@ -72,7 +72,7 @@ fn a_problem_that_is_mended_stays_listed_while_it_is_selected() {
 }
 
 #[test]
-fn a_record_is_pending_once_what_it_refers_to_has_moved_on() {
+fn a_record_is_pending_once_an_output_it_refers_to_changes() {
     let mut console = shop();
     let port = |number: u16| {
         let entry = Entry {
@@ -102,7 +102,7 @@ fn a_record_is_pending_once_what_it_refers_to_has_moved_on() {
 }
 
 #[test]
-fn marks_make_one_operation_and_go_with_their_records() {
+fn marked_rows_share_one_operation_that_skips_deleted_records() {
     let mut console = shop();
     press(&mut console, "/!serv\r*\x1b");
     assert!(console.marks.is_empty());
@@ -114,7 +114,7 @@ fn marks_make_one_operation_and_go_with_their_records() {
 }
 
 #[test]
-fn a_key_for_marked_rows_that_have_gone_reaches_no_other() {
+fn a_key_does_nothing_when_all_marked_rows_are_deleted() {
     let mut console = shop();
     press(&mut console, "j k");
     remove(&mut console, "service.worker");
@@ -122,7 +122,7 @@ fn a_key_for_marked_rows_that_have_gone_reaches_no_other() {
 }
 
 #[test]
-fn an_instance_is_restarted_alone_and_never_stands_for_a_delete() {
+fn an_instance_can_be_restarted_but_not_deleted() {
     let mut console = shop();
     let [Request::Change { edit, .. }] = &requests(&mut console, "ijjDRy")[..] else {
         panic!("not one change")

@@ -31,7 +31,7 @@ fn the_view_stays_where_it_was_scrolled_to_until_it_reaches_the_end() {
 }
 
 #[test]
-fn a_search_goes_back_from_the_end_and_round_it() {
+fn a_search_goes_backwards_and_wraps_around() {
     let mut console = with_lines(100);
     for (keys, found) in
         [("/LINE", None), ("\x1b/7.\r", Some(97)), ("nn", Some(77)), ("NNN", Some(7))]
@@ -71,7 +71,7 @@ fn a_flood_keeps_only_its_last_lines() {
 }
 
 #[test]
-fn a_paused_view_holds_through_a_flood_and_catches_up_afterwards() {
+fn a_paused_view_keeps_its_lines_during_a_flood_and_catches_up_afterwards() {
     let mut console = with_lines(100);
     press(&mut console, "f");
     log(&mut console, (0..25_000).map(|_| "flood".to_owned()));

@@ -29,7 +29,7 @@ fn the_agent_s_steps_are_under_the_operation_that_waited_for_them() {
 }
 
 #[test]
-fn clearing_a_failed_start_away_is_no_try_of_it_and_does_not_end_its_count() {
+fn deleting_a_failed_instance_does_not_affect_the_attempt_count() {
     let mut console = shop();
     let steps = [
         (Action::Create, StepState::Failed, 8),
@@ -53,7 +53,7 @@ fn clearing_a_failed_start_away_is_no_try_of_it_and_does_not_end_its_count() {
 }
 
 #[test]
-fn its_own_operation_is_cancelled_at_once_and_another_s_on_a_yes() {
+fn only_cancelling_someone_else_s_operation_asks_for_confirmation() {
     let mut console = shop();
     assert_eq!(press(&mut console, "x\r"), []);
     assert_eq!(press(&mut console, "xy"), [Effect::CancelOther(REFRESH)]);
@@ -62,7 +62,7 @@ fn its_own_operation_is_cancelled_at_once_and_another_s_on_a_yes() {
 }
 
 #[test]
-fn a_key_goes_to_the_chosen_operation_and_to_no_other_once_that_has_gone() {
+fn a_key_acts_only_on_the_selected_operation_even_after_it_is_removed() {
     let mut console = shop();
     assert_eq!(press(&mut console, "2jxy"), [], "it has ended");
     assert_eq!(requests(&mut console, "t"), [change("service.worker", Edit::Retry)]);
@@ -95,7 +95,7 @@ fn a_check_s_findings_stay_while_the_agent_s_write_keeps_failing() {
 }
 
 #[test]
-fn a_retry_with_nothing_left_is_not_one_of_everything() {
+fn a_retry_with_nothing_left_does_not_reconcile_the_whole_stack() {
     let mut console = shop();
     let ending = Some(Ending { at: NOW, outcome: Outcome::Cancelled, message: String::new() });
     let delete = Operation {
@@ -122,14 +122,14 @@ fn quitting_during_an_operation_asks_what_to_do_with_it() {
 }
 
 #[test]
-fn it_suspends_only_once_its_own_steps_have_ended() {
+fn the_console_suspends_only_after_its_own_steps_finish() {
     let mut console = shop();
     assert!(!press(&mut console, "c\x1aw").contains(&Effect::Suspend));
     assert_eq!(finish(&mut console, Outcome::Done), [Effect::Suspend]);
 }
 
 #[test]
-fn a_question_that_arrives_takes_no_key_from_a_line_being_typed() {
+fn a_new_dialog_takes_no_keys_from_an_open_prompt() {
     let mut console = shop();
     press(&mut console, "/");
     console.update(Message::Show("news".into(), Vec::new()));

@@ -77,7 +77,7 @@ fn input(console: &Console, rng: &mut Rng) -> Vec<Message> {
     }
 }
 
-fn happen(console: &mut Console, rng: &mut Rng) {
+fn random_event(console: &mut Console, rng: &mut Rng) {
     let name = NAMES[rng.usize(..NAMES.len())];
     let spec = |rng: &mut Rng| json!({"instances": rng.u32(..6), "command": noise(rng), "balancers": ["edge-a"], noise(rng): 1});
     match rng.u8(..9) {
@@ -127,7 +127,7 @@ fn play(seed: u64) {
             1 | 2 => console.size = Size::new(rng.u16(50..170), rng.u16(10..45)),
             3 => console.now = Timestamp(NOW.0 - 5000 + rng.u64(..30_000)),
             4 => console.opening = if rng.bool() { Opening::Demo } else { Opening::Stack },
-            5..8 => happen(&mut console, &mut rng),
+            5..8 => random_event(&mut console, &mut rng),
             _ => {}
         }
         for message in input(&console, &mut rng).into_iter().chain([Message::Tick]) {
@@ -136,7 +136,11 @@ fn play(seed: u64) {
             }
         }
         let frame = view::draw(&console);
-        let is_safe = frame.cells.content.iter().all(|cell| !cell.symbol().contains(text::steers));
+        let is_safe = frame
+            .cells
+            .content
+            .iter()
+            .all(|cell| !cell.symbol().contains(text::is_terminal_control));
         assert!(is_safe && frame.cells.area.as_size() == console.size, "seed {seed}, step {step}");
         let exists = |address| console.store.records.contains_key(address);
         assert!(console.staged.keys().all(exists), "seed {seed}, step {step}");

@@ -148,7 +148,7 @@ fn the_logs_and_the_history() {
 }
 
 #[test]
-fn a_check_fills_the_matrix_in_as_each_target_answers() {
+fn a_check_fills_in_the_matrix_as_each_target_responds() {
     both_sizes("check", shop, |console| {
         press(console, "3C");
         let ports = |ports: &[u16]| ports.iter().copied().map(service::endpoint).collect();
@@ -168,7 +168,7 @@ fn a_check_fills_the_matrix_in_as_each_target_answers() {
 }
 
 #[test]
-fn with_nothing_to_show_it_says_what_to_do_next() {
+fn empty_screens_say_what_to_do_next() {
     let broken =
         || Link::Broken { cause: "the store failed: disk I/O error".into(), since: ago(12_000) };
     let links = [
@@ -215,7 +215,7 @@ fn without_colours_no_cell_has_one_not_even_from_a_log() {
 }
 
 #[test]
-fn a_dialog_s_frame_is_whole_over_wide_characters() {
+fn a_dialog_s_border_stays_aligned_over_wide_characters() {
     for width in 100..104 {
         let mut console = shop();
         press(&mut console, "l");

@@ -15,7 +15,7 @@ use crate::{
         view,
     },
     model::*,
-    ops::{Collision, Draft, Edit, Error, Event, Guard, LogLine, Request, Standing, What},
+    ops::{Collision, Draft, Edit, Error, Event, EventKind, Guard, LogLine, Request, Standing},
     os::{Folder, usage::Usage},
     providers::{Kinds, service},
     store::{Item, State, Txn, Update, Write, keys},
@@ -123,7 +123,7 @@ fn instances(txn: &mut Txn) {
     }
 }
 
-fn troubles(txn: &mut Txn) {
+fn problems(txn: &mut Txn) {
     let drift =
         Difference { field: "content".into(), from: None, to: Some("log = debug\u{1b}[2J".into()) };
     let observation = Observation::present(vec![drift], Fields::new());
@@ -219,7 +219,7 @@ pub fn shop_with(settings: &str) -> Console {
         );
         applied(txn, "file.config", &json!({"path": "設定.conf", "content": "log = info"}), &[]);
         instances(txn);
-        troubles(txn);
+        problems(txn);
         operations(txn);
     });
     for second in 0..12_u32 {
@@ -293,7 +293,7 @@ pub fn save(
     parsed: Result<Fields, &str>,
 ) -> Vec<Effect> {
     let Some(Effect::Edit(before)) = opened.into_iter().next() else { panic!("no editor is open") };
-    let repeated = before.text == text && !before.complaints.is_empty();
+    let repeated = before.text == text && !before.errors.is_empty();
     let editing = Editing { text: text.into(), file: Some("draft".into()), repeated, ..before };
     console.update(Message::Returned);
     let parsed = parsed.map_err(|why| vec![(Some(2), why.to_owned())]);
@@ -340,12 +340,18 @@ pub fn history(console: &mut Console) {
         event(
             9,
             Verb::Set,
-            What::Changed,
+            EventKind::Changed,
             edit("command", "./web --workers 4".into(), "./web --workers 40".into()),
             Outcome::Failed,
         ),
-        event(7, Verb::Scale, What::Changed, edit("instances", 2.into(), 3.into()), Outcome::Done),
-        event(5, Verb::Apply, What::Created, Vec::new(), Outcome::Done),
+        event(
+            7,
+            Verb::Scale,
+            EventKind::Changed,
+            edit("instances", 2.into(), 3.into()),
+            Outcome::Done,
+        ),
+        event(5, Verb::Apply, EventKind::Created, Vec::new(), Outcome::Done),
     ];
     if let Some(subject) = console.past.subject().cloned() {
         console.update(Message::History(subject, Ok(events)));

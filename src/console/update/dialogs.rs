@@ -33,20 +33,20 @@ impl Console {
         match &mut dialog {
             Dialog::Help { .. } if key.code == KeyCode::Enter || command == Some("help") => return,
             Dialog::Help { .. } => {}
-            Dialog::Text { choices, pointed, lines, .. } => {
+            Dialog::Text { choices, highlighted, lines, .. } => {
                 let named = choices.iter().position(|choice| key.letter() == Some(choice.key));
                 // Cancel comes after the last choice.
                 let turn = |steps: usize| {
-                    Some((pointed.unwrap_or(choices.len()) + steps) % (choices.len() + 1))
+                    Some((highlighted.unwrap_or(choices.len()) + steps) % (choices.len() + 1))
                 };
-                match (named.or(pointed.filter(|_| key.code == KeyCode::Enter)), key.code) {
+                match (named.or(highlighted.filter(|_| key.code == KeyCode::Enter)), key.code) {
                     (Some(at), _) => return self.proceed(choices.swap_remove(at).then),
                     (None, KeyCode::Enter) => return self.dismiss(dialog),
                     (None, KeyCode::Right | KeyCode::Tab) => {
-                        *pointed = turn(1).filter(|&at| at < choices.len());
+                        *highlighted = turn(1).filter(|&at| at < choices.len());
                     }
                     (None, KeyCode::Left | KeyCode::BackTab) => {
-                        *pointed = turn(choices.len()).filter(|&at| at < choices.len());
+                        *highlighted = turn(choices.len()).filter(|&at| at < choices.len());
                     }
                     (None, _) if command == Some("copy") => {
                         let _ = self.copy_lines(
@@ -56,17 +56,17 @@ impl Console {
                     (None, _) => {}
                 }
             }
-            Dialog::Count { services, input, fresh, complaint } => match (key.code, key.letter()) {
+            Dialog::Count { services, input, fresh, error } => match (key.code, key.letter()) {
                 (KeyCode::Enter, _) => match self.typed_counts(services, input.value()) {
                     Ok(counts) => return drop(self.commit_counts(&counts)),
-                    Err(why) => (*complaint, *fresh) = (Some(why), true),
+                    Err(why) => (*error, *fresh) = (Some(why), true),
                 },
                 (_, letter) => {
                     if std::mem::take(fresh) && letter.is_some() {
                         input.reset();
                     }
                     input.handle_event(&Event::Key(event));
-                    *complaint = None;
+                    *error = None;
                 }
             },
             Dialog::Conflict(conflict)
@@ -77,7 +77,7 @@ impl Console {
             Dialog::Conflict(conflict) => {
                 choose(conflict, key);
                 if conflict.chosen.len() == conflict.collision.clashes.len() {
-                    return self.settle_conflict(conflict);
+                    return self.resolve_conflict(conflict);
                 }
             }
         }
@@ -103,7 +103,7 @@ impl Console {
     }
 
     fn dismiss(&mut self, dialog: Dialog) {
-        self.effects.extend(dialog.asker().map(|job| Effect::Answer(job, false)));
+        self.effects.extend(dialog.waiting_job().map(|job| Effect::Answer(job, false)));
         let Dialog::Conflict(conflict) = dialog else { return };
         match conflict.editing {
             Some(editing) => self.keep_edit(editing, "nothing was changed"),
@@ -123,7 +123,7 @@ impl Console {
             }
             Then::Cancel(operation) => self.effects.push(Effect::CancelOther(operation)),
             Then::Leave { how, cancel } => self.leave_after(how, cancel),
-            Then::Run(errand) => self.run_errand(errand),
+            Then::Run(errand) => self.run_user_command(errand),
             Then::Type(line) => self.type_in_palette(line.into()),
             Then::Line(line) => self.run_line(&line),
         }

@@ -10,12 +10,12 @@ use crate::{
     store::{State, Update},
 };
 
-const TEND_EVERY: Duration = Duration::from_secs(1);
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long typing must pause before a deferred dialog is shown.
 const PAUSE: Duration = Duration::from_millis(500);
 
 impl Console {
-    pub(super) fn relink(&mut self, link: Link) {
+    pub(super) fn set_link(&mut self, link: Link) {
         self.link = match (link, &self.link) {
             (Link::Broken { cause, .. }, &Link::Broken { since, .. }) => {
                 Link::Broken { cause, since }
@@ -54,7 +54,7 @@ impl Console {
                 self.revise(touched);
             }
             Err(error) => {
-                self.relink(Link::Broken { cause: error.to_string(), since: self.now });
+                self.set_link(Link::Broken { cause: error.to_string(), since: self.now });
                 self.effects.push(Effect::Reload);
             }
         }
@@ -65,7 +65,7 @@ impl Console {
         if touched.iter().any(|address| address.kind() == service::KIND) {
             touched.extend(self.store.records_of(host::KIND).map(|host| host.address.clone()));
         }
-        self.dependents.widen(&self.store, &mut touched);
+        self.dependents.add_affected(&self.store, &mut touched);
         for address in touched.iter().filter(|address| address.kind() == route::KIND) {
             let answers = self.store.records.get(address).map(|route| self.answers(route));
             let answers = answers.into_iter().flatten().filter_map(|(_, report)| report);
@@ -96,29 +96,30 @@ impl Console {
         }
         let is_due = |since, span| now.since(since) >= span || now < since;
         if is_due(self.last_key_at, PAUSE) {
-            self.dialogs.append(&mut self.held);
+            self.dialogs.append(&mut self.deferred_dialogs);
         }
-        if is_due(self.tended, TEND_EVERY) && self.link == Link::Live {
-            self.tended = now;
-            self.tend();
+        if is_due(self.last_housekeeping, HOUSEKEEPING_INTERVAL) && self.link == Link::Live {
+            self.last_housekeeping = now;
+            self.housekeeping();
         }
-        self.see_to_logs();
-        self.see_to_history();
+        self.sync_logs();
+        self.sync_history();
     }
 
     /// Starts the agent if one is needed and none is running. Also rechecks degraded services: one
     /// that kept crashing counts as recovered after enough time, without any write to the store.
-    fn tend(&mut self) {
-        let is_missed = ops::own_agent(&self.store, &self.here).is_none()
+    fn housekeeping(&mut self) {
+        let needs_agent = ops::own_agent(&self.store, &self.here).is_none()
             && ops::wants_agent(&self.kinds, &self.store, &self.here);
-        self.effects.extend((is_missed && !self.settings.read_only).then_some(Effect::SummonAgent));
+        self.effects
+            .extend((needs_agent && !self.settings.read_only).then_some(Effect::StartAgent));
         let services = self.store.records_of(service::KIND).map(|record| &record.value.address);
         let is_degraded =
             |at: &&Address| matches!(self.listing.condition(at), Some(Condition::Degraded(_)));
         self.revise(services.filter(is_degraded).cloned().collect());
     }
 
-    fn see_to_logs(&mut self) {
+    fn sync_logs(&mut self) {
         let wanted =
             || self.logs.pinned.clone().or_else(|| self.listing.selected().map(Address::to_string));
         let wanted = (self.tab == Tab::Logs).then(wanted).flatten();
@@ -128,7 +129,7 @@ impl Console {
         }
     }
 
-    fn see_to_history(&mut self) {
+    fn sync_history(&mut self) {
         if self.tab != Tab::History {
             return self.past.clear();
         }

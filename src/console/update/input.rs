@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The maximum length of a paste, in characters.
-const LONGEST_PASTE: usize = 4096;
+const MAX_PASTE: usize = 4096;
 const LINES_IN_A_NOTCH: isize = 3;
 
 impl Console {
@@ -58,12 +58,13 @@ impl Console {
                 self.typed_in(purpose, Input::default());
                 return self.prompt = None;
             }
-            (Purpose::Palette { offers, pointed }, KeyCode::Enter) => {
-                return match pointed.and_then(|at| offers.get(at)) {
-                    Some(offer) if !offer.complete => {
-                        self.type_in_palette(offer.line.clone().into());
+            (Purpose::Palette { completions, highlighted }, KeyCode::Enter) => {
+                return match highlighted.and_then(|at| completions.get(at)) {
+                    Some(completion) if !completion.complete => {
+                        self.type_in_palette(completion.line.clone().into());
                     }
-                    offer => self.run_line(offer.map_or(input.value(), |offer| &offer.line)),
+                    completion => self
+                        .run_line(completion.map_or(input.value(), |completion| &completion.line)),
                 };
             }
             (Purpose::Search(_), KeyCode::Enter)
@@ -72,15 +73,15 @@ impl Console {
                 return self.notify(Tone::Warning, format!("no line contains `{}`", input.value()));
             }
             (_, KeyCode::Enter) => return,
-            (Purpose::Palette { offers, pointed }, KeyCode::Tab) => {
-                if let Some(offer) = offers.get(pointed.unwrap_or(0)) {
-                    return self.type_in_palette(offer.line.clone().into());
+            (Purpose::Palette { completions, highlighted }, KeyCode::Tab) => {
+                if let Some(completion) = completions.get(highlighted.unwrap_or(0)) {
+                    return self.type_in_palette(completion.line.clone().into());
                 }
             }
-            (Purpose::Palette { offers, pointed }, _) if step != 0 => {
-                let last = offers.len().checked_sub(1);
-                *pointed =
-                    last.map(|last| pointed.map_or(0, |at| Move::Lines(step).from(at, 1, last)));
+            (Purpose::Palette { completions, highlighted }, _) if step != 0 => {
+                let last = completions.len().checked_sub(1);
+                *highlighted = last
+                    .map(|last| highlighted.map_or(0, |at| Move::Lines(step).from(at, 1, last)));
             }
             (Purpose::Filter, _) if step != 0 => self.move_in(Pane::Desired, Move::Lines(step)),
             _ => {
@@ -107,20 +108,19 @@ impl Console {
     pub(super) fn paste(&mut self, pasted: &str) {
         let insert = |input: &mut Input| {
             let flat = pasted.trim().chars().map(|c| if c.is_whitespace() { ' ' } else { c });
-            for character in flat.filter(|&c| !text::steers(c)).take(LONGEST_PASTE) {
+            for character in flat.filter(|&c| !text::is_terminal_control(c)).take(MAX_PASTE) {
                 input.handle(InputRequest::InsertChar(character));
             }
         };
         if let Some(Prompt { purpose, mut input }) = self.prompt.take() {
             insert(&mut input);
             self.typed_in(purpose, input);
-        } else if let Some(Dialog::Count { input, fresh, complaint, .. }) = self.dialogs.front_mut()
-        {
+        } else if let Some(Dialog::Count { input, fresh, error, .. }) = self.dialogs.front_mut() {
             if std::mem::take(fresh) {
                 input.reset();
             }
             insert(input);
-            *complaint = None;
+            *error = None;
         } else {
             let (palette, filter) = (self.key_for("palette"), self.key_for("filter"));
             self.notify(
@@ -132,7 +132,7 @@ impl Console {
 
     /// Handles a mouse event. The mouse only selects and scrolls; it never changes the stack or
     /// answers a dialog.
-    pub(super) fn point(&mut self, event: MouseEvent) {
+    pub(super) fn handle_mouse(&mut self, event: MouseEvent) {
         let turn = match event.kind {
             MouseEventKind::ScrollDown => Some(1),
             MouseEventKind::ScrollUp => Some(-1),

@@ -27,10 +27,10 @@ impl Console {
                 self.press(key);
             }
             Message::Paste(text) => self.paste(&text),
-            Message::Mouse(event) => self.point(event),
+            Message::Mouse(event) => self.handle_mouse(event),
             Message::Tick => self.tick(),
             Message::Returned => self.away = false,
-            Message::Link(link) => self.relink(link),
+            Message::Link(link) => self.set_link(link),
             Message::Connected(here) => self.here = here,
             Message::Loaded(state) => self.load(*state),
             Message::Store(update) => self.advance(&update),
@@ -49,8 +49,10 @@ impl Console {
             Message::Usage(reading) => self.gauges.add(&self.store, &self.here, &reading),
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
-            Message::ErrandEnded => self.errands = self.errands.saturating_sub(1),
-            Message::Mistakes(mistakes) => self.dialogs.push_back(self.about_mistakes(&mistakes)),
+            Message::UserCommandEnded => self.errands = self.errands.saturating_sub(1),
+            Message::Mistakes(mistakes) => {
+                self.dialogs.push_back(self.manifest_errors_dialog(&mistakes))
+            }
             Message::Show(title, lines) => {
                 self.notice.take_if(|notice| notice.tone == Tone::Busy);
                 self.dialogs.push_back(Dialog::text(title, lines));

@@ -48,8 +48,8 @@ impl Console {
             let deleted: BTreeSet<_> = names.iter().map(String::as_str).collect();
             self.marks.retain(|mark| !deleted.contains(mark.as_str()));
         }
-        for dialogs in [&mut self.dialogs, &mut self.held] {
-            dialogs.retain(|dialog| dialog.asker() != Some(id));
+        for dialogs in [&mut self.dialogs, &mut self.deferred_dialogs] {
+            dialogs.retain(|dialog| dialog.waiting_job() != Some(id));
         }
         // Cancel a pending quit or suspend, so that the operator sees the failure.
         let outcome = result.as_ref().map(|summary| summary.outcome);
@@ -75,7 +75,7 @@ impl Console {
             }
             (Err(error), Some(editing)) => self.keep_edit(editing, &failed(&error)),
             (Err(Error::Manifest(mistakes)), None) => {
-                self.raise(id, self.about_mistakes(&mistakes));
+                self.raise(id, self.manifest_errors_dialog(&mistakes));
             }
             (Err(error @ Error::Declined), None) => self.notify(Tone::Plain, failed(&error)),
             (Err(error), None) if error.to_string().contains('\n') => {
@@ -86,12 +86,12 @@ impl Console {
             (Err(error), None) => self.notify(Tone::Bad, failed(&error)),
             (Ok(summary), editing) => {
                 self.drop_edit(editing);
-                self.sum_up(verb, &summary);
+                self.notify_result(verb, &summary);
             }
         }
     }
 
-    pub(super) fn about_mistakes(&self, Mistakes(all): &Mistakes) -> Dialog {
+    pub(super) fn manifest_errors_dialog(&self, Mistakes(all): &Mistakes) -> Dialog {
         let lines = all.iter().map(|mistake| (Tone::Bad, format!("✗ {mistake}"))).collect();
         let edit = Choice::new('M', "Edit the manifest", Then::Line("manifest".to_owned()));
         let choices = (!self.settings.read_only).then_some(edit).into_iter().collect();
@@ -99,7 +99,7 @@ impl Console {
         Dialog::question(title, lines, "Nothing was changed.".to_owned(), choices)
     }
 
-    fn sum_up(&mut self, verb: Verb, summary: &Summary) {
+    fn notify_result(&mut self, verb: Verb, summary: &Summary) {
         let cause = summary.failures.first().map(|it| match summary.undecided.first() {
             Some(address) => {
                 format!("select {address} and press {} to resolve it", self.key_for("confirm"))
@@ -120,9 +120,13 @@ impl Console {
             (Outcome::Differs | Outcome::Cancelled, None) => (Tone::Warning, None),
         };
         let remark = remark.map(|remark| format!("; {remark}")).unwrap_or_default();
-        let way_back =
-            summary.way_back().map(|_| format!(" (press {} to undo)", self.key_for("take-back")));
-        let way_back = way_back.unwrap_or_default();
-        self.notify(tone, format!("{}: {}{way_back}{remark}", verb.name(), summary.message));
+        let rollback_command = summary
+            .rollback_command()
+            .map(|_| format!(" (press {} to undo)", self.key_for("take-back")));
+        let rollback_command = rollback_command.unwrap_or_default();
+        self.notify(
+            tone,
+            format!("{}: {}{rollback_command}{remark}", verb.name(), summary.message),
+        );
     }
 }

@@ -30,7 +30,7 @@ pub fn cells(count: usize) -> u16 {
 impl<'a> Canvas<'a> {
     pub fn new(screen: Rect, theme: &'a Theme) -> Self {
         let mut cells = Buffer::empty(screen);
-        cells.set_style(screen, theme.paper());
+        cells.set_style(screen, theme.base_style());
         Self { frame: Frame { cells, cursor: None }, theme }
     }
 
@@ -58,7 +58,7 @@ impl<'a> Canvas<'a> {
                 .filter(|&x| self.frame.cells[(x, y)].symbol().width() > 1);
             for x in before.unwrap_or(area.left())..area.right() {
                 self.frame.cells[(x, y)].reset();
-                self.frame.cells[(x, y)].set_style(self.theme.paper());
+                self.frame.cells[(x, y)].set_style(self.theme.base_style());
             }
         }
     }

@@ -43,9 +43,9 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
                 (Tone::Bad, "agent down".into())
             }
             _ if !hosts.is_empty() => {
-                let is_amiss = hosts.iter().any(|host| host.state == HostState::Unknown);
+                let has_problem = hosts.iter().any(|host| host.state == HostState::Unknown);
                 (
-                    if is_amiss { Tone::Warning } else { Tone::Faint },
+                    if has_problem { Tone::Warning } else { Tone::Faint },
                     format!("{heard}/{} hosts up", hosts.len()),
                 )
             }
@@ -105,7 +105,7 @@ fn demo_line(console: &Console, width: usize) -> Row {
 }
 
 /// Returns the notice for an ongoing condition: a pending quit, a lost connection or staged counts.
-fn standing(console: &Console) -> Option<(Ink, String)> {
+fn persistent_notice(console: &Console) -> Option<(Ink, String)> {
     let back = console.key_for("back");
     if let Some(how) = console.leaving {
         let verb = if how == Leaving::Quit { "quitting" } else { "suspending" };
@@ -133,7 +133,7 @@ pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
         console.notice.iter().filter(|it| it.tone != Tone::Good || console.staged.is_empty());
     let notice = notice.map(|notice| (notice.tone.into(), notice.text.clone()));
     let mut rows = Vec::new();
-    for (ink, text) in notice.chain(standing(console)) {
+    for (ink, text) in notice.chain(persistent_notice(console)) {
         let lines = wrap_within(&text, width.saturating_sub(2), NOTICE_LINES);
         rows.extend(lines.iter().map(|line| Row::new(width).gap(1).text(ink, line)));
     }

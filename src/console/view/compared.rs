@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The most bytes of a value to draw. No pane is wide enough for more.
-const LONGEST: usize = 400;
+const MAX_LENGTH: usize = 400;
 
 pub fn shown(value: Option<&Value>) -> Option<String> {
     value.map(|value| seal::bare(&fields::show(value)))
@@ -31,9 +31,9 @@ pub fn value(row: Row, ink: impl Into<Ink>, own: &str, other: Option<&str>) -> R
     let tail = same(&mut own[start..].chars().rev().zip(other[start..].chars().rev()));
     let end = own.len() - own[own.len() - tail..].trim_start_matches(is_word).len();
     let is_long = [own, other].iter().any(|text| text.len() > row.left());
-    let skip = if is_long { text::lead_in(own, other, row.left()) } else { 0 };
+    let skip = if is_long { text::diff_offset(own, other, row.left()) } else { 0 };
     let from = own.char_indices().nth(skip).map_or(own.len(), |(at, _)| at);
-    let (ink, part) = (ink.into(), &own[from..own.floor_char_boundary(from + LONGEST)]);
+    let (ink, part) = (ink.into(), &own[from..own.floor_char_boundary(from + MAX_LENGTH)]);
     let hit = start.saturating_sub(from)..end.saturating_sub(from);
     row.text(ink, if from > 0 { "…" } else { "" }).marked(ink, part, &[hit])
 }

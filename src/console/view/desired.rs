@@ -14,7 +14,7 @@ use super::{
 use crate::{
     console::{
         settings::Ink,
-        state::{Console, Pane, Placed, Sort},
+        state::{Console, Pane, Sort, TreeRow},
     },
     engine::resolve,
     model::{Address, Record, fields, seal, text},
@@ -165,7 +165,7 @@ fn headings(row: Row, columns: &Columns) -> Row {
     row.cell(Tone::Faint, "STATE", STATE).until(3).fitting(Tone::Faint, "REV")
 }
 
-fn name(row: Row, console: &Console, placed: &Placed) -> Row {
+fn name(row: Row, console: &Console, placed: &TreeRow) -> Row {
     let (address, row) =
         (&placed.address, row.text(Ink::Border { focused: false }, placed.branches()));
     if address.part().is_some() || placed.label().len() > row.left() {
@@ -182,7 +182,7 @@ fn name(row: Row, console: &Console, placed: &Placed) -> Row {
     row.marked(Tone::Plain, address.name(), &within(dot..usize::MAX))
 }
 
-fn line(row: Row, console: &Console, columns: &Columns, placed: &Placed) -> Row {
+fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row {
     let address = &placed.address;
     let is_selected = console.listing.selected() == Some(address);
     let record = console.store.records.get(address);

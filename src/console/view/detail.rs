@@ -63,7 +63,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
             ]
         }))
     });
-    trouble(page, console, &address, condition);
+    problem_lines(page, console, &address, condition);
     if [service::KIND, balancer::KIND].contains(&address.kind()) {
         instances(page, console, selected);
     }
@@ -141,7 +141,7 @@ pub fn explain(
 }
 
 /// Draws the record's problem, if it has one, and the keys that fix it.
-fn trouble(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
+fn problem_lines(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
     if let Some(interruption) = Interruption::at(&console.kinds, &console.store, address) {
         for (tone, line) in explain(console, &interruption) {
             page.paragraph(tone, &line);

@@ -42,13 +42,13 @@ struct Content {
 fn buttons(
     dialog: &Dialog,
     mut all: Vec<(String, String)>,
-    pointed: Option<usize>,
+    highlighted: Option<usize>,
     width: usize,
 ) -> Vec<Row> {
-    all.push(("Esc".to_owned(), dialog.refusal().to_owned()));
+    all.push(("Esc".to_owned(), dialog.dismiss_label().to_owned()));
     let mut rows: Vec<Row> = Vec::new();
     for (at, (key, label)) in all.iter().enumerate() {
-        let button = if Some(at) == pointed {
+        let button = if Some(at) == highlighted {
             Row::new(width).text(Ink::Badge(Tone::Busy), format!("[{key} {label}]"))
         } else {
             Row::new(width).gap(1).text(Ink::Key, key).gap(1).text(Tone::Plain, label).gap(1)
@@ -63,11 +63,11 @@ fn buttons(
 fn foot(dialog: &Dialog, width: usize) -> Vec<Row> {
     let mut rows = vec![Row::new(0)];
     match dialog {
-        Dialog::Text { question, choices, pointed, .. } if !choices.is_empty() => {
+        Dialog::Text { question, choices, highlighted, .. } if !choices.is_empty() => {
             let lines = wrap(question, width).into_iter().take(QUESTION_LINES);
             rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Tone::Plain), line)));
             let all = choices.iter().map(|choice| (choice.key.to_string(), choice.label.clone()));
-            rows.extend(buttons(dialog, all.collect(), pointed.or(Some(choices.len())), width));
+            rows.extend(buttons(dialog, all.collect(), highlighted.or(Some(choices.len())), width));
         }
         Dialog::Conflict(conflict) => {
             rows.extend(buttons(dialog, conflict::buttons(conflict), None, width));
@@ -104,7 +104,7 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
             }
         }
         Dialog::Conflict(open) => conflict::fill(page, console, open),
-        Dialog::Count { services, input, complaint, .. } => {
+        Dialog::Count { services, input, error, .. } => {
             let record =
                 services.first().and_then(|(address, _)| console.store.records.get(address));
             let bounds =
@@ -116,7 +116,7 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
                 row.aside([bounds.unwrap_or_default() + "N, +N or -N"])
             });
             page.blank();
-            if let Some(why) = complaint {
+            if let Some(why) = error {
                 page.paragraph(Tone::Warning, why);
             }
             for (address, count) in

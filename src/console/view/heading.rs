@@ -23,7 +23,7 @@ fn look(console: &Console, group: &Group) -> (Tone, char) {
         None if is_asking(console, operation) => (Tone::Warning, '?'),
         None if operation.cancelled => (Tone::Warning, spinner),
         None => (Tone::Busy, spinner),
-        Some(ending) => ops::step_look(match ending.outcome {
+        Some(ending) => ops::step_style(match ending.outcome {
             Outcome::Done => StepState::Done,
             Outcome::Differs => StepState::Noted,
             Outcome::Cancelled => StepState::Skipped,
@@ -37,7 +37,7 @@ fn is_asking(console: &Console, operation: &Operation) -> bool {
 }
 
 /// Returns the heading's text. A long name is shortened so that the outcome stays visible.
-fn said(console: &Console, operation: &Operation, room: usize) -> String {
+fn heading_text(console: &Console, operation: &Operation, room: usize) -> String {
     let subject = &operation.subject;
     let object = subject.split(' ').next().unwrap_or_default();
     let remarked = |remark| format!("{subject} {remark}").trim_start().to_owned();
@@ -66,10 +66,10 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
     }
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };
-    let said = Row::new(row.left() - kept)
-        .text(Ink::Strong(Tone::Plain), said(console, group.operation, row.left()));
+    let heading_text = Row::new(row.left() - kept)
+        .text(Ink::Strong(Tone::Plain), heading_text(console, group.operation, row.left()));
     let took = brief(ending.as_ref().map_or(console.now, |ending| ending.at).since(*started));
     let shorter = [format!("{took} · {actor}"), format!("{took} · {user}"), user.to_owned()];
-    row.join(said)
+    row.join(heading_text)
         .aside(ago.map(|ago| format!("{took} · {ago} · {actor}")).into_iter().chain(shorter))
 }

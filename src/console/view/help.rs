@@ -26,7 +26,7 @@ const GROUPS: [(Group, &str); 9] = [
     (Group::Move, "Navigation"),
 ];
 
-const SIGNS: [(Tone, &str, &str); 6] = [
+const SYMBOLS: [(Tone, &str, &str); 6] = [
     (Tone::Good, "●", "healthy; served by this balancer"),
     (Tone::Busy, "◐ ◌", "starting; draining or stopping"),
     (Tone::Bad, "✗", "crashed, unhealthy or failed"),
@@ -63,7 +63,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
             .chain(commands.map(|command| line(command, width)))
             .collect::<Vec<_>>()
     };
-    let signs = SIGNS.map(|(tone, signs, meaning)| {
+    let signs = SYMBOLS.map(|(tone, signs, meaning)| {
         Row::new(width).cell(tone, signs, KEYS).text(Tone::Plain, meaning)
     });
     let signs = [title("Symbols")].into_iter().chain(signs).collect();

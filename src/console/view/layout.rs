@@ -16,7 +16,7 @@ use crate::console::{
 const ROOM_FOR_BOXES: (u16, u16) = (116, 24);
 const ROOM_FOR_FOUR: (u16, u16) = (64, 18);
 /// The list's maximum width. Its columns have no use for more.
-const WIDEST_LIST: u16 = 108;
+const MAX_LIST_WIDTH: u16 = 108;
 
 pub struct Areas {
     pub screen: Rect,
@@ -68,7 +68,7 @@ impl Areas {
 /// Lays out the panes in two columns. A long list takes the lines that the Reconcile pane does not
 /// need.
 fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
-    let list = Length((body.width / 2 + 1).min(WIDEST_LIST));
+    let list = Length((body.width / 2 + 1).min(MAX_LIST_WIDTH));
     let [left, right] = Layout::horizontal([list, Fill(1)]).areas(body);
     let [steps, detail] = Layout::vertical([Fill(9), Fill(11)]).areas(right);
     let listed = cells(console.listing.total().max(console.listing.rows().len()) + 3);

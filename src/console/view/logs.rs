@@ -54,11 +54,11 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
             ),
         )
     });
-    let sought =
-        (!logs.sought.is_empty()).then(|| (Tone::Warning.into(), format!("/{}", logs.sought)));
+    let query =
+        (!logs.query.is_empty()).then(|| (Tone::Warning.into(), format!("/{}", logs.query)));
     let shape = [(logs.wrap, "wrap"), (logs.times, "UTC")].into_iter().filter(|(on, _)| *on);
     let shape = shape.map(|(_, word)| (Tone::Faint.into(), word.to_owned()));
-    name.into_iter().chain([place]).chain(sought).chain(shape).collect()
+    name.into_iter().chain([place]).chain(query).chain(shape).collect()
 }
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {

@@ -16,13 +16,13 @@ use crate::{
     console::{
         commands::palette,
         settings::Ink,
-        state::{Console, Offer, Prompt, Purpose},
+        state::{Completion, Console, Prompt, Purpose},
     },
     ops::Tone,
 };
 
-const OFFERS_SHOWN: usize = 10;
-const WIDEST: u16 = 84;
+const COMPLETIONS_SHOWN: usize = 10;
+const MAX_WIDTH: u16 = 84;
 
 /// Appends the part of the input around the cursor, and returns the cursor's column.
 pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
@@ -60,43 +60,49 @@ pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rec
         typed(Row::new(width).text(Ink::Key, lead), Ink::Strong(Tone::Plain), &prompt.input);
     canvas.put(footer, [row.flush_right(hint_row(Row::new(width), hints.iter().copied()))]);
     canvas.place_cursor(footer, cursor);
-    if let Purpose::Palette { offers, pointed } = &prompt.purpose {
-        draw_offers(canvas, console, prompt.input.value(), (offers, *pointed), footer);
+    if let Purpose::Palette { completions, highlighted } = &prompt.purpose {
+        draw_completions(
+            canvas,
+            console,
+            prompt.input.value(),
+            (completions, *highlighted),
+            footer,
+        );
     }
 }
 
-fn draw_offers(
+fn draw_completions(
     canvas: &mut Canvas,
     console: &Console,
     line: &str,
-    (offers, pointed): (&[Offer], Option<usize>),
+    (completions, highlighted): (&[Completion], Option<usize>),
     footer: Rect,
 ) {
     let command = palette::command_of(console, line);
-    let height = cells(offers.len().clamp(1, OFFERS_SHOWN) + 2).min(footer.y);
-    let area = Rect { y: footer.y - height, height, width: footer.width.min(WIDEST), ..footer };
+    let height = cells(completions.len().clamp(1, COMPLETIONS_SHOWN) + 2).min(footer.y);
+    let area = Rect { y: footer.y - height, height, width: footer.width.min(MAX_WIDTH), ..footer };
     let inner = area.inner(Margin::new(1, 1));
-    let longest = offers.iter().map(|offer| offer.word.len() + 2).max().unwrap_or(0);
+    let longest = completions.iter().map(|completion| completion.word.len() + 2).max().unwrap_or(0);
     let word = longest.max(16).min(usize::from(inner.width) * 3 / 5);
     let page = Page::of(
         (inner.width.into(), inner.height.into()),
-        Scroll::Item(pointed.unwrap_or(0)),
+        Scroll::Item(highlighted.unwrap_or(0)),
         |page| {
-            for (at, offer) in offers.iter().enumerate() {
+            for (at, completion) in completions.iter().enumerate() {
                 page.begin_item();
                 page.line(|row| {
-                    let row = row.pointer(pointed == Some(at)).gap(1).cell(
+                    let row = row.pointer(highlighted == Some(at)).gap(1).cell(
                         Tone::Plain,
-                        &offer.word,
+                        &completion.word,
                         word,
                     );
-                    let key = Row::new(row.left()).text(Ink::Key, &offer.key).gap(1);
-                    row.text(Tone::Faint, &offer.help)
+                    let key = Row::new(row.left()).text(Ink::Key, &completion.key).gap(1);
+                    row.text(Tone::Faint, &completion.help)
                         .flush_right(key)
-                        .select(pointed == Some(at), true)
+                        .select(highlighted == Some(at), true)
                 });
             }
-            if offers.is_empty() {
+            if completions.is_empty() {
                 page.line(|row| {
                     row.gap(2).text(
                         Tone::Faint,

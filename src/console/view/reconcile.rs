@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// How long the changes made by a write stay on screen.
-const NEWS_FOR: Duration = Duration::from_secs(10);
+const CHANGES_SHOWN_FOR: Duration = Duration::from_secs(10);
 const RESULT: usize = 12;
 /// The width of a column headed by a port, such as `:41001 `. `UNDER_INDEX` is for one headed by an
 /// instance index.
@@ -224,7 +224,7 @@ impl<'a> Matrix<'a> {
         let row = match (report.check, report.differs()) {
             (true, true) if row.left() < RESULT => row.text(Tone::Warning, format!("! {changes}")),
             (true, true) => row.text(Tone::Warning, format!("needs {changes}")),
-            (false, true) if self.console.now.since(report.at) < NEWS_FOR => {
+            (false, true) if self.console.now.since(report.at) < CHANGES_SHOWN_FOR => {
                 row.text(Tone::Good, "ok").fitting(Tone::Plain, format!(" {changes}"))
             }
             _ => row.text(Tone::Good, "ok"),

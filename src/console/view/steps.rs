@@ -25,7 +25,7 @@ use crate::{
 
 const INTERRUPTED_SHOWN: usize = 3;
 /// The number of steps shown for an operation that is not the latest, running or selected.
-const OF_AN_EARLIER: usize = 3;
+const STEPS_PER_OLD_OPERATION: usize = 3;
 /// The most lines for a note that does not fit next to its step.
 const NOTE_LINES: usize = 2;
 const STATUS: usize = 12;
@@ -46,8 +46,8 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
             let room = match at {
                 _ if Some(at) == chosen => page.height.saturating_sub(3),
                 _ if group.is_moving() => (free / moving).saturating_sub(3).max(2),
-                0 if group.operation.verb != Verb::Agent => (free / 2).max(OF_AN_EARLIER),
-                _ => OF_AN_EARLIER,
+                0 if group.operation.verb != Verb::Agent => (free / 2).max(STEPS_PER_OLD_OPERATION),
+                _ => STEPS_PER_OLD_OPERATION,
             };
             page.begin_item();
             fill(page, console, group, room.max(1), Some(at) == chosen);
@@ -100,8 +100,8 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         .filter(|stage| stage.total > 1 && stage.done < stage.total && operation.ending.is_none())
     {
         // Other steps do not predict how long a task takes, so show no estimate while one runs.
-        let is_foreseeable = group.active.iter().all(|step| step.action != Action::Run);
-        page.line(|row| bar(row, stage, now, is_foreseeable));
+        let can_estimate = group.active.iter().all(|step| step.action != Action::Run);
+        page.line(|row| bar(row, stage, now, can_estimate));
     }
     // Hide a step on a whole record once the agent's steps on its parts are shown.
     let mut active = group.active.clone();
@@ -112,8 +112,8 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
                 .iter()
                 .any(|it| it.address.part().is_some() && it.address.is_within(&step.address))
     });
-    let amiss = group.ended.iter().filter(|step| timeline::is_amiss(step)).count();
-    let in_flight = active.len().min(room - amiss.min(room / 2));
+    let problems = group.ended.iter().filter(|step| timeline::has_problem(step)).count();
+    let in_flight = active.len().min(room - problems.min(room / 2));
     let ended = group.ended.len().min(room - in_flight);
     let shown: Vec<_> = active[..in_flight].iter().chain(&group.ended[..ended]).collect();
     let longest = shown.iter().map(|step| step.address.as_str().len() + 1).max().unwrap_or(0);
@@ -136,11 +136,11 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
     }
 }
 
-fn bar(row: Row, stage: Stage, now: Timestamp, is_foreseeable: bool) -> Row {
+fn bar(row: Row, stage: Stage, now: Timestamp, can_estimate: bool) -> Row {
     let (rate, digits) = (stage.rate(now), stage.total.to_string().len());
     let left =
         Duration::try_from_secs_f64(f64::from(stage.total.saturating_sub(stage.done)) / rate);
-    let left = left.ok().filter(|left| is_foreseeable && !left.is_zero());
+    let left = left.ok().filter(|left| can_estimate && !left.is_zero());
     let left = left
         .map(|left| format!("~{} left", age(left.saturating_add(Duration::from_secs(1)))))
         .unwrap_or_default();
@@ -157,13 +157,13 @@ fn bar(row: Row, stage: Stage, now: Timestamp, is_foreseeable: bool) -> Row {
 
 /// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
-    let (now, (tone, sign)) = (console.now, ops::step_look(step.state));
+    let (now, (tone, sign)) = (console.now, ops::step_style(step.state));
     let sign = if step.state == StepState::Running { signs::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
     let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
     let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
-    let matters = timeline::is_amiss(step) || step.state == StepState::Waiting || is_output;
+    let matters = timeline::has_problem(step) || step.state == StepState::Waiting || is_output;
     let is_under = matters
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
         && page.width >= 30;

@@ -17,7 +17,7 @@ use crate::{
     os::MANIFEST,
 };
 
-const WIDEST: u16 = 72;
+const MAX_WIDTH: u16 = 72;
 const SAMPLE: [&str; 4] = [
     "[service.web]",
     "command = \"python3 -m http.server $PORT --bind 127.0.0.1\"",
@@ -100,7 +100,7 @@ fn fill(page: &mut Page, console: &Console) {
 }
 
 pub fn draw(canvas: &mut Canvas, console: &Console, body: Rect) {
-    let width = body.width.saturating_sub(2).min(WIDEST);
+    let width = body.width.saturating_sub(2).min(MAX_WIDTH);
     let page =
         Page::of((width.into(), body.height.into()), Scroll::Line(0), |page| fill(page, console));
     let height = Constraint::Length(cells(page.rows.len()));

@@ -8,7 +8,7 @@ use super::{
     Applied, Before, Context, Editor, Ending, Fault, Journal, Mandate, Step, StepResult,
     decide::{self, Decision},
     decision_needed,
-    dispatch::Looks,
+    dispatch::PreCreateReads,
     edges, identity, once, ownership, resolve,
     site::{Attempt, Site},
 };
@@ -27,7 +27,7 @@ pub struct Runner<'a> {
     /// The revision of the record that the step was planned for, or `None` if there was no record.
     revision: Option<Revision>,
     mandate: Mandate,
-    may_remake: bool,
+    may_recreate: bool,
     /// The failed run that the plan showed.
     failed_run: Option<&'a FailedRun>,
 }
@@ -39,7 +39,7 @@ impl<'a> Runner<'a> {
         step: &'a Step,
         mandate: Mandate,
         planned: &'a State,
-        may_remake: bool,
+        may_recreate: bool,
     ) -> Self {
         let (address, stored) = (&step.address, planned.records.get(&step.address));
         let record = stored.map(|record| &record.value);
@@ -51,7 +51,7 @@ impl<'a> Runner<'a> {
             step,
             revision: stored.map(|record| record.revision),
             mandate,
-            may_remake,
+            may_recreate,
             failed_run,
         }
     }
@@ -68,13 +68,13 @@ impl<'a> Runner<'a> {
         self.site.address
     }
 
-    async fn at_rest(&self) -> Attempt<State> {
+    async fn load_when_idle(&self) -> Attempt<State> {
         let unchanged = |state: &State| {
             let now = state.records.get(self.address()).map(|record| record.revision);
             let moved = || StepResult::Skipped("the record has changed since the plan".to_owned());
             (now == self.revision).then_some(()).ok_or_else(moved)
         };
-        self.site.at_rest(unchanged).await
+        self.site.load_when_idle(unchanged).await
     }
 
     fn guarded(&self) -> Txn {
@@ -85,8 +85,8 @@ impl<'a> Runner<'a> {
 
     /// Repeats the planner's decision against the current state of the store.
     fn decide(&self, record: &Record, state: &mut State) -> Attempt<Option<(Decision, Fields)>> {
-        let is_cut_off = |need: &&Address| state.is_cut_off(need);
-        if let Some(need) = record.dependencies.iter().find(is_cut_off) {
+        let has_interrupted_step = |need: &&Address| state.has_interrupted_step(need);
+        if let Some(need) = record.dependencies.iter().find(has_interrupted_step) {
             return Err(StepResult::Failed(format!(
                 "depends on {need}, which has an interrupted step; run `trueup reconcile` to resolve it"
             )));
@@ -121,7 +121,7 @@ impl<'a> Runner<'a> {
         // The result of the work done so far, which becomes the step's result if the rest succeeds.
         let mut begun = None;
         loop {
-            let mut state = self.at_rest().await?;
+            let mut state = self.load_when_idle().await?;
             let Some((decision, inputs)) = self.decide(record, &mut state)? else {
                 let is_found = self.step.action == Action::Resume
                     && state.entry(self.address()).is_some_and(|it| !it.found.is_empty());
@@ -149,7 +149,7 @@ impl<'a> Runner<'a> {
                     self.site.commit(txn).await?.map(|_| StepResult::Unneeded)
                 }
                 (Action::Replace, Some(old)) if decision.delete_first => {
-                    if self.make_way(record, state, old.value, &new).await? {
+                    if self.delete_before_create(record, state, old.value, &new).await? {
                         begun = Some(StepResult::Done(Action::Replace));
                     }
                     None
@@ -216,13 +216,14 @@ impl<'a> Runner<'a> {
             _ => action == Action::Replace && new.owns.is_some() && old.owns == new.owns,
         };
         new.found = match state.copies(address).find(is_same).filter(|_| !record.adopts()) {
-            Some(old) if self.site.editor.means().contains(&ON) => old.found.clone(),
+            Some(old) if self.site.editor.access_fields().contains(&ON) => old.found.clone(),
             Some(old) => places.into_iter().filter(|place| old.is_found_on(place)).collect(),
             None => BTreeSet::new(),
         };
         let needs = &record.dependencies;
         Ok(Entry {
-            dependencies: edges::admissible(self.site.store(), txn, state, address, needs).await?,
+            dependencies: edges::acyclic_edges(self.site.store(), txn, state, address, needs)
+                .await?,
             applied: Some(record.stamp()),
             timeout: record.timeout().map(Span),
             external: record.is_external(),
@@ -272,13 +273,13 @@ impl<'a> Runner<'a> {
         // An existing resource is journaled with the step, so that after a crash it is not mistaken
         // for one that trueup created.
         let caller = self.site.caller(&new);
-        let looks = if overwrite || caller.adopts || status == StepStatus::Reading {
-            Looks::new()
+        let pre_reads = if overwrite || caller.adopts || status == StepStatus::Reading {
+            PreCreateReads::new()
         } else {
             let kept = old.as_deref().filter(|_| status == StepStatus::Updating);
-            caller.look_first(kept, &new).await.map_err(StepResult::Failed)?
+            caller.read_before_create(kept, &new).await.map_err(StepResult::Failed)?
         };
-        let present = looks.iter().filter(|(_, before)| **before == Before::Present);
+        let present = pre_reads.iter().filter(|(_, before)| **before == Before::Present);
         new.found.extend(present.map(|(place, _)| place.clone()));
         let Some(new) = self.begin(txn, &mut state, new, status).await? else { return Ok(None) };
         let effect = match (status, &old) {
@@ -287,14 +288,14 @@ impl<'a> Runner<'a> {
                 let drift = state.observation(old).map(Observation::drift).unwrap_or_default();
                 caller.update(old, drift, &new).await
             }
-            _ => caller.create(&new, overwrite, &looks).await,
+            _ => caller.create(&new, overwrite, &pre_reads).await,
         };
-        let was_absent = overwrite || looks.values().any(|before| *before == Before::Absent);
+        let was_absent = overwrite || pre_reads.values().any(|before| *before == Before::Absent);
         let (ending, result) = match effect {
             Ok(applied)
                 if applied.problems.is_empty()
                     && status == StepStatus::Creating
-                    && (applied.found || new.outlives_delete()) =>
+                    && (applied.found || new.is_kept_on_delete()) =>
             {
                 (Ending::Done(applied), StepResult::Found)
             }

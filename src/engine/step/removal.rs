@@ -16,33 +16,35 @@ impl Runner<'_> {
         &self,
         txn: Txn,
         mut state: State,
-        doomed: Entry,
+        to_delete: Entry,
         let_go: bool,
     ) -> Attempt<bool> {
-        let Some(doomed) = self.begin(txn, &mut state, doomed, StepStatus::Deleting).await? else {
+        let Some(to_delete) = self.begin(txn, &mut state, to_delete, StepStatus::Deleting).await?
+        else {
             return Ok(false);
         };
-        let effect = if let_go { Ok(()) } else { self.site.caller(&doomed).delete(&doomed).await };
-        let (ending, result) = match effect.map_err(|fault| self.failure(&doomed, fault)) {
+        let effect =
+            if let_go { Ok(()) } else { self.site.caller(&to_delete).delete(&to_delete).await };
+        let (ending, result) = match effect.map_err(|fault| self.failure(&to_delete, fault)) {
             Ok(()) => (Ending::Absent, Ok(true)),
             Err((ending, result)) => (ending, Err(result)),
         };
-        self.site.finish(state, doomed.revision, ending).await.and(result)
+        self.site.finish(state, to_delete.revision, ending).await.and(result)
     }
 
     /// Deletes the old resource of a delete-first replacement. Returns false in the same case as
     /// [`Self::delete`].
-    pub(super) async fn make_way(
+    pub(super) async fn delete_before_create(
         &self,
         record: &Record,
         state: State,
         mut old: Entry,
         new: &Entry,
     ) -> Attempt<bool> {
-        if let Some(why) = decide::cannot_remake(record, &old) {
+        if let Some(why) = decide::recreate_blocker(record, &old) {
             return Err(StepResult::Failed(why));
         }
-        if !self.may_remake && old.owns.is_none() {
+        if !self.may_recreate && old.owns.is_none() {
             let why = "the resource would have to be deleted and recreated, which was not confirmed; `trueup plan` shows why, and `trueup apply --prune` does it";
             return Err(StepResult::Failed(why.to_owned()));
         }
@@ -60,11 +62,11 @@ impl Runner<'_> {
             None => StepResult::Unneeded,
         };
         loop {
-            let state = self.at_rest().await?;
+            let state = self.load_when_idle().await?;
             let wanted = usize::from(self.site.record.is_some());
-            let Some(doomed) = state.copies(self.address()).rev().nth(wanted).cloned() else {
+            let Some(to_delete) = state.copies(self.address()).rev().nth(wanted).cloned() else {
                 if result == StepResult::Done(Action::Delete) {
-                    self.restore_if_twin(&state).await?;
+                    self.recreate_if_aliased(&state).await?;
                 }
                 return Ok(result);
             };
@@ -79,14 +81,14 @@ impl Runner<'_> {
                 }
             }
             let let_go = match state.entry(self.address()).filter(|kept| kept.external) {
-                _ if doomed.outlives_delete() => true,
+                _ if to_delete.is_kept_on_delete() => true,
                 Some(kept) => {
-                    doomed.owns.is_some()
-                        && identity::located(self.site.editor, &kept.inputs).await == doomed.owns
+                    to_delete.owns.is_some()
+                        && identity::located(self.site.editor, &kept.inputs).await == to_delete.owns
                 }
                 None => false,
             };
-            if self.delete(txn, state, doomed.value, let_go).await? {
+            if self.delete(txn, state, to_delete.value, let_go).await? {
                 result = if let_go { StepResult::LetGo } else { StepResult::Done(Action::Delete) };
             }
         }
@@ -94,7 +96,7 @@ impl Runner<'_> {
 
     /// Recreates the new resource if deleting the old copy removed it too. That happens when both
     /// were the same resource under an undetectable alias, such as two host names of one server.
-    async fn restore_if_twin(&self, state: &State) -> Attempt<()> {
+    async fn recreate_if_aliased(&self, state: &State) -> Attempt<()> {
         let kept = state.entry(self.address()).filter(|kept| kept.owns.is_some());
         let (Some(record), Some(kept)) = (self.site.record, kept) else { return Ok(()) };
         if self.site.caller(kept).read(kept).await != Observation::Absent {

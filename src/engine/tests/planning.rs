@@ -41,7 +41,7 @@ async fn an_output_is_unknown_in_the_plan_and_filled_in_on_apply() {
 }
 
 #[tokio::test]
-async fn what_refers_to_an_interrupted_step_is_planned_with_it() {
+async fn dependents_of_an_interrupted_step_are_planned_with_it() {
     let world = World::new().await;
     world.declare("a", json!({"value": 1}), &[]).await;
     world.declare("b", json!({"value": "${{ thing.a.serial }}"}), &["a"]).await;
@@ -74,7 +74,7 @@ async fn a_failure_stops_only_its_dependents() {
 }
 
 #[tokio::test]
-async fn a_replacement_creates_first_and_remembers_an_old_copy_that_would_not_go() {
+async fn a_replacement_creates_first_and_tracks_an_old_copy_whose_delete_failed() {
     let world = World::new().await;
     world.declare("a", json!({"id": "old"}), &[]).await;
     world.apply().await;
@@ -92,7 +92,7 @@ async fn a_replacement_creates_first_and_remembers_an_old_copy_that_would_not_go
 }
 
 #[tokio::test]
-async fn a_renamed_record_takes_its_thing_along() {
+async fn a_renamed_record_keeps_its_resource() {
     let world = World::new().await;
     world.declare("a", json!({"id": "x", "value": 1}), &[]).await;
     world.apply().await;
@@ -105,7 +105,7 @@ async fn a_renamed_record_takes_its_thing_along() {
 }
 
 #[tokio::test]
-async fn no_thing_has_two_owners() {
+async fn no_resource_has_two_owners() {
     let world = World::new().await;
     world.declare("a", json!({"id": "x"}), &[]).await;
     world.apply().await;
@@ -117,7 +117,7 @@ async fn no_thing_has_two_owners() {
 }
 
 #[tokio::test]
-async fn an_external_thing_is_read_and_never_changed() {
+async fn an_external_resource_is_read_and_never_changed() {
     let world = World::new().await;
     world.things.lock().insert("a".to_owned(), json!("theirs"));
     world.declare("a", json!({"external": true}), &[]).await;
@@ -145,7 +145,7 @@ async fn a_partial_failure_keeps_the_entry_and_the_next_apply_retries() {
 }
 
 #[tokio::test]
-async fn a_step_whose_record_has_moved_on_is_skipped_with_its_dependents() {
+async fn a_step_whose_record_has_changed_is_skipped_with_its_dependents() {
     let world = World::new().await;
     world.declare("a", json!({}), &[]).await;
     world.declare("b", json!({}), &["a"]).await;

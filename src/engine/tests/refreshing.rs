@@ -23,7 +23,7 @@ async fn shown_steps(world: &World) -> Vec<(String, Action, Cause)> {
 }
 
 #[tokio::test]
-async fn drift_is_stored_beside_records_and_entries_and_moves_neither() {
+async fn storing_drift_changes_neither_records_nor_entries() {
     let world = applied().await;
     let before = world.state().await;
     world.things.lock().insert("c".to_owned(), json!(9));

@@ -65,7 +65,7 @@ async fn each_step_leaves_the_snapshot_as_the_journals_table_says() {
 }
 
 #[tokio::test]
-async fn a_lost_reply_is_settled_by_reading_and_not_by_repeating() {
+async fn a_lost_reply_is_resolved_by_reading_and_not_by_repeating() {
     for verb in ["create", "update", "delete"] {
         let world = before(verb).await;
         world.trouble("a", Some(Trouble::LoseReply));
@@ -118,7 +118,7 @@ async fn steps_run_in_parallel_up_to_the_limit() {
 }
 
 #[tokio::test]
-async fn a_claim_holds_up_only_its_own_entry_and_says_whose_it_is() {
+async fn a_claim_blocks_only_its_own_entry_and_names_its_owner() {
     let world = before("create").await;
     world.trouble("a", Some(Trouble::Hang));
     let (ana, ben) = (world.operator("ana").await, world.operator("ben").await);

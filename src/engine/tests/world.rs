@@ -221,7 +221,7 @@ impl Editor for World {
 
     /// Disabled so that tests see only the calls that they are about. The simulation covers the
     /// read before a create.
-    fn can_look_first(&self, _: &Fields) -> bool {
+    fn can_read_before_create(&self, _: &Fields) -> bool {
         false
     }
 

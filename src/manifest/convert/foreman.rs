@@ -51,7 +51,7 @@ impl Options {
         stated.copied().unwrap_or(self.formation.is_empty().into())
     }
 
-    pub fn name_the_rest(&self, converted: &mut Conversion) {
+    pub fn note_unconverted(&self, converted: &mut Conversion) {
         for subject in &self.unused {
             converted.note(subject, "left out; trueup reads only its port, env and formation");
         }

@@ -37,9 +37,9 @@ use crate::{
     },
 };
 
-const LARGEST: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The maximum number of passes that drop invalid fields. Dropping one can reveal another.
-const ROUNDS: usize = 8;
+const MAX_PASSES: usize = 8;
 
 /// Files next to the converted one that the other tool would also read.
 const PROCFILE_COMPANIONS: &[&str] = &[".overmind.env"];
@@ -67,7 +67,7 @@ pub struct Conversion {
 
 /// The folder and environment files around the file being converted.
 #[derive(Clone)]
-struct Surroundings {
+struct SourceContext {
     folder: Folder,
     /// The file's folder, relative to the manifest's. Empty if they are the same.
     dir: PathBuf,
@@ -82,22 +82,22 @@ struct Surroundings {
 /// Converts `file`. Returns the conversion and the text of a valid manifest.
 pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), String> {
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
-    let text = saved::read(file, LARGEST)
+    let text = saved::read(file, MAX_FILE_BYTES)
         .map_err(|error| format!("cannot read {}: {}", shown.display(), root_cause(&error)))?;
     let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_yaml = name.split('.').any(|ending| ending == "yaml" || ending == "yml")
         || text.lines().any(|line| line.trim_end() == "processes:");
-    let around = Surroundings::of(folder, shown.parent().unwrap_or(Path::new("")), !is_yaml)?;
+    let context = SourceContext::of(folder, shown.parent().unwrap_or(Path::new("")), !is_yaml)?;
     let (converted, companions) = if is_yaml {
-        (compose::convert(&text, &around), COMPOSE_COMPANIONS)
+        (compose::convert(&text, &context), COMPOSE_COMPANIONS)
     } else {
-        (procfile::convert(&text, &around), PROCFILE_COMPANIONS)
+        (procfile::convert(&text, &context), PROCFILE_COMPANIONS)
     };
     let mut converted = converted.map_err(|why| format!("{}: {why}", shown.display()))?;
-    for companion in companions.iter().filter(|name| around.has(name)) {
+    for companion in companions.iter().filter(|name| context.has(name)) {
         converted.note(companion, "not read; copy what you need from it");
     }
-    if around.variable("INSTANCE").is_some() {
+    if context.variable("INSTANCE").is_some() {
         converted.note(".env: INSTANCE", "trueup sets it to the instance's index");
     }
     // The other tools never run two copies at once, and a process may listen on a port that trueup
@@ -120,7 +120,7 @@ impl Conversion {
     /// Returns the manifest text after dropping, with a note, whatever fails validation.
     fn valid_text(&mut self, folder: &Folder, origin: &str) -> Result<String, String> {
         let kinds = Kinds::new(folder);
-        for _ in 0..ROUNDS {
+        for _ in 0..MAX_PASSES {
             let text = self.text(origin);
             let Err(mistakes) = parse::manifest(&text, folder, &kinds) else { return Ok(text) };
             self.leave_out(&mistakes.0);
@@ -218,9 +218,9 @@ fn is_always_set(name: &str) -> bool {
     launch::INHERITED.contains(&name) || ["INSTANCE", "PWD", "RANDOM"].contains(&name)
 }
 
-impl Surroundings {
+impl SourceContext {
     fn of(folder: &Folder, dir: &Path, is_procfile: bool) -> Result<Self, String> {
-        let mut around = Self {
+        let mut context = Self {
             folder: folder.clone(),
             dir: dir.to_owned(),
             env_files: Vec::new(),
@@ -228,20 +228,20 @@ impl Surroundings {
             composed: BTreeSet::new(),
             foreman: foreman::Options::default(),
         };
-        if is_procfile && around.has(foreman::FILE) {
-            around.foreman =
+        if is_procfile && context.has(foreman::FILE) {
+            context.foreman =
                 foreman::Options::parse(&dotenv::load(folder, &dir.join(foreman::FILE))?);
         }
-        let usual = (around.foreman.env.is_empty() && around.has(".env")).then_some(".env");
-        let files = around.foreman.env.iter().map(String::as_str).chain(usual);
-        around.env_files = files.map(|file| around.path(file)).collect();
-        around.dotenv = Some(around.read_variables(&around.env_files)?);
-        let texts = around.env_files.iter().map(|file| dotenv::load(folder, file.as_ref()));
+        let usual = (context.foreman.env.is_empty() && context.has(".env")).then_some(".env");
+        let files = context.foreman.env.iter().map(String::as_str).chain(usual);
+        context.env_files = files.map(|file| context.path(file)).collect();
+        context.dotenv = Some(context.read_variables(&context.env_files)?);
+        let texts = context.env_files.iter().map(|file| dotenv::load(folder, file.as_ref()));
         let as_written: Variables =
             texts.flat_map(|text| dotenv::parse(&text?)).flatten().collect();
-        let differs = |(name, text): &(String, String)| around.variable(name) != Some(text);
-        around.composed = as_written.into_iter().filter(differs).map(|(name, _)| name).collect();
-        Ok(around)
+        let differs = |(name, text): &(String, String)| context.variable(name) != Some(text);
+        context.composed = as_written.into_iter().filter(differs).map(|(name, _)| name).collect();
+        Ok(context)
     }
 
     fn has(&self, name: &str) -> bool {

@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 
 /// Arguments that are usually followed by a port, or by an address that ends in one.
-const BEFORE_A_PORT: [&str; 13] = [
+const PORT_FLAGS: [&str; 13] = [
     "-p",
     "--port",
     "PORT",
@@ -27,7 +27,7 @@ pub fn listening_port(command: &str) -> Option<u16> {
     let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
     // Use only the last command: earlier ones, such as `wait-for-it -p 5432 --`, name other ports.
     let last = words.rsplit(|word| ["&&", "||", "&", ";", "--"].contains(word)).next()?;
-    let flagged = last.windows(2).filter(|pair| BEFORE_A_PORT.contains(&pair[0]));
+    let flagged = last.windows(2).filter(|pair| PORT_FLAGS.contains(&pair[0]));
     let flagged = flagged.chain(words.windows(2).filter(|pair| pair[0] == "PORT"));
     let given = flagged.map(|pair| pair[1].rsplit(':').next().unwrap_or_default());
     let mut given = given.chain(last.iter().filter_map(|word| word.strip_prefix("-p")));
@@ -37,7 +37,7 @@ pub fn listening_port(command: &str) -> Option<u16> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_the_servers_own_words_name_its_port() {
+    fn port_is_taken_only_from_the_servers_own_arguments() {
         for (command, port) in [
             ("rails s -p 3000;", Some(3000)),
             ("mkdir -p 2024 && npm start -- -p 3000 2>&1 | tee log", Some(3000)),

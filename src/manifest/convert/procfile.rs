@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 
-use super::{Conversion, Surroundings, dollars, ports::listening_port};
+use super::{Conversion, SourceContext, dollars, ports::listening_port};
 use crate::{
     model::{template, text::look_alike_in},
     providers::{service, task},
@@ -15,27 +15,27 @@ use crate::{
 const RELEASE: &str = "release";
 /// Foreman and Honcho give the first process this port, and each further one 100 more.
 const FIRST_PORT: u16 = 5000;
-const PORTS_APART: usize = 100;
+const PORT_STEP: usize = 100;
 
-pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
+pub(super) fn convert(text: &str, context: &SourceContext) -> Result<Conversion, String> {
     let mut converted = Conversion::default();
     let processes = read(text, &mut converted)?;
-    let given = around.foreman.port.as_deref().or(around.variable("PORT"));
+    let given = context.foreman.port.as_deref().or(context.variable("PORT"));
     let first_port = given.map_or(Ok(FIRST_PORT), str::parse).unwrap_or_else(|_| {
         converted.note("PORT", format!("is not a port number, so the ports start at {FIRST_PORT}"));
         FIRST_PORT
     });
-    around.foreman.name_the_rest(&mut converted);
+    context.foreman.note_unconverted(&mut converted);
     let has_release = processes.iter().any(|&(name, _)| name == RELEASE);
-    let (mut portless, as_written) = (Vec::new(), as_written(around, &mut converted));
+    let (mut portless, as_written) = (Vec::new(), as_written(context, &mut converted));
     for (at, &(name, command)) in processes.iter().enumerate() {
-        let mut spec = around.spec();
+        let mut spec = context.spec();
         let mut set = |field: &str, value| drop(spec.insert(field.to_owned(), value));
         let (mut script, mut env) = (template::escaped(command), as_written.clone());
         let names_port = dollars::names(command).any(|name| name == "PORT");
         let has_port = name != RELEASE && (name == "web" || names_port);
         let stated = listening_port(command).filter(|_| has_port && !names_port).map(usize::from);
-        let foremans = usize::from(first_port) + at * PORTS_APART;
+        let foremans = usize::from(first_port) + at * PORT_STEP;
         if name == RELEASE {
             let advice = "to run it for each release, put a variable in `run_on`";
             converted.note(
@@ -44,7 +44,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
             );
         } else if has_port {
             set("port", stated.unwrap_or(foremans).into());
-        } else if around.foreman.count(name) > 1 {
+        } else if context.foreman.count(name) > 1 {
             script = format!("export PORT=$(({foremans} + INSTANCE)); {script}");
         } else {
             // The process may not listen on this port, so it gets no health check.
@@ -55,7 +55,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         if !env.is_empty() {
             set("env", json!(env));
         }
-        match around.foreman.count(name) {
+        match context.foreman.count(name) {
             count if count != 1 && name != RELEASE => set("instances", count.into()),
             _ => {}
         }
@@ -71,7 +71,7 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         if has_release && name != RELEASE {
             set("depends_on", json!([format!("{}.{RELEASE}", task::KIND)]));
         }
-        let is_set = |it: &str| around.variable(it).is_some() || (name != RELEASE && it == "PORT");
+        let is_set = |it: &str| context.variable(it).is_some() || (name != RELEASE && it == "PORT");
         converted.note_unset(name, command, is_set);
         let kind = if name == RELEASE { task::KIND } else { service::KIND };
         let address = converted.address(kind, name)?;
@@ -88,17 +88,17 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
 
 /// Returns `env` entries that keep `.env` values unexpanded. Foreman and Honcho do not expand
 /// references in `.env`, and trueup does not expand them in a secret.
-fn as_written(around: &Surroundings, converted: &mut Conversion) -> Variables {
-    let is_secret = around.env_files == [".env"];
+fn as_written(context: &SourceContext, converted: &mut Conversion) -> Variables {
+    let is_secret = context.env_files == [".env"];
     let note = if is_secret {
         "is passed as a secret, so that its `$` is kept; remove it from `env` to expand its references"
     } else {
         "its references are now expanded; put the value in single quotes to prevent that"
     };
-    for name in &around.composed {
+    for name in &context.composed {
         converted.note(name, note);
     }
-    let names = around.composed.iter().filter(|name| is_secret && *name != "PORT");
+    let names = context.composed.iter().filter(|name| is_secret && *name != "PORT");
     names.map(|name| (name.clone(), format!("${{{{ secret.{name} }}}}"))).collect()
 }
 

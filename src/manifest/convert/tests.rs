@@ -60,9 +60,9 @@ processes:
     is_daemon: true
 "#;
 
-fn around() -> Surroundings {
+fn context() -> SourceContext {
     let dotenv = [("QUEUE", "mail"), ("TOKEN", "hunter2"), ("SHARDS", "4")];
-    Surroundings {
+    SourceContext {
         folder: Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap(),
         dir: PathBuf::new(),
         env_files: vec![".env".to_owned()],
@@ -84,17 +84,17 @@ fn checked(converted: &Conversion) -> Result<String, String> {
 
 #[test]
 fn a_procfile_is_carried_over_and_the_rest_is_named() {
-    insta::assert_snapshot!(checked(&procfile::convert(PROCFILE, &around()).unwrap()).unwrap());
+    insta::assert_snapshot!(checked(&procfile::convert(PROCFILE, &context()).unwrap()).unwrap());
 }
 
 #[test]
 fn a_compose_file_is_carried_over_and_the_rest_is_named() {
-    insta::assert_snapshot!(checked(&compose::convert(COMPOSE, &around()).unwrap()).unwrap());
+    insta::assert_snapshot!(checked(&compose::convert(COMPOSE, &context()).unwrap()).unwrap());
 }
 
 #[test]
-fn a_port_in_the_web_command_is_the_services() {
-    let converted = procfile::convert("web: bin/rails server -p 3000", &around()).unwrap();
+fn a_port_in_the_web_command_becomes_the_service_port() {
+    let converted = procfile::convert("web: bin/rails server -p 3000", &context()).unwrap();
     assert_eq!(converted.tables[0].1["port"], 3000);
 }
 
@@ -111,7 +111,7 @@ fn yaml_scalars_stay_as_they_are_spelled() {
         json!(
             compose::convert(
                 text,
-                &Surroundings { env_files: Vec::new(), dotenv: None, ..around() }
+                &SourceContext { env_files: Vec::new(), dotenv: None, ..context() }
             )
             .unwrap()
             .tables[0]
@@ -122,29 +122,30 @@ fn yaml_scalars_stay_as_they_are_spelled() {
 }
 
 #[test]
-fn a_variable_that_gets_another_value_is_named() {
+fn a_variable_whose_value_changes_is_reported() {
     let text =
         "processes: {a: {command: 'x $QUEUE $MY_PC_REPLICA_NUM B=$B', environment: [QUEUE=own]}}";
-    let notes = compose::convert(text, &around()).unwrap().notes;
+    let notes = compose::convert(text, &context()).unwrap().notes;
     assert!(notes[0].message.starts_with("$QUEUE now has the process's own value"), "{notes:?}");
     assert!(notes[1].message.starts_with("uses $B, $MY_PC_REPLICA_NUM;"), "{notes:?}");
 }
 
 #[test]
 fn a_file_in_another_folder_keeps_its_paths() {
-    let around = Surroundings { dir: "app".into(), env_files: vec!["app/.env".into()], ..around() };
-    let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &around);
+    let context =
+        SourceContext { dir: "app".into(), env_files: vec!["app/.env".into()], ..context() };
+    let converted = compose::convert("processes: {a: {command: x, working_dir: b}}", &context);
     let spec = json!({ "command": "x", "dir": "app/b", "env_file": "app/.env" });
     assert_eq!(json!(converted.unwrap().tables[0].1), spec);
     let spec =
         json!({ "command": "x", "dir": "app", "env": { "PORT": "5000" }, "env_file": "app/.env" });
-    assert_eq!(json!(procfile::convert("a: x", &around).unwrap().tables[0].1), spec);
+    assert_eq!(json!(procfile::convert("a: x", &context).unwrap().tables[0].1), spec);
 }
 
 #[test]
-fn what_cannot_be_carried_over_is_named_and_the_rest_is_converted() {
-    let procfile = |text| procfile::convert(text, &around());
-    let compose = |text| compose::convert(text, &around());
+fn unsupported_settings_are_reported_and_the_rest_is_converted() {
+    let procfile = |text| procfile::convert(text, &context());
+    let compose = |text| compose::convert(text, &context());
     for (converted, note) in [
         (procfile("a: x\n\na: y"), "line 3 overrides line 1"),
         (procfile("a: x\nb: x \\\n  --more"), "line 2 ends in `\\`"),
@@ -173,7 +174,7 @@ fn a_probed_port_goes_to_the_process_that_listens_there_and_changes_no_port_vari
     let probe = "readiness_probe: {http_get: {port: 9000}}";
     let specs = |processes: String| {
         let converted =
-            compose::convert(&format!("processes: {{{processes}}}"), &around()).unwrap();
+            compose::convert(&format!("processes: {{{processes}}}"), &context()).unwrap();
         checked(&converted).unwrap();
         converted.tables.into_iter().map(|(_, spec)| json!(spec)).collect::<Vec<_>>()
     };
@@ -191,7 +192,7 @@ fn a_probed_port_goes_to_the_process_that_listens_there_and_changes_no_port_vari
 #[test]
 fn fuzzed_procfiles_give_a_manifest_with_every_process_or_a_refusal() {
     fuzz::run(&[PROCFILE, "web: a\nworker: b"], |text| {
-        let Ok(converted) = procfile::convert(text, &around()) else { return false };
+        let Ok(converted) = procfile::convert(text, &context()) else { return false };
         let mistakes = checked(&converted).err().unwrap_or_default();
         assert!(mistakes.is_empty() || mistakes.contains("NUL"), "{mistakes}");
         true
@@ -199,9 +200,9 @@ fn fuzzed_procfiles_give_a_manifest_with_every_process_or_a_refusal() {
 }
 
 #[test]
-fn fuzzed_compose_files_never_give_away_a_value_of_dotenv() {
+fn fuzzed_compose_files_never_leak_a_dotenv_value() {
     fuzz::run(&[COMPOSE], |text| {
-        let Ok(converted) = compose::convert(text, &around()) else { return false };
+        let Ok(converted) = compose::convert(text, &context()) else { return false };
         assert!(!converted.text("it").contains("hunter2"));
         checked(&converted).is_ok()
     });
@@ -214,7 +215,7 @@ proptest! {
         gap in "[ \t]{0,2}",
         command in r#"[a-z][a-z:$é{} "'#]{0,16}"#,
     ) {
-        let converted = procfile::convert(&format!("{name}{gap}:{gap}{command}"), &around());
+        let converted = procfile::convert(&format!("{name}{gap}:{gap}{command}"), &context());
         let (address, spec) = converted.unwrap().tables.remove(0);
         let filled = template::fill(&spec, |_| crate::model::quoting::Syntax::Plain, |_| Ok(None));
         let kept = filled.unwrap()["command"].as_str().unwrap().to_owned();

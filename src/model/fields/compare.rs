@@ -140,7 +140,7 @@ impl Difference {
     pub fn abridged(self, longest: usize) -> Self {
         let [from, to] =
             [&self.from, &self.to].map(|value| value.as_ref().map(show).unwrap_or_default());
-        let skip = text::lead_in(&from, &to, longest);
+        let skip = text::diff_offset(&from, &to, longest);
         let is_long = [&from, &to].iter().any(|text| text.chars().nth(longest).is_some());
         let cut = |value: Value, text: &str| {
             if !is_long || !(value.is_string() || value.is_array() || value.is_object()) {
@@ -215,7 +215,7 @@ mod tests {
     }
 
     #[test]
-    fn long_values_are_cut_around_the_place_where_they_part() {
+    fn long_values_are_truncated_around_their_first_difference() {
         let text = |middle| Some(json!(format!("{0}{middle}{0}", "x".repeat(50))));
         let cut = Difference { field: "f".into(), from: text("a"), to: text("b") }.abridged(8);
         assert_eq!((cut.from, cut.to), (Some(json!("…xxaxxx…")), Some(json!("…xxbxxx…"))));

@@ -23,9 +23,9 @@ use crate::{
 /// After this long without output, the existing log counts as fully read.
 const QUIET: Duration = Duration::from_millis(400);
 /// How often to check for new instances.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The most bytes to buffer for an unterminated line.
-const LONGEST: usize = 64 << 10;
+const MAX_PARTIAL_LINE: usize = 64 << 10;
 
 /// A stream's next lines, or its error.
 type Piece = (Address, Result<Vec<Vec<u8>>, String>);
@@ -40,8 +40,11 @@ fn by_lines(
         let lines = chunk.transpose().map(|chunk| {
             open.extend(chunk.iter().flatten());
             let whole = memchr::memrchr(b'\n', &open).map_or(0, |last| last + 1);
-            let whole =
-                if chunk.is_none() || open.len() > whole + LONGEST { open.len() } else { whole };
+            let whole = if chunk.is_none() || open.len() > whole + MAX_PARTIAL_LINE {
+                open.len()
+            } else {
+                whole
+            };
             let done: Vec<_> = open.drain(..whole).collect();
             let lines = done.split_inclusive(|&byte| byte == b'\n');
             lines.map(|line| line.strip_suffix(b"\n").unwrap_or(line).to_vec()).collect()
@@ -59,7 +62,7 @@ pub async fn read(
     Wanted { subject, tail, follow, .. }: &Wanted,
     sink: &Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
-    let (service, share) = (subject.root(), place.share_of(&subject.root()));
+    let (service, share) = (subject.root(), place.placement_of(&subject.root()));
     let ranges = [keys::about(&service), keys::about(&share)].concat();
     let state = State::load(&*stack.store, &ranges).await.map_err(|error| error.to_string())?;
     let Some(assignment) = state.entry(&share).and_then(|it| Assignment::recorded(it)) else {
@@ -71,8 +74,8 @@ pub async fn read(
         (SelectAll::new(), BTreeSet::new(), None::<Instant>);
     let mut failure = None;
     loop {
-        if looked.is_none_or(|looked| *follow && looked.elapsed() >= LOOK_EVERY) {
-            let tail = if looked.is_none() { *tail } else { super::MOST_FROM_AFAR };
+        if looked.is_none_or(|looked| *follow && looked.elapsed() >= POLL_INTERVAL) {
+            let tail = if looked.is_none() { *tail } else { super::DEFAULT_REMOTE_TAIL };
             let found =
                 within(cluster::TIMEOUT, cluster.read(&assignment)).await??.unwrap_or_default();
             for member in &found.members {

@@ -19,7 +19,7 @@ pub async fn read(
     stack: &Stack,
     subject: Option<&Address>,
     (tail, follow): (Option<usize>, bool),
-    mut give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+    mut emit: impl FnMut(&[LogLine]) -> ControlFlow<()>,
 ) -> Result<()> {
     let failed =
         |error| Error::Failed(format!("cannot read the logs: {}", text::root_cause(&error)));
@@ -40,20 +40,20 @@ pub async fn read(
             if lines.len() < 256 {
                 ControlFlow::Continue(())
             } else {
-                give(&std::mem::take(&mut lines))
+                emit(&std::mem::take(&mut lines))
             }
         });
-        if flow.map_err(failed)?.is_break() || give(&lines).is_break() || !follow {
+        if flow.map_err(failed)?.is_break() || emit(&lines).is_break() || !follow {
             break;
         }
-        if !merge.look().map_err(failed)? {
+        if !merge.poll().map_err(failed)? {
             tokio::time::sleep(PAUSE).await;
         }
         // Reload the secrets to mask: one may have been rotated or newly used.
         if round % 20 == 0
             && let Ok(fresh) = stack.vault(Reader::Command).await
         {
-            vault = fresh.succeeding(&vault);
+            vault = fresh.with_values_from(&vault);
         }
     }
     Ok(())

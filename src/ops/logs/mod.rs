@@ -26,12 +26,12 @@ use crate::{
 
 /// The limit on a displayed line. It is well below the length that is read, so no secret is cut
 /// before it is masked.
-const LONGEST_LINE: usize = 16 << 10;
+const MAX_LINE_CHARS: usize = 16 << 10;
 /// The name of the agent's own log, unless a record has that name.
 const AGENT: &str = "agent";
 /// The default number of existing lines fetched from each host or cluster. They travel through the
 /// store.
-const MOST_FROM_AFAR: usize = 10_000;
+const DEFAULT_REMOTE_TAIL: usize = 10_000;
 /// When following, how long to wait for the existing lines of every host and cluster, so that they
 /// can be sorted.
 const GATHER_FOR: Duration = Duration::from_secs(3);
@@ -74,10 +74,10 @@ pub async fn logs(
     name: &str,
     tail: Option<usize>,
     follow: bool,
-    give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+    emit: impl FnMut(&[LogLine]) -> ControlFlow<()>,
 ) -> Result<()> {
     let Some(subject) = subject(stack, name).await? else {
-        return files::read(stack, None, (tail, follow), give).await;
+        return files::read(stack, None, (tail, follow), emit).await;
     };
     let sources = sources(stack, &subject).await?;
     if sources.iter().all(|(keeper, cluster)| cluster.is_none() && stack.here.serves(keeper)) {
@@ -86,14 +86,14 @@ pub async fn logs(
         if !is_to_come && files::files(stack, Some(&subject)).is_empty() {
             return Err(Error::Missing(format!("{subject} has no log")));
         }
-        return files::read(stack, Some(&subject), (tail, follow), give).await;
+        return files::read(stack, Some(&subject), (tail, follow), emit).await;
     }
     let relay = Relay::new(stack);
-    let (mut pours, mut receivers) = (Vec::new(), Vec::new());
+    let (mut readers, mut receivers) = (Vec::new(), Vec::new());
     for (keeper, cluster) in sources {
         let (sink, receiver) = mpsc::channel(2);
-        let tail = tail.unwrap_or(MOST_FROM_AFAR);
-        pours.push(pour(
+        let tail = tail.unwrap_or(DEFAULT_REMOTE_TAIL);
+        readers.push(stream_from(
             stack,
             &relay,
             keeper,
@@ -102,15 +102,15 @@ pub async fn logs(
         ));
         receivers.push(receiver);
     }
-    let merged = merge(receivers, (tail, follow), give);
-    let poured = if follow {
-        tokio::select! { () = merged => Vec::new(), poured = join_all(pours) => poured }
+    let merged = merge(receivers, (tail, follow), emit);
+    let results = if follow {
+        tokio::select! { () = merged => Vec::new(), results = join_all(readers) => results }
     } else {
-        tokio::join!(merged, join_all(pours)).1
+        tokio::join!(merged, join_all(readers)).1
     };
     relay.close().await;
     let failures =
-        poured.into_iter().filter_map(Result::err).reduce(|all, next| format!("{all}; {next}"));
+        results.into_iter().filter_map(Result::err).reduce(|all, next| format!("{all}; {next}"));
     failures.map_or(Ok(()), |why| Err(Error::Failed(format!("some logs are missing: {why}"))))
 }
 
@@ -160,25 +160,25 @@ async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<
 
 /// Streams one machine's logs to `sink`. When following, a failure is reported as a log line and
 /// retried.
-async fn pour(
+async fn stream_from(
     stack: &Stack,
     relay: &Relay,
     keeper: Place,
     mut wanted: Wanted,
     sink: Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
-    let mut told = None;
+    let mut last_error = None;
     loop {
-        let poured = if stack.here.serves(&keeper) {
+        let results = if stack.here.serves(&keeper) {
             read_here(stack, wanted.clone(), sink.clone()).await
         } else {
             relay.logs(&keeper, wanted.clone(), &sink).await
         };
         if !wanted.follow {
-            return poured;
+            return results;
         }
         if let Some(why) =
-            poured.err().filter(|why| told.replace(why.clone()).as_ref() != Some(why))
+            results.err().filter(|why| last_error.replace(why.clone()).as_ref() != Some(why))
         {
             let _ = sink.send(vec![LogLine::remark(&wanted.subject.root(), &why)]).await;
             let _ = sink.send(Vec::new()).await;
@@ -199,7 +199,7 @@ pub async fn read_here(
         return cluster::read(stack, place, &wanted, &sink).await;
     }
     let (stack, runtime) = (stack.clone(), Handle::current());
-    let give = move |lines: &[LogLine]| {
+    let emit = move |lines: &[LogLine]| {
         let mut sent = sink.try_send(lines.to_vec());
         while let Err(TrySendError::Full(lines)) = sent {
             std::thread::sleep(Duration::from_millis(5));
@@ -209,7 +209,7 @@ pub async fn read_here(
     };
     let read = move || {
         let how = (Some(wanted.tail), wanted.follow);
-        runtime.block_on(files::read(&stack, Some(&wanted.subject), how, give))
+        runtime.block_on(files::read(&stack, Some(&wanted.subject), how, emit))
     };
     os::blocking(read).await.map_err(|error| error.to_string())
 }
@@ -218,7 +218,7 @@ pub async fn read_here(
 async fn merge(
     mut receivers: Vec<Receiver<Vec<LogLine>>>,
     (tail, follow): (Option<usize>, bool),
-    mut give: impl FnMut(&[LogLine]) -> ControlFlow<()>,
+    mut emit: impl FnMut(&[LogLine]) -> ControlFlow<()>,
 ) {
     let deadline = Instant::now() + if follow { GATHER_FOR } else { crate::model::Span::LONGEST };
     let gathering = receivers.iter_mut().map(|receiver| async move {
@@ -237,12 +237,12 @@ async fn merge(
     let skipped = tail.map_or(0, |tail| earlier.len().saturating_sub(tail));
     let each = |mut receiver: Receiver<_>| stream::poll_fn(move |task| receiver.poll_recv(task));
     let mut later = stream::select_all(receivers.into_iter().map(each));
-    let mut flow = give(&earlier[skipped..]);
+    let mut flow = emit(&earlier[skipped..]);
     while flow.is_continue() {
         // Call `emit` even when nothing arrives, so that it can ask to stop.
         match timeout_at(Instant::now() + RETRY_AFTER, later.next()).await {
             Ok(None) => return,
-            batch => flow = give(&batch.ok().flatten().unwrap_or_default()),
+            batch => flow = emit(&batch.ok().flatten().unwrap_or_default()),
         }
     }
 }
@@ -257,7 +257,7 @@ fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> 
             let written = String::from_utf8_lossy(last_state(&bytes));
             let plain = text::without_colours(&written);
             let mut line = mask.line(&plain);
-            let rest = line.split_off(line.floor_char_boundary(LONGEST_LINE)).len() as u64 + more;
+            let rest = line.split_off(line.floor_char_boundary(MAX_LINE_CHARS)).len() as u64 + more;
             let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
             let line = [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
             coloured = (plain != written && plain == line).then(|| written.to_string());

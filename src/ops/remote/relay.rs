@@ -28,36 +28,36 @@ const TAKEN_WITHIN: Duration = Duration::from_secs(10);
 /// Time added to a call's own timeout for the round trip.
 const SLACK: Duration = Duration::from_secs(10);
 /// How long the store may be unreachable while a call is running.
-const OUTAGE: Duration = Duration::from_secs(30);
+const MAX_OUTAGE: Duration = Duration::from_secs(30);
 
 /// Sends calls to other machines' agents. Writes nothing to the store until the first call.
 pub struct Relay {
     stack: Stack,
     /// The operation's session, if there is one, so that its calls end together with its claims.
     session: OnceCell<Arc<Session>>,
-    line: OnceCell<Line>,
+    line: OnceCell<SharedWatch>,
     /// The keys of answers already read. They are removed with the next call, or when the lease
     /// ends.
     spent: Mutex<Vec<String>>,
 }
 
 /// The watch shared by all calls.
-struct Line {
-    board: watch::Receiver<Board>,
+struct SharedWatch {
+    watched: watch::Receiver<WatchedKeys>,
     opened: Instant,
     _task: AbortOnDropHandle<()>,
 }
 
 /// The running agents and their answers.
 #[derive(Default)]
-struct Board {
+struct WatchedKeys {
     revision: Revision,
     items: BTreeMap<String, Item>,
     /// The error, once the store has been unreachable for too long.
     broken: Option<String>,
 }
 
-impl Board {
+impl WatchedKeys {
     fn take(&mut self, update: Update) {
         if update.reset {
             self.items.clear();
@@ -67,16 +67,16 @@ impl Board {
         (self.revision, self.broken) = (update.revision, None);
     }
 
-    async fn follow(board: watch::Sender<Self>, mut watch: Box<dyn Watch>) {
+    async fn follow(watched: watch::Sender<Self>, mut watch: Box<dyn Watch>) {
         let mut failing = None;
         loop {
             match watch.next().await {
                 Ok(update) => {
                     failing = None;
-                    board.send_modify(|board| board.take(update));
+                    watched.send_modify(|watched| watched.take(update));
                 }
-                Err(error) if failing.get_or_insert_with(Instant::now).elapsed() >= OUTAGE => {
-                    board.send_modify(|board| board.broken = Some(error.to_string()));
+                Err(error) if failing.get_or_insert_with(Instant::now).elapsed() >= MAX_OUTAGE => {
+                    watched.send_modify(|watched| watched.broken = Some(error.to_string()));
                 }
                 Err(_) => {}
             }
@@ -116,20 +116,20 @@ impl Relay {
         Ok(placement::keeper(&state, place))
     }
 
-    async fn open(&self) -> Result<(&Session, &Line), StoreError> {
+    async fn open(&self) -> Result<(&Session, &SharedWatch), StoreError> {
         let store = &self.stack.store;
         let session = || async { Session::open(store.clone()).await.map(Arc::new) };
         let session = self.session.get_or_try_init(session).await?;
         let line = || async {
             let ranges =
                 [Range::prefix(keys::PRESENCES), Range::Prefix(keys::answers(session.lease()))];
-            let mut board = Board::default();
-            board.take(store.list(&ranges).await?.into());
-            let watch = store.watch(&ranges, board.revision);
-            let (sender, board) = watch::channel(board);
-            let task = tokio::spawn(Board::follow(sender, watch));
-            Ok::<_, StoreError>(Line {
-                board,
+            let mut watched = WatchedKeys::default();
+            watched.take(store.list(&ranges).await?.into());
+            let watch = store.watch(&ranges, watched.revision);
+            let (sender, watched) = watch::channel(watched);
+            let task = tokio::spawn(WatchedKeys::follow(sender, watch));
+            Ok::<_, StoreError>(SharedWatch {
+                watched,
                 opened: Instant::now(),
                 _task: AbortOnDropHandle::new(task),
             })
@@ -143,12 +143,13 @@ impl Relay {
         &self,
         place: &Place,
         order: Order,
-    ) -> Result<(Call, watch::Receiver<Board>), Fault> {
+    ) -> Result<(Call, watch::Receiver<WatchedKeys>), Fault> {
         let (session, line) = self.open().await.map_err(unsent)?;
-        let (keeper, mut board) = (self.keeper(place).await.map_err(unsent)?, line.board.clone());
-        let is_up = |board: &Board| board.items.contains_key(&keys::presence(&keeper));
+        let (keeper, mut watched) =
+            (self.keeper(place).await.map_err(unsent)?, line.watched.clone());
+        let is_up = |watched: &WatchedKeys| watched.items.contains_key(&keys::presence(&keeper));
         let silent = || Fault::Failed(format!("{keeper} is unreachable"));
-        timeout_at(line.opened + GRACE, board.wait_for(is_up))
+        timeout_at(line.opened + GRACE, watched.wait_for(is_up))
             .await
             .map(drop)
             .map_err(|_| silent())?;
@@ -158,11 +159,11 @@ impl Relay {
         self.spent.lock().drain(..).for_each(|spent| _ = txn.remove(spent));
         txn.put_leased(call.lease, key.clone(), &call);
         let placed = session.commit(txn).await.map_err(unsent)?.revision();
-        let is_taken = |board: &Board| board.items.contains_key(&call.answer_key());
-        let is_over = |board: &Board| is_taken(board) || !is_up(board);
-        drop(timeout(TAKEN_WITHIN, board.wait_for(is_over)).await);
-        if is_taken(&board.borrow()) {
-            return Ok((call, board));
+        let is_taken = |watched: &WatchedKeys| watched.items.contains_key(&call.answer_key());
+        let is_over = |watched: &WatchedKeys| is_taken(watched) || !is_up(watched);
+        drop(timeout(TAKEN_WITHIN, watched.wait_for(is_over)).await);
+        if is_taken(&watched.borrow()) {
+            return Ok((call, watched));
         }
         let unsure = |error: StoreError| Fault::Unknown(error.to_string());
         let withdrawal = Txn::default().expect(key.clone(), placed).remove(key).clone();
@@ -171,22 +172,22 @@ impl Relay {
         }
         // The call was taken after all. The watch has seen that once it has seen any later commit.
         let later = session.commit(Txn::default()).await.map_err(unsure)?.revision();
-        drop(board.wait_for(|it| Some(it.revision) >= later || it.broken.is_some()).await);
-        Ok((call, board))
+        drop(watched.wait_for(|it| Some(it.revision) >= later || it.broken.is_some()).await);
+        Ok((call, watched))
     }
 
     /// Returns the result if it has arrived, and otherwise the latest progress note.
-    fn look<T: DeserializeOwned>(
+    fn poll_answer<T: DeserializeOwned>(
         &self,
         place: &Place,
         call: &Call,
-        board: &Board,
+        watched: &WatchedKeys,
     ) -> Result<Result<T, Option<String>>, Fault> {
         let unreadable = |why: String| {
             Fault::Unknown(format!("this trueup cannot read the answer from {place}: {why}"))
         };
-        board.broken.clone().map_or(Ok(()), |why| Err(Fault::Unknown(why)))?;
-        let item = (board.items.get(&call.answer_key()))
+        watched.broken.clone().map_or(Ok(()), |why| Err(Fault::Unknown(why)))?;
+        let item = (watched.items.get(&call.answer_key()))
             .ok_or_else(|| Fault::Unknown(format!("{place} stopped responding during the call")))?;
         match item.decode().map_err(|error| unreadable(error.to_string()))?.value {
             Answer::Taken(note) => Ok(Err(note)),
@@ -203,17 +204,17 @@ impl Relay {
         &self,
         place: &Place,
         (order, limit): (Order, Duration),
-        tell: impl Fn(&str),
+        on_note: impl Fn(&str),
     ) -> Result<T, Fault> {
-        let (call, mut board) = self.place(place, order).await?;
+        let (call, mut watched) = self.place(place, order).await?;
         let deadline = Instant::now() + limit + SLACK;
         loop {
-            let looked = self.look(place, &call, &board.borrow_and_update())?;
+            let looked = self.poll_answer(place, &call, &watched.borrow_and_update())?;
             match looked {
                 Ok(result) => return Ok(result),
-                Err(note) => note.iter().for_each(|note| tell(note)),
+                Err(note) => note.iter().for_each(|note| on_note(note)),
             }
-            if !matches!(timeout_at(deadline, board.changed()).await, Ok(Ok(()))) {
+            if !matches!(timeout_at(deadline, watched.changed()).await, Ok(Ok(()))) {
                 return Err(Fault::Unknown(format!(
                     "{place} did not answer within {}",
                     Span(limit)
@@ -243,16 +244,16 @@ impl Relay {
         wanted: Wanted,
         sink: &mpsc::Sender<Vec<LogLine>>,
     ) -> Result<(), String> {
-        let (call, mut board) =
+        let (call, mut watched) =
             self.place(place, Order::Logs(wanted)).await.map_err(Fault::cause)?;
         let (session, _) = self.open().await.map_err(|error| error.to_string())?;
         let mut fetched = None;
         loop {
             let (lines, ended) = {
-                let board = board.borrow_and_update();
+                let watched = watched.borrow_and_update();
                 let lines =
-                    board.items.get(&call.lines_key()).filter(|it| Some(it.revision) > fetched);
-                (lines.cloned(), self.look::<()>(place, &call, &board))
+                    watched.items.get(&call.lines_key()).filter(|it| Some(it.revision) > fetched);
+                (lines.cloned(), self.poll_answer::<()>(place, &call, &watched))
             };
             if let Some(lines) = lines {
                 fetched = Some(lines.revision);
@@ -264,7 +265,7 @@ impl Relay {
                 let next = Txn::default().remove(lines.key).clone();
                 let _ = session.commit(next).await.map_err(|error| error.to_string())?;
             }
-            if ended.map_err(Fault::cause)?.is_ok() || board.changed().await.is_err() {
+            if ended.map_err(Fault::cause)?.is_ok() || watched.changed().await.is_err() {
                 return Ok(());
             }
         }
@@ -290,7 +291,8 @@ impl Remote for Relay {
     ) -> Result<Reply, Fault> {
         let address = errand.entry.address.clone();
         let limit = errand.limit + self.stack.kinds.provider(address.kind()).grace();
-        let tell = |note: &str| progress.iter().for_each(|progress| progress.note(&address, note));
-        self.call(place, (Order::Errand(errand.into()), limit), tell).await
+        let on_note =
+            |note: &str| progress.iter().for_each(|progress| progress.note(&address, note));
+        self.call(place, (Order::Errand(errand.into()), limit), on_note).await
     }
 }

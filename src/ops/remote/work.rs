@@ -23,7 +23,7 @@ use crate::{
 /// The minimum interval between progress notes for a step.
 const NOTE_EVERY: Duration = Duration::from_millis(300);
 /// How long to keep trying to write a result to an unreachable store.
-const OFFERED_FOR: Duration = Duration::from_mins(10);
+const RESULT_RETRY_TIMEOUT: Duration = Duration::from_mins(10);
 /// The most bytes of log lines sent through the store at once.
 const BATCH: usize = 64 << 10;
 /// The heartbeat interval for a quiet log. The heartbeat detects that the reader has left.
@@ -60,7 +60,7 @@ async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Resu
     }
     let vault = &stack.vault(Reader::Agent).await.map_err(|error| error.to_string())?;
     if is_making && entry.places().iter().any(Place::is_host) {
-        vault.refuse_others(&entry.inputs)?;
+        vault.check_matches_applied(&entry.inputs)?;
     }
     let (provider, cancel) =
         (stack.kinds.provider(entry.address.kind()), &CancellationToken::new());
@@ -122,7 +122,7 @@ pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<(
                 perform(stack, order, Some(&progress)).await
             };
             let mut seen = progress.watch();
-            let tell = async {
+            let publish_notes = async {
                 while done.run_until_cancelled(seen.changed()).await.is_some() {
                     let note =
                         seen.borrow_and_update().active.first().and_then(|it| it.note.clone());
@@ -132,15 +132,15 @@ pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<(
                     done.run_until_cancelled(sleep(NOTE_EVERY)).await;
                 }
             };
-            tokio::join!(work, tell).0
+            tokio::join!(work, publish_notes).0
         }
     };
-    offer(stack, &call, result).await
+    store_result(stack, &call, result).await
 }
 
 /// Writes the call's result. Bypasses the agent's session, whose lease may have expired during long
 /// work.
-async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Result<()> {
+async fn store_result(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Result<()> {
     let done = |result| {
         Arc::new(
             Txn::default().put_leased(call.lease, call.answer_key(), &Answer::Done(result)).clone(),
@@ -158,7 +158,7 @@ async fn offer(stack: &Stack, call: &Call, result: Result<Value, Fault>) -> Resu
             Err(error @ StoreError::TooLarge { .. }) => {
                 txn = done(Err(Fault::Unknown(format!("the result is too large: {error}"))));
             }
-            Err(error) if began.elapsed() >= OFFERED_FOR => return Err(error),
+            Err(error) if began.elapsed() >= RESULT_RETRY_TIMEOUT => return Err(error),
             Err(_) => sleep(Duration::from_secs(1)).await,
         }
     }
@@ -185,12 +185,14 @@ async fn send_logs(
         };
         // An empty batch means that the log has been read to its end. Send that once, then only as
         // a heartbeat.
-        let mut told = None::<Instant>;
+        let mut last_heartbeat = None::<Instant>;
         while let Some(lines) = timeout(HEARTBEAT, batches.recv()).await.unwrap_or(Some(Vec::new()))
         {
             let mut rest: &[LogLine] = &lines;
-            if rest.is_empty() && told.is_none_or(|told| told.elapsed() >= HEARTBEAT) {
-                told = Some(Instant::now());
+            if rest.is_empty()
+                && last_heartbeat.is_none_or(|last_heartbeat| last_heartbeat.elapsed() >= HEARTBEAT)
+            {
+                last_heartbeat = Some(Instant::now());
                 put(rest).await?;
             }
             while !rest.is_empty() {

@@ -13,9 +13,9 @@ use crate::{
     },
     ops::{
         Error, Result, Stack,
-        history::{self, Judged},
+        history::{self, ChangeWithVerdict},
         migration,
-        secrets::Sealer,
+        secrets::SecretRecorder,
     },
     providers::service,
     secrets::keys::id_of,
@@ -38,7 +38,7 @@ pub struct Export {
     #[serde(default)]
     pub secrets: Secrets,
     #[serde(default)]
-    pub history: Vec<Judged>,
+    pub history: Vec<ChangeWithVerdict>,
     #[serde(default)]
     pub operations: Vec<Deed>,
     #[serde(default)]
@@ -235,7 +235,7 @@ pub async fn export(stack: &Stack) -> Result<Export> {
     let mut state = State::of(&items)?;
     // A format 1 store is left unchanged, but is exported as if it had been migrated.
     if state.key_id.is_none() && state.name.is_some() {
-        let vault = Sealer::open(stack, []).await?.vault;
+        let vault = SecretRecorder::open(stack, []).await?.vault;
         vault.keys.save(&stack.folder).map_err(|it| {
             Error::Failed(format!(
                 "cannot save the stack's key in {}: {}; run `trueup reconcile` to upgrade the store",

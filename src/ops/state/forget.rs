@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::settle::{conclude, locate, take_in_hand};
+use super::settle::{conclude, idle_editor, locate};
 use crate::{
     engine::{Journal, edges},
     model::{Address, Entry, Place, StepStatus, place::MACHINE, text},
@@ -70,7 +70,7 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
         }
         state = run.stack.load().await?;
     }
-    take_in_hand(run, &state, &address, &mut summary.warnings).await?;
+    idle_editor(run, &state, &address, &mut summary.warnings).await?;
     let record = state.records.get(&address).filter(|_| !only_old);
     record.map_or(Ok(()), |record| refuse_if_protected(record))?;
     // An update in flight is not a replacement, so the copy next to it is not an old one.
@@ -120,7 +120,7 @@ async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<us
     let there = state.entries.values().filter(|entry| entry.home.as_ref() == Some(place));
     let there: BTreeSet<_> =
         there.map(|it| (it.address.part().is_none(), &it.value.address)).collect();
-    let is_alive = !placement::is_silent(state, place) && !place.is_cluster();
+    let is_alive = !placement::is_unreachable(state, place) && !place.is_cluster();
     if is_alive && there.iter().any(|(_, address)| is_there(state, address)) {
         return Err(Error::Invalid(format!(
             "{place} is up and still running its instances; only an unreachable host can be forgotten"
@@ -138,7 +138,7 @@ async fn forget_all_in(run: &Run<'_>, state: &State, place: &Place) -> Result<us
         let mut txn = Txn::default();
         Journal::guard_copies(&mut txn, &now, address);
         edges::remove(run.store(), &mut txn, &now, &gone).await?;
-        txn.remove(keys::convergence(&place.share_of(&address.root())));
+        txn.remove(keys::convergence(&place.placement_of(&address.root())));
         for entry in &gone {
             txn.remove(keys::process(&entry.id()));
         }

@@ -19,7 +19,7 @@ use crate::{
     model::{Address, Entry, EntryId, Record, StepStatus, text},
     ops::{
         Error, Result, Summary,
-        history::Judged,
+        history::ChangeWithVerdict,
         own_agent,
         parts::{self, Part},
         records,
@@ -60,8 +60,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let backup = stack.folder.backups().join(format!("{}.json", clock::file_stamp()));
     // If the stack is moving in from another store, the export describes what runs here, whatever
     // this store remembers from earlier.
-    let is_moving_in = stack.left_in(false).await?.is_some();
-    let strangers = moving::strangers(stack, export)?;
+    let is_moving_in = stack.other_store_in_use(false).await?.is_some();
+    let other_machine_warning = moving::other_machine_warning(stack, export)?;
 
     run.store().raise_format().await?;
     for attempt in 0..TRIES {
@@ -70,8 +70,10 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         let declared = || Manifest::load(&stack.folder, &stack.kinds).ok()?.name;
         refuse_if_foreign(state.name.clone().or_else(declared).as_deref(), export.name.as_deref())?;
         refuse_if_busy(&state)?;
-        let mut summary =
-            Summary { warnings: strangers.iter().cloned().collect(), ..Summary::default() };
+        let mut summary = Summary {
+            warnings: other_machine_warning.iter().cloned().collect(),
+            ..Summary::default()
+        };
         let running = match &state.importing {
             Some(running) => running.clone(),
             None if is_moving_in => BTreeSet::new(),
@@ -81,7 +83,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
             running.into_iter().filter(|at| stack.kinds.is_delegated(at)).collect();
         let mut entries = snapshot(&stack.kinds, (&state, &running), export, &mut summary.warnings);
         let mut records = imported_records(&stack.kinds, export);
-        moving::settle_in(stack, &mut records, &mut entries, &running);
+        moving::rehome(stack, &mut records, &mut entries, &running);
         let (all_records, all_entries): (Vec<_>, Vec<_>) =
             (records.values().collect(), entries.values().collect());
         refuse(&check::flaws(&stack.kinds, &all_records, &all_entries))?;
@@ -103,7 +105,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         let mut rest = Txn::default();
         write_sightings(&mut rest, &state, export);
         write_index(&mut rest, &listing.items, verify::index(&all_records, &all_entries));
-        write_past(&mut rest, &state, export);
+        write_metadata(&mut rest, &state, export);
         for id in state.processes.keys().filter(|_| is_moving_in) {
             rest.remove(keys::process(id));
         }
@@ -113,10 +115,10 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
 
         let kept = !state.roots().is_empty();
         if kept {
-            keep(backup.clone(), Export::of(&state, &listing.items)?).await?;
+            write_backup(backup.clone(), Export::of(&state, &listing.items)?).await?;
         }
         if run.commit(batch).await?.is_none() {
-            records::make_way(attempt).await;
+            records::back_off(attempt).await;
             continue;
         }
         run.announce();
@@ -177,7 +179,7 @@ fn refuse_if_busy(state: &State) -> Result<()> {
 
 fn imported_records(kinds: &Kinds, export: &Export) -> BTreeMap<Address, Record> {
     let mut serials = BTreeMap::new();
-    for Judged { change, .. } in &export.history {
+    for ChangeWithVerdict { change, .. } in &export.history {
         let last = serials.entry(&change.address).or_insert(0);
         *last = change.serial.max(*last);
     }
@@ -328,7 +330,7 @@ fn write_index(txn: &mut Txn, items: &[Item], mut wanted: BTreeMap<String, serde
 
 /// Writes the name, the key id, the last deploy and rollback, and the history of addresses that
 /// have none here.
-fn write_past(txn: &mut Txn, state: &State, export: &Export) {
+fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
     if let Some(name) = &export.name {
         txn.put(keys::NAME.to_owned(), name);
     }
@@ -361,7 +363,9 @@ fn write_past(txn: &mut Txn, state: &State, export: &Export) {
     }
     let recorded: BTreeSet<_> = export.records.iter().map(|e| &e.record.address).collect();
     let is_new = |at: &Address| !state.records.contains_key(at) && !state.graves.contains_key(at);
-    for Judged { change, verdict } in export.history.iter().filter(|j| is_new(&j.change.address)) {
+    for ChangeWithVerdict { change, verdict } in
+        export.history.iter().filter(|j| is_new(&j.change.address))
+    {
         let key = |section| keys::in_history(section, &change.address, change.serial);
         txn.put(key(keys::CHANGES), change);
         if let Some(verdict) = verdict {
@@ -376,7 +380,7 @@ fn write_past(txn: &mut Txn, state: &State, export: &Export) {
     }
 }
 
-async fn keep(path: PathBuf, replaced: Export) -> Result<()> {
+async fn write_backup(path: PathBuf, replaced: Export) -> Result<()> {
     let write = move || {
         files::write_durably(&path, replaced.text().as_bytes(), Some(0o600)).map_err(|error| {
             Error::Failed(format!(

@@ -15,7 +15,7 @@ use crate::{
 /// Reassigns homes. In a shared store, the embedded store's single machine becomes this folder's
 /// named machine; in an embedded store, named machines become the single one. The entries of
 /// `running` already belong to this store and are left alone.
-pub fn settle_in(
+pub fn rehome(
     stack: &Stack,
     records: &mut BTreeMap<Address, Record>,
     entries: &mut BTreeMap<EntryId, Entry>,
@@ -24,7 +24,7 @@ pub fn settle_in(
     let Stack { kinds, here, .. } = stack;
     for record in records.values_mut() {
         let before = record.clone();
-        kinds.house(record, Some(&before), here);
+        kinds.set_home(record, Some(&before), here);
     }
     for entry in entries.values_mut().filter(|entry| !running.contains(&entry.address.root())) {
         let has_home = kinds.get(entry.address.kind()).is_some_and(Kind::has_home);
@@ -52,7 +52,7 @@ pub fn settle_in(
 
 /// Refuses to import records of several machines into an embedded store, whose one machine would
 /// start them all. Returns a warning if the export's only machine is not this folder.
-pub fn strangers(stack: &Stack, export: &Export) -> Result<Option<String>> {
+pub fn other_machine_warning(stack: &Stack, export: &Export) -> Result<Option<String>> {
     let homes = export.records.iter().map(|exported| &exported.record);
     let homes = homes.filter(|it| !stack.here.shared && it.address.kind() != route::KIND);
     let machines: BTreeSet<_> = homes.filter_map(|record| record.home.as_ref()).collect();

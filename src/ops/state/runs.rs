@@ -52,7 +52,7 @@ pub async fn skip(
     let entry = Entry {
         home: record.home.clone(),
         private,
-        dependencies: edges::admissible(run.store(), txn, state, address, &record.dependencies)
+        dependencies: edges::acyclic_edges(run.store(), txn, state, address, &record.dependencies)
             .await?,
         applied: Some(record.stamp()),
         timeout: record.timeout().map(Span),

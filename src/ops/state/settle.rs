@@ -26,7 +26,7 @@ pub async fn locate(run: &Run<'_>, name: &str) -> Result<(State, Address)> {
 }
 
 /// Returns the editor for an address, after checking that nobody else has a step running on it.
-pub async fn take_in_hand<'a>(
+pub async fn idle_editor<'a>(
     run: &Run<'a>,
     state: &State,
     address: &Address,
@@ -71,7 +71,7 @@ pub async fn conclude(
 pub async fn resolve(run: &Run<'_>, name: &str, finding: &Finding) -> Result<Summary> {
     let (state, address) = locate(run, name).await?;
     let mut warnings = Vec::new();
-    let editor = take_in_hand(run, &state, &address, &mut warnings).await?;
+    let editor = idle_editor(run, &state, &address, &mut warnings).await?;
     let mut txn = Txn::default();
     Journal::guard(&mut txn, &state, &address);
     let effect = match state.in_flight(&address) {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::is_deploy;
 use crate::{
     model::{Address, Author, Change, Deed, Fields, Id, Outcome, Record, fields, text},
-    ops::{Error, Result, history::Judged},
+    ops::{Error, Result, history::ChangeWithVerdict},
     providers::var,
 };
 
@@ -59,14 +59,14 @@ pub struct Reversal {
 pub struct Ledger<'a> {
     /// The changes of each address, oldest first.
     changes: BTreeMap<&'a Address, Vec<&'a Change>>,
-    operations: BTreeMap<Id, Vec<&'a Judged>>,
+    operations: BTreeMap<Id, Vec<&'a ChangeWithVerdict>>,
     deeds: &'a [Deed],
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(history: &'a [Judged], deeds: &'a [Deed]) -> Self {
+    pub fn new(history: &'a [ChangeWithVerdict], deeds: &'a [Deed]) -> Self {
         let mut ledger = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), deeds };
-        for judged @ Judged { change, .. } in history {
+        for judged @ ChangeWithVerdict { change, .. } in history {
             ledger.changes.entry(&change.address).or_default().push(change);
             ledger.operations.entry(change.author.operation).or_default().push(judged);
         }
@@ -111,7 +111,7 @@ impl<'a> Ledger<'a> {
         all.into_iter().map(|change| &change.author).collect()
     }
 
-    fn unchanging(&self, operation: &str) -> Error {
+    fn changed_nothing_error(&self, operation: &str) -> Error {
         let last = self.last_deploy().map(|it| it.operation.short());
         let last = last.map(|id| format!("; the last deploy that did is {id}")).unwrap_or_default();
         Error::Invalid(format!("operation {operation} changed no record{last}"))
@@ -127,7 +127,7 @@ impl<'a> Ledger<'a> {
             // the release before it, unless that apply was retrying a failed deploy.
             return match last_apply.filter(|it| !self.operations.contains_key(&it.operation)) {
                 Some(later) if self.has_succeeded(last.operation) => {
-                    Err(self.unchanging(&later.operation.short()))
+                    Err(self.changed_nothing_error(&later.operation.short()))
                 }
                 _ => Ok(last),
             };
@@ -143,7 +143,7 @@ impl<'a> Ledger<'a> {
         match found[..] {
             [only] => Ok(&only.author),
             [] if self.deeds.iter().any(|deed| fits(&deed.author.operation)) => {
-                Err(self.unchanging(name))
+                Err(self.changed_nothing_error(name))
             }
             [] => Err(missing(format!("there is no operation {name}"))),
             _ => Err(Error::Invalid(format!(
@@ -169,7 +169,7 @@ impl<'a> Ledger<'a> {
 
     /// Returns `target` and the failed operations that it was applied on top of, newest first.
     /// Stopping at one of those would restore something that never worked.
-    pub fn taken_back(&self, target: &'a Author) -> Vec<&'a Author> {
+    pub fn operations_to_undo(&self, target: &'a Author) -> Vec<&'a Author> {
         let (mut found, mut judged) = (vec![target], BTreeSet::from([target.operation]));
         let mut at = 0;
         while let Some(operation) = found.get(at).map(|author| author.operation) {

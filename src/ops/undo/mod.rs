@@ -15,7 +15,7 @@ use super::{
     records::{self, Changes},
     remove, review,
     run::Run,
-    secrets::{self, Sealer},
+    secrets::{self, SecretRecorder},
     staging::Staged,
 };
 use crate::{
@@ -53,7 +53,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
     for attempt in 0..TRIES {
         let Undoing { operations, warnings, about, staged, txn, before, mut state, plan } =
             prepare(run, &name).await?;
-        let subject = text::listed(operations.iter().map(told));
+        let subject = text::listed(operations.iter().map(label));
         // Pin the id, so that `last` means the same operation on a retry.
         name = operations.first().map_or(name, |target| target.operation.to_string());
         let preview = Preview::with_changes(&plan, (&before, &state), &staged.changes);
@@ -61,12 +61,15 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             run.refuse_remakes(&plan)?;
             refuse_deletes(run, &plan, &state)?;
         }
-        let losses = review::losses(&plan);
-        if ((losses.is_some() && run.asks()) || run.reviews())
+        let destructive_prompt = review::destructive_prompt(&plan);
+        if ((destructive_prompt.is_some() && run.asks()) || run.reviews())
             && !preview.steps.is_empty()
             && confirmed.replace(preview.hash.clone()).as_ref() != Some(&preview.hash)
         {
-            let prompt = format!("Roll back {subject} ({about})? {}", losses.unwrap_or_default());
+            let prompt = format!(
+                "Roll back {subject} ({about})? {}",
+                destructive_prompt.unwrap_or_default()
+            );
             run.confirm(Question { prompt: prompt.trim_end().to_owned(), preview }).await?;
             // Plan again: a running deploy may have progressed during the prompt.
             continue;
@@ -76,7 +79,7 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             let mut batch = staged.write(&before, &author);
             batch.txn.put(keys::LAST_ROLLBACK.to_owned(), &author).append(txn);
             let Some(landed) = run.commit(batch).await? else {
-                records::make_way(attempt).await;
+                records::back_off(attempt).await;
                 continue;
             };
             records::overlay(&mut state, &staged.changes, &landed);
@@ -96,13 +99,13 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
 }
 
 /// Returns an operation's label, such as `apply 1a2b3c4d`.
-fn told(author: &Author) -> String {
+fn label(author: &Author) -> String {
     author.verb.with(&author.operation.short())
 }
 
 /// Returns the error for repeating `last`. Going further back needs an id, so that a CI job that
 /// runs twice does not roll back two releases.
-fn already_taken_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
+fn already_rolled_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
     let is_in_effect = |deploy: &&Author| {
         let outcomes = ledger.reversals(&[deploy]).unwrap_or_default().into_iter().map(
             |(address, reversal)| {
@@ -122,7 +125,7 @@ fn already_taken_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
     });
     Error::Invalid(format!(
         "the last deploy, {}, has already been rolled back{}",
-        told(last),
+        label(last),
         further.unwrap_or_default()
     ))
 }
@@ -134,7 +137,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let (changes, deeds) = history::decode(&listing.items)?;
     let ledger = Ledger::new(&changes, &deeds);
     let target = ledger.find(name, state.last_apply.as_ref())?;
-    let operations = ledger.taken_back(target);
+    let operations = ledger.operations_to_undo(target);
     let reversals = ledger.reversals(&operations)?;
 
     let (mut changes, mut txn, mut checked) = (Changes::new(), Txn::default(), BTreeMap::new());
@@ -155,11 +158,11 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     }
     let rolled_back = state.last_rollback.as_ref().filter(|it| ledger.has_succeeded(it.operation));
     if name == LAST && changes.is_empty() && rolled_back.is_some_and(|it| it.at >= target.at) {
-        return Err(already_taken_back(&ledger, target, &state));
+        return Err(already_rolled_back(&ledger, target, &state));
     }
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
-    staged.vouch_for_revived(run.store(), &state).await?;
+    staged.fill_in_restored(run.store(), &state).await?;
     // Include all affected records, so that this rollback finishes an interrupted one.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));
@@ -180,10 +183,10 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     state.forget_drift_except(|at| staged.changes.contains_key(at));
     let plan =
         look::plan_over_file_edits(run.stack, &mut state, (&staged.reach, Mandate::Repair)).await?;
-    Sealer::open(run.stack, []).await?.check_deletes(&state, &plan)?;
+    SecretRecorder::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
     let skipped = operations.iter().skip(1).map(|author| {
-        format!("{} by {} had failed, and is rolled back too", told(author), author.actor)
+        format!("{} by {} had failed, and is rolled back too", label(author), author.actor)
     });
     let rotated = ledger.rotated(&operations).into_iter();
     let rotated = rotated.map(|name| format!("secret {name} keeps its new value"));
@@ -203,7 +206,7 @@ fn reverted(
 ) -> Result<Option<Form>> {
     let conflict = |field: &str, what: &str| {
         let by = ledger.last_to_change(address, field);
-        let by = by.map(|it| format!(", by {} ({})", it.actor, told(it))).unwrap_or_default();
+        let by = by.map(|it| format!(", by {} ({})", it.actor, label(it))).unwrap_or_default();
         let subject = format!("{address} {field}");
         Err(Error::Conflict(format!(
             "{} has been {what} since{by}; roll that back first",
@@ -256,9 +259,9 @@ fn refuse_deletes(run: &Run<'_>, plan: &Plan, state: &State) -> Result<()> {
             && [script::KIND, http::KIND].contains(&step.address.kind())
             && state
                 .entry(&step.address)
-                .is_some_and(|it| it.owns.is_none() && !it.outlives_delete())
+                .is_some_and(|it| it.owns.is_none() && !it.is_kept_on_delete())
     };
-    match review::those(plan, holds_data) {
+    match review::addresses_where(plan, holds_data) {
         deleted if deleted.is_empty() || run.prunes() => Ok(()),
         deleted => Err(Error::Invalid(format!(
             "this would delete {deleted}, with all its data; to delete without a prompt, add --prune"

@@ -31,7 +31,7 @@ pub const START_WITHIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "order", rename_all = "snake_case")]
-pub enum Order {
+pub enum ControlRequest {
     /// Reading the pool with an empty name returns problems that affect the whole balancer.
     Read {
         pool: String,
@@ -114,7 +114,7 @@ impl Builtin {
         Self(folder.root().join(socket(folder, name)))
     }
 
-    async fn send<T: DeserializeOwned>(&self, order: &Order) -> Result<T> {
+    async fn send<T: DeserializeOwned>(&self, order: &ControlRequest) -> Result<T> {
         let exchange = async {
             let mut stream = os::socket::connect(&self.0).await?;
             stream.write_all(&serde_json::to_vec(order)?).await?;
@@ -139,11 +139,12 @@ impl Target for Builtin {
     }
 
     async fn read(&self, pool: &str) -> Result<Pool> {
-        self.send(&Order::Read { pool: pool.to_owned() }).await
+        self.send(&ControlRequest::Read { pool: pool.to_owned() }).await
     }
 
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
-        let mut found = self.send::<Vec<Pool>>(&Order::ReadAll { pools: pools.clone() }).await;
+        let mut found =
+            self.send::<Vec<Pool>>(&ControlRequest::ReadAll { pools: pools.clone() }).await;
         // An upgrade does not restart balancers, and an older one closes the connection on a
         // request that it does not know.
         if matches!(found, Err(Trouble::Failed(_))) {
@@ -155,7 +156,8 @@ impl Target for Builtin {
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
         let rule = change.rule.clone();
-        let changed: Pool = self.send(&Order::Change { pool: pool.to_owned(), change }).await?;
+        let changed: Pool =
+            self.send(&ControlRequest::Change { pool: pool.to_owned(), change }).await?;
         if changed.rule != rule {
             let why = "the balancer was started by an older trueup that lacks these settings; restart it with `trueup restart`";
             return Err(why.to_owned().into());
@@ -166,7 +168,7 @@ impl Target for Builtin {
     /// Pools exist only in the balancer's memory, so there is nothing to release if it is not
     /// running.
     async fn release(&self, pool: &str, _: &Endpoints) -> Result<()> {
-        match self.send::<Pool>(&Order::Release { pool: pool.to_owned() }).await {
+        match self.send::<Pool>(&ControlRequest::Release { pool: pool.to_owned() }).await {
             Err(Trouble::Absent(_)) | Ok(_) => Ok(()),
             Err(failed) => Err(failed),
         }

@@ -122,7 +122,7 @@ fn by_id(config: &Value) -> BTreeMap<&str, &Value> {
     found
 }
 
-async fn make_way(attempt: u32) {
+async fn wait_before_retry(attempt: u32) {
     sleep(clock::back_off(attempt, Duration::from_millis(10), Duration::from_millis(300))).await;
 }
 
@@ -175,7 +175,7 @@ impl Caddy {
             Request::get(path).body(Full::default()).map_err(|error| error.to_string())?;
         for attempt in 1..TRIES {
             match self.send(request.clone()).await {
-                Err(Trouble::Failed(_)) => make_way(attempt).await,
+                Err(Trouble::Failed(_)) => wait_before_retry(attempt).await,
                 other => return other,
             }
         }
@@ -239,7 +239,7 @@ impl Target for Caddy {
             if reply.status != StatusCode::PRECONDITION_FAILED {
                 return reply.accepted().map(|_| pool_of(&after));
             }
-            make_way(attempt).await;
+            wait_before_retry(attempt).await;
         }
         Err(format!("pool `{pool}` keeps being changed by another client").into())
     }

@@ -15,7 +15,7 @@ use crate::{
     os::{Folder, paths},
     providers::{
         kind::{self, Claim},
-        schema::{FILLED, Field, Problem, Shape, Takes, optional, required},
+        schema::{Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
     },
 };
 
@@ -41,7 +41,7 @@ pub const FIELDS: &[Field] = &[
         "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
         Shape::List(&Shape::Custom(Takes::Text, network)),
     ),
-    optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", FILLED),
+    optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", NON_EMPTY),
     optional(
         "options",
         "haproxy: options appended to each server line.",
@@ -60,7 +60,7 @@ pub const FIELDS: &[Field] = &[
     optional(
         "path",
         "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
-        FILLED,
+        NON_EMPTY,
     ),
     optional(
         "line",
@@ -145,12 +145,12 @@ pub enum Spec {
 
 impl Spec {
     pub fn target(&self, folder: &Folder, name: &str) -> Box<dyn Target> {
-        self.successor(folder, name, &[], &Endpoints::new())
+        self.target_replacing(folder, name, &[], &Endpoints::new())
     }
 
     /// Returns a driver whose writes also clean up the `owned` members that `earlier` specs of this
     /// balancer wrote in another format or to another file.
-    pub fn successor(
+    pub fn target_replacing(
         &self,
         folder: &Folder,
         name: &str,
@@ -161,7 +161,8 @@ impl Spec {
         match self.clone() {
             Self::Builtin { .. } => Box::new(builtin::Builtin::new(&folder, name)),
             Self::Haproxy(spec) => {
-                let earlier = (earlier.iter().filter_map(Self::copy_in).cloned().collect(), owned);
+                let earlier =
+                    (earlier.iter().filter_map(Self::mirror_file).cloned().collect(), owned);
                 Box::new(haproxy::Haproxy { folder, spec, wait: self.drain_wait(), earlier })
             }
             Self::Caddy(spec) => Box::new(caddy::Caddy { folder, spec }),
@@ -178,7 +179,7 @@ impl Spec {
 
     /// Returns the config file that mirrors the members. It is kept up to date even while the
     /// balancer is down.
-    pub fn copy_in(&self) -> Option<&String> {
+    pub fn mirror_file(&self) -> Option<&String> {
         if let Self::Haproxy(spec) = self { spec.path.as_ref() } else { None }
     }
 
@@ -247,7 +248,7 @@ impl Spec {
 
     /// Returns the maximum delay between retries of a failing write. It is short for HAProxy, whose
     /// writes are cheap and may be needed to refill a pool after a reload.
-    pub fn slowest_retry(&self) -> Duration {
+    pub fn max_retry_delay(&self) -> Duration {
         Duration::from_secs(if self.reloads() { 10 } else { 1 })
     }
 

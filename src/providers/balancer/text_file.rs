@@ -13,10 +13,10 @@ use crate::{
 };
 
 /// Runs file I/O on a separate thread, because the disk may hang.
-pub async fn apart<T: Send + 'static>(
+pub async fn on_own_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    os::apart(work).await.map_err(|error| text::root_cause(&error))?
+    os::on_own_thread(work).await.map_err(|error| text::root_cause(&error))?
 }
 
 /// Returns the file that `pattern` names for a pool. Symlinks are resolved so that a write does not

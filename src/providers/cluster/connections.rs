@@ -34,12 +34,16 @@ impl Connection {
         let mut client = self.client.lock().await;
         match &*client {
             Some(known) => Ok(known.clone()),
-            None => Ok(client.insert(self.anew(folder, vault).await?).clone()),
+            None => Ok(client.insert(self.reconnect(folder, vault).await?).clone()),
         }
     }
 
     /// Creates a new client with the current credentials.
-    pub async fn anew(&self, folder: &Folder, vault: &Vault) -> Result<Arc<dyn Cluster>, String> {
+    pub async fn reconnect(
+        &self,
+        folder: &Folder,
+        vault: &Vault,
+    ) -> Result<Arc<dyn Cluster>, String> {
         Ok(connect(folder, &self.inputs, vault).await?.into())
     }
 

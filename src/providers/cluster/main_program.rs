@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 
 /// Words that mark a sidecar's name or image, or the name of a secondary port.
-const HELPERS: &str = "admin agent collector debug envoy exporter fluent fluentbit fluentd haproxy istio \
+const SIDECAR_WORDS: &str = "admin agent collector debug envoy exporter fluent fluentbit fluentd haproxy istio \
     linkerd memcached metrics otel pgbouncer prom prometheus promtail proxy redis sidecar";
 const USUAL_NAMES: [&str; 6] = ["app", "application", "http", "main", "server", "web"];
 
-pub fn is_helper(name: &str) -> bool {
+pub fn is_sidecar(name: &str) -> bool {
     let last = name.rsplit('/').next().unwrap_or(name);
-    last.split(['-', '_', '.']).any(|word| HELPERS.split(' ').any(|helper| helper == word))
+    last.split(['-', '_', '.']).any(|word| SIDECAR_WORDS.split(' ').any(|helper| helper == word))
 }
 
 pub fn is_usual(name: &str) -> bool {
@@ -42,8 +42,8 @@ pub fn choose<T, R: Ord>(
 #[cfg(test)]
 mod tests {
     #[test]
-    fn only_a_whole_word_marks_a_helper() {
+    fn only_a_whole_word_marks_a_sidecar() {
         let names = ["acme/promo", "proxy/shop", "agents", "cloud-sql-proxy", "log_agent", "redis"];
-        assert_eq!(names.map(super::is_helper), [false, false, false, true, true, true]);
+        assert_eq!(names.map(super::is_sidecar), [false, false, false, true, true, true]);
     }
 }

@@ -20,7 +20,7 @@ use bytes::Bytes;
 pub use connections::{Connection, Connections};
 use futures_util::stream::BoxStream;
 use serde_json::Value;
-pub use spec::{agent_variables, connect, objection, possible_objections, surroundings};
+pub use spec::{agent_variables, connect, objection, possible_incompatibilities, surroundings};
 pub use workload::Workload;
 
 use super::{
@@ -40,9 +40,9 @@ use crate::{
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 /// How long an instance keeps serving after it is asked to stop, so that routes can remove it
 /// first.
-const LINGER: Duration = Duration::from_secs(2);
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(2);
 /// The maximum interval between two reads of a cluster.
-const QUIET: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The observed state of a job's task group or of a Deployment.
 #[derive(Clone, Debug, Default)]
@@ -181,7 +181,7 @@ impl Provider for Clusters {
     }
 
     /// Moving a job or Deployment recreates it, which loses everything that others have set on it.
-    fn remakes(&self, edits: &[Difference]) -> bool {
+    fn recreates(&self, edits: &[Difference]) -> bool {
         let is_move = |it: &&Difference| it.from.is_some() && it.to.is_some();
         edits.iter().filter(is_move).any(|it| assignment::WHERE.contains(&it.field.as_str()))
     }

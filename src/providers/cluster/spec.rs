@@ -16,7 +16,7 @@ use crate::{
     os::Folder,
     providers::{
         kind::ON_HOST,
-        schema::{FILLED, Field, Problem, Shape, optional, required},
+        schema::{Field, NON_EMPTY, Problem, Shape, optional, required},
     },
     secrets::{
         Vault,
@@ -26,25 +26,29 @@ use crate::{
 
 pub const FIELDS: &[Field] = &[
     required("kind", "The type of scheduler.", Shape::Choice(&["nomad", "kubernetes"])),
-    optional("namespace", "The namespace of the jobs or Deployments.", FILLED),
+    optional("namespace", "The namespace of the jobs or Deployments.", NON_EMPTY),
     optional(
         "address",
         "nomad: the URL of the API.",
         Shape::Text(|text| nomad::base(text).map(drop)),
     ),
-    optional("region", "nomad: the region.", FILLED),
-    optional("token", "nomad: the ACL token, as a secret reference.", FILLED),
-    optional("ca_cert", "nomad: the path of the CA certificate.", FILLED),
-    optional("client_cert", "nomad: the path of the client certificate.", FILLED),
-    optional("client_key", "nomad: the path of the client certificate's private key.", FILLED),
-    optional("tls_server_name", "nomad: the name to verify in the server's certificate.", FILLED),
+    optional("region", "nomad: the region.", NON_EMPTY),
+    optional("token", "nomad: the ACL token, as a secret reference.", NON_EMPTY),
+    optional("ca_cert", "nomad: the path of the CA certificate.", NON_EMPTY),
+    optional("client_cert", "nomad: the path of the client certificate.", NON_EMPTY),
+    optional("client_key", "nomad: the path of the client certificate's private key.", NON_EMPTY),
+    optional(
+        "tls_server_name",
+        "nomad: the name to verify in the server's certificate.",
+        NON_EMPTY,
+    ),
     optional(
         "driver",
         "nomad: the task driver that runs commands.",
         Shape::Choice(&["raw_exec", "exec"]),
     ),
-    optional("kubeconfig", "kubernetes: the path of the kubeconfig.", FILLED),
-    optional("context", "kubernetes: the kubeconfig context to use.", FILLED),
+    optional("kubeconfig", "kubernetes: the path of the kubeconfig.", NON_EMPTY),
+    optional("context", "kubernetes: the kubeconfig context to use.", NON_EMPTY),
     ON_HOST,
 ];
 
@@ -98,7 +102,7 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
 }
 
 /// Returns the service's incompatibility, if any, with Nomad and with Kubernetes.
-pub fn possible_objections(service: &Fields) -> [Option<&'static str>; 2] {
+pub fn possible_incompatibilities(service: &Fields) -> [Option<&'static str>; 2] {
     ["nomad", "kubernetes"].map(|kind| objection(service, &fields::of(&json!({ "kind": kind }))))
 }
 

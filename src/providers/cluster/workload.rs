@@ -163,7 +163,7 @@ impl Workload {
     }
 
     /// Returns whether the service defines a health check explicitly.
-    pub(super) fn states_check(&self) -> bool {
+    pub(super) fn defines_check(&self) -> bool {
         let Health { http, tcp, command, port, .. } = &self.health;
         http.is_some() || tcp.is_some() || command.is_some() || port.is_some()
     }

@@ -22,9 +22,9 @@ use crate::{
 };
 
 /// The delay between SIGTERM and SIGKILL.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const KILL_DELAY: Duration = Duration::from_secs(2);
 /// Urgent, because the delay is too short to wait for a shell's child to exit by itself.
-const STOP: Stop = Stop { signal: Signal::TERM, patience: PATIENCE, is_urgent: true };
+const STOP: Stop = Stop { signal: Signal::TERM, timeout: KILL_DELAY, is_urgent: true };
 
 /// The exit codes with which a shell reports that its command was killed by a signal.
 const SIGNALLED: RangeInclusive<i32> = 129..=159;
@@ -41,7 +41,7 @@ struct Ticket {
     home: (u64, u64),
 }
 
-pub struct Ran {
+pub struct CommandOutput {
     /// `None` if the command was killed at the deadline.
     pub status: Option<ExitStatus>,
     pub output: String,
@@ -71,7 +71,7 @@ impl Drop for Errand {
     }
 }
 
-fn tickets(folder: &Folder) -> PathBuf {
+fn pid_files(folder: &Folder) -> PathBuf {
     folder.run().join("scripts")
 }
 
@@ -82,12 +82,12 @@ impl Errand {
         program: Program,
         streams: Streams,
     ) -> io::Result<Self> {
-        let path = tickets(folder).join(format!("{address}@{}", clock::fresh_id()));
+        let path = pid_files(folder).join(format!("{address}@{}", clock::fresh_id()));
         let folder = folder.clone();
         os::blocking(move || {
             let (starter, home) =
                 (os::process::identify(std::process::id())?, folder.fingerprint()?);
-            fs::create_dir_all(tickets(&folder))?;
+            fs::create_dir_all(pid_files(&folder))?;
             let launched = launch::start_with(&program, folder.root(), streams, |process| {
                 let ticket = Ticket { process: process.clone(), starter, home };
                 fs::write(&path, serde_json::to_vec(&ticket)?)
@@ -100,7 +100,7 @@ impl Errand {
 
     /// Leaves the command running when this is dropped, as would happen if this process were
     /// killed.
-    pub fn left_to_run(mut self) -> Self {
+    pub fn detached(mut self) -> Self {
         self.outlives_caller = true;
         self
     }
@@ -128,7 +128,7 @@ impl Errand {
 }
 
 /// Returns the exit code, or `None` if the command was killed by a signal.
-pub fn own_code(status: ExitStatus) -> Option<i32> {
+pub fn exit_code(status: ExitStatus) -> Option<i32> {
     status.code().filter(|code| !SIGNALLED.contains(code))
 }
 
@@ -139,7 +139,7 @@ pub async fn run(
     program: Program,
     input: String,
     deadline: Instant,
-) -> io::Result<Ran> {
+) -> io::Result<CommandOutput> {
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
     let streams = Streams { input: Input::Text(input), stdout, stderr };
@@ -149,12 +149,12 @@ pub async fn run(
         status = errand.end(deadline) => status,
         (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
     };
-    Ok(Ran { status, output: output.finish(), errors: errors.finish() })
+    Ok(CommandOutput { status, output: output.finish(), errors: errors.finish() })
 }
 
-fn tickets_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, Ticket)> {
+fn pid_files_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, Ticket)> {
     let prefix = format!("{address}@");
-    let files = fs::read_dir(tickets(folder)).into_iter().flatten().flatten();
+    let files = fs::read_dir(pid_files(folder)).into_iter().flatten().flatten();
     let own = files.filter(move |file| file.file_name().to_string_lossy().starts_with(&prefix));
     own.filter_map(|file| {
         Some((file.path(), serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?))
@@ -164,28 +164,28 @@ fn tickets_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathB
 /// Returns the pid of a command that is still running for this address.
 pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
     let here = folder.fingerprint().ok()?;
-    let mut tickets = tickets_of(folder, address).map(|(_, ticket)| ticket);
-    tickets
+    let mut pid_files = pid_files_of(folder, address).map(|(_, ticket)| ticket);
+    pid_files
         .find(|it| it.home == here && os::process::is_alive(&it.process))
         .map(|it| it.process.pid)
 }
 
 /// Stops this address's commands whose starter has died, and waits for them to exit.
-pub async fn end_orphans(folder: &Folder, address: &Address) {
-    let tickets = tickets_of(folder, address);
-    join_all(tickets.map(|(path, ticket)| end_if_orphaned(folder, path, ticket))).await;
+pub async fn kill_orphans(folder: &Folder, address: &Address) {
+    let pid_files = pid_files_of(folder, address);
+    join_all(pid_files.map(|(path, ticket)| kill_if_orphaned(folder, path, ticket))).await;
 }
 
 /// Deletes the pid files of commands that have exited. Kills nothing.
 pub fn tidy(folder: &Folder, address: &Address) {
     for (path, _) in
-        tickets_of(folder, address).filter(|(_, it)| !os::process::is_alive(&it.process))
+        pid_files_of(folder, address).filter(|(_, it)| !os::process::is_alive(&it.process))
     {
         let _ = files::remove_if_there(&path);
     }
 }
 
-async fn end_if_orphaned(folder: &Folder, path: PathBuf, ticket: Ticket) {
+async fn kill_if_orphaned(folder: &Folder, path: PathBuf, ticket: Ticket) {
     let Ticket { process, starter, home } = ticket;
     if folder.fingerprint().is_ok_and(|here| here == home) {
         if os::process::is_alive(&starter) {

@@ -181,7 +181,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_that_is_refused_spoils_no_other_and_nothing_staged_stays() {
+    fn a_failed_file_affects_no_other_and_leaves_no_temporary_file() {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         fs::write(folder.join("taken"), "theirs").unwrap();

@@ -14,18 +14,18 @@ use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
 use super::{
     backup,
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
-    schema::{ANY_TEXT, FILLED, Field, Problem, Shape, Takes, optional, required},
+    schema::{ANY_TEXT, Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{Address, Entry, Fields, Observation, Place, fields, place::ON, quoting::Syntax},
-    os::{self, Folder, files, lanes::Lanes, paths},
+    os::{self, Folder, files, lanes::BatchQueue, paths},
 };
 
 pub const KIND: &str = "file";
 
 const FIELDS: &[Field] = &[
-    required("path", "The path of the file. Missing folders are created.", FILLED),
+    required("path", "The path of the file. Missing folders are created.", NON_EMPTY),
     optional("content", "The text of the file.", ANY_TEXT),
     optional(
         "mode",
@@ -44,9 +44,9 @@ pub struct File {
     /// Whether the store is shared. If so, the folder that a relative path resolves against is
     /// known only during a step or a read.
     shared: bool,
-    writings: Lanes<Writing, Result<bool, String>>,
-    readings: Lanes<Inputs, Observation>,
-    real_folders: Lanes<(), PathBuf>,
+    writings: BatchQueue<Writing, Result<bool, String>>,
+    readings: BatchQueue<Inputs, Observation>,
+    real_folders: BatchQueue<(), PathBuf>,
 }
 
 impl File {
@@ -54,9 +54,13 @@ impl File {
         Self {
             folder: folder.clone(),
             shared,
-            writings: Lanes::new(|folder, all| disk::write_all(folder, &all)),
-            readings: Lanes::new(|_, all| all.iter().map(|it| disk::observe(it, false)).collect()),
-            real_folders: Lanes::new(|folder, all| vec![paths::behind_links(folder); all.len()]),
+            writings: BatchQueue::new(|folder, all| disk::write_all(folder, &all)),
+            readings: BatchQueue::new(|_, all| {
+                all.iter().map(|it| disk::observe(it, false)).collect()
+            }),
+            real_folders: BatchQueue::new(|folder, all| {
+                vec![paths::resolve_links(folder); all.len()]
+            }),
         }
     }
 
@@ -85,17 +89,17 @@ impl File {
         let file = self.located(&new.inputs)?;
         let (name, default_mode) = (self.named(&file.path), call.has_secrets.then_some(0o600));
         if overwrite {
-            self.keep_edits(new, &file, call).await?;
+            self.back_up_edits(new, &file, call).await?;
         }
         let found = self
             .writings
             .run(&file.folder(), Writing { file, name, default_mode, overwrite })
             .await?;
-        Ok(Applied { outputs: self.whereabouts(&new.inputs), found, ..Applied::default() })
+        Ok(Applied { outputs: self.path_output(&new.inputs), found, ..Applied::default() })
     }
 
     /// Backs up the file, unless its content is what trueup last wrote or is about to write.
-    async fn keep_edits(
+    async fn back_up_edits(
         &self,
         entry: &Entry,
         file: &Inputs,
@@ -119,7 +123,7 @@ impl File {
 
     /// Returns the `path` output, which only the machine with the file can resolve. Each host has
     /// its own project folder, so a path on hosts is returned as written.
-    fn whereabouts(&self, inputs: &Fields) -> Fields {
+    fn path_output(&self, inputs: &Fields) -> Fields {
         let path = match inputs.get("path").and_then(Value::as_str) {
             Some(path) if inputs.contains_key(ON) => path.into(),
             _ => self.tidied(inputs),
@@ -152,7 +156,7 @@ impl Provider for File {
         if let Observation::Present { outputs, .. } = &mut seen
             && (external || self.shared)
         {
-            outputs.extend(self.whereabouts(&entry.inputs));
+            outputs.extend(self.path_output(&entry.inputs));
         }
         seen
     }
@@ -214,7 +218,7 @@ impl Editor for File {
             outputs.insert(ON.to_owned(), json!(Place::named_in(inputs)));
         }
         if !self.shared || inputs.contains_key(ON) {
-            outputs.extend(self.whereabouts(inputs));
+            outputs.extend(self.path_output(inputs));
         } else if Place::named_in(kept).is_empty() {
             outputs.extend(kept.get("path").map(|path| ("path".to_owned(), path.clone())));
         }
@@ -231,7 +235,7 @@ impl Editor for File {
 
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
         let file = self.located(&entry.inputs)?;
-        self.keep_edits(entry, &file, call).await?;
+        self.back_up_edits(entry, &file, call).await?;
         let path = file.path;
         Ok(os::blocking(move || {
             files::remove_durably(&path).map_err(|error| cannot("remove", &path, &error))

@@ -24,15 +24,15 @@ use crate::{
 };
 
 /// The placeholder in `url` for the server-assigned id.
-pub const ID_PLACE: &str = "{id}";
+pub const ID_PLACEHOLDER: &str = "{id}";
 pub const ID: &str = "id";
 
 /// The maximum number of attempts for a write that conflicts with other changes.
 const TRIES: usize = 5;
 /// The first and the longest polling interval while waiting for an accepted write to become
 /// visible.
-const FIRST_LOOK: Duration = Duration::from_millis(50);
-const SLOWEST_LOOK: Duration = Duration::from_secs(1);
+const FIRST_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub fn parse_url(text: &str) -> Result<Url, String> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -48,7 +48,7 @@ fn is_id(id: &Value) -> bool {
 }
 
 pub fn with_id(url: &str, id: Option<&Value>) -> Option<String> {
-    Some(url.replace(ID_PLACE, &percent_encoded(&fields::show(id.filter(|id| is_id(id))?))))
+    Some(url.replace(ID_PLACEHOLDER, &percent_encoded(&fields::show(id.filter(|id| is_id(id))?))))
 }
 
 #[derive(Clone, Deserialize)]
@@ -74,7 +74,7 @@ pub struct Found {
 type Condition = Option<(HeaderName, HeaderValue)>;
 
 /// Name prefixes of the fields that servers add automatically.
-const BOOKKEEPING: &[&str] = &[
+const SERVER_FIELD_PREFIXES: &[&str] = &[
     "_", "created", "etag", "href", "links", "meta", "modified", "revision", "updated", "uuid",
     "version",
 ];
@@ -149,7 +149,7 @@ impl Document {
         let is_theirs = |name: &String| {
             let lower = name.to_lowercase();
             !ours.iter().any(|it| fields::overlap(it, name))
-                && !BOOKKEEPING.iter().any(|start| lower.starts_with(start))
+                && !SERVER_FIELD_PREFIXES.iter().any(|start| lower.starts_with(start))
                 && lower != "id"
         };
         !self.is_found && names(&found.body).iter().any(is_theirs)
@@ -232,7 +232,10 @@ impl Document {
             for attempt in 0.. {
                 match self.fetch(call).await {
                     Ok(found) if shows(found.as_ref()) => break,
-                    _ => sleep(clock::back_off(attempt, FIRST_LOOK, SLOWEST_LOOK)).await,
+                    _ => {
+                        sleep(clock::back_off(attempt, FIRST_POLL_INTERVAL, MAX_POLL_INTERVAL))
+                            .await
+                    }
                 }
             }
         };
@@ -241,7 +244,7 @@ impl Document {
             Some(Ok(())) => Ok(()),
             _ => Err(Fault::Unknown(format!(
                 "{}, but the change is not visible at {} yet",
-                reply.told(call),
+                reply.describe(call),
                 call.mask.text(&self.url)
             ))),
         }
@@ -273,7 +276,7 @@ impl Document {
                 Err("the document is missing; run `trueup reconcile` to recreate it".to_owned())
             }
             Some(found) if found.etag.is_some() && !self.drift(found).is_empty() => {
-                match call.unforeseen(old.drift(found)).join(", ") {
+                match call.unplanned_drift(old.drift(found)).join(", ") {
                     none if none.is_empty() => Ok(true),
                     changed => Err(format!(
                         "{changed} changed outside trueup; run `trueup refresh` to include that in the plan, then apply to overwrite it"

@@ -20,9 +20,9 @@ use crate::{
 
 const LARGEST_REPLY: usize = 8 << 20;
 /// The maximum size read of an error response. Only its beginning is shown.
-const LARGEST_REFUSAL: usize = 64 << 10;
+const LARGEST_ERROR_REPLY: usize = 64 << 10;
 /// The number of retries when a busy server sends no `Retry-After`.
-const UNINVITED_RETRIES: u32 = 2;
+const RETRIES_WITHOUT_HINT: u32 = 2;
 
 pub struct Request {
     pub method: Method,
@@ -53,7 +53,7 @@ impl Request {
                 StatusCode::SERVICE_UNAVAILABLE => invited.is_some() || self.method != Method::POST,
                 _ => false,
             };
-            if !is_busy || (invited.is_none() && attempt >= UNINVITED_RETRIES) {
+            if !is_busy || (invited.is_none() && attempt >= RETRIES_WITHOUT_HINT) {
                 return Ok(reply);
             }
             let least =
@@ -65,13 +65,15 @@ impl Request {
             if pause >= left.saturating_sub(call.limit / 10) {
                 let why = format!(
                     "{}; the next retry, in {}, would exceed the timeout",
-                    reply.told(call),
+                    reply.describe(call),
                     brief(pause)
                 );
                 return Err(Fault::Failed(why));
             }
             if call.cancel.run_until_cancelled(sleep(pause)).await.is_none() {
-                return Err(format!("{}; cancelled before the next retry", reply.told(call)).into());
+                return Err(
+                    format!("{}; cancelled before the next retry", reply.describe(call)).into()
+                );
             }
             attempt += 1;
         }
@@ -98,7 +100,7 @@ impl Request {
             }
         })?;
         let status = response.status();
-        let most = if status.is_success() { LARGEST_REPLY } else { LARGEST_REFUSAL };
+        let most = if status.is_success() { LARGEST_REPLY } else { LARGEST_ERROR_REPLY };
         let mut body = Vec::new();
         let flaw = loop {
             match response.chunk().await {
@@ -154,7 +156,7 @@ impl Reply {
         seconds.or_else(|| httpdate::parse_http_date(text).ok().map(until))
     }
 
-    pub fn told(&self, call: &Call) -> String {
+    pub fn describe(&self, call: &Call) -> String {
         let said = call.mask.text(&String::from_utf8_lossy(&self.body));
         let said = shorten(&said.split_whitespace().collect::<Vec<_>>().join(" "), 200);
         let colon = if said.is_empty() { "" } else { ": " };
@@ -177,6 +179,10 @@ impl Reply {
             ..400 | 499.. => self.method == Method::POST,
             _ => false,
         };
-        if is_unknown { Fault::Unknown(self.told(call)) } else { Fault::Failed(self.told(call)) }
+        if is_unknown {
+            Fault::Unknown(self.describe(call))
+        } else {
+            Fault::Failed(self.describe(call))
+        }
     }
 }

@@ -7,11 +7,11 @@ mod exchange;
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use self::document::{Document, ID, ID_PLACE, parse_url, with_id};
+use self::document::{Document, ID, ID_PLACEHOLDER, parse_url, with_id};
 use super::{
     client,
     kind::{self, Claim, EXTERNAL, Kind, Outputs},
-    schema::{FILLED, Field, Problem, Shape, optional, required},
+    schema::{Field, NON_EMPTY, Problem, Shape, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
@@ -28,7 +28,7 @@ const FIELDS: &[Field] = &[
         "The URL to POST to in order to create the document, if the server assigns ids.",
         URL,
     ),
-    optional("id_field", "The dotted path of the id in the response to the POST.", FILLED),
+    optional("id_field", "The dotted path of the id in the response to the POST.", NON_EMPTY),
     optional(
         "body",
         "The document's content. Only the fields named here are checked for drift.",
@@ -117,7 +117,7 @@ impl Editor for Http {
         if place(from) == place(to) { Method::Update } else { Method::CreateFirst }
     }
 
-    fn means(&self) -> &'static [&'static str] {
+    fn access_fields(&self) -> &'static [&'static str] {
         &["id_field"]
     }
 
@@ -175,9 +175,9 @@ impl Kind for Http {
 
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (external, posted) = (kind::is_external(spec), is_posted(spec));
-        let has_place = text(spec, "url").contains(ID_PLACE);
+        let has_place = text(spec, "url").contains(ID_PLACEHOLDER);
         let only_read = "is not allowed on an external document, which is read-only";
-        Problem::where_broken([
+        Problem::from_rules([
             (external && spec.contains_key("body"), "body", only_read),
             (external && posted, "create_url", only_read),
             (!external && !spec.contains_key("body"), "body", "is required"),

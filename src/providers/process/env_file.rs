@@ -76,7 +76,7 @@ fn keyed<'a>(keys: &'a Keys, plain: &'a str) -> impl Iterator<Item = String> {
     keys.fingerprints("env_file", plain).map(|it| format!("{KEYED}{it}"))
 }
 
-fn stands_for(keys: &Keys, stored: &str, plain: &str) -> bool {
+fn digest_matches(keys: &Keys, stored: &str, plain: &str) -> bool {
     stored == plain || keyed(keys, plain).any(|it| it == stored)
 }
 
@@ -118,7 +118,7 @@ impl EnvFile {
     /// nothing has changed.
     pub fn digest_now(&self, folder: &Folder, keys: &Keys) -> Result<String, String> {
         let plain = self.read(folder)?.digest;
-        let same = self.digest.clone().filter(|stored| stands_for(keys, stored, &plain));
+        let same = self.digest.clone().filter(|stored| digest_matches(keys, stored, &plain));
         same.or_else(|| keyed(keys, &plain).next()).ok_or_else(|| "the stack has no key".to_owned())
     }
 
@@ -128,7 +128,7 @@ impl EnvFile {
         let versions = self.versions(folder);
         let applied = self.digest.as_ref().and_then(|stored| {
             let keys = Keys::read(folder);
-            let digest = versions.ids().into_iter().find(|it| stands_for(&keys, stored, it))?;
+            let digest = versions.ids().into_iter().find(|it| digest_matches(&keys, stored, it))?;
             Some(Content { variables: versions.recall(&digest)?, digest })
         });
         if let Some(applied) = applied {

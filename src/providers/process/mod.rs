@@ -9,7 +9,7 @@ use std::{net::SocketAddr, time::Duration};
 
 pub use env_file::{EnvFile, EnvPaths, add_variables};
 pub use http_check::HttpCheck;
-pub use probe::{Check, Probe, check_from_afar, check_health};
+pub use probe::{Check, Probe, check_health, check_remote};
 use serde::{Deserialize, Serialize};
 
 use super::{command, command::SHELL};
@@ -87,11 +87,7 @@ impl Launch {
 
     fn how_to_stop(&self) -> Stop {
         // A server never exits by itself, so there is no point in waiting for it.
-        Stop {
-            signal: self.signal(),
-            patience: self.stop_timeout,
-            is_urgent: self.listen.is_some(),
-        }
+        Stop { signal: self.signal(), timeout: self.stop_timeout, is_urgent: self.listen.is_some() }
     }
 
     /// Stops the process and all its descendants.

@@ -105,11 +105,7 @@ async fn check(
 
 /// Checks an endpoint on another machine, with the HTTP check if there is one or else a TCP
 /// connection.
-pub async fn check_from_afar(
-    endpoint: SocketAddr,
-    http: Option<&HttpCheck>,
-    limit: Duration,
-) -> bool {
+pub async fn check_remote(endpoint: SocketAddr, http: Option<&HttpCheck>, limit: Duration) -> bool {
     let check = async {
         match http {
             Some(http) => http.run().await.is_ok(),

@@ -72,7 +72,7 @@ struct Exit {
     code: i32,
     printed: Printed,
     /// A description of the exit, followed by the end of standard error.
-    told: String,
+    description: String,
 }
 
 impl Exit {
@@ -81,7 +81,7 @@ impl Exit {
     fn applied(self) -> Result<Applied, Fault> {
         let Printed { outputs, problems, flaw } = self.printed;
         if self.code != 0 && problems.is_empty() {
-            return Err(Fault::Failed(self.told));
+            return Err(Fault::Failed(self.description));
         }
         // Without its outputs, the resource might never be found again.
         flaw.map_or(Ok(()), |flaw| Err(Fault::Unknown(flaw.to_owned())))?;
@@ -101,15 +101,15 @@ impl Script {
         let argv = command.ok_or_else(|| format!("the script has no `{verb}`"))?.argv();
         let Inputs { inputs, mut env } = fields::parse(&entry.inputs)?;
         let before = old.map(|old| old.inputs.get("inputs").cloned().unwrap_or(json!({})));
-        let told = [
+        let description = [
             ("TRUEUP_OUTPUTS", Some(json!(entry.outputs).to_string())),
             ("TRUEUP_OLD_INPUTS", before.map(|before| before.to_string())),
         ];
-        env.extend(told.into_iter().filter_map(|(name, value)| {
+        env.extend(description.into_iter().filter_map(|(name, value)| {
             Some((name.to_owned(), value.filter(|value| value.len() < LARGEST_VARIABLE)?))
         }));
         let (folder, address) = (&self.0, &entry.address);
-        errand::end_orphans(folder, address).await;
+        errand::kill_orphans(folder, address).await;
         let mut program = Program { env, ..Program::new(argv) };
         command::hide_secrets(&mut program, &call.mask);
         let ran =
@@ -122,15 +122,15 @@ impl Script {
         };
         let printed = Printed::parse(&ran.output);
         call.mask.learn_from(&printed.outputs);
-        let (code, errors) = (ran.status.and_then(errand::own_code), call.mask.text(&ran.errors));
+        let (code, errors) = (ran.status.and_then(errand::exit_code), call.mask.text(&ran.errors));
         let is_routine = verb == "read" && matches!(code, Some(0 | ABSENT));
         if !errors.trim().is_empty() && !is_routine {
             report::keep(folder, address, &how, &errors);
         }
-        let told = format!("{how}{}", report::ending(address, &errors));
+        let description = format!("{how}{}", report::ending(address, &errors));
         match code {
-            Some(code) => Ok(Exit { code, printed, told }),
-            None => Err(Fault::Unknown(told)),
+            Some(code) => Ok(Exit { code, printed, description }),
+            None => Err(Fault::Unknown(description)),
         }
     }
 
@@ -205,13 +205,13 @@ impl Provider for Script {
             }
             Ok(Exit { code: 0, printed, .. }) => observation(entry, printed),
             Ok(Exit { code: ABSENT, .. }) => Observation::Absent,
-            Ok(Exit { told, .. }) => Observation::unknown(told),
+            Ok(Exit { description, .. }) => Observation::unknown(description),
             Err(fault) => Observation::unknown(fault.cause()),
         }
     }
 
     fn grace(&self) -> Duration {
-        3 * errand::PATIENCE
+        3 * errand::KILL_DELAY
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -229,7 +229,7 @@ impl Editor for Script {
         if to.contains_key("update") { Method::Update } else { Method::DeleteFirst }
     }
 
-    fn means(&self) -> &'static [&'static str] {
+    fn access_fields(&self) -> &'static [&'static str] {
         &["read", "update", "delete", ON]
     }
 
@@ -239,7 +239,7 @@ impl Editor for Script {
 
     /// A `read` that is identical to `create`, or is just `true`, can never report the resource as
     /// missing.
-    fn can_look_first(&self, inputs: &Fields) -> bool {
+    fn can_read_before_create(&self, inputs: &Fields) -> bool {
         inputs.get("read").is_some_and(|read| read != "true" && *read != inputs["create"])
     }
 
@@ -284,10 +284,10 @@ impl Editor for Script {
             }
         };
         match exit.applied() {
-            Err(Fault::Failed(told))
+            Err(Fault::Failed(description))
                 if !can_read || self.read(new, call).await != Observation::Absent =>
             {
-                Err(Fault::Partway(told))
+                Err(Fault::Partway(description))
             }
             applied => applied.map(marked),
         }
@@ -309,20 +309,20 @@ impl Editor for Script {
     }
 
     async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
-        let Exit { code, told, .. } = self.run("delete", entry, None, call).await?;
+        let Exit { code, description, .. } = self.run("delete", entry, None, call).await?;
         let can_look = entry.inputs.contains_key("read");
         if code == 0 || (can_look && self.read(entry, call).await == Observation::Absent) {
             Ok(())
         } else {
-            Err(Fault::Failed(told))
+            Err(Fault::Failed(description))
         }
     }
 
     async fn abandon(&self, entry: &Entry) {
-        errand::end_orphans(&self.0, &entry.address).await;
+        errand::kill_orphans(&self.0, &entry.address).await;
     }
 
-    fn straggler(&self, entry: &Entry) -> Option<String> {
+    fn leftover_process(&self, entry: &Entry) -> Option<String> {
         let pid = errand::running(&self.0, &entry.address)?;
         Some(format!(
             "its command is still running as process {pid}; wait for it to exit, or kill it"
@@ -342,7 +342,7 @@ impl Kind for Script {
     /// An external script may keep the commands that it had while it was managed.
     fn rules(&self, spec: &Fields) -> Vec<Problem> {
         let (external, lacks) = (kind::is_external(spec), |field| !spec.contains_key(field));
-        Problem::where_broken([
+        Problem::from_rules([
             (external && lacks("read"), "read", "is required for an external script"),
             (!external && lacks("create"), "create", "is required"),
             (

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 pub use memory::{Batch, Halt, Memory, Refusal};
 use serde::Deserialize;
 use serde_json::{Value, json};
-pub use spec::{Health, MOST_INSTANCES, Port, Rollout};
+pub use spec::{Health, MAX_INSTANCES, Port, Rollout};
 pub use version::{Instance, Restarts, Version};
 
 use super::{
@@ -113,7 +113,7 @@ pub fn desired(spec: &Fields) -> u32 {
 pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
     let bound =
         |name| spec.get(name).and_then(Value::as_u64).and_then(|bound| bound.try_into().ok());
-    bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MOST_INSTANCES)
+    bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MAX_INSTANCES)
 }
 
 /// Sets the spec's count to `wanted`, clamped to its bounds.
@@ -223,7 +223,7 @@ impl Kind for Service {
     }
 
     fn omissions(&self, spec: &Fields) -> Vec<Problem> {
-        Problem::where_broken([(
+        Problem::from_rules([(
             spec.contains_key("attach") && !spec.contains_key("instances"),
             "instances",
             "is required with `attach`, because the default of 1 would scale the existing job or Deployment",

@@ -10,22 +10,22 @@ use super::Version;
 use crate::{
     model::{
         Fields, Place, Span, fields,
-        text::{steers, suggestion},
+        text::{is_terminal_control, suggestion},
     },
     providers::{
         client,
         command::{CommandLine, ENV, ENV_FILE},
         kind::ON_ANY,
         process::{EnvPaths, SIGNALS},
-        schema::{FILLED, Field, Problem, Shape, Takes, optional, whole_number},
+        schema::{Field, NON_EMPTY, Problem, Shape, Takes, optional, whole_number},
     },
 };
 
-pub const MOST_INSTANCES: u32 = 10_000;
+pub const MAX_INSTANCES: u32 = 10_000;
 
 const SMALLEST_LOG: u64 = 64 << 10;
 
-const COUNT: Shape = Shape::Count { least: 0, most: MOST_INSTANCES as u64 };
+const COUNT: Shape = Shape::Count { least: 0, most: MAX_INSTANCES as u64 };
 
 pub const FIELDS: &[Field] = &[
     optional(
@@ -46,8 +46,8 @@ pub const FIELDS: &[Field] = &[
         "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
         Shape::Custom(Takes::Port, port),
     ),
-    optional("dir", "The working directory.", FILLED),
-    optional("user", "The user to run as: \"name\" or \"name:group\".", FILLED),
+    optional("dir", "The working directory.", NON_EMPTY),
+    optional("user", "The user to run as: \"name\" or \"name:group\".", NON_EMPTY),
     ENV,
     ENV_FILE,
     optional(
@@ -123,7 +123,7 @@ pub const FIELDS: &[Field] = &[
             optional(
                 "batch",
                 "The number of instances to replace at a time.",
-                Shape::Count { least: 1, most: MOST_INSTANCES as u64 },
+                Shape::Count { least: 1, most: MAX_INSTANCES as u64 },
             ),
             optional(
                 "timeout",
@@ -139,7 +139,7 @@ pub const FIELDS: &[Field] = &[
         ]),
     ),
     ON_ANY,
-    optional("image", "Clusters only: the container image.", FILLED),
+    optional("image", "Clusters only: the container image.", NON_EMPTY),
     optional(
         "attach",
         "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
@@ -153,8 +153,9 @@ pub const FIELDS: &[Field] = &[
 ];
 
 fn name(value: &Value) -> Result<Value, String> {
-    let is_plain =
-        |name: &&str| !name.is_empty() && !name.contains(steers) && !name.contains("${{");
+    let is_plain = |name: &&str| {
+        !name.is_empty() && !name.contains(is_terminal_control) && !name.contains("${{")
+    };
     let name = value.as_str().filter(is_plain).map(Value::from);
     name.ok_or_else(|| format!("must be the literal name used in the cluster, not {value}"))
 }
@@ -263,7 +264,7 @@ impl Restart {
 
 impl Health {
     /// Returns whether both run the same check, ignoring intervals, timeouts and thresholds.
-    pub fn asks_as(&self, other: &Self) -> bool {
+    pub fn is_same_check(&self, other: &Self) -> bool {
         (&self.http, self.tcp, &self.command) == (&other.http, other.tcp, &other.command)
             && (&self.headers, self.port) == (&other.headers, other.port)
     }
@@ -307,7 +308,7 @@ pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
     let in_cluster = places.iter().any(Place::is_cluster);
     let on_machine = !in_cluster || places.iter().any(Place::is_host);
     let for_cluster = "requires a cluster, like on = [\"cluster.NAME\"]";
-    let mut problems = Problem::where_broken([
+    let mut problems = Problem::from_rules([
         (on_machine && !has("command"), "command", "is required"),
         (
             !on_machine && !["command", "image", "attach"].into_iter().any(has),
@@ -336,7 +337,7 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
     let (least, most) = (*bounds.start(), *bounds.end());
     let first_port = version.fixed_port(0).map_or(0, u32::from);
     let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
-    Problem::where_broken([
+    Problem::from_rules([
         (least > most, "min_instances", &format!("is above max_instances, {most}")),
         (
             least <= most && count < least,

@@ -100,7 +100,7 @@ impl Version {
 
     /// Checks for problems that would prevent every instance from starting, before any old one is
     /// stopped.
-    pub fn vet(&self, folder: &Folder) -> Result<(), String> {
+    pub fn preflight(&self, folder: &Folder) -> Result<(), String> {
         self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
         self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
     }

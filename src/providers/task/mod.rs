@@ -16,7 +16,7 @@ use super::{
     },
     kind::{self, Kind},
     process::{EnvFile, EnvPaths, add_variables},
-    schema::{FILLED, Field, Shape, WORD, optional, required},
+    schema::{Field, NON_EMPTY, Shape, WORD, optional, required},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Insight, Provider},
@@ -38,8 +38,8 @@ const FIELDS: &[Field] = &[
         "The command to run to completion, once each time the task changes.",
         Shape::Command,
     ),
-    optional("dir", "The working directory.", FILLED),
-    optional("user", "The user to run as: \"name\" or \"name:group\".", FILLED),
+    optional("dir", "The working directory.", NON_EMPTY),
+    optional("user", "The user to run as: \"name\" or \"name:group\".", NON_EMPTY),
     ENV,
     ENV_FILE,
     optional(
@@ -103,7 +103,7 @@ impl Task {
     async fn run(&self, entry: &Entry, call: &Call<'_>) -> Result<Applied, Fault> {
         let (folder, address) = (&self.0, &entry.address);
         let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
-        self.straggler(entry).map_or(Ok(()), Err)?;
+        self.leftover_process(entry).map_or(Ok(()), Err)?;
         let mut program = program(folder, &entry.inputs)?;
         let stated = |name: &str| entry.inputs["env"].get(name).is_some();
         for (name, value) in
@@ -125,7 +125,7 @@ impl Task {
             }
         };
         let status = tokio::select! {
-            status = errand.left_to_run().end(call.deadline) => status,
+            status = errand.detached().end(call.deadline) => status,
             never = transcript.follow(call) => match never {},
         };
         let (at, took) = (clock::now(), clock::now().since(began));
@@ -137,7 +137,7 @@ impl Task {
             None => format!("timed out after {} and was killed", Span(call.limit)),
         };
         let last_words = transcript.end(call, &how).await;
-        match status.and_then(errand::own_code) {
+        match status.and_then(errand::exit_code) {
             Some(0) => {
                 let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));
                 Ok(Applied {
@@ -172,7 +172,7 @@ impl Provider for Task {
     }
 
     fn grace(&self) -> Duration {
-        3 * errand::PATIENCE
+        3 * errand::KILL_DELAY
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
@@ -186,7 +186,7 @@ impl Editor for Task {
         None
     }
 
-    fn means(&self) -> &'static [&'static str] {
+    fn access_fields(&self) -> &'static [&'static str] {
         &[ON]
     }
 
@@ -230,7 +230,7 @@ impl Editor for Task {
         errand::tidy(&self.0, &entry.address);
     }
 
-    fn straggler(&self, entry: &Entry) -> Option<String> {
+    fn leftover_process(&self, entry: &Entry) -> Option<String> {
         let pid = errand::running(&self.0, &entry.address)?;
         Some(format!(
             "an interrupted run is still active as process {pid}; wait for it to exit, or kill it"

@@ -18,7 +18,7 @@ use crate::{
     os::{Folder, launch::Streams, log_file},
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How many bytes at the end of the log are read to find the last lines.
 const END: u64 = 32 << 10;
 /// How many lines a failure message quotes, and how many characters of each.
@@ -43,7 +43,7 @@ impl<'a> Transcript<'a> {
         let path = folder.log(address);
         let (mut file, log) = (log_file::open(&path)?, Log::at(&path));
         // Index any output of an interrupted run first, so that it keeps its own timestamp.
-        let _ = log.tend(logs::LIMIT);
+        let _ = log.index_and_trim(logs::LIMIT);
         end_line(&file, &log)?;
         writeln!(file, "--- run by {actor}")?;
         let writer = LogWriter::new(folder, call.mask.values()).into();
@@ -76,14 +76,14 @@ impl<'a> Transcript<'a> {
     pub async fn follow(&self, call: &Call<'_>) -> Infallible {
         let mut shown = None;
         loop {
-            let _ = self.log.tend(logs::LIMIT);
+            let _ = self.log.index_and_trim(logs::LIMIT);
             if let Some(line) =
                 self.last_lines(call, 1).pop().filter(|it| shown.as_ref() != Some(it))
             {
-                call.tell(self.address, &line);
+                call.report_progress(self.address, &line);
                 shown = Some(line);
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
@@ -95,7 +95,7 @@ impl<'a> Transcript<'a> {
         let _ = file.as_ref().map(|file| end_line(file, &self.log));
         let lines = self.last_lines(call, QUOTED.0);
         let _ = file.map(|mut file| writeln!(file, "--- {}", call.mask.text(how)));
-        let _ = self.log.tend(logs::LIMIT);
+        let _ = self.log.index_and_trim(logs::LIMIT);
         let lines: Vec<_> = lines.iter().map(|line| text::shorten(line, QUOTED.1)).collect();
         if lines.is_empty() { String::new() } else { format!(": {}", lines.join(" / ")) }
     }

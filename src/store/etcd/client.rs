@@ -34,14 +34,14 @@ use crate::{
 const ATTEMPT: Duration = Duration::from_secs(5);
 const CONNECT: Duration = Duration::from_secs(3);
 /// How long a call is retried while some member is reachable, as during an election.
-const PATIENCE: Duration = Duration::from_secs(15);
+const RETRY_TIME: Duration = Duration::from_secs(15);
 /// The retry time for opening a stream. It is shorter, because the caller reopens the stream
 /// anyway, and may want to report the outage.
-const PATIENCE_FOR_STREAMS: Duration = Duration::from_secs(3);
+const STREAM_RETRY_TIME: Duration = Duration::from_secs(3);
 /// The retry time while no member accepts a connection.
-const PATIENCE_WITH_NONE: Duration = Duration::from_secs(1);
+const UNCONNECTED_RETRY_TIME: Duration = Duration::from_secs(1);
 
-pub enum Trouble {
+pub enum CallError {
     /// The call had no effect.
     Unreached(String),
     /// The call may have taken effect.
@@ -50,7 +50,7 @@ pub enum Trouble {
     Refused(String),
 }
 
-impl Trouble {
+impl CallError {
     pub fn says(&self, words: &str) -> bool {
         matches!(self, Self::Refused(why) if why.contains(words))
     }
@@ -65,7 +65,7 @@ pub struct Client {
 }
 
 /// How one attempt failed.
-enum Miss {
+enum AttemptError {
     NoConnection(String),
     /// The member rejected the call without processing it, so it can be retried.
     NotNow(String),
@@ -110,9 +110,9 @@ impl Client {
         Ok(Self { access, members, current, token: Mutex::default() })
     }
 
-    pub fn error(&self, trouble: Trouble) -> StoreError {
+    pub fn error(&self, trouble: CallError) -> StoreError {
         match trouble {
-            Trouble::Unreached(mut why) | Trouble::Lost(mut why) => {
+            CallError::Unreached(mut why) | CallError::Lost(mut why) => {
                 let is_hung_up_on =
                     ["reset", "broken pipe", "frame"].iter().any(|it| why.contains(it));
                 if is_hung_up_on && !self.access.secure {
@@ -120,39 +120,45 @@ impl Client {
                 }
                 StoreError::Unreachable { store: self.access.to_string(), why }
             }
-            Trouble::Refused(why) if why.contains("lease not found") => StoreError::LeaseEnded,
-            Trouble::Refused(why) if why.contains("space exceeded") => {
+            CallError::Refused(why) if why.contains("lease not found") => StoreError::LeaseEnded,
+            CallError::Refused(why) if why.contains("space exceeded") => {
                 StoreError::Full("etcd is at its quota".to_owned())
             }
-            Trouble::Refused(why) if why.contains("user name is empty") => StoreError::Failed(
+            CallError::Refused(why) if why.contains("user name is empty") => StoreError::Failed(
                 "etcd requires a user; set TRUEUP_ETCD_USER and TRUEUP_ETCD_PASSWORD".to_owned(),
             ),
-            Trouble::Refused(why) => {
+            CallError::Refused(why) => {
                 StoreError::Failed(format!("etcd rejected a request to {}: {why}", self.access))
             }
         }
     }
 
     /// Makes an idempotent call, retrying it even if it may have arrived.
-    pub async fn ask<Q, A>(&self, method: &'static str, question: Q) -> Result<A, Trouble>
+    pub async fn call_idempotent<Q, A>(
+        &self,
+        method: &'static str,
+        question: Q,
+    ) -> Result<A, CallError>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.persist(true, (ATTEMPT, PATIENCE), |member| {
+        self.with_retries(true, (ATTEMPT, RETRY_TIME), |member| {
             self.unary(member, method, question.clone())
         })
         .await
     }
 
     /// Makes a call that is not retried once it may have arrived.
-    pub async fn tell<Q, A>(&self, method: &'static str, order: Q) -> Result<A, Trouble>
+    pub async fn call_once<Q, A>(&self, method: &'static str, order: Q) -> Result<A, CallError>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
     {
-        self.persist(false, (ATTEMPT, PATIENCE), |member| self.unary(member, method, order.clone()))
-            .await
+        self.with_retries(false, (ATTEMPT, RETRY_TIME), |member| {
+            self.unary(member, method, order.clone())
+        })
+        .await
     }
 
     /// Opens a stream with one message. Returns the first response, and the stream of the rest.
@@ -161,7 +167,7 @@ impl Client {
         method: &'static str,
         order: Q,
         limit: Duration,
-    ) -> Result<(A, Streaming<A>), Trouble>
+    ) -> Result<(A, Streaming<A>), CallError>
     where
         Q: Message + Clone + 'static,
         A: Message + Default + 'static,
@@ -182,11 +188,11 @@ impl Client {
                 ))
             }
         };
-        self.persist(true, (limit.min(ATTEMPT), PATIENCE_FOR_STREAMS), attempt).await
+        self.with_retries(true, (limit.min(ATTEMPT), STREAM_RETRY_TIME), attempt).await
     }
 
     /// Makes the next call log in again, and go to the next member.
-    pub async fn start_over(&self) {
+    pub async fn reset_session(&self) {
         *self.token.lock().await = None;
         self.current.fetch_add(1, Relaxed);
     }
@@ -236,39 +242,41 @@ impl Client {
         Ok(request)
     }
 
-    async fn persist<T, F: Future<Output = Result<T, Status>>>(
+    async fn with_retries<T, F: Future<Output = Result<T, Status>>>(
         &self,
         is_repeatable: bool,
-        (limit, patience): (Duration, Duration),
+        (limit, retry_time): (Duration, Duration),
         attempt: impl Fn(usize) -> F,
-    ) -> Result<T, Trouble> {
+    ) -> Result<T, CallError> {
         let (began, count) = (Instant::now(), self.members.len());
         let (mut tries, mut unconnected, mut telling) = (0, 0, None);
         loop {
             let turn = self.current.load(Relaxed);
             let miss = match timeout(limit, attempt(turn % count)).await {
                 Ok(Ok(answer)) => return Ok(answer),
-                Ok(Err(status)) => self.judge(&status).await,
-                Err(_) => Miss::Lost(format!("no answer within {}", Span(limit))),
+                Ok(Err(status)) => self.classify(&status).await,
+                Err(_) => AttemptError::Lost(format!("no answer within {}", Span(limit))),
             };
-            unconnected = if matches!(miss, Miss::NoConnection(_)) { unconnected + 1 } else { 0 };
+            unconnected =
+                if matches!(miss, AttemptError::NoConnection(_)) { unconnected + 1 } else { 0 };
             let why = match miss {
-                Miss::Refused(why) => return Err(Trouble::Refused(why)),
-                Miss::Lost(why) if !is_repeatable => {
+                AttemptError::Refused(why) => return Err(CallError::Refused(why)),
+                AttemptError::Lost(why) if !is_repeatable => {
                     let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-                    return Err(Trouble::Lost(why));
+                    return Err(CallError::Lost(why));
                 }
                 // An error from a reachable member is more informative than another member being
                 // down.
-                Miss::NoConnection(why) => {
+                AttemptError::NoConnection(why) => {
                     telling.clone().filter(|_| unconnected < count).unwrap_or(why)
                 }
-                Miss::NotNow(why) | Miss::Lost(why) => telling.insert(why).clone(),
+                AttemptError::NotNow(why) | AttemptError::Lost(why) => telling.insert(why).clone(),
             };
             let _ = self.current.compare_exchange(turn, turn + 1, Relaxed, Relaxed);
-            let patience = if unconnected >= 2 * count { PATIENCE_WITH_NONE } else { patience };
-            if began.elapsed() >= patience {
-                return Err(Trouble::Unreached(why));
+            let retry_time =
+                if unconnected >= 2 * count { UNCONNECTED_RETRY_TIME } else { retry_time };
+            if began.elapsed() >= retry_time {
+                return Err(CallError::Unreached(why));
             }
             sleep(clock::back_off(tries, Duration::from_millis(5), Duration::from_millis(300)))
                 .await;
@@ -276,22 +284,22 @@ impl Client {
         }
     }
 
-    async fn judge(&self, status: &Status) -> Miss {
+    async fn classify(&self, status: &Status) -> AttemptError {
         let why = status.source().map_or_else(|| status.message().to_owned(), root_cause);
         let why = why.trim_start_matches("etcdserver: ").to_owned();
         let causes = || std::iter::successors(status.source(), |&cause| cause.source());
         if let Some(fault) = tls::server_fault(status) {
             let advice = if fault.contains("authority") { "; check `cacert`" } else { "" };
-            return Miss::NoConnection(fault + advice);
+            return AttemptError::NoConnection(fault + advice);
         }
         if causes().any(<dyn Error>::is::<ConnectError>) {
-            return Miss::NoConnection(why);
+            return AttemptError::NoConnection(why);
         }
         let is_hung_up_on = status.source().is_some();
         let own = self.access.cert.as_deref().filter(|_| is_hung_up_on);
         if let Some(fault) = tls::client_fault(status) {
             let fault = own.and_then(tls::outdated).unwrap_or(fault);
-            return Miss::Refused(format!("{fault}; check `cert` and `key`"));
+            return AttemptError::Refused(format!("{fault}; check `cert` and `key`"));
         }
         let why =
             own.and_then(tls::outdated).map_or(why.clone(), |fault| format!("{why}; {fault}"));
@@ -301,14 +309,14 @@ impl Client {
         match status.code() {
             _ if is_expired => {
                 *self.token.lock().await = None;
-                Miss::NotNow(why)
+                AttemptError::NotNow(why)
             }
-            _ if ["no leader", "too many requests"].contains(&&*why) => Miss::NotNow(why),
-            _ if !status.message().starts_with("etcdserver: ") => Miss::Lost(why),
+            _ if ["no leader", "too many requests"].contains(&&*why) => AttemptError::NotNow(why),
+            _ if !status.message().starts_with("etcdserver: ") => AttemptError::Lost(why),
             Code::Unavailable | Code::DeadlineExceeded | Code::Cancelled | Code::Unknown => {
-                Miss::Lost(why)
+                AttemptError::Lost(why)
             }
-            _ => Miss::Refused(why),
+            _ => AttemptError::Refused(why),
         }
     }
 }

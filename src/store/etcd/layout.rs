@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The maximum number of compares, or of operations, in one etcd transaction.
-pub const MOST_OPS: usize = 128;
+pub const MAX_OPS: usize = 128;
 
 /// The prefix of removal markers, followed by a group's name. A marker is put whenever a key of its
 /// group is removed, which a compare over a range would not notice otherwise.

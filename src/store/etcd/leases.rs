@@ -14,13 +14,13 @@ use super::{
 use crate::{model::Id, os::clock, store::Result};
 
 /// Renews one lease. The task exits when the lease has expired.
-struct Keeper {
+struct Renewer {
     task: AbortOnDropHandle<()>,
     renewed: Arc<Mutex<Instant>>,
 }
 
 #[derive(Default)]
-pub struct Leases(Mutex<HashMap<Id, Keeper>>);
+pub struct Leases(Mutex<HashMap<Id, Renewer>>);
 
 /// Renews the lease. Returns whether it still exists, or `None` if etcd cannot be reached.
 async fn renew(client: &Client, lease: Id) -> Option<bool> {
@@ -35,7 +35,7 @@ impl Leases {
         let lease = Id((clock::fresh_id().0 >> 1).max(1));
         let grant = Grant { seconds: client.access.lease.as_secs(), lease: lease.0 };
         let renewed = Arc::new(Mutex::new(Instant::now()));
-        match client.ask::<_, ()>(wire::GRANT, grant).await {
+        match client.call_idempotent::<_, ()>(wire::GRANT, grant).await {
             Err(trouble) if !trouble.says("already exists") => return Err(client.error(trouble)),
             _ => {}
         }
@@ -55,13 +55,13 @@ impl Leases {
                 };
             }
         });
-        self.0.lock().insert(lease, Keeper { task: AbortOnDropHandle::new(task), renewed });
+        self.0.lock().insert(lease, Renewer { task: AbortOnDropHandle::new(task), renewed });
         Ok(lease)
     }
 
     pub async fn revoke(&self, client: &Client, lease: Id) -> Result<()> {
         self.0.lock().remove(&lease);
-        match client.ask::<_, ()>(wire::REVOKE, Lease { lease: lease.0 }).await {
+        match client.call_idempotent::<_, ()>(wire::REVOKE, Lease { lease: lease.0 }).await {
             Err(trouble) if !trouble.says("lease not found") => Err(client.error(trouble)),
             _ => Ok(()),
         }

@@ -45,7 +45,7 @@ impl Etcd {
     async fn compact(&self, revision: u64) {
         // Ignore errors: another client may have compacted further, or the user may lack
         // permission.
-        let _ = self.client.tell::<_, ()>(wire::COMPACT, wire::Compact { revision }).await;
+        let _ = self.client.call_once::<_, ()>(wire::COMPACT, wire::Compact { revision }).await;
     }
 }
 

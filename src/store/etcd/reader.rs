@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    client::{Client, Trouble},
+    client::{CallError, Client},
     format,
-    layout::{self, MOST_OPS},
+    layout::{self, MAX_OPS},
     wire::{self, Kind, Outcome, Read, Transaction},
 };
 use crate::{
@@ -15,33 +15,33 @@ use crate::{
 
 const PAGE: u64 = 1000;
 /// With more ranges than this, whole groups of keys are read, and the unwanted ones dropped.
-const SEPARATE_RANGES: usize = 8 * MOST_OPS;
+const SEPARATE_RANGES: usize = 8 * MAX_OPS;
 /// How many times a list is tried if its revision gets compacted.
 const TRIES: usize = 3;
 
 /// A set of ranges, indexed for fast key lookup.
-pub struct Sieve {
+pub struct KeyFilter {
     keys: BTreeSet<String>,
     /// No prefix in this set starts with another.
     prefixes: BTreeSet<String>,
 }
 
-impl Sieve {
+impl KeyFilter {
     pub fn new(ranges: &[Range]) -> Self {
-        let mut sieve = Self { keys: BTreeSet::new(), prefixes: BTreeSet::new() };
+        let mut key_filter = Self { keys: BTreeSet::new(), prefixes: BTreeSet::new() };
         let mut prefixes = BTreeSet::new();
         for range in ranges {
             match range {
-                Range::Key(key) => sieve.keys.insert(key.clone()),
+                Range::Key(key) => key_filter.keys.insert(key.clone()),
                 Range::Prefix(prefix) => prefixes.insert(prefix.clone()),
             };
         }
         for prefix in prefixes {
-            if sieve.prefixes.last().is_none_or(|last| !prefix.starts_with(last)) {
-                sieve.prefixes.insert(prefix);
+            if key_filter.prefixes.last().is_none_or(|last| !prefix.starts_with(last)) {
+                key_filter.prefixes.insert(prefix);
             }
         }
-        sieve
+        key_filter
     }
 
     pub fn passes(&self, key: &String) -> bool {
@@ -61,7 +61,7 @@ pub async fn list(client: &Client, ranges: &[Range], keys_only: bool) -> Result<
     listed.map_err(|trouble| client.error(trouble))
 }
 
-async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<Listing, Trouble> {
+async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<Listing, CallError> {
     let root = &client.access.prefix;
     let mut spans: Vec<_> = if ranges.len() > SEPARATE_RANGES {
         layout::hulls(root, ranges, layout::group).into_values().collect()
@@ -72,15 +72,15 @@ async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<L
         // Read a dummy key, because only a read returns the revision.
         spans.push(layout::span(root, &Range::Key(String::new())));
     }
-    let (sieve, mut items, mut revision) = (Sieve::new(ranges), BTreeMap::new(), 0);
+    let (key_filter, mut items, mut revision) = (KeyFilter::new(ranges), BTreeMap::new(), 0);
     while !spans.is_empty() {
-        let batch = spans.split_off(spans.len().saturating_sub(MOST_OPS));
+        let batch = spans.split_off(spans.len().saturating_sub(MAX_OPS));
         let read = |(key, end): &layout::Span| {
             let (key, end) = (key.clone(), end.clone());
             Kind::Read(Read { key, end, limit: PAGE, revision, keys_only }).into()
         };
         let reads = Transaction { tests: Vec::new(), ops: batch.iter().map(read).collect() };
-        let outcome: Outcome = client.ask(wire::TXN, reads).await?;
+        let outcome: Outcome = client.call_idempotent(wire::TXN, reads).await?;
         if revision == 0 {
             revision = outcome.header.unwrap_or_default().revision;
         }
@@ -90,7 +90,9 @@ async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<L
                 spans.push((wire::after(last.key.clone()), end));
             }
             let found = page.pairs.into_iter().filter_map(|pair| layout::item(root, pair));
-            items.extend(found.filter(|it| sieve.passes(&it.key)).map(|it| (it.key.clone(), it)));
+            items.extend(
+                found.filter(|it| key_filter.passes(&it.key)).map(|it| (it.key.clone(), it)),
+            );
         }
     }
     Ok(Listing { revision: Revision(revision), items: items.into_values().collect() })

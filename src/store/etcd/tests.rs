@@ -144,7 +144,7 @@ async fn old_revisions_are_compacted_only_on_request_and_a_watcher_from_before_s
 
 #[tokio::test]
 #[ignore = "needs etcd"]
-async fn what_is_too_large_is_refused_unsent() {
+async fn an_oversized_commit_is_rejected_before_it_is_sent() {
     let server = Server::new();
     let store = server.at("stack");
     let large = |size| Arc::new(Txn::default().put("a".into(), &"x".repeat(size)).clone());

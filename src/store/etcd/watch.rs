@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     client::Client,
     layout,
-    reader::{self, Sieve},
+    reader::{self, KeyFilter},
     wire::{self, Events, WatchFrom, WatchOrder},
 };
 use crate::{
@@ -35,13 +35,13 @@ struct Backlog {
 #[derive(Default)]
 struct Inbox {
     backlog: Mutex<Backlog>,
-    news: Notify,
+    changed: Notify,
 }
 
 impl Inbox {
     fn post(&self, change: impl FnOnce(&mut Backlog)) {
         change(&mut self.backlog.lock());
-        self.news.notify_one();
+        self.changed.notify_one();
     }
 }
 
@@ -52,8 +52,9 @@ pub struct Follower {
 
 impl Follower {
     pub fn new(client: Arc<Client>, ranges: &[Range], seen: Revision) -> Self {
-        let (inbox, sieve) = (Arc::new(Inbox::default()), Sieve::new(ranges));
-        let mut feed = Feed { client, ranges: ranges.to_vec(), sieve, seen, inbox: inbox.clone() };
+        let (inbox, key_filter) = (Arc::new(Inbox::default()), KeyFilter::new(ranges));
+        let mut feed =
+            Feed { client, ranges: ranges.to_vec(), key_filter, seen, inbox: inbox.clone() };
         let task = tokio::spawn(async move {
             loop {
                 if let Err(error) = feed.follow().await {
@@ -83,7 +84,7 @@ impl Watch for Follower {
                 return Ok(update);
             }
             failure.map_or(Ok(()), Err)?;
-            self.inbox.news.notified().await;
+            self.inbox.changed.notified().await;
         }
     }
 }
@@ -91,7 +92,7 @@ impl Watch for Follower {
 struct Feed {
     client: Arc<Client>,
     ranges: Vec<Range>,
-    sieve: Sieve,
+    key_filter: KeyFilter,
     seen: Revision,
     inbox: Arc<Inbox>,
 }
@@ -106,7 +107,7 @@ impl Feed {
         let (first, mut stream) = opened.map_err(|trouble| client.error(trouble))?;
         if first.cancelled {
             // The login has expired, or lacks permission here. A list shows which.
-            client.start_over().await;
+            client.reset_session().await;
             return reader::list(&client, &[], true).await.map(drop);
         }
         self.inbox.backlog.lock().failure = None;
@@ -131,7 +132,7 @@ impl Feed {
         self.seen = Revision(last.revision);
         let changes = batch.all.into_iter().filter_map(|event| {
             let item = layout::item(&self.client.access.prefix, event.pair?)?;
-            let is_wanted = self.sieve.passes(&item.key);
+            let is_wanted = self.key_filter.passes(&item.key);
             is_wanted.then(|| (item.key.clone(), (!event.is_removal).then_some(item)))
         });
         self.inbox.post(|backlog| {

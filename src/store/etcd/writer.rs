@@ -10,8 +10,8 @@ use std::{
 };
 
 use super::{
-    client::{Client, Trouble},
-    layout::{self, MOST_OPS},
+    client::{CallError, Client},
+    layout::{self, MAX_OPS},
     reader,
     wire::{self, Delete, Kind, Op, Outcome, Put, Relation, Test, Transaction},
 };
@@ -23,17 +23,17 @@ use crate::{
 
 /// The levels of a nested transaction share [`MAX_OPS`]: this many for the top level, and half as
 /// many for each of two more.
-const AT_THE_TOP: usize = MOST_OPS / 2;
-const NESTED: usize = MOST_OPS / 4;
+const TOP_LEVEL_OPS: usize = MAX_OPS / 2;
+const NESTED: usize = MAX_OPS / 4;
 /// How many times the compares are checked, if keys near them keep changing.
 const TRIES: u32 = 40;
 
 pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
     let root = &client.access.prefix;
     let mut ops = ops(root, &txn.writes);
-    let mut allowed = MOST_OPS;
-    if ops.len() > MOST_OPS {
-        (ops, allowed) = (nested(&nested(&ops)), AT_THE_TOP);
+    let mut allowed = MAX_OPS;
+    if ops.len() > MAX_OPS {
+        (ops, allowed) = (nested(&nested(&ops)), TOP_LEVEL_OPS);
     }
     if txn.compares.len() <= allowed {
         let tests = txn.compares.iter().map(|compare| test(root, compare)).collect();
@@ -55,12 +55,12 @@ pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
 }
 
 async fn send(client: &Client, transaction: Transaction) -> Result<Commit> {
-    match client.tell(wire::TXN, transaction).await {
+    match client.call_once(wire::TXN, transaction).await {
         Ok(Outcome { succeeded: false, .. }) => Ok(Commit::Rejected),
         Ok(Outcome { header, .. }) => {
             Ok(Commit::Done(Revision(header.unwrap_or_default().revision)))
         }
-        Err(Trouble::Lost(why)) => Err(StoreError::Unconfirmed(why)),
+        Err(CallError::Lost(why)) => Err(StoreError::Unconfirmed(why)),
         Err(trouble) => Err(client.error(trouble)),
     }
 }

@@ -25,18 +25,18 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, ffi};
 
-use self::{leases::Leases, witness::Witness, writer::Writer};
+use self::{leases::Leases, witness::RevisionFile, writer::Writer};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch};
 use crate::{
     model::{Id, Revision, text::root_cause},
-    os::{self, bell::Bell},
+    os::{self, bell::Notifier},
 };
 
 const FILE: &str = "state.db";
 const LEASES: &str = "leases";
 
 /// The maximum number of ranges, and of items, that a list reads on the caller's own thread.
-const FEW: usize = 64;
+const INLINE_LIMIT: usize = 64;
 
 /// Returns the names of the store's files that exist in `folder`.
 fn files_in(folder: &Path) -> impl Iterator<Item = String> {
@@ -107,7 +107,7 @@ impl Sqlite {
     async fn open_keeping(folder: &Path, tombstones: u64) -> Result<Self> {
         let folder = folder.to_owned();
         os::blocking(move || {
-            let _awake = os::suspend::put_off();
+            let _no_suspend = os::suspend::defer();
             let (path, bell) = (folder.join(FILE), folder.join("bell"));
             let open = || schema::open(&path, witness::read(&folder));
             let writing = match open() {
@@ -115,7 +115,7 @@ impl Sqlite {
                 opened => opened.inspect(|_| reserve::keep(&folder))?,
             };
             let leases = Arc::new(Leases::open(folder.join(LEASES))?);
-            let outlets = (Bell::open(&bell)?, Witness::open(&folder)?);
+            let outlets = (Notifier::open(&bell)?, RevisionFile::open(&folder)?);
             let writer = Writer::start(writing, leases.clone(), outlets, tombstones)?;
             let reader = Mutex::new(schema::connect(&path)?);
             Ok(Self(Arc::new(Inner { reader, writer, leases, bell, rings: OnceLock::new() })))
@@ -126,8 +126,8 @@ impl Sqlite {
     /// Runs a short query on the caller's own thread, which is faster than waking another. Returns
     /// `None` if the caller must fall back to a full query: `query` returned `None`, failed, or hit
     /// a lock.
-    fn glance<T>(&self, query: impl FnOnce(&Connection) -> Option<T>) -> Option<T> {
-        let _awake = os::suspend::put_off();
+    fn query_inline<T>(&self, query: impl FnOnce(&Connection) -> Option<T>) -> Option<T> {
+        let _no_suspend = os::suspend::defer();
         let mut db = self.0.reader.try_lock()?;
         db.busy_timeout(Duration::ZERO).ok()?;
         let found = db.transaction().ok().and_then(|snapshot| query(&snapshot));
@@ -139,9 +139,9 @@ impl Sqlite {
         let accepted = |lease: Option<&str>| {
             leases.extend(lease.and_then(|lease| lease.parse::<Id>().ok()));
             count += 1;
-            count <= FEW
+            count <= INLINE_LIMIT
         };
-        let listing = self.glance(|db| reader::list_while(db, ranges, accepted).ok()?)?;
+        let listing = self.query_inline(|db| reader::list_while(db, ranges, accepted).ok()?)?;
         leases.into_iter().all(|lease| self.0.leases.is_alive(lease)).then_some(listing)
     }
 
@@ -152,7 +152,7 @@ impl Sqlite {
     ) -> Result<T> {
         let inner = self.0.clone();
         os::blocking(move || {
-            let _awake = os::suspend::put_off();
+            let _no_suspend = os::suspend::defer();
             let dead = inner.leases.dead(&inner.reader.lock())?;
             if !dead.is_empty() {
                 // Ignore errors, so that reads still work when writes do not, as on a full disk.
@@ -170,7 +170,7 @@ impl Sqlite {
 impl Store for Sqlite {
     async fn list(&self, ranges: &[Range]) -> Result<Listing> {
         tokio::task::coop::consume_budget().await;
-        if ranges.len() <= FEW
+        if ranges.len() <= INLINE_LIMIT
             && let Some(listing) = self.list_few(ranges)
         {
             return Ok(listing);
@@ -201,7 +201,7 @@ impl Store for Sqlite {
     async fn raise_format(&self) -> Result<()> {
         let inner = self.0.clone();
         os::blocking(move || {
-            let _awake = os::suspend::put_off();
+            let _no_suspend = os::suspend::defer();
             Ok(schema::raise_format(&inner.reader.lock())?)
         })
         .await

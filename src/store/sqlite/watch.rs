@@ -14,7 +14,7 @@ use crate::{
 
 /// The fallback poll interval. There is no notification when a lease's holder dies, or when a
 /// writer dies just after its commit.
-const LOOK_ANYWAY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Follower {
     store: Sqlite,
@@ -40,7 +40,7 @@ fn relay(store: &Sqlite) -> watch::Sender<()> {
     let sender = rings.clone();
     tokio::spawn(async move {
         while inner.strong_count() > 0 {
-            let _ = timeout(LOOK_ANYWAY, listener.rung()).await;
+            let _ = timeout(POLL_INTERVAL, listener.notified()).await;
             sender.send_replace(());
         }
     });
@@ -56,7 +56,7 @@ impl Watch for Follower {
                 self.due = true;
             }
             self.rings.mark_unchanged();
-            let is_quiet = self.store.glance(|db| {
+            let is_quiet = self.store.query_inline(|db| {
                 let dead = self.store.0.leases.dead(db).ok()?;
                 Some(dead.is_empty() && reader::clock(db).ok()?.revision == self.seen)
             });

@@ -13,9 +13,9 @@ use crate::{model::Revision, os::files};
 
 pub const FILE: &str = "state.revision";
 
-pub struct Witness(File);
+pub struct RevisionFile(File);
 
-impl Witness {
+impl RevisionFile {
     pub fn open(folder: &Path) -> io::Result<Self> {
         files::open_private(&folder.join(FILE)).map(Self)
     }

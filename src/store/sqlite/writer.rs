@@ -13,18 +13,18 @@ use tokio::sync::oneshot;
 use super::{
     leases::Leases,
     reader::{self, Clock, end_of, number, revision_in},
-    witness::Witness,
+    witness::RevisionFile,
 };
 use crate::{
     model::{Id, Revision},
-    os::{bell::Bell, suspend},
+    os::{bell::Notifier, suspend},
     store::{Commit, Compare, Result, StoreError, Txn, Write},
 };
 
 /// A watcher that lags by more revisions than this has to list everything again.
 pub const TOMBSTONES_KEPT: u64 = 4096;
 /// Limits how long other processes are blocked from writing.
-const LARGEST_BATCH: usize = 1024;
+const MAX_BATCH: usize = 1024;
 
 enum Work {
     Commit(Arc<Txn>),
@@ -39,13 +39,13 @@ impl Writer {
     pub fn start(
         mut db: Connection,
         leases: Arc<Leases>,
-        (bell, witness): (Bell, Witness),
+        (bell, witness): (Notifier, RevisionFile),
         tombstones: u64,
     ) -> io::Result<Self> {
         let (sender, queue) = mpsc::channel::<(Work, oneshot::Sender<_>)>();
         std::thread::Builder::new().name("store".to_owned()).spawn(move || {
             while let Ok(first) = queue.recv() {
-                let waiting = [first].into_iter().chain(queue.try_iter().take(LARGEST_BATCH));
+                let waiting = [first].into_iter().chain(queue.try_iter().take(MAX_BATCH));
                 let (work, replies): (Vec<_>, Vec<_>) = waiting.unzip();
                 let results = write(&mut db, &leases, &work, tombstones)
                     .unwrap_or_else(|error| vec![Err(error); work.len()]);
@@ -87,7 +87,7 @@ fn write(
     work: &[Work],
     tombstones: u64,
 ) -> Result<Vec<Result<Commit>>> {
-    let _awake = suspend::put_off();
+    let _no_suspend = suspend::defer();
     let sql = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let clock = reader::clock(&sql)?;
     let before = clock.revision;

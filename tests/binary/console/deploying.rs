@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[test]
-fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
+fn the_console_sets_a_variable_rolls_back_a_failed_deploy_and_resets_overrides() {
     let project = shop();
     run_as(&project, "ana", "scale web 2").exits(0);
     let mut console = open(&project);
@@ -18,7 +18,7 @@ fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
     console.press(":status\r");
     console.shows(&["set live: service.web instances = 2", "(ana@"]);
     console.press("\x1b");
-    console.drops("set live: ");
+    console.no_longer_shows("set live: ");
 
     console.press("v4\r");
     console.shows(&["Set release to 4?"]);
@@ -48,7 +48,7 @@ fn a_variable_is_changed_a_failed_deploy_taken_back_and_overrides_dropped() {
 }
 
 #[test]
-fn anothers_task_is_watched_live_and_settled_once_it_is_interrupted() {
+fn another_operators_task_is_followed_live_and_resolved_once_interrupted() {
     let project = Project::applied(MIGRATE);
     let mut console = open(&project);
     project.write("hold", "");
@@ -57,7 +57,7 @@ fn anothers_task_is_watched_live_and_settled_once_it_is_interrupted() {
     console.press("l");
     console.shows(&["step one of 1"]);
     console.press("d");
-    console.drops("--- run by");
+    console.no_longer_shows("--- run by");
     processes::kill(apply.pid());
     apply.finish();
     console.shows(&["undecided"]);

@@ -3,7 +3,7 @@
 use super::{open, open_with};
 use crate::harness::{Project, Terminal, wait_until};
 
-const TALKERS: &str = r#"
+const LOGGING_SERVICE: &str = r#"
 [service.web]
 command = 'printf "\033[35mviolet\033[m from $INSTANCE\nkey \033[1m$TOKEN\033[m\n"; exec tail -n +1 -F ../feed'
 instances = 2
@@ -12,8 +12,8 @@ env = { TOKEN = "${{ secret.TOKEN }}" }
 rollout = { min_healthy = "0s" }
 "#;
 
-fn talkers() -> Project {
-    let project = Project::new(TALKERS);
+fn logging_project() -> Project {
+    let project = Project::new(LOGGING_SERVICE);
     std::fs::create_dir(project.root.join("home")).unwrap();
     project.write(".env", "TOKEN=hunter2hunter2");
     project.write("feed", "");
@@ -23,7 +23,7 @@ fn talkers() -> Project {
 
 #[test]
 fn logs_are_merged_and_followed_with_their_colours_and_no_secret() {
-    let project = talkers();
+    let project = logging_project();
     let mut console = open(&project);
     console.press("l");
     console.shows(&["[0] violet from 0"]);
@@ -31,7 +31,7 @@ fn logs_are_merged_and_followed_with_their_colours_and_no_secret() {
     project.write("feed", "later \x1b]0;title\x07\n");
     console.shows(&[r"[1] later \u{1b}]0;title\u{7}"]);
     console.press("i");
-    console.drops("from 1");
+    console.no_longer_shows("from 1");
     console.shows(&["key (secret TOKEN)"]);
     let sent = console.sent();
     assert!(sent.contains("38;5;5") && !sent.contains("hunter2") && !sent.contains("\x1b]0;"));
@@ -46,8 +46,8 @@ fn a_busy_instance_shows_in_its_sparkline() {
 }
 
 #[test]
-fn a_shell_opens_in_the_instance_s_folder_and_environment() {
-    let project = talkers();
+fn a_shell_opens_in_the_instances_folder_and_environment() {
+    let project = logging_project();
     let mut console =
         open_with(&project, &[], &[("SHELL", "/bin/sh"), ("STRAY", "the operator's")]);
     console.press("ijj$");
@@ -60,7 +60,7 @@ fn a_shell_opens_in_the_instance_s_folder_and_environment() {
 }
 
 #[test]
-fn a_copy_goes_to_the_terminal_s_clipboard() {
+fn copying_writes_to_the_terminals_clipboard() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     let mut console = open(&project);
     console.press("Y");
@@ -68,7 +68,7 @@ fn a_copy_goes_to_the_terminal_s_clipboard() {
 }
 
 #[test]
-fn a_command_of_the_operator_s_is_cancelled() {
+fn a_user_command_can_be_cancelled() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     project.write("settings", "[commands.slow]\nrun = 'sleep 3600'");
     let mut console = open_with(&project, &[], &[("TRUEUP_CONFIG", "settings")]);
@@ -80,7 +80,7 @@ fn a_command_of_the_operator_s_is_cancelled() {
 }
 
 #[test]
-fn the_settings_add_commands_and_a_mistake_in_them_is_refused() {
+fn settings_add_user_commands_and_invalid_settings_are_rejected() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     let settings = [("TRUEUP_CONFIG", "settings")];
     project.write(

@@ -1,8 +1,8 @@
 //! The console in an ordinary project's folder, through a pty.
 
+mod concurrency;
 mod deploying;
 mod inspecting;
-mod together;
 mod tty;
 
 use std::fs;
@@ -20,7 +20,7 @@ fn open(project: &Project) -> Terminal {
 fn open_with(project: &Project, arguments: &[&str], env: &[(&str, &str)]) -> Terminal {
     let terminal = Terminal::open(project, arguments, env);
     terminal.shows(&["q quit"]);
-    terminal.drops("Reading the state");
+    terminal.no_longer_shows("Reading the state");
     terminal
 }
 
@@ -54,9 +54,9 @@ fn quitting_leaves_the_services_running_and_the_next_console_finds_them() {
 }
 
 #[test]
-fn keys_answer_while_a_refresh_hangs_and_x_cancels_it() {
+fn the_console_stays_responsive_while_a_refresh_hangs_and_x_cancels_it() {
     let api = Api::start();
-    let project = Project::applied(&api.patient_manifest(&["a", "b", "c", "slow"]));
+    let project = Project::applied(&api.manifest_with_long_timeout(&["a", "b", "c", "slow"]));
     api.content().held = Some("get /slow");
     let (mut console, onlooker) = (open(&project), open(&project));
     console.press("r");
@@ -68,11 +68,11 @@ fn keys_answer_while_a_refresh_hangs_and_x_cancels_it() {
     console.shows(&["▸ http.b"]);
     console.press("x");
     console.shows(&["refresh: cancelled, 3 read"]);
-    onlooker.drops("reading");
+    onlooker.no_longer_shows("reading");
 }
 
 #[test]
-fn an_interrupted_step_is_explained_and_settled_in_place() {
+fn an_interrupted_step_is_explained_and_resolved_in_the_console() {
     let project =
         Project::new("[script.bucket]\ncreate = 'touch begun; exec sleep 3600'\ndelete = 'true'");
     let apply = project.start("apply --yes");
@@ -108,7 +108,7 @@ fn a_change_is_rolled_back_from_the_history_once_its_steps_are_shown() {
 }
 
 #[test]
-fn a_failed_rollout_is_tried_again() {
+fn a_failed_rollout_can_be_retried() {
     let project = Project::applied("[service.web]\ncommand = 'test -e broken || exec sleep 3600'");
     project.write("broken", "");
     project.run("set web env.V=2").exits(1);
@@ -121,7 +121,7 @@ fn a_failed_rollout_is_tried_again() {
 }
 
 #[test]
-fn a_failed_restart_is_tried_again_from_its_row_in_steps() {
+fn a_failed_restart_can_be_retried_from_the_steps_pane() {
     let project = Project::applied("[service.web]\ncommand = 'test -e broken || exec sleep 3600'");
     project.write("broken", "");
     project.run("restart web").exits(1);
@@ -149,7 +149,7 @@ fn a_built_in_balancer_is_restarted_and_the_stacks_key_is_shown() {
 }
 
 #[test]
-fn marked_records_that_need_each_other_are_deleted_on_one_question() {
+fn marked_records_with_dependencies_are_deleted_with_one_confirmation() {
     let file = |name, more| format!("[file.{name}]\npath = '{name}'\ncontent = ''\n{more}\n");
     let project = Project::applied(
         &[file("a", ""), file("b", "depends_on = ['file.a']"), file("c", "")].concat(),
@@ -165,7 +165,7 @@ fn marked_records_that_need_each_other_are_deleted_on_one_question() {
 }
 
 #[test]
-fn a_count_set_to_zero_by_any_way_asks_first() {
+fn scaling_to_zero_with_set_also_needs_confirmation() {
     let project = Project::applied(SLEEPERS);
     let mut console = open(&project);
     console.press(":set web instances=0\r");
@@ -197,7 +197,7 @@ fn the_state_is_exported_verified_and_imported_from_the_palette() {
 }
 
 #[test]
-fn a_folder_with_no_manifest_says_so_and_notices_one() {
+fn a_missing_manifest_is_reported_and_a_new_one_is_noticed() {
     let project = Project::new("");
     project.remove("trueup.toml");
     let mut console =
@@ -209,7 +209,7 @@ fn a_folder_with_no_manifest_says_so_and_notices_one() {
 }
 
 #[test]
-fn a_store_that_cannot_be_read_is_tried_again() {
+fn an_unreadable_store_is_retried() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     let (store, aside) = (project.root.join(".trueup/state.db"), project.root.join("aside"));
     fs::rename(&store, &aside).unwrap();
@@ -227,7 +227,7 @@ fn a_store_that_cannot_be_read_is_tried_again() {
 }
 
 #[test]
-fn a_command_asks_on_a_terminal_and_takes_no_for_an_answer() {
+fn a_command_prompts_on_a_terminal_and_can_be_declined() {
     let project = Project::new("[file.a]\npath = \"a\"\ncontent = \"\"");
     for (answer, code) in [("\r", 2), ("y\r", 0)] {
         let mut command = Terminal::open(&project, &["apply"], &[]);
@@ -238,7 +238,7 @@ fn a_command_asks_on_a_terminal_and_takes_no_for_an_answer() {
 }
 
 #[test]
-fn without_a_terminal_the_console_says_so() {
+fn the_console_reports_that_it_needs_a_terminal() {
     let project = Project::new(SLEEPERS);
     project.run("-C .").exits(2).says("needs a terminal");
     project.run("demo").exits(2).says("needs a terminal");

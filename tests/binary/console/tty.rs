@@ -19,7 +19,7 @@ use crate::{
 };
 
 #[test]
-fn a_paste_is_not_taken_for_keys() {
+fn pasted_text_is_not_interpreted_as_keys() {
     let project = Project::applied(SLEEPERS);
     let mut console = open(&project);
     console.press("\x1b[200~++\rDyq\x1b[201~?");
@@ -74,7 +74,7 @@ fn a_signal_that_suspends_the_console_gives_the_shell_its_screen_back() {
     for signal in [Signal::TSTP, Signal::TTIN, Signal::TTOU] {
         processes::signal(console, signal);
         wait_until("it is suspended", || is_stopped(console));
-        shell.drops("Desired");
+        shell.no_longer_shows("Desired");
         shell.press("fg\r");
         shell.shows(&["Desired"]);
         shell.shows(&["service.web"]);
@@ -91,11 +91,11 @@ fn the_terminal_is_restored_after_a_panic_and_the_report_is_readable() {
 }
 
 #[test]
-fn it_is_laid_out_anew_at_any_size() {
+fn the_layout_adapts_to_any_terminal_size() {
     let project = Project::applied(SLEEPERS);
     let console = open(&project);
     console.resize(2, 3);
-    console.drops("Desired");
+    console.no_longer_shows("Desired");
     console.resize(24, 80);
     console.shows(&["2 Steps", "3 Reconcile"]);
     console.resize(60, 250);
@@ -103,7 +103,7 @@ fn it_is_laid_out_anew_at_any_size() {
 }
 
 #[test]
-fn only_what_has_changed_is_sent() {
+fn only_changed_cells_are_redrawn() {
     let project = Project::applied("[file.a]\npath = 'a'\ncontent = ''");
     let mut console = open(&project);
     console.shows(&["▸ file.a"]);
@@ -113,7 +113,7 @@ fn only_what_has_changed_is_sent() {
 }
 
 #[test]
-fn with_no_color_set_it_sends_no_colour() {
+fn no_color_disables_colour() {
     let project = Project::applied(SLEEPERS);
     for (value, is_coloured) in [("", true), ("1", false)] {
         let console = open_with(&project, &[], &[("NO_COLOR", value)]);
@@ -152,7 +152,7 @@ fn a_suspended_console_blocks_nobody_and_catches_up() {
 }
 
 #[test]
-fn a_console_that_is_continued_in_the_background_can_be_ended_there() {
+fn a_console_resumed_in_the_background_can_be_terminated() {
     let project = Project::applied(SLEEPERS);
     let (mut shell, console) = under_a_shell(&project, &[]);
     shell.press("\x1a");
@@ -164,7 +164,7 @@ fn a_console_that_is_continued_in_the_background_can_be_ended_there() {
 }
 
 #[test]
-fn ctrl_z_and_ctrl_c_in_an_editor_leave_the_console_whole() {
+fn the_console_survives_ctrl_z_and_ctrl_c_in_an_editor() {
     let project = Project::applied(SLEEPERS);
     let (mut shell, console) = under_a_shell(&project, &[("EDITOR", "exec cat -")]);
     shell.press("e");
@@ -182,7 +182,7 @@ fn ctrl_z_and_ctrl_c_in_an_editor_leave_the_console_whole() {
 #[test]
 fn a_console_with_a_step_in_flight_is_not_suspended_from_its_editor() {
     let api = Api::start();
-    let project = Project::applied(&api.patient_manifest(&["slow"]));
+    let project = Project::applied(&api.manifest_with_long_timeout(&["slow"]));
     api.content().held = Some("put /slow");
     let (mut shell, _) =
         under_a_shell(&project, &[("EDITOR", "kill -TSTP 0; echo went on; exec cat -")]);
@@ -193,7 +193,7 @@ fn a_console_with_a_step_in_flight_is_not_suspended_from_its_editor() {
 }
 
 #[test]
-fn what_an_editor_leaves_behind_reaches_neither_the_console_nor_the_shell() {
+fn a_killed_editors_input_and_terminal_modes_are_discarded() {
     let project = Project::applied(SLEEPERS);
     let editor =
         "echo editing; until test -e pasted; do sleep 0.01; done; stty raw -echo; kill -9 $$;";
@@ -209,9 +209,9 @@ fn what_an_editor_leaves_behind_reaches_neither_the_console_nor_the_shell() {
 }
 
 #[test]
-fn it_ends_when_its_terminal_goes_away_and_the_services_go_on() {
+fn the_console_exits_when_its_terminal_closes_and_services_keep_running() {
     let api = Api::start();
-    let project = Project::applied(&(api.patient_manifest(&["slow"]) + SLEEPERS));
+    let project = Project::applied(&(api.manifest_with_long_timeout(&["slow"]) + SLEEPERS));
     let pids = project.pids();
     api.content().held = Some("put /slow");
     // Only a controlling terminal sends a SIGHUP.

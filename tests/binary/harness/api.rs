@@ -28,13 +28,13 @@ pub struct Content {
     /// Whether documents have an `ETag`, and writes need a matching `If-Match`.
     pub tagged: bool,
     /// Faults to inject, in order. Each happens once, to the next request with its prefix.
-    pub mishaps: VecDeque<(&'static str, Mishap)>,
+    pub faults: VecDeque<(&'static str, Fault)>,
     /// The headers of the last request, in lower case.
     pub head: String,
     pub posts: u32,
 }
 
-pub enum Mishap {
+pub enum Fault {
     /// The request is not executed, and gets this status and these header lines.
     Refuse(u16, &'static str),
     /// The request is not executed, and is echoed in a 400 response.
@@ -47,7 +47,7 @@ pub enum Mishap {
 
 impl Content {
     /// Executes a request. Returns the status, any header lines, and the body.
-    fn carry_out(&mut self, request: &Message, path: &str) -> (u16, String, String) {
+    fn execute(&mut self, request: &Message, path: &str) -> (u16, String, String) {
         let found = self.documents.get(path).cloned();
         let hash = |text| BuildHasherDefault::<DefaultHasher>::default().hash_one(text);
         let tag = found.as_ref().filter(|_| self.tagged).map(|text| format!("\"{}\"", hash(text)));
@@ -121,7 +121,7 @@ impl Api {
     }
 
     /// Like [`Self::manifest`], but with a timeout so long that a held request does not time out.
-    pub fn patient_manifest(&self, names: &[&str]) -> String {
+    pub fn manifest_with_long_timeout(&self, names: &[&str]) -> String {
         self.manifest(names).replace("body", "timeout = \"1h\"\nbody")
     }
 }
@@ -134,25 +134,25 @@ fn serve(connection: &mut Connection, shared: &Mutex<Content>) -> io::Result<()>
         content.requests.push(format!("{method} {path}"));
         content.head.clone_from(&request.head);
         let is_due = content
-            .mishaps
+            .faults
             .front()
             .is_some_and(|(start, _)| format!("{method} {path}").starts_with(start));
-        let mishap = is_due.then(|| content.mishaps.pop_front().unwrap().1);
-        if let Some(Mishap::Race(theirs)) = mishap {
+        let fault = is_due.then(|| content.faults.pop_front().unwrap().1);
+        if let Some(Fault::Race(theirs)) = fault {
             content.documents.insert(path.to_owned(), theirs.to_owned());
         }
-        let (status, headers, body) = match (content.answer, &mishap) {
+        let (status, headers, body) = match (content.answer, &fault) {
             (Some((status, body)), _) => (status, String::new(), body.to_owned()),
-            (_, Some(Mishap::Refuse(status, headers))) => {
+            (_, Some(Fault::Refuse(status, headers))) => {
                 (*status, (*headers).to_owned(), String::new())
             }
-            (_, Some(Mishap::Echo)) => {
+            (_, Some(Fault::Echo)) => {
                 let token = request.header("authorization").unwrap_or_default();
                 (400, String::new(), format!("{token} {} {}", request.word(1), request.body))
             }
-            _ => content.carry_out(&request, path),
+            _ => content.execute(&request, path),
         };
-        if matches!(mishap, Some(Mishap::HangUp)) {
+        if matches!(fault, Some(Fault::HangUp)) {
             return Ok(());
         }
         drop(content);

@@ -19,7 +19,7 @@ use super::{
 };
 
 /// Only one Nomad may run at a time: two clients on one machine delete each other's cgroups.
-static ONE_NOMAD: Mutex<()> = Mutex::new(());
+static NOMAD_LOCK: Mutex<()> = Mutex::new(());
 
 /// Configuration that stops Nomad from probing for clouds, Consul, Docker and updates.
 const NOMAD: &str = r#"
@@ -44,7 +44,7 @@ plugin "raw_exec" {
 }
 "#;
 
-const GUARDED: &str = r#"
+const SECURE: &str = r#"
 acl { enabled = true }
 tls {
   http = true
@@ -72,12 +72,12 @@ impl Nomad {
 
     /// Starts a Nomad that requires a token and the client certificate `ana.pem` from its home
     /// folder.
-    pub fn guarded() -> Self {
+    pub fn secure() -> Self {
         Self::start(true)
     }
 
-    fn start(is_guarded: bool) -> Self {
-        let turn = ONE_NOMAD.lock().unwrap_or_else(PoisonError::into_inner);
+    fn start(is_secure: bool) -> Self {
+        let turn = NOMAD_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
         let (home, (port, ports)) = (Project::empty(), http::fixed_ports());
         let own = format!(
             "data_dir = {}\nports {{\nhttp = {port}\nrpc = {}\nserf = {}\n}}\n",
@@ -85,20 +85,20 @@ impl Nomad {
             port + 1,
             port + 2
         );
-        home.write("nomad.hcl", &[&*own, NOMAD, if is_guarded { GUARDED } else { "" }].concat());
+        home.write("nomad.hcl", &[&*own, NOMAD, if is_secure { SECURE } else { "" }].concat());
         servers::certificates(&home, &["server.global.nomad", "ana"]);
         let pid = launch(
             &home,
             Command::new(program("nomad")).args(["agent", "-dev", "-config=nomad.hcl"]),
             port,
         );
-        let address = format!("{}://127.0.0.1:{port}", if is_guarded { "https" } else { "http" });
+        let address = format!("{}://127.0.0.1:{port}", if is_secure { "https" } else { "http" });
         let mut flags = vec![format!("-address={address}")];
         let tls = ["-ca-cert=ca.pem", "-client-cert=ana.pem", "-client-key=ana.key"];
-        flags.extend(tls.into_iter().filter(|_| is_guarded).map(str::to_owned));
+        flags.extend(tls.into_iter().filter(|_| is_secure).map(str::to_owned));
         let mut nomad =
             Self { home, pid, address, flags, token: String::new(), _held: (ports, turn) };
-        if is_guarded {
+        if is_secure {
             let made =
                 wait_for("Nomad gives a token", || nomad.api("POST", "acl/bootstrap", None).ok());
             made["SecretID"].as_str().unwrap().clone_into(&mut nomad.token);
@@ -201,7 +201,7 @@ impl Kubernetes {
     }
 
     /// Starts a plain HTTP proxy that needs no token, and returns its port.
-    pub fn in_the_clear(&self) -> u16 {
+    pub fn plain_http_port(&self) -> u16 {
         let flags = ["--kubeconfig=kubeconfig", "proxy", &format!("--port={}", self.port + 2)]
             .map(str::to_owned);
         launch(&self.home, Command::new(program("kubectl")).args(flags), self.port + 2);

@@ -9,7 +9,7 @@ use std::{
     },
 };
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 
 pub struct Connection(pub BufReader<TcpStream>);
 
@@ -21,7 +21,7 @@ pub struct Message {
 
 impl Connection {
     pub fn over(stream: TcpStream) -> io::Result<Self> {
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         stream.set_nodelay(true)?;
         Ok(Self(BufReader::new(stream)))
     }

@@ -18,7 +18,7 @@ const SLOW: &str = "POST /slow/400ms HTTP/1.1\r\nHost: test\r\nContent-Length: 0
 /// Whether a keep-alive connection may be closed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Connections {
-    Last,
+    StayOpen,
     /// A reload may close it. A refused connection or an error status is still a failure.
     MayClose,
 }
@@ -33,12 +33,15 @@ pub struct Load {
 impl Load {
     /// Sends requests continuously over one keep-alive connection to each port.
     pub fn on(ports: impl IntoIterator<Item = u16>) -> Self {
-        Self::of(ports.into_iter().map(|port| (port, QUICK)), Connections::Last)
+        Self::of(ports.into_iter().map(|port| (port, QUICK)), Connections::StayOpen)
     }
 
     /// Sends GETs, which a balancer may retry on another instance.
     pub fn of_gets(port: u16) -> Self {
-        Self::of([(port, "GET / HTTP/1.1\r\nHost: test\r\n\r\n"); 8].into_iter(), Connections::Last)
+        Self::of(
+            [(port, "GET / HTTP/1.1\r\nHost: test\r\n\r\n"); 8].into_iter(),
+            Connections::StayOpen,
+        )
     }
 
     /// Sends quick requests, and enough slow ones that nearly every instance is busy when it is

@@ -4,8 +4,8 @@ pub mod api;
 pub mod clusters;
 pub mod etcd;
 pub mod http;
+pub mod interceptor;
 pub mod load;
-pub mod meddler;
 pub mod processes;
 mod project;
 pub mod proxy;
@@ -21,11 +21,11 @@ pub use terminal::Terminal;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_trueup");
 
 /// The timeout for every wait. Only a failing test reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         if let Some(found) = found() {
             return found;

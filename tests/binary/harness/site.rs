@@ -49,7 +49,7 @@ impl Site {
         ))
     }
 
-    pub fn silence(&self, host: usize) {
+    pub fn kill_agent(&self, host: usize) {
         processes::kill(self.agents[host].pid());
         wait_until("it is silent", || {
             self.etcd.keys(&format!("presence/host.{}", NAMES[host])).is_empty()

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use portable_pty::{Child, CommandBuilder, PtyPair, PtySize, native_pty_system};
 
-use super::{BINARY, PATIENCE, Project, wait_for, wait_until};
+use super::{BINARY, Project, WAIT_TIMEOUT, wait_for, wait_until};
 
 const ROWS: u16 = 44;
 const COLUMNS: u16 = 160;
@@ -115,7 +115,7 @@ impl Terminal {
         let has_parts = |line: &&str| {
             parts.iter().try_fold(*line, |rest, part| Some(rest.split_once(part)?.1)).is_some()
         };
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             let screen = self.screen();
             if let Some(line) = screen.lines().find(has_parts) {
@@ -127,7 +127,7 @@ impl Terminal {
     }
 
     #[track_caller]
-    pub fn drops(&self, text: &str) {
+    pub fn no_longer_shows(&self, text: &str) {
         wait_until(&format!("{text:?} has left the screen"), || !self.screen().contains(text));
     }
 

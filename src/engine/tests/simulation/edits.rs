@@ -15,7 +15,7 @@ use crate::{
 /// Deliberately few, so that names and places are reused while their former resources still exist.
 const NAMES: [&str; 3] = ["a", "b", "c"];
 const PLACES: [&str; 5] = ["p", "q", "r", "s", FOREIGN];
-const MOST_RECORDS: usize = 7;
+const MAX_RECORDS: usize = 7;
 
 pub struct Draft {
     pub records: BTreeMap<Address, Record>,
@@ -77,7 +77,7 @@ impl Draft {
 
     pub fn add(&mut self) -> Option<()> {
         let kind = self.rng.choice([&KINDS[..], &[NAMED]].concat())?;
-        let address = self.free_address(kind).filter(|_| self.records.len() < MOST_RECORDS)?;
+        let address = self.free_address(kind).filter(|_| self.records.len() < MAX_RECORDS)?;
         let external = kind == NAMED && self.rng.u8(..8) == 0;
         let place = if external { FOREIGN.into() } else { self.place_for(kind) };
         let spec = fields::of(&json!({ "place": place, "value": 0, "external": external }));

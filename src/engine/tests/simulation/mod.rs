@@ -13,7 +13,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use self::story::Story;
+use self::story::Scenario;
 
 const SEEDS: u64 = 200;
 
@@ -23,7 +23,7 @@ fn run(seed: u64, writes_behind: bool) -> (Vec<String>, Option<String>) {
     let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().unwrap();
-    let story = runtime.block_on(Story::new(seed, folder.path(), writes_behind));
+    let story = runtime.block_on(Scenario::new(seed, folder.path(), writes_behind));
     let played = catch_unwind(AssertUnwindSafe(|| runtime.block_on(story.play())));
     let broken = story.0.broken.lock().take().or(played.err().map(|_| "it panics".to_owned()));
     (story.0.trace.lock().clone(), broken)
@@ -60,14 +60,14 @@ fn nothing_is_leaked_duplicated_or_forgotten() {
 }
 
 #[test]
-fn a_seed_tells_the_same_story_every_time() {
+fn a_seed_gives_the_same_trace_every_time() {
     let (trace, _) = run(1, false);
     assert!(trace.iter().any(|line| line.contains("crashes after a side effect")));
     assert_eq!(run(1, false).0, trace);
 }
 
 #[test]
-fn a_side_effect_that_comes_before_its_commit_is_found_out() {
+fn a_side_effect_before_its_commit_is_detected() {
     let broken = run(1, true).1.unwrap();
     assert!(broken.starts_with("the snapshot does not know of"), "{broken}");
 }

@@ -31,14 +31,14 @@ enum Errand {
 }
 
 #[derive(Default)]
-struct Luck {
+struct FaultPlan {
     fuse: Option<u32>,
     faults: u32,
 }
 
-pub struct Story(pub Arc<Stage>);
+pub struct Scenario(pub Arc<Stage>);
 
-impl Story {
+impl Scenario {
     pub async fn new(seed: u64, folder: &Path, writes_behind: bool) -> Self {
         // Seeds the engine's own jitter.
         fastrand::seed(seed);
@@ -66,7 +66,7 @@ impl Story {
         self.edit(|draft| (0..5).for_each(|_| _ = draft.add()));
         for _ in 0..3 {
             tokio::join!(self.shift("ana"), self.shift("ben"));
-            self.meddle();
+            self.change_externally();
         }
         self.edit(Draft::give_up_foreign_places);
         self.finish(Errand::Reconcile).await;
@@ -80,7 +80,7 @@ impl Story {
         }
         self.crash_at_every_moment().await;
         self.edit(|draft| draft.records.clear());
-        self.operate("ana", Errand::Apply, Luck { fuse: Some(self.roll(30)), faults: FAULTS })
+        self.operate("ana", Errand::Apply, FaultPlan { fuse: Some(self.roll(30)), faults: FAULTS })
             .await;
         self.finish(Errand::Apply).await;
         let left: Vec<_> = self.0.listing().items.into_iter().map(|item| item.key).collect();
@@ -106,7 +106,7 @@ impl Story {
         self.edit(|draft| (0..edits).for_each(|_| _ = draft.edit()));
         let errands =
             [Errand::Apply, Errand::Apply, Errand::ApplySome, Errand::Refresh, Errand::Reconcile];
-        let luck = Luck { fuse: self.0.chance(50).then(|| self.roll(40)), faults: FAULTS };
+        let luck = FaultPlan { fuse: self.0.chance(50).then(|| self.roll(40)), faults: FAULTS };
         self.operate(name, errands[self.roll(5) as usize], luck).await;
         if self.0.chance(50) {
             self.resolve();
@@ -114,7 +114,7 @@ impl Story {
     }
 
     /// Changes or removes a resource outside trueup, in a way that a read can detect.
-    fn meddle(&self) {
+    fn change_externally(&self) {
         let state = self.0.state();
         let is_fit = |entry: &&Stored<Entry>| {
             entry.address.kind() != BLIND
@@ -133,7 +133,7 @@ impl Story {
         }
     }
 
-    fn world(&self, name: &'static str, Luck { fuse, faults }: Luck) -> (Process, World) {
+    fn world(&self, name: &'static str, FaultPlan { fuse, faults }: FaultPlan) -> (Process, World) {
         let (stage, dead) = (self.0.clone(), CancellationToken::new());
         let life = Life { name, stage, fuse: fuse.into(), dead, faults, behind: Mutex::default() };
         let process = Process(Arc::new(life));
@@ -142,7 +142,7 @@ impl Story {
 
     /// Runs one operation. Returns `None` if the process crashed, and otherwise whether every step
     /// succeeded.
-    async fn operate(&self, name: &'static str, errand: Errand, luck: Luck) -> Option<bool> {
+    async fn operate(&self, name: &'static str, errand: Errand, luck: FaultPlan) -> Option<bool> {
         self.0.log(format!("{name} starts {errand:?}"));
         let (process, world) = self.world(name, luck);
         let mut operator = Operator::new(Arc::new(process.clone()), &world, name).await;
@@ -181,7 +181,7 @@ impl Story {
     /// Resolves the steps that no read can resolve by inspecting the resources, as an operator
     /// would.
     fn resolve(&self) {
-        let (_, world) = self.world("operator", Luck::default());
+        let (_, world) = self.world("operator", FaultPlan::default());
         for address in self.0.state().roots() {
             let (state, editor) =
                 (self.0.state(), world.provider(address.kind()).editor().unwrap());
@@ -221,7 +221,7 @@ impl Story {
             self.0.restore(&start.0);
             (*self.0.things.lock(), *self.0.rng.lock()) = (start.1.clone(), start.2.clone());
             let ended =
-                self.operate("ana", Errand::Apply, Luck { fuse: Some(fuse), faults: 0 }).await;
+                self.operate("ana", Errand::Apply, FaultPlan { fuse: Some(fuse), faults: 0 }).await;
             self.finish(Errand::Apply).await;
             if ended.is_some() || self.is_broken() {
                 return;
@@ -232,9 +232,9 @@ impl Story {
     /// Checks that, after manual resolution, a single fault-free run converges.
     async fn finish(&self, errand: Errand) {
         self.resolve();
-        let succeeded = self.operate("ben", errand, Luck::default()).await == Some(true);
+        let succeeded = self.operate("ben", errand, FaultPlan::default()).await == Some(true);
         self.0.require(succeeded, || "a run with no faults does not succeed".to_owned());
-        let (state, world) = (self.0.state(), self.world("checker", Luck::default()).1);
+        let (state, world) = (self.0.state(), self.world("checker", FaultPlan::default()).1);
         let mut steps = plan(&state, &world, &state.roots(), Mandate::Retry).unwrap().steps;
         steps.retain(Step::is_shown);
         self.0.require(steps.is_empty(), || format!("the plan is not empty: {steps:?}"));

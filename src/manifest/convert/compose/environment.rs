@@ -16,7 +16,7 @@ impl Process<'_> {
         let project = self.words.project;
         let dir = self.given.text("working_dir").and_then(|it| self.field("working_dir", &it));
         if let Some(dir) = &dir {
-            self.set("dir", project.around.path(dir));
+            self.set("dir", project.context.path(dir));
         }
         self.working_dir = dir.unwrap_or_default();
         self.env_files();
@@ -46,18 +46,18 @@ impl Process<'_> {
     }
 
     pub(super) fn dotenv(&self, name: &str) -> Option<&str> {
-        self.words.project.around.variable(name).filter(|_| self.reads_dotenv)
+        self.words.project.context.variable(name).filter(|_| self.reads_dotenv)
     }
 
     fn env_files(&mut self) {
-        let around = self.words.project.around;
+        let context = self.words.project.context;
         self.reads_dotenv = !self.given.flag("is_dotenv_disabled");
-        let mut files = if self.reads_dotenv { around.env_files.clone() } else { Vec::new() };
+        let mut files = if self.reads_dotenv { context.env_files.clone() } else { Vec::new() };
         let own = self.given.text("env_file").map(|path| self.words.setting(&path));
         match own {
             Some(Ok(path)) if !has_template(&path) && !self.working_dir.contains('$') => {
-                let path = around.path(&Path::new(&self.working_dir).join(path).to_string_lossy());
-                match around.read_variables(std::slice::from_ref(&path)) {
+                let path = context.path(&Path::new(&self.working_dir).join(path).to_string_lossy());
+                match context.read_variables(std::slice::from_ref(&path)) {
                     Ok(variables) => self.own_file = variables,
                     Err(why) => {
                         self.note("env_file", format!("`plan` will fail on this file: {why}"))

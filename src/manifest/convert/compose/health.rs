@@ -51,7 +51,7 @@ impl Process<'_> {
         probe.ignore(&["success_threshold"]);
         self.set("health", health);
         for section in [probe, exec, http] {
-            section.name_the_rest(self.converted);
+            section.note_unconverted(self.converted);
         }
     }
 

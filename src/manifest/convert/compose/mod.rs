@@ -13,7 +13,7 @@ use std::{cell::Cell, collections::BTreeMap};
 use serde_json::Value;
 
 use self::{probed_ports::Listener, process::Process, section::Section};
-use super::{Conversion, Surroundings, yaml};
+use super::{Conversion, SourceContext, yaml};
 use crate::{
     model::{Address, fields},
     providers::{service, task},
@@ -21,13 +21,13 @@ use crate::{
 
 /// The limit on variables copied in total. Each process gets its own copy of the file's
 /// `environment`.
-const MOST_COPIED: usize = 100_000;
+const MAX_COPIED_VARIABLES: usize = 100_000;
 /// The limit on the size of all text after expanding `vars`, in bytes.
-const MOST_TEXT: usize = 32 << 20;
+const MAX_TEXT_BYTES: usize = 32 << 20;
 
 /// Settings shared by all processes in the file.
 struct Project<'a> {
-    around: &'a Surroundings,
+    context: &'a SourceContext,
     addresses: BTreeMap<String, Address>,
     environment: Vec<(String, Option<String>)>,
     /// The bytes remaining of [`MAX_TEXT_BYTES`].
@@ -41,13 +41,13 @@ struct Project<'a> {
 
 /// Results collected from the processes converted so far.
 #[derive(Default)]
-struct SoFar {
+struct Collected {
     listeners: Vec<Listener>,
     /// The processes that process-compose would not restart after every exit, although trueup will.
     restarted: Vec<String>,
 }
 
-pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, String> {
+pub(super) fn convert(text: &str, context: &SourceContext) -> Result<Conversion, String> {
     let Value::Object(top) = yaml::read(text)? else {
         return Err("the file is not a mapping of keys to values".to_owned());
     };
@@ -63,19 +63,19 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
             "left out, because it contains a variable; the stack uses the folder's name",
         );
     }
-    let bare = Surroundings { dotenv: None, env_files: Vec::new(), ..around.clone() };
+    let bare = SourceContext { dotenv: None, env_files: Vec::new(), ..context.clone() };
     let mut shell = top.section("shell");
     let argument = shell.text("shell_argument").unwrap_or_else(|| "-c".to_owned());
     let mut project = Project {
-        around: if top.flag("is_dotenv_disabled") { &bare } else { around },
+        context: if top.flag("is_dotenv_disabled") { &bare } else { context },
         addresses: BTreeMap::new(),
         environment: top.environment(),
-        room: MOST_TEXT.into(),
+        room: MAX_TEXT_BYTES.into(),
         vars: top.pairs("vars"),
         expands: !top.flag("disable_env_expansion"),
         shell: shell.text("shell_command").map(|command| [command, argument]),
     };
-    if project.environment.len() * processes.len() > MOST_COPIED {
+    if project.environment.len() * processes.len() > MAX_COPIED_VARIABLES {
         return Err(format!(
             "each of its {} processes would get a copy of {} variables, and the limit is 100,000 in all; move those to .env",
             processes.len(),
@@ -83,8 +83,8 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         ));
     }
     top.ignore(&["version", "is_strict"]);
-    top.name_the_rest(&mut converted);
-    shell.name_the_rest(&mut converted);
+    top.note_unconverted(&mut converted);
+    shell.note_unconverted(&mut converted);
 
     for (name, _) in processes.extract_if(.., |(_, process)| !has_command(process)) {
         converted.note(name, "left out, because it has no `command`");
@@ -97,11 +97,11 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
         let address = converted.address(if is_task { task::KIND } else { service::KIND }, name)?;
         project.addresses.insert(name.clone(), address);
     }
-    let mut so_far = SoFar::default();
+    let mut collected = Collected::default();
     for (name, given) in processes {
         let Value::Object(given) = given else { continue };
         let given = Section::of(name.clone(), given);
-        Process::convert(&project, &name, given, &mut so_far, &mut converted);
+        Process::convert(&project, &name, given, &mut collected, &mut converted);
         if project.room.get() == 0 {
             return Err(
                 "after expanding `vars` and `environment`, the file is above the limit of 32 MiB"
@@ -109,9 +109,9 @@ pub(super) fn convert(text: &str, around: &Surroundings) -> Result<Conversion, S
             );
         }
     }
-    probed_ports::assign(&so_far.listeners, &mut converted);
-    if !so_far.restarted.is_empty() {
-        let names = so_far.restarted.join(", ");
+    probed_ports::assign(&collected.listeners, &mut converted);
+    if !collected.restarted.is_empty() {
+        let names = collected.restarted.join(", ");
         converted.note(
             names,
             "restarted after any exit; use a [task] for a process that should run once",
@@ -140,7 +140,7 @@ fn waits(processes: &[(String, Value)]) -> BTreeMap<&str, bool> {
 /// harm, while a server mistaken for one only keeps `apply` waiting.
 fn is_one_shot(process: &Value) -> bool {
     let availability = &process["availability"];
-    let of_servers = [
+    let server_keys = [
         "readiness_probe",
         "liveness_probe",
         "ready_log_line",
@@ -150,7 +150,7 @@ fn is_one_shot(process: &Value) -> bool {
         "schedule",
     ];
     (availability["restart"] == "no" || yaml::flag(&availability["exit_on_end"]) == Some(true))
-        && of_servers.iter().all(|&key| process[key].is_null())
+        && server_keys.iter().all(|&key| process[key].is_null())
 }
 
 fn condition(dependency: &Value) -> String {

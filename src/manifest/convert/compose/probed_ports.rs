@@ -78,11 +78,16 @@ pub fn assign(listeners: &[Listener], converted: &mut Conversion) {
     }
     let owners = probers.iter().filter_map(|(&port, probers)| {
         let owner = owner(port, probers, services.len() == 1)?;
-        let is_anothers = owner.stated.is_none() && stating.contains_key(&port);
+        let belongs_to_other = owner.stated.is_none() && stating.contains_key(&port);
         // A program that listens on PORT if set, and on its own default otherwise, must not see the
         // probe's port in PORT.
         let hides_port = owner.stated.is_none() && owner.listener.variable.is_none();
-        (!is_anothers).then_some((owner.listener.at, owner.listener.has_shell, port, hides_port))
+        (!belongs_to_other).then_some((
+            owner.listener.at,
+            owner.listener.has_shell,
+            port,
+            hides_port,
+        ))
     });
     for (at, has_shell, port, hides_port) in owners.collect::<Vec<_>>() {
         let (address, spec) = &mut converted.tables[at];

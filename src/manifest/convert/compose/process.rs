@@ -3,10 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::{
-    Project, SoFar, condition,
+    Collected, Project, condition,
     probed_ports::Listener,
     section::Section,
-    words::{Words, has_template},
+    words::{Expander, has_template},
 };
 use crate::{
     manifest::convert::{Conversion, dollars},
@@ -20,7 +20,7 @@ const SIGNALS: [(u64, &str); 7] =
     [(1, "HUP"), (2, "INT"), (3, "QUIT"), (9, "KILL"), (10, "USR1"), (12, "USR2"), (15, "TERM")];
 pub(super) struct Process<'a> {
     name: &'a str,
-    pub words: Words<'a>,
+    pub words: Expander<'a>,
     pub given: Section,
     pub spec: Fields,
     pub env: Map<String, Value>,
@@ -43,15 +43,15 @@ impl<'a> Process<'a> {
         project: &'a Project,
         name: &'a str,
         mut given: Section,
-        so_far: &mut SoFar,
+        collected: &mut Collected,
         converted: &'a mut Conversion,
     ) {
         let address = project.addresses[name].clone();
         let mut process = Self {
             name,
-            words: Words { project, vars: given.pairs("vars") },
+            words: Expander { project, vars: given.pairs("vars") },
             given,
-            spec: project.around.spec(),
+            spec: project.context.spec(),
             env: Map::new(),
             working_dir: String::new(),
             reads_dotenv: true,
@@ -68,11 +68,11 @@ impl<'a> Process<'a> {
             process.set("annotation", text.replace("${{", "$ {{"));
         }
         if address.kind() == service::KIND {
-            process.running(&mut so_far.restarted);
+            process.running(&mut collected.restarted);
             process.stopping();
             process.health();
             let variable = process.port.take().map(|port| (port, process.has_own_port));
-            so_far.listeners.push(Listener {
+            collected.listeners.push(Listener {
                 at: process.converted.tables.len(),
                 variable,
                 has_shell,
@@ -80,14 +80,14 @@ impl<'a> Process<'a> {
         } else {
             let mut availability = process.given.section("availability");
             availability.ignore(&["restart"]);
-            availability.name_the_rest(process.converted);
+            availability.note_unconverted(process.converted);
             let message = "converted to a task: `apply` waits for it to finish, and reruns it only when it changes";
             process.converted.note(name, message);
         }
         if !process.env.is_empty() {
             process.spec.insert("env".to_owned(), process.env.into());
         }
-        process.given.name_the_rest(process.converted);
+        process.given.note_unconverted(process.converted);
         process.converted.tables.push((address, process.spec));
     }
 
@@ -164,7 +164,7 @@ impl<'a> Process<'a> {
         if script.contains("PC_PROC_NAME") {
             self.env.insert("PC_PROC_NAME".to_owned(), self.name.into());
         }
-        let in_dotenv = |name: &str| project.around.variable(name).is_some();
+        let in_dotenv = |name: &str| project.context.variable(name).is_some();
         for name in dollars::names(text).filter(|name| project.expands && in_dotenv(name)) {
             if self.env.contains_key(name) || self.own_file.contains_key(name) {
                 self.note(
@@ -235,7 +235,7 @@ impl<'a> Process<'a> {
         if availability.text("restart").as_deref() != Some("always") && !is_stopped {
             restarted.push(self.name.to_owned());
         }
-        availability.name_the_rest(self.converted);
+        availability.note_unconverted(self.converted);
     }
 
     fn stopping(&mut self) {
@@ -249,6 +249,6 @@ impl<'a> Process<'a> {
         if let Some(seconds @ 1..) = self.number_in(&mut shutdown, "timeout_seconds") {
             self.set("stop_timeout", format!("{seconds}s"));
         }
-        shutdown.name_the_rest(self.converted);
+        shutdown.note_unconverted(self.converted);
     }
 }

@@ -15,12 +15,12 @@ pub struct Section {
     path: String,
     keys: Map<String, Value>,
     /// The keys whose values have the wrong type, each with the expected type.
-    misshapen: Vec<(String, &'static str)>,
+    wrong_types: Vec<(String, &'static str)>,
 }
 
 impl Section {
     pub fn of(path: String, keys: Map<String, Value>) -> Self {
-        Self { path, keys, misshapen: Vec::new() }
+        Self { path, keys, wrong_types: Vec::new() }
     }
 
     pub fn subject(&self, key: &str) -> String {
@@ -46,7 +46,7 @@ impl Section {
         read: impl FnOnce(Value) -> Option<T>,
     ) -> Option<T> {
         let read = read(self.take(key)?);
-        self.misshapen.extend(read.is_none().then(|| (key.to_owned(), shape)));
+        self.wrong_types.extend(read.is_none().then(|| (key.to_owned(), shape)));
         read
     }
 
@@ -102,8 +102,8 @@ impl Section {
 
     /// Adds a note for each key that was not converted. Skips null and false values, which request
     /// nothing, and `x-` keys, which only hold anchors.
-    pub fn name_the_rest(self, converted: &mut Conversion) {
-        for (key, shape) in &self.misshapen {
+    pub fn note_unconverted(self, converted: &mut Conversion) {
+        for (key, shape) in &self.wrong_types {
             converted.note(self.subject(key), format!("left out, because it must be {shape}"));
         }
         for (key, value) in &self.keys {

@@ -15,13 +15,13 @@ use crate::{
 
 const REPLICA: &str = "PC_REPLICA_NUM";
 
-pub struct Words<'a> {
+pub struct Expander<'a> {
     pub project: &'a Project<'a>,
     /// The process's own `vars`, which override the project's.
     pub vars: BTreeMap<String, String>,
 }
 
-impl Words<'_> {
+impl Expander<'_> {
     /// Expands text for a shell, leaving `$NAME` for the shell to expand.
     pub fn script(&self, text: &str) -> String {
         let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
@@ -49,15 +49,15 @@ impl Words<'_> {
     /// Expands text that no shell will read. A variable from `.env` becomes a secret reference, so
     /// that its value is not copied.
     pub fn field(&self, text: &str) -> Result<String, String> {
-        let around = self.project.around;
+        let context = self.project.context;
         if let Some(name) =
-            dollars::names(text).find(|it| self.project.expands && around.composed.contains(*it))
+            dollars::names(text).find(|it| self.project.expands && context.composed.contains(*it))
         {
             return Err(format!(
                 "${name} contains references in .env, which are not expanded in a secret"
             ));
         }
-        let is_projects = around.dir.as_os_str().is_empty();
+        let is_projects = context.dir.as_os_str().is_empty();
         self.fill(text, template::escaped, |name, _| {
             is_projects.then(|| format!("${{{{ secret.{name} }}}}"))
         })
@@ -67,7 +67,7 @@ impl Words<'_> {
     /// such as `$PATH`.
     pub fn exported(&self, text: &str) -> Option<String> {
         let text = self.with_vars(text).replace("{{.PC_REPLICA_NUM}}", "${INSTANCE}");
-        let is_known = |name| is_always_set(name) || self.project.around.variable(name).is_some();
+        let is_known = |name| is_always_set(name) || self.project.context.variable(name).is_some();
         let quoted = |piece| match piece {
             Piece::Text(text) => Some(
                 ["\\", "\"", "`", "$"]
@@ -78,12 +78,12 @@ impl Words<'_> {
                 (rest.is_empty() && is_known(name)).then(|| format!("${{{name}}}"))
             }
         };
-        let is_due = self.project.expands
+        let needs_shell = self.project.expands
             && !has_template(&text)
             && dollars::names(&text)
-                .any(|it| is_always_set(it) || self.project.around.composed.contains(it));
+                .any(|it| is_always_set(it) || self.project.context.composed.contains(it));
         let inside: Option<String> = dollars::pieces(&text).into_iter().map(quoted).collect();
-        inside.filter(|_| is_due).map(|inside| format!("\"{inside}\""))
+        inside.filter(|_| needs_shell).map(|inside| format!("\"{inside}\""))
     }
 
     /// Expands text whose value is needed during conversion, such as a number.
@@ -112,7 +112,7 @@ impl Words<'_> {
                 Piece::Variable { name, rest } => (name, rest),
             };
             let default = dollars::default_in(rest).filter(|it| !it.contains('$'));
-            match (self.project.around.variable(name), default) {
+            match (self.project.context.variable(name), default) {
                 _ if !rest.is_empty() && default.is_none() => {
                     return Err(format!("trueup cannot compute a value from ${name}"));
                 }

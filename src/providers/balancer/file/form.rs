@@ -10,7 +10,7 @@ use crate::{
 
 /// The placeholder member of an empty pool, because nginx rejects an empty upstream. Only root
 /// could listen on this port.
-const NOWHERE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
+const PLACEHOLDER_MEMBER: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1));
 
 pub fn check_one_line(text: &str) -> Result<(), String> {
     if text.contains(['\n', '\r']) { Err("must be one line".to_owned()) } else { Ok(()) }
@@ -24,15 +24,18 @@ pub fn check_line(text: &str) -> Result<(), String> {
 }
 
 /// The line format of one pool's members.
-pub struct Form {
+pub struct LineFormat {
     line: String,
     empty: String,
 }
 
-impl Form {
+impl LineFormat {
     pub fn new(spec: &Spec, pool: &str) -> Self {
         let mut form = Self { line: spec.line.replace("{pool}", pool), empty: String::new() };
-        form.empty = spec.empty.as_ref().map_or(form.of(NOWHERE), |it| it.replace("{pool}", pool));
+        form.empty = spec
+            .empty
+            .as_ref()
+            .map_or(form.of(PLACEHOLDER_MEMBER), |it| it.replace("{pool}", pool));
         form
     }
 
@@ -53,7 +56,7 @@ impl Form {
         let v6 = line.split(|c: char| !c.is_ascii_hexdigit() && !".:".contains(c));
         let ips = v4.chain(v6).filter_map(|it| it.parse().ok());
         let ports = || line.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
-        (ips.chain([NOWHERE.ip()]))
+        (ips.chain([PLACEHOLDER_MEMBER.ip()]))
             .flat_map(|ip: IpAddr| ports().map(move |port| SocketAddr::new(ip, port)))
             .find(|&member| self.of(member).trim() == line.trim() && !self.is_empty_line(line))
     }
@@ -67,7 +70,7 @@ impl Form {
 
     /// Rewrites lines that were written in an `earlier` format into this one.
     pub fn converted(&self, text: &str, earlier: &[Self], owned: &Endpoints) -> String {
-        let anew = |line: &str| {
+        let convert = |line: &str| {
             earlier.iter().find_map(|form| match form.member(line) {
                 Some(member) => owned.contains(&member).then(|| self.of(member) + "\n"),
                 None if self.empty.is_empty() => form.is_empty_line(line).then(String::new),
@@ -75,7 +78,7 @@ impl Form {
             })
         };
         text.split_inclusive('\n')
-            .map(|line| anew(line).unwrap_or_else(|| line.to_owned()))
+            .map(|line| convert(line).unwrap_or_else(|| line.to_owned()))
             .collect()
     }
 
@@ -113,7 +116,7 @@ mod tests {
         let spec =
             Spec { path: String::new(), line, empty, check: None, reload: None, drain_wait: None };
         let [add, drain] = [add, drain].map(|ports| ports.iter().copied().map(endpoint).collect());
-        Form::new(&spec, "p").edited(text, &PoolChange { rule: None, add, drain })
+        LineFormat::new(&spec, "p").edited(text, &PoolChange { rule: None, add, drain })
     }
 
     #[test]
@@ -135,7 +138,7 @@ mod tests {
             ("server [{address}]:{port};", "server [fd00::a]:80;\n"),
             ("{address} {port}", "fd00::a 80\n"),
         ] {
-            let form = Form { line: line.to_owned(), empty: String::new() };
+            let form = LineFormat { line: line.to_owned(), empty: String::new() };
             assert_eq!(form.edited("", &add), written);
             assert_eq!(form.pool(written).serving, members);
             assert_eq!(form.edited(written, &add), written);
@@ -144,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_with_no_member_has_a_stand_in_until_it_has_one() {
+    fn an_empty_pool_has_a_placeholder_line() {
         let one = "  server 127.0.0.1:80 weight=2;\n";
         for (empty, none) in [
             (None, "  server 127.0.0.1:1 weight=2;\n"),

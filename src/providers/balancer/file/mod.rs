@@ -11,11 +11,11 @@ pub use form::{check_line, check_one_line};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use self::{form::Form, trial::Trial};
+use self::{form::LineFormat, trial::PendingWrite};
 use super::{
     Pool, PoolChange, Pools, Target, Trouble,
     target::Result,
-    text_file::{apart, load, locate},
+    text_file::{load, locate, on_own_thread},
 };
 use crate::{
     model::{Address, Endpoints, Span, text},
@@ -45,14 +45,15 @@ pub struct MembersFile {
 }
 
 fn read(folder: &Folder, spec: &Spec, pool: &str) -> Result<Pool> {
-    Ok(Form::new(spec, pool).pool(&load(&locate(folder, &spec.path, pool))?.unwrap_or_default()))
+    Ok(LineFormat::new(spec, pool)
+        .pool(&load(&locate(folder, &spec.path, pool))?.unwrap_or_default()))
 }
 
 impl MembersFile {
     async fn path(&self, pool: &str) -> Result<PathBuf> {
         let (folder, pattern, pool) =
             (self.folder.clone(), self.spec.path.clone(), pool.to_owned());
-        apart(move || Ok(locate(&folder, &pattern, &pool))).await
+        on_own_thread(move || Ok(locate(&folder, &pattern, &pool))).await
     }
 
     /// Runs the command, if there is one. The error describes how it failed.
@@ -78,19 +79,19 @@ impl MembersFile {
     }
 
     async fn write_and_check(&self, pool: &str, change: PoolChange) -> Result<Pool> {
-        errand::end_orphans(&self.folder, &self.address).await;
+        errand::kill_orphans(&self.folder, &self.address).await;
         if let Some(pid) = errand::running(&self.folder, &self.address) {
             return Err(format!(
                 "an earlier check or reload is still running as process {pid} and cannot be killed"
             )
             .into());
         }
-        let (folder, form) = (self.folder.clone(), Form::new(&self.spec, pool));
+        let (folder, form) = (self.folder.clone(), LineFormat::new(&self.spec, pool));
         let path = self.path(pool).await?;
         let (earlier, owned) = self.earlier.clone();
-        let earlier: Vec<_> = earlier.iter().map(|spec| Form::new(spec, pool)).collect();
-        let (trial, pool) = apart(move || {
-            let trial = Trial::prepare(&folder, path)?;
+        let earlier: Vec<_> = earlier.iter().map(|spec| LineFormat::new(spec, pool)).collect();
+        let (trial, pool) = on_own_thread(move || {
+            let trial = PendingWrite::prepare(&folder, path)?;
             let text = trial
                 .begin(|text| form.edited(&form.converted(text, &earlier, &owned), &change))?;
             Result::Ok((trial, form.pool(&text)))
@@ -100,7 +101,7 @@ impl MembersFile {
         let checked = self.run(self.spec.check.as_ref()).await;
 
         let passed = checked.is_ok();
-        apart(move || trial.end(passed)).await?;
+        on_own_thread(move || trial.end(passed)).await?;
         checked.map_err(|how| format!("kept the old file because the check {how}"))?;
         Ok(pool)
     }
@@ -120,13 +121,15 @@ impl Target for MembersFile {
 
     async fn read(&self, pool: &str) -> Result<Pool> {
         let (folder, spec, pool) = (self.folder.clone(), self.spec.clone(), pool.to_owned());
-        apart(move || read(&folder, &spec, &pool)).await
+        on_own_thread(move || read(&folder, &spec, &pool)).await
     }
 
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
         let (folder, spec, pools) = (self.folder.clone(), self.spec.clone(), pools.clone());
-        apart(move || Ok(pools.iter().map(|it| (it.clone(), read(&folder, &spec, it))).collect()))
-            .await
+        on_own_thread(move || {
+            Ok(pools.iter().map(|it| (it.clone(), read(&folder, &spec, it))).collect())
+        })
+        .await
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {

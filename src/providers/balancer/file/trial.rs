@@ -15,7 +15,7 @@ use crate::{
 
 /// A file replacement that has not been checked yet. Unless it is confirmed, the old file is
 /// restored: on drop, or by the next replacement if the agent dies.
-pub struct Trial {
+pub struct PendingWrite {
     path: PathBuf,
     /// The file that stores an [`Undo`] until the replacement is confirmed or undone.
     note: PathBuf,
@@ -28,7 +28,7 @@ struct Undo {
     new: String,
 }
 
-impl Trial {
+impl PendingWrite {
     pub fn prepare(folder: &Folder, path: PathBuf) -> Result<Self> {
         let name = Hash::of_bytes(path.as_os_str().as_encoded_bytes());
         let trial =
@@ -68,7 +68,7 @@ impl Trial {
     }
 }
 
-impl Drop for Trial {
+impl Drop for PendingWrite {
     fn drop(&mut self) {
         if !self.is_over {
             // Undo on another thread, because the check may have been abandoned due to a hung disk.

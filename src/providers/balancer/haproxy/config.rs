@@ -164,7 +164,7 @@ mod tests {
     }
 
     #[test]
-    fn servers_go_where_they_hold_whatever_the_conditions_are() {
+    fn servers_are_inserted_outside_conditional_blocks() {
         let change = PoolChange { add: [endpoint(2)].into(), ..PoolChange::default() };
         let server = "    server trueup-127.0.0.1-2 127.0.0.1:2\n";
         // `@` marks where the server should be inserted, and `!` marks a misplaced server.

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use self::stat::{Server, Standing};
+use self::stat::{Server, ServerState};
 use super::{
     Pool, PoolChange, Pools, Target, Trouble,
     socket::{LARGEST_REPLY, Socket},
@@ -29,7 +29,7 @@ use crate::{
 
 /// How long after a reload an open connection to a member is assumed to be a request served by the
 /// old process.
-const OLD_PROCESS_SERVES: Duration = Duration::from_mins(1);
+const RELOAD_OVERLAP: Duration = Duration::from_mins(1);
 const NO_SERVER: &str = "No such server.";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,9 +95,12 @@ impl Haproxy {
     }
 
     async fn set_state(&self, pool: &str, member: SocketAddr, state: &str) -> Result<()> {
-        let gone_will_do = if state == "ready" { &[][..] } else { &[NO_SERVER] };
-        self.order(&format!("set server {pool}/{} state {state}", name_of(member)), gone_will_do)
-            .await
+        let accepted_replies = if state == "ready" { &[][..] } else { &[NO_SERVER] };
+        self.order(
+            &format!("set server {pool}/{} state {state}", name_of(member)),
+            accepted_replies,
+        )
+        .await
     }
 
     /// Lists a backend's servers. HAProxy resolves a name to the first proxy that has it, which may
@@ -166,7 +169,7 @@ impl Haproxy {
         let write = move || {
             config::change(&text_file::locate(&folder, &pattern, &pool), &pool, &options, &change)
         };
-        text_file::apart(write).await
+        text_file::on_own_thread(write).await
     }
 
     /// Returns the members of each pool according to its config file, or `None` if `path` is unset.
@@ -184,7 +187,7 @@ impl Haproxy {
             };
             Ok(pools.iter().filter_map(&mut members).collect())
         };
-        Some(text_file::apart(read).await.unwrap_or_default())
+        Some(text_file::on_own_thread(read).await.unwrap_or_default())
     }
 
     async fn write_files(&self, pool: &str, change: &PoolChange) -> Result<()> {
@@ -206,13 +209,13 @@ fn no_backend(pool: &str) -> Trouble {
 fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, Endpoints>>) -> Pool {
     let (mut found, mut down) = (Pool::default(), Vec::new());
     for server in servers {
-        match (member_named(&server.name), server.standing) {
-            (None, Standing::Up) => found.foreign.extend(server.address),
-            (None, _) | (_, Standing::Maintenance) => {}
-            (Some(member), Standing::Draining) => found.draining.extend([member]),
-            (Some(member), standing) => {
+        match (member_named(&server.name), server.state) {
+            (None, ServerState::Up) => found.foreign.extend(server.address),
+            (None, _) | (_, ServerState::Maintenance) => {}
+            (Some(member), ServerState::Draining) => found.draining.extend([member]),
+            (Some(member), state) => {
                 found.serving.insert(member);
-                down.extend((standing == Standing::Down).then_some(member));
+                down.extend((state == ServerState::Down).then_some(member));
             }
         }
     }
@@ -280,7 +283,7 @@ impl Target for Haproxy {
         let mut busy = Endpoints::new();
         for (member, server) in self.own(pool, members).await? {
             // A reload that read the file before the change brings the server back.
-            if matches!(server.standing, Standing::Up | Standing::Down) {
+            if matches!(server.state, ServerState::Up | ServerState::Down) {
                 self.set_state(pool, member, "drain").await?;
             }
             if server.sessions > 0 || !self.delete(pool, member).await? {
@@ -291,7 +294,7 @@ impl Target for Haproxy {
         if uptime < self.wait {
             return Ok(members.clone());
         }
-        if uptime < OLD_PROCESS_SERVES && self.spec.path.is_some() {
+        if uptime < RELOAD_OVERLAP && self.spec.path.is_some() {
             let members = members.clone();
             busy.extend(os::blocking(move || os::port::connected(&members)).await);
         }

@@ -6,13 +6,13 @@ use std::{collections::BTreeMap, net::SocketAddr};
 pub struct Server {
     pub name: String,
     pub address: Option<SocketAddr>,
-    pub standing: Standing,
+    pub state: ServerState,
     /// The number of active and queued sessions.
     pub sessions: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ServerState {
     Up,
     /// Failed HAProxy's own health check.
     Down,
@@ -50,11 +50,11 @@ pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
         servers.push(Server {
             name: cell(Some(name)).to_owned(),
             address: cell(address).parse().ok(),
-            standing: match cell(Some(status)).split([' ', '(']).next() {
-                Some("MAINT") => Standing::Maintenance,
-                Some("DRAIN") => Standing::Draining,
-                Some("DOWN" | "NOLB") => Standing::Down,
-                _ => Standing::Up,
+            state: match cell(Some(status)).split([' ', '(']).next() {
+                Some("MAINT") => ServerState::Maintenance,
+                Some("DRAIN") => ServerState::Draining,
+                Some("DOWN" | "NOLB") => ServerState::Down,
+                _ => ServerState::Up,
             },
             sessions: count(Some(running)).saturating_add(count(queued)),
         });
@@ -74,8 +74,8 @@ mod tests {
     fn columns_are_found_by_name_past_quoted_commas() {
         let reply =
             format!("{HEADER}be,a,1,2,DRAIN 1/3,\"no, sir\",127.0.0.1:80,\nbe,BACKEND,0,2,UP,,,\n");
-        let (address, standing) = ("127.0.0.1:80".parse().ok(), Standing::Draining);
-        let server = Server { name: "a".into(), address, standing, sessions: 3 };
+        let (address, state) = ("127.0.0.1:80".parse().ok(), ServerState::Draining);
+        let server = Server { name: "a".into(), address, state, sessions: 3 };
         assert_eq!(parse(&reply), Some([("be", vec![server])].into()));
         assert_eq!(parse("Unknown command."), None);
     }

@@ -71,7 +71,7 @@ impl Spec {
             prepare(plugin, folder)?;
         }
         // Building the client runs the credential plug-in.
-        os::blocking(|| Client::try_from(config).map_err(|error| told(&error))).await
+        os::blocking(|| Client::try_from(config).map_err(|error| describe_error(&error))).await
     }
 }
 
@@ -87,7 +87,7 @@ fn prepare(plugin: &mut ExecConfig, folder: &Folder) -> Result<(), String> {
     Ok(())
 }
 
-pub(super) fn told(error: &kube::Error) -> String {
+pub(super) fn describe_error(error: &kube::Error) -> String {
     let mut causes = iter::successors(Some(error as &dyn Error), |&cause| cause.source());
     // Do not use kube's own messages for these errors: they include the plug-in's variables and
     // output.

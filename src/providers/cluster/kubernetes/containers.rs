@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::providers::{
     cluster::{
         Assignment, items,
-        main_program::{Choice, choose, is_helper, is_usual, repository},
+        main_program::{Choice, choose, is_sidecar, is_usual, repository},
     },
     service::Port,
 };
@@ -33,7 +33,7 @@ pub fn main<'a>(pod: &'a Value, assignment: &Assignment) -> Option<Choice<&'a Va
             pod["metadata"]["annotations"][DEFAULT] == name,
             name == assignment.name,
             declared().any(|port| assignment.port == Some(Port::From(port))),
-            !is_helper(name) && !is_helper(own_image),
+            !is_sidecar(name) && !is_sidecar(own_image),
             is_usual(name),
             own_image.ends_with(&assignment.name),
             items(&it["ports"]).any(|port| is_usual(text(&port["name"]))),
@@ -48,7 +48,7 @@ pub fn port(container: &Value) -> Option<u16> {
     let variable = items(&container["env"]).find(|it| it["name"] == "PORT");
     variable.and_then(|it| text(&it["value"]).parse().ok()).or_else(|| {
         let by_tcp = items(&container["ports"]).filter(|it| it["protocol"] != "UDP");
-        let rank = |it: &&Value| [is_usual(text(&it["name"])), !is_helper(text(&it["name"]))];
+        let rank = |it: &&Value| [is_usual(text(&it["name"])), !is_sidecar(text(&it["name"]))];
         number(choose(by_tcp, rank)?.best)
     })
 }

@@ -30,7 +30,7 @@ fn containers(deployment: &Value) -> impl Iterator<Item = &Value> {
     items(&deployment["spec"]["template"]["spec"]["containers"])
 }
 
-fn is_noticed(deployment: &Value) -> bool {
+fn is_generation_observed(deployment: &Value) -> bool {
     deployment["status"]["observedGeneration"].as_u64()
         >= deployment["metadata"]["generation"].as_u64()
 }
@@ -38,7 +38,7 @@ fn is_noticed(deployment: &Value) -> bool {
 pub fn is_rolled_out(deployment: &Value) -> bool {
     let is_all =
         |field| deployment["status"][field].as_u64().unwrap_or(0) == u64::from(count(deployment));
-    is_noticed(deployment)
+    is_generation_observed(deployment)
         && ["replicas", "updatedReplicas", "availableReplicas"].into_iter().all(is_all)
 }
 
@@ -46,7 +46,7 @@ pub fn failure(deployment: &Value) -> Option<String> {
     let status = &deployment["status"];
     let is_held =
         deployment["spec"]["paused"] == true && status["updatedReplicas"] != status["replicas"];
-    if is_held && is_noticed(deployment) && version(deployment).is_some() {
+    if is_held && is_generation_observed(deployment) && version(deployment).is_some() {
         return Some(
             "the Deployment is paused; run `kubectl rollout resume` to continue the rollout"
                 .to_owned(),
@@ -57,7 +57,7 @@ pub fn failure(deployment: &Value) -> Option<String> {
             || (it["type"] == "ReplicaFailure" && it["status"] == "True")
     };
     let bad = items(&deployment["status"]["conditions"]).find(is_bad);
-    bad.filter(|_| is_noticed(deployment))?["message"].as_str().map(str::to_owned)
+    bad.filter(|_| is_generation_observed(deployment))?["message"].as_str().map(str::to_owned)
 }
 
 pub fn running(deployment: &Value) -> Running {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     providers::{
-        cluster::{Assignment, LINGER, Workload, items},
+        cluster::{Assignment, SHUTDOWN_DELAY, Workload, items},
         service::Port,
     },
     secrets::dotenv::Variables,
@@ -88,19 +88,20 @@ impl Desired {
             owners.take(&ownership::variable(name, variable));
         }
         let handlers = HANDLERS.map(|it| in_container(name, &format!("readinessProbe.{it}")));
-        let probes = workload.states_check() || !handlers.iter().any(|it| owners.is_anothers(it));
+        let probes =
+            workload.defines_check() || !handlers.iter().any(|it| owners.is_owned_by_other(it));
         let probe = probe(workload, port).filter(|_| probes);
         handlers.iter().filter(|_| probe.is_some()).for_each(|it| owners.take(it));
 
         let sets = |stated: &[&[&str]], field: &str| {
-            stated.iter().any(|it| assignment.states(it)) || !owners.is_anothers(&path(field))
+            stated.iter().any(|it| assignment.states(it)) || !owners.is_owned_by_other(&path(field))
         };
         let grace = sets(&[&["stop_timeout"]], "spec.template.spec.terminationGracePeriodSeconds")
-            .then(|| seconds(workload.stop_timeout() + LINGER));
+            .then(|| seconds(workload.stop_timeout() + SHUTDOWN_DELAY));
         let their_grace = old["spec"]["template"]["spec"]["terminationGracePeriodSeconds"].as_u64();
         let lingers = port.is_some()
-            && !owners.is_anothers(&in_container(name, "lifecycle.preStop"))
-            && grace.or(their_grace) >= Some(LINGER.as_secs());
+            && !owners.is_owned_by_other(&in_container(name, "lifecycle.preStop"))
+            && grace.or(their_grace) >= Some(SHUTDOWN_DELAY.as_secs());
         let container = json!({
             "name": name,
             "image": workload.image,
@@ -109,7 +110,7 @@ impl Desired {
             "env": (!env.is_empty()).then_some(env),
             "ports": port.map(|port| json!([{ "containerPort": port, "protocol": "TCP" }])),
             "readinessProbe": probe,
-            "lifecycle": lingers.then(|| json!({ "preStop": { "sleep": { "seconds": LINGER.as_secs() } } })),
+            "lifecycle": lingers.then(|| json!({ "preStop": { "sleep": { "seconds": SHUTDOWN_DELAY.as_secs() } } })),
         });
         let min_ready = sets(&[&["rollout", "min_healthy"]], "spec.minReadySeconds")
             .then(|| workload.rollout.min_healthy.map_or(0, |span| seconds(span.0)));

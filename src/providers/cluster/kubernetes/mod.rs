@@ -25,8 +25,8 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::{access::told, desired::Desired, ownership::MANAGER};
-use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload};
+use self::{access::describe_error, desired::Desired, ownership::MANAGER};
+use super::{Assignment, Cluster, Found, Output, Owner, POLL_INTERVAL, Refusal, Running, Workload};
 use crate::{
     model::{Member, text::root_cause},
     os::Folder,
@@ -41,7 +41,7 @@ pub struct Kubernetes {
 fn written<T>(result: kube::Result<T>) -> Result<T, Refusal> {
     match result {
         Err(kube::Error::Api(status)) if status.code == 409 => Err(Refusal::Stale),
-        other => other.map_err(|error| told(&error).into()),
+        other => other.map_err(|error| describe_error(&error).into()),
     }
 }
 
@@ -117,15 +117,20 @@ impl Cluster for Kubernetes {
     }
 
     async fn survey(&self) -> Result<Vec<Running>, String> {
-        let all = self.deployments.list(&ListParams::default()).await.map_err(|it| told(&it))?;
+        let all = self
+            .deployments
+            .list(&ListParams::default())
+            .await
+            .map_err(|it| describe_error(&it))?;
         Ok(all.iter().map(|it| deployment::running(&json!(it))).collect())
     }
 
     async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
-        let read = self.deployments.get_opt(&assignment.name).await.map_err(|it| told(&it))?;
+        let read =
+            self.deployments.get_opt(&assignment.name).await.map_err(|it| describe_error(&it))?;
         let Some(object) = read.map(|it| json!(it)) else { return Ok(None) };
         let theirs = ListParams::default().labels(&deployment::selector(&object)?);
-        let pods = self.pods.list(&theirs).await.map_err(|it| told(&it))?;
+        let pods = self.pods.list(&theirs).await.map_err(|it| describe_error(&it))?;
         let mark = |name| object["metadata"]["annotations"][name].as_str().map(str::to_owned);
         Ok(Some(Found {
             count: deployment::count(&object),
@@ -156,7 +161,7 @@ impl Cluster for Kubernetes {
         // have expired.
         let deployment = async { first(self.deployments.watch(&own, &found.cursor).await).await };
         let pods = async { first(self.pods.watch(&theirs, &found.cursor).await).await };
-        let limit = if found.is_rolled_out { QUIET } else { QUIET / 10 };
+        let limit = if found.is_rolled_out { POLL_INTERVAL } else { POLL_INTERVAL / 10 };
         tokio::select! {
             () = deployment => {}
             () = pods => {}
@@ -222,7 +227,8 @@ impl Cluster for Kubernetes {
         };
         let (pods, pod) = (self.pods.clone(), member.id.clone());
         let opened = async move {
-            let reader = Box::pin(pods.log_stream(&pod, &asked).await.map_err(|it| told(&it))?);
+            let reader =
+                Box::pin(pods.log_stream(&pod, &asked).await.map_err(|it| describe_error(&it))?);
             Ok::<_, String>(stream::try_unfold(reader, |mut reader| async {
                 let mut chunk = vec![0; 16 << 10];
                 let read = reader.read(&mut chunk).await.map_err(|error| root_cause(&error))?;

@@ -73,7 +73,7 @@ impl Owners {
         owners
     }
 
-    pub fn is_anothers(&self, field: &FieldPath) -> bool {
+    pub fn is_owned_by_other(&self, field: &FieldPath) -> bool {
         self.others.iter().any(|entry| owns(entry, field))
     }
 

@@ -30,7 +30,7 @@ pub fn members(pods: &[Pod], assignment: &Assignment) -> Vec<Member> {
         ["creationTimestamp", "name"].map(|field| pod["metadata"][field].to_string())
     });
     let member = |(rank, pod): (u32, &Value)| {
-        let (state, reason) = standing(pod);
+        let (state, reason) = state_and_reason(pod);
         let restarts = statuses(pod).filter_map(|it| it["restartCount"].as_u64()).sum::<u64>();
         Member {
             id: pod["metadata"]["name"].as_str().unwrap_or_default().to_owned(),
@@ -60,14 +60,14 @@ fn endpoint(pod: &Value, assignment: &Assignment) -> Option<SocketAddr> {
     Some((ip, port).into())
 }
 
-fn standing(pod: &Value) -> (ProcessState, Option<String>) {
+fn state_and_reason(pod: &Value) -> (ProcessState, Option<String>) {
     let conditions = || items(&pod["status"]["conditions"]);
-    let told = |it: &Value| {
+    let reason_text = |it: &Value| {
         let words = [&it["reason"], &it["message"]].into_iter().filter_map(Value::as_str);
         Some(words.collect::<Vec<_>>().join(": ")).filter(|words| !words.is_empty())
     };
-    let waiting = statuses(pod).find_map(|it| told(&it["state"]["waiting"]));
-    let unmet = || conditions().find(|it| it["status"] != "True").and_then(told);
+    let waiting = statuses(pod).find_map(|it| reason_text(&it["state"]["waiting"]));
+    let unmet = || conditions().find(|it| it["status"] != "True").and_then(reason_text);
     let is_failing = |why: &String| why.contains("BackOff") || why.contains("Err");
     if pod["metadata"]["deletionTimestamp"].is_string() {
         (ProcessState::Draining, None)

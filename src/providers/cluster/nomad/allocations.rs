@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// The maximum number of concurrent requests for allocation checks.
-const AT_ONCE: usize = 8;
+const MAX_CONCURRENT: usize = 8;
 /// The timeout for a node to report its checks, so that a hung node cannot occupy all of the
 /// cluster's request slots.
 const NODE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -85,8 +85,8 @@ pub async fn read(
     let mut all = list(api, &assignment.name).await?;
     let born = job["CreateIndex"].as_u64().unwrap_or(0);
     all.retain(|it| {
-        let awaits_heir = it.is_wanted() && it.heir.is_empty() && it.create_index >= born;
-        group["Name"] == it.task_group && (it.is_alive() || awaits_heir)
+        let awaits_replacement = it.is_wanted() && it.heir.is_empty() && it.create_index >= born;
+        group["Name"] == it.task_group && (it.is_alive() || awaits_replacement)
     });
     all.sort_by_key(|it| (it.rank(), it.create_index));
     let are_current = all.iter().all(|it| !it.is_alive() || job["Version"] == it.job_version);
@@ -97,7 +97,7 @@ pub async fn read(
         let is_current = job["Version"] == allocation.job_version;
         let checks =
             if has_checks && is_up { checks(api, &allocation.id, is_current).await } else { None };
-        let (state, reason) = allocation.standing(checks, deployment);
+        let (state, reason) = allocation.state_and_reason(checks, deployment);
         Member {
             rank: allocation.rank(),
             state,
@@ -107,7 +107,7 @@ pub async fn read(
             id: allocation.id,
         }
     };
-    let members = stream::iter(all).map(member).buffered(AT_ONCE).collect().await;
+    let members = stream::iter(all).map(member).buffered(MAX_CONCURRENT).collect().await;
     Ok(Seen { members, are_current })
 }
 
@@ -154,14 +154,14 @@ impl Allocation {
     }
 
     /// Returns the most recent task failure message.
-    fn mishap(&self) -> Option<String> {
+    fn last_failure(&self) -> Option<String> {
         let bad = ["Terminated", "Driver Failure", "Setup Failure", "Failed Validation"];
         let events = self.tasks().flat_map(|task| task.events.iter().flatten());
         let event = events.filter(|it| bad.iter().any(|bad| it["Type"] == *bad)).last()?;
         event["DisplayMessage"].as_str().map(str::to_owned)
     }
 
-    fn standing(
+    fn state_and_reason(
         &self,
         checks: Option<Result<(), String>>,
         deployment: &Value,
@@ -176,12 +176,12 @@ impl Allocation {
         match (&*self.client_status, checks) {
             _ if !self.is_wanted() => (ProcessState::Draining, None),
             ("unknown", _) => (ProcessState::Unknown, Some("node is unreachable".into())),
-            _ if is_restarting || !self.is_alive() => (ProcessState::Crashed, self.mishap()),
-            ("pending", _) => (ProcessState::Starting, self.mishap()),
+            _ if is_restarting || !self.is_alive() => (ProcessState::Crashed, self.last_failure()),
+            ("pending", _) => (ProcessState::Starting, self.last_failure()),
             (_, Some(Err(why))) if is_on_trial => (ProcessState::Starting, Some(why)),
             (_, Some(Err(why))) => (ProcessState::Unhealthy, Some(why)),
             (_, None) if is_on_trial => (ProcessState::Starting, None),
-            (_, None) if verdict == Some(false) => (ProcessState::Unhealthy, self.mishap()),
+            (_, None) if verdict == Some(false) => (ProcessState::Unhealthy, self.last_failure()),
             _ => (ProcessState::Healthy, None),
         }
     }

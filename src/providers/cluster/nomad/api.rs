@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The maximum number of concurrent requests. Nomad accepts 100 connections from one address.
-const AT_ONCE: usize = 16;
+const MAX_CONCURRENT: usize = 16;
 
 #[derive(Deserialize)]
 pub struct Spec {
@@ -66,7 +66,7 @@ pub struct Api {
     client: Client,
     base: Url,
     spec: Spec,
-    turns: Semaphore,
+    request_slots: Semaphore,
 }
 
 impl Api {
@@ -102,7 +102,7 @@ impl Api {
             client: builder.build().map_err(failed)?,
             base,
             spec,
-            turns: Semaphore::new(AT_ONCE),
+            request_slots: Semaphore::new(MAX_CONCURRENT),
         })
     }
 
@@ -134,7 +134,7 @@ impl Api {
         &self,
         request: RequestBuilder,
     ) -> Result<(T, String), Trouble> {
-        let _turn = self.turns.acquire().await;
+        let _turn = self.request_slots.acquire().await;
         let response = send(request).await?;
         let index = response.headers().get("X-Nomad-Index").and_then(|it| it.to_str().ok());
         let index = index.unwrap_or_default().to_owned();
@@ -151,7 +151,7 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<(), Trouble> {
         let body = body.map(Value::to_string).unwrap_or_default();
-        let _turn = self.turns.acquire().await;
+        let _turn = self.request_slots.acquire().await;
         send(self.request(method, path, query).body(body)).await.map(drop)
     }
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     os::launch::UNBUFFERED,
     providers::{
-        cluster::{Assignment, LINGER, Workload, items, workload::Environment},
+        cluster::{Assignment, SHUTDOWN_DELAY, Workload, items, workload::Environment},
         process::STOP_SIGNAL,
     },
     secrets::dotenv::Variables,
@@ -22,8 +22,8 @@ use crate::{
 /// set fields.
 const TIMES: &str = "Update";
 /// Nomad's default values.
-const USUAL_KILL_TIMEOUT: Duration = Duration::from_secs(5);
-const USUAL_TIMES: [(&str, u64); 3] =
+const DEFAULT_KILL_TIMEOUT: Duration = Duration::from_secs(5);
+const DEFAULT_TIMES: [(&str, u64); 3] =
     [("MinHealthyTime", 10), ("HealthyDeadline", 300), ("ProgressDeadline", 600)];
 
 pub struct Desired {
@@ -123,7 +123,7 @@ fn environment(
     let mut defaults = Variables::new();
     if workload.image.is_none() {
         defaults.insert(UNBUFFERED.0.to_owned(), UNBUFFERED.1.to_owned());
-        let on_host = label.filter(|_| network::is_the_hosts(group));
+        let on_host = label.filter(|_| network::uses_host_network(group));
         defaults.extend(on_host.map(|label| ("HOST".to_owned(), format!("${{NOMAD_IP_{label}}}"))));
     }
     workload.environment(fixed, defaults)
@@ -221,17 +221,17 @@ pub fn with_shutdown_delay(job: &Value, assignment: &Assignment) -> Option<Value
     let is_routed = assignment.port.is_some() && job::ports(group).next().is_some();
     if !is_routed
         || job["Stop"] == true
-        || task["ShutdownDelay"].as_u64() >= Some(nanoseconds(LINGER))
+        || task["ShutdownDelay"].as_u64() >= Some(nanoseconds(SHUTDOWN_DELAY))
     {
         return None;
     }
     let (place, mut job) = (items(&job["TaskGroups"]).position(|it| it == group)?, job.clone());
-    job["TaskGroups"][place]["Tasks"][at]["ShutdownDelay"] = nanoseconds(LINGER).into();
+    job["TaskGroups"][place]["Tasks"][at]["ShutdownDelay"] = nanoseconds(SHUTDOWN_DELAY).into();
     Some(job)
 }
 
 fn fill_in(task: &mut Value, workload: &Workload, label: Option<&str>) {
-    let usual = nanoseconds(USUAL_KILL_TIMEOUT);
+    let usual = nanoseconds(DEFAULT_KILL_TIMEOUT);
     if task["KillTimeout"].as_u64().is_none_or(|it| it == usual) {
         task["KillTimeout"] = nanoseconds(workload.stop_timeout()).into();
     }
@@ -239,7 +239,8 @@ fn fill_in(task: &mut Value, workload: &Workload, label: Option<&str>) {
         task["KillSignal"] = format!("SIG{STOP_SIGNAL}").into();
     }
     let Some(label) = label else { return };
-    task["ShutdownDelay"] = task["ShutdownDelay"].as_u64().max(Some(nanoseconds(LINGER))).into();
+    task["ShutdownDelay"] =
+        task["ShutdownDelay"].as_u64().max(Some(nanoseconds(SHUTDOWN_DELAY))).into();
     if workload.image.is_some() && !items(&task["Config"]["ports"]).any(|it| it == label) {
         edit_list(&mut task["Config"]["ports"], |all| all.push(label.into()));
     }
@@ -271,7 +272,7 @@ fn write_update(group: &mut Value, assignment: &Assignment, workload: &Workload,
     let is_usual = |(name, seconds): &(&str, u64)| {
         update[name].as_u64().is_none_or(|it| it == seconds * second)
     };
-    if owns_times || USUAL_TIMES.iter().all(is_usual) {
+    if owns_times || DEFAULT_TIMES.iter().all(is_usual) {
         let min_healthy = workload.rollout.min_healthy.map(|span| nanoseconds(span.0));
         update["MinHealthyTime"] = min_healthy.unwrap_or(0).into();
         update["HealthyDeadline"] = nanoseconds(workload.deadline()).saturating_add(second).into();

@@ -7,7 +7,7 @@ use crate::{
     providers::{
         cluster::{
             Assignment, Running, items,
-            main_program::{Choice, choose, is_helper, is_usual, repository},
+            main_program::{Choice, choose, is_sidecar, is_usual, repository},
         },
         service::Port,
     },
@@ -98,7 +98,7 @@ pub fn main_task<'a>(
             name == assignment.name,
             task["Leader"] == true,
             ports(group).any(|port| has_number(port, assignment.port) && uses(task, port)),
-            !is_helper(name) && !is_helper(own_image),
+            !is_sidecar(name) && !is_sidecar(own_image),
             is_usual(name) || group["Name"] == name,
             ports(group).any(|port| uses(task, port)),
         ]
@@ -111,11 +111,12 @@ pub fn port_label<'a>(group: &'a Value, assignment: &Assignment) -> Option<Choic
     let task = main_task(group, assignment).map_or(&Value::Null, |it| it.best.1);
     let rank = |port: &&Value| {
         let label = text(&port["Label"]);
-        let is_anothers = items(&group["Tasks"]).any(|it| uses(it, port)) && !uses(task, port);
+        let is_owned_by_other =
+            items(&group["Tasks"]).any(|it| uses(it, port)) && !uses(task, port);
         [
             has_number(port, assignment.port),
             task["Env"]["PORT"] == format!("${{NOMAD_PORT_{label}}}"),
-            !is_anothers && !is_helper(label),
+            !is_owned_by_other && !is_sidecar(label),
             is_usual(label),
             uses(task, port),
             services(group).any(|it| it["PortLabel"] == label),

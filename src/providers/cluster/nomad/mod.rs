@@ -22,9 +22,11 @@ use serde_json::{Value, json};
 use self::{
     api::{Api, Trouble},
     desired::{Desired, edit_list},
-    news::News,
+    news::JobWatch,
 };
-use super::{Assignment, Cluster, Found, Output, Owner, QUIET, Refusal, Running, Workload, items};
+use super::{
+    Assignment, Cluster, Found, Output, Owner, POLL_INTERVAL, Refusal, Running, Workload, items,
+};
 use crate::{
     model::{Member, ProcessState, text::root_cause},
     os::Folder,
@@ -33,16 +35,16 @@ use crate::{
 
 /// The polling interval while an allocation's checks have not passed yet. No blocking query covers
 /// checks.
-const EAGER: Duration = Duration::from_millis(300);
+const FAST_POLL_INTERVAL: Duration = Duration::from_millis(300);
 /// How long to wait for the scheduler to update allocations in place.
-const IN_PLACE_TAKES: Duration = Duration::from_secs(3);
+const IN_PLACE_UPDATE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The assumed length of a log line, because Nomad's log offsets are in bytes.
 const BYTES_PER_LINE: usize = 512;
 
 pub struct Nomad {
     api: Arc<Api>,
     /// Started the first time a caller waits for a change.
-    news: OnceLock<News>,
+    news: OnceLock<JobWatch>,
     driver: Option<String>,
 }
 
@@ -70,7 +72,7 @@ impl Nomad {
         group: Option<&Value>,
     ) -> Result<(), String> {
         while allocations::any_alive(&self.api, &assignment.name, group).await? {
-            tokio::time::sleep(EAGER).await;
+            tokio::time::sleep(FAST_POLL_INTERVAL).await;
         }
         Ok(())
     }
@@ -126,8 +128,8 @@ impl Cluster for Nomad {
     async fn changed(&self, assignment: &Assignment, found: &Found) {
         let is_settled = found.is_rolled_out
             && found.members.iter().all(|member| member.state == ProcessState::Healthy);
-        let limit = if is_settled { QUIET } else { EAGER };
-        let news = self.news.get_or_init(|| News::follow(self.api.clone()));
+        let limit = if is_settled { POLL_INTERVAL } else { FAST_POLL_INTERVAL };
+        let news = self.news.get_or_init(|| JobWatch::follow(self.api.clone()));
         tokio::select! {
             () = news.after(&assignment.name, &found.cursor) => {}
             () = tokio::time::sleep(limit) => {}
@@ -152,10 +154,10 @@ impl Cluster for Nomad {
             let updated = async {
                 while allocations::any_up_to(&self.api, &assignment.name, version).await == Ok(true)
                 {
-                    tokio::time::sleep(EAGER).await;
+                    tokio::time::sleep(FAST_POLL_INTERVAL).await;
                 }
             };
-            let _ = tokio::time::timeout(IN_PLACE_TAKES, updated).await;
+            let _ = tokio::time::timeout(IN_PLACE_UPDATE_TIMEOUT, updated).await;
             return Err(Refusal::Stale);
         }
         let kept = match found {

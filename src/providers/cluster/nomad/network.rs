@@ -17,7 +17,7 @@ use crate::providers::{
 /// The name of the check that trueup adds.
 const CHECK: &str = "trueup";
 
-pub fn is_the_hosts(group: &Value) -> bool {
+pub fn uses_host_network(group: &Value) -> bool {
     ["", "host"].contains(&text(&group["Networks"][0]["Mode"]))
 }
 
@@ -100,7 +100,7 @@ fn write_check(
 ) {
     let on_port = || job::services(group).filter(|it| it["PortLabel"] == label);
     let is_checked = on_port().any(|it| items(&it["Checks"]).next().is_some());
-    let mut check = check(workload).filter(|_| workload.states_check() || !is_checked);
+    let mut check = check(workload).filter(|_| workload.defines_check() || !is_checked);
     if on_port().next().is_none() {
         // Nomad allows only one service provider per group.
         let provider = job::services(group).next().map_or("nomad", |it| text(&it["Provider"]));

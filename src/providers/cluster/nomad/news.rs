@@ -10,20 +10,20 @@ use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::api::Api;
-use crate::providers::cluster::QUIET;
+use crate::providers::cluster::POLL_INTERVAL;
 
 /// The minimum interval between two job listings, however busy the cluster is.
-const BREATHER: Duration = Duration::from_millis(200);
+const MIN_LIST_INTERVAL: Duration = Duration::from_millis(200);
 
 /// For each job, a token that changes whenever the job or its allocation summary does.
 type Marks = BTreeMap<String, String>;
 
-pub struct News {
+pub struct JobWatch {
     marks: watch::Receiver<Marks>,
     _task: AbortOnDropHandle<()>,
 }
 
-impl News {
+impl JobWatch {
     /// Watches the cluster until the returned value is dropped.
     pub fn follow(api: Arc<Api>) -> Self {
         let (sender, marks) = watch::channel(Marks::new());
@@ -55,10 +55,10 @@ async fn list(api: &Api, marks: &watch::Sender<Marks>) {
         {
             marks.send_replace(jobs.iter().filter_map(mark).collect());
             index = next;
-            sleep(BREATHER).await;
+            sleep(MIN_LIST_INTERVAL).await;
         } else {
             index.clear();
-            sleep(QUIET).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

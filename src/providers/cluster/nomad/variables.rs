@@ -40,7 +40,7 @@ fn item(assignment: &Assignment, name: &str) -> String {
 
 /// Returns the `NOMAD_*` variables that `value` refers to. Nomad does not expand them in a
 /// template's output.
-fn nomads_own(value: &str) -> BTreeSet<&str> {
+fn nomad_references(value: &str) -> BTreeSet<&str> {
     let is_name = |name: &&str| name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
     let names = value.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
     names.filter(|name| name.starts_with("NOMAD_")).filter(is_name).collect()
@@ -51,7 +51,7 @@ pub fn refer(task: &mut Value, path: &Path, assignment: &Assignment, secret: &Va
     let mut lines = format!("{{{{ with nomadVar \"nomad/jobs/{}\" }}}}\n", path.join("/"));
     for (name, value) in secret {
         let _ = write!(lines, "{name}={{{{ .{}.Value", item(assignment, name));
-        for own in nomads_own(value) {
+        for own in nomad_references(value) {
             let _ = write!(lines, " | replaceAll \"${{{own}}}\" (env \"{own}\")");
         }
         lines.push_str(" | toJSON }}\n");

@@ -7,7 +7,7 @@ const CLUSTERS: &str = "[cluster.n]\nkind = 'nomad'\naddress = 'http://127.0.0.1
                         [cluster.k]\nkind = 'kubernetes'\nkubeconfig = 'none'\n";
 
 #[test]
-fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
+fn an_invalid_placement_is_rejected_with_its_line() {
     let service = |fields: &str| format!("{CLUSTERS}[service.web]\n{fields}\n");
     let task = |on: &str| {
         format!("{HOST}{CLUSTERS}[host.b]\naddress = '::1'\n[task.t]\ncommand = 'x'\n{on}\n")
@@ -47,7 +47,7 @@ fn a_record_that_cannot_be_where_it_says_is_refused_with_its_line() {
 }
 
 #[test]
-fn a_store_that_is_not_there_is_named_without_its_password() {
+fn an_unreachable_store_is_named_without_its_password() {
     let (port, _held) = http::fixed_ports();
     let project = Project::new(&format!("store = 'etcd://ana:s3cret@127.0.0.1:{port}'\n{HOST}"));
     let ran = project.run("status").exits(1);

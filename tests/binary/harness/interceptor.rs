@@ -11,16 +11,16 @@ use std::{
     thread,
 };
 
-use super::{PATIENCE, http};
+use super::{WAIT_TIMEOUT, http};
 
-pub struct Meddler {
+pub struct Interceptor {
     pub port: u16,
     writes: Arc<AtomicUsize>,
     /// The first write is held until the sender received here is dropped.
     held: Receiver<Sender<()>>,
 }
 
-impl Meddler {
+impl Interceptor {
     /// Starts a relay to `server`. A request that contains the text `write` counts as a write.
     pub fn before(server: u16, write: &'static str) -> Self {
         let ((listener, port), (arrivals, held)) = (http::listen(), mpsc::channel());
@@ -51,8 +51,8 @@ impl Meddler {
     }
 
     /// Runs `edit` while the first write is held.
-    pub fn get_ahead(&self, edit: impl FnOnce()) {
-        let _held = self.held.recv_timeout(PATIENCE).unwrap();
+    pub fn before_first_write(&self, edit: impl FnOnce()) {
+        let _held = self.held.recv_timeout(WAIT_TIMEOUT).unwrap();
         edit();
     }
 

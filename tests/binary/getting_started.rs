@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::{BINARY, Project, http, wait_until};
 
 #[test]
-fn the_starter_works_as_it_is_and_from_a_subfolder() {
+fn the_starter_manifest_works_unchanged_and_from_a_subfolder() {
     let project = Project::empty();
     project.run("status").exits(2).says("`trueup init`");
     project.run("init").exits(0).says("service.hello");
@@ -23,7 +23,7 @@ fn the_starter_works_as_it_is_and_from_a_subfolder() {
 }
 
 #[test]
-fn init_overwrites_nothing_and_writes_nothing_of_a_file_that_it_refuses() {
+fn init_overwrites_nothing_and_writes_nothing_for_invalid_input() {
     let project = Project::new("mine");
     project.write("Procfile", "a: true");
     for line in ["init", "init --from Procfile"] {
@@ -72,7 +72,7 @@ fn a_converted_procfile_runs_with_its_dotenv_once_it_is_applied() {
 }
 
 #[test]
-fn a_converted_compose_file_runs_in_its_order() {
+fn a_converted_compose_file_runs_in_dependency_order() {
     let project = Project::empty();
     project.write(".env", "TOKEN=\"it's secret\"\n");
     let compose = r#"
@@ -92,7 +92,7 @@ processes:
 }
 
 #[test]
-fn completions_the_man_page_and_the_schema_follow_the_code() {
+fn completions_the_man_page_and_the_schema_match_the_code() {
     let project = Project::empty();
     project.run("scale --help").exits(0).says("Examples:\n  trueup scale web 5");
     let man = project.run("man").exits(0);

@@ -16,7 +16,7 @@ fn contents(project: &Project) -> [String; 3] {
 }
 
 #[test]
-fn edits_creates_and_deletes_go_back_together_and_can_be_applied_again() {
+fn edits_creates_and_deletes_roll_back_together_and_can_be_applied_again() {
     let project = Project::applied(FILES);
     project.edit_manifest(
         "[file.b]\npath = \"b\"\ncontent = \"b",
@@ -66,7 +66,7 @@ fn a_later_change_of_the_same_field_is_a_conflict() {
 }
 
 #[test]
-fn it_is_refused_once_the_history_has_lost_a_part_of_it() {
+fn a_rollback_is_refused_once_part_of_the_operation_has_left_the_history() {
     let project = Project::applied(FILES);
     let deploy = done(&project, "apply --yes --var release=v2");
     for round in 0..50 {
@@ -77,7 +77,7 @@ fn it_is_refused_once_the_history_has_lost_a_part_of_it() {
 }
 
 #[test]
-fn a_deleted_task_comes_back_without_running() {
+fn a_deleted_task_is_restored_without_running() {
     let project = Project::applied(MIGRATE);
     project.write("trueup.toml", "[file.other]\npath = \"other\"\ncontent = \"\"\n");
     project.run("apply --yes --prune").exits(0);
@@ -87,7 +87,7 @@ fn a_deleted_task_comes_back_without_running() {
 }
 
 #[test]
-fn a_deploy_that_was_killed_in_its_task_is_taken_back_after_a_decision() {
+fn a_deploy_killed_during_its_task_is_rolled_back_after_manual_resolution() {
     let project = Project::applied(MIGRATE);
     project.write("hold", "");
     let apply = project.start("apply --yes --var release=2");

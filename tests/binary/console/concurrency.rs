@@ -31,16 +31,16 @@ fn two_consoles_that_change_one_count_are_shown_base_mine_and_theirs() {
         }
         assert_eq!(project.record("web")["spec"]["instances"], base + 1);
         day.press(choice);
-        day.drops("Conflict on");
+        day.no_longer_shows("Conflict on");
         night.shows(&["▸ service.web", &format!("{settled}/{settled}"), "in sync"]);
-        day.drops("x cancel");
-        night.drops("x cancel");
+        day.no_longer_shows("x cancel");
+        night.no_longer_shows("x cancel");
     }
     assert_eq!(project.running("sleep").len(), 9);
 }
 
 #[test]
-fn a_count_merges_with_another_s_change_of_another_field() {
+fn a_count_change_merges_with_a_concurrent_change_to_another_field() {
     let project = Project::applied(SLEEPERS);
     let [mut day, mut night] = operators(&project);
     day.press("s3");
@@ -58,7 +58,7 @@ const EDITOR: &str = r#"cat "$1"; echo "editing $(wc -l <"$1") lines"
 while read -r script && [ "$script" ]; do sed -i "$script" "$1"; done"#;
 
 #[test]
-fn an_edit_survives_its_mistakes_and_another_s_changes() {
+fn an_edit_survives_validation_errors_and_concurrent_changes() {
     let project = Project::applied(&format!("{SLEEPERS}annotation = 'base'"));
     project.write("editor", EDITOR);
     let mut console = open_with(&project, &[], &[("EDITOR", "sh editor")]);
@@ -82,7 +82,7 @@ fn an_edit_survives_its_mistakes_and_another_s_changes() {
 }
 
 #[test]
-fn an_edit_that_is_not_stored_outlives_its_console() {
+fn an_uncommitted_edit_survives_a_console_crash() {
     let project = Project::applied(&format!("{SLEEPERS}annotation = 'base'"));
     project.write("editor", EDITOR);
     let env = [("EDITOR", "sh editor")];
@@ -103,7 +103,7 @@ fn an_edit_that_is_not_stored_outlives_its_console() {
 }
 
 #[test]
-fn two_who_each_add_one_are_asked_whether_they_mean_two() {
+fn concurrent_increments_offer_to_apply_both() {
     let project = Project::applied(SLEEPERS);
     let mut console = open(&project);
     console.press("+");
@@ -114,9 +114,9 @@ fn two_who_each_add_one_are_asked_whether_they_mean_two() {
 }
 
 #[test]
-fn a_command_s_operation_is_cancelled_from_a_console_and_is_told_by_whom() {
+fn a_console_cancels_a_commands_operation_and_the_command_reports_it() {
     let api = Api::start();
-    let project = Project::applied(&api.patient_manifest(&["a", "slow"]));
+    let project = Project::applied(&api.manifest_with_long_timeout(&["a", "slow"]));
     api.content().held = Some("get /slow");
     let (refresh, [mut day, _]) = (project.start("refresh"), operators(&project));
     day.shows(&["reading", "http.slow"]);

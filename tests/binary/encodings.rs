@@ -17,17 +17,17 @@ fn forms(text: &str) -> Vec<Vec<u8>> {
 }
 
 /// Saves the file in each form, and runs the given check on each.
-fn in_each_form(project: &Project, name: &str, holds: impl Fn()) {
+fn in_each_form(project: &Project, name: &str, check: impl Fn()) {
     let clean = project.read(name).unwrap();
     for form in forms(&clean) {
         fs::write(project.root.join(name), form).unwrap();
-        holds();
+        check();
     }
     project.write(name, &clean);
 }
 
 #[test]
-fn a_manifest_a_dotenv_and_an_export_mean_the_same_however_they_are_saved() {
+fn a_manifest_a_dotenv_and_an_export_parse_the_same_in_any_encoding() {
     let project = Project::new(
         "name  =  'café'\n[file.my-note]  # ours\npath  =  'note'\ncontent = '''\none\n${{ secret.A-KEY }}\n'''\n",
     );
@@ -46,7 +46,7 @@ fn a_manifest_a_dotenv_and_an_export_mean_the_same_however_they_are_saved() {
 }
 
 #[test]
-fn the_store_is_found_however_the_manifest_is_saved() {
+fn the_store_is_found_in_a_manifest_in_any_encoding() {
     let project = Project::new("store  =  'nowhere://'\n[file.a]\n");
     in_each_form(&project, "trueup.toml", || {
         project.run("get").exits(2).says("trueup.toml:1: store");
@@ -60,7 +60,7 @@ fn the_store_is_found_however_the_manifest_is_saved() {
 }
 
 #[test]
-fn a_procfile_and_a_compose_file_convert_the_same_however_they_are_saved() {
+fn a_procfile_and_a_compose_file_convert_the_same_in_any_encoding() {
     let project = Project::empty();
     project.write("Procfile", "web:  ./wéb $PORT  # front\n\n  my-jobs:  ./jobs\n");
     project.write("compose.yaml", "processes: {\n a: {command: é},\n b: {command: y} }\n");
@@ -85,7 +85,7 @@ fn a_source_is_written_out_byte_for_byte() {
 }
 
 #[test]
-fn what_is_past_a_limit_or_declares_nothing_is_refused_and_leaves_no_state() {
+fn an_oversized_or_empty_manifest_is_rejected_and_leaves_no_state() {
     let many = (0..=250_000).fold("[file]\n".to_owned(), |mut text, at| {
         writeln!(text, "f{at} = {{}}").unwrap();
         text
@@ -116,7 +116,7 @@ fn what_is_past_a_limit_or_declares_nothing_is_refused_and_leaves_no_state() {
 }
 
 #[test]
-fn a_count_that_makes_no_sense_changes_nothing() {
+fn an_invalid_count_changes_nothing() {
     let project =
         Project::applied("[service.web]\ncommand = 'x'\ninstances = '3'\nstate = 'stopped'\n");
     let before = project.record("web");

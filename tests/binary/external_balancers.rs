@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use crate::{
-    balancer::{SHOP, ports, reached},
+    balancer::{SHOP, instances_reached, ports},
     harness::{
         Project,
         http::{self, Connection},
@@ -68,7 +68,7 @@ fn scale_and_roll(project: &Project, port: u16, connections: Connections) {
 #[test]
 fn no_request_fails_through_the_built_in_balancer() {
     let project = Project::applied(&format!("{SHOP}instances = 3"));
-    scale_and_roll(&project, ports(&project)[0], Connections::Last);
+    scale_and_roll(&project, ports(&project)[0], Connections::StayOpen);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn no_request_fails_through_the_built_in_balancer() {
 fn no_request_fails_through_haproxy() {
     let (project, edge) = behind(haproxy, "");
     project.run("set edge drain_wait=0s").exits(0);
-    scale_and_roll(&project, edge.port, Connections::Last);
+    scale_and_roll(&project, edge.port, Connections::StayOpen);
     assert_eq!(edge.names().len(), 3, "the one added by hand, and two instances");
     project.run("destroy --yes").exits(0);
     assert_eq!(edge.names(), ["by-hand"]);
@@ -113,7 +113,7 @@ fn no_request_fails_through_caddy_2_11() {
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn the_agent_refills_haproxy_after_a_reload_and_undoes_what_is_done_to_its_servers() {
+fn the_agent_refills_haproxy_after_a_reload_and_reverts_changes_to_its_servers() {
     let (project, edge) = behind(haproxy, "options = \"check maxconn 50\"");
     edge.reload_haproxy();
     wait_until("all are back", || serves(edge.port, 3));
@@ -132,7 +132,7 @@ fn with_a_file_haproxy_has_its_servers_across_a_reload_with_no_agent() {
     processes::kill(project.agent().unwrap());
     let load = Load::mixed(edge.port, Connections::MayClose);
     edge.reload_haproxy();
-    assert_eq!((reached(edge.port), project.agent()), (2, None));
+    assert_eq!((instances_reached(edge.port), project.agent()), (2, None));
     // The old process may still have open requests that the new one does not know about.
     project.run("scale web 1").exits(0);
     load.assert_none_failed();
@@ -168,7 +168,7 @@ fn errors(project: &Project) -> Vec<Value> {
 
 #[test]
 #[ignore = "needs HAProxy and Caddy 2.11"]
-fn a_pool_that_does_not_exist_fails_its_balancer_alone() {
+fn a_missing_pool_fails_only_its_own_balancer() {
     let project = Project::new("");
     let (caddy, edge) = (Server::caddy(&project, "2.11"), haproxy(&project));
     let own = "[balancer.own]\nkind = \"builtin\"\nlisten = \"127.0.0.1:0\"\n";
@@ -182,12 +182,12 @@ fn a_pool_that_does_not_exist_fails_its_balancer_alone() {
     assert_eq!(project.running("./trueup sample").len(), 2);
     project.run("set shop pool=fixed").exits(1).says("must use a dynamic load balancing");
     project.run("set shop pool=shop").exits(0);
-    assert_eq!(reached(edge.port), 2);
+    assert_eq!(instances_reached(edge.port), 2);
 }
 
 #[test]
 #[ignore = "needs HAProxy and Caddy 2.11"]
-fn with_one_of_three_hung_the_others_converge_and_it_heals_later() {
+fn a_hung_balancer_does_not_block_the_others_and_recovers_later() {
     let project = Project::new("");
     let (caddy, hung, well) = (
         Server::caddy(&project, "2.11"),
@@ -218,7 +218,7 @@ fn with_one_of_three_hung_the_others_converge_and_it_heals_later() {
 
 #[test]
 #[ignore = "needs Caddy 2.6 and 2.11"]
-fn caddy_keeps_what_others_add_meanwhile_and_is_not_reloaded_for_nothing() {
+fn caddy_keeps_concurrently_added_upstreams_and_is_not_reloaded_needlessly() {
     for version in ["2.6", "2.11"] {
         let (project, caddy) = behind(|project| Server::caddy(project, version), "");
         project.run("set caddy drain_wait=0s").exits(0);
@@ -251,7 +251,7 @@ fn caddy_keeps_what_others_add_meanwhile_and_is_not_reloaded_for_nothing() {
 
 #[test]
 #[ignore = "needs nginx"]
-fn a_line_that_nginx_refuses_leaves_the_old_file_and_a_stopped_nginx_holds_up_no_destroy() {
+fn a_line_that_nginx_rejects_keeps_the_old_file_and_a_stopped_nginx_blocks_no_destroy() {
     let (project, nginx) = behind(Server::nginx, "");
     let good = project.read("shop.conf");
     project
@@ -290,7 +290,7 @@ fn a_rollout_keeps_the_old_instances_while_haproxy_refuses_the_new() {
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn a_pool_changes_hands_between_routes_with_no_gap() {
+fn a_pool_moves_between_routes_with_no_failed_request() {
     let (project, edge) = behind(haproxy, "");
     let load = Load::on([edge.port]);
     let front = "[route.front]\nservice = \"web\"\nbalancers = [\"edge\"]\npool = \"shop\"\n";
@@ -302,7 +302,7 @@ fn a_pool_changes_hands_between_routes_with_no_gap() {
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn haproxys_file_is_kept_while_it_is_down_and_cleared_when_it_is_no_longer_named() {
+fn haproxys_file_is_updated_while_it_is_down_and_cleared_when_path_is_unset() {
     let (project, edge) = behind(haproxy, "path = \"edge.cfg\"");
     let listed = || project.read("edge.cfg").unwrap().matches("trueup-").count();
     project.run("set edge --unset path").exits(0);
@@ -318,7 +318,7 @@ fn haproxys_file_is_kept_while_it_is_down_and_cleared_when_it_is_no_longer_named
 
 #[test]
 #[ignore = "needs HAProxy"]
-fn a_hung_haproxy_holds_a_destroy_only_until_it_is_forgotten() {
+fn a_hung_haproxy_blocks_a_destroy_only_until_the_route_is_forgotten() {
     let (project, edge) = behind(haproxy, "");
     project.run("set shop drain_timeout=100ms").exits(0);
     processes::signal(edge.worker().unwrap(), Signal::STOP);
@@ -366,7 +366,7 @@ fn slow_requests_survive(port: u16, change: impl FnOnce()) {
 }
 
 #[test]
-fn haproxy_with_no_file_is_refused_with_the_line_to_add() {
+fn haproxy_with_no_file_is_rejected_with_the_line_to_add() {
     let project = Project::new("");
     shop(&project, "[balancer.edge]\nkind = 'haproxy'\nsocket = 'edge.sock'");
     project.run("plan").exits(2).says("like path = ");
