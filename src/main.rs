@@ -40,7 +40,6 @@ const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
     os::myself::show_as(c"trueup");
-    os::memory::keep_heaps_short();
     report_panics();
     cli::main()
 }

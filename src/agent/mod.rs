@@ -59,9 +59,6 @@ use crate::{
     store::{Mirror, Result, Session, StoreError, keys},
 };
 
-/// The idle time before memory is released. By then the threads of the last burst of work have
-/// exited.
-const RELEASE_AFTER: Duration = Duration::from_secs(6);
 /// The interval at which routes are still reconciled while a round waits for the store.
 const STALLED_TICK: Duration = Duration::from_millis(500);
 
@@ -82,8 +79,6 @@ struct Agent<'a> {
     pace: Pace,
     published: Option<Operation>,
     saved: Option<LastKnown>,
-    /// How long rounds have been triggered only by the timer.
-    quiet_for: Duration,
 }
 
 enum Round {
@@ -138,7 +133,6 @@ impl<'a> Agent<'a> {
             pace: Pace::new(),
             published: None,
             saved: None,
-            quiet_for: Duration::ZERO,
         })
     }
 
@@ -298,7 +292,6 @@ impl<'a> Agent<'a> {
 
     /// Waits until another round may have work to do.
     async fn rest(&mut self, round: &Round) -> Result<()> {
-        let quiet_for = take(&mut self.quiet_for);
         let tick = match round {
             Round::Wrote | Round::Moved => return Ok(()),
             Round::Partial => self.pace.until_full_round(),
@@ -318,10 +311,7 @@ impl<'a> Agent<'a> {
             () = self.links.attention(), if heeds_all => {}
             () = self.keepers.changed(), if heeds_all => {}
             () = self.probes.changed(), if heeds_all => {}
-            () = sleep(tick) => self.quiet_for = quiet_for + tick,
-        }
-        if quiet_for < RELEASE_AFTER && self.quiet_for >= RELEASE_AFTER {
-            os::memory::release();
+            () = sleep(tick) => {}
         }
         Ok(())
     }

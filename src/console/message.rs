@@ -45,11 +45,6 @@ pub enum Message {
 }
 
 impl Message {
-    /// Returns whether producing this message may have loaded the whole store.
-    pub fn is_bulky(&self) -> bool {
-        matches!(self, Self::Loaded(_) | Self::Finished(..))
-    }
-
     pub fn is_input(&self) -> bool {
         matches!(
             self,

@@ -53,8 +53,6 @@ const ANIMATED: Duration = Duration::from_millis(80);
 const STILL: Duration = Duration::from_secs(1);
 /// The minimum interval between frames. Input from the operator redraws immediately.
 const FRAME: Duration = Duration::from_millis(16);
-/// The idle time after which memory used by a burst of work is returned to the system.
-const RELEASE_AFTER: Duration = Duration::from_secs(4);
 /// The message channel's capacity. Senders wait when it is full, so a stalled terminal cannot
 /// exhaust memory.
 const BACKLOG: usize = 64;
@@ -87,16 +85,10 @@ pub async fn run(
     let mut console = Console::new(folder, kinds, settings, opening, clock::now());
 
     let (mut arrived, mut drawn) = (vec![Message::Opened], None::<Instant>);
-    let mut release_at = None;
     let shown = loop {
         console.now = clock::now();
         console.size = Screen::size().unwrap_or(console.size);
         let is_urgent = arrived.iter().any(Message::is_input);
-        if arrived.iter().any(Message::is_bulky) {
-            release_at = Some(Instant::now() + RELEASE_AFTER);
-        } else if release_at.take_if(|at| *at <= Instant::now()).is_some() {
-            tokio::task::spawn_blocking(os::memory::release);
-        }
         for message in arrived.drain(..).chain([Message::Tick]) {
             console.update(message).into_iter().for_each(|effect| effects.execute(effect));
         }

@@ -17,7 +17,6 @@ pub mod lanes;
 pub mod launch;
 pub mod lock;
 pub mod log_file;
-pub mod memory;
 pub mod myself;
 pub mod paths;
 pub mod pipe;
