@@ -106,7 +106,8 @@ fn propagate_inputs(
 fn edited(editor: &dyn Editor, entry: &mut Entry, inputs: &Fields) -> Option<()> {
     (identity::of(editor, &entry.inputs) == identity::of(editor, inputs) && !entry.external)
         .then_some(())?;
-    entry.outputs.extend(editor.predict(inputs, &entry.outputs));
+    let predicted = editor.predict(inputs, &entry.outputs);
+    entry.outputs.extend(predicted);
     if editor.runs_once() {
         entry.runs = once::with_success(editor, None, inputs);
     }

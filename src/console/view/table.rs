@@ -87,7 +87,7 @@ impl Table {
         let third = (page.width - name) / 3;
         let last =
             if self.observed.values().any(|it| !it.is_number()) { third } else { third.min(14) };
-        let values = [&self.desired, &self.applied].into_iter().flat_map(Fields::values);
+        let values = [&self.desired, &self.applied].into_iter().flat_map(|it| it.values());
         let longest =
             values.map(|it| it.as_str().map_or_else(|| it.to_string().len(), str::len)).max();
         let column = ((page.width - name - last) / 2).min(longest.unwrap_or(0).max(20) + 4);

@@ -96,7 +96,8 @@ pub fn assign(listeners: &[Listener], converted: &mut Conversion) {
         spec.retain(|_, value| *value != json!({}));
         spec.insert("port".to_owned(), port.into());
         if hides_port {
-            spec.insert("command".to_owned(), without_port(&spec["command"], has_shell));
+            let command = without_port(&spec["command"], has_shell);
+            spec.insert("command".to_owned(), command);
             let name = address.name().to_owned();
             converted.note(name, "its command unsets PORT, which was not set before; to scale it, make it listen on $PORT");
         }
