@@ -1,20 +1,18 @@
 //! Spawns a process that waits for its parent's go-ahead before it execs its program.
 //!
-//! As with `posix_spawn`, the child borrows the parent's memory until its exec, so a start costs
-//! the same however large the parent is. Unlike `posix_spawn`, the parent can act in between. The
-//! two take turns over a socket, and only one of them runs at a time:
+//! Parent and child take turns over a socket:
 //!
 //! 1. The child leaves the session, closes all other descriptors, and reports that it is ready.
 //! 2. The parent records the child, and sends it its mark. If the parent dies, the child exits.
 //! 3. The child execs, which closes the socket, or reports why it could not and exits.
 //!
-//! The parent's other threads keep running. So everything that the child needs is prepared
-//! beforehand, and it never allocates, locks or panics.
+//! The parent has other threads, which may hold locks at the fork. So everything that the child
+//! needs is prepared beforehand, and it never allocates, locks or panics.
 
 #![expect(unsafe_code, reason = "the standard library cannot pause a child before its exec")]
 
 use std::{
-    ffi::{CString, c_char, c_int, c_void},
+    ffi::{CString, c_char},
     io::{self, Read, Write},
     os::{
         fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd},
@@ -31,10 +29,6 @@ use rustix::{io::Errno, process as sys, stdio};
 
 use super::{account::Credentials, census, child::Child, myself, process, signals};
 use crate::model::ProcessId;
-
-/// The child's stack size, in words. The C library also copies the arguments there, to run a script
-/// with no `#!`.
-const STACK: usize = 8 << 10;
 
 /// Everything that the child needs for its exec.
 pub(super) struct Image {
@@ -73,35 +67,37 @@ fn pointers(texts: &[CString]) -> Vec<*const c_char> {
 /// Spawns the child, and returns once the program is running. The program only runs after `admit`
 /// has returned the launch that it belongs to. `explain` turns a failure in the child into a
 /// message.
-pub(super) fn pass(
+pub(super) fn spawn(
     image: &Image,
     admit: impl FnOnce(&ProcessId) -> io::Result<ProcessId>,
     explain: impl FnOnce(Stage, io::Error) -> String,
 ) -> io::Result<(Child, ProcessId)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let (argv, env) = (pointers(&image.argv), pointers(&image.env));
-    let kit = ChildArgs { image, argv, env, socket: theirs.as_raw_fd() };
-    let mut stack = Vec::<usize>::with_capacity(STACK + kit.argv.len());
-    // None of the parent's signal handlers may run in the child, or in this thread, whose `errno`
-    // the child shares.
+    let args = ChildArgs { image, argv, env, socket: theirs.as_raw_fd() };
+    // None of the parent's signal handlers may run in the child.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let unblock = || mask.thread_set_mask().unwrap_or_default();
-    // SAFETY: `kit` and `stack` outlive the child's use of them: this returns only after the socket
-    // has closed, which the kernel does after it has taken this memory away from the child, or
-    // after the child has been reaped. A panic ends the process.
-    let child = unsafe { clone(&kit, &mut stack) }.inspect_err(|_| unblock())?;
+    // SAFETY: the child makes only async-signal-safe calls before it execs or exits.
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        args.wait_and_exec();
+        // SAFETY: unlike `exit`, this runs none of the parent's exit handlers.
+        unsafe { libc::_exit(libc::EXIT_FAILURE) };
+    }
+    let child = u32::try_from(pid).map(Child::with_id).map_err(|_| io::Error::last_os_error());
+    mask.thread_set_mask().unwrap_or_default();
+    let child = child?;
     drop(theirs);
     let released = (|| {
         ours.read_exact(&mut [0])?;
         let id = process::identify(child.id())?;
         ours.write_all(&census::mark_of(&admit(&id)?).to_ne_bytes())?;
-        let mut complaint = Vec::new();
-        ours.read_to_end(&mut complaint)?;
-        let [stage, errno] = complaint[..] else { return Ok(id) };
+        let mut failure = Vec::new();
+        ours.read_to_end(&mut failure)?;
+        let [stage, errno] = failure[..] else { return Ok(id) };
         let error = io::Error::from_raw_os_error(errno.into());
         Err(io::Error::other(explain(STAGES[usize::from(stage)], error)))
     })();
-    unblock();
     match released {
         Ok(id) => Ok((child, id)),
         Err(error) => {
@@ -110,23 +106,6 @@ pub(super) fn pass(
             Err(error)
         }
     }
-}
-
-/// # Safety
-/// `kit` and `stack` must stay unchanged until the child has exec'd or exited.
-unsafe fn clone(kit: &ChildArgs, stack: &mut Vec<usize>) -> io::Result<Child> {
-    extern "C" fn enter(kit: *mut c_void) -> c_int {
-        // SAFETY: this is the pointer that was passed to `clone`.
-        unsafe { &*kit.cast::<ChildArgs>() }.wait_and_exec();
-        libc::EXIT_FAILURE
-    }
-    // A process that switches user gets a copy of the memory, never the memory itself.
-    let flags = libc::SIGCHLD | if kit.image.user.is_none() { libc::CLONE_VM } else { 0 };
-    let top = stack.spare_capacity_mut().as_mut_ptr_range().end.map_addr(|end| end & !15);
-    // SAFETY: the stack is aligned and unused, and the caller guarantees the rest.
-    let pid =
-        unsafe { libc::clone(enter, top.cast(), flags, ptr::from_ref(kit).cast_mut().cast()) };
-    u32::try_from(pid).map(Child::with_id).map_err(|_| io::Error::last_os_error())
 }
 
 impl ChildArgs<'_> {

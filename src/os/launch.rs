@@ -228,7 +228,7 @@ pub fn start_with(
 ) -> io::Result<(Child, ProcessId)> {
     let admit =
         |id: &ProcessId| record(id).map(|()| program.part_of.as_ref().unwrap_or(id).clone());
-    gate::pass(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
+    gate::spawn(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
 }
 
 /// Returns an in-memory file with this content. Unlike a pipe, it is complete even if the parent
