@@ -1,9 +1,6 @@
 //! Clock, random ids and backoff.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::model::{Id, Timestamp};
 
@@ -22,8 +19,9 @@ pub fn file_stamp() -> String {
 }
 
 /// Returns an id from the system's randomness, so processes that start together do not collide.
+#[expect(clippy::expect_used, reason = "Linux always has random bytes once it has booted")]
 pub fn fresh_id() -> Id {
-    Id(RandomState::new().hash_one(SystemTime::now()))
+    Id(getrandom::u64().expect("the system has no source of random bytes"))
 }
 
 /// Returns the delay before retry number `attempt`. It doubles from `first` up to `longest`, minus
