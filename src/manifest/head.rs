@@ -33,8 +33,11 @@ impl Head {
             return Ok(None);
         }
         let text = read_head(folder).map_err(|it| wrong(None, None, root_cause(&it)))?;
-        let is_store =
-            |line: &str| line.trim_start().trim_start_matches(['"', '\'']).starts_with(STORE);
+        // Invisible characters must not hide the key, or a command would use the embedded store.
+        let is_store = |line: &str| {
+            let visible: String = line.chars().filter(char::is_ascii_graphic).collect();
+            visible.trim_start_matches(['"', '\'']).starts_with(STORE)
+        };
         let (table, errors) = syntax::read(&text);
         let value = |key| table.get_ref().get(key)?.get_ref().as_str().map(str::to_owned);
         let line_of = |offset| text[..text.floor_char_boundary(offset)].split('\n').count();

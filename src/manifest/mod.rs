@@ -29,7 +29,7 @@ use crate::{
     providers::{Checked, Kinds},
 };
 
-const MAX_FILE_BYTES: u64 = 64 << 20;
+pub const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_RECORDS: usize = 250_000;
 
 pub struct Manifest {

@@ -10,8 +10,7 @@ use crate::harness::Project;
 fn forms(text: &str) -> Vec<Vec<u8>> {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
-    let other =
-        [&format!("\u{feff}\u{feff}{text}"), &windows, text.trim_end(), &text.replace("  ", "\t")];
+    let other = [&text.replace('\n', "\r"), &windows, text.trim_end(), &text.replace("  ", "\t")];
     let other = other.map(|it| it.as_bytes().to_vec());
     [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)].into_iter().chain(other).collect()
 }
@@ -52,10 +51,11 @@ fn the_store_is_found_in_a_manifest_in_any_encoding() {
         project.run("get").exits(2).says("trueup.toml:1: store");
     });
     // If the manifest is unreadable, no command falls back to the embedded store.
-    for unreadable in [&b"s\0t\0o\0r\0e\0"[..], b"# a\rstore = 'nowhere://'\r", b"name = 'caf\xe9'"]
+    for unreadable in
+        [&b"s\0t\0o\0r\0e\0"[..], "\u{feff}\u{feff}store = 'a'".as_bytes(), b"name = 'caf\xe9'"]
     {
         fs::write(project.root.join("trueup.toml"), unreadable).unwrap();
-        project.run("destroy --yes").exits(2).says("trueup.toml: line 1");
+        project.run("destroy --yes").exits(2).says("trueup.toml:");
     }
 }
 

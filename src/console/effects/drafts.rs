@@ -3,8 +3,7 @@
 
 use std::{
     fmt::Write,
-    fs,
-    io::{self, Read},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -12,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     console::state::Editing,
+    manifest::MAX_FILE_BYTES,
     model::{Address, Fields, ProcessId, text},
     os::{self, Folder, clock, files, process, saved},
 };
@@ -32,16 +32,10 @@ fn note_of(file: &Path) -> PathBuf {
     file.with_extension("json")
 }
 
-/// Returns the draft without its header, and whether it was valid UTF-8.
-pub fn read(file: &Path) -> io::Result<(String, bool)> {
-    let mut bytes = Vec::new();
-    saved::as_utf8(fs::File::open(file)?).read_to_end(&mut bytes)?;
-    let whole = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
-    let lines = whole.split_inclusive('\n');
-    Ok((
-        lines.skip_while(|line| line.starts_with(HEADER_PREFIX)).collect(),
-        str::from_utf8(&bytes).is_ok(),
-    ))
+/// Returns the draft without its header.
+pub fn read(file: &Path) -> io::Result<String> {
+    let whole = saved::read(file, MAX_FILE_BYTES)?;
+    Ok(whole.split_inclusive('\n').skip_while(|line| line.starts_with(HEADER_PREFIX)).collect())
 }
 
 /// Returns this operator's draft of the record, if a console that has exited left one behind.
@@ -55,7 +49,7 @@ pub fn left_behind(folder: &Folder, fresh: &Editing) -> Option<Editing> {
         {
             return None;
         }
-        let found = Editing { base: note.base, text: read(&file).ok()?.0, ..fresh.clone() };
+        let found = Editing { base: note.base, text: read(&file).ok()?, ..fresh.clone() };
         if found.is_untouched() {
             remove(&file);
             return None;

@@ -53,7 +53,15 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
     let unsaved = fs::metadata(&file)?.modified()?;
 
     let why = run_editor(context, &file).err().map(|error| error.to_string());
-    let (text, is_utf8) = drafts::read(&file)?;
+    let text = drafts::read(&file).map_err(|error| {
+        // Forget the file, so that the next edit neither overwrites nor removes it.
+        editing.file = None;
+        io::Error::other(format!(
+            "{}; your text is in {}",
+            text::root_cause(&error),
+            file.display()
+        ))
+    })?;
     editing.repeated = editing.text == text && !editing.errors.is_empty();
     editing.text = text;
     let kinds = Kinds::new(folder);
@@ -67,14 +75,9 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
         Edited::Left(why)
     } else if editing.text.trim().is_empty() {
         Edited::Emptied
-    } else if is_utf8 {
+    } else {
         let parsed = manifest::parse_record(&editing.text, folder, kind, &editing.address);
         Edited::Saved(parsed.map_err(|mistakes| mistakes.0.into_iter().map(error).collect()))
-    } else {
-        Edited::Saved(Err(vec![(
-            None,
-            "the file is not valid UTF-8; look for \u{fffd}".to_owned(),
-        )]))
     })
 }
 
