@@ -19,17 +19,20 @@ mod agent;
 mod cli;
 mod console;
 mod demo;
+mod drivers;
 mod engine;
 #[cfg(test)]
 mod fuzz;
+mod kinds;
 mod logs;
 mod manifest;
 mod model;
 mod ops;
 mod os;
-mod providers;
 mod proxy;
 mod rollout;
+mod runtime;
+mod schema;
 mod secrets;
 mod store;
 

@@ -8,9 +8,9 @@ use tokio::sync::OnceCell;
 use super::supervisor::Surroundings;
 use crate::{
     model::{Address, ProcessId, fields},
-    providers::{
+    runtime::{
         process::{Launch, check_health},
-        service::Health,
+        spec::Health,
     },
 };
 

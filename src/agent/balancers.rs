@@ -5,18 +5,15 @@ use std::net::SocketAddr;
 
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
+    drivers::balancer::builtin::{self, START_WITHIN},
+    kinds::{
+        balancer::{self, Spec},
+        placement, route,
+    },
     model::{
         Address, Entry, Fields, Phase, ProcessState, Record, Span, StepState, StepStatus, fields,
     },
-    os,
-    providers::{
-        balancer::{
-            self, Spec,
-            builtin::{self, START_WITHIN},
-        },
-        placement, route,
-    },
-    rollout,
+    os, rollout,
 };
 
 pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {

@@ -8,8 +8,8 @@ use std::{
 use super::pass::{Obstacle, Pass};
 use crate::{
     engine::{Providers, is_ready_on, resolve},
+    kinds::{placement::CombinedReport, route},
     model::{Address, Entry, Phase, Place, Record},
-    providers::{placement::CombinedReport, route},
     store::{State, Stored},
 };
 

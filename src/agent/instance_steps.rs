@@ -7,11 +7,11 @@ use super::{
     supervisor::KILLED,
 };
 use crate::{
+    kinds::service::{Batch, Halt, Instance, Memory, Version},
     model::{
         Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
         text::{listed, root_cause},
     },
-    providers::service::{Batch, Halt, Instance, Memory, Version},
     rollout::{Move, Slot},
 };
 

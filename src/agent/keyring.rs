@@ -6,7 +6,10 @@ use std::{collections::BTreeSet, sync::Arc};
 use parking_lot::Mutex;
 
 use crate::{
-    model::{Fields, seal, seal::Seal},
+    model::{
+        Fields,
+        seal::{self, Seal},
+    },
     os::Folder,
     secrets::{Keys, Reader, Used, Vault},
     store::State,

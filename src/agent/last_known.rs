@@ -18,13 +18,13 @@ use tokio_util::sync::CancellationToken;
 use super::{members, processes::needs, supervisor::Surroundings};
 use crate::{
     engine::within,
-    model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
-    os::{Folder, files},
-    providers::{
-        process::{HttpCheck, check_remote},
+    kinds::{
         route::{self, Link},
         service,
     },
+    model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
+    os::{Folder, files},
+    runtime::process::{HttpCheck, check_remote},
     store::{State, Stored},
 };
 

@@ -7,12 +7,12 @@ use std::net::SocketAddr;
 
 use super::pass::Pass;
 use crate::{
-    model::{Address, Endpoints, Entry, Place, ProcessState, fields, seal},
-    providers::{
+    kinds::{
         placement,
-        process::HttpCheck,
         service::{self, Instance},
     },
+    model::{Address, Endpoints, Entry, Place, ProcessState, fields, seal},
+    runtime::process::HttpCheck,
 };
 
 /// Returns the instance's HTTP health check, unless it contains a secret, which this agent may not

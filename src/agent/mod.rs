@@ -36,9 +36,9 @@ use std::{
 };
 
 use futures_util::future::{join, join_all};
-pub use tenure::{Left, Terms, end_everything, run};
 use tokio::time::{sleep, timeout};
 
+pub use self::tenure::{Left, Terms, end_everything, run};
 use self::{
     clusters::Keepers,
     dependencies::Dependencies,
@@ -52,10 +52,10 @@ use self::{
     writer::Writer,
 };
 use crate::{
+    kinds::{balancer, route, service},
     model::{Address, Ending, Operation, Outcome, Phase, Place},
     ops::{self, Stack},
     os::{self, clock},
-    providers::{balancer, route, service},
     store::{Mirror, Result, Session, StoreError, keys},
 };
 

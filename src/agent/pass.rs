@@ -16,12 +16,13 @@ use super::{
     routes::RouteIndex,
 };
 use crate::{
+    drivers::balancer::builtin,
     engine::{Journal, Providers, graph, resolve, revealed_inputs},
+    kinds::{Kinds, placement, service},
     model::{
         Address, Entry, Fields, Here, InFlight, Phase, Place, Record, StepReport, StepState,
         StepStatus, Timestamp,
     },
-    providers::{Kinds, balancer::builtin, placement, service},
     store::{Compare, State, Stored, Txn, keys},
 };
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::providers::process::{HttpCheck, check_remote};
+use crate::runtime::process::{HttpCheck, check_remote};
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBE_TAKES: Duration = Duration::from_secs(2);

@@ -17,7 +17,12 @@ use super::{
     supervisor::{Mode, Supervisor, Surroundings},
 };
 use crate::{
+    drivers::balancer::builtin,
     engine::graph,
+    kinds::{
+        balancer,
+        service::{self, Instance},
+    },
     logs::Keeper,
     model::{
         Address, Ask, Entry, EntryId, Here, ProcessId, ProcessReport, ProcessState, Revision,
@@ -27,10 +32,9 @@ use crate::{
         Folder,
         port::{self, Reservation},
     },
-    providers::{
-        balancer::{self, builtin},
-        process::{Launch, roster},
-        service::{self, Health, Instance},
+    runtime::{
+        process::{Launch, launch_file},
+        spec::Health,
     },
     store::{State, Stored},
 };
@@ -206,7 +210,7 @@ impl Processes {
 
     /// Supervises the processes in the launch files, while the store is unreachable.
     pub fn follow_roster(&mut self, known: &LastKnown) {
-        for (id, enrolled) in roster::by_entry(&self.around.folder) {
+        for (id, enrolled) in launch_file::by_entry(&self.around.folder) {
             let (listen, revision) = (enrolled.launch.listen, Revision::default());
             let needs = known.needs.get(&id.address.root()).cloned().unwrap_or_default();
             self.logs.limit(&self.around.folder.log(&id.address), enrolled.launch.log_limit);

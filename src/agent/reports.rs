@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::{Agent, pass::Tending};
 use crate::{
+    kinds::{placement, route},
     model::{Address, AgentReport, Convergence, EntryId, Operation, Place, StepReport},
     os::clock,
-    providers::{placement, route},
     store::{Stored, Txn, keys},
 };
 

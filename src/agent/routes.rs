@@ -14,12 +14,12 @@ use super::{
 };
 use crate::{
     engine::{Limits, resolve},
-    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, StepStatus, fields},
-    providers::{
+    kinds::{
         balancer, placement,
         route::{self, Link, Spec},
         service,
     },
+    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, StepStatus, fields},
     store::State,
 };
 

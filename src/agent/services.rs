@@ -15,15 +15,16 @@ use super::{
 };
 use crate::{
     engine::resolve,
+    kinds::{
+        placement,
+        service::{self, Halt, Instance, Memory, Refusal, Version},
+    },
     model::{
         Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, Timestamp,
         fields,
     },
-    providers::{
-        placement,
-        service::{self, Halt, Instance, Memory, Port, Refusal, Rollout, Version},
-    },
     rollout::{self, Goal, Move, Slot, Stage, Verdict, VersionChoice},
+    runtime::spec::{self, Port, Rollout},
     store::Stored,
 };
 
@@ -249,7 +250,7 @@ fn desired(
             version.preflight(pass.processes.folder()).map_err(failed)?;
             let (vault, good) =
                 (pass.processes.keyring().vault_for(&inputs), fields::of(&memory.good));
-            vault.check_urls(&inputs, &good, service::syntax).map_err(failed)?;
+            vault.check_urls(&inputs, &good, spec::syntax).map_err(failed)?;
         }
         Some(good) if good.health.is_same_check(&version.health) => {
             pass.processes.forget_audition(&record.address);

@@ -8,11 +8,11 @@ use std::collections::BTreeSet;
 use super::pass::{Obstacle, Pass, Tending};
 use crate::{
     engine::{Journal, resolve},
-    model::{Address, Entry, Fields, Phase, Place, Record, fields},
-    providers::{
+    kinds::{
         placement,
         service::{self, Memory},
     },
+    model::{Address, Entry, Fields, Phase, Place, Record, fields},
     store::{Compare, Stored, keys},
 };
 

@@ -18,7 +18,7 @@ use crate::{
         lock::Lock,
         process::{Process, Reach, Signal, Stop},
     },
-    providers::process::roster::{self, Enrolled},
+    runtime::process::launch_file::{self, Enrolled},
     store::{self, State, StoreError, keys},
 };
 
@@ -285,7 +285,7 @@ async fn stop_strays(folder: &Folder, state: &State) {
         }
         let _ = fs::remove_file(file);
     };
-    join_all(roster::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
+    join_all(launch_file::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
 }
 
 /// Kills the folder's agent and all its processes without recording anything, for a folder that is
@@ -293,7 +293,7 @@ async fn stop_strays(folder: &Folder, state: &State) {
 pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
     let lock = oust(folder, Signal::KILL).await?;
     let mut running = Vec::new();
-    let all = roster::all(folder);
+    let all = launch_file::all(folder);
     let writers = all.iter().filter_map(|it| Some(&it.output.as_ref()?.writer));
     running.extend(writers.filter_map(|writer| Process::find(writer).ok()?));
     for enrolled in &all {

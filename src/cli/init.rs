@@ -6,13 +6,13 @@ use serde_json::json;
 
 use super::{args::Options, exit::Exit, output};
 use crate::{
+    kinds::service,
     model::{Fields, fields, text},
     ops::{
         Error, Result, Tone,
         init::{self, Written},
     },
     os::{Folder, MANIFEST},
-    providers::service,
 };
 
 /// Files that `init` suggests converting if it finds one and `--from` was not given.

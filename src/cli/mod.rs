@@ -28,11 +28,11 @@ use crate::{
     console::{self, Opening, Settings},
     demo,
     engine::Limits,
+    kinds::Kinds,
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
     ops::{self, Edit, Error, Request, Result, Source, Stack, Tone},
     os::{Folder, MANIFEST, signals},
-    providers::Kinds,
     proxy,
 };
 

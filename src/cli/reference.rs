@@ -14,7 +14,7 @@ use super::{
     args::{Cli, EXIT_CODES},
     examples,
 };
-use crate::{manifest, os::Folder, providers::Kinds};
+use crate::{kinds::Kinds, manifest, os::Folder};
 
 /// Returns all visible subcommands of the command at `path`, recursively, each with its path.
 pub fn all_subcommands(command: &Command, path: &str) -> Vec<(String, Command)> {

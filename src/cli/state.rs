@@ -8,13 +8,13 @@ use super::{
     operation, output,
 };
 use crate::{
+    kinds::Kinds,
     model::text::root_cause,
     ops::{
         Error, Request, Result, Stack, Tone,
         state::{self, Finding, LARGEST_EXPORT},
     },
     os::saved,
-    providers::Kinds,
 };
 
 pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> {

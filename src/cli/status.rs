@@ -3,8 +3,7 @@
 use super::{
     args::Options,
     exit::Exit,
-    output,
-    output::{NO_RECORDS, gap},
+    output::{self, NO_RECORDS, gap},
 };
 use crate::{
     model::{Merged, ProcessState, text},

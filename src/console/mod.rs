@@ -32,8 +32,6 @@ mod view;
 
 use std::{sync::Arc, time::Duration};
 
-pub use settings::{Settings, ThemeName};
-pub use terminal::restore as restore_terminal;
 use tokio::{
     sync::mpsc,
     time::{Instant, timeout_at},
@@ -41,11 +39,15 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{effects::Effects, message::Message, state::Console, terminal::Screen};
+pub use self::{
+    settings::{Settings, ThemeName},
+    terminal::restore as restore_terminal,
+};
 use crate::{
     engine::Limits,
+    kinds::Kinds,
     ops::{Result, Source},
     os::{self, clock},
-    providers::Kinds,
 };
 
 /// The frame interval while something is animated. `STILL` applies when only ages change.

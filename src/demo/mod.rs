@@ -6,11 +6,13 @@ mod sample;
 
 use std::{env, fs, io, os::unix::fs::symlink};
 
-pub use keeper::keep;
-pub use sample::{Sample, serve};
 use tokio_util::sync::CancellationToken;
 
 use self::keeper::Keeper;
+pub use self::{
+    keeper::keep,
+    sample::{Sample, serve},
+};
 use crate::{
     console::{self, Opening, Settings},
     engine::Limits,

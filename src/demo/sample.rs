@@ -18,9 +18,9 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 
 use crate::{
+    kinds::service,
     model::{Span, text},
     os::{self, files},
-    providers::service,
 };
 
 const MAX_DOCUMENT_SIZE: usize = 1 << 20;

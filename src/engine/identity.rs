@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::{Editor, Method};
 use crate::model::{
-    Difference, Entry, Fields, fields,
-    fields::is_among,
+    Difference, Entry, Fields,
+    fields::{self, is_among},
     place::ON,
     seal::{self, as_words},
 };

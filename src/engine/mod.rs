@@ -29,22 +29,24 @@ pub mod verify;
 
 use std::time::Duration;
 
-pub use call::{Call, Caller, HIDDEN, revealed_inputs};
-pub use decide::Cause;
-use dispatch::Dispatcher;
-pub use dispatch::{Act, Errand, Left, Remote, Reply, is_ready_on};
-pub use ending::{Ending, decision_needed};
-pub use execute::{Delegate, StepResult, execute};
-pub use fan_out::fan_out;
-pub use journal::Journal;
-pub use once::Mandate;
-pub use plan::{Plan, PlanError, Step, plan};
-pub use progress::Progress;
-pub use provider::{Applied, Before, Editor, Fault, Insight, Method, Provider, Providers};
-pub use refresh::{Findings, read_once, refresh};
-pub use site::settle;
 use tokio_util::sync::CancellationToken;
 
+use self::dispatch::Dispatcher;
+pub use self::{
+    call::{Call, Caller, HIDDEN, revealed_inputs},
+    decide::Cause,
+    dispatch::{Act, Errand, Left, Remote, Reply, is_ready_on},
+    ending::{Ending, decision_needed},
+    execute::{Delegate, StepResult, execute},
+    fan_out::fan_out,
+    journal::Journal,
+    once::Mandate,
+    plan::{Plan, PlanError, Step, plan},
+    progress::Progress,
+    provider::{Applied, Before, Editor, Fault, Insight, Method, Provider, Providers},
+    refresh::{Findings, read_once, refresh},
+    site::settle,
+};
 use crate::{
     model::{Entry, Observation, Record, Span},
     secrets::Vault,

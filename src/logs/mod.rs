@@ -16,12 +16,14 @@ mod progress;
 mod tests;
 mod writer;
 
-pub use cursor::{Content, Line};
-pub use file::Log;
-pub use keeper::Keeper;
-pub use merge::Merge;
-pub use progress::last_state;
-pub use writer::{LogWriter, Output};
+pub use self::{
+    cursor::{Content, Line},
+    file::Log,
+    keeper::Keeper,
+    merge::Merge,
+    progress::last_state,
+    writer::{LogWriter, Output},
+};
 
 /// The default size limit of a log, in bytes.
 pub const LIMIT: u64 = 10 << 20;

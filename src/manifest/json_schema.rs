@@ -7,10 +7,9 @@ use super::{
     head::STORE,
     parse::{SOURCE, VARS},
 };
-use crate::providers::{
-    Kinds,
+use crate::{
+    kinds::{Kinds, var},
     schema::{Field, Shape, Takes},
-    var,
 };
 
 const NAME: &str = "^[A-Za-z0-9_-]{1,100}$";

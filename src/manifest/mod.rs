@@ -16,17 +16,18 @@ mod values;
 
 use std::{collections::BTreeMap, io};
 
-pub use head::Head;
-pub use json_schema::json_schema;
-pub use mistake::{Mistake, Mistakes};
-pub use parse::record as parse_record;
-pub use propose::Live;
-pub use values::parse as parse_value;
-
+pub use self::{
+    head::Head,
+    json_schema::json_schema,
+    mistake::{Mistake, Mistakes},
+    parse::record as parse_record,
+    propose::Live,
+    values::parse as parse_value,
+};
 use crate::{
+    kinds::{Checked, Kinds},
     model::{Address, text::root_cause},
     os::{Folder, MANIFEST, saved},
-    providers::{Checked, Kinds},
 };
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;

@@ -9,13 +9,14 @@ use toml::{
 
 use super::{MAX_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, syntax, values};
 use crate::{
+    kinds::{Checked, Kind, Kinds, var},
     model::{
         Address, Fields,
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, stack_too_large},
         text::{nearest, root_cause, shorten, suggestion},
     },
     os::{Folder, saved},
-    providers::{Checked, Kind, Kinds, schema::Problem, var},
+    schema::Problem,
 };
 
 pub const SOURCE: &str = "source";

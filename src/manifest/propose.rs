@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Manifest, Mistake, Mistakes, relations};
 use crate::{
+    kinds::{Kinds, service, var},
     model::{Address, Fields, Here, Record, Timestamp, fields},
-    providers::{Kinds, schema::Problem, service, var},
+    schema::Problem,
     secrets::Keys,
     store::{State, Stored},
 };

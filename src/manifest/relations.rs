@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     engine::graph,
+    kinds::{Checked, Kind, Kinds, host, service, var},
     model::{
         Address, Place,
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
@@ -15,11 +16,7 @@ use crate::{
         text,
     },
     os::port,
-    providers::{
-        Checked, Kind, Kinds, host,
-        schema::{Mention, Problem},
-        service, var,
-    },
+    schema::{Mention, Problem},
 };
 
 /// The limit on "did you mean" hints, each of which compares a name with all the others.

@@ -6,10 +6,7 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use crate::{
-    model::Fields,
-    providers::{Kind, schema::Shape},
-};
+use crate::{kinds::Kind, model::Fields, schema::Shape};
 
 /// Stored JSON must be readable again, and the JSON parser limits nesting.
 const MAX_DEPTH: usize = 64;

@@ -20,20 +20,22 @@ pub mod template;
 pub mod text;
 mod time;
 
-pub use address::{Address, is_name_character};
-pub use entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus};
-pub use field_map::Fields;
-pub use fields::Difference;
-pub use fleet::{Fleet, Member};
-pub use history::{Author, Change, Deed, Verdict};
-pub use ids::{Hash, Id, Revision};
-pub use observation::{Observation, Sighting};
-pub use operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb};
-pub use place::{Here, Place};
-pub use record::{Record, RolledBack, Signature};
-pub use report::{
-    AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
-    TargetReport,
+pub use self::{
+    address::{Address, is_name_character},
+    entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus},
+    field_map::Fields,
+    fields::Difference,
+    fleet::{Fleet, Member},
+    history::{Author, Change, Deed, Verdict},
+    ids::{Hash, Id, Revision},
+    observation::{Observation, Sighting},
+    operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb},
+    place::{Here, Place},
+    record::{Record, RolledBack, Signature},
+    report::{
+        AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
+        TargetReport,
+    },
+    serving::{Endpoints, Merged, merge},
+    time::{Span, Timestamp},
 };
-pub use serving::{Endpoints, Merged, merge};
-pub use time::{Span, Timestamp};

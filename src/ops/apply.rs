@@ -10,8 +10,8 @@ use super::{
     run::Run,
 };
 use crate::{
+    kinds::{http, var},
     model::{Fields, text},
-    providers::{http, var},
     store::{Compare, Txn, keys},
 };
 

@@ -14,8 +14,8 @@ use super::{
     staging::Staged,
 };
 use crate::{
+    kinds::{host, route, service, var},
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
-    providers::{host, route, service, var},
     store::{State, Stored, Txn, keys},
 };
 

@@ -6,8 +6,8 @@ use futures_util::future::try_join_all;
 
 use super::{Error, Result, Summary, history, undo};
 use crate::{
+    kinds::var,
     model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
-    providers::var,
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
 };
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::{Tone, interruption::decision_needed, places::HostState};
 use crate::{
     engine::{Providers, once, resolve},
+    kinds::{Kinds, balancer, placement::CombinedReport, route, service},
     model::{
         Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
         text::listed,
     },
-    providers::{Kinds, balancer, placement::CombinedReport, route, service},
     store::{State, Stored},
 };
 
@@ -57,7 +57,7 @@ impl Condition {
     }
 
     /// Does the work of [`Self::watched`] for a caller that already has the result of [`Self::of`].
-    pub(super) fn into_watched(
+    pub fn into_watched(
         self,
         kinds: &Kinds,
         state: &State,

@@ -4,11 +4,11 @@
 use serde_json::Value;
 
 use crate::{
+    kinds::service::COUNT,
     model::{
         Fields, Record,
         fields::{self, Clash},
     },
-    providers::service::COUNT,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ impl Draft {
         }
     }
 
-    pub(super) fn onto(&self, theirs: &Record) -> Result<Fields, Box<Collision>> {
+    pub fn onto(&self, theirs: &Record) -> Result<Fields, Box<Collision>> {
         let mut clashes = fields::clashes(&self.base, &self.mine, &theirs.spec);
         // Two operators who each add one instance reach the same count but may want two more, so
         // treat that as a conflict.

@@ -10,10 +10,15 @@ use serde_json::Value;
 use super::{Draft, Error, Result, Stack, records};
 use crate::{
     engine::{Mandate, graph},
+    kinds::{
+        Checked, Kind, balancer,
+        cluster::{self},
+        host, placement, service, var,
+    },
     manifest::{self, relations},
     model::{Address, Fields, Place, Record, Revision, Verb, fields},
     os::clock,
-    providers::{Checked, Kind, balancer, cluster, host, placement, schema, service, var},
+    schema,
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -112,7 +117,7 @@ impl Edit {
         (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
     }
 
-    pub(super) fn mandate(&self) -> Mandate {
+    pub fn mandate(&self) -> Mandate {
         match self {
             Self::Restore(..) => Mandate::Repair,
             Self::Retry => Mandate::Retry,
@@ -121,13 +126,13 @@ impl Edit {
     }
 
     /// Returns whether the edit changes only how many instances run.
-    pub(super) fn is_count(&self) -> bool {
+    pub fn is_count(&self) -> bool {
         matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
     }
 
     /// Returns the record's spec with this edit applied and validated. Relations to other records
     /// are not checked.
-    pub(super) fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
+    pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
         let (address, mut spec) = (&record.address, record.spec.clone());
         let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
         let is_for_balancer = *self == Self::Restart(None)
@@ -221,7 +226,7 @@ impl Assignment {
 }
 
 /// Returns the record with a new spec, and with a new `manifest` if one is given.
-pub(super) fn revised(
+pub fn revised(
     stack: &Stack,
     before: Option<&Record>,
     address: &Address,
@@ -238,7 +243,7 @@ pub(super) fn revised(
     after
 }
 
-pub(super) fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
+pub fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
     let describe = |(address, problem): (Address, schema::Problem)| {
         format!("{}: {}", problem.subject(&address), problem.message)
     };
@@ -248,7 +253,7 @@ pub(super) fn refuse(problems: impl IntoIterator<Item = (Address, schema::Proble
 
 /// Checks an edited spec against related records, and makes `txn` conditional on them. Most edits
 /// cannot affect other records, and then none are read.
-pub(super) async fn check_relations(
+pub async fn check_relations(
     stack: &Stack,
     kind: &dyn Kind,
     before: &Record,

@@ -38,7 +38,7 @@ impl From<PlanError> for Error {
 impl Error {
     /// Wraps an error that happened after records were written, when "nothing was changed" would be
     /// false.
-    pub(super) fn after_commit(error: impl std::fmt::Display) -> Self {
+    pub fn after_commit(error: impl std::fmt::Display) -> Self {
         Self::Failed(format!("the change was stored, but could not be applied: {error}"))
     }
 }

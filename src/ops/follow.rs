@@ -16,11 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Result, Summary, remote::GRACE, run::Run};
 use crate::{
     engine::{Cause, Delegate, Progress, Step, StepResult},
+    kinds::placement::{self, CombinedReport},
     model::{
         Action, Address, Ask, Id, Phase, Place, Record, Revision, Span, StepReport, StepState,
         TargetReport, Verb, place::ON,
     },
-    providers::placement::{self, CombinedReport},
     store::{State, StoreError, Txn, Watch, keys},
 };
 

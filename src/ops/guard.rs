@@ -40,7 +40,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub(super) fn check(&self, record: &Stored<Record>) -> Result<()> {
+    pub fn check(&self, record: &Stored<Record>) -> Result<()> {
         let Record { address, hash, changed_by, .. } = &record.value;
         let differs = |expected: &&String| !is_hash(expected, hash);
         if let Some(expected) = self.revision.filter(|&expected| expected != record.revision) {
@@ -58,7 +58,7 @@ impl Guard {
     }
 
     /// Turns a missing record into a conflict if the caller expected a specific revision or hash.
-    pub(super) fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         match error {
             Error::Missing(cause) if *self != Self::default() => Error::Conflict(cause),
             other => other,

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Result, Stack, Tone, lookup};
 use crate::{
+    kinds::{service, task, var},
     model::{
         Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision, Verb,
         Verdict, fields, text,
     },
-    providers::{service, task, var},
     store::{self, Item, Range, State, keys},
 };
 

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     engine::{Mandate, Providers, resolve},
+    kinds::{balancer, placement, route, service},
     model::{Address, Ask, Place, Record, text},
-    providers::{balancer, placement, route, service},
     store::{State, keys},
 };
 

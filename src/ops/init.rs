@@ -14,6 +14,11 @@ use serde_json::json;
 use super::{Error, Result};
 use crate::{
     engine::within,
+    kinds::{
+        Kinds,
+        cluster::{self},
+        service,
+    },
     manifest::{
         Manifest,
         convert::{self, Note},
@@ -21,11 +26,7 @@ use crate::{
     },
     model::{Address, Fields, fields, text::root_cause},
     os::{Folder, MANIFEST, paths},
-    providers::{
-        Kinds,
-        cluster::{self, Running},
-        service,
-    },
+    runtime::cluster::{Running, connect, surroundings},
     secrets::Vault,
 };
 
@@ -68,8 +69,8 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     if let Some(problem) = checked.and_then(|mut checked| checked.problems.pop()) {
         return Err(Error::Invalid(format!("--{} {}", problem.path.join("."), problem.message)));
     }
-    let mut spec = cluster::surroundings(folder, given).map_err(Error::Invalid)?;
-    let survey = async { cluster::connect(folder, &spec, &Vault::default()).await?.survey().await };
+    let mut spec = surroundings(folder, given).map_err(Error::Invalid)?;
+    let survey = async { connect(folder, &spec, &Vault::default()).await?.survey().await };
     let running = within(cluster::TIMEOUT, survey).await.flatten().map_err(Error::Failed)?;
     if running.is_empty() {
         return Err(Error::Failed(

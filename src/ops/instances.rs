@@ -6,12 +6,12 @@ use serde::Serialize;
 
 use super::{Error, Result, Stack};
 use crate::{
+    kinds::{placement, service},
     model::{
         Address, Entry, Generation, Member, Place, ProcessId, ProcessState, StepStatus, Timestamp,
         fields, text,
     },
     os::{self, launch::Program},
-    providers::{placement, service},
     secrets::Reader,
     store::{State, Stored, keys},
 };
@@ -44,7 +44,7 @@ pub struct InstanceView {
     #[serde(skip)]
     pub handle: Option<String>,
     #[serde(skip)]
-    pub(super) process: Option<ProcessId>,
+    pub process: Option<ProcessId>,
 }
 
 impl InstanceView {
@@ -62,7 +62,7 @@ impl InstanceView {
 
     /// Checks the report against the running processes, because no agent may have been running to
     /// update it.
-    pub(super) fn confirmed(self) -> Self {
+    pub fn confirmed(self) -> Self {
         match &self.process {
             // The process's children may outlive it, so it can still be stopping.
             Some(process) if self.place.is_local() && self.state == ProcessState::Stopping => {
@@ -132,7 +132,7 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
 
 /// Maps a cluster member's own index to the service's. Indices are dealt out in turn among the
 /// service's hosts and clusters.
-pub(super) fn index_of(state: &State, service: &Address, place: &Place, member: &Member) -> u32 {
+pub fn index_of(state: &State, service: &Address, place: &Place, member: &Member) -> u32 {
     let places = state.records.get(service).map(|record| record.places()).unwrap_or_default();
     let first = (0..).zip(&places).find(|(_, other)| *other == place).map_or(0, |(at, _)| at);
     let step = u32::try_from(places.len()).unwrap_or(1).max(1);

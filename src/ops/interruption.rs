@@ -2,8 +2,8 @@
 
 use crate::{
     engine::{self, Editor, Insight, Providers, identity, resolve},
+    kinds::Kinds,
     model::{Action, Address, Entry, InFlight},
-    providers::Kinds,
     store::State,
 };
 

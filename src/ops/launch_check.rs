@@ -10,13 +10,10 @@ use std::{
 use super::{Error, Result, Stack};
 use crate::{
     engine::{Providers, resolve},
+    kinds::{file, placement, service, task},
     model::{Address, Fields, Place, Record, fields, template, text},
     os::{launch::Program, paths},
-    providers::{
-        file, placement,
-        process::{EnvFile, EnvPaths, add_variables, roster},
-        service, task,
-    },
+    runtime::process::{EnvFile, EnvPaths, add_variables, launch_file},
     secrets::dotenv,
     store::State,
 };
@@ -45,7 +42,7 @@ pub fn check<'a>(
 /// Returns warnings for services started through a symlink that now points to another folder.
 pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     let mut stale = BTreeMap::new();
-    for (id, enrolled) in roster::by_entry(&stack.folder) {
+    for (id, enrolled) in launch_file::by_entry(&stack.folder) {
         let address = id.address.root();
         if address.kind() != service::KIND || !scope.contains(&address) {
             continue;

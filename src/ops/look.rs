@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::{Result, Stack, remote::Relay};
 use crate::{
     engine::{self, Mandate, Plan, Providers, Step, resolve},
+    kinds::{file, http, placement, service, task},
     model::{Action, Address, Entry, Observation, Sighting, place::ON},
     os,
-    providers::{file, http, placement, service, task},
     secrets::{Reader, Vault},
     store::{Range, State, Stored, keys},
 };

@@ -7,12 +7,12 @@
 
 use crate::{
     engine::{Editor, Providers, graph, identity, once, resolve, revealed_inputs},
-    model::{Address, Entry, Fields, fields, place::ON, seal},
-    providers::{
+    kinds::{
         Kinds,
-        process::EnvFile,
-        service::{self, ENV_FILE_DIGEST, Instance, Memory, Version},
+        service::{self, Instance, Memory, Version},
     },
+    model::{Address, Entry, Fields, fields, place::ON, seal},
+    runtime::{process::EnvFile, spec::ENV_FILE_DIGEST},
     secrets::Vault,
     store::State,
 };

@@ -57,43 +57,46 @@ mod upgrade;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use condition::Condition;
-pub use draft::{Collision, Draft};
-pub use edit::{Assignment, Count, Edit};
-pub use error::{Error, Result};
 use futures_util::FutureExt;
-pub use guard::{Guard, HASH_PREFIX, RecordView};
-pub use history::{Event, history};
-#[cfg(test)]
-pub use history::{EventKind, Standing};
-pub use instances::{InstanceView, instances, ready, surroundings};
-pub use interruption::Interruption;
-pub use lines::changed_lines;
-pub use logs::{LogLine, logs};
-pub use lookup::{get, pick, split_index};
-pub use one_off::one_off;
-pub use overrides::{Override, Variable, overrides, variables};
-pub use places::{HostState, HostStatus, PlaceRow, places};
-pub use preview::{Preview, last_deploys};
-pub use proposal::{Intent, Setting, plan};
-pub use run::{cancel, keep_finished};
-pub use scaling::scaling;
-pub use source::Source;
-pub use stack::Stack;
-pub use status::{Status, status};
-pub use summary::Summary;
-pub use summon::{own_agent, wants_agent};
-pub use tasks::TaskStatus;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-pub use tone::{Tone, process_tone, step_style};
-pub use undo::{LAST as LAST_DEPLOY, is_deploy};
-pub use unit::unit;
 
+pub use self::{
+    condition::Condition,
+    draft::{Collision, Draft},
+    edit::{Assignment, Count, Edit},
+    error::{Error, Result},
+    guard::{Guard, HASH_PREFIX, RecordView},
+    history::{Event, history},
+    instances::{InstanceView, instances, ready, surroundings},
+    interruption::Interruption,
+    lines::changed_lines,
+    logs::{LogLine, logs},
+    lookup::{get, pick, split_index},
+    one_off::one_off,
+    overrides::{Override, Variable, overrides, variables},
+    places::{HostState, HostStatus, PlaceRow, places},
+    preview::{Preview, last_deploys},
+    proposal::{Intent, Setting, plan},
+    run::{cancel, keep_finished},
+    scaling::scaling,
+    source::Source,
+    stack::Stack,
+    status::{Status, status},
+    summary::Summary,
+    summon::{own_agent, wants_agent},
+    tasks::TaskStatus,
+    tone::{Tone, process_tone, step_style},
+    undo::{LAST as LAST_DEPLOY, is_deploy},
+    unit::unit,
+};
 use crate::{
     engine::Limits,
     model::{Operation, Revision, StepReport, Verb},
 };
+
+#[cfg(test)]
+pub use history::{EventKind, Standing};
 
 /// An operation to perform. Names are as the operator typed them, either addresses or bare names.
 /// An empty list means all records.

@@ -5,8 +5,9 @@ use std::{ffi::OsString, process::Command};
 use super::{Error, Result, Stack, lookup};
 use crate::{
     engine::{self, Providers, resolve},
+    kinds::{service, task},
     model::{Address, Fields, text},
-    providers::{service, task},
+    runtime::spec,
     secrets::Reader,
 };
 
@@ -30,7 +31,7 @@ pub async fn one_off(stack: &Stack, name: &str, argv: &[OsString]) -> Result<Com
     let mut inputs = inputs(stack, &address).await?.map_err(failed)?;
     // Secrets used only by the record's own command or health check are not needed here.
     inputs.retain(|field, _| {
-        ["dir", "user", "env", "env_file", service::ENV_FILE_DIGEST].contains(&field.as_str())
+        ["dir", "user", "env", "env_file", spec::ENV_FILE_DIGEST].contains(&field.as_str())
     });
     inputs.insert("command".to_owned(), vec![first.to_string_lossy()].into());
     let mut vault = stack.vault(reader).await?;

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::preview::shown;
 use crate::{
+    kinds::{Kind, Kinds, var},
     model::{Address, Difference, Record, Signature, Timestamp, fields},
-    providers::{Kind, Kinds, var},
     store::{State, Stored},
 };
 
@@ -38,7 +38,7 @@ pub fn overrides<'a>(
 }
 
 /// Returns the values set live in `before` that `after` overwrites.
-pub(super) fn overridden(kinds: &Kinds, before: &State, after: &State) -> Vec<Override> {
+pub fn overridden(kinds: &Kinds, before: &State, after: &State) -> Vec<Override> {
     let lost = |live: Override| {
         let [old, new] = [before, after].map(|state| state.records.get(&live.address));
         let edits = fields::diff(&old?.spec, &new?.spec);

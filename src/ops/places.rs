@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::{Stack, Tone, instances};
 use crate::{
+    kinds::{host, placement, service},
     model::{Address, Phase, Place},
-    providers::{host, placement, service},
     store::{State, keys},
 };
 
@@ -60,10 +60,7 @@ pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
 
 /// Returns the rows of several services for an operation's summary, or none if the store cannot be
 /// read.
-pub(super) async fn of_all(
-    stack: &Stack,
-    services: &BTreeSet<Address>,
-) -> Vec<(Address, PlaceRow)> {
+pub async fn of_all(stack: &Stack, services: &BTreeSet<Address>) -> Vec<(Address, PlaceRow)> {
     if services.is_empty() {
         return Vec::new();
     }

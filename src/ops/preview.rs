@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     engine::{Cause, Plan, Step},
+    kinds::file,
     model::{Action, Address, Author, Difference, Hash, Record, fields, place::ON, seal, text},
-    providers::{file, service},
+    runtime::spec,
     store::State,
 };
 
@@ -38,11 +39,7 @@ pub struct Preview {
 
 impl Preview {
     /// Builds the preview of a plan, including the record changes that need no step of their own.
-    pub(super) fn with_changes(
-        plan: &Plan,
-        (before, after): (&State, &State),
-        changes: &Changes,
-    ) -> Self {
+    pub fn with_changes(plan: &Plan, (before, after): (&State, &State), changes: &Changes) -> Self {
         let step = |(address, after): (&Address, &Option<Record>)| match (
             before.records.get(address),
             after,
@@ -64,7 +61,7 @@ impl Preview {
         }
     }
 
-    pub(super) fn new(plan: &Plan, record_edits: Vec<Step>) -> Self {
+    pub fn new(plan: &Plan, record_edits: Vec<Step>) -> Self {
         let mut steps: Vec<_> = plan.steps.iter().filter(|step| step.is_shown()).cloned().collect();
         let planned: BTreeMap<_, _> =
             steps.iter().enumerate().rev().map(|(at, step)| (step.address.clone(), at)).collect();
@@ -84,7 +81,7 @@ impl Preview {
             }
         }
         for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
-            if edit.field == service::ENV_FILE_DIGEST {
+            if edit.field == spec::ENV_FILE_DIGEST {
                 let [from, to] = [(&edit.from, "(as applied)"), (&edit.to, "(as they are now)")]
                     .map(|(side, said)| side.as_ref().map(|_| said.into()));
                 *edit = Difference { field: "env_file.variables".to_owned(), from, to };
@@ -139,7 +136,7 @@ impl Preview {
 }
 
 /// Returns the last rollback of a whole operation, unless something has been applied since.
-pub(super) fn standing_rollback(state: &State) -> Option<Author> {
+pub fn standing_rollback(state: &State) -> Option<Author> {
     let applied = state.last_apply.as_ref().map(|apply| apply.at);
     state.last_rollback.clone().filter(|rollback| Some(rollback.at) >= applied)
 }
@@ -271,7 +268,7 @@ fn arrow(change: &Difference) -> String {
     format!("{} → {}", shown(change.from.as_ref(), skip), shown(change.to.as_ref(), skip))
 }
 
-pub(super) fn shown(value: Option<&Value>, skip: usize) -> String {
+pub fn shown(value: Option<&Value>, skip: usize) -> String {
     let Some(value) = value else { return "(not set)".to_owned() };
     text::excerpt(&value.to_string(), skip, MAX_VALUE_WIDTH)
 }

@@ -13,10 +13,11 @@ use super::{
 };
 use crate::{
     engine::{self, Mandate, Plan},
+    kinds::{Checked, Kinds, service, var},
     manifest::{Live, Manifest},
     model::{Address, Author, Hash, Id, Record, Sighting, Verb, text},
     os::{self, clock},
-    providers::{Checked, Kinds, service, var},
+    runtime::spec,
     secrets::keys::LACKING,
     store::{State, Stored},
 };
@@ -47,7 +48,7 @@ impl std::str::FromStr for Setting {
 }
 
 impl Intent {
-    pub(super) fn gives(&self, var: &Address) -> bool {
+    pub fn gives(&self, var: &Address) -> bool {
         self.vars.iter().any(|setting| setting.name == var.name())
     }
 
@@ -139,7 +140,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         && before
             .records
             .values()
-            .any(|it| !it.secrets.is_empty() || it.extra.contains_key(service::ENV_FILE_DIGEST))
+            .any(|it| !it.secrets.is_empty() || it.extra.contains_key(spec::ENV_FILE_DIGEST))
     {
         warnings.push(format!("every secret and env_file counts as changed, because {LACKING}"));
     }
@@ -226,7 +227,7 @@ fn hash(steps: &Preview, staged: &Staged, state: &State) -> Hash {
     let addresses: BTreeSet<_> = stepped.chain(staged.changes.keys()).collect();
     let essence = |record: &Stored<Record>| {
         // Until the first apply has stored a key, fingerprints differ from one plan to the next.
-        let secrets = (&record.secrets, &record.extra[service::ENV_FILE_DIGEST]);
+        let secrets = (&record.secrets, &record.extra[spec::ENV_FILE_DIGEST]);
         let secrets = Some(secrets)
             .filter(|(names, digest)| state.has_key() && !(names.is_empty() && digest.is_null()));
         let is_stopped = service::is_stopped(&record.spec);

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     engine::{self, Findings, Mandate},
+    kinds::route,
     model::{Action, Address, Ask, Observation, Phase, text},
-    providers::route,
     store::State,
 };
 

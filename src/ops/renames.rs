@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use super::{Error, Result, proposal::Proposal, run::Run};
 use crate::{
     engine::{Providers, resolve},
+    kinds::script,
     model::{Action, Entry, Observation, Record},
-    providers::script,
     store::Stored,
 };
 

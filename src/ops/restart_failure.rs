@@ -5,11 +5,12 @@ use serde_json::json;
 
 use super::{Result, Summary, run::Run};
 use crate::{
-    model::{Phase, Place, Record, fields},
-    providers::{
+    kinds::{
         placement::CombinedReport,
-        service::{self, Instance, RESTARTS, Restarts},
+        service::{self, Instance, Restarts},
     },
+    model::{Phase, Place, Record, fields},
+    runtime::spec::RESTARTS,
     store::{Commit, State, Txn, keys},
 };
 

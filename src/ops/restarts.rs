@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use crate::{
     engine::{Plan, Step},
+    kinds::{balancer, placement, service},
     model::{Action, Address, Difference, Fields, Record, fields, seal, template::UNKNOWN, text},
-    providers::{balancer, placement, service},
+    runtime::spec,
     store::State,
 };
 
@@ -61,7 +62,7 @@ fn of_step(step: &Step, before: &State, after: &State) -> Option<Restart> {
         _ => return None,
     };
     edits.retain(|edit| {
-        fields::is_among(&edit.field, service::LAUNCH_FIELDS)
+        fields::is_among(&edit.field, spec::LAUNCH_FIELDS)
             || fields::is_among(&edit.field, balancer::LAUNCH_FIELDS)
     });
     let is_known =
@@ -112,8 +113,8 @@ fn reasons(edit: &Difference, record: &Record, vars: &[Difference]) -> Vec<Strin
     let secrets = seal::rotated(edit).into_iter().map(|name| format!("secret {name}"));
     let mut sources: Vec<_> = vars.chain(secrets).collect();
     match field.split_once('.').unwrap_or((field, "")) {
-        (service::RESTARTS, _) => return vec!["a restart was requested".to_owned()],
-        (service::ENV_FILE_DIGEST, _) => sources.push("its env_file".to_owned()),
+        (spec::RESTARTS, _) => return vec!["a restart was requested".to_owned()],
+        (spec::ENV_FILE_DIGEST, _) => sources.push("its env_file".to_owned()),
         ("restart_on", watched) if edit.from.is_some() && edit.to.is_some() => {
             sources.push(format!("{watched} in restart_on"));
         }

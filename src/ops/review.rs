@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
+    kinds::{host, placement, service, var},
     model::{Action, Address, Place, Record, Sighting, fields, text},
-    providers::{host, placement, service, var},
     store::{Range, State, Stored, keys},
 };
 

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::{Result, Stack, instances};
 use crate::{
     engine::{Providers, resolve},
+    kinds::{route, service},
     model::{Action, Address, Place, Record, fields},
-    providers::{route, service},
     store::{Range, State, keys},
 };
 
@@ -36,7 +36,7 @@ pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
 }
 
 /// Counts the service's instances that differ from `record` and would be replaced.
-pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
+pub async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
     if record.address.kind() != service::KIND {
         return Ok(0);
     }
@@ -60,7 +60,7 @@ pub(super) async fn outdated(stack: &Stack, record: &Record) -> Result<u32> {
 
 /// Returns the instance action that measures a change's progress, and how many such steps there
 /// will be.
-pub(super) fn measure(before: &Record, after: &Record, outdated: u32) -> Option<(Action, u32)> {
+pub fn measure(before: &Record, after: &Record, outdated: u32) -> Option<(Action, u32)> {
     let [had, has] = [before, after].map(|record| service::desired(&record.spec));
     // A cluster does not report a step for each instance.
     let is_counted =

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::{Error, Result, Stack, key_exchange, launch_check};
 use crate::{
     engine::{self, Plan, Providers, resolve},
+    kinds::{Checked, service},
     model::{Action, Address, Fields, Record, Revision, seal::Seal, text::root_cause},
-    providers::{Checked, service},
     secrets::{self, Keys, Reader, Used, Vault},
     store::{Compare, State, Txn, keys},
 };
@@ -16,14 +16,14 @@ const REMEMBERED: usize = 8;
 
 impl Stack {
     /// Returns the current secrets.
-    pub(super) async fn vault(&self, reader: Reader) -> Result<Vault> {
+    pub async fn vault(&self, reader: Reader) -> Result<Vault> {
         let state = secrets_of(self).await?;
         Ok(Vault::open(&self.folder, reader, self.keys(&state).await, state.used_secrets()))
     }
 
     /// Returns all the keys that this folder has, fetching the one that the store names if it is
     /// missing.
-    pub(super) async fn keys(&self, state: &State) -> Keys {
+    pub async fn keys(&self, state: &State) -> Keys {
         let held = || {
             let keys = Keys::default()
                 .with(state.secret_key.clone())

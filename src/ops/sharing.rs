@@ -8,10 +8,14 @@ use super::{
     source::{Location, state_write_error},
 };
 use crate::{
+    kinds::{
+        balancer,
+        cluster::{self},
+        file, http, script,
+    },
     manifest::Manifest,
     model::{Address, Fields, Id, Verb, text},
     os::paths,
-    providers::{balancer, cluster, file, http, script},
     store::{self, State, keys},
 };
 
@@ -66,7 +70,7 @@ impl Stack {
 
     /// Points the agent at the release folder that this command is for. A console may have been
     /// open since before its symlink was repointed.
-    pub(super) fn follow_link(&self, verb: Verb) -> Result<()> {
+    pub fn follow_link(&self, verb: Verb) -> Result<()> {
         let repointed = self.folder.repointed();
         if let Some(now) = repointed.as_ref().filter(|_| verb == Verb::Apply) {
             return Err(Error::Invalid(format!(
@@ -93,7 +97,7 @@ impl Stack {
         }
     }
 
-    pub(super) fn is_unnamed(&self) -> bool {
+    pub fn is_unnamed(&self) -> bool {
         matches!(&self.location, Location::Etcd(access) if access.is_unnamed)
     }
 
@@ -105,7 +109,7 @@ impl Stack {
         Ok(store::read(&*self.store, keys::MARK).await?.map(|mark| mark.value))
     }
 
-    pub(super) async fn remember_as_own(&self) -> Result<()> {
+    pub async fn remember_as_own(&self) -> Result<()> {
         if self.is_unnamed()
             && let Some(mark) = self.mark().await?
         {
@@ -117,7 +121,7 @@ impl Stack {
     /// Refuses if the prefix holds another manifest's stack. All unnamed manifests share one
     /// prefix, which may be used by folders that applied the stack there, and by folders whose
     /// manifest matches the applied one.
-    pub(super) async fn refuse_if_other_stack(&self) -> Result<()> {
+    pub async fn refuse_if_other_stack(&self) -> Result<()> {
         if !self.is_unnamed() || self.has_applied(self.mark().await?) {
             return Ok(());
         }
@@ -126,7 +130,7 @@ impl Stack {
         self.refuse_if_other_stack_in(&state, manifest.as_ref())
     }
 
-    pub(super) fn refuse_if_other_stack_in(
+    pub fn refuse_if_other_stack_in(
         &self,
         state: &State,
         manifest: Option<&Manifest>,

@@ -7,7 +7,7 @@ use crate::{
     manifest::{Head, Mistake, Mistakes},
     model::{Address, Here, Place, place, text::root_cause},
     os::{Folder, MANIFEST, clock},
-    providers::process::roster,
+    runtime::process::launch_file,
     secrets::dotenv,
     store::etcd::Access,
 };
@@ -140,7 +140,7 @@ impl Location {
         (!is_same).then_some(served)
     }
 
-    pub(super) fn not_moved(&self, other: &Self) -> Error {
+    pub fn not_moved(&self, other: &Self) -> Error {
         Error::Invalid(format!(
             "this folder's stack is in {other}, not in {self}; to move it, run `trueup --store {} state export > state.json` and then `trueup state import state.json`",
             shell_words::quote(&other.url())
@@ -176,7 +176,7 @@ impl fmt::Display for Location {
 }
 
 #[expect(clippy::needless_pass_by_value, reason = "passed to `map_err`")]
-pub(super) fn state_write_error(error: std::io::Error) -> Error {
+pub fn state_write_error(error: std::io::Error) -> Error {
     Error::Failed(format!("cannot write to the state folder: {}", root_cause(&error)))
 }
 
@@ -219,7 +219,7 @@ pub fn name_machine(folder: &Folder) -> Result<()> {
 /// Makes the folder's agent serve `host`, now and on every later start.
 pub fn name_host(folder: &Folder, host: &Place) -> Result<()> {
     if let Some(other) = here(folder, false).host.filter(|other| other != host)
-        && !roster::all(folder).is_empty()
+        && !launch_file::all(folder).is_empty()
     {
         return Err(Error::Invalid(format!(
             "this folder runs processes as {other}; drain that host first, or use another folder"

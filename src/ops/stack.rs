@@ -12,10 +12,11 @@ use super::{
     summon::Summoner,
 };
 use crate::{
+    kinds::{Kind, Kinds},
     manifest::Manifest,
     model::{Address, Here, Place, Revision, text::root_cause},
     os::{self, Folder, clock},
-    providers::{Kind, Kinds, process::roster},
+    runtime::process::launch_file,
     store::{
         Blank, Range, Shared, Sqlite, State, StoreError,
         etcd::{Access, Etcd},
@@ -34,10 +35,10 @@ pub struct Stack {
     pub here: Here,
     pub kinds: Arc<Kinds>,
     pub actor: String,
-    pub(super) summoner: Arc<Summoner>,
+    pub summoner: Arc<Summoner>,
     /// Keys received from an agent. A folder with no state of its own has nowhere else to keep
     /// them.
-    pub(super) received_keys: Arc<Mutex<Vec<String>>>,
+    pub received_keys: Arc<Mutex<Vec<String>>>,
 }
 
 impl Stack {
@@ -159,7 +160,7 @@ impl Stack {
         Ok(state)
     }
 
-    pub(super) fn kind_of(&self, address: &Address) -> Result<&dyn Kind> {
+    pub fn kind_of(&self, address: &Address) -> Result<&dyn Kind> {
         let unknown = || {
             Error::Invalid(format!(
                 "this trueup does not know the kind of {address}; upgrade trueup"
@@ -172,9 +173,9 @@ impl Stack {
     /// would treat them as strays and stop them. An etcd store that has entries for all of them
     /// counts as the same store under another name or, with `may_follow`, as the store that the
     /// stack has moved to.
-    pub(super) async fn other_store_in_use(&self, may_follow: bool) -> Result<Option<Location>> {
+    pub async fn other_store_in_use(&self, may_follow: bool) -> Result<Option<Location>> {
         let Some(other) = self.location.other_in(&self.folder) else { return Ok(None) };
-        let running = roster::by_entry(&self.folder);
+        let running = launch_file::by_entry(&self.folder);
         let is_known = match (&self.location, &other) {
             _ if running.is_empty() => true,
             (Location::Etcd(own), Location::Etcd(old))
@@ -189,14 +190,14 @@ impl Stack {
         Ok((!is_known).then_some(other))
     }
 
-    pub(super) async fn refuse_if_foreign(&self, may_follow: bool) -> Result<()> {
+    pub async fn refuse_if_foreign(&self, may_follow: bool) -> Result<()> {
         self.other_store_in_use(may_follow)
             .await?
             .map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
     }
 
     /// Refuses to change a stack that is being moved from one store to another.
-    pub(super) async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
+    pub async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
         self.refuse_if_foreign(false).await?;
         if !self.here.shared {
             return Ok(());

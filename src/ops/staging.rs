@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     engine::{Providers, graph, resolve},
+    kinds::{Kinds, var},
     model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
-    providers::{Kinds, var},
     store::{self, Compare, Result, State, Store, Txn, keys},
 };
 

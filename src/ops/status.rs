@@ -14,12 +14,12 @@ use super::{
 };
 use crate::{
     engine::Limits,
+    kinds::{balancer, placement, route, service, task},
     model::{
         Action, Address, Author, Endpoints, Merged, Place, ProcessState, StepStatus, TargetReport,
         Timestamp, fields, merge, text,
     },
     os::{clock, usage},
-    providers::{balancer, placement, route, service, task},
     store::State,
 };
 

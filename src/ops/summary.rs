@@ -50,12 +50,12 @@ pub struct Summary {
     /// Whether someone else has since changed the same fields, so that rolling back this operation
     /// is no longer the right advice.
     #[serde(skip)]
-    pub(super) is_overtaken: bool,
+    pub is_overtaken: bool,
     /// For the history: the addresses where steps ran. `passed_over` says why other steps did not.
     #[serde(skip)]
-    pub(super) touched: BTreeSet<Address>,
+    pub touched: BTreeSet<Address>,
     #[serde(skip)]
-    pub(super) passed_over: BTreeMap<Address, String>,
+    pub passed_over: BTreeMap<Address, String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -90,21 +90,21 @@ pub struct Share {
 }
 
 impl Summary {
-    pub(super) fn fail(&mut self, address: &Address, error: String) {
+    pub fn fail(&mut self, address: &Address, error: String) {
         if self.failures.iter().all(|earlier| earlier.address != *address) {
             self.failures.push(Failure { address: address.clone(), error });
         }
     }
 
     /// Records the result of waiting for the agent.
-    pub(super) fn add_wait(&mut self, address: &Address, waited: Result<Option<String>, String>) {
+    pub fn add_wait(&mut self, address: &Address, waited: Result<Option<String>, String>) {
         match waited {
             Ok(warning) => self.warnings.extend(warning),
             Err(error) => self.fail(address, error),
         }
     }
 
-    pub(super) fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
+    pub fn count(&mut self, plan: &Plan, results: Vec<StepResult>) {
         for (step, result) in plan.steps.iter().zip(results) {
             self.deleted +=
                 usize::from(step.delete_first && result == StepResult::Done(Action::Replace));
@@ -114,7 +114,7 @@ impl Summary {
         }
     }
 
-    pub(super) fn note(&mut self, address: &Address, planned: Action, result: StepResult) {
+    pub fn note(&mut self, address: &Address, planned: Action, result: StepResult) {
         match result {
             StepResult::Unneeded if planned == Action::Resume => self.resumed += 1,
             StepResult::Unneeded => return,
@@ -144,7 +144,7 @@ impl Summary {
     }
 
     /// Returns the outcome and reason for each record that failed or was skipped.
-    pub(super) fn unsuccessful(&self) -> BTreeMap<Address, (Outcome, String)> {
+    pub fn unsuccessful(&self) -> BTreeMap<Address, (Outcome, String)> {
         let unreached =
             if self.outcome == Outcome::Cancelled { self.outcome } else { Outcome::Failed };
         let skipped = self
@@ -159,7 +159,7 @@ impl Summary {
         skipped.chain(failed).collect()
     }
 
-    pub(super) fn add_findings(&mut self, findings: Findings) {
+    pub fn add_findings(&mut self, findings: Findings) {
         self.read += findings.read;
         self.drifted.extend(findings.drifted);
         self.unhealthy.extend(findings.unhealthy);
@@ -168,7 +168,7 @@ impl Summary {
         );
     }
 
-    pub(super) fn add_target(&mut self, report: &TargetReport) {
+    pub fn add_target(&mut self, report: &TargetReport) {
         if let Some(error) = &report.error {
             self.fail(&report.address, error.clone());
         }
@@ -183,7 +183,7 @@ impl Summary {
         });
     }
 
-    pub(super) fn add_place(&mut self, service: Address, row: PlaceRow) {
+    pub fn add_place(&mut self, service: Address, row: PlaceRow) {
         let PlaceRow { name, state, desired, ready, error, tone } = row;
         self.targets.push(TargetSummary {
             name: name.to_string(),
@@ -197,7 +197,7 @@ impl Summary {
     }
 
     /// Reports the number of changed records if no step shows that anything happened.
-    pub(super) fn report_record_changes(&mut self, changed: usize) {
+    pub fn report_record_changes(&mut self, changed: usize) {
         if self.is_clean()
             && self.ran + self.created + self.updated + self.deleted == 0
             && changed > 0
@@ -213,12 +213,12 @@ impl Summary {
         Some(format!("rollback --operation {}", id.short()))
     }
 
-    pub(super) fn is_clean(&self) -> bool {
+    pub fn is_clean(&self) -> bool {
         self.failures.is_empty() && self.skipped == 0
     }
 
     /// Sets the outcome, and appends the counts to the message.
-    pub(super) fn conclude(&mut self, verb: Verb, cancelled: bool) {
+    pub fn conclude(&mut self, verb: Verb, cancelled: bool) {
         let changed_targets =
             self.targets.iter().filter(|t| !t.create.is_empty() || !t.destroy.is_empty()).count();
         let differences =

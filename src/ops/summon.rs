@@ -7,13 +7,18 @@ use tokio::time::timeout;
 
 use super::Stack;
 use crate::{
+    kinds::{
+        Kinds,
+        cluster::{self},
+        placement,
+    },
     model::{Address, Here, Phase, Place, text::root_cause},
     os::{
         self,
         launch::{self, Program},
         lock,
     },
-    providers::{Kinds, cluster, placement},
+    runtime::cluster::agent_variables,
     secrets::dotenv::Variables,
     store::{Mirror, State, keys},
 };
@@ -62,7 +67,7 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
 
 impl Stack {
     /// Starts the agent if one is needed and none is running, and waits briefly for it to register.
-    pub(super) async fn ensure_agent(&self) -> Result<(), String> {
+    pub async fn ensure_agent(&self) -> Result<(), String> {
         let key = match &self.here.machine {
             Some(machine) => keys::presence(machine),
             None if self.here.shared => return Ok(()),
@@ -104,12 +109,12 @@ impl Stack {
     }
 
     /// Starts the agent. With `in_place`, it takes over from a running one.
-    pub(super) async fn summon(&self, in_place: bool) -> Result<(), String> {
+    pub async fn summon(&self, in_place: bool) -> Result<(), String> {
         let clusters =
             State::load(&*self.store, &keys::of_kinds([cluster::KIND].into_iter())).await;
         let mut all = clusters.iter().flat_map(|state| state.records_of(cluster::KIND));
         let (stack, variables) =
-            (self.clone(), cluster::agent_variables(all.any(|it| it.spec["kind"] == "kubernetes")));
+            (self.clone(), agent_variables(all.any(|it| it.spec["kind"] == "kubernetes")));
         os::blocking(move || stack.summoner.summon(&stack, in_place, variables)).await
     }
 }

@@ -9,10 +9,11 @@ use super::{
     remote::{GRACE, Order, Relay},
 };
 use crate::{
+    drivers::balancer::Pool,
     engine::{self, Limits},
+    kinds::{balancer, placement, route, service},
     model::{Address, Endpoints, Place, ProcessState, TargetReport, fields},
     os::clock,
-    providers::{balancer, placement, route, service},
     store::State,
 };
 
@@ -44,7 +45,7 @@ pub fn check<'a>(
                 let link = link.ok_or("the balancer has no record")?;
                 let order =
                     Order::Pool { address: address.clone(), link: link.clone().into(), limit };
-                let found: balancer::Pool = relay.ask(&place, order, limit).await?;
+                let found: Pool = relay.ask(&place, order, limit).await?;
                 // A read cannot show that a write keeps failing, for example in its config check or
                 // reload.
                 let failing =

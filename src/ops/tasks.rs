@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::{Condition, Tone};
 use crate::{
     engine::resolve,
+    kinds::{Kinds, task::LastRun},
     model::{Address, Timestamp},
-    providers::{Kinds, task::LastRun},
     store::State,
 };
 

@@ -13,6 +13,7 @@ pub mod files;
 pub mod flush;
 mod folder;
 mod gate;
+pub mod http_client;
 pub mod lanes;
 pub mod launch;
 pub mod lock;
@@ -24,6 +25,7 @@ pub mod port;
 pub mod process;
 mod process_tree;
 mod releases;
+pub mod run_command;
 pub mod saved;
 pub mod signals;
 pub mod socket;
@@ -37,8 +39,9 @@ pub mod user;
 
 use std::{io, os::fd::OwnedFd};
 
-pub use folder::{Folder, MANIFEST};
 use tokio::io::{Interest, unix::AsyncFd};
+
+pub use self::folder::{Folder, MANIFEST};
 
 /// Lets a task wait until a kernel object, such as a pidfd, becomes readable.
 #[expect(unsafe_code, reason = "epoll identifies a descriptor only by its number")]

@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::Proxy;
-use crate::providers::balancer::{Pool, builtin::ControlRequest};
+use crate::drivers::balancer::{Pool, builtin::ControlRequest};
 
 const LARGEST_REQUEST: u64 = 32 << 20;
 

@@ -24,7 +24,7 @@ use super::{
     request::Request,
     stream::{NoHead, Reader, STALL, Stream, send},
 };
-use crate::{model::Span, providers::balancer::Rule};
+use crate::{drivers::balancer::Rule, model::Span};
 
 const REPLY_TIMEOUT: Duration = Duration::from_mins(1);
 /// After this delay the balancer sends `100 Continue` itself, in case the instance does not support

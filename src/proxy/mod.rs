@@ -28,7 +28,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{capacity::Capacity, idle::Idle, pools::Pools};
-use crate::{os, providers::balancer::builtin::GRACE};
+use crate::{drivers::balancer::builtin::GRACE, os};
 
 struct Proxy {
     pools: Pools,

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::RwLock;
 
 use super::{path, reply::OwnReply};
-use crate::providers::balancer::{self, PoolChange, Rule};
+use crate::drivers::balancer::{self, PoolChange, Rule};
 
 const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
 
@@ -142,7 +142,7 @@ impl Pools {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::Endpoints, providers::service::endpoint};
+    use crate::{kinds::service::endpoint, model::Endpoints};
 
     fn change(host: Option<&str>, path: &str, add: &[u16], drain: &[u16]) -> PoolChange {
         let set = |ports: &[u16]| ports.iter().copied().map(endpoint).collect();

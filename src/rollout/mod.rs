@@ -8,8 +8,7 @@ mod tests;
 
 use std::{collections::BTreeSet, time::Duration};
 
-pub use round::next;
-
+pub use self::round::next;
 use crate::model::{Generation, ProcessReport, ProcessState, Span, Timestamp};
 
 /// The number of crashes at which a process counts as crash-looping.

@@ -13,11 +13,10 @@ mod urls;
 
 use std::{borrow::Cow, collections::BTreeMap, io, sync::OnceLock};
 
-pub use keys::Keys;
-pub use mask::Mask;
 use serde_json::Value;
 
 use self::applied::Versions;
+pub use self::{keys::Keys, mask::Mask};
 use crate::{
     model::{
         Fields, fields,

@@ -19,12 +19,14 @@ mod txn;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-pub use blank::Blank;
-pub use session::Session;
-pub use sqlite::Sqlite;
-pub use state::{Mirror, State, Stored, read};
-pub use txn::{Commit, Compare, Range, Txn, Write};
 
+pub use self::{
+    blank::Blank,
+    session::Session,
+    sqlite::Sqlite,
+    state::{Mirror, State, Stored, read},
+    txn::{Commit, Compare, Range, Txn, Write},
+};
 use crate::model::{Id, Revision, text};
 
 pub type Shared = Arc<dyn Store>;

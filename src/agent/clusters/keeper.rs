@@ -19,7 +19,7 @@ use crate::{
         fields, text,
     },
     os::clock,
-    providers::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal, Workload},
+    runtime::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal, Workload},
     store::{Range, State, Stored, Txn, keys},
 };
 

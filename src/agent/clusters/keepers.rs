@@ -10,7 +10,7 @@ use super::keeper::{Keeper, Standing, Wish};
 use crate::{
     agent::{Writer, supervisor::Surroundings},
     model::{Address, Fleet, Place},
-    providers::cluster::Connections,
+    runtime::cluster::Connections,
     store::State,
 };
 

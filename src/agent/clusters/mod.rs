@@ -6,21 +6,24 @@ mod keepers;
 
 use std::time::Duration;
 
-use keeper::{Standing, Wish};
-pub use keepers::Keepers;
 use serde::Deserialize;
 
+use self::keeper::{Standing, Wish};
+pub use self::keepers::Keepers;
 use super::{
     pass::{Obstacle, Pass, Tending},
     shares,
 };
 use crate::{
     engine::{Limits, resolve},
+    kinds::{
+        cluster::{self},
+        placement, service,
+    },
     model::{Address, Ask, Fields, Id, Phase, ProcessState, Record, Span, StepState, fields},
-    providers::{
-        cluster::{self, Assignment, Owner, Workload},
-        placement,
-        service::{self, Rollout},
+    runtime::{
+        cluster::{Assignment, Owner, Workload},
+        spec::Rollout,
     },
 };
 

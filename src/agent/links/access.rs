@@ -8,8 +8,9 @@ use tokio::{
 };
 
 use crate::{
+    drivers::balancer::{Pool, Pools, Target, Trouble},
     engine::within,
-    providers::balancer::{Pool, Pools, Spec, Target, Trouble},
+    kinds::balancer::Spec,
 };
 
 /// The maximum number of concurrent calls other than reads. Each needs a connection.

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    kinds::route::Link,
     model::{Endpoints, Entry, Fields, Timestamp, fields},
-    providers::route::Link,
 };
 
 /// The minimum time for which a removed member is tracked, in case a reload brings it back.

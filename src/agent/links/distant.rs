@@ -3,11 +3,11 @@
 use std::{net::SocketAddr, time::Duration};
 
 use crate::{
-    model::{Address, Endpoints, Entry, Here, StepStatus, TargetReport},
-    providers::{
+    kinds::{
         placement,
         route::{self, Link},
     },
+    model::{Address, Endpoints, Entry, Here, StepStatus, TargetReport},
     rollout::BalancerRejection,
     store::{State, Stored},
 };

@@ -15,15 +15,13 @@ use tokio::time::{Instant, timeout};
 use super::{Departures, Wish, access::Access};
 use crate::{
     agent::Writer,
+    drivers::balancer::{Pool, PoolChange, Target, Trouble},
     engine::{Journal, within},
+    kinds::route::{self, Link},
     model::{
         Action, Address, Endpoints, Entry, StepReport, StepState, StepStatus, TargetReport, fields,
     },
     os::{Folder, clock},
-    providers::{
-        balancer::{Pool, PoolChange, Target, Trouble},
-        route::{self, Link},
-    },
     store::{State, Txn},
 };
 

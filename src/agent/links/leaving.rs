@@ -9,13 +9,10 @@ use super::{
     job::{Effect, Job},
 };
 use crate::{
+    drivers::balancer::{PoolChange, Trouble},
+    kinds::{balancer::Spec, route::Link},
     model::Endpoints,
-    os,
-    os::clock,
-    providers::{
-        balancer::{PoolChange, Spec, Trouble},
-        route::Link,
-    },
+    os::{self, clock},
 };
 
 /// How long connections still count after `drain_timeout`, so that a stop that cuts them off gives

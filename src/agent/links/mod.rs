@@ -27,12 +27,10 @@ use self::{
 };
 use super::Writer;
 use crate::{
+    drivers::balancer::Pool,
+    kinds::route::{self, Link},
     model::{Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
-    providers::{
-        balancer::Pool,
-        route::{self, Link},
-    },
     rollout::BalancerRejection,
     store::State,
 };

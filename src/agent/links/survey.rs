@@ -10,8 +10,8 @@ use super::{
     access::{Access, read_pools},
 };
 use crate::{
+    drivers::balancer::{Pool, Pools},
     model::{Address, Endpoints},
-    providers::balancer::{Pool, Pools},
 };
 
 /// A balancer with more pools than this is read proportionally less often.

@@ -3,7 +3,10 @@
 use std::{env, path::PathBuf, sync::Arc};
 
 use super::Shared;
-use crate::{logs::Log, os, os::launch::Program};
+use crate::{
+    logs::Log,
+    os::{self, launch::Program},
+};
 
 /// The number of bytes searched at the end of the log.
 const LAST_OUTPUT: u64 = 4 << 10;

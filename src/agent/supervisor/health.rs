@@ -10,7 +10,7 @@ use tokio::{
 use super::{Mode, Orders, Shared};
 use crate::{
     model::{ProcessId, ProcessState, fields},
-    providers::process::{Launch, Probe, check_health},
+    runtime::process::{Launch, Probe, check_health},
 };
 
 /// Without a health check, a process that has been crashing must run this long to count as healthy.

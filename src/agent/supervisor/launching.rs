@@ -14,9 +14,9 @@ use crate::{
         launch::{self, Input, Streams},
         process::{Process, Reach},
     },
-    providers::process::{
+    runtime::process::{
         Launch,
-        roster::{self, Enrolled},
+        launch_file::{self, Enrolled},
     },
 };
 
@@ -32,7 +32,7 @@ pub(super) async fn obtain(
     ended: Option<&ProcessId>,
 ) -> Result<Option<Process>, End> {
     let (folder, id) = (shared.folder.clone(), shared.id.clone());
-    let enrolled = roster::read(&folder, &id);
+    let enrolled = launch_file::read(&folder, &id);
     let env_digest = enrolled.as_ref().and_then(|it| it.env_digest.clone());
     if let Some(enrolled) = enrolled.filter(|enrolled| Some(&enrolled.process) != ended) {
         // A zombie would count as healthy until its exit is noticed.
@@ -89,7 +89,7 @@ async fn start(
         let (streams, output) = own.log_writer.streams(&folder.log(&id.address))?;
         let release = folder.release_of(&launch.program);
         let enrol = |process: &ProcessId| {
-            roster::write(
+            launch_file::write(
                 folder,
                 id,
                 &Enrolled {

@@ -35,9 +35,9 @@ use crate::{
         self, Folder, clock,
         process::{Process, Reach, Stop, Stopped},
     },
-    providers::process::{
+    runtime::process::{
         Launch,
-        roster::{self, Enrolled},
+        launch_file::{self, Enrolled},
     },
 };
 
@@ -179,12 +179,12 @@ impl Supervisor {
         };
         // Read the `env_file` now, while it is still as applied, even if the process is only
         // adopted.
-        let enrolled = roster::read(&around.folder, &id);
+        let enrolled = launch_file::read(&around.folder, &id);
         let env = launch.env_file.as_ref().and_then(|file| file.content(&around.folder).ok());
         if let Some((enrolled, env)) =
             enrolled.clone().filter(|it| it.env_digest.is_none()).zip(env)
         {
-            let _ = roster::write(
+            let _ = launch_file::write(
                 &around.folder,
                 &id,
                 &Enrolled { env_digest: Some(env.digest), ..enrolled },
@@ -325,7 +325,7 @@ async fn supervise(
     }
     shared.turns.lock().discharge(&shared.id);
     if orders.borrow().mode != Mode::Dismiss {
-        let _ = roster::remove(&shared.folder, &shared.id);
+        let _ = launch_file::remove(&shared.folder, &shared.id);
         shared.update(|report| {
             (report.state, report.process, report.next_try) = (ProcessState::Stopped, None, None);
         });

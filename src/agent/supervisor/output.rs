@@ -8,14 +8,14 @@ use super::Shared;
 use crate::{
     model::text::root_cause,
     os::{self, process::Process},
-    providers::process::roster::{self, Enrolled},
+    runtime::process::launch_file::{self, Enrolled},
 };
 
 /// The pause between two writers, in case each dies immediately.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {
-    let mut enrolled = roster::read(&shared.folder, &shared.id);
+    let mut enrolled = launch_file::read(&shared.folder, &shared.id);
     while let Some((current, output)) =
         enrolled.clone().and_then(|it| it.output.clone().map(|output| (it, output)))
     {
@@ -33,7 +33,7 @@ pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {
         });
         match replaced.await {
             Ok(replaced) => {
-                let _ = roster::write(&shared.folder, &shared.id, &replaced);
+                let _ = launch_file::write(&shared.folder, &shared.id, &replaced);
                 enrolled = Some(replaced);
             }
             Err(error) => tracing::warn!(

@@ -8,10 +8,10 @@ use crate::{
         state::{Console, Dialog, Effect, Line, Pane, Tab, timeline},
         view,
     },
+    kinds::route,
     manifest::table,
     model::{Address, StepReport, fields, text},
     ops::{self, Event, Tone},
-    providers::route,
 };
 
 /// A title and the lines of text under it.

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 use super::{Arguments, Done, change, names, plain};
 use crate::{
     console::state::{Console, Then},
+    kinds::{balancer, host, service},
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
-    providers::{balancer, host, service},
 };
 
 impl Console {

@@ -5,7 +5,7 @@ use tui_input::Input;
 use super::{Arguments, Done};
 use crate::{
     console::state::{Console, Filter, Pane, Prompt, Purpose, Sort},
-    providers::service,
+    kinds::service,
 };
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]

@@ -18,13 +18,12 @@ mod settling;
 
 use std::collections::BTreeSet;
 
-pub use arguments::Arguments;
-
+pub use self::arguments::Arguments;
 use super::state::{Choice, Console, Dialog, Effect, Line, Then};
 use crate::{
+    kinds::service,
     model::Address,
     ops::{self, Edit, Guard, Request, Tone},
-    providers::service,
 };
 
 /// A handler's result. The error tells the operator why the command cannot run.

@@ -6,7 +6,7 @@ use crate::{
         state::{Console, Pane, Tab, timeline},
         view::{self, Move},
     },
-    providers::service,
+    kinds::service,
 };
 
 type BackAction = (&'static str, fn(&mut Console));

@@ -11,9 +11,9 @@ use crate::{
         fuzzy::Pattern,
         state::{Completion, Console, Prompt, Purpose},
     },
+    kinds::{Kind, service, task},
     model::{Address, fields},
     ops::{self, Tone},
-    providers::{Kind, service, task},
 };
 
 const MAX_COMPLETIONS: usize = 60;

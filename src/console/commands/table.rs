@@ -8,8 +8,8 @@ use crate::{
         state::{Console, Pane, Sort},
         view::Move,
     },
+    kinds::{task, var},
     ops,
-    providers::{task, var},
 };
 
 fn plain(

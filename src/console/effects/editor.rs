@@ -14,11 +14,11 @@ use crate::{
         message::Message,
         state::{Edited, Editing},
     },
+    kinds::Kinds,
     manifest::{self, Manifest, Mistake},
     model::text,
     ops::{Error, Result, Tone},
     os,
-    providers::Kinds,
 };
 
 fn run_editor(context: &Context, file: &Path) -> Result<()> {

@@ -12,13 +12,13 @@ use crate::{
         message::Message,
         state::{Line, Report},
     },
+    kinds::Kinds,
     model::text::root_cause,
     ops::{
         self, Error, Intent, Result, Stack, Status, Tone,
         state::{self, LARGEST_EXPORT},
     },
     os::{self, files, saved},
-    providers::Kinds,
 };
 
 pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {

@@ -6,11 +6,13 @@ mod theme;
 
 use std::{collections::BTreeMap, env, fs, path::PathBuf};
 
-pub use key::Key;
 use serde::Deserialize;
-pub use theme::{Ink, Theme, ThemeName};
 use toml::Spanned;
 
+pub use self::{
+    key::Key,
+    theme::{Ink, Theme, ThemeName},
+};
 use super::commands::Keymap;
 use crate::{
     model::text::{root_cause, suggestion},

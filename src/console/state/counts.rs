@@ -2,9 +2,9 @@
 
 use super::Console;
 use crate::{
+    kinds::service,
     model::{Address, Record},
     ops::{Count, Edit, Request},
-    providers::service,
 };
 
 /// An uncommitted instance count, and the count that the operator saw before changing it.

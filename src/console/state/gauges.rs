@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use crate::{
+    kinds::service,
     model::{Address, EntryId, Generation, Here, ProcessId},
     os::usage::Usage,
-    providers::service,
     store::State,
 };
 

@@ -2,9 +2,9 @@
 
 use super::{Console, Dialog, Editing, Effect};
 use crate::{
+    kinds::route,
     model::{Address, Id, Operation, Record, TargetReport},
     ops::Request,
-    providers::route,
 };
 
 /// How many of its finished jobs the console keeps showing.

@@ -8,9 +8,9 @@ use std::{
 
 use super::{Filter, TreeRow, tree};
 use crate::{
+    kinds::Kinds,
     model::{Address, Revision, Timestamp},
     ops::{self, Condition, Tone},
-    providers::Kinds,
     store::State,
 };
 

@@ -20,27 +20,27 @@ use std::{
     time::Duration,
 };
 
-pub use counts::Staged;
-pub use dialog::{
-    Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then,
-};
-pub use editing::{EditErrors, Edited, Editing};
-pub use effect::{Effect, Errand, Report};
-pub use filter::Filter;
-pub use gauges::{Gauges, Reading};
-pub use jobs::{Job, JobId};
-pub use listing::{Listing, Sort};
-pub use logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow};
-pub use past::{HistoryTab, Subject};
 use ratatui::layout::Size;
-pub use tree::TreeRow;
 
+pub use self::{
+    counts::Staged,
+    dialog::{Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then},
+    editing::{EditErrors, Edited, Editing},
+    effect::{Effect, Errand, Report},
+    filter::Filter,
+    gauges::{Gauges, Reading},
+    jobs::{Job, JobId},
+    listing::{Listing, Sort},
+    logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow},
+    past::{HistoryTab, Subject},
+    tree::TreeRow,
+};
 use super::{Opening, settings::Settings};
 use crate::{
+    kinds::{Kinds, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
     ops::{self, Event, InstanceView, Tone},
     os::Folder,
-    providers::{Kinds, service, var},
     store::{State, Stored},
 };
 

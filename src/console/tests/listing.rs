@@ -6,9 +6,9 @@ use serde_json::json;
 use super::shop::*;
 use crate::{
     console::{message::Message, state::Tab},
+    kinds::service,
     model::{Entry, Record, fields},
     ops::{Condition, Edit, Guard, Request},
-    providers::service,
     store::{Txn, keys},
 };
 

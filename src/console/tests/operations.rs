@@ -6,9 +6,9 @@ use crate::{
         message::Message,
         state::{Console, Effect, timeline},
     },
+    kinds::service,
     model::{Action, Ending, Id, Operation, Outcome, StepReport, StepState, TargetReport, Verb},
     ops::{Edit, Summary},
-    providers::service,
     store::keys,
 };
 

@@ -16,9 +16,9 @@ use crate::{
         view,
     },
     engine::Step,
+    kinds::service,
     model::*,
     ops::{Preview, Question},
-    providers::service,
 };
 
 /// Replays the scene at each size, because some keys choose the layout from the available space.

@@ -14,10 +14,10 @@ use crate::{
         state::{Console, Edited, Editing, Effect, JobId, LogEntry},
         view,
     },
+    kinds::{Kinds, service},
     model::*,
     ops::{Collision, Draft, Edit, Error, Event, EventKind, Guard, LogLine, Request, Standing},
     os::{Folder, usage::Usage},
-    providers::{Kinds, service},
     store::{Item, State, Txn, Update, Write, keys},
 };
 

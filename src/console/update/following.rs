@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
     console::state::{Console, Dialog, Effect, Link, Subject, Tab},
+    kinds::{host, route, service},
     model::{Address, TargetReport, text},
     ops::{self, Condition},
-    providers::{host, route, service},
     store::{State, Update},
 };
 

@@ -15,9 +15,9 @@ use crate::{
         settings::Ink,
         state::{Console, Dialog, Leaving, Link},
     },
+    kinds::balancer,
     model::text,
     ops::{self, HostState, Tone},
-    providers::balancer,
 };
 
 /// The maximum height of a notice. The Messages dialog shows longer ones in full.

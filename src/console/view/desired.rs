@@ -17,14 +17,16 @@ use crate::{
         state::{Console, Pane, Sort, TreeRow},
     },
     engine::resolve,
-    model::{Address, Record, fields, seal, text},
-    ops::{self, Condition, Tone},
-    os::usage::Usage,
-    providers::{
-        balancer, cluster, host, placement, route, service,
+    kinds::{
+        balancer,
+        cluster::{self},
+        host, placement, route, service,
         task::{self, LastRun},
         var,
     },
+    model::{Address, Record, fields, seal, text},
+    ops::{self, Condition, Tone},
+    os::usage::Usage,
 };
 
 /// The width that a long name always gets, if the pane has room.

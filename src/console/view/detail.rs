@@ -14,9 +14,9 @@ use crate::{
         state::{Console, Line, Pane},
     },
     engine::resolve,
+    kinds::{balancer, host, route, service, task, var},
     model::{Action, Address, InFlight, fields, seal, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
-    providers::{balancer, host, route, service, task, var},
 };
 
 /// If a service has more instances than this, unhealthy ones are listed first.

@@ -19,9 +19,9 @@ use crate::{
         settings::Ink,
         state::{Console, Dialog},
     },
+    kinds::service,
     model::text,
     ops::Tone,
-    providers::service,
 };
 
 /// The width of the border and padding on each side.

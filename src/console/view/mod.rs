@@ -23,18 +23,20 @@ mod steps;
 mod table;
 mod vacant;
 
-pub use canvas::Frame;
-pub use desired::{first_row, height as list_height};
-pub use detail::explain;
-pub use dialog::page as dialog_page;
-pub use logs::window as log_window;
-pub use page::Move;
 use ratatui::{
     layout::{Position, Rect},
     widgets::Borders,
 };
 
 use self::{canvas::Canvas, layout::Areas, page::Page, row::Row};
+pub use self::{
+    canvas::Frame,
+    desired::{first_row, height as list_height},
+    detail::explain,
+    dialog::page as dialog_page,
+    logs::window as log_window,
+    page::Move,
+};
 use super::{
     settings::Ink,
     state::{Console, Pane, Tab},

@@ -14,9 +14,9 @@ use crate::{
         settings::Ink,
         state::{Console, Pane},
     },
+    kinds::{placement, route, service},
     model::{Address, Endpoints, Merged, Record, TargetReport, merge, place::ON, text},
     ops::{self, Request, Tone},
-    providers::{placement, route, service},
     store::Stored,
 };
 

@@ -6,9 +6,9 @@ use crate::{
         settings::Ink,
         state::{Console, Staged},
     },
+    kinds::service,
     model::Address,
     ops::{self, Tone},
-    providers::service,
 };
 
 /// If there are more steps of one kind than this, they share a line.

@@ -10,9 +10,9 @@ use super::{
 use crate::{
     console::state::Console,
     engine::{Providers, resolve},
+    kinds::{route, service},
     model::{Fields, Observation, Record, TargetReport, fields, seal},
     ops::{self, Tone},
-    providers::{route, service},
 };
 
 /// A record's values, keyed by dotted field name.

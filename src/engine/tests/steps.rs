@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 use super::world::{Trouble, World, at};
 use crate::{
     engine::StepResult,
-    model::{Action, StepReport, StepState, StepStatus, StepStatus::*},
+    model::{
+        Action, StepReport, StepState,
+        StepStatus::{self, *},
+    },
 };
 
 type Copies = Vec<(Value, Option<StepStatus>)>;

@@ -21,16 +21,13 @@ use serde_json::{Value, json};
 
 use super::{Mistake, parse, table};
 use crate::{
+    kinds::{Kinds, service},
     model::{
         Address, Fields, fields,
         text::{printable, root_cause},
     },
     os::{Folder, launch, saved},
-    providers::{
-        Kinds,
-        process::{EnvFile, EnvPaths},
-        service,
-    },
+    runtime::process::{EnvFile, EnvPaths},
     secrets::{
         dotenv::{self, Variables},
         expansion,

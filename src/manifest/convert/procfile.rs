@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::{Conversion, SourceContext, dollars, ports::listening_port};
 use crate::{
+    kinds::{service, task},
     model::{template, text::look_alike_in},
-    providers::{service, task},
     secrets::dotenv::Variables,
 };
 

@@ -3,14 +3,16 @@
 mod compare;
 mod texts;
 
-pub use compare::{Clash, Difference, clashes, diff, drift, flatten, merge};
 use serde::{
     Serialize,
     de::{DeserializeOwned, value::MapDeserializer},
 };
 use serde_json::Value;
-pub use texts::{map_all_text, map_text, mention, rewrite};
 
+pub use self::{
+    compare::{Clash, Difference, clashes, diff, drift, flatten, merge},
+    texts::{map_all_text, map_text, mention, rewrite},
+};
 use super::Fields;
 
 /// Converts a struct to fields. Anything that is not an object gives no fields.

@@ -11,11 +11,12 @@ use tokio::{
 use super::{LogLine, Wanted, shown};
 use crate::{
     engine::within,
+    kinds::cluster::{self},
     logs::{Content, Line},
     model::{Address, Place, ProcessState},
     ops::{Stack, instances},
     os::clock,
-    providers::cluster::{self, Assignment},
+    runtime::cluster::{Assignment, Output, connect},
     secrets::Reader,
     store::{State, keys},
 };
@@ -30,10 +31,7 @@ const MAX_PARTIAL_LINE: usize = 64 << 10;
 /// A stream's next lines, or its error.
 type Piece = (Address, Result<Vec<Vec<u8>>, String>);
 
-fn by_lines(
-    address: Address,
-    output: cluster::Output,
-) -> futures_util::stream::BoxStream<'static, Piece> {
+fn by_lines(address: Address, output: Output) -> futures_util::stream::BoxStream<'static, Piece> {
     let mut open = Vec::new();
     let ended = futures_util::stream::iter([None]);
     let split = move |chunk: Option<Result<bytes::Bytes, String>>| {
@@ -69,7 +67,7 @@ pub async fn read(
         return Ok(());
     };
     let vault = stack.vault(Reader::Command).await.map_err(|error| error.to_string())?;
-    let cluster = cluster::connect(&stack.folder, &assignment.cluster, &vault).await?;
+    let cluster = connect(&stack.folder, &assignment.cluster, &vault).await?;
     let (mut streams, mut opened, mut looked) =
         (SelectAll::new(), BTreeSet::new(), None::<Instant>);
     let mut failure = None;

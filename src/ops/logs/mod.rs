@@ -16,10 +16,10 @@ use tokio::{
 
 use super::{Error, Result, Stack, lookup, remote::Relay};
 use crate::{
+    kinds::{placement, service, task},
     logs::{Content, Line, last_state},
     model::{Address, Place, Timestamp, text},
     os::{self, clock},
-    providers::{placement, service, task},
     secrets::Mask,
     store::{Range, State, keys},
 };
@@ -131,7 +131,7 @@ async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
 /// any.
 async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<Place>)>> {
     let root = subject.root();
-    let mut ranges = keys::of_kinds([crate::providers::cluster::KIND].into_iter());
+    let mut ranges = keys::of_kinds([crate::kinds::cluster::KIND].into_iter());
     ranges.extend(keys::about(&root));
     ranges.extend([Range::Prefix(keys::parts(&root)), Range::prefix(keys::PRESENCES)]);
     let state = State::load(&*stack.store, &ranges).await?;

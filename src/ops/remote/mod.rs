@@ -14,16 +14,18 @@ mod work;
 
 use std::time::Duration;
 
-pub use relay::{GRACE, Relay};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub use work::{carry_out, perform};
 
+pub use self::{
+    relay::{GRACE, Relay},
+    work::{carry_out, perform},
+};
 use super::logs::Wanted;
 use crate::{
     engine::{Errand, Fault},
+    kinds::{balancer, route::Link},
     model::{Address, Id},
-    providers::{balancer, route::Link},
     store::keys,
 };
 

@@ -14,10 +14,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Answer, Call, Order, perform};
 use crate::{
     engine::{Errand, Fault, Progress, Providers, Remote, Reply},
+    kinds::placement,
     model::{Place, Revision, Span},
     ops::{LogLine, Stack, logs::Wanted},
     os::clock,
-    providers::placement,
     store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
 };
 

@@ -10,9 +10,9 @@ use crate::{
         Insight,
         verify::{self, Flaw, FlawKind},
     },
+    kinds::{Kinds, balancer, var},
     model::{Address, Entry, Hash, Record, fields, text::counted},
     ops::{Result, Stack},
-    providers::{Kinds, balancer, var},
     store::{State, keys},
 };
 

@@ -17,9 +17,12 @@ use crate::{
         migration,
         secrets::SecretRecorder,
     },
-    providers::service,
+    runtime::spec,
     secrets::keys::id_of,
-    store::{Item, Range, State, keys, keys::FORMAT},
+    store::{
+        Item, Range, State,
+        keys::{self, FORMAT},
+    },
 };
 
 /// The size limit of an export, which is read into memory whole.
@@ -212,7 +215,7 @@ impl Export {
 
     /// Returns whether a folder needs the stack's key to make full use of this export.
     pub fn needs_key(&self) -> bool {
-        let has_digest = |it: &Exported| it.record.extra.contains_key(service::ENV_FILE_DIGEST);
+        let has_digest = |it: &Exported| it.record.extra.contains_key(spec::ENV_FILE_DIGEST);
         !self.secrets.names.is_empty()
             || self.records.iter().any(has_digest)
             || self.resources.iter().any(|it| !seal::all_in(&it.outputs).is_empty())

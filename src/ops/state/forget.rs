@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use super::settle::{conclude, idle_editor, locate};
 use crate::{
     engine::{Journal, edges},
+    kinds::{balancer, placement, route},
     model::{Address, Entry, Place, StepStatus, place::MACHINE, text},
     ops::{Error, Result, Summary, parts::Batch, records, remove::refuse_if_protected, run::Run},
-    providers::{balancer, placement, route},
     store::{State, Stored, Txn, keys},
 };
 

@@ -15,6 +15,7 @@ use crate::{
         Providers, graph, identity,
         verify::{self, Flaw},
     },
+    kinds::Kinds,
     manifest::Manifest,
     model::{Address, Entry, EntryId, Record, StepStatus, text},
     ops::{
@@ -27,7 +28,7 @@ use crate::{
         upgrade,
     },
     os::{self, clock, files},
-    providers::{Kinds, process::roster},
+    runtime::process::launch_file,
     secrets::keys::LACKING,
     store::{Compare, Item, State, Txn, keys},
 };
@@ -134,7 +135,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
             }
         }
         // Only an agent can stop the processes that the new state does not know about.
-        if !roster::all(&stack.folder).is_empty() {
+        if !launch_file::all(&stack.folder).is_empty() {
             stack.location.take_over(&stack.folder)?;
             // An agent that is running for another store must be replaced.
             let is_another = is_moving_in || own_agent(&state, &stack.here).is_none();

@@ -9,9 +9,11 @@ mod moving;
 mod runs;
 mod settle;
 
-pub use check::{HIGHEST_COUNT, Report, verify, verify_text};
-pub use document::{Export, LARGEST_EXPORT, export};
-pub use forget::forget;
-pub use import::{checked, import, refuse_if_foreign};
-pub use key::key;
-pub use settle::{Finding, output, resolve};
+pub use self::{
+    check::{HIGHEST_COUNT, Report, verify, verify_text},
+    document::{Export, LARGEST_EXPORT, export},
+    forget::forget,
+    import::{checked, import, refuse_if_foreign},
+    key::key,
+    settle::{Finding, output, resolve},
+};

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Export;
 use crate::{
-    model::{Address, Entry, EntryId, Place, Record, Revision, fields, place::MACHINE, text},
-    ops::{Error, Result, Stack, source},
-    providers::{
+    kinds::{
         Kind, route,
         service::{self, Memory},
     },
+    model::{Address, Entry, EntryId, Place, Record, Revision, fields, place::MACHINE, text},
+    ops::{Error, Result, Stack, source},
 };
 
 /// Reassigns homes. In a shared store, the embedded store's single machine becomes this folder's

@@ -3,10 +3,10 @@
 use super::Finding;
 use crate::{
     engine::{Applied, Editor, Ending, Journal, Providers, edges, once, resolve},
+    kinds::task::LastRun,
     model::{Address, Entry, Fields, Span, fields},
     ops::{Error, Result, run::Run},
     os::clock,
-    providers::task::LastRun,
     store::{State, Txn, keys},
 };
 

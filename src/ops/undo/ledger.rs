@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::is_deploy;
 use crate::{
+    kinds::var,
     model::{Address, Author, Change, Deed, Fields, Id, Outcome, Record, fields, text},
     ops::{Error, Result, history::ChangeWithVerdict},
-    providers::var,
 };
 
 /// The name for the newest deploy.

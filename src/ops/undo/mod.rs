@@ -5,8 +5,7 @@ mod ledger;
 
 use std::collections::BTreeMap;
 
-pub use ledger::LAST;
-
+pub use self::ledger::LAST;
 use self::ledger::{Form, Ledger, Reversal};
 use super::{
     Error, Preview, Question, Result, Summary, edit, history, look,
@@ -20,9 +19,9 @@ use super::{
 };
 use crate::{
     engine::{Mandate, Plan, Step, graph},
+    kinds::{Checked, http, script, service, var},
     manifest::relations,
     model::{Address, Author, Difference, Record, Verb, fields, text},
-    providers::{Checked, http, script, service, var},
     store::{State, Txn, keys},
 };
 

@@ -14,9 +14,9 @@ mod writer;
 
 use std::sync::Arc;
 
-pub use access::Access;
 use async_trait::async_trait;
 
+pub use self::access::Access;
 use self::{client::Client, format::Format, leases::Leases};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch, Write};
 use crate::model::{Id, Revision};

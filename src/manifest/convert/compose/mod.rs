@@ -15,8 +15,8 @@ use serde_json::Value;
 use self::{probed_ports::Listener, process::Process, section::Section};
 use super::{Conversion, SourceContext, yaml};
 use crate::{
+    kinds::{service, task},
     model::{Address, fields},
-    providers::{service, task},
 };
 
 /// The limit on variables copied in total. Each process gets its own copy of the file's

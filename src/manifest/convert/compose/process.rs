@@ -9,9 +9,9 @@ use super::{
     words::{Expander, has_template},
 };
 use crate::{
+    kinds::{service, task},
     manifest::convert::{Conversion, dollars},
     model::{Fields, template},
-    providers::{service, task},
     secrets::dotenv::Variables,
 };
 

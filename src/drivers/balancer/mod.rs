@@ -1,0 +1,12 @@
+//! Load balancer drivers. To add one, implement [`BalancerDriver`] and add a variant to [`Spec`].
+
+pub mod builtin;
+pub mod caddy;
+pub mod driver;
+pub mod file;
+pub mod haproxy;
+pub mod socket;
+pub mod spec;
+pub mod text_file;
+
+pub use self::driver::{Pool, PoolChange, Pools, Rule, Target, Trouble};

@@ -1,0 +1,3 @@
+//! Clients for the outside systems that trueup configures.
+
+pub mod balancer;

@@ -1,0 +1,200 @@
+//! `[balancer.NAME]`: a load balancer into which routes are reconciled.
+//!
+//! trueup runs the built-in kind itself. For the other kinds it manages only pool members.
+
+use std::net::{IpAddr, SocketAddr};
+
+use async_trait::async_trait;
+use ipnet::IpNet;
+use serde_json::Value;
+
+use super::kind::{self, Claim, Kind, Outputs};
+pub use crate::drivers::balancer::spec::{KIND, Spec, TIMEOUT};
+use crate::{
+    drivers::balancer::{builtin, caddy, file, haproxy},
+    engine::{Call, Editor, Provider},
+    model::{Address, Difference, Entry, Fields, Observation, fields, place::ON, template},
+    os::Folder,
+    runtime::process,
+    schema::{Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
+};
+
+/// The inputs that restart a built-in balancer's process when they change.
+pub const LAUNCH_FIELDS: &[&str] = &["kind", "listen", "restarts"];
+
+pub struct Balancer(pub Folder);
+
+#[async_trait]
+impl Provider for Balancer {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    /// Observes a built-in balancer's process. An external balancer's entry is only a group; its
+    /// route bindings are read instead.
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        process::observe(&self.0, &entry.id(), call.vault).await
+    }
+
+    fn keeps_outputs(&self, _: &Fields, edits: &[Difference]) -> bool {
+        edits.iter().all(|edit| !["kind", "listen", "on"].contains(&edit.field.as_str()))
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        None
+    }
+}
+
+impl Kind for Balancer {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        rules(&kind::own_fields(spec))
+    }
+
+    fn outputs(&self, spec: &Fields) -> Outputs {
+        Outputs::Named(if is_builtin(spec) { &["listen", "port", "url"] } else { &[] })
+    }
+
+    fn hazard(&self, spec: &Fields) -> Option<Problem> {
+        let is_bare = spec["kind"] == "haproxy"
+            && !spec.contains_key("path")
+            && spec["never_reloaded"] != true;
+        is_bare.then(|| Problem::at("path", "is required, because HAProxy drops trueup's servers on every reload and then returns 503; set it to the file that defines the backend, like path = \"/etc/haproxy/haproxy.cfg\""))
+    }
+
+    fn listens(&self, spec: &Fields, _: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        let listen = spec.get("listen").and_then(|it| it.as_str()?.parse::<SocketAddr>().ok());
+        listen.filter(|it| it.port() != 0).map(|it| ("listen", it)).into_iter().collect()
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
+        let claim = |spec: Spec| match spec {
+            Spec::Builtin { listen, .. } if listen.port() != 0 => {
+                Some(("listen", builtin::reachable(listen).to_string()))
+            }
+            _ => spec.place().map(|(field, place)| (field, format!("the balancer at {place}"))),
+        };
+        fields::parse(spec).ok().and_then(claim).into_iter().collect()
+    }
+}
+
+/// Returns whether the spec is for a built-in balancer, which is assumed if `kind` is unset.
+pub fn is_builtin(spec: &Fields) -> bool {
+    spec.get("kind").is_none_or(|kind| kind == "builtin")
+}
+
+/// Returns the URL at which clients on this machine reach the balancer.
+pub fn url(entry: &Entry) -> Option<&str> {
+    entry.outputs.get("url").and_then(Value::as_str)
+}
+
+pub const FIELDS: &[Field] = &[
+    required(
+        "kind",
+        "The type of balancer, which determines its other fields.",
+        Shape::Choice(&["builtin", "haproxy", "caddy", "file"]),
+    ),
+    optional(
+        "listen",
+        "builtin: the IP address and port to listen on; port 0 picks a free port.",
+        Shape::Custom(Takes::Text, listen),
+    ),
+    optional(
+        "trusted_proxies",
+        "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
+        Shape::List(&Shape::Custom(Takes::Text, network)),
+    ),
+    optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", NON_EMPTY),
+    optional(
+        "options",
+        "haproxy: options appended to each server line.",
+        Shape::Text(haproxy::check_options),
+    ),
+    optional(
+        "never_reloaded",
+        "haproxy: set if HAProxy is never reloaded, which makes `path` optional.",
+        Shape::Flag,
+    ),
+    optional(
+        "admin",
+        "caddy: the address of the admin API.",
+        Shape::Text(|text| caddy::admin_socket(text).map(drop)),
+    ),
+    optional(
+        "path",
+        "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
+        NON_EMPTY,
+    ),
+    optional(
+        "line",
+        "file: the line written for each member, with {address} and {port} placeholders.",
+        Shape::Text(file::check_line),
+    ),
+    optional(
+        "empty",
+        "file: the line written when the pool has no members.",
+        Shape::Text(file::check_one_line),
+    ),
+    optional("check", "file: a command that validates the new file.", Shape::Command),
+    optional("reload", "file: a command that makes the server reload the file.", Shape::Command),
+    optional(
+        "drain_wait",
+        "How long to wait for requests to finish if the balancer cannot report draining.",
+        Shape::Delay,
+    ),
+    kind::ON_HOST,
+];
+
+/// Each kind with its required and optional fields.
+pub const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
+    ("builtin", &["listen"], &["trusted_proxies"]),
+    ("haproxy", &["socket"], &["path", "never_reloaded", "options", "drain_wait"]),
+    ("caddy", &["admin"], &["drain_wait"]),
+    ("file", &["path", "line"], &["empty", "check", "reload", "drain_wait"]),
+];
+
+pub fn listen(value: &Value) -> Result<Value, String> {
+    match value.as_str().map(str::parse::<SocketAddr>) {
+        Some(Ok(address)) => Ok(address.to_string().into()),
+        _ => Err(format!("must be an IP address and a port, like \"127.0.0.1:8080\", not {value}")),
+    }
+}
+
+pub fn network(value: &Value) -> Result<Value, String> {
+    let parse =
+        |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    let network = value.as_str().and_then(parse).map(|network| network.to_string().into());
+    network.ok_or_else(|| {
+        format!("must be an IP address or a network, like \"10.0.0.0/8\", not {value}")
+    })
+}
+
+pub fn rules(spec: &Fields) -> Vec<Problem> {
+    let of_spec = BY_KIND.iter().find(|(kind, ..)| spec.get("kind").is_some_and(|it| it == kind));
+    let Some((kind, needed, allowed)) = of_spec else { return Vec::new() };
+    let missing = needed.iter().filter(|&&field| !spec.contains_key(field));
+    let missing =
+        missing.map(|field| Problem::at(field, format!("is required with kind = \"{kind}\"")));
+    let given = spec
+        .iter()
+        .filter(|(field, _)| !["kind", ON].contains(&field.as_str()))
+        .filter_map(|(field, value)| {
+            if !needed.contains(&&**field) && !allowed.contains(&&**field) {
+                let own = [*needed, *allowed].concat().join(", ");
+                return Some(Problem::at(
+                    field,
+                    format!("is not valid for kind = \"{kind}\", which takes {own}"),
+                ));
+            }
+            template::is_template(&fields::show(value))
+                .then(|| Problem::at(field, "balancer fields cannot contain ${{ }} references"))
+        });
+    missing.chain(given).collect()
+}

@@ -1,0 +1,203 @@
+//! `[http.NAME]`: a JSON document that is read with GET, written with PUT and removed with DELETE.
+//! If the server assigns ids, it is created with POST.
+
+mod document;
+mod exchange;
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use self::document::{Document, ID, ID_PLACEHOLDER, parse_url, with_id};
+use super::kind::{self, Claim, EXTERNAL, Kind, Outputs};
+use crate::{
+    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
+    model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
+    os::Folder,
+    schema::{Field, NON_EMPTY, Problem, Shape, headers, optional, required},
+};
+
+const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
+
+const FIELDS: &[Field] = &[
+    required("url", "The document's URL, used for GET, PUT and DELETE.", URL),
+    optional(
+        "create_url",
+        "The URL to POST to in order to create the document, if the server assigns ids.",
+        URL,
+    ),
+    optional("id_field", "The dotted path of the id in the response to the POST.", NON_EMPTY),
+    optional(
+        "body",
+        "The document's content. Only the fields named here are checked for drift.",
+        Shape::Json,
+    ),
+    optional("headers", "HTTP headers sent with every request.", headers::HEADERS),
+    EXTERNAL,
+];
+
+pub const KIND: &str = "http";
+
+pub struct Http(pub Folder);
+
+fn is_posted(inputs: &Fields) -> bool {
+    inputs.contains_key("create_url")
+}
+
+fn text<'a>(inputs: &'a Fields, field: &str) -> &'a str {
+    inputs.get(field).and_then(Value::as_str).unwrap_or_default()
+}
+
+fn normalised(url: &str) -> String {
+    parse_url(url).map_or_else(|_| url.to_owned(), String::from)
+}
+
+#[async_trait]
+impl Provider for Http {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        match field {
+            "url" | "create_url" => Syntax::Locator,
+            _ if fields::is_under(field, "body") => Syntax::Json,
+            _ => Syntax::Plain,
+        }
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        let read = async {
+            let document = Document::of(entry)?;
+            Ok::<_, String>(match document.fetch(call).await? {
+                None => Observation::Absent,
+                Some(found) if entry.external => Observation::present(
+                    Vec::new(),
+                    fields::of(&json!({ "url": document.url, "body": found.body })),
+                ),
+                Some(found) => Observation::present(document.drift(&found), Fields::new()),
+            })
+        };
+        read.await.unwrap_or_else(Observation::unknown)
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Editor for Http {
+    fn identity(&self, inputs: &Fields) -> Option<String> {
+        (!is_posted(inputs)).then(|| normalised(text(inputs, "url")))
+    }
+
+    /// Returns the URL without the parts that do not affect which document it names.
+    async fn locate(&self, inputs: &Fields) -> Option<String> {
+        let identity = self.identity(inputs)?;
+        let Ok(mut url) = parse_url(&identity) else { return Some(identity) };
+        url.set_fragment(None);
+        let _ = (url.set_username(""), url.set_password(None));
+        if url.host_str() == Some("localhost") {
+            let _ = url.set_host(Some("127.0.0.1"));
+        }
+        Some(url.into())
+    }
+
+    fn found_at(&self, outputs: &Fields) -> Option<Fields> {
+        outputs.contains_key(ID).then(|| fields::of(&json!({ "url": outputs.get("url") })))
+    }
+
+    /// An id is valid only in the collection that assigned it, so a new `create_url` replaces the
+    /// document.
+    fn method(&self, from: &Fields, to: &Fields) -> Method {
+        let place = |inputs| (self.identity(inputs), normalised(text(inputs, "create_url")));
+        if place(from) == place(to) { Method::Update } else { Method::CreateFirst }
+    }
+
+    fn access_fields(&self) -> &'static [&'static str] {
+        &["id_field"]
+    }
+
+    fn payload(&self) -> &'static [&'static str] {
+        &["body", "create_url"]
+    }
+
+    fn insight(&self, entry: &Entry) -> Insight {
+        if is_posted(&entry.inputs) && !entry.outputs.contains_key(ID) {
+            Insight::None { why: "its POST did not return a readable id", needs: Some(ID) }
+        } else {
+            Insight::Content
+        }
+    }
+
+    fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields {
+        let url = text(inputs, "url");
+        if !is_posted(inputs) {
+            return fields::of(&json!({ "url": url }));
+        }
+        let id = kept.get(ID);
+        fields::of(&with_id(url, id).map(|url| json!({ "url": url, ID: id })))
+    }
+
+    async fn create(&self, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        let document: Document = fields::parse(&new.inputs)?;
+        let mut applied = Applied::default();
+        if let Some(url) = &document.create_url {
+            applied.outputs.insert(ID.to_owned(), document.post(url, call).await?);
+        } else {
+            applied.found = document.put_new((&self.0, &new.address), call).await?;
+        }
+        Ok(applied)
+    }
+
+    async fn update(&self, old: &Entry, new: &Entry, call: &Call) -> Result<Applied, Fault> {
+        let document = Document { is_found: !new.found.is_empty(), ..Document::of(new)? };
+        document.put_over(&fields::parse(&old.inputs)?, (&self.0, &new.address), call).await?;
+        Ok(Applied::default())
+    }
+
+    async fn delete(&self, entry: &Entry, call: &Call) -> Result<(), Fault> {
+        Document::of(entry)?.delete((&self.0, &entry.address), call).await
+    }
+}
+
+impl Kind for Http {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let (external, posted) = (kind::is_external(spec), is_posted(spec));
+        let has_place = text(spec, "url").contains(ID_PLACEHOLDER);
+        let only_read = "is not allowed on an external document, which is read-only";
+        Problem::from_rules([
+            (external && spec.contains_key("body"), "body", only_read),
+            (external && posted, "create_url", only_read),
+            (!external && !spec.contains_key("body"), "body", "is required"),
+            (
+                posted && !has_place,
+                "url",
+                "must contain {id} as a placeholder for the id from `create_url`",
+            ),
+            (!posted && has_place, "url", "contains {id}, which requires `create_url`"),
+            (!posted && spec.contains_key("id_field"), "id_field", "requires `create_url`"),
+        ])
+    }
+
+    fn outputs(&self, spec: &Fields) -> Outputs {
+        Outputs::Named(match (kind::is_external(spec), is_posted(spec)) {
+            (true, _) => &["url", "body"],
+            (_, true) => &["url", ID],
+            _ => &["url"],
+        })
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
+        let url = self.identity(spec).filter(|_| !kind::is_external(spec));
+        url.map(|url| ("url", url)).into_iter().collect()
+    }
+}

@@ -1,0 +1,241 @@
+//! The [`Kind`] trait: a kind's schema and validation, in addition to what the engine needs from
+//! it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use crate::{
+    engine::{Provider, resolve::DIGEST},
+    model::{
+        Address, Fields, Place, Record, fields,
+        limits::MAX_RECORD_BYTES,
+        place::{CLUSTER, HOST, ON},
+        text::suggestion,
+    },
+    schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional},
+    secrets::Keys,
+};
+
+/// Fields that every kind accepts. They control the engine and are not part of the resource.
+const COMMON: &[Field] = &[
+    optional(
+        "depends_on",
+        "Records that are applied before this one, and deleted after it.",
+        Shape::List(&Shape::Address(None)),
+    ),
+    optional("protect", "Refuse to delete or replace this resource.", Shape::Flag),
+    optional(
+        "adopt",
+        "Take over a resource that already exists with different content.",
+        Shape::Flag,
+    ),
+    optional("timeout", "The maximum time for one step or read.", Shape::Duration),
+    optional("annotation", "A note for operators.", ANY_TEXT),
+];
+
+pub const EXTERNAL: Field =
+    optional("external", "Only read the resource; never change it.", Shape::Flag);
+
+pub const ON_HOST: Field = optional(
+    ON,
+    "The host that this resource is on.",
+    Shape::Places { kinds: &[HOST], several: false },
+);
+pub const ON_HOSTS: Field = optional(
+    ON,
+    "The hosts that each get a copy of this resource.",
+    Shape::Places { kinds: &[HOST], several: true },
+);
+pub const ON_ANY: Field = optional(
+    ON,
+    "The hosts and clusters to run on. With n entries, instance i runs on entry i mod n.",
+    Shape::Places { kinds: &[HOST, CLUSTER], several: true },
+);
+
+pub fn own_fields(spec: &Fields) -> Fields {
+    let mut own = spec.clone();
+    own.retain(|name, _| COMMON.iter().chain([&EXTERNAL]).all(|field| field.name != name));
+    own
+}
+
+pub fn is_external(spec: &Fields) -> bool {
+    spec.get(EXTERNAL.name) == Some(&true.into())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outputs {
+    Named(&'static [&'static str]),
+    /// Any output name is allowed, because the outputs are known only at run time.
+    Any,
+}
+
+/// The field that names a resource, and a description that identifies that resource.
+pub type Claim = (&'static str, String);
+
+pub trait Kind: Provider {
+    fn name(&self) -> &'static str;
+
+    fn fields(&self) -> &'static [Field];
+
+    /// Returns default values that are stored in every record, even if the manifest omits them.
+    fn implied(&self) -> Fields {
+        Fields::new()
+    }
+
+    /// Validates rules that span several fields. Called only when each field is valid by itself.
+    fn rules(&self, _spec: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    /// Validates rules about omitted fields, before defaults are filled in.
+    fn omissions(&self, _spec: &Fields) -> Vec<Problem> {
+        Vec::new()
+    }
+
+    /// Returns an unsafe setting in an otherwise valid spec. A new or changed record is rejected
+    /// for it, but an already stored one keeps working.
+    fn hazard(&self, _spec: &Fields) -> Option<Problem> {
+        None
+    }
+
+    /// Returns whether a record without `on` belongs to the machine that first applied it.
+    fn has_home(&self) -> bool {
+        self.fields().iter().any(|field| field.name == ON)
+    }
+
+    /// Returns whether `on` is required once the stack has hosts.
+    fn needs_on(&self) -> bool {
+        self.fields().iter().any(|field| field.name == ON)
+    }
+
+    /// Returns the outputs that references to this resource may read.
+    fn outputs(&self, _spec: &Fields) -> Outputs {
+        Outputs::Named(&[])
+    }
+
+    /// Returns the resources that the spec claims exclusively.
+    fn claims(&self, _address: &Address, _spec: &Fields) -> Vec<Claim> {
+        Vec::new()
+    }
+
+    /// Returns the fixed addresses that the resource listens on, on the host with the given IP
+    /// address or else on this machine.
+    fn listens(&self, _spec: &Fields, _host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        Vec::new()
+    }
+
+    /// Returns what the spec claims on a record that it names, where that depends on the other
+    /// record's spec.
+    fn claims_on(
+        &self,
+        (_address, _spec): (&Address, &Fields),
+        _other: &Address,
+        _theirs: &Fields,
+    ) -> Option<Claim> {
+        None
+    }
+
+    /// Refreshes the record's extra inputs that come from files on this machine.
+    fn gather(&self, _record: &mut Record, _keys: &Keys) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    /// Returns the extra inputs that remain valid when the record is placed on hosts.
+    fn portable(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Returns why the record at `other` is incompatible with being named in `field` of this spec,
+    /// if it is.
+    fn objection(
+        &self,
+        (_spec, _field): (&Fields, &str),
+        _other: &Address,
+        _theirs: &Fields,
+    ) -> Option<String> {
+        None
+    }
+}
+
+/// A validated spec in canonical form, with its references and problems.
+#[derive(Clone, Debug)]
+pub struct Checked {
+    pub spec: Fields,
+    pub mentions: Vec<Mention>,
+    /// The secrets that the spec refers to, each with the path of its first use.
+    pub secrets: BTreeMap<String, Path>,
+    pub problems: Vec<Problem>,
+}
+
+impl Checked {
+    pub fn dependencies(&self) -> BTreeSet<Address> {
+        self.mentions.iter().map(|mention| mention.address.clone()).collect()
+    }
+}
+
+impl dyn Kind + '_ {
+    pub fn schema(&self) -> Vec<&'static Field> {
+        self.fields().iter().chain(COMMON).collect()
+    }
+
+    pub fn field(&self, name: &str) -> Option<&'static Field> {
+        self.fields().iter().chain(COMMON).find(|field| field.name == name)
+    }
+
+    pub fn check(&self, given: &Fields) -> Checked {
+        let mut checker = Checker::default();
+        let spec = checker.table(&self.schema(), given);
+        let Checker { mut problems, mentions, secrets, .. } = checker;
+        if fields::size(&spec) > MAX_RECORD_BYTES {
+            let message =
+                format!("exceeds the limit of {} MiB for a record", MAX_RECORD_BYTES >> 20);
+            problems.push(Problem { path: Path::new(), message });
+        }
+        if problems.is_empty() {
+            problems = self.rules(&self.completed(spec.clone()));
+            problems.extend(self.omissions(&spec));
+        }
+        Checked { spec, mentions, secrets, problems }
+    }
+
+    pub fn completed(&self, spec: Fields) -> Fields {
+        let implied = self.implied();
+        if implied.is_empty() { spec } else { implied.into_iter().chain(spec).collect() }
+    }
+
+    /// Returns the spec's claims qualified by host, so that the same claim on different hosts does
+    /// not conflict.
+    pub fn placed_claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
+        let (claims, places) = (self.claims(address, spec), Place::named_in(spec));
+        let on = |host| claims.iter().map(move |(field, it)| (*field, format!("{it} on {host}")));
+        let hosts = places.iter().filter(|place| place.is_host());
+        if places.is_empty() { claims } else { hosts.flat_map(on).collect() }
+    }
+
+    /// Checks a reference in a spec of this kind against the record that it names.
+    pub fn check_mention(
+        &self,
+        (ours, mention): (&Fields, &Mention),
+        other: &dyn Kind,
+        theirs: &Fields,
+    ) -> Option<Problem> {
+        let message = match &mention.output {
+            Some(output) => {
+                let Outputs::Named(named) = other.outputs(theirs) else { return None };
+                let outputs = [named, &[DIGEST]].concat();
+                let missing = || {
+                    format!(
+                        "{} has no output `{output}`{}",
+                        mention.address,
+                        suggestion(output, &outputs)
+                    )
+                };
+                (!outputs.contains(&output.as_str())).then(missing)
+            }
+            None => self.objection((ours, mention.path.first()?), &mention.address, theirs),
+        };
+        Some(Problem { path: mention.path.clone(), message: message? })
+    }
+}

@@ -1,0 +1,263 @@
+//! `[service.NAME]`: a number of instances of one command, kept running by the agent.
+
+mod rollout_state;
+mod spec;
+mod version;
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use async_trait::async_trait;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+pub use self::{
+    rollout_state::{Batch, Halt, Memory, Refusal},
+    spec::MAX_INSTANCES,
+    version::{Instance, Restarts, Version},
+};
+use super::{
+    cluster,
+    kind::{self, Claim, Kind, Outputs},
+};
+use crate::{
+    engine::{Call, Editor, Provider, resolve::DIGEST},
+    model::{
+        Address, Difference, Entry, Fields, Observation, Place, Record, fields, place::ON,
+        quoting::Syntax, template,
+    },
+    os::Folder,
+    runtime::{
+        cluster::{Connections, object_name},
+        process,
+        spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RESTARTS, syntax},
+    },
+    schema::{Field, Problem},
+    secrets::Keys,
+};
+
+pub const KIND: &str = "service";
+
+pub const COUNT: &str = "instances";
+
+pub struct Service {
+    folder: Folder,
+    clusters: Connections,
+}
+
+impl Service {
+    pub fn new(folder: Folder) -> Self {
+        Self { folder, clusters: Connections::default() }
+    }
+}
+
+/// Returns the endpoint of an instance on this machine.
+pub fn endpoint(port: u16) -> SocketAddr {
+    (Ipv4Addr::LOCALHOST, port).into()
+}
+
+/// Returns the IP address of the host that an instance was started on.
+fn address_of(instance: &Entry) -> Option<IpAddr> {
+    fields::get(&instance.inputs, &["version", "address"])?.as_str()?.parse().ok()
+}
+
+pub fn endpoint_of(instance: &Entry) -> Option<SocketAddr> {
+    let port = u16::try_from(instance.inputs.get("port")?.as_u64()?).ok()?;
+    Some(address_of(instance).map_or(endpoint(port), |ip| (ip, port).into()))
+}
+
+/// Returns a service's outputs, given the endpoint of its first instance.
+pub fn outputs(first: SocketAddr) -> Fields {
+    fields::of(&json!({ "port": first.port(), "url": format!("http://{first}") }))
+}
+
+/// Returns the instance count in a spec, even if the service is stopped.
+pub fn count(spec: &Fields) -> u32 {
+    spec.get("instances")
+        .and_then(Value::as_u64)
+        .and_then(|count| count.try_into().ok())
+        .unwrap_or(1)
+}
+
+fn fixed_ports(spec: &Fields) -> impl Iterator<Item = u16> {
+    let first = spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
+    first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize)
+}
+
+/// Returns how many automatic ports the service's instances use.
+pub fn automatic_ports(spec: &Fields) -> u32 {
+    if spec["port"] == "auto" { desired(spec) } else { 0 }
+}
+
+pub fn is_stopped(spec: &Fields) -> bool {
+    spec.get("state").is_some_and(|state| state == "stopped")
+}
+
+/// Returns how many instances should be running.
+pub fn desired(spec: &Fields) -> u32 {
+    if is_stopped(spec) { 0 } else { count(spec) }
+}
+
+/// Returns the range of counts that the service may be scaled to.
+pub fn bounds(spec: &Fields) -> std::ops::RangeInclusive<u32> {
+    let bound =
+        |name| spec.get(name).and_then(Value::as_u64).and_then(|bound| bound.try_into().ok());
+    bound("min_instances").unwrap_or(0)..=bound("max_instances").unwrap_or(MAX_INSTANCES)
+}
+
+/// Sets the spec's count to `wanted`, clamped to its bounds.
+pub fn set_count_within_bounds(spec: &mut Fields, wanted: u32) {
+    let bounds = bounds(spec);
+    spec.insert("instances".to_owned(), wanted.min(*bounds.end()).max(*bounds.start()).into());
+}
+
+/// Returns the record's `env_file`, unless its path contains a reference.
+pub fn env_file(record: &Record) -> Option<process::EnvFile> {
+    let path = process::EnvPaths::in_spec(&record.spec)?;
+    let is_plain = !path.iter().any(|path| template::is_template(&path.to_string_lossy()));
+    let digest = record.extra[ENV_FILE_DIGEST].as_str().map(str::to_owned);
+    is_plain.then_some(process::EnvFile { path, digest })
+}
+
+/// Returns the addresses in `restart_on`.
+pub fn watched(spec: &Fields) -> impl Iterator<Item = Address> {
+    let listed = spec.get("restart_on").and_then(Value::as_array).into_iter().flatten();
+    listed.filter_map(|address| address.as_str()?.parse().ok())
+}
+
+/// Changes the record so that all instances are replaced, or only the one at `index`.
+pub fn restart(record: &mut Record, index: Option<u32>) {
+    let counter = record.extra.or_insert(RESTARTS, json!({}));
+    let mut restarts = Restarts::deserialize(&*counter).unwrap_or_default();
+    restarts.raise(index);
+    *counter = json!(restarts);
+}
+
+#[async_trait]
+impl Provider for Service {
+    /// Replaces `restart_on` with references to those records' digests, so that a change to one of
+    /// them changes the inputs.
+    fn inputs(&self, spec: &Fields) -> Fields {
+        let mut inputs = kind::own_fields(spec);
+        if inputs.contains_key("restart_on") {
+            let digest = |at: Address| (at.to_string(), format!("${{{{ {at}.{DIGEST} }}}}").into());
+            let digests: Fields = watched(spec).map(digest).collect();
+            inputs.insert("restart_on".to_owned(), digests.into());
+        }
+        inputs
+    }
+
+    fn syntax(&self, field: &str) -> Syntax {
+        syntax(field)
+    }
+
+    async fn read(&self, entry: &Entry, call: &Call) -> Observation {
+        if entry.place().is_cluster() {
+            cluster::observe(&self.folder, &self.clusters, entry, call.vault).await
+        } else {
+            process::observe(&self.folder, &entry.id(), call.vault).await
+        }
+    }
+
+    /// With a fixed port the outputs survive a rollout. An automatic port changes with each one.
+    fn keeps_outputs(&self, inputs: &Fields, edits: &[Difference]) -> bool {
+        let matter: &[&str] = if inputs["port"].is_number() { &["port"] } else { LAUNCH_FIELDS };
+        let starts =
+            |edit: &Difference| edit.from == Some(0.into()) || edit.from == Some("stopped".into());
+        !edits.iter().any(|edit| {
+            edit.field == ON
+                || fields::is_among(&edit.field, matter)
+                || (starts(edit) && !inputs["port"].is_number())
+        })
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        None
+    }
+}
+
+impl Kind for Service {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        spec::FIELDS
+    }
+
+    fn implied(&self) -> Fields {
+        fields::of(&json!({ "instances": 1, "state": "running" }))
+    }
+
+    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+        let (mut problems, mut inputs) = (spec::placing_rules(spec), self.inputs(spec));
+        inputs.or_insert("command", String::new().into());
+        match fields::parse::<Version>(&inputs) {
+            Ok(parsed) => problems.extend(spec::rules(&parsed, count(spec), &bounds(spec))),
+            Err(message) => problems.push(Problem { path: Vec::new(), message }),
+        }
+        problems
+    }
+
+    fn portable(&self) -> &'static [&'static str] {
+        &[RESTARTS]
+    }
+
+    fn omissions(&self, spec: &Fields) -> Vec<Problem> {
+        Problem::from_rules([(
+            spec.contains_key("attach") && !spec.contains_key("instances"),
+            "instances",
+            "is required with `attach`, because the default of 1 would scale the existing job or Deployment",
+        )])
+    }
+
+    fn claims_on(
+        &self,
+        (address, spec): (&Address, &Fields),
+        other: &Address,
+        _: &Fields,
+    ) -> Option<Claim> {
+        let is_there = |place: &Place| place.is_cluster() && place.address() == other;
+        let group = spec.get("group").map(|group| format!("/{}", fields::show(group)));
+        let thing =
+            format!("{}{} on {other}", object_name(address, spec), group.unwrap_or_default());
+        Place::named_in(spec).iter().any(is_there).then_some((ON, thing))
+    }
+
+    fn objection(
+        &self,
+        (spec, field): (&Fields, &str),
+        other: &Address,
+        theirs: &Fields,
+    ) -> Option<String> {
+        let is_placed = field == ON && other.kind() == cluster::KIND;
+        is_placed
+            .then(|| cluster::objection(spec, theirs))
+            .flatten()
+            .map(|why| format!("{other} {why}"))
+    }
+
+    /// Records a digest of the `env_file` variables, which are not stored, so that changes are
+    /// detected. A path that contains a reference is skipped, because the file may not exist before
+    /// the apply.
+    fn gather(&self, record: &mut Record, keys: &Keys) -> Result<(), Problem> {
+        let digest = env_file(record).map(|file| file.digest_now(&self.folder, keys)).transpose();
+        let digest = digest.map_err(|cause| Problem::at("env_file", cause))?;
+        fields::set(&mut record.extra, &[ENV_FILE_DIGEST], digest.map(Value::from));
+        Ok(())
+    }
+
+    fn outputs(&self, spec: &Fields) -> Outputs {
+        let places = Place::named_in(spec);
+        let on_machine = places.is_empty() || places.iter().any(Place::is_host);
+        Outputs::Named(if on_machine && spec.contains_key("port") { &["port", "url"] } else { &[] })
+    }
+
+    fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
+        fixed_ports(spec).map(|port| ("port", endpoint(port).to_string())).collect()
+    }
+
+    fn listens(&self, spec: &Fields, host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {
+        let ip = host.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        fixed_ports(spec).map(|port| ("port", (ip, port).into())).collect()
+    }
+}

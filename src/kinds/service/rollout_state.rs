@@ -1,0 +1,55 @@
+//! The rollout state stored in a service's group entry.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::Version;
+use crate::{
+    model::{Entry, Hash, Revision, fields},
+    runtime::spec::Health,
+};
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub good: Option<Version>,
+    /// The hash of the record that the last good version came from.
+    pub good_spec: Option<Hash>,
+    pub halted: Option<Halt>,
+    pub batch: Option<Batch>,
+    pub refused: Option<Refusal>,
+}
+
+/// A new health check that was rejected because it failed on a healthy instance.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub health: Health,
+    pub at: Revision,
+    pub reason: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Halt {
+    /// The hash of the version and its health and rollout settings. If it changes, the rollout is
+    /// retried.
+    pub attempt: Hash,
+    /// Only a request made after this revision resumes the rollout.
+    pub at: Revision,
+    pub reason: String,
+}
+
+/// The instance indices in a rollout's latest batch.
+#[derive(Serialize, Deserialize)]
+pub struct Batch {
+    pub version: Hash,
+    pub indices: BTreeSet<u32>,
+    /// Whether these indices already had instances.
+    pub replaces: bool,
+}
+
+impl Memory {
+    pub fn of(group: &Entry) -> Self {
+        fields::parse(&group.private).unwrap_or_default()
+    }
+}

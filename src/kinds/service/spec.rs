@@ -1,0 +1,277 @@
+//! Service fields and their validation.
+
+use std::ops::RangeInclusive;
+
+use bytesize::ByteSize;
+use serde_json::Value;
+
+use super::Version;
+use crate::{
+    kinds::kind::ON_ANY,
+    model::{
+        Fields, Place, Span, fields,
+        text::{is_terminal_control, suggestion},
+    },
+    runtime::{
+        command::{ENV, ENV_FILE},
+        process::SIGNALS,
+    },
+    schema::{Field, NON_EMPTY, Problem, Shape, Takes, headers, optional, whole_number},
+};
+
+pub const MAX_INSTANCES: u32 = 10_000;
+
+const SMALLEST_LOG: u64 = 64 << 10;
+
+const COUNT: Shape = Shape::Count { least: 0, most: MAX_INSTANCES as u64 };
+
+pub const FIELDS: &[Field] = &[
+    optional(
+        "command",
+        "The command to run: text for /bin/sh, or a list of arguments to run directly.",
+        Shape::Command,
+    ),
+    optional("instances", "The number of instances to run.", COUNT),
+    optional("min_instances", "The minimum allowed number of instances.", COUNT),
+    optional("max_instances", "The maximum allowed number of instances.", COUNT),
+    optional(
+        "state",
+        "Whether the service runs. A stopped service keeps its instance count.",
+        Shape::Choice(&["running", "stopped"]),
+    ),
+    optional(
+        "port",
+        "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
+        Shape::Custom(Takes::Port, port),
+    ),
+    optional("dir", "The working directory.", NON_EMPTY),
+    optional("user", "The user to run as: \"name\" or \"name:group\".", NON_EMPTY),
+    ENV,
+    ENV_FILE,
+    optional(
+        "health",
+        "The health check that an instance must pass to get traffic. By default, its port must accept connections.",
+        Shape::Table(&[
+            optional(
+                "http",
+                "A path to check with an HTTP GET.",
+                Shape::Text(|path| {
+                    if path.starts_with('/') {
+                        Ok(())
+                    } else {
+                        Err(format!("must be a path that starts with /, not `{path}`"))
+                    }
+                }),
+            ),
+            optional(
+                "headers",
+                "Request headers for the `http` check, like { Host = \"shop.example\" }.",
+                headers::HEADERS,
+            ),
+            optional(
+                "port",
+                "A fixed port for the `http` or `tcp` check, instead of the instance's own.",
+                Shape::Count { least: 1, most: u16::MAX as u64 },
+            ),
+            optional("tcp", "Whether the port must accept TCP connections.", Shape::Flag),
+            optional(
+                "command",
+                "A command that exits 0 if the instance is healthy.",
+                Shape::Command,
+            ),
+            optional("interval", "The time between checks.", Shape::Duration),
+            optional("timeout", "The timeout for one check.", Shape::Duration),
+            optional(
+                "failures",
+                "The number of consecutive failures after which an instance is unhealthy.",
+                Shape::Count { least: 1, most: 1000 },
+            ),
+            optional("grace", "How long after a start failed checks are ignored.", Shape::Delay),
+            optional(
+                "restart",
+                "How long an instance may stay unhealthy before it is restarted, or false to never restart it.",
+                Shape::Custom(Takes::Scalar, restart),
+            ),
+        ]),
+    ),
+    optional(
+        "restart_on",
+        "Records that trigger a rolling restart when they change.",
+        Shape::List(&Shape::Address(None)),
+    ),
+    optional(
+        "stop_signal",
+        "The signal that asks an instance to stop, like \"TERM\".",
+        Shape::Custom(Takes::Text, signal),
+    ),
+    optional(
+        "stop_timeout",
+        "How long to wait after the stop signal before sending SIGKILL.",
+        Shape::Delay,
+    ),
+    optional(
+        "log_limit",
+        "The maximum size of each instance's log, like \"10MiB\".",
+        Shape::Custom(Takes::Scalar, log_limit),
+    ),
+    optional(
+        "rollout",
+        "How a new version replaces the old one.",
+        Shape::Table(&[
+            optional(
+                "batch",
+                "The number of instances to replace at a time.",
+                Shape::Count { least: 1, most: MAX_INSTANCES as u64 },
+            ),
+            optional(
+                "timeout",
+                "How long a new instance may take to become healthy.",
+                Shape::Duration,
+            ),
+            optional(
+                "min_healthy",
+                "How long a new instance must stay healthy before the rollout continues.",
+                Shape::Delay,
+            ),
+            optional("stop_first", "Stop the old instance before the new one starts.", Shape::Flag),
+        ]),
+    ),
+    ON_ANY,
+    optional("image", "Clusters only: the container image.", NON_EMPTY),
+    optional(
+        "attach",
+        "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
+        Shape::Custom(Takes::Text, name),
+    ),
+    optional(
+        "group",
+        "The task group of the attached Nomad job.",
+        Shape::Custom(Takes::Text, name),
+    ),
+];
+
+fn name(value: &Value) -> Result<Value, String> {
+    let is_plain = |name: &&str| {
+        !name.is_empty() && !name.contains(is_terminal_control) && !name.contains("${{")
+    };
+    let name = value.as_str().filter(is_plain).map(Value::from);
+    name.ok_or_else(|| format!("must be the literal name used in the cluster, not {value}"))
+}
+
+pub fn port(value: &Value) -> Result<Value, String> {
+    match whole_number(value) {
+        Some(port @ 1..=65535) => Ok(port.into()),
+        None if value == "auto" => Ok(value.clone()),
+        _ => Err(format!("must be \"auto\" or a number from 1 to 65535, not {value}")),
+    }
+}
+
+pub fn restart(value: &Value) -> Result<Value, String> {
+    let text = fields::show(value);
+    let delay = || text.parse::<Span>().ok().map(|span| span.to_string().into());
+    (text.parse().ok().map(Value::Bool).or_else(delay))
+        .ok_or_else(|| format!("must be true, false or a duration like \"30s\", not {value}"))
+}
+
+fn log_limit(value: &Value) -> Result<Value, String> {
+    match bytes(&fields::show(value)) {
+        Some(SMALLEST_LOG..) => Ok(fields::show(value).into()),
+        _ => Err(format!("must be a size like \"10MiB\", and at least 64KiB, not {value}")),
+    }
+}
+
+pub fn bytes(size: &str) -> Option<u64> {
+    size.parse::<ByteSize>().ok().map(|size| size.as_u64())
+}
+
+fn signal(value: &Value) -> Result<Value, String> {
+    let given = fields::show(value).to_uppercase();
+    let name = given.strip_prefix("SIG").unwrap_or(&given);
+    if SIGNALS.contains(&name) {
+        Ok(name.into())
+    } else {
+        Err(format!("{value} is not a supported stop signal{}", suggestion(name, SIGNALS)))
+    }
+}
+
+/// Validates that what the service runs is possible on its hosts and clusters.
+pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
+    let (places, has) = (Place::named_in(spec), |field| spec.contains_key(field));
+    let in_cluster = places.iter().any(Place::is_cluster);
+    let on_machine = !in_cluster || places.iter().any(Place::is_host);
+    let for_cluster = "requires a cluster, like on = [\"cluster.NAME\"]";
+    let mut problems = Problem::from_rules([
+        (on_machine && !has("command"), "command", "is required"),
+        (
+            !on_machine && !["command", "image", "attach"].into_iter().any(has),
+            "command",
+            "is required unless `image` or `attach` is set",
+        ),
+        (!in_cluster && has("image"), "image", for_cluster),
+        (!in_cluster && has("attach"), "attach", for_cluster),
+        (
+            has("group") && !has("attach"),
+            "group",
+            "requires `attach`, because it names a task group of that job",
+        ),
+    ]);
+    let launch = ["command", "image", "dir", "user", "env", "env_file", "restart_on", "health"];
+    let unused =
+        launch.into_iter().filter(|&it| has("attach") && has(it) && (!on_machine || it == "image"));
+    problems.extend(unused.map(|it| {
+        Problem::at(it, "is not allowed with `attach`, which manages only the instance count")
+    }));
+    problems
+}
+
+pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec<Problem> {
+    let Version { fixed, health, .. } = version;
+    let (least, most) = (*bounds.start(), *bounds.end());
+    let first_port = version.fixed_port(0).map_or(0, u32::from);
+    let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
+    Problem::from_rules([
+        (least > most, "min_instances", &format!("is above max_instances, {most}")),
+        (
+            least <= most && count < least,
+            "instances",
+            &format!("{count} is below min_instances, {least}"),
+        ),
+        (
+            least <= most && count > most,
+            "instances",
+            &format!("{count} is above max_instances, {most}"),
+        ),
+        (
+            first_port + count > 65536,
+            "port",
+            &format!("{count} instances from {first_port} would exceed port 65535"),
+        ),
+        (
+            on_port + usize::from(health.command.is_some()) > 1,
+            "health",
+            "takes only one of http, tcp and command",
+        ),
+        (
+            !health.headers.is_empty() && health.http.is_none(),
+            "health",
+            "has `headers`, which requires `http`",
+        ),
+        (
+            health.port.is_some()
+                && (health.command.is_some() || (on_port == 0 && health.tcp.is_some())),
+            "health",
+            "has a `port`, which only `http` and `tcp` use",
+        ),
+        (
+            on_port > 0 && fixed.port.is_none() && health.port.is_none(),
+            "health",
+            "checks a port, but the service has none; add `port = \"auto\"`",
+        ),
+        (fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets"),
+        (
+            fixed.env.contains_key("PORT") && fixed.port.is_some(),
+            "env",
+            "cannot set PORT, which comes from `port`",
+        ),
+    ])
+}

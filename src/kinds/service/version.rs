@@ -1,0 +1,248 @@
+//! One version of a service, and one instance of that version.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::spec;
+use crate::{
+    logs,
+    model::{Hash, Span, fields},
+    os::{Folder, account::Account, launch::Program},
+    runtime::{
+        process::{Check, EnvFile, Launch, Probe, STOP_SIGNAL, STOP_TIMEOUT},
+        spec::{Fingerprinted, Health, Port, Rollout},
+    },
+};
+
+/// How long a new version without a health check must stay running, unless its spec sets
+/// `min_healthy`.
+const MIN_ALIVE: Duration = Duration::from_secs(1);
+
+/// How long one instance of a new version must stay healthy before the version counts as good: with
+/// a health check, and without one.
+const CHECKED_TRIAL: Duration = Duration::from_secs(3);
+const UNCHECKED_TRIAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Version {
+    #[serde(flatten)]
+    pub fixed: Fingerprinted,
+    #[serde(default)]
+    pub health: Health,
+    pub stop_signal: Option<String>,
+    pub stop_timeout: Option<Span>,
+    pub log_limit: Option<String>,
+    #[serde(default)]
+    pub rollout: Rollout,
+    #[serde(default)]
+    pub restarts: Restarts,
+}
+
+/// The counter that `restart` increments: its value at the last restart of all instances, and at
+/// each later restart of a single one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restarts {
+    all: u64,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    one: BTreeMap<String, u64>,
+}
+
+impl Restarts {
+    fn at(&self, index: u32) -> u64 {
+        self.one.get(&index.to_string()).copied().unwrap_or(self.all)
+    }
+
+    /// Sets the counter for `index` to that of `running`, so that the running instance is not
+    /// restarted.
+    pub fn accept(&mut self, index: u32, running: &Self) {
+        if self.at(index) != running.all {
+            self.one.insert(index.to_string(), running.all);
+        }
+    }
+
+    pub fn raise(&mut self, index: Option<u32>) {
+        let next = self.one.values().fold(self.all, |highest, &one| highest.max(one)) + 1;
+        match index {
+            Some(index) => drop(self.one.insert(index.to_string(), next)),
+            None => *self = Self { all: next, one: BTreeMap::new() },
+        }
+    }
+}
+
+impl Version {
+    /// Returns a hash of everything that rolls an instance when it changes. Unset fields are
+    /// omitted, so a field added by a later trueup does not change it.
+    pub fn fingerprint(&self) -> Hash {
+        Hash::of_fields(&fields::of(&json!({ "fixed": self.fixed, "restarts": self.restarts })))
+    }
+
+    /// Returns a hash of everything that affects whether a rollout succeeds.
+    pub fn attempt(&self) -> Hash {
+        let judged = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
+        Hash::of_fields(&fields::of(&judged))
+    }
+
+    /// Returns this version as the instance at `index` runs it.
+    pub fn at(&self, index: u32) -> Self {
+        let restarts = Restarts { all: self.restarts.at(index), one: BTreeMap::new() };
+        Self { restarts, ..self.clone() }
+    }
+
+    /// Returns whether the instance at `index` runs this version.
+    pub fn is_run_by(&self, instance: &Instance, index: u32) -> bool {
+        self.fixed == instance.version.fixed
+            && self.restarts.at(index) == instance.version.restarts.all
+    }
+
+    /// Checks for problems that would prevent every instance from starting, before any old one is
+    /// stopped.
+    pub fn preflight(&self, folder: &Folder) -> Result<(), String> {
+        self.fixed.user.iter().try_for_each(|user| Account::find(user).map(drop))?;
+        self.env_file().iter().try_for_each(|file| file.content(folder).map(drop))
+    }
+
+    fn env_file(&self) -> Option<EnvFile> {
+        Some(EnvFile {
+            path: self.fixed.env_file.clone()?,
+            digest: self.fixed.env_file_digest.clone(),
+        })
+    }
+
+    /// Returns how long after a start failed checks are ignored.
+    fn grace(&self) -> Duration {
+        self.health.grace.unwrap_or(self.rollout.timeout).0
+    }
+
+    /// Returns how long a new instance may take to become healthy.
+    pub fn start_timeout(&self) -> Duration {
+        self.rollout.timeout.0.max(self.grace())
+    }
+
+    /// Returns how long each instance of a new version must stay healthy.
+    pub fn min_healthy(&self) -> Duration {
+        let unset = if self.is_probed() { Duration::ZERO } else { MIN_ALIVE };
+        self.rollout.min_healthy.map_or(unset, |span| span.0)
+    }
+
+    /// Returns how long the version's first instance must stay healthy. Zero if `min_healthy` is
+    /// set, which applies instead.
+    pub fn trial(&self) -> Duration {
+        match self.rollout.min_healthy {
+            Some(_) => Duration::ZERO,
+            None if self.is_probed() => CHECKED_TRIAL,
+            None => UNCHECKED_TRIAL,
+        }
+    }
+
+    /// Returns whether the old instance stops before the new one starts. A fixed `health.port`
+    /// forces this, or the old instance would answer the new one's check.
+    pub fn stops_first(&self) -> bool {
+        self.rollout.stop_first || self.health.port.is_some()
+    }
+
+    /// Returns the IP address at which the instances are reached.
+    pub fn ip(&self) -> IpAddr {
+        self.fixed.address.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// Returns the port of the instance at `index`, unless it is chosen at start.
+    pub fn fixed_port(&self, index: u32) -> Option<u16> {
+        let Some(Port::From(first)) = self.fixed.port else { return None };
+        u16::try_from(u32::from(first) + index).ok()
+    }
+
+    /// Returns whether instances have a health check beyond being alive.
+    fn is_probed(&self) -> bool {
+        self.health.command.is_some()
+            || ((self.fixed.port.is_some() || self.health.port.is_some())
+                && (self.health.http.is_some() || self.health.tcp != Some(false)))
+    }
+}
+
+/// The inputs of an instance's entry.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Instance {
+    pub version: Version,
+    pub port: Option<u16>,
+}
+
+impl Instance {
+    pub fn endpoint(&self) -> Option<SocketAddr> {
+        self.port.map(|port| (self.version.ip(), port).into())
+    }
+
+    pub fn launch(&self, index: u32) -> Launch {
+        let Version { fixed, health, stop_signal, stop_timeout, log_limit, .. } = &self.version;
+        let mut env = fixed.env.clone();
+        env.insert("INSTANCE".to_owned(), index.to_string());
+        env.extend(self.port.map(|port| ("PORT".to_owned(), port.to_string())));
+        if let Some(ip) = fixed.address {
+            env.entry("HOST".to_owned()).or_insert(ip.to_string());
+        }
+        let checked =
+            health.port.or(self.port).map(|port| SocketAddr::new(self.version.ip(), port));
+        let check = match (&health.command, &health.http, checked) {
+            (Some(command), ..) => Some(Check::Command(command.argv())),
+            (_, Some(path), Some(endpoint)) => Some(Check::Http(format!(
+                "http://{endpoint}/{}",
+                path.strip_prefix('/').unwrap_or(path)
+            ))),
+            (_, _, endpoint) => endpoint.filter(|_| self.version.is_probed()).map(Check::Tcp),
+        };
+        let probe = |check| Probe {
+            check,
+            headers: health.headers.clone(),
+            interval: health.interval.0,
+            timeout: health.timeout.0,
+            failures: health.failures,
+            grace: self.version.grace(),
+            restart_after: health.restart.after(),
+        };
+        Launch {
+            program: Program {
+                argv: fixed.command.argv(),
+                dir: fixed.dir.clone().unwrap_or_else(|| ".".into()),
+                env,
+                user: fixed.user.clone(),
+                part_of: None,
+            },
+            listen: self.endpoint(),
+            probe: check.map(probe),
+            stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
+            stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
+            env_file: self.version.env_file(),
+            log_limit: log_limit.as_deref().and_then(spec::bytes).unwrap_or(logs::LIMIT),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If one of these changed, an upgrade would restart every instance or retry a failed rollout.
+    #[test]
+    fn fingerprints_are_the_same_in_every_release() {
+        let inputs = json!({
+            "command": "serve", "dir": "app", "user": "www", "port": "auto", "env": { "B": "2", "A": "1" },
+            "env_file": "web.env", "env_file_digest": "abc", "address": "10.0.0.1",
+            "health": { "http": "/up" }, "rollout": { "batch": 2 }, "restarts": { "all": 1, "one": { "3": 2 } },
+        });
+        let version: Version = serde_json::from_value(inputs).unwrap();
+        assert_eq!(
+            version.fingerprint().to_string(),
+            "053c504cb7b30635a0a135e8f3aa2ac54ce69bc428d4d4f54951c00bc2195404"
+        );
+        assert_eq!(
+            version.attempt().to_string(),
+            "bf11276ef3f1093c39c84d7a6d1bbe4fde33665c13f105e135f4efa9a2f816c2"
+        );
+    }
+}

@@ -1,0 +1,71 @@
+//! `[vars]`: each variable is a record, `var.NAME`, so it has a revision and history like any
+//! other. It has no underlying resource.
+
+use async_trait::async_trait;
+use serde_json::Value;
+
+use super::{
+    inert::Inert,
+    kind::{self, Checked, Kind},
+};
+pub use crate::model::template::VAR as KIND;
+use crate::{
+    engine::{Call, Editor, Provider},
+    model::{Entry, Fields, Observation, fields, template},
+    schema::{Field, Shape, Takes, required},
+};
+
+pub const VALUE: &str = "value";
+
+const FIELDS: &[Field] =
+    &[required(VALUE, "The variable's value, as plain text.", Shape::Custom(Takes::Scalar, text))];
+
+fn text(value: &Value) -> Result<Value, String> {
+    match fields::show(value) {
+        _ if value.is_array() || value.is_object() || value.is_null() => {
+            Err("must be text, a number, true or false".to_owned())
+        }
+        text if template::is_template(&text) || text.contains('\0') => {
+            Err("must be plain text, with no `${{` and no NUL character".to_owned())
+        }
+        text => Ok(text.into()),
+    }
+}
+
+pub fn value(spec: &Fields) -> &str {
+    spec.get(VALUE).and_then(Value::as_str).unwrap_or_default()
+}
+
+/// Validates a value, and returns the spec of a variable that has it.
+pub fn checked(value: Value) -> Result<Checked, String> {
+    let kind: &dyn Kind = &Var;
+    let mut checked = kind.check(&Fields::from_iter([(VALUE.to_owned(), value)]));
+    checked.problems.pop().map_or(Ok(checked), |problem| Err(problem.message))
+}
+
+pub struct Var;
+
+#[async_trait]
+impl Provider for Var {
+    fn inputs(&self, spec: &Fields) -> Fields {
+        kind::own_fields(spec)
+    }
+
+    async fn read(&self, _: &Entry, _: &Call) -> Observation {
+        Observation::present(Vec::new(), Fields::new())
+    }
+
+    fn editor(&self) -> Option<&dyn Editor> {
+        Some(&Inert { outputs: &[], secret: &[] })
+    }
+}
+
+impl Kind for Var {
+    fn name(&self) -> &'static str {
+        KIND
+    }
+
+    fn fields(&self) -> &'static [Field] {
+        FIELDS
+    }
+}

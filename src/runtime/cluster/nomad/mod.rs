@@ -1,0 +1,263 @@
+//! Nomad runtime, using the HTTP API. Each service is one task group of a job.
+
+mod allocations;
+mod api;
+mod desired;
+mod job;
+mod job_watch;
+mod network;
+mod variables;
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, future::try_join_all, stream};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+pub use self::api::{Spec, base};
+use self::{
+    api::{Api, Trouble},
+    desired::Desired,
+    job::edit_list,
+    job_watch::JobWatch,
+};
+use super::{
+    Assignment, Cluster, Found, Output, Owner, POLL_INTERVAL, Refusal, Running, Workload, items,
+};
+use crate::{
+    model::{Member, ProcessState, text::root_cause},
+    os::Folder,
+    secrets::dotenv::Variables,
+};
+
+/// The polling interval while an allocation's checks have not passed yet. No blocking query covers
+/// checks.
+const FAST_POLL_INTERVAL: Duration = Duration::from_millis(300);
+/// How long to wait for the scheduler to update allocations in place.
+const IN_PLACE_UPDATE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The assumed length of a log line, because Nomad's log offsets are in bytes.
+const BYTES_PER_LINE: usize = 512;
+
+pub struct Nomad {
+    api: Arc<Api>,
+    /// Started the first time a caller waits for a change.
+    news: OnceLock<JobWatch>,
+    driver: Option<String>,
+}
+
+impl From<Trouble> for Refusal {
+    fn from(trouble: Trouble) -> Self {
+        match trouble.to_string() {
+            _ if matches!(trouble, Trouble::Conflict) => Self::Stale,
+            why if why.contains("Enforcing job modify index") => Self::Stale,
+            why if why.contains("active deployment") => Self::Busy(why),
+            why => Self::Failed(why),
+        }
+    }
+}
+
+impl Nomad {
+    pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
+        let driver = spec.driver.clone();
+        Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
+    }
+
+    /// Waits until the job, or one `group` of it, has no live allocations.
+    async fn until_gone(
+        &self,
+        assignment: &Assignment,
+        group: Option<&Value>,
+    ) -> Result<(), String> {
+        while allocations::any_alive(&self.api, &assignment.name, group).await? {
+            tokio::time::sleep(FAST_POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    async fn register(&self, job: Value, sets_count: bool) -> Result<(), Refusal> {
+        let index = job["JobModifyIndex"].as_u64().unwrap_or(0);
+        let order = json!({ "Job": job, "EnforceIndex": true, "JobModifyIndex": index, "PreserveCounts": !sets_count });
+        Ok(self.api.write(Method::POST, (&["jobs"], &[]), Some(&order)).await?)
+    }
+}
+
+#[async_trait]
+impl Cluster for Nomad {
+    fn noun(&self) -> &'static str {
+        "job"
+    }
+
+    async fn survey(&self) -> Result<Vec<Running>, String> {
+        let (jobs, _): (Vec<Value>, _) = self.api.get(&["jobs"], &[]).await?;
+        let services = jobs.iter().filter(|job| job["Type"] == "service" && job["Stop"] != true);
+        let whole = |id| async move { self.api.get::<Value>(&["job", id], &[]).await };
+        let asked: Vec<_> = services.filter_map(|job| job["ID"].as_str()).map(whole).collect();
+        Ok(try_join_all(asked).await?.iter().flat_map(|(job, _)| job::running(job)).collect())
+    }
+
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
+        let name = &assignment.name;
+        let cursor = self.news.get().map(|news| news.mark(name)).unwrap_or_default();
+        let job: Value = match self.api.get(&["job", name], &[]).await {
+            Err(Trouble::Missing(_)) => return Ok(None),
+            read => read?.0,
+        };
+        let group = job::group(&job, assignment)?;
+        let (deployment, _): (Value, _) = self.api.get(&["job", name, "deployment"], &[]).await?;
+        let seen = allocations::read(&self.api, assignment, (&job, group), &deployment).await?;
+        let is_current = deployment["JobVersion"] == job["Version"];
+        let is_stopped = job["Stop"] == true;
+        let mark = |name| job::mark(&job, group, name).map(str::to_owned);
+        Ok(Some(Found {
+            count: if is_stopped { 0 } else { job::count(group) },
+            owner: mark(job::OWNER).and_then(|text| Owner::parse(&text)),
+            version: mark(job::VERSION).filter(|_| !is_stopped),
+            is_rolled_out: seen.are_current && !allocations::is_active(&deployment),
+            failure: (deployment["StatusDescription"].as_str())
+                .filter(|_| is_current && deployment["Status"] == "failed")
+                .map(str::to_owned),
+            members: seen.members,
+            cursor,
+            object: job,
+        }))
+    }
+
+    async fn changed(&self, assignment: &Assignment, found: &Found) {
+        let is_settled = found.is_rolled_out
+            && found.members.iter().all(|member| member.state == ProcessState::Healthy);
+        let limit = if is_settled { POLL_INTERVAL } else { FAST_POLL_INTERVAL };
+        let news = self.news.get_or_init(|| JobWatch::follow(self.api.clone()));
+        tokio::select! {
+            () = news.after(&assignment.name, &found.cursor) => {}
+            () = tokio::time::sleep(limit) => {}
+        }
+    }
+
+    async fn put(
+        &self,
+        assignment: &Assignment,
+        workload: &Workload,
+        found: Option<&Found>,
+        sets_count: bool,
+    ) -> Result<(), Refusal> {
+        let old = found.map(|found| &found.object);
+        let Desired { job, path, secret } =
+            Desired::new(old, assignment, workload, self.driver.as_deref(), sets_count)?;
+        // An allocation stops with the settings of its own job version, so add the shutdown delay
+        // first. Nomad applies that change in place.
+        if let Some(delayed) = old.and_then(|old| desired::with_shutdown_delay(old, assignment)) {
+            let version = delayed["Version"].as_u64().unwrap_or(0);
+            self.register(delayed, false).await?;
+            let updated = async {
+                while allocations::any_up_to(&self.api, &assignment.name, version).await == Ok(true)
+                {
+                    tokio::time::sleep(FAST_POLL_INTERVAL).await;
+                }
+            };
+            let _ = tokio::time::timeout(IN_PLACE_UPDATE_TIMEOUT, updated).await;
+            return Err(Refusal::Stale);
+        }
+        let kept = match found {
+            Some(_) => variables::versions_in_use(&self.api, assignment).await?,
+            None => Vec::new(),
+        };
+        variables::write(&self.api, &path, assignment, &secret, &kept).await?;
+        self.register(job, sets_count).await
+    }
+
+    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
+        let (job, name) = (&found.object, &assignment.name);
+        if job["Stop"] == true {
+            return Err(format!("the job {name} is stopped; start it in Nomad").into());
+        }
+        let group = &job::group(job, assignment)?["Name"];
+        let order = json!({
+            "Count": assignment.instances,
+            "Target": { "Group": group },
+            "Message": "scaled by trueup",
+            "EnforceIndex": true,
+            "JobModifyIndex": job["JobModifyIndex"],
+        });
+        let scaled =
+            self.api.write(Method::POST, (&["job", name, "scale"], &[]), Some(&order)).await;
+        match scaled.map_err(Refusal::from) {
+            // trueup's own job need not wait for its active deployment: registering the job
+            // supersedes it.
+            Err(Refusal::Busy(_)) if assignment.workload.is_some() => {
+                self.register(job::with_count(job, group, assignment.instances), true).await
+            }
+            other => other,
+        }
+    }
+
+    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal> {
+        let secrets = variables::path(assignment, found.map_or(&Value::Null, |it| &it.object));
+        let none = Variables::new();
+        let remove_secrets = variables::write(&self.api, &secrets, assignment, &none, &[]);
+        let Some(found) = found else { return Ok(remove_secrets.await?) };
+        let (job, group) = (&found.object, &job::group(&found.object, assignment)?["Name"]);
+        if job::has_several_groups(job) && job["Meta"][job::OWNER].is_null() {
+            // Only this group was adopted, so keep the rest of the job.
+            let mut rest = job.clone();
+            edit_list(&mut rest["TaskGroups"], |all| all.retain(|it| it["Name"] != *group));
+            self.register(rest, false).await?;
+            self.until_gone(assignment, Some(group)).await?;
+            return Ok(remove_secrets.await?);
+        }
+        let path = ["job", &assignment.name];
+        // Stop the job and wait before purging: a purge also removes the allocation records that
+        // show when they have exited.
+        if found.object["Stop"] != true {
+            let mut stopped = found.object.clone();
+            stopped["Stop"] = true.into();
+            self.register(stopped, false).await?;
+        }
+        self.until_gone(assignment, None).await?;
+        // A purge cannot be made conditional on an index, so check again just before it.
+        let (now, _) = self.api.get::<Value>(&path, &[]).await?;
+        if now["Stop"] != true || now["Meta"] != found.object["Meta"] {
+            return Err(Refusal::Stale);
+        }
+        remove_secrets.await?;
+        Ok(self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?)
+    }
+
+    async fn logs(
+        &self,
+        found: &Found,
+        (assignment, member): (&Assignment, &Member),
+        tail: usize,
+        follow: bool,
+    ) -> Vec<Output> {
+        let group = job::group(&found.object, assignment).unwrap_or(&Value::Null);
+        let tasks = items(&group["Tasks"]).filter_map(|task| task["Name"].as_str());
+        let (offset, follow) =
+            (tail.saturating_mul(BYTES_PER_LINE).to_string(), follow.to_string());
+        let open = |(task, stream)| {
+            let query = [
+                ("task", task),
+                ("type", stream),
+                ("plain", "true"),
+                ("origin", "end"),
+                ("offset", &offset),
+                ("follow", &follow),
+            ];
+            let path = ["client", "fs", "logs", &member.id];
+            let opened = api::send(self.api.request(Method::GET, &path, &query));
+            let chunks = stream::once(opened).flat_map(|opened| match opened {
+                Err(trouble) => stream::iter([Err(trouble.to_string())]).boxed(),
+                Ok(response) => stream::try_unfold(response, |mut response| async {
+                    let chunk = response.chunk().await.map_err(|error| root_cause(&error))?;
+                    Ok(chunk.map(|chunk| (chunk, response)))
+                })
+                .boxed(),
+            });
+            chunks.boxed()
+        };
+        tasks.flat_map(|task| [(task, "stdout"), (task, "stderr")]).map(open).collect()
+    }
+}

@@ -1,0 +1,66 @@
+//! Shared code for the kinds that run user commands.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    os::{launch::Program, process::is_shell},
+    schema::{Field, Shape, WORD, optional},
+    secrets::Mask,
+};
+
+/// The arguments that precede a shell command's text.
+pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
+
+pub const ENV: Field =
+    optional("env", "Environment variables for the commands.", Shape::Map(variable, &WORD));
+
+pub const ENV_FILE: Field = optional(
+    "env_file",
+    "A file of additional environment variables, or a list of such files.",
+    Shape::Paths,
+);
+
+/// The variable that carries a shell command's text if that contains a secret.
+const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";
+
+/// Moves shell text that contains a secret into an environment variable, which the shell evaluates
+/// and does not pass on. Any user can read a process's arguments, but only its owner can read its
+/// environment.
+pub fn hide_secrets(program: &mut Program, mask: &Mask) {
+    let [shell, option, text, ..] = &mut program.argv[..] else { return };
+    if is_shell(Path::new(shell))
+        && option.starts_with('-')
+        && !option.starts_with("--")
+        && option.contains('c')
+        && mask.text(text) != *text
+    {
+        program.env.insert(HIDDEN_TEXT.to_owned(), format!("unset {HIDDEN_TEXT}; {text}"));
+        *text = format!("eval \"${HIDDEN_TEXT}\"");
+    }
+}
+
+fn variable(name: &str) -> Result<(), String> {
+    if name.is_empty() || name.contains(['=', '\0']) {
+        Err("is not a valid environment variable name".to_owned())
+    } else {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum CommandLine {
+    Shell(String),
+    Words(Vec<String>),
+}
+
+impl CommandLine {
+    pub fn argv(&self) -> Vec<String> {
+        match self {
+            Self::Shell(text) => SHELL.into_iter().chain([&**text]).map(str::to_owned).collect(),
+            Self::Words(words) => words.clone(),
+        }
+    }
+}

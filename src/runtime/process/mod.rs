@@ -1,0 +1,129 @@
+//! Processes that the agent keeps running: service instances and built-in balancers.
+
+pub mod control_socket;
+mod env_file;
+mod http_check;
+pub mod launch_file;
+mod probe;
+
+use std::{net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    env_file::{EnvFile, EnvPaths, add_variables},
+    http_check::HttpCheck,
+    probe::{Check, Probe, check_health, check_remote},
+};
+use super::command::{self, SHELL};
+use crate::{
+    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax, seal},
+    os::{
+        self, Folder,
+        launch::Program,
+        process::{Process, Reach, Signal, Stop, Stopped},
+    },
+    secrets::Vault,
+};
+
+pub const SIGNALS: &[&str] = &["TERM", "INT", "QUIT", "HUP", "USR1", "USR2", "KILL"];
+
+/// The default stop signal and timeout, on both machines and clusters.
+pub const STOP_SIGNAL: &str = "TERM";
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Everything needed to start, monitor and stop one process without the store.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Program,
+    /// The address that the process will listen on.
+    pub listen: Option<SocketAddr>,
+    /// Without a probe, a running process counts as healthy.
+    pub probe: Option<Probe>,
+    pub stop_signal: String,
+    pub stop_timeout: Duration,
+    /// Provides the variables that the program does not already set.
+    pub env_file: Option<EnvFile>,
+    /// The log's size limit in bytes.
+    pub log_limit: u64,
+}
+
+impl Launch {
+    pub fn port(&self) -> Option<u16> {
+        self.listen.map(|listen| listen.port())
+    }
+
+    /// Returns the launch with all its variables and secret values. The result must never be stored
+    /// or logged.
+    pub fn prepared(&self, folder: &Folder, vault: &Vault) -> Result<Self, String> {
+        let mut launch = self.revealed(vault)?;
+        if let Some(file) = &launch.env_file {
+            add_variables(file.content(folder)?.variables, &mut launch.program);
+        }
+        Ok(launch)
+    }
+
+    /// Keeps this launch's secrets out of the arguments of `program`, which is derived from it.
+    pub fn hide_secrets(&self, program: &mut Program, vault: &Vault) {
+        let seals = seal::all_in(&fields::of(self));
+        if !seals.is_empty() {
+            command::hide_secrets(program, &vault.mask(seals));
+        }
+    }
+
+    fn revealed(&self, vault: &Vault) -> Result<Self, String> {
+        let is_shell = |argv: &[String]| argv.len() == 3 && argv[..2] == SHELL;
+        let checks_in_shell = self
+            .probe
+            .as_ref()
+            .is_some_and(|probe| matches!(&probe.check, Check::Command(argv) if is_shell(argv)));
+        let syntax = |field: &str| {
+            Some(match field {
+                "program.argv.2" if is_shell(&self.program.argv) => Syntax::Shell,
+                "probe.check.command.2" if checks_in_shell => Syntax::Shell,
+                "probe.check.http" => Syntax::Url,
+                _ => Syntax::Plain,
+            })
+        };
+        fields::parse(&vault.reveal(&fields::of(self), syntax)?)
+    }
+
+    fn how_to_stop(&self) -> Stop {
+        // A server never exits by itself, so there is no point in waiting for it.
+        Stop { signal: self.signal(), timeout: self.stop_timeout, is_urgent: self.listen.is_some() }
+    }
+
+    /// Stops the process and all its descendants.
+    pub async fn stop(&self, process: Process) -> Stopped {
+        process.stop(Reach::Tree, self.how_to_stop()).await
+    }
+
+    /// Stops the processes left behind by a process that has exited.
+    pub async fn stop_leftovers(&self, leader: &ProcessId) {
+        os::process::stop_leftovers(leader, Reach::Tree, self.how_to_stop()).await;
+    }
+
+    fn signal(&self) -> Signal {
+        match self.stop_signal.as_str() {
+            "INT" => Signal::INT,
+            "QUIT" => Signal::QUIT,
+            "HUP" => Signal::HUP,
+            "USR1" => Signal::USR1,
+            "USR2" => Signal::USR2,
+            "KILL" => Signal::KILL,
+            _ => Signal::TERM,
+        }
+    }
+}
+
+/// Observes a supervised process. Never returns `Absent`, because a process that is down is about
+/// to be restarted.
+pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observation {
+    let enrolled =
+        launch_file::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
+    let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
+    match check_health(folder, &enrolled.launch, &enrolled.process, vault).await {
+        Ok(_) => Observation::present(Vec::new(), Fields::new()),
+        Err(cause) => Observation::unhealthy(cause),
+    }
+}
