@@ -30,6 +30,7 @@ mod model;
 mod ops;
 mod os;
 mod proxy;
+mod render;
 mod rollout;
 mod runtime;
 mod schema;

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Writer;
 use crate::{
     model::{Place, Presence},
-    ops::{self, Error, Stack, remote},
+    ops::{self, Error, Stack, key_exchange, remote},
     os,
     store::{self, Commit, Item, Range, Session, Txn, keys},
 };
@@ -66,7 +66,7 @@ impl Switchboard {
         let (own, lease) = (stack.clone(), writer.session.lease());
         let exchange = async move {
             if own.here.shared {
-                ops::key_exchange::serve(&own, lease).await;
+                key_exchange::serve(&own, lease).await;
             }
         };
         let take = move |call: Item| {

@@ -8,8 +8,9 @@ use super::{
 use crate::{
     manifest,
     model::text,
-    ops::{self, Intent, RecordView, Result, Tone},
+    ops::{self, Intent, RecordView, Result},
     os::clock,
+    render::Tone,
 };
 
 pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exit> {

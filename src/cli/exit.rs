@@ -5,11 +5,7 @@ use std::process::ExitCode;
 use serde_json::json;
 
 use super::output;
-use crate::{
-    model::Outcome,
-    ops::{Error, Tone},
-    store::StoreError,
-};
+use crate::{model::Outcome, ops::Error, render::Tone, store::StoreError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Exit {

@@ -9,10 +9,11 @@ use crate::{
     kinds::service,
     model::{Fields, fields, text},
     ops::{
-        Error, Result, Tone,
+        Error, Result,
         init::{self, Written},
     },
     os::{Folder, MANIFEST},
+    render::Tone,
 };
 
 /// Files that `init` suggests converting if it finds one and `--from` was not given.

@@ -31,9 +31,10 @@ use crate::{
     kinds::Kinds,
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
-    ops::{self, Edit, Error, Request, Result, Source, Stack, Tone},
+    ops::{self, Edit, Error, Request, Result, Source, Stack},
     os::{Folder, MANIFEST, signals},
     proxy,
+    render::Tone,
 };
 
 const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(3);

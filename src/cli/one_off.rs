@@ -6,7 +6,8 @@ use std::{ffi::OsString, io::ErrorKind, os::unix::process::CommandExt};
 use super::{args::Options, exit::Exit, output};
 use crate::{
     model::text::root_cause,
-    ops::{self, Result, Tone},
+    ops::{self, Result},
+    render::Tone,
 };
 
 pub async fn run(options: &Options, name: &str, argv: &[OsString]) -> Result<Exit> {

@@ -15,8 +15,9 @@ use tokio_util::sync::CancellationToken;
 use super::{args::Options, exit::Exit, output};
 use crate::{
     model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
-    ops::{self, Error, Operator, Question, Request, Result, Stack, Summary, Tone},
+    ops::{self, Error, Operator, Question, Request, Result, Stack, Summary},
     os::{clock, myself, signals},
+    render::{self, Tone},
 };
 
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -112,7 +113,7 @@ impl Terminal {
         if !is_printed(step) {
             return;
         }
-        let (tone, sign) = ops::step_style(step.state);
+        let (tone, sign) = render::step_style(step.state);
         let note = step.note.as_deref().unwrap_or_default();
         output::line(
             tone,

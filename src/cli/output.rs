@@ -13,7 +13,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     model::text::{is_terminal_control, printable, root_cause},
-    ops::Tone,
+    render::Tone,
 };
 
 pub const NO_RECORDS: &str = "There are no records here; run `trueup apply` to apply the manifest.";

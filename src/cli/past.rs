@@ -3,7 +3,8 @@
 use super::{args::Options, exit::Exit, output};
 use crate::{
     model::{Difference, fields, text},
-    ops::{self, Event, Result, Tone},
+    ops::{self, Event, Result},
+    render::Tone,
 };
 
 /// The number of rows shown unless `--limit` is given.

@@ -11,10 +11,11 @@ use crate::{
     kinds::Kinds,
     model::text::root_cause,
     ops::{
-        Error, Request, Result, Stack, Tone,
+        self, Error, Request, Result,
         state::{self, Finding, LARGEST_EXPORT},
     },
     os::saved,
+    render::Tone,
 };
 
 pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> {
@@ -93,7 +94,7 @@ async fn verify(options: &Options, file: Option<&Path>) -> Result<Exit> {
 async fn import(options: &Options, file: &Path) -> Result<Exit> {
     let source = options.source()?;
     let export = state::checked(&Kinds::new(&source.folder), &read(file)?)?;
-    let (stack, set_aside) = Stack::create_for(&source, &export).await?;
+    let (stack, set_aside) = ops::state::open_for_import(&source, &export).await?;
     if let Some(path) = set_aside {
         let warning =
             format!("warning: the store was damaged and has been moved to {}", path.display());

@@ -7,8 +7,9 @@ use super::{
 };
 use crate::{
     model::{Merged, ProcessState, text},
-    ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Tone, Variable},
+    ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Variable},
     os::clock,
+    render::{self, Tone, plan},
 };
 
 pub async fn status(options: &Options, check: bool) -> Result<Exit> {
@@ -28,7 +29,7 @@ fn or_dash(value: Option<impl ToString>) -> String {
 }
 
 fn tone_of(state: ProcessState) -> Tone {
-    if state == ProcessState::Healthy { Tone::Plain } else { ops::process_tone(state) }
+    if state == ProcessState::Healthy { Tone::Plain } else { render::process_tone(state) }
 }
 
 fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
@@ -41,7 +42,7 @@ fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
 fn print_status(status: &Status) {
     let name = status.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
     output::line(Tone::Plain, &(name + &status.headline()));
-    for line in ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
+    for line in plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
         output::line(Tone::Plain, &line);
     }
 

@@ -8,7 +8,8 @@ use super::state::{Edited, Editing, JobId, Line, Link, LogEntry, Reading, Subjec
 use crate::{
     manifest::Mistakes,
     model::{Here, Operation},
-    ops::{self, Event, Question, Summary, Tone, state::Export},
+    ops::{self, Event, Question, Summary, state::Export},
+    render::Tone,
     store::{State, Update},
 };
 

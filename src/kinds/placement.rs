@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{balancer, host, route, service};
 use crate::{
-    model::{Address, Convergence, Here, Phase, Place, Record, Revision},
+    model::{Address, Convergence, Here, Member, Phase, Place, Record, Revision},
     store::State,
 };
 
@@ -185,4 +185,13 @@ impl CombinedReport {
         let each = self.missed.iter().map(|place| silence(state, place));
         each.reduce(|all, next| format!("{all}; {next}"))
     }
+}
+
+/// Maps a cluster member's own index to the service's. Indices are dealt out in turn among the
+/// service's hosts and clusters.
+pub fn index_of(state: &State, service: &Address, place: &Place, member: &Member) -> u32 {
+    let places = state.records.get(service).map(|record| record.places()).unwrap_or_default();
+    let first = (0..).zip(&places).find(|(_, other)| *other == place).map_or(0, |(at, _)| at);
+    let step = u32::try_from(places.len()).unwrap_or(1).max(1);
+    member.rank.saturating_mul(step).saturating_add(first)
 }

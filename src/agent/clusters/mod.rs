@@ -16,10 +16,7 @@ use super::{
 };
 use crate::{
     engine::{Limits, resolve},
-    kinds::{
-        cluster::{self},
-        placement, service,
-    },
+    kinds::{cluster, placement, service},
     model::{Address, Ask, Fields, Id, Phase, ProcessState, Record, Span, StepState, fields},
     runtime::{
         cluster::{Assignment, Owner, Workload},

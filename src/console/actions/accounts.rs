@@ -11,14 +11,15 @@ use crate::{
     kinds::route,
     manifest::table,
     model::{Address, StepReport, fields, text},
-    ops::{self, Event, Tone},
+    ops::Event,
+    render::{self, Tone},
 };
 
 /// A title and the lines of text under it.
 type Description = (String, Vec<Line>);
 
 fn step_lines(step: &StepReport) -> Vec<Line> {
-    let (tone, sign) = ops::step_style(step.state);
+    let (tone, sign) = render::step_style(step.state);
     let took = step.ended.map(|ended| format!(" in {}", text::brief(ended.since(step.started))));
     let head = format!("{sign} {:<8} {}{}", step.word(), step.address, took.unwrap_or_default());
     let note =

@@ -8,7 +8,7 @@ use crate::{
         ThemeName,
         state::{Console, Dialog, Effect},
     },
-    ops::Tone,
+    render::Tone,
 };
 
 impl Console {

@@ -5,7 +5,8 @@ use super::{Arguments, Done, change};
 use crate::{
     console::state::{Conflict, Console, EditErrors, Edited, Editing, Effect},
     model::{Address, fields, text},
-    ops::{self, Draft, Edit, Tone},
+    ops::{Draft, Edit},
+    render::{Tone, diff},
 };
 
 impl Console {
@@ -98,7 +99,7 @@ impl Console {
             collision.settled(collision.clashes.iter().map(|it| it.mine.clone()));
         let errors = collision.clashes.iter().flat_map(|clash| {
             let (who, field) = (&collision.theirs.changed_by, clash.path.join("."));
-            let lines = ops::changed_lines(clash.base.as_ref(), clash.theirs.as_ref());
+            let lines = diff::changed_lines(clash.base.as_ref(), clash.theirs.as_ref());
             let how = match &clash.theirs {
                 _ if !lines.is_empty() => "as follows".to_owned(),
                 Some(theirs) => format!("to {}", fields::show(theirs)),

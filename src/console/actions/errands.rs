@@ -8,7 +8,7 @@ use crate::{
         state::{Console, Effect, Errand, Then},
     },
     model::Address,
-    ops::Tone,
+    render::Tone,
 };
 
 impl Console {

@@ -23,7 +23,8 @@ use super::state::{Choice, Console, Dialog, Effect, Line, Then};
 use crate::{
     kinds::service,
     model::Address,
-    ops::{self, Edit, Guard, Request, Tone},
+    ops::{self, Edit, Guard, Request},
+    render::Tone,
 };
 
 /// A handler's result. The error tells the operator why the command cannot run.

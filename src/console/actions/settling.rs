@@ -11,9 +11,10 @@ use crate::{
     },
     model::{Action, Address, Fields, StepStatus, fields, seal, text},
     ops::{
-        Interruption, Request, Tone,
+        Interruption, Request,
         state::{self, Export, Finding},
     },
+    render::Tone,
 };
 
 const INPUTS_SHOWN: usize = 5;

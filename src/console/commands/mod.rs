@@ -10,7 +10,7 @@ use super::{
     settings::{Custom, Key},
     state::Console,
 };
-use crate::{model::text::suggestion, ops::Tone};
+use crate::{model::text::suggestion, render::Tone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {

@@ -13,7 +13,8 @@ use crate::{
     },
     kinds::{Kind, service, task},
     model::{Address, fields},
-    ops::{self, Tone},
+    ops,
+    render::Tone,
 };
 
 const MAX_COMPLETIONS: usize = 60;

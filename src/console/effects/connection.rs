@@ -10,8 +10,9 @@ use tokio::{
 use super::{Context, UPDATE_INTERVAL};
 use crate::{
     console::{message::Message, state::Link},
-    ops::{Error, Result, Source, Stack, Tone},
+    ops::{Error, Result, Source, Stack},
     os::{MANIFEST, clock},
+    render::Tone,
     store::{Sqlite, State, keys},
 };
 

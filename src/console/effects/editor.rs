@@ -17,8 +17,9 @@ use crate::{
     kinds::Kinds,
     manifest::{self, Manifest, Mistake},
     model::text,
-    ops::{Error, Result, Tone},
+    ops::{Error, Result},
     os,
+    render::Tone,
 };
 
 fn run_editor(context: &Context, file: &Path) -> Result<()> {

@@ -18,8 +18,9 @@ use super::{Context, cannot_run};
 use crate::{
     console::{message::Message, state::Errand, terminal},
     model::{Address, Span, text},
-    ops::{self, Error, Result, Tone},
+    ops::{self, Error, Result},
     os::{self, child::Owned},
+    render::Tone,
 };
 
 /// The timeout for a command whose output is shown in a dialog.

@@ -30,8 +30,9 @@ use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
     model::{ProcessId, text::root_cause},
-    ops::{self, Source, Tone},
+    ops::{self, Source},
     os::Folder,
+    render::Tone,
 };
 
 /// The minimum interval between two updates from one source, however fast it changes.

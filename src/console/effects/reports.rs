@@ -15,10 +15,11 @@ use crate::{
     kinds::Kinds,
     model::text::root_cause,
     ops::{
-        self, Error, Intent, Result, Stack, Status, Tone,
+        self, Error, Intent, Result, Stack, Status,
         state::{self, LARGEST_EXPORT},
     },
     os::{self, files, saved},
+    render::{Tone, plan},
 };
 
 pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {
@@ -77,7 +78,7 @@ fn status_lines(status: &Status) -> Vec<Line> {
         let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());
         lines.push((Tone::Warning, format!("! {subject}: {}", problem.message)));
     }
-    let past = ops::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref());
+    let past = plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref());
     lines.extend(past.into_iter().map(|line| (Tone::Plain, line)));
     lines.extend(
         status.vars.iter().map(|var| (Tone::Plain, format!("variable: {}", var.describe()))),

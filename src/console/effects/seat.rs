@@ -20,7 +20,8 @@ use super::{Context, UPDATE_INTERVAL};
 use crate::{
     console::{message::Message, state::JobId},
     model::{Operation, Verb},
-    ops::{self, Error, Operator, Question, Request, Stack, Summary, Tone},
+    ops::{self, Error, Operator, Question, Request, Summary, state},
+    render::Tone,
 };
 
 /// How long running steps get to finish when the console exits. The next operation resolves any
@@ -97,7 +98,7 @@ impl Seat {
         let stack = match request {
             Request::Apply { .. } => connection.connect().await?,
             Request::Import(export) => {
-                let (stack, set_aside) = Stack::create_for(&connection.source, export).await?;
+                let (stack, set_aside) = state::open_for_import(&connection.source, export).await?;
                 if let Some(path) = set_aside {
                     let told = format!("the damaged store was moved to {}", path.display());
                     self.context.send(Message::Notice(Tone::Warning, told)).await;

@@ -6,7 +6,7 @@ use std::env;
 use ratatui::style::{Color, Modifier, Style};
 use serde::Deserialize;
 
-use crate::ops::Tone;
+use crate::render::Tone;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]

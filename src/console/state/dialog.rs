@@ -6,7 +6,8 @@ use tui_input::Input;
 use super::{Bookmark, Editing, Errand, JobId};
 use crate::{
     model::{Address, Id},
-    ops::{Collision, Request, Tone},
+    ops::{Collision, Request},
+    render::Tone,
 };
 
 pub type Line = (Tone, String);

@@ -10,7 +10,8 @@ use super::{Filter, TreeRow, tree};
 use crate::{
     kinds::Kinds,
     model::{Address, Revision, Timestamp},
-    ops::{self, Condition, Tone},
+    ops::{self, Condition},
+    render::Tone,
     store::State,
 };
 

@@ -39,8 +39,9 @@ use super::{Opening, settings::Settings};
 use crate::{
     kinds::{Kinds, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
-    ops::{self, Event, InstanceView, Tone},
+    ops::{self, Event, InstanceView},
     os::Folder,
+    render::Tone,
     store::{State, Stored},
 };
 

@@ -14,7 +14,8 @@ use crate::{
         view,
     },
     model::{Timestamp, fields, text},
-    ops::{Edit, Error, Request, Summary, Tone},
+    ops::{Edit, Error, Request, Summary},
+    render::Tone,
 };
 
 const STEPS: usize = 1500;

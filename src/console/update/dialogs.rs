@@ -9,7 +9,7 @@ use crate::{
         state::{Conflict, Console, Dialog, Effect, Leaving, Side, Then},
         view::{self, Move},
     },
-    ops::Tone,
+    render::Tone,
 };
 
 impl Console {

@@ -14,7 +14,7 @@ use crate::{
         view::{self, Move, Spot},
     },
     model::text,
-    ops::Tone,
+    render::Tone,
 };
 
 /// The maximum length of a paste, in characters.

@@ -10,7 +10,10 @@ use super::{
     message::Message,
     state::{Console, Dialog, Effect},
 };
-use crate::ops::{Intent, Request, Tone};
+use crate::{
+    ops::{Intent, Request},
+    render::Tone,
+};
 
 impl Console {
     pub fn update(&mut self, message: Message) -> Vec<Effect> {

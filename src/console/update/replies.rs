@@ -6,7 +6,8 @@ use crate::{
     console::state::{Choice, Conflict, Console, Dialog, JobId, Then},
     manifest::Mistakes,
     model::{Operation, Outcome, Verb, text},
-    ops::{self, Error, Question, Request, Summary, Tone},
+    ops::{self, Error, Question, Request, Summary},
+    render::Tone,
 };
 
 impl Console {

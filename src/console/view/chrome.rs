@@ -17,7 +17,8 @@ use crate::{
     },
     kinds::balancer,
     model::text,
-    ops::{self, HostState, Tone},
+    ops::{self, HostState},
+    render::Tone,
 };
 
 /// The maximum height of a notice. The Messages dialog shows longer ones in full.

@@ -12,7 +12,7 @@ use crate::{
         state::{Conflict, Console, Side},
     },
     model::{fields, text},
-    ops::{self, Tone},
+    render::{Tone, diff},
 };
 
 pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
@@ -63,7 +63,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
             row.pointer(is_asked).gap(1).text(Ink::Strong(Tone::Plain), clash.path.join("."))
         });
         let by_line = [&clash.mine, &clash.theirs]
-            .map(|side| ops::changed_lines(clash.base.as_ref(), side.as_ref()));
+            .map(|side| diff::changed_lines(clash.base.as_ref(), side.as_ref()));
         if by_line.iter().all(|lines| !lines.is_empty()) {
             for ((own, name), lines) in
                 [(Side::Mine, "mine"), (Side::Theirs, "theirs")].iter().zip(by_line)

@@ -18,15 +18,14 @@ use crate::{
     },
     engine::resolve,
     kinds::{
-        balancer,
-        cluster::{self},
-        host, placement, route, service,
+        balancer, cluster, host, placement, route, service,
         task::{self, LastRun},
         var,
     },
     model::{Address, Record, fields, seal, text},
-    ops::{self, Condition, Tone},
+    ops::{self, Condition},
     os::usage::Usage,
+    render::{self, Tone},
 };
 
 /// The width that a long name always gets, if the pane has room.
@@ -235,7 +234,7 @@ fn instance(
     let Some(instance) = &console.instance(address) else {
         return (row.gap(columns.middle), (Tone::Faint, "removed"));
     };
-    let tone = ops::process_tone(instance.state);
+    let tone = render::process_tone(instance.state);
     let fill = |cell: Row| {
         let cell = cell.text(tone, format!("{} ", signs::process(instance.state)));
         let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();

@@ -16,7 +16,8 @@ use crate::{
     engine::resolve,
     kinds::{balancer, host, route, service, task, var},
     model::{Action, Address, InFlight, fields, seal, text},
-    ops::{self, Condition, InstanceView, Interruption, TaskStatus, Tone},
+    ops::{self, Condition, InstanceView, Interruption, TaskStatus},
+    render::{self, Tone},
 };
 
 /// If a service has more instances than this, unhealthy ones are listed first.
@@ -208,10 +209,10 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
     // In a short pane, hide healthy instances to leave room for the fields.
     if page.height <= FEW_LINES && selected.part().is_none() {
-        all.retain(|it| ops::process_tone(it.state) == Tone::Bad || it.warns());
+        all.retain(|it| render::process_tone(it.state) == Tone::Bad || it.warns());
     }
     if all.len() > INSTANCES_IN_ORDER {
-        all.sort_by_key(|instance| std::cmp::Reverse(ops::process_tone(instance.state)));
+        all.sort_by_key(|instance| std::cmp::Reverse(render::process_tone(instance.state)));
     }
     let most = if console.focus == Pane::Detail {
         all.len()
@@ -223,7 +224,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
         let restarts =
             (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
         let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.now)).collect();
-        let tone = Some(ops::process_tone(instance.state)).filter(|&tone| tone == Tone::Bad);
+        let tone = Some(render::process_tone(instance.state)).filter(|&tone| tone == Tone::Bad);
         let tone = tone.or(instance.warns().then_some(Tone::Warning));
         if instance.restarts > 0 || tone.is_some() {
             page.paragraph(tone.unwrap_or(Tone::Faint), &format!("  {}", remarks.join(", ")));
@@ -235,7 +236,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
 }
 
 fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
-    let (tone, most) = (ops::process_tone(instance.state), row.left() * 2 / 5);
+    let (tone, most) = (render::process_tone(instance.state), row.left() * 2 / 5);
     let row = row.text(tone, format!("{} ", signs::process(instance.state)));
     let name = format!("{}[{}]", address.name(), instance.index);
     let row =

@@ -21,7 +21,7 @@ use crate::{
     },
     kinds::service,
     model::text,
-    ops::Tone,
+    render::Tone,
 };
 
 /// The width of the border and padding on each side.

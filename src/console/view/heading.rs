@@ -10,7 +10,7 @@ use crate::{
         state::{Console, timeline::Group},
     },
     model::{Ending, Operation, Outcome, StepState, Verb, text::brief},
-    ops::{self, Tone},
+    render::{self, Tone},
 };
 
 /// The minimum width for reserving space for the name of whoever started the operation.
@@ -23,7 +23,7 @@ fn look(console: &Console, group: &Group) -> (Tone, char) {
         None if is_asking(console, operation) => (Tone::Warning, '?'),
         None if operation.cancelled => (Tone::Warning, spinner),
         None => (Tone::Busy, spinner),
-        Some(ending) => ops::step_style(match ending.outcome {
+        Some(ending) => render::step_style(match ending.outcome {
             Outcome::Done => StepState::Done,
             Outcome::Differs => StepState::Noted,
             Outcome::Cancelled => StepState::Skipped,

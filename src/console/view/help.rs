@@ -7,7 +7,7 @@ use crate::{
         settings::Ink,
         state::{Console, Pane, Tab},
     },
-    ops::Tone,
+    render::Tone,
 };
 
 pub const COLUMN: usize = 62;

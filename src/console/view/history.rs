@@ -10,7 +10,8 @@ use crate::{
         settings::Ink,
         state::{Console, Pane, Subject},
     },
-    ops::{Event, Tone},
+    ops::Event,
+    render::Tone,
 };
 
 /// The number of field changes shown for an entry that is not selected.

@@ -12,7 +12,7 @@ use crate::{
         settings::Ink,
         state::{Console, LogEntry, LogWindow, Logs, Pane},
     },
-    ops::Tone,
+    render::Tone,
 };
 
 /// The width of a timestamp such as `12:34:56.789 `.

@@ -41,7 +41,7 @@ use super::{
     settings::Ink,
     state::{Console, Pane, Tab},
 };
-use crate::ops::Tone;
+use crate::render::Tone;
 
 const TABS: [&str; 3] = ["Detail", "Logs", "History"];
 

@@ -4,7 +4,8 @@ use super::{page::Page, signs};
 use crate::{
     console::{settings::Ink, state::Console},
     model::Address,
-    ops::{self, Tone},
+    ops,
+    render::Tone,
 };
 
 /// The minimum width of the name column, so that most services line up with each other and with

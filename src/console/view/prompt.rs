@@ -18,7 +18,7 @@ use crate::{
         settings::Ink,
         state::{Completion, Console, Prompt, Purpose},
     },
-    ops::Tone,
+    render::Tone,
 };
 
 const COMPLETIONS_SHOWN: usize = 10;

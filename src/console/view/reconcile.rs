@@ -16,7 +16,8 @@ use crate::{
     },
     kinds::{placement, route, service},
     model::{Address, Endpoints, Merged, Record, TargetReport, merge, place::ON, text},
-    ops::{self, Request, Tone},
+    ops::{self, Request},
+    render::Tone,
     store::Stored,
 };
 

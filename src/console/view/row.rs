@@ -6,7 +6,7 @@ use std::{borrow::Cow, ops::Range};
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
-use crate::{console::settings::Ink, model::text::printable, ops::Tone};
+use crate::{console::settings::Ink, model::text::printable, render::Tone};
 
 #[derive(Clone)]
 pub struct Row {

@@ -6,8 +6,9 @@ use std::collections::VecDeque;
 use super::row::Row;
 use crate::{
     model::{ProcessState, Timestamp},
-    ops::{self, InstanceView, Tone},
+    ops::InstanceView,
     os::usage::Usage,
+    render::{self, Tone},
 };
 
 /// The full block is omitted, so that sparklines in adjacent rows never touch.
@@ -44,7 +45,7 @@ pub fn process(state: ProcessState) -> char {
 
 /// Appends an instance's symbol in the colour of its state.
 pub fn instance(row: Row, instance: &InstanceView) -> Row {
-    row.text(ops::process_tone(instance.state), process(instance.state).to_string())
+    row.text(render::process_tone(instance.state), process(instance.state).to_string())
 }
 
 /// Appends a sparkline with the newest value on the right. A flat one is dimmed.

@@ -8,7 +8,8 @@ use crate::{
     },
     kinds::service,
     model::Address,
-    ops::{self, Tone},
+    ops,
+    render::Tone,
 };
 
 /// If there are more steps of one kind than this, they share a line.

@@ -20,7 +20,7 @@ use crate::{
         Action, Stage, StepReport, StepState, Timestamp, Verb,
         text::{age, brief},
     },
-    ops::{self, Tone},
+    render::{self, Tone},
 };
 
 const INTERRUPTED_SHOWN: usize = 3;
@@ -157,7 +157,7 @@ fn bar(row: Row, stage: Stage, now: Timestamp, can_estimate: bool) -> Row {
 
 /// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
-    let (now, (tone, sign)) = (console.now, ops::step_style(step.state));
+    let (now, (tone, sign)) = (console.now, render::step_style(step.state));
     let sign = if step.state == StepState::Running { signs::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
     let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };

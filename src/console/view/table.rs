@@ -12,7 +12,8 @@ use crate::{
     engine::{Providers, resolve},
     kinds::{route, service},
     model::{Fields, Observation, Record, TargetReport, fields, seal},
-    ops::{self, Tone},
+    ops,
+    render::{Tone, diff},
 };
 
 /// A record's values, keyed by dotted field name.
@@ -142,7 +143,7 @@ impl Table {
             let lines = if from == to {
                 Vec::new()
             } else {
-                ops::changed_lines(from.as_ref(), to.as_ref())
+                diff::changed_lines(from.as_ref(), to.as_ref())
             };
             if !lines.is_empty() {
                 page.line(|row| {

@@ -13,8 +13,8 @@ use crate::{
         settings::Ink,
         state::{Console, Link},
     },
-    ops::Tone,
     os::MANIFEST,
+    render::Tone,
 };
 
 const MAX_WIDTH: u16 = 72;

@@ -9,6 +9,7 @@
 //!
 //! Taking and withdrawing both remove the call if it is still there, so only one of them happens.
 
+pub mod logs;
 mod relay;
 mod work;
 
@@ -17,11 +18,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::logs::Wanted;
 pub use self::{
     relay::{GRACE, Relay},
     work::{carry_out, perform},
 };
-use super::logs::Wanted;
 use crate::{
     engine::{Errand, Fault},
     kinds::{balancer, route::Link},

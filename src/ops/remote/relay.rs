@@ -11,12 +11,16 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Answer, Call, Order, perform};
+use super::{
+    Answer, Call, Order,
+    logs::{LogLine, Wanted},
+    perform,
+};
 use crate::{
     engine::{Errand, Fault, Progress, Providers, Remote, Reply},
     kinds::placement,
     model::{Place, Revision, Span},
-    ops::{LogLine, Stack, logs::Wanted},
+    ops::stack::Stack,
     os::clock,
     store::{Commit, Item, Range, Session, State, StoreError, Txn, Update, Watch, keys},
 };

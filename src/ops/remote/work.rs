@@ -10,11 +10,14 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Answer, Call, Order};
+use super::{
+    Answer, Call, Order,
+    logs::{LogLine, Wanted, read_here},
+};
 use crate::{
     engine::{Act, Applied, Caller, Errand, Fault, Left, Progress, Providers, Reply, within},
     model::{Action, Address, InFlight, Operation, Place, Verb},
-    ops::{LogLine, Stack, logs},
+    ops::stack::Stack,
     os::clock,
     secrets::Reader,
     store::{Commit, Compare, Item, Mirror, Range, Result, Session, StoreError, Txn},
@@ -168,7 +171,7 @@ async fn send_logs(
     stack: &Stack,
     session: &Session,
     call: &Call,
-    wanted: logs::Wanted,
+    wanted: Wanted,
 ) -> Result<Value, Fault> {
     let (sink, mut batches) = mpsc::channel(2);
     let send = async move {
@@ -208,7 +211,7 @@ async fn send_logs(
         }
         Ok::<_, StoreError>(())
     };
-    let (read, delivered) = tokio::join!(logs::read_here(stack, wanted, sink), send);
+    let (read, delivered) = tokio::join!(read_here(stack, wanted, sink), send);
     read?;
     delivered.map(|()| Value::Null).map_err(|error| error.to_string().into())
 }

@@ -1,0 +1,294 @@
+//! The `scale`, `set`, `start`, `stop`, `restart` and `rollback` operations: write one record, then
+//! converge it and its dependants.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{hosts, restart_failure};
+use crate::{
+    kinds::{host, route, service, var},
+    model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
+    ops::{
+        plan::scaling,
+        query::history,
+        run::{
+            Run, confirm, execute,
+            follow::{Follower, Until},
+            summary::Summary,
+        },
+        stack::{
+            error::{Error, Result},
+            guard::Guard,
+            lookup,
+        },
+        write::{
+            batch,
+            edit::{self, Edit},
+            records, secrets,
+            staging::Staged,
+        },
+    },
+    store::{State, Stored, Txn, keys},
+};
+
+/// How long to retry a write that keeps conflicting with others.
+const RETRY_TIMEOUT: Duration = Duration::from_mins(1);
+
+const MAX_REPLANS: usize = 100;
+
+pub async fn change(run: &Run<'_>, name: &str, edit: &Edit, guard: &Guard) -> Result<Summary> {
+    let address =
+        lookup::find(run.stack, name, edit.kind()).await.map_err(|error| guard.explain(error))?;
+    change_at(run, &address, edit, guard).await
+}
+
+pub async fn rollback(
+    run: &Run<'_>,
+    name: &str,
+    to: Option<Revision>,
+    guard: &Guard,
+) -> Result<Summary> {
+    let address = lookup::find_past(run.stack, name).await.map_err(|error| guard.explain(error))?;
+    let (revision, spec, now) = history::earlier_spec(run.stack, &address, to).await?;
+    // "The previous spec" is only right while the record is unchanged, so guard on its current
+    // revision.
+    let guard =
+        Guard { revision: guard.revision.or(now.filter(|_| to.is_none())), ..guard.clone() };
+    change_at(run, &address, &Edit::Restore(revision, spec), &guard).await
+}
+
+async fn change_at(
+    run: &Run<'_>,
+    address: &Address,
+    edit: &Edit,
+    guard: &Guard,
+) -> Result<Summary> {
+    let (before, after) = commit(run, address, edit, guard).await?;
+    let earlier = before.as_ref().map(|before| before.spec.clone()).unwrap_or_default();
+    let changed = match fields::diff(&earlier, &after.spec) {
+        _ if before.is_none() => "restored".to_owned(),
+        none if none.is_empty() => "unchanged".to_owned(),
+        changed => text::listed(changed.into_iter().map(|difference| difference.field)),
+    };
+    let message = match (edit, edit.verb()) {
+        (_, Verb::Scale) => {
+            format!("{address} {} → {}", service::count(&earlier), service::count(&after.spec))
+        }
+        (Edit::Restart(Some(index)), _) => address.with_part(index).to_string(),
+        (Edit::Restore(revision, _), _) => {
+            format!("{address} to revision {revision}: {changed}")
+        }
+        (_, Verb::Set) if address.kind() == var::KIND && changed == var::VALUE => {
+            format!("{address} = {}", text::shorten(var::value(&after.spec), 60))
+        }
+        (_, Verb::Set) => format!("{address} {changed}"),
+        _ => address.to_string(),
+    };
+    run.describe(message.clone());
+    run.announce();
+    let mut summary = Summary {
+        message,
+        before: before.as_ref().map(Into::into),
+        after: Some((&after).into()),
+        ..Summary::default()
+    };
+    if edit.verb() == Verb::Scale && service::is_stopped(&after.spec) {
+        summary.warnings.push(format!(
+            "{address} is stopped; the count takes effect on `trueup start {}`",
+            address.name()
+        ));
+    }
+    converge(run, before.as_ref(), &after, edit, &mut summary)
+        .await
+        .map_err(Error::after_commit)?;
+    if let (Edit::Restart(_), Some(before)) = (edit, &before) {
+        restart_failure::withdraw(run, before, &after, &mut summary)
+            .await
+            .map_err(Error::after_commit)?;
+    }
+    if let Some(before) = before.filter(|_| address.kind() == var::KIND) {
+        let own = [(&before.spec, &after.value)];
+        execute::fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
+    }
+    Ok(summary)
+}
+
+/// Commits the edit and returns the record before and after. Each attempt rereads the record,
+/// checks the guard and reapplies the edit, so a relative change counts exactly once.
+async fn commit(
+    run: &Run<'_>,
+    address: &Address,
+    edit: &Edit,
+    guard: &Guard,
+) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
+    let kind = run.stack.kind_of(address)?;
+    let deadline = Instant::now() + run.limits.timeout.unwrap_or(RETRY_TIMEOUT);
+    let mut confirmed = false;
+    for attempt in 0.. {
+        let began = Instant::now();
+        let state = State::load(run.store(), &keys::about(address)).await?;
+        let (stored, blank) = (
+            state.records.get(address),
+            Record::new(address.clone(), Fields::new(), BTreeSet::new()),
+        );
+        match stored {
+            Some(stored) => guard.check(stored)?,
+            None if matches!(edit, Edit::Restore(..)) && *guard == Guard::default() => {}
+            None => return Err(Error::Conflict(format!("{address} has been deleted"))),
+        }
+        let before = stored.map_or(&blank, |stored| &stored.value);
+        let checked = edit.make(kind, before)?;
+        let is_restart = matches!(edit, Edit::Restart(_));
+        if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
+            confirm::confirm_pending_runs(run, edit, address).await?;
+            return Ok((Some(same.clone()), same.clone()));
+        }
+        let mut after =
+            edit::revised(run.stack, stored.map(|it| &it.value), address, &checked, None);
+        if let Edit::Restart(index) = edit {
+            service::restart(&mut after, *index);
+        }
+        let mut txn = Txn::default();
+        // Scaling and stopping do not need secrets, and must work without them.
+        if !edit.is_count() {
+            // An edited `env_file` takes effect on an apply or a restart of all instances, not when
+            // some other field changes.
+            let keeps_env_file = stored.is_some_and(|stored| {
+                service::env_file(stored).is_some_and(|it| it.digest.is_some())
+                    && ["env_file", "dir"]
+                        .iter()
+                        .all(|&it| stored.spec.get(it) == after.spec.get(it))
+            });
+            let reads_files = match edit {
+                Edit::Restart(index) => index.is_none(),
+                _ => !keeps_env_file,
+            };
+            secrets::seal(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
+        }
+        edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
+        txn.expect(keys::record(address), stored.map(|stored| stored.revision));
+        let (staged, around) = stage(run, edit, &state, after).await?;
+        batch::refuse_if_oversized(run.store(), &staged.changes)?;
+        if !confirmed {
+            confirmed = confirm::confirm(run, edit, address, &state, &staged.changes).await?;
+        }
+        let mut batch = staged.write(around.as_ref().unwrap_or(&state), &run.author());
+        batch.txn.append(txn);
+        if batch.written().any(|written| written.is_deploy) {
+            batch.txn.put(keys::LAST_APPLY.to_owned(), &run.author());
+        }
+        if run.cancel.is_cancelled() {
+            return Err(Error::Declined);
+        }
+        if let Some(landed) = run.commit(batch).await?
+            && let Some(Some(value)) = staged.changes.get(address).cloned()
+        {
+            return Ok((stored.cloned(), Stored { revision: landed.revision(address), value }));
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
+        records::back_off_after(attempt, began.elapsed()).await;
+    }
+    Err(Error::Conflict(format!("{address} keeps being changed by others")))
+}
+
+/// Stages the edited record. Also returns the state to write it against, if that needs more than
+/// `own`.
+async fn stage(
+    run: &Run<'_>,
+    edit: &Edit,
+    own: &State,
+    after: Record,
+) -> Result<(Staged, Option<State>)> {
+    let (address, needs) = (after.address.clone(), after.dependencies.clone());
+    let changes = [(address.clone(), Some(after))].into();
+    if edit.is_count() {
+        return Ok((Staged::alone(changes), None));
+    }
+    let reach = records::with_referrers(run.store(), [address].into()).await?;
+    let around = run.stack.load_around(&(&reach | &needs)).await?;
+    let mut staged = Staged::new(&run.stack.kinds, (&around, own.revision), changes, &run.author());
+    staged.fill_in_restored(run.store(), &around).await?;
+    Ok((staged, Some(around)))
+}
+
+async fn converge(
+    run: &Run<'_>,
+    before: Option<&Stored<Record>>,
+    record: &Stored<Record>,
+    edit: &Edit,
+    summary: &mut Summary,
+) -> Result<()> {
+    let address = &record.address;
+    let written = before.is_none_or(|before| before.revision != record.revision);
+    let mut scope = BTreeSet::from([address.clone()]);
+    let referrers = records::referrers(run.store(), &scope).await?;
+    if address.kind() == host::KIND && before.is_some_and(|before| before.hash == record.hash) {
+        return hosts::converge(run, record, &referrers, summary).await;
+    }
+    let routes: BTreeSet<_> =
+        referrers.iter().filter(|other| other.kind() == route::KIND).cloned().collect();
+    // No record uses a count as an input, so only other changes have dependants to update.
+    if !edit.is_count() {
+        scope.extend(records::with_referrers(run.store(), referrers).await?);
+    }
+    let outdated = if edit.is_count() { 0 } else { scaling::outdated(run.stack, record).await? };
+    let measure = before.and_then(|before| scaling::measure(before, record, outdated));
+    let counted = measure.map(|(action, total)| {
+        run.progress.stage(total as usize);
+        (address.clone(), action)
+    });
+    let follower = Follower::counting(run, &(&scope | &routes), counted).await?;
+    if run.stack.kinds.is_delegated(address) {
+        let until = match before.map(|before| service::desired(&before.spec)) {
+            _ if !edit.is_count() => Until::Settled,
+            Some(0) if service::desired(&record.spec) > 0 => Until::Started,
+            _ => Until::Counted,
+        };
+        // If nothing was written, request a new report: the agent's last one may predate a crash or
+        // reboot.
+        let ask = match edit.verb() {
+            Verb::Scale => Ask::Repair,
+            Verb::Start | Verb::Stop => Ask::Retry,
+            _ => Ask::Resume,
+        };
+        let revision = if written { record.revision } else { follower.ask([address], ask).await? };
+        summary.add_wait(address, follower.wait(address, revision, until).await);
+        summary.warnings.extend(follower.overtaken(record).filter(|_| !edit.is_count()));
+        for route in &routes {
+            // Only errors on the route's targets can be caused by this change, so ignore its other
+            // problems.
+            let _ = follower.wait(route, Revision::default(), Until::Settled).await;
+            for TargetReport { address, error, .. } in follower.targets(route) {
+                if let Some(error) = error {
+                    summary.fail(&address, error);
+                }
+            }
+        }
+        scope.remove(address);
+    }
+    if scope.is_empty() || !summary.is_clean() {
+        return Ok(());
+    }
+    // A step is skipped when a later change supersedes it. Plan again to follow that change.
+    for _ in 0..MAX_REPLANS {
+        summary.skipped = 0;
+        summary.passed_over.clear();
+        let state = run.stack.load_around(&scope).await?;
+        let plan = run.plan(&state, &scope, edit.mandate())?;
+        run.execute(&plan, &state, &follower, summary).await?;
+        if address.kind() == var::KIND {
+            execute::verify_rest(run, &follower, (&scope, &plan), summary).await?;
+        }
+        if summary.skipped == 0
+            || !summary.failures.is_empty()
+            || run.session.has_hit_full_disk()
+            || run.cancel.is_cancelled()
+        {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! The `unit` operation: generates the systemd unit that runs this folder's agent.
+
+use std::os::unix::fs::MetadataExt;
+
+use crate::{
+    model::text::{is_terminal_control, root_cause},
+    ops::stack::error::{Error, Result},
+    os::{Folder, account},
+};
+
+const TEMPLATE: &str = include_str!("../../../assets/trueup.service");
+
+pub fn unit(folder: &Folder) -> Result<String> {
+    let failed = |error| Error::Failed(root_cause(&error));
+    // Run as the state's owner. The state is private, so an agent run by another user would lock
+    // the owner out.
+    let home = [folder.state(), folder.root().into()].into_iter().find(|path| path.exists());
+    let owner = home.unwrap_or_default().metadata().map_err(failed)?.uid();
+    let binary = std::env::current_exe().map_err(failed)?;
+    let path = format!("PATH={}", std::env::var("PATH").unwrap_or_default());
+    let (root, binary) =
+        (plain(folder.link().unwrap_or(folder.root()).to_str())?, plain(binary.to_str())?);
+    let places = [
+        ("{folder}", root.replace('\\', "/")),
+        ("{quoted_folder}", quoted(&root)),
+        ("{user}", account::name_of(owner)),
+        ("{binary}", quoted(&binary)),
+        ("{path}", quoted(&plain(Some(&path))?)),
+    ];
+    let fill = |line: &str| {
+        let line =
+            places.iter().fold(line.to_owned(), |line, (place, value)| line.replace(place, value));
+        // systemd expands variables only in a command's arguments, so escape `$` only there.
+        line.split_once(" -C ").map_or(line.clone(), |(command, folder)| {
+            format!("{command} -C {}", folder.replace('$', "$$"))
+        }) + "\n"
+    };
+    Ok(TEMPLATE.lines().filter(|line| !line.contains("{places}")).map(fill).collect())
+}
+
+/// Validates a path and escapes systemd's `%` specifiers in it.
+fn plain(text: Option<&str>) -> Result<String> {
+    let text = text.filter(|text| !text.contains(is_terminal_control)).ok_or_else(|| {
+        Error::Invalid("a unit cannot name a path with control characters or invalid UTF-8".into())
+    })?;
+    Ok(text.replace('%', "%%"))
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}

@@ -1,0 +1,270 @@
+//! Derives a record's one-word status from the stored state.
+
+use std::time::Duration;
+
+use super::{interruption::decision_needed, places::HostState};
+use crate::{
+    engine::{Providers, once, resolve},
+    kinds::{Kinds, balancer, placement::CombinedReport, route, service},
+    model::{
+        Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
+        text::listed,
+    },
+    render::Tone,
+    store::{State, Stored},
+};
+
+/// How long a process that crashed repeatedly must stay up to count as healthy.
+const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Condition {
+    InSync,
+    Stopped,
+    /// The record has unapplied changes, and nothing is applying them.
+    Pending,
+    /// A task has not run with its current inputs. Reconciling does not run it; only an apply does.
+    Due,
+    Scaling,
+    Changing(Action),
+    Waiting(String),
+    Drifted(String),
+    Unknown(String),
+    Unhealthy(String),
+    /// The record is applied, but some of its processes are unhealthy or report a warning.
+    Degraded(String),
+    Interrupted,
+    /// A step was interrupted and no read can determine its outcome. Holds advice for the operator.
+    Undecided(String),
+    /// The record was removed, but deleting its resource has not succeeded yet.
+    Undeleted,
+    NoTargets,
+    Failed(String),
+}
+
+impl Condition {
+    pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
+        if kinds.is_delegated(address) {
+            Self::delegated(state, address)
+        } else {
+            Self::edited(kinds, state, address)
+        }
+    }
+
+    /// Like [`Self::of`], but for display: a record is also out of sync while one of its processes
+    /// is down or a value that it references has changed.
+    pub fn watched(kinds: &Kinds, state: &State, address: &Address, now: Timestamp) -> Self {
+        Self::of(kinds, state, address).into_watched(kinds, state, address, now)
+    }
+
+    /// Does the work of [`Self::watched`] for a caller that already has the result of [`Self::of`].
+    pub fn into_watched(
+        self,
+        kinds: &Kinds,
+        state: &State,
+        address: &Address,
+        now: Timestamp,
+    ) -> Self {
+        if self == Self::InSync
+            && !kinds.is_delegated(address)
+            && resolve::is_behind(kinds, state, address)
+        {
+            return Self::Pending;
+        }
+        // The agent also reports that it is working while it only waits for an instance to recover.
+        let is_at_rest = || {
+            resolve::is_ready(state, address) && state.family(address).all(|it| it.step.is_none())
+        };
+        let is_applied = self == Self::InSync || self == Self::Changing(Action::Update);
+        if !(is_applied
+            && [service::KIND, balancer::KIND].contains(&address.kind())
+            && is_at_rest())
+        {
+            return self;
+        }
+        let reports = || state.family(address).filter_map(|entry| state.processes.get(&entry.id()));
+        let is_healthy = |report: &&Stored<ProcessReport>| report.state == ProcessState::Healthy;
+        if let Some(warning) = reports().filter(is_healthy).find_map(|it| it.reason.clone()) {
+            return Self::Degraded(warning);
+        }
+        let is_down = |report: &Stored<ProcessReport>| {
+            report.state != ProcessState::Healthy
+                || (report.crashes > 1 && now.since(report.since) < MIN_UPTIME_AFTER_CRASHES)
+        };
+        let fleets = state.parts(address).filter_map(|share| state.fleets.get(&share.address));
+        let members =
+            fleets.flat_map(|it| &it.value.members).map(|it| it.state != ProcessState::Healthy);
+        match reports()
+            .map(is_down)
+            .chain(members)
+            .fold((0, 0), |(down, all), is| (down + usize::from(is), all + 1))
+        {
+            (0, _) => self,
+            (down, all) => {
+                Self::Degraded(format!("{down} of {all} unhealthy or recently restarted"))
+            }
+        }
+    }
+
+    fn edited(kinds: &Kinds, state: &State, address: &Address) -> Self {
+        if let Some((entry, status)) =
+            state.in_flight(address).and_then(|entry| Some((entry, entry.status()?)))
+        {
+            return match decision_needed(kinds, state, entry) {
+                Some(advice) => Self::Undecided(advice),
+                None if state.is_interrupted(entry) => Self::Interrupted,
+                None => Self::Changing(kinds.named(address, status.action())),
+            };
+        }
+        if !state.records.contains_key(address) {
+            return Self::Undeleted;
+        }
+        if let Some(place) = Place::at(address).filter(Place::is_host) {
+            match HostState::of(state, &place) {
+                HostState::Unknown => {
+                    return Self::Unknown(format!(
+                        "the host is unreachable; is `trueup agent --host {}` running there?",
+                        address.name()
+                    ));
+                }
+                HostState::Draining => return Self::Scaling,
+                HostState::Drained => return Self::Stopped,
+                HostState::Up => {}
+            }
+        }
+        if let Some(condition) = Self::of_pending_task(kinds, state, address) {
+            return condition;
+        }
+        let entry = state.entry(address);
+        let seen = match entry {
+            Some(entry) => state.sighting(entry).map(|sighting| &sighting.observation),
+            None => state.sightings.get(address).map(|sighting| &sighting.value.observation),
+        };
+        match seen {
+            Some(Observation::Unknown { reason }) => Self::Unknown(reason.clone()),
+            Some(Observation::Absent) => Self::Drifted("the resource is missing".to_owned()),
+            Some(seen) if !seen.drift().is_empty() => {
+                Self::Drifted(format!("{} changed", listed(seen.drift().iter().map(|d| &d.field))))
+            }
+            _ => match seen
+                .map(Observation::problems)
+                .or(entry.map(|entry| &entry.value.problems[..]))
+            {
+                Some(problems @ [_, ..]) => Self::Unhealthy(problems.join("; ")),
+                _ if resolve::is_ready(state, address) && state.copies(address).count() == 1 => {
+                    Self::InSync
+                }
+                _ => Self::Pending,
+            },
+        }
+    }
+
+    /// Returns the condition of a task that has not yet succeeded with its current inputs.
+    fn of_pending_task(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
+        let provider = kinds.provider(address.kind());
+        let editor = provider.editor().filter(|editor| editor.runs_once())?;
+        let (record, entry) = (state.records.get(address)?, state.entry(address).map(|it| &**it));
+        let Ok(inputs) = resolve::inputs(provider, record, state) else { return Some(Self::Due) };
+        let due = once::decide(editor, record, &inputs, entry)?;
+        Some(match entry.and_then(|entry| once::failure(editor, entry, &inputs)) {
+            Some(failed) => Self::Failed(failed.reason.clone()),
+            None if due.action == Action::Record => Self::Pending,
+            None => Self::Due,
+        })
+    }
+
+    fn delegated(state: &State, address: &Address) -> Self {
+        let joint = CombinedReport::of(state, address);
+        let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
+        if let Some(silence) = joint.silence(state).filter(|_| stuck.is_none()) {
+            return Self::Unknown(silence);
+        }
+        let Some(record) = state.records.get(address) else {
+            return match stuck {
+                Some(report) => Self::Failed(report.message.clone().unwrap_or_default()),
+                None => Self::Changing(Action::Delete),
+            };
+        };
+        let report = joint.since(record.revision);
+        let message = || report.and_then(|report| report.message.clone()).unwrap_or_default();
+        let applied = state.entry(address).filter(|entry| entry.applied.is_some());
+        match (report.map(|report| report.phase), applied) {
+            (Some(Phase::Settled), _) if !message().is_empty() => Self::Drifted(message()),
+            (Some(Phase::Settled), _) if service::is_stopped(&record.spec) => Self::Stopped,
+            (Some(Phase::Settled), _) if route::has_no_targets(record) => Self::NoTargets,
+            (Some(Phase::Settled), _) => Self::InSync,
+            (Some(Phase::Blocked), _) => Self::Waiting(message()),
+            (Some(Phase::Failed), _) => Self::Failed(message()),
+            (None, _) if state.agent.is_none() && state.presences.is_empty() => Self::Pending,
+            (_, None) => Self::Changing(Action::Create),
+            (_, Some(entry))
+                if record.is_applied_in(entry)
+                    && service::desired(&entry.inputs) != service::desired(&record.spec) =>
+            {
+                Self::Scaling
+            }
+            _ => Self::Changing(Action::Update),
+        }
+    }
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::InSync => "in sync",
+            Self::Stopped => "stopped",
+            Self::Pending | Self::Due => "pending",
+            Self::Scaling => "scaling",
+            Self::Changing(action) => action.ongoing(),
+            Self::Waiting(_) => "waiting",
+            Self::Drifted(_) => "drifted",
+            Self::Unknown(_) => "unknown",
+            Self::Unhealthy(_) => "unhealthy",
+            Self::Degraded(_) => "degraded",
+            Self::Interrupted => "interrupted",
+            Self::Undecided(_) => "undecided",
+            Self::Undeleted => "undeleted",
+            Self::NoTargets => "no targets",
+            Self::Failed(_) => "failed",
+        }
+    }
+
+    pub fn detail(&self) -> Option<&str> {
+        match self {
+            Self::Waiting(why)
+            | Self::Drifted(why)
+            | Self::Unknown(why)
+            | Self::Unhealthy(why)
+            | Self::Degraded(why)
+            | Self::Undecided(why)
+            | Self::Failed(why) => Some(why),
+            Self::NoTargets => Some("the route lists no balancer"),
+            Self::Undeleted => Some(
+                "the delete has not succeeded; reconcile retries it, and apply restores the record",
+            ),
+            Self::Pending => Some("has unapplied changes; reconcile applies them"),
+            Self::Due => Some("not run with these inputs; run `trueup apply`"),
+            Self::Interrupted => {
+                Some("a step was interrupted; reconcile checks its outcome and finishes it")
+            }
+            _ => None,
+        }
+    }
+
+    pub fn tone(&self) -> Tone {
+        match self {
+            Self::InSync => Tone::Good,
+            Self::Stopped => Tone::Faint,
+            Self::Scaling | Self::Changing(_) => Tone::Busy,
+            Self::Pending
+            | Self::Due
+            | Self::Undeleted
+            | Self::NoTargets
+            | Self::Waiting(_)
+            | Self::Drifted(_)
+            | Self::Degraded(_)
+            | Self::Unknown(_) => Tone::Warning,
+            Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
+                Tone::Bad
+            }
+        }
+    }
+}

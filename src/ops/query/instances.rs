@@ -1,0 +1,182 @@
+//! A record's processes, as the agent last reported them.
+
+use std::{collections::BTreeSet, net::SocketAddr};
+
+use serde::Serialize;
+
+use crate::{
+    kinds::{
+        placement::{self, index_of},
+        service,
+    },
+    model::{
+        Address, Entry, Generation, Member, Place, ProcessId, ProcessState, StepStatus, Timestamp,
+        fields, text,
+    },
+    ops::stack::{
+        Stack,
+        error::{Error, Result},
+    },
+    os::{self, launch::Program},
+    secrets::Reader,
+    store::{State, Stored, keys},
+};
+
+/// One instance, or one built-in balancer, as the agent last reported it.
+#[derive(Clone, Debug, Serialize)]
+pub struct InstanceView {
+    pub index: u32,
+    pub state: ProcessState,
+    /// The name of the host or cluster that the instance is on.
+    pub host: String,
+    pub place: Place,
+    /// The id of the allocation or pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    pub endpoint: Option<SocketAddr>,
+    pub pid: Option<i32>,
+    pub port: Option<u16>,
+    pub restarts: u32,
+    /// Why the instance is not healthy.
+    pub reason: Option<String>,
+    pub last_exit: Option<String>,
+    pub next_try: Option<Timestamp>,
+    /// CPU and memory use are measured only by `status`.
+    pub cpu_percent: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    #[serde(skip)]
+    pub generation: Generation,
+    /// The id that its machine or cluster uses for it, such as a pid.
+    #[serde(skip)]
+    pub handle: Option<String>,
+    #[serde(skip)]
+    pub process: Option<ProcessId>,
+}
+
+impl InstanceView {
+    /// Returns whether the instance is healthy but reports a warning.
+    pub fn warns(&self) -> bool {
+        self.state == ProcessState::Healthy && self.reason.is_some()
+    }
+
+    /// Describes the instance's current or last problem, and when it will be retried.
+    pub fn remark(&self, now: Timestamp) -> Option<String> {
+        let earlier = || self.last_exit.as_ref().map(|exit| format!("earlier: {exit}"));
+        let next = self.next_try.map(|at| format!("; next try in {}", text::brief(at.since(now))));
+        Some(self.reason.clone().or_else(earlier)? + &next.unwrap_or_default())
+    }
+
+    /// Checks the report against the running processes, because no agent may have been running to
+    /// update it.
+    pub fn confirmed(self) -> Self {
+        match &self.process {
+            // The process's children may outlive it, so it can still be stopping.
+            Some(process) if self.place.is_local() && self.state == ProcessState::Stopping => {
+                Self { pid: self.pid.filter(|_| os::process::is_alive(process)), ..self }
+            }
+            Some(process) if self.place.is_local() && !os::process::is_alive(process) => {
+                let state = if self.state >= ProcessState::Draining {
+                    ProcessState::Stopped
+                } else {
+                    ProcessState::Crashed
+                };
+                Self {
+                    state,
+                    pid: None,
+                    handle: None,
+                    reason: Some("not running".to_owned()),
+                    ..self
+                }
+            }
+            _ => self,
+        }
+    }
+}
+
+pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
+    let view = |entry: &Stored<Entry>| {
+        let place = entry.place();
+        let silence = placement::unreachable_reason(state, &place);
+        let has_agent = silence.is_none() && (state.agent.is_some() || !place.is_local());
+        let report = state.processes.get(&entry.id());
+        let process = report.and_then(|report| report.process.clone());
+        let state = match (report.map(|report| report.state), entry.status()) {
+            _ if silence.is_some() => ProcessState::Unknown,
+            (Some(late @ (ProcessState::Stopping | ProcessState::Stopped)), _) => late,
+            (_, Some(StepStatus::Deleting)) => ProcessState::Draining,
+            (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
+            (Some(reported), _) => reported,
+        };
+        InstanceView {
+            index: entry.address.index().unwrap_or(0),
+            state,
+            host: place.address().name().to_owned(),
+            place,
+            id: None,
+            endpoint: service::endpoint_of(entry),
+            pid: process.as_ref().map(|process| process.pid),
+            port: report.and_then(|report| report.port),
+            restarts: report.map_or(0, |report| report.restarts),
+            reason: silence.or_else(|| report?.reason.clone()),
+            last_exit: report.and_then(|report| report.last_exit.clone()),
+            next_try: report.and_then(|report| report.next_try).filter(|_| has_agent),
+            cpu_percent: None,
+            memory_bytes: None,
+            generation: entry.generation,
+            handle: process.as_ref().map(|process| process.pid.to_string()),
+            process,
+        }
+    };
+    let (shares, own): (Vec<_>, Vec<_>) =
+        state.family(address).filter(|entry| !entry.group).partition(|it| it.place().is_cluster());
+    let mut all: Vec<_> = own.into_iter().map(view).collect();
+    let clusters: BTreeSet<_> = shares.iter().map(|share| share.place()).collect();
+    all.extend(clusters.iter().flat_map(|place| in_cluster(state, address, place)));
+    all.sort_by_key(|instance| instance.index);
+    all
+}
+
+fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceView> {
+    let Some(fleet) = state.fleets.get(&place.placement_of(service)) else { return Vec::new() };
+    let silence = placement::unreachable_reason(state, place);
+    let doubt = silence.or(fleet.error.clone());
+    let view = |member: &Member| InstanceView {
+        index: index_of(state, service, place, member),
+        state: if doubt.is_some() { ProcessState::Unknown } else { member.state },
+        host: place.address().name().to_owned(),
+        place: place.clone(),
+        id: Some(member.id.clone()),
+        endpoint: member.endpoint,
+        pid: None,
+        port: member.endpoint.map(|endpoint| endpoint.port()),
+        restarts: member.restarts,
+        reason: doubt.clone().or(member.reason.clone()),
+        last_exit: None,
+        next_try: None,
+        cpu_percent: None,
+        memory_bytes: None,
+        generation: 0,
+        handle: Some(member.handle()),
+        process: None,
+    };
+    fleet.members.iter().map(view).collect()
+}
+
+/// Counts the indices that have a healthy instance. During a rollout an index may have two.
+pub fn ready(instances: &[InstanceView]) -> usize {
+    let healthy = instances.iter().filter(|instance| instance.state == ProcessState::Healthy);
+    healthy.map(|instance| instance.index).collect::<BTreeSet<_>>().len()
+}
+
+/// Returns an instance's working directory, environment and user. The result contains secret values
+/// and must not be stored.
+pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
+    let state = State::load(&*stack.store, &keys::about(instance)).await?;
+    let entry = (state.entry(instance).filter(|entry| stack.here.serves(&entry.place())))
+        .ok_or_else(|| Error::Missing(format!("there is no {instance} on this machine")))?;
+    let (inputs, index): (service::Instance, _) =
+        (fields::parse(&entry.inputs).ok().zip(instance.index()))
+            .ok_or_else(|| Error::Missing(format!("there is no {instance}")))?;
+    let vault = stack.vault(Reader::Agent).await?.with_applied_values(&entry.inputs);
+    Ok(inputs.launch(index).prepared(&stack.folder, &vault).map_err(Error::Failed)?.program)
+}

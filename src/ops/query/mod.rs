@@ -1,0 +1,12 @@
+//! Read-only views of a stack: status, history and logs.
+
+pub mod condition;
+pub mod history;
+pub mod instances;
+pub mod interruption;
+pub mod logs;
+pub mod overrides;
+pub mod places;
+pub mod status;
+pub mod targets;
+pub mod tasks;

@@ -1,0 +1,162 @@
+//! Decides when an agent is needed, and starts one.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::Stack;
+use crate::{
+    kinds::{Kinds, cluster, placement},
+    model::{Address, Here, Phase, Place, text::root_cause},
+    os::{
+        self,
+        launch::{self, Program},
+        lock,
+    },
+    runtime::cluster::agent_variables,
+    secrets::dotenv::Variables,
+    store::{Mirror, State, keys},
+};
+
+/// How many agents in a row may exit with an error before the caller gets an error.
+const MAX_FAILURES: u32 = 3;
+const AGENT_START_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Returns the pid of this folder's agent, if it is running.
+pub fn own_agent(state: &State, here: &Here) -> Option<u32> {
+    match &here.machine {
+        Some(machine) => state.presences.get(machine.address()).map(|presence| presence.pid),
+        None => state.agent.as_ref().map(|agent| agent.pid),
+    }
+}
+
+/// Returns whether this folder needs an agent: it has something to keep running, or an unanswered
+/// record or request. With a shared store, an agent is also needed to serve other operators' steps
+/// and reads.
+pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
+    let is_ours = |place: &Place| placement::is_ours(state, here, place);
+    let is_shared = |place: &Place| !place.is_local() && !place.is_cluster() && here.serves(place);
+    if here.machine.is_some() || here.host.is_some() {
+        let wanted = state.records.values().flat_map(|record| placement::wanted(state, record));
+        let mut all = wanted.chain(state.entries.values().flat_map(|entry| entry.places()));
+        if all.any(|place| is_shared(&place)) {
+            return true;
+        }
+    }
+    let is_done = |address: &Address, place: &Place| {
+        state.convergence.get(&place.placement_of(address)).is_some_and(|report| {
+            report.value.revision >= state.asked(address)
+                && matches!(report.phase, Phase::Settled | Phase::Failed)
+        })
+    };
+    kinds.delegated().any(|kind| {
+        state.entries_of(kind).any(|entry| {
+            (!entry.group || !state.records.contains_key(&entry.address.root()))
+                && is_ours(&entry.place())
+        }) || state.records_of(kind).any(|record| {
+            let places = placement::wanted(state, record);
+            places.iter().any(|place| is_ours(place) && !is_done(&record.address, place))
+        })
+    })
+}
+
+impl Stack {
+    /// Starts the agent if one is needed and none is running, and waits briefly for it to register.
+    pub async fn ensure_agent(&self) -> Result<(), String> {
+        let key = match &self.here.machine {
+            Some(machine) => keys::presence(machine),
+            None if self.here.shared => return Ok(()),
+            None => keys::AGENT.to_owned(),
+        };
+        if matches!(self.store.get(&key).await, Ok(Some(_))) {
+            return Ok(());
+        }
+        let mut ranges = keys::of_kinds(self.kinds.tended());
+        ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS]));
+        if self.here.shared {
+            ranges.extend(keys::under(&[keys::RECORDS]));
+        }
+        let mut mirror = Mirror::open(&*self.store, &ranges).await.map_err(|e| e.to_string())?;
+        let is_missed = |state: &State| {
+            own_agent(state, &self.here).is_none() && wants_agent(&self.kinds, state, &self.here)
+        };
+        if is_missed(&mirror.state) {
+            self.summon_agent().await?;
+            let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
+            let _ = timeout(AGENT_START_TIMEOUT, up).await;
+        }
+        Ok(())
+    }
+
+    /// Starts the agent, unless one is running for this store.
+    pub async fn summon_agent(&self) -> Result<(), String> {
+        self.refuse_if_copy().await.map_err(|error| error.to_string())?;
+        if self.location.other_in(&self.folder).is_none() {
+            return self.summon(false).await;
+        }
+        // The other store may be this one, reached through different endpoints.
+        let presence = self.here.machine.as_ref().map(keys::presence).unwrap_or_default();
+        if matches!(self.store.get(&presence).await, Ok(Some(_))) {
+            return Ok(());
+        }
+        self.refuse_if_foreign(false).await.map_err(|error| error.to_string())?;
+        self.summon(true).await
+    }
+
+    /// Starts the agent. With `in_place`, it takes over from a running one.
+    pub async fn summon(&self, in_place: bool) -> Result<(), String> {
+        let clusters =
+            State::load(&*self.store, &keys::of_kinds([cluster::KIND].into_iter())).await;
+        let mut all = clusters.iter().flat_map(|state| state.records_of(cluster::KIND));
+        let (stack, variables) =
+            (self.clone(), agent_variables(all.any(|it| it.spec["kind"] == "kubernetes")));
+        os::blocking(move || stack.summoner.summon(&stack, in_place, variables)).await
+    }
+}
+
+#[derive(Default)]
+pub struct Summoner(Arc<Mutex<Summoned>>);
+
+#[derive(Default)]
+struct Summoned {
+    /// Whether an agent that this process started is alive, even if it is not working yet.
+    alive: bool,
+    failures: u32,
+}
+
+impl Summoner {
+    fn summon(
+        &self,
+        Stack { folder, location, .. }: &Stack,
+        in_place: bool,
+        variables: Variables,
+    ) -> Result<(), String> {
+        let failed = |error| format!("cannot start the agent: {}", root_cause(&error));
+        let mut summoned = self.0.lock();
+        if summoned.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
+            return Ok(());
+        }
+        if summoned.failures >= MAX_FAILURES {
+            summoned.failures = 0;
+            return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
+        }
+        let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
+        program.argv.extend(in_place.then(|| "--take-over".to_owned()));
+        program.env = variables;
+        program.env.extend(location.variables());
+        let (child, _) = launch::start(&program, folder.root(), &folder.agent_log(), |_| Ok(()))
+            .map_err(failed)?;
+        let shared = self.0.clone();
+        let reap = move || {
+            let failed =
+                child.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0));
+            let mut summoned = shared.lock();
+            *summoned =
+                Summoned { alive: false, failures: if failed { summoned.failures + 1 } else { 0 } };
+        };
+        std::thread::Builder::new().spawn(reap).map_err(failed)?;
+        summoned.alive = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,314 @@
+//! Partial updates of one record, and their validation.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    str::FromStr,
+};
+
+use serde_json::Value;
+
+use super::records;
+use crate::{
+    engine::{Mandate, graph},
+    kinds::{Checked, Kind, balancer, cluster, host, placement, service, var},
+    manifest::{self, relations},
+    model::{Address, Fields, Place, Record, Revision, Verb, fields},
+    ops::stack::{
+        Stack,
+        draft::Draft,
+        error::{Error, Result},
+    },
+    os::clock,
+    schema,
+    store::{Compare, Range, State, Txn, keys},
+};
+
+/// Above this many automatic ports, an increase is checked against the ports of all other services.
+const MANY_PORTS: u32 = 1000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Scale(Count),
+    Start,
+    Stop,
+    /// Restarts every instance, or the one at an index. The spec is unchanged.
+    Restart(Option<u32>),
+    Set(Vec<Assignment>),
+    /// Restores the whole spec of an earlier revision.
+    Restore(Revision, Fields),
+    Merge(Draft),
+    /// Retries whatever failed, leaving the record unchanged.
+    Retry,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Count {
+    To(u32),
+    /// A change relative to the count at the time that the write succeeds.
+    By(i64),
+}
+
+impl FromStr for Count {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+        if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return Err("a count must be a whole number: N, +N or -N".to_owned());
+        }
+        let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MAX_INSTANCES);
+        let size = size.ok_or_else(|| {
+            format!("a service can have at most {} instances", service::MAX_INSTANCES)
+        })?;
+        Ok(match text.as_bytes()[0] {
+            b'+' => Self::By(size.into()),
+            b'-' => Self::By(-i64::from(size)),
+            _ => Self::To(size),
+        })
+    }
+}
+
+/// A `FIELD=VALUE` argument. With no value, it removes the field.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assignment {
+    path: Vec<String>,
+    value: Option<String>,
+}
+
+impl Assignment {
+    pub fn of_var(value: String) -> Self {
+        Self { path: vec![var::VALUE.to_owned()], value: Some(value) }
+    }
+
+    pub fn unset(field: &str) -> Result<Self, String> {
+        let path: Vec<_> = field.split('.').map(str::to_owned).collect();
+        if path.len() > 32 || path.iter().any(String::is_empty) {
+            return Err(format!("`{field}` is not a valid field name"));
+        }
+        Ok(Self { path, value: None })
+    }
+}
+
+impl FromStr for Assignment {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (field, value) =
+            text.split_once('=').ok_or("write FIELD=VALUE, such as env.MODE=prod")?;
+        Ok(Self { value: Some(value.to_owned()), ..Self::unset(field)? })
+    }
+}
+
+impl Edit {
+    pub fn verb(&self) -> Verb {
+        match self {
+            Self::Scale(_) => Verb::Scale,
+            Self::Start => Verb::Start,
+            Self::Stop => Verb::Stop,
+            Self::Restart(_) => Verb::Restart,
+            Self::Merge(draft) if draft.as_count().is_some() => Verb::Scale,
+            Self::Set(_) | Self::Merge(_) => Verb::Set,
+            Self::Retry => Verb::Retry,
+            Self::Restore(..) => Verb::Rollback,
+        }
+    }
+
+    /// Returns the kind that this edit applies to, or `None` if it applies to any.
+    pub fn kind(&self) -> Option<&'static str> {
+        (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
+    }
+
+    pub fn mandate(&self) -> Mandate {
+        match self {
+            Self::Restore(..) => Mandate::Repair,
+            Self::Retry => Mandate::Retry,
+            _ => Mandate::Change,
+        }
+    }
+
+    /// Returns whether the edit changes only how many instances run.
+    pub fn is_count(&self) -> bool {
+        matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
+    }
+
+    /// Returns the record's spec with this edit applied and validated. Relations to other records
+    /// are not checked.
+    pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
+        let (address, mut spec) = (&record.address, record.spec.clone());
+        let is_for_host = matches!(self, Self::Start | Self::Stop) && kind.name() == host::KIND;
+        let is_for_balancer = *self == Self::Restart(None)
+            && kind.name() == balancer::KIND
+            && balancer::is_builtin(&spec);
+        if self.kind().is_some_and(|only| only != kind.name()) && !is_for_host && !is_for_balancer {
+            return Err(Error::Invalid(format!(
+                "{} is for services, and {address} is not a service",
+                self.verb().name()
+            )));
+        }
+        let mut set = |field: &str, value: Value| drop(spec.insert(field.to_owned(), value));
+        match self {
+            Self::Start => set("state", "running".into()),
+            Self::Stop => set("state", "stopped".into()),
+            Self::Scale(Count::To(count)) => set("instances", (*count).into()),
+            Self::Scale(Count::By(step)) => match i64::from(service::count(&record.spec)) {
+                now if now + step < 0 => {
+                    return Err(Error::Invalid(format!(
+                        "{address} has a count of {now}, so it cannot go down by {}",
+                        -step
+                    )));
+                }
+                now => set("instances", (now + step).into()),
+            },
+            Self::Restart(_) if service::desired(&record.spec) == 0 => {
+                let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
+                return Err(Error::Invalid(format!(
+                    "{address} has no instance to restart; use `trueup {verb}` instead"
+                )));
+            }
+            &Self::Restart(Some(index)) if index >= service::count(&record.spec) => {
+                return Err(Error::Missing(format!(
+                    "there is no {}; the last is {}",
+                    address.with_part(index),
+                    address.with_part(service::count(&record.spec) - 1)
+                )));
+            }
+            Self::Restart(_) if record.spec.contains_key("attach") => {
+                return Err(Error::Invalid(format!(
+                    "{address} is attached, so trueup manages only its count; restart it in its cluster"
+                )));
+            }
+            &Self::Restart(Some(index))
+                if placement::of_index(&record.places(), index).is_some_and(Place::is_cluster) =>
+            {
+                return Err(Error::Invalid(format!(
+                    "{} is in a cluster, which cannot restart a single instance; restart {address}",
+                    address.with_part(index)
+                )));
+            }
+            Self::Restart(_) | Self::Retry => {}
+            Self::Merge(draft) => spec = draft.onto(record)?,
+            Self::Restore(_, earlier) => spec.clone_from(earlier),
+            Self::Set(assignments) => {
+                assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;
+            }
+        }
+        let checked = kind.check(&kind.completed(spec));
+        refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
+        let hazard = kind.hazard(&checked.spec).filter(|_| kind.hazard(&record.spec).is_none());
+        refuse(hazard.map(|problem| (address.clone(), problem)))?;
+        Ok(checked)
+    }
+}
+
+impl Assignment {
+    /// Applies the assignment to `spec`. A text field takes the value as typed; other fields try to
+    /// parse it as TOML or JSON first.
+    fn make(&self, kind: &dyn Kind, spec: &mut Fields) -> Result<()> {
+        let Some(text) = &self.value else {
+            fields::get(spec, &self.path)
+                .ok_or_else(|| Error::Invalid(format!("`{}` is not set", self.path.join("."))))?;
+            fields::set(spec, &self.path, None);
+            return Ok(());
+        };
+        let shape = schema::shape_at(&kind.schema(), &self.path);
+        let parsed =
+            || manifest::parse_value(text, shape).or_else(|| serde_json::from_str(text).ok());
+        let value = match shape {
+            Some(schema::Shape::Text(_) | schema::Shape::Custom(..)) => None,
+            Some(schema::Shape::Places { .. }) => {
+                parsed().or_else(|| Some(text.split(',').collect()))
+            }
+            Some(schema::Shape::Command) => parsed().filter(Value::is_array),
+            _ => parsed(),
+        };
+        fields::set(spec, &self.path, Some(value.unwrap_or_else(|| text.as_str().into())));
+        Ok(())
+    }
+}
+
+/// Returns the record with a new spec, and with a new `manifest` if one is given.
+pub fn revised(
+    stack: &Stack,
+    before: Option<&Record>,
+    address: &Address,
+    checked: &Checked,
+    manifest: Option<Fields>,
+) -> Record {
+    let mut after = Record::new(address.clone(), checked.spec.clone(), checked.dependencies());
+    if let Some(Record { manifest, secrets, vars, extra, .. }) = before.cloned() {
+        after = Record { manifest, secrets, vars, extra, ..after };
+    }
+    after.manifest = manifest.unwrap_or(after.manifest);
+    stack.kinds.set_home(&mut after, before, &stack.here);
+    after.sign(before, &stack.actor, clock::now());
+    after
+}
+
+pub fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
+    let describe = |(address, problem): (Address, schema::Problem)| {
+        format!("{}: {}", problem.subject(&address), problem.message)
+    };
+    let lines: Vec<String> = problems.into_iter().map(describe).collect();
+    if lines.is_empty() { Ok(()) } else { Err(Error::Invalid(lines.join("\n"))) }
+}
+
+/// Checks an edited spec against related records, and makes `txn` conditional on them. Most edits
+/// cannot affect other records, and then none are read.
+pub async fn check_relations(
+    stack: &Stack,
+    kind: &dyn Kind,
+    before: &Record,
+    after: Checked,
+    txn: &mut Txn,
+) -> Result<()> {
+    let (address, store) = (&before.address, &*stack.store);
+    let [had, has] = [&before.spec, &after.spec].map(service::automatic_ports);
+    let claims_more = has > had.max(MANY_PORTS)
+        || kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
+    let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
+    let claims_other = |other: &schema::Mention| {
+        let [old, new] = [&before.spec, &after.spec]
+            .map(|spec| kind.claims_on((address, spec), &other.address, &Fields::new()));
+        old != new
+    };
+    let asks_other_of_cluster = after.mentions.iter().any(|it| it.address.kind() == cluster::KIND)
+        && cluster::possible_incompatibilities(&before.spec)
+            != cluster::possible_incompatibilities(&after.spec);
+    let names_other = kind.check(&before.spec).mentions != after.mentions
+        || asks_other_of_cluster
+        || after.mentions.iter().any(claims_other);
+    if !(claims_more || offers_other || names_other) {
+        return Ok(());
+    }
+    let mut ranges = vec![Range::prefix(keys::RECORDS)];
+    if !offers_other && !names_other {
+        // Services and balancers share the ports of their hosts.
+        let rivals = BTreeSet::from([kind.name(), service::KIND, balancer::KIND, host::KIND]);
+        ranges =
+            rivals.iter().map(|kind| Range::Prefix(format!("{}{kind}.", keys::RECORDS))).collect();
+    }
+    let state = State::load(store, &ranges).await?;
+    records::guard_claims(txn, state.revision);
+    let check = |record: &Record| {
+        Some((record.address.clone(), stack.kinds.get(record.address.kind())?.check(&record.spec)))
+    };
+    let mut specs: BTreeMap<_, _> =
+        state.records.values().filter_map(|record| check(record)).collect();
+    specs.insert(address.clone(), after);
+    if offers_other || names_other {
+        let start = BTreeSet::from([address.clone()]);
+        let mut read = graph::closure(start.clone(), |at| {
+            specs.get(at).map(Checked::dependencies).unwrap_or_default()
+        });
+        read.extend(records::referrers(store, &start).await?);
+        for other in read.iter().filter(|&other| other != address) {
+            txn.expect(keys::record(other), state.records.get(other).map(|record| record.revision));
+        }
+        txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
+    } else {
+        for checked in specs.values_mut() {
+            checked.mentions.clear();
+        }
+    }
+    refuse(relations::check(&stack.kinds, &specs))
+}

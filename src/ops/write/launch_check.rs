@@ -1,0 +1,133 @@
+//! Finds, before anything changes, what would stop a service or task from starting: a bad
+//! `env_file`, or a larger environment than Linux allows. Also warns about instances of an old
+//! release.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    engine::{Providers, resolve},
+    kinds::{file, placement, service, task},
+    model::{Address, Fields, Place, Record, fields, template, text},
+    ops::stack::{
+        Stack,
+        error::{Error, Result},
+    },
+    os::{launch::Program, paths},
+    runtime::process::{EnvFile, EnvPaths, add_variables, launch_file},
+    secrets::dotenv,
+    store::State,
+};
+
+/// Checks the records and returns warnings. `state` must include everything that they depend on.
+pub fn check<'a>(
+    stack: &Stack,
+    state: &State,
+    records: impl Iterator<Item = &'a Record>,
+) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
+    for record in records.filter(|it| [service::KIND, task::KIND].contains(&it.address.kind())) {
+        let address = &record.address;
+        let unset = check_one(stack, state, record)
+            .map_err(|why| Error::Invalid(format!("{address}: {why}")))?;
+        if !unset.is_empty() {
+            let names = text::listed(unset.iter().map(|name| format!("${{{name}}}")));
+            warnings.push(format!(
+                "{address}: its env_file uses {names}, which is not set at that point and expands to nothing"
+            ));
+        }
+    }
+    Ok(warnings)
+}
+
+/// Returns warnings for services started through a symlink that now points to another folder.
+pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
+    let mut stale = BTreeMap::new();
+    for (id, enrolled) in launch_file::by_entry(&stack.folder) {
+        let address = id.address.root();
+        if address.kind() != service::KIND || !scope.contains(&address) {
+            continue;
+        }
+        let now = stack.folder.release_of(&enrolled.launch.program);
+        let moved = enrolled.release.into_iter().zip(now).find(|(then, now)| then != now);
+        // If the project folder was renamed, its processes moved with it.
+        let moved = moved.filter(|(then, _)| then.exists() || stack.folder.link().is_some());
+        stale.extend(moved.map(|both| (address, both)));
+    }
+    let warning = |(address, (then, now)): (Address, (PathBuf, PathBuf))| {
+        format!(
+            "{address} was started from {}, but its link now points to {}; if this change does not restart it, run `trueup restart {}`",
+            then.display(),
+            now.display(),
+            address.name()
+        )
+    };
+    stale.into_iter().map(warning).collect()
+}
+
+/// Checks one record. Returns the variables that its `env_file` uses but nothing sets.
+fn check_one(stack: &Stack, state: &State, record: &Record) -> Result<Vec<String>, String> {
+    let provider = stack.kinds.provider(record.address.kind());
+    let mut inputs =
+        resolve::predicted(provider, record, state, &resolve::Predictions::new()).inputs;
+    inputs.remove("env_file");
+    inputs.or_insert("command", "".into());
+    let mut program = task::program(&stack.folder, &inputs)?;
+    if record.address.kind() == service::KIND && !record.places().iter().any(Place::is_cluster) {
+        let given = [Some("INSTANCE"), record.spec.contains_key("port").then_some("PORT")];
+        program.env.extend(given.into_iter().flatten().map(|name| (name.into(), "0".into())));
+    }
+    let unset = add_env_file(stack, state, record, &mut program)?;
+    program.check_size().map(|()| unset)
+}
+
+fn add_env_file(
+    stack: &Stack,
+    state: &State,
+    record: &Record,
+    program: &mut Program,
+) -> Result<Vec<String>, String> {
+    let is_here = record.places().iter().all(|it| placement::is_ours(state, &stack.here, it));
+    let Some(paths) = EnvPaths::in_spec(&record.spec).filter(|_| is_here) else {
+        return Ok(Vec::new());
+    };
+    let texts = paths.iter().map(|path| text_of(stack, state, record, path).transpose());
+    let Some(texts) = texts.collect::<Option<Result<Vec<_>, _>>>().transpose()? else {
+        return Ok(Vec::new());
+    };
+    Ok(add_variables(EnvFile::at(paths).parse(&stack.folder, &texts)?, program))
+}
+
+/// Returns the file's text as the program will see it, or `None` if that is only known after the
+/// apply.
+fn text_of(
+    stack: &Stack,
+    state: &State,
+    record: &Record,
+    path: &Path,
+) -> Result<Option<String>, String> {
+    let (root, written) = (stack.folder.root(), path.to_string_lossy());
+    let writes_it = |other: &&Record| {
+        let named = paths::tidy(&root.join(fields::show(&other.spec["path"])));
+        let reference = format!("${{{{{}.path}}}}", other.address);
+        other.address.kind() == file::KIND
+            && !other.is_external()
+            && (named == paths::tidy(&root.join(path)) || written.replace(' ', "") == reference)
+    };
+    let mut needs = record.dependencies.iter().filter_map(|it| Some(&state.records.get(it)?.value));
+    if let Some(Record { spec, .. }) = needs.find(writes_it) {
+        return Ok(content(spec));
+    }
+    let may_be_made = !record.dependencies.is_empty() && !root.join(path).exists();
+    if template::is_template(&written) || may_be_made {
+        return Ok(None);
+    }
+    dotenv::load(&stack.folder, path).map(Some)
+}
+
+fn content(file: &Fields) -> Option<String> {
+    let text = file["content"].as_str().filter(|text| !template::is_template(text))?;
+    crate::os::saved::read_stream(text.as_bytes(), dotenv::LARGEST).ok()
+}

@@ -1,0 +1,10 @@
+//! Validates changes to records, and writes them together with their history.
+
+pub mod batch;
+pub mod edit;
+pub mod history_writer;
+pub mod launch_check;
+pub mod migration;
+pub mod records;
+pub mod secrets;
+pub mod staging;

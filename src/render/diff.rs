@@ -1,0 +1,106 @@
+//! Formats differences between values, for plans, the history and the console.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use similar::{ChangeTag, TextDiff};
+
+use super::severity::Tone;
+use crate::{
+    engine::HIDDEN,
+    model::{Difference, text},
+};
+
+const MAX_LINES: usize = 60;
+const MAX_LINE_CHARS: usize = 200;
+/// After this long, the diff settles for a coarser result.
+const DIFF_TIMEOUT: Duration = Duration::from_millis(20);
+
+/// Returns each changed line with one line of context. Returns nothing if a side is not text, or if
+/// neither has several lines.
+pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, String)> {
+    let sides = [from, to].map(|side| side.and_then(Value::as_str));
+    let [Some(from), Some(to)] = sides else { return Vec::new() };
+    if to == HIDDEN || [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
+        return Vec::new();
+    }
+    let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(from, to);
+    let mut lines = Vec::new();
+    for hunk in diff.grouped_ops(1) {
+        lines.extend((!lines.is_empty()).then(|| (Tone::Faint, "  ⋮".to_owned())));
+        lines.extend(hunk.iter().flat_map(|op| diff.iter_changes(op)).map(|change| {
+            let (tone, sign) = match change.tag() {
+                ChangeTag::Delete => (Tone::Bad, '-'),
+                ChangeTag::Insert => (Tone::Good, '+'),
+                ChangeTag::Equal => (Tone::Faint, ' '),
+            };
+            let line = text::shorten(change.value().trim_end_matches('\n'), MAX_LINE_CHARS);
+            let is_unended = change.missing_newline() && from.ends_with('\n') != to.ends_with('\n');
+            (
+                tone,
+                format!(
+                    "{sign} {line}{}",
+                    if is_unended { " (no newline at the end)" } else { "" }
+                ),
+            )
+        }));
+    }
+    let more = lines.len().saturating_sub(MAX_LINES);
+    lines.truncate(MAX_LINES);
+    lines.extend(
+        (more > 0).then(|| (Tone::Faint, format!("  and {} more", text::counted(more, "line")))),
+    );
+    let is_cut = [from, to].iter().any(|side| side.ends_with('…'));
+    lines
+        .extend(is_cut.then(|| {
+            (Tone::Warning, "  the stored text is truncated; more may differ".to_owned())
+        }));
+    lines
+}
+
+pub const MAX_VALUE_WIDTH: usize = 72;
+
+/// Formats one changed field. Multi-line text is compared line by line.
+pub fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String)> {
+    let head = format!("    {} ({cause}):", difference.field);
+    match changed_lines(difference.from.as_ref(), difference.to.as_ref()) {
+        none if none.is_empty() => vec![(tone, format!("{head} {}", arrow(difference)))],
+        lines => [(tone, head)]
+            .into_iter()
+            .chain(lines.into_iter().map(|(tone, line)| (tone, format!("      {line}"))))
+            .collect(),
+    }
+}
+
+/// Formats `from → to`. Long values are shown from just before their first difference.
+pub fn arrow(change: &Difference) -> String {
+    let [from, to] = [&change.from, &change.to]
+        .map(|value| value.as_ref().map(Value::to_string).unwrap_or_default());
+    let skip = text::diff_offset(&from, &to, MAX_VALUE_WIDTH);
+    format!("{} → {}", shown(change.from.as_ref(), skip), shown(change.to.as_ref(), skip))
+}
+
+pub fn shown(value: Option<&Value>, skip: usize) -> String {
+    let Some(value) = value else { return "(not set)".to_owned() };
+    text::excerpt(&value.to_string(), skip, MAX_VALUE_WIDTH)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(from: &str, to: &str) -> Vec<String> {
+        changed_lines(Some(&from.into()), Some(&to.into()))
+            .into_iter()
+            .map(|(_, line)| line)
+            .collect()
+    }
+
+    #[test]
+    fn every_changed_hunk_is_shown() {
+        let lines = changed("a\nb\nc\nd\ne\nf\n", "A\nb\nc\nd\ne\nF\n");
+        assert_eq!(lines, ["- a", "+ A", "  b", "  ⋮", "  e", "- f", "+ F"]);
+        assert_eq!(changed("a\nb\n", "a\nb")[2], "+ b (no newline at the end)");
+        assert_eq!(changed("a\n", "b\n"), [""; 0]);
+    }
+}

@@ -1,0 +1,118 @@
+//! Formats the steps of a plan.
+
+use serde_json::Value;
+
+use super::{
+    diff::{change, shown},
+    severity::Tone,
+};
+use crate::{
+    engine::{Cause, Step},
+    model::{Action, Author, Difference, fields, place::ON, text},
+};
+
+pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<String> {
+    let rendered = |(what, author): (&str, Option<&Author>)| {
+        let Author { actor, at, operation, .. } = author?;
+        Some(format!("{what} by {actor} at {at} UTC (operation {})", operation.short()))
+    };
+    [("Last applied", apply), ("Rolled back since", rollback)]
+        .into_iter()
+        .filter_map(rendered)
+        .collect()
+}
+
+fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
+    let why = match (step.cause, &step.rename) {
+        _ if step.old_copy && step.found => {
+            "its old entry only; that resource was adopted and is kept".to_owned()
+        }
+        _ if step.old_copy => "its old copy".to_owned(),
+        (Cause::RolledBack, _) => "not run again".to_owned(),
+        _ if step.action == Action::Record => "the record only".to_owned(),
+        (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
+        (_, Some(former)) => format!("taken over from {former}"),
+        (Cause::Edit, _) => String::new(),
+        (Cause::LetGo, _) if step.found => {
+            "the entry only; the resource was adopted and is kept".to_owned()
+        }
+        (Cause::LetGo, _) => "the entry only; the resource is external".to_owned(),
+        (Cause::Drift, _) if step.action == Action::Create => "the resource is missing".to_owned(),
+        (Cause::Drift, _) => "drift".to_owned(),
+        (Cause::Retry, _) => "retry after a failure".to_owned(),
+        (Cause::InFlight, _) => "a step is running or was interrupted".to_owned(),
+        (Cause::Undecided, _) => "a step was interrupted; run `trueup state resolve`".to_owned(),
+    };
+    let order = (step.action == Action::Replace).then(|| {
+        let first = match (step.delete_first, step.loses_data) {
+            (true, true) => "the old one is deleted first, with all its data",
+            (true, false) => "the old one is deleted first",
+            (false, _) => "the new one is created first",
+        };
+        first.to_owned()
+    });
+    let moves = (step.loses_data && !step.delete_first)
+        .then(|| "what trueup created there is deleted and recreated".to_owned());
+    let is_unsure =
+        !step.certain && matches!(step.action, Action::Run | Action::Update | Action::Replace);
+    let unsure = is_unsure.then(|| "if its inputs change".to_owned());
+    let edited = |field| step.edits.iter().find(|edit| edit.field == field);
+    let left = edited(ON).filter(|_| is_copied_to_hosts || step.delete_first).and_then(|on| {
+        let hosts = |side: &Option<Value>| {
+            side.as_ref().and_then(Value::as_array).cloned().unwrap_or_default()
+        };
+        let left = hosts(&on.from).into_iter().filter(|host| !hosts(&on.to).contains(host));
+        let left = text::listed(left.map(|host| fields::show(&host)));
+        (!left.is_empty()).then(|| format!("deleted on {left}"))
+    });
+    let stops = edited("state").is_some_and(|it| it.to == Some("stopped".into()))
+        || edited("instances").is_some_and(|it| it.to == Some(0.into()));
+    let stops =
+        (stops && step.action == Action::Update).then(|| "its instances are stopped".to_owned());
+    let rotated = step.rotated.iter().map(|name| format!("secret {name} has changed"));
+    let problem = step.problem.iter().map(|problem| format!("will fail: {problem}"));
+    [why]
+        .into_iter()
+        .chain(unsure)
+        .chain(order)
+        .chain(moves)
+        .chain(left)
+        .chain(stops)
+        .chain(rotated)
+        .chain(problem)
+        .filter(|remark| !remark.is_empty())
+        .collect()
+}
+
+/// Formats a step. `is_copied_to_hosts` means that each host has its own copy of the resource.
+pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Tone, String)> {
+    let (tone, sign) = match step.action {
+        Action::Create => (Tone::Good, '+'),
+        Action::Delete => (Tone::Bad, '-'),
+        Action::Replace => (Tone::Warning, '±'),
+        Action::Read => (Tone::Busy, '<'),
+        Action::Run => (Tone::Busy, '>'),
+        Action::Update | Action::Resume | Action::Record => (Tone::Warning, '~'),
+    };
+    let why = match remarks(step, is_copied_to_hosts).join("; ") {
+        none if none.is_empty() => none,
+        remarks => format!(" ({remarks})"),
+    };
+    let mut lines = vec![(tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
+    for edit @ Difference { field, from, to } in &step.edits {
+        let rendered = match step.action {
+            Action::Read if step.cause == Cause::Drift => change(Tone::Faint, "drift", edit),
+            Action::Create | Action::Read | Action::Run if from.is_none() => {
+                vec![(Tone::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
+            }
+            _ if from == to => vec![(
+                Tone::Faint,
+                format!("    {field} (secret rotated): {}", shown(to.as_ref(), 0)),
+            )],
+            _ => change(Tone::Faint, "edit", edit),
+        };
+        lines.extend(rendered);
+    }
+    lines.extend(step.repairs.iter().flat_map(|drift| change(Tone::Plain, "drift", drift)));
+    lines
+}
