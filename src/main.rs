@@ -39,11 +39,13 @@ mod store;
 
 use std::process::ExitCode;
 
+use crate::os::current_process;
+
 /// The exit status of a Rust program that panics.
 const PANICKED: i32 = 101;
 
 fn main() -> ExitCode {
-    os::myself::show_as(c"trueup");
+    current_process::show_as(c"trueup");
     report_panics();
     cli::main()
 }

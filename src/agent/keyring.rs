@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::{
     model::{
         Fields,
-        seal::{self, Seal},
+        secret_ref::{self, Seal},
     },
     os::Folder,
     secrets::{Keys, Reader, Used, Vault},
@@ -46,7 +46,7 @@ impl Keyring {
     /// not cached.
     pub fn vault_for(&self, sealed: &Fields) -> Arc<Vault> {
         let mut held = self.held.lock();
-        let seals = seal::all_in(sealed);
+        let seals = secret_ref::all_in(sealed);
         if !seals.iter().all(|seal| held.vault.knows(seal)) {
             // The store may not have been read yet.
             for seal in seals.iter().filter(|it| it.encrypted.is_none()) {

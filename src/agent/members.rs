@@ -11,7 +11,7 @@ use crate::{
         placement,
         service::{self, Instance},
     },
-    model::{Address, Endpoints, Entry, Place, ProcessState, fields, seal},
+    model::{Address, Endpoints, Entry, Place, ProcessState, fields, secret_ref},
     runtime::process::HttpCheck,
 };
 
@@ -19,7 +19,11 @@ use crate::{
 /// have.
 pub fn http_check(entry: &Entry) -> Option<HttpCheck> {
     let instance: Instance = fields::parse(&entry.inputs).ok()?;
-    instance.launch(0).probe?.http().filter(|check| seal::all_in(&fields::of(check)).is_empty())
+    instance
+        .launch(0)
+        .probe?
+        .http()
+        .filter(|check| secret_ref::all_in(&fields::of(check)).is_empty())
 }
 
 /// Returns whether a place is another machine with no address, whose instances listen only on its

@@ -14,7 +14,7 @@ use crate::{
     model::{Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
     os::{
-        self, Folder,
+        self, Folder, current_process,
         lock::Lock,
         process::{Process, Reach, Signal, Stop},
     },
@@ -80,7 +80,7 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
 }
 
 pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<Left> {
-    os::myself::raise_file_limit();
+    current_process::raise_file_limit();
     stack.refuse_if_copy().await?;
     let folder = &stack.folder;
     let failed =

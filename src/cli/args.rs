@@ -5,11 +5,11 @@ use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
 
-use super::{init::Init, logs::Logs};
+use super::{init::Init, logs::Logs, options::Options};
 use crate::{
     console::ThemeName,
     demo::Sample,
-    model::{Address, Place, Revision, Span, place::HOST},
+    model::{Address, Place, Revision, place::HOST},
     ops::{Assignment, Count, Guard, HASH_PREFIX, Intent, Setting, state::output},
 };
 
@@ -49,40 +49,6 @@ pub struct Console {
     /// Enable selecting and scrolling with the mouse
     #[arg(long)]
     pub mouse: bool,
-}
-
-#[derive(Args, Clone)]
-#[command(next_help_heading = "Global options")]
-pub struct Options {
-    /// The project folder [default: the nearest folder with a trueup.toml, searching upwards]
-    #[arg(short = 'C', value_name = "DIR", global = true)]
-    pub folder: Option<PathBuf>,
-    /// The state store: etcd://HOST:PORT,…/PREFIX, etcds:// for TLS, or `embedded` [default: the
-    /// manifest's `store`]
-    #[arg(long, value_name = "URL", global = true)]
-    pub store: Option<String>,
-    /// Print JSON: one document, or for operations one event per line
-    #[arg(long, global = true)]
-    pub json: bool,
-    /// Answer yes to every prompt
-    #[arg(short, long, global = true)]
-    pub yes: bool,
-    /// With --yes, also allow deletes: records removed from the manifest, and resources that must
-    /// be recreated
-    #[arg(long, global = true)]
-    pub prune: bool,
-    /// How many steps or reads run at once [default: 32, or 256 when writing project files]
-    #[arg(long, value_name = "N", global = true, value_parser = clap::value_parser!(u16).range(1..=4096))]
-    pub parallel: Option<u16>,
-    /// Timeout for each step, read or target, such as 500ms or 2m
-    #[arg(long, value_name = "DURATION", global = true, value_parser = timeout)]
-    pub timeout: Option<Span>,
-}
-
-fn timeout(text: &str) -> Result<Span, String> {
-    Some(text.parse::<Span>()?)
-        .filter(|span| !span.0.is_zero())
-        .ok_or_else(|| "the timeout must be greater than zero".to_owned())
 }
 
 #[derive(Args)]

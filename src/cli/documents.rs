@@ -1,8 +1,8 @@
 //! The `plan` and `get` commands.
 
 use super::{
-    args::Options,
     exit::Exit,
+    options::Options,
     output::{self, NO_RECORDS, gap},
 };
 use crate::{

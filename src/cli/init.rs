@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{args::Options, exit::Exit, output};
+use super::{exit::Exit, options::Options, output};
 use crate::{
     kinds::service,
     model::{Fields, fields, text},

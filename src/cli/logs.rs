@@ -2,7 +2,7 @@
 
 use std::{fmt::Write, ops::ControlFlow};
 
-use super::{args::Options, exit::Exit, output};
+use super::{exit::Exit, options::Options, output};
 use crate::{
     model::text,
     ops::{self, LogLine, Result},

@@ -5,12 +5,13 @@ mod args;
 mod documents;
 mod examples;
 mod exit;
+mod history;
 mod init;
 mod logs;
 mod one_off;
 mod operation;
+pub mod options;
 mod output;
-mod past;
 mod reference;
 mod state;
 mod status;
@@ -20,8 +21,9 @@ use std::{io::IsTerminal, process::ExitCode, time::Duration};
 use clap::{CommandFactory, FromArgMatches};
 
 use self::{
-    args::{Cli, Command, Options},
+    args::{Cli, Command},
     exit::Exit,
+    options::Options,
 };
 use crate::{
     agent::{self, Left, Terms},
@@ -143,7 +145,7 @@ async fn dispatch(
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
         Some(Command::Status { check }) => return status::status(options, check).await,
         Some(Command::History { address, limit }) => {
-            return past::history(options, address.as_deref(), limit).await;
+            return history::history(options, address.as_deref(), limit).await;
         }
         Some(Command::State(command)) => return state::dispatch(command, options).await,
         Some(Command::Logs(asked)) => return logs::logs(options, asked).await,

@@ -3,7 +3,7 @@
 
 use std::{ffi::OsString, io::ErrorKind, os::unix::process::CommandExt};
 
-use super::{args::Options, exit::Exit, output};
+use super::{exit::Exit, options::Options, output};
 use crate::{
     model::text::root_cause,
     ops::{self, Result},

@@ -12,11 +12,11 @@ use serde_json::json;
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{args::Options, exit::Exit, output};
+use super::{exit::Exit, options::Options, output};
 use crate::{
     model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
     ops::{self, Error, Operator, Question, Request, Result, Stack, Summary},
-    os::{clock, myself, signals},
+    os::{clock, current_process, signals},
     render::{self, Tone},
 };
 
@@ -38,7 +38,7 @@ struct Terminal {
 pub async fn perform(stack: &Stack, request: &Request, options: &Options) -> Result<Exit> {
     let cancel = signals::stop_requests(true).map_err(super::failed)?;
     // Each running step keeps a few files open.
-    myself::raise_file_limit();
+    current_process::raise_file_limit();
     let terminal = Arc::new(Terminal {
         json: options.json,
         yes: options.yes,

@@ -2,11 +2,7 @@
 
 use std::{fs::File, io, path::Path, sync::Arc};
 
-use super::{
-    args::{Options, StateCommand},
-    exit::Exit,
-    operation, output,
-};
+use super::{args::StateCommand, exit::Exit, operation, options::Options, output};
 use crate::{
     kinds::Kinds,
     model::text::root_cause,
@@ -14,7 +10,7 @@ use crate::{
         self, Error, Request, Result,
         state::{self, Finding, LARGEST_EXPORT},
     },
-    os::saved,
+    os::text_file,
     render::Tone,
 };
 
@@ -39,11 +35,11 @@ pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> 
 
 fn read(file: &Path) -> Result<String> {
     let text = if file == Path::new("-") {
-        saved::read_stream(io::stdin(), LARGEST_EXPORT)
+        text_file::read_stream(io::stdin(), LARGEST_EXPORT)
     } else if file.is_file() {
-        saved::read(file, LARGEST_EXPORT)
+        text_file::read(file, LARGEST_EXPORT)
     } else {
-        File::open(file).and_then(|file| saved::read_stream(file, LARGEST_EXPORT))
+        File::open(file).and_then(|file| text_file::read_stream(file, LARGEST_EXPORT))
     };
     text.map_err(|error| {
         Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))

@@ -1,8 +1,8 @@
 //! The `status` command and its tables.
 
 use super::{
-    args::Options,
     exit::Exit,
+    options::Options,
     output::{self, NO_RECORDS, gap},
 };
 use crate::{

@@ -47,7 +47,7 @@ use crate::{
     engine::Limits,
     kinds::Kinds,
     ops::{Result, Source},
-    os::{self, clock},
+    os::{self, clock, current_process},
 };
 
 /// The frame interval while something is animated. `STILL` applies when only ages change.
@@ -78,7 +78,7 @@ pub async fn run(
 ) -> Result<()> {
     let failed = |error| terminal::failed(&error);
     // Each running step keeps a few files open.
-    os::myself::raise_file_limit();
+    current_process::raise_file_limit();
     let (sender, mut messages) = mpsc::channel(BACKLOG);
     let screen = Screen::take(sender.clone(), settings.mouse, stop).map_err(failed)?;
     let mut effects = Effects::start(source, limits, screen.clone(), sender);

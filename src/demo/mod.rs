@@ -1,16 +1,16 @@
 //! `trueup demo`: runs the console on an ordinary manifest, in a temporary folder that is deleted
 //! on exit.
 
-mod keeper;
+mod cleanup;
 mod sample;
 
 use std::{env, fs, io, os::unix::fs::symlink};
 
 use tokio_util::sync::CancellationToken;
 
-use self::keeper::Keeper;
+use self::cleanup::Keeper;
 pub use self::{
-    keeper::keep,
+    cleanup::keep,
     sample::{Sample, serve},
 };
 use crate::{

@@ -1,24 +1,17 @@
-//! Wraps every call to a provider: applies a timeout, substitutes secret values into the arguments,
-//! and masks them in the result.
+//! The context that a provider gets with each call.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Applied, Before, Editor, Fault, Left, Progress, Provider, Reply, dispatch::Act, no_answer,
-};
+use super::progress::Progress;
 use crate::{
-    model::{
-        Address, Difference, Entry, Fields, Observation, StepStatus, fields,
-        quoting::Syntax,
-        seal::{self, Seal},
-        text,
-    },
-    secrets::{Mask, Vault, keys},
+    model::{Address, Difference, Entry, Fields, fields, secret_ref, text},
+    secrets::{Mask, Vault},
 };
 
 /// The maximum length of a message, in characters. Text is masked before it is truncated, because
@@ -43,11 +36,11 @@ pub struct Call<'a> {
     /// Masks secrets in text that the provider truncates or stores itself.
     pub mask: Mask<'a>,
     pub vault: &'a Vault,
-    progress: Option<&'a Progress>,
+    pub(super) progress: Option<&'a Progress>,
     /// For an update or a delete: the old entry, with its secret references unresolved, and the
     /// drift that the plan showed.
-    planned: Option<(&'a Entry, &'a [Difference])>,
-    warnings: Mutex<Vec<String>>,
+    pub(super) planned: Option<(&'a Entry, &'a [Difference])>,
+    pub(super) warnings: Mutex<Vec<String>>,
 }
 
 impl Call<'_> {
@@ -79,30 +72,30 @@ impl Call<'_> {
         found.filter(|found| !planned.contains(found)).map(|found| found.field).collect()
     }
 
-    fn message(&self, message: &str) -> String {
+    pub(super) fn message(&self, message: &str) -> String {
         text::shorten(&self.mask.text(message), MAX_MESSAGE_CHARS)
     }
 
-    fn messages(&self, messages: &[String]) -> Vec<String> {
+    pub(super) fn messages(&self, messages: &[String]) -> Vec<String> {
         messages.iter().map(|message| self.message(message)).collect()
     }
 
     /// Masks drift for display. The value found in a field with a secret is hidden, because it may
     /// be an earlier value that the mask would not recognise. If the secret itself has changed, the
     /// field cannot be compared and is left out.
-    fn drift(&self, entry: &Entry, drift: Vec<Difference>) -> Vec<Difference> {
+    pub(super) fn drift(&self, entry: &Entry, drift: Vec<Difference>) -> Vec<Difference> {
         let shown = |Difference { field, from, to }| {
             let path: Vec<_> = String::as_str(&field).split('.').collect();
             let applied =
                 (1..=path.len()).rev().find_map(|depth| fields::get(&entry.inputs, &path[..depth]));
-            let seals = applied.map(seal::within).unwrap_or_default();
+            let seals = applied.map(secret_ref::within).unwrap_or_default();
             let masked = |value: Option<Value>| value.map(|value| self.mask.value(&value, false));
             let (from, to) = if seals.is_empty() {
                 (masked(from), masked(to))
             } else if to.is_some() && seals.iter().any(|seal| self.vault.is_stale(seal)) {
                 return None;
             } else {
-                (applied.map(seal::bare_value), to.map(|_| HIDDEN.into()))
+                (applied.map(secret_ref::bare_value), to.map(|_| HIDDEN.into()))
             };
             Some(Difference { field, from, to }.abridged(MAX_VALUE_CHARS))
         };
@@ -110,217 +103,12 @@ impl Call<'_> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Caller<'a> {
-    pub provider: &'a dyn Provider,
-    pub vault: &'a Vault,
-    pub limit: Duration,
-    pub cancel: &'a CancellationToken,
-    pub progress: Option<&'a Progress>,
-}
-
-/// Returns the inputs with secret values substituted. Fails if a secret that the step needs is
-/// unavailable.
-pub fn revealed_inputs(
-    provider: &dyn Provider,
-    vault: &Vault,
-    inputs: &Fields,
-    deleting: bool,
-) -> Result<Fields, String> {
-    let unused = provider.editor().filter(|_| deleting).map(Editor::payload).unwrap_or_default();
-    vault.reveal(inputs, |field| (!fields::is_among(field, unused)).then(|| provider.syntax(field)))
-}
-
-impl<'a> Caller<'a> {
-    fn call(&self, entries: &[&Entry]) -> Call<'a> {
-        let all = entries.iter().flat_map(|entry| [&entry.inputs, &entry.outputs]);
-        Call {
-            limit: self.limit,
-            deadline: Instant::now() + self.limit,
-            overwrite: false,
-            before: Before::Unknown,
-            warnings: Mutex::default(),
-            cancel: self.cancel,
-            has_secrets: entries.last().is_some_and(|new| !seal::all_in(&new.inputs).is_empty()),
-            mask: self.vault.mask(all.flat_map(seal::all_in).collect()),
-            vault: self.vault,
-            progress: self.progress,
-            planned: None,
-        }
-    }
-
-    /// Returns the entry with secret values substituted. Kinds that the agent manages resolve their
-    /// own secrets.
-    fn revealed<'b>(&self, entry: &'b Entry, deleting: bool) -> Result<Cow<'b, Entry>, String> {
-        let all = [&entry.inputs, &entry.outputs, &entry.private];
-        let is_sealed = all.into_iter().any(|fields| !seal::all_in(fields).is_empty());
-        if !is_sealed || self.provider.editor().is_none() {
-            return Ok(Cow::Borrowed(entry));
-        }
-        // The call may not need a secret that appears in an output, so an unavailable one is left
-        // as a reference.
-        let reveal_or_keep = |text: &str| {
-            self.vault.reveal_text(text, Syntax::Plain).unwrap_or_else(|_| seal::bare(text))
-        };
-        Ok(Cow::Owned(Entry {
-            inputs: revealed_inputs(self.provider, self.vault, &entry.inputs, deleting)?,
-            outputs: fields::map_all_text(&entry.outputs, &reveal_or_keep),
-            private: fields::map_all_text(&entry.private, &reveal_or_keep),
-            ..entry.clone()
-        }))
-    }
-
-    async fn bounded<T>(
-        &self,
-        call: &Call<'_>,
-        work: impl Future<Output = Result<T, Fault>>,
-    ) -> Result<T, Fault> {
-        match timeout_at(call.deadline + self.provider.grace(), work).await {
-            Ok(Ok(done)) => Ok(done),
-            Ok(Err(Fault::Failed(cause))) => Err(Fault::Failed(call.message(&cause))),
-            Ok(Err(Fault::Unknown(cause))) => Err(Fault::Unknown(call.message(&cause))),
-            Ok(Err(Fault::Partway(cause))) => Err(Fault::Partway(call.message(&cause))),
-            Err(_) => Err(Fault::Unknown(no_answer(self.limit))),
-        }
-    }
-
-    /// Masks the outputs. Those derived from the inputs are computed with secret references
-    /// unresolved, as in the planner.
-    fn outputs(&self, call: &Call, entry: &Entry, outputs: &Fields) -> Fields {
-        let mut outputs = call.mask.sealed(outputs, &entry.outputs);
-        if let Some(editor) = self.provider.editor().filter(|_| !entry.external) {
-            let so_far = fields::overlaid(&entry.outputs, outputs.clone());
-            outputs.extend(editor.predict(&entry.inputs, &so_far));
-        }
-        outputs
-    }
-
-    fn applied(&self, call: &Call, entry: &Entry, applied: &Applied) -> Applied {
-        Applied {
-            outputs: fields::overlaid(&entry.outputs, self.outputs(call, entry, &applied.outputs)),
-            private: call
-                .mask
-                .value(&applied.private.clone().into(), true)
-                .as_object()
-                .map(Fields::from)
-                .unwrap_or_default(),
-            problems: call.messages(&applied.problems),
-            found: applied.found,
-            warnings: call.warnings.lock().clone(),
-        }
-    }
-
-    /// Drops outputs that should contain a rotated secret but do not, because they may contain an
-    /// earlier value that the mask would not recognise. Returns a problem for each output in which
-    /// an outdated value is recognised.
-    fn withhold_earlier_values(&self, entry: &Entry, seen: &mut Fields) -> Vec<String> {
-        let (given, mut problems) = (seal::all_in(&entry.inputs), Vec::new());
-        for (name, had) in entry.outputs.iter().filter(|_| !entry.external) {
-            let is_rotated = |seal: &Seal| {
-                given.iter().any(|given| given.name == seal.name)
-                    && self.vault.has_rotated(&seal.name)
-            };
-            let Some(wanted) = seal::within(had).into_iter().find(is_rotated) else { continue };
-            let mut found = seen.get(name).map(seal::within).unwrap_or_default();
-            found.retain(|seal| seal.name == wanted.name);
-            if !found.iter().any(|seal| self.vault.knows(seal)) {
-                seen.remove(name);
-                if !found.is_empty() && self.vault.knows(&wanted) {
-                    problems.push(format!(
-                        "output `{name}` still contains an earlier value of the secret {}",
-                        wanted.name
-                    ));
-                }
-            }
-        }
-        problems
-    }
-
-    pub async fn run(&self, act: Act, entry: &Entry) -> Result<Reply, Fault> {
-        match (act, self.provider.editor()) {
-            (Act::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
-            (_, None) => Err(Fault::Failed("only the agent can change this resource".to_owned())),
-            (Act::Create { overwrite, before }, Some(editor)) => {
-                self.create(editor, entry, overwrite, before).await.map(Reply::Applied)
-            }
-            (Act::Update { old, drift }, Some(editor)) => {
-                self.update(editor, (&old, &drift), entry).await.map(Reply::Applied)
-            }
-            (Act::Delete, Some(editor)) => self.delete(editor, entry).await.map(Reply::Applied),
-            (Act::Abandon, Some(editor)) => {
-                editor.abandon(entry).await;
-                Ok(Reply::Left(editor.leftover_process(entry).map_or(Left::Nothing, Left::Running)))
-            }
-        }
-    }
-
-    async fn read(&self, entry: &Entry) -> Observation {
-        let call = self.call(&[entry]);
-        let read = async {
-            // Content that uses a replaced secret value is not compared, so its secrets are not
-            // needed.
-            let is_replaced = |seal: &Seal| seal.pinned && !self.vault.knows(seal);
-            let without_content = entry.status() == Some(StepStatus::Deleting)
-                || seal::all_in(&entry.inputs).iter().any(is_replaced);
-            let revealed = self.revealed(entry, without_content)?;
-            match self.provider.read(&revealed, &call).await {
-                Observation::Unknown { reason } => Err(Fault::Unknown(reason)),
-                known => Ok(known),
-            }
-        };
-        match self.bounded(&call, read).await {
-            Ok(Observation::Present { drift, outputs, problems }) => {
-                let (mut outputs, mut problems) =
-                    (self.outputs(&call, entry, &outputs), call.messages(&problems));
-                problems.extend(self.withhold_earlier_values(entry, &mut outputs));
-                Observation::Present { drift: call.drift(entry, drift), outputs, problems }
-            }
-            Ok(absent) => absent,
-            Err(fault) => Observation::unknown(fault.cause()),
-        }
-    }
-
-    /// Checks the preconditions on secrets before a create or an update.
-    fn check(&self, applied: &Fields, new: &Entry) -> Result<(), String> {
-        if new.owns.is_none() && self.vault.keys.is_missing() {
-            return Err(format!("cannot encrypt the command's output: {}", keys::LACKING));
-        }
-        self.vault.check_urls(&new.inputs, applied, |field| self.provider.syntax(field))
-    }
-
-    async fn create(
-        &self,
-        editor: &dyn Editor,
-        new: &Entry,
-        overwrite: bool,
-        before: Before,
-    ) -> Result<Applied, Fault> {
-        let (call, revealed) =
-            (Call { overwrite, before, ..self.call(&[new]) }, self.revealed(new, false)?);
-        self.check(&Fields::new(), new)?;
-        let applied = self.bounded(&call, editor.create(&revealed, &call)).await?;
-        Ok(self.applied(&call, new, &applied))
-    }
-
-    async fn update(
-        &self,
-        editor: &dyn Editor,
-        (old, drift): (&Entry, &[Difference]),
-        new: &Entry,
-    ) -> Result<Applied, Fault> {
-        let revealed = self.revealed(new, false)?;
-        let call = Call { planned: Some((old, drift)), ..self.call(&[old, new]) };
-        self.check(&old.inputs, new)?;
-        // The old inputs may refer to a secret that the new ones no longer use.
-        let before = self.revealed(old, false).unwrap_or(Cow::Borrowed(old));
-        let applied = self.bounded(&call, editor.update(&before, &revealed, &call)).await?;
-        Ok(self.applied(&call, new, &applied))
-    }
-
-    async fn delete(&self, editor: &dyn Editor, entry: &Entry) -> Result<Applied, Fault> {
-        let revealed = self.revealed(entry, true)?;
-        let call = Call { planned: Some((entry, &[])), ..self.call(&[entry]) };
-        self.bounded(&call, editor.delete(&revealed, &call)).await?;
-        Ok(Applied { warnings: call.warnings.into_inner(), ..Applied::default() })
-    }
+/// The result of a read just before a create.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Before {
+    #[default]
+    Unknown,
+    Absent,
+    Present,
 }

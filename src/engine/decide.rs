@@ -1,54 +1,18 @@
 //! Decides what action one resource needs. Used by the planner, and again by each step just before
 //! it acts.
 
-use serde::Serialize;
-
 use super::{
-    Editor, Mandate, Method, decision_needed, identity, once,
+    decision::{Cause, Decision},
+    identity,
+    once::{self, Mandate},
+    outcome::decision_needed,
+    provider::{Editor, Method},
     resolve::{self, Resolved},
 };
 use crate::{
     model::{Action, Difference, Entry, Fields, Observation, Place, Record, fields},
     store::State,
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// The record, or something it refers to, differs from what was applied.
-    Edit,
-    /// The resource differs from what was applied.
-    Drift,
-    /// The last attempt failed, or left the resource unhealthy.
-    Retry,
-    /// A step on the resource is in flight, or was interrupted.
-    InFlight,
-    /// A step on the resource was interrupted, and a read cannot determine its outcome.
-    Undecided,
-    /// For a delete: the resource is external, already existed, or moves to another record, so only
-    /// the entry is removed.
-    LetGo,
-    /// A rollback restored inputs that have already run successfully, so the task is not run again.
-    RolledBack,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Decision {
-    pub action: Action,
-    pub cause: Cause,
-    /// The changes from the applied inputs to the desired ones.
-    pub edits: Vec<Difference>,
-    /// The changes from the observed state back to the applied inputs.
-    pub repairs: Vec<Difference>,
-    /// For a replacement: whether the old resource is deleted before the new one is created.
-    pub delete_first: bool,
-}
-
-impl Decision {
-    pub fn new(action: Action, cause: Cause, edits: Vec<Difference>) -> Self {
-        Self { action, cause, edits, repairs: Vec::new(), delete_first: false }
-    }
-}
 
 /// Returns the problems of the entry's resource, from the latest observation or else from the
 /// entry.

@@ -1,67 +1,25 @@
 //! Routes a provider call to the hosts of its entry. The process that requested a step plans and
 //! journals it; only the provider call runs on the other machine, with that machine's secrets.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Applied, Before, Caller, Fault, Progress, resolve};
+use super::{
+    call::Before,
+    caller::Caller,
+    progress::Progress,
+    provider::{Applied, Fault},
+    provider_call::{Act, Errand, Left, Reply},
+    resolve,
+};
 use crate::{
     model::{Address, Difference, Entry, Fields, Observation, Place, fields, place::ON},
     store::State,
 };
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Act {
-    Read,
-    Create {
-        overwrite: bool,
-        #[serde(default)]
-        before: Before,
-    },
-    Update {
-        old: Box<Entry>,
-        drift: Vec<Difference>,
-    },
-    Delete,
-    Abandon,
-}
-
-/// One call to a provider. Its entries contain secret references rather than values, and its reply
-/// is masked.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Errand {
-    pub act: Act,
-    pub entry: Entry,
-    pub limit: Duration,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reply {
-    Seen(Observation),
-    Applied(Applied),
-    Left(Left),
-}
-
-/// What remains of a step whose owner has died.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Left {
-    Nothing,
-    Running(String),
-    /// An agent ran the step to completion.
-    Succeeded(Applied),
-    /// The host could not be reached, for this reason.
-    Unheard(String),
-}
 
 #[async_trait]
 pub trait Remote: Sync {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Journal, resolve};
+use super::{journal::Journal, resolve};
 use crate::{
     model::{Address, Entry, EntryId},
     store::{Compare, Range, Result, State, Store, Txn, keys},

@@ -8,7 +8,13 @@ use std::{
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{Context, Mandate, Plan, Step, step::Runner};
+use super::{
+    Context,
+    once::Mandate,
+    plan::{Plan, Step},
+    step::Runner,
+    step_result::StepResult,
+};
 use crate::{
     model::{Action, Address, StepState},
     store::State,
@@ -16,36 +22,6 @@ use crate::{
 
 /// The maximum number of blocked steps that are listed as waiting.
 const WAITING_SHOWN: usize = 6;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum StepResult {
-    Done(Action),
-    /// A create that took over a resource which this other address no longer wants.
-    TookOver(Address),
-    /// A create that found the resource already there.
-    Found,
-    /// A delete that removed only the entry, because the entry does not own the resource.
-    LetGo,
-    /// By the time the step could run, the resource needed no change.
-    Unneeded,
-    Failed(String),
-    /// A step was interrupted, and an operator has to resolve it.
-    Undecided(String),
-    Skipped(String),
-}
-
-impl StepResult {
-    pub fn cancelled() -> Self {
-        Self::Skipped("cancelled".to_owned())
-    }
-
-    pub fn succeeded(&self) -> bool {
-        matches!(
-            self,
-            Self::Done(_) | Self::TookOver(_) | Self::Found | Self::LetGo | Self::Unneeded
-        )
-    }
-}
 
 /// Hands a step to the agent, and waits for the result.
 #[async_trait]

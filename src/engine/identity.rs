@@ -3,12 +3,12 @@
 
 use serde_json::Value;
 
-use super::{Editor, Method};
+use super::provider::{Editor, Method};
 use crate::model::{
     Difference, Entry, Fields,
     fields::{self, is_among},
     place::ON,
-    seal::{self, as_words},
+    secret_ref::{self, as_words},
 };
 
 pub fn of(editor: &dyn Editor, inputs: &Fields) -> Option<String> {
@@ -33,7 +33,7 @@ pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Opti
 
 /// Whether an edit of the inputs needs no change to the resource itself.
 pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
-    let [from, to] = [from, to].map(|side| side.as_ref().map(seal::bare_value));
+    let [from, to] = [from, to].map(|side| side.as_ref().map(secret_ref::bare_value));
     is_among(field, editor.access_fields()) || (is_among(field, editor.credentials()) && from == to)
 }
 
@@ -42,7 +42,7 @@ pub fn defining_inputs(editor: &dyn Editor, inputs: &Fields) -> Fields {
     let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.access_fields()));
     let bared = |(field, value): (&String, &Value)| {
         let is_bared = is_among(field, editor.credentials());
-        (field.clone(), if is_bared { seal::bare_value(value) } else { value.clone() })
+        (field.clone(), if is_bared { secret_ref::bare_value(value) } else { value.clone() })
     };
     kept.map(bared).collect()
 }

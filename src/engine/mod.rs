@@ -5,24 +5,28 @@
 //! the steps in parallel, and [`Journal`] is the only way in which a step changes the snapshot.
 
 mod call;
+mod caller;
 mod decide;
+mod decision;
 mod dispatch;
 pub mod edges;
-mod ending;
 mod execute;
 mod fan_out;
 pub mod graph;
 pub mod identity;
 mod journal;
 pub mod once;
+mod outcome;
 mod ownership;
 mod plan;
 mod progress;
 mod provider;
+mod provider_call;
 mod refresh;
 pub mod resolve;
 mod site;
 mod step;
+mod step_result;
 #[cfg(test)]
 mod tests;
 pub mod verify;
@@ -33,19 +37,22 @@ use tokio_util::sync::CancellationToken;
 
 use self::dispatch::Dispatcher;
 pub use self::{
-    call::{Call, Caller, HIDDEN, revealed_inputs},
-    decide::Cause,
-    dispatch::{Act, Errand, Left, Remote, Reply, is_ready_on},
-    ending::{Ending, decision_needed},
-    execute::{Delegate, StepResult, execute},
+    call::{Before, Call, HIDDEN},
+    caller::{Caller, revealed_inputs},
+    decision::Cause,
+    dispatch::{Remote, is_ready_on},
+    execute::{Delegate, execute},
     fan_out::fan_out,
     journal::Journal,
     once::Mandate,
+    outcome::{Ending, decision_needed},
     plan::{Plan, PlanError, Step, plan},
     progress::Progress,
-    provider::{Applied, Before, Editor, Fault, Insight, Method, Provider, Providers},
+    provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers},
+    provider_call::{Act, Errand, Left, Reply},
     refresh::{Findings, read_once, refresh},
     site::settle,
+    step_result::StepResult,
 };
 use crate::{
     model::{Entry, Observation, Record, Span},

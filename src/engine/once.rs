@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::{
-    Editor, Providers,
-    decide::{Cause, Decision},
-    graph, identity, resolve,
+    decision::{Cause, Decision},
+    graph, identity,
+    provider::{Editor, Providers},
+    resolve,
 };
 use crate::{
     model::{Action, Address, Entry, FailedRun, Fields, Hash, Record, Runs, fields},

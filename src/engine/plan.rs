@@ -5,17 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::{
-    Editor, Mandate, Providers,
-    decide::{self, Cause, Decision},
+    decide,
+    decision::{Cause, Decision},
     graph::{self, Cycle},
-    identity, once,
+    identity,
+    once::{self, Mandate},
+    provider::{Editor, Providers},
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
     model::{
         Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, fields,
         limits::{MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
-        seal,
+        secret_ref,
     },
     store::State,
 };
@@ -73,7 +75,7 @@ impl Step {
     fn new(address: &Address, decision: Decision, delegated: bool) -> Self {
         let Decision { action, cause, edits, repairs, delete_first } = decision;
         let (address, after) = (address.clone(), BTreeSet::new());
-        let rotated = edits.iter().flat_map(seal::rotated).collect();
+        let rotated = edits.iter().flat_map(secret_ref::rotated).collect();
         Self {
             address,
             action,
@@ -310,7 +312,7 @@ impl<'a> Planner<'a> {
         }
         let entry = state.entry(step.rename.as_ref().unwrap_or(address));
         let so_far = entry.map(|entry| resolve::as_last_read(state, entry)).unwrap_or_default();
-        let so_far = seal::following(&so_far, &resolved.inputs);
+        let so_far = secret_ref::following(&so_far, &resolved.inputs);
         // A changed external resource takes the outputs that were last observed.
         if let Some(Observation::Present { outputs, .. }) =
             entry.and_then(|it| state.observation(it))
@@ -332,7 +334,7 @@ impl<'a> Planner<'a> {
         let mut outputs = if untouched { so_far.clone() } else { Fields::new() };
         // Until a key is stored, a fingerprint and everything derived from it differ from plan to
         // plan.
-        let is_stable = state.has_key() || seal::all_in(&resolved.inputs).is_empty();
+        let is_stable = state.has_key() || secret_ref::all_in(&resolved.inputs).is_empty();
         if resolved.known && is_stable && !record.is_external() {
             let is_same = untouched
                 || action == Action::Update

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::Call;
+use super::call::Call;
 use crate::model::{Address, Difference, Entry, Fields, Observation, quoting::Syntax};
 
 pub trait Providers: Send + Sync {
@@ -184,16 +184,6 @@ pub struct Applied {
     /// From [`Call::warn`].
     #[serde(default)]
     pub warnings: Vec<String>,
-}
-
-/// The result of a read just before a create.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Before {
-    #[default]
-    Unknown,
-    Absent,
-    Present,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,7 +7,12 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Caller, Context, Dispatcher, Insight, Journal, Limits, Provider, Remote, edges, graph,
+    Context, Dispatcher, Limits,
+    caller::Caller,
+    dispatch::Remote,
+    edges, graph,
+    journal::Journal,
+    provider::{Insight, Provider},
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Sighting, StepState, fields},

@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use super::{Provider, Providers, identity};
+use super::{
+    identity,
+    provider::{Provider, Providers},
+};
 use crate::{
     model::{
         Address, Entry, Fields, Hash, Observation, Record, fields,
         place::ON,
-        seal::Seal,
+        secret_ref::Seal,
         template::{self, Reference},
         text,
     },

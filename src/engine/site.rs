@@ -7,8 +7,13 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Context, Dispatcher, Editor, Ending, Journal, Left, Provider, StepResult, decision_needed,
-    ending::previous, identity, resolve,
+    Context, Dispatcher, identity,
+    journal::Journal,
+    outcome::{Ending, decision_needed, previous},
+    provider::{Editor, Provider},
+    provider_call::Left,
+    resolve,
+    step_result::StepResult,
 };
 use crate::{
     model::{Action, Address, Entry, Observation, Record, Revision, Span, StepState, StepStatus},

@@ -19,7 +19,7 @@ use std::{
 
 use super::{LIMIT, Log, progress::Throttle};
 use crate::{
-    os::{self, channel, log_file, pipe::Poller},
+    os::{channel, current_process, log_file, pipe::Poller},
     secrets::{Mask, Vault},
 };
 
@@ -39,8 +39,8 @@ const INDEX_INTERVAL: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 pub fn run() -> io::Result<()> {
-    os::myself::raise_file_limit();
-    os::myself::show_as(c"trueup-logs");
+    current_process::raise_file_limit();
+    current_process::show_as(c"trueup-logs");
     let secrets: Vec<(String, String)> = serde_json::from_reader(io::stdin())?;
     let vault = Vault::default();
     let mask = vault.mask(Vec::new());

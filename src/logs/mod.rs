@@ -9,19 +9,19 @@
 pub mod copy;
 mod cursor;
 mod file;
-mod keeper;
 mod merge;
 mod progress;
 #[cfg(test)]
 mod tests;
+mod trimmer;
 mod writer;
 
 pub use self::{
     cursor::{Content, Line},
     file::Log,
-    keeper::Keeper,
     merge::Merge,
     progress::last_state,
+    trimmer::Keeper,
     writer::{LogWriter, Output},
 };
 

@@ -9,7 +9,7 @@ use std::{
 use super::{MAX_FILE_BYTES, Mistake, Mistakes, syntax};
 use crate::{
     model::text::root_cause,
-    os::{Folder, files, saved},
+    os::{Folder, files, text_file},
 };
 
 pub const STORE: &str = "store";
@@ -65,10 +65,10 @@ fn read_head(folder: &Folder) -> io::Result<String> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut file =
-        BufReader::new(saved::as_utf8(File::open(folder.manifest())?).take(MAX_FILE_BYTES + 1));
+        BufReader::new(text_file::as_utf8(File::open(folder.manifest())?).take(MAX_FILE_BYTES + 1));
     let (mut bytes, mut line) = (Vec::new(), Vec::new());
     while file.read_until(b'\n', &mut line)? > 0 && !line.trim_ascii_start().starts_with(b"[") {
         bytes.append(&mut line);
     }
-    saved::read_stream(&*bytes, MAX_FILE_BYTES)
+    text_file::read_stream(&*bytes, MAX_FILE_BYTES)
 }

@@ -27,7 +27,7 @@ pub use self::{
 use crate::{
     kinds::{Checked, Kinds},
     model::{Address, text::root_cause},
-    os::{Folder, MANIFEST, saved},
+    os::{Folder, MANIFEST, text_file},
 };
 
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -46,7 +46,7 @@ impl Manifest {
     }
 
     pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, Mistakes> {
-        let text = saved::read(&folder.manifest(), MAX_FILE_BYTES).map_err(|error| {
+        let text = text_file::read(&folder.manifest(), MAX_FILE_BYTES).map_err(|error| {
             let message = match error.kind() {
                 io::ErrorKind::NotFound => {
                     format!("there is no {MANIFEST} in {}", folder.root().display())

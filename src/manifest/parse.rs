@@ -15,7 +15,7 @@ use crate::{
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, stack_too_large},
         text::{nearest, root_cause, shorten, suggestion},
     },
-    os::{Folder, saved},
+    os::{Folder, text_file},
     schema::Problem,
 };
 
@@ -255,7 +255,7 @@ impl<'a> Reader<'a> {
                 Err("cannot be given together with `content`".to_owned())
             }
             Some(_) if self.inlined > MAX_STACK_BYTES => Err(stack_too_large()),
-            Some(path) => saved::read_exactly(&self.folder.root().join(path), MAX_RECORD_BYTES)
+            Some(path) => text_file::read_exactly(&self.folder.root().join(path), MAX_RECORD_BYTES)
                 .map_err(|error| format!("cannot read {path}: {}", root_cause(&error))),
             None => Err("must be the path of a file".to_owned()),
         };

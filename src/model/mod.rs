@@ -1,10 +1,10 @@
 //! Plain types and their rules. Nothing here does I/O.
 
 mod address;
+mod cluster_report;
 mod entry;
 mod field_map;
 pub mod fields;
-mod fleet;
 mod history;
 mod ids;
 pub mod limits;
@@ -14,7 +14,7 @@ pub mod place;
 pub mod quoting;
 mod record;
 mod report;
-pub mod seal;
+pub mod secret_ref;
 mod serving;
 pub mod template;
 pub mod text;
@@ -22,10 +22,10 @@ mod time;
 
 pub use self::{
     address::{Address, is_name_character},
+    cluster_report::{Fleet, Member},
     entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus},
     field_map::Fields,
     fields::Difference,
-    fleet::{Fleet, Member},
     history::{Author, Change, Deed, Verdict},
     ids::{Hash, Id, Revision},
     observation::{Observation, Sighting},

@@ -9,7 +9,7 @@ use super::{
     Address, Fields, fields,
     limits::{MAX_RECORD_BYTES, RECORD_TOO_LARGE},
     quoting::{Composer, Syntax},
-    seal::{self, Seal},
+    secret_ref::{self, Seal},
 };
 
 const OPEN: &str = "${{";
@@ -165,7 +165,7 @@ pub fn fill(
 /// Applies the filter. A URL field skips it, because it already encodes every value.
 fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
     match filter {
-        Some(Filter::Url) if !syntax.is_url() => seal::url_encoded(&fields::show(value)),
+        Some(Filter::Url) if !syntax.is_url() => secret_ref::url_encoded(&fields::show(value)),
         _ => fields::show(value),
     }
 }
@@ -173,7 +173,7 @@ fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
 /// Appends a value. Secret references are inserted unquoted; their values are quoted when they are
 /// substituted.
 fn insert(composer: &mut Composer, value: &str, ahead: &[Piece]) -> Result<(), &'static str> {
-    let (is_base, parts) = (composer.wants_base(), seal::split(value));
+    let (is_base, parts) = (composer.wants_base(), secret_ref::split(value));
     for (at, (text, seal)) in parts.iter().enumerate() {
         if is_base {
             composer.literal(text);
@@ -208,7 +208,7 @@ mod tests {
                 }
                 Reference::Var(address) => Some(json!(format!("<{address}>"))),
                 Reference::Secret(name) => {
-                    Some(seal::Seal::new(name, "0123456789abcdef").to_string().into())
+                    Some(secret_ref::Seal::new(name, "0123456789abcdef").to_string().into())
                 }
             })
         };
@@ -237,7 +237,7 @@ mod tests {
     #[test]
     fn a_secret_is_pinned_where_it_identifies_the_resource() {
         let url = "http://u:${{ secret.A }}@${{ secret.B }}/${{ secret.C }}?k=${{ secret.D }}";
-        let seals = seal::within(&filled_as(Syntax::Locator, url).unwrap());
+        let seals = secret_ref::within(&filled_as(Syntax::Locator, url).unwrap());
         assert_eq!(
             seals.iter().map(|seal| seal.pinned).collect::<Vec<_>>(),
             [false, true, true, false]

@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::{
     account::Account,
     child::Child,
-    gate::{self, Image, Stage},
-    log_file, myself, pipe,
+    current_process, log_file, pipe,
+    spawn::{self, Image, Stage},
 };
 use crate::model::{
     ProcessId,
@@ -165,7 +165,7 @@ impl Program {
             dir: path(&folder.join(&self.dir))?,
             streams: [stdin.into(), stdout, stderr],
             user,
-            file_limit: myself::first_file_limit(),
+            file_limit: current_process::first_file_limit(),
         })
     }
 
@@ -228,7 +228,7 @@ pub fn start_with(
 ) -> io::Result<(Child, ProcessId)> {
     let admit =
         |id: &ProcessId| record(id).map(|()| program.part_of.as_ref().unwrap_or(id).clone());
-    gate::spawn(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
+    spawn::spawn(&program.image(folder, streams)?, admit, |stage, it| program.explain(stage, &it))
 }
 
 /// Returns an in-memory file with this content. Unlike a pipe, it is complete even if the parent

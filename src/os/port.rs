@@ -13,7 +13,7 @@ use std::{
 
 use tokio::net::TcpSocket;
 
-use super::census;
+use super::process_scan;
 use crate::model::text::root_cause;
 
 /// The range for automatic ports. It is below the kernel's ephemeral range, where an outgoing
@@ -106,7 +106,7 @@ pub fn connected(servers: &BTreeSet<SocketAddr>) -> BTreeSet<SocketAddr> {
 fn holder(port: u16) -> Option<(i32, String)> {
     let row = sockets().into_iter().find(|it| it.local.port() == port && it.state == LISTENING)?;
     let socket = format!("socket:[{}]", row.inode);
-    let pid = census::pids().find(|pid| {
+    let pid = process_scan::pids().find(|pid| {
         let mut open = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
         open.any(|fd| fs::read_link(fd.path()).is_ok_and(|target| target.as_os_str() == &*socket))
     })?;

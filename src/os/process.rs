@@ -9,14 +9,14 @@ pub use rustix::process::Signal;
 use rustix::process::{self as sys, Pid, PidfdFlags};
 use tokio::io::unix::AsyncFd;
 
-pub use super::{
-    census::Reach,
-    process_tree::{Stop, is_shell},
-};
 use super::{
     exit,
     process_tree::Tree,
     stat::{boot, stat},
+};
+pub use super::{
+    process_scan::Reach,
+    process_tree::{Stop, is_shell},
 };
 use crate::model::ProcessId;
 

@@ -16,7 +16,7 @@ use rustix::process::{self as sys, Pid, PidfdFlags, Signal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    census::{ProcessScan, Reach},
+    process_scan::{ProcessScan, Reach},
     stat::{Stat, stat},
 };
 use crate::model::ProcessId;

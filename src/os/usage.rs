@@ -6,8 +6,8 @@ use nix::{time::clock_getcpuclockid, unistd::Pid};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    census::{ProcessScan, Reach},
     process,
+    process_scan::{ProcessScan, Reach},
 };
 use crate::model::ProcessId;
 

@@ -6,9 +6,8 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
 use super::{
     Proxy,
-    exchange::{Exchange, Outcome, tunnel},
-    reply::OwnReply,
-    request::{self, Request},
+    exchange::{Exchange, Next, Outcome, tunnel},
+    request::{self, OwnReply, Request},
     stream::{NoHead, STALL, Stream, send},
 };
 
@@ -20,15 +19,6 @@ const MAX_ATTEMPTS: usize = 3;
 /// How long a client's input is discarded after the last reply: in total, and while nothing
 /// arrives.
 const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
-
-/// What happens to the connection after a request.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Next {
-    Request,
-    Close,
-    /// The reply is incomplete, or the client has disconnected.
-    Abort,
-}
 
 impl Proxy {
     /// Returns whether the client's connection can be kept alive, provided that its request has

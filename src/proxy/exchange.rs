@@ -18,10 +18,9 @@ use tokio::{
 use super::{
     Proxy,
     body::{Fault, Progress, Relay},
-    client::Next,
     headers::Framing,
-    reply::{self, OwnReply, Reply},
-    request::Request,
+    reply::{self, Reply},
+    request::{OwnReply, Request},
     stream::{NoHead, Reader, STALL, Stream, send},
 };
 use crate::{drivers::balancer::Rule, model::Span};
@@ -239,4 +238,13 @@ pub async fn tunnel(client: &mut Stream, instance: &mut Stream) {
         _ = futures_util::future::try_join(up, down) => {}
         () = abandoned => {}
     }
+}
+
+/// What happens to the connection after a request.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Next {
+    Request,
+    Close,
+    /// The reply is incomplete, or the client has disconnected.
+    Abort,
 }

@@ -28,7 +28,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{capacity::Capacity, idle::Idle, pools::Pools};
-use crate::{drivers::balancer::builtin::GRACE, os};
+use crate::{
+    drivers::balancer::builtin::GRACE,
+    os::{self, current_process},
+};
 
 struct Proxy {
     pools: Pools,
@@ -39,13 +42,13 @@ struct Proxy {
 
 /// Serves until `stop` is cancelled, then gives in-flight requests a short time to finish.
 pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -> io::Result<()> {
-    os::myself::raise_file_limit();
+    current_process::raise_file_limit();
     let socket = os::port::socket_for(listen)?;
     // Accepted connections inherit keepalive, which detects a client that vanishes during a stream
     // or WebSocket.
     socket.set_keepalive(true)?;
     let listener = socket.listen(4096)?;
-    let capacity = Capacity::new(os::myself::file_limit());
+    let capacity = Capacity::new(current_process::file_limit());
     let proxy = Arc::new(Proxy {
         pools: Pools::default(),
         capacity,

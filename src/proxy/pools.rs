@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::RwLock;
 
-use super::{path, reply::OwnReply};
+use super::{path, request::OwnReply};
 use crate::drivers::balancer::{self, PoolChange, Rule};
 
 const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");

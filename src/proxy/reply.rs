@@ -6,12 +6,8 @@ use hyper::StatusCode;
 
 use super::{
     headers::{self, Framing, Headers, is_among, write_header},
-    request::Request,
+    request::{OwnReply, Request},
 };
-
-/// A reply from the balancer itself: the status and the body text.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct OwnReply(pub u16, pub &'static str);
 
 pub const INVALID_HTTP: OwnReply = OwnReply(502, "the instance's reply is not valid HTTP/1");
 

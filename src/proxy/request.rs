@@ -4,11 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{
-    headers::{
-        self, BadFraming, Framing, Headers, is_among, is_forwarding_header, number, write_header,
-    },
-    reply::OwnReply,
+use super::headers::{
+    self, BadFraming, Framing, Headers, is_among, is_forwarding_header, number, write_header,
 };
 
 const IDEMPOTENT: [&str; 6] = ["GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"];
@@ -19,6 +16,10 @@ const BAD_HOST: OwnReply = OwnReply(400, "a request needs one valid Host header"
 const BAD_TARGET: OwnReply = OwnReply(400, "the request's target is not valid");
 const BAD_LENGTH: OwnReply =
     OwnReply(400, "the length of the request's body is invalid or ambiguous");
+
+/// A reply from the balancer itself: the status and the body text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OwnReply(pub u16, pub &'static str);
 
 pub struct Request<'a> {
     pub method: &'a str,

@@ -11,7 +11,7 @@ use crate::{
         is_name_character,
         text::{look_alike_in, root_cause},
     },
-    os::{Folder, saved},
+    os::{Folder, text_file},
 };
 
 pub const LARGEST: u64 = 4 << 20;
@@ -34,7 +34,7 @@ pub fn setting(file: &Variables, name: &str) -> Option<String> {
 }
 
 pub fn load(folder: &Folder, name: &Path) -> Result<String, String> {
-    saved::read(&folder.root().join(name), LARGEST)
+    text_file::read(&folder.root().join(name), LARGEST)
         .map_err(|error| format!("cannot read {}: {}", name.display(), root_cause(&error)))
 }
 

@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 
 use super::dotenv;
 use crate::{
-    model::{Hash, seal::FINGERPRINT_LENGTH},
+    model::{Hash, secret_ref::FINGERPRINT_LENGTH},
     os::{Folder, files, log_file},
 };
 

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::model::{
     Fields, fields,
-    seal::{self, Form, Seal},
+    secret_ref::{self, Form, Seal},
 };
 
 /// A shorter value would match almost anywhere, so it is masked only as a whole word.
@@ -249,7 +249,7 @@ impl Mask<'_> {
     fn replace(&self, text: &str, seal: bool) -> String {
         // Neutralise anything in outside text that looks like a secret reference. Otherwise it
         // could be expanded to a real secret wherever the text is sent.
-        let text = seal::bare(text);
+        let text = secret_ref::bare(text);
         let recognised = self.recognised(&text);
         let mut found = Vec::new();
         let (haystack, learned) = (Haystack::new(&text), self.learned.lock().clone());
@@ -381,7 +381,7 @@ mod tests {
     fn a_forged_secret_reference_is_ignored() {
         let vault = Vault::holding(&[("A", VALUE)]);
         let forged = fields::of(&json!({ "x": vault.seal_of("A", VALUE).to_string() }));
-        assert_eq!(seal::all_in(&vault.mask(Vec::new()).sealed(&forged, &Fields::new())), []);
+        assert_eq!(secret_ref::all_in(&vault.mask(Vec::new()).sealed(&forged, &Fields::new())), []);
     }
 
     #[test]

@@ -21,7 +21,7 @@ use crate::{
     model::{
         Fields, fields,
         quoting::{Composer, Syntax, percent_encoded},
-        seal::{self, Form, Seal},
+        secret_ref::{self, Form, Seal},
         text,
     },
     os::Folder,
@@ -79,7 +79,7 @@ impl Vault {
     #[must_use]
     pub fn with_applied_values(mut self, sealed: &Fields) -> Self {
         for Seal { name, fingerprint, .. } in
-            seal::all_in(sealed).into_iter().filter(|it| it.encrypted.is_none())
+            secret_ref::all_in(sealed).into_iter().filter(|it| it.encrypted.is_none())
         {
             let versions = self.folder.as_ref().map(|folder| Versions::of_secret(folder, &name));
             let value = versions.and_then(|it| it.recall(&fingerprint)?.remove(&name));
@@ -169,7 +169,7 @@ impl Vault {
                 && !self.knows(seal)
                 && !self.keys.is_missing()
         };
-        match seal::all_in(sealed).into_iter().find(is_other) {
+        match secret_ref::all_in(sealed).into_iter().find(is_other) {
             Some(Seal { name, .. }) => {
                 Err(format!("the secret {name} in this host's .env differs from the applied value"))
             }
@@ -211,7 +211,7 @@ impl Vault {
     }
 
     pub fn reveal_text(&self, text: &str, syntax: Syntax) -> Result<String, String> {
-        let pieces = seal::split(text);
+        let pieces = secret_ref::split(text);
         if pieces.len() == 1 {
             return Ok(text.to_owned());
         }
@@ -233,7 +233,7 @@ impl Vault {
     /// Returns whether `sealed` could expand to `text`. A value that is no longer known matches
     /// anything.
     pub fn could_be(&self, sealed: &str, text: &str) -> bool {
-        let pieces = seal::split(sealed);
+        let pieces = secret_ref::split(sealed);
         if pieces.iter().filter_map(|(_, seal)| seal.as_ref()).all(|seal| self.knows(seal)) {
             return self.reveal_text(sealed, Syntax::Plain).is_ok_and(|it| it == text);
         }

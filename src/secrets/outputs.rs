@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Mask, likely};
 use crate::model::{
     Fields, Hash, fields, is_name_character,
-    seal::{self, Form, Seal},
+    secret_ref::{self, Form, Seal},
 };
 
 /// The output that identifies a resource, which must stay readable without the key.
@@ -96,12 +96,12 @@ impl Mask<'_> {
             seal.encrypted.as_ref().and_then(|it| keys.decrypt(it)).is_some_and(|it| it == text)
         };
         if let Some(stored) =
-            stored.filter(|it| **it == sealed || seal::within(it).iter().any(is_it))
+            stored.filter(|it| **it == sealed || secret_ref::within(it).iter().any(is_it))
         {
             return stored.clone();
         }
         let shown = fields::show(&sealed);
-        let pieces = seal::split(&shown);
+        let pieces = secret_ref::split(&shown);
         let is_secret = (is_named && pieces.len() == 1 && !likely::is_plain_value(&text))
             || (name != ID && pieces.iter().any(|(piece, _)| self.still_contains_secret(piece)));
         let name = format!("output-{:.60}", name.replace(|c| !is_name_character(c), "-"));
@@ -114,7 +114,7 @@ impl Mask<'_> {
             }
             // Only reads get here, because a step first ensures that there is a key.
             Some(None) if keys.is_missing() => stored.cloned().unwrap_or_else(|| {
-                let withheld = Seal::new(&name, &"0".repeat(seal::FINGERPRINT_LENGTH));
+                let withheld = Seal::new(&name, &"0".repeat(secret_ref::FINGERPRINT_LENGTH));
                 Seal { form: Form::Partial, ..withheld }.to_string().into()
             }),
             _ => sealed,
@@ -149,7 +149,7 @@ mod tests {
         );
         assert_eq!(vault.reveal(&sealed, |_| Some(Syntax::Plain)).unwrap(), outputs);
         assert_eq!(
-            vault.mask(seal::all_in(&sealed)).text("[made-up]"),
+            vault.mask(secret_ref::all_in(&sealed)).text("[made-up]"),
             "[(secret output-password)]"
         );
     }

@@ -6,7 +6,7 @@ use super::Vault;
 use crate::model::{
     Fields, fields,
     quoting::Syntax,
-    seal::{self, Form},
+    secret_ref::{self, Form},
 };
 
 /// Returns whether a value between these two texts would end its URL component early, or be wrongly
@@ -49,7 +49,7 @@ impl Vault {
             Ok(Value::Null)
         });
         let mut check = |field: &str, text: &str| {
-            let pieces = seal::split(text);
+            let pieces = secret_ref::split(text);
             let joined = |pieces: &[(&str, _)]| {
                 pieces.iter().map(|(text, _)| *text).collect::<Vec<_>>().join("x")
             };

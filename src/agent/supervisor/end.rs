@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::{STABLE_AFTER, Shared};
 use crate::{
     model::{ProcessState, text::root_cause},
-    os::{clock, myself},
+    os::{clock, current_process},
 };
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ impl End {
     pub fn out_of_files() -> Self {
         Self::NotStarted(format!(
             "the agent has reached its limit of {} open files; raise it with `ulimit -n`, or with LimitNOFILE= in its systemd unit, and restart the agent",
-            myself::file_limit()
+            current_process::file_limit()
         ))
     }
 }

@@ -10,7 +10,7 @@ use super::{End, Mode, Shared};
 use crate::{
     model::{ProcessId, fields},
     os::{
-        self,
+        self, current_process,
         launch::{self, Input, Streams},
         process::{Process, Reach},
     },
@@ -74,7 +74,7 @@ async fn start(
     let (own, secrets) = (shared.clone(), vault.clone());
     // Starts that hang, for example on a lost mount, must not block all other starts.
     let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
-    if os::myself::files_left() < SPARE_FILES {
+    if current_process::files_left() < SPARE_FILES {
         return Err(End::out_of_files());
     }
     let started = os::blocking(move || {

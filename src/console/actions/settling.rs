@@ -9,7 +9,7 @@ use crate::{
         state::{Choice, Console, Dialog, Effect, Report, Then},
         view,
     },
-    model::{Action, Address, Fields, StepStatus, fields, seal, text},
+    model::{Action, Address, Fields, StepStatus, fields, secret_ref, text},
     ops::{
         Interruption, Request,
         state::{self, Export, Finding},
@@ -48,7 +48,10 @@ impl Console {
         let input = |(name, value)| {
             (
                 Tone::Faint,
-                text::shorten(&format!("  {name} = {}", seal::bare(&fields::show(&value))), 200),
+                text::shorten(
+                    &format!("  {name} = {}", secret_ref::bare(&fields::show(&value))),
+                    200,
+                ),
             )
         };
         lines.extend(inputs.into_iter().flatten().take(INPUTS_SHOWN).map(input).chain([plain("")]));

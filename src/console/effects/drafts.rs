@@ -13,7 +13,7 @@ use crate::{
     console::state::Editing,
     manifest::MAX_FILE_BYTES,
     model::{Address, Fields, ProcessId, text},
-    os::{self, Folder, clock, files, process, saved},
+    os::{self, Folder, clock, files, process, text_file},
 };
 
 /// The prefix of the header lines that trueup adds above the record and strips when reading it
@@ -34,7 +34,7 @@ fn note_of(file: &Path) -> PathBuf {
 
 /// Returns the draft without its header.
 pub fn read(file: &Path) -> io::Result<String> {
-    let whole = saved::read(file, MAX_FILE_BYTES)?;
+    let whole = text_file::read(file, MAX_FILE_BYTES)?;
     Ok(whole.split_inclusive('\n').skip_while(|line| line.starts_with(HEADER_PREFIX)).collect())
 }
 

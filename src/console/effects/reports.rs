@@ -18,7 +18,7 @@ use crate::{
         self, Error, Intent, Result, Stack, Status,
         state::{self, LARGEST_EXPORT},
     },
-    os::{self, files, saved},
+    os::{self, files, text_file},
     render::{Tone, plan},
 };
 
@@ -99,7 +99,7 @@ fn located(file: &Path) -> PathBuf {
 async fn read(file: &Path) -> Result<String> {
     let file = located(file);
     os::blocking(move || {
-        let text = saved::read(&file, LARGEST_EXPORT);
+        let text = text_file::read(&file, LARGEST_EXPORT);
         text.map_err(|error| {
             Error::Invalid(format!("cannot read {}: {}", file.display(), root_cause(&error)))
         })

@@ -17,7 +17,7 @@ use super::commands::Keymap;
 use crate::{
     model::text::{root_cause, suggestion},
     ops::Error,
-    os::{files, saved},
+    os::{files, text_file},
 };
 
 const PATH_VARIABLE: &str = "TRUEUP_CONFIG";
@@ -86,7 +86,7 @@ impl Settings {
         let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
         let path = path.unwrap_or_default();
         let text = match fs::File::open(&path)
-            .and_then(|file| saved::read_stream(file, MAX_FILE_SIZE))
+            .and_then(|file| text_file::read_stream(file, MAX_FILE_SIZE))
         {
             Err(error) if files::is_missing(&error) && named.is_none() => String::new(),
             read => read.map_err(|error| {

@@ -6,14 +6,14 @@ use super::row::Row;
 use crate::{
     console::settings::Ink,
     engine::HIDDEN,
-    model::{fields, seal, text},
+    model::{fields, secret_ref, text},
 };
 
 /// The most bytes of a value to draw. No pane is wide enough for more.
 const MAX_LENGTH: usize = 400;
 
 pub fn shown(value: Option<&Value>) -> Option<String> {
-    value.map(|value| seal::bare(&fields::show(value)))
+    value.map(|value| secret_ref::bare(&fields::show(value)))
 }
 
 /// Appends `own`, highlighting where it differs from `other`. Whole words are highlighted, because

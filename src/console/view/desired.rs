@@ -22,7 +22,7 @@ use crate::{
         task::{self, LastRun},
         var,
     },
-    model::{Address, Record, fields, seal, text},
+    model::{Address, Record, fields, secret_ref, text},
     ops::{self, Condition},
     os::usage::Usage,
     render::{self, Tone},
@@ -283,7 +283,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
                 .iter()
                 .filter_map(|&it| inputs.get(it))
                 .map(fields::show);
-            row.text(Tone::Faint, seal::bare(&said.collect::<Vec<_>>().join(" ")))
+            row.text(Tone::Faint, secret_ref::bare(&said.collect::<Vec<_>>().join(" ")))
         }
         (var::KIND, _) => row.text(Tone::Plain, var::value(&record.spec)),
         (task::KIND, _) => {
@@ -304,7 +304,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             let place = output("url").map(str::to_owned).or(place).unwrap_or_default();
             row.text(
                 Tone::Faint,
-                seal::bare(place.split_once("://").map_or(&place, |(_, rest)| rest)),
+                secret_ref::bare(place.split_once("://").map_or(&place, |(_, rest)| rest)),
             )
         }
     }

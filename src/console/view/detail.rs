@@ -15,7 +15,7 @@ use crate::{
     },
     engine::resolve,
     kinds::{balancer, host, route, service, task, var},
-    model::{Action, Address, InFlight, fields, seal, text},
+    model::{Action, Address, InFlight, fields, secret_ref, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus},
     render::{self, Tone},
 };
@@ -112,7 +112,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let outputs = resolve::settled(&console.store, &address)
         .map(|entry| resolve::as_last_read(&console.store, entry));
     for (name, value) in fields::flatten(&outputs.unwrap_or_default()) {
-        let value = shown(Some(&seal::bare_value(&value)));
+        let value = shown(Some(&secret_ref::bare_value(&value)));
         note(page, "output", &format!("{name} = {}", value.unwrap_or_default()));
     }
     if console.store.entry(&address).is_some_and(|entry| !entry.found.is_empty()) {

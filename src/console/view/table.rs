@@ -11,7 +11,7 @@ use crate::{
     console::state::Console,
     engine::{Providers, resolve},
     kinds::{route, service},
-    model::{Fields, Observation, Record, TargetReport, fields, seal},
+    model::{Fields, Observation, Record, TargetReport, fields, secret_ref},
     ops,
     render::{Tone, diff},
 };
@@ -137,7 +137,7 @@ impl Table {
 
     /// Draws line diffs from the applied text to the desired text and to the observed text.
     fn line_by_line(&self, page: &mut Page, field: &str) {
-        let bare = |side: &Fields| side.get(field).map(seal::bare_value);
+        let bare = |side: &Fields| side.get(field).map(secret_ref::bare_value);
         for (name, side) in [("desired", &self.desired), ("observed", &self.observed)] {
             let (from, to) = (bare(&self.applied), bare(side));
             let lines = if from == to {

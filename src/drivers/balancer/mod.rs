@@ -2,11 +2,11 @@
 
 pub mod builtin;
 pub mod caddy;
+pub mod config_file;
 pub mod driver;
 pub mod file;
 pub mod haproxy;
 pub mod socket;
 pub mod spec;
-pub mod text_file;
 
 pub use self::driver::{Pool, PoolChange, Pools, Rule, Target, Trouble};

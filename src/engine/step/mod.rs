@@ -1,21 +1,31 @@
 //! Runs one step on one resource, from its claim to its result.
 
 mod removal;
+pub mod take_over;
 
 use std::collections::BTreeSet;
 
 use super::{
-    Applied, Before, Context, Editor, Ending, Fault, Journal, Mandate, Step, StepResult,
-    decide::{self, Decision},
-    decision_needed,
+    Context,
+    call::Before,
+    decide,
+    decision::Decision,
     dispatch::PreCreateReads,
-    edges, identity, once, ownership, resolve,
+    edges, identity,
+    journal::Journal,
+    once::{self, Mandate},
+    outcome::{Ending, decision_needed},
+    ownership,
+    plan::Step,
+    provider::{Applied, Editor, Fault},
+    resolve,
     site::{Attempt, Site},
+    step_result::StepResult,
 };
 use crate::{
     model::{
         Action, Address, Entry, FailedRun, Fields, Observation, Record, Revision, Span, StepStatus,
-        place::ON, seal, text,
+        place::ON, secret_ref, text,
     },
     os::clock,
     store::{State, Stored, Txn, keys},
@@ -162,7 +172,7 @@ impl<'a> Runner<'a> {
                         None => rename.take(),
                     };
                     if let Some(other) = other {
-                        if ownership::take_over(&self.site, txn, &state, &new, &other).await? {
+                        if take_over::take_over(&self.site, txn, &state, &new, &other).await? {
                             begun = Some(StepResult::TookOver(other));
                         }
                         continue;
@@ -193,12 +203,14 @@ impl<'a> Runner<'a> {
         let mut new = Entry::new(address.clone(), state.next_generation(address), inputs);
         match (action, state.entry(address)) {
             (Action::Record, Some(old)) => {
-                let outputs = seal::following(&resolve::as_last_read(state, old), &new.inputs);
+                let outputs =
+                    secret_ref::following(&resolve::as_last_read(state, old), &new.inputs);
                 let problems = decide::problems(state, old).to_vec();
                 new = Entry { inputs: new.inputs, outputs, problems, ..old.value.clone() };
             }
             (Action::Update, Some(old)) => {
-                let outputs = seal::following(&resolve::as_last_read(state, old), &new.inputs);
+                let outputs =
+                    secret_ref::following(&resolve::as_last_read(state, old), &new.inputs);
                 new =
                     Entry { outputs, private: old.private.clone(), owns: old.owns.clone(), ..new };
             }

@@ -3,7 +3,8 @@
 use super::Runner;
 use crate::{
     engine::{
-        Ending, Journal, StepResult, decide, edges, identity, revealed_inputs, site::Attempt,
+        caller::revealed_inputs, decide, edges, identity, journal::Journal, outcome::Ending,
+        site::Attempt, step_result::StepResult,
     },
     model::{Action, Entry, Observation, Record, StepStatus, text},
     store::{State, Txn},

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::world::{Trouble, World};
 use crate::{
-    engine::{Cause, StepResult},
+    engine::{decision::Cause, step_result::StepResult},
     model::Action,
 };
 

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::world::{Trouble, World, at};
 use crate::{
-    engine::{Cause, Step},
+    engine::{decision::Cause, plan::Step},
     model::{Action, Observation},
 };
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::world::{Trouble, World, at};
 use crate::{
-    engine::StepResult,
+    engine::step_result::StepResult,
     model::{
         Action, StepReport, StepState,
         StepStatus::{self, *},

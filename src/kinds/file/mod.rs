@@ -18,7 +18,7 @@ use super::{
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
     model::{Address, Entry, Fields, Observation, Place, fields, place::ON, quoting::Syntax},
-    os::{self, Folder, files, lanes::BatchQueue, paths},
+    os::{self, Folder, batch_queue::BatchQueue, files, paths},
     schema::{ANY_TEXT, Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
 };
 

@@ -2,10 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use bytesize::ByteSize;
 use serde_json::Value;
 
-use super::Version;
+use super::{Version, version::bytes};
 use crate::{
     kinds::kind::ON_ANY,
     model::{
@@ -178,10 +177,6 @@ fn log_limit(value: &Value) -> Result<Value, String> {
         Some(SMALLEST_LOG..) => Ok(fields::show(value).into()),
         _ => Err(format!("must be a size like \"10MiB\", and at least 64KiB, not {value}")),
     }
-}
-
-pub fn bytes(size: &str) -> Option<u64> {
-    size.parse::<ByteSize>().ok().map(|size| size.as_u64())
 }
 
 fn signal(value: &Value) -> Result<Value, String> {

@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::spec;
 use crate::{
     logs,
     model::{Hash, Span, fields},
@@ -218,9 +218,13 @@ impl Instance {
             stop_signal: stop_signal.clone().unwrap_or_else(|| STOP_SIGNAL.to_owned()),
             stop_timeout: stop_timeout.map_or(STOP_TIMEOUT, |span| span.0),
             env_file: self.version.env_file(),
-            log_limit: log_limit.as_deref().and_then(spec::bytes).unwrap_or(logs::LIMIT),
+            log_limit: log_limit.as_deref().and_then(bytes).unwrap_or(logs::LIMIT),
         }
     }
+}
+
+pub fn bytes(size: &str) -> Option<u64> {
+    size.parse::<ByteSize>().ok().map(|size| size.as_u64())
 }
 
 #[cfg(test)]

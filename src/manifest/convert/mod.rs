@@ -26,7 +26,7 @@ use crate::{
         Address, Fields, fields,
         text::{printable, root_cause},
     },
-    os::{Folder, launch, saved},
+    os::{Folder, launch, text_file},
     runtime::process::{EnvFile, EnvPaths},
     secrets::{
         dotenv::{self, Variables},
@@ -79,7 +79,7 @@ struct SourceContext {
 /// Converts `file`. Returns the conversion and the text of a valid manifest.
 pub fn convert(folder: &Folder, file: &Path) -> Result<(Conversion, String), String> {
     let shown = file.strip_prefix(folder.root()).unwrap_or(file);
-    let text = saved::read(file, MAX_FILE_BYTES)
+    let text = text_file::read(file, MAX_FILE_BYTES)
         .map_err(|error| format!("cannot read {}: {}", shown.display(), root_cause(&error)))?;
     let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_yaml = name.split('.').any(|ending| ending == "yaml" || ending == "yml")

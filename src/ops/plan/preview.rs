@@ -8,7 +8,7 @@ use super::restarts::{self, Restart};
 use crate::{
     engine::{Plan, Step},
     kinds::file,
-    model::{Action, Address, Author, Difference, Hash, Record, fields, seal},
+    model::{Action, Address, Author, Difference, Hash, Record, fields, secret_ref},
     ops::{
         query::overrides::{Override, Variable},
         write::batch::Changes,
@@ -92,7 +92,7 @@ impl Preview {
         for edit in steps.iter_mut().flat_map(|step| step.edits.iter_mut().chain(&mut step.repairs))
         {
             for value in edit.from.iter_mut().chain(&mut edit.to) {
-                *value = seal::bare_value(value);
+                *value = secret_ref::bare_value(value);
             }
         }
         let hash = Hash::of_bytes(&serde_json::to_vec(&steps).unwrap_or_default());

@@ -8,7 +8,9 @@ use serde_json::Value;
 use crate::{
     engine::{Plan, Step},
     kinds::{balancer, placement, service},
-    model::{Action, Address, Difference, Fields, Record, fields, seal, template::UNKNOWN, text},
+    model::{
+        Action, Address, Difference, Fields, Record, fields, secret_ref, template::UNKNOWN, text,
+    },
     runtime::spec,
     store::State,
 };
@@ -110,7 +112,7 @@ fn reasons(edit: &Difference, record: &Record, vars: &[Difference]) -> Vec<Strin
     let written = fields::get(&record.spec, &field.splitn(2, '.').collect::<Vec<_>>());
     let written = written.map(Value::to_string).unwrap_or_default();
     let vars = vars.iter().map(|var| var.field.clone()).filter(|var| written.contains(var));
-    let secrets = seal::rotated(edit).into_iter().map(|name| format!("secret {name}"));
+    let secrets = secret_ref::rotated(edit).into_iter().map(|name| format!("secret {name}"));
     let mut sources: Vec<_> = vars.chain(secrets).collect();
     match field.split_once('.').unwrap_or((field, "")) {
         (spec::RESTARTS, _) => return vec!["a restart was requested".to_owned()],

@@ -129,5 +129,5 @@ fn text_of(
 
 fn content(file: &Fields) -> Option<String> {
     let text = file["content"].as_str().filter(|text| !template::is_template(text))?;
-    crate::os::saved::read_stream(text.as_bytes(), dotenv::LARGEST).ok()
+    crate::os::text_file::read_stream(text.as_bytes(), dotenv::LARGEST).ok()
 }

@@ -11,7 +11,7 @@ use crate::{
         Kinds,
         service::{self, Instance, Memory, Version},
     },
-    model::{Address, Entry, Fields, fields, place::ON, seal},
+    model::{Address, Entry, Fields, fields, place::ON, secret_ref},
     runtime::{process::EnvFile, spec::ENV_FILE_DIGEST},
     secrets::Vault,
     store::State,
@@ -55,10 +55,12 @@ fn encrypted(kinds: &Kinds, vault: &Vault, entry: &Entry) -> Fields {
     };
     let predicted = editor.predict(&entry.inputs, &entry.outputs);
     let mut plain = entry.outputs.clone();
-    plain.retain(|name, value| !predicted.contains_key(name) && seal::within(value).is_empty());
+    plain.retain(|name, value| {
+        !predicted.contains_key(name) && secret_ref::within(value).is_empty()
+    });
     fields::overlaid(
         &entry.outputs,
-        vault.mask(seal::all_in(&entry.inputs)).sealed(&plain, &Fields::new()),
+        vault.mask(secret_ref::all_in(&entry.inputs)).sealed(&plain, &Fields::new()),
     )
 }
 

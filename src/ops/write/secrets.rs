@@ -6,7 +6,7 @@ use super::launch_check;
 use crate::{
     engine::{self, Plan, Providers, resolve},
     kinds::{Checked, service},
-    model::{Action, Address, Fields, Record, Revision, seal::Seal, text::root_cause},
+    model::{Action, Address, Fields, Record, Revision, secret_ref::Seal, text::root_cause},
     ops::stack::{
         Stack,
         error::{Error, Result},

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::Assignment;
 use crate::{
-    model::{Span, fields, seal},
+    model::{Span, fields, secret_ref},
     os::Folder,
     runtime::{
         command::CommandLine,
@@ -54,7 +54,7 @@ pub struct Environment {
 }
 
 fn has_secret(text: &str) -> bool {
-    seal::split(text).len() > 1
+    secret_ref::split(text).len() > 1
 }
 
 fn argument(at: usize) -> String {
@@ -66,7 +66,7 @@ impl Workload {
     pub fn reveal(assignment: &Assignment, folder: &Folder, vault: &Vault) -> Result<Self, String> {
         let stored = assignment.workload.clone().unwrap_or_default();
         let would_show = |path: &&[&str]| {
-            fields::get(&stored, path).is_some_and(|it| !seal::within(it).is_empty())
+            fields::get(&stored, path).is_some_and(|it| !secret_ref::within(it).is_empty())
         };
         if let Some(field) = SHOWN.into_iter().find(would_show) {
             return Err(format!(

@@ -17,7 +17,7 @@ pub use self::{
 };
 use super::command::{self, SHELL};
 use crate::{
-    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax, seal},
+    model::{EntryId, Fields, Observation, ProcessId, fields, quoting::Syntax, secret_ref},
     os::{
         self, Folder,
         launch::Program,
@@ -65,7 +65,7 @@ impl Launch {
 
     /// Keeps this launch's secrets out of the arguments of `program`, which is derived from it.
     pub fn hide_secrets(&self, program: &mut Program, vault: &Vault) {
-        let seals = seal::all_in(&fields::of(self));
+        let seals = secret_ref::all_in(&fields::of(self));
         if !seals.is_empty() {
             command::hide_secrets(program, &vault.mask(seals));
         }

@@ -3,11 +3,8 @@
 
 use tokio::sync::OnceCell;
 
-use super::{client::Client, reader, writer};
+use super::{client::Client, layout::FORMAT_KEY, reader, writer};
 use crate::store::{Commit, Range, Result, StoreError, Txn, keys::FORMAT};
-
-/// The key of the format version. It is only listed when requested by its exact name.
-pub const KEY: &str = "~format";
 
 #[derive(Default)]
 pub struct Format {
@@ -24,7 +21,7 @@ impl Format {
     pub async fn before_write(&self, client: &Client) -> Result<()> {
         let stamp = || async {
             let mut txn = Txn::default();
-            txn.expect(KEY.to_owned(), None).put(KEY.to_owned(), &FORMAT);
+            txn.expect(FORMAT_KEY.to_owned(), None).put(FORMAT_KEY.to_owned(), &FORMAT);
             while !is_stamped(client).await? {
                 if let Commit::Done(_) = writer::commit(client, &txn).await? {
                     break;
@@ -39,24 +36,26 @@ impl Format {
 pub async fn raise(client: &Client) -> Result<()> {
     loop {
         is_stamped(client).await?;
-        let found = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?.items.pop();
+        let found =
+            reader::list(client, &[Range::Key(FORMAT_KEY.to_owned())], false).await?.items.pop();
         if found.as_ref().is_some_and(|it| it.decode::<i64>().is_ok_and(|it| it.value >= FORMAT)) {
             return Ok(());
         }
         let mut txn = Txn::default();
-        txn.expect(KEY.to_owned(), found.map(|it| it.revision)).put(KEY.to_owned(), &FORMAT);
+        txn.expect(FORMAT_KEY.to_owned(), found.map(|it| it.revision))
+            .put(FORMAT_KEY.to_owned(), &FORMAT);
         let _ = writer::commit(client, &txn).await?;
     }
 }
 
 async fn is_stamped(client: &Client) -> Result<bool> {
-    let listing = reader::list(client, &[Range::Key(KEY.to_owned())], false).await?;
+    let listing = reader::list(client, &[Range::Key(FORMAT_KEY.to_owned())], false).await?;
     let Some(item) = listing.items.first() else { return Ok(false) };
     match serde_json::from_slice(&item.value) {
         Ok(1..=FORMAT) => Ok(true),
         Ok(found) if found > FORMAT => Err(StoreError::Newer { found, known: FORMAT }),
         _ => Err(StoreError::Failed(format!(
-            "the key {KEY} does not contain a trueup format version"
+            "the key {FORMAT_KEY} does not contain a trueup format version"
         ))),
     }
 }

@@ -74,3 +74,6 @@ pub fn hulls<'a>(
     }
     hulls
 }
+
+/// The key of the format version. It is only listed when requested by its exact name.
+pub const FORMAT_KEY: &str = "~format";

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     client::{CallError, Client},
-    format,
     layout::{self, MAX_OPS},
     wire::{self, Kind, Outcome, Read, Transaction},
 };
@@ -47,7 +46,7 @@ impl KeyFilter {
     pub fn passes(&self, key: &String) -> bool {
         let nearest = self.prefixes.range::<String, _>(..=key).next_back();
         self.keys.contains(key)
-            || (nearest.is_some_and(|prefix| key.starts_with(prefix)) && key != format::KEY)
+            || (nearest.is_some_and(|prefix| key.starts_with(prefix)) && key != layout::FORMAT_KEY)
     }
 }
 

@@ -7,9 +7,9 @@
 mod leases;
 mod reader;
 mod reserve;
+mod revision_file;
 mod schema;
 mod watch;
-mod witness;
 mod writer;
 
 use std::{
@@ -25,11 +25,11 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, ffi};
 
-use self::{leases::Leases, witness::RevisionFile, writer::Writer};
+use self::{leases::Leases, revision_file::RevisionFile, writer::Writer};
 use super::{Commit, Listing, Range, Result, Store, StoreError, Txn, Watch};
 use crate::{
     model::{Id, Revision, text::root_cause},
-    os::{self, bell::Notifier},
+    os::{self, file_notify::Notifier},
 };
 
 const FILE: &str = "state.db";
@@ -41,7 +41,7 @@ const INLINE_LIMIT: usize = 64;
 /// Returns the names of the store's files that exist in `folder`.
 fn files_in(folder: &Path) -> impl Iterator<Item = String> {
     let own = ["", "-wal", "-shm"].iter().map(|end| format!("{FILE}{end}"));
-    own.chain([witness::FILE.to_owned()])
+    own.chain([revision_file::FILE.to_owned()])
         .filter(|name| folder.join(name).symlink_metadata().is_ok())
 }
 
@@ -91,7 +91,7 @@ impl Sqlite {
             let who = "the agent or another command still has it open; stop those first, which leaves the services running";
             return Err(StoreError::Failed(format!("it is damaged, and {who}")));
         }
-        let reached = witness::read(folder);
+        let reached = revision_file::read(folder);
         fs::create_dir_all(aside)?;
         for name in files_in(folder) {
             fs::rename(folder.join(&name), aside.join(&name))?;
@@ -109,7 +109,7 @@ impl Sqlite {
         os::blocking(move || {
             let _no_suspend = os::suspend::defer();
             let (path, bell) = (folder.join(FILE), folder.join("bell"));
-            let open = || schema::open(&path, witness::read(&folder));
+            let open = || schema::open(&path, revision_file::read(&folder));
             let writing = match open() {
                 Err(StoreError::Full(_)) if reserve::release(&folder) => open()?,
                 opened => opened.inspect(|_| reserve::keep(&folder))?,

@@ -4,7 +4,7 @@ use std::{fs, io, path::Path, time::Duration};
 
 use rusqlite::{Connection, OpenFlags, config::DbConfig};
 
-use super::{FILE, reader, witness};
+use super::{FILE, reader, revision_file};
 use crate::{
     model::Revision,
     os::files,
@@ -49,7 +49,7 @@ pub fn open(path: &Path, reached: Revision) -> Result<Connection> {
     if revision < reached {
         return damaged(&format!(
             "ends at revision {revision}, but had reached {reached}; if you restored an older copy on purpose, remove {} next to it",
-            witness::FILE
+            revision_file::FILE
         ));
     }
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;

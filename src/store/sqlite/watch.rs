@@ -8,7 +8,7 @@ use tokio::{sync::watch, time::timeout};
 use super::{Sqlite, reader};
 use crate::{
     model::Revision,
-    os::bell::Listener,
+    os::file_notify::Listener,
     store::{Range, Result, Update, Watch},
 };
 

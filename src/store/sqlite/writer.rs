@@ -13,11 +13,11 @@ use tokio::sync::oneshot;
 use super::{
     leases::Leases,
     reader::{self, Clock, end_of, number, revision_in},
-    witness::RevisionFile,
+    revision_file::RevisionFile,
 };
 use crate::{
     model::{Id, Revision},
-    os::{bell::Notifier, suspend},
+    os::{file_notify::Notifier, suspend},
     store::{Commit, Compare, Result, StoreError, Txn, Write},
 };
 

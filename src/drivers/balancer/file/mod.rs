@@ -1,8 +1,8 @@
 //! File driver, for nginx and similar servers: writes members as lines of a file, then runs the
 //! check and reload commands.
 
-mod form;
-mod trial;
+mod line_format;
+mod pending_write;
 
 use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
@@ -10,12 +10,12 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-pub use self::form::{check_line, check_one_line};
-use self::{form::LineFormat, trial::PendingWrite};
+pub use self::line_format::{check_line, check_one_line};
+use self::{line_format::LineFormat, pending_write::PendingWrite};
 use super::{
     Pool, PoolChange, Pools, Target, Trouble,
+    config_file::{load, locate, on_own_thread},
     driver::Result,
-    text_file::{load, locate, on_own_thread},
 };
 use crate::{
     model::{Address, Endpoints, Span, text},

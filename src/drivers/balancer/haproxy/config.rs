@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::Path};
 
 use super::{member_named, name_of};
 use crate::{
-    drivers::balancer::{PoolChange, driver::Result, text_file},
+    drivers::balancer::{PoolChange, config_file, driver::Result},
     model::Endpoints,
 };
 
@@ -126,9 +126,9 @@ fn edited(text: &str, pool: &str, options: &str, change: &PoolChange) -> Option<
 
 /// Applies `change` to the file, writing only if the text changes.
 pub fn change(path: &Path, pool: &str, options: &str, change: &PoolChange) -> Result<()> {
-    let old = text_file::load(path)?.unwrap_or_default();
+    let old = config_file::load(path)?.unwrap_or_default();
     match edited(&old, pool, options, change) {
-        Some(new) if new != old => text_file::store(path, Some(&new)),
+        Some(new) if new != old => config_file::store(path, Some(&new)),
         None if !change.add.is_empty() => {
             Err(format!("{} has no section `backend {pool}`", path.display()).into())
         }

@@ -16,10 +16,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::stat::{Server, ServerState};
 use super::{
-    Pool, PoolChange, Pools, Target, Trouble,
+    Pool, PoolChange, Pools, Target, Trouble, config_file,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
-    text_file,
 };
 use crate::{
     model::{Endpoints, Span, text},
@@ -166,9 +165,9 @@ impl Haproxy {
         let (folder, pattern) = (self.folder.clone(), pattern.clone());
         let (pool, options) = (pool.to_owned(), self.options().to_owned());
         let write = move || {
-            config::change(&text_file::locate(&folder, &pattern, &pool), &pool, &options, &change)
+            config::change(&config_file::locate(&folder, &pattern, &pool), &pool, &options, &change)
         };
-        text_file::on_own_thread(write).await
+        config_file::on_own_thread(write).await
     }
 
     /// Returns the members of each pool according to its config file, or `None` if `path` is unset.
@@ -179,19 +178,19 @@ impl Haproxy {
             let mut files = BTreeMap::new();
             let mut members = |pool: &String| {
                 let file = files.entry(pattern.replace("{pool}", pool)).or_insert_with(|| {
-                    let text = text_file::load(&text_file::locate(&folder, &pattern, pool));
+                    let text = config_file::load(&config_file::locate(&folder, &pattern, pool));
                     config::members(&text.ok().flatten().unwrap_or_default())
                 });
                 file.remove_entry(pool)
             };
             Ok(pools.iter().filter_map(&mut members).collect())
         };
-        Some(text_file::on_own_thread(read).await.unwrap_or_default())
+        Some(config_file::on_own_thread(read).await.unwrap_or_default())
     }
 
     async fn write_files(&self, pool: &str, change: &PoolChange) -> Result<()> {
         let (paths, owned) = &self.earlier;
-        let place = |path: &str| text_file::locate(&self.folder, path, pool);
+        let place = |path: &str| config_file::locate(&self.folder, path, pool);
         let own = self.spec.path.as_deref().map(place);
         for path in paths.iter().filter(|path| own != Some(place(path))) {
             self.in_file(Some(path), pool, PoolChange::draining(owned)).await?;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::things::{FOREIGN, KINDS, NAMED, POSTED};
+use super::resources::{FOREIGN, KINDS, NAMED, POSTED};
 use crate::{
     engine::graph,
     model::{Address, Record, fields},

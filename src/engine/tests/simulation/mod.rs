@@ -4,16 +4,16 @@
 //! `TRUEUP_SEEDS=5000` runs that many seeds. `TRUEUP_SEEDS=17..18` runs one, and prints its trace.
 
 mod edits;
+mod resources;
+mod scenario;
 mod stage;
-mod story;
-mod things;
 
 use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 
-use self::story::Scenario;
+use self::scenario::Scenario;
 
 const SEEDS: u64 = 200;
 

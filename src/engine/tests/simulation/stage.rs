@@ -17,7 +17,7 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::things::Things;
+use super::resources::Things;
 use crate::{
     engine::verify::{self, FlawKind},
     model::{Id, Revision},

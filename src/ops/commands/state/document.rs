@@ -9,7 +9,7 @@ use crate::{
     engine::resolve,
     model::{
         Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Place, Record,
-        Revision, Runs, Sighting, Span, StepStatus, Timestamp, seal, text::root_cause,
+        Revision, Runs, Sighting, Span, StepStatus, Timestamp, secret_ref, text::root_cause,
     },
     ops::{
         query::history::{self, ChangeWithVerdict},
@@ -220,7 +220,7 @@ impl Export {
         let has_digest = |it: &Exported| it.record.extra.contains_key(spec::ENV_FILE_DIGEST);
         !self.secrets.names.is_empty()
             || self.records.iter().any(has_digest)
-            || self.resources.iter().any(|it| !seal::all_in(&it.outputs).is_empty())
+            || self.resources.iter().any(|it| !secret_ref::all_in(&it.outputs).is_empty())
     }
 
     /// Returns the highest revision of the store that the export came from.

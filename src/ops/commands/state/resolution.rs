@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{finding::Finding, task_resolution};
 use crate::{
     engine::{Applied, Editor, Ending, Insight, Journal, Left, Providers},
-    model::{Address, Entry, Fields, Observation, StepStatus, fields, seal},
+    model::{Address, Entry, Fields, Observation, StepStatus, fields, secret_ref},
     ops::{
         run::{Run, summary::Summary},
         stack::{
@@ -115,7 +115,8 @@ async fn ending(
         (Finding::Absent, _) => (Ending::Absent, "does not exist".to_owned()),
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
             let vault = run.keyed_vault().await?;
-            let mut outputs = vault.mask(seal::all_in(&entry.inputs)).sealed(given, &Fields::new());
+            let mut outputs =
+                vault.mask(secret_ref::all_in(&entry.inputs)).sealed(given, &Fields::new());
             let predicted = editor.predict(&entry.inputs, &outputs);
             if let Insight::None { needs: Some(name), .. } = editor.insight(entry)
                 && !predicted.contains_key(name)

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     drivers::balancer::{
+        config_file::{load, store},
         driver::Result,
-        text_file::{load, store},
     },
     model::Hash,
     os::Folder,

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     edits::Draft,
+    resources::{BLIND, FOREIGN, KINDS, Kind, NAMED, POSTED, Things, World},
     stage::{Life, Process, Stage, now},
-    things::{BLIND, FOREIGN, KINDS, Kind, NAMED, POSTED, Things, World},
 };
 use crate::{
     engine::{tests::world::Operator, *},

@@ -14,7 +14,7 @@ use tokio::{sync::Notify, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{LIMIT, file::Log};
-use crate::os::{self, Folder, bell::Listener};
+use crate::os::{self, Folder, file_notify::Listener};
 
 /// The minimum interval between two passes. Lines of different logs that are written within it may
 /// be merged out of order.

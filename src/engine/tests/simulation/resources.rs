@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 
 use super::stage::Process;
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider, Providers},
+    engine::{
+        call::Call,
+        provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers},
+    },
     model::{Entry, EntryId, Fields, InFlight, Observation, StepStatus, fields},
 };
 

@@ -27,7 +27,7 @@ use nix::{
 };
 use rustix::{io::Errno, process as sys, stdio};
 
-use super::{account::Credentials, census, child::Child, myself, process, signals};
+use super::{account::Credentials, child::Child, current_process, process, process_scan, signals};
 use crate::model::ProcessId;
 
 /// Everything that the child needs for its exec.
@@ -91,7 +91,7 @@ pub(super) fn spawn(
     let released = (|| {
         ours.read_exact(&mut [0])?;
         let id = process::identify(child.id())?;
-        ours.write_all(&census::mark_of(&admit(&id)?).to_ne_bytes())?;
+        ours.write_all(&process_scan::mark_of(&admit(&id)?).to_ne_bytes())?;
         let mut failure = Vec::new();
         ours.read_to_end(&mut failure)?;
         let [stage, errno] = failure[..] else { return Ok(id) };
@@ -120,11 +120,11 @@ impl ChildArgs<'_> {
             close_fds::close_open_fds(3, &[self.socket]);
             BorrowedFd::borrow_raw(self.socket)
         };
-        myself::detach();
+        current_process::detach();
         let mut mark = [0; 8];
         rustix::io::write(socket, &[0]).ok()?;
         rustix::io::read(socket, &mut mark).ok().filter(|&length| length == size_of::<u64>())?;
-        census::mark_self(u64::from_ne_bytes(mark));
+        process_scan::mark_self(u64::from_ne_bytes(mark));
         let (stage, errno) = self.exec();
         let errno = u8::try_from(errno.raw_os_error()).unwrap_or(u8::MAX);
         rustix::io::write(socket, &[stage as u8, errno]).ok()
@@ -133,7 +133,7 @@ impl ChildArgs<'_> {
     fn exec(&self) -> (Stage, Errno) {
         let Image { paths, dir, user, file_limit, .. } = self.image;
         if file_limit.is_some() {
-            myself::set_file_limit(*file_limit);
+            current_process::set_file_limit(*file_limit);
         }
         if let Err(errno) = sys::chdir(dir.as_c_str()) {
             return (Stage::Enter, errno);

@@ -1,7 +1,12 @@
 //! The outcome of a step, and how it updates the snapshot. The update is the same whether the
 //! outcome comes from the step's owner, from a read after the owner died, or from an operator.
 
-use super::{Applied, Editor, Insight, Journal, edges, identity, ownership};
+use super::{
+    edges, identity,
+    journal::Journal,
+    ownership,
+    provider::{Applied, Editor, Insight},
+};
 use crate::{
     model::{Entry, FailedRun, Observation, Runs, StepStatus, fields, place::ON},
     store::{Result, State, Store, Txn, keys},

@@ -1,6 +1,6 @@
 //! The `history` command.
 
-use super::{args::Options, exit::Exit, output};
+use super::{exit::Exit, options::Options, output};
 use crate::{
     model::{Difference, fields, text},
     ops::{self, Event, Result},

@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     agent,
-    os::{self, Folder, launch, myself, signals},
+    os::{self, Folder, current_process, launch, signals},
 };
 
 pub struct Keeper(Child);
@@ -46,7 +46,7 @@ impl Keeper {
 
 /// Runs the helper process. It only ever removes the folder that it created.
 pub async fn keep() -> io::Result<()> {
-    myself::detach();
+    current_process::detach();
     let stop = signals::stop_requests(false)?;
     let temporary = tempfile::Builder::new().prefix("trueup-demo-").rand_bytes(4).tempdir()?;
     let folder = Folder::at(temporary.path())?;
