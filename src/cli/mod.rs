@@ -27,16 +27,14 @@ use self::{
 };
 use crate::{
     agent::{self, Left, Terms},
-    console::{self, Opening, Settings},
+    console::{self, Opening},
     demo,
-    engine::Limits,
     kinds::Kinds,
     manifest::Manifest,
     model::{Place, Revision, Verb, text::root_cause},
-    ops::{self, Edit, Error, Request, Result, Source, Stack},
-    os::{Folder, MANIFEST, signals},
+    ops::{self, Edit, Error, Request, Result, Stack},
+    os::signals,
     proxy,
-    render::Tone,
 };
 
 const THREAD_KEEP_ALIVE: Duration = Duration::from_secs(3);
@@ -71,47 +69,6 @@ pub fn main() -> ExitCode {
 #[expect(clippy::needless_pass_by_value, reason = "passed to `map_err`")]
 fn failed(error: std::io::Error) -> Error {
     Error::Failed(root_cause(&error))
-}
-
-impl Options {
-    fn limits(&self) -> Limits {
-        let usual = Limits { timeout: self.timeout.map(|span| span.0), ..Limits::default() };
-        self.parallel.map_or(usual, |stated| Limits { parallel: stated.into(), light: 1, ..usual })
-    }
-
-    fn folder(&self) -> Result<Folder> {
-        let start = self.folder.as_deref().unwrap_or(".".as_ref());
-        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::discover() };
-        let folder = folder.and_then(|folder| folder.inherit_state().map(|()| folder));
-        folder.map_err(|error| {
-            Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
-        })
-    }
-
-    fn source(&self) -> Result<Source> {
-        Ok(Source::new(self.folder()?, self.store.clone()))
-    }
-
-    fn project(&self) -> Result<Source> {
-        let source = self.source()?;
-        let folder = &source.folder;
-        if !source.is_project() {
-            let advice =
-                "run `trueup init` to write one, use -C for another folder, or try `trueup demo`";
-            return Err(Error::Invalid(format!(
-                "there is no {MANIFEST} in {}; {advice}",
-                folder.root().display()
-            )));
-        }
-        if let Some(warning) = source.copy_warning() {
-            output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
-        }
-        Ok(source)
-    }
-
-    async fn stack(&self) -> Result<Stack> {
-        Stack::open(&self.project()?).await
-    }
 }
 
 async fn dispatch(
@@ -275,7 +232,7 @@ async fn open_console(
         let advice = "`trueup status` prints the state, and `trueup --help` lists the commands";
         return Err(Error::Invalid(format!("the console needs a terminal; {advice}")));
     }
-    let mut settings = Settings::load(asked.iter().find_map(|asked| asked.theme))?;
+    let mut settings = console::load_settings(asked.iter().find_map(|asked| asked.theme))?;
     settings.read_only |= asked.iter().any(|asked| asked.read_only);
     settings.mouse |= asked.iter().any(|asked| asked.mouse);
     let (limits, stop) = (options.limits(), signals::stop_requests(false).map_err(failed)?);

@@ -1,9 +1,17 @@
 //! The options that every command accepts.
 
-use crate::model::Span;
-use clap::Args;
-use clap::Parser;
 use std::path::PathBuf;
+
+use clap::Args;
+
+use super::output;
+use crate::{
+    engine::Limits,
+    model::{Span, text::root_cause},
+    ops::{Error, Result, Source, Stack},
+    os::{Folder, MANIFEST},
+    render::Tone,
+};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Global options")]
@@ -37,4 +45,45 @@ pub fn timeout(text: &str) -> Result<Span, String> {
     Some(text.parse::<Span>()?)
         .filter(|span| !span.0.is_zero())
         .ok_or_else(|| "the timeout must be greater than zero".to_owned())
+}
+
+impl Options {
+    pub fn limits(&self) -> Limits {
+        let usual = Limits { timeout: self.timeout.map(|span| span.0), ..Limits::default() };
+        self.parallel.map_or(usual, |stated| Limits { parallel: stated.into(), light: 1, ..usual })
+    }
+
+    pub fn folder(&self) -> Result<Folder> {
+        let start = self.folder.as_deref().unwrap_or(".".as_ref());
+        let folder = if self.folder.is_some() { Folder::at(start) } else { Folder::discover() };
+        let folder = folder.and_then(|folder| folder.inherit_state().map(|()| folder));
+        folder.map_err(|error| {
+            Error::Invalid(format!("cannot use {}: {}", start.display(), root_cause(&error)))
+        })
+    }
+
+    pub fn source(&self) -> Result<Source> {
+        Ok(Source::new(self.folder()?, self.store.clone()))
+    }
+
+    pub fn project(&self) -> Result<Source> {
+        let source = self.source()?;
+        let folder = &source.folder;
+        if !source.is_project() {
+            let advice =
+                "run `trueup init` to write one, use -C for another folder, or try `trueup demo`";
+            return Err(Error::Invalid(format!(
+                "there is no {MANIFEST} in {}; {advice}",
+                folder.root().display()
+            )));
+        }
+        if let Some(warning) = source.copy_warning() {
+            output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
+        }
+        Ok(source)
+    }
+
+    pub async fn stack(&self) -> Result<Stack> {
+        Stack::open(&self.project()?).await
+    }
 }

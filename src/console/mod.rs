@@ -6,22 +6,23 @@
 //! | module | job |
 //! | --- | --- |
 //! | [`update`] | dispatches each message to its handler |
-//! | [`commands`] | the command table behind keys, footer, help, palette and read-only mode |
-//! | [`actions`] | command handlers |
-//! | [`view`] | draws the state as a frame |
 //! | [`effects`], [`terminal`] | all I/O |
+//! | [`view`] | draws the panes, header, footer and dialogs as a frame |
+//! | [`commands`] | the command table behind keys, footer, help and palette |
+//! | [`actions`] | command handlers |
+//! | [`panes`] | the layout, and each pane's lines |
 //! | [`message`] | the messages that I/O sends to the console |
 //! | [`state`] | the console's state, and the effects that it can request |
 //! | [`settings`], [`fuzzy`] | the operator's keys, commands and theme; fuzzy matching |
 //!
-//! Modules import only those below them in this list. The exception is the command table, which the
-//! settings contain and the view displays.
+//! Modules import only those below them in this list.
 
 mod actions;
 mod commands;
 mod effects;
 mod fuzzy;
 mod message;
+mod panes;
 mod settings;
 mod state;
 mod terminal;
@@ -41,6 +42,7 @@ use tokio_util::sync::CancellationToken;
 use self::{effects::Effects, message::Message, state::Console, terminal::Screen};
 pub use self::{
     settings::{Settings, ThemeName},
+    state::Opening,
     terminal::restore as restore_terminal,
 };
 use crate::{
@@ -62,11 +64,8 @@ const BACKLOG: usize = 64;
 /// If set, the console panics after its first frame, to test that the terminal is restored.
 const PANIC_ON_PURPOSE: &str = "TRUEUP_DEBUG_PANIC";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Opening {
-    Stack,
-    /// Applies the manifest immediately, and shows the stack's folder in the header.
-    Demo,
+pub fn load_settings(theme: Option<ThemeName>) -> Result<Settings> {
+    Settings::load(theme, commands::default_keymap())
 }
 
 pub async fn run(

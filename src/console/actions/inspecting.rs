@@ -3,8 +3,8 @@
 use super::{Arguments, Done};
 use crate::{
     console::{
+        panes,
         state::{Console, Effect, Pane, Report, Subject, Tab},
-        view,
     },
     ops,
 };
@@ -17,7 +17,7 @@ impl Console {
     pub(super) fn open_tab(&mut self, tab: Tab) -> Done {
         self.tab = tab;
         self.focus_on(Pane::Detail)?;
-        self.zoomed |= view::size_of(self, Pane::Detail).0 < MIN_TAB_WIDTH[tab as usize];
+        self.zoomed |= panes::size_of(self, Pane::Detail).0 < MIN_TAB_WIDTH[tab as usize];
         Ok(())
     }
 
@@ -51,7 +51,7 @@ impl Console {
         self.open_tab(Tab::History)?;
         // The history of all records needs more width, because each line also names its record.
         let is_wide = self.past.pinned == Some(Subject::All);
-        self.zoomed |= is_wide && view::size_of(self, Pane::Detail).0 < MIN_FULL_HISTORY_WIDTH;
+        self.zoomed |= is_wide && panes::size_of(self, Pane::Detail).0 < MIN_FULL_HISTORY_WIDTH;
         Ok(())
     }
 

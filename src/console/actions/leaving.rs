@@ -2,10 +2,7 @@
 
 use super::{Done, plain};
 use crate::{
-    console::{
-        Opening,
-        state::{Choice, Console, Dialog, Effect, Job, Leaving, Then},
-    },
+    console::state::{Choice, Console, Dialog, Effect, Job, Leaving, Opening, Then},
     model::text,
 };
 

@@ -1,20 +1,20 @@
 //! Command handlers. A handler changes the state and queues effects; it does no I/O.
 
-mod accounts;
 mod arguments;
 mod changing;
 mod chrome;
 mod deploying;
+mod describe;
 mod editing;
-mod errands;
 mod inspecting;
 mod leaving;
 mod listing;
-mod moving;
+mod navigation;
 mod operating;
+mod programs;
 mod reading_logs;
 mod scaling;
-mod settling;
+mod state_commands;
 
 use std::collections::BTreeSet;
 

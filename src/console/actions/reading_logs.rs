@@ -5,8 +5,8 @@ use tui_input::Input;
 use super::{Arguments, Done};
 use crate::{
     console::{
+        panes::logs,
         state::{Bookmark, Console, Prompt, Purpose, Tab},
-        view,
     },
     model::Address,
     ops,
@@ -57,7 +57,7 @@ impl Console {
 
     /// Jumps to the nearest match at or above the bottom of the view.
     pub fn seek(&mut self, text: &str, from: Bookmark) {
-        let window = view::log_window(self);
+        let window = logs::window(self);
         self.logs.search(text, from, window);
     }
 
@@ -68,7 +68,7 @@ impl Console {
                 self.key_for("search")
             ));
         }
-        let window = view::log_window(self);
+        let window = logs::window(self);
         self.logs
             .seek(older, window)
             .then_some(())
@@ -76,7 +76,7 @@ impl Console {
     }
 
     pub fn follow(&mut self) -> Done {
-        let window = view::log_window(self);
+        let window = logs::window(self);
         self.logs.set_following(!self.logs.is_following(), window);
         Ok(())
     }

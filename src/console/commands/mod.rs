@@ -1,177 +1,51 @@
-//! Commands and their key bindings. To add a command, add a row in [`table`] and a handler.
+//! Runs commands by name. To add a command, add a row in [`table`] and a handler.
 
 pub mod palette;
 mod table;
 
-use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use super::{
     actions::{Arguments, Done},
-    settings::{Custom, Key},
+    settings::keymap::{Command, Keymap},
     state::Console,
 };
-use crate::{model::text::suggestion, render::Tone};
+use crate::render::Tone;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Group {
-    Change,
-    Operations,
-    Inspect,
-    List,
-    /// These keys apply only while the Logs tab has the focus.
-    Logs,
-    Move,
-    State,
-    Custom,
-    Console,
-}
-
-/// The type of argument that the palette completes after a command's name.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Takes {
-    Nothing,
-    Records,
-    Service,
-    /// A record, followed by its fields.
-    Fields,
-    /// Instances, services and tasks.
-    Logs,
-    Vars,
-    Words(&'static [&'static str]),
-    Text,
-}
-
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 enum Handler {
     Plain(fn(&mut Console) -> Done),
     With(fn(&mut Console, &mut Arguments) -> Done),
-    Custom(Custom),
 }
 
 /// Returns a command's footer label, or `None` if the command is not useful right now.
 type Hint = fn(&Console) -> Option<&'static str>;
 
-#[derive(Clone)]
-pub struct Command {
-    pub name: Cow<'static, str>,
-    pub keys: Vec<Key>,
-    pub group: Group,
-    pub help: Cow<'static, str>,
-    /// The argument syntax shown in help. Brackets mark optional arguments.
-    pub usage: &'static str,
-    pub takes: Takes,
-    /// Whether the command is refused in a read-only console.
-    pub writes: bool,
+/// A built-in command.
+struct Row {
+    command: Command,
     hint: Hint,
     handler: Handler,
-    /// Whether the keys come from the settings file.
-    rebound: bool,
 }
 
-/// All commands, in footer order.
-pub struct Keymap(Vec<Command>);
+static TABLE: LazyLock<Vec<Row>> = LazyLock::new(table::all);
 
-impl Keymap {
-    pub fn standard() -> Self {
-        Self(table::all())
-    }
-
-    pub fn all(&self) -> &[Command] {
-        &self.0
-    }
-
-    pub fn named(&self, name: &str) -> Option<&Command> {
-        self.0.iter().find(|command| command.name == name)
-    }
-
-    pub fn bound_to(&self, key: Key, in_logs: bool) -> Option<&Command> {
-        let bound = self.0.iter().filter(|command| command.keys.contains(&key));
-        bound
-            .filter(|it| in_logs || it.group != Group::Logs)
-            .max_by_key(|it| it.group == Group::Logs)
-    }
-
-    fn unknown(&self, name: &str) -> String {
-        let names: Vec<_> = self.0.iter().map(|command| &*command.name).collect();
-        format!("there is no command `{name}`{}", suggestion(name, &names))
-    }
-
-    /// Replaces a command's keys, and unbinds those keys from other commands.
-    pub fn bind(&mut self, name: &str, keys: &[Key]) -> Result<(), String> {
-        let in_logs = self.named(name).ok_or_else(|| self.unknown(name))?.group == Group::Logs;
-        for other in self.0.iter_mut().filter(|it| (it.group == Group::Logs) == in_logs) {
-            match other.keys.iter().find(|key| keys.contains(key)) {
-                _ if other.name == name => (other.keys, other.rebound) = (keys.to_vec(), true),
-                Some(key) if other.rebound => {
-                    return Err(format!("{key} is bound to both `{}` and `{name}`", other.name));
-                }
-                _ => other.keys.retain(|key| !keys.contains(key)),
-            }
-        }
-        Ok(())
-    }
-
-    pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
-        if self.named(name).is_some() || name.is_empty() || name.contains(char::is_whitespace) {
-            return Err(format!(
-                "`{name}` is taken or is not a single word; choose another command name"
-            ));
-        }
-        let key = custom.key;
-        self.0.push(Command {
-            name: name.to_owned().into(),
-            help: custom.help.clone().unwrap_or_else(|| custom.run.clone()).into(),
-            writes: !custom.read_only,
-            ..Command::new(Group::Custom, "", "", "", Handler::Custom(custom))
-        });
-        self.bind(name, key.as_slice())
-    }
+/// Returns the built-in commands with their default keys.
+pub fn default_keymap() -> Keymap {
+    Keymap::new(TABLE.iter().map(|row| row.command.clone()).collect())
 }
 
-impl Command {
-    fn new(
-        group: Group,
-        name: &'static str,
-        keys: &str,
-        help: &'static str,
-        handler: Handler,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            keys: keys.split_whitespace().filter_map(|key| key.parse().ok()).collect(),
-            group,
-            help: help.into(),
-            usage: "",
-            takes: Takes::Nothing,
-            writes: false,
-            hint: |_| None,
-            handler,
-            rebound: false,
-        }
-    }
-
-    /// Returns the command's first key, or `:name` if it has no key.
-    pub fn label(&self) -> String {
-        self.keys.first().map_or_else(|| format!(":{}", self.name), Key::to_string)
-    }
+fn row(name: &str) -> Option<&'static Row> {
+    TABLE.iter().find(|row| row.command.name == name)
 }
 
 impl Console {
-    pub fn allows(&self, command: &Command) -> bool {
-        !(command.writes && self.settings.read_only)
-    }
-
-    /// Returns how to invoke a command, for messages that must stay correct when keys are rebound.
-    pub fn key_for(&self, name: &str) -> String {
-        self.settings.keymap.named(name).map(Command::label).unwrap_or_default()
-    }
-
     /// Returns the commands that are useful right now, each with its footer label.
     pub fn hints(&self) -> impl Iterator<Item = (&Command, &str)> {
         let open = self.settings.keymap.all().iter().filter(|command| self.allows(command));
-        open.filter_map(|command| match &command.handler {
-            Handler::Custom(custom) => self.suits(custom).then_some((command, &*command.name)),
-            _ => Some((command, (command.hint)(self)?)),
+        open.filter_map(|command| match &command.custom {
+            Some(custom) => self.suits(custom).then_some((command, &*command.name)),
+            None => Some((command, (row(&command.name)?.hint)(self)?)),
         })
     }
 
@@ -192,10 +66,12 @@ impl Console {
             ));
         }
         let mut arguments = Arguments::new(format!("{name} {}", command.usage), words);
-        match command.handler.clone() {
+        if let Some(custom) = command.custom.clone() {
+            return self.custom(name, custom, arguments.text().to_vec());
+        }
+        match row(name).ok_or_else(|| keymap.unknown(name))?.handler {
             Handler::With(handler) => handler(self, &mut arguments),
             Handler::Plain(handler) => arguments.at_most(0).and_then(|_| handler(self)),
-            Handler::Custom(custom) => self.custom(name, custom, arguments.text().to_vec()),
         }
     }
 }

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use tui_input::Input;
 
-use super::{Command, Group, Takes};
 use crate::{
     console::{
         actions::Done,
         fuzzy::Pattern,
+        settings::keymap::{Command, Group, Takes},
         state::{Completion, Console, Prompt, Purpose},
     },
     kinds::{Kind, service, task},

@@ -1,24 +1,21 @@
 //! The table of all commands. It defines the keys, footer, help and palette, and which commands a
 //! read-only console refuses. When the footer is short of space, it drops hints from the end.
 
-use super::{Command, Group, Handler, Hint, Takes};
+use super::{Handler, Hint, Row};
 use crate::{
     console::{
         actions::{Arguments, Done},
+        panes::page::Move,
+        settings::keymap::{Command, Group, Takes},
         state::{Console, Pane, Sort},
-        view::Move,
     },
     kinds::{task, var},
     ops,
 };
 
-fn plain(
-    name: &'static str,
-    keys: &str,
-    help: &'static str,
-    run: fn(&mut Console) -> Done,
-) -> Command {
-    Command::new(Group::Console, name, keys, help, Handler::Plain(run))
+fn plain(name: &'static str, keys: &str, help: &'static str, run: fn(&mut Console) -> Done) -> Row {
+    let command = Command::new(Group::Console, name, keys, help);
+    Row { command, hint: |_| None, handler: Handler::Plain(run) }
 }
 
 fn with(
@@ -26,13 +23,16 @@ fn with(
     keys: &str,
     help: &'static str,
     run: fn(&mut Console, &mut Arguments) -> Done,
-) -> Command {
-    Command { usage, takes, ..Command::new(Group::Console, name, keys, help, Handler::With(run)) }
+) -> Row {
+    let mut command = Command::new(Group::Console, name, keys, help);
+    (command.usage, command.takes) = (usage, takes);
+    Row { command, hint: |_| None, handler: Handler::With(run) }
 }
 
-impl Command {
-    fn writes(self) -> Self {
-        Self { writes: true, ..self }
+impl Row {
+    fn writes(mut self) -> Self {
+        self.command.writes = true;
+        self
     }
 
     fn hinted(self, hint: Hint) -> Self {
@@ -64,7 +64,7 @@ fn in_list(console: &Console) -> bool {
     console.focus == Pane::Desired && console.listing.total() > 0
 }
 
-pub fn all() -> Vec<Command> {
+pub fn all() -> Vec<Row> {
     let groups = [
         (Group::Move, confirm_and_back()),
         (Group::Logs, logs()),
@@ -78,14 +78,17 @@ pub fn all() -> Vec<Command> {
         (Group::State, state()),
         (Group::Console, console()),
     ];
-    let grouped = |(group, rows): (Group, Vec<Command>)| {
-        rows.into_iter().map(move |row| Command { group, ..row })
+    let grouped = |(group, rows): (Group, Vec<Row>)| {
+        rows.into_iter().map(move |mut row| {
+            row.command.group = group;
+            row
+        })
     };
     groups.into_iter().flat_map(grouped).collect()
 }
 
 #[rustfmt::skip]
-fn logs() -> Vec<Command> {
+fn logs() -> Vec<Row> {
     vec![
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
             .hinted(|c| when(c.is_in_logs(), "search")),
@@ -105,7 +108,7 @@ fn logs() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn confirm_and_back() -> Vec<Command> {
+fn confirm_and_back() -> Vec<Row> {
     vec![
         plain("confirm", "enter", "commit staged counts, or open", Console::confirm)
             .hinted(Console::confirm_hint),
@@ -115,7 +118,7 @@ fn confirm_and_back() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn cancel_and_retry() -> Vec<Command> {
+fn cancel_and_retry() -> Vec<Row> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
             .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok(), "cancel")),
@@ -125,7 +128,7 @@ fn cancel_and_retry() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn changes() -> Vec<Command> {
+fn changes() -> Vec<Row> {
     let services = |name| (name, "[SERVICE…]", Takes::Service);
     vec![
         plain("more", "+ =", "add one instance (Enter commits)", |c| c.stage(1)).writes()
@@ -153,7 +156,7 @@ fn changes() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn inspections() -> Vec<Command> {
+fn inspections() -> Vec<Row> {
     vec![
         with(("logs", "[NAME|agent]", Takes::Logs), "l", "show the logs", Console::open_logs)
             .hinted(|c| when(on_service(c) || on_kind(c, task::KIND), "logs")),
@@ -169,7 +172,7 @@ fn inspections() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn operations() -> Vec<Command> {
+fn operations() -> Vec<Row> {
     let scoped = |name| (name, "[ADDRESS…]", Takes::Records);
     let intended = |name| (name, "[ADDRESS…] [--var NAME=VALUE] [--reset]", Takes::Records);
     vec![
@@ -189,7 +192,7 @@ fn operations() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn past() -> Vec<Command> {
+fn past() -> Vec<Row> {
     vec![
         with(("history", "[ADDRESS|all]", Takes::Records), "H", "show history; twice for all records", Console::open_history)
             .hinted(Console::history_hint),
@@ -197,7 +200,7 @@ fn past() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn list() -> Vec<Command> {
+fn list() -> Vec<Row> {
     vec![
         with(("filter", "[WORDS]", Takes::Text), "/", "filter by name, kind: or state:", Console::filter)
             .hinted(|c| when(in_list(c), "filter")),
@@ -218,7 +221,7 @@ fn list() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn moves() -> Vec<Command> {
+fn moves() -> Vec<Row> {
     vec![
         plain("down", "j down", "move down", |c| c.move_cursor(Move::Lines(1))),
         plain("up", "k up", "move up", |c| c.move_cursor(Move::Lines(-1))),
@@ -244,7 +247,7 @@ fn moves() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn state() -> Vec<Command> {
+fn state() -> Vec<Row> {
     vec![
         with(("resolve", "[ADDRESS] [--exists [--output NAME=VALUE] | --absent]", Takes::Records), "", "resolve an interrupted step", Console::resolve).writes(),
         with(("forget", "[ADDRESS] [--old]", Takes::Records), "", "stop managing a resource; keep it", Console::forget).writes(),
@@ -257,7 +260,7 @@ fn state() -> Vec<Command> {
 }
 
 #[rustfmt::skip]
-fn console() -> Vec<Command> {
+fn console() -> Vec<Row> {
     let themes = Takes::Words(&["neutral", "dark", "light", "terminal", "none"]);
     vec![
         with(("theme", "NAME", themes), "", "change the colour theme", Console::theme),

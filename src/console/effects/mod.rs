@@ -4,10 +4,10 @@
 mod connection;
 mod drafts;
 mod editor;
-mod errand;
 mod feeds;
+mod operation_task;
+mod programs;
 mod reports;
-mod seat;
 
 use std::{
     io,
@@ -25,7 +25,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::{connection::Connection, seat::Seats};
+use self::{connection::Connection, operation_task::Seats};
 use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
@@ -166,24 +166,26 @@ impl Effects {
             Effect::DropDraft(file) => _ = self.tasks.spawn_blocking(move || drafts::remove(&file)),
             Effect::EditManifest => self.spawn_until(Message::Returned, editor::edit_manifest),
             Effect::Shell(instance) => {
-                self.spawn_until(Message::Returned, |context| errand::shell(context, instance));
+                self.spawn_until(Message::Returned, |context| programs::shell(context, instance));
             }
             Effect::OneOff(name, argv) => {
-                self.spawn_until(Message::Returned, |context| errand::one_off(context, name, argv));
+                self.spawn_until(Message::Returned, |context| {
+                    programs::one_off(context, name, argv)
+                });
             }
             Effect::Run(errand) if errand.interactive => {
                 self.spawn_until(Message::Returned, |context| {
-                    errand::run_interactive(context, errand)
+                    programs::run_interactive(context, errand)
                 });
             }
             Effect::Run(errand) => {
                 let cancel = self.errands.clone();
                 self.spawn_until(Message::UserCommandEnded, |context| {
-                    errand::run_in_background(context, errand, cancel)
+                    programs::run_in_background(context, errand, cancel)
                 });
             }
             Effect::CancelUserCommands => std::mem::take(&mut self.errands).cancel(),
-            Effect::Suspend => self.spawn_until(Message::Returned, errand::suspend),
+            Effect::Suspend => self.spawn_until(Message::Returned, programs::suspend),
             Effect::Copy(text) => Screen::copy(&text),
             Effect::Mouse(on) => self.context.screen.set_mouse(on),
             Effect::Redraw => self.context.screen.invalidate(),

@@ -2,6 +2,7 @@
 //! folder, because its commands run as whoever opens the console.
 
 mod key;
+pub mod keymap;
 mod theme;
 
 use std::{collections::BTreeMap, env, fs, path::PathBuf};
@@ -9,11 +10,11 @@ use std::{collections::BTreeMap, env, fs, path::PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
+use self::keymap::Keymap;
 pub use self::{
     key::Key,
     theme::{Ink, Theme, ThemeName},
 };
-use super::commands::Keymap;
 use crate::{
     model::text::{root_cause, suggestion},
     ops::Error,
@@ -79,8 +80,8 @@ fn variable(name: &str) -> Option<PathBuf> {
 
 impl Settings {
     /// Loads the settings. The `asked` theme overrides `NO_COLOR`, which overrides the file's
-    /// theme.
-    pub fn load(asked: Option<ThemeName>) -> Result<Self, Error> {
+    /// theme. `keymap` has the built-in commands with their default keys.
+    pub fn load(asked: Option<ThemeName>, keymap: Keymap) -> Result<Self, Error> {
         let home = variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
         let named = variable(PATH_VARIABLE);
         let path = named.clone().or(home.map(|home| home.join("trueup/console.toml")));
@@ -94,27 +95,30 @@ impl Settings {
             })?,
         };
         let theme = asked.or(variable("NO_COLOR").and(Some(ThemeName::None)));
-        Self::parse(&text, theme)
+        Self::parse(&text, theme, keymap)
             .map_err(|slip| Error::Invalid(format!("{}:{slip}", path.display())))
     }
 
     /// Parses the settings. An error message starts with its line number.
-    pub fn parse(text: &str, theme: Option<ThemeName>) -> Result<Self, String> {
+    pub fn parse(text: &str, theme: Option<ThemeName>, keymap: Keymap) -> Result<Self, String> {
         let file = toml::from_str(text)
             .map_err(|error| (error.span().unwrap_or_default().start, error.message().to_owned()));
-        file.and_then(|file| Self::of(file, theme)).map_err(|(at, message)| {
+        file.and_then(|file| Self::of(file, theme, keymap)).map_err(|(at, message)| {
             let line = text.bytes().take(at).filter(|&byte| byte == b'\n').count() + 1;
             format!("{line}: {message}{}", crate::model::text::look_alike_at(text, at))
         })
     }
 
-    fn of(file: File, forced: Option<ThemeName>) -> Result<Self, SettingsError> {
+    fn of(
+        file: File,
+        forced: Option<ThemeName>,
+        mut keymap: Keymap,
+    ) -> Result<Self, SettingsError> {
         let mut theme = Theme::from(file.theme.unwrap_or_else(ThemeName::for_terminal));
         for (name, written) in &file.colours {
             set_colour(&mut theme, name.get_ref(), written)
                 .map_err(|why| (name.span().start, why))?;
         }
-        let mut keymap = Keymap::standard();
         for (name, custom) in file.commands {
             keymap.add(name.get_ref(), custom).map_err(|why| (name.span().start, why))?;
         }

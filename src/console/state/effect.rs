@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Editing, JobId, Subject};
+use super::{Editing, Subject};
 use crate::{
     model::{Address, Id, ProcessId},
     ops::{Intent, Request},
@@ -62,3 +62,5 @@ pub struct Errand {
     pub variables: Vec<(&'static str, String)>,
     pub interactive: bool,
 }
+
+pub type JobId = u64;

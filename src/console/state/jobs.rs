@@ -1,6 +1,6 @@
 //! Jobs: the operations that this console has started.
 
-use super::{Console, Dialog, Editing, Effect};
+use super::{Console, Dialog, Editing, Effect, effect::JobId};
 use crate::{
     kinds::route,
     model::{Address, Id, Operation, Record, TargetReport},
@@ -9,8 +9,6 @@ use crate::{
 
 /// How many of its finished jobs the console keeps showing.
 const KEPT: usize = 16;
-
-pub type JobId = u64;
 
 pub struct Job {
     pub request: Request,

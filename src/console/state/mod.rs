@@ -7,10 +7,10 @@ mod editing;
 mod effect;
 mod filter;
 mod gauges;
+mod history;
 mod jobs;
 mod listing;
 mod logs;
-mod past;
 pub mod timeline;
 mod tree;
 
@@ -26,16 +26,16 @@ pub use self::{
     counts::Staged,
     dialog::{Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then},
     editing::{EditErrors, Edited, Editing},
-    effect::{Effect, Errand, Report},
+    effect::{Effect, Errand, JobId, Report},
     filter::Filter,
     gauges::{Gauges, Reading},
-    jobs::{Job, JobId},
+    history::{HistoryTab, Subject},
+    jobs::Job,
     listing::{Listing, Sort},
     logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow},
-    past::{HistoryTab, Subject},
     tree::TreeRow,
 };
-use super::{Opening, settings::Settings};
+use super::settings::{Settings, keymap::Command};
 use crate::{
     kinds::{Kinds, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
@@ -289,5 +289,23 @@ impl Console {
 impl Notice {
     pub fn is_over(&self, now: Timestamp) -> bool {
         now.since(self.at) >= Duration::from_secs(if self.tone >= Tone::Warning { 15 } else { 5 })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Opening {
+    Stack,
+    /// Applies the manifest immediately, and shows the stack's folder in the header.
+    Demo,
+}
+
+impl Console {
+    pub fn allows(&self, command: &Command) -> bool {
+        !(command.writes && self.settings.read_only)
+    }
+
+    /// Returns how to invoke a command, for messages that must stay correct when keys are rebound.
+    pub fn key_for(&self, name: &str) -> String {
+        self.settings.keymap.named(name).map(Command::label).unwrap_or_default()
     }
 }

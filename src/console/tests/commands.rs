@@ -4,8 +4,9 @@ use super::shop::*;
 use crate::{
     console::{
         Settings,
-        commands::Group,
+        commands::default_keymap,
         message::Message,
+        settings::keymap::Group,
         state::{Effect, Report},
     },
     model::Verb,
@@ -152,7 +153,7 @@ fn a_settings_error_reports_its_line_number() {
         ("mouse = ", "1: "),
     ];
     for (text, beginning) in wrong {
-        let why = Settings::parse(text, None).err().unwrap();
+        let why = Settings::parse(text, None, default_keymap()).err().unwrap();
         assert!(why.starts_with(beginning), "{why}");
     }
 }
@@ -161,5 +162,7 @@ fn a_settings_error_reports_its_line_number() {
 fn the_manual_s_settings_are_valid() {
     let manual = include_str!("../../../docs/console.md");
     let example = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();
-    assert!(Settings::parse(example, None).unwrap().keymap.named("curl").is_some());
+    assert!(
+        Settings::parse(example, None, default_keymap()).unwrap().keymap.named("curl").is_some()
+    );
 }

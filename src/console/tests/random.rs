@@ -8,9 +8,8 @@ use serde_json::json;
 use super::shop::*;
 use crate::{
     console::{
-        Opening,
         message::Message,
-        state::{Console, Effect, Link},
+        state::{Console, Effect, Link, Opening},
         view,
     },
     model::{Timestamp, fields, text},

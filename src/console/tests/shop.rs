@@ -9,9 +9,10 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     console::{
-        Opening, Settings, ThemeName,
+        Settings, ThemeName,
+        commands::default_keymap,
         message::Message,
-        state::{Console, Edited, Editing, Effect, JobId, LogEntry},
+        state::{Console, Edited, Editing, Effect, JobId, LogEntry, Opening},
         view,
     },
     kinds::{Kinds, service},
@@ -38,7 +39,7 @@ pub fn ago(millis: u64) -> Timestamp {
 pub fn opened(settings: &str) -> Console {
     let folder = Folder::at("/".as_ref()).unwrap();
     let theme = (!settings.contains("theme")).then_some(ThemeName::Neutral);
-    let settings = Settings::parse(settings, theme).unwrap();
+    let settings = Settings::parse(settings, theme, default_keymap()).unwrap();
     Console::new(&folder, Arc::new(Kinds::new(&folder)), settings, Opening::Stack, NOW)
 }
 

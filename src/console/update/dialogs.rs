@@ -5,9 +5,10 @@ use tui_input::backend::crossterm::EventHandler;
 
 use crate::{
     console::{
+        panes::page::Move,
         settings::Key,
         state::{Conflict, Console, Dialog, Effect, Leaving, Side, Then},
-        view::{self, Move},
+        view,
     },
     render::Tone,
 };

@@ -9,9 +9,9 @@ use tui_input::{Input, InputRequest, backend::crossterm::EventHandler};
 
 use crate::{
     console::{
+        panes::{self, Spot, page::Move},
         settings::Key,
         state::{Console, Dialog, Pane, Prompt, Purpose, timeline},
-        view::{self, Move, Spot},
     },
     model::text,
     render::Tone,
@@ -144,7 +144,7 @@ impl Console {
                 .into_iter()
                 .for_each(|turn| self.scroll_dialog(Move::Lines(turn * LINES_IN_A_NOTCH)));
         }
-        let Some((pane, spot)) = view::spot(self, Position::new(event.column, event.row)) else {
+        let Some((pane, spot)) = panes::spot(self, Position::new(event.column, event.row)) else {
             return;
         };
         let _ = self.focus_on(pane);

@@ -1,14 +1,13 @@
 //! Applies a message to the state and returns the resulting effects. This module does no I/O.
 
 mod dialogs;
-mod following;
 mod input;
 mod replies;
+mod store_updates;
 
 use super::{
-    Opening,
     message::Message,
-    state::{Console, Dialog, Effect},
+    state::{Console, Dialog, Effect, Opening},
 };
 use crate::{
     ops::{Intent, Request},

@@ -8,8 +8,10 @@ use ratatui::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use super::row::Row;
-use crate::console::settings::{Ink, Theme, ThemeName};
+use crate::console::{
+    panes::row::{Row, cells},
+    settings::{Ink, Theme, ThemeName},
+};
 
 #[derive(PartialEq)]
 pub struct Frame {
@@ -21,10 +23,6 @@ pub struct Frame {
 pub struct Canvas<'a> {
     pub frame: Frame,
     theme: &'a Theme,
-}
-
-pub fn cells(count: usize) -> u16 {
-    u16::try_from(count).unwrap_or(u16::MAX)
 }
 
 impl<'a> Canvas<'a> {

@@ -3,17 +3,12 @@
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
-use super::{
-    canvas::{Canvas, cells},
-    conflict,
-    row::{Row, wrap_within},
-};
+use super::{canvas::Canvas, conflict};
 use crate::{
     console::{
-        Opening,
-        commands::Group,
-        settings::Ink,
-        state::{Console, Dialog, Leaving, Link},
+        panes::row::{Row, cells, wrap_within},
+        settings::{Ink, keymap::Group},
+        state::{Console, Dialog, Leaving, Link, Opening},
     },
     kinds::balancer,
     model::text,
@@ -178,7 +173,7 @@ pub fn hints(console: &Console, width: usize) -> Row {
 /// filter are dropped last.
 fn commands(console: &Console, row: Row) -> Row {
     let mut hints: Vec<(String, &str, bool)> = Vec::new();
-    let is_vacant = super::vacant::is_shown(console);
+    let is_vacant = super::empty_state::is_shown(console);
     for (command, word) in console
         .hints()
         .filter(|(it, _)| !it.keys.is_empty() && (!is_vacant || it.group != Group::Move))

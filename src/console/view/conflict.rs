@@ -1,13 +1,13 @@
 //! Draws the conflict dialog: base, mine and theirs for each field that two operators changed
 //! concurrently.
 
-use super::{
-    compared::{self, shown},
-    page::Page,
-    row::Row,
-};
 use crate::{
     console::{
+        panes::{
+            page::Page,
+            row::Row,
+            value_diff::{self, shown},
+        },
         settings::Ink,
         state::{Conflict, Console, Side},
     },
@@ -83,7 +83,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         let entry = |row: Row, label, own: &Option<String>, other: Option<&str>, is_taken: bool| {
             let row = taken(row, is_taken).cell(Tone::Faint, label, 8);
             match own {
-                Some(own) => compared::value(row, Tone::Plain, own, other),
+                Some(own) => value_diff::value(row, Tone::Plain, own, other),
                 None => row.text(Tone::Faint, "(not set)"),
             }
         };

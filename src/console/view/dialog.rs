@@ -6,16 +6,14 @@ use ratatui::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use super::{
-    canvas::{Canvas, cells},
-    conflict, help,
-    page::{Page, Scroll},
-    prompt,
-    row::{Row, wrap},
-    staged,
-};
+use super::{canvas::Canvas, conflict, help, prompt};
 use crate::{
     console::{
+        panes::{
+            page::{Page, Scroll},
+            row::{Row, cells, wrap},
+            staged,
+        },
         settings::Ink,
         state::{Console, Dialog},
     },

@@ -1,10 +1,13 @@
 //! Draws the help from the command table. Commands for the focused pane come first.
 
-use super::{chrome::hint_row, page::Page, row::Row};
+use super::chrome::hint_row;
 use crate::{
     console::{
-        commands::{Command, Group},
-        settings::Ink,
+        panes::{page::Page, row::Row},
+        settings::{
+            Ink,
+            keymap::{Command, Group},
+        },
         state::{Console, Pane, Tab},
     },
     render::Tone,

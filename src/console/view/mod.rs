@@ -1,92 +1,23 @@
-//! Drawing: a pure function of the console's state. Each pane is a [`Page`] of [`Row`]s.
+//! Draws a frame: a pure function of the console's state.
 
 mod canvas;
 mod chrome;
-mod compared;
 mod conflict;
-mod desired;
-mod detail;
 mod dialog;
-mod heading;
+mod empty_state;
 mod help;
-mod history;
-mod layout;
-mod logs;
-mod page;
-mod places;
 mod prompt;
-mod reconcile;
-mod row;
-mod signs;
-mod staged;
-mod steps;
-mod table;
-mod vacant;
 
-use ratatui::{
-    layout::{Position, Rect},
-    widgets::Borders,
-};
+use ratatui::{layout::Rect, widgets::Borders};
 
-use self::{canvas::Canvas, layout::Areas, page::Page, row::Row};
-pub use self::{
-    canvas::Frame,
-    desired::{first_row, height as list_height},
-    detail::explain,
-    dialog::page as dialog_page,
-    logs::window as log_window,
-    page::Move,
-};
+use self::canvas::Canvas;
+pub use self::{canvas::Frame, dialog::page as dialog_page};
 use super::{
+    panes::{self, TABS, desired, history, layout::Areas, logs, row::Row},
     settings::Ink,
     state::{Console, Pane, Tab},
 };
 use crate::render::Tone;
-
-const TABS: [&str; 3] = ["Detail", "Logs", "History"];
-
-/// The element under the mouse pointer.
-pub enum Spot {
-    /// A list row, an operation or a history entry.
-    Item(usize),
-    Tab(Tab),
-    Nothing,
-}
-
-/// Returns the columns and lines inside a pane's border.
-pub fn size_of(console: &Console, pane: Pane) -> (usize, usize) {
-    let inner = Areas::of(console).inner(pane);
-    (inner.width.into(), inner.height.into())
-}
-
-pub fn page(console: &Console, pane: Pane) -> Page {
-    let size = size_of(console, pane);
-    match (pane, console.tab) {
-        (Pane::Desired, _) => desired::page(console, size),
-        (Pane::Steps, _) => steps::page(console, size),
-        (Pane::Reconcile, _) => reconcile::page(console, size),
-        (Pane::Detail, Tab::Detail) => detail::page(console, size),
-        (Pane::Detail, Tab::Logs) => logs::page(console, size),
-        (Pane::Detail, Tab::History) => history::page(console, size),
-    }
-}
-
-pub fn spot(console: &Console, at: Position) -> Option<(Pane, Spot)> {
-    let areas = Areas::of(console);
-    let pane = Pane::ALL.into_iter().find(|&pane| areas.panes[pane as usize].contains(at))?;
-    let Some(row) = at.y.checked_sub(areas.inner(pane).y).map(usize::from) else {
-        // These positions must match how `title` lays out the tabs.
-        let mut end = areas.panes[pane as usize].x + 4;
-        let is_hit = |&tab: &Tab| {
-            end += canvas::cells(TABS[tab as usize].len() + 3);
-            pane == Pane::Detail && at.x < end
-        };
-        return Some((pane, Tab::ALL.into_iter().find(is_hit).map_or(Spot::Nothing, Spot::Tab)));
-    };
-    let item = page(console, pane).item_at(row);
-    let first = if pane == Pane::Desired { first_row(console) } else { 0 };
-    Some((pane, item.map_or(Spot::Nothing, |item| Spot::Item(first + item))))
-}
 
 pub fn draw(console: &Console) -> Frame {
     let areas = Areas::of(console);
@@ -94,8 +25,8 @@ pub fn draw(console: &Console) -> Frame {
     canvas.put(areas.header, chrome::header(console, areas.header.width.into()));
     let body = areas.panes.into_iter().filter(|area| !area.is_empty()).reduce(Rect::union);
     let body = body.unwrap_or_default();
-    if vacant::is_shown(console) {
-        vacant::draw(&mut canvas, console, body);
+    if empty_state::is_shown(console) {
+        empty_state::draw(&mut canvas, console, body);
     } else {
         for pane in Pane::ALL.into_iter().filter(|&pane| !areas.panes[pane as usize].is_empty()) {
             draw_pane(&mut canvas, console, &areas, pane);
@@ -132,7 +63,7 @@ fn title(console: &Console, pane: Pane, row: Row) -> Row {
 
 fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) {
     let (area, focused, content) =
-        (areas.panes[pane as usize], console.focus == pane, page(console, pane));
+        (areas.panes[pane as usize], console.focus == pane, panes::page(console, pane));
     let sides = match area.x {
         _ if areas.boxed => Borders::ALL,
         0 => Borders::TOP,

@@ -6,15 +6,14 @@ use ratatui::{
 };
 use tui_input::Input;
 
-use super::{
-    canvas::{Canvas, cells},
-    chrome::hint_row,
-    page::{Page, Scroll},
-    row::Row,
-};
+use super::{canvas::Canvas, chrome::hint_row};
 use crate::{
     console::{
         commands::palette,
+        panes::{
+            page::{Page, Scroll},
+            row::{Row, cells},
+        },
         settings::Ink,
         state::{Completion, Console, Prompt, Purpose},
     },

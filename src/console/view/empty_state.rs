@@ -2,14 +2,15 @@
 
 use ratatui::layout::{Constraint, Rect};
 
-use super::{
-    canvas::{Canvas, cells},
-    page::{Page, Scroll},
-    signs,
-};
+use super::canvas::Canvas;
 use crate::{
     console::{
-        Opening,
+        panes::{
+            desired::advise,
+            page::{Page, Scroll},
+            row::cells,
+            symbols,
+        },
         settings::Ink,
         state::{Console, Link},
     },
@@ -18,35 +19,10 @@ use crate::{
 };
 
 const MAX_WIDTH: u16 = 72;
-const SAMPLE: [&str; 4] = [
-    "[service.web]",
-    "command = \"python3 -m http.server $PORT --bind 127.0.0.1\"",
-    "instances = 2",
-    "port = \"auto\"",
-];
 
 pub fn is_shown(console: &Console) -> bool {
     console.listing.total() == 0
         && (console.link != Link::Live || console.store.operations.is_empty())
-}
-
-/// Draws the next step for a stack with no records.
-pub fn advise(page: &mut Page, console: &Console) {
-    let (title, apply, plan) =
-        (Ink::Strong(Tone::Plain), console.key_for("apply"), console.key_for("plan"));
-    if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
-        return page.paragraph(title, "Applying the demo's manifest.");
-    }
-    page.paragraph(title, "Nothing has been applied yet.");
-    page.blank();
-    if console.settings.read_only {
-        page.paragraph(Tone::Plain, &format!("Press {plan} to see the plan for {MANIFEST}. Records appear here once someone applies it."));
-    } else {
-        page.paragraph(
-            Tone::Plain,
-            &format!("Press {apply} to review the plan for {MANIFEST} and apply it."),
-        );
-    }
 }
 
 fn fill(page: &mut Page, console: &Console) {
@@ -55,7 +31,7 @@ fn fill(page: &mut Page, console: &Console) {
         Link::Opening => {
             page.paragraph(
                 Ink::Key,
-                &format!("{} Reading the state of {folder}", signs::spinner(console.now)),
+                &format!("{} Reading the state of {folder}", symbols::spinner(console.now)),
             );
             page.blank();
             page.paragraph(
@@ -106,3 +82,10 @@ pub fn draw(canvas: &mut Canvas, console: &Console, body: Rect) {
     let height = Constraint::Length(cells(page.rows.len()));
     canvas.put(body.centered(Constraint::Length(width), height), page.rows);
 }
+
+const SAMPLE: [&str; 4] = [
+    "[service.web]",
+    "command = \"python3 -m http.server $PORT --bind 127.0.0.1\"",
+    "instances = 2",
+    "port = \"auto\"",
+];

@@ -3,8 +3,8 @@
 use super::Done;
 use crate::{
     console::{
+        panes::{self, desired, logs, page::Move},
         state::{Console, Pane, Tab, timeline},
-        view::{self, Move},
     },
     kinds::service,
 };
@@ -24,7 +24,7 @@ impl Console {
     pub fn move_in(&mut self, pane: Pane, step: Move) {
         match (pane, self.tab) {
             (Pane::Desired, _) => {
-                let (rows, height) = (self.listing.rows(), view::list_height(self));
+                let (rows, height) = (self.listing.rows(), desired::height(self));
                 // If the selected row was deleted, the cursor is already on the next row.
                 let step = match step {
                     Move::Lines(1) if self.listing.has_lost_selection() => Move::Lines(0),
@@ -43,7 +43,7 @@ impl Console {
                 self.chosen_operation = ids.get(at).copied();
             }
             (Pane::Detail, Tab::Logs) => {
-                let window = view::log_window(self);
+                let window = logs::window(self);
                 self.logs.scroll(step.lines(window.height), window);
             }
             (Pane::Detail, Tab::History) => {
@@ -51,7 +51,7 @@ impl Console {
                 self.past.choose(at.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, last)));
             }
             (Pane::Reconcile | Pane::Detail, _) => {
-                self.scroll[pane as usize] = view::page(self, pane).scrolled(step);
+                self.scroll[pane as usize] = panes::page(self, pane).scrolled(step);
             }
         }
     }
@@ -63,14 +63,14 @@ impl Console {
     }
 
     pub(super) fn on_selection(&mut self) {
-        self.scroll[Pane::Desired as usize] = view::first_row(self);
+        self.scroll[Pane::Desired as usize] = desired::first_row(self);
         self.scroll[Pane::Detail as usize] = 0;
         (self.logs.pinned, self.past.pinned) = (None, None);
     }
 
     pub fn sideways(&mut self, right: bool) -> Done {
         if self.is_in_logs() {
-            let step = view::log_window(self).width.cast_signed() / 2;
+            let step = logs::window(self).width.cast_signed() / 2;
             self.logs.shift =
                 self.logs.shift.saturating_add_signed(if right { step } else { -step });
         } else if self.focus == Pane::Desired && self.selection()?.kind() == service::KIND {
@@ -81,7 +81,7 @@ impl Console {
 
     pub fn focus_on(&mut self, pane: Pane) -> Done {
         if pane != self.focus {
-            self.scroll[Pane::Reconcile as usize] = view::page(self, Pane::Reconcile).first;
+            self.scroll[Pane::Reconcile as usize] = panes::page(self, Pane::Reconcile).first;
             let top = timeline::groups(self).first().map(|group| group.operation.id);
             (self.focus, self.chosen_operation) = (pane, top.filter(|_| pane == Pane::Steps));
         }

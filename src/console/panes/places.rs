@@ -1,6 +1,6 @@
 //! Draws a service's status on each of its hosts and clusters.
 
-use super::{page::Page, signs};
+use super::{page::Page, symbols};
 use crate::{
     console::{settings::Ink, state::Console},
     model::Address,
@@ -32,12 +32,11 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
             let row = row.gap(2).cell(Tone::Plain, place.name.to_string(), name.saturating_sub(2));
             let row = row.cell(Tone::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
             let there = instances.iter().filter(|it| it.place == place.name);
-            let row = row.column(marks, |cell| there.fold(cell, signs::instance));
+            let row = row.column(marks, |cell| there.fold(cell, symbols::instance));
             match &place.error {
                 Some(error) => row.text(place.tone, format!("{}: {error}", place.state)),
-                None if place.tone == Tone::Busy => {
-                    row.text(place.tone, format!("{} {}", signs::spinner(console.now), place.state))
-                }
+                None if place.tone == Tone::Busy => row
+                    .text(place.tone, format!("{} {}", symbols::spinner(console.now), place.state)),
                 None => row.text(place.tone, place.state),
             }
         });

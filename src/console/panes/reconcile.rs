@@ -7,7 +7,7 @@ use super::{
     page::{Page, Scroll},
     places,
     row::Row,
-    signs,
+    symbols,
 };
 use crate::{
     console::{
@@ -191,14 +191,16 @@ impl<'a> Matrix<'a> {
                     }
                     Some((_, Some(error))) => row.text(Tone::Bad, format!("✗ {error}")),
                     Some((report, None)) if self.console.store.in_flight(link).is_some() => {
-                        let writing = format!("{} writing", signs::spinner(self.console.now));
+                        let writing = format!("{} writing", symbols::spinner(self.console.now));
                         self.cells(row, |at| cell(report, at)).text(Tone::Busy, writing)
                     }
                     Some((report, None)) => {
                         self.result(self.cells(row, |at| cell(report, at)), report)
                     }
-                    None => (self.cells(row, |_| (Tone::Faint, '?')))
-                        .text(Tone::Busy, format!("{} waiting", signs::spinner(self.console.now))),
+                    None => (self.cells(row, |_| (Tone::Faint, '?'))).text(
+                        Tone::Busy,
+                        format!("{} waiting", symbols::spinner(self.console.now)),
+                    ),
                 }
             });
         }

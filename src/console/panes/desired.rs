@@ -9,12 +9,12 @@ use super::{
     page::{Page, Scroll},
     reconcile,
     row::Row,
-    signs, size_of, vacant,
+    size_of, symbols,
 };
 use crate::{
     console::{
         settings::Ink,
-        state::{Console, Pane, Sort, TreeRow},
+        state::{Console, Opening, Pane, Sort, TreeRow},
     },
     engine::resolve,
     kinds::{
@@ -24,7 +24,7 @@ use crate::{
     },
     model::{Address, Record, fields, secret_ref, text},
     ops::{self, Condition},
-    os::usage::Usage,
+    os::{MANIFEST, usage::Usage},
     render::{self, Tone},
 };
 
@@ -35,7 +35,7 @@ const REVISION: usize = 7;
 /// The minimum width for a service's count, its instance symbols and a staged count.
 const READY: usize = 14;
 /// The width of the CPU and memory figures, plus the space after them.
-const FIGURES: usize = signs::CPU_FIGURE + signs::MEMORY_FIGURE + 1;
+const FIGURES: usize = symbols::CPU_FIGURE + symbols::MEMORY_FIGURE + 1;
 /// The minimum pane height for showing column headings.
 const LINES_FOR_HEADINGS: usize = 6;
 /// The most marks that each frame checks when counting hidden ones.
@@ -146,7 +146,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
 fn nothing(page: &mut Page, console: &Console) {
     let shape = console.listing.shape();
     if console.listing.total() == 0 {
-        return vacant::advise(page, console);
+        return advise(page, console);
     }
     if shape.filter.text.is_empty() {
         page.paragraph(Tone::Good, "✓ No problems.");
@@ -160,8 +160,8 @@ fn headings(row: Row, columns: &Columns) -> Row {
     let row = row.gap(2).cell(Tone::Faint, "ADDRESS", columns.name);
     let mut row = row.cell(Tone::Faint, "READY", columns.middle - columns.gauges());
     if let Some([cpu, memory]) = columns.sparks {
-        row = row.number(Tone::Faint, "CPU", cpu + signs::CPU_FIGURE);
-        row = row.number(Tone::Faint, "MEM", memory + signs::MEMORY_FIGURE).gap(1);
+        row = row.number(Tone::Faint, "CPU", cpu + symbols::CPU_FIGURE);
+        row = row.number(Tone::Faint, "MEM", memory + symbols::MEMORY_FIGURE).gap(1);
     }
     row.cell(Tone::Faint, "STATE", STATE).until(3).fitting(Tone::Faint, "REV")
 }
@@ -221,7 +221,7 @@ fn middle(
         return row.column(columns.middle, fill);
     };
     let row = row.column(columns.middle - columns.gauges(), fill);
-    signs::memory(signs::cpu(row, series, cpu), series, memory).gap(1)
+    symbols::memory(symbols::cpu(row, series, cpu), series, memory).gap(1)
 }
 
 /// Draws an instance row. During a rollout an index has two instances, and the newer one is shown.
@@ -236,7 +236,7 @@ fn instance(
     };
     let tone = render::process_tone(instance.state);
     let fill = |cell: Row| {
-        let cell = cell.text(tone, format!("{} ", signs::process(instance.state)));
+        let cell = cell.text(tone, format!("{} ", symbols::process(instance.state)));
         let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();
         let port = if instance.place.is_local() {
             port
@@ -247,7 +247,7 @@ fn instance(
             Some(instance.restarts).filter(|&count| count > 0).map(|count| format!("↻{count} "));
         let cell =
             cell.fitting(Tone::Plain, port).fitting(Tone::Warning, restarts.unwrap_or_default());
-        cell.fitting(Tone::Faint, signs::handle(instance))
+        cell.fitting(Tone::Faint, symbols::handle(instance))
     };
     let row = match instance.remark(console.now).filter(|_| tone == Tone::Bad) {
         Some(remark) => row.cell(tone, format!("✗ {remark}"), columns.middle),
@@ -321,10 +321,29 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     if !instances.is_empty()
         && instances.len() + staged.width() + usize::from(!staged.is_empty()) <= row.left()
     {
-        row = instances.iter().fold(row, signs::instance).gap(1);
+        row = instances.iter().fold(row, symbols::instance).gap(1);
     }
     let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
     let shown = restarts > 0 && staged.is_empty();
     row.text(Ink::Staged, staged)
         .fitting(Tone::Warning, if shown { format!("↻{restarts}") } else { String::new() })
+}
+
+/// Draws the next step for a stack with no records.
+pub fn advise(page: &mut Page, console: &Console) {
+    let (title, apply, plan) =
+        (Ink::Strong(Tone::Plain), console.key_for("apply"), console.key_for("plan"));
+    if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
+        return page.paragraph(title, "Applying the demo's manifest.");
+    }
+    page.paragraph(title, "Nothing has been applied yet.");
+    page.blank();
+    if console.settings.read_only {
+        page.paragraph(Tone::Plain, &format!("Press {plan} to see the plan for {MANIFEST}. Records appear here once someone applies it."));
+    } else {
+        page.paragraph(
+            Tone::Plain,
+            &format!("Press {apply} to review the plan for {MANIFEST} and apply it."),
+        );
+    }
 }

@@ -161,3 +161,7 @@ pub fn wrap_within(text: &str, width: usize, most: usize) -> Vec<Cow<'_, str>> {
     lines.extend((!rest.is_empty()).then(|| rest.join(" ").into()));
     lines
 }
+
+pub fn cells(count: usize) -> u16 {
+    u16::try_from(count).unwrap_or(u16::MAX)
+}

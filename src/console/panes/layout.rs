@@ -5,11 +5,8 @@ use ratatui::layout::{
     Layout, Margin, Position, Rect,
 };
 
-use super::{canvas::cells, reconcile};
-use crate::console::{
-    Opening,
-    state::{Console, Pane},
-};
+use super::{reconcile, row::cells};
+use crate::console::state::{Console, Opening, Pane};
 
 /// The minimum columns and lines for four boxed panes. `ROOM_FOR_FOUR` is for four panes separated
 /// by lines.

@@ -2,7 +2,7 @@
 
 use super::{
     row::{Row, elided},
-    signs,
+    symbols,
 };
 use crate::{
     console::{
@@ -17,7 +17,7 @@ use crate::{
 const ROOM_FOR_A_NAME: usize = 28;
 
 fn look(console: &Console, group: &Group) -> (Tone, char) {
-    let (operation, spinner) = (group.operation, signs::spinner(console.now));
+    let (operation, spinner) = (group.operation, symbols::spinner(console.now));
     match &operation.ending {
         _ if operation.verb == Verb::Agent && !group.is_moving() => (Tone::Faint, '·'),
         None if is_asking(console, operation) => (Tone::Warning, '?'),

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{
-    compared::{self, shown},
     page::Page,
     reconcile,
+    value_diff::{self, shown},
 };
 use crate::{
     console::state::Console,
@@ -116,13 +116,13 @@ impl Table {
                 };
                 let beside = if wanted == has { found } else { has.or(Some("")) };
                 let row = row.column(column, |cell| {
-                    compared::value(cell, Tone::Plain, wanted.unwrap_or("-"), beside)
+                    value_diff::value(cell, Tone::Plain, wanted.unwrap_or("-"), beside)
                 });
                 let beside = if wanted == has { found } else { wanted.or(Some("")) };
                 let row = row.column(column, |cell| {
-                    compared::value(cell, Tone::Faint, has.unwrap_or("-"), beside)
+                    value_diff::value(cell, Tone::Faint, has.unwrap_or("-"), beside)
                 });
-                compared::value(
+                value_diff::value(
                     row,
                     Tone::Faint,
                     found.unwrap_or_default(),

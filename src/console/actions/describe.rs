@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::{Arguments, Done, plain};
 use crate::{
     console::{
+        panes::logs,
         state::{Console, Dialog, Effect, Line, Pane, Tab, timeline},
-        view,
     },
     kinds::route,
     manifest::table,
@@ -152,11 +152,8 @@ impl Console {
         let lines: Vec<String> = match (self.focus, self.tab) {
             (Pane::Desired, _) => super::names(&self.subjects(&[])?),
             (Pane::Detail, Tab::Logs) => {
-                let mut numbers: Vec<_> = self
-                    .logs
-                    .in_view(view::log_window(self))
-                    .map(|((number, _), _)| number)
-                    .collect();
+                let mut numbers: Vec<_> =
+                    self.logs.in_view(logs::window(self)).map(|((number, _), _)| number).collect();
                 numbers.dedup();
                 numbers
                     .into_iter()

@@ -6,8 +6,8 @@ use std::{path::PathBuf, sync::Arc};
 use super::{Arguments, Done, names, plain};
 use crate::{
     console::{
+        panes::detail,
         state::{Choice, Console, Dialog, Effect, Report, Then},
-        view,
     },
     model::{Action, Address, Fields, StepStatus, fields, secret_ref, text},
     ops::{
@@ -43,7 +43,7 @@ impl Console {
             .ok_or_else(|| format!("{address} has no interrupted step"))?;
         let found =
             |finding| Then::Perform(vec![Request::Resolve { name: address.to_string(), finding }]);
-        let mut lines = view::explain(self, &interruption);
+        let mut lines = detail::explain(self, &interruption);
         let inputs = self.store.in_flight(address).map(|entry| fields::flatten(&entry.inputs));
         let input = |(name, value)| {
             (

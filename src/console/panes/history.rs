@@ -1,9 +1,9 @@
 //! Pane 4's History tab: who changed what, with diffs.
 
 use super::{
-    compared::{self, shown},
     page::{Page, Scroll},
     row::Row,
+    value_diff::{self, shown},
 };
 use crate::{
     console::{
@@ -85,7 +85,7 @@ fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
         {
             let Some(own) = own else { continue };
             page.line(|row| {
-                compared::value(
+                value_diff::value(
                     row.gap(4).text(tone, format!("{sign} {} = ", edit.field)),
                     tone,
                     own,

@@ -2,11 +2,11 @@
 //! fields.
 
 use super::{
-    compared::shown,
     page::{Page, Scroll},
     row::Row,
-    signs,
+    symbols,
     table::Table,
+    value_diff::shown,
 };
 use crate::{
     console::{
@@ -237,7 +237,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
 
 fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
     let (tone, most) = (render::process_tone(instance.state), row.left() * 2 / 5);
-    let row = row.text(tone, format!("{} ", signs::process(instance.state)));
+    let row = row.text(tone, format!("{} ", symbols::process(instance.state)));
     let name = format!("{}[{}]", address.name(), instance.index);
     let row =
         row.column((address.name().len() + 5).min(most), |cell| cell.name(Tone::Plain, &name, 0));
@@ -249,16 +249,16 @@ fn instance_line(row: Row, console: &Console, address: &Address, instance: &Inst
         row = row.cell(Tone::Faint, format!(":{port}"), 7);
     }
     let series = console.gauges.of(&address.with_part(instance.index), Some(instance.generation));
-    let figures = signs::CPU_FIGURE + signs::MEMORY_FIGURE + "cpu  mem ".len();
+    let figures = symbols::CPU_FIGURE + symbols::MEMORY_FIGURE + "cpu  mem ".len();
     if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(
             Tone::Faint,
-            signs::handle(instance),
+            symbols::handle(instance),
             instance.handle.as_ref().map_or(0, |it| it.len() + 1).max(12),
         );
     }
     let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };
     let width = (spare / 2).min(30);
-    let row = signs::cpu(row.text(Tone::Faint, "cpu "), series, width);
-    signs::memory(row.text(Tone::Faint, " mem "), series, width)
+    let row = symbols::cpu(row.text(Tone::Faint, "cpu "), series, width);
+    symbols::memory(row.text(Tone::Faint, " mem "), series, width)
 }

@@ -6,7 +6,7 @@ use super::{
     heading::heading,
     page::{Page, Scroll},
     row::{Row, wrap_within},
-    signs, staged,
+    staged, symbols,
 };
 use crate::{
     console::{
@@ -158,7 +158,7 @@ fn bar(row: Row, stage: Stage, now: Timestamp, can_estimate: bool) -> Row {
 /// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
     let (now, (tone, sign)) = (console.now, render::step_style(step.state));
-    let sign = if step.state == StepState::Running { signs::spinner(now) } else { sign };
+    let sign = if step.state == StepState::Running { symbols::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
     let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
