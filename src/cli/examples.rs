@@ -45,8 +45,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         "scale",
         &[
             "trueup scale web 5",
-            "trueup scale web +1 # adds one, even if others scale at once",
-            "trueup scale web -2 --if-revision 1482 # only if nobody has changed it",
+            "trueup scale web +1 # safe while others scale too",
+            "trueup scale web -2 --if-revision 1482 # only if it is unchanged",
         ],
     ),
     ("set", &["trueup set web env.MODE=prod stop_timeout=30s", "trueup set web --unset env.MODE"]),

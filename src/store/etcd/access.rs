@@ -151,7 +151,7 @@ mod tests {
             ("etcd://", "HOST:PORT"),
             ("etcd://a:port", "HOST:PORT"),
             ("etcd://a:99999", "HOST:PORT"),
-            ("etcd://a:1,etcd://b:1", "once"),
+            ("etcd://a:1,etcd://b:1", "one scheme"),
             ("etcd://a?cert=x", "etcds://"),
             ("etcd://a?lease=1ms", "2s"),
             ("etcd://a?compat=false", "`compact`"),
