@@ -15,11 +15,14 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{members, processes::needs, supervisor::Surroundings};
+use super::{
+    controllers::routes::members,
+    supervisor::{SupervisorContext, processes::needs},
+};
 use crate::{
     engine::within,
     kinds::{
-        route::{self, Link},
+        route::{self, RouteBinding},
         service,
     },
     model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
@@ -36,15 +39,16 @@ pub struct LastKnown {
     /// The services that each local service waits for.
     pub needs: BTreeMap<Address, BTreeSet<Address>>,
     /// Route bindings by balancer name.
-    balancers: BTreeMap<String, Vec<KnownLink>>,
+    balancers: BTreeMap<String, Vec<KnownBinding>>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct KnownLink {
+struct KnownBinding {
     address: Address,
     /// The binding without its members, which may all have been removed while the machine shut
     /// down.
-    link: Link,
+    #[serde(rename = "link")]
+    binding: RouteBinding,
     /// The instances that may get traffic while healthy: this agent's own, and other agents' with
     /// their health checks.
     own: Vec<(EntryId, SocketAddr)>,
@@ -67,15 +71,17 @@ impl LastKnown {
                 .collect(),
             balancers: BTreeMap::new(),
         };
-        let links = state.entries_of(route::KIND).filter(is_here);
-        let links = links.filter(|it| {
+        let bindings = state.entries_of(route::KIND).filter(is_here);
+        let bindings = bindings.filter(|it| {
             state.entry(&it.address) == Some(it) && it.status() != Some(StepStatus::Deleting)
         });
-        for entry in links {
-            let link = Link::recorded(entry).map(|link| Link { members: Endpoints::new(), ..link });
+        for entry in bindings {
+            let binding = RouteBinding::recorded(entry)
+                .map(|binding| RouteBinding { members: Endpoints::new(), ..binding });
             let balancer = entry.address.part().unwrap_or_default().to_owned();
-            let link = link.and_then(|link| KnownLink::of(state, here, &entry.address, link));
-            known.balancers.entry(balancer).or_default().extend(link);
+            let binding =
+                binding.and_then(|binding| KnownBinding::of(state, here, &entry.address, binding));
+            known.balancers.entry(balancer).or_default().extend(binding);
         }
         known
     }
@@ -93,11 +99,12 @@ impl LastKnown {
 
     /// Keeps the healthy instances in each balancer until `stop` is cancelled. A write in progress
     /// is completed.
-    pub async fn fill_balancers(self, around: Arc<Surroundings>, stop: CancellationToken) {
-        let fill = async |links: &Vec<KnownLink>| {
+    pub async fn fill_balancers(self, context: Arc<SupervisorContext>, stop: CancellationToken) {
+        let fill = async |bindings: &Vec<KnownBinding>| {
             while stop.run_until_cancelled(sleep(LOOK_EVERY)).await.is_some() {
-                for link in links {
-                    let _ = within(link.link.balancer.timeout(), link.fill(&around)).await;
+                for binding in bindings {
+                    let _ =
+                        within(binding.binding.balancer.timeout(), binding.fill(&context)).await;
                 }
             }
         };
@@ -106,15 +113,18 @@ impl LastKnown {
     }
 }
 
-impl KnownLink {
-    fn of(state: &State, here: &Here, address: &Address, link: Link) -> Option<Self> {
-        let service = Address::new(service::KIND, &link.service).ok()?;
+impl KnownBinding {
+    fn of(state: &State, here: &Here, address: &Address, binding: RouteBinding) -> Option<Self> {
+        let service = Address::new(service::KIND, &binding.service).ok()?;
         let mut known =
-            Self { address: address.clone(), link, own: Vec::new(), others: Vec::new() };
+            Self { address: address.clone(), binding, own: Vec::new(), others: Vec::new() };
         for entry in state.parts(&service).filter(|it| it.step.is_none() && it.problems.is_empty())
         {
-            let in_cluster =
-                state.fleets.get(&entry.address).into_iter().flat_map(|it| &it.value.members);
+            let in_cluster = state
+                .cluster_reports
+                .get(&entry.address)
+                .into_iter()
+                .flat_map(|it| &it.value.members);
             let healthy = in_cluster.filter(|it| it.state == ProcessState::Healthy);
             known.others.extend(healthy.filter_map(|member| Some((member.endpoint?, None))));
             match service::endpoint_of(entry).filter(|_| !entry.group) {
@@ -130,11 +140,11 @@ impl KnownLink {
         Some(known)
     }
 
-    async fn fill(&self, around: &Surroundings) -> Result<(), String> {
-        let target = self.link.target(&around.folder, &self.address);
-        let found = target.read(&self.link.pool).await?;
+    async fn fill(&self, context: &SupervisorContext) -> Result<(), String> {
+        let driver = self.binding.driver(&context.folder, &self.address);
+        let found = driver.read(&self.binding.pool).await?;
         // A newly adopted process has not been checked yet, which is no reason to remove it.
-        let own = self.own.iter().filter(|(id, endpoint)| match around.state_of(id) {
+        let own = self.own.iter().filter(|(id, endpoint)| match context.state_of(id) {
             Some(ProcessState::Starting) => found.serving.contains(endpoint),
             state => state == Some(ProcessState::Healthy),
         });
@@ -149,8 +159,10 @@ impl KnownLink {
             others().zip(join_all(probes).await).filter(|(_, passes)| *passes).map(|(it, _)| it),
         );
         let owned = others().chain(self.own.iter().map(|&(_, endpoint)| endpoint)).collect();
-        if let Some(change) = (Link { members, ..self.link.clone() }).change(&found, &owned) {
-            target.change(&self.link.pool, change).await?;
+        if let Some(change) =
+            (RouteBinding { members, ..self.binding.clone() }).change(&found, &owned)
+        {
+            driver.change(&self.binding.pool, change).await?;
         }
         Ok(())
     }

@@ -5,26 +5,13 @@
 //! taking over the previous agent's claims. Crashed processes are restarted separately, each by its
 //! supervisor.
 
-mod auditions;
-mod balancers;
-mod clusters;
-mod dependencies;
-mod instance_steps;
-mod keyring;
+pub mod controllers;
 mod last_known;
-mod links;
-mod members;
+mod lifecycle;
 mod pace;
-mod pass;
 mod presence;
-mod probes;
-mod processes;
 mod reports;
-mod routes;
-mod services;
-mod shares;
 mod supervisor;
-mod tenure;
 mod writer;
 
 use std::{
@@ -38,17 +25,21 @@ use std::{
 use futures_util::future::{join, join_all};
 use tokio::time::{sleep, timeout};
 
-pub use self::tenure::{Left, Terms, end_everything, run};
+pub use self::lifecycle::{AgentExit, AgentOptions, end_everything, run};
 use self::{
-    clusters::Keepers,
-    dependencies::Dependencies,
+    controllers::{
+        balancers,
+        bindings::Bindings,
+        clusters::ClusterWorkers,
+        context::{Context, Lookups, Reconciled},
+        dependencies::Dependencies,
+        routes::{self, probes::Probes},
+        services,
+    },
     last_known::LastKnown,
-    links::Links,
     pace::Pace,
-    pass::{Lookups, Pass, Tending},
-    presence::Switchboard,
-    probes::Probes,
-    processes::Processes,
+    presence::RemoteCallServer,
+    supervisor::processes::Processes,
     writer::Writer,
 };
 use crate::{
@@ -67,15 +58,15 @@ struct Agent<'a> {
     writer: Arc<Writer>,
     mirror: Mirror,
     processes: &'a mut Processes,
-    links: Links,
-    keepers: Keepers,
+    bindings: Bindings,
+    clusters: ClusterWorkers,
     probes: Probes,
-    _switchboard: Option<Switchboard>,
+    _remote_calls: Option<RemoteCallServer>,
     dependencies: Dependencies,
     /// The records affected by store changes and not yet reconciled.
     affected: BTreeSet<Address>,
     /// The result of each placement's last reconcile, without its moves.
-    tended: BTreeMap<Address, Tending>,
+    results: BTreeMap<Address, Reconciled>,
     pace: Pace,
     published: Option<Operation>,
     saved: Option<LastKnown>,
@@ -113,23 +104,24 @@ impl<'a> Agent<'a> {
         stack.fetch_keys().await?;
         let writer = Arc::new(Writer::new(session, &stack.here));
         let mut ranges = keys::everything();
-        ranges
-            .retain(|range| !range.contains(keys::OPERATIONS) && !range.contains(keys::SIGHTINGS));
+        ranges.retain(|range| {
+            !range.contains(keys::OPERATIONS) && !range.contains(keys::OBSERVATIONS)
+        });
         let mirror = Mirror::open(&*stack.store, &ranges).await?;
-        let links = Links::new(stack.folder.clone(), writer.clone());
-        let keepers = Keepers::new(processes.surroundings(), writer.clone());
+        let bindings = Bindings::new(stack.folder.clone(), writer.clone());
+        let clusters = ClusterWorkers::new(processes.context(), writer.clone());
         Ok(Self {
-            _switchboard: Switchboard::open(stack, &writer).await?,
+            _remote_calls: RemoteCallServer::open(stack, &writer).await?,
             stack,
             writer,
             mirror,
             processes,
-            links,
-            keepers,
+            bindings,
+            clusters,
             probes: Probes::default(),
             dependencies: Dependencies::default(),
             affected: BTreeSet::new(),
-            tended: BTreeMap::new(),
+            results: BTreeMap::new(),
             pace: Pace::new(),
             published: None,
             saved: None,
@@ -143,42 +135,42 @@ impl<'a> Agent<'a> {
 
     /// Reconciles balancers, then routes, then services: routes need their balancers' status, and
     /// services need their routes' members.
-    fn tend(
+    fn reconcile(
         &mut self,
         scope: Option<&BTreeSet<Address>>,
         with_services: bool,
-    ) -> BTreeMap<Address, Tending> {
-        let mut pass = Pass {
+    ) -> BTreeMap<Address, Reconciled> {
+        let mut cx = Context {
             kinds: &self.stack.kinds,
             state: &self.mirror.state,
             journal: &self.writer.journal,
             processes: self.processes,
-            links: &mut self.links,
-            keepers: &mut self.keepers,
+            bindings: &mut self.bindings,
+            clusters: &mut self.clusters,
             probes: &self.probes,
             now: clock::now(),
             here: &self.stack.here,
             place: Place::local(),
             room: Some(self.stack.store.capacity()).filter(|&it| it < usize::MAX).map(|it| it / 4),
-            tended: BTreeMap::new(),
-            earlier: &self.tended,
+            results: BTreeMap::new(),
+            earlier: &self.results,
             dependencies: &self.dependencies,
             lookups: Lookups::default(),
         };
-        pass.tend_all(balancer::KIND, scope, balancers::tend);
-        pass.tend_all(route::KIND, scope, routes::tend);
+        cx.reconcile_all(balancer::KIND, scope, balancers::reconcile);
+        cx.reconcile_all(route::KIND, scope, routes::reconcile);
         if with_services {
-            pass.tend_all(service::KIND, scope, services::tend);
+            cx.reconcile_all(service::KIND, scope, services::reconcile);
         }
-        pass.tended
+        cx.results
     }
 
     /// Reconciles the balancers against the last known state, without committing a round.
-    fn tend_routes(&mut self) {
+    fn reconcile_routes(&mut self) {
         if self.stack.here.shared && self.mirror.state.importing.is_none() {
-            self.links.collect();
+            self.bindings.collect();
             self.note_changes();
-            self.tend(None, false);
+            self.reconcile(None, false);
         }
     }
 
@@ -192,35 +184,35 @@ impl<'a> Agent<'a> {
     }
 
     /// Reconciles all records in a full round, and otherwise only the affected ones.
-    fn tend_due(&mut self, is_full: bool) -> BTreeMap<Address, Tending> {
+    fn reconcile_due(&mut self, is_full: bool) -> BTreeMap<Address, Reconciled> {
         self.note_changes();
         let affected = take(&mut self.affected);
         if !is_full {
             for root in &affected {
-                let own = self.tended.range(root..).map(|(share, _)| share.clone());
+                let own = self.results.range(root..).map(|(share, _)| share.clone());
                 for share in own.take_while(|share| share.is_within(root)).collect::<Vec<_>>() {
-                    self.tended.remove(&share);
+                    self.results.remove(&share);
                 }
             }
-            return self.tend(Some(&affected), true);
+            return self.reconcile(Some(&affected), true);
         }
-        self.tended.clear();
-        self.links.unmark();
-        self.keepers.unmark();
+        self.results.clear();
+        self.bindings.unmark();
+        self.clusters.unmark();
         self.probes.unmark();
-        let tended = self.tend(None, true);
-        self.links.forget_others();
-        self.keepers.forget_others();
+        let results = self.reconcile(None, true);
+        self.bindings.forget_others();
+        self.clusters.forget_others();
         self.probes.forget_others();
-        tended
+        results
     }
 
     async fn round(&mut self) -> Result<Round> {
-        self.links.collect();
+        self.bindings.collect();
         self.mirror
             .catch_up(self.writer.session.latest())
             .await
-            .inspect_err(|_| self.tend_routes())?;
+            .inspect_err(|_| self.reconcile_routes())?;
         // A command registers its folder before it commits, so no change is executed in the old
         // folder.
         if self.stack.folder.newer_release().is_some() {
@@ -242,28 +234,28 @@ impl<'a> Agent<'a> {
         if is_full {
             self.save_last_known().await;
         }
-        let mut tended = self.tend_due(is_full);
+        let mut results = self.reconcile_due(is_full);
 
-        let waiting = tended.values().any(|tending| tending.phase == Phase::Working);
-        let all = self.tended.values().chain(tended.values());
-        let mut active: Vec<_> = all.flat_map(|tending| tending.active.iter().cloned()).collect();
-        active.extend(self.links.active());
+        let waiting = results.values().any(|out| out.phase == Phase::Working);
+        let all = self.results.values().chain(results.values());
+        let mut active: Vec<_> = all.flat_map(|out| out.active.iter().cloned()).collect();
+        active.extend(self.bindings.active());
         active.sort_by(|one, other| one.address.cmp(&other.address));
         self.writer.progress.edit(|operation| operation.active = active);
         let operation = self.writer.progress.snapshot();
         let changed =
             Some(&operation).filter(|&operation| self.published.as_ref() != Some(operation));
         let (reports, writer) =
-            (reports::changed(self, (&tended, is_full), changed), self.writer.clone());
+            (reports::changed(self, (&results, is_full), changed), self.writer.clone());
         if is_full {
             self.pace.note_full_round(clock::thread_time().saturating_sub(began));
         }
 
-        let moves = tended.values_mut().filter(|tending| !tending.txn.is_empty());
+        let moves = results.values_mut().filter(|out| !out.txn.is_empty());
         let moves = join_all(
             moves.map(|it| writer.commit_moves(take(&mut it.txn), take(&mut it.finished))),
         );
-        self.tended.extend(tended);
+        self.results.extend(results);
         let publish = async {
             for piece in reports {
                 let _ = writer.session.commit(piece).await?;
@@ -274,7 +266,7 @@ impl<'a> Agent<'a> {
         let (committed, published) = loop {
             match timeout(STALLED_TICK, &mut both).await {
                 Ok(both) => break both,
-                Err(_) => self.tend_routes(),
+                Err(_) => self.reconcile_routes(),
             }
         };
         published?;
@@ -308,8 +300,8 @@ impl<'a> Agent<'a> {
         tokio::select! {
             changed = store_changed => return changed,
             () = self.processes.changed(), if heeds_all => {}
-            () = self.links.attention(), if heeds_all => {}
-            () = self.keepers.changed(), if heeds_all => {}
+            () = self.bindings.attention(), if heeds_all => {}
+            () = self.clusters.changed(), if heeds_all => {}
             () = self.probes.changed(), if heeds_all => {}
             () = sleep(tick) => {}
         }
@@ -323,7 +315,7 @@ impl<'a> Agent<'a> {
     /// Saves the agent's operation to the history and closes its session. The processes keep
     /// running.
     async fn leave(self) {
-        drop((self.links, self.keepers));
+        drop((self.bindings, self.clusters));
         let mut operation = self.writer.progress.snapshot();
         operation.active.clear();
         operation.ending = Some(Ending {

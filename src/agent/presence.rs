@@ -49,11 +49,11 @@ pub async fn announce(stack: &Stack, session: &Session) -> ops::Result<()> {
 }
 
 /// Serves remote calls and key exchange until it is dropped. Calls in progress then continue.
-pub struct Switchboard {
+pub struct RemoteCallServer {
     _tasks: [AbortOnDropHandle<()>; 2],
 }
 
-impl Switchboard {
+impl RemoteCallServer {
     pub async fn open(stack: &Stack, writer: &Arc<Writer>) -> store::Result<Option<Self>> {
         let ranges: Vec<_> =
             shared_places(stack).map(|it| Range::Prefix(keys::calls(&it))).collect();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Serialize;
 
-use super::{Agent, pass::Tending};
+use super::{Agent, controllers::context::Reconciled};
 use crate::{
     kinds::{placement, route},
     model::{Address, AgentReport, Convergence, EntryId, Operation, Place, StepReport},
@@ -23,7 +23,7 @@ const OLD_STEPS: usize = 24;
 /// steps and processes. Unless `is_full`, the results cover only some of the records.
 pub fn changed(
     agent: &Agent,
-    (tended, is_full): (&BTreeMap<Address, Tending>, bool),
+    (results, is_full): (&BTreeMap<Address, Reconciled>, bool),
     operation: Option<&Operation>,
 ) -> Vec<Txn> {
     let (state, here, lease) =
@@ -53,27 +53,32 @@ pub fn changed(
     let processes = agent.processes.reports().map(|(id, report)| (id, Some(report))).collect();
     let runs_theirs = |id: &EntryId| state.entries.get(id).is_some_and(|it| is_theirs(&it.place()));
     mirror(&mut txn, (&state.processes, runs_theirs), processes, keys::process);
-    mirror(&mut txn, (&state.fleets, has_theirs), agent.keepers.reports(state), keys::fleet);
+    mirror(
+        &mut txn,
+        (&state.cluster_reports, has_theirs),
+        agent.clusters.reports(state),
+        keys::cluster_report,
+    );
 
-    let targets = agent.links.reports().into_iter().map(|(at, report)| (at, report.cloned()));
-    let links_theirs = |link: &Address| {
+    let targets = agent.bindings.reports().into_iter().map(|(at, report)| (at, report.cloned()));
+    let is_their_binding = |binding: &Address| {
         let is_wanted = state
             .records
-            .get(&link.root())
-            .is_some_and(|it| route::links(it).any(|it| it == *link));
-        let place = state.entry(link).map(|it| it.place());
+            .get(&binding.root())
+            .is_some_and(|it| route::bindings(it).any(|it| it == *binding));
+        let place = state.entry(binding).map(|it| it.place());
         place
-            .or_else(|| placement::of_link(state, link).filter(|_| is_wanted))
+            .or_else(|| placement::of_binding(state, binding).filter(|_| is_wanted))
             .is_some_and(|it| is_theirs(&it))
     };
-    mirror(&mut txn, (&state.targets, links_theirs), targets.collect(), keys::target);
+    mirror(&mut txn, (&state.targets, is_their_binding), targets.collect(), keys::target);
 
-    let convergence = tended.iter().map(|(share, tending)| {
+    let convergence = results.iter().map(|(share, out)| {
         // A request disappears when its command exits, but must still count as answered.
         let answered = state.convergence.get(share).map(|report| report.value.revision);
         let revision = state.asked(&share.root()).max(answered.unwrap_or_default());
-        let Tending { phase, at_count, .. } = *tending;
-        (share, Some(Convergence { revision, phase, message: tending.message.clone(), at_count }))
+        let Reconciled { phase, at_count, .. } = *out;
+        (share, Some(Convergence { revision, phase, message: out.message.clone(), at_count }))
     });
     let stays = |share: &Address| !is_full || has_theirs(share);
     mirror(&mut txn, (&state.convergence, stays), convergence.collect(), keys::convergence);

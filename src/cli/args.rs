@@ -279,7 +279,7 @@ pub enum Command {
     #[command(hide = true, subcommand)]
     Sample(Sample),
     #[command(hide = true)]
-    DemoKeeper,
+    DemoCleanup,
     #[command(hide = true)]
     LogWriter,
 }

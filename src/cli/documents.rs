@@ -10,7 +10,7 @@ use crate::{
     model::text,
     ops::{self, Intent, RecordView, Result},
     os::clock,
-    render::Tone,
+    render::Severity,
 };
 
 pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exit> {
@@ -19,13 +19,13 @@ pub async fn plan(options: &Options, intent: &Intent, check: bool) -> Result<Exi
         output::json(&preview);
     } else {
         let lines = preview.lines();
-        for (tone, line) in &lines {
-            output::line(*tone, line);
+        for (severity, line) in &lines {
+            output::line(*severity, line);
         }
         gap(!lines.is_empty());
         let hash = (!preview.steps.is_empty()).then(|| format!(" (hash {:.12})", preview.hash));
         output::line(
-            Tone::Plain,
+            Severity::Plain,
             &format!("plan: {}{}", preview.tally(), hash.unwrap_or_default()),
         );
     }
@@ -42,18 +42,18 @@ pub async fn get(options: &Options, name: Option<&str>) -> Result<Exit> {
         (None, true) => output::json(&records),
         (Some(record), false) => {
             output::line(
-                Tone::Faint,
+                Severity::Faint,
                 &format!("# revision {}, changed {}", record.revision, changed(record)),
             );
-            output::line(Tone::Faint, &format!("# hash {}", record.hash));
+            output::line(Severity::Faint, &format!("# hash {}", record.hash));
             let table = manifest::table::write(&record.address, &record.spec);
-            table.lines().for_each(|line| output::line(Tone::Plain, line));
+            table.lines().for_each(|line| output::line(Severity::Plain, line));
         }
-        (None, false) if records.is_empty() => output::stderr_line(Tone::Plain, NO_RECORDS),
+        (None, false) if records.is_empty() => output::stderr_line(Severity::Plain, NO_RECORDS),
         (None, false) => {
             let row = |r: &RecordView| {
                 (
-                    Tone::Plain,
+                    Severity::Plain,
                     vec![
                         r.address.to_string(),
                         r.revision.to_string(),

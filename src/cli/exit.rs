@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use serde_json::json;
 
 use super::output;
-use crate::{model::Outcome, ops::Error, render::Tone, store::StoreError};
+use crate::{model::Outcome, ops::Error, render::Severity, store::StoreError};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Exit {
@@ -52,7 +52,7 @@ pub fn report(error: &Error, json: bool) -> Exit {
     let message = error.to_string();
     for (at, line) in message.lines().enumerate() {
         output::stderr_line(
-            if at == 0 { Tone::Bad } else { Tone::Plain },
+            if at == 0 { Severity::Bad } else { Severity::Plain },
             &format!("{}{line}", if at == 0 { "error: " } else { "" }),
         );
     }

@@ -4,7 +4,7 @@ use super::{exit::Exit, options::Options, output};
 use crate::{
     model::{Difference, fields, text},
     ops::{self, Event, Result},
-    render::Tone,
+    render::Severity,
 };
 
 /// The number of rows shown unless `--limit` is given.
@@ -18,7 +18,7 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
     if options.json {
         output::json(&events);
     } else if all == 0 {
-        output::stderr_line(Tone::Plain, "Nothing has been changed here yet.");
+        output::stderr_line(Severity::Plain, "Nothing has been changed here yet.");
     } else {
         let header = [
             "REVISION",
@@ -33,7 +33,7 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
         output::table(&header, events.iter().map(row).collect());
         if events.len() < all {
             let more = format!("… and {} more; --limit {all} shows them", all - events.len());
-            output::stderr_line(Tone::Faint, &more);
+            output::stderr_line(Severity::Faint, &more);
         }
     }
     Ok(Exit::Done)
@@ -46,8 +46,8 @@ fn edit(edit: &Difference) -> String {
     text::printable(&format!("{field}: {from} → {to}")).into_owned()
 }
 
-fn row(event: &Event) -> (Tone, Vec<String>) {
-    let (tone, outcome) = event.outcome.look();
+fn row(event: &Event) -> (Severity, Vec<String>) {
+    let (severity, outcome) = event.outcome.look();
     let what = Some(text::listed(event.edits.iter().map(edit).chain(event.remarks())));
     let what = what.filter(|what| !what.is_empty());
     let message = event.message.iter().map(|message| text::shorten(message, 100));
@@ -61,5 +61,5 @@ fn row(event: &Event) -> (Tone, Vec<String>) {
         outcome.to_owned(),
         what.into_iter().chain(message).collect::<Vec<_>>().join("; "),
     ];
-    (tone, cells)
+    (severity, cells)
 }

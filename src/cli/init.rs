@@ -13,7 +13,7 @@ use crate::{
         init::{self, Written},
     },
     os::{Folder, MANIFEST},
-    render::Tone,
+    render::Severity,
 };
 
 /// Files that `init` suggests converting if it finds one and `--from` was not given.
@@ -100,12 +100,12 @@ fn print_result(
             "records": records, "services": services, "notes": notes,
         }));
     }
-    output::line(Tone::Good, &format!("Wrote {MANIFEST}, with {}.", text::listed(records)));
+    output::line(Severity::Good, &format!("Wrote {MANIFEST}, with {}.", text::listed(records)));
     if !notes.is_empty() {
-        output::line(Tone::Warning, "These settings were changed or left out:");
+        output::line(Severity::Warning, "These settings were changed or left out:");
     }
     for note in notes {
-        output::line(Tone::Plain, &format!("  {}: {}", note.subject, note.message));
+        output::line(Severity::Plain, &format!("  {}: {}", note.subject, note.message));
     }
-    next.lines().for_each(|line| output::line(Tone::Plain, line));
+    next.lines().for_each(|line| output::line(Severity::Plain, line));
 }

@@ -26,7 +26,7 @@ use self::{
     options::Options,
 };
 use crate::{
-    agent::{self, Left, Terms},
+    agent::{self, AgentExit, AgentOptions},
     console::{self, Opening},
     demo,
     kinds::Kinds,
@@ -112,7 +112,7 @@ async fn dispatch(
         Some(Command::Schema) => return Ok(print(&reference::schema(&options.folder()?))),
         Some(Command::Init(asked)) => return init::init(options, asked).await,
         Some(Command::Agent { host, until_idle, take_over }) => {
-            return run_agent(options, host.as_ref(), Terms { take_over, until_idle }).await;
+            return run_agent(options, host.as_ref(), AgentOptions { take_over, until_idle }).await;
         }
         Some(Command::Proxy { listen, control }) => {
             start_log();
@@ -127,7 +127,7 @@ async fn dispatch(
             let _ignored = signals::stop_requests(false).map_err(failed)?;
             return done(crate::logs::copy::run());
         }
-        Some(Command::DemoKeeper) => return done(demo::keep().await),
+        Some(Command::DemoCleanup) => return done(demo::keep().await),
         Some(Command::Apply { wanted, if_plan }) => {
             Request::Apply { intent: wanted.into(), reviewed: if_plan }
         }
@@ -197,7 +197,11 @@ fn start_log() {
         .init();
 }
 
-async fn run_agent(options: &Options, host: Option<&Place>, mut terms: Terms) -> Result<Exit> {
+async fn run_agent(
+    options: &Options,
+    host: Option<&Place>,
+    mut agent: AgentOptions,
+) -> Result<Exit> {
     start_log();
     let stop = signals::stop_requests(true).map_err(failed)?;
     let mut source = options.project()?;
@@ -207,16 +211,16 @@ async fn run_agent(options: &Options, host: Option<&Place>, mut terms: Terms) ->
             std::env::set_current_dir(newer.root()).map_err(failed)?;
             source.folder = newer;
         }
-        let stack = if terms.until_idle {
+        let stack = if agent.until_idle {
             Stack::open(&source).await?
         } else {
             Stack::create_as(&source, host).await?
         };
-        if agent::run(&stack, terms, &stop).await? == Left::ForGood {
+        if agent::run(&stack, agent, &stop).await? == AgentExit::Final {
             return Ok(Exit::Done);
         }
         // Another command may start an agent before this one runs again.
-        terms.take_over = !terms.until_idle;
+        agent.take_over = !agent.until_idle;
     }
 }
 

@@ -7,13 +7,16 @@ use super::{exit::Exit, options::Options, output};
 use crate::{
     model::text::root_cause,
     ops::{self, Result},
-    render::Tone,
+    render::Severity,
 };
 
 pub async fn run(options: &Options, name: &str, argv: &[OsString]) -> Result<Exit> {
     let mut command = ops::one_off(&options.stack().await?, name, argv).await?;
     let error = command.exec();
     let program = command.get_program().to_string_lossy();
-    output::stderr_line(Tone::Bad, &format!("error: cannot run {program}: {}", root_cause(&error)));
+    output::stderr_line(
+        Severity::Bad,
+        &format!("error: cannot run {program}: {}", root_cause(&error)),
+    );
     Ok(if error.kind() == ErrorKind::NotFound { Exit::NotFound } else { Exit::NotRunnable })
 }

@@ -17,7 +17,7 @@ use crate::{
     model::{Action, Operation, Outcome, StepReport, StepState, fields, text},
     ops::{self, Error, Operator, Question, Request, Result, Stack, Summary},
     os::{clock, current_process, signals},
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 const CLEAR_LINE: &str = "\r\x1b[K";
@@ -77,7 +77,7 @@ impl Terminal {
     async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
         if !stderr().is_terminal() || self.json {
             cancel.cancelled().await;
-            output::stderr_line(Tone::Warning, WINDING_DOWN);
+            output::stderr_line(Severity::Warning, WINDING_DOWN);
             return std::future::pending().await;
         }
         loop {
@@ -113,10 +113,10 @@ impl Terminal {
         if !is_printed(step) {
             return;
         }
-        let (tone, sign) = render::step_style(step.state);
+        let (severity, sign) = render::step_style(step.state);
         let note = step.note.as_deref().unwrap_or_default();
         output::line(
-            tone,
+            severity,
             format!(
                 "{sign} {:<8} {:<24} {:>6}  {note}",
                 step.word(),
@@ -169,8 +169,8 @@ impl Operator for Terminal {
     async fn confirm(&self, Question { prompt, preview }: Question) -> Result<()> {
         let mut shown = self.progress_shown.lock().await;
         clear(&mut shown);
-        for (tone, line) in preview.lines() {
-            output::stderr_line(tone, &line);
+        for (severity, line) in preview.lines() {
+            output::stderr_line(severity, &line);
         }
         if !stdin().is_terminal() {
             return Err(Error::Invalid(format!(
@@ -208,10 +208,10 @@ impl Operator for Terminal {
 
 fn print_summary(request: &Request, summary: &Summary) {
     for (target, share) in summary.targets.iter().filter_map(|it| Some((it, it.share.as_ref()?))) {
-        let sign = match share.tone {
-            Tone::Good => '✓',
-            Tone::Bad => '✗',
-            Tone::Warning => '!',
+        let sign = match share.severity {
+            Severity::Good => '✓',
+            Severity::Bad => '✗',
+            Severity::Warning => '!',
             _ => '·',
         };
         let (subject, ready) = (
@@ -219,7 +219,7 @@ fn print_summary(request: &Request, summary: &Summary) {
             format!("{}/{}", share.ready, share.desired),
         );
         output::line(
-            share.tone,
+            share.severity,
             &format!("{sign} {:<8} {subject:<24} {ready:>6}  {}", "target", share.state),
         );
     }
@@ -231,13 +231,13 @@ fn print_summary(request: &Request, summary: &Summary) {
             .map(|added| format!("+{added}"))
             .chain(target.destroy.iter().map(|gone| format!("-{gone}")));
         let changes = changes.collect::<Vec<_>>().join(" ");
-        let (tone, sign, result) = if changes.is_empty() {
-            (Tone::Good, '✓', "in sync")
+        let (severity, sign, result) = if changes.is_empty() {
+            (Severity::Good, '✓', "in sync")
         } else {
-            (Tone::Warning, '!', changes.as_str())
+            (Severity::Warning, '!', changes.as_str())
         };
         output::line(
-            tone,
+            severity,
             &format!(
                 "{sign} {:<8} {:<24} {:>4}ms  {result}",
                 "target",
@@ -248,18 +248,24 @@ fn print_summary(request: &Request, summary: &Summary) {
     }
     for address in &summary.pending {
         output::line(
-            Tone::Warning,
+            Severity::Warning,
             &format!("! {:<8} {address:<24}         has unapplied changes", "found"),
         );
     }
     for warning in &summary.warnings {
-        output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
+        output::stderr_line(Severity::Warning, &format!("warning: {warning}"));
     }
     for failure in &summary.failures {
-        output::stderr_line(Tone::Bad, &format!("error: {}: {}", failure.address, failure.error));
+        output::stderr_line(
+            Severity::Bad,
+            &format!("error: {}: {}", failure.address, failure.error),
+        );
     }
     if let Some(command) = summary.rollback_command() {
-        output::stderr_line(Tone::Plain, &format!("To roll back this operation: trueup {command}"));
+        output::stderr_line(
+            Severity::Plain,
+            &format!("To roll back this operation: trueup {command}"),
+        );
     }
     let revision = summary.after.iter().map(|after| format!("revision {}", after.revision));
     let id =
@@ -268,6 +274,7 @@ fn print_summary(request: &Request, summary: &Summary) {
         none if none.is_empty() => none,
         marks => format!(" ({marks})"),
     };
-    let tone = if summary.outcome == Outcome::Done { Tone::Plain } else { Tone::Warning };
-    output::line(tone, &format!("{}: {}{marks}", request.verb().name(), summary.message));
+    let severity =
+        if summary.outcome == Outcome::Done { Severity::Plain } else { Severity::Warning };
+    output::line(severity, &format!("{}: {}{marks}", request.verb().name(), summary.message));
 }

@@ -10,7 +10,7 @@ use crate::{
     model::{Span, text::root_cause},
     ops::{Error, Result, Source, Stack},
     os::{Folder, MANIFEST},
-    render::Tone,
+    render::Severity,
 };
 
 #[derive(Args, Clone)]
@@ -78,7 +78,7 @@ impl Options {
             )));
         }
         if let Some(warning) = source.copy_warning() {
-            output::stderr_line(Tone::Warning, &format!("warning: {warning}"));
+            output::stderr_line(Severity::Warning, &format!("warning: {warning}"));
         }
         Ok(source)
     }

@@ -13,7 +13,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::{
     model::text::{is_terminal_control, printable, root_cause},
-    render::Tone,
+    render::Severity,
 };
 
 pub const NO_RECORDS: &str = "There are no records here; run `trueup apply` to apply the manifest.";
@@ -35,34 +35,34 @@ fn record_result(written: io::Result<()>) -> bool {
     false
 }
 
-fn write(mut stream: impl Write + IsTerminal, tone: Tone, text: &str) -> io::Result<()> {
+fn write(mut stream: impl Write + IsTerminal, severity: Severity, text: &str) -> io::Result<()> {
     let text = printable(text);
     let coloured =
         stream.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    match tone {
-        Tone::Faint if coloured => writeln!(stream, "{}", text.dim()),
-        Tone::Good if coloured => writeln!(stream, "{}", text.dark_green()),
-        Tone::Busy if coloured => writeln!(stream, "{}", text.dark_cyan()),
-        Tone::Warning if coloured => writeln!(stream, "{}", text.dark_yellow()),
-        Tone::Bad if coloured => writeln!(stream, "{}", text.dark_red()),
+    match severity {
+        Severity::Faint if coloured => writeln!(stream, "{}", text.dim()),
+        Severity::Good if coloured => writeln!(stream, "{}", text.dark_green()),
+        Severity::Busy if coloured => writeln!(stream, "{}", text.dark_cyan()),
+        Severity::Warning if coloured => writeln!(stream, "{}", text.dark_yellow()),
+        Severity::Bad if coloured => writeln!(stream, "{}", text.dark_red()),
         _ => writeln!(stream, "{text}"),
     }
 }
 
 /// Prints one line on standard output.
-pub fn line(tone: Tone, text: &str) {
-    record_result(write(stdout().lock(), tone, text));
+pub fn line(severity: Severity, text: &str) {
+    record_result(write(stdout().lock(), severity, text));
 }
 
 pub fn gap(wanted: bool) {
     if wanted {
-        line(Tone::Plain, "");
+        line(Severity::Plain, "");
     }
 }
 
 /// Prints one line on standard error.
-pub fn stderr_line(tone: Tone, text: &str) {
-    let _ = write(stderr().lock(), tone, text);
+pub fn stderr_line(severity: Severity, text: &str) {
+    let _ = write(stderr().lock(), severity, text);
 }
 
 pub fn json(document: &impl Serialize) {
@@ -90,18 +90,18 @@ pub fn safe_json(text: &str) -> String {
 }
 
 /// Prints rows in aligned columns under a header.
-pub fn table(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
-    let header = (Tone::Faint, header.iter().map(|&title| title.to_owned()).collect());
-    let rows: Vec<(Tone, Vec<String>)> = [header].into_iter().chain(rows).collect();
+pub fn table(header: &[&str], rows: Vec<(Severity, Vec<String>)>) {
+    let header = (Severity::Faint, header.iter().map(|&title| title.to_owned()).collect());
+    let rows: Vec<(Severity, Vec<String>)> = [header].into_iter().chain(rows).collect();
     let width = |column: usize| {
         rows.iter().filter_map(|(_, row)| row.get(column)).map(|cell| cell.width()).max()
     };
     let widths: Vec<usize> = (0..).map_while(width).collect();
-    for (tone, row) in &rows {
+    for (severity, row) in &rows {
         let padded = row
             .iter()
             .zip(&widths)
             .map(|(cell, width)| [cell, " ".repeat(width - cell.width() + 2).as_str()].concat());
-        line(*tone, padded.collect::<String>().trim_end());
+        line(*severity, padded.collect::<String>().trim_end());
     }
 }

@@ -11,7 +11,7 @@ use crate::{
         state::{self, Finding, LARGEST_EXPORT},
     },
     os::text_file,
-    render::Tone,
+    render::Severity,
 };
 
 pub async fn dispatch(command: StateCommand, options: &Options) -> Result<Exit> {
@@ -56,7 +56,7 @@ async fn export(options: &Options) -> Result<Exit> {
     output::page(&output::safe_json(&text));
     if export.needs_key() {
         output::stderr_line(
-            Tone::Faint,
+            Severity::Faint,
             "This export does not include the stack's key. Print it with `trueup state key` and keep it with .env.",
         );
     }
@@ -81,8 +81,8 @@ async fn verify(options: &Options, file: Option<&Path>) -> Result<Exit> {
     if options.json {
         output::json(&report);
     } else {
-        report.faults.iter().for_each(|fault| output::line(Tone::Bad, &format!("✗ {fault}")));
-        output::line(Tone::Plain, &format!("verify: {}", report.tally()));
+        report.faults.iter().for_each(|fault| output::line(Severity::Bad, &format!("✗ {fault}")));
+        output::line(Severity::Plain, &format!("verify: {}", report.tally()));
     }
     Ok(if report.ok { Exit::Done } else { Exit::Failed })
 }
@@ -94,7 +94,7 @@ async fn import(options: &Options, file: &Path) -> Result<Exit> {
     if let Some(path) = set_aside {
         let warning =
             format!("warning: the store was damaged and has been moved to {}", path.display());
-        output::stderr_line(Tone::Warning, &warning);
+        output::stderr_line(Severity::Warning, &warning);
     }
     operation::perform(&stack, &Request::Import(Arc::new(export)), options).await
 }

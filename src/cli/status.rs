@@ -9,7 +9,7 @@ use crate::{
     model::{Merged, ProcessState, text},
     ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Variable},
     os::clock,
-    render::{self, Tone, plan},
+    render::{self, Severity, plan},
 };
 
 pub async fn status(options: &Options, check: bool) -> Result<Exit> {
@@ -17,7 +17,7 @@ pub async fn status(options: &Options, check: bool) -> Result<Exit> {
     if options.json {
         output::json(&status);
     } else if status.records == 0 && status.problems.is_empty() {
-        output::line(Tone::Plain, NO_RECORDS);
+        output::line(Severity::Plain, NO_RECORDS);
     } else {
         print_status(&status);
     }
@@ -28,11 +28,11 @@ fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
 }
 
-fn tone_of(state: ProcessState) -> Tone {
-    if state == ProcessState::Healthy { Tone::Plain } else { render::process_tone(state) }
+fn severity_of(state: ProcessState) -> Severity {
+    if state == ProcessState::Healthy { Severity::Plain } else { render::process_severity(state) }
 }
 
-fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
+fn section(header: &[&str], rows: Vec<(Severity, Vec<String>)>) {
     if !rows.is_empty() {
         gap(true);
         output::table(header, rows);
@@ -41,9 +41,9 @@ fn section(header: &[&str], rows: Vec<(Tone, Vec<String>)>) {
 
 fn print_status(status: &Status) {
     let name = status.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
-    output::line(Tone::Plain, &(name + &status.headline()));
+    output::line(Severity::Plain, &(name + &status.headline()));
     for line in plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
-        output::line(Tone::Plain, &line);
+        output::line(Severity::Plain, &line);
     }
 
     print_hosts(status);
@@ -56,9 +56,13 @@ fn print_status(status: &Status) {
 
 fn print_hosts(status: &Status) {
     let row = |host: &HostStatus| {
-        let tone = if host.state == HostState::Unknown { Tone::Warning } else { Tone::Plain };
+        let severity =
+            if host.state == HostState::Unknown { Severity::Warning } else { Severity::Plain };
         let (name, count) = (host.address.to_string(), host.instances.to_string());
-        (tone, vec![name, host.state.name().to_owned(), or_dash(host.ip), count, or_dash(host.pid)])
+        (
+            severity,
+            vec![name, host.state.name().to_owned(), or_dash(host.ip), count, or_dash(host.pid)],
+        )
     };
     section(
         &["HOST", "STATE", "ADDRESS", "INSTANCES", "AGENT"],
@@ -70,7 +74,7 @@ fn print_vars(status: &Status) {
     let row = |var: &Variable| {
         let [value, manifest] = [&var.value, &var.manifest].map(|it| text::shorten(it, 64));
         let (who, when) = (var.changed_by.clone(), var.changed_at.to_string());
-        (Tone::Plain, vec![var.name.clone(), value, manifest, who, when])
+        (Severity::Plain, vec![var.name.clone(), value, manifest, who, when])
     };
     let header = ["VARIABLE", "VALUE", "MANIFEST", "SET BY", "WHEN (UTC)"];
     section(&header, status.vars.iter().map(row).collect());
@@ -81,13 +85,16 @@ fn print_tasks(status: &Status) {
         let mut cells = vec![task.address.to_string(), task.state.to_owned()];
         let latest = task.latest().map(|(what, who, at)| [what, who.to_owned(), at.to_string()]);
         cells.extend(latest.unwrap_or_else(|| ["-"; 3].map(str::to_owned)));
-        (if task.tone == Tone::Good { Tone::Plain } else { task.tone }, cells)
+        (if task.severity == Severity::Good { Severity::Plain } else { task.severity }, cells)
     };
     let header = ["TASK", "STATE", "LAST RUN", "BY", "WHEN (UTC)"];
     section(&header, status.tasks.iter().map(row).collect());
 }
 
-fn instance_row((indent, service): (&str, &str), instance: &InstanceView) -> (Tone, Vec<String>) {
+fn instance_row(
+    (indent, service): (&str, &str),
+    instance: &InstanceView,
+) -> (Severity, Vec<String>) {
     let cells = vec![
         format!("{indent}{service}[{}]", instance.index),
         instance.state.name().to_owned(),
@@ -99,14 +106,14 @@ fn instance_row((indent, service): (&str, &str), instance: &InstanceView) -> (To
         instance.restarts.to_string(),
         instance.remark(clock::now()).unwrap_or_default(),
     ];
-    (tone_of(instance.state), cells)
+    (severity_of(instance.state), cells)
 }
 
 fn print_processes(status: &Status) {
     let mut rows = Vec::new();
     for service in &status.services {
         rows.push((
-            Tone::Plain,
+            Severity::Plain,
             vec![
                 service.address.to_string(),
                 service.state.to_owned(),
@@ -115,11 +122,11 @@ fn print_processes(status: &Status) {
         ));
         let name = service.address.name();
         for place in &service.places {
-            let (tone, ready) = (
-                if place.tone == Tone::Good { Tone::Plain } else { place.tone },
+            let (severity, ready) = (
+                if place.severity == Severity::Good { Severity::Plain } else { place.severity },
                 format!("{}/{}", place.ready, place.desired),
             );
-            rows.push((tone, vec![format!("  {}", place.name), place.state.to_owned(), ready]));
+            rows.push((severity, vec![format!("  {}", place.name), place.state.to_owned(), ready]));
             let there = service.instances.iter().filter(|instance| instance.place == place.name);
             rows.extend(there.map(|instance| instance_row(("    ", name), instance)));
         }
@@ -129,12 +136,12 @@ fn print_processes(status: &Status) {
     section(&["SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS"], rows);
 
     let rows = status.balancers.iter().map(|balancer| {
-        let (tone, state) = match balancer.state {
-            ProcessState::Healthy if balancer.error.is_some() => (Tone::Warning, "degraded"),
-            state => (tone_of(state), state.name()),
+        let (severity, state) = match balancer.state {
+            ProcessState::Healthy if balancer.error.is_some() => (Severity::Warning, "degraded"),
+            state => (severity_of(state), state.name()),
         };
         (
-            tone,
+            severity,
             vec![
                 balancer.address.to_string(),
                 balancer.kind.to_owned(),
@@ -150,24 +157,25 @@ fn print_processes(status: &Status) {
 fn print_routes(status: &Status) {
     let mut rows = Vec::new();
     for route in &status.routes {
-        let (tone, all) = match &route.merged {
-            Merged::Serving(endpoints) => {
-                (Tone::Plain, format!("{} on all: {}", endpoints.len(), text::listed(endpoints)))
-            }
+        let (severity, all) = match &route.merged {
+            Merged::Serving(endpoints) => (
+                Severity::Plain,
+                format!("{} on all: {}", endpoints.len(), text::listed(endpoints)),
+            ),
             Merged::Unknown(names) => {
-                (Tone::Warning, format!("unknown: no answer from {}", text::listed(names)))
+                (Severity::Warning, format!("unknown: no answer from {}", text::listed(names)))
             }
-            Merged::NoTargets => (Tone::Warning, "no targets".to_owned()),
+            Merged::NoTargets => (Severity::Warning, "no targets".to_owned()),
         };
-        rows.push((tone, vec![route.address.to_string(), all]));
+        rows.push((severity, vec![route.address.to_string(), all]));
         rows.extend(route.balancers.iter().map(|target| {
             let serving: usize =
                 target.serving.iter().flatten().map(|(_, ports)| ports.len()).sum();
-            let (tone, result) = target
+            let (severity, result) = target
                 .error
                 .clone()
-                .map_or((Tone::Plain, serving.to_string()), |error| (Tone::Bad, error));
-            (tone, vec![format!("  {}", target.name), result])
+                .map_or((Severity::Plain, serving.to_string()), |error| (Severity::Bad, error));
+            (severity, vec![format!("  {}", target.name), result])
         }));
     }
     section(&["ROUTE", "SERVING"], rows);
@@ -175,14 +183,14 @@ fn print_routes(status: &Status) {
 
 fn print_remarks(status: &Status) {
     let rows = status.steps.iter().map(|step| {
-        let (tone, note) = match (step.undecided, step.interrupted) {
-            (true, _) => (Tone::Bad, "interrupted; needs a decision"),
-            (_, true) => (Tone::Bad, "interrupted"),
-            _ => (Tone::Busy, ""),
+        let (severity, note) = match (step.undecided, step.interrupted) {
+            (true, _) => (Severity::Bad, "interrupted; needs a decision"),
+            (_, true) => (Severity::Bad, "interrupted"),
+            _ => (Severity::Busy, ""),
         };
         let age = text::brief(clock::now().since(step.since));
         (
-            tone,
+            severity,
             vec![
                 step.address.to_string(),
                 step.action.ongoing().to_owned(),
@@ -195,11 +203,11 @@ fn print_remarks(status: &Status) {
     section(&["STEP", "STATUS", "FOR", "OWNER"], rows.collect());
     section(
         &["SET LIVE"],
-        status.overrides.iter().map(|live| (Tone::Plain, vec![live.describe()])).collect(),
+        status.overrides.iter().map(|live| (Severity::Plain, vec![live.describe()])).collect(),
     );
     let rows = status.problems.iter().map(|problem| {
         (
-            Tone::Warning,
+            Severity::Warning,
             vec![
                 problem.address.as_ref().map_or("agent".to_owned(), ToString::to_string),
                 problem.message.clone(),

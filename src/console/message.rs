@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use crossterm::event::{KeyEvent, MouseEvent};
 
-use super::state::{Edited, Editing, JobId, Line, Link, LogEntry, Reading, Subject};
+use super::state::{ConnectionState, Edited, Editing, JobId, Line, LogEntry, Reading, Subject};
 use crate::{
     manifest::Mistakes,
     model::{Here, Operation},
     ops::{self, Event, Question, Summary, state::Export},
-    render::Tone,
+    render::Severity,
     store::{State, Update},
 };
 
@@ -24,7 +24,7 @@ pub enum Message {
     /// The console has the terminal back, after running another program or being suspended.
     Returned,
 
-    Link(Link),
+    ConnectionState(ConnectionState),
     Connected(Here),
     Loaded(Box<State>),
     Store(Update),
@@ -42,7 +42,7 @@ pub enum Message {
     UserCommandEnded,
     Mistakes(Mistakes),
     Show(String, Vec<Line>),
-    Notice(Tone, String),
+    Notice(Severity, String),
 }
 
 impl Message {

@@ -18,12 +18,12 @@ use crate::{
     os::{self, Folder, current_process, launch, signals},
 };
 
-pub struct Keeper(Child);
+pub struct Cleanup(Child);
 
-impl Keeper {
+impl Cleanup {
     pub async fn start() -> io::Result<(Self, Folder)> {
         let mut command = Command::new(launch::SELF);
-        command.arg0("trueup").arg("demo-keeper");
+        command.arg0("trueup").arg("demo-cleanup");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut line = String::new();
         BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?)

@@ -8,7 +8,7 @@ use std::{env, fs, io, os::unix::fs::symlink};
 
 use tokio_util::sync::CancellationToken;
 
-use self::cleanup::Keeper;
+use self::cleanup::Cleanup;
 pub use self::{
     cleanup::keep,
     sample::{Sample, serve},
@@ -25,7 +25,7 @@ const MANIFEST: &str = include_str!("../../assets/demo.toml");
 
 pub async fn run(limits: Limits, settings: Settings, stop: &CancellationToken) -> Result<()> {
     let failed = |error| Error::Failed(format!("demo folder: {}", root_cause(&error)));
-    let (keeper, folder) = Keeper::start().await.map_err(failed)?;
+    let (keeper, folder) = Cleanup::start().await.map_err(failed)?;
     let shown = async {
         write_demo_files(&folder).map_err(failed)?;
         console::run(&Source::embedded(folder.clone()), limits, settings, Opening::Demo, stop).await

@@ -88,11 +88,11 @@ impl Call<'_> {
             let path: Vec<_> = String::as_str(&field).split('.').collect();
             let applied =
                 (1..=path.len()).rev().find_map(|depth| fields::get(&entry.inputs, &path[..depth]));
-            let seals = applied.map(secret_ref::within).unwrap_or_default();
+            let secret_refs = applied.map(secret_ref::within).unwrap_or_default();
             let masked = |value: Option<Value>| value.map(|value| self.mask.value(&value, false));
-            let (from, to) = if seals.is_empty() {
+            let (from, to) = if secret_refs.is_empty() {
                 (masked(from), masked(to))
-            } else if to.is_some() && seals.iter().any(|seal| self.vault.is_stale(seal)) {
+            } else if to.is_some() && secret_refs.iter().any(|secret| self.vault.is_stale(secret)) {
                 return None;
             } else {
                 (applied.map(secret_ref::bare_value), to.map(|_| HIDDEN.into()))

@@ -11,7 +11,7 @@ use crate::{
     model::{
         Difference, Entry, Fields, Observation, StepStatus, fields,
         quoting::Syntax,
-        secret_ref::{self, Seal},
+        secret_ref::{self, SecretRef},
     },
     secrets::{Vault, keys},
 };
@@ -65,8 +65,8 @@ impl<'a> Caller<'a> {
     /// own secrets.
     fn revealed<'b>(&self, entry: &'b Entry, deleting: bool) -> Result<Cow<'b, Entry>, String> {
         let all = [&entry.inputs, &entry.outputs, &entry.private];
-        let is_sealed = all.into_iter().any(|fields| !secret_ref::all_in(fields).is_empty());
-        if !is_sealed || self.provider.editor().is_none() {
+        let has_secrets = all.into_iter().any(|fields| !secret_ref::all_in(fields).is_empty());
+        if !has_secrets || self.provider.editor().is_none() {
             return Ok(Cow::Borrowed(entry));
         }
         // The call may not need a secret that appears in an output, so an unavailable one is left
@@ -128,16 +128,16 @@ impl<'a> Caller<'a> {
     fn withhold_earlier_values(&self, entry: &Entry, seen: &mut Fields) -> Vec<String> {
         let (given, mut problems) = (secret_ref::all_in(&entry.inputs), Vec::new());
         for (name, had) in entry.outputs.iter().filter(|_| !entry.external) {
-            let is_rotated = |seal: &Seal| {
-                given.iter().any(|given| given.name == seal.name)
-                    && self.vault.has_rotated(&seal.name)
+            let is_rotated = |secret: &SecretRef| {
+                given.iter().any(|given| given.name == secret.name)
+                    && self.vault.has_rotated(&secret.name)
             };
             let Some(wanted) = secret_ref::within(had).into_iter().find(is_rotated) else {
                 continue;
             };
             let mut found = seen.get(name).map(secret_ref::within).unwrap_or_default();
-            found.retain(|seal| seal.name == wanted.name);
-            if !found.iter().any(|seal| self.vault.knows(seal)) {
+            found.retain(|secret| secret.name == wanted.name);
+            if !found.iter().any(|secret| self.vault.knows(secret)) {
                 seen.remove(name);
                 if !found.is_empty() && self.vault.knows(&wanted) {
                     problems.push(format!(
@@ -173,7 +173,7 @@ impl<'a> Caller<'a> {
         let read = async {
             // Content that uses a replaced secret value is not compared, so its secrets are not
             // needed.
-            let is_replaced = |seal: &Seal| seal.pinned && !self.vault.knows(seal);
+            let is_replaced = |secret: &SecretRef| secret.pinned && !self.vault.knows(secret);
             let without_content = entry.status() == Some(StepStatus::Deleting)
                 || secret_ref::all_in(&entry.inputs).iter().any(is_replaced);
             let revealed = self.revealed(entry, without_content)?;
@@ -197,7 +197,7 @@ impl<'a> Caller<'a> {
     /// Checks the preconditions on secrets before a create or an update.
     fn check(&self, applied: &Fields, new: &Entry) -> Result<(), String> {
         if new.owns.is_none() && self.vault.keys.is_missing() {
-            return Err(format!("cannot encrypt the command's output: {}", keys::LACKING));
+            return Err(format!("cannot encrypt the command's output: {}", keys::KEY_MISSING));
         }
         self.vault.check_urls(&new.inputs, applied, |field| self.provider.syntax(field))
     }

@@ -4,7 +4,7 @@
 use super::{
     decision::{Cause, Decision},
     identity,
-    once::{self, Mandate},
+    once::{self, RunPolicy},
     outcome::decision_needed,
     provider::{Editor, Method},
     resolve::{self, Resolved},
@@ -62,7 +62,10 @@ pub fn edited(
         return Some(due);
     }
     let Some(entry) = state.entry(address) else {
-        let seen = state.sightings.get(address).map(|sighting| &sighting.observation);
+        let seen = state
+            .observations
+            .get(address)
+            .map(|stored_observation| &stored_observation.observation);
         return from_scratch(if seen == Some(&Observation::Absent) {
             Cause::Drift
         } else {
@@ -176,7 +179,7 @@ pub fn delegated(
     record: &Record,
     resolved: &Resolved,
     state: &State,
-    mandate: Mandate,
+    policy: RunPolicy,
 ) -> Option<Decision> {
     let Some(entry) = state.entry(&record.address).filter(|entry| entry.applied.is_some()) else {
         return Some(Decision::new(
@@ -196,6 +199,6 @@ pub fn delegated(
         return Some(Decision { repairs, ..Decision::new(Action::Update, Cause::Drift, edits) });
     }
     let failed = state.reports(&record.address).any(|report| report.phase.is_stuck());
-    (mandate == Mandate::Retry && failed)
+    (policy == RunPolicy::Retry && failed)
         .then(|| Decision::new(Action::Update, Cause::Retry, edits))
 }

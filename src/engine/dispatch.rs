@@ -13,7 +13,7 @@ use super::{
     caller::Caller,
     progress::Progress,
     provider::{Applied, Fault},
-    provider_call::{Act, Errand, Left, Reply},
+    provider_call::{Act, Left, ProviderCall, Reply},
     resolve,
 };
 use crate::{
@@ -32,7 +32,7 @@ pub trait Remote: Sync {
     async fn send(
         &self,
         place: &Place,
-        errand: Errand,
+        provider_call: ProviderCall,
         progress: Option<&Progress>,
     ) -> Result<Reply, Fault>;
 }
@@ -82,8 +82,9 @@ impl Dispatcher<'_> {
     async fn at(&self, place: &Place, act: Act, entry: &Entry) -> Result<Reply, Fault> {
         match self.remote {
             Some(remote) if !remote.is_here(place).await => {
-                let errand = Errand { act, entry: entry.clone(), limit: self.caller.limit };
-                remote.send(place, errand, self.caller.progress).await
+                let provider_call =
+                    ProviderCall { act, entry: entry.clone(), limit: self.caller.limit };
+                remote.send(place, provider_call, self.caller.progress).await
             }
             _ => self.caller.run(act, entry).await,
         }

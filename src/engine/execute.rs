@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
     Context,
-    once::Mandate,
+    once::RunPolicy,
     plan::{Plan, Step},
     step::Runner,
     step_result::StepResult,
@@ -46,7 +46,7 @@ pub async fn execute(
     let steps = &plan.steps[..];
     context.progress.stage(steps.iter().filter(|step| step.is_shown()).count());
     let mut schedule =
-        Schedule { context, steps, mandate: plan.mandate, results: vec![None; steps.len()] };
+        Schedule { context, steps, policy: plan.policy, results: vec![None; steps.len()] };
     let first_delete = steps.partition_point(|step| step.action != Action::Delete);
     for half in [0..first_delete, first_delete..steps.len()] {
         schedule.run(half, planned, delegate).await;
@@ -61,13 +61,13 @@ pub async fn execute(
 struct Schedule<'a> {
     context: Context<'a>,
     steps: &'a [Step],
-    mandate: Mandate,
+    policy: RunPolicy,
     results: Vec<Option<StepResult>>,
 }
 
 impl Schedule<'_> {
     async fn run(&mut self, half: Range<usize>, planned: &State, delegate: &dyn Delegate) {
-        let Self { context, steps, mandate, .. } = *self;
+        let Self { context, steps, policy, .. } = *self;
         let mut dependents = vec![Vec::new(); steps.len()];
         let mut unmet = vec![0_usize; steps.len()];
         for at in half.clone() {
@@ -93,7 +93,7 @@ impl Schedule<'_> {
                 running.push(async move {
                     let result = match blocker {
                         Some(skipped) => skipped,
-                        None => perform(context, step, mandate, planned, delegate).await,
+                        None => perform(context, step, policy, planned, delegate).await,
                     };
                     (at, weight, result)
                 });
@@ -220,7 +220,7 @@ fn weight(context: Context<'_>, step: &Step, planned: &State) -> usize {
 async fn perform(
     context: Context<'_>,
     step: &Step,
-    mandate: Mandate,
+    policy: RunPolicy,
     planned: &State,
     delegate: &dyn Delegate,
 ) -> StepResult {
@@ -230,7 +230,7 @@ async fn perform(
     match context.providers.provider(step.address.kind()).editor() {
         Some(editor) => {
             let may_recreate = delegate.may_recreate(&step.address);
-            Runner::new(context, editor, step, mandate, planned, may_recreate).run().await
+            Runner::new(context, editor, step, policy, planned, may_recreate).run().await
         }
         None => delegate.run(step).await,
     }

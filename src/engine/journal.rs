@@ -69,7 +69,7 @@ impl Journal {
     }
 
     pub fn succeed(txn: &mut Txn, state: &State, entry: Entry, superseded: &[&Entry]) {
-        txn.remove(keys::sighting(&entry.address));
+        txn.remove(keys::stored_observation(&entry.address));
         if entry.status() == Some(StepStatus::Deleting) {
             Self::remove(txn, state, &[superseded, &[&entry]].concat());
         } else {

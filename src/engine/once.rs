@@ -26,7 +26,7 @@ const REMEMBERED: usize = 200;
 /// Whether an operation may run run-once records, and retry what has failed or what the agent has
 /// given up on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mandate {
+pub enum RunPolicy {
     /// Runs nothing.
     #[default]
     Repair,
@@ -109,15 +109,15 @@ pub fn named(editor: &dyn Editor, action: Action) -> Action {
 /// Returns the reason why a pending run may not start, if there is one. `seen` is the failure that
 /// the plan showed.
 pub fn refusal(
-    mandate: Mandate,
+    policy: RunPolicy,
     failed: Option<&FailedRun>,
     seen: Option<&FailedRun>,
 ) -> Option<String> {
     match failed {
-        Some(FailedRun { owner, reason, .. }) if mandate != Mandate::Retry || failed != seen => {
+        Some(FailedRun { owner, reason, .. }) if policy != RunPolicy::Retry || failed != seen => {
             Some(format!("failed when {} ran it, and only a new apply runs it again: {reason}", owner.actor))
         }
-        None if mandate == Mandate::Repair => {
+        None if policy == RunPolicy::Repair => {
             Some("not run with these inputs; run `trueup apply`, or `trueup state resolve --exists` on it to unblock its dependents without running it".to_owned())
         }
         _ => None,

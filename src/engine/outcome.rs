@@ -5,7 +5,7 @@ use super::{
     edges, identity,
     journal::Journal,
     ownership,
-    provider::{Applied, Editor, Insight},
+    provider::{Applied, Editor, ReadCapability},
 };
 use crate::{
     model::{Entry, FailedRun, Observation, Runs, StepStatus, fields, place::ON},
@@ -13,7 +13,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-pub enum Ending {
+pub enum StepOutcome {
     Done(Applied),
     Undone,
     /// For a run: the step is undone, and the failure is recorded.
@@ -53,7 +53,7 @@ fn superseded<'a>(editor: &dyn Editor, state: &'a State, new: &Entry) -> Vec<&'a
     older.map(|old| &old.value).filter(is_same).collect()
 }
 
-impl Ending {
+impl StepOutcome {
     /// Derives the outcome from a read. The step counts as done only if the resource is certainly
     /// in the state that the step would have produced.
     pub fn as_read(
@@ -67,7 +67,7 @@ impl Ending {
             Observation::Absent => return Ok(Self::Absent),
             Observation::Present { drift, outputs, problems } => (drift, outputs, problems),
         };
-        let compares = editor.insight(entry) == Insight::Content;
+        let compares = editor.read_capability(entry) == ReadCapability::Content;
         // A read only checks the fields that are set, so it cannot show that a field was removed.
         // The same applies to hosts.
         let removes = previous(state, entry).is_some_and(|old| {
@@ -160,7 +160,7 @@ impl Ending {
             .any(|copy| state.observation(copy).is_some_and(|seen| *seen != Observation::Absent))
             || !state.records.contains_key(&entry.address)
         {
-            txn.remove(keys::sighting(&entry.address));
+            txn.remove(keys::stored_observation(&entry.address));
         }
         edges::remove(store, txn, state, &gone).await.map(|()| refusal)
     }
@@ -169,7 +169,7 @@ impl Ending {
 /// Returns instructions for the operator if a read cannot resolve the step in flight on `entry`.
 pub fn decision_needed(editor: &dyn Editor, entry: &Entry) -> Option<String> {
     let status = entry.status().filter(|&status| status != StepStatus::Reading)?;
-    let Insight::None { why, needs } = editor.insight(entry) else { return None };
+    let ReadCapability::None { why, needs } = editor.read_capability(entry) else { return None };
     let given = needs.map(|name| format!(" --output {name}=VALUE")).unwrap_or_default();
     let command = format!("trueup state resolve {}", entry.address);
     if editor.runs_once() {

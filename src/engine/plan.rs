@@ -9,7 +9,7 @@ use super::{
     decision::{Cause, Decision},
     graph::{self, Cycle},
     identity,
-    once::{self, Mandate},
+    once::{self, RunPolicy},
     provider::{Editor, Providers},
     resolve::{self, DIGEST, Predictions, Resolved},
 };
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
-    pub mandate: Mandate,
+    pub policy: RunPolicy,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -141,7 +141,7 @@ pub fn plan(
     state: &State,
     providers: &dyn Providers,
     scope: &BTreeSet<Address>,
-    mandate: Mandate,
+    policy: RunPolicy,
 ) -> Result<Plan, PlanError> {
     let records = scope.iter().filter_map(|address| state.records.get(address));
     let order =
@@ -150,7 +150,7 @@ pub fn plan(
     let mut planner = Planner {
         state,
         providers,
-        mandate,
+        policy,
         steps: Vec::new(),
         awaits: BTreeMap::new(),
         predictions: Predictions::new(),
@@ -163,13 +163,13 @@ pub fn plan(
         planner.converge(&state.records[address])?;
     }
     planner.clean_up(scope);
-    Ok(Plan { steps: planner.steps, mandate })
+    Ok(Plan { steps: planner.steps, policy })
 }
 
 struct Planner<'a> {
     state: &'a State,
     providers: &'a dyn Providers,
-    mandate: Mandate,
+    policy: RunPolicy,
     steps: Vec<Step>,
     /// What a dependent of each address waits for: its step, or else its own dependencies' steps.
     awaits: BTreeMap<&'a Address, BTreeSet<usize>>,
@@ -230,7 +230,7 @@ impl<'a> Planner<'a> {
                     .any(cuts)
                     .then(|| Decision::new(Action::Record, Cause::Edit, Vec::new()))
             }),
-            None => decide::delegated(record, &resolved, state, self.mandate),
+            None => decide::delegated(record, &resolved, state, self.policy),
         };
         // Inputs with an unknown value always differ from the applied ones, so they always get a
         // decision.
@@ -275,7 +275,7 @@ impl<'a> Planner<'a> {
         if step.action == Action::Run && step.certain {
             let failed = state.entry(address).and_then(|entry| entry.value.runs.failed.as_ref());
             let failed = failed.filter(|_| step.cause == Cause::Retry);
-            step.problem = once::refusal(self.mandate, failed, failed);
+            step.problem = once::refusal(self.policy, failed, failed);
         }
         // The agent blocks delegated steps itself.
         if let Some(due) = self.held.get(address).filter(|_| !step.delegated && step.is_shown()) {
@@ -392,9 +392,10 @@ impl<'a> Planner<'a> {
             ));
             step.found = to_delete.all(|copy| !copy.external && copy.is_kept_on_delete())
                 && editor.is_some();
-            if let Some(&heir) = rename_targets.get(address) {
-                (step.cause, step.rename) = (Cause::LetGo, Some(self.steps[heir].address.clone()));
-                step.after.insert(heir);
+            if let Some(&successor) = rename_targets.get(address) {
+                (step.cause, step.rename) =
+                    (Cause::LetGo, Some(self.steps[successor].address.clone()));
+                step.after.insert(successor);
             }
             if state.records.contains_key(address) {
                 let own = forward.get(address).map(|&at| &self.steps[at]);

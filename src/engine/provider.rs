@@ -123,8 +123,8 @@ pub trait Editor: Send + Sync {
     }
 
     /// Returns how much a read of this entry can determine.
-    fn insight(&self, _entry: &Entry) -> Insight {
-        Insight::Content
+    fn read_capability(&self, _entry: &Entry) -> ReadCapability {
+        ReadCapability::Content
     }
 
     /// Returns the outputs that follow from the inputs and, if the resource is kept, from its
@@ -161,7 +161,7 @@ pub enum Method {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Insight {
+pub enum ReadCapability {
     /// A read shows whether the resource exists and whether it matches the inputs.
     Content,
     Existence,

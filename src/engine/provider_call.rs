@@ -25,7 +25,7 @@ pub enum Act {
 /// One call to a provider. Its entries contain secret references rather than values, and its reply
 /// is masked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Errand {
+pub struct ProviderCall {
     pub act: Act,
     pub entry: Entry,
     pub limit: Duration,

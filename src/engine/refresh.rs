@@ -12,10 +12,10 @@ use super::{
     dispatch::Remote,
     edges, graph,
     journal::Journal,
-    provider::{Insight, Provider},
+    provider::{Provider, ReadCapability},
 };
 use crate::{
-    model::{Action, Address, Entry, Observation, Sighting, StepState, fields},
+    model::{Action, Address, Entry, Observation, StepState, StoredObservation, fields},
     os::clock,
     secrets::Vault,
     store::{Commit, Compare, Result, State, Stored, Txn, keys},
@@ -35,7 +35,7 @@ pub struct Findings {
     pub unknown: BTreeMap<Address, String>,
 }
 
-type Seen<'a> = (&'a Stored<Entry>, Sighting);
+type Seen<'a> = (&'a Stored<Entry>, StoredObservation);
 
 /// Reads the entries of the records in `scope` and, if `keep` is set, stores the observations. An
 /// address with a step in flight is skipped, because the step's result will supersede the read.
@@ -47,11 +47,12 @@ pub async fn refresh(
 ) -> Result<Findings> {
     let is_read = |entry: &&Stored<Entry>| {
         let address = &entry.address;
-        let insight = context.providers.provider(address.kind()).editor().map(|e| e.insight(entry));
+        let read_capability =
+            context.providers.provider(address.kind()).editor().map(|e| e.read_capability(entry));
         state.entry(address).is_some_and(|newest| newest.generation == entry.generation)
             && !entry.group
             && state.in_flight(address).is_none()
-            && !matches!(insight, Some(Insight::None { .. }))
+            && !matches!(read_capability, Some(ReadCapability::None { .. }))
     };
     let entries: Vec<_> =
         scope.iter().flat_map(|root| state.family(root)).filter(is_read).collect();
@@ -63,10 +64,10 @@ pub async fn refresh(
         let mut reads = std::pin::pin!(
             reads.buffer_unordered(context.limits.parallel).take_until(context.cancel.cancelled())
         );
-        while let Some((entry, sighting)) = reads.next().await {
-            findings.add(&entry.address, &sighting.observation);
+        while let Some((entry, stored_observation)) = reads.next().await {
+            findings.add(&entry.address, &stored_observation.observation);
             if keep {
-                let _ = sender.send((entry, sighting));
+                let _ = sender.send((entry, stored_observation));
             }
         }
         context
@@ -95,13 +96,13 @@ pub async fn read_once(
     remote: &dyn Remote,
     vault: &Vault,
     entry: &Entry,
-) -> Sighting {
+) -> StoredObservation {
     let (limit, cancel) =
         (Limits::default().timeout_for(provider, None, Some(entry)), CancellationToken::new());
     let caller = Caller { provider, vault, limit, cancel: &cancel, progress: None };
     let observation =
         observe(Dispatcher { caller, remote: Some(remote), adopts: false }, entry).await;
-    Sighting { generation: entry.generation, at: clock::now(), observation, earlier: None }
+    StoredObservation { generation: entry.generation, at: clock::now(), observation, earlier: None }
 }
 
 async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>) -> Seen<'a> {
@@ -118,7 +119,10 @@ async fn read<'a>(context: Context<'_>, state: &State, entry: &'a Stored<Entry>)
     };
     context.progress.finish(address, Action::Read, outcome, finding);
     context.progress.advance();
-    (entry, Sighting { generation: entry.generation, at: clock::now(), observation, earlier })
+    (
+        entry,
+        StoredObservation { generation: entry.generation, at: clock::now(), observation, earlier },
+    )
 }
 
 impl Findings {
@@ -136,14 +140,16 @@ impl Findings {
 
 /// Returns a transaction that stores an observation, provided that the entry is unchanged since the
 /// read.
-fn noted(state: &State, (entry, sighting): &Seen) -> Txn {
+fn noted(state: &State, (entry, stored_observation): &Seen) -> Txn {
     let mut txn = Txn::default();
     Journal::guard(&mut txn, state, &entry.address);
-    if sighting.observation == Observation::Absent && !state.records.contains_key(&entry.address) {
-        txn.remove(keys::sighting(&entry.address));
+    if stored_observation.observation == Observation::Absent
+        && !state.records.contains_key(&entry.address)
+    {
+        txn.remove(keys::stored_observation(&entry.address));
     } else {
-        txn.put(keys::sighting(&entry.address), sighting);
-        if sighting.observation == Observation::Absent {
+        txn.put(keys::stored_observation(&entry.address), stored_observation);
+        if stored_observation.observation == Observation::Absent {
             // Without an entry or a record, nothing would ever remove the observation.
             txn.require(Compare::Exists(keys::record(&entry.address)));
         }

@@ -12,7 +12,7 @@ use crate::{
     model::{
         Address, Entry, Fields, Hash, Observation, Record, fields,
         place::ON,
-        secret_ref::Seal,
+        secret_ref::SecretRef,
         template::{self, Reference},
         text,
     },
@@ -104,7 +104,7 @@ pub fn predicted(
     let lookup = |reference: &Reference| {
         let value = match reference {
             Reference::Secret(name) => (record.secrets.get(name))
-                .map(|fingerprint| Some(Seal::new(name, fingerprint).to_string().into()))
+                .map(|fingerprint| Some(SecretRef::new(name, fingerprint).to_string().into()))
                 .ok_or_else(|| "has not been applied".to_owned()),
             Reference::Var(address) => (record.vars.get(address.name()))
                 .map(|value| Some(value.as_str().into()))

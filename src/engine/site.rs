@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Context, Dispatcher, identity,
     journal::Journal,
-    outcome::{Ending, decision_needed, previous},
+    outcome::{StepOutcome, decision_needed, previous},
     provider::{Editor, Provider},
     provider_call::Left,
     resolve,
@@ -118,9 +118,9 @@ impl<'a> Site<'a> {
             self.record.and_then(|record| resolve::inputs(self.provider(), record, &state).ok());
         let entry = identity::with_access_fields(self.editor, entry, wanted.as_ref());
         let ending = if entry.status() == Some(StepStatus::Reading) {
-            Ok(Ending::Undone)
+            Ok(StepOutcome::Undone)
         } else if let Left::Succeeded(applied) = left {
-            Ok(Ending::Done(applied))
+            Ok(StepOutcome::Done(applied))
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
             Err(StepResult::Undecided(if let Left::Running(what) = left { what } else { advice }))
         } else if let Left::Running(why) | Left::Unheard(why) = left {
@@ -135,27 +135,32 @@ impl<'a> Site<'a> {
                 ))
             })
         };
-        self.finish(state, claim, ending.clone().unwrap_or(Ending::Open)).await?;
+        self.finish(state, claim, ending.clone().unwrap_or(StepOutcome::Open)).await?;
         ending.map(drop)
     }
 
-    async fn read_ending(&self, state: &State, entry: &Entry) -> Result<Ending, String> {
+    async fn read_ending(&self, state: &State, entry: &Entry) -> Result<StepOutcome, String> {
         let seen = self.caller(entry).read(entry).await;
         let old = previous(state, entry).filter(|_| entry.status() == Some(StepStatus::Updating));
         // An update may be a move, in which case a read with the new inputs misses a resource that
         // has not moved yet.
         if let (Some(old), Observation::Absent) = (old, &seen) {
             match self.caller(old).read(old).await {
-                Observation::Present { .. } => return Ok(Ending::Doubtful),
+                Observation::Present { .. } => return Ok(StepOutcome::Doubtful),
                 Observation::Unknown { reason } => return Err(reason),
                 Observation::Absent => {}
             }
         }
-        Ending::as_read(self.editor, state, entry, seen)
+        StepOutcome::as_read(self.editor, state, entry, seen)
     }
 
     /// Records the outcome of the step in flight and releases the claim, in one commit.
-    pub async fn finish(&self, mut state: State, claim: Revision, ending: Ending) -> Attempt<()> {
+    pub async fn finish(
+        &self,
+        mut state: State,
+        claim: Revision,
+        ending: StepOutcome,
+    ) -> Attempt<()> {
         while let Some(entry) = state.in_flight(self.address) {
             let mut txn = Txn::default();
             Journal::release(&mut txn, self.address, claim);

@@ -22,7 +22,7 @@ use crate::{
         assignment::{self, Assignment},
         connections::Connections,
         nomad,
-        spec::{TOKEN, connect, is_nomad, surroundings},
+        spec::{TOKEN, connect, is_nomad, settings_from_env},
         workload,
     },
     schema::{Field, NON_EMPTY, Problem, Shape, optional, required},
@@ -124,7 +124,7 @@ impl Kind for Clusters {
     /// shell or current context then cannot move services to another cluster.
     fn gather(&self, record: &mut Record, _: &Keys) -> Result<(), Problem> {
         let mut found =
-            surroundings(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
+            settings_from_env(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
         found.extend(std::mem::take(&mut record.extra));
         found.retain(|field, _| !record.spec.contains_key(field) && takes(&record.spec, field));
         record.extra = found;

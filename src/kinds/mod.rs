@@ -71,7 +71,7 @@ impl Kinds {
     }
 
     /// Returns the delegated kinds, plus the host and cluster kinds that they are placed on.
-    pub fn tended(&self) -> impl Iterator<Item = &'static str> {
+    pub fn with_places(&self) -> impl Iterator<Item = &'static str> {
         self.delegated().chain([host::KIND, cluster::KIND])
     }
 

@@ -10,7 +10,7 @@ use crate::{
 
 /// Returns the host or machine whose agent manages a place. For a cluster, that is the agent that
 /// connects to it.
-pub fn keeper(state: &State, place: &Place) -> Place {
+pub fn manager(state: &State, place: &Place) -> Place {
     if !place.is_cluster() {
         return place.clone();
     }
@@ -21,25 +21,25 @@ pub fn keeper(state: &State, place: &Place) -> Place {
 
 /// Returns whether this folder's agent manages the place.
 pub fn is_ours(state: &State, here: &Here, place: &Place) -> bool {
-    here.serves(&keeper(state, place))
+    here.serves(&manager(state, place))
 }
 
 /// Returns whether the place's agent is unreachable. An embedded store's own agent never is,
 /// because any command can start it.
 pub fn is_unreachable(state: &State, place: &Place) -> bool {
-    let keeper = keeper(state, place);
-    !keeper.is_local() && !state.presences.contains_key(keeper.address())
+    let manager = manager(state, place);
+    !manager.is_local() && !state.presences.contains_key(manager.address())
 }
 
-pub fn silence(state: &State, place: &Place) -> String {
-    match keeper(state, place) {
-        keeper if keeper == *place => format!("{place} is unreachable"),
-        keeper => format!("{place} is managed by {keeper}, which is unreachable"),
+pub fn unreachable_message(state: &State, place: &Place) -> String {
+    match manager(state, place) {
+        manager if manager == *place => format!("{place} is unreachable"),
+        manager => format!("{place} is managed by {manager}, which is unreachable"),
     }
 }
 
 pub fn unreachable_reason(state: &State, place: &Place) -> Option<String> {
-    is_unreachable(state, place).then(|| silence(state, place))
+    is_unreachable(state, place).then(|| unreachable_message(state, place))
 }
 
 pub fn is_drained(state: &State, place: &Place) -> bool {
@@ -58,17 +58,17 @@ pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
 }
 
 /// Returns the place of a route binding, which is that of its balancer.
-pub fn of_link(state: &State, link: &Address) -> Option<Place> {
-    let balancer = Address::new(balancer::KIND, link.part()?).ok()?;
+pub fn of_binding(state: &State, binding: &Address) -> Option<Place> {
+    let balancer = Address::new(balancer::KIND, binding.part()?).ok()?;
     state.records.get(&balancer)?.places().pop()
 }
 
 /// Returns the places where the record should be, in the order in which it lists them.
 pub fn wanted(state: &State, record: &Record) -> Vec<Place> {
-    let links = (record.address.kind() == route::KIND).then(|| route::links(record));
-    let of_links: Vec<_> =
-        links.into_iter().flatten().filter_map(|at| of_link(state, &at)).collect();
-    if of_links.is_empty() { record.places() } else { of_links }
+    let bindings = (record.address.kind() == route::KIND).then(|| route::bindings(record));
+    let of_bindings: Vec<_> =
+        bindings.into_iter().flatten().filter_map(|at| of_binding(state, &at)).collect();
+    if of_bindings.is_empty() { record.places() } else { of_bindings }
 }
 
 /// Returns the record's desired places, plus any where it still has entries.
@@ -181,8 +181,8 @@ impl CombinedReport {
         self.report.as_ref().filter(|report| report.revision >= revision)
     }
 
-    pub fn silence(&self, state: &State) -> Option<String> {
-        let each = self.missed.iter().map(|place| silence(state, place));
+    pub fn unreachable_message(&self, state: &State) -> Option<String> {
+        let each = self.missed.iter().map(|place| unreachable_message(state, place));
         each.reduce(|all, next| format!("{all}; {next}"))
     }
 }

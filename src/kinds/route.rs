@@ -15,7 +15,7 @@ use super::{
     service,
 };
 use crate::{
-    drivers::balancer::{Pool, PoolChange, Rule, Target},
+    drivers::balancer::{BalancerDriver, Pool, PoolChange, Rule},
     engine::{Call, Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
@@ -118,13 +118,13 @@ impl Spec {
         self.pool.clone().unwrap_or_else(|| route.name().to_owned())
     }
 
-    pub fn link(
+    pub fn binding(
         &self,
         folder: &Folder,
         at: &Address,
         balancer: balancer::Spec,
         members: Endpoints,
-    ) -> Link {
+    ) -> RouteBinding {
         let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
         let rule = match &balancer {
             balancer::Spec::Builtin { trusted_proxies, .. } => {
@@ -132,7 +132,7 @@ impl Spec {
             }
             _ => None,
         };
-        Link {
+        RouteBinding {
             rule,
             on: balancer.identity(folder, at.part().unwrap_or_default()),
             balancer,
@@ -146,7 +146,7 @@ impl Spec {
 
 /// The inputs of a route on one balancer. The balancer's name is the part in the entry's address.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Link {
+pub struct RouteBinding {
     pub balancer: balancer::Spec,
     /// The balancer's identity.
     #[serde(default)]
@@ -159,13 +159,13 @@ pub struct Link {
     pub members: Endpoints,
 }
 
-impl Link {
+impl RouteBinding {
     pub fn recorded(entry: &Entry) -> Option<Self> {
         fields::parse(&entry.inputs).ok()
     }
 
-    pub fn target(&self, folder: &Folder, address: &Address) -> Box<dyn Target> {
-        self.balancer.target(folder, address.part().unwrap_or_default())
+    pub fn driver(&self, folder: &Folder, address: &Address) -> Box<dyn BalancerDriver> {
+        self.balancer.driver(folder, address.part().unwrap_or_default())
     }
 
     /// Returns whether both use the same pool on the same balancer.
@@ -181,7 +181,7 @@ impl Link {
 
     /// Returns the maximum time that stopping an instance waits for this binding. It allows for the
     /// reload that precedes a fixed drain wait, so that the wait does not cause a timeout warning.
-    pub fn patience(&self) -> Duration {
+    pub fn drain_limit(&self) -> Duration {
         let reload = if self.balancer.reloads() { Duration::from_secs(1) } else { Duration::ZERO };
         self.drain_timeout.0.max(self.fixed_drain_wait() + reload)
     }
@@ -197,7 +197,7 @@ impl Link {
 }
 
 /// Returns the addresses of the route's bindings, such as `route.shop[edge-a]`.
-pub fn links(route: &Record) -> impl Iterator<Item = Address> {
+pub fn bindings(route: &Record) -> impl Iterator<Item = Address> {
     let names = route.spec.get("balancers").and_then(serde_json::Value::as_array);
     names.into_iter().flatten().filter_map(|name| Some(route.address.with_part(name.as_str()?)))
 }
@@ -228,14 +228,16 @@ impl Provider for Route {
 
     async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let read = async {
-            let link: Link = fields::parse(&entry.inputs)?;
-            let found = link.target(&self.0, &entry.address).read(&link.pool).await?;
+            let binding: RouteBinding = fields::parse(&entry.inputs)?;
+            let found = binding.driver(&self.0, &entry.address).read(&binding.pool).await?;
             let shown = |rule: Option<&Rule>, members| {
                 fields::of(&json!({ "rule": rule, "members": members }))
             };
-            let applied = shown(link.rule.as_ref(), link.members.clone());
-            let drift: Vec<Difference> =
-                fields::diff(&applied, &shown(found.rule.as_ref(), &found.serving & &link.members));
+            let applied = shown(binding.rule.as_ref(), binding.members.clone());
+            let drift: Vec<Difference> = fields::diff(
+                &applied,
+                &shown(found.rule.as_ref(), &found.serving & &binding.members),
+            );
             Ok::<_, String>(Observation::present(drift, Fields::new()))
         };
         within(balancer::TIMEOUT, read).await.flatten().unwrap_or_else(Observation::unknown)

@@ -21,7 +21,7 @@ pub use self::{
     file::Log,
     merge::Merge,
     progress::last_state,
-    trimmer::Keeper,
+    trimmer::LogTrimmer,
     writer::{LogWriter, Output},
 };
 

@@ -21,7 +21,7 @@ use crate::os::{self, Folder, file_notify::Listener};
 const PAUSE: Duration = Duration::from_millis(40);
 const PAUSE_PER_LOG: Duration = Duration::from_micros(50);
 
-pub struct Keeper {
+pub struct LogTrimmer {
     shared: Arc<Shared>,
     task: AbortOnDropHandle<()>,
 }
@@ -38,13 +38,13 @@ struct Shared {
 /// Each log's limit, length and modification time when it was last processed.
 type Seen = BTreeMap<PathBuf, (u64, u64, Option<SystemTime>)>;
 
-impl Keeper {
+impl LogTrimmer {
     pub fn start(folder: &Folder) -> Self {
         let shared = Arc::<Shared>::default();
         let task = tokio::spawn(keep(shared.clone(), Listener::new(&folder.logs())));
-        let keeper = Self { shared, task: AbortOnDropHandle::new(task) };
-        keeper.limit(&folder.agent_log(), LIMIT);
-        keeper
+        let trimmer = Self { shared, task: AbortOnDropHandle::new(task) };
+        trimmer.limit(&folder.agent_log(), LIMIT);
+        trimmer
     }
 
     pub fn limit(&self, log: &Path, limit: u64) {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::ProcessState;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Fleet {
+pub struct ClusterReport {
     /// The instances, in an order that is kept as stable as possible.
     pub members: Vec<Member>,
     /// Why the cluster cannot be read. If set, `members` is from the last successful read.

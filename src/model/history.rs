@@ -70,7 +70,7 @@ pub struct Verdict {
 
 /// An operation that changed resources or the snapshot without changing their records.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Deed {
+pub struct OperationEvent {
     #[serde(flatten)]
     pub author: Author,
     /// The first few addresses that it affected.

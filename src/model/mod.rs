@@ -22,13 +22,13 @@ mod time;
 
 pub use self::{
     address::{Address, is_name_character},
-    cluster_report::{Fleet, Member},
+    cluster_report::{ClusterReport, Member},
     entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus},
     field_map::Fields,
     fields::Difference,
-    history::{Author, Change, Deed, Verdict},
+    history::{Author, Change, OperationEvent, Verdict},
     ids::{Hash, Id, Revision},
-    observation::{Observation, Sighting},
+    observation::{Observation, StoredObservation},
     operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb},
     place::{Here, Place},
     record::{Record, RolledBack, Signature},

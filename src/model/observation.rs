@@ -70,7 +70,7 @@ impl Observation {
 
 /// An observation of one copy of an address, with the time of the read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct StoredObservation {
     pub generation: Generation,
     pub at: Timestamp,
     pub observation: Observation,
@@ -79,7 +79,7 @@ pub struct Sighting {
     pub earlier: Option<Observation>,
 }
 
-impl Sighting {
+impl StoredObservation {
     /// Returns the latest conclusive observation. An inconclusive read does not override it.
     pub fn known(&self) -> Option<&Observation> {
         match &self.observation {

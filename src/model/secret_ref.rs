@@ -16,7 +16,7 @@ const ENCRYPTED: &str = "|encrypted:";
 pub const FINGERPRINT_LENGTH: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Seal {
+pub struct SecretRef {
     pub name: String,
     pub fingerprint: String,
     pub form: Form,
@@ -35,7 +35,7 @@ pub enum Form {
     Partial,
 }
 
-impl Seal {
+impl SecretRef {
     pub fn new(name: &str, fingerprint: &str) -> Self {
         let (name, fingerprint) = (name.to_owned(), fingerprint.to_owned());
         Self { name, fingerprint, form: Form::Plain, pinned: false, encrypted: None }
@@ -56,13 +56,13 @@ impl Seal {
             }
             None => (None, rest),
         };
-        let seal = Self { form, pinned, encrypted, ..Self::new(name, fingerprint) };
+        let secret = Self { form, pinned, encrypted, ..Self::new(name, fingerprint) };
         fingerprint.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
-        Some((seal, rest.strip_prefix(CLOSE)?))
+        Some((secret, rest.strip_prefix(CLOSE)?))
     }
 }
 
-impl fmt::Display for Seal {
+impl fmt::Display for SecretRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, fingerprint, form, pinned, encrypted } = self;
         let encrypted = encrypted.as_ref().map(|it| format!("{ENCRYPTED}{it}")).unwrap_or_default();
@@ -77,15 +77,15 @@ impl fmt::Display for Seal {
 
 /// Splits `text` into runs of plain text, each with the secret reference that follows it. The last
 /// run has none.
-pub fn split(mut text: &str) -> Vec<(&str, Option<Seal>)> {
+pub fn split(mut text: &str) -> Vec<(&str, Option<SecretRef>)> {
     let mut pieces = Vec::new();
     let first = |text: &str| {
         text.match_indices(OPEN).find_map(|(at, _)| {
-            Seal::leading(&text[at..]).map(|(seal, rest)| (at, seal, rest.len()))
+            SecretRef::leading(&text[at..]).map(|(secret, rest)| (at, secret, rest.len()))
         })
     };
-    while let Some((at, seal, left)) = first(text) {
-        pieces.push((&text[..at], Some(seal)));
+    while let Some((at, secret, left)) = first(text) {
+        pieces.push((&text[..at], Some(secret)));
         text = &text[text.len() - left..];
     }
     pieces.push((text, None));
@@ -93,10 +93,10 @@ pub fn split(mut text: &str) -> Vec<(&str, Option<Seal>)> {
 }
 
 /// Returns every secret reference in the value, at any depth.
-pub fn within(value: &Value) -> Vec<Seal> {
+pub fn within(value: &Value) -> Vec<SecretRef> {
     match value {
         Value::String(text) if text.contains(OPEN) => {
-            split(text).into_iter().filter_map(|(_, seal)| seal).collect()
+            split(text).into_iter().filter_map(|(_, secret)| secret).collect()
         }
         Value::Array(items) => items.iter().flat_map(within).collect(),
         Value::Object(inner) => inner.values().flat_map(within).collect(),
@@ -104,7 +104,7 @@ pub fn within(value: &Value) -> Vec<Seal> {
     }
 }
 
-pub fn all_in(fields: &Fields) -> Vec<Seal> {
+pub fn all_in(fields: &Fields) -> Vec<SecretRef> {
     fields.values().flat_map(within).collect()
 }
 
@@ -112,19 +112,20 @@ pub fn all_in(fields: &Fields) -> Vec<Seal> {
 pub fn rotated(difference: &Difference) -> Vec<String> {
     let [old, new] = [&difference.from, &difference.to]
         .map(|side| side.as_ref().map(within).unwrap_or_default());
-    let has_changed = |seal: &Seal| {
-        old.iter().any(|old| old.name == seal.name && old.fingerprint != seal.fingerprint)
+    let has_changed = |secret: &SecretRef| {
+        old.iter().any(|old| old.name == secret.name && old.fingerprint != secret.fingerprint)
     };
-    new.into_iter().filter(has_changed).map(|seal| seal.name).collect()
+    new.into_iter().filter(has_changed).map(|secret| secret.name).collect()
 }
 
-fn rewritten(text: &str, write: &impl Fn(Seal) -> String) -> String {
-    let join =
-        |(text, seal): (&str, Option<Seal>)| [text, &seal.map(write).unwrap_or_default()].concat();
+fn rewritten(text: &str, write: &impl Fn(SecretRef) -> String) -> String {
+    let join = |(text, secret): (&str, Option<SecretRef>)| {
+        [text, &secret.map(write).unwrap_or_default()].concat()
+    };
     split(text).into_iter().map(join).collect()
 }
 
-fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
+fn all_rewritten(fields: &Fields, write: &impl Fn(SecretRef) -> String) -> Fields {
     if !fields::mention(fields, OPEN) {
         return fields.clone();
     }
@@ -133,7 +134,7 @@ fn all_rewritten(fields: &Fields, write: &impl Fn(Seal) -> String) -> Fields {
 
 /// Rewrites each secret reference as `${{ secret.NAME }}`, which identifies no particular value.
 pub fn bare(text: &str) -> String {
-    rewritten(text, &|seal| format!("{OPEN}{}{CLOSE}", seal.name))
+    rewritten(text, &|secret| format!("{OPEN}{}{CLOSE}", secret.name))
 }
 
 pub fn bare_value(value: &Value) -> Value {
@@ -143,12 +144,12 @@ pub fn bare_value(value: &Value) -> Value {
 /// Percent-encodes the text, and marks each secret reference to resolve to its percent-encoded
 /// value.
 pub fn url_encoded(text: &str) -> String {
-    let encode = |(text, seal): (&str, Option<Seal>)| {
-        let seal = seal.map(|it| Seal {
+    let encode = |(text, secret): (&str, Option<SecretRef>)| {
+        let secret = secret.map(|it| SecretRef {
             form: if it.form == Form::Plain { Form::Url } else { it.form },
             ..it
         });
-        percent_encoded(text) + &seal.map(|it| it.to_string()).unwrap_or_default()
+        percent_encoded(text) + &secret.map(|it| it.to_string()).unwrap_or_default()
     };
     split(text).into_iter().map(encode).collect()
 }
@@ -156,7 +157,7 @@ pub fn url_encoded(text: &str) -> String {
 /// Replaces each secret reference with a plain word, which a rotation changes only if the reference
 /// is pinned.
 pub fn as_words(fields: &Fields) -> Fields {
-    all_rewritten(fields, &|Seal { name, fingerprint, pinned, .. }| {
+    all_rewritten(fields, &|SecretRef { name, fingerprint, pinned, .. }| {
         if pinned { format!("secret-{name}-{fingerprint}") } else { format!("secret-{name}") }
     })
 }
@@ -165,12 +166,12 @@ pub fn as_words(fields: &Fields) -> Fields {
 /// follow a rotation.
 pub fn following(outputs: &Fields, inputs: &Fields) -> Fields {
     let given = all_in(inputs);
-    all_rewritten(outputs, &|seal| {
-        let now = given
-            .iter()
-            .find(|given| given.name == seal.name && !seal.pinned && seal.encrypted.is_none());
-        let fingerprint = now.unwrap_or(&seal).fingerprint.clone();
-        Seal { fingerprint, ..seal }.to_string()
+    all_rewritten(outputs, &|secret| {
+        let now = given.iter().find(|given| {
+            given.name == secret.name && !secret.pinned && secret.encrypted.is_none()
+        });
+        let fingerprint = now.unwrap_or(&secret).fingerprint.clone();
+        SecretRef { fingerprint, ..secret }.to_string()
     })
 }
 
@@ -182,17 +183,17 @@ mod tests {
 
     #[test]
     fn a_reference_without_a_fingerprint_is_plain_text() {
-        let seal = Seal::new("A", "0123456789abcdef");
-        let text = format!("${{{{ secret.B }}}}${seal}!");
-        assert_eq!(split(&text), [("${{ secret.B }}$", Some(seal)), ("!", None)]);
+        let secret = SecretRef::new("A", "0123456789abcdef");
+        let text = format!("${{{{ secret.B }}}}${secret}!");
+        assert_eq!(split(&text), [("${{ secret.B }}$", Some(secret)), ("!", None)]);
         assert_eq!(bare(&text), "${{ secret.B }}$${{ secret.A }}!");
     }
 
     proptest! {
         #[test]
         fn splitting_loses_nothing(text in r"(\$\{\{ secret\.|A|#|01234567|é|\|url|\|pinned| \}\}){0,12}") {
-            let written = |(text, seal): (&str, Option<Seal>)| {
-                format!("{text}{}", seal.map(|seal| seal.to_string()).unwrap_or_default())
+            let written = |(text, secret): (&str, Option<SecretRef>)| {
+                format!("{text}{}", secret.map(|secret| secret.to_string()).unwrap_or_default())
             };
             prop_assert_eq!(split(&text).into_iter().map(written).collect::<String>(), text);
         }

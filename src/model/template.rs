@@ -9,7 +9,7 @@ use super::{
     Address, Fields, fields,
     limits::{MAX_RECORD_BYTES, RECORD_TOO_LARGE},
     quoting::{Composer, Syntax},
-    secret_ref::{self, Seal},
+    secret_ref::{self, SecretRef},
 };
 
 const OPEN: &str = "${{";
@@ -174,18 +174,18 @@ fn filtered(value: &Value, filter: Option<Filter>, syntax: Syntax) -> String {
 /// substituted.
 fn insert(composer: &mut Composer, value: &str, ahead: &[Piece]) -> Result<(), &'static str> {
     let (is_base, parts) = (composer.wants_base(), secret_ref::split(value));
-    for (at, (text, seal)) in parts.iter().enumerate() {
+    for (at, (text, secret)) in parts.iter().enumerate() {
         if is_base {
             composer.literal(text);
         } else if !text.is_empty() || value.is_empty() {
             composer.value(text)?;
         }
-        if let Some(seal) = seal {
+        if let Some(secret) = secret {
             let own = parts[at + 1..].iter().filter(|_| is_base).map(|(text, _)| *text);
             let written =
                 ahead.iter().map(|piece| if let Piece::Text(text) = piece { *text } else { "" });
-            let pinned = seal.pinned || composer.locates(&own.chain(written).collect::<String>());
-            composer.placeholder(&Seal { pinned, ..seal.clone() }.to_string());
+            let pinned = secret.pinned || composer.locates(&own.chain(written).collect::<String>());
+            composer.placeholder(&SecretRef { pinned, ..secret.clone() }.to_string());
         }
     }
     Ok(())
@@ -208,7 +208,7 @@ mod tests {
                 }
                 Reference::Var(address) => Some(json!(format!("<{address}>"))),
                 Reference::Secret(name) => {
-                    Some(secret_ref::Seal::new(name, "0123456789abcdef").to_string().into())
+                    Some(secret_ref::SecretRef::new(name, "0123456789abcdef").to_string().into())
                 }
             })
         };
@@ -237,9 +237,9 @@ mod tests {
     #[test]
     fn a_secret_is_pinned_where_it_identifies_the_resource() {
         let url = "http://u:${{ secret.A }}@${{ secret.B }}/${{ secret.C }}?k=${{ secret.D }}";
-        let seals = secret_ref::within(&filled_as(Syntax::Locator, url).unwrap());
+        let secret_refs = secret_ref::within(&filled_as(Syntax::Locator, url).unwrap());
         assert_eq!(
-            seals.iter().map(|seal| seal.pinned).collect::<Vec<_>>(),
+            secret_refs.iter().map(|secret| secret.pinned).collect::<Vec<_>>(),
             [false, true, true, false]
         );
     }

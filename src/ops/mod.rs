@@ -20,7 +20,7 @@ mod stack;
 mod write;
 
 #[cfg(test)]
-pub use self::query::history::{EventKind, Standing};
+pub use self::query::history::{EventKind, EventStatus};
 pub use self::{
     commands::{
         Request, init, one_off::one_off, perform, state, undo::LAST as LAST_DEPLOY, unit::unit,
@@ -33,7 +33,7 @@ pub use self::{
     query::{
         condition::Condition,
         history::{Event, history, is_deploy},
-        instances::{InstanceView, instances, ready, surroundings},
+        instances::{InstanceView, environment, instances, ready},
         interruption::Interruption,
         logs::logs,
         overrides::{Variable, overrides},

@@ -32,8 +32,8 @@ impl<J: Send + 'static, R: Send + 'static> BatchQueue<J, R> {
     pub async fn run(&self, folder: &Path, job: J) -> R {
         let (sender, result) = oneshot::channel();
         let start = || {
-            let (lanes, folder) = (Self { open: self.open.clone(), ..*self }, folder.to_owned());
-            tokio::task::spawn_blocking(move || lanes.drain(&folder));
+            let (queue, folder) = (Self { open: self.open.clone(), ..*self }, folder.to_owned());
+            tokio::task::spawn_blocking(move || queue.drain(&folder));
             Vec::new()
         };
         self.open.lock().entry(folder.to_owned()).or_insert_with(start).push((job, sender));
@@ -77,7 +77,7 @@ mod tests {
     #[tokio::test]
     async fn waiting_jobs_share_a_batch_and_block_no_other_folder() {
         // A job may block its batch, and returns the batch's size.
-        let lanes = BatchQueue::<Option<Arc<Barrier>>, usize>::new(|_, jobs| {
+        let queue = BatchQueue::<Option<Arc<Barrier>>, usize>::new(|_, jobs| {
             for barrier in jobs.iter().flatten() {
                 barrier.wait();
                 barrier.wait();
@@ -85,14 +85,14 @@ mod tests {
             vec![jobs.len(); jobs.len()]
         });
         let (slow, barrier) = (Path::new("slow"), Arc::new(Barrier::new(2)));
-        let mut first = pin!(lanes.run(slow, Some(barrier.clone())));
+        let mut first = pin!(queue.run(slow, Some(barrier.clone())));
         assert_eq!(first.as_mut().now_or_never(), None);
         barrier.wait();
 
-        let (mut second, mut third) = (pin!(lanes.run(slow, None)), pin!(lanes.run(slow, None)));
-        let dropped = lanes.run(slow, None).now_or_never();
+        let (mut second, mut third) = (pin!(queue.run(slow, None)), pin!(queue.run(slow, None)));
+        let dropped = queue.run(slow, None).now_or_never();
         let waiting = [second.as_mut().now_or_never(), third.as_mut().now_or_never(), dropped];
-        let other = lanes.run(Path::new("other"), None).await;
+        let other = queue.run(Path::new("other"), None).await;
         barrier.wait();
         assert_eq!((waiting, other), ([None; 3], 1));
         assert_eq!(tokio::join!(first, second, third), (1, 2, 2));

@@ -76,8 +76,8 @@ impl ProcessScan {
         static LAST: Mutex<Option<(Instant, Arc<ProcessScan>)>> = Mutex::const_new(None);
         let asked = Instant::now();
         let mut last = LAST.lock().await;
-        if let Some((_, census)) = last.as_ref().filter(|(begun, _)| *begun > asked) {
-            return census.clone();
+        if let Some((_, processes)) = last.as_ref().filter(|(begun, _)| *begun > asked) {
+            return processes.clone();
         }
         // Yield, so that callers woken at the same time can share this scan.
         tokio::task::yield_now().await;
@@ -86,7 +86,7 @@ impl ProcessScan {
     }
 
     fn count() -> Self {
-        let (mut seen, mut census) = (BTreeSet::new(), Self::default());
+        let (mut seen, mut processes) = (BTreeSet::new(), Self::default());
         for _ in 0..LISTINGS {
             let new: Vec<_> = pids().filter(|&pid| seen.insert(pid)).collect();
             if new.is_empty() {
@@ -96,12 +96,12 @@ impl ProcessScan {
             for stat in stats.filter(|stat| !stat.ended && !stat.kernel) {
                 let descent = mark_on(stat.pid).map_or(Tie::Parent(stat.parent), Tie::Mark);
                 for tie in [descent, Tie::Session(stat.session)] {
-                    census.tied.entry(tie).or_default().push(stat.pid);
+                    processes.tied.entry(tie).or_default().push(stat.pid);
                 }
-                census.alive.insert(stat.pid, stat);
+                processes.alive.insert(stat.pid, stat);
             }
         }
-        census
+        processes
     }
 
     /// Returns the live processes of a launch. Its group and its session are identified by the

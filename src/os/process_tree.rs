@@ -114,9 +114,9 @@ impl<'a> Tree<'a> {
     }
 
     async fn scan(&mut self) {
-        let census = ProcessScan::take().await;
+        let processes = ProcessScan::take().await;
         self.members.retain(|_, member| member.is_alive());
-        for stat in census.of(self.leader, self.reach, self.watched) {
+        for stat in processes.of(self.leader, self.reach, self.watched) {
             self.members.entry(stat.pid).or_insert_with(|| Member::new(stat));
         }
     }

@@ -34,7 +34,7 @@ const OUTPUT_KEPT: usize = 1 << 20;
 const ERRORS_KEPT: usize = 64 << 10;
 
 #[derive(Serialize, Deserialize)]
-struct Ticket {
+struct PidFile {
     process: ProcessId,
     starter: ProcessId,
     /// Identifies the state folder that wrote this file, so that a copy of the folder cannot
@@ -50,23 +50,23 @@ pub struct CommandOutput {
 }
 
 /// A running command. Dropping it kills its whole process group.
-pub struct Errand {
+pub struct RunningCommand {
     child: Option<Child>,
     id: ProcessId,
-    ticket: PathBuf,
+    pid_file: PathBuf,
     outlives_caller: bool,
 }
 
-impl Drop for Errand {
+impl Drop for RunningCommand {
     fn drop(&mut self) {
         if let Some(child) = self.child.take().filter(|_| !self.outlives_caller) {
             child.kill_group();
             // Reap on another thread, so that a process stuck in the kernel does not block the
             // caller.
-            let ticket = std::mem::take(&mut self.ticket);
+            let pid_file = std::mem::take(&mut self.pid_file);
             let _ = std::thread::Builder::new().spawn(move || {
                 let _ = child.wait();
-                let _ = fs::remove_file(ticket);
+                let _ = fs::remove_file(pid_file);
             });
         }
     }
@@ -76,7 +76,7 @@ fn pid_files(folder: &Folder) -> PathBuf {
     folder.run().join("scripts")
 }
 
-impl Errand {
+impl RunningCommand {
     pub async fn start(
         folder: &Folder,
         address: &Address,
@@ -90,11 +90,11 @@ impl Errand {
                 (os::process::identify(std::process::id())?, folder.fingerprint()?);
             fs::create_dir_all(pid_files(&folder))?;
             let launched = launch::start_with(&program, folder.root(), streams, |process| {
-                let ticket = Ticket { process: process.clone(), starter, home };
-                fs::write(&path, serde_json::to_vec(&ticket)?)
+                let pid_file = PidFile { process: process.clone(), starter, home };
+                fs::write(&path, serde_json::to_vec(&pid_file)?)
             });
             let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
-            Ok(Self { child: Some(child), id, ticket: path, outlives_caller: false })
+            Ok(Self { child: Some(child), id, pid_file: path, outlives_caller: false })
         })
         .await
     }
@@ -123,7 +123,7 @@ impl Errand {
                 None
             }
         };
-        let _ = fs::remove_file(&self.ticket);
+        let _ = fs::remove_file(&self.pid_file);
         status
     }
 }
@@ -144,16 +144,16 @@ pub async fn run(
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
     let streams = Streams { input: Input::Text(input), stdout, stderr };
-    let errand = Errand::start(folder, address, program, streams).await?;
+    let command = RunningCommand::start(folder, address, program, streams).await?;
     // Do not wait for the pipes to close: a background process may keep them open forever.
     let status = tokio::select! {
-        status = errand.end(deadline) => status,
+        status = command.end(deadline) => status,
         (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
     };
     Ok(CommandOutput { status, output: output.finish(), errors: errors.finish() })
 }
 
-fn pid_files_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, Ticket)> {
+fn pid_files_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, PidFile)> {
     let prefix = format!("{address}@");
     let files = fs::read_dir(pid_files(folder)).into_iter().flatten().flatten();
     let own = files.filter(move |file| file.file_name().to_string_lossy().starts_with(&prefix));
@@ -165,7 +165,7 @@ fn pid_files_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (Pat
 /// Returns the pid of a command that is still running for this address.
 pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
     let here = folder.fingerprint().ok()?;
-    let mut pid_files = pid_files_of(folder, address).map(|(_, ticket)| ticket);
+    let mut pid_files = pid_files_of(folder, address).map(|(_, pid_file)| pid_file);
     pid_files
         .find(|it| it.home == here && os::process::is_alive(&it.process))
         .map(|it| it.process.pid)
@@ -174,7 +174,7 @@ pub fn running(folder: &Folder, address: &Address) -> Option<i32> {
 /// Stops this address's commands whose starter has died, and waits for them to exit.
 pub async fn kill_orphans(folder: &Folder, address: &Address) {
     let pid_files = pid_files_of(folder, address);
-    join_all(pid_files.map(|(path, ticket)| kill_if_orphaned(folder, path, ticket))).await;
+    join_all(pid_files.map(|(path, pid_file)| kill_if_orphaned(folder, path, pid_file))).await;
 }
 
 /// Deletes the pid files of commands that have exited. Kills nothing.
@@ -186,8 +186,8 @@ pub fn tidy(folder: &Folder, address: &Address) {
     }
 }
 
-async fn kill_if_orphaned(folder: &Folder, path: PathBuf, ticket: Ticket) {
-    let Ticket { process, starter, home } = ticket;
+async fn kill_if_orphaned(folder: &Folder, path: PathBuf, pid_file: PidFile) {
+    let PidFile { process, starter, home } = pid_file;
     if folder.fingerprint().is_ok_and(|here| here == home) {
         if os::process::is_alive(&starter) {
             return;

@@ -59,10 +59,10 @@ impl Meter {
         if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < RECOUNT)) {
             return;
         }
-        let census = ProcessScan::take().await;
+        let processes = ProcessScan::take().await;
         let metered = |leader: &ProcessId| {
             let members: Vec<_> =
-                census.of(leader, Reach::Tree, false).iter().map(|it| it.pid).collect();
+                processes.of(leader, Reach::Tree, false).iter().map(|it| it.pid).collect();
             Metered {
                 leader: leader.clone(),
                 at: Instant::now(),

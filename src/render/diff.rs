@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
 
-use super::severity::Tone;
+use super::severity::Severity;
 use crate::{
     engine::HIDDEN,
     model::{Difference, text},
@@ -18,7 +18,7 @@ const DIFF_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// Returns each changed line with one line of context. Returns nothing if a side is not text, or if
 /// neither has several lines.
-pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, String)> {
+pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Severity, String)> {
     let sides = [from, to].map(|side| side.and_then(Value::as_str));
     let [Some(from), Some(to)] = sides else { return Vec::new() };
     if to == HIDDEN || [from, to].iter().all(|side| side.lines().nth(1).is_none()) {
@@ -27,17 +27,17 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
     let diff = TextDiff::configure().timeout(DIFF_TIMEOUT).diff_lines(from, to);
     let mut lines = Vec::new();
     for hunk in diff.grouped_ops(1) {
-        lines.extend((!lines.is_empty()).then(|| (Tone::Faint, "  ⋮".to_owned())));
+        lines.extend((!lines.is_empty()).then(|| (Severity::Faint, "  ⋮".to_owned())));
         lines.extend(hunk.iter().flat_map(|op| diff.iter_changes(op)).map(|change| {
-            let (tone, sign) = match change.tag() {
-                ChangeTag::Delete => (Tone::Bad, '-'),
-                ChangeTag::Insert => (Tone::Good, '+'),
-                ChangeTag::Equal => (Tone::Faint, ' '),
+            let (severity, sign) = match change.tag() {
+                ChangeTag::Delete => (Severity::Bad, '-'),
+                ChangeTag::Insert => (Severity::Good, '+'),
+                ChangeTag::Equal => (Severity::Faint, ' '),
             };
             let line = text::shorten(change.value().trim_end_matches('\n'), MAX_LINE_CHARS);
             let is_unended = change.missing_newline() && from.ends_with('\n') != to.ends_with('\n');
             (
-                tone,
+                severity,
                 format!(
                     "{sign} {line}{}",
                     if is_unended { " (no newline at the end)" } else { "" }
@@ -48,26 +48,26 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Tone, Str
     let more = lines.len().saturating_sub(MAX_LINES);
     lines.truncate(MAX_LINES);
     lines.extend(
-        (more > 0).then(|| (Tone::Faint, format!("  and {} more", text::counted(more, "line")))),
+        (more > 0)
+            .then(|| (Severity::Faint, format!("  and {} more", text::counted(more, "line")))),
     );
     let is_cut = [from, to].iter().any(|side| side.ends_with('…'));
-    lines
-        .extend(is_cut.then(|| {
-            (Tone::Warning, "  the stored text is truncated; more may differ".to_owned())
-        }));
+    lines.extend(is_cut.then(|| {
+        (Severity::Warning, "  the stored text is truncated; more may differ".to_owned())
+    }));
     lines
 }
 
 pub const MAX_VALUE_WIDTH: usize = 72;
 
 /// Formats one changed field. Multi-line text is compared line by line.
-pub fn change(tone: Tone, cause: &str, difference: &Difference) -> Vec<(Tone, String)> {
+pub fn change(severity: Severity, cause: &str, difference: &Difference) -> Vec<(Severity, String)> {
     let head = format!("    {} ({cause}):", difference.field);
     match changed_lines(difference.from.as_ref(), difference.to.as_ref()) {
-        none if none.is_empty() => vec![(tone, format!("{head} {}", arrow(difference)))],
-        lines => [(tone, head)]
+        none if none.is_empty() => vec![(severity, format!("{head} {}", arrow(difference)))],
+        lines => [(severity, head)]
             .into_iter()
-            .chain(lines.into_iter().map(|(tone, line)| (tone, format!("      {line}"))))
+            .chain(lines.into_iter().map(|(severity, line)| (severity, format!("      {line}"))))
             .collect(),
     }
 }

@@ -3,4 +3,4 @@
 pub mod diff;
 pub mod plan;
 mod severity;
-pub use self::severity::{Tone, process_tone, step_style};
+pub use self::severity::{Severity, process_severity, step_style};

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{
     diff::{change, shown},
-    severity::Tone,
+    severity::Severity,
 };
 use crate::{
     engine::{Cause, Step},
@@ -30,7 +30,7 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
         _ if step.old_copy => "its old copy".to_owned(),
         (Cause::RolledBack, _) => "not run again".to_owned(),
         _ if step.action == Action::Record => "the record only".to_owned(),
-        (Cause::LetGo, Some(heir)) => format!("the entry only; {heir} takes it over"),
+        (Cause::LetGo, Some(successor)) => format!("the entry only; {successor} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
         (Cause::Edit, _) => String::new(),
         (Cause::LetGo, _) if step.found => {
@@ -85,34 +85,35 @@ fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
 }
 
 /// Formats a step. `is_copied_to_hosts` means that each host has its own copy of the resource.
-pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Tone, String)> {
-    let (tone, sign) = match step.action {
-        Action::Create => (Tone::Good, '+'),
-        Action::Delete => (Tone::Bad, '-'),
-        Action::Replace => (Tone::Warning, '±'),
-        Action::Read => (Tone::Busy, '<'),
-        Action::Run => (Tone::Busy, '>'),
-        Action::Update | Action::Resume | Action::Record => (Tone::Warning, '~'),
+pub fn step_lines(step: &Step, is_copied_to_hosts: bool) -> Vec<(Severity, String)> {
+    let (severity, sign) = match step.action {
+        Action::Create => (Severity::Good, '+'),
+        Action::Delete => (Severity::Bad, '-'),
+        Action::Replace => (Severity::Warning, '±'),
+        Action::Read => (Severity::Busy, '<'),
+        Action::Run => (Severity::Busy, '>'),
+        Action::Update | Action::Resume | Action::Record => (Severity::Warning, '~'),
     };
     let why = match remarks(step, is_copied_to_hosts).join("; ") {
         none if none.is_empty() => none,
         remarks => format!(" ({remarks})"),
     };
-    let mut lines = vec![(tone, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
+    let mut lines =
+        vec![(severity, format!("{sign} {:<7} {}{why}", step.action.name(), step.address))];
     for edit @ Difference { field, from, to } in &step.edits {
         let rendered = match step.action {
-            Action::Read if step.cause == Cause::Drift => change(Tone::Faint, "drift", edit),
+            Action::Read if step.cause == Cause::Drift => change(Severity::Faint, "drift", edit),
             Action::Create | Action::Read | Action::Run if from.is_none() => {
-                vec![(Tone::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
+                vec![(Severity::Faint, format!("    {field} = {}", shown(to.as_ref(), 0)))]
             }
             _ if from == to => vec![(
-                Tone::Faint,
+                Severity::Faint,
                 format!("    {field} (secret rotated): {}", shown(to.as_ref(), 0)),
             )],
-            _ => change(Tone::Faint, "edit", edit),
+            _ => change(Severity::Faint, "edit", edit),
         };
         lines.extend(rendered);
     }
-    lines.extend(step.repairs.iter().flat_map(|drift| change(Tone::Plain, "drift", drift)));
+    lines.extend(step.repairs.iter().flat_map(|drift| change(Severity::Plain, "drift", drift)));
     lines
 }

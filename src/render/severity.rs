@@ -5,7 +5,7 @@ use crate::model::{ProcessState, StepState};
 /// The severity of a piece of text, shown as colour. It always accompanies a word or symbol, and
 /// never replaces one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tone {
+pub enum Severity {
     Plain,
     Faint,
     Good,
@@ -14,23 +14,23 @@ pub enum Tone {
     Bad,
 }
 
-pub fn step_style(state: StepState) -> (Tone, char) {
+pub fn step_style(state: StepState) -> (Severity, char) {
     match state {
-        StepState::Waiting => (Tone::Faint, '·'),
-        StepState::Running => (Tone::Busy, '…'),
-        StepState::Done => (Tone::Good, '✓'),
-        StepState::Warned | StepState::Noted => (Tone::Warning, '!'),
-        StepState::Failed => (Tone::Bad, '✗'),
-        StepState::Skipped => (Tone::Faint, '-'),
+        StepState::Waiting => (Severity::Faint, '·'),
+        StepState::Running => (Severity::Busy, '…'),
+        StepState::Done => (Severity::Good, '✓'),
+        StepState::Warned | StepState::Noted => (Severity::Warning, '!'),
+        StepState::Failed => (Severity::Bad, '✗'),
+        StepState::Skipped => (Severity::Faint, '-'),
     }
 }
 
-pub fn process_tone(state: ProcessState) -> Tone {
+pub fn process_severity(state: ProcessState) -> Severity {
     match state {
-        ProcessState::Healthy => Tone::Good,
-        ProcessState::Starting | ProcessState::Draining | ProcessState::Stopping => Tone::Busy,
-        ProcessState::Unhealthy | ProcessState::Crashed => Tone::Bad,
-        ProcessState::Unknown => Tone::Warning,
-        ProcessState::Stopped => Tone::Faint,
+        ProcessState::Healthy => Severity::Good,
+        ProcessState::Starting | ProcessState::Draining | ProcessState::Stopping => Severity::Busy,
+        ProcessState::Unhealthy | ProcessState::Crashed => Severity::Bad,
+        ProcessState::Unknown => Severity::Warning,
+        ProcessState::Stopped => Severity::Faint,
     }
 }

@@ -121,7 +121,7 @@ pub enum Move {
     /// Gives up on an instance that is no longer wanted, before its create step has finished.
     Abandon(Slot),
     /// Clears the failure of an instance that became healthy after its create step failed.
-    Absolve(Slot),
+    MarkRecovered(Slot),
     /// Starts an instance's delete step, which removes it from the balancers.
     Retire(Slot),
     Stop {
@@ -141,7 +141,7 @@ impl Move {
             Self::Admit(slot)
             | Self::Reject { slot, .. }
             | Self::Abandon(slot)
-            | Self::Absolve(slot)
+            | Self::MarkRecovered(slot)
             | Self::Retire(slot)
             | Self::Stop { slot, .. }
             | Self::Forget(slot) => Some(slot.index),
@@ -165,7 +165,11 @@ pub enum Verdict {
 }
 
 /// Returns why a process counts as failed, or `None` if it is healthy or may still become healthy.
-pub fn ailment(process: &ProcessReport, timeout: Duration, now: Timestamp) -> Option<String> {
+pub fn failure_reason(
+    process: &ProcessReport,
+    timeout: Duration,
+    now: Timestamp,
+) -> Option<String> {
     let reason = process.reason.as_deref().unwrap_or("still starting");
     match process.state {
         ProcessState::Healthy => None,

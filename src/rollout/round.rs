@@ -6,7 +6,8 @@ use std::{
 };
 
 use super::{
-    BalancerRejection, CRASH_LOOP, Goal, Instance, Move, Stage, Verdict, VersionChoice, ailment,
+    BalancerRejection, CRASH_LOOP, Goal, Instance, Move, Stage, Verdict, VersionChoice,
+    failure_reason,
 };
 use crate::model::{ProcessState, Timestamp};
 
@@ -108,7 +109,7 @@ impl Round<'_> {
         match copies.iter().find(is_surplus) {
             Some(surplus) => Some(Move::Retire(surplus.slot)),
             None => (preferred.stage == Stage::CreateFailed && self.has_passed(preferred))
-                .then_some(Move::Absolve(preferred.slot)),
+                .then_some(Move::MarkRecovered(preferred.slot)),
         }
     }
 
@@ -139,9 +140,10 @@ impl Round<'_> {
                 let reason = process.reason.as_ref().or(process.last_exit.as_ref());
                 let flapping = process.restarts >= CRASH_LOOP
                     || now.since(since) >= 2 * (goal.timeout + self.min_healthy_time(instance));
-                let reason = ailment(process, goal.timeout, now).or(flapping.then(|| {
-                    format!("does not stay healthy: {}", reason.map_or("", String::as_str))
-                }))?;
+                let reason =
+                    failure_reason(process, goal.timeout, now).or(flapping.then(|| {
+                        format!("does not stay healthy: {}", reason.map_or("", String::as_str))
+                    }))?;
                 Some(Move::Reject { slot, reason })
             }
             Stage::Settled | Stage::CreateFailed => None,
@@ -165,7 +167,7 @@ impl Round<'_> {
         };
         self.instances.iter().filter(on_trial).find_map(|new| {
             let reason = match new.stage {
-                Stage::Settled => ailment(&new.process, self.goal.timeout, self.now),
+                Stage::Settled => failure_reason(&new.process, self.goal.timeout, self.now),
                 _ => rejected(new.slot),
             };
             Some(Move::Halt { index: new.slot.index, reason: reason? })
@@ -266,7 +268,7 @@ impl Round<'_> {
     fn verdict(&self, short: bool) -> Verdict {
         let mut verdict = if short { Verdict::Short } else { Verdict::Steady };
         for instance in self.instances.iter().rev() {
-            match ailment(&instance.process, self.goal.timeout, self.now) {
+            match failure_reason(&instance.process, self.goal.timeout, self.now) {
                 Some(reason) => verdict = Verdict::Unhealthy { index: instance.slot.index, reason },
                 None if !instance.is_serving() => return Verdict::Working,
                 None => {}

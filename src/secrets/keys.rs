@@ -28,7 +28,7 @@ use crate::{
 /// format that `state key` prints.
 pub const VARIABLE: &str = "TRUEUP_KEY";
 /// The closing part of error messages about a missing key.
-pub const LACKING: &str = "this folder lacks the stack's key; set TRUEUP_KEY to what `trueup state key` prints in a folder that has it";
+pub const KEY_MISSING: &str = "this folder lacks the stack's key; set TRUEUP_KEY to what `trueup state key` prints in a folder that has it";
 /// The length of a key in hexadecimal digits.
 const LENGTH: usize = 64;
 

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::model::{
     Fields, fields,
-    secret_ref::{self, Form, Seal},
+    secret_ref::{self, Form, SecretRef},
 };
 
 /// A shorter value would match almost anywhere, so it is masked only as a whole word.
@@ -61,32 +61,41 @@ pub(super) struct SecretPatterns {
 
 impl Vault {
     /// Returns a mask for a call that involves these secret references.
-    pub fn mask(&self, seals: Vec<Seal>) -> Mask<'_> {
-        let given =
-            seals.iter().filter(|seal| !seal.pinned).map(|seal| seal.name.clone()).collect();
-        let past =
-            self.used.iter().flat_map(|(name, all)| all.iter().map(|one| Seal::new(name, one)));
+    pub fn mask(&self, secret_refs: Vec<SecretRef>) -> Mask<'_> {
+        let given = secret_refs
+            .iter()
+            .filter(|secret| !secret.pinned)
+            .map(|secret| secret.name.clone())
+            .collect();
+        let past = self
+            .used
+            .iter()
+            .flat_map(|(name, all)| all.iter().map(|one| SecretRef::new(name, one)));
         let mut stale: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-        let decrypted = |seal: &Seal| {
+        let decrypted = |secret: &SecretRef| {
             Some(
-                SecretPatterns::unsealed(&seal.name, &self.keys.decrypt(seal.encrypted.as_ref()?)?)
-                    .into(),
+                SecretPatterns::unsealed(
+                    &secret.name,
+                    &self.keys.decrypt(secret.encrypted.as_ref()?)?,
+                )
+                .into(),
             )
         };
-        let learned = Mutex::new(seals.iter().filter_map(decrypted).collect());
-        for seal in seals.into_iter().chain(past).filter(|seal| !self.knows(seal)) {
-            stale.entry(seal.name).or_default().insert(seal.fingerprint);
+        let learned = Mutex::new(secret_refs.iter().filter_map(decrypted).collect());
+        for secret in secret_refs.into_iter().chain(past).filter(|secret| !self.knows(secret)) {
+            stale.entry(secret.name).or_default().insert(secret.fingerprint);
         }
         Mask { vault: self, given, stale, learned }
     }
 
     fn traces(&self) -> &[SecretPatterns] {
         self.traces.get_or_init(|| {
-            let earlier = self.earlier.iter().map(|(seal, value)| (seal.clone(), value.as_str()));
+            let earlier =
+                self.earlier.iter().map(|(secret, value)| (secret.clone(), value.as_str()));
             let mut all: Vec<_> = self
                 .known()
                 .chain(earlier)
-                .map(|(seal, value)| SecretPatterns::of(seal, value))
+                .map(|(secret, value)| SecretPatterns::of(secret, value))
                 .collect();
             let mut seen: BTreeSet<_> = all.iter().map(|it| it.value.clone()).collect();
             for (is_secret, id, variables) in self.folder.iter().flat_map(applied::all) {
@@ -112,8 +121,8 @@ impl Vault {
 }
 
 impl SecretPatterns {
-    fn of(seal: Seal, value: &str) -> Self {
-        Self { fingerprint: Some(seal.fingerprint), ..Self::unsealed(&seal.name, value) }
+    fn of(secret: SecretRef, value: &str) -> Self {
+        Self { fingerprint: Some(secret.fingerprint), ..Self::unsealed(&secret.name, value) }
     }
 
     fn unsealed(name: &str, value: &str) -> Self {
@@ -230,23 +239,24 @@ impl Mask<'_> {
     }
 
     /// Masks a JSON value. With `seal`, known secrets become secret references instead.
-    pub fn value(&self, value: &Value, seal: bool) -> Value {
+    pub fn value(&self, value: &Value, secret: bool) -> Value {
         match value {
-            Value::Array(items) => items.iter().map(|item| self.value(item, seal)).collect(),
+            Value::Array(items) => items.iter().map(|item| self.value(item, secret)).collect(),
             Value::Object(inner) => {
-                let masked = |(key, value): (&String, _)| (self.text(key), self.value(value, seal));
+                let masked =
+                    |(key, value): (&String, _)| (self.text(key), self.value(value, secret));
                 inner.iter().map(masked).collect::<Fields>().into()
             }
             Value::String(_) | Value::Number(_) => {
                 let text = fields::show(value);
-                let masked = self.replace(&text, seal);
+                let masked = self.replace(&text, secret);
                 if masked == text { value.clone() } else { masked.into() }
             }
             _ => value.clone(),
         }
     }
 
-    fn replace(&self, text: &str, seal: bool) -> String {
+    fn replace(&self, text: &str, secret: bool) -> String {
         // Neutralise anything in outside text that looks like a secret reference. Otherwise it
         // could be expanded to a real secret wherever the text is sent.
         let text = secret_ref::bare(text);
@@ -255,7 +265,8 @@ impl Mask<'_> {
         let (haystack, learned) = (Haystack::new(&text), self.learned.lock().clone());
         let all =
             self.vault.traces().iter().chain(&recognised).chain(learned.iter().map(|it| &**it));
-        for traces in all.filter(|it| !(seal && (it.is_mistakable() || it.fingerprint.is_none()))) {
+        for traces in all.filter(|it| !(secret && (it.is_mistakable() || it.fingerprint.is_none())))
+        {
             found.extend(
                 traces.places(&text, &haystack, false).into_iter().map(|place| (place, traces)),
             );
@@ -265,8 +276,8 @@ impl Mask<'_> {
         for (place, traces) in found {
             if place.start >= done {
                 masked.push_str(&text[done..place.start]);
-                let stand_in = if seal {
-                    self.seal_for(traces, &text[place.clone()]).to_string()
+                let stand_in = if secret {
+                    self.ref_for(traces, &text[place.clone()]).to_string()
                 } else {
                     format!("(secret {})", traces.name)
                 };
@@ -279,10 +290,11 @@ impl Mask<'_> {
 
     /// Returns the secret reference for a match. It is pinned to this value, and so does not follow
     /// a rotation, unless the output certainly echoes a secret passed to the call.
-    fn seal_for(&self, traces: &SecretPatterns, found: &str) -> Seal {
-        let seal = Seal::new(&traces.name, traces.fingerprint.as_deref().unwrap_or_default());
-        let is_echo = self.given.contains(&seal.name) && !self.vault.is_stale(&seal);
-        Seal { form: traces.form_of(found), pinned: !is_echo, ..seal }
+    fn ref_for(&self, traces: &SecretPatterns, found: &str) -> SecretRef {
+        let secret =
+            SecretRef::new(&traces.name, traces.fingerprint.as_deref().unwrap_or_default());
+        let is_echo = self.given.contains(&secret.name) && !self.vault.is_stale(&secret);
+        SecretRef { form: traces.form_of(found), pinned: !is_echo, ..secret }
     }
 
     /// Finds former secret values by their fingerprints, where they appear as whole words.
@@ -298,9 +310,9 @@ impl Mask<'_> {
             });
             let words: BTreeSet<_> =
                 words.chain([text]).filter(|word| word.len() >= SHORTEST).collect();
-            let sealed = words.into_iter().map(|word| (self.vault.seal_of(name, word), word));
-            let old = sealed.filter(|(seal, _)| fingerprints.contains(&seal.fingerprint));
-            found.extend(old.map(|(seal, word)| SecretPatterns::of(seal, word)));
+            let sealed = words.into_iter().map(|word| (self.vault.ref_of(name, word), word));
+            let old = sealed.filter(|(secret, _)| fingerprints.contains(&secret.fingerprint));
+            found.extend(old.map(|(secret, word)| SecretPatterns::of(secret, word)));
         }
         found
     }
@@ -358,7 +370,7 @@ mod tests {
     fn only_a_certain_echo_of_a_secret_follows_a_rotation() {
         let old = Vault::holding(&[("A", VALUE), ("B", "postgres"), ("C", "not given")]);
         let new = Vault::holding(&[("A", "new"), ("B", "new"), ("C", "new")]);
-        let mask = old.mask(vec![old.seal_of("A", VALUE), old.seal_of("B", "postgres")]);
+        let mask = old.mask(vec![old.ref_of("A", VALUE), old.ref_of("B", "postgres")]);
         let revealed = |vault: &Vault, output: &str| {
             vault.reveal_text(&fields::show(&mask.value(&output.into(), true)), Syntax::Plain).ok()
         };
@@ -380,14 +392,14 @@ mod tests {
     #[test]
     fn a_forged_secret_reference_is_ignored() {
         let vault = Vault::holding(&[("A", VALUE)]);
-        let forged = fields::of(&json!({ "x": vault.seal_of("A", VALUE).to_string() }));
+        let forged = fields::of(&json!({ "x": vault.ref_of("A", VALUE).to_string() }));
         assert_eq!(secret_ref::all_in(&vault.mask(Vec::new()).sealed(&forged, &Fields::new())), []);
     }
 
     #[test]
     fn a_replaced_value_is_recognised_by_its_fingerprint() {
         let vault = Vault::holding(&[("A", "the-new-one")]);
-        let mask = vault.mask(vec![vault.seal_of("A", "the-old-one")]);
+        let mask = vault.mask(vec![vault.ref_of("A", "the-old-one")]);
         assert_eq!(mask.text(r#"{"was":"k=the-old-one"}"#), r#"{"was":"k=(secret A)"}"#);
     }
 }

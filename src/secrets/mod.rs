@@ -21,7 +21,7 @@ use crate::{
     model::{
         Fields, fields,
         quoting::{Composer, Syntax, percent_encoded},
-        secret_ref::{self, Form, Seal},
+        secret_ref::{self, Form, SecretRef},
         text,
     },
     os::Folder,
@@ -53,7 +53,7 @@ pub struct Vault {
     /// The names that count as secrets. Other variables in `.env` are ignored.
     used: Used,
     /// Former values, for the secret references that still point to them.
-    earlier: BTreeMap<Seal, String>,
+    earlier: BTreeMap<SecretRef, String>,
     traces: OnceLock<Vec<mask::SecretPatterns>>,
 }
 
@@ -78,38 +78,39 @@ impl Vault {
     /// folder.
     #[must_use]
     pub fn with_applied_values(mut self, sealed: &Fields) -> Self {
-        for Seal { name, fingerprint, .. } in
+        for SecretRef { name, fingerprint, .. } in
             secret_ref::all_in(sealed).into_iter().filter(|it| it.encrypted.is_none())
         {
             let versions = self.folder.as_ref().map(|folder| Versions::of_secret(folder, &name));
             let value = versions.and_then(|it| it.recall(&fingerprint)?.remove(&name));
-            self.earlier.extend(value.map(|value| (Seal::new(&name, &fingerprint), value)));
+            self.earlier.extend(value.map(|value| (SecretRef::new(&name, &fingerprint), value)));
         }
         Self { traces: OnceLock::new(), ..self }
     }
 
     /// Saves a secret reference's value in the state folder, unless it came from the environment
     /// and so is not already on disk.
-    pub fn remember(&self, seal: &Seal) -> io::Result<()> {
-        let is_on_disk = seal.encrypted.is_some() || self.value(&seal.name, Reader::Agent).is_ok();
-        let value = self.value_of(seal).ok().filter(|_| is_on_disk && self.knows(seal));
+    pub fn remember(&self, secret: &SecretRef) -> io::Result<()> {
+        let is_on_disk =
+            secret.encrypted.is_some() || self.value(&secret.name, Reader::Agent).is_ok();
+        let value = self.value_of(secret).ok().filter(|_| is_on_disk && self.knows(secret));
         let Some((folder, value)) = self.folder.as_ref().zip(value) else { return Ok(()) };
-        Versions::of_secret(folder, &seal.name)
-            .remember(&seal.fingerprint, &[(seal.name.clone(), value.into_owned())].into())
+        Versions::of_secret(folder, &secret.name)
+            .remember(&secret.fingerprint, &[(secret.name.clone(), value.into_owned())].into())
     }
 
     /// Keeps serving the values of `former` for the secret references that were created from them.
     #[must_use]
     pub fn with_values_from(mut self, former: &Self) -> Self {
         self.earlier.clone_from(&former.earlier);
-        self.earlier.extend(former.known().map(|(seal, value)| (seal, value.to_owned())));
+        self.earlier.extend(former.known().map(|(secret, value)| (secret, value.to_owned())));
         Self { traces: OnceLock::new(), ..self }
     }
 
-    fn known(&self) -> impl Iterator<Item = (Seal, &str)> {
+    fn known(&self) -> impl Iterator<Item = (SecretRef, &str)> {
         self.used.keys().filter_map(|name| {
             let value = self.value(name, Reader::Command).ok()?;
-            Some((self.seal_of(name, value), value))
+            Some((self.ref_of(name, value), value))
         })
     }
 
@@ -135,42 +136,43 @@ impl Vault {
 
     /// Returns the secret reference for a value. A value keeps the fingerprint that the stack
     /// already uses for it, whichever key produced that.
-    fn seal_of(&self, name: &str, value: &str) -> Seal {
+    fn ref_of(&self, name: &str, value: &str) -> SecretRef {
         let possible: Vec<_> = self.keys.fingerprints(name, value).collect();
         let known = self.used.get(name).into_iter().flatten().find(|it| possible.contains(it));
-        Seal::new(name, known.or(possible.first()).map_or("", String::as_str))
+        SecretRef::new(name, known.or(possible.first()).map_or("", String::as_str))
     }
 
     pub fn fingerprint(&self, name: &str, reader: Reader) -> Result<String, String> {
-        Ok(self.seal_of(name, self.value(name, reader)?).fingerprint)
+        Ok(self.ref_of(name, self.value(name, reader)?).fingerprint)
     }
 
     /// Returns whether the reference points to a value that the secret no longer has.
-    pub fn is_stale(&self, seal: &Seal) -> bool {
-        match (&seal.encrypted, self.value(&seal.name, Reader::Command)) {
+    pub fn is_stale(&self, secret: &SecretRef) -> bool {
+        match (&secret.encrypted, self.value(&secret.name, Reader::Command)) {
             (Some(encrypted), _) => self.keys.decrypt(encrypted).is_none(),
             (None, Ok(value)) => {
-                self.keys.fingerprints(&seal.name, value).all(|it| it != seal.fingerprint)
+                self.keys.fingerprints(&secret.name, value).all(|it| it != secret.fingerprint)
             }
             (None, Err(_)) => true,
         }
     }
 
-    pub fn knows(&self, seal: &Seal) -> bool {
-        self.earlier.contains_key(&Seal::new(&seal.name, &seal.fingerprint)) || !self.is_stale(seal)
+    pub fn knows(&self, secret: &SecretRef) -> bool {
+        self.earlier.contains_key(&SecretRef::new(&secret.name, &secret.fingerprint))
+            || !self.is_stale(secret)
     }
 
     /// Fails if this host's `.env` has a different value from the one applied elsewhere. Otherwise
     /// a rotation would appear to succeed but change nothing. A host that does not have the key yet
     /// cannot check this.
     pub fn check_matches_applied(&self, sealed: &Fields) -> Result<(), String> {
-        let is_other = |seal: &Seal| {
-            self.value(&seal.name, Reader::Agent).is_ok()
-                && !self.knows(seal)
+        let is_other = |secret: &SecretRef| {
+            self.value(&secret.name, Reader::Agent).is_ok()
+                && !self.knows(secret)
                 && !self.keys.is_missing()
         };
         match secret_ref::all_in(sealed).into_iter().find(is_other) {
-            Some(Seal { name, .. }) => {
+            Some(SecretRef { name, .. }) => {
                 Err(format!("the secret {name} in this host's .env differs from the applied value"))
             }
             None => Ok(()),
@@ -179,30 +181,34 @@ impl Vault {
 
     /// Returns whether the secret has had a value other than its current one.
     pub fn has_rotated(&self, name: &str) -> bool {
-        self.used.get(name).into_iter().flatten().any(|past| self.is_stale(&Seal::new(name, past)))
+        self.used
+            .get(name)
+            .into_iter()
+            .flatten()
+            .any(|past| self.is_stale(&SecretRef::new(name, past)))
     }
 
     /// Returns the value that the reference was created from if that is known, or else the secret's
     /// current value.
-    fn value_of(&self, seal: &Seal) -> Result<Cow<'_, str>, String> {
-        let name = &seal.name;
-        if seal.form == Form::Partial {
+    fn value_of(&self, secret: &SecretRef) -> Result<Cow<'_, str>, String> {
+        let name = &secret.name;
+        if secret.form == Form::Partial {
             return Err(format!(
                 "needs an output that was not stored because it contained the secret {name} in encoded or truncated form"
             ));
         }
-        if let Some(encrypted) = &seal.encrypted {
+        if let Some(encrypted) = &secret.encrypted {
             return self
                 .keys
                 .decrypt(encrypted)
                 .map(Cow::Owned)
-                .ok_or_else(|| format!("needs the encrypted {name}, but {}", keys::LACKING));
+                .ok_or_else(|| format!("needs the encrypted {name}, but {}", keys::KEY_MISSING));
         }
-        if let Some(value) = self.earlier.get(&Seal::new(name, &seal.fingerprint)) {
+        if let Some(value) = self.earlier.get(&SecretRef::new(name, &secret.fingerprint)) {
             return Ok(value.into());
         }
         let value = self.value(name, Reader::Command)?;
-        if seal.pinned && self.is_stale(seal) {
+        if secret.pinned && self.is_stale(secret) {
             return Err(format!(
                 "needs the previous value of the secret {name}; restore that value"
             ));
@@ -216,16 +222,16 @@ impl Vault {
             return Ok(text.to_owned());
         }
         let mut composer = Composer::new(syntax);
-        for (text, seal) in pieces {
+        for (text, secret) in pieces {
             composer.literal(text);
-            let Some(seal) = seal else { continue };
-            let value = self.value_of(&seal)?;
-            let inserted = if seal.form == Form::Url && !syntax.is_url() {
+            let Some(secret) = secret else { continue };
+            let value = self.value_of(&secret)?;
+            let inserted = if secret.form == Form::Url && !syntax.is_url() {
                 composer.value(&percent_encoded(&value))
             } else {
                 composer.value(&value)
             };
-            inserted.map_err(|why| format!("the secret {} {why}", seal.name))?;
+            inserted.map_err(|why| format!("the secret {} {why}", secret.name))?;
         }
         Ok(composer.text)
     }
@@ -234,7 +240,8 @@ impl Vault {
     /// anything.
     pub fn could_be(&self, sealed: &str, text: &str) -> bool {
         let pieces = secret_ref::split(sealed);
-        if pieces.iter().filter_map(|(_, seal)| seal.as_ref()).all(|seal| self.knows(seal)) {
+        if pieces.iter().filter_map(|(_, secret)| secret.as_ref()).all(|secret| self.knows(secret))
+        {
             return self.reveal_text(sealed, Syntax::Plain).is_ok_and(|it| it == text);
         }
         let [(first, _), between @ .., (last, _)] = &pieces[..] else { return false };
@@ -277,10 +284,10 @@ mod tests {
     fn a_fingerprint_depends_on_key_name_and_value() {
         let vault = Vault::holding(&[("A", "one"), ("B", "one")]);
         let others = [
-            vault.seal_of("A", "two"),
-            vault.seal_of("B", "one"),
+            vault.ref_of("A", "two"),
+            vault.ref_of("B", "one"),
             Vault { keys: Keys::default().with(["other".to_owned()]), ..Vault::default() }
-                .seal_of("A", "one"),
+                .ref_of("A", "one"),
         ];
         let own = vault.fingerprint("A", Reader::Agent).unwrap();
         assert!(others.iter().all(|other| other.fingerprint != own));
@@ -289,7 +296,7 @@ mod tests {
     #[test]
     fn an_old_reference_gives_its_value_if_known_and_otherwise_the_new_one() {
         let (old, new) = (Vault::holding(&[("A", "it's")]), Vault::holding(&[("A", "new")]));
-        let text = format!("run {}", old.seal_of("A", "it's"));
+        let text = format!("run {}", old.ref_of("A", "it's"));
         assert_eq!(new.reveal_text(&text, Syntax::Shell).unwrap(), "run new");
         let both = new.with_values_from(&old);
         assert_eq!(both.reveal_text(&text, Syntax::Shell).unwrap(), r"run 'it'\''s'");

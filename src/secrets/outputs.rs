@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{Mask, likely};
 use crate::model::{
     Fields, Hash, fields, is_name_character,
-    secret_ref::{self, Form, Seal},
+    secret_ref::{self, Form, SecretRef},
 };
 
 /// The output that identifies a resource, which must stay readable without the key.
@@ -92,8 +92,8 @@ impl Mask<'_> {
 
     fn leaf(&self, name: &str, value: &Value, stored: Option<&Value>, is_named: bool) -> Value {
         let (text, sealed, keys) = (fields::show(value), self.value(value, true), &self.vault.keys);
-        let is_it = |seal: &Seal| {
-            seal.encrypted.as_ref().and_then(|it| keys.decrypt(it)).is_some_and(|it| it == text)
+        let is_it = |secret: &SecretRef| {
+            secret.encrypted.as_ref().and_then(|it| keys.decrypt(it)).is_some_and(|it| it == text)
         };
         if let Some(stored) =
             stored.filter(|it| **it == sealed || secret_ref::within(it).iter().any(is_it))
@@ -108,14 +108,14 @@ impl Mask<'_> {
         match is_secret.then(|| keys.encrypt(&text)) {
             Some(Some(encrypted)) => {
                 let fingerprint = format!("{:.16}", Hash::of_bytes(encrypted.as_bytes()));
-                Seal { encrypted: Some(encrypted), ..Seal::new(&name, &fingerprint) }
+                SecretRef { encrypted: Some(encrypted), ..SecretRef::new(&name, &fingerprint) }
                     .to_string()
                     .into()
             }
             // Only reads get here, because a step first ensures that there is a key.
             Some(None) if keys.is_missing() => stored.cloned().unwrap_or_else(|| {
-                let withheld = Seal::new(&name, &"0".repeat(secret_ref::FINGERPRINT_LENGTH));
-                Seal { form: Form::Partial, ..withheld }.to_string().into()
+                let withheld = SecretRef::new(&name, &"0".repeat(secret_ref::FINGERPRINT_LENGTH));
+                SecretRef { form: Form::Partial, ..withheld }.to_string().into()
             }),
             _ => sealed,
         }
@@ -136,7 +136,7 @@ mod tests {
             "id": 7, "host": "db-1", "password": "made-up", "note": "it is made-up", "echo": "4711",
             "url": "postgres://app:other@db/app", "credentials": { "user": "app", "value": "third" },
         }));
-        let mask = vault.mask(vec![vault.seal_of("PIN", "4711")]);
+        let mask = vault.mask(vec![vault.ref_of("PIN", "4711")]);
         let sealed = mask.sealed(&outputs, &Fields::new());
         let stored = json!(sealed).to_string();
         assert!(

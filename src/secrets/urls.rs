@@ -53,21 +53,21 @@ impl Vault {
             let joined = |pieces: &[(&str, _)]| {
                 pieces.iter().map(|(text, _)| *text).collect::<Vec<_>>().join("x")
             };
-            for (at, (_, seal)) in pieces.iter().enumerate() {
-                if let Some(seal) = seal.as_ref().filter(|it| it.form == Form::Plain)
+            for (at, (_, secret)) in pieces.iter().enumerate() {
+                if let Some(secret) = secret.as_ref().filter(|it| it.form == Form::Plain)
                     && !syntax(field).is_url()
-                    && self.value_of(seal).is_ok_and(|value| {
+                    && self.value_of(secret).is_ok_and(|value| {
                         breaks(&joined(&pieces[..=at]), &value, &joined(&pieces[at + 1..]))
                     })
                     && !known.iter().any(|it| it == text)
                 {
-                    let reference = match seal.encrypted {
+                    let reference = match secret.encrypted {
                         Some(_) => "put `| url` after its reference".to_owned(),
-                        None => format!("write ${{{{ secret.{} | url }}}}", seal.name),
+                        None => format!("write ${{{{ secret.{} | url }}}}", secret.name),
                     };
                     return Err(format!(
                         "{field}: the secret {} has a character that would break this URL; {reference}",
-                        seal.name
+                        secret.name
                     ));
                 }
             }

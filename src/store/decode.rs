@@ -105,10 +105,10 @@ impl State {
     pub fn of(items: &[Item]) -> Result<Self> {
         let records = section(items, keys::RECORDS, decode_record)?;
         let entries = section(items, keys::ENTRIES, |item| decode_entry(item, &records))?;
-        let sighting = |item: &Item| Ok((address_in(&item.key)?, item.decode()?));
-        let sightings = section(items, keys::SIGHTINGS, sighting)?;
-        let mut state = Self { records, entries, sightings, ..Self::default() };
-        let built = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS];
+        let stored_observation = |item: &Item| Ok((address_in(&item.key)?, item.decode()?));
+        let observations = section(items, keys::OBSERVATIONS, stored_observation)?;
+        let mut state = Self { records, entries, observations, ..Self::default() };
+        let built = [keys::RECORDS, keys::ENTRIES, keys::OBSERVATIONS];
         for item in items.iter().filter(|item| !built.iter().any(|it| item.key.starts_with(it))) {
             state.set(&item.key, Some(item))?;
         }
@@ -141,20 +141,20 @@ impl State {
             keys::AGENT => self.agent = single(item)?,
             keys::IMPORTING => self.importing = single(item)?,
             keys::PRESENCES => place(&mut self.presences, address()?, item)?,
-            keys::FLEETS => place(&mut self.fleets, address()?, item)?,
+            keys::CLUSTER_REPORTS => place(&mut self.cluster_reports, address()?, item)?,
             keys::KEY_ID => self.key_id = single(item)?,
             keys::SECRET_KEY => self.secret_key = single(item)?,
             keys::LAST_APPLY => self.last_apply = single(item)?,
             keys::LAST_ROLLBACK => self.last_rollback = single(item)?,
             keys::SECRETS => place(&mut self.secrets, name.to_owned(), item)?,
-            keys::GRAVES => place(&mut self.graves, address()?, item)?,
+            keys::DELETED_RECORDS => place(&mut self.deleted, address()?, item)?,
             keys::OPERATIONS => place(&mut self.operations, id(name)?, item)?,
             keys::RECORDS => match item {
                 Some(item) => self.records.extend([decode_record(item)?]),
                 None => drop(self.records.remove(&address()?)),
             },
             keys::ENTRIES => place(&mut self.entries, entry()?, item)?,
-            keys::SIGHTINGS => place(&mut self.sightings, address()?, item)?,
+            keys::OBSERVATIONS => place(&mut self.observations, address()?, item)?,
             keys::CLAIMS => place(&mut self.claims, address()?, item)?,
             keys::REQUESTS => place(&mut self.requests, (address()?, id(suffix)?), item)?,
             keys::CONVERGENCE => place(&mut self.convergence, address()?, item)?,

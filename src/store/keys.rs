@@ -32,14 +32,14 @@ const ANSWERS: &str = "answer/";
 
 pub const RECORDS: &str = "record/";
 pub const ENTRIES: &str = "entry/";
-pub const SIGHTINGS: &str = "seen/";
+pub const OBSERVATIONS: &str = "seen/";
 /// The owner of the step that is running on an address, under the owner's lease.
 pub const CLAIMS: &str = "claim/";
 /// Requests to the agent, each under the lease of the process that waits for the answer.
 pub const REQUESTS: &str = "request/";
 pub const CONVERGENCE: &str = "convergence/";
 pub const PROCESSES: &str = "process/";
-pub const FLEETS: &str = "fleet/";
+pub const CLUSTER_REPORTS: &str = "fleet/";
 pub const TARGETS: &str = "target/";
 /// Operations, each under its owner's lease while it runs.
 pub const OPERATIONS: &str = "operation/";
@@ -59,9 +59,9 @@ pub const SECRETS: &str = "secret/";
 
 pub const CHANGES: &str = "change/";
 pub const VERDICTS: &str = "verdict/";
-pub const DEEDS: &str = "deed/";
+pub const OPERATION_EVENTS: &str = "deed/";
 /// For an address that has a history and no record, the serial of its last change.
-pub const GRAVES: &str = "grave/";
+pub const DELETED_RECORDS: &str = "grave/";
 
 /// Indexes, which are derived from records and entries and written with them.
 const REFERRERS: &str = "referrer/";
@@ -91,8 +91,8 @@ pub fn parts(root: &Address) -> String {
     format!("{ENTRIES}{root}[")
 }
 
-pub fn sighting(address: &Address) -> String {
-    format!("{SIGHTINGS}{address}")
+pub fn stored_observation(address: &Address) -> String {
+    format!("{OBSERVATIONS}{address}")
 }
 
 pub fn claim(address: &Address) -> String {
@@ -115,8 +115,8 @@ pub fn target(address: &Address) -> String {
     format!("{TARGETS}{address}")
 }
 
-pub fn fleet(share: &Address) -> String {
-    format!("{FLEETS}{share}")
+pub fn cluster_report(share: &Address) -> String {
+    format!("{CLUSTER_REPORTS}{share}")
 }
 
 pub fn presence(place: &Place) -> String {
@@ -183,12 +183,12 @@ pub fn history(section: &str, address: &Address) -> String {
     format!("{section}{address}#")
 }
 
-pub fn deed(operation: Id) -> String {
-    format!("{DEEDS}{operation}")
+pub fn operation_event(operation: Id) -> String {
+    format!("{OPERATION_EVENTS}{operation}")
 }
 
-pub fn grave(address: &Address) -> String {
-    format!("{GRAVES}{address}")
+pub fn deleted_record(address: &Address) -> String {
+    format!("{DELETED_RECORDS}{address}")
 }
 
 pub(super) fn receipt(lease: Id, slot: usize) -> String {
@@ -217,18 +217,18 @@ pub fn everything() -> Vec<Range> {
         LAST_ROLLBACK,
         RECORDS,
         ENTRIES,
-        SIGHTINGS,
+        OBSERVATIONS,
         CLAIMS,
         REQUESTS,
         CONVERGENCE,
         PROCESSES,
-        FLEETS,
+        CLUSTER_REPORTS,
         TARGETS,
         OPERATIONS,
         KEY_ID,
         SECRET_KEY,
         SECRETS,
-        GRAVES,
+        DELETED_RECORDS,
     ])
 }
 
@@ -237,10 +237,10 @@ pub fn about(address: &Address) -> [Range; 7] {
     [
         Range::Key(record(address)),
         Range::Prefix(copies(address)),
-        Range::Key(sighting(address)),
+        Range::Key(stored_observation(address)),
         Range::Key(claim(address)),
         Range::Key(convergence(address)),
         Range::Prefix(format!("{CONVERGENCE}{address}[")),
-        Range::Key(grave(address)),
+        Range::Key(deleted_record(address)),
     ]
 }

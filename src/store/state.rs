@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::{Item, Range, Result, Store, Watch};
 use crate::model::{
-    Address, AgentReport, Ask, Author, Convergence, Entry, EntryId, Fleet, Generation, Id,
-    Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, Sighting,
+    Address, AgentReport, Ask, Author, ClusterReport, Convergence, Entry, EntryId, Generation, Id,
+    Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, StoredObservation,
     TargetReport,
 };
 
@@ -46,13 +46,13 @@ pub struct State {
     pub presences: BTreeMap<Address, Stored<Presence>>,
     pub records: BTreeMap<Address, Stored<Record>>,
     pub entries: BTreeMap<EntryId, Stored<Entry>>,
-    pub sightings: BTreeMap<Address, Stored<Sighting>>,
+    pub observations: BTreeMap<Address, Stored<StoredObservation>>,
     pub claims: BTreeMap<Address, Stored<Owner>>,
     pub requests: BTreeMap<(Address, Id), Stored<Ask>>,
     /// The agents' reports, by the address of each record's placement.
     pub convergence: BTreeMap<Address, Stored<Convergence>>,
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
-    pub fleets: BTreeMap<Address, Stored<Fleet>>,
+    pub cluster_reports: BTreeMap<Address, Stored<ClusterReport>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub key_id: Option<String>,
@@ -60,7 +60,7 @@ pub struct State {
     pub secrets: BTreeMap<String, Stored<Vec<String>>>,
     pub last_apply: Option<Author>,
     pub last_rollback: Option<Author>,
-    pub graves: BTreeMap<Address, Stored<u64>>,
+    pub deleted: BTreeMap<Address, Stored<u64>>,
 }
 
 impl State {
@@ -124,14 +124,14 @@ impl State {
     }
 
     /// Returns the last stored observation of exactly this copy.
-    pub fn sighting(&self, entry: &Entry) -> Option<&Sighting> {
-        let sighting = &self.sightings.get(&entry.address)?.value;
-        (sighting.generation == entry.generation).then_some(sighting)
+    pub fn stored_observation(&self, entry: &Entry) -> Option<&StoredObservation> {
+        let stored_observation = &self.observations.get(&entry.address)?.value;
+        (stored_observation.generation == entry.generation).then_some(stored_observation)
     }
 
     /// Returns the last conclusive observation of exactly this copy.
     pub fn observation(&self, entry: &Entry) -> Option<&Observation> {
-        self.sighting(entry)?.known()
+        self.stored_observation(entry)?.known()
     }
 
     /// Whether the stack has a secret key. Until it does, fingerprints differ from one plan to the
@@ -151,7 +151,7 @@ impl State {
     }
 
     pub fn forget_drift_except(&mut self, keeps: impl Fn(&Address) -> bool) {
-        self.sightings
+        self.observations
             .retain(|at, seen| keeps(at) || seen.known().is_none_or(|it| it.drift().is_empty()));
     }
 

@@ -106,7 +106,7 @@ fn completions_the_man_page_and_the_schema_match_the_code() {
 
     for shell in ["zsh", "fish", "bash"] {
         let script = project.run(&format!("completions {shell}")).exits(0).out;
-        assert!(script.contains("if-plan") && !script.contains("demo-keeper"), "{shell}");
+        assert!(script.contains("if-plan") && !script.contains("demo-cleanup"), "{shell}");
         project.write("script", &script);
     }
     let ask = ". ./script; COMP_WORDS=(trueup state re); COMP_CWORD=2; _trueup trueup re state; echo $COMPREPLY";

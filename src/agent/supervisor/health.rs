@@ -18,7 +18,7 @@ const PROBATION: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// The health check history of one process.
-struct Chart {
+struct History {
     began: Instant,
     passed: Option<Instant>,
     /// Consecutive failures, not counting those within the grace period.
@@ -28,19 +28,19 @@ struct Chart {
 
 /// Checks the process until it has been unhealthy long enough and its turn to restart has come.
 /// Returns the cause.
-pub async fn until_hopeless(
+pub async fn until_restart_is_due(
     shared: &Shared,
     process: &ProcessId,
     mut orders: watch::Receiver<Orders>,
 ) -> String {
-    let mut chart =
-        Chart { began: Instant::now(), passed: None, failures: 0, unhealthy_since: None };
+    let mut history =
+        History { began: Instant::now(), passed: None, failures: 0, unhealthy_since: None };
     if orders.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
         sleep(PROBATION).await;
     }
     loop {
         let Orders { launch, mode } = orders.borrow_and_update().clone();
-        let vault = shared.keyring.vault_for(&fields::of(&launch));
+        let vault = shared.secrets.vault_for(&fields::of(&launch));
         let result = check_health(&shared.folder, &launch, process, &vault).await;
         if orders.has_changed().unwrap_or(false) {
             continue;
@@ -48,12 +48,12 @@ pub async fn until_hopeless(
         let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
         let warning = result.clone().ok().flatten();
         if let Some((cause, probe)) = result.err().zip(launch.probe.as_ref()) {
-            pause = chart.fail(shared, probe, &cause);
-            if chart.is_due(shared, &launch, mode) {
+            pause = history.fail(shared, probe, &cause);
+            if history.is_due(shared, &launch, mode) {
                 return cause;
             }
         } else {
-            chart.pass(shared, warning);
+            history.pass(shared, warning);
         }
         if let Ok(Err(_)) = timeout(pause, orders.changed()).await {
             return std::future::pending().await;
@@ -61,10 +61,10 @@ pub async fn until_hopeless(
     }
 }
 
-impl Chart {
+impl History {
     fn pass(&mut self, shared: &Shared, warning: Option<String>) {
         if self.passed.is_none() || self.unhealthy_since.is_some() {
-            shared.turns.lock().discharge(&shared.id);
+            shared.restarts.lock().mark_recovered(&shared.id);
         }
         (self.passed, self.failures, self.unhealthy_since) = (Some(Instant::now()), 0, None);
         shared.update(|report| (report.state, report.reason) = (ProcessState::Healthy, warning));
@@ -95,14 +95,14 @@ impl Chart {
     }
 
     fn is_due(&self, shared: &Shared, launch: &Launch, mode: Mode) -> bool {
-        let mut turns = shared.turns.lock();
+        let mut restarts = shared.restarts.lock();
         let probe = launch.probe.as_ref().filter(|_| mode == Mode::Run);
         let takes = probe.zip(self.unhealthy_since).and_then(|(probe, since)| {
             (since.elapsed() >= probe.restart_after?).then_some(launch.stop_timeout + probe.grace)
         });
         if takes.is_none() {
-            turns.withdraw(&shared.id);
+            restarts.withdraw(&shared.id);
         }
-        takes.is_some_and(|takes| turns.ask(&shared.id, self.passed, takes))
+        takes.is_some_and(|takes| restarts.ask(&shared.id, self.passed, takes))
     }
 }

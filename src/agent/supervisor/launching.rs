@@ -16,7 +16,7 @@ use crate::{
     },
     runtime::process::{
         Launch,
-        launch_file::{self, Enrolled},
+        launch_file::{self, LaunchFile},
     },
 };
 
@@ -32,19 +32,19 @@ pub(super) async fn obtain(
     ended: Option<&ProcessId>,
 ) -> Result<Option<Process>, End> {
     let (folder, id) = (shared.folder.clone(), shared.id.clone());
-    let enrolled = launch_file::read(&folder, &id);
-    let env_digest = enrolled.as_ref().and_then(|it| it.env_digest.clone());
-    if let Some(enrolled) = enrolled.filter(|enrolled| Some(&enrolled.process) != ended) {
+    let file = launch_file::read(&folder, &id);
+    let env_digest = file.as_ref().and_then(|it| it.env_digest.clone());
+    if let Some(file) = file.filter(|file| Some(&file.process) != ended) {
         // A zombie would count as healthy until its exit is noticed.
-        match Process::find(&enrolled.process)?.filter(|found| os::process::is_alive(&found.id)) {
+        match Process::find(&file.process)?.filter(|found| os::process::is_alive(&found.id)) {
             // An entry's id can belong to another program only if the store was lost and recreated.
-            Some(other) if enrolled.launch.listen != launch.listen => {
-                enrolled.launch.stop(other).await;
+            Some(other) if file.launch.listen != launch.listen => {
+                file.launch.stop(other).await;
             }
             Some(process) => return Ok(Some(process)),
             // The previous agent may have been in the middle of stopping it.
-            None if mode != Mode::Run => launch.stop_leftovers(&enrolled.process).await,
-            None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
+            None if mode != Mode::Run => launch.stop_leftovers(&file.process).await,
+            None => os::process::kill_leftovers(&file.process, Reach::Tree).await,
         }
     }
     if mode != Mode::Run {
@@ -70,7 +70,7 @@ async fn start(
     launch: Launch,
     env_digest: Option<String>,
 ) -> Result<Process, End> {
-    let vault = shared.keyring.vault_for(&fields::of(&launch));
+    let vault = shared.secrets.vault_for(&fields::of(&launch));
     let (own, secrets) = (shared.clone(), vault.clone());
     // Starts that hang, for example on a lost mount, must not block all other starts.
     let _slot = tokio::time::timeout(Duration::from_secs(1), shared.starting.acquire()).await;
@@ -88,11 +88,11 @@ async fn start(
         let (home, env_digest) = (folder.fingerprint()?, pinned.env_file.and_then(|it| it.digest));
         let (streams, output) = own.log_writer.streams(&folder.log(&id.address))?;
         let release = folder.release_of(&launch.program);
-        let enrol = |process: &ProcessId| {
+        let record = |process: &ProcessId| {
             launch_file::write(
                 folder,
                 id,
-                &Enrolled {
+                &LaunchFile {
                     launch,
                     process: process.clone(),
                     home,
@@ -103,7 +103,7 @@ async fn start(
             )
         };
         let streams = Streams { input: Input::Endless, ..streams };
-        launch::start_with(&program, folder.root(), streams, enrol)
+        launch::start_with(&program, folder.root(), streams, record)
     });
     let masked = |error| match End::from(error) {
         End::NotStarted(why) => End::NotStarted(vault.mask(Vec::new()).text(&why)),

@@ -1,12 +1,15 @@
 //! Keeps one process running and checks its health. It needs neither store nor lease.
 
-mod end;
+mod exit;
 mod full_disk;
 mod health;
 mod launching;
-mod order;
 mod output;
-mod turns;
+pub mod processes;
+mod restart_queue;
+pub mod secret_cache;
+mod start_order;
+pub mod trials;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -25,9 +28,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub use self::end::KILLED;
-use self::{end::End, turns::Turns};
-use super::keyring::Keyring;
+pub use self::exit::KILLED;
+use self::{exit::End, restart_queue::RestartQueue, secret_cache::SecretCache};
 use crate::{
     logs::LogWriter,
     model::{Address, EntryId, ProcessReport, ProcessState},
@@ -37,7 +39,7 @@ use crate::{
     },
     runtime::process::{
         Launch,
-        launch_file::{self, Enrolled},
+        launch_file::{self, LaunchFile},
     },
 };
 
@@ -50,10 +52,10 @@ const STARTS_PER_CORE: usize = 4;
 pub enum Mode {
     Run,
     /// The process is being deleted: leave it running, but do not restart it.
-    Linger,
+    NoRestart,
     Stop,
     /// The agent is exiting: leave the process running.
-    Dismiss,
+    Detach,
 }
 
 #[derive(Clone)]
@@ -69,28 +71,28 @@ pub struct Supervisor {
 }
 
 /// State shared by all of an agent's supervisors.
-pub struct Surroundings {
+pub struct SupervisorContext {
     pub folder: Folder,
-    pub keyring: Keyring,
+    pub secrets: SecretCache,
     /// Notified whenever a report changes.
     pub wake: Notify,
-    turns: Mutex<Turns>,
+    restarts: Mutex<RestartQueue>,
     starting: Semaphore,
     log_writer: LogWriter,
     all: Mutex<BTreeMap<EntryId, Weak<Shared>>>,
 }
 
-impl Surroundings {
+impl SupervisorContext {
     pub fn new(folder: Folder) -> Self {
-        let keyring = Keyring::new(folder.clone());
+        let secrets = SecretCache::new(folder.clone());
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let starting = Semaphore::new(cores * STARTS_PER_CORE);
         let (log_writer, all) = (LogWriter::new(&folder, Vec::new()), Mutex::default());
         Self {
             folder,
-            keyring,
+            secrets,
             wake: Notify::new(),
-            turns: Mutex::default(),
+            restarts: Mutex::default(),
             starting,
             log_writer,
             all,
@@ -112,7 +114,7 @@ impl Surroundings {
 }
 
 struct Shared {
-    around: Arc<Surroundings>,
+    context: Arc<SupervisorContext>,
     id: EntryId,
     report: Mutex<ProcessReport>,
     hurry: Notify,
@@ -126,7 +128,7 @@ struct Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        let mut all = self.around.all.lock();
+        let mut all = self.context.all.lock();
         if all.get(&self.id).is_some_and(|it| it.strong_count() == 0) {
             all.remove(&self.id);
         }
@@ -134,10 +136,10 @@ impl Drop for Shared {
 }
 
 impl Deref for Shared {
-    type Target = Surroundings;
+    type Target = SupervisorContext;
 
-    fn deref(&self) -> &Surroundings {
-        &self.around
+    fn deref(&self) -> &SupervisorContext {
+        &self.context
     }
 }
 
@@ -145,7 +147,7 @@ impl Supervisor {
     /// Starts supervising. `last` is an earlier agent's report on this process. If the process has
     /// exited since, it restarts only after the services that it `needs`.
     pub fn start(
-        around: Arc<Surroundings>,
+        context: Arc<SupervisorContext>,
         id: EntryId,
         launch: Launch,
         mode: Mode,
@@ -179,21 +181,19 @@ impl Supervisor {
         };
         // Read the `env_file` now, while it is still as applied, even if the process is only
         // adopted.
-        let enrolled = launch_file::read(&around.folder, &id);
-        let env = launch.env_file.as_ref().and_then(|file| file.content(&around.folder).ok());
-        if let Some((enrolled, env)) =
-            enrolled.clone().filter(|it| it.env_digest.is_none()).zip(env)
-        {
+        let file = launch_file::read(&context.folder, &id);
+        let env = launch.env_file.as_ref().and_then(|file| file.content(&context.folder).ok());
+        if let Some((file, env)) = file.clone().filter(|it| it.env_digest.is_none()).zip(env) {
             let _ = launch_file::write(
-                &around.folder,
+                &context.folder,
                 &id,
-                &Enrolled { env_digest: Some(env.digest), ..enrolled },
+                &LaunchFile { env_digest: Some(env.digest), ..file },
             );
         }
-        let has_ended = enrolled.map_or(last.is_some(), |it| !os::process::is_alive(&it.process));
+        let has_ended = file.map_or(last.is_some(), |it| !os::process::is_alive(&it.process));
         let needs = Some(needs).filter(|it| has_ended && mode == Mode::Run && !it.is_empty());
         let shared = Arc::new(Shared {
-            around,
+            context,
             id,
             report: report.into(),
             hurry: Notify::new(),
@@ -250,8 +250,8 @@ impl Supervisor {
         }
     }
 
-    pub async fn dismiss(self) {
-        self.order(Mode::Dismiss);
+    pub async fn detach(self) {
+        self.order(Mode::Detach);
         let _ = self.task.await;
     }
 }
@@ -275,7 +275,7 @@ async fn until(orders: &watch::Receiver<Orders>, mode: Mode) -> Mode {
         .clone()
         .wait_for(|orders| orders.mode >= mode)
         .await
-        .map_or(Mode::Dismiss, |orders| orders.mode)
+        .map_or(Mode::Detach, |orders| orders.mode)
 }
 
 async fn supervise(
@@ -285,8 +285,8 @@ async fn supervise(
 ) {
     if let Some(needs) = needs {
         tokio::select! {
-            () = order::wait_for(&shared, &needs) => {}
-            _ = until(&orders, Mode::Linger) => shared.is_waiting.store(false, Relaxed),
+            () = start_order::wait_for(&shared, &needs) => {}
+            _ = until(&orders, Mode::NoRestart) => shared.is_waiting.store(false, Relaxed),
         }
     }
     let mut ended = None;
@@ -298,9 +298,9 @@ async fn supervise(
             Ok(Some(process)) => {
                 ended = Some(process.id.clone());
                 tokio::select! {
-                    end = accompany(&shared, process, port, &orders) => end,
+                    end = monitor(&shared, process, port, &orders) => end,
                     never = output::keep_written(&shared) => match never {},
-                    _ = until(&orders, Mode::Dismiss) => return,
+                    _ = until(&orders, Mode::Detach) => return,
                 }
             }
             Err(end) => end,
@@ -318,13 +318,13 @@ async fn supervise(
             tokio::select! {
                 () = sleep(pause) => {}
                 () = shared.hurry.notified() => {}
-                _ = until(&orders, Mode::Linger) => break,
+                _ = until(&orders, Mode::NoRestart) => break,
             }
         }
         shared.update(|report| (report.restarts, report.next_try) = (report.restarts + 1, None));
     }
-    shared.turns.lock().discharge(&shared.id);
-    if orders.borrow().mode != Mode::Dismiss {
+    shared.restarts.lock().mark_recovered(&shared.id);
+    if orders.borrow().mode != Mode::Detach {
         let _ = launch_file::remove(&shared.folder, &shared.id);
         shared.update(|report| {
             (report.state, report.process, report.next_try) = (ProcessState::Stopped, None, None);
@@ -333,7 +333,7 @@ async fn supervise(
 }
 
 /// Monitors a process until it and everything that it started have exited.
-async fn accompany(
+async fn monitor(
     shared: &Shared,
     process: Process,
     port: Option<u16>,
@@ -346,7 +346,7 @@ async fn accompany(
         }
     });
     let stop = async {
-        if until(orders, Mode::Stop).await == Mode::Dismiss {
+        if until(orders, Mode::Stop).await == Mode::Detach {
             std::future::pending::<()>().await;
         }
     };
@@ -356,14 +356,14 @@ async fn accompany(
             std::future::pending::<()>().await;
         }
     };
-    let (state, ailment) = tokio::select! {
+    let (state, failure_reason) = tokio::select! {
         biased;
         () = process.ended() => (ProcessState::Crashed, None),
         () = stop => (ProcessState::Stopping, None),
         () = moved => (ProcessState::Starting, None),
-        cause = health::until_hopeless(shared, &process.id, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
+        cause = health::until_restart_is_due(shared, &process.id, orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
     };
-    shared.turns.lock().withdraw(&shared.id);
+    shared.restarts.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);
     if state == ProcessState::Crashed {
         return End::Exited(process.stop(Reach::Tree, Stop::KILL).await.exit);
@@ -373,5 +373,5 @@ async fn accompany(
     if timed_out {
         shared.update(|report| report.reason = Some(KILLED.to_owned()));
     }
-    ailment.map_or(End::Exited(exit), |cause| End::Hopeless(format!("unhealthy: {cause}")))
+    failure_reason.map_or(End::Exited(exit), |cause| End::Unhealthy(format!("unhealthy: {cause}")))
 }

@@ -8,16 +8,16 @@ use super::Shared;
 use crate::{
     model::text::root_cause,
     os::{self, process::Process},
-    runtime::process::launch_file::{self, Enrolled},
+    runtime::process::launch_file::{self, LaunchFile},
 };
 
 /// The pause between two writers, in case each dies immediately.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {
-    let mut enrolled = launch_file::read(&shared.folder, &shared.id);
+    let mut file = launch_file::read(&shared.folder, &shared.id);
     while let Some((current, output)) =
-        enrolled.clone().and_then(|it| it.output.clone().map(|output| (it, output)))
+        file.clone().and_then(|it| it.output.clone().map(|output| (it, output)))
     {
         if let Ok(Some(writer)) = Process::find(&output.writer) {
             writer.ended().await;
@@ -29,12 +29,12 @@ pub async fn keep_written(shared: &Arc<Shared>) -> Infallible {
                 &output,
                 &own.folder.log(&own.id.address),
             )?;
-            io::Result::Ok(Enrolled { output, ..current })
+            io::Result::Ok(LaunchFile { output, ..current })
         });
         match replaced.await {
             Ok(replaced) => {
                 let _ = launch_file::write(&shared.folder, &shared.id, &replaced);
-                enrolled = Some(replaced);
+                file = Some(replaced);
             }
             Err(error) => tracing::warn!(
                 "{}: cannot start a log writer: {}",

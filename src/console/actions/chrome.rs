@@ -8,7 +8,7 @@ use crate::{
         ThemeName,
         state::{Console, Dialog, Effect},
     },
-    render::Tone,
+    render::Severity,
 };
 
 impl Console {
@@ -26,7 +26,7 @@ impl Console {
     pub fn mouse(&mut self) -> Done {
         self.settings.mouse = !self.settings.mouse;
         self.notify(
-            Tone::Plain,
+            Severity::Plain,
             if self.settings.mouse { "mouse enabled" } else { "mouse disabled" },
         );
         self.send(Effect::Mouse(self.settings.mouse))

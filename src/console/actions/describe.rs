@@ -12,36 +12,36 @@ use crate::{
     manifest::table,
     model::{Address, StepReport, fields, text},
     ops::Event,
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 /// A title and the lines of text under it.
 type Description = (String, Vec<Line>);
 
 fn step_lines(step: &StepReport) -> Vec<Line> {
-    let (tone, sign) = render::step_style(step.state);
+    let (severity, sign) = render::step_style(step.state);
     let took = step.ended.map(|ended| format!(" in {}", text::brief(ended.since(step.started))));
     let head = format!("{sign} {:<8} {}{}", step.word(), step.address, took.unwrap_or_default());
     let note =
         step.note.iter().flat_map(|note| note.lines()).map(|note| plain(format!("    {note}")));
-    [(tone, head)].into_iter().chain(note).collect()
+    [(severity, head)].into_iter().chain(note).collect()
 }
 
 fn describe_event(event: &Event) -> Description {
-    let (tone, outcome) = event.outcome.look();
+    let (severity, outcome) = event.outcome.look();
     let author = &event.author;
     let mut lines = vec![(
-        tone,
+        severity,
         format!("{} by {} at {} UTC: {outcome}", author.verb.name(), author.actor, author.at),
     )];
-    lines.push((Tone::Faint, format!("operation {}", author.operation.short())));
+    lines.push((Severity::Faint, format!("operation {}", author.operation.short())));
     lines.extend(event.message.iter().cloned().chain(event.remarks()).map(plain));
     for edit in &event.edits {
-        let side = |tone, sign, value: &Option<Value>| {
-            Some((tone, format!("{sign} {} = {}", edit.field, fields::show(value.as_ref()?))))
+        let side = |severity, sign, value: &Option<Value>| {
+            Some((severity, format!("{sign} {} = {}", edit.field, fields::show(value.as_ref()?))))
         };
-        lines.extend(side(Tone::Bad, '-', &edit.from).into_iter().chain(side(
-            Tone::Good,
+        lines.extend(side(Severity::Bad, '-', &edit.from).into_iter().chain(side(
+            Severity::Good,
             '+',
             &edit.to,
         )));
@@ -63,7 +63,7 @@ impl Console {
             record.revision, record.changed_by, record.changed_at
         );
         let mut lines =
-            vec![(Tone::Faint, changed), (Tone::Faint, format!("# hash {}", record.hash))];
+            vec![(Severity::Faint, changed), (Severity::Faint, format!("# hash {}", record.hash))];
         lines.extend(table::write(address, &record.spec).lines().map(plain));
         Ok((address.to_string(), lines))
     }
@@ -74,14 +74,14 @@ impl Console {
             "started by {} at {} UTC; operation {}",
             operation.actor, operation.started, operation.id
         );
-        let mut lines = vec![(Tone::Faint, begun)];
+        let mut lines = vec![(Severity::Faint, begun)];
         lines.extend(operation.ending.iter().map(|ending| plain(&ending.message)));
         for group in timeline::groups(self).iter().filter(|it| it.operation.id == operation.id) {
             lines.push(plain(""));
             lines.extend(group.active.iter().chain(&group.ended).flat_map(|step| step_lines(step)));
             lines.extend((group.forgotten > 0).then(|| {
                 (
-                    Tone::Faint,
+                    Severity::Faint,
                     format!("and {} more steps that are no longer recorded", group.forgotten),
                 )
             }));
@@ -99,9 +99,12 @@ impl Console {
                 continue;
             };
             let age = self.age(report.at);
-            let (tone, sign) =
-                if report.error.is_some() { (Tone::Bad, '✗') } else { (Tone::Good, '✓') };
-            lines.push((tone, format!("{sign} {link}, took {}ms, {age} ago", report.took_ms)));
+            let (severity, sign) = if report.error.is_some() {
+                (Severity::Bad, '✗')
+            } else {
+                (Severity::Good, '✓')
+            };
+            lines.push((severity, format!("{sign} {link}, took {}ms, {age} ago", report.took_ms)));
             lines.extend(
                 report
                     .error
@@ -171,13 +174,13 @@ impl Console {
             [only] => only.clone(),
             _ => text::counted(lines.len(), "line"),
         };
-        self.notify(Tone::Plain, format!("sent to the terminal's clipboard: {what}"));
+        self.notify(Severity::Plain, format!("sent to the terminal's clipboard: {what}"));
         self.send(Effect::Copy(lines.join("\n")))
     }
 
     pub fn messages(&mut self) -> Done {
         let lines = self.notices.iter().map(|notice| {
-            (notice.tone, format!("{:>4} ago  {}", self.age(notice.at), notice.text))
+            (notice.severity, format!("{:>4} ago  {}", self.age(notice.at), notice.text))
         });
         let none = self.notices.is_empty().then(|| plain("No messages yet."));
         self.open(Dialog::text("Messages", lines.chain(none).collect()))

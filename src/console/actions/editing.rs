@@ -6,7 +6,7 @@ use crate::{
     console::state::{Conflict, Console, EditErrors, Edited, Editing, Effect},
     model::{Address, fields, text},
     ops::{Draft, Edit},
-    render::{Tone, diff},
+    render::{Severity, diff},
 };
 
 impl Console {
@@ -42,13 +42,13 @@ impl Console {
             Some(file) if !can_reopen => format!(" in {}", file.display()),
             _ => format!("; press {} to reopen it", self.key_for("edit")),
         };
-        self.notify(Tone::Warning, format!("{why}. Your edit of {address} is kept{place}"));
+        self.notify(Severity::Warning, format!("{why}. Your edit of {address} is kept{place}"));
         self.edits.entry(address).or_insert(editing);
     }
 
     pub fn edited(&mut self, editing: Editing, edited: Edited) {
         let address = editing.address.clone();
-        let (tone, said) = match edited {
+        let (severity, said) = match edited {
             Edited::Saved(Ok(mine)) => {
                 let draft = Draft { base: editing.base.clone(), mine };
                 return self.submit(&address, draft, Some(editing));
@@ -57,18 +57,18 @@ impl Console {
             Edited::Left(why) if !editing.is_untouched() => {
                 return self.keep_edit(editing, why.as_deref().unwrap_or("nothing was saved"));
             }
-            Edited::Left(Some(why)) => (Tone::Warning, why),
-            Edited::Left(None) => (Tone::Plain, format!("{address} is unchanged")),
-            Edited::Emptied => (Tone::Plain, format!("discarded the edit of {address}")),
+            Edited::Left(Some(why)) => (Severity::Warning, why),
+            Edited::Left(None) => (Severity::Plain, format!("{address} is unchanged")),
+            Edited::Emptied => (Severity::Plain, format!("discarded the edit of {address}")),
         };
         self.drop_edit(Some(editing));
-        self.notify(tone, said);
+        self.notify(severity, said);
     }
 
     fn submit(&mut self, address: &Address, draft: Draft, editing: Option<Editing>) {
         if draft.base == draft.mine {
             self.drop_edit(editing);
-            return self.notify(Tone::Plain, format!("{address} is unchanged"));
+            return self.notify(Severity::Plain, format!("{address} is unchanged"));
         }
         let job = self.perform(change(address, Edit::Merge(draft)), false);
         let editing = editing.map(|editing| Editing { errors: Vec::new(), ..editing });

@@ -43,8 +43,8 @@ impl Console {
             Some(name) => match self.go_to(name) {
                 Ok(()) => None,
                 Err(why) => {
-                    let graves = self.store.graves.keys().cloned().collect();
-                    Some(Subject::Of(ops::pick(name, &graves).map_err(|_| why)?))
+                    let deleted = self.store.deleted.keys().cloned().collect();
+                    Some(Subject::Of(ops::pick(name, &deleted).map_err(|_| why)?))
                 }
             },
         };

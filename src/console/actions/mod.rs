@@ -24,7 +24,7 @@ use crate::{
     kinds::service,
     model::Address,
     ops::{self, Edit, Guard, Request},
-    render::Tone,
+    render::Severity,
 };
 
 /// A handler's result. The error tells the operator why the command cannot run.
@@ -39,7 +39,7 @@ fn names<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<String> {
 }
 
 fn plain(text: impl Into<String>) -> Line {
-    (Tone::Plain, text.into())
+    (Severity::Plain, text.into())
 }
 
 #[expect(clippy::unnecessary_wraps, reason = "command handlers return these results")]
@@ -55,7 +55,7 @@ impl Console {
     }
 
     fn inform(&mut self, text: impl Into<String>) -> Done {
-        self.notify(Tone::Plain, text);
+        self.notify(Severity::Plain, text);
         Ok(())
     }
 }

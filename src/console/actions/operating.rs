@@ -79,7 +79,7 @@ impl Console {
     }
 
     pub fn cancel(&mut self) -> Done {
-        if self.errands > 0 && self.focus != Pane::Steps {
+        if self.user_commands > 0 && self.focus != Pane::Steps {
             return self.send(Effect::CancelUserCommands);
         }
         // A job that has only just started has no operation yet.

@@ -5,10 +5,10 @@ use super::{Arguments, Done, names, plain};
 use crate::{
     console::{
         settings::Custom,
-        state::{Console, Effect, Errand, Then},
+        state::{Console, Effect, Then, UserCommand},
     },
     model::Address,
-    render::Tone,
+    render::Severity,
 };
 
 impl Console {
@@ -66,20 +66,20 @@ impl Console {
             variables.extend(known.into_iter().filter_map(|(name, value)| Some((name, value?))));
         }
         let Custom { run: script, interactive, confirm, .. } = custom;
-        let errand = Errand { name: name.to_owned(), script, words, variables, interactive };
+        let command = UserCommand { name: name.to_owned(), script, words, variables, interactive };
         if !confirm {
-            self.run_user_command(errand);
+            self.run_user_command(command);
             return Ok(());
         }
         let object = selected.map(|address| format!(" on {address}")).unwrap_or_default();
-        let lines = errand.script.lines().map(plain).collect();
-        self.ask("Run", format!("Run {name}{object}?"), lines, Then::Run(errand))
+        let lines = command.script.lines().map(plain).collect();
+        self.ask("Run", format!("Run {name}{object}?"), lines, Then::Run(command))
     }
 
-    pub fn run_user_command(&mut self, errand: Errand) {
-        self.away = errand.interactive;
-        self.errands += usize::from(!errand.interactive);
-        self.notify(Tone::Busy, format!("running {}", errand.name));
-        self.effects.push(Effect::Run(errand));
+    pub fn run_user_command(&mut self, command: UserCommand) {
+        self.away = command.interactive;
+        self.user_commands += usize::from(!command.interactive);
+        self.notify(Severity::Busy, format!("running {}", command.name));
+        self.effects.push(Effect::Run(command));
     }
 }

@@ -14,7 +14,7 @@ use crate::{
         Interruption, Request,
         state::{self, Export, Finding},
     },
-    render::Tone,
+    render::Severity,
 };
 
 const INPUTS_SHOWN: usize = 5;
@@ -47,7 +47,7 @@ impl Console {
         let inputs = self.store.in_flight(address).map(|entry| fields::flatten(&entry.inputs));
         let input = |(name, value)| {
             (
-                Tone::Faint,
+                Severity::Faint,
                 text::shorten(
                     &format!("  {name} = {}", secret_ref::bare(&fields::show(&value))),
                     200,

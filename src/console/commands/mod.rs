@@ -10,7 +10,7 @@ use super::{
     settings::keymap::{Command, Keymap},
     state::Console,
 };
-use crate::render::Tone;
+use crate::render::Severity;
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -52,7 +52,7 @@ impl Console {
     /// Runs a command. Keys, the palette and dialogs all go through this function.
     pub fn run(&mut self, name: &str, words: Vec<String>) {
         if let Err(why) = self.attempt(name, words) {
-            self.notify(Tone::Warning, why);
+            self.notify(Severity::Warning, why);
         }
     }
 

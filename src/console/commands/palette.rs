@@ -14,7 +14,7 @@ use crate::{
     kinds::{Kind, service, task},
     model::{Address, fields},
     ops,
-    render::Tone,
+    render::Severity,
 };
 
 const MAX_COMPLETIONS: usize = 60;
@@ -196,7 +196,7 @@ impl Console {
     pub fn run_line(&mut self, line: &str) {
         let line = bare(line).trim_end();
         let Ok(mut words) = shell_words::split(line) else {
-            return self.notify(Tone::Warning, "missing closing quote");
+            return self.notify(Severity::Warning, "missing closing quote");
         };
         if words.is_empty() {
             return;

@@ -121,7 +121,7 @@ fn confirm_and_back() -> Vec<Row> {
 fn cancel_and_retry() -> Vec<Row> {
     vec![
         plain("cancel", "x", "cancel the selected operation", Console::cancel)
-            .hinted(|c| when(c.errands > 0 || c.cancellable().is_ok(), "cancel")),
+            .hinted(|c| when(c.user_commands > 0 || c.cancellable().is_ok(), "cancel")),
         plain("retry", "t", "retry what failed", Console::retry).writes()
             .hinted(|c| when(!c.is_in_logs() && c.retriable().is_ok(), "retry")),
     ]

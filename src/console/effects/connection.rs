@@ -9,10 +9,10 @@ use tokio::{
 
 use super::{Context, UPDATE_INTERVAL};
 use crate::{
-    console::{message::Message, state::Link},
+    console::{message::Message, state::ConnectionState},
     ops::{Error, Result, Source, Stack},
     os::{MANIFEST, clock},
-    render::Tone,
+    render::Severity,
     store::{Sqlite, State, keys},
 };
 
@@ -86,28 +86,31 @@ impl Connection {
 }
 
 pub async fn follow(context: Arc<Context>) {
-    let (connection, mut reported) = (&context.connection, Link::Opening);
+    let (connection, mut reported) = (&context.connection, ConnectionState::Opening);
     if let Some(warning) = connection.source.copy_warning() {
-        context.send(Message::Notice(Tone::Warning, warning)).await;
+        context.send(Message::Notice(Severity::Warning, warning)).await;
     }
     loop {
         if connection.has_store() {
-            reported = Link::Live;
+            reported = ConnectionState::Live;
             tokio::select! {
                 () = connection.reload_requested.notified() => {}
                 Err(error) = mirror(&context) => {
                     *connection.open.lock().await = None;
-                    let broken = Link::Broken { cause: error.to_string(), since: clock::now() };
-                    context.send(Message::Link(broken)).await;
+                    let broken = ConnectionState::Broken { cause: error.to_string(), since: clock::now() };
+                    context.send(Message::ConnectionState(broken)).await;
                 }
             }
             sleep(RETRY_AFTER).await;
         } else {
-            let link =
-                if context.folder().manifest().exists() { Link::NoStore } else { Link::NoManifest };
+            let link = if context.folder().manifest().exists() {
+                ConnectionState::NoStore
+            } else {
+                ConnectionState::NoManifest
+            };
             if link != reported {
                 reported = link.clone();
-                context.send(Message::Link(link)).await;
+                context.send(Message::ConnectionState(link)).await;
             }
             let _ = timeout(POLL_INTERVAL, connection.created.notified()).await;
         }

@@ -19,7 +19,7 @@ use crate::{
     model::text,
     ops::{Error, Result},
     os,
-    render::Tone,
+    render::Severity,
 };
 
 fn run_editor(context: &Context, file: &Path) -> Result<()> {
@@ -102,7 +102,7 @@ pub async fn edit_manifest(context: Arc<Context>) -> Result<Option<Message>> {
             Err(mistakes) => return Ok(Some(Message::Mistakes(mistakes))),
         };
         Ok(Some(Message::Notice(
-            Tone::Good,
+            Severity::Good,
             format!("the manifest has {records} and no errors; run apply to deploy it"),
         )))
     })

@@ -25,14 +25,14 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use self::{connection::Connection, operation_task::Seats};
+use self::{connection::Connection, operation_task::OperationTasks};
 use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
     model::{ProcessId, text::root_cause},
     ops::{self, Source},
     os::Folder,
-    render::Tone,
+    render::Severity,
 };
 
 /// The minimum interval between two updates from one source, however fast it changes.
@@ -72,12 +72,12 @@ impl Context {
 
 pub struct Effects {
     context: Arc<Context>,
-    seats: Seats,
+    operations: OperationTasks,
     tasks: JoinSet<()>,
     measured: watch::Sender<Vec<ProcessId>>,
     /// Dropping this stops following the current log.
     log: Option<DropGuard>,
-    errands: CancellationToken,
+    user_commands: CancellationToken,
 }
 
 impl Effects {
@@ -99,11 +99,11 @@ impl Effects {
         tasks.spawn(feeds::measure(context.clone(), leaders));
         Self {
             context,
-            seats: Seats::default(),
+            operations: OperationTasks::default(),
             tasks,
             measured,
             log: None,
-            errands: CancellationToken::new(),
+            user_commands: CancellationToken::new(),
         }
     }
 
@@ -114,7 +114,8 @@ impl Effects {
     {
         let (context, work) = (self.context.clone(), work(self.context.clone()));
         self.tasks.spawn(async move {
-            let failed = |error: ops::Error| Some(Message::Notice(Tone::Bad, error.to_string()));
+            let failed =
+                |error: ops::Error| Some(Message::Notice(Severity::Bad, error.to_string()));
             if let Some(answer) = work.await.unwrap_or_else(failed) {
                 context.send(answer).await;
             }
@@ -138,16 +139,16 @@ impl Effects {
         while self.tasks.try_join_next().is_some() {}
         match effect {
             Effect::Perform { job, request, confirmed } => {
-                self.seats.start(self.context.clone(), job, request, confirmed);
+                self.operations.start(self.context.clone(), job, request, confirmed);
             }
-            Effect::Answer(job, yes) => self.seats.answer(job, yes),
-            Effect::Cancel(job) => self.seats.cancel(job),
+            Effect::Answer(job, yes) => self.operations.answer(job, yes),
+            Effect::Cancel(job) => self.operations.cancel(job),
             Effect::CancelOther(operation) => self.spawn(|context| async move {
                 ops::cancel(&context.connection.stack().await?, operation).await.map(|()| None)
             }),
             Effect::StartAgent => self.spawn(|context| async move {
-                let summoned = context.connection.stack().await?.summon_agent().await;
-                summoned.map(|()| None).map_err(ops::Error::Failed)
+                let launched = context.connection.stack().await?.start_agent().await;
+                launched.map(|()| None).map_err(ops::Error::Failed)
             }),
             Effect::Reload => self.context.connection.reload(),
             Effect::FollowLogs(opened, name) => {
@@ -173,18 +174,18 @@ impl Effects {
                     programs::one_off(context, name, argv)
                 });
             }
-            Effect::Run(errand) if errand.interactive => {
+            Effect::Run(command) if command.interactive => {
                 self.spawn_until(Message::Returned, |context| {
-                    programs::run_interactive(context, errand)
+                    programs::run_interactive(context, command)
                 });
             }
-            Effect::Run(errand) => {
-                let cancel = self.errands.clone();
+            Effect::Run(command) => {
+                let cancel = self.user_commands.clone();
                 self.spawn_until(Message::UserCommandEnded, |context| {
-                    programs::run_in_background(context, errand, cancel)
+                    programs::run_in_background(context, command, cancel)
                 });
             }
-            Effect::CancelUserCommands => std::mem::take(&mut self.errands).cancel(),
+            Effect::CancelUserCommands => std::mem::take(&mut self.user_commands).cancel(),
             Effect::Suspend => self.spawn_until(Message::Returned, programs::suspend),
             Effect::Copy(text) => Screen::copy(&text),
             Effect::Mouse(on) => self.context.screen.set_mouse(on),
@@ -195,6 +196,6 @@ impl Effects {
     pub async fn shut_down(mut self) {
         self.log = None;
         self.tasks.shutdown().await;
-        self.seats.shut_down().await;
+        self.operations.shut_down().await;
     }
 }

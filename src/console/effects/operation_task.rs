@@ -21,7 +21,7 @@ use crate::{
     console::{message::Message, state::JobId},
     model::{Operation, Verb},
     ops::{self, Error, Operator, Question, Request, Summary, state},
-    render::Tone,
+    render::Severity,
 };
 
 /// How long running steps get to finish when the console exits. The next operation resolves any
@@ -29,14 +29,14 @@ use crate::{
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1200);
 
 #[derive(Default)]
-pub struct Seats {
-    running: BTreeMap<JobId, (Arc<Seat>, JoinHandle<()>)>,
+pub struct OperationTasks {
+    running: BTreeMap<JobId, (Arc<OperationTask>, JoinHandle<()>)>,
     /// The `written` token of the latest scale request. Each is stored before the next starts,
     /// because the next may build on it.
     last_count: Option<CancellationToken>,
 }
 
-struct Seat {
+struct OperationTask {
     context: Arc<Context>,
     job: JobId,
     confirmed: bool,
@@ -47,17 +47,18 @@ struct Seat {
     reporter: Mutex<Option<JoinHandle<()>>>,
 }
 
-impl Seats {
+impl OperationTasks {
     pub fn start(&mut self, context: Arc<Context>, job: JobId, request: Request, confirmed: bool) {
-        self.running.retain(|_, (_, task)| !task.is_finished());
+        self.running.retain(|_, (_, handle)| !handle.is_finished());
         let (cancel, written) = Default::default();
         let (answer, reporter) = Default::default();
-        let seat = Arc::new(Seat { context, job, confirmed, cancel, written, answer, reporter });
+        let task =
+            Arc::new(OperationTask { context, job, confirmed, cancel, written, answer, reporter });
         let is_count = request.verb() == Verb::Scale;
-        let before = is_count.then(|| self.last_count.replace(seat.written.clone())).flatten();
-        let own = seat.clone();
+        let before = is_count.then(|| self.last_count.replace(task.written.clone())).flatten();
+        let own = task.clone();
         own.context.running_operations.fetch_add(1, Ordering::SeqCst);
-        let task = tokio::spawn(async move {
+        let handle = tokio::spawn(async move {
             if let Some(before) = before {
                 own.cancel.run_until_cancelled(before.cancelled()).await;
             }
@@ -69,30 +70,32 @@ impl Seats {
             join_all(reporter).await;
             own.context.send(Message::Finished(job, Box::new(result))).await;
         });
-        self.running.insert(job, (seat, task));
+        self.running.insert(job, (task, handle));
     }
 
     pub fn answer(&self, job: JobId, yes: bool) {
-        if let Some(answer) = self.running.get(&job).and_then(|(seat, _)| seat.answer.lock().take())
+        if let Some(answer) = self.running.get(&job).and_then(|(task, _)| task.answer.lock().take())
         {
             let _ = answer.send(yes);
         }
     }
 
     pub fn cancel(&self, job: JobId) {
-        self.running.get(&job).into_iter().for_each(|(seat, _)| seat.cancel.cancel());
+        self.running.get(&job).into_iter().for_each(|(task, _)| task.cancel.cancel());
     }
 
     pub async fn shut_down(mut self) {
-        self.running.values().for_each(|(seat, _)| seat.cancel.cancel());
-        let _ =
-            timeout(SHUTDOWN_TIMEOUT, join_all(self.running.values_mut().map(|(_, task)| task)))
-                .await;
-        self.running.values().for_each(|(_, task)| task.abort());
+        self.running.values().for_each(|(task, _)| task.cancel.cancel());
+        let _ = timeout(
+            SHUTDOWN_TIMEOUT,
+            join_all(self.running.values_mut().map(|(_, handle)| handle)),
+        )
+        .await;
+        self.running.values().for_each(|(_, handle)| handle.abort());
     }
 }
 
-impl Seat {
+impl OperationTask {
     async fn perform(self: &Arc<Self>, request: &Request) -> ops::Result<Summary> {
         let connection = &self.context.connection;
         let stack = match request {
@@ -101,7 +104,7 @@ impl Seat {
                 let (stack, set_aside) = state::open_for_import(&connection.source, export).await?;
                 if let Some(path) = set_aside {
                     let told = format!("the damaged store was moved to {}", path.display());
-                    self.context.send(Message::Notice(Tone::Warning, told)).await;
+                    self.context.send(Message::Notice(Severity::Warning, told)).await;
                 }
                 stack
             }
@@ -112,7 +115,7 @@ impl Seat {
 }
 
 #[async_trait]
-impl Operator for Seat {
+impl Operator for OperationTask {
     fn is_asked(&self) -> bool {
         !self.confirmed
     }

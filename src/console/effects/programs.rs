@@ -16,18 +16,18 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Context, cannot_run};
 use crate::{
-    console::{message::Message, state::Errand, terminal},
+    console::{message::Message, state::UserCommand, terminal},
     model::{Address, Span, text},
     ops::{self, Error, Result},
     os::{self, child::Owned},
-    render::Tone,
+    render::Severity,
 };
 
 /// The timeout for a command whose output is shown in a dialog.
 const TIMEOUT: Duration = Duration::from_mins(1);
 const MAX_OUTPUT: u64 = 1 << 20;
 
-impl Errand {
+impl UserCommand {
     fn command(&self, context: &Context) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", &self.script, &self.name]).args(&self.words);
@@ -38,16 +38,19 @@ impl Errand {
 
 fn exit_notice(what: &str, status: ExitStatus) -> Message {
     if status.success() {
-        Message::Notice(Tone::Good, format!("{what} finished"))
+        Message::Notice(Severity::Good, format!("{what} finished"))
     } else {
-        Message::Notice(Tone::Bad, format!("{what} failed ({status})"))
+        Message::Notice(Severity::Bad, format!("{what} failed ({status})"))
     }
 }
 
-pub async fn run_interactive(context: Arc<Context>, errand: Errand) -> Result<Option<Message>> {
+pub async fn run_interactive(
+    context: Arc<Context>,
+    command: UserCommand,
+) -> Result<Option<Message>> {
     os::blocking(move || {
-        let status = context.lend(&errand.name, &mut errand.command(&context), "")?;
-        Ok(Some(exit_notice(&errand.name, status)))
+        let status = context.lend(&command.name, &mut command.command(&context), "")?;
+        Ok(Some(exit_notice(&command.name, status)))
     })
     .await
 }
@@ -56,18 +59,18 @@ pub async fn run_interactive(context: Arc<Context>, errand: Errand) -> Result<Op
 /// is cancelled, it times out or the console closes.
 pub async fn run_in_background(
     context: Arc<Context>,
-    errand: Errand,
+    command: UserCommand,
     cancel: CancellationToken,
 ) -> Result<Option<Message>> {
     let start = || {
         let (output, input) = io::pipe()?;
-        let mut command = errand.command(&context);
-        command.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
-        let child = command.spawn()?;
+        let mut process = command.command(&context);
+        process.process_group(0).stdin(Stdio::null()).stdout(input.try_clone()?).stderr(input);
+        let child = process.spawn()?;
         let process = os::process::Process::find(&os::process::identify(child.id())?)?;
         Ok((Owned::new(child), process, output))
     };
-    let failed = |error| cannot_run(&errand.name, &error);
+    let failed = |error| cannot_run(&command.name, &error);
     let (mut child, process, mut output) = start().map_err(failed)?;
     let reading = tokio::task::spawn_blocking(move || {
         let mut bytes = Vec::new();
@@ -86,22 +89,25 @@ pub async fn run_in_background(
         .ok()
         .and_then(Result::ok)
         .unwrap_or_default();
-    let shown = |line| (Tone::Plain, text::without_colours(line).replace('\t', "    "));
+    let shown = |line| (Severity::Plain, text::without_colours(line).replace('\t', "    "));
     let mut lines: Vec<_> = String::from_utf8_lossy(&bytes).lines().map(shown).collect();
     if !in_time {
-        lines.push((Tone::Bad, format!("timed out after {} and was killed", Span(TIMEOUT))));
+        lines.push((Severity::Bad, format!("timed out after {} and was killed", Span(TIMEOUT))));
     } else if cancel.is_cancelled() {
-        return Ok(Some(Message::Notice(Tone::Warning, format!("{} was cancelled", errand.name))));
+        return Ok(Some(Message::Notice(
+            Severity::Warning,
+            format!("{} was cancelled", command.name),
+        )));
     } else if lines.is_empty() {
-        return Ok(Some(exit_notice(&errand.name, status)));
+        return Ok(Some(exit_notice(&command.name, status)));
     } else if !status.success() {
-        lines.push((Tone::Bad, format!("the command failed ({status})")));
+        lines.push((Severity::Bad, format!("the command failed ({status})")));
     }
-    Ok(Some(Message::Show(errand.name, lines)))
+    Ok(Some(Message::Show(command.name, lines)))
 }
 
 pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Message>> {
-    let program = ops::surroundings(&context.connection.stack().await?, &instance).await?;
+    let program = ops::environment(&context.connection.stack().await?, &instance).await?;
     let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into());
     os::blocking(move || {
         let mut command = program.beside(context.folder().root(), &shell).map_err(Error::Failed)?;

@@ -19,12 +19,12 @@ use crate::{
         state::{self, LARGEST_EXPORT},
     },
     os::{self, files, text_file},
-    render::{Tone, plan},
+    render::{Severity, plan},
 };
 
 pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Message>> {
     let stack = || context.connection.stack();
-    let plain = |line: &str| (Tone::Plain, line.to_owned());
+    let plain = |line: &str| (Severity::Plain, line.to_owned());
     Ok(Some(match report {
         Report::Plan(intent) => plan(&stack().await?, &intent).await?,
         Report::Status => Message::Show(
@@ -38,7 +38,7 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
                 }
                 None => state::verify(&stack().await?).await?,
             };
-            let faults = report.faults.iter().map(|fault| (Tone::Bad, format!("✗ {fault}")));
+            let faults = report.faults.iter().map(|fault| (Severity::Bad, format!("✗ {fault}")));
             Message::Show("Verify".to_owned(), faults.chain([plain(&report.tally())]).collect())
         }
         Report::Export(file) => export(&stack().await?, located(&file)).await?,
@@ -64,7 +64,7 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
     let idle = preview
         .steps
         .is_empty()
-        .then(|| (Tone::Plain, "No changes. The manifest is already applied.".to_owned()));
+        .then(|| (Severity::Plain, "No changes. The manifest is already applied.".to_owned()));
     Ok(Message::Show(
         format!("Plan: {}", preview.tally()),
         idle.into_iter().chain(preview.lines()).collect(),
@@ -72,19 +72,22 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
 }
 
 fn status_lines(status: &Status) -> Vec<Line> {
-    let mut lines = vec![(Tone::Plain, status.headline())];
-    lines.extend(status.problems.is_empty().then(|| (Tone::Good, "✓ No problems.".to_owned())));
+    let mut lines = vec![(Severity::Plain, status.headline())];
+    lines.extend(status.problems.is_empty().then(|| (Severity::Good, "✓ No problems.".to_owned())));
     for problem in &status.problems {
         let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());
-        lines.push((Tone::Warning, format!("! {subject}: {}", problem.message)));
+        lines.push((Severity::Warning, format!("! {subject}: {}", problem.message)));
     }
     let past = plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref());
-    lines.extend(past.into_iter().map(|line| (Tone::Plain, line)));
+    lines.extend(past.into_iter().map(|line| (Severity::Plain, line)));
     lines.extend(
-        status.vars.iter().map(|var| (Tone::Plain, format!("variable: {}", var.describe()))),
+        status.vars.iter().map(|var| (Severity::Plain, format!("variable: {}", var.describe()))),
     );
     lines.extend(
-        status.overrides.iter().map(|live| (Tone::Faint, format!("set live: {}", live.describe()))),
+        status
+            .overrides
+            .iter()
+            .map(|live| (Severity::Faint, format!("set live: {}", live.describe()))),
     );
     lines
 }
@@ -116,7 +119,7 @@ async fn export(stack: &Stack, file: PathBuf) -> Result<Message> {
         }
         files::write_durably(&file, text.as_bytes(), Some(0o600))
             .map_err(|error| failed(root_cause(&error)))?;
-        Ok(Message::Notice(Tone::Good, format!("exported the state to {}", file.display())))
+        Ok(Message::Notice(Severity::Good, format!("exported the state to {}", file.display())))
     })
     .await
 }

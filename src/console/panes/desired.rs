@@ -25,7 +25,7 @@ use crate::{
     model::{Address, Record, fields, secret_ref, text},
     ops::{self, Condition},
     os::{MANIFEST, usage::Usage},
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 /// The width that a long name always gets, if the pane has room.
@@ -112,15 +112,15 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
     };
     let all = [
         (!console.marks.is_empty(), Ink::Staged, marked),
-        (shape.problems_only, Ink::Strong(Tone::Warning), "problems".to_owned()),
+        (shape.problems_only, Ink::Strong(Severity::Warning), "problems".to_owned()),
         (
             !shape.filter.text.is_empty(),
-            Ink::Strong(Tone::Warning),
+            Ink::Strong(Severity::Warning),
             format!("/{}", text::shorten(&shape.filter.text, 24)),
         ),
-        (shape.tree, Tone::Faint.into(), "tree".to_owned()),
-        (shape.sort != Sort::Kind || shape.reversed, Tone::Faint.into(), order),
-        (listing.total() > 0, Tone::Faint.into(), count),
+        (shape.tree, Severity::Faint.into(), "tree".to_owned()),
+        (shape.sort != Sort::Kind || shape.reversed, Severity::Faint.into(), order),
+        (listing.total() > 0, Severity::Faint.into(), count),
     ];
     all.into_iter().filter(|(holds, ..)| *holds).map(|(_, ink, text)| (ink, text)).collect()
 }
@@ -149,28 +149,31 @@ fn nothing(page: &mut Page, console: &Console) {
         return advise(page, console);
     }
     if shape.filter.text.is_empty() {
-        page.paragraph(Tone::Good, "✓ No problems.");
+        page.paragraph(Severity::Good, "✓ No problems.");
     } else {
-        page.paragraph(Tone::Plain, &format!("Nothing matches `{}`.", shape.filter.text));
+        page.paragraph(Severity::Plain, &format!("Nothing matches `{}`.", shape.filter.text));
     }
-    page.paragraph(Tone::Faint, &format!("Press {} to show all records.", console.key_for("back")));
+    page.paragraph(
+        Severity::Faint,
+        &format!("Press {} to show all records.", console.key_for("back")),
+    );
 }
 
 fn headings(row: Row, columns: &Columns) -> Row {
-    let row = row.gap(2).cell(Tone::Faint, "ADDRESS", columns.name);
-    let mut row = row.cell(Tone::Faint, "READY", columns.middle - columns.gauges());
+    let row = row.gap(2).cell(Severity::Faint, "ADDRESS", columns.name);
+    let mut row = row.cell(Severity::Faint, "READY", columns.middle - columns.gauges());
     if let Some([cpu, memory]) = columns.sparks {
-        row = row.number(Tone::Faint, "CPU", cpu + symbols::CPU_FIGURE);
-        row = row.number(Tone::Faint, "MEM", memory + symbols::MEMORY_FIGURE).gap(1);
+        row = row.number(Severity::Faint, "CPU", cpu + symbols::CPU_FIGURE);
+        row = row.number(Severity::Faint, "MEM", memory + symbols::MEMORY_FIGURE).gap(1);
     }
-    row.cell(Tone::Faint, "STATE", STATE).until(3).fitting(Tone::Faint, "REV")
+    row.cell(Severity::Faint, "STATE", STATE).until(3).fitting(Severity::Faint, "REV")
 }
 
 fn name(row: Row, console: &Console, placed: &TreeRow) -> Row {
     let (address, row) =
         (&placed.address, row.text(Ink::Border { focused: false }, placed.branches()));
     if address.part().is_some() || placed.label().len() > row.left() {
-        return row.name(Tone::Plain, placed.label(), 0);
+        return row.name(Severity::Plain, placed.label(), 0);
     }
     let mut hits = console.listing.shape().filter.hits(address);
     hits.sort_unstable();
@@ -179,8 +182,8 @@ fn name(row: Row, console: &Console, placed: &TreeRow) -> Row {
         let hits = hits.iter().map(|&at| at as usize).filter(|at| part.contains(at));
         hits.map(|at| at - part.start..at - part.start + 1).collect()
     };
-    let row = row.marked(Tone::Faint, &address.as_str()[..dot], &within(0..dot));
-    row.marked(Tone::Plain, address.name(), &within(dot..usize::MAX))
+    let row = row.marked(Severity::Faint, &address.as_str()[..dot], &within(0..dot));
+    row.marked(Severity::Plain, address.name(), &within(dot..usize::MAX))
 }
 
 fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row {
@@ -190,13 +193,13 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
     let mark = if console.marks.contains(address) { "*" } else { " " };
     let row = row.pointer(is_selected).text(Ink::Staged, mark);
     let row = row.column(columns.name, |cell| name(cell, console, placed));
-    let (row, (tone, state)) = match console.listing.condition(address) {
+    let (row, (severity, state)) = match console.listing.condition(address) {
         Some(condition) => {
             let row = middle(row, columns, console.gauges.of(address, None), |cell| match record {
                 Some(record) => summary(cell, console, record, condition),
-                None => cell.text(Tone::Faint, "no record"),
+                None => cell.text(Severity::Faint, "no record"),
             });
-            (row, (condition.tone(), condition.word()))
+            (row, (condition.severity(), condition.word()))
         }
         None => instance(row, console, columns, address),
     };
@@ -205,9 +208,9 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
     let revision = revision.unwrap_or_default();
     let is_set_live = !ops::overrides(&console.kinds, record).is_empty();
     let row = row.column(STATE, |cell| {
-        cell.text(tone, state).fitting(Ink::Staged, if is_set_live { " ~" } else { "" })
+        cell.text(severity, state).fitting(Ink::Staged, if is_set_live { " ~" } else { "" })
     });
-    let row = row.until(revision.len()).fitting(Tone::Faint, revision);
+    let row = row.until(revision.len()).fitting(Severity::Faint, revision);
     row.select(is_selected, console.focus == Pane::Desired)
 }
 
@@ -230,13 +233,13 @@ fn instance(
     console: &Console,
     columns: &Columns,
     address: &Address,
-) -> (Row, (Tone, &'static str)) {
+) -> (Row, (Severity, &'static str)) {
     let Some(instance) = &console.instance(address) else {
-        return (row.gap(columns.middle), (Tone::Faint, "removed"));
+        return (row.gap(columns.middle), (Severity::Faint, "removed"));
     };
-    let tone = render::process_tone(instance.state);
+    let severity = render::process_severity(instance.state);
     let fill = |cell: Row| {
-        let cell = cell.text(tone, format!("{} ", symbols::process(instance.state)));
+        let cell = cell.text(severity, format!("{} ", symbols::process(instance.state)));
         let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();
         let port = if instance.place.is_local() {
             port
@@ -245,15 +248,16 @@ fn instance(
         };
         let restarts =
             Some(instance.restarts).filter(|&count| count > 0).map(|count| format!("↻{count} "));
-        let cell =
-            cell.fitting(Tone::Plain, port).fitting(Tone::Warning, restarts.unwrap_or_default());
-        cell.fitting(Tone::Faint, symbols::handle(instance))
+        let cell = cell
+            .fitting(Severity::Plain, port)
+            .fitting(Severity::Warning, restarts.unwrap_or_default());
+        cell.fitting(Severity::Faint, symbols::handle(instance))
     };
-    let row = match instance.remark(console.now).filter(|_| tone == Tone::Bad) {
-        Some(remark) => row.cell(tone, format!("✗ {remark}"), columns.middle),
+    let row = match instance.remark(console.now).filter(|_| severity == Severity::Bad) {
+        Some(remark) => row.cell(severity, format!("✗ {remark}"), columns.middle),
         None => middle(row, columns, console.gauges.of(address, Some(instance.generation)), fill),
     };
-    (row, (tone, instance.state.name()))
+    (row, (severity, instance.state.name()))
 }
 
 fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) -> Row {
@@ -267,8 +271,9 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
                 .iter()
                 .filter(|(_, report)| report.is_some_and(reconcile::is_in_sync))
                 .count();
-            let tone = if good < reports.len() { Tone::Warning } else { Tone::Plain };
-            row.text(tone, format!("{good}/{}", reports.len())).fitting(Tone::Faint, " balancers")
+            let severity = if good < reports.len() { Severity::Warning } else { Severity::Plain };
+            row.text(severity, format!("{good}/{}", reports.len()))
+                .fitting(Severity::Faint, " balancers")
         }
         (
             _,
@@ -276,24 +281,24 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             | Condition::Unknown(why)
             | Condition::Unhealthy(why)
             | Condition::Failed(why),
-        ) => row.text(condition.tone(), why),
+        ) => row.text(condition.severity(), why),
         (host::KIND | cluster::KIND, _) => {
             let inputs = entry.map_or(&record.spec, |entry| &entry.value.inputs);
             let said = ["kind", "address", "context"]
                 .iter()
                 .filter_map(|&it| inputs.get(it))
                 .map(fields::show);
-            row.text(Tone::Faint, secret_ref::bare(&said.collect::<Vec<_>>().join(" ")))
+            row.text(Severity::Faint, secret_ref::bare(&said.collect::<Vec<_>>().join(" ")))
         }
-        (var::KIND, _) => row.text(Tone::Plain, var::value(&record.spec)),
+        (var::KIND, _) => row.text(Severity::Plain, var::value(&record.spec)),
         (task::KIND, _) => {
             let last = resolve::settled(&console.store, &record.address).and_then(LastRun::of);
             let told = |last: LastRun| format!("ran {} ago", console.age(last.at));
-            row.text(Tone::Faint, last.map_or("never ran".to_owned(), told))
+            row.text(Severity::Faint, last.map_or("never ran".to_owned(), told))
         }
         (balancer::KIND, _) => {
             let kind = || record.spec.get("kind").and_then(Value::as_str);
-            row.text(Tone::Faint, output("listen").or_else(kind).unwrap_or_default())
+            row.text(Severity::Faint, output("listen").or_else(kind).unwrap_or_default())
         }
         _ => {
             let inputs = entry.map_or(&record.spec, |entry| &entry.value.inputs);
@@ -303,7 +308,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
                 .map(fields::show);
             let place = output("url").map(str::to_owned).or(place).unwrap_or_default();
             row.text(
-                Tone::Faint,
+                Severity::Faint,
                 secret_ref::bare(place.split_once("://").map_or(&place, |(_, rest)| rest)),
             )
         }
@@ -313,7 +318,7 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
 fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let instances = ops::instances(&console.store, &record.address);
     let mut row = row.text(
-        Tone::Plain,
+        Severity::Plain,
         format!("{}/{} ", ops::ready(&instances), placement::due(&console.store, record)),
     );
     let staged =
@@ -326,23 +331,23 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
     let shown = restarts > 0 && staged.is_empty();
     row.text(Ink::Staged, staged)
-        .fitting(Tone::Warning, if shown { format!("↻{restarts}") } else { String::new() })
+        .fitting(Severity::Warning, if shown { format!("↻{restarts}") } else { String::new() })
 }
 
 /// Draws the next step for a stack with no records.
 pub fn advise(page: &mut Page, console: &Console) {
     let (title, apply, plan) =
-        (Ink::Strong(Tone::Plain), console.key_for("apply"), console.key_for("plan"));
+        (Ink::Strong(Severity::Plain), console.key_for("apply"), console.key_for("plan"));
     if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
         return page.paragraph(title, "Applying the demo's manifest.");
     }
     page.paragraph(title, "Nothing has been applied yet.");
     page.blank();
     if console.settings.read_only {
-        page.paragraph(Tone::Plain, &format!("Press {plan} to see the plan for {MANIFEST}. Records appear here once someone applies it."));
+        page.paragraph(Severity::Plain, &format!("Press {plan} to see the plan for {MANIFEST}. Records appear here once someone applies it."));
     } else {
         page.paragraph(
-            Tone::Plain,
+            Severity::Plain,
             &format!("Press {apply} to review the plan for {MANIFEST} and apply it."),
         );
     }

@@ -17,7 +17,7 @@ use crate::{
     kinds::{balancer, host, route, service, task, var},
     model::{Action, Address, InFlight, fields, secret_ref, text},
     ops::{self, Condition, InstanceView, Interruption, TaskStatus},
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 /// If a service has more instances than this, unhealthy ones are listed first.
@@ -30,7 +30,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
         match selected.and_then(|at| Some((at, console.listing.condition(&at.root())?))) {
             Some((address, condition)) => fill(page, console, address, condition),
             None => page.paragraph(
-                Tone::Faint,
+                Severity::Faint,
                 &match console.listing.selected() {
                     Some(gone) if gone.part().is_some() => {
                         format!("{gone} no longer exists. Select another row.")
@@ -51,9 +51,9 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let record = console.store.records.get(&address);
     page.line(|row| {
         let row = row
-            .name(Ink::Strong(Tone::Plain), address.as_str(), 13)
+            .name(Ink::Strong(Severity::Plain), address.as_str(), 13)
             .gap(2)
-            .text(condition.tone(), condition.word());
+            .text(condition.severity(), condition.word());
         row.aside(record.into_iter().flat_map(|record| {
             let (revision, age, by) =
                 (record.revision, console.age(record.changed_at), &record.changed_by);
@@ -75,7 +75,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     Table::of(console, record).fill(page);
     page.blank();
     let note = |page: &mut Page, label: &str, text: &str| {
-        page.line(|row| row.cell(Tone::Faint, label, 10).text(Tone::Plain, text));
+        page.line(|row| row.cell(Severity::Faint, label, 10).text(Severity::Plain, text));
     };
     let signed = |by: &str, at| format!("by {by}, {} ago", console.age(at));
     for live in ops::overrides(&console.kinds, [record]) {
@@ -138,19 +138,19 @@ pub fn explain(
             )
         }
     };
-    vec![(Tone::Bad, what), (Tone::Plain, outlook)]
+    vec![(Severity::Bad, what), (Severity::Plain, outlook)]
 }
 
 /// Draws the record's problem, if it has one, and the keys that fix it.
 fn problem_lines(page: &mut Page, console: &Console, address: &Address, condition: &Condition) {
     if let Some(interruption) = Interruption::at(&console.kinds, &console.store, address) {
-        for (tone, line) in explain(console, &interruption) {
-            page.paragraph(tone, &line);
+        for (severity, line) in explain(console, &interruption) {
+            page.paragraph(severity, &line);
         }
     } else if let Some(detail) =
         condition.detail().filter(|_| !matches!(condition, Condition::Degraded(_)))
     {
-        page.paragraph(condition.tone(), detail);
+        page.paragraph(condition.severity(), detail);
     }
     let record = console.store.records.get(address);
     let route = record.filter(|_| address.kind() == route::KIND);
@@ -159,7 +159,7 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
         if let Some(error) =
             error.filter(|&error| !condition.detail().is_some_and(|it| it.contains(error)))
         {
-            page.paragraph(Tone::Bad, &format!("{}: {error}", link.part().unwrap_or_default()));
+            page.paragraph(Severity::Bad, &format!("{}: {error}", link.part().unwrap_or_default()));
         }
     }
     let remedies: &[_] = match condition {
@@ -196,7 +196,9 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
     };
     if !remedies.is_empty() && !console.settings.read_only {
         let remedy = |row: Row, (name, effect): &(&str, &str)| {
-            row.text(Ink::Key, console.key_for(name)).text(Tone::Faint, format!(" {effect}")).gap(3)
+            row.text(Ink::Key, console.key_for(name))
+                .text(Severity::Faint, format!(" {effect}"))
+                .gap(3)
         };
         page.line(|row| remedies.iter().fold(row, remedy));
     }
@@ -209,10 +211,10 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
     all.retain(|it| address.kind() == service::KIND || it.pid.is_some() || it.reason.is_some());
     // In a short pane, hide healthy instances to leave room for the fields.
     if page.height <= FEW_LINES && selected.part().is_none() {
-        all.retain(|it| render::process_tone(it.state) == Tone::Bad || it.warns());
+        all.retain(|it| render::process_severity(it.state) == Severity::Bad || it.warns());
     }
     if all.len() > INSTANCES_IN_ORDER {
-        all.sort_by_key(|instance| std::cmp::Reverse(render::process_tone(instance.state)));
+        all.sort_by_key(|instance| std::cmp::Reverse(render::process_severity(instance.state)));
     }
     let most = if console.focus == Pane::Detail {
         all.len()
@@ -224,41 +226,45 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
         let restarts =
             (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
         let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.now)).collect();
-        let tone = Some(render::process_tone(instance.state)).filter(|&tone| tone == Tone::Bad);
-        let tone = tone.or(instance.warns().then_some(Tone::Warning));
-        if instance.restarts > 0 || tone.is_some() {
-            page.paragraph(tone.unwrap_or(Tone::Faint), &format!("  {}", remarks.join(", ")));
+        let severity = Some(render::process_severity(instance.state))
+            .filter(|&severity| severity == Severity::Bad);
+        let severity = severity.or(instance.warns().then_some(Severity::Warning));
+        if instance.restarts > 0 || severity.is_some() {
+            page.paragraph(
+                severity.unwrap_or(Severity::Faint),
+                &format!("  {}", remarks.join(", ")),
+            );
         }
     }
     if let Some(more @ 1..) = all.len().checked_sub(most) {
-        page.line(|row| row.text(Tone::Faint, format!("  and {more} more")));
+        page.line(|row| row.text(Severity::Faint, format!("  and {more} more")));
     }
 }
 
 fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
-    let (tone, most) = (render::process_tone(instance.state), row.left() * 2 / 5);
-    let row = row.text(tone, format!("{} ", symbols::process(instance.state)));
+    let (severity, most) = (render::process_severity(instance.state), row.left() * 2 / 5);
+    let row = row.text(severity, format!("{} ", symbols::process(instance.state)));
     let name = format!("{}[{}]", address.name(), instance.index);
-    let row =
-        row.column((address.name().len() + 5).min(most), |cell| cell.name(Tone::Plain, &name, 0));
-    let mut row = row.cell(tone, instance.state.name(), 10);
+    let row = row
+        .column((address.name().len() + 5).min(most), |cell| cell.name(Severity::Plain, &name, 0));
+    let mut row = row.cell(severity, instance.state.name(), 10);
     if !instance.place.is_local() {
-        row = row.cell(Tone::Plain, &instance.host, instance.host.len().clamp(3, 16) + 1);
+        row = row.cell(Severity::Plain, &instance.host, instance.host.len().clamp(3, 16) + 1);
     }
     if let Some(port) = instance.port {
-        row = row.cell(Tone::Faint, format!(":{port}"), 7);
+        row = row.cell(Severity::Faint, format!(":{port}"), 7);
     }
     let series = console.gauges.of(&address.with_part(instance.index), Some(instance.generation));
     let figures = symbols::CPU_FIGURE + symbols::MEMORY_FIGURE + "cpu  mem ".len();
     if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(
-            Tone::Faint,
+            Severity::Faint,
             symbols::handle(instance),
             instance.handle.as_ref().map_or(0, |it| it.len() + 1).max(12),
         );
     }
     let Some((series, spare)) = series.zip(row.left().checked_sub(figures)) else { return row };
     let width = (spare / 2).min(30);
-    let row = symbols::cpu(row.text(Tone::Faint, "cpu "), series, width);
-    symbols::memory(row.text(Tone::Faint, " mem "), series, width)
+    let row = symbols::cpu(row.text(Severity::Faint, "cpu "), series, width);
+    symbols::memory(row.text(Severity::Faint, " mem "), series, width)
 }

@@ -10,19 +10,19 @@ use crate::{
         state::{Console, timeline::Group},
     },
     model::{Ending, Operation, Outcome, StepState, Verb, text::brief},
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 /// The minimum width for reserving space for the name of whoever started the operation.
 const ROOM_FOR_A_NAME: usize = 28;
 
-fn look(console: &Console, group: &Group) -> (Tone, char) {
+fn look(console: &Console, group: &Group) -> (Severity, char) {
     let (operation, spinner) = (group.operation, symbols::spinner(console.now));
     match &operation.ending {
-        _ if operation.verb == Verb::Agent && !group.is_moving() => (Tone::Faint, '·'),
-        None if is_asking(console, operation) => (Tone::Warning, '?'),
-        None if operation.cancelled => (Tone::Warning, spinner),
-        None => (Tone::Busy, spinner),
+        _ if operation.verb == Verb::Agent && !group.is_moving() => (Severity::Faint, '·'),
+        None if is_asking(console, operation) => (Severity::Warning, '?'),
+        None if operation.cancelled => (Severity::Warning, spinner),
+        None => (Severity::Busy, spinner),
         Some(ending) => render::step_style(match ending.outcome {
             Outcome::Done => StepState::Done,
             Outcome::Differs => StepState::Noted,
@@ -55,19 +55,19 @@ fn heading_text(console: &Console, operation: &Operation, room: usize) -> String
 /// Draws the heading. For the selected operation, the pointer replaces the status symbol.
 pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> Row {
     let Operation { verb, actor, started, ending, .. } = group.operation;
-    let (tone, sign) = look(console, group);
+    let (severity, sign) = look(console, group);
     let row = row.text(
-        Ink::Strong(tone),
+        Ink::Strong(severity),
         format!("{} {} ", if is_chosen { '▸' } else { sign }, verb.name()),
     );
     let ago = (!group.is_moving()).then(|| format!("{} ago", console.age(group.latest())));
     if *verb == Verb::Agent {
-        return row.text(Tone::Faint, "background work").aside(ago);
+        return row.text(Severity::Faint, "background work").aside(ago);
     }
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };
     let heading_text = Row::new(row.left() - kept)
-        .text(Ink::Strong(Tone::Plain), heading_text(console, group.operation, row.left()));
+        .text(Ink::Strong(Severity::Plain), heading_text(console, group.operation, row.left()));
     let took = brief(ending.as_ref().map_or(console.now, |ending| ending.at).since(*started));
     let shorter = [format!("{took} · {actor}"), format!("{took} · {user}"), user.to_owned()];
     row.join(heading_text)

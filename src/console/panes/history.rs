@@ -11,7 +11,7 @@ use crate::{
         state::{Console, Pane, Subject},
     },
     ops::Event,
-    render::Tone,
+    render::Severity,
 };
 
 /// The number of field changes shown for an entry that is not selected.
@@ -23,17 +23,17 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         Subject::Of(address) => address.to_string(),
     });
     let place = console.past.cursor().map(|at| format!("{}/{}", at + 1, console.past.all().len()));
-    let subject = subject.map(|subject| (Ink::Strong(Tone::Plain), subject));
-    subject.into_iter().chain(place.map(|place| (Tone::Faint.into(), place))).collect()
+    let subject = subject.map(|subject| (Ink::Strong(Severity::Plain), subject));
+    subject.into_iter().chain(place.map(|place| (Severity::Faint.into(), place))).collect()
 }
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let chosen = console.past.cursor();
     Page::of(size, Scroll::Item(chosen.unwrap_or(0)), |page| match &console.past.events {
-        None => page.paragraph(Tone::Faint, "Loading history…"),
-        Some(Err(cause)) => page.paragraph(Tone::Bad, cause),
+        None => page.paragraph(Severity::Faint, "Loading history…"),
+        Some(Err(cause)) => page.paragraph(Severity::Bad, cause),
         Some(Ok(none)) if none.is_empty() => {
-            page.paragraph(Tone::Faint, "No changes yet.");
+            page.paragraph(Severity::Faint, "No changes yet.");
         }
         Some(Ok(events)) => {
             for (at, event) in events.iter().enumerate() {
@@ -49,17 +49,18 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let is_now = event.revision.is_some()
         && console.store.records.get(&event.address).map(|it| it.revision) == event.revision;
     let revision = event.revision.map_or("-".to_owned(), |revision| format!("rev {revision}"));
-    let mut row = row.cell(Ink::Strong(Tone::Plain), revision, 11).cell(
-        Ink::Strong(Tone::Plain),
+    let mut row = row.cell(Ink::Strong(Severity::Plain), revision, 11).cell(
+        Ink::Strong(Severity::Plain),
         event.author.verb.name(),
         10,
     );
     if console.past.subject() == Some(&Subject::All) {
-        row = row.text(Tone::Plain, event.address.as_str()).gap(2);
+        row = row.text(Severity::Plain, event.address.as_str()).gap(2);
     }
-    let (tone, outcome) = event.outcome.look();
-    let row = row.text(if tone == Tone::Plain { Tone::Good } else { tone }, outcome);
-    let row = row.fitting(Tone::Busy, if is_now { "  current" } else { "" });
+    let (severity, outcome) = event.outcome.look();
+    let row =
+        row.text(if severity == Severity::Plain { Severity::Good } else { severity }, outcome);
+    let row = row.fitting(Severity::Busy, if is_now { "  current" } else { "" });
     let (age, actor) = (console.age(event.author.at), &event.author.actor);
     let date = if is_wide {
         format!(" · {} UTC · {}", event.author.at, event.author.operation.short())
@@ -80,14 +81,14 @@ fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
     let most = if is_chosen { event.edits.len() } else { EDITS_SHOWN };
     for edit in event.edits.iter().take(most) {
         let [from, to] = [&edit.from, &edit.to].map(|value| shown(value.as_ref()));
-        for (tone, sign, own, other) in
-            [(Tone::Bad, '-', &from, &to), (Tone::Good, '+', &to, &from)]
+        for (severity, sign, own, other) in
+            [(Severity::Bad, '-', &from, &to), (Severity::Good, '+', &to, &from)]
         {
             let Some(own) = own else { continue };
             page.line(|row| {
                 value_diff::value(
-                    row.gap(4).text(tone, format!("{sign} {} = ", edit.field)),
-                    tone,
+                    row.gap(4).text(severity, format!("{sign} {} = ", edit.field)),
+                    severity,
                     own,
                     other.as_deref(),
                 )
@@ -96,11 +97,13 @@ fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
     }
     let more = event.edits.len().checked_sub(most).filter(|&more| more > 0);
     for remark in more.map(|more| format!("and {more} more")).into_iter().chain(event.remarks()) {
-        page.line(|row| row.gap(4).text(Tone::Faint, remark));
+        page.line(|row| row.gap(4).text(Severity::Faint, remark));
     }
-    match (&event.message, event.outcome.look().0.max(Tone::Faint)) {
-        (Some(message), tone) if is_chosen => page.paragraph(tone, &format!("    {message}")),
-        (Some(message), tone) => page.line(|row| row.gap(4).text(tone, message)),
+    match (&event.message, event.outcome.look().0.max(Severity::Faint)) {
+        (Some(message), severity) if is_chosen => {
+            page.paragraph(severity, &format!("    {message}"))
+        }
+        (Some(message), severity) => page.line(|row| row.gap(4).text(severity, message)),
         (None, _) => {}
     }
 }

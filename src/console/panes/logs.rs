@@ -12,7 +12,7 @@ use crate::{
         settings::Ink,
         state::{Console, LogEntry, LogWindow, Logs, Pane},
     },
-    render::Tone,
+    render::Severity,
 };
 
 /// The width of a timestamp such as `12:34:56.789 `.
@@ -38,16 +38,16 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         .last()
         .map_or(0, |((number, _), _)| logs.numbers().end - number - 1);
     let place = if logs.is_following() {
-        (Tone::Good.into(), "following".to_owned())
+        (Severity::Good.into(), "following".to_owned())
     } else {
         (
-            Ink::Strong(Tone::Warning),
+            Ink::Strong(Severity::Warning),
             format!("paused, {below}{} below", if logs.is_full { "+" } else { "" }),
         )
     };
     let name = logs.name.as_ref().map(|name| {
         (
-            Ink::Strong(Tone::Plain),
+            Ink::Strong(Severity::Plain),
             row::elided(
                 name.trim_start_matches("service."),
                 18 + usize::from(console.size.width.saturating_sub(80)) / 2,
@@ -55,23 +55,23 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         )
     });
     let query =
-        (!logs.query.is_empty()).then(|| (Tone::Warning.into(), format!("/{}", logs.query)));
+        (!logs.query.is_empty()).then(|| (Severity::Warning.into(), format!("/{}", logs.query)));
     let shape = [(logs.wrap, "wrap"), (logs.times, "UTC")].into_iter().filter(|(on, _)| *on);
-    let shape = shape.map(|(_, word)| (Tone::Faint.into(), word.to_owned()));
+    let shape = shape.map(|(_, word)| (Severity::Faint.into(), word.to_owned()));
     name.into_iter().chain([place]).chain(query).chain(shape).collect()
 }
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
     let logs = &console.logs;
     Page::of(size, Scroll::Line(0), |page| match &logs.outcome {
-        _ if logs.name.is_none() => page.paragraph(Tone::Faint, "Nothing is selected."),
-        None => page.paragraph(Tone::Faint, "Loading logs…"),
+        _ if logs.name.is_none() => page.paragraph(Severity::Faint, "Nothing is selected."),
+        None => page.paragraph(Severity::Faint, "Loading logs…"),
         Some(Err(cause)) => {
-            page.paragraph(Tone::Plain, cause);
-            page.paragraph(Tone::Faint, "Services, built-in balancers and scripts have logs. Type :logs agent for the agent's log.");
+            page.paragraph(Severity::Plain, cause);
+            page.paragraph(Severity::Faint, "Services, built-in balancers and scripts have logs. Type :logs agent for the agent's log.");
         }
         Some(Ok(())) if logs.numbers().is_empty() => {
-            page.paragraph(Tone::Faint, "No output yet. New lines will appear here.");
+            page.paragraph(Severity::Faint, "No output yet. New lines will appear here.");
         }
         Some(Ok(())) => {
             for ((number, row), part) in logs.in_view(window(console)) {
@@ -91,7 +91,7 @@ fn margin(mut row: Row, logs: &Logs, entry: &LogEntry, is_first: bool) -> Row {
     if logs.times {
         let moment = format!("{}.{:03}", entry.at, entry.at.0 % 1000);
         let time = moment.split_once(' ').filter(|_| is_first).map_or("", |(_, time)| time);
-        row = row.cell(Tone::Faint, time, TIME);
+        row = row.cell(Severity::Faint, time, TIME);
     }
     match entry.index.filter(|_| is_first) {
         Some(index) => row.cell(Ink::Series(index), format!("[{index}]"), index_width(logs)),

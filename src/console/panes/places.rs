@@ -5,7 +5,7 @@ use crate::{
     console::{settings::Ink, state::Console},
     model::Address,
     ops,
-    render::Tone,
+    render::Severity,
 };
 
 /// The minimum width of the name column, so that most services line up with each other and with
@@ -24,20 +24,24 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
     let room = page.width.saturating_sub(name + COUNTS + RESULT);
     let marks = most.filter(|&most| most < room).map_or(0, |most| most + 1);
     page.line(|row| {
-        let row = row.cell(Ink::Strong(Tone::Plain), service.as_str(), name);
-        row.cell(Tone::Faint, "ready", COUNTS + marks).fitting(Tone::Faint, "result")
+        let row = row.cell(Ink::Strong(Severity::Plain), service.as_str(), name);
+        row.cell(Severity::Faint, "ready", COUNTS + marks).fitting(Severity::Faint, "result")
     });
     for place in &rows {
         page.line(|row| {
-            let row = row.gap(2).cell(Tone::Plain, place.name.to_string(), name.saturating_sub(2));
-            let row = row.cell(Tone::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
+            let row =
+                row.gap(2).cell(Severity::Plain, place.name.to_string(), name.saturating_sub(2));
+            let row =
+                row.cell(Severity::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
             let there = instances.iter().filter(|it| it.place == place.name);
             let row = row.column(marks, |cell| there.fold(cell, symbols::instance));
             match &place.error {
-                Some(error) => row.text(place.tone, format!("{}: {error}", place.state)),
-                None if place.tone == Tone::Busy => row
-                    .text(place.tone, format!("{} {}", symbols::spinner(console.now), place.state)),
-                None => row.text(place.tone, place.state),
+                Some(error) => row.text(place.severity, format!("{}: {error}", place.state)),
+                None if place.severity == Severity::Busy => row.text(
+                    place.severity,
+                    format!("{} {}", symbols::spinner(console.now), place.state),
+                ),
+                None => row.text(place.severity, place.state),
             }
         });
     }

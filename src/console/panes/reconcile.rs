@@ -17,7 +17,7 @@ use crate::{
     kinds::{placement, route, service},
     model::{Address, Endpoints, Merged, Record, TargetReport, merge, place::ON, text},
     ops::{self, Request},
-    render::Tone,
+    render::Severity,
     store::Stored,
 };
 
@@ -34,24 +34,24 @@ pub fn is_in_sync(report: &TargetReport) -> bool {
 }
 
 /// Returns whether the agent or a check is still waiting for a response from the target.
-fn is_awaited(console: &Console, link: &Address, report: Option<&TargetReport>) -> bool {
-    let route = link.root();
+fn is_awaited(console: &Console, binding: &Address, report: Option<&TargetReport>) -> bool {
+    let route = binding.root();
     let is_checking = console.running_jobs().any(|(_, job)| {
         let Request::Reconcile { names, check: true } = &job.request else { return false };
         let has_answered =
-            job.operation.iter().flat_map(|it| &it.targets).any(|it| it.address == *link);
+            job.operation.iter().flat_map(|it| &it.targets).any(|it| it.address == *binding);
         !has_answered
             && (names.is_empty()
                 || names.iter().any(|it| it == route.as_str() || it == route.name()))
     });
     let asked = console.store.requests_for(&route).map(|ask| ask.revision).max();
-    let answered = console.store.targets.get(link).map(|report| report.answers);
+    let answered = console.store.targets.get(binding).map(|report| report.answers);
     is_checking || report.is_none() || (asked.is_some() && answered < asked)
 }
 
 fn lines_of(console: &Console, record: &Record) -> usize {
     match record.address.kind() {
-        route::KIND => route::links(record).count() + 2,
+        route::KIND => route::bindings(record).count() + 2,
         _ => placement::all(&console.store, &record.address).len() + 1,
     }
 }
@@ -93,7 +93,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
         }
         if page.length == 0 {
             page.paragraph(
-                Tone::Faint,
+                Severity::Faint,
                 "No routes. Add a [route.NAME] to send traffic from balancers to a service's healthy instances.",
             );
         }
@@ -133,7 +133,7 @@ impl<'a> Matrix<'a> {
         let mut endpoints: Vec<_> =
             all.into_iter().map(|endpoint| (index(endpoint), endpoint)).collect();
         endpoints.sort_by_key(|&(index, endpoint)| (index.is_none(), index, endpoint));
-        let longest = reports.iter().map(|(link, _)| link.part().map_or(0, str::len) + 2);
+        let longest = reports.iter().map(|(binding, _)| binding.part().map_or(0, str::len) + 2);
         let name = longest
             .chain([route.address.as_str().len(), if width >= 48 { 13 } else { 0 }])
             .max()
@@ -146,31 +146,33 @@ impl<'a> Matrix<'a> {
         Self { console, route, reports, endpoints, name, column: column.unwrap_or(0) }
     }
 
-    fn cells(&self, row: Row, cell: impl Fn(&SocketAddr) -> (Tone, char)) -> Row {
+    fn cells(&self, row: Row, cell: impl Fn(&SocketAddr) -> (Severity, char)) -> Row {
         let cells = self.endpoints.iter().map(|(_, endpoint)| cell(endpoint));
         if self.column == 0 {
             let served = cells.filter(|(_, sign)| *sign == '●').count();
-            return row.cell(Tone::Plain, format!("{served}/{}", self.endpoints.len()), 8);
+            return row.cell(Severity::Plain, format!("{served}/{}", self.endpoints.len()), 8);
         }
         cells
-            .fold(row, |row, (tone, sign)| row.text(tone, format!("{sign:^0$}", self.column)))
+            .fold(row, |row, (severity, sign)| {
+                row.text(severity, format!("{sign:^0$}", self.column))
+            })
             .gap(1)
     }
 
     fn heading(&self, row: Row) -> Row {
-        let row = row.cell(Ink::Strong(Tone::Plain), self.route.address.as_str(), self.name);
+        let row = row.cell(Ink::Strong(Severity::Plain), self.route.address.as_str(), self.name);
         let label =
             |row: Row, (index, endpoint): &(Option<u32>, SocketAddr)| match (self.column, index) {
                 (UNDER_PORT, _) => {
-                    row.cell(Tone::Faint, format!(":{}", endpoint.port()), UNDER_PORT)
+                    row.cell(Severity::Faint, format!(":{}", endpoint.port()), UNDER_PORT)
                 }
                 (_, None) => row.gap(self.column),
-                (1, Some(index)) => row.text(Tone::Faint, (index % 10).to_string()),
-                (_, Some(index)) => row.cell(Tone::Faint, index.to_string(), self.column),
+                (1, Some(index)) => row.text(Severity::Faint, (index % 10).to_string()),
+                (_, Some(index)) => row.cell(Severity::Faint, index.to_string(), self.column),
             };
         let row =
             if self.column == 0 { row.gap(7) } else { self.endpoints.iter().fold(row, label) };
-        row.gap(1).fitting(Tone::Faint, "result")
+        row.gap(1).fitting(Severity::Faint, "result")
     }
 
     fn fill(&self, page: &mut Page) {
@@ -179,45 +181,48 @@ impl<'a> Matrix<'a> {
             row.gap(2).cell(ink, name, self.name.saturating_sub(2))
         };
         let mut served = Vec::new();
-        for (link, report) in &self.reports {
-            let name = link.part().unwrap_or_default();
-            let answer = report.filter(|_| !is_awaited(self.console, link, *report));
+        for (binding, report) in &self.reports {
+            let name = binding.part().unwrap_or_default();
+            let answer = report.filter(|_| !is_awaited(self.console, binding, *report));
             served.push((name, answer.and_then(|report| report.served().1)));
             page.line(|row| {
-                let row = labelled(row, Tone::Plain.into(), name);
+                let row = labelled(row, Severity::Plain.into(), name);
                 match answer.map(|report| (report, &report.error)) {
-                    Some((report, Some(error))) if report.check && report.differs() => {
-                        self.cells(row, |at| cell(report, at)).text(Tone::Bad, format!("✗ {error}"))
-                    }
-                    Some((_, Some(error))) => row.text(Tone::Bad, format!("✗ {error}")),
-                    Some((report, None)) if self.console.store.in_flight(link).is_some() => {
+                    Some((report, Some(error))) if report.check && report.differs() => self
+                        .cells(row, |at| cell(report, at))
+                        .text(Severity::Bad, format!("✗ {error}")),
+                    Some((_, Some(error))) => row.text(Severity::Bad, format!("✗ {error}")),
+                    Some((report, None)) if self.console.store.in_flight(binding).is_some() => {
                         let writing = format!("{} writing", symbols::spinner(self.console.now));
-                        self.cells(row, |at| cell(report, at)).text(Tone::Busy, writing)
+                        self.cells(row, |at| cell(report, at)).text(Severity::Busy, writing)
                     }
                     Some((report, None)) => {
                         self.result(self.cells(row, |at| cell(report, at)), report)
                     }
-                    None => (self.cells(row, |_| (Tone::Faint, '?'))).text(
-                        Tone::Busy,
+                    None => (self.cells(row, |_| (Severity::Faint, '?'))).text(
+                        Severity::Busy,
                         format!("{} waiting", symbols::spinner(self.console.now)),
                     ),
                 }
             });
         }
         page.line(|row| {
-            let row = labelled(row, Ink::Strong(Tone::Plain), "on all");
+            let row = labelled(row, Ink::Strong(Severity::Plain), "on all");
             match merge(served) {
                 Merged::Serving(all) => {
-                    let row = self
-                        .cells(row, |at| (Tone::Good, if all.contains(at) { '●' } else { ' ' }));
+                    let row = self.cells(row, |at| {
+                        (Severity::Good, if all.contains(at) { '●' } else { ' ' })
+                    });
                     row.text(
-                        if all.is_empty() { Tone::Warning } else { Tone::Plain },
+                        if all.is_empty() { Severity::Warning } else { Severity::Plain },
                         format!("{} serving", all.len()),
                     )
                 }
-                Merged::Unknown(names) => row
-                    .text(Tone::Warning, format!("unknown: no data from {}", text::listed(names))),
-                Merged::NoTargets => row.text(Tone::Warning, "no targets"),
+                Merged::Unknown(names) => row.text(
+                    Severity::Warning,
+                    format!("unknown: no data from {}", text::listed(names)),
+                ),
+                Merged::NoTargets => row.text(Severity::Warning, "no targets"),
             }
         });
     }
@@ -225,34 +230,36 @@ impl<'a> Matrix<'a> {
     fn result(&self, row: Row, report: &TargetReport) -> Row {
         let changes = format!("+{} −{}", report.create.len(), report.destroy.len());
         let row = match (report.check, report.differs()) {
-            (true, true) if row.left() < RESULT => row.text(Tone::Warning, format!("! {changes}")),
-            (true, true) => row.text(Tone::Warning, format!("needs {changes}")),
-            (false, true) if self.console.now.since(report.at) < CHANGES_SHOWN_FOR => {
-                row.text(Tone::Good, "ok").fitting(Tone::Plain, format!(" {changes}"))
+            (true, true) if row.left() < RESULT => {
+                row.text(Severity::Warning, format!("! {changes}"))
             }
-            _ => row.text(Tone::Good, "ok"),
+            (true, true) => row.text(Severity::Warning, format!("needs {changes}")),
+            (false, true) if self.console.now.since(report.at) < CHANGES_SHOWN_FOR => {
+                row.text(Severity::Good, "ok").fitting(Severity::Plain, format!(" {changes}"))
+            }
+            _ => row.text(Severity::Good, "ok"),
         };
         let (took, age) = (format!(" {}ms", report.took_ms), self.console.age(report.at));
         let both = format!("{took}, {age} ago");
         if both.len() <= row.left() {
-            row.text(Tone::Faint, both)
+            row.text(Severity::Faint, both)
         } else {
-            row.fitting(Tone::Faint, took)
+            row.fitting(Severity::Faint, took)
         }
     }
 }
 
 /// Returns the symbol for one endpoint. A check shows the members that it would add or remove.
-fn cell(report: &TargetReport, endpoint: &SocketAddr) -> (Tone, char) {
+fn cell(report: &TargetReport, endpoint: &SocketAddr) -> (Severity, char) {
     match report {
         TargetReport { check: true, create, .. } if create.contains(endpoint) => {
-            (Tone::Warning, '+')
+            (Severity::Warning, '+')
         }
         TargetReport { check: true, destroy, .. } if destroy.contains(endpoint) => {
-            (Tone::Warning, '−')
+            (Severity::Warning, '−')
         }
-        _ if report.serving.contains(endpoint) => (Tone::Good, '●'),
-        _ if report.draining.contains(endpoint) => (Tone::Busy, '◌'),
-        _ => (Tone::Warning, '○'),
+        _ if report.serving.contains(endpoint) => (Severity::Good, '●'),
+        _ if report.draining.contains(endpoint) => (Severity::Busy, '◌'),
+        _ => (Severity::Warning, '○'),
     }
 }

@@ -6,7 +6,7 @@ use std::{borrow::Cow, ops::Range};
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
-use crate::{console::settings::Ink, model::text::printable, render::Tone};
+use crate::{console::settings::Ink, model::text::printable, render::Severity};
 
 #[derive(Clone)]
 pub struct Row {
@@ -88,7 +88,7 @@ impl Row {
 
     pub fn gap(self, width: usize) -> Self {
         let blank = " ".repeat(width.min(self.left));
-        self.text(Tone::Plain, blank)
+        self.text(Severity::Plain, blank)
     }
 
     /// Appends a column of exactly `width` cells, the last of which is blank.
@@ -126,7 +126,7 @@ impl Row {
     /// Appends the first of these texts that fits, dimmed, at the right edge.
     pub fn aside(self, texts: impl IntoIterator<Item = String>) -> Self {
         let text = texts.into_iter().find(|text| text.width() + 1 < self.left).unwrap_or_default();
-        self.until(text.width()).text(Tone::Faint, text)
+        self.until(text.width()).text(Severity::Faint, text)
     }
 
     pub fn select(self, is_selected: bool, focused: bool) -> Self {

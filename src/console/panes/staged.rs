@@ -9,7 +9,7 @@ use crate::{
     kinds::service,
     model::Address,
     ops,
-    render::Tone,
+    render::Severity,
 };
 
 /// If there are more steps of one kind than this, they share a line.
@@ -32,30 +32,31 @@ pub fn preview(
     let now = console.expected_count(record);
     if now != seen {
         page.paragraph(
-            Tone::Warning,
+            Severity::Warning,
             &format!("  ! {} has since changed it to {now}", record.changed_by),
         );
     }
     let steps = ops::scaling(&console.store, record, count);
-    let kinds = [(&steps.created, Tone::Good, "+ create"), (&steps.deleted, Tone::Bad, "- delete")];
-    for (indices, tone, action) in kinds {
+    let kinds =
+        [(&steps.created, Severity::Good, "+ create"), (&steps.deleted, Severity::Bad, "- delete")];
+    for (indices, severity, action) in kinds {
         let parts: Vec<_> = match (indices.first(), indices.last()) {
             (Some(first), Some(last)) if indices.len() > ONE_BY_ONE => {
                 vec![format!("{}..{}", first.min(last), first.max(last))]
             }
             _ => indices.iter().map(u32::to_string).collect(),
         };
-        let note = match (tone, steps.links.is_empty()) {
-            (Tone::Good, _) => "  start, wait until healthy",
+        let note = match (severity, steps.bindings.is_empty()) {
+            (Severity::Good, _) => "  start, wait until healthy",
             (_, true) => "  stop",
             (_, false) => "  drain, then stop",
         };
         for part in parts {
             page.line(|row| {
                 row.gap(2)
-                    .cell(tone, action, 11)
-                    .name(Tone::Plain, &format!("{address}[{part}]"), 0)
-                    .fitting(Tone::Faint, note)
+                    .cell(severity, action, 11)
+                    .name(Severity::Plain, &format!("{address}[{part}]"), 0)
+                    .fitting(Severity::Faint, note)
             });
         }
     }
@@ -65,15 +66,15 @@ pub fn preview(
         } else {
             "no instance changes"
         };
-        return page.line(|row| row.gap(2).text(Tone::Faint, why));
+        return page.line(|row| row.gap(2).text(Severity::Faint, why));
     }
-    for link in &steps.links {
+    for link in &steps.bindings {
         let members = format!("  +{} −{}", steps.created.len(), steps.deleted.len());
         page.line(|row| {
             row.gap(2)
-                .cell(Tone::Warning, "~ update", 11)
-                .name(Tone::Plain, link.as_str(), 0)
-                .fitting(Tone::Faint, members)
+                .cell(Severity::Warning, "~ update", 11)
+                .name(Severity::Plain, link.as_str(), 0)
+                .fitting(Severity::Faint, members)
         });
     }
 }

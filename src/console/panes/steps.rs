@@ -20,7 +20,7 @@ use crate::{
         Action, Stage, StepReport, StepState, Timestamp, Verb,
         text::{age, brief},
     },
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 const INTERRUPTED_SHOWN: usize = 3;
@@ -54,7 +54,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
         }
         if page.length == 0 {
             page.paragraph(
-                Tone::Faint,
+                Severity::Faint,
                 "No steps yet. Steps from all consoles and commands appear here as they run.",
             );
         }
@@ -71,12 +71,12 @@ fn interrupted(page: &mut Page, console: &Console) {
         };
         page.line(|row| {
             let row = row.text(
-                Ink::Strong(Tone::Bad),
+                Ink::Strong(Severity::Bad),
                 format!("✗ interrupted {} ", step.status.action().name()),
             );
             let (by, advice) =
                 (&step.owner.actor, format!("select it, press {}", console.key_for("confirm")));
-            row.text(Ink::Strong(Tone::Plain), address.as_str()).aside([
+            row.text(Ink::Strong(Severity::Plain), address.as_str()).aside([
                 format!("{by} · {advice}"),
                 advice,
                 format!("{} on it", console.key_for("confirm")),
@@ -84,7 +84,7 @@ fn interrupted(page: &mut Page, console: &Console) {
         });
     }
     if let Some(more @ 1..) = all.len().checked_sub(INTERRUPTED_SHOWN) {
-        page.line(|row| row.text(Tone::Bad, format!("  and {more} more interrupted")));
+        page.line(|row| row.text(Severity::Bad, format!("  and {more} more interrupted")));
     }
 }
 
@@ -132,7 +132,7 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
         .map(|(count, word)| format!("{count} more {word}"))
         .collect();
     if !more.is_empty() {
-        page.line(|row| row.gap(4).text(Tone::Faint, more.join(", ")));
+        page.line(|row| row.gap(4).text(Severity::Faint, more.join(", ")));
     }
 }
 
@@ -150,17 +150,17 @@ fn bar(row: Row, stage: Stage, now: Timestamp, can_estimate: bool) -> Row {
     let filled = (length * stage.done as usize / stage.total as usize).min(length);
     let row = row
         .gap(2)
-        .text(Tone::Busy, "█".repeat(filled))
-        .text(Tone::Faint, "░".repeat(length - filled));
-    row.text(Tone::Plain, figures.trim_end())
+        .text(Severity::Busy, "█".repeat(filled))
+        .text(Severity::Faint, "░".repeat(length - filled));
+    row.text(Severity::Plain, figures.trim_end())
 }
 
 /// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
-    let (now, (tone, sign)) = (console.now, render::step_style(step.state));
+    let (now, (severity, sign)) = (console.now, render::step_style(step.state));
     let sign = if step.state == StepState::Running { symbols::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
-    let ink = if tone >= Tone::Warning { tone } else { Tone::Faint };
+    let ink = if severity >= Severity::Warning { severity } else { Severity::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
     let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
     let matters = timeline::has_problem(step) || step.state == StepState::Waiting || is_output;
@@ -168,20 +168,20 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
         && page.width >= 30;
     page.line(|row| {
-        let row = row.gap(2).cell(tone, format!("{sign} {}", step.word()), STATUS);
-        let row = row.column(name, |cell| cell.name(Tone::Plain, step.address.as_str(), 0));
+        let row = row.gap(2).cell(severity, format!("{sign} {}", step.word()), STATUS);
+        let row = row.column(name, |cell| cell.name(Severity::Plain, step.address.as_str(), 0));
         let attempt =
             if step.state == StepState::Skipped { 1 } else { timeline::attempt(console, step) };
         let time = brief(step.ended.unwrap_or(now).since(step.started));
         let mut row = match attempt {
             2.. if row.left() < 2 * TIME + 1 => {
-                return row.fitting(Tone::Warning, format!("try {attempt}"));
+                return row.fitting(Severity::Warning, format!("try {attempt}"));
             }
             _ if row.left() < TIME => return row,
-            _ => row.number(Tone::Faint, time, TIME).gap(1),
+            _ => row.number(Severity::Faint, time, TIME).gap(1),
         };
         if attempt > 1 {
-            row = row.text(Tone::Warning, format!("try {attempt} "));
+            row = row.text(Severity::Warning, format!("try {attempt} "));
         }
         if is_under {
             row

@@ -8,7 +8,7 @@ use crate::{
     model::{ProcessState, Timestamp},
     ops::InstanceView,
     os::usage::Usage,
-    render::{self, Tone},
+    render::{self, Severity},
 };
 
 /// The full block is omitted, so that sparklines in adjacent rows never touch.
@@ -45,11 +45,17 @@ pub fn process(state: ProcessState) -> char {
 
 /// Appends an instance's symbol in the colour of its state.
 pub fn instance(row: Row, instance: &InstanceView) -> Row {
-    row.text(render::process_tone(instance.state), process(instance.state).to_string())
+    row.text(render::process_severity(instance.state), process(instance.state).to_string())
 }
 
 /// Appends a sparkline with the newest value on the right. A flat one is dimmed.
-fn sparkline(row: Row, tone: Tone, values: &[f64], (low, span): (f64, f64), width: usize) -> Row {
+fn sparkline(
+    row: Row,
+    severity: Severity,
+    values: &[f64],
+    (low, span): (f64, f64),
+    width: usize,
+) -> Row {
     let bar = |value: &f64| {
         let reached =
             (1..7_u8).filter(|&step| (value - low) * 6.0 >= (f64::from(step) - 0.5) * span);
@@ -57,7 +63,7 @@ fn sparkline(row: Row, tone: Tone, values: &[f64], (low, span): (f64, f64), widt
     };
     let line: String = values.iter().map(bar).collect();
     row.text(
-        if line.chars().all(|it| it == BARS[0]) { Tone::Faint } else { tone },
+        if line.chars().all(|it| it == BARS[0]) { Severity::Faint } else { severity },
         format!("{line:>width$}"),
     )
 }
@@ -71,7 +77,11 @@ pub fn cpu(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
     let now = series.back().map_or(0.0, |usage| usage.cpu_percent);
     let range = (0.0, values.iter().copied().fold(BUSY, f64::max));
     let figure = if now < 999.5 { format!("{now:.0}%") } else { format!("{:.0}×", now / 100.0) };
-    sparkline(row, Tone::Busy, &values, range, width).number(Tone::Plain, figure, CPU_FIGURE)
+    sparkline(row, Severity::Busy, &values, range, width).number(
+        Severity::Plain,
+        figure,
+        CPU_FIGURE,
+    )
 }
 
 /// Appends the memory gauge. Its scale starts at the lowest value shown, so that growth is visible.
@@ -88,5 +98,9 @@ pub fn memory(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
         huge => format!("{:.0}G", huge / 1024.0),
     };
     let range = (low, (high - low).max(high / 4.0).max(GROWTH));
-    sparkline(row, Tone::Good, &values, range, width).number(Tone::Plain, figure, MEMORY_FIGURE)
+    sparkline(row, Severity::Good, &values, range, width).number(
+        Severity::Plain,
+        figure,
+        MEMORY_FIGURE,
+    )
 }

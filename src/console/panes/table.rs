@@ -13,7 +13,7 @@ use crate::{
     kinds::{route, service},
     model::{Fields, Observation, Record, TargetReport, fields, secret_ref},
     ops,
-    render::{Tone, diff},
+    render::{Severity, diff},
 };
 
 /// A record's values, keyed by dotted field name.
@@ -37,14 +37,14 @@ impl Table {
             .unwrap_or_else(|_| provider.inputs(&record.spec)));
         let entry = resolve::settled(store, &record.address);
         let applied = entry.map(|entry| own(entry.inputs.clone())).unwrap_or_default();
-        let sighting = store
-            .sightings
+        let stored_observation = store
+            .observations
             .get(&record.address)
             .filter(|seen| entry.is_none_or(|it| it.generation == seen.generation));
         let mut observed = Fields::new();
-        let mut when =
-            sighting.map_or("never".to_owned(), |seen| format!("{} ago", console.age(seen.at)));
-        match sighting.map(|seen| &seen.observation) {
+        let mut when = stored_observation
+            .map_or("never".to_owned(), |seen| format!("{} ago", console.age(seen.at)));
+        match stored_observation.map(|seen| &seen.observation) {
             _ if record.address.kind() == service::KIND => {
                 when = String::from(if store.agent.is_some() || !store.presences.is_empty() {
                     "now"
@@ -94,11 +94,11 @@ impl Table {
         let column = ((page.width - name - last) / 2).min(longest.unwrap_or(0).max(20) + 4);
         page.line(|row| {
             let row = row
-                .cell(Tone::Faint, "FIELD", name)
-                .cell(Tone::Faint, "DESIRED", column)
-                .cell(Tone::Faint, "APPLIED", column);
+                .cell(Severity::Faint, "FIELD", name)
+                .cell(Severity::Faint, "DESIRED", column)
+                .cell(Severity::Faint, "APPLIED", column);
             let word = if row.left() >= 9 + self.when.len() { "OBSERVED" } else { "SEEN" };
-            row.text(Tone::Faint, format!("{word} {}", self.when))
+            row.text(Severity::Faint, format!("{word} {}", self.when))
         });
         let differs = |field: &str| {
             let [wanted, has, found] = sides.map(|side| side.get(field));
@@ -110,21 +110,21 @@ impl Table {
                 let [wanted, has, found] = sides.map(|side| shown(side.get(field)));
                 let [wanted, has, found] = [wanted.as_deref(), has.as_deref(), found.as_deref()];
                 let row = if differs(field) {
-                    row.cell(Tone::Warning, format!("≠ {field}"), name)
+                    row.cell(Severity::Warning, format!("≠ {field}"), name)
                 } else {
-                    row.cell(Tone::Faint, field, name)
+                    row.cell(Severity::Faint, field, name)
                 };
                 let beside = if wanted == has { found } else { has.or(Some("")) };
                 let row = row.column(column, |cell| {
-                    value_diff::value(cell, Tone::Plain, wanted.unwrap_or("-"), beside)
+                    value_diff::value(cell, Severity::Plain, wanted.unwrap_or("-"), beside)
                 });
                 let beside = if wanted == has { found } else { wanted.or(Some("")) };
                 let row = row.column(column, |cell| {
-                    value_diff::value(cell, Tone::Faint, has.unwrap_or("-"), beside)
+                    value_diff::value(cell, Severity::Faint, has.unwrap_or("-"), beside)
                 });
                 value_diff::value(
                     row,
-                    Tone::Faint,
+                    Severity::Faint,
                     found.unwrap_or_default(),
                     found.and(has.or(wanted)),
                 )
@@ -147,11 +147,11 @@ impl Table {
             };
             if !lines.is_empty() {
                 page.line(|row| {
-                    row.gap(2).text(Tone::Faint, format!("from applied (-) to {name} (+):"))
+                    row.gap(2).text(Severity::Faint, format!("from applied (-) to {name} (+):"))
                 });
             }
-            for (tone, line) in lines {
-                page.line(|row| row.gap(2).text(tone, line));
+            for (severity, line) in lines {
+                page.line(|row| row.gap(2).text(severity, line));
             }
         }
     }

@@ -6,7 +6,7 @@ use std::env;
 use ratatui::style::{Color, Modifier, Style};
 use serde::Deserialize;
 
-use crate::render::Tone;
+use crate::render::Severity;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -23,14 +23,14 @@ pub enum ThemeName {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ink {
-    Tone(Tone),
-    Strong(Tone),
+    Severity(Severity),
+    Strong(Severity),
     /// A key to press, or the title of the focused pane or dialog.
     Key,
     /// A change that the operator has staged but not committed.
     Staged,
     /// Reverse video, for a badge or a button.
-    Badge(Tone),
+    Badge(Severity),
     /// The part of a text that matches a search, or differs from another value.
     Hit,
     Border {
@@ -42,9 +42,9 @@ pub enum Ink {
     Own(Style),
 }
 
-impl From<Tone> for Ink {
-    fn from(tone: Tone) -> Self {
-        Self::Tone(tone)
+impl From<Severity> for Ink {
+    fn from(severity: Severity) -> Self {
+        Self::Severity(severity)
     }
 }
 
@@ -127,25 +127,25 @@ impl Theme {
         Style::new().fg(self.text).bg(self.background)
     }
 
-    fn colour(&self, tone: Tone) -> Color {
-        match tone {
-            Tone::Plain => self.text,
-            Tone::Faint => self.faint,
-            Tone::Good => self.good,
-            Tone::Busy => self.accent,
-            Tone::Warning => self.warning,
-            Tone::Bad => self.bad,
+    fn colour(&self, severity: Severity) -> Color {
+        match severity {
+            Severity::Plain => self.text,
+            Severity::Faint => self.faint,
+            Severity::Good => self.good,
+            Severity::Busy => self.accent,
+            Severity::Warning => self.warning,
+            Severity::Bad => self.bad,
         }
     }
 
     pub fn style(&self, ink: Ink) -> Style {
         let on = |colour| self.base_style().fg(colour);
         match ink {
-            Ink::Tone(tone) => on(self.colour(tone)),
-            Ink::Strong(tone) => on(self.colour(tone)).bold(),
+            Ink::Severity(severity) => on(self.colour(severity)),
+            Ink::Strong(severity) => on(self.colour(severity)).bold(),
             Ink::Key => on(self.accent).bold(),
             Ink::Staged => on(self.staged).bold(),
-            Ink::Badge(tone) => on(self.colour(tone)).bold().reversed(),
+            Ink::Badge(severity) => on(self.colour(severity)).bold().reversed(),
             Ink::Hit => on(self.warning).bold().underlined(),
             Ink::Border { focused } => on(if focused { self.accent } else { self.border }),
             Ink::Series(number) => {

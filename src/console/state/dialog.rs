@@ -3,14 +3,14 @@
 use serde_json::Value;
 use tui_input::Input;
 
-use super::{Bookmark, Editing, Errand, JobId};
+use super::{Bookmark, Editing, JobId, UserCommand};
 use crate::{
     model::{Address, Id},
     ops::{Collision, Request},
-    render::Tone,
+    render::Severity,
 };
 
-pub type Line = (Tone, String);
+pub type Line = (Severity, String);
 
 pub enum Dialog {
     Help {
@@ -56,7 +56,7 @@ pub enum Then {
         how: Leaving,
         cancel: bool,
     },
-    Run(Errand),
+    Run(UserCommand),
     /// Opens the palette with this line filled in.
     Type(String),
     /// Runs this line as a palette command.

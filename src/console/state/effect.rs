@@ -32,7 +32,7 @@ pub enum Effect {
     Shell(Address),
     /// The name of a service or task, and a command to run in its environment.
     OneOff(String, Vec<String>),
-    Run(Errand),
+    Run(UserCommand),
     CancelUserCommands,
     Suspend,
     Copy(String),
@@ -54,7 +54,7 @@ pub enum Report {
 
 /// One run of a user-defined command.
 #[derive(Debug, PartialEq)]
-pub struct Errand {
+pub struct UserCommand {
     pub name: String,
     pub script: String,
     /// The positional arguments: `$1`, `$2` and so on.

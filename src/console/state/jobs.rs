@@ -79,17 +79,21 @@ impl Console {
         let checks = || {
             self.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
         };
-        let latest = |link: Address| {
-            let check = checks().filter(|it| it.address == link).max_by_key(|it| it.at);
+        let latest = |binding: Address| {
+            let check = checks().filter(|it| it.address == binding).max_by_key(|it| it.at);
             // If a write fails with the same error as the check, prefer the check's report, which
             // has more detail.
             let adds_information = |report: &&TargetReport| {
                 report.error.is_none() || check.is_none_or(|check| check.error != report.error)
             };
-            let stored =
-                self.store.targets.get(&link).map(|report| &report.value).filter(adds_information);
-            (link, stored.into_iter().chain(check).max_by_key(|it| it.at))
+            let stored = self
+                .store
+                .targets
+                .get(&binding)
+                .map(|report| &report.value)
+                .filter(adds_information);
+            (binding, stored.into_iter().chain(check).max_by_key(|it| it.at))
         };
-        route::links(route).map(latest).collect()
+        route::bindings(route).map(latest).collect()
     }
 }

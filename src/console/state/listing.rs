@@ -11,7 +11,7 @@ use crate::{
     kinds::Kinds,
     model::{Address, Revision, Timestamp},
     ops::{self, Condition},
-    render::Tone,
+    render::Severity,
     store::State,
 };
 
@@ -71,7 +71,7 @@ pub struct Listing {
     /// The time of the latest update.
     pub now: Timestamp,
     /// How many records there are in each condition.
-    pub tally: BTreeMap<(Tone, &'static str), usize>,
+    pub tally: BTreeMap<(Severity, &'static str), usize>,
     pub interrupted: BTreeSet<Address>,
 }
 
@@ -140,7 +140,7 @@ impl Listing {
     }
 
     pub fn has_problems(&self) -> bool {
-        self.tally.keys().any(|(tone, _)| *tone >= Tone::Warning)
+        self.tally.keys().any(|(severity, _)| *severity >= Severity::Warning)
     }
 
     pub fn is_narrowed(&self) -> bool {
@@ -154,14 +154,14 @@ impl Listing {
     ) -> Option<u64> {
         let Shape { filter, sort, problems_only, .. } = &self.shape;
         let is_selected = self.selected.as_ref().is_some_and(|it| it.is_within(address));
-        let fits = !problems_only || condition.tone() >= Tone::Warning;
+        let fits = !problems_only || condition.severity() >= Severity::Warning;
         let found = filter.score(address, condition.word());
         let closeness = found.or(is_selected.then_some(0)).filter(|_| fits || is_selected)?;
         let rank = self.kinds.rank(address) as u64;
         Some(match sort {
             Sort::Kind => (u64::from(u16::MAX - closeness) << 8) + rank,
             Sort::Name => 0,
-            Sort::State => ((Tone::Bad as u64 - condition.tone() as u64) << 8) + rank,
+            Sort::State => ((Severity::Bad as u64 - condition.severity() as u64) << 8) + rank,
             Sort::Changed => u64::MAX - revision.0,
         })
     }
@@ -173,7 +173,7 @@ impl Listing {
             let old = self.all.remove(&address);
             if let Some(RowStatus { condition, .. }) = &old {
                 self.tally
-                    .entry((condition.tone(), condition.word()))
+                    .entry((condition.severity(), condition.word()))
                     .and_modify(|count| *count -= 1);
                 self.interrupted.remove(&address);
             }
@@ -184,7 +184,7 @@ impl Listing {
             needs_layout |=
                 (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
             let Some(new) = new else { continue };
-            *self.tally.entry((new.condition.tone(), new.condition.word())).or_default() += 1;
+            *self.tally.entry((new.condition.severity(), new.condition.word())).or_default() += 1;
             if matches!(new.condition, Condition::Interrupted | Condition::Undecided(_)) {
                 self.interrupted.insert(address.clone());
             }

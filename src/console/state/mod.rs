@@ -26,7 +26,7 @@ pub use self::{
     counts::Staged,
     dialog::{Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then},
     editing::{EditErrors, Edited, Editing},
-    effect::{Effect, Errand, JobId, Report},
+    effect::{Effect, JobId, Report, UserCommand},
     filter::Filter,
     gauges::{Gauges, Reading},
     history::{HistoryTab, Subject},
@@ -41,7 +41,7 @@ use crate::{
     model::{Address, Here, Id, Record, Timestamp, text},
     ops::{self, Event, InstanceView},
     os::Folder,
-    render::Tone,
+    render::Severity,
     store::{State, Stored},
 };
 
@@ -77,7 +77,7 @@ impl Tab {
 
 /// The status of the console's connection to the store.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum ConnectionState {
     Opening,
     /// The folder has neither a manifest nor a state.
     NoManifest,
@@ -93,7 +93,7 @@ pub enum Link {
 
 #[derive(Clone)]
 pub struct Notice {
-    pub tone: Tone,
+    pub severity: Severity,
     pub text: String,
     pub at: Timestamp,
 }
@@ -106,7 +106,7 @@ pub struct Console {
     pub now: Timestamp,
     pub size: Size,
 
-    pub link: Link,
+    pub link: ConnectionState,
     pub here: Here,
     pub store: State,
     pub listing: Listing,
@@ -122,7 +122,7 @@ pub struct Console {
     pub jobs: BTreeMap<JobId, Job>,
 
     /// The number of user-defined commands running in the background.
-    pub errands: usize,
+    pub user_commands: usize,
 
     pub focus: Pane,
     pub tab: Tab,
@@ -172,7 +172,7 @@ impl Console {
             opening,
             now,
             size: Size::new(80, 24),
-            link: Link::Opening,
+            link: ConnectionState::Opening,
             here: Here::default(),
             store: State::default(),
             dependents: dependents::Dependents::default(),
@@ -183,7 +183,7 @@ impl Console {
             staged: BTreeMap::new(),
             edits: BTreeMap::new(),
             jobs: BTreeMap::new(),
-            errands: 0,
+            user_commands: 0,
             focus: Pane::Desired,
             tab: Tab::Detail,
             zoomed: false,
@@ -215,7 +215,7 @@ impl Console {
     }
 
     pub fn can_plan(&self) -> bool {
-        matches!(self.link, Link::Live | Link::NoStore)
+        matches!(self.link, ConnectionState::Live | ConnectionState::NoStore)
     }
 
     /// Returns the selected record, or the selected instance's record.
@@ -272,14 +272,14 @@ impl Console {
     }
 
     pub fn is_animated(&self) -> bool {
-        self.link == Link::Opening
+        self.link == ConnectionState::Opening
             || !self.deferred_dialogs.is_empty()
             || self.running_jobs().next().is_some()
-            || (self.link == Link::Live && self.operations().any(timeline::is_moving))
+            || (self.link == ConnectionState::Live && self.operations().any(timeline::is_moving))
     }
 
-    pub fn notify(&mut self, tone: Tone, text: impl Into<String>) {
-        let notice = Notice { tone, text: text.into(), at: self.now };
+    pub fn notify(&mut self, severity: Severity, text: impl Into<String>) {
+        let notice = Notice { severity, text: text.into(), at: self.now };
         self.notices.push_front(notice.clone());
         self.notices.truncate(NOTICES_KEPT);
         self.notice = Some(notice);
@@ -288,7 +288,8 @@ impl Console {
 
 impl Notice {
     pub fn is_over(&self, now: Timestamp) -> bool {
-        now.since(self.at) >= Duration::from_secs(if self.tone >= Tone::Warning { 15 } else { 5 })
+        now.since(self.at)
+            >= Duration::from_secs(if self.severity >= Severity::Warning { 15 } else { 5 })
     }
 }
 

@@ -133,10 +133,10 @@ fn rebinding_a_key_updates_the_footer_and_the_help() {
 fn a_custom_command_gets_the_selection_in_variables() {
     let mut console =
         shop_with("[commands.peek]\nrun = 'curl'\nkey = 'U'\nkinds = ['service']\nconfirm = true");
-    let [Effect::Run(errand)] = &press(&mut console, "ijjUy")[..] else {
+    let [Effect::Run(command)] = &press(&mut console, "ijjUy")[..] else {
         panic!("it does not run")
     };
-    assert!(errand.variables.contains(&("TRUEUP_PORT", "9101".to_owned())));
+    assert!(command.variables.contains(&("TRUEUP_PORT", "9101".to_owned())));
     assert_eq!(press(&mut console, "GUy"), []);
 }
 

@@ -64,7 +64,7 @@ fn a_confirmation_keeps_its_target_while_the_rows_change() {
 fn a_fixed_problem_stays_listed_while_it_is_selected() {
     let mut console = shop();
     press(&mut console, "!j");
-    commit(&mut console, |txn| _ = txn.remove(keys::sighting(&at("file.config"))));
+    commit(&mut console, |txn| _ = txn.remove(keys::stored_observation(&at("file.config"))));
     assert_eq!(listed(&console), ["service.worker", "file.config", "script.bucket"]);
     press(&mut console, "j");
     assert_eq!(listed(&console), ["service.worker", "script.bucket"]);

@@ -9,12 +9,12 @@ use super::shop::*;
 use crate::{
     console::{
         message::Message,
-        state::{Console, Effect, Link, Opening},
+        state::{ConnectionState, Console, Effect, Opening},
         view,
     },
     model::{Timestamp, fields, text},
     ops::{Edit, Error, Request, Summary},
-    render::Tone,
+    render::Severity,
 };
 
 const STEPS: usize = 1500;
@@ -85,13 +85,20 @@ fn random_event(console: &mut Console, rng: &mut Rng) {
         1 | 2 => commit(console, |txn| applied(txn, name, &spec(rng), &[])),
         3 => log(console, (0..rng.usize(..40)).map(|_| noise(rng))),
         4 => history(console),
-        5 => drop(
-            console
-                .update(Message::Show(noise(rng), vec![(Tone::Bad, noise(rng)); rng.usize(..50)])),
-        ),
-        6 => drop(console.update(Message::Notice(Tone::Bad, noise(rng)))),
-        7 => drop(console.update(Message::Link(Link::Broken { cause: noise(rng), since: NOW }))),
-        _ if rng.u8(..4) == 0 => drop(console.update(Message::Link(Link::NoManifest))),
+        5 => {
+            drop(console.update(Message::Show(
+                noise(rng),
+                vec![(Severity::Bad, noise(rng)); rng.usize(..50)],
+            )))
+        }
+        6 => drop(console.update(Message::Notice(Severity::Bad, noise(rng)))),
+        7 => drop(console.update(Message::ConnectionState(ConnectionState::Broken {
+            cause: noise(rng),
+            since: NOW,
+        }))),
+        _ if rng.u8(..4) == 0 => {
+            drop(console.update(Message::ConnectionState(ConnectionState::NoManifest)))
+        }
         _ => drop(console.update(Message::Loaded(Box::new(shop().store)))),
     }
 }

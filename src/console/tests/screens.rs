@@ -12,7 +12,7 @@ use super::shop::*;
 use crate::{
     console::{
         message::Message,
-        state::{Console, Link},
+        state::{ConnectionState, Console},
         view,
     },
     engine::Step,
@@ -169,22 +169,26 @@ fn a_check_fills_in_the_matrix_as_each_target_responds() {
 
 #[test]
 fn empty_screens_say_what_to_do_next() {
-    let broken =
-        || Link::Broken { cause: "the store failed: disk I/O error".into(), since: ago(12_000) };
-    let links = [
-        ("loading", Link::Opening),
-        ("no_manifest", Link::NoManifest),
-        ("empty", Link::NoStore),
+    let broken = || ConnectionState::Broken {
+        cause: "the store failed: disk I/O error".into(),
+        since: ago(12_000),
+    };
+    let bindings = [
+        ("loading", ConnectionState::Opening),
+        ("no_manifest", ConnectionState::NoManifest),
+        ("empty", ConnectionState::NoStore),
         ("failed", broken()),
     ];
-    for (name, link) in links {
+    for (name, link) in bindings {
         both_sizes(
             name,
             || opened(""),
-            |console| drop(console.update(Message::Link(link.clone()))),
+            |console| drop(console.update(Message::ConnectionState(link.clone()))),
         );
     }
-    both_sizes("disconnected", shop, |console| drop(console.update(Message::Link(broken()))));
+    both_sizes("disconnected", shop, |console| {
+        drop(console.update(Message::ConnectionState(broken())))
+    });
 }
 
 #[test]

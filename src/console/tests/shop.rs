@@ -17,7 +17,7 @@ use crate::{
     },
     kinds::{Kinds, service},
     model::*,
-    ops::{Collision, Draft, Edit, Error, Event, EventKind, Guard, LogLine, Request, Standing},
+    ops::{Collision, Draft, Edit, Error, Event, EventKind, EventStatus, Guard, LogLine, Request},
     os::{Folder, usage::Usage},
     store::{Item, State, Txn, Update, Write, keys},
 };
@@ -129,8 +129,8 @@ fn problems(txn: &mut Txn) {
         Difference { field: "content".into(), from: None, to: Some("log = debug\u{1b}[2J".into()) };
     let observation = Observation::present(vec![drift], Fields::new());
     txn.put(
-        keys::sighting(&at("file.config")),
-        &Sighting { generation: 1, at: ago(1000), observation, earlier: None },
+        keys::stored_observation(&at("file.config")),
+        &StoredObservation { generation: 1, at: ago(1000), observation, earlier: None },
     );
     let spec = fields::of(&json!({"create": "./bucket create", "delete": "./bucket delete"}));
     let owner = Owner { actor: "ci@box".into(), operation: Id(9) };
@@ -331,7 +331,7 @@ pub fn history(console: &mut Console) {
         edits,
         rotated: Vec::new(),
         spec: Some(fields::of(&web(3))),
-        outcome: Standing::Ended(outcome),
+        outcome: EventStatus::Ended(outcome),
         message: (outcome == Outcome::Failed).then(|| "the rollout stopped".to_owned()),
     };
     let edit = |field: &str, from: Value, to: Value| {

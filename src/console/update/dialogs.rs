@@ -10,7 +10,7 @@ use crate::{
         state::{Conflict, Console, Dialog, Effect, Leaving, Side, Then},
         view,
     },
-    render::Tone,
+    render::Severity,
 };
 
 impl Console {
@@ -108,8 +108,10 @@ impl Console {
         let Dialog::Conflict(conflict) = dialog else { return };
         match conflict.editing {
             Some(editing) => self.keep_edit(editing, "nothing was changed"),
-            None => self
-                .notify(Tone::Plain, format!("{} is unchanged", conflict.collision.theirs.address)),
+            None => self.notify(
+                Severity::Plain,
+                format!("{} is unchanged", conflict.collision.theirs.address),
+            ),
         }
     }
 
@@ -124,7 +126,7 @@ impl Console {
             }
             Then::Cancel(operation) => self.effects.push(Effect::CancelOther(operation)),
             Then::Leave { how, cancel } => self.leave_after(how, cancel),
-            Then::Run(errand) => self.run_user_command(errand),
+            Then::Run(command) => self.run_user_command(command),
             Then::Type(line) => self.type_in_palette(line.into()),
             Then::Line(line) => self.run_line(&line),
         }

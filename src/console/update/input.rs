@@ -14,7 +14,7 @@ use crate::{
         state::{Console, Dialog, Pane, Prompt, Purpose, timeline},
     },
     model::text,
-    render::Tone,
+    render::Severity,
 };
 
 /// The maximum length of a paste, in characters.
@@ -70,7 +70,8 @@ impl Console {
             (Purpose::Search(_), KeyCode::Enter)
                 if self.logs.found.is_none() && !input.value().is_empty() =>
             {
-                return self.notify(Tone::Warning, format!("no line contains `{}`", input.value()));
+                return self
+                    .notify(Severity::Warning, format!("no line contains `{}`", input.value()));
             }
             (_, KeyCode::Enter) => return,
             (Purpose::Palette { completions, highlighted }, KeyCode::Tab) => {
@@ -124,7 +125,7 @@ impl Console {
         } else {
             let (palette, filter) = (self.key_for("palette"), self.key_for("filter"));
             self.notify(
-                Tone::Plain,
+                Severity::Plain,
                 format!("the paste was ignored; press {palette} or {filter} first"),
             );
         }

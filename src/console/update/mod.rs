@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     ops::{Intent, Request},
-    render::Tone,
+    render::Severity,
 };
 
 impl Console {
@@ -32,7 +32,7 @@ impl Console {
             Message::Mouse(event) => self.handle_mouse(event),
             Message::Tick => self.tick(),
             Message::Returned => self.away = false,
-            Message::Link(link) => self.set_link(link),
+            Message::ConnectionState(link) => self.set_link(link),
             Message::Connected(here) => self.here = here,
             Message::Loaded(state) => self.load(*state),
             Message::Store(update) => self.advance(&update),
@@ -51,15 +51,15 @@ impl Console {
             Message::Usage(reading) => self.gauges.add(&self.store, &self.here, &reading),
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
-            Message::UserCommandEnded => self.errands = self.errands.saturating_sub(1),
+            Message::UserCommandEnded => self.user_commands = self.user_commands.saturating_sub(1),
             Message::Mistakes(mistakes) => {
                 self.dialogs.push_back(self.manifest_errors_dialog(&mistakes))
             }
             Message::Show(title, lines) => {
-                self.notice.take_if(|notice| notice.tone == Tone::Busy);
+                self.notice.take_if(|notice| notice.severity == Severity::Busy);
                 self.dialogs.push_back(Dialog::text(title, lines));
             }
-            Message::Notice(tone, text) => self.notify(tone, text),
+            Message::Notice(severity, text) => self.notify(severity, text),
         }
         std::mem::take(&mut self.effects)
     }

@@ -7,7 +7,7 @@ use crate::{
     manifest::Mistakes,
     model::{Operation, Outcome, Verb, text},
     ops::{self, Error, Question, Request, Summary},
-    render::Tone,
+    render::Severity,
 };
 
 impl Console {
@@ -78,13 +78,16 @@ impl Console {
             (Err(Error::Manifest(mistakes)), None) => {
                 self.raise(id, self.manifest_errors_dialog(&mistakes));
             }
-            (Err(error @ Error::Declined), None) => self.notify(Tone::Plain, failed(&error)),
+            (Err(error @ Error::Declined), None) => self.notify(Severity::Plain, failed(&error)),
             (Err(error), None) if error.to_string().contains('\n') => {
-                let lines =
-                    error.to_string().lines().map(|line| (Tone::Bad, line.to_owned())).collect();
+                let lines = error
+                    .to_string()
+                    .lines()
+                    .map(|line| (Severity::Bad, line.to_owned()))
+                    .collect();
                 self.raise(id, Dialog::text(format!("{} failed", verb.name()), lines));
             }
-            (Err(error), None) => self.notify(Tone::Bad, failed(&error)),
+            (Err(error), None) => self.notify(Severity::Bad, failed(&error)),
             (Ok(summary), editing) => {
                 self.drop_edit(editing);
                 self.notify_result(verb, &summary);
@@ -93,7 +96,7 @@ impl Console {
     }
 
     pub(super) fn manifest_errors_dialog(&self, Mistakes(all): &Mistakes) -> Dialog {
-        let lines = all.iter().map(|mistake| (Tone::Bad, format!("✗ {mistake}"))).collect();
+        let lines = all.iter().map(|mistake| (Severity::Bad, format!("✗ {mistake}"))).collect();
         let edit = Choice::new('M', "Edit the manifest", Then::Line("manifest".to_owned()));
         let choices = (!self.settings.read_only).then_some(edit).into_iter().collect();
         let title = format!("The manifest has {}", text::counted(all.len(), "error"));
@@ -107,26 +110,30 @@ impl Console {
             }
             None => format!("{}: {}", it.address, it.error),
         });
-        let (tone, remark) = match (summary.outcome, cause.or(summary.warnings.first().cloned())) {
-            (Outcome::Failed | Outcome::Undecided, remark) => (Tone::Bad, remark),
-            (_, Some(warning)) => (Tone::Warning, Some(warning)),
-            (Outcome::Done | Outcome::Differs, _)
-                if verb != Verb::Reconcile && !summary.drifted.is_empty() =>
-            {
-                let drifted = text::listed(&summary.drifted);
-                let advice = format!("press {} to repair {drifted}", self.key_for("reconcile"));
-                (Tone::Warning, Some(if self.settings.read_only { drifted } else { advice }))
-            }
-            (Outcome::Done, None) => (Tone::Good, None),
-            (Outcome::Differs | Outcome::Cancelled, None) => (Tone::Warning, None),
-        };
+        let (severity, remark) =
+            match (summary.outcome, cause.or(summary.warnings.first().cloned())) {
+                (Outcome::Failed | Outcome::Undecided, remark) => (Severity::Bad, remark),
+                (_, Some(warning)) => (Severity::Warning, Some(warning)),
+                (Outcome::Done | Outcome::Differs, _)
+                    if verb != Verb::Reconcile && !summary.drifted.is_empty() =>
+                {
+                    let drifted = text::listed(&summary.drifted);
+                    let advice = format!("press {} to repair {drifted}", self.key_for("reconcile"));
+                    (
+                        Severity::Warning,
+                        Some(if self.settings.read_only { drifted } else { advice }),
+                    )
+                }
+                (Outcome::Done, None) => (Severity::Good, None),
+                (Outcome::Differs | Outcome::Cancelled, None) => (Severity::Warning, None),
+            };
         let remark = remark.map(|remark| format!("; {remark}")).unwrap_or_default();
         let rollback_command = summary
             .rollback_command()
             .map(|_| format!(" (press {} to undo)", self.key_for("take-back")));
         let rollback_command = rollback_command.unwrap_or_default();
         self.notify(
-            tone,
+            severity,
             format!("{}: {}{rollback_command}{remark}", verb.name(), summary.message),
         );
     }

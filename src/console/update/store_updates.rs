@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use crate::{
-    console::state::{Console, Dialog, Effect, Link, Subject, Tab},
+    console::state::{ConnectionState, Console, Dialog, Effect, Subject, Tab},
     kinds::{host, route, service},
     model::{Address, TargetReport, text},
     ops::{self, Condition},
@@ -15,20 +15,20 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(500);
 
 impl Console {
-    pub(super) fn set_link(&mut self, link: Link) {
+    pub(super) fn set_link(&mut self, link: ConnectionState) {
         self.link = match (link, &self.link) {
-            (Link::Broken { cause, .. }, &Link::Broken { since, .. }) => {
-                Link::Broken { cause, since }
+            (ConnectionState::Broken { cause, .. }, &ConnectionState::Broken { since, .. }) => {
+                ConnectionState::Broken { cause, since }
             }
             (link, _) => link,
         };
-        if matches!(self.link, Link::NoManifest | Link::NoStore) {
+        if matches!(self.link, ConnectionState::NoManifest | ConnectionState::NoStore) {
             self.replace_store(State::default());
         }
     }
 
     pub(super) fn load(&mut self, state: State) {
-        self.link = Link::Live;
+        self.link = ConnectionState::Live;
         self.replace_store(state);
     }
 
@@ -54,7 +54,10 @@ impl Console {
                 self.revise(touched);
             }
             Err(error) => {
-                self.set_link(Link::Broken { cause: error.to_string(), since: self.now });
+                self.set_link(ConnectionState::Broken {
+                    cause: error.to_string(),
+                    since: self.now,
+                });
                 self.effects.push(Effect::Reload);
             }
         }
@@ -98,7 +101,9 @@ impl Console {
         if is_due(self.last_key_at, PAUSE) {
             self.dialogs.append(&mut self.deferred_dialogs);
         }
-        if is_due(self.last_housekeeping, HOUSEKEEPING_INTERVAL) && self.link == Link::Live {
+        if is_due(self.last_housekeeping, HOUSEKEEPING_INTERVAL)
+            && self.link == ConnectionState::Live
+        {
             self.last_housekeeping = now;
             self.housekeeping();
         }

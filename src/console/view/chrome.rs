@@ -8,12 +8,12 @@ use crate::{
     console::{
         panes::row::{Row, cells, wrap_within},
         settings::{Ink, keymap::Group},
-        state::{Console, Dialog, Leaving, Link, Opening},
+        state::{ConnectionState, Console, Dialog, Leaving, Opening},
     },
     kinds::balancer,
     model::text,
     ops::{self, HostState},
-    render::Tone,
+    render::Severity,
 };
 
 /// The maximum height of a notice. The Messages dialog shows longer ones in full.
@@ -26,27 +26,27 @@ const ROOM_FOR_COUNTS: usize = 26;
 pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;
     let name = console.stack_name();
-    let mut title = Row::new(width).text(Ink::Badge(Tone::Busy), " trueup ").gap(1);
-    title = title.join(Row::new(width / 4).text(Ink::Strong(Tone::Plain), name));
+    let mut title = Row::new(width).text(Ink::Badge(Severity::Busy), " trueup ").gap(1);
+    title = title.join(Row::new(width / 4).text(Ink::Strong(Severity::Plain), name));
     if console.settings.read_only {
-        title = title.gap(1).text(Ink::Badge(Tone::Warning), " read-only ");
+        title = title.gap(1).text(Ink::Badge(Severity::Warning), " read-only ");
     }
-    if console.link == Link::Live {
+    if console.link == ConnectionState::Live {
         let hosts = ops::HostStatus::all(store);
         let heard = hosts.iter().filter(|host| host.pid.is_some()).count();
-        let (tone, agent) = match ops::own_agent(store, &console.here) {
+        let (severity, agent) = match ops::own_agent(store, &console.here) {
             None if ops::wants_agent(&console.kinds, store, &console.here) => {
-                (Tone::Bad, "agent down".into())
+                (Severity::Bad, "agent down".into())
             }
             _ if !hosts.is_empty() => {
                 let has_problem = hosts.iter().any(|host| host.state == HostState::Unknown);
                 (
-                    if has_problem { Tone::Warning } else { Tone::Faint },
+                    if has_problem { Severity::Warning } else { Severity::Faint },
                     format!("{heard}/{} hosts up", hosts.len()),
                 )
             }
-            Some(_) => (Tone::Faint, "agent up".into()),
-            None => (Tone::Faint, "no agent needed".into()),
+            Some(_) => (Severity::Faint, "agent up".into()),
+            None => (Severity::Faint, "no agent needed".into()),
         };
         let place = if width >= 100 {
             format!(
@@ -57,30 +57,31 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
         } else {
             String::new()
         };
-        title = title.text(Tone::Faint, place + " · ").text(tone, agent);
+        title = title.text(Severity::Faint, place + " · ").text(severity, agent);
         for (var, value) in console.vars().take(VARS_SHOWN) {
             let (name, value) = (format!(" · {}=", var.name()), text::shorten(value, 16));
             if name.width() + value.width() + ROOM_FOR_COUNTS <= title.left() {
-                title = title.text(Tone::Faint, name).text(Ink::Strong(Tone::Plain), value);
+                title = title.text(Severity::Faint, name).text(Ink::Strong(Severity::Plain), value);
             }
         }
-    } else if matches!(console.link, Link::Broken { .. }) {
-        title = title.gap(1).text(Ink::Badge(Tone::Bad), " disconnected ");
+    } else if matches!(console.link, ConnectionState::Broken { .. }) {
+        title = title.gap(1).text(Ink::Badge(Severity::Bad), " disconnected ");
     }
     // When space is short, the counts of the worst states are dropped last.
     let counts = console
         .listing
         .tally
         .iter()
-        .map(|(&(tone, word), count)| (tone, format!("  {count} {word}")));
+        .map(|(&(severity, word), count)| (severity, format!("  {count} {word}")));
     let mut counts: Vec<_> = counts.collect();
     while !counts.is_empty()
         && counts.iter().map(|(_, it)| it.len()).sum::<usize>() + 2 > title.left()
     {
         counts.remove(0);
     }
-    let tally =
-        counts.into_iter().fold(Row::new(width), |row, (tone, count)| row.text(tone, count));
+    let tally = counts
+        .into_iter()
+        .fold(Row::new(width), |row, (severity, count)| row.text(severity, count));
     let demo = (console.opening == Opening::Demo).then(|| demo_line(console, width));
     [title.flush_right(tally.gap(1))].into_iter().chain(demo).collect()
 }
@@ -88,13 +89,15 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
 /// Returns a line of commands for trying the demo from another terminal.
 fn demo_line(console: &Console, width: usize) -> Row {
     let mut row = Row::new(width)
-        .text(Tone::Faint, " cd ")
-        .text(Tone::Plain, shell_words::quote(&console.folder.root().to_string_lossy()));
+        .text(Severity::Faint, " cd ")
+        .text(Severity::Plain, shell_words::quote(&console.folder.root().to_string_lossy()));
     let urls = console.store.entries_of(balancer::KIND).filter_map(|entry| balancer::url(entry));
     let curls = urls.map(|url| ("curl", url.trim_start_matches("http://")));
     for (command, arguments) in curls.chain([("./trueup", "scale web 5")]) {
         if command.len() + arguments.len() + 4 <= row.left() {
-            row = row.text(Tone::Faint, format!("   {command} ")).text(Tone::Plain, arguments);
+            row = row
+                .text(Severity::Faint, format!("   {command} "))
+                .text(Severity::Plain, arguments);
         }
     }
     row
@@ -108,14 +111,16 @@ fn persistent_notice(console: &Console) -> Option<(Ink, String)> {
         let text = format!(
             "{verb} when running steps finish; press {back} to stay, or Ctrl-C to quit now"
         );
-        return Some((Ink::Strong(Tone::Warning), text));
+        return Some((Ink::Strong(Severity::Warning), text));
     }
-    if let (Link::Broken { cause, since }, 1..) = (&console.link, console.listing.total()) {
+    if let (ConnectionState::Broken { cause, since }, 1..) =
+        (&console.link, console.listing.total())
+    {
         let age = console.age(*since);
         let text = format!(
             "This view is stale ({age} old): {cause}. Services keep running; retrying every second."
         );
-        return Some((Ink::Strong(Tone::Bad), text));
+        return Some((Ink::Strong(Severity::Bad), text));
     }
     let staged =
         console.staged.iter().map(|(address, it)| format!("{address} {} → {}", it.seen, it.count));
@@ -125,9 +130,11 @@ fn persistent_notice(console: &Console) -> Option<(Ink, String)> {
 /// Draws the notices directly above the footer.
 pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
     let width = usize::from(footer.width);
-    let notice =
-        console.notice.iter().filter(|it| it.tone != Tone::Good || console.staged.is_empty());
-    let notice = notice.map(|notice| (notice.tone.into(), notice.text.clone()));
+    let notice = console
+        .notice
+        .iter()
+        .filter(|it| it.severity != Severity::Good || console.staged.is_empty());
+    let notice = notice.map(|notice| (notice.severity.into(), notice.text.clone()));
     let mut rows = Vec::new();
     for (ink, text) in notice.chain(persistent_notice(console)) {
         let lines = wrap_within(&text, width.saturating_sub(2), NOTICE_LINES);
@@ -145,7 +152,7 @@ pub fn hint_row<'a>(row: Row, hints: impl IntoIterator<Item = (impl AsRef<str>, 
         if key.as_ref().width() + word.width() + 2 > row.left() {
             return row;
         }
-        row.gap(1).text(Ink::Key, key).gap(1).text(Tone::Faint, word).gap(1)
+        row.gap(1).text(Ink::Key, key).gap(1).text(Severity::Faint, word).gap(1)
     })
 }
 

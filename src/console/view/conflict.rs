@@ -12,7 +12,7 @@ use crate::{
         state::{Conflict, Console, Side},
     },
     model::{fields, text},
-    render::{Tone, diff},
+    render::{Severity, diff},
 };
 
 pub fn hints(conflict: &Conflict) -> Vec<(&'static str, &'static str)> {
@@ -42,14 +42,14 @@ pub fn buttons(conflict: &Conflict) -> Vec<(String, String)> {
 }
 
 fn taken(row: Row, is_taken: bool) -> Row {
-    row.gap(2).cell(Tone::Good, if is_taken { "✓" } else { "" }, 2)
+    row.gap(2).cell(Severity::Good, if is_taken { "✓" } else { "" }, 2)
 }
 
 pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, .. }: &Conflict) {
     let (theirs, draft) = (&collision.theirs, &collision.draft);
     let age = console.age(theirs.changed_at);
     page.paragraph(
-        Tone::Plain,
+        Severity::Plain,
         &format!(
             "{} changed {} {age} ago, while you were changing it. Your change has not been saved yet.",
             theirs.changed_by, theirs.address
@@ -60,7 +60,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         page.blank();
         let (is_asked, side) = (at == chosen.len(), chosen.get(at));
         page.line(|row| {
-            row.pointer(is_asked).gap(1).text(Ink::Strong(Tone::Plain), clash.path.join("."))
+            row.pointer(is_asked).gap(1).text(Ink::Strong(Severity::Plain), clash.path.join("."))
         });
         let by_line = [&clash.mine, &clash.theirs]
             .map(|side| diff::changed_lines(clash.base.as_ref(), side.as_ref()));
@@ -70,10 +70,10 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
             {
                 page.line(|row| {
                     taken(row, side == Some(own))
-                        .text(Tone::Faint, format!("from base (-) to {name} (+):"))
+                        .text(Severity::Faint, format!("from base (-) to {name} (+):"))
                 });
-                for (tone, line) in lines {
-                    page.line(|row| row.gap(4).text(tone, line));
+                for (severity, line) in lines {
+                    page.line(|row| row.gap(4).text(severity, line));
                 }
             }
             continue;
@@ -81,10 +81,10 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         let [base, mine, theirs] =
             [&clash.base, &clash.mine, &clash.theirs].map(|value| shown(value.as_ref()));
         let entry = |row: Row, label, own: &Option<String>, other: Option<&str>, is_taken: bool| {
-            let row = taken(row, is_taken).cell(Tone::Faint, label, 8);
+            let row = taken(row, is_taken).cell(Severity::Faint, label, 8);
             match own {
-                Some(own) => value_diff::value(row, Tone::Plain, own, other),
-                None => row.text(Tone::Faint, "(not set)"),
+                Some(own) => value_diff::value(row, Severity::Plain, own, other),
+                None => row.text(Severity::Faint, "(not set)"),
             }
         };
         page.line(|row| entry(row, "base", &base, mine.as_deref(), false));
@@ -107,6 +107,9 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
     let merged: Vec<_> = merged.map(|(whose, changed)| format!("{whose} {changed}")).collect();
     if !merged.is_empty() {
         page.blank();
-        page.paragraph(Tone::Faint, &format!("Merged without conflict: {}.", merged.join("; ")));
+        page.paragraph(
+            Severity::Faint,
+            &format!("Merged without conflict: {}.", merged.join("; ")),
+        );
     }
 }

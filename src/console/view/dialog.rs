@@ -19,7 +19,7 @@ use crate::{
     },
     kinds::service,
     model::text,
-    render::Tone,
+    render::Severity,
 };
 
 /// The width of the border and padding on each side.
@@ -47,9 +47,9 @@ fn buttons(
     let mut rows: Vec<Row> = Vec::new();
     for (at, (key, label)) in all.iter().enumerate() {
         let button = if Some(at) == highlighted {
-            Row::new(width).text(Ink::Badge(Tone::Busy), format!("[{key} {label}]"))
+            Row::new(width).text(Ink::Badge(Severity::Busy), format!("[{key} {label}]"))
         } else {
-            Row::new(width).gap(1).text(Ink::Key, key).gap(1).text(Tone::Plain, label).gap(1)
+            Row::new(width).gap(1).text(Ink::Key, key).gap(1).text(Severity::Plain, label).gap(1)
         };
         let row =
             rows.pop_if(|row| row.left() > button.used()).map_or(Row::new(width), |row| row.gap(1));
@@ -63,7 +63,7 @@ fn foot(dialog: &Dialog, width: usize) -> Vec<Row> {
     match dialog {
         Dialog::Text { question, choices, highlighted, .. } if !choices.is_empty() => {
             let lines = wrap(question, width).into_iter().take(QUESTION_LINES);
-            rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Tone::Plain), line)));
+            rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Severity::Plain), line)));
             let all = choices.iter().map(|choice| (choice.key.to_string(), choice.label.clone()));
             rows.extend(buttons(dialog, all.collect(), highlighted.or(Some(choices.len())), width));
         }
@@ -97,8 +97,8 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
     match dialog {
         Dialog::Help { .. } => help::fill(page, console),
         Dialog::Text { lines, .. } => {
-            for (tone, line) in lines {
-                page.paragraph(*tone, line);
+            for (severity, line) in lines {
+                page.paragraph(*severity, line);
             }
         }
         Dialog::Conflict(open) => conflict::fill(page, console, open),
@@ -110,12 +110,12 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
             let bounds = bounds.map(|bounds| format!("{} to {}; ", bounds.start(), bounds.end()));
             page.line(|row| {
                 let (row, _) =
-                    prompt::typed(row.text(Tone::Faint, COUNT_LABEL), Ink::Staged, input);
+                    prompt::typed(row.text(Severity::Faint, COUNT_LABEL), Ink::Staged, input);
                 row.aside([bounds.unwrap_or_default() + "N, +N or -N"])
             });
             page.blank();
             if let Some(why) = error {
-                page.paragraph(Tone::Warning, why);
+                page.paragraph(Severity::Warning, why);
             }
             for (address, count) in
                 console.typed_counts(services, input.value()).unwrap_or_default()
@@ -176,9 +176,9 @@ pub fn draw(canvas: &mut Canvas, console: &Console) {
     let waiting = Some(console.dialogs.len() - 1)
         .filter(|&more| more > 0)
         .map(|more| format!(" {more} more after this "));
-    let aside = row().text(Tone::Warning, waiting.unwrap_or_default());
-    let aside =
-        aside.text(Tone::Faint, body.place().map(|place| format!(" {place} ")).unwrap_or_default());
+    let aside = row().text(Severity::Warning, waiting.unwrap_or_default());
+    let aside = aside
+        .text(Severity::Faint, body.place().map(|place| format!(" {place} ")).unwrap_or_default());
     canvas.label(area, row().text(Ink::Key, format!(" {title} ")), aside);
     let inner = area.inner(Margin::new(MARGIN, 1));
     if let Some(Dialog::Count { input, .. }) = console.dialog() {

@@ -12,39 +12,39 @@ use crate::{
             symbols,
         },
         settings::Ink,
-        state::{Console, Link},
+        state::{ConnectionState, Console},
     },
     os::MANIFEST,
-    render::Tone,
+    render::Severity,
 };
 
 const MAX_WIDTH: u16 = 72;
 
 pub fn is_shown(console: &Console) -> bool {
     console.listing.total() == 0
-        && (console.link != Link::Live || console.store.operations.is_empty())
+        && (console.link != ConnectionState::Live || console.store.operations.is_empty())
 }
 
 fn fill(page: &mut Page, console: &Console) {
     let folder = console.folder.root().display();
     match &console.link {
-        Link::Opening => {
+        ConnectionState::Opening => {
             page.paragraph(
                 Ink::Key,
                 &format!("{} Reading the state of {folder}", symbols::spinner(console.now)),
             );
             page.blank();
             page.paragraph(
-                Tone::Faint,
+                Severity::Faint,
                 &format!(
                     "A large stack takes a moment. Press {} to quit.",
                     console.key_for("quit")
                 ),
             );
         }
-        Link::NoManifest => {
+        ConnectionState::NoManifest => {
             page.paragraph(
-                Ink::Strong(Tone::Warning),
+                Ink::Strong(Severity::Warning),
                 &format!("There is no {MANIFEST} in {folder}."),
             );
             page.blank();
@@ -54,24 +54,24 @@ fn fill(page: &mut Page, console: &Console) {
                 format!("Press {} to create one", console.key_for("manifest"))
             };
             page.paragraph(
-                Tone::Plain,
+                Severity::Plain,
                 &format!("{how}. It declares what should run, and can be as short as this:"),
             );
             page.blank();
             for line in SAMPLE {
-                page.line(|row| row.gap(4).text(Tone::Busy, line));
+                page.line(|row| row.gap(4).text(Severity::Busy, line));
             }
             page.blank();
-            page.paragraph(Tone::Plain, "Or quit, then open another folder with `trueup -C DIR` or try a sample stack with `trueup demo`.");
+            page.paragraph(Severity::Plain, "Or quit, then open another folder with `trueup -C DIR` or try a sample stack with `trueup demo`.");
         }
-        Link::Broken { cause, .. } => {
-            page.paragraph(Ink::Strong(Tone::Bad), "✗ The state cannot be read.");
+        ConnectionState::Broken { cause, .. } => {
+            page.paragraph(Ink::Strong(Severity::Bad), "✗ The state cannot be read.");
             page.blank();
-            page.paragraph(Tone::Plain, cause);
+            page.paragraph(Severity::Plain, cause);
             page.blank();
-            page.paragraph(Tone::Faint, "Services keep running. Fix the problem from another terminal; the console retries every second.");
+            page.paragraph(Severity::Faint, "Services keep running. Fix the problem from another terminal; the console retries every second.");
         }
-        Link::NoStore | Link::Live => advise(page, console),
+        ConnectionState::NoStore | ConnectionState::Live => advise(page, console),
     }
 }
 

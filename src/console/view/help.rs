@@ -10,7 +10,7 @@ use crate::{
         },
         state::{Console, Pane, Tab},
     },
-    render::Tone,
+    render::Severity,
 };
 
 pub const COLUMN: usize = 62;
@@ -29,19 +29,20 @@ const GROUPS: [(Group, &str); 9] = [
     (Group::Move, "Navigation"),
 ];
 
-const SYMBOLS: [(Tone, &str, &str); 6] = [
-    (Tone::Good, "●", "healthy; served by this balancer"),
-    (Tone::Busy, "◐ ◌", "starting; draining or stopping"),
-    (Tone::Bad, "✗", "crashed, unhealthy or failed"),
-    (Tone::Warning, "○", "stopped; not served by this balancer"),
-    (Tone::Warning, "+ −", "reconcile would add / remove this member"),
-    (Tone::Warning, "≠ ↻", "values differ; restart count"),
+const SYMBOLS: [(Severity, &str, &str); 6] = [
+    (Severity::Good, "●", "healthy; served by this balancer"),
+    (Severity::Busy, "◐ ◌", "starting; draining or stopping"),
+    (Severity::Bad, "✗", "crashed, unhealthy or failed"),
+    (Severity::Warning, "○", "stopped; not served by this balancer"),
+    (Severity::Warning, "+ −", "reconcile would add / remove this member"),
+    (Severity::Warning, "≠ ↻", "values differ; restart count"),
 ];
 
 fn line(command: &Command, width: usize) -> Row {
     let keys: Vec<_> = command.keys.iter().map(ToString::to_string).collect();
     let row = Row::new(width).cell(Ink::Key, keys.join(" "), KEYS);
-    row.cell(Tone::Faint, format!(":{}", command.name), NAME).text(Tone::Plain, &command.help)
+    row.cell(Severity::Faint, format!(":{}", command.name), NAME)
+        .text(Severity::Plain, &command.help)
 }
 
 fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
@@ -53,7 +54,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
     };
     let mut groups = GROUPS;
     groups.sort_by_key(|(group, _)| *group != here);
-    let title = |title: &str| Row::new(width).text(Ink::Strong(Tone::Plain), title);
+    let title = |title: &str| Row::new(width).text(Ink::Strong(Severity::Plain), title);
     let section = |(group, name): (Group, &str)| {
         let commands = console
             .settings
@@ -66,8 +67,8 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
             .chain(commands.map(|command| line(command, width)))
             .collect::<Vec<_>>()
     };
-    let signs = SYMBOLS.map(|(tone, signs, meaning)| {
-        Row::new(width).cell(tone, signs, KEYS).text(Tone::Plain, meaning)
+    let signs = SYMBOLS.map(|(severity, signs, meaning)| {
+        Row::new(width).cell(severity, signs, KEYS).text(Severity::Plain, meaning)
     });
     let signs = [title("Symbols")].into_iter().chain(signs).collect();
     groups.into_iter().map(section).filter(|rows| rows.len() > 1).chain([signs]).collect()

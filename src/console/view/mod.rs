@@ -17,7 +17,7 @@ use super::{
     settings::Ink,
     state::{Console, Pane, Tab},
 };
-use crate::render::Tone;
+use crate::render::Severity;
 
 pub fn draw(console: &Console) -> Frame {
     let areas = Areas::of(console);
@@ -46,7 +46,7 @@ pub fn draw(console: &Console) -> Frame {
 
 /// Draws a pane's title. The active tab is in brackets.
 fn title(console: &Console, pane: Pane, row: Row) -> Row {
-    let ink = if console.focus == pane { Ink::Key } else { Ink::Strong(Tone::Plain) };
+    let ink = if console.focus == pane { Ink::Key } else { Ink::Strong(Severity::Plain) };
     let row = row.text(Ink::Key, format!(" {}", pane as usize + 1));
     if pane != Pane::Detail {
         return row.text(ink, format!(" {} ", ["Desired", "Steps", "Reconcile"][pane as usize]));
@@ -55,7 +55,7 @@ fn title(console: &Console, pane: Pane, row: Row) -> Row {
         if tab == console.tab {
             row.gap(1).text(ink, format!("[{name}]"))
         } else {
-            row.text(Tone::Faint, format!("  {name} "))
+            row.text(Severity::Faint, format!("  {name} "))
         }
     };
     Tab::ALL.into_iter().zip(TABS).fold(row, tab).gap(usize::from(console.tab == Tab::History))
@@ -78,7 +78,7 @@ fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) 
         _ => content
             .place()
             .filter(|_| focused || pane != Pane::Steps)
-            .map(|place| (Tone::Faint.into(), place))
+            .map(|place| (Severity::Faint.into(), place))
             .into_iter()
             .collect(),
     };

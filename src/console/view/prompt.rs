@@ -17,7 +17,7 @@ use crate::{
         settings::Ink,
         state::{Completion, Console, Prompt, Purpose},
     },
-    render::Tone,
+    render::Severity,
 };
 
 const COMPLETIONS_SHOWN: usize = 10;
@@ -56,7 +56,7 @@ pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rec
         }
     };
     let (row, cursor) =
-        typed(Row::new(width).text(Ink::Key, lead), Ink::Strong(Tone::Plain), &prompt.input);
+        typed(Row::new(width).text(Ink::Key, lead), Ink::Strong(Severity::Plain), &prompt.input);
     canvas.put(footer, [row.flush_right(hint_row(Row::new(width), hints.iter().copied()))]);
     canvas.place_cursor(footer, cursor);
     if let Purpose::Palette { completions, highlighted } = &prompt.purpose {
@@ -91,12 +91,12 @@ fn draw_completions(
                 page.begin_item();
                 page.line(|row| {
                     let row = row.pointer(highlighted == Some(at)).gap(1).cell(
-                        Tone::Plain,
+                        Severity::Plain,
                         &completion.word,
                         word,
                     );
                     let key = Row::new(row.left()).text(Ink::Key, &completion.key).gap(1);
-                    row.text(Tone::Faint, &completion.help)
+                    row.text(Severity::Faint, &completion.help)
                         .flush_right(key)
                         .select(highlighted == Some(at), true)
                 });
@@ -104,7 +104,7 @@ fn draw_completions(
             if completions.is_empty() {
                 page.line(|row| {
                     row.gap(2).text(
-                        Tone::Faint,
+                        Severity::Faint,
                         command.map_or("No command or record matches.", |it| &it.help),
                     )
                 });
@@ -119,7 +119,7 @@ fn draw_completions(
     canvas.label(
         area,
         row().text(Ink::Key, format!(" {} ", title.trim_end())),
-        row().text(Tone::Faint, place),
+        row().text(Severity::Faint, place),
     );
     canvas.put(inner, page.rows);
 }

@@ -14,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::{Pool, PoolChange, Pools, Target, Trouble, driver::Result};
+use super::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, driver::Result};
 use crate::{
     logs,
     model::{Endpoints, Entry, Fields, Hash, fields},
@@ -108,12 +108,12 @@ impl Builtin {
 
     async fn send<T: DeserializeOwned>(&self, order: &ControlRequest) -> Result<T> {
         let reply = control_socket::request(&self.0, order).await?;
-        reply.ok_or_else(|| Trouble::Absent(control_socket::NOT_RUNNING.to_owned()))
+        reply.ok_or_else(|| BalancerError::Absent(control_socket::NOT_RUNNING.to_owned()))
     }
 }
 
 #[async_trait]
-impl Target for Builtin {
+impl BalancerDriver for Builtin {
     async fn ping(&self) -> Result<()> {
         self.read("").await.map(drop)
     }
@@ -127,7 +127,7 @@ impl Target for Builtin {
             self.send::<Vec<Pool>>(&ControlRequest::ReadAll { pools: pools.clone() }).await;
         // An upgrade does not restart balancers, and an older one closes the connection on a
         // request that it does not know.
-        if matches!(found, Err(Trouble::Failed(_))) {
+        if matches!(found, Err(BalancerError::Failed(_))) {
             let each = stream::iter(pools).then(|pool| self.read(pool)).boxed();
             found = each.try_collect().await;
         }
@@ -149,7 +149,7 @@ impl Target for Builtin {
     /// running.
     async fn release(&self, pool: &str, _: &Endpoints) -> Result<()> {
         match self.send::<Pool>(&ControlRequest::Release { pool: pool.to_owned() }).await {
-            Err(Trouble::Absent(_)) | Ok(_) => Ok(()),
+            Err(BalancerError::Absent(_)) | Ok(_) => Ok(()),
             Err(failed) => Err(failed),
         }
     }

@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::{
-    Pool, PoolChange, Pools, Target, Trouble,
+    BalancerDriver, BalancerError, Pool, PoolChange, Pools,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
 };
@@ -108,7 +108,7 @@ fn upstreams_of(pool: &str, handler: &Value) -> Result<Option<Vec<Value>>> {
         }
         _ => format!("the @id `{pool}` is not on a reverse_proxy handler"),
     };
-    Err(Trouble::Absent(why))
+    Err(BalancerError::Absent(why))
 }
 
 /// Returns every object in a configuration that has an `@id`, keyed by it.
@@ -175,7 +175,7 @@ impl Caddy {
             Request::get(path).body(Full::default()).map_err(|error| error.to_string())?;
         for attempt in 1..TRIES {
             match self.send(request.clone()).await {
-                Err(Trouble::Failed(_)) => wait_before_retry(attempt).await,
+                Err(BalancerError::Failed(_)) => wait_before_retry(attempt).await,
                 other => return other,
             }
         }
@@ -193,7 +193,7 @@ impl Caddy {
 }
 
 #[async_trait]
-impl Target for Caddy {
+impl BalancerDriver for Caddy {
     async fn ping(&self) -> Result<()> {
         self.get("/reverse_proxy/upstreams").await?.accepted().map(drop)
     }

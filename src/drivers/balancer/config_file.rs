@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Trouble, driver::Result};
+use super::{BalancerError, driver::Result};
 use crate::{
     model::text,
     os::{self, Folder, files},
@@ -43,6 +43,6 @@ pub fn store(path: &Path, text: Option<&str>) -> Result<()> {
     .map_err(|error| failed("write", path, &error))
 }
 
-fn failed(verb: &str, path: &Path, error: &io::Error) -> Trouble {
+fn failed(verb: &str, path: &Path, error: &io::Error) -> BalancerError {
     format!("cannot {verb} {}: {}", path.display(), text::root_cause(error)).into()
 }

@@ -59,7 +59,7 @@ impl PoolChange {
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum BalancerError {
     /// The balancer is not running or has no such pool, so no member receives traffic.
     #[error("{0}")]
     Absent(String),
@@ -67,26 +67,26 @@ pub enum Trouble {
     Failed(String),
 }
 
-impl From<String> for Trouble {
+impl From<String> for BalancerError {
     fn from(cause: String) -> Self {
         Self::Failed(cause)
     }
 }
 
-impl From<Trouble> for String {
-    fn from(trouble: Trouble) -> Self {
-        trouble.to_string()
+impl From<BalancerError> for String {
+    fn from(error: BalancerError) -> Self {
+        error.to_string()
     }
 }
 
-pub type Result<T> = std::result::Result<T, Trouble>;
+pub type Result<T> = std::result::Result<T, BalancerError>;
 
 /// Pools by name.
 pub type Pools = BTreeMap<String, Result<Pool>>;
 
 /// Reads and changes one balancer's pools. Members that a call does not name are left untouched.
 #[async_trait]
-pub trait Target: Send + Sync {
+pub trait BalancerDriver: Send + Sync {
     /// Checks that the balancer responds.
     async fn ping(&self) -> Result<()>;
 

@@ -9,4 +9,4 @@ pub mod haproxy;
 pub mod socket;
 pub mod spec;
 
-pub use self::driver::{Pool, PoolChange, Pools, Rule, Target, Trouble};
+pub use self::driver::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, Rule};

@@ -7,7 +7,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::Trouble;
+use super::BalancerError;
 use crate::{
     model::text::root_cause,
     os::{self, Folder},
@@ -38,7 +38,7 @@ impl Socket {
         if is_tcp { Self::Tcp(text.to_owned()) } else { Self::Unix(text.into()) }
     }
 
-    pub async fn connect(&self, folder: &Folder) -> Result<Box<dyn Stream>, Trouble> {
+    pub async fn connect(&self, folder: &Folder) -> Result<Box<dyn Stream>, BalancerError> {
         let stream: io::Result<Box<dyn Stream>> = match self {
             Self::Tcp(address) => TcpStream::connect(address).await.map(|it| Box::new(it) as _),
             Self::Unix(path) => {
@@ -47,14 +47,14 @@ impl Socket {
         };
         stream.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                Trouble::Absent(format!("nothing is listening on {self}"))
+                BalancerError::Absent(format!("nothing is listening on {self}"))
             }
             _ => self.failed(&error),
         })
     }
 
-    pub fn failed(&self, error: &dyn std::error::Error) -> Trouble {
-        Trouble::Failed(format!("{self}: {}", root_cause(error)))
+    pub fn failed(&self, error: &dyn std::error::Error) -> BalancerError {
+        BalancerError::Failed(format!("{self}: {}", root_cause(error)))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, time::Duration};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Target, builtin, caddy, file, haproxy};
+use super::{BalancerDriver, builtin, caddy, file, haproxy};
 use crate::{
     model::{Address, Endpoints, Span},
     os::{Folder, paths},
@@ -34,19 +34,19 @@ pub enum Spec {
 }
 
 impl Spec {
-    pub fn target(&self, folder: &Folder, name: &str) -> Box<dyn Target> {
-        self.target_replacing(folder, name, &[], &Endpoints::new())
+    pub fn driver(&self, folder: &Folder, name: &str) -> Box<dyn BalancerDriver> {
+        self.driver_replacing(folder, name, &[], &Endpoints::new())
     }
 
     /// Returns a driver whose writes also clean up the `owned` members that `earlier` specs of this
     /// balancer wrote in another format or to another file.
-    pub fn target_replacing(
+    pub fn driver_replacing(
         &self,
         folder: &Folder,
         name: &str,
         earlier: &[Self],
         owned: &Endpoints,
-    ) -> Box<dyn Target> {
+    ) -> Box<dyn BalancerDriver> {
         let (folder, owned) = (folder.clone(), owned.clone());
         match self.clone() {
             Self::Builtin { .. } => Box::new(builtin::Builtin::new(&folder, name)),

@@ -13,8 +13,8 @@ use super::{
     dispatch::PreCreateReads,
     edges, identity,
     journal::Journal,
-    once::{self, Mandate},
-    outcome::{Ending, decision_needed},
+    once::{self, RunPolicy},
+    outcome::{StepOutcome, decision_needed},
     ownership,
     plan::Step,
     provider::{Applied, Editor, Fault},
@@ -36,7 +36,7 @@ pub struct Runner<'a> {
     step: &'a Step,
     /// The revision of the record that the step was planned for, or `None` if there was no record.
     revision: Option<Revision>,
-    mandate: Mandate,
+    policy: RunPolicy,
     may_recreate: bool,
     /// The failed run that the plan showed.
     failed_run: Option<&'a FailedRun>,
@@ -47,7 +47,7 @@ impl<'a> Runner<'a> {
         context: Context<'a>,
         editor: &'a dyn Editor,
         step: &'a Step,
-        mandate: Mandate,
+        policy: RunPolicy,
         planned: &'a State,
         may_recreate: bool,
     ) -> Self {
@@ -60,7 +60,7 @@ impl<'a> Runner<'a> {
             site,
             step,
             revision: stored.map(|record| record.revision),
-            mandate,
+            policy,
             may_recreate,
             failed_run,
         }
@@ -278,7 +278,7 @@ impl<'a> Runner<'a> {
         if self.named(action) == Action::Run {
             let failed =
                 old.as_ref().and_then(|old| once::failure(self.site.editor, old, &new.inputs));
-            if let Some(why) = once::refusal(self.mandate, failed, self.failed_run) {
+            if let Some(why) = once::refusal(self.policy, failed, self.failed_run) {
                 return Err(StepResult::Failed(why));
             }
         }
@@ -309,22 +309,22 @@ impl<'a> Runner<'a> {
                     && status == StepStatus::Creating
                     && (applied.found || new.is_kept_on_delete()) =>
             {
-                (Ending::Done(applied), StepResult::Found)
+                (StepOutcome::Done(applied), StepResult::Found)
             }
             Err(fault @ Fault::Partway(_)) if !was_absent => {
-                (Ending::OpenAndFound, self.failure(&new, fault).1)
+                (StepOutcome::OpenAndFound, self.failure(&new, fault).1)
             }
             Ok(applied) if applied.problems.is_empty() => {
-                (Ending::Done(applied), StepResult::Done(self.named(action)))
+                (StepOutcome::Done(applied), StepResult::Done(self.named(action)))
             }
             Ok(applied) => {
                 let cause = format!("exists but is not healthy: {}", applied.problems.join("; "));
-                (Ending::Done(applied), StepResult::Failed(cause))
+                (StepOutcome::Done(applied), StepResult::Failed(cause))
             }
             Err(fault) => self.failure(&new, fault),
         };
         let given = match &ending {
-            Ending::Done(applied)
+            StepOutcome::Done(applied)
                 if new.owns.is_none() && !new.external && !applied.outputs.is_empty() =>
             {
                 format!(
@@ -344,7 +344,7 @@ impl<'a> Runner<'a> {
         }
     }
 
-    fn failure(&self, entry: &Entry, fault: Fault) -> (Ending, StepResult) {
+    fn failure(&self, entry: &Entry, fault: Fault) -> (StepOutcome, StepResult) {
         match (fault, decision_needed(self.site.editor, entry)) {
             (Fault::Failed(cause), _) if self.site.editor.runs_once() => {
                 let failed = FailedRun {
@@ -353,9 +353,9 @@ impl<'a> Runner<'a> {
                     owner: self.site.context.journal.owner.clone(),
                     at: clock::now(),
                 };
-                (Ending::Failed(failed), StepResult::Failed(cause))
+                (StepOutcome::Failed(failed), StepResult::Failed(cause))
             }
-            (Fault::Failed(cause), _) => (Ending::Undone, StepResult::Failed(cause)),
+            (Fault::Failed(cause), _) => (StepOutcome::Undone, StepResult::Failed(cause)),
             (Fault::Partway(cause), undecided) => {
                 let advice = match undecided {
                     Some(_) => format!(
@@ -365,14 +365,14 @@ impl<'a> Runner<'a> {
                     None => "the resource may have been created, so the next apply reads it first"
                         .to_owned(),
                 };
-                (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
+                (StepOutcome::Open, StepResult::Failed(format!("{cause}; {advice}")))
             }
             (Fault::Unknown(cause), Some(advice)) => {
-                (Ending::Open, StepResult::Undecided(format!("{cause}; {advice}")))
+                (StepOutcome::Open, StepResult::Undecided(format!("{cause}; {advice}")))
             }
             (Fault::Unknown(cause), None) => {
                 let advice = "the next apply or reconcile checks whether the change happened";
-                (Ending::Open, StepResult::Failed(format!("{cause}; {advice}")))
+                (StepOutcome::Open, StepResult::Failed(format!("{cause}; {advice}")))
             }
         }
     }

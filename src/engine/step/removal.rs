@@ -3,7 +3,7 @@
 use super::Runner;
 use crate::{
     engine::{
-        caller::revealed_inputs, decide, edges, identity, journal::Journal, outcome::Ending,
+        caller::revealed_inputs, decide, edges, identity, journal::Journal, outcome::StepOutcome,
         site::Attempt, step_result::StepResult,
     },
     model::{Action, Entry, Observation, Record, StepStatus, text},
@@ -27,7 +27,7 @@ impl Runner<'_> {
         let effect =
             if let_go { Ok(()) } else { self.site.caller(&to_delete).delete(&to_delete).await };
         let (ending, result) = match effect.map_err(|fault| self.failure(&to_delete, fault)) {
-            Ok(()) => (Ending::Absent, Ok(true)),
+            Ok(()) => (StepOutcome::Absent, Ok(true)),
             Err((ending, result)) => (ending, Err(result)),
         };
         self.site.finish(state, to_delete.revision, ending).await.and(result)

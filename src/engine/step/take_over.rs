@@ -8,7 +8,7 @@ use crate::{
         site::{Attempt, Site},
         step_result::StepResult,
     },
-    model::{Address, Entry, Record, Sighting, quoting::Syntax, template},
+    model::{Address, Entry, Record, StoredObservation, quoting::Syntax, template},
     store::{self, State, Stored, Txn, keys},
 };
 
@@ -65,13 +65,14 @@ pub async fn take_over(
         ..copy.value.clone()
     };
     Journal::amend(&mut txn, state, &moved);
-    txn.remove(keys::sighting(&new.address));
+    txn.remove(keys::stored_observation(&new.address));
     if record.is_none() {
-        txn.remove(keys::sighting(other));
+        txn.remove(keys::stored_observation(other));
     }
-    if let Some(seen) = theirs.sighting(copy) {
-        let seen = Sighting { generation: moved.generation, ..seen.clone() };
-        txn.remove(keys::sighting(other)).put(keys::sighting(&new.address), &seen);
+    if let Some(seen) = theirs.stored_observation(copy) {
+        let seen = StoredObservation { generation: moved.generation, ..seen.clone() };
+        txn.remove(keys::stored_observation(other))
+            .put(keys::stored_observation(&new.address), &seen);
     }
     Ok(site.commit(txn).await?.is_some())
 }

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::world::{Trouble, World};
+use super::world::{InjectedFault, World};
 use crate::{
     engine::{decision::Cause, step_result::StepResult},
     model::Action,
@@ -47,7 +47,7 @@ async fn dependents_of_an_interrupted_step_are_planned_with_it() {
     world.declare("b", json!({"value": "${{ thing.a.serial }}"}), &["a"]).await;
     world.apply().await;
     world.declare("a", json!({"value": 2}), &[]).await;
-    world.trouble("a", Some(Trouble::LoseReply));
+    world.trouble("a", Some(InjectedFault::LoseReply));
     world.apply().await;
     world.trouble("a", None);
     world.apply().await;
@@ -61,7 +61,7 @@ async fn a_failure_stops_only_its_dependents() {
     for (name, needs) in [("a", &[][..]), ("b", &["a"]), ("c", &["b"]), ("d", &[])] {
         world.declare(name, json!({}), needs).await;
     }
-    world.trouble("a", Some(Trouble::Fail));
+    world.trouble("a", Some(InjectedFault::Fail));
     let mut results = world.apply().await;
     results.sort_by(|a, b| a.0.cmp(&b.0));
     let expected = [
@@ -79,7 +79,7 @@ async fn a_replacement_creates_first_and_tracks_an_old_copy_whose_delete_failed(
     world.declare("a", json!({"id": "old"}), &[]).await;
     world.apply().await;
     world.declare("a", json!({"id": "new"}), &[]).await;
-    world.trouble("old", Some(Trouble::Fail));
+    world.trouble("old", Some(InjectedFault::Fail));
     world.apply().await;
     assert_eq!(world.copies("a").await.len(), 2);
     world.trouble("old", None);
@@ -134,7 +134,7 @@ async fn an_external_resource_is_read_and_never_changed() {
 async fn a_partial_failure_keeps_the_entry_and_the_next_apply_retries() {
     let world = World::new().await;
     world.declare("a", json!({}), &[]).await;
-    world.trouble("a", Some(Trouble::Unhealthy));
+    world.trouble("a", Some(InjectedFault::Unhealthy));
     assert!(!world.apply().await[0].1.succeeded());
     let (plan, state) = world.plan().await;
     assert_eq!(state.entries.values().next().unwrap().problems, ["ill"]);

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::world::{Trouble, World, at};
+use super::world::{InjectedFault, World, at};
 use crate::{
     engine::{decision::Cause, plan::Step},
     model::{Action, Observation},
@@ -55,7 +55,7 @@ async fn unknown_changes_nothing_and_stops_no_other_read() {
     let world = applied().await;
     let before = world.state().await.entries;
     world.things.lock().remove("a");
-    world.trouble("a", Some(Trouble::Unreadable));
+    world.trouble("a", Some(InjectedFault::Unreadable));
     let findings = world.refresh().await;
     assert_eq!((findings.read, findings.unknown), (3, [(at("a"), "forbidden".to_owned())].into()));
     assert_eq!(world.state().await.entries, before);
@@ -65,7 +65,7 @@ async fn unknown_changes_nothing_and_stops_no_other_read() {
 #[tokio::test]
 async fn a_later_healthy_read_clears_an_unhealthy_one() {
     let world = applied().await;
-    world.trouble("c", Some(Trouble::Unhealthy));
+    world.trouble("c", Some(InjectedFault::Unhealthy));
     assert_eq!(world.refresh().await.unhealthy, [at("c")].into());
     assert_eq!(shown_steps(&world).await, [("c".to_owned(), Action::Update, Cause::Retry)]);
     world.trouble("c", None);
@@ -76,7 +76,7 @@ async fn a_later_healthy_read_clears_an_unhealthy_one() {
 #[tokio::test]
 async fn a_cancelled_refresh_stops_at_once_and_keeps_what_it_learned() {
     let world = applied().await;
-    world.trouble("a", Some(Trouble::Hang));
+    world.trouble("a", Some(InjectedFault::Hang));
     let operator = world.operator("test").await;
     let cancel = async {
         operator
@@ -89,7 +89,10 @@ async fn a_cancelled_refresh_stops_at_once_and_keeps_what_it_learned() {
     };
     let (findings, ()) = tokio::join!(operator.refresh(true), cancel);
     assert_eq!(findings.read, 2);
-    assert_eq!(world.state().await.sightings.into_keys().collect::<Vec<_>>(), [at("b"), at("c")]);
+    assert_eq!(
+        world.state().await.observations.into_keys().collect::<Vec<_>>(),
+        [at("b"), at("c")]
+    );
 }
 
 #[tokio::test]
@@ -104,7 +107,7 @@ async fn a_check_writes_nothing() {
 #[tokio::test]
 async fn a_read_that_a_step_has_overtaken_is_not_stored() {
     let world = applied().await;
-    world.trouble("c", Some(Trouble::Hang));
+    world.trouble("c", Some(InjectedFault::Hang));
     let overtake = async {
         world.called("read c").await;
         world.declare("c", json!({"id": "moved"}), &[]).await;
@@ -117,6 +120,6 @@ async fn a_read_that_a_step_has_overtaken_is_not_stored() {
     tokio::join!(world.refresh(), overtake);
     let state = world.state().await;
     assert_eq!(state.copies(&at("c")).count(), 2);
-    assert!(state.sightings.values().all(|seen| seen.observation != Observation::Absent));
-    assert_eq!(state.sightings.len(), 2);
+    assert!(state.observations.values().all(|seen| seen.observation != Observation::Absent));
+    assert_eq!(state.observations.len(), 2);
 }

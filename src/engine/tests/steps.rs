@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::world::{Trouble, World, at};
+use super::world::{InjectedFault, World, at};
 use crate::{
     engine::step_result::StepResult,
     model::{
@@ -34,9 +34,9 @@ async fn before(verb: &str) -> World {
 
 /// Returns the snapshot while the step is in flight, and after it has finished with the given
 /// fault.
-async fn observe(verb: &str, ending: Option<Trouble>) -> (Copies, Copies) {
+async fn observe(verb: &str, ending: Option<InjectedFault>) -> (Copies, Copies) {
     let world = before(verb).await;
-    world.trouble("a", Some(Trouble::Hang));
+    world.trouble("a", Some(InjectedFault::Hang));
     let look = async {
         world.called(&format!("{verb} a")).await;
         let in_flight = world.copies("a").await;
@@ -52,10 +52,10 @@ async fn observe(verb: &str, ending: Option<Trouble>) -> (Copies, Copies) {
 async fn each_step_leaves_the_snapshot_as_the_journals_table_says() {
     let (old, new) = (copies(&[(1, None)]), copies(&[(2, None)]));
     let table = [
-        ("create", copies(&[(2, Some(Creating))]), &new, &vec![], Trouble::Fail),
-        ("update", copies(&[(1, None), (2, Some(Updating))]), &new, &old, Trouble::Fail),
-        ("read", copies(&[(1, None), (2, Some(Reading))]), &new, &old, Trouble::Unreadable),
-        ("delete", copies(&[(1, Some(Deleting))]), &vec![], &old, Trouble::Fail),
+        ("create", copies(&[(2, Some(Creating))]), &new, &vec![], InjectedFault::Fail),
+        ("update", copies(&[(1, None), (2, Some(Updating))]), &new, &old, InjectedFault::Fail),
+        ("read", copies(&[(1, None), (2, Some(Reading))]), &new, &old, InjectedFault::Unreadable),
+        ("delete", copies(&[(1, Some(Deleting))]), &vec![], &old, InjectedFault::Fail),
     ];
     for (verb, in_flight, success, failure, trouble) in table {
         assert_eq!(observe(verb, None).await, (in_flight.clone(), success.clone()), "{verb}");
@@ -71,11 +71,11 @@ async fn each_step_leaves_the_snapshot_as_the_journals_table_says() {
 async fn a_lost_reply_is_resolved_by_reading_and_not_by_repeating() {
     for verb in ["create", "update", "delete"] {
         let world = before(verb).await;
-        world.trouble("a", Some(Trouble::LoseReply));
+        world.trouble("a", Some(InjectedFault::LoseReply));
         world.apply().await;
         let state = world.state().await;
         assert!(state.is_interrupted(state.entry(&at("a")).unwrap()), "{verb}");
-        world.trouble("a", Some(Trouble::Unreadable));
+        world.trouble("a", Some(InjectedFault::Unreadable));
         assert!(!world.apply().await[0].1.succeeded());
         assert_eq!(world.state().await.entries, state.entries);
         world.trouble("a", None);
@@ -88,7 +88,7 @@ async fn a_lost_reply_is_resolved_by_reading_and_not_by_repeating() {
 #[tokio::test]
 async fn a_step_that_timed_out_without_effect_is_done_again() {
     let world = before("create").await;
-    world.trouble("a", Some(Trouble::Hang));
+    world.trouble("a", Some(InjectedFault::Hang));
     let mut hasty = world.operator("hasty").await;
     hasty.limits.timeout = Some(Duration::from_millis(20));
     hasty.apply().await;
@@ -104,7 +104,7 @@ async fn steps_run_in_parallel_up_to_the_limit() {
     let names = ["a", "b", "c", "d", "e"];
     for name in names {
         world.declare(name, json!({}), &[]).await;
-        world.trouble(name, Some(Trouble::Hang));
+        world.trouble(name, Some(InjectedFault::Hang));
     }
     let mut operator = world.operator("test").await;
     operator.limits.parallel = 3;
@@ -123,7 +123,7 @@ async fn steps_run_in_parallel_up_to_the_limit() {
 #[tokio::test]
 async fn a_claim_blocks_only_its_own_entry_and_names_its_owner() {
     let world = before("create").await;
-    world.trouble("a", Some(Trouble::Hang));
+    world.trouble("a", Some(InjectedFault::Hang));
     let (ana, ben) = (world.operator("ana").await, world.operator("ben").await);
     let second = async {
         world.called("create a").await;
@@ -159,7 +159,7 @@ async fn a_claim_blocks_only_its_own_entry_and_names_its_owner() {
 #[tokio::test]
 async fn a_former_owners_result_is_refused() {
     let world = before("create").await;
-    world.trouble("a", Some(Trouble::Hang));
+    world.trouble("a", Some(InjectedFault::Hang));
     let former = world.operator("former").await;
     let depose = async {
         world.called("create a").await;

@@ -23,7 +23,7 @@ pub fn at(name: &str) -> Address {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Trouble {
+pub enum InjectedFault {
     Fail,
     /// The change happens, and its reply is lost.
     LoseReply,
@@ -37,7 +37,7 @@ pub struct World {
     pub store: Shared,
     /// The resources, by identity.
     pub things: Mutex<BTreeMap<String, Value>>,
-    pub troubles: watch::Sender<BTreeMap<String, Trouble>>,
+    pub troubles: watch::Sender<BTreeMap<String, InjectedFault>>,
     /// Each call in order of arrival, such as `create a`.
     pub calls: watch::Sender<Vec<String>>,
     _folder: tempfile::TempDir,
@@ -79,7 +79,7 @@ impl World {
         self.commit(Txn::default().remove(keys::record(&at(name))).clone()).await;
     }
 
-    pub fn trouble(&self, id: &str, trouble: Option<Trouble>) {
+    pub fn trouble(&self, id: &str, trouble: Option<InjectedFault>) {
         self.troubles.send_modify(|troubles| {
             troubles.remove(id);
             troubles.extend(trouble.map(|trouble| (id.to_owned(), trouble)));
@@ -118,7 +118,7 @@ impl World {
 
     pub async fn plan(&self) -> (Plan, State) {
         let state = self.state().await;
-        (plan(&state, self, &state.roots(), Mandate::Retry).unwrap(), state)
+        (plan(&state, self, &state.roots(), RunPolicy::Retry).unwrap(), state)
     }
 
     pub async fn operator(&self, name: &str) -> Operator<'_> {
@@ -133,7 +133,7 @@ impl World {
         self.operator("test").await.refresh(true).await
     }
 
-    async fn enter(&self, verb: &str, entry: &Entry) -> (String, Option<Trouble>) {
+    async fn enter(&self, verb: &str, entry: &Entry) -> (String, Option<InjectedFault>) {
         let id = fields::show(&entry.inputs["id"]);
         if verb != "read" {
             let state = self.state().await;
@@ -147,7 +147,7 @@ impl World {
         self.calls.send_modify(|calls| calls.push(format!("{verb} {id}")));
         let mut troubles = self.troubles.subscribe();
         let trouble = troubles
-            .wait_for(|all| all.get(&id) != Some(&Trouble::Hang))
+            .wait_for(|all| all.get(&id) != Some(&InjectedFault::Hang))
             .await
             .unwrap()
             .get(&id)
@@ -158,7 +158,7 @@ impl World {
     async fn change(&self, verb: &str, entry: &Entry, overwrite: bool) -> Result<Applied, Fault> {
         let (id, trouble) = self.enter(verb, entry).await;
         let (mut things, value) = (self.things.lock(), &entry.inputs["value"]);
-        if trouble == Some(Trouble::Fail)
+        if trouble == Some(InjectedFault::Fail)
             || (!overwrite && things.get(&id).is_some_and(|found| found != value))
         {
             return Err(Fault::Failed("refused".to_owned()));
@@ -169,10 +169,12 @@ impl World {
         } else {
             things.insert(id, value.clone())
         };
-        let problems =
-            (trouble == Some(Trouble::Unhealthy)).then(|| "ill".to_owned()).into_iter().collect();
+        let problems = (trouble == Some(InjectedFault::Unhealthy))
+            .then(|| "ill".to_owned())
+            .into_iter()
+            .collect();
         match trouble {
-            Some(Trouble::LoseReply) => Err(Fault::Unknown("no reply".to_owned())),
+            Some(InjectedFault::LoseReply) => Err(Fault::Unknown("no reply".to_owned())),
             _ => Ok(Applied { outputs, problems, ..Applied::default() }),
         }
     }
@@ -193,8 +195,8 @@ impl Provider for World {
     async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let (id, trouble) = self.enter("read", entry).await;
         match (trouble, self.things.lock().get(&id)) {
-            (Some(Trouble::Unreadable), _) => Observation::unknown("forbidden"),
-            (Some(Trouble::Unhealthy), Some(_)) => Observation::unhealthy("ill"),
+            (Some(InjectedFault::Unreadable), _) => Observation::unknown("forbidden"),
+            (Some(InjectedFault::Unhealthy), Some(_)) => Observation::unhealthy("ill"),
             (_, None) => Observation::Absent,
             (_, Some(_)) if entry.external => Observation::present(Vec::new(), Fields::new()),
             (_, Some(value)) => {
@@ -302,7 +304,7 @@ impl<'a> Operator<'a> {
     pub async fn apply(&self) -> Vec<(String, StepResult)> {
         let state = self.state().await;
         self.execute(&(
-            plan(&state, self.providers, &state.roots(), Mandate::Retry).unwrap(),
+            plan(&state, self.providers, &state.roots(), RunPolicy::Retry).unwrap(),
             state,
         ))
         .await

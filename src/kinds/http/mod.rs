@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use self::document::{Document, ID, ID_PLACEHOLDER, parse_url, with_id};
 use super::kind::{self, Claim, EXTERNAL, Kind, Outputs};
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Insight, Method, Provider},
+    engine::{Applied, Call, Editor, Fault, Method, Provider, ReadCapability},
     model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
     os::Folder,
     schema::{Field, NON_EMPTY, Problem, Shape, headers, optional, required},
@@ -122,11 +122,11 @@ impl Editor for Http {
         &["body", "create_url"]
     }
 
-    fn insight(&self, entry: &Entry) -> Insight {
+    fn read_capability(&self, entry: &Entry) -> ReadCapability {
         if is_posted(&entry.inputs) && !entry.outputs.contains_key(ID) {
-            Insight::None { why: "its POST did not return a readable id", needs: Some(ID) }
+            ReadCapability::None { why: "its POST did not return a readable id", needs: Some(ID) }
         } else {
-            Insight::Content
+            ReadCapability::Content
         }
     }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use self::report::Printed;
 use super::kind::{self, EXTERNAL, Kind, Outputs};
 use crate::{
-    engine::{Applied, Before, Call, Editor, Fault, Insight, Method, Provider},
+    engine::{Applied, Before, Call, Editor, Fault, Method, Provider, ReadCapability},
     model::{
         Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax, text::root_cause,
     },
@@ -254,11 +254,14 @@ impl Editor for Script {
         &["create", "update"]
     }
 
-    fn insight(&self, entry: &Entry) -> Insight {
+    fn read_capability(&self, entry: &Entry) -> ReadCapability {
         if entry.inputs.contains_key("read") {
-            Insight::Existence
+            ReadCapability::Existence
         } else {
-            Insight::None { why: "the script has no `read` to check the outcome", needs: None }
+            ReadCapability::None {
+                why: "the script has no `read` to check the outcome",
+                needs: None,
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub use self::{
-    rollout_state::{Batch, Halt, Memory, Refusal},
+    rollout_state::{Batch, Halt, RejectedCheck, RolloutState},
     spec::MAX_INSTANCES,
     version::{Instance, Restarts, Version},
 };

@@ -12,18 +12,18 @@ use crate::{
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct RolloutState {
     pub good: Option<Version>,
     /// The hash of the record that the last good version came from.
     pub good_spec: Option<Hash>,
     pub halted: Option<Halt>,
     pub batch: Option<Batch>,
-    pub refused: Option<Refusal>,
+    pub refused: Option<RejectedCheck>,
 }
 
 /// A new health check that was rejected because it failed on a healthy instance.
 #[derive(Serialize, Deserialize)]
-pub struct Refusal {
+pub struct RejectedCheck {
     pub health: Health,
     pub at: Revision,
     pub reason: String,
@@ -48,7 +48,7 @@ pub struct Batch {
     pub replaces: bool,
 }
 
-impl Memory {
+impl RolloutState {
     pub fn of(group: &Entry) -> Self {
         fields::parse(&group.private).unwrap_or_default()
     }

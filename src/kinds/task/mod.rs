@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use self::transcript::Transcript;
 use super::kind::{self, Kind};
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Insight, Provider},
+    engine::{Applied, Call, Editor, Fault, Provider, ReadCapability},
     model::{
         Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
         place::ON,
@@ -20,7 +20,7 @@ use crate::{
     os::{
         self, Folder, clock,
         launch::Program,
-        run_command::{self, Errand},
+        run_command::{self, RunningCommand},
     },
     runtime::{
         command::{self, CommandLine, ENV, ENV_FILE},
@@ -116,8 +116,8 @@ impl Task {
         let transcript = Transcript::begin(folder, address, &by, call).map_err(unlogged)?;
         let began = clock::now();
         let streams = transcript.streams().await.map_err(unlogged)?;
-        let errand = match Errand::start(folder, address, program, streams).await {
-            Ok(errand) => errand,
+        let command = match RunningCommand::start(folder, address, program, streams).await {
+            Ok(command) => command,
             Err(error) => {
                 let cause = root_cause(&error);
                 transcript.end(call, &cause).await;
@@ -125,7 +125,7 @@ impl Task {
             }
         };
         let status = tokio::select! {
-            status = errand.detached().end(call.deadline) => status,
+            status = command.detached().end(call.deadline) => status,
             never = transcript.follow(call) => match never {},
         };
         let (at, took) = (clock::now(), clock::now().since(began));
@@ -202,10 +202,10 @@ impl Editor for Task {
         true
     }
 
-    fn insight(&self, entry: &Entry) -> Insight {
+    fn read_capability(&self, entry: &Entry) -> ReadCapability {
         match entry.status() {
-            Some(StepStatus::Deleting) => Insight::Existence,
-            _ => Insight::None { why: "trueup cannot tell how far it got", needs: None },
+            Some(StepStatus::Deleting) => ReadCapability::Existence,
+            _ => ReadCapability::None { why: "trueup cannot tell how far it got", needs: None },
         }
     }
 

@@ -8,7 +8,7 @@ use crate::{
         plan::proposal::{Intent, Proposal, propose},
         run::{
             Run,
-            execute::{fail_if_overtaken, realise},
+            execute::{execute, fail_if_overtaken},
             operator::Question,
             summary::Summary,
         },
@@ -90,10 +90,15 @@ async fn batch(run: &Run<'_>, proposal: &Proposal<'_>, is_reviewed: bool) -> Res
         recorder.note(&mut batch.txn, &written).await?;
     }
     // A document with an ETag is overwritten only after an operator has seen its current content.
-    for (address, sighting) in
+    for (address, stored_observation) in
         edited.iter().filter(|(at, _)| is_reviewed || at.kind() != http::KIND)
     {
-        batch.parts.push(Txn::default().put(keys::sighting(address), sighting).clone().into());
+        batch.parts.push(
+            Txn::default()
+                .put(keys::stored_observation(address), stored_observation)
+                .clone()
+                .into(),
+        );
     }
     if let Some(name) = name {
         batch.txn.put(keys::NAME.to_owned(), name);
@@ -137,8 +142,8 @@ async fn commit<'a>(
         if batch.is_empty() {
             return Ok(proposal);
         }
-        if let Some(landed) = run.commit(batch).await? {
-            records::overlay(&mut proposal.state, &proposal.staged.changes, &landed);
+        if let Some(committed) = run.commit(batch).await? {
+            records::overlay(&mut proposal.state, &proposal.staged.changes, &committed);
             return Ok(proposal);
         }
         records::back_off(attempt).await;
@@ -158,7 +163,7 @@ pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Re
         commit(run, intent, reviewed).await?;
     run.stack.remember_as_own().await.map_err(Error::after_commit)?;
     run.announce();
-    let mut summary = realise(run, &state, &scope, &plan).await.map_err(Error::after_commit)?;
+    let mut summary = execute(run, &state, &scope, &plan).await.map_err(Error::after_commit)?;
     let (edited, nothing) = (before.records.values(), Fields::new());
     let edited =
         edited.filter_map(|it| Some((&it.value.spec, &state.records.get(&it.address)?.value)));

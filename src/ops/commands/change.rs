@@ -164,7 +164,7 @@ async fn commit(
                 Edit::Restart(index) => index.is_none(),
                 _ => !keeps_env_file,
             };
-            secrets::seal(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
+            secrets::record_secrets(run.stack, &checked, &mut after, reads_files, &mut txn).await?;
         }
         edit::check_relations(run.stack, kind, before, checked, &mut txn).await?;
         txn.expect(keys::record(address), stored.map(|stored| stored.revision));
@@ -181,10 +181,10 @@ async fn commit(
         if run.cancel.is_cancelled() {
             return Err(Error::Declined);
         }
-        if let Some(landed) = run.commit(batch).await?
+        if let Some(committed) = run.commit(batch).await?
             && let Some(Some(value)) = staged.changes.get(address).cloned()
         {
-            return Ok((stored.cloned(), Stored { revision: landed.revision(address), value }));
+            return Ok((stored.cloned(), Stored { revision: committed.revision(address), value }));
         }
         if Instant::now() >= deadline {
             break;
@@ -277,7 +277,7 @@ async fn converge(
         summary.skipped = 0;
         summary.passed_over.clear();
         let state = run.stack.load_around(&scope).await?;
-        let plan = run.plan(&state, &scope, edit.mandate())?;
+        let plan = run.plan(&state, &scope, edit.policy())?;
         run.execute(&plan, &state, &follower, summary).await?;
         if address.kind() == var::KIND {
             execute::verify_rest(run, &follower, (&scope, &plan), summary).await?;

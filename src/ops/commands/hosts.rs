@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 
 use crate::{
-    engine::{Mandate, Providers, resolve},
+    engine::{Providers, RunPolicy, resolve},
     kinds::{balancer, placement, route, service},
     model::{Address, Ask, Place, Record, text},
     ops::{
@@ -40,7 +40,7 @@ pub async fn converge(
         let mut missed = &(referrers - &services) - &of_kind(referrers, balancer::KIND);
         let state = run.stack.load_around(&missed).await?;
         missed.retain(|at| !run.stack.kinds.runs_once(at) && !resolve::is_ready(&state, at));
-        run.execute(&run.plan(&state, &missed, Mandate::Repair)?, &state, &follower, summary)
+        run.execute(&run.plan(&state, &missed, RunPolicy::Repair)?, &state, &follower, summary)
             .await?;
     }
     let revision = follower.ask(&services, Ask::Look).await?;
@@ -50,7 +50,8 @@ pub async fn converge(
         summary.add_wait(service, verdict);
     }
     if is_draining {
-        let state = State::load(run.store(), &keys::of_kinds(run.stack.kinds.tended())).await?;
+        let state =
+            State::load(run.store(), &keys::of_kinds(run.stack.kinds.with_places())).await?;
         let is_down =
             |it: &&Record| service::desired(&it.spec) > 0 && placement::due(&state, it) == 0;
         let down =

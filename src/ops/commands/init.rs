@@ -22,7 +22,7 @@ use crate::{
     model::{Address, Fields, fields, text::root_cause},
     ops::stack::error::{Error, Result},
     os::{Folder, MANIFEST, paths},
-    runtime::cluster::{Running, connect, surroundings},
+    runtime::cluster::{Running, connect, settings_from_env},
     secrets::Vault,
 };
 
@@ -65,7 +65,7 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
     if let Some(problem) = checked.and_then(|mut checked| checked.problems.pop()) {
         return Err(Error::Invalid(format!("--{} {}", problem.path.join("."), problem.message)));
     }
-    let mut spec = surroundings(folder, given).map_err(Error::Invalid)?;
+    let mut spec = settings_from_env(folder, given).map_err(Error::Invalid)?;
     let survey = async { connect(folder, &spec, &Vault::default()).await?.survey().await };
     let running = within(cluster::TIMEOUT, survey).await.flatten().map_err(Error::Failed)?;
     if running.is_empty() {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use futures_util::StreamExt;
 
 use crate::{
-    engine::{self, Findings, Mandate},
+    engine::{self, Findings, RunPolicy},
     kinds::route,
     model::{Action, Address, Ask, Observation, Phase, text},
     ops::{
@@ -38,7 +38,7 @@ async fn read(
     let is_gone = |address: &&Address| {
         state.entry(address).is_none()
             && state
-                .sightings
+                .observations
                 .get(address)
                 .is_some_and(|seen| seen.observation == Observation::Absent)
     };
@@ -87,11 +87,11 @@ pub async fn check(run: &Run<'_>, names: &[String]) -> Result<Summary> {
     }
     fail_without_targets(&state, &scope, &mut summary);
     // Report only the drift that the reads above found, not that of earlier reads.
-    state
-        .sightings
-        .retain(|_, sighting| sighting.known().is_none_or(|seen| seen.finding().is_none()));
+    state.observations.retain(|_, stored_observation| {
+        stored_observation.known().is_none_or(|seen| seen.finding().is_none())
+    });
     let steps =
-        run.plan(&state, &with_missing_needs(&state, scope), Mandate::Repair)?.steps.into_iter();
+        run.plan(&state, &with_missing_needs(&state, scope), RunPolicy::Repair)?.steps.into_iter();
     summary.pending =
         &steps.filter(engine::Step::is_shown).map(|step| step.address).collect::<BTreeSet<_>>()
             - &summary.drifted;
@@ -165,7 +165,7 @@ async fn repair(
     for unread in &summary.failures {
         scope.remove(&unread.address);
     }
-    let plan = run.plan(&state, &scope, Mandate::Repair)?;
+    let plan = run.plan(&state, &scope, RunPolicy::Repair)?;
     let is_changed_outside = |step: &engine::Step| {
         let drifted = state
             .entry(step.rename.as_ref().unwrap_or(&step.address))

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    engine::{Mandate, graph},
+    engine::{RunPolicy, graph},
     model::{Address, text},
     ops::{
         plan::preview::Preview,
@@ -14,7 +14,7 @@ use crate::{
             guard::{Guard, refuse_if_protected},
             lookup,
         },
-        write::{batch::Landed, records, secrets::SecretRecorder, staging::Staged},
+        write::{batch::Committed, records, secrets::SecretRecorder, staging::Staged},
     },
     store::{Compare, State, keys},
 };
@@ -52,8 +52,8 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
         };
         // Prompt again if a spec changed in the meantime, but not if only a count did.
         if confirmed.as_ref() != Some(&hashes) {
-            let before = records::overlay(&mut state, &changes, &Landed::default());
-            let plan = run.plan(&state, &scope, Mandate::Repair)?;
+            let before = records::overlay(&mut state, &changes, &Committed::default());
+            let plan = run.plan(&state, &scope, RunPolicy::Repair)?;
             SecretRecorder::open(run.stack, []).await?.check_deletes(&state, &plan)?;
             let preview = Preview::with_changes(&plan, (&before, &state), &changes);
             let latest = confirmed.and(before.records.values().max_by_key(|it| it.revision));
@@ -112,7 +112,7 @@ async fn clean_up(run: &Run<'_>, mut scope: BTreeSet<Address>) -> Result<Summary
     let state = run.stack.load().await?;
     let records = scope.len();
     scope.retain(|address| !state.records.contains_key(address));
-    let plan = run.plan(&state, &scope, Mandate::Repair)?;
+    let plan = run.plan(&state, &scope, RunPolicy::Repair)?;
     let mut summary = Summary { deleted: records - plan.steps.len(), ..Summary::default() };
     run.execute(&plan, &state, &follower, &mut summary).await?;
     Ok(summary)

@@ -34,13 +34,13 @@ pub async fn refuse_if_changed_too(run: &Run<'_>, proposal: &Proposal<'_>) -> Re
     // A rename in two steps: the new record has adopted the resource that the old one created.
     let staying =
         state.entries_of(script::KIND).filter(|it| state.records.contains_key(&it.address));
-    for heir in staying.filter(|it| !it.found.is_empty()) {
+    for successor in staying.filter(|it| !it.found.is_empty()) {
         if let Some(Entry { address: old, .. }) =
-            leaving.iter().find(|old| is_made_alike(old, heir)).map(|old| &old.value)
+            leaving.iter().find(|old| is_made_alike(old, successor)).map(|old| &old.value)
         {
             return Err(Error::Invalid(format!(
                 "{} uses the resource that {old} created, and deleting {old} would destroy its data; run `trueup state forget {old}` to leave it in place",
-                heir.address
+                successor.address
             )));
         }
     }

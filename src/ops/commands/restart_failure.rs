@@ -29,7 +29,7 @@ pub async fn withdraw(
     if address.kind() != service::KIND || (summary.is_clean() && !run.cancel.is_cancelled()) {
         return Ok(());
     }
-    let mut ranges = keys::of_kinds(run.stack.kinds.tended());
+    let mut ranges = keys::of_kinds(run.stack.kinds.with_places());
     ranges.extend(keys::under(&[keys::CONVERGENCE, keys::PRESENCES]));
     loop {
         let state = State::load(run.store(), &ranges).await?;

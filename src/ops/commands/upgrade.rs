@@ -33,7 +33,7 @@ pub async fn upgrade(run: &Run<'_>) -> Result<()> {
     let ranges = keys::under(&[keys::AGENT, keys::PRESENCES, keys::NAME, keys::KEY_ID]);
     let mut mirror = Mirror::open(run.store(), &ranges).await?;
     if has_earlier_agent(stack, &mirror.state) {
-        stack.summon(true).await.map_err(Error::Failed)?;
+        stack.launch_agent(true).await.map_err(Error::Failed)?;
         let replaced = async {
             while has_earlier_agent(stack, &mirror.state) && mirror.advance().await.is_ok() {}
         };
@@ -77,8 +77,10 @@ pub async fn migrate(run: &Run<'_>) -> Result<()> {
         for entry in migrated.entries.values().filter(|it| state.entries[&it.id()] != **it) {
             Journal::amend(&mut txn, &state, entry);
         }
-        for address in state.sightings.keys().filter(|at| !migrated.sightings.contains_key(at)) {
-            txn.remove(keys::sighting(address));
+        for address in
+            state.observations.keys().filter(|at| !migrated.observations.contains_key(at))
+        {
+            txn.remove(keys::stored_observation(address));
         }
         if run.session.commit(txn).await?.revision().is_some() {
             return Ok(());

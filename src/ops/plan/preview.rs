@@ -14,7 +14,7 @@ use crate::{
         write::batch::Changes,
     },
     render::{
-        Tone,
+        Severity,
         plan::{last_deploys, step_lines},
     },
     runtime::spec,
@@ -99,30 +99,30 @@ impl Preview {
         Self { hash, steps, ..Self::default() }
     }
 
-    pub fn lines(&self) -> Vec<(Tone, String)> {
+    pub fn lines(&self) -> Vec<(Severity, String)> {
         let of_step = |step: &Step| step_lines(step, step.address.kind() == file::KIND);
         let mut lines: Vec<_> = self.steps.iter().flat_map(of_step).collect();
         let [lost, kept] = [&self.overridden, &self.overrides]
             .map(|list| list.iter().map(Override::describe).collect::<Vec<_>>());
         let lists = [
-            (Tone::Warning, "Restarts:", self.restarts.iter().map(Restart::describe).collect()),
-            (Tone::Warning, "Warnings:", self.warnings.clone()),
-            (Tone::Plain, "Variables:", self.vars.iter().map(Variable::describe).collect()),
-            (Tone::Warning, "Set live, and now overridden by the manifest:", lost),
-            (Tone::Plain, "Set live, and kept:", kept),
+            (Severity::Warning, "Restarts:", self.restarts.iter().map(Restart::describe).collect()),
+            (Severity::Warning, "Warnings:", self.warnings.clone()),
+            (Severity::Plain, "Variables:", self.vars.iter().map(Variable::describe).collect()),
+            (Severity::Warning, "Set live, and now overridden by the manifest:", lost),
+            (Severity::Plain, "Set live, and kept:", kept),
         ];
         let gap = |lines: &mut Vec<_>| {
-            lines.extend((!lines.is_empty()).then(|| (Tone::Plain, String::new())));
+            lines.extend((!lines.is_empty()).then(|| (Severity::Plain, String::new())));
         };
-        for (tone, title, list) in lists.into_iter().filter(|(.., list)| !list.is_empty()) {
+        for (severity, title, list) in lists.into_iter().filter(|(.., list)| !list.is_empty()) {
             gap(&mut lines);
-            lines.push((tone, title.to_owned()));
-            lines.extend(list.iter().map(|item| (Tone::Faint, format!("    {item}"))));
+            lines.push((severity, title.to_owned()));
+            lines.extend(list.iter().map(|item| (Severity::Faint, format!("    {item}"))));
         }
         let past = last_deploys(self.last_apply.as_ref(), self.last_rollback.as_ref());
         if !past.is_empty() {
             gap(&mut lines);
-            lines.extend(past.into_iter().map(|line| (Tone::Plain, line)));
+            lines.extend(past.into_iter().map(|line| (Severity::Plain, line)));
         }
         lines
     }

@@ -6,10 +6,10 @@ use serde_json::json;
 
 use super::{preview::Preview, reads};
 use crate::{
-    engine::{self, Mandate, Plan},
+    engine::{self, Plan, RunPolicy},
     kinds::{Checked, Kinds, service, var},
     manifest::{Live, Manifest},
-    model::{Address, Author, Hash, Id, Record, Sighting, Verb, text},
+    model::{Address, Author, Hash, Id, Record, StoredObservation, Verb, text},
     ops::{
         query::{history, overrides},
         stack::{
@@ -18,7 +18,7 @@ use crate::{
             guard, lookup,
         },
         write::{
-            batch::{self, Landed},
+            batch::{self, Committed},
             launch_check, records,
             secrets::SecretRecorder,
             staging::Staged,
@@ -26,7 +26,7 @@ use crate::{
     },
     os::{self, clock},
     runtime::spec,
-    secrets::keys::LACKING,
+    secrets::keys::KEY_MISSING,
     store::{State, Stored},
 };
 
@@ -70,7 +70,7 @@ impl Intent {
 pub struct Proposal<'a> {
     pub staged: Staged,
     /// The resources that the plan read and found changed or missing.
-    pub edited: Vec<(Address, Sighting)>,
+    pub edited: Vec<(Address, StoredObservation)>,
     /// The stack's new name, if it changes.
     pub name: Option<String>,
     pub recorder: SecretRecorder<'a>,
@@ -132,10 +132,10 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         )));
     }
 
-    let before = records::overlay(&mut state, &staged.changes, &Landed::default());
+    let before = records::overlay(&mut state, &staged.changes, &Committed::default());
     let mut edited = reads::check_files(stack, &recorder.vault, &mut state, &scope).await?;
     let plan =
-        reads::plan_over_edits(stack, &mut state, (&scope, Mandate::Retry), &mut edited).await?;
+        reads::plan_over_edits(stack, &mut state, (&scope, RunPolicy::Retry), &mut edited).await?;
     let dropped =
         state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
     recorder.check_deletes(&state, &plan)?;
@@ -150,7 +150,8 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
             .values()
             .any(|it| !it.secrets.is_empty() || it.extra.contains_key(spec::ENV_FILE_DIGEST))
     {
-        warnings.push(format!("every secret and env_file counts as changed, because {LACKING}"));
+        warnings
+            .push(format!("every secret and env_file counts as changed, because {KEY_MISSING}"));
     }
     let steps = Preview::with_changes(&plan, (&before, &state), &staged.changes);
     let in_scope = scope.iter().filter_map(|address| state.records.get(address));
@@ -161,7 +162,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
         overrides: overrides::overrides(kinds, in_scope),
         overridden: overrides::overridden(kinds, &before, &state),
         last_apply: state.last_apply.clone(),
-        last_rollback: history::standing_rollback(&state),
+        last_rollback: history::rollback_in_effect(&state),
         ..steps
     };
     Ok(Proposal { staged, edited, name, recorder, before, state, scope, dropped, plan, preview })

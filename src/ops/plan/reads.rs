@@ -6,9 +6,9 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
 use crate::{
-    engine::{self, Mandate, Plan, Providers, Step, resolve},
+    engine::{self, Plan, Providers, RunPolicy, Step, resolve},
     kinds::{file, http, placement, service, task},
-    model::{Action, Address, Entry, Observation, Sighting, place::ON},
+    model::{Action, Address, Entry, Observation, StoredObservation, place::ON},
     ops::{
         remote::Relay,
         stack::{Stack, error::Result},
@@ -20,7 +20,7 @@ use crate::{
 
 const MAX_CONCURRENT_READS: usize = 32;
 
-pub type Seen = Vec<(Address, Sighting)>;
+pub type Seen = Vec<(Address, StoredObservation)>;
 
 /// Records in `state` the managed files that are missing and the watched files that have changed.
 ///
@@ -67,17 +67,17 @@ pub async fn check_files(
 pub async fn plan_over_edits(
     stack: &Stack,
     state: &mut State,
-    (scope, mandate): (&BTreeSet<Address>, Mandate),
+    (scope, policy): (&BTreeSet<Address>, RunPolicy),
     seen: &mut Seen,
 ) -> Result<Plan> {
-    plan_over(&[file::KIND, http::KIND], stack, state, (scope, mandate), seen).await
+    plan_over(&[file::KIND, http::KIND], stack, state, (scope, policy), seen).await
 }
 
 /// Like [`plan_over_edits`], but checks only files, which needs no HTTP requests.
 pub async fn plan_over_file_edits(
     stack: &Stack,
     state: &mut State,
-    wanted: (&BTreeSet<Address>, Mandate),
+    wanted: (&BTreeSet<Address>, RunPolicy),
 ) -> Result<Plan> {
     plan_over(&[file::KIND], stack, state, wanted, &mut Seen::new()).await
 }
@@ -86,10 +86,10 @@ async fn plan_over(
     kinds: &[&str],
     stack: &Stack,
     state: &mut State,
-    (scope, mandate): (&BTreeSet<Address>, Mandate),
+    (scope, policy): (&BTreeSet<Address>, RunPolicy),
     seen: &mut Seen,
 ) -> Result<Plan> {
-    let plan = engine::plan(state, &*stack.kinds, scope, mandate)?;
+    let plan = engine::plan(state, &*stack.kinds, scope, policy)?;
     let writes = |step: &&Step| {
         matches!(step.action, Action::Update | Action::Replace)
             && kinds.contains(&step.address.kind())
@@ -107,7 +107,7 @@ async fn plan_over(
     }
     note(state, &edited);
     seen.extend(edited);
-    Ok(engine::plan(state, &*stack.kinds, scope, mandate)?)
+    Ok(engine::plan(state, &*stack.kinds, scope, policy)?)
 }
 
 async fn read<'a>(
@@ -132,15 +132,16 @@ async fn read<'a>(
             entries[at],
         )
     };
-    let sightings: Vec<_> = stream::iter(0..entries.len())
+    let observations: Vec<_> = stream::iter(0..entries.len())
         .map(read_once)
         .buffered(MAX_CONCURRENT_READS)
         .collect()
         .await;
     relay.close().await;
-    let all = entries.into_iter().zip(sightings);
-    let relevant: Vec<_> =
-        all.filter(|(entry, sighting)| is_relevant(entry, &sighting.observation)).collect();
+    let all = entries.into_iter().zip(observations);
+    let relevant: Vec<_> = all
+        .filter(|(entry, stored_observation)| is_relevant(entry, &stored_observation.observation))
+        .collect();
     if relevant.is_empty() {
         return Ok(Seen::new());
     }
@@ -154,14 +155,18 @@ async fn read<'a>(
     let now = State::load(&*stack.store, &ranges).await?;
     let revisions =
         |state: &State, address| state.copies(address).map(|it| it.revision).collect::<Vec<_>>();
-    let relevant = relevant.into_iter().map(|(entry, sighting)| (&entry.address, sighting));
+    let relevant = relevant
+        .into_iter()
+        .map(|(entry, stored_observation)| (&entry.address, stored_observation));
     let relevant =
         relevant.filter(|(address, _)| revisions(state, address) == revisions(&now, address));
-    Ok(relevant.map(|(address, sighting)| (address.clone(), sighting)).collect())
+    Ok(relevant
+        .map(|(address, stored_observation)| (address.clone(), stored_observation))
+        .collect())
 }
 
 fn note(state: &mut State, seen: &Seen) {
     for (address, value) in seen.iter().cloned() {
-        state.sightings.insert(address, Stored { revision: state.revision, value });
+        state.observations.insert(address, Stored { revision: state.revision, value });
     }
 }

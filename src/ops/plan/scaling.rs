@@ -20,7 +20,7 @@ pub struct Scaling {
     pub created: Vec<u32>,
     pub deleted: Vec<u32>,
     /// The route bindings whose members change as a result.
-    pub links: Vec<Address>,
+    pub bindings: Vec<Address>,
 }
 
 pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
@@ -36,7 +36,7 @@ pub fn scaling(state: &State, record: &Record, count: u32) -> Scaling {
     Scaling {
         created: wanted.clone().filter(|index| !present.contains(index)).collect(),
         deleted: present.iter().rev().copied().filter(|index| !wanted.contains(index)).collect(),
-        links: routes.flat_map(route::links).collect(),
+        bindings: routes.flat_map(route::bindings).collect(),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{
         Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
         text::listed,
     },
-    render::Tone,
+    render::Severity,
     store::{State, Stored},
 };
 
@@ -91,9 +91,11 @@ impl Condition {
             report.state != ProcessState::Healthy
                 || (report.crashes > 1 && now.since(report.since) < MIN_UPTIME_AFTER_CRASHES)
         };
-        let fleets = state.parts(address).filter_map(|share| state.fleets.get(&share.address));
-        let members =
-            fleets.flat_map(|it| &it.value.members).map(|it| it.state != ProcessState::Healthy);
+        let cluster_reports =
+            state.parts(address).filter_map(|share| state.cluster_reports.get(&share.address));
+        let members = cluster_reports
+            .flat_map(|it| &it.value.members)
+            .map(|it| it.state != ProcessState::Healthy);
         match reports()
             .map(is_down)
             .chain(members)
@@ -137,8 +139,13 @@ impl Condition {
         }
         let entry = state.entry(address);
         let seen = match entry {
-            Some(entry) => state.sighting(entry).map(|sighting| &sighting.observation),
-            None => state.sightings.get(address).map(|sighting| &sighting.value.observation),
+            Some(entry) => state
+                .stored_observation(entry)
+                .map(|stored_observation| &stored_observation.observation),
+            None => state
+                .observations
+                .get(address)
+                .map(|stored_observation| &stored_observation.value.observation),
         };
         match seen {
             Some(Observation::Unknown { reason }) => Self::Unknown(reason.clone()),
@@ -176,8 +183,10 @@ impl Condition {
     fn delegated(state: &State, address: &Address) -> Self {
         let joint = CombinedReport::of(state, address);
         let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
-        if let Some(silence) = joint.silence(state).filter(|_| stuck.is_none()) {
-            return Self::Unknown(silence);
+        if let Some(unreachable_message) =
+            joint.unreachable_message(state).filter(|_| stuck.is_none())
+        {
+            return Self::Unknown(unreachable_message);
         }
         let Some(record) = state.records.get(address) else {
             return match stuck {
@@ -249,11 +258,11 @@ impl Condition {
         }
     }
 
-    pub fn tone(&self) -> Tone {
+    pub fn severity(&self) -> Severity {
         match self {
-            Self::InSync => Tone::Good,
-            Self::Stopped => Tone::Faint,
-            Self::Scaling | Self::Changing(_) => Tone::Busy,
+            Self::InSync => Severity::Good,
+            Self::Stopped => Severity::Faint,
+            Self::Scaling | Self::Changing(_) => Severity::Busy,
             Self::Pending
             | Self::Due
             | Self::Undeleted
@@ -261,9 +270,9 @@ impl Condition {
             | Self::Waiting(_)
             | Self::Drifted(_)
             | Self::Degraded(_)
-            | Self::Unknown(_) => Tone::Warning,
+            | Self::Unknown(_) => Severity::Warning,
             Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
-                Tone::Bad
+                Severity::Bad
             }
         }
     }

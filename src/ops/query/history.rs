@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 use crate::{
     kinds::{service, task, var},
     model::{
-        Address, Author, Change, Deed, Difference, Entry, Fields, Outcome, Record, Revision, Verb,
-        Verdict, fields, text,
+        Address, Author, Change, Difference, Entry, Fields, OperationEvent, Outcome, Record,
+        Revision, Verb, Verdict, fields, text,
     },
     ops::stack::{
         Stack,
         error::{Error, Result},
         lookup,
     },
-    render::Tone,
+    render::Severity,
     store::{self, Item, Range, State, keys},
 };
 
@@ -28,7 +28,7 @@ pub struct ChangeWithVerdict {
 }
 
 /// Decodes the changes and operation events among `items`.
-pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<Deed>)> {
+pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<OperationEvent>)> {
     let under =
         |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
     let verdicts: BTreeMap<_, _> = under(keys::VERDICTS).collect();
@@ -42,8 +42,8 @@ pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<Deed
     changes.sort_by(|a, b| {
         (&a.change.address, a.change.serial).cmp(&(&b.change.address, b.change.serial))
     });
-    let deeds = under(keys::DEEDS).map(|(_, item)| Ok(item.decode()?.value));
-    Ok((changes, deeds.collect::<store::Result<_>>()?))
+    let events = under(keys::OPERATION_EVENTS).map(|(_, item)| Ok(item.decode()?.value));
+    Ok((changes, events.collect::<store::Result<_>>()?))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -58,7 +58,7 @@ pub enum EventKind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum EventStatus {
     Running,
     /// The operation's process died before recording an outcome.
     Interrupted,
@@ -77,19 +77,19 @@ pub struct Event {
     pub edits: Vec<Difference>,
     pub rotated: Vec<String>,
     pub spec: Option<Fields>,
-    pub outcome: Standing,
+    pub outcome: EventStatus,
     pub message: Option<String>,
 }
 
-impl Standing {
-    pub fn look(self) -> (Tone, &'static str) {
+impl EventStatus {
+    pub fn look(self) -> (Severity, &'static str) {
         match self {
-            Self::Running => (Tone::Busy, "running"),
-            Self::Interrupted => (Tone::Warning, "interrupted"),
-            Self::Ended(Outcome::Done | Outcome::Differs) => (Tone::Plain, "done"),
-            Self::Ended(Outcome::Cancelled) => (Tone::Warning, "cancelled"),
-            Self::Ended(Outcome::Failed) => (Tone::Bad, "failed"),
-            Self::Ended(Outcome::Undecided) => (Tone::Bad, "undecided"),
+            Self::Running => (Severity::Busy, "running"),
+            Self::Interrupted => (Severity::Warning, "interrupted"),
+            Self::Ended(Outcome::Done | Outcome::Differs) => (Severity::Plain, "done"),
+            Self::Ended(Outcome::Cancelled) => (Severity::Warning, "cancelled"),
+            Self::Ended(Outcome::Failed) => (Severity::Bad, "failed"),
+            Self::Ended(Outcome::Undecided) => (Severity::Bad, "undecided"),
         }
     }
 }
@@ -127,16 +127,16 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
         Some(name) => Some(lookup::find_past(stack, name).await?),
         None => None,
     };
-    let mut ranges = keys::under(&[keys::DEEDS, keys::OPERATIONS]);
+    let mut ranges = keys::under(&[keys::OPERATION_EVENTS, keys::OPERATIONS]);
     ranges.extend(ranges_of(only.as_ref()));
     let items = stack.store.list(&ranges).await?.items;
     let operations = State::of(&items)?.operations;
-    let (changes, deeds) = decode(&items)?;
+    let (changes, operation_events) = decode(&items)?;
     let mut events = Vec::new();
     // Reversed so that, among events with the same time, a record's later change sorts first.
     for ChangeWithVerdict { change, verdict } in changes.into_iter().rev() {
         let live = operations.get(&change.author.operation).filter(|live| live.ending.is_none());
-        let unended = if live.is_some() { Standing::Running } else { Standing::Interrupted };
+        let unended = if live.is_some() { EventStatus::Running } else { EventStatus::Interrupted };
         events.push(Event {
             what: match (&change.spec, change.created) {
                 (None, _) => EventKind::Deleted,
@@ -149,11 +149,13 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
             edits: change.edits,
             rotated: change.rotated,
             spec: change.spec,
-            outcome: verdict.as_ref().map_or(unended, |verdict| Standing::Ended(verdict.outcome)),
+            outcome: verdict
+                .as_ref()
+                .map_or(unended, |verdict| EventStatus::Ended(verdict.outcome)),
             message: verdict.and_then(|verdict| verdict.message),
         });
     }
-    for Deed { author, addresses, verdict } in deeds {
+    for OperationEvent { author, addresses, verdict } in operation_events {
         let wanted = addresses.into_iter().filter(|at| only.as_ref().is_none_or(|only| only == at));
         events.extend(wanted.map(|address| Event {
             revision: None,
@@ -163,7 +165,7 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
             edits: Vec::new(),
             rotated: Vec::new(),
             spec: None,
-            outcome: Standing::Ended(verdict.outcome),
+            outcome: EventStatus::Ended(verdict.outcome),
             message: verdict.message.clone(),
         }));
     }
@@ -239,7 +241,7 @@ fn last_good(
     group: &Entry,
     specs: &[(Revision, Fields)],
 ) -> Result<Option<(Revision, Fields)>> {
-    let memory = service::Memory::of(group);
+    let memory = service::RolloutState::of(group);
     let is_unfinished = memory.halted.is_some() || !now.is_applied_in(group);
     let Some(good) = memory.good_spec.filter(|_| is_unfinished) else { return Ok(None) };
     if good == now.hash && memory.halted.is_some() {
@@ -256,7 +258,7 @@ fn last_good(
 }
 
 /// Returns the last rollback of a whole operation, unless something has been applied since.
-pub fn standing_rollback(state: &State) -> Option<Author> {
+pub fn rollback_in_effect(state: &State) -> Option<Author> {
     let applied = state.last_apply.as_ref().map(|apply| apply.at);
     state.last_rollback.clone().filter(|rollback| Some(rollback.at) >= applied)
 }

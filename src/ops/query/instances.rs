@@ -96,12 +96,13 @@ impl InstanceView {
 pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
     let view = |entry: &Stored<Entry>| {
         let place = entry.place();
-        let silence = placement::unreachable_reason(state, &place);
-        let has_agent = silence.is_none() && (state.agent.is_some() || !place.is_local());
+        let unreachable_message = placement::unreachable_reason(state, &place);
+        let has_agent =
+            unreachable_message.is_none() && (state.agent.is_some() || !place.is_local());
         let report = state.processes.get(&entry.id());
         let process = report.and_then(|report| report.process.clone());
         let state = match (report.map(|report| report.state), entry.status()) {
-            _ if silence.is_some() => ProcessState::Unknown,
+            _ if unreachable_message.is_some() => ProcessState::Unknown,
             (Some(late @ (ProcessState::Stopping | ProcessState::Stopped)), _) => late,
             (_, Some(StepStatus::Deleting)) => ProcessState::Draining,
             (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
@@ -117,7 +118,7 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             pid: process.as_ref().map(|process| process.pid),
             port: report.and_then(|report| report.port),
             restarts: report.map_or(0, |report| report.restarts),
-            reason: silence.or_else(|| report?.reason.clone()),
+            reason: unreachable_message.or_else(|| report?.reason.clone()),
             last_exit: report.and_then(|report| report.last_exit.clone()),
             next_try: report.and_then(|report| report.next_try).filter(|_| has_agent),
             cpu_percent: None,
@@ -137,9 +138,11 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
 }
 
 fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceView> {
-    let Some(fleet) = state.fleets.get(&place.placement_of(service)) else { return Vec::new() };
-    let silence = placement::unreachable_reason(state, place);
-    let doubt = silence.or(fleet.error.clone());
+    let Some(cluster_report) = state.cluster_reports.get(&place.placement_of(service)) else {
+        return Vec::new();
+    };
+    let unreachable_message = placement::unreachable_reason(state, place);
+    let doubt = unreachable_message.or(cluster_report.error.clone());
     let view = |member: &Member| InstanceView {
         index: index_of(state, service, place, member),
         state: if doubt.is_some() { ProcessState::Unknown } else { member.state },
@@ -159,7 +162,7 @@ fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceVi
         handle: Some(member.handle()),
         process: None,
     };
-    fleet.members.iter().map(view).collect()
+    cluster_report.members.iter().map(view).collect()
 }
 
 /// Counts the indices that have a healthy instance. During a rollout an index may have two.
@@ -170,7 +173,7 @@ pub fn ready(instances: &[InstanceView]) -> usize {
 
 /// Returns an instance's working directory, environment and user. The result contains secret values
 /// and must not be stored.
-pub async fn surroundings(stack: &Stack, instance: &Address) -> Result<Program> {
+pub async fn environment(stack: &Stack, instance: &Address) -> Result<Program> {
     let state = State::load(&*stack.store, &keys::about(instance)).await?;
     let entry = (state.entry(instance).filter(|entry| stack.here.serves(&entry.place())))
         .ok_or_else(|| Error::Missing(format!("there is no {instance} on this machine")))?;

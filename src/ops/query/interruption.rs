@@ -1,7 +1,7 @@
 //! Describes an interrupted step from the stored state, without reading the resource.
 
 use crate::{
-    engine::{self, Editor, Insight, Providers, identity, resolve},
+    engine::{self, Editor, Providers, ReadCapability, identity, resolve},
     kinds::Kinds,
     model::{Action, Address, Entry, InFlight},
     store::State,
@@ -20,8 +20,8 @@ pub struct Interruption {
 impl Interruption {
     pub fn at(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
         let (editor, entry) = interrupted_entry(kinds, state, state.in_flight(address)?)?;
-        let unreadable = match editor.insight(&entry) {
-            Insight::None { why, needs } => {
+        let unreadable = match editor.read_capability(&entry) {
+            ReadCapability::None { why, needs } => {
                 engine::decision_needed(editor, &entry).and(Some((why, needs)))
             }
             _ => None,

@@ -46,7 +46,7 @@ pub async fn logs(
         return files::read(stack, None, (tail, follow), emit).await;
     };
     let sources = sources(stack, &subject).await?;
-    if sources.iter().all(|(keeper, cluster)| cluster.is_none() && stack.here.serves(keeper)) {
+    if sources.iter().all(|(manager, cluster)| cluster.is_none() && stack.here.serves(manager)) {
         let is_to_come =
             [service::KIND, task::KIND].contains(&subject.kind()) && subject.part().is_none();
         if !is_to_come && files::files(stack, Some(&subject)).is_empty() {
@@ -56,13 +56,13 @@ pub async fn logs(
     }
     let relay = Relay::new(stack);
     let (mut readers, mut receivers) = (Vec::new(), Vec::new());
-    for (keeper, cluster) in sources {
+    for (manager, cluster) in sources {
         let (sink, receiver) = mpsc::channel(2);
         let tail = tail.unwrap_or(DEFAULT_REMOTE_TAIL);
         readers.push(stream_from(
             stack,
             &relay,
-            keeper,
+            manager,
             Wanted { subject: subject.clone(), cluster, tail, follow },
             sink,
         ));
@@ -112,13 +112,13 @@ async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<
     // One folder may be both a host and a machine, so deduplicate.
     let mut sources = BTreeMap::new();
     for place in places {
-        let (keeper, cluster) =
-            (placement::keeper(&state, &place), Some(place).filter(Place::is_cluster));
-        let presence = state.presences.get(keeper.address());
-        let folder = presence.map_or(&keeper, |presence| &presence.value.machine).clone();
+        let (manager, cluster) =
+            (placement::manager(&state, &place), Some(place).filter(Place::is_cluster));
+        let presence = state.presences.get(manager.address());
+        let folder = presence.map_or(&manager, |presence| &presence.value.machine).clone();
         sources.insert(
-            ((!stack.here.serves(&keeper)).then_some(folder), cluster.clone()),
-            (keeper, cluster),
+            ((!stack.here.serves(&manager)).then_some(folder), cluster.clone()),
+            (manager, cluster),
         );
     }
     Ok(sources.into_values().collect())
@@ -129,16 +129,16 @@ async fn sources(stack: &Stack, subject: &Address) -> Result<Vec<(Place, Option<
 async fn stream_from(
     stack: &Stack,
     relay: &Relay,
-    keeper: Place,
+    manager: Place,
     mut wanted: Wanted,
     sink: Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
     let mut last_error = None;
     loop {
-        let results = if stack.here.serves(&keeper) {
+        let results = if stack.here.serves(&manager) {
             read_here(stack, wanted.clone(), sink.clone()).await
         } else {
-            relay.logs(&keeper, wanted.clone(), &sink).await
+            relay.logs(&manager, wanted.clone(), &sink).await
         };
         if !wanted.follow {
             return results;

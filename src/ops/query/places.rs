@@ -9,7 +9,7 @@ use crate::{
     kinds::{host, placement, service},
     model::{Address, Phase, Place},
     ops::stack::Stack,
-    render::Tone,
+    render::Severity,
     store::{State, keys},
 };
 
@@ -22,7 +22,7 @@ pub struct PlaceRow {
     /// The problem on that host or cluster.
     pub error: Option<String>,
     #[serde(skip)]
-    pub tone: Tone,
+    pub severity: Severity,
 }
 
 /// Returns one row for each of the service's hosts and clusters, or none if it has no `on`.
@@ -39,23 +39,31 @@ pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
         let report = row.and_then(|row| row.report).filter(|report| report.revision >= asked);
         let message = report.and_then(|report| report.message.clone());
         let there: Vec<_> = instances.iter().filter(|it| it.place == place).cloned().collect();
-        let unread = state.fleets.get(&place.placement_of(address)).and_then(|it| it.error.clone());
-        let (tone, word, error) = match report.map(|report| report.phase) {
+        let unread =
+            state.cluster_reports.get(&place.placement_of(address)).and_then(|it| it.error.clone());
+        let (severity, word, error) = match report.map(|report| report.phase) {
             _ if row.is_some_and(|row| row.is_missed) => {
-                (Tone::Warning, "unknown", Some(placement::silence(state, &place)))
+                (Severity::Warning, "unknown", Some(placement::unreachable_message(state, &place)))
             }
-            _ if unread.is_some() => (Tone::Warning, "unknown", unread),
+            _ if unread.is_some() => (Severity::Warning, "unknown", unread),
             _ if placement::is_drained(state, &place) && there.is_empty() => {
-                (Tone::Faint, "drained", None)
+                (Severity::Faint, "drained", None)
             }
-            Some(Phase::Settled) if message.is_some() => (Tone::Warning, "drifted", message),
-            Some(Phase::Settled) => (Tone::Good, "ok", None),
-            Some(Phase::Blocked) => (Tone::Warning, "waiting", message),
-            Some(Phase::Failed) => (Tone::Bad, "failed", message),
-            Some(Phase::Working) | None => (Tone::Busy, "changing", None),
+            Some(Phase::Settled) if message.is_some() => (Severity::Warning, "drifted", message),
+            Some(Phase::Settled) => (Severity::Good, "ok", None),
+            Some(Phase::Blocked) => (Severity::Warning, "waiting", message),
+            Some(Phase::Failed) => (Severity::Bad, "failed", message),
+            Some(Phase::Working) | None => (Severity::Busy, "changing", None),
         };
         let desired = record.map_or(0, |record| placement::indices(state, record, &place).len());
-        PlaceRow { name: place, state: word, desired, ready: instances::ready(&there), error, tone }
+        PlaceRow {
+            name: place,
+            state: word,
+            desired,
+            ready: instances::ready(&there),
+            error,
+            severity,
+        }
     };
     all.into_iter().map(row).collect()
 }
@@ -66,12 +74,12 @@ pub async fn of_all(stack: &Stack, services: &BTreeSet<Address>) -> Vec<(Address
     if services.is_empty() {
         return Vec::new();
     }
-    let mut ranges = keys::of_kinds(stack.kinds.tended());
+    let mut ranges = keys::of_kinds(stack.kinds.with_places());
     ranges.extend(keys::under(&[
         keys::PRESENCES,
         keys::CONVERGENCE,
         keys::PROCESSES,
-        keys::FLEETS,
+        keys::CLUSTER_REPORTS,
     ]));
     let state = State::load(&*stack.store, &ranges).await.unwrap_or_default();
     let rows = |service: &Address| {

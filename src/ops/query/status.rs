@@ -32,7 +32,7 @@ use crate::{
         },
     },
     os::{clock, usage},
-    render::Tone,
+    render::Severity,
     store::State,
 };
 
@@ -189,7 +189,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         agent: own_agent(&state, &stack.here).map(|pid| AgentStatus { pid }),
         hosts: HostStatus::all(&state),
         last_apply: state.last_apply.clone(),
-        last_rollback: history::standing_rollback(&state),
+        last_rollback: history::rollback_in_effect(&state),
         vars: variables(&state),
         services: services.collect(),
         tasks: of_kind(task::KIND).map(|at| TaskStatus::of(&stack.kinds, &state, at)).collect(),
@@ -297,7 +297,7 @@ impl Status {
         let (now, mut minor) = (clock::now(), Vec::new());
         for address in state.roots() {
             let condition = Condition::of(&stack.kinds, state, &address);
-            if condition.tone() >= Tone::Warning {
+            if condition.severity() >= Severity::Warning {
                 let (word, detail) = (condition.word(), condition.detail().unwrap_or_default());
                 let leftover_process =
                     interruption::leftover_process(&stack.kinds, state, &address);

@@ -37,22 +37,26 @@ pub fn check<'a>(
                 .map(|record| &record.value);
             let limit = limits.stated(balancer, None).unwrap_or(balancer::TIMEOUT);
             let owned = route::owned(state, &address);
-            let link = (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|it| {
-                spec.link(&stack.folder, &address, it, healthy(state, &spec.service, &owned))
-            });
-            let place = placement::of_link(state, &address).unwrap_or_else(Place::local);
+            let binding =
+                (balancer.and_then(|record| fields::parse(&record.spec).ok())).map(|it| {
+                    spec.binding(&stack.folder, &address, it, healthy(state, &spec.service, &owned))
+                });
+            let place = placement::of_binding(state, &address).unwrap_or_else(Place::local);
             let wait_limit = if stack.here.serves(&place) { limit } else { limit + GRACE };
             work.push((address.clone(), wait_limit, async move {
-                let link = link.ok_or("the balancer has no record")?;
-                let order =
-                    Order::Pool { address: address.clone(), link: link.clone().into(), limit };
+                let binding = binding.ok_or("the balancer has no record")?;
+                let order = Order::Pool {
+                    address: address.clone(),
+                    binding: binding.clone().into(),
+                    limit,
+                };
                 let found: Pool = relay.ask(&place, order, limit).await?;
                 // A read cannot show that a write keeps failing, for example in its config check or
                 // reload.
                 let failing =
                     state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
                 let error = failing.and_then(|it| it.error.clone()).or(found.complaint.clone());
-                Ok((link.change(&found, &owned), found, error))
+                Ok((binding.change(&found, &owned), found, error))
             }));
         }
     }

@@ -7,7 +7,7 @@ use crate::{
     engine::resolve,
     kinds::{Kinds, task::LastRun},
     model::{Address, Timestamp},
-    render::Tone,
+    render::Severity,
     store::State,
 };
 
@@ -20,7 +20,7 @@ pub struct TaskStatus {
     /// The last failed run, if it came after the last success.
     pub last_failure: Option<LastFailure>,
     #[serde(skip)]
-    pub tone: Tone,
+    pub severity: Severity,
 }
 
 #[derive(Debug, Serialize)]
@@ -43,7 +43,7 @@ impl TaskStatus {
                 at: it.at,
                 error: it.reason,
             }),
-            tone: condition.tone(),
+            severity: condition.severity(),
         }
     }
 

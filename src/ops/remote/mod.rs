@@ -24,8 +24,8 @@ pub use self::{
     work::{carry_out, perform},
 };
 use crate::{
-    engine::{Errand, Fault},
-    kinds::{balancer, route::Link},
+    engine::{Fault, ProviderCall},
+    kinds::{balancer, route::RouteBinding},
     model::{Address, Id},
     store::keys,
 };
@@ -51,11 +51,13 @@ impl Call {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Order {
-    Errand(Box<Errand>),
+    #[serde(rename = "errand")]
+    ProviderCall(Box<ProviderCall>),
     /// Reads the members of a route's pool from a balancer.
     Pool {
         address: Address,
-        link: Box<Link>,
+        #[serde(rename = "link")]
+        binding: Box<RouteBinding>,
         limit: Duration,
     },
     /// Checks that a balancer responds.
@@ -94,18 +96,19 @@ mod tests {
     fn calls_and_answers_keep_their_json() {
         let limit = json!({ "secs": 5, "nanos": 0 });
         let entry = json!({ "address": "file.a", "generation": 1, "inputs": { "path": "a" } });
-        let errand = |act| json!({ "errand": { "act": act, "entry": entry, "limit": limit } });
+        let provider_call =
+            |act| json!({ "errand": { "act": act, "entry": entry, "limit": limit } });
         let balancer = json!({ "kind": "builtin", "listen": "127.0.0.1:80" });
         let binding = json!({
             "balancer": balancer, "on": "edge", "service": "web", "pool": "web", "rule": { "host": null, "path": "/" },
             "drain_timeout": "30s", "members": ["127.0.0.1:8000"],
         });
         for order in [
-            errand(json!("read")),
-            errand(json!({ "create": { "overwrite": true, "before": "absent" } })),
-            errand(json!({ "update": { "old": entry, "drift": [] } })),
-            errand(json!("delete")),
-            errand(json!("abandon")),
+            provider_call(json!("read")),
+            provider_call(json!({ "create": { "overwrite": true, "before": "absent" } })),
+            provider_call(json!({ "update": { "old": entry, "drift": [] } })),
+            provider_call(json!("delete")),
+            provider_call(json!("abandon")),
             json!({ "pool": { "address": "route.web[edge]", "link": binding, "limit": limit } }),
             json!({ "ping": { "address": "balancer.edge", "spec": balancer, "limit": limit } }),
             json!({ "logs": { "subject": "service.web", "cluster": null, "tail": 10, "follow": true } }),

@@ -17,7 +17,7 @@ use super::{
     perform,
 };
 use crate::{
-    engine::{Errand, Fault, Progress, Providers, Remote, Reply},
+    engine::{Fault, Progress, ProviderCall, Providers, Remote, Reply},
     kinds::placement,
     model::{Place, Revision, Span},
     ops::stack::Stack,
@@ -112,12 +112,12 @@ impl Relay {
         }
     }
 
-    async fn keeper(&self, place: &Place) -> Result<Place, StoreError> {
+    async fn manager(&self, place: &Place) -> Result<Place, StoreError> {
         if !place.is_cluster() {
             return Ok(place.clone());
         }
         let state = State::load(&*self.stack.store, &keys::about(place.address())).await?;
-        Ok(placement::keeper(&state, place))
+        Ok(placement::manager(&state, place))
     }
 
     async fn open(&self) -> Result<(&Session, &SharedWatch), StoreError> {
@@ -149,17 +149,17 @@ impl Relay {
         order: Order,
     ) -> Result<(Call, watch::Receiver<WatchedKeys>), Fault> {
         let (session, line) = self.open().await.map_err(unsent)?;
-        let (keeper, mut watched) =
-            (self.keeper(place).await.map_err(unsent)?, line.watched.clone());
-        let is_up = |watched: &WatchedKeys| watched.items.contains_key(&keys::presence(&keeper));
-        let silent = || Fault::Failed(format!("{keeper} is unreachable"));
+        let (manager, mut watched) =
+            (self.manager(place).await.map_err(unsent)?, line.watched.clone());
+        let is_up = |watched: &WatchedKeys| watched.items.contains_key(&keys::presence(&manager));
+        let silent = || Fault::Failed(format!("{manager} is unreachable"));
         timeout_at(line.opened + GRACE, watched.wait_for(is_up))
             .await
             .map(drop)
             .map_err(|_| silent())?;
 
         let call = Call { id: clock::fresh_id(), lease: session.lease(), order };
-        let (key, mut txn) = (format!("{}{}", keys::calls(&keeper), call.id), Txn::default());
+        let (key, mut txn) = (format!("{}{}", keys::calls(&manager), call.id), Txn::default());
         self.spent.lock().drain(..).for_each(|spent| _ = txn.remove(spent));
         txn.put_leased(call.lease, key.clone(), &call);
         let placed = session.commit(txn).await.map_err(unsent)?.revision();
@@ -279,7 +279,7 @@ impl Relay {
 #[async_trait]
 impl Remote for Relay {
     async fn is_here(&self, place: &Place) -> bool {
-        self.keeper(place).await.is_ok_and(|keeper| self.stack.here.is(&keeper))
+        self.manager(place).await.is_ok_and(|manager| self.stack.here.is(&manager))
     }
 
     async fn is_forgotten(&self, place: &Place) -> bool {
@@ -290,13 +290,13 @@ impl Remote for Relay {
     async fn send(
         &self,
         place: &Place,
-        errand: Errand,
+        provider_call: ProviderCall,
         progress: Option<&Progress>,
     ) -> Result<Reply, Fault> {
-        let address = errand.entry.address.clone();
-        let limit = errand.limit + self.stack.kinds.provider(address.kind()).grace();
+        let address = provider_call.entry.address.clone();
+        let limit = provider_call.limit + self.stack.kinds.provider(address.kind()).grace();
         let on_note =
             |note: &str| progress.iter().for_each(|progress| progress.note(&address, note));
-        self.call(place, (Order::Errand(errand.into()), limit), on_note).await
+        self.call(place, (Order::ProviderCall(provider_call.into()), limit), on_note).await
     }
 }

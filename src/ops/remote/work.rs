@@ -15,7 +15,7 @@ use super::{
     logs::{LogLine, Wanted, read_here},
 };
 use crate::{
-    engine::{Act, Applied, Caller, Errand, Fault, Left, Progress, Providers, Reply, within},
+    engine::{Act, Applied, Caller, Fault, Left, Progress, ProviderCall, Providers, Reply, within},
     model::{Action, Address, InFlight, Operation, Place, Verb},
     ops::stack::Stack,
     os::clock,
@@ -39,8 +39,12 @@ static SUCCESSES: Mutex<BTreeMap<Address, Arc<tokio::sync::Mutex<Option<Success>
 
 type Success = (Option<InFlight>, Applied);
 
-async fn run(stack: &Stack, errand: Errand, progress: Option<&Progress>) -> Result<Reply, Fault> {
-    let Errand { act, entry, limit } = errand;
+async fn run(
+    stack: &Stack,
+    provider_call: ProviderCall,
+    progress: Option<&Progress>,
+) -> Result<Reply, Fault> {
+    let ProviderCall { act, entry, limit } = provider_call;
     let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
     let is_tracked = entry.owns.is_none() && !matches!(act, Act::Read);
     let slot =
@@ -83,13 +87,15 @@ pub async fn perform(
 ) -> Result<Value, Fault> {
     let folder = &stack.folder;
     match order {
-        Order::Errand(errand) => Ok(json!(run(stack, *errand, progress).await?)),
-        Order::Pool { address, link, limit } => {
-            let found = within(limit, link.target(folder, &address).read(&link.pool)).await?;
+        Order::ProviderCall(provider_call) => {
+            Ok(json!(run(stack, *provider_call, progress).await?))
+        }
+        Order::Pool { address, binding, limit } => {
+            let found = within(limit, binding.driver(folder, &address).read(&binding.pool)).await?;
             Ok(json!(found.map_err(String::from)?))
         }
         Order::Ping { address, spec, limit } => {
-            within(limit, spec.target(folder, address.name()).ping())
+            within(limit, spec.driver(folder, address.name()).ping())
                 .await?
                 .map_err(String::from)?;
             Ok(Value::Null)
@@ -117,8 +123,8 @@ pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<(
             let own =
                 Operation::new(call.id, Verb::Agent, String::new(), String::new(), clock::now());
             let (progress, done) = (Progress::new(own, |_| ()), CancellationToken::new());
-            if let Order::Errand(errand) = &order {
-                progress.start(&errand.entry.address, Action::Run);
+            if let Order::ProviderCall(provider_call) = &order {
+                progress.start(&provider_call.entry.address, Action::Run);
             }
             let work = async {
                 let _done = done.clone().drop_guard();

@@ -4,12 +4,12 @@ use super::{Run, operator::Question};
 use crate::{
     engine::{Method, Plan, PlanError, Provider, Providers, Step, identity},
     kinds::{host, placement, service, var},
-    model::{Action, Address, Place, Record, Sighting, fields, text},
+    model::{Action, Address, Place, Record, StoredObservation, fields, text},
     ops::{
         plan::{preview::Preview, reads, scaling},
         stack::error::Result,
         write::{
-            batch::{Changes, Landed},
+            batch::{Changes, Committed},
             edit::Edit,
             records,
         },
@@ -39,7 +39,7 @@ pub async fn confirm(
     if !edit.is_count() {
         let writes = before.map(|before| writes(kind, edit, state, before, after)).transpose()?;
         // Drift is repaired only where the change has to write anyway.
-        let seen = state.sightings.get(address).filter(|_| writes == Some(true));
+        let seen = state.observations.get(address).filter(|_| writes == Some(true));
         let (plan, preview) = plan_change(run, edit, address, changes, seen).await?;
         if !run.asks() {
             run.refuse_remakes(&plan)?;
@@ -77,14 +77,14 @@ async fn plan_change(
     edit: &Edit,
     address: &Address,
     changes: &Changes,
-    seen: Option<&Stored<Sighting>>,
+    seen: Option<&Stored<StoredObservation>>,
 ) -> Result<(Plan, Preview)> {
     let scope = records::with_referrers(run.store(), [address.clone()].into()).await?;
     let needs = changes.values().flatten().flat_map(|it| it.dependencies.clone()).collect();
     let mut state = run.stack.load_around(&(&scope | &needs)).await?;
-    let earlier = records::overlay(&mut state, changes, &Landed::default());
-    state.sightings.extend(seen.map(|seen| (address.clone(), seen.clone())));
-    let plan = reads::plan_over_file_edits(run.stack, &mut state, (&scope, edit.mandate())).await?;
+    let earlier = records::overlay(&mut state, changes, &Committed::default());
+    state.observations.extend(seen.map(|seen| (address.clone(), seen.clone())));
+    let plan = reads::plan_over_file_edits(run.stack, &mut state, (&scope, edit.policy())).await?;
     // Load the instances, which determine which services restart.
     let services = scope.iter().filter(|it| it.kind() == service::KIND);
     let parts: Vec<_> = services.map(|it| Range::Prefix(keys::parts(it))).collect();
@@ -166,7 +166,8 @@ async fn protected_stop(
     let stopped = match after.address.kind() {
         service::KIND if stops && after.is_protected() => after.address.to_string(),
         host::KIND if stops => {
-            let state = State::load(run.store(), &keys::of_kinds(run.stack.kinds.tended())).await?;
+            let state =
+                State::load(run.store(), &keys::of_kinds(run.stack.kinds.with_places())).await?;
             let is_spared = |place: &Place, record| {
                 *place.address() != after.address
                     && !placement::indices(&state, record, place).is_empty()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Run, follow::Follower, summary::Summary};
 use crate::{
-    engine::{self, Mandate, Plan},
+    engine::{self, Plan, RunPolicy},
     model::{Action, Address, Ask, Difference, Fields, Record, fields, text},
     ops::stack::error::Result,
     store::{Range, State, keys},
@@ -12,7 +12,7 @@ use crate::{
 
 /// Runs the plan's steps. Finishes with everything in `scope` up, or with the reason that it is
 /// not.
-pub async fn realise(
+pub async fn execute(
     run: &Run<'_>,
     state: &State,
     scope: &BTreeSet<Address>,
@@ -108,5 +108,5 @@ async fn recreate_deleted_aliases(
     ));
     let scope = engine::graph::with_dependents(gone, state.needs());
     state.forget_drift();
-    run.execute(&run.plan(&state, &scope, Mandate::Repair)?, &state, follower, summary).await
+    run.execute(&run.plan(&state, &scope, RunPolicy::Repair)?, &state, follower, summary).await
 }

@@ -78,7 +78,7 @@ impl<'a> Follower<'a> {
         run.progress.edit(|own| own.follows = scope.iter().take(MAX_LISTED).cloned().collect());
         let mut ranges =
             keys::under(&[keys::CONVERGENCE, keys::TARGETS, keys::OPERATIONS, keys::PRESENCES]);
-        ranges.extend(keys::of_kinds(kinds.tended()));
+        ranges.extend(keys::of_kinds(kinds.with_places()));
         let state = State::load(run.store(), &ranges).await?;
         let watch = run.store().watch(&ranges, state.revision);
         let mut relay = Relay {
@@ -142,7 +142,7 @@ impl<'a> Follower<'a> {
                         || placement::all(state, address).iter().any(|it| is_ours(state, it))
                 };
                 if needs_agent(&view.borrow().state) {
-                    self.run.stack.summon_agent().await?;
+                    self.run.stack.start_agent().await?;
                 }
                 let mut verdict = None;
                 let judged = view.wait_for(|view| {
@@ -281,10 +281,12 @@ impl View {
         let report = joint.since(revision)?;
         let message = report.message.clone().unwrap_or_default();
         // A host is unreachable, and the other hosts have finished what they can.
-        if let Some(silence) = joint.silence(state).filter(|_| report.phase != Phase::Working) {
+        if let Some(unreachable_message) =
+            joint.unreachable_message(state).filter(|_| report.phase != Phase::Working)
+        {
             let others = report.message.as_ref().map(|it| format!("; {it}")).unwrap_or_default();
             return Some(Err(format!(
-                "{silence}; it will catch up when its agent is back{others}"
+                "{unreachable_message}; it will catch up when its agent is back{others}"
             )));
         }
         match report.phase {

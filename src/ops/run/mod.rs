@@ -27,13 +27,13 @@ use super::{
         key_exchange,
     },
     write::{
-        batch::{Batch, Landed},
+        batch::{Batch, Committed},
         history_writer::{self, Ended, Written},
         secrets::SecretRecorder,
     },
 };
 use crate::{
-    engine::{self, Context, Journal, Limits, Mandate, Plan, Progress, Step},
+    engine::{self, Context, Journal, Limits, Plan, Progress, RunPolicy, Step},
     model::{
         Action, Address, Author, Ending, Id, Operation, Outcome, Owner, StepReport, StepState,
         Verb, text,
@@ -129,11 +129,11 @@ impl<'a> Run<'a> {
     }
 
     /// Commits a batch. Returns `None` if the store had changed and nothing was written.
-    pub async fn commit(&self, batch: Batch) -> Result<Option<Landed>> {
+    pub async fn commit(&self, batch: Batch) -> Result<Option<Committed>> {
         let written: Vec<_> = batch.written().cloned().collect();
-        let landed = batch.commit(&self.session).await?;
-        self.written.lock().extend(written.into_iter().filter(|_| landed.is_some()));
-        Ok(landed)
+        let committed = batch.commit(&self.session).await?;
+        self.written.lock().extend(written.into_iter().filter(|_| committed.is_some()));
+        Ok(committed)
     }
 
     /// Makes the summary list the service's status on each of its hosts and clusters.
@@ -212,9 +212,9 @@ impl<'a> Run<'a> {
         &self,
         state: &State,
         scope: &BTreeSet<Address>,
-        mandate: Mandate,
+        policy: RunPolicy,
     ) -> Result<Plan, engine::PlanError> {
-        engine::plan(state, &*self.stack.kinds, scope, mandate)
+        engine::plan(state, &*self.stack.kinds, scope, policy)
     }
 
     pub async fn execute(

@@ -8,7 +8,7 @@ use crate::{
     engine::{Findings, Plan, StepResult},
     model::{Action, Address, Endpoints, Id, Outcome, TargetReport, Verb, text},
     ops::{query::places::PlaceRow, stack::guard::RecordView},
-    render::Tone,
+    render::Severity,
 };
 
 #[derive(Clone, Debug, Default, Serialize)]
@@ -87,7 +87,7 @@ pub struct Share {
     pub desired: usize,
     pub ready: usize,
     #[serde(skip)]
-    pub tone: Tone,
+    pub severity: Severity,
 }
 
 impl Summary {
@@ -185,11 +185,11 @@ impl Summary {
     }
 
     pub fn add_place(&mut self, service: Address, row: PlaceRow) {
-        let PlaceRow { name, state, desired, ready, error, tone } = row;
+        let PlaceRow { name, state, desired, ready, error, severity } = row;
         self.targets.push(TargetSummary {
             name: name.to_string(),
             route: None,
-            share: Some(Share { service, state, desired, ready, tone }),
+            share: Some(Share { service, state, desired, ready, severity }),
             create: Endpoints::new(),
             destroy: Endpoints::new(),
             error,

@@ -83,8 +83,9 @@ pub async fn find_past(stack: &Stack, name: &str) -> Result<Address> {
     if !matches!(present, Err(Error::Missing(_))) {
         return present;
     }
-    let graves = State::load(&*stack.store, &[Range::prefix(keys::GRAVES)]).await?.graves;
-    match pick(name, &graves.into_keys().collect()) {
+    let deleted =
+        State::load(&*stack.store, &[Range::prefix(keys::DELETED_RECORDS)]).await?.deleted;
+    match pick(name, &deleted.into_keys().collect()) {
         Err(Error::Missing(_)) => present,
         past => past,
     }

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use self::{
     error::{Error, Result},
     source::{Location, Source},
-    start_agent::Summoner,
+    start_agent::AgentLauncher,
 };
 use crate::{
     kinds::{Kind, Kinds},
@@ -43,7 +43,7 @@ pub struct Stack {
     pub here: Here,
     pub kinds: Arc<Kinds>,
     pub actor: String,
-    pub summoner: Arc<Summoner>,
+    pub launcher: Arc<AgentLauncher>,
     /// Keys received from an agent. A folder with no state of its own has nowhere else to keep
     /// them.
     pub received_keys: Arc<Mutex<Vec<String>>>,
@@ -106,7 +106,7 @@ impl Stack {
             store,
             kinds,
             actor: os::user::actor(),
-            summoner: Arc::default(),
+            launcher: Arc::default(),
             received_keys: Arc::default(),
         }
     }

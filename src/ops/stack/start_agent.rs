@@ -72,7 +72,7 @@ impl Stack {
         if matches!(self.store.get(&key).await, Ok(Some(_))) {
             return Ok(());
         }
-        let mut ranges = keys::of_kinds(self.kinds.tended());
+        let mut ranges = keys::of_kinds(self.kinds.with_places());
         ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS]));
         if self.here.shared {
             ranges.extend(keys::under(&[keys::RECORDS]));
@@ -82,7 +82,7 @@ impl Stack {
             own_agent(state, &self.here).is_none() && wants_agent(&self.kinds, state, &self.here)
         };
         if is_missed(&mirror.state) {
-            self.summon_agent().await?;
+            self.start_agent().await?;
             let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
             let _ = timeout(AGENT_START_TIMEOUT, up).await;
         }
@@ -90,10 +90,10 @@ impl Stack {
     }
 
     /// Starts the agent, unless one is running for this store.
-    pub async fn summon_agent(&self) -> Result<(), String> {
+    pub async fn start_agent(&self) -> Result<(), String> {
         self.refuse_if_copy().await.map_err(|error| error.to_string())?;
         if self.location.other_in(&self.folder).is_none() {
-            return self.summon(false).await;
+            return self.launch_agent(false).await;
         }
         // The other store may be this one, reached through different endpoints.
         let presence = self.here.machine.as_ref().map(keys::presence).unwrap_or_default();
@@ -101,44 +101,44 @@ impl Stack {
             return Ok(());
         }
         self.refuse_if_foreign(false).await.map_err(|error| error.to_string())?;
-        self.summon(true).await
+        self.launch_agent(true).await
     }
 
     /// Starts the agent. With `in_place`, it takes over from a running one.
-    pub async fn summon(&self, in_place: bool) -> Result<(), String> {
+    pub async fn launch_agent(&self, in_place: bool) -> Result<(), String> {
         let clusters =
             State::load(&*self.store, &keys::of_kinds([cluster::KIND].into_iter())).await;
         let mut all = clusters.iter().flat_map(|state| state.records_of(cluster::KIND));
         let (stack, variables) =
             (self.clone(), agent_variables(all.any(|it| it.spec["kind"] == "kubernetes")));
-        os::blocking(move || stack.summoner.summon(&stack, in_place, variables)).await
+        os::blocking(move || stack.launcher.launch_agent(&stack, in_place, variables)).await
     }
 }
 
 #[derive(Default)]
-pub struct Summoner(Arc<Mutex<Summoned>>);
+pub struct AgentLauncher(Arc<Mutex<Launched>>);
 
 #[derive(Default)]
-struct Summoned {
+struct Launched {
     /// Whether an agent that this process started is alive, even if it is not working yet.
     alive: bool,
     failures: u32,
 }
 
-impl Summoner {
-    fn summon(
+impl AgentLauncher {
+    fn launch_agent(
         &self,
         Stack { folder, location, .. }: &Stack,
         in_place: bool,
         variables: Variables,
     ) -> Result<(), String> {
         let failed = |error| format!("cannot start the agent: {}", root_cause(&error));
-        let mut summoned = self.0.lock();
-        if summoned.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
+        let mut launched = self.0.lock();
+        if launched.alive || (!in_place && lock::is_held(&folder.agent_lock()).map_err(failed)?) {
             return Ok(());
         }
-        if summoned.failures >= MAX_FAILURES {
-            summoned.failures = 0;
+        if launched.failures >= MAX_FAILURES {
+            launched.failures = 0;
             return Err(format!("the agent keeps failing; see {}", folder.agent_log().display()));
         }
         let mut program = Program::trueup(&["agent", "--until-idle", "-C", "."]);
@@ -151,12 +151,12 @@ impl Summoner {
         let reap = move || {
             let failed =
                 child.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0));
-            let mut summoned = shared.lock();
-            *summoned =
-                Summoned { alive: false, failures: if failed { summoned.failures + 1 } else { 0 } };
+            let mut launched = shared.lock();
+            *launched =
+                Launched { alive: false, failures: if failed { launched.failures + 1 } else { 0 } };
         };
         std::thread::Builder::new().spawn(reap).map_err(failed)?;
-        summoned.alive = true;
+        launched.alive = true;
         Ok(())
     }
 }

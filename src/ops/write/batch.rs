@@ -48,9 +48,9 @@ impl From<Txn> for Batch {
 
 /// The revision at which each record was stored.
 #[derive(Default)]
-pub struct Landed(BTreeMap<Address, Revision>);
+pub struct Committed(BTreeMap<Address, Revision>);
 
-impl Landed {
+impl Committed {
     pub fn revision(&self, address: &Address) -> Revision {
         self.0.get(address).copied().unwrap_or_default()
     }
@@ -127,13 +127,13 @@ impl Batch {
     }
 
     /// Commits the batch. Returns `None` if the store had changed and nothing was written.
-    pub async fn commit(self, session: &Session) -> Result<Option<Landed>> {
+    pub async fn commit(self, session: &Session) -> Result<Option<Committed>> {
         let commits = self.commits(session.store().capacity())?;
-        let (count, mut landed) = (commits.len(), Landed::default());
+        let (count, mut committed) = (commits.len(), Committed::default());
         for (done, (txn, addresses)) in commits.into_iter().enumerate() {
             let why = match session.commit(txn).await.map(Commit::revision) {
                 Ok(Some(revision)) => {
-                    landed.0.extend(addresses.into_iter().map(|address| (address, revision)));
+                    committed.0.extend(addresses.into_iter().map(|address| (address, revision)));
                     continue;
                 }
                 Ok(None) if done == 0 => return Ok(None),
@@ -150,7 +150,7 @@ impl Batch {
                 "this change takes {count} commits, of which {done} are stored: {why}. The stored state is valid; run the command again to store the rest"
             )));
         }
-        Ok(Some(landed))
+        Ok(Some(committed))
     }
 }
 

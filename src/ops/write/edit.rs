@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::records;
 use crate::{
-    engine::{Mandate, graph},
+    engine::{RunPolicy, graph},
     kinds::{Checked, Kind, balancer, cluster, host, placement, service, var},
     manifest::{self, relations},
     model::{Address, Fields, Place, Record, Revision, Verb, fields},
@@ -118,11 +118,11 @@ impl Edit {
         (self.is_count() || self.verb() == Verb::Restart).then_some(service::KIND)
     }
 
-    pub fn mandate(&self) -> Mandate {
+    pub fn policy(&self) -> RunPolicy {
         match self {
-            Self::Restore(..) => Mandate::Repair,
-            Self::Retry => Mandate::Retry,
-            _ => Mandate::Change,
+            Self::Restore(..) => RunPolicy::Repair,
+            Self::Retry => RunPolicy::Retry,
+            _ => RunPolicy::Change,
         }
     }
 

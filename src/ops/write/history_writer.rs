@@ -9,15 +9,15 @@ use futures_util::future::try_join_all;
 
 use crate::{
     kinds::var,
-    model::{Address, Author, Change, Deed, Outcome, Record, Verdict, fields, text},
+    model::{Address, Author, Change, OperationEvent, Outcome, Record, Verdict, fields, text},
     ops::query::history,
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
 };
 
 const CHANGES_PER_RECORD: u64 = 50;
 /// How many deleted records keep their history.
-const GRAVES: usize = 1000;
-const DEEDS: usize = 200;
+const MAX_DELETED: usize = 1000;
+const MAX_EVENTS: usize = 200;
 const MAX_ADDRESSES_PER_EVENT: usize = 200;
 /// The limits on stored values and messages, in characters.
 const MAX_VALUE_CHARS: usize = 200;
@@ -37,8 +37,10 @@ pub struct Written {
 
 /// Builds the history item for a record changing from its value in `state` to `after`.
 pub fn change(state: &State, address: &Address, after: Option<&Record>, author: &Author) -> Change {
-    let (before, grave) = (state.records.get(address), state.graves.get(address));
-    let last = before.map(|record| record.serial).or(grave.map(|grave| grave.value));
+    let (before, deleted_record) = (state.records.get(address), state.deleted.get(address));
+    let last = before
+        .map(|record| record.serial)
+        .or(deleted_record.map(|deleted_record| deleted_record.value));
     // Only an imported record arrives with its own serial number.
     let serial = last.or(after.map(|record| record.serial)).unwrap_or(0).saturating_add(1);
     let both = before.zip(after);
@@ -64,7 +66,7 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
 /// Adds a change to the history as part of `txn`.
 pub fn add(txn: &mut Txn, state: &State, change: &Change) -> Written {
     let (address, serial, is_deletion) = (&change.address, change.serial, change.spec.is_none());
-    let grave = state.graves.get(address);
+    let deleted_record = state.deleted.get(address);
     txn.put(keys::in_history(keys::CHANGES, address, serial), change);
     if let Some(old) = serial.checked_sub(CHANGES_PER_RECORD) {
         for section in [keys::CHANGES, keys::VERDICTS] {
@@ -72,12 +74,15 @@ pub fn add(txn: &mut Txn, state: &State, change: &Change) -> Written {
         }
     }
     if change.created {
-        txn.expect(keys::grave(address), grave.map(|grave| grave.revision));
+        txn.expect(
+            keys::deleted_record(address),
+            deleted_record.map(|deleted_record| deleted_record.revision),
+        );
     }
     if is_deletion {
-        txn.put(keys::grave(address), &serial);
-    } else if grave.is_some() {
-        txn.remove(keys::grave(address));
+        txn.put(keys::deleted_record(address), &serial);
+    } else if deleted_record.is_some() {
+        txn.remove(keys::deleted_record(address));
     }
     let is_deploy = history::is_deploy(change.author.verb, address, &change.edits)
         && change.is_substantial()
@@ -134,18 +139,18 @@ pub async fn conclude(
     let changed: BTreeSet<_> = written.iter().map(|written| &written.address).collect();
     let touched = ended.touched.iter().copied();
     let others = touched.filter(|address| !changed.contains(address)).take(MAX_ADDRESSES_PER_EVENT);
-    let deed = Deed { author, addresses: others.cloned().collect(), verdict: overall };
-    if !deed.addresses.is_empty() {
+    let event = OperationEvent { author, addresses: others.cloned().collect(), verdict: overall };
+    if !event.addresses.is_empty() {
         let mut txn = Txn::default();
-        for old in all_but_newest(session, keys::DEEDS, DEEDS - 1).await? {
+        for old in all_but_newest(session, keys::OPERATION_EVENTS, MAX_EVENTS - 1).await? {
             txn.remove(old.key);
         }
-        txn.put(keys::deed(deed.author.operation), &deed);
+        txn.put(keys::operation_event(event.author.operation), &event);
         let _: Commit = session.commit(txn).await?;
     }
     if written.iter().any(|written| written.is_deletion) {
-        let old = all_but_newest(session, keys::GRAVES, GRAVES).await?;
-        try_join_all(old.chunks(BATCH).map(|graves| purge_history(session, graves))).await?;
+        let old = all_but_newest(session, keys::DELETED_RECORDS, MAX_DELETED).await?;
+        try_join_all(old.chunks(BATCH).map(|deleted| purge_history(session, deleted))).await?;
     }
     Ok(())
 }
@@ -158,11 +163,15 @@ async fn all_but_newest(session: &Session, prefix: &str, kept: usize) -> store::
 }
 
 /// Removes the whole history of records that are still deleted.
-async fn purge_history(session: &Session, graves: &[Item]) -> store::Result<()> {
+async fn purge_history(session: &Session, deleted: &[Item]) -> store::Result<()> {
     let (mut txn, mut ranges) = (Txn::default(), Vec::new());
-    for grave in graves {
-        txn.expect(grave.key.clone(), Some(grave.revision)).remove(grave.key.clone());
-        let address = grave.key.strip_prefix(keys::GRAVES).and_then(|rest| rest.parse().ok());
+    for deleted_record in deleted {
+        txn.expect(deleted_record.key.clone(), Some(deleted_record.revision))
+            .remove(deleted_record.key.clone());
+        let address = deleted_record
+            .key
+            .strip_prefix(keys::DELETED_RECORDS)
+            .and_then(|rest| rest.parse().ok());
         ranges.extend(address.iter().flat_map(|at| history::ranges_of(Some(at))));
     }
     for item in session.store().list(&ranges).await?.items {

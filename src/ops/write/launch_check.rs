@@ -45,13 +45,13 @@ pub fn check<'a>(
 /// Returns warnings for services started through a symlink that now points to another folder.
 pub fn old_releases(stack: &Stack, scope: &BTreeSet<Address>) -> Vec<String> {
     let mut stale = BTreeMap::new();
-    for (id, enrolled) in launch_file::by_entry(&stack.folder) {
+    for (id, launched) in launch_file::by_entry(&stack.folder) {
         let address = id.address.root();
         if address.kind() != service::KIND || !scope.contains(&address) {
             continue;
         }
-        let now = stack.folder.release_of(&enrolled.launch.program);
-        let moved = enrolled.release.into_iter().zip(now).find(|(then, now)| then != now);
+        let now = stack.folder.release_of(&launched.launch.program);
+        let moved = launched.release.into_iter().zip(now).find(|(then, now)| then != now);
         // If the project folder was renamed, its processes moved with it.
         let moved = moved.filter(|(then, _)| then.exists() || stack.folder.link().is_some());
         stale.extend(moved.map(|both| (address, both)));

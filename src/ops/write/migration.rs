@@ -9,7 +9,7 @@ use crate::{
     engine::{Editor, Providers, graph, identity, once, resolve, revealed_inputs},
     kinds::{
         Kinds,
-        service::{self, Instance, Memory, Version},
+        service::{self, Instance, RolloutState, Version},
     },
     model::{Address, Entry, Fields, fields, place::ON, secret_ref},
     runtime::{process::EnvFile, spec::ENV_FILE_DIGEST},
@@ -39,7 +39,7 @@ pub fn from_format_1(kinds: &Kinds, vault: &Vault, stored: &State) -> State {
             && let Some(entry) = next.entries.get_mut(&id)
         {
             entry.value.outputs = outputs;
-            next.sightings.remove(&record.address);
+            next.observations.remove(&record.address);
         }
         if propagate_inputs(kinds, vault, &state, &mut next, &record.address).is_some() {
             state = next;
@@ -118,7 +118,7 @@ fn edited(editor: &dyn Editor, entry: &mut Entry, inputs: &Fields) -> Option<()>
 
 fn running(state: &mut State, group: &mut Entry, inputs: &Fields) -> Option<()> {
     let [old, new] = [&group.inputs, inputs].map(|it| fields::parse::<Version>(it).ok());
-    let ((old, new), mut memory) = (old.zip(new)?, Memory::of(group));
+    let ((old, new), mut memory) = (old.zip(new)?, RolloutState::of(group));
     (memory.halted.is_none() && memory.batch.is_none()).then_some(())?;
     if let Some(good) = memory.good.as_mut().filter(|good| good.fixed == old.fixed) {
         *good = new.clone();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use super::{
-    batch::{Batch, Changes, Landed, Part},
+    batch::{Batch, Changes, Committed, Part},
     history_writer,
 };
 use crate::{
@@ -76,7 +76,7 @@ pub fn write_over(
             txn.put(keys::record(address), &Record { serial: change.serial, ..after.clone() });
         } else {
             txn.require(Compare::NoneNewer(keys::referrers(address), state.revision));
-            txn.remove(keys::record(address)).remove(keys::sighting(address));
+            txn.remove(keys::record(address)).remove(keys::stored_observation(address));
         }
         parts.push(Part { txn, written: Some(change), needs });
     }
@@ -104,13 +104,13 @@ pub async fn back_off_after(attempt: u32, took: Duration) {
 
 /// Applies committed `changes` to `state`. Returns the part of the previous state that [`write`]
 /// needs.
-pub fn overlay(state: &mut State, changes: &Changes, landed: &Landed) -> State {
-    let graves = state.graves.clone();
-    let mut before = State { revision: state.revision, graves, ..State::default() };
+pub fn overlay(state: &mut State, changes: &Changes, committed: &Committed) -> State {
+    let deleted = state.deleted.clone();
+    let mut before = State { revision: state.revision, deleted, ..State::default() };
     for (address, after) in changes {
         let replaced = match after {
             Some(record) => {
-                let revision = landed.revision(address);
+                let revision = committed.revision(address);
                 state.records.insert(address.clone(), Stored { revision, value: record.clone() })
             }
             None => state.records.remove(address),

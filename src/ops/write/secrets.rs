@@ -6,7 +6,7 @@ use super::launch_check;
 use crate::{
     engine::{self, Plan, Providers, resolve},
     kinds::{Checked, service},
-    model::{Action, Address, Fields, Record, Revision, secret_ref::Seal, text::root_cause},
+    model::{Action, Address, Fields, Record, Revision, secret_ref::SecretRef, text::root_cause},
     ops::stack::{
         Stack,
         error::{Error, Result},
@@ -77,7 +77,7 @@ impl<'a> SecretRecorder<'a> {
             for (name, fingerprint) in record.secrets.iter().filter(|(name, _)| names.insert(*name))
             {
                 self.vault
-                    .remember(&Seal::new(name, fingerprint))
+                    .remember(&SecretRef::new(name, fingerprint))
                     .map_err(|it| save_error("a secret", &it))?;
             }
             if let Some(file) = service::env_file(record).filter(|it| it.digest.is_some()) {
@@ -153,7 +153,7 @@ impl<'a> SecretRecorder<'a> {
 /// Checks and fingerprints the record's secrets. Existing ones keep their fingerprints, because
 /// only an apply rotates them. With `reads_files`, the record also picks up the current content of
 /// its `env_file`.
-pub async fn seal(
+pub async fn record_secrets(
     stack: &Stack,
     checked: &Checked,
     record: &mut Record,

@@ -126,13 +126,14 @@ impl Staged {
     /// restores has no entry to say where it was or, for a task, whether it ran.
     pub async fn fill_in_restored(&mut self, store: &dyn Store, state: &State) -> Result<()> {
         for (address, record) in &mut self.changes {
-            let Some((record, grave)) = record.as_mut().zip(state.graves.get(address)) else {
+            let Some((record, deleted_record)) = record.as_mut().zip(state.deleted.get(address))
+            else {
                 continue;
             };
             if record.rolled_back.is_none() && record.home.is_none() {
                 continue;
             }
-            let key = keys::in_history(keys::CHANGES, address, grave.value);
+            let key = keys::in_history(keys::CHANGES, address, deleted_record.value);
             let Some(deletion) = store::read::<Change>(store, &key).await? else { continue };
             record.rolled_back.iter_mut().for_each(|mark| mark.revived = !deletion.over_unfinished);
             record.home = record.home.take().map(|here| deletion.value.home.unwrap_or(here));

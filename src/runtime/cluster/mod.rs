@@ -21,7 +21,7 @@ use serde_json::Value;
 pub use self::{
     assignment::{Assignment, Owner, object_name},
     connections::{Connection, Connections},
-    spec::{agent_variables, connect, surroundings},
+    spec::{agent_variables, connect, settings_from_env},
     workload::Workload,
 };
 use crate::model::{Member, ProcessState};
@@ -34,7 +34,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The observed state of a job's task group or of a Deployment.
 #[derive(Clone, Debug, Default)]
-pub struct Found {
+pub struct Observed {
     pub count: u32,
     /// Set if a trueup stack created it.
     pub owner: Option<Owner>,
@@ -51,22 +51,22 @@ pub struct Found {
     cursor: String,
 }
 
-impl Found {
+impl Observed {
     pub fn healthy(&self) -> usize {
         self.members.iter().filter(|member| member.state == ProcessState::Healthy).count()
     }
 }
 
 #[derive(Debug)]
-pub enum Refusal {
+pub enum RuntimeError {
     /// The object has changed since it was read.
-    Stale,
+    Conflict,
     /// The cluster cannot accept the write yet; retry later.
     Busy(String),
     Failed(String),
 }
 
-impl From<String> for Refusal {
+impl From<String> for RuntimeError {
     fn from(cause: String) -> Self {
         Self::Failed(cause)
     }
@@ -95,10 +95,10 @@ pub trait Cluster: Send + Sync {
 
     async fn survey(&self) -> Result<Vec<Running>, String>;
 
-    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String>;
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Observed>, String>;
 
     /// Waits until the object may have changed since it was read.
-    async fn changed(&self, assignment: &Assignment, found: &Found);
+    async fn changed(&self, assignment: &Assignment, found: &Observed);
 
     /// Creates the object or updates its workload. Fields added by others are preserved, and so is
     /// the count unless `sets_count` is true.
@@ -106,19 +106,23 @@ pub trait Cluster: Send + Sync {
         &self,
         assignment: &Assignment,
         workload: &Workload,
-        found: Option<&Found>,
+        found: Option<&Observed>,
         sets_count: bool,
-    ) -> Result<(), Refusal>;
+    ) -> Result<(), RuntimeError>;
 
-    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal>;
+    async fn scale(&self, assignment: &Assignment, found: &Observed) -> Result<(), RuntimeError>;
 
     /// Deletes the object and its secrets, which may exist even if the object does not.
-    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal>;
+    async fn remove(
+        &self,
+        assignment: &Assignment,
+        found: Option<&Observed>,
+    ) -> Result<(), RuntimeError>;
 
     /// Returns a member's output streams, each starting at least `tail` lines before its end.
     async fn logs(
         &self,
-        found: &Found,
+        found: &Observed,
         (assignment, member): (&Assignment, &Member),
         tail: usize,
         follow: bool,

@@ -60,7 +60,7 @@ fn completed(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
 
 /// Returns all non-secret settings that identify the cluster in the current environment. Null means
 /// the default.
-pub fn surroundings(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
+pub fn settings_from_env(folder: &Folder, spec: &Fields) -> Result<Fields, String> {
     let mut found = completed(folder, spec)?;
     found.remove(TOKEN);
     match fields::parse(&found)? {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{model::text::root_cause, os::http_client};
 
-const MOST_REDIRECTS: usize = 10;
+const MAX_REDIRECTS: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HttpCheck {
@@ -25,7 +25,7 @@ impl HttpCheck {
         let mut headers = HeaderMap::from_iter([(CONNECTION, HeaderValue::from_static("close"))]);
         headers.extend(http_client::headers(&self.headers)?);
         let (mut url, mut asked) = (first.clone(), format!("GET {}", first.path()));
-        for redirects in 0..=MOST_REDIRECTS {
+        for redirects in 0..=MAX_REDIRECTS {
             let response = get(&url, &headers).await.map_err(|why| format!("{asked}: {why}"))?;
             let status = response.status();
             // After a redirect only 5xx fails, because the target may require a login or belong to
@@ -38,7 +38,7 @@ impl HttpCheck {
             asked = format!("GET {} redirects to {}, which", first.path(), next.path());
             url = next;
         }
-        Err(format!("GET {} redirects more than {MOST_REDIRECTS} times", first.path()))
+        Err(format!("GET {} redirects more than {MAX_REDIRECTS} times", first.path()))
     }
 }
 

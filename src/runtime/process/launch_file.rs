@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Enrolled {
+pub struct LaunchFile {
     pub launch: Launch,
     pub process: ProcessId,
     /// Identifies the state folder that started the process, so that a copy of the folder cannot
@@ -36,12 +36,12 @@ fn path(folder: &Folder, id: &EntryId) -> PathBuf {
     folder.run().join(format!("{}@{}.json", id.address.file_stem(), id.generation))
 }
 
-fn load(folder: &Folder, path: PathBuf) -> Option<Enrolled> {
-    let enrolled: Enrolled = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
-    (folder.fingerprint().ok()? == enrolled.home).then_some(enrolled)
+fn load(folder: &Folder, path: PathBuf) -> Option<LaunchFile> {
+    let file: LaunchFile = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    (folder.fingerprint().ok()? == file.home).then_some(file)
 }
 
-pub fn read(folder: &Folder, id: &EntryId) -> Option<Enrolled> {
+pub fn read(folder: &Folder, id: &EntryId) -> Option<LaunchFile> {
     load(folder, path(folder, id))
 }
 
@@ -50,12 +50,12 @@ fn files(folder: &Folder) -> impl Iterator<Item = PathBuf> {
     paths.filter(|path| path.extension().is_some_and(|e| e == "json"))
 }
 
-pub fn all(folder: &Folder) -> Vec<Enrolled> {
+pub fn all(folder: &Folder) -> Vec<LaunchFile> {
     files(folder).filter_map(|path| load(folder, path)).collect()
 }
 
 /// Returns all launch files, each with its entry id.
-pub fn by_entry(folder: &Folder) -> Vec<(EntryId, Enrolled)> {
+pub fn by_entry(folder: &Folder) -> Vec<(EntryId, LaunchFile)> {
     let identify = |path: PathBuf| {
         let (stem, generation) = path.file_stem()?.to_str()?.split_once('@')?;
         let address = match stem.splitn(3, '.').collect::<Vec<_>>()[..] {
@@ -71,16 +71,16 @@ pub fn by_entry(folder: &Folder) -> Vec<(EntryId, Enrolled)> {
 pub fn strays<'a>(
     folder: &Folder,
     known: impl Iterator<Item = &'a EntryId>,
-) -> Vec<(PathBuf, Enrolled)> {
+) -> Vec<(PathBuf, LaunchFile)> {
     let known: BTreeSet<_> = known.map(|id| path(folder, id)).collect();
     let unknown = files(folder).filter(|path| !known.contains(path));
     unknown.filter_map(|path| Some((path.clone(), load(folder, path)?))).collect()
 }
 
-pub fn write(folder: &Folder, id: &EntryId, enrolled: &Enrolled) -> io::Result<()> {
+pub fn write(folder: &Folder, id: &EntryId, file: &LaunchFile) -> io::Result<()> {
     let path = path(folder, id);
     let staged = path.with_extension("new");
-    fs::write(&staged, serde_json::to_vec(enrolled)?)?;
+    fs::write(&staged, serde_json::to_vec(file)?)?;
     fs::rename(staged, path)
 }
 

@@ -65,9 +65,9 @@ impl Launch {
 
     /// Keeps this launch's secrets out of the arguments of `program`, which is derived from it.
     pub fn hide_secrets(&self, program: &mut Program, vault: &Vault) {
-        let seals = secret_ref::all_in(&fields::of(self));
-        if !seals.is_empty() {
-            command::hide_secrets(program, &vault.mask(seals));
+        let secret_refs = secret_ref::all_in(&fields::of(self));
+        if !secret_refs.is_empty() {
+            command::hide_secrets(program, &vault.mask(secret_refs));
         }
     }
 
@@ -119,10 +119,9 @@ impl Launch {
 /// Observes a supervised process. Never returns `Absent`, because a process that is down is about
 /// to be restarted.
 pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observation {
-    let enrolled =
-        launch_file::read(folder, id).filter(|enrolled| os::process::is_alive(&enrolled.process));
-    let Some(enrolled) = enrolled else { return Observation::unhealthy("not running") };
-    match check_health(folder, &enrolled.launch, &enrolled.process, vault).await {
+    let file = launch_file::read(folder, id).filter(|file| os::process::is_alive(&file.process));
+    let Some(file) = file else { return Observation::unhealthy("not running") };
+    match check_health(folder, &file.launch, &file.process, vault).await {
         Ok(_) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }

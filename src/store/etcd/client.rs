@@ -110,8 +110,8 @@ impl Client {
         Ok(Self { access, members, current, token: Mutex::default() })
     }
 
-    pub fn error(&self, trouble: CallError) -> StoreError {
-        match trouble {
+    pub fn error(&self, error: CallError) -> StoreError {
+        match error {
             CallError::Unreached(mut why) | CallError::Lost(mut why) => {
                 let is_hung_up_on =
                     ["reset", "broken pipe", "frame"].iter().any(|it| why.contains(it));

@@ -36,7 +36,7 @@ impl Leases {
         let grant = Grant { seconds: client.access.lease.as_secs(), lease: lease.0 };
         let renewed = Arc::new(Mutex::new(Instant::now()));
         match client.call_idempotent::<_, ()>(wire::GRANT, grant).await {
-            Err(trouble) if !trouble.says("already exists") => return Err(client.error(trouble)),
+            Err(error) if !error.says("already exists") => return Err(client.error(error)),
             _ => {}
         }
         let (client, last) = (client.clone(), renewed.clone());
@@ -62,7 +62,7 @@ impl Leases {
     pub async fn revoke(&self, client: &Client, lease: Id) -> Result<()> {
         self.0.lock().remove(&lease);
         match client.call_idempotent::<_, ()>(wire::REVOKE, Lease { lease: lease.0 }).await {
-            Err(trouble) if !trouble.says("lease not found") => Err(client.error(trouble)),
+            Err(error) if !error.says("lease not found") => Err(client.error(error)),
             _ => Ok(()),
         }
     }

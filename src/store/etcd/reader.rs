@@ -53,11 +53,11 @@ impl KeyFilter {
 pub async fn list(client: &Client, ranges: &[Range], keys_only: bool) -> Result<Listing> {
     let mut listed = attempt(client, ranges, keys_only).await;
     for _ in 1..TRIES {
-        if listed.as_ref().is_err_and(|trouble| trouble.says("compacted")) {
+        if listed.as_ref().is_err_and(|error| error.says("compacted")) {
             listed = attempt(client, ranges, keys_only).await;
         }
     }
-    listed.map_err(|trouble| client.error(trouble))
+    listed.map_err(|error| client.error(error))
 }
 
 async fn attempt(client: &Client, ranges: &[Range], keys_only: bool) -> Result<Listing, CallError> {

@@ -104,7 +104,7 @@ impl Feed {
         let (key, end) = layout::span(&client.access.prefix, &Range::prefix(""));
         let order = WatchOrder { create: Some(WatchFrom { key, end, revision: self.seen.0 + 1 }) };
         let opened = client.open::<_, Events>(wire::WATCH, order, Duration::MAX).await;
-        let (first, mut stream) = opened.map_err(|trouble| client.error(trouble))?;
+        let (first, mut stream) = opened.map_err(|error| client.error(error))?;
         if first.cancelled {
             // The login has expired, or lacks permission here. A list shows which.
             client.reset_session().await;

@@ -61,7 +61,7 @@ async fn send(client: &Client, transaction: Transaction) -> Result<Commit> {
             Ok(Commit::Done(Revision(header.unwrap_or_default().revision)))
         }
         Err(CallError::Lost(why)) => Err(StoreError::Unconfirmed(why)),
-        Err(trouble) => Err(client.error(trouble)),
+        Err(error) => Err(client.error(error)),
     }
 }
 

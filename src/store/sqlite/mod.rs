@@ -52,9 +52,9 @@ struct Inner {
     reader: Mutex<Connection>,
     writer: Writer,
     leases: Arc<Leases>,
-    bell: PathBuf,
+    notify_file: PathBuf,
     /// Broadcasts commit notifications to this process's watches. Started by the first watch.
-    rings: OnceLock<tokio::sync::watch::Sender<()>>,
+    notifications: OnceLock<tokio::sync::watch::Sender<()>>,
 }
 
 impl Sqlite {
@@ -108,17 +108,23 @@ impl Sqlite {
         let folder = folder.to_owned();
         os::blocking(move || {
             let _no_suspend = os::suspend::defer();
-            let (path, bell) = (folder.join(FILE), folder.join("bell"));
+            let (path, notify_file) = (folder.join(FILE), folder.join("bell"));
             let open = || schema::open(&path, revision_file::read(&folder));
             let writing = match open() {
                 Err(StoreError::Full(_)) if reserve::release(&folder) => open()?,
                 opened => opened.inspect(|_| reserve::keep(&folder))?,
             };
             let leases = Arc::new(Leases::open(folder.join(LEASES))?);
-            let outlets = (Notifier::open(&bell)?, RevisionFile::open(&folder)?);
+            let outlets = (Notifier::open(&notify_file)?, RevisionFile::open(&folder)?);
             let writer = Writer::start(writing, leases.clone(), outlets, tombstones)?;
             let reader = Mutex::new(schema::connect(&path)?);
-            Ok(Self(Arc::new(Inner { reader, writer, leases, bell, rings: OnceLock::new() })))
+            Ok(Self(Arc::new(Inner {
+                reader,
+                writer,
+                leases,
+                notify_file,
+                notifications: OnceLock::new(),
+            })))
         })
         .await
     }

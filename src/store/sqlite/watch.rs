@@ -20,31 +20,31 @@ pub struct Follower {
     store: Sqlite,
     ranges: Arc<[Range]>,
     seen: Revision,
-    rings: watch::Receiver<()>,
+    notifications: watch::Receiver<()>,
     /// Whether the store may have changed since the last completed check.
     due: bool,
 }
 
 impl Follower {
     pub fn new(store: Sqlite, ranges: &[Range], seen: Revision) -> Self {
-        let rings = store.0.rings.get_or_init(|| relay(&store)).subscribe();
-        Self { store, ranges: ranges.into(), seen, rings, due: true }
+        let notifications = store.0.notifications.get_or_init(|| relay(&store)).subscribe();
+        Self { store, ranges: ranges.into(), seen, notifications, due: true }
     }
 }
 
 /// Starts the one listener that serves all of a process's watches, because a user has few inotify
 /// instances.
 fn relay(store: &Sqlite) -> watch::Sender<()> {
-    let (rings, _) = watch::channel(());
-    let (listener, inner) = (Listener::new(&store.0.bell), Arc::downgrade(&store.0));
-    let sender = rings.clone();
+    let (notifications, _) = watch::channel(());
+    let (listener, inner) = (Listener::new(&store.0.notify_file), Arc::downgrade(&store.0));
+    let sender = notifications.clone();
     tokio::spawn(async move {
         while inner.strong_count() > 0 {
             let _ = timeout(POLL_INTERVAL, listener.notified()).await;
             sender.send_replace(());
         }
     });
-    rings
+    notifications
 }
 
 #[async_trait]
@@ -52,10 +52,10 @@ impl Watch for Follower {
     async fn next(&mut self) -> Result<Update> {
         loop {
             if !self.due {
-                let _ = self.rings.changed().await;
+                let _ = self.notifications.changed().await;
                 self.due = true;
             }
-            self.rings.mark_unchanged();
+            self.notifications.mark_unchanged();
             let is_quiet = self.store.query_inline(|db| {
                 let dead = self.store.0.leases.dead(db).ok()?;
                 Some(dead.is_empty() && reader::clock(db).ok()?.revision == self.seen)

@@ -39,7 +39,7 @@ impl Writer {
     pub fn start(
         mut db: Connection,
         leases: Arc<Leases>,
-        (bell, witness): (Notifier, RevisionFile),
+        (notify_file, witness): (Notifier, RevisionFile),
         tombstones: u64,
     ) -> io::Result<Self> {
         let (sender, queue) = mpsc::channel::<(Work, oneshot::Sender<_>)>();
@@ -51,7 +51,7 @@ impl Writer {
                     .unwrap_or_else(|error| vec![Err(error); work.len()]);
                 let done = results.iter().flatten().filter_map(|commit| commit.revision());
                 done.max().into_iter().for_each(|revision| witness.note(revision));
-                bell.ring();
+                notify_file.ring();
                 for (reply, result) in replies.into_iter().zip(results) {
                     let _ = reply.send(result);
                 }

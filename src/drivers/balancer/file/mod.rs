@@ -13,7 +13,7 @@ use tokio::time::Instant;
 pub use self::line_format::{check_line, check_one_line};
 use self::{line_format::LineFormat, pending_write::PendingWrite};
 use super::{
-    Pool, PoolChange, Pools, Target, Trouble,
+    BalancerDriver, BalancerError, Pool, PoolChange, Pools,
     config_file::{load, locate, on_own_thread},
     driver::Result,
 };
@@ -114,7 +114,7 @@ impl MembersFile {
 }
 
 #[async_trait]
-impl Target for MembersFile {
+impl BalancerDriver for MembersFile {
     async fn ping(&self) -> Result<()> {
         Ok(())
     }
@@ -145,7 +145,7 @@ impl Target for MembersFile {
             return Ok(());
         }
         self.write_and_check(pool, PoolChange::draining(members)).await?;
-        self.reload().await.map_err(Trouble::Absent)
+        self.reload().await.map_err(BalancerError::Absent)
     }
 
     async fn drain(&self, _: &str, _: &Endpoints) -> Result<Endpoints> {

@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::stat::{Server, ServerState};
 use super::{
-    Pool, PoolChange, Pools, Target, Trouble, config_file,
+    BalancerDriver, BalancerError, Pool, PoolChange, Pools, config_file,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
 };
@@ -199,8 +199,8 @@ impl Haproxy {
     }
 }
 
-fn no_backend(pool: &str) -> Trouble {
-    Trouble::Absent(format!("HAProxy has no backend `{pool}`"))
+fn no_backend(pool: &str) -> BalancerError {
+    BalancerError::Absent(format!("HAProxy has no backend `{pool}`"))
 }
 
 /// `listed` is the result of [`Haproxy::listed`].
@@ -225,7 +225,7 @@ fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, En
     found
 }
 
-fn refused(command: &str, reply: &str) -> Trouble {
+fn refused(command: &str, reply: &str) -> BalancerError {
     let advice = if reply.starts_with("Permission denied") {
         "; its socket needs `level admin`"
     } else {
@@ -236,7 +236,7 @@ fn refused(command: &str, reply: &str) -> Trouble {
 }
 
 #[async_trait]
-impl Target for Haproxy {
+impl BalancerDriver for Haproxy {
     async fn ping(&self) -> Result<()> {
         self.uptime().await.map(drop)
     }

@@ -35,7 +35,7 @@ impl Draft {
         for (address, old) in &state.records {
             txn.expect(keys::record(address), Some(old.revision));
             if !self.records.contains_key(address) {
-                txn.remove(keys::record(address)).remove(keys::sighting(address));
+                txn.remove(keys::record(address)).remove(keys::stored_observation(address));
             }
         }
         for (address, record) in &mut self.records {
@@ -104,15 +104,16 @@ impl Draft {
     }
 
     /// Removes a record. Its dependents depend on `heir` instead, or lose the dependency.
-    fn retire(&mut self, gone: &Address, heir: Option<&Address>) -> Option<Record> {
+    fn retire(&mut self, gone: &Address, successor: Option<&Address>) -> Option<Record> {
         for record in self.records.values_mut().filter(|record| record.dependencies.contains(gone))
         {
             record.dependencies.remove(gone);
-            record.dependencies.extend(heir.cloned());
+            record.dependencies.extend(successor.cloned());
             let value = fields::show(&record.spec["value"]);
             if value.contains(gone.as_str()) {
-                let value = heir
-                    .map_or(0.into(), |heir| value.replace(gone.as_str(), heir.as_str()).into());
+                let value = successor.map_or(0.into(), |successor| {
+                    value.replace(gone.as_str(), successor.as_str()).into()
+                });
                 record.spec.insert("value".to_owned(), value);
             }
         }

@@ -9,7 +9,7 @@ use super::stage::Process;
 use crate::{
     engine::{
         call::Call,
-        provider::{Applied, Editor, Fault, Insight, Method, Provider, Providers},
+        provider::{Applied, Editor, Fault, Method, Provider, Providers, ReadCapability},
     },
     model::{Entry, EntryId, Fields, InFlight, Observation, StepStatus, fields},
 };
@@ -62,7 +62,7 @@ impl Things {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Trouble {
+enum InjectedFault {
     Refuse,
     LoseRequest,
     Hang,
@@ -81,8 +81,8 @@ impl Providers for World {
 }
 
 impl Kind {
-    fn trouble(&self) -> Option<Trouble> {
-        use Trouble::{Hang, LoseReply, LoseRequest, Refuse, Unhealthy};
+    fn trouble(&self) -> Option<InjectedFault> {
+        use InjectedFault::{Hang, LoseReply, LoseRequest, Refuse, Unhealthy};
         let stage = &self.1.0.stage;
         let is_due = stage.chance(self.1.0.faults);
         stage
@@ -103,15 +103,15 @@ impl Kind {
             json!(entry.inputs)
         ));
         match trouble {
-            Some(Trouble::Refuse) => return Err(Fault::Failed("refused".to_owned())),
-            Some(Trouble::LoseRequest) => return Err(Fault::Unknown("no reply".to_owned())),
-            Some(Trouble::Hang) => std::future::pending().await,
+            Some(InjectedFault::Refuse) => return Err(Fault::Failed("refused".to_owned())),
+            Some(InjectedFault::LoseRequest) => return Err(Fault::Unknown("no reply".to_owned())),
+            Some(InjectedFault::Hang) => std::future::pending().await,
             _ => {}
         }
         let outputs = self.carry_out(entry, status, overwrite)?;
         stage.check();
         life.may_crash("after a side effect").await;
-        if trouble == Some(Trouble::LoseReply) {
+        if trouble == Some(InjectedFault::LoseReply) {
             return Err(Fault::Unknown("no reply".to_owned()));
         }
         let problems = trouble.map(|_| "ill".to_owned()).into_iter().collect();
@@ -160,7 +160,7 @@ impl Provider for Kind {
     async fn read(&self, entry: &Entry, _: &Call) -> Observation {
         let (life, stage) = (&self.1.0, &self.1.0.stage);
         life.turn().await;
-        let is_readable = !matches!(self.insight(entry), Insight::None { .. });
+        let is_readable = !matches!(self.read_capability(entry), ReadCapability::None { .. });
         stage.require(is_readable, || format!("{} cannot be read, and is", entry.id()));
         let seen = {
             let things = stage.things.lock();
@@ -182,7 +182,7 @@ impl Provider for Kind {
         // The observation may be out of date by the time it is returned.
         life.turn().await;
         match trouble {
-            Some(Trouble::Hang) => std::future::pending().await,
+            Some(InjectedFault::Hang) => std::future::pending().await,
             Some(_) => Observation::unknown("refused"),
             None => seen,
         }
@@ -215,12 +215,12 @@ impl Editor for Kind {
         }
     }
 
-    fn insight(&self, entry: &Entry) -> Insight {
+    fn read_capability(&self, entry: &Entry) -> ReadCapability {
         match self.0 {
-            SCRIPTED => Insight::Existence,
-            NAMED => Insight::Content,
-            POSTED if entry.outputs.contains_key("id") => Insight::Content,
-            _ => Insight::None { why: "nothing can find it", needs: None },
+            SCRIPTED => ReadCapability::Existence,
+            NAMED => ReadCapability::Content,
+            POSTED if entry.outputs.contains_key("id") => ReadCapability::Content,
+            _ => ReadCapability::None { why: "nothing can find it", needs: None },
         }
     }
 

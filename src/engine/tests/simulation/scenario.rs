@@ -22,7 +22,7 @@ use crate::{
 const FAULTS: u32 = 16;
 
 #[derive(Clone, Copy, Debug)]
-enum Errand {
+enum Action {
     Apply,
     /// Applies only some addresses, with their dependencies.
     ApplySome,
@@ -69,7 +69,7 @@ impl Scenario {
             self.change_externally();
         }
         self.edit(Draft::give_up_foreign_places);
-        self.finish(Errand::Reconcile).await;
+        self.finish(Action::Reconcile).await;
         match self.roll(6) {
             0 => self.edit(|draft| draft.records.clear()),
             1 => self.edit(|draft| _ = draft.rename(|_| true)),
@@ -80,9 +80,9 @@ impl Scenario {
         }
         self.crash_at_every_moment().await;
         self.edit(|draft| draft.records.clear());
-        self.operate("ana", Errand::Apply, FaultPlan { fuse: Some(self.roll(30)), faults: FAULTS })
+        self.operate("ana", Action::Apply, FaultPlan { fuse: Some(self.roll(30)), faults: FAULTS })
             .await;
-        self.finish(Errand::Apply).await;
+        self.finish(Action::Apply).await;
         let left: Vec<_> = self.0.listing().items.into_iter().map(|item| item.key).collect();
         self.0.require(left.is_empty(), || format!("a destroy leaves {left:?}"));
     }
@@ -105,7 +105,7 @@ impl Scenario {
         let edits = self.roll(4);
         self.edit(|draft| (0..edits).for_each(|_| _ = draft.edit()));
         let errands =
-            [Errand::Apply, Errand::Apply, Errand::ApplySome, Errand::Refresh, Errand::Reconcile];
+            [Action::Apply, Action::Apply, Action::ApplySome, Action::Refresh, Action::Reconcile];
         let luck = FaultPlan { fuse: self.0.chance(50).then(|| self.roll(40)), faults: FAULTS };
         self.operate(name, errands[self.roll(5) as usize], luck).await;
         if self.0.chance(50) {
@@ -142,7 +142,7 @@ impl Scenario {
 
     /// Runs one operation. Returns `None` if the process crashed, and otherwise whether every step
     /// succeeded.
-    async fn operate(&self, name: &'static str, errand: Errand, luck: FaultPlan) -> Option<bool> {
+    async fn operate(&self, name: &'static str, errand: Action, luck: FaultPlan) -> Option<bool> {
         self.0.log(format!("{name} starts {errand:?}"));
         let (process, world) = self.world(name, luck);
         let mut operator = Operator::new(Arc::new(process.clone()), &world, name).await;
@@ -151,22 +151,22 @@ impl Scenario {
         let load = async || State::load(&process, &keys::everything()).await.unwrap();
         let work = async {
             let mut state = load().await;
-            if matches!(errand, Errand::Refresh | Errand::Reconcile) {
+            if matches!(errand, Action::Refresh | Action::Reconcile) {
                 settle(operator.context(), &state, &state.roots()).await;
                 state = load().await;
                 let read = refresh(operator.context(), &state, &state.roots(), true).await;
-                if read.is_err() || matches!(errand, Errand::Refresh) {
+                if read.is_err() || matches!(errand, Action::Refresh) {
                     return read.is_ok();
                 }
                 state = load().await;
             }
             let mut scope = state.roots();
-            scope.retain(|_| !matches!(errand, Errand::ApplySome) || self.0.chance(40));
+            scope.retain(|_| !matches!(errand, Action::ApplySome) || self.0.chance(40));
             let needs = |at: &Address| {
                 state.records.get(at).map(|r| r.dependencies.clone()).unwrap_or_default()
             };
             let planned = (
-                plan(&state, &world, &graph::closure(scope, needs), Mandate::Retry).unwrap(),
+                plan(&state, &world, &graph::closure(scope, needs), RunPolicy::Retry).unwrap(),
                 state,
             );
             let results = operator.execute(&planned).await;
@@ -194,11 +194,11 @@ impl Scenario {
                 things.name_of(entry).and_then(|name| things.outputs(&name))
             };
             let ending = match (outputs, entry.status()) {
-                (None, _) => Ending::Absent,
+                (None, _) => StepOutcome::Absent,
                 (Some(outputs), Some(StepStatus::Creating)) => {
-                    Ending::Done(Applied { outputs, ..Applied::default() })
+                    StepOutcome::Done(Applied { outputs, ..Applied::default() })
                 }
-                _ => Ending::Doubtful,
+                _ => StepOutcome::Doubtful,
             };
             self.0.log(format!("{address} is resolved as {ending:?}"));
             let mut txn = Txn::default();
@@ -221,8 +221,8 @@ impl Scenario {
             self.0.restore(&start.0);
             (*self.0.things.lock(), *self.0.rng.lock()) = (start.1.clone(), start.2.clone());
             let ended =
-                self.operate("ana", Errand::Apply, FaultPlan { fuse: Some(fuse), faults: 0 }).await;
-            self.finish(Errand::Apply).await;
+                self.operate("ana", Action::Apply, FaultPlan { fuse: Some(fuse), faults: 0 }).await;
+            self.finish(Action::Apply).await;
             if ended.is_some() || self.is_broken() {
                 return;
             }
@@ -230,12 +230,12 @@ impl Scenario {
     }
 
     /// Checks that, after manual resolution, a single fault-free run converges.
-    async fn finish(&self, errand: Errand) {
+    async fn finish(&self, errand: Action) {
         self.resolve();
         let succeeded = self.operate("ben", errand, FaultPlan::default()).await == Some(true);
         self.0.require(succeeded, || "a run with no faults does not succeed".to_owned());
         let (state, world) = (self.0.state(), self.world("checker", FaultPlan::default()).1);
-        let mut steps = plan(&state, &world, &state.roots(), Mandate::Retry).unwrap().steps;
+        let mut steps = plan(&state, &world, &state.roots(), RunPolicy::Retry).unwrap().steps;
         steps.retain(Step::is_shown);
         self.0.require(steps.is_empty(), || format!("the plan is not empty: {steps:?}"));
         self.0.require(state.entries.len() == state.records.len(), || {

@@ -76,7 +76,7 @@ impl Stage {
 
     /// Lists everything except leases and receipts.
     pub fn listing(&self) -> Listing {
-        let sections = [keys::RECORDS, keys::ENTRIES, keys::SIGHTINGS, keys::CLAIMS];
+        let sections = [keys::RECORDS, keys::ENTRIES, keys::OBSERVATIONS, keys::CLAIMS];
         now(self.store.list(&keys::under(&[&sections[..], &keys::INDEXES].concat()))).unwrap()
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::document::{self, Export, Resource};
 use crate::{
     engine::{
-        Insight,
+        ReadCapability,
         verify::{self, Flaw, FlawKind},
     },
     kinds::{Kinds, balancer, var},
@@ -108,7 +108,7 @@ fn unusable(kinds: &Kinds, entry: &Entry) -> Vec<String> {
         kind.rules(&spec).into_iter().filter(|problem| fields::get(&spec, &problem.path).is_none());
     let mut found: Vec<_> =
         lacking.map(|problem| format!("its inputs lack `{}`", problem.path.join("."))).collect();
-    if let Insight::None { needs: Some(name), .. } = editor.insight(entry) {
+    if let ReadCapability::None { needs: Some(name), .. } = editor.read_capability(entry) {
         found.push(format!("its outputs lack `{name}`"));
     }
     found

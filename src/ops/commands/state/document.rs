@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     engine::resolve,
     model::{
-        Address, Author, Deed, Entry, Fields, Generation, Hash, Id, InFlight, Owner, Place, Record,
-        Revision, Runs, Sighting, Span, StepStatus, Timestamp, secret_ref, text::root_cause,
+        Address, Author, Entry, Fields, Generation, Hash, Id, InFlight, OperationEvent, Owner,
+        Place, Record, Revision, Runs, Span, StepStatus, StoredObservation, Timestamp, secret_ref,
+        text::root_cause,
     },
     ops::{
         query::history::{self, ChangeWithVerdict},
@@ -39,13 +40,13 @@ pub struct Export {
     pub records: Vec<Exported>,
     pub resources: Vec<Resource>,
     #[serde(default)]
-    pub observations: BTreeMap<Address, Sighting>,
+    pub observations: BTreeMap<Address, StoredObservation>,
     #[serde(default)]
     pub secrets: Secrets,
     #[serde(default)]
     pub history: Vec<ChangeWithVerdict>,
     #[serde(default)]
-    pub operations: Vec<Deed>,
+    pub operations: Vec<OperationEvent>,
     #[serde(default)]
     pub last_apply: Option<Author>,
     #[serde(default)]
@@ -172,29 +173,29 @@ impl Resource {
 
 /// Returns the key ranges that an export, a verify or an import must read.
 pub fn ranges() -> Vec<Range> {
-    let history = [keys::CHANGES, keys::VERDICTS, keys::DEEDS];
+    let history = [keys::CHANGES, keys::VERDICTS, keys::OPERATION_EVENTS];
     [keys::everything(), keys::under(&history), keys::under(&keys::INDEXES)].concat()
 }
 
 impl Export {
     pub fn of(state: &State, items: &[Item]) -> Result<Self> {
-        let (history, deeds) = history::decode(items)?;
+        let (history, events) = history::decode(items)?;
         let records = state.records.values().cloned();
-        let sightings = state.sightings.iter();
+        let observations = state.observations.iter();
         Ok(Self {
             format: FORMAT,
             name: state.name.clone(),
             mark: state.mark,
             records: records.map(|r| Exported { record: r.value, revision: r.revision }).collect(),
             resources: state.entries.values().map(|entry| Resource::of(state, entry)).collect(),
-            observations: sightings.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),
+            observations: observations.map(|(at, seen)| (at.clone(), seen.value.clone())).collect(),
             secrets: Secrets {
                 key_id: state.key_id.clone(),
                 key: None,
                 names: state.used_secrets(),
             },
             history,
-            operations: deeds,
+            operations: events,
             last_apply: state.last_apply.clone(),
             last_rollback: state.last_rollback.clone(),
         })

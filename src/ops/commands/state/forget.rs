@@ -23,26 +23,31 @@ use crate::{
 
 /// If `address` is a route with bindings that are being deleted, forgets those bindings. The agent
 /// keeps retrying them, so its claims are removed too.
-async fn forget_links(run: &Run<'_>, state: &State, address: &Address) -> Result<Option<Summary>> {
-    let is_going = |link: &&Stored<Entry>| {
-        address.kind() == route::KIND && link.status() == Some(StepStatus::Deleting)
+async fn forget_bindings(
+    run: &Run<'_>,
+    state: &State,
+    address: &Address,
+) -> Result<Option<Summary>> {
+    let is_going = |binding: &&Stored<Entry>| {
+        address.kind() == route::KIND && binding.status() == Some(StepStatus::Deleting)
     };
-    let links: Vec<_> =
-        state.parts(address).filter(is_going).map(|link| link.address.clone()).collect();
+    let bindings: Vec<_> =
+        state.parts(address).filter(is_going).map(|binding| binding.address.clone()).collect();
     let mut txn = Txn::default();
-    for link in &links {
-        Journal::guard_copies(&mut txn, state, link);
+    for binding in &bindings {
+        Journal::guard_copies(&mut txn, state, binding);
         Journal::remove(
             &mut txn,
             state,
-            &state.copies(link).map(|it| &it.value).collect::<Vec<_>>(),
+            &state.copies(binding).map(|it| &it.value).collect::<Vec<_>>(),
         );
-        txn.remove(keys::claim(link));
+        txn.remove(keys::claim(binding));
     }
-    if links.is_empty() {
+    if bindings.is_empty() {
         return Ok(None);
     }
-    let message = format!("{} is forgotten; its members stay in the balancer", text::listed(links));
+    let message =
+        format!("{} is forgotten; its members stay in the balancer", text::listed(bindings));
     conclude(run, txn.into(), address.clone(), Summary { message, ..Summary::default() })
         .await
         .map(Some)
@@ -55,7 +60,7 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
         Some(machine) => (run.stack.load().await?, machine),
         None => locate(run, name).await?,
     };
-    if let Some(summary) = forget_links(run, &state, &address).await? {
+    if let Some(summary) = forget_bindings(run, &state, &address).await? {
         return Ok(summary);
     }
     let mut summary = Summary::default();
@@ -109,7 +114,7 @@ pub async fn forget(run: &Run<'_>, name: &str, only_old: bool) -> Result<Summary
     Journal::guard(&mut batch.txn, &state, &address);
     edges::remove(run.store(), &mut batch.txn, &state, &gone).await?;
     if !only_old {
-        batch.txn.remove(keys::sighting(&address));
+        batch.txn.remove(keys::stored_observation(&address));
     }
     let what = if only_old { format!("the old copy of {address}") } else { address.to_string() };
     summary.message = format!("{what} is forgotten; the resource is left as it is");

@@ -33,7 +33,7 @@ use crate::{
     },
     os::{self, clock, files},
     runtime::process::launch_file,
-    secrets::keys::LACKING,
+    secrets::keys::KEY_MISSING,
     store::{Compare, Item, State, Txn, keys},
 };
 
@@ -108,7 +108,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         summary.touched = write_snapshot(&mut batch.parts, &state, &entries);
         // These writes are independent, so they can be split across commits anywhere.
         let mut rest = Txn::default();
-        write_sightings(&mut rest, &state, export);
+        write_observations(&mut rest, &state, export);
         write_index(&mut rest, &listing.items, verify::index(&all_records, &all_entries));
         write_metadata(&mut rest, &state, export);
         for id in state.processes.keys().filter(|_| is_moving_in) {
@@ -129,9 +129,9 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
         run.announce();
         upgrade::migrate(run).await.map_err(Error::after_commit)?;
         if stack.fetch_keys().await?.is_missing() && export.needs_key() {
-            summary
-                .warnings
-                .push(format!("every secret and env_file counts as changed, because {LACKING}"));
+            summary.warnings.push(format!(
+                "every secret and env_file counts as changed, because {KEY_MISSING}"
+            ));
         }
         for entry in state.entries.values().filter(|entry| entry.step.is_some()) {
             if let Some(editor) = stack.kinds.provider(entry.address.kind()).editor() {
@@ -143,7 +143,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
             stack.location.take_over(&stack.folder)?;
             // An agent that is running for another store must be replaced.
             let is_another = is_moving_in || own_agent(&state, &stack.here).is_none();
-            summary.warnings.extend(stack.summon(is_another).await.err());
+            summary.warnings.extend(stack.launch_agent(is_another).await.err());
         }
         let counts = [(records.len(), "record"), (entries.len(), "resource")];
         summary.message = counts.map(|(count, noun)| text::counted(count, noun)).join(" and ");
@@ -310,12 +310,12 @@ fn in_order<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<&'a Entry> {
     entries
 }
 
-fn write_sightings(txn: &mut Txn, state: &State, export: &Export) {
-    for address in state.sightings.keys() {
-        txn.remove(keys::sighting(address));
+fn write_observations(txn: &mut Txn, state: &State, export: &Export) {
+    for address in state.observations.keys() {
+        txn.remove(keys::stored_observation(address));
     }
-    for (address, sighting) in &export.observations {
-        txn.put(keys::sighting(address), sighting);
+    for (address, stored_observation) in &export.observations {
+        txn.put(keys::stored_observation(address), stored_observation);
     }
 }
 
@@ -367,7 +367,7 @@ fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
         txn.put(keys::secret(&name), &fingerprints);
     }
     let recorded: BTreeSet<_> = export.records.iter().map(|e| &e.record.address).collect();
-    let is_new = |at: &Address| !state.records.contains_key(at) && !state.graves.contains_key(at);
+    let is_new = |at: &Address| !state.records.contains_key(at) && !state.deleted.contains_key(at);
     for ChangeWithVerdict { change, verdict } in
         export.history.iter().filter(|j| is_new(&j.change.address))
     {
@@ -377,11 +377,11 @@ fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
             txn.put(key(keys::VERDICTS), verdict);
         }
         if !recorded.contains(&change.address) {
-            txn.put(keys::grave(&change.address), &change.serial);
+            txn.put(keys::deleted_record(&change.address), &change.serial);
         }
     }
-    for deed in &export.operations {
-        txn.put(keys::deed(deed.author.operation), deed);
+    for event in &export.operations {
+        txn.put(keys::operation_event(event.author.operation), event);
     }
 }
 

@@ -6,7 +6,7 @@ use super::Export;
 use crate::{
     kinds::{
         Kind, route,
-        service::{self, Memory},
+        service::{self, RolloutState},
     },
     model::{Address, Entry, EntryId, Place, Record, Revision, fields, place::MACHINE, text},
     ops::stack::{
@@ -40,7 +40,7 @@ pub fn rehome(
         // A request resumes a halted rollout only if its revision is later, and this store's
         // revisions may be lower.
         if entry.group && entry.address.kind() == service::KIND {
-            let mut memory = Memory::of(entry);
+            let mut memory = RolloutState::of(entry);
             let halted = memory.halted.iter_mut().map(|halt| &mut halt.at);
             let since: Vec<_> =
                 halted.chain(memory.refused.iter_mut().map(|it| &mut it.at)).collect();

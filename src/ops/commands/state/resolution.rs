@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{finding::Finding, task_resolution};
 use crate::{
-    engine::{Applied, Editor, Ending, Insight, Journal, Left, Providers},
+    engine::{Applied, Editor, Journal, Left, Providers, ReadCapability, StepOutcome},
     model::{Address, Entry, Fields, Observation, StepStatus, fields, secret_ref},
     ops::{
         run::{Run, summary::Summary},
@@ -104,21 +104,23 @@ async fn ending(
     state: &State,
     entry: &Entry,
     finding: &Finding,
-) -> Result<(Ending, String)> {
+) -> Result<(StepOutcome, String)> {
     let address = &entry.address;
     let next = "the next apply or reconcile";
     Ok(match (finding, entry.status()) {
-        (Finding::Absent, Some(StepStatus::Deleting)) => (Ending::Absent, "is deleted".to_owned()),
-        (Finding::Absent, _) if state.records.contains_key(address) => {
-            (Ending::Absent, format!("does not exist; {next} creates it"))
+        (Finding::Absent, Some(StepStatus::Deleting)) => {
+            (StepOutcome::Absent, "is deleted".to_owned())
         }
-        (Finding::Absent, _) => (Ending::Absent, "does not exist".to_owned()),
+        (Finding::Absent, _) if state.records.contains_key(address) => {
+            (StepOutcome::Absent, format!("does not exist; {next} creates it"))
+        }
+        (Finding::Absent, _) => (StepOutcome::Absent, "does not exist".to_owned()),
         (Finding::Exists(given), Some(StepStatus::Creating)) => {
             let vault = run.keyed_vault().await?;
             let mut outputs =
                 vault.mask(secret_ref::all_in(&entry.inputs)).sealed(given, &Fields::new());
             let predicted = editor.predict(&entry.inputs, &outputs);
-            if let Insight::None { needs: Some(name), .. } = editor.insight(entry)
+            if let ReadCapability::None { needs: Some(name), .. } = editor.read_capability(entry)
                 && !predicted.contains_key(name)
             {
                 return Err(Error::Invalid(format!(
@@ -128,7 +130,7 @@ async fn ending(
             outputs.extend(predicted);
             let adopted = Entry { outputs: outputs.clone(), ..entry.clone() };
             let record = state.records.get(address).map(|record| &record.value);
-            if editor.insight(&adopted) != editor.insight(entry)
+            if editor.read_capability(&adopted) != editor.read_capability(entry)
                 && run.context(&vault).read(record, &adopted).await == Observation::Absent
             {
                 return Err(Error::Invalid(format!(
@@ -141,7 +143,7 @@ async fn ending(
             } else {
                 "is used as it was found: a delete leaves it in place, unless its record has `adopt = true`"
             };
-            (Ending::Done(Applied { outputs, ..Applied::default() }), effect.to_owned())
+            (StepOutcome::Done(Applied { outputs, ..Applied::default() }), effect.to_owned())
         }
         (Finding::Exists(given), _) if !given.is_empty() => {
             return Err(Error::Invalid(format!(
@@ -150,8 +152,11 @@ async fn ending(
         }
         (Finding::Exists(_), status) => {
             let step = status.map_or("step", |status| status.action().name());
-            let ending =
-                if status == Some(StepStatus::Reading) { Ending::Undone } else { Ending::Doubtful };
+            let ending = if status == Some(StepStatus::Reading) {
+                StepOutcome::Undone
+            } else {
+                StepOutcome::Doubtful
+            };
             (ending, format!("is kept; {next} retries the {step}"))
         }
     })

@@ -2,7 +2,7 @@
 
 use super::Finding;
 use crate::{
-    engine::{Applied, Editor, Ending, Journal, Providers, edges, once, resolve},
+    engine::{Applied, Editor, Journal, Providers, StepOutcome, edges, once, resolve},
     kinds::task::LastRun,
     model::{Address, Entry, Fields, Span, fields},
     ops::{
@@ -25,11 +25,17 @@ fn done_by_hand(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<O
 }
 
 /// Returns the outcome that the finding gives an interrupted run, and a description of the effect.
-pub fn ending(run: &Run<'_>, address: &Address, finding: &Finding) -> Result<(Ending, String)> {
+pub fn ending(
+    run: &Run<'_>,
+    address: &Address,
+    finding: &Finding,
+) -> Result<(StepOutcome, String)> {
     let not_run = "counts as not run; the next apply runs it if it is still needed";
     Ok(match done_by_hand(run, address, finding)? {
-        Some(private) => (Ending::Done(Applied { private, ..Applied::default() }), DONE.to_owned()),
-        None => (Ending::Undone, not_run.to_owned()),
+        Some(private) => {
+            (StepOutcome::Done(Applied { private, ..Applied::default() }), DONE.to_owned())
+        }
+        None => (StepOutcome::Undone, not_run.to_owned()),
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     kinds::var,
-    model::{Address, Author, Change, Deed, Fields, Id, Outcome, Record, fields, text},
+    model::{Address, Author, Change, Fields, Id, OperationEvent, Outcome, Record, fields, text},
     ops::{
         query::history::{ChangeWithVerdict, is_deploy},
         stack::error::{Error, Result},
@@ -62,12 +62,12 @@ pub struct Ledger<'a> {
     /// The changes of each address, oldest first.
     changes: BTreeMap<&'a Address, Vec<&'a Change>>,
     operations: BTreeMap<Id, Vec<&'a ChangeWithVerdict>>,
-    deeds: &'a [Deed],
+    events: &'a [OperationEvent],
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(history: &'a [ChangeWithVerdict], deeds: &'a [Deed]) -> Self {
-        let mut ledger = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), deeds };
+    pub fn new(history: &'a [ChangeWithVerdict], events: &'a [OperationEvent]) -> Self {
+        let mut ledger = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), events };
         for judged @ ChangeWithVerdict { change, .. } in history {
             ledger.changes.entry(&change.address).or_default().push(change);
             ledger.operations.entry(change.author.operation).or_default().push(judged);
@@ -144,7 +144,7 @@ impl<'a> Ledger<'a> {
         let found: Vec<_> = found.filter_map(|&id| self.written(id).next()).collect();
         match found[..] {
             [only] => Ok(&only.author),
-            [] if self.deeds.iter().any(|deed| fits(&deed.author.operation)) => {
+            [] if self.events.iter().any(|event| fits(&event.author.operation)) => {
                 Err(self.changed_nothing_error(name))
             }
             [] => Err(missing(format!("there is no operation {name}"))),
@@ -157,9 +157,9 @@ impl<'a> Ledger<'a> {
 
     pub fn has_succeeded(&self, operation: Id) -> bool {
         let verdicts = self.operations.get(&operation).into_iter().flatten();
-        let deeds = self.deeds.iter().filter(|deed| deed.author.operation == operation);
+        let events = self.events.iter().filter(|event| event.author.operation == operation);
         (verdicts.map(|judged| judged.verdict.as_ref()))
-            .chain(deeds.map(|deed| Some(&deed.verdict)))
+            .chain(events.map(|event| Some(&event.verdict)))
             .all(|verdict| verdict.is_some_and(|verdict| verdict.outcome == Outcome::Done))
     }
 

@@ -8,20 +8,20 @@ use std::collections::BTreeMap;
 pub use self::ledger::LAST;
 use self::ledger::{Form, Ledger, Reversal};
 use crate::{
-    engine::{Mandate, Plan, Step, graph},
+    engine::{Plan, RunPolicy, Step, graph},
     kinds::{Checked, http, script, service},
     manifest::relations,
     model::{Address, Author, Record, fields, text},
     ops::{
         plan::{preview::Preview, reads},
         query::history,
-        run::{Run, confirm, execute::realise, operator::Question, summary::Summary},
+        run::{Run, confirm, execute::execute, operator::Question, summary::Summary},
         stack::{
             error::{Error, Result},
             guard,
         },
         write::{
-            batch::{Changes, Landed},
+            batch::{Changes, Committed},
             edit, records,
             secrets::{self, SecretRecorder},
             staging::Staged,
@@ -76,16 +76,16 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             let author = run.author();
             let mut batch = staged.write(&before, &author);
             batch.txn.put(keys::LAST_ROLLBACK.to_owned(), &author).append(txn);
-            let Some(landed) = run.commit(batch).await? else {
+            let Some(committed) = run.commit(batch).await? else {
                 records::back_off(attempt).await;
                 continue;
             };
-            records::overlay(&mut state, &staged.changes, &landed);
+            records::overlay(&mut state, &staged.changes, &committed);
         }
         run.describe(subject.clone());
         run.announce();
         let mut summary =
-            realise(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
+            execute(run, &state, &staged.reach, &plan).await.map_err(Error::after_commit)?;
         let how =
             if staged.changes.is_empty() { "has nothing left to roll back" } else { "rolled back" };
         summary.message = format!("{subject} ({about}) {how}");
@@ -129,11 +129,11 @@ fn already_rolled_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
 }
 
 async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
-    let history = keys::under(&[keys::CHANGES, keys::VERDICTS, keys::DEEDS]);
+    let history = keys::under(&[keys::CHANGES, keys::VERDICTS, keys::OPERATION_EVENTS]);
     let listing = run.store().list(&[keys::everything(), history].concat()).await?;
     let mut state = State { revision: listing.revision, ..State::of(&listing.items)? };
-    let (changes, deeds) = history::decode(&listing.items)?;
-    let ledger = Ledger::new(&changes, &deeds);
+    let (changes, events) = history::decode(&listing.items)?;
+    let ledger = Ledger::new(&changes, &events);
     let target = ledger.find(name, state.last_apply.as_ref())?;
     let operations = ledger.operations_to_undo(target);
     let reversals = ledger.reversals(&operations)?;
@@ -164,7 +164,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     // Include all affected records, so that this rollback finishes an interrupted one.
     let touched = reversals.keys().map(|&address| address.clone()).collect();
     staged.reach.extend(graph::with_dependents(touched, state.needs()));
-    let before = records::overlay(&mut state, &staged.changes, &Landed::default());
+    let before = records::overlay(&mut state, &staged.changes, &Committed::default());
     if state.records.is_empty() && !staged.changes.is_empty() {
         return Err(Error::Invalid(
             "there was nothing before that operation; `trueup destroy` removes everything".into(),
@@ -179,8 +179,9 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
         .map_err(|error| Error::Conflict(format!("later changes block this rollback: {error}")))?;
     // Drift is repaired only where the rollback has to write anyway.
     state.forget_drift_except(|at| staged.changes.contains_key(at));
-    let plan = reads::plan_over_file_edits(run.stack, &mut state, (&staged.reach, Mandate::Repair))
-        .await?;
+    let plan =
+        reads::plan_over_file_edits(run.stack, &mut state, (&staged.reach, RunPolicy::Repair))
+            .await?;
     SecretRecorder::open(run.stack, []).await?.check_deletes(&state, &plan)?;
 
     let skipped = operations.iter().skip(1).map(|author| {
@@ -245,7 +246,7 @@ async fn record(
     let checked = kind.check(&kind.completed(spec));
     edit::refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
     let mut record = edit::revised(run.stack, live, address, &checked, Some(manifest));
-    secrets::seal(run.stack, &checked, &mut record, true, txn).await?;
+    secrets::record_secrets(run.stack, &checked, &mut record, true, txn).await?;
     Ok((record, checked))
 }
 

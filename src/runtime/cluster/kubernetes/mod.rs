@@ -26,7 +26,9 @@ use serde_json::{Value, json};
 
 pub use self::access::Spec;
 use self::{access::describe_error, desired::Desired, ownership::MANAGER};
-use super::{Assignment, Cluster, Found, Output, Owner, POLL_INTERVAL, Refusal, Running, Workload};
+use super::{
+    Assignment, Cluster, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError, Workload,
+};
 use crate::{
     model::{Member, text::root_cause},
     os::Folder,
@@ -38,9 +40,9 @@ pub struct Kubernetes {
     secrets: Api<Secret>,
 }
 
-fn written<T>(result: kube::Result<T>) -> Result<T, Refusal> {
+fn written<T>(result: kube::Result<T>) -> Result<T, RuntimeError> {
     match result {
-        Err(kube::Error::Api(status)) if status.code == 409 => Err(Refusal::Stale),
+        Err(kube::Error::Api(status)) if status.code == 409 => Err(RuntimeError::Conflict),
         other => other.map_err(|error| describe_error(&error).into()),
     }
 }
@@ -56,7 +58,12 @@ impl Kubernetes {
     }
 
     /// Applies the desired fields. Fails if the Deployment has changed since it was read.
-    async fn apply(&self, name: &str, found: &Found, desired: Desired) -> Result<(), Refusal> {
+    async fn apply(
+        &self,
+        name: &str,
+        found: &Observed,
+        desired: Desired,
+    ) -> Result<(), RuntimeError> {
         let (mut fields, mut version) = (desired.deployment, json!(resource_version(found)));
         if desired.owners.has_changed {
             let owners = desired.owners.managed_fields();
@@ -79,7 +86,7 @@ impl Kubernetes {
         &self,
         assignment: &Assignment,
         version: Option<&str>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RuntimeError> {
         let mut patch = json!({ "spec": { "replicas": assignment.instances } });
         if let Some(version) = version {
             patch["metadata"] = json!({ "resourceVersion": version });
@@ -91,7 +98,11 @@ impl Kubernetes {
 
     /// Deletes the Secrets of versions that no pod runs any more. The previous version's is kept
     /// for `kubectl rollout undo`.
-    async fn prune_secrets(&self, assignment: &Assignment, old: &Value) -> Result<(), Refusal> {
+    async fn prune_secrets(
+        &self,
+        assignment: &Assignment,
+        old: &Value,
+    ) -> Result<(), RuntimeError> {
         let theirs = ListParams::default().labels(&deployment::selector(old)?);
         let pods: Vec<_> =
             written(self.pods.list(&theirs).await)?.iter().map(|it| json!(it)).collect();
@@ -106,7 +117,7 @@ fn as_trueup() -> PatchParams {
     PatchParams::apply(MANAGER)
 }
 
-fn resource_version(found: &Found) -> &str {
+fn resource_version(found: &Observed) -> &str {
     found.object["metadata"]["resourceVersion"].as_str().unwrap_or_default()
 }
 
@@ -125,14 +136,14 @@ impl Cluster for Kubernetes {
         Ok(all.iter().map(|it| deployment::running(&json!(it))).collect())
     }
 
-    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Observed>, String> {
         let read =
             self.deployments.get_opt(&assignment.name).await.map_err(|it| describe_error(&it))?;
         let Some(object) = read.map(|it| json!(it)) else { return Ok(None) };
         let theirs = ListParams::default().labels(&deployment::selector(&object)?);
         let pods = self.pods.list(&theirs).await.map_err(|it| describe_error(&it))?;
         let mark = |name| object["metadata"]["annotations"][name].as_str().map(str::to_owned);
-        Ok(Some(Found {
+        Ok(Some(Observed {
             count: deployment::count(&object),
             owner: mark(deployment::OWNER).and_then(|text| Owner::parse(&text)),
             version: deployment::version(&object),
@@ -144,7 +155,7 @@ impl Cluster for Kubernetes {
         }))
     }
 
-    async fn changed(&self, assignment: &Assignment, found: &Found) {
+    async fn changed(&self, assignment: &Assignment, found: &Observed) {
         async fn first<T>(events: kube::Result<impl futures_util::Stream<Item = kube::Result<T>>>) {
             let is_news = match events {
                 Ok(events) => matches!(std::pin::pin!(events).next().await, Some(Ok(_))),
@@ -173,9 +184,9 @@ impl Cluster for Kubernetes {
         &self,
         assignment: &Assignment,
         workload: &Workload,
-        found: Option<&Found>,
+        found: Option<&Observed>,
         sets_count: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RuntimeError> {
         let desired =
             Desired::new(found.map_or(&Value::Null, |it| &it.object), assignment, workload)?;
         if !desired.secret.is_empty() {
@@ -196,11 +207,15 @@ impl Cluster for Kubernetes {
         Ok(())
     }
 
-    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
+    async fn scale(&self, assignment: &Assignment, found: &Observed) -> Result<(), RuntimeError> {
         self.set_count(assignment, Some(resource_version(found))).await
     }
 
-    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal> {
+    async fn remove(
+        &self,
+        assignment: &Assignment,
+        found: Option<&Observed>,
+    ) -> Result<(), RuntimeError> {
         if let Some(found) = found {
             let only_it = DeleteParams::background().preconditions(Preconditions {
                 uid: found.object["metadata"]["uid"].as_str().map(str::to_owned),
@@ -213,7 +228,7 @@ impl Cluster for Kubernetes {
 
     async fn logs(
         &self,
-        found: &Found,
+        found: &Observed,
         (assignment, member): (&Assignment, &Member),
         tail: usize,
         follow: bool,

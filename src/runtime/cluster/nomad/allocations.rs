@@ -37,7 +37,7 @@ struct Allocation {
     allocated_resources: Value,
     task_states: Option<BTreeMap<String, Task>>,
     #[serde(default, rename = "NextAllocation")]
-    heir: String,
+    successor: String,
 }
 
 #[derive(Deserialize)]
@@ -85,7 +85,8 @@ pub async fn read(
     let mut all = list(api, &assignment.name).await?;
     let born = job["CreateIndex"].as_u64().unwrap_or(0);
     all.retain(|it| {
-        let awaits_replacement = it.is_wanted() && it.heir.is_empty() && it.create_index >= born;
+        let awaits_replacement =
+            it.is_wanted() && it.successor.is_empty() && it.create_index >= born;
         group["Name"] == it.task_group && (it.is_alive() || awaits_replacement)
     });
     all.sort_by_key(|it| (it.rank(), it.create_index));

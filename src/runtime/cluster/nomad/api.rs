@@ -43,7 +43,7 @@ pub fn base(address: &str) -> Result<Url, String> {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Trouble {
+pub enum ApiError {
     #[error("{0}")]
     Missing(String),
     #[error("{0}")]
@@ -54,9 +54,9 @@ pub enum Trouble {
     Failed(String),
 }
 
-impl From<Trouble> for String {
-    fn from(trouble: Trouble) -> Self {
-        trouble.to_string()
+impl From<ApiError> for String {
+    fn from(error: ApiError) -> Self {
+        error.to_string()
     }
 }
 
@@ -126,21 +126,21 @@ impl Api {
         &self,
         path: &[&str],
         query: Query<'_>,
-    ) -> Result<(T, String), Trouble> {
+    ) -> Result<(T, String), ApiError> {
         self.fetch(self.request(Method::GET, path, query)).await
     }
 
     pub async fn fetch<T: DeserializeOwned>(
         &self,
         request: RequestBuilder,
-    ) -> Result<(T, String), Trouble> {
+    ) -> Result<(T, String), ApiError> {
         let _turn = self.request_slots.acquire().await;
         let response = send(request).await?;
         let index = response.headers().get("X-Nomad-Index").and_then(|it| it.to_str().ok());
         let index = index.unwrap_or_default().to_owned();
-        let body = response.bytes().await.map_err(|error| Trouble::Failed(root_cause(&error)))?;
+        let body = response.bytes().await.map_err(|error| ApiError::Failed(root_cause(&error)))?;
         let unreadable =
-            |error| Trouble::Failed(format!("unexpected response from Nomad: {error}"));
+            |error| ApiError::Failed(format!("unexpected response from Nomad: {error}"));
         Ok((serde_json::from_slice(&body).map_err(unreadable)?, index))
     }
 
@@ -149,17 +149,17 @@ impl Api {
         method: Method,
         (path, query): (&[&str], Query<'_>),
         body: Option<&Value>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), ApiError> {
         let body = body.map(Value::to_string).unwrap_or_default();
         let _turn = self.request_slots.acquire().await;
         send(self.request(method, path, query).body(body)).await.map(drop)
     }
 }
 
-pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
+pub async fn send(request: RequestBuilder) -> Result<Response, ApiError> {
     let response = request.send().await.map_err(|error| {
         let at = error.url().map(|url| format!(" at {}", url.authority())).unwrap_or_default();
-        Trouble::Failed(format!("cannot reach Nomad{at}: {}", tls::cause(&error)))
+        ApiError::Failed(format!("cannot reach Nomad{at}: {}", tls::cause(&error)))
     })?;
     let status = response.status();
     if status.is_success() {
@@ -172,11 +172,11 @@ pub async fn send(request: RequestBuilder) -> Result<Response, Trouble> {
         StatusCode::NOT_FOUND
             if ["job not found", "variable not found"].iter().any(|it| text.contains(it)) =>
         {
-            Trouble::Missing(said)
+            ApiError::Missing(said)
         }
-        StatusCode::FORBIDDEN => Trouble::Denied(format!("{said}; check `token`, or NOMAD_TOKEN")),
+        StatusCode::FORBIDDEN => ApiError::Denied(format!("{said}; check `token`, or NOMAD_TOKEN")),
         // Omit the response body, which contains the Variable's secret items.
-        StatusCode::CONFLICT => Trouble::Conflict,
-        _ => Trouble::Failed(said),
+        StatusCode::CONFLICT => ApiError::Conflict,
+        _ => ApiError::Failed(said),
     })
 }

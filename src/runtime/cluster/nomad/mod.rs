@@ -20,13 +20,14 @@ use serde_json::{Value, json};
 
 pub use self::api::{Spec, base};
 use self::{
-    api::{Api, Trouble},
+    api::{Api, ApiError},
     desired::Desired,
     job::edit_list,
     job_watch::JobWatch,
 };
 use super::{
-    Assignment, Cluster, Found, Output, Owner, POLL_INTERVAL, Refusal, Running, Workload, items,
+    Assignment, Cluster, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError, Workload,
+    items,
 };
 use crate::{
     model::{Member, ProcessState, text::root_cause},
@@ -49,11 +50,11 @@ pub struct Nomad {
     driver: Option<String>,
 }
 
-impl From<Trouble> for Refusal {
-    fn from(trouble: Trouble) -> Self {
-        match trouble.to_string() {
-            _ if matches!(trouble, Trouble::Conflict) => Self::Stale,
-            why if why.contains("Enforcing job modify index") => Self::Stale,
+impl From<ApiError> for RuntimeError {
+    fn from(error: ApiError) -> Self {
+        match error.to_string() {
+            _ if matches!(error, ApiError::Conflict) => Self::Conflict,
+            why if why.contains("Enforcing job modify index") => Self::Conflict,
             why if why.contains("active deployment") => Self::Busy(why),
             why => Self::Failed(why),
         }
@@ -78,7 +79,7 @@ impl Nomad {
         Ok(())
     }
 
-    async fn register(&self, job: Value, sets_count: bool) -> Result<(), Refusal> {
+    async fn register(&self, job: Value, sets_count: bool) -> Result<(), RuntimeError> {
         let index = job["JobModifyIndex"].as_u64().unwrap_or(0);
         let order = json!({ "Job": job, "EnforceIndex": true, "JobModifyIndex": index, "PreserveCounts": !sets_count });
         Ok(self.api.write(Method::POST, (&["jobs"], &[]), Some(&order)).await?)
@@ -99,11 +100,11 @@ impl Cluster for Nomad {
         Ok(try_join_all(asked).await?.iter().flat_map(|(job, _)| job::running(job)).collect())
     }
 
-    async fn read(&self, assignment: &Assignment) -> Result<Option<Found>, String> {
+    async fn read(&self, assignment: &Assignment) -> Result<Option<Observed>, String> {
         let name = &assignment.name;
         let cursor = self.news.get().map(|news| news.mark(name)).unwrap_or_default();
         let job: Value = match self.api.get(&["job", name], &[]).await {
-            Err(Trouble::Missing(_)) => return Ok(None),
+            Err(ApiError::Missing(_)) => return Ok(None),
             read => read?.0,
         };
         let group = job::group(&job, assignment)?;
@@ -112,7 +113,7 @@ impl Cluster for Nomad {
         let is_current = deployment["JobVersion"] == job["Version"];
         let is_stopped = job["Stop"] == true;
         let mark = |name| job::mark(&job, group, name).map(str::to_owned);
-        Ok(Some(Found {
+        Ok(Some(Observed {
             count: if is_stopped { 0 } else { job::count(group) },
             owner: mark(job::OWNER).and_then(|text| Owner::parse(&text)),
             version: mark(job::VERSION).filter(|_| !is_stopped),
@@ -126,7 +127,7 @@ impl Cluster for Nomad {
         }))
     }
 
-    async fn changed(&self, assignment: &Assignment, found: &Found) {
+    async fn changed(&self, assignment: &Assignment, found: &Observed) {
         let is_settled = found.is_rolled_out
             && found.members.iter().all(|member| member.state == ProcessState::Healthy);
         let limit = if is_settled { POLL_INTERVAL } else { FAST_POLL_INTERVAL };
@@ -141,9 +142,9 @@ impl Cluster for Nomad {
         &self,
         assignment: &Assignment,
         workload: &Workload,
-        found: Option<&Found>,
+        found: Option<&Observed>,
         sets_count: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RuntimeError> {
         let old = found.map(|found| &found.object);
         let Desired { job, path, secret } =
             Desired::new(old, assignment, workload, self.driver.as_deref(), sets_count)?;
@@ -159,7 +160,7 @@ impl Cluster for Nomad {
                 }
             };
             let _ = tokio::time::timeout(IN_PLACE_UPDATE_TIMEOUT, updated).await;
-            return Err(Refusal::Stale);
+            return Err(RuntimeError::Conflict);
         }
         let kept = match found {
             Some(_) => variables::versions_in_use(&self.api, assignment).await?,
@@ -169,7 +170,7 @@ impl Cluster for Nomad {
         self.register(job, sets_count).await
     }
 
-    async fn scale(&self, assignment: &Assignment, found: &Found) -> Result<(), Refusal> {
+    async fn scale(&self, assignment: &Assignment, found: &Observed) -> Result<(), RuntimeError> {
         let (job, name) = (&found.object, &assignment.name);
         if job["Stop"] == true {
             return Err(format!("the job {name} is stopped; start it in Nomad").into());
@@ -184,17 +185,21 @@ impl Cluster for Nomad {
         });
         let scaled =
             self.api.write(Method::POST, (&["job", name, "scale"], &[]), Some(&order)).await;
-        match scaled.map_err(Refusal::from) {
+        match scaled.map_err(RuntimeError::from) {
             // trueup's own job need not wait for its active deployment: registering the job
             // supersedes it.
-            Err(Refusal::Busy(_)) if assignment.workload.is_some() => {
+            Err(RuntimeError::Busy(_)) if assignment.workload.is_some() => {
                 self.register(job::with_count(job, group, assignment.instances), true).await
             }
             other => other,
         }
     }
 
-    async fn remove(&self, assignment: &Assignment, found: Option<&Found>) -> Result<(), Refusal> {
+    async fn remove(
+        &self,
+        assignment: &Assignment,
+        found: Option<&Observed>,
+    ) -> Result<(), RuntimeError> {
         let secrets = variables::path(assignment, found.map_or(&Value::Null, |it| &it.object));
         let none = Variables::new();
         let remove_secrets = variables::write(&self.api, &secrets, assignment, &none, &[]);
@@ -220,7 +225,7 @@ impl Cluster for Nomad {
         // A purge cannot be made conditional on an index, so check again just before it.
         let (now, _) = self.api.get::<Value>(&path, &[]).await?;
         if now["Stop"] != true || now["Meta"] != found.object["Meta"] {
-            return Err(Refusal::Stale);
+            return Err(RuntimeError::Conflict);
         }
         remove_secrets.await?;
         Ok(self.api.write(Method::DELETE, (&path, &[("purge", "true")]), None).await?)
@@ -228,7 +233,7 @@ impl Cluster for Nomad {
 
     async fn logs(
         &self,
-        found: &Found,
+        found: &Observed,
         (assignment, member): (&Assignment, &Member),
         tail: usize,
         follow: bool,
@@ -249,7 +254,7 @@ impl Cluster for Nomad {
             let path = ["client", "fs", "logs", &member.id];
             let opened = api::send(self.api.request(Method::GET, &path, &query));
             let chunks = stream::once(opened).flat_map(|opened| match opened {
-                Err(trouble) => stream::iter([Err(trouble.to_string())]).boxed(),
+                Err(error) => stream::iter([Err(error.to_string())]).boxed(),
                 Ok(response) => stream::try_unfold(response, |mut response| async {
                     let chunk = response.chunk().await.map_err(|error| root_cause(&error))?;
                     Ok(chunk.map(|chunk| (chunk, response)))

@@ -8,7 +8,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
-    api::{Api, Trouble},
+    api::{Api, ApiError},
     job::{self, edit_list},
 };
 use crate::{
@@ -72,7 +72,7 @@ pub fn refer(task: &mut Value, path: &Path, assignment: &Assignment, secret: &Va
 
 /// Returns the versions that may still run: all those back to the last stable one, which Nomad
 /// would revert to.
-pub async fn versions_in_use(api: &Api, assignment: &Assignment) -> Result<Vec<String>, Trouble> {
+pub async fn versions_in_use(api: &Api, assignment: &Assignment) -> Result<Vec<String>, ApiError> {
     let (all, _): (Value, _) = api.get(&["job", &assignment.name, "versions"], &[]).await?;
     let all: Vec<_> = items(&all["Versions"]).collect();
     let end = all.iter().position(|it| it["Stable"] == true).map_or(all.len(), |at| at + 1);
@@ -90,15 +90,15 @@ pub async fn write(
     assignment: &Assignment,
     secret: &Variables,
     kept: &[String],
-) -> Result<(), Trouble> {
+) -> Result<(), ApiError> {
     let url = ["var", "nomad", "jobs", &path[0], &path[1], &path[2]];
     let old = match api.get::<Value>(&url, &[]).await {
-        Err(Trouble::Missing(_)) => Value::Null,
+        Err(ApiError::Missing(_)) => Value::Null,
         // A token that may not read Variables cannot have written any.
-        Err(Trouble::Denied(_)) if secret.is_empty() => return Ok(()),
-        Err(Trouble::Denied(why)) => {
+        Err(ApiError::Denied(_)) if secret.is_empty() => return Ok(()),
+        Err(ApiError::Denied(why)) => {
             let path = url[1..].join("/");
-            return Err(Trouble::Denied(format!(
+            return Err(ApiError::Denied(format!(
                 "{why}; secrets need permission to read and write the Variable {path}"
             )));
         }

@@ -20,7 +20,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
-pub struct Turns {
+pub struct RestartQueue {
     services: BTreeMap<Address, Queue>,
     last: Option<Instant>,
 }
@@ -40,7 +40,7 @@ struct Trial {
     until: Instant,
 }
 
-impl Turns {
+impl RestartQueue {
     /// Returns whether the instance may restart now. Called after each failed check once a restart
     /// is needed. `takes` is the longest that it may need to stop and become healthy again.
     pub fn ask(&mut self, id: &EntryId, passed: Option<Instant>, takes: Duration) -> bool {
@@ -77,7 +77,7 @@ impl Turns {
     }
 
     /// Records that an instance is healthy or permanently stopped.
-    pub fn discharge(&mut self, id: &EntryId) {
+    pub fn mark_recovered(&mut self, id: &EntryId) {
         self.withdraw(id);
         if let Some(queue) = self.services.get_mut(&id.address.root())
             && queue.trial.take_if(|trial| trial.of == *id).is_some()
@@ -103,10 +103,14 @@ mod tests {
 
     /// Requests a restart for every instance each second. Returns the second and instance of each
     /// restart.
-    async fn outage(turns: &mut Turns, ailing: &[&str], seconds: u32) -> Vec<(u32, usize)> {
+    async fn outage(
+        restarts: &mut RestartQueue,
+        ailing: &[&str],
+        seconds: u32,
+    ) -> Vec<(u32, usize)> {
         let mut restarted = Vec::new();
         for second in 0..seconds {
-            let due = (0..ailing.len()).filter(|&at| turns.ask(&id(ailing[at]), None, SECOND));
+            let due = (0..ailing.len()).filter(|&at| restarts.ask(&id(ailing[at]), None, SECOND));
             restarted.extend(due.map(|at| (second, at)));
             advance(SECOND).await;
         }
@@ -117,29 +121,30 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn restarts_that_do_not_help_come_ever_further_apart_and_to_each_in_turn() {
-        let restarted = outage(&mut Turns::default(), &FLEET, 3600).await;
+        let restarted = outage(&mut RestartQueue::default(), &FLEET, 3600).await;
         assert_eq!(restarted[..4].iter().map(|&(_, at)| at).collect::<Vec<_>>(), [0, 1, 2, 0]);
         assert!(restarted[1].0 >= 15 && restarted.len() < 20, "{restarted:?}");
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_restart_that_helps_makes_way_for_the_next() {
-        let mut turns = Turns::default();
-        assert_eq!(outage(&mut turns, &FLEET, 5).await, [(0, 0)]);
-        turns.discharge(&id(FLEET[0]));
-        assert_eq!(outage(&mut turns, &FLEET[1..], 5).await, [(1, 0)]);
+        let mut restarts = RestartQueue::default();
+        assert_eq!(outage(&mut restarts, &FLEET, 5).await, [(0, 0)]);
+        restarts.mark_recovered(&id(FLEET[0]));
+        assert_eq!(outage(&mut restarts, &FLEET[1..], 5).await, [(1, 0)]);
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_instance_that_stays_broken_holds_up_no_later_case() {
-        let mut turns = Turns::default();
-        assert_eq!(outage(&mut turns, &FLEET[..1], 5).await, [(0, 0)]);
-        assert!(turns.ask(&id(FLEET[1]), Some(Instant::now()), SECOND));
+        let mut restarts = RestartQueue::default();
+        assert_eq!(outage(&mut restarts, &FLEET[..1], 5).await, [(0, 0)]);
+        assert!(restarts.ask(&id(FLEET[1]), Some(Instant::now()), SECOND));
     }
 
     #[tokio::test(start_paused = true)]
     async fn different_services_do_not_restart_together() {
-        let restarted = outage(&mut Turns::default(), &["service.a[0]", "service.b[0]"], 5).await;
+        let restarted =
+            outage(&mut RestartQueue::default(), &["service.a[0]", "service.b[0]"], 5).await;
         assert_eq!(restarted, [(0, 0), (1, 1)]);
     }
 }

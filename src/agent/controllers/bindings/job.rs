@@ -12,12 +12,12 @@ use std::{
 
 use tokio::time::{Instant, timeout};
 
-use super::{Departures, Wish, access::Access};
+use super::{Desired, DrainingMembers, access::Access};
 use crate::{
     agent::Writer,
-    drivers::balancer::{Pool, PoolChange, Target, Trouble},
+    drivers::balancer::{BalancerDriver, BalancerError, Pool, PoolChange},
     engine::{Journal, within},
-    kinds::route::{self, Link},
+    kinds::route::{self, RouteBinding},
     model::{
         Action, Address, Endpoints, Entry, StepReport, StepState, StepStatus, TargetReport, fields,
     },
@@ -32,7 +32,7 @@ pub struct Job {
     folder: Folder,
     writer: Arc<Writer>,
     address: Address,
-    pub(super) wish: Wish,
+    pub(super) desired: Desired,
     access: Arc<Access>,
     /// Only this binding's entries and claim.
     state: State,
@@ -53,7 +53,7 @@ pub struct Outcome {
 #[derive(Default)]
 pub struct Effect {
     pub pool: Pool,
-    pub departures: Departures,
+    pub draining_members: DrainingMembers,
     pub warning: Option<String>,
 }
 
@@ -62,7 +62,7 @@ struct Done {
     pool: Pool,
     change: Option<PoolChange>,
     /// Whether removed members still need to be tracked.
-    has_departures: bool,
+    has_draining: bool,
 }
 
 /// `None` if the store changed concurrently.
@@ -74,7 +74,7 @@ impl Job {
         writer: Arc<Writer>,
         whole: &State,
         address: &Address,
-        wish: Wish,
+        desired: Desired,
         access: Arc<Access>,
     ) -> Self {
         let state = State {
@@ -92,7 +92,7 @@ impl Job {
             folder: folder.clone(),
             writer,
             address: address.clone(),
-            wish,
+            desired,
             access,
             state,
             answered: false.into(),
@@ -102,9 +102,9 @@ impl Job {
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
     /// is `None`.
     pub fn expected(&self) -> Option<Action> {
-        let Some(link) = &self.wish.link else { return Some(Action::Delete) };
+        let Some(binding) = &self.desired.binding else { return Some(Action::Delete) };
         match self.state.entries.values().collect::<Vec<_>>()[..] {
-            [only] if only.step.is_none() && only.inputs == fields::of(link) => None,
+            [only] if only.step.is_none() && only.inputs == fields::of(binding) => None,
             ref copies if copies.iter().all(|copy| copy.step.is_some()) => Some(Action::Create),
             _ => Some(Action::Update),
         }
@@ -112,7 +112,7 @@ impl Job {
 
     pub async fn run(self) -> Outcome {
         let started = Instant::now();
-        let attempt = match (self.state.claims.get(&self.address), &self.wish.link) {
+        let attempt = match (self.state.claims.get(&self.address), &self.desired.binding) {
             // An earlier job could not commit its result. Releasing its claim marks its step as
             // interrupted.
             (Some(claim), _) => self
@@ -120,19 +120,19 @@ impl Job {
                 .release(Txn::default(), &self.address, claim.revision)
                 .await
                 .map(|()| None),
-            (None, Some(link)) => self.sync(link).await,
+            (None, Some(binding)) => self.sync(binding).await,
             (None, None) => self.remove().await,
         };
         let took_ms = started.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
         let report = TargetReport {
             took_ms,
-            answers: self.wish.asked,
+            answers: self.desired.asked,
             ..TargetReport::empty(self.address, clock::now())
         };
         let refused = attempt.is_err() && self.answered.into_inner();
         let seen = match &attempt {
-            _ if refused || self.wish.link.is_none() => None,
-            Ok(done) => done.as_ref().filter(|it| !it.has_departures).map(|it| Ok(it.pool.clone())),
+            _ if refused || self.desired.binding.is_none() => None,
+            Ok(done) => done.as_ref().filter(|it| !it.has_draining).map(|it| Ok(it.pool.clone())),
             Err(error) => Some(Err(error.clone())),
         };
         let report = match attempt {
@@ -144,78 +144,76 @@ impl Job {
 
     pub(super) async fn ask<T>(
         &self,
-        call: impl Future<Output = Result<T, Trouble>>,
-    ) -> Result<T, Trouble> {
+        call: impl Future<Output = Result<T, BalancerError>>,
+    ) -> Result<T, BalancerError> {
         let _connection = self.access.calls.acquire().await;
-        within(self.wish.timeout, call).await?
+        within(self.desired.timeout, call).await?
     }
 
     pub(super) async fn write<T>(
         &self,
-        call: impl Future<Output = Result<T, Trouble>>,
-    ) -> Result<T, Trouble> {
+        call: impl Future<Output = Result<T, BalancerError>>,
+    ) -> Result<T, BalancerError> {
         let _turn = self.access.turn.lock().await;
         self.ask(call).await
     }
 
-    pub(super) fn target(&self, link: &Link) -> Box<dyn Target> {
-        link.target(&self.folder, &self.address)
+    pub(super) fn driver(&self, binding: &RouteBinding) -> Box<dyn BalancerDriver> {
+        binding.driver(&self.folder, &self.address)
     }
 
     pub(super) fn owned(&self) -> Endpoints {
         route::owned(&self.state, &self.address)
     }
 
-    pub(super) fn recorded(&self) -> impl Iterator<Item = Link> {
-        self.state.entries.values().filter_map(|copy| Link::recorded(copy))
+    pub(super) fn recorded(&self) -> impl Iterator<Item = RouteBinding> {
+        self.state.entries.values().filter_map(|copy| RouteBinding::recorded(copy))
     }
 
-    pub(super) fn departures(&self) -> Departures {
-        self.unclaimed(Departures::of(self.state.entries.values().map(|copy| &copy.value)))
+    pub(super) fn draining_members(&self) -> DrainingMembers {
+        self.unclaimed(DrainingMembers::of(self.state.entries.values().map(|copy| &copy.value)))
     }
 
-    async fn read(&self, link: &Link) -> Result<Pool, Trouble> {
+    async fn read(&self, binding: &RouteBinding) -> Result<Pool, BalancerError> {
         let is_behind = || {
-            self.recorded().any(|old| old.shares_pool(link))
-                && self.recorded().last().is_some_and(|last| last != *link)
+            self.recorded().any(|old| old.shares_pool(binding))
+                && self.recorded().last().is_some_and(|last| last != *binding)
         };
         match self
             .access
-            .read((&link.balancer, &*self.target(link)), &link.pool, self.wish.timeout)
+            .read((&binding.balancer, &*self.driver(binding)), &binding.pool, self.desired.timeout)
             .await
         {
             // The write will fail too, but only after it has updated the file.
-            Err(Trouble::Absent(_)) if link.balancer.mirror_file().is_some() && is_behind() => {
+            Err(BalancerError::Absent(_))
+                if binding.balancer.mirror_file().is_some() && is_behind() =>
+            {
                 Ok(Pool { partial: self.owned(), ..Pool::default() })
             }
             found => found.inspect(|_| self.answered.store(true, Relaxed)),
         }
     }
 
-    async fn sync(&self, link: &Link) -> Attempt {
-        let found = self.read(link).await?;
+    async fn sync(&self, binding: &RouteBinding) -> Attempt {
+        let found = self.read(binding).await?;
         let owned = self.owned();
         let interrupted = self.state.in_flight(&self.address);
         // A read cannot show whether the last write reached its reload, or which format it used.
         let is_due =
-            interrupted.is_some() || self.recorded().any(|old| old.balancer != link.balancer);
+            interrupted.is_some() || self.recorded().any(|old| old.balancer != binding.balancer);
         let again =
-            || is_due.then(|| PoolChange { rule: link.rule.clone(), ..PoolChange::default() });
-        let change = link.change(&found, &owned).or_else(again);
+            || is_due.then(|| PoolChange { rule: binding.rule.clone(), ..PoolChange::default() });
+        let change = binding.change(&found, &owned).or_else(again);
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
-            let (draining, open) = self.follow_up(link, self.departures()).await?;
+            let (draining, open) = self.follow_up(binding, self.draining_members()).await?;
             self.keep(&open).await?;
-            let has_departures = !open.departed.is_empty();
-            return Ok(Some(Done {
-                pool: Pool { draining, ..found },
-                change: None,
-                has_departures,
-            }));
+            let has_draining = !open.departed.is_empty();
+            return Ok(Some(Done { pool: Pool { draining, ..found }, change: None, has_draining }));
         };
         let generation = self.state.next_generation(&self.address);
-        let mut entry = Entry::new(self.address.clone(), generation, fields::of(link));
-        entry.home.clone_from(&self.wish.home);
-        entry.dependencies.extend(self.wish.balancer.clone());
+        let mut entry = Entry::new(self.address.clone(), generation, fields::of(binding));
+        entry.home.clone_from(&self.desired.home);
+        entry.dependencies.extend(self.desired.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
         let mut txn = Txn::default();
         if let Some(interrupted) = interrupted {
@@ -225,38 +223,39 @@ impl Job {
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
         let note =
             change.as_ref().map(|change| format!("+{} −{}", change.add.len(), change.drain.len()));
-        let effect = self.update(link, found, change.clone(), &owned);
+        let effect = self.update(binding, found, change.clone(), &owned);
         let Some(effect) = self.step(txn, entry, status, note, effect).await? else {
             return Ok(None);
         };
-        let has_departures = !effect.departures.departed.is_empty();
-        let (draining, _) = self.follow_up(link, effect.departures).await?;
-        Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_departures }))
+        let has_draining = !effect.draining_members.departed.is_empty();
+        let (draining, _) = self.follow_up(binding, effect.draining_members).await?;
+        Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_draining }))
     }
 
     /// Fills the binding's pool, and only then leaves any pool that it used before.
     async fn update(
         &self,
-        link: &Link,
+        binding: &RouteBinding,
         found: Pool,
         change: Option<PoolChange>,
         owned: &Endpoints,
     ) -> Result<Effect, String> {
         // If the members are already there, this is the same balancer under another address.
-        let is_alias = |old: &Link| {
-            (&old.pool, old.balancer.kind()) == (&link.pool, link.balancer.kind())
+        let is_alias = |old: &RouteBinding| {
+            (&old.pool, old.balancer.kind()) == (&binding.pool, binding.balancer.kind())
                 && !old.members.is_disjoint(&found.serving)
         };
         let others: Vec<_> =
-            self.recorded().filter(|old| !old.shares_pool(link) && !is_alias(old)).collect();
-        let mut effect = Effect { pool: found, departures: self.departures(), warning: None };
+            self.recorded().filter(|old| !old.shares_pool(binding) && !is_alias(old)).collect();
+        let mut effect =
+            Effect { pool: found, draining_members: self.draining_members(), warning: None };
         if let Some(change) = change {
-            effect.pool = self.change(link, change, owned).await?;
+            effect.pool = self.change(binding, change, owned).await?;
         }
         for old in &others {
             match self.leave(old, owned, &mut effect).await {
                 // The route may be leaving the old balancer precisely because it is broken.
-                Err(why) if old.on != link.on => {
+                Err(why) if old.on != binding.on => {
                     effect.warning = Some(format!(
                         "could not remove its members from the previous balancer: {why}"
                     ));
@@ -264,28 +263,29 @@ impl Job {
                 left => left?,
             }
         }
-        effect.departures.add(link, owned.clone(), clock::now());
-        Ok(Effect { departures: effect.departures.outside(link), ..effect })
+        effect.draining_members.add(binding, owned.clone(), clock::now());
+        Ok(Effect { draining_members: effect.draining_members.outside(binding), ..effect })
     }
 
     pub(super) async fn change(
         &self,
-        link: &Link,
+        binding: &RouteBinding,
         change: PoolChange,
         owned: &Endpoints,
-    ) -> Result<Pool, Trouble> {
-        let earlier =
-            self.recorded().filter(|old| old.shares_pool(link) && old.balancer != link.balancer);
+    ) -> Result<Pool, BalancerError> {
+        let earlier = self
+            .recorded()
+            .filter(|old| old.shares_pool(binding) && old.balancer != binding.balancer);
         let earlier: Vec<_> = earlier.map(|old| old.balancer).collect();
         let name = self.address.part().unwrap_or_default();
-        let target = link.balancer.target_replacing(&self.folder, name, &earlier, owned);
-        self.write(target.change(&link.pool, change)).await
+        let driver = binding.balancer.driver_replacing(&self.folder, name, &earlier, owned);
+        self.write(driver.change(&binding.pool, change)).await
     }
 
     /// Saves the draining members. If the store changed concurrently, the next job saves them
     /// instead.
-    async fn keep(&self, departures: &Departures) -> Result<(), String> {
-        let private = departures.fields();
+    async fn keep(&self, draining_members: &DrainingMembers) -> Result<(), String> {
+        let private = draining_members.fields();
         let Some(entry) = self.state.entry(&self.address).filter(|entry| entry.private != private)
         else {
             return Ok(());
@@ -307,18 +307,18 @@ impl Job {
         Ok(removed.await?.map(|effect| Done {
             pool: effect.pool,
             change: None,
-            has_departures: false,
+            has_draining: false,
         }))
     }
 
     /// Returns whether the snapshot already covers the write. If so, a balancer can be refilled, or
     /// an unhealthy member removed, even while the store is unreachable.
     fn adds_nothing_unrecorded(&self) -> bool {
-        let covers = |old: Link, new: &Link| {
+        let covers = |old: RouteBinding, new: &RouteBinding| {
             new.members.is_subset(&old.members)
-                && Link { members: new.members.clone(), ..old } == *new
+                && RouteBinding { members: new.members.clone(), ..old } == *new
         };
-        let newest = self.recorded().last().zip(self.wish.link.as_ref());
+        let newest = self.recorded().last().zip(self.desired.binding.as_ref());
         newest.is_some_and(|(old, new)| covers(old, new))
     }
 
@@ -348,7 +348,7 @@ impl Job {
         let result = if let Some(done) = done { done } else { effect.await };
         let mut txn = Txn::default();
         if let Ok(effect) = &result {
-            let private = effect.departures.fields();
+            let private = effect.draining_members.fields();
             let copies: Vec<_> = self.state.copies(&self.address).map(|copy| &copy.value).collect();
             Journal::succeed(&mut txn, &self.state, Entry { private, ..entry }, &copies);
         }

@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use super::pass::{Obstacle, Pass, Tending};
+use super::context::{Blocker, Context, Reconciled};
 use crate::{
     drivers::balancer::builtin::{self, START_WITHIN},
     kinds::{
@@ -16,87 +16,87 @@ use crate::{
     os, rollout,
 };
 
-pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
-    let state = pass.state;
-    if pass.resume(tending, state.copies(address)) {
+pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+    let state = cx.state;
+    if cx.resume(out, state.copies(address)) {
         return;
     }
     let current = state.entry(address).map(|entry| &entry.value);
-    if let Some(other) = current.map(Entry::place).filter(|other| *other != pass.place) {
+    if let Some(other) = current.map(Entry::place).filter(|other| *other != cx.place) {
         let phase =
             if placement::is_unreachable(state, &other) { Phase::Blocked } else { Phase::Working };
-        return tending.stand((phase, format!("waiting for {other} to release this balancer")));
+        return out.report((phase, format!("waiting for {other} to release this balancer")));
     }
     if let Some(entry) = current.filter(|entry| entry.step.is_some()) {
-        return advance(pass, entry, tending);
+        return advance(cx, entry, out);
     }
     let Some(record) = state.records.get(address) else {
-        match (pass.dependent(address), current) {
-            (Some(obstacle), _) if !pass.is_in_the_way(address) => tending.stand(obstacle),
-            (_, Some(entry)) if entry.group => pass.dissolve(tending, address),
-            (_, Some(entry)) => pass.begin(tending, entry.clone(), StepStatus::Deleting),
+        match (cx.dependent(address), current) {
+            (Some(blocker), _) if !cx.is_in_the_way(address) => out.report(blocker),
+            (_, Some(entry)) if entry.group => cx.dissolve(out, address),
+            (_, Some(entry)) => cx.begin(out, entry.clone(), StepStatus::Deleting),
             (_, None) => {}
         }
         return;
     };
-    if let Some(entry) = current.filter(|_| !record.places().contains(&pass.place)) {
-        return hand_over(pass, entry, record, tending);
+    if let Some(entry) = current.filter(|_| !record.places().contains(&cx.place)) {
+        return hand_over(cx, entry, record, out);
     }
     let applied = current.filter(|entry| record.is_applied_in(entry));
-    let inputs = match (pass.inputs(record), applied) {
+    let inputs = match (cx.inputs(record), applied) {
         (Ok(inputs), _) => inputs,
         // Dependencies matter only for a change, and none is pending.
         (Err(_), Some(entry)) => entry.inputs.clone(),
-        (Err(obstacle), None) => return tending.stand(obstacle),
+        (Err(blocker), None) => return out.report(blocker),
     };
     if !balancer::is_builtin(&inputs) && current.is_none_or(|entry| entry.group) {
         // Its route bindings still need the timeout after the record is deleted.
-        let mut group = Entry { timeout: record.timeout().map(Span), ..pass.group(address) };
-        pass.fulfil(&mut group, record, inputs);
-        pass.save(tending, &group);
-        tending.phase = Phase::Settled;
+        let mut group = Entry { timeout: record.timeout().map(Span), ..cx.group(address) };
+        cx.fulfil(&mut group, record, inputs);
+        cx.save(out, &group);
+        out.phase = Phase::Settled;
         return;
     }
     let is_same = |entry: &&Entry| {
         balancer::LAUNCH_FIELDS.iter().all(|&field| entry.inputs[field] == inputs[field])
     };
     let Some(entry) = current.filter(is_same) else {
-        return match fresh(pass, address, inputs, current) {
+        return match fresh(cx, address, inputs, current) {
             Ok(mut entry) => {
-                entry.dependencies = pass.edges(&entry, &record.dependencies);
-                pass.begin(
-                    tending,
+                entry.dependencies = cx.edges(&entry, &record.dependencies);
+                cx.begin(
+                    out,
                     entry,
                     if current.is_some() { StepStatus::Updating } else { StepStatus::Creating },
                 );
             }
-            Err(obstacle) => tending.stand(obstacle),
+            Err(blocker) => out.report(blocker),
         };
     };
-    let Some(process) = pass.processes.report(entry) else { return };
-    if let Some(reason) = rollout::ailment(&process, START_WITHIN, pass.now) {
-        tending.stand((Phase::Failed, reason));
+    let Some(process) = cx.processes.report(entry) else { return };
+    if let Some(reason) = rollout::failure_reason(&process, START_WITHIN, cx.now) {
+        out.report((Phase::Failed, reason));
     } else if process.state == ProcessState::Healthy {
         let mut entry = Entry { problems: Vec::new(), ..entry.clone() };
-        pass.fulfil(&mut entry, record, inputs);
-        pass.save(tending, &entry);
-        tending.phase = Phase::Settled;
+        cx.fulfil(&mut entry, record, inputs);
+        cx.save(out, &entry);
+        out.phase = Phase::Settled;
     }
 }
 
 /// Hands a balancer over to another place. Its route bindings are removed first, then its process,
 /// leaving a group entry from which the other agent starts. Nothing has to stop if one agent serves
 /// both places.
-fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending) {
-    let (state, address) = (pass.state, &entry.address);
-    let heir = record.places().swap_remove(0);
-    if pass.here.serves(&heir) {
-        return pass.save(tending, &Entry { home: heir.home(), ..entry.clone() });
+fn hand_over(cx: &Context, entry: &Entry, record: &Record, out: &mut Reconciled) {
+    let (state, address) = (cx.state, &entry.address);
+    let successor = record.places().swap_remove(0);
+    if cx.here.serves(&successor) {
+        return cx.save(out, &Entry { home: successor.home(), ..entry.clone() });
     }
-    let mut links =
-        state.entries_of(route::KIND).filter(|it| !it.group && it.place() == pass.place);
-    if links.any(|link| link.dependencies.contains(address)) {
-        return tending.stand((
+    let mut bindings =
+        state.entries_of(route::KIND).filter(|it| !it.group && it.place() == cx.place);
+    if bindings.any(|binding| binding.dependencies.contains(address)) {
+        return out.report((
             Phase::Working,
             "moving to another host; waiting for its routes to drain".to_owned(),
         ));
@@ -106,21 +106,21 @@ fn hand_over(pass: &Pass, entry: &Entry, record: &Record, tending: &mut Tending)
         ..Entry::new(address.clone(), generation, Fields::new())
     };
     if entry.group {
-        pass.save(tending, &Entry { home: heir.home(), ..blank(entry.generation) });
+        cx.save(out, &Entry { home: successor.home(), ..blank(entry.generation) });
     } else {
-        pass.begin(tending, blank(entry.generation + 1), StepStatus::Updating);
+        cx.begin(out, blank(entry.generation + 1), StepStatus::Updating);
     }
 }
 
 /// Builds the entry for a new process. Fails if the new listen address is unavailable, so that the
 /// old process keeps running.
 fn fresh(
-    pass: &mut Pass,
+    cx: &mut Context,
     address: &Address,
     inputs: Fields,
     old: Option<&Entry>,
-) -> Result<Entry, Obstacle> {
-    let generation = pass.state.next_generation(address);
+) -> Result<Entry, Blocker> {
+    let generation = cx.state.next_generation(address);
     let Spec::Builtin { mut listen, .. } =
         fields::parse(&inputs).map_err(|cause| (Phase::Failed, cause))?
     else {
@@ -128,15 +128,15 @@ fn fresh(
     };
     let refused = |listen: SocketAddr, error| (Phase::Failed, os::port::refusal(listen, &error));
     let is_restart = old.is_some_and(|old| old.inputs["listen"] == inputs["listen"]);
-    let old = old.and_then(|old| pass.processes.get(old)?.listen);
+    let old = old.and_then(|old| cx.processes.get(old)?.listen);
     // An automatically chosen port is kept across a restart.
     if let Some(old) = old.filter(|old| listen.port() == 0 && is_restart && old.ip() == listen.ip())
     {
         listen = old;
     } else if listen.port() == 0 {
-        listen.set_port(pass.free_port(listen.ip()).map_err(|error| refused(listen, error))?);
+        listen.set_port(cx.free_port(listen.ip()).map_err(|error| refused(listen, error))?);
     } else if let Some(other) =
-        pass.processes.vacating(pass.state, listen.port()).filter(|&other| other != address)
+        cx.processes.vacating(cx.state, listen.port()).filter(|&other| other != address)
     {
         return Err((Phase::Working, format!("waiting for {other} to release the port")));
     } else if let Some(old) = old {
@@ -146,7 +146,7 @@ fn fresh(
     }
     let mut outputs = builtin::outputs(listen);
     if let Some(ip) =
-        placement::address(pass.state, &pass.place).filter(|_| listen.ip().is_unspecified())
+        placement::address(cx.state, &cx.place).filter(|_| listen.ip().is_unspecified())
     {
         outputs.insert(
             "url".to_owned(),
@@ -156,26 +156,26 @@ fn fresh(
     Ok(Entry { outputs, ..Entry::new(address.clone(), generation, inputs) })
 }
 
-fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
-    tending.show(entry, StepState::Running, None);
-    let copies = pass.state.copies(&entry.address).map(|old| &old.value);
+fn advance(cx: &mut Context, entry: &Entry, out: &mut Reconciled) {
+    out.show(entry, StepState::Running, None);
+    let copies = cx.state.copies(&entry.address).map(|old| &old.value);
     let older: Vec<_> = copies.filter(|old| old.generation < entry.generation).collect();
-    if entry.group && older.iter().all(|old| pass.processes.has_stopped(old)) {
-        return pass.finish(tending, entry.clone(), &older, StepState::Done, None);
+    if entry.group && older.iter().all(|old| cx.processes.has_stopped(old)) {
+        return cx.finish(out, entry.clone(), &older, StepState::Done, None);
     }
-    let Some(process) = pass.processes.report(entry) else { return };
+    let Some(process) = cx.processes.report(entry) else { return };
     if entry.status() == Some(StepStatus::Deleting) {
-        match pass.dependent(&entry.address) {
-            Some(obstacle) => tending.stand(obstacle),
+        match cx.dependent(&entry.address) {
+            Some(blocker) => out.report(blocker),
             None if process.state == ProcessState::Stopped => {
-                pass.finish(tending, entry.clone(), &[], StepState::Done, None);
+                cx.finish(out, entry.clone(), &[], StepState::Done, None);
             }
             None => {}
         }
-        pass.processes.stop(entry, None);
-    } else if let Some(reason) = rollout::ailment(&process, START_WITHIN, pass.now) {
-        pass.finish(
-            tending,
+        cx.processes.stop(entry, None);
+    } else if let Some(reason) = rollout::failure_reason(&process, START_WITHIN, cx.now) {
+        cx.finish(
+            out,
             Entry { problems: vec![reason.clone()], ..entry.clone() },
             &older,
             StepState::Failed,
@@ -183,6 +183,6 @@ fn advance(pass: &mut Pass, entry: &Entry, tending: &mut Tending) {
         );
     } else if process.state == ProcessState::Healthy {
         let url = balancer::url(entry).map(str::to_owned);
-        pass.finish(tending, entry.clone(), &older, StepState::Done, url);
+        cx.finish(out, entry.clone(), &older, StepState::Done, url);
     }
 }

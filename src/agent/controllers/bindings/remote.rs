@@ -5,86 +5,93 @@ use std::{net::SocketAddr, time::Duration};
 use crate::{
     kinds::{
         placement,
-        route::{self, Link},
+        route::{self, RouteBinding},
     },
     model::{Address, Endpoints, Entry, Here, StepStatus, TargetReport},
     rollout::BalancerRejection,
     store::{State, Stored},
 };
 
-struct Far<'a> {
+struct RemoteBinding<'a> {
     address: &'a Address,
-    patience: Duration,
+    drain_limit: Duration,
     owned: Endpoints,
     report: Option<&'a TargetReport>,
     /// Set if its agent is unreachable, with the explanation.
-    silence: Option<String>,
+    unreachable: Option<String>,
     is_going: bool,
 }
 
-pub struct Distant<'a> {
+pub struct RemoteBindings<'a> {
     state: &'a State,
-    links: Vec<Far<'a>>,
+    bindings: Vec<RemoteBinding<'a>>,
 }
 
-impl<'a> Distant<'a> {
+impl<'a> RemoteBindings<'a> {
     pub fn of(state: &'a State, here: &Here, service: &str) -> Self {
         let is_newest = |at: &Address, generation| state.next_generation(at) == generation + 1;
         // A single-machine stack has no remote bindings.
         let all = here.shared.then(|| state.entries_of(route::KIND));
-        let links = all.into_iter().flatten().filter(|entry| {
+        let bindings = all.into_iter().flatten().filter(|entry| {
             !entry.group
                 && !placement::is_off(state, &entry.place())
                 && !here.serves(&entry.place())
                 && is_newest(&entry.address, entry.generation)
         });
-        let links = links.filter_map(|entry| {
-            let (link, place) =
-                (Link::recorded(entry).filter(|it| it.service == service)?, entry.place());
-            Some(Far {
+        let bindings = bindings.filter_map(|entry| {
+            let (binding, place) =
+                (RouteBinding::recorded(entry).filter(|it| it.service == service)?, entry.place());
+            Some(RemoteBinding {
                 address: &entry.value.address,
-                patience: link.patience(),
+                drain_limit: binding.drain_limit(),
                 owned: route::owned(state, &entry.address),
                 report: state.targets.get(&entry.address).map(|report| &report.value),
-                silence: placement::unreachable_reason(state, &place),
+                unreachable: placement::unreachable_reason(state, &place),
                 is_going: entry.status() == Some(StepStatus::Deleting),
             })
         });
-        Self { state, links: links.collect() }
+        Self { state, bindings: bindings.collect() }
     }
 
     /// Returns whether every binding with a reachable agent serves the endpoint or has failed.
     pub fn have_joined(&self, endpoint: SocketAddr) -> bool {
-        let mut heard = self.links.iter().filter(|link| link.silence.is_none() && !link.is_going);
-        heard.all(|link| {
-            link.report.is_some_and(|it| it.error.is_some() || it.serving.contains(&endpoint))
+        let mut heard = self
+            .bindings
+            .iter()
+            .filter(|binding| binding.unreachable.is_none() && !binding.is_going);
+        heard.all(|binding| {
+            binding.report.is_some_and(|it| it.error.is_some() || it.serving.contains(&endpoint))
         })
     }
 
     /// Returns why old instances cannot be replaced yet: a route with members has no working
     /// balancer that could accept a new one.
-    pub fn shutting_out(&self) -> Option<BalancerRejection> {
+    pub fn rejection(&self) -> Option<BalancerRejection> {
         let state = self.state;
-        let is_at_work = |link: &Stored<Entry>| {
-            !placement::is_unreachable(state, &link.place())
-                && state.targets.get(&link.address).is_none_or(|report| report.error.is_none())
+        let is_at_work = |binding: &Stored<Entry>| {
+            !placement::is_unreachable(state, &binding.place())
+                && state.targets.get(&binding.address).is_none_or(|report| report.error.is_none())
         };
-        self.links.iter().filter(|link| !link.is_going && !link.owned.is_empty()).find_map(|link| {
-            let why = link.silence.as_ref().or_else(|| link.report?.error.as_ref())?;
-            let reason = format!("{} cannot add the new instance: {why}", link.address);
-            let is_served = state.parts(&link.address.root()).any(is_at_work);
-            (!is_served).then_some(BalancerRejection { reason, lasting: true })
-        })
+        self.bindings
+            .iter()
+            .filter(|binding| !binding.is_going && !binding.owned.is_empty())
+            .find_map(|binding| {
+                let why =
+                    binding.unreachable.as_ref().or_else(|| binding.report?.error.as_ref())?;
+                let reason = format!("{} cannot add the new instance: {why}", binding.address);
+                let is_served = state.parts(&binding.address.root()).any(is_at_work);
+                (!is_served).then_some(BalancerRejection { reason, lasting: true })
+            })
     }
 
     /// Returns the bindings that may still be using the endpoint, each with its drain timeout.
     pub fn holders(&self, endpoint: SocketAddr) -> impl Iterator<Item = (&'a Address, Duration)> {
-        let holds = move |link: &&Far| {
+        let holds = move |binding: &&RemoteBinding| {
             let uses = |it: &TargetReport| {
                 it.serving.contains(&endpoint) || it.draining.contains(&endpoint)
             };
-            link.owned.contains(&endpoint) || link.report.is_some_and(uses)
+            binding.owned.contains(&endpoint) || binding.report.is_some_and(uses)
         };
-        self.links.iter().filter(holds).map(|link| (link.address, link.patience))
+        self.bindings.iter().filter(holds).map(|binding| (binding.address, binding.drain_limit))
     }
 }

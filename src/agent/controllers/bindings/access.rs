@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use crate::{
-    drivers::balancer::{Pool, Pools, Target, Trouble},
+    drivers::balancer::{BalancerDriver, BalancerError, Pool, Pools},
     engine::within,
     kinds::balancer::Spec,
 };
@@ -34,14 +34,18 @@ impl Default for Access {
 }
 
 /// Reads all pools in one request. If that fails, each pool gets the error.
-pub async fn read_pools(target: &dyn Target, pools: &BTreeSet<String>, limit: Duration) -> Pools {
+pub async fn read_pools(
+    driver: &dyn BalancerDriver,
+    pools: &BTreeSet<String>,
+    limit: Duration,
+) -> Pools {
     let read = async {
         match pools.first().filter(|_| pools.len() == 1) {
-            Some(only) => Ok([(only.clone(), target.read(only).await)].into()),
-            None => target.read_all(pools).await,
+            Some(only) => Ok([(only.clone(), driver.read(only).await)].into()),
+            None => driver.read_all(pools).await,
         }
     };
-    let read = within(limit, read).await.map_err(Trouble::from).flatten();
+    let read = within(limit, read).await.map_err(BalancerError::from).flatten();
     read.unwrap_or_else(|why| pools.iter().map(|pool| (pool.clone(), Err(why.clone()))).collect())
 }
 
@@ -49,10 +53,10 @@ impl Access {
     /// Reads the pool as of now or slightly later. Concurrent jobs share one request.
     pub async fn read(
         &self,
-        (spec, target): (&Spec, &dyn Target),
+        (spec, driver): (&Spec, &dyn BalancerDriver),
         pool: &str,
         limit: Duration,
-    ) -> Result<Pool, Trouble> {
+    ) -> Result<Pool, BalancerError> {
         let asked_at = Instant::now();
         self.asked.lock().insert(pool.to_owned());
         let shared = async {
@@ -65,7 +69,7 @@ impl Access {
             tokio::task::yield_now().await;
             let (begun, mut pools) = (Instant::now(), std::mem::take(&mut *self.asked.lock()));
             pools.insert(pool.to_owned());
-            let found = read_pools(target, &pools, limit).await;
+            let found = read_pools(driver, &pools, limit).await;
             last.insert((begun, spec.clone(), found)).2.get(pool).cloned()
         };
         within(limit, shared)

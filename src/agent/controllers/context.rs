@@ -8,14 +8,13 @@ use std::{
 };
 
 use super::{
-    clusters::Keepers,
+    bindings::{Bindings, ServiceBindings},
+    clusters::ClusterWorkers,
     dependencies::{Dependencies, Unmet},
-    links::{Links, ServiceLinks},
-    probes::Probes,
-    processes::Processes,
-    routes::RouteIndex,
+    routes::{RouteIndex, probes::Probes},
 };
 use crate::{
+    agent::supervisor::processes::Processes,
     drivers::balancer::builtin,
     engine::{Journal, Providers, graph, resolve, revealed_inputs},
     kinds::{Kinds, placement, service},
@@ -26,13 +25,13 @@ use crate::{
     store::{Compare, State, Stored, Txn, keys},
 };
 
-pub struct Pass<'a> {
+pub struct Context<'a> {
     pub kinds: &'a Kinds,
     pub state: &'a State,
     pub journal: &'a Journal,
     pub processes: &'a mut Processes,
-    pub links: &'a mut Links,
-    pub keepers: &'a mut Keepers,
+    pub bindings: &'a mut Bindings,
+    pub clusters: &'a mut ClusterWorkers,
     pub probes: &'a Probes,
     pub now: Timestamp,
     pub here: &'a Here,
@@ -41,9 +40,9 @@ pub struct Pass<'a> {
     /// The maximum size in bytes of one record's moves in one round, if the store has a limit.
     pub room: Option<usize>,
     /// This round's results, by placement.
-    pub tended: BTreeMap<Address, Tending>,
+    pub results: BTreeMap<Address, Reconciled>,
     /// Earlier rounds' results, for the records that this round skips.
-    pub earlier: &'a BTreeMap<Address, Tending>,
+    pub earlier: &'a BTreeMap<Address, Reconciled>,
     pub dependencies: &'a Dependencies,
     pub lookups: Lookups,
 }
@@ -58,7 +57,7 @@ pub struct Lookups {
 }
 
 /// The result of reconciling one record in one round.
-pub struct Tending {
+pub struct Reconciled {
     pub txn: Txn,
     /// The steps that end if `txn` is committed.
     pub finished: Vec<StepReport>,
@@ -69,10 +68,10 @@ pub struct Tending {
 }
 
 /// Why a record cannot make progress. The phase says whether that will resolve by itself.
-pub type Obstacle = (Phase, String);
+pub type Blocker = (Phase, String);
 
-impl Tending {
-    pub fn stand(&mut self, (phase, message): Obstacle) {
+impl Reconciled {
+    pub fn report(&mut self, (phase, message): Blocker) {
         (self.phase, self.message) = (phase, Some(message));
     }
 
@@ -88,14 +87,14 @@ impl Tending {
     }
 }
 
-impl Pass<'_> {
+impl Context<'_> {
     /// Reconciles the records of this kind that are in `scope`, or all of them if there is no
     /// scope.
-    pub fn tend_all(
+    pub fn reconcile_all(
         &mut self,
         kind: &str,
         scope: Option<&BTreeSet<Address>>,
-        tend: fn(&mut Self, &Address, &mut Tending),
+        reconcile: fn(&mut Self, &Address, &mut Reconciled),
     ) {
         let state = self.state;
         let addresses: BTreeSet<_> = if let Some(scope) = scope {
@@ -109,7 +108,7 @@ impl Pass<'_> {
                 if !placement::is_ours(state, self.here, &place) {
                     continue;
                 }
-                let mut tending = Tending {
+                let mut out = Reconciled {
                     txn: Txn::default(),
                     finished: Vec::new(),
                     active: Vec::new(),
@@ -118,40 +117,40 @@ impl Pass<'_> {
                     at_count: false,
                 };
                 self.place = place;
-                tend(self, &address, &mut tending);
-                if !tending.txn.is_empty() {
+                reconcile(self, &address, &mut out);
+                if !out.txn.is_empty() {
                     let revision = state.records.get(&address).map(|record| record.revision);
-                    tending.txn.expect(keys::record(&address), revision);
-                    tending.phase = Phase::Working;
+                    out.txn.expect(keys::record(&address), revision);
+                    out.phase = Phase::Working;
                 }
-                self.tended.insert(self.place.placement_of(&address), tending);
+                self.results.insert(self.place.placement_of(&address), out);
             }
         }
     }
 
     /// Returns whether the transaction is so large that further moves should wait for the next
     /// round.
-    pub fn is_full(&self, tending: &Tending) -> bool {
-        self.room.is_some_and(|room| tending.txn.size() > room)
+    pub fn is_full(&self, out: &Reconciled) -> bool {
+        self.room.is_some_and(|room| out.txn.size() > room)
     }
 
-    pub fn links_of<'b>(&'b self, service: &'b Address) -> ServiceLinks<'b> {
-        ServiceLinks::of(self.links, self.state, self.here, service.name())
+    pub fn bindings_of<'b>(&'b self, service: &'b Address) -> ServiceBindings<'b> {
+        ServiceBindings::of(self.bindings, self.state, self.here, service.name())
     }
 
     /// Returns a record's phase in this place, as of its last reconcile.
     pub fn phase_of(&self, address: &Address) -> Option<Phase> {
         let share = self.place.placement_of(address);
-        self.tended.get(&share).or(self.earlier.get(&share)).map(|tending| tending.phase)
+        self.results.get(&share).or(self.earlier.get(&share)).map(|out| out.phase)
     }
 
     /// Resolves a record's inputs once all its dependencies are ready. That includes its secrets,
     /// so nothing is stopped for a version that could not start.
-    pub fn inputs(&self, record: &Record) -> Result<Fields, Obstacle> {
+    pub fn inputs(&self, record: &Record) -> Result<Fields, Blocker> {
         self.unmet(&record.dependencies).map_or(Ok(()), Err)?;
         let provider = self.kinds.provider(record.address.kind());
         let checked = resolve::inputs(provider, record, self.state).and_then(|inputs| {
-            let vault = self.processes.keyring().vault_for(&inputs);
+            let vault = self.processes.secrets().vault_for(&inputs);
             if self.place.is_host() {
                 vault.check_matches_applied(&inputs)?;
             }
@@ -240,15 +239,15 @@ impl Pass<'_> {
     }
 
     /// Stores an entry if it has changed, without a step.
-    pub fn save(&self, tending: &mut Tending, entry: &Entry) {
+    pub fn save(&self, out: &mut Reconciled, entry: &Entry) {
         if self.state.entries.get(&entry.id()).is_none_or(|stored| stored.value != *entry) {
-            Journal::amend(&mut tending.txn, self.state, entry);
+            Journal::amend(&mut out.txn, self.state, entry);
         }
     }
 
     /// Removes a deleted record's group entries, once it has no other parts and no dependents.
-    pub fn dissolve(&self, tending: &mut Tending, address: &Address) {
-        let (state, txn) = (self.state, &mut tending.txn);
+    pub fn dissolve(&self, out: &mut Reconciled, address: &Address) {
+        let (state, txn) = (self.state, &mut out.txn);
         let real: Vec<_> = state.parts(address).filter(|part| !part.group).collect();
         if real.is_empty() {
             txn.require(Compare::NoneNewer(keys::parts(address), state.revision));
@@ -258,35 +257,35 @@ impl Pass<'_> {
                 Journal::remove(txn, state, &[group]);
             }
         } else if real.iter().all(|part| part.place() != self.place) {
-            tending.phase = Phase::Settled;
+            out.phase = Phase::Settled;
         }
     }
 
-    pub fn begin(&self, tending: &mut Tending, entry: Entry, status: StepStatus) {
+    pub fn begin(&self, out: &mut Reconciled, entry: Entry, status: StepStatus) {
         let entry = Entry { home: self.place.home(), ..entry };
-        let entry = self.journal.begin(&mut tending.txn, self.state, entry, status, self.now);
+        let entry = self.journal.begin(&mut out.txn, self.state, entry, status, self.now);
         // On a shared store another agent may commit first, so the step is shown only in the next
         // round.
         if !self.here.shared {
-            tending.show(&entry, StepState::Running, None);
+            out.show(&entry, StepState::Running, None);
         }
     }
 
     /// Takes over the steps that an earlier agent left in flight. Returns whether there were any.
     pub fn resume<'b>(
         &self,
-        tending: &mut Tending,
+        out: &mut Reconciled,
         entries: impl Iterator<Item = &'b Stored<Entry>>,
     ) -> bool {
         let mut any = false;
         for entry in
             entries.filter(|entry| self.state.is_interrupted(entry) && entry.place() == self.place)
         {
-            if self.is_full(tending) {
+            if self.is_full(out) {
                 break;
             }
             if let Some(status) = entry.status() {
-                self.begin(tending, entry.value.clone(), status);
+                self.begin(out, entry.value.clone(), status);
             }
             any = true;
         }
@@ -297,7 +296,7 @@ impl Pass<'_> {
     /// operator.
     pub fn finish(
         &self,
-        tending: &mut Tending,
+        out: &mut Reconciled,
         entry: Entry,
         superseded: &[&Entry],
         state: StepState,
@@ -307,10 +306,10 @@ impl Pass<'_> {
             return;
         };
         let report = StepReport::running(entry.address.clone(), step.status.action(), step.since);
-        tending.finished.push(report.ended(state, self.now, note));
-        Journal::release(&mut tending.txn, &entry.address, claim.revision);
-        Journal::guard_copies(&mut tending.txn, self.state, &entry.address);
-        Journal::guard_dependents(&mut tending.txn, self.state, &entry.address);
-        Journal::succeed(&mut tending.txn, self.state, entry, superseded);
+        out.finished.push(report.ended(state, self.now, note));
+        Journal::release(&mut out.txn, &entry.address, claim.revision);
+        Journal::guard_copies(&mut out.txn, self.state, &entry.address);
+        Journal::guard_dependents(&mut out.txn, self.state, &entry.address);
+        Journal::succeed(&mut out.txn, self.state, entry, superseded);
     }
 }

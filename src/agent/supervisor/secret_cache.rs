@@ -8,14 +8,14 @@ use parking_lot::Mutex;
 use crate::{
     model::{
         Fields,
-        secret_ref::{self, Seal},
+        secret_ref::{self, SecretRef},
     },
     os::Folder,
     secrets::{Keys, Reader, Used, Vault},
     store::State,
 };
 
-pub struct Keyring {
+pub struct SecretCache {
     folder: Folder,
     held: Mutex<Held>,
 }
@@ -26,12 +26,12 @@ struct Held {
     /// The key that a format 1 store contains.
     stored_key: Option<String>,
     /// The secrets whose values are saved in the state folder.
-    kept: BTreeSet<Seal>,
+    kept: BTreeSet<SecretRef>,
     used: Used,
     vault: Arc<Vault>,
 }
 
-impl Keyring {
+impl SecretCache {
     pub fn new(folder: Folder) -> Self {
         Self { folder, held: Mutex::default() }
     }
@@ -46,11 +46,11 @@ impl Keyring {
     /// not cached.
     pub fn vault_for(&self, sealed: &Fields) -> Arc<Vault> {
         let mut held = self.held.lock();
-        let seals = secret_ref::all_in(sealed);
-        if !seals.iter().all(|seal| held.vault.knows(seal)) {
+        let secret_refs = secret_ref::all_in(sealed);
+        if !secret_refs.iter().all(|secret| held.vault.knows(secret)) {
             // The store may not have been read yet.
-            for seal in seals.iter().filter(|it| it.encrypted.is_none()) {
-                held.used.entry(seal.name.clone()).or_default();
+            for secret in secret_refs.iter().filter(|it| it.encrypted.is_none()) {
+                held.used.entry(secret.name.clone()).or_default();
             }
             let keys = Keys::read(&self.folder)
                 .with(held.stored_key.clone())
@@ -58,13 +58,13 @@ impl Keyring {
             let fresh = Vault::open(&self.folder, Reader::Agent, keys, held.used.clone());
             held.vault = Arc::new(fresh.with_values_from(&held.vault).with_applied_values(sealed));
         }
-        for seal in seals {
+        for secret in secret_refs {
             // A full disk must not keep an instance from starting.
-            if !held.kept.contains(&seal)
-                && held.vault.knows(&seal)
-                && held.vault.remember(&seal).is_ok()
+            if !held.kept.contains(&secret)
+                && held.vault.knows(&secret)
+                && held.vault.remember(&secret).is_ok()
             {
-                held.kept.insert(seal);
+                held.kept.insert(secret);
             }
         }
         held.vault.clone()

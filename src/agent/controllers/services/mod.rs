@@ -1,23 +1,25 @@
 //! Reconciles one service: gathers its state, lets [`rollout`] decide the moves, and reports the
 //! status.
 
+pub mod steps;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
+use self::steps::{Steps, blame};
 use super::{
+    bindings::ServiceBindings,
     clusters,
-    instance_steps::{self, Steps, blame},
-    links::ServiceLinks,
-    pass::{Obstacle, Pass, Tending},
-    shares,
+    context::{Blocker, Context, Reconciled},
+    placements,
 };
 use crate::{
     engine::resolve,
     kinds::{
         placement,
-        service::{self, Halt, Instance, Memory, Refusal, Version},
+        service::{self, Halt, Instance, RejectedCheck, RolloutState, Version},
     },
     model::{
         Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, Timestamp,
@@ -28,90 +30,91 @@ use crate::{
     store::Stored,
 };
 
-pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
-    let state = pass.state;
+pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+    let state = cx.state;
     let record = state.records.get(address).map(|record| &record.value);
-    if pass.place.is_cluster() {
-        return clusters::tend(pass, address, tending);
+    if cx.place.is_cluster() {
+        return clusters::reconcile(cx, address, out);
     }
-    if pass.place.is_host() && record.is_some() && state.entry(address).is_none() {
-        return pass.save(tending, &pass.group(address));
+    if cx.place.is_host() && record.is_some() && state.entry(address).is_none() {
+        return cx.save(out, &cx.group(address));
     }
-    if pass.resume(tending, state.parts(address)) {
+    if cx.resume(out, state.parts(address)) {
         return;
     }
-    let mut share = pass.share(address);
-    let mut memory = Memory::of(&share);
-    let needed = record.map_or_else(|| pass.dependent(address), |_| None);
-    let placed = record.filter(|record| record.places().contains(&pass.place));
+    let mut share = cx.share(address);
+    let mut rollout_state = RolloutState::of(&share);
+    let needed = record.map_or_else(|| cx.dependent(address), |_| None);
+    let placed = record.filter(|record| record.places().contains(&cx.place));
     let desired = match placed {
-        Some(record) => desired(pass, record, &mut memory),
+        Some(record) => desired(cx, record, &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
-    revise(pass, &share, &mut memory, desired.as_ref().ok().map(|(wanted, _)| wanted));
+    revise(cx, &share, &mut rollout_state, desired.as_ref().ok().map(|(wanted, _)| wanted));
     let target =
-        desired.as_ref().ok().filter(|_| memory.halted.is_none()).map(|(wanted, _)| wanted);
-    let version = target.or(memory.good.as_ref()).filter(|_| placed.is_some()).cloned();
+        desired.as_ref().ok().filter(|_| rollout_state.halted.is_none()).map(|(wanted, _)| wanted);
+    let version = target.or(rollout_state.good.as_ref()).filter(|_| placed.is_some()).cloned();
     let indices = match record {
-        Some(record) => placement::indices(state, record, &pass.place),
+        Some(record) => placement::indices(state, record, &cx.place),
         // Its instances keep running until nothing depends on them.
         None if needed.is_some()
-            && !pass.is_in_the_way(address)
-            && !pass.has_only_stuck_routes(address) =>
+            && !cx.is_in_the_way(address)
+            && !cx.has_only_stuck_routes(address) =>
         {
-            pass.instances(address).filter_map(|part| part.address.index()).collect()
+            cx.instances(address).filter_map(|part| part.address.index()).collect()
         }
         None => BTreeSet::new(),
     };
-    let goal = goal(indices, version.as_ref(), target.is_some(), &memory);
+    let goal = goal(indices, version.as_ref(), target.is_some(), &rollout_state);
     let is_emptying = goal.indices.is_empty();
-    let mut steps = Steps { pass, address, tending, memory, version, trouble: None };
+    let mut steps = Steps { cx, address, out, rollout_state, version, blocker: None };
     let (verdict, first) = advance(&mut steps, record, goal);
-    let Steps { mut memory, version, trouble, .. } = steps;
+    let Steps { mut rollout_state, version, blocker, .. } = steps;
     let Some(record) = record else {
         match needed {
             Some(_) if verdict == Verdict::Working && is_emptying => {}
-            Some(obstacle) => tending.stand(obstacle),
-            None => pass.dissolve(tending, address),
+            Some(blocker) => out.report(blocker),
+            None => cx.dissolve(out, address),
         }
         return;
     };
-    pass.tidy_shares(tending, record);
+    cx.remove_empty_placements(out, record);
     if placed.is_none() {
         // This place is finished with the service once none of its instances is left here.
-        if let Some(trouble) = trouble {
-            tending.stand(trouble);
+        if let Some(blocker) = blocker {
+            out.report(blocker);
         }
-        return pass.save(tending, &pass.group(address));
+        return cx.save(out, &cx.group(address));
     }
 
-    tending.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
-    match (&verdict, desired, &memory.halted) {
+    out.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
+    match (&verdict, desired, &rollout_state.halted) {
         (Verdict::Working, ..) => {}
-        (Verdict::Rolling, ..) => tending.stand((Phase::Working, "rollout in progress".into())),
+        (Verdict::Rolling, ..) => out.report((Phase::Working, "rollout in progress".into())),
         (Verdict::Unhealthy { index, reason }, ..) => {
-            tending.stand((Phase::Failed, blame(&address.with_part(index), reason)));
+            out.report((Phase::Failed, blame(&address.with_part(index), reason)));
         }
         // Dependencies matter only for a rollout, and none is pending.
         (Verdict::Steady, Err(_), None) if record.is_applied_in(&share) => {
-            tending.phase = Phase::Settled;
+            out.phase = Phase::Settled;
         }
-        (_, Err(obstacle), _) => tending.stand(obstacle),
-        (_, _, Some(halt)) => tending.stand((
+        (_, Err(blocker), _) => out.report(blocker),
+        (_, _, Some(halt)) => out.report((
             Phase::Failed,
             format!("rollout failed; keeping the last good version: {}", halt.reason),
         )),
         (_, Ok((_, inputs)), None) => {
-            (tending.phase, memory.batch) = (Phase::Settled, None);
+            (out.phase, rollout_state.batch) = (Phase::Settled, None);
             if first.is_some() {
-                (memory.good, memory.good_spec) = (version.clone(), Some(record.hash.clone()));
+                (rollout_state.good, rollout_state.good_spec) =
+                    (version.clone(), Some(record.hash.clone()));
             }
-            if pass.place.is_host() {
-                shares::mark_applied(&mut share, record, &inputs);
+            if cx.place.is_host() {
+                placements::mark_applied(&mut share, record, &inputs);
                 share.inputs.clone_from(&inputs);
-                pass.complete(tending, record, inputs);
+                cx.complete(out, record, inputs);
             } else {
-                pass.fulfil(&mut share, record, inputs);
+                cx.fulfil(&mut share, record, inputs);
                 if let Some(first) = first {
                     share.outputs =
                         first.port.map(service::endpoint).map(service::outputs).unwrap_or_default();
@@ -119,29 +122,28 @@ pub fn tend(pass: &mut Pass, address: &Address, tending: &mut Tending) {
             }
         }
     }
-    trouble.filter(|_| !tending.phase.is_stuck()).into_iter().for_each(|it| tending.stand(it));
-    if let Some(version) = version.filter(|_| tending.txn.is_empty()) {
-        retune(pass, address, tending, &version);
+    blocker.filter(|_| !out.phase.is_stuck()).into_iter().for_each(|it| out.report(it));
+    if let Some(version) = version.filter(|_| out.txn.is_empty()) {
+        retune(cx, address, out, &version);
     }
-    share.private = fields::of(&memory);
-    pass.save(tending, &share);
+    share.private = fields::of(&rollout_state);
+    cx.save(out, &share);
 }
 
 /// Drops the rollout state that the `wanted` version makes obsolete.
-fn revise(pass: &Pass, share: &Entry, memory: &mut Memory, wanted: Option<&Version>) {
+fn revise(cx: &Context, share: &Entry, rollout_state: &mut RolloutState, wanted: Option<&Version>) {
     let service = share.address.root();
     if let Some(wanted) = wanted {
-        let is_over = |halt: &mut Halt| {
-            halt.attempt != wanted.attempt() || is_resumed(pass, &service, halt.at)
-        };
-        let anew = memory.halted.take_if(is_over).is_some();
-        memory.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
-    } else if pass.instances(&service).next().is_none()
-        && let Ok(applied) = version_of(pass, &share.inputs)
-        && memory.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
+        let is_over =
+            |halt: &mut Halt| halt.attempt != wanted.attempt() || is_resumed(cx, &service, halt.at);
+        let anew = rollout_state.halted.take_if(is_over).is_some();
+        rollout_state.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
+    } else if cx.instances(&service).next().is_none()
+        && let Ok(applied) = version_of(cx, &share.inputs)
+        && rollout_state.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
     {
         // A version applied with zero instances becomes the fallback, although it has never run.
-        (memory.good, memory.good_spec) = (Some(applied), None);
+        (rollout_state.good, rollout_state.good_spec) = (Some(applied), None);
     }
 }
 
@@ -151,64 +153,63 @@ fn advance(
     record: Option<&Record>,
     mut goal: Goal,
 ) -> (Verdict, Option<rollout::Instance>) {
-    let (pass, address) = (&*steps.pass, steps.address);
-    let (version, good) = (steps.version.as_ref(), steps.memory.good.as_ref());
-    let links = pass.links_of(address);
+    let (cx, address) = (&*steps.cx, steps.address);
+    let (version, good) = (steps.version.as_ref(), steps.rollout_state.good.as_ref());
+    let bindings = cx.bindings_of(address);
     let mut instances = Vec::new();
-    for entry in pass.instances(address) {
-        match record.and_then(|record| pass.handover(record, entry)) {
-            Some(obstacle) => steps.trouble = Some(obstacle),
-            None => instances.extend(observe(pass, &links, entry, version, good)),
+    for entry in cx.instances(address) {
+        match record.and_then(|record| cx.handover(record, entry)) {
+            Some(blocker) => steps.blocker = Some(blocker),
+            None => instances.extend(observe(cx, &bindings, entry, version, good)),
         }
     }
     let is_new = goal.course != VersionChoice::Holding && !has_worked(steps);
-    put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), pass.now);
-    let taking_turns = record.filter(|_| goal.stops_old_first() && pass.place.is_host());
-    if let Some(obstacle) = taking_turns.and_then(|record| pass.turn(record, goal.batch_replaces))
+    put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), cx.now);
+    let taking_turns = record.filter(|_| goal.stops_old_first() && cx.place.is_host());
+    if let Some(blocker) = taking_turns.and_then(|record| cx.turn(record, goal.batch_replaces))
         && goal.course != VersionChoice::Holding
         && instances.iter().any(|instance| !instance.current)
     {
-        (goal.may_begin, steps.trouble) = (false, Some(obstacle));
+        (goal.may_begin, steps.blocker) = (false, Some(blocker));
     }
-    let busy: BTreeMap<_, _> = pass.busy_elsewhere(address).collect();
-    let (moves, verdict) = rollout::next(&goal, &instances, pass.now);
+    let busy: BTreeMap<_, _> = cx.busy_elsewhere(address).collect();
+    let (moves, verdict) = rollout::next(&goal, &instances, cx.now);
     for step in moves {
         match (&step, step.index()) {
             (Move::Batch { replaces: true, .. }, _) => {
                 if let Some(record) = taking_turns {
-                    steps.pass.take_turn(steps.tending, record);
+                    steps.cx.take_turn(steps.out, record);
                 }
             }
             (
-                Move::Start(_) | Move::FallBack(_) | Move::Retire(_) | Move::Absolve(_),
+                Move::Start(_) | Move::FallBack(_) | Move::Retire(_) | Move::MarkRecovered(_),
                 Some(index),
             ) if busy.contains_key(&index) => {
-                steps.trouble = busy.get(&index).cloned();
+                steps.blocker = busy.get(&index).cloned();
                 continue;
             }
-            (_, Some(_)) if steps.pass.is_full(steps.tending) => continue,
+            (_, Some(_)) if steps.cx.is_full(steps.out) => continue,
             _ => {}
         }
         steps.take(step);
     }
-    for entry in steps.pass.instances(address) {
-        instance_steps::show(steps.pass, entry, steps.tending);
+    for entry in steps.cx.instances(address) {
+        steps::show(steps.cx, entry, steps.out);
     }
     (verdict, instances.into_iter().next())
 }
 
 /// Returns whether a rollout of the current version has completed, here or on the service's other
 /// hosts.
-fn has_worked(Steps { pass, address, memory, version, .. }: &Steps) -> bool {
-    let is_good = memory
+fn has_worked(Steps { cx, address, rollout_state, version, .. }: &Steps) -> bool {
+    let is_good = rollout_state
         .good
         .as_ref()
         .zip(version.as_ref())
         .is_some_and(|(good, it)| good.fingerprint() == it.fingerprint());
-    let mut elsewhere =
-        pass.state.parts(address).filter(|it| !it.group && it.place() != pass.place);
-    (is_good && memory.good_spec.is_some())
-        || (resolve::is_ready(pass.state, address) && elsewhere.any(|it| it.step.is_none()))
+    let mut elsewhere = cx.state.parts(address).filter(|it| !it.group && it.place() != cx.place);
+    (is_good && rollout_state.good_spec.is_some())
+        || (resolve::is_ready(cx.state, address) && elsewhere.any(|it| it.step.is_none()))
 }
 
 /// Marks the instances that must stay healthy for the minimum healthy time: those of a new version
@@ -230,57 +231,56 @@ fn put_on_trial(
 }
 
 /// Returns the version as it runs in this place.
-fn version_of(pass: &Pass, inputs: &Fields) -> Result<Version, String> {
+fn version_of(cx: &Context, inputs: &Fields) -> Result<Version, String> {
     let mut version: Version = fields::parse(inputs)?;
-    version.fixed.address = placement::address(pass.state, &pass.place);
+    version.fixed.address = placement::address(cx.state, &cx.place);
     Ok(version)
 }
 
 fn desired(
-    pass: &mut Pass,
+    cx: &mut Context,
     record: &Record,
-    memory: &mut Memory,
-) -> Result<(Version, Fields), Obstacle> {
+    rollout_state: &mut RolloutState,
+) -> Result<(Version, Fields), Blocker> {
     let failed = |cause| (Phase::Failed, cause);
-    pass.due_beneath(record).map_or(Ok(()), Err)?;
-    let inputs = pass.inputs(record)?;
-    let version = version_of(pass, &inputs).map_err(failed)?;
-    match memory.good.as_ref().filter(|good| good.fixed == version.fixed) {
+    cx.due_beneath(record).map_or(Ok(()), Err)?;
+    let inputs = cx.inputs(record)?;
+    let version = version_of(cx, &inputs).map_err(failed)?;
+    match rollout_state.good.as_ref().filter(|good| good.fixed == version.fixed) {
         None => {
-            version.preflight(pass.processes.folder()).map_err(failed)?;
+            version.preflight(cx.processes.folder()).map_err(failed)?;
             let (vault, good) =
-                (pass.processes.keyring().vault_for(&inputs), fields::of(&memory.good));
+                (cx.processes.secrets().vault_for(&inputs), fields::of(&rollout_state.good));
             vault.check_urls(&inputs, &good, spec::syntax).map_err(failed)?;
         }
         Some(good) if good.health.is_same_check(&version.health) => {
-            pass.processes.forget_audition(&record.address);
-            memory.refused = None;
+            cx.processes.forget_trial(&record.address);
+            rollout_state.refused = None;
         }
-        Some(_) => audition(pass, &record.address, &version, &mut memory.refused)?,
+        Some(_) => try_health_check(cx, &record.address, &version, &mut rollout_state.refused)?,
     }
     Ok((version, inputs))
 }
 
 /// Returns whether a retry of the failure has been requested since revision `at`.
-fn is_resumed(pass: &Pass, service: &Address, at: Revision) -> bool {
-    pass.state.requests_for(service).any(|ask| ask.value == Ask::Resume && ask.revision > at)
+fn is_resumed(cx: &Context, service: &Address, at: Revision) -> bool {
+    cx.state.requests_for(service).any(|ask| ask.value == Ask::Resume && ask.revision > at)
 }
 
 /// Tries a changed health check on one healthy instance. If there is none, the check is accepted
 /// untested, unless it was rejected before. A check that instances already use is not tried again,
 /// since they would revert to the old one during the trial.
-fn audition(
-    pass: &mut Pass,
+fn try_health_check(
+    cx: &mut Context,
     service: &Address,
     version: &Version,
-    refused: &mut Option<Refusal>,
-) -> Result<(), Obstacle> {
-    refused.take_if(|it| {
-        !it.health.is_same_check(&version.health) || is_resumed(pass, service, it.at)
-    });
-    let state = pass.state;
+    refused: &mut Option<RejectedCheck>,
+) -> Result<(), Blocker> {
+    refused
+        .take_if(|it| !it.health.is_same_check(&version.health) || is_resumed(cx, service, it.at));
+    let state = cx.state;
     let candidate = |entry: &Entry| {
-        let kept = pass.processes.get(entry)?;
+        let kept = cx.processes.get(entry)?;
         let (old, report) = (kept.instance.as_ref()?, kept.supervisor.report());
         let is_fit = entry.step.is_none()
             && report.state == ProcessState::Healthy
@@ -290,7 +290,7 @@ fn audition(
         Some((entry.address.clone(), (new.launch(entry.address.index()?), process)))
     };
     let is_taken_on = (state.parts(service))
-        .filter_map(|entry| pass.processes.get(entry)?.instance.as_ref())
+        .filter_map(|entry| cx.processes.get(entry)?.instance.as_ref())
         .any(|it| {
             it.version.fixed == version.fixed && it.version.health.is_same_check(&version.health)
         });
@@ -298,11 +298,11 @@ fn audition(
         && !is_taken_on
         && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
     {
-        let result = pass.processes.audition(service, &version.health, on);
+        let result = cx.processes.try_health_check(service, &version.health, on);
         let pending = || (Phase::Working, format!("testing the new health check on {instance}"));
-        *refused = result.ok_or_else(pending)?.err().map(|cause| Refusal {
+        *refused = result.ok_or_else(pending)?.err().map(|cause| RejectedCheck {
             health: version.health.clone(),
-            at: pass.state.revision,
+            at: cx.state.revision,
             reason: format!(
                 "the new health check fails on {instance}: {cause}; keeping the old check"
             ),
@@ -315,9 +315,9 @@ fn goal(
     indices: BTreeSet<u32>,
     version: Option<&Version>,
     is_desired: bool,
-    memory: &Memory,
+    rollout_state: &RolloutState,
 ) -> Goal {
-    let course = match (version, &memory.good) {
+    let course = match (version, &rollout_state.good) {
         (None, _) => VersionChoice::NoVersion,
         _ if !is_desired => VersionChoice::Holding,
         (Some(new), Some(good)) if (&new.fixed, &new.restarts) != (&good.fixed, &good.restarts) => {
@@ -326,7 +326,8 @@ fn goal(
         _ => VersionChoice::Rolling,
     };
     // A rollout that is merely waiting keeps its progress.
-    let batch = memory.batch.as_ref().filter(|_| is_desired || memory.halted.is_some());
+    let batch =
+        rollout_state.batch.as_ref().filter(|_| is_desired || rollout_state.halted.is_some());
     Goal {
         indices,
         may_begin: true,
@@ -342,13 +343,13 @@ fn goal(
 }
 
 fn observe(
-    pass: &Pass,
-    links: &ServiceLinks,
+    cx: &Context,
+    bindings: &ServiceBindings,
     entry: &Stored<Entry>,
     current: Option<&Version>,
     good: Option<&Version>,
 ) -> Option<rollout::Instance> {
-    let kept = pass.processes.get(entry)?;
+    let kept = cx.processes.get(entry)?;
     let (instance, index) = (kept.instance.as_ref()?, entry.address.index()?);
     let runs = |version: Option<&Version>| version.is_some_and(|it| it.is_run_by(instance, index));
     Some(rollout::Instance {
@@ -364,19 +365,19 @@ fn observe(
             None => Stage::CreateFailed,
         },
         process: kept.supervisor.report(),
-        joined: kept.listen.is_none_or(|at| links.have_joined(at)),
-        rejection: kept.listen.and_then(|at| links.shutting_out(at)),
+        joined: kept.listen.is_none_or(|at| bindings.have_joined(at)),
+        rejection: kept.listen.and_then(|at| bindings.rejection(at)),
         held: (kept.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
-            .and_then(|at| links.holders(at).map(|(_, patience)| patience).max()),
+            .and_then(|at| bindings.holders(at).map(|(_, drain_limit)| drain_limit).max()),
     })
 }
 
 /// Applies changes that need no restart: health checks, stop settings, and a new automatic port if
 /// the old one is taken, as can happen after a reboot.
-fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &Version) {
-    let state = pass.state;
-    for entry in pass.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
-        let Some((kept, index)) = pass.processes.get(entry).zip(entry.address.index()) else {
+fn retune(cx: &mut Context, address: &Address, out: &mut Reconciled, version: &Version) {
+    let state = cx.state;
+    for entry in cx.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
+        let Some((kept, index)) = cx.processes.get(entry).zip(entry.address.index()) else {
             continue;
         };
         let Some(old) = kept.instance.as_ref().filter(|old| version.is_run_by(old, index)) else {
@@ -386,12 +387,12 @@ fn retune(pass: &mut Pass, address: &Address, tending: &mut Tending, version: &V
         let mut differs = new != *old;
         if version.fixed.port == Some(Port::Auto)
             && kept.supervisor.report().port_taken == old.port
-            && let Ok(port) = pass.free_port(version.ip())
+            && let Ok(port) = cx.free_port(version.ip())
         {
             (new.port, differs) = (Some(port), true);
         }
-        if differs && !pass.is_full(tending) {
-            pass.save(tending, &Entry { inputs: fields::of(&new), ..entry.value.clone() });
+        if differs && !cx.is_full(out) {
+            cx.save(out, &Entry { inputs: fields::of(&new), ..entry.value.clone() });
         }
     }
 }

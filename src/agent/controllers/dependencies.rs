@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use super::pass::{Obstacle, Pass};
+use super::context::{Blocker, Context};
 use crate::{
     engine::{Providers, is_ready_on, resolve},
     kinds::{placement::CombinedReport, route},
@@ -29,7 +29,7 @@ pub type Unmet = RefCell<BTreeMap<(Place, Address), Option<Need>>>;
 pub struct Need {
     address: Address,
     /// Sort key: dependencies that no agent can satisfy rank highest, and among those, tasks.
-    gravity: (bool, bool),
+    rank: (bool, bool),
 }
 
 impl Dependencies {
@@ -73,11 +73,11 @@ impl Dependencies {
 }
 
 /// Returns the most severe dependency, or the first on a tie.
-fn gravest(needs: impl Iterator<Item = Need>) -> Option<Need> {
-    needs.reduce(|gravest, need| if need.gravity > gravest.gravity { need } else { gravest })
+fn most_severe(needs: impl Iterator<Item = Need>) -> Option<Need> {
+    needs.reduce(|most_severe, need| if need.rank > most_severe.rank { need } else { most_severe })
 }
 
-impl Pass<'_> {
+impl Context<'_> {
     /// Returns whether a record's agents cannot make progress on it without intervention.
     fn is_stuck(&self, address: &Address) -> bool {
         let joint = CombinedReport::of(self.state, address);
@@ -85,7 +85,7 @@ impl Pass<'_> {
         phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
     }
 
-    fn waiting_for(&self, other: &Address, what: &str) -> Obstacle {
+    fn waiting_for(&self, other: &Address, what: &str) -> Blocker {
         let will_pass = self.kinds.is_delegated(other) && !self.is_stuck(other);
         let phase = if will_pass { Phase::Working } else { Phase::Blocked };
         (phase, format!("waiting for {other} to {what}"))
@@ -94,26 +94,24 @@ impl Pass<'_> {
     /// Returns the dependency as unmet, or `None` if it is ready in this place.
     fn need(&self, address: &Address) -> Option<Need> {
         let is_stuck = || !self.kinds.is_delegated(address) || self.is_stuck(address);
-        let need = || Need {
-            address: address.clone(),
-            gravity: (is_stuck(), self.kinds.runs_once(address)),
-        };
+        let need =
+            || Need { address: address.clone(), rank: (is_stuck(), self.kinds.runs_once(address)) };
         (!is_ready_on(self.state, address, &self.place)).then(need)
     }
 
-    fn obstacle(&self, Need { address, gravity: (_, runs) }: &Need) -> Obstacle {
+    fn blocker(&self, Need { address, rank: (_, runs) }: &Need) -> Blocker {
         self.waiting_for(address, if *runs { "succeed" } else { "be applied" })
     }
 
     /// Returns a blocker for the most severe of `needs` whose current record is not applied.
-    pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Obstacle> {
+    pub fn unmet<'b>(&self, needs: impl IntoIterator<Item = &'b Address>) -> Option<Blocker> {
         let unready = needs.into_iter().filter(|need| !resolve::is_ready(self.state, need));
-        Some(self.obstacle(&gravest(unready.filter_map(|need| self.need(need)))?))
+        Some(self.blocker(&most_severe(unready.filter_map(|need| self.need(need)))?))
     }
 
     /// Returns a blocker if any transitive dependency has a pending step. A rollout waits for those
     /// too; otherwise it could start before a task whose inputs have just changed.
-    pub fn due_beneath(&self, record: &Record) -> Option<Obstacle> {
+    pub fn due_beneath(&self, record: &Record) -> Option<Blocker> {
         let (mut current, mut unmet) =
             (self.dependencies.current.lock(), self.lookups.unmet.borrow_mut());
         let key = |address: &Address| (self.place.clone(), address.clone());
@@ -137,12 +135,12 @@ impl Pass<'_> {
             let own = (!is_current).then(|| self.need(at)).flatten();
             let beneath = needs_of(at).filter_map(|need| unmet.get(&key(need))?.clone());
             // If two are stuck, the deeper one is the cause.
-            let (cause, other): (Vec<_>, Vec<_>) = beneath.partition(|need| need.gravity.0);
-            let found = gravest(cause.into_iter().chain(own).chain(other));
+            let (cause, other): (Vec<_>, Vec<_>) = beneath.partition(|need| need.rank.0);
+            let found = most_severe(cause.into_iter().chain(own).chain(other));
             unmet.insert(key(at), found);
         }
         let found = record.dependencies.iter().filter_map(|need| unmet.get(&key(need))?.clone());
-        Some(self.obstacle(&gravest(found)?))
+        Some(self.blocker(&most_severe(found)?))
     }
 
     fn dependent_entries<'b>(
@@ -154,7 +152,7 @@ impl Pass<'_> {
     }
 
     /// Returns a blocker while anything depends on `address`, because dependents are deleted first.
-    pub fn dependent(&self, address: &Address) -> Option<Obstacle> {
+    pub fn dependent(&self, address: &Address) -> Option<Blocker> {
         let dependent = self.dependent_entries(address).next()?;
         Some(self.waiting_for(&dependent.address.root(), "stop depending on it"))
     }

@@ -1,11 +1,11 @@
 //! Runs one job at a time for each route on each balancer, so that a hung balancer delays no other.
 
 mod access;
-mod departures;
-mod distant;
+mod draining;
 mod job;
-mod leaving;
 mod of_service;
+mod remote;
+mod removal;
 mod survey;
 
 use std::{
@@ -20,15 +20,15 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-pub use self::{departures::Departures, of_service::ServiceLinks};
+pub use self::{draining::DrainingMembers, of_service::ServiceBindings};
 use self::{
     job::{Job, Outcome},
     survey::{Balancer, Survey},
 };
-use super::Writer;
 use crate::{
+    agent::Writer,
     drivers::balancer::Pool,
-    kinds::route::{self, Link},
+    kinds::route::{self, RouteBinding},
     model::{Address, Endpoints, Place, ProcessId, Revision, StepReport, TargetReport},
     os::{Folder, clock},
     rollout::BalancerRejection,
@@ -42,11 +42,11 @@ const HICCUP: Duration = Duration::from_secs(3);
 
 /// The desired state of a route binding. Any change to it starts a new job.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
+pub struct Desired {
     /// `None` if the binding should be removed.
-    pub link: Option<Link>,
+    pub binding: Option<RouteBinding>,
     /// The bindings that take over a pool that this one leaves.
-    pub heirs: Vec<Link>,
+    pub successors: Vec<RouteBinding>,
     pub asked: Revision,
     /// The balancer's process. A restarted balancer has lost its pools.
     pub process: Option<ProcessId>,
@@ -58,20 +58,20 @@ pub struct Wish {
     pub home: Option<Place>,
 }
 
-pub enum Standing {
+pub enum Status {
     Pending,
     InSync,
     Failed(String),
 }
 
 struct Tracked {
-    wish: Wish,
+    desired: Desired,
     /// The desired binding, or else the recorded one.
-    link: Option<Link>,
+    binding: Option<RouteBinding>,
     /// The desired state that the running job is working on.
-    running: Option<Wish>,
+    running: Option<Desired>,
     /// The desired state of the last job that produced a result.
-    answered: Option<Wish>,
+    answered: Option<Desired>,
     report: Option<TargetReport>,
     /// The members last seen in use on the balancer, plus all recorded for it since.
     holds: Endpoints,
@@ -82,7 +82,7 @@ struct Tracked {
     failing_since: Option<Instant>,
     /// Whether the binding has an entry but this agent has not read the balancer yet, so any member
     /// may be draining.
-    unheard: bool,
+    is_unread: bool,
     /// When the next job starts. With `None` the binding is idle until a drift check finds a pool
     /// that differs from `seen`.
     due: Option<Instant>,
@@ -91,7 +91,7 @@ struct Tracked {
     wanted: bool,
 }
 
-pub struct Links {
+pub struct Bindings {
     folder: Folder,
     writer: Arc<Writer>,
     tracked: BTreeMap<Address, Tracked>,
@@ -103,7 +103,7 @@ pub struct Links {
     jobs: JoinSet<(Address, Outcome)>,
 }
 
-impl Links {
+impl Bindings {
     pub fn new(folder: Folder, writer: Arc<Writer>) -> Self {
         Self {
             folder,
@@ -118,11 +118,11 @@ impl Links {
 
     /// Sets a binding's desired state, starts a job if one is needed, and returns the status for
     /// that state.
-    pub fn want(&mut self, state: &State, address: &Address, wish: Wish) -> Standing {
+    pub fn want(&mut self, state: &State, address: &Address, desired: Desired) -> Status {
         let recorded = state.entry(address);
         let tracked = self.tracked.entry(address.clone()).or_insert_with(|| Tracked {
-            wish: wish.clone(),
-            link: recorded.and_then(|entry| Link::recorded(entry)),
+            desired: desired.clone(),
+            binding: recorded.and_then(|entry| RouteBinding::recorded(entry)),
             running: None,
             answered: None,
             report: None,
@@ -130,7 +130,7 @@ impl Links {
             written: Endpoints::new(),
             refusals: 0,
             failing_since: None,
-            unheard: recorded.is_some(),
+            is_unread: recorded.is_some(),
             due: Some(Instant::now()),
             seen: None,
             step: None,
@@ -138,16 +138,18 @@ impl Links {
         });
         tracked.holds.extend(route::owned(state, address));
         let settled = state.copies(address).find(|copy| copy.step.is_none());
-        tracked.written =
-            settled.and_then(|it| Link::recorded(it)).map(|it| it.members).unwrap_or_default();
-        tracked.link = wish.link.clone().or(tracked.link.take());
-        if let Some(link) = &tracked.link {
-            self.by_service.entry(link.service.clone()).or_default().insert(address.clone());
+        tracked.written = settled
+            .and_then(|it| RouteBinding::recorded(it))
+            .map(|it| it.members)
+            .unwrap_or_default();
+        tracked.binding = desired.binding.clone().or(tracked.binding.take());
+        if let Some(binding) = &tracked.binding {
+            self.by_service.entry(binding.service.clone()).or_default().insert(address.clone());
         }
-        (tracked.wish, tracked.wanted) = (wish, true);
-        let wish = &tracked.wish;
+        (tracked.desired, tracked.wanted) = (desired, true);
+        let desired = &tracked.desired;
         if tracked.running.is_none()
-            && !wish.starting
+            && !desired.starting
             && (!tracked.is_current() || tracked.due.is_some_and(|due| Instant::now() >= due))
         {
             let balancer =
@@ -157,20 +159,20 @@ impl Links {
                 self.writer.clone(),
                 state,
                 address,
-                wish.clone(),
+                desired.clone(),
                 balancer.access.clone(),
             );
             tracked.step = job
                 .expected()
                 .map(|action| StepReport::running(address.clone(), action, clock::now()));
-            tracked.running = Some(wish.clone());
+            tracked.running = Some(desired.clone());
             let address = address.clone();
             self.jobs.spawn(async move { (address, job.run().await) });
         }
         match tracked.report.as_ref().filter(|_| tracked.is_current()).map(|report| &report.error) {
-            Some(Some(error)) => Standing::Failed(error.clone()),
-            Some(None) if wish.link.is_some() => Standing::InSync,
-            _ => Standing::Pending,
+            Some(Some(error)) => Status::Failed(error.clone()),
+            Some(None) if desired.binding.is_some() => Status::InSync,
+            _ => Status::Pending,
         }
     }
 
@@ -216,7 +218,7 @@ impl Links {
             Some(due) => sleep_until(due).await,
             None => std::future::pending().await,
         };
-        let idle = self.tracked.values().filter(|it| it.running.is_none() && !it.wish.starting);
+        let idle = self.tracked.values().filter(|it| it.running.is_none() && !it.desired.starting);
         let job_due = idle.filter_map(|tracked| tracked.due).min();
         loop {
             let survey_due = self.balancers.values().filter_map(|balancer| balancer.due).min();
@@ -232,23 +234,28 @@ impl Links {
     fn take(&mut self, address: &Address, Outcome { report, refused, seen }: Outcome) {
         let Some(tracked) = self.tracked.get_mut(address) else { return };
         tracked.due = Some(Instant::now());
-        let (wish, is_news) = (tracked.running.take(), tracked.step.take().is_some());
+        let (desired, is_news) = (tracked.running.take(), tracked.step.take().is_some());
         let Some(report) = report else { return };
         if report.error.is_none() {
-            let members = wish.iter().flat_map(|wish| &wish.link).flat_map(|link| &link.members);
+            let members = desired
+                .iter()
+                .flat_map(|desired| &desired.binding)
+                .flat_map(|binding| &binding.members);
             tracked.holds = members.chain(&report.draining).copied().collect();
-            tracked.unheard = false;
+            tracked.is_unread = false;
         }
         tracked.refusals = if refused { tracked.refusals + 1 } else { 0 };
         tracked.failing_since =
             report.error.as_ref().map(|_| tracked.failing_since.unwrap_or_else(Instant::now));
-        let pause = tracked.link.as_ref().map(|link| match tracked.refusals.checked_sub(1) {
-            Some(attempt) => clock::back_off(attempt, FIRST_RETRY, link.balancer.max_retry_delay()),
-            None => link.balancer.pace(!report.draining.is_empty()),
+        let pause = tracked.binding.as_ref().map(|binding| match tracked.refusals.checked_sub(1) {
+            Some(attempt) => {
+                clock::back_off(attempt, FIRST_RETRY, binding.balancer.max_retry_delay())
+            }
+            None => binding.balancer.pace(!report.draining.is_empty()),
         });
         tracked.due = seen.is_none().then(|| Instant::now() + pause.unwrap_or(FIRST_RETRY));
         tracked.seen = seen;
-        tracked.answered = wish;
+        tracked.answered = desired;
         // A check that finds no change keeps the last result, so nothing is written to the store.
         match &mut tracked.report {
             Some(last)
@@ -266,20 +273,21 @@ impl Links {
     fn of<'a>(
         &'a self,
         service: &'a str,
-    ) -> impl Iterator<Item = (&'a Address, &'a Tracked, &'a Link)> {
+    ) -> impl Iterator<Item = (&'a Address, &'a Tracked, &'a RouteBinding)> {
         let own = self.by_service.get(service).into_iter().flatten();
-        let links = own
-            .filter_map(|at| self.tracked.get(at).and_then(|it| Some((at, it, it.link.as_ref()?))));
-        links.filter(move |(_, _, link)| link.service == service)
+        let bindings = own.filter_map(|at| {
+            self.tracked.get(at).and_then(|it| Some((at, it, it.binding.as_ref()?)))
+        });
+        bindings.filter(move |(_, _, binding)| binding.service == service)
     }
 
     /// Returns whether each of the service's balancers serves the endpoint or has failed to add it.
     fn have_joined(&self, service: &str, endpoint: SocketAddr) -> bool {
-        self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some()).all(
-            |(_, tracked, link)| {
+        self.of(service).filter(|(_, tracked, _)| tracked.desired.binding.is_some()).all(
+            |(_, tracked, binding)| {
                 tracked.report.as_ref().is_some_and(|report| match report.error {
                     None => report.serving.contains(&endpoint),
-                    Some(_) => tracked.is_current() && link.members.contains(&endpoint),
+                    Some(_) => tracked.is_current() && binding.members.contains(&endpoint),
                 })
             },
         )
@@ -288,11 +296,12 @@ impl Links {
     /// Returns why the instance that this endpoint replaces must keep running: a balancer with
     /// members rejects the new one, or none of a route's balancers serves it. An unreachable
     /// balancer blocks nothing while others serve.
-    fn shutting_out(&self, service: &str, endpoint: SocketAddr) -> Option<BalancerRejection> {
-        let mut wanted = self.of(service).filter(|(_, tracked, _)| tracked.wish.link.is_some());
+    fn rejection(&self, service: &str, endpoint: SocketAddr) -> Option<BalancerRejection> {
+        let mut wanted =
+            self.of(service).filter(|(_, tracked, _)| tracked.desired.binding.is_some());
         let is_served_by = |route: &Address| {
             let own = self.tracked.range(route..).take_while(|(at, _)| at.is_within(route));
-            own.filter_map(|(_, it)| it.wish.link.as_ref().and(it.report.as_ref()))
+            own.filter_map(|(_, it)| it.desired.binding.as_ref().and(it.report.as_ref()))
                 .any(|report| report.error.is_none() && report.serving.contains(&endpoint))
         };
         wanted.find_map(|(at, tracked, _)| {
@@ -314,18 +323,18 @@ impl Links {
         endpoint: SocketAddr,
     ) -> impl Iterator<Item = (&'a Address, Duration)> {
         self.tracked.iter().filter_map(move |(address, tracked)| {
-            let link = tracked.link.as_ref()?;
+            let binding = tracked.binding.as_ref()?;
             let offered = tracked
                 .running
                 .iter()
-                .flat_map(|wish| &wish.link)
-                .any(|link| link.members.contains(&endpoint));
+                .flat_map(|desired| &desired.binding)
+                .any(|binding| binding.members.contains(&endpoint));
             let may_hold = offered
                 || tracked.holds.contains(&endpoint)
-                || (tracked.unheard && link.service == service);
+                || (tracked.is_unread && binding.service == service);
             // A stopped balancer has no open requests.
-            let may_be_up = tracked.wish.process.is_some() || !link.balancer.is_builtin();
-            (may_hold && may_be_up).then(|| (address, link.patience()))
+            let may_be_up = tracked.desired.process.is_some() || !binding.balancer.is_builtin();
+            (may_hold && may_be_up).then(|| (address, binding.drain_limit()))
         })
     }
 
@@ -340,6 +349,6 @@ impl Links {
 
 impl Tracked {
     fn is_current(&self) -> bool {
-        self.answered.as_ref() == Some(&self.wish)
+        self.answered.as_ref() == Some(&self.desired)
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::OnceCell;
 
-use super::supervisor::Surroundings;
+use super::SupervisorContext;
 use crate::{
     model::{Address, ProcessId, fields},
     runtime::{
@@ -14,20 +14,20 @@ use crate::{
     },
 };
 
-struct Audition {
+struct Trial {
     health: Health,
     result: Arc<OnceCell<Result<(), String>>>,
 }
 
 #[derive(Default)]
-pub struct Auditions(BTreeMap<Address, Audition>);
+pub struct HealthCheckTrials(BTreeMap<Address, Trial>);
 
-impl Auditions {
+impl HealthCheckTrials {
     /// Starts or polls the trial, and returns `None` until it has a result. A failure is returned
     /// only once, so the caller must remember it.
     pub fn result(
         &mut self,
-        around: &Arc<Surroundings>,
+        context: &Arc<SupervisorContext>,
         service: &Address,
         health: &Health,
         (launch, process): (Launch, ProcessId),
@@ -39,14 +39,14 @@ impl Auditions {
             }
             return result;
         }
-        let (around, result, tries) =
-            (around.clone(), Arc::new(OnceCell::new()), health.failures.min(3));
-        let audition = Audition { health: health.clone(), result: result.clone() };
+        let (context, result, tries) =
+            (context.clone(), Arc::new(OnceCell::new()), health.failures.min(3));
+        let audition = Trial { health: health.clone(), result: result.clone() };
         self.0.insert(service.clone(), audition);
         tokio::spawn(async move {
-            let vault = around.keyring.vault_for(&fields::of(&launch));
+            let vault = context.secrets.vault_for(&fields::of(&launch));
             let check =
-                async || check_health(&around.folder, &launch, &process, &vault).await.map(drop);
+                async || check_health(&context.folder, &launch, &process, &vault).await.map(drop);
             let mut outcome = check().await;
             for _ in 1..tries {
                 if outcome.is_ok() {
@@ -55,7 +55,7 @@ impl Auditions {
                 outcome = check().await;
             }
             let _ = result.set(outcome);
-            around.wake.notify_one();
+            context.wake.notify_one();
         });
         None
     }

@@ -21,7 +21,7 @@ pub enum End {
     NotStarted(String),
     PortTaken(u16, String),
     /// The process was stopped because it kept failing its health check.
-    Hopeless(String),
+    Unhealthy(String),
 }
 
 impl End {
@@ -48,10 +48,10 @@ impl Shared {
         let (End::Exited(reason)
         | End::NotStarted(reason)
         | End::PortTaken(_, reason)
-        | End::Hopeless(reason)) = end;
+        | End::Unhealthy(reason)) = end;
         tracing::warn!("{}: {reason}", self.id.address);
         let (state, crashes) = match end {
-            End::Hopeless(_) => (ProcessState::Starting, 0),
+            End::Unhealthy(_) => (ProcessState::Starting, 0),
             _ if lasted >= STABLE_AFTER => (ProcessState::Crashed, 1),
             _ => (ProcessState::Crashed, self.report.lock().crashes + 1),
         };
@@ -63,7 +63,7 @@ impl Shared {
             report.reason = Some(reason.clone());
             report.next_try = pause.map(|pause| clock::now() + pause);
             report.port_taken = if let End::PortTaken(port, _) = end { Some(*port) } else { None };
-            if matches!(end, End::Exited(_) | End::Hopeless(_)) {
+            if matches!(end, End::Exited(_) | End::Unhealthy(_)) {
                 report.last_exit = Some(reason.clone());
             }
         });

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeSet;
 
-use super::pass::{Obstacle, Pass, Tending};
+use super::context::{Blocker, Context, Reconciled};
 use crate::{
     engine::{Journal, resolve},
     kinds::{
         placement,
-        service::{self, Memory},
+        service::{self, RolloutState},
     },
     model::{Address, Entry, Fields, Phase, Place, Record, fields},
     store::{Compare, Stored, keys},
@@ -24,7 +24,7 @@ pub fn mark_applied(share: &mut Entry, record: &Record, inputs: &Fields) {
     share.outputs.insert(APPLIED.to_owned(), resolve::digest(inputs));
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Context<'a> {
     /// Returns the entry with this place's rollout state. On a machine that is not a host, that is
     /// the service's own entry.
     pub fn share(&self, service: &Address) -> Entry {
@@ -52,14 +52,17 @@ impl<'a> Pass<'a> {
     }
 
     fn has_applied(&self, record: &Record, place: &Place) -> Option<&'a Entry> {
-        let has_share = place.is_host() || place.is_cluster();
-        let share =
-            if has_share { place.placement_of(&record.address) } else { record.address.clone() };
+        let has_placement = place.is_host() || place.is_cluster();
+        let share = if has_placement {
+            place.placement_of(&record.address)
+        } else {
+            record.address.clone()
+        };
         resolve::settled(self.state, &share).filter(|it| record.is_applied_in(it))
     }
 
     /// Marks the service as applied if all its places have applied it.
-    pub fn complete(&self, tending: &mut Tending, record: &Record, inputs: Fields) {
+    pub fn complete(&self, out: &mut Reconciled, record: &Record, inputs: Fields) {
         let digest = resolve::digest(&inputs);
         let is_done = |place: &Place| {
             placement::is_drained(self.state, place)
@@ -79,27 +82,29 @@ impl<'a> Pass<'a> {
         if let Some(first) = serving.find_map(|entry| service::endpoint_of(entry)) {
             group.outputs = service::outputs(first);
         }
-        group.private =
-            fields::of(&Memory { good_spec: Some(record.hash.clone()), ..Memory::of(&group) });
-        self.save(tending, &group);
+        group.private = fields::of(&RolloutState {
+            good_spec: Some(record.hash.clone()),
+            ..RolloutState::of(&group)
+        });
+        self.save(out, &group);
     }
 
     /// Removes the empty placements on hosts that the record no longer names.
-    pub fn tidy_shares(&self, tending: &mut Tending, record: &Record) {
+    pub fn remove_empty_placements(&self, out: &mut Reconciled, record: &Record) {
         let (state, service, wanted) = (self.state, &record.address, record.places());
         let is_empty =
             |place: &Place| state.parts(service).all(|it| it.group || it.place() != *place);
         let shares = state.parts(service).filter(|part| part.group);
         for share in shares.filter(|it| !wanted.contains(&it.place()) && is_empty(&it.place())) {
-            Journal::guard(&mut tending.txn, state, &share.address);
-            tending.txn.require(Compare::NoneNewer(keys::parts(service), state.revision));
-            Journal::remove(&mut tending.txn, state, &[share]);
+            Journal::guard(&mut out.txn, state, &share.address);
+            out.txn.require(Compare::NoneNewer(keys::parts(service), state.revision));
+            Journal::remove(&mut out.txn, state, &[share]);
         }
     }
 
     /// Returns a blocker for waiting on another place. It will not resolve by itself if that place
     /// is stuck or unreachable.
-    fn waiting_on(&self, service: &Address, other: &Place, what: &str) -> Obstacle {
+    fn waiting_on(&self, service: &Address, other: &Place, what: &str) -> Blocker {
         let report = self.state.convergence.get(&other.placement_of(service));
         let is_stuck = report.is_some_and(|it| {
             it.value.revision >= self.state.asked(service) && it.phase.is_stuck()
@@ -112,27 +117,29 @@ impl<'a> Pass<'a> {
     }
 
     /// Returns why an instance that now belongs to another place must keep running here.
-    pub fn handover(&self, record: &Record, instance: &Entry) -> Option<Obstacle> {
+    pub fn handover(&self, record: &Record, instance: &Entry) -> Option<Blocker> {
         let (state, places) = (self.state, record.places());
         let index = instance.address.index().filter(|&it| it < service::desired(&record.spec))?;
-        let heir = placement::of_index(&places, index).filter(|&heir| *heir != self.place)?;
+        let successor =
+            placement::of_index(&places, index).filter(|&successor| *successor != self.place)?;
         let is_up = |copy: &&Stored<Entry>| {
-            copy.place() == *heir && copy.step.is_none() && copy.problems.is_empty()
+            copy.place() == *successor && copy.step.is_none() && copy.problems.is_empty()
         };
         let has_taken_over = state.copies(&instance.address).any(|copy| is_up(&copy))
-            || (heir.is_cluster() && self.has_applied(record, heir).is_some());
+            || (successor.is_cluster() && self.has_applied(record, successor).is_some());
         let boot = |place: &Place| state.presences.get(place.address()).map(|it| &it.value.boot);
-        let is_beside =
-            self.here.serves(heir) || (boot(heir).is_some() && boot(heir) == boot(&self.place));
+        let is_beside = self.here.serves(successor)
+            || (boot(successor).is_some() && boot(successor) == boot(&self.place));
         let needs_the_port =
             is_beside && record.spec.get("port").is_some_and(serde_json::Value::is_number);
-        let is_off = [heir, &self.place].iter().any(|place| placement::is_drained(state, place));
+        let is_off =
+            [successor, &self.place].iter().any(|place| placement::is_drained(state, place));
         let stays = instance.step.is_none() && !(has_taken_over || needs_the_port || is_off);
-        stays.then(|| self.waiting_on(&record.address, heir, "take over"))
+        stays.then(|| self.waiting_on(&record.address, successor, "take over"))
     }
 
     /// Returns why a cluster must keep running a service that has moved elsewhere.
-    pub fn handover_of_all(&self, record: &Record) -> Option<Obstacle> {
+    pub fn handover_of_all(&self, record: &Record) -> Option<Blocker> {
         let is_due = |place: &Place| {
             !placement::is_drained(self.state, place) && self.has_applied(record, place).is_none()
         };
@@ -145,7 +152,7 @@ impl<'a> Pass<'a> {
 
     /// Returns the indices on which another place has a step in flight, each with a blocker naming
     /// that place.
-    pub fn busy_elsewhere(&self, service: &'a Address) -> impl Iterator<Item = (u32, Obstacle)> {
+    pub fn busy_elsewhere(&self, service: &'a Address) -> impl Iterator<Item = (u32, Blocker)> {
         let busy =
             self.state.parts(service).filter(|it| it.step.is_some() && it.place() != self.place);
         busy.filter_map(|entry| {
@@ -161,12 +168,12 @@ impl<'a> Pass<'a> {
     /// Returns a blocker while it is another host's turn. If an instance must stop before its
     /// replacement starts, hosts roll out one at a time. Two may have begun if one was unreachable
     /// for a while; the first by name then continues.
-    pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Obstacle> {
+    pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Blocker> {
         let (state, service) = (self.state, &record.address);
         let goes_first = |host: &Place| {
             let share = state.entry(&host.placement_of(service));
             let is_rolling =
-                share.is_some_and(|it| Memory::of(it).batch.is_some_and(|it| it.replaces));
+                share.is_some_and(|it| RolloutState::of(it).batch.is_some_and(|it| it.replaces));
             let is_busy =
                 || state.parts(service).any(|it| it.step.is_some() && it.place() == *host);
             is_rolling
@@ -178,10 +185,10 @@ impl<'a> Pass<'a> {
     }
 
     /// Makes the round's commit fail if another host has taken its turn in the meantime.
-    pub fn take_turn(&self, tending: &mut Tending, record: &Record) {
+    pub fn take_turn(&self, out: &mut Reconciled, record: &Record) {
         for host in self.other_hosts(record) {
             let prefix = keys::copies(&host.placement_of(&record.address));
-            tending.txn.require(Compare::NoneNewer(prefix, self.state.revision));
+            out.txn.require(Compare::NoneNewer(prefix, self.state.revision));
         }
     }
 }

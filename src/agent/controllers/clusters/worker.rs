@@ -12,14 +12,16 @@ use tokio::{
 };
 
 use crate::{
-    agent::{Writer, supervisor::Surroundings},
+    agent::{Writer, supervisor::SupervisorContext},
     engine::{Journal, within},
     model::{
-        Address, Entry, Fields, Place, Revision, Sighting, StepReport, StepState, StepStatus,
-        fields, text,
+        Address, Entry, Fields, Place, Revision, StepReport, StepState, StepStatus,
+        StoredObservation, fields, text,
     },
     os::clock,
-    runtime::cluster::{Assignment, Cluster, Connection, Connections, Found, Refusal, Workload},
+    runtime::cluster::{
+        Assignment, Cluster, Connection, Connections, Observed, RuntimeError, Workload,
+    },
     store::{Range, State, Stored, Txn, keys},
 };
 
@@ -33,7 +35,7 @@ const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, PartialEq)]
 #[expect(clippy::struct_excessive_bools, reason = "the flags are independent")]
-pub struct Wish {
+pub struct Desired {
     /// The desired assignment, or the recorded one if it is no longer wanted.
     pub assignment: Assignment,
     pub is_wanted: bool,
@@ -50,11 +52,11 @@ pub struct Wish {
 }
 
 #[derive(Clone)]
-pub struct Standing {
-    pub wish: Wish,
+pub struct Status {
+    pub desired: Desired,
     pub noun: &'static str,
     /// The result of the last successful read.
-    pub found: Option<Arc<Found>>,
+    pub found: Option<Arc<Observed>>,
     pub unread: Option<String>,
     /// Why the cluster could not be read or written.
     pub error: Option<String>,
@@ -62,8 +64,8 @@ pub struct Standing {
     pub since: Instant,
 }
 
-pub struct Keeper {
-    around: Arc<Surroundings>,
+pub struct ClusterWorker {
+    context: Arc<SupervisorContext>,
     writer: Arc<Writer>,
     share: Address,
     place: Place,
@@ -95,7 +97,7 @@ struct Grounds {
 fn next(
     noun: &str,
     wanted: &Assignment,
-    found: Option<&Found>,
+    found: Option<&Observed>,
     grounds: Grounds,
 ) -> Result<Option<Write>, String> {
     let name = &wanted.name;
@@ -123,9 +125,9 @@ fn next(
     Ok((grounds.count && found.count != wanted.instances).then_some(Write::Scale))
 }
 
-impl Keeper {
+impl ClusterWorker {
     pub fn new(
-        around: Arc<Surroundings>,
+        context: Arc<SupervisorContext>,
         writer: Arc<Writer>,
         connections: Arc<Connections>,
         share: &Address,
@@ -133,7 +135,7 @@ impl Keeper {
     ) -> Self {
         let (share, place) = (share.clone(), place.clone());
         Self {
-            around,
+            context,
             writer,
             share,
             place,
@@ -146,46 +148,46 @@ impl Keeper {
 
     pub async fn run(
         mut self,
-        mut wishes: watch::Receiver<Wish>,
-        standing: Arc<Mutex<Option<Standing>>>,
+        mut wishes: watch::Receiver<Desired>,
+        status: Arc<Mutex<Option<Status>>>,
         news: Arc<Notify>,
     ) {
         let mut failures = 0;
         loop {
-            let wish = wishes.borrow_and_update().clone();
-            let latest = wish.repair.max(wish.resume);
+            let desired = wishes.borrow_and_update().clone();
+            let latest = desired.repair.max(desired.resume);
             let is_asked = latest > self.repaired;
             let mut error =
-                if wish.is_due || is_asked { self.converge(&wish).await.err() } else { None };
+                if desired.is_due || is_asked { self.converge(&desired).await.err() } else { None };
             if error.is_none() {
                 self.repaired = self.repaired.max(latest);
             }
-            let read = self.read(&wish.assignment, wish.timeout).await;
-            let last = standing.lock().clone();
+            let read = self.read(&desired.assignment, desired.timeout).await;
+            let last = status.lock().clone();
             let (found, unread) = match &read {
                 Ok((_, found)) => (found.clone().map(Arc::new), None),
                 Err(why) => (last.as_ref().and_then(|it| it.found.clone()), Some(why.clone())),
             };
-            let headway = |it: &Option<Arc<Found>>| {
+            let headway = |it: &Option<Arc<Observed>>| {
                 it.as_ref().map(|it| (it.healthy(), it.count, it.is_rolled_out))
             };
             let since = last.filter(|last| {
                 !is_asked
-                    && last.wish.assignment == wish.assignment
+                    && last.desired.assignment == desired.assignment
                     && headway(&last.found) == headway(&found)
             });
-            error = error.or(unread.clone().filter(|_| wish.is_wanted));
+            error = error.or(unread.clone().filter(|_| desired.is_wanted));
             failures = if error.is_some() { failures + 1 } else { 0 };
             let noun = read.as_ref().map_or("", |(cluster, _)| cluster.noun());
             let since = since.map_or_else(Instant::now, |last| last.since);
-            *standing.lock() =
-                Some(Standing { wish: wish.clone(), noun, found, unread, error, since });
+            *status.lock() =
+                Some(Status { desired: desired.clone(), noun, found, unread, error, since });
             news.notify_one();
             let pause = async {
                 match &read {
                     Ok((cluster, Some(found))) if failures == 0 => {
                         sleep(BREATHER).await;
-                        cluster.changed(&wish.assignment, found).await;
+                        cluster.changed(&desired.assignment, found).await;
                     }
                     _ => sleep(clock::back_off(failures, FIRST_RETRY, SLOWEST_RETRY)).await,
                 }
@@ -201,10 +203,10 @@ impl Keeper {
         &mut self,
         assignment: &Assignment,
         limit: Duration,
-    ) -> Result<(Arc<dyn Cluster>, Option<Found>), String> {
+    ) -> Result<(Arc<dyn Cluster>, Option<Observed>), String> {
         let connection = self.connection.insert(self.connections.to(&assignment.cluster));
-        let vault = self.around.keyring.vault_for(&assignment.cluster);
-        let (folder, failed) = (&self.around.folder, &mut self.failed);
+        let vault = self.context.secrets.vault_for(&assignment.cluster);
+        let (folder, failed) = (&self.context.folder, &mut self.failed);
         let read = async {
             let shared = connection.client(folder, &vault).await?;
             let last = failed.replace(shared.clone());
@@ -221,8 +223,8 @@ impl Keeper {
             within(limit, read).await.flatten().map_err(|why| self.masked(&why))?;
         self.failed = None;
         // A health check's output may quote its URL, which can contain a secret.
-        if let Some(Found { members, failure, .. }) = &mut found {
-            let vault = self.around.keyring.vault_for(&fields::of(assignment));
+        if let Some(Observed { members, failure, .. }) = &mut found {
+            let vault = self.context.secrets.vault_for(&fields::of(assignment));
             let mask = vault.mask(Vec::new());
             for said in members.iter_mut().filter_map(|it| it.reason.as_mut()).chain(failure) {
                 *said = text::shorten(&mask.text(said), LONGEST_REASON);
@@ -232,7 +234,7 @@ impl Keeper {
     }
 
     fn masked(&self, text: &str) -> String {
-        self.around.keyring.vault_for(&Fields::new()).mask(Vec::new()).text(text)
+        self.context.secrets.vault_for(&Fields::new()).mask(Vec::new()).text(text)
     }
 
     async fn load(&self) -> Result<State, String> {
@@ -243,8 +245,8 @@ impl Keeper {
             .map_err(|error| error.to_string())
     }
 
-    async fn converge(&mut self, wish: &Wish) -> Result<(), String> {
-        let (wanted, mut state) = (&wish.assignment, self.load().await?);
+    async fn converge(&mut self, desired: &Desired) -> Result<(), String> {
+        let (wanted, mut state) = (&desired.assignment, self.load().await?);
         // An earlier step could not commit its result. Releasing its claim marks it as interrupted.
         if let Some(claim) = state.claims.get(&self.share) {
             self.writer.release(Txn::default(), &self.share, claim.revision).await?;
@@ -253,14 +255,15 @@ impl Keeper {
         let recorded: Vec<_> =
             state.copies(&self.share).filter_map(|it| Assignment::recorded(it)).collect();
         if let Some(newest) = state.entry(&self.share)
-            && (!wish.is_wanted || recorded.iter().any(|old| !old.shares_object(wanted)))
+            && (!desired.is_wanted || recorded.iter().any(|old| !old.shares_object(wanted)))
         {
-            let made = recorded.iter().filter(|old| old.workload.is_some() && !wish.lets_go);
+            let made = recorded.iter().filter(|old| old.workload.is_some() && !desired.lets_go);
             let removals = made.map(|old| (old.clone(), None)).collect();
-            self.step(&state, (newest.value.clone(), StepStatus::Deleting), removals, wish).await?;
+            self.step(&state, (newest.value.clone(), StepStatus::Deleting), removals, desired)
+                .await?;
             state = self.load().await?;
         }
-        if !wish.is_wanted {
+        if !desired.is_wanted {
             return Ok(());
         }
         let last = state
@@ -270,18 +273,18 @@ impl Keeper {
         let last = last.as_ref();
 
         let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
-        let (cluster, found) = self.read(wanted, wish.timeout).await?;
+        let (cluster, found) = self.read(wanted, desired.timeout).await?;
         // A count of 1 may be just the default, so it must not scale down an adopted workload.
         let keeps_count = wanted.workload.is_some()
             && wanted.instances == 1
             && found.as_ref().is_some_and(|found| found.count > 1);
         let grounds = Grounds {
-            count: wish.repair > self.repaired
+            count: desired.repair > self.repaired
                 || (!is_made && !keeps_count)
                 || recorded.iter().any(|it| it.instances != wanted.instances),
-            version: wish.resume > self.repaired
+            version: desired.resume > self.repaired
                 || last.is_none_or(|it| it.version() != wanted.version()),
-            adopts: wish.adopts,
+            adopts: desired.adopts,
         };
         if next(cluster.noun(), wanted, found.as_ref(), grounds)?.is_none() && last == Some(wanted)
         {
@@ -293,16 +296,19 @@ impl Keeper {
             ..Entry::new(self.share.clone(), state.next_generation(&self.share), fields::of(wanted))
         };
         let status = if is_made { StepStatus::Updating } else { StepStatus::Creating };
-        self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], wish).await
+        self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], desired).await
     }
 
     /// Clears the drift stored by a refresh when the count has become correct by itself. A step
     /// would normally clear it, but none is needed in that case.
     async fn forget_drift(&self, state: &State) -> Result<(), String> {
-        let has_drift =
-            |seen: &&Stored<Sighting>| seen.known().is_some_and(|it| !it.drift().is_empty());
-        let Some(seen) = state.sightings.get(&self.share).filter(has_drift) else { return Ok(()) };
-        let (mut txn, key) = (Txn::default(), keys::sighting(&self.share));
+        let has_drift = |seen: &&Stored<StoredObservation>| {
+            seen.known().is_some_and(|it| !it.drift().is_empty())
+        };
+        let Some(seen) = state.observations.get(&self.share).filter(has_drift) else {
+            return Ok(());
+        };
+        let (mut txn, key) = (Txn::default(), keys::stored_observation(&self.share));
         txn.expect(key.clone(), Some(seen.revision)).remove(key);
         self.writer.commit(txn).await.map(drop)
     }
@@ -315,7 +321,7 @@ impl Keeper {
         state: &State,
         (entry, status): (Entry, StepStatus),
         orders: Vec<(Assignment, Option<Grounds>)>,
-        wish: &Wish,
+        desired: &Desired,
     ) -> Result<(), String> {
         let (writer, mut txn) = (self.writer.clone(), Txn::default());
         let report = StepReport::running(self.share.clone(), status.action(), clock::now());
@@ -329,7 +335,7 @@ impl Keeper {
             .ok_or("its entry was changed concurrently, so the step did not start")?;
         let mut result = Ok(());
         for (assignment, grounds) in &orders {
-            result = result.and(self.write(assignment, *grounds, wish.timeout).await);
+            result = result.and(self.write(assignment, *grounds, desired.timeout).await);
         }
         let mut txn = Txn::default();
         if result.is_ok() {
@@ -345,7 +351,7 @@ impl Keeper {
             _ if !orders.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count)) => {
                 (StepState::Done, None)
             }
-            _ => (StepState::Done, Some(format!("instances = {}", wish.assignment.instances))),
+            _ => (StepState::Done, Some(format!("instances = {}", desired.assignment.instances))),
         };
         writer.progress.log(report.ended(outcome, clock::now(), note));
         writer.release(txn, &self.share, claim).await.and(result)
@@ -362,7 +368,7 @@ impl Keeper {
         let began = Instant::now();
         for attempt in 0.. {
             let (cluster, found) = self.read(assignment, limit).await?;
-            let is_own = |found: &Found| found.owner.as_ref() == Some(&assignment.owner);
+            let is_own = |found: &Observed| found.owner.as_ref() == Some(&assignment.owner);
             let write = match grounds {
                 Some(grounds) => next(cluster.noun(), assignment, found.as_ref(), grounds)?,
                 None => found.iter().all(is_own).then_some(Write::Remove),
@@ -375,8 +381,8 @@ impl Keeper {
                     within(limit + CONTEND_FOR, cluster.remove(assignment, found.as_ref())).await?
                 }
                 (Some(_), found) => {
-                    let vault = self.around.keyring.vault_for(&fields::of(assignment));
-                    let workload = Workload::reveal(assignment, &self.around.folder, &vault)?;
+                    let vault = self.context.secrets.vault_for(&fields::of(assignment));
+                    let workload = Workload::reveal(assignment, &self.context.folder, &vault)?;
                     let sets_count = grounds.is_some_and(|it| it.count);
                     within(limit, cluster.put(assignment, &workload, found.as_ref(), sets_count))
                         .await?
@@ -386,9 +392,9 @@ impl Keeper {
             let is_late = began.elapsed() >= CONTEND_FOR;
             match written {
                 Ok(()) => break,
-                Err(Refusal::Failed(why)) => return Err(why),
-                Err(Refusal::Busy(why)) if is_late => return Err(why),
-                Err(Refusal::Stale) if is_late => {
+                Err(RuntimeError::Failed(why)) => return Err(why),
+                Err(RuntimeError::Busy(why)) if is_late => return Err(why),
+                Err(RuntimeError::Conflict) if is_late => {
                     return Err(format!(
                         "{} keeps being changed outside trueup; try again later",
                         assignment.name

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    kinds::route::Link,
+    kinds::route::RouteBinding,
     model::{Endpoints, Entry, Fields, Timestamp, fields},
 };
 
@@ -15,25 +15,26 @@ use crate::{
 const FOLLOWED_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Departure {
+pub struct Removal {
     /// The binding at the time of removal, with only the removed members.
-    pub link: Link,
+    #[serde(rename = "link")]
+    pub binding: RouteBinding,
     pub at: Timestamp,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Departures {
+pub struct DrainingMembers {
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub departed: Vec<Departure>,
+    pub departed: Vec<Removal>,
 }
 
-impl Departure {
+impl Removal {
     /// Returns the members still within the fixed wait that is used when a balancer cannot report
     /// open requests.
     pub fn waited_for(&self, now: Timestamp) -> Endpoints {
-        let is_early = now.since(self.at) < self.link.fixed_drain_wait();
-        if is_early { self.link.members.clone() } else { Endpoints::new() }
+        let is_early = now.since(self.at) < self.binding.fixed_drain_wait();
+        if is_early { self.binding.members.clone() } else { Endpoints::new() }
     }
 
     pub fn is_over(&self, busy: &Endpoints, now: Timestamp) -> bool {
@@ -41,24 +42,24 @@ impl Departure {
     }
 }
 
-impl Departures {
+impl DrainingMembers {
     pub fn of<'a>(copies: impl Iterator<Item = &'a Entry>) -> Self {
         let each = copies.filter_map(|copy| fields::parse::<Self>(&copy.private).ok());
         Self { departed: each.flat_map(|all| all.departed).collect() }
     }
 
-    pub fn add(&mut self, from: &Link, members: Endpoints, at: Timestamp) {
-        self.departed.push(Departure { link: Link { members, ..from.clone() }, at });
+    pub fn add(&mut self, from: &RouteBinding, members: Endpoints, at: Timestamp) {
+        self.departed.push(Removal { binding: RouteBinding { members, ..from.clone() }, at });
     }
 
     /// Drops the members that are back in the given binding's pool.
-    pub fn outside(mut self, link: &Link) -> Self {
-        for Departure { link: old, .. } in &mut self.departed {
-            if old.shares_pool(link) {
-                old.members = &old.members - &link.members;
+    pub fn outside(mut self, binding: &RouteBinding) -> Self {
+        for Removal { binding: old, .. } in &mut self.departed {
+            if old.shares_pool(binding) {
+                old.members = &old.members - &binding.members;
             }
         }
-        self.departed.retain(|departure| !departure.link.members.is_empty());
+        self.departed.retain(|removal| !removal.binding.members.is_empty());
         self
     }
 

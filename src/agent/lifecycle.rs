@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Agent, Round, last_known::LastKnown, processes::Processes};
+use super::{Agent, Round, last_known::LastKnown, supervisor::processes::Processes};
 use crate::{
     model::{Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
@@ -18,7 +18,7 @@ use crate::{
         lock::Lock,
         process::{Process, Reach, Signal, Stop},
     },
-    runtime::process::launch_file::{self, Enrolled},
+    runtime::process::launch_file::{self, LaunchFile},
     store::{self, State, StoreError, keys},
 };
 
@@ -34,7 +34,7 @@ const LOCK_CHECK_EVERY: Duration = Duration::from_secs(2);
 const LEAVE_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct AgentOptions {
     /// Whether to stop and replace an agent that is already running.
     pub take_over: bool,
     pub until_idle: bool,
@@ -42,8 +42,8 @@ pub struct Terms {
 
 /// Why an agent exited.
 #[derive(PartialEq)]
-pub enum Left {
-    ForGood,
+pub enum AgentExit {
+    Final,
     /// The agent should restart in [`Folder::newer_release`].
     ForNewerRelease,
 }
@@ -57,7 +57,7 @@ fn sign(lock: Lock) -> io::Result<Lock> {
 }
 
 /// Signals the holder of the agent lock until the lock is free, and acquires it.
-async fn oust(folder: &Folder, signal: Signal) -> io::Result<Lock> {
+async fn replace_holder(folder: &Folder, signal: Signal) -> io::Result<Lock> {
     loop {
         if let Some(lock) = Lock::acquire(&folder.agent_lock())? {
             return Ok(lock);
@@ -79,22 +79,26 @@ fn holder(folder: &Folder) -> Option<ProcessId> {
     serde_json::from_slice(&fs::read(folder.agent_lock()).ok()?).ok()
 }
 
-pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> ops::Result<Left> {
+pub async fn run(
+    stack: &Stack,
+    mut options: AgentOptions,
+    stop: &CancellationToken,
+) -> ops::Result<AgentExit> {
     current_process::raise_file_limit();
     stack.refuse_if_copy().await?;
     let folder = &stack.folder;
     let failed =
         |error| Error::Failed(format!("cannot acquire the agent lock: {}", root_cause(&error)));
     loop {
-        let lock = match (become_agent(folder).map_err(failed)?, terms) {
+        let lock = match (become_agent(folder).map_err(failed)?, options) {
             (Some(lock), _) => lock,
-            (None, Terms { take_over: true, .. }) => {
-                match stop.run_until_cancelled(oust(folder, Signal::TERM)).await {
+            (None, AgentOptions { take_over: true, .. }) => {
+                match stop.run_until_cancelled(replace_holder(folder, Signal::TERM)).await {
                     Some(lock) => sign(lock.map_err(failed)?).map_err(failed)?,
-                    None => return Ok(Left::ForGood),
+                    None => return Ok(AgentExit::Final),
                 }
             }
-            (None, Terms { until_idle: true, .. }) => return Ok(Left::ForGood),
+            (None, AgentOptions { until_idle: true, .. }) => return Ok(AgentExit::Final),
             (None, _) => {
                 let pid = holder(folder)
                     .map(|holder| format!(" (pid {})", holder.pid))
@@ -104,7 +108,7 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
                 )));
             }
         };
-        terms.take_over = false;
+        options.take_over = false;
         stack.location.take_over(folder)?;
         let host = stack.here.host.as_ref().map(|host| format!(" for {host}")).unwrap_or_default();
         tracing::info!(
@@ -113,14 +117,14 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
             stack.location
         );
         let mut processes = Processes::new(folder);
-        let worked = work(stack, &mut processes, &lock, terms, stop).await;
+        let worked = work(stack, &mut processes, &lock, options, stop).await;
         // No supervisor may still be starting a process when another agent can take over.
-        processes.dismiss().await;
+        processes.detach().await;
         let in_place = lock.is_in_place();
         drop(lock);
         worked?;
         if !stop.is_cancelled() && folder.newer_release().is_some() {
-            return Ok(Left::ForNewerRelease);
+            return Ok(AgentExit::ForNewerRelease);
         }
         // A command that wrote while the lock was still held saw a running agent and started none,
         // so check again.
@@ -129,7 +133,7 @@ pub async fn run(stack: &Stack, mut terms: Terms, stop: &CancellationToken) -> o
             || !ops::wants_agent(&stack.kinds, &stack.load().await?, &stack.here)
         {
             tracing::info!("agent exiting");
-            return Ok(Left::ForGood);
+            return Ok(AgentExit::Final);
         }
     }
 }
@@ -140,7 +144,7 @@ async fn work(
     stack: &Stack,
     processes: &mut Processes,
     lock: &Lock,
-    terms: Terms,
+    options: AgentOptions,
     stop: &CancellationToken,
 ) -> ops::Result<()> {
     let (mut has_worked, mut fallback) = (false, None);
@@ -156,7 +160,7 @@ async fn work(
                 if let Some(fallback) = fallback.take() {
                     fallback.end().await;
                 }
-                serve(agent, lock, terms, stop).await.map_err(Error::from)
+                serve(agent, lock, options, stop).await.map_err(Error::from)
             }
             Some(Err(error)) => Err(error),
             None => Ok(()),
@@ -192,9 +196,9 @@ impl Fallback {
     fn start(processes: &mut Processes, is_first: bool) -> Self {
         let (known, stop) = (LastKnown::load(processes.folder()), CancellationToken::new());
         if is_first {
-            processes.follow_roster(&known);
+            processes.follow_launch_files(&known);
         }
-        let task = tokio::spawn(known.fill_balancers(processes.surroundings(), stop.clone()));
+        let task = tokio::spawn(known.fill_balancers(processes.context(), stop.clone()));
         Self { task, stop: stop.drop_guard() }
     }
 
@@ -207,7 +211,7 @@ impl Fallback {
 async fn serve(
     mut agent: Agent<'_>,
     lock: &Lock,
-    terms: Terms,
+    options: AgentOptions,
     stop: &CancellationToken,
 ) -> store::Result<()> {
     let (stack, state) = (agent.stack, &agent.mirror.state);
@@ -231,7 +235,7 @@ async fn serve(
                 stop_strays(&stack.folder, state).await;
                 swept = true;
             }
-            let is_done = terms.until_idle && matches!(round, Round::Quiet) && agent.is_idle();
+            let is_done = options.until_idle && matches!(round, Round::Quiet) && agent.is_idle();
             if is_done || matches!(round, Round::Moved) {
                 return Ok(false);
             }
@@ -264,7 +268,7 @@ async fn serve(
             }
             Err(error) => {
                 tracing::error!("{error}");
-                agent.tend_routes();
+                agent.reconcile_routes();
                 stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
             }
         }
@@ -277,13 +281,13 @@ async fn serve(
 /// Stops processes that have no entry, as happens when an older export is imported to replace a
 /// lost state. Nothing else would ever stop them.
 async fn stop_strays(folder: &Folder, state: &State) {
-    let stop = async |(file, enrolled): (PathBuf, Enrolled)| {
-        let Ok(found) = Process::find(&enrolled.process) else { return };
+    let stop = async |(path, file): (PathBuf, LaunchFile)| {
+        let Ok(found) = Process::find(&file.process) else { return };
         if let Some(process) = found {
-            tracing::warn!("stopping pid {}: it has no entry in the state", enrolled.process.pid);
-            enrolled.launch.stop(process).await;
+            tracing::warn!("stopping pid {}: it has no entry in the state", file.process.pid);
+            file.launch.stop(process).await;
         }
-        let _ = fs::remove_file(file);
+        let _ = fs::remove_file(path);
     };
     join_all(launch_file::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
 }
@@ -291,15 +295,15 @@ async fn stop_strays(folder: &Folder, state: &State) {
 /// Kills the folder's agent and all its processes without recording anything, for a folder that is
 /// about to be deleted. The returned lock prevents a new agent from starting until then.
 pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
-    let lock = oust(folder, Signal::KILL).await?;
+    let lock = replace_holder(folder, Signal::KILL).await?;
     let mut running = Vec::new();
     let all = launch_file::all(folder);
     let writers = all.iter().filter_map(|it| Some(&it.output.as_ref()?.writer));
     running.extend(writers.filter_map(|writer| Process::find(writer).ok()?));
-    for enrolled in &all {
-        match Process::find(&enrolled.process)? {
+    for file in &all {
+        match Process::find(&file.process)? {
             Some(process) => running.push(process),
-            None => os::process::kill_leftovers(&enrolled.process, Reach::Tree).await,
+            None => os::process::kill_leftovers(&file.process, Reach::Tree).await,
         }
     }
     join_all(running.into_iter().map(|process| process.stop(Reach::Tree, Stop::KILL))).await;

@@ -11,19 +11,17 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    auditions::Auditions,
-    keyring::Keyring,
-    last_known::LastKnown,
-    supervisor::{Mode, Supervisor, Surroundings},
+    Mode, Supervisor, SupervisorContext, secret_cache::SecretCache, trials::HealthCheckTrials,
 };
 use crate::{
+    agent::last_known::LastKnown,
     drivers::balancer::builtin,
     engine::graph,
     kinds::{
         balancer,
         service::{self, Instance},
     },
-    logs::Keeper,
+    logs::LogTrimmer,
     model::{
         Address, Ask, Entry, EntryId, Here, ProcessId, ProcessReport, ProcessState, Revision,
         StepStatus, fields,
@@ -39,7 +37,7 @@ use crate::{
     store::{State, Stored},
 };
 
-pub struct Kept {
+pub struct Supervised {
     pub supervisor: Supervisor,
     pub listen: Option<SocketAddr>,
     /// The entry's inputs, if it is an instance of a service.
@@ -51,10 +49,10 @@ pub struct Kept {
 }
 
 pub struct Processes {
-    around: Arc<Surroundings>,
-    logs: Keeper,
-    auditions: Auditions,
-    kept: BTreeMap<EntryId, Kept>,
+    context: Arc<SupervisorContext>,
+    logs: LogTrimmer,
+    trials: HealthCheckTrials,
+    kept: BTreeMap<EntryId, Supervised>,
     reserved: BTreeMap<u16, Reservation>,
     /// The latest retry request that has been passed to the supervisors.
     retried: Revision,
@@ -73,9 +71,9 @@ pub fn needs(state: &State, root: &Address) -> BTreeSet<Address> {
 impl Processes {
     pub fn new(folder: &Folder) -> Self {
         Self {
-            around: Arc::new(Surroundings::new(folder.clone())),
-            logs: Keeper::start(folder),
-            auditions: Auditions::default(),
+            context: Arc::new(SupervisorContext::new(folder.clone())),
+            logs: LogTrimmer::start(folder),
+            trials: HealthCheckTrials::default(),
             kept: BTreeMap::new(),
             reserved: BTreeMap::new(),
             retried: Revision::default(),
@@ -83,37 +81,37 @@ impl Processes {
     }
 
     pub fn folder(&self) -> &Folder {
-        &self.around.folder
+        &self.context.folder
     }
 
-    pub fn surroundings(&self) -> Arc<Surroundings> {
-        self.around.clone()
+    pub fn context(&self) -> Arc<SupervisorContext> {
+        self.context.clone()
     }
 
-    pub fn keyring(&self) -> &Keyring {
-        &self.around.keyring
+    pub fn secrets(&self) -> &SecretCache {
+        &self.context.secrets
     }
 
     /// Tries a changed health check on one instance. Returns `None` until there is a result.
-    pub fn audition(
+    pub fn try_health_check(
         &mut self,
         service: &Address,
         health: &Health,
         on: (Launch, ProcessId),
     ) -> Option<Result<(), String>> {
-        self.auditions.result(&self.around, service, health, on)
+        self.trials.result(&self.context, service, health, on)
     }
 
-    pub fn forget_audition(&mut self, service: &Address) {
-        self.auditions.forget(service);
+    pub fn forget_trial(&mut self, service: &Address) {
+        self.trials.forget(service);
     }
 
     /// Waits until a supervisor's report changes.
     pub async fn changed(&self) {
-        self.around.wake.notified().await;
+        self.context.wake.notified().await;
     }
 
-    pub fn get(&self, entry: &Entry) -> Option<&Kept> {
+    pub fn get(&self, entry: &Entry) -> Option<&Supervised> {
         self.kept.get(&entry.id())
     }
 
@@ -148,7 +146,7 @@ impl Processes {
                     .get(id)
                     .is_some_and(|entry| entry.status() == Some(StepStatus::Deleting))
         };
-        let has_it = |kept: &Kept| {
+        let has_it = |kept: &Supervised| {
             kept.listen.is_some_and(|listen| listen.port() == port)
                 && kept.supervisor.report().state != ProcessState::Stopped
         };
@@ -165,7 +163,7 @@ impl Processes {
 
     /// Starts, updates and drops supervisors to match the snapshot.
     pub fn follow(&mut self, state: &State, here: &Here) {
-        self.keyring().follow(state);
+        self.secrets().follow(state);
         self.kept.retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group && here.serves(&entry.place())) {
@@ -179,7 +177,7 @@ impl Processes {
                 {
                     continue;
                 }
-                Some(StepStatus::Deleting) => Mode::Linger,
+                Some(StepStatus::Deleting) => Mode::NoRestart,
                 None if state.copies(&entry.address).any(|new| is_updating(new)) => Mode::Stop,
                 _ => Mode::Run,
             };
@@ -209,16 +207,16 @@ impl Processes {
     }
 
     /// Supervises the processes in the launch files, while the store is unreachable.
-    pub fn follow_roster(&mut self, known: &LastKnown) {
-        for (id, enrolled) in launch_file::by_entry(&self.around.folder) {
-            let (listen, revision) = (enrolled.launch.listen, Revision::default());
+    pub fn follow_launch_files(&mut self, known: &LastKnown) {
+        for (id, file) in launch_file::by_entry(&self.context.folder) {
+            let (listen, revision) = (file.launch.listen, Revision::default());
             let needs = known.needs.get(&id.address.root()).cloned().unwrap_or_default();
-            self.logs.limit(&self.around.folder.log(&id.address), enrolled.launch.log_limit);
-            self.kept.entry(id.clone()).or_insert_with(|| Kept {
+            self.logs.limit(&self.context.folder.log(&id.address), file.launch.log_limit);
+            self.kept.entry(id.clone()).or_insert_with(|| Supervised {
                 supervisor: Supervisor::start(
-                    self.around.clone(),
+                    self.context.clone(),
                     id,
-                    enrolled.launch,
+                    file.launch,
                     Mode::Run,
                     None,
                     needs,
@@ -248,13 +246,13 @@ impl Processes {
                 .and_then(|listen| port::reserve(listen.port()).ok())
                 .map(|held| (held.port, held)),
         );
-        let supervisor = if let Some(Kept { supervisor, .. }) = self.kept.remove(&id) {
+        let supervisor = if let Some(Supervised { supervisor, .. }) = self.kept.remove(&id) {
             supervisor.relaunch_as(launch);
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);
             Supervisor::start(
-                self.around.clone(),
+                self.context.clone(),
                 id.clone(),
                 launch,
                 mode,
@@ -263,12 +261,13 @@ impl Processes {
             )
         };
         let instance = instance.map(|(_, instance)| instance);
-        self.kept.insert(id, Kept { supervisor, listen, instance, undrained: None, revision });
+        self.kept
+            .insert(id, Supervised { supervisor, listen, instance, undrained: None, revision });
     }
 
     /// Stops supervising all processes and leaves them running.
-    pub async fn dismiss(self) {
-        join_all(self.kept.into_values().map(|kept| kept.supervisor.dismiss())).await;
+    pub async fn detach(self) {
+        join_all(self.kept.into_values().map(|kept| kept.supervisor.detach())).await;
         self.logs.finish().await;
     }
 }

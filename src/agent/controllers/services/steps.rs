@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{
-    pass::{Obstacle, Pass, Tending},
-    supervisor::KILLED,
-};
 use crate::{
-    kinds::service::{Batch, Halt, Instance, Memory, Version},
+    agent::{
+        controllers::context::{Blocker, Context, Reconciled},
+        supervisor::KILLED,
+    },
+    kinds::service::{Batch, Halt, Instance, RolloutState, Version},
     model::{
         Address, Entry, EntryId, Phase, ProcessState, Span, StepState, StepStatus, fields,
         text::{listed, root_cause},
@@ -19,24 +19,24 @@ use crate::{
 const QUICK_DRAIN: Duration = Duration::from_millis(500);
 
 pub struct Steps<'a, 'b> {
-    pub pass: &'a mut Pass<'b>,
+    pub cx: &'a mut Context<'b>,
     pub address: &'a Address,
-    pub tending: &'a mut Tending,
-    pub memory: Memory,
+    pub out: &'a mut Reconciled,
+    pub rollout_state: RolloutState,
     /// The version that new instances start with.
     pub version: Option<Version>,
-    pub trouble: Option<Obstacle>,
+    pub blocker: Option<Blocker>,
 }
 
 impl Steps<'_, '_> {
     fn entry(&self, slot: Slot) -> Entry {
         let id =
             EntryId { address: self.address.with_part(slot.index), generation: slot.generation };
-        self.pass.state.entries[&id].value.clone()
+        self.cx.state.entries[&id].value.clone()
     }
 
     fn finish(&mut self, entry: Entry, state: StepState, note: Option<String>) {
-        self.pass.finish(self.tending, entry, &[], state, note);
+        self.cx.finish(self.out, entry, &[], state, note);
     }
 
     /// Ends an unsuccessful create, keeping its entry with the reason.
@@ -49,14 +49,16 @@ impl Steps<'_, '_> {
         match step {
             Move::Batch { indices, replaces } => {
                 let version = self.version.as_ref().map(Version::fingerprint);
-                self.memory.batch = version.map(|version| Batch { version, indices, replaces });
+                self.rollout_state.batch =
+                    version.map(|version| Batch { version, indices, replaces });
             }
             Move::Start(index) => self.start(index, self.version.clone()),
-            Move::FallBack(index) => self.start(index, self.memory.good.clone()),
+            Move::FallBack(index) => self.start(index, self.rollout_state.good.clone()),
             Move::Admit(slot) => {
                 let entry = self.entry(slot);
-                self.memory.good = self.memory.good.take().or_else(|| self.version.clone());
-                let port = self.pass.processes.get(&entry).and_then(|kept| kept.listen);
+                self.rollout_state.good =
+                    self.rollout_state.good.take().or_else(|| self.version.clone());
+                let port = self.cx.processes.get(&entry).and_then(|kept| kept.listen);
                 self.finish(
                     entry,
                     StepState::Done,
@@ -67,37 +69,37 @@ impl Steps<'_, '_> {
             }
             Move::Reject { slot, reason } => self.give_up(slot, StepState::Failed, reason),
             Move::Halt { index, reason } => {
-                self.memory.halted = self.version.as_ref().map(|version| Halt {
+                self.rollout_state.halted = self.version.as_ref().map(|version| Halt {
                     attempt: version.attempt(),
-                    at: self.pass.state.revision,
+                    at: self.cx.state.revision,
                     reason: blame(&self.address.with_part(index), &reason),
                 });
             }
             Move::Abandon(slot) => {
                 self.give_up(slot, StepState::Skipped, "no longer needed".to_owned());
             }
-            Move::Absolve(slot) => {
+            Move::MarkRecovered(slot) => {
                 let entry = Entry { problems: Vec::new(), ..self.entry(slot) };
-                self.pass.save(self.tending, &entry);
+                self.cx.save(self.out, &entry);
             }
             Move::Retire(slot) => {
                 let entry = self.entry(slot);
-                self.pass.begin(self.tending, entry, StepStatus::Deleting);
+                self.cx.begin(self.out, entry, StepStatus::Deleting);
             }
             Move::Stop { slot, drained } => {
                 let entry = self.entry(slot);
                 let undrained =
-                    holders(self.pass, &entry).filter(|_| !drained).map(|(names, _)| names);
-                self.pass.processes.stop(&entry, undrained);
+                    holders(self.cx, &entry).filter(|_| !drained).map(|(names, _)| names);
+                self.cx.processes.stop(&entry, undrained);
             }
             Move::Forget(slot) => {
                 let entry = self.entry(slot);
                 let undrained =
-                    self.pass.processes.get(&entry).and_then(|kept| kept.undrained.as_ref());
+                    self.cx.processes.get(&entry).and_then(|kept| kept.undrained.as_ref());
                 let warning = undrained.map(|names| {
                     format!("stopped after drain_timeout, before {names} had drained it")
                 });
-                let reason = self.pass.processes.report(&entry).and_then(|report| report.reason);
+                let reason = self.cx.processes.report(&entry).and_then(|report| report.reason);
                 let warning = warning.or(reason.filter(|reason| reason == KILLED));
                 self.finish(
                     entry,
@@ -113,14 +115,14 @@ impl Steps<'_, '_> {
         let address = self.address.with_part(index);
         let port = match (version.fixed.port, version.fixed_port(index)) {
             (None, _) => None,
-            (_, Some(port)) if self.pass.processes.vacating(self.pass.state, port).is_some() => {
+            (_, Some(port)) if self.cx.processes.vacating(self.cx.state, port).is_some() => {
                 return;
             }
             (_, Some(port)) => Some(port),
-            (_, None) => match self.pass.free_port(version.ip()) {
+            (_, None) => match self.cx.free_port(version.ip()) {
                 Ok(port) => Some(port),
                 Err(error) => {
-                    self.trouble = Some((
+                    self.blocker = Some((
                         Phase::Failed,
                         format!(
                             "cannot allocate a port for {address} on {}: {}",
@@ -132,9 +134,9 @@ impl Steps<'_, '_> {
                 }
             },
         };
-        let generation = self.pass.state.next_generation(&address);
-        self.pass.begin(
-            self.tending,
+        let generation = self.cx.state.next_generation(&address);
+        self.cx.begin(
+            self.out,
             Entry::new(address, generation, fields::of(&Instance { version, port })),
             StepStatus::Creating,
         );
@@ -150,20 +152,20 @@ pub fn blame(instance: &Address, reason: &str) -> String {
 }
 
 /// Reports an instance's step, and what it is waiting for.
-pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
-    let Some((step, report)) = entry.step.as_ref().zip(pass.processes.report(entry)) else {
-        return tending.show(entry, StepState::Running, None);
+pub fn show(cx: &Context, entry: &Entry, out: &mut Reconciled) {
+    let Some((step, report)) = entry.step.as_ref().zip(cx.processes.report(entry)) else {
+        return out.show(entry, StepState::Running, None);
     };
     let (state, note) = match (step.status, report.state) {
         (StepStatus::Deleting, ProcessState::Stopping | ProcessState::Stopped) => {
             (StepState::Running, Some("stopping".to_owned()))
         }
-        (StepStatus::Deleting, _) if pass.now.since(step.since) < QUICK_DRAIN => {
-            (StepState::Running, holders(pass, entry).map(|(names, _)| format!("draining {names}")))
+        (StepStatus::Deleting, _) if cx.now.since(step.since) < QUICK_DRAIN => {
+            (StepState::Running, holders(cx, entry).map(|(names, _)| format!("draining {names}")))
         }
-        (StepStatus::Deleting, _) => match holders(pass, entry) {
-            Some((names, patience)) => {
-                let note = format!("for {names} to drain it, up to {}", Span(patience));
+        (StepStatus::Deleting, _) => match holders(cx, entry) {
+            Some((names, drain_limit)) => {
+                let note = format!("for {names} to drain it, up to {}", Span(drain_limit));
                 (StepState::Waiting, Some(note))
             }
             None => (StepState::Running, None),
@@ -174,16 +176,16 @@ pub fn show(pass: &Pass, entry: &Entry, tending: &mut Tending) {
         _ if report.crashes > 0 => (StepState::Running, report.reason),
         _ => (StepState::Running, Some("health check".to_owned())),
     };
-    tending.show(entry, state, note);
+    out.show(entry, state, note);
 }
 
 /// Returns the balancers that may still be using an instance, and their longest drain timeout.
-fn holders(pass: &Pass, entry: &Entry) -> Option<(String, Duration)> {
-    let endpoint = pass.processes.get(entry)?.listen?;
-    let links = pass.links_of(&entry.address);
-    let (names, patience): (BTreeSet<_>, BTreeSet<_>) = links
+fn holders(cx: &Context, entry: &Entry) -> Option<(String, Duration)> {
+    let endpoint = cx.processes.get(entry)?.listen?;
+    let bindings = cx.bindings_of(&entry.address);
+    let (names, drain_limit): (BTreeSet<_>, BTreeSet<_>) = bindings
         .holders(endpoint)
-        .filter_map(|(link, patience)| Some((link.part()?, patience)))
+        .filter_map(|(binding, drain_limit)| Some((binding.part()?, drain_limit)))
         .unzip();
-    Some((listed(names), *patience.last()?))
+    Some((listed(names), *drain_limit.last()?))
 }

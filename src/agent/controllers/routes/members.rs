@@ -5,8 +5,8 @@
 
 use std::net::SocketAddr;
 
-use super::pass::Pass;
 use crate::{
+    agent::controllers::context::Context,
     kinds::{
         placement,
         service::{self, Instance},
@@ -28,28 +28,27 @@ pub fn http_check(entry: &Entry) -> Option<HttpCheck> {
 
 /// Returns whether a place is another machine with no address, whose instances listen only on its
 /// loopback.
-pub fn is_out_of_reach(pass: &Pass, place: &Place) -> bool {
-    !place.is_host() && !place.is_cluster() && !pass.here.serves(place)
+pub fn is_out_of_reach(cx: &Context, place: &Place) -> bool {
+    !place.is_host() && !place.is_cluster() && !cx.here.serves(place)
 }
 
 /// Returns the endpoints that should get traffic: healthy instances, from the end of their create
 /// to the start of their delete.
-pub fn of(pass: &Pass, service: &str) -> Endpoints {
+pub fn of(cx: &Context, service: &str) -> Endpoints {
     let Ok(service) = Address::new(service::KIND, service) else { return Endpoints::new() };
-    let (state, mut members) = (pass.state, Endpoints::new());
+    let (state, mut members) = (cx.state, Endpoints::new());
     for entry in state.parts(&service).filter(|entry| !entry.group) {
         let place = entry.place();
-        let is_unheard = placement::is_unreachable(state, &place);
-        if let Some(fleet) = state.fleets.get(&entry.address) {
-            let healthy = fleet.members.iter().filter(|it| it.state == ProcessState::Healthy);
-            let is_unheard = is_unheard || fleet.error.is_some();
-            let stays = |&at: &SocketAddr| !is_unheard || pass.probes.passes(at, true, || None);
+        let is_unreachable = placement::is_unreachable(state, &place);
+        if let Some(cluster_report) = state.cluster_reports.get(&entry.address) {
+            let healthy =
+                cluster_report.members.iter().filter(|it| it.state == ProcessState::Healthy);
+            let is_unreachable = is_unreachable || cluster_report.error.is_some();
+            let stays = |&at: &SocketAddr| !is_unreachable || cx.probes.passes(at, true, || None);
             members.extend(healthy.filter_map(|member| member.endpoint).filter(stays));
-        } else if entry.step.is_some()
-            || !entry.problems.is_empty()
-            || is_out_of_reach(pass, &place)
+        } else if entry.step.is_some() || !entry.problems.is_empty() || is_out_of_reach(cx, &place)
         {
-        } else if let Some(kept) = pass.processes.get(entry) {
+        } else if let Some(kept) = cx.processes.get(entry) {
             members.extend(
                 kept.listen.filter(|_| kept.supervisor.report().state == ProcessState::Healthy),
             );
@@ -59,7 +58,7 @@ pub fn of(pass: &Pass, service: &str) -> Endpoints {
                 .get(&entry.id())
                 .is_some_and(|it| it.state == ProcessState::Healthy);
             let is = |&at: &SocketAddr| {
-                if is_unheard { pass.probes.passes(at, was, || http_check(entry)) } else { was }
+                if is_unreachable { cx.probes.passes(at, was, || http_check(entry)) } else { was }
             };
             members.extend(service::endpoint_of(entry).filter(is));
         }

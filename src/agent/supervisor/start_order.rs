@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration
 
 use tokio::time::sleep;
 
-use super::{Shared, Surroundings};
+use super::{Shared, SupervisorContext};
 use crate::{
     model::{Address, ProcessState},
     os::clock,
@@ -23,7 +23,7 @@ pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
     shared.is_waiting.store(false, Relaxed);
 }
 
-impl Surroundings {
+impl SupervisorContext {
     fn is_coming_up(&self, service: &Address) -> bool {
         let all = self.supervised(service);
         let has_healthy = all.iter().any(|it| it.report.lock().state == ProcessState::Healthy);

@@ -1,0 +1,293 @@
+//! Reconciles one route: computes each balancer's desired members, and reports the combined status.
+
+pub mod members;
+pub mod probes;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use serde_json::json;
+
+use super::{
+    bindings::{Desired, DrainingMembers, Status},
+    context::{Context, Reconciled},
+};
+use crate::{
+    engine::{Limits, resolve},
+    kinds::{
+        balancer, placement,
+        route::{self, RouteBinding, Spec},
+        service,
+    },
+    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, StepStatus, fields},
+    store::State,
+};
+
+/// How long a balancer that reloads waits for more instances, so as to add them all in one write.
+const GATHER_FOR: Duration = Duration::from_secs(1);
+
+pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+    let state = cx.state;
+    let record = state.records.get(address);
+    let spec = record.and_then(|record| fields::parse::<Spec>(&record.spec).ok());
+    let mut group = cx.group(address);
+    if record.is_some() && state.entry(address).is_none() {
+        return cx.save(out, &group);
+    }
+    if follow_balancers(cx, address, out) {
+        return cx.bindings.keep_all_of(address);
+    }
+    // A blocked route keeps its existing bindings up to date, but creates and removes none.
+    let frozen = match record.zip(spec.as_ref()) {
+        Some((record, spec)) => {
+            cx.unmet(record.dependencies.iter().filter(|need| !spec.uses(need)))
+        }
+        None => cx.dependent(address).or_else(|| cx.unmet(successors(cx, address))),
+    };
+    let unmet = frozen.clone().or_else(|| cx.unmet(&record?.dependencies));
+    let wanted = spec
+        .as_ref()
+        .filter(|_| frozen.is_none())
+        .map(|spec| wanted(cx, address, spec))
+        .unwrap_or_default();
+    // An old binding also stays until all its replacements are ready.
+    let is_due_here =
+        |at: &Address| placement::of_binding(state, at).is_none_or(|it| it == cx.place);
+    let is_made = |at| {
+        let place = placement::of_binding(state, at);
+        state.copies(at).any(|copy| copy.step.is_none() && Some(copy.place()) == place)
+    };
+    let are_made = wanted.keys().all(is_made);
+    let stays = |at| (unmet.is_some() || !are_made) && is_due_here(at);
+    let old = (state.parts(address).filter(|entry| entry.place() == cx.place)).map(|entry| {
+        (entry.address.clone(), RouteBinding::recorded(entry).filter(|_| stays(&entry.address)))
+    });
+    let own = wanted.iter().filter(|(at, _)| is_due_here(at));
+    let bindings: BTreeMap<_, _> =
+        old.chain(own.map(|(at, binding)| (at.clone(), Some(binding.clone())))).collect();
+
+    let (mut pending, mut errors) = (false, Vec::new());
+    for (at, binding) in bindings {
+        let matters = binding.is_none() || wanted.contains_key(&at);
+        // A balancer that moved from another host does not bring its bindings along.
+        let status = wish(cx, &at, binding)
+            .filter(|_| state.copies(&at).all(|copy| copy.place() == cx.place))
+            .map_or(Status::Pending, |wish| cx.bindings.want(state, &at, wish));
+        match status {
+            Status::Pending if matters => pending = true,
+            Status::Failed(error) if matters => {
+                errors.push(format!("{}: {error}", at.part().unwrap_or_default()));
+            }
+            _ => {}
+        }
+    }
+    let service = spec.as_ref().and_then(|spec| Address::new(service::KIND, &spec.service).ok());
+    let places = service.and_then(|at| Some(state.records.get(&at)?.places())).unwrap_or_default();
+    if let Some(far) =
+        places.iter().find(|it| !wanted.is_empty() && members::is_out_of_reach(cx, it))
+    {
+        errors.push(format!("its service runs on {far}, which has no network address; set `on` for both the service and the balancer"));
+    }
+    match (record, unmet) {
+        _ if pending => {}
+        _ if !errors.is_empty() => out.report((Phase::Failed, errors.join("; "))),
+        // A service's rollout does not affect the status of a route that is already applied.
+        (Some(record), Some(_)) if record.is_applied_in(&group) => {
+            out.phase = Phase::Settled;
+        }
+        (_, Some(blocker)) => out.report(blocker),
+        (None, None) => cx.dissolve(out, address),
+        // The agent that creates the last binding marks the route as applied.
+        (Some(_), None) if !are_made => out.phase = Phase::Settled,
+        (Some(record), None) => match cx.inputs(record) {
+            Err(blocker) => out.report(blocker),
+            Ok(inputs) => {
+                cx.fulfil(&mut group, record, inputs);
+                let url = spec.and_then(|spec| url(cx, &spec));
+                group.outputs = fields::of(&url.map(|url| json!({ "url": url })));
+                out.phase = Phase::Settled;
+            }
+        },
+    }
+    if record.is_some() {
+        cx.save(out, &group);
+    }
+}
+
+/// Moves bindings, unchanged, whose balancer has moved to another of this agent's places. Returns
+/// whether any moved.
+fn follow_balancers(cx: &Context, route: &Address, out: &mut Reconciled) -> bool {
+    let state = cx.state;
+    for binding in
+        state.parts(route).filter(|binding| binding.place() == cx.place && binding.step.is_none())
+    {
+        let successor = placement::of_binding(state, &binding.address);
+        if let Some(successor) =
+            successor.filter(|successor| *successor != cx.place && cx.here.serves(successor))
+        {
+            cx.save(out, &Entry { home: successor.home(), ..binding.value.clone() });
+        }
+    }
+    !out.txn.is_empty()
+}
+
+/// Returns the bindings that the spec requires, without members. A binding that switches service
+/// keeps the old service until the new one is ready, and then switches in one write.
+fn wanted(cx: &Context, route: &Address, spec: &Spec) -> BTreeMap<Address, RouteBinding> {
+    let is_ready = Address::new(service::KIND, &spec.service)
+        .is_ok_and(|service| resolve::is_ready(cx.state, &service));
+    let binding = |name: &String| {
+        let address = route.with_part(name);
+        let new = spec.binding(
+            cx.processes.folder(),
+            &address,
+            fields::parse(&balancer_of(cx, name)?.spec).ok()?,
+            Endpoints::new(),
+        );
+        let old = cx.state.entry(&address).and_then(|entry| RouteBinding::recorded(entry));
+        Some((address, old.filter(|old| !is_ready && old.service != new.service).unwrap_or(new)))
+    };
+    spec.balancers.iter().filter_map(binding).collect()
+}
+
+/// Route records, indexed by the pool and by the host and path that they use on a balancer.
+#[derive(Default)]
+pub struct RouteIndex {
+    by_pool: BTreeMap<String, Routes>,
+    by_host_and_path: BTreeMap<(Option<String>, String), Routes>,
+}
+
+impl RouteIndex {
+    fn of(state: &State) -> Self {
+        let mut index = Self::default();
+        for record in state.records_of(route::KIND) {
+            let Ok(spec) = fields::parse::<Spec>(&record.spec) else { continue };
+            let (address, rule) = (&record.value.address, spec.rule());
+            index
+                .by_pool
+                .entry(spec.pool(address))
+                .or_default()
+                .push((address.clone(), spec.clone()));
+            index
+                .by_host_and_path
+                .entry((rule.host, rule.path))
+                .or_default()
+                .push((address.clone(), spec));
+        }
+        index
+    }
+}
+
+type Routes = Vec<(Address, Spec)>;
+
+fn index<'a>(cx: &'a Context) -> &'a RouteIndex {
+    cx.lookups.routes.get_or_init(|| RouteIndex::of(cx.state))
+}
+
+/// Returns the routes that take over one of this route's pools or paths, as after a rename.
+fn successors<'a>(cx: &'a Context, route: &Address) -> BTreeSet<&'a Address> {
+    let mut found = BTreeSet::new();
+    for entry in cx.state.parts(route) {
+        let Some(binding) = RouteBinding::recorded(entry) else { continue };
+        let is_named =
+            |spec: &Spec| spec.balancers.iter().any(|it| Some(&**it) == entry.address.part());
+        // An external balancer may have been renamed together with the route.
+        let with_pool = index(cx).by_pool.get(&binding.pool).into_iter().flatten();
+        let with_pool =
+            with_pool.filter(|(_, spec)| !binding.balancer.is_builtin() || is_named(spec));
+        let with_path =
+            binding.rule.clone().and_then(|it| index(cx).by_host_and_path.get(&(it.host, it.path)));
+        let with_path = with_path.into_iter().flatten().filter(|(_, spec)| is_named(spec));
+        found.extend(with_pool.chain(with_path).map(|(address, _)| address));
+    }
+    found
+}
+
+fn balancer_of<'a>(cx: &Context<'a>, name: &str) -> Option<&'a Record> {
+    cx.state.records.get(&Address::new(balancer::KIND, name).ok()?).map(|record| &record.value)
+}
+
+/// Returns a binding's desired state, or `None` while its balancer has not been created yet.
+fn wish(cx: &Context, at: &Address, binding: Option<RouteBinding>) -> Option<Desired> {
+    let (state, name) = (cx.state, at.part()?);
+    let address = Address::new(balancer::KIND, name).ok()?;
+    let (record, entry) = (balancer_of(cx, name), state.entry(&address).map(|entry| &entry.value));
+    let is_coming = record.is_some_and(|record| record.places().contains(&cx.place))
+        && cx.phase_of(&address) == Some(Phase::Working);
+    if is_coming && entry.is_none_or(|entry| entry.place() != cx.place) {
+        return None;
+    }
+    let process = entry.and_then(|entry| cx.processes.report(entry));
+    let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
+    let recorded = state.entry(at).and_then(|entry| RouteBinding::recorded(entry));
+    let binding = binding
+        .map(|binding| RouteBinding { members: members::of(cx, &binding.service), ..binding });
+    let gathers = binding
+        .as_ref()
+        .zip(recorded.as_ref())
+        .is_some_and(|(new, old)| more_are_coming(cx, old, new));
+    let unset = binding
+        .as_ref()
+        .or(recorded.as_ref())
+        .map_or(balancer::TIMEOUT, |binding| binding.balancer.timeout());
+    Some(Desired {
+        successors: successor_bindings(cx, at, binding.as_ref()),
+        binding,
+        asked: state.asked(&at.root()),
+        process: process.and_then(|process| process.process),
+        starting: (is_coming && !is_up) || gathers,
+        timeout: Limits::default().stated(record, entry).unwrap_or(unset),
+        balancer: entry.map(|_| address),
+        home: cx.place.home(),
+    })
+}
+
+/// Returns the desired bindings that take over a pool that this binding is leaving, under another
+/// route or another name for the balancer.
+fn successor_bindings(
+    cx: &Context,
+    at: &Address,
+    binding: Option<&RouteBinding>,
+) -> Vec<RouteBinding> {
+    let copies = || cx.state.copies(at).map(|copy| &copy.value);
+    let departed =
+        DrainingMembers::of(copies()).departed.into_iter().map(|removal| removal.binding);
+    let mut left: Vec<_> = copies().filter_map(RouteBinding::recorded).chain(departed).collect();
+    left.retain(|old| binding.is_none_or(|binding| !binding.shares_pool(old)));
+    let pools: BTreeSet<_> = left.iter().map(|old| &old.pool).collect();
+    let routes = pools.into_iter().filter_map(|pool| index(cx).by_pool.get(pool)).flatten();
+    routes
+        .flat_map(|(route, spec)| wanted(cx, route, spec))
+        .filter(|(other, _)| placement::of_binding(cx.state, other).as_ref() == Some(&cx.place))
+        .filter(|(other, successor)| {
+            other != at && left.iter().any(|old| old.shares_pool(successor))
+        })
+        .map(|(_, successor)| RouteBinding {
+            members: members::of(cx, &successor.service),
+            ..successor
+        })
+        .collect()
+}
+
+/// Returns whether a write that only adds members to a non-empty pool should wait for more.
+fn more_are_coming(cx: &Context, old: &RouteBinding, new: &RouteBinding) -> bool {
+    let Ok(service) = Address::new(service::KIND, &new.service) else { return false };
+    let mut steps = cx.state.parts(&service).filter_map(|entry| entry.step.as_ref());
+    new.balancer.reloads()
+        && !old.members.is_empty()
+        && old.members.len() < new.members.len()
+        && old.members.is_subset(&new.members)
+        && steps.any(|step| {
+            step.status == StepStatus::Creating && cx.now.since(step.since) < GATHER_FOR
+        })
+}
+
+/// Returns the route's URL on its first built-in balancer.
+fn url(cx: &Context, spec: &Spec) -> Option<String> {
+    let mut entries =
+        spec.balancers.iter().filter_map(|name| cx.state.entry(&balancer_of(cx, name)?.address));
+    let base = entries.find_map(|entry| balancer::url(entry))?;
+    Some(format!("{base}{}", spec.rule().path.trim_end_matches('/')))
+}
