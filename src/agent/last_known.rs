@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     controllers::routes::members,
     supervisor::{SupervisorContext, processes::needs},
+    system::System,
 };
 use crate::{
     engine::within,
@@ -26,7 +27,7 @@ use crate::{
         service,
     },
     model::{Address, Endpoints, Entry, EntryId, Here, ProcessState, StepStatus},
-    os::{Folder, files},
+    os::Folder,
     runtime::process::{HttpCheck, check_remote},
     store::{State, Stored},
 };
@@ -93,8 +94,8 @@ impl LastKnown {
             .unwrap_or_default()
     }
 
-    pub fn save(&self, folder: &Folder) -> io::Result<()> {
-        files::write_durably(&path(folder), &serde_json::to_vec(self)?, Some(0o600))
+    pub async fn save(&self, system: &dyn System, folder: &Folder) -> io::Result<()> {
+        system.write_file(path(folder), serde_json::to_vec(self)?).await
     }
 
     /// Keeps the healthy instances in each balancer until `stop` is cancelled. A write in progress
@@ -141,7 +142,9 @@ impl KnownBinding {
     }
 
     async fn fill(&self, context: &SupervisorContext) -> Result<(), String> {
-        let driver = self.binding.driver(&context.folder, &self.address);
+        let driver = context
+            .system
+            .balancer(&self.binding.balancer, self.address.part().unwrap_or_default());
         let found = driver.read(&self.binding.pool).await?;
         // A newly adopted process has not been checked yet, which is no reason to remove it.
         let own = self.own.iter().filter(|(id, endpoint)| match context.state_of(id) {

@@ -1,6 +1,6 @@
 //! Agent lifecycle: lock, run, shut down.
 
-use std::{fs, io, path::PathBuf, time::Duration};
+use std::{fs, io, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{
@@ -9,16 +9,27 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Agent, Round, last_known::LastKnown, supervisor::processes::Processes};
+use super::{
+    last_known::LastKnown,
+    scheduler::{Round, Scheduler},
+    supervisor::{SupervisorContext, processes::Processes},
+    system::RealSystem,
+};
 use crate::{
-    model::{Phase, ProcessId, text::root_cause},
+    model::{EntryId, Phase, ProcessId, text::root_cause},
     ops::{self, Error, Stack},
     os::{
         self, Folder, current_process,
         lock::Lock,
         process::{Process, Reach, Signal, Stop},
     },
-    runtime::process::launch_file::{self, LaunchFile},
+    runtime::{
+        Runtimes,
+        process::{
+            Launch,
+            launch_file::{self},
+        },
+    },
     store::{self, State, StoreError, keys},
 };
 
@@ -116,7 +127,11 @@ pub async fn run(
             std::process::id(),
             stack.location
         );
-        let mut processes = Processes::new(folder);
+        let mut processes = Processes::new(SupervisorContext::new(
+            folder,
+            Arc::new(RealSystem(folder.clone())),
+            Runtimes::new(folder),
+        ));
         let worked = work(stack, &mut processes, &lock, options, stop).await;
         // No supervisor may still be starting a process when another agent can take over.
         processes.detach().await;
@@ -140,7 +155,7 @@ pub async fn run(
 
 /// Runs the agent. With a shared store it survives outages and lease expiry, and supervises its
 /// processes throughout.
-async fn work(
+pub(super) async fn work(
     stack: &Stack,
     processes: &mut Processes,
     lock: &Lock,
@@ -154,7 +169,7 @@ async fn work(
         fallback = Some(Fallback::start(processes, true));
     }
     while lock.is_in_place() {
-        let ended = match stop.run_until_cancelled(Agent::start(stack, processes)).await {
+        let ended = match stop.run_until_cancelled(Scheduler::start(stack, processes)).await {
             Some(Ok(agent)) => {
                 has_worked = true;
                 if let Some(fallback) = fallback.take() {
@@ -196,9 +211,9 @@ impl Fallback {
     fn start(processes: &mut Processes, is_first: bool) -> Self {
         let (known, stop) = (LastKnown::load(processes.folder()), CancellationToken::new());
         if is_first {
-            processes.follow_launch_files(&known);
+            processes.follow_runtimes(&known.needs);
         }
-        let task = tokio::spawn(known.fill_balancers(processes.context(), stop.clone()));
+        let task = tokio::spawn(known.fill_balancers(processes.context.clone(), stop.clone()));
         Self { task, stop: stop.drop_guard() }
     }
 
@@ -209,7 +224,7 @@ impl Fallback {
 }
 
 async fn serve(
-    mut agent: Agent<'_>,
+    mut agent: Scheduler<'_>,
     lock: &Lock,
     options: AgentOptions,
     stop: &CancellationToken,
@@ -232,7 +247,7 @@ async fn serve(
                     && state.convergence.values().all(|report| report.phase == Phase::Settled)
             };
             if !swept && matches!(round, Round::Quiet) && is_settled() {
-                stop_strays(&stack.folder, state).await;
+                stop_strays(&agent.processes.context.runtimes, state).await;
                 swept = true;
             }
             let is_done = options.until_idle && matches!(round, Round::Quiet) && agent.is_idle();
@@ -256,6 +271,7 @@ async fn serve(
             sleep(STORE_TAKES).await;
         };
         let turned = tokio::select! {
+            biased;
             turned = turn => turned,
             () = given_up, if stack.here.shared => return Ok(()),
         };
@@ -268,7 +284,7 @@ async fn serve(
             }
             Err(error) => {
                 tracing::error!("{error}");
-                agent.reconcile_routes();
+                agent.reconcile_without_store();
                 stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
             }
         }
@@ -280,16 +296,17 @@ async fn serve(
 
 /// Stops processes that have no entry, as happens when an older export is imported to replace a
 /// lost state. Nothing else would ever stop them.
-async fn stop_strays(folder: &Folder, state: &State) {
-    let stop = async |(path, file): (PathBuf, LaunchFile)| {
-        let Ok(found) = Process::find(&file.process) else { return };
-        if let Some(process) = found {
-            tracing::warn!("stopping pid {}: it has no entry in the state", file.process.pid);
-            file.launch.stop(process).await;
+async fn stop_strays(runtimes: &Runtimes, state: &State) {
+    let stop = async |(id, launch): (EntryId, Launch)| {
+        let runtime = runtimes.of(&launch);
+        let Ok(running) = runtime.adopt(&id, &launch, false).await else { return };
+        if let Some(instance) = running {
+            tracing::warn!("stopping pid {}: it has no entry in the state", instance.id().pid);
+            instance.stop(&launch).await;
         }
-        let _ = fs::remove_file(path);
+        runtime.remove(&id);
     };
-    join_all(launch_file::strays(folder, state.entries.keys()).into_iter().map(stop)).await;
+    join_all(runtimes.list().filter(|(id, _)| !state.entries.contains_key(id)).map(stop)).await;
 }
 
 /// Kills the folder's agent and all its processes without recording anything, for a folder that is

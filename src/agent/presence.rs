@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Writer;
+use super::writer::Writer;
 use crate::{
     model::{Place, Presence},
     ops::{self, Error, Stack, key_exchange, remote},

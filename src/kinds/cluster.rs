@@ -82,7 +82,7 @@ impl Provider for Clusters {
     }
 
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
-        let asked = async { connect(&self.0, &entry.inputs, call.vault).await?.survey().await };
+        let asked = async { connect(&self.0, &entry.inputs, call.vault).await?.list().await };
         asked
             .await
             .map_or_else(Observation::unknown, |_| Observation::present(Vec::new(), Fields::new()))

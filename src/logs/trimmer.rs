@@ -23,7 +23,7 @@ const PAUSE_PER_LOG: Duration = Duration::from_micros(50);
 
 pub struct LogTrimmer {
     shared: Arc<Shared>,
-    task: AbortOnDropHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
@@ -33,6 +33,7 @@ struct Shared {
     limits: Mutex<BTreeMap<PathBuf, u64>>,
     changed: Notify,
     leaving: CancellationToken,
+    finished: CancellationToken,
 }
 
 /// Each log's limit, length and modification time when it was last processed.
@@ -42,7 +43,7 @@ impl LogTrimmer {
     pub fn start(folder: &Folder) -> Self {
         let shared = Arc::<Shared>::default();
         let task = tokio::spawn(keep(shared.clone(), Listener::new(&folder.logs())));
-        let trimmer = Self { shared, task: AbortOnDropHandle::new(task) };
+        let trimmer = Self { shared, _task: AbortOnDropHandle::new(task) };
         trimmer.limit(&folder.agent_log(), LIMIT);
         trimmer
     }
@@ -54,9 +55,9 @@ impl LogTrimmer {
     }
 
     /// Runs a final pass, to index what a process wrote just before it was stopped.
-    pub async fn finish(mut self) {
+    pub async fn finish(&self) {
         self.shared.leaving.cancel();
-        let _ = (&mut self.task).await;
+        self.shared.finished.cancelled().await;
     }
 }
 
@@ -73,7 +74,7 @@ async fn keep(shared: Arc<Shared>, writes: Listener) {
         let pause = PAUSE + PAUSE_PER_LOG * u32::try_from(limits.len()).unwrap_or(u32::MAX);
         seen = os::blocking(move || index_and_trim_changed(limits, seen)).await;
         if is_last {
-            return;
+            return shared.finished.cancel();
         }
         shared.leaving.run_until_cancelled(sleep(pause)).await;
     }

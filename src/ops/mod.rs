@@ -19,14 +19,11 @@ mod run;
 mod stack;
 mod write;
 
-#[cfg(test)]
-pub use self::query::history::{EventKind, EventStatus};
 pub use self::{
     commands::{
         Request, init, one_off::one_off, perform, state, undo::LAST as LAST_DEPLOY, unit::unit,
     },
     plan::{
-        preview::Preview,
         proposal::{Intent, Setting, plan},
         scaling::scaling,
     },
@@ -58,4 +55,9 @@ pub use self::{
         start_agent::{own_agent, wants_agent},
     },
     write::edit::{Assignment, Count, Edit},
+};
+#[cfg(test)]
+pub use self::{
+    plan::preview::Preview,
+    query::history::{EventKind, EventStatus},
 };

@@ -3,7 +3,10 @@
 
 use std::net::SocketAddr;
 
-use super::context::{Blocker, Context, Reconciled};
+use super::{
+    Controller,
+    context::{Blocker, Context, Reconciled},
+};
 use crate::{
     drivers::balancer::builtin::{self, START_WITHIN},
     kinds::{
@@ -16,7 +19,23 @@ use crate::{
     os, rollout,
 };
 
-pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+pub struct Balancers;
+
+impl Controller for Balancers {
+    fn kind(&self) -> &str {
+        balancer::KIND
+    }
+
+    fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
+        reconcile(cx, address, out);
+    }
+
+    fn runs_without_store(&self) -> bool {
+        true
+    }
+}
+
+fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     let state = cx.state;
     if cx.resume(out, state.copies(address)) {
         return;
@@ -142,7 +161,7 @@ fn fresh(
     } else if let Some(old) = old {
         let tried =
             if old.port() == listen.port() { SocketAddr::new(listen.ip(), 0) } else { listen };
-        os::port::check(tried).map_err(|error| refused(listen, error))?;
+        cx.processes.context.system.check_port(tried).map_err(|error| refused(listen, error))?;
     }
     let mut outputs = builtin::outputs(listen);
     if let Some(ip) =

@@ -1,10 +1,48 @@
-//! Controllers: one for each kind that the agent manages.
+//! Controllers: one for each kind that the agent manages. To add one, write a module that
+//! implements [`Controller`], and list it in [`all`].
 
-pub mod balancers;
+mod balancers;
 pub mod bindings;
-pub mod clusters;
+mod clusters;
 pub mod context;
 pub mod dependencies;
-pub mod placements;
 pub mod routes;
-pub mod services;
+mod services;
+
+use std::sync::Arc;
+
+use self::context::{Context, Reconciled};
+use super::{supervisor::SupervisorContext, workers::WorkerSet, writer::Writer};
+use crate::{model::Address, store::Txn};
+
+pub trait Controller: Send {
+    /// Returns the kind whose records this controller reconciles.
+    fn kind(&self) -> &str;
+
+    /// Decides the next moves for one record in one place, and adds them to `out`. The record may
+    /// have been deleted. This never blocks: slow I/O goes to a worker.
+    fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled);
+
+    /// Adds the controller's own reports to `txn`, where they differ from the stored ones.
+    fn publish(&self, _cx: &Context, _txn: &mut Txn) {}
+
+    /// Whether to keep reconciling against the last known state while the store is unreachable.
+    /// The moves in `out` are then not committed.
+    fn runs_without_store(&self) -> bool {
+        false
+    }
+
+    fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
+        Vec::new()
+    }
+}
+
+/// Returns the controllers in the order in which they run. Routes need their balancers' status,
+/// and services need their routes' members.
+pub fn all(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Vec<Box<dyn Controller>> {
+    vec![
+        Box::new(balancers::Balancers),
+        Box::new(routes::Routes::new(context)),
+        Box::new(services::Services::new(context, writer)),
+    ]
+}

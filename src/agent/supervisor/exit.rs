@@ -1,14 +1,9 @@
 //! Records how a process exited or failed to start, and computes the restart backoff.
 
-use std::{io, time::Duration};
-
-use rustix::io::Errno;
+use std::time::Duration;
 
 use super::{STABLE_AFTER, Shared};
-use crate::{
-    model::{ProcessState, text::root_cause},
-    os::{clock, current_process},
-};
+use crate::{model::ProcessState, os::clock, runtime::StartError};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
@@ -24,20 +19,11 @@ pub enum End {
     Unhealthy(String),
 }
 
-impl End {
-    pub fn out_of_files() -> Self {
-        Self::NotStarted(format!(
-            "the agent has reached its limit of {} open files; raise it with `ulimit -n`, or with LimitNOFILE= in its systemd unit, and restart the agent",
-            current_process::file_limit()
-        ))
-    }
-}
-
-impl From<io::Error> for End {
-    fn from(error: io::Error) -> Self {
-        match Errno::from_io_error(&error) {
-            Some(Errno::MFILE) => Self::out_of_files(),
-            _ => Self::NotStarted(root_cause(&error)),
+impl From<StartError> for End {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::PortTaken(port, why) => Self::PortTaken(port, why),
+            StartError::Failed(why) => Self::NotStarted(why),
         }
     }
 }
@@ -61,7 +47,7 @@ impl Shared {
             (report.state, report.process, report.crashes) = (state, None, crashes);
             report.is_short_lived = crashes > 1 || (report.is_short_lived && lasted < STABLE_AFTER);
             report.reason = Some(reason.clone());
-            report.next_try = pause.map(|pause| clock::now() + pause);
+            report.next_try = pause.map(|pause| self.system.now() + pause);
             report.port_taken = if let End::PortTaken(port, _) = end { Some(*port) } else { None };
             if matches!(end, End::Exited(_) | End::Unhealthy(_)) {
                 report.last_exit = Some(reason.clone());

@@ -10,7 +10,7 @@ use tokio::{
 use super::{Mode, Orders, Shared};
 use crate::{
     model::{ProcessId, ProcessState, fields},
-    runtime::process::{Launch, Probe, check_health},
+    runtime::process::{Launch, Probe},
 };
 
 /// Without a health check, a process that has been crashing must run this long to count as healthy.
@@ -41,7 +41,7 @@ pub async fn until_restart_is_due(
     loop {
         let Orders { launch, mode } = orders.borrow_and_update().clone();
         let vault = shared.secrets.vault_for(&fields::of(&launch));
-        let result = check_health(&shared.folder, &launch, process, &vault).await;
+        let result = shared.runtimes.of(&launch).probe(&launch, process, &vault).await;
         if orders.has_changed().unwrap_or(false) {
             continue;
         }

@@ -10,30 +10,21 @@ use std::{
 
 use futures_util::future::join_all;
 
-use super::{
-    Mode, Supervisor, SupervisorContext, secret_cache::SecretCache, trials::HealthCheckTrials,
-};
+use super::{Mode, Supervisor, SupervisorContext, secret_cache::SecretCache};
 use crate::{
-    agent::last_known::LastKnown,
+    agent::system::Reservation,
     drivers::balancer::builtin,
     engine::graph,
     kinds::{
         balancer,
         service::{self, Instance},
     },
-    logs::LogTrimmer,
     model::{
-        Address, Ask, Entry, EntryId, Here, ProcessId, ProcessReport, ProcessState, Revision,
-        StepStatus, fields,
+        Address, Ask, Entry, EntryId, Here, ProcessReport, ProcessState, Revision, StepStatus,
+        fields,
     },
-    os::{
-        Folder,
-        port::{self, Reservation},
-    },
-    runtime::{
-        process::{Launch, launch_file},
-        spec::Health,
-    },
+    os::Folder,
+    runtime::process::Launch,
     store::{State, Stored},
 };
 
@@ -49,10 +40,8 @@ pub struct Supervised {
 }
 
 pub struct Processes {
-    context: Arc<SupervisorContext>,
-    logs: LogTrimmer,
-    trials: HealthCheckTrials,
-    kept: BTreeMap<EntryId, Supervised>,
+    pub context: Arc<SupervisorContext>,
+    supervised: BTreeMap<EntryId, Supervised>,
     reserved: BTreeMap<u16, Reservation>,
     /// The latest retry request that has been passed to the supervisors.
     retried: Revision,
@@ -69,12 +58,10 @@ pub fn needs(state: &State, root: &Address) -> BTreeSet<Address> {
 }
 
 impl Processes {
-    pub fn new(folder: &Folder) -> Self {
+    pub fn new(context: SupervisorContext) -> Self {
         Self {
-            context: Arc::new(SupervisorContext::new(folder.clone())),
-            logs: LogTrimmer::start(folder),
-            trials: HealthCheckTrials::default(),
-            kept: BTreeMap::new(),
+            context: Arc::new(context),
+            supervised: BTreeMap::new(),
             reserved: BTreeMap::new(),
             retried: Revision::default(),
         }
@@ -84,39 +71,16 @@ impl Processes {
         &self.context.folder
     }
 
-    pub fn context(&self) -> Arc<SupervisorContext> {
-        self.context.clone()
-    }
-
     pub fn secrets(&self) -> &SecretCache {
         &self.context.secrets
     }
 
-    /// Tries a changed health check on one instance. Returns `None` until there is a result.
-    pub fn try_health_check(
-        &mut self,
-        service: &Address,
-        health: &Health,
-        on: (Launch, ProcessId),
-    ) -> Option<Result<(), String>> {
-        self.trials.result(&self.context, service, health, on)
-    }
-
-    pub fn forget_trial(&mut self, service: &Address) {
-        self.trials.forget(service);
-    }
-
-    /// Waits until a supervisor's report changes.
-    pub async fn changed(&self) {
-        self.context.wake.notified().await;
-    }
-
     pub fn get(&self, entry: &Entry) -> Option<&Supervised> {
-        self.kept.get(&entry.id())
+        self.supervised.get(&entry.id())
     }
 
     pub fn report(&self, entry: &Entry) -> Option<ProcessReport> {
-        self.get(entry).map(|kept| kept.supervisor.report())
+        self.get(entry).map(|supervised| supervised.supervisor.report())
     }
 
     /// Returns whether the entry's process has stopped. Also true for a group entry, which has no
@@ -127,13 +91,13 @@ impl Processes {
     }
 
     pub fn reports(&self) -> impl Iterator<Item = (&EntryId, ProcessReport)> {
-        self.kept.iter().map(|(id, kept)| (id, kept.supervisor.report()))
+        self.supervised.iter().map(|(id, supervised)| (id, supervised.supervisor.report()))
     }
 
     pub fn stop(&mut self, entry: &Entry, undrained: Option<String>) {
-        if let Some(kept) = self.kept.get_mut(&entry.id()) {
-            kept.undrained = kept.undrained.take().or(undrained);
-            kept.supervisor.order(Mode::Stop);
+        if let Some(supervised) = self.supervised.get_mut(&entry.id()) {
+            supervised.undrained = supervised.undrained.take().or(undrained);
+            supervised.supervisor.order(Mode::Stop);
         }
     }
 
@@ -146,17 +110,19 @@ impl Processes {
                     .get(id)
                     .is_some_and(|entry| entry.status() == Some(StepStatus::Deleting))
         };
-        let has_it = |kept: &Supervised| {
-            kept.listen.is_some_and(|listen| listen.port() == port)
-                && kept.supervisor.report().state != ProcessState::Stopped
+        let has_it = |supervised: &Supervised| {
+            supervised.listen.is_some_and(|listen| listen.port() == port)
+                && supervised.supervisor.report().state != ProcessState::Stopped
         };
-        self.kept.iter().find(|(id, kept)| has_it(kept) && is_going(id)).map(|(id, _)| &id.address)
+        self.supervised
+            .iter()
+            .find(|(id, supervised)| has_it(supervised) && is_going(id))
+            .map(|(id, _)| &id.address)
     }
 
     /// Allocates a free port, which stays reserved as long as an entry uses it.
     pub fn free_port(&mut self, ip: IpAddr) -> io::Result<u16> {
-        let reservation = port::reserve_free(ip)?;
-        let port = reservation.port;
+        let (port, reservation) = self.context.system.reserve_free_port(ip)?;
         self.reserved.insert(port, reservation);
         Ok(port)
     }
@@ -164,7 +130,8 @@ impl Processes {
     /// Starts, updates and drops supervisors to match the snapshot.
     pub fn follow(&mut self, state: &State, here: &Here) {
         self.secrets().follow(state);
-        self.kept.retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
+        self.supervised
+            .retain(|id, _| state.entries.get(id).is_some_and(|it| here.serves(&it.place())));
         let entries = state.entries_of(service::KIND).chain(state.entries_of(balancer::KIND));
         for entry in entries.filter(|entry| !entry.group && here.serves(&entry.place())) {
             let is_updating = |copy: &Entry| copy.status() == Some(StepStatus::Updating);
@@ -181,16 +148,20 @@ impl Processes {
                 None if state.copies(&entry.address).any(|new| is_updating(new)) => Mode::Stop,
                 _ => Mode::Run,
             };
-            if self.get(entry).is_none_or(|kept| kept.revision != entry.revision) {
-                self.keep(state, entry, mode);
+            if self.get(entry).is_none_or(|supervised| supervised.revision != entry.revision) {
+                self.supervise_entry(state, entry, mode);
             }
-            if let Some(kept) = self.get(entry) {
-                kept.supervisor.order(mode);
+            if let Some(supervised) = self.get(entry) {
+                supervised.supervisor.order(mode);
             }
         }
 
-        let ports: BTreeSet<u16> =
-            self.kept.values().filter_map(|kept| kept.listen).map(|listen| listen.port()).collect();
+        let ports: BTreeSet<u16> = self
+            .supervised
+            .values()
+            .filter_map(|supervised| supervised.listen)
+            .map(|listen| listen.port())
+            .collect();
         self.reserved.retain(|port, _| ports.contains(port));
 
         let asked = state
@@ -201,22 +172,22 @@ impl Processes {
             state
                 .family(address)
                 .filter_map(|entry| self.get(entry))
-                .for_each(|kept| kept.supervisor.retry());
+                .for_each(|supervised| supervised.supervisor.retry());
         }
         self.retried = state.revision;
     }
 
-    /// Supervises the processes in the launch files, while the store is unreachable.
-    pub fn follow_launch_files(&mut self, known: &LastKnown) {
-        for (id, file) in launch_file::by_entry(&self.context.folder) {
-            let (listen, revision) = (file.launch.listen, Revision::default());
-            let needs = known.needs.get(&id.address.root()).cloned().unwrap_or_default();
-            self.logs.limit(&self.context.folder.log(&id.address), file.launch.log_limit);
-            self.kept.entry(id.clone()).or_insert_with(|| Supervised {
+    /// Supervises the instances that the runtimes know of, while the store is unreachable. `needs`
+    /// has the services that each service waits for.
+    pub fn follow_runtimes(&mut self, needs: &BTreeMap<Address, BTreeSet<Address>>) {
+        for (id, launch) in self.context.runtimes.list() {
+            let (listen, revision) = (launch.listen, Revision::default());
+            let needs = needs.get(&id.address.root()).cloned().unwrap_or_default();
+            self.supervised.entry(id.clone()).or_insert_with(|| Supervised {
                 supervisor: Supervisor::start(
                     self.context.clone(),
                     id,
-                    file.launch,
+                    launch,
                     Mode::Run,
                     None,
                     needs,
@@ -229,7 +200,7 @@ impl Processes {
         }
     }
 
-    fn keep(&mut self, state: &State, entry: &Stored<Entry>, mode: Mode) {
+    fn supervise_entry(&mut self, state: &State, entry: &Stored<Entry>, mode: Mode) {
         let instance = entry
             .address
             .index()
@@ -240,13 +211,9 @@ impl Processes {
         };
         let Some(launch) = launch else { return };
         let (id, listen, revision) = (entry.id(), launch.listen, entry.revision);
-        self.logs.limit(&self.folder().log(&id.address), launch.log_limit);
-        self.reserved.extend(
-            listen
-                .and_then(|listen| port::reserve(listen.port()).ok())
-                .map(|held| (held.port, held)),
-        );
-        let supervisor = if let Some(Supervised { supervisor, .. }) = self.kept.remove(&id) {
+        let reserve = |port| Some((port, self.context.system.reserve_port(port).ok()?));
+        self.reserved.extend(launch.port().and_then(reserve));
+        let supervisor = if let Some(Supervised { supervisor, .. }) = self.supervised.remove(&id) {
             supervisor.relaunch_as(launch);
             supervisor
         } else {
@@ -261,13 +228,14 @@ impl Processes {
             )
         };
         let instance = instance.map(|(_, instance)| instance);
-        self.kept
+        self.supervised
             .insert(id, Supervised { supervisor, listen, instance, undrained: None, revision });
     }
 
     /// Stops supervising all processes and leaves them running.
     pub async fn detach(self) {
-        join_all(self.kept.into_values().map(|kept| kept.supervisor.detach())).await;
-        self.logs.finish().await;
+        join_all(self.supervised.into_values().map(|supervised| supervised.supervisor.detach()))
+            .await;
+        join_all(self.context.runtimes.0.iter().map(|runtime| runtime.close())).await;
     }
 }

@@ -26,7 +26,7 @@ struct Held {
     /// The key that a format 1 store contains.
     stored_key: Option<String>,
     /// The secrets whose values are saved in the state folder.
-    kept: BTreeSet<SecretRef>,
+    supervised: BTreeSet<SecretRef>,
     used: Used,
     vault: Arc<Vault>,
 }
@@ -60,11 +60,11 @@ impl SecretCache {
         }
         for secret in secret_refs {
             // A full disk must not keep an instance from starting.
-            if !held.kept.contains(&secret)
+            if !held.supervised.contains(&secret)
                 && held.vault.knows(&secret)
                 && held.vault.remember(&secret).is_ok()
             {
-                held.kept.insert(secret);
+                held.supervised.insert(secret);
             }
         }
         held.vault.clone()

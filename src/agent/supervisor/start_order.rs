@@ -5,10 +5,7 @@ use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration
 use tokio::time::sleep;
 
 use super::{Shared, SupervisorContext};
-use crate::{
-    model::{Address, ProcessState},
-    os::clock,
-};
+use crate::model::{Address, ProcessState};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
@@ -19,7 +16,7 @@ pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
         shared.update(|report| report.reason = Some(format!("waiting for {need} to be healthy")));
         sleep(LOOK_EVERY).await;
     }
-    shared.update(|report| (report.reason, report.since) = (None, clock::now()));
+    shared.update(|report| (report.reason, report.since) = (None, shared.system.now()));
     shared.is_waiting.store(false, Relaxed);
 }
 
@@ -30,7 +27,7 @@ impl SupervisorContext {
         all.iter().any(|it| {
             let report = it.report.lock();
             let is_due = matches!(report.state, ProcessState::Starting | ProcessState::Crashed)
-                && clock::now().since(report.since) < it.start_timeout
+                && self.system.now().since(report.since) < it.start_timeout
                 && !(has_healthy && report.crashes > 0);
             is_due || it.is_waiting.load(Relaxed)
         })

@@ -9,4 +9,7 @@ pub mod haproxy;
 pub mod socket;
 pub mod spec;
 
-pub use self::driver::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, Rule};
+pub use self::{
+    driver::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, Rule},
+    spec::Spec,
+};

@@ -66,8 +66,8 @@ pub async fn from_cluster(folder: &Folder, given: &Fields) -> Result<Written> {
         return Err(Error::Invalid(format!("--{} {}", problem.path.join("."), problem.message)));
     }
     let mut spec = settings_from_env(folder, given).map_err(Error::Invalid)?;
-    let survey = async { connect(folder, &spec, &Vault::default()).await?.survey().await };
-    let running = within(cluster::TIMEOUT, survey).await.flatten().map_err(Error::Failed)?;
+    let listing = async { connect(folder, &spec, &Vault::default()).await?.list().await };
+    let running = within(cluster::TIMEOUT, listing).await.flatten().map_err(Error::Failed)?;
     if running.is_empty() {
         return Err(Error::Failed(
             "nothing is running in that namespace; check --namespace".to_owned(),

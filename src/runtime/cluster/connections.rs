@@ -4,13 +4,13 @@ use std::sync::{Arc, Weak};
 
 use tokio::sync::Mutex;
 
-use super::{Cluster, connect};
+use super::{ClusterRuntime, connect};
 use crate::{model::Fields, os::Folder, secrets::Vault};
 
 /// A shared client, which lives as long as any service uses it.
 pub struct Connection {
     inputs: Fields,
-    client: Mutex<Option<Arc<dyn Cluster>>>,
+    client: Mutex<Option<Arc<dyn ClusterRuntime>>>,
 }
 
 #[derive(Default)]
@@ -30,7 +30,11 @@ impl Connections {
 }
 
 impl Connection {
-    pub async fn client(&self, folder: &Folder, vault: &Vault) -> Result<Arc<dyn Cluster>, String> {
+    pub async fn client(
+        &self,
+        folder: &Folder,
+        vault: &Vault,
+    ) -> Result<Arc<dyn ClusterRuntime>, String> {
         let mut client = self.client.lock().await;
         match &*client {
             Some(known) => Ok(known.clone()),
@@ -43,13 +47,17 @@ impl Connection {
         &self,
         folder: &Folder,
         vault: &Vault,
-    ) -> Result<Arc<dyn Cluster>, String> {
+    ) -> Result<Arc<dyn ClusterRuntime>, String> {
         Ok(connect(folder, &self.inputs, vault).await?.into())
     }
 
     /// Replaces `old` with `new` and returns the client to use. If another service has already
     /// replaced `old`, returns that replacement.
-    pub async fn replace(&self, old: &Arc<dyn Cluster>, new: Arc<dyn Cluster>) -> Arc<dyn Cluster> {
+    pub async fn replace(
+        &self,
+        old: &Arc<dyn ClusterRuntime>,
+        new: Arc<dyn ClusterRuntime>,
+    ) -> Arc<dyn ClusterRuntime> {
         let mut client = self.client.lock().await;
         client.take_if(|known| Arc::ptr_eq(known, old));
         client.get_or_insert(new).clone()

@@ -1,6 +1,6 @@
 //! Schedulers that run a service's instances themselves: Nomad and Kubernetes.
 //!
-//! To add a kind of cluster, write a module that implements [`Cluster`] and add a variant to
+//! To add a kind of cluster, write a module that implements [`ClusterRuntime`] and add a variant to
 //! [`spec::Spec`].
 
 pub mod assignment;
@@ -89,11 +89,11 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 pub type Output = BoxStream<'static, Result<Bytes, String>>;
 
 #[async_trait]
-pub trait Cluster: Send + Sync {
+pub trait ClusterRuntime: Send + Sync {
     /// Returns `job` or `Deployment`.
     fn noun(&self) -> &'static str;
 
-    async fn survey(&self) -> Result<Vec<Running>, String>;
+    async fn list(&self) -> Result<Vec<Running>, String>;
 
     async fn read(&self, assignment: &Assignment) -> Result<Option<Observed>, String>;
 
@@ -102,7 +102,7 @@ pub trait Cluster: Send + Sync {
 
     /// Creates the object or updates its workload. Fields added by others are preserved, and so is
     /// the count unless `sets_count` is true.
-    async fn put(
+    async fn apply(
         &self,
         assignment: &Assignment,
         workload: &Workload,

@@ -5,7 +5,7 @@ use std::env;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Cluster, kubernetes, nomad};
+use super::{ClusterRuntime, kubernetes, nomad};
 use crate::{
     model::{Fields, fields, quoting::Syntax},
     os::Folder,
@@ -91,7 +91,7 @@ pub async fn connect(
     folder: &Folder,
     inputs: &Fields,
     vault: &Vault,
-) -> Result<Box<dyn Cluster>, String> {
+) -> Result<Box<dyn ClusterRuntime>, String> {
     let revealed = vault.reveal(inputs, |_| Some(Syntax::Plain))?;
     Ok(match fields::parse(&completed(folder, &revealed)?)? {
         Spec::Nomad(spec) => Box::new(nomad::Nomad::new(folder, *spec)?),

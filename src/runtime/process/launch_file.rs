@@ -3,7 +3,7 @@
 //! A launch file is complete before its process may run. It needs no fsync, because a power cut
 //! that loses the file also kills the process.
 
-use std::{collections::BTreeSet, fs, io, path::PathBuf};
+use std::{fs, io, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -65,16 +65,6 @@ pub fn by_entry(folder: &Folder) -> Vec<(EntryId, LaunchFile)> {
         Some((EntryId { address, generation: generation.parse().ok()? }, load(folder, path)?))
     };
     files(folder).filter_map(identify).collect()
-}
-
-/// Returns the launch files that belong to none of the `known` entries, each with its path.
-pub fn strays<'a>(
-    folder: &Folder,
-    known: impl Iterator<Item = &'a EntryId>,
-) -> Vec<(PathBuf, LaunchFile)> {
-    let known: BTreeSet<_> = known.map(|id| path(folder, id)).collect();
-    let unknown = files(folder).filter(|path| !known.contains(path));
-    unknown.filter_map(|path| Some((path.clone(), load(folder, path)?))).collect()
 }
 
 pub fn write(folder: &Folder, id: &EntryId, file: &LaunchFile) -> io::Result<()> {

@@ -3,8 +3,10 @@
 pub mod control_socket;
 mod env_file;
 mod http_check;
+mod instance;
 pub mod launch_file;
 mod probe;
+mod runtime;
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -13,7 +15,8 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     env_file::{EnvFile, EnvPaths, add_variables},
     http_check::HttpCheck,
-    probe::{Check, Probe, check_health, check_remote},
+    probe::{Check, Probe, check_remote},
+    runtime::ProcessRuntime,
 };
 use super::command::{self, SHELL};
 use crate::{
@@ -121,7 +124,7 @@ impl Launch {
 pub async fn observe(folder: &Folder, id: &EntryId, vault: &Vault) -> Observation {
     let file = launch_file::read(folder, id).filter(|file| os::process::is_alive(&file.process));
     let Some(file) = file else { return Observation::unhealthy("not running") };
-    match check_health(folder, &file.launch, &file.process, vault).await {
+    match probe::check_health(folder, &file.launch, &file.process, vault).await {
         Ok(_) => Observation::present(Vec::new(), Fields::new()),
         Err(cause) => Observation::unhealthy(cause),
     }

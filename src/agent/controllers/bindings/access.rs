@@ -3,20 +3,37 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use tokio::{
-    sync::{Mutex, Semaphore},
-    time::Instant,
+    sync::{Mutex, Semaphore, mpsc, oneshot},
+    time::{Instant, sleep},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     drivers::balancer::{BalancerDriver, BalancerError, Pool, Pools},
     engine::within,
-    kinds::balancer::Spec,
+    kinds::{balancer::Spec, route::RouteBinding},
+    model::Endpoints,
 };
 
 /// The maximum number of concurrent calls other than reads. Each needs a connection.
 const AT_ONCE: usize = 16;
 
+/// A balancer with more idle pools than this is checked for drift proportionally less often.
+const POOLS_AT_FULL_PACE: usize = 250;
+
+/// An idle binding that waits for its pool to change. Dropping this ends the wait.
+struct Watch {
+    spec: Spec,
+    pool: String,
+    driver: Box<dyn BalancerDriver>,
+    limit: Duration,
+    seen: Result<Pool, String>,
+    waiter: oneshot::Sender<()>,
+}
+
 pub struct Access {
+    watches: mpsc::UnboundedSender<Watch>,
+    _drift_checks: AbortOnDropHandle<()>,
     /// Held for each write, since the pools of one balancer may share a file or a reload.
     pub turn: Mutex<()>,
     pub calls: Semaphore,
@@ -29,12 +46,14 @@ pub struct Access {
 impl Default for Access {
     fn default() -> Self {
         let (turn, asked, last) = Default::default();
-        Self { turn, calls: Semaphore::new(AT_ONCE), asked, last }
+        let (watches, receiver) = mpsc::unbounded_channel();
+        let checks = AbortOnDropHandle::new(tokio::spawn(check_for_drift(receiver)));
+        Self { watches, _drift_checks: checks, turn, calls: Semaphore::new(AT_ONCE), asked, last }
     }
 }
 
 /// Reads all pools in one request. If that fails, each pool gets the error.
-pub async fn read_pools(
+async fn read_pools(
     driver: &dyn BalancerDriver,
     pools: &BTreeSet<String>,
     limit: Duration,
@@ -49,7 +68,42 @@ pub async fn read_pools(
     read.unwrap_or_else(|why| pools.iter().map(|pool| (pool.clone(), Err(why.clone()))).collect())
 }
 
+/// Reads all watched pools of one balancer in one request, again and again, and ends the watches
+/// whose pool has changed.
+async fn check_for_drift(mut new: mpsc::UnboundedReceiver<Watch>) {
+    let mut watches = Vec::new();
+    while !watches.is_empty() || new.recv_many(&mut watches, usize::MAX).await > 0 {
+        let slowdown = u32::try_from(watches.len().div_ceil(POOLS_AT_FULL_PACE)).unwrap_or(1);
+        sleep(watches[0].spec.pace(false) * slowdown).await;
+        watches.extend(std::iter::from_fn(|| new.try_recv().ok()));
+        watches.retain(|watch| !watch.waiter.is_closed());
+        let Some(newest) = watches.last() else { continue };
+        // A binding that still uses older settings for its balancer is not read, and so gets a job.
+        let alike = watches.iter().filter(|watch| watch.spec == newest.spec);
+        let pools = alike.map(|watch| watch.pool.clone()).collect();
+        let mut found = read_pools(&*newest.driver, &pools, newest.limit).await;
+        watches.retain(|watch| {
+            let comparable = |pool| Pool { draining: Endpoints::new(), ..pool };
+            let now = found.remove(&watch.pool).map(|it| it.map(comparable).map_err(String::from));
+            now.as_ref() == Some(&watch.seen)
+        });
+    }
+}
+
 impl Access {
+    /// Returns a future that completes once the binding's pool differs from `seen`.
+    pub fn drift(
+        &self,
+        binding: &RouteBinding,
+        driver: Box<dyn BalancerDriver>,
+        limit: Duration,
+        seen: Result<Pool, String>,
+    ) -> impl Future<Output = ()> + use<> {
+        let (waiter, changed) = oneshot::channel();
+        let (spec, pool) = (binding.balancer.clone(), binding.pool.clone());
+        let _ = self.watches.send(Watch { spec, pool, driver, limit, seen, waiter });
+        async move { _ = changed.await }
+    }
     /// Reads the pool as of now or slightly later. Concurrent jobs share one request.
     pub async fn read(
         &self,

@@ -1,35 +1,25 @@
 //! One job on one route binding: reads the balancer and, if it differs, updates it in a journaled
 //! step.
 
-use std::{
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use tokio::time::{Instant, timeout};
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::Instant;
 
-use super::{Desired, DrainingMembers, access::Access};
+use super::{DrainingMembers, access::Access, desired::Desired};
 use crate::{
-    agent::Writer,
+    agent::writer::{Step, Success, Writer},
     drivers::balancer::{BalancerDriver, BalancerError, Pool, PoolChange},
     engine::{Journal, within},
     kinds::route::{self, RouteBinding},
-    model::{
-        Action, Address, Endpoints, Entry, StepReport, StepState, StepStatus, TargetReport, fields,
-    },
-    os::{Folder, clock},
+    model::{Action, Address, Endpoints, Entry, StepStatus, TargetReport, Timestamp, fields},
     store::{State, Txn},
 };
 
-/// A store that takes longer than this to commit counts as unreachable.
-const STORE_TAKES: Duration = Duration::from_secs(1);
-
 pub struct Job {
-    folder: Folder,
     writer: Arc<Writer>,
     address: Address,
     pub(super) desired: Desired,
@@ -45,8 +35,8 @@ pub struct Outcome {
     pub report: Option<TargetReport>,
     /// Whether the balancer was reachable but rejected a write.
     pub refused: bool,
-    /// The pool or its read error, if nothing is left to do until that changes.
-    pub seen: Option<Result<Pool, String>>,
+    /// Set if nothing is left to do until the pool changes, and completes when it has.
+    pub drift: Option<BoxFuture<'static, ()>>,
 }
 
 /// The result of a step's side effect.
@@ -70,7 +60,6 @@ type Attempt = Result<Option<Done>, String>;
 
 impl Job {
     pub fn new(
-        folder: &Folder,
         writer: Arc<Writer>,
         whole: &State,
         address: &Address,
@@ -88,15 +77,7 @@ impl Job {
                 .collect(),
             ..State::default()
         };
-        Self {
-            folder: folder.clone(),
-            writer,
-            address: address.clone(),
-            desired,
-            access,
-            state,
-            answered: false.into(),
-        }
+        Self { writer, address: address.clone(), desired, access, state, answered: false.into() }
     }
 
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
@@ -127,11 +108,11 @@ impl Job {
         let report = TargetReport {
             took_ms,
             answers: self.desired.asked,
-            ..TargetReport::empty(self.address, clock::now())
+            ..TargetReport::empty(self.address.clone(), self.now())
         };
-        let refused = attempt.is_err() && self.answered.into_inner();
+        let refused = attempt.is_err() && self.answered.load(Relaxed);
         let seen = match &attempt {
-            _ if refused || self.desired.binding.is_none() => None,
+            _ if refused => None,
             Ok(done) => done.as_ref().filter(|it| !it.has_draining).map(|it| Ok(it.pool.clone())),
             Err(error) => Some(Err(error.clone())),
         };
@@ -139,7 +120,14 @@ impl Job {
             Ok(done) => done.map(|done| done.pool.reported(report, done.change)),
             Err(error) => Some(TargetReport { error: Some(error), ..report }),
         };
-        Outcome { report, refused, seen }
+        let drift = self.desired.binding.as_ref().zip(seen).map(|(binding, seen)| {
+            self.access.drift(binding, self.driver(binding), self.desired.timeout, seen).boxed()
+        });
+        Outcome { report, refused, drift }
+    }
+
+    pub(super) fn now(&self) -> Timestamp {
+        self.writer.system.now()
     }
 
     pub(super) async fn ask<T>(
@@ -159,7 +147,7 @@ impl Job {
     }
 
     pub(super) fn driver(&self, binding: &RouteBinding) -> Box<dyn BalancerDriver> {
-        binding.driver(&self.folder, &self.address)
+        self.writer.system.balancer(&binding.balancer, self.address.part().unwrap_or_default())
     }
 
     pub(super) fn owned(&self) -> Endpoints {
@@ -215,16 +203,12 @@ impl Job {
         entry.home.clone_from(&self.desired.home);
         entry.dependencies.extend(self.desired.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
-        let mut txn = Txn::default();
-        if let Some(interrupted) = interrupted {
-            Journal::remove(&mut txn, &self.state, &[interrupted]);
-        }
         let status =
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
         let note =
             change.as_ref().map(|change| format!("+{} −{}", change.add.len(), change.drain.len()));
         let effect = self.update(binding, found, change.clone(), &owned);
-        let Some(effect) = self.step(txn, entry, status, note, effect).await? else {
+        let Some(effect) = self.step(entry, status, note, effect).await? else {
             return Ok(None);
         };
         let has_draining = !effect.draining_members.departed.is_empty();
@@ -263,7 +247,7 @@ impl Job {
                 left => left?,
             }
         }
-        effect.draining_members.add(binding, owned.clone(), clock::now());
+        effect.draining_members.add(binding, owned.clone(), self.now());
         Ok(Effect { draining_members: effect.draining_members.outside(binding), ..effect })
     }
 
@@ -278,7 +262,8 @@ impl Job {
             .filter(|old| old.shares_pool(binding) && old.balancer != binding.balancer);
         let earlier: Vec<_> = earlier.map(|old| old.balancer).collect();
         let name = self.address.part().unwrap_or_default();
-        let driver = binding.balancer.driver_replacing(&self.folder, name, &earlier, owned);
+        let driver =
+            self.writer.system.balancer_replacing(&binding.balancer, name, &earlier, owned);
         self.write(driver.change(&binding.pool, change)).await
     }
 
@@ -297,13 +282,7 @@ impl Job {
 
     async fn remove(&self) -> Attempt {
         let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
-        let removed = self.step(
-            Txn::default(),
-            newest.value.clone(),
-            StepStatus::Deleting,
-            None,
-            self.vacate(),
-        );
+        let removed = self.step(newest.value.clone(), StepStatus::Deleting, None, self.vacate());
         Ok(removed.await?.map(|effect| Done {
             pool: effect.pool,
             change: None,
@@ -322,43 +301,19 @@ impl Job {
         newest.is_some_and(|(old, new)| covers(old, new))
     }
 
-    /// Runs one journaled step. A failed write may still have reached the balancer, so the step is
-    /// left interrupted, and the next job's read resolves it. Returns `None` if the store changed
-    /// concurrently.
     async fn step(
         &self,
-        mut txn: Txn,
         entry: Entry,
         status: StepStatus,
         note: Option<String>,
         effect: impl Future<Output = Result<Effect, String>>,
     ) -> Result<Option<Effect>, String> {
-        let writer = &self.writer;
-        let report = StepReport::running(self.address.clone(), status.action(), clock::now());
-        let entry = writer.journal.begin(&mut txn, &self.state, entry, status, report.started);
-        let (mut effect, mut commit) = (pin!(effect), pin!(writer.commit(txn)));
-        let (answer, mut done) = (timeout(STORE_TAKES, &mut commit).await.ok(), None);
-        if !matches!(answer, Some(Ok(_))) && self.adds_nothing_unrecorded() {
-            done = Some(effect.as_mut().await);
-        }
-        let answer = if let Some(answer) = answer { answer } else { commit.await };
-        let Some(claim) = answer? else {
-            return Ok(None);
+        let effect = async {
+            let value = effect.await?;
+            let (private, warning) = (value.draining_members.fields(), value.warning.clone());
+            Ok(Success { value, private, note, warning })
         };
-        let result = if let Some(done) = done { done } else { effect.await };
-        let mut txn = Txn::default();
-        if let Ok(effect) = &result {
-            let private = effect.draining_members.fields();
-            let copies: Vec<_> = self.state.copies(&self.address).map(|copy| &copy.value).collect();
-            Journal::succeed(&mut txn, &self.state, Entry { private, ..entry }, &copies);
-        }
-        writer.release(txn, &self.address, claim).await?;
-        let (state, note) = match &result {
-            Ok(Effect { warning: None, .. }) => (StepState::Done, note),
-            Ok(Effect { warning, .. }) => (StepState::Warned, warning.clone()),
-            Err(error) => (StepState::Failed, Some(error.clone())),
-        };
-        writer.progress.log(report.ended(state, clock::now(), note));
-        result.map(Some)
+        let is_covered = self.adds_nothing_unrecorded();
+        self.writer.run_step(Step { state: &self.state, entry, status, is_covered }, effect).await
     }
 }

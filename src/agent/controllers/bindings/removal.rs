@@ -12,7 +12,7 @@ use crate::{
     drivers::balancer::{BalancerError, PoolChange},
     kinds::{balancer::Spec, route::RouteBinding},
     model::Endpoints,
-    os::{self, clock},
+    os::{self},
 };
 
 /// How long connections still count after `drain_timeout`, so that a stop that cuts them off gives
@@ -50,7 +50,7 @@ impl Job {
             Err(BalancerError::Absent(why)) => effect.warning = Some(why),
             Err(BalancerError::Failed(why)) => return Err(why),
         }
-        effect.draining_members.add(old, owned.clone(), clock::now());
+        effect.draining_members.add(old, owned.clone(), self.now());
         effect.draining_members = self.unclaimed(std::mem::take(&mut effect.draining_members));
         Ok(())
     }
@@ -63,12 +63,12 @@ impl Job {
                 Err(BalancerError::Absent(_)) => Endpoints::new(),
                 Err(BalancerError::Failed(why)) => return Err(why),
             };
-        busy.extend(removal.waited_for(clock::now()));
+        busy.extend(removal.waited_for(self.now()));
         // A members file cannot report open requests, so look at TCP connections instead. That does
         // not work for Caddy, which keeps idle connections open for minutes after a reload.
         if matches!(binding.balancer, Spec::File(_))
             && busy != binding.members
-            && clock::now().since(removal.at) < binding.drain_limit() + LATE_STOP
+            && self.now().since(removal.at) < binding.drain_limit() + LATE_STOP
         {
             let members = binding.members.clone();
             busy.extend(os::blocking(move || os::port::connected(&members)).await);
@@ -84,14 +84,14 @@ impl Job {
     ) -> Result<(Endpoints, DrainingMembers), String> {
         let (mut draining, mut open) = (Endpoints::new(), DrainingMembers::default());
         for removal in all.departed {
-            let is_stale = clock::now().since(removal.at) > removal.binding.drain_limit();
+            let is_stale = self.now().since(removal.at) > removal.binding.drain_limit();
             let busy = match self.busy(&removal).await {
                 // An error from a previous balancer must not fail the binding forever.
                 Err(_) if is_stale && !removal.binding.shares_pool(binding) => Endpoints::new(),
                 busy => busy?,
             };
             draining.extend(&busy);
-            open.departed.extend((!removal.is_over(&busy, clock::now())).then_some(removal));
+            open.departed.extend((!removal.is_over(&busy, self.now())).then_some(removal));
         }
         Ok((draining, open))
     }
@@ -108,7 +108,7 @@ impl Job {
         for removal in draining_members.iter().filter(|it| !it.binding.members.is_empty()) {
             let binding = &removal.binding;
             while !self.busy(removal).await?.is_empty() {
-                if clock::now().since(removal.at) >= binding.drain_limit() {
+                if self.now().since(removal.at) >= binding.drain_limit() {
                     self.ask(self.driver(binding).evict(&binding.pool, &binding.members)).await?;
                     effect.warning =
                         Some("did not finish draining within drain_timeout".to_owned());

@@ -2,32 +2,83 @@
 //! status.
 
 mod worker;
-mod workers;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
-use self::worker::{Desired, Status};
-pub use self::workers::ClusterWorkers;
-use super::{
-    context::{Blocker, Context, Reconciled},
-    placements,
-};
+use self::worker::{ClusterWorker, Desired, Placement, Status};
+use super::context::{Blocker, Context, Reconciled, placements};
 use crate::{
+    agent::{reports, supervisor::SupervisorContext, workers::Workers, writer::Writer},
     engine::{Limits, resolve},
     kinds::{cluster, placement, service},
-    model::{Address, Ask, Fields, Id, Phase, ProcessState, Record, Span, StepState, fields},
+    model::{
+        Address, Ask, ClusterReport, Fields, Id, Phase, Place, ProcessState, Record, Span,
+        StepState, fields,
+    },
     runtime::{
-        cluster::{Assignment, Owner, Workload},
+        cluster::{Assignment, Connections, Owner, Workload},
         spec::Rollout,
     },
+    store::{Txn, keys},
 };
 
 /// Extra time for the cluster to fail a rollout by itself, and possibly roll it back.
 const OWN_VERDICT: Duration = Duration::from_secs(5);
 
-pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+/// One worker for each service in each cluster, so that a hung cluster delays no other.
+pub struct Clusters {
+    pub workers: Workers<Address, Desired, Placement>,
+    context: Arc<SupervisorContext>,
+    writer: Arc<Writer>,
+    connections: Arc<Connections>,
+}
+
+impl Clusters {
+    pub fn new(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Self {
+        let (workers, connections) = (Workers::new(&context.wake), Arc::default());
+        Self { workers, context: context.clone(), writer: writer.clone(), connections }
+    }
+
+    /// Sets a placement's desired state. Returns its status once the worker has acted on that
+    /// state.
+    fn want(&mut self, at: &Address, place: &Place, desired: &Desired) -> Option<Status> {
+        let Self { workers, context, writer, connections } = self;
+        let worker = workers.want(at.clone(), desired.clone(), || {
+            let shared = (context.clone(), writer.clone(), connections.clone());
+            Placement::new(ClusterWorker::new(shared, at, place))
+        });
+        worker.start_if_due(|desired, placement| placement.job(desired));
+        // A request that disappeared when its command exited needs no new work.
+        let is_answered = worker.answered().is_some_and(|old| {
+            (&old.assignment, old.is_wanted) == (&desired.assignment, desired.is_wanted)
+                && old.asked >= desired.asked
+        });
+        worker.status.last.clone().filter(|_| is_answered)
+    }
+
+    /// Reports each placement's instances. A cluster that cannot be read keeps its last ones.
+    pub fn publish(&self, cx: &Context, txn: &mut Txn) {
+        let stored = &cx.state.cluster_reports;
+        let report = |at: &Address, Status { found, unread, .. }: &Status| {
+            let earlier = || Some(stored.get(at).filter(|_| unread.is_some())?.members.clone());
+            let members = found.as_ref().map(|found| found.members.clone()).or_else(earlier);
+            ClusterReport { members: members.unwrap_or_default(), error: unread.clone() }
+        };
+        let used = self.workers.all.iter().filter(|(_, worker)| worker.is_used);
+        let current = used.map(|(at, it)| (at, it.status.last.as_ref().map(|it| report(at, it))));
+        let is_theirs = |at: &Address| reports::is_their_placement(cx.state, cx.here, at);
+        reports::sync(txn, (stored, is_theirs), current.collect(), keys::cluster_report);
+    }
+}
+
+pub fn reconcile(
+    cx: &mut Context,
+    clusters: &mut Clusters,
+    address: &Address,
+    out: &mut Reconciled,
+) {
     let (state, at) = (cx.state, cx.place.placement_of(address));
     let record = state.records.get(address).map(|record| &record.value);
     if record.is_some() && state.entry(address).is_none() {
@@ -84,7 +135,7 @@ pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
         resume: asked(&[Ask::Resume]),
         timeout: stated.unwrap_or(cluster::TIMEOUT),
     };
-    let status = cx.clusters.want(&at, &cx.place, &target);
+    let status = clusters.want(&at, &cx.place, &target);
     if let Some(open) = state.in_flight(&at).filter(|open| !state.is_interrupted(open)) {
         out.show(open, StepState::Running, None);
     }

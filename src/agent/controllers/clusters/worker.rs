@@ -5,28 +5,28 @@
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::Mutex,
     time::{Instant, sleep},
 };
 
 use crate::{
-    agent::{Writer, supervisor::SupervisorContext},
-    engine::{Journal, within},
-    model::{
-        Address, Entry, Fields, Place, Revision, StepReport, StepState, StepStatus,
-        StoredObservation, fields, text,
+    agent::{
+        supervisor::SupervisorContext,
+        workers::{self, Next},
+        writer::{Step, Success, Writer},
     },
+    engine::within,
+    model::{Address, Entry, Fields, Place, Revision, StepStatus, StoredObservation, fields, text},
     os::clock,
     runtime::cluster::{
-        Assignment, Cluster, Connection, Connections, Observed, RuntimeError, Workload,
+        Assignment, ClusterRuntime, Connection, Connections, Observed, RuntimeError, Workload,
     },
     store::{Range, State, Stored, Txn, keys},
 };
 
 /// The minimum pause between two reads, however often the cluster changes.
-const BREATHER: Duration = Duration::from_millis(100);
+const MIN_READ_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// How long a conflicting write is retried, and how long a removal is waited for.
@@ -53,7 +53,7 @@ pub struct Desired {
 
 #[derive(Clone)]
 pub struct Status {
-    pub desired: Desired,
+    assignment: Assignment,
     pub noun: &'static str,
     /// The result of the last successful read.
     pub found: Option<Arc<Observed>>,
@@ -62,6 +62,33 @@ pub struct Status {
     pub error: Option<String>,
     /// When the rollout last made progress, or a retry was last requested.
     pub since: Instant,
+}
+
+/// A service in one cluster, between two jobs.
+pub struct Placement {
+    worker: Arc<Mutex<ClusterWorker>>,
+    pub last: Option<Status>,
+}
+
+impl Placement {
+    pub fn new(worker: ClusterWorker) -> Self {
+        Self { worker: Arc::new(worker.into()), last: None }
+    }
+
+    pub fn job(&self, desired: Desired) -> impl Future<Output = (Status, Next)> + use<> {
+        let (worker, last) = (self.worker.clone(), self.last.clone());
+        async move { worker.lock().await.work(&desired, last).await }
+    }
+}
+
+impl workers::Status<Desired> for Placement {
+    type Outcome = (Status, Next);
+    const WRITES: bool = true;
+
+    fn record(&mut self, _: &Desired, (status, next): Self::Outcome) -> Next {
+        self.last = Some(status);
+        next
+    }
 }
 
 pub struct ClusterWorker {
@@ -73,7 +100,7 @@ pub struct ClusterWorker {
     /// Held between reads, because `connections` does not keep connections alive.
     connection: Option<Arc<Connection>>,
     /// The shared client, if the last read with it failed.
-    failed: Option<Arc<dyn Cluster>>,
+    failed: Option<Arc<dyn ClusterRuntime>>,
     /// The latest request that has been handled.
     repaired: Option<Revision>,
 }
@@ -127,9 +154,7 @@ fn next(
 
 impl ClusterWorker {
     pub fn new(
-        context: Arc<SupervisorContext>,
-        writer: Arc<Writer>,
-        connections: Arc<Connections>,
+        (context, writer, connections): (Arc<SupervisorContext>, Arc<Writer>, Arc<Connections>),
         share: &Address,
         place: &Place,
     ) -> Self {
@@ -146,64 +171,52 @@ impl ClusterWorker {
         }
     }
 
-    pub async fn run(
-        mut self,
-        mut wishes: watch::Receiver<Desired>,
-        status: Arc<Mutex<Option<Status>>>,
-        news: Arc<Notify>,
-    ) {
-        let mut failures = 0;
-        loop {
-            let desired = wishes.borrow_and_update().clone();
-            let latest = desired.repair.max(desired.resume);
-            let is_asked = latest > self.repaired;
-            let mut error =
-                if desired.is_due || is_asked { self.converge(&desired).await.err() } else { None };
-            if error.is_none() {
-                self.repaired = self.repaired.max(latest);
-            }
-            let read = self.read(&desired.assignment, desired.timeout).await;
-            let last = status.lock().clone();
-            let (found, unread) = match &read {
-                Ok((_, found)) => (found.clone().map(Arc::new), None),
-                Err(why) => (last.as_ref().and_then(|it| it.found.clone()), Some(why.clone())),
-            };
-            let headway = |it: &Option<Arc<Observed>>| {
-                it.as_ref().map(|it| (it.healthy(), it.count, it.is_rolled_out))
-            };
-            let since = last.filter(|last| {
-                !is_asked
-                    && last.desired.assignment == desired.assignment
-                    && headway(&last.found) == headway(&found)
-            });
-            error = error.or(unread.clone().filter(|_| desired.is_wanted));
-            failures = if error.is_some() { failures + 1 } else { 0 };
-            let noun = read.as_ref().map_or("", |(cluster, _)| cluster.noun());
-            let since = since.map_or_else(Instant::now, |last| last.since);
-            *status.lock() =
-                Some(Status { desired: desired.clone(), noun, found, unread, error, since });
-            news.notify_one();
-            let pause = async {
-                match &read {
-                    Ok((cluster, Some(found))) if failures == 0 => {
-                        sleep(BREATHER).await;
-                        cluster.changed(&desired.assignment, found).await;
-                    }
-                    _ => sleep(clock::back_off(failures, FIRST_RETRY, SLOWEST_RETRY)).await,
-                }
-            };
-            tokio::select! {
-                () = pause => {}
-                changed = wishes.changed() => if changed.is_err() { return },
-            }
+    /// Writes to the cluster if needed, and reads it.
+    async fn work(&mut self, desired: &Desired, last: Option<Status>) -> (Status, Next) {
+        let (assignment, latest) = (desired.assignment.clone(), desired.repair.max(desired.resume));
+        let is_asked = latest > self.repaired;
+        let error =
+            if desired.is_due || is_asked { self.converge(desired).await.err() } else { None };
+        if error.is_none() {
+            self.repaired = self.repaired.max(latest);
         }
+        let read = self.read(&assignment, desired.timeout).await;
+        let (found, unread) = match &read {
+            Ok((_, found)) => (found.clone().map(Arc::new), None),
+            Err(why) => (last.as_ref().and_then(|it| it.found.clone()), Some(why.clone())),
+        };
+        let progress = |it: &Option<Arc<Observed>>| {
+            it.as_ref().map(|it| (it.healthy(), it.count, it.is_rolled_out))
+        };
+        let unchanged = last.filter(|last| {
+            !is_asked && last.assignment == assignment && progress(&last.found) == progress(&found)
+        });
+        let status = Status {
+            assignment: assignment.clone(),
+            noun: read.as_ref().map_or("", |(cluster, _)| cluster.noun()),
+            error: error.or(unread.clone().filter(|_| desired.is_wanted)),
+            since: unchanged.map_or_else(Instant::now, |last| last.since),
+            found,
+            unread,
+        };
+        let next = match read {
+            _ if status.error.is_some() => {
+                Next::BackOff { first: 2 * FIRST_RETRY, longest: SLOWEST_RETRY }
+            }
+            Ok((cluster, Some(found))) => Next::When(Box::pin(async move {
+                sleep(MIN_READ_INTERVAL).await;
+                cluster.changed(&assignment, &found).await;
+            })),
+            _ => Next::After(FIRST_RETRY),
+        };
+        (status, next)
     }
 
     async fn read(
         &mut self,
         assignment: &Assignment,
         limit: Duration,
-    ) -> Result<(Arc<dyn Cluster>, Option<Observed>), String> {
+    ) -> Result<(Arc<dyn ClusterRuntime>, Option<Observed>), String> {
         let connection = self.connection.insert(self.connections.to(&assignment.cluster));
         let vault = self.context.secrets.vault_for(&assignment.cluster);
         let (folder, failed) = (&self.context.folder, &mut self.failed);
@@ -313,48 +326,33 @@ impl ClusterWorker {
         self.writer.commit(txn).await.map(drop)
     }
 
-    /// Runs one journaled step. A failed write may still have reached the cluster, so the step is
-    /// left interrupted, and the next step's read resolves it. An element of `orders` with `None`
-    /// is a removal.
+    /// Makes the `writes` in one journaled step. One without grounds is a removal.
     async fn step(
         &mut self,
         state: &State,
         (entry, status): (Entry, StepStatus),
-        orders: Vec<(Assignment, Option<Grounds>)>,
+        writes: Vec<(Assignment, Option<Grounds>)>,
         desired: &Desired,
     ) -> Result<(), String> {
-        let (writer, mut txn) = (self.writer.clone(), Txn::default());
-        let report = StepReport::running(self.share.clone(), status.action(), clock::now());
-        if let Some(interrupted) = state.in_flight(&self.share).filter(|it| it.id() != entry.id()) {
-            Journal::remove(&mut txn, state, &[interrupted]);
-        }
-        let entry = writer.journal.begin(&mut txn, state, entry, status, report.started);
-        let claim = writer
-            .commit(txn)
-            .await?
-            .ok_or("its entry was changed concurrently, so the step did not start")?;
-        let mut result = Ok(());
-        for (assignment, grounds) in &orders {
-            result = result.and(self.write(assignment, *grounds, desired.timeout).await);
-        }
-        let mut txn = Txn::default();
-        if result.is_ok() {
-            let copies: Vec<_> = state.copies(&self.share).map(|copy| &copy.value).collect();
-            Journal::succeed(&mut txn, state, entry, &copies);
-        }
-        let result = result.map_err(|why| self.masked(&why));
-        let (outcome, note) = match (&result, status) {
-            (Err(why), _) => (StepState::Failed, Some(why.clone())),
-            (_, StepStatus::Deleting) if orders.is_empty() => {
-                (StepState::Done, Some("no longer managed; still running".to_owned()))
-            }
-            _ if !orders.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count)) => {
-                (StepState::Done, None)
-            }
-            _ => (StepState::Done, Some(format!("instances = {}", desired.assignment.instances))),
+        let sets_count = writes.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count));
+        let note = if status == StepStatus::Deleting && writes.is_empty() {
+            Some("no longer managed; still running".to_owned())
+        } else {
+            sets_count.then(|| format!("instances = {}", desired.assignment.instances))
         };
-        writer.progress.log(report.ended(outcome, clock::now(), note));
-        writer.release(txn, &self.share, claim).await.and(result)
+        let writer = self.writer.clone();
+        let effect = async {
+            let mut result = Ok(());
+            for (assignment, grounds) in &writes {
+                result = result.and(self.write(assignment, *grounds, desired.timeout).await);
+            }
+            result.map(|()| Success { note, ..Success::default() }).map_err(|why| self.masked(&why))
+        };
+        let done =
+            writer.run_step(Step { state, entry, status, is_covered: false }, effect).await?;
+        done.ok_or_else(|| {
+            "its entry was changed concurrently, so the step did not start".to_owned()
+        })
     }
 
     /// Writes to the cluster, retrying on conflict. Each attempt reads first, and succeeds only if
@@ -384,7 +382,7 @@ impl ClusterWorker {
                     let vault = self.context.secrets.vault_for(&fields::of(assignment));
                     let workload = Workload::reveal(assignment, &self.context.folder, &vault)?;
                     let sets_count = grounds.is_some_and(|it| it.count);
-                    within(limit, cluster.put(assignment, &workload, found.as_ref(), sets_count))
+                    within(limit, cluster.apply(assignment, &workload, found.as_ref(), sets_count))
                         .await?
                 }
                 (None, _) => Ok(()),

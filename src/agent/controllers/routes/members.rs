@@ -5,6 +5,7 @@
 
 use std::net::SocketAddr;
 
+use super::probes::{Probes, passes};
 use crate::{
     agent::controllers::context::Context,
     kinds::{
@@ -34,7 +35,7 @@ pub fn is_out_of_reach(cx: &Context, place: &Place) -> bool {
 
 /// Returns the endpoints that should get traffic: healthy instances, from the end of their create
 /// to the start of their delete.
-pub fn of(cx: &Context, service: &str) -> Endpoints {
+pub fn of(cx: &Context, probes: &mut Probes, service: &str) -> Endpoints {
     let Ok(service) = Address::new(service::KIND, service) else { return Endpoints::new() };
     let (state, mut members) = (cx.state, Endpoints::new());
     for entry in state.parts(&service).filter(|entry| !entry.group) {
@@ -44,13 +45,15 @@ pub fn of(cx: &Context, service: &str) -> Endpoints {
             let healthy =
                 cluster_report.members.iter().filter(|it| it.state == ProcessState::Healthy);
             let is_unreachable = is_unreachable || cluster_report.error.is_some();
-            let stays = |&at: &SocketAddr| !is_unreachable || cx.probes.passes(at, true, || None);
+            let stays = |&at: &SocketAddr| !is_unreachable || passes(probes, at, true, || None);
             members.extend(healthy.filter_map(|member| member.endpoint).filter(stays));
         } else if entry.step.is_some() || !entry.problems.is_empty() || is_out_of_reach(cx, &place)
         {
-        } else if let Some(kept) = cx.processes.get(entry) {
+        } else if let Some(supervised) = cx.processes.get(entry) {
             members.extend(
-                kept.listen.filter(|_| kept.supervisor.report().state == ProcessState::Healthy),
+                supervised
+                    .listen
+                    .filter(|_| supervised.supervisor.report().state == ProcessState::Healthy),
             );
         } else {
             let was = state
@@ -58,7 +61,7 @@ pub fn of(cx: &Context, service: &str) -> Endpoints {
                 .get(&entry.id())
                 .is_some_and(|it| it.state == ProcessState::Healthy);
             let is = |&at: &SocketAddr| {
-                if is_unreachable { cx.probes.passes(at, was, || http_check(entry)) } else { was }
+                if is_unreachable { passes(probes, at, was, || http_check(entry)) } else { was }
             };
             members.extend(service::endpoint_of(entry).filter(is));
         }

@@ -1,34 +1,87 @@
 //! Reconciles one route: computes each balancer's desired members, and reports the combined status.
 
 pub mod members;
-pub mod probes;
+mod probes;
 
 use std::{
+    cell::OnceCell,
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
 use serde_json::json;
 
+use self::probes::Probes;
 use super::{
-    bindings::{Desired, DrainingMembers, Status},
+    Controller,
+    bindings::{Desired, DrainingMembers, Progress},
     context::{Context, Reconciled},
 };
 use crate::{
+    agent::{
+        reports,
+        supervisor::SupervisorContext,
+        workers::{WorkerSet, Workers},
+    },
     engine::{Limits, resolve},
     kinds::{
         balancer, placement,
         route::{self, RouteBinding, Spec},
         service,
     },
-    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, StepStatus, fields},
-    store::State,
+    model::{Address, Endpoints, Entry, Phase, ProcessState, Record, Revision, StepStatus, fields},
+    store::{State, Txn, keys},
 };
 
 /// How long a balancer that reloads waits for more instances, so as to add them all in one write.
 const GATHER_FOR: Duration = Duration::from_secs(1);
 
-pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+pub struct Routes {
+    probes: Probes,
+    /// The index of the route records, built on first use at each revision.
+    index: (Revision, OnceCell<RouteIndex>),
+}
+
+impl Routes {
+    pub fn new(context: &SupervisorContext) -> Self {
+        Self { probes: Workers::new(&context.wake), index: Default::default() }
+    }
+}
+
+impl Controller for Routes {
+    fn kind(&self) -> &str {
+        route::KIND
+    }
+
+    fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
+        if self.index.0 != cx.state.revision {
+            self.index = (cx.state.revision, OnceCell::new());
+        }
+        reconcile(cx, self, address, out);
+    }
+
+    fn publish(&self, cx: &Context, txn: &mut Txn) {
+        let state = cx.state;
+        let is_theirs = |at: &Address| {
+            let route = state.records.get(&at.root());
+            let is_wanted = route.is_some_and(|it| route::bindings(it).any(|it| it == *at));
+            let wanted = || placement::of_binding(state, at).filter(|_| is_wanted);
+            let place = state.entry(at).map(|entry| entry.place()).or_else(wanted);
+            place.is_some_and(|it| !placement::is_ours(state, cx.here, &it))
+        };
+        reports::sync(txn, (&state.targets, is_theirs), cx.bindings.reports(), keys::target);
+    }
+
+    fn runs_without_store(&self) -> bool {
+        true
+    }
+
+    fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
+        vec![&mut self.probes]
+    }
+}
+
+fn reconcile(cx: &mut Context, routes: &mut Routes, address: &Address, out: &mut Reconciled) {
     let state = cx.state;
     let record = state.records.get(address);
     let spec = record.and_then(|record| fields::parse::<Spec>(&record.spec).ok());
@@ -44,7 +97,9 @@ pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
         Some((record, spec)) => {
             cx.unmet(record.dependencies.iter().filter(|need| !spec.uses(need)))
         }
-        None => cx.dependent(address).or_else(|| cx.unmet(successors(cx, address))),
+        None => {
+            cx.dependent(address).or_else(|| cx.unmet(successors(cx, &routes.index.1, address)))
+        }
     };
     let unmet = frozen.clone().or_else(|| cx.unmet(&record?.dependencies));
     let wanted = spec
@@ -72,12 +127,12 @@ pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     for (at, binding) in bindings {
         let matters = binding.is_none() || wanted.contains_key(&at);
         // A balancer that moved from another host does not bring its bindings along.
-        let status = wish(cx, &at, binding)
+        let status = desired(cx, routes, &at, binding)
             .filter(|_| state.copies(&at).all(|copy| copy.place() == cx.place))
-            .map_or(Status::Pending, |wish| cx.bindings.want(state, &at, wish));
+            .map_or(Progress::Pending, |desired| cx.bindings.want(state, &at, desired));
         match status {
-            Status::Pending if matters => pending = true,
-            Status::Failed(error) if matters => {
+            Progress::Pending if matters => pending = true,
+            Progress::Failed(error) if matters => {
                 errors.push(format!("{}: {error}", at.part().unwrap_or_default()));
             }
             _ => {}
@@ -155,8 +210,8 @@ fn wanted(cx: &Context, route: &Address, spec: &Spec) -> BTreeMap<Address, Route
 /// Route records, indexed by the pool and by the host and path that they use on a balancer.
 #[derive(Default)]
 pub struct RouteIndex {
-    by_pool: BTreeMap<String, Routes>,
-    by_host_and_path: BTreeMap<(Option<String>, String), Routes>,
+    by_pool: BTreeMap<String, Specs>,
+    by_host_and_path: BTreeMap<(Option<String>, String), Specs>,
 }
 
 impl RouteIndex {
@@ -180,25 +235,26 @@ impl RouteIndex {
     }
 }
 
-type Routes = Vec<(Address, Spec)>;
-
-fn index<'a>(cx: &'a Context) -> &'a RouteIndex {
-    cx.lookups.routes.get_or_init(|| RouteIndex::of(cx.state))
-}
+type Specs = Vec<(Address, Spec)>;
 
 /// Returns the routes that take over one of this route's pools or paths, as after a rename.
-fn successors<'a>(cx: &'a Context, route: &Address) -> BTreeSet<&'a Address> {
+fn successors<'a>(
+    cx: &Context,
+    index: &'a OnceCell<RouteIndex>,
+    route: &Address,
+) -> BTreeSet<&'a Address> {
+    let index = index.get_or_init(|| RouteIndex::of(cx.state));
     let mut found = BTreeSet::new();
     for entry in cx.state.parts(route) {
         let Some(binding) = RouteBinding::recorded(entry) else { continue };
         let is_named =
             |spec: &Spec| spec.balancers.iter().any(|it| Some(&**it) == entry.address.part());
         // An external balancer may have been renamed together with the route.
-        let with_pool = index(cx).by_pool.get(&binding.pool).into_iter().flatten();
+        let with_pool = index.by_pool.get(&binding.pool).into_iter().flatten();
         let with_pool =
             with_pool.filter(|(_, spec)| !binding.balancer.is_builtin() || is_named(spec));
         let with_path =
-            binding.rule.clone().and_then(|it| index(cx).by_host_and_path.get(&(it.host, it.path)));
+            binding.rule.clone().and_then(|it| index.by_host_and_path.get(&(it.host, it.path)));
         let with_path = with_path.into_iter().flatten().filter(|(_, spec)| is_named(spec));
         found.extend(with_pool.chain(with_path).map(|(address, _)| address));
     }
@@ -210,7 +266,12 @@ fn balancer_of<'a>(cx: &Context<'a>, name: &str) -> Option<&'a Record> {
 }
 
 /// Returns a binding's desired state, or `None` while its balancer has not been created yet.
-fn wish(cx: &Context, at: &Address, binding: Option<RouteBinding>) -> Option<Desired> {
+fn desired(
+    cx: &Context,
+    routes: &mut Routes,
+    at: &Address,
+    binding: Option<RouteBinding>,
+) -> Option<Desired> {
     let (state, name) = (cx.state, at.part()?);
     let address = Address::new(balancer::KIND, name).ok()?;
     let (record, entry) = (balancer_of(cx, name), state.entry(&address).map(|entry| &entry.value));
@@ -222,8 +283,10 @@ fn wish(cx: &Context, at: &Address, binding: Option<RouteBinding>) -> Option<Des
     let process = entry.and_then(|entry| cx.processes.report(entry));
     let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
     let recorded = state.entry(at).and_then(|entry| RouteBinding::recorded(entry));
-    let binding = binding
-        .map(|binding| RouteBinding { members: members::of(cx, &binding.service), ..binding });
+    let binding = binding.map(|binding| RouteBinding {
+        members: members::of(cx, &mut routes.probes, &binding.service),
+        ..binding
+    });
     let gathers = binding
         .as_ref()
         .zip(recorded.as_ref())
@@ -233,7 +296,7 @@ fn wish(cx: &Context, at: &Address, binding: Option<RouteBinding>) -> Option<Des
         .or(recorded.as_ref())
         .map_or(balancer::TIMEOUT, |binding| binding.balancer.timeout());
     Some(Desired {
-        successors: successor_bindings(cx, at, binding.as_ref()),
+        successors: successor_bindings(cx, routes, at, binding.as_ref()),
         binding,
         asked: state.asked(&at.root()),
         process: process.and_then(|process| process.process),
@@ -248,6 +311,7 @@ fn wish(cx: &Context, at: &Address, binding: Option<RouteBinding>) -> Option<Des
 /// route or another name for the balancer.
 fn successor_bindings(
     cx: &Context,
+    routes: &mut Routes,
     at: &Address,
     binding: Option<&RouteBinding>,
 ) -> Vec<RouteBinding> {
@@ -257,15 +321,18 @@ fn successor_bindings(
     let mut left: Vec<_> = copies().filter_map(RouteBinding::recorded).chain(departed).collect();
     left.retain(|old| binding.is_none_or(|binding| !binding.shares_pool(old)));
     let pools: BTreeSet<_> = left.iter().map(|old| &old.pool).collect();
-    let routes = pools.into_iter().filter_map(|pool| index(cx).by_pool.get(pool)).flatten();
-    routes
+    let index = || routes.index.1.get_or_init(|| RouteIndex::of(cx.state));
+    pools
+        .into_iter()
+        .filter_map(|pool| index().by_pool.get(pool))
+        .flatten()
         .flat_map(|(route, spec)| wanted(cx, route, spec))
         .filter(|(other, _)| placement::of_binding(cx.state, other).as_ref() == Some(&cx.place))
         .filter(|(other, successor)| {
             other != at && left.iter().any(|old| old.shares_pool(successor))
         })
         .map(|(_, successor)| RouteBinding {
-            members: members::of(cx, &successor.service),
+            members: members::of(cx, &mut routes.probes, &successor.service),
             ..successor
         })
         .collect()

@@ -1,41 +1,83 @@
 //! Reconciles one service: gathers its state, lets [`rollout`] decide the moves, and reports the
 //! status.
 
-pub mod steps;
+mod steps;
+mod trials;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
-use self::steps::{Steps, blame};
+use self::{
+    steps::{Steps, blame},
+    trials::HealthCheckTrials,
+};
 use super::{
+    Controller,
     bindings::ServiceBindings,
-    clusters,
-    context::{Blocker, Context, Reconciled},
-    placements,
+    clusters::{self, Clusters},
+    context::{Blocker, Context, Reconciled, placements},
 };
 use crate::{
+    agent::{
+        supervisor::SupervisorContext,
+        workers::{WorkerSet, Workers},
+        writer::Writer,
+    },
     engine::resolve,
     kinds::{
         placement,
-        service::{self, Halt, Instance, RejectedCheck, RolloutState, Version},
+        service::{self, Halt, Instance, RolloutState, Version},
     },
-    model::{
-        Address, Ask, Entry, Fields, Phase, ProcessState, Record, Revision, StepStatus, Timestamp,
-        fields,
-    },
+    model::{Address, Entry, Fields, Phase, ProcessState, Record, StepStatus, Timestamp, fields},
     rollout::{self, Goal, Move, Slot, Stage, Verdict, VersionChoice},
     runtime::spec::{self, Port, Rollout},
-    store::Stored,
+    store::{Stored, Txn},
 };
 
-pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
+pub struct Services {
+    trials: HealthCheckTrials,
+    clusters: Clusters,
+}
+
+impl Services {
+    pub fn new(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Self {
+        Self { trials: Workers::new(&context.wake), clusters: Clusters::new(context, writer) }
+    }
+}
+
+impl Controller for Services {
+    fn kind(&self) -> &str {
+        service::KIND
+    }
+
+    fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
+        if cx.place.is_cluster() {
+            clusters::reconcile(cx, &mut self.clusters, address, out);
+        } else {
+            reconcile(cx, &mut self.trials, address, out);
+        }
+    }
+
+    fn publish(&self, cx: &Context, txn: &mut Txn) {
+        self.clusters.publish(cx, txn);
+    }
+
+    fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
+        vec![&mut self.trials, &mut self.clusters.workers]
+    }
+}
+
+fn reconcile(
+    cx: &mut Context,
+    trials: &mut HealthCheckTrials,
+    address: &Address,
+    out: &mut Reconciled,
+) {
     let state = cx.state;
     let record = state.records.get(address).map(|record| &record.value);
-    if cx.place.is_cluster() {
-        return clusters::reconcile(cx, address, out);
-    }
     if cx.place.is_host() && record.is_some() && state.entry(address).is_none() {
         return cx.save(out, &cx.group(address));
     }
@@ -47,7 +89,7 @@ pub fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     let needed = record.map_or_else(|| cx.dependent(address), |_| None);
     let placed = record.filter(|record| record.places().contains(&cx.place));
     let desired = match placed {
-        Some(record) => desired(cx, record, &mut rollout_state),
+        Some(record) => desired(cx, trials, record, &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
     revise(cx, &share, &mut rollout_state, desired.as_ref().ok().map(|(wanted, _)| wanted));
@@ -135,7 +177,7 @@ fn revise(cx: &Context, share: &Entry, rollout_state: &mut RolloutState, wanted:
     let service = share.address.root();
     if let Some(wanted) = wanted {
         let is_over =
-            |halt: &mut Halt| halt.attempt != wanted.attempt() || is_resumed(cx, &service, halt.at);
+            |halt: &mut Halt| halt.attempt != wanted.attempt() || cx.is_resumed(&service, halt.at);
         let anew = rollout_state.halted.take_if(is_over).is_some();
         rollout_state.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
     } else if cx.instances(&service).next().is_none()
@@ -238,7 +280,8 @@ fn version_of(cx: &Context, inputs: &Fields) -> Result<Version, String> {
 }
 
 fn desired(
-    cx: &mut Context,
+    cx: &Context,
+    trials: &mut HealthCheckTrials,
     record: &Record,
     rollout_state: &mut RolloutState,
 ) -> Result<(Version, Fields), Blocker> {
@@ -254,61 +297,16 @@ fn desired(
             vault.check_urls(&inputs, &good, spec::syntax).map_err(failed)?;
         }
         Some(good) if good.health.is_same_check(&version.health) => {
-            cx.processes.forget_trial(&record.address);
             rollout_state.refused = None;
         }
-        Some(_) => try_health_check(cx, &record.address, &version, &mut rollout_state.refused)?,
+        Some(_) => trials::try_health_check(
+            cx,
+            trials,
+            (&record.address, &version),
+            &mut rollout_state.refused,
+        )?,
     }
     Ok((version, inputs))
-}
-
-/// Returns whether a retry of the failure has been requested since revision `at`.
-fn is_resumed(cx: &Context, service: &Address, at: Revision) -> bool {
-    cx.state.requests_for(service).any(|ask| ask.value == Ask::Resume && ask.revision > at)
-}
-
-/// Tries a changed health check on one healthy instance. If there is none, the check is accepted
-/// untested, unless it was rejected before. A check that instances already use is not tried again,
-/// since they would revert to the old one during the trial.
-fn try_health_check(
-    cx: &mut Context,
-    service: &Address,
-    version: &Version,
-    refused: &mut Option<RejectedCheck>,
-) -> Result<(), Blocker> {
-    refused
-        .take_if(|it| !it.health.is_same_check(&version.health) || is_resumed(cx, service, it.at));
-    let state = cx.state;
-    let candidate = |entry: &Entry| {
-        let kept = cx.processes.get(entry)?;
-        let (old, report) = (kept.instance.as_ref()?, kept.supervisor.report());
-        let is_fit = entry.step.is_none()
-            && report.state == ProcessState::Healthy
-            && old.version.fixed == version.fixed;
-        let process = report.process.filter(|_| is_fit)?;
-        let new = Instance { version: version.clone(), port: old.port };
-        Some((entry.address.clone(), (new.launch(entry.address.index()?), process)))
-    };
-    let is_taken_on = (state.parts(service))
-        .filter_map(|entry| cx.processes.get(entry)?.instance.as_ref())
-        .any(|it| {
-            it.version.fixed == version.fixed && it.version.health.is_same_check(&version.health)
-        });
-    if refused.is_none()
-        && !is_taken_on
-        && let Some((instance, on)) = state.parts(service).find_map(|entry| candidate(entry))
-    {
-        let result = cx.processes.try_health_check(service, &version.health, on);
-        let pending = || (Phase::Working, format!("testing the new health check on {instance}"));
-        *refused = result.ok_or_else(pending)?.err().map(|cause| RejectedCheck {
-            health: version.health.clone(),
-            at: cx.state.revision,
-            reason: format!(
-                "the new health check fails on {instance}: {cause}; keeping the old check"
-            ),
-        });
-    }
-    refused.as_ref().map_or(Ok(()), |refusal| Err((Phase::Failed, refusal.reason.clone())))
 }
 
 fn goal(
@@ -349,8 +347,8 @@ fn observe(
     current: Option<&Version>,
     good: Option<&Version>,
 ) -> Option<rollout::Instance> {
-    let kept = cx.processes.get(entry)?;
-    let (instance, index) = (kept.instance.as_ref()?, entry.address.index()?);
+    let supervised = cx.processes.get(entry)?;
+    let (instance, index) = (supervised.instance.as_ref()?, entry.address.index()?);
     let runs = |version: Option<&Version>| version.is_some_and(|it| it.is_run_by(instance, index));
     Some(rollout::Instance {
         slot: Slot { index, generation: entry.generation },
@@ -364,10 +362,10 @@ fn observe(
             None if entry.problems.is_empty() => Stage::Settled,
             None => Stage::CreateFailed,
         },
-        process: kept.supervisor.report(),
-        joined: kept.listen.is_none_or(|at| bindings.have_joined(at)),
-        rejection: kept.listen.and_then(|at| bindings.rejection(at)),
-        held: (kept.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
+        process: supervised.supervisor.report(),
+        joined: supervised.listen.is_none_or(|at| bindings.have_joined(at)),
+        rejection: supervised.listen.and_then(|at| bindings.rejection(at)),
+        held: (supervised.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
             .and_then(|at| bindings.holders(at).map(|(_, drain_limit)| drain_limit).max()),
     })
 }
@@ -377,16 +375,17 @@ fn observe(
 fn retune(cx: &mut Context, address: &Address, out: &mut Reconciled, version: &Version) {
     let state = cx.state;
     for entry in cx.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
-        let Some((kept, index)) = cx.processes.get(entry).zip(entry.address.index()) else {
+        let Some((supervised, index)) = cx.processes.get(entry).zip(entry.address.index()) else {
             continue;
         };
-        let Some(old) = kept.instance.as_ref().filter(|old| version.is_run_by(old, index)) else {
+        let Some(old) = supervised.instance.as_ref().filter(|old| version.is_run_by(old, index))
+        else {
             continue;
         };
         let mut new = Instance { version: version.at(index), port: old.port };
         let mut differs = new != *old;
         if version.fixed.port == Some(Port::Auto)
-            && kept.supervisor.report().port_taken == old.port
+            && supervised.supervisor.report().port_taken == old.port
             && let Ok(port) = cx.free_port(version.ip())
         {
             (new.port, differs) = (Some(port), true);

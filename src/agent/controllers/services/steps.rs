@@ -58,7 +58,7 @@ impl Steps<'_, '_> {
                 let entry = self.entry(slot);
                 self.rollout_state.good =
                     self.rollout_state.good.take().or_else(|| self.version.clone());
-                let port = self.cx.processes.get(&entry).and_then(|kept| kept.listen);
+                let port = self.cx.processes.get(&entry).and_then(|supervised| supervised.listen);
                 self.finish(
                     entry,
                     StepState::Done,
@@ -94,8 +94,11 @@ impl Steps<'_, '_> {
             }
             Move::Forget(slot) => {
                 let entry = self.entry(slot);
-                let undrained =
-                    self.cx.processes.get(&entry).and_then(|kept| kept.undrained.as_ref());
+                let undrained = self
+                    .cx
+                    .processes
+                    .get(&entry)
+                    .and_then(|supervised| supervised.undrained.as_ref());
                 let warning = undrained.map(|names| {
                     format!("stopped after drain_timeout, before {names} had drained it")
                 });
@@ -165,6 +168,7 @@ pub fn show(cx: &Context, entry: &Entry, out: &mut Reconciled) {
         }
         (StepStatus::Deleting, _) => match holders(cx, entry) {
             Some((names, drain_limit)) => {
+                out.wake_by(step.since + drain_limit);
                 let note = format!("for {names} to drain it, up to {}", Span(drain_limit));
                 (StepState::Waiting, Some(note))
             }

@@ -27,7 +27,8 @@ use serde_json::{Value, json};
 pub use self::access::Spec;
 use self::{access::describe_error, desired::Desired, ownership::MANAGER};
 use super::{
-    Assignment, Cluster, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError, Workload,
+    Assignment, ClusterRuntime, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError,
+    Workload,
 };
 use crate::{
     model::{Member, text::root_cause},
@@ -122,12 +123,12 @@ fn resource_version(found: &Observed) -> &str {
 }
 
 #[async_trait]
-impl Cluster for Kubernetes {
+impl ClusterRuntime for Kubernetes {
     fn noun(&self) -> &'static str {
         "Deployment"
     }
 
-    async fn survey(&self) -> Result<Vec<Running>, String> {
+    async fn list(&self) -> Result<Vec<Running>, String> {
         let all = self
             .deployments
             .list(&ListParams::default())
@@ -180,7 +181,7 @@ impl Cluster for Kubernetes {
         }
     }
 
-    async fn put(
+    async fn apply(
         &self,
         assignment: &Assignment,
         workload: &Workload,

@@ -26,8 +26,8 @@ use self::{
     job_watch::JobWatch,
 };
 use super::{
-    Assignment, Cluster, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError, Workload,
-    items,
+    Assignment, ClusterRuntime, Observed, Output, Owner, POLL_INTERVAL, Running, RuntimeError,
+    Workload, items,
 };
 use crate::{
     model::{Member, ProcessState, text::root_cause},
@@ -87,12 +87,12 @@ impl Nomad {
 }
 
 #[async_trait]
-impl Cluster for Nomad {
+impl ClusterRuntime for Nomad {
     fn noun(&self) -> &'static str {
         "job"
     }
 
-    async fn survey(&self) -> Result<Vec<Running>, String> {
+    async fn list(&self) -> Result<Vec<Running>, String> {
         let (jobs, _): (Vec<Value>, _) = self.api.get(&["jobs"], &[]).await?;
         let services = jobs.iter().filter(|job| job["Type"] == "service" && job["Stop"] != true);
         let whole = |id| async move { self.api.get::<Value>(&["job", id], &[]).await };
@@ -138,7 +138,7 @@ impl Cluster for Nomad {
         }
     }
 
-    async fn put(
+    async fn apply(
         &self,
         assignment: &Assignment,
         workload: &Workload,

@@ -1,4 +1,7 @@
-//! The context of one round, and the helpers that services, balancers and routes share.
+//! The context of one round, and what all controllers do with it.
+
+mod blockers;
+pub mod placements;
 
 use std::{
     cell::OnceCell,
@@ -7,11 +10,10 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use self::blockers::Unmet;
 use super::{
     bindings::{Bindings, ServiceBindings},
-    clusters::ClusterWorkers,
-    dependencies::{Dependencies, Unmet},
-    routes::{RouteIndex, probes::Probes},
+    dependencies::Dependencies,
 };
 use crate::{
     agent::supervisor::processes::Processes,
@@ -19,8 +21,8 @@ use crate::{
     engine::{Journal, Providers, graph, resolve, revealed_inputs},
     kinds::{Kinds, placement, service},
     model::{
-        Address, Entry, Fields, Here, InFlight, Phase, Place, Record, StepReport, StepState,
-        StepStatus, Timestamp,
+        Address, Ask, Entry, Fields, Here, InFlight, Phase, Place, Record, Revision, StepReport,
+        StepState, StepStatus, Timestamp,
     },
     store::{Compare, State, Stored, Txn, keys},
 };
@@ -31,8 +33,6 @@ pub struct Context<'a> {
     pub journal: &'a Journal,
     pub processes: &'a mut Processes,
     pub bindings: &'a mut Bindings,
-    pub clusters: &'a mut ClusterWorkers,
-    pub probes: &'a Probes,
     pub now: Timestamp,
     pub here: &'a Here,
     /// The place in which the current record is being reconciled.
@@ -50,8 +50,7 @@ pub struct Context<'a> {
 /// Values computed at most once per round and shared by all records.
 #[derive(Default)]
 pub struct Lookups {
-    pub unmet: Unmet,
-    pub routes: OnceCell<RouteIndex>,
+    unmet: Unmet,
     claims: OnceCell<BTreeSet<String>>,
     fixed_ports: OnceCell<BTreeSet<u16>>,
 }
@@ -64,13 +63,25 @@ pub struct Reconciled {
     pub active: Vec<StepReport>,
     pub phase: Phase,
     pub message: Option<String>,
+    /// Whether a service has as many serving instances as it should.
     pub at_count: bool,
+    /// When to reconcile the record again, at the latest. The agent stays up until then.
+    pub wake_at: Option<Timestamp>,
 }
 
 /// Why a record cannot make progress. The phase says whether that will resolve by itself.
 pub type Blocker = (Phase, String);
 
 impl Reconciled {
+    pub fn new() -> Self {
+        let (txn, finished, active) = Default::default();
+        let phase = Phase::Working;
+        Self { txn, finished, active, phase, message: None, at_count: false, wake_at: None }
+    }
+
+    pub fn wake_by(&mut self, at: Timestamp) {
+        self.wake_at = Some(self.wake_at.map_or(at, |earlier| earlier.min(at)));
+    }
     pub fn report(&mut self, (phase, message): Blocker) {
         (self.phase, self.message) = (phase, Some(message));
     }
@@ -88,44 +99,9 @@ impl Reconciled {
 }
 
 impl Context<'_> {
-    /// Reconciles the records of this kind that are in `scope`, or all of them if there is no
-    /// scope.
-    pub fn reconcile_all(
-        &mut self,
-        kind: &str,
-        scope: Option<&BTreeSet<Address>>,
-        reconcile: fn(&mut Self, &Address, &mut Reconciled),
-    ) {
-        let state = self.state;
-        let addresses: BTreeSet<_> = if let Some(scope) = scope {
-            scope.iter().filter(|address| address.kind() == kind).cloned().collect()
-        } else {
-            let recorded = state.records_of(kind).map(|record| record.address.clone());
-            recorded.chain(state.entries_of(kind).map(|entry| entry.address.root())).collect()
-        };
-        for address in addresses {
-            for place in placement::all(state, &address) {
-                if !placement::is_ours(state, self.here, &place) {
-                    continue;
-                }
-                let mut out = Reconciled {
-                    txn: Txn::default(),
-                    finished: Vec::new(),
-                    active: Vec::new(),
-                    phase: Phase::Working,
-                    message: None,
-                    at_count: false,
-                };
-                self.place = place;
-                reconcile(self, &address, &mut out);
-                if !out.txn.is_empty() {
-                    let revision = state.records.get(&address).map(|record| record.revision);
-                    out.txn.expect(keys::record(&address), revision);
-                    out.phase = Phase::Working;
-                }
-                self.results.insert(self.place.placement_of(&address), out);
-            }
-        }
+    /// Returns whether a retry of the record's failure has been requested since revision `at`.
+    pub fn is_resumed(&self, address: &Address, at: Revision) -> bool {
+        self.state.requests_for(address).any(|ask| ask.value == Ask::Resume && ask.revision > at)
     }
 
     /// Returns whether the transaction is so large that further moves should wait for the next

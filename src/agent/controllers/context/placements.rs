@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::context::{Blocker, Context, Reconciled};
+use super::{Blocker, Context, Reconciled};
 use crate::{
     engine::{Journal, resolve},
     kinds::{

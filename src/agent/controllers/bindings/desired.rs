@@ -1,0 +1,26 @@
+//! The desired state of a route binding.
+
+use std::time::Duration;
+
+use crate::{
+    kinds::route::RouteBinding,
+    model::{Address, Place, ProcessId, Revision},
+};
+
+/// Any change to it starts a new job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Desired {
+    /// `None` if the binding should be removed.
+    pub binding: Option<RouteBinding>,
+    /// The bindings that take over a pool that this one leaves.
+    pub successors: Vec<RouteBinding>,
+    pub asked: Revision,
+    /// The balancer's process. A restarted balancer has lost its pools.
+    pub process: Option<ProcessId>,
+    /// Whether to delay the job because the balancer, or more members, are still starting.
+    pub starting: bool,
+    /// The balancer's address, once the snapshot has it.
+    pub balancer: Option<Address>,
+    pub timeout: Duration,
+    pub home: Option<Place>,
+}

@@ -1,0 +1,148 @@
+//! A running process: keeps its output flowing to its log, and explains its exit.
+
+use std::{convert::Infallible, env, io, path::PathBuf, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use tokio::time::sleep;
+
+use super::{
+    Launch,
+    launch_file::{self, LaunchFile},
+};
+use crate::{
+    logs::{Log, LogWriter},
+    model::{EntryId, ProcessId, text::root_cause},
+    os::{
+        self, Folder,
+        launch::Program,
+        process::{Process, Reach, Stop, Stopped},
+    },
+    runtime::Instance,
+};
+
+/// The pause between two log writers, in case each dies immediately.
+const WRITER_PAUSE: Duration = Duration::from_millis(200);
+/// The number of bytes at the end of the log that are searched for a full disk.
+const LAST_OUTPUT: u64 = 4 << 10;
+/// What C, Go, Node and others print for a full disk or quota, in lower case.
+const DISK_ERRORS: [&str; 4] =
+    ["no space left on device", "enospc", "disk quota exceeded", "edquot"];
+
+pub struct ProcessInstance {
+    process: Process,
+    output: Arc<Output>,
+}
+
+struct Output {
+    folder: Folder,
+    id: EntryId,
+    writer: Arc<LogWriter>,
+    /// The log's end offset before this run.
+    start: u64,
+    /// The folders that the process is likely to write to.
+    folders: [PathBuf; 3],
+}
+
+fn end_of(log: &Log) -> u64 {
+    log.extent().map_or(0, |extent| extent.end)
+}
+
+impl ProcessInstance {
+    /// Returns a constructor. Call this before the process starts, to note where its output begins.
+    pub fn prepare(
+        folder: &Folder,
+        writer: Arc<LogWriter>,
+        id: &EntryId,
+        program: &Program,
+    ) -> impl FnOnce(Process) -> Box<dyn Instance> + use<> {
+        let temporary = program.env.get("TMPDIR").map_or_else(env::temp_dir, PathBuf::from);
+        let output = Arc::new(Output {
+            folder: folder.clone(),
+            id: id.clone(),
+            writer,
+            start: end_of(&Log::at(&folder.log(&id.address))),
+            folders: [
+                os::paths::tidy(&folder.root().join(&program.dir)),
+                folder.state(),
+                temporary,
+            ],
+        });
+        |process| Box::new(Self { process, output })
+    }
+}
+
+#[async_trait]
+impl Instance for ProcessInstance {
+    fn id(&self) -> &ProcessId {
+        &self.process.id
+    }
+
+    async fn exited(&self) {
+        tokio::select! {
+            () = self.process.ended() => {}
+            never = self.output.replace_dead_writers() => match never {},
+        }
+    }
+
+    async fn reap(self: Box<Self>) -> String {
+        let Self { process, output } = *self;
+        let mut exit = process.stop(Reach::Tree, Stop::KILL).await.exit;
+        exit.extend(os::blocking(move || output.full_disk()).await.map(|it| format!("; {it}")));
+        exit
+    }
+
+    async fn stop(self: Box<Self>, launch: &Launch) -> Stopped {
+        tokio::select! {
+            stopped = launch.stop(self.process) => stopped,
+            never = self.output.replace_dead_writers() => match never {},
+        }
+    }
+}
+
+impl Output {
+    async fn replace_dead_writers(self: &Arc<Self>) -> Infallible {
+        let mut current = launch_file::read(&self.folder, &self.id);
+        while let Some(file) = current.clone()
+            && let Some(output) = file.output.clone()
+        {
+            if let Ok(Some(writer)) = Process::find(&output.writer) {
+                writer.ended().await;
+            }
+            let own = self.clone();
+            let replaced = os::blocking(move || {
+                let log = own.folder.log(&own.id.address);
+                let output = own.writer.take_over(&file.process, &output, &log)?;
+                io::Result::Ok(LaunchFile { output, ..file })
+            });
+            match replaced.await {
+                Ok(replaced) => {
+                    let _ = launch_file::write(&self.folder, &self.id, &replaced);
+                    current = Some(replaced);
+                }
+                Err(error) => {
+                    let (address, why) = (&self.id.address, root_cause(&error));
+                    tracing::warn!("{address}: cannot start a log writer: {why}");
+                }
+            }
+            sleep(WRITER_PAUSE).await;
+        }
+        std::future::pending().await
+    }
+
+    /// Returns a message if a disk is or was full. The output is searched too: the full disk may be
+    /// unknown to trueup, or have space again because the program deleted its file.
+    fn full_disk(&self) -> Option<String> {
+        if let Some(path) = self.folders.iter().find(|path| os::disk::is_full(path)) {
+            return Some(format!("the disk is full at {}", path.display()));
+        }
+        self.writer.flush();
+        let log = Log::at(&self.folder.log(&self.id.address));
+        let end = end_of(&log);
+        let (_, output) = log.read(self.start.max(end.saturating_sub(LAST_OUTPUT)), end).ok()?;
+        let output = String::from_utf8_lossy(&output).to_lowercase();
+        // Node also reports ENOSPC when it runs out of inotify watches.
+        let says_so =
+            DISK_ERRORS.iter().any(|it| output.contains(it)) && !output.contains("watcher");
+        says_so.then(|| "its output says that a disk is full".to_owned())
+    }
+}
