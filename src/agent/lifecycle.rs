@@ -25,10 +25,7 @@ use crate::{
     },
     runtime::{
         Runtimes,
-        process::{
-            Launch,
-            launch_file::{self},
-        },
+        process::{Launch, launch_file},
     },
     store::{self, State, StoreError, keys},
 };

@@ -24,6 +24,7 @@ pub mod process;
 mod process_scan;
 mod process_tree;
 mod releases;
+pub mod retry;
 pub mod run_command;
 pub mod signals;
 pub mod socket;

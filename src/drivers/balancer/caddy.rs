@@ -19,7 +19,6 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::sleep;
 
 use super::{
     BalancerDriver, BalancerError, Pool, PoolChange, Pools,
@@ -28,12 +27,19 @@ use super::{
 };
 use crate::{
     model::{Endpoints, Span, text},
-    os::{Folder, clock},
+    os::{
+        Folder,
+        retry::{RetryPolicy, retry_on_conflict},
+    },
 };
 
-/// The maximum number of attempts for a write that conflicts with others, or a read interrupted by
-/// a reload.
-const TRIES: u32 = 8;
+/// For a write that conflicts with others, or a read that a reload interrupts.
+const RETRY: RetryPolicy = RetryPolicy {
+    tries: 8,
+    first: Duration::from_millis(10),
+    longest: Duration::from_millis(300),
+    ..RetryPolicy::STORE
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -122,10 +128,6 @@ fn by_id(config: &Value) -> BTreeMap<&str, &Value> {
     found
 }
 
-async fn wait_before_retry(attempt: u32) {
-    sleep(clock::back_off(attempt, Duration::from_millis(10), Duration::from_millis(300))).await;
-}
-
 impl Caddy {
     /// Sends a request. On a Unix socket, Caddy 2.6 accepts only an empty `Host` and some later
     /// versions only loopback, so both are tried.
@@ -173,13 +175,14 @@ impl Caddy {
     async fn get(&self, path: &str) -> Result<Reply> {
         let request =
             Request::get(path).body(Full::default()).map_err(|error| error.to_string())?;
-        for attempt in 1..TRIES {
+        let (mut attempts, mut failure) = (retry_on_conflict(RETRY), String::new());
+        while attempts.next().await {
             match self.send(request.clone()).await {
-                Err(BalancerError::Failed(_)) => wait_before_retry(attempt).await,
+                Err(BalancerError::Failed(why)) => failure = why,
                 other => return other,
             }
         }
-        self.send(request).await
+        Err(failure.into())
     }
 
     async fn handler(&self, pool: &str) -> Result<Handler> {
@@ -213,7 +216,8 @@ impl BalancerDriver for Caddy {
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
-        for attempt in 0..TRIES {
+        let mut attempts = retry_on_conflict(RETRY);
+        while attempts.next().await {
             let Handler { etag, upstreams } = self.handler(pool).await?;
             let method = if upstreams.is_some() { Method::PATCH } else { Method::PUT };
             let before = upstreams.unwrap_or_default();
@@ -239,7 +243,6 @@ impl BalancerDriver for Caddy {
             if reply.status != StatusCode::PRECONDITION_FAILED {
                 return reply.accepted().map(|_| pool_of(&after));
             }
-            wait_before_retry(attempt).await;
         }
         Err(format!("pool `{pool}` keeps being changed by another client").into())
     }

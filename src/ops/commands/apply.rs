@@ -18,11 +18,9 @@ use crate::{
         },
         write::{batch::Batch, records},
     },
+    os::retry::{RetryPolicy, retry_on_conflict},
     store::{Compare, Txn, keys},
 };
-
-/// The maximum number of commit attempts while others keep changing counts.
-const TRIES: u32 = 50;
 
 /// Builds a proposal, gets it confirmed if needed, and checks that it is still current afterwards.
 async fn confirmed_proposal<'a>(
@@ -137,7 +135,16 @@ async fn commit<'a>(
 ) -> Result<Proposal<'a>> {
     let mut proposal = confirmed_proposal(run, intent, reviewed).await?;
     let is_reviewed = run.asks() || reviewed.is_some();
-    for attempt in 0..TRIES {
+    let (mut attempts, mut is_retry) = (retry_on_conflict(RetryPolicy::STORE), false);
+    while attempts.next().await {
+        if std::mem::replace(&mut is_retry, true) {
+            let next = propose_again(run, intent).await?;
+            let is_same = next.preview.hash == proposal.preview.hash;
+            if !is_same && (is_reviewed || !is_equivalent(&proposal, &next)) {
+                break;
+            }
+            proposal = next;
+        }
         let batch = batch(run, &proposal, is_reviewed).await?;
         if batch.is_empty() {
             return Ok(proposal);
@@ -146,13 +153,6 @@ async fn commit<'a>(
             records::overlay(&mut proposal.state, &proposal.staged.changes, &committed);
             return Ok(proposal);
         }
-        records::back_off(attempt).await;
-        let next = propose_again(run, intent).await?;
-        let is_same = next.preview.hash == proposal.preview.hash;
-        if !is_same && (is_reviewed || !is_equivalent(&proposal, &next)) {
-            break;
-        }
-        proposal = next;
     }
     Err(stale())
 }

@@ -3,8 +3,6 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use tokio::time::Instant;
-
 use super::{hosts, restart_failure};
 use crate::{
     kinds::{host, route, service, var},
@@ -29,6 +27,7 @@ use crate::{
             staging::Staged,
         },
     },
+    os::retry::{RetryPolicy, retry_on_conflict},
     store::{State, Stored, Txn, keys},
 };
 
@@ -123,10 +122,15 @@ async fn commit(
     guard: &Guard,
 ) -> Result<(Option<Stored<Record>>, Stored<Record>)> {
     let kind = run.stack.kind_of(address)?;
-    let deadline = Instant::now() + run.limits.timeout.unwrap_or(RETRY_TIMEOUT);
+    let within = run.limits.timeout.unwrap_or(RETRY_TIMEOUT);
+    let mut attempts = retry_on_conflict(RetryPolicy {
+        tries: u32::MAX,
+        within,
+        adapts: true,
+        ..RetryPolicy::STORE
+    });
     let mut confirmed = false;
-    for attempt in 0.. {
-        let began = Instant::now();
+    while attempts.next().await {
         let state = State::load(run.store(), &keys::about(address)).await?;
         let (stored, blank) = (
             state.records.get(address),
@@ -186,10 +190,6 @@ async fn commit(
         {
             return Ok((stored.cloned(), Stored { revision: committed.revision(address), value }));
         }
-        if Instant::now() >= deadline {
-            break;
-        }
-        records::back_off_after(attempt, began.elapsed()).await;
     }
     Err(Error::Conflict(format!("{address} keeps being changed by others")))
 }

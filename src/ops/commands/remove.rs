@@ -16,16 +16,15 @@ use crate::{
         },
         write::{batch::Committed, records, secrets::SecretRecorder, staging::Staged},
     },
+    os::retry::{RetryPolicy, retry_on_conflict},
     store::{Compare, State, keys},
 };
-
-/// The maximum number of attempts while others keep changing the same records.
-const TRIES: u32 = 50;
 
 /// Removes the named records, or with `None` all of them.
 pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> Result<Summary> {
     let mut confirmed = None;
-    for attempt in 0..TRIES {
+    let mut attempts = retry_on_conflict(RetryPolicy::STORE);
+    while attempts.next().await {
         let mut state = run.stack.load().await?;
         let scope = match names {
             Some(names) => scope_of(&state, names, guard).map_err(|error| guard.explain(error))?,
@@ -68,7 +67,6 @@ pub async fn remove(run: &Run<'_>, names: Option<&[String]>, guard: &Guard) -> R
             run.announce();
             return clean_up(run, scope).await.map_err(Error::after_commit);
         }
-        records::back_off(attempt).await;
     }
     Err(Error::Conflict("these records keep being changed by others".to_owned()))
 }

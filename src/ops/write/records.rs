@@ -1,6 +1,6 @@
 //! Writes records, together with the index of which records reference which.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use super::{
     batch::{Batch, Changes, Committed, Part},
@@ -10,7 +10,6 @@ use crate::{
     engine::graph,
     model::{Address, Author, Change, Record, Revision},
     ops::stack::error::Result,
-    os::clock,
     store::{Compare, Range, State, Store, Stored, Txn, keys},
 };
 
@@ -87,19 +86,6 @@ pub fn write_over(
 pub fn guard_claims(txn: &mut Txn, since: Revision) {
     txn.require(Compare::NoneNewer(keys::LAST_CLAIM.to_owned(), since));
     txn.put(keys::LAST_CLAIM.to_owned(), &since);
-}
-
-/// Waits before retrying a write that conflicted with another.
-pub async fn back_off(attempt: u32) {
-    back_off_after(attempt, Duration::ZERO).await;
-}
-
-/// Like [`back_off`], scaled by how long the attempt took. Only one of several overlapping attempts
-/// can succeed, so on a slower store the writers must spread out further.
-pub async fn back_off_after(attempt: u32, took: Duration) {
-    let longest = (50 * took).clamp(Duration::from_millis(200), Duration::from_secs(8));
-    let first = took.clamp(Duration::from_millis(2), longest);
-    tokio::time::sleep(clock::back_off(attempt, first, longest)).await;
 }
 
 /// Applies committed `changes` to `state`. Returns the part of the previous state that [`write`]

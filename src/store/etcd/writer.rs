@@ -4,10 +4,7 @@
 //! Writes are nested. Compares are checked here against a list, and replaced by a few range
 //! compares that succeed only if nothing near those keys has changed since that list.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     client::{CallError, Client},
@@ -17,7 +14,7 @@ use super::{
 };
 use crate::{
     model::Revision,
-    os::clock,
+    os::retry::{RetryPolicy, retry_on_conflict},
     store::{Commit, Compare, Range, Result, StoreError, Txn, Write},
 };
 
@@ -25,8 +22,6 @@ use crate::{
 /// many for each of two more.
 const TOP_LEVEL_OPS: usize = MAX_OPS / 2;
 const NESTED: usize = MAX_OPS / 4;
-/// How many times the compares are checked, if keys near them keep changing.
-const TRIES: u32 = 40;
 
 pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
     let root = &client.access.prefix;
@@ -39,7 +34,8 @@ pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
         let tests = txn.compares.iter().map(|compare| test(root, compare)).collect();
         return send(client, Transaction { tests, ops }).await;
     }
-    for attempt in 0..TRIES {
+    let mut attempts = retry_on_conflict(RetryPolicy::STORE);
+    while attempts.next().await {
         let Some(tests) = checked(client, &txn.compares, allowed).await? else {
             return Ok(Commit::Rejected);
         };
@@ -48,8 +44,6 @@ pub async fn commit(client: &Client, txn: &Txn) -> Result<Commit> {
         {
             return Ok(done);
         }
-        let pause = clock::back_off(attempt, Duration::from_millis(2), Duration::from_millis(200));
-        tokio::time::sleep(pause).await;
     }
     Err(StoreError::Failed("this large change keeps conflicting with other writes".to_owned()))
 }

@@ -12,7 +12,7 @@ use crate::{
     drivers::balancer::{BalancerError, PoolChange},
     kinds::{balancer::Spec, route::RouteBinding},
     model::Endpoints,
-    os::{self},
+    os,
 };
 
 /// How long connections still count after `drain_timeout`, so that a stop that cuts them off gives

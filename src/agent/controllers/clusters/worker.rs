@@ -18,7 +18,7 @@ use crate::{
     },
     engine::within,
     model::{Address, Entry, Fields, Place, Revision, StepStatus, StoredObservation, fields, text},
-    os::clock,
+    os::retry::{RetryPolicy, retry_on_conflict},
     runtime::cluster::{
         Assignment, ClusterRuntime, Connection, Connections, Observed, RuntimeError, Workload,
     },
@@ -31,6 +31,13 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// How long a conflicting write is retried, and how long a removal is waited for.
 const CONTEND_FOR: Duration = Duration::from_mins(1);
+const RETRY: RetryPolicy = RetryPolicy {
+    tries: u32::MAX,
+    within: CONTEND_FOR,
+    first: Duration::from_millis(10),
+    longest: FIRST_RETRY,
+    adapts: false,
+};
 const LONGEST_REASON: usize = 300;
 
 #[derive(Clone, PartialEq)]
@@ -363,8 +370,8 @@ impl ClusterWorker {
         grounds: Option<Grounds>,
         limit: Duration,
     ) -> Result<(), String> {
-        let began = Instant::now();
-        for attempt in 0.. {
+        let (mut attempts, mut busy) = (retry_on_conflict(RETRY), None);
+        while attempts.next().await {
             let (cluster, found) = self.read(assignment, limit).await?;
             let is_own = |found: &Observed| found.owner.as_ref() == Some(&assignment.owner);
             let write = match grounds {
@@ -387,22 +394,14 @@ impl ClusterWorker {
                 }
                 (None, _) => Ok(()),
             };
-            let is_late = began.elapsed() >= CONTEND_FOR;
-            match written {
-                Ok(()) => break,
+            busy = match written {
+                Ok(()) => return Ok(()),
                 Err(RuntimeError::Failed(why)) => return Err(why),
-                Err(RuntimeError::Busy(why)) if is_late => return Err(why),
-                Err(RuntimeError::Conflict) if is_late => {
-                    return Err(format!(
-                        "{} keeps being changed outside trueup; try again later",
-                        assignment.name
-                    ));
-                }
-                Err(_) => {
-                    sleep(clock::back_off(attempt, Duration::from_millis(10), FIRST_RETRY)).await;
-                }
-            }
+                Err(RuntimeError::Busy(why)) => Some(why),
+                Err(RuntimeError::Conflict) => None,
+            };
         }
-        Ok(())
+        let name = &assignment.name;
+        Err(busy.unwrap_or(format!("{name} keeps being changed outside trueup; try again later")))
     }
 }

@@ -31,14 +31,14 @@ use crate::{
             records,
         },
     },
-    os::{self, clock, files},
+    os::{
+        self, clock, files,
+        retry::{RetryPolicy, retry_on_conflict},
+    },
     runtime::process::launch_file,
     secrets::keys::KEY_MISSING,
     store::{Compare, Item, State, Txn, keys},
 };
-
-/// The maximum number of attempts while others keep writing.
-const TRIES: u32 = 8;
 
 type Entries = BTreeMap<EntryId, Entry>;
 
@@ -69,7 +69,8 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let other_machine_warning = relocation::other_machine_warning(stack, export)?;
 
     run.store().raise_format().await?;
-    for attempt in 0..TRIES {
+    let mut attempts = retry_on_conflict(RetryPolicy::STORE);
+    while attempts.next().await {
         let listing = run.store().list(&document::ranges()).await?;
         let state = State { revision: listing.revision, ..State::of(&listing.items)? };
         let declared = || Manifest::load(&stack.folder, &stack.kinds).ok()?.name;
@@ -123,7 +124,6 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
             write_backup(backup.clone(), Export::of(&state, &listing.items)?).await?;
         }
         if run.commit(batch).await?.is_none() {
-            records::back_off(attempt).await;
             continue;
         }
         run.announce();

@@ -27,11 +27,9 @@ use crate::{
             staging::Staged,
         },
     },
+    os::retry::{RetryPolicy, retry_on_conflict},
     store::{State, Txn, keys},
 };
-
-/// The maximum number of attempts while others keep changing the same records.
-const TRIES: u32 = 50;
 
 struct Undoing {
     /// The operations to roll back, newest first.
@@ -48,7 +46,8 @@ struct Undoing {
 
 pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
     let (mut name, mut confirmed) = (name.to_owned(), None);
-    for attempt in 0..TRIES {
+    let mut attempts = retry_on_conflict(RetryPolicy::STORE);
+    while attempts.next().await {
         let Undoing { operations, warnings, about, staged, txn, before, mut state, plan } =
             prepare(run, &name).await?;
         let subject = text::listed(operations.iter().map(label));
@@ -77,7 +76,6 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
             let mut batch = staged.write(&before, &author);
             batch.txn.put(keys::LAST_ROLLBACK.to_owned(), &author).append(txn);
             let Some(committed) = run.commit(batch).await? else {
-                records::back_off(attempt).await;
                 continue;
             };
             records::overlay(&mut state, &staged.changes, &committed);
