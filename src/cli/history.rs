@@ -2,9 +2,9 @@
 
 use super::{exit::Exit, options::Options, output};
 use crate::{
-    model::{Difference, fields, text},
+    model::{Difference, text},
     ops::{self, Event, Result},
-    render::Severity,
+    render::{Severity, diff},
 };
 
 /// The number of rows shown unless `--limit` is given.
@@ -40,10 +40,7 @@ pub async fn history(options: &Options, name: Option<&str>, limit: Option<usize>
 }
 
 fn edit(edit: &Difference) -> String {
-    let Difference { field, from, to } = edit.clone().abridged(MAX_VALUE_WIDTH);
-    let [from, to] =
-        [from, to].map(|value| value.as_ref().map_or("(not set)".into(), fields::show));
-    text::printable(&format!("{field}: {from} → {to}")).into_owned()
+    text::printable(&format!("{}: {}", edit.field, diff::brief(edit, MAX_VALUE_WIDTH))).into_owned()
 }
 
 fn row(event: &Event) -> (Severity, Vec<String>) {

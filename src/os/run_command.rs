@@ -1,13 +1,13 @@
 //! Runs a command to completion, and tracks it so that it is never left running unnoticed.
 //!
-//! Before the command may run, a pid file records its process and the process that started it. The
+//! Before a command that belongs to an address may run, a pid file records its process and the process that started it. The
 //! next operation on that address can then find commands whose starter has died.
 
-use std::{fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, time::Duration};
+use std::{fmt, fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, time::Duration};
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, timeout_at};
 
 use super::{
     Folder,
@@ -18,7 +18,7 @@ use super::{
     tail::Tail,
 };
 use crate::{
-    model::{Address, ProcessId},
+    model::{Address, ProcessId, Span},
     os,
 };
 
@@ -42,9 +42,39 @@ struct PidFile {
     home: (u64, u64),
 }
 
+/// How a command ended. Its text is a phrase such as `exited with status 1`.
+#[derive(Clone, Copy)]
+pub enum Exit {
+    Status(ExitStatus),
+    /// It was killed at its deadline, this long after the start of its step.
+    TimedOut(Duration),
+    /// Waiting for it failed, as when no file descriptor is left.
+    Lost,
+}
+
+impl Exit {
+    /// Returns the exit code, or `None` if the command was killed.
+    pub fn code(self) -> Option<i32> {
+        let Self::Status(status) = self else { return None };
+        status.code().filter(|code| !SIGNALLED.contains(code))
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Status(status) => f.write_str(&os::exit::describe(status)),
+            Self::TimedOut(limit) => write!(f, "timed out after {} and was killed", Span(limit)),
+            Self::Lost => f.write_str("could not be waited for"),
+        }
+    }
+}
+
+/// When to kill a command, and the timeout that this came from.
+pub type Deadline = (Instant, Duration);
+
 pub struct CommandOutput {
-    /// `None` if the command was killed at the deadline.
-    pub status: Option<ExitStatus>,
+    pub exit: Exit,
     pub output: String,
     pub errors: String,
 }
@@ -53,7 +83,7 @@ pub struct CommandOutput {
 pub struct RunningCommand {
     child: Option<Child>,
     id: ProcessId,
-    pid_file: PathBuf,
+    pid_file: Option<PathBuf>,
     outlives_caller: bool,
 }
 
@@ -63,10 +93,10 @@ impl Drop for RunningCommand {
             child.kill_group();
             // Reap on another thread, so that a process stuck in the kernel does not block the
             // caller.
-            let pid_file = std::mem::take(&mut self.pid_file);
+            let pid_file = self.pid_file.take();
             let _ = std::thread::Builder::new().spawn(move || {
                 let _ = child.wait();
-                let _ = fs::remove_file(pid_file);
+                let _ = pid_file.map(fs::remove_file);
             });
         }
     }
@@ -77,24 +107,30 @@ fn pid_files(folder: &Folder) -> PathBuf {
 }
 
 impl RunningCommand {
+    /// Starts a command. One with no address gets no pid file, and so everything in its process
+    /// group is killed when it exits.
     pub async fn start(
         folder: &Folder,
-        address: &Address,
+        address: Option<&Address>,
         program: Program,
         streams: Streams,
     ) -> io::Result<Self> {
-        let path = pid_files(folder).join(format!("{address}@{}", clock::fresh_id()));
+        let pid_file =
+            address.map(|at| pid_files(folder).join(format!("{at}@{}", clock::fresh_id())));
         let folder = folder.clone();
         os::blocking(move || {
-            let (starter, home) =
-                (os::process::identify(std::process::id())?, folder.fingerprint()?);
-            fs::create_dir_all(pid_files(&folder))?;
-            let launched = launch::start_with(&program, folder.root(), streams, |process| {
-                let pid_file = PidFile { process: process.clone(), starter, home };
-                fs::write(&path, serde_json::to_vec(&pid_file)?)
-            });
-            let (child, id) = launched.inspect_err(|_| drop(fs::remove_file(&path)))?;
-            Ok(Self { child: Some(child), id, pid_file: path, outlives_caller: false })
+            let record = |process: &ProcessId| {
+                let Some(path) = &pid_file else { return Ok(()) };
+                let starter = os::process::identify(std::process::id())?;
+                let content =
+                    PidFile { process: process.clone(), starter, home: folder.fingerprint()? };
+                fs::create_dir_all(pid_files(&folder))?;
+                fs::write(path, serde_json::to_vec(&content)?)
+            };
+            let launched = launch::start_with(&program, folder.root(), streams, record);
+            let (child, id) =
+                launched.inspect_err(|_| _ = pid_file.as_ref().map(fs::remove_file))?;
+            Ok(Self { child: Some(child), id, pid_file, outlives_caller: false })
         })
         .await
     }
@@ -106,51 +142,45 @@ impl RunningCommand {
         self
     }
 
-    /// Waits for the command to exit. Returns `None` if it was killed at the deadline. Never
-    /// returns an error: the command may already have had an effect, so a problem here must not
-    /// look like a failure to start.
-    pub async fn end(mut self, deadline: Instant) -> Option<ExitStatus> {
-        let process = Process::find(&self.id).ok()??;
-        let status = tokio::select! {
-            biased;
-            () = process.ended() => {
-                let child = self.child.take()?;
-                os::blocking(move || child.wait()).await.ok()
+    /// Waits for the command to exit, or kills it at the deadline. Never returns an error: the
+    /// command may already have had an effect, so a problem here must not look like a failure to
+    /// start.
+    pub async fn end(mut self, deadline: Option<Deadline>) -> Exit {
+        let (at, limit) = deadline.unwrap_or((Instant::now() + Span::LONGEST, Span::LONGEST));
+        let Ok(Some(process)) = Process::find(&self.id) else { return Exit::Lost };
+        let in_time = timeout_at(at, process.ended()).await.is_ok();
+        let exit = if let Some(child) = self.child.take().filter(|_| in_time) {
+            if self.pid_file.is_none() {
+                child.kill_group();
             }
-            () = sleep_until(deadline) => {
-                self.child = None;
-                process.stop(Reach::Group, STOP).await;
-                None
-            }
+            os::blocking(move || child.wait()).await.map_or(Exit::Lost, Exit::Status)
+        } else {
+            process.stop(Reach::Group, STOP).await;
+            Exit::TimedOut(limit)
         };
-        let _ = fs::remove_file(&self.pid_file);
-        status
+        let _ = self.pid_file.as_ref().map(fs::remove_file);
+        exit
     }
 }
 
-/// Returns the exit code, or `None` if the command was killed by a signal.
-pub fn exit_code(status: ExitStatus) -> Option<i32> {
-    status.code().filter(|code| !SIGNALLED.contains(code))
-}
-
 /// Runs a command and captures its output. An error means that it did not start.
-pub async fn run(
+pub async fn run_command(
     folder: &Folder,
     address: &Address,
     program: Program,
     input: String,
-    deadline: Instant,
+    deadline: Option<Deadline>,
 ) -> io::Result<CommandOutput> {
     let ((mut output, stdout), (mut errors, stderr)) =
         (Tail::pipe(OUTPUT_KEPT)?, Tail::pipe(ERRORS_KEPT)?);
     let streams = Streams { input: Input::Text(input), stdout, stderr };
-    let command = RunningCommand::start(folder, address, program, streams).await?;
+    let command = RunningCommand::start(folder, Some(address), program, streams).await?;
     // Do not wait for the pipes to close: a background process may keep them open forever.
-    let status = tokio::select! {
-        status = command.end(deadline) => status,
+    let exit = tokio::select! {
+        exit = command.end(deadline) => exit,
         (never, _) = async { tokio::join!(output.follow(), errors.follow()) } => match never {},
     };
-    Ok(CommandOutput { status, output: output.finish(), errors: errors.finish() })
+    Ok(CommandOutput { exit, output: output.finish(), errors: errors.finish() })
 }
 
 fn pid_files_of(folder: &Folder, address: &Address) -> impl Iterator<Item = (PathBuf, PidFile)> {

@@ -1,6 +1,6 @@
 //! Formats differences between values, for plans, the history and the console.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
@@ -8,9 +8,10 @@ use similar::{ChangeTag, TextDiff};
 use super::severity::Severity;
 use crate::{
     engine::HIDDEN,
-    model::{Difference, text},
+    model::{Difference, fields, text},
 };
 
+const NOT_SET: &str = "(not set)";
 const MAX_LINES: usize = 60;
 const MAX_LINE_CHARS: usize = 200;
 /// After this long, the diff settles for a coarser result.
@@ -58,7 +59,7 @@ pub fn changed_lines(from: Option<&Value>, to: Option<&Value>) -> Vec<(Severity,
     lines
 }
 
-pub const MAX_VALUE_WIDTH: usize = 72;
+const MAX_VALUE_WIDTH: usize = 72;
 
 /// Formats one changed field. Multi-line text is compared line by line.
 pub fn change(severity: Severity, cause: &str, difference: &Difference) -> Vec<(Severity, String)> {
@@ -73,7 +74,7 @@ pub fn change(severity: Severity, cause: &str, difference: &Difference) -> Vec<(
 }
 
 /// Formats `from → to`. Long values are shown from just before their first difference.
-pub fn arrow(change: &Difference) -> String {
+fn arrow(change: &Difference) -> String {
     let [from, to] = [&change.from, &change.to]
         .map(|value| value.as_ref().map(Value::to_string).unwrap_or_default());
     let skip = text::diff_offset(&from, &to, MAX_VALUE_WIDTH);
@@ -81,8 +82,27 @@ pub fn arrow(change: &Difference) -> String {
 }
 
 pub fn shown(value: Option<&Value>, skip: usize) -> String {
-    let Some(value) = value else { return "(not set)".to_owned() };
+    let Some(value) = value else { return NOT_SET.to_owned() };
     text::excerpt(&value.to_string(), skip, MAX_VALUE_WIDTH)
+}
+
+/// Formats a changed value as `from → to` for a table, with text unquoted and cut to `width`.
+pub fn brief(difference: &Difference, width: usize) -> String {
+    let Difference { from, to, .. } = difference.clone().abridged(width);
+    let [from, to] = [from, to].map(|it| it.as_ref().map_or(NOT_SET.into(), fields::show));
+    format!("{from} → {to}")
+}
+
+/// Returns the byte range of `own` that differs from `other`. It covers whole words, because a
+/// single changed letter is easy to miss.
+pub fn changed_words(own: &str, other: &str) -> Range<usize> {
+    let is_word = |c: char| c.is_alphanumeric();
+    let same = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
+        pairs.take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+    };
+    let start = own[..same(&mut own.chars().zip(other.chars()))].trim_end_matches(is_word).len();
+    let tail = same(&mut own[start..].chars().rev().zip(other[start..].chars().rev()));
+    start..own.len() - own[own.len() - tail..].trim_start_matches(is_word).len()
 }
 
 #[cfg(test)]

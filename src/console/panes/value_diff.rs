@@ -1,12 +1,14 @@
 //! Draws a value with the part that differs from another value highlighted and scrolled into view.
 
 use serde_json::Value;
+use std::ops::Range;
 
 use super::row::Row;
 use crate::{
     console::settings::Ink,
     engine::HIDDEN,
     model::{fields, secret_ref, text},
+    render::diff,
 };
 
 /// The most bytes of a value to draw. No pane is wide enough for more.
@@ -16,20 +18,13 @@ pub fn shown(value: Option<&Value>) -> Option<String> {
     value.map(|value| secret_ref::bare(&fields::show(value)))
 }
 
-/// Appends `own`, highlighting where it differs from `other`. Whole words are highlighted, because
-/// a single changed letter is easy to miss.
+/// Appends `own`, highlighting where it differs from `other`.
 pub fn value(row: Row, ink: impl Into<Ink>, own: &str, other: Option<&str>) -> Row {
     let Some(other) = other.filter(|&other| other != own && other != HIDDEN && own != HIDDEN)
     else {
         return row.text(ink, own);
     };
-    let is_word = |c: char| c.is_alphanumeric();
-    let same = |pairs: &mut dyn Iterator<Item = (char, char)>| -> usize {
-        pairs.take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
-    };
-    let start = own[..same(&mut own.chars().zip(other.chars()))].trim_end_matches(is_word).len();
-    let tail = same(&mut own[start..].chars().rev().zip(other[start..].chars().rev()));
-    let end = own.len() - own[own.len() - tail..].trim_start_matches(is_word).len();
+    let Range { start, end } = diff::changed_words(own, other);
     let is_long = [own, other].iter().any(|text| text.len() > row.left());
     let skip = if is_long { text::diff_offset(own, other, row.left()) } else { 0 };
     let from = own.char_indices().nth(skip).map_or(own.len(), |(at, _)| at);

@@ -13,10 +13,12 @@ use self::report::Printed;
 use super::kind::{self, EXTERNAL, Kind, Outputs};
 use crate::{
     engine::{Applied, Before, Call, Editor, Fault, Method, Provider, ReadCapability},
-    model::{
-        Entry, Fields, Observation, Span, fields, place::ON, quoting::Syntax, text::root_cause,
+    model::{Entry, Fields, Observation, fields, place::ON, quoting::Syntax, text::root_cause},
+    os::{
+        Folder,
+        launch::Program,
+        run_command::{self, run_command},
     },
-    os::{self, Folder, launch::Program, run_command},
     runtime::command::{self, CommandLine, ENV},
     schema::{Field, Problem, Shape, optional},
 };
@@ -109,23 +111,14 @@ impl Script {
         run_command::kill_orphans(folder, address).await;
         let mut program = Program { env, ..Program::new(argv) };
         command::hide_secrets(&mut program, &call.mask);
-        let ran = run_command::run(
-            folder,
-            address,
-            program,
-            format!("{}\n", json!(inputs)),
-            call.deadline,
-        );
+        let (input, deadline) = (format!("{}\n", json!(inputs)), Some((call.deadline, call.limit)));
+        let ran = run_command(folder, address, program, input, deadline);
         let ran = ran.await.map_err(|error| format!("{verb}: {}", root_cause(&error)))?;
 
-        let how = match ran.status {
-            Some(status) => format!("{verb} {}", os::exit::describe(status)),
-            None => format!("{verb} timed out after {} and was killed", Span(call.limit)),
-        };
+        let how = format!("{verb} {}", ran.exit);
         let printed = Printed::parse(&ran.output);
         call.mask.learn_from(&printed.outputs);
-        let (code, errors) =
-            (ran.status.and_then(run_command::exit_code), call.mask.text(&ran.errors));
+        let (code, errors) = (ran.exit.code(), call.mask.text(&ran.errors));
         let is_routine = verb == "read" && matches!(code, Some(0 | ABSENT));
         if !errors.trim().is_empty() && !is_routine {
             report::keep(folder, address, &how, &errors);

@@ -18,9 +18,9 @@ use crate::{
         text::{brief, root_cause},
     },
     os::{
-        self, Folder, clock,
+        Folder, clock,
         launch::Program,
-        run_command::{self, RunningCommand},
+        run_command::{self, Exit, RunningCommand},
     },
     runtime::{
         command::{self, CommandLine, ENV, ENV_FILE},
@@ -116,7 +116,7 @@ impl Task {
         let transcript = Transcript::begin(folder, address, &by, call).map_err(unlogged)?;
         let began = clock::now();
         let streams = transcript.streams().await.map_err(unlogged)?;
-        let command = match RunningCommand::start(folder, address, program, streams).await {
+        let command = match RunningCommand::start(folder, Some(address), program, streams).await {
             Ok(command) => command,
             Err(error) => {
                 let cause = root_cause(&error);
@@ -124,20 +124,20 @@ impl Task {
                 return Err(cause.into());
             }
         };
-        let status = tokio::select! {
-            status = command.detached().end(call.deadline) => status,
+        let exit = tokio::select! {
+            exit = command.detached().end(Some((call.deadline, call.limit))) => exit,
             never = transcript.follow(call) => match never {},
         };
         let (at, took) = (clock::now(), clock::now().since(began));
-        let how = match status {
-            Some(status) => {
-                let was = if status.code().is_none() { "was " } else { "" };
-                format!("{was}{} after {}", os::exit::describe(status), brief(took))
+        let how = match exit {
+            Exit::Status(status) if status.code().is_none() => {
+                format!("was {exit} after {}", brief(took))
             }
-            None => format!("timed out after {} and was killed", Span(call.limit)),
+            Exit::Status(_) => format!("{exit} after {}", brief(took)),
+            Exit::TimedOut(_) | Exit::Lost => exit.to_string(),
         };
         let last_words = transcript.end(call, &how).await;
-        match status.and_then(run_command::exit_code) {
+        match exit.code() {
             Some(0) => {
                 let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));
                 Ok(Applied {

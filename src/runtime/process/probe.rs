@@ -9,10 +9,9 @@ use super::{HttpCheck, Launch, control_socket};
 use crate::{
     model::{ProcessId, Span, text::root_cause},
     os::{
-        self, Folder,
-        child::Owned,
-        launch::{self, Program, Streams},
-        process::Process,
+        Folder,
+        launch::{Program, Streams},
+        run_command::RunningCommand,
     },
     secrets::Vault,
 };
@@ -115,22 +114,12 @@ pub async fn check_remote(endpoint: SocketAddr, http: Option<&HttpCheck>, limit:
 }
 
 async fn command(folder: &Folder, program: Program) -> Result<(), String> {
-    let folder = folder.clone();
-    let run = async {
-        let (mut owned, id) = os::blocking(move || {
-            let started =
-                launch::start_with(&program, folder.root(), Streams::silent()?, |_| Ok(()));
-            started.map(|(child, id)| (Owned::new(child), id))
-        })
-        .await?;
-        if let Some(process) = Process::find(&id)? {
-            process.ended().await;
-        }
-        os::blocking(move || owned.finish()).await
-    };
-    match run.await {
-        Ok(status) if status.success() => Ok(()),
-        Ok(status) => Err(format!("health command {}", os::exit::describe(status))),
+    let start = async { RunningCommand::start(folder, None, program, Streams::silent()?).await };
+    match start.await {
+        Ok(command) => match command.end(None).await {
+            exit if exit.code() == Some(0) => Ok(()),
+            exit => Err(format!("health command {exit}")),
+        },
         Err(error) => Err(format!("cannot run the health command: {}", root_cause(&error))),
     }
 }

@@ -4,11 +4,10 @@
 mod line_format;
 mod pending_write;
 
-use std::{collections::BTreeSet, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
-use tokio::time::Instant;
 
 pub use self::line_format::{check_line, check_one_line};
 use self::{line_format::LineFormat, pending_write::PendingWrite};
@@ -19,12 +18,13 @@ use super::{
 };
 use crate::{
     model::{Address, Endpoints, Span, text},
-    os::{self, Folder, launch::Program, run_command},
+    os::{
+        Folder,
+        launch::Program,
+        run_command::{self, run_command},
+    },
     runtime::command::CommandLine,
 };
-
-/// Commands have no deadline of their own. The caller stops one by dropping its future.
-const FOREVER: Duration = Duration::from_hours(365 * 24);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -60,22 +60,17 @@ impl MembersFile {
     async fn run(&self, command: Option<&CommandLine>) -> std::result::Result<(), String> {
         let Some(command) = command else { return Ok(()) };
         let program = Program::new(command.argv());
-        let ran = run_command::run(
-            &self.folder,
-            &self.address,
-            program,
-            String::new(),
-            Instant::now() + FOREVER,
-        );
+        // The caller has the deadline, and stops the command by dropping this future.
+        let ran = run_command(&self.folder, &self.address, program, String::new(), None);
         let ran = ran.await.map_err(|error| format!("failed: {}", text::root_cause(&error)))?;
-        if ran.status.is_some_and(|status| status.success()) {
+        if ran.exit.code() == Some(0) {
             return Ok(());
         }
         let said = if ran.errors.trim().is_empty() { &ran.output } else { &ran.errors };
         let last: Vec<_> =
             said.trim().lines().rev().take(2).map(|it| text::shorten(it, 200)).collect();
         let said: String = last.iter().rev().flat_map(|line| [": ", line]).collect();
-        Err(ran.status.map(os::exit::describe).unwrap_or_default() + &said)
+        Err(format!("{}{said}", ran.exit))
     }
 
     async fn write_and_check(&self, pool: &str, change: PoolChange) -> Result<Pool> {
