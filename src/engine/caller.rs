@@ -37,8 +37,9 @@ pub fn revealed_inputs(
     inputs: &Fields,
     deleting: bool,
 ) -> Result<Fields, String> {
-    let unused = provider.editor().filter(|_| deleting).map(Editor::payload).unwrap_or_default();
-    vault.reveal(inputs, |field| (!fields::is_among(field, unused)).then(|| provider.syntax(field)))
+    let editor = provider.editor().filter(|_| deleting);
+    let is_unused = |field: &str| editor.is_some_and(|it| it.field_flags(field).payload);
+    vault.reveal(inputs, |field| (!is_unused(field)).then(|| provider.syntax(field)))
 }
 
 impl<'a> Caller<'a> {

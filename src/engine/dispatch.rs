@@ -156,8 +156,7 @@ impl Dispatcher<'_> {
     ) -> Result<PreCreateReads, String> {
         let editor =
             self.caller.provider.editor().filter(|it| it.can_read_before_create(&new.inputs));
-        let Some(editor) = editor.filter(|it| old.is_none() || !it.access_fields().contains(&ON))
-        else {
+        let Some(editor) = editor.filter(|it| old.is_none() || !it.field_flags(ON).access) else {
             return Ok(PreCreateReads::new());
         };
         let (had, mut places) = (old.map(made).unwrap_or_default(), new.places());
@@ -197,8 +196,7 @@ impl Dispatcher<'_> {
     ) -> Result<Applied, Fault> {
         let update = || Act::Update { old: old.clone().into(), drift: drift.to_vec() };
         // If `on` only says how to reach the resource, it is the same resource from every host.
-        if self.caller.provider.editor().is_some_and(|editor| editor.access_fields().contains(&ON))
-        {
+        if self.caller.provider.editor().is_some_and(|editor| editor.field_flags(ON).access) {
             return self.spread(new, |_| update()).await;
         }
         let (had, wanted) = (made(old), new.places());

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::provider::{Editor, Method};
 use crate::model::{
     Difference, Entry, Fields,
-    fields::{self, is_among},
+    fields::{self},
     place::ON,
     secret_ref::{self, as_words},
 };
@@ -34,14 +34,14 @@ pub async fn owned(editor: &dyn Editor, entry: &Entry, outputs: &Fields) -> Opti
 /// Whether an edit of the inputs needs no change to the resource itself.
 pub fn is_bookkeeping(editor: &dyn Editor, Difference { field, from, to }: &Difference) -> bool {
     let [from, to] = [from, to].map(|side| side.as_ref().map(secret_ref::bare_value));
-    is_among(field, editor.access_fields()) || (is_among(field, editor.credentials()) && from == to)
+    editor.field_flags(field).access || (editor.field_flags(field).credential && from == to)
 }
 
 /// Returns the inputs that define the resource, without those that only say how to reach it.
 pub fn defining_inputs(editor: &dyn Editor, inputs: &Fields) -> Fields {
-    let kept = inputs.iter().filter(|(field, _)| !is_among(field, editor.access_fields()));
+    let kept = inputs.iter().filter(|(field, _)| !editor.field_flags(field).access);
     let bared = |(field, value): (&String, &Value)| {
-        let is_bared = is_among(field, editor.credentials());
+        let is_bared = editor.field_flags(field).credential;
         (field.clone(), if is_bared { secret_ref::bare_value(value) } else { value.clone() })
     };
     kept.map(bared).collect()

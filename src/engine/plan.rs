@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     model::{
-        Action, Address, Difference, Fields, Hash, Observation, Record, StepStatus, fields,
+        Action, Address, Difference, Fields, Hash, Observation, Planned, Record, StepStatus,
+        fields,
         limits::{MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         secret_ref,
     },
@@ -66,6 +67,9 @@ pub struct Step {
     /// For a delegated step: the record's resolved inputs, as far as they are known.
     #[serde(skip)]
     pub inputs: Option<Fields>,
+    /// The dotted names of the inputs that are only known after apply.
+    #[serde(skip)]
+    pub unknown: Vec<String>,
     /// The steps that have to succeed first, by position.
     #[serde(skip)]
     pub after: BTreeSet<usize>,
@@ -88,6 +92,7 @@ impl Step {
             loses_data: false,
             found: false,
             inputs: None,
+            unknown: Vec::new(),
             rename: None,
             problem: None,
             certain: true,
@@ -239,7 +244,8 @@ impl<'a> Planner<'a> {
             return Ok(());
         };
         let mut step = Step { after, ..Step::new(address, decision, provider.editor().is_none()) };
-        step.certain = resolved.known && step.action != Action::Resume;
+        step.certain = resolved.partial.is_none() && step.action != Action::Resume;
+        step.unknown = resolved.partial.iter().flat_map(|it| it.unknown_parts("")).collect();
         step.problem.clone_from(&resolved.lack);
         step.inputs = step.delegated.then(|| resolved.inputs.clone());
         step.loses_data = provider.recreates(&step.edits);
@@ -301,7 +307,7 @@ impl<'a> Planner<'a> {
 
     /// Returns the outputs that can be predicted before the step runs, or `None` if they do not
     /// change.
-    fn predict(&self, record: &Record, step: &Step, resolved: &Resolved) -> Option<Fields> {
+    fn predict(&self, record: &Record, step: &Step, resolved: &Resolved) -> Option<Planned> {
         let (state, address) = (self.state, &step.address);
         let provider = self.providers.provider(address.kind());
         let editor = provider.editor();
@@ -319,7 +325,7 @@ impl<'a> Planner<'a> {
             && (step.action, step.cause) == (Action::Read, Cause::Drift)
         {
             let digest = (DIGEST.to_owned(), resolve::digest(outputs));
-            return Some(outputs.clone().into_iter().chain([digest]).collect());
+            return Some(outputs.clone().into_iter().chain([digest]).collect::<Fields>().into());
         }
         // A resource that is taken over is then updated as needed.
         let follows = editor.zip(entry).filter(|_| step.rename.is_some() && step.certain).map(
@@ -335,15 +341,20 @@ impl<'a> Planner<'a> {
         // Until a key is stored, a fingerprint and everything derived from it differ from plan to
         // plan.
         let is_stable = state.has_key() || secret_ref::all_in(&resolved.inputs).is_empty();
-        if resolved.known && is_stable && !record.is_external() {
-            let is_same = untouched
-                || action == Action::Update
-                || (action, step.cause) == (Action::Create, Cause::Drift);
-            let kept = if is_same { so_far } else { Fields::new() };
-            outputs.extend(editor.into_iter().flat_map(|e| e.predict(&resolved.inputs, &kept)));
-            outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
+        if !is_stable || record.is_external() {
+            return Some(outputs.into());
         }
-        Some(outputs)
+        let is_same = untouched
+            || action == Action::Update
+            || (action, step.cause) == (Action::Create, Cause::Drift);
+        let kept = if is_same { so_far } else { Fields::new() };
+        if let Some(inputs) = &resolved.partial {
+            let predicted = editor.and_then(|editor| editor.predict_partial(inputs, &kept));
+            return predicted.or_else(|| Some(outputs.into()));
+        }
+        outputs.extend(editor.into_iter().flat_map(|it| it.predict(&resolved.inputs, &kept)));
+        outputs.insert(DIGEST.to_owned(), resolve::digest(&resolved.inputs));
+        Some(outputs.into())
     }
 
     /// Turns a create into a rename if an address that is being removed has a matching resource.

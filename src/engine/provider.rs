@@ -9,7 +9,9 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::call::Call;
-use crate::model::{Address, Difference, Entry, Fields, Observation, quoting::Syntax};
+use crate::model::{
+    Address, Difference, Entry, FieldFlags, Fields, Observation, Planned, quoting::Syntax,
+};
 
 pub trait Providers: Send + Sync {
     fn provider(&self, kind: &str) -> &dyn Provider;
@@ -82,10 +84,9 @@ pub trait Editor: Send + Sync {
         if self.identity(from) == self.identity(to) { Method::Update } else { Method::CreateFirst }
     }
 
-    /// Returns the inputs that say how to reach the resource, not what it is. Changing them needs
-    /// no step.
-    fn access_fields(&self) -> &'static [&'static str] {
-        &[]
+    /// Returns how the engine treats the input with this dotted name.
+    fn field_flags(&self, _field: &str) -> FieldFlags {
+        FieldFlags::default()
     }
 
     /// Whether the resource stays on the machine that created it, so that a move is a delete and a
@@ -98,17 +99,6 @@ pub trait Editor: Send + Sync {
     /// exists.
     fn can_read_before_create(&self, inputs: &Fields) -> bool {
         self.identity(inputs).is_some()
-    }
-
-    /// Returns the inputs in which a secret only grants access. Rotating such a secret needs no
-    /// step.
-    fn credentials(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    /// Returns the inputs that a delete does not use, so that it does not need their secrets.
-    fn payload(&self) -> &'static [&'static str] {
-        &[]
     }
 
     /// Whether a change to the resource is quick, puts no load on a server, and can always be
@@ -130,6 +120,11 @@ pub trait Editor: Send + Sync {
     /// Returns the outputs that follow from the inputs and, if the resource is kept, from its
     /// current outputs. The rest are unknown until apply.
     fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields;
+
+    /// Like `predict`, for a plan in which some inputs are only known after apply.
+    fn predict_partial(&self, _inputs: &Planned, _kept: &Fields) -> Option<Planned> {
+        None
+    }
 
     /// Creates the resource, or reuses an identical one that already exists. Fails if a different
     /// one exists, unless the call may overwrite it.

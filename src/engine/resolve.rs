@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     model::{
-        Address, Entry, Fields, Hash, Observation, Record, fields,
+        Address, Entry, Fields, Hash, Observation, Planned, Record, fields,
         place::ON,
         secret_ref::SecretRef,
-        template::{self, Reference},
+        template::{self, Filled, Reference},
         text,
     },
     store::State,
@@ -23,12 +23,12 @@ use crate::{
 pub const DIGEST: &str = "digest";
 
 /// The predicted outputs of each address that a plan is going to change.
-pub type Predictions = BTreeMap<Address, Fields>;
+pub type Predictions = BTreeMap<Address, Planned>;
 
 pub struct Resolved {
     pub inputs: Fields,
-    /// False if some inputs are only known after apply.
-    pub known: bool,
+    /// Set if some inputs are only known after apply.
+    pub partial: Option<Planned>,
     /// Why a reference has no value, and will get none from this plan.
     pub lack: Option<String>,
 }
@@ -100,31 +100,32 @@ pub fn predicted(
     state: &State,
     predictions: &Predictions,
 ) -> Resolved {
-    let (mut known, mut lack) = (true, None);
+    let mut lack = None;
     let lookup = |reference: &Reference| {
+        let unapplied = || "has not been applied".to_owned();
         let value = match reference {
             Reference::Secret(name) => (record.secrets.get(name))
-                .map(|fingerprint| Some(SecretRef::new(name, fingerprint).to_string().into()))
-                .ok_or_else(|| "has not been applied".to_owned()),
-            Reference::Var(address) => (record.vars.get(address.name()))
-                .map(|value| Some(value.as_str().into()))
-                .ok_or_else(|| "has not been applied".to_owned()),
+                .map(|fingerprint| SecretRef::new(name, fingerprint).to_string().into())
+                .ok_or_else(unapplied),
+            Reference::Var(address) => {
+                record.vars.get(address.name()).map(|it| it.as_str().into()).ok_or_else(unapplied)
+            }
             Reference::Output { address, path } => match predictions.get(address) {
-                Some(outputs) => Ok(fields::get(outputs, path).cloned()),
-                None => output(state, address, path).map(Some),
+                Some(outputs) => return outputs.at(path),
+                None => output(state, address, path),
             },
         };
-        let value = value.unwrap_or_else(|why| {
+        value.map(Planned::Known).unwrap_or_else(|why| {
             lack.get_or_insert(format!("{reference} {why}"));
-            None
-        });
-        known &= value.is_some();
-        Ok(value)
+            Planned::unknown()
+        })
     };
     let written = fields::overlaid(&provider.inputs(&record.spec), record.extra.clone());
     match template::fill(&written, |field| provider.syntax(field), lookup) {
-        Ok(inputs) => Resolved { inputs, known, lack },
-        Err(why) => Resolved { inputs: written, known: false, lack: Some(why) },
+        Ok(Filled { fields, partial }) => Resolved { inputs: fields, partial, lack },
+        Err(why) => {
+            Resolved { inputs: written, partial: Some(Planned::unknown()), lack: Some(why) }
+        }
     }
 }
 

@@ -2,7 +2,10 @@
 //!
 //! trueup runs the built-in kind itself. For the other kinds it manages only pool members.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::LazyLock,
+};
 
 use async_trait::async_trait;
 use ipnet::IpNet;
@@ -16,7 +19,7 @@ use crate::{
     model::{Address, Difference, Entry, Fields, Observation, fields, place::ON, template},
     os::Folder,
     runtime::process,
-    schema::{Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
+    schema::{Problem, Schema, Shape, Takes, non_empty, optional, required},
 };
 
 /// The inputs that restart a built-in balancer's process when they change.
@@ -46,20 +49,24 @@ impl Provider for Balancer {
 }
 
 impl Kind for Balancer {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         rules(&kind::own_fields(spec))
     }
 
     fn outputs(&self, spec: &Fields) -> Outputs {
-        Outputs::Named(if is_builtin(spec) { &["listen", "port", "url"] } else { &[] })
+        Outputs::named(if is_builtin(spec) { &["listen", "port", "url"] } else { &[] })
+    }
+
+    fn needs_agent(&self, spec: &Fields) -> bool {
+        is_builtin(spec)
     }
 
     fn hazard(&self, spec: &Fields) -> Option<Problem> {
@@ -77,9 +84,11 @@ impl Kind for Balancer {
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         let claim = |spec: Spec| match spec {
             Spec::Builtin { listen, .. } if listen.port() != 0 => {
-                Some(("listen", builtin::reachable(listen).to_string()))
+                Some(("listen".to_owned(), builtin::reachable(listen).to_string()))
             }
-            _ => spec.place().map(|(field, place)| (field, format!("the balancer at {place}"))),
+            _ => spec
+                .place()
+                .map(|(field, place)| (field.to_owned(), format!("the balancer at {place}"))),
         };
         fields::parse(spec).ok().and_then(claim).into_iter().collect()
     }
@@ -95,62 +104,68 @@ pub fn url(entry: &Entry) -> Option<&str> {
     entry.outputs.get("url").and_then(Value::as_str)
 }
 
-pub const FIELDS: &[Field] = &[
-    required(
-        "kind",
-        "The type of balancer, which determines its other fields.",
-        Shape::Choice(&["builtin", "haproxy", "caddy", "file"]),
-    ),
-    optional(
-        "listen",
-        "builtin: the IP address and port to listen on; port 0 picks a free port.",
-        Shape::Custom(Takes::Text, listen),
-    ),
-    optional(
-        "trusted_proxies",
-        "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
-        Shape::List(&Shape::Custom(Takes::Text, network)),
-    ),
-    optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", NON_EMPTY),
-    optional(
-        "options",
-        "haproxy: options appended to each server line.",
-        Shape::Text(haproxy::check_options),
-    ),
-    optional(
-        "never_reloaded",
-        "haproxy: set if HAProxy is never reloaded, which makes `path` optional.",
-        Shape::Flag,
-    ),
-    optional(
-        "admin",
-        "caddy: the address of the admin API.",
-        Shape::Text(|text| caddy::admin_socket(text).map(drop)),
-    ),
-    optional(
-        "path",
-        "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
-        NON_EMPTY,
-    ),
-    optional(
-        "line",
-        "file: the line written for each member, with {address} and {port} placeholders.",
-        Shape::Text(file::check_line),
-    ),
-    optional(
-        "empty",
-        "file: the line written when the pool has no members.",
-        Shape::Text(file::check_one_line),
-    ),
-    optional("check", "file: a command that validates the new file.", Shape::Command),
-    optional("reload", "file: a command that makes the server reload the file.", Shape::Command),
-    optional(
-        "drain_wait",
-        "How long to wait for requests to finish if the balancer cannot report draining.",
-        Shape::Delay,
-    ),
-    kind::ON_HOST,
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required(
+            "kind",
+            "The type of balancer, which determines its other fields.",
+            Shape::choice(&["builtin", "haproxy", "caddy", "file"]),
+        ),
+        optional(
+            "listen",
+            "builtin: the IP address and port to listen on; port 0 picks a free port.",
+            Shape::custom(Takes::Text, listen),
+        ),
+        optional(
+            "trusted_proxies",
+            "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
+            Shape::list(Shape::custom(Takes::Text, network)),
+        ),
+        optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", non_empty()),
+        optional(
+            "options",
+            "haproxy: options appended to each server line.",
+            Shape::text(haproxy::check_options),
+        ),
+        optional(
+            "never_reloaded",
+            "haproxy: set if HAProxy is never reloaded, which makes `path` optional.",
+            Shape::Flag,
+        ),
+        optional(
+            "admin",
+            "caddy: the address of the admin API.",
+            Shape::text(|text| caddy::admin_socket(text).map(drop)),
+        ),
+        optional(
+            "path",
+            "file, haproxy: the file that members are written to; {pool} is replaced by the pool's name.",
+            non_empty(),
+        ),
+        optional(
+            "line",
+            "file: the line written for each member, with {address} and {port} placeholders.",
+            Shape::text(file::check_line),
+        ),
+        optional(
+            "empty",
+            "file: the line written when the pool has no members.",
+            Shape::text(file::check_one_line),
+        ),
+        optional("check", "file: a command that validates the new file.", Shape::Command),
+        optional(
+            "reload",
+            "file: a command that makes the server reload the file.",
+            Shape::Command,
+        ),
+        optional(
+            "drain_wait",
+            "How long to wait for requests to finish if the balancer cannot report draining.",
+            Shape::Delay,
+        ),
+        kind::on_host(),
+    ])
+});
 
 /// Each kind with its required and optional fields.
 pub const BY_KIND: [(&str, &[&str], &[&str]); 4] = [

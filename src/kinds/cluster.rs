@@ -1,13 +1,13 @@
 //! `[cluster.NAME]`: a scheduler that runs services. The record only describes how to connect to it.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::{
     inert::Inert,
-    kind::{self, Kind, ON_HOST},
+    kind::{self, Kind, on_host},
 };
 pub use crate::model::place::CLUSTER as KIND;
 use crate::{
@@ -25,7 +25,7 @@ use crate::{
         spec::{TOKEN, connect, is_nomad, settings_from_env},
         workload,
     },
-    schema::{Field, NON_EMPTY, Problem, Shape, optional, required},
+    schema::{Problem, Schema, Shape, non_empty, optional, required},
     secrets::{Keys, Vault},
 };
 
@@ -95,24 +95,25 @@ impl Provider for Clusters {
     /// Steps do not contact the cluster, so one that is down does not block a service's other hosts
     /// and clusters.
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(&Inert { outputs: &[], secret: &["token"] })
+        static EDITOR: Inert = Inert { outputs: &[], schema: &SCHEMA };
+        Some(&EDITOR)
     }
 }
 
 impl Kind for Clusters {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
     fn needs_on(&self) -> bool {
         false
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         rules(&kind::own_fields(spec))
     }
 
@@ -132,33 +133,39 @@ impl Kind for Clusters {
     }
 }
 
-pub const FIELDS: &[Field] = &[
-    required("kind", "The type of scheduler.", Shape::Choice(&["nomad", "kubernetes"])),
-    optional("namespace", "The namespace of the jobs or Deployments.", NON_EMPTY),
-    optional(
-        "address",
-        "nomad: the URL of the API.",
-        Shape::Text(|text| nomad::base(text).map(drop)),
-    ),
-    optional("region", "nomad: the region.", NON_EMPTY),
-    optional("token", "nomad: the ACL token, as a secret reference.", NON_EMPTY),
-    optional("ca_cert", "nomad: the path of the CA certificate.", NON_EMPTY),
-    optional("client_cert", "nomad: the path of the client certificate.", NON_EMPTY),
-    optional("client_key", "nomad: the path of the client certificate's private key.", NON_EMPTY),
-    optional(
-        "tls_server_name",
-        "nomad: the name to verify in the server's certificate.",
-        NON_EMPTY,
-    ),
-    optional(
-        "driver",
-        "nomad: the task driver that runs commands.",
-        Shape::Choice(&["raw_exec", "exec"]),
-    ),
-    optional("kubeconfig", "kubernetes: the path of the kubeconfig.", NON_EMPTY),
-    optional("context", "kubernetes: the kubeconfig context to use.", NON_EMPTY),
-    ON_HOST,
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required("kind", "The type of scheduler.", Shape::choice(&["nomad", "kubernetes"])),
+        optional("namespace", "The namespace of the jobs or Deployments.", non_empty()),
+        optional(
+            "address",
+            "nomad: the URL of the API.",
+            Shape::text(|text| nomad::base(text).map(drop)),
+        ),
+        optional("region", "nomad: the region.", non_empty()),
+        optional("token", "nomad: the ACL token, as a secret reference.", non_empty()).payload(),
+        optional("ca_cert", "nomad: the path of the CA certificate.", non_empty()),
+        optional("client_cert", "nomad: the path of the client certificate.", non_empty()),
+        optional(
+            "client_key",
+            "nomad: the path of the client certificate's private key.",
+            non_empty(),
+        ),
+        optional(
+            "tls_server_name",
+            "nomad: the name to verify in the server's certificate.",
+            non_empty(),
+        ),
+        optional(
+            "driver",
+            "nomad: the task driver that runs commands.",
+            Shape::choice(&["raw_exec", "exec"]),
+        ),
+        optional("kubeconfig", "kubernetes: the path of the kubeconfig.", non_empty()),
+        optional("context", "kubernetes: the kubeconfig context to use.", non_empty()),
+        on_host(),
+    ])
+});
 
 /// Returns whether `field` is valid for this spec's kind of cluster.
 pub fn takes(spec: &Fields, field: &str) -> bool {

@@ -1,7 +1,7 @@
 //! `[link.NAME]`: a symbolic link. This is the manual's example kind, and is compiled only for
 //! tests.
 
-use std::{fs, io, os::unix::fs::symlink, path::PathBuf};
+use std::{fs, io, os::unix::fs::symlink, path::PathBuf, sync::LazyLock};
 
 use async_trait::async_trait;
 use serde_json::json;
@@ -11,13 +11,15 @@ use crate::{
     engine::{Applied, Call, Editor, Fault, Provider},
     model::{Address, Entry, Fields, Observation, fields, text::root_cause},
     os::{self, Folder, files, paths},
-    schema::{Field, NON_EMPTY, required},
+    schema::{Schema, non_empty, required},
 };
 
-const FIELDS: &[Field] = &[
-    required("path", "The path of the link.", NON_EMPTY),
-    required("target", "The path that the link points to.", NON_EMPTY),
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required("path", "The path of the link.", non_empty()),
+        required("target", "The path that the link points to.", non_empty()),
+    ])
+});
 
 pub struct Link(pub Folder);
 
@@ -56,20 +58,20 @@ fn failed(error: &io::Error) -> Fault {
 }
 
 impl Kind for Link {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         "link"
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
     fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&["path"])
+        Outputs::named(&["path"])
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        self.identity(spec).map(|thing| ("path", thing)).into_iter().collect()
+        self.identity(spec).map(|thing| ("path".to_owned(), thing)).into_iter().collect()
     }
 }
 

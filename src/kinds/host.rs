@@ -1,41 +1,43 @@
 //! `[host.NAME]`: a machine that runs `trueup agent --host NAME`. trueup creates nothing for it.
 //! The record gives its IP address and says whether it should run instances.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::LazyLock};
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::{
     inert::Inert,
-    kind::{Claim, Kind, Outputs},
+    kind::{self, Claim, Kind, Outputs},
 };
 pub use crate::model::place::HOST as KIND;
 use crate::{
     engine::{Call, Editor, Provider},
     model::{Address, Entry, Fields, Observation, fields},
-    schema::{Field, Shape, Takes, optional, required},
+    schema::{Schema, Shape, Takes, optional, required},
 };
 
 const ADDRESS: &str = "address";
 
-const FIELDS: &[Field] = &[
-    required(
-        ADDRESS,
-        "The IP address at which other hosts reach this host.",
-        Shape::Custom(Takes::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
-            Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
-            _ => Err(format!(
-                "must be the IP address at which other hosts reach this host, not {value}"
-            )),
-        }),
-    ),
-    optional(
-        "state",
-        "Set to \"stopped\" to drain the host of its instances.",
-        Shape::Choice(&["running", "stopped"]),
-    ),
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required(
+            ADDRESS,
+            "The IP address at which other hosts reach this host.",
+            Shape::custom(Takes::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
+                Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
+                _ => Err(format!(
+                    "must be the IP address at which other hosts reach this host, not {value}"
+                )),
+            }),
+        ),
+        optional(
+            "state",
+            "Set to \"stopped\" to drain the host of its instances.",
+            Shape::choice(&["running", "stopped"]),
+        ),
+    ])
+});
 
 pub fn address(spec: &Fields) -> Option<IpAddr> {
     spec.get(ADDRESS).and_then(Value::as_str)?.parse().ok()
@@ -54,28 +56,32 @@ impl Provider for Host {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(&Inert { outputs: &[ADDRESS], secret: &[] })
+        static EDITOR: Inert = Inert { outputs: &[ADDRESS], schema: &SCHEMA };
+        Some(&EDITOR)
     }
 }
 
 impl Kind for Host {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
-    fn implied(&self) -> Fields {
+    fn defaults(&self) -> Fields {
         fields::of(&json!({ "state": "running" }))
     }
 
     fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&[ADDRESS])
+        Outputs::named(&[ADDRESS])
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        address(spec).map(|ip| (ADDRESS, format!("the address {ip}"))).into_iter().collect()
+        address(spec)
+            .map(|ip| (ADDRESS.to_owned(), format!("the address {ip}")))
+            .into_iter()
+            .collect()
     }
 }

@@ -1,17 +1,19 @@
 //! A no-op editor for kinds that have no resource of their own. Their steps only store the inputs.
 
+use std::sync::LazyLock;
+
 use async_trait::async_trait;
 
 use crate::{
     engine::{Applied, Call, Editor, Fault},
-    model::{Entry, Fields},
+    model::{Entry, FieldFlags, Fields},
+    schema::Schema,
 };
 
 pub struct Inert {
     /// The inputs that are also outputs.
     pub outputs: &'static [&'static str],
-    /// The inputs that may contain a secret.
-    pub secret: &'static [&'static str],
+    pub schema: &'static LazyLock<Schema>,
 }
 
 #[async_trait]
@@ -20,8 +22,8 @@ impl Editor for Inert {
         None
     }
 
-    fn payload(&self) -> &'static [&'static str] {
-        self.secret
+    fn field_flags(&self, field: &str) -> FieldFlags {
+        self.schema.flags(field)
     }
 
     fn predict(&self, inputs: &Fields, _: &Fields) -> Fields {

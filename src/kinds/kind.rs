@@ -4,88 +4,123 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
+    sync::LazyLock,
 };
 
+use super::condition::Condition;
 use crate::{
     engine::{Provider, resolve::DIGEST},
     model::{
-        Address, Fields, Place, Record, fields,
+        Address, Fields, Place, Record, Timestamp, fields,
         limits::MAX_RECORD_BYTES,
         place::{CLUSTER, HOST, ON},
         text::suggestion,
     },
-    schema::{ANY_TEXT, Checker, Field, Mention, Path, Problem, Shape, optional},
+    schema::{Checker, Field, Mention, Path, Problem, Schema, Shape, any_text, optional},
     secrets::Keys,
+    store::State,
 };
 
-/// Fields that every kind accepts. They control the engine and are not part of the resource.
-const COMMON: &[Field] = &[
-    optional(
-        "depends_on",
-        "Records that are applied before this one, and deleted after it.",
-        Shape::List(&Shape::Address(None)),
-    ),
-    optional("protect", "Refuse to delete or replace this resource.", Shape::Flag),
-    optional(
-        "adopt",
-        "Take over a resource that already exists with different content.",
-        Shape::Flag,
-    ),
-    optional("timeout", "The maximum time for one step or read.", Shape::Duration),
-    optional("annotation", "A note for operators.", ANY_TEXT),
-];
+/// Returns the fields that every kind accepts. They control the engine and are not part of the
+/// resource.
+fn common() -> [Field; 5] {
+    [
+        optional(
+            "depends_on",
+            "Records that are applied before this one, and deleted after it.",
+            Shape::list(Shape::Address(None)),
+        ),
+        optional("protect", "Refuse to delete or replace this resource.", Shape::Flag),
+        optional(
+            "adopt",
+            "Take over a resource that already exists with different content.",
+            Shape::Flag,
+        ),
+        optional("timeout", "The maximum time for one step or read.", Shape::Duration),
+        optional("annotation", "A note for operators.", any_text()),
+    ]
+}
 
-pub const EXTERNAL: Field =
-    optional("external", "Only read the resource; never change it.", Shape::Flag);
+/// Builds a kind's schema from its own fields and the common ones.
+pub fn schema(own: impl IntoIterator<Item = Field>) -> Schema {
+    Schema(own.into_iter().chain(common()).collect())
+}
 
-pub const ON_HOST: Field = optional(
-    ON,
-    "The host that this resource is on.",
-    Shape::Places { kinds: &[HOST], several: false },
-);
-pub const ON_HOSTS: Field = optional(
-    ON,
-    "The hosts that each get a copy of this resource.",
-    Shape::Places { kinds: &[HOST], several: true },
-);
-pub const ON_ANY: Field = optional(
-    ON,
-    "The hosts and clusters to run on. With n entries, instance i runs on entry i mod n.",
-    Shape::Places { kinds: &[HOST, CLUSTER], several: true },
-);
+pub fn external_field() -> Field {
+    optional("external", "Only read the resource; never change it.", Shape::Flag)
+}
+
+pub fn on_host() -> Field {
+    optional(ON, "The host that this resource is on.", Shape::places(&[HOST], false))
+}
+
+pub fn on_hosts() -> Field {
+    optional(ON, "The hosts that each get a copy of this resource.", Shape::places(&[HOST], true))
+}
+
+pub fn on_any() -> Field {
+    optional(
+        ON,
+        "The hosts and clusters to run on. With n entries, instance i runs on entry i mod n.",
+        Shape::places(&[HOST, CLUSTER], true),
+    )
+}
 
 pub fn own_fields(spec: &Fields) -> Fields {
+    static NOT_INPUTS: LazyLock<Schema> = LazyLock::new(|| schema([external_field()]));
     let mut own = spec.clone();
-    own.retain(|name, _| COMMON.iter().chain([&EXTERNAL]).all(|field| field.name != name));
+    for field in NOT_INPUTS.0.iter().filter(|field| spec.contains_key(&field.name)) {
+        own.remove(&field.name);
+    }
     own
 }
 
 pub fn is_external(spec: &Fields) -> bool {
-    spec.get(EXTERNAL.name) == Some(&true.into())
+    spec.get("external") == Some(&true.into())
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub enum Outputs {
-    Named(&'static [&'static str]),
+    Named(Vec<String>),
     /// Any output name is allowed, because the outputs are known only at run time.
     Any,
 }
 
+impl Outputs {
+    pub fn named(names: &[&str]) -> Self {
+        Self::Named(names.iter().map(ToString::to_string).collect())
+    }
+}
+
 /// The field that names a resource, and a description that identifies that resource.
-pub type Claim = (&'static str, String);
+pub type Claim = (String, String);
+
+/// What a kind adds to a record's row and details in the console, and to `status`.
+#[derive(Default)]
+pub struct KindStatus {
+    /// Replaces the record's condition while no step on it is pending or in flight.
+    pub condition: Option<Condition>,
+    pub summary: Option<Remark>,
+    /// Lines for the Detail pane, each with a label.
+    pub details: Vec<(String, Remark)>,
+}
+
+/// A phrase, and the time that it refers to. That is shown after it, as in `ran 4s ago`.
+pub type Remark = (String, Option<Timestamp>);
 
 pub trait Kind: Provider {
-    fn name(&self) -> &'static str;
+    fn name(&self) -> &str;
 
-    fn fields(&self) -> &'static [Field];
+    /// Returns the fields of a spec. Build it with [`schema`].
+    fn schema(&self) -> &Schema;
 
     /// Returns default values that are stored in every record, even if the manifest omits them.
-    fn implied(&self) -> Fields {
+    fn defaults(&self) -> Fields {
         Fields::new()
     }
 
     /// Validates rules that span several fields. Called only when each field is valid by itself.
-    fn rules(&self, _spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, _spec: &Fields) -> Vec<Problem> {
         Vec::new()
     }
 
@@ -102,22 +137,33 @@ pub trait Kind: Provider {
 
     /// Returns whether a record without `on` belongs to the machine that first applied it.
     fn has_home(&self) -> bool {
-        self.fields().iter().any(|field| field.name == ON)
+        self.schema().field(ON).is_some()
     }
 
     /// Returns whether `on` is required once the stack has hosts.
     fn needs_on(&self) -> bool {
-        self.fields().iter().any(|field| field.name == ON)
+        self.schema().field(ON).is_some()
     }
 
     /// Returns the outputs that references to this resource may read.
     fn outputs(&self, _spec: &Fields) -> Outputs {
-        Outputs::Named(&[])
+        Outputs::named(&[])
     }
 
     /// Returns the resources that the spec claims exclusively.
     fn claims(&self, _address: &Address, _spec: &Fields) -> Vec<Claim> {
         Vec::new()
+    }
+
+    /// Returns the kind's own status for a record, if it has any.
+    fn status(&self, _state: &State, _address: &Address) -> Option<KindStatus> {
+        None
+    }
+
+    /// For a kind that the agent manages: whether an agent must run for as long as this record
+    /// exists, even if it has no entry.
+    fn needs_agent(&self, _spec: &Fields) -> bool {
+        false
     }
 
     /// Returns the fixed addresses that the resource listens on, on the host with the given IP
@@ -176,17 +222,9 @@ impl Checked {
 }
 
 impl dyn Kind + '_ {
-    pub fn schema(&self) -> Vec<&'static Field> {
-        self.fields().iter().chain(COMMON).collect()
-    }
-
-    pub fn field(&self, name: &str) -> Option<&'static Field> {
-        self.fields().iter().chain(COMMON).find(|field| field.name == name)
-    }
-
     pub fn check(&self, given: &Fields) -> Checked {
         let mut checker = Checker::default();
-        let spec = checker.table(&self.schema(), given);
+        let spec = checker.table(self.schema(), given);
         let Checker { mut problems, mentions, secrets, .. } = checker;
         if fields::size(&spec) > MAX_RECORD_BYTES {
             let message =
@@ -194,22 +232,23 @@ impl dyn Kind + '_ {
             problems.push(Problem { path: Path::new(), message });
         }
         if problems.is_empty() {
-            problems = self.rules(&self.completed(spec.clone()));
+            problems = self.validate(&self.completed(spec.clone()));
             problems.extend(self.omissions(&spec));
         }
         Checked { spec, mentions, secrets, problems }
     }
 
     pub fn completed(&self, spec: Fields) -> Fields {
-        let implied = self.implied();
-        if implied.is_empty() { spec } else { implied.into_iter().chain(spec).collect() }
+        let defaults = self.defaults();
+        if defaults.is_empty() { spec } else { defaults.into_iter().chain(spec).collect() }
     }
 
     /// Returns the spec's claims qualified by host, so that the same claim on different hosts does
     /// not conflict.
     pub fn placed_claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
         let (claims, places) = (self.claims(address, spec), Place::named_in(spec));
-        let on = |host| claims.iter().map(move |(field, it)| (*field, format!("{it} on {host}")));
+        let on =
+            |host| claims.iter().map(move |(field, it)| (field.clone(), format!("{it} on {host}")));
         let hosts = places.iter().filter(|place| place.is_host());
         if places.is_empty() { claims } else { hosts.flat_map(on).collect() }
     }
@@ -224,7 +263,7 @@ impl dyn Kind + '_ {
         let message = match &mention.output {
             Some(output) => {
                 let Outputs::Named(named) = other.outputs(theirs) else { return None };
-                let outputs = [named, &[DIGEST]].concat();
+                let outputs: Vec<_> = named.iter().map(String::as_str).chain([DIGEST]).collect();
                 let missing = || {
                     format!(
                         "{} has no output `{output}`{}",

@@ -4,6 +4,7 @@
 mod backup;
 pub mod balancer;
 pub mod cluster;
+pub mod condition;
 #[cfg(test)]
 mod example;
 pub mod file;
@@ -19,13 +20,14 @@ pub mod task;
 mod unsupported;
 pub mod var;
 
-pub use self::kind::{Checked, Kind};
+pub use self::kind::{Checked, Kind, KindStatus, Remark};
 use crate::{
     engine::{Provider, Providers, once},
     model::{Action, Address, Here, Place, Record},
     os::Folder,
-    schema,
+    schema::Problem,
     secrets::Keys,
+    store::State,
 };
 
 /// The registry of all kinds, bound to one project folder.
@@ -57,7 +59,7 @@ impl Kinds {
         self.0.iter().map(|kind| &**kind)
     }
 
-    pub fn names(&self) -> Vec<&'static str> {
+    pub fn names(&self) -> Vec<&str> {
         self.all().map(Kind::name).collect()
     }
 
@@ -66,12 +68,12 @@ impl Kinds {
     }
 
     /// Returns the kinds that only the agent changes.
-    pub fn delegated(&self) -> impl Iterator<Item = &'static str> {
+    pub fn delegated(&self) -> impl Iterator<Item = &str> {
         self.all().filter(|kind| kind.editor().is_none()).map(Kind::name)
     }
 
     /// Returns the delegated kinds, plus the host and cluster kinds that they are placed on.
-    pub fn with_places(&self) -> impl Iterator<Item = &'static str> {
+    pub fn with_places(&self) -> impl Iterator<Item = &str> {
         self.delegated().chain([host::KIND, cluster::KIND])
     }
 
@@ -85,12 +87,7 @@ impl Kinds {
     }
 
     /// Reads the files that a record depends on, if they are on this machine.
-    pub fn gather(
-        &self,
-        record: &mut Record,
-        here: &Here,
-        keys: &Keys,
-    ) -> Result<(), schema::Problem> {
+    pub fn gather(&self, record: &mut Record, here: &Here, keys: &Keys) -> Result<(), Problem> {
         let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
         // With a shared store, any machine's agent may be the one that manages a cluster.
         if record.places().iter().all(|it| here.is(it) || (it.is_cluster() && !here.shared)) {
@@ -101,6 +98,10 @@ impl Kinds {
             !spec.contains_key(field) && (!is_placed || kind.portable().contains(&field.as_str()))
         });
         Ok(())
+    }
+
+    pub fn status(&self, state: &State, address: &Address) -> KindStatus {
+        self.get(address.kind()).and_then(|kind| kind.status(state, address)).unwrap_or_default()
     }
 
     pub fn is_delegated(&self, address: &Address) -> bool {

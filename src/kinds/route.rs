@@ -3,14 +3,15 @@
 //! The route's own entry is only a group. The resources are its [`RouteBinding`]s, one per
 //! balancer.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    balancer,
+    KindStatus, balancer,
+    condition::Condition,
     kind::{self, Claim, Kind, Outputs},
     service,
 };
@@ -19,63 +20,65 @@ use crate::{
     engine::{Call, Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
-    schema::{Field, Problem, Shape, Takes, optional, required},
+    schema::{Problem, Schema, Shape, Takes, optional, required},
     store::State,
 };
 
 pub const KIND: &str = "route";
 
-const FIELDS: &[Field] = &[
-    required(
-        "service",
-        "The service whose healthy instances are the pool's members.",
-        Shape::Address(Some(service::KIND)),
-    ),
-    required(
-        "balancers",
-        "The balancers that send traffic to the service.",
-        Shape::List(&Shape::Address(Some(balancer::KIND))),
-    ),
-    optional(
-        "pool",
-        "The name of the pool on each balancer. Defaults to the route's name.",
-        Shape::Custom(Takes::Text, |value| {
-            plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)
-        }),
-    ),
-    optional(
-        "host",
-        "Built-in balancers only: the request host to match.",
-        Shape::Custom(Takes::Text, |value| {
-            Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
-        }),
-    ),
-    optional(
-        "path",
-        "Built-in balancers only: the request path prefix to match.",
-        Shape::Custom(Takes::Text, |value| match value.as_str() {
-            Some(path)
-                if path.starts_with('/')
-                    && path
-                        .bytes()
-                        .all(|byte| byte.is_ascii_graphic() && !b"?#${".contains(&byte)) =>
-            {
-                Ok(format!("/{}", path.trim_matches('/')).into())
-            }
-            _ => Err(format!("must be a plain path that starts with /, not {value}")),
-        }),
-    ),
-    optional(
-        "drain_timeout",
-        "The maximum time to wait for requests to finish before an instance is stopped.",
-        Shape::Delay,
-    ),
-    optional(
-        "reply_timeout",
-        "Built-in balancers only: the maximum time to wait for a response to start.",
-        Shape::Duration,
-    ),
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required(
+            "service",
+            "The service whose healthy instances are the pool's members.",
+            Shape::Address(Some(service::KIND.to_owned())),
+        ),
+        required(
+            "balancers",
+            "The balancers that send traffic to the service.",
+            Shape::list(Shape::Address(Some(balancer::KIND.to_owned()))),
+        ),
+        optional(
+            "pool",
+            "The name of the pool on each balancer. Defaults to the route's name.",
+            Shape::custom(Takes::Text, |value| {
+                plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)
+            }),
+        ),
+        optional(
+            "host",
+            "Built-in balancers only: the request host to match.",
+            Shape::custom(Takes::Text, |value| {
+                Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
+            }),
+        ),
+        optional(
+            "path",
+            "Built-in balancers only: the request path prefix to match.",
+            Shape::custom(Takes::Text, |value| match value.as_str() {
+                Some(path)
+                    if path.starts_with('/')
+                        && path
+                            .bytes()
+                            .all(|byte| byte.is_ascii_graphic() && !b"?#${".contains(&byte)) =>
+                {
+                    Ok(format!("/{}", path.trim_matches('/')).into())
+                }
+                _ => Err(format!("must be a plain path that starts with /, not {value}")),
+            }),
+        ),
+        optional(
+            "drain_timeout",
+            "The maximum time to wait for requests to finish before an instance is stopped.",
+            Shape::Delay,
+        ),
+        optional(
+            "reply_timeout",
+            "Built-in balancers only: the maximum time to wait for a response to start.",
+            Shape::Duration,
+        ),
+    ])
+});
 
 fn plain<'a>(value: &'a Value, marks: &str, wanted: &str) -> Result<&'a str, String> {
     let fits = |text: &&str| {
@@ -203,8 +206,7 @@ pub fn bindings(route: &Record) -> impl Iterator<Item = Address> {
 }
 
 pub fn has_no_targets(record: &Record) -> bool {
-    record.address.kind() == KIND
-        && record.spec.get("balancers").and_then(Value::as_array).is_some_and(Vec::is_empty)
+    record.address.kind() == KIND && bindings(record).next().is_none()
 }
 
 /// The key under which a binding's entry keeps the members of a step whose outcome is unknown.
@@ -253,15 +255,15 @@ impl Provider for Route {
 }
 
 impl Kind for Route {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let names = fields::parse::<Spec>(spec).map(|spec| spec.balancers).unwrap_or_default();
         let twice = names.iter().enumerate().find(|&(at, name)| names[..at].contains(name));
         twice
@@ -271,13 +273,16 @@ impl Kind for Route {
     }
 
     fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&["url"])
+        Outputs::named(&["url"])
     }
 
     fn claims(&self, address: &Address, spec: &Fields) -> Vec<Claim> {
         let Ok(spec) = fields::parse::<Spec>(spec) else { return Vec::new() };
         let pool = spec.pool(address);
-        spec.balancers.iter().map(|name| ("pool", format!("the pool {pool} on {name}"))).collect()
+        spec.balancers
+            .iter()
+            .map(|name| ("pool".to_owned(), format!("the pool {pool} on {name}")))
+            .collect()
     }
 
     /// Only a built-in balancer routes by host and path, so only there is the path claimed.
@@ -290,8 +295,18 @@ impl Kind for Route {
         let spec = fields::parse::<Spec>(spec).ok()?;
         let Rule { host, path, .. } = spec.rule();
         (other.kind() == balancer::KIND && spec.uses(other) && balancer::is_builtin(theirs)).then(
-            || ("path", format!("the path {}{path} on {}", host.unwrap_or_default(), other.name())),
+            || {
+                (
+                    "path".to_owned(),
+                    format!("the path {}{path} on {}", host.unwrap_or_default(), other.name()),
+                )
+            },
         )
+    }
+
+    fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {
+        let condition = has_no_targets(state.records.get(address)?).then_some(Condition::NoTargets);
+        Some(KindStatus { condition, ..KindStatus::default() })
     }
 
     fn has_home(&self) -> bool {

@@ -3,6 +3,7 @@
 
 use async_trait::async_trait;
 use serde_json::Value;
+use std::sync::LazyLock;
 
 use super::{
     inert::Inert,
@@ -12,13 +13,18 @@ pub use crate::model::template::VAR as KIND;
 use crate::{
     engine::{Call, Editor, Provider},
     model::{Entry, Fields, Observation, fields, template},
-    schema::{Field, Shape, Takes, required},
+    schema::{Schema, Shape, Takes, required},
 };
 
 pub const VALUE: &str = "value";
 
-const FIELDS: &[Field] =
-    &[required(VALUE, "The variable's value, as plain text.", Shape::Custom(Takes::Scalar, text))];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([required(
+        VALUE,
+        "The variable's value, as plain text.",
+        Shape::custom(Takes::Scalar, text),
+    )])
+});
 
 fn text(value: &Value) -> Result<Value, String> {
     match fields::show(value) {
@@ -56,16 +62,17 @@ impl Provider for Var {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        Some(&Inert { outputs: &[], secret: &[] })
+        static EDITOR: Inert = Inert { outputs: &[], schema: &SCHEMA };
+        Some(&EDITOR)
     }
 }
 
 impl Kind for Var {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     kinds::{Kinds, var},
-    schema::{Field, Shape, Takes},
+    schema::{Schema, Shape, Takes},
 };
 
 const NAME: &str = "^[A-Za-z0-9_-]{1,100}$";
@@ -28,7 +28,7 @@ pub fn json_schema(kinds: &Kinds) -> Value {
     });
     for kind in kinds.all().filter(|kind| kind.name() != var::KIND) {
         let mut record = table(kind.schema());
-        if kind.field("content").is_some() {
+        if kind.schema().field("content").is_some() {
             record["properties"][SOURCE] =
                 json!({ "description": "A file that holds the content.", "type": "string" });
         }
@@ -41,13 +41,13 @@ pub fn json_schema(kinds: &Kinds) -> Value {
     })
 }
 
-fn table<'a>(fields: impl IntoIterator<Item = &'a Field>) -> Value {
+fn table(Schema(fields): &Schema) -> Value {
     let (mut properties, mut required) = (Map::new(), Vec::new());
     for field in fields {
         let mut schema = shape_schema(&field.shape);
-        schema["description"] = field.about.into();
-        properties.insert(field.name.to_owned(), schema);
-        required.extend(field.required.then_some(field.name));
+        schema["description"] = field.about.as_str().into();
+        properties.insert(field.name.clone(), schema);
+        required.extend(field.required.then_some(&field.name));
     }
     json!({
         "type": "object", "properties": properties, "required": required,
@@ -85,7 +85,7 @@ fn shape_schema(shape: &Shape) -> Value {
         Shape::Map(_, value) => {
             json!({ "type": "object", "additionalProperties": shape_schema(value) })
         }
-        Shape::Table(fields) => table(*fields),
+        Shape::Table(inner) => table(inner),
         Shape::Command | Shape::Paths => {
             json!({ "type": ["string", "array"], "items": scalar(), "minItems": 1 })
         }

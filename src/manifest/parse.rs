@@ -243,9 +243,9 @@ impl<'a> Reader<'a> {
     /// Replaces `source` with a `content` field holding that file's text, so that the record is
     /// self-contained.
     fn inline_source(&mut self, kind: &dyn Kind, given: &mut Fields) -> Option<Problem> {
-        kind.field("content")?;
+        kind.schema().field("content")?;
         let is_meant =
-            |key: &&String| kind.field(key).is_none() && nearest(key, [SOURCE]).is_some();
+            |key: &&String| kind.schema().field(key).is_none() && nearest(key, [SOURCE]).is_some();
         let key = given.keys().find(is_meant);
         let key = key?.clone();
         let source = given.remove(&key)?;

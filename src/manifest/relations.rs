@@ -62,8 +62,8 @@ pub fn check(kinds: &Kinds, specs: &BTreeMap<Address, Checked>) -> Vec<(Address,
             kind.placed_claims(address, &checked.spec).into_iter().chain(on_others)
         {
             let owner = *claimed.entry(thing.clone()).or_insert(address);
-            if owner != address && reported.insert(field) {
-                report(Problem::at(field, format!("{thing} already belongs to {owner}")));
+            if owner != address && reported.insert(field.clone()) {
+                report(Problem::at(&field, format!("{thing} already belongs to {owner}")));
             }
         }
         let taken = port_taken(&mut ports, specs, kind, address);

@@ -25,7 +25,8 @@ enum Fractions {
 impl Fractions {
     fn under(shape: Option<&Shape>) -> Self {
         match shape {
-            Some(Shape::Json | Shape::Map(_, Shape::Json)) | None => Self::Numbers,
+            Some(Shape::Json) | None => Self::Numbers,
+            Some(Shape::Map(_, value)) if matches!(**value, Shape::Json) => Self::Numbers,
             Some(_) => Self::Text,
         }
     }
@@ -42,7 +43,7 @@ pub fn spelled(value: &Spanned<DeValue>) -> Result<Value, ValueError> {
 
 pub fn fields(kind: &dyn Kind, table: &DeTable) -> Result<Fields, ValueError> {
     let converted = table.iter().map(|(name, value)| {
-        let shape = kind.field(name.get_ref()).map(|field| &field.shape);
+        let shape = kind.schema().field(name.get_ref()).map(|field| &field.shape);
         Ok((name.get_ref().to_string(), json(value, Fractions::under(shape), 1)?))
     });
     converted.collect()

@@ -100,3 +100,14 @@ impl From<Fields> for Value {
         Self::Object(fields.into_iter().collect())
     }
 }
+
+/// How the engine treats an input.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FieldFlags {
+    /// It says how to reach the resource, not what it is. Changing it needs no step.
+    pub access: bool,
+    /// A secret in it only grants access. Rotating that secret needs no step.
+    pub credential: bool,
+    /// A delete does not use it, and so does not need its secrets.
+    pub payload: bool,
+}

@@ -11,6 +11,7 @@ pub mod limits;
 mod observation;
 mod operation;
 pub mod place;
+mod planned;
 pub mod quoting;
 mod record;
 mod report;
@@ -24,13 +25,14 @@ pub use self::{
     address::{Address, is_name_character},
     cluster_report::{ClusterReport, Member},
     entry::{Entry, EntryId, FailedRun, Generation, InFlight, Owner, Runs, StepStatus},
-    field_map::Fields,
+    field_map::{FieldFlags, Fields},
     fields::Difference,
     history::{Author, Change, OperationEvent, Verdict},
     ids::{Hash, Id, Revision},
     observation::{Observation, StoredObservation},
     operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb},
     place::{Here, Place},
+    planned::Planned,
     record::{Record, RolledBack, Signature},
     report::{
         AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,

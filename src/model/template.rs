@@ -6,8 +6,9 @@ use std::fmt;
 use serde_json::Value;
 
 use super::{
-    Address, Fields, fields,
+    Address, Fields, Planned, fields,
     limits::{MAX_RECORD_BYTES, RECORD_TOO_LARGE},
+    planned::UNKNOWN,
     quoting::{Composer, Syntax},
     secret_ref::{self, SecretRef},
 };
@@ -16,8 +17,6 @@ const OPEN: &str = "${{";
 
 /// The kind of variable records.
 pub const VAR: &str = "var";
-
-pub const UNKNOWN: &str = "(known after apply)";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reference {
@@ -114,15 +113,22 @@ pub fn references(text: &str) -> Result<Vec<Reference>, String> {
     Ok(pieces(text)?.into_iter().filter_map(keep).collect())
 }
 
-/// Replaces each reference with its value, quoted for the syntax of its field. `lookup` gives
-/// `None` for a value that is only known after apply.
+/// A template with its references replaced.
+pub struct Filled {
+    /// Unknown values appear as the text that a plan shows for them.
+    pub fields: Fields,
+    /// Set if some values are only known after apply.
+    pub partial: Option<Planned>,
+}
+
+/// Replaces each reference with its value, quoted for the syntax of its field.
 pub fn fill(
     template: &Fields,
     syntax: impl Fn(&str) -> Syntax,
-    mut lookup: impl FnMut(&Reference) -> Result<Option<Value>, String>,
-) -> Result<Fields, String> {
+    mut lookup: impl FnMut(&Reference) -> Planned,
+) -> Result<Filled, String> {
     if !fields::mention(template, OPEN) {
-        return Ok(template.clone());
+        return Ok(Filled { fields: template.clone(), partial: None });
     }
     // The size is counted while filling in, because a few references can expand to gigabytes.
     let mut filled_in = 0;
@@ -134,32 +140,45 @@ pub fn fill(
             Ok(())
         }
     };
-    fields::rewrite(template, &mut |field, text| {
+    let planned = Planned::from_strings("", &template.clone().into(), &mut |field, text| {
         if !is_template(text) {
-            return Ok(text.into());
+            return Ok(Planned::Known(text.into()));
         }
         let (syntax, pieces) = (syntax(field), pieces(text)?);
         if let (Syntax::Json, [Piece::Reference(only, None)]) = (syntax, &pieces[..]) {
-            let value = lookup(only)?.unwrap_or_else(|| UNKNOWN.into());
-            return count(field, fields::show(&value).len()).map(|()| value);
+            let value = lookup(only);
+            return count(field, fields::show(&value.shown()).len()).map(|()| value);
         }
-        let mut composer = Composer::new(syntax);
+        let (mut composer, mut is_known) = (Composer::new(syntax), true);
         for (at, piece) in pieces.iter().enumerate() {
             let before = composer.text.len();
             match piece {
                 Piece::Text(text) => composer.literal(text),
-                Piece::Reference(reference, filter) => match lookup(reference)? {
-                    Some(value) => {
-                        insert(&mut composer, &filtered(&value, *filter, syntax), &pieces[at..])
-                            .map_err(|why| format!("{field}: the value of {reference} {why}"))?;
+                Piece::Reference(reference, filter) => match lookup(reference) {
+                    value if value.is_known() => {
+                        insert(
+                            &mut composer,
+                            &filtered(&value.shown(), *filter, syntax),
+                            &pieces[at..],
+                        )
+                        .map_err(|why| format!("{field}: the value of {reference} {why}"))?;
                     }
-                    None => composer.placeholder(UNKNOWN),
+                    _ => {
+                        composer.placeholder(UNKNOWN);
+                        is_known = false;
+                    }
                 },
             }
             count(field, composer.text.len().saturating_sub(before))?;
         }
-        Ok(composer.text.into())
-    })
+        Ok(if is_known {
+            Planned::Known(composer.text.into())
+        } else {
+            Planned::Unknown(composer.text)
+        })
+    })?;
+    let fields = planned.shown().as_object().map(Fields::from).unwrap_or_default();
+    Ok(Filled { fields, partial: (!planned.is_known()).then_some(planned) })
 }
 
 /// Applies the filter. A URL field skips it, because it already encodes every value.
@@ -200,7 +219,7 @@ mod tests {
 
     fn filled_as(syntax: Syntax, text: &str) -> Result<Value, String> {
         let lookup = |reference: &Reference| {
-            Ok(match reference {
+            let known = match reference {
                 Reference::Output { path, .. } if path == &["port"] => Some(json!(80)),
                 Reference::Output { path, .. } if path == &["later"] => None,
                 Reference::Output { address, path } => {
@@ -210,9 +229,11 @@ mod tests {
                 Reference::Secret(name) => {
                     Some(secret_ref::SecretRef::new(name, "0123456789abcdef").to_string().into())
                 }
-            })
+            };
+            known.map_or_else(Planned::unknown, Planned::Known)
         };
-        fill(&fields::of(&json!({ "x": text })), |_| syntax, lookup).map(|all| all["x"].clone())
+        fill(&fields::of(&json!({ "x": text })), |_| syntax, lookup)
+            .map(|all| all.fields["x"].clone())
     }
 
     fn filled(text: &str) -> Result<Value, String> {

@@ -28,7 +28,6 @@ pub use self::{
         scaling::scaling,
     },
     query::{
-        condition::Condition,
         history::{Event, history, is_deploy},
         instances::{InstanceView, environment, instances, ready},
         interruption::Interruption,
@@ -61,3 +60,10 @@ pub use self::{
     plan::preview::Preview,
     query::history::{EventKind, EventStatus},
 };
+pub use crate::kinds::condition::Condition;
+
+/// What the agent's simulation needs to write records as a command would.
+#[cfg(test)]
+pub mod test_support {
+    pub use super::write::{edit::revised, records::write, secrets::record_secrets};
+}

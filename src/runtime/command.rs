@@ -6,21 +6,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     os::{launch::Program, process::is_shell},
-    schema::{Field, Shape, WORD, optional},
+    schema::{Field, Shape, optional, word},
     secrets::Mask,
 };
 
 /// The arguments that precede a shell command's text.
 pub const SHELL: [&str; 2] = ["/bin/sh", "-c"];
 
-pub const ENV: Field =
-    optional("env", "Environment variables for the commands.", Shape::Map(variable, &WORD));
+pub fn env_field() -> Field {
+    optional("env", "Environment variables for the commands.", Shape::map(variable, word()))
+}
 
-pub const ENV_FILE: Field = optional(
-    "env_file",
-    "A file of additional environment variables, or a list of such files.",
-    Shape::Paths,
-);
+pub fn env_file_field() -> Field {
+    optional(
+        "env_file",
+        "A file of additional environment variables, or a list of such files.",
+        Shape::Paths,
+    )
+}
 
 /// The variable that carries a shell command's text if that contains a secret.
 const HIDDEN_TEXT: &str = "TRUEUP_COMMAND";

@@ -4,7 +4,6 @@ use super::Shape;
 use crate::os::http_client::{header_name, header_value};
 
 /// A table of request headers.
-pub const HEADERS: Shape = Shape::Map(
-    |name| header_name(name).map(drop),
-    &Shape::Text(|text| header_value(text).map(drop)),
-);
+pub fn header_table() -> Shape {
+    Shape::map(|name| header_name(name).map(drop), Shape::text(|text| header_value(text).map(drop)))
+}

@@ -1,36 +1,79 @@
-//! Field definitions for kinds, used to validate specs and convert them to canonical form.
+//! Field definitions for kinds. A schema owns all its parts, so it can be built at run time.
 
+mod check;
 pub mod headers;
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::model::{
-    Address, Fields, Span, fields,
-    template::{self, Reference},
-    text::{nearest, shorten, suggestion},
-};
+pub use self::check::{Checker, Mention, Path, Problem, whole_number};
+use crate::model::FieldFlags;
+
+pub struct Schema(pub Vec<Field>);
 
 pub struct Field {
-    pub name: &'static str,
+    pub name: String,
     /// The description that editors show for the field.
-    pub about: &'static str,
+    pub about: String,
     pub shape: Shape,
     pub required: bool,
+    pub flags: FieldFlags,
 }
 
-pub const fn required(name: &'static str, about: &'static str, shape: Shape) -> Field {
-    Field { name, about, shape, required: true }
+pub fn required(name: &str, about: &str, shape: Shape) -> Field {
+    Field { required: true, ..optional(name, about, shape) }
 }
 
-pub const fn optional(name: &'static str, about: &'static str, shape: Shape) -> Field {
-    Field { name, about, shape, required: false }
+pub fn optional(name: &str, about: &str, shape: Shape) -> Field {
+    let (name, about) = (name.to_owned(), about.to_owned());
+    Field { name, about, shape, required: false, flags: FieldFlags::default() }
 }
+
+/// Each method sets the [`FieldFlags`] member of its name.
+impl Field {
+    pub fn access(self) -> Self {
+        Self { flags: FieldFlags { access: true, ..self.flags }, ..self }
+    }
+
+    pub fn credential(self) -> Self {
+        Self { flags: FieldFlags { credential: true, ..self.flags }, ..self }
+    }
+
+    pub fn payload(self) -> Self {
+        Self { flags: FieldFlags { payload: true, ..self.flags }, ..self }
+    }
+}
+
+impl Schema {
+    pub fn field(&self, name: &str) -> Option<&Field> {
+        self.0.iter().find(|field| field.name == name)
+    }
+
+    /// Returns the flags of the top-level field that a dotted name is in.
+    pub fn flags(&self, dotted: &str) -> FieldFlags {
+        let name = dotted.split_once('.').map_or(dotted, |(name, _)| name);
+        self.field(name).map(|field| field.flags).unwrap_or_default()
+    }
+
+    pub fn shape_at(&self, path: &[String]) -> Option<&Shape> {
+        let (first, rest) = path.split_first()?;
+        match (&self.field(first)?.shape, rest) {
+            (shape, []) => Some(shape),
+            (Shape::Map(_, shape), [_]) => Some(shape),
+            (Shape::Table(inner), _) => inner.shape_at(rest),
+            _ => None,
+        }
+    }
+}
+
+pub type TextValidator = Arc<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
+/// Returns the value in canonical form.
+pub type ValueValidator = Arc<dyn Fn(&Value) -> Result<Value, String> + Send + Sync>;
 
 pub enum Shape {
-    /// Text that may contain references. The function validates text that has none.
-    Text(fn(&str) -> Result<(), String>),
+    /// Text that may contain references. The validator gets only text that has none.
+    Text(TextValidator),
     Flag,
     Count {
         least: u64,
@@ -40,26 +83,25 @@ pub enum Shape {
     Duration,
     /// A duration that may be zero.
     Delay,
-    Choice(&'static [&'static str]),
+    Choice(Vec<String>),
     /// The address of another record. If a kind is given, the bare name is accepted, and is what is
     /// stored.
-    Address(Option<&'static str>),
+    Address(Option<String>),
     /// Distinct addresses of these kinds. A single address may be given without a list.
     Places {
-        kinds: &'static [&'static str],
+        kinds: Vec<String>,
         several: bool,
     },
-    List(&'static Shape),
-    /// A table whose keys the function validates, and whose values all have one shape.
-    Map(fn(&str) -> Result<(), String>, &'static Shape),
-    Table(&'static [Field]),
+    List(Box<Shape>),
+    /// A table whose keys are validated, and whose values all have one shape.
+    Map(TextValidator, Box<Shape>),
+    Table(Schema),
     /// A shell command, or a list of arguments to run directly.
     Command,
     /// A path, or a list of them.
     Paths,
     Json,
-    /// A value that the function validates and converts to canonical form.
-    Custom(Takes, fn(&Value) -> Result<Value, String>),
+    Custom(Takes, ValueValidator),
 }
 
 /// The basic type of a custom shape, for the JSON Schema that editors use.
@@ -71,255 +113,63 @@ pub enum Takes {
     Port,
 }
 
-pub const ANY_TEXT: Shape = Shape::Text(|_| Ok(()));
+impl Shape {
+    pub fn text(check: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static) -> Self {
+        Self::Text(Arc::new(check))
+    }
+
+    pub fn choice(choices: &[&str]) -> Self {
+        Self::Choice(choices.iter().map(ToString::to_string).collect())
+    }
+
+    pub fn places(kinds: &[&str], several: bool) -> Self {
+        Self::Places { kinds: kinds.iter().map(ToString::to_string).collect(), several }
+    }
+
+    pub fn list(item: Self) -> Self {
+        Self::List(item.into())
+    }
+
+    pub fn map(
+        key: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static,
+        value: Self,
+    ) -> Self {
+        Self::Map(Arc::new(key), value.into())
+    }
+
+    pub fn table(fields: impl IntoIterator<Item = Field>) -> Self {
+        Self::Table(Schema(fields.into_iter().collect()))
+    }
+
+    pub fn custom(
+        takes: Takes,
+        check: impl Fn(&Value) -> Result<Value, String> + Send + Sync + 'static,
+    ) -> Self {
+        Self::Custom(takes, Arc::new(check))
+    }
+}
+
+pub fn any_text() -> Shape {
+    Shape::text(|_| Ok(()))
+}
+
 /// Text that is valid as a process argument or environment variable.
-pub const WORD: Shape = Shape::Text(|text| {
-    if text.contains('\0') { Err("must not contain a NUL character".to_owned()) } else { Ok(()) }
-});
-/// Like [`WORD`], but not empty.
-pub const NON_EMPTY: Shape = Shape::Text(|text| {
-    if text.trim().is_empty() || text.contains('\0') {
-        return Err("must not be empty or contain a NUL character".to_owned());
-    }
-    Ok(())
-});
-
-pub type Path = Vec<String>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    pub path: Path,
-    pub message: String,
-}
-
-impl Problem {
-    /// Returns the field's full dotted name.
-    pub fn subject(&self, address: &Address) -> String {
-        self.path.iter().fold(address.to_string(), |subject, key| format!("{subject}.{key}"))
-    }
-
-    /// Returns one problem for each broken rule. A rule is `(is_broken, field, message)`.
-    pub fn from_rules<const N: usize>(rules: [(bool, &str, &str); N]) -> Vec<Self> {
-        let broken = rules.into_iter().filter(|&(broken, ..)| broken);
-        broken.map(|(_, field, message)| Self::at(field, message)).collect()
-    }
-
-    pub fn at(field: &str, message: impl Into<String>) -> Self {
-        Self { path: vec![field.to_owned()], message: message.into() }
-    }
-}
-
-/// A reference in a spec to another record, and the output that it reads, if any.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Mention {
-    pub path: Path,
-    pub address: Address,
-    pub output: Option<String>,
-}
-
-/// Validates a spec, collecting all problems rather than stopping at the first.
-#[derive(Default)]
-pub struct Checker {
-    path: Path,
-    pub problems: Vec<Problem>,
-    pub mentions: Vec<Mention>,
-    pub secrets: BTreeMap<String, Path>,
-}
-
-impl Checker {
-    /// Validates a table, and returns the canonical form of its valid fields.
-    pub fn table(&mut self, schema: &[&Field], given: &Fields) -> Fields {
-        let mut checked = Vec::new();
-        let mut meant = Vec::new();
-        for (name, value) in given {
-            let value = self.under(name, |checker| {
-                if let Some(field) = schema.iter().find(|field| field.name == name) {
-                    return checker.value(&field.shape, value);
-                }
-                let names: Vec<_> = schema.iter().map(|field| field.name).collect();
-                meant.extend(nearest(name, names.iter().copied()));
-                Err(format!("unknown field{}", suggestion(name, &names)))
-            });
-            checked.extend(value.map(|value| (name.clone(), value)));
+pub fn word() -> Shape {
+    Shape::text(|text| {
+        if text.contains('\0') {
+            Err("must not contain a NUL character".to_owned())
+        } else {
+            Ok(())
         }
-        for field in schema {
-            if field.required && !given.contains_key(field.name) && !meant.contains(&field.name) {
-                self.under(field.name, |_| Err("is required".to_owned()));
-            }
-        }
-        Fields::from_iter(checked)
-    }
+    })
+}
 
-    fn under(
-        &mut self,
-        key: &str,
-        check: impl FnOnce(&mut Self) -> Result<Value, String>,
-    ) -> Option<Value> {
-        self.path.push(key.to_owned());
-        let value = check(self)
-            .map_err(|message| self.problems.push(Problem { path: self.path.clone(), message }));
-        self.path.pop();
-        value.ok()
-    }
-
-    fn value(&mut self, shape: &Shape, value: &Value) -> Result<Value, String> {
-        let wrong =
-            |wanted: &str| format!("must be {wanted}, not {}", shorten(&value.to_string(), 40));
-        match (shape, value) {
-            (Shape::Text(check), Value::String(_) | Value::Number(_) | Value::Bool(_)) => {
-                let text = fields::show(value);
-                if template::is_template(&text) {
-                    self.references(&text)?;
-                } else {
-                    check(&text)?;
-                }
-                Ok(text.into())
-            }
-            (Shape::Text(_), _) => Err(wrong("text")),
-            (Shape::Flag, _) => (value.as_bool().or_else(|| value.as_str()?.parse().ok()))
-                .map(Value::Bool)
-                .ok_or_else(|| wrong("true or false")),
-            (&Shape::Count { least, most }, _) => (whole_number(value))
-                .filter(|count| (least..=most).contains(count))
-                .map(Value::from)
-                .ok_or_else(|| wrong(&format!("a whole number from {least} to {most}"))),
-            (Shape::Duration | Shape::Delay, Value::String(text)) => match text.parse::<Span>()? {
-                span if span.0.is_zero() && matches!(shape, Shape::Duration) => {
-                    Err(wrong("more than zero"))
-                }
-                span => Ok(span.to_string().into()),
-            },
-            (Shape::Duration | Shape::Delay, _) => {
-                Err(wrong("a duration with its unit, like \"10s\""))
-            }
-            (Shape::Choice(choices), Value::String(text)) if choices.contains(&text.as_str()) => {
-                Ok(value.clone())
-            }
-            (Shape::Choice(choices), _) => {
-                let text = fields::show(value);
-                Err(format!("`{text}` is not a valid value{}", suggestion(&text, choices)))
-            }
-            (&Shape::Address(kind), Value::String(text)) => self.address(kind, text),
-            (Shape::Address(_), _) => Err(wrong("the name of a record")),
-            (Shape::Places { .. }, Value::String(_)) => {
-                self.value(shape, &vec![value.clone()].into())
-            }
-            (&Shape::Places { kinds, several }, Value::Array(items)) => {
-                check_places(kinds, several, items)?;
-                Ok(self.list(&Shape::Address(None), items))
-            }
-            (Shape::Places { .. }, _) => Err(wrong("a list, like [\"host.a\"]")),
-            (Shape::List(shape), Value::Array(items)) => Ok(self.list(shape, items)),
-            (Shape::List(_), _) => Err(wrong("a list, in [ ]")),
-            (Shape::Map(check, shape), Value::Object(given)) => Ok(self.map(*check, shape, given)),
-            (Shape::Table(schema), Value::Object(given)) => {
-                Ok(self.table(&schema.iter().collect::<Vec<_>>(), &given.into()).into())
-            }
-            (Shape::Map(..) | Shape::Table(_), _) => Err(wrong("a table, in { }")),
-            (Shape::Command, Value::Array(words)) if !words.is_empty() => {
-                Ok(self.list(&WORD, words))
-            }
-            (Shape::Paths, Value::Array(paths)) if !paths.is_empty() => {
-                Ok(self.list(&NON_EMPTY, paths))
-            }
-            (Shape::Command, Value::String(_)) | (Shape::Paths, _) => self.value(&NON_EMPTY, value),
-            (Shape::Command, _) => Err(wrong("a shell command or a list of arguments")),
-            (Shape::Json, Value::String(text)) => self.references(text).map(|()| value.clone()),
-            (Shape::Json, Value::Array(items)) => Ok(self.list(shape, items)),
-            (Shape::Json, Value::Object(given)) => Ok(self.map(|_| Ok(()), shape, given)),
-            (Shape::Json, _) => Ok(value.clone()),
-            (Shape::Custom(_, check), _) => check(value),
-        }
-    }
-
-    fn list(&mut self, shape: &Shape, items: &[Value]) -> Value {
-        let check = |(at, item): (usize, _)| {
-            self.under(&at.to_string(), |checker| checker.value(shape, item))
-        };
-        items.iter().enumerate().filter_map(check).collect()
-    }
-
-    fn map(
-        &mut self,
-        check: fn(&str) -> Result<(), String>,
-        shape: &Shape,
-        given: &serde_json::Map<String, Value>,
-    ) -> Value {
-        let check = |(name, value): (&String, _)| {
-            Some((
-                name.clone(),
-                self.under(name, |checker| check(name).and_then(|()| checker.value(shape, value)))?,
-            ))
-        };
-        given.iter().filter_map(check).collect::<Fields>().into()
-    }
-
-    fn references(&mut self, text: &str) -> Result<(), String> {
-        for reference in template::references(text)? {
-            let path = self.path.clone();
-            match reference {
-                Reference::Output { address, path: inside } => {
-                    self.mentions.push(Mention {
-                        path,
-                        address,
-                        output: inside.into_iter().next(),
-                    });
-                }
-                Reference::Var(address) => {
-                    self.mentions.push(Mention { path, address, output: None });
-                }
-                Reference::Secret(name) => drop(self.secrets.entry(name).or_insert(path)),
-            }
+/// Like [`word`], but not empty.
+pub fn non_empty() -> Shape {
+    Shape::text(|text| {
+        if text.trim().is_empty() || text.contains('\0') {
+            return Err("must not be empty or contain a NUL character".to_owned());
         }
         Ok(())
-    }
-
-    fn address(&mut self, kind: Option<&str>, text: &str) -> Result<Value, String> {
-        let address = match kind {
-            Some(kind) if !text.contains('.') => Address::new(kind, text),
-            _ => text.parse(),
-        };
-        let address = address.map_err(|error| error.to_string())?;
-        if address.part().is_some() || kind.is_some_and(|kind| kind != address.kind()) {
-            return Err(format!("`{text}` is not a {}", kind.unwrap_or("record")));
-        }
-        let stored = if kind.is_some() { address.name() } else { address.as_str() }.into();
-        self.mentions.push(Mention { path: self.path.clone(), address, output: None });
-        Ok(stored)
-    }
-}
-
-fn check_places(kinds: &[&str], several: bool, items: &[Value]) -> Result<(), String> {
-    let wanted: Vec<_> = kinds.iter().map(|kind| format!("{kind}.NAME")).collect();
-    let wanted = wanted.join(" or ");
-    for (at, item) in items.iter().enumerate() {
-        let name = fields::show(item);
-        if name.split_once('.').is_none_or(|(kind, _)| !kinds.contains(&kind)) {
-            return Err(format!("must be {wanted}, not `{}`", shorten(&name, 40)));
-        }
-        if items[..at].contains(item) {
-            return Err(format!("lists {name} twice"));
-        }
-    }
-    match items.len() {
-        0 => Err(format!("must name a {wanted}")),
-        2.. if !several => Err("must name only one host for this kind".to_owned()),
-        _ => Ok(()),
-    }
-}
-
-/// Parses a whole number, which may be quoted.
-pub fn whole_number(value: &Value) -> Option<u64> {
-    let digits = |text: &&str| text.bytes().all(|byte| byte.is_ascii_digit());
-    value.as_u64().or_else(|| value.as_str().filter(digits)?.parse().ok())
-}
-
-/// Returns the shape of the field at `path`, if the schema defines it.
-pub fn shape_at(schema: &[&'static Field], path: &[String]) -> Option<&'static Shape> {
-    let (first, rest) = path.split_first()?;
-    match (&schema.iter().find(|field| field.name == first)?.shape, rest) {
-        (shape, []) | (&Shape::Map(_, shape), [_]) => Some(shape),
-        (Shape::Table(inner), _) => shape_at(&inner.iter().collect::<Vec<_>>(), rest),
-        _ => None,
-    }
+    })
 }

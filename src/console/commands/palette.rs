@@ -121,8 +121,9 @@ fn field_names(console: &Console, name: &str) -> Vec<(String, String)> {
     let record = console.find(name).ok().and_then(|address| console.store.records.get(&address));
     let Some(record) = record else { return Vec::new() };
     let set = fields::flatten(&record.spec);
-    let schema = console.kinds.get(record.address.kind()).map(<dyn Kind>::schema);
-    let unset = schema.into_iter().flatten().filter(|field| !record.spec.contains_key(field.name));
+    let schema = console.kinds.get(record.address.kind()).map(Kind::schema);
+    let unset =
+        schema.into_iter().flat_map(|it| &it.0).filter(|it| !record.spec.contains_key(&it.name));
     (set.iter().map(|(name, value)| (format!("{name}="), fields::show(value))))
         .chain(unset.map(|field| (format!("{}=", field.name), "(not set)".to_owned())))
         .collect()

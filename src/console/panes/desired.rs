@@ -16,12 +16,7 @@ use crate::{
         settings::Ink,
         state::{Console, Opening, Pane, Sort, TreeRow},
     },
-    engine::resolve,
-    kinds::{
-        balancer, cluster, host, placement, route, service,
-        task::{self, LastRun},
-        var,
-    },
+    kinds::{balancer, cluster, host, placement, route, service, var},
     model::{Address, Record, fields, secret_ref, text},
     ops::{self, Condition},
     os::{MANIFEST, usage::Usage},
@@ -291,16 +286,14 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
             row.text(Severity::Faint, secret_ref::bare(&said.collect::<Vec<_>>().join(" ")))
         }
         (var::KIND, _) => row.text(Severity::Plain, var::value(&record.spec)),
-        (task::KIND, _) => {
-            let last = resolve::settled(&console.store, &record.address).and_then(LastRun::of);
-            let told = |last: LastRun| format!("ran {} ago", console.age(last.at));
-            row.text(Severity::Faint, last.map_or("never ran".to_owned(), told))
-        }
         (balancer::KIND, _) => {
             let kind = || record.spec.get("kind").and_then(Value::as_str);
             row.text(Severity::Faint, output("listen").or_else(kind).unwrap_or_default())
         }
         _ => {
+            if let Some(own) = console.kinds.status(&console.store, &record.address).summary {
+                return row.text(Severity::Faint, console.remark(own));
+            }
             let inputs = entry.map_or(&record.spec, |entry| &entry.value.inputs);
             let place = ["path", "url", "create"]
                 .iter()

@@ -16,7 +16,7 @@ use crate::{
     engine::resolve,
     kinds::{balancer, host, route, service, task, var},
     model::{Action, Address, InFlight, fields, secret_ref, text},
-    ops::{self, Condition, InstanceView, Interruption, TaskStatus},
+    ops::{self, Condition, InstanceView, Interruption},
     render::{self, Severity},
 };
 
@@ -86,11 +86,8 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     if address.kind() == var::KIND {
         note(page, "manifest", var::value(&record.manifest));
     }
-    if address.kind() == task::KIND {
-        let task = TaskStatus::of(&console.kinds, &console.store, &address);
-        if let Some((what, by, at)) = task.latest() {
-            note(page, "last run", &format!("{what}; {}", signed(by, at)));
-        }
+    for (label, remark) in console.kinds.status(&console.store, &address).details {
+        note(page, &label, &console.remark(remark));
     }
     if let Some(home) = record.home.as_ref().filter(|_| address.kind() != route::KIND) {
         note(

@@ -37,7 +37,7 @@ pub use self::{
 };
 use super::settings::{Settings, keymap::Command};
 use crate::{
-    kinds::{Kinds, service, var},
+    kinds::{Kinds, Remark, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
     ops::{self, Event, InstanceView},
     os::Folder,
@@ -212,6 +212,10 @@ impl Console {
     /// Returns the time since `at`, in a few characters.
     pub fn age(&self, at: Timestamp) -> String {
         text::age(self.now.since(at))
+    }
+
+    pub fn remark(&self, (text, at): Remark) -> String {
+        at.map_or(text.clone(), |at| format!("{text} {} ago", self.age(at)))
     }
 
     pub fn can_plan(&self) -> bool {

@@ -228,7 +228,7 @@ impl<'a> Runner<'a> {
             _ => action == Action::Replace && new.owns.is_some() && old.owns == new.owns,
         };
         new.found = match state.copies(address).find(is_same).filter(|_| !record.adopts()) {
-            Some(old) if self.site.editor.access_fields().contains(&ON) => old.found.clone(),
+            Some(old) if self.site.editor.field_flags(ON).access => old.found.clone(),
             Some(old) => places.into_iter().filter(|place| old.is_found_on(place)).collect(),
             None => BTreeSet::new(),
         };

@@ -8,7 +8,7 @@ use crate::{
         site::{Attempt, Site},
         step_result::StepResult,
     },
-    model::{Address, Entry, Record, StoredObservation, quoting::Syntax, template},
+    model::{Address, Entry, Planned, Record, StoredObservation, quoting::Syntax, template},
     store::{self, State, Stored, Txn, keys},
 };
 
@@ -83,7 +83,8 @@ pub async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: 
     let provider = site.provider();
     let written_out = || {
         let written = provider.inputs(&record.spec);
-        let blanked = template::fill(&written, |_| Syntax::Plain, |_| Ok(None)).ok()?;
+        let blanked =
+            template::fill(&written, |_| Syntax::Plain, |_| Planned::unknown()).ok()?.fields;
         (identity::of(site.editor, &written) == identity::of(site.editor, &blanked))
             .then_some(blanked)
     };

@@ -5,6 +5,7 @@ mod disk;
 use std::{
     collections::BTreeSet,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use async_trait::async_trait;
@@ -13,31 +14,35 @@ use serde_json::{Value, json};
 use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
 use super::{
     backup,
-    kind::{self, Claim, EXTERNAL, Kind, Outputs},
+    kind::{self, Claim, Kind, Outputs, external_field},
 };
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider},
-    model::{Address, Entry, Fields, Observation, Place, fields, place::ON, quoting::Syntax},
+    model::{
+        Address, Entry, FieldFlags, Fields, Observation, Place, fields, place::ON, quoting::Syntax,
+    },
     os::{self, Folder, batch_queue::BatchQueue, files, paths},
-    schema::{ANY_TEXT, Field, NON_EMPTY, Problem, Shape, Takes, optional, required},
+    schema::{Problem, Schema, Shape, Takes, any_text, non_empty, optional, required},
 };
 
 pub const KIND: &str = "file";
 
-const FIELDS: &[Field] = &[
-    required("path", "The path of the file. Missing folders are created.", NON_EMPTY),
-    optional("content", "The text of the file.", ANY_TEXT),
-    optional(
-        "mode",
-        "The file's permissions in octal, like \"0640\".",
-        Shape::Custom(Takes::Text, |value| match value.as_str().and_then(parse_mode) {
-            Some(mode) => Ok(format!("{mode:04o}").into()),
-            None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
-        }),
-    ),
-    EXTERNAL,
-    kind::ON_HOSTS,
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required("path", "The path of the file. Missing folders are created.", non_empty()),
+        optional("content", "The text of the file.", any_text()).payload(),
+        optional(
+            "mode",
+            "The file's permissions in octal, like \"0640\".",
+            Shape::custom(Takes::Text, |value| match value.as_str().and_then(parse_mode) {
+                Some(mode) => Ok(format!("{mode:04o}").into()),
+                None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
+            }),
+        ),
+        external_field(),
+        kind::on_hosts(),
+    ])
+});
 
 pub struct File {
     folder: Folder,
@@ -207,8 +212,8 @@ impl Editor for File {
         !self.shared && self.tidied(spec).starts_with(self.folder.root())
     }
 
-    fn payload(&self) -> &'static [&'static str] {
-        &["content"]
+    fn field_flags(&self, field: &str) -> FieldFlags {
+        SCHEMA.flags(field)
     }
 
     fn predict(&self, inputs: &Fields, kept: &Fields) -> Fields {
@@ -256,15 +261,15 @@ impl Editor for File {
 }
 
 impl Kind for File {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let path = self.tidied(spec);
         let problem = if kind::is_external(spec) {
             let written = ["content", "mode"].into_iter().find(|&field| spec.contains_key(field));
@@ -285,12 +290,12 @@ impl Kind for File {
     }
 
     fn outputs(&self, _: &Fields) -> Outputs {
-        Outputs::Named(&["path", "sha256"])
+        Outputs::named(&["path", "sha256"])
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         (!kind::is_external(spec))
-            .then(|| ("path", format!("the file {}", self.named(&self.tidied(spec)))))
+            .then(|| ("path".to_owned(), format!("the file {}", self.named(&self.tidied(spec)))))
             .into_iter()
             .collect()
     }

@@ -6,34 +6,42 @@ mod exchange;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
+use std::sync::LazyLock;
 
 use self::document::{Document, ID, ID_PLACEHOLDER, parse_url, with_id};
-use super::kind::{self, Claim, EXTERNAL, Kind, Outputs};
+use super::kind::{self, Claim, Kind, Outputs, external_field};
 use crate::{
     engine::{Applied, Call, Editor, Fault, Method, Provider, ReadCapability},
-    model::{Address, Entry, Fields, Observation, fields, quoting::Syntax},
+    model::{Address, Entry, FieldFlags, Fields, Observation, fields, quoting::Syntax},
     os::Folder,
-    schema::{Field, NON_EMPTY, Problem, Shape, headers, optional, required},
+    schema::{Problem, Schema, Shape, headers, non_empty, optional, required},
 };
 
-const URL: Shape = Shape::Text(|text| parse_url(text).map(drop));
+fn url_shape() -> Shape {
+    Shape::text(|text| parse_url(text).map(drop))
+}
 
-const FIELDS: &[Field] = &[
-    required("url", "The document's URL, used for GET, PUT and DELETE.", URL),
-    optional(
-        "create_url",
-        "The URL to POST to in order to create the document, if the server assigns ids.",
-        URL,
-    ),
-    optional("id_field", "The dotted path of the id in the response to the POST.", NON_EMPTY),
-    optional(
-        "body",
-        "The document's content. Only the fields named here are checked for drift.",
-        Shape::Json,
-    ),
-    optional("headers", "HTTP headers sent with every request.", headers::HEADERS),
-    EXTERNAL,
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required("url", "The document's URL, used for GET, PUT and DELETE.", url_shape()),
+        optional(
+            "create_url",
+            "The URL to POST to in order to create the document, if the server assigns ids.",
+            url_shape(),
+        )
+        .payload(),
+        optional("id_field", "The dotted path of the id in the response to the POST.", non_empty())
+            .access(),
+        optional(
+            "body",
+            "The document's content. Only the fields named here are checked for drift.",
+            Shape::Json,
+        )
+        .payload(),
+        optional("headers", "HTTP headers sent with every request.", headers::header_table()),
+        external_field(),
+    ])
+});
 
 pub const KIND: &str = "http";
 
@@ -114,12 +122,8 @@ impl Editor for Http {
         if place(from) == place(to) { Method::Update } else { Method::CreateFirst }
     }
 
-    fn access_fields(&self) -> &'static [&'static str] {
-        &["id_field"]
-    }
-
-    fn payload(&self) -> &'static [&'static str] {
-        &["body", "create_url"]
+    fn field_flags(&self, field: &str) -> FieldFlags {
+        SCHEMA.flags(field)
     }
 
     fn read_capability(&self, entry: &Entry) -> ReadCapability {
@@ -162,15 +166,15 @@ impl Editor for Http {
 }
 
 impl Kind for Http {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let (external, posted) = (kind::is_external(spec), is_posted(spec));
         let has_place = text(spec, "url").contains(ID_PLACEHOLDER);
         let only_read = "is not allowed on an external document, which is read-only";
@@ -189,7 +193,7 @@ impl Kind for Http {
     }
 
     fn outputs(&self, spec: &Fields) -> Outputs {
-        Outputs::Named(match (kind::is_external(spec), is_posted(spec)) {
+        Outputs::named(match (kind::is_external(spec), is_posted(spec)) {
             (true, _) => &["url", "body"],
             (_, true) => &["url", ID],
             _ => &["url"],
@@ -198,6 +202,6 @@ impl Kind for Http {
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
         let url = self.identity(spec).filter(|_| !kind::is_external(spec));
-        url.map(|url| ("url", url)).into_iter().collect()
+        url.map(|url| ("url".to_owned(), url)).into_iter().collect()
     }
 }

@@ -3,24 +3,24 @@
 
 mod report;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::report::Printed;
-use super::kind::{self, EXTERNAL, Kind, Outputs};
+use super::kind::{self, Kind, Outputs, external_field};
 use crate::{
     engine::{Applied, Before, Call, Editor, Fault, Method, Provider, ReadCapability},
-    model::{Entry, Fields, Observation, fields, place::ON, quoting::Syntax, text::root_cause},
+    model::{Entry, FieldFlags, Fields, Observation, fields, quoting::Syntax, text::root_cause},
     os::{
         Folder,
         launch::Program,
         run_command::{self, run_command},
     },
-    runtime::command::{self, CommandLine, ENV},
-    schema::{Field, Problem, Shape, optional},
+    runtime::command::{self, CommandLine, env_field},
+    schema::{Problem, Schema, Shape, optional},
 };
 
 pub const KIND: &str = "script";
@@ -29,32 +29,34 @@ const ABSENT: i32 = 3;
 /// Linux refuses to start a program if an environment variable reaches 128 KiB.
 const LARGEST_VARIABLE: usize = 120 << 10;
 
-const FIELDS: &[Field] = &[
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
     optional(
         "inputs",
         "The desired state of the resource. Commands receive it as JSON on standard input.",
-        Shape::Map(|_| Ok(()), &Shape::Json),
+        Shape::map(|_| Ok(()), Shape::Json),
     ),
     optional(
         "create",
         "The command that creates the resource. It may print a JSON object of outputs.",
         Shape::Command,
-    ),
+    ).payload(),
     optional(
         "read",
         "The command that reads the resource. It exits 0 if the resource exists, and 3 if not.",
         Shape::Command,
-    ),
+    ).access(),
     optional(
         "update",
         "The command that updates the resource. Without it, a change deletes and recreates the resource.",
         Shape::Command,
-    ),
-    optional("delete", "The command that deletes the resource.", Shape::Command),
-    ENV,
-    EXTERNAL,
-    kind::ON_HOST,
-];
+    ).access().payload(),
+    optional("delete", "The command that deletes the resource.", Shape::Command).access(),
+    env_field().credential(),
+    external_field(),
+    kind::on_host().access(),
+])
+});
 
 #[derive(Deserialize)]
 struct Inputs {
@@ -225,8 +227,8 @@ impl Editor for Script {
         if to.contains_key("update") { Method::Update } else { Method::DeleteFirst }
     }
 
-    fn access_fields(&self) -> &'static [&'static str] {
-        &["read", "update", "delete", ON]
+    fn field_flags(&self, field: &str) -> FieldFlags {
+        SCHEMA.flags(field)
     }
 
     fn is_bound_to_place(&self) -> bool {
@@ -237,14 +239,6 @@ impl Editor for Script {
     /// missing.
     fn can_read_before_create(&self, inputs: &Fields) -> bool {
         inputs.get("read").is_some_and(|read| read != "true" && *read != inputs["create"])
-    }
-
-    fn credentials(&self) -> &'static [&'static str] {
-        &["env"]
-    }
-
-    fn payload(&self) -> &'static [&'static str] {
-        &["create", "update"]
     }
 
     fn read_capability(&self, entry: &Entry) -> ReadCapability {
@@ -330,16 +324,16 @@ impl Editor for Script {
 }
 
 impl Kind for Script {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
 
     /// An external script may keep the commands that it had while it was managed.
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let (external, lacks) = (kind::is_external(spec), |field| !spec.contains_key(field));
         Problem::from_rules([
             (external && lacks("read"), "read", "is required for an external script"),

@@ -31,7 +31,7 @@ use crate::{
         process,
         spec::{ENV_FILE_DIGEST, LAUNCH_FIELDS, RESTARTS, syntax},
     },
-    schema::{Field, Problem},
+    schema::{Problem, Schema},
     secrets::Keys,
 };
 
@@ -176,19 +176,19 @@ impl Provider for Service {
 }
 
 impl Kind for Service {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        spec::FIELDS
+    fn schema(&self) -> &Schema {
+        &spec::SCHEMA
     }
 
-    fn implied(&self) -> Fields {
+    fn defaults(&self) -> Fields {
         fields::of(&json!({ "instances": 1, "state": "running" }))
     }
 
-    fn rules(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let (mut problems, mut inputs) = (spec::placing_rules(spec), self.inputs(spec));
         inputs.or_insert("command", String::new().into());
         match fields::parse::<Version>(&inputs) {
@@ -220,7 +220,7 @@ impl Kind for Service {
         let group = spec.get("group").map(|group| format!("/{}", fields::show(group)));
         let thing =
             format!("{}{} on {other}", object_name(address, spec), group.unwrap_or_default());
-        Place::named_in(spec).iter().any(is_there).then_some((ON, thing))
+        Place::named_in(spec).iter().any(is_there).then_some((ON.to_owned(), thing))
     }
 
     fn objection(
@@ -249,11 +249,11 @@ impl Kind for Service {
     fn outputs(&self, spec: &Fields) -> Outputs {
         let places = Place::named_in(spec);
         let on_machine = places.is_empty() || places.iter().any(Place::is_host);
-        Outputs::Named(if on_machine && spec.contains_key("port") { &["port", "url"] } else { &[] })
+        Outputs::named(if on_machine && spec.contains_key("port") { &["port", "url"] } else { &[] })
     }
 
     fn claims(&self, _: &Address, spec: &Fields) -> Vec<Claim> {
-        fixed_ports(spec).map(|port| ("port", endpoint(port).to_string())).collect()
+        fixed_ports(spec).map(|port| ("port".to_owned(), endpoint(port).to_string())).collect()
     }
 
     fn listens(&self, spec: &Fields, host: Option<IpAddr>) -> Vec<(&'static str, SocketAddr)> {

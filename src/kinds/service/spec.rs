@@ -1,153 +1,165 @@
 //! Service fields and their validation.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, sync::LazyLock};
 
 use serde_json::Value;
 
 use super::{Version, version::bytes};
 use crate::{
-    kinds::kind::ON_ANY,
+    kinds::kind::{self, on_any},
     model::{
         Fields, Place, Span, fields,
         text::{is_terminal_control, suggestion},
     },
     runtime::{
-        command::{ENV, ENV_FILE},
+        command::{env_field, env_file_field},
         process::SIGNALS,
     },
-    schema::{Field, NON_EMPTY, Problem, Shape, Takes, headers, optional, whole_number},
+    schema::{Problem, Schema, Shape, Takes, headers, non_empty, optional, whole_number},
 };
 
 pub const MAX_INSTANCES: u32 = 10_000;
 
 const SMALLEST_LOG: u64 = 64 << 10;
 
-const COUNT: Shape = Shape::Count { least: 0, most: MAX_INSTANCES as u64 };
+fn count_shape() -> Shape {
+    Shape::Count { least: 0, most: MAX_INSTANCES as u64 }
+}
 
-pub const FIELDS: &[Field] = &[
-    optional(
-        "command",
-        "The command to run: text for /bin/sh, or a list of arguments to run directly.",
-        Shape::Command,
-    ),
-    optional("instances", "The number of instances to run.", COUNT),
-    optional("min_instances", "The minimum allowed number of instances.", COUNT),
-    optional("max_instances", "The maximum allowed number of instances.", COUNT),
-    optional(
-        "state",
-        "Whether the service runs. A stopped service keeps its instance count.",
-        Shape::Choice(&["running", "stopped"]),
-    ),
-    optional(
-        "port",
-        "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
-        Shape::Custom(Takes::Port, port),
-    ),
-    optional("dir", "The working directory.", NON_EMPTY),
-    optional("user", "The user to run as: \"name\" or \"name:group\".", NON_EMPTY),
-    ENV,
-    ENV_FILE,
-    optional(
-        "health",
-        "The health check that an instance must pass to get traffic. By default, its port must accept connections.",
-        Shape::Table(&[
-            optional(
-                "http",
-                "A path to check with an HTTP GET.",
-                Shape::Text(|path| {
-                    if path.starts_with('/') {
-                        Ok(())
-                    } else {
-                        Err(format!("must be a path that starts with /, not `{path}`"))
-                    }
-                }),
-            ),
-            optional(
-                "headers",
-                "Request headers for the `http` check, like { Host = \"shop.example\" }.",
-                headers::HEADERS,
-            ),
-            optional(
-                "port",
-                "A fixed port for the `http` or `tcp` check, instead of the instance's own.",
-                Shape::Count { least: 1, most: u16::MAX as u64 },
-            ),
-            optional("tcp", "Whether the port must accept TCP connections.", Shape::Flag),
-            optional(
-                "command",
-                "A command that exits 0 if the instance is healthy.",
-                Shape::Command,
-            ),
-            optional("interval", "The time between checks.", Shape::Duration),
-            optional("timeout", "The timeout for one check.", Shape::Duration),
-            optional(
-                "failures",
-                "The number of consecutive failures after which an instance is unhealthy.",
-                Shape::Count { least: 1, most: 1000 },
-            ),
-            optional("grace", "How long after a start failed checks are ignored.", Shape::Delay),
-            optional(
-                "restart",
-                "How long an instance may stay unhealthy before it is restarted, or false to never restart it.",
-                Shape::Custom(Takes::Scalar, restart),
-            ),
-        ]),
-    ),
-    optional(
-        "restart_on",
-        "Records that trigger a rolling restart when they change.",
-        Shape::List(&Shape::Address(None)),
-    ),
-    optional(
-        "stop_signal",
-        "The signal that asks an instance to stop, like \"TERM\".",
-        Shape::Custom(Takes::Text, signal),
-    ),
-    optional(
-        "stop_timeout",
-        "How long to wait after the stop signal before sending SIGKILL.",
-        Shape::Delay,
-    ),
-    optional(
-        "log_limit",
-        "The maximum size of each instance's log, like \"10MiB\".",
-        Shape::Custom(Takes::Scalar, log_limit),
-    ),
-    optional(
-        "rollout",
-        "How a new version replaces the old one.",
-        Shape::Table(&[
-            optional(
-                "batch",
-                "The number of instances to replace at a time.",
-                Shape::Count { least: 1, most: MAX_INSTANCES as u64 },
-            ),
-            optional(
-                "timeout",
-                "How long a new instance may take to become healthy.",
-                Shape::Duration,
-            ),
-            optional(
-                "min_healthy",
-                "How long a new instance must stay healthy before the rollout continues.",
-                Shape::Delay,
-            ),
-            optional("stop_first", "Stop the old instance before the new one starts.", Shape::Flag),
-        ]),
-    ),
-    ON_ANY,
-    optional("image", "Clusters only: the container image.", NON_EMPTY),
-    optional(
-        "attach",
-        "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
-        Shape::Custom(Takes::Text, name),
-    ),
-    optional(
-        "group",
-        "The task group of the attached Nomad job.",
-        Shape::Custom(Takes::Text, name),
-    ),
-];
+pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        optional(
+            "command",
+            "The command to run: text for /bin/sh, or a list of arguments to run directly.",
+            Shape::Command,
+        ),
+        optional("instances", "The number of instances to run.", count_shape()),
+        optional("min_instances", "The minimum allowed number of instances.", count_shape()),
+        optional("max_instances", "The maximum allowed number of instances.", count_shape()),
+        optional(
+            "state",
+            "Whether the service runs. A stopped service keeps its instance count.",
+            Shape::choice(&["running", "stopped"]),
+        ),
+        optional(
+            "port",
+            "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
+            Shape::custom(Takes::Port, port),
+        ),
+        optional("dir", "The working directory.", non_empty()),
+        optional("user", "The user to run as: \"name\" or \"name:group\".", non_empty()),
+        env_field(),
+        env_file_field(),
+        optional(
+            "health",
+            "The health check that an instance must pass to get traffic. By default, its port must accept connections.",
+            Shape::table([
+                optional(
+                    "http",
+                    "A path to check with an HTTP GET.",
+                    Shape::text(|path| {
+                        if path.starts_with('/') {
+                            Ok(())
+                        } else {
+                            Err(format!("must be a path that starts with /, not `{path}`"))
+                        }
+                    }),
+                ),
+                optional(
+                    "headers",
+                    "Request headers for the `http` check, like { Host = \"shop.example\" }.",
+                    headers::header_table(),
+                ),
+                optional(
+                    "port",
+                    "A fixed port for the `http` or `tcp` check, instead of the instance's own.",
+                    Shape::Count { least: 1, most: u16::MAX as u64 },
+                ),
+                optional("tcp", "Whether the port must accept TCP connections.", Shape::Flag),
+                optional(
+                    "command",
+                    "A command that exits 0 if the instance is healthy.",
+                    Shape::Command,
+                ),
+                optional("interval", "The time between checks.", Shape::Duration),
+                optional("timeout", "The timeout for one check.", Shape::Duration),
+                optional(
+                    "failures",
+                    "The number of consecutive failures after which an instance is unhealthy.",
+                    Shape::Count { least: 1, most: 1000 },
+                ),
+                optional(
+                    "grace",
+                    "How long after a start failed checks are ignored.",
+                    Shape::Delay,
+                ),
+                optional(
+                    "restart",
+                    "How long an instance may stay unhealthy before it is restarted, or false to never restart it.",
+                    Shape::custom(Takes::Scalar, restart),
+                ),
+            ]),
+        ),
+        optional(
+            "restart_on",
+            "Records that trigger a rolling restart when they change.",
+            Shape::list(Shape::Address(None)),
+        ),
+        optional(
+            "stop_signal",
+            "The signal that asks an instance to stop, like \"TERM\".",
+            Shape::custom(Takes::Text, signal),
+        ),
+        optional(
+            "stop_timeout",
+            "How long to wait after the stop signal before sending SIGKILL.",
+            Shape::Delay,
+        ),
+        optional(
+            "log_limit",
+            "The maximum size of each instance's log, like \"10MiB\".",
+            Shape::custom(Takes::Scalar, log_limit),
+        ),
+        optional(
+            "rollout",
+            "How a new version replaces the old one.",
+            Shape::table([
+                optional(
+                    "batch",
+                    "The number of instances to replace at a time.",
+                    Shape::Count { least: 1, most: MAX_INSTANCES as u64 },
+                ),
+                optional(
+                    "timeout",
+                    "How long a new instance may take to become healthy.",
+                    Shape::Duration,
+                ),
+                optional(
+                    "min_healthy",
+                    "How long a new instance must stay healthy before the rollout continues.",
+                    Shape::Delay,
+                ),
+                optional(
+                    "stop_first",
+                    "Stop the old instance before the new one starts.",
+                    Shape::Flag,
+                ),
+            ]),
+        ),
+        on_any(),
+        optional("image", "Clusters only: the container image.", non_empty()),
+        optional(
+            "attach",
+            "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
+            Shape::custom(Takes::Text, name),
+        ),
+        optional(
+            "group",
+            "The task group of the attached Nomad job.",
+            Shape::custom(Takes::Text, name),
+        ),
+    ])
+});
 
 fn name(value: &Value) -> Result<Value, String> {
     let is_plain = |name: &&str| {

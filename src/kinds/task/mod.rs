@@ -2,18 +2,22 @@
 
 mod transcript;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use self::transcript::Transcript;
-use super::kind::{self, Kind};
+use super::{
+    KindStatus,
+    condition::Condition,
+    kind::{self, Kind},
+};
 use crate::{
-    engine::{Applied, Call, Editor, Fault, Provider, ReadCapability},
+    engine::{Applied, Call, Editor, Fault, Provider, ReadCapability, once, resolve},
     model::{
-        Entry, Fields, Observation, Span, StepStatus, Timestamp, fields,
-        place::ON,
+        Action, Address, Entry, FieldFlags, Fields, Observation, Span, StepStatus, Timestamp,
+        fields,
         quoting::Syntax,
         text::{brief, root_cause},
     },
@@ -23,32 +27,38 @@ use crate::{
         run_command::{self, Exit, RunningCommand},
     },
     runtime::{
-        command::{self, CommandLine, ENV, ENV_FILE},
+        command::{self, CommandLine, env_field, env_file_field},
         process::{EnvFile, EnvPaths, add_variables},
     },
-    schema::{Field, NON_EMPTY, Shape, WORD, optional, required},
+    schema::{Schema, Shape, non_empty, optional, required, word},
     secrets::likely,
+    store::State,
 };
 
 pub const KIND: &str = "task";
 
-const FIELDS: &[Field] = &[
-    required(
-        "command",
-        "The command to run to completion, once each time the task changes.",
-        Shape::Command,
-    ),
-    optional("dir", "The working directory.", NON_EMPTY),
-    optional("user", "The user to run as: \"name\" or \"name:group\".", NON_EMPTY),
-    ENV,
-    ENV_FILE,
-    optional(
-        "run_on",
-        "Additional values that run the task again when they change.",
-        Shape::List(&WORD),
-    ),
-    kind::ON_HOST,
-];
+static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
+    kind::schema([
+        required(
+            "command",
+            "The command to run to completion, once each time the task changes.",
+            Shape::Command,
+        )
+        .credential()
+        .payload(),
+        optional("dir", "The working directory.", non_empty()).payload(),
+        optional("user", "The user to run as: \"name\" or \"name:group\".", non_empty()).payload(),
+        env_field().credential().payload(),
+        env_file_field().payload(),
+        optional(
+            "run_on",
+            "Additional values that run the task again when they change.",
+            Shape::list(word()),
+        )
+        .payload(),
+        kind::on_host().access(),
+    ])
+});
 
 #[derive(Deserialize)]
 struct Inputs {
@@ -100,6 +110,17 @@ pub fn program(folder: &Folder, inputs: &Fields) -> Result<Program, String> {
 pub struct Task(pub Folder);
 
 impl Task {
+    /// Returns the condition of a task that has not yet succeeded with its current inputs.
+    fn pending(&self, state: &State, address: &Address) -> Option<Condition> {
+        let (record, entry) = (state.records.get(address)?, state.entry(address).map(|it| &**it));
+        let Ok(inputs) = resolve::inputs(self, record, state) else { return Some(Condition::Due) };
+        let due = once::decide(self, record, &inputs, entry)?;
+        Some(match entry.and_then(|entry| once::failure(self, entry, &inputs)) {
+            Some(failed) => Condition::Failed(failed.reason.clone()),
+            None if due.action == Action::Record => Condition::Pending,
+            None => Condition::Due,
+        })
+    }
     async fn run(&self, entry: &Entry, call: &Call<'_>) -> Result<Applied, Fault> {
         let (folder, address) = (&self.0, &entry.address);
         let by = entry.step.as_ref().map(|step| step.owner.actor.clone()).unwrap_or_default();
@@ -186,16 +207,8 @@ impl Editor for Task {
         None
     }
 
-    fn access_fields(&self) -> &'static [&'static str] {
-        &[ON]
-    }
-
-    fn credentials(&self) -> &'static [&'static str] {
-        &["command", "env"]
-    }
-
-    fn payload(&self) -> &'static [&'static str] {
-        &["command", "dir", "user", "env", "env_file", "run_on"]
+    fn field_flags(&self, field: &str) -> FieldFlags {
+        SCHEMA.flags(field)
     }
 
     fn runs_once(&self) -> bool {
@@ -239,11 +252,31 @@ impl Editor for Task {
 }
 
 impl Kind for Task {
-    fn name(&self) -> &'static str {
+    fn name(&self) -> &str {
         KIND
     }
 
-    fn fields(&self) -> &'static [Field] {
-        FIELDS
+    fn schema(&self) -> &Schema {
+        &SCHEMA
     }
+
+    fn status(&self, state: &State, address: &Address) -> Option<KindStatus> {
+        let last = resolve::settled(state, address).and_then(LastRun::of);
+        let summary = last.as_ref().map(|run| ("ran".to_owned(), Some(run.at)));
+        let latest = latest_run(state, address)
+            .map(|(what, by, at)| (format!("{what}; by {by},"), Some(at)));
+        Some(KindStatus {
+            condition: self.pending(state, address),
+            summary: summary.or(Some(("never ran".to_owned(), None))),
+            details: latest.map(|remark| ("last run".to_owned(), remark)).into_iter().collect(),
+        })
+    }
+}
+
+/// Returns the result of a task's last run, who started it, and when.
+pub fn latest_run(state: &State, address: &Address) -> Option<(String, String, Timestamp)> {
+    let failed = state.entry(address).and_then(|entry| entry.value.runs.failed.clone());
+    let failed = failed.map(|it| ("failed".to_owned(), it.owner.actor, it.at));
+    let last = || resolve::settled(state, address).and_then(LastRun::of);
+    failed.or_else(|| last().map(|run| (run.describe(), run.by, run.at)))
 }

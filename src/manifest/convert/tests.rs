@@ -217,7 +217,7 @@ proptest! {
     ) {
         let converted = procfile::convert(&format!("{name}{gap}:{gap}{command}"), &context());
         let (address, spec) = converted.unwrap().tables.remove(0);
-        let filled = template::fill(&spec, |_| crate::model::quoting::Syntax::Plain, |_| Ok(None));
+        let filled = template::fill(&spec, |_| crate::model::quoting::Syntax::Plain, |_| crate::model::Planned::unknown()).map(|it| it.fields);
         let kept = filled.unwrap()["command"].as_str().unwrap().to_owned();
         prop_assert_eq!(address.name(), name);
         prop_assert_eq!(shell_words::split(&kept), shell_words::split(&command));

@@ -8,9 +8,7 @@ use serde_json::Value;
 use crate::{
     engine::{Plan, Step},
     kinds::{balancer, placement, service},
-    model::{
-        Action, Address, Difference, Fields, Record, fields, secret_ref, template::UNKNOWN, text,
-    },
+    model::{Action, Address, Difference, Fields, Record, fields, secret_ref, text},
     runtime::spec,
     store::State,
 };
@@ -68,7 +66,7 @@ fn of_step(step: &Step, before: &State, after: &State) -> Option<Restart> {
             || fields::is_among(&edit.field, balancer::LAUNCH_FIELDS)
     });
     let is_known =
-        |edit: &Difference| edit.to.as_ref().is_none_or(|to| !to.to_string().contains(UNKNOWN));
+        |edit: &Difference| !step.unknown.iter().any(|it| fields::overlap(it, &edit.field));
     let certain = edits.iter().any(is_known);
     edits.retain(|edit| is_known(edit) == certain);
     let old = before.records.get(&step.address);

@@ -4,48 +4,22 @@ use std::time::Duration;
 
 use super::{interruption::decision_needed, places::HostState};
 use crate::{
-    engine::{Providers, once, resolve},
-    kinds::{Kinds, balancer, placement::CombinedReport, route, service},
+    engine::resolve,
+    kinds::{Kinds, balancer, condition::Condition, placement::CombinedReport, service},
     model::{
         Action, Address, Observation, Phase, Place, ProcessReport, ProcessState, Timestamp,
         text::listed,
     },
-    render::Severity,
     store::{State, Stored},
 };
 
 /// How long a process that crashed repeatedly must stay up to count as healthy.
 const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Condition {
-    InSync,
-    Stopped,
-    /// The record has unapplied changes, and nothing is applying them.
-    Pending,
-    /// A task has not run with its current inputs. Reconciling does not run it; only an apply does.
-    Due,
-    Scaling,
-    Changing(Action),
-    Waiting(String),
-    Drifted(String),
-    Unknown(String),
-    Unhealthy(String),
-    /// The record is applied, but some of its processes are unhealthy or report a warning.
-    Degraded(String),
-    Interrupted,
-    /// A step was interrupted and no read can determine its outcome. Holds advice for the operator.
-    Undecided(String),
-    /// The record was removed, but deleting its resource has not succeeded yet.
-    Undeleted,
-    NoTargets,
-    Failed(String),
-}
-
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {
         if kinds.is_delegated(address) {
-            Self::delegated(state, address)
+            Self::delegated(kinds, state, address)
         } else {
             Self::edited(kinds, state, address)
         }
@@ -134,7 +108,7 @@ impl Condition {
                 HostState::Up => {}
             }
         }
-        if let Some(condition) = Self::of_pending_task(kinds, state, address) {
+        if let Some(condition) = kinds.status(state, address).condition {
             return condition;
         }
         let entry = state.entry(address);
@@ -166,21 +140,7 @@ impl Condition {
         }
     }
 
-    /// Returns the condition of a task that has not yet succeeded with its current inputs.
-    fn of_pending_task(kinds: &Kinds, state: &State, address: &Address) -> Option<Self> {
-        let provider = kinds.provider(address.kind());
-        let editor = provider.editor().filter(|editor| editor.runs_once())?;
-        let (record, entry) = (state.records.get(address)?, state.entry(address).map(|it| &**it));
-        let Ok(inputs) = resolve::inputs(provider, record, state) else { return Some(Self::Due) };
-        let due = once::decide(editor, record, &inputs, entry)?;
-        Some(match entry.and_then(|entry| once::failure(editor, entry, &inputs)) {
-            Some(failed) => Self::Failed(failed.reason.clone()),
-            None if due.action == Action::Record => Self::Pending,
-            None => Self::Due,
-        })
-    }
-
-    fn delegated(state: &State, address: &Address) -> Self {
+    fn delegated(kinds: &Kinds, state: &State, address: &Address) -> Self {
         let joint = CombinedReport::of(state, address);
         let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
         if let Some(unreachable_message) =
@@ -200,8 +160,9 @@ impl Condition {
         match (report.map(|report| report.phase), applied) {
             (Some(Phase::Settled), _) if !message().is_empty() => Self::Drifted(message()),
             (Some(Phase::Settled), _) if service::is_stopped(&record.spec) => Self::Stopped,
-            (Some(Phase::Settled), _) if route::has_no_targets(record) => Self::NoTargets,
-            (Some(Phase::Settled), _) => Self::InSync,
+            (Some(Phase::Settled), _) => {
+                kinds.status(state, address).condition.unwrap_or(Self::InSync)
+            }
             (Some(Phase::Blocked), _) => Self::Waiting(message()),
             (Some(Phase::Failed), _) => Self::Failed(message()),
             (None, _) if state.agent.is_none() && state.presences.is_empty() => Self::Pending,
@@ -213,67 +174,6 @@ impl Condition {
                 Self::Scaling
             }
             _ => Self::Changing(Action::Update),
-        }
-    }
-
-    pub fn word(&self) -> &'static str {
-        match self {
-            Self::InSync => "in sync",
-            Self::Stopped => "stopped",
-            Self::Pending | Self::Due => "pending",
-            Self::Scaling => "scaling",
-            Self::Changing(action) => action.ongoing(),
-            Self::Waiting(_) => "waiting",
-            Self::Drifted(_) => "drifted",
-            Self::Unknown(_) => "unknown",
-            Self::Unhealthy(_) => "unhealthy",
-            Self::Degraded(_) => "degraded",
-            Self::Interrupted => "interrupted",
-            Self::Undecided(_) => "undecided",
-            Self::Undeleted => "undeleted",
-            Self::NoTargets => "no targets",
-            Self::Failed(_) => "failed",
-        }
-    }
-
-    pub fn detail(&self) -> Option<&str> {
-        match self {
-            Self::Waiting(why)
-            | Self::Drifted(why)
-            | Self::Unknown(why)
-            | Self::Unhealthy(why)
-            | Self::Degraded(why)
-            | Self::Undecided(why)
-            | Self::Failed(why) => Some(why),
-            Self::NoTargets => Some("the route lists no balancer"),
-            Self::Undeleted => Some(
-                "the delete has not succeeded; reconcile retries it, and apply restores the record",
-            ),
-            Self::Pending => Some("has unapplied changes; reconcile applies them"),
-            Self::Due => Some("not run with these inputs; run `trueup apply`"),
-            Self::Interrupted => {
-                Some("a step was interrupted; reconcile checks its outcome and finishes it")
-            }
-            _ => None,
-        }
-    }
-
-    pub fn severity(&self) -> Severity {
-        match self {
-            Self::InSync => Severity::Good,
-            Self::Stopped => Severity::Faint,
-            Self::Scaling | Self::Changing(_) => Severity::Busy,
-            Self::Pending
-            | Self::Due
-            | Self::Undeleted
-            | Self::NoTargets
-            | Self::Waiting(_)
-            | Self::Drifted(_)
-            | Self::Degraded(_)
-            | Self::Unknown(_) => Severity::Warning,
-            Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
-                Severity::Bad
-            }
         }
     }
 }

@@ -27,8 +27,8 @@ pub fn overrides<'a>(
     records: impl IntoIterator<Item = &'a Stored<Record>>,
 ) -> Vec<Override> {
     let of = |record: &'a Stored<Record>| {
-        let implied = kinds.get(record.address.kind()).map(Kind::implied).unwrap_or_default();
-        record.overrides(implied).into_iter().map(|Difference { field, from, to }| {
+        let defaults = kinds.get(record.address.kind()).map(Kind::defaults).unwrap_or_default();
+        record.overrides(defaults).into_iter().map(|Difference { field, from, to }| {
             let Signature { by, at } = record.signature(&field);
             let address = record.address.clone();
             Override { address, field, manifest: from, live: to, changed_by: by, changed_at: at }

@@ -7,7 +7,6 @@ use futures_util::{StreamExt, future::join_all};
 use serde::Serialize;
 
 use super::{
-    condition::Condition,
     history,
     instances::{self, InstanceView},
     interruption,
@@ -18,7 +17,7 @@ use super::{
 };
 use crate::{
     engine::Limits,
-    kinds::{balancer, placement, route, service, task},
+    kinds::{balancer, condition::Condition, placement, route, service, task},
     model::{
         Action, Address, Author, Endpoints, Merged, Place, ProcessState, StepStatus, TargetReport,
         Timestamp, fields, merge, text,

@@ -2,10 +2,13 @@
 
 use serde::Serialize;
 
-use super::condition::Condition;
 use crate::{
     engine::resolve,
-    kinds::{Kinds, task::LastRun},
+    kinds::{
+        Kinds,
+        condition::Condition,
+        task::{self, LastRun},
+    },
     model::{Address, Timestamp},
     render::Severity,
     store::State,
@@ -19,6 +22,9 @@ pub struct TaskStatus {
     pub last_run: Option<LastRun>,
     /// The last failed run, if it came after the last success.
     pub last_failure: Option<LastFailure>,
+    /// The result of the last run, who started it, and when.
+    #[serde(skip)]
+    pub latest: Option<(String, String, Timestamp)>,
     #[serde(skip)]
     pub severity: Severity,
 }
@@ -43,13 +49,8 @@ impl TaskStatus {
                 at: it.at,
                 error: it.reason,
             }),
+            latest: task::latest_run(state, address),
             severity: condition.severity(),
         }
-    }
-
-    /// Returns the last run's result, who started it, and when.
-    pub fn latest(&self) -> Option<(String, &str, Timestamp)> {
-        let failed = self.last_failure.as_ref().map(|it| ("failed".to_owned(), &*it.by, it.at));
-        failed.or_else(|| self.last_run.as_ref().map(|run| (run.describe(), &*run.by, run.at)))
     }
 }

@@ -56,7 +56,10 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
                 && is_ours(&entry.place())
         }) || state.records_of(kind).any(|record| {
             let places = placement::wanted(state, record);
-            places.iter().any(|place| is_ours(place) && !is_done(&record.address, place))
+            let is_needed = kinds.get(kind).is_some_and(|kind| kind.needs_agent(&record.spec));
+            places
+                .iter()
+                .any(|place| is_ours(place) && (is_needed || !is_done(&record.address, place)))
         })
     })
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::history_writer::Written;
 use crate::{
     model::{
-        Address, Record, Revision,
+        Address, Planned, Record, Revision,
         quoting::Syntax,
         template::{self, Reference},
         text,
@@ -62,8 +62,10 @@ impl Committed {
 pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
     for record in changes.values().flatten().filter(|record| !record.vars.is_empty()) {
         let lookup = |reference: &Reference| match reference {
-            Reference::Var(var) => Ok(record.vars.get(var.name()).map(|it| it.as_str().into())),
-            _ => Ok(None),
+            Reference::Var(var) if record.vars.contains_key(var.name()) => {
+                Planned::Known(record.vars[var.name()].as_str().into())
+            }
+            _ => Planned::unknown(),
         };
         template::fill(&record.spec, |_| Syntax::Plain, lookup)
             .map_err(|why| Error::Invalid(format!("{}.{why}", record.address)))?;

@@ -19,7 +19,7 @@ use crate::{
         error::{Error, Result},
     },
     os::clock,
-    schema,
+    schema::{self, Mention, Problem},
     store::{Compare, Range, State, Txn, keys},
 };
 
@@ -210,7 +210,7 @@ impl Assignment {
             fields::set(spec, &self.path, None);
             return Ok(());
         };
-        let shape = schema::shape_at(&kind.schema(), &self.path);
+        let shape = kind.schema().shape_at(&self.path);
         let parsed =
             || manifest::parse_value(text, shape).or_else(|| serde_json::from_str(text).ok());
         let value = match shape {
@@ -244,8 +244,8 @@ pub fn revised(
     after
 }
 
-pub fn refuse(problems: impl IntoIterator<Item = (Address, schema::Problem)>) -> Result<()> {
-    let describe = |(address, problem): (Address, schema::Problem)| {
+pub fn refuse(problems: impl IntoIterator<Item = (Address, Problem)>) -> Result<()> {
+    let describe = |(address, problem): (Address, Problem)| {
         format!("{}: {}", problem.subject(&address), problem.message)
     };
     let lines: Vec<String> = problems.into_iter().map(describe).collect();
@@ -266,7 +266,7 @@ pub async fn check_relations(
     let claims_more = has > had.max(MANY_PORTS)
         || kind.placed_claims(address, &after.spec) != kind.placed_claims(address, &before.spec);
     let offers_other = kind.outputs(&after.spec) != kind.outputs(&before.spec);
-    let claims_other = |other: &schema::Mention| {
+    let claims_other = |other: &Mention| {
         let [old, new] = [&before.spec, &after.spec]
             .map(|spec| kind.claims_on((address, spec), &other.address, &Fields::new()));
         old != new

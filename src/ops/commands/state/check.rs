@@ -104,8 +104,10 @@ fn unusable(kinds: &Kinds, entry: &Entry) -> Vec<String> {
     };
     let mut spec = entry.inputs.clone();
     spec.insert("external".to_owned(), entry.external.into());
-    let lacking =
-        kind.rules(&spec).into_iter().filter(|problem| fields::get(&spec, &problem.path).is_none());
+    let lacking = kind
+        .validate(&spec)
+        .into_iter()
+        .filter(|problem| fields::get(&spec, &problem.path).is_none());
     let mut found: Vec<_> =
         lacking.map(|problem| format!("its inputs lack `{}`", problem.path.join("."))).collect();
     if let ReadCapability::None { needs: Some(name), .. } = editor.read_capability(entry) {
