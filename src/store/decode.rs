@@ -5,13 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::de::DeserializeOwned;
 
 use super::{Item, Result, State, StoreError, Stored, Update, keys};
-use crate::{
-    model::{Address, Entry, EntryId, Id, Record},
-    os,
-};
-
-/// The number of items from which decoding uses a second thread.
-const PARALLEL_THRESHOLD: usize = 500;
+use crate::model::{Address, Entry, EntryId, Id, Record};
 
 impl Item {
     pub fn decode<T: DeserializeOwned>(&self) -> Result<Stored<T>> {
@@ -75,25 +69,12 @@ fn decode_entry(
 }
 
 /// Decodes one section. A map that is built in one go has full nodes, and so takes half the memory.
-fn section<K: Ord + Send, T: Send>(
+fn section<K: Ord, T>(
     items: &[Item],
     prefix: &str,
-    decode: impl Fn(&Item) -> Result<(K, T)> + Sync,
+    decode: impl Fn(&Item) -> Result<(K, T)>,
 ) -> Result<BTreeMap<K, T>> {
-    let own: Vec<_> = items.iter().filter(|item| item.key.starts_with(prefix)).collect();
-    let (front, back) = own.split_at(own.len() / 2);
-    let half = |items: &[&Item], room| {
-        let mut decoded = Vec::with_capacity(room);
-        items.iter().try_for_each(|item| decode(item).map(|it| decoded.push(it))).map(|()| decoded)
-    };
-    let (front, back) = os::side_by_side(
-        own.len() >= PARALLEL_THRESHOLD,
-        || half(front, own.len()),
-        || half(back, back.len()),
-    );
-    let mut all = front?;
-    all.extend(back?);
-    Ok(BTreeMap::from_iter(all))
+    items.iter().filter(|item| item.key.starts_with(prefix)).map(decode).collect()
 }
 
 fn single<T: DeserializeOwned>(item: Option<&Item>) -> Result<Option<T>> {

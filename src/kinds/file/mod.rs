@@ -49,7 +49,8 @@ pub struct File {
     /// Whether the store is shared. If so, the folder that a relative path resolves against is
     /// known only during a step or a read.
     shared: bool,
-    writings: BatchQueue<Writing, Result<bool, String>>,
+    /// One sync of a folder covers all the files that were written to it meanwhile.
+    folder_syncs: BatchQueue<(), Result<(), String>>,
     readings: BatchQueue<Inputs, Observation>,
     real_folders: BatchQueue<(), PathBuf>,
 }
@@ -59,7 +60,12 @@ impl File {
         Self {
             folder: folder.clone(),
             shared,
-            writings: BatchQueue::new(|folder, all| disk::write_all(folder, &all)),
+            folder_syncs: BatchQueue::new(|folder, all| {
+                vec![
+                    files::sync_folder(folder).map_err(|it| cannot("sync", folder, &it));
+                    all.len()
+                ]
+            }),
             readings: BatchQueue::new(|_, all| {
                 all.iter().map(|it| disk::observe(it, false)).collect()
             }),
@@ -96,10 +102,9 @@ impl File {
         if overwrite {
             self.back_up_edits(new, &file, call).await?;
         }
-        let found = self
-            .writings
-            .run(&file.folder(), Writing { file, name, default_mode, overwrite })
-            .await?;
+        let (folder, writing) = (file.folder(), Writing { file, name, default_mode, overwrite });
+        let found = os::blocking(move || writing.write()).await?;
+        self.folder_syncs.run(&folder, ()).await?;
         Ok(Applied { outputs: self.path_output(&new.inputs), found, ..Applied::default() })
     }
 
