@@ -1,8 +1,12 @@
-//! Seeded fuzzing of the parsers, for tests: each input is a sample with a few random edits.
+//! Support for seeded tests: the two simulations, and fuzzing of the parsers.
 
 use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Wake},
+    thread::Thread,
 };
 
 const SEEDS: u64 = 2000;
@@ -49,7 +53,22 @@ pub fn seeds(usual: u64) -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-/// Fuzzes a parser. `check` asserts what must be true for any input, and returns whether the parser
+/// Tries the seeds on all cores, and returns the first few failures.
+pub fn in_parallel(
+    seeds: Range<u64>,
+    failure: impl Fn(u64) -> Option<String> + Sync,
+) -> Vec<String> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let try_some = |first| -> Vec<_> {
+        seeds.clone().skip(first).step_by(threads).filter_map(&failure).take(5).collect()
+    };
+    std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads).map(|at| scope.spawn(move || try_some(at))).collect();
+        running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// Fuzzes a parser with samples that have a few random edits. `check` asserts what must be true for any input, and returns whether the parser
 /// accepted it.
 pub fn run(samples: &[&str], check: impl Fn(&str) -> bool) {
     assert!(samples.iter().all(|sample| check(sample)), "the parser rejects a sample");
@@ -81,4 +100,22 @@ fn damaged(samples: &[&str], random: &mut fastrand::Rng) -> String {
         text.replace_range(stretch(&text, longest, random), &piece);
     }
     text
+}
+
+/// Runs a future to its end on this thread, without letting any other task run meanwhile.
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Arc::new(Unpark(std::thread::current())).into();
+    let mut work = pin!(tokio::task::unconstrained(work));
+    loop {
+        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(done) => return done,
+            Poll::Pending => std::thread::park(),
+        }
+    }
 }

@@ -19,6 +19,8 @@ mod pace;
 mod presence;
 mod reports;
 mod scheduler;
+#[cfg(test)]
+mod simulation;
 mod supervisor;
 mod system;
 mod workers;

@@ -14,6 +14,7 @@ use std::{
 };
 
 use self::scenario::Scenario;
+use crate::fuzz;
 
 const SEEDS: u64 = 200;
 
@@ -30,31 +31,22 @@ fn run(seed: u64, writes_behind: bool) -> (Vec<String>, Option<String>) {
 }
 
 fn seeds() -> Range<u64> {
-    crate::fuzz::seeds(SEEDS)
+    fuzz::seeds(SEEDS)
 }
 
 #[test]
 fn nothing_is_leaked_duplicated_or_forgotten() {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let try_share = |share| {
-        let broken = |seed| {
-            let (trace, broken) = run(seed, false);
-            let shown = trace.split_inclusive(|line| line.starts_with("BROKEN")).next();
-            if seeds().count() == 1 {
-                println!("{}", shown.unwrap_or_default().join("\n"));
-            }
-            Some(format!(
-                "seed {seed}: {}; run it again with TRUEUP_SEEDS={seed}..{}",
-                broken?,
-                seed + 1
-            ))
-        };
-        seeds().skip(share).step_by(threads).filter_map(broken).take(5).collect::<Vec<_>>()
-    };
-    let failures: Vec<_> = std::thread::scope(|scope| {
-        let running: Vec<_> =
-            (0..threads).map(|share| scope.spawn(move || try_share(share))).collect();
-        running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    let failures = fuzz::in_parallel(seeds(), |seed| {
+        let (trace, broken) = run(seed, false);
+        let shown = trace.split_inclusive(|line| line.starts_with("BROKEN")).next();
+        if seeds().count() == 1 {
+            println!("{}", shown.unwrap_or_default().join("\n"));
+        }
+        Some(format!(
+            "seed {seed}: {}; run it again with TRUEUP_SEEDS={seed}..{}",
+            broken?,
+            seed + 1
+        ))
     });
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

@@ -10,10 +10,11 @@ use tokio_util::sync::CancellationToken;
 use super::{
     edits::Draft,
     resources::{BLIND, FOREIGN, KINDS, Kind, NAMED, POSTED, Things, World},
-    stage::{Life, Process, Stage, now},
+    stage::{Life, Process, Stage},
 };
 use crate::{
     engine::{tests::world::Operator, *},
+    fuzz::block_on,
     model::{Address, Entry, StepStatus, fields},
     store::{Sqlite, State, Store, Stored, Txn, keys},
 };
@@ -95,7 +96,7 @@ impl Scenario {
             format!("{} {} {} {:?}", r.address, r.spec["place"], r.spec["value"], r.dependencies)
         });
         self.0.log(format!("the records are now {}", shown.collect::<Vec<_>>().join("; ")));
-        now(self.0.store.commit(Arc::new(draft.txn(&state)))).unwrap().revision().unwrap();
+        block_on(self.0.store.commit(Arc::new(draft.txn(&state)))).unwrap().revision().unwrap();
         self.0.check();
     }
 
@@ -204,10 +205,10 @@ impl Scenario {
             let mut txn = Txn::default();
             Journal::guard(&mut txn, &state, &address);
             assert_eq!(
-                now(ending.write(&self.0.store, editor, &mut txn, &state, entry)).unwrap(),
+                block_on(ending.write(&self.0.store, editor, &mut txn, &state, entry)).unwrap(),
                 None
             );
-            now(self.0.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
+            block_on(self.0.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
             self.0.check();
         }
     }

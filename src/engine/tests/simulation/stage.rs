@@ -4,13 +4,7 @@
 //! A whole run is one task on a paused clock. Each call first sleeps for a seeded time and then
 //! runs without yielding, so thread timing has no effect.
 
-use std::{
-    pin::pin,
-    sync::Arc,
-    task::{Context, Poll, Wake},
-    thread::Thread,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use fastrand::Rng;
@@ -20,29 +14,13 @@ use tokio_util::sync::CancellationToken;
 use super::resources::Things;
 use crate::{
     engine::verify::{self, FlawKind},
+    fuzz::block_on,
     model::{Id, Revision},
     store::{
         Commit, Item, Listing, Range, Result, Sqlite, State, Store, StoreError, Txn, Update, Watch,
         Write, keys,
     },
 };
-
-pub fn now<T>(work: impl Future<Output = T>) -> T {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Arc::new(Unpark(std::thread::current())).into();
-    let mut work = pin!(tokio::task::unconstrained(work));
-    loop {
-        match work.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(done) => return done,
-            Poll::Pending => std::thread::park(),
-        }
-    }
-}
 
 /// The simulation state that outlives every operator.
 pub struct Stage {
@@ -77,7 +55,7 @@ impl Stage {
     /// Lists everything except leases and receipts.
     pub fn listing(&self) -> Listing {
         let sections = [keys::RECORDS, keys::ENTRIES, keys::OBSERVATIONS, keys::CLAIMS];
-        now(self.store.list(&keys::under(&[&sections[..], &keys::INDEXES].concat()))).unwrap()
+        block_on(self.store.list(&keys::under(&[&sections[..], &keys::INDEXES].concat()))).unwrap()
     }
 
     pub fn state(&self) -> State {
@@ -92,7 +70,7 @@ impl Stage {
         }
         let put = |Item { key, value, .. }| Write::Put { key, value, lease: None };
         txn.writes.extend(items.iter().cloned().map(put));
-        now(self.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
+        block_on(self.store.commit(Arc::new(txn))).unwrap().revision().unwrap();
     }
 
     /// Checks that the snapshot verifies and accounts for every resource.
@@ -149,7 +127,7 @@ impl Life {
 
     fn store(&self) -> &Sqlite {
         if let Some(txn) = self.behind.lock().take() {
-            drop(now(self.stage.store.commit(txn)));
+            drop(block_on(self.stage.store.commit(txn)));
         }
         &self.stage.store
     }
@@ -159,7 +137,7 @@ impl Life {
 impl Store for Process {
     async fn list(&self, ranges: &[Range]) -> Result<Listing> {
         self.0.turn().await;
-        now(self.0.store().list(ranges))
+        block_on(self.0.store().list(ranges))
     }
 
     async fn commit(&self, txn: Arc<Txn>) -> Result<Commit> {
@@ -171,11 +149,11 @@ impl Store for Process {
         }
         let claims = |write: &Write| matches!(write, Write::Put { key, .. } if key.starts_with(keys::CLAIMS));
         if stage.writes_behind && txn.writes.iter().any(claims) {
-            let next = now(life.store().list(&[]))?.revision.0 + 1;
+            let next = block_on(life.store().list(&[]))?.revision.0 + 1;
             *life.behind.lock() = Some(txn);
             return Ok(Commit::Done(Revision(next)));
         }
-        let commit = now(life.store().commit(txn.clone()))?;
+        let commit = block_on(life.store().commit(txn.clone()))?;
         if commit != Commit::Rejected {
             let shown = |write: &Write| match write {
                 Write::Put { key, .. } => format!("+{key}"),
@@ -197,11 +175,11 @@ impl Store for Process {
     }
 
     async fn grant(&self) -> Result<Id> {
-        now(self.0.stage.store.grant())
+        block_on(self.0.stage.store.grant())
     }
 
     async fn revoke(&self, lease: Id) -> Result<()> {
-        now(self.0.stage.store.revoke(lease))
+        block_on(self.0.stage.store.revoke(lease))
     }
 }
 
