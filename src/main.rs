@@ -1,18 +1,19 @@
 //! trueup: a terminal operations console.
 //!
-//! Imports point one way, down this list.
+//! Imports point one way, down this list. `docs/architecture.md` is the longer map.
 //!
 //! | module | job |
 //! | --- | --- |
-//! | [`cli`] | arguments, text and JSON output, exit codes |
-//! | [`demo`] | the sample stack and its servers |
-//! | [`console`], [`agent`], [`proxy`] | the terminal UI; supervision and convergence; the built-in balancer |
-//! | [`ops`] | the verbs, written once for console and commands |
-//! | [`manifest`] | files to records |
-//! | [`providers`], [`rollout`] | one module per kind; a service's next moves |
-//! | [`logs`] | capping, indexing and merging services' output |
-//! | [`engine`] | planner, executor, journal, refresh, fan-out |
-//! | [`store`], [`secrets`] | the compare-and-swap store and its back ends; what is never stored |
+//! | [`cli`], [`demo`] | arguments, output and exit codes; the sample stack |
+//! | [`console`], [`agent`], [`proxy`] | the terminal UI; the background process; the built-in balancer |
+//! | [`ops`] | the operations, written once for the console and the command line |
+//! | [`manifest`] | turns files into records |
+//! | [`kinds`] | one module for each kind of record |
+//! | [`drivers`] | clients for load balancers |
+//! | [`runtime`] | runs instances: processes, Nomad, Kubernetes |
+//! | [`schema`], [`render`] | field definitions and validation; shared text and diffs |
+//! | [`engine`] | plans, executes and journals steps, and refreshes |
+//! | [`store`], [`secrets`], [`logs`], [`rollout`] | the state; secret values; log files; rollout decisions |
 //! | [`os`], [`model`] | Linux system calls; plain types and their rules |
 
 mod agent;

@@ -99,7 +99,7 @@ impl<'a> Scheduler<'a> {
             mirror: Mirror::open(&*stack.store, &ranges).await?,
             _remote_calls: RemoteCallServer::open(stack, &writer).await?,
             controllers: controllers::all(&context, &writer),
-            bindings: Bindings::new(writer.clone(), &context.wake),
+            bindings: Bindings::new(writer.clone(), &context.wake, stack.here.shared),
             stack,
             writer,
             processes,

@@ -5,8 +5,7 @@ use serde_json::Value;
 
 use super::provider::{Editor, Method};
 use crate::model::{
-    Difference, Entry, Fields,
-    fields::{self},
+    Difference, Entry, Fields, fields,
     place::ON,
     secret_ref::{self, as_words},
 };

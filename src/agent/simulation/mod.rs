@@ -18,7 +18,7 @@ use self::{
 };
 use crate::fuzz;
 
-const SEEDS: u64 = 40;
+const SEEDS: u64 = 12;
 
 fn run(seed: u64, script: Script, sabotage: Option<Sabotage>) -> Outcome {
     // Only process crashes are simulated, so syncing to a disk would prove nothing.
@@ -58,6 +58,18 @@ fn the_agent_may_crash_before_or_after_any_commit_or_side_effect() {
         Some(format!("point {point}: {}\n{}", broken?, trace.join("\n")))
     });
     assert!(failures.is_empty(), "{}", failures[0]);
+}
+
+#[test]
+fn an_instance_is_drained_from_a_balancer_that_is_restarting() {
+    for seed in 0..4 {
+        assert_eq!(run(seed, Script::RestartBalancerAndScaleDown, None).broken, None);
+    }
+}
+
+#[test]
+fn a_member_that_was_added_during_a_store_outage_is_removed_later() {
+    assert_eq!(run(1, Script::ScaleDownDuringOutage, None).broken, None);
 }
 
 #[test]

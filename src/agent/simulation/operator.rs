@@ -21,7 +21,8 @@ pub struct Operator {
     /// The specs by address. A service or route that is in `deleted` has no record.
     pub specs: BTreeMap<&'static str, Value>,
     pub deleted: Vec<&'static str>,
-    restart: Option<(&'static str, Option<u32>)>,
+    /// The record, and the instance of it, that the next apply restarts.
+    pub restart: Option<(&'static str, Option<u32>)>,
     releases: u32,
 }
 

@@ -12,7 +12,7 @@ use super::{
     invariants,
     operator::{self, Operator, SERVICES},
     processes::SLOWEST,
-    world::{Caller, EDGE, FRONT, Model, SECRET, Sabotage, World},
+    world::{Caller, EDGE, FRONT, Model, Process, SECRET, Sabotage, World},
 };
 use crate::{
     agent::{
@@ -34,6 +34,9 @@ pub enum Script {
     Random,
     /// A fixed series of edits with no faults, and one crash at the crash point with this number.
     CrashAt(u64),
+    RestartBalancerAndScaleDown,
+    /// Needs an odd seed, for a shared store.
+    ScaleDownDuringOutage,
 }
 
 pub struct Outcome {
@@ -64,7 +67,9 @@ pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabot
     let story = async {
         match script {
             Script::Random => scenario.random().await,
-            Script::CrashAt(point) => scenario.fixed(point).await,
+            Script::CrashAt(point) => scenario.crash_once(point).await,
+            Script::RestartBalancerAndScaleDown => scenario.restart_balancer_and_scale_down().await,
+            Script::ScaleDownDuringOutage => scenario.scale_down_during_outage().await,
         }
     };
     tokio::select! {
@@ -122,6 +127,12 @@ fn unsettled(model: &Model, allows_failure: bool) -> Option<String> {
     })
 }
 
+fn lacks_members(model: &Model, balancer: &str, count: usize) -> Option<String> {
+    let pool = model.pools.get(&(balancer.to_owned(), "shop".to_owned()));
+    let serving = pool.map_or(0, |pool| pool.serving.len());
+    (serving < count).then(|| format!("{balancer} serves {serving} of {count} instances"))
+}
+
 impl Scenario {
     async fn apply(&mut self) {
         for line in self.operator.apply().await {
@@ -161,18 +172,49 @@ impl Scenario {
         model.require(is_clean, || "a process or its launch file is left".to_owned());
     }
 
-    async fn fixed(&mut self, crash_at: u64) {
-        self.world.model().crash_at = Some(crash_at);
-        self.operator.specs.remove("balancer.edge");
+    /// Brings up one service behind one balancer.
+    async fn start_small(&mut self, instances: u32, balancer: &str) {
+        self.operator.specs.retain(|address, _| address.ends_with(balancer));
         self.operator.specs.extend([
-            (SERVICES[0], operator::web(1, &json!("auto"), 1, false)),
-            ("route.shop", operator::route("web", "/", &[FRONT])),
+            (SERVICES[0], operator::web(instances, &json!("auto"), 1, false)),
+            ("route.shop", operator::route("web", "/", &[balancer])),
         ]);
         self.operator.spec(SERVICES[0])["rollout"]["min_healthy"] = "200ms".into();
         self.converge().await;
+    }
+
+    async fn crash_once(&mut self, crash_at: u64) {
+        self.world.model().crash_at = Some(crash_at);
+        self.start_small(1, FRONT).await;
         self.operator.deploy(SERVICES[0], "serve");
         self.converge().await;
         self.destroy().await;
+    }
+
+    async fn restart_balancer_and_scale_down(&mut self) {
+        self.start_small(2, FRONT).await;
+        self.operator.restart = Some(("balancer.front", None));
+        self.operator.spec(SERVICES[0])["instances"] = 1.into();
+        self.converge().await;
+    }
+
+    /// An instance becomes healthy while its balancer hangs, so no binding records it. It joins the
+    /// pool during an outage, and is retired before the agent has read the store again.
+    async fn scale_down_during_outage(&mut self) {
+        self.start_small(1, EDGE).await;
+        self.world.model().hung.insert(EDGE.to_owned());
+        self.operator.spec(SERVICES[0])["instances"] = 2.into();
+        self.apply().await;
+        sleep(Duration::from_secs(3)).await;
+        self.world.expire_agent_leases();
+        sleep(Duration::from_millis(15)).await;
+        self.world.model().store_is_down = true;
+        self.world.model().hung.clear();
+        self.expect(Duration::from_secs(10), |model| lacks_members(model, EDGE, 2)).await;
+        self.operator.spec(SERVICES[0])["instances"] = 1.into();
+        self.apply().await;
+        self.world.model().store_is_down = false;
+        self.converge().await;
     }
 
     async fn random(&mut self) {
@@ -214,8 +256,7 @@ impl Scenario {
             2 | 3 => model.exit(pid, "is killed"),
             4 => {
                 model.log(format!("pid {pid} stops answering"));
-                let is_instance =
-                    |it: &&mut super::world::Process| it.entry.address.index().is_some();
+                let is_instance = |it: &&mut Process| it.entry.address.index().is_some();
                 model
                     .processes
                     .get_mut(&pid)
@@ -263,7 +304,7 @@ impl Scenario {
         *self.operator.spec("route.shop") = operator::route("web", "/", &[FRONT, EDGE]);
         // An instance that has stopped answering would fail the new rollout too.
         let sick = |model: &Model| {
-            let is_sick = |it: &super::world::Process| {
+            let is_sick = |it: &Process| {
                 it.healthy_from.is_none() && it.launch.program.argv[2].starts_with("serve")
             };
             model.processes.iter().find(|(_, it)| is_sick(it)).map(|(&pid, _)| pid)
@@ -294,10 +335,7 @@ impl Scenario {
         self.world.model().hung.insert(EDGE.to_owned());
         self.operator.spec(SERVICES[0])["instances"] = 3.into();
         self.apply().await;
-        let missing = |model: &Model| {
-            let serving = model.pools.get(&(FRONT.to_owned(), "shop".to_owned()))?.serving.len();
-            (serving < 3).then(|| "the hung balancer delays the other".to_owned())
-        };
+        let missing = |model: &Model| lacks_members(model, FRONT, 3);
         self.expect(Duration::from_millis(SLOWEST + 2000), missing).await;
         self.world.model().hung.clear();
     }

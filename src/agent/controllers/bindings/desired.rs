@@ -17,6 +17,8 @@ pub struct Desired {
     pub asked: Revision,
     /// The balancer's process. A restarted balancer has lost its pools.
     pub process: Option<ProcessId>,
+    /// Whether the balancer may have open requests. One that trueup runs has none once it is down.
+    pub may_be_up: bool,
     /// Whether to delay the job because the balancer, or more members, are still starting.
     pub starting: bool,
     /// The balancer's address, once the snapshot has it.

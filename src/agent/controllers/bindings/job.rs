@@ -1,9 +1,12 @@
 //! One job on one route binding: reads the balancer and, if it differs, updates it in a journaled
 //! step.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
@@ -14,7 +17,10 @@ use crate::{
     agent::writer::{Step, Success, Writer},
     drivers::balancer::{BalancerDriver, BalancerError, Pool, PoolChange},
     engine::{Journal, within},
-    kinds::route::{self, RouteBinding},
+    kinds::{
+        route::{self, RouteBinding},
+        service,
+    },
     model::{Action, Address, Endpoints, Entry, StepStatus, TargetReport, Timestamp, fields},
     store::{State, Txn},
 };
@@ -26,6 +32,8 @@ pub struct Job {
     access: Arc<Access>,
     /// Only this binding's entries and claim.
     state: State,
+    /// The endpoints that may have been added without being recorded in the binding.
+    pub(super) instances: Endpoints,
     /// Whether the balancer has answered a read.
     answered: AtomicBool,
 }
@@ -77,7 +85,25 @@ impl Job {
                 .collect(),
             ..State::default()
         };
-        Self { writer, address: address.clone(), desired, access, state, answered: false.into() }
+        Self {
+            writer,
+            address: address.clone(),
+            desired,
+            access,
+            state,
+            instances: Endpoints::new(),
+            answered: false.into(),
+        }
+    }
+
+    /// Lets the job also remove its service's instances from the pool. While a shared store is
+    /// unreachable, the agent adds healthy ones and cannot record that.
+    pub fn note_instances(&mut self, whole: &State) {
+        let services =
+            self.recorded().filter_map(|it| Address::new(service::KIND, &it.service).ok());
+        let services: BTreeSet<_> = services.collect();
+        let instances = services.iter().flat_map(|service| whole.parts(service));
+        self.instances = instances.filter_map(|entry| service::endpoint_of(entry)).collect();
     }
 
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
@@ -184,7 +210,7 @@ impl Job {
 
     async fn sync(&self, binding: &RouteBinding) -> Attempt {
         let found = self.read(binding).await?;
-        let owned = self.owned();
+        let owned = &self.owned() | &(&self.instances & &found.serving);
         let interrupted = self.state.in_flight(&self.address);
         // A read cannot show whether the last write reached its reload, or which format it used.
         let is_due =

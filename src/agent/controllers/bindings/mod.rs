@@ -106,6 +106,7 @@ type BindingWorker = Worker<Desired, BindingStatus>;
 
 pub struct Bindings {
     writer: Arc<Writer>,
+    is_shared: bool,
     workers: Workers<Address, Desired, BindingStatus>,
     /// The bindings that have belonged to each service since the last full round.
     by_service: BTreeMap<String, BTreeSet<Address>>,
@@ -114,9 +115,9 @@ pub struct Bindings {
 }
 
 impl Bindings {
-    pub fn new(writer: Arc<Writer>, wake: &Arc<Notify>) -> Self {
+    pub fn new(writer: Arc<Writer>, wake: &Arc<Notify>, is_shared: bool) -> Self {
         let (by_service, balancers) = Default::default();
-        Self { writer, workers: Workers::new(wake), by_service, balancers }
+        Self { writer, is_shared, workers: Workers::new(wake), by_service, balancers }
     }
 
     /// Sets a binding's desired state, starts a job if one is needed, and returns the progress
@@ -141,7 +142,10 @@ impl Bindings {
             worker.start_if_due(|desired, status| {
                 let name = address.part().unwrap_or_default().to_owned();
                 let access = self.balancers.entry(name).or_default().clone();
-                let job = Job::new(self.writer.clone(), state, address, desired, access);
+                let mut job = Job::new(self.writer.clone(), state, address, desired, access);
+                if self.is_shared {
+                    job.note_instances(state);
+                }
                 let now = self.writer.system.now();
                 status.step =
                     job.expected().map(|it| StepReport::running(address.clone(), it, now));
@@ -215,8 +219,7 @@ impl Bindings {
             let may_hold = in_job.is_some_and(|it| it.members.contains(&endpoint))
                 || status.holds.contains(&endpoint)
                 || (status.is_unread && binding.service == service);
-            // A stopped balancer has no open requests.
-            let may_be_up = worker.desired.process.is_some() || !binding.balancer.is_builtin();
+            let may_be_up = worker.desired.may_be_up || !binding.balancer.is_builtin();
             (may_hold && may_be_up).then(|| (address, binding.drain_limit()))
         })
     }

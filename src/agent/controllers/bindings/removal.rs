@@ -99,7 +99,7 @@ impl Job {
     /// Removes all members and waits for their requests to finish, since the route's service may be
     /// deleted next.
     pub(super) async fn vacate(&self) -> Result<Effect, String> {
-        let owned = self.owned();
+        let owned = &self.owned() | &self.instances;
         let mut effect = Effect { draining_members: self.draining_members(), ..Effect::default() };
         for binding in self.recorded() {
             self.leave(&binding, &owned, &mut effect).await?;

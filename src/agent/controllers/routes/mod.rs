@@ -282,6 +282,9 @@ fn desired(
     }
     let process = entry.and_then(|entry| cx.processes.report(entry));
     let is_up = process.as_ref().is_some_and(|process| process.state == ProcessState::Healthy);
+    // During a restart the old process still serves, under the balancer's older entry.
+    let may_be_up = (state.copies(&address).filter_map(|copy| cx.processes.report(copy)))
+        .any(|it| !matches!(it.state, ProcessState::Stopped | ProcessState::Crashed));
     let recorded = state.entry(at).and_then(|entry| RouteBinding::recorded(entry));
     let binding = binding.map(|binding| RouteBinding {
         members: members::of(cx, &mut routes.probes, &binding.service),
@@ -300,6 +303,7 @@ fn desired(
         binding,
         asked: state.asked(&at.root()),
         process: process.and_then(|process| process.process),
+        may_be_up,
         starting: (is_coming && !is_up) || gathers,
         timeout: Limits::default().stated(record, entry).unwrap_or(unset),
         balancer: entry.map(|_| address),
