@@ -68,8 +68,8 @@ pub fn in_parallel(
     })
 }
 
-/// Fuzzes a parser with samples that have a few random edits. `check` asserts what must be true for any input, and returns whether the parser
-/// accepted it.
+/// Fuzzes a parser with samples that have a few random edits. `check` asserts what must be true for
+/// any input, and returns whether the parser accepted it.
 pub fn run(samples: &[&str], check: impl Fn(&str) -> bool) {
     assert!(samples.iter().all(|sample| check(sample)), "the parser rejects a sample");
     let try_seed = |&seed: &u64| {

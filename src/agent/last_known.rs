@@ -32,8 +32,8 @@ use crate::{
     store::{State, Stored},
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
-const PROBE_TAKES: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct LastKnown {
@@ -102,7 +102,7 @@ impl LastKnown {
     /// is completed.
     pub async fn fill_balancers(self, context: Arc<SupervisorContext>, stop: CancellationToken) {
         let fill = async |bindings: &Vec<KnownBinding>| {
-            while stop.run_until_cancelled(sleep(LOOK_EVERY)).await.is_some() {
+            while stop.run_until_cancelled(sleep(POLL_INTERVAL)).await.is_some() {
                 for binding in bindings {
                     let _ =
                         within(binding.binding.balancer.timeout(), binding.fill(&context)).await;
@@ -155,7 +155,7 @@ impl KnownBinding {
         let probes: Vec<_> = self
             .others
             .iter()
-            .map(|(at, http)| check_remote(*at, http.as_ref(), PROBE_TAKES))
+            .map(|(at, http)| check_remote(*at, http.as_ref(), PROBE_TIMEOUT))
             .collect();
         let others = || self.others.iter().map(|&(endpoint, _)| endpoint);
         members.extend(

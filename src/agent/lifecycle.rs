@@ -34,12 +34,12 @@ use crate::{
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// How long to wait for a shared store when the agent can continue without it.
-const STORE_TAKES: Duration = Duration::from_secs(3);
+const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 
 const LOCK_CHECK_EVERY: Duration = Duration::from_secs(2);
 
 /// An agent that does not exit this soon after a signal is killed, which harms no service.
-const LEAVE_WITHIN: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct AgentOptions {
@@ -56,7 +56,7 @@ pub enum AgentExit {
     ForNewerRelease,
 }
 
-fn become_agent(folder: &Folder) -> io::Result<Option<Lock>> {
+fn try_acquire_lock(folder: &Folder) -> io::Result<Option<Lock>> {
     Lock::acquire(&folder.agent_lock())?.map(sign).transpose()
 }
 
@@ -73,7 +73,7 @@ async fn replace_holder(folder: &Folder, signal: Signal) -> io::Result<Lock> {
         match holder(folder).map(|holder| Process::find(&holder)).transpose()?.flatten() {
             Some(agent) => {
                 agent.signal(signal);
-                if timeout(LEAVE_WITHIN, agent.ended()).await.is_err() {
+                if timeout(EXIT_TIMEOUT, agent.ended()).await.is_err() {
                     agent.signal(Signal::KILL);
                 }
                 sleep(Duration::from_millis(1)).await;
@@ -98,7 +98,7 @@ pub async fn run(
     let failed =
         |error| Error::Failed(format!("cannot acquire the agent lock: {}", root_cause(&error)));
     loop {
-        let lock = match (become_agent(folder).map_err(failed)?, options) {
+        let lock = match (try_acquire_lock(folder).map_err(failed)?, options) {
             (Some(lock), _) => lock,
             (None, AgentOptions { take_over: true, .. }) => {
                 match stop.run_until_cancelled(replace_holder(folder, Signal::TERM)).await {
@@ -159,16 +159,16 @@ pub(super) async fn work(
     options: AgentOptions,
     stop: &CancellationToken,
 ) -> ops::Result<()> {
-    let (mut has_worked, mut fallback) = (false, None);
+    let (mut has_connected, mut fallback) = (false, None);
     if stack.here.shared
-        && !matches!(timeout(STORE_TAKES, stack.store.get(keys::NAME)).await, Ok(Ok(_)))
+        && !matches!(timeout(STORE_TIMEOUT, stack.store.get(keys::NAME)).await, Ok(Ok(_)))
     {
         fallback = Some(Fallback::start(processes, true));
     }
     while lock.is_in_place() {
         let ended = match stop.run_until_cancelled(Scheduler::start(stack, processes)).await {
             Some(Ok(agent)) => {
-                has_worked = true;
+                has_connected = true;
                 if let Some(fallback) = fallback.take() {
                     fallback.end().await;
                 }
@@ -184,13 +184,13 @@ pub(super) async fn work(
                 | StoreError::Unconfirmed(_)),
             )) if stack.here.shared => tracing::error!("{error}; services keep running"),
             Err(Error::Store(error @ (StoreError::Failed(_) | StoreError::Full(_))))
-                if stack.here.shared && has_worked =>
+                if stack.here.shared && has_connected =>
             {
                 tracing::error!("{error}; services keep running");
             }
             ended => return ended,
         }
-        fallback.get_or_insert_with(|| Fallback::start(processes, !has_worked));
+        fallback.get_or_insert_with(|| Fallback::start(processes, !has_connected));
         stop.run_until_cancelled(sleep(RETRY_AFTER)).await;
     }
     Ok(())
@@ -208,7 +208,7 @@ impl Fallback {
     fn start(processes: &mut Processes, is_first: bool) -> Self {
         let (known, stop) = (LastKnown::load(processes.folder()), CancellationToken::new());
         if is_first {
-            processes.follow_runtimes(&known.needs);
+            processes.supervise_without_store(&known.needs);
         }
         let task = tokio::spawn(known.fill_balancers(processes.context.clone(), stop.clone()));
         Self { task, stop: stop.drop_guard() }
@@ -216,7 +216,7 @@ impl Fallback {
 
     async fn end(self) {
         drop(self.stop);
-        let _ = timeout(STORE_TAKES, self.task).await;
+        let _ = timeout(STORE_TIMEOUT, self.task).await;
     }
 }
 
@@ -259,13 +259,13 @@ async fn serve(
             tokio::select! {
                 biased;
                 () = stop.cancelled() => Ok(true),
-                rested = agent.rest(&round) => rested.map(|()| true),
+                rested = agent.wait_for_work(&round) => rested.map(|()| true),
                 () = lock_removed => Ok(true),
             }
         };
         let given_up = async {
             stop.cancelled().await;
-            sleep(STORE_TAKES).await;
+            sleep(STORE_TIMEOUT).await;
         };
         let turned = tokio::select! {
             biased;
@@ -287,7 +287,8 @@ async fn serve(
         }
     }
     let _ =
-        timeout(if stack.here.shared { STORE_TAKES } else { Duration::MAX }, agent.leave()).await;
+        timeout(if stack.here.shared { STORE_TIMEOUT } else { Duration::MAX }, agent.shut_down())
+            .await;
     Ok(())
 }
 
@@ -308,7 +309,7 @@ async fn stop_strays(runtimes: &Runtimes, state: &State) {
 
 /// Kills the folder's agent and all its processes without recording anything, for a folder that is
 /// about to be deleted. The returned lock prevents a new agent from starting until then.
-pub async fn end_everything(folder: &Folder) -> io::Result<Lock> {
+pub async fn kill_all(folder: &Folder) -> io::Result<Lock> {
     let lock = replace_holder(folder, Signal::KILL).await?;
     let mut running = Vec::new();
     let all = launch_file::all(folder);

@@ -26,4 +26,4 @@ mod system;
 mod workers;
 mod writer;
 
-pub use self::lifecycle::{AgentExit, AgentOptions, end_everything, run};
+pub use self::lifecycle::{AgentExit, AgentOptions, kill_all, run};

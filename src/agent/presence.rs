@@ -72,7 +72,7 @@ impl RemoteCallServer {
         let take = move |call: Item| {
             let (stack, writer) = (stack.clone(), writer.clone());
             tokio::spawn(async move {
-                if let Err(error) = remote::carry_out(&stack, &writer.session, call).await {
+                if let Err(error) = remote::answer_call(&stack, &writer.session, call).await {
                     tracing::warn!("remote call failed: {error}");
                 }
             });

@@ -1,8 +1,8 @@
 //! Runs the controllers in rounds.
 //!
 //! A round reads the store and the process states, lets each controller decide its next moves,
-//! commits them, and publishes status. No round depends on an earlier one, so a new agent recovers
-//! simply by taking over the previous agent's claims.
+//! commits them, and publishes status. Every step in flight is in the store, so a new agent
+//! recovers simply by taking over the previous agent's claims.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -326,7 +326,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Waits until another round may have work to do.
-    pub async fn rest(&mut self, round: &Round) -> Result<()> {
+    pub async fn wait_for_work(&mut self, round: &Round) -> Result<()> {
         let timer = self.next_timer().unwrap_or(Duration::MAX);
         let tick = match round {
             Round::Wrote | Round::Moved => return Ok(()),
@@ -356,14 +356,14 @@ impl<'a> Scheduler<'a> {
 
     /// Saves the agent's operation to the history and closes its session. The processes keep
     /// running.
-    pub async fn leave(self) {
+    pub async fn shut_down(self) {
         drop((self.bindings, self.controllers));
         let mut operation = self.writer.progress.snapshot();
         operation.active.clear();
         let (at, message) = (self.writer.system.now(), "agent exited".to_owned());
         operation.ending = Some(Ending { at, outcome: Outcome::Done, message });
         if operation.logged > 0
-            && let Ok(txn) = ops::keep_finished(&*self.stack.store, &operation).await
+            && let Ok(txn) = ops::store_finished(&*self.stack.store, &operation).await
         {
             let _ = self.writer.session.commit(txn).await;
         }

@@ -90,14 +90,14 @@ impl Writer {
             let copies: Vec<_> = state.copies(&address).map(|copy| &copy.value).collect();
             Journal::succeed(&mut txn, state, Entry { private: private.clone(), ..entry }, &copies);
         }
-        self.release(txn, &address, claim).await?;
+        let released = self.release(txn, &address, claim).await;
         let (outcome, note) = match &result {
             Ok(Success { warning: None, note, .. }) => (StepState::Done, note.clone()),
             Ok(Success { warning, .. }) => (StepState::Warned, warning.clone()),
             Err(error) => (StepState::Failed, Some(error.clone())),
         };
         self.progress.log(report.ended(outcome, self.system.now(), note));
-        result.map(|success| Some(success.value))
+        released.and(result).map(|success| Some(success.value))
     }
 
     /// Commits a round's moves. Returns false if the store changed concurrently; that change

@@ -22,7 +22,7 @@ use crate::{
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
-const WINDING_DOWN: &str = "finishing the running steps; press Ctrl-C again to exit now";
+const STOPPING_NOTICE: &str = "finishing the running steps; press Ctrl-C again to exit now";
 
 struct Terminal {
     json: bool,
@@ -77,7 +77,7 @@ impl Terminal {
     async fn show_progress(&self, cancel: &CancellationToken) -> std::convert::Infallible {
         if !stderr().is_terminal() || self.json {
             cancel.cancelled().await;
-            output::stderr_line(Severity::Warning, WINDING_DOWN);
+            output::stderr_line(Severity::Warning, STOPPING_NOTICE);
             return std::future::pending().await;
         }
         loop {
@@ -88,7 +88,7 @@ impl Terminal {
             else {
                 continue;
             };
-            let line = if cancel.is_cancelled() { WINDING_DOWN.to_owned() } else { line };
+            let line = if cancel.is_cancelled() { STOPPING_NOTICE.to_owned() } else { line };
             let width =
                 crossterm::terminal::size().map_or(80, |(columns, _)| usize::from(columns).max(20));
             let _ = write!(

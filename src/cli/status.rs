@@ -83,8 +83,7 @@ fn print_vars(status: &Status) {
 fn print_tasks(status: &Status) {
     let row = |task: &TaskStatus| {
         let mut cells = vec![task.address.to_string(), task.state.to_owned()];
-        let latest =
-            task.latest.clone().map(|(what, who, at)| [what, who.to_owned(), at.to_string()]);
+        let latest = task.latest.clone().map(|(what, who, at)| [what, who, at.to_string()]);
         cells.extend(latest.unwrap_or_else(|| ["-"; 3].map(str::to_owned)));
         (if task.severity == Severity::Good { Severity::Plain } else { task.severity }, cells)
     };

@@ -6,7 +6,7 @@ use crossterm::event::{KeyEvent, MouseEvent};
 
 use super::state::{ConnectionState, Edited, Editing, JobId, Line, LogEntry, Reading, Subject};
 use crate::{
-    manifest::Mistakes,
+    manifest::ManifestErrors,
     model::{Here, Operation},
     ops::{self, Event, Question, Summary, state::Export},
     render::Severity,
@@ -24,7 +24,7 @@ pub enum Message {
     /// The console has the terminal back, after running another program or being suspended.
     Returned,
 
-    ConnectionState(ConnectionState),
+    Connection(ConnectionState),
     Connected(Here),
     Loaded(Box<State>),
     Store(Update),
@@ -40,7 +40,7 @@ pub enum Message {
     Edited(Box<Editing>, Edited),
     Checked(Arc<Export>),
     UserCommandEnded,
-    Mistakes(Mistakes),
+    ManifestErrors(ManifestErrors),
     Show(String, Vec<Line>),
     Notice(Severity, String),
 }

@@ -52,9 +52,9 @@ use crate::{
     os::{self, clock, current_process},
 };
 
-/// The frame interval while something is animated. `STILL` applies when only ages change.
-const ANIMATED: Duration = Duration::from_millis(80);
-const STILL: Duration = Duration::from_secs(1);
+/// The frame interval while something is animated. `IDLE_FRAME_INTERVAL` applies when only ages change.
+const ANIMATED_FRAME_INTERVAL: Duration = Duration::from_millis(80);
+const IDLE_FRAME_INTERVAL: Duration = Duration::from_secs(1);
 /// The minimum interval between frames. Input from the operator redraws immediately.
 const FRAME: Duration = Duration::from_millis(16);
 /// The message channel's capacity. Senders wait when it is full, so a stalled terminal cannot
@@ -98,13 +98,14 @@ pub async fn run(
         }
         let mut next = drawn.map_or_else(Instant::now, |drawn| drawn + FRAME);
         if console.away {
-            next = Instant::now() + STILL;
+            next = Instant::now() + IDLE_FRAME_INTERVAL;
         } else if is_urgent || next <= Instant::now() {
             if let Err(error) = screen.show(|| view::draw(&console)) {
                 break Err(error);
             }
             assert!(std::env::var_os(PANIC_ON_PURPOSE).is_none(), "{PANIC_ON_PURPOSE} is set");
-            let pause = if console.is_animated() { ANIMATED } else { STILL };
+            let pause =
+                if console.is_animated() { ANIMATED_FRAME_INTERVAL } else { IDLE_FRAME_INTERVAL };
             next = *drawn.insert(Instant::now()) + pause;
         }
         let waited = timeout_at(next, messages.recv_many(&mut arrived, BACKLOG));

@@ -55,7 +55,7 @@ pub async fn keep() -> io::Result<()> {
     stop.run_until_cancelled(os::blocking(|| io::copy(&mut io::stdin(), &mut io::sink()))).await;
 
     if folder.state().exists() {
-        let _no_agent = agent::end_everything(&folder).await?;
+        let _no_agent = agent::kill_all(&folder).await?;
         // Retry, because a command still running in the folder may add a file during the removal.
         (0..10)
             .find_map(|_| fs::remove_dir_all(folder.root()).ok())

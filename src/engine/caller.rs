@@ -1,11 +1,12 @@
-//! Wraps every call to a provider: applies a timeout, substitutes secret values into the arguments, and masks them in the result.
+//! Wraps every call to a provider: applies a timeout, substitutes secret values into the
+//! arguments, and masks them in the result.
 
 use super::{
     call::{Before, Call},
     no_answer,
     progress::Progress,
     provider::{Applied, Editor, Fault, Provider},
-    provider_call::{Act, Left, Reply},
+    provider_call::{Left, ProviderAction, Reply},
 };
 use crate::{
     model::{
@@ -151,18 +152,20 @@ impl<'a> Caller<'a> {
         problems
     }
 
-    pub async fn run(&self, act: Act, entry: &Entry) -> Result<Reply, Fault> {
+    pub async fn run(&self, act: ProviderAction, entry: &Entry) -> Result<Reply, Fault> {
         match (act, self.provider.editor()) {
-            (Act::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
+            (ProviderAction::Read, _) => Ok(Reply::Seen(self.read(entry).await)),
             (_, None) => Err(Fault::Failed("only the agent can change this resource".to_owned())),
-            (Act::Create { overwrite, before }, Some(editor)) => {
+            (ProviderAction::Create { overwrite, before }, Some(editor)) => {
                 self.create(editor, entry, overwrite, before).await.map(Reply::Applied)
             }
-            (Act::Update { old, drift }, Some(editor)) => {
+            (ProviderAction::Update { old, drift }, Some(editor)) => {
                 self.update(editor, (&old, &drift), entry).await.map(Reply::Applied)
             }
-            (Act::Delete, Some(editor)) => self.delete(editor, entry).await.map(Reply::Applied),
-            (Act::Abandon, Some(editor)) => {
+            (ProviderAction::Delete, Some(editor)) => {
+                self.delete(editor, entry).await.map(Reply::Applied)
+            }
+            (ProviderAction::Abandon, Some(editor)) => {
                 editor.abandon(entry).await;
                 Ok(Reply::Left(editor.leftover_process(entry).map_or(Left::Nothing, Left::Running)))
             }

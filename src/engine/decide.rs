@@ -193,8 +193,8 @@ pub fn delegated(
         return Some(Decision::new(Action::Update, Cause::Edit, edits));
     }
     // In a cluster, the agent repairs drift only on request.
-    let shares = state.parts(&record.address).filter(|part| part.place().is_cluster());
-    let repairs: Vec<_> = shares.flat_map(|share| repairs(state, share)).collect();
+    let placements = state.parts(&record.address).filter(|part| part.place().is_cluster());
+    let repairs: Vec<_> = placements.flat_map(|placement| repairs(state, placement)).collect();
     if !repairs.is_empty() {
         return Some(Decision { repairs, ..Decision::new(Action::Update, Cause::Drift, edits) });
     }

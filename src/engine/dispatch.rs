@@ -13,7 +13,7 @@ use super::{
     caller::Caller,
     progress::Progress,
     provider::{Applied, Fault},
-    provider_call::{Act, Left, ProviderCall, Reply},
+    provider_call::{Left, ProviderAction, ProviderCall, Reply},
     resolve,
 };
 use crate::{
@@ -79,7 +79,7 @@ pub struct Dispatcher<'a> {
 }
 
 impl Dispatcher<'_> {
-    async fn at(&self, place: &Place, act: Act, entry: &Entry) -> Result<Reply, Fault> {
+    async fn at(&self, place: &Place, act: ProviderAction, entry: &Entry) -> Result<Reply, Fault> {
         match self.remote {
             Some(remote) if !remote.is_here(place).await => {
                 let provider_call =
@@ -90,7 +90,12 @@ impl Dispatcher<'_> {
         }
     }
 
-    async fn change(&self, place: &Place, act: Act, entry: &Entry) -> Result<Applied, Fault> {
+    async fn change(
+        &self,
+        place: &Place,
+        act: ProviderAction,
+        entry: &Entry,
+    ) -> Result<Applied, Fault> {
         match self.at(place, act, entry).await? {
             Reply::Applied(applied) => {
                 for (progress, warning) in
@@ -108,7 +113,8 @@ impl Dispatcher<'_> {
     /// absent from all of them.
     pub async fn read(&self, entry: &Entry) -> Observation {
         let places = entry.places();
-        let reads = join_all(places.iter().map(|place| self.at(place, Act::Read, entry))).await;
+        let reads =
+            join_all(places.iter().map(|place| self.at(place, ProviderAction::Read, entry))).await;
         let (mut present, mut all) = (Vec::new(), None);
         for (place, read) in places.iter().zip(reads) {
             let (drift, outputs, problems) = match read {
@@ -162,7 +168,8 @@ impl Dispatcher<'_> {
         let (had, mut places) = (old.map(made).unwrap_or_default(), new.places());
         let is_decisive = places.len() == 1 && editor.identity(&new.inputs).is_some();
         places.retain(|place| !had.contains(place));
-        let reads = join_all(places.iter().map(|place| self.at(place, Act::Read, new))).await;
+        let reads =
+            join_all(places.iter().map(|place| self.at(place, ProviderAction::Read, new))).await;
         let look = |(place, read): (Place, Result<Reply, Fault>)| {
             let why = match read {
                 Ok(Reply::Seen(Observation::Absent)) => return Ok((place, Before::Absent)),
@@ -185,7 +192,11 @@ impl Dispatcher<'_> {
         pre_reads: &PreCreateReads,
     ) -> Result<Applied, Fault> {
         let before = |place: &Place| pre_reads.get(place).copied().unwrap_or_default();
-        self.spread(new, |place| Act::Create { overwrite, before: before(place) }).await
+        self.run_in_each_place(new, |place| ProviderAction::Create {
+            overwrite,
+            before: before(place),
+        })
+        .await
     }
 
     pub async fn update(
@@ -194,21 +205,26 @@ impl Dispatcher<'_> {
         drift: &[Difference],
         new: &Entry,
     ) -> Result<Applied, Fault> {
-        let update = || Act::Update { old: old.clone().into(), drift: drift.to_vec() };
+        let update = || ProviderAction::Update { old: old.clone().into(), drift: drift.to_vec() };
         // If `on` only says how to reach the resource, it is the same resource from every host.
         if self.caller.provider.editor().is_some_and(|editor| editor.field_flags(ON).access) {
-            return self.spread(new, |_| update()).await;
+            return self.run_in_each_place(new, |_| update()).await;
         }
         let (had, wanted) = (made(old), new.places());
         // Two host names may refer to the same folder, so delete before creating.
         self.remove(old, had.iter().filter(|place| !wanted.contains(place))).await?;
-        let create = || Act::Create { overwrite: self.adopts, before: Before::Unknown };
-        self.spread(new, |place| if had.contains(place) { update() } else { create() }).await
+        let create = || ProviderAction::Create { overwrite: self.adopts, before: Before::Unknown };
+        self.run_in_each_place(new, |place| if had.contains(place) { update() } else { create() })
+            .await
     }
 
     /// Runs the call in each of the entry's places. If only some of them fail, the result is a
     /// partial failure.
-    async fn spread(&self, new: &Entry, act: impl Fn(&Place) -> Act) -> Result<Applied, Fault> {
+    async fn run_in_each_place(
+        &self,
+        new: &Entry,
+        act: impl Fn(&Place) -> ProviderAction,
+    ) -> Result<Applied, Fault> {
         let places = new.places();
         let results =
             join_all(places.iter().map(|place| self.change(place, act(place), new))).await;
@@ -224,7 +240,7 @@ impl Dispatcher<'_> {
                 Err(Fault::Failed(why)) => {
                     problems.push(named(place, &why));
                     copies.behind.insert(place.clone());
-                    let is_create = matches!(act(place), Act::Create { .. });
+                    let is_create = matches!(act(place), ProviderAction::Create { .. });
                     copies.unmade.extend(is_create.then(|| place.clone()));
                 }
             }
@@ -248,7 +264,7 @@ impl Dispatcher<'_> {
         let removals: Vec<_> = places
             .filter(|place| !entry.is_found_on(place))
             .map(|place| async move {
-                match self.change(place, Act::Delete, entry).await {
+                match self.change(place, ProviderAction::Delete, entry).await {
                     Ok(_) => Ok(()),
                     Err(Fault::Unknown(why) | Fault::Partway(why)) => {
                         Err(Fault::Unknown(named(place, &why)))
@@ -270,12 +286,13 @@ impl Dispatcher<'_> {
     pub async fn abandon(&self, entry: &Entry) -> Left {
         let places = entry.places();
         let replies =
-            join_all(places.iter().map(|place| self.at(place, Act::Abandon, entry))).await;
+            join_all(places.iter().map(|place| self.at(place, ProviderAction::Abandon, entry)))
+                .await;
         let left = places.iter().zip(replies).find_map(|(place, reply)| match reply {
             Ok(Reply::Left(Left::Running(what))) => Some(Left::Running(named(place, &what))),
             Ok(Reply::Left(done @ Left::Succeeded(_))) => Some(done),
             Ok(_) => None,
-            Err(fault) => Some(Left::Unheard(fault.cause())),
+            Err(fault) => Some(Left::Unreachable(fault.cause())),
         });
         left.unwrap_or(Left::Nothing)
     }

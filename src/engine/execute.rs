@@ -9,11 +9,7 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use super::{
-    Context,
-    once::RunPolicy,
-    plan::{Plan, Step},
-    step::Runner,
-    step_result::StepResult,
+    Context, once::RunPolicy, plan::Plan, planned_step::Step, step::Runner, step_result::StepResult,
 };
 use crate::{
     model::{Action, Address, StepState},

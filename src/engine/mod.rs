@@ -19,13 +19,14 @@ pub mod once;
 mod outcome;
 mod ownership;
 mod plan;
+mod planned_step;
 mod progress;
 mod provider;
 mod provider_call;
 mod refresh;
 pub mod resolve;
-mod site;
 mod step;
+mod step_context;
 mod step_result;
 #[cfg(test)]
 mod tests;
@@ -46,12 +47,13 @@ pub use self::{
     journal::Journal,
     once::RunPolicy,
     outcome::{StepOutcome, decision_needed},
-    plan::{Plan, PlanError, Step, plan},
+    plan::{Plan, PlanError, plan},
+    planned_step::Step,
     progress::Progress,
     provider::{Applied, Editor, Fault, Method, Provider, Providers, ReadCapability},
-    provider_call::{Act, Left, ProviderCall, Reply},
+    provider_call::{Left, ProviderAction, ProviderCall, Reply},
     refresh::{Findings, read_once, refresh},
-    site::settle,
+    step_context::settle,
     step_result::StepResult,
 };
 use crate::{

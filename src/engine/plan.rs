@@ -2,21 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
-
 use super::{
     decide,
     decision::{Cause, Decision},
     graph::{self, Cycle},
     identity,
     once::{self, RunPolicy},
+    planned_step::Step,
     provider::{Editor, Providers},
     resolve::{self, DIGEST, Predictions, Resolved},
 };
 use crate::{
     model::{
-        Action, Address, Difference, Fields, Hash, Observation, Planned, Record, StepStatus,
-        fields,
+        Action, Address, Fields, Hash, Observation, Planned, Record, StepStatus, fields,
         limits::{MAX_STACK_BYTES, RECORD_TOO_LARGE, stack_too_large},
         secret_ref,
     },
@@ -29,100 +27,6 @@ use crate::{
 pub struct Plan {
     pub steps: Vec<Step>,
     pub policy: RunPolicy,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a separate field in the plan's JSON")]
-pub struct Step {
-    pub address: Address,
-    pub action: Action,
-    pub cause: Cause,
-    pub edits: Vec<Difference>,
-    pub repairs: Vec<Difference>,
-    /// The secrets whose new values are among the edits.
-    pub rotated: BTreeSet<String>,
-    /// Whether this deletes only the old copy left by a replacement, not the whole address.
-    pub old_copy: bool,
-    /// For a replacement: the old and the new resource cannot exist together.
-    pub delete_first: bool,
-    /// Whether the step deletes a resource that contains more than its record describes. A file
-    /// does not.
-    #[serde(skip)]
-    pub loses_data: bool,
-    /// For a delete: the resource existed before trueup managed it, and is left in place.
-    pub found: bool,
-    /// For a create and a delete that together rename one resource: the other step's address.
-    pub rename: Option<Address>,
-    /// Whether the action is certain. False if it depends on values that are only known after
-    /// apply.
-    pub certain: bool,
-    /// Why the step is going to fail.
-    pub problem: Option<String>,
-    /// Whether the step must not start, because it would not detect `problem` itself.
-    #[serde(skip)]
-    pub held: bool,
-    /// The agent does the work, and the step waits for it.
-    #[serde(skip)]
-    pub delegated: bool,
-    /// For a delegated step: the record's resolved inputs, as far as they are known.
-    #[serde(skip)]
-    pub inputs: Option<Fields>,
-    /// The dotted names of the inputs that are only known after apply.
-    #[serde(skip)]
-    pub unknown: Vec<String>,
-    /// The steps that have to succeed first, by position.
-    #[serde(skip)]
-    pub after: BTreeSet<usize>,
-}
-
-impl Step {
-    fn new(address: &Address, decision: Decision, delegated: bool) -> Self {
-        let Decision { action, cause, edits, repairs, delete_first } = decision;
-        let (address, after) = (address.clone(), BTreeSet::new());
-        let rotated = edits.iter().flat_map(secret_ref::rotated).collect();
-        Self {
-            address,
-            action,
-            cause,
-            edits,
-            repairs,
-            rotated,
-            old_copy: false,
-            delete_first,
-            loses_data: false,
-            found: false,
-            inputs: None,
-            unknown: Vec::new(),
-            rename: None,
-            problem: None,
-            certain: true,
-            held: false,
-            delegated,
-            after,
-        }
-    }
-
-    /// Creates a preview-only step for a record change that needs no real step.
-    pub fn of_record(address: &Address, action: Action, edits: Vec<Difference>) -> Self {
-        Self::new(address, Decision::new(action, Cause::Edit, edits), false)
-    }
-
-    /// Whether the step deletes its whole address, with no other address taking over the resource.
-    pub fn removes(&self) -> bool {
-        self.action == Action::Delete && !self.old_copy && self.rename.is_none()
-    }
-
-    /// Whether the step is certain to destroy the resource's data in order to recreate it.
-    pub fn recreates(&self) -> bool {
-        self.loses_data && self.certain && self.problem.is_none()
-    }
-
-    /// Whether to show the step to the operator. Bookkeeping and precautionary clean-ups are
-    /// hidden.
-    pub fn is_shown(&self) -> bool {
-        (self.action != Action::Record || self.problem.is_some() || self.cause == Cause::RolledBack)
-            && (self.certain || !self.old_copy)
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

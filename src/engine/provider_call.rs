@@ -7,7 +7,7 @@ use std::time::Duration;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Act {
+pub enum ProviderAction {
     Read,
     Create {
         overwrite: bool,
@@ -26,7 +26,7 @@ pub enum Act {
 /// is masked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProviderCall {
-    pub act: Act,
+    pub act: ProviderAction,
     pub entry: Entry,
     pub limit: Duration,
 }
@@ -48,5 +48,6 @@ pub enum Left {
     /// An agent ran the step to completion.
     Succeeded(Applied),
     /// The host could not be reached, for this reason.
-    Unheard(String),
+    #[serde(rename = "unheard")]
+    Unreachable(String),
 }

@@ -115,10 +115,11 @@ pub fn predicted(
                 None => output(state, address, path),
             },
         };
-        value.map(Planned::Known).unwrap_or_else(|why| {
+        let missing = |why| {
             lack.get_or_insert(format!("{reference} {why}"));
             Planned::unknown()
-        })
+        };
+        value.map_or_else(missing, Planned::Known)
     };
     let written = fields::overlaid(&provider.inputs(&record.spec), record.extra.clone());
     match template::fill(&written, |field| provider.syntax(field), lookup) {

@@ -19,7 +19,7 @@ use crate::{
     model::{Address, Difference, Entry, Fields, Observation, fields, place::ON, template},
     os::Folder,
     runtime::process,
-    schema::{Problem, Schema, Shape, Takes, non_empty, optional, required},
+    schema::{BaseType, Problem, Schema, Shape, non_empty, optional, required},
 };
 
 /// The inputs that restart a built-in balancer's process when they change.
@@ -69,7 +69,7 @@ impl Kind for Balancer {
         is_builtin(spec)
     }
 
-    fn hazard(&self, spec: &Fields) -> Option<Problem> {
+    fn unsafe_setting(&self, spec: &Fields) -> Option<Problem> {
         let is_bare = spec["kind"] == "haproxy"
             && !spec.contains_key("path")
             && spec["never_reloaded"] != true;
@@ -114,12 +114,12 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "listen",
             "builtin: the IP address and port to listen on; port 0 picks a free port.",
-            Shape::custom(Takes::Text, listen),
+            Shape::custom(BaseType::Text, listen),
         ),
         optional(
             "trusted_proxies",
             "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
-            Shape::list(Shape::custom(Takes::Text, network)),
+            Shape::list(Shape::custom(BaseType::Text, network)),
         ),
         optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", non_empty()),
         optional(

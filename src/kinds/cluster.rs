@@ -1,4 +1,4 @@
-//! `[cluster.NAME]`: a scheduler that runs services. The record only describes how to connect to it.
+//! `[cluster.NAME]`: a scheduler that runs services. The record only says how to connect to it.
 
 use std::{sync::LazyLock, time::Duration};
 
@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::{
-    inert::Inert,
     kind::{self, Kind, on_host},
+    no_resource::NoResource,
 };
 pub use crate::model::place::CLUSTER as KIND;
 use crate::{
@@ -37,11 +37,11 @@ pub const TIMEOUT: Duration = Duration::from_secs(10);
 pub async fn observe(
     folder: &Folder,
     connections: &Connections,
-    share: &Entry,
+    placement: &Entry,
     vault: &Vault,
 ) -> Observation {
     let read = async {
-        let assignment = Assignment::recorded(share).ok_or("cannot parse the stored entry")?;
+        let assignment = Assignment::recorded(placement).ok_or("cannot parse the stored entry")?;
         let connection = connections.to(&assignment.cluster);
         let found = connection.client(folder, vault).await?.read(&assignment).await?;
         Ok::<_, String>((assignment.instances, found))
@@ -78,7 +78,10 @@ impl Provider for Clusters {
     /// Moving a job or Deployment recreates it, which loses everything that others have set on it.
     fn recreates(&self, edits: &[Difference]) -> bool {
         let is_move = |it: &&Difference| it.from.is_some() && it.to.is_some();
-        edits.iter().filter(is_move).any(|it| assignment::WHERE.contains(&it.field.as_str()))
+        edits
+            .iter()
+            .filter(is_move)
+            .any(|it| assignment::LOCATION_FIELDS.contains(&it.field.as_str()))
     }
 
     async fn read(&self, entry: &Entry, call: &Call) -> Observation {
@@ -95,7 +98,7 @@ impl Provider for Clusters {
     /// Steps do not contact the cluster, so one that is down does not block a service's other hosts
     /// and clusters.
     fn editor(&self) -> Option<&dyn Editor> {
-        static EDITOR: Inert = Inert { outputs: &[], schema: &SCHEMA };
+        static EDITOR: NoResource = NoResource { outputs: &[], schema: &SCHEMA };
         Some(&EDITOR)
     }
 }
@@ -117,13 +120,13 @@ impl Kind for Clusters {
         rules(&kind::own_fields(spec))
     }
 
-    fn portable(&self) -> &'static [&'static str] {
+    fn portable_extra_inputs(&self) -> &'static [&'static str] {
         &["namespace", "region", "context"]
     }
 
     /// Fills in unset fields from the operator's environment, once, and stores them. A different
     /// shell or current context then cannot move services to another cluster.
-    fn gather(&self, record: &mut Record, _: &Keys) -> Result<(), Problem> {
+    fn read_extra_inputs(&self, record: &mut Record, _: &Keys) -> Result<(), Problem> {
         let mut found =
             settings_from_env(&self.0, &record.spec).map_err(|why| Problem::at("kind", why))?;
         found.extend(std::mem::take(&mut record.extra));
@@ -186,11 +189,12 @@ pub fn rules(spec: &Fields) -> Vec<Problem> {
 
 /// Returns the service's incompatibility, if any, with Nomad and with Kubernetes.
 pub fn possible_incompatibilities(service: &Fields) -> [Option<&'static str>; 2] {
-    ["nomad", "kubernetes"].map(|kind| objection(service, &fields::of(&json!({ "kind": kind }))))
+    ["nomad", "kubernetes"]
+        .map(|kind| incompatibility(service, &fields::of(&json!({ "kind": kind }))))
 }
 
 /// Returns why a cluster with the spec `theirs` cannot run the service, if it cannot.
-pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
+pub fn incompatibility(service: &Fields, theirs: &Fields) -> Option<&'static str> {
     let has = |path: &[&str]| fields::get(service, path).is_some();
     if !is_nomad(theirs) && has(&["group"]) {
         return Some("has no task groups");
@@ -199,8 +203,9 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
         return None;
     }
     let dir = service.get("dir").and_then(Value::as_str);
-    let mut shown = workload::SHOWN.into_iter().filter_map(|path| fields::get(service, path));
-    let objections = [
+    let mut shown =
+        workload::VISIBLE_FIELDS.into_iter().filter_map(|path| fields::get(service, path));
+    let incompatibilities = [
         (
             shown.any(names_secret),
             "would expose a secret used in `image`, `dir`, `user`, `health.http` or `health.headers`",
@@ -226,7 +231,7 @@ pub fn objection(service: &Fields, theirs: &Fields) -> Option<&'static str> {
             "does not have this project's folder, so `dir` must be absolute",
         ),
     ];
-    objections.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
+    incompatibilities.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why)
 }
 
 pub fn names_secret(value: &Value) -> bool {

@@ -1,5 +1,5 @@
-//! `[link.NAME]`: a symbolic link. This is the manual's example kind, and is compiled only for
-//! tests.
+//! `[link.NAME]`: a symbolic link. This is the example in `docs/adding-a-kind.md`, and is compiled
+//! only for tests.
 
 use std::{fs, io, os::unix::fs::symlink, path::PathBuf, sync::LazyLock};
 
@@ -58,7 +58,7 @@ fn failed(error: &io::Error) -> Fault {
 }
 
 impl Kind for Link {
-    fn name(&self) -> &str {
+    fn name(&self) -> &'static str {
         "link"
     }
 

@@ -7,14 +7,14 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::{
-    inert::Inert,
     kind::{self, Claim, Kind, Outputs},
+    no_resource::NoResource,
 };
 pub use crate::model::place::HOST as KIND;
 use crate::{
     engine::{Call, Editor, Provider},
     model::{Address, Entry, Fields, Observation, fields},
-    schema::{Schema, Shape, Takes, optional, required},
+    schema::{BaseType, Schema, Shape, optional, required},
 };
 
 const ADDRESS: &str = "address";
@@ -24,7 +24,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         required(
             ADDRESS,
             "The IP address at which other hosts reach this host.",
-            Shape::custom(Takes::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
+            Shape::custom(BaseType::Text, |value| match value.as_str().map(str::parse::<IpAddr>) {
                 Some(Ok(ip)) if !ip.is_unspecified() => Ok(ip.to_string().into()),
                 _ => Err(format!(
                     "must be the IP address at which other hosts reach this host, not {value}"
@@ -56,7 +56,7 @@ impl Provider for Host {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        static EDITOR: Inert = Inert { outputs: &[ADDRESS], schema: &SCHEMA };
+        static EDITOR: NoResource = NoResource { outputs: &[ADDRESS], schema: &SCHEMA };
         Some(&EDITOR)
     }
 }

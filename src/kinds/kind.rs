@@ -125,13 +125,13 @@ pub trait Kind: Provider {
     }
 
     /// Validates rules about omitted fields, before defaults are filled in.
-    fn omissions(&self, _spec: &Fields) -> Vec<Problem> {
+    fn validate_omitted(&self, _spec: &Fields) -> Vec<Problem> {
         Vec::new()
     }
 
     /// Returns an unsafe setting in an otherwise valid spec. A new or changed record is rejected
     /// for it, but an already stored one keeps working.
-    fn hazard(&self, _spec: &Fields) -> Option<Problem> {
+    fn unsafe_setting(&self, _spec: &Fields) -> Option<Problem> {
         None
     }
 
@@ -184,18 +184,18 @@ pub trait Kind: Provider {
     }
 
     /// Refreshes the record's extra inputs that come from files on this machine.
-    fn gather(&self, _record: &mut Record, _keys: &Keys) -> Result<(), Problem> {
+    fn read_extra_inputs(&self, _record: &mut Record, _keys: &Keys) -> Result<(), Problem> {
         Ok(())
     }
 
     /// Returns the extra inputs that remain valid when the record is placed on hosts.
-    fn portable(&self) -> &'static [&'static str] {
+    fn portable_extra_inputs(&self) -> &'static [&'static str] {
         &[]
     }
 
     /// Returns why the record at `other` is incompatible with being named in `field` of this spec,
     /// if it is.
-    fn objection(
+    fn incompatibility(
         &self,
         (_spec, _field): (&Fields, &str),
         _other: &Address,
@@ -233,7 +233,7 @@ impl dyn Kind + '_ {
         }
         if problems.is_empty() {
             problems = self.validate(&self.completed(spec.clone()));
-            problems.extend(self.omissions(&spec));
+            problems.extend(self.validate_omitted(&spec));
         }
         Checked { spec, mentions, secrets, problems }
     }
@@ -273,7 +273,7 @@ impl dyn Kind + '_ {
                 };
                 (!outputs.contains(&output.as_str())).then(missing)
             }
-            None => self.objection((ours, mention.path.first()?), &mention.address, theirs),
+            None => self.incompatibility((ours, mention.path.first()?), &mention.address, theirs),
         };
         Some(Problem { path: mention.path.clone(), message: message? })
     }

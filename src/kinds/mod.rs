@@ -10,8 +10,8 @@ mod example;
 pub mod file;
 pub mod host;
 pub mod http;
-mod inert;
 mod kind;
+mod no_resource;
 pub mod placement;
 pub mod route;
 pub mod script;
@@ -87,15 +87,21 @@ impl Kinds {
     }
 
     /// Reads the files that a record depends on, if they are on this machine.
-    pub fn gather(&self, record: &mut Record, here: &Here, keys: &Keys) -> Result<(), Problem> {
+    pub fn read_extra_inputs(
+        &self,
+        record: &mut Record,
+        here: &Here,
+        keys: &Keys,
+    ) -> Result<(), Problem> {
         let Some(kind) = self.get(record.address.kind()) else { return Ok(()) };
         // With a shared store, any machine's agent may be the one that manages a cluster.
         if record.places().iter().all(|it| here.is(it) || (it.is_cluster() && !here.shared)) {
-            return kind.gather(record, keys);
+            return kind.read_extra_inputs(record, keys);
         }
         let (spec, is_placed) = (&record.spec, !Place::named_in(&record.spec).is_empty());
         record.extra.retain(|field, _| {
-            !spec.contains_key(field) && (!is_placed || kind.portable().contains(&field.as_str()))
+            !spec.contains_key(field)
+                && (!is_placed || kind.portable_extra_inputs().contains(&field.as_str()))
         });
         Ok(())
     }

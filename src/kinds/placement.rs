@@ -49,7 +49,7 @@ pub fn is_drained(state: &State, place: &Place) -> bool {
 
 /// Returns whether a host is down for maintenance (drained and unreachable), in which case nothing
 /// waits for it.
-pub fn is_off(state: &State, place: &Place) -> bool {
+pub fn is_down_for_maintenance(state: &State, place: &Place) -> bool {
     is_drained(state, place) && is_unreachable(state, place)
 }
 
@@ -110,14 +110,14 @@ pub struct Row<'a> {
 pub fn rows<'a>(state: &'a State, address: &Address) -> Vec<Row<'a>> {
     let (places, record) = (all(state, address), state.records.get(address));
     let wanted = record.map(|record| wanted(state, record)).unwrap_or_default();
-    let is_anyone_heard = places.iter().any(|place| !is_unreachable(state, place));
+    let is_any_reachable = places.iter().any(|place| !is_unreachable(state, place));
     let row = |place: Place| {
         let is_missed = is_unreachable(state, &place);
         let report = state.convergence.get(&place.placement_of(address)).map(|it| &it.value);
         let is_empty = || state.family(address).all(|entry| entry.group || entry.place() != place);
         let is_spared = || match record {
-            _ if !wanted.contains(&place) => is_anyone_heard && is_empty(),
-            _ if !is_off(state, &place) => false,
+            _ if !wanted.contains(&place) => is_any_reachable && is_empty(),
+            _ if !is_down_for_maintenance(state, &place) => false,
             _ if address.kind() == service::KIND => is_empty(),
             _ => report
                 .zip(record)

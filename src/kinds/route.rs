@@ -20,7 +20,7 @@ use crate::{
     engine::{Call, Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
-    schema::{Problem, Schema, Shape, Takes, optional, required},
+    schema::{BaseType, Problem, Schema, Shape, optional, required},
     store::State,
 };
 
@@ -41,21 +41,21 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "pool",
             "The name of the pool on each balancer. Defaults to the route's name.",
-            Shape::custom(Takes::Text, |value| {
+            Shape::custom(BaseType::Text, |value| {
                 plain(value, "_-.:", "letters, digits and _ - . :").map(Value::from)
             }),
         ),
         optional(
             "host",
             "Built-in balancers only: the request host to match.",
-            Shape::custom(Takes::Text, |value| {
+            Shape::custom(BaseType::Text, |value| {
                 Ok(plain(value, "_-.", "a host name, without a port")?.to_lowercase().into())
             }),
         ),
         optional(
             "path",
             "Built-in balancers only: the request path prefix to match.",
-            Shape::custom(Takes::Text, |value| match value.as_str() {
+            Shape::custom(BaseType::Text, |value| match value.as_str() {
                 Some(path)
                     if path.starts_with('/')
                         && path
@@ -313,7 +313,7 @@ impl Kind for Route {
         true
     }
 
-    fn objection(
+    fn incompatibility(
         &self,
         (_, field): (&Fields, &str),
         other: &Address,

@@ -6,14 +6,14 @@ use serde_json::Value;
 use std::sync::LazyLock;
 
 use super::{
-    inert::Inert,
     kind::{self, Checked, Kind},
+    no_resource::NoResource,
 };
 pub use crate::model::template::VAR as KIND;
 use crate::{
     engine::{Call, Editor, Provider},
     model::{Entry, Fields, Observation, fields, template},
-    schema::{Schema, Shape, Takes, required},
+    schema::{BaseType, Schema, Shape, required},
 };
 
 pub const VALUE: &str = "value";
@@ -22,7 +22,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
     kind::schema([required(
         VALUE,
         "The variable's value, as plain text.",
-        Shape::custom(Takes::Scalar, text),
+        Shape::custom(BaseType::Scalar, text),
     )])
 });
 
@@ -62,7 +62,7 @@ impl Provider for Var {
     }
 
     fn editor(&self) -> Option<&dyn Editor> {
-        static EDITOR: Inert = Inert { outputs: &[], schema: &SCHEMA };
+        static EDITOR: NoResource = NoResource { outputs: &[], schema: &SCHEMA };
         Some(&EDITOR)
     }
 }

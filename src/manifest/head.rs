@@ -6,7 +6,7 @@ use std::{
     io::{self, BufRead, BufReader, Read},
 };
 
-use super::{MAX_FILE_BYTES, Mistake, Mistakes, syntax};
+use super::{MAX_FILE_BYTES, ManifestError, ManifestErrors, syntax};
 use crate::{
     model::text::root_cause,
     os::{Folder, files, text_file},
@@ -23,9 +23,13 @@ pub struct Head {
 
 impl Head {
     /// Reads the manifest's top-level keys. Returns `None` if there is no manifest.
-    pub fn read(folder: &Folder) -> Result<Option<Self>, Mistakes> {
+    pub fn read(folder: &Folder) -> Result<Option<Self>, ManifestErrors> {
         let wrong = |line, subject: Option<&str>, message| {
-            Mistakes(vec![Mistake { line, subject: subject.map(str::to_owned), message }])
+            ManifestErrors(vec![ManifestError {
+                line,
+                subject: subject.map(str::to_owned),
+                message,
+            }])
         };
         // Only a missing manifest counts as none: one that exists but cannot be read may name
         // another store.

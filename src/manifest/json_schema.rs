@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     kinds::{Kinds, var},
-    schema::{Schema, Shape, Takes},
+    schema::{BaseType, Schema, Shape},
 };
 
 const NAME: &str = "^[A-Za-z0-9_-]{1,100}$";
@@ -63,11 +63,11 @@ fn scalar() -> Value {
 fn shape_schema(shape: &Shape) -> Value {
     let whole = |least: u64, most: u64, quoted: &str| json!({ "type": ["integer", "string"], "minimum": least, "maximum": most, "pattern": quoted });
     match shape {
-        Shape::Text(_) | Shape::Custom(Takes::Scalar, _) => scalar(),
-        Shape::Address(_) | Shape::Custom(Takes::Text, _) => json!({ "type": "string" }),
+        Shape::Text(_) | Shape::Custom(BaseType::Scalar, _) => scalar(),
+        Shape::Address(_) | Shape::Custom(BaseType::Text, _) => json!({ "type": "string" }),
         Shape::Flag => json!({ "type": ["boolean", "string"], "pattern": "^(true|false)$" }),
         &Shape::Count { least, most } => whole(least, most, "^[0-9]+$"),
-        Shape::Custom(Takes::Port, _) => whole(1, u16::MAX.into(), "^(auto|[0-9]+)$"),
+        Shape::Custom(BaseType::Port, _) => whole(1, u16::MAX.into(), "^(auto|[0-9]+)$"),
         Shape::Duration | Shape::Delay => json!({ "type": "string", "examples": ["10s"] }),
         Shape::Choice(choices) => json!({ "enum": choices }),
         Shape::Places { kinds, several } => {

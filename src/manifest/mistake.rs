@@ -9,7 +9,7 @@ use crate::{model::text::counted, os::MANIFEST};
 const MAX_SHOWN: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Mistake {
+pub struct ManifestError {
     pub line: Option<usize>,
     /// The dotted name of the field.
     pub subject: Option<String>,
@@ -18,16 +18,16 @@ pub struct Mistake {
 
 /// A non-empty list of manifest errors, in file order.
 #[derive(Clone, Debug, thiserror::Error)]
-pub struct Mistakes(pub Vec<Mistake>);
+pub struct ManifestErrors(pub Vec<ManifestError>);
 
-impl Mistake {
+impl ManifestError {
     /// Creates an error about the whole file, with no line number.
     pub fn whole_file(message: impl Into<String>) -> Self {
         Self { line: None, subject: None, message: message.into() }
     }
 }
 
-impl fmt::Display for Mistake {
+impl fmt::Display for ManifestError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(MANIFEST)?;
         if let Some(line) = self.line {
@@ -40,7 +40,7 @@ impl fmt::Display for Mistake {
     }
 }
 
-impl fmt::Display for Mistakes {
+impl fmt::Display for ManifestErrors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let [only] = &self.0[..] {
             return only.fmt(f);

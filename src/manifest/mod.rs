@@ -19,7 +19,7 @@ use std::{collections::BTreeMap, io};
 pub use self::{
     head::Head,
     json_schema::json_schema,
-    mistake::{Mistake, Mistakes},
+    mistake::{ManifestError, ManifestErrors},
     parse::record as parse_record,
     propose::Live,
     values::parse as parse_value,
@@ -45,7 +45,7 @@ impl Manifest {
         self.secret_lines.keys().map(|(_, name)| name)
     }
 
-    pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, Mistakes> {
+    pub fn load(folder: &Folder, kinds: &Kinds) -> Result<Self, ManifestErrors> {
         let text = text_file::read(&folder.manifest(), MAX_FILE_BYTES).map_err(|error| {
             let message = match error.kind() {
                 io::ErrorKind::NotFound => {
@@ -53,7 +53,7 @@ impl Manifest {
                 }
                 _ => root_cause(&error),
             };
-            Mistakes(vec![Mistake::whole_file(message)])
+            ManifestErrors(vec![ManifestError::whole_file(message)])
         })?;
         parse::manifest(&text, folder, kinds)
     }

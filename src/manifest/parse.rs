@@ -7,7 +7,9 @@ use toml::{
     de::{DeTable, DeValue},
 };
 
-use super::{MAX_RECORDS, Manifest, Mistake, Mistakes, head::STORE, relations, syntax, values};
+use super::{
+    MAX_RECORDS, Manifest, ManifestError, ManifestErrors, head::STORE, relations, syntax, values,
+};
 use crate::{
     kinds::{Checked, Kind, Kinds, var},
     model::{
@@ -34,7 +36,7 @@ pub fn record(
     folder: &Folder,
     kind: &dyn Kind,
     address: &Address,
-) -> Result<Fields, Mistakes> {
+) -> Result<Fields, ManifestErrors> {
     let (document, mut reader) = Reader::parse(text, folder);
     let tables: Vec<_> = (document.get_ref().iter())
         .flat_map(|(key, section)| match section.get_ref().as_table() {
@@ -57,21 +59,21 @@ pub fn record(
         }
         _ => {
             let message = format!("the text must contain the table [{address}] and no other");
-            reader.mistakes.push(Mistake::whole_file(message));
+            reader.mistakes.push(ManifestError::whole_file(message));
         }
     }
     reader.mistakes.sort();
-    Err(Mistakes(reader.mistakes))
+    Err(ManifestErrors(reader.mistakes))
 }
 
-pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, Mistakes> {
+pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, ManifestErrors> {
     let (document, mut reader) = Reader::parse(text, folder);
     let unreadable: Vec<_> = reader.mistakes.iter().map(|mistake| mistake.line).collect();
     let sections = document.get_ref().values().filter_map(|section| section.get_ref().as_table());
     let count: usize = sections.map(DeTable::len).sum();
     if count > MAX_RECORDS {
         let message = format!("declares {count} records, and the limit is {MAX_RECORDS}");
-        return Err(Mistakes(vec![Mistake::whole_file(message)]));
+        return Err(ManifestErrors(vec![ManifestError::whole_file(message)]));
     }
 
     let mut manifest =
@@ -90,7 +92,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
                 manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
             }
             (VARS, ..) => {
-                reader.note(at, key, "must be a table, such as [vars] with release = \"v1\"")
+                reader.note(at, key, "must be a table, such as [vars] with release = \"v1\"");
             }
             (_, Some(kind), DeValue::Table(section)) => {
                 for (name, table) in section {
@@ -135,10 +137,10 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
     }
     if reader.mistakes.is_empty() && manifest.specs.keys().all(|it| it.kind() == var::KIND) {
         let message = "declares nothing; to remove everything, use `trueup destroy`".to_owned();
-        reader.mistakes.push(Mistake::whole_file(message));
+        reader.mistakes.push(ManifestError::whole_file(message));
     }
     reader.mistakes.sort();
-    if reader.mistakes.is_empty() { Ok(manifest) } else { Err(Mistakes(reader.mistakes)) }
+    if reader.mistakes.is_empty() { Ok(manifest) } else { Err(ManifestErrors(reader.mistakes)) }
 }
 
 /// Returns the offset of the field at `path` and `true`, or the offset of the nearest enclosing
@@ -167,7 +169,7 @@ struct Reader<'a> {
     newlines: Vec<usize>,
     /// The total size of the files inlined through `source` so far, in bytes.
     inlined: u64,
-    mistakes: Vec<Mistake>,
+    mistakes: Vec<ManifestError>,
 }
 
 impl<'a> Reader<'a> {
@@ -183,7 +185,7 @@ impl<'a> Reader<'a> {
             let line = error.offset.map(|offset| reader.line(offset));
             // One typo can cause several parser errors, so report one per line.
             if reader.mistakes.iter().all(|earlier| earlier.line != line) {
-                reader.mistakes.push(Mistake { line, subject: None, message: error.message });
+                reader.mistakes.push(ManifestError { line, subject: None, message: error.message });
             }
         }
         (document, reader)
@@ -194,7 +196,7 @@ impl<'a> Reader<'a> {
     }
 
     fn note(&mut self, offset: usize, subject: &str, message: &str) {
-        self.mistakes.push(Mistake {
+        self.mistakes.push(ManifestError {
             line: Some(self.line(offset)),
             subject: Some(shorten(subject, MAX_SUBJECT_CHARS)),
             message: shorten(message, MAX_MESSAGE_CHARS),

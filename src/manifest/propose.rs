@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Manifest, Mistake, Mistakes, relations};
+use super::{Manifest, ManifestError, ManifestErrors, relations};
 use crate::{
     kinds::{Kinds, service, var},
     model::{Address, Fields, Here, Record, Timestamp, fields},
@@ -32,7 +32,7 @@ impl Manifest {
         (actor, here, now): (&str, &Here, Timestamp),
         keys: &Keys,
         fingerprint: impl Fn(&Address, &str) -> Result<String, String>,
-    ) -> Result<BTreeMap<Address, Option<Record>>, Mistakes> {
+    ) -> Result<BTreeMap<Address, Option<Record>>, ManifestErrors> {
         let mut proposed = BTreeMap::new();
         let (mut outcome, mut missing) = (BTreeMap::new(), Vec::new());
         for address in self.specs.keys().chain(state.records.keys()).collect::<BTreeSet<_>>() {
@@ -71,7 +71,7 @@ impl Manifest {
                 for (name, path) in &checked.secrets {
                     match fingerprint(address, name) {
                         Ok(fingerprint) => drop(record.secrets.insert(name.clone(), fingerprint)),
-                        Err(message) => missing.push(Mistake {
+                        Err(message) => missing.push(ManifestError {
                             line: self.secret_lines.get(&(address.clone(), name.clone())).copied(),
                             subject: Some(
                                 Problem { path: path.clone(), message: String::new() }
@@ -81,18 +81,18 @@ impl Manifest {
                         }),
                     }
                 }
-                let hazard = kind
-                    .hazard(&record.spec)
+                let unsafe_setting = kind
+                    .unsafe_setting(&record.spec)
                     .filter(|_| live.is_none_or(|it| it.hash != record.hash));
-                missing.extend(hazard.map(|problem| Mistake {
+                missing.extend(unsafe_setting.map(|problem| ManifestError {
                     line: None,
                     subject: Some(problem.subject(address)),
                     message: problem.message,
                 }));
                 kinds.set_home(&mut record, live.map(|live| &live.value), here);
-                if let Err(problem) = kinds.gather(&mut record, here, keys) {
+                if let Err(problem) = kinds.read_extra_inputs(&mut record, here, keys) {
                     let subject = Some(problem.subject(address));
-                    missing.push(Mistake { line: None, subject, message: problem.message });
+                    missing.push(ManifestError { line: None, subject, message: problem.message });
                 }
                 let is_same = |live: &Stored<Record>| {
                     (&live.spec, &live.manifest, &live.secrets, &live.extra)
@@ -110,7 +110,7 @@ impl Manifest {
         let own = outcome.iter().flat_map(|(address, checked)| {
             checked.problems.iter().map(|p| (address.clone(), p.clone()))
         });
-        let mistake = |(address, problem): (Address, Problem)| Mistake {
+        let mistake = |(address, problem): (Address, Problem)| ManifestError {
             line: None,
             subject: Some(problem.subject(&address)),
             message: format!(
@@ -121,6 +121,6 @@ impl Manifest {
         missing.sort();
         let mixed = own.chain(relations::check(kinds, &outcome)).map(mistake);
         let mistakes: Vec<_> = missing.into_iter().chain(mixed).collect();
-        if mistakes.is_empty() { Ok(proposed) } else { Err(Mistakes(mistakes)) }
+        if mistakes.is_empty() { Ok(proposed) } else { Err(ManifestErrors(mistakes)) }
     }
 }

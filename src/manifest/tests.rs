@@ -10,7 +10,7 @@ use serde_json::json;
 use super::*;
 use crate::{fuzz, model::fields};
 
-fn read(text: &str) -> Result<Manifest, Mistakes> {
+fn read(text: &str) -> Result<Manifest, ManifestErrors> {
     let folder = Folder::at(env!("CARGO_MANIFEST_DIR").as_ref()).unwrap();
     parse::manifest(text, &folder, &Kinds::new(&folder))
 }
@@ -147,7 +147,7 @@ fn every_example_fits_the_schema_and_is_valid_apart_from_omitted_records() {
     assert!(examples().len() > 10);
     for text in examples() {
         assert_eq!(fits_the_schema(&text), Ok(()));
-        for Mistake { message, .. } in read(&text).err().into_iter().flat_map(|it| it.0) {
+        for ManifestError { message, .. } in read(&text).err().into_iter().flat_map(|it| it.0) {
             assert!(
                 message.starts_with("there is no") || message.contains("declares nothing"),
                 "{message}\n{text}"
@@ -179,7 +179,7 @@ fn fuzzed_manifests_have_mistakes_or_fit_the_schema() {
     fuzz::run(&whole.iter().map(String::as_str).collect::<Vec<_>>(), |text| {
         let mistakes = read(text).err();
         match &mistakes {
-            Some(Mistakes(found)) => assert!(!found.is_empty()),
+            Some(ManifestErrors(found)) => assert!(!found.is_empty()),
             None => assert_eq!(fits_the_schema(text), Ok(())),
         }
         mistakes.is_none()

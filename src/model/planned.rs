@@ -42,7 +42,7 @@ impl Planned {
                 Self::Map(each.collect::<Result<_, E>>()?)
             }
             Value::String(text) => plan(name, text)?,
-            plain => Self::Known(plain.clone()),
+            other => Self::Known(other.clone()),
         })
     }
 

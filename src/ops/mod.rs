@@ -9,7 +9,7 @@
 //! | [`write`] | validates and writes records, with their history |
 //! | [`plan`](mod@plan) | works out what a change would do |
 //! | [`run`] | a running operation: confirms, executes, waits for the agent |
-//! | [`commands`] | one module for each command that changes something |
+//! | [`commands`] | the commands that change or run something |
 
 mod commands;
 mod plan;
@@ -39,8 +39,9 @@ pub use self::{
     },
     remote::logs::LogLine,
     run::{
-        cancel, keep_finished,
+        cancel,
         operator::{Operator, Question},
+        store_finished,
         summary::Summary,
     },
     stack::{

@@ -24,7 +24,7 @@ impl Notifier {
     }
 
     /// Wakes the listeners. A notification can be lost, so listeners also poll occasionally.
-    pub fn ring(&self) {
+    pub fn notify(&self) {
         let _ = self.0.write_at(b"\n", 0);
     }
 }

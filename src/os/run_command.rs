@@ -1,7 +1,8 @@
 //! Runs a command to completion, and tracks it so that it is never left running unnoticed.
 //!
-//! Before a command that belongs to an address may run, a pid file records its process and the process that started it. The
-//! next operation on that address can then find commands whose starter has died.
+//! Before a command that belongs to an address may run, a pid file records its process and the
+//! process that started it. The next operation on that address can then find commands whose starter
+//! has died.
 
 use std::{fmt, fs, io, ops::RangeInclusive, path::PathBuf, process::ExitStatus, time::Duration};
 

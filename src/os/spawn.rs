@@ -74,13 +74,13 @@ pub(super) fn spawn(
 ) -> io::Result<(Child, ProcessId)> {
     let (mut ours, theirs) = UnixStream::pair()?;
     let (argv, env) = (pointers(&image.argv), pointers(&image.env));
-    let args = ChildArgs { image, argv, env, socket: theirs.as_raw_fd() };
+    let prepared = ChildArgs { image, argv, env, socket: theirs.as_raw_fd() };
     // None of the parent's signal handlers may run in the child.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     // SAFETY: the child makes only async-signal-safe calls before it execs or exits.
     let pid = unsafe { libc::fork() };
     if pid == 0 {
-        args.wait_and_exec();
+        prepared.wait_and_exec();
         // SAFETY: unlike `exit`, this runs none of the parent's exit handlers.
         unsafe { libc::_exit(libc::EXIT_FAILURE) };
     }

@@ -54,8 +54,8 @@ pub fn server_fault(error: &(dyn Error + 'static)) -> Option<String> {
 
 /// Explains why the client's certificate was rejected, if that is what the error is about.
 pub fn client_fault(error: &(dyn Error + 'static)) -> Option<String> {
-    let said = root_cause(error);
-    let is = |alert: Alert| said.contains(&format!("fatal alert: {alert:?}"));
+    let message = root_cause(error);
+    let is = |alert: Alert| message.contains(&format!("fatal alert: {alert:?}"));
     let what = if is(Alert::CertificateRequired) {
         "asks for a client certificate that its authority has signed"
     } else if is(Alert::CertificateExpired) {

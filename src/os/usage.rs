@@ -54,7 +54,7 @@ fn totals(members: &[i32]) -> (Duration, u64) {
 
 impl Meter {
     /// Sets the launches that the next reading measures.
-    pub async fn aim(&mut self, leaders: &[ProcessId]) {
+    pub async fn set_targets(&mut self, leaders: &[ProcessId]) {
         let same = self.launches.iter().map(|launch| &launch.leader).eq(leaders);
         if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < RECOUNT)) {
             return;
@@ -93,7 +93,7 @@ impl Meter {
 pub async fn measure(leaders: &[ProcessId]) -> BTreeMap<i32, Usage> {
     let mut meter = Meter::default();
     if !leaders.is_empty() {
-        meter.aim(leaders).await;
+        meter.set_targets(leaders).await;
         sleep(SAMPLE).await;
     }
     meter.read()

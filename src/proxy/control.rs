@@ -36,7 +36,7 @@ async fn handle_request(
     (&mut stream).take(LARGEST_REQUEST).read_to_end(&mut order).await?;
     let reply = match serde_json::from_slice(&order)? {
         ControlRequest::Read { pool } if pool.is_empty() => {
-            serde_json::to_vec(&Pool { complaint: capacity.warning(), ..Pool::default() })
+            serde_json::to_vec(&Pool { warning: capacity.warning(), ..Pool::default() })
         }
         ControlRequest::Read { pool } => serde_json::to_vec(&pools.read(&pool)),
         ControlRequest::ReadAll { pools: names } => {

@@ -25,18 +25,18 @@ pub fn last_deploys(apply: Option<&Author>, rollback: Option<&Author>) -> Vec<St
 fn remarks(step: &Step, is_copied_to_hosts: bool) -> Vec<String> {
     let why = match (step.cause, &step.rename) {
         _ if step.old_copy && step.found => {
-            "its old entry only; that resource was adopted and is kept".to_owned()
+            "stops managing the old resource, which was adopted and is kept".to_owned()
         }
-        _ if step.old_copy => "its old copy".to_owned(),
+        _ if step.old_copy => "left over from a replacement".to_owned(),
         (Cause::RolledBack, _) => "not run again".to_owned(),
-        _ if step.action == Action::Record => "the record only".to_owned(),
-        (Cause::LetGo, Some(successor)) => format!("the entry only; {successor} takes it over"),
+        _ if step.action == Action::Record => "only the record changes".to_owned(),
+        (Cause::LetGo, Some(successor)) => format!("stops managing it; {successor} takes it over"),
         (_, Some(former)) => format!("taken over from {former}"),
         (Cause::Edit, _) => String::new(),
         (Cause::LetGo, _) if step.found => {
-            "the entry only; the resource was adopted and is kept".to_owned()
+            "stops managing it; the resource was adopted and is kept".to_owned()
         }
-        (Cause::LetGo, _) => "the entry only; the resource is external".to_owned(),
+        (Cause::LetGo, _) => "stops managing it; the resource is external".to_owned(),
         (Cause::Drift, _) if step.action == Action::Create => "the resource is missing".to_owned(),
         (Cause::Drift, _) => "drift".to_owned(),
         (Cause::Retry, _) => "retry after a failure".to_owned(),

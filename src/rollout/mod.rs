@@ -20,7 +20,7 @@ pub struct Goal {
     pub indices: BTreeSet<u32>,
     /// False while it is another host's turn to stop instances.
     pub may_begin: bool,
-    pub course: VersionChoice,
+    pub version_choice: VersionChoice,
     /// The port of instance 0, if ports are fixed.
     pub first_port: Option<u16>,
     /// Whether an old instance must stop before its replacement starts, even if their ports do not

@@ -33,7 +33,7 @@ pub fn next(goal: &Goal, instances: &[Instance], now: Timestamp) -> (Vec<Move>, 
         round.moves.push(halt);
         return (round.moves, Verdict::Working);
     }
-    if goal.course != VersionChoice::NoVersion {
+    if goal.version_choice != VersionChoice::NoVersion {
         round.fill(&indices);
         round.replace(&indices);
     }
@@ -58,11 +58,11 @@ impl Goal {
     }
 
     fn is_trying(&self) -> bool {
-        matches!(self.course, VersionChoice::Trying { .. })
+        matches!(self.version_choice, VersionChoice::Trying { .. })
     }
 
     fn is_under_way(&self) -> bool {
-        self.course != VersionChoice::Holding && !self.batch.is_empty()
+        self.version_choice != VersionChoice::Holding && !self.batch.is_empty()
     }
 
     /// Returns whether the instance is starting on the last good version, for a scale-up that could
@@ -101,7 +101,7 @@ impl Round<'_> {
             !goal.indices.contains(&index)
                 || (copy.stage == Stage::CreateFailed
                     && !copy.current
-                    && goal.course != VersionChoice::NoVersion)
+                    && goal.version_choice != VersionChoice::NoVersion)
                 || (copy.slot != preferred.slot
                     && (preferred.can_take_over()
                         || (preferred.rejection.is_none() && !copy.is_healthy())))
@@ -184,7 +184,7 @@ impl Round<'_> {
             self.moves.push(Move::Batch { indices: empty.clone(), replaces: false });
         }
         let has_served = |new: &Instance| new.current && !new.proven && new.stage == Stage::Settled;
-        let falls_back = goal.course == VersionChoice::Trying { fallback: true }
+        let falls_back = goal.version_choice == VersionChoice::Trying { fallback: true }
             && goal.is_under_way()
             && !self.instances.iter().any(has_served);
         for index in empty {
@@ -204,7 +204,7 @@ impl Round<'_> {
             .collect();
         let is_due = |old: &&&Instance| {
             goal.batch.contains(&old.slot.index)
-                || (goal.course == VersionChoice::Holding
+                || (goal.version_choice == VersionChoice::Holding
                     && (!old.is_healthy() || old.process.crashes > 0))
         };
         let mut due: BTreeSet<u32> =
@@ -220,7 +220,7 @@ impl Round<'_> {
             [only] => self.taken.contains(&only.slot.index) && !goal.is_fallback(only),
             _ => true,
         };
-        if goal.course != VersionChoice::Holding
+        if goal.version_choice != VersionChoice::Holding
             && goal.may_begin
             && due.is_empty()
             && !indices.values().any(is_changing)
@@ -275,7 +275,7 @@ impl Round<'_> {
             }
         }
         let is_unfinished =
-            !matches!(self.goal.course, VersionChoice::Holding | VersionChoice::NoVersion)
+            !matches!(self.goal.version_choice, VersionChoice::Holding | VersionChoice::NoVersion)
                 && self.instances.iter().any(|old| !old.current);
         let is_on_trial = self.instances.iter().any(|it| it.on_trial);
         let mut held = self.instances.iter().filter(|_| is_unfinished);

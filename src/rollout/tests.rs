@@ -5,11 +5,11 @@ use super::*;
 const NOW: Timestamp = Timestamp(1_000_000);
 const SECOND: Duration = Duration::from_secs(1);
 
-fn goal(count: u32, course: VersionChoice) -> Goal {
+fn goal(count: u32, version_choice: VersionChoice) -> Goal {
     Goal {
         indices: (0..count).collect(),
         may_begin: true,
-        course,
+        version_choice,
         first_port: None,
         stop_first: false,
         batch_replaces: true,
@@ -32,7 +32,7 @@ fn trying(count: u32, batch: &[u32]) -> Goal {
 }
 
 fn halted(count: u32, batch: &[u32]) -> Goal {
-    Goal { course: VersionChoice::Holding, ..trying(count, batch) }
+    Goal { version_choice: VersionChoice::Holding, ..trying(count, batch) }
 }
 
 /// An instance's version: whether it is current, and whether it is the last good one.
@@ -303,8 +303,8 @@ proptest! {
     ) {
         let old = |index: u16| Instance { port: Some(100 + index), ..serving(index.into(), 1, OLD) };
         let mut instances: Vec<_> = (0..before).map(old).collect();
-        let course = VersionChoice::Trying { fallback: false };
-        let mut goal = Goal { first_port, batch_size: batch, ..goal(count, course) };
+        let version_choice = VersionChoice::Trying { fallback: false };
+        let mut goal = Goal { first_port, batch_size: batch, ..goal(count, version_choice) };
         for round in 0.. {
             prop_assert!(round < 100, "it does not end");
             let (moves, verdict) = next(&goal, &instances, NOW);

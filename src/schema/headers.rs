@@ -1,4 +1,4 @@
-//! TODO
+//! The shape of a table of HTTP headers, for documents and health checks.
 
 use super::Shape;
 use crate::os::http_client::{header_name, header_value};

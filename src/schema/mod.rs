@@ -101,12 +101,12 @@ pub enum Shape {
     /// A path, or a list of them.
     Paths,
     Json,
-    Custom(Takes, ValueValidator),
+    Custom(BaseType, ValueValidator),
 }
 
 /// The basic type of a custom shape, for the JSON Schema that editors use.
 #[derive(Clone, Copy)]
-pub enum Takes {
+pub enum BaseType {
     Text,
     /// Text, a number, true or false.
     Scalar,
@@ -142,7 +142,7 @@ impl Shape {
     }
 
     pub fn custom(
-        takes: Takes,
+        takes: BaseType,
         check: impl Fn(&Value) -> Result<Value, String> + Send + Sync + 'static,
     ) -> Self {
         Self::Custom(takes, Arc::new(check))

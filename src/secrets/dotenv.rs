@@ -52,6 +52,13 @@ pub(super) fn for_each<'a>(
     text: &'a str,
     mut take: impl FnMut(&'a str, Option<Vec<Piece<'a>>>) -> Result<(), String>,
 ) -> Result<(), String> {
+    // No environment variable can hold one, and `expansion` uses it as a marker.
+    if let Some((before, _)) = text.split_once('\0') {
+        return Err(format!(
+            "{}: has a NUL byte; save the file as UTF-8",
+            before.split('\n').count()
+        ));
+    }
     let mut rest = text.trim_start();
     while !rest.is_empty() {
         let (line, after) = rest.split_once('\n').unwrap_or((rest, ""));
@@ -219,6 +226,7 @@ mod tests {
     fn a_mistake_gives_its_line_and_none_of_its_text() {
         assert_eq!(parse("A=1\n\nhunter2").unwrap_err(), "3: write NAME=value");
         assert_eq!(parse("A='hunter2\nB=1").unwrap_err(), "1: a quote is never closed");
+        assert!(parse("A=1\nB=hunter\x002").unwrap_err().starts_with("2: has a NUL byte"));
     }
 
     #[test]

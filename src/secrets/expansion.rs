@@ -3,7 +3,7 @@
 //! A name is looked up in the record's own variables, then earlier lines, then trueup's `.env`,
 //! then the program's other variables. The first and last are known only when the program starts.
 //! Until then the value contains a marker: NUL, the sign of a [`Mark`], the name, `=`, the fallback
-//! text, NUL and `}`. Files cannot contain NUL, so markers are unambiguous.
+//! text, NUL and `}`. The parser refuses NUL, so markers are unambiguous.
 
 use super::dotenv::{self, NO_ASSIGNMENT, Piece, Variables, escaped, may_stand_alone};
 use crate::os::launch::INHERITED;

@@ -238,7 +238,7 @@ impl Mask<'_> {
         all.any(|it| !it.places(piece, &haystack, it.is_mistakable()).is_empty())
     }
 
-    /// Masks a JSON value. With `seal`, known secrets become secret references instead.
+    /// Masks a JSON value. With `secret`, known secrets become secret references instead.
     pub fn value(&self, value: &Value, secret: bool) -> Value {
         match value {
             Value::Array(items) => items.iter().map(|item| self.value(item, secret)).collect(),

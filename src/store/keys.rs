@@ -115,8 +115,8 @@ pub fn target(address: &Address) -> String {
     format!("{TARGETS}{address}")
 }
 
-pub fn cluster_report(share: &Address) -> String {
-    format!("{CLUSTER_REPORTS}{share}")
+pub fn cluster_report(placement: &Address) -> String {
+    format!("{CLUSTER_REPORTS}{placement}")
 }
 
 pub fn presence(place: &Place) -> String {

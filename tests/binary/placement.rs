@@ -98,7 +98,7 @@ listen = '127.0.0.1:0'
     assert_eq!(project.read("f").unwrap(), "f");
     load.assert_none_failed();
     assert_eq!(project.balancers(), balancers);
-    project.run("stop a").exits(0).says("no instances are left of service.web");
+    project.run("stop a").exits(0).says("no instances of service.web are running");
     assert_eq!(project.running("./trueup sample").len(), 0);
     project.run("state verify").exits(0);
 }

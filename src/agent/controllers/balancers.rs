@@ -51,8 +51,8 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     }
     let Some(record) = state.records.get(address) else {
         match (cx.dependent(address), current) {
-            (Some(blocker), _) if !cx.is_in_the_way(address) => out.report(blocker),
-            (_, Some(entry)) if entry.group => cx.dissolve(out, address),
+            (Some(blocker), _) if !cx.holds_needed_port(address) => out.report(blocker),
+            (_, Some(entry)) if entry.group => cx.remove_group(out, address),
             (_, Some(entry)) => cx.begin(out, entry.clone(), StepStatus::Deleting),
             (_, None) => {}
         }
@@ -71,7 +71,7 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
     if !balancer::is_builtin(&inputs) && current.is_none_or(|entry| entry.group) {
         // Its route bindings still need the timeout after the record is deleted.
         let mut group = Entry { timeout: record.timeout().map(Span), ..cx.group(address) };
-        cx.fulfil(&mut group, record, inputs);
+        cx.mark_record_applied(&mut group, record, inputs);
         cx.save(out, &group);
         out.phase = Phase::Settled;
         return;
@@ -97,7 +97,7 @@ fn reconcile(cx: &mut Context, address: &Address, out: &mut Reconciled) {
         out.report((Phase::Failed, reason));
     } else if process.state == ProcessState::Healthy {
         let mut entry = Entry { problems: Vec::new(), ..entry.clone() };
-        cx.fulfil(&mut entry, record, inputs);
+        cx.mark_record_applied(&mut entry, record, inputs);
         cx.save(out, &entry);
         out.phase = Phase::Settled;
     }
@@ -155,7 +155,7 @@ fn fresh(
     } else if listen.port() == 0 {
         listen.set_port(cx.free_port(listen.ip()).map_err(|error| refused(listen, error))?);
     } else if let Some(other) =
-        cx.processes.vacating(cx.state, listen.port()).filter(|&other| other != address)
+        cx.processes.stopping_port_holder(cx.state, listen.port()).filter(|&other| other != address)
     {
         return Err((Phase::Working, format!("waiting for {other} to release the port")));
     } else if let Some(old) = old {

@@ -1,5 +1,8 @@
 //! Controllers: one for each kind that the agent manages. To add one, write a module that
 //! implements [`Controller`], and list it in [`all`].
+//!
+//! [`balancers`], [`routes`] and [`services`] are the controllers. Routes hand their I/O to
+//! [`bindings`], and services hand their placements in a cluster to [`clusters`].
 
 mod balancers;
 pub mod bindings;

@@ -95,7 +95,7 @@ impl Operator {
             8 => self.spec(with_port)["health"]["http"] = format!("/{}", rng.u8(..)).into(),
             9 => {
                 self.spec(service)["state"] =
-                    ["running", "running", "stopped"][rng.usize(..3)].into()
+                    ["running", "running", "stopped"][rng.usize(..3)].into();
             }
             10 => {
                 let balancers: [&[&str]; 4] = [&[FRONT], &[EDGE], &[FRONT, EDGE], &[]];
@@ -127,7 +127,9 @@ impl Operator {
             let restart = restart.filter(|(it, _)| *it == name);
             if restart.is_some() || before.is_none_or(|before| before.spec != checked.spec) {
                 let mut record = test_support::revised(stack, before, &address, &checked, None);
-                restart.into_iter().for_each(|(_, index)| service::restart(&mut record, index));
+                if let Some((_, index)) = restart {
+                    service::restart(&mut record, index);
+                }
                 test_support::record_secrets(stack, &checked, &mut record, false, &mut txn)
                     .await
                     .unwrap();

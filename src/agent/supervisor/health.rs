@@ -7,14 +7,14 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Mode, Orders, Shared};
+use super::{Directive, Mode, Shared};
 use crate::{
     model::{ProcessId, ProcessState, fields},
     runtime::process::{Launch, Probe},
 };
 
 /// Without a health check, a process that has been crashing must run this long to count as healthy.
-const PROBATION: Duration = Duration::from_secs(1);
+const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(1);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 
 /// The health check history of one process.
@@ -31,18 +31,18 @@ struct History {
 pub async fn until_restart_is_due(
     shared: &Shared,
     process: &ProcessId,
-    mut orders: watch::Receiver<Orders>,
+    mut directive: watch::Receiver<Directive>,
 ) -> String {
     let mut history =
         History { began: Instant::now(), passed: None, failures: 0, unhealthy_since: None };
-    if orders.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
-        sleep(PROBATION).await;
+    if directive.borrow().launch.probe.is_none() && shared.report.lock().crashes > 1 {
+        sleep(MIN_UPTIME_AFTER_CRASHES).await;
     }
     loop {
-        let Orders { launch, mode } = orders.borrow_and_update().clone();
+        let Directive { launch, mode } = directive.borrow_and_update().clone();
         let vault = shared.secrets.vault_for(&fields::of(&launch));
         let result = shared.runtimes.of(&launch).probe(&launch, process, &vault).await;
-        if orders.has_changed().unwrap_or(false) {
+        if directive.has_changed().unwrap_or(false) {
             continue;
         }
         let mut pause = launch.probe.as_ref().map_or(Duration::MAX, |probe| probe.interval);
@@ -55,7 +55,7 @@ pub async fn until_restart_is_due(
         } else {
             history.pass(shared, warning);
         }
-        if let Ok(Err(_)) = timeout(pause, orders.changed()).await {
+        if let Ok(Err(_)) = timeout(pause, directive.changed()).await {
             return std::future::pending().await;
         }
     }

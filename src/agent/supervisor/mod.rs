@@ -47,13 +47,13 @@ pub enum Mode {
 }
 
 #[derive(Clone)]
-pub struct Orders {
+pub struct Directive {
     launch: Launch,
     mode: Mode,
 }
 
 pub struct Supervisor {
-    orders: watch::Sender<Orders>,
+    directive: watch::Sender<Directive>,
     shared: Arc<Shared>,
     task: JoinHandle<()>,
 }
@@ -95,7 +95,7 @@ pub struct Shared {
     context: Arc<SupervisorContext>,
     id: EntryId,
     report: Mutex<ProcessReport>,
-    hurry: Notify,
+    skip_backoff: Notify,
     /// Whether the process is waiting for the services that it depends on.
     is_waiting: AtomicBool,
     /// How long dependents wait for this process to become healthy.
@@ -165,7 +165,7 @@ impl Supervisor {
             context,
             id,
             report: report.into(),
-            hurry: Notify::new(),
+            skip_backoff: Notify::new(),
             is_waiting: needs.is_some().into(),
             start_timeout: launch
                 .probe
@@ -174,8 +174,8 @@ impl Supervisor {
             rereads_env: false.into(),
         });
         shared.all.lock().insert(shared.id.clone(), Arc::downgrade(&shared));
-        let (orders, receiver) = watch::channel(Orders { launch, mode });
-        Self { orders, task: tokio::spawn(supervise(shared.clone(), receiver, needs)), shared }
+        let (directive, receiver) = watch::channel(Directive { launch, mode });
+        Self { directive, task: tokio::spawn(supervise(shared.clone(), receiver, needs)), shared }
     }
 
     pub fn report(&self) -> ProcessReport {
@@ -183,21 +183,22 @@ impl Supervisor {
     }
 
     /// Sets the mode. A mode never changes back to an earlier one.
-    pub fn order(&self, mode: Mode) {
-        self.orders.send_if_modified(|orders| {
-            let is_new = mode > orders.mode;
-            orders.mode = orders.mode.max(mode);
+    pub fn set_mode(&self, mode: Mode) {
+        self.directive.send_if_modified(|directive| {
+            let is_new = mode > directive.mode;
+            directive.mode = directive.mode.max(mode);
             is_new
         });
     }
 
     /// Updates the launch settings. New health checks and stop settings take effect without a
     /// restart, as does a new port for a process whose port was taken.
-    pub fn relaunch_as(&self, launch: Launch) {
+    pub fn update_launch(&self, launch: Launch) {
         let check = |launch: &Launch| launch.probe.as_ref().map(|probe| probe.check.clone());
-        let (port, is_new) = (launch.port(), check(&launch) != check(&self.orders.borrow().launch));
+        let (port, is_new) =
+            (launch.port(), check(&launch) != check(&self.directive.borrow().launch));
         self.shared.runtimes.of(&launch).configure(&self.shared.id, &launch);
-        self.orders.send_modify(|orders| orders.launch = launch);
+        self.directive.send_modify(|directive| directive.launch = launch);
         // The old check's result no longer applies.
         self.shared.update(|report| {
             if is_new && report.state == ProcessState::Unhealthy {
@@ -216,12 +217,12 @@ impl Supervisor {
         if matches!(report.state, ProcessState::Starting | ProcessState::Crashed) {
             (report.crashes, report.since) = (0, self.shared.system.now());
             self.shared.rereads_env.store(true, Relaxed);
-            self.shared.hurry.notify_waiters();
+            self.shared.skip_backoff.notify_waiters();
         }
     }
 
     pub async fn detach(self) {
-        self.order(Mode::Detach);
+        self.set_mode(Mode::Detach);
         let _ = self.task.await;
     }
 }

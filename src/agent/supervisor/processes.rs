@@ -97,13 +97,13 @@ impl Processes {
     pub fn stop(&mut self, entry: &Entry, undrained: Option<String>) {
         if let Some(supervised) = self.supervised.get_mut(&entry.id()) {
             supervised.undrained = supervised.undrained.take().or(undrained);
-            supervised.supervisor.order(Mode::Stop);
+            supervised.supervisor.set_mode(Mode::Stop);
         }
     }
 
     /// Returns the address of a process that is being deleted and still uses this port.
-    pub fn vacating(&self, state: &State, port: u16) -> Option<&Address> {
-        let is_going = |id: &EntryId| {
+    pub fn stopping_port_holder(&self, state: &State, port: u16) -> Option<&Address> {
+        let is_deleting = |id: &EntryId| {
             !state.records.contains_key(&id.address.root())
                 || state
                     .entries
@@ -116,7 +116,7 @@ impl Processes {
         };
         self.supervised
             .iter()
-            .find(|(id, supervised)| has_it(supervised) && is_going(id))
+            .find(|(id, supervised)| has_it(supervised) && is_deleting(id))
             .map(|(id, _)| &id.address)
     }
 
@@ -152,7 +152,7 @@ impl Processes {
                 self.supervise_entry(state, entry, mode);
             }
             if let Some(supervised) = self.get(entry) {
-                supervised.supervisor.order(mode);
+                supervised.supervisor.set_mode(mode);
             }
         }
 
@@ -179,7 +179,7 @@ impl Processes {
 
     /// Supervises the instances that the runtimes know of, while the store is unreachable. `needs`
     /// has the services that each service waits for.
-    pub fn follow_runtimes(&mut self, needs: &BTreeMap<Address, BTreeSet<Address>>) {
+    pub fn supervise_without_store(&mut self, needs: &BTreeMap<Address, BTreeSet<Address>>) {
         for (id, launch) in self.context.runtimes.list() {
             let (listen, revision) = (launch.listen, Revision::default());
             let needs = needs.get(&id.address.root()).cloned().unwrap_or_default();
@@ -214,7 +214,7 @@ impl Processes {
         let reserve = |port| Some((port, self.context.system.reserve_port(port).ok()?));
         self.reserved.extend(launch.port().and_then(reserve));
         let supervisor = if let Some(Supervised { supervisor, .. }) = self.supervised.remove(&id) {
-            supervisor.relaunch_as(launch);
+            supervisor.update_launch(launch);
             supervisor
         } else {
             let last = state.processes.get(&id).map(|report| &report.value);

@@ -31,7 +31,7 @@ struct Queue {
     waiting: Vec<(EntryId, Option<Instant>)>,
     /// The last restart, until its instance is healthy again.
     trial: Option<Trial>,
-    futile: u32,
+    unhelpful_restarts: u32,
 }
 
 struct Trial {
@@ -62,9 +62,10 @@ impl RestartQueue {
             return false;
         }
         queue.waiting.retain(|(other, _)| other != id);
-        let until = now + takes + clock::back_off(queue.futile, FIRST_PAUSE, LONGEST_PAUSE);
+        let until =
+            now + takes + clock::back_off(queue.unhelpful_restarts, FIRST_PAUSE, LONGEST_PAUSE);
         queue.trial = Some(Trial { of: id.clone(), began: now, until });
-        queue.futile += 1;
+        queue.unhelpful_restarts += 1;
         self.last = Some(now);
         true
     }
@@ -83,7 +84,7 @@ impl RestartQueue {
             && queue.trial.take_if(|trial| trial.of == *id).is_some()
         {
             // If an outage has just ended, give the other instances a moment to recover.
-            (queue.futile, self.last) = (0, Some(Instant::now()));
+            (queue.unhelpful_restarts, self.last) = (0, Some(Instant::now()));
         }
         self.services.retain(|_, queue| queue.trial.is_some() || !queue.waiting.is_empty());
     }

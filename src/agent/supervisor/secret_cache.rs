@@ -26,7 +26,7 @@ struct Held {
     /// The key that a format 1 store contains.
     stored_key: Option<String>,
     /// The secrets whose values are saved in the state folder.
-    supervised: BTreeSet<SecretRef>,
+    saved: BTreeSet<SecretRef>,
     used: Used,
     vault: Arc<Vault>,
 }
@@ -60,11 +60,11 @@ impl SecretCache {
         }
         for secret in secret_refs {
             // A full disk must not keep an instance from starting.
-            if !held.supervised.contains(&secret)
+            if !held.saved.contains(&secret)
                 && held.vault.knows(&secret)
                 && held.vault.remember(&secret).is_ok()
             {
-                held.supervised.insert(secret);
+                held.saved.insert(secret);
             }
         }
         held.vault.clone()

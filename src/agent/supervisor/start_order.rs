@@ -7,14 +7,14 @@ use tokio::time::sleep;
 use super::{Shared, SupervisorContext};
 use crate::model::{Address, ProcessState};
 
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Waits until each of `needs` that runs here is healthy or has exceeded its start timeout. If a
 /// dependency is still down, the process relies on restarts, which is better than never starting.
 pub async fn wait_for(shared: &Shared, needs: &BTreeSet<Address>) {
     while let Some(need) = needs.iter().find(|need| shared.is_coming_up(need)) {
         shared.update(|report| report.reason = Some(format!("waiting for {need} to be healthy")));
-        sleep(LOOK_EVERY).await;
+        sleep(POLL_INTERVAL).await;
     }
     shared.update(|report| (report.reason, report.since) = (None, shared.system.now()));
     shared.is_waiting.store(false, Relaxed);

@@ -1,7 +1,7 @@
 //! The task that keeps one instance running: adopts or starts it, watches it, and restarts it.
 
 use super::{
-    Mode, Orders, Shared,
+    Directive, Mode, Shared,
     exit::{End, KILLED},
     health, start_order,
 };
@@ -19,55 +19,55 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-async fn until(orders: &watch::Receiver<Orders>, mode: Mode) -> Mode {
-    orders
+async fn until(directive: &watch::Receiver<Directive>, mode: Mode) -> Mode {
+    directive
         .clone()
-        .wait_for(|orders| orders.mode >= mode)
+        .wait_for(|directive| directive.mode >= mode)
         .await
-        .map_or(Mode::Detach, |orders| orders.mode)
+        .map_or(Mode::Detach, |directive| directive.mode)
 }
 
 pub(super) async fn supervise(
     shared: Arc<Shared>,
-    orders: watch::Receiver<Orders>,
+    directive: watch::Receiver<Directive>,
     needs: Option<BTreeSet<Address>>,
 ) {
     if let Some(needs) = needs {
         tokio::select! {
             biased;
             () = start_order::wait_for(&shared, &needs) => {}
-            _ = until(&orders, Mode::NoRestart) => shared.is_waiting.store(false, Relaxed),
+            _ = until(&directive, Mode::NoRestart) => shared.is_waiting.store(false, Relaxed),
         }
     }
     let mut has_adopted = false;
     loop {
-        let Orders { launch, mode } = orders.borrow().clone();
+        let Directive { launch, mode } = directive.borrow().clone();
         let began = Instant::now();
-        let end = match obtain(&shared, &launch, mode, &mut has_adopted).await {
+        let end = match adopt_or_start(&shared, &launch, mode, &mut has_adopted).await {
             Ok(None) => break,
             Ok(Some(instance)) => tokio::select! {
                 biased;
-                _ = until(&orders, Mode::Detach) => return,
-                end = monitor(&shared, instance, launch.port(), &orders) => end,
+                _ = until(&directive, Mode::Detach) => return,
+                end = monitor(&shared, instance, launch.port(), &directive) => end,
             },
             Err(error) => error.into(),
         };
-        if orders.borrow().mode != Mode::Run {
+        if directive.borrow().mode != Mode::Run {
             break;
         }
         let pause = shared.note(&end, began.elapsed());
         if !pause.is_zero() {
             tokio::select! {
                 biased;
-                _ = until(&orders, Mode::NoRestart) => break,
+                _ = until(&directive, Mode::NoRestart) => break,
                 () = sleep(pause) => {}
-                () = shared.hurry.notified() => {}
+                () = shared.skip_backoff.notified() => {}
             }
         }
         shared.update(|report| (report.restarts, report.next_try) = (report.restarts + 1, None));
     }
     shared.restarts.lock().mark_recovered(&shared.id);
-    let Orders { launch, mode } = orders.borrow().clone();
+    let Directive { launch, mode } = directive.borrow().clone();
     if mode != Mode::Detach {
         shared.runtimes.of(&launch).remove(&shared.id);
         shared.update(|report| {
@@ -76,8 +76,8 @@ pub(super) async fn supervise(
     }
 }
 
-/// Adopts the instance that an earlier agent left running, or else starts one if it is still needed.
-async fn obtain(
+/// Adopts the instance that an earlier agent left running, or else starts one if still needed.
+async fn adopt_or_start(
     shared: &Shared,
     launch: &Launch,
     mode: Mode,
@@ -97,6 +97,8 @@ async fn obtain(
     let vault = shared.secrets.vault_for(&fields::of(launch));
     let rereads_env = shared.rereads_env.swap(false, Relaxed);
     let started = runtime.start(&shared.id, launch, vault, rereads_env).await;
+    // A start can fail after its process has begun to run.
+    *has_adopted = started.is_ok();
     if matches!(started, Err(StartError::PortTaken(..))) {
         shared.rereads_env.fetch_or(rereads_env, Relaxed);
     }
@@ -108,7 +110,7 @@ async fn monitor(
     shared: &Shared,
     instance: Box<dyn Instance>,
     port: Option<u16>,
-    orders: &watch::Receiver<Orders>,
+    directive: &watch::Receiver<Directive>,
 ) -> End {
     shared.update(|report| {
         report.port_taken = None;
@@ -117,13 +119,13 @@ async fn monitor(
         }
     });
     let stop = async {
-        if until(orders, Mode::Stop).await == Mode::Detach {
+        if until(directive, Mode::Stop).await == Mode::Detach {
             std::future::pending::<()>().await;
         }
     };
     // Its old port may have become free just as it was assigned a new one.
     let moved = async {
-        if orders.clone().wait_for(|orders| orders.launch.port() != port).await.is_err() {
+        if directive.clone().wait_for(|directive| directive.launch.port() != port).await.is_err() {
             std::future::pending::<()>().await;
         }
     };
@@ -132,14 +134,14 @@ async fn monitor(
         () = instance.exited() => (ProcessState::Crashed, None),
         () = stop => (ProcessState::Stopping, None),
         () = moved => (ProcessState::Starting, None),
-        cause = health::until_restart_is_due(shared, instance.id(), orders.clone()) => (ProcessState::Unhealthy, Some(cause)),
+        cause = health::until_restart_is_due(shared, instance.id(), directive.clone()) => (ProcessState::Unhealthy, Some(cause)),
     };
     shared.restarts.lock().withdraw(&shared.id);
     shared.update(|report| report.state = state);
     if state == ProcessState::Crashed {
         return End::Exited(instance.reap().await);
     }
-    let launch = orders.borrow().launch.clone();
+    let launch = directive.borrow().launch.clone();
     let Stopped { exit, timed_out } = instance.stop(&launch).await;
     if timed_out {
         shared.update(|report| report.reason = Some(KILLED.to_owned()));

@@ -48,7 +48,7 @@ impl Console {
 
     pub fn edited(&mut self, editing: Editing, edited: Edited) {
         let address = editing.address.clone();
-        let (severity, said) = match edited {
+        let (severity, message) = match edited {
             Edited::Saved(Ok(mine)) => {
                 let draft = Draft { base: editing.base.clone(), mine };
                 return self.submit(&address, draft, Some(editing));
@@ -62,7 +62,7 @@ impl Console {
             Edited::Emptied => (Severity::Plain, format!("discarded the edit of {address}")),
         };
         self.drop_edit(Some(editing));
-        self.notify(severity, said);
+        self.notify(severity, message);
     }
 
     fn submit(&mut self, address: &Address, draft: Draft, editing: Option<Editing>) {

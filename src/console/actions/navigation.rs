@@ -68,7 +68,7 @@ impl Console {
         (self.logs.pinned, self.past.pinned) = (None, None);
     }
 
-    pub fn sideways(&mut self, right: bool) -> Done {
+    pub fn move_sideways(&mut self, right: bool) -> Done {
         if self.is_in_logs() {
             let step = logs::window(self).width.cast_signed() / 2;
             self.logs.shift =

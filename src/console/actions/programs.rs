@@ -34,7 +34,7 @@ impl Console {
         self.send(Effect::OneOff(name, argv.to_vec()))
     }
 
-    pub fn suits(&self, custom: &Custom) -> bool {
+    pub fn applies_to_selection(&self, custom: &Custom) -> bool {
         let kind = self.listing.selected().map(Address::kind);
         custom.key.is_some()
             && self.is_on_a_record()

@@ -44,7 +44,7 @@ impl Console {
     pub fn hints(&self) -> impl Iterator<Item = (&Command, &str)> {
         let open = self.settings.keymap.all().iter().filter(|command| self.allows(command));
         open.filter_map(|command| match &command.custom {
-            Some(custom) => self.suits(custom).then_some((command, &*command.name)),
+            Some(custom) => self.applies_to_selection(custom).then_some((command, &*command.name)),
             None => Some((command, (row(&command.name)?.hint)(self)?)),
         })
     }

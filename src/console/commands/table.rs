@@ -229,8 +229,8 @@ fn moves() -> Vec<Row> {
         plain("page-up", "pgup ctrl-b", "move a page up", |c| c.move_cursor(Move::Pages(-1))),
         plain("top", "g home", "go to the top", |c| c.move_cursor(Move::TOP)),
         plain("bottom", "G end", "go to the bottom", |c| c.move_cursor(Move::BOTTOM)),
-        plain("right", "right", "expand; scroll the logs right", |c| c.sideways(true)),
-        plain("left", "left", "collapse; scroll the logs left", |c| c.sideways(false)),
+        plain("right", "right", "expand; scroll the logs right", |c| c.move_sideways(true)),
+        plain("left", "left", "collapse; scroll the logs left", |c| c.move_sideways(false)),
         plain("next-pane", "tab", "focus the next pane", |c| c.focus_on(c.focus.after(1)))
             .hinted(|_| Some("pane")),
         plain("previous-pane", "shift-tab", "focus the previous pane", |c| c.focus_on(c.focus.after(3))),

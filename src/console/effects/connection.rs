@@ -98,7 +98,7 @@ pub async fn follow(context: Arc<Context>) {
                 Err(error) = mirror(&context) => {
                     *connection.open.lock().await = None;
                     let broken = ConnectionState::Broken { cause: error.to_string(), since: clock::now() };
-                    context.send(Message::ConnectionState(broken)).await;
+                    context.send(Message::Connection(broken)).await;
                 }
             }
             sleep(RETRY_AFTER).await;
@@ -110,7 +110,7 @@ pub async fn follow(context: Arc<Context>) {
             };
             if link != reported {
                 reported = link.clone();
-                context.send(Message::ConnectionState(link)).await;
+                context.send(Message::Connection(link)).await;
             }
             let _ = timeout(POLL_INTERVAL, connection.created.notified()).await;
         }

@@ -15,7 +15,7 @@ use crate::{
         state::{Edited, Editing},
     },
     kinds::Kinds,
-    manifest::{self, Manifest, Mistake},
+    manifest::{self, Manifest, ManifestError},
     model::text,
     ops::{Error, Result},
     os,
@@ -30,7 +30,7 @@ fn run_editor(context: &Context, file: &Path) -> Result<()> {
     let mut command = Command::new("sh");
     // The wrapping shell survives Ctrl-C, so the editor decides what it does.
     command.args(["-c", &format!("trap : INT QUIT; {editor} \"$1\""), "sh"]).arg(file);
-    match context.lend(&format!("`{editor}`"), &mut command, "")? {
+    match context.run_on_terminal(&format!("`{editor}`"), &mut command, "")? {
         status if status.success() => Ok(()),
         status if status.code() == Some(127) => {
             Err(Error::Failed(format!("editor `{editor}` not found; set EDITOR")))
@@ -69,7 +69,7 @@ fn edit_file(context: &Context, editing: &mut Editing) -> io::Result<Edited> {
     let kind = kinds
         .get(editing.address.kind())
         .ok_or_else(|| io::Error::other("the record's kind is unknown"))?;
-    let error = |Mistake { line, subject, message }| {
+    let error = |ManifestError { line, subject, message }| {
         (line, subject.map(|subject| subject + ": ").unwrap_or_default() + &message)
     };
     Ok(if why.is_some() || fs::metadata(&file)?.modified()? == unsaved {
@@ -99,7 +99,7 @@ pub async fn edit_manifest(context: Arc<Context>) -> Result<Option<Message>> {
         run_editor(&context, &folder.manifest())?;
         let records = match Manifest::load(folder, &Kinds::new(folder)) {
             Ok(manifest) => text::counted(manifest.specs.len(), "record"),
-            Err(mistakes) => return Ok(Some(Message::Mistakes(mistakes))),
+            Err(mistakes) => return Ok(Some(Message::ManifestErrors(mistakes))),
         };
         Ok(Some(Message::Notice(
             Severity::Good,

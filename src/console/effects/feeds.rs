@@ -20,7 +20,7 @@ use crate::{
     os::{self, usage::Meter},
 };
 
-const LINES_TO_BEGIN_WITH: usize = 5000;
+const INITIAL_LOG_LINES: usize = 5000;
 /// The delay before retrying a log that could not be read.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The pause after each batch of lines, so that a flood of logs does not take CPU from the service.
@@ -74,7 +74,7 @@ async fn stream_logs(
         if ended.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     };
     let streamed = async {
-        ops::logs(&context.connection.stack().await?, name, Some(LINES_TO_BEGIN_WITH), true, give)
+        ops::logs(&context.connection.stack().await?, name, Some(INITIAL_LOG_LINES), true, give)
             .await
     };
     streamed.await.map_err(|error| (error, has_sent))
@@ -91,7 +91,7 @@ pub async fn measure(context: Arc<Context>, mut watched: watch::Receiver<Vec<Pro
     let mut meter = Meter::default();
     loop {
         let leaders = watched.borrow_and_update().clone();
-        meter.aim(&leaders).await;
+        meter.set_targets(&leaders).await;
         if leaders.is_empty() {
             context.send(Message::Usage(meter.read())).await;
             if watched.changed().await.is_err() {

@@ -59,9 +59,16 @@ impl Context {
 
     /// Runs a program on the terminal. Ctrl-Z is ignored while an operation runs, because its
     /// claims would block others during the suspension.
-    fn lend(&self, what: &str, command: &mut Command, greeting: &str) -> ops::Result<ExitStatus> {
+    fn run_on_terminal(
+        &self,
+        what: &str,
+        command: &mut Command,
+        greeting: &str,
+    ) -> ops::Result<ExitStatus> {
         let may_suspend = || self.running_operations.load(Ordering::SeqCst) == 0;
-        self.screen.lend(command, greeting, may_suspend).map_err(|error| cannot_run(what, &error))
+        self.screen
+            .run_on_terminal(command, greeting, may_suspend)
+            .map_err(|error| cannot_run(what, &error))
     }
 
     async fn send(&self, message: Message) {

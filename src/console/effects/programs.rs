@@ -49,7 +49,7 @@ pub async fn run_interactive(
     command: UserCommand,
 ) -> Result<Option<Message>> {
     os::blocking(move || {
-        let status = context.lend(&command.name, &mut command.command(&context), "")?;
+        let status = context.run_on_terminal(&command.name, &mut command.command(&context), "")?;
         Ok(Some(exit_notice(&command.name, status)))
     })
     .await
@@ -114,7 +114,7 @@ pub async fn shell(context: Arc<Context>, instance: Address) -> Result<Option<Me
         let greeting = format!(
             "This shell has the folder and environment of {instance}. Type `exit` to return to the console.\n"
         );
-        context.lend(&shell.to_string_lossy(), &mut command, &greeting)?;
+        context.run_on_terminal(&shell.to_string_lossy(), &mut command, &greeting)?;
         Ok(None)
     })
     .await
@@ -134,7 +134,7 @@ pub async fn one_off(
     let mut command = ops::one_off(&context.connection.stack().await?, &name, &argv).await?;
     os::blocking(move || {
         let greeting = format!("{name}$ {}\n", text::printable(&line));
-        Ok(Some(exit_notice(&line, context.lend(&line, &mut command, &greeting)?)))
+        Ok(Some(exit_notice(&line, context.run_on_terminal(&line, &mut command, &greeting)?)))
     })
     .await
 }

@@ -58,7 +58,7 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
 
 async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
     let preview = match ops::plan(stack, intent).await {
-        Err(Error::Manifest(mistakes)) => return Ok(Message::Mistakes(mistakes)),
+        Err(Error::Manifest(mistakes)) => return Ok(Message::ManifestErrors(mistakes)),
         other => other?,
     };
     let idle = preview

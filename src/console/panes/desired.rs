@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, Opening, Pane, Sort, TreeRow},
     },
     kinds::{balancer, cluster, host, placement, route, service, var},
@@ -83,7 +83,7 @@ pub fn first_row(console: &Console) -> usize {
         .max((cursor + 1).saturating_sub(page.max(1)))
 }
 
-pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+pub fn remarks(console: &Console) -> Vec<(Role, String)> {
     let (listing, shape) = (&console.listing, console.listing.shape());
     let order = format!(
         "by {}{}",
@@ -106,18 +106,18 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         unseen => format!("{} marked, {unseen} not shown", console.marks.len()),
     };
     let all = [
-        (!console.marks.is_empty(), Ink::Staged, marked),
-        (shape.problems_only, Ink::Strong(Severity::Warning), "problems".to_owned()),
+        (!console.marks.is_empty(), Role::Staged, marked),
+        (shape.problems_only, Role::Strong(Severity::Warning), "problems".to_owned()),
         (
             !shape.filter.text.is_empty(),
-            Ink::Strong(Severity::Warning),
+            Role::Strong(Severity::Warning),
             format!("/{}", text::shorten(&shape.filter.text, 24)),
         ),
         (shape.tree, Severity::Faint.into(), "tree".to_owned()),
         (shape.sort != Sort::Kind || shape.reversed, Severity::Faint.into(), order),
         (listing.total() > 0, Severity::Faint.into(), count),
     ];
-    all.into_iter().filter(|(holds, ..)| *holds).map(|(_, ink, text)| (ink, text)).collect()
+    all.into_iter().filter(|(holds, ..)| *holds).map(|(_, role, text)| (role, text)).collect()
 }
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
@@ -141,7 +141,7 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
 fn nothing(page: &mut Page, console: &Console) {
     let shape = console.listing.shape();
     if console.listing.total() == 0 {
-        return advise(page, console);
+        return draw_next_step(page, console);
     }
     if shape.filter.text.is_empty() {
         page.paragraph(Severity::Good, "✓ No problems.");
@@ -166,7 +166,7 @@ fn headings(row: Row, columns: &Columns) -> Row {
 
 fn name(row: Row, console: &Console, placed: &TreeRow) -> Row {
     let (address, row) =
-        (&placed.address, row.text(Ink::Border { focused: false }, placed.branches()));
+        (&placed.address, row.text(Role::Border { focused: false }, placed.branches()));
     if address.part().is_some() || placed.label().len() > row.left() {
         return row.name(Severity::Plain, placed.label(), 0);
     }
@@ -186,7 +186,7 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
     let is_selected = console.listing.selected() == Some(address);
     let record = console.store.records.get(address);
     let mark = if console.marks.contains(address) { "*" } else { " " };
-    let row = row.pointer(is_selected).text(Ink::Staged, mark);
+    let row = row.pointer(is_selected).text(Role::Staged, mark);
     let row = row.column(columns.name, |cell| name(cell, console, placed));
     let (row, (severity, state)) = match console.listing.condition(address) {
         Some(condition) => {
@@ -203,7 +203,7 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
     let revision = revision.unwrap_or_default();
     let is_set_live = !ops::overrides(&console.kinds, record).is_empty();
     let row = row.column(STATE, |cell| {
-        cell.text(severity, state).fitting(Ink::Staged, if is_set_live { " ~" } else { "" })
+        cell.text(severity, state).fitting(Role::Staged, if is_set_live { " ~" } else { "" })
     });
     let row = row.until(revision.len()).fitting(Severity::Faint, revision);
     row.select(is_selected, console.focus == Pane::Desired)
@@ -323,14 +323,14 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     }
     let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
     let shown = restarts > 0 && staged.is_empty();
-    row.text(Ink::Staged, staged)
+    row.text(Role::Staged, staged)
         .fitting(Severity::Warning, if shown { format!("↻{restarts}") } else { String::new() })
 }
 
 /// Draws the next step for a stack with no records.
-pub fn advise(page: &mut Page, console: &Console) {
+pub fn draw_next_step(page: &mut Page, console: &Console) {
     let (title, apply, plan) =
-        (Ink::Strong(Severity::Plain), console.key_for("apply"), console.key_for("plan"));
+        (Role::Strong(Severity::Plain), console.key_for("apply"), console.key_for("plan"));
     if console.opening == Opening::Demo && console.running_jobs().next().is_some() {
         return page.paragraph(title, "Applying the demo's manifest.");
     }

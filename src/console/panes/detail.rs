@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, Line, Pane},
     },
     engine::resolve,
@@ -51,7 +51,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     let record = console.store.records.get(&address);
     page.line(|row| {
         let row = row
-            .name(Ink::Strong(Severity::Plain), address.as_str(), 13)
+            .name(Role::Strong(Severity::Plain), address.as_str(), 13)
             .gap(2)
             .text(condition.severity(), condition.word());
         row.aside(record.into_iter().flat_map(|record| {
@@ -193,7 +193,7 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
     };
     if !remedies.is_empty() && !console.settings.read_only {
         let remedy = |row: Row, (name, effect): &(&str, &str)| {
-            row.text(Ink::Key, console.key_for(name))
+            row.text(Role::Key, console.key_for(name))
                 .text(Severity::Faint, format!(" {effect}"))
                 .gap(3)
         };

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, timeline::Group},
     },
     model::{Ending, Operation, Outcome, StepState, Verb, text::brief},
@@ -57,7 +57,7 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
     let Operation { verb, actor, started, ending, .. } = group.operation;
     let (severity, sign) = look(console, group);
     let row = row.text(
-        Ink::Strong(severity),
+        Role::Strong(severity),
         format!("{} {} ", if is_chosen { '▸' } else { sign }, verb.name()),
     );
     let ago = (!group.is_moving()).then(|| format!("{} ago", console.age(group.latest())));
@@ -67,7 +67,7 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
     let user = actor.split('@').next().unwrap_or_default();
     let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };
     let heading_text = Row::new(row.left() - kept)
-        .text(Ink::Strong(Severity::Plain), heading_text(console, group.operation, row.left()));
+        .text(Role::Strong(Severity::Plain), heading_text(console, group.operation, row.left()));
     let took = brief(ending.as_ref().map_or(console.now, |ending| ending.at).since(*started));
     let shorter = [format!("{took} · {actor}"), format!("{took} · {user}"), user.to_owned()];
     row.join(heading_text)

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, Pane, Subject},
     },
     ops::Event,
@@ -17,13 +17,13 @@ use crate::{
 /// The number of field changes shown for an entry that is not selected.
 const EDITS_SHOWN: usize = 2;
 
-pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+pub fn remarks(console: &Console) -> Vec<(Role, String)> {
     let subject = console.past.subject().map(|subject| match subject {
         Subject::All => "all records".to_owned(),
         Subject::Of(address) => address.to_string(),
     });
     let place = console.past.cursor().map(|at| format!("{}/{}", at + 1, console.past.all().len()));
-    let subject = subject.map(|subject| (Ink::Strong(Severity::Plain), subject));
+    let subject = subject.map(|subject| (Role::Strong(Severity::Plain), subject));
     subject.into_iter().chain(place.map(|place| (Severity::Faint.into(), place))).collect()
 }
 
@@ -49,8 +49,8 @@ fn heading(row: Row, console: &Console, event: &Event) -> Row {
     let is_now = event.revision.is_some()
         && console.store.records.get(&event.address).map(|it| it.revision) == event.revision;
     let revision = event.revision.map_or("-".to_owned(), |revision| format!("rev {revision}"));
-    let mut row = row.cell(Ink::Strong(Severity::Plain), revision, 11).cell(
-        Ink::Strong(Severity::Plain),
+    let mut row = row.cell(Role::Strong(Severity::Plain), revision, 11).cell(
+        Role::Strong(Severity::Plain),
         event.author.verb.name(),
         10,
     );
@@ -101,7 +101,7 @@ fn fill(page: &mut Page, console: &Console, event: &Event, is_chosen: bool) {
     }
     match (&event.message, event.outcome.look().0.max(Severity::Faint)) {
         (Some(message), severity) if is_chosen => {
-            page.paragraph(severity, &format!("    {message}"))
+            page.paragraph(severity, &format!("    {message}"));
         }
         (Some(message), severity) => page.line(|row| row.gap(4).text(severity, message)),
         (None, _) => {}

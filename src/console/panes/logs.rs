@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, LogEntry, LogWindow, Logs, Pane},
     },
     render::Severity,
@@ -31,7 +31,7 @@ pub fn window(console: &Console) -> LogWindow {
     LogWindow { width: width.saturating_sub(margin).max(1), height }
 }
 
-pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
+pub fn remarks(console: &Console) -> Vec<(Role, String)> {
     let logs = &console.logs;
     let below = logs
         .in_view(window(console))
@@ -41,13 +41,13 @@ pub fn remarks(console: &Console) -> Vec<(Ink, String)> {
         (Severity::Good.into(), "following".to_owned())
     } else {
         (
-            Ink::Strong(Severity::Warning),
+            Role::Strong(Severity::Warning),
             format!("paused, {below}{} below", if logs.is_full { "+" } else { "" }),
         )
     };
     let name = logs.name.as_ref().map(|name| {
         (
-            Ink::Strong(Severity::Plain),
+            Role::Strong(Severity::Plain),
             row::elided(
                 name.trim_start_matches("service."),
                 18 + usize::from(console.size.width.saturating_sub(80)) / 2,
@@ -94,7 +94,7 @@ fn margin(mut row: Row, logs: &Logs, entry: &LogEntry, is_first: bool) -> Row {
         row = row.cell(Severity::Faint, time, TIME);
     }
     match entry.index.filter(|_| is_first) {
-        Some(index) => row.cell(Ink::Series(index), format!("[{index}]"), index_width(logs)),
+        Some(index) => row.cell(Role::Series(index), format!("[{index}]"), index_width(logs)),
         None => row.gap(index_width(logs)),
     }
 }
@@ -108,7 +108,7 @@ fn text(mut row: Row, logs: &Logs, entry: &LogEntry, part: Range<usize>) -> Row 
             let inside = hits.iter().filter(|hit| hit.start < end && hit.end > start);
             let inside: Vec<_> =
                 inside.map(|hit| hit.start.saturating_sub(start)..hit.end - start).collect();
-            row = row.marked(Ink::Own(style), &entry.text[start..end], &inside);
+            row = row.marked(Role::Own(style), &entry.text[start..end], &inside);
         }
     }
     row

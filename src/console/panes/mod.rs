@@ -1,4 +1,4 @@
-//! The layout of the panes and what each one contains. A pane is a [`Page`] of [`Row`]s.
+//! The layout of the panes and what each one contains. A pane is a [`Page`] of [`row::Row`]s.
 
 pub mod desired;
 pub mod detail;

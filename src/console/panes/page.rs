@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::row::{Row, wrap};
-use crate::console::settings::Ink;
+use crate::console::settings::Role;
 
 /// A page's scroll position.
 #[derive(Clone, Copy)]
@@ -88,10 +88,10 @@ impl Page {
         self.line(|row| row);
     }
 
-    pub fn paragraph(&mut self, ink: impl Into<Ink>, text: &str) {
-        let ink = ink.into();
+    pub fn paragraph(&mut self, role: impl Into<Role>, text: &str) {
+        let role = role.into();
         for line in wrap(text, self.width) {
-            self.line(|row| row.text(ink, line));
+            self.line(|row| row.text(role, line));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::{page::Page, symbols};
 use crate::{
-    console::{settings::Ink, state::Console},
+    console::{settings::Role, state::Console},
     model::Address,
     ops,
     render::Severity,
@@ -24,7 +24,7 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
     let room = page.width.saturating_sub(name + COUNTS + RESULT);
     let marks = most.filter(|&most| most < room).map_or(0, |most| most + 1);
     page.line(|row| {
-        let row = row.cell(Ink::Strong(Severity::Plain), service.as_str(), name);
+        let row = row.cell(Role::Strong(Severity::Plain), service.as_str(), name);
         row.cell(Severity::Faint, "ready", COUNTS + marks).fitting(Severity::Faint, "result")
     });
     for place in &rows {

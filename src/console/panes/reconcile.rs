@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, Pane},
     },
     kinds::{placement, route, service},
@@ -160,7 +160,7 @@ impl<'a> Matrix<'a> {
     }
 
     fn heading(&self, row: Row) -> Row {
-        let row = row.cell(Ink::Strong(Severity::Plain), self.route.address.as_str(), self.name);
+        let row = row.cell(Role::Strong(Severity::Plain), self.route.address.as_str(), self.name);
         let label =
             |row: Row, (index, endpoint): &(Option<u32>, SocketAddr)| match (self.column, index) {
                 (UNDER_PORT, _) => {
@@ -177,8 +177,8 @@ impl<'a> Matrix<'a> {
 
     fn fill(&self, page: &mut Page) {
         page.line(|row| self.heading(row));
-        let labelled = |row: Row, ink: Ink, name: &str| {
-            row.gap(2).cell(ink, name, self.name.saturating_sub(2))
+        let labelled = |row: Row, role: Role, name: &str| {
+            row.gap(2).cell(role, name, self.name.saturating_sub(2))
         };
         let mut served = Vec::new();
         for (binding, report) in &self.reports {
@@ -207,7 +207,7 @@ impl<'a> Matrix<'a> {
             });
         }
         page.line(|row| {
-            let row = labelled(row, Ink::Strong(Severity::Plain), "on all");
+            let row = labelled(row, Role::Strong(Severity::Plain), "on all");
             match merge(served) {
                 Merged::Serving(all) => {
                     let row = self.cells(row, |at| {

@@ -6,11 +6,11 @@ use std::{borrow::Cow, ops::Range};
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
-use crate::{console::settings::Ink, model::text::printable, render::Severity};
+use crate::{console::settings::Role, model::text::printable, render::Severity};
 
 #[derive(Clone)]
 pub struct Row {
-    pub pieces: Vec<(Ink, String)>,
+    pub pieces: Vec<(Role, String)>,
     /// Set on the selected row. The value is whether its pane has the focus.
     pub selected: Option<bool>,
     left: usize,
@@ -56,34 +56,35 @@ impl Row {
         self.pieces.iter().map(|(_, text)| text.width()).sum()
     }
 
-    pub fn text(mut self, ink: impl Into<Ink>, text: impl AsRef<str>) -> Self {
+    pub fn text(mut self, role: impl Into<Role>, text: impl AsRef<str>) -> Self {
         let text = cut(text.as_ref(), self.left);
         self.left = self.left.saturating_sub(text.width());
-        self.pieces.push((ink.into(), text));
+        self.pieces.push((role.into(), text));
         self
     }
 
     /// Appends a name, shortened to leave `kept` columns free.
-    pub fn name(self, ink: impl Into<Ink>, name: &str, kept: usize) -> Self {
+    pub fn name(self, role: impl Into<Role>, name: &str, kept: usize) -> Self {
         let name = elided(name, self.left.saturating_sub(kept));
-        self.text(ink, name)
+        self.text(role, name)
     }
 
     /// Appends the text only if all of it fits.
-    pub fn fitting(self, ink: impl Into<Ink>, text: impl AsRef<str>) -> Self {
-        if text.as_ref().width() <= self.left { self.text(ink, text) } else { self }
+    pub fn fitting(self, role: impl Into<Role>, text: impl AsRef<str>) -> Self {
+        if text.as_ref().width() <= self.left { self.text(role, text) } else { self }
     }
 
     /// Appends text with the byte ranges in `hits` highlighted. The ranges must be sorted.
-    pub fn marked(mut self, ink: impl Into<Ink>, text: &str, hits: &[Range<usize>]) -> Self {
-        let (ink, mut done) = (ink.into(), 0);
+    pub fn marked(mut self, role: impl Into<Role>, text: &str, hits: &[Range<usize>]) -> Self {
+        let (role, mut done) = (role.into(), 0);
         for hit in hits {
             let [start, end] =
                 [hit.start, hit.end].map(|at| text.floor_char_boundary(at).max(done));
-            self = self.text(ink, &text[done..start]).text(Ink::Hit, &text[start..end.max(start)]);
+            self =
+                self.text(role, &text[done..start]).text(Role::Hit, &text[start..end.max(start)]);
             done = end.max(start);
         }
-        self.text(ink, &text[done..])
+        self.text(role, &text[done..])
     }
 
     pub fn gap(self, width: usize) -> Self {
@@ -98,13 +99,13 @@ impl Row {
         self.join(inner).until(rest)
     }
 
-    pub fn cell(self, ink: impl Into<Ink>, text: impl AsRef<str>, width: usize) -> Self {
-        self.column(width, |cell| cell.text(ink, text))
+    pub fn cell(self, role: impl Into<Role>, text: impl AsRef<str>, width: usize) -> Self {
+        self.column(width, |cell| cell.text(role, text))
     }
 
     /// Like [`Self::cell`], but right-aligned.
-    pub fn number(self, ink: impl Into<Ink>, text: impl AsRef<str>, width: usize) -> Self {
-        self.column(width, |cell| cell.until(text.as_ref().width()).text(ink, text))
+    pub fn number(self, role: impl Into<Role>, text: impl AsRef<str>, width: usize) -> Self {
+        self.column(width, |cell| cell.until(text.as_ref().width()).text(role, text))
     }
 
     /// Pads with spaces until only `left` columns are free.
@@ -114,7 +115,7 @@ impl Row {
     }
 
     pub fn join(self, other: Self) -> Self {
-        other.pieces.into_iter().fold(self, |row, (ink, text)| row.text(ink, text))
+        other.pieces.into_iter().fold(self, |row, (role, text)| row.text(role, text))
     }
 
     /// Appends `other` at the right edge, if it fits.
@@ -135,7 +136,7 @@ impl Row {
 
     /// Appends the pointer for the selected row, or a space for any other.
     pub fn pointer(self, is_selected: bool) -> Self {
-        self.text(Ink::Key, if is_selected { "▸" } else { " " })
+        self.text(Role::Key, if is_selected { "▸" } else { " " })
     }
 }
 

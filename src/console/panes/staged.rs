@@ -3,7 +3,7 @@
 use super::page::Page;
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{Console, Staged},
     },
     kinds::service,
@@ -24,9 +24,9 @@ pub fn preview(
     let Some(record) = console.store.records.get(address) else { return };
     page.line(|row| {
         let counts = format!(" {seen} → {count}");
-        row.text(Ink::Staged, "→ scale ")
-            .name(Ink::Staged, address.as_str(), counts.chars().count())
-            .text(Ink::Staged, counts)
+        row.text(Role::Staged, "→ scale ")
+            .name(Role::Staged, address.as_str(), counts.chars().count())
+            .text(Role::Staged, counts)
             .aside(["not committed".to_owned()])
     });
     let now = console.expected_count(record);

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     console::{
-        settings::Ink,
+        settings::Role,
         state::{
             Console, Pane,
             timeline::{self, Group},
@@ -71,12 +71,12 @@ fn interrupted(page: &mut Page, console: &Console) {
         };
         page.line(|row| {
             let row = row.text(
-                Ink::Strong(Severity::Bad),
+                Role::Strong(Severity::Bad),
                 format!("✗ interrupted {} ", step.status.action().name()),
             );
             let (by, advice) =
                 (&step.owner.actor, format!("select it, press {}", console.key_for("confirm")));
-            row.text(Ink::Strong(Severity::Plain), address.as_str()).aside([
+            row.text(Role::Strong(Severity::Plain), address.as_str()).aside([
                 format!("{by} · {advice}"),
                 advice,
                 format!("{} on it", console.key_for("confirm")),
@@ -160,7 +160,7 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
     let (now, (severity, sign)) = (console.now, render::step_style(step.state));
     let sign = if step.state == StepState::Running { symbols::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
-    let ink = if severity >= Severity::Warning { severity } else { Severity::Faint };
+    let role = if severity >= Severity::Warning { severity } else { Severity::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
     let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
     let matters = timeline::has_problem(step) || step.state == StepState::Waiting || is_output;
@@ -186,15 +186,15 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         if is_under {
             row
         } else if row.left() < 8 {
-            row.fitting(ink, note)
+            row.fitting(role, note)
         } else {
-            row.text(ink, note)
+            row.text(role, note)
         }
     });
     if is_under {
         let lines = wrap_within(note, page.width - 4, NOTE_LINES);
         for line in lines.iter().filter(|line| !line.is_empty()) {
-            page.line(|row| row.gap(4).text(ink, line));
+            page.line(|row| row.gap(4).text(role, line));
         }
     }
 }

@@ -13,7 +13,7 @@ use toml::Spanned;
 use self::keymap::Keymap;
 pub use self::{
     key::Key,
-    theme::{Ink, Theme, ThemeName},
+    theme::{Role, Theme, ThemeName},
 };
 use crate::{
     model::text::{root_cause, suggestion},

@@ -22,7 +22,7 @@ pub enum ThemeName {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ink {
+pub enum Role {
     Severity(Severity),
     Strong(Severity),
     /// A key to press, or the title of the focused pane or dialog.
@@ -42,7 +42,7 @@ pub enum Ink {
     Own(Style),
 }
 
-impl From<Severity> for Ink {
+impl From<Severity> for Role {
     fn from(severity: Severity) -> Self {
         Self::Severity(severity)
     }
@@ -138,20 +138,20 @@ impl Theme {
         }
     }
 
-    pub fn style(&self, ink: Ink) -> Style {
+    pub fn style(&self, role: Role) -> Style {
         let on = |colour| self.base_style().fg(colour);
-        match ink {
-            Ink::Severity(severity) => on(self.colour(severity)),
-            Ink::Strong(severity) => on(self.colour(severity)).bold(),
-            Ink::Key => on(self.accent).bold(),
-            Ink::Staged => on(self.staged).bold(),
-            Ink::Badge(severity) => on(self.colour(severity)).bold().reversed(),
-            Ink::Hit => on(self.warning).bold().underlined(),
-            Ink::Border { focused } => on(if focused { self.accent } else { self.border }),
-            Ink::Series(number) => {
+        match role {
+            Role::Severity(severity) => on(self.colour(severity)),
+            Role::Strong(severity) => on(self.colour(severity)).bold(),
+            Role::Key => on(self.accent).bold(),
+            Role::Staged => on(self.staged).bold(),
+            Role::Badge(severity) => on(self.colour(severity)).bold().reversed(),
+            Role::Hit => on(self.warning).bold().underlined(),
+            Role::Border { focused } => on(if focused { self.accent } else { self.border }),
+            Role::Series(number) => {
                 on([self.accent, self.staged, self.good, self.warning][number as usize % 4])
             }
-            Ink::Own(own) => {
+            Role::Own(own) => {
                 let kept = |colour: Option<Color>| {
                     colour.filter(|&it| it != Color::Reset && self.name != ThemeName::None)
                 };
@@ -183,8 +183,8 @@ impl Theme {
 
     /// Returns the style for text in the selected row. On a saturated background it uses a lighter
     /// shade of the text's colour.
-    pub fn selected(&self, ink: Ink, focused: bool) -> Style {
-        let own = self.style(ink);
+    pub fn selected(&self, role: Role, focused: bool) -> Style {
+        let own = self.style(role);
         let light = match self.name {
             _ if !focused => return own.bold(),
             ThemeName::None => return own.reversed(),

@@ -37,7 +37,7 @@ fn running<'a>(
 
 impl Gauges {
     /// Updates the set of processes to measure, and returns whether it changed.
-    pub fn aim(&mut self, store: &State, here: &Here) -> bool {
+    pub fn set_targets(&mut self, store: &State, here: &Here) -> bool {
         let changed = !running(store, here).map(|(_, process)| process).eq(&self.watched);
         if changed {
             self.watched = running(store, here).map(|(_, process)| process.clone()).collect();

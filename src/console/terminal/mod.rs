@@ -134,7 +134,7 @@ impl Screen {
     }
 
     /// Runs a program on the terminal, and blocks until it exits.
-    pub fn lend(
+    pub fn run_on_terminal(
         &self,
         command: &mut Command,
         greeting: &str,

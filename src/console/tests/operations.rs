@@ -13,8 +13,7 @@ use crate::{
 };
 
 fn finish(console: &mut Console, outcome: Outcome) -> Vec<Effect> {
-    let mut summary = Summary::default();
-    summary.outcome = outcome;
+    let summary = Summary { outcome, ..Summary::default() };
     console.update(Message::Finished(last_job(console), Box::new(Ok(summary))));
     console.update(Message::Tick)
 }

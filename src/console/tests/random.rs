@@ -89,15 +89,15 @@ fn random_event(console: &mut Console, rng: &mut Rng) {
             drop(console.update(Message::Show(
                 noise(rng),
                 vec![(Severity::Bad, noise(rng)); rng.usize(..50)],
-            )))
+            )));
         }
         6 => drop(console.update(Message::Notice(Severity::Bad, noise(rng)))),
-        7 => drop(console.update(Message::ConnectionState(ConnectionState::Broken {
+        7 => drop(console.update(Message::Connection(ConnectionState::Broken {
             cause: noise(rng),
             since: NOW,
         }))),
         _ if rng.u8(..4) == 0 => {
-            drop(console.update(Message::ConnectionState(ConnectionState::NoManifest)))
+            drop(console.update(Message::Connection(ConnectionState::NoManifest)));
         }
         _ => drop(console.update(Message::Loaded(Box::new(shop().store)))),
     }

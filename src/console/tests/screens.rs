@@ -183,12 +183,10 @@ fn empty_screens_say_what_to_do_next() {
         both_sizes(
             name,
             || opened(""),
-            |console| drop(console.update(Message::ConnectionState(link.clone()))),
+            |console| drop(console.update(Message::Connection(link.clone()))),
         );
     }
-    both_sizes("disconnected", shop, |console| {
-        drop(console.update(Message::ConnectionState(broken())))
-    });
+    both_sizes("disconnected", shop, |console| drop(console.update(Message::Connection(broken()))));
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::{
 
 /// The maximum length of a paste, in characters.
 const MAX_PASTE: usize = 4096;
-const LINES_IN_A_NOTCH: isize = 3;
+const LINES_PER_WHEEL_STEP: isize = 3;
 
 impl Console {
     pub(super) fn press(&mut self, event: KeyEvent) {
@@ -143,7 +143,7 @@ impl Console {
         if self.prompt.is_some() || !self.dialogs.is_empty() {
             return turn
                 .into_iter()
-                .for_each(|turn| self.scroll_dialog(Move::Lines(turn * LINES_IN_A_NOTCH)));
+                .for_each(|turn| self.scroll_dialog(Move::Lines(turn * LINES_PER_WHEEL_STEP)));
         }
         let Some((pane, spot)) = panes::spot(self, Position::new(event.column, event.row)) else {
             return;
@@ -153,7 +153,7 @@ impl Console {
             (Some(turn), _) if pane == Pane::Steps || self.is_in_history() => {
                 self.move_in(pane, Move::Lines(turn));
             }
-            (Some(turn), _) => self.move_in(pane, Move::Lines(turn * LINES_IN_A_NOTCH)),
+            (Some(turn), _) => self.move_in(pane, Move::Lines(turn * LINES_PER_WHEEL_STEP)),
             (None, Spot::Tab(tab)) => self.tab = tab,
             (None, Spot::Item(at)) if pane == Pane::Desired => self.select_row(at),
             (None, Spot::Item(at)) if pane == Pane::Steps => {

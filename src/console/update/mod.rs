@@ -32,7 +32,7 @@ impl Console {
             Message::Mouse(event) => self.handle_mouse(event),
             Message::Tick => self.tick(),
             Message::Returned => self.away = false,
-            Message::ConnectionState(link) => self.set_link(link),
+            Message::Connection(link) => self.set_connection(link),
             Message::Connected(here) => self.here = here,
             Message::Loaded(state) => self.load(*state),
             Message::Store(update) => self.advance(&update),
@@ -52,8 +52,8 @@ impl Console {
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
             Message::UserCommandEnded => self.user_commands = self.user_commands.saturating_sub(1),
-            Message::Mistakes(mistakes) => {
-                self.dialogs.push_back(self.manifest_errors_dialog(&mistakes))
+            Message::ManifestErrors(mistakes) => {
+                self.dialogs.push_back(self.manifest_errors_dialog(&mistakes));
             }
             Message::Show(title, lines) => {
                 self.notice.take_if(|notice| notice.severity == Severity::Busy);

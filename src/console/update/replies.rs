@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::{
     console::state::{Choice, Conflict, Console, Dialog, JobId, Then},
-    manifest::Mistakes,
+    manifest::ManifestErrors,
     model::{Operation, Outcome, Verb, text},
     ops::{self, Error, Question, Request, Summary},
     render::Severity,
@@ -95,7 +95,7 @@ impl Console {
         }
     }
 
-    pub(super) fn manifest_errors_dialog(&self, Mistakes(all): &Mistakes) -> Dialog {
+    pub(super) fn manifest_errors_dialog(&self, ManifestErrors(all): &ManifestErrors) -> Dialog {
         let lines = all.iter().map(|mistake| (Severity::Bad, format!("✗ {mistake}"))).collect();
         let edit = Choice::new('M', "Edit the manifest", Then::Line("manifest".to_owned()));
         let choices = (!self.settings.read_only).then_some(edit).into_iter().collect();

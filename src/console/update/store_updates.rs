@@ -15,7 +15,7 @@ const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(500);
 
 impl Console {
-    pub(super) fn set_link(&mut self, link: ConnectionState) {
+    pub(super) fn set_connection(&mut self, link: ConnectionState) {
         self.link = match (link, &self.link) {
             (ConnectionState::Broken { cause, .. }, &ConnectionState::Broken { since, .. }) => {
                 ConnectionState::Broken { cause, since }
@@ -54,7 +54,7 @@ impl Console {
                 self.revise(touched);
             }
             Err(error) => {
-                self.set_link(ConnectionState::Broken {
+                self.set_connection(ConnectionState::Broken {
                     cause: error.to_string(),
                     since: self.now,
                 });
@@ -83,7 +83,7 @@ impl Console {
         self.staged.retain(|address, _| store.records.contains_key(address));
         self.listing.now = self.now;
         self.listing.revise(store, touched);
-        if self.gauges.aim(store, &self.here) {
+        if self.gauges.set_targets(store, &self.here) {
             self.effects.push(Effect::Measure(self.gauges.watched.clone()));
         }
     }

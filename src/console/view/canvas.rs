@@ -10,7 +10,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::console::{
     panes::row::{Row, cells},
-    settings::{Ink, Theme, ThemeName},
+    settings::{Role, Theme, ThemeName},
 };
 
 #[derive(PartialEq)]
@@ -36,9 +36,9 @@ impl<'a> Canvas<'a> {
         let area = area.intersection(self.frame.cells.area);
         for (y, row) in (area.top()..area.bottom()).zip(rows) {
             let mut x = area.left();
-            for (ink, text) in row.pieces.iter().filter(|_| !area.is_empty()) {
-                let selected = row.selected.map(|focused| self.theme.selected(*ink, focused));
-                let style = selected.unwrap_or_else(|| self.theme.style(*ink));
+            for (role, text) in row.pieces.iter().filter(|_| !area.is_empty()) {
+                let selected = row.selected.map(|focused| self.theme.selected(*role, focused));
+                let style = selected.unwrap_or_else(|| self.theme.style(*role));
                 (x, _) = self.frame.cells.set_stringn(x, y, text, (area.right() - x).into(), style);
             }
         }
@@ -63,7 +63,7 @@ impl<'a> Canvas<'a> {
 
     /// Dims an area that is behind a dialog.
     pub fn dim(&mut self, area: Rect) {
-        let faint = self.theme.style(Ink::Border { focused: false });
+        let faint = self.theme.style(Role::Border { focused: false });
         self.frame.cells.set_style(area, faint.remove_modifier(Modifier::all()));
     }
 
@@ -73,7 +73,7 @@ impl<'a> Canvas<'a> {
         Block::new()
             .borders(sides)
             .border_type(if heavy { BorderType::Thick } else { BorderType::Rounded })
-            .border_style(self.theme.style(Ink::Border { focused }))
+            .border_style(self.theme.style(Role::Border { focused }))
             .render(area.intersection(self.frame.cells.area), &mut self.frame.cells);
     }
 

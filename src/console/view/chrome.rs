@@ -7,7 +7,7 @@ use super::{canvas::Canvas, conflict};
 use crate::{
     console::{
         panes::row::{Row, cells, wrap_within},
-        settings::{Ink, keymap::Group},
+        settings::{Role, keymap::Group},
         state::{ConnectionState, Console, Dialog, Leaving, Opening},
     },
     kinds::balancer,
@@ -26,10 +26,10 @@ const ROOM_FOR_COUNTS: usize = 26;
 pub fn header(console: &Console, width: usize) -> Vec<Row> {
     let store = &console.store;
     let name = console.stack_name();
-    let mut title = Row::new(width).text(Ink::Badge(Severity::Busy), " trueup ").gap(1);
-    title = title.join(Row::new(width / 4).text(Ink::Strong(Severity::Plain), name));
+    let mut title = Row::new(width).text(Role::Badge(Severity::Busy), " trueup ").gap(1);
+    title = title.join(Row::new(width / 4).text(Role::Strong(Severity::Plain), name));
     if console.settings.read_only {
-        title = title.gap(1).text(Ink::Badge(Severity::Warning), " read-only ");
+        title = title.gap(1).text(Role::Badge(Severity::Warning), " read-only ");
     }
     if console.link == ConnectionState::Live {
         let hosts = ops::HostStatus::all(store);
@@ -61,11 +61,12 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
         for (var, value) in console.vars().take(VARS_SHOWN) {
             let (name, value) = (format!(" · {}=", var.name()), text::shorten(value, 16));
             if name.width() + value.width() + ROOM_FOR_COUNTS <= title.left() {
-                title = title.text(Severity::Faint, name).text(Ink::Strong(Severity::Plain), value);
+                title =
+                    title.text(Severity::Faint, name).text(Role::Strong(Severity::Plain), value);
             }
         }
     } else if matches!(console.link, ConnectionState::Broken { .. }) {
-        title = title.gap(1).text(Ink::Badge(Severity::Bad), " disconnected ");
+        title = title.gap(1).text(Role::Badge(Severity::Bad), " disconnected ");
     }
     // When space is short, the counts of the worst states are dropped last.
     let counts = console
@@ -104,14 +105,14 @@ fn demo_line(console: &Console, width: usize) -> Row {
 }
 
 /// Returns the notice for an ongoing condition: a pending quit, a lost connection or staged counts.
-fn persistent_notice(console: &Console) -> Option<(Ink, String)> {
+fn persistent_notice(console: &Console) -> Option<(Role, String)> {
     let back = console.key_for("back");
     if let Some(how) = console.leaving {
         let verb = if how == Leaving::Quit { "quitting" } else { "suspending" };
         let text = format!(
             "{verb} when running steps finish; press {back} to stay, or Ctrl-C to quit now"
         );
-        return Some((Ink::Strong(Severity::Warning), text));
+        return Some((Role::Strong(Severity::Warning), text));
     }
     if let (ConnectionState::Broken { cause, since }, 1..) =
         (&console.link, console.listing.total())
@@ -120,11 +121,12 @@ fn persistent_notice(console: &Console) -> Option<(Ink, String)> {
         let text = format!(
             "This view is stale ({age} old): {cause}. Services keep running; retrying every second."
         );
-        return Some((Ink::Strong(Severity::Bad), text));
+        return Some((Role::Strong(Severity::Bad), text));
     }
     let staged =
         console.staged.iter().map(|(address, it)| format!("{address} {} → {}", it.seen, it.count));
-    (!console.staged.is_empty()).then(|| (Ink::Staged, format!("staged: {}", text::listed(staged))))
+    (!console.staged.is_empty())
+        .then(|| (Role::Staged, format!("staged: {}", text::listed(staged))))
 }
 
 /// Draws the notices directly above the footer.
@@ -136,9 +138,9 @@ pub fn draw_notice(canvas: &mut Canvas, console: &Console, footer: Rect) {
         .filter(|it| it.severity != Severity::Good || console.staged.is_empty());
     let notice = notice.map(|notice| (notice.severity.into(), notice.text.clone()));
     let mut rows = Vec::new();
-    for (ink, text) in notice.chain(persistent_notice(console)) {
+    for (role, text) in notice.chain(persistent_notice(console)) {
         let lines = wrap_within(&text, width.saturating_sub(2), NOTICE_LINES);
-        rows.extend(lines.iter().map(|line| Row::new(width).gap(1).text(ink, line)));
+        rows.extend(lines.iter().map(|line| Row::new(width).gap(1).text(role, line)));
     }
     let height = cells(rows.len()).min(footer.y);
     let area = Rect { y: footer.y - height, height, ..footer };
@@ -152,7 +154,7 @@ pub fn hint_row<'a>(row: Row, hints: impl IntoIterator<Item = (impl AsRef<str>, 
         if key.as_ref().width() + word.width() + 2 > row.left() {
             return row;
         }
-        row.gap(1).text(Ink::Key, key).gap(1).text(Severity::Faint, word).gap(1)
+        row.gap(1).text(Role::Key, key).gap(1).text(Severity::Faint, word).gap(1)
     })
 }
 

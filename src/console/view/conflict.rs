@@ -8,7 +8,7 @@ use crate::{
             row::Row,
             value_diff::{self, shown},
         },
-        settings::Ink,
+        settings::Role,
         state::{Conflict, Console, Side},
     },
     model::{fields, text},
@@ -60,7 +60,7 @@ pub fn fill(page: &mut Page, console: &Console, Conflict { collision, chosen, ..
         page.blank();
         let (is_asked, side) = (at == chosen.len(), chosen.get(at));
         page.line(|row| {
-            row.pointer(is_asked).gap(1).text(Ink::Strong(Severity::Plain), clash.path.join("."))
+            row.pointer(is_asked).gap(1).text(Role::Strong(Severity::Plain), clash.path.join("."))
         });
         let by_line = [&clash.mine, &clash.theirs]
             .map(|side| diff::changed_lines(clash.base.as_ref(), side.as_ref()));

@@ -14,7 +14,7 @@ use crate::{
             row::{Row, cells, wrap},
             staged,
         },
-        settings::Ink,
+        settings::Role,
         state::{Console, Dialog},
     },
     kinds::service,
@@ -47,9 +47,9 @@ fn buttons(
     let mut rows: Vec<Row> = Vec::new();
     for (at, (key, label)) in all.iter().enumerate() {
         let button = if Some(at) == highlighted {
-            Row::new(width).text(Ink::Badge(Severity::Busy), format!("[{key} {label}]"))
+            Row::new(width).text(Role::Badge(Severity::Busy), format!("[{key} {label}]"))
         } else {
-            Row::new(width).gap(1).text(Ink::Key, key).gap(1).text(Severity::Plain, label).gap(1)
+            Row::new(width).gap(1).text(Role::Key, key).gap(1).text(Severity::Plain, label).gap(1)
         };
         let row =
             rows.pop_if(|row| row.left() > button.used()).map_or(Row::new(width), |row| row.gap(1));
@@ -63,7 +63,9 @@ fn foot(dialog: &Dialog, width: usize) -> Vec<Row> {
     match dialog {
         Dialog::Text { question, choices, highlighted, .. } if !choices.is_empty() => {
             let lines = wrap(question, width).into_iter().take(QUESTION_LINES);
-            rows.extend(lines.map(|line| Row::new(width).text(Ink::Strong(Severity::Plain), line)));
+            rows.extend(
+                lines.map(|line| Row::new(width).text(Role::Strong(Severity::Plain), line)),
+            );
             let all = choices.iter().map(|choice| (choice.key.to_string(), choice.label.clone()));
             rows.extend(buttons(dialog, all.collect(), highlighted.or(Some(choices.len())), width));
         }
@@ -110,7 +112,7 @@ fn fill(page: &mut Page, console: &Console, dialog: &Dialog) {
             let bounds = bounds.map(|bounds| format!("{} to {}; ", bounds.start(), bounds.end()));
             page.line(|row| {
                 let (row, _) =
-                    prompt::typed(row.text(Severity::Faint, COUNT_LABEL), Ink::Staged, input);
+                    prompt::typed(row.text(Severity::Faint, COUNT_LABEL), Role::Staged, input);
                 row.aside([bounds.unwrap_or_default() + "N, +N or -N"])
             });
             page.blank();
@@ -179,11 +181,11 @@ pub fn draw(canvas: &mut Canvas, console: &Console) {
     let aside = row().text(Severity::Warning, waiting.unwrap_or_default());
     let aside = aside
         .text(Severity::Faint, body.place().map(|place| format!(" {place} ")).unwrap_or_default());
-    canvas.label(area, row().text(Ink::Key, format!(" {title} ")), aside);
+    canvas.label(area, row().text(Role::Key, format!(" {title} ")), aside);
     let inner = area.inner(Margin::new(MARGIN, 1));
     if let Some(Dialog::Count { input, .. }) = console.dialog() {
         let (_, cursor) =
-            prompt::typed(Row::new(body.width).gap(COUNT_LABEL.len()), Ink::Staged, input);
+            prompt::typed(Row::new(body.width).gap(COUNT_LABEL.len()), Role::Staged, input);
         canvas.place_cursor(inner, cursor);
     }
     canvas.put(inner, body.rows.into_iter().chain(foot));

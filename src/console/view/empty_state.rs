@@ -6,12 +6,12 @@ use super::canvas::Canvas;
 use crate::{
     console::{
         panes::{
-            desired::advise,
+            desired::draw_next_step,
             page::{Page, Scroll},
             row::cells,
             symbols,
         },
-        settings::Ink,
+        settings::Role,
         state::{ConnectionState, Console},
     },
     os::MANIFEST,
@@ -30,7 +30,7 @@ fn fill(page: &mut Page, console: &Console) {
     match &console.link {
         ConnectionState::Opening => {
             page.paragraph(
-                Ink::Key,
+                Role::Key,
                 &format!("{} Reading the state of {folder}", symbols::spinner(console.now)),
             );
             page.blank();
@@ -44,7 +44,7 @@ fn fill(page: &mut Page, console: &Console) {
         }
         ConnectionState::NoManifest => {
             page.paragraph(
-                Ink::Strong(Severity::Warning),
+                Role::Strong(Severity::Warning),
                 &format!("There is no {MANIFEST} in {folder}."),
             );
             page.blank();
@@ -65,13 +65,13 @@ fn fill(page: &mut Page, console: &Console) {
             page.paragraph(Severity::Plain, "Or quit, then open another folder with `trueup -C DIR` or try a sample stack with `trueup demo`.");
         }
         ConnectionState::Broken { cause, .. } => {
-            page.paragraph(Ink::Strong(Severity::Bad), "✗ The state cannot be read.");
+            page.paragraph(Role::Strong(Severity::Bad), "✗ The state cannot be read.");
             page.blank();
             page.paragraph(Severity::Plain, cause);
             page.blank();
             page.paragraph(Severity::Faint, "Services keep running. Fix the problem from another terminal; the console retries every second.");
         }
-        ConnectionState::NoStore | ConnectionState::Live => advise(page, console),
+        ConnectionState::NoStore | ConnectionState::Live => draw_next_step(page, console),
     }
 }
 

@@ -5,7 +5,7 @@ use crate::{
     console::{
         panes::{page::Page, row::Row},
         settings::{
-            Ink,
+            Role,
             keymap::{Command, Group},
         },
         state::{Console, Pane, Tab},
@@ -40,7 +40,7 @@ const SYMBOLS: [(Severity, &str, &str); 6] = [
 
 fn line(command: &Command, width: usize) -> Row {
     let keys: Vec<_> = command.keys.iter().map(ToString::to_string).collect();
-    let row = Row::new(width).cell(Ink::Key, keys.join(" "), KEYS);
+    let row = Row::new(width).cell(Role::Key, keys.join(" "), KEYS);
     row.cell(Severity::Faint, format!(":{}", command.name), NAME)
         .text(Severity::Plain, &command.help)
 }
@@ -54,7 +54,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
     };
     let mut groups = GROUPS;
     groups.sort_by_key(|(group, _)| *group != here);
-    let title = |title: &str| Row::new(width).text(Ink::Strong(Severity::Plain), title);
+    let title = |title: &str| Row::new(width).text(Role::Strong(Severity::Plain), title);
     let section = |(group, name): (Group, &str)| {
         let commands = console
             .settings

@@ -14,7 +14,7 @@ use self::canvas::Canvas;
 pub use self::{canvas::Frame, dialog::page as dialog_page};
 use super::{
     panes::{self, TABS, desired, history, layout::Areas, logs, row::Row},
-    settings::Ink,
+    settings::Role,
     state::{Console, Pane, Tab},
 };
 use crate::render::Severity;
@@ -46,14 +46,14 @@ pub fn draw(console: &Console) -> Frame {
 
 /// Draws a pane's title. The active tab is in brackets.
 fn title(console: &Console, pane: Pane, row: Row) -> Row {
-    let ink = if console.focus == pane { Ink::Key } else { Ink::Strong(Severity::Plain) };
-    let row = row.text(Ink::Key, format!(" {}", pane as usize + 1));
+    let role = if console.focus == pane { Role::Key } else { Role::Strong(Severity::Plain) };
+    let row = row.text(Role::Key, format!(" {}", pane as usize + 1));
     if pane != Pane::Detail {
-        return row.text(ink, format!(" {} ", ["Desired", "Steps", "Reconcile"][pane as usize]));
+        return row.text(role, format!(" {} ", ["Desired", "Steps", "Reconcile"][pane as usize]));
     }
     let tab = |row: Row, (tab, name): (Tab, &str)| {
         if tab == console.tab {
-            row.gap(1).text(ink, format!("[{name}]"))
+            row.gap(1).text(role, format!("[{name}]"))
         } else {
             row.text(Severity::Faint, format!("  {name} "))
         }
@@ -82,7 +82,7 @@ fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) 
             .into_iter()
             .collect(),
     };
-    let remark = |row: Row, (ink, text): (Ink, String)| row.fitting(ink, format!(" {text} "));
+    let remark = |row: Row, (role, text): (Role, String)| row.fitting(role, format!(" {text} "));
     let remarks = remarks.into_iter().fold(Row::new(title.left()), remark);
     canvas.label(area, title, remarks);
     canvas.put(areas.inner(pane), content.rows);

@@ -14,7 +14,7 @@ use crate::{
             page::{Page, Scroll},
             row::{Row, cells},
         },
-        settings::Ink,
+        settings::Role,
         state::{Completion, Console, Prompt, Purpose},
     },
     render::Severity,
@@ -24,7 +24,7 @@ const COMPLETIONS_SHOWN: usize = 10;
 const MAX_WIDTH: u16 = 84;
 
 /// Appends the part of the input around the cursor, and returns the cursor's column.
-pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
+pub fn typed(row: Row, role: Role, input: &Input) -> (Row, usize) {
     let passed = input.visual_scroll(row.left().saturating_sub(2));
     let mut column = 0;
     let is_passed = |c: &char| {
@@ -33,7 +33,7 @@ pub fn typed(row: Row, ink: Ink, input: &Input) -> (Row, usize) {
     };
     let rest: String = input.value().chars().skip_while(is_passed).collect();
     let cursor = row.used() + input.visual_cursor().saturating_sub(passed);
-    (row.text(ink, rest), cursor)
+    (row.text(role, rest), cursor)
 }
 
 pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rect) {
@@ -56,7 +56,7 @@ pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rec
         }
     };
     let (row, cursor) =
-        typed(Row::new(width).text(Ink::Key, lead), Ink::Strong(Severity::Plain), &prompt.input);
+        typed(Row::new(width).text(Role::Key, lead), Role::Strong(Severity::Plain), &prompt.input);
     canvas.put(footer, [row.flush_right(hint_row(Row::new(width), hints.iter().copied()))]);
     canvas.place_cursor(footer, cursor);
     if let Purpose::Palette { completions, highlighted } = &prompt.purpose {
@@ -95,7 +95,7 @@ fn draw_completions(
                         &completion.word,
                         word,
                     );
-                    let key = Row::new(row.left()).text(Ink::Key, &completion.key).gap(1);
+                    let key = Row::new(row.left()).text(Role::Key, &completion.key).gap(1);
                     row.text(Severity::Faint, &completion.help)
                         .flush_right(key)
                         .select(highlighted == Some(at), true)
@@ -118,7 +118,7 @@ fn draw_completions(
     let row = || Row::new(inner.width.into());
     canvas.label(
         area,
-        row().text(Ink::Key, format!(" {} ", title.trim_end())),
+        row().text(Role::Key, format!(" {} ", title.trim_end())),
         row().text(Severity::Faint, place),
     );
     canvas.put(inner, page.rows);

@@ -36,7 +36,7 @@ use crate::{
 /// For a write that conflicts with others, or a read that a reload interrupts.
 const RETRY: RetryPolicy = RetryPolicy {
     tries: 8,
-    first: Duration::from_millis(10),
+    first: Duration::from_millis(20),
     longest: Duration::from_millis(300),
     ..RetryPolicy::STORE
 };

@@ -33,7 +33,8 @@ pub struct Pool {
     /// Members served through entries that trueup cannot have created.
     pub foreign: Endpoints,
     /// A problem that no write can fix.
-    pub complaint: Option<String>,
+    #[serde(rename = "complaint")]
+    pub warning: Option<String>,
 }
 
 impl Pool {

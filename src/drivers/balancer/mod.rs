@@ -1,4 +1,5 @@
 //! Load balancer drivers. To add one, implement [`BalancerDriver`] and add a variant to [`Spec`].
+//! Its fields are defined in `kinds/balancer.rs`.
 
 pub mod builtin;
 pub mod caddy;

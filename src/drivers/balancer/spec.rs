@@ -135,7 +135,7 @@ impl Spec {
 
     /// Returns the polling interval, for drift checks or while a member drains. It is longer for
     /// Caddy, which logs every read.
-    pub fn pace(&self, draining: bool) -> Duration {
+    pub fn poll_interval(&self, draining: bool) -> Duration {
         let (resting, busy) = match self {
             Self::Builtin { .. } => (1000, 20),
             Self::Haproxy(_) => (500, 50),

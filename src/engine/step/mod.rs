@@ -16,10 +16,10 @@ use super::{
     once::{self, RunPolicy},
     outcome::{StepOutcome, decision_needed},
     ownership,
-    plan::Step,
+    planned_step::Step,
     provider::{Applied, Editor, Fault},
     resolve,
-    site::{Attempt, Site},
+    step_context::{Attempt, StepContext},
     step_result::StepResult,
 };
 use crate::{
@@ -32,7 +32,7 @@ use crate::{
 };
 
 pub struct Runner<'a> {
-    site: Site<'a>,
+    site: StepContext<'a>,
     step: &'a Step,
     /// The revision of the record that the step was planned for, or `None` if there was no record.
     revision: Option<Revision>,
@@ -53,7 +53,8 @@ impl<'a> Runner<'a> {
     ) -> Self {
         let (address, stored) = (&step.address, planned.records.get(&step.address));
         let record = stored.map(|record| &record.value);
-        let site = Site { context, editor, address, record, shown_as: (address, step.action) };
+        let site =
+            StepContext { context, editor, address, record, shown_as: (address, step.action) };
         let entry = planned.entry(step.rename.as_ref().unwrap_or(address));
         let failed_run = entry.and_then(|entry| entry.value.runs.failed.as_ref());
         Self {

@@ -4,7 +4,7 @@ use super::Runner;
 use crate::{
     engine::{
         caller::revealed_inputs, decide, edges, identity, journal::Journal, outcome::StepOutcome,
-        site::Attempt, step_result::StepResult,
+        step_context::Attempt, step_result::StepResult,
     },
     model::{Action, Entry, Observation, Record, StepStatus, text},
     store::{State, Txn},

@@ -5,7 +5,7 @@ use crate::{
         edges, identity,
         journal::Journal,
         resolve,
-        site::{Attempt, Site},
+        step_context::{Attempt, StepContext},
         step_result::StepResult,
     },
     model::{Address, Entry, Planned, Record, StoredObservation, quoting::Syntax, template},
@@ -15,14 +15,14 @@ use crate::{
 /// Moves the entry at `other` that owns the resource of `new` to the address of `new`, as its
 /// newest copy. Returns whether it was moved; if not, the caller must check again.
 pub async fn take_over(
-    site: &Site<'_>,
+    site: &StepContext<'_>,
     mut txn: Txn,
     state: &State,
     new: &Entry,
     other: &Address,
 ) -> Attempt<bool> {
     let record = store::read::<Record>(site.store(), &keys::record(other)).await?;
-    let their_site = Site { address: other, record: record.as_deref(), ..*site };
+    let their_site = StepContext { address: other, record: record.as_deref(), ..*site };
     let theirs = their_site.load_when_idle(|_| Ok(())).await.map_err(|result| match result {
         StepResult::Failed(cause) => {
             StepResult::Failed(format!("the resource belongs to {other}: {cause}"))
@@ -79,7 +79,12 @@ pub async fn take_over(
 
 /// Whether `record` still wants the resource of `copy`. Assumes so if the answer depends on an
 /// unresolved reference.
-pub async fn still_wants(site: &Site<'_>, record: &Record, state: &State, copy: &Entry) -> bool {
+pub async fn still_wants(
+    site: &StepContext<'_>,
+    record: &Record,
+    state: &State,
+    copy: &Entry,
+) -> bool {
     let provider = site.provider();
     let written_out = || {
         let written = provider.inputs(&record.spec);

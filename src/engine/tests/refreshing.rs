@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::world::{InjectedFault, World, at};
 use crate::{
-    engine::{decision::Cause, plan::Step},
+    engine::{decision::Cause, planned_step::Step},
     model::{Action, Observation},
 };
 

@@ -37,7 +37,7 @@ impl Inputs {
     }
 }
 
-pub struct Writing {
+pub struct FileWrite {
     pub file: Inputs,
     /// The path as it is shown to the operator.
     pub name: String,
@@ -45,7 +45,7 @@ pub struct Writing {
     pub overwrite: bool,
 }
 
-impl Writing {
+impl FileWrite {
     /// Writes the file, and returns whether it already had this content. The write is durable once
     /// the folder is synced.
     pub fn write(&self) -> Result<bool, String> {
@@ -156,7 +156,7 @@ mod tests {
         let folder = folder.path();
         fs::write(folder.join("taken"), "theirs").unwrap();
         fs::create_dir(folder.join("folder")).unwrap();
-        let all = ["a", "taken", "folder", "b"].map(|name| Writing {
+        let all = ["a", "taken", "folder", "b"].map(|name| FileWrite {
             file: Inputs { path: folder.join(name), content: name.to_owned(), mode: None },
             name: name.to_owned(),
             default_mode: None,

@@ -11,7 +11,7 @@ use std::{
 use async_trait::async_trait;
 use serde_json::{Value, json};
 
-use self::disk::{Inputs, Writing, cannot, checksum, parse_mode};
+use self::disk::{FileWrite, Inputs, cannot, checksum, parse_mode};
 use super::{
     backup,
     kind::{self, Claim, Kind, Outputs, external_field},
@@ -22,7 +22,7 @@ use crate::{
         Address, Entry, FieldFlags, Fields, Observation, Place, fields, place::ON, quoting::Syntax,
     },
     os::{self, Folder, batch_queue::BatchQueue, files, paths},
-    schema::{Problem, Schema, Shape, Takes, any_text, non_empty, optional, required},
+    schema::{BaseType, Problem, Schema, Shape, any_text, non_empty, optional, required},
 };
 
 pub const KIND: &str = "file";
@@ -34,7 +34,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "mode",
             "The file's permissions in octal, like \"0640\".",
-            Shape::custom(Takes::Text, |value| match value.as_str().and_then(parse_mode) {
+            Shape::custom(BaseType::Text, |value| match value.as_str().and_then(parse_mode) {
                 Some(mode) => Ok(format!("{mode:04o}").into()),
                 None => Err(format!("must be octal digits in quotes, like \"0640\", not {value}")),
             }),
@@ -102,7 +102,7 @@ impl File {
         if overwrite {
             self.back_up_edits(new, &file, call).await?;
         }
-        let (folder, writing) = (file.folder(), Writing { file, name, default_mode, overwrite });
+        let (folder, writing) = (file.folder(), FileWrite { file, name, default_mode, overwrite });
         let found = os::blocking(move || writing.write()).await?;
         self.folder_syncs.run(&folder, ()).await?;
         Ok(Applied { outputs: self.path_output(&new.inputs), found, ..Applied::default() })

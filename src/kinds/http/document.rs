@@ -234,7 +234,7 @@ impl Document {
                     Ok(found) if shows(found.as_ref()) => break,
                     _ => {
                         sleep(clock::back_off(attempt, FIRST_POLL_INTERVAL, MAX_POLL_INTERVAL))
-                            .await
+                            .await;
                     }
                 }
             }

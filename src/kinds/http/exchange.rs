@@ -156,15 +156,15 @@ impl Reply {
     }
 
     pub fn describe(&self, call: &Call) -> String {
-        let said = call.mask.text(&String::from_utf8_lossy(&self.body));
-        let said = shorten(&said.split_whitespace().collect::<Vec<_>>().join(" "), 200);
-        let colon = if said.is_empty() { "" } else { ": " };
+        let body_text = call.mask.text(&String::from_utf8_lossy(&self.body));
+        let body_text = shorten(&body_text.split_whitespace().collect::<Vec<_>>().join(" "), 200);
+        let colon = if body_text.is_empty() { "" } else { ": " };
         let status = format!(
             "{} {}",
             self.status.as_str(),
             self.status.canonical_reason().unwrap_or_default()
         );
-        format!("{} returned {}{colon}{said}", self.method, status.trim_end())
+        format!("{} returned {}{colon}{body_text}", self.method, status.trim_end())
     }
 
     pub fn refusal(&self, call: &Call) -> Fault {

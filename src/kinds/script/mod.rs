@@ -292,7 +292,7 @@ impl Editor for Script {
         let input =
             |entry: &Entry, name: &str| fields::get(&entry.inputs, &["inputs", name]).cloned();
         for (name, _) in
-            old.outputs.iter().filter(|&(name, said)| input(old, name).as_ref() == Some(said))
+            old.outputs.iter().filter(|&(name, value)| input(old, name).as_ref() == Some(value))
         {
             if let Some(now) = input(new, name) {
                 applied.outputs.or_insert(name, now);

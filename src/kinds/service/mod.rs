@@ -189,7 +189,7 @@ impl Kind for Service {
     }
 
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
-        let (mut problems, mut inputs) = (spec::placing_rules(spec), self.inputs(spec));
+        let (mut problems, mut inputs) = (spec::placement_rules(spec), self.inputs(spec));
         inputs.or_insert("command", String::new().into());
         match fields::parse::<Version>(&inputs) {
             Ok(parsed) => problems.extend(spec::rules(&parsed, count(spec), &bounds(spec))),
@@ -198,11 +198,11 @@ impl Kind for Service {
         problems
     }
 
-    fn portable(&self) -> &'static [&'static str] {
+    fn portable_extra_inputs(&self) -> &'static [&'static str] {
         &[RESTARTS]
     }
 
-    fn omissions(&self, spec: &Fields) -> Vec<Problem> {
+    fn validate_omitted(&self, spec: &Fields) -> Vec<Problem> {
         Problem::from_rules([(
             spec.contains_key("attach") && !spec.contains_key("instances"),
             "instances",
@@ -223,7 +223,7 @@ impl Kind for Service {
         Place::named_in(spec).iter().any(is_there).then_some((ON.to_owned(), thing))
     }
 
-    fn objection(
+    fn incompatibility(
         &self,
         (spec, field): (&Fields, &str),
         other: &Address,
@@ -231,7 +231,7 @@ impl Kind for Service {
     ) -> Option<String> {
         let is_placed = field == ON && other.kind() == cluster::KIND;
         is_placed
-            .then(|| cluster::objection(spec, theirs))
+            .then(|| cluster::incompatibility(spec, theirs))
             .flatten()
             .map(|why| format!("{other} {why}"))
     }
@@ -239,7 +239,7 @@ impl Kind for Service {
     /// Records a digest of the `env_file` variables, which are not stored, so that changes are
     /// detected. A path that contains a reference is skipped, because the file may not exist before
     /// the apply.
-    fn gather(&self, record: &mut Record, keys: &Keys) -> Result<(), Problem> {
+    fn read_extra_inputs(&self, record: &mut Record, keys: &Keys) -> Result<(), Problem> {
         let digest = env_file(record).map(|file| file.digest_now(&self.folder, keys)).transpose();
         let digest = digest.map_err(|cause| Problem::at("env_file", cause))?;
         fields::set(&mut record.extra, &[ENV_FILE_DIGEST], digest.map(Value::from));

@@ -1,4 +1,4 @@
-//! The rollout state stored in a service's group entry.
+//! The rollout state, stored in a service's group entry or, on a host, in its placement.
 
 use std::collections::BTreeSet;
 

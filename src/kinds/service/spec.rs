@@ -15,7 +15,7 @@ use crate::{
         command::{env_field, env_file_field},
         process::SIGNALS,
     },
-    schema::{Problem, Schema, Shape, Takes, headers, non_empty, optional, whole_number},
+    schema::{BaseType, Problem, Schema, Shape, headers, non_empty, optional, whole_number},
 };
 
 pub const MAX_INSTANCES: u32 = 10_000;
@@ -23,7 +23,7 @@ pub const MAX_INSTANCES: u32 = 10_000;
 const SMALLEST_LOG: u64 = 64 << 10;
 
 fn count_shape() -> Shape {
-    Shape::Count { least: 0, most: MAX_INSTANCES as u64 }
+    Shape::Count { least: 0, most: MAX_INSTANCES.into() }
 }
 
 pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
@@ -44,7 +44,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "port",
             "The port, passed in PORT: \"auto\", or a number n so that instance i gets n + i.",
-            Shape::custom(Takes::Port, port),
+            Shape::custom(BaseType::Port, port),
         ),
         optional("dir", "The working directory.", non_empty()),
         optional("user", "The user to run as: \"name\" or \"name:group\".", non_empty()),
@@ -73,7 +73,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
                 optional(
                     "port",
                     "A fixed port for the `http` or `tcp` check, instead of the instance's own.",
-                    Shape::Count { least: 1, most: u16::MAX as u64 },
+                    Shape::Count { least: 1, most: u16::MAX.into() },
                 ),
                 optional("tcp", "Whether the port must accept TCP connections.", Shape::Flag),
                 optional(
@@ -96,7 +96,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
                 optional(
                     "restart",
                     "How long an instance may stay unhealthy before it is restarted, or false to never restart it.",
-                    Shape::custom(Takes::Scalar, restart),
+                    Shape::custom(BaseType::Scalar, restart),
                 ),
             ]),
         ),
@@ -108,7 +108,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "stop_signal",
             "The signal that asks an instance to stop, like \"TERM\".",
-            Shape::custom(Takes::Text, signal),
+            Shape::custom(BaseType::Text, signal),
         ),
         optional(
             "stop_timeout",
@@ -118,7 +118,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "log_limit",
             "The maximum size of each instance's log, like \"10MiB\".",
-            Shape::custom(Takes::Scalar, log_limit),
+            Shape::custom(BaseType::Scalar, log_limit),
         ),
         optional(
             "rollout",
@@ -127,7 +127,7 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
                 optional(
                     "batch",
                     "The number of instances to replace at a time.",
-                    Shape::Count { least: 1, most: MAX_INSTANCES as u64 },
+                    Shape::Count { least: 1, most: MAX_INSTANCES.into() },
                 ),
                 optional(
                     "timeout",
@@ -151,12 +151,12 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
         optional(
             "attach",
             "Clusters only: an existing job or Deployment. trueup manages only its instance count.",
-            Shape::custom(Takes::Text, name),
+            Shape::custom(BaseType::Text, name),
         ),
         optional(
             "group",
             "The task group of the attached Nomad job.",
-            Shape::custom(Takes::Text, name),
+            Shape::custom(BaseType::Text, name),
         ),
     ])
 });
@@ -202,7 +202,7 @@ fn signal(value: &Value) -> Result<Value, String> {
 }
 
 /// Validates that what the service runs is possible on its hosts and clusters.
-pub fn placing_rules(spec: &Fields) -> Vec<Problem> {
+pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
     let (places, has) = (Place::named_in(spec), |field| spec.contains_key(field));
     let in_cluster = places.iter().any(Place::is_cluster);
     let on_machine = !in_cluster || places.iter().any(Place::is_host);

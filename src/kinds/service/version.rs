@@ -85,8 +85,8 @@ impl Version {
 
     /// Returns a hash of everything that affects whether a rollout succeeds.
     pub fn attempt(&self) -> Hash {
-        let judged = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
-        Hash::of_fields(&fields::of(&judged))
+        let rollout_inputs = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
+        Hash::of_fields(&fields::of(&rollout_inputs))
     }
 
     /// Returns this version as the instance at `index` runs it.

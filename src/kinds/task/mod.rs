@@ -157,7 +157,7 @@ impl Task {
             Exit::Status(_) => format!("{exit} after {}", brief(took)),
             Exit::TimedOut(_) | Exit::Lost => exit.to_string(),
         };
-        let last_words = transcript.end(call, &how).await;
+        let output_tail = transcript.end(call, &how).await;
         match exit.code() {
             Some(0) => {
                 let took_ms = Some(took.as_millis().try_into().unwrap_or(u64::MAX));
@@ -166,7 +166,7 @@ impl Task {
                     ..Applied::default()
                 })
             }
-            Some(_) => Err(Fault::Failed(format!("the command {how}{last_words}"))),
+            Some(_) => Err(Fault::Failed(format!("the command {how}{output_tail}"))),
             None => Err(Fault::Unknown(format!("the command {how}"))),
         }
     }

@@ -19,7 +19,7 @@ use std::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Mistake, parse, table};
+use super::{ManifestError, parse, table};
 use crate::{
     kinds::{Kinds, service},
     model::{
@@ -127,9 +127,9 @@ impl Conversion {
         Err(format!("cannot convert {origin} to a valid manifest:{}", notes.collect::<String>()))
     }
 
-    fn leave_out(&mut self, mistakes: &[Mistake]) {
+    fn leave_out(&mut self, mistakes: &[ManifestError]) {
         let mut places = BTreeMap::<_, Vec<_>>::new();
-        for Mistake { subject, message, .. } in mistakes {
+        for ManifestError { subject, message, .. } in mistakes {
             let Some(subject) = subject else { continue };
             self.note(subject, format!("left out: {message}"));
             let mut path = subject.splitn(4, '.');

@@ -8,7 +8,7 @@ use crate::{
         plan::proposal::{Intent, Proposal, propose},
         run::{
             Run,
-            execute::{execute, fail_if_overtaken},
+            execute::{execute, fail_if_superseded},
             operator::Question,
             summary::Summary,
         },
@@ -51,7 +51,7 @@ async fn confirmed_proposal<'a>(
         )));
     }
     if !is_asked {
-        run.refuse_remakes(&proposal.plan)?;
+        run.refuse_if_recreates(&proposal.plan)?;
     }
     renames::refuse_if_changed_too(run, &proposal).await?;
     if preview.steps.is_empty() || !is_asked {
@@ -171,7 +171,7 @@ pub async fn apply(run: &Run<'_>, intent: &Intent, reviewed: Option<&str>) -> Re
     // job is rerun.
     let given = state.records_of(var::KIND).filter(|var| intent.gives(&var.address));
     let own = edited.chain(given.map(|var| (&nothing, &var.value))).collect::<Vec<_>>();
-    fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
+    fail_if_superseded(run, own, &mut summary).await.map_err(Error::after_commit)?;
     summary.report_record_changes(staged.changes.len());
     summary.warnings.extend(preview.warnings);
     Ok(summary)

@@ -108,7 +108,7 @@ async fn change_at(
     }
     if let Some(before) = before.filter(|_| address.kind() == var::KIND) {
         let own = [(&before.spec, &after.value)];
-        execute::fail_if_overtaken(run, own, &mut summary).await.map_err(Error::after_commit)?;
+        execute::fail_if_superseded(run, own, &mut summary).await.map_err(Error::after_commit)?;
     }
     Ok(summary)
 }
@@ -256,7 +256,7 @@ async fn converge(
         };
         let revision = if written { record.revision } else { follower.ask([address], ask).await? };
         summary.add_wait(address, follower.wait(address, revision, until).await);
-        summary.warnings.extend(follower.overtaken(record).filter(|_| !edit.is_count()));
+        summary.warnings.extend(follower.superseded_warning(record).filter(|_| !edit.is_count()));
         for route in &routes {
             // Only errors on the route's targets can be caused by this change, so ignore its other
             // problems.

@@ -59,7 +59,7 @@ pub async fn converge(
         let down = text::listed(down.map(|record| &record.address));
         let serving = text::listed(of_kind(referrers, balancer::KIND));
         let warnings = [
-            (!down.is_empty()).then(|| format!("no instances are left of {down}")),
+            (!down.is_empty()).then(|| format!("no instances of {down} are running any more")),
             (!serving.is_empty()).then(|| format!("{serving} is still serving on this host")),
         ];
         summary.warnings.extend(warnings.into_iter().flatten());

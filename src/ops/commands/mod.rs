@@ -1,4 +1,5 @@
-//! The operations that change something, one module each.
+//! The commands that change or run something, and the modules that help them. [`perform`] is the
+//! entry point for those that change the stack.
 
 pub mod apply;
 pub mod change;
@@ -62,7 +63,7 @@ pub enum Request {
         to: Option<Revision>,
         guard: Guard,
     },
-    /// Rolls back a whole operation, given by a prefix of its id or as [`LAST_DEPLOY`].
+    /// Rolls back a whole operation, given by a prefix of its id or as [`undo::LAST`].
     Undo {
         operation: String,
     },

@@ -175,10 +175,10 @@ async fn repair(
     };
     let actions = [
         (confirm::OVERWRITE, confirm::addresses_where(&plan, is_changed_outside)),
-        (confirm::REMAKE, confirm::addresses_where(&plan, engine::Step::recreates)),
+        (confirm::RECREATE, confirm::addresses_where(&plan, engine::Step::recreates)),
     ];
     if !run.asks() {
-        run.refuse_remakes(&plan)?;
+        run.refuse_if_recreates(&plan)?;
     }
     if let Some(prompt) = confirm::questions(&actions) {
         run.confirm(Question { prompt, preview: Preview::new(&plan, Vec::new()) }).await?;

@@ -36,13 +36,13 @@ pub async fn withdraw(
         let Some(record) = state.records.get(address).filter(|it| it.extra == after.extra) else {
             return Ok(());
         };
-        let joint = CombinedReport::of(&state, address);
-        let is_stuck = match joint.report.map(|report| report.phase) {
+        let combined = CombinedReport::of(&state, address);
+        let is_stuck = match combined.report.map(|report| report.phase) {
             Some(Phase::Blocked) => true,
             // A cluster that already has the restart would roll out again to undo it.
             _ if record.places().iter().any(Place::is_cluster) => false,
             Some(Phase::Failed) => true,
-            _ => !joint.missed.is_empty(),
+            _ => !combined.missed.is_empty(),
         };
         if !is_stuck || state.entry(address).is_some_and(|it| record.is_applied_in(it)) {
             return Ok(());

@@ -46,7 +46,7 @@ pub async fn upgrade(run: &Run<'_>) -> Result<()> {
         _ if state.key_id.is_some() => Ok(()),
         Verb::Scale | Verb::Start | Verb::Stop if !earlier.is_empty() => Ok(()),
         _ if !earlier.is_empty() => Err(Error::Invalid(format!(
-            "the agent of {earlier} is an earlier trueup; install this version there and restart the agent, which restarts no instance"
+            "the agent on {earlier} runs an older trueup; install this version there and restart the agent, which restarts no instance"
         ))),
         _ if state.name.is_some() => migrate(run).await,
         _ => Ok(()),

@@ -84,7 +84,7 @@ impl Preview {
         for edit in steps.iter_mut().flat_map(|step| &mut step.edits) {
             if edit.field == spec::ENV_FILE_DIGEST {
                 let [from, to] = [(&edit.from, "(as applied)"), (&edit.to, "(as they are now)")]
-                    .map(|(side, said)| side.as_ref().map(|_| said.into()));
+                    .map(|(side, label)| side.as_ref().map(|_| label.into()));
                 *edit = Difference { field: "env_file.variables".to_owned(), from, to };
             }
         }

@@ -139,7 +139,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     let dropped =
         state.records.keys().filter(|at| !manifest.specs.contains_key(at)).cloned().collect();
     recorder.check_deletes(&state, &plan)?;
-    let mut warnings = hazards(kinds, &state, &scope);
+    let mut warnings = unsafe_settings(kinds, &state, &scope);
     let in_scope = || scope.iter().filter_map(|at| Some(&state.records.get(at)?.value));
     warnings.extend(recorder.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
@@ -170,9 +170,10 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
 
 /// Returns warnings for unsafe settings in records that were stored before such settings were
 /// refused.
-fn hazards(kinds: &Kinds, state: &State, scope: &BTreeSet<Address>) -> Vec<String> {
+fn unsafe_settings(kinds: &Kinds, state: &State, scope: &BTreeSet<Address>) -> Vec<String> {
     let of = |address: &Address| {
-        let problem = kinds.get(address.kind())?.hazard(&state.records.get(address)?.spec)?;
+        let problem =
+            kinds.get(address.kind())?.unsafe_setting(&state.records.get(address)?.spec)?;
         Some(format!("{}: {}", problem.subject(address), problem.message))
     };
     scope.iter().filter_map(of).collect()

@@ -65,8 +65,9 @@ impl Condition {
             report.state != ProcessState::Healthy
                 || (report.crashes > 1 && now.since(report.since) < MIN_UPTIME_AFTER_CRASHES)
         };
-        let cluster_reports =
-            state.parts(address).filter_map(|share| state.cluster_reports.get(&share.address));
+        let cluster_reports = state
+            .parts(address)
+            .filter_map(|placement| state.cluster_reports.get(&placement.address));
         let members = cluster_reports
             .flat_map(|it| &it.value.members)
             .map(|it| it.state != ProcessState::Healthy);
@@ -141,10 +142,10 @@ impl Condition {
     }
 
     fn delegated(kinds: &Kinds, state: &State, address: &Address) -> Self {
-        let joint = CombinedReport::of(state, address);
-        let stuck = joint.report.as_ref().filter(|report| report.phase.is_stuck());
+        let combined = CombinedReport::of(state, address);
+        let stuck = combined.report.as_ref().filter(|report| report.phase.is_stuck());
         if let Some(unreachable_message) =
-            joint.unreachable_message(state).filter(|_| stuck.is_none())
+            combined.unreachable_message(state).filter(|_| stuck.is_none())
         {
             return Self::Unknown(unreachable_message);
         }
@@ -154,7 +155,7 @@ impl Condition {
                 None => Self::Changing(Action::Delete),
             };
         };
-        let report = joint.since(record.revision);
+        let report = combined.since(record.revision);
         let message = || report.and_then(|report| report.message.clone()).unwrap_or_default();
         let applied = state.entry(address).filter(|entry| entry.applied.is_some());
         match (report.map(|report| report.phase), applied) {

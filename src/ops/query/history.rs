@@ -222,7 +222,7 @@ pub async fn earlier_spec(
 /// Refuses if the last change came from a variable. An operator who wants the previous release must
 /// not get an older spec that still uses the new release.
 fn refuse_if_changed_by_variable(changes: &[ChangeWithVerdict]) -> Result<()> {
-    let last = changes.iter().map(|judged| &judged.change).rfind(|change| change.is_substantial());
+    let last = changes.iter().map(|item| &item.change).rfind(|change| change.is_substantial());
     let is_var = |edit: &&Difference| fields::is_under(&edit.field, var::KIND);
     match last.and_then(|last| Some((last, last.edits.iter().find(is_var)?))) {
         Some((Change { address, author, .. }, edit)) => Err(Error::Invalid(format!(
@@ -241,10 +241,10 @@ fn last_good(
     group: &Entry,
     specs: &[(Revision, Fields)],
 ) -> Result<Option<(Revision, Fields)>> {
-    let memory = service::RolloutState::of(group);
-    let is_unfinished = memory.halted.is_some() || !now.is_applied_in(group);
-    let Some(good) = memory.good_spec.filter(|_| is_unfinished) else { return Ok(None) };
-    if good == now.hash && memory.halted.is_some() {
+    let rollout_state = service::RolloutState::of(group);
+    let is_unfinished = rollout_state.halted.is_some() || !now.is_applied_in(group);
+    let Some(good) = rollout_state.good_spec.filter(|_| is_unfinished) else { return Ok(None) };
+    if good == now.hash && rollout_state.halted.is_some() {
         return Err(Error::Invalid(format!(
             "{} already has its last good spec, so its rollout failed because of a secret, a file or the program itself; restore that and apply, or pass --to with a revision from `trueup history`",
             now.address

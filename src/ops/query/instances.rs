@@ -128,10 +128,10 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             process,
         }
     };
-    let (shares, own): (Vec<_>, Vec<_>) =
+    let (placements, own): (Vec<_>, Vec<_>) =
         state.family(address).filter(|entry| !entry.group).partition(|it| it.place().is_cluster());
     let mut all: Vec<_> = own.into_iter().map(view).collect();
-    let clusters: BTreeSet<_> = shares.iter().map(|share| share.place()).collect();
+    let clusters: BTreeSet<_> = placements.iter().map(|placement| placement.place()).collect();
     all.extend(clusters.iter().flat_map(|place| in_cluster(state, address, place)));
     all.sort_by_key(|instance| instance.index);
     all

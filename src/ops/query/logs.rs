@@ -15,7 +15,7 @@ use crate::{
     ops::{
         remote::{
             Relay,
-            logs::{DEFAULT_REMOTE_TAIL, LogLine, Wanted, files, read_here},
+            logs::{DEFAULT_REMOTE_TAIL, LogLine, LogRequest, files, read_here},
         },
         stack::{
             Stack,
@@ -30,7 +30,7 @@ use crate::{
 const AGENT: &str = "agent";
 /// When following, how long to wait for the existing lines of every host and cluster, so that they
 /// can be sorted.
-const GATHER_FOR: Duration = Duration::from_secs(3);
+const EXISTING_LINES_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// Passes the lines of the record or instance called `name` to `emit` until it returns `Break`.
@@ -63,7 +63,7 @@ pub async fn logs(
             stack,
             &relay,
             manager,
-            Wanted { subject: subject.clone(), cluster, tail, follow },
+            LogRequest { subject: subject.clone(), cluster, tail, follow },
             sink,
         ));
         receivers.push(receiver);
@@ -130,7 +130,7 @@ async fn stream_from(
     stack: &Stack,
     relay: &Relay,
     manager: Place,
-    mut wanted: Wanted,
+    mut wanted: LogRequest,
     sink: Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
     let mut last_error = None;
@@ -160,7 +160,8 @@ async fn merge(
     (tail, follow): (Option<usize>, bool),
     mut emit: impl FnMut(&[LogLine]) -> ControlFlow<()>,
 ) {
-    let deadline = Instant::now() + if follow { GATHER_FOR } else { crate::model::Span::LONGEST };
+    let deadline =
+        Instant::now() + if follow { EXISTING_LINES_TIMEOUT } else { crate::model::Span::LONGEST };
     let gathering = receivers.iter_mut().map(|receiver| async move {
         let mut lines = Vec::new();
         while let Ok(Some(batch)) = timeout_at(deadline, receiver.recv()).await {

@@ -39,13 +39,13 @@ pub fn places(state: &State, address: &Address) -> Vec<PlaceRow> {
         let report = row.and_then(|row| row.report).filter(|report| report.revision >= asked);
         let message = report.and_then(|report| report.message.clone());
         let there: Vec<_> = instances.iter().filter(|it| it.place == place).cloned().collect();
-        let unread =
+        let read_error =
             state.cluster_reports.get(&place.placement_of(address)).and_then(|it| it.error.clone());
         let (severity, word, error) = match report.map(|report| report.phase) {
             _ if row.is_some_and(|row| row.is_missed) => {
                 (Severity::Warning, "unknown", Some(placement::unreachable_message(state, &place)))
             }
-            _ if unread.is_some() => (Severity::Warning, "unknown", unread),
+            _ if read_error.is_some() => (Severity::Warning, "unknown", read_error),
             _ if placement::is_drained(state, &place) && there.is_empty() => {
                 (Severity::Faint, "drained", None)
             }

@@ -23,7 +23,7 @@ use crate::{
         Timestamp, fields, merge, text,
     },
     ops::{
-        remote::{Order, Relay},
+        remote::{Relay, RemoteRequest},
         stack::{
             Stack,
             error::Result,
@@ -200,7 +200,7 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         problems: Vec::new(),
     };
     status.problems = status.find_problems(stack, &state);
-    if let Err(error) = stack.refuse_if_foreign(false).await {
+    if let Err(error) = stack.refuse_if_other_store(false).await {
         status.problems.push(Problem { address: None, message: error.to_string() });
     }
     Ok(status)
@@ -234,7 +234,7 @@ async fn balancer_status(
     if let Some(spec) = spec.filter(|spec| !spec.is_builtin()) {
         let limit = limits.stated(record, None).unwrap_or(balancer::TIMEOUT);
         let place = placement::all(state, address).pop_first().unwrap_or_else(Place::local);
-        let order = Order::Ping { address: address.clone(), spec: spec.into(), limit };
+        let order = RemoteRequest::Ping { address: address.clone(), spec: spec.into(), limit };
         status.error = relay.ask::<()>(&place, order, limit).await.err();
         status.state =
             if status.error.is_some() { ProcessState::Unhealthy } else { ProcessState::Healthy };
@@ -352,7 +352,7 @@ impl Status {
         if self.agent.is_none() && wants_agent(&stack.kinds, state, &stack.here) {
             found.insert(
                 None,
-                "no agent is running, so nothing is restarted; run `trueup reconcile` to start one"
+                "no agent is running, so crashed instances are not restarted; run `trueup reconcile` to start one"
                     .to_owned(),
             );
         }

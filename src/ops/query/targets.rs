@@ -11,7 +11,7 @@ use crate::{
     kinds::{balancer, placement, route, service},
     model::{Address, Endpoints, Place, ProcessState, TargetReport, fields},
     ops::{
-        remote::{GRACE, Order, Relay},
+        remote::{GRACE, Relay, RemoteRequest},
         stack::Stack,
     },
     os::clock,
@@ -45,7 +45,7 @@ pub fn check<'a>(
             let wait_limit = if stack.here.serves(&place) { limit } else { limit + GRACE };
             work.push((address.clone(), wait_limit, async move {
                 let binding = binding.ok_or("the balancer has no record")?;
-                let order = Order::Pool {
+                let order = RemoteRequest::Pool {
                     address: address.clone(),
                     binding: binding.clone().into(),
                     limit,
@@ -55,7 +55,7 @@ pub fn check<'a>(
                 // reload.
                 let failing =
                     state.targets.get(&address).filter(|_| state.in_flight(&address).is_some());
-                let error = failing.and_then(|it| it.error.clone()).or(found.complaint.clone());
+                let error = failing.and_then(|it| it.error.clone()).or(found.warning.clone());
                 Ok((binding.change(&found, &owned), found, error))
             }));
         }

@@ -18,10 +18,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::logs::Wanted;
+use self::logs::LogRequest;
 pub use self::{
     relay::{GRACE, Relay},
-    work::{carry_out, perform},
+    work::{answer_call, perform},
 };
 use crate::{
     engine::{Fault, ProviderCall},
@@ -35,7 +35,7 @@ pub struct Call {
     pub id: Id,
     /// The caller's lease.
     pub lease: Id,
-    pub order: Order,
+    pub order: RemoteRequest,
 }
 
 impl Call {
@@ -50,7 +50,7 @@ impl Call {
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Order {
+pub enum RemoteRequest {
     #[serde(rename = "errand")]
     ProviderCall(Box<ProviderCall>),
     /// Reads the members of a route's pool from a balancer.
@@ -66,7 +66,7 @@ pub enum Order {
         spec: Box<balancer::Spec>,
         limit: Duration,
     },
-    Logs(Wanted),
+    Logs(LogRequest),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Answer, Call, Order,
-    logs::{LogLine, Wanted},
+    Answer, Call, RemoteRequest,
+    logs::{LogLine, LogRequest},
     perform,
 };
 use crate::{
@@ -42,7 +42,7 @@ pub struct Relay {
     line: OnceCell<SharedWatch>,
     /// The keys of answers already read. They are removed with the next call, or when the lease
     /// ends.
-    spent: Mutex<Vec<String>>,
+    read_answers: Mutex<Vec<String>>,
 }
 
 /// The watch shared by all calls.
@@ -102,7 +102,12 @@ impl Relay {
 
     pub fn within(stack: &Stack, session: Option<Arc<Session>>) -> Self {
         let session = OnceCell::new_with(session);
-        Self { stack: stack.clone(), session, line: OnceCell::new(), spent: Mutex::default() }
+        Self {
+            stack: stack.clone(),
+            session,
+            line: OnceCell::new(),
+            read_answers: Mutex::default(),
+        }
     }
 
     /// Closes the session. Call this only on a relay that has its own session.
@@ -146,7 +151,7 @@ impl Relay {
     async fn place(
         &self,
         place: &Place,
-        order: Order,
+        order: RemoteRequest,
     ) -> Result<(Call, watch::Receiver<WatchedKeys>), Fault> {
         let (session, line) = self.open().await.map_err(unsent)?;
         let (manager, mut watched) =
@@ -160,7 +165,7 @@ impl Relay {
 
         let call = Call { id: clock::fresh_id(), lease: session.lease(), order };
         let (key, mut txn) = (format!("{}{}", keys::calls(&manager), call.id), Txn::default());
-        self.spent.lock().drain(..).for_each(|spent| _ = txn.remove(spent));
+        self.read_answers.lock().drain(..).for_each(|read_answers| _ = txn.remove(read_answers));
         txn.put_leased(call.lease, key.clone(), &call);
         let placed = session.commit(txn).await.map_err(unsent)?.revision();
         let is_taken = |watched: &WatchedKeys| watched.items.contains_key(&call.answer_key());
@@ -196,7 +201,7 @@ impl Relay {
         match item.decode().map_err(|error| unreadable(error.to_string()))?.value {
             Answer::Taken(note) => Ok(Err(note)),
             Answer::Done(result) => {
-                self.spent.lock().push(item.key.clone());
+                self.read_answers.lock().push(item.key.clone());
                 serde_json::from_value(result?)
                     .map(Ok)
                     .map_err(|error| unreadable(error.to_string()))
@@ -207,7 +212,7 @@ impl Relay {
     async fn call<T: DeserializeOwned>(
         &self,
         place: &Place,
-        (order, limit): (Order, Duration),
+        (order, limit): (RemoteRequest, Duration),
         on_note: impl Fn(&str),
     ) -> Result<T, Fault> {
         let (call, mut watched) = self.place(place, order).await?;
@@ -231,7 +236,7 @@ impl Relay {
     pub async fn ask<T: DeserializeOwned>(
         &self,
         place: &Place,
-        order: Order,
+        order: RemoteRequest,
         limit: Duration,
     ) -> Result<T, String> {
         if !self.stack.here.serves(place) {
@@ -245,11 +250,11 @@ impl Relay {
     pub async fn logs(
         &self,
         place: &Place,
-        wanted: Wanted,
+        wanted: LogRequest,
         sink: &mpsc::Sender<Vec<LogLine>>,
     ) -> Result<(), String> {
         let (call, mut watched) =
-            self.place(place, Order::Logs(wanted)).await.map_err(Fault::cause)?;
+            self.place(place, RemoteRequest::Logs(wanted)).await.map_err(Fault::cause)?;
         let (session, _) = self.open().await.map_err(|error| error.to_string())?;
         let mut fetched = None;
         loop {
@@ -297,6 +302,6 @@ impl Remote for Relay {
         let limit = provider_call.limit + self.stack.kinds.provider(address.kind()).grace();
         let on_note =
             |note: &str| progress.iter().for_each(|progress| progress.note(&address, note));
-        self.call(place, (Order::ProviderCall(provider_call.into()), limit), on_note).await
+        self.call(place, (RemoteRequest::ProviderCall(provider_call.into()), limit), on_note).await
     }
 }

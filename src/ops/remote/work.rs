@@ -11,11 +11,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Answer, Call, Order,
-    logs::{LogLine, Wanted, read_here},
+    Answer, Call, RemoteRequest,
+    logs::{LogLine, LogRequest, read_here},
 };
 use crate::{
-    engine::{Act, Applied, Caller, Fault, Left, Progress, ProviderCall, Providers, Reply, within},
+    engine::{
+        Applied, Caller, Fault, Left, Progress, ProviderAction, ProviderCall, Providers, Reply,
+        within,
+    },
     model::{Action, Address, InFlight, Operation, Place, Verb},
     ops::stack::Stack,
     os::clock,
@@ -45,8 +48,8 @@ async fn run(
     progress: Option<&Progress>,
 ) -> Result<Reply, Fault> {
     let ProviderCall { act, entry, limit } = provider_call;
-    let is_making = matches!(act, Act::Create { .. } | Act::Update { .. });
-    let is_tracked = entry.owns.is_none() && !matches!(act, Act::Read);
+    let is_making = matches!(act, ProviderAction::Create { .. } | ProviderAction::Update { .. });
+    let is_tracked = entry.owns.is_none() && !matches!(act, ProviderAction::Read);
     let slot =
         is_tracked.then(|| SUCCESSES.lock().entry(entry.address.clone()).or_default().clone());
     // Wait for a running script. A task may run for hours, so its provider reports that it is
@@ -60,7 +63,7 @@ async fn run(
         ),
         None => None,
     };
-    if let (Act::Abandon, Some(Some((step, applied)))) = (&act, last.as_deref())
+    if let (ProviderAction::Abandon, Some(Some((step, applied)))) = (&act, last.as_deref())
         && *step == entry.step
     {
         return Ok(Reply::Left(Left::Succeeded(applied.clone())));
@@ -82,30 +85,32 @@ async fn run(
 /// here.
 pub async fn perform(
     stack: &Stack,
-    order: Order,
+    order: RemoteRequest,
     progress: Option<&Progress>,
 ) -> Result<Value, Fault> {
     let folder = &stack.folder;
     match order {
-        Order::ProviderCall(provider_call) => {
+        RemoteRequest::ProviderCall(provider_call) => {
             Ok(json!(run(stack, *provider_call, progress).await?))
         }
-        Order::Pool { address, binding, limit } => {
+        RemoteRequest::Pool { address, binding, limit } => {
             let found = within(limit, binding.driver(folder, &address).read(&binding.pool)).await?;
             Ok(json!(found.map_err(String::from)?))
         }
-        Order::Ping { address, spec, limit } => {
+        RemoteRequest::Ping { address, spec, limit } => {
             within(limit, spec.driver(folder, address.name()).ping())
                 .await?
                 .map_err(String::from)?;
             Ok(Value::Null)
         }
-        Order::Logs(_) => Err("logs come in batches".to_owned().into()),
+        RemoteRequest::Logs(_) => {
+            Err("a log request cannot be answered in one reply".to_owned().into())
+        }
     }
 }
 
 /// Takes the call in `item`, unless it has been withdrawn, and answers it.
-pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<()> {
+pub async fn answer_call(stack: &Stack, session: &Session, item: Item) -> Result<()> {
     let call: Call = item.decode()?.value;
     let taken = |note| {
         let mut txn = Txn::default();
@@ -118,12 +123,12 @@ pub async fn carry_out(stack: &Stack, session: &Session, item: Item) -> Result<(
         return Ok(());
     }
     let result = match call.order.clone() {
-        Order::Logs(wanted) => send_logs(stack, session, &call, wanted).await,
+        RemoteRequest::Logs(wanted) => send_logs(stack, session, &call, wanted).await,
         order => {
             let own =
                 Operation::new(call.id, Verb::Agent, String::new(), String::new(), clock::now());
             let (progress, done) = (Progress::new(own, |_| ()), CancellationToken::new());
-            if let Order::ProviderCall(provider_call) = &order {
+            if let RemoteRequest::ProviderCall(provider_call) = &order {
                 progress.start(&provider_call.entry.address, Action::Run);
             }
             let work = async {
@@ -177,7 +182,7 @@ async fn send_logs(
     stack: &Stack,
     session: &Session,
     call: &Call,
-    wanted: Wanted,
+    wanted: LogRequest,
 ) -> Result<Value, Fault> {
     let (sink, mut batches) = mpsc::channel(2);
     let send = async move {

@@ -20,7 +20,7 @@ use crate::{
 /// A prompt, as the text before and after the addresses.
 type Wording = (&'static str, &'static str);
 
-pub const REMAKE: Wording = ("Delete", " and recreate it?");
+pub const RECREATE: Wording = ("Delete", " and recreate it?");
 pub const OVERWRITE: Wording = ("Overwrite the changes made outside trueup to", "?");
 
 /// Prompts for confirmation if the change needs it. Returns whether there was a prompt. `state`
@@ -42,7 +42,7 @@ pub async fn confirm(
         let seen = state.observations.get(address).filter(|_| writes == Some(true));
         let (plan, preview) = plan_change(run, edit, address, changes, seen).await?;
         if !run.asks() {
-            run.refuse_remakes(&plan)?;
+            run.refuse_if_recreates(&plan)?;
         }
         let asked = question.map(|it| it.prompt).into_iter().chain(destructive_prompt(&plan));
         question = asked
@@ -100,7 +100,7 @@ pub fn destructive_prompt(plan: &Plan) -> Option<String> {
     let is_lost = |step: &Step| step.removes() && step.address.kind() != var::KIND;
     questions(&[
         (("Delete", "?"), addresses_where(plan, is_lost)),
-        (REMAKE, addresses_where(plan, Step::recreates)),
+        (RECREATE, addresses_where(plan, Step::recreates)),
         (OVERWRITE, addresses_where(plan, |step| !step.repairs.is_empty())),
     ])
 }

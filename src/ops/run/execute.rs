@@ -23,14 +23,14 @@ pub async fn execute(
     run.execute(plan, state, &follower, &mut summary).await?;
     recreate_deleted_aliases(run, plan, &follower, &mut summary).await?;
     let applied = plan.steps.iter().filter_map(|step| state.records.get(&step.address));
-    summary.warnings.extend(applied.filter_map(|record| follower.overtaken(record)));
+    summary.warnings.extend(applied.filter_map(|record| follower.superseded_warning(record)));
     verify_rest(run, &follower, (scope, plan), &mut summary).await?;
     Ok(summary)
 }
 
 /// Fails the operation if someone has since changed the same fields, even if their change
 /// succeeded. `own` lists each record that the operation wrote, with its previous spec.
-pub async fn fail_if_overtaken<'a>(
+pub async fn fail_if_superseded<'a>(
     run: &Run<'_>,
     own: impl IntoIterator<Item = (&'a Fields, &'a Record)>,
     summary: &mut Summary,

@@ -81,7 +81,7 @@ impl<'a> Follower<'a> {
         ranges.extend(keys::of_kinds(kinds.with_places()));
         let state = State::load(run.store(), &ranges).await?;
         let watch = run.store().watch(&ranges, state.revision);
-        let mut relay = Relay {
+        let mut relay = StepForwarder {
             progress: run.progress.clone(),
             scope,
             counted,
@@ -145,18 +145,18 @@ impl<'a> Follower<'a> {
                     self.run.stack.start_agent().await?;
                 }
                 let mut verdict = None;
-                let judged = view.wait_for(|view| {
-                    let joint = CombinedReport::within(&view.state, address, only);
+                let has_verdict = view.wait_for(|view| {
+                    let combined = CombinedReport::within(&view.state, address, only);
                     // Do not give up on a missing agent yet: this folder's is being started, and
                     // another may be about to start.
                     let is_awaited = |place| began.elapsed() < GRACE || is_ours(&view.state, place);
                     let at_work = |state: &State| self.others_may_unblock(state);
-                    if view.broken.is_some() || !joint.missed.iter().any(is_awaited) {
-                        verdict = view.verdict(address, &joint, (revision, until), at_work);
+                    if view.broken.is_some() || !combined.missed.iter().any(is_awaited) {
+                        verdict = view.verdict(address, &combined, (revision, until), at_work);
                     }
                     verdict.is_some()
                 });
-                drop(timeout(AGENT_CHECK_INTERVAL, judged).await);
+                drop(timeout(AGENT_CHECK_INTERVAL, has_verdict).await);
                 if let Some(verdict) = verdict {
                     return verdict;
                 }
@@ -243,7 +243,7 @@ impl<'a> Follower<'a> {
     }
 
     /// Returns a warning if what converged is a later change to the record rather than ours.
-    pub fn overtaken(&self, ours: &Record) -> Option<String> {
+    pub fn superseded_warning(&self, ours: &Record) -> Option<String> {
         let view = self.view.borrow();
         let now = view.state.records.get(&ours.address);
         let now = now.filter(|now| (&now.hash, &now.vars) != (&ours.hash, &ours.vars))?;
@@ -264,7 +264,7 @@ impl View {
     fn verdict(
         &self,
         address: &Address,
-        joint: &CombinedReport,
+        combined: &CombinedReport,
         (revision, until): (Revision, Until),
         others_may_unblock: impl Fn(&State) -> bool,
     ) -> Option<Result<Option<String>, String>> {
@@ -278,11 +278,11 @@ impl View {
         if !state.records.contains_key(address) && state.family(address).next().is_none() {
             return Some(Ok(None));
         }
-        let report = joint.since(revision)?;
+        let report = combined.since(revision)?;
         let message = report.message.clone().unwrap_or_default();
         // A host is unreachable, and the other hosts have finished what they can.
         if let Some(unreachable_message) =
-            joint.unreachable_message(state).filter(|_| report.phase != Phase::Working)
+            combined.unreachable_message(state).filter(|_| report.phase != Phase::Working)
         {
             let others = report.message.as_ref().map(|it| format!("; {it}")).unwrap_or_default();
             return Some(Err(format!(
@@ -293,7 +293,7 @@ impl View {
             Phase::Settled => state.records.contains_key(address).then_some(Ok(None)),
             Phase::Failed if until == Until::Started => Some(Err(message)),
             _ if until != Until::Settled
-                && joint.missed.is_empty()
+                && combined.missed.is_empty()
                 && report.at_count
                 && report.message.is_some() =>
             {
@@ -334,7 +334,7 @@ impl Delegate for Follower<'_> {
     }
 }
 
-struct Relay {
+struct StepForwarder {
     progress: Progress,
     scope: BTreeSet<Address>,
     counted: Option<(Address, Action)>,
@@ -344,7 +344,7 @@ struct Relay {
     active: BTreeSet<(Address, Action, bool)>,
 }
 
-impl Relay {
+impl StepForwarder {
     async fn follow(mut self, mut watch: Box<dyn Watch>, view: watch::Sender<View>) {
         let mut failing = None;
         while view.borrow().broken.is_none() {

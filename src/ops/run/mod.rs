@@ -67,7 +67,7 @@ pub struct Run<'a> {
     /// so these count as confirmed.
     recreates: Mutex<BTreeSet<Address>>,
     /// The services with `on` that the operation has waited for.
-    spread: Mutex<BTreeSet<Address>>,
+    placed_services: Mutex<BTreeSet<Address>>,
 }
 
 impl<'a> Run<'a> {
@@ -98,7 +98,7 @@ impl<'a> Run<'a> {
             announced: CancellationToken::new(),
             written: Mutex::default(),
             recreates: Mutex::default(),
-            spread: Mutex::default(),
+            placed_services: Mutex::default(),
         })
     }
 
@@ -138,7 +138,7 @@ impl<'a> Run<'a> {
 
     /// Makes the summary list the service's status on each of its hosts and clusters.
     pub fn report_placements(&self, service: &Address) {
-        self.spread.lock().insert(service.clone());
+        self.placed_services.lock().insert(service.clone());
     }
 
     pub fn context<'b>(&'b self, vault: &'b Vault) -> Context<'b> {
@@ -181,7 +181,7 @@ impl<'a> Run<'a> {
 
     /// Refuses an unconfirmed plan that would delete and recreate a resource, unless `--prune` was
     /// given. A replacement that is only discovered later is refused by its step.
-    pub fn refuse_remakes(&self, plan: &Plan) -> Result<()> {
+    pub fn refuse_if_recreates(&self, plan: &Plan) -> Result<()> {
         match confirm::addresses_where(plan, Step::recreates) {
             remade if remade.is_empty() || self.prunes() => Ok(()),
             remade => Err(Error::Invalid(format!(
@@ -262,8 +262,8 @@ impl<'a> Run<'a> {
                 canceller.flatten().map(|actor| format!("cancelled by {actor} from a console")),
             );
             summary.warnings.extend(self.progress.take_warnings());
-            let spread = std::mem::take(&mut *self.spread.lock());
-            for (service, row) in places::of_all(self.stack, &spread).await {
+            let placed_services = std::mem::take(&mut *self.placed_services.lock());
+            for (service, row) in places::of_all(self.stack, &placed_services).await {
                 summary.add_place(service, row);
             }
             summary.conclude(self.progress.snapshot().verb, self.cancel.is_cancelled());
@@ -287,7 +287,7 @@ impl<'a> Run<'a> {
             let written = std::mem::take(&mut *self.written.lock());
             let author = Author { at: self.progress.snapshot().started, ..self.author() };
             let _ = history_writer::conclude(&self.session, author, &written, &ended).await;
-            if let Ok(txn) = keep_finished(self.store(), &self.progress.snapshot()).await {
+            if let Ok(txn) = store_finished(self.store(), &self.progress.snapshot()).await {
                 let _ = self.session.commit(txn).await;
             }
         }
@@ -392,7 +392,7 @@ pub async fn cancel(stack: &Stack, operation: Id) -> Result<()> {
 }
 
 /// Returns a transaction that stores a finished operation and drops the oldest ones.
-pub async fn keep_finished(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
+pub async fn store_finished(store: &dyn Store, finished: &Operation) -> store::Result<Txn> {
     #[derive(serde::Deserialize)]
     struct Head {
         ending: Option<serde::de::IgnoredAny>,

@@ -73,7 +73,7 @@ pub struct TargetSummary {
     pub route: Option<Address>,
     /// The service's placement, if the target is a host or a cluster.
     #[serde(flatten)]
-    pub share: Option<Share>,
+    pub share: Option<PlacementSummary>,
     pub create: Endpoints,
     pub destroy: Endpoints,
     pub error: Option<String>,
@@ -81,7 +81,7 @@ pub struct TargetSummary {
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Share {
+pub struct PlacementSummary {
     pub service: Address,
     pub state: &'static str,
     pub desired: usize,
@@ -189,7 +189,7 @@ impl Summary {
         self.targets.push(TargetSummary {
             name: name.to_string(),
             route: None,
-            share: Some(Share { service, state, desired, ready, severity }),
+            share: Some(PlacementSummary { service, state, desired, ready, severity }),
             create: Endpoints::new(),
             destroy: Endpoints::new(),
             error,

@@ -1,7 +1,7 @@
 //! The errors that stop an operation. The variant determines the exit code.
 
 use super::draft::Collision;
-use crate::{engine::PlanError, manifest::Mistakes, store::StoreError};
+use crate::{engine::PlanError, manifest::ManifestErrors, store::StoreError};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,7 +14,7 @@ pub enum Error {
     #[error("{0}")]
     Missing(String),
     #[error(transparent)]
-    Manifest(#[from] Mistakes),
+    Manifest(#[from] ManifestErrors),
     /// The operator declined the prompt.
     #[error("cancelled; nothing was changed")]
     Declined,

@@ -75,7 +75,7 @@ impl Stack {
     /// Like [`Self::create`], and makes the folder's agent serve `host`.
     pub async fn create_as(source: &Source, host: Option<&Place>) -> Result<Self> {
         let mut stack = Self::create(source).await?;
-        stack.refuse_if_foreign(true).await?;
+        stack.refuse_if_other_store(true).await?;
         host.into_iter().try_for_each(|host| source::name_host(&stack.folder, host))?;
         stack.here = source::here(&stack.folder, stack.here.shared);
         Ok(stack)
@@ -166,15 +166,15 @@ impl Stack {
         Ok((!is_known).then_some(other))
     }
 
-    pub async fn refuse_if_foreign(&self, may_follow: bool) -> Result<()> {
+    pub async fn refuse_if_other_store(&self, may_follow: bool) -> Result<()> {
         self.other_store_in_use(may_follow)
             .await?
-            .map_or(Ok(()), |other| Err(self.location.not_moved(&other)))
+            .map_or(Ok(()), |other| Err(self.location.wrong_store_error(&other)))
     }
 
     /// Refuses to change a stack that is being moved from one store to another.
     pub async fn refuse_if_moving(&self, is_apply: bool) -> Result<()> {
-        self.refuse_if_foreign(false).await?;
+        self.refuse_if_other_store(false).await?;
         if !self.here.shared {
             return Ok(());
         }
@@ -189,7 +189,7 @@ impl Stack {
         if is_apply && state.name.is_none() && Sqlite::exists_in(&self.folder.state()) {
             let left = Self::embedded(&self.folder).await?.load().await?;
             if !left.roots().is_empty() {
-                return Err(self.location.not_moved(&Location::Embedded));
+                return Err(self.location.wrong_store_error(&Location::Embedded));
             }
         }
         Ok(())

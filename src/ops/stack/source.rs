@@ -4,7 +4,7 @@ use std::{env, fmt};
 
 use super::error::{Error, Result};
 use crate::{
-    manifest::{Head, Mistake, Mistakes},
+    manifest::{Head, ManifestError, ManifestErrors},
     model::{Address, Here, Place, place, text::root_cause},
     os::{Folder, MANIFEST, clock},
     runtime::process::launch_file,
@@ -59,11 +59,11 @@ impl Source {
                 Location::parse(given).map_err(|why| Error::Invalid(format!("--store {why}")))?
             }
             None => match head()? {
-                None => Location::served_from(&self.folder),
+                None => Location::last_used_in(&self.folder),
                 Some(Head { store: None, .. }) => Location::Embedded,
                 Some(Head { store: Some((url, line)), .. }) => {
                     Location::parse(&url).map_err(|message| {
-                        Mistakes(vec![Mistake {
+                        ManifestErrors(vec![ManifestError {
                             line: Some(line),
                             subject: Some("store".into()),
                             message,
@@ -111,7 +111,7 @@ impl Location {
     }
 
     /// Returns the store that an agent in this folder last used.
-    fn served_from(folder: &Folder) -> Self {
+    fn last_used_in(folder: &Folder) -> Self {
         folder
             .recall(REMEMBERED_STORE)
             .and_then(|url| Self::parse(&url).ok())
@@ -129,7 +129,7 @@ impl Location {
 
     /// Returns the store that the folder's agent last used, unless it is certainly this one.
     pub fn other_in(&self, folder: &Folder) -> Option<Self> {
-        let served = Self::served_from(folder);
+        let served = Self::last_used_in(folder);
         let is_same = match (self, &served) {
             (Self::Etcd(own), Self::Etcd(other)) => {
                 own.prefix == other.prefix
@@ -140,7 +140,7 @@ impl Location {
         (!is_same).then_some(served)
     }
 
-    pub fn not_moved(&self, other: &Self) -> Error {
+    pub fn wrong_store_error(&self, other: &Self) -> Error {
         Error::Invalid(format!(
             "this folder's stack is in {other}, not in {self}; to move it, run `trueup --store {} state export > state.json` and then `trueup state import state.json`",
             shell_words::quote(&other.url())

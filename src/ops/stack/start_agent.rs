@@ -81,12 +81,14 @@ impl Stack {
             ranges.extend(keys::under(&[keys::RECORDS]));
         }
         let mut mirror = Mirror::open(&*self.store, &ranges).await.map_err(|e| e.to_string())?;
-        let is_missed = |state: &State| {
+        let is_needed_but_absent = |state: &State| {
             own_agent(state, &self.here).is_none() && wants_agent(&self.kinds, state, &self.here)
         };
-        if is_missed(&mirror.state) {
+        if is_needed_but_absent(&mirror.state) {
             self.start_agent().await?;
-            let up = async { while is_missed(&mirror.state) && mirror.advance().await.is_ok() {} };
+            let up = async {
+                while is_needed_but_absent(&mirror.state) && mirror.advance().await.is_ok() {}
+            };
             let _ = timeout(AGENT_START_TIMEOUT, up).await;
         }
         Ok(())
@@ -103,7 +105,7 @@ impl Stack {
         if matches!(self.store.get(&presence).await, Ok(Some(_))) {
             return Ok(());
         }
-        self.refuse_if_foreign(false).await.map_err(|error| error.to_string())?;
+        self.refuse_if_other_store(false).await.map_err(|error| error.to_string())?;
         self.launch_agent(true).await
     }
 

@@ -76,7 +76,7 @@ pub fn refuse_if_oversized(store: &dyn Store, changes: &Changes) -> Result<()> {
         if size > most {
             let [size, most] = [size, most].map(|bytes| text::size(bytes as u64));
             return Err(Error::Invalid(format!(
-                "{} is too large for this store: with its manifest form it takes {size}, and the limit is {most}; nothing was changed",
+                "{} is too large for this store: its spec and manifest values take {size}, and the limit is {most}; nothing was changed",
                 record.address
             )));
         }

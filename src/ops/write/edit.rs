@@ -194,8 +194,10 @@ impl Edit {
         }
         let checked = kind.check(&kind.completed(spec));
         refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
-        let hazard = kind.hazard(&checked.spec).filter(|_| kind.hazard(&record.spec).is_none());
-        refuse(hazard.map(|problem| (address.clone(), problem)))?;
+        let unsafe_setting = kind
+            .unsafe_setting(&checked.spec)
+            .filter(|_| kind.unsafe_setting(&record.spec).is_none());
+        refuse(unsafe_setting.map(|problem| (address.clone(), problem)))?;
         Ok(checked)
     }
 }

@@ -114,7 +114,7 @@ pub async fn conclude(
     ended: &Ended<'_>,
 ) -> store::Result<()> {
     let overall = verdict(ended.outcome, &ended.message);
-    let judge = |address: &Address| match ended.unsuccessful.get(address) {
+    let verdict_for = |address: &Address| match ended.unsuccessful.get(address) {
         Some((outcome, why)) => verdict(*outcome, why),
         // If the change was the only one, or was to a variable, any failure of the operation is
         // attributed to it.
@@ -130,7 +130,7 @@ pub async fn conclude(
         .map(|Written { address, serial, .. }| {
             let mut txn = Txn::default();
             txn.require(Compare::Exists(keys::in_history(keys::CHANGES, address, *serial)));
-            txn.put(keys::in_history(keys::VERDICTS, address, *serial), &judge(address));
+            txn.put(keys::in_history(keys::VERDICTS, address, *serial), &verdict_for(address));
             txn
         })
         .collect();

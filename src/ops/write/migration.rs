@@ -118,11 +118,11 @@ fn edited(editor: &dyn Editor, entry: &mut Entry, inputs: &Fields) -> Option<()>
 
 fn running(state: &mut State, group: &mut Entry, inputs: &Fields) -> Option<()> {
     let [old, new] = [&group.inputs, inputs].map(|it| fields::parse::<Version>(it).ok());
-    let ((old, new), mut memory) = (old.zip(new)?, RolloutState::of(group));
-    (memory.halted.is_none() && memory.batch.is_none()).then_some(())?;
-    if let Some(good) = memory.good.as_mut().filter(|good| good.fixed == old.fixed) {
+    let ((old, new), mut rollout_state) = (old.zip(new)?, RolloutState::of(group));
+    (rollout_state.halted.is_none() && rollout_state.batch.is_none()).then_some(())?;
+    if let Some(good) = rollout_state.good.as_mut().filter(|good| good.fixed == old.fixed) {
         *good = new.clone();
-        group.private = fields::of(&memory);
+        group.private = fields::of(&rollout_state);
     }
     for entry in state.entries.values_mut().filter(|it| it.address.is_within(&group.address)) {
         let Some(index) = entry.address.index() else { continue };

@@ -170,7 +170,7 @@ pub async fn record_secrets(
         record.secrets.entry(name.clone()).or_insert(fingerprint);
     }
     if reads_files {
-        let gathered = stack.kinds.gather(record, &stack.here, &recorder.vault.keys);
+        let gathered = stack.kinds.read_extra_inputs(record, &stack.here, &recorder.vault.keys);
         gathered.or_else(|problem| super::edit::refuse([(address.clone(), problem)]))?;
     }
     if record.secrets.is_empty() && !record.spec.contains_key("env_file") {

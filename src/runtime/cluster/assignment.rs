@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// The cluster fields that determine where its jobs or Deployments are.
-pub const WHERE: [&str; 4] = ["kind", "namespace", "region", "context"];
+pub const LOCATION_FIELDS: [&str; 4] = ["kind", "namespace", "region", "context"];
 
 /// The fields that are written into the job or the pods, in addition to the [`LAUNCH_FIELDS`].
 const SUPERVISION: [&str; 4] = ["health", "rollout", "stop_signal", "stop_timeout"];
@@ -17,17 +17,18 @@ const SUPERVISION: [&str; 4] = ["health", "rollout", "stop_signal", "stop_timeou
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     pub stack: Id,
-    pub share: Address,
+    #[serde(rename = "share")]
+    pub placement: Address,
 }
 
 impl Owner {
     pub fn parse(text: &str) -> Option<Self> {
-        let (share, stack) = text.split_once(" of ")?;
-        Some(Self { stack: stack.parse().ok()?, share: share.parse().ok()? })
+        let (placement, stack) = text.split_once(" of ")?;
+        Some(Self { stack: stack.parse().ok()?, placement: placement.parse().ok()? })
     }
 
     pub fn text(&self) -> String {
-        format!("{} of {}", self.share, self.stack)
+        format!("{} of {}", self.placement, self.stack)
     }
 }
 
@@ -60,7 +61,7 @@ impl Assignment {
         let workload = workload.map(|(field, value)| (field.clone(), value.clone()));
         Self {
             cluster,
-            name: object_name(&owner.share, inputs),
+            name: object_name(&owner.placement, inputs),
             group: text("group"),
             owner,
             port: inputs.get("port").and_then(|port| Port::deserialize(port).ok()),
@@ -69,19 +70,21 @@ impl Assignment {
         }
     }
 
-    pub fn recorded(share: &Entry) -> Option<Self> {
-        fields::parse(&share.inputs).ok()
+    pub fn recorded(placement: &Entry) -> Option<Self> {
+        fields::parse(&placement.inputs).ok()
     }
 
     /// Returns whether both refer to the same job or Deployment. Addresses are not compared,
     /// because one cluster may have several.
     pub fn shares_object(&self, other: &Self) -> bool {
-        let said = |it: &Self, field| it.cluster.get(field).filter(|it| !it.is_null()).cloned();
+        let field_of = |it: &Self, field| it.cluster.get(field).filter(|it| !it.is_null()).cloned();
         // An unset field comes from the agent's environment, so it may equal the other's value.
         let is_same = |field| {
-            said(self, field).zip(said(other, field)).is_none_or(|(own, theirs)| own == theirs)
+            field_of(self, field)
+                .zip(field_of(other, field))
+                .is_none_or(|(own, theirs)| own == theirs)
         };
-        self.name == other.name && WHERE.into_iter().all(is_same)
+        self.name == other.name && LOCATION_FIELDS.into_iter().all(is_same)
     }
 
     /// Returns a hash of the workload, or `None` for an attached service.

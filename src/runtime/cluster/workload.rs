@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Fields that are visible in the job or Deployment, and so cannot contain a secret.
-pub const SHOWN: [&[&str]; 5] =
+pub const VISIBLE_FIELDS: [&[&str]; 5] =
     [&["image"], &["dir"], &["user"], &["health", "http"], &["health", "headers"]];
 /// The variable that carries `health.command` if that contains a secret.
 const CHECK: &str = "TRUEUP_CHECK";
@@ -68,7 +68,7 @@ impl Workload {
         let would_show = |path: &&[&str]| {
             fields::get(&stored, path).is_some_and(|it| !secret_ref::within(it).is_empty())
         };
-        if let Some(field) = SHOWN.into_iter().find(would_show) {
+        if let Some(field) = VISIBLE_FIELDS.into_iter().find(would_show) {
             return Err(format!(
                 "`{}` contains a secret, which would be visible in the cluster",
                 field.join(".")

@@ -51,7 +51,7 @@ impl Writer {
                     .unwrap_or_else(|error| vec![Err(error); work.len()]);
                 let done = results.iter().flatten().filter_map(|commit| commit.revision());
                 done.max().into_iter().for_each(|revision| witness.note(revision));
-                notify_file.ring();
+                notify_file.notify();
                 for (reply, result) in replies.into_iter().zip(results) {
                     let _ = reply.send(result);
                 }

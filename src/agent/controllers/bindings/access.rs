@@ -16,10 +16,10 @@ use crate::{
 };
 
 /// The maximum number of concurrent calls other than reads. Each needs a connection.
-const AT_ONCE: usize = 16;
+const MAX_CONCURRENT_CALLS: usize = 16;
 
 /// A balancer with more idle pools than this is checked for drift proportionally less often.
-const POOLS_AT_FULL_PACE: usize = 250;
+const MAX_POOLS_AT_FULL_RATE: usize = 250;
 
 /// An idle binding that waits for its pool to change. Dropping this ends the wait.
 struct Watch {
@@ -35,7 +35,7 @@ pub struct Access {
     watches: mpsc::UnboundedSender<Watch>,
     _drift_checks: AbortOnDropHandle<()>,
     /// Held for each write, since the pools of one balancer may share a file or a reload.
-    pub turn: Mutex<()>,
+    pub write_lock: Mutex<()>,
     pub calls: Semaphore,
     /// The pools that jobs are waiting to read.
     asked: parking_lot::Mutex<BTreeSet<String>>,
@@ -45,10 +45,17 @@ pub struct Access {
 
 impl Default for Access {
     fn default() -> Self {
-        let (turn, asked, last) = Default::default();
+        let (write_lock, asked, last) = Default::default();
         let (watches, receiver) = mpsc::unbounded_channel();
         let checks = AbortOnDropHandle::new(tokio::spawn(check_for_drift(receiver)));
-        Self { watches, _drift_checks: checks, turn, calls: Semaphore::new(AT_ONCE), asked, last }
+        Self {
+            watches,
+            _drift_checks: checks,
+            write_lock,
+            calls: Semaphore::new(MAX_CONCURRENT_CALLS),
+            asked,
+            last,
+        }
     }
 }
 
@@ -73,8 +80,8 @@ async fn read_pools(
 async fn check_for_drift(mut new: mpsc::UnboundedReceiver<Watch>) {
     let mut watches = Vec::new();
     while !watches.is_empty() || new.recv_many(&mut watches, usize::MAX).await > 0 {
-        let slowdown = u32::try_from(watches.len().div_ceil(POOLS_AT_FULL_PACE)).unwrap_or(1);
-        sleep(watches[0].spec.pace(false) * slowdown).await;
+        let slowdown = u32::try_from(watches.len().div_ceil(MAX_POOLS_AT_FULL_RATE)).unwrap_or(1);
+        sleep(watches[0].spec.poll_interval(false) * slowdown).await;
         watches.extend(std::iter::from_fn(|| new.try_recv().ok()));
         watches.retain(|watch| !watch.waiter.is_closed());
         let Some(newest) = watches.last() else { continue };

@@ -14,6 +14,7 @@ pub struct Desired {
     pub binding: Option<RouteBinding>,
     /// The bindings that take over a pool that this one leaves.
     pub successors: Vec<RouteBinding>,
+    /// The revision of the route's record, or of a later request for it.
     pub asked: Revision,
     /// The balancer's process. A restarted balancer has lost its pools.
     pub process: Option<ProcessId>,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The minimum time for which a removed member is tracked, in case a reload brings it back.
-const FOLLOWED_FOR: Duration = Duration::from_secs(10);
+const MIN_TRACKING_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Removal {
@@ -25,41 +25,41 @@ pub struct Removal {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct DrainingMembers {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub departed: Vec<Removal>,
+    #[serde(rename = "departed", skip_serializing_if = "Vec::is_empty")]
+    pub removals: Vec<Removal>,
 }
 
 impl Removal {
     /// Returns the members still within the fixed wait that is used when a balancer cannot report
     /// open requests.
-    pub fn waited_for(&self, now: Timestamp) -> Endpoints {
+    pub fn in_fixed_wait(&self, now: Timestamp) -> Endpoints {
         let is_early = now.since(self.at) < self.binding.fixed_drain_wait();
         if is_early { self.binding.members.clone() } else { Endpoints::new() }
     }
 
     pub fn is_over(&self, busy: &Endpoints, now: Timestamp) -> bool {
-        busy.is_empty() && now.since(self.at) >= FOLLOWED_FOR
+        busy.is_empty() && now.since(self.at) >= MIN_TRACKING_TIME
     }
 }
 
 impl DrainingMembers {
     pub fn of<'a>(copies: impl Iterator<Item = &'a Entry>) -> Self {
         let each = copies.filter_map(|copy| fields::parse::<Self>(&copy.private).ok());
-        Self { departed: each.flat_map(|all| all.departed).collect() }
+        Self { removals: each.flat_map(|all| all.removals).collect() }
     }
 
     pub fn add(&mut self, from: &RouteBinding, members: Endpoints, at: Timestamp) {
-        self.departed.push(Removal { binding: RouteBinding { members, ..from.clone() }, at });
+        self.removals.push(Removal { binding: RouteBinding { members, ..from.clone() }, at });
     }
 
     /// Drops the members that are back in the given binding's pool.
     pub fn outside(mut self, binding: &RouteBinding) -> Self {
-        for Removal { binding: old, .. } in &mut self.departed {
+        for Removal { binding: old, .. } in &mut self.removals {
             if old.shares_pool(binding) {
                 old.members = &old.members - &binding.members;
             }
         }
-        self.departed.retain(|removal| !removal.binding.members.is_empty());
+        self.removals.retain(|removal| !removal.binding.members.is_empty());
         self
     }
 

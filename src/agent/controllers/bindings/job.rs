@@ -103,7 +103,15 @@ impl Job {
             self.recorded().filter_map(|it| Address::new(service::KIND, &it.service).ok());
         let services: BTreeSet<_> = services.collect();
         let instances = services.iter().flat_map(|service| whole.parts(service));
-        self.instances = instances.filter_map(|entry| service::endpoint_of(entry)).collect();
+        for entry in instances {
+            let in_cluster = whole
+                .cluster_reports
+                .get(&entry.address)
+                .into_iter()
+                .flat_map(|it| &it.value.members);
+            self.instances.extend(in_cluster.filter_map(|member| member.endpoint));
+            self.instances.extend(service::endpoint_of(entry));
+        }
     }
 
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
@@ -168,7 +176,7 @@ impl Job {
         &self,
         call: impl Future<Output = Result<T, BalancerError>>,
     ) -> Result<T, BalancerError> {
-        let _turn = self.access.turn.lock().await;
+        let _turn = self.access.write_lock.lock().await;
         self.ask(call).await
     }
 
@@ -185,7 +193,9 @@ impl Job {
     }
 
     pub(super) fn draining_members(&self) -> DrainingMembers {
-        self.unclaimed(DrainingMembers::of(self.state.entries.values().map(|copy| &copy.value)))
+        self.without_taken_over(DrainingMembers::of(
+            self.state.entries.values().map(|copy| &copy.value),
+        ))
     }
 
     async fn read(&self, binding: &RouteBinding) -> Result<Pool, BalancerError> {
@@ -219,9 +229,9 @@ impl Job {
             || is_due.then(|| PoolChange { rule: binding.rule.clone(), ..PoolChange::default() });
         let change = binding.change(&found, &owned).or_else(again);
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
-            let (draining, open) = self.follow_up(binding, self.draining_members()).await?;
-            self.keep(&open).await?;
-            let has_draining = !open.departed.is_empty();
+            let (draining, open) = self.check_draining(binding, self.draining_members()).await?;
+            self.save_draining(&open).await?;
+            let has_draining = !open.removals.is_empty();
             return Ok(Some(Done { pool: Pool { draining, ..found }, change: None, has_draining }));
         };
         let generation = self.state.next_generation(&self.address);
@@ -237,8 +247,8 @@ impl Job {
         let Some(effect) = self.step(entry, status, note, effect).await? else {
             return Ok(None);
         };
-        let has_draining = !effect.draining_members.departed.is_empty();
-        let (draining, _) = self.follow_up(binding, effect.draining_members).await?;
+        let has_draining = !effect.draining_members.removals.is_empty();
+        let (draining, _) = self.check_draining(binding, effect.draining_members).await?;
         Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_draining }))
     }
 
@@ -263,7 +273,7 @@ impl Job {
             effect.pool = self.change(binding, change, owned).await?;
         }
         for old in &others {
-            match self.leave(old, owned, &mut effect).await {
+            match self.leave_pool(old, owned, &mut effect).await {
                 // The route may be leaving the old balancer precisely because it is broken.
                 Err(why) if old.on != binding.on => {
                     effect.warning = Some(format!(
@@ -295,7 +305,7 @@ impl Job {
 
     /// Saves the draining members. If the store changed concurrently, the next job saves them
     /// instead.
-    async fn keep(&self, draining_members: &DrainingMembers) -> Result<(), String> {
+    async fn save_draining(&self, draining_members: &DrainingMembers) -> Result<(), String> {
         let private = draining_members.fields();
         let Some(entry) = self.state.entry(&self.address).filter(|entry| entry.private != private)
         else {
@@ -308,7 +318,8 @@ impl Job {
 
     async fn remove(&self) -> Attempt {
         let Some(newest) = self.state.entry(&self.address) else { return Ok(None) };
-        let removed = self.step(newest.value.clone(), StepStatus::Deleting, None, self.vacate());
+        let removed =
+            self.step(newest.value.clone(), StepStatus::Deleting, None, self.remove_all_members());
         Ok(removed.await?.map(|effect| Done {
             pool: effect.pool,
             change: None,

@@ -83,7 +83,9 @@ impl Status<Desired> for BindingStatus {
             (None, Some(balancer)) if refused => {
                 Next::BackOff { first: FIRST_RETRY, longest: balancer.max_retry_delay() }
             }
-            (None, Some(balancer)) => Next::After(balancer.pace(!report.draining.is_empty())),
+            (None, Some(balancer)) => {
+                Next::After(balancer.poll_interval(!report.draining.is_empty()))
+            }
             (None, None) => Next::After(FIRST_RETRY),
         };
         // A check that finds no change keeps the last result, so nothing is written to the store.

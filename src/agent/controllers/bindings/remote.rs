@@ -19,7 +19,7 @@ struct RemoteBinding<'a> {
     report: Option<&'a TargetReport>,
     /// Set if its agent is unreachable, with the explanation.
     unreachable: Option<String>,
-    is_going: bool,
+    is_deleting: bool,
 }
 
 pub struct RemoteBindings<'a> {
@@ -34,7 +34,7 @@ impl<'a> RemoteBindings<'a> {
         let all = here.shared.then(|| state.entries_of(route::KIND));
         let bindings = all.into_iter().flatten().filter(|entry| {
             !entry.group
-                && !placement::is_off(state, &entry.place())
+                && !placement::is_down_for_maintenance(state, &entry.place())
                 && !here.serves(&entry.place())
                 && is_newest(&entry.address, entry.generation)
         });
@@ -47,7 +47,7 @@ impl<'a> RemoteBindings<'a> {
                 owned: route::owned(state, &entry.address),
                 report: state.targets.get(&entry.address).map(|report| &report.value),
                 unreachable: placement::unreachable_reason(state, &place),
-                is_going: entry.status() == Some(StepStatus::Deleting),
+                is_deleting: entry.status() == Some(StepStatus::Deleting),
             })
         });
         Self { state, bindings: bindings.collect() }
@@ -58,7 +58,7 @@ impl<'a> RemoteBindings<'a> {
         let mut heard = self
             .bindings
             .iter()
-            .filter(|binding| binding.unreachable.is_none() && !binding.is_going);
+            .filter(|binding| binding.unreachable.is_none() && !binding.is_deleting);
         heard.all(|binding| {
             binding.report.is_some_and(|it| it.error.is_some() || it.serving.contains(&endpoint))
         })
@@ -74,7 +74,7 @@ impl<'a> RemoteBindings<'a> {
         };
         self.bindings
             .iter()
-            .filter(|binding| !binding.is_going && !binding.owned.is_empty())
+            .filter(|binding| !binding.is_deleting && !binding.owned.is_empty())
             .find_map(|binding| {
                 let why =
                     binding.unreachable.as_ref().or_else(|| binding.report?.error.as_ref())?;

@@ -17,17 +17,17 @@ use crate::{
 
 /// How long connections still count after `drain_timeout`, so that a stop that cuts them off gives
 /// a warning.
-const LATE_STOP: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT_MARGIN: Duration = Duration::from_secs(1);
 
 impl Job {
     /// Drops the members that another binding has taken over.
-    pub(super) fn unclaimed(&self, draining_members: DrainingMembers) -> DrainingMembers {
+    pub(super) fn without_taken_over(&self, draining_members: DrainingMembers) -> DrainingMembers {
         self.desired.successors.iter().fold(draining_members, DrainingMembers::outside)
     }
 
     /// Removes the binding's members from a pool, except those that a successor needs there. A
     /// missing balancer counts as having removed them all, with a warning.
-    pub(super) async fn leave(
+    pub(super) async fn leave_pool(
         &self,
         old: &RouteBinding,
         owned: &Endpoints,
@@ -51,7 +51,8 @@ impl Job {
             Err(BalancerError::Failed(why)) => return Err(why),
         }
         effect.draining_members.add(old, owned.clone(), self.now());
-        effect.draining_members = self.unclaimed(std::mem::take(&mut effect.draining_members));
+        effect.draining_members =
+            self.without_taken_over(std::mem::take(&mut effect.draining_members));
         Ok(())
     }
 
@@ -63,12 +64,12 @@ impl Job {
                 Err(BalancerError::Absent(_)) => Endpoints::new(),
                 Err(BalancerError::Failed(why)) => return Err(why),
             };
-        busy.extend(removal.waited_for(self.now()));
+        busy.extend(removal.in_fixed_wait(self.now()));
         // A members file cannot report open requests, so look at TCP connections instead. That does
         // not work for Caddy, which keeps idle connections open for minutes after a reload.
         if matches!(binding.balancer, Spec::File(_))
             && busy != binding.members
-            && self.now().since(removal.at) < binding.drain_limit() + LATE_STOP
+            && self.now().since(removal.at) < binding.drain_limit() + DRAIN_TIMEOUT_MARGIN
         {
             let members = binding.members.clone();
             busy.extend(os::blocking(move || os::port::connected(&members)).await);
@@ -77,13 +78,13 @@ impl Job {
     }
 
     /// Returns the members that are still busy, and the removals that still need tracking.
-    pub(super) async fn follow_up(
+    pub(super) async fn check_draining(
         &self,
         binding: &RouteBinding,
         all: DrainingMembers,
     ) -> Result<(Endpoints, DrainingMembers), String> {
         let (mut draining, mut open) = (Endpoints::new(), DrainingMembers::default());
-        for removal in all.departed {
+        for removal in all.removals {
             let is_stale = self.now().since(removal.at) > removal.binding.drain_limit();
             let busy = match self.busy(&removal).await {
                 // An error from a previous balancer must not fail the binding forever.
@@ -91,20 +92,25 @@ impl Job {
                 busy => busy?,
             };
             draining.extend(&busy);
-            open.departed.extend((!removal.is_over(&busy, self.now())).then_some(removal));
+            open.removals.extend((!removal.is_over(&busy, self.now())).then_some(removal));
         }
         Ok((draining, open))
     }
 
     /// Removes all members and waits for their requests to finish, since the route's service may be
     /// deleted next.
-    pub(super) async fn vacate(&self) -> Result<Effect, String> {
-        let owned = &self.owned() | &self.instances;
+    pub(super) async fn remove_all_members(&self) -> Result<Effect, String> {
+        let mut owned = self.owned();
+        if let Some(last) = self.recorded().last().filter(|_| !self.instances.is_subset(&owned))
+            && let Ok(found) = self.ask(self.driver(&last).read(&last.pool)).await
+        {
+            owned.extend(&self.instances & &found.serving);
+        }
         let mut effect = Effect { draining_members: self.draining_members(), ..Effect::default() };
         for binding in self.recorded() {
-            self.leave(&binding, &owned, &mut effect).await?;
+            self.leave_pool(&binding, &owned, &mut effect).await?;
         }
-        let draining_members = std::mem::take(&mut effect.draining_members).departed;
+        let draining_members = std::mem::take(&mut effect.draining_members).removals;
         for removal in draining_members.iter().filter(|it| !it.binding.members.is_empty()) {
             let binding = &removal.binding;
             while !self.busy(removal).await?.is_empty() {
@@ -114,7 +120,7 @@ impl Job {
                         Some("did not finish draining within drain_timeout".to_owned());
                     break;
                 }
-                sleep(binding.balancer.pace(true)).await;
+                sleep(binding.balancer.poll_interval(true)).await;
             }
         }
         Ok(effect)

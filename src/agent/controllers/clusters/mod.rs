@@ -2,6 +2,7 @@
 //! status.
 
 mod worker;
+mod writes;
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +26,7 @@ use crate::{
 };
 
 /// Extra time for the cluster to fail a rollout by itself, and possibly roll it back.
-const OWN_VERDICT: Duration = Duration::from_secs(5);
+const CLUSTER_FAILURE_MARGIN: Duration = Duration::from_secs(5);
 
 /// One worker for each service in each cluster, so that a hung cluster delays no other.
 pub struct Clusters {
@@ -61,10 +62,10 @@ impl Clusters {
     /// Reports each placement's instances. A cluster that cannot be read keeps its last ones.
     pub fn publish(&self, cx: &Context, txn: &mut Txn) {
         let stored = &cx.state.cluster_reports;
-        let report = |at: &Address, Status { found, unread, .. }: &Status| {
-            let earlier = || Some(stored.get(at).filter(|_| unread.is_some())?.members.clone());
+        let report = |at: &Address, Status { found, read_error, .. }: &Status| {
+            let earlier = || Some(stored.get(at).filter(|_| read_error.is_some())?.members.clone());
             let members = found.as_ref().map(|found| found.members.clone()).or_else(earlier);
-            ClusterReport { members: members.unwrap_or_default(), error: unread.clone() }
+            ClusterReport { members: members.unwrap_or_default(), error: read_error.clone() }
         };
         let used = self.workers.all.iter().filter(|(_, worker)| worker.is_used);
         let current = used.map(|(at, it)| (at, it.status.last.as_ref().map(|it| report(at, it))));
@@ -96,7 +97,7 @@ pub fn reconcile(
         }
         (_, record) => {
             let held = match record {
-                Some(record) => cx.handover_of_all(record),
+                Some(record) => cx.cluster_handover(record),
                 None => cx.dependent(address).filter(|_| !cx.has_only_stuck_routes(address)),
             };
             (recorded.clone().filter(|_| held.is_some()), held)
@@ -108,7 +109,7 @@ pub fn reconcile(
             record,
         ) {
             (Some(blocker), _) => out.report(blocker),
-            (None, None) => cx.dissolve(out, address),
+            (None, None) => cx.remove_group(out, address),
             (None, Some(_)) => cx.save(out, &cx.group(address)),
         };
     };
@@ -127,7 +128,7 @@ pub fn reconcile(
     let target = Desired {
         is_due: wanted != recorded || state.in_flight(&at).is_some(),
         is_wanted: wanted.is_some(),
-        lets_go: recorded.as_ref().is_some_and(|made| is_attached_to(cx, made)),
+        keeps_workload: recorded.as_ref().is_some_and(|made| is_attached_to(cx, made)),
         assignment: watched,
         adopts: record.is_some_and(Record::adopts),
         asked: state.asked(address),
@@ -145,16 +146,16 @@ pub fn reconcile(
         (None, true) => return,
         (None, false) => {}
     }
-    let is_up = judge(cx, address, &target.assignment, &status, out);
+    let is_up = update_status(cx, address, &target.assignment, &status, out);
     let Some(mut share) = state.entry(&at).filter(|_| is_up).map(|it| it.value.clone()) else {
         return;
     };
     match (desired, placed, blocker) {
         (Some(Ok((_, inputs))), Some(record), _) => {
-            placements::mark_applied(&mut share, record, &inputs);
+            placements::mark_placement_applied(&mut share, record, &inputs);
             cx.save(out, &share);
             cx.remove_empty_placements(out, record);
-            cx.complete(out, record, inputs);
+            cx.mark_applied_if_complete(out, record, inputs);
         }
         (_, Some(record), Some(_)) if record.is_applied_in(&share) => {}
         (.., Some(blocker)) => out.report(blocker),
@@ -171,11 +172,11 @@ fn desired(
     record: &Record,
     recorded: Option<&Assignment>,
 ) -> Result<(Assignment, Fields), Blocker> {
-    cx.due_beneath(record).map_or(Ok(()), Err)?;
+    cx.pending_dependency(record).map_or(Ok(()), Err)?;
     let inputs = cx.inputs(record)?;
     let cluster = resolve::settled(cx.state, cx.place.address()).map(|it| it.inputs.clone());
     let stack = recorded.map(|it| it.owner.stack).or(cx.state.mark).unwrap_or(Id(0));
-    let owner = Owner { stack, share: cx.place.placement_of(&record.address) };
+    let owner = Owner { stack, placement: cx.place.placement_of(&record.address) };
     Ok((Assignment::new(owner, &inputs, cluster.unwrap_or_default(), count(cx, record)), inputs))
 }
 
@@ -191,7 +192,7 @@ fn is_attached_to(cx: &Context, made: &Assignment) -> bool {
 
 /// Sets the status. Returns whether everything that the cluster should run is healthy and in the
 /// balancers.
-fn judge(
+fn update_status(
     cx: &Context,
     service: &Address,
     assignment: &Assignment,
@@ -217,7 +218,8 @@ fn judge(
     let workload = assignment.workload.as_ref().and_then(|it| fields::parse::<Workload>(it).ok());
     let stated = cx.state.records.get(service).and_then(|it| it.spec.get("rollout"));
     let stated = stated.and_then(|it| Rollout::deserialize(it).ok()).unwrap_or_default();
-    let deadline = workload.as_ref().map_or(stated.timeout.0, |it| it.deadline() + OWN_VERDICT);
+    let deadline =
+        workload.as_ref().map_or(stated.timeout.0, |it| it.deadline() + CLUSTER_FAILURE_MARGIN);
     let failure = if workload.is_some() && found.version != assignment.version() {
         Some(format!(
             "{noun} {name} is not running this version: it was rolled back or stopped in the cluster"

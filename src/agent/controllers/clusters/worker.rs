@@ -10,6 +10,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::writes::{Write, WriteReasons, next};
 use crate::{
     agent::{
         supervisor::SupervisorContext,
@@ -30,10 +31,10 @@ const MIN_READ_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const SLOWEST_RETRY: Duration = Duration::from_secs(10);
 /// How long a conflicting write is retried, and how long a removal is waited for.
-const CONTEND_FOR: Duration = Duration::from_mins(1);
+const CONFLICT_RETRY_TIMEOUT: Duration = Duration::from_mins(1);
 const RETRY: RetryPolicy = RetryPolicy {
     tries: u32::MAX,
-    within: CONTEND_FOR,
+    within: CONFLICT_RETRY_TIMEOUT,
     first: Duration::from_millis(10),
     longest: FIRST_RETRY,
     adapts: false,
@@ -47,7 +48,7 @@ pub struct Desired {
     pub assignment: Assignment,
     pub is_wanted: bool,
     /// Whether to leave the job or Deployment running once it is no longer wanted.
-    pub lets_go: bool,
+    pub keeps_workload: bool,
     /// Whether the snapshot differs from the desired state.
     pub is_due: bool,
     pub adopts: bool,
@@ -64,7 +65,7 @@ pub struct Status {
     pub noun: &'static str,
     /// The result of the last successful read.
     pub found: Option<Arc<Observed>>,
-    pub unread: Option<String>,
+    pub read_error: Option<String>,
     /// Why the cluster could not be read or written.
     pub error: Option<String>,
     /// When the rollout last made progress, or a retry was last requested.
@@ -101,7 +102,7 @@ impl workers::Status<Desired> for Placement {
 pub struct ClusterWorker {
     context: Arc<SupervisorContext>,
     writer: Arc<Writer>,
-    share: Address,
+    placement: Address,
     place: Place,
     connections: Arc<Connections>,
     /// Held between reads, because `connections` does not keep connections alive.
@@ -112,64 +113,17 @@ pub struct ClusterWorker {
     repaired: Option<Revision>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Write {
-    Put,
-    Scale,
-    Remove,
-}
-
-/// The reasons for a write, which determine what it may overwrite.
-#[derive(Clone, Copy)]
-struct Grounds {
-    count: bool,
-    version: bool,
-    adopts: bool,
-}
-
-/// Returns the write that is needed, if any.
-fn next(
-    noun: &str,
-    wanted: &Assignment,
-    found: Option<&Observed>,
-    grounds: Grounds,
-) -> Result<Option<Write>, String> {
-    let name = &wanted.name;
-    let Some(found) = found else {
-        return match wanted.workload {
-            Some(_) => Ok(Some(Write::Put)),
-            None => Err(format!("there is no {noun} {name} to attach to")),
-        };
-    };
-    if wanted.workload.is_some() {
-        let is_foreign = found.owner.as_ref().is_none_or(|owner| owner.stack != wanted.owner.stack);
-        if is_foreign && !grounds.adopts {
-            return Err(format!(
-                "{noun} {name} exists but was not created by this stack; set `attach = \"{name}\"` to manage only its instance count, or `adopt = true` to overwrite it"
-            ));
-        }
-        let is_outdated = found.version != wanted.version();
-        // It may have been created under another name for this cluster. Take ownership, so that the
-        // old placement does not delete it.
-        let is_taken_over = found.owner.as_ref() != Some(&wanted.owner);
-        if is_taken_over || found.version.is_none() || (grounds.version && is_outdated) {
-            return Ok(Some(Write::Put));
-        }
-    }
-    Ok((grounds.count && found.count != wanted.instances).then_some(Write::Scale))
-}
-
 impl ClusterWorker {
     pub fn new(
         (context, writer, connections): (Arc<SupervisorContext>, Arc<Writer>, Arc<Connections>),
-        share: &Address,
+        placement: &Address,
         place: &Place,
     ) -> Self {
-        let (share, place) = (share.clone(), place.clone());
+        let (placement, place) = (placement.clone(), place.clone());
         Self {
             context,
             writer,
-            share,
+            placement,
             place,
             connections,
             connection: None,
@@ -188,7 +142,7 @@ impl ClusterWorker {
             self.repaired = self.repaired.max(latest);
         }
         let read = self.read(&assignment, desired.timeout).await;
-        let (found, unread) = match &read {
+        let (found, read_error) = match &read {
             Ok((_, found)) => (found.clone().map(Arc::new), None),
             Err(why) => (last.as_ref().and_then(|it| it.found.clone()), Some(why.clone())),
         };
@@ -201,10 +155,10 @@ impl ClusterWorker {
         let status = Status {
             assignment: assignment.clone(),
             noun: read.as_ref().map_or("", |(cluster, _)| cluster.noun()),
-            error: error.or(unread.clone().filter(|_| desired.is_wanted)),
+            error: error.or(read_error.clone().filter(|_| desired.is_wanted)),
             since: unchanged.map_or_else(Instant::now, |last| last.since),
             found,
-            unread,
+            read_error,
         };
         let next = match read {
             _ if status.error.is_some() => {
@@ -246,8 +200,8 @@ impl ClusterWorker {
         if let Some(Observed { members, failure, .. }) = &mut found {
             let vault = self.context.secrets.vault_for(&fields::of(assignment));
             let mask = vault.mask(Vec::new());
-            for said in members.iter_mut().filter_map(|it| it.reason.as_mut()).chain(failure) {
-                *said = text::shorten(&mask.text(said), LONGEST_REASON);
+            for value in members.iter_mut().filter_map(|it| it.reason.as_mut()).chain(failure) {
+                *value = text::shorten(&mask.text(value), LONGEST_REASON);
             }
         }
         Ok((cluster, found))
@@ -259,7 +213,7 @@ impl ClusterWorker {
 
     async fn load(&self) -> Result<State, String> {
         let cluster = Range::Prefix(keys::copies(self.place.address()));
-        let ranges = [&keys::about(&self.share)[..], &[cluster]].concat();
+        let ranges = [&keys::about(&self.placement)[..], &[cluster]].concat();
         State::load(&**self.writer.session.store(), &ranges)
             .await
             .map_err(|error| error.to_string())
@@ -268,16 +222,17 @@ impl ClusterWorker {
     async fn converge(&mut self, desired: &Desired) -> Result<(), String> {
         let (wanted, mut state) = (&desired.assignment, self.load().await?);
         // An earlier step could not commit its result. Releasing its claim marks it as interrupted.
-        if let Some(claim) = state.claims.get(&self.share) {
-            self.writer.release(Txn::default(), &self.share, claim.revision).await?;
+        if let Some(claim) = state.claims.get(&self.placement) {
+            self.writer.release(Txn::default(), &self.placement, claim.revision).await?;
             state = self.load().await?;
         }
         let recorded: Vec<_> =
-            state.copies(&self.share).filter_map(|it| Assignment::recorded(it)).collect();
-        if let Some(newest) = state.entry(&self.share)
+            state.copies(&self.placement).filter_map(|it| Assignment::recorded(it)).collect();
+        if let Some(newest) = state.entry(&self.placement)
             && (!desired.is_wanted || recorded.iter().any(|old| !old.shares_object(wanted)))
         {
-            let made = recorded.iter().filter(|old| old.workload.is_some() && !desired.lets_go);
+            let made =
+                recorded.iter().filter(|old| old.workload.is_some() && !desired.keeps_workload);
             let removals = made.map(|old| (old.clone(), None)).collect();
             self.step(&state, (newest.value.clone(), StepStatus::Deleting), removals, desired)
                 .await?;
@@ -287,18 +242,18 @@ impl ClusterWorker {
             return Ok(());
         }
         let last = state
-            .entry(&self.share)
+            .entry(&self.placement)
             .filter(|it| it.step.is_none())
             .and_then(|it| Assignment::recorded(it));
         let last = last.as_ref();
 
-        let is_made = state.copies(&self.share).any(|copy| copy.step.is_none());
+        let is_made = state.copies(&self.placement).any(|copy| copy.step.is_none());
         let (cluster, found) = self.read(wanted, desired.timeout).await?;
         // A count of 1 may be just the default, so it must not scale down an adopted workload.
         let keeps_count = wanted.workload.is_some()
             && wanted.instances == 1
             && found.as_ref().is_some_and(|found| found.count > 1);
-        let grounds = Grounds {
+        let reasons = WriteReasons {
             count: desired.repair > self.repaired
                 || (!is_made && !keeps_count)
                 || recorded.iter().any(|it| it.instances != wanted.instances),
@@ -306,17 +261,21 @@ impl ClusterWorker {
                 || last.is_none_or(|it| it.version() != wanted.version()),
             adopts: desired.adopts,
         };
-        if next(cluster.noun(), wanted, found.as_ref(), grounds)?.is_none() && last == Some(wanted)
+        if next(cluster.noun(), wanted, found.as_ref(), reasons)?.is_none() && last == Some(wanted)
         {
-            return if grounds.count { self.forget_drift(&state).await } else { Ok(()) };
+            return if reasons.count { self.forget_drift(&state).await } else { Ok(()) };
         }
         let entry = Entry {
             home: self.place.home(),
             dependencies: [self.place.address().clone()].into(),
-            ..Entry::new(self.share.clone(), state.next_generation(&self.share), fields::of(wanted))
+            ..Entry::new(
+                self.placement.clone(),
+                state.next_generation(&self.placement),
+                fields::of(wanted),
+            )
         };
         let status = if is_made { StepStatus::Updating } else { StepStatus::Creating };
-        self.step(&state, (entry, status), vec![(wanted.clone(), Some(grounds))], desired).await
+        self.step(&state, (entry, status), vec![(wanted.clone(), Some(reasons))], desired).await
     }
 
     /// Clears the drift stored by a refresh when the count has become correct by itself. A step
@@ -325,41 +284,39 @@ impl ClusterWorker {
         let has_drift = |seen: &&Stored<StoredObservation>| {
             seen.known().is_some_and(|it| !it.drift().is_empty())
         };
-        let Some(seen) = state.observations.get(&self.share).filter(has_drift) else {
+        let Some(seen) = state.observations.get(&self.placement).filter(has_drift) else {
             return Ok(());
         };
-        let (mut txn, key) = (Txn::default(), keys::stored_observation(&self.share));
+        let (mut txn, key) = (Txn::default(), keys::stored_observation(&self.placement));
         txn.expect(key.clone(), Some(seen.revision)).remove(key);
         self.writer.commit(txn).await.map(drop)
     }
 
-    /// Makes the `writes` in one journaled step. One without grounds is a removal.
+    /// Makes the `writes` in one journaled step. One without reasons is a removal.
     async fn step(
         &mut self,
         state: &State,
         (entry, status): (Entry, StepStatus),
-        writes: Vec<(Assignment, Option<Grounds>)>,
+        writes: Vec<(Assignment, Option<WriteReasons>)>,
         desired: &Desired,
     ) -> Result<(), String> {
-        let sets_count = writes.iter().any(|(_, grounds)| grounds.is_some_and(|it| it.count));
+        let sets_count = writes.iter().any(|(_, reasons)| reasons.is_some_and(|it| it.count));
         let note = if status == StepStatus::Deleting && writes.is_empty() {
             Some("no longer managed; still running".to_owned())
         } else {
             sets_count.then(|| format!("instances = {}", desired.assignment.instances))
         };
-        let writer = self.writer.clone();
-        let effect = async {
+        let journal = self.writer.clone();
+        let effect = Box::pin(async {
             let mut result = Ok(());
-            for (assignment, grounds) in &writes {
-                result = result.and(self.write(assignment, *grounds, desired.timeout).await);
+            for (assignment, reasons) in &writes {
+                result = result.and(self.write(assignment, *reasons, desired.timeout).await);
             }
             result.map(|()| Success { note, ..Success::default() }).map_err(|why| self.masked(&why))
-        };
+        });
         let done =
-            writer.run_step(Step { state, entry, status, is_covered: false }, effect).await?;
-        done.ok_or_else(|| {
-            "its entry was changed concurrently, so the step did not start".to_owned()
-        })
+            journal.run_step(Step { state, entry, status, is_covered: false }, effect).await?;
+        done.ok_or_else(|| "another process changed its state; retrying".to_owned())
     }
 
     /// Writes to the cluster, retrying on conflict. Each attempt reads first, and succeeds only if
@@ -367,15 +324,15 @@ impl ClusterWorker {
     async fn write(
         &mut self,
         assignment: &Assignment,
-        grounds: Option<Grounds>,
+        reasons: Option<WriteReasons>,
         limit: Duration,
     ) -> Result<(), String> {
         let (mut attempts, mut busy) = (retry_on_conflict(RETRY), None);
         while attempts.next().await {
             let (cluster, found) = self.read(assignment, limit).await?;
             let is_own = |found: &Observed| found.owner.as_ref() == Some(&assignment.owner);
-            let write = match grounds {
-                Some(grounds) => next(cluster.noun(), assignment, found.as_ref(), grounds)?,
+            let write = match reasons {
+                Some(reasons) => next(cluster.noun(), assignment, found.as_ref(), reasons)?,
                 None => found.iter().all(is_own).then_some(Write::Remove),
             };
             let written = match (write, &found) {
@@ -383,12 +340,16 @@ impl ClusterWorker {
                     within(limit, cluster.scale(assignment, found)).await?
                 }
                 (Some(Write::Remove), found) => {
-                    within(limit + CONTEND_FOR, cluster.remove(assignment, found.as_ref())).await?
+                    within(
+                        limit + CONFLICT_RETRY_TIMEOUT,
+                        cluster.remove(assignment, found.as_ref()),
+                    )
+                    .await?
                 }
                 (Some(_), found) => {
                     let vault = self.context.secrets.vault_for(&fields::of(assignment));
                     let workload = Workload::reveal(assignment, &self.context.folder, &vault)?;
-                    let sets_count = grounds.is_some_and(|it| it.count);
+                    let sets_count = reasons.is_some_and(|it| it.count);
                     within(limit, cluster.apply(assignment, &workload, found.as_ref(), sets_count))
                         .await?
                 }

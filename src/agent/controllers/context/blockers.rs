@@ -28,9 +28,11 @@ fn most_severe(needs: impl Iterator<Item = Need>) -> Option<Need> {
 impl Context<'_> {
     /// Returns whether a record's agents cannot make progress on it without intervention.
     fn is_stuck(&self, address: &Address) -> bool {
-        let joint = CombinedReport::of(self.state, address);
-        let phase = joint.since(self.state.asked(address)).map(|report| report.phase);
-        phase.is_some_and(|it| it.is_stuck() || (it == Phase::Settled && !joint.missed.is_empty()))
+        let combined = CombinedReport::of(self.state, address);
+        let phase = combined.since(self.state.asked(address)).map(|report| report.phase);
+        phase.is_some_and(|it| {
+            it.is_stuck() || (it == Phase::Settled && !combined.missed.is_empty())
+        })
     }
 
     fn waiting_for(&self, other: &Address, what: &str) -> Blocker {
@@ -59,7 +61,7 @@ impl Context<'_> {
 
     /// Returns a blocker if any transitive dependency has a pending step. A rollout waits for those
     /// too; otherwise it could start before a task whose inputs have just changed.
-    pub fn due_beneath(&self, record: &Record) -> Option<Blocker> {
+    pub fn pending_dependency(&self, record: &Record) -> Option<Blocker> {
         let (mut current, mut unmet) =
             (self.dependencies.current.lock(), self.lookups.unmet.borrow_mut());
         let key = |address: &Address| (self.place.clone(), address.clone());
@@ -67,8 +69,8 @@ impl Context<'_> {
             |at| self.state.records.get(at).into_iter().flat_map(|it| &it.value.dependencies);
         // Each address is evaluated once, after all its dependencies.
         let mut open: Vec<_> = record.dependencies.iter().map(|need| (need, false)).collect();
-        while let Some((at, has_needs_judged)) = open.pop() {
-            if !has_needs_judged {
+        while let Some((at, are_needs_visited)) = open.pop() {
+            if !are_needs_visited {
                 if !current.contains(at) && !unmet.contains_key(&key(at)) {
                     unmet.insert(key(at), None);
                     open.extend([(at, true)].into_iter().chain(needs_of(at).map(|it| (it, false))));

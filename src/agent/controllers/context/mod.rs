@@ -116,8 +116,8 @@ impl Context<'_> {
 
     /// Returns a record's phase in this place, as of its last reconcile.
     pub fn phase_of(&self, address: &Address) -> Option<Phase> {
-        let share = self.place.placement_of(address);
-        self.results.get(&share).or(self.earlier.get(&share)).map(|out| out.phase)
+        let placement = self.place.placement_of(address);
+        self.results.get(&placement).or(self.earlier.get(&placement)).map(|out| out.phase)
     }
 
     /// Resolves a record's inputs once all its dependencies are ready. That includes its secrets,
@@ -155,7 +155,7 @@ impl Context<'_> {
     }
 
     /// Marks the entry as having the record fully applied.
-    pub fn fulfil(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
+    pub fn mark_record_applied(&self, entry: &mut Entry, record: &Record, inputs: Fields) {
         entry.inputs = inputs;
         entry.applied = Some(record.stamp());
         entry.dependencies = self.edges(entry, &record.dependencies);
@@ -182,7 +182,7 @@ impl Context<'_> {
     /// Returns whether a record needs a port that this address's processes use. If this address has
     /// no record, it then stops without waiting for its dependents, which may be waiting for that
     /// other record.
-    pub fn is_in_the_way(&self, address: &Address) -> bool {
+    pub fn holds_needed_port(&self, address: &Address) -> bool {
         let held = self.state.family(address).filter_map(|entry| self.processes.get(entry)?.listen);
         let spellings =
             |listen: SocketAddr| [builtin::reachable(listen), service::endpoint(listen.port())];
@@ -222,7 +222,7 @@ impl Context<'_> {
     }
 
     /// Removes a deleted record's group entries, once it has no other parts and no dependents.
-    pub fn dissolve(&self, out: &mut Reconciled, address: &Address) {
+    pub fn remove_group(&self, out: &mut Reconciled, address: &Address) {
         let (state, txn) = (self.state, &mut out.txn);
         let real: Vec<_> = state.parts(address).filter(|part| !part.group).collect();
         if real.is_empty() {

@@ -19,15 +19,15 @@ use crate::{
 /// The placement output that contains the digest of its applied inputs.
 const APPLIED: &str = "applied";
 
-pub fn mark_applied(share: &mut Entry, record: &Record, inputs: &Fields) {
-    share.applied = Some(record.stamp());
-    share.outputs.insert(APPLIED.to_owned(), resolve::digest(inputs));
+pub fn mark_placement_applied(placement_entry: &mut Entry, record: &Record, inputs: &Fields) {
+    placement_entry.applied = Some(record.stamp());
+    placement_entry.outputs.insert(APPLIED.to_owned(), resolve::digest(inputs));
 }
 
 impl<'a> Context<'a> {
     /// Returns the entry with this place's rollout state. On a machine that is not a host, that is
     /// the service's own entry.
-    pub fn share(&self, service: &Address) -> Entry {
+    pub fn placement_entry(&self, service: &Address) -> Entry {
         if !self.place.is_host() {
             return self.group(service);
         }
@@ -37,9 +37,10 @@ impl<'a> Context<'a> {
             home: self.place.home(),
             ..Entry::new(address.clone(), 1, Fields::new())
         };
-        let mut share = self.state.entry(&address).map_or_else(blank, |it| it.value.clone());
-        share.dependencies = self.edges(&share, [self.place.address()]);
-        share
+        let mut placement_entry =
+            self.state.entry(&address).map_or_else(blank, |it| it.value.clone());
+        placement_entry.dependencies = self.edges(&placement_entry, [self.place.address()]);
+        placement_entry
     }
 
     /// Returns the service's instances in this place.
@@ -53,16 +54,16 @@ impl<'a> Context<'a> {
 
     fn has_applied(&self, record: &Record, place: &Place) -> Option<&'a Entry> {
         let has_placement = place.is_host() || place.is_cluster();
-        let share = if has_placement {
+        let placement_entry = if has_placement {
             place.placement_of(&record.address)
         } else {
             record.address.clone()
         };
-        resolve::settled(self.state, &share).filter(|it| record.is_applied_in(it))
+        resolve::settled(self.state, &placement_entry).filter(|it| record.is_applied_in(it))
     }
 
     /// Marks the service as applied if all its places have applied it.
-    pub fn complete(&self, out: &mut Reconciled, record: &Record, inputs: Fields) {
+    pub fn mark_applied_if_complete(&self, out: &mut Reconciled, record: &Record, inputs: Fields) {
         let digest = resolve::digest(&inputs);
         let is_done = |place: &Place| {
             placement::is_drained(self.state, place)
@@ -74,7 +75,7 @@ impl<'a> Context<'a> {
             return;
         }
         let mut group = self.group(&record.address);
-        self.fulfil(&mut group, record, inputs);
+        self.mark_record_applied(&mut group, record, inputs);
         let mut serving = self
             .state
             .parts(&record.address)
@@ -94,11 +95,13 @@ impl<'a> Context<'a> {
         let (state, service, wanted) = (self.state, &record.address, record.places());
         let is_empty =
             |place: &Place| state.parts(service).all(|it| it.group || it.place() != *place);
-        let shares = state.parts(service).filter(|part| part.group);
-        for share in shares.filter(|it| !wanted.contains(&it.place()) && is_empty(&it.place())) {
-            Journal::guard(&mut out.txn, state, &share.address);
+        let placements = state.parts(service).filter(|part| part.group);
+        for placement_entry in
+            placements.filter(|it| !wanted.contains(&it.place()) && is_empty(&it.place()))
+        {
+            Journal::guard(&mut out.txn, state, &placement_entry.address);
             out.txn.require(Compare::NoneNewer(keys::parts(service), state.revision));
-            Journal::remove(&mut out.txn, state, &[share]);
+            Journal::remove(&mut out.txn, state, &[placement_entry]);
         }
     }
 
@@ -132,14 +135,15 @@ impl<'a> Context<'a> {
             || (boot(successor).is_some() && boot(successor) == boot(&self.place));
         let needs_the_port =
             is_beside && record.spec.get("port").is_some_and(serde_json::Value::is_number);
-        let is_off =
+        let is_down_for_maintenance =
             [successor, &self.place].iter().any(|place| placement::is_drained(state, place));
-        let stays = instance.step.is_none() && !(has_taken_over || needs_the_port || is_off);
+        let stays = instance.step.is_none()
+            && !(has_taken_over || needs_the_port || is_down_for_maintenance);
         stays.then(|| self.waiting_on(&record.address, successor, "take over"))
     }
 
     /// Returns why a cluster must keep running a service that has moved elsewhere.
-    pub fn handover_of_all(&self, record: &Record) -> Option<Blocker> {
+    pub fn cluster_handover(&self, record: &Record) -> Option<Blocker> {
         let is_due = |place: &Place| {
             !placement::is_drained(self.state, place) && self.has_applied(record, place).is_none()
         };
@@ -168,12 +172,12 @@ impl<'a> Context<'a> {
     /// Returns a blocker while it is another host's turn. If an instance must stop before its
     /// replacement starts, hosts roll out one at a time. Two may have begun if one was unreachable
     /// for a while; the first by name then continues.
-    pub fn turn(&self, record: &Record, has_begun: bool) -> Option<Blocker> {
+    pub fn rollout_turn_blocker(&self, record: &Record, has_begun: bool) -> Option<Blocker> {
         let (state, service) = (self.state, &record.address);
         let goes_first = |host: &Place| {
-            let share = state.entry(&host.placement_of(service));
-            let is_rolling =
-                share.is_some_and(|it| RolloutState::of(it).batch.is_some_and(|it| it.replaces));
+            let placement_entry = state.entry(&host.placement_of(service));
+            let is_rolling = placement_entry
+                .is_some_and(|it| RolloutState::of(it).batch.is_some_and(|it| it.replaces));
             let is_busy =
                 || state.parts(service).any(|it| it.step.is_some() && it.place() == *host);
             is_rolling

@@ -34,7 +34,7 @@ use crate::{
 };
 
 /// How long a balancer that reloads waits for more instances, so as to add them all in one write.
-const GATHER_FOR: Duration = Duration::from_secs(1);
+const MEMBER_BATCH_WINDOW: Duration = Duration::from_secs(1);
 
 pub struct Routes {
     probes: Probes,
@@ -153,13 +153,13 @@ fn reconcile(cx: &mut Context, routes: &mut Routes, address: &Address, out: &mut
             out.phase = Phase::Settled;
         }
         (_, Some(blocker)) => out.report(blocker),
-        (None, None) => cx.dissolve(out, address),
+        (None, None) => cx.remove_group(out, address),
         // The agent that creates the last binding marks the route as applied.
         (Some(_), None) if !are_made => out.phase = Phase::Settled,
         (Some(record), None) => match cx.inputs(record) {
             Err(blocker) => out.report(blocker),
             Ok(inputs) => {
-                cx.fulfil(&mut group, record, inputs);
+                cx.mark_record_applied(&mut group, record, inputs);
                 let url = spec.and_then(|spec| url(cx, &spec));
                 group.outputs = fields::of(&url.map(|url| json!({ "url": url })));
                 out.phase = Phase::Settled;
@@ -320,9 +320,9 @@ fn successor_bindings(
     binding: Option<&RouteBinding>,
 ) -> Vec<RouteBinding> {
     let copies = || cx.state.copies(at).map(|copy| &copy.value);
-    let departed =
-        DrainingMembers::of(copies()).departed.into_iter().map(|removal| removal.binding);
-    let mut left: Vec<_> = copies().filter_map(RouteBinding::recorded).chain(departed).collect();
+    let removals =
+        DrainingMembers::of(copies()).removals.into_iter().map(|removal| removal.binding);
+    let mut left: Vec<_> = copies().filter_map(RouteBinding::recorded).chain(removals).collect();
     left.retain(|old| binding.is_none_or(|binding| !binding.shares_pool(old)));
     let pools: BTreeSet<_> = left.iter().map(|old| &old.pool).collect();
     let index = || routes.index.1.get_or_init(|| RouteIndex::of(cx.state));
@@ -351,7 +351,7 @@ fn more_are_coming(cx: &Context, old: &RouteBinding, new: &RouteBinding) -> bool
         && old.members.len() < new.members.len()
         && old.members.is_subset(&new.members)
         && steps.any(|step| {
-            step.status == StepStatus::Creating && cx.now.since(step.since) < GATHER_FOR
+            step.status == StepStatus::Creating && cx.now.since(step.since) < MEMBER_BATCH_WINDOW
         })
 }
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use self::{
-    steps::{Steps, blame},
+    steps::{Steps, instance_failure_message},
     trials::HealthCheckTrials,
 };
 use super::{
@@ -84,15 +84,20 @@ fn reconcile(
     if cx.resume(out, state.parts(address)) {
         return;
     }
-    let mut share = cx.share(address);
-    let mut rollout_state = RolloutState::of(&share);
+    let mut placement_entry = cx.placement_entry(address);
+    let mut rollout_state = RolloutState::of(&placement_entry);
     let needed = record.map_or_else(|| cx.dependent(address), |_| None);
     let placed = record.filter(|record| record.places().contains(&cx.place));
     let desired = match placed {
         Some(record) => desired(cx, trials, record, &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
-    revise(cx, &share, &mut rollout_state, desired.as_ref().ok().map(|(wanted, _)| wanted));
+    drop_obsolete_rollout_state(
+        cx,
+        &placement_entry,
+        &mut rollout_state,
+        desired.as_ref().ok().map(|(wanted, _)| wanted),
+    );
     let target =
         desired.as_ref().ok().filter(|_| rollout_state.halted.is_none()).map(|(wanted, _)| wanted);
     let version = target.or(rollout_state.good.as_ref()).filter(|_| placed.is_some()).cloned();
@@ -100,7 +105,7 @@ fn reconcile(
         Some(record) => placement::indices(state, record, &cx.place),
         // Its instances keep running until nothing depends on them.
         None if needed.is_some()
-            && !cx.is_in_the_way(address)
+            && !cx.holds_needed_port(address)
             && !cx.has_only_stuck_routes(address) =>
         {
             cx.instances(address).filter_map(|part| part.address.index()).collect()
@@ -116,7 +121,7 @@ fn reconcile(
         match needed {
             Some(_) if verdict == Verdict::Working && is_emptying => {}
             Some(blocker) => out.report(blocker),
-            None => cx.dissolve(out, address),
+            None => cx.remove_group(out, address),
         }
         return;
     };
@@ -134,10 +139,13 @@ fn reconcile(
         (Verdict::Working, ..) => {}
         (Verdict::Rolling, ..) => out.report((Phase::Working, "rollout in progress".into())),
         (Verdict::Unhealthy { index, reason }, ..) => {
-            out.report((Phase::Failed, blame(&address.with_part(index), reason)));
+            out.report((
+                Phase::Failed,
+                instance_failure_message(&address.with_part(index), reason),
+            ));
         }
         // Dependencies matter only for a rollout, and none is pending.
-        (Verdict::Steady, Err(_), None) if record.is_applied_in(&share) => {
+        (Verdict::Steady, Err(_), None) if record.is_applied_in(&placement_entry) => {
             out.phase = Phase::Settled;
         }
         (_, Err(blocker), _) => out.report(blocker),
@@ -152,13 +160,13 @@ fn reconcile(
                     (version.clone(), Some(record.hash.clone()));
             }
             if cx.place.is_host() {
-                placements::mark_applied(&mut share, record, &inputs);
-                share.inputs.clone_from(&inputs);
-                cx.complete(out, record, inputs);
+                placements::mark_placement_applied(&mut placement_entry, record, &inputs);
+                placement_entry.inputs.clone_from(&inputs);
+                cx.mark_applied_if_complete(out, record, inputs);
             } else {
-                cx.fulfil(&mut share, record, inputs);
+                cx.mark_record_applied(&mut placement_entry, record, inputs);
                 if let Some(first) = first {
-                    share.outputs =
+                    placement_entry.outputs =
                         first.port.map(service::endpoint).map(service::outputs).unwrap_or_default();
                 }
             }
@@ -166,22 +174,27 @@ fn reconcile(
     }
     blocker.filter(|_| !out.phase.is_stuck()).into_iter().for_each(|it| out.report(it));
     if let Some(version) = version.filter(|_| out.txn.is_empty()) {
-        retune(cx, address, out, &version);
+        update_in_place(cx, address, out, &version);
     }
-    share.private = fields::of(&rollout_state);
-    cx.save(out, &share);
+    placement_entry.private = fields::of(&rollout_state);
+    cx.save(out, &placement_entry);
 }
 
 /// Drops the rollout state that the `wanted` version makes obsolete.
-fn revise(cx: &Context, share: &Entry, rollout_state: &mut RolloutState, wanted: Option<&Version>) {
-    let service = share.address.root();
+fn drop_obsolete_rollout_state(
+    cx: &Context,
+    placement_entry: &Entry,
+    rollout_state: &mut RolloutState,
+    wanted: Option<&Version>,
+) {
+    let service = placement_entry.address.root();
     if let Some(wanted) = wanted {
         let is_over =
             |halt: &mut Halt| halt.attempt != wanted.attempt() || cx.is_resumed(&service, halt.at);
         let anew = rollout_state.halted.take_if(is_over).is_some();
         rollout_state.batch.take_if(|batch| anew || batch.version != wanted.fingerprint());
     } else if cx.instances(&service).next().is_none()
-        && let Ok(applied) = version_of(cx, &share.inputs)
+        && let Ok(applied) = version_of(cx, &placement_entry.inputs)
         && rollout_state.good.as_ref().is_none_or(|good| good.fixed != applied.fixed)
     {
         // A version applied with zero instances becomes the fallback, although it has never run.
@@ -205,11 +218,12 @@ fn advance(
             None => instances.extend(observe(cx, &bindings, entry, version, good)),
         }
     }
-    let is_new = goal.course != VersionChoice::Holding && !has_worked(steps);
+    let is_new = goal.version_choice != VersionChoice::Holding && !has_rolled_out_before(steps);
     put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), cx.now);
     let taking_turns = record.filter(|_| goal.stops_old_first() && cx.place.is_host());
-    if let Some(blocker) = taking_turns.and_then(|record| cx.turn(record, goal.batch_replaces))
-        && goal.course != VersionChoice::Holding
+    if let Some(blocker) =
+        taking_turns.and_then(|record| cx.rollout_turn_blocker(record, goal.batch_replaces))
+        && goal.version_choice != VersionChoice::Holding
         && instances.iter().any(|instance| !instance.current)
     {
         (goal.may_begin, steps.blocker) = (false, Some(blocker));
@@ -243,7 +257,7 @@ fn advance(
 
 /// Returns whether a rollout of the current version has completed, here or on the service's other
 /// hosts.
-fn has_worked(Steps { cx, address, rollout_state, version, .. }: &Steps) -> bool {
+fn has_rolled_out_before(Steps { cx, address, rollout_state, version, .. }: &Steps) -> bool {
     let is_good = rollout_state
         .good
         .as_ref()
@@ -286,7 +300,7 @@ fn desired(
     rollout_state: &mut RolloutState,
 ) -> Result<(Version, Fields), Blocker> {
     let failed = |cause| (Phase::Failed, cause);
-    cx.due_beneath(record).map_or(Ok(()), Err)?;
+    cx.pending_dependency(record).map_or(Ok(()), Err)?;
     let inputs = cx.inputs(record)?;
     let version = version_of(cx, &inputs).map_err(failed)?;
     match rollout_state.good.as_ref().filter(|good| good.fixed == version.fixed) {
@@ -315,7 +329,7 @@ fn goal(
     is_desired: bool,
     rollout_state: &RolloutState,
 ) -> Goal {
-    let course = match (version, &rollout_state.good) {
+    let version_choice = match (version, &rollout_state.good) {
         (None, _) => VersionChoice::NoVersion,
         _ if !is_desired => VersionChoice::Holding,
         (Some(new), Some(good)) if (&new.fixed, &new.restarts) != (&good.fixed, &good.restarts) => {
@@ -329,7 +343,7 @@ fn goal(
     Goal {
         indices,
         may_begin: true,
-        course,
+        version_choice,
         first_port: version.and_then(|version| version.fixed_port(0)),
         stop_first: version.is_some_and(Version::stops_first),
         batch_replaces: batch.is_some_and(|batch| batch.replaces),
@@ -372,7 +386,7 @@ fn observe(
 
 /// Applies changes that need no restart: health checks, stop settings, and a new automatic port if
 /// the old one is taken, as can happen after a reboot.
-fn retune(cx: &mut Context, address: &Address, out: &mut Reconciled, version: &Version) {
+fn update_in_place(cx: &mut Context, address: &Address, out: &mut Reconciled, version: &Version) {
     let state = cx.state;
     for entry in cx.instances(address).filter(|it| !state.claims.contains_key(&it.address)) {
         let Some((supervised, index)) = cx.processes.get(entry).zip(entry.address.index()) else {

@@ -72,7 +72,7 @@ impl Steps<'_, '_> {
                 self.rollout_state.halted = self.version.as_ref().map(|version| Halt {
                     attempt: version.attempt(),
                     at: self.cx.state.revision,
-                    reason: blame(&self.address.with_part(index), &reason),
+                    reason: instance_failure_message(&self.address.with_part(index), &reason),
                 });
             }
             Move::Abandon(slot) => {
@@ -118,7 +118,9 @@ impl Steps<'_, '_> {
         let address = self.address.with_part(index);
         let port = match (version.fixed.port, version.fixed_port(index)) {
             (None, _) => None,
-            (_, Some(port)) if self.cx.processes.vacating(self.cx.state, port).is_some() => {
+            (_, Some(port))
+                if self.cx.processes.stopping_port_holder(self.cx.state, port).is_some() =>
+            {
                 return;
             }
             (_, Some(port)) => Some(port),
@@ -146,7 +148,7 @@ impl Steps<'_, '_> {
     }
 }
 
-pub fn blame(instance: &Address, reason: &str) -> String {
+pub fn instance_failure_message(instance: &Address, reason: &str) -> String {
     // The service's log says nothing about a failure of the agent itself.
     if reason.starts_with("the agent ") {
         return format!("{instance}: {reason}");

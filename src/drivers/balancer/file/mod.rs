@@ -66,11 +66,11 @@ impl MembersFile {
         if ran.exit.code() == Some(0) {
             return Ok(());
         }
-        let said = if ran.errors.trim().is_empty() { &ran.output } else { &ran.errors };
+        let output_text = if ran.errors.trim().is_empty() { &ran.output } else { &ran.errors };
         let last: Vec<_> =
-            said.trim().lines().rev().take(2).map(|it| text::shorten(it, 200)).collect();
-        let said: String = last.iter().rev().flat_map(|line| [": ", line]).collect();
-        Err(format!("{}{said}", ran.exit))
+            output_text.trim().lines().rev().take(2).map(|it| text::shorten(it, 200)).collect();
+        let output_text: String = last.iter().rev().flat_map(|line| [": ", line]).collect();
+        Err(format!("{}{output_text}", ran.exit))
     }
 
     async fn write_and_check(&self, pool: &str, change: PoolChange) -> Result<Pool> {

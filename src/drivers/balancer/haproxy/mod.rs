@@ -84,7 +84,7 @@ impl Haproxy {
 
     /// Runs a command. HAProxy reports errors as plain text, so any non-empty reply that matches
     /// none of `answers` is an error.
-    async fn order(&self, command: &str, answers: &[&str]) -> Result<()> {
+    async fn run_command(&self, command: &str, answers: &[&str]) -> Result<()> {
         let reply = self.ask(command).await?;
         if reply.is_empty() || answers.iter().any(|answer| reply.contains(answer)) {
             return Ok(());
@@ -94,7 +94,7 @@ impl Haproxy {
 
     async fn set_state(&self, pool: &str, member: SocketAddr, state: &str) -> Result<()> {
         let accepted_replies = if state == "ready" { &[][..] } else { &[NO_SERVER] };
-        self.order(
+        self.run_command(
             &format!("set server {pool}/{} state {state}", name_of(member)),
             accepted_replies,
         )
@@ -139,9 +139,9 @@ impl Haproxy {
     async fn add(&self, pool: &str, member: SocketAddr) -> Result<()> {
         let server = format!("{pool}/{}", name_of(member));
         let command = format!("add server {server} {member} {}", self.options());
-        self.order(command.trim_end(), &["New server registered.", "Already exists"]).await?;
+        self.run_command(command.trim_end(), &["New server registered.", "Already exists"]).await?;
         if self.options().split(' ').any(|word| word == "check") {
-            self.order(&format!("enable health {server}"), &["not configured"]).await?;
+            self.run_command(&format!("enable health {server}"), &["not configured"]).await?;
         }
         self.set_state(pool, member, "ready").await
     }
@@ -217,7 +217,7 @@ fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, En
             }
         }
     }
-    found.complaint = (!down.is_empty())
+    found.warning = (!down.is_empty())
         .then(|| format!("HAProxy's health check reports {} down", text::listed(down)));
     if let Some(listed) = listed.map(|all| all.get(name).cloned().unwrap_or_default()) {
         (found.partial, found.serving) = (&found.serving ^ &listed, &found.serving & &listed);
@@ -302,8 +302,11 @@ impl BalancerDriver for Haproxy {
     async fn evict(&self, pool: &str, members: &Endpoints) -> Result<()> {
         for (member, server) in self.own(pool, members).await? {
             self.set_state(pool, member, "maint").await?;
-            self.order(&format!("shutdown sessions server {pool}/{}", server.name), &[NO_SERVER])
-                .await?;
+            self.run_command(
+                &format!("shutdown sessions server {pool}/{}", server.name),
+                &[NO_SERVER],
+            )
+            .await?;
             while !self.delete(pool, member).await? {
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }

@@ -103,7 +103,7 @@ impl Draft {
         Some(())
     }
 
-    /// Removes a record. Its dependents depend on `heir` instead, or lose the dependency.
+    /// Removes a record. Its dependents depend on `successor` instead, or lose the dependency.
     fn retire(&mut self, gone: &Address, successor: Option<&Address>) -> Option<Record> {
         for record in self.records.values_mut().filter(|record| record.dependencies.contains(gone))
         {

@@ -16,7 +16,7 @@ use crate::{
 
 /// Like a file: its inputs name it, and a read compares it.
 pub const NAMED: &str = "named";
-/// Like a POSTed document: the server names it.
+/// Like a posted document: the server names it.
 pub const POSTED: &str = "posted";
 /// Like a script: a read shows only whether it exists, and the old and the new one cannot exist
 /// together.

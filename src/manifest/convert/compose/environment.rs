@@ -60,7 +60,7 @@ impl Process<'_> {
                 match context.read_variables(std::slice::from_ref(&path)) {
                     Ok(variables) => self.own_file = variables,
                     Err(why) => {
-                        self.note("env_file", format!("`plan` will fail on this file: {why}"))
+                        self.note("env_file", format!("`plan` will fail on this file: {why}"));
                     }
                 }
                 files.retain(|file| *file != path);

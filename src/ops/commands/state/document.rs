@@ -226,7 +226,7 @@ impl Export {
 
     /// Returns the highest revision of the store that the export came from.
     pub fn highest_revision(&self) -> Revision {
-        let past = self.history.iter().filter_map(|judged| judged.change.revision);
+        let past = self.history.iter().filter_map(|item| item.change.revision);
         self.records.iter().map(|record| record.revision).chain(past).max().unwrap_or_default()
     }
 

@@ -28,11 +28,11 @@ async fn forget_bindings(
     state: &State,
     address: &Address,
 ) -> Result<Option<Summary>> {
-    let is_going = |binding: &&Stored<Entry>| {
+    let is_deleting = |binding: &&Stored<Entry>| {
         address.kind() == route::KIND && binding.status() == Some(StepStatus::Deleting)
     };
     let bindings: Vec<_> =
-        state.parts(address).filter(is_going).map(|binding| binding.address.clone()).collect();
+        state.parts(address).filter(is_deleting).map(|binding| binding.address.clone()).collect();
     let mut txn = Txn::default();
     for binding in &bindings {
         Journal::guard_copies(&mut txn, state, binding);

@@ -69,12 +69,15 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
     let other_machine_warning = relocation::other_machine_warning(stack, export)?;
 
     run.store().raise_format().await?;
-    let mut attempts = retry_on_conflict(RetryPolicy::STORE);
+    let mut attempts = retry_on_conflict(RetryPolicy { tries: 8, ..RetryPolicy::STORE });
     while attempts.next().await {
         let listing = run.store().list(&document::ranges()).await?;
         let state = State { revision: listing.revision, ..State::of(&listing.items)? };
         let declared = || Manifest::load(&stack.folder, &stack.kinds).ok()?.name;
-        refuse_if_foreign(state.name.clone().or_else(declared).as_deref(), export.name.as_deref())?;
+        refuse_if_other_name(
+            state.name.clone().or_else(declared).as_deref(),
+            export.name.as_deref(),
+        )?;
         refuse_if_busy(&state)?;
         let mut summary = Summary {
             warnings: other_machine_warning.iter().cloned().collect(),
@@ -160,7 +163,7 @@ pub async fn import(run: &Run<'_>, export: &Export) -> Result<Summary> {
 
 /// Refuses an export of a stack with another name. If nothing was ever applied and the manifest has
 /// no name, any stack is accepted.
-pub fn refuse_if_foreign(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
+pub fn refuse_if_other_name(ours: Option<&str>, theirs: Option<&str>) -> Result<()> {
     match ours {
         Some(name) if ours != theirs => Err(Error::Invalid(format!(
             "this is the state of another stack: it {}, and this one is `{name}`; to import it, give the manifest the same `name`",
@@ -174,8 +177,7 @@ fn refuse_if_busy(state: &State) -> Result<()> {
     let running =
         state.operations.values().filter(|op| op.ending.is_none() && op.verb.takes_steps());
     let operations = running.map(|op| format!("{} is running {}", op.actor, op.verb.name()));
-    let steps =
-        state.claims.iter().map(|(at, owner)| format!("{} has a step on {at}", owner.actor));
+    let steps = state.claims.iter().map(|(at, owner)| format!("{} is changing {at}", owner.actor));
     match operations.chain(steps).next() {
         Some(who) => Err(Error::Conflict(format!("the stack is busy: {who}"))),
         None => Ok(()),

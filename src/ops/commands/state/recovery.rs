@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{
     check::HIGHEST_COUNT,
     document::{Export, export},
-    import::refuse_if_foreign,
+    import::refuse_if_other_name,
 };
 use crate::{
     kinds::Kinds,
@@ -20,8 +20,8 @@ use crate::{
     store::{Sqlite, StoreError},
 };
 
-/// Opens or creates the stack that an export is imported into. A damaged store is first moved to a backup folder,
-/// whose path is returned. A new store's revisions continue from the export's.
+/// Opens or creates the stack that an export is imported into. A damaged store is first moved to a
+/// backup folder, whose path is returned. A new store's revisions continue from the export's.
 pub async fn open_for_import(source: &Source, saved: &Export) -> Result<(Stack, Option<PathBuf>)> {
     let folder = &source.folder;
     if source.locate()?.is_shared() {
@@ -45,7 +45,7 @@ pub async fn open_for_import(source: &Source, saved: &Export) -> Result<(Stack, 
     }
     let declared =
         Manifest::load(folder, &Kinds::new(folder)).ok().and_then(|manifest| manifest.name);
-    refuse_if_foreign(declared.as_deref(), saved.name.as_deref())?;
+    refuse_if_other_name(declared.as_deref(), saved.name.as_deref())?;
     let aside = folder.backups().join(format!("{}-damaged", clock::file_stamp()));
     let before = Sqlite::set_aside(&folder.state(), &aside)?;
     Sqlite::start_at(&folder.state(), before.max(reached))?;

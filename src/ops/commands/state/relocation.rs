@@ -40,15 +40,15 @@ pub fn rehome(
         // A request resumes a halted rollout only if its revision is later, and this store's
         // revisions may be lower.
         if entry.group && entry.address.kind() == service::KIND {
-            let mut memory = RolloutState::of(entry);
-            let halted = memory.halted.iter_mut().map(|halt| &mut halt.at);
+            let mut rollout_state = RolloutState::of(entry);
+            let halted = rollout_state.halted.iter_mut().map(|halt| &mut halt.at);
             let since: Vec<_> =
-                halted.chain(memory.refused.iter_mut().map(|it| &mut it.at)).collect();
+                halted.chain(rollout_state.refused.iter_mut().map(|it| &mut it.at)).collect();
             if !since.is_empty() {
                 for at in since {
                     *at = Revision::default();
                 }
-                entry.private = fields::of(&memory);
+                entry.private = fields::of(&rollout_state);
             }
         }
     }

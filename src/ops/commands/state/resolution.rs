@@ -37,14 +37,14 @@ pub async fn idle_editor<'a>(
         ))
     })?;
     if let Some(owner) = state.claims.get(address) {
-        return Err(Error::Conflict(format!("{} has a step on {address} in flight", owner.actor)));
+        return Err(Error::Conflict(format!("{} is still changing {address}", owner.actor)));
     }
     // A process left running by the dead owner could otherwise still change what the operator saw.
     if let Some(open) = state.in_flight(address) {
         let vault = run.vault().await?;
         match run.context(&vault).abandon(open).await {
             Left::Running(why) => return Err(Error::Conflict(format!("{address}: {why}"))),
-            Left::Unheard(why) => {
+            Left::Unreachable(why) => {
                 warnings.push(format!("{why}, so its step may still be running there"));
             }
             Left::Nothing | Left::Succeeded(_) => {}
@@ -141,7 +141,7 @@ async fn ending(
             let effect = if entry.found.is_empty() {
                 "is adopted"
             } else {
-                "is used as it was found: a delete leaves it in place, unless its record has `adopt = true`"
+                "already existed, so trueup does not own it: a delete leaves it in place, unless its record has `adopt = true`"
             };
             (StepOutcome::Done(Applied { outputs, ..Applied::default() }), effect.to_owned())
         }

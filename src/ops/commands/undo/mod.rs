@@ -1,12 +1,12 @@
 //! The `rollback --operation` operation: restores every record and variable that one operation
 //! changed, in one commit.
 
-mod ledger;
+mod operation_history;
 
 use std::collections::BTreeMap;
 
-pub use self::ledger::LAST;
-use self::ledger::{Form, Ledger, Reversal};
+pub use self::operation_history::LAST;
+use self::operation_history::{OperationHistory, RecordContent, Reversal};
 use crate::{
     engine::{Plan, RunPolicy, Step, graph},
     kinds::{Checked, http, script, service},
@@ -31,7 +31,7 @@ use crate::{
     store::{State, Txn, keys},
 };
 
-struct Undoing {
+struct PreparedRollback {
     /// The operations to roll back, newest first.
     operations: Vec<Author>,
     warnings: Vec<String>,
@@ -48,14 +48,14 @@ pub async fn undo(run: &Run<'_>, name: &str) -> Result<Summary> {
     let (mut name, mut confirmed) = (name.to_owned(), None);
     let mut attempts = retry_on_conflict(RetryPolicy::STORE);
     while attempts.next().await {
-        let Undoing { operations, warnings, about, staged, txn, before, mut state, plan } =
+        let PreparedRollback { operations, warnings, about, staged, txn, before, mut state, plan } =
             prepare(run, &name).await?;
         let subject = text::listed(operations.iter().map(label));
         // Pin the id, so that `last` means the same operation on a retry.
         name = operations.first().map_or(name, |target| target.operation.to_string());
         let preview = Preview::with_changes(&plan, (&before, &state), &staged.changes);
         if !run.asks() {
-            run.refuse_remakes(&plan)?;
+            run.refuse_if_recreates(&plan)?;
             refuse_deletes(run, &plan, &state)?;
         }
         let destructive_prompt = confirm::destructive_prompt(&plan);
@@ -101,22 +101,21 @@ fn label(author: &Author) -> String {
 
 /// Returns the error for repeating `last`. Going further back needs an id, so that a CI job that
 /// runs twice does not roll back two releases.
-fn already_rolled_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
+fn already_rolled_back(past: &OperationHistory, last: &Author, state: &State) -> Error {
     let is_in_effect = |deploy: &&Author| {
-        let outcomes = ledger.reversals(&[deploy]).unwrap_or_default().into_iter().map(
-            |(address, reversal)| {
+        let outcomes =
+            past.reversals(&[deploy]).unwrap_or_default().into_iter().map(|(address, reversal)| {
                 let live = state.records.get(address).map(|record| &record.value);
-                reverted(ledger, address, &reversal, live)
-                    .map(|form| form.is_some() && form != live.map(Form::of))
-            },
-        );
+                reverted(past, address, &reversal, live)
+                    .map(|form| form.is_some() && form != live.map(RecordContent::of))
+            });
         outcomes.collect::<Result<Vec<_>>>().is_ok_and(|changes| changes.contains(&true))
     };
-    let further = ledger.deploys().into_iter().find(is_in_effect).map(|it| {
+    let further = past.deploys().into_iter().find(is_in_effect).map(|it| {
         format!(
             "; `trueup rollback --operation {}` rolls back the one before ({})",
             it.operation.short(),
-            ledger.about(it)
+            past.about(it)
         )
     });
     Error::Invalid(format!(
@@ -126,21 +125,21 @@ fn already_rolled_back(ledger: &Ledger, last: &Author, state: &State) -> Error {
     ))
 }
 
-async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
+async fn prepare(run: &Run<'_>, name: &str) -> Result<PreparedRollback> {
     let history = keys::under(&[keys::CHANGES, keys::VERDICTS, keys::OPERATION_EVENTS]);
     let listing = run.store().list(&[keys::everything(), history].concat()).await?;
     let mut state = State { revision: listing.revision, ..State::of(&listing.items)? };
     let (changes, events) = history::decode(&listing.items)?;
-    let ledger = Ledger::new(&changes, &events);
-    let target = ledger.find(name, state.last_apply.as_ref())?;
-    let operations = ledger.operations_to_undo(target);
-    let reversals = ledger.reversals(&operations)?;
+    let past = OperationHistory::new(&changes, &events);
+    let target = past.find(name, state.last_apply.as_ref())?;
+    let operations = past.operations_to_undo(target);
+    let reversals = past.reversals(&operations)?;
 
     let (mut changes, mut txn, mut checked) = (Changes::new(), Txn::default(), BTreeMap::new());
     for (&address, reversal) in &reversals {
         let live = state.records.get(address).map(|record| &record.value);
-        match (reverted(&ledger, address, reversal, live)?, live) {
-            (form, _) if form == live.map(Form::of) => {}
+        match (reverted(&past, address, reversal, live)?, live) {
+            (form, _) if form == live.map(RecordContent::of) => {}
             (None, live) => {
                 live.into_iter().try_for_each(guard::refuse_if_protected)?;
                 changes.insert(address.clone(), None);
@@ -152,9 +151,9 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
             }
         }
     }
-    let rolled_back = state.last_rollback.as_ref().filter(|it| ledger.has_succeeded(it.operation));
+    let rolled_back = state.last_rollback.as_ref().filter(|it| past.has_succeeded(it.operation));
     if name == LAST && changes.is_empty() && rolled_back.is_some_and(|it| it.at >= target.at) {
-        return Err(already_rolled_back(&ledger, target, &state));
+        return Err(already_rolled_back(&past, target, &state));
     }
     let kinds = &run.stack.kinds;
     let mut staged = Staged::new(kinds, (&state, state.revision), changes, &run.author());
@@ -165,7 +164,7 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let before = records::overlay(&mut state, &staged.changes, &Committed::default());
     if state.records.is_empty() && !staged.changes.is_empty() {
         return Err(Error::Invalid(
-            "there was nothing before that operation; `trueup destroy` removes everything".into(),
+            "that operation created the stack, so there is nothing to roll back to; `trueup destroy` removes everything".into(),
         ));
     }
     for record in state.records.values() {
@@ -185,24 +184,24 @@ async fn prepare(run: &Run<'_>, name: &str) -> Result<Undoing> {
     let skipped = operations.iter().skip(1).map(|author| {
         format!("{} by {} had failed, and is rolled back too", label(author), author.actor)
     });
-    let rotated = ledger.rotated(&operations).into_iter();
+    let rotated = past.rotated(&operations).into_iter();
     let rotated = rotated.map(|name| format!("secret {name} keeps its new value"));
     let warnings = skipped.chain(rotated).collect();
     let operations = operations.into_iter().cloned().collect();
-    let about = ledger.about(target);
-    Ok(Undoing { operations, warnings, about, staged, txn, before, state, plan })
+    let about = past.about(target);
+    Ok(PreparedRollback { operations, warnings, about, staged, txn, before, state, plan })
 }
 
 /// Returns the record with the reversal applied. Later changes by others are kept; if they touch a
 /// field that is to be rolled back, that is a conflict.
 fn reverted(
-    ledger: &Ledger,
+    past: &OperationHistory,
     address: &Address,
     Reversal { left, wanted }: &Reversal,
     live: Option<&Record>,
-) -> Result<Option<Form>> {
+) -> Result<Option<RecordContent>> {
     let conflict = |field: &str, what: &str| {
-        let by = ledger.last_to_change(address, field);
+        let by = past.last_to_change(address, field);
         let by = by.map(|it| format!(", by {} ({})", it.actor, label(it))).unwrap_or_default();
         let subject = format!("{address} {field}");
         Err(Error::Conflict(format!(
@@ -210,18 +209,19 @@ fn reverted(
             subject.trim_end()
         )))
     };
-    let is_as = |form: &Form| live.is_some_and(|live| live.hash == Record::hash_of(&form.spec));
+    let is_as =
+        |form: &RecordContent| live.is_some_and(|live| live.hash == Record::hash_of(&form.spec));
     match (left, wanted, live) {
-        _ if left == wanted => Ok(live.map(Form::of)),
+        _ if left == wanted => Ok(live.map(RecordContent::of)),
         (_, None, None) => Ok(None),
         (Some(left), None, _) if is_as(left) => Ok(None),
         (None, Some(wanted), None) => Ok(Some(wanted.clone())),
-        (None, Some(wanted), Some(live)) if is_as(wanted) => Ok(Some(Form::of(live))),
+        (None, Some(wanted), Some(live)) if is_as(wanted) => Ok(Some(RecordContent::of(live))),
         (Some(left), Some(wanted), Some(live)) => {
             let clashes = fields::clashes(&left.spec, &wanted.spec, &live.spec).into_iter();
             match clashes.map(|it| it.path.join(".")).find(|field| !Record::is_routine(field)) {
                 Some(field) => conflict(&field, "changed"),
-                None => Ok(Some(Form::of(live).carried(left, wanted))),
+                None => Ok(Some(RecordContent::of(live).with_change_applied(left, wanted))),
             }
         }
         (.., None) => conflict("", "deleted"),
@@ -232,7 +232,7 @@ fn reverted(
 async fn record(
     run: &Run<'_>,
     address: &Address,
-    Form { mut spec, manifest }: Form,
+    RecordContent { mut spec, manifest }: RecordContent,
     live: Option<&Record>,
     txn: &mut Txn,
 ) -> Result<(Record, Checked)> {

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{LogLine, Wanted, shown};
+use super::{LogLine, LogRequest, shown};
 use crate::{
     engine::within,
     kinds::{cluster, placement},
@@ -57,13 +57,13 @@ fn by_lines(address: Address, output: Output) -> futures_util::stream::BoxStream
 pub async fn read(
     stack: &Stack,
     place: &Place,
-    Wanted { subject, tail, follow, .. }: &Wanted,
+    LogRequest { subject, tail, follow, .. }: &LogRequest,
     sink: &Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
-    let (service, share) = (subject.root(), place.placement_of(&subject.root()));
-    let ranges = [keys::about(&service), keys::about(&share)].concat();
+    let (service, placement) = (subject.root(), place.placement_of(&subject.root()));
+    let ranges = [keys::about(&service), keys::about(&placement)].concat();
     let state = State::load(&*stack.store, &ranges).await.map_err(|error| error.to_string())?;
-    let Some(assignment) = state.entry(&share).and_then(|it| Assignment::recorded(it)) else {
+    let Some(assignment) = state.entry(&placement).and_then(|it| Assignment::recorded(it)) else {
         return Ok(());
     };
     let vault = stack.vault(Reader::Command).await.map_err(|error| error.to_string())?;

@@ -49,7 +49,7 @@ impl LogLine {
 
 /// A request for logs from one machine.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Wanted {
+pub struct LogRequest {
     pub subject: Address,
     /// The cluster to read from, instead of the machine's own files.
     pub cluster: Option<Place>,
@@ -61,7 +61,7 @@ pub struct Wanted {
 /// been sent.
 pub async fn read_here(
     stack: &Stack,
-    wanted: Wanted,
+    wanted: LogRequest,
     sink: Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
     if let Some(place) = &wanted.cluster {

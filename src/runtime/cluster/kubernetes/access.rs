@@ -97,9 +97,9 @@ pub(super) fn describe_error(error: &kube::Error) -> String {
             format!("Kubernetes returned {}: {}", status.code, status.message)
         }
         (_, Some(AuthError::AuthExecRun { out, .. })) => {
-            let said = shorten(String::from_utf8_lossy(&out.stderr).trim(), 300);
+            let stderr = shorten(String::from_utf8_lossy(&out.stderr).trim(), 300);
             format!(
-                "{plugin} failed ({}): {said}; put the variables that it needs in .env",
+                "{plugin} failed ({}): {stderr}; put the variables that it needs in .env",
                 out.status
             )
         }

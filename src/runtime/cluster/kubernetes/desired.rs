@@ -99,7 +99,7 @@ impl Desired {
         let grace = sets(&[&["stop_timeout"]], "spec.template.spec.terminationGracePeriodSeconds")
             .then(|| seconds(workload.stop_timeout() + SHUTDOWN_DELAY));
         let their_grace = old["spec"]["template"]["spec"]["terminationGracePeriodSeconds"].as_u64();
-        let lingers = port.is_some()
+        let delays_shutdown = port.is_some()
             && !owners.is_owned_by_other(&in_container(name, "lifecycle.preStop"))
             && grace.or(their_grace) >= Some(SHUTDOWN_DELAY.as_secs());
         let container = json!({
@@ -110,7 +110,7 @@ impl Desired {
             "env": (!env.is_empty()).then_some(env),
             "ports": port.map(|port| json!([{ "containerPort": port, "protocol": "TCP" }])),
             "readinessProbe": probe,
-            "lifecycle": lingers.then(|| json!({ "preStop": { "sleep": { "seconds": SHUTDOWN_DELAY.as_secs() } } })),
+            "lifecycle": delays_shutdown.then(|| json!({ "preStop": { "sleep": { "seconds": SHUTDOWN_DELAY.as_secs() } } })),
         });
         let min_ready = sets(&[&["rollout", "min_healthy"]], "spec.minReadySeconds")
             .then(|| workload.rollout.min_healthy.map_or(0, |span| seconds(span.0)));

@@ -167,16 +167,18 @@ pub async fn send(request: RequestBuilder) -> Result<Response, ApiError> {
     }
     let text = response.text().await.unwrap_or_default();
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let said = format!("Nomad returned {}: {}", status.as_u16(), shorten(&text, 400));
+    let message = format!("Nomad returned {}: {}", status.as_u16(), shorten(&text, 400));
     Err(match status {
         StatusCode::NOT_FOUND
             if ["job not found", "variable not found"].iter().any(|it| text.contains(it)) =>
         {
-            ApiError::Missing(said)
+            ApiError::Missing(message)
         }
-        StatusCode::FORBIDDEN => ApiError::Denied(format!("{said}; check `token`, or NOMAD_TOKEN")),
+        StatusCode::FORBIDDEN => {
+            ApiError::Denied(format!("{message}; check `token`, or NOMAD_TOKEN"))
+        }
         // Omit the response body, which contains the Variable's secret items.
         StatusCode::CONFLICT => ApiError::Conflict,
-        _ => ApiError::Failed(said),
+        _ => ApiError::Failed(message),
     })
 }

@@ -46,7 +46,7 @@ const BYTES_PER_LINE: usize = 512;
 pub struct Nomad {
     api: Arc<Api>,
     /// Started the first time a caller waits for a change.
-    news: OnceLock<JobWatch>,
+    job_watch: OnceLock<JobWatch>,
     driver: Option<String>,
 }
 
@@ -64,7 +64,7 @@ impl From<ApiError> for RuntimeError {
 impl Nomad {
     pub fn new(folder: &Folder, spec: Spec) -> Result<Self, String> {
         let driver = spec.driver.clone();
-        Ok(Self { api: Arc::new(Api::new(folder, spec)?), news: OnceLock::new(), driver })
+        Ok(Self { api: Arc::new(Api::new(folder, spec)?), job_watch: OnceLock::new(), driver })
     }
 
     /// Waits until the job, or one `group` of it, has no live allocations.
@@ -102,7 +102,7 @@ impl ClusterRuntime for Nomad {
 
     async fn read(&self, assignment: &Assignment) -> Result<Option<Observed>, String> {
         let name = &assignment.name;
-        let cursor = self.news.get().map(|news| news.mark(name)).unwrap_or_default();
+        let cursor = self.job_watch.get().map(|job_watch| job_watch.mark(name)).unwrap_or_default();
         let job: Value = match self.api.get(&["job", name], &[]).await {
             Err(ApiError::Missing(_)) => return Ok(None),
             read => read?.0,
@@ -131,9 +131,9 @@ impl ClusterRuntime for Nomad {
         let is_settled = found.is_rolled_out
             && found.members.iter().all(|member| member.state == ProcessState::Healthy);
         let limit = if is_settled { POLL_INTERVAL } else { FAST_POLL_INTERVAL };
-        let news = self.news.get_or_init(|| JobWatch::follow(self.api.clone()));
+        let job_watch = self.job_watch.get_or_init(|| JobWatch::follow(self.api.clone()));
         tokio::select! {
-            () = news.after(&assignment.name, &found.cursor) => {}
+            () = job_watch.after(&assignment.name, &found.cursor) => {}
             () = tokio::time::sleep(limit) => {}
         }
     }

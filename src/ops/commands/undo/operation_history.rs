@@ -19,12 +19,12 @@ const ID_PREFIX: usize = 4;
 
 /// The parts of a record that the history keeps.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Form {
+pub struct RecordContent {
     pub spec: Fields,
     pub manifest: Fields,
 }
 
-impl Form {
+impl RecordContent {
     fn after(change: &Change) -> Option<Self> {
         let spec = change.spec.clone()?;
         Some(Self { manifest: change.manifest.clone().unwrap_or_else(|| spec.clone()), spec })
@@ -36,7 +36,7 @@ impl Form {
 
     /// Applies the change from `left` to `wanted`, except for fields that have been changed again
     /// since.
-    pub fn carried(&self, left: &Self, wanted: &Self) -> Self {
+    pub fn with_change_applied(&self, left: &Self, wanted: &Self) -> Self {
         let carry = |left, wanted, live| {
             let mut merged = fields::merge(left, wanted, live);
             for clash in fields::clashes(left, wanted, live) {
@@ -54,25 +54,25 @@ impl Form {
 /// One record as the operations left it, and as it would be without them. `None` means no record.
 #[derive(Debug, PartialEq)]
 pub struct Reversal {
-    pub left: Option<Form>,
-    pub wanted: Option<Form>,
+    pub left: Option<RecordContent>,
+    pub wanted: Option<RecordContent>,
 }
 
-pub struct Ledger<'a> {
+pub struct OperationHistory<'a> {
     /// The changes of each address, oldest first.
     changes: BTreeMap<&'a Address, Vec<&'a Change>>,
     operations: BTreeMap<Id, Vec<&'a ChangeWithVerdict>>,
     events: &'a [OperationEvent],
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> OperationHistory<'a> {
     pub fn new(history: &'a [ChangeWithVerdict], events: &'a [OperationEvent]) -> Self {
-        let mut ledger = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), events };
+        let mut past = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), events };
         for judged @ ChangeWithVerdict { change, .. } in history {
-            ledger.changes.entry(&change.address).or_default().push(change);
-            ledger.operations.entry(change.author.operation).or_default().push(judged);
+            past.changes.entry(&change.address).or_default().push(change);
+            past.operations.entry(change.author.operation).or_default().push(judged);
         }
-        ledger
+        past
     }
 
     fn written(&self, operation: Id) -> impl Iterator<Item = &'a Change> + '_ {
@@ -115,7 +115,9 @@ impl<'a> Ledger<'a> {
 
     fn changed_nothing_error(&self, operation: &str) -> Error {
         let last = self.last_deploy().map(|it| it.operation.short());
-        let last = last.map(|id| format!("; the last deploy that did is {id}")).unwrap_or_default();
+        let last = last
+            .map(|id| format!("; the last deploy that changed one is {id}"))
+            .unwrap_or_default();
         Error::Invalid(format!("operation {operation} changed no record{last}"))
     }
 
@@ -209,14 +211,16 @@ impl<'a> Ledger<'a> {
         for change in changes {
             let before = match self.earlier(change).next() {
                 _ if change.created => None,
-                Some(before) if before.serial + 1 == change.serial => Form::after(before),
+                Some(before) if before.serial + 1 == change.serial => RecordContent::after(before),
                 _ => return Err(too_old(change.author.operation)),
             };
-            let after = Form::after(change);
+            let after = RecordContent::after(change);
             let Reversal { wanted, .. } = (reversals.entry(&change.address))
                 .or_insert_with(|| Reversal { left: after.clone(), wanted: after.clone() });
             *wanted = match (after, before) {
-                (Some(after), Some(before)) => wanted.take().map(|it| it.carried(&after, &before)),
+                (Some(after), Some(before)) => {
+                    wanted.take().map(|it| it.with_change_applied(&after, &before))
+                }
                 (_, before) => before,
             };
         }

@@ -30,7 +30,7 @@ impl From<StoreError> for StepResult {
 }
 
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct StepContext<'a> {
     pub context: Context<'a>,
     pub editor: &'a dyn Editor,
     pub address: &'a Address,
@@ -39,7 +39,7 @@ pub struct Site<'a> {
     pub shown_as: (&'a Address, Action),
 }
 
-impl<'a> Site<'a> {
+impl<'a> StepContext<'a> {
     pub fn store(&self) -> &'a dyn Store {
         &**self.context.session.store()
     }
@@ -123,7 +123,7 @@ impl<'a> Site<'a> {
             Ok(StepOutcome::Done(applied))
         } else if let Some(advice) = decision_needed(self.editor, &entry) {
             Err(StepResult::Undecided(if let Left::Running(what) = left { what } else { advice }))
-        } else if let Left::Running(why) | Left::Unheard(why) = left {
+        } else if let Left::Running(why) | Left::Unreachable(why) = left {
             // A read would show only the step's progress, not its final outcome.
             Err(StepResult::Failed(format!(
                 "an earlier step was interrupted, and may still be running: {why}"
@@ -195,13 +195,13 @@ pub async fn settle(
     let site = |address| {
         let editor = context.providers.provider(Address::kind(address)).editor()?;
         let record = state.records.get(address).map(|record| &record.value);
-        Some(Site { context, editor, address, record, shown_as: (address, Action::Resume) })
+        Some(StepContext { context, editor, address, record, shown_as: (address, Action::Resume) })
     };
     let sites: Vec<_> =
         scope.iter().filter(|at| state.has_interrupted_step(at)).filter_map(site).collect();
     let sites = &sites;
     let settle_one = |at: usize| async move {
-        let Site { address, .. } = sites[at];
+        let StepContext { address, .. } = sites[at];
         context.progress.start(address, Action::Resume);
         let result = sites[at].load_when_idle(|_| Ok(())).await.err();
         let (outcome, note) = match &result {

@@ -10,14 +10,14 @@ use crate::{
     schema::Schema,
 };
 
-pub struct Inert {
+pub struct NoResource {
     /// The inputs that are also outputs.
     pub outputs: &'static [&'static str],
     pub schema: &'static LazyLock<Schema>,
 }
 
 #[async_trait]
-impl Editor for Inert {
+impl Editor for NoResource {
     fn identity(&self, _: &Fields) -> Option<String> {
         None
     }
