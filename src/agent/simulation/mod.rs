@@ -16,13 +16,18 @@ use self::{
     scenario::{Outcome, Script},
     world::Sabotage,
 };
-use crate::fuzz;
+use crate::{fuzz, os::clock};
+use tempfile::TempDir;
 
 const SEEDS: u64 = 12;
 
 fn run(seed: u64, script: Script, sabotage: Option<Sabotage>) -> Outcome {
     // Only process crashes are simulated, so syncing to a disk would prove nothing.
-    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    // A plain temporary name would come from the seeded generator, and repeat.
+    let name = clock::fresh_id().to_string();
+    let folder = TempDir::with_prefix_in(&name, "/dev/shm")
+        .or_else(|_| TempDir::with_prefix(&name))
+        .unwrap();
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().unwrap();
     // Backoff takes its jitter from the thread's generator.

@@ -131,9 +131,9 @@ fn cancel_and_retry() -> Vec<Row> {
 fn changes() -> Vec<Row> {
     let services = |name| (name, "[SERVICE…]", Takes::Service);
     vec![
-        plain("more", "+ =", "add one instance (Enter commits)", |c| c.stage(1)).writes()
+        plain("more", "+ =", "add one instance; Enter commits", |c| c.stage(1)).writes()
             .hinted(|c| when(on_service(c), "scale")),
-        plain("fewer", "-", "remove one instance (Enter commits)", |c| c.stage(-1)).writes()
+        plain("fewer", "-", "remove one instance; Enter commits", |c| c.stage(-1)).writes()
             .hinted(|c| when(on_service(c), "scale")),
         with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "set the instance count", Console::scale).writes(),
         with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable and deploy it", Console::set_var).writes()
