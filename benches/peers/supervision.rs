@@ -56,11 +56,13 @@ pub fn run(report: &mut Report, peers: bool) {
     heading("From 1 to 100 processes, and back");
     let ours = measure(&Supervisor::trueup(), 9);
     if peers {
-        let all = [
-            measure(&Supervisor::supervisord(), 5),
-            measure(&Supervisor::pm2(), 3),
-            measure(&Supervisor::nomad(), 3),
-        ];
+        let mut all = vec![measure(&Supervisor::supervisord(), 5)];
+        if Supervisor::has_pm2() {
+            all.push(measure(&Supervisor::pm2(), 3));
+        } else {
+            figure("pm2", format_args!("not measured, because it is not installed"));
+        }
+        all.push(measure(&Supervisor::nomad(), 3));
         for (at, way, times) in [(0, "up", 6.0), (1, "down", 3.0)] {
             let time = |peer: &&Figures| peer.times[at].median();
             let best = all.iter().min_by(|a, b| time(a).total_cmp(&time(b))).unwrap();

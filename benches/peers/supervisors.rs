@@ -1,6 +1,6 @@
 //! Runs `sleep` under trueup and under each peer, controlled through each tool's own CLI.
 
-use std::{process::Command, time::Instant};
+use std::{path::Path, process::Command, time::Instant};
 
 use serde_json::json;
 
@@ -23,6 +23,10 @@ impl Supervisor {
     pub fn trueup() -> Self {
         Self::Trueup(stacks::applied(&format!("[service.nap]\ncommand = {SLEEP:?}\n")))
             .wait_for_first_process()
+    }
+
+    pub fn has_pm2() -> bool {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("target/servers/bin/pm2").exists()
     }
 
     pub fn pm2() -> Self {

@@ -202,8 +202,11 @@ impl Round<'_> {
                 (!old.current && !self.taken.contains(&old.slot.index)).then_some(old)
             })
             .collect();
+        // A batch of added indices can be larger than the batch size. If they got the good version
+        // while the rollout waited, they take their turn like any other.
+        let resumes_batch = goal.batch_replaces || goal.version_choice == VersionChoice::Holding;
         let is_due = |old: &&&Instance| {
-            goal.batch.contains(&old.slot.index)
+            (resumes_batch && goal.batch.contains(&old.slot.index))
                 || (goal.version_choice == VersionChoice::Holding
                     && (!old.is_healthy() || old.process.crashes > 0))
         };

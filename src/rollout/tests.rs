@@ -245,6 +245,13 @@ fn a_scale_up_does_not_wait_for_a_new_version_that_has_yet_to_serve() {
 }
 
 #[test]
+fn added_indices_that_got_the_good_version_are_replaced_one_batch_at_a_time() {
+    let goal = Goal { batch_replaces: false, ..trying(2, &[0, 1]) };
+    let instances = [serving(0, 1, OLD), serving(1, 1, OLD)];
+    assert_eq!(moves(&goal, &instances), [batch(&[0]), Move::Start(0)]);
+}
+
+#[test]
 fn indices_that_come_with_a_new_version_are_its_first_batch() {
     let first = Move::Batch { indices: [1].into(), replaces: false };
     assert_eq!(moves(&trying(2, &[]), &[serving(0, 1, OLD)]), [first, Move::Start(1)]);

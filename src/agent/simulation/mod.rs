@@ -79,7 +79,7 @@ fn a_member_that_was_added_during_a_store_outage_is_removed_later() {
 
 #[test]
 fn a_seed_gives_the_same_trace_every_time() {
-    for seed in [1, 2] {
+    for seed in [1, 2, 145] {
         let trace = run(seed, Script::Random, None).trace;
         assert!(trace.iter().any(|line| line.contains("the agent crashes")));
         assert_eq!(run(seed, Script::Random, None).trace, trace);

@@ -46,7 +46,7 @@ impl World {
         if let Some(before) = before {
             invariants::check_commit(model, &before);
         }
-        self.revision.send_replace(revision);
+        self.written.notify_waiters();
     }
 
     pub fn expire_agent_leases(&self) {
@@ -128,12 +128,14 @@ struct Watcher {
 #[async_trait]
 impl Watch for Watcher {
     async fn next(&mut self) -> Result<Update> {
-        let mut latest = self.caller.world.revision.subscribe();
+        let world = &self.caller.world;
         loop {
-            let newer = latest.wait_for(|revision| *revision > self.revision);
-            let has_changed = timeout(Duration::from_secs(2), newer).await.is_ok();
+            let is_behind = world.model().state.revision > self.revision;
+            if !is_behind {
+                let _ = timeout(Duration::from_secs(2), world.written.notified()).await;
+            }
             self.caller.reach_store().await?;
-            if has_changed {
+            if world.model().state.revision > self.revision {
                 break;
             }
         }

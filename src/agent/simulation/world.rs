@@ -11,14 +11,14 @@ use std::{
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
-    sync::watch,
+    sync::Notify,
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     drivers::balancer::Rule,
-    model::{Address, Endpoints, EntryId, Id, Revision, Timestamp},
+    model::{Address, Endpoints, EntryId, Id, Timestamp},
     runtime::process::Launch,
     store::{Item, Shared, State},
 };
@@ -136,7 +136,9 @@ impl Model {
 
 pub struct World {
     pub store: Shared,
-    pub revision: watch::Sender<Revision>,
+    /// Wakes the store's watchers in the order in which they began to wait. A `watch` channel would
+    /// wake them in random order.
+    pub written: Notify,
     pub sabotage: Option<Sabotage>,
     began: Instant,
     model: Mutex<Model>,
@@ -145,13 +147,7 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, store: Shared, sabotage: Option<Sabotage>) -> Arc<Self> {
         let model = Model { rng: Rng::with_seed(seed), ..Model::default() }.into();
-        Arc::new(Self {
-            store,
-            revision: watch::Sender::default(),
-            sabotage,
-            began: Instant::now(),
-            model,
-        })
+        Arc::new(Self { store, written: Notify::new(), sabotage, began: Instant::now(), model })
     }
 
     pub fn now(&self) -> Timestamp {
