@@ -199,7 +199,7 @@ impl Scenario {
     }
 
     /// An instance becomes healthy while its balancer hangs, so no binding records it. It joins the
-    /// pool during an outage, and is retired before the agent has read the store again.
+    /// pool during an outage, and is retired while the balancer hangs again.
     async fn scale_down_during_outage(&mut self) {
         self.start_small(1, EDGE).await;
         self.world.model().hung.insert(EDGE.to_owned());
@@ -213,7 +213,10 @@ impl Scenario {
         self.expect(Duration::from_secs(10), |model| lacks_members(model, EDGE, 2)).await;
         self.operator.spec(SERVICES[0])["instances"] = 1.into();
         self.apply().await;
+        self.world.model().hung.insert(EDGE.to_owned());
         self.world.model().store_is_down = false;
+        sleep(Duration::from_secs(15)).await;
+        self.world.model().hung.clear();
         self.converge().await;
     }
 

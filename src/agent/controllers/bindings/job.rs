@@ -32,8 +32,8 @@ pub struct Job {
     access: Arc<Access>,
     /// Only this binding's entries and claim.
     state: State,
-    /// The endpoints that may have been added without being recorded in the binding.
-    pub(super) instances: Endpoints,
+    /// Endpoints that count as the binding's own if they are in its pool.
+    pub unrecorded: Endpoints,
     /// Whether the balancer has answered a read.
     answered: AtomicBool,
 }
@@ -91,27 +91,22 @@ impl Job {
             desired,
             access,
             state,
-            instances: Endpoints::new(),
+            unrecorded: Endpoints::new(),
             answered: false.into(),
         }
     }
 
-    /// Lets the job also remove its service's instances from the pool. While a shared store is
-    /// unreachable, the agent adds healthy ones and cannot record that.
-    pub fn note_instances(&mut self, whole: &State) {
+    /// Returns the endpoints of all instances of the services that the binding has recorded.
+    pub fn endpoints_in(&self, whole: &State) -> Endpoints {
         let services =
             self.recorded().filter_map(|it| Address::new(service::KIND, &it.service).ok());
-        let services: BTreeSet<_> = services.collect();
-        let instances = services.iter().flat_map(|service| whole.parts(service));
-        for entry in instances {
-            let in_cluster = whole
-                .cluster_reports
-                .get(&entry.address)
-                .into_iter()
-                .flat_map(|it| &it.value.members);
-            self.instances.extend(in_cluster.filter_map(|member| member.endpoint));
-            self.instances.extend(service::endpoint_of(entry));
+        let (services, mut endpoints) = (services.collect::<BTreeSet<_>>(), Endpoints::new());
+        for entry in services.iter().flat_map(|service| whole.parts(service)) {
+            let report = whole.cluster_reports.get(&entry.address);
+            endpoints.extend(report.iter().flat_map(|it| &it.members).filter_map(|it| it.endpoint));
+            endpoints.extend(service::endpoint_of(entry));
         }
+        endpoints
     }
 
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
@@ -220,7 +215,7 @@ impl Job {
 
     async fn sync(&self, binding: &RouteBinding) -> Attempt {
         let found = self.read(binding).await?;
-        let owned = &self.owned() | &(&self.instances & &found.serving);
+        let owned = &self.owned() | &(&self.unrecorded & &found.serving);
         let interrupted = self.state.in_flight(&self.address);
         // A read cannot show whether the last write reached its reload, or which format it used.
         let is_due =

@@ -54,6 +54,9 @@ struct BindingStatus {
     holds: Endpoints,
     /// The members of the last successful write.
     written: Endpoints,
+    /// The service's instances since the last successful job. While a shared store is unreachable,
+    /// the agent adds healthy ones to the pool and cannot record that.
+    unrecorded: Endpoints,
     /// Whether the balancer rejected the last job's write.
     refused: bool,
     failing_since: Option<Instant>,
@@ -73,7 +76,7 @@ impl Status<Desired> for BindingStatus {
         if report.error.is_none() {
             let members = desired.binding.iter().flat_map(|binding| &binding.members);
             self.holds = members.chain(&report.draining).copied().collect();
-            self.is_unread = false;
+            (self.is_unread, self.unrecorded) = (false, Endpoints::new());
         }
         self.refused = refused;
         self.failing_since =
@@ -146,7 +149,8 @@ impl Bindings {
                 let access = self.balancers.entry(name).or_default().clone();
                 let mut job = Job::new(self.writer.clone(), state, address, desired, access);
                 if self.is_shared {
-                    job.note_instances(state);
+                    status.unrecorded.extend(job.endpoints_in(state));
+                    job.unrecorded.clone_from(&status.unrecorded);
                 }
                 let now = self.writer.system.now();
                 status.step =

@@ -101,10 +101,10 @@ impl Job {
     /// deleted next.
     pub(super) async fn remove_all_members(&self) -> Result<Effect, String> {
         let mut owned = self.owned();
-        if let Some(last) = self.recorded().last().filter(|_| !self.instances.is_subset(&owned))
+        if let Some(last) = self.recorded().last().filter(|_| !self.unrecorded.is_subset(&owned))
             && let Ok(found) = self.ask(self.driver(&last).read(&last.pool)).await
         {
-            owned.extend(&self.instances & &found.serving);
+            owned.extend(&self.unrecorded & &found.serving);
         }
         let mut effect = Effect { draining_members: self.draining_members(), ..Effect::default() };
         for binding in self.recorded() {
