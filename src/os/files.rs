@@ -16,33 +16,61 @@ use crate::model::Hash;
 /// Writes `content` to `path`, and syncs it before returning. A replaced file keeps its owner if
 /// this user may set it, and its mode unless one is given.
 pub fn write_durably(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
-    replace(path, content, mode)?;
-    path.parent().map_or(Ok(()), sync_folder)
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    make_folders(folder)?;
+    let staged = Staged::write(path, content, mode)?;
+    staged.file.sync_all()?;
+    staged.put_in_place()?;
+    sync_folder(folder)
 }
 
-/// Like [`write_durably`], but leaves syncing the folder to the caller.
-pub fn replace(path: &Path, content: &[u8], mode: Option<u32>) -> io::Result<()> {
-    make_folders(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
-    let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
-    let mode = mode.or(old.as_ref().map(mode_of)).unwrap_or(0o644);
-    let staging = staging(path);
-    let create = || OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staging);
-    let mut file = match create() {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-            remove_if_there(&staging).and_then(|_| create())?
-        }
-        created => created?,
-    };
-    let mut write = || {
-        file.write_all(content)?;
+/// A file's new content, in a temporary file next to it. Dropping it removes the temporary file.
+pub struct Staged<'a> {
+    file: File,
+    path: &'a Path,
+    /// The temporary path, until the file is renamed into place.
+    staging: Option<PathBuf>,
+}
+
+impl<'a> Staged<'a> {
+    /// Writes the temporary file. The folder must exist.
+    pub fn write(path: &'a Path, content: &[u8], mode: Option<u32>) -> io::Result<Self> {
+        let old = fs::symlink_metadata(path).ok().filter(fs::Metadata::is_file);
+        let mode = mode.or(old.as_ref().map(mode_of)).unwrap_or(0o644);
+        let staging = staging(path);
+        let create = || OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staging);
+        let file = match create() {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                remove_if_there(&staging).and_then(|_| create())?
+            }
+            created => created?,
+        };
+        let mut staged = Self { file, path, staging: Some(staging) };
+        staged.file.write_all(content)?;
         if let Some(old) = &old {
-            let _ = fchown(&file, Some(old.uid()), Some(old.gid()));
+            let _ = fchown(&staged.file, Some(old.uid()), Some(old.gid()));
         }
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
-        fs::rename(&staging, path)
-    };
-    write().inspect_err(|_| _ = fs::remove_file(&staging))
+        staged.file.set_permissions(Permissions::from_mode(mode))?;
+        Ok(staged)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Renames the file into place. The file must have been synced; the rename is durable once the
+    /// folder is synced.
+    pub fn put_in_place(mut self) -> io::Result<()> {
+        self.staging.iter().try_for_each(|staging| fs::rename(staging, self.path))?;
+        self.staging = None;
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        let _ = self.staging.take().map(fs::remove_file);
+    }
 }
 
 pub fn sync_folder(path: &Path) -> io::Result<()> {

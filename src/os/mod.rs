@@ -11,6 +11,7 @@ pub mod exit;
 pub mod fatal_signals;
 pub mod file_notify;
 pub mod files;
+pub mod flush;
 mod folder;
 pub mod http_client;
 pub mod launch;
@@ -48,6 +49,23 @@ pub use self::folder::{Folder, MANIFEST};
 fn pollable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open and keeps its number for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+/// Runs both closures, with `second` on its own thread if that is `worthwhile` and a thread can be
+/// spawned.
+pub fn side_by_side<A, B: Send>(
+    worthwhile: bool,
+    first: impl FnOnce() -> A,
+    second: impl Fn() -> B + Sync,
+) -> (A, B) {
+    std::thread::scope(|scope| {
+        let helper = worthwhile.then(|| std::thread::Builder::new().spawn_scoped(scope, &second));
+        let own = first();
+        match helper.and_then(Result::ok).map(std::thread::ScopedJoinHandle::join) {
+            Some(joined) => (own, joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
+            None => (own, second()),
+        }
+    })
 }
 
 /// Like [`blocking`], for work on a disk outside trueup's control that may hang forever. Each call

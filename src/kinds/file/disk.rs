@@ -11,7 +11,10 @@ use serde_json::json;
 
 use crate::{
     model::{Difference, Fields, Hash, Observation, fields, text::root_cause},
-    os::files,
+    os::{
+        files::{self, Staged},
+        flush,
+    },
 };
 
 /// How many bytes beyond the expected length are read from a file that has grown.
@@ -46,11 +49,11 @@ pub struct FileWrite {
 }
 
 impl FileWrite {
-    /// Writes the file, and returns whether it already had this content. The write is durable once
-    /// the folder is synced.
-    pub fn write(&self) -> Result<bool, String> {
+    /// Writes the content to a temporary file. Also returns whether the file already had this
+    /// content.
+    fn stage(&self) -> Result<(Staged<'_>, bool), String> {
         let Self { file, name, .. } = self;
-        let failed = |error| cannot("write", &file.path, &error);
+        let failed = |error| self.failed(&error);
         let found = if self.overwrite { None } else { differences(file).map_err(failed)? };
         if let Some(other) = found.iter().flatten().find(|found| found.field != "mode") {
             let what = match other.to.as_ref().filter(|_| other.field == "type") {
@@ -61,9 +64,36 @@ impl FileWrite {
             return Err(format!("{name} {what}; {advice}"));
         }
         let mode = file.mode.as_deref().and_then(parse_mode).or(self.default_mode);
-        files::replace(&file.path, file.content.as_bytes(), mode).map_err(failed)?;
-        Ok(found.is_some())
+        let staged = Staged::write(&file.path, file.content.as_bytes(), mode).map_err(failed)?;
+        Ok((staged, found.is_some()))
     }
+
+    fn failed(&self, error: &io::Error) -> String {
+        cannot("write", &self.file.path, error)
+    }
+}
+
+/// Durably writes files in one folder. One failure does not affect the other files. Each result
+/// says whether the file already existed with this content.
+pub fn write_all(folder: &Path, all: &[FileWrite]) -> Vec<Result<bool, String>> {
+    if let Err(error) = files::make_folders(folder) {
+        return all.iter().map(|writing| Err(writing.failed(&error))).collect();
+    }
+    let (mut results, mut staged) = (Vec::new(), Vec::new());
+    for (at, writing) in all.iter().enumerate() {
+        results.push(writing.stage().map(|(file, found)| {
+            staged.push((at, file));
+            found
+        }));
+    }
+    let synced = flush::all(&staged.iter().map(|(_, it)| it.file()).collect::<Vec<_>>());
+    for ((at, staged), synced) in staged.into_iter().zip(synced) {
+        if let Err(error) = synced.and_then(|()| staged.put_in_place()) {
+            results[at] = Err(all[at].failed(&error));
+        }
+    }
+    let Err(error) = files::sync_folder(folder) else { return results };
+    results.into_iter().zip(all).map(|(result, it)| result.and(Err(it.failed(&error)))).collect()
 }
 
 pub fn cannot(verb: &str, path: &Path, error: &io::Error) -> String {
@@ -162,7 +192,7 @@ mod tests {
             default_mode: None,
             overwrite: name == "folder",
         });
-        let done: Vec<_> = all.iter().map(|it| it.write().is_ok()).collect();
+        let done: Vec<_> = write_all(folder, &all).iter().map(Result::is_ok).collect();
         assert_eq!(done, [true, false, false, true]);
         let read = |name| fs::read_to_string(folder.join(name)).unwrap();
         assert_eq!(["a", "taken", "b"].map(read), ["a", "theirs", "b"]);

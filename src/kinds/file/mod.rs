@@ -49,8 +49,7 @@ pub struct File {
     /// Whether the store is shared. If so, the folder that a relative path resolves against is
     /// known only during a step or a read.
     shared: bool,
-    /// One sync of a folder covers all the files that were written to it meanwhile.
-    folder_syncs: BatchQueue<(), Result<(), String>>,
+    writes: BatchQueue<FileWrite, Result<bool, String>>,
     readings: BatchQueue<Inputs, Observation>,
     real_folders: BatchQueue<(), PathBuf>,
 }
@@ -60,12 +59,7 @@ impl File {
         Self {
             folder: folder.clone(),
             shared,
-            folder_syncs: BatchQueue::new(|folder, all| {
-                vec![
-                    files::sync_folder(folder).map_err(|it| cannot("sync", folder, &it));
-                    all.len()
-                ]
-            }),
+            writes: BatchQueue::new(|folder, all| disk::write_all(folder, &all)),
             readings: BatchQueue::new(|_, all| {
                 all.iter().map(|it| disk::observe(it, false)).collect()
             }),
@@ -102,9 +96,10 @@ impl File {
         if overwrite {
             self.back_up_edits(new, &file, call).await?;
         }
-        let (folder, writing) = (file.folder(), FileWrite { file, name, default_mode, overwrite });
-        let found = os::blocking(move || writing.write()).await?;
-        self.folder_syncs.run(&folder, ()).await?;
+        let found = self
+            .writes
+            .run(&file.folder(), FileWrite { file, name, default_mode, overwrite })
+            .await?;
         Ok(Applied { outputs: self.path_output(&new.inputs), found, ..Applied::default() })
     }
 
