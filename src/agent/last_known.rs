@@ -87,6 +87,21 @@ impl LastKnown {
         known
     }
 
+    /// Returns whether a binding has since been deleted, or moved to another service, pool or
+    /// balancer. Filling it would add members that no job would remove.
+    pub fn has_stale_binding(&self, state: &State) -> bool {
+        self.balancers.values().flatten().any(|KnownBinding { address, binding, .. }| {
+            let entry = state.entry(address).filter(|it| it.status() != Some(StepStatus::Deleting));
+            let known =
+                [("service", &binding.service), ("pool", &binding.pool), ("on", &binding.on)];
+            entry.is_none_or(|entry| {
+                known
+                    .iter()
+                    .any(|(field, value)| entry.inputs.get(*field).is_some_and(|it| it != *value))
+            })
+        })
+    }
+
     pub fn load(folder: &Folder) -> Self {
         fs::read(path(folder))
             .ok()

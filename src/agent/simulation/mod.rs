@@ -77,6 +77,14 @@ fn a_member_that_was_added_during_a_store_outage_is_removed_later() {
     assert_eq!(run(1, Script::ScaleDownDuringOutage, None).broken, None);
 }
 
+/// With this seed, the agent loses its lease just after a route has moved to another service.
+#[test]
+fn a_store_outage_does_not_bring_back_a_route_s_previous_service() {
+    let Outcome { trace, broken, .. } = run(335, Script::Random, None);
+    assert!(trace.iter().any(|line| line.contains(r#"route.shop service="api""#)));
+    assert_eq!(broken, None);
+}
+
 #[test]
 fn a_seed_gives_the_same_trace_every_time() {
     for seed in [1, 2, 145] {
