@@ -150,7 +150,7 @@ fn interrupted(more: &str) -> Project {
     ));
     let apply = project.start("apply --yes");
     wait_until("it has made the thing", || !project.running("sleep").is_empty());
-    project.run("state resolve s --exists").exits(3).says("in flight");
+    project.run("state resolve s --exists").exits(3).says("is still changing script.s");
     processes::signal(apply.pid(), Signal::KILL);
     apply.finish();
     project
