@@ -11,7 +11,7 @@ use crate::{
         Address, Entry, Fields, Here, Operation, Owner, Revision, StepReport, StepState,
         StepStatus, Verb,
     },
-    store::{self, Session, State, Txn},
+    store::{self, Compare, Session, State, Txn, keys},
 };
 
 /// A store that takes longer than this to commit counts as unreachable.
@@ -20,7 +20,8 @@ const COMMIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A step that a worker runs from start to end. An instance's steps span several rounds instead,
 /// so controllers commit their two halves separately, with `Context::begin` and `Context::finish`.
 pub struct Step<'a> {
-    /// Has at least the address's entries and claim.
+    /// Has at least the address's entries and claim. If it also has the record's entry, the step
+    /// begins only if that still exists.
     pub state: &'a State,
     pub entry: Entry,
     pub status: StepStatus,
@@ -74,6 +75,10 @@ impl Writer {
         let report = StepReport::running(address.clone(), status.action(), self.system.now());
         if let Some(interrupted) = state.in_flight(&address).filter(|it| it.id() != entry.id()) {
             Journal::remove(&mut txn, state, &[interrupted]);
+        }
+        // The record may have been deleted while the worker was reading its target.
+        if let Some(parent) = state.entry(&address.root()) {
+            txn.require(Compare::Exists(keys::entry(&parent.id())));
         }
         let entry = self.journal.begin(&mut txn, state, entry, status, report.started);
         let (mut effect, mut commit) = (pin!(effect), pin!(self.commit(txn)));

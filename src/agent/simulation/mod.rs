@@ -77,12 +77,21 @@ fn a_member_that_was_added_during_a_store_outage_is_removed_later() {
     assert_eq!(run(1, Script::ScaleDownDuringOutage, None).broken, None);
 }
 
-/// With this seed, the agent loses its lease just after a route has moved to another service.
+/// Each seed is listed with a line of its trace, which shows that it still plays the same edits.
 #[test]
-fn a_store_outage_does_not_bring_back_a_route_s_previous_service() {
-    let Outcome { trace, broken, .. } = run(335, Script::Random, None);
-    assert!(trace.iter().any(|line| line.contains(r#"route.shop service="api""#)));
-    assert_eq!(broken, None);
+fn rare_races_keep_the_invariants() {
+    for (seed, expected) in [
+        // The agent loses its lease just after a route has moved to another service.
+        (335, r#"route.shop service="api""#),
+        // A balancer hangs while an instance is replaced on the same port.
+        (1122, "edge hangs for 7.756s"),
+        // A route is deleted while its first job waits for a hung balancer.
+        (1682, "the operator deletes route.admin"),
+    ] {
+        let Outcome { trace, broken, .. } = run(seed, Script::Random, None);
+        assert!(trace.iter().any(|line| line.contains(expected)), "seed {seed}");
+        assert_eq!(broken, None, "seed {seed}");
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{DrainingMembers, access::Access, desired::Desired};
@@ -30,10 +31,12 @@ pub struct Job {
     address: Address,
     pub(super) desired: Desired,
     access: Arc<Access>,
-    /// Only this binding's entries and claim.
+    /// Only this binding's entries and claim, and its route's entry.
     state: State,
     /// Endpoints that count as the binding's own if they are in its pool.
     pub unrecorded: Endpoints,
+    /// The members that are desired now, which may have changed since the job started.
+    pub latest_members: Arc<Mutex<Endpoints>>,
     /// Whether the balancer has answered a read.
     answered: AtomicBool,
 }
@@ -74,9 +77,10 @@ impl Job {
         desired: Desired,
         access: Arc<Access>,
     ) -> Self {
+        let entries = whole.copies(address).chain(whole.entry(&address.root()));
         let state = State {
             revision: whole.revision,
-            entries: whole.copies(address).map(|copy| (copy.id(), copy.clone())).collect(),
+            entries: entries.map(|copy| (copy.id(), copy.clone())).collect(),
             claims: whole
                 .claims
                 .get(address)
@@ -92,6 +96,7 @@ impl Job {
             access,
             state,
             unrecorded: Endpoints::new(),
+            latest_members: Arc::default(),
             answered: false.into(),
         }
     }
@@ -113,7 +118,7 @@ impl Job {
     /// is `None`.
     pub fn expected(&self) -> Option<Action> {
         let Some(binding) = &self.desired.binding else { return Some(Action::Delete) };
-        match self.state.entries.values().collect::<Vec<_>>()[..] {
+        match self.state.copies(&self.address).collect::<Vec<_>>()[..] {
             [only] if only.step.is_none() && only.inputs == fields::of(binding) => None,
             ref copies if copies.iter().all(|copy| copy.step.is_some()) => Some(Action::Create),
             _ => Some(Action::Update),
@@ -184,12 +189,12 @@ impl Job {
     }
 
     pub(super) fn recorded(&self) -> impl Iterator<Item = RouteBinding> {
-        self.state.entries.values().filter_map(|copy| RouteBinding::recorded(copy))
+        self.state.copies(&self.address).filter_map(|copy| RouteBinding::recorded(copy))
     }
 
     pub(super) fn draining_members(&self) -> DrainingMembers {
         self.without_taken_over(DrainingMembers::of(
-            self.state.entries.values().map(|copy| &copy.value),
+            self.state.copies(&self.address).map(|copy| &copy.value),
         ))
     }
 
@@ -223,6 +228,10 @@ impl Job {
         let again =
             || is_due.then(|| PoolChange { rule: binding.rule.clone(), ..PoolChange::default() });
         let change = binding.change(&found, &owned).or_else(again);
+        // During a slow read, an instance may have stopped and a new one taken its port.
+        if change.as_ref().is_some_and(|it| !it.add.is_subset(&self.latest_members.lock())) {
+            return Ok(None);
+        }
         let Some(action) = self.expected().or(change.as_ref().map(|_| Action::Update)) else {
             let (draining, open) = self.check_draining(binding, self.draining_members()).await?;
             self.save_draining(&open).await?;

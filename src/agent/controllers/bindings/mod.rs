@@ -16,6 +16,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use self::{
@@ -52,6 +53,8 @@ struct BindingStatus {
     report: Option<TargetReport>,
     /// The members last seen in use on the balancer, plus all recorded for it since.
     holds: Endpoints,
+    /// The desired members, shared with the running job.
+    latest_members: Arc<Mutex<Endpoints>>,
     /// The members of the last successful write.
     written: Endpoints,
     /// The service's instances since the last successful job. While a shared store is unreachable,
@@ -140,6 +143,8 @@ impl Bindings {
         let settled = settled.and_then(|it| RouteBinding::recorded(it));
         status.written = settled.map(|it| it.members).unwrap_or_default();
         status.binding = worker.desired.binding.clone().or(status.binding.take());
+        *status.latest_members.lock() =
+            worker.desired.binding.as_ref().map(|it| it.members.clone()).unwrap_or_default();
         if let Some(binding) = &status.binding {
             self.by_service.entry(binding.service.clone()).or_default().insert(address.clone());
         }
@@ -148,6 +153,7 @@ impl Bindings {
                 let name = address.part().unwrap_or_default().to_owned();
                 let access = self.balancers.entry(name).or_default().clone();
                 let mut job = Job::new(self.writer.clone(), state, address, desired, access);
+                job.latest_members = status.latest_members.clone();
                 if self.is_shared {
                     status.unrecorded.extend(job.endpoints_in(state));
                     job.unrecorded.clone_from(&status.unrecorded);
