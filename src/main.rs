@@ -12,6 +12,7 @@
 //! | [`drivers`] | clients for load balancers |
 //! | [`runtime`] | runs instances: processes, Nomad, Kubernetes |
 //! | [`schema`], [`render`] | field definitions and validation; shared text and diffs |
+//! | [`monitor`] | traffic figures, events and causes, and the archive of them |
 //! | [`engine`] | plans, executes and journals steps, and refreshes |
 //! | [`store`], [`secrets`], [`logs`], [`rollout`] | the state; secret values; log files; rollout decisions |
 //! | [`os`], [`model`] | Linux system calls; plain types and their rules |
@@ -28,6 +29,7 @@ mod kinds;
 mod logs;
 mod manifest;
 mod model;
+mod monitor;
 mod ops;
 mod os;
 mod proxy;

@@ -22,7 +22,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("rollout", &[]),
     ("schema", &[]),
     ("engine", &["store", "secrets"]),
-    ("render", &["engine"]),
+    ("monitor", &["store"]),
+    ("render", &["engine", "monitor"]),
     ("runtime", &["schema", "secrets", "logs"]),
     ("drivers", &["runtime"]),
     ("kinds", &["drivers", "render"]),
@@ -38,7 +39,7 @@ const LAYERS: &[(&str, &[&str])] = &[
 /// Modules whose parts each import only those earlier in the list.
 const ORDERS: &[(&str, &[&str])] = &[
     ("ops", &["stack", "remote", "query", "write", "plan", "run", "commands"]),
-    ("agent", &["system", "supervisor", "controllers", "scheduler", "lifecycle"]),
+    ("agent", &["monitor", "system", "supervisor", "controllers", "scheduler", "lifecycle"]),
     ("console", &["settings", "state", "panes", "actions", "commands", "view", "update"]),
 ];
 

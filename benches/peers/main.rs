@@ -14,6 +14,7 @@ mod growth;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 mod harness;
 mod meter;
+mod monitoring;
 mod one_record;
 mod proxy;
 mod report;
@@ -23,7 +24,7 @@ mod stacks;
 mod supervision;
 mod supervisors;
 
-use std::{process::ExitCode, time::Instant};
+use std::{path::PathBuf, process::ExitCode, time::Instant};
 
 use clap::{Parser, ValueEnum};
 
@@ -47,6 +48,8 @@ enum Work {
     Console,
     /// Latency from a key press to its frame, and from a commit to the screen
     Latency,
+    /// The console and the agent while up to 200 services get traffic
+    Monitoring,
     /// The built-in balancer under wrk, compared with HAProxy
     Proxy,
     /// The demo stack under constant scaling and crashes
@@ -60,6 +63,9 @@ struct Options {
     /// Skip the peers, and the targets that need them
     #[arg(long)]
     alone: bool,
+    /// Another trueup binary, whose balancer `proxy` also measures
+    #[arg(long, value_name = "BINARY")]
+    before: Option<PathBuf>,
     /// Duration of the soak test
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u64).range(1..1441))]
     minutes: u64,
@@ -72,7 +78,7 @@ fn main() -> ExitCode {
     if let Some(exit) = meter::run_as_meter() {
         return exit;
     }
-    let Options { work, alone, minutes, bench } = Options::parse();
+    let Options { work, alone, before, minutes, bench } = Options::parse();
     if !bench || cfg!(debug_assertions) {
         eprintln!("this is a benchmark; run it with benches/run, or with `cargo bench`");
         return ExitCode::SUCCESS;
@@ -87,7 +93,8 @@ fn main() -> ExitCode {
             Work::Growth => growth::run(&mut report),
             Work::Console => console::start_up(&mut report, peers),
             Work::Latency => console::latency(&mut report),
-            Work::Proxy => proxy::run(&mut report, peers),
+            Work::Monitoring => monitoring::run(&mut report),
+            Work::Proxy => proxy::run(&mut report, peers, before.as_deref()),
             Work::Soak => soak::run(&mut report, minutes),
         }
     }

@@ -11,6 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     last_known::LastKnown,
+    monitor::Monitor,
     scheduler::{Round, Scheduler},
     supervisor::{SupervisorContext, processes::Processes},
     system::RealSystem,
@@ -124,14 +125,17 @@ pub async fn run(
             std::process::id(),
             stack.location
         );
+        let monitor = Monitor::new(stack);
+        let monitoring = monitor.start();
         let mut processes = Processes::new(SupervisorContext::new(
             folder,
-            Arc::new(RealSystem(folder.clone())),
+            Arc::new(RealSystem { folder: folder.clone(), monitor }),
             Runtimes::new(folder),
         ));
         let worked = work(stack, &mut processes, &lock, options, stop).await;
         // No supervisor may still be starting a process when another agent can take over.
         processes.detach().await;
+        monitoring.finish().await;
         let in_place = lock.is_in_place();
         drop(lock);
         worked?;

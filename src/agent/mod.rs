@@ -9,12 +9,14 @@
 //! | [`supervisor`] | keeps one instance running and checks its health, without the store |
 //! | [`workers`], [`writer`], [`reports`] | slow I/O; journaled steps; status in the store |
 //! | [`system`] | the clock, ports and balancer drivers |
+//! | [`monitor`] | measures traffic, records the past and sends alerts |
 //!
 //! Modules import only those below them in this list.
 
 mod controllers;
 mod last_known;
 mod lifecycle;
+mod monitor;
 mod pace;
 mod presence;
 mod reports;

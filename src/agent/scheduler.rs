@@ -273,6 +273,7 @@ impl<'a> Scheduler<'a> {
         }
         let (is_full, began) = (self.pace.until_full_round().is_zero(), writer.system.cpu_time());
         self.processes.follow(state, &self.stack.here);
+        writer.system.set_record_count(state.records.len());
         if is_full || self.saved.as_ref().is_some_and(|known| known.has_stale_binding(state)) {
             self.save_last_known().await;
         }

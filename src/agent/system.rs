@@ -1,17 +1,21 @@
-//! The clock, ports, disk and balancers as the agent sees them. The simulation replaces them.
+//! The clock, ports, disk, balancers and monitor as the agent sees them. The simulation replaces
+//! them.
 
 use std::{
     io,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use async_trait::async_trait;
 
+use super::monitor::{MemberChange, Monitor};
 use crate::{
     drivers::balancer::{BalancerDriver, Spec},
-    model::{Endpoints, Timestamp},
+    model::{Endpoints, ProcessId, Revision, Timestamp},
+    monitor::Event,
     os::{self, Folder, clock, files, port},
 };
 
@@ -47,9 +51,30 @@ pub trait System: Send + Sync {
     fn balancer(&self, spec: &Spec, name: &str) -> Box<dyn BalancerDriver> {
         self.balancer_replacing(spec, name, &[], &Endpoints::new())
     }
+
+    /// Returns when a running process was started, if that is known.
+    fn start_of(&self, _process: &ProcessId) -> Option<Timestamp> {
+        None
+    }
+
+    /// Records an event. No decision depends on events, so the simulation drops them.
+    fn record(&self, _event: Event) {}
+
+    fn record_members(&self, _change: MemberChange) {}
+
+    /// Tells the monitor how large the stack is.
+    fn set_record_count(&self, _count: usize) {}
+
+    /// See [`Monitor::serve_metrics`].
+    fn serve_metrics(&self, _listen: Option<SocketAddr>, _revision: Revision) -> io::Result<bool> {
+        Ok(true)
+    }
 }
 
-pub struct RealSystem(pub Folder);
+pub struct RealSystem {
+    pub folder: Folder,
+    pub monitor: Arc<Monitor>,
+}
 
 #[async_trait]
 impl System for RealSystem {
@@ -85,6 +110,26 @@ impl System for RealSystem {
         earlier: &[Spec],
         owned: &Endpoints,
     ) -> Box<dyn BalancerDriver> {
-        spec.driver_replacing(&self.0, name, earlier, owned)
+        spec.driver_replacing(&self.folder, name, earlier, owned)
+    }
+
+    fn start_of(&self, process: &ProcessId) -> Option<Timestamp> {
+        Some(clock::start_of(process))
+    }
+
+    fn record(&self, event: Event) {
+        self.monitor.record(event);
+    }
+
+    fn record_members(&self, change: MemberChange) {
+        self.monitor.record_members(change);
+    }
+
+    fn set_record_count(&self, count: usize) {
+        self.monitor.records.store(count, Relaxed);
+    }
+
+    fn serve_metrics(&self, listen: Option<SocketAddr>, revision: Revision) -> io::Result<bool> {
+        self.monitor.serve_metrics(listen, revision)
     }
 }

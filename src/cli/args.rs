@@ -5,11 +5,16 @@ use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use serde_json::Value;
 
-use super::{init::Init, logs::Logs, options::Options};
+use super::{
+    events::Events,
+    init::Init,
+    logs::Logs,
+    options::{Options, past_time},
+};
 use crate::{
     console::ThemeName,
     demo::Sample,
-    model::{Address, Place, Revision, place::HOST},
+    model::{Address, Place, Revision, Timestamp, place::HOST},
     ops::{Assignment, Count, Guard, HASH_PREFIX, Intent, Setting, state::output},
 };
 
@@ -213,12 +218,17 @@ pub enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// Show variables, services, tasks, routes, running steps and values set live
+    /// Show whether users are served, with services, traffic, tasks, running steps and problems
     Status {
-        /// Exit 4 if anything is degraded
+        /// Exit 4 unless the verdict is `serving` and there is no problem
         #[arg(long)]
         check: bool,
+        /// Show the stack as it was that long ago (10m), or at a time in UTC (14:05, 2030-01-31T14:05)
+        #[arg(long, value_name = "WHEN", value_parser = past_time)]
+        at: Option<Timestamp>,
     },
+    /// Show crashes, health changes, members joining and leaving, drift and changes, oldest first
+    Events(Events),
     /// Show the merged output of instances and tasks
     Logs(Logs),
     /// Show who changed what, when, and with what outcome
@@ -295,6 +305,7 @@ impl Command {
                 | Self::Get { .. }
                 | Self::Status { .. }
                 | Self::Logs(_)
+                | Self::Events(_)
                 | Self::History { .. }
                 | Self::State(
                     StateCommand::Export | StateCommand::Key | StateCommand::Verify { .. }

@@ -58,8 +58,24 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("destroy", &["trueup destroy", "trueup -C staging destroy --yes"]),
     ("refresh", &["trueup refresh", "trueup refresh file.config --check # exit 4 on drift"]),
     ("reconcile", &["trueup reconcile", "trueup reconcile route.shop --check"]),
-    ("status", &["trueup status", "trueup status --check --json # for monitoring"]),
-    ("logs", &["trueup logs web -f", "trueup logs 'web[2]' -t -n 50", "trueup logs agent"]),
+    (
+        "status",
+        &[
+            "trueup status",
+            "trueup status --check --json # for monitoring",
+            "trueup status --at 10m # as it was ten minutes ago",
+        ],
+    ),
+    ("events", &["trueup events --since 1h", "trueup events web -f"]),
+    (
+        "logs",
+        &[
+            "trueup logs web -f",
+            "trueup logs 'web[2]' -t -n 50",
+            "trueup logs web worker --since 1h --grep timeout",
+            "trueup logs agent",
+        ],
+    ),
     ("history", &["trueup history", "trueup history web -n 5"]),
     (
         "rollback",

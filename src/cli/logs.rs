@@ -1,11 +1,20 @@
 //! The `logs` command, with text or JSON output.
 
-use std::{fmt::Write, ops::ControlFlow};
+use std::{
+    fmt::Write,
+    io::{IsTerminal, stdout},
+    ops::ControlFlow,
+};
 
-use super::{exit::Exit, options::Options, output};
+use super::{
+    exit::Exit,
+    options::{Options, past_time},
+    output,
+};
 use crate::{
-    model::text,
-    ops::{self, LogLine, Result},
+    model::{Address, Timestamp, text},
+    ops::{self, LogFilter, LogLine, LogQuery, Result},
+    render::json_line,
 };
 
 /// How many existing lines `--follow` prints first, unless `--tail` is given.
@@ -13,8 +22,9 @@ const DEFAULT_FOLLOW_TAIL: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Logs {
-    /// A service, one instance such as web[2], a task, a built-in balancer, a script, or `agent`
-    name: String,
+    /// Services, instances such as web[2], tasks, built-in balancers, scripts, or `agent`
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
     /// Keep printing new lines, including those from new instances
     #[arg(short, long)]
     follow: bool,
@@ -24,10 +34,25 @@ pub struct Logs {
     /// Show when each line was written, in UTC
     #[arg(short, long)]
     timestamps: bool,
+    /// Only lines written since that long ago (1h), or since a time in UTC (14:05)
+    #[arg(long, value_name = "WHEN", value_parser = past_time)]
+    since: Option<Timestamp>,
+    /// Only lines written until then
+    #[arg(long, value_name = "WHEN", value_parser = past_time, conflicts_with = "follow")]
+    until: Option<Timestamp>,
+    /// Only lines that match this regular expression; start it with (?i) to ignore case
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    grep: Option<String>,
+    /// Print JSON lines as they were written, which is the default unless output is to a terminal
+    #[arg(long)]
+    raw: bool,
 }
 
 pub async fn logs(options: &Options, args: Logs) -> Result<Exit> {
-    let tail = args.tail.or(args.follow.then_some(DEFAULT_FOLLOW_TAIL));
+    let tail = args.tail.or((args.follow && args.since.is_none()).then_some(DEFAULT_FOLLOW_TAIL));
+    let filter = LogFilter { since: args.since, until: args.until, grep: args.grep.clone() };
+    let query = LogQuery { names: args.names.clone(), tail, follow: args.follow, filter };
+    let args = Logs { raw: args.raw || !stdout().is_terminal(), ..args };
     let print = |lines: &[LogLine]| {
         let mut page = String::new();
         for line in lines {
@@ -40,7 +65,7 @@ pub async fn logs(options: &Options, args: Logs) -> Result<Exit> {
         }
         if output::page(&page) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     };
-    ops::logs(&options.stack().await?, &args.name, tail, args.follow, print).await?;
+    ops::logs(&options.stack().await?, &query, print).await?;
     Ok(Exit::Done)
 }
 
@@ -49,11 +74,14 @@ impl Logs {
         if self.timestamps {
             let _ = write!(page, "{}.{:03} ", line.at, line.at.0 % 1000);
         }
-        if let Some((address, index)) = line.address.as_ref().zip(line.index) {
-            let _ = write!(page, "{}[{index}] | ", address.name());
+        if line.index.is_some() || self.names.len() > 1 {
+            let _ = write!(page, "{} | ", line.address.as_ref().map_or("agent", Address::short));
         }
+        let fields = if self.raw { None } else { json_line::pieces(&line.text) };
+        let fields = fields.map(|pieces| pieces.into_iter().map(|(_, text)| text).collect());
         // Keep tabs: stack traces are indented with them, and they cannot control the terminal.
-        let pieces: Vec<_> = line.text.split('\t').map(text::printable).collect();
+        let pieces: Vec<_> =
+            fields.as_ref().unwrap_or(&line.text).split('\t').map(text::printable).collect();
         *page += &pieces.join("\t");
     }
 }

@@ -3,6 +3,7 @@
 
 mod args;
 mod documents;
+mod events;
 mod examples;
 mod exit;
 mod history;
@@ -100,7 +101,8 @@ async fn dispatch(
             return one_off::run(options, &name, &command).await;
         }
         Some(Command::Get { address }) => return documents::get(options, address.as_deref()).await,
-        Some(Command::Status { check }) => return status::status(options, check).await,
+        Some(Command::Status { check, at }) => return status::status(options, check, at).await,
+        Some(Command::Events(asked)) => return events::events(options, asked).await,
         Some(Command::History { address, limit }) => {
             return history::history(options, address.as_deref(), limit).await;
         }

@@ -1,5 +1,6 @@
 //! The options that every command accepts.
 
+use crate::{model::Timestamp, os::clock};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -86,4 +87,9 @@ impl Options {
     pub async fn stack(&self) -> Result<Stack> {
         Stack::open(&self.project()?).await
     }
+}
+
+/// Parses the value of a flag such as `--since`.
+pub fn past_time(text: &str) -> std::result::Result<Timestamp, String> {
+    Timestamp::parse_past(text, clock::now())
 }

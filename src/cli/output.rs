@@ -51,7 +51,12 @@ fn write(mut stream: impl Write + IsTerminal, severity: Severity, text: &str) ->
 
 /// Prints one line on standard output.
 pub fn line(severity: Severity, text: &str) {
-    record_result(write(stdout().lock(), severity, text));
+    try_line(severity, text);
+}
+
+/// Like [`line`], and returns whether the write succeeded.
+pub fn try_line(severity: Severity, text: &str) -> bool {
+    record_result(write(stdout().lock(), severity, text))
 }
 
 pub fn gap(wanted: bool) {
@@ -66,7 +71,12 @@ pub fn stderr_line(severity: Severity, text: &str) {
 }
 
 pub fn json(document: &impl Serialize) {
-    page(&safe_json(&(serde_json::to_string(document).unwrap_or_default() + "\n")));
+    try_json(document);
+}
+
+/// Like [`json`], and returns whether the write succeeded.
+pub fn try_json(document: &impl Serialize) -> bool {
+    page(&safe_json(&(serde_json::to_string(document).unwrap_or_default() + "\n")))
 }
 
 /// Prints text that is already safe for a terminal. Returns `false` if the write failed and the

@@ -6,14 +6,18 @@ use super::{
     output::{self, NO_RECORDS, gap},
 };
 use crate::{
-    model::{Merged, ProcessState, text},
+    model::{Merged, ProcessState, Timestamp, text},
+    monitor::Traffic,
     ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Variable},
-    os::clock,
-    render::{self, Severity, plan},
+    render::{self, Severity, plan, traffic},
 };
 
-pub async fn status(options: &Options, check: bool) -> Result<Exit> {
-    let status = ops::status(&options.stack().await?, options.limits()).await?;
+pub async fn status(options: &Options, check: bool, at: Option<Timestamp>) -> Result<Exit> {
+    let stack = options.stack().await?;
+    let status = match at {
+        Some(at) => ops::status_at(&stack, at).await?,
+        None => ops::status(&stack, options.limits()).await?,
+    };
     if options.json {
         output::json(&status);
     } else if status.records == 0 && status.problems.is_empty() {
@@ -21,7 +25,8 @@ pub async fn status(options: &Options, check: bool) -> Result<Exit> {
     } else {
         print_status(&status);
     }
-    Ok(if check && !status.problems.is_empty() { Exit::Differs } else { Exit::Done })
+    let is_well = status.verdict.causes.is_empty() && status.problems.is_empty();
+    Ok(if check && !is_well { Exit::Differs } else { Exit::Done })
 }
 
 fn or_dash(value: Option<impl ToString>) -> String {
@@ -40,6 +45,12 @@ fn section(header: &[&str], rows: Vec<(Severity, Vec<String>)>) {
 }
 
 fn print_status(status: &Status) {
+    let (severity, verdict) = status.verdict_line();
+    output::line(severity, &verdict);
+    if let Some(remedy) = status.verdict.worst().and_then(|cause| cause.remedy.as_ref()) {
+        let words: Vec<_> = remedy.command.split(' ').collect();
+        output::line(Severity::Plain, &format!("try: trueup {}", shell_words::join(words)));
+    }
     let name = status.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
     output::line(Severity::Plain, &(name + &status.headline()));
     for line in plan::last_deploys(status.last_apply.as_ref(), status.last_rollback.as_ref()) {
@@ -51,6 +62,7 @@ fn print_status(status: &Status) {
     print_processes(status);
     print_tasks(status);
     print_routes(status);
+    print_traffic(status);
     print_remarks(status);
 }
 
@@ -94,6 +106,7 @@ fn print_tasks(status: &Status) {
 fn instance_row(
     (indent, service): (&str, &str),
     instance: &InstanceView,
+    now: Timestamp,
 ) -> (Severity, Vec<String>) {
     let cells = vec![
         format!("{indent}{service}[{}]", instance.index),
@@ -104,7 +117,9 @@ fn instance_row(
         or_dash(instance.cpu_percent.map(|percent| format!("{percent:.1}%"))),
         or_dash(instance.memory_bytes.map(text::size)),
         instance.restarts.to_string(),
-        instance.remark(clock::now()).unwrap_or_default(),
+        or_dash(instance.version.as_ref()),
+        or_dash(instance.started_at.map(|at| text::age(now.since(at)))),
+        instance.remark(now).unwrap_or_default(),
     ];
     (severity_of(instance.state), cells)
 }
@@ -128,12 +143,20 @@ fn print_processes(status: &Status) {
             );
             rows.push((severity, vec![format!("  {}", place.name), place.state.to_owned(), ready]));
             let there = service.instances.iter().filter(|instance| instance.place == place.name);
-            rows.extend(there.map(|instance| instance_row(("    ", name), instance)));
+            rows.extend(
+                there.map(|instance| instance_row(("    ", name), instance, status.time())),
+            );
         }
         let all = service.instances.iter().filter(|_| service.places.is_empty());
-        rows.extend(all.map(|instance| instance_row(("  ", name), instance)));
+        rows.extend(all.map(|instance| instance_row(("  ", name), instance, status.time())));
     }
-    section(&["SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS"], rows);
+    section(
+        &[
+            "SERVICE", "STATE", "READY", "PID", "PORT", "CPU", "MEMORY", "RESTARTS", "VERSION",
+            "AGE",
+        ],
+        rows,
+    );
 
     let rows = status.balancers.iter().map(|balancer| {
         let (severity, state) = match balancer.state {
@@ -181,6 +204,23 @@ fn print_routes(status: &Status) {
     section(&["ROUTE", "SERVING"], rows);
 }
 
+fn print_traffic(status: &Status) {
+    let row = |name: String, figures: Option<&Traffic>| {
+        let cells =
+            figures.map_or(vec!["no figures".to_owned()], |_| traffic::cells(figures).into());
+        (Severity::Plain, [name].into_iter().chain(cells).collect())
+    };
+    let routes = status.routes.iter().map(|it| row(it.address.to_string(), it.traffic.as_ref()));
+    let instances = status.services.iter().flat_map(|service| {
+        let measured = service.instances.iter().filter(|instance| instance.traffic.is_some());
+        measured.map(|it| row(service.address.with_part(it.index).to_string(), it.traffic.as_ref()))
+    });
+    section(
+        &[&["TRAFFIC (10s)"][..], &traffic::HEADINGS].concat(),
+        routes.chain(instances).collect(),
+    );
+}
+
 fn print_remarks(status: &Status) {
     let rows = status.steps.iter().map(|step| {
         let (severity, note) = match (step.undecided, step.interrupted) {
@@ -188,7 +228,7 @@ fn print_remarks(status: &Status) {
             (_, true) => (Severity::Bad, "interrupted"),
             _ => (Severity::Busy, ""),
         };
-        let age = text::brief(clock::now().since(step.since));
+        let age = text::brief(status.time().since(step.since));
         (
             severity,
             vec![

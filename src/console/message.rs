@@ -4,14 +4,21 @@ use std::sync::Arc;
 
 use crossterm::event::{KeyEvent, MouseEvent};
 
-use super::state::{ConnectionState, Edited, Editing, JobId, Line, LogEntry, Reading, Subject};
+use super::state::{
+    ConnectionState, Edited, Editing, Gauges, JobId, Line, LogEntry, ManifestFile, Observed,
+    Subject,
+};
 use crate::{
     manifest::ManifestErrors,
-    model::{Here, Operation},
-    ops::{self, Event, Question, Summary, state::Export},
+    model::{Here, Operation, Timestamp},
+    monitor::{self, Chart, Report, Sample},
+    ops::{self, Event, Gathered, Question, Summary, state::Export},
     render::Severity,
     store::{State, Update},
 };
+
+/// The state at a time in the past, and what the agents had observed then.
+pub type Past = (State, Observed);
 
 pub enum Message {
     Opened,
@@ -36,7 +43,15 @@ pub enum Message {
     /// Log lines, tagged with the sequence number of the opened log that they belong to.
     Logs(u64, Result<Vec<LogEntry>, String>),
     History(Subject, Result<Vec<Event>, String>),
-    Usage(Reading),
+
+    /// The sparklines' figures from before the console was opened.
+    Gauges(Gauges),
+    Report(Box<Report>),
+    Chart(Chart, Gathered<Vec<Sample>>),
+    Changes(Vec<monitor::Event>),
+    Events(Gathered<Vec<monitor::Event>>),
+    Moment(Timestamp, Result<Box<Past>, String>),
+    Manifest(ManifestFile),
     Edited(Box<Editing>, Edited),
     Checked(Arc<Export>),
     UserCommandEnded,

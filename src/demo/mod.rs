@@ -3,6 +3,7 @@
 
 mod cleanup;
 mod sample;
+mod visitors;
 
 use std::{env, fs, io, os::unix::fs::symlink};
 

@@ -1,4 +1,4 @@
-//! The demo's two servers. Each listens on `HOST` (loopback by default) and `PORT`.
+//! The demo's programs. Each of its two servers listens on `HOST` (loopback by default) and `PORT`.
 
 use std::{
     convert::Infallible,
@@ -7,7 +7,7 @@ use std::{
     net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -16,7 +16,10 @@ use hyper::{
     Method, Request, Response, StatusCode, body::Incoming, server::conn::http1, service::service_fn,
 };
 use hyper_util::rt::TokioIo;
+use reqwest::Url;
+use serde_json::json;
 
+use super::visitors;
 use crate::{
     kinds::service,
     model::{Span, text},
@@ -25,6 +28,9 @@ use crate::{
 
 const MAX_DOCUMENT_SIZE: usize = 1 << 20;
 const HEALTH: &str = "/health";
+/// The release that passes its health check, and fails this share of all other requests.
+const BAD_RELEASE: u32 = 3;
+const BAD_RELEASE_FAILS: f64 = 0.6;
 
 #[derive(clap::Subcommand)]
 pub enum Sample {
@@ -32,7 +38,12 @@ pub enum Sample {
     Web {
         #[arg(long)]
         greeting: Option<PathBuf>,
+        /// Act like a shop, which takes a few milliseconds; release 3 fails most requests
+        #[arg(long)]
+        release: Option<u32>,
     },
+    /// Send a steady stream of requests to these URLs
+    Visitors { urls: Vec<Url> },
     /// Store one JSON document per final path segment, with GET, PUT and DELETE
     Api {
         #[arg(long)]
@@ -43,6 +54,9 @@ pub enum Sample {
 }
 
 pub async fn serve(sample: Sample) -> io::Result<()> {
+    if let Sample::Visitors { urls } = sample {
+        return visitors::visit(urls).await;
+    }
     let port = env::var("PORT")
         .ok()
         .and_then(|port| port.parse().ok())
@@ -89,7 +103,16 @@ impl Sample {
     async fn answer(&self, request: Request<Incoming>) -> io::Result<(StatusCode, Vec<u8>)> {
         match self {
             _ if request.uri().path() == HEALTH => Ok((StatusCode::OK, "ok\n".into())),
-            Self::Web { greeting } => {
+            Self::Visitors { .. } => Ok((StatusCode::NOT_FOUND, Vec::new())),
+            Self::Web { release: Some(BAD_RELEASE), .. } if fastrand::f64() < BAD_RELEASE_FAILS => {
+                let (error, path) = ("no such column: price_cents", request.uri().path());
+                log(&json!({ "level": "error", "msg": "cannot load the basket", "error": error, "path": path }).to_string());
+                Ok((StatusCode::INTERNAL_SERVER_ERROR, "something went wrong\n".into()))
+            }
+            Self::Web { greeting, release } => {
+                if release.is_some() {
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(1..=4).pow(2))).await;
+                }
                 let delay =
                     request.uri().path().strip_prefix("/slow/").and_then(|it| it.parse().ok());
                 if let Some(Span(delay)) = delay {

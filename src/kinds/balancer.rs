@@ -121,6 +121,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
             "builtin: the addresses or networks whose X-Forwarded-* headers are trusted and forwarded.",
             Shape::list(Shape::custom(BaseType::Text, network)),
         ),
+        optional("access_log", "builtin: log each request, without its query string.", Shape::Flag),
         optional("socket", "haproxy: the admin socket, as a path or HOST:PORT.", non_empty()),
         optional(
             "options",
@@ -169,7 +170,7 @@ static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
 
 /// Each kind with its required and optional fields.
 pub const BY_KIND: [(&str, &[&str], &[&str]); 4] = [
-    ("builtin", &["listen"], &["trusted_proxies"]),
+    ("builtin", &["listen"], &["trusted_proxies", "access_log"]),
     ("haproxy", &["socket"], &["path", "never_reloaded", "options", "drain_wait"]),
     ("caddy", &["admin"], &["drain_wait"]),
     ("file", &["path", "line"], &["empty", "check", "reload", "drain_wait"]),

@@ -18,6 +18,10 @@ pub enum Condition {
     Unhealthy(String),
     /// The record is applied, but some of its processes are unhealthy or report a warning.
     Degraded(String),
+    /// Some of its users' requests fail or are slow.
+    Failing(String),
+    /// Its users are not served.
+    Down(String),
     Interrupted,
     /// A step was interrupted and no read can determine its outcome. Holds advice for the operator.
     Undecided(String),
@@ -39,7 +43,8 @@ impl Condition {
             Self::Drifted(_) => "drifted",
             Self::Unknown(_) => "unknown",
             Self::Unhealthy(_) => "unhealthy",
-            Self::Degraded(_) => "degraded",
+            Self::Degraded(_) | Self::Failing(_) => "degraded",
+            Self::Down(_) => "down",
             Self::Interrupted => "interrupted",
             Self::Undecided(_) => "undecided",
             Self::Undeleted => "undeleted",
@@ -55,6 +60,8 @@ impl Condition {
             | Self::Unknown(why)
             | Self::Unhealthy(why)
             | Self::Degraded(why)
+            | Self::Failing(why)
+            | Self::Down(why)
             | Self::Undecided(why)
             | Self::Failed(why) => Some(why),
             Self::NoTargets => Some("the route lists no balancer"),
@@ -83,9 +90,12 @@ impl Condition {
             | Self::Drifted(_)
             | Self::Degraded(_)
             | Self::Unknown(_) => Severity::Warning,
-            Self::Unhealthy(_) | Self::Interrupted | Self::Undecided(_) | Self::Failed(_) => {
-                Severity::Bad
-            }
+            Self::Unhealthy(_)
+            | Self::Failing(_)
+            | Self::Down(_)
+            | Self::Interrupted
+            | Self::Undecided(_)
+            | Self::Failed(_) => Severity::Bad,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The resource kinds. Each is one module that owns its spec, registered by one line in
 //! [`Kinds::sharing`].
 
+pub mod alert;
 mod backup;
 pub mod balancer;
 pub mod cluster;
@@ -11,6 +12,7 @@ pub mod file;
 pub mod host;
 pub mod http;
 mod kind;
+pub mod metrics;
 mod no_resource;
 pub mod placement;
 pub mod route;
@@ -52,6 +54,8 @@ impl Kinds {
             Box::new(script::Script(folder.clone())),
             Box::new(host::Host),
             Box::new(cluster::Clusters(folder.clone())),
+            Box::new(alert::Alert),
+            Box::new(metrics::Metrics),
         ])
     }
 
@@ -108,6 +112,11 @@ impl Kinds {
 
     pub fn status(&self, state: &State, address: &Address) -> KindStatus {
         self.get(address.kind()).and_then(|kind| kind.status(state, address)).unwrap_or_default()
+    }
+
+    /// Whether the agent reads this record's secrets, which must therefore be in `.env`.
+    pub fn is_read_by_agent(&self, address: &Address) -> bool {
+        self.is_delegated(address) || address.kind() == alert::KIND
     }
 
     pub fn is_delegated(&self, address: &Address) -> bool {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use super::{balancer, host, route, service};
+use super::{host, route, service};
 use crate::{
     model::{Address, Convergence, Here, Member, Phase, Place, Record, Revision},
     store::State,
@@ -59,8 +59,7 @@ pub fn address(state: &State, place: &Place) -> Option<IpAddr> {
 
 /// Returns the place of a route binding, which is that of its balancer.
 pub fn of_binding(state: &State, binding: &Address) -> Option<Place> {
-    let balancer = Address::new(balancer::KIND, binding.part()?).ok()?;
-    state.records.get(&balancer)?.places().pop()
+    state.records.get(&route::balancer_of(binding)?)?.places().pop()
 }
 
 /// Returns the places where the record should be, in the order in which it lists them.

@@ -104,7 +104,7 @@ impl Spec {
             host: self.host.clone(),
             path: self.path.clone().unwrap_or_else(|| "/".to_owned()),
             reply_timeout: self.reply_timeout,
-            trusted_proxies: Vec::new(),
+            ..Rule::default()
         }
     }
 
@@ -130,9 +130,11 @@ impl Spec {
     ) -> RouteBinding {
         let drain_timeout = self.drain_timeout.unwrap_or(Span::seconds(30));
         let rule = match &balancer {
-            balancer::Spec::Builtin { trusted_proxies, .. } => {
-                Some(Rule { trusted_proxies: trusted_proxies.clone(), ..self.rule() })
-            }
+            balancer::Spec::Builtin { trusted_proxies, access_log, .. } => Some(Rule {
+                trusted_proxies: trusted_proxies.clone(),
+                access_log: *access_log,
+                ..self.rule()
+            }),
             _ => None,
         };
         RouteBinding {
@@ -203,6 +205,16 @@ impl RouteBinding {
 pub fn bindings(route: &Record) -> impl Iterator<Item = Address> {
     let names = route.spec.get("balancers").and_then(serde_json::Value::as_array);
     names.into_iter().flatten().filter_map(|name| Some(route.address.with_part(name.as_str()?)))
+}
+
+/// Returns the service that a route sends its traffic to.
+pub fn service_of(route: &Record) -> Option<Address> {
+    Address::new(service::KIND, route.spec.get("service")?.as_str()?).ok()
+}
+
+/// Returns the balancer of a route binding.
+pub fn balancer_of(binding: &Address) -> Option<Address> {
+    Address::new(balancer::KIND, binding.part()?).ok()
 }
 
 pub fn has_no_targets(record: &Record) -> bool {

@@ -8,7 +8,7 @@ use super::{
     parse::{SOURCE, VARS},
 };
 use crate::{
-    kinds::{Kinds, var},
+    kinds::{Kinds, metrics, var},
     schema::{BaseType, Schema, Shape},
 };
 
@@ -24,9 +24,10 @@ pub fn json_schema(kinds: &Kinds) -> Value {
     let mut sections = json!({
         "name": { "description": "The stack's name. Defaults to the folder's name.", "type": "string" },
         STORE: { "description": "Where the state is stored, such as etcd://HOST:PORT.", "type": "string" },
+        metrics::KIND: { "description": "The IP address and port at which Prometheus reads /metrics.", "type": "string" },
         VARS: named("Variables, for ${{ var.NAME }}.".to_owned(), scalar()),
     });
-    for kind in kinds.all().filter(|kind| kind.name() != var::KIND) {
+    for kind in kinds.all().filter(|kind| ![var::KIND, metrics::KIND].contains(&kind.name())) {
         let mut record = table(kind.schema());
         if kind.schema().field("content").is_some() {
             record["properties"][SOURCE] =

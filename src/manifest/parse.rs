@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::json;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
@@ -11,10 +12,11 @@ use super::{
     MAX_RECORDS, Manifest, ManifestError, ManifestErrors, head::STORE, relations, syntax, values,
 };
 use crate::{
-    kinds::{Checked, Kind, Kinds, var},
+    kinds::{Checked, Kind, Kinds, metrics, var},
     model::{
-        Address, Fields,
+        Address, Fields, fields,
         limits::{MAX_RECORD_BYTES, MAX_STACK_BYTES, stack_too_large},
+        place::{HOST, ON},
         text::{nearest, root_cause, shorten, suggestion},
     },
     os::{Folder, text_file},
@@ -78,7 +80,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
 
     let mut manifest =
         Manifest { name: None, specs: BTreeMap::new(), secret_lines: BTreeMap::new() };
-    let mut tables = BTreeMap::new();
+    let (mut tables, mut metrics_line) = (BTreeMap::new(), None);
     for (key, section) in document.get_ref() {
         let (at, key) = (key.span().start, key.get_ref().as_ref());
         match (key, kinds.get(key).filter(|_| key != var::KIND), section.get_ref()) {
@@ -88,6 +90,7 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
             ("name", ..) => reader.note(at, key, "must be text, and not empty"),
             (STORE, _, DeValue::String(_)) => {}
             (STORE, ..) => reader.note(at, key, "must be text, such as \"etcd://127.0.0.1:2379\""),
+            (metrics::KIND, Some(kind), _) => metrics_line = Some((at, kind, section)),
             (VARS, _, DeValue::Table(section)) => {
                 manifest.specs.extend(section.iter().filter_map(|(name, it)| reader.var(name, it)));
             }
@@ -117,6 +120,12 @@ pub fn manifest(text: &str, folder: &Folder, kinds: &Kinds) -> Result<Manifest, 
         }
     }
 
+    if let Some((at, kind, line)) = metrics_line
+        && let Some((address, checked)) = reader.metrics(kind, (at, line), &manifest)
+    {
+        tables.insert(address.clone(), (at, line));
+        manifest.specs.insert(address, checked);
+    }
     let own = manifest.specs.iter().flat_map(|(address, checked)| {
         checked.problems.iter().map(|p| (address.clone(), p.clone()))
     });
@@ -240,6 +249,26 @@ impl<'a> Reader<'a> {
         };
         let label = format!("{VARS}.{}", name.get_ref());
         read().map_err(|why: String| self.note(name.span().start, &label, &why)).ok()
+    }
+
+    /// Turns the `metrics` line into a record that is on all of the manifest's hosts.
+    fn metrics(
+        &mut self,
+        kind: &dyn Kind,
+        (at, line): (usize, &Spanned<DeValue>),
+        manifest: &Manifest,
+    ) -> Option<(Address, Checked)> {
+        let hosts: Vec<_> = manifest.specs.keys().filter(|it| it.kind() == HOST).collect();
+        let mut given =
+            fields::of(&json!({ metrics::LISTEN: line.get_ref().as_str().unwrap_or_default() }));
+        given.extend((!hosts.is_empty()).then(|| (ON.to_owned(), json!(hosts))));
+        let checked = kind.check(&given);
+        if !checked.problems.is_empty() {
+            let why = "must be an IP address and a port, such as metrics = \"127.0.0.1:9464\"";
+            self.note(at, metrics::KIND, why);
+            return None;
+        }
+        Some((Address::new(metrics::KIND, metrics::NAME).ok()?, checked))
     }
 
     /// Replaces `source` with a `content` field holding that file's text, so that the record is

@@ -138,6 +138,11 @@ impl Address {
         self.text.trim_end_matches(']').replace('[', ".")
     }
 
+    /// Returns the address without its kind, such as `web[3]`.
+    pub fn short(&self) -> &str {
+        &self.text[usize::from(self.dot) + 1..]
+    }
+
     pub fn as_str(&self) -> &str {
         &self.text
     }

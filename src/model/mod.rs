@@ -1,12 +1,14 @@
 //! Plain types and their rules. Nothing here does I/O.
 
 mod address;
+pub mod alert;
 mod cluster_report;
 mod entry;
 mod field_map;
 pub mod fields;
 mod history;
 mod ids;
+mod level;
 pub mod limits;
 mod observation;
 mod operation;
@@ -20,6 +22,7 @@ mod serving;
 pub mod template;
 pub mod text;
 mod time;
+pub mod traffic;
 
 pub use self::{
     address::{Address, is_name_character},
@@ -29,6 +32,7 @@ pub use self::{
     fields::Difference,
     history::{Author, Change, OperationEvent, Verdict},
     ids::{Hash, Id, Revision},
+    level::Level,
     observation::{Observation, StoredObservation},
     operation::{Action, Ending, Operation, Outcome, Stage, StepReport, StepState, Verb},
     place::{Here, Place},
@@ -36,7 +40,7 @@ pub use self::{
     record::{Record, RolledBack, Signature},
     report::{
         AgentReport, Ask, Convergence, Phase, Presence, ProcessId, ProcessReport, ProcessState,
-        TargetReport,
+        SlowCrashes, TargetReport,
     },
     serving::{Endpoints, Merged, merge},
     time::{Span, Timestamp},

@@ -106,6 +106,19 @@ pub struct ProcessReport {
     /// A port that another process listens on, which prevents this one from starting.
     #[serde(default)]
     pub port_taken: Option<u16>,
+    /// When the current process was started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<Timestamp>,
+    /// The failures in a row that each came within minutes of a start, if they were not quick ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slow_crashes: Option<SlowCrashes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlowCrashes {
+    pub count: u32,
+    /// The time at which the process has run twice as long as it did before the last one.
+    pub over_at: Timestamp,
 }
 
 impl ProcessReport {
@@ -122,6 +135,8 @@ impl ProcessReport {
             last_exit: None,
             next_try: None,
             port_taken: None,
+            started: None,
+            slow_crashes: None,
         }
     }
 }

@@ -124,6 +124,17 @@ pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     }
 }
 
+/// Like [`listed`], as part of a sentence: `a, b and c`.
+pub fn and_listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut all: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    let last = match all.len() {
+        0 | 1 => return all.concat(),
+        2 | 3 => all.pop().unwrap_or_default(),
+        _ => format!("{} more", all.split_off(2).len()),
+    };
+    format!("{} and {last}", all.join(", "))
+}
+
 /// Returns the valid name closest to a wrong one, if it is close enough to be a likely typo.
 pub fn nearest<'a>(wrong: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // No valid name is that long, and each comparison costs the product of the two lengths.

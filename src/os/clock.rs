@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::model::{Id, Timestamp};
+use crate::model::{Id, ProcessId, Timestamp};
 
 pub fn now() -> Timestamp {
     Timestamp(0) + SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
@@ -29,4 +29,11 @@ pub fn fresh_id() -> Id {
 pub fn back_off(attempt: u32, first: Duration, longest: Duration) -> Duration {
     let full = first.saturating_mul(1 << attempt.min(20)).min(longest);
     full.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+/// Returns when a process of this boot was started.
+pub fn start_of(process: &ProcessId) -> Timestamp {
+    let uptime = nix::time::ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
+    let started = process.started.saturating_mul(1000) / rustix::param::clock_ticks_per_second();
+    now() - uptime.saturating_sub(Duration::from_millis(started))
 }

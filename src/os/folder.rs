@@ -127,6 +127,11 @@ impl Folder {
         files::write_durably(&self.state().join(what), format!("{line}\n").as_bytes(), Some(0o600))
     }
 
+    /// Returns the path of the recorded figures, events and past states.
+    pub fn archive(&self) -> PathBuf {
+        self.state().join("monitor.db")
+    }
+
     pub fn agent_lock(&self) -> PathBuf {
         self.state().join("agent.lock")
     }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use nix::{time::clock_getcpuclockid, unistd::Pid};
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -15,7 +16,7 @@ use crate::model::ProcessId;
 const SAMPLE: Duration = Duration::from_millis(100);
 const RECOUNT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
     /// CPU use, in percent of one core.
     pub cpu_percent: f64,

@@ -1,11 +1,15 @@
 //! Serves one client connection, forwarding each of its requests to a pool member in turn.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
 
 use tokio::{io::AsyncWriteExt, net::TcpStream, time::timeout};
 
 use super::{
     Proxy,
+    attempt::Attempt,
     exchange::{Exchange, Next, Outcome, tunnel},
     request::{self, OwnReply, Request},
     stream::{NoHead, STALL, Stream, send},
@@ -16,6 +20,7 @@ const CLIENT_IDLE: Duration = Duration::from_secs(75);
 /// The maximum attempts for a request that an instance may have received, so that a request that
 /// crashes instances cannot crash them all.
 const MAX_ATTEMPTS: usize = 3;
+
 /// How long a client's input is discarded after the last reply: in total, and while nothing
 /// arrives.
 const LINGER: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
@@ -84,30 +89,58 @@ async fn forward(
     from: IpAddr,
     request: &Request<'_>,
 ) -> Result<Next, OwnReply> {
+    let arrived = Instant::now();
+    let logged = |own: OwnReply| {
+        proxy.access_log.write((request, from), None, own.0, arrived.elapsed());
+        own
+    };
     match (request.hops_left(), request.method) {
-        (Some(0), "OPTIONS") => return Err(OwnReply(200, "this is trueup's balancer")),
-        (Some(0), _) => return Err(OwnReply(405, "the balancer itself does not answer TRACE")),
+        (Some(0), "OPTIONS") => return Err(logged(OwnReply(200, "this is trueup's balancer"))),
+        (Some(0), _) => {
+            return Err(logged(OwnReply(405, "the balancer itself does not answer TRACE")));
+        }
         _ => {}
     }
-    let busy = OwnReply(503, "the balancer has too many requests in flight");
-    let _file = timeout(STALL, proxy.capacity.for_request()).await.map_err(|_| busy)?;
+    let pick = |tried: &[_]| proxy.pools.pick(request.host, request.path(), tried).map_err(logged);
+    let Ok(_file) = timeout(STALL, proxy.capacity.for_request()).await else {
+        pick(&[])?.2.count_unanswered();
+        return Err(logged(OwnReply(503, "the balancer has too many requests in flight")));
+    };
     let (mut tried, mut sendings) = (Vec::new(), 0);
     loop {
-        let (member, rule) = proxy.pools.pick(request.host, request.path(), &tried)?;
+        let (member, rule, meter) = pick(&tried)?;
+        let began = if tried.is_empty() && sendings == 0 { arrived } else { Instant::now() };
         // The instance may have closed a pooled connection, so its failure does not count against
         // the member.
         let kept = if sendings == 0 { proxy.idle.take(*member) } else { None };
+        let is_pooled = kept.is_some();
         let mut instance = if let Some(kept) = kept {
             kept
         } else {
             tried.push(*member);
             proxy.idle.keep_at_most(proxy.capacity.free());
-            let Ok(new) = Stream::connect(*member).await else { continue };
+            let Ok(new) = Stream::connect(*member).await else {
+                meter.count_failed_attempt(*member);
+                continue;
+            };
             new
         };
+        let attempt = Attempt {
+            log: &proxy.access_log,
+            meter: &meter,
+            request: (request, from),
+            member: *member,
+            arrived,
+            began,
+            is_waiting: false.into(),
+        };
         let head = request.head_for(*member, from, &rule.trusted_proxies);
-        match Exchange::new(proxy, request, &rule).run(client, &mut instance, head).await {
+        let exchange = Exchange::new(proxy, request, &rule, &attempt);
+        let own = match exchange.run(client, &mut instance, head).await {
             Outcome::Replied { next, is_reusable } => {
+                if !exchange.has_replied() {
+                    attempt.abandon();
+                }
                 if is_reusable {
                     proxy.idle.keep(*member, instance);
                 }
@@ -120,12 +153,18 @@ async fn forward(
                 return Ok(Next::Abort);
             }
             Outcome::Unanswered if request.is_repeatable() && sendings + 1 < MAX_ATTEMPTS => {
+                if !is_pooled {
+                    meter.count_failed_attempt(*member);
+                }
                 sendings += 1;
+                continue;
             }
             Outcome::Unanswered => {
-                return Err(OwnReply(502, "the instance closed the connection without a reply"));
+                OwnReply(502, "the instance closed the connection without a reply")
             }
-            Outcome::Failed(own) => return Err(own),
-        }
+            Outcome::Failed(own) => own,
+        };
+        attempt.reply(own.0);
+        return Err(own);
     }
 }

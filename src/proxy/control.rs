@@ -30,7 +30,7 @@ pub async fn serve(listener: UnixListener, proxy: Arc<Proxy>) {
 
 async fn handle_request(
     mut stream: UnixStream,
-    Proxy { pools, idle, capacity, .. }: &Proxy,
+    Proxy { pools, idle, capacity, access_log, .. }: &Proxy,
 ) -> io::Result<()> {
     let mut order = Vec::new();
     (&mut stream).take(LARGEST_REQUEST).read_to_end(&mut order).await?;
@@ -44,9 +44,13 @@ async fn handle_request(
         }
         ControlRequest::Change { pool, change } => {
             change.drain.iter().for_each(|&member| idle.close_to(member));
+            if let Some(rule) = &change.rule {
+                access_log.switch(rule.access_log);
+            }
             pools.change(&pool, change);
             serde_json::to_vec(&pools.read(&pool))
         }
+        ControlRequest::Traffic => serde_json::to_vec(&pools.take_traffic()),
         ControlRequest::Release { pool } => {
             pools.release(&pool);
             serde_json::to_vec(&pools.read(&pool))

@@ -17,6 +17,7 @@ use tokio::{
 
 use super::{
     Proxy,
+    attempt::Attempt,
     body::{Fault, Progress, Relay},
     headers::Framing,
     reply::{self, Reply},
@@ -60,10 +61,16 @@ pub struct Exchange<'a> {
     is_read: AtomicBool,
     is_sent: AtomicBool,
     has_replied: AtomicBool,
+    attempt: &'a Attempt<'a>,
 }
 
 impl<'a> Exchange<'a> {
-    pub fn new(proxy: &'a Proxy, request: &'a Request<'a>, rule: &Rule) -> Self {
+    pub fn new(
+        proxy: &'a Proxy,
+        request: &'a Request<'a>,
+        rule: &Rule,
+        attempt: &'a Attempt<'a>,
+    ) -> Self {
         Self {
             proxy,
             request,
@@ -73,7 +80,12 @@ impl<'a> Exchange<'a> {
             is_read: false.into(),
             is_sent: false.into(),
             has_replied: false.into(),
+            attempt,
         }
+    }
+
+    pub fn has_replied(&self) -> bool {
+        self.has_replied.load(Relaxed)
     }
 
     pub async fn run(&self, client: &mut Stream, instance: &mut Stream, head: Vec<u8>) -> Outcome {
@@ -93,6 +105,9 @@ impl<'a> Exchange<'a> {
         match relay.read_body(framing).await {
             Ok(()) => {
                 self.is_read.store(true, Relaxed);
+                if !self.has_replied() {
+                    self.attempt.wait();
+                }
                 self.is_sent.store(relay.flush().await.is_ok(), Relaxed);
             }
             // The instance has closed, but may have replied. Discard the rest of the request,
@@ -183,6 +198,7 @@ impl<'a> Exchange<'a> {
                 return ABORTED;
             }
             if !reply.is_interim() {
+                self.attempt.reply(reply.status);
                 return Outcome::Upgraded;
             }
         }
@@ -190,6 +206,7 @@ impl<'a> Exchange<'a> {
 
     async fn pass_final(&self, (from, to): Halves<'_>, reply: &Reply<'_>) -> Outcome {
         self.has_replied.store(true, Relaxed);
+        self.attempt.reply(reply.status);
         let framing = reply.framing_for(self.request);
         let stays = self.is_read.load(Relaxed)
             && framing != Framing::UntilClose
@@ -200,6 +217,9 @@ impl<'a> Exchange<'a> {
             Relay { from, to, out, writes_chunks, stall: STALL, progress: &self.download };
         // Still deliver whatever was read before an invalid chunk from the instance.
         let read = relay.read_body(reply.body).await;
+        if read == Err(Fault::Sender) {
+            self.attempt.break_off(reply.status);
+        }
         if read == Err(Fault::Receiver) || relay.flush().await.and(read).is_err() {
             return ABORTED;
         }

@@ -7,6 +7,8 @@
 //! a 1xx reply or an undeclared trailer, and rejects targets that browsers and other proxies
 //! accept.
 
+mod access_log;
+mod attempt;
 mod body;
 mod capacity;
 mod client;
@@ -14,6 +16,7 @@ mod control;
 mod exchange;
 mod headers;
 mod idle;
+mod meter;
 mod path;
 mod pools;
 mod reply;
@@ -27,7 +30,7 @@ use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 use tokio::time::{sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{capacity::Capacity, idle::Idle, pools::Pools};
+use self::{access_log::AccessLog, capacity::Capacity, idle::Idle, pools::Pools};
 use crate::{
     drivers::balancer::builtin::GRACE,
     os::{self, current_process},
@@ -37,6 +40,7 @@ struct Proxy {
     pools: Pools,
     capacity: Capacity,
     idle: Idle,
+    access_log: AccessLog,
     stop: CancellationToken,
 }
 
@@ -53,6 +57,7 @@ pub async fn run(listen: SocketAddr, control: &Path, stop: &CancellationToken) -
         pools: Pools::default(),
         capacity,
         idle: Idle::default(),
+        access_log: AccessLog::default(),
         stop: stop.clone(),
     });
     // Bind the control socket second, so that once it accepts connections the port does too.

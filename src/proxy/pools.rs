@@ -7,12 +7,13 @@ use std::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Instant,
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
-use super::{path, request::OwnReply};
-use crate::drivers::balancer::{self, PoolChange, Rule};
+use super::{meter::Meter, path, request::OwnReply};
+use crate::drivers::balancer::{self, PoolChange, Rule, builtin::TrafficReply};
 
 const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
 
@@ -20,8 +21,14 @@ const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
 /// references are dropped.
 pub type Member = Arc<SocketAddr>;
 
-#[derive(Default)]
-pub struct Pools(RwLock<Table>);
+/// The table, and when its traffic was last collected.
+pub struct Pools(RwLock<Table>, Mutex<Instant>);
+
+impl Default for Pools {
+    fn default() -> Self {
+        Self(RwLock::default(), Instant::now().into())
+    }
+}
 
 #[derive(Default)]
 struct Table {
@@ -38,6 +45,7 @@ struct Pool {
     serving: Vec<Member>,
     draining: Vec<(SocketAddr, Weak<SocketAddr>)>,
     turn: AtomicUsize,
+    meter: Arc<Meter>,
 }
 
 impl Pool {
@@ -79,13 +87,13 @@ impl Table {
 
 impl Pools {
     /// Returns the next member in round-robin order that this request has not tried, and its pool's
-    /// rule.
+    /// rule and meter. If the pool has no such member, the request is counted as unanswered.
     pub fn pick(
         &self,
         host: &str,
         path: &str,
         tried: &[SocketAddr],
-    ) -> Result<(Member, Arc<Rule>), OwnReply> {
+    ) -> Result<(Member, Arc<Rule>, Arc<Meter>), OwnReply> {
         let (host, path) = (host.to_ascii_lowercase(), path::normalised(path));
         let (resolutions, table) = (path::resolutions(&path), self.0.read());
         let names = table.route(&host, &path).ok_or(NO_ROUTE)?;
@@ -101,10 +109,25 @@ impl Pools {
         let turn = pool.turn.fetch_add(1, Ordering::Relaxed) % pool.serving.len().max(1);
         let (earlier, later) = pool.serving.split_at(turn);
         let member = later.iter().chain(earlier).find(|&member| !tried.contains(member));
-        member.cloned().zip(pool.rule.clone()).ok_or(match tried {
+        if let Some((member, rule)) = member.zip(pool.rule.clone()) {
+            return Ok((member.clone(), rule, pool.meter.clone()));
+        }
+        pool.meter.count_unanswered();
+        Err(match tried {
             [] => OwnReply(503, "no healthy instance"),
             _ => OwnReply(502, "no instance answered"),
         })
+    }
+
+    pub fn take_traffic(&self) -> TrafficReply {
+        let of_pool = |(name, pool): (&String, &Pool)| {
+            // The pool itself holds one reference to each serving member.
+            let serving = pool.serving.iter().map(|it| (**it, Arc::strong_count(it) - 1));
+            let draining = pool.draining.iter().map(|(at, it)| (*at, it.strong_count()));
+            Some((name.clone(), pool.meter.take(serving.chain(draining))?))
+        };
+        let since = std::mem::replace(&mut *self.1.lock(), Instant::now());
+        (since.elapsed(), self.0.read().pools.iter().filter_map(of_pool).collect())
     }
 
     pub fn change(&self, name: &str, change: PoolChange) {
@@ -188,7 +211,7 @@ mod tests {
         let pools = Pools::default();
         pools.change("public", change(None, "/public", &[1], &[]));
         pools.change("admin", change(None, "/admin", &[2], &[]));
-        let routed = |path| pools.pick("", path, &[]).map(|(it, _)| it.port()).map_err(|it| it.0);
+        let routed = |path| pools.pick("", path, &[]).map(|(it, ..)| it.port()).map_err(|it| it.0);
         for path in
             ["/public/a/../b", "/public/./.well-known", "/%70ublic/a%2Fb", "/public/..a/b.."]
         {

@@ -1,6 +1,8 @@
 //! Text that the console and the command line share.
 
 pub mod diff;
+pub mod json_line;
 pub mod plan;
 mod severity;
-pub use self::severity::{Severity, process_severity, step_style};
+pub mod traffic;
+pub use self::severity::{Severity, event_style, level_severity, process_severity, step_style};

@@ -80,10 +80,20 @@ pub trait Instance: Send + Sync {
     async fn exited(&self);
 
     /// Kills what an exited instance left running, and describes the exit.
-    async fn reap(self: Box<Self>) -> String;
+    async fn reap(self: Box<Self>) -> Exit;
 
     /// Stops the instance and everything that it started.
     async fn stop(self: Box<Self>, launch: &Launch) -> Stopped;
+}
+
+/// How an instance exited by itself.
+pub struct Exit {
+    /// A phrase such as `exited with status 1`.
+    pub reason: String,
+    /// The last whole lines that this run wrote. Secrets in them are not masked.
+    pub output: String,
+    /// Whether its exit status was 0.
+    pub is_clean: bool,
 }
 
 #[derive(Debug)]

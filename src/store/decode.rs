@@ -141,6 +141,7 @@ impl State {
             keys::CONVERGENCE => place(&mut self.convergence, address()?, item)?,
             keys::PROCESSES => place(&mut self.processes, entry()?, item)?,
             keys::TARGETS => place(&mut self.targets, address()?, item)?,
+            keys::ALERTS => place(&mut self.alerts, address()?, item)?,
             _ => return Ok(None),
         }
         Ok(name.parse::<Address>().ok().map(|address| address.root()))

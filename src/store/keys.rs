@@ -41,6 +41,8 @@ pub const CONVERGENCE: &str = "convergence/";
 pub const PROCESSES: &str = "process/";
 pub const CLUSTER_REPORTS: &str = "fleet/";
 pub const TARGETS: &str = "target/";
+/// What each alert has sent.
+pub const ALERTS: &str = "alert/";
 /// Operations, each under its owner's lease while it runs.
 pub const OPERATIONS: &str = "operation/";
 /// Requests to cancel an operation, each under that operation's own lease.
@@ -113,6 +115,10 @@ pub fn process(id: &EntryId) -> String {
 
 pub fn target(address: &Address) -> String {
     format!("{TARGETS}{address}")
+}
+
+pub fn alert(address: &Address) -> String {
+    format!("{ALERTS}{address}")
 }
 
 pub fn cluster_report(placement: &Address) -> String {
@@ -224,6 +230,7 @@ pub fn everything() -> Vec<Range> {
         PROCESSES,
         CLUSTER_REPORTS,
         TARGETS,
+        ALERTS,
         OPERATIONS,
         KEY_ID,
         SECRET_KEY,

@@ -11,7 +11,7 @@ use super::{Item, Range, Result, Store, Watch};
 use crate::model::{
     Address, AgentReport, Ask, Author, ClusterReport, Convergence, Entry, EntryId, Generation, Id,
     Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, StoredObservation,
-    TargetReport,
+    TargetReport, alert::AlertState,
 };
 
 /// A value, and the revision at which it was put.
@@ -54,6 +54,7 @@ pub struct State {
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
     pub cluster_reports: BTreeMap<Address, Stored<ClusterReport>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
+    pub alerts: BTreeMap<Address, Stored<AlertState>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub key_id: Option<String>,
     pub secret_key: Option<String>,

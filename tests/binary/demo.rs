@@ -57,7 +57,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     // Three live panes.
     demo.console.shows(&["1 Desired", "2 Steps"]);
     demo.console.shows(&["3 Reconcile"]);
-    demo.console.shows(&["✓ apply 307 created"]);
+    demo.console.shows(&["✓ apply 309 created"]);
     let in_flight = |line: &str| line.contains("creating  http.widget-") && line.contains("ms");
     assert!(demo.console.frames().iter().any(|frame| frame.lines().any(in_flight)));
     demo.console.shows(&["▸ service.web", "3/3 ●●●", "in sync"]);
@@ -102,7 +102,7 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     assert!(http::get(ports[0], "/").unwrap().body.starts_with("by hand"));
     demo.console.press("y");
     demo.console.shows(&["reconcile:", "1 created, 1 updated, 4 targets in sync"]);
-    demo.console.shows(&["307 in sync"]);
+    demo.console.shows(&["309 in sync"]);
     assert!(http::get(ports[1], "/").unwrap().body.starts_with("Hello from the trueup demo"));
     assert_eq!(http::get(ports[1], "/widgets/002").unwrap().status(), 200);
 
@@ -123,7 +123,7 @@ fn the_demo_runs_in_a_path_with_spaces_and_accents_and_quotes_it_for_the_shell()
     let parent = project.outer().join("mes données");
     fs::create_dir(&parent).unwrap();
     let mut console = Terminal::open(&project, &["demo"], &[("TMPDIR", parent.to_str().unwrap())]);
-    console.shows(&["✓ apply 307 created"]);
+    console.shows(&["✓ apply 309 created"]);
 
     let words = shell_words::split(&console.shows(&["cd ", "trueup-demo-"])).unwrap();
     assert_eq!(PathBuf::from(&words[1]).parent(), Some(&*parent));
@@ -147,4 +147,30 @@ fn the_demo_cleans_up_even_when_killed() {
     processes::kill(demo.console.pid());
     demo.project.wait_until_nothing_runs();
     wait_until("its folder is gone", || !demo.folder.exists());
+}
+
+#[test]
+fn a_newcomer_ships_a_bad_release_finds_the_cause_and_takes_it_back() {
+    let mut demo = Demo::start();
+    demo.console.shows(&["✓ apply 309 created"]);
+    demo.console.shows(&["SERVING", "/s, no errors"]);
+    demo.console.shows(&["B ", "bad release"]);
+    demo.console.press("B");
+    demo.console.shows(&["DEGRADED", "shop:", "% errors", "(release 3"]);
+    demo.console.shows(&["w go to cause", "F roll back release 3"]);
+    demo.console.press("w");
+    demo.console.shows(&["ERROR", "cannot load the basket"]);
+    demo.console.shows(&["✓ set var.release = 3"]);
+    demo.console.press("F");
+    demo.console.shows(&["\"3\" → \"2\""]);
+    demo.console.press("y");
+    demo.console.shows(&["SERVING", "was degraded for"]);
+
+    demo.console.press("w");
+    demo.console.shows(&["ago", "UTC", "DEGRADED", "% errors"]);
+    demo.console.press(":at now\r");
+    demo.console.shows(&["SERVING"]);
+    demo.console.press("q");
+    assert_eq!(demo.console.exit_code(), 0);
+    demo.assert_nothing_is_left();
 }

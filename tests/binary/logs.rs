@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use crate::harness::{Project, processes, wait_until};
+use crate::harness::{Project, Terminal, processes, wait_until};
 
 /// A service whose instances each print what a test writes to `say-INDEX`.
 const LOGGING_SERVICE: &str = r#"
@@ -183,4 +183,34 @@ fn a_log_that_is_removed_or_renamed_stays_capped_and_shows_new_lines() {
         wait_until("the cap holds", || on_disk(&project) <= 72 << 10);
         assert!(held.metadata().unwrap().blocks() * 512 < 1 << 20);
     }
+}
+
+#[test]
+fn logs_of_several_services_are_filtered_by_pattern_and_time() {
+    let other = "[service.api]\ncommand = 'echo order 1 failed; echo fine; exec sleep 1000'";
+    let project = Project::applied(&format!("{LOGGING_SERVICE}{other}"));
+    say(&project, 0, "order 2 failed\norder 3 shipped\n");
+    let lines = |arguments: &str| project.run(&format!("logs web api {arguments}")).exits(0).out;
+    wait_until("all are there", || lines("-t").lines().count() == 4);
+    let failed = lines(r"--grep order~\d+~failed");
+    assert_eq!(failed, "api[0] | order 1 failed\nweb[0] | order 2 failed\n");
+    assert_eq!(lines("--grep (?i)FAILED -n 1"), "web[0] | order 2 failed\n");
+
+    let between = jiff::Timestamp::now() + std::time::Duration::from_secs(1);
+    wait_until("that time has passed", || jiff::Timestamp::now() > between);
+    say(&project, 1, "order 4 failed\n");
+    wait_until("only it is new", || {
+        lines(&format!("--since {between}")) == "web[1] | order 4 failed\n"
+    });
+    assert_eq!(lines(&format!("--until {between} --since 1h --grep failed")), failed);
+    project.run("logs web --grep (").exits(2).says("is not a regular expression");
+}
+
+#[test]
+fn json_lines_are_formatted_for_a_terminal_and_unchanged_for_a_pipe() {
+    let project = Project::applied(LOGGING_SERVICE);
+    let line = r#"{"level":"warn","msg":"slow query","ms":812}"#;
+    say(&project, 0, format!("{line}\n"));
+    wait_until("it is logged", || project.run("logs web[0]").out.contains(line));
+    Terminal::open(&project, &["logs", "web", "-f"], &[]).shows(&["WARN", "slow query ms=812"]);
 }

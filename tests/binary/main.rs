@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod agent;
+mod alerts;
 mod balancer;
 mod console;
 mod crashes;
@@ -12,6 +13,7 @@ mod documents;
 mod encodings;
 mod env_files;
 mod etcd;
+mod events;
 mod external_balancers;
 mod files;
 mod foreign_deployments;
@@ -29,6 +31,7 @@ mod leaks;
 mod limits;
 mod logs;
 mod members_file;
+mod metrics;
 mod nomad;
 mod ownership;
 mod placement;
@@ -47,5 +50,7 @@ mod secrets;
 mod services;
 mod state;
 mod tasks;
+mod traffic;
 mod upgrades;
 mod variables;
+mod verdict;

@@ -176,3 +176,34 @@ fn an_instance_that_never_answers_is_timed_out_and_a_stream_is_not() {
     stream.send("5\r\nlate\n\r\n").unwrap();
     streaming.read_through("late\n").unwrap();
 }
+
+#[test]
+fn a_reply_that_breaks_off_is_an_error_and_an_abandoned_request_is_no_success() {
+    let (listener, member) = http::listen();
+    let proxy = Proxy::before(&[member]);
+    let take = || proxy.order(&json!({ "order": "traffic" }))[1]["p"].take();
+    let mut client = Connection::to(proxy.port).unwrap();
+    client.ask("/").unwrap();
+    let mut instance = accept(&listener);
+    instance.receive().unwrap();
+    instance.send("HTTP/1.1 200 OK\r\nContent-Length: 1000\r\n\r\nx").unwrap();
+    drop(instance);
+    assert_eq!(client.receive().unwrap().body, "x");
+    let counts = take()["total"]["counts"].take();
+    assert_eq!([&counts["requests"], &counts["errors"]], [1, 1]);
+
+    let mut client = Connection::to(proxy.port).unwrap();
+    client.ask("/").unwrap();
+    let mut instance = accept(&listener);
+    instance.receive().unwrap();
+    let waiting = || take()["members"][format!("127.0.0.1:{member}")]["backlog"]["waiting"].take();
+    assert_eq!([waiting(), waiting()], [1, 1]);
+    rustix::net::sockopt::set_socket_linger(client.0.get_ref(), Some(std::time::Duration::ZERO))
+        .unwrap();
+    drop(client);
+    wait_until("the pool is idle", || {
+        let pool = take();
+        assert!(pool.is_null() || pool["total"]["counts"]["requests"] == 0, "{pool}");
+        pool.is_null()
+    });
+}

@@ -42,7 +42,7 @@ content = '${{{{ secret.TOKEN }}}} ${{{{ script.db.dsn }}}}'
     )
 }
 
-fn set_token(project: &Project, value: &str) {
+pub fn set_token(project: &Project, value: &str) {
     project.write(".env", &format!("TOKEN=\"{value}\"\n"));
 }
 

@@ -1,7 +1,7 @@
 //! Controllers: one for each kind that the agent manages. To add one, write a module that
 //! implements [`Controller`], and list it in [`all`].
 //!
-//! [`balancers`], [`routes`] and [`services`] are the controllers. Routes hand their I/O to
+//! [`balancers`], [`routes`], [`services`] and [`metrics`] are the controllers. Routes hand their I/O to
 //! [`bindings`], and services hand their placements in a cluster to [`clusters`].
 
 mod balancers;
@@ -9,6 +9,7 @@ pub mod bindings;
 mod clusters;
 pub mod context;
 pub mod dependencies;
+mod metrics;
 pub mod routes;
 mod services;
 
@@ -47,5 +48,6 @@ pub fn all(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Vec<Box<dy
         Box::new(balancers::Balancers),
         Box::new(routes::Routes::new(context)),
         Box::new(services::Services::new(context, writer)),
+        Box::new(metrics::Metrics),
     ]
 }

@@ -1,6 +1,7 @@
 //! A runtime whose processes exist only in the model. The command decides how one behaves: `serve`
 //! works, `hang` never passes a check, `crash` exits at once, and `fade` exits after a while.
 
+use crate::runtime::Exit;
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
@@ -162,9 +163,9 @@ impl Instance for ModelInstance {
         self.exited.cancelled().await;
     }
 
-    async fn reap(self: Box<Self>) -> String {
+    async fn reap(self: Box<Self>) -> Exit {
         self.caller.turn().await;
-        "exited with status 1".to_owned()
+        Exit { reason: "exited with status 1".to_owned(), output: String::new(), is_clean: false }
     }
 
     async fn stop(self: Box<Self>, _: &Launch) -> Stopped {

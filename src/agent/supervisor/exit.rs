@@ -3,16 +3,23 @@
 use std::time::Duration;
 
 use super::{STABLE_AFTER, Shared};
-use crate::{model::ProcessState, os::clock, runtime::StartError};
+use crate::{
+    model::{ProcessState, SlowCrashes},
+    monitor::EventKind,
+    os::clock,
+    runtime::{Exit, StartError},
+};
 
 const FIRST_BACK_OFF: Duration = Duration::from_millis(100);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(30);
+/// Failures after runs shorter than this can still be a crash loop, as when memory runs out.
+const SLOW_CRASH_WITHIN: Duration = Duration::from_mins(5);
 
 /// The reason reported for a process that had to be killed.
 pub const KILLED: &str = "killed after stop_timeout";
 
 pub enum End {
-    Exited(String),
+    Exited(Exit),
     NotStarted(String),
     PortTaken(u16, String),
     /// The process was stopped because it kept failing its health check.
@@ -31,11 +38,20 @@ impl From<StartError> for End {
 impl Shared {
     /// Reports an unexpected exit or a failed start, and returns the pause before the next start.
     pub(super) fn note(&self, end: &End, lasted: Duration) -> Duration {
-        let (End::Exited(reason)
+        let (End::Exited(Exit { reason, .. })
         | End::NotStarted(reason)
         | End::PortTaken(_, reason)
         | End::Unhealthy(reason)) = end;
         tracing::warn!("{}: {reason}", self.id.address);
+        match end {
+            End::Exited(Exit { output, .. }) => {
+                self.record(EventKind::Crash, format!("{reason}\n{output}"));
+            }
+            End::NotStarted(_) | End::PortTaken(..) => {
+                self.record(EventKind::Failed, reason.clone());
+            }
+            End::Unhealthy(_) => {}
+        }
         let (state, crashes) = match end {
             End::Unhealthy(_) => (ProcessState::Starting, 0),
             _ if lasted >= STABLE_AFTER => (ProcessState::Crashed, 1),
@@ -43,7 +59,13 @@ impl Shared {
         };
         let back_off = |attempt| clock::back_off(attempt, FIRST_BACK_OFF, LONGEST_BACK_OFF);
         let pause = crashes.checked_sub(2).map(back_off);
+        // Some workers exit on purpose after a number of jobs.
+        let is_slow_crash = (STABLE_AFTER..SLOW_CRASH_WITHIN).contains(&lasted)
+            && !matches!(end, End::Exited(Exit { is_clean: true, .. }));
         self.update(|report| {
+            let count = report.slow_crashes.map_or(1, |it| it.count + 1);
+            report.slow_crashes = is_slow_crash
+                .then(|| SlowCrashes { count, over_at: self.system.now() + 2 * lasted });
             (report.state, report.process, report.crashes) = (state, None, crashes);
             report.is_short_lived = crashes > 1 || (report.is_short_lived && lasted < STABLE_AFTER);
             report.reason = Some(reason.clone());

@@ -29,12 +29,14 @@ use self::{restart_queue::RestartQueue, secret_cache::SecretCache, supervise::su
 use super::system::System;
 use crate::{
     model::{Address, EntryId, ProcessReport, ProcessState},
+    monitor::{Event, EventKind},
     os::Folder,
     runtime::{Runtimes, process::Launch},
 };
 
 /// A crash after running this long does not count as a failed start.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+const UNSEEN_EXIT: &str = "exited while no agent was running";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
@@ -148,7 +150,7 @@ impl Supervisor {
             }
             Some(last) if last.process.is_some() => ProcessReport {
                 restarts: last.restarts + 1,
-                last_exit: Some("exited while no agent was running".to_owned()),
+                last_exit: Some(UNSEEN_EXIT.to_owned()),
                 ..fresh
             },
             Some(last) => ProcessReport {
@@ -161,6 +163,8 @@ impl Supervisor {
         runtime.configure(&id, &launch);
         let has_ended = runtime.read(&id).map_or(last.is_some(), |it| !runtime.is_running(&it));
         let needs = Some(needs).filter(|it| has_ended && mode == Mode::Run && !it.is_empty());
+        let has_crashed =
+            mode == Mode::Run && last.is_some_and(|last| report.restarts > last.restarts);
         let shared = Arc::new(Shared {
             context,
             id,
@@ -174,6 +178,9 @@ impl Supervisor {
             rereads_env: false.into(),
         });
         shared.all.lock().insert(shared.id.clone(), Arc::downgrade(&shared));
+        if has_crashed {
+            shared.record(EventKind::Crash, UNSEEN_EXIT.to_owned());
+        }
         let (directive, receiver) = watch::channel(Directive { launch, mode });
         Self { directive, task: tokio::spawn(supervise(shared.clone(), receiver, needs)), shared }
     }
@@ -228,12 +235,24 @@ impl Supervisor {
 }
 
 impl Shared {
+    fn record(&self, kind: EventKind, message: String) {
+        self.system.record(Event::new(self.system.now(), &self.id.address, kind, message));
+    }
+
     fn update(&self, change: impl FnOnce(&mut ProcessReport)) {
         let mut report = self.report.lock();
         let before = report.clone();
         change(&mut report);
         if (before.state == ProcessState::Healthy) != (report.state == ProcessState::Healthy) {
             report.since = self.system.now();
+        }
+        match report.state {
+            same if same == before.state => {}
+            ProcessState::Healthy => self.record(EventKind::Healthy, "became healthy".to_owned()),
+            ProcessState::Unhealthy => {
+                self.record(EventKind::Unhealthy, report.reason.clone().unwrap_or_default());
+            }
+            _ => {}
         }
         if *report != before {
             self.wake.notify_one();

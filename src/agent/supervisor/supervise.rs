@@ -7,8 +7,9 @@ use super::{
 };
 use crate::{
     model::{Address, ProcessState, fields},
+    monitor::EventKind,
     os::process::Stopped,
-    runtime::{Instance, StartError, process::Launch},
+    runtime::{Exit, Instance, StartError, process::Launch},
 };
 use std::{
     collections::BTreeSet,
@@ -64,6 +65,15 @@ pub(super) async fn supervise(
                 () = shared.skip_backoff.notified() => {}
             }
         }
+        match end {
+            End::Exited(_) => {
+                shared.record(EventKind::Restart, "restarted after it had exited".to_owned());
+            }
+            End::Unhealthy(why) => {
+                shared.record(EventKind::Restart, format!("restarted because it was {why}"));
+            }
+            End::NotStarted(_) | End::PortTaken(..) => {}
+        }
         shared.update(|report| (report.restarts, report.next_try) = (report.restarts + 1, None));
     }
     shared.restarts.lock().mark_recovered(&shared.id);
@@ -114,6 +124,9 @@ async fn monitor(
 ) -> End {
     shared.update(|report| {
         report.port_taken = None;
+        if report.process.as_ref() != Some(instance.id()) || report.started.is_none() {
+            report.started = shared.system.start_of(instance.id());
+        }
         if report.process.as_ref() != Some(instance.id()) {
             (report.state, report.process) = (ProcessState::Starting, Some(instance.id().clone()));
         }
@@ -146,5 +159,6 @@ async fn monitor(
     if timed_out {
         shared.update(|report| report.reason = Some(KILLED.to_owned()));
     }
+    let exit = Exit { reason: exit, output: String::new(), is_clean: false };
     failure_reason.map_or(End::Exited(exit), |cause| End::Unhealthy(format!("unhealthy: {cause}")))
 }

@@ -6,7 +6,7 @@ use super::{Arguments, Done, plain};
 use crate::{
     console::{
         panes::logs,
-        state::{Console, Dialog, Effect, Line, Pane, Tab, timeline},
+        state::{Console, Dialog, Effect, Line, Pane, Tab, step_groups},
     },
     kinds::route,
     manifest::table,
@@ -76,7 +76,7 @@ impl Console {
         );
         let mut lines = vec![(Severity::Faint, begun)];
         lines.extend(operation.ending.iter().map(|ending| plain(&ending.message)));
-        for group in timeline::groups(self).iter().filter(|it| it.operation.id == operation.id) {
+        for group in step_groups::groups(self).iter().filter(|it| it.operation.id == operation.id) {
             lines.push(plain(""));
             lines.extend(group.active.iter().chain(&group.ended).flat_map(|step| step_lines(step)));
             lines.extend((group.forgotten > 0).then(|| {
@@ -162,6 +162,13 @@ impl Console {
                     .into_iter()
                     .filter_map(|number| Some(self.logs.line(number)?.text.clone()))
                     .collect()
+            }
+            (Pane::Detail, Tab::Events) => {
+                let event = self.shown_events().nth(self.event_cursor());
+                let text = event.map(|it| {
+                    format!("{} {} {}: {}", it.at, it.kind.name(), it.address, it.message)
+                });
+                text.iter().flat_map(|text| text.lines()).map(str::to_owned).collect()
             }
             _ => self.description()?.1.into_iter().map(|(_, line)| line).collect(),
         };

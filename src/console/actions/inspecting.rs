@@ -4,13 +4,13 @@ use super::{Arguments, Done};
 use crate::{
     console::{
         panes,
-        state::{Console, Effect, Pane, Report, Subject, Tab},
+        state::{Console, Effect, EventsTab, Pane, Report, Subject, Tab},
     },
     ops,
 };
 
 /// The minimum width of each tab, in columns. If the pane is narrower, the tab opens zoomed.
-const MIN_TAB_WIDTH: [usize; 3] = [0, 100, 54];
+const MIN_TAB_WIDTH: [usize; 4] = [0, 100, 54, 76];
 const MIN_FULL_HISTORY_WIDTH: usize = 90;
 
 impl Console {
@@ -55,7 +55,18 @@ impl Console {
         Ok(())
     }
 
+    /// Opens the Events tab. If it is open, switches between all records and the selected one.
+    pub fn open_events(&mut self, arguments: &mut Arguments) -> Done {
+        let name = arguments.optional()?.filter(|&name| name != "all");
+        name.iter().try_for_each(|name| self.go_to(name))?;
+        let is_toggled =
+            arguments.text().is_empty() && self.is_in_events() && !self.events.follows_selection;
+        self.events =
+            EventsTab { follows_selection: name.is_some() || is_toggled, ..EventsTab::default() };
+        self.open_tab(Tab::Events)
+    }
+
     pub fn status(&mut self) -> Done {
-        self.send(Effect::Report(Report::Status))
+        self.send(Effect::Report(Report::Status(self.rewind.as_ref().map(|rewind| rewind.at))))
     }
 }

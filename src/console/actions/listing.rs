@@ -4,8 +4,9 @@ use tui_input::Input;
 
 use super::{Arguments, Done};
 use crate::{
-    console::state::{Console, Filter, Pane, Prompt, Purpose, Sort},
+    console::state::{Console, Filter, Pane, Prompt, Purpose, Sort, is_kind_row},
     kinds::service,
+    model::Address,
 };
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
@@ -71,8 +72,21 @@ impl Console {
         self.unfold(None)
     }
 
-    /// Shows or hides the selected service's instances. `None` toggles.
+    /// Returns the selected row if it stands for a whole kind.
+    pub fn selected_kind(&self) -> Option<&Address> {
+        self.listing.under_cursor().filter(|address| is_kind_row(address))
+    }
+
+    /// Shows or hides the selected service's instances, or the selected kind's records. `None`
+    /// toggles.
     pub(super) fn unfold(&mut self, open: Option<bool>) -> Done {
+        if let Some(kind) = self.selected_kind().cloned() {
+            self.listing.reshape(&self.store, false, |shape| {
+                let was_open = shape.open_kinds.remove(&kind);
+                shape.open_kinds.extend(open.unwrap_or(!was_open).then_some(kind));
+            });
+            return Ok(());
+        }
         let address = self.selection()?.root();
         if address.kind() != service::KIND {
             return Err(format!("{address} is not a service, so it has no instances"));
@@ -104,9 +118,8 @@ impl Console {
 
     /// Marks all listed records, or clears the marks if all are already marked.
     pub fn mark_all(&mut self) -> Done {
-        let rows = self.listing.rows().iter().map(|row| &row.address);
         let before = self.marks.len();
-        self.marks.extend(rows.filter(|address| address.part().is_none()).cloned());
+        self.marks.extend(self.listing.matching().cloned());
         if self.marks.len() == before {
             self.marks.clear();
         }

@@ -6,6 +6,7 @@ mod chrome;
 mod deploying;
 mod describe;
 mod editing;
+mod incident;
 mod inspecting;
 mod leaving;
 mod listing;
@@ -14,12 +15,13 @@ mod operating;
 mod programs;
 mod reading_logs;
 mod scaling;
+mod scrubbing;
 mod state_commands;
 
 use std::collections::BTreeSet;
 
 pub use self::arguments::Arguments;
-use super::state::{Choice, Console, Dialog, Effect, Line, Then};
+use super::state::{Choice, Console, Dialog, Effect, Line, Then, is_kind_row};
 use crate::{
     kinds::service,
     model::Address,
@@ -80,6 +82,13 @@ impl Console {
 
     fn selection(&self) -> Result<Address, String> {
         let selected = self.listing.selected().ok_or("nothing is selected")?;
+        if is_kind_row(selected) {
+            return Err(format!(
+                "this row stands for every {}; press {} to list them",
+                selected.kind(),
+                self.key_for("confirm")
+            ));
+        }
         if self.listing.has_lost_selection() {
             return Err(format!("{selected} no longer exists; select another row"));
         }

@@ -1,18 +1,23 @@
 //! Navigation within and between panes, and the context-dependent Enter and Esc keys.
 
+use std::time::Duration;
+
 use super::Done;
 use crate::{
     console::{
-        panes::{self, desired, logs, page::Move},
-        state::{Console, Pane, Tab, timeline},
+        panes::{self, desired, layout, logs, map, page::Move},
+        state::{Console, Pane, Tab, step_groups},
     },
     kinds::service,
+    ops::LogFilter,
 };
 
 type BackAction = (&'static str, fn(&mut Console));
 
 /// How many operations or history entries a page key moves by. Each takes a few lines.
 const GROUPS_IN_A_PAGE: usize = 4;
+/// How soon after an event the recorded state shows it.
+const EVENT_SHOWS_AFTER: Duration = Duration::from_millis(200);
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
 impl Console {
@@ -37,7 +42,8 @@ impl Console {
                 ));
             }
             (Pane::Steps, _) => {
-                let ids: Vec<_> = timeline::groups(self).iter().map(|it| it.operation.id).collect();
+                let ids: Vec<_> =
+                    step_groups::groups(self).iter().map(|it| it.operation.id).collect();
                 let at = ids.iter().position(|&id| Some(id) == self.chosen_operation);
                 let at = at.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, ids.len() - 1));
                 self.chosen_operation = ids.get(at).copied();
@@ -50,6 +56,21 @@ impl Console {
                 let (at, last) = (self.past.cursor(), self.past.all().len().saturating_sub(1));
                 self.past.choose(at.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, last)));
             }
+            (Pane::Detail, Tab::Events) => {
+                let last = self.shown_events().count().saturating_sub(1);
+                let at = step.from(self.event_cursor(), panes::size_of(self, pane).1, last);
+                let chosen = self.shown_events().nth(at).filter(|_| at > 0).cloned();
+                self.events.chosen = chosen;
+            }
+            (Pane::Map, _) => {
+                let (all, selected) = map::items(self);
+                let at = selected.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, all.len() - 1));
+                if let Some(address) = all.get(at).map(|item| item.address().clone()) {
+                    self.listing.select(&self.store, address);
+                    self.on_selection();
+                }
+            }
+            (Pane::Timeline, _) => self.zoom_timeline(step),
             (Pane::Reconcile | Pane::Detail, _) => {
                 self.scroll[pane as usize] = panes::page(self, pane).scrolled(step);
             }
@@ -73,7 +94,11 @@ impl Console {
             let step = logs::window(self).width.cast_signed() / 2;
             self.logs.shift =
                 self.logs.shift.saturating_add_signed(if right { step } else { -step });
-        } else if self.focus == Pane::Desired && self.selection()?.kind() == service::KIND {
+        } else if self.focus == Pane::Timeline {
+            self.scrub(if right { 1 } else { -1 })?;
+        } else if self.focus == Pane::Desired
+            && (self.selected_kind().is_some() || self.selection()?.kind() == service::KIND)
+        {
             self.unfold(Some(right))?;
         }
         Ok(())
@@ -82,10 +107,19 @@ impl Console {
     pub fn focus_on(&mut self, pane: Pane) -> Done {
         if pane != self.focus {
             self.scroll[Pane::Reconcile as usize] = panes::page(self, Pane::Reconcile).first;
-            let top = timeline::groups(self).first().map(|group| group.operation.id);
+            let top = step_groups::groups(self).first().map(|group| group.operation.id);
             (self.focus, self.chosen_operation) = (pane, top.filter(|_| pane == Pane::Steps));
         }
         Ok(())
+    }
+
+    /// Focuses the next or the previous pane, leaving out the map and the timeline unless they are
+    /// always on the screen.
+    pub fn turn_pane(&mut self, steps: isize) -> Done {
+        let count = if layout::has_band(self) { Pane::ALL.len() } else { Pane::Map as usize };
+        let next =
+            (self.focus as usize).min(count).saturating_add(count).saturating_add_signed(steps);
+        self.focus_on(Pane::ALL[next % count])
     }
 
     pub fn turn_tab(&mut self, steps: usize) -> Done {
@@ -100,7 +134,7 @@ impl Console {
 
     fn is_on_an_interruption(&self) -> bool {
         self.is_on_a_record()
-            && !self.settings.read_only
+            && !self.is_read_only()
             && self.listing.selected().is_some_and(|it| self.listing.interrupted.contains(it))
     }
 
@@ -115,14 +149,20 @@ impl Console {
         Some(match (self.focus, self.tab) {
             _ if self.would_commit() => "commit",
             _ if self.is_on_an_interruption() => "resolve",
+            (Pane::Desired, _) if self.listing.shape().open_kinds.contains(selected?) => "fold",
+            (Pane::Desired, _) if self.selected_kind().is_some() => "open",
             (Pane::Desired, _) if selected?.part().is_some() => "logs",
             (Pane::Desired, _) if selected?.kind() == service::KIND => "instances",
-            (Pane::Desired, _) => "detail",
+            (Pane::Desired | Pane::Map, _) => "detail",
             (Pane::Reconcile, _) => "details",
             (Pane::Steps, _) => self.chosen_operation.and(Some("steps"))?,
             (Pane::Detail, Tab::Detail) => self.selected_record().and(Some("record"))?,
             (Pane::Detail, Tab::History) => self.past.event().and(Some("open"))?,
-            (Pane::Detail, Tab::Logs) => return None,
+            (Pane::Detail, Tab::Events) => {
+                self.shown_events().next().and(Some("go to that time"))?
+            }
+
+            (Pane::Detail, Tab::Logs) | (Pane::Timeline, _) => return None,
         })
     }
 
@@ -134,10 +174,15 @@ impl Console {
         match (self.focus, self.tab) {
             _ if self.would_commit() => self.commit_staged(),
             _ if self.is_on_an_interruption() => by_name(self, "resolve"),
+            (Pane::Desired, _) if self.selected_kind().is_some() => self.unfold(None),
             (Pane::Desired, _) if self.is_on_an_instance() => by_name(self, "logs"),
             (Pane::Desired, _) if self.selection()?.kind() == service::KIND => self.unfold(None),
-            (Pane::Desired, _) => self.open_detail(),
-            (Pane::Detail, Tab::Logs) => Ok(()),
+            (Pane::Desired | Pane::Map, _) => self.open_detail(),
+            (Pane::Detail, Tab::Events) => {
+                let at = self.shown_events().nth(self.event_cursor()).map(|event| event.at);
+                self.rewind_to(at.ok_or("there is no event")? + EVENT_SHOWS_AFTER)
+            }
+            (Pane::Detail, Tab::Logs) | (Pane::Timeline, _) => Ok(()),
             _ => self.open_description(),
         }
     }
@@ -150,6 +195,10 @@ impl Console {
             ("discard", |it| it.staged.clear())
         } else if self.is_in_logs() && !self.logs.query.is_empty() {
             ("clear", |it| (it.logs.query, it.logs.found) = Default::default())
+        } else if self.is_in_logs() && self.logs.filter != LogFilter::default() {
+            ("all lines", |it| it.logs.filter = LogFilter::default())
+        } else if self.rewind.is_some() && matches!(self.focus, Pane::Desired | Pane::Timeline) {
+            ("back to now", Self::return_to_now)
         } else if self.focus != Pane::Desired {
             ("back", |it| (it.focus, it.zoomed, it.chosen_operation) = (Pane::Desired, false, None))
         } else if !self.marks.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Arguments, Done, change, deploying, names, plain};
 use crate::{
-    console::state::{Console, Effect, Pane, Then, timeline},
+    console::state::{Console, Effect, Pane, Then, step_groups},
     model::{Address, Operation, StepReport, StepState, Verb},
     ops::{Condition, Edit, Intent, Request},
 };
@@ -52,7 +52,7 @@ impl Console {
     /// latest running one, or failing that anyone's.
     pub fn cancellable(&self) -> Result<&Operation, String> {
         let is_own = |operation: &Operation| self.job_of(operation.id).is_some();
-        let running = self.operations().filter(|it| timeline::is_running(it));
+        let running = self.operations().filter(|it| step_groups::is_running(it));
         let operation = match self.focus {
             Pane::Steps => self.chosen()?,
             _ => running
@@ -70,7 +70,7 @@ impl Console {
             _ if operation.cancelled => {
                 Err("already cancelling; waiting for running steps to finish".to_owned())
             }
-            _ if self.settings.read_only && !is_own(operation) => {
+            _ if self.is_read_only() && !is_own(operation) => {
                 let actor = &operation.actor;
                 Err(format!("this console is read-only, so it cannot cancel {actor}'s operation"))
             }
@@ -109,7 +109,7 @@ impl Console {
     /// Returns the request that retries a failed operation. A change is stored before its steps
     /// run, so only the steps are retried.
     fn retry_request(&self, operation: &Operation) -> Result<Request, String> {
-        if !timeline::has_failed(operation) {
+        if !step_groups::has_failed(operation) {
             return Err(format!(
                 "this {} did not fail, so there is nothing to retry",
                 operation.verb.name()
@@ -168,6 +168,8 @@ impl Console {
                 Condition::Failed(_)
                 | Condition::Unhealthy(_)
                 | Condition::Degraded(_)
+                | Condition::Down(_)
+                | Condition::Failing(_)
                 | Condition::Pending
                 | Condition::Due,
             ) if self.store.records.contains_key(&address) => Ok(change(&address, Edit::Retry)),

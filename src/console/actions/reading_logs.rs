@@ -8,8 +8,8 @@ use crate::{
         panes::logs,
         state::{Bookmark, Console, Prompt, Purpose, Tab},
     },
-    model::Address,
-    ops,
+    model::{Address, Timestamp},
+    ops::{self, LogFilter},
 };
 
 #[expect(clippy::unnecessary_wraps, reason = "every handler has the same type")]
@@ -19,12 +19,40 @@ impl Console {
     pub fn open_logs(&mut self, arguments: &mut Arguments) -> Done {
         arguments.flag("-f");
         arguments.flag("--follow");
-        if let Some(name) = arguments.optional()?
-            && self.go_to(name).is_err()
-        {
-            self.logs.pinned = Some(name.to_owned());
+        let time = |texts: Vec<String>| {
+            texts.last().map(|it| Timestamp::parse_past(it, self.now)).transpose()
+        };
+        let (since, until) =
+            (time(arguments.values("--since")?)?, time(arguments.values("--until")?)?);
+        let filter = LogFilter { since, until, grep: arguments.values("--grep")?.pop() };
+        filter.pattern()?;
+        if filter != LogFilter::default() {
+            self.logs.filter = filter;
+        }
+        match arguments.all()? {
+            [] => {}
+            [name] if self.go_to(name).is_ok() => {}
+            names => self.logs.pinned = Some(names.join(" ")),
         }
         self.open_tab(Tab::Logs)
+    }
+
+    pub fn grep(&mut self) -> Done {
+        let input = Input::new(self.logs.filter.grep.clone().unwrap_or_default());
+        self.prompt = Some(Prompt { purpose: Purpose::Grep, input });
+        self.open_tab(Tab::Logs)
+    }
+
+    pub fn set_grep(&mut self, pattern: &str) -> Done {
+        let grep = Some(pattern.to_owned()).filter(|pattern| !pattern.is_empty());
+        let filter = LogFilter { grep, ..self.logs.filter.clone() };
+        filter.pattern().map(|_| self.logs.filter = filter)
+    }
+
+    pub fn raw(&mut self) -> Done {
+        self.logs.is_raw = !self.logs.is_raw;
+        self.logs.open(None);
+        Ok(())
     }
 
     pub fn next_log(&mut self) -> Done {

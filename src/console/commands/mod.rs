@@ -19,7 +19,7 @@ enum Handler {
 }
 
 /// Returns a command's footer label, or `None` if the command is not useful right now.
-type Hint = fn(&Console) -> Option<&'static str>;
+type Hint = fn(&Console) -> Option<&str>;
 
 /// A built-in command.
 struct Row {
@@ -49,6 +49,13 @@ impl Console {
         })
     }
 
+    /// Runs the verdict's remedy. One that changes something asks first, as it does when typed.
+    fn fix(&mut self) -> Done {
+        let remedy = self.remedy().ok_or("there is no remedy to offer")?.command.clone();
+        let mut words = remedy.split(' ').map(str::to_owned);
+        self.attempt(&words.next().unwrap_or_default(), words.collect())
+    }
+
     /// Runs a command. Keys, the palette and dialogs all go through this function.
     pub fn run(&mut self, name: &str, words: Vec<String>) {
         if let Err(why) = self.attempt(name, words) {
@@ -59,12 +66,7 @@ impl Console {
     fn attempt(&mut self, name: &str, words: Vec<String>) -> Done {
         let keymap = &self.settings.keymap;
         let command = keymap.named(name).ok_or_else(|| keymap.unknown(name))?;
-        if !self.allows(command) {
-            return Err(format!(
-                "this console is read-only, so `{name}` is disabled ({})",
-                command.help
-            ));
-        }
+        self.refusal(command).map_or(Ok(()), Err)?;
         let mut arguments = Arguments::new(format!("{name} {}", command.usage), words);
         if let Some(custom) = command.custom.clone() {
             return self.custom(name, custom, arguments.text().to_vec());

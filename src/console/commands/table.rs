@@ -5,7 +5,7 @@ use super::{Handler, Hint, Row};
 use crate::{
     console::{
         actions::{Arguments, Done},
-        panes::page::Move,
+        panes::{layout, page::Move},
         settings::keymap::{Command, Group, Takes},
         state::{Console, Pane, Sort},
     },
@@ -60,16 +60,25 @@ fn on_deploy(console: &Console) -> bool {
     console.chosen_event().is_some_and(|it| ops::is_deploy(it.author.verb, &it.address, &it.edits))
 }
 
+/// Whether the map and the timeline are worth opening, and not on the screen.
+fn is_hidden(console: &Console) -> bool {
+    console.focus == Pane::Desired && console.has_services() && !layout::has_band(console)
+}
+
 fn in_list(console: &Console) -> bool {
     console.focus == Pane::Desired && console.listing.total() > 0
 }
 
 pub fn all() -> Vec<Row> {
     let groups = [
+        (Group::Incident, incident()),
+        (Group::Demo, demo()),
         (Group::Move, confirm_and_back()),
+        (Group::Incident, scrubbing()),
         (Group::Logs, logs()),
         (Group::Operations, cancel_and_retry()),
         (Group::Change, changes()),
+        (Group::Incident, views()),
         (Group::Inspect, inspections()),
         (Group::Operations, operations()),
         (Group::Inspect, past()),
@@ -88,6 +97,47 @@ pub fn all() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
+fn incident() -> Vec<Row> {
+    vec![
+        plain("why", "w", "go to the cause, or the last outage", Console::why)
+            .hinted(Console::why_hint),
+        plain("fix", "F", "run the remedy in the footer", Console::fix)
+            .hinted(|c| Some(&c.remedy()?.label)),
+    ]
+}
+
+#[rustfmt::skip]
+fn demo() -> Vec<Row> {
+    vec![
+        plain("bad-release", "B", "ship a release that fails requests", Console::ship_bad_release).writes()
+            .hinted(|c| when(c.can_ship_bad_release() && c.verdict().causes.is_empty(), "ship a bad release")),
+    ]
+}
+
+#[rustfmt::skip]
+fn scrubbing() -> Vec<Row> {
+    vec![
+        plain("earlier", ",", "show the stack a moment earlier", |c| c.scrub(-1)).hinted(Console::scrub_hint),
+        plain("later", ".", "show it a moment later", |c| c.scrub(1)).hinted(Console::scrub_hint),
+        plain("much-earlier", "<", "go ten columns earlier", |c| c.scrub(-10)),
+        plain("much-later", ">", "go ten columns later", |c| c.scrub(10)),
+        with(("at", "WHEN|now", Takes::Text), "", "go to a time, such as 10m or 14:05", Console::go_back_to),
+    ]
+}
+
+#[rustfmt::skip]
+fn views() -> Vec<Row> {
+    vec![
+        plain("map", "5", "show the map of the traffic", |c| c.focus_on(Pane::Map))
+            .hinted(|c| when(is_hidden(c), "map")),
+        plain("timeline", "6", "show the timeline", |c| c.focus_on(Pane::Timeline))
+            .hinted(|c| when(is_hidden(c), "timeline")),
+        with(("events", "[ADDRESS|all]", Takes::Records), "E", "show events; twice for the selection", Console::open_events)
+            .hinted(|c| when(c.has_services() && !c.is_in_logs(), if !c.is_in_events() { "events" } else if c.events.follows_selection { "all records" } else { "selected" })),
+    ]
+}
+
+#[rustfmt::skip]
 fn logs() -> Vec<Row> {
     vec![
         with(("search", "[TEXT]", Takes::Text), "/", "search the logs", Console::search)
@@ -96,12 +146,15 @@ fn logs() -> Vec<Row> {
             .hinted(|c| when(c.is_in_logs() && !c.logs.query.is_empty(), "match")),
         plain("newer-match", "N", "go to the next match", |c| c.next_match(false))
             .hinted(|c| when(c.is_in_logs() && !c.logs.query.is_empty(), "match")),
+        plain("grep", "&", "show only lines that match a regex", Console::grep)
+            .hinted(|c| when(c.is_in_logs(), "filter lines")),
         plain("follow", "f", "follow new lines, or pause", Console::follow)
             .hinted(|c| when(c.is_in_logs(), if c.logs.is_following() { "pause" } else { "follow" })),
         plain("wrap", "w", "toggle line wrapping", Console::wrap)
             .hinted(|c| when(c.is_in_logs(), "wrap")),
         plain("instance", "i", "cycle through instances, then all", Console::next_log)
             .hinted(|c| when(c.is_in_logs() && c.has_service(), "instance")),
+        plain("raw", "J", "toggle showing JSON lines as written", Console::raw),
         plain("times", "t", "toggle timestamps", Console::times)
             .hinted(|c| when(c.is_in_logs(), "times")),
     ]
@@ -158,7 +211,7 @@ fn changes() -> Vec<Row> {
 #[rustfmt::skip]
 fn inspections() -> Vec<Row> {
     vec![
-        with(("logs", "[NAME|agent]", Takes::Logs), "l", "show the logs", Console::open_logs)
+        with(("logs", "[NAME…|agent] [--since WHEN] [--until WHEN] [--grep REGEX]", Takes::Logs), "l", "show the logs", Console::open_logs)
             .hinted(|c| when(on_service(c) || on_kind(c, task::KIND), "logs")),
         plain("detail", "d", "show desired, applied and observed", Console::open_detail),
         with(("get", "[ADDRESS]", Takes::Records), "", "show the whole record", Console::get),
@@ -223,24 +276,26 @@ fn list() -> Vec<Row> {
 #[rustfmt::skip]
 fn moves() -> Vec<Row> {
     vec![
-        plain("down", "j down", "move down", |c| c.move_cursor(Move::Lines(1))),
-        plain("up", "k up", "move up", |c| c.move_cursor(Move::Lines(-1))),
+        plain("down", "j down", "move down", |c| c.move_cursor(Move::Lines(1)))
+            .hinted(|c| when(c.focus == Pane::Timeline, "span")),
+        plain("up", "k up", "move up", |c| c.move_cursor(Move::Lines(-1)))
+            .hinted(|c| when(c.focus == Pane::Timeline, "span")),
         plain("page-down", "pgdn ctrl-f", "move a page down", |c| c.move_cursor(Move::Pages(1))),
         plain("page-up", "pgup ctrl-b", "move a page up", |c| c.move_cursor(Move::Pages(-1))),
         plain("top", "g home", "go to the top", |c| c.move_cursor(Move::TOP)),
         plain("bottom", "G end", "go to the bottom", |c| c.move_cursor(Move::BOTTOM)),
         plain("right", "right", "expand; scroll the logs right", |c| c.move_sideways(true)),
         plain("left", "left", "collapse; scroll the logs left", |c| c.move_sideways(false)),
-        plain("next-pane", "tab", "focus the next pane", |c| c.focus_on(c.focus.after(1)))
+        plain("next-pane", "tab", "focus the next pane", |c| c.turn_pane(1))
             .hinted(|_| Some("pane")),
-        plain("previous-pane", "shift-tab", "focus the previous pane", |c| c.focus_on(c.focus.after(3))),
+        plain("previous-pane", "shift-tab", "focus the previous pane", |c| c.turn_pane(-1)),
         plain("pane-1", "1", "focus Desired", |c| c.focus_on(Pane::Desired)),
         plain("pane-2", "2", "focus Steps", |c| c.focus_on(Pane::Steps)),
         plain("pane-3", "3", "focus Reconcile", |c| c.focus_on(Pane::Reconcile)),
-        plain("pane-4", "4", "focus Detail, Logs or History", |c| c.focus_on(Pane::Detail)),
+        plain("pane-4", "4", "focus Detail, or its open tab", |c| c.focus_on(Pane::Detail)),
         plain("next-tab", "]", "show the next tab of pane 4", |c| c.turn_tab(1))
             .hinted(|c| when(c.focus == Pane::Detail, "tab")),
-        plain("previous-tab", "[", "show the previous tab of pane 4", |c| c.turn_tab(2)),
+        plain("previous-tab", "[", "show the previous tab of pane 4", |c| c.turn_tab(3)),
         plain("zoom", "z", "zoom the focused pane", Console::zoom)
             .hinted(|c| Some(if c.zoomed { "unzoom" } else { "zoom" })),
     ]

@@ -7,7 +7,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Context, UPDATE_INTERVAL};
+use super::{Context, UPDATE_INTERVAL, manifest_watch, observing};
 use crate::{
     console::{message::Message, state::ConnectionState},
     ops::{Error, Result, Source, Stack},
@@ -123,6 +123,7 @@ async fn mirror(context: &Context) -> Result<Infallible> {
     let store_identity = context.connection.store_identity();
     let state = State::load(&*stack.store, &ranges).await?;
     let mut watch = stack.store.watch(&ranges, state.revision);
+    let last_apply = state.last_apply.as_ref().map(|apply| apply.at);
     context.send(Message::Connected(stack.here.clone())).await;
     context.send(Message::Loaded(Box::new(state))).await;
     let updates = async {
@@ -137,7 +138,9 @@ async fn mirror(context: &Context) -> Result<Infallible> {
         }
     };
     tokio::select! {
-        failed = updates => failed,
-        () = moved => Err(Error::Failed("the store was removed or replaced".to_owned())),
-    }
+            failed = updates => failed,
+    never = observing::reports(context, &stack) => match never {},
+    never = manifest_watch::watch(context, &stack, last_apply) => match never {},
+            () = moved => Err(Error::Failed("the store was removed or replaced".to_owned())),
+        }
 }

@@ -1,12 +1,8 @@
-//! Background readers for pane 4 and the sparklines: logs, history, and CPU and memory usage.
+//! Background readers for pane 4: logs and history.
 
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
-use tokio::{
-    runtime::Handle,
-    sync::{mpsc::error::TrySendError, watch},
-    time::sleep,
-};
+use tokio::{runtime::Handle, sync::mpsc::error::TrySendError, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::{Context, UPDATE_INTERVAL};
@@ -15,38 +11,34 @@ use crate::{
         message::Message,
         state::{LogEntry, Subject},
     },
-    model::ProcessId,
-    ops::{self, LogLine, Result},
-    os::{self, usage::Meter},
+    ops::{self, LogLine, LogQuery, Result},
+    os,
 };
 
-const INITIAL_LOG_LINES: usize = 5000;
 /// The delay before retrying a log that could not be read.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The pause after each batch of lines, so that a flood of logs does not take CPU from the service.
 const BETWEEN_BATCHES: Duration = Duration::from_millis(4);
 const MAX_EVENTS: usize = 500;
-/// The interval between readings grows by one second for every this many processes.
-const PROCESSES_IN_A_SECOND: usize = 40;
 
 pub async fn logs(
     context: Arc<Context>,
     opened: u64,
-    name: String,
+    wanted: (LogQuery, bool),
     ended: CancellationToken,
 ) -> Result<Option<Message>> {
     // Wait briefly first, so that scrolling past a row does not open its log.
     let mut pause = 3 * UPDATE_INTERVAL;
     while ended.run_until_cancelled(sleep(pause)).await.is_some() {
-        let (own, name, ended, runtime) =
-            (context.clone(), name.clone(), ended.clone(), Handle::current());
+        let (own, wanted, ended, runtime) =
+            (context.clone(), wanted.clone(), ended.clone(), Handle::current());
         // Reading the files blocks.
-        let read = os::blocking(move || runtime.block_on(stream_logs(&own, opened, &name, &ended)));
-        if let Err((error, has_sent)) = read.await {
-            context.send(Message::Logs(opened, Err(error.to_string()))).await;
-            if has_sent {
-                break;
-            }
+        let read =
+            os::blocking(move || runtime.block_on(stream_logs(&own, opened, &wanted, &ended)));
+        let Err((error, has_sent)) = read.await else { break };
+        context.send(Message::Logs(opened, Err(error.to_string()))).await;
+        if has_sent {
+            break;
         }
         pause = RETRY_AFTER;
     }
@@ -57,12 +49,12 @@ pub async fn logs(
 async fn stream_logs(
     context: &Context,
     opened: u64,
-    name: &str,
+    (query, is_raw): &(LogQuery, bool),
     ended: &CancellationToken,
 ) -> Result<(), (ops::Error, bool)> {
     let mut has_sent = false;
     let give = |lines: &[LogLine]| {
-        let entries = lines.iter().map(LogEntry::from).collect();
+        let entries = lines.iter().map(|line| LogEntry::new(line, *is_raw)).collect();
         let adds_information = !std::mem::replace(&mut has_sent, true) || !lines.is_empty();
         let mut unsent = adds_information.then_some(Message::Logs(opened, Ok(entries)));
         while let Some(message) = unsent.take().filter(|_| !ended.is_cancelled()) {
@@ -73,10 +65,7 @@ async fn stream_logs(
         }
         if ended.is_cancelled() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     };
-    let streamed = async {
-        ops::logs(&context.connection.stack().await?, name, Some(INITIAL_LOG_LINES), true, give)
-            .await
-    };
+    let streamed = async { ops::logs(&context.connection.stack().await?, query, give).await };
     streamed.await.map_err(|error| (error, has_sent))
 }
 
@@ -85,21 +74,4 @@ pub async fn history(context: Arc<Context>, subject: Subject) -> Result<Option<M
     let events = async { ops::history(&context.connection.stack().await?, name).await }.await;
     let events = events.map(|events| events.into_iter().take(MAX_EVENTS).collect());
     Ok(Some(Message::History(subject, events.map_err(|error| error.to_string()))))
-}
-
-pub async fn measure(context: Arc<Context>, mut watched: watch::Receiver<Vec<ProcessId>>) {
-    let mut meter = Meter::default();
-    loop {
-        let leaders = watched.borrow_and_update().clone();
-        meter.set_targets(&leaders).await;
-        if leaders.is_empty() {
-            context.send(Message::Usage(meter.read())).await;
-            if watched.changed().await.is_err() {
-                return;
-            }
-        } else {
-            sleep(Duration::from_secs(1 + (leaders.len() / PROCESSES_IN_A_SECOND) as u64)).await;
-            context.send(Message::Usage(meter.read())).await;
-        }
-    }
 }

@@ -5,6 +5,8 @@ mod connection;
 mod drafts;
 mod editor;
 mod feeds;
+mod manifest_watch;
+mod observing;
 mod operation_task;
 mod programs;
 mod reports;
@@ -19,17 +21,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    sync::{mpsc::Sender, watch},
-    task::JoinSet,
-};
+use tokio::{sync::mpsc::Sender, task::JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{connection::Connection, operation_task::OperationTasks};
 use super::{message::Message, state::Effect, terminal::Screen};
 use crate::{
     engine::Limits,
-    model::{ProcessId, text::root_cause},
+    model::text::root_cause,
     ops::{self, Source},
     os::Folder,
     render::Severity,
@@ -81,7 +80,7 @@ pub struct Effects {
     context: Arc<Context>,
     operations: OperationTasks,
     tasks: JoinSet<()>,
-    measured: watch::Sender<Vec<ProcessId>>,
+
     /// Dropping this stops following the current log.
     log: Option<DropGuard>,
     user_commands: CancellationToken,
@@ -101,14 +100,13 @@ impl Effects {
             messages,
             running_operations: 0.into(),
         });
-        let (mut tasks, (measured, leaders)) = (JoinSet::new(), watch::channel(Vec::new()));
+        let mut tasks = JoinSet::new();
         tasks.spawn(connection::follow(context.clone()));
-        tasks.spawn(feeds::measure(context.clone(), leaders));
+
         Self {
             context,
             operations: OperationTasks::default(),
             tasks,
-            measured,
             log: None,
             user_commands: CancellationToken::new(),
         }
@@ -158,15 +156,15 @@ impl Effects {
                 launched.map(|()| None).map_err(ops::Error::Failed)
             }),
             Effect::Reload => self.context.connection.reload(),
-            Effect::FollowLogs(opened, name) => {
+            Effect::FollowLogs(opened, query, is_raw) => {
                 let ended = CancellationToken::new();
                 self.log = Some(ended.clone().drop_guard());
-                if let Some(name) = name {
-                    self.spawn(|context| feeds::logs(context, opened, name, ended));
+                if let Some(query) = query {
+                    self.spawn(|context| feeds::logs(context, opened, (query, is_raw), ended));
                 }
             }
             Effect::ReadHistory(subject) => self.spawn(|context| feeds::history(context, subject)),
-            Effect::Measure(leaders) => _ = self.measured.send(leaders),
+            Effect::Observe(wanted) => self.spawn(|context| observing::observe(context, wanted)),
             Effect::Report(report) => self.spawn(|context| reports::make(context, report)),
             Effect::Edit(editing) => {
                 self.spawn_until(Message::Returned, |context| editor::edit(context, editing));

@@ -27,10 +27,13 @@ pub async fn make(context: Arc<Context>, report: Report) -> Result<Option<Messag
     let plain = |line: &str| (Severity::Plain, line.to_owned());
     Ok(Some(match report {
         Report::Plan(intent) => plan(&stack().await?, &intent).await?,
-        Report::Status => Message::Show(
-            "Status".to_owned(),
-            status_lines(&ops::status(&stack().await?, context.limits).await?),
-        ),
+        Report::Status(at) => {
+            let status = match at {
+                Some(at) => ops::status_at(&stack().await?, at).await?,
+                None => ops::status(&stack().await?, context.limits).await?,
+            };
+            Message::Show("Status".to_owned(), status_lines(&status))
+        }
         Report::Verify(file) => {
             let report = match file {
                 Some(file) => {
@@ -72,7 +75,7 @@ async fn plan(stack: &Stack, intent: &Intent) -> Result<Message> {
 }
 
 fn status_lines(status: &Status) -> Vec<Line> {
-    let mut lines = vec![(Severity::Plain, status.headline())];
+    let mut lines = vec![status.verdict_line(), (Severity::Plain, status.headline())];
     lines.extend(status.problems.is_empty().then(|| (Severity::Good, "✓ No problems.".to_owned())));
     for problem in &status.problems {
         let subject = problem.address.as_ref().map_or("agent", |address| address.as_str());

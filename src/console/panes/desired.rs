@@ -9,18 +9,19 @@ use super::{
     page::{Page, Scroll},
     reconcile,
     row::Row,
-    size_of, symbols,
+    size_of, symbols, traffic,
 };
 use crate::{
     console::{
         settings::Role,
-        state::{Console, Opening, Pane, Sort, TreeRow},
+        state::{Console, Opening, Pane, Sort, TreeRow, is_kind_row},
     },
     kinds::{balancer, cluster, host, placement, route, service, var},
-    model::{Address, Record, fields, secret_ref, text},
+    model::{Address, ProcessState, Record, fields, secret_ref, text},
+    monitor::{Sample, Subject},
     ops::{self, Condition},
     os::{MANIFEST, usage::Usage},
-    render::{self, Severity},
+    render::Severity,
 };
 
 /// The width that a long name always gets, if the pane has room.
@@ -48,7 +49,7 @@ struct Columns {
 impl Columns {
     fn new(console: &Console, width: usize) -> Self {
         let shared = width.saturating_sub(2 + STATE);
-        let figures = if console.gauges.is_empty() { 0 } else { FIGURES };
+        let figures = if console.observed().gauges.is_empty() { 0 } else { FIGURES };
         // One long name must not take the space that every row needs.
         let most = shared.saturating_sub(READY + figures + 4).max(NAME).min(shared * 2 / 3);
         let name = (console.listing.widest + 2).max(shared.min(60) / 3).min(most);
@@ -140,6 +141,9 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
 
 fn nothing(page: &mut Page, console: &Console) {
     let shape = console.listing.shape();
+    if console.listing.total() == 0 && console.rewind.is_some() {
+        return page.paragraph(Severity::Faint, "No records are known for that time.");
+    }
     if console.listing.total() == 0 {
         return draw_next_step(page, console);
     }
@@ -187,10 +191,33 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
     let record = console.store.records.get(address);
     let mark = if console.marks.contains(address) { "*" } else { " " };
     let row = row.pointer(is_selected).text(Role::Staged, mark);
+    if let Some(tally) = console.listing.fold_of(address).filter(|_| is_kind_row(address)) {
+        let is_open = console.listing.shape().open_kinds.contains(address);
+        let title = format!(
+            "{} {} ×{}",
+            if is_open { "−" } else { "+" },
+            address.kind(),
+            tally.values().sum::<usize>()
+        );
+        let row = row.cell(Role::Strong(Severity::Plain), title, columns.name);
+        let count = |row: Row, ((severity, word), count): (&(Severity, &str), _)| {
+            row.fitting(*severity, format!("{count} {word}  "))
+        };
+        return tally
+            .iter()
+            .rev()
+            .fold(row, count)
+            .select(is_selected, console.focus == Pane::Desired);
+    }
     let row = row.column(columns.name, |cell| name(cell, console, placed));
     let (row, (severity, state)) = match console.listing.condition(address) {
         Some(condition) => {
-            let row = middle(row, columns, console.gauges.of(address, None), |cell| match record {
+            let series = console
+                .observed()
+                .gauges
+                .of(&Subject::of(address))
+                .filter(|_| address.kind() == service::KIND);
+            let row = middle(row, columns, series, |cell| match record {
                 Some(record) => summary(cell, console, record, condition),
                 None => cell.text(Severity::Faint, "no record"),
             });
@@ -232,9 +259,18 @@ fn instance(
     let Some(instance) = &console.instance(address) else {
         return (row.gap(columns.middle), (Severity::Faint, "removed"));
     };
-    let severity = render::process_severity(instance.state);
+    let service = address.root();
+    let (severity, sign) = symbols::look(console, &service, instance);
+    let figures = console.sample(&instance.subject(&service)).and_then(Sample::traffic);
+    if instance.state == ProcessState::Healthy && severity == Severity::Bad {
+        let fill = |cell: Row| {
+            traffic::phrases(cell.text(severity, format!("{sign} ")), figures.as_ref(), true)
+        };
+        let word = symbols::state_word(console, &service, instance);
+        return (row.column(columns.middle, fill), (severity, word));
+    }
     let fill = |cell: Row| {
-        let cell = cell.text(severity, format!("{} ", symbols::process(instance.state)));
+        let cell = cell.text(severity, format!("{sign} "));
         let port = instance.port.map(|port| format!(":{port} ")).unwrap_or_default();
         let port = if instance.place.is_local() {
             port
@@ -246,11 +282,15 @@ fn instance(
         let cell = cell
             .fitting(Severity::Plain, port)
             .fitting(Severity::Warning, restarts.unwrap_or_default());
-        cell.fitting(Severity::Faint, symbols::handle(instance))
+        let version = instance.version.as_ref().map(|version| format!("{version} "));
+        cell.fitting(Severity::Plain, version.unwrap_or_default())
+            .fitting(Severity::Faint, symbols::handle(instance))
     };
-    let row = match instance.remark(console.now).filter(|_| severity == Severity::Bad) {
+    let row = match instance.remark(console.time()).filter(|_| severity == Severity::Bad) {
         Some(remark) => row.cell(severity, format!("✗ {remark}"), columns.middle),
-        None => middle(row, columns, console.gauges.of(address, Some(instance.generation)), fill),
+        None => {
+            middle(row, columns, console.observed().gauges.of(&instance.subject(&service)), fill)
+        }
     };
     (row, (severity, instance.state.name()))
 }
@@ -262,19 +302,28 @@ fn summary(row: Row, console: &Console, record: &Record, condition: &Condition) 
         (service::KIND, _) => counts(row, console, record),
         (route::KIND, _) => {
             let reports = console.answers(record);
-            let good = reports
-                .iter()
-                .filter(|(_, report)| report.is_some_and(reconcile::is_in_sync))
-                .count();
+            let is_good = |(binding, report): &&(Address, Option<_>)| {
+                report.is_some_and(reconcile::is_in_sync)
+                    && reconcile::silence(console, binding).is_none()
+            };
+            let good = reports.iter().filter(is_good).count();
             let severity = if good < reports.len() { Severity::Warning } else { Severity::Plain };
-            row.text(severity, format!("{good}/{}", reports.len()))
-                .fitting(Severity::Faint, " balancers")
+            let row = row
+                .text(severity, format!("{good}/{}", reports.len()))
+                .fitting(Severity::Faint, " balancers  ");
+            traffic::phrases(
+                row,
+                console.traffic(&record.address).as_ref(),
+                console.is_blamed(&record.address),
+            )
         }
         (
             _,
             Condition::Drifted(why)
             | Condition::Unknown(why)
             | Condition::Unhealthy(why)
+            | Condition::Down(why)
+            | Condition::Failing(why)
             | Condition::Failed(why),
         ) => row.text(condition.severity(), why),
         (host::KIND | cluster::KIND, _) => {
@@ -319,12 +368,21 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     if !instances.is_empty()
         && instances.len() + staged.width() + usize::from(!staged.is_empty()) <= row.left()
     {
-        row = instances.iter().fold(row, symbols::instance).gap(1);
+        row = symbols::instances(row, console, &record.address, instances.iter()).gap(1);
     }
     let restarts: u32 = instances.iter().map(|instance| instance.restarts).sum();
     let shown = restarts > 0 && staged.is_empty();
+    let mut versions: Vec<_> = instances
+        .iter()
+        .filter_map(|it| Some((it.label.as_ref()?.revision, it.version.as_deref()?)))
+        .collect();
+    versions.sort_unstable();
+    versions.dedup();
+    let versions: Vec<_> =
+        versions.into_iter().map(|(_, name)| name).filter(|_| staged.is_empty()).collect();
     row.text(Role::Staged, staged)
-        .fitting(Severity::Warning, if shown { format!("↻{restarts}") } else { String::new() })
+        .fitting(Severity::Warning, if shown { format!("↻{restarts} ") } else { String::new() })
+        .fitting(Severity::Faint, versions.join(" → "))
 }
 
 /// Draws the next step for a stack with no records.

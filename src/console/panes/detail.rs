@@ -6,16 +6,18 @@ use super::{
     row::Row,
     symbols,
     table::Table,
+    traffic,
     value_diff::shown,
 };
 use crate::{
     console::{
         settings::Role,
-        state::{Console, Line, Pane},
+        state::{Console, Line, Pane, is_kind_row},
     },
     engine::resolve,
     kinds::{balancer, host, route, service, task, var},
     model::{Action, Address, InFlight, fields, secret_ref, text},
+    monitor::Subject,
     ops::{self, Condition, InstanceView, Interruption},
     render::{self, Severity},
 };
@@ -32,6 +34,14 @@ pub fn page(console: &Console, size: (usize, usize)) -> Page {
             None => page.paragraph(
                 Severity::Faint,
                 &match console.listing.selected() {
+                    Some(kind) if is_kind_row(kind) => format!(
+                        "Every {} record. Only those with a problem are listed until you press {}.",
+                        kind.kind(),
+                        console.key_for("confirm")
+                    ),
+                    Some(gone) if console.rewind.is_some() => {
+                        format!("{gone} did not exist at that time.")
+                    }
                     Some(gone) if gone.part().is_some() => {
                         format!("{gone} no longer exists. Select another row.")
                     }
@@ -68,6 +78,7 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
     if [service::KIND, balancer::KIND].contains(&address.kind()) {
         instances(page, console, selected);
     }
+    traffic::table(page, console, selected);
     let Some(record) = record else { return };
     if page.height > FEW_LINES {
         page.blank();
@@ -180,7 +191,9 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
             &[("logs", "show logs"), ("take-back", "undo deploy"), ("retry", "retry")]
         }
         Condition::Failed(_) if address.kind() != service::KIND => &[("retry", "retry")],
-        Condition::Degraded(_) if address.kind() == service::KIND => {
+        Condition::Degraded(_) | Condition::Failing(_) | Condition::Down(_)
+            if address.kind() == service::KIND =>
+        {
             &[("logs", "show logs"), ("restart", "restart")]
         }
         Condition::Failed(_) if record.is_none_or(|it| it.serial < 2) => {
@@ -191,7 +204,7 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
         }
         _ => &[],
     };
-    if !remedies.is_empty() && !console.settings.read_only {
+    if !remedies.is_empty() && !console.is_read_only() {
         let remedy = |row: Row, (name, effect): &(&str, &str)| {
             row.text(Role::Key, console.key_for(name))
                 .text(Severity::Faint, format!(" {effect}"))
@@ -222,7 +235,7 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
         page.line(|row| instance_line(row, console, &address, instance));
         let restarts =
             (instance.restarts > 0).then(|| text::counted(instance.restarts as usize, "restart"));
-        let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.now)).collect();
+        let remarks: Vec<_> = restarts.into_iter().chain(instance.remark(console.time())).collect();
         let severity = Some(render::process_severity(instance.state))
             .filter(|&severity| severity == Severity::Bad);
         let severity = severity.or(instance.warns().then_some(Severity::Warning));
@@ -239,19 +252,28 @@ fn instances(page: &mut Page, console: &Console, selected: &Address) {
 }
 
 fn instance_line(row: Row, console: &Console, address: &Address, instance: &InstanceView) -> Row {
-    let (severity, most) = (render::process_severity(instance.state), row.left() * 2 / 5);
-    let row = row.text(severity, format!("{} ", symbols::process(instance.state)));
+    let ((severity, sign), most) = (symbols::look(console, address, instance), row.left() * 2 / 5);
+    let row = row.text(severity, format!("{sign} "));
     let name = format!("{}[{}]", address.name(), instance.index);
     let row = row
         .column((address.name().len() + 5).min(most), |cell| cell.name(Severity::Plain, &name, 0));
-    let mut row = row.cell(severity, instance.state.name(), 10);
+    let mut row = row.cell(severity, symbols::state_word(console, &address.root(), instance), 10);
     if !instance.place.is_local() {
         row = row.cell(Severity::Plain, &instance.host, instance.host.len().clamp(3, 16) + 1);
     }
     if let Some(port) = instance.port {
         row = row.cell(Severity::Faint, format!(":{port}"), 7);
     }
-    let series = console.gauges.of(&address.with_part(instance.index), Some(instance.generation));
+    if let Some(version) = &instance.version {
+        let age = instance.started_at.map(|at| console.age(at)).unwrap_or_default();
+        row = row.text(Severity::Plain, version).number(Severity::Faint, age, 5);
+    }
+    let subject = if address.kind() == service::KIND {
+        instance.subject(address)
+    } else {
+        Subject::of(address)
+    };
+    let series = console.observed().gauges.of(&subject);
     let figures = symbols::CPU_FIGURE + symbols::MEMORY_FIGURE + "cpu  mem ".len();
     if series.is_none() || row.left() >= figures + 12 + 10 {
         row = row.cell(

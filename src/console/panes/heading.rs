@@ -7,7 +7,7 @@ use super::{
 use crate::{
     console::{
         settings::Role,
-        state::{Console, timeline::Group},
+        state::{Console, step_groups::Group},
     },
     model::{Ending, Operation, Outcome, StepState, Verb, text::brief},
     render::{self, Severity},
@@ -17,7 +17,7 @@ use crate::{
 const ROOM_FOR_A_NAME: usize = 28;
 
 fn look(console: &Console, group: &Group) -> (Severity, char) {
-    let (operation, spinner) = (group.operation, symbols::spinner(console.now));
+    let (operation, spinner) = (group.operation, symbols::spinner(console.time()));
     match &operation.ending {
         _ if operation.verb == Verb::Agent && !group.is_moving() => (Severity::Faint, '·'),
         None if is_asking(console, operation) => (Severity::Warning, '?'),
@@ -68,7 +68,7 @@ pub fn heading(row: Row, console: &Console, group: &Group, is_chosen: bool) -> R
     let kept = if row.left() < ROOM_FOR_A_NAME { 0 } else { user.len().min(12) + 2 };
     let heading_text = Row::new(row.left() - kept)
         .text(Role::Strong(Severity::Plain), heading_text(console, group.operation, row.left()));
-    let took = brief(ending.as_ref().map_or(console.now, |ending| ending.at).since(*started));
+    let took = brief(ending.as_ref().map_or(console.time(), |ending| ending.at).since(*started));
     let shorter = [format!("{took} · {actor}"), format!("{took} · {user}"), user.to_owned()];
     row.join(heading_text)
         .aside(ago.map(|ago| format!("{took} · {ago} · {actor}")).into_iter().chain(shorter))

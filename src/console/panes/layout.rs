@@ -5,7 +5,7 @@ use ratatui::layout::{
     Layout, Margin, Position, Rect,
 };
 
-use super::{reconcile, row::cells};
+use super::{reconcile, row::cells, verdict};
 use crate::console::state::{Console, Opening, Pane};
 
 /// The minimum columns and lines for four boxed panes. `ROOM_FOR_FOUR` is for four panes separated
@@ -14,12 +14,23 @@ const ROOM_FOR_BOXES: (u16, u16) = (116, 24);
 const ROOM_FOR_FOUR: (u16, u16) = (64, 18);
 /// The list's maximum width. Its columns have no use for more.
 const MAX_LIST_WIDTH: u16 = 108;
+/// The minimum columns and lines for the map and the timeline to be always on the screen.
+const ROOM_FOR_BAND: (u16, u16) = (140, 36);
+/// The map's minimum width beside the timeline, and the lines that the timeline needs.
+const MAP_WIDTH: u16 = 82;
+const TIMELINE_LINES: u16 = 8;
+
+pub fn has_band(console: &Console) -> bool {
+    let size = console.size;
+    size.width >= ROOM_FOR_BAND.0 && size.height >= ROOM_FOR_BAND.1 && console.has_services()
+}
 
 pub struct Areas {
     pub screen: Rect,
+    pub verdict: Rect,
     pub header: Rect,
     /// Empty for a pane that is hidden.
-    pub panes: [Rect; 4],
+    pub panes: [Rect; 6],
     /// Whether panes have full borders. Otherwise each has only a line above it, which saves space.
     pub boxed: bool,
     pub footer: Rect,
@@ -35,14 +46,27 @@ impl Areas {
         // instead.
         let notice = u16::from(boxed || !four);
         let header = 1 + u16::from(console.opening == Opening::Demo);
-        let [header, body, _, footer] =
-            Layout::vertical([Length(header), Fill(1), Length(notice), Length(1)]).areas(screen);
-        let panes = match (boxed, four) {
-            (true, _) => side_by_side(console, body),
-            (_, true) => stacked(console.focus, body),
-            _ => Pane::ALL.map(|pane| if pane == console.focus { body } else { Rect::default() }),
+        let rows =
+            [Length(verdict::height(console)), Length(header), Fill(1), Length(notice), Length(1)];
+        let [verdict, header, body, _, footer] = Layout::vertical(rows).areas(screen);
+        let has_band = has_band(console);
+        if !four || (console.focus == Pane::Map && !has_band) {
+            let panes =
+                Pane::ALL.map(|pane| if pane == console.focus { body } else { Rect::default() });
+            return Self { screen, verdict, header, panes, boxed, footer };
+        }
+        let band = match console.focus {
+            _ if has_band => (body.height * 3 / 10).clamp(TIMELINE_LINES + 2, 18),
+            Pane::Timeline => TIMELINE_LINES + u16::from(boxed),
+            _ => 0,
         };
-        Self { screen, header, panes, boxed, footer }
+        let [band, body] = Layout::vertical([Length(band), Fill(1)]).areas(body);
+        let map = if has_band { (band.width / 2 + 1).max(MAP_WIDTH) } else { 0 };
+        let [map, timeline] = Layout::horizontal([Length(map), Fill(1)]).areas(band);
+        let [desired, steps, reconcile, detail] =
+            if boxed { side_by_side(console, body) } else { stacked(console.focus, body) };
+        let panes = [desired, steps, reconcile, detail, map, timeline];
+        Self { screen, verdict, header, panes, boxed, footer }
     }
 
     /// Returns the area inside a pane's border.
@@ -78,7 +102,8 @@ fn side_by_side(console: &Console, body: Rect) -> [Rect; 4] {
 /// Lays out the panes in three rows. The focused pane is taller and gets the full width.
 fn stacked(focus: Pane, body: Rect) -> [Rect; 4] {
     let (rows, percent) = match focus {
-        Pane::Desired => ([9, 7, 6], 62),
+        Pane::Desired | Pane::Map => ([9, 7, 6], 62),
+        Pane::Timeline => ([6, 3, 4], 62),
         Pane::Steps => ([5, 14, 3], 100),
         Pane::Reconcile => ([5, 14, 3], 0),
         Pane::Detail => ([4, 3, 15], 62),

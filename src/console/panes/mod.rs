@@ -2,10 +2,12 @@
 
 pub mod desired;
 pub mod detail;
+pub mod events;
 pub mod heading;
 pub mod history;
 pub mod layout;
 pub mod logs;
+pub mod map;
 pub mod page;
 pub mod places;
 pub mod reconcile;
@@ -14,13 +16,16 @@ pub mod staged;
 pub mod steps;
 pub mod symbols;
 pub mod table;
+pub mod timeline;
+pub mod traffic;
 pub mod value_diff;
+pub mod verdict;
 
 use self::{desired::first_row, layout::Areas, page::Page};
 use super::state::{Console, Pane, Tab};
 use ratatui::layout::Position;
 
-pub const TABS: [&str; 3] = ["Detail", "Logs", "History"];
+pub const TABS: [&str; 4] = ["Detail", "Logs", "History", "Events"];
 
 /// The element under the mouse pointer.
 pub enum Spot {
@@ -45,6 +50,9 @@ pub fn page(console: &Console, pane: Pane) -> Page {
         (Pane::Detail, Tab::Detail) => detail::page(console, size),
         (Pane::Detail, Tab::Logs) => logs::page(console, size),
         (Pane::Detail, Tab::History) => history::page(console, size),
+        (Pane::Detail, Tab::Events) => events::page(console, size),
+        (Pane::Map, _) => map::page(console, size),
+        (Pane::Timeline, _) => timeline::page(console, size),
     }
 }
 

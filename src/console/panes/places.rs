@@ -34,12 +34,12 @@ pub fn fill(page: &mut Page, console: &Console, service: &Address) {
             let row =
                 row.cell(Severity::Plain, format!("{}/{}", place.ready, place.desired), COUNTS);
             let there = instances.iter().filter(|it| it.place == place.name);
-            let row = row.column(marks, |cell| there.fold(cell, symbols::instance));
+            let row = row.column(marks, |cell| symbols::instances(cell, console, service, there));
             match &place.error {
                 Some(error) => row.text(place.severity, format!("{}: {error}", place.state)),
                 None if place.severity == Severity::Busy => row.text(
                     place.severity,
-                    format!("{} {}", symbols::spinner(console.now), place.state),
+                    format!("{} {}", symbols::spinner(console.time()), place.state),
                 ),
                 None => row.text(place.severity, place.state),
             }

@@ -33,6 +33,11 @@ pub fn is_in_sync(report: &TargetReport) -> bool {
     report.error.is_none() && !(report.check && report.differs())
 }
 
+/// Returns why the binding's balancer does not answer, which its last report may not show yet.
+pub fn silence<'a>(console: &'a Console, binding: &Address) -> Option<&'a str> {
+    console.silence_of(&route::balancer_of(binding)?)
+}
+
 /// Returns whether the agent or a check is still waiting for a response from the target.
 fn is_awaited(console: &Console, binding: &Address, report: Option<&TargetReport>) -> bool {
     let route = binding.root();
@@ -184,16 +189,24 @@ impl<'a> Matrix<'a> {
         for (binding, report) in &self.reports {
             let name = binding.part().unwrap_or_default();
             let answer = report.filter(|_| !is_awaited(self.console, binding, *report));
-            served.push((name, answer.and_then(|report| report.served().1)));
+            let silence = silence(self.console, binding)
+                .filter(|_| answer.is_some_and(|it| it.error.is_none()));
+            served.push((
+                name,
+                answer.filter(|_| silence.is_none()).and_then(|report| report.served().1),
+            ));
             page.line(|row| {
                 let row = labelled(row, Severity::Plain.into(), name);
+                if let Some(why) = silence {
+                    return row.text(Severity::Bad, format!("✗ {why}"));
+                }
                 match answer.map(|report| (report, &report.error)) {
                     Some((report, Some(error))) if report.check && report.differs() => self
                         .cells(row, |at| cell(report, at))
                         .text(Severity::Bad, format!("✗ {error}")),
                     Some((_, Some(error))) => row.text(Severity::Bad, format!("✗ {error}")),
                     Some((report, None)) if self.console.store.in_flight(binding).is_some() => {
-                        let writing = format!("{} writing", symbols::spinner(self.console.now));
+                        let writing = format!("{} writing", symbols::spinner(self.console.time()));
                         self.cells(row, |at| cell(report, at)).text(Severity::Busy, writing)
                     }
                     Some((report, None)) => {
@@ -201,7 +214,7 @@ impl<'a> Matrix<'a> {
                     }
                     None => (self.cells(row, |_| (Severity::Faint, '?'))).text(
                         Severity::Busy,
-                        format!("{} waiting", symbols::spinner(self.console.now)),
+                        format!("{} waiting", symbols::spinner(self.console.time())),
                     ),
                 }
             });
@@ -214,7 +227,7 @@ impl<'a> Matrix<'a> {
                         (Severity::Good, if all.contains(at) { '●' } else { ' ' })
                     });
                     row.text(
-                        if all.is_empty() { Severity::Warning } else { Severity::Plain },
+                        if all.is_empty() { Severity::Bad } else { Severity::Plain },
                         format!("{} serving", all.len()),
                     )
                 }
@@ -234,7 +247,8 @@ impl<'a> Matrix<'a> {
                 row.text(Severity::Warning, format!("! {changes}"))
             }
             (true, true) => row.text(Severity::Warning, format!("needs {changes}")),
-            (false, true) if self.console.now.since(report.at) < CHANGES_SHOWN_FOR => {
+            _ if report.serving.is_empty() => row.text(Severity::Warning, "empty"),
+            (false, true) if self.console.time().since(report.at) < CHANGES_SHOWN_FOR => {
                 row.text(Severity::Good, "ok").fitting(Severity::Plain, format!(" {changes}"))
             }
             _ => row.text(Severity::Good, "ok"),

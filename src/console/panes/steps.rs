@@ -13,7 +13,7 @@ use crate::{
         settings::Role,
         state::{
             Console, Pane,
-            timeline::{self, Group},
+            step_groups::{self, Group},
         },
     },
     model::{
@@ -32,7 +32,7 @@ const STATUS: usize = 12;
 const TIME: usize = 6;
 
 pub fn page(console: &Console, size: (usize, usize)) -> Page {
-    let groups = timeline::groups(console);
+    let groups = step_groups::groups(console);
     let chosen = groups.iter().position(|it| Some(it.operation.id) == console.chosen_operation);
     let moving = groups.iter().filter(|group| group.is_moving()).count();
     let scroll = chosen.filter(|&at| at > 0).map_or(Scroll::Line(0), Scroll::Item);
@@ -91,7 +91,7 @@ fn interrupted(page: &mut Page, console: &Console) {
 /// Draws an operation with at most `room` steps. Running steps leave some of that room for steps
 /// with problems.
 fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chosen: bool) {
-    let (operation, now) = (group.operation, console.now);
+    let (operation, now) = (group.operation, console.time());
     page.line(|row| {
         heading(row, console, group, is_chosen).select(is_chosen, console.focus == Pane::Steps)
     });
@@ -112,7 +112,7 @@ fn fill(page: &mut Page, console: &Console, group: &Group, room: usize, is_chose
                 .iter()
                 .any(|it| it.address.part().is_some() && it.address.is_within(&step.address))
     });
-    let problems = group.ended.iter().filter(|step| timeline::has_problem(step)).count();
+    let problems = group.ended.iter().filter(|step| step_groups::has_problem(step)).count();
     let in_flight = active.len().min(room - problems.min(room / 2));
     let ended = group.ended.len().min(room - in_flight);
     let shown: Vec<_> = active[..in_flight].iter().chain(&group.ended[..ended]).collect();
@@ -157,13 +157,13 @@ fn bar(row: Row, stage: Stage, now: Timestamp, can_estimate: bool) -> Row {
 
 /// Draws a step. An important note goes below the step if it does not fit next to it.
 fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize) {
-    let (now, (severity, sign)) = (console.now, render::step_style(step.state));
+    let (now, (severity, sign)) = (console.time(), render::step_style(step.state));
     let sign = if step.state == StepState::Running { symbols::spinner(now) } else { sign };
     let note = step.note.as_deref().unwrap_or_default();
     let role = if severity >= Severity::Warning { severity } else { Severity::Faint };
     let beside = page.width.saturating_sub(2 + STATUS + name + TIME + 1);
     let is_output = (step.action, step.state) == (Action::Run, StepState::Running);
-    let matters = timeline::has_problem(step) || step.state == StepState::Waiting || is_output;
+    let matters = step_groups::has_problem(step) || step.state == StepState::Waiting || is_output;
     let is_under = matters
         && note.len() + "try 10, ".len() * usize::from(step.state == StepState::Failed) > beside
         && page.width >= 30;
@@ -171,7 +171,7 @@ fn step_lines(page: &mut Page, console: &Console, step: &StepReport, name: usize
         let row = row.gap(2).cell(severity, format!("{sign} {}", step.word()), STATUS);
         let row = row.column(name, |cell| cell.name(Severity::Plain, step.address.as_str(), 0));
         let attempt =
-            if step.state == StepState::Skipped { 1 } else { timeline::attempt(console, step) };
+            if step.state == StepState::Skipped { 1 } else { step_groups::attempt(console, step) };
         let time = brief(step.ended.unwrap_or(now).since(step.started));
         let mut row = match attempt {
             2.. if row.left() < 2 * TIME + 1 => {

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 
 use super::row::Row;
 use crate::{
-    model::{ProcessState, Timestamp},
+    console::state::Console,
+    model::{Address, ProcessState, Timestamp, traffic::float},
+    monitor::Subject,
     ops::InstanceView,
     os::usage::Usage,
     render::{self, Severity},
@@ -43,9 +45,58 @@ pub fn process(state: ProcessState) -> char {
     }
 }
 
-/// Appends an instance's symbol in the colour of its state.
-pub fn instance(row: Row, instance: &InstanceView) -> Row {
-    row.text(render::process_severity(instance.state), process(instance.state).to_string())
+/// Whether the verdict blames this instance for what users suffer from. During a rollout its index
+/// has two instances, and only the one whose figures are worse is meant.
+pub fn is_failing(console: &Console, service: &Address, instance: &InstanceView) -> bool {
+    let address = service.with_part(instance.index);
+    let badness = |generation| {
+        let sample = console.sample(&Subject::copy(&address, generation));
+        (sample.is_some_and(|sample| sample.errors() > 0), generation)
+    };
+    let copies = console.store.copies(&address).map(|copy| copy.generation);
+    console.is_blamed(&address)
+        && copies.map(badness).max().is_none_or(|worst| worst.1 == instance.generation)
+}
+
+/// Returns an instance's colour and symbol. One that passes its health check may still be failing.
+pub fn look(console: &Console, service: &Address, instance: &InstanceView) -> (Severity, char) {
+    match instance.state {
+        ProcessState::Healthy if is_failing(console, service, instance) => (Severity::Bad, '✗'),
+        ProcessState::Healthy if instance.keeps_crashing(console.time()) => {
+            (Severity::Warning, '●')
+        }
+        state => (render::process_severity(state), process(state)),
+    }
+}
+
+/// Returns the word for an instance's state, which takes its traffic into account.
+pub fn state_word(console: &Console, service: &Address, instance: &InstanceView) -> &'static str {
+    if instance.state != ProcessState::Healthy || !is_failing(console, service, instance) {
+        return instance.state.name();
+    }
+    let sample = console.sample(&instance.subject(service));
+    if sample.is_some_and(|it| it.requests() > 0 && it.errors() == 0) { "slow" } else { "failing" }
+}
+
+/// Appends the symbols of a service's instances.
+pub fn instances<'a>(
+    row: Row,
+    console: &Console,
+    service: &Address,
+    all: impl Iterator<Item = &'a InstanceView>,
+) -> Row {
+    all.map(|instance| look(console, service, instance))
+        .fold(row, |row, (severity, sign)| row.text(severity, sign.to_string()))
+}
+
+/// Formats a size in at most five characters.
+pub fn kibibytes(size: f64) -> String {
+    match size / 1024.0 {
+        small if small < 9.95 => format!("{small:.1}M"),
+        mebibytes if mebibytes < 999.5 => format!("{mebibytes:.0}M"),
+        large if large < 100_000.0 => format!("{:.1}G", large / 1024.0),
+        huge => format!("{:.0}G", huge / 1024.0),
+    }
 }
 
 /// Appends a sparkline with the newest value on the right. A flat one is dimmed.
@@ -86,17 +137,11 @@ pub fn cpu(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
 
 /// Appends the memory gauge. Its scale starts at the lowest value shown, so that growth is visible.
 pub fn memory(row: Row, series: &VecDeque<Usage>, width: usize) -> Row {
-    let kibibytes =
-        |usage: &Usage| f64::from(u32::try_from(usage.memory_bytes >> 10).unwrap_or(u32::MAX));
-    let values = latest(series, width, kibibytes);
+    let size = |usage: &Usage| float(usage.memory_bytes >> 10);
+    let values = latest(series, width, size);
     let (low, high) =
         values.iter().fold((f64::MAX, 1.0_f64), |(low, high), &it| (low.min(it), high.max(it)));
-    let figure = match series.back().map_or(0.0, kibibytes) / 1024.0 {
-        small if small < 9.95 => format!("{small:.1}M"),
-        mebibytes if mebibytes < 999.5 => format!("{mebibytes:.0}M"),
-        large if large < 100_000.0 => format!("{:.1}G", large / 1024.0),
-        huge => format!("{:.0}G", huge / 1024.0),
-    };
+    let figure = kibibytes(series.back().map_or(0.0, size));
     let range = (low, (high - low).max(high / 4.0).max(GROWTH));
     sparkline(row, Severity::Good, &values, range, width).number(
         Severity::Plain,

@@ -6,6 +6,8 @@ use std::borrow::Cow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
+    Demo,
+    Incident,
     Change,
     Operations,
     Inspect,

@@ -151,6 +151,8 @@ pub enum Purpose {
     Filter,
     /// A log search, with the position where it started.
     Search(Bookmark),
+    /// A regular expression that log lines must match.
+    Grep,
     /// If no completion is highlighted, Enter runs the line as typed.
     Palette {
         completions: Vec<Completion>,

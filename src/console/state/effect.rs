@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::{Editing, Subject};
 use crate::{
-    model::{Address, Id, ProcessId},
-    ops::{Intent, Request},
+    model::{Address, Id, Timestamp},
+    monitor::{Chart, Event, EventFilter},
+    ops::{Intent, LogQuery, Request},
 };
 
 #[derive(Debug, PartialEq)]
@@ -21,10 +22,11 @@ pub enum Effect {
     StartAgent,
     /// Reloads the whole store.
     Reload,
-    /// Follows this log instead of the previous one. Its lines arrive tagged with the number.
-    FollowLogs(u64, Option<String>),
+    /// Follows this log instead of the previous one. Its lines arrive tagged with the number. With
+    /// `true`, JSON lines stay as they were written.
+    FollowLogs(u64, Option<LogQuery>, bool),
     ReadHistory(Subject),
-    Measure(Vec<ProcessId>),
+    Observe(Observation),
     Report(Report),
     Edit(Editing),
     DropDraft(PathBuf),
@@ -40,10 +42,25 @@ pub enum Effect {
     Redraw,
 }
 
+/// A read of what the agents have recorded.
+#[derive(Debug, PartialEq)]
+pub enum Observation {
+    Chart(Chart),
+    /// The operators' changes. In a large stack, only those to services and the like.
+    Changes {
+        is_large: bool,
+    },
+    /// The matching events, together with these changes.
+    Events(EventFilter, Vec<Event>),
+    Moment(Timestamp),
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Report {
     Plan(Intent),
-    Status,
+
+    /// The status now, or at a time in the past.
+    Status(Option<Timestamp>),
     Verify(Option<PathBuf>),
     Export(PathBuf),
     /// Reads and validates the file. The import itself is an operation.

@@ -45,6 +45,8 @@ impl Console {
     /// Shows a job's dialog. If keys were pressed since the job started, waits for a pause in
     /// typing, so that the dialog does not take a key meant for the panes.
     pub fn raise(&mut self, job: JobId, dialog: Dialog) {
+        // A question is about the present.
+        self.return_to_now();
         let is_expected = self.jobs.get(&job).is_some_and(|job| job.keys == self.keys_pressed);
         if is_expected { &mut self.dialogs } else { &mut self.deferred_dialogs }.push_back(dialog);
     }
@@ -69,8 +71,10 @@ impl Console {
     /// Returns all operations, using the newer local copy for this console's own.
     pub fn operations(&self) -> impl Iterator<Item = &Operation> {
         let stored = self.store.operations.values().map(|stored| &stored.value);
-        let own = self.jobs.values().filter_map(|job| job.operation.as_ref());
-        stored.filter(|operation| self.job_of(operation.id).is_none()).chain(own)
+        let is_now = self.shown_past().is_none();
+        let own =
+            self.jobs.values().filter_map(move |job| job.operation.as_ref().filter(|_| is_now));
+        stored.filter(move |operation| !is_now || self.job_of(operation.id).is_none()).chain(own)
     }
 
     /// Returns the latest report for each of the route's balancers: the agent's, or that of a more
@@ -80,7 +84,9 @@ impl Console {
             self.jobs.values().filter_map(|job| job.operation.as_ref()).flat_map(|it| &it.targets)
         };
         let latest = |binding: Address| {
-            let check = checks().filter(|it| it.address == binding).max_by_key(|it| it.at);
+            let check = checks()
+                .filter(|it| it.address == binding && self.shown_past().is_none())
+                .max_by_key(|it| it.at);
             // If a write fails with the same error as the check, prefer the check's report, which
             // has more detail.
             let adds_information = |report: &&TargetReport| {

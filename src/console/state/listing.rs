@@ -42,6 +42,19 @@ pub struct Shape {
     pub tree: bool,
     /// The services whose instances are listed.
     pub unfolded: BTreeSet<Address>,
+    /// The rows of the kinds that the operator has opened.
+    pub open_kinds: BTreeSet<Address>,
+}
+
+pub type Tally = BTreeMap<(Severity, &'static str), usize>;
+
+/// In a stack with several kinds, a kind with more records than this is folded into one row. Its
+/// records that have a problem stay listed.
+const FOLDS_ABOVE: usize = 20;
+
+/// Whether this row stands for a whole kind.
+pub fn is_kind_row(address: &Address) -> bool {
+    address.name().is_empty()
 }
 
 struct RowStatus {
@@ -51,6 +64,14 @@ struct RowStatus {
     parent: Option<Address>,
     /// The sort key, or `None` if the record is filtered out.
     weight: Option<u64>,
+}
+
+impl RowStatus {
+    /// Whether it is listed even while its kind is folded. Every record of a large apply is pending
+    /// for a while.
+    fn stands_out(&self) -> bool {
+        self.condition.severity() >= Severity::Warning && self.condition != Condition::Pending
+    }
 }
 
 pub struct Listing {
@@ -68,10 +89,14 @@ pub struct Listing {
     pub widest: usize,
     /// Route drift found by a check. Check results are not in the store.
     pub checked: BTreeMap<Address, String>,
+    /// What the verdict says about records, which can be worse than what the store says.
+    pub judged: BTreeMap<Address, Condition>,
     /// The time of the latest update.
     pub now: Timestamp,
     /// How many records there are in each condition.
-    pub tally: BTreeMap<(Severity, &'static str), usize>,
+    pub tally: Tally,
+    /// The same for each kind, by its rank.
+    by_kind: BTreeMap<usize, Tally>,
     pub interrupted: BTreeSet<Address>,
 }
 
@@ -87,6 +112,8 @@ impl Listing {
             cursor: 0,
             widest: 0,
             checked: BTreeMap::new(),
+            judged: BTreeMap::new(),
+            by_kind: BTreeMap::new(),
             now: Timestamp::default(),
             tally: BTreeMap::new(),
             interrupted: BTreeSet::new(),
@@ -143,6 +170,43 @@ impl Listing {
         self.tally.keys().any(|(severity, _)| *severity >= Severity::Warning)
     }
 
+    /// Returns the tally of this address's kind, if the kind is large enough to be folded.
+    pub fn fold_of(&self, address: &Address) -> Option<&Tally> {
+        let is_by_kind = self.shape.sort == Sort::Kind && !self.shape.tree && !self.is_narrowed();
+        let tally = self.by_kind.get(&self.kinds.rank(address)).filter(|_| is_by_kind)?;
+        (self.by_kind.len() > 1 && tally.values().sum::<usize>() > FOLDS_ABOVE).then_some(tally)
+    }
+
+    /// Returns the records that match the filter, including those in a folded kind.
+    pub fn matching(&self) -> impl Iterator<Item = &Address> {
+        self.order.iter().map(|(_, address)| address)
+    }
+
+    fn count(&mut self, address: &Address, condition: &Condition, change: isize) {
+        let (key, rank) = ((condition.severity(), condition.word()), self.kinds.rank(address));
+        for tally in [&mut self.tally, self.by_kind.entry(rank).or_default()] {
+            let count = tally.entry(key).or_default();
+            *count = count.saturating_add_signed(change);
+        }
+    }
+
+    /// Puts a row before the records of each large kind, and leaves out those that it stands for.
+    fn folded(&self, listed: &[&Address]) -> Vec<Address> {
+        let mut rows = Vec::with_capacity(listed.len());
+        for same in listed.chunk_by(|a, b| a.kind() == b.kind()) {
+            let kind = self.fold_of(same[0]).map(|_| Address::before_all(same[0].kind()));
+            let is_open = kind.as_ref().is_none_or(|kind| self.shape.open_kinds.contains(kind));
+            let is_shown = |address: &&&Address| {
+                is_open
+                    || self.all[**address].stands_out()
+                    || self.shape.unfolded.contains(address)
+                    || self.selected.as_ref().is_some_and(|it| it.is_within(address))
+            };
+            rows.extend(kind.into_iter().chain(same.iter().filter(is_shown).map(|&it| it.clone())));
+        }
+        rows
+    }
+
     pub fn is_narrowed(&self) -> bool {
         self.shape.problems_only || !self.shape.filter.text.is_empty()
     }
@@ -172,9 +236,7 @@ impl Listing {
         for address in touched {
             let old = self.all.remove(&address);
             if let Some(RowStatus { condition, .. }) = &old {
-                self.tally
-                    .entry((condition.severity(), condition.word()))
-                    .and_modify(|count| *count -= 1);
+                self.count(&address, condition, -1);
                 self.interrupted.remove(&address);
             }
             let new = self.status(store, &address);
@@ -183,14 +245,20 @@ impl Listing {
             moved |= was.0.flatten() != is.0.flatten();
             needs_layout |=
                 (self.shape.tree && was.1 != is.1) || self.shape.unfolded.contains(&address);
+            let [stood_out, stands_out] =
+                [&old, &new].map(|it| it.as_ref().is_some_and(RowStatus::stands_out));
+            needs_layout |= stood_out != stands_out && self.by_kind.len() > 1;
             let Some(new) = new else { continue };
-            *self.tally.entry((new.condition.severity(), new.condition.word())).or_default() += 1;
+            self.count(&address, &new.condition, 1);
             if matches!(new.condition, Condition::Interrupted | Condition::Undecided(_)) {
                 self.interrupted.insert(address.clone());
             }
             self.all.insert(address, new);
         }
-        self.tally.retain(|_, count| *count > 0);
+        for tally in self.by_kind.values_mut().chain([&mut self.tally]) {
+            tally.retain(|_, count| *count > 0);
+        }
+        self.by_kind.retain(|_, tally| !tally.is_empty());
         if moved {
             self.sort();
         }
@@ -210,6 +278,12 @@ impl Listing {
         ) {
             (Condition::InSync, Some(found)) => Condition::Drifted(found.clone()),
             (condition, _) => condition,
+        };
+        let condition = match (condition, self.judged.get(address)) {
+            (own @ (Condition::Stopped | Condition::Failed(_)), _) => own,
+            (_, Some(judged @ (Condition::Down(_) | Condition::Failing(_))))
+            | (Condition::InSync, Some(judged)) => judged.clone(),
+            (own, _) => own,
         };
         let needs = record.into_iter().flat_map(|record| &record.value.dependencies);
         let parent = needs.min_by_key(|need| self.kinds.rank(need)).cloned();
@@ -247,10 +321,11 @@ impl Listing {
             parts.dedup();
             parts
         };
-        self.rows = tree::lay_out(listed.into_iter(), parent, parts);
+        self.rows = tree::lay_out(self.folded(&listed).iter(), parent, parts);
         self.widest = self.rows.iter().map(TreeRow::width).max().unwrap_or(0);
         let found = self.rows.iter().position(|row| Some(&row.address) == self.selected.as_ref());
         self.cursor = found.unwrap_or(self.cursor).min(self.rows.len().saturating_sub(1));
+        self.selected.take_if(|selected| found.is_none() && is_kind_row(selected));
         if self.selected.is_none() {
             self.cursor = 0;
             self.selected = self.rows.first().map(|row| row.address.clone());
@@ -284,7 +359,11 @@ impl Listing {
         let mut rows = self.rows.iter().enumerate().skip(near).chain(self.rows.iter().enumerate());
         self.cursor =
             rows.find(|(_, row)| row.address == address).map_or(self.cursor, |(at, _)| at);
+        let is_folded_away = self.rows.get(self.cursor).is_none_or(|row| row.address != address);
         let former = self.selected.replace(address);
+        if is_folded_away {
+            self.lay_out(store);
+        }
         if self.is_narrowed() {
             self.revise(
                 store,

@@ -8,8 +8,10 @@ use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    model::{Timestamp, text},
-    ops::LogLine,
+    console::settings::Role,
+    model::{Address, Timestamp, text},
+    ops::{LogFilter, LogLine},
+    render::json_line,
 };
 
 const MAX_LINES: usize = 10_000;
@@ -18,15 +20,17 @@ const MAX_BYTES: usize = 8 << 20;
 /// One log line, sanitised for display.
 #[derive(Debug)]
 pub struct Entry {
+    pub address: Option<Address>,
     pub index: Option<u32>,
     pub at: Timestamp,
     pub text: String,
     /// The line's own styles, each with the byte offset where it starts.
-    pub styles: Vec<(usize, Style)>,
+    pub styles: Vec<(usize, Role)>,
 }
 
-impl From<&LogLine> for Entry {
-    fn from(line: &LogLine) -> Self {
+impl Entry {
+    /// A line that is a JSON object is shown as its level, message and fields, unless `is_raw`.
+    pub fn new(line: &LogLine, is_raw: bool) -> Self {
         // Parse only lines whose escapes are all colours. Other escapes must be shown literally,
         // and the parser would drop them.
         let only_colours = !line.text.contains(|c| text::is_terminal_control(c) && c != '\t');
@@ -37,13 +41,25 @@ impl From<&LogLine> for Entry {
         if pieces.iter().map(|(_, piece)| *piece).collect::<String>() != line.text {
             pieces = vec![(Style::new(), &line.text)];
         }
-        let mut entry =
-            Self { index: line.index, at: line.at, text: String::new(), styles: Vec::new() };
+        let fields = if is_raw { None } else { json_line::pieces(&line.text) };
+        let pieces: Vec<_> = match &fields {
+            Some(fields) => {
+                fields.iter().map(|(severity, text)| (Role::from(*severity), &**text)).collect()
+            }
+            None => pieces.into_iter().map(|(style, text)| (Role::Own(style), text)).collect(),
+        };
+        let (address, index, at) = (line.address.clone(), line.index, line.at);
+        let mut entry = Self { address, index, at, text: String::new(), styles: Vec::new() };
         for (style, piece) in pieces {
             entry.styles.push((entry.text.len(), style));
             entry.text += &text::printable(&piece.replace('\t', "    "));
         }
         entry
+    }
+
+    /// Returns the name of the instance or record that wrote the line.
+    pub fn source(&self) -> &str {
+        self.address.as_ref().map_or("agent", Address::short)
     }
 }
 
@@ -62,8 +78,9 @@ pub type Place = (usize, usize);
 pub struct Bookmark(Option<Place>, usize);
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a setting of its own")]
 pub struct Logs {
-    /// The log's name, as given to `trueup logs`. Lines that arrive late for another log are
+    /// The names of the logs, as given to `trueup logs`. Lines that arrive late for another log are
     /// dropped.
     pub name: Option<String>,
     /// The log to show instead of following the selection.
@@ -79,6 +96,13 @@ pub struct Logs {
     /// paused on. The log is reopened when following resumes.
     pub is_full: bool,
     pub highest_index: Option<u32>,
+    /// The width of the longest name among the lines' instances and records.
+    pub widest_source: usize,
+    /// The filter that the operator has set, and the one that the lines were read with.
+    pub filter: LogFilter,
+    pub read_with: LogFilter,
+    /// Whether JSON lines are shown as they were written.
+    pub is_raw: bool,
     /// The first visible row, or `None` while following the end.
     top: Option<Place>,
     pub wrap: bool,
@@ -92,8 +116,18 @@ pub struct Logs {
 
 impl Logs {
     pub fn open(&mut self, name: Option<String>) {
-        let Self { pinned, opened, wrap, times, query, .. } = std::mem::take(self);
-        *self = Self { name, pinned, opened: opened + 1, wrap, times, query, ..Self::default() };
+        let Self { pinned, opened, wrap, times, query, filter, is_raw, .. } = std::mem::take(self);
+        *self = Self {
+            name,
+            pinned,
+            opened: opened + 1,
+            wrap,
+            times,
+            query,
+            filter,
+            is_raw,
+            ..Self::default()
+        };
     }
 
     pub fn add(&mut self, entries: Vec<Entry>) {
@@ -110,6 +144,7 @@ impl Logs {
             }
             self.bytes += entry.text.len();
             self.highest_index = self.highest_index.max(entry.index);
+            self.widest_source = self.widest_source.max(entry.source().len());
             self.lines.push_back(entry);
         }
     }
@@ -251,7 +286,10 @@ mod tests {
     fn entry(written: &str) -> Entry {
         let text = text::without_colours(written).into_owned();
         let coloured = Some(written.to_owned());
-        (&LogLine { address: None, index: None, at: Timestamp::default(), text, coloured }).into()
+        Entry::new(
+            &LogLine { address: None, index: None, at: Timestamp::default(), text, coloured },
+            true,
+        )
     }
 
     #[test]

@@ -11,6 +11,10 @@ mod history;
 mod jobs;
 mod listing;
 mod logs;
+mod manifest;
+mod observed;
+mod revising;
+pub mod step_groups;
 pub mod timeline;
 mod tree;
 
@@ -26,16 +30,22 @@ pub use self::{
     counts::Staged,
     dialog::{Choice, Completion, Conflict, Dialog, Leaving, Line, Prompt, Purpose, Side, Then},
     editing::{EditErrors, Edited, Editing},
-    effect::{Effect, JobId, Report, UserCommand},
+    effect::{Effect, JobId, Observation, Report, UserCommand},
     filter::Filter,
-    gauges::{Gauges, Reading},
+    gauges::{Gauges, KEPT as GAUGE_STEPS},
     history::{HistoryTab, Subject},
     jobs::Job,
-    listing::{Listing, Sort},
+    listing::{Listing, Sort, is_kind_row},
     logs::{Bookmark, Entry as LogEntry, Logs, Window as LogWindow},
+    manifest::ManifestFile,
+    observed::{Observed, Rewind},
+    timeline::{EventsTab, Timeline},
     tree::TreeRow,
 };
-use super::settings::{Settings, keymap::Command};
+use super::settings::{
+    Settings,
+    keymap::{Command, Group},
+};
 use crate::{
     kinds::{Kinds, Remark, service, var},
     model::{Address, Here, Id, Record, Timestamp, text},
@@ -53,14 +63,13 @@ pub enum Pane {
     Steps,
     Reconcile,
     Detail,
+    Map,
+    Timeline,
 }
 
 impl Pane {
-    pub const ALL: [Self; 4] = [Self::Desired, Self::Steps, Self::Reconcile, Self::Detail];
-
-    pub fn after(self, steps: usize) -> Self {
-        Self::ALL[(self as usize + steps) % Self::ALL.len()]
-    }
+    pub const ALL: [Self; 6] =
+        [Self::Desired, Self::Steps, Self::Reconcile, Self::Detail, Self::Map, Self::Timeline];
 }
 
 /// The tabs of pane 4.
@@ -69,10 +78,11 @@ pub enum Tab {
     Detail,
     Logs,
     History,
+    Events,
 }
 
 impl Tab {
-    pub const ALL: [Self; 3] = [Self::Detail, Self::Logs, Self::History];
+    pub const ALL: [Self; 4] = [Self::Detail, Self::Logs, Self::History, Self::Events];
 }
 
 /// The status of the console's connection to the store.
@@ -108,12 +118,18 @@ pub struct Console {
 
     pub link: ConnectionState,
     pub here: Here,
+    /// The state that the panes show, which may be a past one.
     pub store: State,
     pub listing: Listing,
     pub dependents: dependents::Dependents,
     pub logs: Logs,
     pub past: HistoryTab,
-    pub gauges: Gauges,
+    pub events: EventsTab,
+    pub timeline: Timeline,
+    /// What the agents observe now. See also [`Console::observed`].
+    pub live: Observed,
+    pub rewind: Option<Rewind>,
+    pub manifest: ManifestFile,
 
     pub marks: BTreeSet<Address>,
     pub staged: BTreeMap<Address, Staged>,
@@ -128,7 +144,7 @@ pub struct Console {
     pub tab: Tab,
     pub zoomed: bool,
     /// The first line shown in each pane.
-    pub scroll: [usize; 4],
+    pub scroll: [usize; 6],
     /// The operation selected in the Steps pane, while that pane has the focus.
     pub chosen_operation: Option<Id>,
     /// The open prompt. It takes priority over dialogs, so a dialog that appears cannot take typed
@@ -178,7 +194,11 @@ impl Console {
             dependents: dependents::Dependents::default(),
             logs: Logs::default(),
             past: HistoryTab::default(),
-            gauges: Gauges::default(),
+            events: EventsTab::default(),
+            timeline: Timeline::default(),
+            live: Observed::default(),
+            rewind: None,
+            manifest: ManifestFile::default(),
             marks: BTreeSet::new(),
             staged: BTreeMap::new(),
             edits: BTreeMap::new(),
@@ -187,7 +207,7 @@ impl Console {
             focus: Pane::Desired,
             tab: Tab::Detail,
             zoomed: false,
-            scroll: [0; 4],
+            scroll: [0; 6],
             chosen_operation: None,
             prompt: None,
             typed: Vec::new(),
@@ -211,7 +231,7 @@ impl Console {
 
     /// Returns the time since `at`, in a few characters.
     pub fn age(&self, at: Timestamp) -> String {
-        text::age(self.now.since(at))
+        text::age(self.time().since(at))
     }
 
     pub fn remark(&self, (text, at): Remark) -> String {
@@ -244,6 +264,10 @@ impl Console {
         (self.focus, self.tab) == (Pane::Detail, Tab::History)
     }
 
+    pub fn is_in_events(&self) -> bool {
+        (self.focus, self.tab) == (Pane::Detail, Tab::Events)
+    }
+
     /// Returns the selected history entry, if the History tab has the focus.
     pub fn chosen_event(&self) -> Option<&Event> {
         self.past.event().filter(|_| self.is_in_history())
@@ -251,11 +275,18 @@ impl Console {
 
     /// Returns the marked rows, or the selected one if none is marked.
     fn targets(&self) -> impl Iterator<Item = &Address> {
-        self.marks.iter().chain(self.listing.under_cursor().filter(|_| self.marks.is_empty()))
+        self.marks.iter().chain(
+            self.listing.under_cursor().filter(|it| self.marks.is_empty() && !is_kind_row(it)),
+        )
     }
 
     pub fn has_service(&self) -> bool {
         self.targets().any(|address| address.kind() == service::KIND)
+    }
+
+    /// Whether the stack has any service, or had one at the time that the console shows.
+    pub fn has_services(&self) -> bool {
+        self.rewind.is_some() || self.store.records_of(service::KIND).next().is_some()
     }
 
     pub fn vars(&self) -> impl Iterator<Item = (&Address, &str)> {
@@ -279,7 +310,9 @@ impl Console {
         self.link == ConnectionState::Opening
             || !self.deferred_dialogs.is_empty()
             || self.running_jobs().next().is_some()
-            || (self.link == ConnectionState::Live && self.operations().any(timeline::is_moving))
+            || (self.link == ConnectionState::Live
+                && self.rewind.is_none()
+                && self.operations().any(step_groups::is_moving))
     }
 
     pub fn notify(&mut self, severity: Severity, text: impl Into<String>) {
@@ -306,7 +339,22 @@ pub enum Opening {
 
 impl Console {
     pub fn allows(&self, command: &Command) -> bool {
-        !(command.writes && self.settings.read_only)
+        self.refusal(command).is_none()
+    }
+
+    /// Returns why a command cannot be used in this console, or at the time that it shows.
+    pub fn refusal(&self, command: &Command) -> Option<String> {
+        let Command { name, help, writes, group, .. } = command;
+        let is_about_now = *writes || matches!(group, Group::Operations | Group::State);
+        if *writes && self.settings.read_only {
+            Some(format!("this console is read-only, so `{name}` is disabled ({help})"))
+        } else if is_about_now && self.rewind.is_some() {
+            let back = self.key_for("back");
+            Some(format!("nothing can be changed from the past; press {back} to return to now"))
+        } else {
+            (*group == Group::Demo && self.opening != Opening::Demo)
+                .then(|| format!("`{name}` is only for the demo"))
+        }
     }
 
     /// Returns how to invoke a command, for messages that must stay correct when keys are rebound.

@@ -1,139 +1,133 @@
-//! Groups steps by the operation that they belong to.
+//! The state of the Timeline pane and of the Events tab.
 
-use std::cmp::Reverse;
+use std::time::Duration;
 
 use super::Console;
-use crate::model::{Action, Address, Operation, Outcome, StepReport, StepState, Timestamp, Verb};
+use crate::{
+    kinds::{balancer, route, service},
+    model::{Address, Timestamp},
+    monitor::{Chart, Event, FINE_STEP, Sample},
+    ops::Gathered,
+};
 
-pub struct Group<'a> {
-    pub operation: &'a Operation,
-    /// Running steps first, then waiting ones.
-    pub active: Vec<&'a StepReport>,
-    /// Steps with problems first, then newest first.
-    pub ended: Vec<&'a StepReport>,
-    /// The number of finished steps that are no longer recorded.
-    pub forgotten: usize,
+/// The times that one column can cover. At 70 columns, they span from six minutes to over a week.
+pub const STEPS: [Duration; 8] = [
+    FINE_STEP,
+    Duration::from_secs(15),
+    Duration::from_secs(30),
+    Duration::from_mins(1),
+    Duration::from_mins(5),
+    Duration::from_mins(20),
+    Duration::from_hours(1),
+    Duration::from_hours(3),
+];
+/// With a shared store, the chart moves on in longer steps, because each takes a call to each host.
+const SHARED_PACE: Duration = Duration::from_secs(30);
+
+/// A value that is read in the background, one read at a time.
+pub struct Feed<K, T> {
+    /// What the last read asked for.
+    pub asked: Option<K>,
+    pub is_loading: bool,
+    pub value: Option<T>,
 }
 
-pub fn is_running(operation: &Operation) -> bool {
-    operation.ending.is_none() && operation.verb != Verb::Agent
+impl<K, T> Default for Feed<K, T> {
+    fn default() -> Self {
+        Self { asked: None, is_loading: false, value: None }
+    }
 }
 
-pub fn is_moving(operation: &Operation) -> bool {
-    is_running(operation) || (operation.ending.is_none() && !operation.active.is_empty())
-}
-
-pub fn has_problem(step: &StepReport) -> bool {
-    matches!(step.state, StepState::Failed | StepState::Warned | StepState::Noted)
-}
-
-pub fn has_failed(operation: &Operation) -> bool {
-    let outcome = operation.ending.as_ref().map(|ending| ending.outcome);
-    matches!(outcome, Some(Outcome::Failed | Outcome::Undecided | Outcome::Cancelled))
-}
-
-/// Returns whether the agent ran this step while the operation was waiting for it.
-fn was_waiting_for(operation: &Operation, step: &StepReport) -> bool {
-    operation.started <= step.started
-        && operation.ending.as_ref().is_none_or(|ending| step.started <= ending.at)
-        && operation.follows.iter().any(|followed| step.address.is_within(followed))
-}
-
-impl Group<'_> {
-    pub fn latest(&self) -> Timestamp {
-        match &self.operation.ending {
-            None if is_running(self.operation) => self.operation.started,
-            Some(ending) if self.operation.verb != Verb::Agent => ending.at,
-            _ => self.ended.iter().filter_map(|step| step.ended).max().unwrap_or_default(),
+impl<K: PartialEq, T> Feed<K, T> {
+    /// Returns whether a read for `key` has to start now.
+    pub fn wants(&mut self, key: K) -> bool {
+        let is_due = !self.is_loading && self.asked.as_ref() != Some(&key);
+        if is_due {
+            (self.asked, self.is_loading) = (Some(key), true);
         }
+        is_due
     }
 
-    pub fn is_moving(&self) -> bool {
-        is_running(self.operation) || !self.active.is_empty()
+    pub fn fill(&mut self, value: T) {
+        (self.value, self.is_loading) = (Some(value), false);
     }
 }
 
-/// Returns the groups: running ones first, then newest first. An agent's group contains the steps
-/// that no operation waited for.
-pub fn groups<'a>(console: &'a Console) -> Vec<Group<'a>> {
-    let mut operations: Vec<_> = console.operations().collect();
-    operations.sort_by_key(|operation| Reverse((operation.started, operation.id)));
-    let group = |operation: &'a Operation| {
-        let Operation { logged, recent, verb, .. } = operation;
-        let forgotten = if *verb == Verb::Agent { 0 } else { logged.saturating_sub(recent.len()) };
-        Group { operation, active: Vec::new(), ended: Vec::new(), forgotten }
-    };
-    let mut groups: Vec<_> = operations.iter().copied().map(group).collect();
-    for (own, operation) in operations.iter().enumerate() {
-        for step in operation.active.iter().chain(operation.recent.iter().rev()) {
-            let is_delegated = operation.verb == Verb::Agent;
-            let asker =
-                is_delegated.then(|| operations.iter().position(|it| was_waiting_for(it, step)));
-            let group = &mut groups[asker.flatten().unwrap_or(own)];
-            if step.ended.is_some() { &mut group.ended } else { &mut group.active }.push(step);
-        }
-    }
-    for group in &mut groups {
-        group.active.sort_by_key(|step| {
-            (step.state == StepState::Waiting, console.kinds.rank(&step.address), &step.address)
-        });
-        // An agent runs for a long time, so its old failures are not sorted to the top.
-        let is_asked = group.operation.verb != Verb::Agent;
-        group.ended.sort_by_key(|step| {
-            Reverse((
-                is_asked && step.state == StepState::Failed,
-                is_asked && has_problem(step),
-                step.ended,
-            ))
-        });
-        // Keep only the last of consecutive failures; it shows the attempt number.
-        group.ended.dedup_by(|a, b| {
-            a.address == b.address && [a.state, b.state] == [StepState::Failed; 2]
-        });
-    }
-    groups.retain(|it| {
-        it.operation.verb != Verb::Agent || !it.active.is_empty() || !it.ended.is_empty()
-    });
-    groups.sort_by_key(|it| Reverse((is_running(it.operation), it.is_moving(), it.latest())));
-    groups
+/// A chart with the figures that were read for it.
+type Charted = (Chart, Gathered<Vec<Sample>>);
+/// A subject, and numbers that change with the agents' events and with the history.
+type EventsKey = (Option<Address>, u64, Option<u64>);
+
+#[derive(Default)]
+pub struct Timeline {
+    /// The position in [`STEPS`], once the operator has chosen one.
+    pub zoom: Option<usize>,
+    /// The key also has the time of the newest figures.
+    pub chart: Feed<(Chart, Timestamp), Charted>,
+    /// The operators' changes. The key changes whenever the history does.
+    pub changes: Feed<u64, Vec<Event>>,
 }
 
-/// Returns the step's attempt number: one more than the failures at its address since the last
-/// success, among the recorded operations. An instance's own restarts count too.
-pub fn attempt(console: &Console, step: &StepReport) -> usize {
-    // Successful reads are not recorded, so the count would never reset.
-    if step.action == Action::Read {
-        return 1;
+#[derive(Default)]
+pub struct EventsTab {
+    /// Whether to show only the selected record's events.
+    pub follows_selection: bool,
+    pub events: Feed<EventsKey, Gathered<Vec<Event>>>,
+    /// The selected event. `None` is the newest.
+    pub chosen: Option<Event>,
+}
+
+impl Console {
+    /// Returns the position in [`STEPS`]. Until the operator chooses, it is the closest that shows
+    /// how the current or last trouble began.
+    pub fn zoom_level(&self, columns: u32) -> usize {
+        let verdict = &self.live.verdict;
+        let incident = verdict.last_incident.as_ref().map(|it| it.since);
+        let since = verdict.worst().and_then(|cause| cause.since).or(incident);
+        let wanted = since.map_or(Duration::ZERO, |since| self.now.since(since)) * 9 / 8;
+        let fitting = STEPS.iter().position(|&step| step * columns >= wanted);
+        self.timeline.zoom.or(fitting).unwrap_or(STEPS.len() - 1)
     }
-    let same = |other: &&StepReport| {
-        other.address == step.address
-            && have_same_goal(other.action, step.action)
-            && other.state != StepState::Skipped
-            && *other != step
-    };
-    let earlier = console.operations().flat_map(|operation| &operation.recent).filter(same);
-    let mut earlier: Vec<_> = earlier.filter(|other| other.ended <= Some(step.started)).collect();
-    earlier.sort_by_key(|other| Reverse(other.ended));
-    let failures = earlier.iter().take_while(|other| other.state == StepState::Failed).count();
-    1 + failures
-        + if step.ended.is_none() && step.action == Action::Create {
-            crashes(console, &step.address)
+
+    /// Returns the time up to which the agents have recorded figures.
+    pub fn recorded_until(&self) -> Timestamp {
+        (self.now - Duration::from_millis(500)).floor(if self.here.shared {
+            SHARED_PACE
         } else {
-            0
-        }
-}
-
-/// Returns whether two actions count as attempts at the same goal. Deleting an instance that failed
-/// to start is neither another attempt at that start nor a success.
-fn have_same_goal(earlier: Action, later: Action) -> bool {
-    match (earlier, later) {
-        (Action::Read, _) => false,
-        (Action::Resume, _) | (_, Action::Resume) => true,
-        _ => (earlier == Action::Delete) == (later == Action::Delete),
+            FINE_STEP
+        })
     }
-}
 
-fn crashes(console: &Console, address: &Address) -> usize {
-    let report = console.store.entry(address).and_then(|it| console.store.processes.get(&it.id()));
-    report.map_or(0, |report| report.crashes as usize)
+    /// Returns the chart that the Timeline pane should show. It ends now, or else has the chosen
+    /// time in view.
+    pub fn wanted_chart(&self, columns: u32) -> Chart {
+        let step = STEPS[self.zoom_level(columns)];
+        let end = (self.recorded_until() - Duration::from_millis(1)).floor(step) + step;
+        let (mut from, page) = (end - step * columns, step * (columns / 2).max(1));
+        if let Some(behind) =
+            self.rewind.as_ref().filter(|it| it.at < from).map(|it| from.since(it.at))
+        {
+            from = from
+                - page
+                    * u32::try_from(behind.as_millis() / page.as_millis() + 1).unwrap_or(u32::MAX);
+        }
+        let has_figures = |it: &&Address| {
+            [service::KIND, route::KIND, balancer::KIND].contains(&it.kind())
+                && !it.name().is_empty()
+        };
+        Chart { subject: self.listing.selected().filter(has_figures).cloned(), from, step, columns }
+    }
+
+    /// Returns the events that had happened at the time that the panes show, newest first.
+    pub fn shown_events(&self) -> impl Iterator<Item = &Event> {
+        self.events.events.value.iter().flat_map(|events| events.value.iter().rev())
+    }
+
+    pub fn event_cursor(&self) -> usize {
+        let identity =
+            |it: &Event| (it.since, it.kind, it.address.clone(), it.summary().to_owned());
+        let Some(chosen) = self.events.chosen.as_ref().map(identity) else { return 0 };
+        let is_chosen = |event: &Event| event.since == chosen.0 && identity(event) == chosen;
+        self.shown_events().position(is_chosen).unwrap_or(0)
+    }
 }

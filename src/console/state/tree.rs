@@ -51,8 +51,8 @@ impl TreeRow {
 
 /// Returns one row for each address in `listed`, keeping their order among siblings, each followed
 /// by its `parts`. `parent` must return only listed addresses.
-pub fn lay_out<'a>(
-    listed: impl DoubleEndedIterator<Item = &'a Address>,
+pub fn lay_out<'a, 'b>(
+    listed: impl DoubleEndedIterator<Item = &'b Address>,
     parent: impl Fn(&Address) -> Option<&'a Address>,
     parts: impl Fn(&Address) -> Vec<Address>,
 ) -> Vec<TreeRow> {

@@ -46,6 +46,7 @@ fn a_read_only_console_writes_nothing_whatever_is_typed() {
                 Effect::Report(report) => matches!(report, Report::Import(_) | Report::Export(_)),
                 Effect::FollowLogs(..)
                 | Effect::ReadHistory(_)
+                | Effect::Observe(_)
                 | Effect::Copy(_)
                 | Effect::Suspend
                 | Effect::Mouse(_)

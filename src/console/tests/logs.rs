@@ -93,12 +93,21 @@ fn colours_are_kept_and_other_escapes_are_spelled_out() {
     assert!(shows(&mut console, r"\u{1b}]0;title\u{7}"));
 }
 
+/// Returns the number and the names of each log that these effects open.
+fn followed(effects: Vec<Effect>) -> Vec<(u64, Vec<String>)> {
+    let names = |effect| match effect {
+        Effect::FollowLogs(number, query, _) => Some((number, query?.names)),
+        _ => None,
+    };
+    effects.into_iter().filter_map(names).collect()
+}
+
 #[test]
 fn a_named_log_opens_while_no_row_is_selected() {
     let mut console = shop();
     let effects = press(&mut console, "/zzz\r:logs agent\r");
     assert_eq!(console.listing.selected(), None);
-    assert_eq!(effects, [Effect::FollowLogs(1, Some("agent".into()))]);
+    assert_eq!(followed(effects), [(1, vec!["agent".to_owned()])]);
 }
 
 #[test]
@@ -106,8 +115,8 @@ fn late_lines_of_another_log_are_dropped() {
     let mut console = with_lines(1);
     let before = console.logs.opened;
     assert_eq!(
-        press(&mut console, "i"),
-        [Effect::FollowLogs(before + 1, Some("service.web[0]".into()))]
+        followed(press(&mut console, "i")),
+        [(before + 1, vec!["service.web[0]".to_owned()])]
     );
     console.update(Message::Logs(before, Err("late".into())));
     assert_eq!((console.logs.numbers().len(), console.logs.outcome), (0, None));

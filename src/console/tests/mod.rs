@@ -2,6 +2,7 @@
 
 mod commands;
 mod commits;
+mod incidents;
 mod listing;
 mod logs;
 mod operations;

@@ -4,7 +4,7 @@ use super::shop::*;
 use crate::{
     console::{
         message::Message,
-        state::{Console, Effect, timeline},
+        state::{Console, Effect, step_groups},
     },
     kinds::service,
     model::{Action, Ending, Id, Operation, Outcome, StepReport, StepState, TargetReport, Verb},
@@ -21,10 +21,10 @@ fn finish(console: &mut Console, outcome: Outcome) -> Vec<Effect> {
 #[test]
 fn the_agent_s_steps_are_under_the_operation_that_waited_for_them() {
     let console = shop();
-    let groups = timeline::groups(&console);
+    let groups = step_groups::groups(&console);
     let shape: Vec<_> = groups.iter().map(|it| (it.operation.id, it.ended.len())).collect();
     assert_eq!(shape, [(REFRESH, 1), (FAILED_SET, 1), (Id(2), 1)]);
-    assert_eq!([1, 2].map(|at| timeline::attempt(&console, groups[at].ended[0])), [2, 1]);
+    assert_eq!([1, 2].map(|at| step_groups::attempt(&console, groups[at].ended[0])), [2, 1]);
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn deleting_a_failed_instance_does_not_affect_the_attempt_count() {
         ..Operation::new(Id(9), Verb::Set, "service.api".into(), "ci".into(), ago(8))
     };
     commit(&mut console, |txn| _ = txn.put(keys::operation(set.id), &set));
-    assert_eq!(steps.map(|step| timeline::attempt(&console, &step)), [1, 1, 2, 1]);
+    assert_eq!(steps.map(|step| step_groups::attempt(&console, &step)), [1, 1, 2, 1]);
 }
 
 #[test]

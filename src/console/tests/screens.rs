@@ -23,7 +23,16 @@ use crate::{
 
 /// Replays the scene at each size, because some keys choose the layout from the available space.
 fn both_sizes(name: &str, start: fn() -> Console, play: impl Fn(&mut Console)) {
-    let shown = [(80, 24), (250, 60)].map(|(width, height)| {
+    at_sizes([(80, 24), (250, 60)], name, start, play);
+}
+
+pub fn at_sizes(
+    sizes: [(u16, u16); 2],
+    name: &str,
+    start: fn() -> Console,
+    play: impl Fn(&mut Console),
+) {
+    let shown = sizes.map(|(width, height)| {
         let mut console = start();
         console.size = Size::new(width, height);
         play(&mut console);
@@ -195,7 +204,9 @@ fn states_and_differences_have_their_colours() {
     press(&mut console, "jjj");
     let colours =
         ["in sync", "drifted", "reading", "undecided"].map(|word| cell_of(&mut console, word).fg);
-    assert_eq!(colours, [Color::Green, Color::Yellow, Color::Cyan, Color::Red]);
+    // The header comes first. Its count is not green beside a verdict of trouble, and nothing is red
+    // while users are served.
+    assert_eq!(colours, [Color::DarkGray, Color::Yellow, Color::Cyan, Color::Yellow]);
     assert!(cell_of(&mut console, "debug").modifier.contains(Modifier::UNDERLINED));
     assert!(!cell_of(&mut console, "log = ").modifier.contains(Modifier::UNDERLINED));
 }

@@ -1,6 +1,6 @@
 //! The test fixture: a console on a stack with several problems, and helpers to drive it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use ratatui::{buffer::Cell, layout::Size};
@@ -16,7 +16,8 @@ use crate::{
         view,
     },
     kinds::{Kinds, service},
-    model::*,
+    model::{traffic::Counts, *},
+    monitor::{Report, Sample, Subject, WINDOW},
     ops::{Collision, Draft, Edit, Error, Event, EventKind, EventStatus, Guard, LogLine, Request},
     os::{Folder, usage::Usage},
     store::{Item, State, Txn, Update, Write, keys},
@@ -109,7 +110,7 @@ fn instances(txn: &mut Txn) {
                 state: ProcessState::Crashed,
                 restarts: 4,
                 reason: Some("exited with status 3".into()),
-                next_try: Some(NOW + std::time::Duration::from_secs(8)),
+                next_try: Some(NOW + Duration::from_secs(8)),
                 ..ProcessReport::starting(None, NOW)
             },
         };
@@ -223,14 +224,36 @@ pub fn shop_with(settings: &str) -> Console {
         problems(txn);
         operations(txn);
     });
-    for second in 0..12_u32 {
-        let usage = |pid: u32| {
-            let cpu_percent = f64::from((second * 7 + pid * 5) % 30);
-            (pid.cast_signed(), Usage { cpu_percent, memory_bytes: u64::from(40 + second) << 20 })
-        };
-        console.update(Message::Usage((500..503).map(usage).collect()));
+    for step in 0..12_u32 {
+        console.now = ago(u64::from(11 - step) * 5000);
+        let mut report = Report::default();
+        for index in 0..3 {
+            let cpu_percent = f64::from((step * 7 + (500 + index) * 5) % 30);
+            let usage = Some(Usage { cpu_percent, memory_bytes: u64::from(40 + step) << 20 });
+            let sample = Sample { usage, ..answered(100, 0, 4) };
+            add_instance(&mut report, index, &sample);
+        }
+        console.update(Message::Report(Box::new(report)));
     }
     console
+}
+
+/// Returns a window's figures, in which every reply took this many milliseconds.
+pub fn answered(requests: u64, errors: u64, millis: u64) -> Sample {
+    let mut counts = Counts { requests, errors, ..Counts::default() };
+    counts.latency.record(Duration::from_millis(millis), requests);
+    let mut sample = Sample { counts: Some(counts), in_flight: Some(0), ..Sample::default() };
+    sample.set_rate(WINDOW);
+    sample
+}
+
+/// Adds the figures of an instance of `web`, and so to its service, its route and the stack.
+pub fn add_instance(report: &mut Report, index: u32, sample: &Sample) {
+    let instance = Subject::copy(&at("service.web").with_part(index), 1);
+    let wholes = ["service.web", "route.shop"].map(|address| Subject::of(&at(address)));
+    for subject in wholes.into_iter().chain([instance, Subject::stack()]) {
+        report.figures.add(subject, sample);
+    }
 }
 
 /// Presses keys. `\r` is Enter, `\x1b` is Esc, `\t` is Tab, and any other control character is Ctrl
@@ -305,13 +328,11 @@ pub fn save(
 pub fn log(console: &mut Console, lines: impl IntoIterator<Item = String>) {
     let entry = |(number, written): (u32, String)| {
         let text = text::without_colours(&written).into_owned();
-        LogEntry::from(&LogLine {
-            address: None,
-            index: Some(number % 3),
-            at: NOW,
-            text,
-            coloured: Some(written),
-        })
+        let (index, coloured) = (Some(number % 3), Some(written));
+        LogEntry::new(
+            &LogLine { address: None, index, at: NOW, text, coloured },
+            console.logs.is_raw,
+        )
     };
     console.update(Message::Logs(console.logs.opened, Ok((0..).zip(lines).map(entry).collect())));
 }

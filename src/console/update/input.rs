@@ -11,7 +11,7 @@ use crate::{
     console::{
         panes::{self, Spot, page::Move},
         settings::Key,
-        state::{Console, Dialog, Pane, Prompt, Purpose, timeline},
+        state::{Console, Dialog, Pane, Prompt, Purpose, step_groups},
     },
     model::text,
     render::Severity,
@@ -73,6 +73,11 @@ impl Console {
                 return self
                     .notify(Severity::Warning, format!("no line contains `{}`", input.value()));
             }
+            (Purpose::Grep, KeyCode::Enter) => {
+                return self
+                    .set_grep(input.value())
+                    .unwrap_or_else(|why| self.notify(Severity::Warning, why));
+            }
             (_, KeyCode::Enter) => return,
             (Purpose::Palette { completions, highlighted }, KeyCode::Tab) => {
                 if let Some(completion) = completions.get(highlighted.unwrap_or(0)) {
@@ -99,6 +104,7 @@ impl Console {
         match purpose {
             Purpose::Palette { .. } => return self.type_in_palette(input),
             Purpose::Filter => self.set_filter(input.value()),
+            Purpose::Grep => {}
             Purpose::Search(from) => self.seek(input.value(), from),
         }
         self.prompt = Some(Prompt { purpose, input });
@@ -150,14 +156,16 @@ impl Console {
         };
         let _ = self.focus_on(pane);
         match (turn, spot) {
-            (Some(turn), _) if pane == Pane::Steps || self.is_in_history() => {
+            (Some(turn), _)
+                if pane == Pane::Steps || self.is_in_history() || self.is_in_events() =>
+            {
                 self.move_in(pane, Move::Lines(turn));
             }
             (Some(turn), _) => self.move_in(pane, Move::Lines(turn * LINES_PER_WHEEL_STEP)),
             (None, Spot::Tab(tab)) => self.tab = tab,
             (None, Spot::Item(at)) if pane == Pane::Desired => self.select_row(at),
             (None, Spot::Item(at)) if pane == Pane::Steps => {
-                self.chosen_operation = timeline::groups(self).get(at).map(|it| it.operation.id);
+                self.chosen_operation = step_groups::groups(self).get(at).map(|it| it.operation.id);
             }
             (None, Spot::Item(at)) if self.is_in_history() => {
                 self.past.choose(at);

@@ -2,6 +2,7 @@
 
 mod dialogs;
 mod input;
+mod observations;
 mod replies;
 mod store_updates;
 
@@ -10,7 +11,7 @@ use super::{
     state::{Console, Dialog, Effect, Opening},
 };
 use crate::{
-    ops::{Intent, Request},
+    ops::{Event, Intent, Request},
     render::Severity,
 };
 
@@ -45,10 +46,20 @@ impl Console {
             Message::History(subject, events) => {
                 self.past.loading = false;
                 if self.past.subject() == Some(&subject) {
-                    self.past.show(events);
+                    let until = self.shown_past().map(|rewind| rewind.shown);
+                    let had_happened =
+                        |event: &Event| until.is_none_or(|until| event.author.at <= until);
+                    self.past
+                        .show(events.map(|all| all.into_iter().filter(had_happened).collect()));
                 }
             }
-            Message::Usage(reading) => self.gauges.add(&self.store, &self.here, &reading),
+            Message::Gauges(gauges) => self.live.gauges = gauges,
+            Message::Report(report) => self.take_report(*report),
+            Message::Chart(chart, samples) => self.timeline.chart.fill((chart, samples)),
+            Message::Changes(changes) => self.timeline.changes.fill(changes),
+            Message::Events(events) => self.events.events.fill(events),
+            Message::Moment(at, past) => self.show_past(at, past),
+            Message::Manifest(manifest) => self.take_manifest(manifest),
             Message::Edited(editing, edited) => self.edited(*editing, edited),
             Message::Checked(export) => self.offer_import(export),
             Message::UserCommandEnded => self.user_commands = self.user_commands.saturating_sub(1),

@@ -1,15 +1,18 @@
 //! Applies store updates, and keeps the visible logs and history up to date.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use crate::{
-    console::state::{ConnectionState, Console, Dialog, Effect, Subject, Tab},
-    kinds::{host, route, service},
-    model::{Address, TargetReport, text},
-    ops::{self, Condition},
+    console::state::{ConnectionState, Console, Dialog, Effect, Subject, Tab, is_kind_row},
+    kinds::{route, service},
+    model::Address,
+    ops::{self, Condition, LogFilter, LogQuery},
     store::{State, Update},
 };
 
+const INITIAL_LOG_LINES: usize = 5000;
+/// The most marked services whose logs are merged.
+const MAX_LOGS: usize = 50;
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// How long typing must pause before a deferred dialog is shown.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -23,20 +26,19 @@ impl Console {
             (link, _) => link,
         };
         if matches!(self.link, ConnectionState::NoManifest | ConnectionState::NoStore) {
+            self.rewind = None;
             self.replace_store(State::default());
+        } else {
+            self.assess();
         }
     }
 
     pub(super) fn load(&mut self, state: State) {
         self.link = ConnectionState::Live;
-        self.replace_store(state);
-    }
-
-    fn replace_store(&mut self, state: State) {
-        self.store = state;
-        let mut all = self.store.roots();
-        all.extend(self.listing.addresses().cloned());
-        self.revise(all);
+        match self.rewind.as_mut().and_then(|rewind| rewind.present.as_mut()) {
+            Some(present) => *present = state,
+            None => self.replace_store(state),
+        }
     }
 
     pub(super) fn advance(&mut self, update: &Update) {
@@ -44,8 +46,12 @@ impl Console {
             (store.agent.is_some(), store.presences.keys().cloned().collect::<Vec<_>>())
         };
         let had = agents(&self.store);
-        match self.store.apply(update) {
+        let present = self.rewind.as_mut().and_then(|rewind| rewind.present.as_mut());
+        let is_shown = present.is_none();
+        match present.unwrap_or(&mut self.store).apply(update) {
+            Ok(_) if !is_shown => {}
             Ok(mut touched) => {
+                self.live.is_outdated = true;
                 if update.reset || had != agents(&self.store) {
                     let affected =
                         |address: &&Address| update.reset || self.kinds.is_delegated(address);
@@ -63,31 +69,6 @@ impl Console {
         }
     }
 
-    pub(super) fn revise(&mut self, mut touched: BTreeSet<Address>) {
-        // A host's status depends on the instances still running on it.
-        if touched.iter().any(|address| address.kind() == service::KIND) {
-            touched.extend(self.store.records_of(host::KIND).map(|host| host.address.clone()));
-        }
-        self.dependents.add_affected(&self.store, &mut touched);
-        for address in touched.iter().filter(|address| address.kind() == route::KIND) {
-            let answers = self.store.records.get(address).map(|route| self.answers(route));
-            let answers = answers.into_iter().flatten().filter_map(|(_, report)| report);
-            let off =
-                text::listed(answers.filter(|it| it.check && it.differs()).map(TargetReport::name));
-            self.listing.checked.remove(address);
-            let found =
-                (!off.is_empty()).then(|| format!("a check found different members on {off}"));
-            self.listing.checked.extend(found.map(|found| (address.clone(), found)));
-        }
-        let store = &self.store;
-        self.staged.retain(|address, _| store.records.contains_key(address));
-        self.listing.now = self.now;
-        self.listing.revise(store, touched);
-        if self.gauges.set_targets(store, &self.here) {
-            self.effects.push(Effect::Measure(self.gauges.watched.clone()));
-        }
-    }
-
     pub(super) fn tick(&mut self) {
         let now = self.now;
         self.notice.take_if(|notice| notice.is_over(now));
@@ -98,15 +79,19 @@ impl Console {
             self.leaving.or(asked).into_iter().for_each(|how| self.leave(how));
         }
         let is_due = |since, span| now.since(since) >= span || now < since;
-        if is_due(self.last_key_at, PAUSE) {
+        if is_due(self.last_key_at, PAUSE) && !self.deferred_dialogs.is_empty() {
+            // A question is about the present.
+            self.return_to_now();
             self.dialogs.append(&mut self.deferred_dialogs);
         }
         if is_due(self.last_housekeeping, HOUSEKEEPING_INTERVAL)
             && self.link == ConnectionState::Live
+            && self.rewind.is_none()
         {
             self.last_housekeeping = now;
             self.housekeeping();
         }
+        self.sync_observations();
         self.sync_logs();
         self.sync_history();
     }
@@ -124,13 +109,34 @@ impl Console {
         self.revise(services.filter(is_degraded).cloned().collect());
     }
 
+    /// Returns the names of the logs to show: the pinned ones, the marked rows', or the selected row's.
+    fn wanted_logs(&self) -> Option<String> {
+        let marked = self.marks.iter().filter(|it| it.kind() == service::KIND).take(MAX_LOGS);
+        let marked = Some(marked.map(Address::as_str).collect::<Vec<_>>().join(" "))
+            .filter(|it| !it.is_empty());
+        let selected = self.listing.selected().filter(|it| !is_kind_row(it));
+        // A route has no log, and what an operator wants to read is its service's.
+        let service = self.selected_record().filter(|it| it.address.kind() == route::KIND);
+        let selected = service.and_then(|route| route::service_of(route)).or(selected.cloned());
+        self.logs.pinned.clone().or(marked).or(selected.map(|address| address.to_string()))
+    }
+
     fn sync_logs(&mut self) {
-        let wanted =
-            || self.logs.pinned.clone().or_else(|| self.listing.selected().map(Address::to_string));
-        let wanted = (self.tab == Tab::Logs).then(wanted).flatten();
-        if wanted != self.logs.name || (self.logs.is_full && self.logs.is_following()) {
+        let wanted = (self.tab == Tab::Logs).then(|| self.wanted_logs()).flatten();
+        let until = self.shown_past().map(|rewind| rewind.shown).or(self.logs.filter.until);
+        let filter = LogFilter { until, ..self.logs.filter.clone() };
+        let is_changed =
+            wanted != self.logs.name || (wanted.is_some() && filter != self.logs.read_with);
+        if is_changed || (self.logs.is_full && self.logs.is_following()) {
             self.logs.open(wanted.clone());
-            self.effects.push(Effect::FollowLogs(self.logs.opened, wanted));
+            self.logs.read_with = filter.clone();
+            let query = wanted.map(|names| LogQuery {
+                names: names.split(' ').map(str::to_owned).collect(),
+                tail: Some(INITIAL_LOG_LINES),
+                follow: until.is_none(),
+                filter,
+            });
+            self.effects.push(Effect::FollowLogs(self.logs.opened, query, self.logs.is_raw));
         }
     }
 
@@ -138,16 +144,16 @@ impl Console {
         if self.tab != Tab::History {
             return self.past.clear();
         }
-        let selected = self.listing.selected().map(|address| Subject::Of(address.root()));
+        let selected =
+            self.listing.selected().filter(|it| !is_kind_row(it)).map(|it| Subject::Of(it.root()));
         let subject = self.past.pinned.clone().or(selected).unwrap_or(Subject::All);
         if self.past.subject() != Some(&subject) {
             self.past.clear();
         }
-        // Every change belongs to an operation, which is stored when it starts and ends, so these
-        // times change whenever the history does.
-        let operations = self.store.operations.values();
-        let moments = operations.map(|it| it.ending.as_ref().map_or(it.started, |end| end.at).0);
-        let asked = (subject.clone(), moments.fold(0, u64::wrapping_add));
+        let asked = (
+            subject.clone(),
+            self.history_stamp().wrapping_add(self.shown_past().map_or(0, |it| it.shown.0)),
+        );
         if !self.past.loading && self.past.asked.as_ref() != Some(&asked) {
             (self.past.asked, self.past.loading) = (Some(asked), true);
             self.effects.push(Effect::ReadHistory(subject));

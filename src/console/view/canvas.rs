@@ -8,9 +8,12 @@ use ratatui::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use crate::console::{
-    panes::row::{Row, cells},
-    settings::{Role, Theme, ThemeName},
+use crate::{
+    console::{
+        panes::row::{Row, cells},
+        settings::{Role, Theme, ThemeName},
+    },
+    render::Severity,
 };
 
 #[derive(PartialEq)]
@@ -20,16 +23,45 @@ pub struct Frame {
     pub cursor: Option<Position>,
 }
 
+/// Which colours may be used for the state of the stack.
+#[derive(Clone, Copy)]
+pub struct Tone {
+    /// Red says that users are affected. Otherwise a failure is amber.
+    pub has_red: bool,
+    /// Green takes fresh evidence. Otherwise what was last known to be good is faint.
+    pub has_green: bool,
+}
+
+impl Tone {
+    pub const FULL: Self = Self { has_red: true, has_green: true };
+
+    fn apply(self, role: Role) -> Role {
+        let toned = |severity| match severity {
+            Severity::Bad if !self.has_red => Severity::Warning,
+            Severity::Good if !self.has_green => Severity::Faint,
+            other => other,
+        };
+        match role {
+            Role::Severity(severity) => Role::Severity(toned(severity)),
+            Role::Strong(severity) => Role::Strong(toned(severity)),
+            Role::Badge(severity) => Role::Badge(toned(severity)),
+            other => other,
+        }
+    }
+}
+
 pub struct Canvas<'a> {
     pub frame: Frame,
     theme: &'a Theme,
+    /// Applies to the rows that are put from now on.
+    pub tone: Tone,
 }
 
 impl<'a> Canvas<'a> {
     pub fn new(screen: Rect, theme: &'a Theme) -> Self {
         let mut cells = Buffer::empty(screen);
         cells.set_style(screen, theme.base_style());
-        Self { frame: Frame { cells, cursor: None }, theme }
+        Self { frame: Frame { cells, cursor: None }, theme, tone: Tone::FULL }
     }
 
     pub fn put(&mut self, area: Rect, rows: impl IntoIterator<Item = Row>) {
@@ -37,8 +69,9 @@ impl<'a> Canvas<'a> {
         for (y, row) in (area.top()..area.bottom()).zip(rows) {
             let mut x = area.left();
             for (role, text) in row.pieces.iter().filter(|_| !area.is_empty()) {
-                let selected = row.selected.map(|focused| self.theme.selected(*role, focused));
-                let style = selected.unwrap_or_else(|| self.theme.style(*role));
+                let role = self.tone.apply(*role);
+                let selected = row.selected.map(|focused| self.theme.selected(role, focused));
+                let style = selected.unwrap_or_else(|| self.theme.style(role));
                 (x, _) = self.frame.cells.set_stringn(x, y, text, (area.right() - x).into(), style);
             }
         }

@@ -1,5 +1,7 @@
 //! Draws the header, notices and footer around the panes.
 
+use std::collections::BTreeSet;
+
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
@@ -8,10 +10,13 @@ use crate::{
     console::{
         panes::row::{Row, cells, wrap_within},
         settings::{Role, keymap::Group},
-        state::{ConnectionState, Console, Dialog, Leaving, Opening},
+        state::{ConnectionState, Console, Dialog, Leaving, ManifestFile, Opening},
     },
-    kinds::balancer,
-    model::text,
+    kinds::{
+        balancer,
+        service::{self, Label},
+    },
+    model::{ProcessState, text},
     ops::{self, HostState},
     render::Severity,
 };
@@ -58,11 +63,17 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
             String::new()
         };
         title = title.text(Severity::Faint, place + " · ").text(severity, agent);
+        if let Some(sign) = unapplied(console) {
+            title = title.text(Severity::Faint, " · ").text(Role::Staged, sign);
+        }
         for (var, value) in console.vars().take(VARS_SHOWN) {
+            let serving = serving_instead(console, var.name(), value).unwrap_or_default();
             let (name, value) = (format!(" · {}=", var.name()), text::shorten(value, 16));
-            if name.width() + value.width() + ROOM_FOR_COUNTS <= title.left() {
+            let kept = if serving.is_empty() { ROOM_FOR_COUNTS } else { serving.width() };
+            if name.width() + value.width() + kept <= title.left() {
                 title =
                     title.text(Severity::Faint, name).text(Role::Strong(Severity::Plain), value);
+                title = title.text(Role::Strong(Severity::Warning), serving);
             }
         }
     } else if matches!(console.link, ConnectionState::Broken { .. }) {
@@ -85,6 +96,32 @@ pub fn header(console: &Console, width: usize) -> Vec<Row> {
         .fold(Row::new(width), |row, (severity, count)| row.text(severity, count));
     let demo = (console.opening == Opening::Demo).then(|| demo_line(console, width));
     [title.flush_right(tally.gap(1))].into_iter().chain(demo).collect()
+}
+
+/// Returns the sign for a manifest that has edits that are not applied.
+fn unapplied(console: &Console) -> Option<String> {
+    let plan = console.key_for("plan");
+    match &console.manifest {
+        _ if console.rewind.is_some() || console.listing.total() == 0 => None,
+        ManifestFile::Invalid => Some(format!("manifest has errors ({plan})")),
+        ManifestFile::Read { unapplied, .. } if !unapplied.is_empty() => {
+            Some(format!("{} not applied ({plan})", text::counted(unapplied.len(), "edit")))
+        }
+        _ => None,
+    }
+}
+
+/// Returns a note such as ` (2 serves)` if healthy instances run with another value of a variable.
+fn serving_instead(console: &Console, name: &str, wanted: &str) -> Option<String> {
+    let users =
+        console.store.records_of(service::KIND).filter(|record| record.vars.contains_key(name));
+    let instances = users.flat_map(|record| ops::instances(&console.store, &record.address));
+    let healthy = instances.filter(|instance| instance.state == ProcessState::Healthy);
+    let values: BTreeSet<_> =
+        healthy.filter_map(|instance| instance.label?.vars.remove(name)).collect();
+    let verb = if values.len() == 1 { "serves" } else { "serve" };
+    let listed = text::and_listed(values.iter().map(|value| text::shorten(value, 16)));
+    values.iter().any(|value| *value != Label::cut(wanted)).then(|| format!(" ({listed} {verb})"))
 }
 
 /// Returns a line of commands for trying the demo from another terminal.
@@ -192,7 +229,8 @@ fn commands(console: &Console, row: Row) -> Row {
             None => hints.push((
                 command.label(),
                 word,
-                command.group == Group::Console || word == "filter",
+                ["command", "help", "quit"].contains(&word)
+                    || (word == "filter" && console.verdict().causes.is_empty()),
             )),
         }
     }

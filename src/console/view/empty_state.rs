@@ -22,6 +22,7 @@ const MAX_WIDTH: u16 = 72;
 
 pub fn is_shown(console: &Console) -> bool {
     console.listing.total() == 0
+        && console.rewind.is_none()
         && (console.link != ConnectionState::Live || console.store.operations.is_empty())
 }
 

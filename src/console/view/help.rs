@@ -17,7 +17,9 @@ pub const COLUMN: usize = 62;
 const KEYS: usize = 12;
 const NAME: usize = 15;
 
-const GROUPS: [(Group, &str); 9] = [
+const GROUPS: [(Group, &str); 11] = [
+    (Group::Demo, "Demo"),
+    (Group::Incident, "What is wrong, and since when"),
     (Group::Change, "Change the selected or marked records"),
     (Group::Operations, "Operations"),
     (Group::Inspect, "Inspect"),
@@ -32,7 +34,7 @@ const GROUPS: [(Group, &str); 9] = [
 const SYMBOLS: [(Severity, &str, &str); 6] = [
     (Severity::Good, "●", "healthy; served by this balancer"),
     (Severity::Busy, "◐ ◌", "starting; draining or stopping"),
-    (Severity::Bad, "✗", "crashed, unhealthy or failed"),
+    (Severity::Bad, "✗", "crashed or failing; red if users are affected"),
     (Severity::Warning, "○", "stopped; not served by this balancer"),
     (Severity::Warning, "+ −", "reconcile would add / remove this member"),
     (Severity::Warning, "≠ ↻", "values differ; restart count"),
@@ -49,6 +51,7 @@ fn sections(console: &Console, width: usize) -> Vec<Vec<Row>> {
     let here = match (console.focus, console.tab) {
         (Pane::Steps | Pane::Reconcile, _) => Group::Operations,
         (Pane::Detail, Tab::Logs) => Group::Logs,
+        (Pane::Map | Pane::Timeline, _) | (Pane::Detail, Tab::Events) => Group::Incident,
         _ if console.settings.read_only => Group::Inspect,
         _ => Group::Change,
     };

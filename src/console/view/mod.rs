@@ -10,10 +10,10 @@ mod prompt;
 
 use ratatui::{layout::Rect, widgets::Borders};
 
-use self::canvas::Canvas;
+use self::canvas::{Canvas, Tone};
 pub use self::{canvas::Frame, dialog::page as dialog_page};
 use super::{
-    panes::{self, TABS, desired, history, layout::Areas, logs, row::Row},
+    panes::{self, TABS, desired, events, history, layout::Areas, logs, row::Row, timeline},
     settings::Role,
     state::{Console, Pane, Tab},
 };
@@ -22,15 +22,27 @@ use crate::render::Severity;
 pub fn draw(console: &Console) -> Frame {
     let areas = Areas::of(console);
     let mut canvas = Canvas::new(areas.screen, &console.settings.theme);
+    let verdict = console.verdict();
+    let is_stale = verdict.causes.iter().any(|cause| cause.address.is_none());
+    let tone = Tone { has_red: verdict.affects_users(), has_green: !is_stale };
+    canvas.put(areas.verdict, panes::verdict::rows(console, areas.verdict.width.into()));
+    // The count of records in sync says nothing about users, so it is green only beside a green verdict.
+    canvas.tone = Tone { has_green: verdict.causes.is_empty(), ..tone };
     canvas.put(areas.header, chrome::header(console, areas.header.width.into()));
+    canvas.tone = Tone::FULL;
     let body = areas.panes.into_iter().filter(|area| !area.is_empty()).reduce(Rect::union);
     let body = body.unwrap_or_default();
     if empty_state::is_shown(console) {
         empty_state::draw(&mut canvas, console, body);
     } else {
         for pane in Pane::ALL.into_iter().filter(|&pane| !areas.panes[pane as usize].is_empty()) {
+            // These show text and the past, not the state of the stack.
+            let is_record =
+                pane == Pane::Timeline || (pane == Pane::Detail && console.tab != Tab::Detail);
+            canvas.tone = if is_record { Tone::FULL } else { tone };
             draw_pane(&mut canvas, console, &areas, pane);
         }
+        canvas.tone = Tone::FULL;
     }
     if console.dialog().is_some() {
         canvas.dim(body);
@@ -49,7 +61,13 @@ fn title(console: &Console, pane: Pane, row: Row) -> Row {
     let role = if console.focus == pane { Role::Key } else { Role::Strong(Severity::Plain) };
     let row = row.text(Role::Key, format!(" {}", pane as usize + 1));
     if pane != Pane::Detail {
-        return row.text(role, format!(" {} ", ["Desired", "Steps", "Reconcile"][pane as usize]));
+        return row.text(
+            role,
+            format!(
+                " {} ",
+                ["Desired", "Steps", "Reconcile", "", "Map", "Timeline"][pane as usize]
+            ),
+        );
     }
     let tab = |row: Row, (tab, name): (Tab, &str)| {
         if tab == console.tab {
@@ -58,7 +76,7 @@ fn title(console: &Console, pane: Pane, row: Row) -> Row {
             row.text(Severity::Faint, format!("  {name} "))
         }
     };
-    Tab::ALL.into_iter().zip(TABS).fold(row, tab).gap(usize::from(console.tab == Tab::History))
+    Tab::ALL.into_iter().zip(TABS).fold(row, tab).gap(usize::from(console.tab == Tab::Events))
 }
 
 fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) {
@@ -75,6 +93,8 @@ fn draw_pane(canvas: &mut Canvas, console: &Console, areas: &Areas, pane: Pane) 
         (Pane::Desired, _) => desired::remarks(console),
         (Pane::Detail, Tab::Logs) => logs::remarks(console),
         (Pane::Detail, Tab::History) => history::remarks(console),
+        (Pane::Detail, Tab::Events) => events::remarks(console),
+        (Pane::Timeline, _) => timeline::remarks(console),
         _ => content
             .place()
             .filter(|_| focused || pane != Pane::Steps)

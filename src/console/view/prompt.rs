@@ -51,6 +51,9 @@ pub fn draw(canvas: &mut Canvas, console: &Console, prompt: &Prompt, footer: Rec
         ),
         Purpose::Filter => (" /", &[("Enter", "keep"), ("↑/↓", "select"), ("Esc", "clear")]),
         Purpose::Search(_) => (" /", &[("Enter", "keep"), ("Esc", "clear")]),
+        Purpose::Grep => {
+            (" &", &[("Enter", "show only lines that match this regex"), ("Esc", "cancel")])
+        }
         Purpose::Palette { .. } => {
             (" :", &[("Tab", "complete"), ("Enter", "run"), ("Esc", "close")])
         }

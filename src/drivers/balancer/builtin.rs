@@ -14,10 +14,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use super::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, driver::Result};
+use super::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, driver::Result};
 use crate::{
     logs,
-    model::{Endpoints, Entry, Fields, Hash, fields},
+    model::{Endpoints, Entry, Fields, Hash, fields, traffic::PoolTraffic},
     os::{Folder, launch::Program},
     runtime::process::{Check, Launch, Probe, control_socket},
 };
@@ -45,7 +45,12 @@ pub enum ControlRequest {
     Release {
         pool: String,
     },
+    /// The reply is a [`TrafficReply`]. The balancer then starts counting again.
+    Traffic,
 }
+
+/// The time since the last such reply, and the pools that had requests in it.
+pub type TrafficReply = (Duration, BTreeMap<String, PoolTraffic>);
 
 /// Returns the control socket's path, relative to the project folder. The name is truncated and
 /// hashed because socket paths have a length limit.
@@ -156,5 +161,17 @@ impl BalancerDriver for Builtin {
 
     async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints> {
         Ok(&self.read(pool).await?.draining & members)
+    }
+
+    async fn traffic(&self, _: &BTreeSet<String>) -> Result<Measured> {
+        match self.send::<TrafficReply>(&ControlRequest::Traffic).await {
+            Ok((span, pools)) => Ok(Measured::Since(span, pools)),
+            Err(BalancerError::Failed(_)) => self.ping().await.map(|()| {
+                Measured::Nothing(
+                    "it was started by an older trueup; restart it with `trueup restart`",
+                )
+            }),
+            Err(absent) => Err(absent),
+        }
     }
 }

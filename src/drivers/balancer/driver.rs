@@ -1,12 +1,15 @@
 //! The interface through which routes use any kind of balancer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Endpoints, Span, TargetReport};
+use crate::model::{Endpoints, Span, TargetReport, traffic::PoolTraffic};
 
 /// Which requests a built-in balancer sends to a pool, and how. External balancers configure this
 /// themselves.
@@ -18,6 +21,8 @@ pub struct Rule {
     pub reply_timeout: Option<Span>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub trusted_proxies: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub access_log: bool,
 }
 
 /// A pool as its balancer reports it.
@@ -85,6 +90,18 @@ pub type Result<T> = std::result::Result<T, BalancerError>;
 /// Pools by name.
 pub type Pools = BTreeMap<String, Result<Pool>>;
 
+/// A balancer's traffic, by pool.
+#[derive(Debug, PartialEq)]
+pub enum Measured {
+    /// The requests since the last call, which was this long ago. A pool or member that is left out
+    /// had none.
+    Since(Duration, BTreeMap<String, PoolTraffic>),
+    /// Running totals. Nothing is known about a pool or member that is left out.
+    Totals(BTreeMap<String, PoolTraffic>),
+    /// The balancer gives no figures, for this reason.
+    Nothing(&'static str),
+}
+
 /// Reads and changes one balancer's pools. Members that a call does not name are left untouched.
 #[async_trait]
 pub trait BalancerDriver: Send + Sync {
@@ -107,6 +124,12 @@ pub trait BalancerDriver: Send + Sync {
 
     /// Returns which of these removed members are known to be still busy, and cleans up the others.
     async fn drain(&self, pool: &str, members: &Endpoints) -> Result<Endpoints>;
+
+    /// Reads the traffic of these pools. Only the agent may call this, because a balancer may count
+    /// from one call to the next.
+    async fn traffic(&self, _pools: &BTreeSet<String>) -> Result<Measured> {
+        Ok(Measured::Nothing("a balancer of this kind reports no traffic"))
+    }
 
     /// Forcibly cleans up members whose drain timeout has expired.
     async fn evict(&self, _pool: &str, _members: &Endpoints) -> Result<()> {

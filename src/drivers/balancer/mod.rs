@@ -11,6 +11,6 @@ pub mod socket;
 pub mod spec;
 
 pub use self::{
-    driver::{BalancerDriver, BalancerError, Pool, PoolChange, Pools, Rule},
+    driver::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, Rule},
     spec::Spec,
 };

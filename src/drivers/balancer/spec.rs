@@ -27,6 +27,8 @@ pub enum Spec {
         listen: SocketAddr,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         trusted_proxies: Vec<IpNet>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        access_log: bool,
     },
     Haproxy(haproxy::Spec),
     Caddy(caddy::Spec),

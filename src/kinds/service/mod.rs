@@ -1,5 +1,6 @@
 //! `[service.NAME]`: a number of instances of one command, kept running by the agent.
 
+mod label;
 mod rollout_state;
 mod spec;
 mod version;
@@ -11,6 +12,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub use self::{
+    label::Label,
     rollout_state::{Batch, Halt, RejectedCheck, RolloutState},
     spec::MAX_INSTANCES,
     version::{Instance, Restarts, Version},

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::Label;
 use crate::{
     logs,
     model::{Hash, Span, fields},
@@ -42,6 +43,8 @@ pub struct Version {
     pub rollout: Rollout,
     #[serde(default)]
     pub restarts: Restarts,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<Label>,
 }
 
 /// The counter that `restart` increments: its value at the last restart of all instances, and at

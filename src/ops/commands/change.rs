@@ -48,7 +48,8 @@ pub async fn rollback(
     to: Option<Revision>,
     guard: &Guard,
 ) -> Result<Summary> {
-    let address = lookup::find_past(run.stack, name).await.map_err(|error| guard.explain(error))?;
+    let address =
+        lookup::find_any(run.stack, name, None).await.map_err(|error| guard.explain(error))?;
     let (revision, spec, now) = history::earlier_spec(run.stack, &address, to).await?;
     // "The previous spec" is only right while the record is unchanged, so guard on its current
     // revision.

@@ -1,8 +1,8 @@
 //! Derives a record's one-word status from the stored state.
 
-use std::time::Duration;
-
-use super::{interruption::decision_needed, places::HostState};
+use super::{
+    instances::MIN_UPTIME_AFTER_CRASHES, interruption::decision_needed, places::HostState,
+};
 use crate::{
     engine::resolve,
     kinds::{Kinds, balancer, condition::Condition, placement::CombinedReport, service},
@@ -12,9 +12,6 @@ use crate::{
     },
     store::{State, Stored},
 };
-
-/// How long a process that crashed repeatedly must stay up to count as healthy.
-const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(10);
 
 impl Condition {
     pub fn of(kinds: &Kinds, state: &State, address: &Address) -> Self {

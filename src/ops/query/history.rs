@@ -124,11 +124,19 @@ impl Event {
 /// Returns the events of one address, or of all, newest first.
 pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
     let only = match name {
-        Some(name) => Some(lookup::find_past(stack, name).await?),
+        Some(name) => Some(lookup::find_any(stack, name, None).await?),
         None => None,
     };
-    let mut ranges = keys::under(&[keys::OPERATION_EVENTS, keys::OPERATIONS]);
-    ranges.extend(ranges_of(only.as_ref()));
+    read(stack, only.as_ref(), ranges_of(only.as_ref()).into()).await
+}
+
+/// Like [`history`], but reads only the changes in `ranges`.
+pub async fn read(
+    stack: &Stack,
+    only: Option<&Address>,
+    mut ranges: Vec<Range>,
+) -> Result<Vec<Event>> {
+    ranges.extend(keys::under(&[keys::OPERATION_EVENTS, keys::OPERATIONS]));
     let items = stack.store.list(&ranges).await?.items;
     let operations = State::of(&items)?.operations;
     let (changes, operation_events) = decode(&items)?;
@@ -156,7 +164,7 @@ pub async fn history(stack: &Stack, name: Option<&str>) -> Result<Vec<Event>> {
         });
     }
     for OperationEvent { author, addresses, verdict } in operation_events {
-        let wanted = addresses.into_iter().filter(|at| only.as_ref().is_none_or(|only| only == at));
+        let wanted = addresses.into_iter().filter(|at| only.is_none_or(|only| only == at));
         events.extend(wanted.map(|address| Event {
             revision: None,
             author: author.clone(),

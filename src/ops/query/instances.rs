@@ -1,18 +1,20 @@
 //! A record's processes, as the agent last reported them.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
 
 use serde::Serialize;
 
 use crate::{
+    engine::resolve,
     kinds::{
         placement::{self, index_of},
-        service,
+        service::{self, Label},
     },
     model::{
-        Address, Entry, Generation, Member, Place, ProcessId, ProcessState, StepStatus, Timestamp,
-        fields, text,
+        Address, Entry, Generation, Member, Place, ProcessId, ProcessState, SlowCrashes,
+        StepStatus, Timestamp, fields, text,
     },
+    monitor::{Subject, Traffic},
     ops::stack::{
         Stack,
         error::{Error, Result},
@@ -21,6 +23,11 @@ use crate::{
     secrets::Reader,
     store::{State, Stored, keys},
 };
+
+/// How long a process that crashed repeatedly must stay up to count as healthy.
+pub const MIN_UPTIME_AFTER_CRASHES: Duration = Duration::from_secs(10);
+/// The number of slow crashes from which an instance keeps crashing.
+const SLOW_CRASH_LOOP: u32 = 3;
 
 /// One instance, or one built-in balancer, as the agent last reported it.
 #[derive(Clone, Debug, Serialize)]
@@ -41,7 +48,11 @@ pub struct InstanceView {
     pub reason: Option<String>,
     pub last_exit: Option<String>,
     pub next_try: Option<Timestamp>,
-    /// CPU and memory use are measured only by `status`.
+    /// The name of the version that it runs, such as `release 3`.
+    pub version: Option<String>,
+    pub started_at: Option<Timestamp>,
+    /// Traffic, CPU and memory use are filled in only by `status`.
+    pub traffic: Option<Traffic>,
     pub cpu_percent: Option<f64>,
     pub memory_bytes: Option<u64>,
     #[serde(skip)]
@@ -51,9 +62,31 @@ pub struct InstanceView {
     pub handle: Option<String>,
     #[serde(skip)]
     pub process: Option<ProcessId>,
+    #[serde(skip)]
+    pub label: Option<Label>,
+    /// If it has crashed several times in a row: when it last became healthy, or stopped being so.
+    #[serde(skip)]
+    pub crashing_since: Option<Timestamp>,
+    #[serde(skip)]
+    pub slow_crashes: Option<SlowCrashes>,
 }
 
 impl InstanceView {
+    /// Whether it has crashed several times in a row, and has not stayed up since.
+    pub fn keeps_crashing(&self, now: Timestamp) -> bool {
+        self.slow_crashes.is_some_and(|it| it.count >= SLOW_CRASH_LOOP && now < it.over_at)
+            || self.crashing_since.is_some_and(|since| match self.state {
+                ProcessState::Healthy => now.since(since) < MIN_UPTIME_AFTER_CRASHES,
+                ProcessState::Starting | ProcessState::Unhealthy | ProcessState::Crashed => true,
+                _ => false,
+            })
+    }
+
+    /// Returns the key of its figures.
+    pub fn subject(&self, service: &Address) -> Subject {
+        Subject::copy(&service.with_part(self.index), self.generation)
+    }
+
     /// Returns whether the instance is healthy but reports a warning.
     pub fn warns(&self) -> bool {
         self.state == ProcessState::Healthy && self.reason.is_some()
@@ -108,8 +141,15 @@ pub fn instances(state: &State, address: &Address) -> Vec<InstanceView> {
             (None, _) | (Some(ProcessState::Healthy), Some(_)) => ProcessState::Starting,
             (Some(reported), _) => reported,
         };
+        let label = Label::of(entry);
         InstanceView {
             index: entry.address.index().unwrap_or(0),
+            version: label.as_ref().map(Label::name),
+            label,
+            started_at: report.filter(|_| process.is_some()).and_then(|report| report.started),
+            crashing_since: report.filter(|report| report.crashes > 1).map(|report| report.since),
+            slow_crashes: report.and_then(|report| report.slow_crashes),
+            traffic: None,
             state,
             host: place.address().name().to_owned(),
             place,
@@ -143,7 +183,16 @@ fn in_cluster(state: &State, service: &Address, place: &Place) -> Vec<InstanceVi
     };
     let unreachable_message = placement::unreachable_reason(state, place);
     let doubt = unreachable_message.or(cluster_report.error.clone());
+    // A cluster does not say which version an instance runs, so it is known only between rollouts.
+    let record = state.records.get(service).filter(|_| resolve::is_ready(state, service));
+    let label = record.map(|record| Label::new(record, record.serial > 1, None));
     let view = |member: &Member| InstanceView {
+        version: label.as_ref().map(Label::name),
+        label: label.clone(),
+        started_at: None,
+        crashing_since: None,
+        slow_crashes: None,
+        traffic: None,
         index: index_of(state, service, place, member),
         state: if doubt.is_some() { ProcessState::Unknown } else { member.state },
         host: place.address().name().to_owned(),

@@ -1,7 +1,11 @@
 //! The `logs` operation: merges the output of a record's processes, wherever they run, and makes it
 //! safe to display.
 
-use std::{collections::BTreeMap, ops::ControlFlow, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::ControlFlow,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, future::join_all, stream};
 use tokio::{
@@ -15,7 +19,7 @@ use crate::{
     ops::{
         remote::{
             Relay,
-            logs::{DEFAULT_REMOTE_TAIL, LogLine, LogRequest, files, read_here},
+            logs::{DEFAULT_REMOTE_TAIL, LogFilter, LogLine, LogRequest, files, read_here},
         },
         stack::{
             Stack,
@@ -33,39 +37,59 @@ const AGENT: &str = "agent";
 const EXISTING_LINES_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// Passes the lines of the record or instance called `name` to `emit` until it returns `Break`.
-/// With `follow`, continues with new lines, including those of new instances.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LogQuery {
+    /// Records or instances, as the operator typed them.
+    pub names: Vec<String>,
+    /// How many of the last matching lines to start with. `None` is all of them.
+    pub tail: Option<usize>,
+    /// Whether to continue with new lines, including those of new instances.
+    pub follow: bool,
+    pub filter: LogFilter,
+}
+
+/// Passes the lines to `emit`, in the order in which they were written, until it returns `Break`.
 pub async fn logs(
     stack: &Stack,
-    name: &str,
-    tail: Option<usize>,
-    follow: bool,
+    &LogQuery { ref names, tail, follow, ref filter }: &LogQuery,
     emit: impl FnMut(&[LogLine]) -> ControlFlow<()>,
 ) -> Result<()> {
-    let Some(subject) = subject(stack, name).await? else {
-        return files::read(stack, None, (tail, follow), emit).await;
-    };
-    let sources = sources(stack, &subject).await?;
-    if sources.iter().all(|(manager, cluster)| cluster.is_none() && stack.here.serves(manager)) {
-        let is_to_come =
-            [service::KIND, task::KIND].contains(&subject.kind()) && subject.part().is_none();
-        if !is_to_come && files::files(stack, Some(&subject)).is_empty() {
-            return Err(Error::Missing(format!("{subject} has no log")));
+    filter.pattern().map_err(Error::Invalid)?;
+    let mut subjects = BTreeSet::new();
+    for name in names {
+        subjects.insert(subject(stack, name).await?);
+    }
+    // A service's log includes those of its instances.
+    let is_included = |it: &Address| it.part().is_some() && subjects.contains(&Some(it.root()));
+    let subjects: Vec<_> =
+        subjects.iter().filter(|it| !it.as_ref().is_some_and(is_included)).cloned().collect();
+    let mut all = Vec::new();
+    for subject in subjects.iter().flatten() {
+        all.extend(sources(stack, subject).await?.into_iter().map(|source| (subject, source)));
+    }
+    if all.iter().all(|(_, (manager, cluster))| cluster.is_none() && stack.here.serves(manager)) {
+        for subject in subjects.iter().flatten() {
+            let is_to_come =
+                [service::KIND, task::KIND].contains(&subject.kind()) && subject.part().is_none();
+            if !is_to_come && files::files(stack, Some(subject)).is_empty() {
+                return Err(Error::Missing(format!("{subject} has no log")));
+            }
         }
-        return files::read(stack, Some(&subject), (tail, follow), emit).await;
+        return files::read(stack, &subjects, (tail, follow), filter, emit).await;
+    }
+    if subjects.contains(&None) {
+        return Err(Error::Invalid(
+            "the agent's log cannot be merged with logs from other machines".into(),
+        ));
     }
     let relay = Relay::new(stack);
     let (mut readers, mut receivers) = (Vec::new(), Vec::new());
-    for (manager, cluster) in sources {
+    for (subject, (manager, cluster)) in all {
         let (sink, receiver) = mpsc::channel(2);
-        let tail = tail.unwrap_or(DEFAULT_REMOTE_TAIL);
-        readers.push(stream_from(
-            stack,
-            &relay,
-            manager,
-            LogRequest { subject: subject.clone(), cluster, tail, follow },
-            sink,
-        ));
+        let (subject, filter, tail) =
+            (subject.clone(), filter.clone(), tail.unwrap_or(DEFAULT_REMOTE_TAIL));
+        let wanted = LogRequest { subject, cluster, tail, follow, filter };
+        readers.push(stream_from(stack, &relay, manager, wanted, sink));
         receivers.push(receiver);
     }
     let merged = merge(receivers, (tail, follow), emit);
@@ -87,7 +111,7 @@ pub async fn subject(stack: &Stack, name: &str) -> Result<Option<Address>> {
     let present = lookup::find(stack, record, Some(service::KIND)).await;
     let address = match present {
         Err(Error::Missing(_)) if name == AGENT => return Ok(None),
-        Err(Error::Missing(_)) => lookup::find_past(stack, record).await?,
+        Err(Error::Missing(_)) => lookup::find_any(stack, record, None).await?,
         other => other?,
     };
     Ok(Some(index.map_or(address.clone(), |index| address.with_part(index))))

@@ -10,6 +10,7 @@
 //! Taking and withdrawing both remove the call if it is still there, so only one of them happens.
 
 pub mod logs;
+pub mod monitor;
 mod relay;
 mod work;
 
@@ -67,6 +68,7 @@ pub enum RemoteRequest {
         limit: Duration,
     },
     Logs(LogRequest),
+    Monitor(monitor::Query),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Answer, Call, RemoteRequest,
-    logs::{LogLine, LogRequest},
+    logs::{LogFilter, LogLine, LogRequest},
     perform,
 };
 use crate::{
@@ -253,6 +253,14 @@ impl Relay {
         wanted: LogRequest,
         sink: &mpsc::Sender<Vec<LogLine>>,
     ) -> Result<(), String> {
+        // An agent of an older release ignores the filter.
+        let filter =
+            if wanted.cluster.is_none() { wanted.filter.clone() } else { LogFilter::default() };
+        let pattern = filter.pattern()?;
+        let is_wanted = |line: &LogLine| {
+            filter.has_in_range(line.at)
+                && pattern.as_ref().is_none_or(|it| it.is_match(&line.text))
+        };
         let (call, mut watched) =
             self.place(place, RemoteRequest::Logs(wanted)).await.map_err(Fault::cause)?;
         let (session, _) = self.open().await.map_err(|error| error.to_string())?;
@@ -268,7 +276,7 @@ impl Relay {
                 fetched = Some(lines.revision);
                 let batch: Vec<(LogLine, _)> = lines.decode().map_err(|it| it.to_string())?.value;
                 let batch = batch.into_iter().map(|(line, coloured)| LogLine { coloured, ..line });
-                if sink.send(batch.collect()).await.is_err() {
+                if sink.send(batch.filter(is_wanted).collect()).await.is_err() {
                     return Ok(());
                 }
                 let next = Txn::default().remove(lines.key).clone();

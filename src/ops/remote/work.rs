@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Answer, Call, RemoteRequest,
     logs::{LogLine, LogRequest, read_here},
+    monitor,
 };
 use crate::{
     engine::{
@@ -103,6 +104,7 @@ pub async fn perform(
                 .map_err(String::from)?;
             Ok(Value::Null)
         }
+        RemoteRequest::Monitor(query) => Ok(monitor::answer(folder, query, true).await?),
         RemoteRequest::Logs(_) => {
             Err("a log request cannot be answered in one reply".to_owned().into())
         }

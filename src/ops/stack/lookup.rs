@@ -78,8 +78,8 @@ pub async fn find(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Addre
 }
 
 /// Like [`find`], and also finds a deleted record whose history is kept.
-pub async fn find_past(stack: &Stack, name: &str) -> Result<Address> {
-    let present = find(stack, name, None).await;
+pub async fn find_any(stack: &Stack, name: &str, kind: Option<&str>) -> Result<Address> {
+    let present = find(stack, name, kind).await;
     if !matches!(present, Err(Error::Missing(_))) {
         return present;
     }

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::Stack;
 use crate::{
-    kinds::{Kinds, cluster, placement},
+    kinds::{Kinds, alert, cluster, placement},
     model::{Address, Here, Phase, Place, text::root_cause},
     os::{
         self,
@@ -44,6 +44,10 @@ pub fn wants_agent(kinds: &Kinds, state: &State, here: &Here) -> bool {
             return true;
         }
     }
+    // On a shared store, alerts are sent by the agents that run for other reasons.
+    if !here.shared && state.entries_of(alert::KIND).next().is_some() {
+        return true;
+    }
     let is_done = |address: &Address, place: &Place| {
         state.convergence.get(&place.placement_of(address)).is_some_and(|report| {
             report.value.revision >= state.asked(address)
@@ -75,7 +79,7 @@ impl Stack {
         if matches!(self.store.get(&key).await, Ok(Some(_))) {
             return Ok(());
         }
-        let mut ranges = keys::of_kinds(self.kinds.with_places());
+        let mut ranges = keys::of_kinds(self.kinds.with_places().chain([alert::KIND]));
         ranges.extend(keys::under(&[&key, keys::CONVERGENCE, keys::REQUESTS]));
         if self.here.shared {
             ranges.extend(keys::under(&[keys::RECORDS]));

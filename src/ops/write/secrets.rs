@@ -63,7 +63,7 @@ impl<'a> SecretRecorder<'a> {
     }
 
     pub fn fingerprint(&self, address: &Address, name: &str) -> Result<String, String> {
-        let in_agent = self.stack.kinds.is_delegated(address);
+        let in_agent = self.stack.kinds.is_read_by_agent(address);
         self.vault.fingerprint(name, if in_agent { Reader::Agent } else { Reader::Command })
     }
 

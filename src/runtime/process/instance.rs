@@ -10,20 +10,20 @@ use super::{
     launch_file::{self, LaunchFile},
 };
 use crate::{
-    logs::{Log, LogWriter},
+    logs::{Log, LogWriter, last_state},
     model::{EntryId, ProcessId, text::root_cause},
     os::{
         self, Folder,
         launch::Program,
         process::{Process, Reach, Stop, Stopped},
     },
-    runtime::Instance,
+    runtime::{Exit, Instance},
 };
 
 /// The pause between two log writers, in case each dies immediately.
 const WRITER_PAUSE: Duration = Duration::from_millis(200);
-/// The number of bytes at the end of the log that are searched for a full disk.
-const LAST_OUTPUT: u64 = 4 << 10;
+/// The number of bytes at the end of the log that are kept of a crash.
+const LAST_OUTPUT: u64 = 16 << 10;
 /// What C, Go, Node and others print for a full disk or quota, in lower case.
 const DISK_ERRORS: [&str; 4] =
     ["no space left on device", "enospc", "disk quota exceeded", "edquot"];
@@ -84,11 +84,16 @@ impl Instance for ProcessInstance {
         }
     }
 
-    async fn reap(self: Box<Self>) -> String {
-        let Self { process, output } = *self;
-        let mut exit = process.stop(Reach::Tree, Stop::KILL).await.exit;
-        exit.extend(os::blocking(move || output.full_disk()).await.map(|it| format!("; {it}")));
-        exit
+    async fn reap(self: Box<Self>) -> Exit {
+        let Self { process, output: own } = *self;
+        let mut reason = process.stop(Reach::Tree, Stop::KILL).await.exit;
+        let is_clean = reason == os::exit::describe(std::process::ExitStatus::default());
+        os::blocking(move || {
+            let output = own.last_lines().unwrap_or_default();
+            reason.extend(own.full_disk(&output).map(|it| format!("; {it}")));
+            Exit { reason, output, is_clean }
+        })
+        .await
     }
 
     async fn stop(self: Box<Self>, launch: &Launch) -> Stopped {
@@ -129,17 +134,29 @@ impl Output {
         std::future::pending().await
     }
 
-    /// Returns a message if a disk is or was full. The output is searched too: the full disk may be
-    /// unknown to trueup, or have space again because the program deleted its file.
-    fn full_disk(&self) -> Option<String> {
-        if let Some(path) = self.folders.iter().find(|path| os::disk::is_full(path)) {
-            return Some(format!("the disk is full at {}", path.display()));
-        }
+    /// Returns the end of what this run wrote, without a line that is cut, which could be cut in the
+    /// middle of a secret.
+    fn last_lines(&self) -> Option<String> {
         self.writer.flush();
         let log = Log::at(&self.folder.log(&self.id.address));
         let end = end_of(&log);
-        let (_, output) = log.read(self.start.max(end.saturating_sub(LAST_OUTPUT)), end).ok()?;
-        let output = String::from_utf8_lossy(&output).to_lowercase();
+        let (from, output) = log.read(self.start.max(end.saturating_sub(LAST_OUTPUT)), end).ok()?;
+        let lines = output.split(|&byte| byte == b'\n').skip(usize::from(from > self.start));
+        Some(
+            lines
+                .map(|line| String::from_utf8_lossy(last_state(line)))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )
+    }
+
+    /// Returns a message if a disk is or was full. The output is searched too: the full disk may be
+    /// unknown to trueup, or have space again because the program deleted its file.
+    fn full_disk(&self, output: &str) -> Option<String> {
+        if let Some(path) = self.folders.iter().find(|path| os::disk::is_full(path)) {
+            return Some(format!("the disk is full at {}", path.display()));
+        }
+        let output = output.to_lowercase();
         // Node also reports ENOSPC when it runs out of inotify watches.
         let says_so =
             DISK_ERRORS.iter().any(|it| output.contains(it)) && !output.contains("watcher");

@@ -108,6 +108,27 @@ impl Project {
         self.run("status --json").exits(0).json()
     }
 
+    /// Waits for a verdict in this state whose message contains `text`, and returns it.
+    pub fn wait_for_verdict(&self, state: &str, text: &str) -> Value {
+        wait_for(&format!("the verdict is {state}, with {text:?}"), || {
+            let verdict = self.status()["verdict"].take();
+            let says = verdict["message"].as_str().unwrap().contains(text);
+            (verdict["state"] == state && says).then_some(verdict)
+        })
+    }
+
+    /// Waits for an event of this kind at this address, and returns the newest.
+    pub fn wait_for_event(&self, kind: &str, address: &str) -> Value {
+        wait_for(&format!("there is a {kind} event of {address}"), || {
+            self.events("").into_iter().rfind(|it| it["kind"] == kind && it["address"] == address)
+        })
+    }
+
+    pub fn events(&self, arguments: &str) -> Vec<Value> {
+        let ran = self.run(format!("events --json {arguments}").trim_end()).exits(0);
+        ran.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     #[track_caller]
     pub fn record(&self, name: &str) -> Value {
         self.run(&format!("get {name} --json")).exits(0).json()

@@ -38,6 +38,11 @@ impl Proxy {
         let [add, drain] = [add, drain]
             .map(|ports| ports.iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>());
         let order = json!({ "order": "change", "pool": "p", "change": { "rule": rule, "add": add, "drain": drain } });
+        self.order(&order)["draining"].clone()
+    }
+
+    /// Sends a request to the control socket, and returns the reply.
+    pub fn order(&self, order: &Value) -> Value {
         let mut control = wait_for("the proxy is up", || {
             UnixStream::connect(self.project.outer().join("control")).ok()
         });
@@ -45,7 +50,7 @@ impl Proxy {
             .write_all(order.to_string().as_bytes())
             .and_then(|()| control.shutdown(Shutdown::Write))
             .unwrap();
-        serde_json::from_reader::<_, Value>(control).unwrap()["draining"].clone()
+        serde_json::from_reader(control).unwrap()
     }
 }
 

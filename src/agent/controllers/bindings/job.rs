@@ -15,7 +15,10 @@ use tokio::time::Instant;
 
 use super::{DrainingMembers, access::Access, desired::Desired};
 use crate::{
-    agent::writer::{Step, Success, Writer},
+    agent::{
+        monitor::MemberChange,
+        writer::{Step, Success, Writer},
+    },
     drivers::balancer::{BalancerDriver, BalancerError, Pool, PoolChange},
     engine::{Journal, within},
     kinds::{
@@ -251,6 +254,16 @@ impl Job {
         let Some(effect) = self.step(entry, status, note, effect).await? else {
             return Ok(None);
         };
+        if let Some(PoolChange { add, drain, .. }) = &change {
+            self.writer.system.record_members(MemberChange {
+                at: self.now(),
+                binding: self.address.clone(),
+                service: binding.service.clone(),
+                joined: add.clone(),
+                left: drain.clone(),
+                is_repair: self.expected().is_none(),
+            });
+        }
         let has_draining = !effect.draining_members.removals.is_empty();
         let (draining, _) = self.check_draining(binding, effect.draining_members).await?;
         Ok(Some(Done { pool: Pool { draining, ..effect.pool }, change, has_draining }))

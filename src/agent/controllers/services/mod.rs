@@ -29,7 +29,7 @@ use crate::{
     engine::resolve,
     kinds::{
         placement,
-        service::{self, Halt, Instance, RolloutState, Version},
+        service::{self, Halt, Instance, Label, RolloutState, Version},
     },
     model::{Address, Entry, Fields, Phase, ProcessState, Record, StepStatus, Timestamp, fields},
     rollout::{self, Goal, Move, Slot, Stage, Verdict, VersionChoice},
@@ -89,7 +89,7 @@ fn reconcile(
     let needed = record.map_or_else(|| cx.dependent(address), |_| None);
     let placed = record.filter(|record| record.places().contains(&cx.place));
     let desired = match placed {
-        Some(record) => desired(cx, trials, record, &mut rollout_state),
+        Some(_) => desired(cx, trials, &state.records[address], &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
     drop_obsolete_rollout_state(
@@ -296,13 +296,14 @@ fn version_of(cx: &Context, inputs: &Fields) -> Result<Version, String> {
 fn desired(
     cx: &Context,
     trials: &mut HealthCheckTrials,
-    record: &Record,
+    record: &Stored<Record>,
     rollout_state: &mut RolloutState,
 ) -> Result<(Version, Fields), Blocker> {
     let failed = |cause| (Phase::Failed, cause);
     cx.pending_dependency(record).map_or(Ok(()), Err)?;
     let inputs = cx.inputs(record)?;
-    let version = version_of(cx, &inputs).map_err(failed)?;
+    let mut version = version_of(cx, &inputs).map_err(failed)?;
+    version.label = Some(label(cx, record, &version, rollout_state.good.as_ref()));
     match rollout_state.good.as_ref().filter(|good| good.fixed == version.fixed) {
         None => {
             version.preflight(cx.processes.folder()).map_err(failed)?;
@@ -321,6 +322,25 @@ fn desired(
         )?,
     }
     Ok((version, inputs))
+}
+
+/// Returns the label that the version already has, or else a new one.
+fn label(
+    cx: &Context,
+    record: &Stored<Record>,
+    version: &Version,
+    good: Option<&Version>,
+) -> Label {
+    let running =
+        cx.instances(&record.address).filter_map(|it| cx.processes.get(it)?.instance.as_ref());
+    let known = good.into_iter().chain(running.map(|instance| &instance.version));
+    if let Some(label) =
+        known.filter(|it| it.fixed == version.fixed).find_map(|it| it.label.clone())
+    {
+        return label.with_vars(record);
+    }
+    let previous = good.filter(|good| good.fixed != version.fixed);
+    Label::new(record, previous.is_some(), previous.and_then(|it| it.label.as_ref()))
 }
 
 fn goal(

@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use self::stat::{Server, ServerState};
 use super::{
-    BalancerDriver, BalancerError, Pool, PoolChange, Pools, config_file,
+    BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, config_file,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
 };
@@ -29,6 +29,8 @@ use crate::{
 /// old process.
 const RELOAD_OVERLAP: Duration = Duration::from_mins(1);
 const NO_SERVER: &str = "No such server.";
+/// Lists every backend and server.
+const SHOW_ALL: &str = "show stat -1 6 -1";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Spec {
@@ -247,9 +249,8 @@ impl BalancerDriver for Haproxy {
     }
 
     async fn read_all(&self, pools: &BTreeSet<String>) -> Result<Pools> {
-        const COMMAND: &str = "show stat -1 6 -1";
-        let reply = self.ask(COMMAND).await?;
-        let mut backends = stat::parse(&reply).ok_or_else(|| refused(COMMAND, &reply))?;
+        let reply = self.ask(SHOW_ALL).await?;
+        let mut backends = stat::parse(&reply).ok_or_else(|| refused(SHOW_ALL, &reply))?;
         let listed = self.listed(pools.clone()).await;
         let mut read = |pool: &str| {
             Ok(pool_of(
@@ -297,6 +298,11 @@ impl BalancerDriver for Haproxy {
             busy.extend(os::blocking(move || os::port::connected(&members)).await);
         }
         Ok(busy)
+    }
+
+    async fn traffic(&self, _: &BTreeSet<String>) -> Result<Measured> {
+        let reply = self.ask(SHOW_ALL).await?;
+        stat::traffic(&reply).map(Measured::Totals).ok_or_else(|| refused(SHOW_ALL, &reply))
     }
 
     async fn evict(&self, pool: &str, members: &Endpoints) -> Result<()> {

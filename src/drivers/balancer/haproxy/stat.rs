@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
+use crate::model::traffic::{Counts, PoolTraffic, Reading};
+
 #[derive(Debug, PartialEq)]
 pub struct Server {
     pub name: String,
@@ -18,6 +20,38 @@ pub enum ServerState {
     Down,
     Draining,
     Maintenance,
+}
+
+/// Returns each backend's running totals, or `None` if the text is not a `show stat` reply.
+pub fn traffic(reply: &str) -> Option<BTreeMap<String, PoolTraffic>> {
+    let mut lines = reply.lines();
+    let header = cells(lines.next()?.strip_prefix("# ")?);
+    let (mut pools, mut members) = (BTreeMap::new(), BTreeMap::new());
+    for row in lines.map(cells) {
+        let cell = |name| row.get(header.iter().position(|&title| title == name)?).copied();
+        let number = |name| cell(name)?.parse::<u64>().ok();
+        let sum = |names: &[&'static str]| names.iter().filter_map(|&it| number(it)).sum::<u64>();
+        let is_backend = cell("svname") == Some("BACKEND");
+        // A backend's 5xx include the replies that HAProxy made up because no server answered. A
+        // server has those only as connection and response errors.
+        let errors = sum(if is_backend { &["hrsp_5xx"] } else { &["hrsp_5xx", "econ", "eresp"] });
+        let requests = errors + sum(&["hrsp_2xx", "hrsp_3xx", "hrsp_4xx", "hrsp_other"]);
+        // In TCP mode, HAProxy sees no requests.
+        let counts = number("hrsp_5xx").map(|_| Counts { requests, errors, ..Counts::default() });
+        let reading = Reading {
+            counts,
+            in_flight: sum(&["scur"]),
+            mean_ms: number("rtime"),
+            ..Reading::default()
+        };
+        if is_backend {
+            let members = std::mem::take(&mut members);
+            pools.insert(cell("pxname")?.to_owned(), PoolTraffic { total: reading, members });
+        } else if let Some(address) = cell("addr").and_then(|it| it.parse().ok()) {
+            members.insert(address, reading);
+        }
+    }
+    Some(pools)
 }
 
 /// Splits a CSV row. A check's description is quoted if it contains commas.

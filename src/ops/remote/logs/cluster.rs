@@ -57,7 +57,7 @@ fn by_lines(address: Address, output: Output) -> futures_util::stream::BoxStream
 pub async fn read(
     stack: &Stack,
     place: &Place,
-    LogRequest { subject, tail, follow, .. }: &LogRequest,
+    LogRequest { subject, tail, follow, filter, .. }: &LogRequest,
     sink: &Sender<Vec<LogLine>>,
 ) -> Result<(), String> {
     let (service, placement) = (subject.root(), place.placement_of(&subject.root()));
@@ -70,7 +70,12 @@ pub async fn read(
     let cluster = connect(&stack.folder, &assignment.cluster, &vault).await?;
     let (mut streams, mut opened, mut looked) =
         (SelectAll::new(), BTreeSet::new(), None::<Instant>);
-    let mut failure = None;
+    let (mut failure, pattern) = (None, filter.pattern()?);
+    if filter.has_times() {
+        let remark =
+            format!("the lines from {place} have no times, so they are not filtered by time");
+        let _ = sink.send(vec![LogLine::remark(&service, &remark)]).await;
+    }
     loop {
         if looked.is_none_or(|looked| *follow && looked.elapsed() >= POLL_INTERVAL) {
             let tail = if looked.is_none() {
@@ -102,9 +107,16 @@ pub async fn read(
                 let mask = vault.mask(Vec::new());
                 let text = |bytes| Content::Text { bytes, headless: false, more: 0 };
                 let line = |bytes| {
-                    shown(Some(&address), Line { at: clock::now(), content: text(bytes) }, &mask)
+                    shown(Some(&address), &Line { at: clock::now(), content: text(bytes) }, &mask)
                 };
-                lines.into_iter().map(line).collect()
+                let matches = |it: &LogLine| {
+                    pattern.as_ref().is_none_or(|pattern| pattern.is_match(&it.text))
+                };
+                let lines: Vec<_> = lines.into_iter().map(line).filter(matches).collect();
+                if lines.is_empty() {
+                    continue;
+                }
+                lines
             }
             Ok(Some((address, Err(why)))) if *follow => vec![LogLine::remark(&address, &why)],
             Ok(Some((address, Err(why)))) => {

@@ -5,6 +5,7 @@ pub mod files;
 
 use std::{ops::ControlFlow, time::Duration};
 
+use regex::Regex;
 use serde::{Deserialize, Serialize};
 use tokio::{
     runtime::Handle,
@@ -55,6 +56,41 @@ pub struct LogRequest {
     pub cluster: Option<Place>,
     pub tail: usize,
     pub follow: bool,
+    #[serde(default, skip_serializing_if = "LogFilter::is_empty")]
+    pub filter: LogFilter,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LogFilter {
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    /// A regular expression. It is matched after masking, so it cannot be used to guess a secret.
+    pub grep: Option<String>,
+}
+
+impl LogFilter {
+    pub fn pattern(&self) -> Result<Option<Regex>, String> {
+        let compile = |text: &String| {
+            Regex::new(text).map_err(|error| {
+                let error = error.to_string();
+                let why = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+                format!("`{}` is not a regular expression: {why}", text::shorten(text, 80))
+            })
+        };
+        self.grep.as_ref().map(compile).transpose()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn has_in_range(&self, at: Timestamp) -> bool {
+        self.since.is_none_or(|since| at >= since) && self.until.is_none_or(|until| at <= until)
+    }
+
+    pub fn has_times(&self) -> bool {
+        self.since.or(self.until).is_some()
+    }
 }
 
 /// Streams the logs that this machine can read. An empty batch means that all lines so far have
@@ -78,28 +114,28 @@ pub async fn read_here(
     };
     let read = move || {
         let how = (Some(wanted.tail), wanted.follow);
-        runtime.block_on(files::read(&stack, Some(&wanted.subject), how, emit))
+        runtime.block_on(files::read(&stack, &[Some(wanted.subject)], how, &wanted.filter, emit))
     };
     os::blocking(read).await.map_err(|error| error.to_string())
 }
 
-pub fn shown(address: Option<&Address>, Line { at, content }: Line, mask: &Mask) -> LogLine {
+pub fn shown(address: Option<&Address>, Line { at, content }: &Line, mask: &Mask) -> LogLine {
     let mut coloured = None;
     let text = match content {
         Content::Lost(bytes) => {
-            format!("… {} dropped unread at the log size limit", text::size(bytes))
+            format!("… {} dropped unread at the log size limit", text::size(*bytes))
         }
         Content::Text { bytes, headless, more } => {
-            let written = String::from_utf8_lossy(last_state(&bytes));
+            let written = String::from_utf8_lossy(last_state(bytes));
             let plain = text::without_colours(&written);
             let mut line = mask.line(&plain);
             let rest = line.split_off(line.floor_char_boundary(MAX_LINE_CHARS)).len() as u64 + more;
             let cut = (rest > 0).then(|| format!("… and {} more", text::size(rest)));
-            let line = [if headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
+            let line = [if *headless { "…" } else { "" }, &line, &cut.unwrap_or_default()].concat();
             coloured = (plain != written && plain == line).then(|| written.to_string());
             line
         }
     };
     let index = address.and_then(Address::index);
-    LogLine { address: address.cloned(), index, at, text, coloured }
+    LogLine { address: address.cloned(), index, at: *at, text, coloured }
 }

@@ -2,6 +2,8 @@
 //!
 //! Every write reloads Caddy, so each change is a single write and no-op writes are skipped.
 
+mod metrics;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
@@ -21,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    BalancerDriver, BalancerError, Pool, PoolChange, Pools,
+    BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
 };
@@ -67,6 +69,8 @@ pub struct Caddy {
 struct Reply {
     status: StatusCode,
     etag: Option<HeaderValue>,
+    bytes: Bytes,
+    /// The bytes as JSON, or null if they are not JSON.
     body: Value,
 }
 
@@ -158,10 +162,12 @@ impl Caddy {
                 let body = Limited::new(body, LARGEST_REPLY).collect().await?;
                 // Caddy 2.6 sends the ETag as a trailer.
                 let etag = head.headers.get(ETAG).or_else(|| body.trailers()?.get(ETAG)).cloned();
-                let body = serde_json::from_slice(&body.to_bytes()).unwrap_or_default();
+                let bytes = body.to_bytes();
+                let body = serde_json::from_slice(&bytes).unwrap_or_default();
                 Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Reply {
                     status: head.status,
                     etag,
+                    bytes,
                     body,
                 })
             };
@@ -245,6 +251,14 @@ impl BalancerDriver for Caddy {
             }
         }
         Err(format!("pool `{pool}` keeps being changed by another client").into())
+    }
+
+    async fn traffic(&self, pools: &BTreeSet<String>) -> Result<Measured> {
+        let config = self.get("/config/").await?.accepted()?.body;
+        let upstreams = self.get("/reverse_proxy/upstreams").await?.accepted()?.body;
+        let text = self.get("/metrics").await?.accepted()?.bytes;
+        let text = String::from_utf8_lossy(&text);
+        Ok(Measured::Totals(metrics::traffic(pools, &config, &upstreams, &text)))
     }
 
     /// Caddy 2.11 lists a removed upstream until its last request ends. 2.6 does not.

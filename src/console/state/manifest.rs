@@ -1,0 +1,45 @@
+//! Tracks which of the manifest's records have edits that are not applied.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{
+    model::{Address, Fields},
+    store::State,
+};
+
+#[derive(Default)]
+pub enum ManifestFile {
+    /// There is none, or it is too large to read and has not been edited since the last apply.
+    #[default]
+    Unread,
+    Invalid,
+    Read {
+        specs: BTreeMap<Address, Fields>,
+        unapplied: BTreeSet<Address>,
+    },
+}
+
+impl ManifestFile {
+    pub fn read(specs: BTreeMap<Address, Fields>) -> Self {
+        Self::Read { specs, unapplied: BTreeSet::new() }
+    }
+
+    pub fn compare_all(&mut self, store: &State) {
+        let Self::Read { specs, .. } = self else { return };
+        let all: BTreeSet<_> = specs.keys().chain(store.records.keys()).cloned().collect();
+        self.compare(store, &all);
+    }
+
+    /// Compares these records with the manifest form that was last applied to them.
+    pub fn compare(&mut self, store: &State, touched: &BTreeSet<Address>) {
+        let Self::Read { specs, unapplied } = self else { return };
+        for address in touched {
+            if specs.get(address) == store.records.get(address).map(|record| &record.value.manifest)
+            {
+                unapplied.remove(address);
+            } else {
+                unapplied.insert(address.clone());
+            }
+        }
+    }
+}
