@@ -14,7 +14,8 @@ use crate::model::ProcessId;
 
 /// The interval over which CPU time is measured.
 const SAMPLE: Duration = Duration::from_millis(100);
-const RECOUNT: Duration = Duration::from_secs(10);
+/// The time for which a launch's processes are remembered: for each launch, and at least.
+const RECOUNT: (Duration, Duration) = (Duration::from_millis(400), Duration::from_secs(10));
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
@@ -25,7 +26,7 @@ pub struct Usage {
 }
 
 /// Measures launches over time. Scanning all of the machine's processes is expensive, so the
-/// members found are reused while the launches stay the same, for up to [`RECOUNT`].
+/// members found are reused while the launches stay the same, for up to a minute.
 #[derive(Default)]
 pub struct Meter {
     launches: Vec<Metered>,
@@ -57,7 +58,11 @@ impl Meter {
     /// Sets the launches that the next reading measures.
     pub async fn set_targets(&mut self, leaders: &[ProcessId]) {
         let same = self.launches.iter().map(|launch| &launch.leader).eq(leaders);
-        if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < RECOUNT)) {
+        let recount = RECOUNT
+            .0
+            .saturating_mul(leaders.len().try_into().unwrap_or(u32::MAX))
+            .clamp(RECOUNT.1, 6 * RECOUNT.1);
+        if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < recount)) {
             return;
         }
         let processes = ProcessScan::take().await;

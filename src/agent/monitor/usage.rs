@@ -12,8 +12,9 @@ use crate::{
 };
 
 /// While a reader is watching, the interval is one second, and one more for every this many
-/// processes. Otherwise it is one recorded step.
+/// processes. Otherwise it is one recorded step for each of those seconds, up to [`LONGEST`].
 const PROCESSES_IN_A_SECOND: usize = 40;
+const LONGEST: Duration = Duration::from_secs(30);
 
 fn running(monitor: &Monitor) -> (Vec<Subject>, Vec<ProcessId>) {
     let state = &monitor.seen.lock().state;
@@ -30,9 +31,10 @@ pub async fn measure(monitor: &Monitor) {
     loop {
         let (subjects, leaders) = running(monitor);
         meter.set_targets(&leaders).await;
-        let shortest = Duration::from_secs(1 + (leaders.len() / PROCESSES_IN_A_SECOND) as u64);
+        let seconds = u32::try_from(1 + leaders.len() / PROCESSES_IN_A_SECOND).unwrap_or(u32::MAX);
+        let (shortest, usual) = (TICK * seconds, (FINE_STEP * seconds).min(LONGEST));
         let began = Instant::now();
-        while began.elapsed() < FINE_STEP {
+        while began.elapsed() < usual {
             sleep(TICK).await;
             let seen = monitor.seen.lock();
             let is_wanted =

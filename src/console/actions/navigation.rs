@@ -64,7 +64,10 @@ impl Console {
             }
             (Pane::Map, _) => {
                 let (all, selected) = map::items(self);
-                let at = selected.map_or(0, |at| step.from(at, GROUPS_IN_A_PAGE, all.len() - 1));
+                let moved = |at| step.from(at, GROUPS_IN_A_PAGE, all.len().saturating_sub(1));
+                // With nothing selected, the first step down goes to the first item.
+                let at = selected
+                    .map_or(if matches!(step, Move::Lines(1)) { 0 } else { moved(0) }, moved);
                 if let Some(address) = all.get(at).map(|item| item.address().clone()) {
                     self.listing.select(&self.store, address);
                     self.on_selection();

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use super::{
     actions::{Arguments, Done},
-    settings::keymap::{Command, Keymap},
+    settings::keymap::{BUILT_IN, Command, Keymap},
     state::Console,
 };
 use crate::render::Severity;
@@ -36,6 +36,7 @@ pub fn default_keymap() -> Keymap {
 }
 
 fn row(name: &str) -> Option<&'static Row> {
+    let name = name.trim_start_matches(BUILT_IN);
     TABLE.iter().find(|row| row.command.name == name)
 }
 

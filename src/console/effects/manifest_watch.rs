@@ -18,7 +18,7 @@ use crate::{
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A small manifest is also read this often, because a `source` file of it may have changed.
-const REREAD_AFTER: Duration = Duration::from_secs(15);
+const REREAD_AFTER: Duration = Duration::from_secs(30);
 /// A larger manifest is read only when it is newer than the last apply.
 const SMALL_BYTES: u64 = 128 << 10;
 

@@ -19,6 +19,8 @@ use crate::{
 /// The pause between two reports: with the embedded store, and with a shared one, through which
 /// each call to another machine's agent goes.
 const REPORT_EVERY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+/// With more samples than this in a report, the pause is a second longer.
+const MANY_SAMPLES: usize = 500;
 /// The pause while there is no report, so that a new agent shows soon.
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 
@@ -33,6 +35,7 @@ pub async fn reports(context: &Context, stack: &Stack) -> std::convert::Infallib
     loop {
         let report = observer.report(ReportRequest::default()).await;
         let (missing, is_shared) = (report.missing.clone(), stack.here.shared);
+        let extra = Duration::from_secs((report.figures.0.len() > MANY_SAMPLES).into());
         // Where no agent is needed, an idle console is left alone.
         if missing.is_none() || missing != last || is_shared {
             context.send(Message::Report(report.into())).await;
@@ -43,7 +46,8 @@ pub async fn reports(context: &Context, stack: &Stack) -> std::convert::Infallib
         }
         let is_quick = missing.is_some() && !is_shared;
         last = missing;
-        sleep(if is_quick { RETRY_AFTER } else { REPORT_EVERY[usize::from(is_shared)] }).await;
+        sleep(if is_quick { RETRY_AFTER } else { REPORT_EVERY[usize::from(is_shared)] + extra })
+            .await;
     }
 }
 

@@ -52,6 +52,9 @@ pub struct Command {
     rebound: bool,
 }
 
+/// The prefix of a built-in command whose name a custom one has taken.
+pub const BUILT_IN: &str = "builtin-";
+
 /// All commands, in footer order.
 pub struct Keymap(Vec<Command>);
 
@@ -95,7 +98,18 @@ impl Keymap {
         Ok(())
     }
 
+    /// Adds a custom command. It may take a name such as `events`, `fix` or `grep`, which operators
+    /// are likely to want. The built-in command then keeps its key, and gets a prefix.
     pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
+        let yields = |it: &Command| {
+            matches!(it.group, Group::Incident | Group::Demo) || ["grep", "raw"].contains(&name)
+        };
+        if let Some(own) =
+            self.0.iter_mut().find(|it| it.name == name && it.custom.is_none() && yields(it))
+        {
+            own.name = format!("{BUILT_IN}{name}").into();
+        }
+
         if self.named(name).is_some() || name.is_empty() || name.contains(char::is_whitespace) {
             return Err(format!(
                 "`{name}` is taken or is not a single word; choose another command name"

@@ -142,6 +142,14 @@ fn a_custom_command_gets_the_selection_in_variables() {
 }
 
 #[test]
+fn a_custom_command_may_be_named_events_and_the_built_in_one_keeps_its_key() {
+    let mut console = shop_with("[commands.events]\nrun = 'true'");
+    assert!(press(&mut console, "E").iter().any(|effect| matches!(effect, Effect::Observe(_))));
+    assert!(console.settings.keymap.named("events").unwrap().custom.is_some());
+    assert!(screen(&mut console, 80, 24).contains("[Events]"));
+}
+
+#[test]
 fn a_settings_error_reports_its_line_number() {
     let wrong = [
         ("\ntheme = 'drak'", "2: unknown variant `drak`"),

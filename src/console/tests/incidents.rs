@@ -391,3 +391,19 @@ fn a_sign_shows_edits_of_the_manifest_until_they_are_applied() {
     commit(&mut console, |txn| applied(txn, "file.a", &file, &[]));
     assert!(!screen(&mut console, 80, 24).contains("not applied"));
 }
+
+#[test]
+fn with_nothing_selected_in_the_map_j_goes_to_its_first_item_and_g_to_its_last() {
+    let after = |keys| {
+        let mut console = stack();
+        commit(&mut console, |txn| {
+            routed_service(txn, "api", "api", &[2]);
+            applied(txn, "file.a", &json!({ "path": "a" }), &[]);
+        });
+        console.listing.select(&console.store, at("file.a"));
+        press(&mut console, keys);
+        console.listing.selected().cloned()
+    };
+    assert_eq!(after("5j"), Some(at("route.api")));
+    assert_eq!(after("5G"), Some(at("route.shop")));
+}

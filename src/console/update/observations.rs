@@ -17,7 +17,7 @@ use crate::{
 /// While the state keeps changing, the verdict is worked out no more often than the first. Without
 /// any change or report, it is worked out after the second.
 const ASSESS_EVERY: (Duration, Duration) =
-    (Duration::from_millis(100), Duration::from_millis(1500));
+    (Duration::from_millis(100), Duration::from_millis(2500));
 const MAX_EVENTS: usize = 500;
 /// Reading the whole history of a larger stack would take too long.
 const MAX_RECORDS: usize = 5000;

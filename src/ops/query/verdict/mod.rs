@@ -27,6 +27,8 @@ struct Evidence<'a> {
     state: &'a State,
     report: &'a Report,
     now: Timestamp,
+    /// Whether any agent reports a record as stuck. If none does, no route has failed.
+    is_any_stuck: bool,
 }
 
 impl Evidence<'_> {
@@ -37,7 +39,8 @@ impl Evidence<'_> {
 
 /// Returns everything that is wrong, worst first, with at most one cause for each record.
 pub fn causes(kinds: &Kinds, state: &State, report: &Report, now: Timestamp) -> Vec<Cause> {
-    let evidence = Evidence { kinds, state, report, now };
+    let is_any_stuck = state.convergence.values().any(|it| it.phase.is_stuck());
+    let evidence = Evidence { kinds, state, report, now, is_any_stuck };
     let services =
         state.records_of(service::KIND).map(|it| (&it.address, Service::of(evidence, it)));
     let services: BTreeMap<_, _> = services.collect();

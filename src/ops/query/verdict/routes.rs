@@ -41,7 +41,7 @@ pub(super) fn cause(
         return None;
     }
     let traffic = || route.errors().or_else(|| route.stall()).or_else(|| route.slowness());
-    let failure = || match evidence.condition(&record.address) {
+    let failure = || match evidence.is_any_stuck.then(|| evidence.condition(&record.address))? {
         Condition::Failed(why) if !route::bindings(record).any(is_dead) => Some(
             (route.cause(Level::Warning, &first_line(&why)))
                 .with_remedy("reconcile".to_owned(), format!("reconcile {}", record.address)),
