@@ -120,6 +120,12 @@ impl Balancer {
         }
     }
 
+    /// Whether it works, and has had nothing to report lately.
+    pub fn is_idle(&self) -> bool {
+        matches!(self.contact(), Some(Contact::Answers | Contact::NoFigures(_)))
+            && self.answers.lock().slices.iter().all(|slice| slice.figures.0.is_empty())
+    }
+
     /// Returns the figures of about the last `span`. If the balancer leaves out what had no
     /// traffic, those of the `idle` subjects are zero.
     pub fn figures(&self, span: Duration, idle: &[Subject]) -> Figures {

@@ -56,12 +56,17 @@ const FRESH_WITHIN: Duration = Duration::from_secs(1);
 /// A large stack is assessed less often, so that doing so takes at most one part in this many of
 /// the agent's time.
 const ASSESSING_SHARE: u32 = 300;
+/// The longest time between two assessments.
+const ASSESSED_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Monitor {
     stack: Stack,
     seen: Mutex<Seen>,
     /// The revision of `seen.state`, once the store has been read.
     revision: watch::Sender<Option<Revision>>,
+    /// Notified once a second, after the balancers have been asked. The tasks share it, because
+    /// waking up is most of what an idle agent does.
+    tick: Notify,
     /// Wakes the recorder, so that an event can be read soon after it has happened.
     has_events: Notify,
     /// Makes the recorder read the whole state again, because the archive lacks some of it.
@@ -120,6 +125,11 @@ impl Seen {
         figures
     }
 
+    /// Whether nothing is wrong and nothing has traffic, so that there is nothing new to judge.
+    fn is_quiet(&self) -> bool {
+        self.incidents.open.is_empty() && self.balancers.values().all(|it| it.is_idle())
+    }
+
     fn report(&mut self, stack: &Stack, has_zeros: bool) -> Report {
         let contacts =
             self.balancers.iter().filter_map(|(at, it)| Some((at.clone(), it.contact()?)));
@@ -169,6 +179,7 @@ impl Monitor {
             stack: stack.clone(),
             seen: Mutex::default(),
             revision: watch::Sender::default(),
+            tick: Notify::new(),
             has_events: Notify::new(),
             relist: Notify::new(),
             deliveries: RwLock::default(),
@@ -231,19 +242,23 @@ impl Monitor {
 
     async fn assess_regularly(&self) {
         let _ = self.revision.subscribe().wait_for(Option::is_some).await;
-        let mut due = Instant::now();
+        let (mut assessed, mut assessed_at, mut cost) = (None, Instant::now(), Duration::ZERO);
         loop {
             let began = Instant::now();
             self.poll_balancers(false, TICK / 4).await;
-            if began >= due {
+            let revision = *self.revision.borrow();
+            let is_quiet = revision == assessed && self.seen.lock().is_quiet();
+            let pause = if is_quiet { ASSESSED_WITHIN } else { cost * ASSESSING_SHARE };
+            if assessed.is_none() || began - assessed_at >= pause.min(ASSESSED_WITHIN) {
                 let before = clock::thread_time();
                 self.assess();
-                due = began
-                    + (clock::thread_time().saturating_sub(before) * ASSESSING_SHARE)
-                        .min(WINDOW / 2);
+                cost = clock::thread_time().saturating_sub(before);
+                (assessed, assessed_at) = (revision, began);
             }
             prometheus::close_if_unwanted(self);
-            sleep(TICK.saturating_sub(began.elapsed())).await;
+            self.tick.notify_waiters();
+            let now = clock::now();
+            sleep((now.floor(TICK) + TICK).since(now)).await;
         }
     }
 

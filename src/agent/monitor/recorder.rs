@@ -7,7 +7,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{
     Monitor, TICK,
@@ -60,7 +60,11 @@ pub async fn follow_store(monitor: &Monitor) {
         let was_small = is_small();
         let resized = async {
             while is_small() == was_small {
-                sleep(if monitor.records.load(Relaxed) == usize::MAX { PAUSE } else { TICK }).await;
+                if monitor.records.load(Relaxed) == usize::MAX {
+                    sleep(PAUSE).await;
+                } else {
+                    monitor.tick.notified().await;
+                }
             }
         };
         // The scheduler reports the store's failures.
@@ -148,9 +152,10 @@ pub async fn recall(monitor: &Monitor) -> Incidents {
 pub async fn record(monitor: &Monitor) {
     let mut recorder = Recorder::default();
     loop {
-        let until_step = clock::now().floor(TICK) + TICK;
-        let _ = timeout(until_step.since(clock::now()), monitor.has_events.notified()).await;
-        sleep(PAUSE).await;
+        tokio::select! {
+            () = monitor.tick.notified() => {}
+            () = monitor.has_events.notified() => sleep(PAUSE).await,
+        }
         recorder.write(monitor, false).await;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{Monitor, TICK};
 use crate::{
@@ -33,9 +33,10 @@ pub async fn measure(monitor: &Monitor) {
         meter.set_targets(&leaders).await;
         let seconds = u32::try_from(1 + leaders.len() / PROCESSES_IN_A_SECOND).unwrap_or(u32::MAX);
         let (shortest, usual) = (TICK * seconds, (FINE_STEP * seconds).min(LONGEST));
-        let began = Instant::now();
+        // Ticks are not exactly a second apart.
+        let began = Instant::now() - TICK / 2;
         while began.elapsed() < usual {
-            sleep(TICK).await;
+            monitor.tick.notified().await;
             let seen = monitor.seen.lock();
             let is_wanted =
                 seen.asked.is_some_and(|at| at.elapsed() < FINE_STEP) || seen.usage.0.is_empty();

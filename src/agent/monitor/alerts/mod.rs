@@ -47,7 +47,7 @@ pub async fn run(monitor: &Arc<Monitor>) {
             let removal = Arc::new(Txn::default().remove(key).clone());
             let _ = timeout(STORE_TIMEOUT, monitor.stack.store.commit(removal)).await;
         }
-        sleep(TICK).await;
+        monitor.tick.notified().await;
     }
 }
 
