@@ -14,8 +14,10 @@ use crate::model::ProcessId;
 
 /// The interval over which CPU time is measured.
 const SAMPLE: Duration = Duration::from_millis(100);
-/// The time for which a launch's processes are remembered: for each launch, and at least.
-const RECOUNT: (Duration, Duration) = (Duration::from_millis(400), Duration::from_secs(10));
+/// The time between two scans grows by this much for each launch, within the limits below.
+const RECOUNT_PER_LAUNCH: Duration = Duration::from_millis(400);
+const MIN_RECOUNT: Duration = Duration::from_secs(10);
+const MAX_RECOUNT: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
@@ -26,7 +28,7 @@ pub struct Usage {
 }
 
 /// Measures launches over time. Scanning all of the machine's processes is expensive, so the
-/// members found are reused while the launches stay the same, for up to a minute.
+/// members found are reused while the launches stay the same, for up to [`MAX_RECOUNT`].
 #[derive(Default)]
 pub struct Meter {
     launches: Vec<Metered>,
@@ -58,10 +60,9 @@ impl Meter {
     /// Sets the launches that the next reading measures.
     pub async fn set_targets(&mut self, leaders: &[ProcessId]) {
         let same = self.launches.iter().map(|launch| &launch.leader).eq(leaders);
-        let recount = RECOUNT
-            .0
+        let recount = RECOUNT_PER_LAUNCH
             .saturating_mul(leaders.len().try_into().unwrap_or(u32::MAX))
-            .clamp(RECOUNT.1, 6 * RECOUNT.1);
+            .clamp(MIN_RECOUNT, MAX_RECOUNT);
         if same && (leaders.is_empty() || self.counted.is_some_and(|at| at.elapsed() < recount)) {
             return;
         }

@@ -33,7 +33,7 @@ pub async fn measure(monitor: &Monitor) {
         meter.set_targets(&leaders).await;
         let seconds = u32::try_from(1 + leaders.len() / PROCESSES_IN_A_SECOND).unwrap_or(u32::MAX);
         let (shortest, usual) = (TICK * seconds, (FINE_STEP * seconds).min(LONGEST));
-        // Ticks are not exactly a second apart.
+        // Rounds to the nearest tick. The first two can be too close for a CPU reading.
         let began = Instant::now() - TICK / 2;
         while began.elapsed() < usual {
             monitor.tick.notified().await;
