@@ -60,7 +60,7 @@ pub trait System: Send + Sync {
     /// Records an event. No decision depends on events, so the simulation drops them.
     fn record(&self, _event: Event) {}
 
-    fn record_members(&self, _change: MemberChange) {}
+    fn record_members(&self, _change: &MemberChange) {}
 
     /// Tells the monitor how large the stack is.
     fn set_record_count(&self, _count: usize) {}
@@ -121,7 +121,7 @@ impl System for RealSystem {
         self.monitor.record(event);
     }
 
-    fn record_members(&self, change: MemberChange) {
+    fn record_members(&self, change: &MemberChange) {
         self.monitor.record_members(change);
     }
 

@@ -1,13 +1,12 @@
 //! Takes in events from the rest of the agent, and derives those that only the store shows.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use super::{Monitor, Seen};
 use crate::{
-    kinds::{placement, service},
+    kinds::placement,
     model::{Address, ClusterReport, Endpoints, Here, Phase, ProcessState, Timestamp, text},
     monitor::{Event, EventKind, Sample, Subject},
-    ops,
     secrets::Mask,
     store::State,
 };
@@ -21,7 +20,8 @@ const LAST_LINES: (usize, usize) = (10, 300);
 pub struct MemberChange {
     pub at: Timestamp,
     pub binding: Address,
-    pub service: String,
+    /// The instance at each member's endpoint, where that is known.
+    pub instances: BTreeMap<SocketAddr, Address>,
     pub joined: Endpoints,
     pub left: Endpoints,
     /// Whether it only repaired a change that someone else had made.
@@ -34,9 +34,8 @@ impl Monitor {
         self.has_events.notify_one();
     }
 
-    pub fn record_members(&self, change: MemberChange) {
-        self.seen.lock().member_changes.push(change);
-        self.has_events.notify_one();
+    pub fn record_members(&self, change: &MemberChange) {
+        change.events().into_iter().for_each(|event| self.record(event));
     }
 }
 
@@ -64,18 +63,15 @@ pub fn make_safe(event: &mut Event, mask: &Mask) {
 }
 
 impl MemberChange {
-    pub fn events(&self, state: &State) -> Vec<Event> {
+    fn events(&self) -> Vec<Event> {
         let (route, balancer) = (self.binding.root(), self.binding.part().unwrap_or_default());
         if self.is_repair {
             let message =
                 format!("its members on {balancer} were not as applied, and were repaired");
             return vec![Event::new(self.at, &route, EventKind::Drift, message)];
         }
-        let Ok(service) = Address::new(service::KIND, &self.service) else { return Vec::new() };
-        let instances = ops::instances(state, &service);
         let event = |member: &SocketAddr, kind: EventKind| {
-            let instance = instances.iter().find(|instance| instance.endpoint == Some(*member));
-            let instance = instance.map(|instance| service.with_part(instance.index));
+            let instance = self.instances.get(member).cloned();
             let name =
                 instance.as_ref().map_or_else(|| member.to_string(), |it| it.short().to_owned());
             let message = format!("{name} {} {balancer}", kind.name());

@@ -91,7 +91,6 @@ struct Seen {
     incidents: Incidents,
     /// What is not in the archive yet.
     unwritten: Batch,
-    member_changes: Vec<MemberChange>,
     events_written: u64,
     /// When a reader last asked for the report.
     asked: Option<Instant>,

@@ -211,7 +211,6 @@ impl Recorder {
     fn collect(&mut self, monitor: &Monitor, now: Timestamp, is_last: bool) -> Batch {
         let seen = &mut *monitor.seen.lock();
         let mut batch = std::mem::take(&mut seen.unwritten);
-        batch.events.extend(seen.member_changes.drain(..).flat_map(|it| it.events(&seen.state)));
         let operations = batch
             .items
             .iter()

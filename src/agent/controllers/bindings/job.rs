@@ -2,7 +2,8 @@
 //! step.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -26,6 +27,7 @@ use crate::{
         service,
     },
     model::{Action, Address, Endpoints, Entry, StepStatus, TargetReport, Timestamp, fields},
+    ops,
     store::{State, Txn},
 };
 
@@ -40,6 +42,8 @@ pub struct Job {
     pub unrecorded: Endpoints,
     /// The members that are desired now, which may have changed since the job started.
     pub latest_members: Arc<Mutex<Endpoints>>,
+    /// The instance at each endpoint that may join or leave.
+    pub instances: BTreeMap<SocketAddr, Address>,
     /// Whether the balancer has answered a read.
     answered: AtomicBool,
 }
@@ -100,6 +104,7 @@ impl Job {
             state,
             unrecorded: Endpoints::new(),
             latest_members: Arc::default(),
+            instances: BTreeMap::new(),
             answered: false.into(),
         }
     }
@@ -115,6 +120,15 @@ impl Job {
             endpoints.extend(service::endpoint_of(entry));
         }
         endpoints
+    }
+
+    /// Returns the instances of the desired service, by endpoint.
+    pub fn instances_in(&self, whole: &State) -> Vec<(SocketAddr, Address)> {
+        let service =
+            self.desired.binding.as_ref().map(|it| Address::new(service::KIND, &it.service));
+        let Some(Ok(service)) = service else { return Vec::new() };
+        let instances = ops::instances(whole, &service).into_iter();
+        instances.filter_map(|it| Some((it.endpoint?, service.with_part(it.index)))).collect()
     }
 
     /// Returns the step needed according to the snapshot alone. Drift may need a step even if this
@@ -255,10 +269,10 @@ impl Job {
             return Ok(None);
         };
         if let Some(PoolChange { add, drain, .. }) = &change {
-            self.writer.system.record_members(MemberChange {
+            self.writer.system.record_members(&MemberChange {
                 at: self.now(),
                 binding: self.address.clone(),
-                service: binding.service.clone(),
+                instances: self.instances.clone(),
                 joined: add.clone(),
                 left: drain.clone(),
                 is_repair: self.expected().is_none(),

@@ -60,6 +60,8 @@ struct BindingStatus {
     /// The service's instances since the last successful job. While a shared store is unreachable,
     /// the agent adds healthy ones to the pool and cannot record that.
     unrecorded: Endpoints,
+    /// The instance at each member's endpoint. Its entry may be gone by the time that it leaves.
+    instances: BTreeMap<SocketAddr, Address>,
     /// Whether the balancer rejected the last job's write.
     refused: bool,
     failing_since: Option<Instant>,
@@ -161,6 +163,11 @@ impl Bindings {
                 let now = self.writer.system.now();
                 status.step =
                     job.expected().map(|it| StepReport::running(address.clone(), it, now));
+                if status.step.is_some() || status.instances.is_empty() {
+                    status.instances.retain(|endpoint, _| status.holds.contains(endpoint));
+                    status.instances.extend(job.instances_in(state));
+                    job.instances.clone_from(&status.instances);
+                }
                 job.run()
             });
         }
