@@ -58,12 +58,18 @@ pub fn in_parallel(
     seeds: Range<u64>,
     failure: impl Fn(u64) -> Option<String> + Sync,
 ) -> Vec<String> {
+    on_all_cores(seeds, |own| own.filter_map(&failure).take(5).collect())
+}
+
+/// Gives each core its part of the seeds, and returns all their results.
+pub fn on_all_cores<T: Send>(
+    seeds: Range<u64>,
+    work: impl Fn(&mut dyn Iterator<Item = u64>) -> Vec<T> + Sync,
+) -> Vec<T> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let try_some = |first| -> Vec<_> {
-        seeds.clone().skip(first).step_by(threads).filter_map(&failure).take(5).collect()
-    };
+    let part = |first| work(&mut seeds.clone().skip(first).step_by(threads));
     std::thread::scope(|scope| {
-        let running: Vec<_> = (0..threads).map(|at| scope.spawn(move || try_some(at))).collect();
+        let running: Vec<_> = (0..threads).map(|at| scope.spawn(move || part(at))).collect();
         running.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     })
 }

@@ -18,6 +18,7 @@
 //! | [`os`], [`model`] | Linux system calls; plain types and their rules |
 
 mod agent;
+mod autoscale;
 mod cli;
 mod console;
 mod demo;

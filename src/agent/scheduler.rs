@@ -150,6 +150,7 @@ impl<'a> Scheduler<'a> {
         let (mut cx, controllers) = self.context();
         let (state, here) = (cx.state, cx.here);
         for controller in controllers.iter_mut().filter(|it| chosen(&***it)) {
+            controller.begin_round(&cx);
             let kind = controller.kind();
             let addresses: BTreeSet<_> = if let Some(scope) = scope {
                 scope.iter().filter(|address| address.kind() == kind).cloned().collect()
@@ -278,7 +279,8 @@ impl<'a> Scheduler<'a> {
             self.save_last_known().await;
         }
         let mut results = self.reconcile_due(is_full);
-        let waiting = results.values().any(|out| out.phase == Phase::Working);
+        let waiting =
+            results.values().any(|out| out.phase == Phase::Working && !out.is_waiting_long);
         let all = self.results.values().chain(results.values());
         let mut active: Vec<_> = all.flat_map(|out| out.active.iter().cloned()).collect();
         active.extend(self.bindings.active());

@@ -10,11 +10,12 @@ use std::{
 };
 
 use async_trait::async_trait;
+use tokio::time::Instant;
 
-use super::monitor::{MemberChange, Monitor};
+use super::monitor::{LoadQuery, MemberChange, Monitor, RecentTraffic};
 use crate::{
     drivers::balancer::{BalancerDriver, Spec},
-    model::{Endpoints, ProcessId, Revision, Timestamp},
+    model::{Address, Endpoints, ProcessId, Revision, Timestamp},
     monitor::Event,
     os::{self, Folder, clock, files, port},
 };
@@ -56,6 +57,18 @@ pub trait System: Send + Sync {
     fn start_of(&self, _process: &ProcessId) -> Option<Timestamp> {
         None
     }
+
+    /// Returns the traffic of a service's instances since `after`, once there is a new reading, and
+    /// how many requests the service had in the last `recent`.
+    async fn traffic(
+        &self,
+        service: &Address,
+        after: Option<Instant>,
+        recent: Duration,
+    ) -> RecentTraffic;
+
+    /// Returns a whole service's load, or `None` if the figure is missing.
+    async fn load(&self, service: &Address, query: &LoadQuery) -> Option<f64>;
 
     /// Records an event. No decision depends on events, so the simulation drops them.
     fn record(&self, _event: Event) {}
@@ -115,6 +128,19 @@ impl System for RealSystem {
 
     fn start_of(&self, process: &ProcessId) -> Option<Timestamp> {
         Some(clock::start_of(process))
+    }
+
+    async fn traffic(
+        &self,
+        service: &Address,
+        after: Option<Instant>,
+        recent: Duration,
+    ) -> RecentTraffic {
+        self.monitor.traffic(service, after, recent).await
+    }
+
+    async fn load(&self, service: &Address, query: &LoadQuery) -> Option<f64> {
+        self.monitor.load(service, query).await
     }
 
     fn record(&self, event: Event) {

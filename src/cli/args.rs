@@ -145,7 +145,7 @@ pub enum Command {
     Scale {
         /// The service to scale
         name: String,
-        /// The new count (N), or a change to it (+N or -N)
+        /// The new count (N), a change to it (+N or -N), or `auto` to resume the autoscaler
         #[arg(allow_negative_numbers = true)]
         count: Count,
         #[command(flatten)]
@@ -238,6 +238,11 @@ pub enum Command {
         /// Show only the newest N changes [default: 30; with --json, all]
         #[arg(long, short = 'n', value_name = "N")]
         limit: Option<usize>,
+    },
+    /// Let a canary's rollout go on to all instances
+    Promote {
+        /// The service that has the canary
+        name: String,
     },
     /// Restore an older spec of a record as a new revision, or roll back a whole deploy
     Rollback {

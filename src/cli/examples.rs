@@ -47,6 +47,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
             "trueup scale web 5",
             "trueup scale web +1 # safe while others scale too",
             "trueup scale web -2 --if-revision 1482 # only if it is unchanged",
+            "trueup scale web auto # resume the autoscaler",
         ],
     ),
     ("set", &["trueup set web env.MODE=prod stop_timeout=30s", "trueup set web --unset env.MODE"]),
@@ -77,6 +78,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         ],
     ),
     ("history", &["trueup history", "trueup history web -n 5"]),
+    ("promote", &["trueup promote web # `trueup rollback` ends the canary instead"]),
     (
         "rollback",
         &[

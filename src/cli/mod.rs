@@ -154,6 +154,7 @@ async fn dispatch(
             to: to.map(Revision),
             guard: expected.into(),
         },
+        Some(Command::Promote { name }) => Request::Promote { name },
         Some(Command::Destroy) => Request::Destroy,
         Some(Command::Refresh { scope, check }) => Request::Refresh { names: scope.names, check },
         Some(Command::Reconcile { scope, check }) => {

@@ -8,7 +8,10 @@ use super::{
 use crate::{
     model::{Merged, ProcessState, Timestamp, text},
     monitor::Traffic,
-    ops::{self, HostState, HostStatus, InstanceView, Result, Status, TaskStatus, Variable},
+    ops::{
+        self, HostState, HostStatus, InstanceView, Result, RolloutView, Status, TaskStatus,
+        Variable,
+    },
     render::{self, Severity, plan, traffic},
 };
 
@@ -63,6 +66,8 @@ fn print_status(status: &Status) {
     print_tasks(status);
     print_routes(status);
     print_traffic(status);
+    print_rollouts(status);
+    print_autoscalers(status);
     print_remarks(status);
 }
 
@@ -219,6 +224,29 @@ fn print_traffic(status: &Status) {
         &[&["TRAFFIC (10s)"][..], &traffic::HEADINGS].concat(),
         routes.chain(instances).collect(),
     );
+}
+
+fn print_rollouts(status: &Status) {
+    for service in &status.services {
+        let Some(rollout) = &service.rollout else { continue };
+        let rows = [&rollout.old, &rollout.new].map(|it| {
+            (Severity::Plain, [it.version.clone()].into_iter().chain(it.cells()).collect())
+        });
+        let title = format!("ROLLOUT {}", service.address.name());
+        section(&[&[&*title][..], &RolloutView::HEADINGS].concat(), rows.into());
+        output::line(rollout.severity, &rollout.message);
+    }
+}
+
+fn print_autoscalers(status: &Status) {
+    let rows = status.services.iter().filter_map(|service| {
+        let own = service.autoscale.as_ref()?;
+        Some((
+            own.severity,
+            vec![service.address.to_string(), own.state.to_owned(), own.message.clone()],
+        ))
+    });
+    section(&["AUTOSCALER", "STATE"], rows.collect());
 }
 
 fn print_remarks(status: &Status) {

@@ -9,7 +9,7 @@ use crate::os::http_client;
 
 const PAGES: [&str; 4] = ["/", "/basket", "/search?q=widget", "/checkout"];
 /// The mean number of requests a second, and how far it swings to either side.
-const RATE: (f64, f64) = (40.0, 12.0);
+const RATE: (f64, f64) = (40.0, 5.0);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn visit(urls: Vec<Url>) -> io::Result<()> {

@@ -70,7 +70,7 @@ impl Kind for Host {
         &SCHEMA
     }
 
-    fn defaults(&self) -> Fields {
+    fn defaults(&self, _: &Fields) -> Fields {
         fields::of(&json!({ "state": "running" }))
     }
 

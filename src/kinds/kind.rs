@@ -115,7 +115,7 @@ pub trait Kind: Provider {
     fn schema(&self) -> &Schema;
 
     /// Returns default values that are stored in every record, even if the manifest omits them.
-    fn defaults(&self) -> Fields {
+    fn defaults(&self, _spec: &Fields) -> Fields {
         Fields::new()
     }
 
@@ -239,7 +239,7 @@ impl dyn Kind + '_ {
     }
 
     pub fn completed(&self, spec: Fields) -> Fields {
-        let defaults = self.defaults();
+        let defaults = self.defaults(&spec);
         if defaults.is_empty() { spec } else { defaults.into_iter().chain(spec).collect() }
     }
 

@@ -16,7 +16,7 @@ use super::{
     service,
 };
 use crate::{
-    drivers::balancer::{BalancerDriver, Pool, PoolChange, Rule},
+    drivers::balancer::{BalancerDriver, Pool, PoolChange, Rule, weights::Weights},
     engine::{Call, Editor, Provider, within},
     model::{Address, Difference, Endpoints, Entry, Fields, Observation, Record, Span, fields},
     os::Folder,
@@ -145,6 +145,7 @@ impl Spec {
             pool: self.pool(at),
             drain_timeout,
             members,
+            weights: Weights::new(),
         }
     }
 }
@@ -162,6 +163,9 @@ pub struct RouteBinding {
     pub drain_timeout: Span,
     /// Members are recorded here before they are added. A route never removes any other member.
     pub members: Endpoints,
+    /// Set while some of the members are canaries.
+    #[serde(default, skip_serializing_if = "Weights::is_empty")]
+    pub weights: Weights,
 }
 
 impl RouteBinding {
@@ -196,8 +200,15 @@ impl RouteBinding {
     pub fn change(&self, found: &Pool, owned: &Endpoints) -> Option<PoolChange> {
         let add = &self.members - &found.serving;
         let drain = &(&(&found.serving | &found.partial) & owned) - &self.members;
-        let needed = !add.is_empty() || !drain.is_empty() || found.rule != self.rule;
-        needed.then(|| PoolChange { rule: self.rule.clone(), add, drain })
+        let is_misweighted = |member| {
+            self.weights.get(member).is_some_and(|it| found.weights.get(member) != Some(it))
+        };
+        let needed = !add.is_empty()
+            || !drain.is_empty()
+            || found.rule != self.rule
+            || self.members.iter().any(is_misweighted);
+        let weights = Some(self.weights.clone()).filter(|it| !it.is_empty());
+        needed.then(|| PoolChange { rule: self.rule.clone(), add, drain, weights })
     }
 }
 
@@ -223,6 +234,16 @@ pub fn has_no_targets(record: &Record) -> bool {
 
 /// The key under which a binding's entry keeps the members of a step whose outcome is unknown.
 pub const INHERITED: &str = "inherited";
+
+/// The key under which a binding's entry notes that its pool may have weights.
+pub const WEIGHTED: &str = "weighted";
+
+/// Returns whether the binding at `address` may have set weights, and not yet removed them.
+pub fn is_weighted(state: &State, address: &Address) -> bool {
+    state
+        .copies(address)
+        .any(|it| it.inputs.contains_key("weights") || it.private.contains_key(WEIGHTED))
+}
 
 /// Returns every member that the binding at `address` may have added, and therefore may remove.
 pub fn owned(state: &State, address: &Address) -> Endpoints {

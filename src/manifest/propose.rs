@@ -5,7 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Manifest, ManifestError, ManifestErrors, relations};
 use crate::{
-    kinds::{Kinds, service, var},
+    kinds::{
+        Kinds,
+        service::{self, autoscale},
+        var,
+    },
     model::{Address, Fields, Here, Record, Timestamp, fields},
     schema::Problem,
     secrets::Keys,
@@ -57,6 +61,9 @@ impl Manifest {
                 (None, Some(live)) => live.spec.clone(),
                 (None, None) => continue,
             };
+            if let Some(live) = live.filter(|_| address.kind() == service::KIND) {
+                autoscale::keep_count(&mut merged, &live.spec);
+            }
             let given = handling.vars.get(address);
             merged.extend(given.map(|value| (var::VALUE.to_owned(), value.as_str().into())));
             let merged = kind.completed(merged);
@@ -68,6 +75,7 @@ impl Manifest {
                     extra: live.map(|live| live.extra.clone()).unwrap_or_default(),
                     ..Record::new(address.clone(), checked.spec.clone(), checked.dependencies())
                 };
+                autoscale::carry_over(&mut record, live.map(|live| &live.value));
                 for (name, path) in &checked.secrets {
                     match fingerprint(address, name) {
                         Ok(fingerprint) => drop(record.secrets.insert(name.clone(), fingerprint)),

@@ -19,7 +19,7 @@ pub struct Author {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     pub address: Address,
-    /// The sequence number of this change at its address.
+    /// The sequence number of this change at its address. The autoscaler's are counted separately.
     pub serial: u64,
     /// The original revision, set only for a change imported from another store.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,9 +49,16 @@ pub struct Change {
     /// For a deletion: the record's `home`, where a rollback recreates it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<Place>,
+    /// Why the autoscaler made the change, or what the change did to the autoscaler.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
 }
 
 impl Change {
+    pub fn is_autoscaled(&self) -> bool {
+        self.author.verb == Verb::Autoscale
+    }
+
     /// Whether the change goes beyond the routine fields (`instances`, `state` and `annotation`).
     pub fn is_substantial(&self) -> bool {
         self.created

@@ -17,6 +17,7 @@ mod planned;
 pub mod quoting;
 mod record;
 mod report;
+pub mod rollout;
 pub mod secret_ref;
 mod serving;
 pub mod template;

@@ -79,6 +79,9 @@ pub enum Verb {
     Import,
     Resolve,
     Forget,
+    Promote,
+    /// A change of a count by the autoscaler.
+    Autoscale,
     /// The agent's own operation, which lasts as long as the agent runs.
     Agent,
 }
@@ -122,6 +125,8 @@ impl Verb {
             Self::Import => "import",
             Self::Resolve => "resolve",
             Self::Forget => "forget",
+            Self::Promote => "promote",
+            Self::Autoscale => "autoscale",
             Self::Agent => "agent",
         }
     }

@@ -49,6 +49,27 @@ pub struct Record {
     /// `on`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub home: Option<Place>,
+    /// For a service with a canary: whether a rollback wrote this spec, which then needs none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_canary: bool,
+    #[serde(default, skip_serializing_if = "Autoscaling::is_unused")]
+    pub autoscaling: Autoscaling,
+}
+
+/// What a service's record keeps about its autoscaler. It is no part of the spec, so neither an
+/// apply nor a rollback changes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Autoscaling {
+    /// The serial of the autoscaler's latest change in the history.
+    pub serial: u64,
+    /// Who paused the autoscaler by setting the count by hand.
+    pub paused: Option<Signature>,
+}
+
+impl Autoscaling {
+    fn is_unused(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,6 +103,8 @@ impl Record {
             signatures: BTreeMap::new(),
             rolled_back: None,
             home: None,
+            skips_canary: false,
+            autoscaling: Autoscaling::default(),
         }
     }
 

@@ -13,7 +13,7 @@ pub use self::{
     archive::{Archive, Batch, Chart, FINE_STEP, Moment},
     cause::{Cause, Incident, Remedy},
     event::{Event, EventFilter, EventKind},
-    report::{Contact, Report, ReportRequest, socket},
+    report::{Contact, Load, Report, ReportRequest, socket},
     sample::{Figures, Sample, Stall, Subject, Traffic, WINDOW},
 };
 pub use crate::model::Level;

@@ -22,6 +22,14 @@ pub struct ReportRequest {
     pub fresh_at: Option<Revision>,
 }
 
+/// What a service's autoscaler last read.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Load {
+    Known(f64),
+    Missing { why: String, since: Timestamp },
+}
+
 /// Whether a balancer answers its agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -40,6 +48,7 @@ pub enum Contact {
 pub struct Report {
     pub figures: Figures,
     pub balancers: BTreeMap<Address, Contact>,
+    pub loads: BTreeMap<Address, Load>,
     /// When the trouble with each record began.
     pub onsets: BTreeMap<Address, Timestamp>,
     /// The worst recent incident that affected users and is over.
@@ -61,6 +70,7 @@ impl Report {
     pub fn merge(&mut self, mut other: Self) {
         self.figures.merge(other.figures);
         self.balancers.append(&mut other.balancers);
+        self.loads.append(&mut other.loads);
         for (address, since) in other.onsets {
             self.onsets.entry(address).and_modify(|it| *it = since.min(*it)).or_insert(since);
         }

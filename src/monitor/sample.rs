@@ -183,6 +183,12 @@ impl Figures {
         self.0.get(subject)
     }
 
+    /// Returns the figures of a record's instances or bindings.
+    pub fn parts(&self, root: &Address) -> impl Iterator<Item = (&Subject, &Sample)> {
+        let prefix = format!("{root}[");
+        self.0.range(Subject(prefix.clone())..).take_while(move |(it, _)| it.0.starts_with(&prefix))
+    }
+
     pub fn traffic(&self, subject: &Subject) -> Option<Traffic> {
         self.get(subject)?.traffic()
     }

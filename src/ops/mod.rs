@@ -28,6 +28,7 @@ pub use self::{
         scaling::scaling,
     },
     query::{
+        autoscalers::AutoscalerView,
         events::{changes, events, with_recorded},
         history::{Event, history, is_deploy},
         instances::{InstanceView, environment, instances, ready},
@@ -36,6 +37,7 @@ pub use self::{
         observer::{Gathered, Observer},
         overrides::{Variable, overrides},
         places::{HostState, HostStatus, places},
+        rollouts::RolloutView,
         status::{Status, status, status_at},
         tasks::TaskStatus,
         verdict::{Verdict, causes},
@@ -57,7 +59,10 @@ pub use self::{
         source::Source,
         start_agent::{own_agent, wants_agent},
     },
-    write::edit::{Assignment, Count, Edit},
+    write::{
+        autoscaled::write_autoscaled,
+        edit::{Assignment, Count, Edit},
+    },
 };
 #[cfg(test)]
 pub use self::{

@@ -13,7 +13,7 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 
 use super::{meter::Meter, path, request::OwnReply};
-use crate::drivers::balancer::{self, PoolChange, Rule, builtin::TrafficReply};
+use crate::drivers::balancer::{self, PoolChange, Rule, builtin::TrafficReply, weights::Weights};
 
 const NO_ROUTE: OwnReply = OwnReply(404, "no route for this host and path");
 
@@ -44,6 +44,9 @@ struct Pool {
     rule: Option<Arc<Rule>>,
     serving: Vec<Member>,
     draining: Vec<(SocketAddr, Weak<SocketAddr>)>,
+    weights: Weights,
+    /// The running sum of the serving members' weights. Empty if there are no weights.
+    weight_sums: Vec<u64>,
     turn: AtomicUsize,
     meter: Arc<Meter>,
 }
@@ -52,6 +55,25 @@ impl Pool {
     fn drain(&mut self, leaves: impl Fn(&SocketAddr) -> bool) {
         let leaving = self.serving.extract_if(.., |member| leaves(member));
         self.draining.extend(leaving.map(|member| (*member, Arc::downgrade(&member))));
+    }
+
+    fn sum_weights(&mut self) {
+        let weighted = self.serving.iter().filter(|_| !self.weights.is_empty());
+        let sums = weighted.scan(0, |sum, member| {
+            *sum += u64::from(self.weights.get(member).copied().unwrap_or(1));
+            Some(*sum)
+        });
+        self.weight_sums = sums.collect();
+    }
+
+    /// Returns the position of the member whose turn it is.
+    fn next_turn(&self) -> usize {
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
+        let Some(&total) = self.weight_sums.last() else { return turn % self.serving.len().max(1) };
+        // Multiples of the golden ratio spread evenly and have no period, so a canary gets its share
+        // of even a few requests, and of each kind of request that comes at a regular interval.
+        let fraction = (turn as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+        self.weight_sums.partition_point(|&sum| sum <= (fraction * total) >> 32)
     }
 }
 
@@ -86,7 +108,7 @@ impl Table {
 }
 
 impl Pools {
-    /// Returns the next member in round-robin order that this request has not tried, and its pool's
+    /// Returns the next member, in round-robin order or by weight, that this request has not tried, and its pool's
     /// rule and meter. If the pool has no such member, the request is counted as unanswered.
     pub fn pick(
         &self,
@@ -106,8 +128,7 @@ impl Pools {
         }
         let pools = names.iter().filter_map(|name| table.pools.get(name));
         let pool = pools.max_by_key(|pool| !pool.serving.is_empty()).ok_or(NO_ROUTE)?;
-        let turn = pool.turn.fetch_add(1, Ordering::Relaxed) % pool.serving.len().max(1);
-        let (earlier, later) = pool.serving.split_at(turn);
+        let (earlier, later) = pool.serving.split_at(pool.next_turn().min(pool.serving.len()));
         let member = later.iter().chain(earlier).find(|&member| !tried.contains(member));
         if let Some((member, rule)) = member.zip(pool.rule.clone()) {
             return Ok((member.clone(), rule, pool.meter.clone()));
@@ -139,10 +160,17 @@ impl Pools {
                 pool.serving.push(address.into());
             }
         }
+        if let Some(weights) = change.weights {
+            pool.weights = weights;
+        }
+        pool.sum_weights();
     }
 
     pub fn release(&self, name: &str) {
-        self.0.write().set_rule(name, None).drain(|_| true);
+        let mut table = self.0.write();
+        let pool = table.set_rule(name, None);
+        pool.drain(|_| true);
+        (pool.weights, pool.weight_sums) = Default::default();
     }
 
     pub fn read(&self, name: &str) -> balancer::Pool {
@@ -153,6 +181,7 @@ impl Pools {
             rule: pool.rule.as_deref().cloned(),
             serving: pool.serving.iter().map(|member| **member).collect(),
             draining: pool.draining.iter().map(|&(address, _)| address).collect(),
+            weights: pool.weights.clone(),
             ..balancer::Pool::default()
         };
         if described == balancer::Pool::default() {
@@ -177,6 +206,7 @@ mod tests {
             }),
             add: set(add),
             drain: set(drain),
+            weights: None,
         }
     }
 
@@ -204,6 +234,22 @@ mod tests {
         assert_eq!(pools.read("p").draining, Endpoints::from([endpoint(1)]));
         drop(request);
         assert_eq!(pools.read("p").draining, Endpoints::new());
+    }
+
+    #[test]
+    fn a_member_gets_its_share_of_every_kind_of_request_until_the_weights_are_removed() {
+        let pools = Pools::default();
+        let weigh = |weights: &[(u16, u32)]| {
+            let weights = Some(weights.iter().map(|&(port, it)| (endpoint(port), it)).collect());
+            pools.change("p", PoolChange { weights, ..change(None, "/", &[1, 2, 3, 4], &[]) });
+            (0..1000).map(|_| pools.pick("", "/", &[]).unwrap().0.port()).collect::<Vec<_>>()
+        };
+        let ports = weigh(&[(1, 3), (2, 1), (3, 3), (4, 3)]);
+        for step in [1, 2, 5, 10] {
+            let own = ports.iter().step_by(step).filter(|&&port| port == 2).count();
+            assert!(own.abs_diff(100 / step) <= 2, "{own} of every {step}");
+        }
+        assert_eq!(weigh(&[]).iter().filter(|&&port| port == 2).count(), 250);
     }
 
     #[test]

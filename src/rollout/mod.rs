@@ -2,6 +2,7 @@
 //! and the time to the next moves. It keeps no state, so a restarted agent continues where the last
 //! one stopped.
 
+pub mod guard;
 mod round;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use crate::model::{Generation, ProcessReport, ProcessState, Span, Timestamp};
 const CRASH_LOOP: u32 = 3;
 
 #[derive(Clone, Debug)]
+#[expect(clippy::struct_excessive_bools, reason = "the flags are independent")]
 pub struct Goal {
     /// The instance indices that should run on this host.
     pub indices: BTreeSet<u32>,
@@ -31,6 +33,10 @@ pub struct Goal {
     pub batch: BTreeSet<u32>,
     /// Whether the batch replaces existing instances, as opposed to adding new ones.
     pub batch_replaces: bool,
+    /// While there is a canary: the only indices that may get the new version.
+    pub canaries: Option<BTreeSet<u32>>,
+    /// Whether to return even healthy instances to the last good version.
+    pub reverts: bool,
     pub timeout: Duration,
     /// How long an instance of an unproven version must stay healthy.
     pub min_healthy: Duration,
@@ -65,9 +71,11 @@ pub struct Instance {
     pub current: bool,
     /// Whether the instance runs the last good version.
     pub proven: bool,
-    /// Whether the instance may serve traffic but has not yet stayed up long enough to rule out an
-    /// early crash.
+    /// Whether the instance may serve traffic but must not replace another yet: it may still crash
+    /// early, or its traffic is being judged.
     pub on_trial: bool,
+    /// Whether it was taken out of the balancers because its version fails requests.
+    pub is_faulty: bool,
     pub port: Option<u16>,
     pub stage: Stage,
     pub process: ProcessReport,

@@ -62,7 +62,8 @@ impl Goal {
     }
 
     fn is_under_way(&self) -> bool {
-        self.version_choice != VersionChoice::Holding && !self.batch.is_empty()
+        self.version_choice != VersionChoice::Holding
+            && (!self.batch.is_empty() || self.canaries.is_some())
     }
 
     /// Returns whether the instance is starting on the last good version, for a scale-up that could
@@ -95,7 +96,7 @@ impl Round<'_> {
             return self.advance(busy);
         }
         let preferred = copies.iter().max_by_key(|copy| {
-            (copy.current, copy.can_take_over(), copy.is_healthy(), copy.slot)
+            (copy.current, copy.can_take_over(), copy.is_healthy(), copy.proven, copy.slot)
         })?;
         let is_surplus = |copy: &&&Instance| {
             !goal.indices.contains(&index)
@@ -104,7 +105,9 @@ impl Round<'_> {
                     && goal.version_choice != VersionChoice::NoVersion)
                 || (copy.slot != preferred.slot
                     && (preferred.can_take_over()
-                        || (preferred.rejection.is_none() && !copy.is_healthy())))
+                        || (preferred.rejection.is_none()
+                            && !copy.is_healthy()
+                            && !(copy.proven && goal.canaries.is_some()))))
         };
         match copies.iter().find(is_surplus) {
             Some(surplus) => Some(Move::Retire(surplus.slot)),
@@ -180,15 +183,16 @@ impl Round<'_> {
         let goal = self.goal;
         let empty = indices.iter().filter(|(_, copies)| copies.is_empty()).map(|(&index, _)| index);
         let empty: BTreeSet<u32> = empty.collect();
-        if goal.is_trying() && goal.batch.is_empty() && !empty.is_empty() {
+        if goal.is_trying() && !goal.is_under_way() && !empty.is_empty() {
             self.moves.push(Move::Batch { indices: empty.clone(), replaces: false });
         }
         let has_served = |new: &Instance| new.current && !new.proven && new.stage == Stage::Settled;
-        let falls_back = goal.version_choice == VersionChoice::Trying { fallback: true }
-            && goal.is_under_way()
-            && !self.instances.iter().any(has_served);
+        let can_fall_back = goal.version_choice == VersionChoice::Trying { fallback: true };
+        let falls_back =
+            can_fall_back && goal.is_under_way() && !self.instances.iter().any(has_served);
         for index in empty {
-            let is_fallback = falls_back && !goal.batch.contains(&index);
+            let is_fallback = (falls_back && !goal.batch.contains(&index))
+                || (can_fall_back && goal.canaries.is_some());
             self.start(index, if is_fallback { Move::FallBack } else { Move::Start });
         }
     }
@@ -202,13 +206,17 @@ impl Round<'_> {
                 (!old.current && !self.taken.contains(&old.slot.index)).then_some(old)
             })
             .collect();
+        if let Some(canaries) = &goal.canaries {
+            let due = outdated.iter().map(|old| old.slot.index).filter(|it| canaries.contains(it));
+            return due.for_each(|index| self.start(index, Move::Start));
+        }
         // A batch of added indices can be larger than the batch size. If they got the good version
         // while the rollout waited, they take their turn like any other.
         let resumes_batch = goal.batch_replaces || goal.version_choice == VersionChoice::Holding;
         let is_due = |old: &&&Instance| {
             (resumes_batch && goal.batch.contains(&old.slot.index))
                 || (goal.version_choice == VersionChoice::Holding
-                    && (!old.is_healthy() || old.process.crashes > 0))
+                    && (!old.is_healthy() || old.is_faulty || old.process.crashes > 0))
         };
         let mut due: BTreeSet<u32> =
             outdated.iter().filter(is_due).map(|old| old.slot.index).collect();
@@ -223,7 +231,7 @@ impl Round<'_> {
             [only] => self.taken.contains(&only.slot.index) && !goal.is_fallback(only),
             _ => true,
         };
-        if goal.version_choice != VersionChoice::Holding
+        if (goal.version_choice != VersionChoice::Holding || goal.reverts)
             && goal.may_begin
             && due.is_empty()
             && !indices.values().any(is_changing)
@@ -240,9 +248,9 @@ impl Round<'_> {
             // Replace unhealthy instances first, since that costs no capacity.
             outdated.sort_by_key(|old| old.is_healthy());
             due.extend(outdated.iter().take(goal.batch_size).map(|old| old.slot.index));
-            self.moves.extend(
-                (!due.is_empty()).then(|| Move::Batch { indices: due.clone(), replaces: true }),
-            );
+            if !due.is_empty() && !goal.reverts {
+                self.moves.push(Move::Batch { indices: due.clone(), replaces: true });
+            }
         }
         for index in due {
             self.start(index, Move::Start);

@@ -15,6 +15,8 @@ fn goal(count: u32, version_choice: VersionChoice) -> Goal {
         batch_replaces: true,
         batch_size: 1,
         batch: BTreeSet::new(),
+        canaries: None,
+        reverts: false,
         timeout: 60 * SECOND,
         min_healthy: Duration::ZERO,
     }
@@ -53,6 +55,7 @@ fn slot(index: u32, generation: Generation) -> Slot {
 fn serving(index: u32, generation: Generation, (current, proven): On) -> Instance {
     Instance {
         on_trial: false,
+        is_faulty: false,
         slot: slot(index, generation),
         current,
         proven,

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{command::CommandLine, process::EnvPaths};
-use crate::model::{Span, quoting::Syntax};
+use crate::model::{Span, quoting::Syntax, rollout::Canary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -105,11 +105,50 @@ pub struct Rollout {
     pub timeout: Span,
     pub min_healthy: Option<Span>,
     pub stop_first: bool,
+    // These are left out when unset, so that they do not change the hash of a stored attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub watch: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub promote: Option<Promote>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub revert: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Promote {
+    Auto,
+    Manual,
+}
+
+impl Rollout {
+    pub fn canary(&self) -> Option<Canary> {
+        Some(Canary {
+            count: self.canary.filter(|&count| count > 0)?,
+            share: self.share.unwrap_or(10),
+            watch: self.watch.unwrap_or(Span::seconds(60)),
+            is_manual: self.promote == Some(Promote::Manual),
+        })
+    }
 }
 
 impl Default for Rollout {
     fn default() -> Self {
-        Self { batch: 1, timeout: Span::seconds(60), min_healthy: None, stop_first: false }
+        Self {
+            batch: 1,
+            timeout: Span::seconds(60),
+            min_healthy: None,
+            stop_first: false,
+            canary: None,
+            share: None,
+            watch: None,
+            promote: None,
+            revert: false,
+        }
     }
 }
 
@@ -135,7 +174,7 @@ pub const LAUNCH_FIELDS: &[&str] = &[
 
 pub fn syntax(field: &str) -> Syntax {
     match field {
-        "command" | "health.command" => Syntax::Shell,
+        "command" | "health.command" | "autoscale.command" => Syntax::Shell,
         "health.http" => Syntax::Url,
         _ => Syntax::Plain,
     }

@@ -141,6 +141,11 @@ impl State {
             keys::CONVERGENCE => place(&mut self.convergence, address()?, item)?,
             keys::PROCESSES => place(&mut self.processes, entry()?, item)?,
             keys::TARGETS => place(&mut self.targets, address()?, item)?,
+            keys::ROLLOUTS => place(&mut self.rollouts, address()?, item)?,
+            keys::COMPARISONS => {
+                let agent = suffix.parse().map_err(|error| unreadable(key, &error))?;
+                place(&mut self.comparisons, (address()?, agent), item)?;
+            }
             keys::ALERTS => place(&mut self.alerts, address()?, item)?,
             _ => return Ok(None),
         }

@@ -1,7 +1,7 @@
 //! The store's keys. These names, and the JSON stored under them, are the store's format.
 
 use super::Range;
-use crate::model::{Address, Entry, EntryId, Id, Place};
+use crate::model::{Address, Change, Entry, EntryId, Id, Place};
 
 /// The format version, in every back end. A store with a higher one is refused.
 pub const FORMAT: i64 = 2;
@@ -41,6 +41,9 @@ pub const CONVERGENCE: &str = "convergence/";
 pub const PROCESSES: &str = "process/";
 pub const CLUSTER_REPORTS: &str = "fleet/";
 pub const TARGETS: &str = "target/";
+/// The stage of each service's guarded rollout, and the traffic that each agent has compared for it.
+pub const ROLLOUTS: &str = "rollout/";
+pub const COMPARISONS: &str = "comparison/";
 /// What each alert has sent.
 pub const ALERTS: &str = "alert/";
 /// Operations, each under its owner's lease while it runs.
@@ -117,6 +120,14 @@ pub fn target(address: &Address) -> String {
     format!("{TARGETS}{address}")
 }
 
+pub fn rollout(service: &Address) -> String {
+    format!("{ROLLOUTS}{service}")
+}
+
+pub fn comparison((service, agent): &(Address, Address)) -> String {
+    format!("{COMPARISONS}{service}#{agent}")
+}
+
 pub fn alert(address: &Address) -> String {
     format!("{ALERTS}{address}")
 }
@@ -185,6 +196,17 @@ pub fn in_history(section: &str, address: &Address, serial: u64) -> String {
     format!("{}{serial}", history(section, address))
 }
 
+/// Like [`in_history`]. The autoscaler's changes take turns in keys of their own, so that they push
+/// no operator's change out of the history.
+pub fn of_change(section: &str, change: &Change) -> String {
+    const AUTOSCALED_KEPT: u64 = 50;
+    if change.is_autoscaled() {
+        format!("{}auto-{}", history(section, &change.address), change.serial % AUTOSCALED_KEPT)
+    } else {
+        in_history(section, &change.address, change.serial)
+    }
+}
+
 pub fn history(section: &str, address: &Address) -> String {
     format!("{section}{address}#")
 }
@@ -230,6 +252,8 @@ pub fn everything() -> Vec<Range> {
         PROCESSES,
         CLUSTER_REPORTS,
         TARGETS,
+        ROLLOUTS,
+        COMPARISONS,
         ALERTS,
         OPERATIONS,
         KEY_ID,

@@ -11,7 +11,9 @@ use super::{Item, Range, Result, Store, Watch};
 use crate::model::{
     Address, AgentReport, Ask, Author, ClusterReport, Convergence, Entry, EntryId, Generation, Id,
     Observation, Operation, Owner, Presence, ProcessReport, Record, Revision, StoredObservation,
-    TargetReport, alert::AlertState,
+    TargetReport,
+    alert::AlertState,
+    rollout::{Comparison, GuardedRollout},
 };
 
 /// A value, and the revision at which it was put.
@@ -54,6 +56,9 @@ pub struct State {
     pub processes: BTreeMap<EntryId, Stored<ProcessReport>>,
     pub cluster_reports: BTreeMap<Address, Stored<ClusterReport>>,
     pub targets: BTreeMap<Address, Stored<TargetReport>>,
+    pub rollouts: BTreeMap<Address, Stored<GuardedRollout>>,
+    /// By service, and by the host or machine of the agent that compared.
+    pub comparisons: BTreeMap<(Address, Address), Stored<Comparison>>,
     pub alerts: BTreeMap<Address, Stored<AlertState>>,
     pub operations: BTreeMap<Id, Stored<Operation>>,
     pub key_id: Option<String>,

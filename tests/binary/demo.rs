@@ -69,11 +69,13 @@ fn an_operator_scales_refreshes_and_reconciles_a_real_stack() {
     let header = demo.console.shows(&["curl", "curl"]);
     let ports: Vec<u16> =
         header.split("127.0.0.1:").skip(1).map(|rest| rest[..5].parse().unwrap()).collect();
-    let load = Load::on(ports.clone());
     demo.console.press("++");
     demo.console.shows(&["service.web", "3/3", "→ 5"]);
     assert_eq!(demo.web_servers(), 3);
     demo.console.press("\r");
+    // The load begins once the autoscaler is paused, or it would change the count too.
+    demo.console.shows(&["service.web", "/5", "paused"]);
+    let load = Load::on(ports.clone());
     demo.console.shows(&["✓ scale service.web 3 → 5"]);
     demo.console.shows(&["created", "service.web[4]", "healthy on"]);
     demo.console.shows(&["on all", "5 serving"]);

@@ -3,7 +3,9 @@
 
 mod agent;
 mod alerts;
+mod autoscaling;
 mod balancer;
+mod canaries;
 mod console;
 mod crashes;
 mod demo;
@@ -21,6 +23,7 @@ mod foreign_jobs;
 mod formats;
 mod gateway;
 mod getting_started;
+mod guarded_rollouts;
 mod guards;
 mod harness;
 mod health;

@@ -23,6 +23,10 @@ pub trait Controller: Send {
     /// Returns the kind whose records this controller reconciles.
     fn kind(&self) -> &str;
 
+    /// Called once in each round, for work that does not belong to a record in one of this agent's
+    /// places.
+    fn begin_round(&mut self, _cx: &Context) {}
+
     /// Decides the next moves for one record in one place, and adds them to `out`. The record may
     /// have been deleted. This never blocks: slow I/O goes to a worker.
     fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled);

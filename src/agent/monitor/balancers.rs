@@ -30,6 +30,15 @@ const SUBJECTS_IN_A_SECOND: usize = 1000;
 /// The longest time for which failures in a row are remembered without another request.
 const FAILURES_REMEMBERED: Duration = Duration::from_mins(5);
 
+/// What this agent's balancers have seen of one service.
+pub struct RecentTraffic {
+    pub until: Instant,
+    /// Each instance's traffic since the last reading.
+    pub figures: Figures,
+    /// The service's requests in the last few seconds.
+    pub requests: u64,
+}
+
 pub struct Balancer {
     spec: Spec,
     driver: Box<dyn BalancerDriver>,
@@ -167,6 +176,28 @@ impl Balancer {
             }
         }
         figures
+    }
+
+    /// Adds what this balancer has seen of one service to `traffic`. See [`RecentTraffic`].
+    pub fn add_recent(
+        &self,
+        traffic: &mut RecentTraffic,
+        service: &Address,
+        after: Instant,
+        recent: Duration,
+    ) {
+        let (answers, until) = (self.answers.lock(), traffic.until);
+        let slices = || answers.slices.iter().filter(|slice| slice.ended <= until);
+        let latest = slices().filter(|slice| until - slice.ended < recent);
+        let totals = latest.filter_map(|slice| slice.figures.get(&Subject::of(service)));
+        traffic.requests += totals.map(Sample::requests).sum::<u64>();
+        let mut own = Figures::default();
+        for slice in slices().filter(|slice| slice.ended > after) {
+            // These two are levels, so only their latest readings count.
+            own.0.values_mut().for_each(|it| (it.in_flight, it.mean_ms) = (None, None));
+            slice.figures.parts(service).for_each(|(subject, it)| own.add(subject.clone(), it));
+        }
+        traffic.figures.merge(own);
     }
 
     /// Calls `visit` with everything counted for each route and instance since the agent started.

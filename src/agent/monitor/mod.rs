@@ -8,6 +8,7 @@
 //! | --- | --- |
 //! | [`balancers`], [`topology`] | ask each balancer for its traffic; tell whose traffic it is |
 //! | [`usage`] | measures CPU and memory |
+//! | [`loads`] | reads the figure that each autoscaler follows |
 //! | [`incidents`] | notes when each cause began and ended |
 //! | [`recorder`], [`events`] | follow the store, and write the archive |
 //! | [`alerts`], [`prometheus`] | tell others |
@@ -16,6 +17,7 @@ mod alerts;
 mod balancers;
 mod events;
 mod incidents;
+mod loads;
 mod prometheus;
 mod recorder;
 mod topology;
@@ -38,8 +40,8 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::events::MemberChange;
 use self::{balancers::Balancer, incidents::Incidents, topology::Topology};
+pub use self::{balancers::RecentTraffic, events::MemberChange, loads::LoadQuery};
 use crate::{
     kinds::{alert, balancer},
     model::{Address, Revision},
@@ -73,6 +75,8 @@ pub struct Monitor {
     relist: Notify,
     /// Each alert holds this for reading until a delivery's outcome is stored.
     deliveries: RwLock<()>,
+    /// The figures of all agents, for the autoscalers.
+    gathered: tokio::sync::Mutex<loads::Gathered>,
     /// The number of records in the stack, as the scheduler last saw it.
     pub records: AtomicUsize,
 }
@@ -89,6 +93,7 @@ struct Seen {
     /// The crashes since the last step was recorded.
     crashes: Figures,
     incidents: Incidents,
+    loads: loads::Loads,
     /// What is not in the archive yet.
     unwritten: Batch,
     events_written: u64,
@@ -135,6 +140,7 @@ impl Seen {
         Report {
             balancers: contacts.collect(),
             figures: self.figures(stack, WINDOW, has_zeros),
+            loads: self.loads.current(),
             events: self.events_written,
             ..self.incidents.report(clock::now())
         }
@@ -167,6 +173,7 @@ impl Running {
         self.tasks.abort();
         let _ = self.tasks.await;
         self.monitor.seen.lock().exporter = None;
+        self.monitor.gathered.lock().await.close().await;
         let _ = os::files::remove_if_there(&monitor::socket(&self.monitor.stack.folder));
         recorder::Recorder::default().write(&self.monitor, true).await;
     }
@@ -182,6 +189,7 @@ impl Monitor {
             has_events: Notify::new(),
             relist: Notify::new(),
             deliveries: RwLock::default(),
+            gathered: loads::Gathered::default().into(),
             records: usize::MAX.into(),
         })
     }
@@ -218,6 +226,24 @@ impl Monitor {
         };
         let folder = &self.stack.folder;
         Vault::open(folder, Reader::Agent, Keys::read(folder).using(key_id.as_deref()), used)
+    }
+
+    /// See [`System::traffic`](super::system::System::traffic).
+    pub async fn traffic(
+        &self,
+        service: &Address,
+        after: Option<Instant>,
+        recent: Duration,
+    ) -> RecentTraffic {
+        if after.is_some() {
+            let _ = timeout(2 * TICK, self.tick.notified()).await;
+        }
+        let (seen, until) = (self.seen.lock(), Instant::now());
+        let mut traffic = RecentTraffic { until, figures: Figures::default(), requests: 0 };
+        for balancer in seen.balancers.values() {
+            balancer.add_recent(&mut traffic, service, after.unwrap_or(until), recent);
+        }
+        traffic
     }
 
     /// Asks each balancer that is due for its traffic, and waits up to `limit` for the answers. A

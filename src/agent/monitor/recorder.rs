@@ -43,6 +43,8 @@ fn core_ranges(monitor: &Monitor) -> Vec<Range> {
         keys::PROCESSES,
         keys::CLUSTER_REPORTS,
         keys::TARGETS,
+        keys::ROLLOUTS,
+        keys::COMPARISONS,
         keys::ALERTS,
         keys::KEY_ID,
         keys::SECRETS,

@@ -10,18 +10,21 @@ use std::{
 };
 
 use async_trait::async_trait;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     invariants,
     world::{Caller, DRAIN_TIMEOUT, EDGE, FOREIGN, FRONT, Model, Sabotage},
 };
 use crate::{
-    agent::system::{Reservation, System},
+    agent::{
+        monitor::{LoadQuery, RecentTraffic},
+        system::{Reservation, System},
+    },
     drivers::balancer::{
         BalancerDriver, BalancerError, Pool, PoolChange, Pools, Spec, driver::Result,
     },
-    model::{Endpoints, Timestamp},
+    model::{Address, Endpoints, Timestamp},
     os::port::AUTOMATIC,
 };
 
@@ -60,6 +63,21 @@ impl System for ModelSystem {
         self.caller.effect("a file is written", |_| std::fs::write(path, content)).await
     }
 
+    async fn traffic(
+        &self,
+        service: &Address,
+        after: Option<Instant>,
+        recent: Duration,
+    ) -> RecentTraffic {
+        sleep(Duration::from_secs(after.is_some().into())).await;
+        self.caller.world.model().traffic.recent(service, after, recent)
+    }
+
+    async fn load(&self, _: &Address, _: &LoadQuery) -> Option<f64> {
+        self.caller.turn().await;
+        self.caller.world.model().traffic.read_load()
+    }
+
     fn balancer_replacing(
         &self,
         _: &Spec,
@@ -94,6 +112,7 @@ impl ModelBalancer {
         let mut found = Pool::default();
         if let Some(pool) = model.pools.get(&(self.name.clone(), name.to_owned())) {
             (found.rule, found.serving) = (pool.rule.clone(), pool.serving.clone());
+            found.weights.clone_from(&pool.weights);
             if self.caller.world.sabotage != Some(Sabotage::HidesOpenRequests) {
                 let busy = pool.busy_until.iter().filter(|(_, until)| model.now < **until);
                 found.draining = busy.map(|(&member, _)| member).collect();
@@ -142,6 +161,7 @@ impl BalancerDriver for ModelBalancer {
             pool.busy_until
                 .extend((&pool.serving & &change.drain).into_iter().map(|it| (it, until)));
             pool.busy_until.retain(|member, _| !change.add.contains(member));
+            pool.weights = change.weights.unwrap_or(std::mem::take(&mut pool.weights));
             (pool.rule, pool.serving) =
                 (change.rule, &(&pool.serving | &change.add) - &change.drain);
             if model.has_fault() {

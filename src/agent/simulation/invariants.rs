@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::world::{DRAIN_TIMEOUT, FOREIGN, Model};
+use super::world::{DRAIN_TIMEOUT, FOREIGN, Model, Pool};
 use crate::{
     drivers::balancer::PoolChange,
     engine::verify::{self, FlawKind},
     kinds::{
         balancer, route,
-        service::{self, Instance, RolloutState, Version},
+        service::{self, Instance, RolloutState, Version, guarded},
     },
     model::{Address, Endpoints, Entry, Record, StepStatus, fields},
     store::{State, keys},
@@ -97,6 +97,16 @@ fn check_instance_step(model: &mut Model, before: &State, entry: &Entry) {
         let is_only = is_wanted && others.is_empty() && entry.problems.is_empty();
         let is_needed = is_only && !is_halted && is_current(record, entry);
         model.require(!is_needed, || format!("{id} is retired although nothing changed for it"));
+        let canary = |state: &State| {
+            state.rollouts.get(&service).filter(|it| it.canary().is_some()).cloned()
+        };
+        let is_displaced =
+            canary(before).zip(canary(&model.state)).is_some_and(|(before, rollout)| {
+                before == rollout
+                    && !guarded::is_new(&rollout, entry)
+                    && others.iter().any(|it| guarded::is_new(&rollout, it))
+            });
+        model.require(!(is_displaced && is_wanted), || format!("{id} is retired for a canary"));
         is_only
     };
     if replaces && !is_halted {
@@ -179,6 +189,15 @@ pub fn difference(model: &Model) -> Option<String> {
         state.entries.keys().find(|id| !state.records.contains_key(&id.address.root()))
     {
         return Some(format!("{id} has no record"));
+    }
+    if let Some(service) =
+        state.rollouts.keys().chain(state.comparisons.keys().map(|it| &it.0)).next()
+    {
+        return Some(format!("{service} still has a rollout or a comparison"));
+    }
+    let is_weighted = |pool: &Pool| pool.serving.iter().any(|it| pool.weights.contains_key(it));
+    if let Some((key, _)) = model.pools.iter().find(|(_, pool)| is_weighted(pool)) {
+        return Some(format!("{key:?} still has weights"));
     }
     let running = |service: Address| {
         model.processes.values().filter(move |it| it.entry.address.root() == service)

@@ -4,12 +4,15 @@
 //!
 //! `TRUEUP_SEEDS=5000` runs that many seeds. `TRUEUP_SEEDS=17..18` runs one, and prints its trace.
 
+mod autoscaling;
 mod balancers;
 mod invariants;
 mod operator;
 mod processes;
+mod rollouts;
 mod scenario;
 mod store;
+mod traffic;
 mod world;
 
 use self::{

@@ -1,15 +1,16 @@
 //! An operator who edits a small stack. The records are written by the real code in `ops`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::world::{DRAIN_TIMEOUT, EDGE, FRONT, Model};
 use crate::{
     kinds::service,
-    model::{Address, Ask, Author, Fields, Span, Timestamp, Verb, fields},
-    ops::{Stack, test_support},
-    store::{Session, Txn, keys},
+    model::{Address, Ask, Author, Fields, Record, Span, Timestamp, Verb, fields},
+    ops::{Edit, Stack, test_support},
+    store::{Session, State, Txn, keys},
 };
 
 pub const SERVICES: [&str; 3] = ["service.web", "service.api", "service.jobs"];
@@ -63,8 +64,13 @@ impl Operator {
     pub fn declare_random_stack(&mut self, model: &mut Model) {
         let fixed_port = if model.chance(50) { json!(9000) } else { json!("auto") };
         let jobs = json!({ "command": "serve 0", "depends_on": ["service.api"], "rollout": { "batch": 1 } });
+        let mut first = web(model.rng.u32(1..4), &json!("auto"), model.rng.u32(1..3), false);
+        first["rollout"]["revert"] = model.chance(50).into();
+        if model.chance(50) {
+            (first["rollout"]["canary"], first["rollout"]["watch"]) = (1.into(), "4s".into());
+        }
         self.specs.extend([
-            (SERVICES[0], web(model.rng.u32(1..4), &json!("auto"), model.rng.u32(1..3), false)),
+            (SERVICES[0], first),
             (SERVICES[1], web(model.rng.u32(1..3), &fixed_port, 1, model.chance(30))),
             (SERVICES[2], jobs),
             (ROUTES[0], route("web", "/", &[FRONT, EDGE])),
@@ -89,7 +95,7 @@ impl Operator {
         match rng.u32(..14) {
             0..=2 => self.spec(service)["instances"] = rng.u32(..5).into(),
             3..=4 => self.deploy(service, "serve"),
-            5 => self.deploy(with_port, ["hang", "crash", "fade"][rng.usize(..3)]),
+            5 => self.deploy(with_port, ["hang", "crash", "fade", "flaky"][rng.usize(..4)]),
             6 => self.restart = Some((service, rng.bool().then_some(0))),
             7 => self.restart = Some(("balancer.front", None)),
             8 => self.spec(with_port)["health"]["http"] = format!("/{}", rng.u8(..)).into(),
@@ -147,6 +153,33 @@ impl Operator {
         batch.txn.put(keys::NAME.to_owned(), &"simulation").append(txn);
         batch.commit(&self.session).await.unwrap().unwrap();
         summary
+    }
+
+    /// Edits one record as a command would, and takes `pause` between reading and writing it.
+    pub async fn change(&self, address: &Address, edit: impl Fn(&Record) -> Edit, pause: Duration) {
+        let (stack, kind) = (&self.stack, self.stack.kinds.get(address.kind()).unwrap());
+        let (operation, actor) = (self.session.lease(), "operator".to_owned());
+        for conflicts in 0_u32.. {
+            let state = State::load(&*stack.store, &keys::about(address)).await.unwrap();
+            let before = &state.records[address].value;
+            let edit = edit(before);
+            let mut after = test_support::revised(
+                stack,
+                Some(before),
+                address,
+                &edit.make(kind, before).unwrap(),
+                None,
+            );
+            edit.steer_autoscaler(&mut after);
+            sleep(pause / (1 + conflicts * conflicts)).await;
+            let author =
+                Author { operation, verb: edit.verb(), actor: actor.clone(), at: Timestamp(0) };
+            let batch =
+                test_support::write(&state, &[(address.clone(), Some(after))].into(), &author);
+            if batch.commit(&self.session).await.unwrap().is_some() {
+                return;
+            }
+        }
     }
 
     /// Asks the agent to retry everything that has failed, as a repeated `apply` does.

@@ -59,6 +59,7 @@ impl Caller {
             healthy_from: (!is_broken).then(|| model.now + model.millis(SLOWEST)),
             has_failed_check: false,
             is_stopping: false,
+            requests: 0,
             exited: CancellationToken::new(),
         };
         model.processes.insert(pid, process);

@@ -12,6 +12,8 @@ use super::{
     invariants,
     operator::{self, Operator, SERVICES},
     processes::SLOWEST,
+    rollouts,
+    traffic::{self, Conditions},
     world::{Caller, EDGE, FRONT, Model, Process, SECRET, Sabotage, World},
 };
 use crate::{
@@ -37,6 +39,10 @@ pub enum Script {
     RestartBalancerAndScaleDown,
     /// Needs an odd seed, for a shared store.
     ScaleDownDuringOutage,
+    /// Rollouts under traffic, of good or of flaky versions.
+    Rollouts(rollouts::Case),
+    Autoscaling,
+    RacingOperators,
 }
 
 pub struct Outcome {
@@ -44,11 +50,12 @@ pub struct Outcome {
     /// The first invariant that was violated.
     pub broken: Option<String>,
     pub crash_points: u64,
+    pub rollouts: Vec<rollouts::Ending>,
 }
 
-struct Scenario {
-    world: Arc<World>,
-    operator: Operator,
+pub struct Scenario {
+    pub world: Arc<World>,
+    pub operator: Operator,
 }
 
 pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabotage>) -> Outcome {
@@ -64,12 +71,17 @@ pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabot
     stack.store = Arc::new(caller);
     let operator = Operator::new(stack.clone()).await;
     let mut scenario = Scenario { world: world.clone(), operator };
+    let mut rollouts = Vec::new();
+    tokio::spawn(traffic::send(world.clone()));
     let story = async {
         match script {
             Script::Random => scenario.random().await,
             Script::CrashAt(point) => scenario.crash_once(point).await,
             Script::RestartBalancerAndScaleDown => scenario.restart_balancer_and_scale_down().await,
             Script::ScaleDownDuringOutage => scenario.scale_down_during_outage().await,
+            Script::Rollouts(case) => rollouts = scenario.roll_out_under_traffic(case).await,
+            Script::Autoscaling => scenario.autoscale().await,
+            Script::RacingOperators => scenario.race_the_autoscaler().await,
         }
     };
     tokio::select! {
@@ -79,7 +91,7 @@ pub async fn play(seed: u64, root: &Path, script: Script, sabotage: Option<Sabot
     }
     let mut model = world.model();
     let (trace, broken) = (std::mem::take(&mut model.trace), model.broken.take());
-    Outcome { trace, broken, crash_points: model.crash_points }
+    Outcome { trace, broken, crash_points: model.crash_points, rollouts }
 }
 
 /// Starts a new agent whenever the last one has crashed or exited.
@@ -116,7 +128,7 @@ async fn run_agents(world: &Arc<World>, mut stack: Stack) {
 
 /// Returns a record that the agent has not finished with, or for which it reports a failure that is
 /// not `allowed`.
-fn unsettled(model: &Model, allows_failure: bool) -> Option<String> {
+pub fn unsettled(model: &Model, allows_failure: bool) -> Option<String> {
     let state = &model.state;
     state.records.keys().find_map(|address| {
         let report = state.reports(address).find(|it| it.revision >= state.asked(address));
@@ -134,7 +146,7 @@ fn lacks_members(model: &Model, balancer: &str, count: usize) -> Option<String> 
 }
 
 impl Scenario {
-    async fn apply(&mut self) {
+    pub async fn apply(&mut self) {
         for line in self.operator.apply().await {
             let mut model = self.world.model();
             // A new version starts a new rollout.
@@ -144,7 +156,7 @@ impl Scenario {
     }
 
     /// Waits until `problem` finds none, or else records it as a violation.
-    async fn expect(&self, limit: Duration, problem: impl Fn(&Model) -> Option<String>) {
+    pub async fn expect(&self, limit: Duration, problem: impl Fn(&Model) -> Option<String>) {
         let began = Instant::now();
         loop {
             let found = problem(&self.world.model());
@@ -156,7 +168,7 @@ impl Scenario {
         }
     }
 
-    async fn converge(&mut self) {
+    pub async fn converge(&mut self) {
         self.apply().await;
         self.expect(CONVERGE_WITHIN, |it| {
             unsettled(it, false).or_else(|| invariants::difference(it))
@@ -173,7 +185,7 @@ impl Scenario {
     }
 
     /// Brings up one service behind one balancer.
-    async fn start_small(&mut self, instances: u32, balancer: &str) {
+    pub async fn start_small(&mut self, instances: u32, balancer: &str) {
         self.operator.specs.retain(|address, _| address.ends_with(balancer));
         self.operator.specs.extend([
             (SERVICES[0], operator::web(instances, &json!("auto"), 1, false)),
@@ -223,6 +235,9 @@ impl Scenario {
     async fn random(&mut self) {
         self.operator.declare_random_stack(&mut self.world.model());
         self.apply().await;
+        let rate = if self.world.model().chance(50) { 60.0 } else { 0.0 };
+        self.world.model().traffic.conditions =
+            Conditions { rate, flaky: 0.8, ..Conditions::default() };
         let faults = self.world.model().rng.u32(..4);
         self.world.model().faults = faults;
         for _ in 0..24 {

@@ -16,8 +16,9 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use super::traffic::Traffic;
 use crate::{
-    drivers::balancer::Rule,
+    drivers::balancer::{Rule, weights::Weights},
     model::{Address, Endpoints, EntryId, Id, Timestamp},
     runtime::process::Launch,
     store::{Item, Shared, State},
@@ -48,6 +49,7 @@ pub struct Process {
     pub healthy_from: Option<Timestamp>,
     pub has_failed_check: bool,
     pub is_stopping: bool,
+    pub requests: u32,
     pub exited: CancellationToken,
 }
 
@@ -55,6 +57,7 @@ pub struct Process {
 pub struct Pool {
     pub rule: Option<Rule>,
     pub serving: Endpoints,
+    pub weights: Weights,
     /// Removed members, each with the time at which its last request ends.
     pub busy_until: BTreeMap<SocketAddr, Timestamp>,
 }
@@ -92,6 +95,7 @@ pub struct Model {
     /// Pools by balancer and name.
     pub pools: BTreeMap<(String, String), Pool>,
     pub hung: BTreeSet<String>,
+    pub traffic: Traffic,
     /// The indices that each service's rollout has begun to replace, and not finished.
     pub replacing: BTreeMap<Address, BTreeSet<u32>>,
 }
@@ -146,7 +150,9 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, store: Shared, sabotage: Option<Sabotage>) -> Arc<Self> {
-        let model = Model { rng: Rng::with_seed(seed), ..Model::default() }.into();
+        let mut model = Model { rng: Rng::with_seed(seed), ..Model::default() };
+        model.traffic.rng = Rng::with_seed(!seed);
+        let model = model.into();
         Arc::new(Self { store, written: Notify::new(), sabotage, began: Instant::now(), model })
     }
 

@@ -6,7 +6,10 @@ use std::collections::BTreeSet;
 use super::{Arguments, Done, change, names, plain};
 use crate::{
     console::state::{Console, Then},
-    kinds::{balancer, host, service},
+    kinds::{
+        balancer, host,
+        service::{self, autoscale},
+    },
     model::{Address, Revision, text},
     ops::{Assignment, Edit, Guard, Request},
 };
@@ -174,8 +177,14 @@ impl Console {
         };
         let seen = name.parse().ok().or_else(|| self.find(&name).ok());
         let record = seen.and_then(|address| self.store.records.get(&address));
-        let revision = record.map(|record| record.revision);
+        // The autoscaler's changes are no reason to refuse, and the hash leaves out the count.
+        let guard = match record {
+            Some(record) if autoscale::is_set(&record.spec) => {
+                Guard { revision: None, hash: Some(record.hash.to_string()) }
+            }
+            _ => Guard { revision: record.map(|record| record.revision), hash: None },
+        };
         let name = record.map_or(name, |record| record.address.to_string());
-        self.perform_once(Request::Rollback { name, to, guard: Guard { revision, hash: None } })
+        self.perform_once(Request::Rollback { name, to, guard })
     }
 }

@@ -1,9 +1,10 @@
-//! Deploy commands: plan, apply, set a variable, and undo a whole deploy.
+//! Deploy commands: plan, apply, set a variable, promote a canary, and undo a whole deploy.
 
-use super::{Arguments, Done, change};
+use super::{Arguments, Done, change, plain};
 use crate::{
-    console::state::{Console, Effect, Pane, Report},
-    ops::{self, Assignment, Edit, Intent, Request},
+    console::state::{Console, Effect, Pane, Report, Then},
+    model::{Address, text},
+    ops::{self, Assignment, Edit, Intent, Request, RolloutView},
 };
 
 fn intent(arguments: &mut Arguments) -> Result<Intent, String> {
@@ -61,6 +62,42 @@ impl Console {
         let name = address.map(|address| format!("{}=", address.name())).unwrap_or_default();
         self.type_in_palette(format!("var {name}").into());
         Ok(())
+    }
+
+    /// Returns the service whose canary a key would promote: the selected one, or else the only one
+    /// that has a canary.
+    pub fn promotable(&self) -> Result<&Address, String> {
+        let all = self.store.rollouts.iter().filter(|(_, it)| it.canary().is_some());
+        let all: Vec<_> = all.map(|(service, _)| service).collect();
+        let selected = self.listing.selected().map(Address::root);
+        match (all.iter().find(|&&it| Some(it) == selected.as_ref()), &all[..]) {
+            (Some(service), _) | (None, [service]) => Ok(service),
+            (None, []) => Err("no service has a canary".to_owned()),
+            (None, _) => Err(format!("select the service to promote: {}", text::listed(all))),
+        }
+    }
+
+    pub fn promote(&mut self, arguments: &mut Arguments) -> Done {
+        let service = match arguments.optional()? {
+            Some(name) => self.find(name)?,
+            None => self.promotable()?.clone(),
+        };
+        let has_canary = self.store.rollouts.get(&service).is_some_and(|it| it.canary().is_some());
+        let rollout = RolloutView::of(&self.store, &service).filter(|_| has_canary);
+        let rollout = rollout.ok_or_else(|| format!("{service} has no canary to promote"))?;
+        let lines = [&rollout.old, &rollout.new].map(|it| {
+            let [_, requests, failed, _, p50, p95] = it.cells();
+            plain(match it.requests {
+                0 => format!("{}: no requests were counted", it.version),
+                _ => format!(
+                    "{}: {failed} of {requests} requests failed; p50 {p50}, p95 {p95}",
+                    it.version
+                ),
+            })
+        });
+        let question = format!("Roll {} out to all of {service}?", rollout.new.version);
+        let request = Request::Promote { name: service.to_string() };
+        self.ask("Promote", question, lines.into(), Then::Perform(vec![request]))
     }
 
     /// Undoes the operation selected in History or Steps; from any other pane, the last deploy. The

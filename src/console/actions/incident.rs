@@ -1,16 +1,11 @@
 //! Commands that act on the verdict: go to its cause, and run its remedy.
 
-use super::{Done, change};
+use super::Done;
 use crate::{
     console::state::{Console, Pane, Tab},
-    kinds::var,
     model::Address,
     monitor::{Cause, Incident, Remedy},
-    ops::{Assignment, Edit},
 };
-
-/// The demo's variable, and the value for which its sample server fails.
-const BAD_RELEASE: (&str, &str) = ("release", "3");
 
 impl Console {
     pub fn why_hint(&self) -> Option<&'static str> {
@@ -63,26 +58,6 @@ impl Console {
         let remedy = self.verdict().worst()?.remedy.as_ref()?;
         let command = self.settings.keymap.named(remedy.command.split(' ').next()?)?;
         self.allows(command).then_some(remedy)
-    }
-
-    pub fn can_ship_bad_release(&self) -> bool {
-        self.vars()
-            .any(|(address, value)| address.name() == BAD_RELEASE.0 && value != BAD_RELEASE.1)
-    }
-
-    pub fn ship_bad_release(&mut self) -> Done {
-        if !self.can_ship_bad_release() {
-            return Err(format!(
-                "the bad release is out; press {} to take it back",
-                self.key_for("take-back")
-            ));
-        }
-        let address = Address::new(var::KIND, BAD_RELEASE.0).map_err(|error| error.to_string())?;
-        self.perform(
-            change(&address, Edit::Set(vec![Assignment::of_var(BAD_RELEASE.1.to_owned())])),
-            true,
-        );
-        Ok(())
     }
 }
 

@@ -3,6 +3,7 @@
 mod arguments;
 mod changing;
 mod chrome;
+mod demo;
 mod deploying;
 mod describe;
 mod editing;

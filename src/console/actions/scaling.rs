@@ -7,8 +7,10 @@ use super::{Arguments, Done, change, plain};
 use crate::{
     console::state::{Console, Dialog, Staged, Then},
     model::{Address, text},
-    ops::{Draft, Edit},
+    ops::{Count, Draft, Edit},
 };
+
+const AUTO: &str = "auto";
 
 impl Console {
     /// Returns each target service with the instance count that the operator currently sees.
@@ -69,10 +71,28 @@ impl Console {
         )
     }
 
+    pub fn autoscale(&mut self, arguments: &mut Arguments) -> Done {
+        self.resume_autoscalers(arguments.all()?)
+    }
+
+    /// Hands the count of each target service back to its autoscaler.
+    pub fn resume_autoscalers(&mut self, named: &[String]) -> Done {
+        for address in self.services(named)? {
+            self.staged.remove(&address);
+            self.perform_once(change(&address, Edit::Scale(Count::Auto)))?;
+        }
+        Ok(())
+    }
+
     pub fn scale(&mut self, arguments: &mut Arguments) -> Done {
         let words = arguments.at_most(2)?;
         let is_count = |word: &str| !word.starts_with(|c: char| c.is_alphabetic() || c == '_');
         match words.split_last() {
+            Some((count, named))
+                if count == AUTO && (!named.is_empty() || self.find(AUTO).is_err()) =>
+            {
+                self.resume_autoscalers(named)
+            }
             Some((count, named)) if !named.is_empty() || is_count(count) => {
                 self.commit_counts(&self.typed_counts(&self.counts(named)?, count)?)
             }

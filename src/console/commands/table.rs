@@ -72,6 +72,7 @@ fn in_list(console: &Console) -> bool {
 pub fn all() -> Vec<Row> {
     let groups = [
         (Group::Incident, incident()),
+        (Group::Traffic, canaries_and_autoscalers()),
         (Group::Demo, demo()),
         (Group::Move, confirm_and_back()),
         (Group::Incident, scrubbing()),
@@ -107,10 +108,22 @@ fn incident() -> Vec<Row> {
 }
 
 #[rustfmt::skip]
+fn canaries_and_autoscalers() -> Vec<Row> {
+    vec![
+        with(("promote", "[SERVICE]", Takes::Service), "P", "let a canary go on; asks first", Console::promote).writes()
+            .hinted(|c| when(c.promotable().is_ok(), "promote")),
+        with(("autoscale", "[SERVICE…]", Takes::Service), "A", "resume a paused autoscaler", Console::autoscale).writes()
+            .hinted(|c| when(on_record(c) && c.selected_record().is_some_and(|it| it.autoscaling.paused.is_some()), "autoscale")),
+    ]
+}
+
+#[rustfmt::skip]
 fn demo() -> Vec<Row> {
     vec![
         plain("bad-release", "B", "ship a release that fails requests", Console::ship_bad_release).writes()
             .hinted(|c| when(c.can_ship_bad_release() && c.verdict().causes.is_empty(), "ship a bad release")),
+        plain("rush", "L", "triple the traffic, or end that", Console::toggle_rush).writes()
+            .hinted(|c| c.has_rush().filter(|_| c.verdict().causes.is_empty()).map(|it| if it { "end the rush" } else { "rush" })),
     ]
 }
 
@@ -188,7 +201,7 @@ fn changes() -> Vec<Row> {
             .hinted(|c| when(on_service(c), "scale")),
         plain("fewer", "-", "remove one instance; Enter commits", |c| c.stage(-1)).writes()
             .hinted(|c| when(on_service(c), "scale")),
-        with(("scale", "[SERVICE] [N|+N|-N]", Takes::Service), "s", "set the instance count", Console::scale).writes(),
+        with(("scale", "[SERVICE] [N|+N|-N|auto]", Takes::Service), "s", "set the instance count", Console::scale).writes(),
         with(("var", "[NAME=VALUE]", Takes::Vars), "v", "change a variable and deploy it", Console::set_var).writes()
             .hinted(|c| when(on_kind(c, var::KIND), "set value")),
         with(("edit", "[ADDRESS]", Takes::Records), "e", "edit the record in $EDITOR", Console::edit).writes()

@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{
     page::{Page, Scroll},
-    reconcile,
+    reconcile, rollout,
     row::Row,
     size_of, symbols, traffic,
 };
@@ -221,7 +221,9 @@ fn line(row: Row, console: &Console, columns: &Columns, placed: &TreeRow) -> Row
                 Some(record) => summary(cell, console, record, condition),
                 None => cell.text(Severity::Faint, "no record"),
             });
-            (row, (condition.severity(), condition.word()))
+            let has_canary = condition.severity() == Severity::Busy
+                && console.store.rollouts.get(address).is_some_and(|it| it.canary().is_some());
+            (row, (condition.severity(), if has_canary { "canary" } else { condition.word() }))
         }
         None => instance(row, console, columns, address),
     };
@@ -365,8 +367,11 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     );
     let staged =
         console.staged.get(&record.address).map(|it| format!("→ {}", it.count)).unwrap_or_default();
+    let autoscaler = rollout::autoscaler_word(console, record).filter(|_| staged.is_empty());
+    let (severity, autoscaler) = autoscaler.unwrap_or((Severity::Faint, ""));
     if !instances.is_empty()
-        && instances.len() + staged.width() + usize::from(!staged.is_empty()) <= row.left()
+        && instances.len() + staged.width() + usize::from(!staged.is_empty()) + autoscaler.len()
+            <= row.left()
     {
         row = symbols::instances(row, console, &record.address, instances.iter()).gap(1);
     }
@@ -381,6 +386,7 @@ fn counts(row: Row, console: &Console, record: &Record) -> Row {
     let versions: Vec<_> =
         versions.into_iter().map(|(_, name)| name).filter(|_| staged.is_empty()).collect();
     row.text(Role::Staged, staged)
+        .fitting(severity, autoscaler)
         .fitting(Severity::Warning, if shown { format!("↻{restarts} ") } else { String::new() })
         .fitting(Severity::Faint, versions.join(" → "))
 }

@@ -3,6 +3,7 @@
 
 use super::{
     page::{Page, Scroll},
+    rollout,
     row::Row,
     symbols,
     table::Table,
@@ -75,6 +76,12 @@ fn fill(page: &mut Page, console: &Console, selected: &Address, condition: &Cond
         }))
     });
     problem_lines(page, console, &address, condition);
+    let routed =
+        record.filter(|_| address.kind() == route::KIND).and_then(|it| route::service_of(it));
+    rollout::versions(page, console, routed.as_ref().unwrap_or(&address));
+    if let Some(record) = record.filter(|_| address.kind() == service::KIND) {
+        rollout::autoscaler(page, console, record);
+    }
     if [service::KIND, balancer::KIND].contains(&address.kind()) {
         instances(page, console, selected);
     }
@@ -170,7 +177,12 @@ fn problem_lines(page: &mut Page, console: &Console, address: &Address, conditio
             page.paragraph(Severity::Bad, &format!("{}: {error}", link.part().unwrap_or_default()));
         }
     }
+    let has_canary = console.store.rollouts.get(address).is_some_and(|it| it.canary().is_some());
     let remedies: &[_] = match condition {
+        _ if has_canary && record.is_some_and(|it| !it.vars.is_empty()) => {
+            &[("promote", "promote"), ("take-back", "undo deploy")]
+        }
+        _ if has_canary => &[("promote", "promote"), ("rollback", "roll back")],
         Condition::Interrupted | Condition::Undecided(_) => &[("confirm", "resolve")],
         Condition::Drifted(_) => &[("reconcile", "reconcile the marked rows, or all")],
         Condition::Unknown(_)

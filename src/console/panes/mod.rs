@@ -11,6 +11,7 @@ pub mod map;
 pub mod page;
 pub mod places;
 pub mod reconcile;
+mod rollout;
 pub mod row;
 pub mod staged;
 pub mod steps;

@@ -6,7 +6,7 @@ use crate::{
         settings::Role,
         state::{Console, Staged},
     },
-    kinds::service,
+    kinds::service::{self, autoscale::Autoscale},
     model::Address,
     ops,
     render::Severity,
@@ -35,6 +35,10 @@ pub fn preview(
             Severity::Warning,
             &format!("  ! {} has since changed it to {now}", record.changed_by),
         );
+    }
+    if Autoscale::active(record).is_some() {
+        let key = console.key_for("autoscale");
+        page.paragraph(Severity::Warning, &format!("  ! pauses the autoscaler; {key} resumes it"));
     }
     let steps = ops::scaling(&console.store, record, count);
     let kinds =

@@ -6,6 +6,7 @@ use std::borrow::Cow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group {
+    Traffic,
     Demo,
     Incident,
     Change,
@@ -102,7 +103,8 @@ impl Keymap {
     /// are likely to want. The built-in command then keeps its key, and gets a prefix.
     pub fn add(&mut self, name: &str, custom: Custom) -> Result<(), String> {
         let yields = |it: &Command| {
-            matches!(it.group, Group::Incident | Group::Demo) || ["grep", "raw"].contains(&name)
+            matches!(it.group, Group::Incident | Group::Traffic | Group::Demo)
+                || ["grep", "raw"].contains(&name)
         };
         if let Some(own) =
             self.0.iter_mut().find(|it| it.name == name && it.custom.is_none() && yields(it))

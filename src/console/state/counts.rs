@@ -52,6 +52,7 @@ impl Console {
             let wanted = match count {
                 Count::To(count) => count.into(),
                 Count::By(step) => i64::from(seen) + step,
+                Count::Auto => return Err("`auto` is not a count".to_owned()),
             };
             Ok((address.clone(), Staged { seen, count: self.within_bounds(address, wanted)? }))
         };

@@ -340,6 +340,7 @@ pub fn log(console: &mut Console, lines: impl IntoIterator<Item = String>) {
 /// Fills the open history with three changes of `service.web`, newest first.
 pub fn history(console: &mut Console) {
     let event = |revision, verb, what, edits, outcome| Event {
+        reason: None,
         revision: Some(Revision(revision)),
         author: Author {
             operation: Id(revision),

@@ -10,6 +10,7 @@ use crate::{
         state::{Conflict, Console, Dialog, Effect, Leaving, Side, Then},
         view,
     },
+    ops::Count,
     render::Severity,
 };
 
@@ -58,6 +59,13 @@ impl Console {
                 }
             }
             Dialog::Count { services, input, fresh, error } => match (key.code, key.letter()) {
+                (KeyCode::Enter, _) if input.value().trim().parse() == Ok(Count::Auto) => {
+                    let named: Vec<_> = services.iter().map(|(at, _)| at.to_string()).collect();
+                    match self.resume_autoscalers(&named) {
+                        Ok(()) => return,
+                        Err(why) => *error = Some(why),
+                    }
+                }
                 (KeyCode::Enter, _) => match self.typed_counts(services, input.value()) {
                     Ok(counts) => return drop(self.commit_counts(&counts)),
                     Err(why) => (*error, *fresh) = (Some(why), true),

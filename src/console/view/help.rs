@@ -17,10 +17,11 @@ pub const COLUMN: usize = 62;
 const KEYS: usize = 12;
 const NAME: usize = 15;
 
-const GROUPS: [(Group, &str); 11] = [
+const GROUPS: [(Group, &str); 12] = [
     (Group::Demo, "Demo"),
     (Group::Incident, "What is wrong, and since when"),
     (Group::Change, "Change the selected or marked records"),
+    (Group::Traffic, "Canaries and autoscalers"),
     (Group::Operations, "Operations"),
     (Group::Inspect, "Inspect"),
     (Group::List, "Record list"),

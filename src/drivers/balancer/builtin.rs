@@ -140,10 +140,10 @@ impl BalancerDriver for Builtin {
     }
 
     async fn change(&self, pool: &str, change: PoolChange) -> Result<Pool> {
-        let rule = change.rule.clone();
+        let (rule, weights) = (change.rule.clone(), change.weights.clone());
         let changed: Pool =
             self.send(&ControlRequest::Change { pool: pool.to_owned(), change }).await?;
-        if changed.rule != rule {
+        if changed.rule != rule || weights.is_some_and(|it| it != changed.weights) {
             let why = "the balancer was started by an older trueup that lacks these settings; restart it with `trueup restart`";
             return Err(why.to_owned().into());
         }

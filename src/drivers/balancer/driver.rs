@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::weights::Weights;
 use crate::model::{Endpoints, Span, TargetReport, traffic::PoolTraffic};
 
 /// Which requests a built-in balancer sends to a pool, and how. External balancers configure this
@@ -37,6 +38,9 @@ pub struct Pool {
     pub partial: Endpoints,
     /// Members served through entries that trueup cannot have created.
     pub foreign: Endpoints,
+    /// The members' weights, if the balancer reports any.
+    #[serde(skip_serializing_if = "Weights::is_empty")]
+    pub weights: Weights,
     /// A problem that no write can fix.
     #[serde(rename = "complaint")]
     pub warning: Option<String>,
@@ -56,6 +60,9 @@ pub struct PoolChange {
     pub rule: Option<Rule>,
     pub add: Endpoints,
     pub drain: Endpoints,
+    /// If set, these members get these weights, and trueup's other members their usual one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Weights>,
 }
 
 impl PoolChange {

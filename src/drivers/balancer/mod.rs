@@ -9,6 +9,7 @@ pub mod file;
 pub mod haproxy;
 pub mod socket;
 pub mod spec;
+pub mod weights;
 
 pub use self::{
     driver::{BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, Rule},

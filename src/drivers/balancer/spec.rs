@@ -94,6 +94,11 @@ impl Spec {
         }
     }
 
+    /// Returns whether it can give a member a share of the requests, and counts each member's.
+    pub fn has_weights(&self) -> bool {
+        matches!(self, Self::Builtin { .. } | Self::Haproxy(_))
+    }
+
     pub fn is_builtin(&self) -> bool {
         matches!(self, Self::Builtin { .. })
     }

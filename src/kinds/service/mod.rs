@@ -1,5 +1,7 @@
 //! `[service.NAME]`: a number of instances of one command, kept running by the agent.
 
+pub mod autoscale;
+pub mod guarded;
 mod label;
 mod rollout_state;
 mod spec;
@@ -80,14 +82,19 @@ pub fn count(spec: &Fields) -> u32 {
         .unwrap_or(1)
 }
 
+/// Returns the fixed ports, including those of the instances that the autoscaler may add.
 fn fixed_ports(spec: &Fields) -> impl Iterator<Item = u16> {
     let first = spec.get("port").and_then(Value::as_u64).and_then(|port| u16::try_from(port).ok());
-    first.into_iter().flat_map(|first| first..=u16::MAX).take(count(spec) as usize)
+    first.into_iter().flat_map(|first| first..=u16::MAX).take(autoscale::reach(spec) as usize)
 }
 
-/// Returns how many automatic ports the service's instances use.
+/// Returns how many automatic ports the service's instances may use.
 pub fn automatic_ports(spec: &Fields) -> u32 {
-    if spec["port"] == "auto" { desired(spec) } else { 0 }
+    if spec["port"] == "auto" && !is_stopped(spec) { autoscale::reach(spec) } else { 0 }
+}
+
+pub fn has_canary(spec: &Fields) -> bool {
+    spec["rollout"]["canary"].as_u64() > Some(0)
 }
 
 pub fn is_stopped(spec: &Fields) -> bool {
@@ -186,15 +193,23 @@ impl Kind for Service {
         &spec::SCHEMA
     }
 
-    fn defaults(&self) -> Fields {
-        fields::of(&json!({ "instances": 1, "state": "running" }))
+    fn defaults(&self, spec: &Fields) -> Fields {
+        let count = if autoscale::is_set(spec) { *bounds(spec).start() } else { 1 };
+        fields::of(&json!({ "instances": count.max(1), "state": "running" }))
+    }
+
+    /// The autoscaler may have scaled the service to no instance.
+    fn needs_agent(&self, spec: &Fields) -> bool {
+        autoscale::is_set(spec) && !is_stopped(spec)
     }
 
     fn validate(&self, spec: &Fields) -> Vec<Problem> {
         let (mut problems, mut inputs) = (spec::placement_rules(spec), self.inputs(spec));
         inputs.or_insert("command", String::new().into());
+        problems.extend(autoscale::rules(spec));
+        let counts = (count(spec), autoscale::reach(spec));
         match fields::parse::<Version>(&inputs) {
-            Ok(parsed) => problems.extend(spec::rules(&parsed, count(spec), &bounds(spec))),
+            Ok(parsed) => problems.extend(spec::rules(&parsed, counts, &bounds(spec))),
             Err(message) => problems.push(Problem { path: Vec::new(), message }),
         }
         problems

@@ -19,6 +19,9 @@ pub struct RolloutState {
     pub halted: Option<Halt>,
     pub batch: Option<Batch>,
     pub refused: Option<RejectedCheck>,
+    /// The good version and spec before these, while the rollout may still fail on another host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub previous: Option<(Version, Option<Hash>)>,
 }
 
 /// A new health check that was rejected because it failed on a healthy instance.

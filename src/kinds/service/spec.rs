@@ -4,7 +4,7 @@ use std::{ops::RangeInclusive, sync::LazyLock};
 
 use serde_json::Value;
 
-use super::{Version, version::bytes};
+use super::{Version, autoscale, version::bytes};
 use crate::{
     kinds::kind::{self, on_any},
     model::{
@@ -144,8 +144,30 @@ pub static SCHEMA: LazyLock<Schema> = LazyLock::new(|| {
                     "Stop the old instance before the new one starts.",
                     Shape::Flag,
                 ),
+                optional(
+                    "canary",
+                    "The number of instances of a new version to try beside the old ones first.",
+                    count_shape(),
+                ),
+                optional(
+                    "share",
+                    "The percentage of requests that the canaries get together.",
+                    Shape::Count { least: 1, most: 99 },
+                ),
+                optional("watch", "How long the canaries are watched.", Shape::Duration),
+                optional(
+                    "promote",
+                    "Whether the rollout continues by itself after the watch, or waits for `trueup promote`.",
+                    Shape::choice(&["auto", "manual"]),
+                ),
+                optional(
+                    "revert",
+                    "Return every instance to the last good version if the rollout fails.",
+                    Shape::Flag,
+                ),
             ]),
         ),
+        autoscale::field(),
         on_any(),
         optional("image", "Clusters only: the container image.", non_empty()),
         optional(
@@ -221,6 +243,11 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
             "group",
             "requires `attach`, because it names a task group of that job",
         ),
+        (
+            in_cluster && (super::has_canary(spec) || spec["rollout"]["revert"] == true),
+            "rollout",
+            "cannot have `canary` or `revert` in a cluster, which does its own rollouts",
+        ),
     ]);
     let launch = ["command", "image", "dir", "user", "env", "env_file", "restart_on", "health"];
     let unused =
@@ -231,8 +258,13 @@ pub fn placement_rules(spec: &Fields) -> Vec<Problem> {
     problems
 }
 
-pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec<Problem> {
-    let Version { fixed, health, .. } = version;
+/// `reach` is the highest count that the service may get without an operator.
+pub fn rules(
+    version: &Version,
+    (count, reach): (u32, u32),
+    bounds: &RangeInclusive<u32>,
+) -> Vec<Problem> {
+    let Version { fixed, health, rollout, .. } = version;
     let (least, most) = (*bounds.start(), *bounds.end());
     let first_port = version.fixed_port(0).map_or(0, u32::from);
     let on_port = usize::from(health.http.is_some()) + usize::from(health.tcp == Some(true));
@@ -249,9 +281,9 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
             &format!("{count} is above max_instances, {most}"),
         ),
         (
-            first_port + count > 65536,
+            first_port + reach > 65536,
             "port",
-            &format!("{count} instances from {first_port} would exceed port 65535"),
+            &format!("{reach} instances from {first_port} would exceed port 65535"),
         ),
         (
             on_port + usize::from(health.command.is_some()) > 1,
@@ -273,6 +305,24 @@ pub fn rules(version: &Version, count: u32, bounds: &RangeInclusive<u32>) -> Vec
             on_port > 0 && fixed.port.is_none() && health.port.is_none(),
             "health",
             "checks a port, but the service has none; add `port = \"auto\"`",
+        ),
+        (
+            rollout.canary.is_none()
+                && (rollout.share.is_some()
+                    || rollout.watch.is_some()
+                    || rollout.promote.is_some()),
+            "rollout",
+            "has `share`, `watch` or `promote`, which require `canary`",
+        ),
+        (
+            rollout.canary().is_some() && first_port > 0,
+            "rollout",
+            "has a `canary`, which runs beside the old instance and so cannot have its fixed port; use `port = \"auto\"`",
+        ),
+        (
+            rollout.canary().is_some() && version.stops_first(),
+            "rollout",
+            "has a `canary`, which runs beside the old instance; remove `stop_first` and `health.port`",
         ),
         (fixed.env.contains_key("INSTANCE"), "env", "cannot set INSTANCE, which trueup sets"),
         (

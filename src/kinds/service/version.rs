@@ -13,7 +13,7 @@ use serde_json::json;
 use super::Label;
 use crate::{
     logs,
-    model::{Hash, Span, fields},
+    model::{Hash, Span, fields, rollout::VersionId},
     os::{Folder, account::Account, launch::Program},
     runtime::{
         process::{Check, EnvFile, Launch, Probe, STOP_SIGNAL, STOP_TIMEOUT},
@@ -90,6 +90,21 @@ impl Version {
     pub fn attempt(&self) -> Hash {
         let rollout_inputs = json!({ "version": self.fingerprint(), "health": self.health, "rollout": self.rollout });
         Hash::of_fields(&fields::of(&rollout_inputs))
+    }
+
+    /// Returns this version without what differs from host to host.
+    pub fn portable(&self) -> Self {
+        Self { fixed: Fingerprinted { address: None, ..self.fixed.clone() }, ..self.clone() }
+    }
+
+    pub fn id(&self) -> VersionId {
+        let launch = Hash::of_fields(&fields::of(&self.portable().fixed));
+        VersionId { launch, restarts: self.restarts.all }
+    }
+
+    /// Returns whether an instance that runs this version has all that a rollout of `id` brings.
+    pub fn has(&self, id: &VersionId) -> bool {
+        self.restarts.all >= id.restarts && self.id().launch == id.launch
     }
 
     /// Returns this version as the instance at `index` runs it.

@@ -5,7 +5,11 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::{hosts, restart_failure};
 use crate::{
-    kinds::{host, route, service, var},
+    kinds::{
+        host, route,
+        service::{self, autoscale},
+        var,
+    },
     model::{Address, Ask, Fields, Record, Revision, TargetReport, Verb, fields, text},
     ops::{
         plan::scaling,
@@ -22,7 +26,7 @@ use crate::{
         },
         write::{
             batch,
-            edit::{self, Edit},
+            edit::{self, Count, Edit},
             records, secrets,
             staging::Staged,
         },
@@ -51,10 +55,14 @@ pub async fn rollback(
     let address =
         lookup::find_any(run.stack, name, None).await.map_err(|error| guard.explain(error))?;
     let (revision, spec, now) = history::earlier_spec(run.stack, &address, to).await?;
-    // "The previous spec" is only right while the record is unchanged, so guard on its current
-    // revision.
-    let guard =
-        Guard { revision: guard.revision.or(now.filter(|_| to.is_none())), ..guard.clone() };
+    // "The previous spec" is only right while the record is unchanged. A count that the autoscaler
+    // has changed makes no difference, and the hash leaves it out.
+    let guard = match now.filter(|_| to.is_none()) {
+        Some(now) if autoscale::is_set(&now.spec) => {
+            Guard { hash: guard.hash.clone().or(Some(now.hash.to_string())), ..guard.clone() }
+        }
+        now => Guard { revision: guard.revision.or(now.map(|it| it.revision)), ..guard.clone() },
+    };
     change_at(run, &address, &Edit::Restore(revision, spec), &guard).await
 }
 
@@ -72,6 +80,7 @@ async fn change_at(
         changed => text::listed(changed.into_iter().map(|difference| difference.field)),
     };
     let message = match (edit, edit.verb()) {
+        (Edit::Scale(Count::Auto), _) => format!("{address} is autoscaled"),
         (_, Verb::Scale) => {
             format!("{address} {} → {}", service::count(&earlier), service::count(&after.spec))
         }
@@ -99,6 +108,14 @@ async fn change_at(
             address.name()
         ));
     }
+    if after.autoscaling.paused.is_some()
+        && before.as_ref().is_some_and(|it| it.autoscaling.paused.is_none())
+    {
+        summary.warnings.push(format!(
+            "the autoscaler of {address} is paused until `trueup scale {} auto`",
+            address.name()
+        ));
+    }
     converge(run, before.as_ref(), &after, edit, &mut summary)
         .await
         .map_err(Error::after_commit)?;
@@ -107,7 +124,9 @@ async fn change_at(
             .await
             .map_err(Error::after_commit)?;
     }
-    if let Some(before) = before.filter(|_| address.kind() == var::KIND) {
+    // Someone else's rollback is a usual end of a canary, and no success of the change that began it.
+    let is_deploy = address.kind() == var::KIND || service::has_canary(&after.spec);
+    if let Some(before) = before.filter(|_| is_deploy) {
         let own = [(&before.spec, &after.value)];
         execute::fail_if_superseded(run, own, &mut summary).await.map_err(Error::after_commit)?;
     }
@@ -144,13 +163,18 @@ async fn commit(
         }
         let before = stored.map_or(&blank, |stored| &stored.value);
         let checked = edit.make(kind, before)?;
-        let is_restart = matches!(edit, Edit::Restart(_));
-        if let Some(same) = stored.filter(|stored| stored.spec == checked.spec && !is_restart) {
+        let mut after =
+            edit::revised(run.stack, stored.map(|it| &it.value), address, &checked, None);
+        edit.steer_autoscaler(&mut after);
+        let is_same = |stored: &&Stored<Record>| {
+            stored.spec == after.spec
+                && stored.autoscaling.paused.is_some() == after.autoscaling.paused.is_some()
+                && !matches!(edit, Edit::Restart(_))
+        };
+        if let Some(same) = stored.filter(is_same) {
             confirm::confirm_pending_runs(run, edit, address).await?;
             return Ok((Some(same.clone()), same.clone()));
         }
-        let mut after =
-            edit::revised(run.stack, stored.map(|it| &it.value), address, &checked, None);
         if let Edit::Restart(index) = edit {
             service::restart(&mut after, *index);
         }

@@ -6,6 +6,7 @@ pub mod change;
 pub mod hosts;
 pub mod init;
 pub mod one_off;
+pub mod promote;
 pub mod reconcile;
 pub mod remove;
 pub mod renames;
@@ -67,6 +68,9 @@ pub enum Request {
     Undo {
         operation: String,
     },
+    Promote {
+        name: String,
+    },
     Import(Arc<state::Export>),
     Resolve {
         name: String,
@@ -89,6 +93,7 @@ impl Request {
             Self::Refresh { .. } => Verb::Refresh,
             Self::Reconcile { .. } => Verb::Reconcile,
             Self::Rollback { .. } | Self::Undo { .. } => Verb::Rollback,
+            Self::Promote { .. } => Verb::Promote,
             Self::Import(_) => Verb::Import,
             Self::Resolve { .. } => Verb::Resolve,
             Self::Forget { .. } => Verb::Forget,
@@ -129,6 +134,7 @@ pub async fn perform(
         Request::Reconcile { names, check: false } => reconcile::reconcile(&run, names).boxed(),
         Request::Rollback { name, to, guard } => change::rollback(&run, name, *to, guard).boxed(),
         Request::Undo { operation } => undo::undo(&run, operation).boxed(),
+        Request::Promote { name } => promote::promote(&run, name).boxed(),
         Request::Import(export) => state::import(&run, export).boxed(),
         Request::Resolve { name, finding } => state::resolve(&run, name, finding).boxed(),
         Request::Forget { name, only_old } => state::forget(&run, name, *only_old).boxed(),

@@ -5,3 +5,4 @@ pub mod proposal;
 pub mod reads;
 pub mod restarts;
 pub mod scaling;
+mod traffic;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::json;
 
-use super::{preview::Preview, reads};
+use super::{preview::Preview, reads, traffic};
 use crate::{
     engine::{self, Plan, RunPolicy},
     kinds::{Checked, Kinds, service, var},
@@ -144,6 +144,7 @@ pub async fn propose<'a>(stack: &'a Stack, intent: &Intent) -> Result<Proposal<'
     warnings.extend(recorder.check_urls(&state, in_scope())?);
     warnings.extend(launch_check::check(stack, &state, in_scope())?);
     warnings.extend(launch_check::old_releases(stack, &scope));
+    warnings.extend(traffic::warnings(&plan, (&before, &state), &scope));
     if recorder.lacks_key
         && before
             .records

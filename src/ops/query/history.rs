@@ -5,7 +5,10 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    kinds::{service, task, var},
+    kinds::{
+        service::{self, autoscale},
+        task, var,
+    },
     model::{
         Address, Author, Change, Difference, Entry, Fields, OperationEvent, Outcome, Record,
         Revision, Verb, Verdict, fields, text,
@@ -16,7 +19,7 @@ use crate::{
         lookup,
     },
     render::Severity,
-    store::{self, Item, Range, State, keys},
+    store::{self, Item, Range, State, Stored, keys},
 };
 
 /// A change together with its outcome, in export form. Its revision is always set.
@@ -27,7 +30,8 @@ pub struct ChangeWithVerdict {
     pub verdict: Option<Verdict>,
 }
 
-/// Decodes the changes and operation events among `items`.
+/// Decodes the changes and operation events among `items`. Each record's changes are in order, with
+/// the autoscaler's before the operators'.
 pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<OperationEvent>)> {
     let under =
         |prefix| items.iter().filter_map(move |item| Some((item.key.strip_prefix(prefix)?, item)));
@@ -39,8 +43,8 @@ pub fn decode(items: &[Item]) -> store::Result<(Vec<ChangeWithVerdict>, Vec<Oper
         let verdict = verdicts.get(name).map(|item| item.decode()).transpose()?;
         changes.push(ChangeWithVerdict { change, verdict: verdict.map(|verdict| verdict.value) });
     }
-    changes.sort_by(|a, b| {
-        (&a.change.address, a.change.serial).cmp(&(&b.change.address, b.change.serial))
+    changes.sort_by_cached_key(|ChangeWithVerdict { change, .. }| {
+        (change.address.clone(), !change.is_autoscaled(), change.serial)
     });
     let events = under(keys::OPERATION_EVENTS).map(|(_, item)| Ok(item.decode()?.value));
     Ok((changes, events.collect::<store::Result<_>>()?))
@@ -79,6 +83,8 @@ pub struct Event {
     pub spec: Option<Fields>,
     pub outcome: EventStatus,
     pub message: Option<String>,
+    /// See [`Change::reason`].
+    pub reason: Option<String>,
 }
 
 impl EventStatus {
@@ -106,7 +112,9 @@ impl Event {
             {
                 Some("not run again")
             }
-            EventKind::Changed if self.edits.is_empty() && self.rotated.is_empty() => {
+            EventKind::Changed
+                if self.edits.is_empty() && self.rotated.is_empty() && self.reason.is_none() =>
+            {
                 Some("spec unchanged")
             }
             EventKind::Changed | EventKind::Steps => None,
@@ -117,7 +125,12 @@ impl Event {
             .map(|spec| {
                 format!("value: {}", text::printable(&text::shorten(var::value(spec), 60)))
             });
-        what.map(str::to_owned).into_iter().chain(first_value).chain(rotated).collect()
+        what.map(str::to_owned)
+            .into_iter()
+            .chain(first_value)
+            .chain(rotated)
+            .chain(self.reason.clone())
+            .collect()
     }
 }
 
@@ -157,6 +170,7 @@ pub async fn read(
             edits: change.edits,
             rotated: change.rotated,
             spec: change.spec,
+            reason: change.reason,
             outcome: verdict
                 .as_ref()
                 .map_or(unended, |verdict| EventStatus::Ended(verdict.outcome)),
@@ -173,6 +187,7 @@ pub async fn read(
             edits: Vec::new(),
             rotated: Vec::new(),
             spec: None,
+            reason: None,
             outcome: EventStatus::Ended(verdict.outcome),
             message: verdict.message.clone(),
         }));
@@ -189,19 +204,20 @@ pub fn ranges_of(address: Option<&Address>) -> [Range; 2] {
     })
 }
 
-/// Returns the revision and spec to roll back to, and the record's current revision. Without `to`,
+/// Returns the revision and spec to roll back to, and the record as it is now. Without `to`,
 /// the spec is the last good one for a service in an unfinished rollout, and otherwise the previous
 /// one.
 pub async fn earlier_spec(
     stack: &Stack,
     address: &Address,
     to: Option<Revision>,
-) -> Result<(Revision, Fields, Option<Revision>)> {
+) -> Result<(Revision, Fields, Option<Stored<Record>>)> {
     let ranges = [&ranges_of(Some(address))[..], &keys::about(address)].concat();
     let items = stack.store.list(&ranges).await?.items;
     let mut state = State::of(&items)?;
     let now = state.records.remove(address);
-    let changes = decode(&items)?.0;
+    let mut changes = decode(&items)?.0;
+    changes.retain(|it| to.is_some() || !it.change.is_autoscaled());
     if to.is_none() {
         refuse_if_changed_by_variable(&changes)?;
     }
@@ -211,14 +227,18 @@ pub async fn earlier_spec(
     if let (None, Some(now), Some(group)) = (to, &now, state.entry(address))
         && let Some((revision, spec)) = last_good(now, group, &specs)?
     {
-        return Ok((revision, spec, Some(now.revision)));
+        return Ok((revision, spec, Some(now.clone())));
     }
     let is_it = |(revision, spec): &&(Revision, Fields)| match to {
         Some(to) => *revision == to,
-        None => now.as_ref().is_none_or(|now| now.spec != *spec),
+        None => now.as_ref().is_none_or(|now| {
+            let mut restored = spec.clone();
+            autoscale::keep_count(&mut restored, &now.spec);
+            now.spec != restored
+        }),
     };
     match (specs.iter().find(is_it).cloned(), to) {
-        (Some((revision, spec)), _) => Ok((revision, spec, now.map(|now| now.revision))),
+        (Some((revision, spec)), _) => Ok((revision, spec, now)),
         (None, Some(to)) => Err(Error::Invalid(format!(
             "the history of {address} has no spec at revision {to}; it has {}",
             text::listed(specs.iter().map(|(revision, _)| revision))

@@ -1,5 +1,6 @@
 //! Read-only views of a stack: status, history and logs.
 
+pub mod autoscalers;
 pub mod condition;
 pub mod events;
 pub mod history;
@@ -9,6 +10,7 @@ pub mod logs;
 pub mod observer;
 pub mod overrides;
 pub mod places;
+pub mod rollouts;
 pub mod status;
 pub mod targets;
 pub mod tasks;

@@ -4,7 +4,11 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    kinds::{Kind, Kinds, var},
+    kinds::{
+        Kinds,
+        service::{self, autoscale},
+        var,
+    },
     model::{Address, Difference, Record, Signature, Timestamp, fields},
     render::diff::shown,
     store::{State, Stored},
@@ -21,14 +25,17 @@ pub struct Override {
     pub changed_at: Timestamp,
 }
 
-/// Returns the values set live. Variables are excluded, because they are meant to be set live.
+/// Returns the values set live. Variables and autoscaled counts are excluded, because they are
+/// meant to be set live.
 pub fn overrides<'a>(
     kinds: &Kinds,
     records: impl IntoIterator<Item = &'a Stored<Record>>,
 ) -> Vec<Override> {
     let of = |record: &'a Stored<Record>| {
-        let defaults = kinds.get(record.address.kind()).map(Kind::defaults).unwrap_or_default();
-        record.overrides(defaults).into_iter().map(|Difference { field, from, to }| {
+        let defaults = kinds.get(record.address.kind()).map(|it| it.defaults(&record.manifest));
+        let mut all = record.overrides(defaults.unwrap_or_default());
+        all.retain(|it| it.field != service::COUNT || !autoscale::is_set(&record.spec));
+        all.into_iter().map(|Difference { field, from, to }| {
             let Signature { by, at } = record.signature(&field);
             let address = record.address.clone();
             Override { address, field, manifest: from, live: to, changed_by: by, changed_at: at }

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use crate::{
-    kinds::service::COUNT,
+    kinds::service::{COUNT, autoscale::Autoscale},
     model::{
         Fields, Record,
         fields::{self, Clash},
@@ -45,6 +45,15 @@ impl Draft {
     }
 
     pub fn onto(&self, theirs: &Record) -> Result<Fields, Box<Collision>> {
+        // An operator's count wins over the autoscaler's.
+        if let Some((mine, live)) = self.mine.get(COUNT).zip(theirs.spec.get(COUNT))
+            && Autoscale::active(theirs).is_some()
+            && self.base.get(COUNT).is_some_and(|base| base != mine && base != live)
+        {
+            let mut base = self.base.clone();
+            base.insert(COUNT.to_owned(), live.clone());
+            return Self { base, mine: self.mine.clone() }.onto(theirs);
+        }
         let mut clashes = fields::clashes(&self.base, &self.mine, &theirs.spec);
         // Two operators who each add one instance reach the same count but may want two more, so
         // treat that as a conflict.

@@ -10,9 +10,13 @@ use serde_json::Value;
 use super::records;
 use crate::{
     engine::{RunPolicy, graph},
-    kinds::{Checked, Kind, balancer, cluster, host, placement, service, var},
+    kinds::{
+        Checked, Kind, balancer, cluster, host, placement,
+        service::{self, autoscale},
+        var,
+    },
     manifest::{self, relations},
-    model::{Address, Fields, Place, Record, Revision, Verb, fields},
+    model::{Address, Fields, Place, Record, Revision, Signature, Verb, fields},
     ops::stack::{
         Stack,
         draft::Draft,
@@ -46,15 +50,20 @@ pub enum Count {
     To(u32),
     /// A change relative to the count at the time that the write succeeds.
     By(i64),
+    /// Hands the count back to the autoscaler.
+    Auto,
 }
 
 impl FromStr for Count {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text == "auto" {
+            return Ok(Self::Auto);
+        }
         let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
         if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Err("a count must be a whole number: N, +N or -N".to_owned());
+            return Err("a count must be a whole number: N, +N or -N; or auto".to_owned());
         }
         let size = digits.parse::<u32>().ok().filter(|&size| size <= service::MAX_INSTANCES);
         let size = size.ok_or_else(|| {
@@ -131,6 +140,26 @@ impl Edit {
         matches!(self.verb(), Verb::Scale | Verb::Start | Verb::Stop)
     }
 
+    /// Returns whether the operator gives a count, which the autoscaler must then leave alone.
+    fn sets_count(&self) -> bool {
+        match self {
+            Self::Scale(count) => *count != Count::Auto,
+            Self::Set(assignments) => assignments.iter().any(|it| it.path == [service::COUNT]),
+            Self::Merge(draft) => draft.base.get(service::COUNT) != draft.mine.get(service::COUNT),
+            _ => false,
+        }
+    }
+
+    /// Pauses or resumes the autoscaler of the edited record.
+    pub fn steer_autoscaler(&self, after: &mut Record) {
+        let by = || Signature { by: after.changed_by.clone(), at: after.changed_at };
+        if *self == Self::Scale(Count::Auto) {
+            after.autoscaling.paused = None;
+        } else if self.sets_count() && autoscale::is_set(&after.spec) {
+            after.autoscaling.paused = Some(by());
+        }
+    }
+
     /// Returns the record's spec with this edit applied and validated. Relations to other records
     /// are not checked.
     pub fn make(&self, kind: &dyn Kind, record: &Record) -> Result<Checked> {
@@ -159,6 +188,11 @@ impl Edit {
                 }
                 now => set("instances", (now + step).into()),
             },
+            Self::Scale(Count::Auto) if !autoscale::is_set(&record.spec) => {
+                return Err(Error::Invalid(format!(
+                    "{address} has no `autoscale` to hand its count to"
+                )));
+            }
             Self::Restart(_) if service::desired(&record.spec) == 0 => {
                 let verb = if service::is_stopped(&record.spec) { "start" } else { "scale" };
                 return Err(Error::Invalid(format!(
@@ -185,12 +219,15 @@ impl Edit {
                     address.with_part(index)
                 )));
             }
-            Self::Restart(_) | Self::Retry => {}
+            Self::Restart(_) | Self::Retry | Self::Scale(Count::Auto) => {}
             Self::Merge(draft) => spec = draft.onto(record)?,
             Self::Restore(_, earlier) => spec.clone_from(earlier),
             Self::Set(assignments) => {
                 assignments.iter().try_for_each(|assignment| assignment.make(kind, &mut spec))?;
             }
+        }
+        if kind.name() == service::KIND && !self.sets_count() {
+            autoscale::keep_count(&mut spec, &record.spec);
         }
         let checked = kind.check(&kind.completed(spec));
         refuse(checked.problems.iter().map(|problem| (address.clone(), problem.clone())))?;
@@ -241,6 +278,7 @@ pub fn revised(
         after = Record { manifest, secrets, vars, extra, ..after };
     }
     after.manifest = manifest.unwrap_or(after.manifest);
+    autoscale::carry_over(&mut after, before);
     stack.kinds.set_home(&mut after, before, &stack.here);
     after.sign(before, &stack.actor, clock::now());
     after

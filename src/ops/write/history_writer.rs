@@ -8,7 +8,7 @@ use std::{
 use futures_util::future::try_join_all;
 
 use crate::{
-    kinds::var,
+    kinds::{service::autoscale, var},
     model::{Address, Author, Change, OperationEvent, Outcome, Record, Verdict, fields, text},
     ops::query::history,
     store::{self, Commit, Compare, Item, Range, Session, State, Txn, keys},
@@ -60,6 +60,15 @@ pub fn change(state: &State, address: &Address, after: Option<&Record>, author: 
         others: 0,
         over_unfinished: false,
         home: before.filter(|_| after.is_none()).and_then(|before| before.home.clone()),
+        reason: both.and_then(|(before, after)| {
+            match [&before.value, after].map(|it| it.autoscaling.paused.is_some()) {
+                [false, true] => Some("autoscaler paused".to_owned()),
+                [true, false] if autoscale::is_set(&after.spec) => {
+                    Some("autoscaler resumed".to_owned())
+                }
+                _ => None,
+            }
+        }),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Validates changes to records, and writes them together with their history.
 
+pub mod autoscaled;
 pub mod batch;
 pub mod edit;
 pub mod history_writer;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     engine::{Providers, graph, resolve},
-    kinds::{Kinds, var},
+    kinds::{Kinds, service, var},
     model::{Address, Author, Change, Record, Revision, RolledBack, Verb},
     store::{self, Compare, Result, State, Store, Txn, keys},
 };
@@ -45,6 +45,10 @@ impl Staged {
         staged.pin_vars(state, since, author);
         if author.verb == Verb::Rollback {
             staged.mark_runs(kinds, state, author);
+            for record in staged.changes.values_mut().flatten() {
+                record.skips_canary =
+                    record.address.kind() == service::KIND && service::has_canary(&record.spec);
+            }
         }
         staged.order = records::ordered(state, &staged.changes);
         staged.unfinished = unfinished(kinds, state, &staged.reach);
@@ -71,7 +75,7 @@ impl Staged {
     fn add_change(&mut self, state: &State, address: &Address, by: &Author) -> Option<&mut Record> {
         if !self.changes.contains_key(address) {
             let before = &state.records.get(address)?.value;
-            let mut after = Record { rolled_back: None, ..before.clone() };
+            let mut after = Record { rolled_back: None, skips_canary: false, ..before.clone() };
             after.sign(Some(before), &by.actor, by.at);
             self.changes.insert(address.clone(), Some(after));
         }

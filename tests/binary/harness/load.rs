@@ -21,6 +21,8 @@ pub enum Connections {
     StayOpen,
     /// A reload may close it. A refused connection or an error status is still a failure.
     MayClose,
+    /// Instances may fail requests, which the test learns from trueup.
+    MayFail,
 }
 
 type Client = JoinHandle<Result<(), String>>;
@@ -44,6 +46,14 @@ impl Load {
         )
     }
 
+    /// Sends GETs, and goes on whatever their status is.
+    pub fn of_users(port: u16) -> Self {
+        Self::of(
+            [(port, "GET / HTTP/1.1\r\nHost: test\r\n\r\n"); 3].into_iter(),
+            Connections::MayFail,
+        )
+    }
+
     /// Sends quick requests, and enough slow ones that nearly every instance is busy when it is
     /// removed.
     pub fn mixed(port: u16, connections: Connections) -> Self {
@@ -61,6 +71,9 @@ impl Load {
                 while !stop.load(SeqCst) {
                     match connection.send(request).and_then(|()| connection.receive()) {
                         Ok(reply) if reply.status() == 200 => drop(counter.fetch_add(1, SeqCst)),
+                        Ok(_) if connections == Connections::MayFail => {
+                            counter.fetch_add(1, SeqCst);
+                        }
                         Ok(reply) => return Err(reply.head + &reply.body),
                         Err(_) if connections == Connections::MayClose => connection = connect()?,
                         Err(error) => return Err(error.to_string()),

@@ -240,11 +240,17 @@ impl Job {
         let owned = &self.owned() | &(&self.unrecorded & &found.serving);
         let interrupted = self.state.in_flight(&self.address);
         // A read cannot show whether the last write reached its reload, or which format it used.
-        let is_due =
-            interrupted.is_some() || self.recorded().any(|old| old.balancer != binding.balancer);
+        // Nor can it show whether a weight is the usual one.
+        let is_weighted = route::is_weighted(&self.state, &self.address);
+        let is_due = interrupted.is_some()
+            || self.recorded().any(|old| old.balancer != binding.balancer)
+            || (is_weighted && binding.weights.is_empty());
         let again =
             || is_due.then(|| PoolChange { rule: binding.rule.clone(), ..PoolChange::default() });
-        let change = binding.change(&found, &owned).or_else(again);
+        let mut change = binding.change(&found, &owned).or_else(again);
+        if let Some(change) = change.as_mut().filter(|_| is_weighted) {
+            change.weights = Some(binding.weights.clone());
+        }
         // During a slow read, an instance may have stopped and a new one taken its port.
         if change.as_ref().is_some_and(|it| !it.add.is_subset(&self.latest_members.lock())) {
             return Ok(None);
@@ -260,6 +266,7 @@ impl Job {
         entry.home.clone_from(&self.desired.home);
         entry.dependencies.extend(self.desired.balancer.clone());
         entry.private.insert(route::INHERITED.to_owned(), serde_json::json!(owned));
+        entry.private.extend(is_weighted.then(|| (route::WEIGHTED.to_owned(), true.into())));
         let status =
             if action == Action::Create { StepStatus::Creating } else { StepStatus::Updating };
         let note =
@@ -363,7 +370,11 @@ impl Job {
     fn adds_nothing_unrecorded(&self) -> bool {
         let covers = |old: RouteBinding, new: &RouteBinding| {
             new.members.is_subset(&old.members)
-                && RouteBinding { members: new.members.clone(), ..old } == *new
+                && RouteBinding {
+                    members: new.members.clone(),
+                    weights: new.weights.clone(),
+                    ..old
+                } == *new
         };
         let newest = self.recorded().last().zip(self.desired.binding.as_ref());
         newest.is_some_and(|(old, new)| covers(old, new))

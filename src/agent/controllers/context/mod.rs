@@ -65,6 +65,8 @@ pub struct Reconciled {
     pub message: Option<String>,
     /// Whether a service has as many serving instances as it should.
     pub at_count: bool,
+    /// Whether it is working only in that it waits for a change in the store, which may take days.
+    pub is_waiting_long: bool,
     /// When to reconcile the record again, at the latest. The agent stays up until then.
     pub wake_at: Option<Timestamp>,
 }
@@ -76,7 +78,16 @@ impl Reconciled {
     pub fn new() -> Self {
         let (txn, finished, active) = Default::default();
         let phase = Phase::Working;
-        Self { txn, finished, active, phase, message: None, at_count: false, wake_at: None }
+        Self {
+            txn,
+            finished,
+            active,
+            phase,
+            message: None,
+            at_count: false,
+            is_waiting_long: false,
+            wake_at: None,
+        }
     }
 
     pub fn wake_by(&mut self, at: Timestamp) {

@@ -8,11 +8,15 @@ use std::net::SocketAddr;
 use super::probes::{Probes, passes};
 use crate::{
     agent::controllers::context::Context,
+    drivers::balancer::weights::{self, Weights},
     kinds::{
         placement,
-        service::{self, Instance},
+        route::RouteBinding,
+        service::{self, Instance, guarded},
     },
-    model::{Address, Endpoints, Entry, Place, ProcessState, fields, secret_ref},
+    model::{
+        Address, Endpoints, Entry, Place, ProcessState, fields, rollout::RolloutStage, secret_ref,
+    },
     runtime::process::HttpCheck,
 };
 
@@ -33,12 +37,34 @@ pub fn is_out_of_reach(cx: &Context, place: &Place) -> bool {
     !place.is_host() && !place.is_cluster() && !cx.here.serves(place)
 }
 
-/// Returns the endpoints that should get traffic: healthy instances, from the end of their create
-/// to the start of their delete.
-pub fn of(cx: &Context, probes: &mut Probes, service: &str) -> Endpoints {
-    let Ok(service) = Address::new(service::KIND, service) else { return Endpoints::new() };
+/// Returns the binding with the members and weights that it should have. Canaries get their share.
+/// A version that fails requests gets none, unless nothing else is left to serve.
+pub fn fill(cx: &Context, probes: &mut Probes, binding: RouteBinding) -> RouteBinding {
+    let Ok(service) = Address::new(service::KIND, &binding.service) else { return binding };
+    let (mut members, mut weights) = (healthy(cx, probes, &service), Weights::new());
+    if let Some(rollout) = cx.state.rollouts.get(&service) {
+        let new = || -> Endpoints {
+            let new = cx.state.parts(&service).filter(|it| guarded::is_new(rollout, it));
+            new.filter_map(|entry| service::endpoint_of(entry)).collect()
+        };
+        match &rollout.stage {
+            RolloutStage::Canary(canary) if binding.balancer.has_weights() => {
+                weights = weights::for_canaries(&members, &new(), canary.share);
+            }
+            RolloutStage::Failed(failure) if failure.fails_requests => {
+                members = Some(&members - &new()).filter(|it| !it.is_empty()).unwrap_or(members);
+            }
+            _ => {}
+        }
+    }
+    RouteBinding { members, weights, ..binding }
+}
+
+/// Returns the endpoints of the healthy instances, from the end of their create to the start of
+/// their delete.
+fn healthy(cx: &Context, probes: &mut Probes, service: &Address) -> Endpoints {
     let (state, mut members) = (cx.state, Endpoints::new());
-    for entry in state.parts(&service).filter(|entry| !entry.group) {
+    for entry in state.parts(service).filter(|entry| !entry.group) {
         let place = entry.place();
         let is_unreachable = placement::is_unreachable(state, &place);
         if let Some(cluster_report) = state.cluster_reports.get(&entry.address) {

@@ -286,10 +286,7 @@ fn desired(
     let may_be_up = (state.copies(&address).filter_map(|copy| cx.processes.report(copy)))
         .any(|it| !matches!(it.state, ProcessState::Stopped | ProcessState::Crashed));
     let recorded = state.entry(at).and_then(|entry| RouteBinding::recorded(entry));
-    let binding = binding.map(|binding| RouteBinding {
-        members: members::of(cx, &mut routes.probes, &binding.service),
-        ..binding
-    });
+    let binding = binding.map(|binding| members::fill(cx, &mut routes.probes, binding));
     let gathers = binding
         .as_ref()
         .zip(recorded.as_ref())
@@ -335,10 +332,7 @@ fn successor_bindings(
         .filter(|(other, successor)| {
             other != at && left.iter().any(|old| old.shares_pool(successor))
         })
-        .map(|(_, successor)| RouteBinding {
-            members: members::of(cx, &mut routes.probes, &successor.service),
-            ..successor
-        })
+        .map(|(_, successor)| members::fill(cx, &mut routes.probes, successor))
         .collect()
 }
 

@@ -1,6 +1,10 @@
 //! Reconciles one service: gathers its state, lets [`rollout`] decide the moves, and reports the
 //! status.
 
+mod autoscalers;
+mod comparisons;
+mod guard;
+mod status;
 mod steps;
 mod trials;
 
@@ -11,14 +15,18 @@ use std::{
 };
 
 use self::{
-    steps::{Steps, instance_failure_message},
+    autoscalers::Autoscalers,
+    comparisons::Comparisons,
+    guard::Guard,
+    status::{Outcome, conclude},
+    steps::Steps,
     trials::HealthCheckTrials,
 };
 use super::{
     Controller,
     bindings::ServiceBindings,
     clusters::{self, Clusters},
-    context::{Blocker, Context, Reconciled, placements},
+    context::{Blocker, Context, Reconciled},
 };
 use crate::{
     agent::{
@@ -40,11 +48,18 @@ use crate::{
 pub struct Services {
     trials: HealthCheckTrials,
     clusters: Clusters,
+    comparisons: Comparisons,
+    autoscalers: Autoscalers,
 }
 
 impl Services {
     pub fn new(context: &Arc<SupervisorContext>, writer: &Arc<Writer>) -> Self {
-        Self { trials: Workers::new(&context.wake), clusters: Clusters::new(context, writer) }
+        Self {
+            trials: Workers::new(&context.wake),
+            clusters: Clusters::new(context, writer),
+            comparisons: Workers::new(&context.wake),
+            autoscalers: Workers::new(&context.wake),
+        }
     }
 }
 
@@ -53,20 +68,31 @@ impl Controller for Services {
         service::KIND
     }
 
+    fn begin_round(&mut self, cx: &Context) {
+        comparisons::update(cx, &mut self.comparisons);
+    }
+
     fn reconcile(&mut self, cx: &mut Context, address: &Address, out: &mut Reconciled) {
         if cx.place.is_cluster() {
             clusters::reconcile(cx, &mut self.clusters, address, out);
         } else {
             reconcile(cx, &mut self.trials, address, out);
         }
+        autoscalers::reconcile(cx, &mut self.autoscalers, address, out);
     }
 
     fn publish(&self, cx: &Context, txn: &mut Txn) {
         self.clusters.publish(cx, txn);
+        comparisons::publish(cx, &self.comparisons, txn);
     }
 
     fn workers(&mut self) -> Vec<&mut dyn WorkerSet> {
-        vec![&mut self.trials, &mut self.clusters.workers]
+        vec![
+            &mut self.trials,
+            &mut self.clusters.workers,
+            &mut self.comparisons,
+            &mut self.autoscalers,
+        ]
     }
 }
 
@@ -92,14 +118,14 @@ fn reconcile(
         Some(_) => desired(cx, trials, &state.records[address], &mut rollout_state),
         None => Err((Phase::Working, "being removed from this host".to_owned())),
     };
-    drop_obsolete_rollout_state(
-        cx,
-        &placement_entry,
-        &mut rollout_state,
-        desired.as_ref().ok().map(|(wanted, _)| wanted),
-    );
-    let target =
-        desired.as_ref().ok().filter(|_| rollout_state.halted.is_none()).map(|(wanted, _)| wanted);
+    let wanted = desired.as_ref().ok().map(|(wanted, _)| wanted.clone());
+    drop_obsolete_rollout_state(cx, &placement_entry, &mut rollout_state, wanted.as_ref());
+    let mut guard = Guard::stored(cx, address);
+    if let (Some(record), Ok((wanted, inputs))) = (record, &desired) {
+        guard.advance(cx, record, (wanted, inputs), &rollout_state);
+        guard.share_failure(wanted, &mut placement_entry, &mut rollout_state);
+    }
+    let target = wanted.as_ref().filter(|_| rollout_state.halted.is_none());
     let version = target.or(rollout_state.good.as_ref()).filter(|_| placed.is_some()).cloned();
     let indices = match record {
         Some(record) => placement::indices(state, record, &cx.place),
@@ -112,10 +138,15 @@ fn reconcile(
         }
         None => BTreeSet::new(),
     };
-    let goal = goal(indices, version.as_ref(), target.is_some(), &rollout_state);
+    let goal = Goal {
+        canaries: guard.canaries(cx, address).filter(|_| target.is_some()),
+        reverts: target.is_none()
+            && wanted.as_ref().is_some_and(|it| it.rollout.revert || guard.fails_requests()),
+        ..goal(indices, version.as_ref(), target.is_some(), &rollout_state)
+    };
     let is_emptying = goal.indices.is_empty();
     let mut steps = Steps { cx, address, out, rollout_state, version, blocker: None };
-    let (verdict, first) = advance(&mut steps, record, goal);
+    let (verdict, first) = advance(&mut steps, record, goal, &guard);
     let Steps { mut rollout_state, version, blocker, .. } = steps;
     let Some(record) = record else {
         match needed {
@@ -133,51 +164,18 @@ fn reconcile(
         }
         return cx.save(out, &cx.group(address));
     }
-
-    out.at_count = matches!(verdict, Verdict::Steady | Verdict::Rolling);
-    match (&verdict, desired, &rollout_state.halted) {
-        (Verdict::Working, ..) => {}
-        (Verdict::Rolling, ..) => out.report((Phase::Working, "rollout in progress".into())),
-        (Verdict::Unhealthy { index, reason }, ..) => {
-            out.report((
-                Phase::Failed,
-                instance_failure_message(&address.with_part(index), reason),
-            ));
-        }
-        // Dependencies matter only for a rollout, and none is pending.
-        (Verdict::Steady, Err(_), None) if record.is_applied_in(&placement_entry) => {
-            out.phase = Phase::Settled;
-        }
-        (_, Err(blocker), _) => out.report(blocker),
-        (_, _, Some(halt)) => out.report((
-            Phase::Failed,
-            format!("rollout failed; keeping the last good version: {}", halt.reason),
-        )),
-        (_, Ok((_, inputs)), None) => {
-            (out.phase, rollout_state.batch) = (Phase::Settled, None);
-            if first.is_some() {
-                (rollout_state.good, rollout_state.good_spec) =
-                    (version.clone(), Some(record.hash.clone()));
-            }
-            if cx.place.is_host() {
-                placements::mark_placement_applied(&mut placement_entry, record, &inputs);
-                placement_entry.inputs.clone_from(&inputs);
-                cx.mark_applied_if_complete(out, record, inputs);
-            } else {
-                cx.mark_record_applied(&mut placement_entry, record, inputs);
-                if let Some(first) = first {
-                    placement_entry.outputs =
-                        first.port.map(service::endpoint).map(service::outputs).unwrap_or_default();
-                }
-            }
-        }
+    if let Some((wanted, halt)) = target.zip(rollout_state.halted.as_ref()) {
+        guard.note_halt(cx, wanted, halt);
     }
+    let outcome = Outcome { verdict, desired, first };
+    conclude(cx, (record, &guard), outcome, (&mut placement_entry, &mut rollout_state), out);
     blocker.filter(|_| !out.phase.is_stuck()).into_iter().for_each(|it| out.report(it));
     if let Some(version) = version.filter(|_| out.txn.is_empty()) {
         update_in_place(cx, address, out, &version);
     }
     placement_entry.private = fields::of(&rollout_state);
     cx.save(out, &placement_entry);
+    guard.save(cx, address, out);
 }
 
 /// Drops the rollout state that the `wanted` version makes obsolete.
@@ -207,6 +205,7 @@ fn advance(
     steps: &mut Steps,
     record: Option<&Record>,
     mut goal: Goal,
+    guard: &Guard,
 ) -> (Verdict, Option<rollout::Instance>) {
     let (cx, address) = (&*steps.cx, steps.address);
     let (version, good) = (steps.version.as_ref(), steps.rollout_state.good.as_ref());
@@ -215,11 +214,14 @@ fn advance(
     for entry in cx.instances(address) {
         match record.and_then(|record| cx.handover(record, entry)) {
             Some(blocker) => steps.blocker = Some(blocker),
-            None => instances.extend(observe(cx, &bindings, entry, version, good)),
+            None => instances.extend(observe(cx, (&bindings, guard), entry, version, good)),
         }
     }
     let is_new = goal.version_choice != VersionChoice::Holding && !has_rolled_out_before(steps);
     put_on_trial(&mut instances, is_new, version.map(Version::trial).unwrap_or_default(), cx.now);
+    if guard.holds && goal.version_choice != VersionChoice::Holding {
+        instances.iter_mut().filter(|it| it.current).for_each(|it| it.on_trial = true);
+    }
     let taking_turns = record.filter(|_| goal.stops_old_first() && cx.place.is_host());
     if let Some(blocker) =
         taking_turns.and_then(|record| cx.rollout_turn_blocker(record, goal.batch_replaces))
@@ -369,6 +371,8 @@ fn goal(
         batch_replaces: batch.is_some_and(|batch| batch.replaces),
         batch_size: version.map_or(1, |version| version.rollout.batch),
         batch: batch.map(|batch| batch.indices.clone()).unwrap_or_default(),
+        canaries: None,
+        reverts: false,
         timeout: version.map_or(Rollout::default().timeout.0, Version::start_timeout),
         min_healthy: version.map(Version::min_healthy).unwrap_or_default(),
     }
@@ -376,7 +380,7 @@ fn goal(
 
 fn observe(
     cx: &Context,
-    bindings: &ServiceBindings,
+    (bindings, guard): (&ServiceBindings, &Guard),
     entry: &Stored<Entry>,
     current: Option<&Version>,
     good: Option<&Version>,
@@ -384,11 +388,13 @@ fn observe(
     let supervised = cx.processes.get(entry)?;
     let (instance, index) = (supervised.instance.as_ref()?, entry.address.index()?);
     let runs = |version: Option<&Version>| version.is_some_and(|it| it.is_run_by(instance, index));
+    let is_faulty = guard.is_faulty(&instance.version);
     Some(rollout::Instance {
         slot: Slot { index, generation: entry.generation },
         current: runs(current),
         proven: runs(good),
         on_trial: false,
+        is_faulty,
         port: instance.port,
         stage: match &entry.step {
             Some(step) if step.status == StepStatus::Deleting => Stage::Deleting(step.since),
@@ -397,7 +403,7 @@ fn observe(
             None => Stage::CreateFailed,
         },
         process: supervised.supervisor.report(),
-        joined: supervised.listen.is_none_or(|at| bindings.have_joined(at)),
+        joined: is_faulty || supervised.listen.is_none_or(|at| bindings.have_joined(at)),
         rejection: supervised.listen.and_then(|at| bindings.rejection(at)),
         held: (supervised.listen.filter(|_| entry.status() == Some(StepStatus::Deleting)))
             .and_then(|at| bindings.holders(at).map(|(_, drain_limit)| drain_limit).max()),

@@ -116,7 +116,8 @@ mod tests {
         let spec =
             Spec { path: String::new(), line, empty, check: None, reload: None, drain_wait: None };
         let [add, drain] = [add, drain].map(|ports| ports.iter().copied().map(endpoint).collect());
-        LineFormat::new(&spec, "p").edited(text, &PoolChange { rule: None, add, drain })
+        LineFormat::new(&spec, "p")
+            .edited(text, &PoolChange { add, drain, ..PoolChange::default() })
     }
 
     #[test]

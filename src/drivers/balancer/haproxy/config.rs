@@ -145,7 +145,7 @@ mod tests {
     fn only_its_own_lines_in_the_backends_own_section_change() {
         let text = "backend a\n  server trueup-127.0.0.1-1 x\nbackend be # mine\n  server trueup-127.0.0.1-1 x\n  server hand y\n\n# next\nfrontend f";
         let change =
-            PoolChange { rule: None, add: [endpoint(2)].into(), drain: [endpoint(1)].into() };
+            PoolChange { add: [endpoint(2)].into(), ..PoolChange::draining(&[endpoint(1)].into()) };
         let new = edited(text, "be", "check", &change).unwrap();
         assert_eq!(
             new,

@@ -19,6 +19,7 @@ use super::{
     BalancerDriver, BalancerError, Measured, Pool, PoolChange, Pools, config_file,
     driver::Result,
     socket::{LARGEST_REPLY, Socket},
+    weights::Weights,
 };
 use crate::{
     model::{Endpoints, Span, text},
@@ -136,8 +137,7 @@ impl Haproxy {
         self.spec.options.as_deref().unwrap_or_default()
     }
 
-    /// Adds a server and sets it to ready. A new server starts in maintenance, and an existing one
-    /// may be draining or manually disabled.
+    /// Adds a server, unless it exists. A new server starts in maintenance.
     async fn add(&self, pool: &str, member: SocketAddr) -> Result<()> {
         let server = format!("{pool}/{}", name_of(member));
         let command = format!("add server {server} {member} {}", self.options());
@@ -145,7 +145,21 @@ impl Haproxy {
         if self.options().split(' ').any(|word| word == "check") {
             self.run_command(&format!("enable health {server}"), &["not configured"]).await?;
         }
-        self.set_state(pool, member, "ready").await
+        Ok(())
+    }
+
+    /// Gives each of trueup's servers its weight, or else the one that it was added with.
+    async fn set_weights(&self, pool: &str, weights: &Weights) -> Result<()> {
+        for Server { name, weight, .. } in self.servers(pool).await? {
+            let wanted = match member_named(&name).map(|member| weights.get(&member)) {
+                Some(None) => "100%".to_owned(),
+                Some(Some(&wanted)) if Some(wanted) != weight => wanted.to_string(),
+                _ => continue,
+            };
+            let command = format!("set server {pool}/{name} weight {wanted}");
+            self.run_command(&command, &[NO_SERVER]).await?;
+        }
+        Ok(())
     }
 
     /// Deletes a server. Returns false while it still has a connection; idle connections close
@@ -215,6 +229,7 @@ fn pool_of(name: &str, servers: Vec<Server>, listed: Option<&BTreeMap<String, En
             (Some(member), ServerState::Draining) => found.draining.extend([member]),
             (Some(member), state) => {
                 found.serving.insert(member);
+                found.weights.extend(server.weight.map(|weight| (member, weight)));
                 down.extend((state == ServerState::Down).then_some(member));
             }
         }
@@ -268,6 +283,13 @@ impl BalancerDriver for Haproxy {
         let written = self.write_files(pool, &change).await;
         for &member in &change.add {
             self.add(pool, member).await?;
+        }
+        if let Some(weights) = &change.weights {
+            self.set_weights(pool, weights).await?;
+        }
+        // A server that existed may be draining or manually disabled.
+        for &member in &change.add {
+            self.set_state(pool, member, "ready").await?;
         }
         for (member, _) in self.own(pool, &change.drain).await? {
             self.set_state(pool, member, "drain").await?;

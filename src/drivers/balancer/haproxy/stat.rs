@@ -11,6 +11,7 @@ pub struct Server {
     pub state: ServerState,
     /// The number of active and queued sessions.
     pub sessions: u64,
+    pub weight: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,8 +70,8 @@ pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
     let mut lines = reply.lines();
     let header = cells(lines.next()?.strip_prefix("# ")?);
     let column = |name| header.iter().position(|&title| title == name);
-    let [proxy, name, queued, running, status, address] =
-        ["pxname", "svname", "qcur", "scur", "status", "addr"].map(column);
+    let [proxy, name, queued, running, status, address, weight] =
+        ["pxname", "svname", "qcur", "scur", "status", "addr", "uweight"].map(column);
     let (name, running, status) = (name?, running?, status?);
     // A backend's own row comes after the rows of its servers.
     let (mut backends, mut servers) = (BTreeMap::new(), Vec::new());
@@ -91,6 +92,7 @@ pub fn parse(reply: &str) -> Option<BTreeMap<&str, Vec<Server>>> {
                 _ => ServerState::Up,
             },
             sessions: count(Some(running)).saturating_add(count(queued)),
+            weight: cell(weight).parse().ok(),
         });
     }
     Some(backends)
@@ -109,7 +111,7 @@ mod tests {
         let reply =
             format!("{HEADER}be,a,1,2,DRAIN 1/3,\"no, sir\",127.0.0.1:80,\nbe,BACKEND,0,2,UP,,,\n");
         let (address, state) = ("127.0.0.1:80".parse().ok(), ServerState::Draining);
-        let server = Server { name: "a".into(), address, state, sessions: 3 };
+        let server = Server { name: "a".into(), address, state, sessions: 3, weight: None };
         assert_eq!(parse(&reply), Some([("be", vec![server])].into()));
         assert_eq!(parse("Unknown command."), None);
     }

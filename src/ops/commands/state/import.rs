@@ -186,7 +186,9 @@ fn refuse_if_busy(state: &State) -> Result<()> {
 
 fn imported_records(kinds: &Kinds, export: &Export) -> BTreeMap<Address, Record> {
     let mut serials = BTreeMap::new();
-    for ChangeWithVerdict { change, .. } in &export.history {
+    for ChangeWithVerdict { change, .. } in
+        export.history.iter().filter(|it| !it.change.is_autoscaled())
+    {
         let last = serials.entry(&change.address).or_insert(0);
         *last = change.serial.max(*last);
     }
@@ -373,12 +375,12 @@ fn write_metadata(txn: &mut Txn, state: &State, export: &Export) {
     for ChangeWithVerdict { change, verdict } in
         export.history.iter().filter(|j| is_new(&j.change.address))
     {
-        let key = |section| keys::in_history(section, &change.address, change.serial);
+        let key = |section| keys::of_change(section, change);
         txn.put(key(keys::CHANGES), change);
         if let Some(verdict) = verdict {
             txn.put(key(keys::VERDICTS), verdict);
         }
-        if !recorded.contains(&change.address) {
+        if !recorded.contains(&change.address) && !change.is_autoscaled() {
             txn.put(keys::deleted_record(&change.address), &change.serial);
         }
     }

@@ -238,6 +238,9 @@ async fn record(
 ) -> Result<(Record, Checked)> {
     let kind = run.stack.kind_of(address)?;
     if address.kind() == service::KIND {
+        if let Some(live) = live {
+            service::autoscale::keep_count(&mut spec, &live.spec);
+        }
         let count = service::count(&spec);
         service::set_count_within_bounds(&mut spec, count);
     }

@@ -68,7 +68,9 @@ pub struct OperationHistory<'a> {
 impl<'a> OperationHistory<'a> {
     pub fn new(history: &'a [ChangeWithVerdict], events: &'a [OperationEvent]) -> Self {
         let mut past = Self { changes: BTreeMap::new(), operations: BTreeMap::new(), events };
-        for judged @ ChangeWithVerdict { change, .. } in history {
+        for judged @ ChangeWithVerdict { change, .. } in
+            history.iter().filter(|it| !it.change.is_autoscaled())
+        {
             past.changes.entry(&change.address).or_default().push(change);
             past.operations.entry(change.author.operation).or_default().push(judged);
         }

@@ -8,9 +8,11 @@ use crate::{
     model::{Action, Address, Author, Merged, ProcessState, StepStatus, Timestamp, text},
     monitor::Traffic,
     ops::query::{
+        autoscalers::AutoscalerView,
         instances::InstanceView,
         overrides::{Override, Variable},
         places::{HostStatus, PlaceRow},
+        rollouts::RolloutView,
         tasks::TaskStatus,
         verdict::Verdict,
     },
@@ -59,6 +61,8 @@ pub struct ServiceStatus {
     pub desired: u32,
     pub ready: usize,
     pub traffic: Option<Traffic>,
+    pub rollout: Option<RolloutView>,
+    pub autoscale: Option<AutoscalerView>,
     pub instances: Vec<InstanceView>,
     /// The service's status on each of its hosts and clusters.
     pub places: Vec<PlaceRow>,

@@ -14,12 +14,14 @@ use self::document::{
     TargetStatus,
 };
 use super::{
+    autoscalers::AutoscalerView,
     history,
     instances::{self, InstanceView},
     interruption,
     observer::Observer,
     overrides::{self, variables},
     places::{self, HostStatus},
+    rollouts::RolloutView,
     targets,
     tasks::TaskStatus,
     verdict::Verdict,
@@ -30,7 +32,7 @@ use crate::{
     model::{
         Address, Endpoints, Merged, Place, ProcessState, TargetReport, Timestamp, fields, merge,
     },
-    monitor::{Figures, Moment, ReportRequest, Sample, Subject},
+    monitor::{Figures, Load, Moment, ReportRequest, Sample, Subject},
     ops::{
         remote::{Relay, RemoteRequest},
         stack::{Stack, error::Result, start_agent::own_agent},
@@ -43,6 +45,7 @@ use crate::{
 struct Findings {
     verdict: Verdict,
     figures: Figures,
+    loads: BTreeMap<Address, Load>,
     targets: Vec<TargetReport>,
     balancers: Vec<BalancerStatus>,
     /// `None` for the present, in which reports are checked against the running processes.
@@ -74,13 +77,16 @@ pub async fn status(stack: &Stack, limits: Limits) -> Result<Status> {
         observer.report(ReportRequest { fresh_at: Some(newest.unwrap_or_default()) }).await;
     observer.close().await;
     let verdict = Verdict::of(&stack.kinds, &state, &report, clock::now());
-    let mut figures = report.figures;
+    let (mut figures, loads) = (report.figures, report.loads);
     for (id, process) in ids.iter().zip(running) {
         let sample = figures.0.entry(Subject::copy(&id.address, id.generation)).or_default();
         sample.usage = usage.get(&process.pid).copied();
     }
-    let mut status =
-        Status::of(stack, &state, Findings { verdict, figures, targets, balancers, at: None });
+    let mut status = Status::of(
+        stack,
+        &state,
+        Findings { verdict, figures, loads, targets, balancers, at: None },
+    );
     if let Err(error) = stack.refuse_if_other_store(false).await {
         status.problems.push(Problem { address: None, message: error.to_string() });
     }
@@ -113,7 +119,11 @@ pub async fn status_at(stack: &Stack, at: Timestamp) -> Result<Status> {
         ..it.value.clone()
     };
     let targets = state.targets.values().map(done).collect();
-    Ok(Status::of(stack, &state, Findings { verdict, figures, targets, balancers, at: Some(at) }))
+    Ok(Status::of(
+        stack,
+        &state,
+        Findings { verdict, figures, loads: BTreeMap::new(), targets, balancers, at: Some(at) },
+    ))
 }
 
 /// Returns the addresses of a kind, including any that is being deleted and may still be running.
@@ -145,11 +155,16 @@ fn service_status(
     let desired = state.records.get(&address).map_or(0, |record| placement::due(state, record));
     let (places, ready) = (places::places(state, &address), instances::ready(&instances));
     let traffic = found.figures.traffic(&Subject::of(&address));
+    let rollout = RolloutView::of(state, &address);
+    let autoscale = state
+        .records
+        .get(&address)
+        .and_then(|it| AutoscalerView::of(it, found.loads.get(&address)));
     let state = match Condition::of(&stack.kinds, state, &address) {
         Condition::InSync if ready < desired as usize => "degraded",
         condition => condition.word(),
     };
-    ServiceStatus { address, state, desired, ready, traffic, instances, places }
+    ServiceStatus { address, state, desired, ready, traffic, rollout, autoscale, instances, places }
 }
 
 impl Status {

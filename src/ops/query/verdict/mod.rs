@@ -11,7 +11,7 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use self::services::Service;
-use super::instances;
+use super::{instances, rollouts::RolloutView};
 use crate::{
     kinds::{Kinds, condition::Condition, host, placement, route, service, task},
     model::{Address, Timestamp, text},
@@ -125,6 +125,12 @@ impl Verdict {
             let [lasted, ago] = [until.since(*since), now.since(*until)].map(text::age);
             let (word, what) = (cause.level.word(), Cause::in_the_past(&cause.message));
             verdict.message = format!("was {word} for {lasted}, until {ago} ago · {what}");
+        }
+        let canaries = state.rollouts.iter().filter(|(_, rollout)| rollout.canary().is_some());
+        let mut canaries =
+            canaries.filter_map(|(at, _)| Some((at.name(), RolloutView::of(state, at)?.message)));
+        if let Some((service, canary)) = canaries.next() {
+            verdict.message = format!("{service}: {canary} · {}", verdict.message);
         }
         Self { since: report.serving_since, ..verdict }
     }

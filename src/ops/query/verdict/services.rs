@@ -5,9 +5,13 @@ use std::time::Duration;
 use super::{Evidence, first_line};
 use crate::{
     engine::resolve,
-    kinds::{condition::Condition, placement, service::Label},
+    kinds::{
+        condition::Condition,
+        placement,
+        service::{Label, autoscale::Autoscale},
+    },
     model::{Address, ProcessState, Record, Revision, Timestamp, text},
-    monitor::{Cause, Level, Remedy},
+    monitor::{Cause, Level, Load, Remedy},
     ops::query::{
         history,
         instances::{self, InstanceView},
@@ -19,6 +23,9 @@ use crate::{
 const BLAMES_DEPLOY_FOR: Duration = Duration::from_mins(30);
 /// How far apart the times in a record and in the operation that wrote it may be.
 const SAME_OPERATION: Duration = Duration::from_secs(5);
+
+/// An autoscaler's figure is missing for a moment whenever an instance or a balancer starts.
+const MISSING_LOAD_FOR: Duration = Duration::from_mins(1);
 
 pub(super) struct Service<'a> {
     evidence: Evidence<'a>,
@@ -166,8 +173,18 @@ impl<'a> Service<'a> {
             _ if self.ready == 0 && self.desired > 0 => {
                 Some(Cause::new(address, Level::Starting, "starting".to_owned()))
             }
-            _ => None,
+            _ => self.missing_load(),
         }
+    }
+
+    fn missing_load(&self) -> Option<Cause> {
+        let (Evidence { report, now, .. }, address) = (self.evidence, &self.record.address);
+        let Load::Missing { why, since } = report.loads.get(address)? else { return None };
+        let is_lasting =
+            Autoscale::active(self.record).is_some() && now.since(*since) >= MISSING_LOAD_FOR;
+        is_lasting.then(|| {
+            Cause::new(address, Level::Warning, format!("its autoscaler holds the count: {why}"))
+        })
     }
 
     /// Describes a failed rollout, and names the version that serves in its place.
@@ -178,9 +195,11 @@ impl<'a> Service<'a> {
         let serves = shared_label(&healthy).map(|label| format!("{} still serves, ", label.name()));
         let message = format!("{}{}", serves.unwrap_or_default(), first_line(why));
         let cause = Cause::new(address, Level::Warning, message);
-        match self
-            .rollback_of(record.revision, record.changed_at)
-            .filter(|_| !healthy.is_empty() && record.serial > 1)
+        // The record may have been scaled since the deploy.
+        let rollout = self.evidence.state.rollouts.get(address);
+        match (self
+            .rollback_of(record.revision, rollout.map_or(record.changed_at, |it| it.deployed)))
+        .filter(|_| !healthy.is_empty() && record.serial > 1)
         {
             Some(command) => cause.with_remedy(format!("roll back {}", address.name()), command),
             None => {
